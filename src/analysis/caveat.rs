@@ -1,0 +1,105 @@
+//! Doubts about a result. Each has a kind that programs can match, an effect on the verdict, and a remedy.
+
+use serde::{Deserialize, Serialize};
+
+use crate::trace::words;
+
+words! {
+    Effect, "effect" {
+        /// Neither a pass nor a fail can be given.
+        NoVerdict = "no_verdict",
+        /// A regression can still be shown, but its absence cannot.
+        NoPass = "no_pass",
+        Note = "note",
+    }
+}
+
+words! {
+    Kind, "caveat" {
+        ClientLag = "client_lag",
+        ClientLimit = "client_limit",
+        Incomplete = "incomplete",
+        MissingRows = "missing_rows",
+        DuplicateRows = "duplicate_rows",
+        Skipped = "skipped",
+        NotARun = "not_a_run",
+        Unpaired = "unpaired",
+        ScheduleDiffers = "schedule_differs",
+        TooFewSamples = "too_few_samples",
+        Unconfirmed = "unconfirmed",
+        Unmeasured = "unmeasured",
+        OnePair = "one_pair",
+        MostlyFailed = "mostly_failed",
+        BaselineFailing = "baseline_failing",
+        TokensDiffer = "tokens_differ",
+        TokensOffPlan = "tokens_off_plan",
+        EstimatedCounts = "estimated_counts",
+        CacheState = "cache_state",
+        Waits = "waits",
+        BurstyDelivery = "bursty_delivery",
+        NotReproduced = "not_reproduced",
+        ManifestDiffers = "manifest_differs",
+        Simulated = "simulated",
+        Input = "input",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Caveat {
+    pub kind: Kind,
+    pub effect: Effect,
+    pub message: String,
+    pub remedy: &'static str,
+}
+
+impl Kind {
+    pub fn caveat(self, effect: Effect, message: impl Into<String>) -> Caveat {
+        Caveat { kind: self, effect, message: message.into(), remedy: self.remedy() }
+    }
+
+    pub fn note(self, message: impl Into<String>) -> Caveat {
+        self.caveat(Effect::Note, message)
+    }
+
+    fn remedy(self) -> &'static str {
+        match self {
+            Self::ClientLag => {
+                "Give the client free cores on a machine of its own, or lower --speed or --load"
+            }
+            Self::ClientLimit => "Raise `ulimit -n` and net.ipv4.ip_local_port_range on the client",
+            Self::Incomplete => "Remove the cause and run it again to its end",
+            Self::MissingRows => "Use whole runs of one trace, made with the same flags",
+            Self::DuplicateRows => "Give repeats as separate files after --baseline and --candidate",
+            Self::Skipped => {
+                "See the `reason` column; --max-in-flight and --on-overflow decide what is skipped"
+            }
+            Self::NotARun => "Replay one trace on both servers with `tailgate replay` or `tailgate check`",
+            Self::Unpaired | Self::ScheduleDiffers => {
+                "Replay the same trace with the same --speed and --load on both"
+            }
+            Self::TooFewSamples => "Replay a longer trace, or merge small classes with --config",
+            Self::Unconfirmed => "Repeat both sides, as `tailgate check` does, or use a longer trace",
+            Self::Unmeasured => "Check that both servers stream, and that no column was dropped",
+            Self::OnePair => "Use `tailgate check`, which runs three",
+            Self::MostlyFailed => "See the failures by kind, and the server's log",
+            Self::BaselineFailing => "Lower the load until the baseline serves it",
+            Self::TokensDiffer | Self::TokensOffPlan => {
+                "Check that the server honours ignore_eos and has the context for the trace"
+            }
+            Self::EstimatedCounts => {
+                "Record with --inject-usage or --tokenizer, and replay on a server that reports usage"
+            }
+            Self::CacheState => {
+                "Leave out --salt, so that each run starts cold, and compare the servers' cache settings"
+            }
+            Self::Waits => "Use --ignore-dependencies to keep the load fixed",
+            Self::BurstyDelivery => {
+                "Turn off response buffering in the gateway, or replay against the server directly"
+            }
+            Self::NotReproduced => "Expect these requests to cost somewhat differently in production",
+            Self::ManifestDiffers => "Check that this is the change you meant to test",
+            Self::Simulated => "Replay on a real server before you decide anything",
+            Self::Input => "Check that this is what you expect of the file",
+        }
+    }
+}

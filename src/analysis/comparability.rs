@@ -1,0 +1,138 @@
+//! Whether two sides did the same work under the same conditions. Doing less must not look faster.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::caveat::{Caveat, Effect, Kind};
+use super::pairing::{Pair, Pairing};
+use super::summary::cached_share;
+use super::trust::{TOKEN_TOLERANCE, TOLERATED_SHARE};
+use crate::trace::{Row, Table};
+use crate::units::{change, counted, percent, share};
+
+/// A baseline that fails more than this is no standard to hold a candidate to.
+const BASELINE_FAILURES: f64 = 0.10;
+/// A difference in the cached share of prompt tokens that is worth a word, and one that spoils a pass.
+const CACHE_NOTE: f64 = 0.05;
+const CACHE_ADVANTAGE: f64 = 0.10;
+
+pub fn of_work(pairing: &Pairing) -> Vec<Caveat> {
+    let mut caveats = Vec::new();
+    for (class, pairs) in &pairing.classes {
+        let served: Vec<&Pair> =
+            pairs.iter().filter(|pair| pair.baseline.succeeded() && pair.candidate.succeeded()).collect();
+        let counts: [(_, fn(&Row) -> Option<u32>); 2] =
+            [("prompt", |row| row.input_tokens), ("output", |row| row.output_tokens)];
+        for (what, tokens) in counts {
+            let both = served.iter().filter_map(|pair| tokens(pair.baseline).zip(tokens(pair.candidate)));
+            let (baseline, candidate) = both.fold((0.0, 0.0), |sums, (baseline, candidate)| {
+                (sums.0 + f64::from(baseline), sums.1 + f64::from(candidate))
+            });
+            if (candidate - baseline).abs() > TOKEN_TOLERANCE * baseline {
+                let message = format!(
+                    "the candidate served {} {what} tokens for {class}, so the sides did different work",
+                    change(candidate / baseline.max(1.0))
+                );
+                caveats.push(Kind::TokensDiffer.caveat(Effect::NoPass, message));
+            }
+        }
+        let measurements =
+            |row: &Row| (row.ttft_us.is_some(), row.input_tokens.is_some(), row.output_tokens.is_some());
+        let lopsided =
+            served.iter().filter(|pair| measurements(pair.baseline) != measurements(pair.candidate)).count();
+        if lopsided > 1 && share(lopsided, served.len()) > 5.0 * TOLERATED_SHARE {
+            caveats.push(Kind::Unmeasured.caveat(
+                Effect::NoPass,
+                format!(
+                    "{} of {class} have a first token or a token count on one side only",
+                    counted(lopsided, "request")
+                ),
+            ));
+        }
+        let failed = pairs.iter().filter(|pair| pair.baseline.failed()).count();
+        if failed > 1 && share(failed, pairs.len()) > BASELINE_FAILURES {
+            caveats.push(Kind::BaselineFailing.caveat(
+                Effect::NoPass,
+                format!("the baseline itself failed {} of {class}", percent(share(failed, pairs.len()))),
+            ));
+        }
+    }
+    caveats.extend(cache(pairing));
+    caveats
+}
+
+fn cache(pairing: &Pairing) -> Option<Caveat> {
+    let pairs = || pairing.classes.values().flatten();
+    let baseline = cached_share(pairs().map(|pair| pair.baseline), |row| row.cached_tokens)?;
+    let candidate = cached_share(pairs().map(|pair| pair.candidate), |row| row.cached_tokens)?;
+    // A better cache may reach what the trace allows. More than that was left over from an earlier run.
+    let possible = cached_share(pairs().map(|pair| pair.candidate), |row| row.expected_cached_tokens)
+        .unwrap_or(baseline);
+    let effect =
+        if candidate > baseline.max(possible) + CACHE_ADVANTAGE { Effect::NoPass } else { Effect::Note };
+    let message = format!(
+        "{} of prompt tokens were cached on the baseline and {} on the candidate",
+        percent(baseline),
+        percent(candidate)
+    );
+    ((candidate - baseline).abs() > CACHE_NOTE).then(|| Kind::CacheState.caveat(effect, message))
+}
+
+/// One caveat for each thing that the two sides' manifests say differently.
+pub fn of_manifests(baselines: &[Table], candidates: &[Table]) -> Vec<Caveat> {
+    let (Some(baseline), Some(candidate)) = (facts(baselines), facts(candidates)) else { return Vec::new() };
+    let shown = |values: Option<&BTreeSet<String>>| {
+        values.map_or("none".into(), |values| values.iter().cloned().collect::<Vec<_>>().join(", "))
+    };
+    let names: BTreeSet<&String> = baseline.keys().chain(candidate.keys()).collect();
+    let differing =
+        names.into_iter().filter(|name| baseline.get(*name) != candidate.get(*name)).map(|name| {
+            let kind = if name == "cache state" { Kind::CacheState } else { Kind::ManifestDiffers };
+            kind.note(format!(
+                "{name} differs: {} → {}",
+                shown(baseline.get(name)),
+                shown(candidate.get(name))
+            ))
+        });
+    let mut caveats: Vec<Caveat> = differing.collect();
+    let records: Vec<_> = baselines
+        .iter()
+        .chain(candidates)
+        .filter_map(|run| run.manifest.replay.as_ref())
+        .filter(|record| record.cache_state == "kept_salt")
+        .collect();
+    let distinct: BTreeSet<_> = records.iter().map(|record| (&record.target, &record.salt)).collect();
+    if distinct.len() < records.len() {
+        caveats
+            .push(Kind::CacheState.note(
+                "runs on one address share a salt, so the later may have hit the cache of the earlier",
+            ));
+    }
+    caveats
+}
+
+fn facts(runs: &[Table]) -> Option<BTreeMap<String, BTreeSet<String>>> {
+    let mut facts: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    for run in runs {
+        let record = run.manifest.replay.as_ref()?;
+        let fixed = [
+            ("model", record.models.join(", ")),
+            ("server", record.server.dialect.clone()),
+            ("server version", record.server.version.clone().unwrap_or("unknown".into())),
+            ("context", record.server.context_tokens.map_or("unknown".into(), |tokens| tokens.to_string())),
+            ("trace checksum", record.trace_checksum.chars().take(12).collect()),
+            ("cache state", record.cache_state.clone()),
+            ("client host", record.client_host.clone()),
+            ("tailgate version", run.manifest.tailgate_version.clone()),
+        ];
+        let flags = record.flags.iter().map(|(flag, value)| {
+            (format!("--{flag}"), if value.is_empty() { "set".into() } else { value.clone() })
+        });
+        let labels = record.labels.iter().map(|(label, value)| (format!("label {label}"), value.clone()));
+        for (name, value) in
+            fixed.into_iter().map(|(name, value)| (name.to_string(), value)).chain(flags).chain(labels)
+        {
+            facts.entry(name).or_default().insert(value);
+        }
+    }
+    Some(facts)
+}

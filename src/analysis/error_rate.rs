@@ -1,0 +1,43 @@
+//! The error-rate cell: McNemar's exact test on the requests that failed on one side only.
+
+use super::cells::{Cell, MIN_PAIRS};
+use super::metric::Metric;
+use super::pairing::Pair;
+use super::quantile::binomial_tail;
+use super::tolerance::Tolerance;
+use crate::trace::Name;
+use crate::units::share;
+
+const FALSE_ALARMS: f64 = 0.05;
+/// An unconfirmed rise this far past the tolerance keeps the whole from passing.
+const SUSPECT_RISE: f64 = 0.01;
+
+pub fn judge(class: &Name, pairs: &[Pair], classes: usize, tolerances: &[Tolerance]) -> Cell {
+    let count = |baseline, candidate| {
+        pairs
+            .iter()
+            .filter(|pair| (pair.baseline.failed(), pair.candidate.failed()) == (baseline, candidate))
+            .count()
+    };
+    let (both, broke, mended) = (count(true, true), count(false, true), count(true, false));
+    let rates =
+        [both + mended, both + broke].map(|failed| (!pairs.is_empty()).then(|| share(failed, pairs.len())));
+    let mut cell = Cell::new(class, Metric::ErrorRate, None, rates, pairs.len(), tolerances);
+    let level = FALSE_ALARMS / classes as f64;
+    let confirmed = |more, fewer| {
+        (pairs.len() >= MIN_PAIRS && binomial_tail(more, more + fewer, 0.5) < level)
+            .then_some("confirmed by McNemar's test")
+    };
+    if !pairs.is_empty() {
+        let rise = share(broke, pairs.len()) - share(mended, pairs.len());
+        // One is added to each count, as Agresti and Min do, so that no failures give no false certainty.
+        let margin = 1.96 * ((broke + mended + 1) as f64).sqrt() / (pairs.len() + 2) as f64;
+        cell.interval = Some([(rise - margin).max(-1.0), (rise + margin).min(1.0)]);
+        cell.suspect = rise > cell.tolerance + SUSPECT_RISE;
+        let needed = (-level.log2()).ceil().max(3.0 * (2.0 * mended as f64).sqrt());
+        cell.detectable =
+            (pairs.len() >= MIN_PAIRS).then(|| (needed / pairs.len() as f64).max(cell.tolerance));
+    }
+    cell.settle(confirmed(broke, mended), confirmed(mended, broke));
+    cell
+}

@@ -1,0 +1,86 @@
+//! The metrics, and how each follows from a row. The formulas are vLLM's.
+
+use serde::{Deserialize, Serialize};
+
+use crate::trace::{Row, Word, words};
+
+words! {
+    Metric, "metric" {
+        Ttft = "ttft",
+        Tpot = "tpot",
+        Itl = "itl",
+        E2e = "e2e",
+        Stall = "stall",
+        ErrorRate = "error_rate",
+    }
+}
+
+impl Metric {
+    /// Those with one latency for each request, which can be compared pair by pair.
+    pub const PAIRED: [Self; 4] = [Self::Ttft, Self::Tpot, Self::E2e, Self::Stall];
+    pub const LATENCIES: [Self; 5] = [Self::Ttft, Self::Tpot, Self::Itl, Self::E2e, Self::Stall];
+
+    /// Also takes `errors`, as SLOs spell it.
+    pub fn named(name: &str) -> Result<Self, String> {
+        if name.eq_ignore_ascii_case("errors") { Ok(Self::ErrorRate) } else { Self::parse(name) }
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Ttft => "TTFT",
+            Self::Tpot => "TPOT",
+            Self::Itl => "ITL",
+            Self::E2e => "E2E",
+            Self::Stall => "worst stall",
+            Self::ErrorRate => "error rate",
+        }
+    }
+
+    pub fn definition(self) -> &'static str {
+        match self {
+            Self::Ttft => {
+                "Time to first token: from when a request was due to its first content, reasoning or tool delta. Streamed requests only."
+            }
+            Self::Tpot => {
+                "Time per output token: from the first output to the last, divided by the tokens after the first."
+            }
+            Self::Itl => "Inter-token latency: every gap between two chunks of output, pooled over requests.",
+            Self::E2e => "End to end: from when a request was due to its last output.",
+            Self::Stall => "The longest gap between two chunks of one request.",
+            Self::ErrorRate => {
+                "The share of requests that ended in an HTTP error, an error event, a broken stream, a timeout or no connection."
+            }
+        }
+    }
+
+    /// A request's value in milliseconds, if it succeeded and has one.
+    pub fn of(self, row: &Row) -> Option<f64> {
+        let us = match self {
+            _ if !row.succeeded() => None,
+            Self::Ttft => row.ttft_us.map(|us| us as f64),
+            Self::E2e => row.e2e_us.map(|us| us as f64),
+            Self::Stall => row.max_gap_us.map(|us| us as f64),
+            Self::Tpot => {
+                let later_tokens = f64::from(row.output_tokens?) / f64::from(row.sequences()) - 1.0;
+                let decode_us = (row.e2e_us? - row.ttft_us?).max(0) as f64;
+                (later_tokens >= 1.0).then(|| decode_us / later_tokens)
+            }
+            Self::Itl | Self::ErrorRate => None,
+        };
+        us.map(|us| us / 1e3)
+    }
+
+    /// As `of`, but a failure is slower than any success wherever the request would have had a value.
+    pub fn ranking_failures(self, row: &Row) -> Option<f64> {
+        if row.failed() && (self == Self::E2e || row.stream) { Some(f64::INFINITY) } else { self.of(row) }
+    }
+
+    /// A difference of no more than this many milliseconds is timer and scheduler noise.
+    pub fn floor_ms(self) -> f64 {
+        match self {
+            Self::Tpot | Self::Itl => 0.1,
+            Self::Stall => 20.0,
+            Self::Ttft | Self::E2e | Self::ErrorRate => 3.0,
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! From tables to a `Report`, without any I/O. Renderers only format that value.
+
+mod audit;
+mod caveat;
+mod cells;
+mod comparability;
+mod diff;
+mod error_rate;
+mod explain;
+mod interval;
+mod metric;
+mod pairing;
+mod profile;
+mod quantile;
+mod repeats;
+mod report;
+mod slo;
+mod summary;
+mod swap_test;
+#[cfg(test)]
+mod tests;
+mod tolerance;
+mod trust;
+
+pub use audit::Audit;
+pub use caveat::{Caveat, Effect};
+pub use cells::{Cell, Status};
+pub use diff::diff;
+pub use explain::Explanation;
+pub use metric::Metric;
+pub use profile::{Point, peak_rate};
+pub use report::{Criteria, Report, Side, Verdict, report};
+pub use slo::{Slo, SloStatus};
+pub use summary::{ClassSummary, Spread, Summary};
+pub use tolerance::Tolerance;

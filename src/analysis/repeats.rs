@@ -1,0 +1,111 @@
+//! The rule for several pairs of runs. Within one pair, drift between runs looks exactly like a change
+//! in the server; only repeats tell the two apart.
+
+use std::collections::BTreeMap;
+
+use super::cells::{Cell, Status};
+use super::metric::Metric;
+use super::tolerance::Tolerance;
+
+/// With three runs a side, a well-sampled cell whose best candidate run is this many times the worst
+/// baseline run is flagged whatever the pairs say.
+const CLEAR_GAP: f64 = 1.25;
+/// Student's t at 97.5%, for 1 to 9 degrees of freedom; beyond that it is close to 2.
+const T_975: [f64; 9] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26];
+
+/// Merges the cells of each pair of runs. `runs_a_side` is the number on the side with fewer.
+pub fn combine(mut pairs: Vec<Vec<Cell>>, runs_a_side: usize, tolerances: &[Tolerance]) -> Vec<Cell> {
+    if pairs.len() == 1 {
+        return pairs.remove(0);
+    }
+    let mut same_cells: BTreeMap<_, Vec<Cell>> = BTreeMap::new();
+    for cell in pairs.into_iter().flatten() {
+        same_cells
+            .entry((cell.class.clone(), cell.metric, cell.quantile.map(f64::to_bits)))
+            .or_default()
+            .push(cell);
+    }
+    same_cells.values().map(|cells| merge(cells, runs_a_side, tolerances)).collect()
+}
+
+fn mean(values: &[f64]) -> Option<f64> {
+    (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
+}
+
+fn merge(cells: &[Cell], runs_a_side: usize, tolerances: &[Tolerance]) -> Cell {
+    let (first, is_rate) = (&cells[0], cells[0].metric == Metric::ErrorRate);
+    let [baseline, candidate] =
+        [0, 1].map(|side| cells.iter().filter_map(|cell| cell.values()[side]).collect::<Vec<f64>>());
+    let requests = cells.iter().map(|cell| cell.requests).min().unwrap_or(0);
+    let mut merged = Cell::new(
+        &first.class,
+        first.metric,
+        first.quantile,
+        [mean(&baseline), mean(&candidate)],
+        requests,
+        tolerances,
+    );
+    let in_most =
+        |holds: &dyn Fn(&Cell) -> bool| cells.iter().filter(|cell| holds(cell)).count() * 2 > cells.len();
+    let confirmation = |status, fast: &[f64], slow: &[f64]| {
+        let (slowest_fast, fastest_slow) =
+            (fast.iter().copied().reduce(f64::max)?, slow.iter().copied().reduce(f64::min)?);
+        if in_most(&|cell| cell.status == status)
+            && (is_rate || merged.exceeds(slowest_fast, fastest_slow, merged.tolerance / 2.0))
+        {
+            return Some("confirmed in most pairs, and the sides' runs do not overlap");
+        }
+        let is_clear = !is_rate
+            && runs_a_side >= 3
+            && merged.requests_needed.is_none()
+            && merged.is_far_over(slowest_fast, fastest_slow, CLEAR_GAP);
+        is_clear.then_some("well sampled, and every run is far from every run of the other side")
+    };
+    let (worse, better) = (
+        confirmation(Status::Regressed, &baseline, &candidate),
+        confirmation(Status::Improved, &candidate, &baseline),
+    );
+
+    // A fault that strikes one run in three, such as a crash, shows in no majority. The mean still
+    // shows it, and must not pass as noise.
+    let badly_off = |cell: &Cell| match cell.values() {
+        [Some(before), Some(after)] => {
+            cell.status == Status::Regressed && (is_rate || cell.is_far_over(before, after, 2.0))
+        }
+        _ => false,
+    };
+    let over_tolerance = merged.past_tolerance().0;
+    merged.suspect = over_tolerance
+        && (cells.iter().any(badly_off)
+            || in_most(&|cell| cell.suspect)
+            || cells.iter().all(|cell| cell.status == Status::Regressed));
+    merged.settle(worse, better);
+
+    // Changes are differences for a rate, and logarithms of ratios for a latency.
+    let changes: Vec<f64> = cells
+        .iter()
+        .filter_map(|cell| {
+            if is_rate { Some(cell.candidate_rate? - cell.baseline_rate?) } else { cell.ratio.map(f64::ln) }
+        })
+        .collect();
+    if let (Some(centre), freedom @ 1..) = (mean(&changes), changes.len().saturating_sub(1)) {
+        let deviation =
+            (changes.iter().map(|change| (change - centre).powi(2)).sum::<f64>() / freedom as f64).sqrt();
+        let margin = T_975.get(freedom - 1).unwrap_or(&2.1) * deviation / (changes.len() as f64).sqrt();
+        let around = merged.ratio.map_or(centre, f64::ln);
+        merged.interval = Some(
+            [around - margin, around + margin]
+                .map(|change| if is_rate { change.clamp(-1.0, 1.0) } else { change.min(20.0).exp() }),
+        );
+        // The runs of the two sides must part, so their scatter adds to what one pair can see.
+        let in_one_pair = mean(&cells.iter().filter_map(|cell| cell.detectable).collect::<Vec<_>>());
+        merged.detectable = in_one_pair.map(|change| {
+            if is_rate {
+                change
+            } else {
+                change.max((1.0 + merged.tolerance / 2.0) * (1.2 * deviation).exp() - 1.0)
+            }
+        });
+    }
+    merged
+}

@@ -1,0 +1,145 @@
+//! The one value that `report`, `replay`, `diff` and `check` compute. As JSON it is a contract: fields
+//! are only ever added.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::caveat::{Caveat, Effect, Kind};
+use super::cells::Cell;
+use super::explain::Explanation;
+use super::slo::{self, Goodput, Slo, SloResult, SloStatus};
+use super::summary::Summary;
+use super::tolerance::Tolerance;
+use super::trust;
+use crate::error::{Error, Result, unknown_name};
+use crate::trace::{Table, words};
+
+const SCHEMA_VERSION: u32 = 1;
+
+words! {
+    Verdict, "verdict" {
+        Pass = "pass",
+        Fail = "fail",
+        Inconclusive = "inconclusive",
+    }
+}
+
+words! {
+    Side, "side" {
+        Baseline = "baseline",
+        Candidate = "candidate",
+    }
+}
+
+/// What a result is held to.
+#[derive(Clone, Debug, Default)]
+pub struct Criteria {
+    pub tolerances: Vec<Tolerance>,
+    pub slos: Vec<Slo>,
+}
+
+impl Criteria {
+    /// A misspelt class would otherwise bind nothing, and pass.
+    pub fn check_classes<'a>(&self, tables: impl Iterator<Item = &'a Table>) -> Result<()> {
+        let named: Vec<&str> = self
+            .slos
+            .iter()
+            .filter_map(|slo| slo.class.as_deref())
+            .chain(self.tolerances.iter().filter_map(|known| known.class.as_deref()))
+            .collect();
+        let present: BTreeSet<&str> = tables
+            .filter(|_| !named.is_empty())
+            .flat_map(|table| &table.rows)
+            .map(|row| &*row.class)
+            .collect();
+        match named.into_iter().find(|class| !present.contains(class)) {
+            Some(class) => Err(Error::input(format!(
+                "an SLO or a tolerance names an {}",
+                unknown_name("class", class, &present.into_iter().take(40).collect::<Vec<_>>())
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    pub schema_version: u32,
+    /// Null where nothing was asked: one table, and no SLO.
+    pub verdict: Option<Verdict>,
+    /// The reason for the verdict, in a sentence.
+    pub headline: String,
+    pub cells: Vec<Cell>,
+    pub slos: Vec<SloResult>,
+    pub goodput: Vec<Goodput>,
+    /// The gravest first.
+    pub caveats: Vec<Caveat>,
+    pub explanations: Vec<Explanation>,
+    pub runs: Vec<Summary>,
+}
+
+impl Report {
+    /// Holds `judged` to the SLOs and gives the verdict. `regression` describes the worst one, if any.
+    pub(super) fn conclude(
+        runs: Vec<Summary>,
+        judged: &[Table],
+        criteria: &Criteria,
+        mut caveats: Vec<Caveat>,
+        regression: Option<String>,
+    ) -> Self {
+        let (slos, goodput) = slo::judge(&criteria.slos, judged);
+        let undecided = slos.iter().filter(|result| result.blocks_pass);
+        caveats.extend(undecided.map(|result| {
+            Kind::TooFewSamples.caveat(
+                Effect::NoPass,
+                format!("{} cannot be judged for {}: {}", result.slo, result.class, result.reason),
+            )
+        }));
+        caveats.sort_by_key(|caveat| caveat.effect);
+        let missed = slos
+            .iter()
+            .find(|result| result.status == SloStatus::Missed)
+            .map(|result| format!("{} misses {}: {}", result.class, result.slo, result.reason));
+        let gravest = caveats.first().filter(|caveat| caveat.effect != Effect::Note);
+        let (verdict, headline) = match (gravest, regression.or(missed)) {
+            (Some(caveat), failure) if caveat.effect == Effect::NoVerdict || failure.is_none() => {
+                (Verdict::Inconclusive, caveat.message.clone())
+            }
+            (_, Some(failure)) => (Verdict::Fail, failure),
+            _ => (Verdict::Pass, "every SLO that could be judged is met".into()),
+        };
+        Self {
+            schema_version: SCHEMA_VERSION,
+            verdict: Some(verdict),
+            headline,
+            cells: Vec::new(),
+            slos,
+            goodput,
+            caveats,
+            explanations: Vec::new(),
+            runs,
+        }
+    }
+
+    pub fn is_comparison(&self) -> bool {
+        self.runs.len() > 1
+    }
+
+    /// Whether any caveat is more than a note.
+    pub fn is_in_doubt(&self) -> bool {
+        self.caveats.iter().any(|caveat| caveat.effect != Effect::Note)
+    }
+}
+
+/// Describes one table, and judges it if there are SLOs.
+pub fn report(table: &Table, criteria: &Criteria) -> Result<Report> {
+    criteria.check_classes([table].into_iter())?;
+    let summary = Summary::of(table, None);
+    let caveats = trust::doubts(table, &summary);
+    let mut report = Report::conclude(vec![summary], std::slice::from_ref(table), criteria, caveats, None);
+    if criteria.slos.is_empty() {
+        (report.verdict, report.headline) = (None, String::new());
+    }
+    Ok(report)
+}

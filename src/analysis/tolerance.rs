@@ -1,0 +1,68 @@
+//! How much worse a metric may get: `10%`, `ttft=15%`, `rag=20%`, `rag/ttft=25%`, `errors=0.5%`.
+
+use super::metric::Metric;
+use crate::units;
+
+const DEFAULT_LATENCY: f64 = 0.10;
+/// In shares of all requests, not relative to the baseline's rate, which is often zero.
+const DEFAULT_ERROR_RATE: f64 = 0.001;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tolerance {
+    pub class: Option<String>,
+    metric: Option<Metric>,
+    value: f64,
+}
+
+impl Tolerance {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let (scope, value) = text.rsplit_once('=').unwrap_or(("default", text));
+        let (class, metric) = match (scope.trim(), scope.trim().rsplit_once('/')) {
+            ("default", _) => (None, None),
+            (_, Some((class, "*"))) => (Some(class), None),
+            (_, Some((class, metric))) => (Some(class), Some(Metric::named(metric)?)),
+            (name, None) => Metric::named(name).map_or((Some(name), None), |metric| (None, Some(metric))),
+        };
+        if metric == Some(Metric::Itl) {
+            return Err("a diff compares gaps as `tpot` and `stall`; name one of those".into());
+        }
+        Ok(Self { class: class.map(String::from), metric, value: units::parse_ratio(value)? })
+    }
+
+    /// The most specific tolerance that applies; the last, among equally specific ones.
+    pub fn of(tolerances: &[Self], class: &str, metric: Metric) -> f64 {
+        let is_rate = metric == Metric::ErrorRate;
+        let applies = |known: &&Self| {
+            known.class.as_deref().is_none_or(|name| name == class)
+                && known.metric.map_or(!is_rate, |named| named == metric)
+        };
+        let found = tolerances
+            .iter()
+            .filter(applies)
+            .max_by_key(|known| (known.class.is_some(), known.metric.is_some()));
+        found.map_or(if is_rate { DEFAULT_ERROR_RATE } else { DEFAULT_LATENCY }, |known| known.value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_specific_tolerance_wins_and_a_latency_one_never_loosens_errors() {
+        let given =
+            ["rag/ttft=40%", "rag=30%", "ttft=20%", "50%"].map(|text| Tolerance::parse(text).unwrap());
+        let cells = [
+            ("rag", Metric::Ttft),
+            ("rag", Metric::E2e),
+            ("chat", Metric::Ttft),
+            ("chat", Metric::E2e),
+            ("rag", Metric::ErrorRate),
+        ];
+        assert_eq!(
+            cells.map(|(class, metric)| Tolerance::of(&given, class, metric)),
+            [0.4, 0.3, 0.2, 0.5, DEFAULT_ERROR_RATE]
+        );
+        assert!(Tolerance::parse("rag/tftt=5%").unwrap_err().contains("did you mean `ttft`"));
+    }
+}

@@ -1,0 +1,185 @@
+//! What is doubtful about one table, taken alone. Whatever withholds a verdict is found in its columns,
+//! so that it survives a program that drops the manifest.
+
+use super::caveat::{Caveat, Effect, Kind};
+use super::quantile::{self, quantile};
+use super::summary::{Summary, by_class};
+use crate::trace::{CountSource, Outcome, Reason, Row, Table};
+use crate::units::{count, counted, latency, percent, share};
+
+/// The share of rows that may be missing or skipped before a verdict is withheld.
+pub const TOLERATED_SHARE: f64 = 0.01;
+/// Served tokens may be this far off what was asked, or off the other side's.
+pub const TOKEN_TOLERANCE: f64 = 0.05;
+
+pub fn doubts(table: &Table, summary: &Summary) -> Vec<Caveat> {
+    let mut caveats: Vec<Caveat> = table.notes.iter().map(|note| Kind::Input.note(note)).collect();
+    let rows = &table.rows;
+    if table.is_run() {
+        caveats.extend([lag(rows), duplicates(rows), waits(summary)].into_iter().flatten());
+        caveats.extend(not_sent(rows));
+        caveats.extend(off_plan(summary));
+    }
+    if let Some(rate) = summary.total.error_rate.filter(|rate| *rate > 0.5) {
+        caveats.push(
+            Kind::MostlyFailed.caveat(Effect::NoPass, format!("{} of the requests failed", percent(rate))),
+        );
+    }
+    caveats.extend([estimates(rows), bursts(rows)].into_iter().flatten());
+    if let Some(replay) = &table.manifest.replay {
+        caveats.extend(replay.not_reproduced.iter().map(|(what, requests)| {
+            Kind::NotReproduced.note(format!("not reproduced in {}: {what}", counted(*requests, "request")))
+        }));
+        caveats.extend(replay.server.simulated.then(|| Kind::Simulated.note("the server is simulated")));
+    }
+    caveats
+}
+
+/// Lag matters if taking it out would move a quantile, or if many requests went out clearly late.
+fn lag(rows: &[Row]) -> Option<Caveat> {
+    const NOISE_MS: f64 = 5.0;
+    const MOVED: f64 = 0.05;
+    const LATE_MS: f64 = 25.0;
+    const LATE_SHARE: f64 = 0.02;
+    // The first latency of a request, which lag distorts the most, and that lag.
+    let timed = |row: &Row| Some((row.ttft_us.or(row.e2e_us)? as f64 / 1e3, row.lag_us?.abs() as f64 / 1e3));
+    let scored = || rows.iter().filter(|row| row.scored());
+    if scored().all(|row| row.lag_us.is_none_or(|us| us.abs() as f64 / 1e3 <= NOISE_MS)) {
+        return None;
+    }
+    let moves_a_quantile = |rows: &Vec<&Row>| {
+        let with_lag = quantile::sorted(rows.iter().filter_map(|row| Some(timed(row)?.0)));
+        let without =
+            quantile::sorted(rows.iter().filter_map(|row| timed(row).map(|(latency, lag)| latency - lag)));
+        let judged =
+            [0.5, 0.95, 0.99].into_iter().filter(|q| with_lag.len() >= quantile::well_sampled_from(*q));
+        judged
+            .filter_map(|q| quantile(&with_lag, q).zip(quantile(&without, q)))
+            .any(|(with, without)| with - without > NOISE_MS.max(MOVED * with))
+    };
+    let late =
+        scored().filter_map(timed).filter(|(latency, lag)| *lag > LATE_MS.max(2.0 * MOVED * latency)).count();
+    let many_late = late > 1 && share(late, scored().count()) > LATE_SHARE;
+    (many_late || by_class(scored()).values().any(moves_a_quantile)).then(|| {
+        let p99 =
+            quantile(&quantile::sorted(scored().filter_map(|row| Some(timed(row)?.1))), 0.99).unwrap_or(0.0);
+        Kind::ClientLag.caveat(
+            Effect::NoVerdict,
+            format!(
+                "the client sent late (p99 lag {}), enough to change the result; the server is not to blame",
+                latency(p99)
+            ),
+        )
+    })
+}
+
+fn duplicates(rows: &[Row]) -> Option<Caveat> {
+    let mut keys: Vec<_> = rows.iter().map(Row::key).collect();
+    keys.sort_unstable();
+    keys.dedup();
+    (keys.len() < rows.len()).then(|| {
+        Kind::DuplicateRows.caveat(
+            Effect::NoVerdict,
+            format!("{} have the id and copy of another", counted(rows.len() - keys.len(), "row")),
+        )
+    })
+}
+
+fn not_sent(rows: &[Row]) -> Vec<Caveat> {
+    let mut reasons = std::collections::BTreeMap::<_, usize>::new();
+    for row in rows.iter().filter(|row| row.reason.is_some() || row.outcome == Some(Outcome::Skipped)) {
+        *reasons.entry(row.reason).or_default() += 1;
+    }
+    let describe = |(reason, number): (Option<Reason>, usize)| {
+        let of_all = format!("{} of {}", count(number), counted(rows.len(), "request"));
+        let if_many =
+            if share(number, rows.len()) > TOLERATED_SHARE { Effect::NoVerdict } else { Effect::Note };
+        match reason {
+            Some(Reason::Interrupted) => Kind::Incomplete
+                .caveat(Effect::NoVerdict, format!("the run was interrupted, with {of_all} unfinished")),
+            Some(Reason::ErrorStop) => Kind::Incomplete.caveat(
+                Effect::NoVerdict,
+                format!("the run was stopped on errors, with {of_all} unfinished"),
+            ),
+            Some(Reason::ClientLimit) => Kind::ClientLimit.caveat(
+                Effect::NoVerdict,
+                format!("the client ran out of files or ports for {of_all}; the server is not to blame"),
+            ),
+            Some(Reason::InFlightCap) => Kind::Skipped.caveat(
+                if_many,
+                format!(
+                    "{of_all} were skipped at the in-flight cap, so the server saw less load than planned"
+                ),
+            ),
+            Some(Reason::OverContext) => {
+                Kind::Skipped.note(format!("{of_all} were skipped, as they do not fit the server's context"))
+            }
+            Some(Reason::SourceFailed) => {
+                Kind::Skipped.note(format!("{of_all} were skipped, as they had failed in the trace"))
+            }
+            Some(Reason::NoTokenCounts) => Kind::Skipped
+                .note(format!("{of_all} were skipped, as the trace has no token counts for them")),
+            None => Kind::Skipped.note(format!("{of_all} were skipped")),
+        }
+    };
+    reasons.into_iter().map(describe).collect()
+}
+
+fn off_plan(summary: &Summary) -> Vec<Caveat> {
+    let Some(audit) = &summary.audit else { return Vec::new() };
+    let mut caveats = Vec::new();
+    for (what, fit) in [("prompt", &audit.input_tokens), ("output", &audit.output_tokens)] {
+        if fit.asked > 0 && (share(fit.served, fit.asked) - 1.0).abs() > TOKEN_TOLERANCE {
+            caveats.push(Kind::TokensOffPlan.note(format!(
+                "{} {what} tokens were served for {} asked",
+                count(fit.served),
+                count(fit.asked)
+            )));
+        }
+    }
+    // Whether rows that both sides lack matter is the user's call: they may have filtered on purpose.
+    if let Some(planned) = audit.planned.filter(|planned| *planned != audit.reported as u64) {
+        caveats.push(Kind::MissingRows.note(format!(
+            "the run planned {} and the file has {}",
+            counted(planned, "row"),
+            count(audit.reported)
+        )));
+    }
+    caveats
+}
+
+fn waits(summary: &Summary) -> Option<Caveat> {
+    let waited = summary.audit.as_ref()?.waited;
+    (share(waited, summary.rows) > 0.05).then(|| {
+        Kind::Waits.note(format!(
+            "{} waited for the turn before, which postponed load",
+            counted(waited, "follow-up")
+        ))
+    })
+}
+
+fn estimates(rows: &[Row]) -> Option<Caveat> {
+    let completed = || rows.iter().filter(|row| row.outcome == Some(Outcome::Ok));
+    let estimated = completed()
+        .filter(|row| [row.input_source, row.output_source].contains(&Some(CountSource::Estimate)))
+        .count();
+    (estimated > 0).then(|| {
+        Kind::EstimatedCounts.note(format!(
+            "token counts are estimates in {} of the completed requests",
+            percent(share(estimated, completed().count()))
+        ))
+    })
+}
+
+/// A gateway that buffers delivers many chunks at once and then nothing, or all of them at the end.
+fn bursts(rows: &[Row]) -> Option<Caveat> {
+    const AT_ONCE_US: u32 = 200;
+    const PAUSE_US: i64 = 20_000;
+    let streams = || rows.iter().filter(|row| row.succeeded() && row.gaps_us.len() >= 4);
+    let in_bursts = |row: &&Row| {
+        row.max_gap_us.max(row.ttft_us) > Some(PAUSE_US)
+            && row.gaps_us.iter().filter(|gap| **gap < AT_ONCE_US).count() * 3 > row.gaps_us.len() * 2
+    };
+    let affected = share(streams().filter(in_bursts).count(), streams().count());
+    (affected > 0.5).then(|| Kind::BurstyDelivery.note(format!("chunks came in bursts in {} of the streams, so TTFT and gaps may show a buffer and not the model", percent(affected))))
+}

@@ -1,0 +1,107 @@
+//! Results go to standard output and everything else to standard error. A closed pipe ends no command.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crate::render::printable;
+use crate::render::terminal::Style;
+use crate::replay::Live;
+use crate::units::{count, latency, span};
+use crate::workflow::Watcher;
+
+pub fn say(line: &str) {
+    let _ = writeln!(io::stderr(), "{}", printable(line));
+}
+
+pub fn print(text: &str) {
+    let _ = io::stdout().write_all(text.as_bytes());
+}
+
+fn can_draw(stream: &impl IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
+}
+
+pub fn style() -> Style {
+    let columns = std::env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
+    let width =
+        columns.or_else(|| Some(terminal_size::terminal_size_of(io::stdout())?.0.0.into())).unwrap_or(100);
+    Style {
+        width: width.clamp(20, 140),
+        colour: can_draw(&io::stdout()) && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()),
+    }
+}
+
+pub struct Console;
+
+impl Watcher for Console {
+    fn say(&self, line: &str) {
+        say(line);
+    }
+
+    fn watch(&self, name: &str, live: Arc<Live>) -> Box<dyn Send> {
+        let (name, redraw, (done, ended)) =
+            (name.to_string(), can_draw(&io::stderr()), mpsc::channel::<()>());
+        let thread = std::thread::spawn(move || {
+            // A log gets a line every few seconds; a terminal has one line redrawn.
+            let every = Duration::from_millis(if redraw { 200 } else { 5000 });
+            loop {
+                let is_last = ended.recv_timeout(every) != Err(RecvTimeoutError::Timeout);
+                let line = progress_line(&name, &live, is_last);
+                let width = terminal_size::terminal_size_of(io::stderr())
+                    .map_or(80, |(width, _)| usize::from(width.0));
+                let _ = match (redraw, is_last) {
+                    (false, _) => writeln!(io::stderr(), "{line}"),
+                    (true, false) => write!(
+                        io::stderr(),
+                        "\r{}\x1b[K",
+                        line.chars().take(width.saturating_sub(1)).collect::<String>()
+                    ),
+                    (true, true) => writeln!(io::stderr(), "\r{line}\x1b[K"),
+                };
+                if is_last {
+                    return;
+                }
+            }
+        });
+        Box::new(Display(Some((done, thread))))
+    }
+}
+
+fn progress_line(name: &str, live: &Live, is_last: bool) -> String {
+    let progress = live.lock();
+    let (sent, errors) = (
+        format!("{name}: {}/{} sent", count(progress.sent), count(progress.planned)),
+        count(progress.errors),
+    );
+    if is_last {
+        return format!(
+            "{sent}, {errors} errors, took {}",
+            span(progress.started.map_or(0.0, |started| started.elapsed().as_secs_f64()))
+        );
+    }
+    let ttft = if progress.ttft_us.is_empty() {
+        String::new()
+    } else {
+        format!(", TTFT p95 {}", latency(progress.ttft_us.value_at_quantile(0.95) as f64 / 1e3))
+    };
+    format!(
+        "{sent}, {} in flight, {errors} errors, {} left{ttft}",
+        count(progress.in_flight),
+        span(progress.time_left().as_secs_f64())
+    )
+}
+
+/// Draws the last line when dropped.
+struct Display(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+
+impl Drop for Display {
+    fn drop(&mut self) {
+        if let Some((done, thread)) = self.0.take() {
+            drop(done);
+            let _ = thread.join();
+        }
+    }
+}

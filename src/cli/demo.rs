@@ -1,0 +1,48 @@
+use std::path::PathBuf;
+
+use super::console::{self, Console};
+use super::outputs::Reports;
+use super::{Exit, Force};
+use crate::analysis::{self, Criteria};
+use crate::error::Result;
+use crate::net::signal::Flag;
+use crate::store::OutputFolder;
+use crate::workflow;
+
+/// See it work: record, replay and diff against simulated servers, in under a minute
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tailgate demo --out my-demo")]
+pub struct Args {
+    /// A new folder for the demo's files [default: tailgate-demo, with a number if that exists]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    force: Force,
+}
+
+const NEXT_STEPS: &str = "
+To do the same on a real server, point your clients at port 8080 and run:
+
+  tailgate record --listen 127.0.0.1:8080 --upstream http://localhost:8000 --out traces
+  tailgate replay traces --target http://localhost:8000 --out baseline.parquet
+  tailgate replay traces --target http://localhost:8001 --out candidate.parquet
+  tailgate diff baseline.parquet candidate.parquet --html diff.html
+";
+
+pub async fn run(args: Args) -> Result<Exit> {
+    let mut names = ["tailgate-demo".into()]
+        .into_iter()
+        .chain((2..).map(|number| PathBuf::from(format!("tailgate-demo-{number}"))));
+    let path = args.out.or_else(|| names.find(|name| !name.exists())).unwrap_or_default();
+    let out = OutputFolder::claim(&path, args.force.existing())?;
+    let [baseline, candidate] = workflow::demo::run(&out, &Console, &Flag::set_by_signal()?).await?;
+    let report = analysis::diff(&[baseline], &[candidate], &Criteria::default())?;
+    console::say("4. The diff says who is hurt.");
+    console::print("\n");
+    Reports::default().and_all_in(&out).deliver(&report)?;
+    console::print(&format!(
+        "\nThe files are in {}; open report.html there.\n{NEXT_STEPS}",
+        crate::render::printable(&path.display().to_string())
+    ));
+    Ok(Exit::Passed)
+}

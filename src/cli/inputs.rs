@@ -1,0 +1,54 @@
+//! The flags that settle how a foreign file is read.
+
+use jiff::tz::TimeZone;
+
+use crate::trace::formats::{self, DateOrder, DecimalMark, Hints, TimeUnit};
+use crate::trace::{Detail, ReadOptions, Word};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reading other formats")]
+pub struct ReadArgs {
+    /// Names a column: time, input, output, cached, class, model, stream, session, status …; repeatable
+    #[arg(long, alias = "columns", value_name = "OURS=THEIRS", value_delimiter = ',', value_parser = formats::parse_mapping)]
+    column: Vec<(String, String)>,
+    /// The unit of numeric times: s, ms, us, ns or excel
+    #[arg(long, value_name = "UNIT", value_parser = TimeUnit::parse)]
+    time_unit: Option<TimeUnit>,
+    /// What 01/02/2026 means: dmy or mdy
+    #[arg(long, value_name = "ORDER", value_parser = DateOrder::parse)]
+    date_order: Option<DateOrder>,
+    /// The zone of times that name none, such as Europe/Berlin or +02:00 [default: UTC]
+    #[arg(long, value_name = "ZONE", value_parser = parse_zone, allow_hyphen_values = true)]
+    time_zone: Option<TimeZone>,
+    /// What 1,250 means: point (the comma groups thousands) or comma
+    #[arg(long, value_name = "MARK", value_parser = DecimalMark::parse)]
+    decimal_mark: Option<DecimalMark>,
+    /// The tokens that each of a row's hash_ids stands for [default: 512; Bailian 16]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    block_tokens: Option<u32>,
+    /// Leave bad rows out and say so, in place of stopping at the first
+    #[arg(long)]
+    skip_bad_rows: bool,
+}
+
+fn parse_zone(text: &str) -> Result<TimeZone, &'static str> {
+    jiff::fmt::temporal::DateTimeParser::new()
+        .parse_time_zone(text)
+        .map_err(|_| "expected a zone such as UTC, Europe/Berlin or +02:00")
+}
+
+impl ReadArgs {
+    pub fn options(&self, detail: Detail) -> ReadOptions {
+        let Self { time_unit, date_order, decimal_mark, block_tokens, skip_bad_rows, .. } = *self;
+        let hints = Hints {
+            columns: self.column.clone(),
+            time_zone: self.time_zone.clone(),
+            time_unit,
+            date_order,
+            decimal_mark,
+            block_tokens,
+            skip_bad_rows,
+        };
+        ReadOptions { hints, detail }
+    }
+}

@@ -1,0 +1,161 @@
+//! Flags, exit codes and progress. There is a file for each command, and no logic.
+
+mod check;
+mod config;
+mod console;
+mod convert;
+mod demo;
+mod diff;
+mod inputs;
+mod outputs;
+mod record;
+mod replay;
+mod report;
+mod sim;
+mod target;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::builder::BoolishValueParser;
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::analysis::Verdict;
+use crate::error::{Error, Result};
+use crate::store::Existing;
+
+/// Record real LLM traffic, replay it on a candidate server, and gate on the tail of each workload class.
+#[derive(Parser)]
+#[command(
+    name = "tailgate",
+    version,
+    max_term_width = 110,
+    after_help = "\
+Start with `tailgate demo`.
+
+Exit codes: 0 passed, 1 regression or SLO missed, 2 bad usage or input, 3 no verdict."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Args),
+    Record(Box<record::Args>),
+    Replay(Box<replay::Args>),
+    Report(report::Args),
+    Diff(diff::Args),
+    Check(Box<check::Args>),
+    Convert(convert::Args),
+    Sim(sim::Args),
+}
+
+#[derive(Clone, Copy)]
+enum Exit {
+    Passed = 0,
+    Failed = 1,
+    BadInput = 2,
+    NoVerdict = 3,
+}
+
+impl From<Option<Verdict>> for Exit {
+    fn from(verdict: Option<Verdict>) -> Self {
+        match verdict {
+            None | Some(Verdict::Pass) => Self::Passed,
+            Some(Verdict::Fail) => Self::Failed,
+            Some(Verdict::Inconclusive) => Self::NoVerdict,
+        }
+    }
+}
+
+#[derive(clap::Args, Clone, Copy)]
+struct Force {
+    /// Replace output files that exist
+    #[arg(long)]
+    force: bool,
+}
+
+impl Force {
+    fn existing(self) -> Existing {
+        if self.force { Existing::Replace } else { Existing::Keep }
+    }
+}
+
+/// Runs the `tailgate` command. `args` starts with the program's name.
+pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
+    let parsed = command().try_get_matches_from(args).and_then(|matches| Cli::from_arg_matches(&matches));
+    let exit = match parsed.map(|cli| dispatch(cli.command)) {
+        Ok(Ok(exit)) => exit,
+        Ok(Err(error)) => {
+            console::say(&format!("error: {}.", error.to_string().trim_end_matches('.')));
+            if matches!(error, Error::Input(_)) { Exit::BadInput } else { Exit::NoVerdict }
+        }
+        Err(usage) => {
+            // A closed pipe is the reader's choice.
+            let _ = usage.print();
+            if usage.use_stderr() { Exit::BadInput } else { Exit::Passed }
+        }
+    };
+    ExitCode::from(exit as u8)
+}
+
+fn command() -> clap::Command {
+    // `--speed -1` should be told what is wrong with -1, not that there is no such flag.
+    let take_negatives = |arg: Arg| {
+        if arg.get_action().takes_values() && !arg.is_positional() {
+            arg.allow_negative_numbers(true)
+        } else {
+            arg
+        }
+    };
+    let from_environment = |arg: Arg| {
+        let name =
+            format!("TAILGATE_{}", arg.get_long().unwrap_or_default().replace('-', "_").to_uppercase());
+        let arg = arg.env(name).hide_env_values(true);
+        if matches!(arg.get_action(), ArgAction::SetTrue) {
+            arg.value_parser(BoolishValueParser::new())
+        } else {
+            arg
+        }
+    };
+    Cli::command()
+        .mut_subcommand("record", |record| record.mut_args(from_environment))
+        .mut_subcommands(|command| command.mut_args(take_negatives))
+}
+
+fn dispatch(command: Command) -> Result<Exit> {
+    match command {
+        Command::Demo(args) => block_on(demo::run(args)),
+        Command::Record(args) => block_on(record::run(*args)),
+        Command::Replay(args) => block_on(replay::run(*args)),
+        Command::Check(args) => block_on(check::run(*args)),
+        Command::Sim(args) => block_on(sim::run(args)),
+        Command::Report(args) => report::run(&args),
+        Command::Diff(args) => diff::run(args),
+        Command::Convert(args) => convert::run(&args),
+    }
+}
+
+fn block_on(command: impl Future<Output = Result<Exit>>) -> Result<Exit> {
+    let runtime = crate::net::runtime()?;
+    let exit = runtime.block_on(command);
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    exit
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_command_is_well_formed_and_has_an_example() {
+        super::command().debug_assert();
+        for command in super::command().get_subcommands() {
+            assert!(
+                command.get_after_help().is_some_and(|help| help.to_string().contains("tailgate ")),
+                "{command}"
+            );
+        }
+    }
+}

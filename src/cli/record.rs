@@ -1,0 +1,230 @@
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use super::Exit;
+use super::config::Config;
+use super::target::{identity, parse_url};
+use crate::error::Result;
+use crate::net::server::parse_address;
+use crate::net::signal::Signals;
+use crate::net::{ClientOptions, HttpVersion};
+use crate::record::{Forwarding, HashKey, Options, Recorder, Retention, Rotation, TokenCounter, Totals};
+use crate::trace::CountSource;
+use crate::units::{
+    count, counted, parse_bytes, parse_duration, parse_positive_duration, parse_share, percent, share,
+};
+
+/// Forward traffic unchanged, and keep the scrubbed shape and timing of each request
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  tailgate record --listen 127.0.0.1:8080 --upstream http://localhost:8000 --out traces/"
+)]
+pub struct Args {
+    /// The address that clients connect to; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    listen: SocketAddr,
+    /// The server or gateway to forward to; a path is put before each request's own
+    #[arg(long, value_name = "URL")]
+    upstream: String,
+    /// The folder for the trace; it may exist, and other recorders may share it
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Serve health, readiness, metrics, pause and resume here [default: off]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    admin: Option<SocketAddr>,
+    /// error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    log_level: LevelFilter,
+    /// The form of log lines
+    #[arg(long, value_name = "FORMAT", value_parser = ["text", "json"], default_value = "text")]
+    log_format: String,
+
+    /// A TOML file of class rules
+    #[arg(long, alias = "config", value_name = "FILE", help_heading = "What is recorded")]
+    classes: Option<PathBuf>,
+    /// The key of the prefix hashes, which replicas and restarts must share [default: a random one]
+    #[arg(long, value_name = "FILE", help_heading = "What is recorded")]
+    hash_key_file: Option<PathBuf>,
+    /// Store pseudonyms in place of clients' class and model names
+    #[arg(long, help_heading = "What is recorded")]
+    pseudonyms: bool,
+    /// Record this share of conversations, each whole
+    #[arg(long, value_name = "SHARE", value_parser = parse_share, default_value = "100%", help_heading = "What is recorded")]
+    sample: f64,
+    /// Ask for usage on streams whose client did not, and hide it from the client
+    #[arg(long, help_heading = "What is recorded")]
+    inject_usage: bool,
+    /// Count with this tokenizer.json where the server reports no usage
+    #[arg(long, value_name = "FILE", help_heading = "What is recorded")]
+    tokenizer: Option<PathBuf>,
+
+    /// Start a new file this often [default: 15m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Files")]
+    rotate_every: Option<Duration>,
+    /// Start a new file after this much journal [default: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Files")]
+    rotate_size: Option<u64>,
+    /// Remove recorded files older than this
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Files")]
+    retain_for: Option<Duration>,
+    /// Remove the oldest recorded files beyond this total
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Files")]
+    retain_size: Option<u64>,
+
+    /// Serve TLS with this certificate (PEM); it is reloaded when it changes
+    #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = "Connections")]
+    tls_cert: Option<PathBuf>,
+    /// The key of --tls-cert (PEM)
+    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Connections")]
+    tls_key: Option<PathBuf>,
+    /// Admit only clients with a certificate from this CA (PEM)
+    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Connections")]
+    tls_client_ca: Option<PathBuf>,
+    /// Also trust this CA (PEM) for the upstream
+    #[arg(long, value_name = "FILE", help_heading = "Connections")]
+    upstream_ca: Option<PathBuf>,
+    /// Present this certificate (PEM) to the upstream
+    #[arg(long, value_name = "FILE", requires = "upstream_key", help_heading = "Connections")]
+    upstream_cert: Option<PathBuf>,
+    /// The key of --upstream-cert (PEM)
+    #[arg(long, value_name = "FILE", requires = "upstream_cert", help_heading = "Connections")]
+    upstream_key: Option<PathBuf>,
+    /// Use HTTP/2 to the upstream
+    #[arg(long, help_heading = "Connections")]
+    upstream_http2: bool,
+    /// Send the client's Host header in place of the upstream's name
+    #[arg(long, help_heading = "Connections")]
+    preserve_host: bool,
+
+    /// Give a connection to the upstream up after this long
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "10s", help_heading = "Limits")]
+    connect_timeout: Duration,
+    /// Answer 504 if the upstream has not begun its reply after this long [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Limits")]
+    upstream_timeout: Option<Duration>,
+    /// Close a connection whose client neither sends nor reads for this long [default: 75s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Limits")]
+    client_timeout: Option<Duration>,
+    /// On SIGTERM, let open requests finish for this long
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "25s", help_heading = "Limits")]
+    drain_timeout: Duration,
+    /// A larger request is forwarded and not recorded [default: 64MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Limits")]
+    inspection_limit: Option<u64>,
+    /// The memory that the recording may hold in all [default: 512MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Limits")]
+    inspection_memory: Option<u64>,
+    /// Forwarding threads [default: the cores, at most 4]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256), help_heading = "Limits")]
+    threads: Option<u16>,
+}
+
+impl Args {
+    fn options(&self) -> Result<Options> {
+        let url = parse_url("--upstream", &self.upstream)?;
+        let mut upstream = ClientOptions::new(
+            url,
+            self.upstream_ca.as_deref(),
+            identity(&self.upstream_cert, &self.upstream_key).as_ref(),
+        )?;
+        upstream.connect_timeout = self.connect_timeout;
+        upstream.version = if self.upstream_http2 { HttpVersion::Http2 } else { HttpVersion::Http1 };
+        let usual = Options::new(self.listen, upstream, self.out.clone());
+        Ok(Options {
+            admin: self.admin,
+            listener_identity: identity(&self.tls_cert, &self.tls_key),
+            client_ca: self.tls_client_ca.clone(),
+            threads: self.threads.map_or(usual.threads, usize::from),
+            forwarding: Forwarding {
+                inject_usage: self.inject_usage,
+                preserve_host: self.preserve_host,
+                inspection_limit: self
+                    .inspection_limit
+                    .map_or(usual.forwarding.inspection_limit, |bytes| bytes as usize),
+                client_timeout: self.client_timeout.unwrap_or(usual.forwarding.client_timeout),
+                upstream_timeout: self.upstream_timeout.unwrap_or(usual.forwarding.upstream_timeout),
+            },
+            rotation: Rotation {
+                every: self.rotate_every.unwrap_or(usual.rotation.every),
+                bytes: self.rotate_size.unwrap_or(usual.rotation.bytes),
+            },
+            retention: Retention { age: self.retain_for, bytes: self.retain_size },
+            key: self.hash_key_file.as_deref().map_or(Ok(usual.key), HashKey::read)?,
+            classes: Config::read(self.classes.as_deref())?.classes,
+            pseudonyms: self.pseudonyms,
+            sample: self.sample,
+            token_counter: self.tokenizer.as_deref().map(TokenCounter::read).transpose()?,
+            inspection_memory: self.inspection_memory.map_or(usual.inspection_memory, |bytes| bytes as usize),
+            ..usual
+        })
+    }
+
+    /// Only our own lines are logged, at any level: a library's may quote headers.
+    fn start_logging(&self) {
+        let lines = tracing_subscriber::fmt::layer()
+            .with_writer(std::io::stderr)
+            .with_ansi(false)
+            .with_target(false)
+            .log_internal_errors(false);
+        let lines =
+            if self.log_format == "json" { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
+        // A program that embeds the command may have a subscriber already.
+        let _ = tracing_subscriber::registry()
+            .with(lines)
+            .with(Targets::new().with_target("tailgate", self.log_level))
+            .try_init();
+    }
+}
+
+pub async fn run(args: Args) -> Result<Exit> {
+    let options = args.options()?;
+    args.start_logging();
+    let (mut signals, upstream) = (Signals::catch()?, options.upstream.url.clone());
+    let recorder = Recorder::start(options)?;
+    let scheme = if args.tls_cert.is_some() { "https" } else { "http" };
+    tracing::info!(%upstream, out = %args.out.display(), "listening on {scheme}://{}", recorder.address);
+    if let Some(admin) = recorder.admin_address {
+        tracing::info!("admin on http://{admin}");
+    }
+    if upstream.prefix.ends_with("/v1") {
+        tracing::warn!("--upstream ends in /v1, so clients must leave /v1 out of their own base URL");
+    }
+    signals.next().await;
+    tracing::info!("draining; a second signal cuts open requests at once");
+    let totals =
+        recorder.stop(async { drop(tokio::time::timeout(args.drain_timeout, signals.next()).await) }).await;
+    log_totals(&totals);
+    Ok(Exit::Passed)
+}
+
+fn log_totals(totals: &Totals) {
+    let served: u64 = totals.counted_by.iter().map(|(_, rows)| rows).sum();
+    let of = |wanted| {
+        percent(share(
+            totals.counted_by.iter().find(|(source, _)| *source == wanted).map_or(0, |(_, rows)| *rows),
+            served,
+        ))
+    };
+    let dropped: Vec<_> =
+        totals.dropped.iter().map(|(reason, rows)| format!("{} {reason}", count(*rows))).collect();
+    let dropped = if dropped.is_empty() { "none".into() } else { dropped.join(", ") };
+    tracing::info!(
+        rows = totals.rows,
+        "recorded {} from {}; dropped: {dropped}",
+        counted(totals.rows, "row"),
+        counted(totals.requests, "request")
+    );
+    if served > 0 {
+        tracing::info!(
+            "token counts: {} exact, {} by --tokenizer, {} estimated",
+            of(CountSource::Usage),
+            of(CountSource::Tokenizer),
+            of(CountSource::Estimate)
+        );
+    }
+}

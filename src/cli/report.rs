@@ -1,0 +1,33 @@
+use std::path::PathBuf;
+
+use super::Exit;
+use super::config::CriteriaArgs;
+use super::inputs::ReadArgs;
+use super::outputs::ReportArgs;
+use crate::analysis;
+use crate::error::Result;
+use crate::trace::{self, Detail};
+
+/// Show what a trace or a run holds, and judge it against SLOs
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tailgate report traces/ --slo 'ttft:p95<500ms' --html report.html")]
+pub struct Args {
+    /// A trace, a run, a recorder's folder, or a result of vllm bench serve, GuideLLM or AIPerf
+    file: PathBuf,
+    #[command(flatten)]
+    criteria: CriteriaArgs,
+    #[command(flatten)]
+    reports: ReportArgs,
+    #[command(flatten)]
+    read: ReadArgs,
+}
+
+pub fn run(args: &Args) -> Result<Exit> {
+    let config = args.criteria.read()?;
+    let reports = args.reports.claim(std::slice::from_ref(&args.file))?;
+    let mut table = trace::open(&args.file, &args.read.options(Detail::ALL))?;
+    config.classes.reclass(&mut table.rows);
+    let report = analysis::report(&table, &config.criteria)?;
+    reports.deliver(&report)?;
+    Ok(report.verdict.into())
+}

@@ -1,0 +1,145 @@
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::{Exit, console};
+use crate::error::Result;
+use crate::net::server::parse_address;
+use crate::net::signal::Signals;
+use crate::sim::{Faults, Settings, Sim};
+use crate::units::{parse_duration, parse_positive, parse_positive_duration, parse_share};
+
+/// Serve a simulated model: continuous batching, a prefix cache, and faults on demand
+#[derive(clap::Args)]
+#[command(after_help = "It runs no model and predicts nothing about a real server.
+
+Example:\n  tailgate sim --listen 127.0.0.1:8001 --decode-factor 1.3")]
+pub struct Args {
+    /// The address to serve on; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", value_parser = parse_address, default_value = "127.0.0.1:8000")]
+    listen: SocketAddr,
+    /// The name that it lists; it answers to any
+    #[arg(long, value_name = "NAME", default_value_t = Settings::default().model)]
+    model: String,
+    /// Refuse requests without this bearer token
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// Decides the noise, the faults and the words
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Run this many times faster
+    #[arg(long, value_name = "X", value_parser = parse_positive, default_value = "1")]
+    speed: f64,
+    /// The context length
+    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(2..=10_000_000), default_value_t = Settings::default().context_tokens)]
+    context: u32,
+    /// Requests that run at once
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), default_value_t = Settings::default().slots as u32)]
+    slots: u32,
+    /// Requests that may wait; more get a 503
+    #[arg(long, value_name = "N", default_value_t = Settings::default().max_queue as u32)]
+    max_queue: u32,
+    /// Prompt tokens that one step takes on
+    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(1..), default_value_t = Settings::default().batch_tokens)]
+    batch_tokens: u32,
+    /// What a prompt token costs [default: 25us]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    prefill_per_token: Option<Duration>,
+    /// What a step costs at least [default: 8ms]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    step: Option<Duration>,
+    /// What each running request adds to a step [default: 100us]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    step_per_request: Option<Duration>,
+    /// How much steps vary
+    #[arg(long, value_name = "SHARE", value_parser = parse_share, default_value_t = Settings::default().noise)]
+    noise: f64,
+    /// The size of the prefix cache; 0 turns it off
+    #[arg(long, value_name = "TOKENS", default_value_t = Settings::default().cache_tokens)]
+    cache_tokens: u64,
+    /// Split longer words into several tokens
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..), default_value_t = Settings::default().max_token_bytes as u8)]
+    max_token_bytes: u8,
+    #[command(flatten)]
+    faults: FaultArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Faults")]
+struct FaultArgs {
+    /// Make prefill take this many times as long
+    #[arg(long, value_name = "X", value_parser = parse_positive, default_value = "1")]
+    prefill_factor: f64,
+    /// Make decode take this many times as long
+    #[arg(long, value_name = "X", value_parser = parse_positive, default_value = "1")]
+    decode_factor: f64,
+    /// Hold each request that has tools for this long
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "0")]
+    tools_delay: Duration,
+    /// Stall at random, this far apart on average
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
+    stall_every: Option<Duration>,
+    /// The length of a stall
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "300ms")]
+    stall_for: Duration,
+    /// Slow down once, this long after the first request
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    slow_after: Option<Duration>,
+    /// The length of the slowdown
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "20s")]
+    slow_for: Duration,
+    /// How many times slower it is meanwhile
+    #[arg(long, value_name = "X", value_parser = parse_positive, default_value = "4")]
+    slow_factor: f64,
+    /// Answer this share of requests with a 500
+    #[arg(long, value_name = "SHARE", value_parser = parse_share, default_value = "0")]
+    error_rate: f64,
+    /// Break this share of streams half-way
+    #[arg(long, value_name = "SHARE", value_parser = parse_share, default_value = "0")]
+    truncate_rate: f64,
+    /// End each reply after this share of its tokens
+    #[arg(long, value_name = "SHARE", value_parser = parse_share, default_value = "100%")]
+    stop_at: f64,
+}
+
+pub async fn run(args: Args) -> Result<Exit> {
+    let (
+        usual,
+        &FaultArgs { prefill_factor, decode_factor, tools_delay, error_rate, truncate_rate, stop_at, .. },
+    ) = (Settings::default(), &args.faults);
+    let stalls = args.faults.stall_every.map(|every| (every, args.faults.stall_for));
+    let slowdown = args.faults.slow_after.map(|after| (after, args.faults.slow_for, args.faults.slow_factor));
+    let settings = Settings {
+        model: args.model,
+        api_key: args.api_key,
+        seed: args.seed,
+        context_tokens: args.context,
+        slots: args.slots as usize,
+        max_queue: args.max_queue as usize,
+        batch_tokens: args.batch_tokens,
+        prefill_per_token: args.prefill_per_token.unwrap_or(usual.prefill_per_token),
+        step: args.step.unwrap_or(usual.step),
+        step_per_request: args.step_per_request.unwrap_or(usual.step_per_request),
+        noise: args.noise,
+        cache_tokens: args.cache_tokens,
+        max_token_bytes: args.max_token_bytes.into(),
+        speed: args.speed,
+        faults: Faults {
+            prefill_factor,
+            decode_factor,
+            tools_delay,
+            stalls,
+            slowdown,
+            error_rate,
+            truncate_rate,
+            stop_at,
+        },
+    };
+    let mut signals = Signals::catch()?;
+    let sim = Sim::start(args.listen, settings)?;
+    console::say(&format!(
+        "a simulated server, with no model behind it, is listening on http://{}",
+        sim.address
+    ));
+    signals.next().await;
+    Ok(Exit::Passed)
+}

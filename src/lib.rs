@@ -1,0 +1,30 @@
+//! Records the shape of real LLM traffic, replays it on a candidate server, and tells whether the tail
+//! got worse for any class of it.
+//!
+//! The product is the `tailgate` command and its files. All that this library makes public stays for
+//! good, so it offers only the command itself.
+
+#![forbid(unsafe_code)]
+
+mod analysis;
+mod cli;
+mod error;
+mod net;
+mod panics;
+mod record;
+mod render;
+mod replay;
+mod seed;
+mod sim;
+mod store;
+#[cfg(test)]
+mod testing;
+mod trace;
+mod units;
+mod wire;
+mod workflow;
+
+pub use cli::run;
+use error::Error;
+#[cfg(fuzzing)]
+pub use wire::robustness;

@@ -1,0 +1,38 @@
+//! HTTP and TLS set-up, for the proxy, the replayer and the simulated server alike.
+
+mod client;
+mod connect;
+mod pool;
+pub mod server;
+pub mod signal;
+pub mod tls;
+mod url;
+
+pub use client::{Client, ClientOptions, Failure, ReplyBody};
+pub use connect::HttpVersion;
+pub use url::BaseUrl;
+
+use crate::error::{Error, Result};
+
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Raises the limit on open files as far as the system allows. It is often 1,024, and every stream
+/// takes a socket, or two through the proxy.
+pub fn raise_file_limit() {
+    // Where it stays low, running out is reported as it happens.
+    let _ = rlimit::increase_nofile_limit(1 << 20);
+}
+
+pub fn runtime() -> Result<tokio::runtime::Runtime> {
+    raise_file_limit();
+    tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(cannot_start)
+}
+
+pub fn cannot_start(cause: std::io::Error) -> Error {
+    Error::runtime(format!("cannot start a thread: {cause}. Check the limits on processes and open files"))
+}
+
+/// A header's value; empty if it is missing or not text.
+pub fn header(headers: &hyper::HeaderMap, name: impl hyper::header::AsHeaderName) -> &str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}

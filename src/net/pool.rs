@@ -1,0 +1,115 @@
+//! Which idle HTTP/1.1 connection is safe to reuse. A request written to a socket that the server is
+//! closing fails, and a proxy may not send it again, so the pool avoids the two known ways to meet one.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+/// uvicorn and llama.cpp close an idle connection after five seconds.
+const IDLE_LIMIT: Duration = Duration::from_secs(4);
+/// llama.cpp closes the connection after every stream, without saying so. Until a server has been seen
+/// not to, such a connection must stay open this long before it is trusted.
+const PROBATION: Duration = Duration::from_millis(250);
+/// A busy connection is retired at this age, so that traffic follows a name that has moved.
+pub const MAX_AGE: Duration = Duration::from_secs(30);
+
+pub trait Pooled {
+    fn is_open(&self) -> bool;
+    fn opened_at(&self) -> Instant;
+}
+
+struct Idle<C> {
+    connection: C,
+    since: Instant,
+    after_stream: bool,
+}
+
+pub struct Pool<C> {
+    ready: VecDeque<Idle<C>>,
+    on_probation: VecDeque<Idle<C>>,
+    stays_open_after_streams: bool,
+}
+
+impl<C> Default for Pool<C> {
+    fn default() -> Self {
+        Self { ready: VecDeque::new(), on_probation: VecDeque::new(), stays_open_after_streams: false }
+    }
+}
+
+impl<C: Pooled> Pool<C> {
+    pub fn put(&mut self, connection: C, after_stream: bool, now: Instant) {
+        if now.duration_since(connection.opened_at()) < MAX_AGE {
+            let queue = if after_stream && !self.stays_open_after_streams {
+                &mut self.on_probation
+            } else {
+                &mut self.ready
+            };
+            queue.push_back(Idle { connection, since: now, after_stream });
+        }
+    }
+
+    pub fn take(&mut self, now: Instant) -> Option<C> {
+        self.sweep(now);
+        while let Some(idle) = self.ready.pop_back() {
+            if idle.connection.is_open() && now.duration_since(idle.since) < IDLE_LIMIT {
+                return Some(idle.connection);
+            }
+            self.stays_open_after_streams &= !idle.after_stream;
+        }
+        None
+    }
+
+    /// Ends probations that are over and closes what has been idle too long.
+    pub fn sweep(&mut self, now: Instant) {
+        while let Some(idle) =
+            self.on_probation.pop_front_if(|idle| now.duration_since(idle.since) >= PROBATION)
+        {
+            self.stays_open_after_streams = idle.connection.is_open();
+            self.ready.extend(self.stays_open_after_streams.then_some(idle));
+        }
+        while self.ready.pop_front_if(|idle| now.duration_since(idle.since) >= IDLE_LIMIT).is_some() {}
+    }
+
+    pub fn ready(&self) -> usize {
+        self.ready.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Fake(bool, Instant);
+
+    impl Pooled for Fake {
+        fn is_open(&self) -> bool {
+            self.0
+        }
+
+        fn opened_at(&self) -> Instant {
+            self.1
+        }
+    }
+
+    #[test]
+    fn a_connection_is_not_reused_near_the_servers_idle_limit_or_past_its_age() {
+        let (mut pool, start) = (Pool::default(), Instant::now());
+        pool.put(Fake(true, start), false, start);
+        assert!(pool.take(start + IDLE_LIMIT).is_none());
+        pool.put(Fake(true, start), false, start + MAX_AGE);
+        assert!(pool.take(start + MAX_AGE).is_none());
+        pool.put(Fake(true, start), false, start);
+        assert!(pool.take(start).is_some());
+    }
+
+    #[test]
+    fn a_server_must_show_that_it_stays_open_after_a_stream() {
+        for stays_open in [false, true] {
+            let (mut pool, start) = (Pool::default(), Instant::now());
+            pool.put(Fake(stays_open, start), true, start);
+            assert!(pool.take(start).is_none());
+            assert_eq!(pool.take(start + PROBATION).is_some(), stays_open);
+            pool.put(Fake(true, start), true, start + PROBATION);
+            assert_eq!(pool.take(start + PROBATION).is_some(), stays_open);
+        }
+    }
+}

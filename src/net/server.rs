@@ -1,0 +1,222 @@
+//! Listens and serves HTTP/1.1 and HTTP/2, with or without TLS.
+
+use std::convert::Infallible;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::body::{Body, Incoming};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::service::service_fn;
+use hyper::{Request, Response, StatusCode};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task::JoinSet;
+use tokio_rustls::TlsAcceptor;
+
+use super::BoxError;
+use super::connect::Socket;
+use super::signal::Flag;
+use crate::error::{Error, Result};
+
+/// The most that one connection buffers in one direction, and so also the limit on a message's headers.
+pub const BUFFER_BYTES: usize = 128 << 10;
+const BACKLOG: u32 = 16_384;
+const MAX_STREAMS: u32 = 10_000;
+
+/// Reads `host:port`. A bare port means loopback, and `:port` every interface.
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let full = match text {
+        _ if text.parse::<u16>().is_ok() => format!("127.0.0.1:{text}"),
+        _ if text.starts_with(':') => format!("0.0.0.0{text}"),
+        _ => text.into(),
+    };
+    let found = full.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| "expected an address and a port, such as 127.0.0.1:8080".into())
+}
+
+pub fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        let listener = socket.listen(BACKLOG)?;
+        listener.local_addr().map(|bound| (listener, bound))
+    };
+    bind().map_err(|cause| {
+        Error::input(format!("cannot listen on {address}: {cause}. Choose another address or port"))
+    })
+}
+
+pub fn whole_response(
+    status: StatusCode,
+    content_type: &'static str,
+    body: impl Into<Bytes>,
+) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+/// Tells a connection that waits for its client from one that waits for us. Only the first times out:
+/// a model may think for minutes.
+#[derive(Default)]
+pub struct Activity {
+    requests: AtomicUsize,
+    waits_for_client: AtomicUsize,
+    progress: AtomicU64,
+}
+
+/// Counts as a request on its connection while it lives.
+pub struct OpenRequest(Arc<Activity>);
+
+/// One direction of a request, which at times can go on only when the client does.
+pub struct ClientWait {
+    activity: Arc<Activity>,
+    waiting: bool,
+}
+
+impl OpenRequest {
+    fn new(activity: Arc<Activity>) -> Self {
+        activity.requests.fetch_add(1, Relaxed);
+        activity.progress.fetch_add(1, Relaxed);
+        Self(activity)
+    }
+
+    pub fn client_wait(&self) -> ClientWait {
+        ClientWait { activity: self.0.clone(), waiting: false }
+    }
+}
+
+impl Drop for OpenRequest {
+    fn drop(&mut self) {
+        self.0.requests.fetch_sub(1, Relaxed);
+        self.0.progress.fetch_add(1, Relaxed);
+    }
+}
+
+impl ClientWait {
+    pub fn note(&mut self, waiting: bool, moved_bytes: bool) {
+        match (std::mem::replace(&mut self.waiting, waiting), waiting) {
+            (false, true) => drop(self.activity.waits_for_client.fetch_add(1, Relaxed)),
+            (true, false) => drop(self.activity.waits_for_client.fetch_sub(1, Relaxed)),
+            _ => {}
+        }
+        self.activity.progress.fetch_add(moved_bytes.into(), Relaxed);
+    }
+}
+
+impl Drop for ClientWait {
+    fn drop(&mut self) {
+        self.note(false, false);
+    }
+}
+
+impl Activity {
+    /// Ends when the connection has only waited for its client for `timeout`.
+    async fn stalled(&self, timeout: Duration) {
+        const CHECKS: u32 = 4;
+        let (mut quiet_checks, mut seen) = (0, 0);
+        while quiet_checks < CHECKS {
+            tokio::time::sleep(timeout / CHECKS).await;
+            let progress = self.progress.load(Relaxed);
+            let waits = self.waits_for_client.load(Relaxed) >= self.requests.load(Relaxed);
+            quiet_checks = if waits && std::mem::replace(&mut seen, progress) == progress {
+                quiet_checks + 1
+            } else {
+                0
+            };
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct ServeOptions {
+    pub tls: Option<TlsAcceptor>,
+    /// Closes a connection on which the client neither sends nor reads for this long.
+    pub client_timeout: Option<Duration>,
+    /// Once set, no connection is accepted and open ones close after their current requests.
+    pub drain: Flag,
+}
+
+/// Serves until drained. Dropping the future cuts every connection.
+pub async fn serve<H, F, B>(listener: TcpListener, options: ServeOptions, handler: H)
+where
+    H: Fn(Request<Incoming>, OpenRequest) -> F + Clone + Send + Sync + 'static,
+    F: Future<Output = Response<B>> + Send + 'static,
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    let mut connections = JoinSet::new();
+    let (options, mut draining) = (Arc::new(options.clone()), pin!(options.drain.wait()));
+    loop {
+        tokio::select! {
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => drop(connections.spawn(serve_connection(stream, options.clone(), handler.clone()))),
+                Err(cause) => {
+                    tracing::warn!(%cause, "cannot accept a connection; if files ran out, raise `ulimit -n`");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            },
+            Some(_) = connections.join_next() => {}
+            () = &mut draining => break,
+        }
+    }
+    drop(listener);
+    while connections.join_next().await.is_some() {}
+}
+
+async fn serve_connection<H, F, B>(stream: TcpStream, options: Arc<ServeOptions>, handler: H)
+where
+    H: Fn(Request<Incoming>, OpenRequest) -> F + Send + Sync + 'static,
+    F: Future<Output = Response<B>> + Send + 'static,
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    // Without it a small event can wait for the acknowledgement of the one before.
+    let _ = stream.set_nodelay(true);
+    let activity = Arc::new(Activity::default());
+    let mut stalled = pin!(activity.stalled(options.client_timeout.unwrap_or(Duration::MAX)));
+    let mut draining = pin!(options.drain.wait());
+    let socket: Box<dyn Socket> = match &options.tls {
+        None => Box::new(stream),
+        Some(acceptor) => tokio::select! {
+            accepted = Box::pin(acceptor.accept(stream)) => match accepted {
+                Ok(stream) => Box::new(stream),
+                Err(cause) => return tracing::debug!(kind = %cause.kind(), "a TLS handshake failed"),
+            },
+            () = &mut stalled => return,
+            () = &mut draining => return,
+        },
+    };
+    let counted = activity.clone();
+    let service = service_fn(move |request| {
+        // Boxed, so that its memory is freed when the reply's head is there and the long part begins.
+        let response = Box::pin(handler(request, OpenRequest::new(counted.clone())));
+        async move { Ok::<_, Infallible>(response.await) }
+    });
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().auto_date_header(false).max_buf_size(BUFFER_BYTES);
+    builder
+        .http2()
+        .auto_date_header(false)
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_send_buf_size(BUFFER_BYTES)
+        .max_header_list_size(BUFFER_BYTES as u32);
+    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(socket), service));
+    // A client that breaks its connection is no error of ours, and its request has its own outcome.
+    tokio::select! {
+        biased;
+        _ = connection.as_mut() => return,
+        () = &mut stalled => return,
+        () = &mut draining => connection.as_mut().graceful_shutdown(),
+    }
+    tokio::select! {
+        _ = connection => {}
+        () = stalled => {}
+    }
+}

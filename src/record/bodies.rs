@@ -1,0 +1,225 @@
+//! The two bodies in transit. Each passes a frame on when it comes, and asks for the next only when
+//! that one was taken, so a slow side slows the other and nothing piles up.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+
+use super::Shared;
+use super::budget::Holding;
+use super::metrics::InFlight;
+use super::tap::{Capture, Tap};
+use crate::net::server::{ClientWait, OpenRequest};
+use crate::net::{BoxError, ReplyBody};
+use crate::wire::Ending;
+use crate::wire::usage_injection::{self, UsageFilter};
+
+type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
+
+pub struct Upload {
+    incoming: Incoming,
+    ended: bool,
+    capture: Option<Capture>,
+    wait: ClientWait,
+    /// Frames that were read ahead for usage injection, and their share of the budget.
+    read_ahead: VecDeque<hyper::Result<Frame<Bytes>>>,
+    holding: Option<Holding>,
+}
+
+impl Upload {
+    pub fn new(incoming: Incoming, capture: Option<Capture>, wait: ClientWait) -> Self {
+        Self {
+            ended: incoming.is_end_stream(),
+            incoming,
+            capture,
+            wait,
+            read_ahead: VecDeque::new(),
+            holding: None,
+        }
+    }
+
+    /// Reads on, for a while, a body that has nowhere to go. Its row then has a shape, and a client
+    /// that is still writing gets our answer and not a reset.
+    pub async fn discard(mut self) {
+        let reading = async { while let Some(Ok(_)) = self.frame().await {} };
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(5), reading).await;
+    }
+
+    /// Reads the whole body and makes it ask for usage. If it cannot, the body goes on unchanged.
+    pub async fn inject_usage(&mut self, shared: &Shared) -> bool {
+        let (mut body, mut holding, mut last) = (Vec::new(), shared.budget.holding(), None);
+        while last.is_none() {
+            let Some(frame) = self.frame().await else { break };
+            let length = frame.as_ref().ok().and_then(Frame::data_ref).map(|data| body.len() + data.len());
+            // Twice the length, since the changed body is a copy.
+            match (
+                length.filter(|length| {
+                    *length <= shared.forwarding.inspection_limit && holding.grow_to(length * 2)
+                }),
+                frame,
+            ) {
+                (Some(_), Ok(frame)) => body.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
+                (_, frame) => last = Some(frame),
+            }
+        }
+        let changed = last.is_none().then(|| usage_injection::inject(&body)).flatten();
+        let injected = changed.is_some();
+        let whole = Some(changed.unwrap_or(body)).filter(|bytes| !bytes.is_empty());
+        self.read_ahead.extend(whole.map(|bytes| Ok(Frame::data(bytes.into()))).into_iter().chain(last));
+        self.holding = Some(holding);
+        injected
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled<hyper::Error> {
+        if let Some(frame) = self.read_ahead.pop_front() {
+            return Poll::Ready(Some(frame));
+        }
+        if self.ended {
+            return Poll::Ready(None);
+        }
+        let polled = Pin::new(&mut self.incoming).poll_frame(context);
+        self.wait.note(polled.is_pending(), polled.is_ready());
+        let frame = ready!(polled);
+        let data = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref());
+        if let (Some(capture), Some(data)) = (&mut self.capture, data) {
+            capture.add(data);
+        }
+        self.ended = frame.is_none() || self.incoming.is_end_stream();
+        if self.ended || matches!(&frame, Some(Ok(frame)) if frame.is_trailers()) {
+            self.capture.take().into_iter().for_each(Capture::complete);
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.ended && self.read_ahead.is_empty()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let lengths = self.read_ahead.iter().map(|frame| Some(frame.as_ref().ok()?.data_ref()?.len() as u64));
+        let rest = if self.ended { Some(0) } else { self.incoming.size_hint().exact() };
+        lengths.chain([rest]).sum::<Option<u64>>().map_or_else(SizeHint::new, SizeHint::with_exact)
+    }
+}
+
+pub struct Download {
+    upstream: ReplyBody<Upload>,
+    /// Dropped while still here, it records that the client left.
+    tap: Option<Tap>,
+    /// The upstream marks the end of this body only by closing, so its framing cannot show a break.
+    pub ends_by_closing: bool,
+    pub usage_filter: Option<Box<UsageFilter>>,
+    /// What follows the bytes that the filter still held when the upstream's body ended.
+    deferred: Option<Option<Result<Frame<Bytes>, BoxError>>>,
+    wait: ClientWait,
+    flushed_before_break: bool,
+    _open: OpenRequest,
+    _in_flight: InFlight,
+}
+
+impl Download {
+    pub fn new(
+        upstream: ReplyBody<Upload>,
+        tap: Option<Tap>,
+        open: OpenRequest,
+        in_flight: InFlight,
+    ) -> Self {
+        let wait = open.client_wait();
+        let mut download = Self {
+            upstream,
+            tap,
+            ends_by_closing: false,
+            usage_filter: None,
+            deferred: None,
+            wait,
+            flushed_before_break: false,
+            _open: open,
+            _in_flight: in_flight,
+        };
+        if download.upstream.is_end_stream() {
+            download.end(Ending::BodyEnded);
+        }
+        download
+    }
+
+    fn end(&mut self, ending: Ending) {
+        if let Some(tap) = self.tap.take() {
+            tap.end(ending);
+        }
+    }
+
+    fn pass(&mut self, data: Bytes) -> Bytes {
+        if let Some(tap) = &mut self.tap {
+            tap.feed(&data);
+        }
+        // hyper does not ask again after the last byte of a body of known length.
+        if self.upstream.is_end_stream() {
+            self.end(Ending::BodyEnded);
+        }
+        self.usage_filter.as_mut().map_or_else(|| data.clone(), |filter| filter.filter(&data).into())
+    }
+
+    fn poll_upstream(&mut self, context: &mut Context<'_>) -> Polled<BoxError> {
+        let last = loop {
+            break match ready!(Pin::new(&mut self.upstream).poll_frame(context))
+                .map(|frame| frame.map(Frame::into_data))
+            {
+                Some(Ok(Ok(data))) => match self.pass(data) {
+                    passed if passed.is_empty() => continue,
+                    passed => return Poll::Ready(Some(Ok(Frame::data(passed)))),
+                },
+                Some(Ok(Err(trailers))) => Some(Ok(trailers)),
+                Some(Err(cause)) => Some(Err(cause.into())),
+                None if self.ends_by_closing && self.tap.as_ref().is_some_and(Tap::is_cut_short) => {
+                    Some(Err("the upstream closed mid-stream".into()))
+                }
+                None => None,
+            };
+        };
+        let broke = matches!(last, Some(Err(_)));
+        self.end(if broke { Ending::ConnectionBroke } else { Ending::BodyEnded });
+        let held = self.usage_filter.take().map(|mut filter| filter.take_rest()).unwrap_or_default();
+        if held.is_empty() && !broke {
+            return Poll::Ready(last);
+        }
+        self.deferred = Some(last);
+        Poll::Ready(Some(Ok(Frame::data(held.into()))))
+    }
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled<BoxError> {
+        let polled = match self.deferred.take() {
+            // hyper drops what it has not yet written when a body fails, so it first gets a turn to write.
+            Some(Some(Err(cause))) if !std::mem::replace(&mut self.flushed_before_break, true) => {
+                self.deferred = Some(Some(Err(cause)));
+                context.waker().wake_by_ref();
+                Poll::Pending
+            }
+            Some(last) => Poll::Ready(last),
+            None => self.poll_upstream(context),
+        };
+        self.wait.note(polled.is_ready(), polled.is_ready());
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.upstream.is_end_stream() && self.usage_filter.is_none() && self.deferred.is_none()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        if self.usage_filter.is_some() { SizeHint::new() } else { self.upstream.size_hint() }
+    }
+}

@@ -1,0 +1,181 @@
+//! Keeps a recorder's folder: seals journals into Parquet, recovers those of dead recorders, and
+//! removes old files. Sealing can be repeated at any point, so a kill during it loses and doubles nothing.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, BufReader, Seek};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use super::metrics::{DropReason, Metrics};
+use super::sink::Journal;
+use crate::store;
+use crate::trace::{journal, parquet};
+
+const STEM_PREFIX: &str = "trace-";
+const TIDY_EVERY: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Default)]
+pub struct Retention {
+    pub age: Option<Duration>,
+    pub bytes: Option<u64>,
+}
+
+/// Sorts by time, and is unique among recorders that share a folder.
+pub fn new_stem() -> String {
+    format!(
+        "{STEM_PREFIX}{}-{:012x}",
+        jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ"),
+        rand::random::<u64>() >> 16
+    )
+}
+
+/// Whether a recorder named this file. Retention touches no other.
+fn is_recorders(path: &Path) -> bool {
+    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    let stem = name
+        .strip_prefix(STEM_PREFIX)
+        .and_then(|rest| rest.strip_suffix(".parquet"))
+        .and_then(|stem| stem.split_once("Z-"));
+    stem.is_some_and(|(time, unique)| {
+        time.len() == 15 && unique.len() == 12 && unique.bytes().all(|byte| byte.is_ascii_hexdigit())
+    })
+}
+
+pub struct Folder {
+    pub path: PathBuf,
+    pub retention: Retention,
+    pub metrics: Arc<Metrics>,
+}
+
+impl Folder {
+    /// Seals journals as they come, until their sender is gone.
+    pub fn keep(&self, journals: &Receiver<Journal>) {
+        loop {
+            match journals.recv_timeout(TIDY_EVERY) {
+                Ok(journal) => self.seal_own(&journal),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            self.tidy();
+        }
+    }
+
+    fn seal_own(&self, journal: &Journal) {
+        // One that has lost its place is still open here, so its rows can go into the folder made anew.
+        let in_place = journal.is_in_place();
+        if let Err(cause) = store::create_folder(&self.path).and_then(|()| seal(&journal.file, &journal.path))
+        {
+            tracing::error!(%cause, rows = journal.rows, kept = in_place, "cannot turn a journal into Parquet");
+            self.metrics.dropped(DropReason::Disk, if in_place { 0 } else { journal.rows });
+        }
+    }
+
+    pub fn tidy(&self) {
+        self.apply_retention();
+        for path in self
+            .entries()
+            .filter(|path| journal::sealed_path(path).is_some_and(|sealed| is_recorders(&sealed)))
+        {
+            let Ok(file) = OpenOptions::new().read(true).write(true).open(&path) else { continue };
+            // Its writer holds the lock until it has sealed and removed it.
+            if file.try_lock().is_ok() && path.exists() {
+                match seal(&file, &path) {
+                    Ok(0) => {}
+                    Ok(rows) => tracing::info!(rows, "recovered the rows of an unfinished journal"),
+                    Err(cause) => {
+                        tracing::warn!(journal = %path.display(), %cause, "cannot recover a journal yet")
+                    }
+                }
+            }
+        }
+    }
+
+    fn entries(&self) -> impl Iterator<Item = PathBuf> {
+        fs::read_dir(&self.path).into_iter().flatten().flatten().map(|entry| entry.path())
+    }
+
+    fn apply_retention(&self) {
+        let Retention { age, bytes } = self.retention;
+        if age.is_none() && bytes.is_none() {
+            return;
+        }
+        let described = |path: PathBuf| {
+            fs::metadata(&path).and_then(|found| Ok((found.modified()?, found.len(), path))).ok()
+        };
+        let mut files: Vec<_> =
+            self.entries().filter(|path| is_recorders(path)).filter_map(described).collect();
+        files.sort();
+        let mut newer_bytes = 0;
+        for (modified, length, path) in files.into_iter().rev() {
+            // The newest file stays even if it alone is over the size.
+            let too_much = newer_bytes > 0 && bytes.is_some_and(|limit| newer_bytes + length > limit);
+            let too_old = age.is_some_and(|limit| modified.elapsed().is_ok_and(|elapsed| elapsed > limit));
+            newer_bytes += length;
+            if (too_much || too_old) && fs::remove_file(&path).is_ok() {
+                tracing::info!(file = %path.display(), "removed by retention");
+            }
+        }
+    }
+}
+
+/// Writes the journal's rows as Parquet under its name, then removes it. Gives the number of rows.
+fn seal(mut source: &File, path: &Path) -> io::Result<usize> {
+    let (sealed, draft) =
+        (journal::sealed_path(path).ok_or(io::ErrorKind::InvalidFilename)?, path.with_extension("draft"));
+    source.rewind()?;
+    let mut reader = journal::Reader::new(BufReader::with_capacity(1 << 16, source))?;
+    let (mut rows, mut total) = (reader.next_rows()?, 0);
+    if !rows.is_empty() {
+        let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let written = store::fill_and_sync(&file, |out| {
+            let mut writer = parquet::Writer::new(out, &reader.manifest)?;
+            while !rows.is_empty() {
+                writer.append(&rows)?;
+                total += rows.len();
+                rows = reader.next_rows()?;
+            }
+            writer.finish()
+        });
+        written.and_then(|()| fs::rename(&draft, &sealed)).inspect_err(|_| drop(fs::remove_file(&draft)))?;
+        // The new name must outlast a power cut before the journal may go.
+        File::open(sealed.parent().unwrap_or(Path::new(".")))?.sync_all()?;
+    }
+    if reader.damaged_lines > 0 {
+        tracing::warn!(lines = reader.damaged_lines, "left damaged lines of a journal out");
+    }
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause),
+        _ => Ok(total),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    #[test]
+    fn retention_removes_the_oldest_of_our_files_and_nobody_elses() {
+        let by_size = Retention { bytes: Some(250), age: None };
+        let by_age = Retention { bytes: None, age: Some(Duration::from_secs(9000)) };
+        for retention in [by_size, by_age] {
+            let place = tempfile::tempdir().unwrap();
+            let ours = || format!("{}.parquet", new_stem());
+            let paths =
+                [ours(), ours(), ours(), "trace-mine.parquet".into()].map(|name| place.path().join(name));
+            for (path, hours) in paths.iter().zip(1..) {
+                fs::write(path, [0; 100]).unwrap();
+                File::open(path)
+                    .unwrap()
+                    .set_modified(SystemTime::now() - Duration::from_secs(hours * 3600))
+                    .unwrap();
+            }
+            Folder { path: place.path().into(), retention, metrics: Arc::new(Metrics::new()) }.tidy();
+            assert_eq!(paths.map(|path| path.exists()), [true, true, false, true]);
+        }
+    }
+}

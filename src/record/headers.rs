@@ -1,0 +1,64 @@
+//! Which headers belong to one hop and must not be forwarded (RFC 9110, section 7.6.1).
+
+use hyper::HeaderMap;
+use hyper::header::{self, HeaderName, HeaderValue};
+
+const HOP_BY_HOP: [&str; 8] = [
+    "connection",
+    "keep-alive",
+    "proxy-connection",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+];
+
+fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
+    headers
+        .get_all(name)
+        .into_iter()
+        .filter_map(|value| value.to_str().ok())
+        .flat_map(|list| list.split(','))
+        .map(str::trim)
+}
+
+/// The protocol that a message asks or agrees to switch to. A switch to HTTP/2 is not passed on: the
+/// requests inside such a tunnel would escape the recording and the path prefix.
+pub fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
+    let protocol = headers.get(header::UPGRADE)?;
+    let announced = tokens(headers, header::CONNECTION).any(|token| token.eq_ignore_ascii_case("upgrade"));
+    (announced && !tokens(headers, header::UPGRADE).any(|token| token.eq_ignore_ascii_case("h2c")))
+        .then(|| protocol.clone())
+}
+
+pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let named = tokens(headers, header::CONNECTION).filter_map(|name| name.parse::<HeaderName>().ok());
+    let present = headers.keys().filter(|name| HOP_BY_HOP.contains(&name.as_str())).cloned();
+    // With both, the body was framed by the encoding, and the length would lie to the next hop.
+    let stale_length = headers.contains_key(header::TRANSFER_ENCODING).then_some(header::CONTENT_LENGTH);
+    for name in named.chain(present).chain(stale_length).collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+}
+
+/// Makes a client's headers fit for the upstream.
+pub fn prepare_request(headers: &mut HeaderMap, from_http2: bool) {
+    let takes_trailers = tokens(headers, header::TE).any(|token| token.eq_ignore_ascii_case("trailers"));
+    remove_hop_by_hop(headers);
+    if takes_trailers {
+        headers.insert(header::TE, HeaderValue::from_static("trailers"));
+    }
+    // HTTP/2 may split the one cookie header that HTTP/1.1 allows.
+    if from_http2 && headers.get_all(header::COOKIE).iter().nth(1).is_some() {
+        let crumbs: Vec<&[u8]> = headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+        if let Ok(joined) = HeaderValue::from_bytes(&crumbs.join(&b"; "[..])) {
+            headers.insert(header::COOKIE, joined);
+        }
+    }
+}
+
+pub fn set_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
+    headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+    headers.insert(header::UPGRADE, protocol);
+}

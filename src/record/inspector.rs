@@ -1,0 +1,210 @@
+//! The thread that parses and hashes request bodies and makes rows, away from the forwarding threads.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::budget::Holding;
+use super::metrics::DropReason;
+use super::names::NameFilter;
+use super::scrub::{HashKey, Shape};
+use super::sink::Sink;
+use super::tokens::{self, TokenCounter};
+use super::{Options, Shared};
+use crate::trace::classes::{self, HeadMatches};
+use crate::trace::{Api, CountSource, Manifest, Names, Outcome, Row, Time};
+use crate::wire::decode::Decoder;
+use crate::wire::json::Json;
+use crate::wire::{Observed, Request};
+use crate::{panics, seed};
+
+/// The inspector looks for work this often. It is never woken for it, which would cost the forwarding
+/// thread a system call for every request.
+const POLL_EVERY: Duration = Duration::from_millis(20);
+/// Under a backlog, finished rows are still written this often.
+const FLUSH_EVERY: Duration = Duration::from_millis(100);
+
+/// Where a request's shape waits for its reply to end, or why there will be none.
+pub type ShapeSlot = Arc<Mutex<Result<Box<Shape>, DropReason>>>;
+
+pub struct RequestBody {
+    pub api: Api,
+    /// Only for the APIs whose path says something about the request.
+    pub path: String,
+    pub encoding: String,
+    pub bytes: Vec<u8>,
+    pub shape: ShapeSlot,
+    pub holding: Holding,
+}
+
+impl RequestBody {
+    pub fn settle(&self, shape: Result<Box<Shape>, DropReason>) {
+        if let Ok(mut slot) = self.shape.lock() {
+            *slot = shape;
+        }
+    }
+}
+
+pub struct Exchange {
+    pub arrival: Time,
+    pub class_header: Option<String>,
+    pub head_matches: HeadMatches,
+    pub shape: ShapeSlot,
+    pub observed: Observed,
+    pub _holding: Holding,
+}
+
+pub enum Job {
+    Request(Box<RequestBody>),
+    Finished(Box<Exchange>),
+}
+
+/// Jobs in the order in which they happened, so a body is inspected before its row is made. Every job
+/// holds a share of the memory budget, which is what bounds the queue.
+#[derive(Default)]
+pub struct Queue {
+    jobs: Mutex<Vec<Job>>,
+    closed: AtomicBool,
+    /// Requests that end from now on were cut by the recorder's shutdown, not by their clients.
+    pub cutting: AtomicBool,
+}
+
+impl Queue {
+    pub fn push(&self, job: Job) {
+        self.jobs.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).push(job);
+    }
+
+    fn take(&self) -> Vec<Job> {
+        std::mem::take(&mut self.jobs.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
+    }
+
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Release);
+    }
+}
+
+pub struct Inspector {
+    shared: Arc<Shared>,
+    key: HashKey,
+    sample: f64,
+    token_counter: Option<TokenCounter>,
+    client_classes: NameFilter,
+    models: NameFilter,
+    automatic_classes: Names,
+    id_source: u64,
+    rows_made: u64,
+}
+
+impl Inspector {
+    pub fn start(options: Options, shared: Arc<Shared>) -> io::Result<JoinHandle<()>> {
+        let manifest = Manifest {
+            key_fingerprint: Some(options.key.fingerprint()),
+            sample: Some(options.sample).filter(|share| *share < 1.0),
+            ..Manifest::made_by("record")
+        };
+        let sink =
+            Sink::start(options.out, manifest, options.rotation, options.retention, shared.metrics.clone())?;
+        let pseudonym_key = options.pseudonyms.then(|| options.key.clone());
+        let inspector = Self {
+            shared,
+            key: options.key,
+            sample: options.sample,
+            token_counter: options.token_counter,
+            client_classes: NameFilter::for_classes(pseudonym_key.clone()),
+            models: NameFilter::for_models(pseudonym_key),
+            automatic_classes: Names::default(),
+            id_source: rand::random(),
+            rows_made: 0,
+        };
+        thread::Builder::new().name("inspect".into()).spawn(move || inspector.run(sink))
+    }
+
+    fn run(mut self, mut sink: Sink) {
+        loop {
+            let closed = self.shared.queue.closed.load(Ordering::Acquire);
+            let began = Instant::now();
+            let mut flushed = began;
+            for job in self.shared.queue.take() {
+                // A bug in inspecting one request must not end the recording of all others.
+                match panics::contained(|| self.work(job)) {
+                    Some(Some(row)) => sink.add(&row),
+                    Some(None) => {}
+                    None => tracing::error!("the inspection of a request failed unexpectedly"),
+                }
+                if flushed.elapsed() > FLUSH_EVERY {
+                    sink.flush();
+                    flushed = Instant::now();
+                }
+            }
+            sink.flush();
+            if closed {
+                return sink.close();
+            }
+            thread::park_timeout(POLL_EVERY.saturating_sub(began.elapsed()));
+        }
+    }
+
+    fn work(&mut self, job: Job) -> Option<Row> {
+        match job {
+            Job::Request(mut body) => {
+                let shape = self.inspect(&mut body);
+                body.settle(shape);
+                None
+            }
+            Job::Finished(exchange) => {
+                let made = self.make_row(*exchange);
+                made.inspect(|row| self.shared.metrics.observe(row))
+                    .map_err(|reason| self.shared.metrics.dropped(reason, 1))
+                    .ok()
+            }
+        }
+    }
+
+    fn inspect(&self, body: &mut RequestBody) -> Result<Box<Shape>, DropReason> {
+        let decoder = Decoder::for_encoding(&body.encoding, self.shared.forwarding.inspection_limit);
+        if let Some(mut decoder) = decoder.map_err(|_| DropReason::Unparsable)? {
+            body.bytes = decoder.decode(&body.bytes).map_err(|_| DropReason::Unparsable)?;
+        }
+        let json = Json::parse(&body.bytes).ok_or(DropReason::Unparsable)?;
+        let request = Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
+        let mut shape = Shape::of(&request, &self.key, self.shared.budget.holding());
+        if seed::fraction(shape.conversation) >= self.sample {
+            return Err(DropReason::SampledOut);
+        }
+        // Where the server will say, the slow count is spared, and the estimate covers a cancellation.
+        let counter = self.token_counter.as_ref().filter(|_| !request.usage_expected);
+        let (tokens, source) = tokens::of_prompt(&request, counter);
+        (shape.row.input_tokens, shape.row.input_source) = (Some(tokens), Some(source));
+        body.holding.release();
+        shape.claim_memory().then(|| Box::new(shape)).ok_or(DropReason::Memory)
+    }
+
+    fn make_row(&mut self, exchange: Exchange) -> Result<Row, DropReason> {
+        let Exchange { arrival, class_header, head_matches, shape, observed, .. } = exchange;
+        let mut slot = shape.lock().map_err(|_| DropReason::Unparsable)?;
+        let shape = std::mem::replace(&mut *slot, Err(DropReason::Incomplete))?;
+        let reply_hash = observed.digest.map(|digest| shape.reply_hash(&self.key, &digest));
+        let counter = self
+            .token_counter
+            .as_ref()
+            .filter(|_| observed.output_tokens.is_none() && observed.estimated_output_tokens.is_some());
+        let counted = counter
+            .and_then(|counter| Some(counter.count(&observed.text)? + counter.count(&observed.other_text)?));
+        self.rows_made += 1;
+        let mut row = Row { id: seed::id(self.id_source, self.rows_made), arrival, reply_hash, ..shape.row };
+        observed.write_to(&mut row);
+        if let Some(tokens) = counted.filter(|_| row.api.generates()) {
+            (row.output_tokens, row.output_source) = (Some(tokens), Some(CountSource::Tokenizer));
+        }
+        let accepted = row.outcome == Some(Outcome::Ok);
+        // The rules see the real model, which the row may not keep.
+        row.model = shape.model.as_deref().map(Into::into);
+        let named = class_header.and_then(|class| self.client_classes.admit(class.trim(), accepted));
+        let class = named.or_else(|| self.shared.classes.of_request(&head_matches, &row));
+        row.class = class.unwrap_or_else(|| self.automatic_classes.get(&classes::automatic(&row)));
+        row.model = shape.model.and_then(|model| self.models.admit(&model, accepted));
+        Ok(row)
+    }
+}

@@ -1,0 +1,196 @@
+//! What a recorder counts about itself, for Prometheus and for its last words.
+
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use serde::{Deserialize, Serialize};
+
+use crate::trace::{CountSource, Row, Time, Word, words};
+
+words! {
+    /// Why an inference request has no row.
+    DropReason, "reason" {
+        Unparsable = "unparsable",
+        TooLarge = "too_large",
+        /// The request ended before its body had passed.
+        Incomplete = "incomplete",
+        Memory = "memory",
+        Disk = "disk",
+        Paused = "paused",
+        SampledOut = "sampled_out",
+    }
+}
+
+/// A failing upstream is logged at most this often.
+const LOG_EVERY_US: i64 = 5_000_000;
+
+type Labels<const N: usize> = [(&'static str, String); N];
+type Latencies = Family<Labels<1>, Histogram, fn() -> Histogram>;
+
+pub struct Metrics {
+    registry: Registry,
+    pub in_flight: Gauge,
+    pub paused: Gauge,
+    pub rows_written: Counter,
+    requests: Counter,
+    upstream_failures: Counter,
+    rows_dropped: Family<Labels<1>, Counter>,
+    rows_by_source: Family<Labels<1>, Counter>,
+    outcomes: Family<Labels<2>, Counter>,
+    ttft: Latencies,
+    e2e: Latencies,
+    failure_logged_at: AtomicI64,
+}
+
+/// Counts as a request in flight while it lives.
+pub struct InFlight(Gauge);
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+pub struct Totals {
+    pub requests: u64,
+    pub rows: u64,
+    pub dropped: Vec<(&'static str, u64)>,
+    /// Of the requests that were served, by the weaker source of their two counts.
+    pub counted_by: Vec<(CountSource, u64)>,
+}
+
+fn label(name: &'static str, value: impl ToString) -> Labels<1> {
+    [(name, value.to_string())]
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        fn add<M: prometheus_client::registry::Metric + Clone>(
+            registry: &mut Registry,
+            name: &str,
+            help: &str,
+            metric: M,
+        ) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        // From 5 ms to about 11 minutes, in steps of √2.
+        let latencies = || {
+            Latencies::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.005, std::f64::consts::SQRT_2, 35))
+            })
+        };
+        let mut registry = Registry::with_prefix("tailgate");
+        let known = &mut registry;
+        let metrics = Self {
+            in_flight: add(known, "requests_in_flight", "Requests being forwarded now", Gauge::default()),
+            paused: add(known, "recording_paused", "1 while recording is paused", Gauge::default()),
+            rows_written: add(known, "rows_written", "Rows written to disk", Counter::default()),
+            requests: add(known, "requests", "Requests received, recorded or not", Counter::default()),
+            upstream_failures: add(
+                known,
+                "upstream_failures",
+                "Requests answered with 502 or 504 by the recorder",
+                Counter::default(),
+            ),
+            rows_dropped: add(
+                known,
+                "rows_dropped",
+                "Inference requests that have no row",
+                Family::default(),
+            ),
+            rows_by_source: add(
+                known,
+                "rows_counted",
+                "Served requests by the source of their token counts",
+                Family::default(),
+            ),
+            outcomes: add(known, "outcomes", "Recorded requests by class and outcome", Family::default()),
+            ttft: add(
+                known,
+                "ttft_seconds",
+                "Time from a request's arrival to its first output",
+                latencies(),
+            ),
+            e2e: add(known, "e2e_seconds", "Time from a request's arrival to its last output", latencies()),
+            failure_logged_at: AtomicI64::new(0),
+            registry,
+        };
+        // An alert on a rate needs the series to exist before the first drop.
+        DropReason::ALL.iter().for_each(|reason| metrics.dropped(*reason, 0));
+        metrics
+    }
+
+    pub fn begin_request(&self) -> InFlight {
+        self.requests.inc();
+        self.in_flight.inc();
+        InFlight(self.in_flight.clone())
+    }
+
+    /// Counts a failure, and says whether it is time to log one.
+    pub fn upstream_failed(&self) -> bool {
+        self.upstream_failures.inc();
+        let now = Time::now().0;
+        self.failure_logged_at
+            .fetch_update(Relaxed, Relaxed, |last| (now - last > LOG_EVERY_US).then_some(now))
+            .is_ok()
+    }
+
+    pub fn dropped(&self, reason: DropReason, rows: u64) {
+        self.rows_dropped.get_or_create(&label("reason", reason)).inc_by(rows);
+    }
+
+    pub fn observe(&self, row: &Row) {
+        // A rule's name is the operator's own and may hold anything; the encoder does not escape it.
+        let class = label("class", row.class.replace(['\\', '"', '\n'], "_"));
+        if let Some(outcome) = row.outcome {
+            self.outcomes.get_or_create(&[class[0].clone(), ("outcome", outcome.to_string())]).inc();
+        }
+        if !row.succeeded() {
+            return;
+        }
+        for (histograms, us) in [(&self.ttft, row.ttft_us), (&self.e2e, row.e2e_us)] {
+            if let Some(us) = us {
+                histograms.get_or_create(&class).observe(us as f64 / 1e6);
+            }
+        }
+        let [input, output] =
+            [row.input_source, row.output_source].map(|source| source.unwrap_or(CountSource::Estimate));
+        self.rows_by_source.get_or_create(&label("source", input.max(output))).inc();
+    }
+
+    /// Prometheus' classic text format. The library writes OpenMetrics, which differs in naming a
+    /// counter's family without `_total`, and which `promtool` does not read.
+    pub fn text(&self) -> String {
+        let mut open_metrics = String::new();
+        prometheus_client::encoding::text::encode_registry(&mut open_metrics, &self.registry)
+            .expect("a String takes any text");
+        let counters: Vec<&str> = open_metrics
+            .lines()
+            .filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter"))
+            .collect();
+        counters.iter().fold(open_metrics.clone(), |text, name| {
+            text.replace(&format!("# HELP {name} "), &format!("# HELP {name}_total "))
+                .replace(&format!("# TYPE {name} "), &format!("# TYPE {name}_total "))
+        })
+    }
+
+    pub fn totals(&self) -> Totals {
+        let dropped = DropReason::ALL
+            .iter()
+            .map(|reason| (reason.word(), self.rows_dropped.get_or_create(&label("reason", reason)).get()));
+        let by_source = CountSource::ALL
+            .iter()
+            .map(|source| (*source, self.rows_by_source.get_or_create(&label("source", source)).get()));
+        Totals {
+            requests: self.requests.get(),
+            rows: self.rows_written.get(),
+            dropped: dropped.filter(|(_, rows)| *rows > 0).collect(),
+            counted_by: by_source.collect(),
+        }
+    }
+}

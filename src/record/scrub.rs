@@ -1,0 +1,214 @@
+//! The allow-list. A row gets from a request what `Shape::of` copies, and nothing else: counts, flags,
+//! fixed words and keyed hashes. The model's name waits beside the row for `names` to judge it.
+
+use std::path::Path;
+
+use base64::Engine;
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::{Digest, Sha256};
+
+use super::budget::Holding;
+use crate::error::{Error, Result};
+use crate::trace::prefix::{BLOCK_BYTES, blocks_in};
+use crate::trace::{Part, Row, Word};
+use crate::wire::digest::ReplyDigest;
+use crate::wire::{PromptPart, Request};
+use crate::{seed, store};
+
+const MIN_KEY_BYTES: usize = 16;
+/// An image's header, and so its size, lies within this much of its base64.
+const IMAGE_HEADER_CHARS: usize = 128 << 10;
+
+type Link = [u8; 32];
+
+#[derive(Clone)]
+pub struct HashKey(Hmac<Sha256>);
+
+impl HashKey {
+    pub fn random() -> Self {
+        Self::of(&rand::random::<[u8; 32]>())
+    }
+
+    /// White space at the ends is not part of the key, since editors and secret stores add some.
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = store::read(path)?;
+        if bytes.trim_ascii().len() < MIN_KEY_BYTES {
+            let problem = format!(
+                "a key of under {MIN_KEY_BYTES} bytes could be guessed. Make one with `openssl rand -hex 32`"
+            );
+            return Err(Error::in_file(path, problem));
+        }
+        Ok(Self::of(bytes.trim_ascii()))
+    }
+
+    fn of(key: &[u8]) -> Self {
+        Self(Hmac::new_from_slice(key).expect("HMAC takes a key of any length"))
+    }
+
+    /// `purpose` is a fixed word that keeps the hashes of different things apart.
+    pub fn hash(&self, purpose: &str, pieces: &[&[u8]]) -> Link {
+        let mac = self.0.clone().chain_update(purpose).chain_update([0]);
+        pieces.iter().fold(mac, Mac::chain_update).finalize().into_bytes().into()
+    }
+
+    pub fn fingerprint(&self) -> String {
+        seed::hex(&self.hash("fingerprint", &[])[..8])
+    }
+}
+
+fn shortened(link: &Link) -> u64 {
+    link.iter().take(8).fold(0, |hash, &byte| hash << 8 | u64::from(byte))
+}
+
+pub struct Shape {
+    pub row: Row,
+    pub model: Option<String>,
+    /// The hash up to the end of the first user message, which every turn of a conversation shares.
+    pub conversation: u64,
+    end_of_prompt: Link,
+    holding: Holding,
+}
+
+impl Shape {
+    pub fn of(request: &Request, key: &HashKey, holding: Holding) -> Self {
+        let mut row = Row {
+            api: request.api,
+            stream: request.stream,
+            max_tokens: request.max_tokens,
+            n: request.n,
+            tools: request.tools,
+            tool_choice: request.tool_choice,
+            structured: request.structured,
+            reasoning: request.reasoning,
+            server_state: request.server_state,
+            ..Row::default()
+        };
+        // A server keeps a cache for each model and salt, so other ones must share no hash.
+        let (model, salt) = (request.model.unwrap_or_default(), request.cache_salt.unwrap_or_default());
+        let mut link =
+            key.hash("seed", &[&(model.len() as u64).to_le_bytes(), model.as_bytes(), salt.as_bytes()]);
+        let mut conversation = None;
+        for part in &request.parts {
+            let bytes = if part.kind.is_media() {
+                media_bytes(part, &mut row)
+            } else {
+                part.text.len() + part.calls.len()
+            };
+            let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
+            row.parts.push(part.kind);
+            row.part_bytes.push(bytes);
+            // A reply and a medium are hashed whole, into their first block.
+            let digest: Option<Link> = match part.kind {
+                Part::Assistant => Some(ReplyDigest::of(&part.text, &part.calls)),
+                kind => kind.is_media().then(|| Sha256::digest(part.text.as_bytes()).into()),
+            };
+            let mut blocks =
+                digest.as_ref().map_or(part.text.as_bytes(), |digest| digest).chunks(BLOCK_BYTES as usize);
+            for number in 0..blocks_in(part.kind, bytes) {
+                let purpose = if number == 0 { part.kind.word() } else { "more" };
+                link = key.hash(purpose, &[&link, blocks.next().unwrap_or_default()]);
+                row.prefix_hashes.push(shortened(&link));
+            }
+            if part.kind == Part::User {
+                conversation.get_or_insert(shortened(&link));
+            }
+        }
+        let model = request.model.filter(|model| model.len() <= 256).map(String::from);
+        Self {
+            row,
+            model,
+            conversation: conversation.unwrap_or(shortened(&link)),
+            end_of_prompt: link,
+            holding,
+        }
+    }
+
+    pub fn claim_memory(&mut self) -> bool {
+        self.holding.grow_to(self.row.prefix_hashes.capacity() * 8 + self.row.parts.capacity() * 16)
+    }
+
+    /// The hash that the first block of this reply will have in the prompt of a follow-up.
+    pub fn reply_hash(&self, key: &HashKey, digest: &[u8; 32]) -> u64 {
+        shortened(&key.hash(Part::Assistant.word(), &[&self.end_of_prompt, digest]))
+    }
+}
+
+/// The size of a medium that the request holds, and zero for one that it links to: a URL is never
+/// fetched. An image's dimensions go into the row.
+fn media_bytes(part: &PromptPart, row: &mut Row) -> usize {
+    let text = &*part.text;
+    let base64 =
+        if text.starts_with("data:") { text.split_once(',').map(|(_, data)| data) } else { Some(text) };
+    let header = base64.and_then(|data| {
+        let start = &data.as_bytes()[..data.len().min(IMAGE_HEADER_CHARS) / 4 * 4];
+        base64::engine::general_purpose::STANDARD.decode(start).ok()
+    });
+    if part.kind == Part::Image {
+        let size = header.as_deref().and_then(|header| imagesize::blob_size(header).ok());
+        row.image_widths.push(size.map_or(0, |size| size.width as u32));
+        row.image_heights.push(size.map_or(0, |size| size.height as u32));
+    }
+    base64.filter(|_| header.is_some()).map_or(0, |data| data.trim_end_matches('=').len() * 3 / 4)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::record::budget::Budget;
+    use crate::trace::Api;
+    use crate::wire::json::Json;
+
+    fn shape_with(key: &[u8], body: Value) -> Shape {
+        let bytes = body.to_string();
+        let json = Json::parse(bytes.as_bytes()).unwrap();
+        Shape::of(&Request::read(Api::Chat, "", &json).unwrap(), &HashKey::of(key), Budget::new(0).holding())
+    }
+
+    fn chat(model: &str, texts: &[&str]) -> Value {
+        let roles = ["system", "user", "assistant", "user"];
+        json!({"model": model, "messages": roles.iter().zip(texts).map(|(role, text)| json!({"role": role, "content": text})).collect::<Value>()})
+    }
+
+    #[test]
+    fn hashes_agree_exactly_as_far_as_prompts_do_under_one_key_model_and_salt() {
+        let system = "s".repeat(600);
+        let base = shape_with(b"k", chat("m", &[&system, "one"])).row.prefix_hashes;
+        let shared = |key, body| {
+            shape_with(key, body).row.prefix_hashes.iter().zip(&base).filter(|(a, b)| a == b).count()
+        };
+        assert_eq!(base.len(), 4);
+        assert_eq!(shared(b"k", chat("m", &[&system, "two"])), 3);
+        assert_eq!(shared(b"k", chat("m", &[&format!("{system}x"), "one"])), 2);
+        assert_eq!(shared(b"k", chat("other", &[&system, "one"])), 0);
+        assert_eq!(shared(b"j", chat("m", &[&system, "one"])), 0);
+        let mut salted = chat("m", &[&system, "one"]);
+        salted["cache_salt"] = "tenant".into();
+        assert_eq!(shared(b"k", salted), 0);
+    }
+
+    #[test]
+    fn a_follow_up_holds_the_hash_of_the_reply_even_if_the_client_trimmed_it() {
+        let first = shape_with(b"k", chat("m", &["s", "hi"]));
+        let second = shape_with(b"k", chat("m", &["s", "hi", "Hello there.", "more"]));
+        assert_eq!(
+            first.reply_hash(&HashKey::of(b"k"), &ReplyDigest::of("\nHello there. \n", "")),
+            second.row.prefix_hashes[2]
+        );
+        assert_eq!(first.conversation, second.conversation);
+    }
+
+    #[test]
+    fn an_image_leaves_its_size_and_a_linked_one_only_its_presence() {
+        let gif = base64::engine::general_purpose::STANDARD.encode(b"GIF89a\x40\x01\xf0\x00\x00\x00\x00\x00");
+        let images = [format!("data:image/gif;base64,{gif}"), "https://example.com/a.png".into()];
+        let content: Value =
+            images.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}})).collect();
+        let row = shape_with(b"k", json!({"messages": [{"role": "user", "content": content}]})).row;
+        assert_eq!(
+            (row.part_bytes, row.image_widths, row.image_heights),
+            (vec![14, 0], vec![320, 0], vec![240, 0])
+        );
+    }
+}

@@ -1,0 +1,185 @@
+//! Observes one inference request on its forwarding thread. Every tap ends exactly once, with a row or
+//! a counted drop, whichever way the request ends.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use hyper::http::{request, response};
+use hyper::{Method, StatusCode, header};
+
+use super::Shared;
+use super::budget::Holding;
+use super::inspector::{Exchange, Job, RequestBody, ShapeSlot};
+use super::metrics::DropReason;
+use crate::net;
+use crate::trace::classes::HeadMatches;
+use crate::trace::{Api, Outcome, Time};
+use crate::units::micros;
+use crate::wire::{self, Ending, Keep, Observed, ReplyHead, ReplyReader};
+
+/// About what a request costs the recording before any body or reply.
+const ROW_BYTES: usize = 2048;
+
+pub struct Tap(Option<Box<Open>>);
+
+struct Open {
+    shared: Arc<Shared>,
+    api: Api,
+    arrival: Time,
+    started: Instant,
+    class_header: Option<String>,
+    head_matches: HeadMatches,
+    shape: ShapeSlot,
+    reply: Option<ReplyReader>,
+    holding: Holding,
+}
+
+impl Tap {
+    /// `None` for a request that is not recorded. `path` is the upstream's.
+    pub fn begin(
+        shared: &Arc<Shared>,
+        head: &request::Parts,
+        path: &str,
+        length: Option<u64>,
+    ) -> Option<(Self, Capture)> {
+        let api = wire::api_of(path).filter(|_| head.method == Method::POST)?;
+        let mut holding = shared.budget.holding();
+        let refusal = if shared.paused.load(Relaxed) {
+            Some(DropReason::Paused)
+        } else {
+            (!holding.grow_to(ROW_BYTES)).then_some(DropReason::Memory)
+        };
+        if let Some(reason) = refusal {
+            shared.metrics.dropped(reason, 1);
+            return None;
+        }
+        let text_of = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
+        let shape = Arc::new(Mutex::new(Err(DropReason::Incomplete)));
+        let body = RequestBody {
+            api,
+            path: if api == Api::TgiGenerate || api == Api::TritonGenerate {
+                path.into()
+            } else {
+                String::new()
+            },
+            encoding: net::header(&head.headers, header::CONTENT_ENCODING).into(),
+            bytes: Vec::new(),
+            shape: shape.clone(),
+            holding: shared.budget.holding(),
+        };
+        let capture = Capture {
+            shared: shared.clone(),
+            body: Some(Box::new(body)),
+            length: length.map(|length| length as usize),
+        };
+        let open = Open {
+            shared: shared.clone(),
+            api,
+            arrival: Time::now(),
+            started: Instant::now(),
+            class_header: text_of(wire::CLASS_HEADER).filter(|class| class.len() <= 256).map(String::from),
+            head_matches: shared.classes.match_head(head.uri.path(), text_of),
+            shape,
+            reply: None,
+            holding,
+        };
+        Some((Self(Some(Box::new(open))), capture))
+    }
+
+    pub fn api(&self) -> Api {
+        self.0.as_ref().map_or_else(Api::default, |open| open.api)
+    }
+
+    pub fn reply_began(&mut self, head: &response::Parts) {
+        let Some(open) = &mut self.0 else { return };
+        let keep = Keep { digest: open.api.has_messages(), text: open.shared.keep_reply_text };
+        open.reply = Some(ReplyReader::new(open.api, &ReplyHead::of(head), keep));
+    }
+
+    pub fn feed(&mut self, bytes: &[u8]) {
+        let Some(Open { reply: Some(reply), started, holding, .. }) = self.0.as_deref_mut() else { return };
+        reply.feed(bytes, micros(started.elapsed()));
+        if !holding.grow_to(ROW_BYTES + reply.buffered_bytes()) {
+            reply.give_up();
+        }
+    }
+
+    pub fn is_cut_short(&self) -> bool {
+        self.0.as_ref().and_then(|open| open.reply.as_ref()).is_some_and(ReplyReader::is_cut_short)
+    }
+
+    pub fn end(mut self, ending: Ending) {
+        self.finish(ending, Outcome::Cancelled, None);
+    }
+
+    /// The upstream gave no reply, and the client got `status` from us.
+    pub fn failed(mut self, outcome: Outcome, status: StatusCode) {
+        self.finish(Ending::ConnectionBroke, outcome, Some(status.as_u16()));
+    }
+
+    fn finish(&mut self, ending: Ending, outcome_without_reply: Outcome, status: Option<u16>) {
+        let Some(open) = self.0.take() else { return };
+        let Open { shared, arrival, started, class_header, head_matches, shape, reply, holding, .. } = *open;
+        let now_us = micros(started.elapsed());
+        let observed = match reply {
+            Some(reply) => reply.finish(ending, now_us),
+            None => Observed { status, ..Observed::without_reply(outcome_without_reply, now_us) },
+        };
+        shared.queue.push(Job::Finished(Box::new(Exchange {
+            arrival,
+            class_header,
+            head_matches,
+            shape,
+            observed,
+            _holding: holding,
+        })));
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        match self.0.as_ref().is_some_and(|open| open.shared.queue.cutting.load(Relaxed)) {
+            true => self.finish(Ending::ConnectionBroke, Outcome::Truncated, None),
+            false => self.finish(Ending::ClientLeft, Outcome::Cancelled, None),
+        }
+    }
+}
+
+/// Copies a request's body as it passes, for the inspector.
+pub struct Capture {
+    shared: Arc<Shared>,
+    body: Option<Box<RequestBody>>,
+    length: Option<usize>,
+}
+
+impl Capture {
+    pub fn add(&mut self, data: &[u8]) {
+        let Some(body) = &mut self.body else { return };
+        let (needed, limit) = (body.bytes.len() + data.len(), self.shared.forwarding.inspection_limit);
+        if needed.max(self.length.unwrap_or(0)) > limit {
+            return self.abandon(DropReason::TooLarge);
+        }
+        if needed > body.bytes.capacity() {
+            // Room follows what has really come: a declared length alone must not claim the budget.
+            let capacity = (needed * 2).min(self.length.unwrap_or(limit)).max(needed);
+            if !body.holding.grow_to(capacity) {
+                return self.abandon(DropReason::Memory);
+            }
+            body.bytes.reserve_exact(capacity - body.bytes.len());
+        }
+        body.bytes.extend_from_slice(data);
+    }
+
+    fn abandon(&mut self, reason: DropReason) {
+        if let Some(body) = self.body.take() {
+            body.settle(Err(reason));
+        }
+    }
+
+    pub fn complete(mut self) {
+        if let Some(body) = self.body.take() {
+            self.shared.queue.push(Job::Request(body));
+        }
+    }
+}

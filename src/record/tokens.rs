@@ -1,0 +1,67 @@
+//! Token counts for requests whose server reports none.
+
+use std::path::Path;
+
+use crate::error::{Error, Result};
+use crate::trace::{CountSource, MAX_TOKENS, Part};
+use crate::wire::{Request, estimate};
+
+/// What a typical chat template adds: for each message, and once to open the reply.
+const TEMPLATE_PER_MESSAGE: u64 = 5;
+const TEMPLATE_ONCE: u64 = 3;
+/// What common vision models charge for an image of ordinary size. Other media count the same.
+const TOKENS_PER_MEDIUM: u32 = 765;
+/// A tokenizer needs about a hundred times a text's size, so long texts go through it in pieces.
+const PIECE_BYTES: usize = 32 << 10;
+
+pub struct TokenCounter(tokenizers::Tokenizer);
+
+impl TokenCounter {
+    /// Takes a `tokenizer.json`, or the model's folder that holds one.
+    pub fn read(path: &Path) -> Result<Self> {
+        let path = if path.is_dir() { path.join("tokenizer.json") } else { path.to_owned() };
+        let bytes = crate::store::read(&path)?;
+        let loaded = crate::panics::contained(|| tokenizers::Tokenizer::from_bytes(bytes).ok()).flatten();
+        let mut tokenizer = loaded
+            .ok_or_else(|| Error::in_file(&path, "this is no tokenizer. Give the model's tokenizer.json"))?;
+        tokenizer.with_padding(None).with_truncation(None).map_err(|cause| Error::in_file(&path, cause))?;
+        Ok(Self(tokenizer))
+    }
+
+    pub fn count(&self, mut text: &str) -> Option<u32> {
+        let mut tokens = 0;
+        while !text.is_empty() {
+            let limit = text.floor_char_boundary(PIECE_BYTES);
+            let end = if limit == text.len() {
+                limit
+            } else {
+                text[..limit].rfind(' ').filter(|space| *space > 0).unwrap_or(limit)
+            };
+            tokens += self.0.encode_fast(&text[..end], false).ok()?.len();
+            text = &text[end..];
+        }
+        Some(tokens.min(MAX_TOKENS as usize / 2) as u32)
+    }
+}
+
+pub fn of_prompt(request: &Request, counter: Option<&TokenCounter>) -> (u32, CountSource) {
+    let mut source = if counter.is_some() { CountSource::Tokenizer } else { CountSource::Estimate };
+    let mut total = if request.api.has_messages() { TEMPLATE_ONCE } else { 0 };
+    for part in &request.parts {
+        let counted = |text: &str| {
+            counter.and_then(|counter| counter.count(text)).unwrap_or_else(|| estimate::tokens(text))
+        };
+        total += u64::from(match part.token_ids {
+            Some(ids) => ids,
+            None if part.kind.is_media() => {
+                source = CountSource::Estimate;
+                TOKENS_PER_MEDIUM
+            }
+            None => counted(&part.text) + counted(&part.calls),
+        });
+        if matches!(part.kind, Part::System | Part::User | Part::Assistant | Part::ToolResult) {
+            total += TEMPLATE_PER_MESSAGE;
+        }
+    }
+    (total.min(MAX_TOKENS.into()) as u32, source)
+}

@@ -1,0 +1,142 @@
+//! One self-contained page: no script, no font, no request to anywhere. Its size is bounded by the limits
+//! below, whatever the number of requests.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::grid::{Grid, Tone};
+use super::{plots, printable, sections, verdict_word};
+use crate::analysis::{Effect, Metric, Report, Summary};
+
+const MAX_ROWS: usize = 400;
+const MAX_CLASSES: usize = 64;
+const MAX_CHARTED_CLASSES: usize = 10;
+const MAX_DETAILED_RUNS: usize = 6;
+
+fn table(grid: Grid) -> Markup {
+    let grid = grid.at_most(MAX_ROWS);
+    let class_of = |tone| match tone {
+        Tone::Plain => None,
+        Tone::Bad => Some("bad"),
+        Tone::Good => Some("good"),
+        Tone::Doubt => Some("doubt"),
+    };
+    html! {
+        @if !grid.rows.is_empty() {
+            div.scroll { table {
+                thead { tr { @for (heading, right) in grid.columns() { th.r[right] scope="col" { (heading) } } } }
+                tbody { @for row in &grid.rows { tr { @for (entry, (_, right)) in row.iter().zip(grid.columns()) {
+                    td.r[right] title=[&entry.detail] { span class=[class_of(entry.tone)] { (printable(&entry.text)) } }
+                } } } }
+            } }
+            @if let Some(note) = grid.footnote() { p.aside { (note) } }
+        }
+    }
+}
+
+fn facts(lines: Vec<(&'static str, String)>) -> Markup {
+    html! { dl { @for (label, text) in lines { dt { (label) } dd.code[label == "command"] { (printable(&text)) } } } }
+}
+
+fn run_name(summary: &Summary) -> String {
+    printable(&summary.side.map_or(summary.source.clone(), |side| format!("{side}: {}", summary.source)))
+}
+
+fn charts(report: &Report, title: &str, figures: Markup) -> Markup {
+    html! {
+        @if !figures.0.is_empty() {
+            h2 { (title) }
+            @if report.is_comparison() { p.aside { span.key.baseline {} " baseline " span.key.candidate {} " candidate. Point at a dot for its value." } }
+            div.charts { (figures) }
+        }
+    }
+}
+
+fn comparison(report: &Report) -> Markup {
+    html! {
+        h2 { "Change by class and metric" }
+        div.grid { (table(sections::full_grid(report).at_most(MAX_CLASSES))) }
+        p.aside { (sections::LEGEND) ". Point at a cell for its values and interval." }
+        details { summary { "Every cell, with its interval and the smallest change it could show" } (table(sections::all_cells(report))) }
+        @if !report.explanations.is_empty() { h2 { "Why" } }
+        @for explanation in &report.explanations {
+            p { strong { (printable(&explanation.class)) } ": " (explanation.summary) "." }
+            details { summary { "Where it lies, and the worst requests" } (table(sections::slices(explanation))) (table(sections::worst_requests(explanation))) }
+        }
+    }
+}
+
+fn contents(summary: &Summary) -> Markup {
+    html! {
+        p { (sections::contents(summary)) }
+        (table(sections::lengths(summary).at_most(MAX_CLASSES)))
+        (table(sections::latencies(summary)))
+        (facts(sections::audit(summary)))
+    }
+}
+
+pub fn render(report: &Report) -> String {
+    let mut by_size: Vec<_> = report.runs[0].classes.iter().collect();
+    by_size.sort_by_key(|class| std::cmp::Reverse(class.requests));
+    let charted: Vec<&str> = if report.is_comparison() {
+        sections::cells_by_class(report).iter().map(|cells| &*cells[0].class).collect()
+    } else {
+        by_size.iter().map(|class| &*class.class).collect()
+    };
+    let (word, runs) = (
+        report.verdict.map_or("Report", verdict_word),
+        &report.runs[..report.runs.len().min(MAX_DETAILED_RUNS)],
+    );
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                title { "tailgate: " (word) }
+                style { (PreEscaped(include_str!("report.css"))) }
+            }
+            body {
+                header class=[report.verdict] {
+                    h1 { (word) }
+                    p { (printable(if report.verdict.is_some() { &report.headline } else { &report.runs[0].source })) }
+                }
+                @if report.is_comparison() { (comparison(report)) } @else { h2 { "Contents" } (contents(&report.runs[0])) }
+                @if !report.slos.is_empty() {
+                    h2 { "SLOs" }
+                    (table(sections::slos(report)))
+                    p { (sections::goodput(report).unwrap_or_default()) }
+                }
+                @if !report.caveats.is_empty() {
+                    h2 { "Caveats" }
+                    ul { @for caveat in report.caveats.iter().take(MAX_ROWS) { li {
+                        @match caveat.effect {
+                            Effect::NoVerdict => strong.doubt { "No verdict: " },
+                            Effect::NoPass => strong.doubt { "Cannot pass: " },
+                            Effect::Note => {},
+                        }
+                        (printable(&caveat.message)) ". " span.aside { (caveat.remedy) "." }
+                    } } }
+                }
+                (charts(report, "Tails", html! { @for class in charted.iter().take(MAX_CHARTED_CLASSES) { (plots::tails(report, class)) } }))
+                (charts(report, "Over time", plots::over_time(report)))
+                (charts(report, "By prompt length", plots::by_prompt_length(report)))
+                @if runs.iter().any(|run| run.total.error_rate.is_some()) { h2 { "Throughput and failures" } }
+                @for run in runs.iter().filter(|run| run.total.error_rate.is_some()) {
+                    @if report.is_comparison() { h3 { (run_name(run)) } }
+                    (table(sections::outcomes(run).at_most(MAX_CLASSES)))
+                }
+                h2 { "How to reproduce" }
+                @for (place, run) in report.runs.iter().enumerate() {
+                    @if report.is_comparison() { h3 { (run_name(run)) } }
+                    (facts(sections::provenance(run)))
+                    @if report.is_comparison() && place < MAX_DETAILED_RUNS { details { summary { "This run's own figures and audit" } (contents(run)) } }
+                }
+                h2 { "Definitions" }
+                (facts(Metric::LATENCIES.into_iter().chain([Metric::ErrorRate]).map(|metric| (metric.label(), metric.definition().into())).collect()))
+                p.aside { "In a comparison and against an SLO, a failed request ranks as the slowest. Quantiles interpolate linearly." }
+            }
+        }
+    };
+    page.into_string()
+}

@@ -1,0 +1,86 @@
+//! JUnit XML: a test case for the verdict, and one for each cell and each SLO.
+
+use maud::html;
+
+use super::{printable, sections};
+use crate::analysis::{Report, SloStatus, Status, Verdict};
+
+struct Case {
+    class: String,
+    name: String,
+    /// The element that says why it did not pass.
+    result: Option<&'static str>,
+    message: String,
+}
+
+/// HTML's escapes for text and quoted attributes are XML's too.
+fn escaped(text: &str) -> String {
+    html! { (printable(text)) }.into_string()
+}
+
+pub fn render(report: &Report) -> String {
+    // No verdict is an error, so that a CI which reads only this file does not show green.
+    let result = match report.verdict {
+        Some(Verdict::Fail) => Some("failure"),
+        Some(Verdict::Inconclusive) => Some("error"),
+        None if report.is_in_doubt() => Some("error"),
+        Some(Verdict::Pass) | None => None,
+    };
+    let mut cases = vec![Case {
+        class: "tailgate".into(),
+        name: "verdict".into(),
+        result,
+        message: report.headline.clone(),
+    }];
+    cases.extend(report.cells.iter().map(|cell| {
+        let result = match cell.status {
+            Status::Regressed => Some("failure"),
+            Status::Unknown => Some("skipped"),
+            Status::Improved | Status::Unchanged => None,
+        };
+        Case {
+            class: cell.class.to_string(),
+            name: cell.name(),
+            result,
+            message: format!("{}: {}", cell.describe(), sections::reason_of(cell)),
+        }
+    }));
+    cases.extend(report.slos.iter().map(|slo| {
+        let result = match slo.status {
+            SloStatus::Missed => Some("failure"),
+            SloStatus::Unknown => Some("skipped"),
+            SloStatus::Met => None,
+        };
+        Case {
+            class: slo.class.to_string(),
+            name: format!("SLO {}", slo.slo),
+            result,
+            message: slo.reason.clone(),
+        }
+    }));
+    let [failures, errors, skipped] = ["failure", "error", "skipped"]
+        .map(|result| cases.iter().filter(|case| case.result == Some(result)).count());
+    let counts = format!(
+        r#"name="tailgate" tests="{}" failures="{failures}" errors="{errors}" skipped="{skipped}""#,
+        cases.len()
+    );
+    let mut xml =
+        format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {counts}>\n<testsuite {counts}>\n");
+    for Case { class, name, result, message } in &cases {
+        let message = escaped(message);
+        let inside = result.map_or(format!("<system-out>{message}</system-out>"), |result| {
+            format!("<{result} message=\"{message}\"/>")
+        });
+        xml += &format!(
+            "<testcase classname=\"{}\" name=\"{}\">{inside}</testcase>\n",
+            escaped(class),
+            escaped(name)
+        );
+    }
+    let caveats: String = report
+        .caveats
+        .iter()
+        .map(|caveat| format!("{}: {}\n", caveat.kind, escaped(&sections::caveat(caveat))))
+        .collect();
+    xml + &format!("<system-out>{caveats}</system-out>\n</testsuite>\n</testsuites>\n")
+}

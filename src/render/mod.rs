@@ -1,0 +1,35 @@
+//! Formats a `Report`, and computes nothing. Class names, models and labels are users' text, and each
+//! format keeps them text.
+
+mod chart;
+pub mod csv;
+mod grid;
+pub mod html;
+pub mod junit;
+pub mod markdown;
+mod plots;
+mod sections;
+pub mod terminal;
+
+use crate::analysis::{Report, Verdict};
+
+pub fn json(report: &Report) -> String {
+    serde_json::to_string_pretty(report).expect("a report is plain data") + "\n"
+}
+
+/// Replaces what could steer a terminal, break a line or reverse the text around it.
+pub fn printable(text: &str) -> String {
+    let steers = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+    };
+    text.chars().map(|c| if steers(c) { '\u{fffd}' } else { c }).collect()
+}
+
+fn verdict_word(verdict: Verdict) -> &'static str {
+    match verdict {
+        Verdict::Pass => "PASS",
+        Verdict::Fail => "FAIL",
+        Verdict::Inconclusive => "NO VERDICT",
+    }
+}

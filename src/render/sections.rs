@@ -1,0 +1,468 @@
+//! The tables and lines of a report, in words, for every format that people read.
+
+use std::collections::BTreeMap;
+
+use super::grid::{Entry, Grid, Tone};
+use crate::analysis::{
+    Audit, Caveat, Cell, ClassSummary, Explanation, Metric, Report, SloStatus, Spread, Status, Summary,
+};
+use crate::units::{change, count, counted, latency, percent, quantity, span};
+
+pub const LEGEND: &str = "▲ regressed, ▼ improved, ? unconfirmed or under-sampled";
+
+fn mark(status: Status) -> &'static str {
+    match status {
+        Status::Regressed => " ▲",
+        Status::Improved => " ▼",
+        Status::Unknown => " ?",
+        Status::Unchanged => "",
+    }
+}
+
+/// A change in a cell's own terms: a ratio, or for the error rate a difference in points.
+fn shown_change(cell: &Cell, value: f64) -> String {
+    if cell.metric == Metric::ErrorRate { format!("{:+.1} pt", value * 100.0) } else { change(value) }
+}
+
+fn change_of(cell: &Cell) -> Option<String> {
+    cell.ratio
+        .or(cell.candidate_rate.zip(cell.baseline_rate).map(|(candidate, baseline)| candidate - baseline))
+        .map(|value| shown_change(cell, value))
+}
+
+fn interval_of(cell: &Cell) -> Option<String> {
+    cell.interval.map(|[low, high]| format!("{} to {}", shown_change(cell, low), shown_change(cell, high)))
+}
+
+fn detectable_of(cell: &Cell) -> Option<String> {
+    cell.detectable
+        .map(|smallest| shown_change(cell, smallest + f64::from(u8::from(cell.metric != Metric::ErrorRate))))
+}
+
+pub fn reason_of(cell: &Cell) -> String {
+    match cell.requests_needed.filter(|_| cell.status == Status::Unknown) {
+        Some(needed) => format!("{} (has {}, needs {})", cell.reason, count(cell.requests), count(needed)),
+        None => cell.reason.into(),
+    }
+}
+
+/// The cells of each class; hurt classes first, then the larger.
+pub fn cells_by_class(report: &Report) -> Vec<Vec<&Cell>> {
+    let mut classes: BTreeMap<&str, Vec<&Cell>> = BTreeMap::new();
+    report.cells.iter().for_each(|cell| classes.entry(&cell.class).or_default().push(cell));
+    let mut classes: Vec<_> = classes.into_values().collect();
+    classes.sort_by_key(|cells| {
+        (cells.iter().all(|cell| cell.status != Status::Regressed), std::cmp::Reverse(requests_in(cells)))
+    });
+    classes
+}
+
+fn requests_in(cells: &[&Cell]) -> usize {
+    cells.iter().map(|cell| cell.requests).max().unwrap_or(0)
+}
+
+fn cell_entry(cell: &Cell, prefix: &str) -> Entry {
+    let detail = format!(
+        "{}; interval {}; {}",
+        cell.describe(),
+        interval_of(cell).unwrap_or("unknown".into()),
+        reason_of(cell)
+    );
+    Entry {
+        text: format!("{prefix}{}{}", change_of(cell).unwrap_or("–".into()), mark(cell.status)),
+        tone: cell.status.into(),
+        detail: Some(detail),
+    }
+}
+
+/// A row for each class and a column for each metric, with the quantile that has the most to say.
+pub fn overview(report: &Report) -> Grid {
+    let metrics = [Metric::Ttft, Metric::Tpot, Metric::E2e, Metric::Stall, Metric::ErrorRate];
+    let rows = cells_by_class(report).into_iter().map(|cells| {
+        let telling = |metric| {
+            let weight = |cell: &&&Cell| {
+                (
+                    cell.status == Status::Regressed,
+                    cell.requests_needed.is_none(),
+                    cell.requests_needed.map_or(cell.ratio.unwrap_or(0.0), |needed| -(needed as f64)),
+                )
+            };
+            let cell = cells
+                .iter()
+                .filter(|cell| cell.metric == metric)
+                .max_by(|a, b| weight(a).partial_cmp(&weight(b)).unwrap_or(std::cmp::Ordering::Equal));
+            cell.map_or("–".into(), |cell| {
+                cell_entry(cell, &cell.quantile.map(|q| format!("p{} ", q * 100.0)).unwrap_or_default())
+            })
+        };
+        [(&cells[0].class).into(), count(requests_in(&cells)).into()]
+            .into_iter()
+            .chain(metrics.map(telling))
+            .collect()
+    });
+    Grid::new(["class", ">requests", "TTFT", "TPOT", "E2E", "worst stall", "errors"], rows)
+}
+
+/// As `overview`, with every quantile.
+pub fn full_grid(report: &Report) -> Grid {
+    let columns: Vec<(Metric, Option<f64>)> = Metric::PAIRED
+        .into_iter()
+        .flat_map(|metric| [0.5, 0.95, 0.99].map(|q| (metric, Some(q))))
+        .chain([(Metric::ErrorRate, None)])
+        .collect();
+    let rows = cells_by_class(report).into_iter().map(|cells| {
+        let entry = |column: &(Metric, Option<f64>)| {
+            cells
+                .iter()
+                .find(|cell| (cell.metric, cell.quantile) == *column)
+                .map_or("–".into(), |cell| cell_entry(cell, ""))
+        };
+        [(&cells[0].class).into(), count(requests_in(&cells)).into()]
+            .into_iter()
+            .chain(columns.iter().map(entry))
+            .collect()
+    });
+    let heading = |(metric, q): &(Metric, Option<f64>)| {
+        format!(">{}{}", metric.label(), q.map(|q| format!(" p{}", q * 100.0)).unwrap_or_default())
+    };
+    Grid::new(["class".to_string(), ">requests".into()].into_iter().chain(columns.iter().map(heading)), rows)
+}
+
+fn cell_row(cell: &Cell) -> Vec<Entry> {
+    let [baseline, candidate] = cell.shown_values();
+    vec![
+        (&cell.class).into(),
+        cell.name().into(),
+        baseline.into(),
+        candidate.into(),
+        cell_entry(cell, ""),
+        Entry::or_dash(interval_of(cell), |text| text),
+    ]
+}
+
+const CELL_HEADINGS: [&str; 6] = ["class", "metric", ">baseline", ">candidate", ">change", "95% interval"];
+
+/// The regressed cells, worst first. Without any, the tail's own figures.
+pub fn notable_cells(report: &Report) -> Grid {
+    let mut cells: Vec<&Cell> = report.cells.iter().filter(|cell| cell.status == Status::Regressed).collect();
+    cells.sort_by(|a, b| b.ratio.unwrap_or(f64::MAX).total_cmp(&a.ratio.unwrap_or(f64::MAX)));
+    if cells.is_empty() {
+        cells = cells_by_class(report)
+            .into_iter()
+            .flatten()
+            .filter(|cell| cell.quantile == Some(0.95) && matches!(cell.metric, Metric::Ttft | Metric::E2e))
+            .collect();
+    }
+    Grid::new(CELL_HEADINGS, cells.into_iter().map(cell_row))
+}
+
+pub fn all_cells(report: &Report) -> Grid {
+    let row = |cell: &Cell| {
+        let more = [
+            Entry::or_dash(detectable_of(cell), |text| text),
+            Entry::toned(cell.status, cell.status),
+            reason_of(cell).into(),
+        ];
+        cell_row(cell).into_iter().chain(more).collect()
+    };
+    Grid::new(
+        CELL_HEADINGS.into_iter().chain([">could show", "status", "why"]),
+        cells_by_class(report).into_iter().flatten().map(row),
+    )
+}
+
+pub fn slos(report: &Report) -> Grid {
+    let mut results: Vec<_> = report.slos.iter().collect();
+    results.sort_by_key(|result| (result.status != SloStatus::Missed, result.status == SloStatus::Met));
+    let rows = results.iter().map(|result| {
+        vec![
+            (&result.slo).into(),
+            (&result.class).into(),
+            Entry::toned(result.status, result.status),
+            (&result.reason).into(),
+        ]
+    });
+    Grid::new(["SLO", "class", "result", "reason"], rows)
+}
+
+pub fn goodput(report: &Report) -> Option<String> {
+    let all = report.goodput.last()?;
+    Some(format!(
+        "Goodput: {} requests/s; {} of requests succeeded within every limit.",
+        quantity(all.requests_per_second),
+        percent(all.attainment)
+    ))
+}
+
+pub fn caveat(caveat: &Caveat) -> String {
+    format!("{}. {}.", caveat.message, caveat.remedy)
+}
+
+pub fn slices(explanation: &Explanation) -> Grid {
+    let groups = [
+        ("prompt", &explanation.by_prompt_length),
+        ("cache", &explanation.by_cache),
+        ("time", &explanation.by_time),
+    ];
+    let rows = groups.into_iter().flat_map(|(group, slices)| {
+        slices.iter().map(move |slice| {
+            let ratio =
+                Entry::or_dash(Some(slice.ratio).filter(|_| explanation.metric != Metric::ErrorRate), change);
+            vec![
+                group.into(),
+                (&slice.label).into(),
+                count(slice.requests).into(),
+                ratio,
+                percent(slice.share_of_added).into(),
+            ]
+        })
+    });
+    Grid::new(
+        [
+            "by".into(),
+            "slice".into(),
+            ">requests".into(),
+            format!(">mean {}", explanation.metric.label()),
+            ">share of the loss".to_string(),
+        ],
+        rows,
+    )
+}
+
+pub fn worst_requests(explanation: &Explanation) -> Grid {
+    let rows = explanation.worst_requests.iter().map(|request| {
+        let candidate = request
+            .candidate_ms
+            .map(latency)
+            .or(request.candidate_outcome.map(|outcome| outcome.to_string()));
+        let figures = [
+            Entry::or_dash(request.input_tokens, count),
+            Entry::or_dash(request.baseline_ms, latency),
+            Entry::or_dash(candidate, |text| text),
+        ];
+        [request.id.into(), request.copy.into(), span(request.at_s).into()]
+            .into_iter()
+            .chain(figures)
+            .collect()
+    });
+    Grid::new(["id", ">copy", ">at", ">prompt tokens", ">baseline", ">candidate"], rows)
+}
+
+/// The classes, the largest first, after their total if there are several.
+fn with_total(summary: &Summary) -> Vec<&ClassSummary> {
+    let mut classes: Vec<_> = summary.classes.iter().collect();
+    classes.sort_by_key(|class| std::cmp::Reverse(class.requests));
+    (classes.len() > 1).then_some(&summary.total).into_iter().chain(classes).collect()
+}
+
+pub fn contents(summary: &Summary) -> String {
+    let rate = summary
+        .mean_rate
+        .map(|rate| {
+            format!(", {} a second on average and {} at the peak", quantity(rate), count(summary.peak_rate))
+        })
+        .unwrap_or_default();
+    let warmup = if summary.warmup_rows > 0 {
+        format!(" {} are warm-up, and left out below.", count(summary.warmup_rows))
+    } else {
+        String::new()
+    };
+    let reuse = summary
+        .ideal_prefix_reuse
+        .map(|share| format!("; ideal prefix reuse {}", percent(share)))
+        .unwrap_or_default();
+    let tokens = format!(
+        "{} tokens in, {} out{reuse}.",
+        count(summary.total.total_input_tokens),
+        count(summary.total.total_output_tokens)
+    );
+    format!(
+        "A {} of {} over {}{rate}.{warmup} {tokens}",
+        summary.kind,
+        counted(summary.rows, "request"),
+        span(summary.duration_s)
+    )
+}
+
+pub fn lengths(summary: &Summary) -> Grid {
+    let rows = with_total(summary).into_iter().map(|class| {
+        let tokens = |spread: &Option<Spread>| {
+            [|s: &Spread| s.p50, |s: &Spread| s.p95, |s: &Spread| s.max]
+                .map(|at| Entry::or_dash(spread.as_ref(), |spread| count(at(spread).round() as u64)))
+        };
+        let share = percent(crate::units::share(class.requests, summary.total.requests));
+        [(&class.class).into(), count(class.requests).into(), share.into()]
+            .into_iter()
+            .chain(tokens(&class.input_tokens))
+            .chain(tokens(&class.output_tokens))
+            .collect()
+    });
+    Grid::new(["class", ">requests", ">share", ">in p50", ">p95", ">max", ">out p50", ">p95", ">max"], rows)
+}
+
+pub fn latencies(summary: &Summary) -> Grid {
+    let rows = with_total(summary).into_iter().flat_map(|class| {
+        let spreads = class
+            .latency_ms
+            .iter()
+            .map(|(metric, spread)| (metric.label(), spread))
+            .chain(class.wait_ms.iter().map(|spread| ("wait for parent", spread)));
+        spreads.enumerate().map(|(place, (name, spread))| {
+            let figures = [spread.p50, spread.p90, spread.p95, spread.p99].map(|ms| latency(ms).into());
+            [if place == 0 { &class.class } else { "" }.into(), name.into()]
+                .into_iter()
+                .chain(figures)
+                .collect()
+        })
+    });
+    Grid::new(["class", "metric", ">p50", ">p90", ">p95", ">p99"], rows)
+}
+
+pub fn outcomes(summary: &Summary) -> Grid {
+    let rows = with_total(summary)
+        .into_iter()
+        .filter(|class| class.error_rate.is_some() || class.cancelled + class.skipped > 0)
+        .map(|class| {
+            let kinds: Vec<_> = class
+                .failures
+                .iter()
+                .map(|(kind, requests)| format!("{} {kind}", count(*requests)))
+                .collect();
+            vec![
+                (&class.class).into(),
+                Entry::or_dash(class.requests_per_second, quantity),
+                Entry::or_dash(class.output_tokens_per_second, quantity),
+                Entry::or_dash(class.cached_share, percent),
+                count(class.ok).into(),
+                count(class.cancelled).into(),
+                if kinds.is_empty() { "0".into() } else { Entry::toned(kinds.join(", "), Tone::Bad) },
+            ]
+        });
+    Grid::new(["class", ">req/s", ">out tok/s", ">cached", ">ok", ">cancelled", "failed"], rows)
+}
+
+/// Labelled lines on how a run kept to its plan.
+pub fn audit(summary: &Summary) -> Vec<(&'static str, String)> {
+    let Some(Audit {
+        planned,
+        sent,
+        skipped,
+        reported,
+        input_tokens,
+        output_tokens,
+        lag_ms,
+        waited,
+        expected_cached_share,
+        reported_cached_share,
+    }) = &summary.audit
+    else {
+        return Vec::new();
+    };
+    let planned = planned.map(|planned| format!("{} planned = ", count(planned))).unwrap_or_default();
+    let mut lines = vec![(
+        "requests",
+        format!(
+            "{planned}{} sent + {} skipped = {} reported",
+            count(*sent),
+            count(skipped.values().sum::<usize>()),
+            count(*reported)
+        ),
+    )];
+    for (label, fit) in [("prompts", input_tokens), ("outputs", output_tokens)]
+        .into_iter()
+        .filter(|(_, fit)| fit.requests > 0)
+    {
+        let off = if fit.exact < fit.requests {
+            format!(", the rest within {}", counted(fit.largest_difference, "token"))
+        } else {
+            String::new()
+        };
+        lines.push((
+            label,
+            format!(
+                "{} tokens asked, {} served; {} of {} exact{off}",
+                count(fit.asked),
+                count(fit.served),
+                count(fit.exact),
+                count(fit.requests)
+            ),
+        ));
+    }
+    let record = summary.manifest.replay.as_ref();
+    let hits = expected_cached_share.zip(*reported_cached_share).map(|(expected, reported)| {
+        format!("{} of prompt tokens expected, {} reported", percent(expected), percent(reported))
+    });
+    lines.push((
+        "cache",
+        hits.unwrap_or("hits not reported by the server".into())
+            + &record
+                .map(|record| format!(" ({})", record.cache_state.replace('_', " ")))
+                .unwrap_or_default(),
+    ));
+    lines.extend(lag_ms.as_ref().map(|lag| {
+        (
+            "lag",
+            format!(
+                "p50 {}, p99 {}, max {}; {} waited for a parent",
+                latency(lag.p50),
+                latency(lag.p99),
+                latency(lag.max),
+                count(*waited)
+            ),
+        )
+    }));
+    lines.extend(record.map(|record| {
+        let brakes: Vec<_> = record
+            .flags
+            .iter()
+            .filter(|(flag, _)| flag.starts_with("max-") && *flag != "max-gap")
+            .map(|(flag, value)| format!("--{flag} {value}"))
+            .collect();
+        ("ended", format!("{}; brakes: {}", record.ended.replace('_', " "), brakes.join(" ")))
+    }));
+    lines
+}
+
+/// Labelled lines that say what was run, and how to run it again.
+pub fn provenance(summary: &Summary) -> Vec<(&'static str, String)> {
+    let mut lines = vec![("file", summary.source.clone()), ("first arrival", summary.first_arrival.clone())];
+    let Some(record) = &summary.manifest.replay else { return lines };
+    let quoted = |word: &str| {
+        if word.chars().all(|c| c.is_ascii_alphanumeric() || "./_-:=%".contains(c)) {
+            word.into()
+        } else {
+            format!("'{}'", word.replace('\'', r"'\''"))
+        }
+    };
+    let mut command = format!(
+        "tailgate replay {} --target {} --out RUN.parquet",
+        quoted(&record.trace),
+        quoted(&record.target)
+    );
+    let model = record.models.first().filter(|_| record.models.len() == 1).map(|model| ("model", model));
+    let salt = (record.cache_state == "kept_salt").then_some(("salt", &record.salt));
+    for (flag, value) in
+        record.flags.iter().map(|(flag, value)| (flag.as_str(), value)).chain(model).chain(salt)
+    {
+        command += format!(" --{flag} {}", quoted(value)).trim_end();
+    }
+    command += if record.cache_state == "server_reset" { " --reset-cache" } else { "" };
+    let labels: Vec<_> = record.labels.iter().map(|(label, value)| format!("{label}={value}")).collect();
+    lines.extend([
+        ("command", command),
+        ("trace SHA-256", record.trace_checksum.clone()),
+        (
+            "server",
+            format!(
+                "{} {}",
+                record.server.dialect,
+                record.server.version.as_deref().unwrap_or("(version unknown)")
+            ),
+        ),
+        ("models", record.models.join(", ")),
+        ("salt", record.salt.clone()),
+        ("client", format!("tailgate {} on {}", summary.manifest.tailgate_version, record.client_host)),
+    ]);
+    lines.extend((!labels.is_empty()).then(|| ("labels", labels.join(", "))));
+    lines
+}

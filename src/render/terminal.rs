@@ -1,0 +1,214 @@
+//! Text for a terminal. A comparison fits one screen and leads with its verdict.
+
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+use super::grid::{Grid, Tone};
+use super::{printable, sections, verdict_word};
+use crate::analysis::{Effect, Report, Summary, Verdict};
+use crate::units::{counted, quantity};
+
+/// The lines of a comparison. Its details take what the verdict, the classes and the caveats leave.
+const SCREEN_LINES: usize = 24;
+const MAX_ROWS: usize = 120;
+
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub width: usize,
+    pub colour: bool,
+}
+
+struct Screen {
+    style: Style,
+    lines: Vec<String>,
+}
+
+pub fn render(report: &Report, style: Style) -> String {
+    let mut screen = Screen::new(style);
+    if let Some(verdict) = report.verdict {
+        let tone = match verdict {
+            Verdict::Pass => Tone::Good,
+            Verdict::Fail => Tone::Bad,
+            Verdict::Inconclusive => Tone::Doubt,
+        };
+        screen.labelled(&format!("{}  ", verdict_word(verdict)), tone, &report.headline);
+    }
+    if report.is_comparison() {
+        screen.comparison(report);
+    } else {
+        report.runs.iter().for_each(|summary| screen.summary(summary));
+        screen.slos(report, MAX_ROWS);
+        screen.caveats(report, usize::MAX);
+    }
+    screen.lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()
+}
+
+fn shortened(text: &str, width: usize) -> String {
+    if text.width() <= width {
+        return text.into();
+    }
+    let mut used = 1;
+    let fits = |c: &char| {
+        used += c.width().unwrap_or(0);
+        used <= width
+    };
+    text.chars().take_while(fits).chain(['…']).collect()
+}
+
+impl Screen {
+    fn new(style: Style) -> Self {
+        Self { style, lines: Vec::new() }
+    }
+
+    fn gap(&mut self) {
+        self.lines.extend(self.lines.last().is_some().then(String::new));
+    }
+
+    fn paint(&self, text: &str, tone: Tone) -> String {
+        let code = match tone {
+            Tone::Bad if self.style.colour => "1;31",
+            Tone::Good if self.style.colour => "1;32",
+            Tone::Doubt if self.style.colour => "33",
+            _ => return text.into(),
+        };
+        format!("\x1b[{code}m{text}\x1b[0m")
+    }
+
+    /// Wraps `text` beside its label.
+    fn labelled(&mut self, label: &str, tone: Tone, text: &str) {
+        let room = self.style.width.saturating_sub(label.width()).max(10);
+        let (mut line, mut used) = (self.paint(label, tone), 0);
+        for word in printable(text).split(' ').map(|word| shortened(word, room)) {
+            if used > 0 && used + word.width() > room {
+                self.lines.push(std::mem::replace(&mut line, " ".repeat(label.width())));
+                used = 0;
+            }
+            used += word.width() + 1;
+            line += &(word + " ");
+        }
+        self.lines.push(line);
+    }
+
+    fn grid(&mut self, grid: &Grid) {
+        if grid.rows.is_empty() {
+            return;
+        }
+        let columns: Vec<(&str, bool)> = grid.columns().collect();
+        let heading = columns.iter().map(|(heading, _)| (heading.to_string(), Tone::Plain)).collect();
+        let body = grid
+            .rows
+            .iter()
+            .map(|row| row.iter().map(|entry| (printable(&entry.text), entry.tone)).collect());
+        let rows: Vec<Vec<(String, Tone)>> = [heading].into_iter().chain(body).collect();
+        let mut widths: Vec<usize> = (0..columns.len())
+            .map(|column| rows.iter().map(|row| row[column].0.width()).max().unwrap_or(0))
+            .collect();
+        let total = |widths: &[usize]| widths.iter().sum::<usize>() + 2 * (widths.len() - 1);
+        // Long names give way first. If that is not enough, columns go, so that no figure is cut.
+        while total(&widths) > self.style.width && widths.len() > 1 {
+            match widths.iter_mut().max().filter(|widest| **widest > 16) {
+                Some(widest) => *widest = (*widest - 1).min(self.style.width),
+                None => drop(widths.pop()),
+            }
+        }
+        self.gap();
+        for row in rows {
+            let entries =
+                row.iter().zip(&widths).zip(&columns).map(|(((text, tone), width), (_, to_the_right))| {
+                    let text = shortened(text, *width);
+                    let (padding, text) =
+                        (" ".repeat(width.saturating_sub(text.width())), self.paint(&text, *tone));
+                    if *to_the_right { padding + &text } else { text + &padding }
+                });
+            self.lines.push(entries.collect::<Vec<_>>().join("  "));
+        }
+        self.lines.extend(grid.footnote().map(|note| shortened(&note, self.style.width)));
+    }
+
+    fn comparison(&mut self, report: &Report) {
+        for explanation in report.explanations.iter().take(1) {
+            let ids: Vec<_> =
+                explanation.worst_requests.iter().take(2).map(|request| request.id.to_string()).collect();
+            self.labelled(
+                "Why   ",
+                Tone::Plain,
+                &format!("{}. Worst ids: {}", explanation.summary, ids.join(", ")),
+            );
+        }
+        self.grid(&sections::overview(report).at_most(8));
+        self.labelled("", Tone::Plain, sections::LEGEND);
+        let mut rest = Self::new(self.style);
+        rest.lines.push(String::new());
+        rest.slos(report, 4);
+        rest.caveats(report, 3);
+        let (cells, room) = (
+            sections::notable_cells(report),
+            SCREEN_LINES.saturating_sub(self.lines.len() + rest.lines.len() + 2),
+        );
+        if room > 0 {
+            self.grid(&cells.at_most(room));
+        }
+        self.lines.extend(rest.lines.into_iter().skip(1));
+    }
+
+    fn slos(&mut self, report: &Report, rows: usize) {
+        self.grid(&sections::slos(report).at_most(rows));
+        if let Some(goodput) = sections::goodput(report) {
+            self.labelled("", Tone::Plain, &goodput);
+        }
+    }
+
+    /// Caveats past the first `in_full` are only named.
+    fn caveats(&mut self, report: &Report, in_full: usize) {
+        if !report.caveats.is_empty() {
+            self.gap();
+        }
+        for caveat in report.caveats.iter().take(in_full) {
+            let (label, tone) =
+                if caveat.effect == Effect::Note { ("- ", Tone::Plain) } else { ("! ", Tone::Doubt) };
+            self.labelled(label, tone, &sections::caveat(caveat));
+        }
+        let mut others: Vec<String> = report
+            .caveats
+            .iter()
+            .skip(in_full)
+            .map(|caveat| caveat.kind.to_string().replace('_', " "))
+            .collect();
+        let number = others.len();
+        others.dedup();
+        if number > 0 {
+            self.labelled(
+                "- ",
+                Tone::Plain,
+                &format!("{} in --json and --html: {}.", counted(number, "more caveat"), others.join(", ")),
+            );
+        }
+    }
+
+    fn summary(&mut self, summary: &Summary) {
+        const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+        self.gap();
+        self.labelled("", Tone::Plain, &summary.source);
+        self.labelled("", Tone::Plain, &sections::contents(summary));
+        let timeline = &summary.profile.timeline;
+        let merged =
+            timeline.chunks(timeline.len().div_ceil(self.style.width.saturating_sub(20).max(1)).max(1));
+        let rates: Vec<f64> = merged
+            .map(|windows| {
+                windows.iter().map(|window| window.requests_per_second).sum::<f64>() / windows.len() as f64
+            })
+            .collect();
+        if let Some(highest) = rates.iter().copied().reduce(f64::max).filter(|_| rates.len() > 1) {
+            let bars: String =
+                rates.iter().map(|rate| BARS[(rate / highest * 8.0).ceil() as usize]).collect();
+            self.lines.push(format!("rate {bars} 0–{}/s", quantity(highest)));
+        }
+        for grid in [sections::lengths(summary), sections::latencies(summary), sections::outcomes(summary)] {
+            self.grid(&grid.at_most(MAX_ROWS));
+        }
+        let audit = sections::audit(summary);
+        if !audit.is_empty() {
+            self.gap();
+        }
+        audit.iter().for_each(|(label, text)| self.labelled(&format!("{label:<10}"), Tone::Plain, text));
+    }
+}

@@ -1,0 +1,85 @@
+//! Sends one request and reads its reply to the end, or to where its client gave up in the trace.
+
+use std::time::{Duration, Instant};
+
+use http_body_util::BodyExt;
+
+use super::target::{Message, Target};
+use crate::net::Failure;
+use crate::net::signal::Flag;
+use crate::trace::{Api, Outcome, Reason};
+use crate::units::micros;
+use crate::wire::{Ending, Keep, Observed, ReplyHead, ReplyReader};
+
+/// Where the recorded client hung up.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cancel {
+    AfterTokens(u32),
+    After(Duration),
+}
+
+pub struct Exchange {
+    pub api: Api,
+    pub message: Message,
+    pub cancel: Option<Cancel>,
+    pub keep_text: bool,
+}
+
+pub struct Ended {
+    /// Times count from when the request was due.
+    pub observed: Observed,
+    /// Set if the run or this machine, and not the server, ended it.
+    pub reason: Option<Reason>,
+    pub failure: Option<Failure>,
+}
+
+impl Exchange {
+    pub async fn run(self, target: &Target, due: Instant, stop: &Flag) -> Ended {
+        let Self { api, message, cancel, keep_text } = self;
+        let (patience, ending_when_out_of_time) = match cancel {
+            Some(Cancel::After(wait)) if wait < target.options.timeout => (wait, Ending::ClientLeft),
+            _ => (target.options.timeout, Ending::TimedOut),
+        };
+        let mut reader = None;
+        let transfer = async {
+            let (head, mut body) = Box::pin(target.send(&message)).await?.into_parts();
+            drop(message);
+            let reader = reader.insert(ReplyReader::new(
+                api,
+                &ReplyHead::of(&head),
+                Keep { digest: false, text: keep_text },
+            ));
+            drop(head);
+            while let Some(frame) = body.frame().await {
+                let Ok(frame) = frame else { return Ok(Ending::ConnectionBroke) };
+                if let Some(data) = frame.data_ref() {
+                    reader.feed(data, micros(due.elapsed()));
+                }
+                if matches!(cancel, Some(Cancel::AfterTokens(tokens)) if reader.tokens_so_far() >= tokens) {
+                    return Ok(Ending::ClientLeft);
+                }
+            }
+            Ok::<_, Failure>(Ending::BodyEnded)
+        };
+        let (transferred, mut reason) = tokio::select! {
+            biased;
+            transferred = tokio::time::timeout(patience, transfer) => (transferred.unwrap_or(Ok(ending_when_out_of_time)), None),
+            () = stop.wait() => (Ok(Ending::ClientLeft), Some(Reason::Interrupted)),
+        };
+        let now_us = micros(due.elapsed());
+        let observed = match (reader, &transferred) {
+            (Some(reader), Ok(ending)) => reader.finish(*ending, now_us),
+            (_, Ok(Ending::ClientLeft)) => Observed::without_reply(Outcome::Cancelled, now_us),
+            (_, Ok(_)) => Observed::without_reply(Outcome::Timeout, now_us),
+            (_, Err(failure)) if failure.is_our_limit() => {
+                reason = Some(Reason::ClientLimit);
+                Observed::without_reply(Outcome::Skipped, now_us)
+            }
+            (_, Err(_)) => Observed::without_reply(Outcome::ConnectError, now_us),
+        };
+        // A reply that was complete when the stop came is a result like any other.
+        let reason =
+            reason.filter(|_| matches!(observed.outcome, Some(Outcome::Cancelled | Outcome::Skipped)));
+        Ended { observed, reason, failure: transferred.err() }
+    }
+}

@@ -1,0 +1,180 @@
+//! When each request is due. The schedule depends on the trace and the flags alone, never on the salt
+//! or the server, so two runs of one command can be compared row by row.
+
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+use crate::seed;
+use crate::trace::Row;
+use crate::trace::sessions::Link;
+use crate::units::{self, micros};
+
+/// A schedule with more requests is refused.
+const MAX_REQUESTS: f64 = 50e6;
+/// A clone starts up to this much later than its original: enough that the two do not move in step,
+/// and little enough that a busy minute is still one.
+const MAX_CLONE_SHIFT_US: i64 = 60_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pace {
+    /// The recorded gaps, divided by this.
+    Speed(f64),
+    /// Evenly spaced requests a second.
+    Rate(f64),
+    /// A closed loop with this many slots.
+    Concurrency(u32),
+}
+
+#[derive(Clone, Debug)]
+pub struct Load {
+    pub pace: Pace,
+    pub factor: f64,
+    pub max_gap: Option<Duration>,
+    pub limit: Option<usize>,
+    pub duration: Option<Duration>,
+    pub warmup: Duration,
+    pub ignore_dependencies: bool,
+}
+
+impl Default for Load {
+    fn default() -> Self {
+        Self {
+            pace: Pace::Speed(1.0),
+            factor: 1.0,
+            max_gap: None,
+            limit: None,
+            duration: None,
+            warmup: Duration::ZERO,
+            ignore_dependencies: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Entry {
+    /// The index of its row in the trace.
+    pub row: usize,
+    pub clone: u32,
+    /// From the start of the run. In a closed loop every request is due at once, and waits for a slot.
+    pub scheduled_us: i64,
+    /// The index of the entry that must end first. It is always an earlier one.
+    pub parent: Option<usize>,
+}
+
+pub fn schedule(rows: &[Row], links: &[Link], load: &Load) -> Result<Vec<Entry>> {
+    if rows.len() as f64 * load.factor > MAX_REQUESTS {
+        return Err(Error::input(format!(
+            "--load {} makes more than {} requests. Cut the trace first with `tailgate convert`",
+            load.factor,
+            units::count(MAX_REQUESTS as u64)
+        )));
+    }
+    let offsets = offsets(rows, load.max_gap);
+    let shift_range = (offsets.last().unwrap_or(&0) / 20).clamp(10_000, MAX_CLONE_SHIFT_US);
+    let mut entries = Vec::new();
+    for clone in 0..load.factor.ceil() as u32 {
+        // The last clone of a fractional load has only some of the sessions.
+        let share = load.factor - f64::from(clone);
+        for (row, link) in links
+            .iter()
+            .enumerate()
+            .filter(|(_, link)| seed::fraction(seed::mix(link.session, clone.into())) < share)
+        {
+            let shift = if clone == 0 {
+                0.0
+            } else {
+                seed::fraction(seed::mix(!link.session, clone.into())) * shift_range as f64
+            };
+            entries.push(Entry { row, clone, scheduled_us: offsets[row] + shift as i64, parent: None });
+        }
+    }
+    entries.sort_by_key(|entry| entry.scheduled_us);
+    entries.truncate(load.limit.unwrap_or(usize::MAX));
+    let first = entries.first().map_or(0, |entry| entry.scheduled_us);
+    for (index, entry) in entries.iter_mut().enumerate() {
+        entry.scheduled_us = match load.pace {
+            Pace::Speed(speed) => ((entry.scheduled_us - first) as f64 / speed).round() as i64,
+            Pace::Rate(rate) => (index as f64 * 1e6 / rate).round() as i64,
+            Pace::Concurrency(_) => 0,
+        };
+    }
+    entries.retain(|entry| load.duration.is_none_or(|duration| entry.scheduled_us < micros(duration)));
+    match entries.last() {
+        None => return Err(Error::input("no request is left to send. Raise --load, --limit or --duration")),
+        Some(last) if last.scheduled_us > 366 * 86_400_000_000 => {
+            return Err(Error::input(
+                "the replay would take over a year. Check the trace's times (--time-unit), or use --speed or --max-gap",
+            ));
+        }
+        Some(_) => {}
+    }
+    if !load.ignore_dependencies && links.iter().any(|link| link.parent.is_some()) {
+        let mut position = std::collections::HashMap::with_capacity(entries.len());
+        for (index, entry) in entries.iter_mut().enumerate() {
+            entry.parent =
+                links[entry.row].parent.and_then(|parent| position.get(&(parent, entry.clone)).copied());
+            position.insert((entry.row, entry.clone), index);
+        }
+    }
+    Ok(entries)
+}
+
+/// Each row's time since the first, with no idle gap longer than `max_gap`.
+fn offsets(rows: &[Row], max_gap: Option<Duration>) -> Vec<i64> {
+    let (mut offset, mut previous) = (0, rows.first().map_or(0, |row| row.arrival.0));
+    let advance = |row: &Row| {
+        offset += (row.arrival.0 - std::mem::replace(&mut previous, row.arrival.0))
+            .min(max_gap.map_or(i64::MAX, micros));
+        offset
+    };
+    rows.iter().map(advance).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::trace::{Time, sessions};
+
+    fn entries(rows: &[Row], load: &Load) -> Vec<Entry> {
+        schedule(rows, &sessions::link(rows), load).unwrap()
+    }
+
+    #[test]
+    fn times_are_rebased_scaled_capped_and_kept_to_the_microsecond() {
+        let rows = [-5_000_000, -4_999_000, -4_998_998, 3_600_000_000]
+            .map(|us| Row { arrival: Time(us), ..Row::default() });
+        let times = |load| entries(&rows, &load).iter().map(|entry| entry.scheduled_us).collect::<Vec<_>>();
+        assert_eq!(
+            times(Load { pace: Pace::Speed(2.0), max_gap: Some(Duration::from_secs(1)), ..Load::default() }),
+            [0, 500, 501, 500_501]
+        );
+        assert_eq!(
+            times(Load { pace: Pace::Rate(4.0), limit: Some(3), ..Load::default() }),
+            [0, 250_000, 500_000]
+        );
+        assert_eq!(
+            times(Load { duration: Some(Duration::from_secs(1)), ..Load::default() }),
+            [0, 1000, 1002]
+        );
+    }
+
+    #[test]
+    fn a_fractional_load_clones_whole_sessions_and_shifts_their_turns_together() {
+        let turn = |id: u64| Row {
+            id,
+            arrival: Time(id as i64 * 100_000),
+            parent_id: (id % 2 == 1).then(|| id - 1),
+            ..Row::default()
+        };
+        let rows: Vec<Row> = (0..2000).map(turn).collect();
+        let entries = entries(&rows, &Load { factor: 1.5, ..Load::default() });
+        assert!((2900..3100).contains(&entries.len()), "{}", entries.len());
+        assert_eq!(entries.iter().filter(|entry| entry.parent.is_some()).count() * 2, entries.len());
+        for entry in &entries {
+            assert_eq!(entry.clone == 0, entry.scheduled_us == rows[entry.row].arrival.0);
+            if let Some(parent) = entry.parent.map(|parent| entries[parent]) {
+                assert_eq!((parent.clone, entry.scheduled_us - parent.scheduled_us), (entry.clone, 100_000));
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! A simulated inference server. `engine` is its scheduler and knows no clock; `live` runs it in real
+//! time behind HTTP, and `virtual_time` runs a whole trace through it in an instant.
+//!
+//! It shows how a batching server behaves, and predicts nothing about any real one.
+
+mod cache;
+mod engine;
+mod http;
+mod live;
+mod replies;
+mod text;
+#[cfg(test)]
+pub mod virtual_time;
+
+use std::time::Duration;
+
+pub use http::Sim;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub model: String,
+    pub api_key: Option<String>,
+    pub seed: u64,
+    pub context_tokens: u32,
+    /// Requests that run at once; the rest queue.
+    pub slots: usize,
+    /// A request that finds this many waiting is refused.
+    pub max_queue: usize,
+    /// Prompt tokens that one step takes on.
+    pub batch_tokens: u32,
+    pub prefill_per_token: Duration,
+    /// What a step costs however little it does, and what each running request adds.
+    pub step: Duration,
+    pub step_per_request: Duration,
+    /// The standard deviation of a step's duration, relative to it.
+    pub noise: f64,
+    pub cache_tokens: u64,
+    /// A word longer than this is several tokens.
+    pub max_token_bytes: usize,
+    /// Divides every duration.
+    pub speed: f64,
+    pub faults: Faults,
+}
+
+#[derive(Clone, Debug)]
+pub struct Faults {
+    pub prefill_factor: f64,
+    pub decode_factor: f64,
+    /// Before a request with tools is queued, as if its grammar were being compiled.
+    pub tools_delay: Duration,
+    /// The mean time between stalls, and the length of each.
+    pub stalls: Option<(Duration, Duration)>,
+    /// From when after the first request, for how long, and by what factor the server is slow.
+    pub slowdown: Option<(Duration, Duration, f64)>,
+    pub error_rate: f64,
+    pub truncate_rate: f64,
+    /// The share of the demanded tokens after which a reply stops, whatever `ignore_eos` says.
+    pub stop_at: f64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            model: "tailgate-sim".into(),
+            api_key: None,
+            seed: 0,
+            context_tokens: 262_144,
+            slots: 128,
+            max_queue: 16_384,
+            batch_tokens: 2048,
+            prefill_per_token: Duration::from_micros(25),
+            step: Duration::from_millis(8),
+            step_per_request: Duration::from_micros(100),
+            noise: 0.05,
+            cache_tokens: 100_000_000,
+            max_token_bytes: 16,
+            speed: 1.0,
+            faults: Faults::default(),
+        }
+    }
+}
+
+impl Default for Faults {
+    fn default() -> Self {
+        Self {
+            prefill_factor: 1.0,
+            decode_factor: 1.0,
+            tools_delay: Duration::ZERO,
+            stalls: None,
+            slowdown: None,
+            error_rate: 0.0,
+            truncate_rate: 0.0,
+            stop_at: 1.0,
+        }
+    }
+}

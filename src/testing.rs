@@ -1,0 +1,8 @@
+//! What unit tests in several modules share.
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// Property tests give the same cases on every run.
+pub fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

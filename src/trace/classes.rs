@@ -1,0 +1,180 @@
+//! Workload classes: the user's rules, and the automatic class of a request that no rule names.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::{Api, Name, Row};
+
+/// The prompt lengths, in tokens, at which the automatic class changes.
+const MEDIUM_FROM: u32 = 1_000;
+const LONG_FROM: u32 = 8_000;
+
+/// A class from what a person would tell requests apart by: `chat-short`, `tools-long`, `embeddings`.
+pub fn automatic(row: &Row) -> String {
+    let kind = match row.api {
+        Api::Embeddings | Api::OllamaEmbed => return "embeddings".into(),
+        Api::Rerank => return "rerank".into(),
+        _ if row.tools > 0 => "tools",
+        _ if row.parts.iter().any(|part| part.is_media()) => "media",
+        api if api.has_messages() => "chat",
+        _ => "completion",
+    };
+    match row.asked_input() {
+        None => format!("{kind}-unknown"),
+        Some(..MEDIUM_FROM) => format!("{kind}-short"),
+        Some(MEDIUM_FROM..LONG_FROM) => format!("{kind}-medium"),
+        Some(LONG_FROM..) => format!("{kind}-long"),
+    }
+}
+
+/// One `[[class]]` of a criteria file. A request matches if it meets every condition given.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rule {
+    pub name: Name,
+    #[serde(default)]
+    header: BTreeMap<String, String>,
+    path: Option<String>,
+    model: Option<String>,
+    api: Option<Api>,
+    tools: Option<bool>,
+    min_input_tokens: Option<u32>,
+    max_input_tokens: Option<u32>,
+    min_output_tokens: Option<u32>,
+    max_output_tokens: Option<u32>,
+}
+
+impl Rule {
+    pub fn check(&self) -> Result<(), String> {
+        if self.name.trim().is_empty() {
+            return Err("a class needs a name".into());
+        }
+        let ranges = [
+            ("input", self.min_input_tokens, self.max_input_tokens),
+            ("output", self.min_output_tokens, self.max_output_tokens),
+        ];
+        match ranges.iter().find(|(_, min, max)| min.zip(*max).is_some_and(|(min, max)| min > max)) {
+            Some((side, ..)) => {
+                Err(format!("min_{side}_tokens is above max_{side}_tokens, so nothing can match. Swap them"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn needs_head(&self) -> bool {
+        self.path.is_some() || !self.header.is_empty()
+    }
+
+    fn matches_row(&self, row: &Row) -> bool {
+        let within = |tokens: Option<u32>, min: Option<u32>, max: Option<u32>| {
+            min.is_none_or(|min| tokens.is_some_and(|tokens| tokens >= min))
+                && max.is_none_or(|max| tokens.is_some_and(|tokens| tokens <= max))
+        };
+        self.model
+            .as_deref()
+            .is_none_or(|pattern| row.model.as_deref().is_some_and(|model| matches(pattern, model)))
+            && self.api.is_none_or(|api| api == row.api)
+            && self.tools.is_none_or(|tools| tools == (row.tools > 0))
+            && within(row.asked_input(), self.min_input_tokens, self.max_input_tokens)
+            && within(row.asked_output(), self.min_output_tokens, self.max_output_tokens)
+    }
+}
+
+/// Rules in the order of their file; the first that matches names the class.
+#[derive(Clone, Debug, Default)]
+pub struct Classes(pub Vec<Rule>);
+
+/// For each rule, whether its header and path conditions held. It is all that outlives the request head.
+#[derive(Debug, Default)]
+pub struct HeadMatches(Vec<bool>);
+
+impl Classes {
+    pub fn match_head<'a>(&self, path: &str, header: impl Fn(&str) -> Option<&'a str>) -> HeadMatches {
+        let holds = |rule: &Rule| {
+            rule.path.as_deref().is_none_or(|pattern| matches(pattern, path))
+                && rule
+                    .header
+                    .iter()
+                    .all(|(name, pattern)| header(name).is_some_and(|value| matches(pattern, value)))
+        };
+        HeadMatches(self.0.iter().map(holds).collect())
+    }
+
+    pub fn of_request(&self, head: &HeadMatches, row: &Row) -> Option<Name> {
+        let mut rules = self.0.iter().zip(&head.0);
+        rules
+            .find(|(rule, head_matched)| **head_matched && rule.matches_row(row))
+            .map(|(rule, _)| rule.name.clone())
+    }
+
+    /// Applies the rules to stored rows; a row that matches none keeps its class. Headers and paths
+    /// are not stored, so a rule that needs one holds only the rows that already bear its name.
+    pub fn reclass(&self, rows: &mut [Row]) {
+        for row in rows {
+            let applies =
+                |rule: &&Rule| (!rule.needs_head() || rule.name == row.class) && rule.matches_row(row);
+            if let Some(rule) = self.0.iter().find(applies) {
+                row.class = rule.name.clone();
+            }
+        }
+    }
+
+    pub fn needing_head(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().filter(|rule| rule.needs_head()).map(|rule| &*rule.name)
+    }
+}
+
+/// Matches a pattern in which `*` stands for any text.
+fn matches(pattern: &str, text: &str) -> bool {
+    let Some((head, tail)) = pattern.split_once('*') else { return pattern == text };
+    let (middle, last) = tail.rsplit_once('*').unwrap_or(("", tail));
+    let inner = text.strip_prefix(head).and_then(|rest| rest.strip_suffix(last));
+    inner.is_some_and(|inner| {
+        middle.split('*').try_fold(inner, |rest, piece| Some(rest.split_once(piece)?.1)).is_some()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rules() -> Classes {
+        let rule = |text| toml::from_str(text).unwrap();
+        Classes(vec![
+            rule("name = 'search'\nheader = { x-team = 'search*' }\npath = '/v1/*/completions'"),
+            rule("name = 'rag'\nmodel = '*70b*'\nmin_input_tokens = 2000"),
+            rule("name = 'agent'\ntools = true\napi = 'chat'"),
+        ])
+    }
+
+    #[test]
+    fn the_first_rule_whose_every_condition_holds_names_the_class() {
+        let row =
+            Row { model: Some("llama-70b-fp8".into()), input_tokens: Some(2000), tools: 1, ..Row::default() };
+        let class =
+            |team, row: &Row| rules().of_request(&rules().match_head("/v1/chat/completions", |_| team), row);
+        assert_eq!(class(Some("search-eu"), &row).as_deref(), Some("search"));
+        assert_eq!(class(Some("ads"), &row).as_deref(), Some("rag"));
+        assert_eq!(class(None, &Row { input_tokens: Some(1999), ..row.clone() }).as_deref(), Some("agent"));
+        assert_eq!(class(None, &Row::default()), None);
+    }
+
+    #[test]
+    fn reclassing_keeps_what_only_the_request_head_could_tell() {
+        let row = |class: &str, tools| Row { class: class.into(), tools, ..Row::default() };
+        let mut rows = [row("search", 1), row("old", 1), row("old", 0)];
+        rules().reclass(&mut rows);
+        assert_eq!(rows.map(|row| row.class.to_string()), ["search", "agent", "old"]);
+    }
+
+    #[test]
+    fn automatic_classes_follow_api_tools_and_size() {
+        let class =
+            |api, tools, tokens| automatic(&Row { api, tools, input_tokens: Some(tokens), ..Row::default() });
+        assert_eq!(class(Api::Chat, 0, 999), "chat-short");
+        assert_eq!(class(Api::Messages, 2, 8_000), "tools-long");
+        assert_eq!(class(Api::Completions, 0, 1_000), "completion-medium");
+        assert_eq!(class(Api::Embeddings, 0, 5), "embeddings");
+    }
+}

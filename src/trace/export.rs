@@ -1,0 +1,138 @@
+//! Writes a table in each format that `convert` offers.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{COLUMNS, Row, Table, parquet, prefix, words};
+
+words! {
+    Format, "format" {
+        Parquet = "parquet",
+        Csv = "csv",
+        Jsonl = "jsonl",
+        /// Times in milliseconds, as published, and as AIPerf reads them.
+        Mooncake = "mooncake",
+        /// Times in seconds, as GuideLLM and vLLM's client read them.
+        MooncakeSeconds = "mooncake_seconds",
+    }
+}
+
+impl Format {
+    pub fn of_path(path: &Path) -> Self {
+        match path.extension().map(|extension| extension.to_ascii_lowercase()) {
+            Some(extension) if extension == "csv" => Self::Csv,
+            Some(extension) if extension == "jsonl" || extension == "ndjson" || extension == "json" => {
+                Self::Jsonl
+            }
+            _ => Self::Parquet,
+        }
+    }
+
+    /// Whether the format can hold this row. A peer cannot replay a request of no length.
+    pub fn holds(self, row: &Row) -> bool {
+        !matches!(self, Self::Mooncake | Self::MooncakeSeconds)
+            || row.asked_input().unwrap_or(0) > 0 && row.asked_output().unwrap_or(0) > 0
+    }
+}
+
+/// The size of a block in a Mooncake file.
+pub const MOONCAKE_BLOCK_TOKENS: u32 = 512;
+
+pub fn write(table: &Table, format: Format, out: &mut (dyn Write + Send)) -> io::Result<()> {
+    match format {
+        Format::Parquet => parquet::write(out, &table.rows, &table.manifest),
+        Format::Csv => write_csv(&table.rows, out),
+        Format::Jsonl => write_jsonl(&table.rows, out),
+        Format::Mooncake | Format::MooncakeSeconds => write_mooncake(&table.rows, format, out),
+    }
+}
+
+/// Keeps a spreadsheet from running a text as a formula.
+pub fn spreadsheet_safe(text: &str) -> Cow<'_, str> {
+    if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}").into() } else { text.into() }
+}
+
+fn write_csv(rows: &[Row], out: &mut dyn Write) -> io::Result<()> {
+    let mut csv = csv::Writer::from_writer(out);
+    csv.write_record(COLUMNS.iter().map(|column| column.name))?;
+    for row in rows {
+        csv.write_record(COLUMNS.iter().map(|column| match (column.to_json)(row) {
+            Value::Null => String::new(),
+            Value::Array(items) if items.is_empty() => String::new(),
+            Value::String(text) => spreadsheet_safe(&text).into_owned(),
+            other => other.to_string(),
+        }))?;
+    }
+    csv.flush()
+}
+
+fn write_jsonl(rows: &[Row], out: &mut dyn Write) -> io::Result<()> {
+    for row in rows {
+        for (place, column) in COLUMNS.iter().enumerate() {
+            write!(
+                out,
+                "{}\"{}\":{}",
+                if place == 0 { '{' } else { ',' },
+                column.name,
+                (column.to_json)(row)
+            )?;
+        }
+        out.write_all(b"}\n")?;
+    }
+    Ok(())
+}
+
+/// Writes what every peer accepts: sorted times from zero, small dense ids, and exactly one id for
+/// each started block.
+fn write_mooncake(rows: &[Row], format: Format, out: &mut dyn Write) -> io::Result<()> {
+    let start = rows.first().map_or(0, |row| row.arrival.0);
+    let mut dense_ids = HashMap::new();
+    for row in rows {
+        let (input, output) = (row.asked_input().unwrap_or(0), row.asked_output().unwrap_or(0));
+        let ids: Vec<usize> = block_keys(row, input)
+            .map(|key| {
+                let next = dense_ids.len();
+                *dense_ids.entry(key).or_insert(next)
+            })
+            .collect();
+        let offset_us = row.arrival.0 - start;
+        let time = if format == Format::Mooncake {
+            json!((offset_us + 500) / 1000)
+        } else {
+            json!(offset_us as f64 / 1e6)
+        };
+        writeln!(
+            out,
+            r#"{{"timestamp":{time},"input_length":{input},"output_length":{output},"hash_ids":{}}}"#,
+            json!(ids)
+        )?;
+    }
+    Ok(())
+}
+
+/// Identifies each Mooncake block by the hash of our block in which it ends, and by where it ends.
+fn block_keys(row: &Row, input: u32) -> impl Iterator<Item = (u64, u32)> {
+    let blocks = prefix::blocks(row);
+    let total: u64 = blocks.iter().map(|block| u64::from(block.size)).sum();
+    // Token counts differ a little between requests with the same text, so a recording's positions
+    // are taken at a fixed four bytes a token: equal prefixes then get equal keys.
+    let size_per_token = if row.block_tokens.is_some() { 1 } else { 4 };
+    let (mut next, mut covered) = (0, 0u64);
+    let own = crate::seed::mix(row.id, row.copy.into());
+    (1..=input.div_ceil(MOONCAKE_BLOCK_TOKENS)).map(move |number| {
+        let end = (number * MOONCAKE_BLOCK_TOKENS).min(input);
+        let position =
+            if end == input && row.block_tokens.is_none() { total } else { u64::from(end) * size_per_token };
+        while next < blocks.len() && covered < position {
+            covered += u64::from(blocks[next].size);
+            next += 1;
+        }
+        let hashed = next > 0 && (covered >= position || row.block_tokens.is_none());
+        (if hashed { blocks[next - 1].hash } else { own }, end)
+    })
+}

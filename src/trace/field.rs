@@ -1,0 +1,310 @@
+//! How each type of value in a row is written to and read from Arrow, text and JSON.
+//!
+//! Reading is generous about types, since other programs rewrite our files (any integer width, floats
+//! for nullable integers, any time unit), and strict about values: nothing is truncated or wrapped.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::{Float64Type, Int64Type, UInt16Type, UInt32Type, UInt64Type};
+use arrow_array::{
+    Array, ArrayRef, ArrowPrimitiveType, BooleanArray, ListArray, PrimitiveArray, StringArray,
+    TimestampMicrosecondArray,
+};
+use arrow_buffer::OffsetBuffer;
+use arrow_cast::{CastOptions, cast_with_options};
+use arrow_schema::{DataType, TimeUnit};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::row::Name;
+use super::words::{Api, CountSource, Outcome, Part, Reason, ToolChoice, Word};
+use crate::error::excerpt;
+use crate::units;
+
+/// Microseconds since 1970, UTC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Time(pub i64);
+
+impl Time {
+    pub fn now() -> Self {
+        Self(jiff::Timestamp::now().as_microsecond())
+    }
+
+    pub fn is_valid(self) -> bool {
+        jiff::Timestamp::from_microsecond(self.0).is_ok()
+    }
+}
+
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// A single value. Columns hold it plain, optional or in lists.
+pub trait Scalar: Clone + Serialize + 'static {
+    fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef;
+    fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String>;
+    fn parse(text: &str) -> Result<Self, String>;
+
+    fn json(&self) -> Value {
+        serde_json::to_value(self).unwrap_or_default()
+    }
+}
+
+/// The type of a column.
+pub trait Field: Sized + 'static {
+    const NULLABLE: bool;
+    fn to_arrow<'a>(values: impl Iterator<Item = &'a Self>) -> ArrayRef;
+    /// Fills `slots` from `array`. A null leaves its slot as it is.
+    fn from_arrow<'a>(array: &ArrayRef, slots: impl Iterator<Item = &'a mut Self>) -> Result<(), String>;
+    fn from_text(text: &str) -> Result<Self, String>;
+    fn to_json(&self) -> Value;
+}
+
+impl<T: Scalar> Field for T {
+    const NULLABLE: bool = false;
+
+    fn to_arrow<'a>(values: impl Iterator<Item = &'a Self>) -> ArrayRef {
+        T::array(values.map(Some))
+    }
+
+    fn from_arrow<'a>(array: &ArrayRef, slots: impl Iterator<Item = &'a mut Self>) -> Result<(), String> {
+        for (slot, value) in slots.zip(T::values(array)?) {
+            if let Some(value) = value {
+                *slot = value;
+            }
+        }
+        Ok(())
+    }
+
+    fn from_text(text: &str) -> Result<Self, String> {
+        T::parse(text)
+    }
+
+    fn to_json(&self) -> Value {
+        self.json()
+    }
+}
+
+impl<T: Scalar> Field for Option<T> {
+    const NULLABLE: bool = true;
+
+    fn to_arrow<'a>(values: impl Iterator<Item = &'a Self>) -> ArrayRef {
+        T::array(values.map(Option::as_ref))
+    }
+
+    fn from_arrow<'a>(array: &ArrayRef, slots: impl Iterator<Item = &'a mut Self>) -> Result<(), String> {
+        if array.null_count() < array.len() {
+            slots.zip(T::values(array)?).for_each(|(slot, value)| *slot = value);
+        }
+        Ok(())
+    }
+
+    fn from_text(text: &str) -> Result<Self, String> {
+        T::parse(text).map(Some)
+    }
+
+    fn to_json(&self) -> Value {
+        self.as_ref().map_or(Value::Null, T::json)
+    }
+}
+
+impl<T: Scalar> Field for Vec<T> {
+    const NULLABLE: bool = false;
+
+    fn to_arrow<'a>(values: impl Iterator<Item = &'a Self>) -> ArrayRef {
+        let lists: Vec<&Self> = values.collect();
+        let items = T::array(lists.iter().flat_map(|list| list.iter().map(Some)));
+        let item = arrow_schema::Field::new_list_field(items.data_type().clone(), false);
+        Arc::new(ListArray::new(
+            Arc::new(item),
+            OffsetBuffer::from_lengths(lists.iter().map(|list| list.len())),
+            items,
+            None,
+        ))
+    }
+
+    fn from_arrow<'a>(array: &ArrayRef, slots: impl Iterator<Item = &'a mut Self>) -> Result<(), String> {
+        if array.logical_null_count() == array.len() {
+            return Ok(());
+        }
+        let lists = array.as_list_opt::<i32>().ok_or("expected lists")?;
+        let items = T::values(lists.values())?;
+        for (slot, bounds) in slots.zip(lists.value_offsets().windows(2)) {
+            let list = &items[bounds[0] as usize..bounds[1] as usize];
+            slot.reserve_exact(list.len());
+            for item in list {
+                slot.push(item.clone().ok_or("a list holds a null")?);
+            }
+        }
+        Ok(())
+    }
+
+    fn from_text(text: &str) -> Result<Self, String> {
+        let inner = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+        let inner = inner.ok_or_else(|| format!("{} is not a list such as [1, 2]", excerpt(text)))?;
+        let items = inner.split([',', ' ', '\n', '\r', '\t']).filter(|item| !item.is_empty());
+        items.map(|item| T::parse(item.trim_matches(['"', '\'']))).collect()
+    }
+
+    fn to_json(&self) -> Value {
+        self.iter().map(T::json).collect()
+    }
+}
+
+fn cast(array: &dyn Array, to: &DataType) -> Result<ArrayRef, String> {
+    // Arrow's own message would quote the value, which could be text from a prompt.
+    cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() })
+        .map_err(|_| format!("it has type {} and holds a value that is no {to}", array.data_type()))
+}
+
+fn to_micros(array: &ArrayRef, unit: TimeUnit) -> Result<Vec<Option<i64>>, String> {
+    let scale = |ticks: i64| match unit {
+        TimeUnit::Second => ticks.saturating_mul(1_000_000),
+        TimeUnit::Millisecond => ticks.saturating_mul(1_000),
+        TimeUnit::Microsecond => ticks,
+        TimeUnit::Nanosecond => ticks.div_euclid(1_000),
+    };
+    Ok(cast(array, &DataType::Int64)?
+        .as_primitive::<Int64Type>()
+        .iter()
+        .map(|ticks| ticks.map(scale))
+        .collect())
+}
+
+fn integers<A: ArrowPrimitiveType>(array: &ArrayRef) -> Result<Vec<Option<A::Native>>, String> {
+    let whole: ArrayRef = match array.data_type() {
+        DataType::Duration(unit) => Arc::new(PrimitiveArray::<Int64Type>::from(to_micros(array, *unit)?)),
+        // pandas stores an integer column that has gaps as floats, with NaN in the gaps.
+        kind if kind.is_floating() => {
+            let floats = cast(array, &DataType::Float64)?;
+            let rounded = floats
+                .as_primitive::<Float64Type>()
+                .unary_opt::<_, Float64Type>(|x| (!x.is_nan()).then(|| x.round()));
+            Arc::new(rounded)
+        }
+        _ => array.clone(),
+    };
+    Ok(cast(&whole, &A::DATA_TYPE)?.as_primitive::<A>().iter().collect())
+}
+
+fn texts<T>(
+    array: &ArrayRef,
+    mut read: impl FnMut(&str) -> Result<T, String>,
+) -> Result<Vec<Option<T>>, String> {
+    let strings = cast(array, &DataType::Utf8)?;
+    let values = strings.as_string::<i32>().iter();
+    values.map(|text| text.filter(|text| !text.is_empty()).map(&mut read).transpose()).collect()
+}
+
+macro_rules! integer_scalars {
+    ($($native:ty => $arrow:ty),*) => {$(
+        impl Scalar for $native {
+            fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {
+                Arc::new(values.map(|value| value.copied()).collect::<PrimitiveArray<$arrow>>())
+            }
+
+            fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
+                integers::<$arrow>(array)
+            }
+
+            fn parse(text: &str) -> Result<Self, String> {
+                text.parse().map_err(|_| {
+                    format!("{} is not a whole number from {} to {}", excerpt(text), Self::MIN, Self::MAX)
+                })
+            }
+        }
+    )*};
+}
+integer_scalars!(u16 => UInt16Type, u32 => UInt32Type, u64 => UInt64Type, i64 => Int64Type);
+
+macro_rules! word_scalars {
+    ($($word:ty),*) => {$(
+        impl Scalar for $word {
+            fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {
+                Arc::new(values.map(|value| value.map(|value| value.word())).collect::<StringArray>())
+            }
+
+            fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
+                texts(array, <Self as Word>::parse)
+            }
+
+            fn parse(text: &str) -> Result<Self, String> {
+                <Self as Word>::parse(text)
+            }
+        }
+    )*};
+}
+word_scalars!(Api, Outcome, CountSource, Reason, Part, ToolChoice);
+
+impl Scalar for bool {
+    fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {
+        Arc::new(values.map(|value| value.copied()).collect::<BooleanArray>())
+    }
+
+    fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
+        Ok(cast(array, &DataType::Boolean)?.as_boolean().iter().collect())
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "true" | "t" | "yes" | "y" | "1" => Ok(true),
+            "false" | "f" | "no" | "n" | "0" => Ok(false),
+            _ => Err(format!("{} is neither true nor false", excerpt(text))),
+        }
+    }
+}
+
+/// Hands out one shared copy of each distinct name.
+#[derive(Default)]
+pub struct Names(HashSet<Name>);
+
+impl Names {
+    pub fn get(&mut self, text: &str) -> Name {
+        self.0.get(text).cloned().unwrap_or_else(|| {
+            let name = Name::from(text);
+            self.0.insert(name.clone());
+            name
+        })
+    }
+}
+
+impl Scalar for Name {
+    fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {
+        Arc::new(values.collect::<StringArray>())
+    }
+
+    fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
+        let mut names = Names::default();
+        texts(array, |text| Ok(names.get(text)))
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(text.into())
+    }
+}
+
+impl Scalar for Time {
+    fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {
+        let times: TimestampMicrosecondArray = values.map(|time| time.map(|time| time.0)).collect();
+        Arc::new(times.with_timezone("UTC"))
+    }
+
+    fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
+        let DataType::Timestamp(unit, _) = array.data_type() else {
+            return Err("expected timestamps".into());
+        };
+        Ok(to_micros(array, *unit)?.into_iter().map(|us| us.map(Self)).collect())
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let time = text.parse::<jiff::Timestamp>();
+        time.map(|time| Self(time.as_microsecond()))
+            .map_err(|_| format!("{} is not a time such as 2026-01-31T09:00:00Z", excerpt(text)))
+    }
+
+    fn json(&self) -> Value {
+        units::timestamp(self.0).into()
+    }
+}

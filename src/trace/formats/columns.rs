@@ -1,0 +1,261 @@
+//! Decides what each column of a flat file means, and which public trace the file is.
+
+use super::Hints;
+use super::times::TimeUnit;
+use crate::error::{excerpt, unknown_name};
+use crate::trace::COLUMNS;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Meaning {
+    Time,
+    Input,
+    Output,
+    Cached,
+    Class,
+    Model,
+    Stream,
+    Session,
+    Images,
+    BlockIds,
+    /// The name by which other rows refer to this one.
+    Key,
+    ParentKey,
+    Status,
+    /// A column of our own table, by its position in `COLUMNS`.
+    Ours(usize),
+}
+
+/// Each meaning, its name in `--column`, and the names that files give it, in order of preference.
+/// Names are compared in lower case and without punctuation.
+const KNOWN: &[(Meaning, &str, &[&str])] = &[
+    (
+        Meaning::Time,
+        "time",
+        &[
+            "arrival",
+            "arrivaltime",
+            "arrivedat",
+            "starttime",
+            "requesttime",
+            "startedat",
+            "requeststarttime",
+            "timestamp",
+            "createdat",
+            "created",
+            "datetime",
+            "start",
+            "time",
+            "ts",
+            "t",
+            "date",
+        ],
+    ),
+    (
+        Meaning::Input,
+        "input",
+        &[
+            "inputtokens",
+            "prompttokens",
+            "contexttokens",
+            "requesttokens",
+            "inputlength",
+            "promptlength",
+            "inputlen",
+            "promptlen",
+            "numprefilltokens",
+            "tokensin",
+            "isl",
+            "usageprompttokens",
+            "usageinputtokens",
+        ],
+    ),
+    (
+        Meaning::Output,
+        "output",
+        &[
+            "outputtokens",
+            "completiontokens",
+            "generatedtokens",
+            "responsetokens",
+            "outputlength",
+            "completionlength",
+            "outputlen",
+            "numdecodetokens",
+            "tokensout",
+            "osl",
+            "usagecompletiontokens",
+            "usageoutputtokens",
+        ],
+    ),
+    (Meaning::Cached, "cached", &["cachedtokens", "usageprompttokensdetailscachedtokens"]),
+    (Meaning::Class, "class", &["class", "workload", "logtype"]),
+    (Meaning::Model, "model", &["model", "modelname"]),
+    (Meaning::Stream, "stream", &["stream"]),
+    (Meaning::Session, "session", &["session", "sessionid", "conversationid"]),
+    (Meaning::Images, "images", &["numimages"]),
+    (Meaning::BlockIds, "hash_ids", &["hashids"]),
+    (Meaning::Key, "id", &["chatid"]),
+    (Meaning::ParentKey, "parent", &["parentchatid"]),
+    (Meaning::Status, "status", &["statuscode", "httpstatus"]),
+];
+const REQUIRED: [Meaning; 3] = [Meaning::Time, Meaning::Input, Meaning::Output];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Family {
+    /// CSV or JSON lines with our own column names.
+    Ours,
+    Mooncake,
+    Bailian,
+    Azure,
+    BurstGpt,
+    Other,
+}
+
+impl Family {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ours | Self::Other => "table",
+            Self::Mooncake => "mooncake",
+            Self::Bailian => "bailian",
+            Self::Azure => "azure",
+            Self::BurstGpt => "burstgpt",
+        }
+    }
+
+    pub fn block_tokens(self) -> u32 {
+        if self == Self::Bailian { 16 } else { 512 }
+    }
+}
+
+pub struct Columns {
+    pub family: Family,
+    /// Positions in the file, with their meanings.
+    pub meanings: Vec<(usize, Meaning)>,
+    /// The unit that the time column's name states, as `timestamp_ms` does.
+    pub named_unit: Option<TimeUnit>,
+    /// A column of dates that goes before a time column of clock times.
+    pub date: Option<usize>,
+}
+
+/// Reads one `--column OURS=THEIRS`.
+pub fn parse_mapping(text: &str) -> Result<(String, String), String> {
+    let (ours, theirs) = text.split_once('=').ok_or("expected OURS=THEIRS, such as input=prompt_tokens")?;
+    let key = plain(ours);
+    let known = KNOWN.iter().find(|(_, name, aliases)| plain(name) == key || aliases[0] == key);
+    let names = || KNOWN.iter().map(|(_, name, _)| *name).collect::<Vec<_>>();
+    known
+        .map(|(_, name, _)| (name.to_string(), theirs.to_string()))
+        .ok_or_else(|| unknown_name("column", ours, &names()))
+}
+
+pub fn plain(name: &str) -> String {
+    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+/// Splits `timestampms` into `timestamp` and its unit.
+fn without_unit(name: &str) -> impl Iterator<Item = (&str, Option<TimeUnit>)> {
+    use TimeUnit::{Microseconds, Milliseconds, Nanoseconds, Seconds};
+    let suffixes = [
+        ("", None),
+        ("utc", None),
+        ("ms", Some(Milliseconds)),
+        ("millis", Some(Milliseconds)),
+        ("us", Some(Microseconds)),
+        ("ns", Some(Nanoseconds)),
+        ("seconds", Some(Seconds)),
+        ("sec", Some(Seconds)),
+    ];
+    suffixes.into_iter().filter_map(move |(suffix, unit)| Some((name.strip_suffix(suffix)?, unit)))
+}
+
+impl Columns {
+    pub fn resolve(header: &[String], hints: &Hints) -> Result<Self, String> {
+        // A lone `s` is a unit only behind punctuation: `timestamps` has none.
+        let spelled = |name: &String| name.to_lowercase().replace("(s)", "sec").replace("[s]", "sec");
+        let names: Vec<String> = header
+            .iter()
+            .map(spelled)
+            .map(|name| plain(&name.strip_suffix("_s").map_or(name.clone(), |stem| format!("{stem}sec"))))
+            .collect();
+        let position = |name: &str| names.iter().position(|known| known == name);
+        let mut meanings = Vec::new();
+        for (meaning, flag_name, aliases) in KNOWN {
+            let found = match hints.columns.iter().rfind(|(ours, _)| ours == flag_name) {
+                Some((_, theirs)) => {
+                    let exact = header.iter().position(|name| name == theirs);
+                    let found = exact.or_else(|| header.iter().position(|name| plain(name) == plain(theirs)));
+                    Some(found.ok_or_else(|| {
+                        format!(
+                            "--column names `{theirs}`, which is not among its columns: {}",
+                            listed(header)
+                        )
+                    })?)
+                }
+                None if *meaning == Meaning::Time => aliases.iter().find_map(|alias| {
+                    names.iter().position(|name| without_unit(name).any(|(stem, _)| stem == *alias))
+                }),
+                None => aliases.iter().find_map(|alias| position(alias)),
+            };
+            match found {
+                Some(index) if header.iter().filter(|name| **name == header[index]).count() > 1 => {
+                    return Err(format!(
+                        "two columns are named {}. Rename or remove one",
+                        excerpt(&header[index])
+                    ));
+                }
+                Some(index) => meanings.push((index, *meaning)),
+                None => {}
+            }
+        }
+        let column_of =
+            |wanted| meanings.iter().find(|(_, meaning)| *meaning == wanted).map(|(index, _)| *index);
+        let missing: Vec<_> = KNOWN
+            .iter()
+            .filter(|(meaning, ..)| REQUIRED.contains(meaning) && column_of(*meaning).is_none())
+            .collect();
+        let (Some(time), []) = (column_of(Meaning::Time), missing.as_slice()) else {
+            let flags: Vec<_> = missing.iter().map(|(_, name, _)| format!("--column {name}=NAME")).collect();
+            return Err(format!(
+                "a trace needs a time and two token counts, and not all were found among its columns ({}). Name them with {}",
+                listed(header),
+                flags.join(" ")
+            ));
+        };
+        let has = |name| position(name).is_some();
+        let family = match () {
+            _ if names[time] == "arrival" && has("inputtokens") && has("outputtokens") => Family::Ours,
+            _ if has("chatid") && has("hashids") => Family::Bailian,
+            _ if has("hashids") && has("inputlength") => Family::Mooncake,
+            _ if has("contexttokens") => Family::Azure,
+            _ if has("requesttokens") && has("responsetokens") => Family::BurstGpt,
+            _ => Family::Other,
+        };
+        if let (Family::Bailian, None, Some(kind)) = (family, column_of(Meaning::Class), position("type")) {
+            meanings.push((kind, Meaning::Class));
+        }
+        if family == Family::Ours {
+            for (ours, column) in COLUMNS.iter().enumerate() {
+                let unclaimed = position(&plain(column.name))
+                    .filter(|index| meanings.iter().all(|(taken, _)| taken != index));
+                meanings.extend(unclaimed.map(|index| (index, Meaning::Ours(ours))));
+            }
+        }
+        let is_time_name =
+            |stem: &str| KNOWN[0].2.contains(&stem) || hints.columns.iter().any(|(ours, _)| ours == "time");
+        let separated = header[time].contains(|c: char| !c.is_lowercase());
+        let named_unit = without_unit(&names[time])
+            .find_map(|(stem, unit)| unit.filter(|_| separated && is_time_name(stem)));
+        Ok(Self { family, meanings, named_unit, date: position("date").filter(|date| *date != time) })
+    }
+}
+
+fn listed(header: &[String]) -> String {
+    let shown = |name: &String| {
+        if name.len() <= 30 && name.split(' ').count() <= 3 && !name.contains(char::is_control) {
+            name.clone()
+        } else {
+            "…".into()
+        }
+    };
+    header.iter().take(24).map(shown).collect::<Vec<_>>().join(", ")
+}

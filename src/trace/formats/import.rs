@@ -1,0 +1,239 @@
+//! Turns records of text cells into rows. A bad record stops the import, or, on request, is left out
+//! and counted; either way the user learns its line.
+
+use std::collections::HashMap;
+
+use super::columns::{Columns, Family, Meaning};
+use super::numbers::{self, DecimalMark};
+use super::times::{Clock, TimeUnit};
+use super::{Hints, Import};
+use crate::error::excerpt;
+use crate::trace::{COLUMNS, Names, Outcome, Part, Row, Scalar, Time};
+use crate::{seed, units};
+
+/// No real request carries more, and each costs memory.
+const MAX_IMAGES: u32 = 10_000;
+
+pub struct Importer<'a> {
+    header: Vec<String>,
+    columns: Columns,
+    hints: &'a Hints,
+    decimal_mark: Option<DecimalMark>,
+    /// `line` or `row`, whichever a person can find in this kind of file.
+    place: &'static str,
+    clock: Clock<'a>,
+    rows: Vec<Row>,
+    names: Names,
+    id_of_key: HashMap<u64, u64>,
+    bad_rows: u64,
+    first_bad_rows: Vec<String>,
+}
+
+fn is_null(cell: &str) -> bool {
+    cell.is_empty()
+        || ["null", "nan", "n/a", "#n/a", "\\N"].iter().any(|word| cell.eq_ignore_ascii_case(word))
+}
+
+impl<'a> Importer<'a> {
+    pub fn new(
+        header: &[String],
+        hints: &'a Hints,
+        decimal_mark: Option<DecimalMark>,
+        place: &'static str,
+    ) -> Result<Self, String> {
+        let decimal_mark = hints.decimal_mark.or(decimal_mark);
+        Ok(Self {
+            header: header.to_vec(),
+            columns: Columns::resolve(header, hints)?,
+            hints,
+            decimal_mark,
+            place,
+            clock: Clock::new(hints, decimal_mark),
+            rows: Vec::new(),
+            names: Names::default(),
+            id_of_key: HashMap::new(),
+            bad_rows: 0,
+            first_bad_rows: Vec::new(),
+        })
+    }
+
+    pub fn uses(&self, column: usize) -> bool {
+        self.columns.date == Some(column) || self.columns.meanings.iter().any(|(index, _)| *index == column)
+    }
+
+    /// Takes up columns that the first records of a JSON file lacked.
+    pub fn extend_header(&mut self, header: &[String]) -> Result<(), String> {
+        let mut widened = Columns::resolve(header, self.hints)?;
+        widened
+            .meanings
+            .retain(|(_, meaning)| self.columns.meanings.iter().all(|(_, known)| known != meaning));
+        self.columns.meanings.extend(widened.meanings);
+        self.header = header.to_vec();
+        Ok(())
+    }
+
+    pub fn push<'c>(&mut self, number: u64, cell: impl Fn(usize) -> &'c str) -> Result<(), String> {
+        match self.row(number, cell) {
+            Ok(row) => {
+                self.rows.push(row);
+                Ok(())
+            }
+            Err(problem) => self.reject(number, &problem),
+        }
+    }
+
+    pub fn reject(&mut self, number: u64, problem: &str) -> Result<(), String> {
+        let place = self.place;
+        if !self.hints.skip_bad_rows {
+            return Err(format!(
+                "{place} {number}: {problem}. Mend the {place}, or leave such rows out with --skip-bad-rows"
+            ));
+        }
+        self.bad_rows += 1;
+        if self.first_bad_rows.len() < 5 {
+            self.first_bad_rows.push(format!("{place} {number}: {problem}"));
+        }
+        Ok(())
+    }
+
+    fn row<'c>(&mut self, number: u64, cell: impl Fn(usize) -> &'c str) -> Result<Row, String> {
+        let mut row = Row { id: self.rows.len() as u64, stream: true, ..Row::default() };
+        let mut stamp = None;
+        for position in 0..self.columns.meanings.len() {
+            let (index, meaning) = self.columns.meanings[position];
+            let text = cell(index).trim();
+            let read = match meaning {
+                Meaning::Time => {
+                    let date = self.columns.date.map(|date| cell(date).trim());
+                    self.clock.read(text, date).map(|read| stamp = Some(read))
+                }
+                // Our own exports have rows whose counts were never known.
+                Meaning::Input | Meaning::Output if is_null(text) && !self.has_ids() => {
+                    Err("it is empty".into())
+                }
+                _ if is_null(text) => Ok(()),
+                _ => self.fill(&mut row, meaning, text),
+            };
+            read.map_err(|problem| format!("column {}: {problem}", self.header[index].escape_debug()))?;
+        }
+        if self.columns.family == Family::BurstGpt && row.output_tokens == Some(0) {
+            // Its publisher marks failed requests this way.
+            row.outcome = Some(Outcome::HttpError);
+        }
+        self.check_block_count(&row)?;
+        row.check()?;
+        self.clock.keep(number, stamp.expect("a time column is required"));
+        Ok(row)
+    }
+
+    fn has_ids(&self) -> bool {
+        self.columns
+            .meanings
+            .iter()
+            .any(|(_, meaning)| matches!(meaning, Meaning::Ours(column) if COLUMNS[*column].name == "id"))
+    }
+
+    fn fill(&mut self, row: &mut Row, meaning: Meaning, text: &str) -> Result<(), String> {
+        let count = || numbers::count(text, self.decimal_mark);
+        // A session's name may be a user's id, so only a hash of it is kept.
+        let key = || text.strip_suffix(".0").unwrap_or(text).parse().unwrap_or_else(|_| seed::of_text(text));
+        // Our CSV puts a quote before a name that a spreadsheet would run.
+        let name =
+            text.strip_prefix('\'').filter(|rest| rest.starts_with(['=', '+', '-', '@'])).unwrap_or(text);
+        match meaning {
+            Meaning::Time => {}
+            Meaning::Input => row.input_tokens = Some(count()?),
+            Meaning::Output => row.output_tokens = Some(count()?),
+            Meaning::Cached => row.cached_tokens = Some(count()?),
+            Meaning::Class => row.class = self.names.get(name),
+            Meaning::Model => row.model = Some(self.names.get(name)),
+            Meaning::Stream => row.stream = bool::parse(text)?,
+            Meaning::Session => row.session = Some(key()),
+            Meaning::Key => drop(self.id_of_key.insert(key(), row.id)),
+            Meaning::ParentKey => row.parent_id = Some(key()),
+            Meaning::Status => {
+                let status =
+                    u16::try_from(count()?).map_err(|_| format!("{} is no HTTP status", excerpt(text)))?;
+                (row.status, row.outcome) = (Some(status), (status >= 400).then_some(Outcome::HttpError));
+            }
+            Meaning::Images => match count()? {
+                0 => {}
+                images @ 1..=MAX_IMAGES => {
+                    row.parts =
+                        std::iter::repeat_n(Part::Image, images as usize).chain([Part::User]).collect();
+                    row.part_bytes = vec![0; row.parts.len()];
+                }
+                images => {
+                    return Err(format!("{images} images are over the limit of {MAX_IMAGES} for one request"));
+                }
+            },
+            Meaning::BlockIds => {
+                let ids: Vec<i64> = crate::trace::field::Field::from_text(text)?;
+                row.prefix_hashes = chained(ids.into_iter().map(|id| id as u64), 0);
+                row.block_tokens =
+                    Some(self.hints.block_tokens.unwrap_or(self.columns.family.block_tokens()));
+            }
+            Meaning::Ours(column) if COLUMNS[column].name == "id" => row.id = key(),
+            Meaning::Ours(column) => {
+                (COLUMNS[column].from_text)(text.strip_suffix(".0").unwrap_or(text), row)?
+            }
+        }
+        Ok(())
+    }
+
+    /// A wrong block size would silently change how much of each prompt is shared.
+    fn check_block_count(&self, row: &Row) -> Result<(), String> {
+        let (Some(block), Some(input), ids @ 1..) =
+            (row.block_tokens, row.input_tokens, row.prefix_hashes.len() as u32)
+        else {
+            return Ok(());
+        };
+        if self.has_ids()
+            || self.hints.block_tokens.is_some()
+            || (input / block..=input.div_ceil(block)).contains(&ids)
+        {
+            return Ok(());
+        }
+        Err(format!(
+            "{ids} block ids do not cover {input} tokens in blocks of {block}; give the block size with --block-tokens"
+        ))
+    }
+
+    pub fn finish(mut self) -> Result<Import, String> {
+        let has_ids = self.has_ids();
+        let family_unit = match self.columns.family {
+            Family::Bailian | Family::BurstGpt => Some(TimeUnit::Seconds),
+            // Published files count whole milliseconds; the copies that peers read count seconds.
+            Family::Mooncake if !self.clock.has_fractions() => Some(TimeUnit::Milliseconds),
+            _ => None,
+        };
+        let mut notes = Vec::new();
+        let times = self.clock.settle(self.columns.named_unit, family_unit, self.place, &mut notes)?;
+        for (row, time) in self.rows.iter_mut().zip(times) {
+            row.arrival = Time(time);
+            if !has_ids {
+                row.parent_id = row.parent_id.and_then(|key| self.id_of_key.get(&key).copied());
+            }
+        }
+        if self.bad_rows > 0 {
+            notes.push(format!(
+                "left out {}: {}",
+                units::counted(self.bad_rows, "bad row"),
+                self.first_bad_rows.join("; ")
+            ));
+        }
+        let mut import = Import { has_ids, ..Import::of(self.columns.family.name(), self.rows) };
+        import.table.notes = notes;
+        Ok(import)
+    }
+}
+
+/// Makes each id stand for the whole prefix up to it. Bailian's ids name a block's content alone.
+pub fn chained(ids: impl Iterator<Item = u64>, scope: u64) -> Vec<u64> {
+    let mut state = scope;
+    let link = |id| {
+        state = seed::mix(state, id);
+        state
+    };
+    ids.map(link).collect()
+}

@@ -1,0 +1,67 @@
+//! What a file says about how it was made. It explains a result and never decides one, since other
+//! programs drop metadata. It holds no header, no URL userinfo or query, and no key.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::field::is_default;
+
+pub const FORMAT_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Manifest {
+    /// The command that wrote the file, or the foreign format that it was read from.
+    pub made_by: String,
+    pub tailgate_version: String,
+    /// Identifies the key of the prefix hashes without revealing it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_fingerprint: Option<String>,
+    /// The share of conversations that the recorder kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sample: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replay: Option<ReplayRecord>,
+}
+
+impl Manifest {
+    pub fn made_by(maker: &str) -> Self {
+        Self { made_by: maker.into(), tailgate_version: env!("CARGO_PKG_VERSION").into(), ..Self::default() }
+    }
+}
+
+/// All that is needed to repeat a run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ReplayRecord {
+    pub trace: String,
+    pub trace_checksum: String,
+    pub target: String,
+    pub server: ServerIdentity,
+    pub models: Vec<String>,
+    /// The flags that shape the load, as `name → value`.
+    pub flags: BTreeMap<String, String>,
+    pub salt: String,
+    /// `fresh_salt`, `kept_salt` or `server_reset`.
+    pub cache_state: String,
+    pub client_host: String,
+    pub labels: BTreeMap<String, String>,
+    pub started: String,
+    /// The number of rows that the run should have.
+    pub planned: u64,
+    /// Why the run ended: `finished`, `duration`, `error_stop` or `interrupted`.
+    pub ended: String,
+    /// What could not be reissued as recorded, with the number of requests that each touches.
+    pub not_reproduced: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServerIdentity {
+    pub dialect: String,
+    pub version: Option<String>,
+    pub context_tokens: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub simulated: bool,
+}

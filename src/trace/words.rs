@@ -1,0 +1,153 @@
+//! The fixed vocabularies of the table's text columns.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::unknown_name;
+
+/// An enum whose values are stored and typed as fixed words.
+pub trait Word: Copy + 'static {
+    const WHAT: &'static str;
+    const ALL: &'static [Self];
+
+    fn word(self) -> &'static str;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let same = |word: &str| word.eq_ignore_ascii_case(text) || word == text.replace('-', "_");
+        Self::ALL.iter().copied().find(|value| same(value.word())).ok_or_else(|| {
+            unknown_name(Self::WHAT, text, &Self::ALL.iter().map(|value| value.word()).collect::<Vec<_>>())
+        })
+    }
+}
+
+macro_rules! words {
+    ($(#[$meta:meta])* $name:ident, $what:literal { $($(#[$doc:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub enum $name {
+            $($(#[$doc])* #[serde(rename = $word)] $variant,)*
+        }
+
+        impl $crate::trace::Word for $name {
+            const WHAT: &'static str = $what;
+            const ALL: &'static [Self] = &[$(Self::$variant,)*];
+
+            fn word(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)*
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                out.pad($crate::trace::Word::word(*self))
+            }
+        }
+    };
+}
+pub(crate) use words;
+
+words! {
+    #[derive(Default)]
+    Api, "API" {
+        #[default]
+        Chat = "chat",
+        Completions = "completions",
+        Embeddings = "embeddings",
+        Rerank = "rerank",
+        Responses = "responses",
+        Messages = "messages",
+        OllamaChat = "ollama_chat",
+        OllamaGenerate = "ollama_generate",
+        OllamaEmbed = "ollama_embed",
+        TgiGenerate = "tgi_generate",
+        SglangGenerate = "sglang_generate",
+        TritonGenerate = "triton_generate",
+    }
+}
+
+impl Api {
+    /// Whether the reply is generated text, rather than vectors or scores.
+    pub fn generates(self) -> bool {
+        !matches!(self, Self::Embeddings | Self::Rerank | Self::OllamaEmbed)
+    }
+
+    /// Whether the prompt is a list of messages that a chat template wraps.
+    pub fn has_messages(self) -> bool {
+        matches!(self, Self::Chat | Self::Responses | Self::Messages | Self::OllamaChat)
+    }
+}
+
+words! {
+    Outcome, "outcome" {
+        Ok = "ok",
+        Cancelled = "cancelled",
+        HttpError = "http_error",
+        StreamError = "stream_error",
+        Truncated = "truncated",
+        Timeout = "timeout",
+        ConnectError = "connect_error",
+        Skipped = "skipped",
+    }
+}
+
+impl Outcome {
+    pub fn is_failure(self) -> bool {
+        !matches!(self, Self::Ok | Self::Cancelled | Self::Skipped)
+    }
+}
+
+words! {
+    CountSource, "source of a count" {
+        Usage = "usage",
+        Tokenizer = "tokenizer",
+        Estimate = "estimate",
+    }
+}
+
+words! {
+    /// Why a request was not sent, or was cut short by tailgate itself.
+    Reason, "reason" {
+        SourceFailed = "source_failed",
+        NoTokenCounts = "no_token_counts",
+        OverContext = "over_context",
+        InFlightCap = "in_flight_cap",
+        ClientLimit = "client_limit",
+        ErrorStop = "error_stop",
+        Interrupted = "interrupted",
+    }
+}
+
+words! {
+    /// One stretch of a prompt.
+    Part, "part" {
+        Tools = "tools",
+        System = "system",
+        User = "user",
+        Assistant = "assistant",
+        ToolResult = "tool",
+        /// The whole text of a request that has no messages.
+        Prompt = "prompt",
+        /// One of several independent texts: a batch entry or a document to rank.
+        Input = "input",
+        Query = "query",
+        Image = "image",
+        Audio = "audio",
+        Video = "video",
+        File = "file",
+    }
+}
+
+impl Part {
+    pub fn is_media(self) -> bool {
+        matches!(self, Self::Image | Self::Audio | Self::Video | Self::File)
+    }
+}
+
+words! {
+    ToolChoice, "tool choice" {
+        Auto = "auto",
+        None = "none",
+        Required = "required",
+    }
+}

@@ -1,0 +1,91 @@
+//! The `generate` routes of TGI, SGLang and Triton.
+
+use serde_json::{Value, json};
+
+use super::json::Json;
+use super::outgoing::Outgoing;
+use super::progress::Progress;
+use super::request::Request;
+use crate::trace::{Api, Part};
+
+pub fn read_request<'a>(path: &'a str, body: &'a Json, request: &mut Request<'a>) {
+    if request.api == Api::TritonGenerate {
+        request.model = path.split_once("/v2/models/").and_then(|(_, rest)| rest.split('/').next());
+    } else if body["inputs"].is_null() {
+        request.api = Api::SglangGenerate;
+    }
+    if request.api != Api::SglangGenerate {
+        request.stream = path.trim_end_matches('/').ends_with("_stream");
+        request.usage_expected = false;
+    }
+    let parameters = body["parameters"].or(&body["sampling_params"]);
+    request.max_tokens =
+        parameters["max_new_tokens"].or(&parameters["max_tokens"]).or(&body["max_tokens"]).count();
+    request.n = parameters["n"].or(&parameters["best_of"]).count();
+    request.structured =
+        ["grammar", "json_schema", "regex", "ebnf"].iter().any(|field| !parameters[field].is_null());
+    request.read_images(&body["image_data"]);
+    let prompt = ["text_input", "text", "input_ids", "prompt"]
+        .iter()
+        .fold(&body["inputs"], |found, field| found.or(&body[field]));
+    request.read_inputs(prompt, Part::Prompt);
+}
+
+pub fn read_reply(event: &Json, progress: &mut Progress) {
+    if let batch @ [_, ..] = event.items() {
+        return read_batch(batch, progress);
+    }
+    let (meta, details) = (&event["meta_info"], &event["details"]);
+    if meta.is_object() {
+        // SGLang repeats the whole text so far in every event.
+        progress.cumulative_text(event["text"].text_or_empty());
+        progress.usage(meta["prompt_tokens"].count(), meta["completion_tokens"].count());
+        progress.usage_details(meta["cached_tokens"].count(), None);
+        match meta["finish_reason"]["type"].text() {
+            None => {}
+            Some("abort") => progress.fail(),
+            Some(_) => progress.finish_choice(),
+        }
+    } else if let Some(text) = event["text_output"].text() {
+        // Triton marks no end: its stream is complete when its body is.
+        progress.text(text);
+        progress.may_end_here();
+    } else {
+        progress.text(event["token"]["text"].or(&event["generated_text"]).text_or_empty());
+        progress.usage(details["input_length"].count(), details["generated_tokens"].count());
+        if !event["generated_text"].is_null() {
+            progress.finish();
+        }
+    }
+}
+
+/// A reply to several prompts has a result, with its own counts, for each.
+fn read_batch(batch: &[Json], progress: &mut Progress) {
+    batch.iter().filter(|result| result.is_object()).for_each(|result| read_reply(result, progress));
+    let total = |field| {
+        batch
+            .iter()
+            .try_fold(0u32, |sum, result| Some(sum.saturating_add(result["meta_info"][field].count()?)))
+    };
+    progress.usage(total("prompt_tokens"), total("completion_tokens"));
+    progress.usage_details(total("cached_tokens"), None);
+}
+
+pub fn write_request(mut request: Outgoing) -> Value {
+    let (prompt, stream) = (request.take_inputs(), request.stream);
+    match request.api {
+        Api::TgiGenerate => {
+            json!({"inputs": prompt, "parameters": {"max_new_tokens": request.max_tokens, "details": true}})
+        }
+        Api::SglangGenerate => {
+            let mut parameters = json!({"max_new_tokens": request.max_tokens, "n": request.n});
+            request.force_length(&mut parameters);
+            json!({"text": prompt, "stream": stream, "sampling_params": parameters})
+        }
+        _ => {
+            let mut parameters = json!({"max_tokens": request.max_tokens, "stream": stream});
+            request.force_length(&mut parameters);
+            json!({"text_input": prompt, "parameters": parameters})
+        }
+    }
+}

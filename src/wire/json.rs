@@ -1,0 +1,185 @@
+//! A JSON tree that borrows its strings and forgives wrong types: asking for what is not there gives
+//! nothing. Servers and clients disagree on too many details for fixed structs, and unlike
+//! `serde_json::Value` this copies no prompt and has a bound on its size.
+
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::fmt::{self, Write};
+use std::ops::Index;
+
+use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+
+/// Enough for a prompt of a million token ids; at most about 100 MB of tree.
+const MAX_VALUES: usize = 1_200_000;
+
+#[derive(Debug)]
+pub enum Json<'a> {
+    Null,
+    Bool(bool),
+    Number(f64),
+    Text(Cow<'a, str>),
+    List(Vec<Json<'a>>),
+    Object(Vec<(Cow<'a, str>, Json<'a>)>),
+}
+
+impl<'a> Json<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let mut parser = serde_json::Deserializer::from_str(str::from_utf8(bytes).ok()?);
+        let json = Seed(&Cell::new(MAX_VALUES)).deserialize(&mut parser).ok()?;
+        parser.end().ok().map(|()| json)
+    }
+
+    pub fn is_null(&self) -> bool {
+        matches!(self, Self::Null)
+    }
+
+    pub fn is_object(&self) -> bool {
+        matches!(self, Self::Object(_))
+    }
+
+    /// This value, or `other` in place of null.
+    pub fn or<'s>(&'s self, other: &'s Self) -> &'s Self {
+        if self.is_null() { other } else { self }
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
+    pub fn text_or_empty(&self) -> &str {
+        self.text().unwrap_or_default()
+    }
+
+    pub fn flag(&self) -> Option<bool> {
+        if let Self::Bool(flag) = self { Some(*flag) } else { None }
+    }
+
+    /// A number that can be a count of tokens.
+    pub fn count(&self) -> Option<u32> {
+        match self {
+            Self::Number(number) if (0.0..=f64::from(crate::trace::MAX_TOKENS)).contains(number) => {
+                Some(*number as u32)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn items(&self) -> &[Self] {
+        if let Self::List(items) = self { items } else { &[] }
+    }
+
+    /// A string's own text, or any other value as compact JSON; nothing for null.
+    pub fn flattened(&self) -> Cow<'_, str> {
+        match self {
+            Self::Null => "".into(),
+            Self::Text(text) => Cow::Borrowed(text),
+            other => other.to_string().into(),
+        }
+    }
+}
+
+impl<'a> Index<&str> for Json<'a> {
+    type Output = Self;
+
+    fn index(&self, key: &str) -> &Self {
+        let Self::Object(fields) = self else { return &Json::Null };
+        fields.iter().rfind(|(name, _)| name == key).map_or(&Json::Null, |(_, value)| value)
+    }
+}
+
+/// Compact, and the same however the sender spaced or escaped it. Strings are not escaped again,
+/// since the text is only hashed and measured.
+impl fmt::Display for Json<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let separator = |place| if place == 0 { "" } else { "," };
+        match self {
+            Self::Null => out.write_str("null"),
+            Self::Bool(flag) => write!(out, "{flag}"),
+            Self::Number(number) if number.abs() < 1e15 && (number.abs() > 1e-6 || *number == 0.0) => {
+                write!(out, "{number}")
+            }
+            Self::Number(number) => write!(out, "{number:e}"),
+            Self::Text(text) => write!(out, "\"{text}\""),
+            Self::List(items) => {
+                out.write_char('[')?;
+                items
+                    .iter()
+                    .enumerate()
+                    .try_for_each(|(place, item)| write!(out, "{}{item}", separator(place)))?;
+                out.write_char(']')
+            }
+            Self::Object(fields) => {
+                out.write_char('{')?;
+                fields.iter().enumerate().try_for_each(|(place, (key, value))| {
+                    write!(out, "{}\"{key}\":{value}", separator(place))
+                })?;
+                out.write_char('}')
+            }
+        }
+    }
+}
+
+/// Reads one value, counting down how many more the document may have.
+#[derive(Clone, Copy)]
+struct Seed<'s>(&'s Cell<usize>);
+
+impl<'de> DeserializeSeed<'de> for Seed<'_> {
+    type Value = Json<'de>;
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Json<'de>, D::Error> {
+        self.0.set(self.0.get().checked_sub(1).ok_or_else(|| de::Error::custom("too many values"))?);
+        parser.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Seed<'_> {
+    type Value = Json<'de>;
+
+    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("JSON")
+    }
+
+    fn visit_unit<E>(self) -> Result<Json<'de>, E> {
+        Ok(Json::Null)
+    }
+
+    fn visit_bool<E>(self, flag: bool) -> Result<Json<'de>, E> {
+        Ok(Json::Bool(flag))
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<Json<'de>, E> {
+        Ok(Json::Number(number as f64))
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<Json<'de>, E> {
+        Ok(Json::Number(number as f64))
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<Json<'de>, E> {
+        Ok(Json::Number(number))
+    }
+
+    fn visit_borrowed_str<E>(self, text: &'de str) -> Result<Json<'de>, E> {
+        Ok(Json::Text(text.into()))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Json<'de>, E> {
+        Ok(Json::Text(text.to_owned().into()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Json<'de>, A::Error> {
+        let mut items = Vec::new();
+        while let Some(item) = list.next_element_seed(self)? {
+            items.push(item);
+        }
+        Ok(Json::List(items))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Json<'de>, A::Error> {
+        let mut fields = Vec::new();
+        while let Some((Json::Text(key), value)) = object.next_entry_seed(self, self)? {
+            fields.push((key, value));
+        }
+        Ok(Json::Object(fields))
+    }
+}

@@ -1,0 +1,86 @@
+//! Anthropic's Messages API.
+
+use serde_json::{Value, json};
+
+use super::content::{asks_for_reasoning, constrains, role};
+use super::json::Json;
+use super::outgoing::{Outgoing, Piece};
+use super::progress::Progress;
+use super::request::Request;
+use crate::trace::Part;
+
+pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
+    request.max_tokens = body["max_tokens"].count();
+    request.structured = constrains(body["output_config"]["format"].or(&body["output_format"]));
+    request.reasoning = asks_for_reasoning(&body["thinking"]);
+    request.read_tools(&body["tools"], &body["tool_choice"]);
+    request.read_content(Part::System, &body["system"]);
+    for message in body["messages"].items() {
+        request.read_content(role(&message["role"]), &message["content"]);
+    }
+}
+
+pub fn read_reply(event: &Json, progress: &mut Progress) {
+    match event["type"].text_or_empty() {
+        "message_start" => {
+            // Its output count is a placeholder, which must not pass for that of a cancelled reply.
+            read_prompt_usage(&event["message"]["usage"], progress);
+        }
+        "content_block_start" => read_block(&event["content_block"], progress),
+        "content_block_delta" => {
+            read_block(&event["delta"], progress);
+            progress.call(event["delta"]["partial_json"].text_or_empty());
+        }
+        "message_stop" => progress.finish(),
+        _ => {
+            for block in event["content"].items() {
+                read_block(block, progress);
+                progress.call(&block["input"].flattened());
+            }
+            read_prompt_usage(&event["usage"], progress);
+            progress.usage(None, event["usage"]["output_tokens"].count());
+        }
+    }
+}
+
+fn read_block(block: &Json, progress: &mut Progress) {
+    progress.reasoning(block["thinking"].text_or_empty());
+    progress.text(block["text"].text_or_empty());
+    progress.call(block["name"].text_or_empty());
+}
+
+/// This API leaves what was read from or written to the cache out of `input_tokens`.
+fn read_prompt_usage(usage: &Json, progress: &mut Progress) {
+    let [fresh, read, written] = ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"]
+        .map(|field| usage[field].count());
+    let total = fresh.map(|fresh| fresh + read.unwrap_or(0) + written.unwrap_or(0));
+    // A later event may repeat `input_tokens` without the cache's share.
+    progress.usage(total.max(progress.input_tokens()), None);
+    progress.usage_details(read, None);
+}
+
+pub fn write_request(mut request: Outgoing) -> Value {
+    let block = |piece| match piece {
+        Piece::Text(text) => json!({"type": "text", "text": text}),
+        Piece::Png(base64) => {
+            json!({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": base64}})
+        }
+    };
+    let mut body =
+        json!({"model": request.model, "stream": request.stream, "max_tokens": request.max_tokens});
+    let (system, turns): (Vec<_>, Vec<_>) =
+        request.take_messages().partition(|message| message.role == Part::System);
+    if let Some(system) = system.into_iter().next() {
+        body["system"] = system.into_text().into();
+    }
+    body["messages"] = turns.into_iter().map(|message| message.write(block)).collect();
+    if let Some(tools) = request.tool_definitions(|definition| definition, "input_schema") {
+        body["tools"] = tools;
+        body["tool_choice"] = json!({"type": request.tool_choice()});
+    }
+    if let Some(schema) = request.schema() {
+        body["output_config"] = json!({"format": {"type": "json_schema", "schema": schema}});
+    }
+    request.force_length(&mut body);
+    body
+}

@@ -1,0 +1,175 @@
+//! A request to be sent, before it is spelled in an API.
+
+use serde_json::{Map, Value, json};
+
+use super::{chat, generate, messages, ollama, pooling, responses};
+use crate::trace::{Api, Part, ToolChoice};
+
+/// The fields on which servers of one API differ. Some reject a field that they do not know.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ServerFields {
+    pub chat_cap_field: &'static str,
+    pub include_usage: bool,
+    pub ignore_eos: bool,
+    pub min_tokens: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Piece {
+    Text(String),
+    /// An image, in base64.
+    Png(String),
+}
+
+/// A message, or in an API without messages one input.
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub role: Part,
+    pub pieces: Vec<Piece>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Outgoing<'a> {
+    pub api: Api,
+    pub model: &'a str,
+    pub server: ServerFields,
+    pub stream: bool,
+    /// For each sequence.
+    pub max_tokens: u32,
+    pub n: u32,
+    pub structured: bool,
+    /// The description of each tool.
+    pub tools: Vec<String>,
+    pub tool_choice: Option<ToolChoice>,
+    pub messages: Vec<Message>,
+}
+
+pub(super) fn data_url(base64: &str) -> String {
+    format!("data:image/png;base64,{base64}")
+}
+
+impl Message {
+    pub(super) fn images(&self) -> Vec<String> {
+        self.pieces
+            .iter()
+            .filter_map(|piece| if let Piece::Png(base64) = piece { Some(base64.clone()) } else { None })
+            .collect()
+    }
+
+    pub fn into_text(self) -> String {
+        let texts = self
+            .pieces
+            .into_iter()
+            .filter_map(|piece| if let Piece::Text(text) = piece { Some(text) } else { None });
+        texts.reduce(|joined, text| joined + " " + &text).unwrap_or_default()
+    }
+
+    /// Plain text where that will do, since not every server takes a list of blocks.
+    pub(super) fn write(self, block: impl Fn(Piece) -> Value) -> Value {
+        let mut message = json!({"role": self.role});
+        message["content"] = match self.pieces.as_slice() {
+            [Piece::Text(_)] => self.into_text().into(),
+            _ => self.pieces.into_iter().map(block).collect(),
+        };
+        message
+    }
+}
+
+impl Outgoing<'_> {
+    pub fn path(&self) -> String {
+        let streaming = if self.stream { "_stream" } else { "" };
+        match self.api {
+            Api::Chat => "/v1/chat/completions".into(),
+            Api::Completions | Api::Embeddings | Api::Rerank | Api::Responses | Api::Messages => {
+                format!("/v1/{}", self.api)
+            }
+            Api::OllamaChat => "/api/chat".into(),
+            Api::OllamaGenerate => "/api/generate".into(),
+            Api::OllamaEmbed => "/api/embed".into(),
+            Api::SglangGenerate => "/generate".into(),
+            Api::TgiGenerate => format!("/generate{streaming}"),
+            Api::TritonGenerate => {
+                let safe = |c: char| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '_' };
+                format!("/v2/models/{}/generate{streaming}", self.model.chars().map(safe).collect::<String>())
+            }
+        }
+    }
+
+    /// The body, with the user's `extra` fields over ours. A null among them removes a field.
+    pub fn into_body(self, extra: &Map<String, Value>) -> Vec<u8> {
+        let text_bytes = self
+            .messages
+            .iter()
+            .flat_map(|message| &message.pieces)
+            .map(|(Piece::Text(text) | Piece::Png(text))| text.len());
+        let mut bytes = Vec::with_capacity(text_bytes.sum::<usize>() + 512);
+        let mut body = match self.api {
+            Api::Chat | Api::Completions => chat::write_request(self),
+            Api::Responses => responses::write_request(self),
+            Api::Messages => messages::write_request(self),
+            Api::OllamaChat | Api::OllamaGenerate => ollama::write_request(self),
+            Api::Embeddings | Api::OllamaEmbed | Api::Rerank => pooling::write_request(self),
+            Api::TgiGenerate | Api::SglangGenerate | Api::TritonGenerate => generate::write_request(self),
+        };
+        merge(&mut body, extra);
+        serde_json::to_writer(&mut bytes, &body).expect("a JSON value can be written to memory");
+        bytes
+    }
+
+    pub(super) fn take_messages(&mut self) -> impl Iterator<Item = Message> + use<> {
+        std::mem::take(&mut self.messages).into_iter()
+    }
+
+    /// The prompt of an API without messages: a text, or a list of them.
+    pub(super) fn take_inputs(&mut self) -> Value {
+        let mut texts: Vec<String> = self.take_messages().map(Message::into_text).collect();
+        if texts.len() == 1 { texts.remove(0).into() } else { texts.into() }
+    }
+
+    pub(super) fn force_length(&self, fields: &mut Value) {
+        if self.server.ignore_eos {
+            fields["ignore_eos"] = true.into();
+        }
+    }
+
+    pub(super) fn tool_definitions(
+        &self,
+        wrap: impl Fn(Value) -> Value,
+        schema_field: &str,
+    ) -> Option<Value> {
+        let define = |(description, number): (&String, u32)| {
+            // Names of one width cost the same tokens whatever their number.
+            let name = format!("tool_{number:03}");
+            wrap(
+                json!({"name": name, "description": description, schema_field: {"type": "object", "properties": {}}}),
+            )
+        };
+        (!self.tools.is_empty()).then(|| self.tools.iter().zip(0..).map(define).collect())
+    }
+
+    /// A required call would end the reply after a few tokens, so it is offered and not demanded.
+    pub(super) fn tool_choice(&self) -> &'static str {
+        if self.tool_choice == Some(ToolChoice::None) { "none" } else { "auto" }
+    }
+
+    /// A grammar that cannot be finished within `max_tokens`, since a finished one ends the reply.
+    /// An item takes at least two tokens. Sizes are rounded so that few grammars need compiling, and
+    /// capped at what llama.cpp accepts.
+    pub(super) fn schema(&self) -> Option<Value> {
+        let items = (self.max_tokens / 2 + 1).next_power_of_two().min(1024);
+        let numbers = json!({"type": "array", "items": {"type": "integer"}, "minItems": items});
+        self.structured
+            .then(|| json!({"type": "object", "properties": {"numbers": numbers}, "required": ["numbers"]}))
+    }
+}
+
+fn merge(body: &mut Value, extra: &Map<String, Value>) {
+    let Some(fields) = body.as_object_mut() else { return };
+    for (key, value) in extra {
+        match (fields.get_mut(key), value) {
+            (_, Value::Null) => drop(fields.remove(key)),
+            (Some(ours @ Value::Object(_)), Value::Object(theirs)) => merge(ours, theirs),
+            _ => drop(fields.insert(key.clone(), value.clone())),
+        }
+    }
+}

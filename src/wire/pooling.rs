@@ -1,0 +1,36 @@
+//! Embeddings and rerank: APIs that read text and generate none.
+
+use serde_json::{Value, json};
+
+use super::json::Json;
+use super::outgoing::{Message, Outgoing};
+use super::progress::Progress;
+use super::request::Request;
+use crate::trace::{Api, Part};
+
+pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
+    request.stream = false;
+    request.read_inputs(&body["query"], Part::Query);
+    request.read_messages(&body["messages"]);
+    request.read_inputs(
+        body["input"].or(&body["documents"]).or(&body["texts"]).or(&body["prompt"]),
+        Part::Input,
+    );
+}
+
+pub fn read_reply(event: &Json, progress: &mut Progress) {
+    let usage = &event["usage"];
+    progress.usage(
+        usage["prompt_tokens"].or(&usage["total_tokens"]).or(&event["prompt_eval_count"]).count(),
+        None,
+    );
+}
+
+pub fn write_request(mut request: Outgoing) -> Value {
+    let mut texts: Vec<String> = request.take_messages().map(Message::into_text).collect();
+    if request.api == Api::Rerank && !texts.is_empty() {
+        json!({"model": request.model, "query": texts.remove(0), "documents": texts})
+    } else {
+        json!({"model": request.model, "input": texts})
+    }
+}

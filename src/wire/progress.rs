@@ -1,0 +1,228 @@
+//! What a reply has shown so far. Each API's reader reports to it in the same terms, so first token,
+//! gaps and counts mean the same everywhere.
+
+use super::digest::ReplyDigest;
+use super::estimate::Estimator;
+use crate::trace::{CountSource, Outcome, Row};
+
+/// Gaps past this many are not kept one by one; the longest is still exact.
+const MAX_GAPS: usize = 32_768;
+
+/// What is wanted of the reply's text, beyond its timing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Keep {
+    pub digest: bool,
+    pub text: bool,
+}
+
+/// A finished reply, as numbers.
+#[derive(Debug, Default, PartialEq)]
+pub struct Observed {
+    pub outcome: Option<Outcome>,
+    pub status: Option<u16>,
+    pub first_output_us: Option<i64>,
+    pub first_text_us: Option<i64>,
+    pub end_us: i64,
+    pub gaps_us: Vec<u32>,
+    pub max_gap_us: Option<i64>,
+    pub input_tokens: Option<u32>,
+    pub output_tokens: Option<u32>,
+    pub cached_tokens: Option<u32>,
+    pub reasoning_tokens: Option<u32>,
+    /// `None` if the reply could not be read.
+    pub estimated_output_tokens: Option<u32>,
+    pub digest: Option<[u8; 32]>,
+    /// The visible text of the first choice.
+    pub text: String,
+    /// All other output: reasoning, tool calls and further choices.
+    pub other_text: String,
+}
+
+impl Observed {
+    /// A request that ended before any reply began.
+    pub fn without_reply(outcome: Outcome, at_us: i64) -> Self {
+        Self { outcome: Some(outcome), end_us: at_us, estimated_output_tokens: Some(0), ..Self::default() }
+    }
+
+    /// Puts the observations into `row`. Its input count stays as it is where the server gave none.
+    pub fn write_to(self, row: &mut Row) {
+        if self.input_tokens.is_some() {
+            (row.input_tokens, row.input_source) = (self.input_tokens, Some(CountSource::Usage));
+        }
+        (row.output_tokens, row.output_source) = match (self.output_tokens, self.estimated_output_tokens) {
+            (Some(exact), _) => (Some(exact), Some(CountSource::Usage)),
+            _ if !row.api.generates() => (Some(0), row.input_source),
+            (None, estimate) => (estimate, estimate.map(|_| CountSource::Estimate)),
+        };
+        (row.outcome, row.status) = (self.outcome, self.status);
+        (row.cached_tokens, row.reasoning_tokens) = (self.cached_tokens, self.reasoning_tokens);
+        (row.ttft_us, row.first_text_us, row.e2e_us) =
+            (self.first_output_us, self.first_text_us, Some(self.end_us));
+        (row.gaps_us, row.max_gap_us) = (self.gaps_us, self.max_gap_us);
+    }
+}
+
+#[derive(Default)]
+pub struct Progress {
+    seen: Observed,
+    keep_text: bool,
+    digest: Option<ReplyDigest>,
+    estimator: Estimator,
+    now_us: i64,
+    choice: u32,
+    choices_started: u32,
+    choices_finished: u32,
+    /// Events that carried output.
+    chunks: u32,
+    event_had_output: bool,
+    event_had_first_choice: bool,
+    last_output_us: Option<i64>,
+    last_first_choice_us: Option<i64>,
+    cumulative_bytes: usize,
+    finished: bool,
+    may_end: bool,
+    failed: bool,
+}
+
+impl Progress {
+    pub fn new(keep: Keep) -> Self {
+        Self { keep_text: keep.text, digest: keep.digest.then(ReplyDigest::default), ..Self::default() }
+    }
+
+    /// Runs `read` as one event that arrived at `now_us`.
+    pub fn event(&mut self, now_us: i64, read: impl FnOnce(&mut Self)) {
+        (self.now_us, self.choice) = (now_us, 0);
+        read(self);
+        if std::mem::take(&mut self.event_had_output) {
+            self.chunks = self.chunks.saturating_add(1);
+            self.seen.first_output_us.get_or_insert(now_us);
+            self.last_output_us = Some(now_us);
+        }
+        // The chunks of several choices interleave, so gaps are those of the first.
+        if std::mem::take(&mut self.event_had_first_choice)
+            && let Some(previous) = self.last_first_choice_us.replace(now_us)
+        {
+            let gap = now_us - previous;
+            self.seen.max_gap_us = self.seen.max_gap_us.max(Some(gap));
+            if self.seen.gaps_us.len() < MAX_GAPS {
+                self.seen.gaps_us.push(u32::try_from(gap).unwrap_or(u32::MAX));
+            }
+        }
+    }
+
+    pub fn select_choice(&mut self, index: u32) {
+        self.choice = index;
+        self.choices_started = self.choices_started.max(index + 1);
+    }
+
+    /// Notes output of any kind; false if there is none.
+    fn output(&mut self, text: &str, is_first_visible: bool) -> bool {
+        if text.is_empty() {
+            return false;
+        }
+        self.event_had_output = true;
+        self.event_had_first_choice |= self.choice == 0;
+        self.estimator.add(text);
+        if self.keep_text {
+            if is_first_visible { &mut self.seen.text } else { &mut self.seen.other_text }.push_str(text);
+        }
+        true
+    }
+
+    pub fn text(&mut self, text: &str) {
+        if self.output(text, self.choice == 0) {
+            self.seen.first_text_us.get_or_insert(self.now_us);
+            if let (0, Some(digest)) = (self.choice, &mut self.digest) {
+                digest.add_text(text);
+            }
+        }
+    }
+
+    /// Takes all the text so far, or, from a server set to send increments, one increment.
+    pub fn cumulative_text(&mut self, text: &str) {
+        match text.get(self.cumulative_bytes..).filter(|new| !new.is_empty()) {
+            Some(new) => self.text(new),
+            None if text.len() == self.cumulative_bytes && text.len() > 16 => return,
+            None => self.text(text),
+        }
+        self.cumulative_bytes = text.len();
+    }
+
+    pub fn reasoning(&mut self, text: &str) {
+        self.output(text, false);
+    }
+
+    pub fn call(&mut self, text: &str) {
+        if let (true, 0, Some(digest)) = (self.output(text, false), self.choice, &mut self.digest) {
+            digest.add_call(text);
+        }
+    }
+
+    pub fn usage(&mut self, input: Option<u32>, output: Option<u32>) {
+        self.seen.input_tokens = input.or(self.seen.input_tokens);
+        self.seen.output_tokens = output.or(self.seen.output_tokens);
+    }
+
+    pub fn usage_details(&mut self, cached: Option<u32>, reasoning: Option<u32>) {
+        self.seen.cached_tokens = cached.or(self.seen.cached_tokens);
+        self.seen.reasoning_tokens = reasoning.or(self.seen.reasoning_tokens);
+    }
+
+    pub fn input_tokens(&self) -> Option<u32> {
+        self.seen.input_tokens
+    }
+
+    pub fn finish_choice(&mut self) {
+        self.choices_finished = self.choices_finished.saturating_add(1);
+    }
+
+    pub fn finish(&mut self) {
+        self.finished = true;
+    }
+
+    /// For an API without an end marker: a body that ends cleanly now is complete.
+    pub fn may_end_here(&mut self) {
+        self.may_end = true;
+    }
+
+    pub fn fail(&mut self) {
+        self.failed = true;
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failed
+    }
+
+    /// Whether the server has said that all output is there.
+    pub fn is_finished(&self) -> bool {
+        self.finished || self.choices_finished >= self.choices_started.max(1)
+    }
+
+    pub fn is_complete_if_body_ends(&self) -> bool {
+        self.is_finished() || self.may_end
+    }
+
+    /// A chunk is one token on most servers. Where the text is clearly longer, they are batched.
+    pub fn estimated_tokens(&self) -> u32 {
+        let from_text = self.estimator.tokens();
+        if u64::from(from_text) * 2 > u64::from(self.chunks) * 3 + 8 { from_text } else { self.chunks }
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        self.seen.gaps_us.capacity() * 4 + self.seen.text.capacity() + self.seen.other_text.capacity()
+    }
+
+    /// The observations, with the end at the last output if `streamed` and all went well.
+    pub fn into_observed(self, outcome: Outcome, streamed: bool, end_us: i64) -> Observed {
+        let estimate = if streamed { self.estimated_tokens() } else { self.estimator.tokens() };
+        let mut seen =
+            Observed { outcome: Some(outcome), end_us, estimated_output_tokens: Some(estimate), ..self.seen };
+        seen.digest = self.digest.filter(|_| self.chunks > 0).map(ReplyDigest::finish);
+        if !streamed {
+            (seen.first_output_us, seen.first_text_us) = (None, None);
+        } else if !outcome.is_failure() {
+            seen.end_us = self.last_output_us.unwrap_or(end_us);
+        }
+        seen
+    }
+}

@@ -1,0 +1,206 @@
+//! Reads a reply as its bytes pass, and says how it ended. Times are microseconds since the request's
+//! arrival, given by the caller.
+
+use super::decode::Decoder;
+use super::framing::{Framer, MAX_EVENT_BYTES, Syntax};
+use super::json::Json;
+use super::progress::{Keep, Observed, Progress};
+use super::{chat, generate, messages, ollama, pooling, responses};
+use crate::trace::{Api, Outcome};
+
+/// A reply that is one JSON document is copied up to this size, which is some 250,000 tokens of text.
+/// Of a longer one, such as a batch of embeddings, only the end is kept, where servers put `usage`.
+const MAX_DOCUMENT_BYTES: usize = 1 << 20;
+const TAIL_BYTES: usize = 8 << 10;
+
+pub struct ReplyHead<'a> {
+    pub status: u16,
+    pub content_type: &'a str,
+    pub content_encoding: &'a str,
+}
+
+/// How the transfer of a reply stopped.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    BodyEnded,
+    ConnectionBroke,
+    ClientLeft,
+    TimedOut,
+}
+
+enum Body {
+    Stream(Framer),
+    Document {
+        bytes: Vec<u8>,
+        whole: bool,
+    },
+    /// An error page, or a body that cannot be decoded.
+    Unread,
+}
+
+pub struct ReplyReader {
+    api: Api,
+    status: u16,
+    decoder: Option<Decoder>,
+    body: Body,
+    progress: Progress,
+}
+
+impl ReplyReader {
+    pub fn new(api: Api, head: &ReplyHead, keep: Keep) -> Self {
+        let media_type = head.content_type.split(';').next().unwrap_or_default().trim();
+        let decoder = Decoder::for_encoding(head.content_encoding, MAX_EVENT_BYTES);
+        let body = match () {
+            _ if !(200..300).contains(&head.status) || decoder.is_err() => Body::Unread,
+            _ if media_type.eq_ignore_ascii_case("text/event-stream") => {
+                Body::Stream(Framer::new(Syntax::ServerSentEvents))
+            }
+            _ if media_type.ends_with("ndjson") => Body::Stream(Framer::new(Syntax::JsonLines)),
+            _ => Body::Document { bytes: Vec::new(), whole: true },
+        };
+        Self {
+            api,
+            status: head.status,
+            decoder: decoder.ok().flatten(),
+            body,
+            progress: Progress::new(keep),
+        }
+    }
+
+    pub fn feed(&mut self, bytes: &[u8], now_us: i64) {
+        match self.decoder.as_mut().map(|decoder| decoder.decode(bytes)) {
+            None => self.feed_decoded(bytes, now_us),
+            Some(Ok(decoded)) => self.feed_decoded(&decoded, now_us),
+            Some(Err(_)) => self.give_up(),
+        }
+    }
+
+    fn feed_decoded(&mut self, piece: &[u8], now_us: i64) {
+        match &mut self.body {
+            Body::Stream(framer) => {
+                framer.feed(piece, |event| drop(read_event(self.api, event, now_us, &mut self.progress)))
+            }
+            Body::Document { bytes, whole } => {
+                bytes.extend_from_slice(piece);
+                if bytes.len() > if *whole { MAX_DOCUMENT_BYTES } else { TAIL_BYTES } {
+                    (*bytes, *whole) = (bytes[bytes.len() - TAIL_BYTES..].to_vec(), false);
+                }
+            }
+            Body::Unread => {}
+        }
+    }
+
+    /// Stops reading and frees what is held. The reply then ends with its status and time alone.
+    pub fn give_up(&mut self) {
+        (self.body, self.decoder, self.progress) = (Body::Unread, None, Progress::default());
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        let body = match &self.body {
+            Body::Stream(framer) => framer.buffered_bytes(),
+            Body::Document { bytes, .. } => bytes.capacity(),
+            Body::Unread => 0,
+        };
+        body + self.progress.buffered_bytes() + self.decoder.as_ref().map_or(0, Decoder::state_bytes)
+    }
+
+    pub fn is_stream(&self) -> bool {
+        matches!(self.body, Body::Stream(_))
+    }
+
+    /// Whether a stream that ended now would lack its end.
+    pub fn is_cut_short(&self) -> bool {
+        matches!(&self.body, Body::Stream(framer) if framer.between_events())
+            && !self.progress.is_complete_if_body_ends()
+            && !self.progress.has_failed()
+    }
+
+    pub fn tokens_so_far(&self) -> u32 {
+        self.progress.estimated_tokens()
+    }
+
+    pub fn finish(mut self, ending: Ending, now_us: i64) -> Observed {
+        let (streamed, clean) = (self.is_stream(), ending == Ending::BodyEnded);
+        let (mut readable, mut malformed) = (true, false);
+        match &mut self.body {
+            Body::Stream(framer) => {
+                framer.finish(|event| drop(read_event(self.api, event, now_us, &mut self.progress)))
+            }
+            Body::Document { bytes, whole: true } => {
+                readable = read_event(self.api, bytes, now_us, &mut self.progress);
+                malformed = clean && !readable;
+            }
+            Body::Document { bytes, whole: false } => {
+                read_event(self.api, &counts_in_tail(bytes), now_us, &mut self.progress);
+                readable = false;
+            }
+            Body::Unread => readable = false,
+        }
+        let complete = if streamed {
+            self.progress.is_finished() || clean && self.progress.is_complete_if_body_ends()
+        } else {
+            clean || readable
+        };
+        let outcome = match ending {
+            _ if !(200..300).contains(&self.status) => Outcome::HttpError,
+            _ if self.progress.has_failed() || malformed => Outcome::StreamError,
+            // A client may hang up, and a server may too, once all the output is there.
+            _ if complete => Outcome::Ok,
+            Ending::ClientLeft => Outcome::Cancelled,
+            Ending::TimedOut => Outcome::Timeout,
+            Ending::BodyEnded | Ending::ConnectionBroke => Outcome::Truncated,
+        };
+        let mut observed = self.progress.into_observed(outcome, streamed, now_us);
+        observed.status = Some(self.status);
+        observed.estimated_output_tokens =
+            observed.estimated_output_tokens.filter(|_| readable || outcome == Outcome::HttpError);
+        observed
+    }
+}
+
+/// False if the payload is not JSON.
+fn read_event(api: Api, payload: &[u8], now_us: i64, progress: &mut Progress) -> bool {
+    if payload.trim_ascii() == b"[DONE]" {
+        progress.finish();
+        return true;
+    }
+    let Some(event) = Json::parse(payload) else { return false };
+    let is_error = !event["error"].is_null()
+        || event["object"].text() == Some("error")
+        || event["type"].text() == Some("error");
+    progress.event(now_us, |progress| match api {
+        _ if is_error => progress.fail(),
+        Api::Chat | Api::Completions => chat::read_reply(&event, progress),
+        Api::Responses => responses::read_reply(&event, progress),
+        Api::Messages => messages::read_reply(&event, progress),
+        Api::OllamaChat | Api::OllamaGenerate => ollama::read_reply(&event, progress),
+        Api::Embeddings | Api::OllamaEmbed | Api::Rerank => pooling::read_reply(&event, progress),
+        Api::TgiGenerate | Api::SglangGenerate | Api::TritonGenerate => {
+            generate::read_reply(&event, progress)
+        }
+    });
+    true
+}
+
+/// A small document that holds the counts found at the end of a long one.
+fn counts_in_tail(tail: &[u8]) -> Vec<u8> {
+    let value_of = |key: &str| {
+        let start = memchr::memmem::rfind(tail, format!("\"{key}\":").as_bytes())? + key.len() + 3;
+        let mut parser = serde_json::Deserializer::from_slice(&tail[start..]);
+        Some((key.to_string(), serde::Deserialize::deserialize(&mut parser).ok()?))
+    };
+    let counts: serde_json::Map<_, _> =
+        ["usage", "prompt_eval_count"].into_iter().filter_map(value_of).collect();
+    serde_json::Value::Object(counts).to_string().into_bytes()
+}
+
+impl<'a> ReplyHead<'a> {
+    pub fn of(head: &'a hyper::http::response::Parts) -> Self {
+        let text = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        Self {
+            status: head.status.as_u16(),
+            content_type: text("content-type"),
+            content_encoding: text("content-encoding"),
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! A request as the server sees it, in any API. It borrows the private text of the body and must not
+//! outlive the inspection: only what `record::scrub` copies from it is ever stored.
+
+use std::borrow::Cow;
+
+use super::json::Json;
+use super::{chat, generate, messages, ollama, pooling, responses};
+use crate::trace::{Api, Part, ToolChoice};
+
+#[derive(Default)]
+pub struct Request<'a> {
+    pub api: Api,
+    pub model: Option<&'a str>,
+    pub stream: bool,
+    /// Whether a complete reply will carry token counts.
+    pub usage_expected: bool,
+    pub max_tokens: Option<u32>,
+    pub n: Option<u32>,
+    pub tools: u32,
+    pub tool_choice: Option<ToolChoice>,
+    pub structured: bool,
+    pub reasoning: bool,
+    pub server_state: bool,
+    pub cache_salt: Option<&'a str>,
+    pub parts: Vec<PromptPart<'a>>,
+}
+
+pub struct PromptPart<'a> {
+    pub kind: Part,
+    /// Decoded text; for media, its URL or its base64.
+    pub text: Cow<'a, str>,
+    /// The names and arguments of an assistant's tool calls, run together.
+    pub calls: String,
+    /// Set where the client sent token ids and not text.
+    pub token_ids: Option<u32>,
+}
+
+impl<'a> Request<'a> {
+    /// `None` if the body has no prompt that this API would accept.
+    pub fn read(api: Api, path: &'a str, body: &'a Json) -> Option<Self> {
+        let mut request = Self {
+            api,
+            model: body["model"].text(),
+            stream: body["stream"].flag().unwrap_or(false),
+            usage_expected: true,
+            cache_salt: body["cache_salt"].or(&body["extra_key"]).or(&body["nvext"]["cache_salt"]).text(),
+            ..Self::default()
+        };
+        match api {
+            Api::Chat | Api::Completions => chat::read_request(body, &mut request),
+            Api::Responses => responses::read_request(body, &mut request),
+            Api::Messages => messages::read_request(body, &mut request),
+            Api::OllamaChat | Api::OllamaGenerate => ollama::read_request(body, &mut request),
+            Api::Embeddings | Api::OllamaEmbed | Api::Rerank => pooling::read_request(body, &mut request),
+            Api::TgiGenerate | Api::SglangGenerate | Api::TritonGenerate => {
+                generate::read_request(path, body, &mut request)
+            }
+        }
+        (!request.parts.is_empty()).then_some(request)
+    }
+
+    pub(super) fn push(&mut self, kind: Part, text: impl Into<Cow<'a, str>>) {
+        self.parts.push(PromptPart { kind, text: text.into(), calls: String::new(), token_ids: None });
+    }
+}

@@ -1,0 +1,128 @@
+//! The pre-upgrade check: both pre-flights, a warm-up, then repeats on one side at a time.
+
+use super::{Watcher, interruptible, run_and_store};
+use crate::analysis::Side;
+use crate::error::{Error, Result};
+use crate::net::signal::Flag;
+use crate::replay::{Overflow, Probed, RunOptions, TargetOptions, Workload};
+use crate::store::OutputFolder;
+use crate::trace::Table;
+
+/// Enough to load weights and compile kernels, which a server does on its first requests.
+const WARM_UP_REQUESTS: usize = 8;
+
+pub struct Server {
+    pub target: TargetOptions,
+    pub run: RunOptions,
+}
+
+pub enum Baseline {
+    Server(Box<Server>),
+    Stored(Vec<Table>),
+}
+
+pub struct Check {
+    pub workload: Workload,
+    pub baseline: Baseline,
+    pub candidate: Server,
+    pub overflow: Overflow,
+    pub repeats: usize,
+}
+
+/// Baseline, candidate, candidate, baseline, and so on: a machine that drifts one way then favours neither.
+fn order(sides: usize, repeats: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..repeats).flat_map(move |repeat| {
+        (0..sides).map(move |place| (repeat + 1, if repeat % 2 == 0 { place } else { sides - 1 - place }))
+    })
+}
+
+impl Check {
+    /// The baseline's runs and the candidate's. After an interruption the last of them is marked so.
+    pub async fn run(
+        self,
+        out: &OutputFolder,
+        watcher: &dyn Watcher,
+        interrupt: &Flag,
+    ) -> Result<[Vec<Table>; 2]> {
+        let Self { mut workload, baseline, candidate, overflow, repeats } = self;
+        let (mut runs, mut servers) = ([Vec::new(), Vec::new()], Vec::new());
+        match baseline {
+            Baseline::Server(server) => servers.push((Side::Baseline, *server)),
+            Baseline::Stored(stored) => runs[0] = stored,
+        }
+        servers.push((Side::Candidate, candidate));
+        let mut probed = Vec::new();
+        for (_, server) in &servers {
+            probed.push(interruptible(Probed::connect(server.target.clone(), &workload), interrupt).await?);
+        }
+        // Whatever either context cannot hold is changed for both, so that they get the same requests.
+        probed.iter().try_for_each(|server| server.fit(&mut workload, overflow))?;
+        runs[0].iter().try_for_each(|stored| comparable(stored, &workload))?;
+
+        let mut replays = Vec::new();
+        for (server, (side, _)) in probed.into_iter().zip(&servers) {
+            let warm_up = server.clone().plan(workload.first_few(WARM_UP_REQUESTS));
+            let replay = server.plan(workload.clone());
+            replay.findings().iter().for_each(|finding| watcher.say(&format!("{side}: {finding}")));
+            run_and_store(
+                &warm_up,
+                &RunOptions::default(),
+                &format!("{side} warm-up"),
+                None,
+                watcher,
+                interrupt,
+            )
+            .await?;
+            replays.push(replay);
+        }
+        for (repeat, index) in order(servers.len(), repeats) {
+            let (side, server) = &servers[index];
+            let (name, file) =
+                (format!("{side} {repeat}/{repeats}"), out.file(&format!("{side}-{repeat}.parquet")));
+            runs[*side as usize].push(
+                run_and_store(&replays[index], &server.run, &name, Some(&file), watcher, interrupt).await?,
+            );
+            if interrupt.is_set() {
+                return Err(Error::runtime(format!(
+                    "interrupted. The runs so far are in {}; `tailgate diff` compares any of them",
+                    out.path().display()
+                )));
+            }
+        }
+        Ok(runs)
+    }
+}
+
+/// Finds out before the candidate is loaded for nothing that a stored run could not be paired with it.
+fn comparable(stored: &Table, workload: &Workload) -> Result<()> {
+    let planned = workload.as_scheduled();
+    let sent = || stored.rows.iter().filter(|row| row.planned_input_tokens.is_some() || row.lag_us.is_some());
+    let ids: std::collections::HashSet<u64> = sent().map(|row| row.id).collect();
+    let times = || sent().map(|row| row.scheduled_us());
+    let (stored_us, planned_us) = (
+        times().max().unwrap_or(0) - times().min().unwrap_or(0),
+        planned.last().map_or(0, |last| last.arrival.0 - planned[0].arrival.0),
+    );
+    let problem = match () {
+        _ if !stored.is_run() => "it is not a run of `tailgate replay`",
+        _ if !workload.sendable().any(|(_, row, _)| ids.contains(&row.id)) => "it is a run of another trace",
+        _ if sent().all(|row| row.concurrency.is_none())
+            && (stored_us - planned_us).abs() > planned_us / 100 + 5_000 =>
+        {
+            "it followed another schedule"
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::input(format!(
+        "{}: {problem}. Give baseline runs of this trace, and the --speed, --load and limits that they were made with",
+        stored.origin
+    )))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn sides_take_turns_at_going_first() {
+        assert_eq!(super::order(2, 3).collect::<Vec<_>>(), [(1, 0), (1, 1), (2, 1), (2, 0), (3, 0), (3, 1)]);
+    }
+}

@@ -1,0 +1,121 @@
+//! The whole product in one process: made-up clients, the real recorder, and simulated servers.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Watcher, run_and_store};
+use crate::error::{Error, Result};
+use crate::net::signal::Flag;
+use crate::net::{BaseUrl, ClientOptions};
+use crate::record::{self, Recorder};
+use crate::replay::{Load, Probed, RunOptions, TargetOptions, Workload};
+use crate::sim::{Faults, Settings, Sim};
+use crate::store::OutputFolder;
+use crate::trace::synth::{self, ClassSpec, Lengths, Spec};
+use crate::trace::{self, Detail, Manifest, ReadOptions, Table};
+use crate::units;
+
+fn traffic() -> Spec {
+    let lengths = |median, sigma| Lengths { median, sigma };
+    let classes = vec![
+        ClassSpec {
+            prefix_tokens: 200,
+            turns: 2,
+            think_seconds: 1.5,
+            ..ClassSpec::new("chat", 3.0, lengths(60, 0.6), lengths(24, 0.4))
+        },
+        ClassSpec { prefix_tokens: 400, ..ClassSpec::new("rag", 3.0, lengths(900, 0.4), lengths(20, 0.4)) },
+        ClassSpec {
+            prefix_tokens: 300,
+            tools: 6,
+            ..ClassSpec::new("agent", 0.5, lengths(150, 0.5), lengths(16, 0.4))
+        },
+    ];
+    Spec { requests: 700, rate: 80.0, burstiness: 1.2, classes, seed: 1 }
+}
+
+/// Steps are long enough that a busy laptop's jitter stays well inside the tolerance.
+fn server(faults: Faults) -> Settings {
+    Settings {
+        step: Duration::from_millis(40),
+        prefill_per_token: Duration::from_micros(10),
+        faults,
+        ..Settings::default()
+    }
+}
+
+fn loopback() -> SocketAddr {
+    ([127, 0, 0, 1], 0).into()
+}
+
+fn client_of(address: SocketAddr) -> Result<ClientOptions> {
+    ClientOptions::new(BaseUrl::of_address(address), None, None)
+}
+
+async fn probe(sim: &Sim, trace: Arc<Table>) -> Result<(Probed, Workload)> {
+    let workload = Workload::new(trace, Load::default(), None)?;
+    Ok((Probed::connect(TargetOptions::new(client_of(sim.address)?), &workload).await?, workload))
+}
+
+/// Leaves `trace/`, `baseline.parquet` and `candidate.parquet` in `out`, and gives the two runs.
+pub async fn run(out: &OutputFolder, watcher: &dyn Watcher, interrupt: &Flag) -> Result<[Table; 2]> {
+    let stopped = || {
+        if interrupt.is_set() {
+            Err(Error::runtime(format!("interrupted. What was measured is in {}", out.path().display())))
+        } else {
+            Ok(())
+        }
+    };
+    watcher.say("1. Chat, RAG and agent clients talk to a simulated server through the recorder.");
+    let production = Sim::start(loopback(), server(Faults::default()))?;
+    let folder = out.path().join("trace");
+    let recorder =
+        Recorder::start(record::Options::new(loopback(), client_of(production.address)?, folder.clone()))?;
+    let (mut clients, workload) =
+        probe(&production, Arc::new(Table::new(synth::generate(&traffic()), Manifest::default()))).await?;
+    clients.reroute(client_of(recorder.address)?);
+    let began = trace::Time::now();
+    run_and_store(&clients.plan(workload), &RunOptions::default(), "   record", None, watcher, interrupt)
+        .await?;
+    let totals = recorder.stop(tokio::time::sleep(Duration::from_secs(5))).await;
+    stopped()?;
+    let mut recorded = trace::open(&folder, &ReadOptions { hints: Default::default(), detail: Detail::ALL })?;
+    // With --force, an earlier demo's recording is in the folder too.
+    recorded.rows.retain(|row| row.arrival >= began);
+    let recorded = Arc::new(recorded);
+    watcher.say(&format!(
+        "   The trace holds the shapes of {}, and none of their text.",
+        units::counted(totals.rows, "request")
+    ));
+
+    let slow_with_tools = Faults { tools_delay: Duration::from_millis(250), ..Faults::default() };
+    let sides = [
+        ("baseline", Faults::default(), "2. It is replayed on a baseline: the same server, freshly started."),
+        (
+            "candidate",
+            slow_with_tools,
+            "3. And on a candidate, which is slow to start requests that have tools.",
+        ),
+    ];
+    let mut runs = Vec::new();
+    for (seed, (side, faults, story)) in (1..).zip(sides) {
+        watcher.say(story);
+        let sim = Sim::start(loopback(), Settings { seed, ..server(faults) })?;
+        let (probed, workload) = probe(&sim, recorded.clone()).await?;
+        let file = out.file(&format!("{side}.parquet"));
+        runs.push(
+            run_and_store(
+                &probed.plan(workload),
+                &RunOptions::default(),
+                &format!("   {side}"),
+                Some(&file),
+                watcher,
+                interrupt,
+            )
+            .await?,
+        );
+        stopped()?;
+    }
+    Ok(runs.try_into().expect("there are two sides"))
+}

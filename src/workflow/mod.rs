@@ -1,0 +1,49 @@
+//! Short compositions of the other rooms.
+
+pub mod check;
+pub mod demo;
+#[cfg(test)]
+mod study;
+
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::net::signal::Flag;
+use crate::replay::{Live, Replay, RunOptions};
+use crate::store::Output;
+use crate::trace::{Table, parquet};
+
+/// How a workflow shows what it is doing.
+pub trait Watcher {
+    fn say(&self, line: &str);
+    /// Shows a run's progress until the result is dropped.
+    fn watch(&self, name: &str, live: Arc<Live>) -> Box<dyn Send>;
+}
+
+/// Runs a replay and stores it, also when it is interrupted.
+pub async fn run_and_store(
+    replay: &Replay,
+    options: &RunOptions,
+    name: &str,
+    out: Option<&Output>,
+    watcher: &dyn Watcher,
+    interrupt: &Flag,
+) -> Result<Table> {
+    let live = Arc::new(Live::default());
+    let display = watcher.watch(name, live.clone());
+    let mut run = replay.run(options, live, interrupt.clone()).await?;
+    drop(display);
+    if let Some(out) = out {
+        out.write(|file| parquet::write(file, &run.rows, &run.manifest))?;
+        run.origin = out.path().display().to_string();
+    }
+    Ok(run)
+}
+
+/// Waits for a step that has measured nothing yet, unless the user interrupts it.
+pub async fn interruptible<T>(step: impl Future<Output = Result<T>>, interrupt: &Flag) -> Result<T> {
+    tokio::select! {
+        result = step => result,
+        () = interrupt.wait() => Err(crate::Error::runtime("interrupted before anything was measured")),
+    }
+}

@@ -1,0 +1,195 @@
+//! How often the verdict is right, on the simulated server in virtual time. `docs/statistics.md` holds
+//! the table that `cargo test --release --lib study -- --ignored --nocapture` prints.
+
+use std::time::Duration;
+
+use rand::RngExt;
+use rand_distr::{Distribution, StandardNormal};
+
+use crate::analysis::{self, Criteria, Report, Verdict};
+use crate::seed;
+use crate::sim::{Faults, Settings, virtual_time};
+use crate::trace::synth::{self, ClassSpec, Lengths, Spec};
+use crate::trace::{Manifest, Outcome, Row, Table};
+
+const REQUESTS: usize = 3000;
+const RATE: f64 = 10.0;
+const STALL: Duration = Duration::from_millis(300);
+const STALL_EVERY: Duration = Duration::from_secs(100);
+
+fn traffic(seed: u64) -> Vec<Row> {
+    let lengths = |median, sigma| Lengths { median, sigma };
+    let classes = vec![
+        ClassSpec::new("chat", 6.0, lengths(200, 0.8), lengths(120, 0.7)),
+        ClassSpec { prefix_tokens: 1000, ..ClassSpec::new("rag", 2.5, lengths(2500, 0.5), lengths(80, 0.5)) },
+        ClassSpec::new("code", 1.5, lengths(1200, 0.7), lengths(25, 0.6)),
+    ];
+    synth::generate(&Spec { requests: REQUESTS, rate: RATE, burstiness: 2.0, classes, seed })
+}
+
+#[derive(Clone, Copy)]
+struct Scenario {
+    name: &'static str,
+    fault: fn(&mut Settings, u64),
+    /// What happens to the candidate's run afterwards, or to the baseline's too if `both`.
+    edit: fn(&mut Vec<Row>),
+    both: bool,
+    drift: f64,
+}
+
+const IDENTICAL: Scenario =
+    Scenario { name: "identical servers", fault: |_, _| {}, edit: |_| {}, both: false, drift: 0.0 };
+const DRIFTING: Scenario = Scenario { name: "identical, 3% drift between runs", drift: 0.03, ..IDENTICAL };
+const PREFILL: Scenario =
+    Scenario { name: "prefill +30%", fault: |server, _| server.faults.prefill_factor = 1.3, ..IDENTICAL };
+const DECODE_25: Scenario =
+    Scenario { name: "decode +25%", fault: |server, _| server.faults.decode_factor = 1.25, ..IDENTICAL };
+const DECODE_15: Scenario =
+    Scenario { name: "decode +15%", fault: |server, _| server.faults.decode_factor = 1.15, ..IDENTICAL };
+const BAD_20_S: Scenario = Scenario {
+    name: "20 s at a quarter speed",
+    fault: |server, seed| slow(server, seed, 20, 4.0),
+    ..IDENTICAL
+};
+const STALLS: Scenario = Scenario {
+    name: "ten times as many stalls",
+    fault: |server, _| server.faults.stalls = Some((STALL_EVERY / 10, STALL)),
+    ..IDENTICAL
+};
+const NEVER_PASS: [Scenario; 3] = [
+    Scenario { name: "sheds its slowest tenth", edit: shed_slowest_tenth, ..IDENTICAL },
+    Scenario {
+        name: "stops at 90% of each reply",
+        fault: |server, _| server.faults.stop_at = 0.9,
+        ..IDENTICAL
+    },
+    Scenario {
+        name: "collapses for a tenth of the run",
+        fault: |server, seed| slow(server, seed, 30, 20.0),
+        ..IDENTICAL
+    },
+];
+const NO_VERDICT: [Scenario; 3] = [
+    Scenario { name: "a late client", edit: send_late, ..IDENTICAL },
+    Scenario { name: "half the rows missing", edit: |rows| rows.retain(|row| row.id % 2 == 0), ..IDENTICAL },
+    Scenario { name: "five requests", edit: |rows| rows.truncate(5), both: true, ..DECODE_25 },
+];
+
+fn slow(server: &mut Settings, seed: u64, seconds: u64, factor: f64) {
+    let from = Duration::from_secs(seed::rng(seed).random_range(10..230));
+    server.faults.slowdown = Some((from, Duration::from_secs(seconds), factor));
+}
+
+fn shed_slowest_tenth(rows: &mut Vec<Row>) {
+    rows.sort_by_key(|row| std::cmp::Reverse(row.e2e_us));
+    for row in &mut rows[..REQUESTS / 10] {
+        (row.outcome, row.ttft_us, row.e2e_us, row.output_tokens) =
+            (Some(Outcome::HttpError), None, Some(1000), None);
+    }
+}
+
+#[expect(clippy::ptr_arg, reason = "every edit has one signature")]
+fn send_late(rows: &mut Vec<Row>) {
+    for row in rows.iter_mut() {
+        let lag = (row.id % 200_000) as i64;
+        (row.lag_us, row.ttft_us, row.e2e_us) =
+            (Some(lag), row.ttft_us.map(|us| us + lag), row.e2e_us.map(|us| us + lag));
+    }
+}
+
+fn trial(scenario: Scenario, pairs: u64, number: u64) -> Report {
+    let trace = traffic(number);
+    let run = |is_candidate: bool, repeat: u64| {
+        let seed = seed::mix(number, repeat * 2 + u64::from(is_candidate));
+        let drift: f64 = StandardNormal.sample(&mut seed::rng(!seed));
+        let faults = Faults { stalls: Some((STALL_EVERY, STALL)), ..Faults::default() };
+        let mut server = Settings {
+            seed,
+            speed: (scenario.drift * drift).exp(),
+            slots: 64,
+            faults,
+            ..Settings::default()
+        };
+        if is_candidate {
+            (scenario.fault)(&mut server, seed);
+        }
+        let mut rows = virtual_time::run(&trace, server);
+        if is_candidate || scenario.both {
+            (scenario.edit)(&mut rows);
+        }
+        Table::new(rows, Manifest::default())
+    };
+    let [baselines, candidates] = [false, true]
+        .map(|is_candidate| (0..pairs).map(|repeat| run(is_candidate, repeat)).collect::<Vec<_>>());
+    analysis::diff(&baselines, &candidates, &Criteria::default()).unwrap()
+}
+
+/// How many trials gave a pass, a fail and no verdict.
+fn tally(scenario: Scenario, pairs: u64, trials: std::ops::Range<u64>) -> [u64; 3] {
+    let mut counts = [0; 3];
+    trials.for_each(|number| counts[trial(scenario, pairs, number).verdict.unwrap() as usize] += 1);
+    counts
+}
+
+#[test]
+#[ignore = "takes a minute in a release build; prints the table of docs/statistics.md"]
+fn whole_study() {
+    // The rules were tuned on trials below 1,000.
+    let first = std::env::var("STUDY_FIRST_TRIAL").map_or(1000, |first| first.parse().unwrap());
+    println!(
+        "| candidate | one pair: pass | fail | no verdict | three pairs: pass | fail | no verdict |\n|---|--:|--:|--:|--:|--:|--:|"
+    );
+    for scenario in [IDENTICAL, DRIFTING, PREFILL, DECODE_25, DECODE_15, BAD_20_S, STALLS]
+        .into_iter()
+        .chain(NEVER_PASS)
+        .chain(NO_VERDICT)
+    {
+        let counts = std::thread::scope(|scope| {
+            [1, 3]
+                .map(|pairs| scope.spawn(move || tally(scenario, pairs, first..first + 200)))
+                .map(|thread| thread.join().unwrap())
+        });
+        let shares: Vec<_> =
+            counts.iter().flatten().map(|count| format!("{}%", *count as f64 / 2.0)).collect();
+        println!("| {} | {} |", scenario.name, shares.join(" | "));
+    }
+}
+
+#[test]
+fn identical_servers_pass_and_drift_seldom_fails_three_pairs() {
+    assert!(tally(IDENTICAL, 1, 0..10)[Verdict::Pass as usize] >= 9);
+    assert_eq!(tally(DRIFTING, 3, 0..4)[Verdict::Fail as usize], 0);
+}
+
+#[test]
+fn slower_servers_fail_and_the_cause_is_named() {
+    let few_slots = Scenario { fault: |server, _| server.slots = 24, ..IDENTICAL };
+    let no_cache = Scenario { fault: |server, _| server.cache_tokens = 0, ..IDENTICAL };
+    for (scenario, cause) in [
+        (PREFILL, "prefill"),
+        (DECODE_25, "decode"),
+        (BAD_20_S, "episode"),
+        (STALLS, "stalls"),
+        (few_slots, "queueing"),
+        (no_cache, "lost_cache_hits"),
+    ] {
+        let report = trial(scenario, 1, 0);
+        let causes: Vec<_> =
+            report.explanations.iter().map(|explanation| explanation.cause.to_string()).collect();
+        assert!(
+            report.verdict == Some(Verdict::Fail) && causes.iter().any(|found| found == cause),
+            "{cause}: {causes:?}, {}",
+            report.headline
+        );
+    }
+}
+
+#[test]
+fn doing_less_never_passes_and_a_bad_measurement_gives_no_verdict() {
+    for scenario in NEVER_PASS {
+        assert_eq!(tally(scenario, 1, 0..2)[Verdict::Pass as usize], 0, "{}", scenario.name);
+    }
+    for scenario in NO_VERDICT {
+        assert_eq!(tally(scenario, 1, 0..2), [0, 0, 2], "{}", scenario.name);
+    }
+}
