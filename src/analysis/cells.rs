@@ -7,6 +7,7 @@ use super::interval::{self, Ranked};
 use super::metric::Metric;
 use super::pairing::{Pair, Pairing};
 use super::quantile::well_sampled_from;
+use super::stalls;
 use super::swap_test::{self, Votes};
 use super::tolerance::Tolerance;
 use crate::trace::{Name, words};
@@ -149,6 +150,7 @@ struct Evidence {
     cell: Cell,
     slower: Option<[Votes; 2]>,
     faster: Option<[Votes; 2]>,
+    more_pauses: bool,
 }
 
 pub fn judge(pairing: &Pairing, tolerances: &[Tolerance]) -> Vec<Cell> {
@@ -156,7 +158,9 @@ pub fn judge(pairing: &Pairing, tolerances: &[Tolerance]) -> Vec<Cell> {
     for (class, pairs) in &pairing.classes {
         for metric in Metric::PAIRED {
             evidence.extend(
-                values(pairs, metric).into_iter().flat_map(|sides| gather(class, metric, &sides, tolerances)),
+                values(pairs, metric)
+                    .into_iter()
+                    .flat_map(|sides| gather(class, metric, pairs, &sides, tolerances)),
             );
         }
     }
@@ -176,9 +180,12 @@ pub fn judge(pairing: &Pairing, tolerances: &[Tolerance]) -> Vec<Cell> {
 fn gather(
     class: &Name,
     metric: Metric,
+    pairs: &[Pair],
     [baseline, candidate]: &[Vec<f64>; 2],
     tolerances: &[Tolerance],
 ) -> [Evidence; 3] {
+    let more_pauses =
+        metric == Metric::Stall && stalls::pauses_more_often(pairs, Tolerance::of(tolerances, class, metric));
     let (ranked, pairs) = ([Ranked::new(baseline), Ranked::new(candidate)], baseline.len());
     QUANTILES.map(|q| {
         let mut cell = Cell::new(
@@ -204,11 +211,11 @@ fn gather(
         let slower = tested.then(|| Votes::tally(baseline, candidate, allowance, q));
         let faster =
             (tested && cell.past_tolerance().1).then(|| Votes::tally(candidate, baseline, allowance, q));
-        Evidence { cell, slower, faster }
+        Evidence { cell, slower, faster, more_pauses }
     })
 }
 
-fn weigh(Evidence { mut cell, slower, faster }: Evidence, critical: f64) -> Cell {
+fn weigh(Evidence { mut cell, slower, faster, more_pauses }: Evidence, critical: f64) -> Cell {
     let [Some(baseline), Some(candidate)] = cell.values() else { return cell };
     let well_sampled = cell.requests_needed.is_none();
     let confirmation = |tallies: Option<[Votes; 2]>, fast, slow| match tallies {
@@ -220,7 +227,7 @@ fn weigh(Evidence { mut cell, slower, faster }: Evidence, critical: f64) -> Cell
     };
     let (worse, better) =
         (confirmation(slower, baseline, candidate), confirmation(faster, candidate, baseline));
-    cell.settle(worse, better);
+    cell.settle(worse.or(more_pauses.then_some("the server pauses more often")), better);
     cell.detectable = cell.interval.filter(|_| slower.is_some()).map(|[low, high]| {
         // A 95% interval is 3.92 standard errors wide.
         let by_test = (1.0 + cell.tolerance / 2.0) * (critical * (high / low).ln() / 3.92).exp() - 1.0;

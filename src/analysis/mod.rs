@@ -15,6 +15,7 @@ mod quantile;
 mod repeats;
 mod report;
 mod slo;
+mod stalls;
 mod summary;
 mod swap_test;
 #[cfg(test)]

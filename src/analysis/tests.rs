@@ -1,1 +1,268 @@
+use rand::RngExt;
 
+use super::caveat::Kind;
+use super::*;
+use crate::seed;
+use crate::trace::{Manifest, Outcome, Reason, Row, Table, Time};
+
+/// Widely spread latencies that belong to the requests, with a little noise that belongs to the run.
+fn run(requests: u64, noise_seed: u64, edit: impl Fn(&mut Row)) -> Table {
+    let mut noise = seed::rng(noise_seed);
+    let row = |id| {
+        let ttft = 50_000.0 * (3.0 * seed::fraction(seed::mix(0, id))).exp() * noise.random_range(0.98..1.02);
+        let mut row = Row {
+            id,
+            arrival: Time(noise_seed as i64 * 1_000_000_000 + id as i64 * 100_000),
+            class: if id % 2 == 0 { "chat" } else { "rag" }.into(),
+            stream: true,
+            input_tokens: Some(100),
+            output_tokens: Some(51),
+            outcome: Some(Outcome::Ok),
+            lag_us: Some(100),
+            ttft_us: Some(ttft as i64),
+            e2e_us: Some(ttft as i64 + 1_000_000),
+            ..Row::default()
+        };
+        edit(&mut row);
+        row
+    };
+    Table::new((0..requests).map(row).collect(), Manifest::default())
+}
+
+fn scale(row: &mut Row, factor: f64) {
+    let extra = (row.ttft_us.unwrap() as f64 * (factor - 1.0)) as i64;
+    (row.ttft_us, row.e2e_us) = (row.ttft_us.map(|us| us + extra), row.e2e_us.map(|us| us + extra));
+}
+
+fn fail(row: &mut Row) {
+    (row.outcome, row.ttft_us, row.e2e_us) = (Some(Outcome::HttpError), None, Some(1_000));
+}
+
+fn against_baseline(requests: u64, edit: impl Fn(&mut Row)) -> Report {
+    diff(&[run(requests, 1, |_| {})], &[run(requests, 2, edit)], &Criteria::default()).unwrap()
+}
+
+fn status(report: &Report, class: &str, metric: Metric, q: Option<f64>) -> Status {
+    report
+        .cells
+        .iter()
+        .find(|cell| &*cell.class == class && cell.metric == metric && cell.quantile == q)
+        .unwrap()
+        .status
+}
+
+#[track_caller]
+fn assert_no_verdict(report: &Report, kind: Kind) {
+    assert_eq!(report.verdict, Some(Verdict::Inconclusive), "{}", report.headline);
+    assert!(
+        report.caveats.iter().any(|caveat| caveat.kind == kind && caveat.effect != Effect::Note),
+        "{:?}",
+        report.caveats
+    );
+}
+
+#[test]
+fn a_plain_shift_of_a_well_sampled_median_is_flagged_in_its_class_alone() {
+    for (requests, factor) in [(40, 1.15), (40, 1.9), (100, 1.2), (4000, 1.15)] {
+        let report =
+            against_baseline(requests, |row| scale(row, if &*row.class == "rag" { factor } else { 1.0 }));
+        assert_eq!(
+            ["rag", "chat"].map(|class| status(&report, class, Metric::Ttft, Some(0.5))),
+            [Status::Regressed, Status::Unchanged]
+        );
+        assert!(report.verdict == Some(Verdict::Fail) && report.headline.starts_with("rag is hurt"));
+    }
+}
+
+#[test]
+fn a_change_within_the_tolerance_passes_and_a_gain_is_called_one() {
+    assert_eq!(against_baseline(1000, |row| scale(row, 1.07)).verdict, Some(Verdict::Pass));
+    let faster = against_baseline(1000, |row| scale(row, 0.7));
+    assert_eq!(
+        (faster.verdict, status(&faster, "rag", Metric::Ttft, Some(0.95))),
+        (Some(Verdict::Pass), Status::Improved)
+    );
+    let thin =
+        faster.cells.iter().find(|cell| cell.metric == Metric::Tpot && cell.quantile == Some(0.99)).unwrap();
+    assert_eq!((thin.status, thin.requests_needed), (Status::Unknown, Some(1000)));
+}
+
+#[test]
+fn fast_failures_rank_as_the_slowest() {
+    let report = against_baseline(1000, |row| {
+        if row.id % 10 == 0 {
+            fail(row)
+        }
+    });
+    assert_eq!(status(&report, "chat", Metric::ErrorRate, None), Status::Regressed);
+    assert!(
+        report
+            .cells
+            .iter()
+            .filter(|cell| &*cell.class == "chat")
+            .filter_map(|cell| cell.ratio)
+            .all(|ratio| ratio > 0.99)
+    );
+    assert_eq!(against_baseline(1000, fail).verdict, Some(Verdict::Fail));
+}
+
+#[test]
+fn an_untrusted_run_gives_neither_a_pass_nor_a_fail() {
+    let cases: [(Kind, fn(&mut Row)); 7] = [
+        (Kind::ClientLag, |row| row.lag_us = Some(200_000)),
+        (Kind::MissingRows, |row| row.id += if row.id % 30 == 0 { 10_000 } else { 0 }),
+        (Kind::Unpaired, |row| row.id += 10_000),
+        (Kind::NotARun, |row| row.lag_us = None),
+        (Kind::ScheduleDiffers, |row| row.arrival.0 /= 2),
+        (Kind::Skipped, |row| {
+            row.outcome = Some(if row.id % 50 == 0 { Outcome::Skipped } else { Outcome::Ok })
+        }),
+        (Kind::Incomplete, |row| row.reason = (row.id == 999).then_some(Reason::Interrupted)),
+    ];
+    for (kind, spoil) in cases {
+        for factor in [1.0, 3.0] {
+            let report = against_baseline(1000, |row| (scale(row, factor), spoil(row)).1);
+            assert_no_verdict(&report, kind);
+            assert!(
+                report.cells.iter().all(|cell| cell.status == Status::Unknown)
+                    && report.cells[0].candidate_ms.is_some()
+            );
+        }
+    }
+}
+
+#[test]
+fn doing_less_or_hiding_a_measurement_cannot_pass() {
+    assert_no_verdict(&against_baseline(1000, |row| row.input_tokens = Some(90)), Kind::TokensDiffer);
+    assert_no_verdict(&against_baseline(1000, |row| row.ttft_us = None), Kind::Unmeasured);
+    assert_no_verdict(&against_baseline(10, |_| {}), Kind::TooFewSamples);
+    let cached = |tokens| {
+        move |row: &mut Row| (row.cached_tokens, row.expected_cached_tokens) = (Some(tokens), Some(30))
+    };
+    assert_no_verdict(
+        &diff(&[run(1000, 1, cached(30))], &[run(1000, 2, cached(99))], &Criteria::default()).unwrap(),
+        Kind::CacheState,
+    );
+    assert_no_verdict(
+        &diff(&[run(1000, 1, fail)], &[run(1000, 2, fail)], &Criteria::default()).unwrap(),
+        Kind::BaselineFailing,
+    );
+}
+
+#[test]
+fn a_collapse_in_a_short_run_or_in_a_tiny_class_does_not_pass() {
+    assert_ne!(
+        against_baseline(100, |row| scale(row, if (50..60).contains(&row.id) { 30.0 } else { 1.0 })).verdict,
+        Some(Verdict::Pass)
+    );
+    let tiny = |factor| {
+        move |row: &mut Row| {
+            if row.id % 200 == 0 {
+                (row.class = "rare".into(), scale(row, factor)).1
+            }
+        }
+    };
+    let verdict = |factor| {
+        diff(&[run(1000, 1, tiny(1.0))], &[run(1000, 2, tiny(factor))], &Criteria::default()).unwrap().verdict
+    };
+    assert_eq!([verdict(1.0), verdict(5.0)], [Some(Verdict::Pass), Some(Verdict::Inconclusive)]);
+}
+
+#[test]
+fn waits_warm_up_and_planned_cancellations_do_not_spoil_a_pair() {
+    let side = |noise_seed, wait| {
+        run(1000, noise_seed, move |row| {
+            (row.wait_us, row.arrival.0, row.warmup) =
+                (Some(wait * (row.id % 3) as i64), row.arrival.0 + wait * (row.id % 3) as i64, row.id < 100);
+            scale(row, if row.warmup { noise_seed as f64 * 5.0 } else { 1.0 });
+            if row.id % 10 == 1 {
+                (row.outcome, row.ttft_us, row.planned_output_tokens) =
+                    (Some(Outcome::Cancelled), None, Some(0));
+            }
+        })
+    };
+    assert_eq!(
+        diff(&[side(1, 0)], &[side(2, 700_000)], &Criteria::default()).unwrap().verdict,
+        Some(Verdict::Pass)
+    );
+}
+
+#[test]
+fn repeats_tell_drift_from_a_regression_and_one_bad_run_does_not_pass() {
+    let verdict = |baseline: [f64; 3], candidate: [f64; 3]| {
+        let runs = |factors: [f64; 3], first| {
+            factors
+                .into_iter()
+                .zip(first..)
+                .map(|(factor, noise)| run(1000, noise, |row| scale(row, factor)))
+                .collect::<Vec<_>>()
+        };
+        diff(&runs(baseline, 1), &runs(candidate, 4), &Criteria::default()).unwrap().verdict.unwrap()
+    };
+    assert_eq!(verdict([1.0, 1.0, 1.2], [1.2, 1.2, 1.0]), Verdict::Pass);
+    assert_eq!(verdict([1.0, 1.02, 1.04], [1.2, 1.18, 1.22]), Verdict::Fail);
+    assert_eq!(verdict([1.0, 1.0, 1.0], [1.0, 5.0, 1.0]), Verdict::Inconclusive);
+}
+
+#[test]
+fn an_slo_binds_each_class_and_failures_miss_it() {
+    let judge = |requests, text: &str, edit: fn(&mut Row)| {
+        report(
+            &run(requests, 1, edit),
+            &Criteria { slos: vec![Slo::parse(text).unwrap()], ..Criteria::default() },
+        )
+    };
+    let verdict = |requests, text, edit| judge(requests, text, edit).unwrap().verdict.unwrap();
+    let some_fail: fn(&mut Row) = |row| {
+        if row.id % 25 == 0 && row.id % 2 == 0 || row.id % 20 == 0 {
+            fail(row)
+        }
+    };
+    assert_eq!(verdict(1000, "ttft:p95<1.1s", |_| {}), Verdict::Pass);
+    assert_eq!(verdict(1000, "ttft:p95<500ms", |_| {}), Verdict::Fail);
+    assert_eq!(verdict(1000, "ttft:p90<1.1s", some_fail), Verdict::Fail);
+    assert_eq!(verdict(1000, "rag/ttft:p90<1.1s", some_fail), Verdict::Pass);
+    assert_eq!(
+        [verdict(1000, "errors<1%", some_fail), verdict(1000, "errors<1%", |_| {})],
+        [Verdict::Fail, Verdict::Pass]
+    );
+    assert_eq!(
+        [verdict(1000, "throughput>9", |_| {}), verdict(1000, "throughput>11/s", |_| {})],
+        [Verdict::Pass, Verdict::Fail]
+    );
+    assert_eq!(
+        [verdict(10, "ttft:p99<9s", |_| {}), verdict(1000, "ttft:p95<9s", |row| row.ttft_us = None)],
+        [Verdict::Inconclusive; 2]
+    );
+    assert!(judge(10, "rga/ttft:p95<1s", |_| {}).unwrap_err().to_string().contains("did you mean `rag`"));
+    let goodput = judge(1000, "e2e:p50<1s", |_| {}).unwrap().goodput;
+    assert!(goodput.iter().all(|class| class.attainment == 0.0) && goodput.len() == 3);
+}
+
+#[test]
+fn a_bad_slo_says_what_is_expected() {
+    for (text, advice) in [
+        ("tftt:p95<1s", "did you mean `ttft`"),
+        ("ttft<1s", "such as"),
+        ("ttft:p95<500", "unit"),
+        ("ttft:p100<1s", "percentile"),
+        ("ttft:p95>1s", "such as"),
+        ("errors<5", "1"),
+    ] {
+        assert!(Slo::parse(text).unwrap_err().contains(advice), "{text}");
+    }
+}
+
+#[test]
+fn tpot_and_itl_follow_their_definitions() {
+    let table = run(1, 1, |row| {
+        (row.ttft_us, row.e2e_us, row.output_tokens, row.gaps_us) =
+            (Some(10_000), Some(110_000), Some(5), vec![70_000, 10_000, 20_000])
+    });
+    let latencies = &report(&table, &Criteria::default()).unwrap().runs[0].total.latency_ms;
+    assert_eq!(
+        (latencies[&Metric::Tpot].p50, latencies[&Metric::Itl].p50, latencies[&Metric::Itl].max),
+        (25.0, 20.0, 70.0)
+    );
+    assert!((latencies[&Metric::Itl].p90 - 60.0).abs() < 1e-9);
+}

@@ -29,7 +29,7 @@ pub fn start(settings: Settings) -> std::io::Result<Sender<Command>> {
             loop {
                 for command in pending.take().into_iter().chain(inbox.try_iter()) {
                     match command {
-                        Command::Submit(job) => drop(engine.submit(job)),
+                        Command::Submit(job) => _ = engine.submit(job),
                         Command::ResetCache => engine.cache.clear(),
                     }
                 }
@@ -39,7 +39,7 @@ pub fn start(settings: Settings) -> std::io::Result<Sender<Command>> {
                 // a long pause of this process they do not race to catch up.
                 now = (now + length).max(start.elapsed().saturating_sub(Duration::from_millis(20)));
                 std::thread::sleep(now.saturating_sub(start.elapsed()));
-                engine.end_step(|running| drop(running.job.client.send(running.cached_tokens)));
+                engine.end_step(|running| _ = running.job.client.send(running.cached_tokens));
             }
         }
     };

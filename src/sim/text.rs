@@ -28,8 +28,10 @@ impl Tokens {
     pub fn of_prompt(request: &Request, max_token_bytes: usize) -> Self {
         let mut tokens = Self::new(max_token_bytes);
         tokens.state = seed::of_text(&format!("{:?}", (request.model, request.cache_salt)));
-        for part in &request.parts {
-            tokens.add_part(part, request.api.has_messages());
+        for (index, part) in request.parts.iter().enumerate() {
+            // Text on both sides of an image is one message.
+            let continues = matches!(&request.parts[..index], [.., text, medium] if medium.kind.is_media() && text.kind == part.kind);
+            tokens.add_part(part, request.api.has_messages() && !continues);
         }
         if request.api.has_messages() {
             tokens.add_marks(Part::Assistant.word(), OPENING_TOKENS);

@@ -78,7 +78,7 @@ impl ReplyReader {
     fn feed_decoded(&mut self, piece: &[u8], now_us: i64) {
         match &mut self.body {
             Body::Stream(framer) => {
-                framer.feed(piece, |event| drop(read_event(self.api, event, now_us, &mut self.progress)))
+                framer.feed(piece, |event| _ = read_event(self.api, event, now_us, &mut self.progress))
             }
             Body::Document { bytes, whole } => {
                 bytes.extend_from_slice(piece);
@@ -124,7 +124,7 @@ impl ReplyReader {
         let (mut readable, mut malformed) = (true, false);
         match &mut self.body {
             Body::Stream(framer) => {
-                framer.finish(|event| drop(read_event(self.api, event, now_us, &mut self.progress)))
+                framer.finish(|event| _ = read_event(self.api, event, now_us, &mut self.progress))
             }
             Body::Document { bytes, whole: true } => {
                 readable = read_event(self.api, bytes, now_us, &mut self.progress);

@@ -22,14 +22,14 @@ fn traffic() -> Spec {
         ClassSpec {
             prefix_tokens: 200,
             turns: 2,
-            think_seconds: 1.5,
+            think_seconds: 2.5,
             ..ClassSpec::new("chat", 3.0, lengths(60, 0.6), lengths(24, 0.4))
         },
         ClassSpec { prefix_tokens: 400, ..ClassSpec::new("rag", 3.0, lengths(900, 0.4), lengths(20, 0.4)) },
         ClassSpec {
             prefix_tokens: 300,
             tools: 6,
-            ..ClassSpec::new("agent", 0.5, lengths(150, 0.5), lengths(16, 0.4))
+            ..ClassSpec::new("agent", 0.8, lengths(150, 0.5), lengths(16, 0.4))
         },
     ];
     Spec { requests: 700, rate: 80.0, burstiness: 1.2, classes, seed: 1 }
@@ -38,7 +38,9 @@ fn traffic() -> Spec {
 /// Steps are long enough that a busy laptop's jitter stays well inside the tolerance.
 fn server(faults: Faults) -> Settings {
     Settings {
-        step: Duration::from_millis(40),
+        slots: 512,
+        step: Duration::from_millis(35),
+        step_per_request: Duration::from_micros(20),
         prefill_per_token: Duration::from_micros(10),
         faults,
         ..Settings::default()

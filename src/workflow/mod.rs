@@ -31,8 +31,10 @@ pub async fn run_and_store(
 ) -> Result<Table> {
     let live = Arc::new(Live::default());
     let display = watcher.watch(name, live.clone());
+    // Connections may use up every file that this process can open, and the run must still be stored.
+    let spare_files = [(); 4].map(|()| std::fs::File::open("/dev/null"));
     let mut run = replay.run(options, live, interrupt.clone()).await?;
-    drop(display);
+    drop((display, spare_files));
     if let Some(out) = out {
         out.write(|file| parquet::write(file, &run.rows, &run.manifest))?;
         run.origin = out.path().display().to_string();

@@ -132,10 +132,11 @@ fn tally(scenario: Scenario, pairs: u64, trials: std::ops::Range<u64>) -> [u64; 
 }
 
 #[test]
-#[ignore = "takes a minute in a release build; prints the table of docs/statistics.md"]
+#[ignore = "takes minutes even in a release build; prints the table of docs/statistics.md"]
 fn whole_study() {
     // The rules were tuned on trials below 1,000.
-    let first = std::env::var("STUDY_FIRST_TRIAL").map_or(1000, |first| first.parse().unwrap());
+    let setting = |name, usual| std::env::var(name).map_or(usual, |value| value.parse().unwrap());
+    let (first, trials): (u64, u64) = (setting("STUDY_FIRST_TRIAL", 1000), setting("STUDY_TRIALS", 200));
     println!(
         "| candidate | one pair: pass | fail | no verdict | three pairs: pass | fail | no verdict |\n|---|--:|--:|--:|--:|--:|--:|"
     );
@@ -146,11 +147,14 @@ fn whole_study() {
     {
         let counts = std::thread::scope(|scope| {
             [1, 3]
-                .map(|pairs| scope.spawn(move || tally(scenario, pairs, first..first + 200)))
+                .map(|pairs| scope.spawn(move || tally(scenario, pairs, first..first + trials)))
                 .map(|thread| thread.join().unwrap())
         });
-        let shares: Vec<_> =
-            counts.iter().flatten().map(|count| format!("{}%", *count as f64 / 2.0)).collect();
+        let shares: Vec<_> = counts
+            .iter()
+            .flatten()
+            .map(|count| format!("{}%", *count as f64 * 100.0 / trials as f64))
+            .collect();
         println!("| {} | {} |", scenario.name, shares.join(" | "));
     }
 }

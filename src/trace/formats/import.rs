@@ -164,7 +164,9 @@ impl<'a> Importer<'a> {
                     row.part_bytes = vec![0; row.parts.len()];
                 }
                 images => {
-                    return Err(format!("{images} images are over the limit of {MAX_IMAGES} for one request"));
+                    return Err(format!(
+                        "{images} images are over the limit of {MAX_IMAGES} for one request"
+                    ));
                 }
             },
             Meaning::BlockIds => {

@@ -31,7 +31,8 @@ pub fn decimal(text: &str, mark: DecimalMark) -> Option<Billionths> {
     let first = groups.next()?;
     let grouped = first.len() < whole.len();
     if grouped
-        && (first.is_empty()
+        && (exponent != 0
+            || first.is_empty()
             || first.len() > 3
             || first.starts_with('0')
             || groups.clone().any(|group| group.len() != 3))

@@ -152,7 +152,7 @@ proptest! {
 
     #[test]
     fn any_instant_is_read_to_the_microsecond(us in 1_300_000_000_000_000i64..4_000_000_000_000_000, hours in -12i8..=12) {
-        let zoned = jiff::Zoned::new(jiff::Timestamp::from_microsecond(us).unwrap(), jiff::tz::TimeZone::fixed(jiff::tz::offset(hours)));
+        let zoned = jiff::ZonedDateTime::new(jiff::Timestamp::from_microsecond(us).unwrap(), jiff::tz::TimeZone::fixed(jiff::tz::offset(hours)));
         for spelled in [zoned.strftime("%F %T%.f%:z").to_string(), format!("{}.{:06}", us / 1_000_000, us % 1_000_000), us.to_string()] {
             prop_assert_eq!(read(&format!("time,isl,osl\n{spelled},1,1")).unwrap()[0].arrival.0, us);
         }

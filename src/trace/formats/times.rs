@@ -141,10 +141,11 @@ impl<'a> Clock<'a> {
         };
         let values = one_reading(&numbers).map_err(doubt)?;
         let unit = self.hints.time_unit.or(named).or_else(|| unit_of_epoch(&values)).or_else(|| {
-            notes.extend(
-                usual
-                    .filter(|unit| *unit != TimeUnit::Seconds)
-                    .map(|unit| format!("times are read as {unit}, as this format has them (--time-unit)")),
+            // Whole seconds that are taken for milliseconds give an implausible rate.
+let extent = values.iter().max().zip(values.iter().min()).map_or(0, |(last, first)| last.saturating_sub(*first));
+let is_dense = extent > 0 && extent < 10 * ONE * values.len() as Billionths;
+notes.extend(usual.filter(|unit| *unit == TimeUnit::Milliseconds && is_dense)
+                    .map(|unit| format!("times are read as {unit}, as this format has them, which makes over 100 requests a second (--time-unit)")),
             );
             usual
         });

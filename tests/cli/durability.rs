@@ -1,0 +1,93 @@
+use crate::mock::*;
+use crate::support::{Place, Process, wait_until};
+
+fn send(recorder: &Process, requests: usize) {
+    let mut client = recorder.connect();
+    assert!((0..requests).all(|_| client.exchange(chat("", CHAT)).whole));
+}
+
+fn only_parquet(place: &Place) -> bool {
+    place.list("trace").iter().all(|name| name.ends_with(".parquet"))
+}
+
+#[test]
+fn a_kill_loses_no_written_row_and_a_restart_leaves_only_parquet() {
+    let (place, upstream) = (Place::new(), Upstream::streaming());
+    let recorder = place.recorder(&upstream, "");
+    send(&recorder, 20);
+    recorder.wait_for_metric("rows_written_total 20");
+    recorder.signal("KILL");
+    recorder.finish();
+    let journal = format!("trace/{}", place.list("trace")[0]);
+    place.write(&journal, place.read(&journal) + "{\"id\":1,\"arri");
+    // As if it had died while sealing.
+    place.write(&journal.replace(".journal", ".draft"), "PAR1");
+    assert_eq!(place.rows("trace").len(), 20);
+    let _restarted = place.recorder(&upstream, "");
+    assert!(only_parquet(&place), "{:?}", place.list("trace"));
+    assert_eq!(place.rows("trace").len(), 20);
+}
+
+#[test]
+fn two_recorders_share_a_folder_that_can_be_read_while_they_rotate() {
+    let (place, upstream) = (Place::new(), Upstream::streaming());
+    let first = place.recorder(&upstream, "");
+    send(&first, 5);
+    first.wait_for_metric("rows_written_total 5");
+    let second = place.recorder(&upstream, "--rotate-size 1KB");
+    for round in 1..=10 {
+        send(&second, 10);
+        second.wait_for_metric(&format!("rows_written_total {}", round * 10));
+        assert_eq!(place.rows("trace").len(), 5 + round * 10);
+    }
+    send(&first, 5);
+    drop([first.stop(), second.stop()]);
+    let ids: std::collections::HashSet<_> =
+        place.rows("trace").iter().map(|row| row["id"].as_u64()).collect();
+    assert!(ids.len() == 110 && only_parquet(&place) && place.list("trace").len() >= 11);
+    assert!(place.ok("report trace").contains("--hash-key-file"));
+}
+
+#[test]
+fn time_rotates_a_file_and_no_traffic_makes_none() {
+    let place = Place::new();
+    let recorder = place.recorder(&Upstream::streaming(), "--rotate-every 50ms");
+    send(&recorder, 1);
+    wait_until("a file is sealed", || only_parquet(&place) && place.list("trace").len() == 1);
+    recorder.stop();
+    assert_eq!(place.list("trace").len(), 1);
+}
+
+#[test]
+fn a_vanished_folder_costs_counted_rows_and_recording_resumes_by_itself() {
+    let place = Place::new();
+    let recorder = place.recorder(&Upstream::streaming(), "");
+    std::fs::remove_dir(place.path("trace")).unwrap();
+    place.write("trace", "a file is in the folder's place");
+    send(&recorder, 3);
+    recorder.wait_for_metric("rows_dropped_total{reason=\"disk\"} 3");
+    std::fs::remove_file(place.path("trace")).unwrap();
+    send(&recorder, 2);
+    recorder.wait_for_metric("rows_written_total 2");
+    // Rows of a journal that is removed while it is open are not lost.
+    std::fs::remove_dir_all(place.path("trace")).unwrap();
+    send(&recorder, 1);
+    assert!(recorder.stop().contains("3 disk"));
+    assert_eq!(place.rows("trace").len(), 3);
+}
+
+#[test]
+fn a_write_that_fails_half_way_leaves_whole_rows_and_counts_the_rest() {
+    let place = Place::new();
+    let line = format!(
+        "record --listen 127.0.0.1:0 --admin 127.0.0.1:0 --upstream {} --out trace",
+        Upstream::streaming()
+    );
+    // A limit on the size of files fails writes as a full disk does.
+    let recorder = place.spawn("trap '' XFSZ; ulimit -f 64;", &line).listening();
+    send(&recorder, 600);
+    let log = recorder.stop();
+    let dropped: usize = log.rsplit_once("dropped: ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
+    assert!(dropped > 0 && log.contains("traffic is not affected"));
+    assert_eq!(place.rows("trace").len() + dropped, 600);
+}

@@ -1,0 +1,132 @@
+use std::io::Write;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::support::{Place, column, repository};
+
+/// The public traces are not ours to ship. `docs/testing.md` says where they come from.
+fn public_traces() -> Option<(PathBuf, Value)> {
+    let folder = std::env::var_os("TAILGATE_PUBLIC_TRACES")
+        .map_or_else(|| repository("../shared/traces"), PathBuf::from);
+    let Ok(facts) = std::fs::read(folder.join("facts.json")) else {
+        // Written past the test harness, which would hide it.
+        writeln!(std::io::stderr(), "SKIPPED: no public traces in {}", folder.display()).unwrap();
+        return None;
+    };
+    Some((folder, serde_json::from_slice(&facts).unwrap()))
+}
+
+#[test]
+fn public_traces_match_their_published_figures() {
+    let Some((folder, facts)) = public_traces() else { return };
+    for (name, facts) in facts["files"].as_object().unwrap() {
+        let seen = Place::new().summary(&format!("'{}'", folder.join(name).display()));
+        let counts = [
+            &seen["rows"],
+            &seen["total"]["total_input_tokens"],
+            &seen["total"]["total_output_tokens"],
+            &seen["manifest"]["made_by"],
+        ];
+        assert_eq!(
+            counts,
+            [&facts["rows"], &facts["input_tokens"], &facts["output_tokens"], &facts["format"]],
+            "{name}"
+        );
+        for figure in ["duration_s", "ideal_prefix_reuse"] {
+            assert!(
+                (seen[figure].as_f64().unwrap_or(-1.0) - facts[figure].as_f64().unwrap_or(-1.0)).abs() < 1e-6,
+                "{name}: {figure} is {}",
+                seen[figure]
+            );
+        }
+    }
+}
+
+#[test]
+fn public_traces_replay_directly_with_exact_lengths_and_their_reuse() {
+    let (Some((folder, _)), place) = (public_traces(), Place::new()) else { return };
+    let sim = place.sim("--speed 1000");
+    for name in [
+        "mooncake-conversation.jsonl",
+        "azure-2023-code.csv",
+        "bailian-a.jsonl",
+        "weka-0277.json",
+        "burstgpt.csv",
+    ] {
+        let run = place.replay(
+            &format!("'{}'", folder.join(name).display()),
+            &sim.url,
+            "--limit 150 --concurrency 1",
+        )["runs"][0]
+            .take();
+        assert_eq!(
+            (&run["audit"]["input_tokens"]["exact"], &run["audit"]["output_tokens"]["exact"]),
+            (&run["rows"], &run["rows"]),
+            "{name}"
+        );
+        let (ideal, cached) = (
+            run["ideal_prefix_reuse"].as_f64().unwrap_or(0.0),
+            run["total"]["cached_share"].as_f64().unwrap(),
+        );
+        assert!((ideal - cached).abs() < 0.01, "{name}: {ideal} {cached}");
+    }
+}
+
+#[test]
+fn encodings_and_compression_are_told_by_content() {
+    let (place, clean) = (
+        Place::new(),
+        "time,prompt_tokens,completion_tokens\n2026-01-05 09:00:02,30,4\n2026-01-05 09:00:01,10,2\n",
+    );
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+    gzip.write_all(clean.as_bytes()).unwrap();
+    let utf16: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [
+        format!("\u{feff}{clean}").into_bytes(),
+        utf16,
+        gzip.finish().unwrap(),
+        zstd::encode_all(clean.as_bytes(), 0).unwrap(),
+    ] {
+        place.write("no-extension", bytes);
+        assert_eq!(column(&place.rows("no-extension"), "input_tokens"), json!([10, 30]));
+    }
+}
+
+#[test]
+fn a_mooncake_export_keeps_reuse_in_both_time_units() {
+    let place = Place::new();
+    let line = |ms, input, ids: Value| json!({"timestamp": ms, "input_length": input, "output_length": 9, "hash_ids": ids});
+    place.write_rows(
+        "in.jsonl",
+        [
+            line(1000, 1100, json!([70, 80, 90])),
+            line(2250, 1200, json!([70, 80, 91])),
+            line(3000, 100, json!([5])),
+        ],
+    );
+    let exported = |format| {
+        place
+            .ok(&format!("convert in.jsonl --format {format} --out -"))
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect::<Vec<Value>>()
+    };
+    assert_eq!(column(&exported("mooncake"), "timestamp"), json!([0, 1250, 2000]));
+    assert_eq!(column(&exported("mooncake-seconds"), "timestamp"), json!([0.0, 1.25, 2.0]));
+    assert_eq!(column(&exported("mooncake"), "hash_ids"), json!([[0, 1, 2], [0, 1, 3], [4]]));
+}
+
+#[test]
+fn convert_merges_cuts_and_keeps_ids() {
+    let place = Place::new();
+    place.write("a.csv", "time_s,isl,osl,class\n0,1,1,x\n10,2,1,y\n11,3,1,x\n50,4,1,x\n");
+    place.write("b.csv", "time_s,isl,osl,class\n12,5,1,x\n");
+    place.ok("convert a.csv b.csv a.csv --out all.parquet");
+    let kept = |flags: &str| column(&place.rows(&format!("all.parquet {flags}")), "input_tokens");
+    assert_eq!(
+        [kept(""), kept("--peak 5s"), kept("--since 11s --until 50s"), kept("--class y")],
+        [json!([1, 2, 3, 5, 4]), json!([2, 3, 5]), json!([3, 5]), json!([2])]
+    );
+    assert_eq!(place.rows("all.parquet")[3]["id"], place.rows("b.csv")[0]["id"]);
+}

@@ -1,0 +1,15 @@
+//! Runs the real binary on loopback, against the simulated server and against mocks that can stall,
+//! truncate and reset.
+
+mod bad_input;
+mod durability;
+mod formats;
+mod mock;
+mod operation;
+mod privacy;
+mod proxy;
+mod recording;
+mod replay;
+mod reports;
+mod support;
+mod tls;
