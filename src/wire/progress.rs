@@ -3,7 +3,7 @@
 
 use super::digest::ReplyDigest;
 use super::estimate::Estimator;
-use crate::trace::{CountSource, Outcome, Row};
+use crate::trace::{CountSource, MAX_TOKENS, Outcome, Row};
 
 /// Gaps past this many are not kept one by one; the longest is still exact.
 const MAX_GAPS: usize = 32_768;
@@ -217,6 +217,10 @@ impl Progress {
         let estimate = if streamed { self.estimated_tokens() } else { self.estimator.tokens() };
         let mut seen =
             Observed { outcome: Some(outcome), end_us, estimated_output_tokens: Some(estimate), ..self.seen };
+        // llama.cpp's usage counts one of several choices, which shows in far more text than tokens.
+        if let Some(one) = seen.output_tokens.take_if(|tokens| self.choices_started > 1 && u64::from(estimate) * 2 >= u64::from(*tokens) * 3) {
+            seen.estimated_output_tokens = Some(one.saturating_mul(self.choices_started).min(MAX_TOKENS));
+        }
         seen.digest = self.digest.filter(|_| self.chunks > 0).map(ReplyDigest::finish);
         if !streamed {
             (seen.first_output_us, seen.first_text_us) = (None, None);

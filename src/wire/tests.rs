@@ -126,6 +126,16 @@ fn usage_is_read_beside_a_choice_too() {
 }
 
 #[test]
+fn a_usage_that_counts_only_one_of_several_choices_is_noticed() {
+    for (reported, exact, estimated) in [(8, Some(8), 8), (4, None, 8)] {
+        let choices = [0, 1].map(|index| json!({"index": index, "text": "four short plain words"}));
+        let body = json!({"choices": choices, "usage": {"completion_tokens": reported}}).to_string();
+        let seen = read_as(Api::Completions, ["application/json", ""], &[body], Ending::BodyEnded);
+        assert_eq!((seen.output_tokens, seen.output_tokens.or(seen.estimated_output_tokens)), (exact, Some(estimated)));
+    }
+}
+
+#[test]
 fn an_error_inside_a_200_is_a_failure() {
     let error = "data: {\"error\":{\"message\":\"x\"}}\n\n";
     let document = |body: &str| read_as(Api::Chat, ["application/json", ""], &[body], Ending::BodyEnded);

@@ -1,0 +1,135 @@
+"""Starts servers on loopback and watches them, for the benchmarks and the real-server suite."""
+
+import json
+import os
+import re
+import resource
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+TAILGATE = os.environ.get("TAILGATE_BINARY", str(ROOT / "target/release/tailgate"))
+# Takes a port and further flags, and serves the model `smollm2`.
+MODEL_SERVER = os.environ.get("TAILGATE_MODEL_SERVER", str(ROOT / "scripts/llama-server.sh"))
+
+FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+resource.setrlimit(resource.RLIMIT_NOFILE, (FILE_LIMIT, FILE_LIMIT))
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen[bytes]
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    def cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rsplit(")", 1)[1].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def memory_kib(self, field: str = "VmRSS") -> int:
+        return int(Path(f"/proc/{self.process.pid}/status").read_text().split(f"{field}:")[1].split()[0])
+
+    def open_files(self) -> int:
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def get(url: str) -> str:
+    with urllib.request.urlopen(url, timeout=10) as reply:
+        return str(reply.read().decode())
+
+
+@contextmanager
+def serving(command: Sequence[object], port: int, health: bool = False) -> Iterator[Server]:
+    with tempfile.TemporaryFile() as log:
+        server = Server(subprocess.Popen([str(word) for word in command], stdout=log, stderr=log), port)
+        try:
+            deadline = time.monotonic() + 420
+            while not answers(server, health):
+                if server.process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"{command[0]} did not start:\n{log.read().decode()[-3000:]}")
+                time.sleep(0.02)
+            yield server
+        finally:
+            server.process.terminate()
+            try:
+                server.process.wait(60)
+            except subprocess.TimeoutExpired:
+                server.process.kill()
+
+
+def answers(server: Server, health: bool) -> bool:
+    try:
+        socket.create_connection(("127.0.0.1", server.port), timeout=1).close()
+        if health:
+            get(f"{server.url}/health")
+    except OSError:
+        return False
+    return True
+
+
+@contextmanager
+def sim(*flags: object, port: int = 0) -> Iterator[Server]:
+    port = port or free_port()
+    with serving([TAILGATE, "sim", "--listen", port, *flags], port) as server:
+        yield server
+
+
+@contextmanager
+def recorder(upstream: str, out: Path, *flags: object) -> Iterator[Server]:
+    port = free_port()
+    with serving([TAILGATE, "record", "--listen", port, "--upstream", upstream, "--out", out, *flags], port) as server:
+        yield server
+
+
+@contextmanager
+def model_server(*flags: object) -> Iterator[Server]:
+    port = free_port()
+    with serving([MODEL_SERVER, port, *flags], port, health=True) as server:
+        yield server
+
+
+def tailgate(*words: object) -> tuple[int, Any]:
+    """Runs a command that has a report, and gives its exit code and that report."""
+    ran = subprocess.run([TAILGATE, *map(str, words), "--json", "-"], capture_output=True, text=True, check=False)
+    if not ran.stdout:
+        raise RuntimeError(ran.stderr)
+    return ran.returncode, json.loads(ran.stdout)
+
+
+def program(name: str) -> str | None:
+    return shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin")
+
+
+def chat_body(prompt_bytes: int, tokens: int) -> bytes:
+    messages = [{"role": "user", "content": "word " * (prompt_bytes // 5)}]
+    return json.dumps(
+        {"model": "m", "stream": True, "ignore_eos": True, "max_tokens": tokens, "messages": messages}
+    ).encode()
+
+
+def h2load(url: str, body: bytes, connections: int, requests: int) -> int:
+    """Posts `body` over HTTP/1.1, and gives the number of requests that succeeded."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(body)
+        file.flush()
+        flags = ["--h1", "-c", str(connections), "-n", str(requests), "-d", file.name, "-T", "300"]
+        said = subprocess.run(["h2load", *flags, f"{url}/v1/chat/completions"], capture_output=True, text=True, check=True)
+    return int(re.findall(r"(\d+) succeeded", said.stdout)[0])

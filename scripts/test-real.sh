@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Lints the scripts and runs the suite that needs outside programs, which it installs first.
+# Usage: scripts/test-real.sh [pytest arguments]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/install-tools.sh
+bin=${XDG_CACHE_HOME:-$HOME/.cache}/tailgate-real/suite/bin
+
+shellcheck .ci/run scripts/*.sh
+"$bin/ruff" check .
+"$bin/ruff" format --check .
+"$bin/mypy" scripts benches
+
+if [[ -z ${TAILGATE_BINARY:-} ]]; then
+  cargo build --locked
+  export TAILGATE_BINARY=${CARGO_TARGET_DIR:-$PWD/target}/debug/tailgate
+fi
+"$bin/pytest" -rsP "$@"
