@@ -34,7 +34,7 @@ pub struct Fit {
 }
 
 impl Fit {
-    fn of(rows: &[Row], counts: fn(&Row) -> (Option<u32>, Option<u32>, Option<CountSource>)) -> Self {
+    fn of(rows: &[Row], counts: impl Fn(&Row) -> (Option<u32>, Option<u32>, Option<CountSource>)) -> Self {
         let mut fit = Self::default();
         for row in rows.iter().filter(|row| row.outcome == Some(Outcome::Ok)) {
             if let (Some(asked), Some(served), None | Some(CountSource::Usage)) = counts(row) {

@@ -68,7 +68,9 @@ impl Kind {
             }
             Self::ClientLimit => "Raise `ulimit -n` and net.ipv4.ip_local_port_range on the client",
             Self::Incomplete => "Remove the cause and run it again to its end",
-            Self::MissingRows => "Use whole runs of one trace, made with the same flags",
+            Self::MissingRows => {
+                "Use whole runs of one trace with the same flags, and in a closed loop --limit, not --duration"
+            }
             Self::DuplicateRows => "Give repeats as separate files after --baseline and --candidate",
             Self::Skipped => {
                 "See the `reason` column; --max-in-flight and --on-overflow decide what is skipped"

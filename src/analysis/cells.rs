@@ -20,8 +20,10 @@ pub const MIN_PAIRS: usize = 20;
 const GUARD: f64 = 2.0;
 /// One chance pause hits every request in flight, so for stalls the guard also wants this much.
 const STALL_GUARD_MS: f64 = 1000.0;
-/// Some requests this many times slower than all but the baseline's worst keep a cell from passing.
+/// An under-sampled cell this many times slower keeps the whole from passing, if 2% of its requests are
+/// so slow, or if two are extremely so.
 const OUTLIER: f64 = 2.0;
+const EXTREME: f64 = 5.0;
 /// So does an unconfirmed excess of this many tolerances in a well-sampled cell.
 const LARGE_EXCESS: f64 = 5.0;
 
@@ -58,6 +60,9 @@ pub struct Cell {
     /// Unconfirmed, and yet too bad to let the whole pass.
     #[serde(skip)]
     pub suspect: bool,
+    /// For the error rate: the requests that failed only on the baseline, and only on the candidate.
+    #[serde(skip)]
+    pub one_sided_failures: [usize; 2],
 }
 
 impl Cell {
@@ -92,6 +97,7 @@ impl Cell {
             requests_needed: (requests < needed).then_some(needed),
             reason: "no verdict",
             suspect: false,
+            one_sided_failures: [0; 2],
         }
     }
 
@@ -201,12 +207,14 @@ fn gather(
         let [Some(before), Some(after)] = cell.values() else {
             unreachable!("a metric is gathered only if it has values")
         };
-        let outliers = || candidate.iter().filter(|value| cell.is_far_over(before, **value, OUTLIER)).count();
+        let beyond = |limit: f64| candidate.iter().filter(|value| **value > limit).count();
+        let has_outliers = || {
+            beyond(before * OUTLIER) >= 2.max(pairs / 50)
+                || beyond((before * EXTREME).max(before + STALL_GUARD_MS)) >= 2
+        };
         cell.suspect = match cell.requests_needed {
             None => cell.is_far_over(before, after, 1.0 + LARGE_EXCESS * cell.tolerance),
-            Some(_) => {
-                cell.is_far_over(before, after, OUTLIER) && (q == 0.5 || outliers() >= 2.max(pairs / 50))
-            }
+            Some(_) => cell.is_far_over(before, after, OUTLIER) && (q == 0.5 || has_outliers()),
         };
         let slower = tested.then(|| Votes::tally(baseline, candidate, allowance, q));
         let faster =

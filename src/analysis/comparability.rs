@@ -15,12 +15,14 @@ const BASELINE_FAILURES: f64 = 0.10;
 const CACHE_NOTE: f64 = 0.05;
 const CACHE_ADVANTAGE: f64 = 0.10;
 
+type Count = fn(&Row) -> Option<u32>;
+
 pub fn of_work(pairing: &Pairing) -> Vec<Caveat> {
     let mut caveats = Vec::new();
     for (class, pairs) in &pairing.classes {
         let served: Vec<&Pair> =
             pairs.iter().filter(|pair| pair.baseline.succeeded() && pair.candidate.succeeded()).collect();
-        let counts: [(_, fn(&Row) -> Option<u32>); 2] =
+        let counts: [(_, Count); 2] =
             [("prompt", |row| row.input_tokens), ("output", |row| row.output_tokens)];
         for (what, tokens) in counts {
             let both = served.iter().filter_map(|pair| tokens(pair.baseline).zip(tokens(pair.candidate)));

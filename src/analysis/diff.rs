@@ -43,6 +43,7 @@ pub fn diff(baselines: &[Table], candidates: &[Table], criteria: &Criteria) -> R
         (summaries.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), compared)
     });
     caveats.extend(own_doubts(&tables, &summaries));
+    caveats.extend(candidates.iter().flat_map(trust::classes_not_served));
     caveats.extend(comparability::of_manifests(baselines, candidates));
     if pairings.is_empty() {
         cells = unpaired_cells(&summaries[0], &summaries[baselines.len()], criteria);
@@ -193,7 +194,10 @@ fn limits_of(cells: &[Cell]) -> Vec<Caveat> {
         cells.iter().filter(|cell| cell.suspect).max_by(by_ratio).map(|cell| (Effect::NoPass, cell));
     let over = cells
         .iter()
-        .filter(|cell| cell.status == Status::Unknown && cell.requests_needed.is_none())
+        .filter(|cell| {
+            cell.status == Status::Unknown && cell.requests >= MIN_PAIRS && cell.past_tolerance().0
+        })
+        .filter(|cell| cell.requests_needed.is_none() || cell.ratio > Some(2.0))
         .max_by(by_ratio)
         .map(|cell| (Effect::Note, cell));
     if cells.iter().all(|cell| cell.status != Status::Regressed) {

@@ -33,11 +33,24 @@ pub fn judge(class: &Name, pairs: &[Pair], classes: usize, tolerances: &[Toleran
         // One is added to each count, as Agresti and Min do, so that no failures give no false certainty.
         let margin = 1.96 * ((broke + mended + 1) as f64).sqrt() / (pairs.len() + 2) as f64;
         cell.interval = Some([(rise - margin).max(-1.0), (rise + margin).min(1.0)]);
-        cell.suspect = rise > cell.tolerance + SUSPECT_RISE;
+        let is_unlikely = rise > cell.tolerance && binomial_tail(broke, broke + mended, 0.5) < FALSE_ALARMS;
+        cell.suspect = is_unlikely || rise > cell.tolerance + SUSPECT_RISE;
+        cell.one_sided_failures = [mended, broke];
         let needed = (-level.log2()).ceil().max(3.0 * (2.0 * mended as f64).sqrt());
         cell.detectable =
             (pairs.len() >= MIN_PAIRS).then(|| (needed / pairs.len() as f64).max(cell.tolerance));
     }
     cell.settle(confirmed(broke, mended), confirmed(mended, broke));
     cell
+}
+
+/// A few new failures in each of several pairs add up, though no pair shows enough alone.
+pub fn confirm_over_repeats(cells: &[Cell]) -> Option<&'static str> {
+    let [mended, broke] =
+        [0, 1].map(|side| cells.iter().map(|cell| cell.one_sided_failures[side]).sum::<usize>());
+    let in_most = cells.iter().filter(|cell| cell.requests >= MIN_PAIRS && cell.past_tolerance().0).count()
+        * 2
+        > cells.len();
+    (in_most && binomial_tail(broke, broke + mended, 0.5) < FALSE_ALARMS / 10.0)
+        .then_some("confirmed by McNemar's test over all pairs")
 }

@@ -81,7 +81,9 @@ pub fn pair<'a>(baseline: &'a [Row], candidate: &'a [Row]) -> Option<Pairing<'a>
 
     let mut classes: BTreeMap<Name, Vec<Pair>> = BTreeMap::new();
     let mut wanted: BTreeMap<&str, usize> = BTreeMap::new();
-    for row in baseline.iter().filter(|row| measured(row)) {
+    // In a closed loop each side gets through its own number of requests while it warms up.
+    let warms_up_opposite = |row: &Row| by_key.get(&row.key()).is_some_and(|other| other.warmup);
+    for row in baseline.iter().filter(|row| measured(row) && !warms_up_opposite(row)) {
         *wanted.entry(&row.class).or_default() += 1;
     }
     classes.extend(wanted.keys().map(|class| (Name::from(*class), Vec::new())));

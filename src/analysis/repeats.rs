@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::cells::{Cell, Status};
+use super::error_rate;
 use super::metric::Metric;
 use super::tolerance::Tolerance;
 
@@ -67,18 +68,17 @@ fn merge(cells: &[Cell], runs_a_side: usize, tolerances: &[Tolerance]) -> Cell {
     );
 
     // A fault that strikes one run in three, such as a crash, shows in no majority. The mean still
-    // shows it, and must not pass as noise.
-    let badly_off = |cell: &Cell| match cell.values() {
+    // shows it, and must not pass as noise. Nor must one that most pairs show, though the runs overlap.
+    let is_bad = |cell: &Cell| cell.suspect || cell.status == Status::Regressed;
+    let is_far_off = |cell: &Cell| match cell.values() {
         [Some(before), Some(after)] => {
-            cell.status == Status::Regressed && (is_rate || cell.is_far_over(before, after, 2.0))
+            is_rate && cell.status == Status::Regressed || !is_rate && cell.is_far_over(before, after, 2.0)
         }
         _ => false,
     };
-    let over_tolerance = merged.past_tolerance().0;
-    merged.suspect = over_tolerance
-        && (cells.iter().any(badly_off)
-            || in_most(&|cell| cell.suspect)
-            || cells.iter().all(|cell| cell.status == Status::Regressed));
+    merged.suspect = merged.past_tolerance().0
+        && (in_most(&is_bad) || cells.iter().any(|cell| is_bad(cell) && is_far_off(cell)));
+    let worse = worse.or_else(|| error_rate::confirm_over_repeats(cells));
     merged.settle(worse, better);
 
     // Changes are differences for a rate, and logarithms of ratios for a latency.

@@ -89,6 +89,10 @@ impl Report {
         regression: Option<String>,
     ) -> Self {
         let (slos, goodput) = slo::judge(&criteria.slos, judged);
+        for run in judged.iter().filter(|_| !criteria.slos.is_empty()) {
+            let doubts = trust::classes_not_served(run).into_iter().chain(trust::classes_served_short(run));
+            caveats.extend(doubts.filter(|doubt| !caveats.contains(doubt)).collect::<Vec<_>>());
+        }
         let undecided = slos.iter().filter(|result| result.blocks_pass);
         caveats.extend(undecided.map(|result| {
             Kind::TooFewSamples.caveat(

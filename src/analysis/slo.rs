@@ -171,13 +171,25 @@ impl Slo {
                     .map(|us| f64::from(*us) / 1e3);
                 let values =
                     quantile::sorted(rows.iter().filter_map(|row| metric.ranking_failures(row)).chain(gaps));
-                let (value, within) =
-                    (quantile(&values, q)?, values.partition_point(|value| self.within(*value, ms)));
-                // Among thousands of gaps a failure would vanish, so failures are also counted by request.
-                let failing =
-                    metric == Metric::Itl && share(rows.len() - succeeded().count(), rows.len()) > 1.0 - q;
-                let (status, shortfall) =
-                    decide(self.within(value, ms) && !failing, values.len() - within, values.len(), 1.0 - q);
+                // Among thousands of gaps, or among requests that have no such value, failures would vanish.
+                // So they are also counted by request.
+                let failing = share(rows.len() - succeeded().count(), rows.len()) > 1.0 - q + 1e-9;
+                let Some(value) = quantile(&values, q).or(failing.then_some(f64::INFINITY)) else {
+                    let should_have_one =
+                        metric == Metric::Ttft && rows.iter().any(|row| row.stream && row.api.generates());
+                    return should_have_one.then(|| SloResult {
+                        class,
+                        requests: rows.len(),
+                        ..self.unmeasured()
+                    });
+                };
+                let within = values.partition_point(|value| self.within(*value, ms));
+                let (misses, count) = if failing {
+                    (rows.len() - succeeded().count(), rows.len())
+                } else {
+                    (values.len() - within, values.len())
+                };
+                let (status, shortfall) = decide(self.within(value, ms) && !failing, misses, count, 1.0 - q);
                 let value = Some(value).filter(|value| value.is_finite() && !failing);
                 let shown = value.map_or("failed requests reach this percentile".into(), latency);
                 let attainment = share(within, values.len());

@@ -5,6 +5,8 @@ use super::*;
 use crate::seed;
 use crate::trace::{Manifest, Outcome, Reason, Row, Table, Time};
 
+type Edit = fn(&mut Row);
+
 /// Widely spread latencies that belong to the requests, with a little noise that belongs to the run.
 fn run(requests: u64, noise_seed: u64, edit: impl Fn(&mut Row)) -> Table {
     let mut noise = seed::rng(noise_seed);
@@ -108,7 +110,7 @@ fn fast_failures_rank_as_the_slowest() {
 
 #[test]
 fn an_untrusted_run_gives_neither_a_pass_nor_a_fail() {
-    let cases: [(Kind, fn(&mut Row)); 7] = [
+    let cases: [(Kind, Edit); 7] = [
         (Kind::ClientLag, |row| row.lag_us = Some(200_000)),
         (Kind::MissingRows, |row| row.id += if row.id % 30 == 0 { 10_000 } else { 0 }),
         (Kind::Unpaired, |row| row.id += 10_000),
@@ -157,7 +159,7 @@ fn a_collapse_in_a_short_run_or_in_a_tiny_class_does_not_pass() {
     );
     let tiny = |factor| {
         move |row: &mut Row| {
-            if row.id % 200 == 0 {
+            if row.id.is_multiple_of(200) {
                 (row.class = "rare".into(), scale(row, factor)).1
             }
         }
@@ -265,4 +267,98 @@ fn tpot_and_itl_follow_their_definitions() {
         (25.0, 20.0, 70.0)
     );
     assert!((latencies[&Metric::Itl].p90 - 60.0).abs() < 1e-9);
+}
+
+/// Three pairs; `edit` gets each candidate row with the number of its run.
+fn three_pairs(requests: u64, edit: impl Fn(&mut Row, u64)) -> Verdict {
+    let baselines = [1, 2, 3].map(|noise| run(requests, noise, |_| {}));
+    let candidates = [0, 1, 2].map(|repeat| run(requests, 4 + repeat, |row| edit(row, repeat)));
+    diff(&baselines, &candidates, &Criteria::default()).unwrap().verdict.unwrap()
+}
+
+#[test]
+fn repeats_do_not_wash_out_what_pairs_show() {
+    assert_ne!(
+        three_pairs(1000, |row, repeat| scale(row, if repeat < 2 { 1.9 } else { 1.0 })),
+        Verdict::Pass
+    );
+    assert_ne!(
+        three_pairs(300, |row, repeat| scale(row, if repeat == 0 && row.id < 30 { 100.0 } else { 1.0 })),
+        Verdict::Pass
+    );
+    assert_eq!(
+        three_pairs(1000, |row, repeat| if row.id % 250 == 2 * repeat {
+            fail(row)
+        }),
+        Verdict::Fail
+    );
+}
+
+#[test]
+fn a_few_extreme_requests_or_new_failures_do_not_pass_for_being_few() {
+    assert_no_verdict(
+        &against_baseline(1000, |row| scale(row, if row.id % 120 == 0 { 200.0 } else { 1.0 })),
+        Kind::Unconfirmed,
+    );
+    assert_no_verdict(
+        &against_baseline(1000, |row| {
+            if row.id % 200 == 0 {
+                fail(row)
+            }
+        }),
+        Kind::Unconfirmed,
+    );
+}
+
+#[test]
+fn a_class_that_was_skipped_or_not_measured_cannot_pass() {
+    let cases: [(Kind, Edit); 3] = [
+        (Kind::Skipped, |row| {
+            (row.outcome, row.reason) = (Some(Outcome::Skipped), Some(Reason::OverContext))
+        }),
+        (Kind::Unmeasured, |row| row.e2e_us = None),
+        (Kind::Unmeasured, |row| row.lag_us = None),
+    ];
+    for (kind, spoil) in cases {
+        let side = |noise| {
+            run(1000, noise, |row| {
+                if &*row.class == "rag" {
+                    spoil(row)
+                }
+            })
+        };
+        assert_no_verdict(&diff(&[side(1)], &[side(2)], &Criteria::default()).unwrap(), kind);
+    }
+}
+
+#[test]
+fn an_slo_is_not_met_by_doing_less_in_one_class() {
+    let cases: [(Verdict, Edit); 5] = [
+        (Verdict::Inconclusive, |row| row.planned_output_tokens = Some(500)),
+        (Verdict::Inconclusive, |row| row.outcome = Some(Outcome::Skipped)),
+        (Verdict::Inconclusive, |row| row.ttft_us = None),
+        (Verdict::Fail, |row| (row.stream, row.outcome) = (false, Some(Outcome::Timeout))),
+        (Verdict::Pass, |row| (row.stream, row.ttft_us) = (false, None)),
+    ];
+    let criteria = Criteria { slos: vec![Slo::parse("ttft:p95<9s").unwrap()], ..Criteria::default() };
+    for (expected, edit) in cases {
+        assert_eq!(
+            report(
+                &run(1000, 1, |row| if &*row.class == "rag" {
+                    edit(row)
+                }),
+                &criteria
+            )
+            .unwrap()
+            .verdict,
+            Some(expected)
+        );
+    }
+}
+
+#[test]
+fn closed_loops_may_warm_up_on_different_numbers_of_requests() {
+    let side =
+        |noise| run(1000, noise, move |row| (row.concurrency, row.warmup) = (Some(8), row.id < 200 * noise));
+    assert_eq!(diff(&[side(1)], &[side(2)], &Criteria::default()).unwrap().verdict, Some(Verdict::Pass));
 }

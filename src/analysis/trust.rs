@@ -16,7 +16,7 @@ pub fn doubts(table: &Table, summary: &Summary) -> Vec<Caveat> {
     let mut caveats: Vec<Caveat> = table.notes.iter().map(|note| Kind::Input.note(note)).collect();
     let rows = &table.rows;
     if table.is_run() {
-        caveats.extend([lag(rows), duplicates(rows), waits(summary)].into_iter().flatten());
+        caveats.extend([lag(rows), duplicates(rows), unmeasured(rows), waits(summary)].into_iter().flatten());
         caveats.extend(not_sent(rows));
         caveats.extend(off_plan(summary));
     }
@@ -71,6 +71,55 @@ fn lag(rows: &[Row]) -> Option<Caveat> {
             ),
         )
     })
+}
+
+/// A row that was sent and lacks its lag or its latency could hide anything.
+fn unmeasured(rows: &[Row]) -> Option<Caveat> {
+    let lacks = |row: &Row| row.lag_us.is_none() || row.succeeded() && row.e2e_us.is_none();
+    rows.iter().find(|row| row.scored() && lacks(row))?;
+    by_class(rows.iter().filter(|row| row.scored())).into_iter().find_map(|(class, rows)| {
+        let lacking = rows.iter().filter(|row| lacks(row)).count();
+        (share(lacking, rows.len()) > TOLERATED_SHARE).then(|| {
+            Kind::Unmeasured.caveat(
+                Effect::NoVerdict,
+                format!("{} of {class} lack lag_us or e2e_us", counted(lacking, "request")),
+            )
+        })
+    })
+}
+
+/// A class that a server was largely spared cannot be said to be unharmed, or to meet an SLO. What the
+/// trace itself could not supply does not count.
+pub fn classes_not_served(run: &Table) -> Vec<Caveat> {
+    const SPARED_SHARE: f64 = 0.10;
+    let wanted = run.rows.iter().filter(|row| {
+        !row.warmup && !matches!(row.reason, Some(Reason::SourceFailed | Reason::NoTokenCounts))
+    });
+    let spared = by_class(wanted).into_iter().filter_map(|(class, rows)| {
+        let skipped =
+            share(rows.iter().filter(|row| row.outcome == Some(Outcome::Skipped)).count(), rows.len());
+        (skipped > SPARED_SHARE).then(|| {
+            Kind::Skipped.caveat(
+                Effect::NoPass,
+                format!("{} of {class} was skipped, and so is not judged", percent(skipped)),
+            )
+        })
+    });
+    spared.collect()
+}
+
+/// A server that served fewer tokens than were asked has not shown that it meets an SLO.
+pub fn classes_served_short(run: &Table) -> Vec<Caveat> {
+    let completed = by_class(run.rows.iter().filter(|row| row.scored() && row.outcome == Some(Outcome::Ok)));
+    let short = completed.into_iter().filter_map(|(class, rows)| {
+        let served_share = |counts: fn(&Row) -> Option<(u32, u32)>| {
+            let (served, asked) = rows.iter().filter_map(|row| counts(row)).fold((0, 0), |sums, (served, asked)| (sums.0 + u64::from(served), sums.1 + u64::from(asked)));
+            if asked == 0 { 1.0 } else { share(served, asked) }
+        };
+        let least = served_share(|row| row.input_tokens.zip(row.planned_input_tokens)).min(served_share(|row| row.output_tokens.zip(row.planned_output_tokens)));
+        (least < 1.0 - TOKEN_TOLERANCE).then(|| Kind::TokensOffPlan.caveat(Effect::NoPass, format!("only {} of the tokens asked for {class} were served, so its SLOs were not put to the test", percent(least))))
+    });
+    short.collect()
 }
 
 fn duplicates(rows: &[Row]) -> Option<Caveat> {

@@ -84,6 +84,11 @@ pub fn parse_label(text: &str) -> Result<(String, String), &'static str> {
 
 impl LoadArgs {
     pub fn workload(&self, path: &Path, read: &ReadArgs, config: &Config) -> Result<Workload> {
+        if self.concurrency.is_some_and(|slots| slots > self.max_in_flight) {
+            return Err(Error::input(
+                "--concurrency is above --max-in-flight. Lower the one or raise the other",
+            ));
+        }
         let mut trace = trace::open(path, &read.options(Detail { gaps: false, prefix_hashes: true }))?;
         trace.notes.iter().for_each(|note| console::say(&format!("note: {note}")));
         config.classes.reclass(&mut trace.rows);

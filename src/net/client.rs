@@ -15,16 +15,16 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ClientConfig;
 use tokio::task::AbortHandle;
 
-use super::connect::{Connector, HttpVersion, Socket};
+use super::connect::{Connector, HttpVersion};
+use super::hear_out::HearOut;
 use super::pool::{MAX_AGE, Pool, Pooled};
-use super::server::BUFFER_BYTES;
+use super::server::{BUFFER_BYTES, CONNECTION_WINDOW, STREAM_WINDOW};
 use super::{BaseUrl, BoxError, tls};
 use crate::error::Result;
 
-/// Streams on one HTTP/2 connection, whatever the server allows. With the windows below, streams that
+/// Streams on one HTTP/2 connection, whatever the server allows. With our windows, streams that
 /// nobody reads can then never use up the connection's window and stall the rest.
 const MAX_STREAMS: usize = 256;
-const STREAM_WINDOW: u32 = 256 << 10;
 
 #[derive(Clone, Debug)]
 pub struct ClientOptions {
@@ -78,12 +78,6 @@ impl fmt::Display for Failure {
             Self::Broken { cause, .. } => cause.fmt(out),
         }
     }
-}
-
-pub struct SendError<B> {
-    pub failure: Failure,
-    /// The request's body, if there was no connection to write it to.
-    pub unsent: Option<B>,
 }
 
 struct Http1<B> {
@@ -177,7 +171,7 @@ where
     }
 
     /// Sends a request whose URI is a path with its query, the server's prefix included.
-    pub async fn send(&self, mut request: Request<B>) -> Result<Response<ReplyBody<B>>, SendError<B>> {
+    pub async fn send(&self, mut request: Request<B>) -> Result<Response<ReplyBody<B>>, Failure> {
         // An upgrade takes over its connection, which HTTP/2 does not allow.
         let multiplex =
             self.0.version == HttpVersion::Http2 && !request.headers().contains_key(header::UPGRADE);
@@ -187,25 +181,17 @@ where
             *request.version_mut() = Version::HTTP_11;
             request.headers_mut().entry(header::HOST).or_insert_with(|| self.0.host.clone());
         }
-        let unreachable = |cause, request: Request<B>| {
-            Err(SendError { failure: Failure::Connect(cause), unsent: Some(request.into_body()) })
-        };
         loop {
             let (sent, lease, reused) = if multiplex {
-                let (mut sender, stream, reused) = match Box::pin(self.http2_stream()).await {
-                    Ok(stream) => stream,
-                    Err(cause) => return unreachable(cause, request),
-                };
+                let (mut sender, stream, reused) =
+                    Box::pin(self.http2_stream()).await.map_err(Failure::Connect)?;
                 (sender.try_send_request(request).await, Lease::Http2 { _stream: stream }, reused)
             } else {
                 let idle = self.0.idle().take(Instant::now());
                 let reused = idle.is_some();
                 let mut connection = match idle {
                     Some(connection) => connection,
-                    None => match Box::pin(self.open_http1()).await {
-                        Ok(connection) => connection,
-                        Err(cause) => return unreachable(cause, request),
-                    },
+                    None => Box::pin(self.open_http1()).await.map_err(Failure::Connect)?,
                 };
                 let sending = connection.sender.try_send_request(request);
                 let lease = Lease::Http1(Http1Lease { connection: Some(connection), shared: self.0.clone() });
@@ -232,12 +218,8 @@ where
         *request.version_mut() = Version::HTTP_2;
     }
 
-    async fn socket(&self, version: HttpVersion) -> io::Result<TokioIo<Box<dyn Socket>>> {
-        self.0.connector.connect(version).await.map(TokioIo::new)
-    }
-
     async fn open_http1(&self) -> io::Result<Http1<B>> {
-        let socket = self.socket(HttpVersion::Http1).await?;
+        let socket = TokioIo::new(HearOut(self.0.connector.connect(HttpVersion::Http1).await?));
         let (sender, connection) = http1::Builder::new()
             .max_buf_size(BUFFER_BYTES)
             .handshake(socket)
@@ -274,11 +256,11 @@ where
             .initial_max_send_streams(0)
             .max_send_buf_size(BUFFER_BYTES)
             .max_header_list_size(BUFFER_BYTES as u32);
-        builder
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(STREAM_WINDOW * (MAX_STREAMS as u32 + 1));
-        let (sender, mut connection) =
-            builder.handshake(self.socket(HttpVersion::Http2).await?).await.map_err(io::Error::other)?;
+        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        let (sender, mut connection) = builder
+            .handshake(TokioIo::new(self.0.connector.connect(HttpVersion::Http2).await?))
+            .await
+            .map_err(io::Error::other)?;
         // hyper gives no signal when the server's settings arrive.
         while connection.current_max_send_streams() == 0 {
             if tokio::time::timeout(Duration::from_millis(1), &mut connection).await.is_ok() {
@@ -292,11 +274,11 @@ where
 }
 
 /// The request back, if none of it was written to a connection that turned out to be closed.
-fn unsent<B>(mut error: TrySendError<Request<B>>, reused: bool) -> Result<Request<B>, SendError<B>> {
-    error.take_message().filter(|_| reused).ok_or_else(|| SendError {
-        failure: Failure::Broken { cause: error.into_error(), reused },
-        unsent: None,
-    })
+fn unsent<B>(mut error: TrySendError<Request<B>>, reused: bool) -> Result<Request<B>, Failure> {
+    error
+        .take_message()
+        .filter(|_| reused)
+        .ok_or_else(|| Failure::Broken { cause: error.into_error(), reused })
 }
 
 enum Lease<B> {

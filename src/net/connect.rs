@@ -31,7 +31,13 @@ pub struct Connector {
     /// For each version, in the enum's order.
     tls: Option<[TlsConnector; 2]>,
     timeout: Duration,
-    resolved: tokio::sync::Mutex<Option<(Instant, Vec<SocketAddr>)>>,
+    resolved: tokio::sync::Mutex<Resolved>,
+}
+
+#[derive(Default)]
+struct Resolved {
+    addresses: Vec<SocketAddr>,
+    valid_until: Option<Instant>,
 }
 
 impl Connector {
@@ -42,7 +48,7 @@ impl Connector {
             TlsConnector::from(Arc::new(config))
         };
         let tls = config.map(|config| [offering(config, tls::ALPN_HTTP1), offering(config, tls::ALPN_H2)]);
-        Self { url, tls, timeout, resolved: None.into() }
+        Self { url, tls, timeout, resolved: Default::default() }
     }
 
     pub fn timeout(&self) -> Duration {
@@ -61,7 +67,7 @@ impl Connector {
             .await
             .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
         if let (Err(_), Ok(mut resolved)) = (&connected, self.resolved.try_lock()) {
-            *resolved = None;
+            resolved.valid_until = None;
         }
         connected
     }
@@ -85,14 +91,15 @@ impl Connector {
 
     async fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
         let mut resolved = self.resolved.lock().await;
-        if let Some((_, addresses)) = resolved.as_ref().filter(|(at, _)| at.elapsed() < DNS_REUSE) {
-            return Ok(addresses.clone());
+        if resolved.valid_until.is_none_or(|until| until <= Instant::now()) {
+            match tokio::net::lookup_host((self.url.host(), self.url.port())).await {
+                Ok(addresses) => resolved.addresses = addresses.collect(),
+                Err(cause) if resolved.addresses.is_empty() => return Err(cause),
+                // An outage of DNS must not become one of the server.
+                Err(_) => {}
+            }
+            resolved.valid_until = Some(Instant::now() + DNS_REUSE);
         }
-        let addresses = match tokio::net::lookup_host((self.url.host(), self.url.port())).await {
-            Ok(addresses) => addresses.collect(),
-            // An outage of DNS must not become one of the server.
-            Err(cause) => resolved.take().ok_or(cause)?.1,
-        };
-        Ok(resolved.insert((Instant::now(), addresses)).1.clone())
+        Ok(resolved.addresses.clone())
     }
 }

@@ -2,6 +2,7 @@
 
 mod client;
 mod connect;
+mod hear_out;
 mod pool;
 pub mod server;
 pub mod signal;

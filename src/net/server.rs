@@ -26,6 +26,9 @@ use crate::error::{Error, Result};
 
 /// The most that one connection buffers in one direction, and so also the limit on a message's headers.
 pub const BUFFER_BYTES: usize = 128 << 10;
+/// HTTP/2 windows, far enough apart that it takes 256 streams which nobody reads to stall the rest.
+pub const STREAM_WINDOW: u32 = 256 << 10;
+pub const CONNECTION_WINDOW: u32 = 257 * STREAM_WINDOW;
 const BACKLOG: u32 = 16_384;
 const MAX_STREAMS: u32 = 10_000;
 
@@ -205,6 +208,8 @@ where
         .http2()
         .auto_date_header(false)
         .max_concurrent_streams(MAX_STREAMS)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
         .max_send_buf_size(BUFFER_BYTES)
         .max_header_list_size(BUFFER_BYTES as u32);
     let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(socket), service));

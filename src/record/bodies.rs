@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -15,14 +16,15 @@ use super::metrics::InFlight;
 use super::tap::{Capture, Tap};
 use crate::net::server::{ClientWait, OpenRequest};
 use crate::net::{BoxError, ReplyBody};
+use crate::trace::Outcome;
 use crate::wire::Ending;
 use crate::wire::usage_injection::{self, UsageFilter};
 
 type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
 pub struct Upload {
-    incoming: Incoming,
-    ended: bool,
+    /// `None` once it has ended.
+    incoming: Option<Incoming>,
     capture: Option<Capture>,
     wait: ClientWait,
     /// Frames that were read ahead for usage injection, and their share of the budget.
@@ -33,20 +35,12 @@ pub struct Upload {
 impl Upload {
     pub fn new(incoming: Incoming, capture: Option<Capture>, wait: ClientWait) -> Self {
         Self {
-            ended: incoming.is_end_stream(),
-            incoming,
+            incoming: Some(incoming).filter(|body| !body.is_end_stream()),
             capture,
             wait,
             read_ahead: VecDeque::new(),
             holding: None,
         }
-    }
-
-    /// Reads on, for a while, a body that has nowhere to go. Its row then has a shape, and a client
-    /// that is still writing gets our answer and not a reset.
-    pub async fn discard(mut self) {
-        let reading = async { while let Some(Ok(_)) = self.frame().await {} };
-        let _ = tokio::time::timeout(std::time::Duration::from_secs(5), reading).await;
     }
 
     /// Reads the whole body and makes it ask for usage. If it cannot, the body goes on unchanged.
@@ -75,6 +69,46 @@ impl Upload {
     }
 }
 
+/// Gives `capture` its copy of a frame, and says whether the body is over.
+fn copy_frame(
+    frame: &Option<hyper::Result<Frame<Bytes>>>,
+    incoming: &Incoming,
+    capture: &mut Option<Capture>,
+) -> bool {
+    let data = match frame {
+        Some(Err(_)) => {
+            *capture = None;
+            return true;
+        }
+        Some(Ok(frame)) => frame.data_ref(),
+        None => None,
+    };
+    if let (Some(capture), Some(data)) = (capture.as_mut(), data) {
+        capture.add(data);
+    }
+    let is_over = data.is_none() || incoming.is_end_stream();
+    capture.take_if(|_| is_over).into_iter().for_each(Capture::complete);
+    is_over
+}
+
+/// A body that the upstream did not take is read on for a while. Its row then has a shape, and a client
+/// that is still writing gets the answer and not a reset.
+impl Drop for Upload {
+    fn drop(&mut self) {
+        const LINGER: Duration = Duration::from_secs(5);
+        if let (Some(mut incoming), Ok(runtime)) =
+            (self.incoming.take(), tokio::runtime::Handle::try_current())
+        {
+            let mut capture = self.capture.take();
+            runtime.spawn(async move {
+                let reading =
+                    async { while !copy_frame(&incoming.frame().await, &incoming, &mut capture) {} };
+                let _ = tokio::time::timeout(LINGER, reading).await;
+            });
+        }
+    }
+}
+
 impl Body for Upload {
     type Data = Bytes;
     type Error = hyper::Error;
@@ -83,30 +117,24 @@ impl Body for Upload {
         if let Some(frame) = self.read_ahead.pop_front() {
             return Poll::Ready(Some(frame));
         }
-        if self.ended {
-            return Poll::Ready(None);
-        }
-        let polled = Pin::new(&mut self.incoming).poll_frame(context);
-        self.wait.note(polled.is_pending(), polled.is_ready());
+        let this = &mut *self;
+        let Some(incoming) = &mut this.incoming else { return Poll::Ready(None) };
+        let polled = Pin::new(&mut *incoming).poll_frame(context);
+        this.wait.note(polled.is_pending(), polled.is_ready());
         let frame = ready!(polled);
-        let data = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref());
-        if let (Some(capture), Some(data)) = (&mut self.capture, data) {
-            capture.add(data);
-        }
-        self.ended = frame.is_none() || self.incoming.is_end_stream();
-        if self.ended || matches!(&frame, Some(Ok(frame)) if frame.is_trailers()) {
-            self.capture.take().into_iter().for_each(Capture::complete);
+        if copy_frame(&frame, incoming, &mut this.capture) {
+            this.incoming = None;
         }
         Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.ended && self.read_ahead.is_empty()
+        self.incoming.is_none() && self.read_ahead.is_empty()
     }
 
     fn size_hint(&self) -> SizeHint {
         let lengths = self.read_ahead.iter().map(|frame| Some(frame.as_ref().ok()?.data_ref()?.len() as u64));
-        let rest = if self.ended { Some(0) } else { self.incoming.size_hint().exact() };
+        let rest = self.incoming.as_ref().map_or(Some(0), |incoming| incoming.size_hint().exact());
         lengths.chain([rest]).sum::<Option<u64>>().map_or_else(SizeHint::new, SizeHint::with_exact)
     }
 }
@@ -151,10 +179,8 @@ impl Download {
         download
     }
 
-    fn end(&mut self, ending: Ending) {
-        if let Some(tap) = self.tap.take() {
-            tap.end(ending);
-        }
+    fn end(&mut self, ending: Ending) -> Option<Outcome> {
+        self.tap.take()?.end(ending)
     }
 
     fn pass(&mut self, data: Bytes) -> Bytes {
@@ -179,7 +205,7 @@ impl Download {
                 },
                 Some(Ok(Err(trailers))) => Some(Ok(trailers)),
                 Some(Err(cause)) => Some(Err(cause.into())),
-                None if self.ends_by_closing && self.tap.as_ref().is_some_and(Tap::is_cut_short) => {
+                None if self.ends_by_closing && self.end(Ending::BodyEnded) == Some(Outcome::Truncated) => {
                     Some(Err("the upstream closed mid-stream".into()))
                 }
                 None => None,

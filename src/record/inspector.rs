@@ -16,7 +16,7 @@ use super::{Options, Shared};
 use crate::trace::classes::{self, HeadMatches};
 use crate::trace::{Api, CountSource, Manifest, Names, Outcome, Row, Time};
 use crate::wire::decode::Decoder;
-use crate::wire::json::Json;
+use crate::wire::json::{self, Json};
 use crate::wire::{Observed, Request};
 use crate::{panics, seed};
 
@@ -61,8 +61,14 @@ pub enum Job {
     Finished(Box<Exchange>),
 }
 
-/// Jobs in the order in which they happened, so a body is inspected before its row is made. Every job
-/// holds a share of the memory budget, which is what bounds the queue.
+impl Job {
+    /// The body holds the other end of the slot until it is inspected or given up.
+    fn awaits_body(&self) -> bool {
+        matches!(self, Self::Finished(exchange) if Arc::strong_count(&exchange.shape) > 1)
+    }
+}
+
+/// Every job holds a share of the memory budget, which is what bounds the queue.
 #[derive(Default)]
 pub struct Queue {
     jobs: Mutex<Vec<Job>>,
@@ -122,11 +128,18 @@ impl Inspector {
     }
 
     fn run(mut self, mut sink: Sink) {
+        // Exchanges that ended before their request's body was inspected.
+        let mut early: Vec<Job> = Vec::new();
         loop {
             let closed = self.shared.queue.closed.load(Ordering::Acquire);
             let began = Instant::now();
             let mut flushed = began;
-            for job in self.shared.queue.take() {
+            let (mut jobs, mut finished): (Vec<_>, Vec<_>) =
+                self.shared.queue.take().into_iter().partition(|job| !job.awaits_body());
+            early.append(&mut finished);
+            // At the end every body that will ever come is among `jobs`.
+            jobs.extend(early.extract_if(.., |job| closed || !job.awaits_body()));
+            for job in jobs {
                 // A bug in inspecting one request must not end the recording of all others.
                 match panics::contained(|| self.work(job)) {
                     Some(Some(row)) => sink.add(&row),
@@ -167,6 +180,7 @@ impl Inspector {
         if let Some(mut decoder) = decoder.map_err(|_| DropReason::Unparsable)? {
             body.bytes = decoder.decode(&body.bytes).map_err(|_| DropReason::Unparsable)?;
         }
+        json::mend_lone_surrogates(&mut body.bytes);
         let json = Json::parse(&body.bytes).ok_or(DropReason::Unparsable)?;
         let request = Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
         let mut shape = Shape::of(&request, &self.key, self.shared.budget.holding());

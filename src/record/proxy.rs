@@ -145,6 +145,9 @@ impl Proxy {
             head.headers.insert(header::CONTENT_LENGTH, upload.size_hint().lower().into());
             // The added event could not be taken out of a compressed stream.
             head.headers.remove(header::ACCEPT_ENCODING);
+        } else if upload.size_hint().exact().is_none() && !head.headers.contains_key(header::CONTENT_LENGTH) {
+            // Without it hyper takes a GET to have no body.
+            head.headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
 
         let sent = tokio::time::timeout(
@@ -154,12 +157,7 @@ impl Proxy {
         .await;
         let mut response = match sent {
             Ok(Ok(response)) => response,
-            Ok(Err(error)) => {
-                if let Some(upload) = error.unsent {
-                    upload.discard().await;
-                }
-                return self.failed(Some(error.failure), tap);
-            }
+            Ok(Err(failure)) => return self.failed(Some(failure), tap),
             Err(_) => return self.failed(None, tap),
         };
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {

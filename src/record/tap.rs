@@ -100,17 +100,15 @@ impl Tap {
     pub fn feed(&mut self, bytes: &[u8]) {
         let Some(Open { reply: Some(reply), started, holding, .. }) = self.0.as_deref_mut() else { return };
         reply.feed(bytes, micros(started.elapsed()));
-        if !holding.grow_to(ROW_BYTES + reply.buffered_bytes()) {
-            reply.give_up();
+        if !holding.grow_to(ROW_BYTES + reply.buffered_bytes())
+            && let Some(open) = self.0.take()
+        {
+            open.shared.metrics.dropped(DropReason::Memory, 1);
         }
     }
 
-    pub fn is_cut_short(&self) -> bool {
-        self.0.as_ref().and_then(|open| open.reply.as_ref()).is_some_and(ReplyReader::is_cut_short)
-    }
-
-    pub fn end(mut self, ending: Ending) {
-        self.finish(ending, Outcome::Cancelled, None);
+    pub fn end(mut self, ending: Ending) -> Option<Outcome> {
+        self.finish(ending, Outcome::Cancelled, None)
     }
 
     /// The upstream gave no reply, and the client got `status` from us.
@@ -118,14 +116,20 @@ impl Tap {
         self.finish(Ending::ConnectionBroke, outcome, Some(status.as_u16()));
     }
 
-    fn finish(&mut self, ending: Ending, outcome_without_reply: Outcome, status: Option<u16>) {
-        let Some(open) = self.0.take() else { return };
+    fn finish(
+        &mut self,
+        ending: Ending,
+        outcome_without_reply: Outcome,
+        status: Option<u16>,
+    ) -> Option<Outcome> {
+        let open = self.0.take()?;
         let Open { shared, arrival, started, class_header, head_matches, shape, reply, holding, .. } = *open;
         let now_us = micros(started.elapsed());
         let observed = match reply {
             Some(reply) => reply.finish(ending, now_us),
             None => Observed { status, ..Observed::without_reply(outcome_without_reply, now_us) },
         };
+        let outcome = observed.outcome;
         shared.queue.push(Job::Finished(Box::new(Exchange {
             arrival,
             class_header,
@@ -134,6 +138,7 @@ impl Tap {
             observed,
             _holding: holding,
         })));
+        outcome
     }
 }
 
@@ -142,7 +147,7 @@ impl Drop for Tap {
         match self.0.as_ref().is_some_and(|open| open.shared.queue.cutting.load(Relaxed)) {
             true => self.finish(Ending::ConnectionBroke, Outcome::Truncated, None),
             false => self.finish(Ending::ClientLeft, Outcome::Cancelled, None),
-        }
+        };
     }
 }
 

@@ -68,8 +68,8 @@ impl Builder {
     }
 
     /// Builds what the first moments need, before the clock starts.
-    pub fn prime(&mut self) -> Vec<Box<Ready>> {
-        std::iter::from_fn(|| if let Step::Built(ready) = self.step(0) { Some(ready) } else { None })
+    pub fn prime(&mut self) -> Vec<Ready> {
+        std::iter::from_fn(|| if let Step::Built(ready) = self.step(0) { Some(*ready) } else { None })
             .collect()
     }
 

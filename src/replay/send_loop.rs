@@ -106,7 +106,7 @@ pub fn run(context: Context, prompts: Prompts) -> (Vec<Row>, End) {
         start: Instant::now(),
         start_time: Time::now(),
     };
-    primed.into_iter().for_each(|ready| send_loop.handle(Event::Built(ready)));
+    primed.into_iter().for_each(|ready| send_loop.handle(Event::Built(Box::new(ready))));
     let start = send_loop.start;
     let mut live = context.live.lock();
     (live.started, live.planned) = (Some(start), send_loop.unfinished);

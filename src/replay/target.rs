@@ -86,12 +86,12 @@ impl Target {
     }
 
     pub async fn send(&self, message: &Message) -> Result<Response<ReplyBody<Full<Bytes>>>, Failure> {
-        match self.client.send(self.request(message)).await.map_err(|error| error.failure) {
+        match self.client.send(self.request(message)).await {
             // The server closed an idle socket as we wrote to it. Our requests have no effect worth
             // protecting, and the time lost still counts towards the latency.
             Err(Failure::Broken { reused: true, .. }) => {
                 self.client.forget_idle();
-                self.client.send(self.request(message)).await.map_err(|error| error.failure)
+                self.client.send(self.request(message)).await
             }
             sent => sent,
         }

@@ -210,7 +210,7 @@ macro_rules! integer_scalars {
             }
 
             fn parse(text: &str) -> Result<Self, String> {
-                text.parse().map_err(|_| {
+                text.strip_suffix(".0").unwrap_or(text).parse().map_err(|_| {
                     format!("{} is not a whole number from {} to {}", excerpt(text), Self::MIN, Self::MAX)
                 })
             }

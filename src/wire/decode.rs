@@ -29,7 +29,7 @@ enum Codec {
     Gzip(MultiGzDecoder<Capped>),
     Deflate(ZlibDecoder<Capped>),
     Zstd(zstd::stream::write::Decoder<'static, Capped>),
-    Brotli(brotli_decompressor::DecompressorWriter<Capped>),
+    Brotli(Box<brotli_decompressor::DecompressorWriter<Capped>>),
 }
 
 pub struct Decoder(Box<Codec>);
@@ -46,7 +46,7 @@ impl Decoder {
             "" | "identity" => return Ok(None),
             "gzip" | "x-gzip" => Codec::Gzip(MultiGzDecoder::new(out)),
             "deflate" => Codec::Deflate(ZlibDecoder::new(out)),
-            "br" => Codec::Brotli(brotli_decompressor::DecompressorWriter::new(out, 4096)),
+            "br" => Codec::Brotli(Box::new(brotli_decompressor::DecompressorWriter::new(out, 4096))),
             "zstd" => {
                 let mut decoder = zstd::stream::write::Decoder::new(out).map_err(|_| Undecodable)?;
                 decoder.window_log_max(ZSTD_WINDOW_LOG).map_err(|_| Undecodable)?;
@@ -79,7 +79,9 @@ impl Decoder {
             Codec::Gzip(decoder) => drain(decoder, piece, MultiGzDecoder::get_mut),
             Codec::Deflate(decoder) => drain(decoder, piece, ZlibDecoder::get_mut),
             Codec::Zstd(decoder) => drain(decoder, piece, zstd::stream::write::Decoder::get_mut),
-            Codec::Brotli(decoder) => drain(decoder, piece, brotli_decompressor::DecompressorWriter::get_mut),
+            Codec::Brotli(decoder) => {
+                drain(&mut **decoder, piece, brotli_decompressor::DecompressorWriter::get_mut)
+            }
         }
     }
 }

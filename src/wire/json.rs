@@ -78,6 +78,26 @@ impl<'a> Json<'a> {
     }
 }
 
+/// Replaces the half of a character that JavaScript leaves when it cuts a string. Servers take it, and
+/// serde_json does not.
+pub fn mend_lone_surrogates(bytes: &mut [u8]) {
+    let unit_at = |bytes: &[u8], at: usize| {
+        let digits = bytes.get(at..at + 6)?.strip_prefix(b"\\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut next = 0;
+    while let Some(at) =
+        bytes.get(next..).and_then(|rest| memchr::memchr(b'\\', rest)).map(|found| next + found)
+    {
+        next = at + 2;
+        match unit_at(bytes, at) {
+            Some(0xd800..0xdc00) if matches!(unit_at(bytes, at + 6), Some(0xdc00..0xe000)) => next = at + 12,
+            Some(0xd800..0xe000) => bytes[at + 2..at + 6].copy_from_slice(b"fffd"),
+            _ => {}
+        }
+    }
+}
+
 impl<'a> Index<&str> for Json<'a> {
     type Output = Self;
 
@@ -87,7 +107,7 @@ impl<'a> Index<&str> for Json<'a> {
     }
 }
 
-/// Compact, and the same however the sender spaced or escaped it. Strings are not escaped again,
+/// Compact, and the same however the sender spaced or escaped it. Of strings only backslashes are escaped,
 /// since the text is only hashed and measured.
 impl fmt::Display for Json<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -99,7 +119,7 @@ impl fmt::Display for Json<'_> {
                 write!(out, "{number}")
             }
             Self::Number(number) => write!(out, "{number:e}"),
-            Self::Text(text) => write!(out, "\"{text}\""),
+            Self::Text(text) => write!(out, "\"{}\"", text.replace('\\', "\\\\")),
             Self::List(items) => {
                 out.write_char('[')?;
                 items

@@ -20,6 +20,8 @@ pub struct Keep {
 pub struct Observed {
     pub outcome: Option<Outcome>,
     pub status: Option<u16>,
+    /// The stream broke off after this many whole choices. If more were asked for, this is its outcome.
+    pub cut_after_choices: Option<(u32, Outcome)>,
     pub first_output_us: Option<i64>,
     pub first_text_us: Option<i64>,
     pub end_us: i64,
@@ -54,7 +56,8 @@ impl Observed {
             _ if !row.api.generates() => (Some(0), row.input_source),
             (None, estimate) => (estimate, estimate.map(|_| CountSource::Estimate)),
         };
-        (row.outcome, row.status) = (self.outcome, self.status);
+        let cut = self.cut_after_choices.filter(|(choices, _)| *choices < row.sequences());
+        (row.outcome, row.status) = (cut.map(|(_, outcome)| outcome).or(self.outcome), self.status);
         (row.cached_tokens, row.reasoning_tokens) = (self.cached_tokens, self.reasoning_tokens);
         (row.ttft_us, row.first_text_us, row.e2e_us) =
             (self.first_output_us, self.first_text_us, Some(self.end_us));
@@ -198,6 +201,10 @@ impl Progress {
         self.finished || self.choices_finished >= self.choices_started.max(1)
     }
 
+    pub fn choices_without_end_marker(&self) -> Option<u32> {
+        (!self.finished).then_some(self.choices_finished)
+    }
+
     pub fn is_complete_if_body_ends(&self) -> bool {
         self.is_finished() || self.may_end
     }
@@ -218,7 +225,10 @@ impl Progress {
         let mut seen =
             Observed { outcome: Some(outcome), end_us, estimated_output_tokens: Some(estimate), ..self.seen };
         // llama.cpp's usage counts one of several choices, which shows in far more text than tokens.
-        if let Some(one) = seen.output_tokens.take_if(|tokens| self.choices_started > 1 && u64::from(estimate) * 2 >= u64::from(*tokens) * 3) {
+        if let Some(one) = seen
+            .output_tokens
+            .take_if(|tokens| self.choices_started > 1 && u64::from(estimate) * 2 >= u64::from(*tokens) * 3)
+        {
             seen.estimated_output_tokens = Some(one.saturating_mul(self.choices_started).min(MAX_TOKENS));
         }
         seen.digest = self.digest.filter(|_| self.chunks > 0).map(ReplyDigest::finish);

@@ -91,7 +91,7 @@ impl ReplyReader {
     }
 
     /// Stops reading and frees what is held. The reply then ends with its status and time alone.
-    pub fn give_up(&mut self) {
+    fn give_up(&mut self) {
         (self.body, self.decoder, self.progress) = (Body::Unread, None, Progress::default());
     }
 
@@ -104,15 +104,8 @@ impl ReplyReader {
         body + self.progress.buffered_bytes() + self.decoder.as_ref().map_or(0, Decoder::state_bytes)
     }
 
-    pub fn is_stream(&self) -> bool {
+    fn is_stream(&self) -> bool {
         matches!(self.body, Body::Stream(_))
-    }
-
-    /// Whether a stream that ended now would lack its end.
-    pub fn is_cut_short(&self) -> bool {
-        matches!(&self.body, Body::Stream(framer) if framer.between_events())
-            && !self.progress.is_complete_if_body_ends()
-            && !self.progress.has_failed()
     }
 
     pub fn tokens_so_far(&self) -> u32 {
@@ -141,17 +134,23 @@ impl ReplyReader {
         } else {
             clean || readable
         };
-        let outcome = match ending {
-            _ if !(200..300).contains(&self.status) => Outcome::HttpError,
-            _ if self.progress.has_failed() || malformed => Outcome::StreamError,
-            // A client may hang up, and a server may too, once all the output is there.
-            _ if complete => Outcome::Ok,
+        let if_incomplete = match ending {
             Ending::ClientLeft => Outcome::Cancelled,
             Ending::TimedOut => Outcome::Timeout,
             Ending::BodyEnded | Ending::ConnectionBroke => Outcome::Truncated,
         };
+        let unless_more_choices = self.progress.choices_without_end_marker().filter(|_| streamed && !clean);
+        let outcome = match () {
+            _ if !(200..300).contains(&self.status) => Outcome::HttpError,
+            _ if self.progress.has_failed() || malformed => Outcome::StreamError,
+            // A client may hang up, and a server may too, once all the output is there.
+            _ if complete => Outcome::Ok,
+            _ => if_incomplete,
+        };
         let mut observed = self.progress.into_observed(outcome, streamed, now_us);
         observed.status = Some(self.status);
+        observed.cut_after_choices =
+            unless_more_choices.filter(|_| outcome == Outcome::Ok).map(|choices| (choices, if_incomplete));
         observed.estimated_output_tokens =
             observed.estimated_output_tokens.filter(|_| readable || outcome == Outcome::HttpError);
         observed

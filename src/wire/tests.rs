@@ -94,6 +94,35 @@ fn tool_calls_are_output_and_digest_as_they_come_back_in_a_prompt() {
 }
 
 #[test]
+fn arguments_digest_the_same_however_they_are_escaped_or_split() {
+    for streamed in [r#"{"a": "x\ny \u00e9 \\n \"q\""}"#, ""] {
+        let sent_back = Json::parse(if streamed.is_empty() { "{}" } else { streamed }.as_bytes()).unwrap();
+        for split in 0..=streamed.len() {
+            let mut digest = ReplyDigest::default();
+            ["find", &streamed[..split], &streamed[split..]].iter().for_each(|piece| digest.add_call(piece));
+            assert_eq!(digest.finish(), ReplyDigest::of("", &format!("find{sent_back}")));
+        }
+    }
+}
+
+#[test]
+fn a_stream_that_breaks_between_two_choices_is_truncated() {
+    for (n, outcome) in [(1, Outcome::Ok), (2, Outcome::Truncated)] {
+        let mut row = crate::trace::Row { n: Some(n), ..Default::default() };
+        let first = "data: {\"choices\":[{\"text\":\"a\",\"finish_reason\":\"stop\"}]}\n\n";
+        read_as(Api::Completions, [SSE, ""], &[first], Ending::ConnectionBroke).write_to(&mut row);
+        assert_eq!(row.outcome, Some(outcome));
+    }
+}
+
+#[test]
+fn half_a_character_does_not_make_a_prompt_unreadable() {
+    let mut bytes = br#""\ud83d\ude00 \ud83d \\ud83d \ude00""#.to_vec();
+    json::mend_lone_surrogates(&mut bytes);
+    assert_eq!(Json::parse(&bytes).unwrap().text(), Some("😀 \u{fffd} \\ud83d \u{fffd}"));
+}
+
+#[test]
 fn every_spelling_and_every_split_of_a_stream_reads_the_same() {
     let usual = [token("é€😀"), token("b"), USAGE.into(), DONE.into()].concat();
     let essentials = |seen: Observed| (seen.outcome, seen.text, seen.output_tokens);
@@ -131,7 +160,10 @@ fn a_usage_that_counts_only_one_of_several_choices_is_noticed() {
         let choices = [0, 1].map(|index| json!({"index": index, "text": "four short plain words"}));
         let body = json!({"choices": choices, "usage": {"completion_tokens": reported}}).to_string();
         let seen = read_as(Api::Completions, ["application/json", ""], &[body], Ending::BodyEnded);
-        assert_eq!((seen.output_tokens, seen.output_tokens.or(seen.estimated_output_tokens)), (exact, Some(estimated)));
+        assert_eq!(
+            (seen.output_tokens, seen.output_tokens.or(seen.estimated_output_tokens)),
+            (exact, Some(estimated))
+        );
     }
 }
 
@@ -298,7 +330,12 @@ fn injection_changes_one_field_and_the_filter_removes_one_event() {
     {
         assert_eq!(injected(unchanged), None);
     }
-    let with_choice = "data: {\"choices\":[{\"text\":\"\"}],\"usage\":{\"prompt_tokens\":1}}\n\n";
+    let with_choice = "data: {\"choices\":[{\"text\":\"\",\"finish_reason\":\"stop\"}],\"usage\":{\"prompt_tokens\":1}}\n\n";
+    assert_eq!(
+        UsageFilter::default()
+            .filter(USAGE.replace("[]", r#"[{"index":0,"delta":{"content":null}}]"#).as_bytes()),
+        b""
+    );
     for newline in ["\n", "\r\n"] {
         let [stream, expected] = [USAGE, ""]
             .map(|usage| [":\n\n", &token("a"), with_choice, usage, DONE].concat().replace('\n', newline));

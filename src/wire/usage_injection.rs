@@ -84,6 +84,16 @@ impl UsageFilter {
 
 fn holds_only_usage(event: &[u8]) -> bool {
     memchr::memmem::find(event, b"_tokens\"").is_some()
-        && Json::parse(event)
-            .is_some_and(|event| event["usage"].is_object() && event["choices"].items().is_empty())
+        && Json::parse(event).is_some_and(|event| {
+            event["usage"].is_object() && event["choices"].items().iter().all(says_nothing)
+        })
+}
+
+/// Some gateways send their usage beside an empty choice.
+fn says_nothing(value: &Json) -> bool {
+    match value {
+        Json::Object(fields) => fields.iter().all(|(name, value)| name == "index" || says_nothing(value)),
+        Json::List(items) => items.is_empty(),
+        other => other.flattened().is_empty(),
+    }
 }

@@ -4,7 +4,7 @@ use super::{Watcher, interruptible, run_and_store};
 use crate::analysis::Side;
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
-use crate::replay::{Overflow, Probed, RunOptions, TargetOptions, Workload};
+use crate::replay::{Overflow, Pace, Probed, RunOptions, TargetOptions, Workload};
 use crate::store::OutputFolder;
 use crate::trace::Table;
 
@@ -45,6 +45,11 @@ impl Check {
         interrupt: &Flag,
     ) -> Result<[Vec<Table>; 2]> {
         let Self { mut workload, baseline, candidate, overflow, repeats } = self;
+        if matches!(workload.load.pace, Pace::Concurrency(_)) && workload.load.duration.is_some() {
+            return Err(Error::input(
+                "with --concurrency and --duration each side would serve other requests. Use --limit in place of --duration",
+            ));
+        }
         let (mut runs, mut servers) = ([Vec::new(), Vec::new()], Vec::new());
         match baseline {
             Baseline::Server(server) => servers.push((Side::Baseline, *server)),

@@ -80,6 +80,7 @@ fn slow(server: &mut Settings, seed: u64, seconds: u64, factor: f64) {
     server.faults.slowdown = Some((from, Duration::from_secs(seconds), factor));
 }
 
+#[expect(clippy::ptr_arg, reason = "every edit has one signature")]
 fn shed_slowest_tenth(rows: &mut Vec<Row>) {
     rows.sort_by_key(|row| std::cmp::Reverse(row.e2e_us));
     for row in &mut rows[..REQUESTS / 10] {

@@ -31,6 +31,13 @@ fn bad_input_exits_2_with_its_remedy_and_touches_nothing() {
         (format!("replay in.csv --target {url} --out taken"), "already exists"),
         (format!("{replay} --rate 1 --concurrency 1"), "cannot be used with"),
         (format!("{replay} --extra-body 7"), "JSON object"),
+        (format!("{replay} --concurrency 8 --max-in-flight 2"), "--max-in-flight"),
+        (
+            format!(
+                "check in.csv --baseline {url} --candidate {url} --out . --force --concurrency 8 --duration 2s"
+            ),
+            "--limit",
+        ),
         (format!("record --listen nowhere --upstream {url} --out new"), "--listen"),
         (format!("record --listen 0 --upstream {url} --out taken"), "writable folder"),
         (format!("record --listen 0 --upstream {url} --out new --hash-key-file taken"), "openssl rand"),

@@ -11,7 +11,9 @@ fn public_traces() -> Option<(PathBuf, Value)> {
         .map_or_else(|| repository("../shared/traces"), PathBuf::from);
     let Ok(facts) = std::fs::read(folder.join("facts.json")) else {
         // Written past the test harness, which would hide it.
-        writeln!(std::io::stderr(), "SKIPPED: no public traces in {}", folder.display()).unwrap();
+        std::io::stderr()
+            .write_all(format!("SKIPPED: no public traces in {}\n", folder.display()).as_bytes())
+            .unwrap();
         return None;
     };
     Some((folder, serde_json::from_slice(&facts).unwrap()))
@@ -129,4 +131,48 @@ fn convert_merges_cuts_and_keeps_ids() {
         [json!([1, 2, 3, 5, 4]), json!([2, 3, 5]), json!([3, 5]), json!([2])]
     );
     assert_eq!(place.rows("all.parquet")[3]["id"], place.rows("b.csv")[0]["id"]);
+}
+
+#[test]
+fn files_of_format_version_1_open_whole() {
+    let (place, folder) = (Place::new(), repository("fixtures/v1"));
+    let [trace, journal, run] =
+        ["trace.parquet", "unsealed", "run.parquet"].map(|name| format!("'{}'", folder.join(name).display()));
+    let rows = place.rows(&trace);
+    assert_eq!(
+        (column(&rows, "input_tokens"), column(&rows, "api")),
+        (json!([105, 123, 5]), json!(["chat", "chat", "embeddings"]))
+    );
+    assert_eq!((&rows[0]["reply_hash"], &rows), (&rows[1]["prefix_hashes"][4], &place.rows(&journal)));
+    assert_eq!(column(&place.rows(&run), "id"), column(&rows, "id"));
+    assert_eq!(place.summary(&run)["audit"]["planned"], 3);
+}
+
+#[test]
+fn peers_results_give_their_own_figures_and_no_verdict() {
+    let place = Place::new();
+    // TTFT as each tool's own summary has it. GuideLLM's median is defined otherwise, so there it is the mean.
+    for (name, requests, tokens, ttft_ms) in
+        [("vllm.json", 4, 26, 24.161), ("guidellm.json", 3, 18, 19.635), ("aiperf.jsonl", 4, 26, 18.944)]
+    {
+        let file = format!("'{}'", repository("fixtures/peers").join(name).display());
+        let total = place.summary(&file)["total"].take();
+        assert_eq!(
+            (&total["ok"], &total["total_output_tokens"]),
+            (&json!(requests), &json!(tokens)),
+            "{name}"
+        );
+        assert!(
+            (total["latency_ms"]["ttft"][if name == "guidellm.json" { "mean" } else { "p50" }]
+                .as_f64()
+                .unwrap()
+                - ttft_ms)
+                .abs()
+                < 0.002,
+            "{name}: {total}"
+        );
+        let compared =
+            place.run(&format!("diff {file} '{}'", repository("fixtures/v1/run.parquet").display()));
+        assert!(compared.code == 3 && compared.out.contains("TTFT p95"), "{compared:?}");
+    }
 }

@@ -79,14 +79,18 @@ fn a_broken_upstream_stream_reaches_the_client_broken_after_all_its_bytes() {
     let (place, upstream, recorder) = set_up("");
     let close_delimited =
         format!("HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n\r\n{TOKEN}");
-    for cut in [format!("{STREAM_HEAD}{:x}\r\n{TOKEN}\r\n", TOKEN.len()), close_delimited] {
+    for cut in [
+        format!("{STREAM_HEAD}{:x}\r\n{TOKEN}\r\n", TOKEN.len()),
+        close_delimited.clone(),
+        close_delimited + "data: {",
+    ] {
         let mut client = recorder.connect();
         client.send(chat("", CHAT));
         upstream.next_request().0.send(cut);
         let reply = client.message().unwrap();
-        assert_eq!((reply.whole, &*reply.text()), (false, TOKEN));
+        assert_eq!((reply.whole, reply.text().trim_end_matches("data: {")), (false, TOKEN));
     }
-    assert_eq!(outcomes(&place, recorder), json!(["truncated", "truncated"]));
+    assert_eq!(outcomes(&place, recorder), json!(["truncated", "truncated", "truncated"]));
 }
 
 #[test]
@@ -261,4 +265,33 @@ fn sigterm_stops_accepting_lets_streams_finish_and_cuts_them_at_the_deadline() {
         assert_eq!(recorder.finish().0, Some(0));
         assert_eq!(column(&place.rows("trace"), "outcome"), json!([outcome]));
     }
+}
+
+#[test]
+fn a_refusal_that_comes_before_the_end_of_a_large_body_reaches_the_client_and_the_trace() {
+    let (place, upstream, recorder) = set_up("");
+    for _ in 0..10 {
+        let mut client = recorder.connect();
+        let asking = std::thread::spawn(move || {
+            client.exchange(chat("", CHAT.replace("hello", &"x".repeat(8 << 20))))
+        });
+        let mut server = upstream.accept();
+        server.head().unwrap();
+        server.send(reply(429, "{}"));
+        drop(server);
+        assert_eq!(asking.join().unwrap().status(), 429);
+    }
+    recorder.wait_for_metric("rows_written_total 10");
+    assert!(place.rows("trace").iter().all(|row| row["status"] == 429));
+}
+
+#[test]
+fn a_get_keeps_its_chunked_body() {
+    let (_place, upstream, recorder) = set_up("");
+    let mut client = recorder.connect();
+    client
+        .send("GET / HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n")
+        .send_chunk("body")
+        .send_chunk("");
+    assert_eq!(upstream.next_request().1.text(), "body");
 }

@@ -211,3 +211,13 @@ fn a_sample_keeps_conversations_whole() {
         classes.len()
     );
 }
+
+#[test]
+fn a_reply_that_outgrows_the_memory_budget_costs_a_counted_row_and_not_a_wrong_one() {
+    let (url, _) =
+        Upstream::serving(|_, peer| peer.send_stream(&["data: ", &"x".repeat(2 << 20), "\n\n", DONE]));
+    let place = Place::new();
+    let recorder = place.recorder(&url, "--inspection-memory 1MiB");
+    assert!(recorder.connect().exchange(chat("", CHAT)).whole);
+    assert!(recorder.stop().contains("recorded 0 rows from 1 request; dropped: 1 memory"));
+}

@@ -176,9 +176,7 @@ impl<'a> Importer<'a> {
                     Some(self.hints.block_tokens.unwrap_or(self.columns.family.block_tokens()));
             }
             Meaning::Ours(column) if COLUMNS[column].name == "id" => row.id = key(),
-            Meaning::Ours(column) => {
-                (COLUMNS[column].from_text)(text.strip_suffix(".0").unwrap_or(text), row)?
-            }
+            Meaning::Ours(column) => (COLUMNS[column].from_text)(text, row)?,
         }
         Ok(())
     }

@@ -27,14 +27,22 @@ fn is_nested(object: &Object) -> bool {
     weka::recognises(object) || peers::recognises(object)
 }
 
+pub fn is_lines_under_a_title(head: &[u8]) -> bool {
+    head.split(|&byte| byte == b'\n')
+        .take(5)
+        .any(|line| serde_json::from_slice::<Object>(line).is_ok_and(|object| !object.is_empty()))
+}
+
+pub fn read_lines(source: &mut dyn BufRead, hints: &Hints) -> Result<Import, String> {
+    let is_comment = |line: &Vec<u8>| line.starts_with(b"#") || line.starts_with(b"//");
+    let lines = source.split(b'\n').zip(1..).filter(|(line, _)| !line.as_ref().is_ok_and(is_comment));
+    read_records(lines.map(|(line, number)| Ok((number, Cow::Owned(line.map_err(read_failure)?)))), hints)
+}
+
 pub fn read(source: &mut dyn BufRead, head: &[u8], hints: &Hints) -> Result<Import, String> {
     let first_line = head.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
     if serde_json::from_slice::<Object>(first_line).is_ok_and(|object| !is_nested(&object)) {
-        let lines = source
-            .split(b'\n')
-            .zip(1..)
-            .map(|(line, number)| Ok((number, Cow::Owned(line.map_err(read_failure)?))));
-        return read_records(lines, hints);
+        return read_lines(source, hints);
     }
     let mut text = Vec::new();
     source.read_to_end(&mut text).map_err(read_failure)?;

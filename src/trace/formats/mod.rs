@@ -76,6 +76,7 @@ pub fn read_text(mut text: impl Read, hints: &Hints) -> Result<Import, String> {
     match head.trim_ascii_start() {
         [] => Ok(Import::of("empty", Vec::new())),
         [b'{' | b'[', ..] => json::read(whole, &head, hints),
+        _ if json::is_lines_under_a_title(&head) => json::read_lines(whole, hints),
         _ => delimited::read(whole, &head, hints),
     }
 }

@@ -30,6 +30,7 @@ fn files_as_people_save_them_read_as_the_clean_one() {
         "date,time,isl,osl\n16/11/23,19:17:03.5+01:00,4808,12\ndate,time,isl,osl\n",
         "ts|isl|osl\n16/Nov/2023:13:17:03.5 -0500|4808|12",
         "ts;isl;osl\n1700158623,5;4808;12",
+        "# exported\n{\"ts\":1700158623.5,\"isl\":4808.0,\"osl\":12,\"hash_ids\":[0.0,1,2,3,4,5,6,7,8,9]}",
         "{\"created\":1700158623500,\"usage\":{\"prompt_tokens\":4808,\"completion_tokens\":\"12\"}}\r\n\r\n",
         "{\"data\": [\n {\"start_time\": \"Thu, 16 Nov 2023 18:17:03.5 GMT\", \"isl\": 4808, \"osl\": 12}\n]}",
     ] {
