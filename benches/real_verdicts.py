@@ -16,7 +16,7 @@ def main(times: int) -> None:
     with tempfile.TemporaryDirectory() as folder, model_server() as baseline:
         trace = Path(folder, "trace.csv")
         trace.write_text(TRACE)
-        for name, flags in (("identical", []), ("no prompt cache", ["--no-cache-prompt"])):
+        for name, flags in (("identical", []), ("slower", ["--no-cache-prompt", "--ubatch-size", "16"])):
             verdicts: collections.Counter[str] = collections.Counter()
             with model_server(*flags) as candidate:
                 for _ in range(times):

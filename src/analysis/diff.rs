@@ -109,10 +109,15 @@ fn compare<'a>(
             "the runs have no request in common, so these are numbers without a verdict".into(),
         );
     };
-    let mut caveats: Vec<Caveat> = pairings
-        .iter()
-        .flat_map(|pairing| pairing.caveats.iter().cloned().chain(comparability::of_work(pairing)))
-        .collect();
+    let mut caveats: Vec<Caveat> = Vec::new();
+    for pairing in &pairings {
+        let mut own = [pairing.caveats.clone(), comparability::of_work(pairing)].concat();
+        // Later pairs mostly say the same with other figures.
+        own.retain(|caveat| {
+            caveats.iter().all(|said| (said.kind, said.effect) != (caveat.kind, caveat.effect))
+        });
+        caveats.append(&mut own);
+    }
     // Pairs that each agree within themselves may still be of different traces or speeds.
     for later in &baselines[1..] {
         let alike = pairing::pair(&baselines[0].rows, &later.rows)

@@ -67,7 +67,8 @@ def test_twenty_kills_lose_at_most_the_last_second_and_leave_only_valid_parquet(
         with recorder(server.url, tmp_path) as proxy:
             get(f"{proxy.url}/health")
             assert {path.suffix for path in tmp_path.iterdir()} == {".parquet"}
-    kept = duckdb.sql(f"select class, count(*), count(distinct id) from read_parquet('{tmp_path}/*') group by class").fetchall()
+    everything = f"read_parquet('{tmp_path}/*')"
+    kept = duckdb.sql(f"select class, count(*), count(distinct id) from {everything} group by class").fetchall()
     assert len(kept) == 20
     oldest_lost = 0
     for name, rows, distinct in kept:
