@@ -8,7 +8,7 @@ import duckdb
 import openai
 from harness import model_server, recorder, tailgate
 
-SLOWER = shlex.split(os.environ.get("TAILGATE_SLOWER_FLAGS", "--no-cache-prompt"))
+SLOWER = shlex.split(os.environ.get("TAILGATE_SLOWER_FLAGS", "-fa off --no-cache-prompt"))
 PROSE = pydoc_data.topics.topics["objects"].split()
 
 
