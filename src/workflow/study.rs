@@ -1,5 +1,5 @@
 //! How often the verdict is right, on the simulated server in virtual time. `docs/statistics.md` holds
-//! the table that `cargo test --release --lib study -- --ignored --nocapture` prints.
+//! the table that `cargo test --lib whole_study -- --ignored --nocapture` prints.
 
 use std::time::Duration;
 
@@ -133,7 +133,7 @@ fn tally(scenario: Scenario, pairs: u64, trials: std::ops::Range<u64>) -> [u64; 
 }
 
 #[test]
-#[ignore = "takes minutes even in a release build; prints the table of docs/statistics.md"]
+#[ignore = "takes about ten minutes; prints the table of docs/statistics.md"]
 fn whole_study() {
     // The rules were tuned on trials below 1,000.
     let setting = |name, usual| std::env::var(name).map_or(usual, |value| value.parse().unwrap());
