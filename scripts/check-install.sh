@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Installs tailgate as a user would, from the packaged crate and from a git URL, and runs each binary's
+# demo outside the checkout. Both hold what is committed, so commit first.
+# Usage: scripts/check-install.sh [cargo install flags, such as --debug]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+checkout=$PWD
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+# One folder for both installs, so that the dependencies are built once.
+CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target/install}")
+export CARGO_TARGET_DIR
+
+# Installing it is the verification.
+cargo package --locked --no-verify
+crate=tailgate-llm-$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+tar -xzf "$CARGO_TARGET_DIR/package/$crate.crate" -C "$work"
+
+cd "$work"
+cargo install --locked --root from-crate --path "$crate" "$@"
+# The name is needed because fuzz/ is a second package with binaries.
+cargo install --locked --root from-git --git "file://$checkout" tailgate-llm "$@"
+
+for root in from-crate from-git; do
+  (cd "$root" && bin/tailgate demo)
+  echo "$root: installed, and its demo ran"
+done
