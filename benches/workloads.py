@@ -1,0 +1,145 @@
+"""What the tools are given to do: prompts, traces, and large runs."""
+
+import hashlib
+import json
+import os
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa  # type: ignore[import-untyped]
+import pyarrow.parquet as pq  # type: ignore[import-untyped]
+from harness import ROOT
+from peer_tools import TOOLS
+
+MOONCAKE = Path(os.environ.get("TAILGATE_PUBLIC_TRACES", ROOT / "../shared/traces")) / "mooncake-conversation.jsonl"
+BLOCK_TOKENS = 512
+
+
+def prose(size_bytes: int) -> str:
+    """Has the line breaks, quotes and accents that a JSON reader cannot skip over in real prompts."""
+    words, chance = (ROOT / "src/wire/words.txt").read_text().split(), random.Random(0)
+    sentences, length = [], 0
+    while length < size_bytes:
+        sentence = " ".join(chance.choices(words, k=chance.randint(6, 20))).capitalize()
+        form = chance.choices(["{}. ", "{}.\n\n", '"{}," she said. ', "{} — naïvely. "], [12, 4, 2, 1])[0]
+        sentences.append(form.format(sentence))
+        length += len(sentences[-1].encode())
+    return "".join(sentences)
+
+
+def chat_request(prompt_bytes: int, tokens: int) -> bytes:
+    messages = [{"role": "user", "content": prose(prompt_bytes)}]
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    return json.dumps({"model": "m", "messages": messages, "max_tokens": tokens, **streaming}, ensure_ascii=False).encode()
+
+
+@dataclass
+class Trace:
+    """Rows in Mooncake's form, which tailgate, vllm-rs and AIPerf all read. Times are in milliseconds."""
+
+    rows: list[dict[str, Any]]
+
+    @staticmethod
+    def even(requests: int, gap_ms: int, input_tokens: int, output_tokens: int) -> "Trace":
+        blocks = -(-input_tokens // BLOCK_TOKENS)
+        lengths = {"input_length": input_tokens, "output_length": output_tokens}
+        return Trace(
+            [
+                {"timestamp": row * gap_ms, **lengths, "hash_ids": list(range(row * blocks, (row + 1) * blocks))}
+                for row in range(requests)
+            ]
+        )
+
+    @staticmethod
+    def mooncake(requests: int, speed: int) -> "Trace":
+        rows = map(json.loads, MOONCAKE.read_text().splitlines()[:requests])
+        return Trace([{**row, "timestamp": round(row["timestamp"] / speed)} for row in rows])
+
+    def total(self, field: str) -> int:
+        return sum(row[field] for row in self.rows)
+
+    def write(self, folder: Path) -> Path:
+        path = folder / "trace.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+        return path
+
+
+def large_run(rows: int, input_tokens: int, output_tokens: int, side: int = 0) -> Path:
+    """A run at 1,000 requests a second, with these mean lengths. Sides differ only in their timing's noise.
+
+    It takes long to make, so it is kept until this file changes.
+    """
+    version = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
+    path = TOOLS / "runs" / f"{version}-{rows}-{input_tokens}-{output_tokens}-{side}.parquet"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for stale in set(path.parent.iterdir()) - set(path.parent.glob(f"{version}-*")):
+            stale.unlink()
+        step, partial = 100_000, path.with_suffix(".partial")
+        schema = run_rows(0, 1, input_tokens, output_tokens, side).schema
+        with pq.ParquetWriter(partial, schema, compression="zstd", use_dictionary=False) as writer:
+            for first in range(0, rows, step):
+                writer.write_table(run_rows(first, min(step, rows - first), input_tokens, output_tokens, side))
+        partial.rename(path)
+    return path
+
+
+def run_rows(first: int, rows: int, mean_input: int, mean_output: int, side: int) -> Any:
+    shape, noise = np.random.default_rng([0, first]), np.random.default_rng([1 + side, first])
+
+    def lists(lengths: Any, values: Any) -> Any:
+        return pa.ListArray.from_arrays(np.append(0, np.cumsum(lengths)).astype(np.int32), values)
+
+    def same(value: object, kind: Any) -> Any:
+        return pa.repeat(pa.scalar(value, kind), rows)
+
+    classes = shape.choice(4, rows, p=[0.5, 0.25, 0.15, 0.1])
+    # Each class has a system prompt of two blocks, and a block of 256 bytes holds about 64 tokens.
+    inputs = (129 + shape.gamma(2, (mean_input - 129) / 2, rows)).astype(np.uint32)
+    outputs = (2.5 + shape.gamma(2, (mean_output - 2) / 2, rows)).astype(np.uint32)
+    blocks, gap_counts = (inputs.astype(np.int64) + 63) // 64, outputs.astype(np.int64) - 1
+    hashes = shape.integers(0, 2**64, blocks.sum(), np.uint64)
+    for block in range(2):
+        hashes[np.cumsum(blocks) - blocks + block] = 1 + classes * 2 + block
+    gaps = (20_000 * noise.lognormal(0, 0.2, gap_counts.sum())).astype(np.uint32)
+    gap_starts = np.cumsum(gap_counts) - gap_counts
+    ttft = ((40_000 + 50.0 * inputs) * noise.lognormal(0, 0.3, rows)).astype(np.int64)
+    arrival = 1_767_225_600_000_000 + 1000 * np.arange(first, first + rows) + shape.integers(0, 1000, rows)
+    part_bytes = np.column_stack([np.full(rows, 512), (inputs - 128) * 4]).astype(np.uint32).ravel()
+    u32, text, flag = pa.uint32(), pa.string(), pa.bool_()
+    return pa.table(
+        {
+            "id": shape.integers(0, 2**64, rows, np.uint64),
+            "arrival": pa.array(arrival, pa.timestamp("us", "UTC")),
+            "class": pa.array(["chat", "rag", "agent", "batch"]).take(classes),
+            "api": same("chat", text),
+            "model": same("m", text),
+            "stream": same(True, flag),
+            **dict.fromkeys(["input_tokens", "planned_input_tokens"], inputs),
+            **dict.fromkeys(["output_tokens", "planned_output_tokens"], outputs),
+            **dict.fromkeys(["cached_tokens", "expected_cached_tokens"], same(128, u32)),
+            **dict.fromkeys(["input_source", "output_source"], same("usage", text)),
+            "outcome": same("ok", text),
+            "status": same(200, pa.uint16()),
+            "lag_us": noise.integers(20, 200, rows),
+            "wait_us": same(0, pa.int64()),
+            **dict.fromkeys(["ttft_us", "first_text_us"], ttft),
+            "e2e_us": ttft + np.add.reduceat(gaps, gap_starts, dtype=np.int64),
+            "gaps_us": lists(gap_counts, gaps),
+            "max_gap_us": np.maximum.reduceat(gaps, gap_starts).astype(np.int64),
+            "max_tokens": same(4096, u32),
+            "parts": same(["system", "user"], pa.list_(text)),
+            "part_bytes": lists(np.full(rows, 2), part_bytes),
+            "prefix_hashes": lists(blocks, hashes),
+            "reply_hash": shape.integers(0, 2**64, rows, np.uint64),
+            **dict.fromkeys(["copy", "tools"], same(0, u32)),
+            **dict.fromkeys(["warmup", "structured", "reasoning", "server_state"], same(False, flag)),
+            **dict.fromkeys(["image_widths", "image_heights"], same([], pa.list_(u32))),
+            **dict.fromkeys(["reasoning_tokens", "concurrency", "n", "block_tokens"], same(None, u32)),
+            **dict.fromkeys(["reason", "tool_choice"], same(None, text)),
+            **dict.fromkeys(["session", "parent_id"], same(None, pa.uint64())),
+        }
+    )
