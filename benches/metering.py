@@ -108,7 +108,10 @@ def run(command: Sequence[object], meanwhile: Callable[[subprocess.Popen[bytes]]
 
 
 def run_many_processes(command: Sequence[object]) -> Cost:
-    """For a program whose workers are not all waited for: samples its whole session, sharing out shared pages."""
+    """For a program whose workers are not all waited for: samples its whole session.
+
+    Memory is the anonymous part, since the workers share their libraries, and walking their pages would stall them.
+    """
     cpu_s: dict[int, float] = {}
     memory_kib = [0]
 
@@ -120,7 +123,7 @@ def run_many_processes(command: Sequence[object]) -> Cost:
                 with suppress(OSError, IndexError):
                     if os.getsid(pid) == leader.pid:
                         cpu_s[pid] = max(cpu_s.get(pid, 0), running_cpu_s(pid))
-                        memory_kib[-1] += int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0])
+                        memory_kib[-1] += int(Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0])
             time.sleep(1)
 
     cost = run(command, sample)

@@ -31,7 +31,8 @@ def many_streams(settings: Settings) -> Iterator[Row]:
     streams = 256
     trace = Trace.even(streams * settings.size(6, 2), 1, 128, settings.size(128, 16))
     outcomes = compare(settings, Work(trace, 10, streams), streams, "h2load")
-    cpu = each(outcomes, Outcome.cpu_per_event_us)
+    # On its smaller share of the work, AIPerf's CPU would be nearly all start-up.
+    cpu = each({name: outcomes[name] for name in (OURS, "vllm-rs", "h2load")}, Outcome.cpu_per_event_us)
     yield Row(f"`replay`: CPU per event, {streams} streams", "µs", cpu, Goal(0.85, "vllm-rs"), Goal(1.1, "h2load"))
     yield Row(f"`replay`: peak memory, {streams} streams", "MiB", each(outcomes, peak_mib), *MEMORY_GOALS)
     yield Row(f"`replay`: time to the first request, {streams} streams", "ms", each(outcomes, Outcome.first_request_ms))
