@@ -35,11 +35,24 @@ impl Error {
     }
 
     pub(crate) fn unreadable(path: &Path, cause: &io::Error) -> Self {
-        Self::Input(format!("cannot read {}: {cause}. Check the path and its permissions", path.display()))
+        Self::of_access("read", path, cause, "Check the path and its permissions")
     }
 
     pub(crate) fn unwritable(path: &Path, cause: impl Display) -> Self {
         Self::Runtime(format!("cannot write {}: {cause}. Check the disk's free space", path.display()))
+    }
+
+    /// A path that could not be used. `remedy` is for one on a disk.
+    pub(crate) fn of_access(verb: &str, path: &Path, cause: &io::Error, remedy: &str) -> Self {
+        const OF_S3: &str =
+            "Check the path, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL";
+        let remedy = if path.starts_with("s3:") { OF_S3 } else { remedy };
+        let message = format!("cannot {verb} {}: {cause}. {remedy}", path.display());
+        if cause.kind() == io::ErrorKind::NotConnected {
+            Self::Runtime(message)
+        } else {
+            Self::Input(message)
+        }
     }
 }
 

@@ -19,6 +19,7 @@ mod sim;
 mod store;
 #[cfg(test)]
 mod testing;
+mod toml_file;
 mod trace;
 mod units;
 mod wire;

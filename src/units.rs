@@ -153,6 +153,12 @@ pub fn quantity(value: f64) -> String {
     }
 }
 
+/// A price in the user's own currency, to the cent or to three significant digits.
+pub fn money(amount: f64) -> String {
+    let decimals = if amount > 0.0 { (2.0 - amount.log10().floor()).clamp(2.0, 9.0) as usize } else { 2 };
+    format!("{amount:.decimals$}")
+}
+
 pub fn percent(share: f64) -> String {
     let decimals = if share != 0.0 && share.abs() < 0.001 { 2 } else { 1 };
     format!("{:.decimals$}%", share * 100.0)

@@ -41,6 +41,12 @@ words! {
         ManifestDiffers = "manifest_differs",
         Simulated = "simulated",
         Input = "input",
+        Shards = "shards",
+        Telemetry = "telemetry",
+        ForeignTraffic = "foreign_traffic",
+        CountsDiffer = "counts_differ",
+        Quality = "quality",
+        Unsteady = "unsteady",
     }
 }
 
@@ -101,6 +107,20 @@ impl Kind {
             Self::NotReproduced => "Expect these requests to cost somewhat differently in production",
             Self::ManifestDiffers => "Check that this is the change you meant to test",
             Self::Simulated => "Replay on a real server before you decide anything",
+            Self::Shards => {
+                "Give every shard the same flags, an empty folder and a --start-at that leaves time to start"
+            }
+            Self::Telemetry => {
+                "Turn the server's metrics on, name their page with --metrics-url, or add --no-metrics"
+            }
+            Self::ForeignTraffic => {
+                "Take the server out of service, or stop its other clients, and run again"
+            }
+            Self::CountsDiffer => {
+                "Look for a gateway that queues requests, or replicas that the metrics leave out"
+            }
+            Self::Quality => "Check the questions against the baseline by hand",
+            Self::Unsteady => "Use a longer trace or --duration, so that each step reaches a steady state",
             Self::Input => "Check that this is what you expect of the file",
         }
     }

@@ -11,6 +11,7 @@ use super::stalls;
 use super::swap_test::{self, Votes};
 use super::tolerance::Tolerance;
 use crate::trace::{Name, words};
+use crate::units::{change, latency, percent};
 
 pub const QUANTILES: [f64; 3] = [0.5, 0.95, 0.99];
 /// A class with fewer pairs has not even a well-sampled median, and is not tested.
@@ -103,6 +104,26 @@ impl Cell {
 
     pub fn values(&self) -> [Option<f64>; 2] {
         [self.baseline_ms.or(self.baseline_rate), self.candidate_ms.or(self.candidate_rate)]
+    }
+
+    /// `TTFT p95`, or `error rate`.
+    pub fn name(&self) -> String {
+        self.quantile
+            .map_or(self.metric.label().into(), |q| format!("{} p{}", self.metric.label(), q * 100.0))
+    }
+
+    pub fn shown_values(&self) -> [String; 2] {
+        let show = if self.metric == Metric::ErrorRate { percent } else { latency };
+        self.values().map(|value| value.map_or("–".into(), show))
+    }
+
+    pub fn describe(&self) -> String {
+        let [baseline, candidate] = self.shown_values();
+        format!(
+            "{} {baseline} → {candidate}{}",
+            self.name(),
+            self.ratio.map(|ratio| format!(" ({})", change(ratio))).unwrap_or_default()
+        )
     }
 
     /// Whether `slow` is over `fast` by more than `tolerance` and more than the floor.

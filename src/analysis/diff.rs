@@ -9,10 +9,11 @@ use super::metric::Metric;
 use super::pairing::{self, Pairing};
 use super::report::{Criteria, Report, Side, Verdict};
 use super::summary::{ClassSummary, Summary};
+use super::witness::{self, Witness};
 use super::{comparability, repeats, trust};
 use crate::error::{Error, Result};
 use crate::trace::Table;
-use crate::units::{change, counted, percent, share};
+use crate::units::{change, counted, share};
 
 /// Classes too small to judge may make up this much of the traffic, and the rest can still pass.
 const UNJUDGED_SHARE: f64 = 0.10;
@@ -43,7 +44,14 @@ pub fn diff(baselines: &[Table], candidates: &[Table], criteria: &Criteria) -> R
         (summaries.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), compared)
     });
     caveats.extend(own_doubts(&tables, &summaries));
-    caveats.extend(candidates.iter().flat_map(trust::classes_not_served));
+    let servers = |side| {
+        summaries.iter().filter(move |run| run.side == Some(side)).filter_map(|run| run.server.as_ref())
+    };
+    caveats.extend(servers(Side::Baseline).find_map(Witness::handicap));
+    let server_changes = witness::changes(
+        &servers(Side::Baseline).collect::<Vec<_>>(),
+        &servers(Side::Candidate).collect::<Vec<_>>(),
+    );
     caveats.extend(comparability::of_manifests(baselines, candidates));
     if pairings.is_empty() {
         cells = unpaired_cells(&summaries[0], &summaries[baselines.len()], criteria);
@@ -58,8 +66,6 @@ pub fn diff(baselines: &[Table], candidates: &[Table], criteria: &Criteria) -> R
             }),
         );
     }
-    let mut said = BTreeSet::new();
-    caveats.retain(|caveat| said.insert(caveat.message.clone()));
     cells.sort_by(|a, b| (&a.class, a.metric).cmp(&(&b.class, b.metric)));
 
     let hurt = worst_cell_of_each_class(&cells);
@@ -70,7 +76,11 @@ pub fn diff(baselines: &[Table], candidates: &[Table], criteria: &Criteria) -> R
             if hurt.len() > 1 { format!("are hurt; worst, {}", worst.class) } else { "is hurt".into() };
         format!("{} {whose}: {}", names.join(", "), worst.describe())
     });
-    let explanations = hurt.iter().take(MAX_EXPLAINED).map(|worst| explanation(worst, &pairings)).collect();
+    let explanations = hurt
+        .iter()
+        .take(MAX_EXPLAINED)
+        .map(|worst| explanation(worst, &pairings).with_server(&server_changes))
+        .collect();
     let mut report = Report {
         cells,
         explanations,
@@ -296,26 +306,4 @@ fn unpaired_cells(baseline: &Summary, candidate: &Summary, criteria: &Criteria) 
         ));
     }
     cells
-}
-
-impl Cell {
-    /// `TTFT p95`, or `error rate`.
-    pub fn name(&self) -> String {
-        self.quantile
-            .map_or(self.metric.label().into(), |q| format!("{} p{}", self.metric.label(), q * 100.0))
-    }
-
-    pub fn shown_values(&self) -> [String; 2] {
-        let show = if self.metric == Metric::ErrorRate { percent } else { crate::units::latency };
-        self.values().map(|value| value.map_or("–".into(), show))
-    }
-
-    pub fn describe(&self) -> String {
-        let [baseline, candidate] = self.shown_values();
-        format!(
-            "{} {baseline} → {candidate}{}",
-            self.name(),
-            self.ratio.map(|ratio| format!(" ({})", change(ratio))).unwrap_or_default()
-        )
-    }
 }

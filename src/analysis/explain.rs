@@ -61,10 +61,21 @@ pub struct Explanation {
     pub metric: Metric,
     pub cause: Cause,
     pub summary: String,
+    /// What the servers' own metrics say has changed.
+    pub server_changes: Vec<String>,
     pub by_prompt_length: Vec<Slice>,
     pub by_cache: Vec<Slice>,
     pub by_time: Vec<Slice>,
     pub worst_requests: Vec<WorstRequest>,
+}
+
+impl Explanation {
+    pub fn with_server(mut self, changes: &[String]) -> Self {
+        if !changes.is_empty() {
+            self.summary += &format!("; the server reports {}", changes[..changes.len().min(3)].join(", "));
+        }
+        Self { server_changes: changes.into(), ..self }
+    }
 }
 
 /// A pair with its place in the run and both values of the metric that is explained.
@@ -153,6 +164,7 @@ pub fn explain(worst: &Cell, pairs: &[(Pair, i64)]) -> Explanation {
         metric,
         cause,
         summary,
+        server_changes: Vec::new(),
         by_prompt_length,
         by_cache,
         by_time,

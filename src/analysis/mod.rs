@@ -1,6 +1,7 @@
 //! From tables to a `Report`, without any I/O. Renderers only format that value.
 
 mod audit;
+pub mod capacity;
 mod caveat;
 mod cells;
 mod comparability;
@@ -11,9 +12,11 @@ mod interval;
 mod metric;
 mod pairing;
 mod profile;
+mod quality;
 mod quantile;
 mod repeats;
 mod report;
+mod shards;
 mod slo;
 mod stalls;
 mod summary;
@@ -22,6 +25,7 @@ mod swap_test;
 mod tests;
 mod tolerance;
 mod trust;
+mod witness;
 
 pub use audit::Audit;
 pub use caveat::{Caveat, Effect};
@@ -29,8 +33,10 @@ pub use cells::{Cell, Status};
 pub use diff::diff;
 pub use explain::Explanation;
 pub use metric::Metric;
-pub use profile::{Point, peak_rate};
+pub use profile::{Point, most_within};
+pub use quality::Quality;
 pub use report::{Criteria, Report, Side, Verdict, report};
 pub use slo::{Slo, SloStatus};
 pub use summary::{ClassSummary, Spread, Summary};
 pub use tolerance::Tolerance;
+pub use witness::Witness;

@@ -90,14 +90,15 @@ pub fn tail(sorted: &[f64]) -> Vec<Point> {
     reached.filter_map(|q| Some(Point { x: q, y: quantile(sorted, q)? })).collect()
 }
 
-/// The most requests that arrive within one second. `rows` are in order of arrival.
-pub fn peak_rate(rows: &[Row]) -> usize {
-    let mut start = 0;
-    let in_second_up_to = |(end, row): (usize, &Row)| {
-        while rows[start].arrival.0 + 1_000_000 <= row.arrival.0 {
-            start += 1;
+/// The most of these rising times that lie within one window.
+pub fn most_within(times_us: impl Iterator<Item = i64> + Clone, window_us: i64) -> usize {
+    let (mut earliest, mut within) = (times_us.clone().peekable(), 0);
+    let in_window_up_to = |time: i64| {
+        within += 1;
+        while earliest.next_if(|early| early + window_us <= time).is_some() {
+            within -= 1;
         }
-        end + 1 - start
+        within
     };
-    rows.iter().enumerate().map(in_second_up_to).max().unwrap_or(0)
+    times_us.map(in_window_up_to).max().unwrap_or(0)
 }

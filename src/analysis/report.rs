@@ -6,8 +6,9 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::caveat::{Caveat, Effect, Kind};
-use super::cells::Cell;
+use super::cells::{Cell, Status};
 use super::explain::Explanation;
+use super::quality::Quality;
 use super::slo::{self, Goodput, Slo, SloResult, SloStatus};
 use super::summary::Summary;
 use super::tolerance::Tolerance;
@@ -76,6 +77,8 @@ pub struct Report {
     /// The gravest first.
     pub caveats: Vec<Caveat>,
     pub explanations: Vec<Explanation>,
+    /// Null unless `check` was given questions.
+    pub quality: Option<Quality>,
     pub runs: Vec<Summary>,
 }
 
@@ -89,10 +92,10 @@ impl Report {
         regression: Option<String>,
     ) -> Self {
         let (slos, goodput) = slo::judge(&criteria.slos, judged);
-        for run in judged.iter().filter(|_| !criteria.slos.is_empty()) {
-            let doubts = trust::classes_not_served(run).into_iter().chain(trust::classes_served_short(run));
-            caveats.extend(doubts.filter(|doubt| !caveats.contains(doubt)).collect::<Vec<_>>());
-        }
+        let (has_slos, is_comparison) = (!criteria.slos.is_empty(), runs.len() > 1);
+        caveats
+            .extend(judged.iter().filter(|_| has_slos || is_comparison).flat_map(trust::classes_not_served));
+        caveats.extend(judged.iter().filter(|_| has_slos).flat_map(trust::classes_served_short));
         let undecided = slos.iter().filter(|result| result.blocks_pass);
         caveats.extend(undecided.map(|result| {
             Kind::TooFewSamples.caveat(
@@ -100,6 +103,8 @@ impl Report {
                 format!("{} cannot be judged for {}: {}", result.slo, result.class, result.reason),
             )
         }));
+        let mut said = BTreeSet::new();
+        caveats.retain(|caveat| said.insert(caveat.message.clone()));
         caveats.sort_by_key(|caveat| caveat.effect);
         let missed = slos
             .iter()
@@ -122,8 +127,30 @@ impl Report {
             goodput,
             caveats,
             explanations: Vec::new(),
+            quality: None,
             runs,
         }
+    }
+
+    /// Worse answers fail a candidate as a worse tail does.
+    pub fn with_quality(mut self, quality: Quality) -> Self {
+        let withheld = self.caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict);
+        let failure = format!("the candidate answers worse: {}", quality.describe());
+        match (self.verdict, quality.doubt()) {
+            (Some(Verdict::Fail), _) if quality.status == Status::Regressed => {
+                self.headline += &format!("; {failure}")
+            }
+            _ if quality.status == Status::Regressed && !withheld => {
+                (self.verdict, self.headline) = (Some(Verdict::Fail), failure)
+            }
+            (Some(Verdict::Pass), Some(doubt)) => {
+                (self.verdict, self.headline) = (Some(Verdict::Inconclusive), doubt.message)
+            }
+            _ => {}
+        }
+        self.caveats.extend(quality.doubt());
+        self.caveats.sort_by_key(|caveat| caveat.effect);
+        Self { quality: Some(quality), ..self }
     }
 
     pub fn is_comparison(&self) -> bool {
@@ -139,11 +166,15 @@ impl Report {
 /// Describes one table, and judges it if there are SLOs.
 pub fn report(table: &Table, criteria: &Criteria) -> Result<Report> {
     criteria.check_classes([table].into_iter())?;
+    Ok(judge(table, criteria))
+}
+
+pub(super) fn judge(table: &Table, criteria: &Criteria) -> Report {
     let summary = Summary::of(table, None);
     let caveats = trust::doubts(table, &summary);
     let mut report = Report::conclude(vec![summary], std::slice::from_ref(table), criteria, caveats, None);
     if criteria.slos.is_empty() {
         (report.verdict, report.headline) = (None, String::new());
     }
-    Ok(report)
+    report
 }

@@ -124,6 +124,28 @@ impl Slo {
         matches!(self.objective, Objective::Latency { metric: Metric::Itl, .. })
     }
 
+    /// `None` for an objective on throughput.
+    pub fn metric(&self) -> Option<Metric> {
+        match self.objective {
+            Objective::Latency { metric, .. } => Some(metric),
+            Objective::Errors(_) => Some(Metric::ErrorRate),
+            Objective::Requests(_) | Objective::OutputTokens(_) => None,
+        }
+    }
+
+    pub fn limit_ms(&self) -> Option<f64> {
+        if let Objective::Latency { ms, .. } = self.objective { Some(ms) } else { None }
+    }
+
+    /// The share of requests that may be over the limit.
+    pub fn allowed_misses(&self) -> Option<f64> {
+        match self.objective {
+            Objective::Latency { quantile, .. } => Some(1.0 - quantile),
+            Objective::Errors(limit) => Some(limit),
+            Objective::Requests(_) | Objective::OutputTokens(_) => None,
+        }
+    }
+
     fn covers(&self, class: &str) -> bool {
         self.class.as_deref().is_none_or(|own| own == class)
     }

@@ -10,6 +10,7 @@ use super::metric::Metric;
 use super::profile::{self, Point, Profile};
 use super::quantile::{self, quantile};
 use super::report::Side;
+use super::witness::Witness;
 use crate::trace::{Manifest, Name, Outcome, Row, Table, prefix};
 use crate::units;
 
@@ -177,6 +178,8 @@ pub struct Summary {
     pub total: ClassSummary,
     pub classes: Vec<ClassSummary>,
     pub audit: Option<Audit>,
+    /// What the server said of the run.
+    pub server: Option<Witness>,
     pub manifest: Manifest,
     #[serde(flatten)]
     pub profile: Profile,
@@ -208,7 +211,7 @@ impl Summary {
             first_arrival: units::timestamp(first),
             duration_s,
             mean_rate: (duration_s > 0.0).then(|| all.len() as f64 / duration_s),
-            peak_rate: profile::peak_rate(all),
+            peak_rate: profile::most_within(all.iter().map(|row| row.arrival.0), 1_000_000),
             ideal_prefix_reuse: all.iter().any(|row| !row.prefix_hashes.is_empty()).then(reuse),
             total: ClassSummary::of("all".into(), &measured, seconds),
             classes: by_class(measured.iter().copied())
@@ -216,6 +219,7 @@ impl Summary {
                 .map(|(class, rows)| ClassSummary::of(class, &rows, seconds))
                 .collect(),
             audit: table.is_run().then(|| Audit::of(table)),
+            server: Witness::of(table),
             manifest: table.manifest.clone(),
             profile: Profile::of(all),
         }

@@ -3,7 +3,9 @@
 
 use super::caveat::{Caveat, Effect, Kind};
 use super::quantile::{self, quantile};
+use super::shards;
 use super::summary::{Summary, by_class};
+use super::witness::Witness;
 use crate::trace::{CountSource, Outcome, Reason, Row, Table};
 use crate::units::{count, counted, latency, percent, share};
 
@@ -16,6 +18,7 @@ pub fn doubts(table: &Table, summary: &Summary) -> Vec<Caveat> {
     let mut caveats: Vec<Caveat> = table.notes.iter().map(|note| Kind::Input.note(note)).collect();
     let rows = &table.rows;
     if table.is_run() {
+        caveats.extend(shards::doubts(table));
         caveats.extend([lag(rows), duplicates(rows), unmeasured(rows), waits(summary)].into_iter().flatten());
         caveats.extend(not_sent(rows));
         caveats.extend(off_plan(summary));
@@ -30,6 +33,9 @@ pub fn doubts(table: &Table, summary: &Summary) -> Vec<Caveat> {
         caveats.extend(replay.not_reproduced.iter().map(|(what, requests)| {
             Kind::NotReproduced.note(format!("not reproduced in {}: {what}", counted(*requests, "request")))
         }));
+        let problems = replay.telemetry.iter().flat_map(|telemetry| &telemetry.problems);
+        caveats.extend(problems.map(|problem| Kind::Telemetry.note(problem)));
+        caveats.extend(summary.server.iter().flat_map(Witness::doubts));
         caveats.extend(replay.server.simulated.then(|| Kind::Simulated.note("the server is simulated")));
     }
     caveats
@@ -113,11 +119,18 @@ pub fn classes_served_short(run: &Table) -> Vec<Caveat> {
     let completed = by_class(run.rows.iter().filter(|row| row.scored() && row.outcome == Some(Outcome::Ok)));
     let short = completed.into_iter().filter_map(|(class, rows)| {
         let served_share = |counts: fn(&Row) -> Option<(u32, u32)>| {
-            let (served, asked) = rows.iter().filter_map(|row| counts(row)).fold((0, 0), |sums, (served, asked)| (sums.0 + u64::from(served), sums.1 + u64::from(asked)));
+            let add =
+                |sums: (u64, u64), (served, asked)| (sums.0 + u64::from(served), sums.1 + u64::from(asked));
+            let (served, asked) = rows.iter().filter_map(|row| counts(row)).fold((0, 0), add);
             if asked == 0 { 1.0 } else { share(served, asked) }
         };
-        let least = served_share(|row| row.input_tokens.zip(row.planned_input_tokens)).min(served_share(|row| row.output_tokens.zip(row.planned_output_tokens)));
-        (least < 1.0 - TOKEN_TOLERANCE).then(|| Kind::TokensOffPlan.caveat(Effect::NoPass, format!("only {} of the tokens asked for {class} were served, so its SLOs were not put to the test", percent(least))))
+        let least = served_share(|row| row.input_tokens.zip(row.planned_input_tokens))
+            .min(served_share(|row| row.output_tokens.zip(row.planned_output_tokens)));
+        let served = percent(least);
+        let message = format!(
+            "only {served} of the tokens asked for {class} were served, so its SLOs were not put to the test"
+        );
+        (least < 1.0 - TOKEN_TOLERANCE).then(|| Kind::TokensOffPlan.caveat(Effect::NoPass, message))
     });
     short.collect()
 }
@@ -149,6 +162,10 @@ fn not_sent(rows: &[Row]) -> Vec<Caveat> {
             Some(Reason::ErrorStop) => Kind::Incomplete.caveat(
                 Effect::NoVerdict,
                 format!("the run was stopped on errors, with {of_all} unfinished"),
+            ),
+            Some(Reason::QueueStop) => Kind::Incomplete.caveat(
+                Effect::NoVerdict,
+                format!("the run was stopped as the server's queue only grew, with {of_all} unfinished"),
             ),
             Some(Reason::ClientLimit) => Kind::ClientLimit.caveat(
                 Effect::NoVerdict,

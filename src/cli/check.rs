@@ -4,13 +4,18 @@ use super::Exit;
 use super::config::ComparisonArgs;
 use super::console::{self, Console};
 use super::inputs::ReadArgs;
-use super::outputs::ReportArgs;
-use super::target::{LoadArgs, ServerArgs, SideFlags, parse_label};
-use crate::analysis;
+use super::load::LoadArgs;
+use super::outputs::VerdictArgs;
+use super::source::Source;
+use super::target::{ServerArgs, SideFlags, parse_label};
+use crate::analysis::{self, Quality};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
-use crate::store::OutputFolder;
-use crate::workflow::check::{Baseline, Check, Server};
+use crate::replay::{Pace, Quiz};
+use crate::store::s3::is_remote;
+use crate::store::{self, OutputFolder};
+use crate::units::parse_share;
+use crate::workflow::check::{Baseline, Check, Checked, Server};
 
 /// Replay a trace on a baseline and a candidate, several times each, and give a verdict
 #[derive(clap::Args)]
@@ -34,6 +39,13 @@ pub struct Args {
     repeats: u16,
     #[command(flatten)]
     comparison: ComparisonArgs,
+    /// Also ask both sides these prompts (JSON lines or CSV), each with `contains`, `regex` or `json`, and fail
+    /// if the candidate gets fewer right
+    #[arg(long, value_name = "FILE", help_heading = "Criteria")]
+    quality: Option<PathBuf>,
+    /// The share of those prompts that the candidate may lose
+    #[arg(long, value_name = "SHARE", value_parser = parse_share, default_value = "0", requires = "quality", help_heading = "Criteria")]
+    quality_tolerance: f64,
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
@@ -41,7 +53,7 @@ pub struct Args {
     #[command(flatten)]
     sides: SideArgs,
     #[command(flatten)]
-    reports: ReportArgs,
+    reports: VerdictArgs,
     #[command(flatten)]
     read: ReadArgs,
 }
@@ -73,46 +85,72 @@ struct SideArgs {
     /// As --label
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_label)]
     candidate_label: Vec<(String, String)>,
+    /// As --metrics-url
+    #[arg(long, value_name = "URL")]
+    baseline_metrics_url: Option<String>,
+    /// As --metrics-url
+    #[arg(long, value_name = "URL")]
+    candidate_metrics_url: Option<String>,
+    /// As --dcgm-url
+    #[arg(long, value_name = "URL")]
+    baseline_dcgm_url: Option<String>,
+    /// As --dcgm-url
+    #[arg(long, value_name = "URL")]
+    candidate_dcgm_url: Option<String>,
+}
+
+impl SideArgs {
+    fn baseline(&self) -> SideFlags<'_> {
+        SideFlags {
+            models: &self.baseline_model,
+            api_key_env: self.baseline_api_key_env.as_deref(),
+            headers: &self.baseline_header,
+            labels: &self.baseline_label,
+            metrics_url: self.baseline_metrics_url.as_deref(),
+            dcgm_url: self.baseline_dcgm_url.as_deref(),
+        }
+    }
+
+    fn candidate(&self) -> SideFlags<'_> {
+        SideFlags {
+            models: &self.candidate_model,
+            api_key_env: self.candidate_api_key_env.as_deref(),
+            headers: &self.candidate_header,
+            labels: &self.candidate_label,
+            metrics_url: self.candidate_metrics_url.as_deref(),
+            dcgm_url: self.candidate_dcgm_url.as_deref(),
+        }
+    }
 }
 
 pub async fn run(args: Args) -> Result<Exit> {
-    let (config, sides) = (args.comparison.read()?, &args.sides);
-    let server = |flag, url: &str, models, api_key_env: &Option<String>, headers, labels| {
-        let side = SideFlags { models, api_key_env: api_key_env.as_deref(), headers, labels };
-        Ok::<_, Error>(Server {
-            target: args.server.options(flag, url, &side)?,
-            run: args.load.run_options(&args.server, &side),
-        })
+    let config = args.comparison.read()?;
+    let server = |flag, url: &str, side: SideFlags| {
+        let target = args.server.options(flag, url, &side)?;
+        Ok::<_, Error>(Server { target, run: args.load.run_options(&args.server, &side) })
     };
-    let candidate = server(
-        "--candidate",
-        &args.candidate,
-        &sides.candidate_model,
-        &sides.candidate_api_key_env,
-        &sides.candidate_header,
-        &sides.candidate_label,
-    )?;
+    let candidate = server("--candidate", &args.candidate, args.sides.candidate())?;
+    let quiz = args.quality.as_deref().map(|path| store::parse_text(path, Quiz::parse)).transpose()?;
+    let is_url =
+        |name: &String| name.contains(':') && !is_remote(Path::new(name)) && !Path::new(name).exists();
     let mut inputs = vec![args.trace.clone()];
     let baseline = match args.baseline.as_slice() {
-        [url] if url.contains(':') && !Path::new(url).exists() => Baseline::Server(Box::new(server(
-            "--baseline",
-            url,
-            &sides.baseline_model,
-            &sides.baseline_api_key_env,
-            &sides.baseline_header,
-            &sides.baseline_label,
-        )?)),
-        several if several.iter().any(|name| name.contains("://")) => {
+        [url] if is_url(url) => Baseline::Server(Box::new(server("--baseline", url, args.sides.baseline())?)),
+        several if several.iter().any(|name| is_url(name) && name.contains("://")) => {
             return Err(Error::input("--baseline: give one URL, or stored runs, but not both"));
+        }
+        _ if quiz.is_some() => {
+            return Err(Error::input("--quality asks both servers. Give the baseline's URL"));
         }
         stored => {
             inputs.extend(stored.iter().map(PathBuf::from));
             Baseline::Stored(super::diff::open_runs(&inputs[1..], &args.read, &config)?)
         }
     };
-    let workload = args.load.workload(&args.trace, &args.read, &config)?;
+    let load = args.load.load(Pace::Speed(1.0))?;
+    let workload = Source::of_trace(&args.trace, &args.load, &args.read, &config)?.workload(load)?;
     let reports = args.reports.claim(&inputs)?;
-    let out = OutputFolder::claim(&args.out, args.reports.force.existing())?;
+    let out = OutputFolder::claim(&args.out, args.reports.files.force.existing())?;
     super::replay::outline(&workload).iter().for_each(|line| console::say(&format!("each run: {line}")));
 
     let check = Check {
@@ -121,9 +159,14 @@ pub async fn run(args: Args) -> Result<Exit> {
         candidate,
         overflow: args.load.on_overflow,
         repeats: args.repeats.into(),
+        quiz: quiz.as_ref(),
     };
-    let [baselines, candidates] = check.run(&out, &Console, &Flag::set_by_signal()?).await?;
-    let report = analysis::diff(&baselines, &candidates, &config.criteria)?;
+    let Checked { runs: [baselines, candidates], answers } =
+        check.run(&out, &Console, &Flag::set_by_signal()?).await?;
+    let mut report = analysis::diff(&baselines, &candidates, &config.criteria)?;
+    if let (Some(quiz), [before, after]) = (&quiz, answers.as_slice()) {
+        report = report.with_quality(Quality::of(&quiz.places(), [before, after], args.quality_tolerance));
+    }
     console::say(&format!("The runs and reports are in {}; open report.html there.", args.out.display()));
     reports.and_all_in(&out).deliver(&report)?;
     Ok(report.verdict.into())

@@ -7,8 +7,9 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::analysis::{Criteria, Slo, Tolerance};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::store;
+use crate::toml_file::TomlFile;
 use crate::trace::classes::{Classes, Rule};
 
 #[derive(Deserialize)]
@@ -30,31 +31,23 @@ pub struct Config {
 
 impl Config {
     pub fn read(path: Option<&Path>) -> Result<Self> {
-        let Some(path) = path else { return Ok(Self::default()) };
-        let text = store::read_text(path)?;
-        let at = |offset: usize, problem: &str| {
-            let line = text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1;
-            Error::in_file(path, format!("line {line}: {}", problem.trim()))
+        path.map_or(Ok(Self::default()), |path| {
+            store::parse_text(path, |text, _| Self::parse(&TomlFile(text)))
+        })
+    }
+
+    fn parse(toml: &TomlFile) -> Result<Self, String> {
+        let file: File = toml.parse()?;
+        let slos = file.slos.iter().map(|slo| toml.value(slo, |text| Slo::parse(text)));
+        let tolerances = (file.tolerances.iter())
+            .map(|(scope, value)| toml.value(value, |value| Tolerance::parse(&format!("{scope}={value}"))));
+        let rules =
+            file.class.iter().map(|rule| toml.value(rule, |rule| rule.check().map(|()| rule.clone())));
+        let criteria = Criteria {
+            slos: slos.collect::<Result<_, _>>()?,
+            tolerances: tolerances.collect::<Result<_, _>>()?,
         };
-        let file: File = toml::from_str(&text)
-            .map_err(|error| at(error.span().map_or(0, |span| span.start), error.message()))?;
-        let slos = file
-            .slos
-            .iter()
-            .map(|slo| Slo::parse(slo.as_ref()).map_err(|problem| at(slo.span().start, &problem)));
-        let tolerances = file.tolerances.iter().map(|(scope, value)| {
-            Tolerance::parse(&format!("{scope}={}", value.as_ref()))
-                .map_err(|problem| at(value.span().start, &problem))
-        });
-        let rules = file.class.iter().map(|rule| {
-            rule.as_ref()
-                .check()
-                .map(|()| rule.as_ref().clone())
-                .map_err(|problem| at(rule.span().start, &problem))
-        });
-        let criteria =
-            Criteria { slos: slos.collect::<Result<_>>()?, tolerances: tolerances.collect::<Result<_>>()? };
-        Ok(Self { classes: Classes(rules.collect::<Result<_>>()?), criteria })
+        Ok(Self { classes: Classes(rules.collect::<Result<_, _>>()?), criteria })
     }
 }
 

@@ -39,7 +39,7 @@ pub async fn run(args: Args) -> Result<Exit> {
     let report = analysis::diff(&[baseline], &[candidate], &Criteria::default())?;
     console::say("4. The diff says who is hurt.");
     console::print("\n");
-    Reports::default().and_all_in(&out).deliver(&report)?;
+    Reports::none().and_all_in(&out).deliver(&report)?;
     console::print(&format!(
         "\nThe files are in {}; open report.html there.\n{NEXT_STEPS}",
         crate::render::printable(&path.display().to_string())

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use super::Exit;
 use super::config::{ComparisonArgs, Config};
 use super::inputs::ReadArgs;
-use super::outputs::ReportArgs;
+use super::outputs::VerdictArgs;
 use crate::analysis::{self, Slo};
 use crate::error::Result;
 use crate::trace::{self, Detail, Table};
@@ -29,7 +29,7 @@ pub struct Args {
     #[command(flatten)]
     comparison: ComparisonArgs,
     #[command(flatten)]
-    reports: ReportArgs,
+    reports: VerdictArgs,
     #[command(flatten)]
     read: ReadArgs,
 }

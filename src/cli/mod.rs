@@ -1,17 +1,24 @@
 //! Flags, exit codes and progress. There is a file for each command, and no logic.
 
 mod check;
+mod compare;
 mod config;
 mod console;
 mod convert;
 mod demo;
 mod diff;
 mod inputs;
+mod load;
+mod manual;
 mod outputs;
 mod record;
 mod replay;
 mod report;
+mod shape;
 mod sim;
+mod source;
+mod sweep;
+mod synth;
 mod target;
 
 use std::ffi::OsString;
@@ -28,10 +35,11 @@ use crate::store::Existing;
 #[derive(Parser)]
 #[command(
     name = "tailgate",
+    bin_name = "tailgate",
     version,
     max_term_width = 110,
     after_help = "\
-Start with `tailgate demo`.
+Start with `tailgate demo`. Any path may be s3://bucket/key.
 
 Exit codes: 0 passed, 1 regression or SLO missed, 2 bad usage or input, 3 no verdict."
 )]
@@ -48,8 +56,13 @@ enum Command {
     Report(report::Args),
     Diff(diff::Args),
     Check(Box<check::Args>),
+    Sweep(Box<sweep::Args>),
+    Compare(compare::Args),
+    Synth(synth::Args),
     Convert(convert::Args),
     Sim(sim::Args),
+    Completions(manual::CompletionsArgs),
+    Man(manual::ManArgs),
 }
 
 #[derive(Clone, Copy)]
@@ -131,10 +144,15 @@ fn dispatch(command: Command) -> Result<Exit> {
         Command::Record(args) => block_on(record::run(*args)),
         Command::Replay(args) => block_on(replay::run(*args)),
         Command::Check(args) => block_on(check::run(*args)),
+        Command::Sweep(args) => block_on(sweep::run(*args)),
         Command::Sim(args) => block_on(sim::run(args)),
         Command::Report(args) => report::run(&args),
         Command::Diff(args) => diff::run(args),
         Command::Convert(args) => convert::run(&args),
+        Command::Compare(args) => compare::run(&args),
+        Command::Synth(args) => synth::run(&args),
+        Command::Completions(args) => manual::completions(&args),
+        Command::Man(args) => manual::man(&args),
     }
 }
 

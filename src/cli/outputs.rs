@@ -1,23 +1,56 @@
-//! The files that a report is written to.
+//! The files that a result is written to.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::{Force, console};
 use crate::analysis::Report;
+use crate::analysis::capacity::{Choice, Sweep};
 use crate::error::{Error, Result};
-use crate::render;
+use crate::render::terminal::{self, Style};
+use crate::render::{csv, html, json, junit, markdown};
 use crate::store::{Output, OutputFolder};
 
-type Renderer = fn(&Report) -> String;
+pub const SWEEP_JSON: &str = "sweep.json";
 
-/// Each format, in the order of the flags, with its name in a command's own folder.
-const FORMATS: [(Renderer, &str); 5] = [
-    (render::json, "report.json"),
-    (render::html::render, "report.html"),
-    (render::markdown::render, "report.md"),
-    (render::junit::render, "junit.xml"),
-    (render::csv::render, "report.csv"),
-];
+type Renderer<T> = fn(&T) -> String;
+
+/// A result that can be shown and stored.
+pub trait Shown: Sized + 'static {
+    /// In the order of the flags, each with its name in a command's own folder. Only a report has the last.
+    const FORMATS: &[(Renderer<Self>, &str)];
+    const TERMINAL: fn(&Self, Style) -> String;
+}
+
+impl Shown for Report {
+    const FORMATS: &[(Renderer<Self>, &str)] = &[
+        (json, "report.json"),
+        (html::render, "report.html"),
+        (markdown::render, "report.md"),
+        (csv::render, "report.csv"),
+        (junit::render, "junit.xml"),
+    ];
+    const TERMINAL: fn(&Self, Style) -> String = terminal::render;
+}
+
+impl Shown for Sweep {
+    const FORMATS: &[(Renderer<Self>, &str)] = &[
+        (json, SWEEP_JSON),
+        (html::sweep, "sweep.html"),
+        (markdown::sweep, "sweep.md"),
+        (csv::sweep, "sweep.csv"),
+    ];
+    const TERMINAL: fn(&Self, Style) -> String = terminal::sweep;
+}
+
+impl Shown for Choice {
+    const FORMATS: &[(Renderer<Self>, &str)] = &[
+        (json, "choice.json"),
+        (html::choice, "choice.html"),
+        (markdown::choice, "choice.md"),
+        (csv::choice, "choice.csv"),
+    ];
+    const TERMINAL: fn(&Self, Style) -> String = terminal::choice;
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reports (a FILE of - is standard output)")]
@@ -31,9 +64,6 @@ pub struct ReportArgs {
     /// Write Markdown for a pull request
     #[arg(long, value_name = "FILE")]
     markdown: Option<PathBuf>,
-    /// Write JUnit XML
-    #[arg(long, value_name = "FILE")]
-    junit: Option<PathBuf>,
     /// Write CSV
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
@@ -41,50 +71,75 @@ pub struct ReportArgs {
     pub force: Force,
 }
 
-#[derive(Default)]
-pub struct Reports(Vec<(Renderer, Output)>);
+/// A verdict can also go to a CI's list of tests.
+#[derive(clap::Args)]
+pub struct VerdictArgs {
+    #[command(flatten)]
+    pub files: ReportArgs,
+    /// Write JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+}
+
+pub struct Reports<T>(Vec<(Renderer<T>, Output)>);
 
 impl ReportArgs {
     /// Makes sure, before any work, that every file can be written. None may be one of `others`.
-    pub fn claim(&self, others: &[PathBuf]) -> Result<Reports> {
-        let paths = [&self.json, &self.html, &self.markdown, &self.junit, &self.csv];
-        let (mut reports, mut taken) = (Reports::default(), others.to_vec());
+    pub fn claim<T: Shown>(&self, others: &[PathBuf]) -> Result<Reports<T>> {
+        self.claim_with(&None, others)
+    }
+
+    fn claim_with<T: Shown>(&self, junit: &Option<PathBuf>, others: &[PathBuf]) -> Result<Reports<T>> {
+        let paths = [&self.json, &self.html, &self.markdown, &self.csv, junit];
+        let (mut reports, mut taken) = (Reports::none(), others.to_vec());
         for ((renderer, _), path) in
-            FORMATS.into_iter().zip(paths).filter_map(|(format, path)| Some((format, path.as_ref()?)))
+            T::FORMATS.iter().zip(paths).filter_map(|(format, path)| Some((format, path.as_ref()?)))
         {
             refuse_same(path, &taken)?;
             taken.push(path.clone());
-            reports.0.push((renderer, Output::claim(path, self.force.existing())?));
+            reports.0.push((*renderer, Output::claim(path, self.force.existing())?));
         }
         Ok(reports)
     }
 }
 
-/// Not even `--force` lets a command write over its own input, or two results into one file.
-pub fn refuse_same(output: &std::path::Path, others: &[PathBuf]) -> Result<()> {
-    let resolved = |path: &std::path::Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    match others.iter().any(|other| resolved(other) == resolved(output)) {
-        true => {
-            Err(Error::in_file(output, "this command already reads or writes that file. Choose another name"))
-        }
-        false => Ok(()),
+impl VerdictArgs {
+    pub fn claim(&self, others: &[PathBuf]) -> Result<Reports<Report>> {
+        self.files.claim_with(&self.junit, others)
     }
 }
 
-impl Reports {
+/// Not even `--force` lets a command write over its own input, or two results into one file.
+pub fn refuse_same(output: &Path, others: &[PathBuf]) -> Result<()> {
+    let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    if others.iter().any(|other| resolved(other) == resolved(output)) {
+        return Err(Error::in_file(
+            output,
+            "this command already reads or writes that file. Choose another name",
+        ));
+    }
+    Ok(())
+}
+
+impl<T: Shown> Reports<T> {
+    pub fn none() -> Self {
+        Self(Vec::new())
+    }
+
     /// Adds every format, under its usual name.
     pub fn and_all_in(mut self, folder: &OutputFolder) -> Self {
-        let usual = FORMATS.map(|(renderer, name)| (renderer, folder.file(name)));
+        let usual: Vec<_> =
+            T::FORMATS.iter().map(|(renderer, name)| (*renderer, folder.file(name))).collect();
         self.0.retain(|(_, asked)| usual.iter().all(|(_, file)| file.path() != asked.path()));
         self.0.extend(usual);
         self
     }
 
-    /// Shows the report, unless a file of it goes to standard output, and writes the files.
-    pub fn deliver(&self, report: &Report) -> Result<()> {
+    /// Shows the result, unless a file of it goes to standard output, and writes the files.
+    pub fn deliver(&self, result: &T) -> Result<()> {
         if !self.0.iter().any(|(_, output)| output.is_stdout()) {
-            console::print(&render::terminal::render(report, console::style()));
+            console::print(&T::TERMINAL(result, console::style()));
         }
-        self.0.iter().try_for_each(|(renderer, output)| output.write_text(&renderer(report)))
+        self.0.iter().try_for_each(|(renderer, output)| output.write_text(&renderer(result)))
     }
 }

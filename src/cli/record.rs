@@ -9,11 +9,15 @@ use tracing_subscriber::prelude::*;
 use super::Exit;
 use super::config::Config;
 use super::target::{identity, parse_url};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::net::server::parse_address;
 use crate::net::signal::Signals;
 use crate::net::{ClientOptions, HttpVersion};
-use crate::record::{Forwarding, HashKey, Options, Recorder, Retention, Rotation, TokenCounter, Totals};
+use crate::record::{
+    Forwarding, HashKey, Options, Recorder, Remote, Retention, Rotation, TokenCounter, Totals,
+};
+use crate::seed;
+use crate::store::s3::is_remote;
 use crate::trace::CountSource;
 use crate::units::{
     count, counted, parse_bytes, parse_duration, parse_positive_duration, parse_share, percent, share,
@@ -31,7 +35,7 @@ pub struct Args {
     /// The server or gateway to forward to; a path is put before each request's own
     #[arg(long, value_name = "URL")]
     upstream: String,
-    /// The folder for the trace; it may exist, and other recorders may share it
+    /// The folder for the trace, or s3://bucket/prefix; it may exist, and other recorders may share it
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
     /// Serve health, readiness, metrics, pause and resume here [default: off]
@@ -75,6 +79,12 @@ pub struct Args {
     /// Remove the oldest recorded files beyond this total
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Files")]
     retain_size: Option<u64>,
+    /// Where files wait for their upload to an s3:// --out [default: a tailgate-spool-… in this folder]
+    #[arg(long, value_name = "DIR", help_heading = "Files")]
+    spool: Option<PathBuf>,
+    /// After the drain, wait this long for the last uploads
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "10s", help_heading = "Files")]
+    upload_timeout: Duration,
 
     /// Serve TLS with this certificate (PEM); it is reloaded when it changes
     #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = "Connections")]
@@ -125,6 +135,30 @@ pub struct Args {
 }
 
 impl Args {
+    fn destination(&self) -> Result<(PathBuf, Option<Remote>)> {
+        // Named after its destination, so that a restart finds it and another recorder's files stay apart.
+        let usual = || {
+            format!(
+                "tailgate-spool-{:08x}",
+                seed::of_text(self.out.to_string_lossy().trim_end_matches('/')) >> 32
+            )
+        };
+        let spool = self.spool.clone().unwrap_or_else(|| usual().into());
+        match (is_remote(&self.out), self.retain_for.is_some() || self.retain_size.is_some()) {
+            (false, _) if self.spool.is_some() => {
+                Err(Error::input("--spool goes with an s3:// --out. Leave it out"))
+            }
+            (false, _) => Ok((self.out.clone(), None)),
+            (true, true) => Err(Error::input(
+                "retention does not reach into S3. Give the bucket a lifecycle rule instead",
+            )),
+            (true, false) if is_remote(&spool) => Err(Error::input("--spool: give a folder on a disk")),
+            (true, false) => {
+                Ok((spool, Some(Remote { folder: self.out.clone(), patience: self.upload_timeout })))
+            }
+        }
+    }
+
     fn options(&self) -> Result<Options> {
         let url = parse_url("--upstream", &self.upstream)?;
         let mut upstream = ClientOptions::new(
@@ -134,8 +168,10 @@ impl Args {
         )?;
         upstream.connect_timeout = self.connect_timeout;
         upstream.version = if self.upstream_http2 { HttpVersion::Http2 } else { HttpVersion::Http1 };
-        let usual = Options::new(self.listen, upstream, self.out.clone());
+        let (out, remote) = self.destination()?;
+        let usual = Options::new(self.listen, upstream, out);
         Ok(Options {
+            remote,
             admin: self.admin,
             listener_identity: identity(&self.tls_cert, &self.tls_key),
             client_ca: self.tls_client_ca.clone(),

@@ -4,62 +4,109 @@ use super::Exit;
 use super::config::CriteriaArgs;
 use super::console::{self, Console};
 use super::inputs::ReadArgs;
-use super::outputs::{self, ReportArgs};
-use super::target::{LoadArgs, ServerArgs, SideFlags};
+use super::load::LoadArgs;
+use super::outputs::{self, VerdictArgs};
+use super::shape::ShapeArgs;
+use super::source::Source;
+use super::target::{ServerArgs, SideFlags};
 use crate::analysis;
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
-use crate::replay::{Pace, Probed, Workload};
-use crate::store::Output;
-use crate::trace::Row;
-use crate::units::{count, counted, quantity, span};
+use crate::replay::{Load, Pace, Probed, RunOptions, Shard, Workload};
+use crate::store::{self, Output};
+use crate::trace::{Scalar, Time};
+use crate::units::{count, counted, quantity, span, timestamp};
 use crate::workflow::{interruptible, run_and_store};
+
+/// Made-up requests have no times of their own.
+const USUAL_CONCURRENCY: u32 = 8;
 
 /// Reissue a trace's requests against a server, and store what was measured
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  tailgate replay traces/ --target http://localhost:8000 --out baseline.parquet --speed 2"
-)]
+#[command(after_help = "Examples:
+  tailgate replay traces/ --target http://localhost:8000 --out baseline.parquet --speed 2
+  tailgate replay --target http://localhost:8000 --input-tokens 512 --output-tokens 128 --concurrency 16")]
 pub struct Args {
-    /// A recorder's folder, a Parquet file, a public trace or a log
-    trace: PathBuf,
+    /// A recorder's folder, a Parquet file, a public trace or a log [default: made-up requests, 8 at a time]
+    #[arg(value_name = "TRACE")]
+    file: Option<PathBuf>,
     /// The server's URL
     #[arg(long, value_name = "URL", required_unless_present = "dry_run")]
     target: Option<String>,
-    /// The Parquet file to write
-    #[arg(long, value_name = "RUN", required_unless_present = "dry_run")]
+    /// The Parquet file to write, or with --shard a folder/ for all shards; needed with a trace
+    #[arg(long, value_name = "RUN")]
     out: Option<PathBuf>,
     /// Print the duration, the peak rate and the tokens; send and write nothing
     #[arg(long)]
     dry_run: bool,
+    /// Send this part of the sessions: 0/3 to 2/3, or auto/3 to take the index from JOB_COMPLETION_INDEX
+    #[arg(long, value_name = "I/N", value_parser = parse_shard, requires_all = ["salt", "start_at", "out"], help_heading = "Shards")]
+    shard: Option<Shard>,
+    /// Send the first request at this time, such as 2026-01-31T09:00:00Z
+    #[arg(long, value_name = "TIME", value_parser = Time::parse, help_heading = "Shards")]
+    start_at: Option<Time>,
     #[command(flatten)]
     load: LoadArgs,
+    #[command(flatten)]
+    shape: ShapeArgs,
     #[command(flatten)]
     server: ServerArgs,
     #[command(flatten)]
     criteria: CriteriaArgs,
     #[command(flatten)]
-    reports: ReportArgs,
+    reports: VerdictArgs,
     #[command(flatten)]
     read: ReadArgs,
 }
 
+fn parse_shard(text: &str) -> Result<Shard, &'static str> {
+    Shard::parse(text, std::env::var("JOB_COMPLETION_INDEX").ok().as_deref())
+}
+
+impl Args {
+    fn claim_out(&self) -> Result<Option<Output>> {
+        let path = match (&self.out, self.shard) {
+            (None, _) if self.file.is_some() => {
+                return Err(Error::input("where should the run go? Give --out run.parquet"));
+            }
+            (None, _) => return Ok(None),
+            (Some(folder), Some(Shard { index, count }))
+                if store::ends_with_slash(folder) || folder.is_dir() =>
+            {
+                folder.join(format!("shard-{index}-of-{count}.parquet"))
+            }
+            (Some(path), _) => path.clone(),
+        };
+        outputs::refuse_same(&path, self.file.as_slice())?;
+        let out = Output::claim(&path, self.reports.files.force.existing())?;
+        if out.is_stdout() {
+            return Err(Error::input(
+                "--out: a run is Parquet and needs a file. Give a name such as run.parquet",
+            ));
+        }
+        Ok(Some(out))
+    }
+}
+
 pub async fn run(args: Args) -> Result<Exit> {
     let (config, side) = (args.criteria.read()?, SideFlags::default());
+    let usual = if args.file.is_some() { Pace::Speed(1.0) } else { Pace::Concurrency(USUAL_CONCURRENCY) };
+    let load = Load { shard: args.shard, ..args.load.load(usual)? };
+    if args.file.is_none() && matches!(load.pace, Pace::Speed(_)) {
+        return Err(Error::input("--speed needs a trace. Give one, or use --rate or --concurrency"));
+    }
+    let workload =
+        || Source::open(args.file.as_deref(), &args.shape, &args.load, &args.read, &config)?.workload(load);
     let target = args.target.as_ref().map(|url| args.server.options("--target", url, &side)).transpose()?;
-    let (Some(target), Some(path), false) = (target, &args.out, args.dry_run) else {
-        console::print(&(outline(&args.load.workload(&args.trace, &args.read, &config)?).join("\n") + "\n"));
+    let Some(target) = target.filter(|_| !args.dry_run) else {
+        console::print(&(outline(&workload()?).join("\n") + "\n"));
         return Ok(Exit::Passed);
     };
-    outputs::refuse_same(path, std::slice::from_ref(&args.trace))?;
-    let out = Output::claim(path, args.reports.force.existing())?;
-    if out.is_stdout() {
-        return Err(Error::input(
-            "--out: a run is Parquet and needs a file. Give a name such as run.parquet",
-        ));
-    }
-    let reports = args.reports.claim(&[args.trace.clone(), path.clone()])?;
-    let mut workload = args.load.workload(&args.trace, &args.read, &config)?;
+    let out = args.claim_out()?;
+    let taken: Vec<PathBuf> =
+        args.file.iter().cloned().chain(out.iter().map(|out| out.path().into())).collect();
+    let reports = args.reports.claim(&taken)?;
+    let mut workload = workload()?;
 
     let interrupt = Flag::set_by_signal()?;
     let probed = interruptible(Probed::connect(target, &workload), &interrupt).await?;
@@ -79,15 +126,9 @@ pub async fn run(args: Args) -> Result<Exit> {
         .map(|(what, requests)| format!("not reproduced in {}: {what}", counted(*requests, "request")));
     replay.findings().into_iter().chain(departures).chain(plan).for_each(|line| console::say(&line));
 
-    let run = run_and_store(
-        &replay,
-        &args.load.run_options(&args.server, &side),
-        "replay",
-        Some(&out),
-        &Console,
-        &interrupt,
-    )
-    .await?;
+    args.start_at.inspect(|start| console::say(&format!("the run starts at {}", timestamp(start.0))));
+    let options = RunOptions { start_at: args.start_at, ..args.load.run_options(&args.server, &side) };
+    let run = run_and_store(&replay, &options, "replay", out.as_ref(), &Console, &interrupt).await?;
     drop(replay);
     let report = analysis::report(&run, &config.criteria)?;
     reports.deliver(&report)?;
@@ -99,32 +140,28 @@ pub async fn run(args: Args) -> Result<Exit> {
 
 /// What a run will ask of its server.
 pub fn outline(workload: &Workload) -> Vec<String> {
-    let rows = workload.as_scheduled();
-    let sum =
-        |tokens: fn(&Row) -> Option<u32>| count(rows.iter().filter_map(tokens).map(u64::from).sum::<u64>());
-    let seconds = rows.last().map_or(0.0, |last| last.arrival.0 as f64 / 1e6);
-    let pace = match workload.load.pace {
-        Pace::Concurrency(slots) => format!(", {} at a time", count(slots)),
-        _ => format!(
+    let (planned, requests) = (workload.planned(), workload.planned().count());
+    let times = planned.clone().map(|(at_us, _)| at_us);
+    let seconds = times.clone().max().unwrap_or(0) as f64 / 1e6;
+    let pace = match workload.load.concurrency() {
+        Some(slots) => format!(", {} at a time", count(requests.min(slots as usize))),
+        None => format!(
             ", duration {}, mean rate {}/s, peak rate {}/s",
             span(seconds),
-            quantity(rows.len() as f64 / seconds.max(1.0)),
-            count(analysis::peak_rate(&rows))
+            quantity(requests as f64 / seconds.max(1.0)),
+            count(analysis::most_within(times, 1_000_000))
         ),
     };
-    let longest =
-        count(rows.iter().filter_map(|row| Some(row.input_tokens? + row.output_tokens?)).max().unwrap_or(0));
+    let tokens = planned.map(|(_, demand)| (u64::from(demand.input), u64::from(demand.output)));
+    let longest = count(tokens.clone().map(|(input, output)| input + output).max().unwrap_or(0));
+    let (input, output) = tokens.fold((0, 0), |sums, (input, output)| (sums.0 + input, sums.1 + output));
     let mut lines = vec![
-        format!("{}{pace}", counted(rows.len(), "request")),
-        format!(
-            "{} tokens in, {} out; the longest request has {longest}",
-            sum(|row| row.input_tokens),
-            sum(|row| row.output_tokens)
-        ),
+        format!("{}{pace}", counted(requests, "request")),
+        format!("{} tokens in, {} out; the longest request has {longest}", count(input), count(output)),
     ];
     lines.extend(
-        (rows.len() < workload.entries.len())
-            .then(|| format!("{} more will be skipped", count(workload.entries.len() - rows.len()))),
+        (requests < workload.entries.len())
+            .then(|| format!("{} more will be skipped", count(workload.entries.len() - requests))),
     );
     lines
 }

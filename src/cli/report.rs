@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use super::Exit;
 use super::config::CriteriaArgs;
 use super::inputs::ReadArgs;
-use super::outputs::ReportArgs;
+use super::outputs::VerdictArgs;
 use crate::analysis;
 use crate::error::Result;
 use crate::trace::{self, Detail};
@@ -17,7 +17,7 @@ pub struct Args {
     #[command(flatten)]
     criteria: CriteriaArgs,
     #[command(flatten)]
-    reports: ReportArgs,
+    reports: VerdictArgs,
     #[command(flatten)]
     read: ReadArgs,
 }

@@ -1,128 +1,16 @@
-//! The flags that `replay` and `check` share: what load to send, and how to talk to a server.
+//! The flags that say how to talk to a server.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use hyper::header::{HeaderName, HeaderValue};
 
-use super::config::Config;
-use super::console;
-use super::inputs::ReadArgs;
 use crate::error::{Error, Result};
 use crate::net::tls::Identity;
 use crate::net::{BaseUrl, ClientOptions, HttpVersion};
-use crate::replay::{Brakes, Dialect, Load, Overflow, Pace, RunOptions, TargetOptions, Workload};
-use crate::trace::{self, Api, Detail, Word};
-use crate::units::{parse_duration, parse_positive, parse_positive_duration, parse_share};
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Load")]
-pub struct LoadArgs {
-    /// Divide the gaps between requests by this [default: 1]
-    #[arg(long, value_name = "X", value_parser = parse_positive, group = "pace")]
-    speed: Option<f64>,
-    /// Send this many evenly spaced requests a second, in place of the trace's times
-    #[arg(long, value_name = "R", value_parser = parse_positive, group = "pace")]
-    rate: Option<f64>,
-    /// Keep this many requests open, in place of the trace's times
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), group = "pace")]
-    concurrency: Option<u32>,
-    /// Multiply the sessions by this; a fraction picks whole sessions
-    #[arg(long, value_name = "X", value_parser = parse_positive, default_value = "1")]
-    load: f64,
-    /// Shorten every idle gap of the trace to at most this
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    max_gap: Option<Duration>,
-    /// Send only the first N requests
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    limit: Option<u64>,
-    /// Start no request after this time
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
-    duration: Option<Duration>,
-    /// Leave the requests of this first stretch out of every figure
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    warmup: Option<Duration>,
-    /// Send each follow-up at its own time, without waiting for its parent
-    #[arg(long)]
-    ignore_dependencies: bool,
-    /// Reissue generating requests in this API: chat, completions, responses, messages, ollama_chat …
-    #[arg(long, value_parser = parse_generating_api)]
-    api: Option<Api>,
-    /// What to do if requests do not fit the server's context: stop, skip or clamp
-    #[arg(long, value_name = "CHOICE", value_parser = Overflow::parse, default_value = "stop")]
-    pub on_overflow: Overflow,
-    /// Keep this salt, and so the cache of an earlier run with it [default: a fresh one for each run]
-    #[arg(long)]
-    salt: Option<String>,
-    /// Ask the server to empty its prefix cache before each run
-    #[arg(long)]
-    reset_cache: bool,
-    /// Skip a request that is due while this many are open
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), default_value_t = Brakes::default().max_in_flight as u32)]
-    max_in_flight: u32,
-    /// Stop at this many failures [default: stop at 50 refused connections in a row]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    max_errors: Option<u64>,
-    /// Stop when more than this share of 50 or more requests has failed
-    #[arg(long, value_name = "SHARE", value_parser = parse_share)]
-    max_error_rate: Option<f64>,
-}
-
-fn parse_generating_api(text: &str) -> Result<Api, String> {
-    Some(Api::parse(text)?)
-        .filter(|api| api.generates())
-        .ok_or_else(|| "expected an API that generates text".into())
-}
-
-pub fn parse_label(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=')
-        .filter(|(name, _)| !name.is_empty())
-        .map(|(name, value)| (name.into(), value.into()))
-        .ok_or("expected NAME=VALUE, such as gpu=H100")
-}
-
-impl LoadArgs {
-    pub fn workload(&self, path: &Path, read: &ReadArgs, config: &Config) -> Result<Workload> {
-        if self.concurrency.is_some_and(|slots| slots > self.max_in_flight) {
-            return Err(Error::input(
-                "--concurrency is above --max-in-flight. Lower the one or raise the other",
-            ));
-        }
-        let mut trace = trace::open(path, &read.options(Detail { gaps: false, prefix_hashes: true }))?;
-        trace.notes.iter().for_each(|note| console::say(&format!("note: {note}")));
-        config.classes.reclass(&mut trace.rows);
-        config.criteria.check_classes([&trace].into_iter())?;
-        let load = Load {
-            pace: self
-                .concurrency
-                .map(Pace::Concurrency)
-                .or(self.rate.map(Pace::Rate))
-                .unwrap_or(Pace::Speed(self.speed.unwrap_or(1.0))),
-            factor: self.load,
-            max_gap: self.max_gap,
-            limit: self.limit.map(|limit| limit as usize),
-            duration: self.duration,
-            warmup: self.warmup.unwrap_or_default(),
-            ignore_dependencies: self.ignore_dependencies,
-        };
-        Workload::new(Arc::new(trace), load, self.api)
-    }
-
-    pub fn run_options(&self, server: &ServerArgs, side: &SideFlags) -> RunOptions {
-        let brakes = Brakes {
-            max_in_flight: self.max_in_flight as usize,
-            max_errors: self.max_errors,
-            max_error_rate: self.max_error_rate,
-        };
-        RunOptions {
-            brakes,
-            salt: self.salt.clone(),
-            reset_cache: self.reset_cache,
-            labels: server.label.iter().chain(side.labels).cloned().collect(),
-        }
-    }
-}
+use crate::replay::{Dialect, TargetOptions, TelemetryOptions};
+use crate::trace::Word;
+use crate::units::parse_positive_duration;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]
@@ -167,7 +55,20 @@ pub struct ServerArgs {
     client_key: Option<PathBuf>,
     /// Store a fact with the run, such as gpu=H100; repeatable
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_label)]
-    label: Vec<(String, String)>,
+    pub label: Vec<(String, String)>,
+
+    /// The server's Prometheus page [default: the target's own /metrics]
+    #[arg(long, value_name = "URL", help_heading = "Server metrics")]
+    metrics_url: Option<String>,
+    /// The page of the DCGM exporter for the server's GPUs
+    #[arg(long, value_name = "URL", help_heading = "Server metrics")]
+    dcgm_url: Option<String>,
+    /// Read both this often
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "1s", help_heading = "Server metrics")]
+    metrics_every: Duration,
+    /// Do not read the server's page
+    #[arg(long, conflicts_with = "metrics_url", help_heading = "Server metrics")]
+    no_metrics: bool,
 }
 
 /// What one side of a `check` has beyond, or in place of, the common flags.
@@ -177,11 +78,20 @@ pub struct SideFlags<'a> {
     pub api_key_env: Option<&'a str>,
     pub headers: &'a [String],
     pub labels: &'a [(String, String)],
+    pub metrics_url: Option<&'a str>,
+    pub dcgm_url: Option<&'a str>,
 }
 
 /// URLs, headers and bodies are parsed here and not by clap, whose errors would repeat a secret in them.
 pub fn parse_url(flag: &str, text: &str) -> Result<BaseUrl> {
     BaseUrl::parse(text).map_err(|problem| Error::input(format!("{flag}: {problem}")))
+}
+
+pub fn parse_label(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .filter(|(name, _)| !name.is_empty())
+        .map(|(name, value)| (name.into(), value.into()))
+        .ok_or("expected NAME=VALUE, such as gpu=H100")
 }
 
 pub fn identity(cert: &Option<PathBuf>, key: &Option<PathBuf>) -> Option<Identity> {
@@ -196,6 +106,23 @@ fn parse_header(text: &str) -> Option<(HeaderName, HeaderValue)> {
 }
 
 impl ServerArgs {
+    fn telemetry(&self, side: &SideFlags) -> Result<TelemetryOptions> {
+        let page = |flag, url: Option<&str>| {
+            let options = |url| {
+                let url = parse_url(flag, url)?;
+                let ca = self.ca_cert.as_deref().filter(|_| url.tls);
+                ClientOptions::new(url, ca, None)
+            };
+            url.map(options).transpose()
+        };
+        Ok(TelemetryOptions {
+            of_server: !self.no_metrics,
+            server_page: page("--metrics-url", side.metrics_url.or(self.metrics_url.as_deref()))?,
+            gpu_page: page("--dcgm-url", side.dcgm_url.or(self.dcgm_url.as_deref()))?,
+            every: self.metrics_every,
+        })
+    }
+
     pub fn options(&self, flag: &str, url: &str, side: &SideFlags) -> Result<TargetOptions> {
         let url = parse_url(flag, url)?.without_api_path();
         let dialect = self.dialect.or((url.host() == "api.anthropic.com").then_some(Dialect::Anthropic));
@@ -210,6 +137,7 @@ impl ServerArgs {
             dialect,
             context_tokens: self.context,
             timeout: self.timeout,
+            telemetry: self.telemetry(side)?,
             ..TargetOptions::new(connection)
         };
         for model in self.model.iter().chain(side.models) {

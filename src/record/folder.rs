@@ -33,7 +33,7 @@ pub fn new_stem() -> String {
 }
 
 /// Whether a recorder named this file. Retention touches no other.
-fn is_recorders(path: &Path) -> bool {
+pub fn is_recorders(path: &Path) -> bool {
     let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
     let stem = name
         .strip_prefix(STEM_PREFIX)

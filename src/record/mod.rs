@@ -3,7 +3,8 @@
 //!
 //! Forwarding threads (`proxy`, `bodies`, `tap`) never wait for the recording. They hand what they saw
 //! to the `inspector` thread, which scrubs it and appends to a journal (`sink`); a third thread turns
-//! finished journals into Parquet (`folder`). Whatever fails on that side costs a counted row.
+//! finished journals into Parquet (`folder`), and a fourth may `upload` them. Whatever fails on that side
+//! costs a counted row.
 
 mod admin;
 mod bodies;
@@ -18,6 +19,7 @@ mod scrub;
 mod sink;
 mod tap;
 mod tokens;
+mod upload;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -31,16 +33,19 @@ pub use metrics::Totals;
 pub use scrub::HashKey;
 pub use sink::Rotation;
 pub use tokens::TokenCounter;
+pub use upload::Remote;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::net::server::{self, ServeOptions};
 use crate::net::signal::Flag;
 use crate::net::tls::{Identity, ListenerCertificate};
 use crate::net::{self, ClientOptions};
+use crate::store::{self, s3};
 use crate::trace::classes::Classes;
 use budget::Budget;
 use inspector::{Inspector, Queue};
 use metrics::Metrics;
+use upload::Uploader;
 
 const CERTIFICATE_CHECK: Duration = Duration::from_secs(1);
 
@@ -52,7 +57,9 @@ pub struct Options {
     pub upstream: ClientOptions,
     pub threads: usize,
     pub forwarding: Forwarding,
+    /// On a disk. With a `remote`, it is only the spool.
     pub out: PathBuf,
+    pub remote: Option<Remote>,
     pub rotation: Rotation,
     pub retention: Retention,
     pub key: HashKey,
@@ -91,6 +98,7 @@ impl Options {
                 upstream_timeout: Duration::from_secs(3600),
             },
             out,
+            remote: None,
             rotation: Rotation { every: Duration::from_secs(900), bytes: 256 << 20 },
             retention: Retention::default(),
             key: HashKey::random(),
@@ -122,6 +130,7 @@ pub struct Recorder {
     cut: Flag,
     workers: Vec<JoinHandle<()>>,
     inspector: JoinHandle<()>,
+    uploader: Option<Uploader>,
 }
 
 impl Recorder {
@@ -135,7 +144,11 @@ impl Recorder {
         let (listener, address) = server::listen(options.listen)?;
         proxy::refuse_loop(address, &options.upstream.url)?;
         let admin = options.admin.map(server::listen).transpose()?;
-        crate::store::claim_folder(&options.out)?;
+        // A store that is down must not keep traffic from flowing, so only its settings are checked.
+        if let Some(Remote { folder, .. }) = &options.remote {
+            s3::Object::at(folder).map_err(|cause| Error::of_access("write into", folder, &cause, ""))?;
+        }
+        store::claim_folder(&options.out)?;
         let shared = Arc::new(Shared {
             forwarding: options.forwarding,
             classes: options.classes.clone(),
@@ -152,6 +165,8 @@ impl Recorder {
             drain: shared.drain.clone(),
         };
         let (upstream, threads, cut) = (options.upstream.clone(), options.threads, Flag::default());
+        let start_uploads = |remote| Uploader::start(options.out.clone(), remote, shared.metrics.clone());
+        let uploader = options.remote.clone().map(start_uploads).transpose().map_err(net::cannot_start)?;
         let inspector = Inspector::start(options, shared.clone()).map_err(net::cannot_start)?;
         let listener = listener.into_std().map_err(net::cannot_start)?;
         let worker = |_| {
@@ -171,7 +186,7 @@ impl Recorder {
             tokio::spawn(admin::serve(listener, shared.clone()));
             address
         });
-        Ok(Self { address, admin_address, shared, cut, workers, inspector })
+        Ok(Self { address, admin_address, shared, cut, workers, inspector, uploader })
     }
 
     /// Stops accepting, lets requests finish until `deadline` ends, cuts the rest, and writes every row.
@@ -191,7 +206,11 @@ impl Recorder {
         }
         self.shared.queue.close();
         self.inspector.thread().unpark();
-        let _ = tokio::task::spawn_blocking(move || self.inspector.join()).await;
+        let finish = move || {
+            drop(self.inspector.join());
+            self.uploader.into_iter().for_each(Uploader::finish);
+        };
+        let _ = tokio::task::spawn_blocking(finish).await;
         self.shared.metrics.totals()
     }
 }

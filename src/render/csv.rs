@@ -1,8 +1,10 @@
-//! One long CSV table. `record` says what a line is: the verdict, a cell, a figure, an SLO or a caveat.
+//! A report is one long CSV table, whose `record` says what a line is: the verdict, a cell, a figure, an SLO or a caveat.
+//! A sweep has a line for each step and class, and a comparison of sweeps one for each sweep.
 
 use serde::Serialize;
 
 use super::{printable, sections};
+use crate::analysis::capacity::{Choice, Sweep};
 use crate::analysis::{Metric, Report, Summary};
 use crate::trace::export::spreadsheet_safe;
 
@@ -113,9 +115,68 @@ pub fn render(report: &Report) -> String {
         ..Line::default()
     });
     let figures = report.runs.iter().filter(|_| !report.is_comparison()).flat_map(figures);
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    for line in verdict.into_iter().chain(cells).chain(figures).chain(slos).chain(caveats) {
-        writer.serialize(line).expect("a line is flat, and memory takes any write");
-    }
+    let quality = report.quality.iter().map(|quality| Line {
+        record: "quality",
+        unit: "share",
+        baseline: Some(quality.baseline_rate),
+        candidate: Some(quality.candidate_rate),
+        requests: Some(quality.questions),
+        status: quality.status.to_string(),
+        note: quality.describe(),
+        ..Line::default()
+    });
+    table(&[], verdict.into_iter().chain(cells).chain(figures).chain(quality).chain(slos).chain(caveats))
+}
+
+pub fn sweep(sweep: &Sweep) -> String {
+    const HEADER: &str = "over,level,status,scheduled_rate,requests_per_second,input_tokens_per_second,\
+        output_tokens_per_second,goodput,error_rate,class,requests,ttft_p95_ms,tpot_p95_ms,e2e_p95_ms,reason";
+    let lines = sweep.steps.iter().flat_map(|step| {
+        [&step.total].into_iter().chain(&step.classes).map(move |class| {
+            let rates =
+                (step.requests_per_second, step.input_tokens_per_second, step.output_tokens_per_second);
+            (
+                (
+                    sweep.subject.over,
+                    step.level,
+                    step.status,
+                    step.scheduled_rate,
+                    rates,
+                    step.goodput,
+                    step.error_rate,
+                ),
+                (text(&class.class), class.requests, class.ttft_p95_ms, class.tpot_p95_ms, class.e2e_p95_ms),
+                text(&step.reason),
+            )
+        })
+    });
+    table(&HEADER.split(',').collect::<Vec<_>>(), lines)
+}
+
+pub fn choice(choice: &Choice) -> String {
+    const HEADER: &str = "name,cheapest,over,max_passing,lower_bound,requests_per_second,cost_per_1000,\
+        cost_per_million_tokens,replicas,gpus,fleet_hourly_cost";
+    let lines = choice.sweeps.iter().map(|offer| {
+        let (sizing, is_cheapest) = (offer.sizing.as_ref(), choice.cheapest.as_ref() == Some(&offer.name));
+        (
+            (text(&offer.name), is_cheapest, offer.over, offer.max_passing, offer.lower_bound),
+            (offer.requests_per_second, offer.cost.cost_per_1000, offer.cost.cost_per_million_tokens),
+            (
+                sizing.map(|fleet| fleet.replicas),
+                sizing.map(|fleet| fleet.gpus),
+                sizing.and_then(|fleet| fleet.hourly_cost),
+            ),
+        )
+    });
+    table(&HEADER.split(',').collect::<Vec<_>>(), lines)
+}
+
+/// Without a `header`, the lines' own fields name the columns.
+fn table(header: &[&str], mut lines: impl Iterator<Item = impl Serialize>) -> String {
+    let mut writer = csv::WriterBuilder::new().has_headers(header.is_empty()).from_writer(Vec::new());
+    let headed = if header.is_empty() { Ok(()) } else { writer.write_record(header) };
+    headed
+        .and_then(|()| lines.try_for_each(|line| writer.serialize(line)))
+        .expect("lines are flat and alike");
     String::from_utf8_lossy(&writer.into_inner().unwrap_or_default()).into()
 }

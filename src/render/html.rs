@@ -4,8 +4,9 @@
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::grid::{Grid, Tone};
-use super::{plots, printable, sections, verdict_word};
-use crate::analysis::{Effect, Metric, Report, Summary};
+use super::{capacity, plots, printable, run_facts, sections, sweep_plots, verdict_word};
+use crate::analysis::capacity::{Choice, Sweep};
+use crate::analysis::{Caveat, Effect, Metric, Report, Summary, Verdict};
 
 const MAX_ROWS: usize = 400;
 const MAX_CLASSES: usize = 64;
@@ -41,11 +42,15 @@ fn run_name(summary: &Summary) -> String {
     printable(&summary.side.map_or(summary.source.clone(), |side| format!("{side}: {}", summary.source)))
 }
 
-fn charts(report: &Report, title: &str, figures: Markup) -> Markup {
+fn charts(two_sides: bool, title: &str, figures: Markup) -> Markup {
     html! {
         @if !figures.0.is_empty() {
             h2 { (title) }
-            @if report.is_comparison() { p.aside { span.key.baseline {} " baseline " span.key.candidate {} " candidate. Point at a dot for its value." } }
+            @if two_sides {
+                p.aside {
+                    span.key.baseline {} " baseline " span.key.candidate {} " candidate. Point at a dot for its value."
+                }
+            }
             div.charts { (figures) }
         }
     }
@@ -70,7 +75,7 @@ fn contents(summary: &Summary) -> Markup {
         p { (sections::contents(summary)) }
         (table(sections::lengths(summary).at_most(MAX_CLASSES)))
         (table(sections::latencies(summary)))
-        (facts(sections::audit(summary)))
+        (facts(run_facts::audit(summary)))
     }
 }
 
@@ -86,6 +91,95 @@ pub fn render(report: &Report) -> String {
         report.verdict.map_or("Report", verdict_word),
         &report.runs[..report.runs.len().min(MAX_DETAILED_RUNS)],
     );
+    let headline = if report.verdict.is_some() { &report.headline } else { &report.runs[0].source };
+    let served = || runs.iter().filter(|run| run.total.error_rate.is_some());
+    let tails =
+        html! { @for class in charted.iter().take(MAX_CHARTED_CLASSES) { (plots::tails(report, class)) } };
+    let metrics = Metric::LATENCIES.into_iter().chain([Metric::ErrorRate]);
+    let definitions = metrics.map(|metric| (metric.label(), metric.definition().into())).collect();
+    let two_sides = report.is_comparison();
+    let body = html! {
+        @if two_sides { (comparison(report)) } @else { h2 { "Contents" } (contents(&report.runs[0])) }
+        @if let Some(quality) = &report.quality { h2 { "Quality" } p { (sections::quality(quality)) } }
+        @if !report.slos.is_empty() {
+            h2 { "SLOs" }
+            (table(sections::slos(report)))
+            p { (sections::goodput(report).unwrap_or_default()) }
+        }
+        (caveats(&report.caveats))
+        (charts(two_sides, "Tails", tails))
+        (charts(two_sides, "Over time", plots::over_time(report)))
+        (charts(two_sides, "Over time, as the server saw it", plots::server_over_time(report)))
+        (charts(two_sides, "By prompt length", plots::by_prompt_length(report)))
+        @if served().next().is_some() { h2 { "Throughput and failures" } }
+        @for run in served() {
+            @if two_sides { h3 { (run_name(run)) } }
+            (table(sections::outcomes(run).at_most(MAX_CLASSES)))
+        }
+        h2 { "How to reproduce" }
+        @for (place, run) in report.runs.iter().enumerate() {
+            @if two_sides { h3 { (run_name(run)) } }
+            (facts(run_facts::provenance(run)))
+            @if two_sides && place < MAX_DETAILED_RUNS {
+                details { summary { "This run's own figures and audit" } (contents(run)) }
+            }
+        }
+        h2 { "Definitions" }
+        (facts(definitions))
+        p.aside {
+            "In a comparison and against an SLO, a failed request ranks as the slowest. "
+            "Quantiles interpolate linearly."
+        }
+    };
+    page(word, report.verdict, headline, body)
+}
+
+pub fn sweep(sweep: &Sweep) -> String {
+    let subject = &sweep.subject;
+    let labels = subject.labels.iter().map(|(label, value)| ("label", format!("{label}={value}")));
+    let swept = [("name", &subject.name), ("trace", &subject.trace), ("target", &subject.target)];
+    let swept =
+        swept.map(|(label, text)| (label, text.clone())).into_iter().chain([("SLOs", sweep.slos.join(", "))]);
+    let body = html! {
+        (facts(capacity::findings(sweep)))
+        (table(capacity::steps(sweep)))
+        details { summary { "Each step's reason and files" } (table(capacity::reasons(sweep))) }
+        (caveats(&sweep.caveats))
+        (charts(false, "Throughput", sweep_plots::throughput(sweep)))
+        (charts(false, "Latency by class", sweep_plots::latencies(sweep)))
+        (charts(false, "As the server saw it", sweep_plots::server(sweep)))
+        h2 { "What was swept" }
+        (facts(swept.chain(labels).collect()))
+        p.aside {
+            "Goodput counts the requests that met every latency limit. Beyond the knee, latency grows faster than "
+            "throughput. The charts show successful requests, and leave out steps at which the client was the limit."
+        }
+    };
+    page(capacity::title(sweep.verdict, "CAPACITY"), Some(sweep.verdict), &sweep.headline, body)
+}
+
+pub fn choice(choice: &Choice) -> String {
+    let word = capacity::title(choice.verdict, "CHEAPEST");
+    page(word, Some(choice.verdict), &choice.headline, table(capacity::offers(choice)))
+}
+
+fn caveats(caveats: &[Caveat]) -> Markup {
+    html! {
+        @if !caveats.is_empty() {
+            h2 { "Caveats" }
+            ul { @for caveat in caveats.iter().take(MAX_ROWS) { li {
+                @match caveat.effect {
+                    Effect::NoVerdict => strong.doubt { "No verdict: " },
+                    Effect::NoPass => strong.doubt { "Cannot pass: " },
+                    Effect::Note => {},
+                }
+                (printable(&caveat.message)) ". " span.aside { (caveat.remedy) "." }
+            } } }
+        }
+    }
+}
+
+fn page(word: &str, verdict: Option<Verdict>, headline: &str, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -97,44 +191,8 @@ pub fn render(report: &Report) -> String {
                 style { (PreEscaped(include_str!("report.css"))) }
             }
             body {
-                header class=[report.verdict] {
-                    h1 { (word) }
-                    p { (printable(if report.verdict.is_some() { &report.headline } else { &report.runs[0].source })) }
-                }
-                @if report.is_comparison() { (comparison(report)) } @else { h2 { "Contents" } (contents(&report.runs[0])) }
-                @if !report.slos.is_empty() {
-                    h2 { "SLOs" }
-                    (table(sections::slos(report)))
-                    p { (sections::goodput(report).unwrap_or_default()) }
-                }
-                @if !report.caveats.is_empty() {
-                    h2 { "Caveats" }
-                    ul { @for caveat in report.caveats.iter().take(MAX_ROWS) { li {
-                        @match caveat.effect {
-                            Effect::NoVerdict => strong.doubt { "No verdict: " },
-                            Effect::NoPass => strong.doubt { "Cannot pass: " },
-                            Effect::Note => {},
-                        }
-                        (printable(&caveat.message)) ". " span.aside { (caveat.remedy) "." }
-                    } } }
-                }
-                (charts(report, "Tails", html! { @for class in charted.iter().take(MAX_CHARTED_CLASSES) { (plots::tails(report, class)) } }))
-                (charts(report, "Over time", plots::over_time(report)))
-                (charts(report, "By prompt length", plots::by_prompt_length(report)))
-                @if runs.iter().any(|run| run.total.error_rate.is_some()) { h2 { "Throughput and failures" } }
-                @for run in runs.iter().filter(|run| run.total.error_rate.is_some()) {
-                    @if report.is_comparison() { h3 { (run_name(run)) } }
-                    (table(sections::outcomes(run).at_most(MAX_CLASSES)))
-                }
-                h2 { "How to reproduce" }
-                @for (place, run) in report.runs.iter().enumerate() {
-                    @if report.is_comparison() { h3 { (run_name(run)) } }
-                    (facts(sections::provenance(run)))
-                    @if report.is_comparison() && place < MAX_DETAILED_RUNS { details { summary { "This run's own figures and audit" } (contents(run)) } }
-                }
-                h2 { "Definitions" }
-                (facts(Metric::LATENCIES.into_iter().chain([Metric::ErrorRate]).map(|metric| (metric.label(), metric.definition().into())).collect()))
-                p.aside { "In a comparison and against an SLO, a failed request ranks as the slowest. Quantiles interpolate linearly." }
+                header class=[verdict] { h1 { (word) } p { (printable(headline)) } }
+                (body)
             }
         }
     };

@@ -18,6 +18,14 @@ fn escaped(text: &str) -> String {
     html! { (printable(text)) }.into_string()
 }
 
+fn result_of(status: Status) -> Option<&'static str> {
+    match status {
+        Status::Regressed => Some("failure"),
+        Status::Unknown => Some("skipped"),
+        Status::Improved | Status::Unchanged => None,
+    }
+}
+
 pub fn render(report: &Report) -> String {
     // No verdict is an error, so that a CI which reads only this file does not show green.
     let result = match report.verdict {
@@ -33,17 +41,19 @@ pub fn render(report: &Report) -> String {
         message: report.headline.clone(),
     }];
     cases.extend(report.cells.iter().map(|cell| {
-        let result = match cell.status {
-            Status::Regressed => Some("failure"),
-            Status::Unknown => Some("skipped"),
-            Status::Improved | Status::Unchanged => None,
-        };
+        let result = result_of(cell.status);
         Case {
             class: cell.class.to_string(),
             name: cell.name(),
             result,
             message: format!("{}: {}", cell.describe(), sections::reason_of(cell)),
         }
+    }));
+    cases.extend(report.quality.iter().map(|quality| Case {
+        class: "tailgate".into(),
+        name: "quality".into(),
+        result: result_of(quality.status),
+        message: quality.describe(),
     }));
     cases.extend(report.slos.iter().map(|slo| {
         let result = match slo.status {

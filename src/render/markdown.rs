@@ -1,8 +1,9 @@
 //! Markdown for a pull request, short enough for one comment.
 
 use super::grid::{Grid, Tone};
-use super::{printable, sections, verdict_word};
-use crate::analysis::Report;
+use super::{capacity, printable, run_facts, sections, verdict_word};
+use crate::analysis::capacity::{Choice, Sweep};
+use crate::analysis::{Caveat, Report};
 
 const MAX_ROWS: usize = 100;
 
@@ -55,9 +56,7 @@ fn list(items: impl Iterator<Item = String>) -> String {
 
 pub fn render(report: &Report) -> String {
     let mut text = match report.verdict {
-        Some(verdict) => {
-            format!("## tailgate: {}\n\n**{}**\n\n", verdict_word(verdict), escaped(&report.headline))
-        }
+        Some(verdict) => heading(verdict_word(verdict), &report.headline),
         None => "## tailgate report\n\n".into(),
     };
     if report.is_comparison() {
@@ -80,22 +79,15 @@ pub fn render(report: &Report) -> String {
                 [sections::lengths(summary), sections::latencies(summary), sections::outcomes(summary)]
                     .map(table),
             );
-            text +=
-                &list(sections::audit(summary).into_iter().map(|(label, line)| format!("{label}: {line}")));
+            text += &facts(run_facts::audit(summary));
         }
     }
     text += &table(sections::slos(report));
     text.extend(sections::goodput(report).map(|goodput| goodput + "\n\n"));
-    if !report.caveats.is_empty() {
-        text += &format!(
-            "### Caveats\n\n{}",
-            list(report.caveats.iter().map(|caveat| format!(
-                "({}) {}",
-                caveat.kind,
-                sections::caveat(caveat)
-            )))
-        );
-    }
+    text.extend(
+        report.quality.iter().map(|quality| format!("Quality {}\n\n", escaped(&sections::quality(quality)))),
+    );
+    text += &caveats(&report.caveats);
     if report.is_comparison() {
         text += &format!(
             "<details><summary>Every cell</summary>\n\n{}</details>\n",
@@ -103,4 +95,27 @@ pub fn render(report: &Report) -> String {
         );
     }
     text
+}
+
+pub fn sweep(sweep: &Sweep) -> String {
+    let heading = heading(capacity::title(sweep.verdict, "CAPACITY"), &sweep.headline);
+    [heading, table(capacity::steps(sweep)), facts(capacity::findings(sweep)), caveats(&sweep.caveats)]
+        .concat()
+}
+
+pub fn choice(choice: &Choice) -> String {
+    heading(capacity::title(choice.verdict, "CHEAPEST"), &choice.headline) + &table(capacity::offers(choice))
+}
+
+fn heading(word: &str, headline: &str) -> String {
+    format!("## tailgate: {word}\n\n**{}**\n\n", escaped(headline))
+}
+
+fn facts(lines: Vec<(&str, String)>) -> String {
+    list(lines.into_iter().map(|(label, line)| format!("{label}: {line}")))
+}
+
+fn caveats(caveats: &[Caveat]) -> String {
+    let items = list(caveats.iter().map(|caveat| format!("({}) {}", caveat.kind, sections::caveat(caveat))));
+    if items.is_empty() { items } else { format!("### Caveats\n\n{items}") }
 }

@@ -1,6 +1,7 @@
-//! Formats a `Report`, and computes nothing. Class names, models and labels are users' text, and each
+//! Formats a `Report`, a `Sweep` or a `Choice`, and computes nothing. Class names, models and labels are users' text, and each
 //! format keeps them text.
 
+mod capacity;
 mod chart;
 pub mod csv;
 mod grid;
@@ -8,12 +9,14 @@ pub mod html;
 pub mod junit;
 pub mod markdown;
 mod plots;
+mod run_facts;
 mod sections;
+mod sweep_plots;
 pub mod terminal;
 
-use crate::analysis::{Report, Verdict};
+use crate::analysis::Verdict;
 
-pub fn json(report: &Report) -> String {
+pub fn json(report: &impl serde::Serialize) -> String {
     serde_json::to_string_pretty(report).expect("a report is plain data") + "\n"
 }
 

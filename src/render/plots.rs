@@ -2,42 +2,51 @@
 
 use maud::{Markup, html};
 
-use super::chart::{Axis, Scale, Series, line_chart};
+use super::chart::{Axis, Chart, Scale, Series};
 use crate::analysis::{Metric, Point, Report, Side, Summary};
+use crate::trace::{Signal, Telemetry};
 
 /// With more runs of a side than this, the charts show the first; the tables count them all.
 const RUNS_A_SIDE: usize = 3;
+/// Readings of the server are averaged down to this many points.
+const MAX_READINGS: usize = 60;
 
-fn axis(label: &str, scale: Scale) -> Axis {
-    Axis { label: label.into(), scale }
-}
-
-fn series(report: &Report, points: impl Fn(&Summary) -> Vec<Point>) -> Vec<Series> {
+fn chart(
+    report: &Report,
+    title: &str,
+    x: &Axis,
+    unit: &str,
+    points: impl Fn(&Summary) -> Vec<Point>,
+) -> Chart {
     let of_side = |side| report.runs.iter().filter(move |run| run.side == side).take(RUNS_A_SIDE);
-    [None, Some(Side::Baseline), Some(Side::Candidate)]
-        .into_iter()
-        .flat_map(of_side)
-        .map(|run| Series { side: run.side, points: points(run) })
-        .collect()
+    let runs = [None, Some(Side::Baseline), Some(Side::Candidate)].into_iter().flat_map(of_side);
+    let series = runs.map(|run| Series { side: run.side, points: points(run) }).collect();
+    Chart::new(title, x.clone(), Axis::new(unit, Scale::Linear), series)
 }
 
 pub fn tails(report: &Report, class: &str) -> Markup {
-    html! {
-        @for metric in [Metric::Ttft, Metric::Tpot, Metric::E2e] {
-            @let tail = |run: &Summary| run.classes.iter().find(|own| *own.class == *class).and_then(|own| own.tails.get(&metric).cloned()).unwrap_or_default();
-            (line_chart(&format!("{} · {}", super::printable(class), metric.label()), &axis("percentile of successful requests", Scale::Tail), &axis(&format!("{} (ms)", metric.label()), Scale::Linear), &series(report, tail)))
-        }
-    }
+    let percentile = Axis::new("percentile of successful requests", Scale::Tail);
+    let of = |metric: Metric| {
+        let tail =
+            |run: &Summary| run.classes.iter().find(|own| *own.class == *class)?.tails.get(&metric).cloned();
+        let (title, unit) = (format!("{class} · {}", metric.label()), format!("{} (ms)", metric.label()));
+        chart(report, &title, &percentile, &unit, |run| tail(run).unwrap_or_default())
+    };
+    html! { (of(Metric::Ttft)) (of(Metric::Tpot)) (of(Metric::E2e)) }
 }
 
-pub fn over_time(report: &Report) -> Markup {
-    let longest = report.runs.iter().map(|run| run.duration_s).fold(0.0, f64::max);
-    let (unit, seconds) = match longest {
+/// The axis of time, and the seconds in its unit.
+fn time_axis(report: &Report) -> (Axis, f64) {
+    let (unit, seconds) = match report.runs.iter().map(|run| run.duration_s).fold(0.0, f64::max) {
         ..300.0 => ("s", 1.0),
         ..18_000.0 => ("min", 60.0),
         _ => ("h", 3600.0),
     };
-    let time = axis(&format!("time since the first request ({unit})"), Scale::Linear);
+    (Axis::new(&format!("time since the first request ({unit})"), Scale::Linear), seconds)
+}
+
+pub fn over_time(report: &Report) -> Markup {
+    let (time, seconds) = time_axis(report);
     let any_failed = report.runs.iter().any(|run| !run.total.failures.is_empty());
     let charts = [
         ("Load", "requests a second"),
@@ -45,29 +54,74 @@ pub fn over_time(report: &Report) -> Markup {
         ("E2E p95", "E2E (ms)"),
         ("Failures", "failed requests"),
     ];
+    let points = |run: &Summary, place: usize| {
+        let windows = run.profile.timeline.iter().filter_map(|window| {
+            let failures = any_failed.then_some(window.failures as f64);
+            let values = [Some(window.requests_per_second), window.ttft_p95_ms, window.e2e_p95_ms, failures];
+            Some(Point { x: window.start_s / seconds, y: values[place]? })
+        });
+        windows.collect()
+    };
     html! {
-        @for (place, (title, label)) in charts.into_iter().enumerate() {
-            @let points = |run: &Summary| {
-                let windows = run.profile.timeline.iter();
-                windows.filter_map(|window| {
-                    let values = [Some(window.requests_per_second), window.ttft_p95_ms, window.e2e_p95_ms, any_failed.then_some(window.failures as f64)];
-                    Some(Point { x: window.start_s / seconds, y: values[place]? })
-                }).collect()
-            };
-            (line_chart(title, &time, &axis(label, Scale::Linear), &series(report, points)))
+        @for (place, (title, unit)) in charts.into_iter().enumerate() {
+            (chart(report, title, &time, unit, |run| points(run, place)))
+        }
+    }
+}
+
+/// A gauge's mean in each stretch of the run, or what a counter gained there each second.
+fn readings(telemetry: &Telemetry, signal: Signal) -> Vec<Point> {
+    let points = telemetry.points(signal);
+    let width = points.len().div_ceil(MAX_READINGS).max(1);
+    if !signal.is_counter() {
+        let mean =
+            |points: &[(f64, f64)]| points.iter().map(|(_, value)| value).sum::<f64>() / points.len() as f64;
+        return points.chunks(width).map(|points| Point { x: points[0].0, y: mean(points) }).collect();
+    }
+    let ends: Vec<_> = points.iter().step_by(width).collect();
+    let stretches = ends.windows(2).filter(|two| two[1].0 > two[0].0);
+    stretches.map(|two| Point { x: two[1].0, y: (two[1].1 - two[0].1) / (two[1].0 - two[0].0) }).collect()
+}
+
+pub fn server_over_time(report: &Report) -> Markup {
+    let (time, seconds) = time_axis(report);
+    let charts = [
+        (Signal::Running, "Running", "requests", 1.0),
+        (Signal::Waiting, "Waiting", "requests", 1.0),
+        (Signal::OutputTokens, "Output", "tokens a second", 1.0),
+        (Signal::KvCacheUse, "KV cache use", "%", 100.0),
+        (Signal::PrefixHits, "Prefix hits", "tokens or blocks a second", 1.0),
+        (Signal::Preemptions, "Preemptions", "requests a second", 1.0),
+        (Signal::QueueSeconds, "Queue time", "seconds a second", 1.0),
+        (Signal::PrefillSeconds, "Prefill time", "seconds a second", 1.0),
+        (Signal::GpuUse, "GPU use", "%", 100.0),
+        (Signal::GpuMemoryMib, "GPU memory", "MiB", 1.0),
+        (Signal::GpuPowerWatts, "GPU power", "W", 1.0),
+    ];
+    let points = |run: &Summary, signal, scale: f64| {
+        let points = run.manifest.telemetry().into_iter().flat_map(|telemetry| readings(telemetry, signal));
+        points.map(|point| Point { x: point.x / seconds, y: point.y * scale }).collect()
+    };
+    html! {
+        @for (signal, title, unit, scale) in charts {
+            (chart(report, title, &time, unit, |run| points(run, signal, scale)))
         }
     }
 }
 
 pub fn by_prompt_length(report: &Report) -> Markup {
-    let length = axis("prompt length, from (tokens)", Scale::Doubling);
+    let length = Axis::new("prompt length, from (tokens)", Scale::Doubling);
+    let charts = [("Requests", "requests"), ("TTFT p95", "TTFT (ms)"), ("E2E p95", "E2E (ms)")];
+    let points = |run: &Summary, place: usize| {
+        let buckets = run.profile.by_prompt_length.iter().filter_map(|bucket| {
+            let values = [Some(bucket.requests as f64), bucket.ttft_p95_ms, bucket.e2e_p95_ms];
+            Some(Point { x: bucket.from_tokens.into(), y: values[place]? })
+        });
+        buckets.collect()
+    };
     html! {
-        @for (place, (title, label)) in [("Requests", "requests"), ("TTFT p95", "TTFT (ms)"), ("E2E p95", "E2E (ms)")].into_iter().enumerate() {
-            @let points = |run: &Summary| {
-                let buckets = run.profile.by_prompt_length.iter();
-                buckets.filter_map(|bucket| Some(Point { x: bucket.from_tokens.into(), y: [Some(bucket.requests as f64), bucket.ttft_p95_ms, bucket.e2e_p95_ms][place]? })).collect()
-            };
-            (line_chart(title, &length, &axis(label, Scale::Linear), &series(report, points)))
+        @for (place, (title, unit)) in charts.into_iter().enumerate() {
+            (chart(report, title, &length, unit, |run| points(run, place)))
         }
     }
 }

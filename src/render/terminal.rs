@@ -3,8 +3,9 @@
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::grid::{Grid, Tone};
-use super::{printable, sections, verdict_word};
-use crate::analysis::{Effect, Report, Summary, Verdict};
+use super::{capacity, printable, run_facts, sections, verdict_word};
+use crate::analysis::capacity::{Choice, Sweep};
+use crate::analysis::{Caveat, Effect, Report, Summary, Verdict};
 use crate::units::{counted, quantity};
 
 /// The lines of a comparison. Its details take what the verdict, the classes and the caveats leave.
@@ -25,21 +26,32 @@ struct Screen {
 pub fn render(report: &Report, style: Style) -> String {
     let mut screen = Screen::new(style);
     if let Some(verdict) = report.verdict {
-        let tone = match verdict {
-            Verdict::Pass => Tone::Good,
-            Verdict::Fail => Tone::Bad,
-            Verdict::Inconclusive => Tone::Doubt,
-        };
-        screen.labelled(&format!("{}  ", verdict_word(verdict)), tone, &report.headline);
+        screen.headline(verdict_word(verdict), verdict, &report.headline);
     }
     if report.is_comparison() {
         screen.comparison(report);
     } else {
         report.runs.iter().for_each(|summary| screen.summary(summary));
         screen.slos(report, MAX_ROWS);
-        screen.caveats(report, usize::MAX);
+        screen.caveats(&report.caveats, usize::MAX);
     }
-    screen.lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()
+    screen.text()
+}
+
+pub fn sweep(sweep: &Sweep, style: Style) -> String {
+    let mut screen = Screen::new(style);
+    screen.headline(capacity::title(sweep.verdict, "CAPACITY"), sweep.verdict, &sweep.headline);
+    screen.grid(&capacity::steps(sweep).at_most(MAX_ROWS));
+    screen.facts(&capacity::findings(sweep));
+    screen.caveats(&sweep.caveats, usize::MAX);
+    screen.text()
+}
+
+pub fn choice(choice: &Choice, style: Style) -> String {
+    let mut screen = Screen::new(style);
+    screen.headline(capacity::title(choice.verdict, "CHEAPEST"), choice.verdict, &choice.headline);
+    screen.grid(&capacity::offers(choice).at_most(MAX_ROWS));
+    screen.text()
 }
 
 fn shortened(text: &str, width: usize) -> String {
@@ -57,6 +69,26 @@ fn shortened(text: &str, width: usize) -> String {
 impl Screen {
     fn new(style: Style) -> Self {
         Self { style, lines: Vec::new() }
+    }
+
+    fn text(self) -> String {
+        self.lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()
+    }
+
+    fn headline(&mut self, word: &str, verdict: Verdict, text: &str) {
+        let tone = match verdict {
+            Verdict::Pass => Tone::Good,
+            Verdict::Fail => Tone::Bad,
+            Verdict::Inconclusive => Tone::Doubt,
+        };
+        self.labelled(&format!("{word}  "), tone, text);
+    }
+
+    fn facts(&mut self, lines: &[(&str, String)]) {
+        if !lines.is_empty() {
+            self.gap();
+        }
+        lines.iter().for_each(|(label, text)| self.labelled(&format!("{label:<11}"), Tone::Plain, text));
     }
 
     fn gap(&mut self) {
@@ -134,12 +166,15 @@ impl Screen {
                 &format!("{}. Worst ids: {}", explanation.summary, ids.join(", ")),
             );
         }
+        if let Some(quality) = &report.quality {
+            self.labelled("Quality ", Tone::Plain, &sections::quality(quality));
+        }
         self.grid(&sections::overview(report).at_most(8));
         self.labelled("", Tone::Plain, sections::LEGEND);
         let mut rest = Self::new(self.style);
         rest.lines.push(String::new());
         rest.slos(report, 4);
-        rest.caveats(report, 3);
+        rest.caveats(&report.caveats, 3);
         let (cells, room) = (
             sections::notable_cells(report),
             SCREEN_LINES.saturating_sub(self.lines.len() + rest.lines.len() + 2),
@@ -158,21 +193,17 @@ impl Screen {
     }
 
     /// Caveats past the first `in_full` are only named.
-    fn caveats(&mut self, report: &Report, in_full: usize) {
-        if !report.caveats.is_empty() {
+    fn caveats(&mut self, caveats: &[Caveat], in_full: usize) {
+        if !caveats.is_empty() {
             self.gap();
         }
-        for caveat in report.caveats.iter().take(in_full) {
+        for caveat in caveats.iter().take(in_full) {
             let (label, tone) =
                 if caveat.effect == Effect::Note { ("- ", Tone::Plain) } else { ("! ", Tone::Doubt) };
             self.labelled(label, tone, &sections::caveat(caveat));
         }
-        let mut others: Vec<String> = report
-            .caveats
-            .iter()
-            .skip(in_full)
-            .map(|caveat| caveat.kind.to_string().replace('_', " "))
-            .collect();
+        let mut others: Vec<String> =
+            caveats.iter().skip(in_full).map(|caveat| caveat.kind.to_string().replace('_', " ")).collect();
         let number = others.len();
         others.dedup();
         if number > 0 {
@@ -205,10 +236,6 @@ impl Screen {
         for grid in [sections::lengths(summary), sections::latencies(summary), sections::outcomes(summary)] {
             self.grid(&grid.at_most(MAX_ROWS));
         }
-        let audit = sections::audit(summary);
-        if !audit.is_empty() {
-            self.gap();
-        }
-        audit.iter().for_each(|(label, text)| self.labelled(&format!("{label:<10}"), Tone::Plain, text));
+        self.facts(&run_facts::audit(summary));
     }
 }

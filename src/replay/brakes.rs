@@ -1,6 +1,9 @@
 //! What protects the server, and this machine, from a run that has gone wrong.
 
+use std::time::Duration;
+
 use crate::trace::{Outcome, Row};
+use crate::units::micros;
 
 /// A server that refuses this many connections in a row is gone.
 const REFUSALS_IN_A_ROW: u64 = 50;
@@ -13,11 +16,13 @@ pub struct Brakes {
     pub max_in_flight: usize,
     pub max_errors: Option<u64>,
     pub max_error_rate: Option<f64>,
+    /// The run stops when its queue has only grown for this long.
+    pub max_queue_growth: Option<Duration>,
 }
 
 impl Default for Brakes {
     fn default() -> Self {
-        Self { max_in_flight: 16_384, max_errors: None, max_error_rate: None }
+        Self { max_in_flight: 16_384, max_errors: None, max_error_rate: None, max_queue_growth: None }
     }
 }
 
@@ -36,13 +41,66 @@ impl ErrorCount {
             if row.outcome == Some(Outcome::ConnectError) { self.refused_in_a_row + 1 } else { 0 };
     }
 
-    pub fn trips(&self, brakes: &Brakes) -> bool {
-        let too_many = brakes
-            .max_errors
-            .map_or(self.refused_in_a_row >= REFUSALS_IN_A_ROW, |limit| self.failed >= limit);
-        too_many
-            || brakes.max_error_rate.is_some_and(|limit| {
-                self.ended >= RATE_SAMPLE && self.failed as f64 > limit * self.ended as f64
-            })
+    /// The name of the brake that stops the run, if one does.
+    pub fn trips(&self, brakes: &Brakes) -> Option<&'static str> {
+        let over_rate =
+            |limit: f64| self.ended >= RATE_SAMPLE && self.failed as f64 > limit * self.ended as f64;
+        match brakes.max_errors {
+            Some(limit) if self.failed >= limit => Some("errors"),
+            None if self.refused_in_a_row >= REFUSALS_IN_A_ROW => Some("refused_connections"),
+            _ => brakes.max_error_rate.is_some_and(over_rate).then_some("error_rate"),
+        }
+    }
+}
+
+/// Tells a queue that only grows from one that comes and goes with bursts: its lowest point rises from
+/// each slice of time to the next.
+pub struct QueueWatch {
+    slice_us: i64,
+    slice: i64,
+    lowest: usize,
+    /// Of the slices so far that each rose over the one before.
+    rising: Vec<usize>,
+}
+
+impl QueueWatch {
+    const SLICES: usize = 6;
+    const LEAST_GROWTH: usize = 10;
+
+    pub fn new(window: Duration) -> Self {
+        let slice_us = (micros(window) / Self::SLICES as i64).max(1);
+        Self { slice_us, slice: 0, lowest: usize::MAX, rising: Vec::new() }
+    }
+
+    /// Takes the number of requests that wait for their first output, and says whether to stop.
+    pub fn trips(&mut self, now_us: i64, waiting: usize) -> bool {
+        self.lowest = self.lowest.min(waiting);
+        if std::mem::replace(&mut self.slice, now_us / self.slice_us) == self.slice {
+            return false;
+        }
+        let lowest = std::mem::replace(&mut self.lowest, waiting);
+        if self.rising.last().is_some_and(|before| lowest <= *before) {
+            self.rising.clear();
+        }
+        self.rising.push(lowest);
+        self.rising.len() >= Self::SLICES && lowest >= self.rising[0] + Self::LEAST_GROWTH
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_queue_that_keeps_growing_stops_a_run() {
+        let stops_at = |waiting: fn(usize) -> usize| {
+            let mut watch = QueueWatch::new(Duration::from_secs(30));
+            (0..3000)
+                .find(|tenth| watch.trips(*tenth as i64 * 100_000, waiting(*tenth)))
+                .map(|tenth| tenth / 10)
+        };
+        assert_eq!(stops_at(|tenth| tenth / 5 + tenth % 7), Some(30));
+        assert_eq!(stops_at(|tenth| tenth % 200), None, "bursts");
+        assert_eq!(stops_at(|tenth| tenth.min(150)), None, "a deep queue that is steady");
     }
 }

@@ -24,7 +24,7 @@ const FORCED_TOKENS: u32 = 16;
 const MAX_IMAGE_PROBES: usize = 6;
 
 /// What the rows for one model and API make use of.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Needs {
     system: bool,
     turns: bool,
@@ -121,7 +121,7 @@ impl Prober<'_> {
         // A recorder in front of the server then keeps probes apart from the traffic.
         message.class = Some(hyper::header::HeaderValue::from_static("tailgate-preflight"));
         let exchange = Exchange { api: self.template.api, message, cancel: None, keep_text: false };
-        match exchange.run(self.target, Instant::now(), &Flag::default()).await {
+        match exchange.run(self.target, Instant::now(), &Flag::default(), ()).await {
             Ended { failure: Some(failure), .. } => Err(server::unreachable(self.target, &failure)),
             ended => Ok(ended.observed),
         }

@@ -102,6 +102,15 @@ impl Dialect {
         })
     }
 
+    /// Where it serves Prometheus metrics on its own port, if it can.
+    pub fn metrics_path(self) -> Option<&'static str> {
+        match self {
+            Self::Ollama | Self::OpenAi | Self::Anthropic => None,
+            Self::TensorRtLlm => Some("/prometheus/metrics"),
+            _ => Some("/metrics"),
+        }
+    }
+
     /// llama.cpp stops one token before its context is full.
     pub fn context_margin(self) -> u32 {
         (self == Self::LlamaCpp).into()

@@ -34,13 +34,14 @@ pub struct Ended {
 }
 
 impl Exchange {
-    pub async fn run(self, target: &Target, due: Instant, stop: &Flag) -> Ended {
+    /// `in_queue` is dropped at the first output.
+    pub async fn run(self, target: &Target, due: Instant, stop: &Flag, in_queue: impl Send) -> Ended {
         let Self { api, message, cancel, keep_text } = self;
         let (patience, ending_when_out_of_time) = match cancel {
             Some(Cancel::After(wait)) if wait < target.options.timeout => (wait, Ending::ClientLeft),
             _ => (target.options.timeout, Ending::TimedOut),
         };
-        let mut reader = None;
+        let (mut reader, mut in_queue) = (None, Some(in_queue));
         let transfer = async {
             let (head, mut body) = Box::pin(target.send(&message)).await?.into_parts();
             drop(message);
@@ -55,6 +56,7 @@ impl Exchange {
                 if let Some(data) = frame.data_ref() {
                     reader.feed(data, micros(due.elapsed()));
                 }
+                in_queue.take_if(|_| reader.tokens_so_far() > 0);
                 if matches!(cancel, Some(Cancel::AfterTokens(tokens)) if reader.tokens_so_far() >= tokens) {
                     return Ok(Ending::ClientLeft);
                 }

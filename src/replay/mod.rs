@@ -16,42 +16,39 @@ mod lengths;
 mod live;
 mod plan;
 mod prompt;
+mod run;
 mod schedule;
 mod send_loop;
 mod server;
+mod shard;
 mod target;
+mod telemetry;
 mod template;
+mod texts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use brakes::Brakes;
 pub use demand::Overflow;
 pub use dialect::Dialect;
 pub use live::Live;
 pub use plan::Workload;
+pub use run::{Replay, RunOptions};
 pub use schedule::{Load, Pace};
+pub use shard::Shard;
 pub use target::TargetOptions;
+pub use telemetry::TelemetryOptions;
+pub use texts::OwnPrompts;
+pub use texts::quiz::Quiz;
 
 use crate::error::{Error, Result};
 use crate::net::ClientOptions;
-use crate::net::signal::Flag;
-use crate::trace::{Manifest, ReplayRecord, ServerIdentity, Table, Time};
-use crate::units;
 use calibrate::Needs;
-use plan::{Plan, Templates};
-use send_loop::{Context, End};
+use plan::{Plan, TemplateKey, Templates};
 use server::Server;
 use target::Target;
-
-#[derive(Clone, Debug, Default)]
-pub struct RunOptions {
-    pub brakes: Brakes,
-    /// A salt to keep. Without one, each run draws its own and so starts from a cold cache.
-    pub salt: Option<String>,
-    pub reset_cache: bool,
-    pub labels: BTreeMap<String, String>,
-}
 
 /// A server that has passed the pre-flight for a workload.
 #[derive(Clone)]
@@ -59,6 +56,8 @@ pub struct Probed {
     target: Arc<Target>,
     server: Arc<Server>,
     templates: Templates,
+    /// What each template was measured for.
+    needs: BTreeMap<TemplateKey, Needs>,
 }
 
 impl Probed {
@@ -94,7 +93,12 @@ impl Probed {
             let template = Arc::new(calibrate::calibrate(&target, &server, model, api, &needs).await?);
             templates.extend(keys.into_iter().map(|key| (key, template.clone())));
         }
-        Ok(Self { target: Arc::new(target), server: Arc::new(server), templates })
+        Ok(Self { target: Arc::new(target), server: Arc::new(server), templates, needs: needs_of(workload) })
+    }
+
+    /// Whether the pre-flight has measured all that another workload uses.
+    pub fn covers(&self, workload: &Workload) -> bool {
+        needs_of(workload).iter().all(|(key, needs)| self.needs.get(key) == Some(needs))
     }
 
     /// Applies the user's choice to the requests that this server's context cannot hold.
@@ -108,148 +112,36 @@ impl Probed {
     }
 
     pub fn plan(self, workload: Workload) -> Replay {
-        Replay {
-            plan: Arc::new(Plan::new(workload, self.templates)),
-            target: self.target,
-            server: self.server,
+        Replay::new(Plan::new(workload, self.templates), self.target, self.server)
+    }
+
+    /// Waits until the server has finished what an earlier run left it. False if it stays busy.
+    pub async fn await_idle(&self, requests_were_cut: bool) -> bool {
+        let scraper = telemetry::Scraper::new(&self.target.options, self.server.dialect);
+        let said = scraper.await_idle(Duration::from_secs(if requests_were_cut { 60 } else { 5 })).await;
+        if said.is_none() {
+            tokio::time::sleep(Duration::from_millis(if requests_were_cut { 5000 } else { 250 })).await;
         }
+        said != Some(false)
+    }
+
+    /// Asks the model that the most generating requests go to. For each question: right, wrong or no answer.
+    pub async fn answer(&self, quiz: &Quiz, workload: &Workload) -> Result<Vec<Option<bool>>> {
+        let mut requests = BTreeMap::<_, usize>::new();
+        for (_, row, _) in workload.sendable().filter(|(_, row, _)| row.api.generates()) {
+            *requests.entry(workload.template_key(row)).or_default() += 1;
+        }
+        let (key, _) = requests.iter().max_by_key(|(_, requests)| **requests).ok_or_else(|| {
+            Error::input(
+                "the trace has no request that generates text, so no model to ask. Leave out --quality",
+            )
+        })?;
+        Ok(quiz.ask(&self.target, &self.templates[key]).await)
     }
 }
 
-pub struct Replay {
-    plan: Arc<Plan>,
-    target: Arc<Target>,
-    server: Arc<Server>,
-}
-
-impl Replay {
-    /// What the pre-flight found, a line for each model and API.
-    pub fn findings(&self) -> Vec<String> {
-        let describe = |template: &Arc<template::Template>| {
-            let overhead = if template.calibrated {
-                format!("template adds {} tokens", template.base)
-            } else {
-                "no token counts".into()
-            };
-            let context = template.context.map_or("context unknown (--context)".into(), |tokens| {
-                format!("context {}", units::count(tokens))
-            });
-            let length = if template.forces_length {
-                "exact output lengths"
-            } else {
-                "output lengths cannot be forced"
-            };
-            format!("{} ({}): {overhead}, {context}, {length}", template.model, template.api)
-        };
-        self.plan.templates.values().map(describe).collect::<BTreeSet<_>>().into_iter().collect()
-    }
-
-    /// The part of the manifest that is known before the run.
-    pub fn record(&self) -> ReplayRecord {
-        let (workload, templates) = (&self.plan.workload, self.plan.templates.values());
-        ReplayRecord {
-            trace: workload.trace.origin.clone(),
-            trace_checksum: workload.trace.checksum.clone(),
-            target: self.target.client.url().to_string(),
-            server: ServerIdentity {
-                dialect: self.server.dialect.to_string(),
-                version: self.server.version.clone(),
-                context_tokens: templates.clone().filter_map(|template| template.context).min(),
-                simulated: self.server.dialect == Dialect::Sim,
-            },
-            models: templates
-                .map(|template| template.model.to_string())
-                .collect::<BTreeSet<_>>()
-                .into_iter()
-                .collect(),
-            client_host: gethostname::gethostname().to_string_lossy().into(),
-            not_reproduced: self.plan.departures(),
-            ..ReplayRecord::default()
-        }
-    }
-
-    pub async fn run(&self, options: &RunOptions, live: Arc<Live>, interrupt: Flag) -> Result<Table> {
-        if options.reset_cache {
-            self.server.reset_cache(&self.target).await?;
-        }
-        let salt = options.salt.clone().unwrap_or_else(|| format!("{:016x}", rand::random::<u64>()));
-        let prompts = prompt::Prompts::new(&salt, self.target.options.extra_body.clone());
-        let (plan, target, runtime) =
-            (self.plan.clone(), self.target.clone(), tokio::runtime::Handle::current());
-        let context = Context {
-            plan,
-            target,
-            dialect: self.server.dialect,
-            brakes: options.brakes,
-            live,
-            interrupt,
-            runtime,
-        };
-        let started = Time::now();
-        let (rows, end) = tokio::task::spawn_blocking(move || send_loop::run(context, prompts))
-            .await
-            .map_err(Error::runtime)?;
-        let cache_state = match (options.reset_cache, &options.salt) {
-            (true, _) => "server_reset",
-            (false, Some(_)) => "kept_salt",
-            (false, None) => "fresh_salt",
-        };
-        let record = ReplayRecord {
-            flags: self.flags(&options.brakes),
-            salt,
-            cache_state: cache_state.into(),
-            labels: options.labels.clone(),
-            started: units::timestamp(started.0),
-            planned: if end == End::Duration { rows.len() } else { self.plan.workload.entries.len() } as u64,
-            ended: match end {
-                End::Finished => "finished".into(),
-                End::Duration => "duration".into(),
-                End::Stopped(reason) => reason.to_string(),
-            },
-            ..self.record()
-        };
-        let source = &self.plan.workload.trace.manifest;
-        Ok(Table::new(
-            rows,
-            Manifest {
-                replay: Some(record),
-                key_fingerprint: source.key_fingerprint.clone(),
-                sample: source.sample,
-                ..Manifest::made_by("replay")
-            },
-        ))
-    }
-
-    /// The flags that would repeat the run. Headers are left out, and of body fields only the names stay.
-    fn flags(&self, brakes: &Brakes) -> BTreeMap<String, String> {
-        let (Workload { load, api, .. }, target) = (&self.plan.workload, &self.target.options);
-        let seconds = |duration: std::time::Duration| format!("{}s", duration.as_secs_f64());
-        let flags = [
-            match load.pace {
-                Pace::Speed(speed) => ("speed", Some(speed.to_string())),
-                Pace::Rate(rate) => ("rate", Some(rate.to_string())),
-                Pace::Concurrency(slots) => ("concurrency", Some(slots.to_string())),
-            },
-            ("load", Some(load.factor.to_string())),
-            ("max-gap", load.max_gap.map(seconds)),
-            ("limit", load.limit.map(|limit| limit.to_string())),
-            ("duration", load.duration.map(seconds)),
-            ("warmup", Some(load.warmup).filter(|warmup| !warmup.is_zero()).map(seconds)),
-            ("ignore-dependencies", load.ignore_dependencies.then(String::new)),
-            ("api", api.map(|api| api.to_string())),
-            ("on-overflow", self.plan.workload.overflow_applied.map(|choice| choice.to_string())),
-            ("timeout", Some(seconds(target.timeout))),
-            ("http2", (target.connection.version == crate::net::HttpVersion::Http2).then(String::new)),
-            (
-                "extra-body",
-                (!target.extra_body.is_empty()).then(|| {
-                    format!("<{}>", target.extra_body.keys().cloned().collect::<Vec<_>>().join(","))
-                }),
-            ),
-            ("max-in-flight", Some(brakes.max_in_flight.to_string())),
-            ("max-errors", brakes.max_errors.map(|errors| errors.to_string())),
-            ("max-error-rate", brakes.max_error_rate.map(|rate| format!("{}%", rate * 100.0))),
-        ];
-        flags.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
-    }
+fn needs_of(workload: &Workload) -> BTreeMap<TemplateKey, Needs> {
+    let mut needs: BTreeMap<_, Needs> = BTreeMap::new();
+    workload.sendable().for_each(|(_, row, _)| needs.entry(workload.template_key(row)).or_default().add(row));
+    needs
 }

@@ -9,9 +9,10 @@ use super::layout::Layout;
 use super::lengths::Lengths;
 use super::schedule::{self, Entry, Load, Pace};
 use super::template::Template;
+use super::texts::OwnPrompts;
 use crate::error::{Error, Result};
 use crate::trace::sessions::{self, Link};
-use crate::trace::{Api, Name, Part, Reason, Row, Table, Time};
+use crate::trace::{Api, Name, Part, Reason, Row, Table};
 use crate::units;
 
 /// What a trace and the flags decide, before a server is known.
@@ -21,8 +22,13 @@ pub struct Workload {
     pub load: Load,
     /// Reissues generating requests in this API.
     pub api: Option<Api>,
+    /// Sent in place of made-up words, in every generating request.
+    pub own_prompts: Option<Arc<OwnPrompts>>,
+    /// Of this shard, if there are several.
     pub entries: Vec<Entry>,
-    /// For each row; `None` for one that no entry uses.
+    /// What the schedule ends with: `trace`, `limit` or `duration`.
+    pub ends_by: &'static str,
+    /// For each row; `None` for one that no entry of any shard uses.
     pub demands: Vec<Option<Result<Demand, Reason>>>,
     /// What was done about requests that overflow a context, if there were any.
     pub overflow_applied: Option<Overflow>,
@@ -40,12 +46,38 @@ impl Workload {
         for entry in &entries {
             demands[entry.row] = Some(Demand::of(&trace.rows[entry.row]));
         }
-        let workload = Self { trace, load, api, entries, demands, overflow_applied: None, links };
+        let whole = schedule::size(&links, load.factor);
+        let ends_by = match load.limit {
+            _ if entries.len() == whole => "trace",
+            Some(limit) if entries.len() == limit => "limit",
+            _ => "duration",
+        };
+        let mut workload = Self {
+            trace,
+            load,
+            api,
+            own_prompts: None,
+            entries,
+            ends_by,
+            demands,
+            overflow_applied: None,
+            links,
+        };
         if workload.sendable().next().is_none() {
             return Err(Error::input(format!(
                 "{}: every request failed when it was recorded, or has no token counts, so there is nothing to replay",
                 workload.trace.origin
             )));
+        }
+        if let Some(shard) = workload.load.shard {
+            let own =
+                shard.select(&workload.entries, &workload.links, |entry| workload.demand(entry).is_ok());
+            let has_slots = workload.load.concurrency().is_none_or(|slots| slots >= shard.count.into());
+            workload.entries = own.filter(|_| has_slots).ok_or_else(|| {
+                Error::input(
+                    "there are too few sessions, or slots, for every shard to have one. Use fewer shards",
+                )
+            })?;
         }
         Ok(workload)
     }
@@ -75,20 +107,13 @@ impl Workload {
         Self { entries, load: Load { pace: Pace::Concurrency(4), ..Load::default() }, ..self.clone() }
     }
 
-    /// The requests as they are planned, as a trace.
-    pub fn as_scheduled(&self) -> Vec<Row> {
-        let planned = |entry: &Entry| {
-            let (row, demand) = (&self.trace.rows[entry.row], self.demand(entry).ok()?);
-            let (input_tokens, output_tokens) = (Some(demand.input), Some(demand.output));
-            Some(Row {
-                arrival: Time(entry.scheduled_us),
-                class: row.class.clone(),
-                input_tokens,
-                output_tokens,
-                ..Row::default()
-            })
-        };
-        self.entries.iter().filter_map(planned).collect()
+    /// The requests that will be sent, each with its time.
+    pub fn planned(&self) -> impl Iterator<Item = (i64, Demand)> + Clone {
+        self.entries.iter().filter_map(|entry| Some((entry.scheduled_us, self.demand(entry).ok()?)))
+    }
+
+    pub fn own_prompts_for(&self, row: &Row) -> Option<&OwnPrompts> {
+        self.own_prompts.as_deref().filter(|_| row.api.generates())
     }
 
     /// Deals with the requests that a server's context cannot hold.
@@ -197,7 +222,10 @@ impl Plan {
             copy: row.copy.wrapping_add(entry.clone.wrapping_mul(self.copies_in_trace)),
             api: template.map_or(row.api, |template| template.api),
             model: template.map(|template| template.model.clone()).or_else(|| row.model.clone()),
-            planned_input_tokens: demand.map(|demand| demand.input),
+            // Only the server knows how long a real text is.
+            planned_input_tokens: demand
+                .filter(|_| self.workload.own_prompts_for(row).is_none())
+                .map(|demand| demand.input),
             planned_output_tokens: demand.map(|demand| demand.output),
             ..row.shape()
         }

@@ -27,7 +27,7 @@ pub struct Prompts {
 
 pub struct Built {
     pub exchange: Exchange,
-    pub expected_cached_tokens: u32,
+    pub expected_cached_tokens: Option<u32>,
     /// For all sequences together, once the cap is divided among them.
     pub planned_output_tokens: u32,
 }
@@ -40,7 +40,15 @@ impl Prompts {
     pub fn build(&mut self, plan: &Plan, index: usize, demand: Demand, history: &History) -> Built {
         let entry = &plan.workload.entries[index];
         let (row, template) = (plan.row(entry), plan.template(plan.row(entry)));
-        let (mut messages, expected_cached_tokens) = self.messages(plan, entry, demand, history);
+        let (mut messages, expected_cached_tokens) = match plan.workload.own_prompts_for(row) {
+            Some(own) => {
+                (own.messages(entry.row, template.api, seed::mix(self.salt, entry.clone.into())), None)
+            }
+            None => {
+                let (messages, cached) = self.messages(plan, entry, demand, history);
+                (messages, Some(cached))
+            }
+        };
         let tools = match messages.first() {
             Some(Message { role: Part::Tools, .. }) => {
                 split_evenly(&messages.remove(0).into_text(), row.tools.clamp(1, 1000) as usize)

@@ -3,14 +3,14 @@
 
 use std::time::Duration;
 
+use super::Shard;
 use crate::error::{Error, Result};
 use crate::seed;
-use crate::trace::Row;
 use crate::trace::sessions::Link;
+use crate::trace::synth::Arrivals;
+use crate::trace::{MAX_REQUESTS, Row};
 use crate::units::{self, micros};
 
-/// A schedule with more requests is refused.
-const MAX_REQUESTS: f64 = 50e6;
 /// A clone starts up to this much later than its original: enough that the two do not move in step,
 /// and little enough that a busy minute is still one.
 const MAX_CLONE_SHIFT_US: i64 = 60_000_000;
@@ -19,7 +19,7 @@ const MAX_CLONE_SHIFT_US: i64 = 60_000_000;
 pub enum Pace {
     /// The recorded gaps, divided by this.
     Speed(f64),
-    /// Evenly spaced requests a second.
+    /// Requests a second, spaced as `Load::arrivals` says.
     Rate(f64),
     /// A closed loop with this many slots.
     Concurrency(u32),
@@ -28,25 +28,36 @@ pub enum Pace {
 #[derive(Clone, Debug)]
 pub struct Load {
     pub pace: Pace,
+    pub arrivals: Arrivals,
     pub factor: f64,
     pub max_gap: Option<Duration>,
     pub limit: Option<usize>,
     pub duration: Option<Duration>,
     pub warmup: Duration,
     pub ignore_dependencies: bool,
+    pub shard: Option<Shard>,
 }
 
 impl Default for Load {
     fn default() -> Self {
         Self {
             pace: Pace::Speed(1.0),
+            arrivals: Arrivals::default(),
             factor: 1.0,
             max_gap: None,
             limit: None,
             duration: None,
             warmup: Duration::ZERO,
             ignore_dependencies: false,
+            shard: None,
         }
+    }
+}
+
+impl Load {
+    /// The slots of a closed loop, over all shards.
+    pub fn concurrency(&self) -> Option<u32> {
+        if let Pace::Concurrency(slots) = self.pace { Some(slots) } else { None }
     }
 }
 
@@ -61,40 +72,56 @@ pub struct Entry {
     pub parent: Option<usize>,
 }
 
+/// Each row with each of its clones. The last clone of a fractional load has only some of the sessions.
+fn clones(links: &[Link], factor: f64) -> impl Iterator<Item = (usize, u32)> {
+    (0..factor.ceil() as u32).flat_map(move |clone| {
+        let is_in = move |link: &Link| {
+            seed::fraction(seed::mix(link.session, clone.into())) < factor - f64::from(clone)
+        };
+        links.iter().enumerate().filter(move |(_, link)| is_in(link)).map(move |(row, _)| (row, clone))
+    })
+}
+
+/// The number of requests before any limit.
+pub fn size(links: &[Link], factor: f64) -> usize {
+    clones(links, factor).count()
+}
+
 pub fn schedule(rows: &[Row], links: &[Link], load: &Load) -> Result<Vec<Entry>> {
-    if rows.len() as f64 * load.factor > MAX_REQUESTS {
+    if rows.len() as f64 * load.factor > MAX_REQUESTS as f64 {
         return Err(Error::input(format!(
             "--load {} makes more than {} requests. Cut the trace first with `tailgate convert`",
             load.factor,
-            units::count(MAX_REQUESTS as u64)
+            units::count(MAX_REQUESTS)
         )));
     }
     let offsets = offsets(rows, load.max_gap);
     let shift_range = (offsets.last().unwrap_or(&0) / 20).clamp(10_000, MAX_CLONE_SHIFT_US);
-    let mut entries = Vec::new();
-    for clone in 0..load.factor.ceil() as u32 {
-        // The last clone of a fractional load has only some of the sessions.
-        let share = load.factor - f64::from(clone);
-        for (row, link) in links
-            .iter()
-            .enumerate()
-            .filter(|(_, link)| seed::fraction(seed::mix(link.session, clone.into())) < share)
-        {
-            let shift = if clone == 0 {
-                0.0
-            } else {
-                seed::fraction(seed::mix(!link.session, clone.into())) * shift_range as f64
-            };
-            entries.push(Entry { row, clone, scheduled_us: offsets[row] + shift as i64, parent: None });
+    let place = |(row, clone): (usize, u32)| {
+        let shift = seed::fraction(seed::mix(!links[row].session, clone.into())) * shift_range as f64;
+        Entry {
+            row,
+            clone,
+            scheduled_us: offsets[row] + if clone == 0 { 0 } else { shift as i64 },
+            parent: None,
         }
-    }
+    };
+    let mut entries: Vec<Entry> = clones(links, load.factor).map(place).collect();
     entries.sort_by_key(|entry| entry.scheduled_us);
     entries.truncate(load.limit.unwrap_or(usize::MAX));
     let first = entries.first().map_or(0, |entry| entry.scheduled_us);
+    let (count, mut rng, mut next_seconds) = (entries.len(), seed::rng(0), 0.0);
     for (index, entry) in entries.iter_mut().enumerate() {
         entry.scheduled_us = match load.pace {
             Pace::Speed(speed) => ((entry.scheduled_us - first) as f64 / speed).round() as i64,
-            Pace::Rate(rate) => (index as f64 * 1e6 / rate).round() as i64,
+            Pace::Rate(rate) if load.arrivals == Arrivals::default() => {
+                (index as f64 * 1e6 / rate).round() as i64
+            }
+            Pace::Rate(rate) => {
+                let later =
+                    next_seconds + load.arrivals.gap(rate, 1.0, units::share(index + 1, count), &mut rng);
+                (std::mem::replace(&mut next_seconds, later) * 1e6).round() as i64
+            }
             Pace::Concurrency(_) => 0,
         };
     }

@@ -11,14 +11,13 @@ use std::time::{Duration, Instant};
 use tokio::runtime::Handle;
 
 use super::Dialect;
-use super::brakes::{Brakes, ErrorCount};
+use super::brakes::{Brakes, ErrorCount, QueueWatch};
 use super::builder::{Builder, Ready, Released};
 use super::exchange::Ended;
 use super::history::{self, History};
 use super::live::Live;
 use super::plan::Plan;
 use super::prompt::Prompts;
-use super::schedule::Pace;
 use super::target::Target;
 use crate::net::signal::Flag;
 use crate::trace::{CountSource, Outcome, Reason, Row, Time};
@@ -38,6 +37,8 @@ pub struct Context {
     pub live: Arc<Live>,
     pub interrupt: Flag,
     pub runtime: Handle,
+    /// The time to start at, if that is still to come.
+    pub start_at: Option<Time>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,6 +47,14 @@ pub enum End {
     /// A closed loop ran out of `--duration`; what it had not begun is no part of the run.
     Duration,
     Stopped(Reason),
+}
+
+pub struct Sent {
+    pub rows: Vec<Row>,
+    pub started: Time,
+    pub end: End,
+    /// The brake on errors that stopped the run.
+    pub brake: Option<&'static str>,
 }
 
 enum Event {
@@ -67,6 +76,10 @@ struct SendLoop {
     unfinished: usize,
     in_flight: usize,
     errors: ErrorCount,
+    brake: Option<&'static str>,
+    /// Each request holds a clone until its first output.
+    in_queue: Arc<()>,
+    queue_watch: Option<QueueWatch>,
     end: End,
     /// Cuts the requests in flight.
     stop: Flag,
@@ -74,19 +87,22 @@ struct SendLoop {
     warmed_at_us: i64,
 }
 
-pub fn run(context: Context, prompts: Prompts) -> (Vec<Row>, End) {
+pub fn run(context: Context, prompts: Prompts) -> Sent {
     let context = Arc::new(context);
     let workload = &context.plan.workload;
     let mut builder = Builder::new(context.plan.clone(), prompts);
     let primed = builder.prime();
-    let slots = if let Pace::Concurrency(slots) = workload.load.pace {
-        Some((slots as usize).min(workload.entries.len()))
-    } else {
-        None
-    };
+    let slots = (workload.load.concurrency()).map(|all| {
+        (workload.load.shard.map_or(all, |shard| shard.slots(all)) as usize).min(workload.entries.len())
+    });
     let first_burst =
         slots.unwrap_or_else(|| primed.iter().filter(|ready| ready.due_us < WARM_AHEAD_US).count());
     context.runtime.block_on(context.target.client.warm(first_burst.min(context.brakes.max_in_flight)));
+
+    let (now, now_time) = (Instant::now(), Time::now());
+    let start_time = context.start_at.map_or(now_time, |agreed| agreed.max(now_time));
+    let start = now + from_micros(start_time.0 - now_time.0);
+    std::thread::sleep(start.saturating_duration_since(Instant::now()));
 
     let ((events, inbox), (releases, released)) = (mpsc::channel(), mpsc::channel());
     let mut send_loop = SendLoop {
@@ -99,15 +115,17 @@ pub fn run(context: Context, prompts: Prompts) -> (Vec<Row>, End) {
         unfinished: workload.entries.iter().filter(|entry| workload.demand(entry).is_ok()).count(),
         in_flight: 0,
         errors: ErrorCount::default(),
+        brake: None,
+        in_queue: Arc::new(()),
+        queue_watch: context.brakes.max_queue_growth.filter(|_| slots.is_none()).map(QueueWatch::new),
         end: End::Finished,
         stop: Flag::default(),
         warming: None,
         warmed_at_us: 0,
-        start: Instant::now(),
-        start_time: Time::now(),
+        start,
+        start_time,
     };
     primed.into_iter().for_each(|ready| send_loop.handle(Event::Built(Box::new(ready))));
-    let start = send_loop.start;
     let mut live = context.live.lock();
     (live.started, live.planned) = (Some(start), send_loop.unfinished);
     live.scheduled = from_micros(workload.entries.last().map_or(0, |entry| entry.scheduled_us));
@@ -123,10 +141,14 @@ impl SendLoop {
         micros(self.start.elapsed())
     }
 
-    fn run(mut self, inbox: &Receiver<Event>) -> (Vec<Row>, End) {
+    fn run(mut self, inbox: &Receiver<Event>) -> Sent {
         while self.in_flight > 0 || self.unfinished > 0 && self.end == End::Finished {
             if self.context.interrupt.is_set() {
                 self.stop(Reason::Interrupted);
+            }
+            let (now_us, waiting) = (self.now_us(), Arc::strong_count(&self.in_queue) - 1);
+            if self.queue_watch.as_mut().is_some_and(|watch| watch.trips(now_us, waiting)) {
+                self.stop(Reason::QueueStop);
             }
             let sleep = self
                 .send_due()
@@ -141,7 +163,8 @@ impl SendLoop {
             (Err(reason), _) | (_, End::Stopped(reason)) => Some(self.skipped(index, reason)),
             _ => None,
         };
-        (rows.filter_map(|(index, (row, entry))| row.or_else(|| unsent(index, entry))).collect(), self.end)
+        let rows = rows.filter_map(|(index, (row, entry))| row.or_else(|| unsent(index, entry))).collect();
+        Sent { rows, started: self.start_time, end: self.end, brake: self.brake }
     }
 
     fn stop(&mut self, reason: Reason) {
@@ -202,7 +225,7 @@ impl SendLoop {
     fn row(&self, index: usize, due_us: i64) -> Row {
         let (plan, load) = (&self.context.plan, &self.context.plan.workload.load);
         let entry = &plan.workload.entries[index];
-        let concurrency = if let Pace::Concurrency(slots) = load.pace { Some(slots) } else { None };
+        let concurrency = load.concurrency();
         let scheduled_us = if concurrency.is_some() { due_us } else { entry.scheduled_us };
         Row {
             arrival: Time(self.start_time.0 + due_us),
@@ -225,13 +248,15 @@ impl SendLoop {
         let Ready { index, built, mut history, .. } = ready;
         let mut row = Box::new(self.row(index, due_us));
         (row.expected_cached_tokens, row.planned_output_tokens) =
-            (Some(built.expected_cached_tokens), Some(built.planned_output_tokens));
+            (built.expected_cached_tokens, Some(built.planned_output_tokens));
         let (context, events, stop, start) =
             (self.context.clone(), self.events.clone(), self.stop.clone(), self.start);
+        let in_queue = self.in_queue.clone();
         self.context.runtime.spawn(async move {
             let due = start + from_micros(due_us);
             let (lag_us, carries_reply) = (micros(due.elapsed()), built.exchange.keep_text);
-            let Ended { mut observed, reason, .. } = built.exchange.run(&context.target, due, &stop).await;
+            let Ended { mut observed, reason, .. } =
+                built.exchange.run(&context.target, due, &stop, in_queue).await;
             let text = std::mem::take(&mut observed.text);
             if observed.outcome != Some(Outcome::Skipped) {
                 (row.lag_us, row.input_tokens, row.input_source) =
@@ -265,7 +290,9 @@ impl SendLoop {
                     row.reason = Some(reason);
                 }
                 self.errors.add(&row);
-                if self.errors.trips(&self.context.brakes) && self.unfinished > 1 {
+                let may_stop = self.unfinished > 1 && !self.stop.is_set();
+                if let Some(brake) = self.errors.trips(&self.context.brakes).filter(|_| may_stop) {
+                    self.brake = Some(brake);
                     self.stop(Reason::ErrorStop);
                 }
                 let mut live = self.context.live.lock();

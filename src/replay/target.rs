@@ -9,7 +9,7 @@ use hyper::header::{self, HeaderValue};
 use hyper::{HeaderMap, Method, Request, Response, StatusCode};
 use serde_json::{Map, Value};
 
-use super::Dialect;
+use super::{Dialect, TelemetryOptions};
 use crate::net::{Client, ClientOptions, Failure, ReplyBody};
 
 const MAX_ANSWER_BYTES: usize = 16 << 20;
@@ -28,6 +28,7 @@ pub struct TargetOptions {
     pub model_map: BTreeMap<String, String>,
     pub context_tokens: Option<u32>,
     pub timeout: Duration,
+    pub telemetry: TelemetryOptions,
 }
 
 impl TargetOptions {
@@ -43,6 +44,7 @@ impl TargetOptions {
             model_map: BTreeMap::new(),
             context_tokens: None,
             timeout: Duration::from_secs(600),
+            telemetry: TelemetryOptions::default(),
         }
     }
 
@@ -136,6 +138,12 @@ impl Target {
 
     /// Asks a short question. The answer is null if it is not JSON.
     pub async fn ask(&self, message: &Message, patience: Duration) -> Result<(StatusCode, Value), Failure> {
+        let (status, bytes) = self.fetch(message, patience).await?;
+        Ok((status, serde_json::from_slice(&bytes).unwrap_or_default()))
+    }
+
+    /// The whole of a short answer; empty if it breaks off or is too long.
+    pub async fn fetch(&self, message: &Message, patience: Duration) -> Result<(StatusCode, Bytes), Failure> {
         let asking = async {
             let (head, body) = self.send(message).await?.into_parts();
             let bytes = Limited::new(body, MAX_ANSWER_BYTES)
@@ -143,7 +151,7 @@ impl Target {
                 .await
                 .map(|body| body.to_bytes())
                 .unwrap_or_default();
-            Ok((head.status, serde_json::from_slice(&bytes).unwrap_or_default()))
+            Ok((head.status, bytes))
         };
         tokio::time::timeout(patience, asking)
             .await

@@ -9,6 +9,7 @@ use rand_distr::{Distribution, Exp1, StandardNormal};
 
 use super::Settings;
 use super::cache::PrefixCache;
+use super::metrics::Metrics;
 use crate::seed;
 
 /// A request. `client` is whatever the caller needs to deliver its tokens.
@@ -34,6 +35,7 @@ pub struct Engine<C> {
     running: Vec<Running<C>>,
     pub cache: PrefixCache,
     next_stall: Option<Duration>,
+    counted: Metrics,
 }
 
 impl<C> Engine<C> {
@@ -44,8 +46,13 @@ impl<C> Engine<C> {
             running: Vec::new(),
             cache: PrefixCache::new(settings.cache_tokens),
             next_stall: None,
+            counted: Metrics::default(),
             settings,
         }
+    }
+
+    pub fn metrics(&self) -> Metrics {
+        Metrics { running: self.running.len(), waiting: self.waiting.len(), ..self.counted }
     }
 
     /// False if the queue is full.
@@ -85,6 +92,9 @@ impl<C> Engine<C> {
             .map_or(1.0, |(.., factor)| factor);
         let deviation: f64 = StandardNormal.sample(&mut self.rng);
         let seconds = (prefill + decode) * slowdown * (noise * deviation).exp() / speed;
+        let before_first_token = self.running.iter().filter(|running| running.generated == 0).count();
+        self.counted.queue_seconds += seconds * self.waiting.len() as f64;
+        self.counted.prefill_seconds += seconds * before_first_token as f64;
         Some(Duration::from_secs_f64(seconds.min(86_400.0)) + self.stall(now))
     }
 
@@ -97,6 +107,8 @@ impl<C> Engine<C> {
         // The last token is always computed, since the first output comes from it.
         let cached_tokens = self.cache.held_tokens(prompt_blocks).min(job.prompt_tokens.saturating_sub(1));
         self.cache.insert(prompt_blocks);
+        self.counted.prompt_tokens += u64::from(job.prompt_tokens);
+        self.counted.cached_tokens += u64::from(cached_tokens);
         self.running.push(Running {
             unread_tokens: job.prompt_tokens - cached_tokens,
             job,
@@ -123,6 +135,8 @@ impl<C> Engine<C> {
             }
             running.generated += 1;
             let finished = running.generated >= running.job.output_tokens;
+            self.counted.output_tokens += 1;
+            self.counted.requests += u64::from(finished);
             if finished {
                 self.cache.insert(
                     running

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Either, Full, Limited};
@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::Settings;
 use super::engine::Job;
 use super::live::{self, Command};
+use super::metrics::Metrics;
 use super::replies::{Reply, Stream, word_of};
 use super::text::Tokens;
 use crate::error::Result;
@@ -37,8 +38,9 @@ pub struct Sim {
 impl Sim {
     pub fn start(listen: SocketAddr, settings: Settings) -> Result<Self> {
         let (listener, address) = server::listen(listen)?;
-        let commands = live::start(settings.clone()).map_err(net::cannot_start)?;
-        let routes = Arc::new(Routes { settings, commands, requests: AtomicU64::new(0) });
+        let metrics = Arc::<Mutex<Metrics>>::default();
+        let commands = live::start(settings.clone(), metrics.clone()).map_err(net::cannot_start)?;
+        let routes = Arc::new(Routes { settings, commands, metrics, requests: AtomicU64::new(0) });
         let serving = server::serve(listener, ServeOptions::default(), move |request, _| {
             routes.clone().answer(request)
         });
@@ -55,6 +57,7 @@ impl Drop for Sim {
 struct Routes {
     settings: Settings,
     commands: mpsc::Sender<Command>,
+    metrics: Arc<Mutex<Metrics>>,
     requests: AtomicU64,
 }
 
@@ -98,6 +101,11 @@ impl Routes {
         }
         let answer: Value = match (&head.method, path, wire::api_of(path)) {
             (&Method::GET, "/health", _) => json!({"status": "ok", "simulated": true}),
+            (&Method::GET, "/metrics", _) => {
+                let page = self.metrics.lock().map(|metrics| metrics.text()).unwrap_or_default();
+                return server::whole_response(StatusCode::OK, "text/plain; version=0.0.4", page)
+                    .map(Either::Right);
+            }
             (&Method::GET, "/version", _) => {
                 json!({"version": concat!(env!("CARGO_PKG_VERSION"), " (simulated)")})
             }

@@ -1,12 +1,14 @@
 //! Runs the engine against the real clock, on a thread of its own.
 
 use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::Settings;
 use super::engine::{Engine, Job};
+use super::metrics::Metrics;
 
 /// Each message is one more token, and says how much of the prompt was cached. A client that is refused
 /// sees its channel closed with none.
@@ -18,7 +20,7 @@ pub enum Command {
 }
 
 /// The thread ends when the sender is gone and its work is done.
-pub fn start(settings: Settings) -> std::io::Result<Sender<Command>> {
+pub fn start(settings: Settings, metrics: Arc<Mutex<Metrics>>) -> std::io::Result<Sender<Command>> {
     let (commands, inbox) = mpsc::channel();
     let mut engine = Engine::new(settings);
     let work = move || {
@@ -34,7 +36,11 @@ pub fn start(settings: Settings) -> std::io::Result<Sender<Command>> {
                     }
                 }
                 engine.cancel(Tokens::is_closed);
-                let Some(length) = engine.begin_step(now) else { break };
+                let step = engine.begin_step(now);
+                if let Ok(mut metrics) = metrics.lock() {
+                    *metrics = engine.metrics();
+                }
+                let Some(length) = step else { break };
                 // Steps follow each other on their own clock, so a late wake does not add up; but after
                 // a long pause of this process they do not race to catch up.
                 now = (now + length).max(start.elapsed().saturating_sub(Duration::from_millis(20)));

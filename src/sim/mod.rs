@@ -7,6 +7,7 @@ mod cache;
 mod engine;
 mod http;
 mod live;
+mod metrics;
 mod replies;
 mod text;
 #[cfg(test)]

@@ -1,10 +1,11 @@
-//! What a file says about how it was made. It explains a result and never decides one, since other
+//! What a file says about how it was made. A verdict does not depend on it being there, since other
 //! programs drop metadata. It holds no header, no URL userinfo or query, and no key.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::Telemetry;
 use super::field::is_default;
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -29,6 +30,10 @@ impl Manifest {
     pub fn made_by(maker: &str) -> Self {
         Self { made_by: maker.into(), tailgate_version: env!("CARGO_PKG_VERSION").into(), ..Self::default() }
     }
+
+    pub fn telemetry(&self) -> Option<&Telemetry> {
+        self.replay.as_ref()?.telemetry.as_ref()
+    }
 }
 
 /// All that is needed to repeat a run.
@@ -50,10 +55,16 @@ pub struct ReplayRecord {
     pub started: String,
     /// The number of rows that the run should have.
     pub planned: u64,
-    /// Why the run ended: `finished`, `duration`, `error_stop` or `interrupted`.
+    /// Why the run ended: `finished`, `duration`, `error_stop`, `queue_stop` or `interrupted`.
     pub ended: String,
     /// What could not be reissued as recorded, with the number of requests that each touches.
     pub not_reproduced: BTreeMap<String, u64>,
+    /// What made the run end as `finished`: `trace`, `limit` or `duration`; or as `error_stop`: `errors`,
+    /// `error_rate` or `refused_connections`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ended_by: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub telemetry: Option<Telemetry>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

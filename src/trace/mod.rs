@@ -13,12 +13,14 @@ mod row;
 pub mod select;
 pub mod sessions;
 pub mod synth;
+mod telemetry;
 mod words;
 
 pub use field::{Names, Scalar, Time};
 pub use manifest::{FORMAT_VERSION, Manifest, ReplayRecord, ServerIdentity};
 pub use open::{Detail, ReadOptions, open, open_all};
-pub use row::{COLUMNS, MAX_TOKENS, Name, Row};
+pub use row::{COLUMNS, MAX_REQUESTS, MAX_TOKENS, Name, Row};
+pub use telemetry::{Signal, Telemetry};
 pub(crate) use words::words;
 pub use words::{Api, CountSource, Outcome, Part, Reason, ToolChoice, Word};
 
@@ -34,6 +36,8 @@ pub struct Table {
     pub checksum: String,
     /// What the reader assumed or left out, for the user to see.
     pub notes: Vec<String>,
+    /// Set in the process that has just run one shard, where the others are not missing but elsewhere.
+    pub is_own_shard: bool,
 }
 
 impl Table {

@@ -2,7 +2,6 @@
 //! Formats are told apart by content, never by name.
 
 use std::collections::{BTreeSet, HashSet};
-use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
@@ -11,7 +10,7 @@ use sha2::{Digest, Sha256};
 use super::formats::{self, Hints};
 use super::{Names, Row, Table, classes, journal, parquet, sort_by_arrival};
 use crate::error::{Error, Result};
-use crate::{seed, units};
+use crate::{seed, store, units};
 
 /// Which of the large list columns a command needs.
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +34,8 @@ pub struct ReadOptions {
 }
 
 pub fn open(path: &Path, options: &ReadOptions) -> Result<Table> {
-    let mut table = if path.is_dir() { read_folder(path, options)? } else { read_file(path, options)? };
+    let is_folder = store::is_folder(path).map_err(|cause| Error::unreadable(path, &cause))?;
+    let mut table = if is_folder { read_folder(path, options)? } else { read_file(path, options)? };
     if table.rows.is_empty() {
         return Err(Error::in_file(
             path,
@@ -84,7 +84,17 @@ fn merge(mut tables: Vec<Table>) -> Table {
     if let Some(replay) = &mut merged.manifest.replay {
         replay.planned =
             tables.iter().filter_map(|table| table.manifest.replay.as_ref()).map(|part| part.planned).sum();
+        replay.not_reproduced.clear();
+        let parts = tables.iter().filter_map(|table| table.manifest.replay.as_ref());
+        for (what, requests) in parts.flat_map(|part| &part.not_reproduced) {
+            *replay.not_reproduced.entry(what.clone()).or_default() += requests;
+        }
+        // Shards saw one server. The readings of separate runs do not add up.
+        replay
+            .telemetry
+            .take_if(|_| tables.iter().flat_map(|table| table.rows.first()).any(|row| row.shard.is_none()));
     }
+    merged.rows.reserve_exact(tables.iter().map(|table| table.rows.len()).sum());
     for table in tables {
         merged.rows.extend(table.rows);
         merged.notes.extend(table.notes);
@@ -102,11 +112,8 @@ fn merge(mut tables: Vec<Table>) -> Table {
 
 /// Reads a folder, also while recorders write to it.
 fn read_folder(folder: &Path, options: &ReadOptions) -> Result<Table> {
-    let list = || {
-        let entries =
-            fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-        entries.map_err(|cause| Error::unreadable(folder, &cause))
-    };
+    let list =
+        || store::list(folder).map(BTreeSet::from_iter).map_err(|cause| Error::unreadable(folder, &cause));
     // A journal becomes Parquet before it is removed. Reading the journals first and listing the
     // Parquet files afterwards therefore sees every row, and the names tell which were seen twice.
     let listed: BTreeSet<PathBuf> = list()?;
@@ -119,9 +126,7 @@ fn read_folder(folder: &Path, options: &ReadOptions) -> Result<Table> {
         }
     }
     let listed: BTreeSet<PathBuf> = list()?;
-    let visible = listed.iter().filter(|path| {
-        path.is_file() && !path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
-    });
+    let visible = listed.iter().filter(|path| !store::is_hidden(path));
     let (parquet, others): (Vec<_>, Vec<_>) =
         visible.partition(|path| path.extension().is_some_and(|ext| ext == "parquet"));
     let is_table = |path: &&PathBuf| {
@@ -138,7 +143,7 @@ fn read_folder(folder: &Path, options: &ReadOptions) -> Result<Table> {
         match read_file(path, options) {
             Ok(table) => tables.push(table),
             // Retention removed it since the listing.
-            Err(_) if !path.exists() => {}
+            Err(_) if !list()?.contains(path) => {}
             Err(error) => return Err(error),
         }
     }
@@ -148,7 +153,7 @@ fn read_folder(folder: &Path, options: &ReadOptions) -> Result<Table> {
 }
 
 fn read_journal(path: &Path) -> io::Result<Table> {
-    let mut hashed = Hashed::new(File::open(path)?);
+    let mut hashed = Hashed::new(store::open(path)?);
     let mut reader = journal::Reader::new(BufReader::new(&mut hashed))?;
     let mut table = Table { manifest: reader.manifest.clone(), ..Table::default() };
     loop {
@@ -171,7 +176,7 @@ fn read_journal(path: &Path) -> io::Result<Table> {
 
 fn read_file(path: &Path, options: &ReadOptions) -> Result<Table> {
     let unreadable = |cause: io::Error| Error::unreadable(path, &cause);
-    let mut content = Hashed::new(decompressed(File::open(path).map_err(unreadable)?).map_err(unreadable)?);
+    let mut content = Hashed::new(decompressed(store::open(path).map_err(unreadable)?).map_err(unreadable)?);
     let mut magic = Vec::new();
     content.by_ref().take(4).read_to_end(&mut magic).map_err(unreadable)?;
     let in_file = |problem| Error::in_file(path, problem);
@@ -185,7 +190,7 @@ fn read_file(path: &Path, options: &ReadOptions) -> Result<Table> {
         }
         formats::read_parquet(reader, &options.hints).map_err(in_file)?
     } else {
-        formats::read_text(crate::store::decoded(magic.as_slice().chain(&mut content)), &options.hints)
+        formats::read_text(store::decoded(magic.as_slice().chain(&mut content)), &options.hints)
             .map_err(in_file)?
     };
     table.table.checksum = content.finish();
@@ -206,7 +211,7 @@ fn make_ids_unique(row: &mut Row, source: u64) {
     }
 }
 
-fn decompressed(file: File) -> io::Result<Box<dyn Read>> {
+fn decompressed(file: Box<dyn Read>) -> io::Result<Box<dyn Read>> {
     let mut file = BufReader::with_capacity(1 << 16, file);
     Ok(match file.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),

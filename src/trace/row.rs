@@ -17,6 +17,9 @@ pub type Name = Arc<str>;
 /// The most tokens that one request may have, in or out. No context window comes near it.
 pub const MAX_TOKENS: u32 = 50_000_000;
 
+/// The most requests that one run, or one made-up trace, may have.
+pub const MAX_REQUESTS: usize = 50_000_000;
+
 /// A column's name, and how its values move between rows and each kind of file.
 pub struct Column {
     pub name: &'static str,
@@ -75,6 +78,13 @@ table! {
     warmup: bool,
     /// In a closed-loop run: its number of slots.
     concurrency: Option<u32>,
+    /// In a run that several processes shared: which one sent this, and of how many.
+    shard: Option<u16>,
+    shards: Option<u16>,
+    /// Equal for shards that agreed on the trace, the load, the salt and the start.
+    shard_group: Option<u32>,
+    /// How long after the agreed start its process began.
+    start_lag_ms: Option<u32>,
     ttft_us: Option<i64>,
     /// To the first text that a user sees, which reasoning delays.
     first_text_us: Option<i64>,

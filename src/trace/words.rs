@@ -114,6 +114,7 @@ words! {
         InFlightCap = "in_flight_cap",
         ClientLimit = "client_limit",
         ErrorStop = "error_stop",
+        QueueStop = "queue_stop",
         Interrupted = "interrupted",
     }
 }

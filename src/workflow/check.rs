@@ -1,15 +1,13 @@
 //! The pre-upgrade check: both pre-flights, a warm-up, then repeats on one side at a time.
 
-use super::{Watcher, interruptible, run_and_store};
+use super::{Watcher, interruptible, run_and_store, warm_up};
 use crate::analysis::Side;
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
-use crate::replay::{Overflow, Pace, Probed, RunOptions, TargetOptions, Workload};
+use crate::replay::{Overflow, Pace, Probed, Quiz, RunOptions, TargetOptions, Workload};
 use crate::store::OutputFolder;
 use crate::trace::Table;
-
-/// Enough to load weights and compile kernels, which a server does on its first requests.
-const WARM_UP_REQUESTS: usize = 8;
+use crate::units::counted;
 
 pub struct Server {
     pub target: TargetOptions,
@@ -21,12 +19,20 @@ pub enum Baseline {
     Stored(Vec<Table>),
 }
 
-pub struct Check {
+pub struct Check<'a> {
     pub workload: Workload,
     pub baseline: Baseline,
     pub candidate: Server,
     pub overflow: Overflow,
     pub repeats: usize,
+    pub quiz: Option<&'a Quiz>,
+}
+
+pub struct Checked {
+    /// The baseline's runs and the candidate's.
+    pub runs: [Vec<Table>; 2],
+    /// Each server's answers to the quiz.
+    pub answers: Vec<Vec<Option<bool>>>,
 }
 
 /// Baseline, candidate, candidate, baseline, and so on: a machine that drifts one way then favours neither.
@@ -36,15 +42,9 @@ fn order(sides: usize, repeats: usize) -> impl Iterator<Item = (usize, usize)> {
     })
 }
 
-impl Check {
-    /// The baseline's runs and the candidate's. After an interruption the last of them is marked so.
-    pub async fn run(
-        self,
-        out: &OutputFolder,
-        watcher: &dyn Watcher,
-        interrupt: &Flag,
-    ) -> Result<[Vec<Table>; 2]> {
-        let Self { mut workload, baseline, candidate, overflow, repeats } = self;
+impl Check<'_> {
+    pub async fn run(self, out: &OutputFolder, watcher: &dyn Watcher, interrupt: &Flag) -> Result<Checked> {
+        let Self { mut workload, baseline, candidate, overflow, repeats, quiz } = self;
         if matches!(workload.load.pace, Pace::Concurrency(_)) && workload.load.duration.is_some() {
             return Err(Error::input(
                 "with --concurrency and --duration each side would serve other requests. Use --limit in place of --duration",
@@ -64,20 +64,15 @@ impl Check {
         probed.iter().try_for_each(|server| server.fit(&mut workload, overflow))?;
         runs[0].iter().try_for_each(|stored| comparable(stored, &workload))?;
 
-        let mut replays = Vec::new();
+        let (mut replays, mut answers) = (Vec::new(), Vec::new());
         for (server, (side, _)) in probed.into_iter().zip(&servers) {
-            let warm_up = server.clone().plan(workload.first_few(WARM_UP_REQUESTS));
+            warm_up(&server, &workload, &format!("{side} warm-up"), watcher, interrupt).await?;
+            if let Some(quiz) = &quiz {
+                watcher.say(&format!("{side}: asking {}", counted(quiz.places().len(), "question")));
+                answers.push(interruptible(server.answer(quiz, &workload), interrupt).await?);
+            }
             let replay = server.plan(workload.clone());
             replay.findings().iter().for_each(|finding| watcher.say(&format!("{side}: {finding}")));
-            run_and_store(
-                &warm_up,
-                &RunOptions::default(),
-                &format!("{side} warm-up"),
-                None,
-                watcher,
-                interrupt,
-            )
-            .await?;
             replays.push(replay);
         }
         for (repeat, index) in order(servers.len(), repeats) {
@@ -94,19 +89,19 @@ impl Check {
                 )));
             }
         }
-        Ok(runs)
+        Ok(Checked { runs, answers })
     }
 }
 
 /// Finds out before the candidate is loaded for nothing that a stored run could not be paired with it.
 fn comparable(stored: &Table, workload: &Workload) -> Result<()> {
-    let planned = workload.as_scheduled();
+    let planned = || workload.planned().map(|(at_us, _)| at_us);
     let sent = || stored.rows.iter().filter(|row| row.planned_input_tokens.is_some() || row.lag_us.is_some());
     let ids: std::collections::HashSet<u64> = sent().map(|row| row.id).collect();
     let times = || sent().map(|row| row.scheduled_us());
     let (stored_us, planned_us) = (
         times().max().unwrap_or(0) - times().min().unwrap_or(0),
-        planned.last().map_or(0, |last| last.arrival.0 - planned[0].arrival.0),
+        planned().max().unwrap_or(0) - planned().min().unwrap_or(0),
     );
     let problem = match () {
         _ if !stored.is_run() => "it is not a run of `tailgate replay`",

@@ -8,20 +8,20 @@ use super::{Watcher, run_and_store};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::net::{BaseUrl, ClientOptions};
-use crate::record::{self, Recorder};
+use crate::record::{self, Recorder, Remote};
 use crate::replay::{Load, Probed, RunOptions, TargetOptions, Workload};
 use crate::sim::{Faults, Settings, Sim};
-use crate::store::OutputFolder;
-use crate::trace::synth::{self, ClassSpec, Lengths, Spec};
+use crate::store::{OutputFolder, s3};
+use crate::trace::synth::{self, Arrivals, ClassSpec, Lengths, Spec};
 use crate::trace::{self, Detail, Manifest, ReadOptions, Table};
 use crate::units;
 
 fn traffic() -> Spec {
-    let lengths = |median, sigma| Lengths { median, sigma };
+    let lengths = Lengths::log_normal;
     let classes = vec![
         ClassSpec {
             prefix_tokens: 200,
-            turns: 2,
+            turns: Lengths::fixed(2),
             think_seconds: 2.5,
             ..ClassSpec::new("chat", 3.0, lengths(60, 0.6), lengths(24, 0.4))
         },
@@ -32,7 +32,13 @@ fn traffic() -> Spec {
             ..ClassSpec::new("agent", 0.8, lengths(150, 0.5), lengths(16, 0.4))
         },
     ];
-    Spec { requests: 700, rate: 80.0, burstiness: 1.2, classes, seed: 1 }
+    Spec {
+        requests: 700,
+        rate: 80.0,
+        arrivals: Arrivals { burstiness: 1.2, ramp_to: None },
+        classes,
+        seed: 1,
+    }
 }
 
 /// Steps are long enough that a busy laptop's jitter stays well inside the tolerance.
@@ -72,8 +78,13 @@ pub async fn run(out: &OutputFolder, watcher: &dyn Watcher, interrupt: &Flag) ->
     watcher.say("1. Chat, RAG and agent clients talk to a simulated server through the recorder.");
     let production = Sim::start(loopback(), server(Faults::default()))?;
     let folder = out.path().join("trace");
-    let recorder =
-        Recorder::start(record::Options::new(loopback(), client_of(production.address)?, folder.clone()))?;
+    let mut options = record::Options::new(loopback(), client_of(production.address)?, folder.clone());
+    let spool = s3::is_remote(&folder).then(tempfile::tempdir).transpose().map_err(Error::runtime)?;
+    if let Some(spool) = &spool {
+        options.out = spool.path().into();
+        options.remote = Some(Remote { folder: folder.clone(), patience: Duration::from_secs(30) });
+    }
+    let recorder = Recorder::start(options)?;
     let (mut clients, workload) =
         probe(&production, Arc::new(Table::new(synth::generate(&traffic()), Manifest::default()))).await?;
     clients.reroute(client_of(recorder.address)?);

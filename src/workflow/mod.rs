@@ -4,12 +4,13 @@ pub mod check;
 pub mod demo;
 #[cfg(test)]
 mod study;
+pub mod sweep;
 
 use std::sync::Arc;
 
 use crate::error::Result;
 use crate::net::signal::Flag;
-use crate::replay::{Live, Replay, RunOptions};
+use crate::replay::{Live, Probed, Replay, RunOptions, Workload};
 use crate::store::Output;
 use crate::trace::{Table, parquet};
 
@@ -40,6 +41,19 @@ pub async fn run_and_store(
         run.origin = out.path().display().to_string();
     }
     Ok(run)
+}
+
+/// Sends a few requests that count for nothing. A server loads weights and compiles kernels on its first.
+pub async fn warm_up(
+    server: &Probed,
+    workload: &Workload,
+    name: &str,
+    watcher: &dyn Watcher,
+    interrupt: &Flag,
+) -> Result<()> {
+    const REQUESTS: usize = 8;
+    let replay = server.clone().plan(workload.first_few(REQUESTS));
+    run_and_store(&replay, &RunOptions::default(), name, None, watcher, interrupt).await.map(drop)
 }
 
 /// Waits for a step that has measured nothing yet, unless the user interrupts it.

@@ -9,7 +9,7 @@ use rand_distr::{Distribution, StandardNormal};
 use crate::analysis::{self, Criteria, Report, Verdict};
 use crate::seed;
 use crate::sim::{Faults, Settings, virtual_time};
-use crate::trace::synth::{self, ClassSpec, Lengths, Spec};
+use crate::trace::synth::{self, Arrivals, ClassSpec, Lengths, Spec};
 use crate::trace::{Manifest, Outcome, Row, Table};
 
 const REQUESTS: usize = 3000;
@@ -18,13 +18,19 @@ const STALL: Duration = Duration::from_millis(300);
 const STALL_EVERY: Duration = Duration::from_secs(100);
 
 fn traffic(seed: u64) -> Vec<Row> {
-    let lengths = |median, sigma| Lengths { median, sigma };
+    let lengths = Lengths::log_normal;
     let classes = vec![
         ClassSpec::new("chat", 6.0, lengths(200, 0.8), lengths(120, 0.7)),
         ClassSpec { prefix_tokens: 1000, ..ClassSpec::new("rag", 2.5, lengths(2500, 0.5), lengths(80, 0.5)) },
         ClassSpec::new("code", 1.5, lengths(1200, 0.7), lengths(25, 0.6)),
     ];
-    synth::generate(&Spec { requests: REQUESTS, rate: RATE, burstiness: 2.0, classes, seed })
+    synth::generate(&Spec {
+        requests: REQUESTS,
+        rate: RATE,
+        arrivals: Arrivals { burstiness: 2.0, ramp_to: None },
+        classes,
+        seed,
+    })
 }
 
 #[derive(Clone, Copy)]

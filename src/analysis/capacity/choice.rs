@@ -1,0 +1,91 @@
+//! Several sweeps side by side, and the cheapest that passes.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Binding, Cost, Over, SCHEMA_VERSION, Sizing, Stop};
+use crate::analysis::Verdict;
+use crate::units::money;
+
+/// What is read of a stored sweep.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    pub name: String,
+    pub verdict: Verdict,
+    pub over: Over,
+    pub max_passing: Option<f64>,
+    pub lower_bound: bool,
+    pub stop_reason: Stop,
+    pub requests_per_second: Option<f64>,
+    pub binding: Option<Binding>,
+    #[serde(flatten)]
+    pub cost: Cost,
+    pub sizing: Option<Sizing>,
+    pub trace_checksum: String,
+    pub slos: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Choice {
+    pub schema_version: u32,
+    pub verdict: Verdict,
+    pub headline: String,
+    pub cheapest: Option<String>,
+    pub sweeps: Vec<Offer>,
+}
+
+impl Choice {
+    pub fn of(sweeps: Vec<Offer>) -> Self {
+        let (verdict, headline, cheapest) = match cheapest(&sweeps) {
+            Ok((offer, headline)) => (Verdict::Pass, headline, Some(offer.name.clone())),
+            Err((verdict, headline)) => (verdict, headline, None),
+        };
+        Self { schema_version: SCHEMA_VERSION, verdict, headline, cheapest, sweeps }
+    }
+}
+
+fn cheapest(sweeps: &[Offer]) -> Result<(&Offer, String), (Verdict, String)> {
+    let undecided = |reason: String| Err((Verdict::Inconclusive, reason));
+    for other in sweeps {
+        let (first, name) = (&sweeps[0], &other.name);
+        if other.trace_checksum != first.trace_checksum || other.slos != first.slos {
+            let what = if other.slos == first.slos { "traffic" } else { "SLOs" };
+            return undecided(format!(
+                "{name} had other {what} than {}, so their costs do not compare",
+                first.name
+            ));
+        }
+    }
+    let passing: Vec<&Offer> = sweeps.iter().filter(|offer| offer.max_passing.is_some()).collect();
+    if let Some(unpriced) = passing.iter().find(|offer| offer.cost.cost_per_1000.is_none()) {
+        return undecided(format!("{} has no price. Sweep it with --hourly-cost", unpriced.name));
+    }
+    // Replicas come whole, so the fleet's cost decides wherever all were sized for the same need.
+    let need = |offer: &Offer| {
+        offer.sizing.as_ref().map(|sizing| (sizing.peak_rate, sizing.headroom, sizing.spares))
+    };
+    let by_fleet = passing.iter().all(|offer| need(offer).is_some() && need(offer) == need(passing[0]));
+    let price = |offer: &Offer| {
+        let fleet = offer.sizing.as_ref().filter(|_| by_fleet).and_then(|sizing| sizing.hourly_cost);
+        (fleet, offer.cost.cost_per_1000.unwrap_or(f64::MAX))
+    };
+    let Some(best) =
+        passing.iter().min_by(|a, b| price(a).partial_cmp(&price(b)).unwrap_or(std::cmp::Ordering::Equal))
+    else {
+        let all_failed = sweeps.iter().all(|offer| offer.verdict == Verdict::Fail);
+        return Err((
+            if all_failed { Verdict::Fail } else { Verdict::Inconclusive },
+            "none passed at any level".into(),
+        ));
+    };
+    let (fleet, per_1000) = price(best);
+    let fleet = fleet.map(|cost| format!("{} an hour for the peak, and ", money(cost))).unwrap_or_default();
+    let is_open = |offer: &&Offer| {
+        offer.name != best.name && (offer.lower_bound || offer.verdict == Verdict::Inconclusive)
+    };
+    let open =
+        sweeps.iter().find(is_open).map(|offer| format!("; {} was not pushed to its limit", offer.name));
+    let (name, per_1000, open) = (&best.name, money(per_1000), open.unwrap_or_default());
+    Ok((best, format!("{name} is the cheapest that passes: {fleet}{per_1000} per 1,000 requests{open}")))
+}

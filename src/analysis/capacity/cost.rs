@@ -1,0 +1,90 @@
+//! What the highest passing level costs, and how many replicas the peak of the traffic needs.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::step::Step;
+use crate::analysis::profile::most_within;
+use crate::trace::Table;
+use crate::units::micros;
+
+const ASSUMPTION: &str = "capacity grows in proportion to replicas: traffic is spread evenly, and each replica keeps the cache hits that it had here";
+
+#[derive(Clone, Copy, Debug)]
+pub struct Fleet {
+    /// Of one replica, which is the server under test.
+    pub hourly_cost: Option<f64>,
+    pub gpus_per_replica: f64,
+    pub headroom: f64,
+    pub spares: u32,
+    /// Requests a second that the fleet must serve.
+    pub peak_rate: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Cost {
+    pub hourly_cost: Option<f64>,
+    /// Per 1,000 successful requests.
+    pub cost_per_1000: Option<f64>,
+    /// Prompt and output tokens together, and output tokens alone. Each bears the whole cost.
+    pub cost_per_million_tokens: Option<f64>,
+    pub cost_per_million_output_tokens: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sizing {
+    pub peak_rate: f64,
+    pub replica_rate: f64,
+    pub headroom: f64,
+    pub spares: u32,
+    /// The spares included.
+    pub replicas: u64,
+    pub gpus: f64,
+    pub hourly_cost: Option<f64>,
+    pub assumption: String,
+}
+
+/// The rate of the trace's busiest `window`, of all traffic if the recorder kept only a sample.
+pub fn peak_rate(trace: &Table, window: Duration) -> Option<f64> {
+    let (rows, window_us) = (&trace.rows, micros(window));
+    let length_us = Some(rows.last()?.arrival.0 - rows[0].arrival.0).filter(|us| *us > 0)?;
+    let rate = match length_us < window_us {
+        true => (rows.len() - 1) as f64 * 1e6 / length_us as f64,
+        false => most_within(rows.iter().map(|row| row.arrival.0), window_us) as f64 / window.as_secs_f64(),
+    };
+    Some(rate / trace.manifest.sample.filter(|share| *share > 0.0).unwrap_or(1.0))
+}
+
+impl Fleet {
+    pub fn cost(&self, best: Option<&Step>) -> Cost {
+        let per = |units: f64, a_second: fn(&Step) -> f64| {
+            let an_hour = Some(a_second(best?) * 3600.0).filter(|amount| *amount > 0.0)?;
+            Some(self.hourly_cost? / an_hour * units)
+        };
+        Cost {
+            hourly_cost: self.hourly_cost,
+            cost_per_1000: per(1e3, |step| step.requests_per_second),
+            cost_per_million_tokens: per(1e6, |step| {
+                step.input_tokens_per_second + step.output_tokens_per_second
+            }),
+            cost_per_million_output_tokens: per(1e6, |step| step.output_tokens_per_second),
+        }
+    }
+
+    pub fn sizing(&self, best: &Step) -> Option<Sizing> {
+        let (peak_rate, replica_rate) =
+            (self.peak_rate?, Some(best.requests_per_second).filter(|rate| *rate > 0.0)?);
+        let replicas = (peak_rate * (1.0 + self.headroom) / replica_rate).ceil() + f64::from(self.spares);
+        Some(Sizing {
+            peak_rate,
+            replica_rate,
+            headroom: self.headroom,
+            spares: self.spares,
+            replicas: replicas as u64,
+            gpus: replicas * self.gpus_per_replica,
+            hourly_cost: self.hourly_cost.map(|cost| cost * replicas),
+            assumption: ASSUMPTION.into(),
+        })
+    }
+}

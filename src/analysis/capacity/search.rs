@@ -1,0 +1,96 @@
+//! Which level a sweep tries next: it doubles until the server gives way, and then narrows.
+
+use serde::{Deserialize, Serialize};
+
+use super::step::{Cause, Step, StepStatus};
+use crate::trace::words;
+
+/// The search ends when the highest pass and the lowest failure are this near.
+const PRECISION: f64 = 1.1;
+/// It goes down to this share of its start. Each halving may double the length of a step.
+const LOWEST: f64 = 1.0 / 16.0;
+
+words! {
+    /// The flag that a sweep varies.
+    Over, "quantity" {
+        Load = "load",
+        Speed = "speed",
+        Rate = "rate",
+        Concurrency = "concurrency",
+    }
+}
+
+words! {
+    Stop, "stop reason" {
+        Running = "running",
+        Converged = "converged",
+        LevelsDone = "levels_done",
+        MaxLevel = "max_level",
+        MaxSteps = "max_steps",
+        NothingPassed = "nothing_passed",
+        ClientLimit = "client_limit",
+        Unresolved = "unresolved",
+        Interrupted = "interrupted",
+        Error = "error",
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Search {
+    pub over: Over,
+    /// In rising order. If there are any, they are tried and no others.
+    pub levels: Vec<f64>,
+    pub start: f64,
+    pub max_level: f64,
+    pub max_steps: usize,
+}
+
+impl Search {
+    /// Three significant digits, or a whole number of slots.
+    fn rounded(&self, level: f64) -> f64 {
+        if self.over == Over::Concurrency {
+            level.round().max(1.0)
+        } else {
+            format!("{level:.2e}").parse().unwrap_or(level)
+        }
+    }
+
+    /// `steps` are in the order in which they ran.
+    pub fn next(&self, steps: &[Step]) -> Result<f64, Stop> {
+        if !self.levels.is_empty() {
+            return self.levels.get(steps.len()).copied().ok_or(Stop::LevelsDone);
+        }
+        let Some(last) = steps.last() else { return Ok(self.start) };
+        let by_level = |a: &&Step, b: &&Step| a.level.total_cmp(&b.level);
+        // With too few requests a step shows nothing, but a heavier one may have enough.
+        let is_borne = |step: &&Step| step.status == StepStatus::Pass || step.cause == Some(Cause::TooFew);
+        let ceiling = steps.iter().filter(|step| !is_borne(step)).min_by(by_level);
+        let floor =
+            steps.iter().filter(|step| ceiling.is_none_or(|top| step.level < top.level)).max_by(by_level);
+        let stays_too_few = matches!(steps, [.., before, last] if last.cause == Some(Cause::TooFew)
+            && before.cause == last.cause && last.total.requests == before.total.requests);
+        let (level, or_else) = match (floor, ceiling) {
+            _ if stays_too_few || last.cause == Some(Cause::Untrusted) => return Err(Stop::Unresolved),
+            (_, None) => ((last.level * 2.0).min(self.max_level), Stop::MaxLevel),
+            (None, Some(top)) if top.level / 2.0 < self.start * LOWEST => return Err(Stop::NothingPassed),
+            (None, Some(top)) => (top.level / 2.0, Stop::NothingPassed),
+            (Some(bottom), Some(top)) => {
+                let stop = match top.status {
+                    StepStatus::ClientLimited => Stop::ClientLimit,
+                    _ if top.bounds_capacity() && bottom.status == StepStatus::Pass => Stop::Converged,
+                    _ => Stop::Unresolved,
+                };
+                if top.level <= bottom.level * PRECISION {
+                    return Err(stop);
+                }
+                (self.rounded((bottom.level * top.level).sqrt()), stop)
+            }
+        };
+        let level = if self.over == Over::Concurrency { level.floor().max(1.0) } else { level };
+        match () {
+            _ if steps.iter().any(|step| step.level == level) => Err(or_else),
+            _ if steps.len() >= self.max_steps => Err(Stop::MaxSteps),
+            _ => Ok(level),
+        }
+    }
+}

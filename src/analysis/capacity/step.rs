@@ -1,0 +1,282 @@
+//! One level of a sweep: its figures, and whether the server bore it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::analysis::caveat::{Caveat, Effect, Kind};
+use crate::analysis::quantile::{self, binomial_tail, quantile};
+use crate::analysis::slo::{Slo, SloResult, SloStatus};
+use crate::analysis::summary::ClassSummary;
+use crate::analysis::{Criteria, Metric, Report, Witness, report};
+use crate::trace::{Name, Reason, Row, Table, words};
+use crate::units::{percent, share, span};
+
+/// A step that is served at less of its scheduled rate than this fails.
+const KEPT_UP: f64 = 0.95;
+/// A delay that grows by less than this over a step is noise.
+const LEAST_DRIFT_MS: f64 = 100.0;
+/// A step must last this many median requests, or the server could take it in as one batch.
+const LEAST_GENERATIONS: f64 = 2.0;
+/// A value this near its limit is too close to call; the second holds if chance could explain the rest.
+const CLOSE: f64 = 0.02;
+const CLOSE_BY_CHANCE: f64 = 0.10;
+
+words! {
+    StepStatus, "status" {
+        Pass = "pass",
+        Fail = "fail",
+        Unresolved = "unresolved",
+        ClientLimited = "client_limited",
+    }
+}
+
+words! {
+    /// Why a step did not pass.
+    Cause, "cause" {
+        Slo = "slo",
+        Rate = "rate",
+        Queue = "queue",
+        Errors = "errors",
+        Client = "client",
+        TooClose = "too_close",
+        TooFew = "too_few",
+        TooShort = "too_short",
+        Untrusted = "untrusted",
+    }
+}
+
+/// What gave way first.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Binding {
+    pub class: Name,
+    /// A metric, or `rate` or `queue` where the server fell behind before any SLO showed it.
+    pub metric: String,
+    pub slo: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ClassFigures {
+    pub class: Name,
+    pub requests: usize,
+    pub ttft_p95_ms: Option<f64>,
+    pub tpot_p95_ms: Option<f64>,
+    pub e2e_p95_ms: Option<f64>,
+}
+
+impl ClassFigures {
+    fn of(class: &ClassSummary) -> Self {
+        let [ttft_p95_ms, tpot_p95_ms, e2e_p95_ms] =
+            [Metric::Ttft, Metric::Tpot, Metric::E2e].map(|metric| Some(class.latency_ms.get(&metric)?.p95));
+        Self { class: class.class.clone(), requests: class.requests, ttft_p95_ms, tpot_p95_ms, e2e_p95_ms }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Step {
+    pub level: f64,
+    pub status: StepStatus,
+    pub cause: Option<Cause>,
+    pub reason: String,
+    pub binding: Option<Binding>,
+    /// The files of its runs. The figures are those of the last.
+    pub runs: Vec<String>,
+    pub duration_s: f64,
+    /// Null in a closed loop, as is the share of it that was served.
+    pub scheduled_rate: Option<f64>,
+    pub served_share: Option<f64>,
+    /// Of successful requests, from the first arrival to the last end.
+    pub requests_per_second: f64,
+    pub input_tokens_per_second: f64,
+    pub output_tokens_per_second: f64,
+    /// Requests a second that met every latency limit.
+    pub goodput: f64,
+    pub error_rate: Option<f64>,
+    pub e2e_mean_ms: Option<f64>,
+    #[serde(flatten)]
+    pub total: ClassFigures,
+    pub classes: Vec<ClassFigures>,
+    pub slos: Vec<SloResult>,
+    pub server: Option<Witness>,
+    pub caveats: Vec<Caveat>,
+    #[serde(skip)]
+    is_close: bool,
+}
+
+impl Step {
+    pub fn of(level: f64, run: &Table, criteria: &Criteria) -> Self {
+        // A light load may hold no request of a small class. Its SLO is then unknown, and no error.
+        let report = report::judge(run, criteria);
+        let (summary, timed) = (&report.runs[0], Timed::of(&run.rows));
+        let (total, served_share) = (&summary.total, timed.as_ref().map(Timed::served_share));
+        let (status, cause, reason, binding) = judge(run, &report, criteria, timed.as_ref());
+        let is_near = |result: &SloResult| is_close(result, &criteria.slos);
+        let missed = || report.slos.iter().filter(|result| result.status == SloStatus::Missed);
+        Self {
+            level,
+            status,
+            is_close: match cause {
+                None => report.slos.iter().any(is_near),
+                Some(Cause::Slo) => missed().all(is_near),
+                Some(Cause::Rate) => served_share > Some(KEPT_UP - CLOSE),
+                Some(cause) => cause == Cause::Client,
+            },
+            cause,
+            reason,
+            binding,
+            runs: vec![run.origin.clone()],
+            duration_s: summary.duration_s,
+            scheduled_rate: timed.map(|timed| timed.rate()),
+            served_share,
+            requests_per_second: total.requests_per_second.unwrap_or(0.0),
+            input_tokens_per_second: total.input_tokens_per_second.unwrap_or(0.0),
+            output_tokens_per_second: total.output_tokens_per_second.unwrap_or(0.0),
+            goodput: report.goodput.last().map_or(0.0, |all| all.requests_per_second),
+            error_rate: total.error_rate,
+            e2e_mean_ms: total.latency_ms.get(&Metric::E2e).map(|spread| spread.mean),
+            total: ClassFigures::of(total),
+            classes: summary.classes.iter().map(ClassFigures::of).collect(),
+            server: summary.server.clone(),
+            slos: report.slos,
+            caveats: report.caveats,
+        }
+    }
+
+    /// Whether another run could well come out otherwise.
+    pub fn needs_repeat(&self) -> bool {
+        self.is_close
+    }
+
+    /// Two runs of one level. They decide it if they agree, or if only one counts and that one is clear.
+    pub fn with_repeat(self, repeat: Self) -> Self {
+        let runs = [&self.runs[..], &repeat.runs].concat();
+        let only_repeat_counts = self.status == StepStatus::ClientLimited && !repeat.is_close;
+        if self.status == repeat.status || only_repeat_counts {
+            return Self { runs, ..repeat };
+        }
+        let reason =
+            format!("too close to call: one run gave {} and the next {}", self.status, repeat.status);
+        let binding = repeat.binding.clone().or(self.binding);
+        Self { runs, status: StepStatus::Unresolved, cause: Some(Cause::TooClose), reason, binding, ..repeat }
+    }
+
+    /// Whether it shows that the server's capacity is no higher.
+    pub fn bounds_capacity(&self) -> bool {
+        self.status == StepStatus::Fail || self.cause == Some(Cause::TooClose) && self.binding.is_some()
+    }
+}
+
+fn judge(
+    run: &Table,
+    report: &Report,
+    criteria: &Criteria,
+    timed: Option<&Timed>,
+) -> (StepStatus, Option<Cause>, String, Option<Binding>) {
+    let grave = || report.caveats.iter().filter(|caveat| caveat.effect != Effect::Note);
+    let has = |reason| run.rows.iter().any(|row| row.reason == Some(reason));
+    let blames_client = |caveat: &&Caveat| {
+        matches!(caveat.kind, Kind::ClientLag | Kind::ClientLimit)
+            || caveat.kind == Kind::Skipped && caveat.effect == Effect::NoVerdict
+    };
+    if let Some(caveat) = grave().find(blames_client) {
+        return (StepStatus::ClientLimited, Some(Cause::Client), caveat.message.clone(), None);
+    }
+    let fail = |cause, reason: String, class: &Name, metric: &str, slo| {
+        (
+            StepStatus::Fail,
+            Some(cause),
+            reason,
+            Some(Binding { class: class.clone(), metric: metric.into(), slo }),
+        )
+    };
+    let excess = |result: &&SloResult| result.value.map_or(f64::MAX, |value| value / result.limit.max(1e-9));
+    let missed = report.slos.iter().filter(|result| result.status == SloStatus::Missed);
+    if let Some(worst) = missed.max_by(|a, b| excess(a).total_cmp(&excess(b))) {
+        let metric = criteria.slos.iter().find(|slo| slo.text == worst.slo).and_then(Slo::metric);
+        let reason = format!("{} misses {}: {}", worst.class, worst.slo, worst.reason);
+        let metric = metric.map(|metric| metric.to_string()).unwrap_or_default();
+        return fail(Cause::Slo, reason, &worst.class, &metric, Some(worst.slo.clone()));
+    }
+    let (total, served) = (&report.runs[0].total, timed.map_or(1.0, Timed::served_share));
+    if has(Reason::ErrorStop) || grave().any(|caveat| caveat.kind == Kind::MostlyFailed) {
+        let reason = format!("{} of the requests failed", percent(total.error_rate.unwrap_or(0.0)));
+        return fail(Cause::Errors, reason, &total.class, "error_rate", None);
+    }
+    if has(Reason::QueueStop) {
+        return fail(Cause::Queue, "the queue only grew".into(), &total.class, "queue", None);
+    }
+    if served < KEPT_UP {
+        let reason = format!("the server kept up with {} of the scheduled rate", percent(served));
+        return fail(Cause::Rate, reason, &total.class, "rate", None);
+    }
+    let unresolved = |cause, reason| (StepStatus::Unresolved, Some(cause), reason, None);
+    if let Some(caveat) = grave().min_by_key(|caveat| caveat.kind == Kind::TooFewSamples) {
+        let cause = if caveat.kind == Kind::TooFewSamples { Cause::TooFew } else { Cause::Untrusted };
+        return unresolved(cause, caveat.message.clone());
+    }
+    let median_s = total.latency_ms.get(&Metric::E2e).map_or(0.0, |spread| spread.p50 / 1e3);
+    let generations = match timed {
+        Some(timed) => timed.seconds / median_s.max(1e-6),
+        None => share(total.requests, run.rows[0].concurrency.unwrap_or(1)),
+    };
+    if generations < LEAST_GENERATIONS {
+        let reason = format!("too short to show a sustained load, as one request takes {}", span(median_s));
+        return unresolved(Cause::TooShort, reason);
+    }
+    (StepStatus::Pass, None, "every SLO is met".into(), None)
+}
+
+fn is_close(result: &SloResult, slos: &[Slo]) -> bool {
+    let allowed = slos.iter().find(|slo| slo.text == result.slo).and_then(Slo::allowed_misses);
+    let (Some(value), Some(attainment), Some(allowed)) = (result.value, result.attainment, allowed) else {
+        return false;
+    };
+    let (requests, distance) = (result.requests, (value / result.limit - 1.0).abs());
+    let misses = ((1.0 - attainment) * requests as f64).round() as usize;
+    let by_chance = || {
+        binomial_tail(misses, requests, allowed) > 0.05 && binomial_tail(misses + 1, requests, allowed) < 0.95
+    };
+    result.status != SloStatus::Unknown && (distance <= CLOSE || distance <= CLOSE_BY_CHANCE && by_chance())
+}
+
+/// The measured requests of an open loop, in the order of their schedule.
+struct Timed<'a> {
+    rows: Vec<&'a Row>,
+    seconds: f64,
+}
+
+impl<'a> Timed<'a> {
+    fn of(rows: &'a [Row]) -> Option<Self> {
+        let is_load =
+            |row: &&Row| !row.warmup && row.concurrency.is_none() && row.planned_output_tokens.is_some();
+        let mut rows: Vec<&Row> = rows.iter().filter(is_load).collect();
+        rows.sort_by_key(|row| row.scheduled_us());
+        let seconds = (rows.last()?.scheduled_us() - rows[0].scheduled_us()) as f64 / 1e6;
+        Some(Self { rows, seconds })
+    }
+
+    fn rate(&self) -> f64 {
+        (self.rows.len() - 1) as f64 / self.seconds.max(1e-6)
+    }
+
+    /// A slow server sheds load in two ways. It postpones follow-ups past the end of the schedule, and it
+    /// lets a queue grow, so that late requests wait longer to start than early ones.
+    fn served_share(&self) -> f64 {
+        let end = self.rows[self.rows.len() - 1].scheduled_us();
+        let postponed = self.rows.iter().filter(|row| row.arrival.0 > end).count();
+        let served: Vec<&Row> = self.rows.iter().copied().filter(|row| row.succeeded()).collect();
+        let fifth = served.len() / 5;
+        let medians = |rows: &[&Row]| {
+            let median = |us: fn(&Row) -> Option<i64>| {
+                quantile(&quantile::sorted(rows.iter().filter_map(|row| Some(us(row)? as f64 / 1e3))), 0.5)
+            };
+            let delay = median(|row| Some(row.wait_us.unwrap_or(0) + row.ttft_us.or(row.e2e_us)?));
+            median(|row| Some(row.scheduled_us())).zip(delay)
+        };
+        let drained = match (medians(&served[..fifth]), medians(&served[served.len() - fifth..])) {
+            (Some((early, before)), Some((late, after))) if after - before > LEAST_DRIFT_MS => {
+                (late - early) / (late - early + after - before)
+            }
+            _ => 1.0,
+        };
+        drained.min(1.0 - share(postponed, self.rows.len()))
+    }
+}

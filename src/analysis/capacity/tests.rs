@@ -1,0 +1,147 @@
+//! Searches on a queue whose capacity is known exactly: `slots` servers that take 100 ms a request.
+
+use super::step::Cause;
+use super::*;
+use crate::analysis::Criteria;
+use crate::trace::{Manifest, Outcome, Row, Table, Time};
+
+const FLEET: Fleet =
+    Fleet { hourly_cost: Some(3.6), gpus_per_replica: 2.0, headroom: 0.2, spares: 1, peak_rate: Some(100.0) };
+
+fn run(rate: f64, slots: usize, seconds: f64) -> Vec<Row> {
+    let mut free_at = vec![0; slots];
+    let row = |id: u64| {
+        let (arrival, slot) = ((id as f64 * 1e6 / rate) as i64, &mut free_at[id as usize % slots]);
+        *slot = arrival.max(*slot) + 100_000;
+        Row {
+            id,
+            arrival: Time(arrival),
+            class: "chat".into(),
+            stream: true,
+            outcome: Some(Outcome::Ok),
+            input_tokens: Some(90),
+            output_tokens: Some(10),
+            planned_output_tokens: Some(10),
+            lag_us: Some(0),
+            ttft_us: Some(*slot - arrival - 90_000),
+            e2e_us: Some(*slot - arrival),
+            ..Row::default()
+        }
+    };
+    (0..(rate * seconds) as u64).map(row).collect()
+}
+
+fn criteria(slo: &str) -> Criteria {
+    Criteria { slos: vec![Slo::parse(slo).unwrap()], ..Criteria::default() }
+}
+
+fn step(level: f64, rows: Vec<Row>, slo: &str) -> Step {
+    Step::of(level, &Table::new(rows, Manifest::default()), &criteria(slo))
+}
+
+fn conclude(steps: &[Step], stop: Stop) -> Sweep {
+    let [name, trace, trace_checksum, target] = ["a", "t", "c", "u"].map(String::from);
+    let subject = Subject { name, over: Over::Rate, trace, trace_checksum, target, labels: BTreeMap::new() };
+    Sweep::conclude(subject, &[], &FLEET, steps, stop)
+}
+
+fn search(start: f64, max_level: f64, slo: &str, rows: impl Fn(f64) -> Vec<Row>) -> Sweep {
+    let search = Search { over: Over::Rate, levels: Vec::new(), start, max_level, max_steps: 20 };
+    let mut steps = Vec::new();
+    loop {
+        match search.next(&steps) {
+            Ok(level) => steps.push(step(level, rows(level), slo)),
+            Err(stop) => return conclude(&steps, stop),
+        }
+    }
+}
+
+#[test]
+fn the_search_lands_within_a_tenth_from_above_and_below_even_if_the_slo_is_lax() {
+    for (slots, start, slo) in
+        [(3, 1.0, "ttft:p95<200ms"), (7, 500.0, "ttft:p95<200ms"), (5, 1.0, "e2e:p95<1h")]
+    {
+        let sweep = search(start, 1e9, slo, |rate| run(rate, slots, 30.0));
+        let found = sweep.max_passing.unwrap() / (slots as f64 * 10.0);
+        assert!((0.9..1.06).contains(&found), "{found}");
+        assert_eq!(
+            (sweep.stop_reason, sweep.lower_bound, sweep.verdict),
+            (Stop::Converged, false, Verdict::Pass)
+        );
+        assert_eq!(sweep.binding.unwrap().metric, if slo.starts_with("ttft") { "ttft" } else { "rate" });
+        assert!(sweep.knee.is_none_or(|knee| knee <= slots as f64 * 10.0));
+    }
+}
+
+#[test]
+fn what_was_not_pushed_to_its_limit_is_a_lower_bound() {
+    let capped = search(1.0, 12.0, "ttft:p95<200ms", |rate| run(rate, 3, 30.0));
+    assert_eq!(
+        (capped.max_passing, capped.lower_bound, capped.stop_reason),
+        (Some(12.0), true, Stop::MaxLevel)
+    );
+    let late_from_10 = search(1.0, 1e9, "ttft:p95<200ms", |rate| {
+        let late =
+            |row: Row| Row { lag_us: Some(500_000), ttft_us: Some(510_000), e2e_us: Some(600_000), ..row };
+        run(rate, 3, 30.0).into_iter().map(|row| if rate > 10.0 { late(row) } else { row }).collect()
+    });
+    assert!(
+        late_from_10.lower_bound && late_from_10.binding.is_none() && late_from_10.max_passing <= Some(10.0)
+    );
+    assert_eq!(late_from_10.stop_reason, Stop::ClientLimit);
+}
+
+#[test]
+fn an_impossible_slo_passes_nowhere() {
+    let sweep = search(16.0, 1e9, "ttft:p95<1ms", |rate| run(rate, 3, 30.0));
+    assert_eq!((sweep.max_passing, sweep.cost.cost_per_1000), (None, None));
+    assert_eq!(
+        (sweep.verdict, sweep.stop_reason, sweep.lower_bound),
+        (Verdict::Fail, Stop::NothingPassed, false)
+    );
+}
+
+#[test]
+fn a_step_that_met_its_slo_without_bearing_the_load_does_not_pass() {
+    let cause = |rows| step(1.0, rows, "ttft:p95<1s").cause;
+    assert_eq!(cause(run(1000.0, 200, 0.1)), Some(Cause::TooShort));
+    assert_eq!(cause(run(1.0, 3, 5.0)), Some(Cause::TooFew));
+    let postponed = |row: Row| match row.id % 10 {
+        0 => Row { arrival: Time(row.arrival.0 + 60_000_000), wait_us: Some(60_000_000), ..row },
+        _ => row,
+    };
+    assert_eq!(cause(run(10.0, 3, 30.0).into_iter().map(postponed).collect()), Some(Cause::Rate));
+    let short = |row: Row| Row { output_tokens: Some(5), ..row };
+    assert_eq!(cause(run(10.0, 3, 30.0).into_iter().map(short).collect()), Some(Cause::Untrusted));
+}
+
+#[test]
+fn a_close_call_stands_only_if_its_repeat_agrees() {
+    let at = |slo| step(10.0, run(10.0, 3, 30.0), slo);
+    let (barely, nearly) = (at("e2e:p95<101ms"), at("e2e:p95<99ms"));
+    assert!(barely.needs_repeat() && nearly.needs_repeat() && !at("e2e:p95<150ms").needs_repeat());
+    assert_eq!(barely.clone().with_repeat(barely.clone()).status, StepStatus::Pass);
+    let split = barely.with_repeat(nearly);
+    assert_eq!((split.status, split.runs.len()), (StepStatus::Unresolved, 2));
+    assert_eq!(conclude(&[split], Stop::LevelsDone).max_passing, None);
+}
+
+#[test]
+fn cost_and_replicas_follow_from_the_highest_pass_below_every_failure() {
+    let slo = "ttft:p95<200ms";
+    let steps = [
+        step(25.0, run(25.0, 3, 400.0), slo),
+        step(40.0, run(40.0, 3, 9.0), slo),
+        step(50.0, run(50.0, 9, 9.0), slo),
+    ];
+    let sweep = conclude(&steps, Stop::LevelsDone);
+    assert_eq!(sweep.max_passing, Some(25.0));
+    let Cost { cost_per_1000, cost_per_million_tokens, cost_per_million_output_tokens, .. } = sweep.cost;
+    for (cost, expected) in
+        [(cost_per_1000, 0.04), (cost_per_million_tokens, 0.4), (cost_per_million_output_tokens, 4.0)]
+    {
+        assert!((cost.unwrap() / expected - 1.0).abs() < 0.001);
+    }
+    let sizing = sweep.sizing.unwrap();
+    assert_eq!((sizing.replicas, sizing.gpus, sizing.hourly_cost), (6, 12.0, Some(21.6)));
+}

@@ -1,0 +1,240 @@
+//! The server's own account of a run, and where it disagrees with the client's.
+
+use serde::Serialize;
+
+use super::caveat::{Caveat, Effect, Kind};
+use crate::trace::{Outcome, Row, Signal, Table, Telemetry};
+use crate::units::{count, latency, percent, quantity};
+
+/// The share of the server's work that may be unaccounted for.
+const FOREIGN_NOISE: f64 = 0.02;
+/// More foreign work than this slows a baseline enough to hide a regression.
+const FOREIGN_HANDICAP: f64 = 0.05;
+/// A request that its client left may have run on this far past its planned end, or to this usual cap.
+const RAN_ON_TOKENS: u32 = 32;
+const UNREAD_TOKENS: u32 = 1024;
+/// Little's law is held against a mean of at least this many readings.
+const MIN_READINGS: usize = 10;
+
+/// One quantity, as each side counted it.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Tally {
+    pub server: f64,
+    pub client: f64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Witness {
+    pub mean_running: Option<f64>,
+    pub peak_waiting: Option<f64>,
+    pub peak_kv_cache_use: Option<f64>,
+    pub prefix_hit_share: Option<f64>,
+    pub preemptions: Option<f64>,
+    pub mean_queue_ms: Option<f64>,
+    pub mean_prefill_ms: Option<f64>,
+    pub mean_gpu_use: Option<f64>,
+    pub peak_gpu_memory_mib: Option<f64>,
+    pub mean_gpu_power_watts: Option<f64>,
+    pub requests: Option<Tally>,
+    pub prompt_tokens: Option<Tally>,
+    pub output_tokens: Option<Tally>,
+    /// The mean number of open requests: as the server reports it, and as rate × latency.
+    pub concurrency: Option<Tally>,
+    /// The share of the server's work that this run cannot have caused.
+    pub foreign_share: Option<f64>,
+}
+
+/// A gauge's readings within the run: the first is taken before it, and the last after.
+fn during(telemetry: &Telemetry, gauge: Signal) -> Vec<f64> {
+    let points = telemetry.points(gauge);
+    points
+        .get(1..points.len().saturating_sub(1))
+        .unwrap_or_default()
+        .iter()
+        .map(|(_, value)| *value)
+        .collect()
+}
+
+fn mean(values: &[f64]) -> Option<f64> {
+    (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
+}
+
+/// The most output that a request can have caused.
+fn most_output(row: &Row) -> u32 {
+    match (row.outcome, row.planned_output_tokens.unwrap_or(0)) {
+        (Some(Outcome::Ok), planned) => row.output_tokens.unwrap_or(0).max(planned),
+        (_, 0) => row.max_tokens.unwrap_or(UNREAD_TOKENS).saturating_mul(row.sequences()),
+        (_, planned) => planned.saturating_add(RAN_ON_TOKENS.saturating_mul(row.sequences())),
+    }
+}
+
+impl Witness {
+    pub fn of(run: &Table) -> Option<Self> {
+        let record = run.manifest.replay.as_ref()?;
+        let telemetry = record.telemetry.as_ref().filter(|telemetry| !telemetry.series.is_empty())?;
+        let sent = || run.rows.iter().filter(|row| row.lag_us.is_some());
+        let sum = |amount: &dyn Fn(&Row) -> u32| sent().map(amount).map(f64::from).sum::<f64>();
+        let peak = |gauge| during(telemetry, gauge).into_iter().reduce(f64::max);
+        let average = |gauge| mean(&during(telemetry, gauge));
+        let each_ms = |seconds| Some(telemetry.total(seconds)? * 1e3 / sum(&|_| 1).max(1.0));
+        // The counts can be compared only if the rows are all that were sent while the server counted.
+        let is_whole =
+            record.planned == run.rows.len() as u64 && run.rows.iter().all(|row| row.shard.is_none());
+        let counted = |counter| telemetry.total(counter).filter(|_| is_whole && !telemetry.counter_was_reset);
+        let tally = |counter, client| Some(Tally { server: counted(counter)?, client });
+        let beyond = |counter, most: f64, slack: f64| {
+            counted(counter).map(|server| (server - most - slack).max(0.0) / server.max(1.0))
+        };
+        let most_input =
+            |row: &Row| row.input_tokens.unwrap_or(u32::MAX).saturating_mul(row.n.unwrap_or(1).max(1));
+        let foreign = [
+            beyond(Signal::Requests, sum(&Row::sequences), 2.0),
+            beyond(Signal::PromptTokens, sum(&most_input), 256.0),
+            beyond(Signal::OutputTokens, sum(&most_output), 32.0),
+        ];
+        let hits = telemetry.total(Signal::PrefixHits);
+        let queries = telemetry
+            .total(Signal::PrefixQueries)
+            .or_else(|| Some(hits? + telemetry.total(Signal::PrefixMisses)?));
+        Some(Self {
+            mean_running: average(Signal::Running),
+            peak_waiting: peak(Signal::Waiting),
+            peak_kv_cache_use: peak(Signal::KvCacheUse),
+            prefix_hit_share: hits
+                .zip(queries.filter(|queries| *queries > 0.0))
+                .map(|(hits, queries)| hits / queries),
+            preemptions: telemetry.total(Signal::Preemptions),
+            mean_queue_ms: each_ms(Signal::QueueSeconds).filter(|_| is_whole),
+            mean_prefill_ms: each_ms(Signal::PrefillSeconds).filter(|_| is_whole),
+            mean_gpu_use: average(Signal::GpuUse),
+            peak_gpu_memory_mib: peak(Signal::GpuMemoryMib),
+            mean_gpu_power_watts: average(Signal::GpuPowerWatts),
+            requests: tally(Signal::Requests, sum(&|row| (row.outcome == Some(Outcome::Ok)).into())),
+            prompt_tokens: tally(Signal::PromptTokens, sum(&|row| row.input_tokens.unwrap_or(0))),
+            output_tokens: tally(Signal::OutputTokens, sum(&|row| row.output_tokens.unwrap_or(0))),
+            concurrency: littles_law(&run.rows, telemetry).filter(|_| is_whole),
+            foreign_share: foreign.into_iter().flatten().reduce(f64::max),
+        })
+    }
+
+    fn foreign_traffic(&self) -> Option<String> {
+        let share = self.foreign_share.filter(|share| *share > FOREIGN_NOISE)?;
+        let (what, Tally { server, client }) = self.tallies().max_by(|(_, a), (_, b)| {
+            (a.server / a.client.max(1.0)).total_cmp(&(b.server / b.client.max(1.0)))
+        })?;
+        Some(format!(
+            "at least {} of the server's work was someone else's: it counted {} {what}, and this run {}",
+            percent(share),
+            count(server as u64),
+            count(client as u64)
+        ))
+    }
+
+    pub fn tallies(&self) -> impl Iterator<Item = (&'static str, Tally)> {
+        [
+            ("requests", self.requests),
+            ("prompt tokens", self.prompt_tokens),
+            ("output tokens", self.output_tokens),
+        ]
+        .into_iter()
+        .filter_map(|(what, tally)| Some((what, tally?)))
+    }
+
+    pub fn doubts(&self) -> impl Iterator<Item = Caveat> {
+        let foreign = self.foreign_traffic().map(|message| Kind::ForeignTraffic.note(message));
+        let short = self.requests.filter(|tally| tally.server < 0.9 * tally.client - 2.0).map(|tally| {
+            Kind::CountsDiffer.note(format!(
+                "the server counted {} requests, and the client completed {}",
+                count(tally.server as u64),
+                count(tally.client as u64)
+            ))
+        });
+        let is_off = |tally: &Tally| (tally.server - tally.client).abs() > (0.25 * tally.client).max(1.0);
+        let little =
+            self.concurrency.filter(is_off).filter(|_| foreign.is_none() && short.is_none()).map(|tally| {
+                Kind::CountsDiffer.note(format!(
+                    "the server held {} requests on average, and rate × latency gives {}",
+                    quantity(tally.server),
+                    quantity(tally.client)
+                ))
+            });
+        [foreign, short, little].into_iter().flatten()
+    }
+
+    /// A baseline that shared its server is slower than it should be, which flatters the candidate.
+    pub fn handicap(&self) -> Option<Caveat> {
+        let message = self.foreign_traffic().filter(|_| self.foreign_share > Some(FOREIGN_HANDICAP))?;
+        Some(
+            Kind::ForeignTraffic
+                .caveat(Effect::NoPass, format!("the baseline is no fair standard, as {message}")),
+        )
+    }
+}
+
+fn littles_law(rows: &[Row], telemetry: &Telemetry) -> Option<Tally> {
+    let running =
+        Some(during(telemetry, Signal::Running)).filter(|readings| readings.len() >= MIN_READINGS)?;
+    let server = mean(&running)? + mean(&during(telemetry, Signal::Waiting)).unwrap_or(0.0);
+    let lives =
+        || rows.iter().filter_map(|row| Some((row.arrival.0 + row.lag_us?, row.arrival.0 + row.e2e_us?)));
+    let span = lives().map(|(_, end)| end).max()? - lives().map(|(start, _)| start).min()?;
+    let client = lives().map(|(start, end)| (end - start) as f64).sum::<f64>() / span.max(1) as f64;
+    Some(Tally { server, client })
+}
+
+/// What the two sides' servers report differently, such as `queue time 2.00 ms → 310 ms`.
+pub fn changes(baselines: &[&Witness], candidates: &[&Witness]) -> Vec<String> {
+    type Figure = (&'static str, fn(&Witness) -> Option<f64>, fn(f64) -> String, f64);
+    // Each with the least difference that is worth a word.
+    let figures: [Figure; 7] = [
+        ("preemptions", |seen| seen.preemptions, quantity, 1.0),
+        ("queue time", |seen| seen.mean_queue_ms, latency, 3.0),
+        ("prefill time", |seen| seen.mean_prefill_ms, latency, 3.0),
+        ("prefix hits", |seen| seen.prefix_hit_share, percent, 0.05),
+        ("peak KV cache use", |seen| seen.peak_kv_cache_use, percent, 0.1),
+        ("GPU use", |seen| seen.mean_gpu_use, percent, 0.1),
+        ("GPU watts", |seen| seen.mean_gpu_power_watts, quantity, 20.0),
+    ];
+    let change = |(name, figure, show, least): Figure| {
+        let of = |side: &[&Witness]| mean(&side.iter().filter_map(|seen| figure(seen)).collect::<Vec<_>>());
+        let (before, after) = (of(baselines)?, of(candidates)?);
+        ((after - before).abs() >= least.max(0.1 * before))
+            .then(|| format!("{name} {} → {}", show(before), show(after)))
+    };
+    figures.into_iter().filter_map(change).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::trace::{Manifest, ReplayRecord, Time};
+
+    /// Ten requests a second for 20 s, of half a second each, and a server that claims these figures.
+    fn doubts(requests: f64, running: f64, counter_was_reset: bool) -> Vec<Kind> {
+        let row = |tenth: i64| Row {
+            arrival: Time(tenth * 100_000),
+            outcome: Some(Outcome::Ok),
+            lag_us: Some(0),
+            e2e_us: Some(500_000),
+            ..Row::default()
+        };
+        let series = [
+            (Signal::Requests, vec![(0.0, 0.0), (21.0, requests)]),
+            (Signal::Running, (0..22).map(|second| (second.into(), running)).collect()),
+        ];
+        let telemetry = Telemetry { series: series.into(), counter_was_reset, ..Telemetry::default() };
+        let replay = ReplayRecord { planned: 200, telemetry: Some(telemetry), ..ReplayRecord::default() };
+        let run =
+            Table::new((0..200).map(row).collect(), Manifest { replay: Some(replay), ..Manifest::default() });
+        Witness::of(&run).unwrap().doubts().map(|caveat| caveat.kind).collect()
+    }
+
+    #[test]
+    fn the_server_is_believed_only_as_far_as_its_counts_and_littles_law_agree() {
+        assert_eq!(doubts(201.0, 5.0, false), []);
+        assert_eq!(doubts(220.0, 5.5, false), [Kind::ForeignTraffic]);
+        assert_eq!(doubts(100.0, 2.5, false), [Kind::CountsDiffer], "one replica of two");
+        assert_eq!(doubts(200.0, 2.0, false), [Kind::CountsDiffer], "requests wait in a gateway");
+        assert_eq!(doubts(9000.0, 5.0, true), [], "a reset spoils the count");
+    }
+}

@@ -1,0 +1,45 @@
+use std::path::{Path, PathBuf};
+
+use super::Exit;
+use super::outputs::{ReportArgs, SWEEP_JSON};
+use crate::analysis::capacity::{Choice, Offer};
+use crate::error::{Error, Result};
+use crate::store;
+
+/// Put several sweeps side by side, and name the cheapest that passes
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tailgate compare h100/ l40s/ l40s-fp8/ --html choice.html")]
+pub struct Args {
+    /// The folders of sweeps of one trace under the same SLOs, or their JSON files
+    #[arg(value_name = "SWEEP", required = true)]
+    sweeps: Vec<PathBuf>,
+    #[command(flatten)]
+    reports: ReportArgs,
+}
+
+fn json_in(path: &Path) -> Result<PathBuf> {
+    let is_folder = store::is_folder(path).map_err(|cause| Error::unreadable(path, &cause))?;
+    Ok(if is_folder { path.join(SWEEP_JSON) } else { path.into() })
+}
+
+pub fn run(args: &Args) -> Result<Exit> {
+    let (files, mut offers) =
+        (args.sweeps.iter().map(|path| json_in(path)).collect::<Result<Vec<_>>>()?, Vec::<Offer>::new());
+    for (given, file) in args.sweeps.iter().zip(&files) {
+        let mut offer: Offer = store::parse_text(file, |text, _| {
+            serde_json::from_str(text).map_err(|error| {
+                format!(
+                    "line {}: this is not the result of a sweep. Give a folder that `tailgate sweep` wrote",
+                    error.line()
+                )
+            })
+        })?;
+        if offers.iter().any(|earlier| earlier.name == offer.name) {
+            offer.name = given.display().to_string();
+        }
+        offers.push(offer);
+    }
+    let choice = Choice::of(offers);
+    args.reports.claim(&files)?.deliver(&choice)?;
+    Ok(Some(choice.verdict).into())
+}

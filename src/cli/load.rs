@@ -1,0 +1,144 @@
+//! The flags that say what load to send, the same in `replay`, `check` and `sweep`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::shape::ArrivalArgs;
+use super::target::{ServerArgs, SideFlags};
+use crate::error::{Error, Result};
+use crate::replay::{Brakes, Load, Overflow, OwnPrompts, Pace, RunOptions};
+use crate::store;
+use crate::trace::synth::Arrivals;
+use crate::trace::{Api, Word};
+use crate::units::{parse_duration, parse_positive, parse_positive_duration, parse_share};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Load")]
+pub struct LoadArgs {
+    /// Divide the gaps between requests by this [default: 1]
+    #[arg(long, value_name = "X", value_parser = parse_positive, group = "pace")]
+    speed: Option<f64>,
+    /// Send this many requests a second, in place of the trace's times
+    #[arg(long, value_name = "R", value_parser = parse_positive, group = "pace")]
+    rate: Option<f64>,
+    #[command(flatten)]
+    arrivals: ArrivalArgs,
+    /// Keep this many requests open, in place of the trace's times
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), group = "pace")]
+    concurrency: Option<u32>,
+    /// Keep as many open as --max-in-flight allows
+    #[arg(long, visible_alias = "asap", group = "pace")]
+    as_fast_as_possible: bool,
+    /// Multiply the sessions by this; a fraction picks whole sessions
+    #[arg(long, value_name = "X", value_parser = parse_positive, default_value = "1")]
+    pub load: f64,
+    /// Shorten every idle gap of the trace to at most this
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    max_gap: Option<Duration>,
+    /// Send only the first N requests
+    #[arg(long, visible_alias = "requests", value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    limit: Option<u64>,
+    /// Start no request after this time
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
+    duration: Option<Duration>,
+    /// Leave the requests of this first stretch out of every figure
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    warmup: Option<Duration>,
+    /// Send each follow-up at its own time, without waiting for its parent
+    #[arg(long)]
+    ignore_dependencies: bool,
+    /// Reissue generating requests in this API: chat, completions, responses, messages, ollama_chat …
+    #[arg(long, value_parser = parse_generating_api)]
+    pub api: Option<Api>,
+    /// Send these prompts (JSON lines, CSV or text) in turn, in place of made-up words; they are never stored
+    #[arg(long, value_name = "FILE")]
+    prompts: Option<PathBuf>,
+    /// What to do if requests do not fit the server's context: stop, skip or clamp
+    #[arg(long, value_name = "CHOICE", value_parser = Overflow::parse, default_value = "stop")]
+    pub on_overflow: Overflow,
+    /// Keep this salt, and so the cache of an earlier run with it [default: a fresh one for each run]
+    #[arg(long)]
+    salt: Option<String>,
+    /// Ask the server to empty its prefix cache before each run
+    #[arg(long)]
+    reset_cache: bool,
+    /// Skip a request that is due while this many are open
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), default_value_t = Brakes::default().max_in_flight as u32)]
+    pub max_in_flight: u32,
+    /// Stop at this many failures [default: stop at 50 refused connections in a row]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    max_errors: Option<u64>,
+    /// Stop when more than this share of 50 or more requests has failed
+    #[arg(long, value_name = "SHARE", value_parser = parse_share)]
+    max_error_rate: Option<f64>,
+    /// Stop when the requests that wait for their first output have only grown for this long [default: 30s in
+    /// a sweep, else never]
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
+    max_queue_growth: Option<Duration>,
+}
+
+fn parse_generating_api(text: &str) -> Result<Api, String> {
+    Some(Api::parse(text)?)
+        .filter(|api| api.generates())
+        .ok_or_else(|| "expected an API that generates text".into())
+}
+
+impl LoadArgs {
+    pub fn pace(&self) -> Option<Pace> {
+        let slots = self.concurrency.or(self.as_fast_as_possible.then_some(self.max_in_flight));
+        slots.map(Pace::Concurrency).or(self.rate.map(Pace::Rate)).or(self.speed.map(Pace::Speed))
+    }
+
+    /// `usual` is the pace if no flag sets one.
+    pub fn load(&self, usual: Pace) -> Result<Load> {
+        let (pace, arrivals) = (self.pace().unwrap_or(usual), self.arrivals.over(Arrivals::default())?);
+        if self.concurrency.is_some_and(|slots| slots > self.max_in_flight) {
+            return Err(Error::input(
+                "--concurrency is above --max-in-flight. Lower the one or raise the other",
+            ));
+        }
+        if arrivals != Arrivals::default() && !matches!(pace, Pace::Rate(_)) {
+            return Err(Error::input("--arrivals, --burstiness and --ramp-to shape a rate. Give --rate too"));
+        }
+        Ok(Load {
+            pace,
+            arrivals,
+            factor: self.load,
+            max_gap: self.max_gap,
+            limit: self.limit.map(|limit| limit as usize),
+            duration: self.duration,
+            warmup: self.warmup.unwrap_or_default(),
+            ignore_dependencies: self.ignore_dependencies,
+            shard: None,
+        })
+    }
+
+    pub fn own_prompts(&self) -> Result<Option<Arc<OwnPrompts>>> {
+        if self.prompts.is_some() && self.on_overflow == Overflow::Clamp {
+            return Err(Error::input(
+                "your own prompts are never cut. Use --on-overflow skip in place of clamp",
+            ));
+        }
+        self.prompts
+            .as_deref()
+            .map(|path| store::parse_text(path, OwnPrompts::parse).map(Arc::new))
+            .transpose()
+    }
+
+    pub fn run_options(&self, server: &ServerArgs, side: &SideFlags) -> RunOptions {
+        let brakes = Brakes {
+            max_in_flight: self.max_in_flight as usize,
+            max_errors: self.max_errors,
+            max_error_rate: self.max_error_rate,
+            max_queue_growth: self.max_queue_growth,
+        };
+        RunOptions {
+            brakes,
+            salt: self.salt.clone(),
+            reset_cache: self.reset_cache,
+            start_at: None,
+            labels: server.label.iter().chain(side.labels).cloned().collect(),
+        }
+    }
+}

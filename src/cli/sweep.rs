@@ -1,0 +1,203 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::Exit;
+use super::config::CriteriaArgs;
+use super::console::{self, Console};
+use super::inputs::ReadArgs;
+use super::load::LoadArgs;
+use super::outputs::{ReportArgs, Reports, SWEEP_JSON};
+use super::shape::ShapeArgs;
+use super::source::Source;
+use super::target::{ServerArgs, SideFlags};
+use crate::analysis::capacity::{self, Fleet, Over, Search, Step, Stop, Subject, Sweep};
+use crate::error::{Error, Result};
+use crate::net::signal::Flag;
+use crate::render;
+use crate::replay::{Load, Pace};
+use crate::store::OutputFolder;
+use crate::trace::Word;
+use crate::units::{parse_positive, parse_positive_duration, parse_ratio};
+use crate::workflow::sweep::Sweeper;
+
+const USUAL_QUEUE_GROWTH: Duration = Duration::from_secs(30);
+
+/// Find the highest load at which a server meets its SLOs, and what that costs
+#[derive(clap::Args)]
+#[command(after_help = "A search starts at the value of the flag that it varies, or at 1.
+
+Examples:
+  tailgate sweep peak.parquet --target http://localhost:8000 --slo 'ttft:p95<500ms' --hourly-cost 4.2 --out h100/
+  tailgate sweep --target http://localhost:8000 --slo 'e2e:p95<10s' --over concurrency --levels 1,4,16 --out first/")]
+pub struct Args {
+    /// A recorder's folder, a Parquet file, a public trace or a log [default: made-up requests]
+    #[arg(value_name = "TRACE")]
+    file: Option<PathBuf>,
+    /// The URL of one replica
+    #[arg(long, value_name = "URL")]
+    target: String,
+    /// A new folder for the runs and for the result in every format
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// What `tailgate compare` calls this sweep [default: the name of --out]
+    #[arg(long)]
+    name: Option<String>,
+    /// What to vary: load, speed, rate or concurrency [default: load; rate without a trace]
+    #[arg(long, value_name = "FLAG", value_parser = Over::parse, help_heading = "Search")]
+    over: Option<Over>,
+    /// Try these levels, in place of a search
+    #[arg(long, value_name = "X,X", value_delimiter = ',', value_parser = parse_positive, help_heading = "Search")]
+    levels: Vec<f64>,
+    /// Search no higher
+    #[arg(long, value_name = "X", value_parser = parse_positive, conflicts_with = "levels", help_heading = "Search")]
+    max_level: Option<f64>,
+    /// Search no more levels than this
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..), help_heading = "Search")]
+    max_steps: u16,
+    #[command(flatten)]
+    criteria: CriteriaArgs,
+    #[command(flatten)]
+    fleet: FleetArgs,
+    #[command(flatten)]
+    load: LoadArgs,
+    #[command(flatten)]
+    shape: ShapeArgs,
+    #[command(flatten)]
+    server: ServerArgs,
+    #[command(flatten)]
+    reports: ReportArgs,
+    #[command(flatten)]
+    read: ReadArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Cost and fleet")]
+struct FleetArgs {
+    /// What the replica costs an hour, in any currency
+    #[arg(long, value_name = "C", value_parser = parse_positive)]
+    hourly_cost: Option<f64>,
+    /// The GPUs that it has
+    #[arg(long, alias = "gpus", value_name = "N", value_parser = parse_positive, default_value = "1")]
+    gpus_per_replica: f64,
+    /// Size the fleet for this much more than the peak
+    #[arg(long, value_name = "SHARE", value_parser = parse_ratio, default_value = "20%")]
+    headroom: f64,
+    /// Replicas to add against a failure
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    spares: u32,
+    /// The peak is the trace's busiest stretch of this length
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "1m")]
+    peak_window: Duration,
+    /// Size the fleet for this many requests a second, in place of the trace's peak
+    #[arg(long, value_name = "R", value_parser = parse_positive)]
+    peak_rate: Option<f64>,
+}
+
+fn at_level(load: &Load, over: Over, level: f64) -> Load {
+    let mut load = load.clone();
+    match over {
+        Over::Load => load.factor = level,
+        Over::Speed => load.pace = Pace::Speed(level),
+        Over::Rate => load.pace = Pace::Rate(level),
+        Over::Concurrency => load.pace = Pace::Concurrency(level as u32),
+    }
+    load
+}
+
+impl Args {
+    fn search(&self) -> Result<Search> {
+        let (pace, has_trace) = (self.load.pace(), self.file.is_some());
+        let over = self.over.unwrap_or(match pace {
+            Some(Pace::Concurrency(_)) => Over::Concurrency,
+            None | Some(Pace::Speed(_)) if has_trace => Over::Load,
+            _ => Over::Rate,
+        });
+        let start = match (over, pace) {
+            (Over::Load | Over::Speed, _) if !has_trace => {
+                return Err(Error::input(format!(
+                    "--over {over} needs a trace. Give one, or sweep over rate or concurrency"
+                )));
+            }
+            (Over::Load, None | Some(Pace::Speed(_))) => self.load.load,
+            (Over::Speed, Some(Pace::Speed(start))) | (Over::Rate, Some(Pace::Rate(start))) => start,
+            (Over::Concurrency, Some(Pace::Concurrency(slots))) => slots.into(),
+            (_, None) => 1.0,
+            _ => {
+                return Err(Error::input(format!(
+                    "--over {over} sets the pace itself. Leave out the other flag that does"
+                )));
+            }
+        };
+        let mut levels = self.levels.clone();
+        levels.sort_by(f64::total_cmp);
+        levels.dedup();
+        let most = if over == Over::Concurrency { f64::from(self.load.max_in_flight) } else { 1e9 };
+        let is_whole = |level: &f64| level.fract() == 0.0 && *level <= most;
+        if over == Over::Concurrency && !levels.iter().chain(&self.max_level).all(is_whole) {
+            return Err(Error::input(
+                "a concurrency is a whole number, up to --max-in-flight. Mend the levels",
+            ));
+        }
+        let max_level = self.max_level.unwrap_or(most);
+        Ok(Search { over, levels, start: start.min(max_level), max_level, max_steps: self.max_steps.into() })
+    }
+
+    fn fleet(&self, source: &Source) -> Fleet {
+        let FleetArgs { hourly_cost, gpus_per_replica, headroom, spares, peak_window, peak_rate } =
+            self.fleet;
+        let peak_rate = peak_rate.or_else(|| capacity::peak_rate(source.trace()?, peak_window));
+        Fleet { hourly_cost, gpus_per_replica, headroom, spares, peak_rate }
+    }
+}
+
+pub async fn run(args: Args) -> Result<Exit> {
+    let (mut config, search, side) = (args.criteria.read()?, args.search()?, SideFlags::default());
+    for slo in config.criteria.slos.extract_if(.., |slo| slo.metric().is_none()) {
+        console::say(&format!("note: {} is left out, since throughput is what a sweep finds", slo.text));
+    }
+    if config.criteria.slos.is_empty() {
+        return Err(Error::input(
+            "a sweep needs an SLO on a latency or on errors. Give one, such as --slo 'ttft:p95<500ms'",
+        ));
+    }
+    let pace = if search.over == Over::Rate { Pace::Rate(search.start) } else { Pace::Speed(1.0) };
+    let (load, over) = (args.load.load(pace)?, search.over);
+    let target = args.server.options("--target", &args.target, &side)?;
+    let source = Source::open(args.file.as_deref(), &args.shape, &args.load, &args.read, &config)?;
+    let reports: Reports<Sweep> = args.reports.claim(args.file.as_slice())?;
+    let out = OutputFolder::claim(&args.out, args.reports.force.existing())?;
+    let mut run = args.load.run_options(&args.server, &side);
+    run.brakes.max_queue_growth.get_or_insert(USUAL_QUEUE_GROWTH);
+    let folder_name = || args.out.file_name().unwrap_or(args.out.as_os_str()).to_string_lossy().into();
+    let subject = Subject {
+        name: args.name.clone().unwrap_or_else(folder_name),
+        over,
+        trace: source.trace().map_or("synthetic".into(), |trace| trace.origin.clone()),
+        trace_checksum: source.checksum(),
+        target: target.connection.url.to_string(),
+        labels: run.labels.clone(),
+    };
+    let fleet = args.fleet(&source);
+    let conclude =
+        |steps: &[Step], stop| Sweep::conclude(subject.clone(), &config.criteria.slos, &fleet, steps, stop);
+    let sweeper = Sweeper {
+        search,
+        workload_at: &|level| source.workload(at_level(&load, over, level)),
+        target,
+        run,
+        overflow: args.load.on_overflow,
+        criteria: &config.criteria,
+        out: &out,
+        watcher: &Console,
+        interrupt: Flag::set_by_signal()?,
+    };
+    // Written after every step, so that even a kill keeps the finished ones.
+    let out = out.rewritable();
+    let keep =
+        |steps: &[Step]| out.file(SWEEP_JSON).write_text(&render::json(&conclude(steps, Stop::Running)));
+    let (steps, stop) = sweeper.run(keep).await?;
+    let sweep = conclude(&steps, stop);
+    console::say(&format!("The runs and results are in {}; open sweep.html there.", args.out.display()));
+    reports.and_all_in(&out).deliver(&sweep)?;
+    Ok(Some(sweep.verdict).into())
+}

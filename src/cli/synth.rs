@@ -1,0 +1,87 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::shape::{ArrivalArgs, ShapeArgs};
+use super::{Exit, Force, console, outputs};
+use crate::error::{Error, Result};
+use crate::store::{self, Output};
+use crate::trace::Word;
+use crate::trace::export::{self, Format};
+use crate::trace::synth::mixture::{self, Mixture};
+use crate::trace::synth::{Arrivals, Spec};
+use crate::units::{counted, parse_positive, parse_positive_duration, span};
+
+/// Make up a trace, from flags or from a mixture of classes
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  tailgate synth --requests 1000 --rate 5 --input-tokens 200..2000 --output-tokens 128 --out trace.parquet
+  tailgate synth examples/mixtures/rag.toml --duration 10m --out rag.parquet")]
+pub struct Args {
+    /// A TOML file of classes; --requests, --rate, --seed and the arrival flags replace its own
+    #[arg(value_name = "MIXTURE")]
+    file: Option<PathBuf>,
+    /// The file to write; - is standard output
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// As in `convert` [default: by the file's name]
+    #[arg(long, value_parser = Format::parse)]
+    format: Option<Format>,
+    #[command(flatten)]
+    force: Force,
+    /// How many requests
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    requests: Option<u64>,
+    /// As many requests as arrive in this time on average
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, conflicts_with = "requests")]
+    duration: Option<Duration>,
+    /// Requests a second, on average
+    #[arg(long, value_name = "R", value_parser = parse_positive)]
+    rate: Option<f64>,
+    #[command(flatten)]
+    arrivals: ArrivalArgs,
+    /// The same seed gives the same trace [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    #[command(flatten)]
+    shape: ShapeArgs,
+}
+
+impl Args {
+    fn spec(&self) -> Result<Spec> {
+        let mixture = match &self.file {
+            Some(path) => store::parse_text(path, |text, _| mixture::parse(text))?,
+            None => Mixture {
+                requests: None,
+                rate: None,
+                arrivals: Arrivals::POISSON,
+                seed: None,
+                classes: vec![self.shape.class()],
+            },
+        };
+        let rate =
+            self.rate.or(mixture.rate).ok_or(Error::input("how many requests a second? Give --rate"))?;
+        let arrivals = self.arrivals.over(mixture.arrivals)?;
+        let in_duration =
+            self.duration.map(|time| (time.as_secs_f64() * arrivals.mean_rate(rate)).ceil() as usize);
+        let requests = self.requests.map(|count| count as usize).or(in_duration).or(mixture.requests);
+        Ok(Spec {
+            requests: requests.ok_or(Error::input("how many requests? Give --requests or --duration"))?,
+            rate,
+            arrivals,
+            classes: mixture.classes,
+            seed: self.seed.or(mixture.seed).unwrap_or(0),
+        })
+    }
+}
+
+pub fn run(args: &Args) -> Result<Exit> {
+    let spec = args.spec()?;
+    outputs::refuse_same(&args.out, args.file.as_slice())?;
+    let out = Output::claim(&args.out, args.force.existing())?;
+    let table = spec.table().map_err(Error::input)?;
+    out.write(|file| export::write(&table, args.format.unwrap_or(Format::of_path(&args.out)), file))?;
+    let seconds = table.rows.last().map_or(0.0, |last| last.arrival.0 as f64 / 1e6);
+    let requests = counted(table.rows.len(), "request");
+    console::say(&format!("wrote {requests} over {} to {}", span(seconds), args.out.display()));
+    Ok(Exit::Passed)
+}

@@ -1,0 +1,104 @@
+//! Moves finished files from the spool to S3, on a thread that nothing else waits for. A file keeps its
+//! name and leaves the spool only once it has arrived, so any step can be repeated after an outage or a kill.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+use std::{fs, io, thread};
+
+use super::folder::is_recorders;
+use super::metrics::Metrics;
+use crate::store::s3::Object;
+use crate::store::{self, Existing};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Remote {
+    /// `s3://bucket/prefix`.
+    pub folder: PathBuf,
+    /// How long a recorder that stops waits for its last uploads.
+    pub patience: Duration,
+}
+
+pub struct Uploader {
+    spool: PathBuf,
+    patience: Duration,
+    /// Dropped, it tells the thread that no more files will come.
+    closing: Sender<()>,
+    /// Closes when the thread ends.
+    ended: Receiver<()>,
+}
+
+fn waiting_in(spool: &Path) -> Vec<PathBuf> {
+    let mut files: Vec<_> =
+        store::list(spool).into_iter().flatten().filter(|path| is_recorders(path)).collect();
+    files.sort();
+    files
+}
+
+fn upload(file: &Path, folder: &Path) -> io::Result<()> {
+    let content = match fs::read(file) {
+        // Another recorder with this spool was quicker.
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(()),
+        content => content?,
+    };
+    Object::at(&folder.join(file.file_name().unwrap_or_default()))?
+        .write(content.into(), Existing::Replace)?;
+    fs::remove_file(file).or_else(|cause| if file.exists() { Err(cause) } else { Ok(()) })
+}
+
+/// One file that cannot be read does not hold up the rest; a store that is down does.
+fn upload_all(spool: &Path, folder: &Path, metrics: &Metrics) -> io::Result<()> {
+    let (files, mut result) = (waiting_in(spool), Ok(()));
+    metrics.files_awaiting_upload.set(files.len() as i64);
+    for file in files {
+        match upload(&file, folder) {
+            Ok(()) => drop((metrics.files_uploaded.inc(), metrics.files_awaiting_upload.dec())),
+            Err(cause) if cause.raw_os_error().is_some() => result = Err(cause),
+            Err(cause) => return Err(cause),
+        }
+    }
+    result
+}
+
+impl Uploader {
+    pub fn start(spool: PathBuf, remote: Remote, metrics: Arc<Metrics>) -> io::Result<Self> {
+        let ((closing, closed), (running, ended)) = (mpsc::channel(), mpsc::channel());
+        let uploader = Self { spool: spool.clone(), patience: remote.patience, closing, ended };
+        let work = move || {
+            let (_running, mut pause, mut is_last) = (running, SHORTEST_PAUSE, false);
+            loop {
+                match upload_all(&spool, &remote.folder, &metrics) {
+                    Ok(()) if is_last => return,
+                    Ok(()) if std::mem::replace(&mut pause, SHORTEST_PAUSE) > SHORTEST_PAUSE => {
+                        tracing::info!("uploading again")
+                    }
+                    Ok(()) => {}
+                    Err(cause) => {
+                        metrics.upload_failures.inc();
+                        if pause == SHORTEST_PAUSE {
+                            tracing::warn!(%cause, "cannot upload; files wait in the spool, and traffic is not affected");
+                        }
+                        pause = LONGEST_PAUSE.min(pause * 2);
+                    }
+                }
+                if is_last {
+                    thread::sleep(SHORTEST_PAUSE);
+                }
+                is_last = closed.recv_timeout(pause) == Err(RecvTimeoutError::Disconnected);
+            }
+        };
+        thread::Builder::new().name("upload".into()).spawn(work).map(|_| uploader)
+    }
+
+    pub fn finish(self) {
+        drop(self.closing);
+        if self.ended.recv_timeout(self.patience) == Err(RecvTimeoutError::Timeout) {
+            let (files, spool) = (waiting_in(&self.spool).len(), self.spool.display());
+            tracing::warn!(files, %spool, "not uploaded yet; a recorder with this spool will upload them");
+        }
+    }
+}

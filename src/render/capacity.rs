@@ -1,0 +1,152 @@
+//! The tables and lines of a sweep, and of several side by side, for every format.
+
+use super::grid::{Entry, Grid, Tone};
+use super::verdict_word;
+use crate::analysis::Verdict;
+use crate::analysis::capacity::{Binding, Choice, Step, StepStatus, Stop, Sweep};
+use crate::units::{count, counted, latency, money, percent, quantity};
+
+pub fn title(verdict: Verdict, if_found: &'static str) -> &'static str {
+    if verdict == Verdict::Pass { if_found } else { verdict_word(verdict) }
+}
+
+fn status(step: &Step) -> Entry {
+    let tone = match step.status {
+        StepStatus::Pass => Tone::Good,
+        StepStatus::Fail => Tone::Bad,
+        StepStatus::Unresolved | StepStatus::ClientLimited => Tone::Doubt,
+    };
+    Entry {
+        detail: Some(step.reason.clone()),
+        ..Entry::toned(step.status.to_string().replace('_', " "), tone)
+    }
+}
+
+fn binding(binding: &Binding) -> String {
+    match binding.metric.as_str() {
+        "rate" => "falling behind".into(),
+        "queue" => "a growing queue".into(),
+        metric => format!("{} {}", binding.class, metric.replace('_', " ")),
+    }
+}
+
+pub fn steps(sweep: &Sweep) -> Grid {
+    let rows = sweep.steps.iter().map(|step| {
+        let why = step
+            .binding
+            .as_ref()
+            .map(binding)
+            .or(step.cause.map(|cause| cause.to_string().replace('_', " ")));
+        vec![
+            step.level.into(),
+            status(step),
+            quantity(step.requests_per_second).into(),
+            quantity(step.output_tokens_per_second).into(),
+            quantity(step.goodput).into(),
+            Entry::or_dash(step.total.ttft_p95_ms, latency),
+            Entry::or_dash(step.total.e2e_p95_ms, latency),
+            Entry::or_dash(step.error_rate, percent),
+            why.unwrap_or_default().into(),
+        ]
+    });
+    let level = format!(">{}", sweep.subject.over);
+    Grid::new(
+        [&level, "result", ">req/s", ">out tok/s", ">goodput", ">TTFT p95", ">E2E p95", ">errors", "why"],
+        rows,
+    )
+}
+
+pub fn reasons(sweep: &Sweep) -> Grid {
+    let row = |step: &Step| {
+        vec![step.level.into(), status(step), (&step.reason).into(), step.runs.join(", ").into()]
+    };
+    Grid::new([&format!(">{}", sweep.subject.over), "result", "reason", "runs"], sweep.steps.iter().map(row))
+}
+
+fn stop_reason(stop: Stop) -> &'static str {
+    match stop {
+        Stop::Running => "not yet",
+        Stop::Converged => "the search narrowed to 10%, or to one slot",
+        Stop::LevelsDone => "every given level was tried",
+        Stop::MaxLevel => "it reached --max-level",
+        Stop::MaxSteps => "it reached --max-steps",
+        Stop::NothingPassed => "the lowest level did not pass either",
+        Stop::ClientLimit => "the client could not send more on time",
+        Stop::Unresolved => "a step could not be judged; a longer trace or --duration gives it more to go on",
+        Stop::Interrupted => "it was interrupted",
+        Stop::Error => "a step ended in an error",
+    }
+}
+
+/// Labelled lines with the answer.
+pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
+    let (over, cost, at_most) =
+        (sweep.subject.over, &sweep.cost, if sweep.lower_bound { "at most " } else { "" });
+    let prices = [
+        (cost.cost_per_1000, "1,000 successful requests"),
+        (cost.cost_per_million_tokens, "million tokens"),
+        (cost.cost_per_million_output_tokens, "million output tokens"),
+    ];
+    let prices: Vec<String> = prices
+        .into_iter()
+        .filter_map(|(price, unit)| Some(format!("{} per {unit}", money(price?))))
+        .collect();
+    let sizing = sweep.sizing.as_ref();
+    let fleet = sizing.map(|sizing| {
+        format!(
+            "{at_most}{} and {} GPU{}{} for a peak of {} requests/s, with {} headroom and {}",
+            counted(sizing.replicas, "replica"),
+            sizing.gpus,
+            if sizing.gpus == 1.0 { "" } else { "s" },
+            sizing.hourly_cost.map(|cost| format!(", {} an hour,", money(cost))).unwrap_or_default(),
+            quantity(sizing.peak_rate),
+            percent(sizing.headroom),
+            counted(sizing.spares, "spare")
+        )
+    });
+    let lines = [
+        (
+            "binds",
+            sweep.binding.as_ref().map(|binds| {
+                binding(binds) + &binds.slo.iter().map(|slo| format!(" ({slo})")).collect::<String>()
+            }),
+        ),
+        (
+            "knee",
+            Some(sweep.knee.map_or("not within the levels tried".into(), |level| format!("{over} {level}"))),
+        ),
+        ("cost", (!prices.is_empty()).then(|| format!("{at_most}{}", prices.join("; ")))),
+        ("fleet", fleet),
+        ("assuming", sizing.map(|sizing| sizing.assumption.clone())),
+        ("stopped", Some(stop_reason(sweep.stop_reason).into())),
+    ];
+    lines.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+}
+
+pub fn offers(choice: &Choice) -> Grid {
+    let rows = choice.sweeps.iter().map(|offer| {
+        let (sizing, least) = (offer.sizing.as_ref(), if offer.lower_bound { "≥" } else { "" });
+        let is_cheapest = choice.cheapest.as_ref() == Some(&offer.name);
+        vec![
+            if is_cheapest {
+                Entry::toned(format!("{} *", offer.name), Tone::Good)
+            } else {
+                (&offer.name).into()
+            },
+            offer.max_passing.map_or(Entry::toned("none", Tone::Bad), |level| {
+                format!("{} {least}{level}", offer.over).into()
+            }),
+            Entry::or_dash(offer.requests_per_second, quantity),
+            Entry::or_dash(offer.cost.cost_per_1000, money),
+            Entry::or_dash(offer.cost.cost_per_million_tokens, money),
+            Entry::or_dash(sizing, |sizing| count(sizing.replicas)),
+            Entry::or_dash(sizing, |sizing| sizing.gpus.to_string()),
+            Entry::or_dash(sizing.and_then(|sizing| sizing.hourly_cost), money),
+            Entry::or_dash(offer.binding.as_ref(), binding),
+        ]
+    });
+    Grid::new(
+        ["sweep", "passes", ">req/s", ">per 1,000", ">per M tok", ">replicas", ">GPUs", ">an hour", "binds"],
+        rows,
+    )
+}

@@ -1,0 +1,83 @@
+//! The charts of a sweep: each has the level across, and the knee drawn.
+
+use maud::{Markup, html};
+
+use super::chart::{Axis, Chart, Guide, Scale, Series};
+use crate::analysis::capacity::{ClassFigures, Step, StepStatus, Sweep};
+use crate::analysis::{Metric, Point, Witness};
+
+const MAX_CLASSES: usize = 10;
+
+fn chart(sweep: &Sweep, title: &str, unit: &str, value: impl Fn(&Step) -> Option<f64>) -> Chart {
+    let counted = sweep.steps.iter().filter(|step| step.status != StepStatus::ClientLimited);
+    let points = counted.filter_map(|step| Some(Point { x: step.level, y: value(step)? })).collect();
+    let upright = [("knee", sweep.knee), ("passes", sweep.max_passing)];
+    Chart {
+        upright: upright
+            .into_iter()
+            .filter_map(|(label, at)| Some(Guide { label: label.into(), at: at? }))
+            .collect(),
+        ..Chart::new(
+            title,
+            Axis::new(&sweep.subject.over.to_string(), Scale::Linear),
+            Axis::new(unit, Scale::Linear),
+            vec![Series { side: None, points }],
+        )
+    }
+}
+
+pub fn throughput(sweep: &Sweep) -> Markup {
+    html! {
+        (chart(sweep, "Completed requests", "requests a second", |step| Some(step.requests_per_second)))
+        (chart(sweep, "Output tokens", "tokens a second", |step| Some(step.output_tokens_per_second)))
+        (chart(sweep, "Goodput", "requests a second", |step| Some(step.goodput)))
+    }
+}
+
+pub fn latencies(sweep: &Sweep) -> Markup {
+    let mut classes: Vec<&ClassFigures> = sweep.steps.iter().flat_map(|step| &step.classes).collect();
+    classes.sort_by_key(|class| std::cmp::Reverse(class.requests));
+    let mut seen = std::collections::BTreeSet::new();
+    classes.retain(|class| seen.insert(&class.class));
+    type Figure = fn(&ClassFigures) -> Option<f64>;
+    let figures: [(Metric, Figure); 3] = [
+        (Metric::Ttft, |class| class.ttft_p95_ms),
+        (Metric::Tpot, |class| class.tpot_p95_ms),
+        (Metric::E2e, |class| class.e2e_p95_ms),
+    ];
+    let of = |name: &str, metric: Metric, figure: Figure| {
+        let limits = sweep
+            .limits
+            .iter()
+            .filter(|limit| limit.metric == metric && limit.class.as_deref().is_none_or(|own| own == name));
+        let (title, unit) = (format!("{name} · {} p95", metric.label()), format!("{} (ms)", metric.label()));
+        let mut chart =
+            chart(sweep, &title, &unit, |step| figure(step.classes.iter().find(|own| *own.class == *name)?));
+        chart.level = limits.map(|limit| Guide { label: limit.slo.clone(), at: limit.ms }).collect();
+        // An overloaded step is a hundred times slower than the rest, and would flatten them.
+        chart.y.scale = Scale::Logarithmic;
+        chart
+    };
+    html! {
+        @for class in classes.iter().take(MAX_CLASSES) {
+            @for (metric, figure) in figures { (of(&class.class, metric, figure)) }
+        }
+    }
+}
+
+pub fn server(sweep: &Sweep) -> Markup {
+    type Figure = fn(&Witness) -> Option<f64>;
+    let figures: [(&str, &str, Figure); 10] = [
+        ("Running, mean", "requests", |seen| seen.mean_running),
+        ("Waiting, peak", "requests", |seen| seen.peak_waiting),
+        ("Queue time, mean", "ms", |seen| seen.mean_queue_ms),
+        ("Prefill time, mean", "ms", |seen| seen.mean_prefill_ms),
+        ("KV cache use, peak", "%", |seen| Some(seen.peak_kv_cache_use? * 100.0)),
+        ("Prefix hits", "%", |seen| Some(seen.prefix_hit_share? * 100.0)),
+        ("Preemptions", "requests", |seen| seen.preemptions),
+        ("GPU use, mean", "%", |seen| Some(seen.mean_gpu_use? * 100.0)),
+        ("GPU memory, peak", "MiB", |seen| seen.peak_gpu_memory_mib),
+        ("GPU power, mean", "W", |seen| seen.mean_gpu_power_watts),
+    ];
+    html! { @for (title, unit, figure) in figures { (chart(sweep, title, unit, |step| figure(step.server.as_ref()?))) } }
+}

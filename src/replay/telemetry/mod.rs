@@ -1,0 +1,162 @@
+//! Reads a server's Prometheus metrics, and its GPUs', during a run. It asks only the target and the
+//! addresses that the user gave, and nothing here can fail a run.
+
+mod names;
+mod readings;
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use readings::Readings;
+
+use super::Dialect;
+use super::target::{Message, Target, TargetOptions};
+use crate::net::ClientOptions;
+use crate::net::signal::Flag;
+use crate::trace::{Telemetry, Time};
+use crate::units::counted;
+
+const PATIENCE: Duration = Duration::from_secs(2);
+/// A server may count a request a moment after its last token.
+const SETTLE: Duration = Duration::from_millis(50);
+/// An endpoint that has never answered is left alone after this many tries.
+const HOPELESS: u64 = 3;
+
+#[derive(Clone, Debug)]
+pub struct TelemetryOptions {
+    /// Whether to read the server's metrics at all.
+    pub of_server: bool,
+    /// Their page, if it is not the usual one of the target.
+    pub server_page: Option<ClientOptions>,
+    pub gpu_page: Option<ClientOptions>,
+    pub every: Duration,
+}
+
+impl Default for TelemetryOptions {
+    fn default() -> Self {
+        Self { of_server: true, server_page: None, gpu_page: None, every: Duration::from_secs(1) }
+    }
+}
+
+struct Endpoint {
+    /// With connections of its own, so that it takes none that was opened for the load.
+    server: Target,
+    path: &'static str,
+    readings: Readings,
+    failures: u64,
+    last_failure: String,
+}
+
+impl Endpoint {
+    fn new(options: TargetOptions, path: &'static str) -> Self {
+        let server = Target::new(options);
+        Self { server, path, readings: Readings::default(), failures: 0, last_failure: String::new() }
+    }
+
+    /// The target's key and headers go to the target's own address, and to no other.
+    fn of_page(page: &ClientOptions, target: &TargetOptions) -> Self {
+        let (theirs, ours) = (&page.url, &target.connection.url);
+        let options = if (theirs.tls, &theirs.authority) == (ours.tls, &ours.authority) {
+            let mut same = target.clone();
+            same.connection.url = theirs.clone();
+            same
+        } else {
+            TargetOptions::new(page.clone())
+        };
+        Self::new(options, if theirs.prefix.is_empty() { "/metrics" } else { "" })
+    }
+
+    async fn read(&mut self) {
+        if self.readings.pages == 0 && self.failures >= HOPELESS {
+            return;
+        }
+        let asked = Time::now();
+        self.last_failure = match self.server.fetch(&Message::get(self.path), PATIENCE).await {
+            Ok((status, _)) if !status.is_success() => format!("HTTP {}", status.as_u16()),
+            Ok((_, page)) if self.readings.add(asked.0 as f64 / 1e6, &String::from_utf8_lossy(&page)) => {
+                return;
+            }
+            Ok(_) => "it has no metric that tailgate knows".into(),
+            Err(failure) => failure.to_string(),
+        };
+        self.failures += 1;
+    }
+
+    fn problems(&self) -> impl Iterator<Item = String> + use<> {
+        let (url, cause) = (format!("{}{}", self.server.client.url(), self.path), &self.last_failure);
+        let failed = match (self.readings.pages, self.failures) {
+            (_, 0) => None,
+            (0, _) => Some(format!("{url} gave no metrics ({cause})")),
+            (pages, failures) => {
+                Some(format!("{url} failed {failures} of {} ({cause})", counted(pages + failures, "time")))
+            }
+        };
+        let reset = format!("a counter of {url} was reset, so its totals may be short");
+        failed.into_iter().chain(self.readings.counter_was_reset.then_some(reset))
+    }
+}
+
+pub struct Scraper {
+    endpoints: Vec<Endpoint>,
+    every: Duration,
+}
+
+impl Scraper {
+    pub fn new(target: &TargetOptions, dialect: Dialect) -> Self {
+        let options = &target.telemetry;
+        let server = match &options.server_page {
+            _ if !options.of_server => None,
+            Some(page) => Some(Endpoint::of_page(page, target)),
+            None => dialect.metrics_path().map(|path| Endpoint::new(target.clone(), path)),
+        };
+        let gpus = options.gpu_page.as_ref().map(|page| Endpoint::of_page(page, target));
+        Self { endpoints: server.into_iter().chain(gpus).collect(), every: options.every }
+    }
+
+    pub async fn read(&mut self) {
+        join_all(self.endpoints.iter_mut().map(Endpoint::read)).await;
+    }
+
+    /// Reads at every interval until `ended` is set, and once more then.
+    pub async fn follow(&mut self, ended: &Flag) {
+        let every = self.every;
+        let follow = async |endpoint: &mut Endpoint| {
+            while tokio::time::timeout(every, ended.wait()).await.is_err() {
+                endpoint.read().await;
+            }
+            if endpoint.readings.pages > 0 {
+                tokio::time::sleep(SETTLE).await;
+                endpoint.read().await;
+            }
+        };
+        join_all(self.endpoints.iter_mut().map(follow)).await;
+    }
+
+    /// Waits until the server says that it is idle, and gives whether it did; `None` if it cannot say.
+    pub async fn await_idle(mut self, patience: Duration) -> Option<bool> {
+        let (server, began) = (self.endpoints.first_mut()?, Instant::now());
+        loop {
+            server.read().await;
+            let is_idle = server.readings.open_requests()? == 0.0;
+            if is_idle || began.elapsed() > patience {
+                return Some(is_idle);
+            }
+            // llama.cpp notices a closed connection only when it is left alone for a second.
+            tokio::time::sleep(if began.elapsed() < 4 * SETTLE { SETTLE } else { PATIENCE }).await;
+        }
+    }
+
+    /// Times count from `start`. `None` if there was nothing to read.
+    pub fn finish(self, start: Time) -> Option<Telemetry> {
+        let mut telemetry = (!self.endpoints.is_empty()).then(Telemetry::default)?;
+        for endpoint in self.endpoints {
+            telemetry.problems.extend(endpoint.problems());
+            telemetry.counter_was_reset |= endpoint.readings.counter_was_reset;
+            telemetry.series.extend(endpoint.readings.into_series());
+        }
+        for (seconds, _) in telemetry.series.values_mut().flatten() {
+            *seconds = ((*seconds - start.0 as f64 / 1e6).max(0.0) * 1e3).round() / 1e3;
+        }
+        Some(telemetry)
+    }
+}

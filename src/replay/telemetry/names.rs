@@ -1,0 +1,118 @@
+//! What each server, and NVIDIA's DCGM exporter, calls each signal.
+
+use crate::trace::Signal::{self, *};
+
+/// Of a signal's names the first that a page has counts. Some versions of vLLM give an old and a new one.
+pub const NAMES: [(Signal, &[&str]); 15] = [
+    (
+        Running,
+        &[
+            "vllm:num_requests_running",
+            "sglang:num_running_reqs",
+            "trtllm_num_requests_running",
+            "llamacpp:requests_processing",
+            "tgi_batch_current_size",
+            DYNAMO_IN_FLIGHT,
+        ],
+    ),
+    (
+        Waiting,
+        &[
+            "vllm:num_requests_waiting",
+            "sglang:num_queue_reqs",
+            "trtllm_num_requests_waiting",
+            "llamacpp:requests_deferred",
+            "tgi_queue_size",
+            "nv_inference_pending_request_count",
+            "dynamo_frontend_queued_requests",
+        ],
+    ),
+    (
+        KvCacheUse,
+        &[
+            "vllm:kv_cache_usage_perc",
+            "vllm:gpu_cache_usage_perc",
+            "sglang:token_usage",
+            "trtllm_kv_cache_utilization",
+        ],
+    ),
+    (GpuUse, &[GPU_PERCENT]),
+    (GpuMemoryMib, &["DCGM_FI_DEV_FB_USED"]),
+    (GpuPowerWatts, &["DCGM_FI_DEV_POWER_USAGE"]),
+    (
+        Requests,
+        &[
+            "vllm:request_success_total",
+            "sglang:num_requests_total",
+            "trtllm_request_success_total",
+            "tgi_request_success",
+            "nv_inference_request_success",
+            "dynamo_frontend_requests_total",
+        ],
+    ),
+    (
+        PromptTokens,
+        &[
+            "vllm:prompt_tokens_total",
+            "sglang:prompt_tokens_total",
+            "trtllm_prompt_tokens_total",
+            "llamacpp:prompt_tokens_total",
+            "tgi_request_input_length_sum",
+        ],
+    ),
+    (
+        OutputTokens,
+        &[
+            "vllm:generation_tokens_total",
+            "sglang:generation_tokens_total",
+            "trtllm_generation_tokens_total",
+            "llamacpp:tokens_predicted_total",
+            "tgi_request_generated_tokens_sum",
+            "dynamo_frontend_output_tokens_total",
+        ],
+    ),
+    (
+        PrefixHits,
+        &[
+            "vllm:prefix_cache_hits_total",
+            "vllm:gpu_prefix_cache_hits_total",
+            "sglang:cached_tokens_total",
+            "trtllm_kv_cache_reused_blocks_total",
+        ],
+    ),
+    (PrefixMisses, &["trtllm_kv_cache_missed_blocks_total"]),
+    (
+        PrefixQueries,
+        &[
+            "vllm:prefix_cache_queries_total",
+            "vllm:gpu_prefix_cache_queries_total",
+            "sglang:prompt_tokens_total",
+        ],
+    ),
+    (Preemptions, &["vllm:num_preemptions_total", "sglang:num_retracted_requests_total"]),
+    (
+        QueueSeconds,
+        &[
+            "vllm:request_queue_time_seconds_sum",
+            "sglang:queue_time_seconds_sum",
+            "trtllm_request_queue_time_seconds_sum",
+            "tgi_request_queue_duration_sum",
+            TRITON_QUEUE_MICROS,
+        ],
+    ),
+    (PrefillSeconds, &["vllm:request_prefill_time_seconds_sum", "llamacpp:prompt_seconds_total"]),
+];
+
+/// It counts the waiting requests too.
+pub const DYNAMO_IN_FLIGHT: &str = "dynamo_frontend_inflight_requests";
+const GPU_PERCENT: &str = "DCGM_FI_DEV_GPU_UTIL";
+const TRITON_QUEUE_MICROS: &str = "nv_inference_queue_duration_us";
+
+/// What turns a name's values into its signal's unit.
+pub fn scale(name: &str) -> f64 {
+    match name {
+        GPU_PERCENT => 0.01,
+        TRITON_QUEUE_MICROS => 1e-6,
+        _ => 1.0,
+    }
+}

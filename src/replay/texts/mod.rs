@@ -1,0 +1,140 @@
+//! The user's own prompts. They are sent and never stored, and no message quotes them.
+
+pub mod quiz;
+mod records;
+
+use records::{PROMPT_NAMES, Record};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use crate::seed;
+use crate::trace::{Api, MAX_TOKENS, Part, Row};
+use crate::wire::outgoing::{Message, Piece};
+use crate::wire::{estimate, words};
+
+/// Words of nine bits each, which open every prompt of a run so that no earlier run has cached it.
+const SALT_WORDS: u32 = 4;
+
+struct Prompt {
+    messages: Vec<(Part, String)>,
+    output_tokens: Option<u32>,
+}
+
+impl Prompt {
+    fn of(record: &Record) -> Result<Self, String> {
+        let mut messages = match record.first_of(&["messages", "conversations"]) {
+            Some(Value::Array(messages)) => messages.iter().map(message).collect::<Option<Vec<_>>>().ok_or(
+                "a message needs a role (system, user or assistant) and a content that is text. Mend or remove it",
+            )?,
+            _ => {
+                let text = record.first_of(&PROMPT_NAMES).and_then(Value::as_str);
+                let text = text.ok_or("it has no prompt. Give it a `prompt` that is text, or `messages`")?;
+                let system = record.first_of(&["system"]).and_then(Value::as_str);
+                system.map(|text| (Part::System, text.into())).into_iter().chain([(Part::User, text.into())]).collect()
+            }
+        };
+        // A logged conversation ends with the reply, which is the server's to give.
+        while messages.pop_if(|(role, _)| *role != Part::User).is_some() {}
+        if messages.is_empty() {
+            return Err("it has no message of the user. Mend or remove it".into());
+        }
+        let output_tokens = record.first_of(&["output_tokens", "output_length", "max_tokens"]).map(|count| {
+            let number = count.as_f64().or_else(|| count.as_str()?.trim().parse().ok());
+            number
+                .filter(|tokens| tokens.fract() == 0.0 && (1.0..=f64::from(MAX_TOKENS)).contains(tokens))
+                .ok_or("its output length is no whole number above zero. Mend or remove it")
+        });
+        Ok(Self { messages, output_tokens: output_tokens.transpose()?.map(|tokens| tokens as u32) })
+    }
+
+    /// The messages for an API, after `opening`.
+    fn spelled(&self, api: Api, opening: String) -> Vec<Message> {
+        let mut texts = self.messages.clone();
+        if !api.has_messages() {
+            let whole = texts.into_iter().map(|(_, text)| text).collect::<Vec<_>>().join("\n\n");
+            texts = vec![(Part::Prompt, whole)];
+        }
+        texts[0].1.insert_str(0, &opening);
+        texts.into_iter().map(|(role, text)| Message { role, pieces: vec![Piece::Text(text)] }).collect()
+    }
+}
+
+/// A message in OpenAI's form, or in ShareGPT's.
+fn message(message: &Value) -> Option<(Part, String)> {
+    let role = match message["role"].as_str().or(message["from"].as_str())? {
+        "system" | "developer" => Part::System,
+        "user" | "human" => Part::User,
+        "assistant" | "gpt" => Part::Assistant,
+        _ => return None,
+    };
+    Some((role, message["content"].as_str().or(message["value"].as_str())?.into()))
+}
+
+/// Reads every record of a file with `read`.
+fn read_all<T>(
+    text: &str,
+    extension: &str,
+    read: impl Fn(&Record) -> Result<T, String>,
+) -> Result<Vec<T>, String> {
+    let records = records::read(text, extension)?;
+    if records.is_empty() {
+        return Err("it holds no prompts. Check the file's content".into());
+    }
+    records
+        .iter()
+        .map(|record| read(record).map_err(|problem| format!("{}: {problem}", record.place)))
+        .collect()
+}
+
+/// Prompts that take the place of a trace's made-up ones, in turn.
+pub struct OwnPrompts {
+    prompts: Vec<Prompt>,
+    /// Tells two files apart in a manifest.
+    pub checksum: String,
+}
+
+impl OwnPrompts {
+    pub fn parse(text: &str, extension: &str) -> Result<Self, String> {
+        Ok(Self {
+            prompts: read_all(text, extension, Prompt::of)?,
+            checksum: seed::hex(&Sha256::digest(text)[..6]),
+        })
+    }
+
+    pub fn count(&self) -> usize {
+        self.prompts.len()
+    }
+
+    /// Leaves each generating row its time, class and output, and gives it about its prompt's length.
+    pub fn reshape(&self, rows: &mut [Row]) {
+        for (row, prompt) in
+            rows.iter_mut().zip(self.prompts.iter().cycle()).filter(|(row, _)| row.api.generates())
+        {
+            let estimated = prompt.messages.iter().map(|(_, text)| estimate::tokens(text)).sum::<u32>();
+            let input_tokens = Some(estimated.saturating_add(SALT_WORDS).min(MAX_TOKENS));
+            *row = Row {
+                id: row.id,
+                copy: row.copy,
+                arrival: row.arrival,
+                class: row.class.clone(),
+                api: row.api,
+                model: row.model.clone(),
+                stream: row.stream,
+                input_tokens,
+                planned_input_tokens: row.planned_input_tokens.and(input_tokens),
+                output_tokens: prompt.output_tokens.or(row.asked_output()),
+                outcome: row.outcome,
+                reason: row.reason,
+                e2e_us: row.e2e_us,
+                ..Row::default()
+            };
+        }
+    }
+
+    /// The messages of a trace's row. A prompt that comes round again opens with other words.
+    pub fn messages(&self, row: usize, api: Api, salt: u64) -> Vec<Message> {
+        let mut opening = String::new();
+        words::append(&mut opening, seed::mix(salt, (row / self.count()) as u64), SALT_WORDS);
+        self.prompts[row % self.count()].spelled(api, opening + "\n")
+    }
+}

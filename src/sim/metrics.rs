@@ -1,0 +1,30 @@
+//! What the simulated server counts about itself, under vLLM's names.
+
+#[derive(Clone, Copy, Default)]
+pub struct Metrics {
+    pub running: usize,
+    pub waiting: usize,
+    pub requests: u64,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub output_tokens: u64,
+    pub queue_seconds: f64,
+    pub prefill_seconds: f64,
+}
+
+impl Metrics {
+    pub fn text(&self) -> String {
+        let values = [
+            ("num_requests_running", self.running as f64),
+            ("num_requests_waiting", self.waiting as f64),
+            ("request_success_total", self.requests as f64),
+            ("prompt_tokens_total", self.prompt_tokens as f64),
+            ("prefix_cache_queries_total", self.prompt_tokens as f64),
+            ("prefix_cache_hits_total", self.cached_tokens as f64),
+            ("generation_tokens_total", self.output_tokens as f64),
+            ("request_queue_time_seconds_sum", self.queue_seconds),
+            ("request_prefill_time_seconds_sum", self.prefill_seconds),
+        ];
+        values.iter().map(|(name, value)| format!("vllm:{name} {value}\n")).collect()
+    }
+}

@@ -1,0 +1,163 @@
+//! Files that commands write. Each is owner-only, appears whole or not at all, and replaces nothing
+//! unless the user asked for that.
+
+use std::fs;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+
+use super::s3::{Object, is_remote};
+use super::{Existing, claim_folder, create_folder, ends_with_slash, fill_and_sync, is_hidden, list};
+use crate::error::{Error, Result};
+
+/// A path that was found writable before the work began, so that a typo does not cost an hour's run.
+#[derive(Clone, Debug)]
+pub struct Output {
+    path: PathBuf,
+    existing: Existing,
+}
+
+impl Output {
+    pub fn claim(path: &Path, existing: Existing) -> Result<Self> {
+        let output = Self { path: path.to_owned(), existing };
+        if output.is_stdout() {
+            return Ok(output);
+        }
+        if path.is_dir() || ends_with_slash(path) {
+            return Err(Error::in_file(path, "this is a folder. Give the name of a file to write"));
+        }
+        let cannot = |cause| Error::of_access("create", path, &cause, "Choose a writable folder");
+        let found = path.symlink_metadata().ok();
+        let exists = found.is_some()
+            || is_remote(path) && Object::at(path).and_then(|at| at.exists()).map_err(cannot)?;
+        if exists && existing == Existing::Keep {
+            return Err(Error::in_file(path, "already exists. Choose another name, or add --force"));
+        }
+        if found.is_some_and(|found| !found.is_file()) {
+            return Err(Error::in_file(path, "this is not a plain file. Choose another name"));
+        }
+        let folder = output.folder();
+        let tried = match is_remote(path) {
+            true => Object::at(folder).and_then(Object::try_writing),
+            false => create_folder(folder).and_then(|()| tempfile::tempfile_in(folder)).map(drop),
+        };
+        tried.map_err(cannot).map(|()| output)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn is_stdout(&self) -> bool {
+        self.path == Path::new("-") || self.path == Path::new("/dev/stdout")
+    }
+
+    fn folder(&self) -> &Path {
+        self.path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    }
+
+    pub fn write(&self, fill: impl FnOnce(&mut (dyn Write + Send)) -> io::Result<()>) -> Result<()> {
+        let failed = |cause| Error::unwritable(&self.path, cause);
+        if self.is_stdout() {
+            let mut stdout = BufWriter::new(io::stdout());
+            return match fill(&mut stdout).and_then(|()| stdout.flush()) {
+                Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(failed(cause)),
+                _ => Ok(()),
+            };
+        }
+        if is_remote(&self.path) {
+            let mut content = Vec::new();
+            return fill(&mut content).map_err(failed).and_then(|()| self.upload(content.into()));
+        }
+        let draft =
+            tempfile::Builder::new().prefix(".tailgate-").tempfile_in(self.folder()).map_err(failed)?;
+        fill_and_sync(draft.as_file(), fill).map_err(failed)?;
+        let placed = match self.existing {
+            Existing::Keep => draft.persist_noclobber(&self.path),
+            Existing::Replace => draft.persist(&self.path),
+        };
+        placed.map(drop).map_err(|refusal| match refusal.file.keep() {
+            Ok((_, kept)) => Error::runtime(format!(
+                "cannot write {}: {}. The result is kept in {}",
+                self.path.display(),
+                refusal.error,
+                kept.display()
+            )),
+            Err(_) => failed(refusal.error),
+        })
+    }
+
+    /// What cannot be uploaded is kept on the disk, since it may be an hour's measurement.
+    fn upload(&self, content: Bytes) -> Result<()> {
+        let Err(cause) =
+            Object::at(&self.path).and_then(|object| object.write(content.clone(), self.existing))
+        else {
+            return Ok(());
+        };
+        let keep = || {
+            let name = format!("-{}", self.path.file_name().unwrap_or_default().display());
+            let (mut file, path) =
+                tempfile::Builder::new().prefix("tailgate-").suffix(&name).tempfile()?.keep()?;
+            file.write_all(&content).map(|()| format!("The result is kept in {}", path.display()))
+        };
+        let kept = keep().unwrap_or_else(|cause| format!("Nor could it be kept in TMPDIR: {cause}"));
+        Err(Error::runtime(format!("cannot write {}: {cause}. {kept}", self.path.display())))
+    }
+
+    pub fn write_text(&self, text: &str) -> Result<()> {
+        self.write(|out| out.write_all(text.as_bytes()))
+    }
+}
+
+/// A folder for the several files of one command.
+pub struct OutputFolder {
+    path: PathBuf,
+    existing: Existing,
+}
+
+impl OutputFolder {
+    pub fn claim(path: &Path, existing: Existing) -> Result<Self> {
+        let occupied = match is_remote(path) {
+            true => list(path).is_ok_and(|objects| objects.iter().any(|object| !is_hidden(object))),
+            false => fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some()),
+        };
+        if occupied && existing == Existing::Keep {
+            return Err(Error::in_file(
+                path,
+                "already exists and is not empty. Choose another folder, or add --force",
+            ));
+        }
+        claim_folder(path)?;
+        Ok(Self { path: path.to_owned(), existing })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// For files that the command writes again as it goes.
+    pub fn rewritable(&self) -> Self {
+        Self { path: self.path.clone(), existing: Existing::Replace }
+    }
+
+    pub fn file(&self, name: &str) -> Output {
+        Output { path: self.path.join(name), existing: self.existing }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_appears_during_the_work_is_kept_and_so_is_the_result() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("run.parquet");
+        let output = Output::claim(&path, Existing::Keep).unwrap();
+        fs::write(&path, "theirs").unwrap();
+        let message = output.write_text("ours").unwrap_err().to_string();
+        assert_eq!(fs::read_to_string(&path).unwrap(), "theirs");
+        assert_eq!(fs::read_to_string(message.rsplit_once("kept in ").unwrap().1).unwrap(), "ours");
+    }
+}

@@ -1,0 +1,185 @@
+//! Objects in S3, or in any store that speaks its protocol, behind calls that block.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock, Mutex, mpsc};
+use std::time::Duration;
+
+use bytes::Bytes;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
+use object_store::path::Path as Key;
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, WriteMultipart};
+use tokio::runtime::Runtime;
+
+use super::Existing;
+
+const SCHEME: &str = "s3://";
+/// A larger object goes up in parts, so that no request outlasts its time limit.
+const PART_BYTES: usize = 64 << 20;
+const REQUEST_TIMEOUT: &str = "120s";
+
+pub fn is_remote(path: &Path) -> bool {
+    path.as_os_str().as_encoded_bytes().starts_with(SCHEME.as_bytes())
+}
+
+/// An object, or the objects under one prefix.
+pub struct Object {
+    bucket: Arc<AmazonS3>,
+    bucket_name: String,
+    key: Key,
+}
+
+impl Object {
+    /// Contacts nothing.
+    pub fn at(path: &Path) -> io::Result<Self> {
+        static BUCKETS: Mutex<BTreeMap<String, Arc<AmazonS3>>> = Mutex::new(BTreeMap::new());
+        let invalid = || io::Error::other("expected s3://BUCKET/KEY");
+        let rest = path.to_str().and_then(|text| text.strip_prefix(SCHEME)).ok_or_else(invalid)?;
+        let (name, key) = rest.split_once('/').unwrap_or((rest, ""));
+        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c)) {
+            return Err(invalid());
+        }
+        let mut buckets = BUCKETS.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let bucket = buckets.get(name).cloned().map_or_else(|| connect(name).map(Arc::new), Ok)?;
+        buckets.insert(name.into(), bucket.clone());
+        Ok(Self { bucket, bucket_name: name.into(), key: Key::parse(key).map_err(|_| invalid())? })
+    }
+
+    /// Runs a request on a thread of its own, so that the caller may be inside a runtime or not.
+    fn call<T, F>(&self, request: impl FnOnce(Arc<AmazonS3>, Key) -> F) -> io::Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = object_store::Result<T>> + Send + 'static,
+    {
+        static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
+            tokio::runtime::Builder::new_multi_thread()
+                .worker_threads(1)
+                .thread_name("s3")
+                .enable_all()
+                .build()
+        });
+        let (request, (answer, answered)) = (request(self.bucket.clone(), self.key.clone()), mpsc::channel());
+        RUNTIME.as_ref().map_err(io::Error::kind)?.spawn(async move { answer.send(request.await).is_ok() });
+        answered.recv().map_err(io::Error::other)?.map_err(|error| explained(&error))
+    }
+
+    /// Some stores answer for a prefix as if it were an empty object.
+    pub fn exists(&self) -> io::Result<bool> {
+        if self.key.as_ref().is_empty() {
+            return Ok(false);
+        }
+        match self.call(async |bucket, key| bucket.head(&key).await) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(false),
+            found => Ok(found?.size > 0),
+        }
+    }
+
+    pub fn read(&self) -> io::Result<Bytes> {
+        self.call(async |bucket, key| bucket.get(&key).await?.bytes().await)
+    }
+
+    /// The objects right under this prefix.
+    pub fn list(&self) -> io::Result<Vec<PathBuf>> {
+        let listed = self.call(async |bucket, key| bucket.list_with_delimiter(Some(&key)).await)?.objects;
+        let objects = listed.into_iter().filter(|object| object.location != self.key);
+        Ok(objects.map(|object| format!("{SCHEME}{}/{}", self.bucket_name, object.location).into()).collect())
+    }
+
+    /// The object appears whole or not at all.
+    pub fn write(&self, content: Bytes, existing: Existing) -> io::Result<()> {
+        if existing == Existing::Keep && self.exists()? {
+            return Err(io::Error::new(ErrorKind::AlreadyExists, "it exists already"));
+        }
+        self.call(async move |bucket, key| {
+            if content.len() > PART_BYTES {
+                let mut parts =
+                    WriteMultipart::new_with_chunk_size(bucket.put_multipart(&key).await?, PART_BYTES);
+                for start in (0..content.len()).step_by(PART_BYTES) {
+                    parts.wait_for_capacity(2).await?;
+                    parts.put(content.slice(start..content.len().min(start + PART_BYTES)));
+                }
+                return parts.finish().await.map(drop);
+            }
+            let mode = if existing == Existing::Keep { PutMode::Create } else { PutMode::Overwrite };
+            match bucket.put_opts(&key, content.clone().into(), mode.into()).await {
+                // A store without conditional writes; the look above has to do.
+                Err(error) if error.to_string().contains("Not Implemented") => {
+                    bucket.put(&key, content.into()).await
+                }
+                written => written,
+            }
+            .map(drop)
+        })
+    }
+
+    /// Shows that objects can be written under this prefix. Readers pass over hidden names, so a policy
+    /// that forbids deleting does no harm.
+    pub fn try_writing(self) -> io::Result<()> {
+        let probe = Self { key: self.key.join(format!(".tailgate-{:016x}", rand::random::<u64>())), ..self };
+        probe.write(Bytes::from_static(b"\n"), Existing::Replace)?;
+        let _ = probe.call(async |bucket, key| bucket.delete(&key).await);
+        Ok(())
+    }
+}
+
+fn connect(bucket: &str) -> io::Result<AmazonS3> {
+    let builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
+    let endpoint =
+        builder.get_config_value(&Setting::S3Endpoint).or(builder.get_config_value(&Setting::Endpoint));
+    let sources = [
+        Setting::AccessKeyId,
+        Setting::WebIdentityTokenFile,
+        Setting::ContainerCredentialsRelativeUri,
+        Setting::ContainerCredentialsFullUri,
+    ];
+    let has_credentials = sources.iter().any(|source| builder.get_config_value(source).is_some())
+        || builder.get_config_value(&Setting::SkipSignature).as_deref() == Some("true");
+    // The last resort is the machine's own role, which only AWS itself would take.
+    let role_is_off =
+        std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|off| off.eq_ignore_ascii_case("true"));
+    if !has_credentials && (endpoint.is_some() || role_is_off) {
+        return Err(io::Error::other("there are no credentials"));
+    }
+    let is_url = |url: &String| crate::net::BaseUrl::parse(url).is_ok();
+    if !endpoint.as_ref().is_none_or(is_url) {
+        return Err(io::Error::other("the endpoint is not a URL such as https://store.example:9000"));
+    }
+    let timeout = std::env::var("AWS_TIMEOUT").unwrap_or(REQUEST_TIMEOUT.into());
+    builder
+        .with_allow_http(endpoint.is_some_and(|url| url.starts_with("http://")))
+        .with_config(Setting::Client(ClientConfigKey::Timeout), timeout)
+        .with_retry(RetryConfig {
+            max_retries: 4,
+            retry_timeout: Duration::from_secs(30),
+            ..RetryConfig::default()
+        })
+        .build()
+        .map_err(|_| io::Error::other("the AWS variables are incomplete or not valid"))
+}
+
+/// Only fixed words are passed on: a store's own answer may repeat the signed request, token and all.
+fn explained(error: &object_store::Error) -> io::Error {
+    use object_store::Error::*;
+    let said = error.to_string();
+    let status = said.split_once("status code: ").and_then(|(_, rest)| rest.get(..3)?.parse::<u16>().ok());
+    let (kind, words) = match (error, status) {
+        _ if said.contains("NoSuchBucket") => (ErrorKind::InvalidInput, "there is no such bucket".into()),
+        (NotFound { .. }, _) | (_, Some(404)) => {
+            (ErrorKind::NotFound, "there is no such bucket or object".into())
+        }
+        (AlreadyExists { .. } | Precondition { .. }, _) => {
+            (ErrorKind::AlreadyExists, "it exists already".into())
+        }
+        (PermissionDenied { .. } | Unauthenticated { .. }, _) | (_, Some(401 | 403)) => {
+            (ErrorKind::PermissionDenied, "the store denies access".into())
+        }
+        _ if said.contains("redirect") => (ErrorKind::InvalidInput, "the bucket is in another region".into()),
+        (_, Some(status @ ..500)) => (ErrorKind::InvalidInput, format!("the store answers HTTP {status}")),
+        (_, Some(status)) => (ErrorKind::NotConnected, format!("the store answers HTTP {status}")),
+        (_, None) => {
+            (ErrorKind::NotConnected, "the store, or the source of credentials, does not answer".into())
+        }
+    };
+    io::Error::new(kind, words)
+}

@@ -1,0 +1,97 @@
+//! Replays one workload at rising levels until the server's capacity is known.
+
+use super::{Watcher, interruptible, run_and_store, warm_up};
+use crate::analysis::Criteria;
+use crate::analysis::capacity::{Search, Step, Stop};
+use crate::error::{Error, Result};
+use crate::net::signal::Flag;
+use crate::replay::{Overflow, Probed, RunOptions, TargetOptions, Workload};
+use crate::store::OutputFolder;
+
+pub struct Sweeper<'a> {
+    pub search: Search,
+    pub workload_at: &'a dyn Fn(f64) -> Result<Workload>,
+    pub target: TargetOptions,
+    pub run: RunOptions,
+    pub overflow: Overflow,
+    pub criteria: &'a Criteria,
+    pub out: &'a OutputFolder,
+    pub watcher: &'a dyn Watcher,
+    pub interrupt: Flag,
+}
+
+/// What one run leaves to the next.
+struct Bench {
+    server: Probed,
+    runs: usize,
+    requests_were_cut: bool,
+}
+
+impl Sweeper<'_> {
+    /// `keep` gets the steps each time that one is finished. An error after the first step ends the sweep
+    /// and loses nothing.
+    pub async fn run(&self, keep: impl Fn(&[Step]) -> Result<()>) -> Result<(Vec<Step>, Stop)> {
+        let mut first = (self.workload_at)(self.search.next(&[]).unwrap_or(self.search.start))?;
+        let server = interruptible(Probed::connect(self.target.clone(), &first), &self.interrupt).await?;
+        server.fit(&mut first, self.overflow)?;
+        warm_up(&server, &first, "warm-up", self.watcher, &self.interrupt).await?;
+        drop(first);
+        let (mut bench, mut steps) = (Bench { server, runs: 0, requests_were_cut: false }, Vec::new());
+        loop {
+            let level = match self.search.next(&steps) {
+                Ok(level) => level,
+                Err(stop) => return Ok((steps, stop)),
+            };
+            match self.step(level, &mut bench).await {
+                Ok(step) => {
+                    self.watcher
+                        .say(&format!("{} {level}: {}, {}", self.search.over, step.status, step.reason));
+                    steps.push(step);
+                    keep(&steps)?;
+                }
+                Err(_) if self.interrupt.is_set() => return Ok((steps, Stop::Interrupted)),
+                Err(error) if steps.is_empty() => return Err(error),
+                Err(error) => {
+                    self.watcher.say(&format!("error: at {} {level}: {error}", self.search.over));
+                    return Ok((steps, Stop::Error));
+                }
+            }
+        }
+    }
+
+    async fn step(&self, level: f64, bench: &mut Bench) -> Result<Step> {
+        let step = self.run_once(level, bench).await?;
+        if step.needs_repeat() { Ok(step.with_repeat(self.run_once(level, bench).await?)) } else { Ok(step) }
+    }
+
+    async fn run_once(&self, level: f64, bench: &mut Bench) -> Result<Step> {
+        let over = self.search.over;
+        if !interruptible(
+            async { Ok(bench.server.await_idle(bench.requests_were_cut).await) },
+            &self.interrupt,
+        )
+        .await?
+        {
+            self.watcher.say("the server is still busy, though none of our requests is open");
+        }
+        let mut workload = (self.workload_at)(level)?;
+        // More sessions may bring a model, or a kind of message, that the pre-flight has not seen.
+        if !bench.server.covers(&workload) {
+            bench.server =
+                interruptible(Probed::connect(self.target.clone(), &workload), &self.interrupt).await?;
+        }
+        bench.server.fit(&mut workload, self.overflow)?;
+        bench.runs += 1;
+        let salt = self.run.salt.as_ref().map(|salt| format!("{salt}-{}", bench.runs));
+        let (options, replay) =
+            (RunOptions { salt, ..self.run.clone() }, bench.server.clone().plan(workload));
+        let file = self.out.file(&format!("run-{:02}-{over}-{level}.parquet", bench.runs));
+        let name = format!("{over} {level}");
+        let run = run_and_store(&replay, &options, &name, Some(&file), self.watcher, &self.interrupt).await?;
+        if self.interrupt.is_set() {
+            return Err(Error::runtime("interrupted"));
+        }
+        bench.requests_were_cut = run.rows.iter().any(|row| row.lag_us.is_some() && row.reason.is_some());
+        Ok(Step::of(level, &run, self.criteria))
+    }
+}
