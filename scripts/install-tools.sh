@@ -7,7 +7,8 @@ tools=${XDG_CACHE_HOME:-$HOME/.cache}/tailgate-real
 mkdir -p "$tools"
 
 missing=()
-for pair in h2load:nghttp2-client promtool:prometheus nginx:nginx-light chromium:chromium shellcheck:shellcheck; do
+for pair in h2load:nghttp2-client promtool:prometheus nginx:nginx-light chromium:chromium shellcheck:shellcheck \
+  man:man-db jq:jq openssl:openssl; do
   PATH=$PATH:/usr/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
 done
 if ((${#missing[@]})); then
@@ -25,11 +26,18 @@ if ! cmp -s tests/real/requirements.txt "$tools/suite/requirements.txt"; then
   cp tests/real/requirements.txt "$tools/suite/"
 fi
 
-if [[ ! -e $tools/llama/.done ]]; then
-  command -v micromamba >/dev/null || { echo "install micromamba: llama.cpp comes from conda-forge" >&2; exit 2; }
-  rm -rf "$tools/llama"
-  micromamba create -y -q -p "$tools/llama" -c conda-forge 'llama.cpp=9222=cpu*'
-  touch "$tools/llama/.done"
-fi
+# Usage: from_conda_forge FOLDER PACKAGE...
+from_conda_forge() {
+  local folder=$tools/$1
+  shift
+  [[ ! -e $folder/.done ]] || return 0
+  command -v micromamba >/dev/null || { echo "install micromamba: conda-forge has $*" >&2; exit 2; }
+  rm -rf "$folder"
+  micromamba create -y -q -p "$folder" -c conda-forge "$@"
+  touch "$folder/.done"
+}
+from_conda_forge llama 'llama.cpp=9222=cpu*'
+from_conda_forge fleet minio-server=2025.01 kubernetes-server=1.34 kubernetes-client=1.34 etcd=3.4
+from_conda_forge linters actionlint=1.7 cargo-deny=0.19
 
 [[ -e $tools/smollm2-135m-q8_0.gguf ]] || "$tools/suite/bin/python" scripts/make_model.py "$tools"

@@ -4,7 +4,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install-tools.sh
-bin=${XDG_CACHE_HOME:-$HOME/.cache}/tailgate-real/suite/bin
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/tailgate-real
+bin=$tools/suite/bin
+PATH=$tools/fleet/bin:$tools/linters/bin:$PATH
 
 shellcheck .ci/run scripts/*.sh
 "$bin/ruff" check .

@@ -1,8 +1,26 @@
+import os
+
 import pytest
 from harness import program
+from support import Store
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def needs():
     """Skips a test, visibly, if a program is missing."""
     return lambda name: program(name) or pytest.skip(f"{name} is not installed; run scripts/install-tools.sh")
+
+
+@pytest.fixture
+def store(needs, tmp_path_factory, monkeypatch):
+    """A new object store with the bucket `tailgate`. It is the only one that the test's commands can reach."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    minio = Store(needs("minio"), tmp_path_factory.mktemp("minio"))
+    for name, value in minio.environment.items():
+        monkeypatch.setenv(name, value)
+    with minio.running:
+        minio.start()
+        minio.files.create_dir("tailgate")
+        yield minio
+        minio.kill()
