@@ -34,8 +34,10 @@ def debian(name: str) -> str:
 @functools.cache
 def fake_server() -> Path:
     target, manifest = TOOLS / "fake-server", ROOT / "benches/fake-server/Cargo.toml"
-    install("cargo", "build", "--quiet", "--release", "--locked", "--manifest-path", manifest, "--target-dir", target)
-    return target / "release/fake-server"
+    install(
+        "cargo", "build", "-q", "--release", "--locked", "--examples", "--manifest-path", manifest, "--target-dir", target
+    )
+    return target / "release/examples/fake-server"
 
 
 def vllm_rs() -> Path:

@@ -18,8 +18,7 @@ tar -xzf "$CARGO_TARGET_DIR/package/$crate.crate" -C "$work"
 
 cd "$work"
 cargo install --locked --root from-crate --path "$crate" "$@"
-# The name is needed because fuzz/ is a second package with binaries.
-cargo install --locked --root from-git --git "file://$checkout" tailgate-llm "$@"
+cargo install --locked --root from-git --git "file://$checkout" "$@"
 
 for root in from-crate from-git; do
   (cd "$root" && bin/tailgate demo)

@@ -15,6 +15,8 @@ for transcript in fixtures/wire/*.http; do
 done
 grep -ohE '"[a-zA-Z_.]{1,40}"' src/wire/*.rs | sort -u | sed 's/"/\\"/g; s/.*/"&"/' >fuzz/corpus/dictionary
 cp Cargo.lock fuzz/Cargo.lock
+# Under its usual name it would be a second package with binaries, and `cargo install --git` would refuse to choose.
+cp fuzz/manifest.toml fuzz/Cargo.toml
 
 # The crate forbids unsafe code, so no sanitizer is used and stable Rust will do.
 for target in reply request; do

@@ -17,4 +17,9 @@ if [[ -z ${TAILGATE_BINARY:-} ]]; then
   cargo build --locked
   export TAILGATE_BINARY=${CARGO_TARGET_DIR:-$PWD/target}/debug/tailgate
 fi
+# Two copies of one small run cannot give a verdict, and the example must pass that on.
+cargo test -q --no-run --locked
+gate=$("${CARGO_TARGET_DIR:-target}/debug/examples/gate" fixtures/v1/run.parquet fixtures/v1/run.parquet) || (($? == 3))
+grep '^verdict: "inconclusive"' <<<"$gate"
+
 "$bin/pytest" -rsP "$@"

@@ -47,6 +47,7 @@ words! {
         CountsDiffer = "counts_differ",
         Quality = "quality",
         Unsteady = "unsteady",
+        Unrepresentative = "unrepresentative",
     }
 }
 
@@ -121,6 +122,9 @@ impl Kind {
             }
             Self::Quality => "Check the questions against the baseline by hand",
             Self::Unsteady => "Use a longer trace or --duration, so that each step reaches a steady state",
+            Self::Unrepresentative => {
+                "Sweep a whole trace over load, with an SLO that every class can meet or miss"
+            }
             Self::Input => "Check that this is what you expect of the file",
         }
     }

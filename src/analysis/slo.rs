@@ -146,7 +146,7 @@ impl Slo {
         }
     }
 
-    fn covers(&self, class: &str) -> bool {
+    pub fn covers(&self, class: &str) -> bool {
         self.class.as_deref().is_none_or(|own| own == class)
     }
 

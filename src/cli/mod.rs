@@ -20,6 +20,8 @@ mod source;
 mod sweep;
 mod synth;
 mod target;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -96,21 +98,33 @@ impl Force {
     }
 }
 
-/// Runs the `tailgate` command. `args` starts with the program's name.
+/// Runs the `tailgate` command to its end. `args` starts with the program's name.
+///
+/// It prints as the command does; `--json` gives a program the result. A command that sends or serves
+/// requests starts a runtime of its own, raises the limit on open files, and catches Ctrl-C and SIGTERM
+/// for the rest of the process's life.
+///
+/// ```
+/// let exit = tailgate::run(["tailgate", "replay", "--dry-run", "--rate", "5"]);
+/// assert_eq!(exit, std::process::ExitCode::SUCCESS);
+/// ```
 pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
     let parsed = command().try_get_matches_from(args).and_then(|matches| Cli::from_arg_matches(&matches));
-    let exit = match parsed.map(|cli| dispatch(cli.command)) {
-        Ok(Ok(exit)) => exit,
-        Ok(Err(error)) => {
-            console::say(&format!("error: {}.", error.to_string().trim_end_matches('.')));
-            if matches!(error, Error::Input(_)) { Exit::BadInput } else { Exit::NoVerdict }
-        }
-        Err(usage) => {
-            // A closed pipe is the reader's choice.
-            let _ = usage.print();
-            if usage.use_stderr() { Exit::BadInput } else { Exit::Passed }
-        }
-    };
+    // On a thread of its own, since the caller may be inside a runtime, where no other can start.
+    let apart = |command| std::thread::scope(|scope| scope.spawn(|| dispatch(command)).join());
+    let exit =
+        match parsed.map(|cli| apart(cli.command).unwrap_or_else(|panic| std::panic::resume_unwind(panic))) {
+            Ok(Ok(exit)) => exit,
+            Ok(Err(error)) => {
+                console::say(&format!("error: {}.", error.to_string().trim_end_matches('.')));
+                if matches!(error, Error::Input(_)) { Exit::BadInput } else { Exit::NoVerdict }
+            }
+            Err(usage) => {
+                // A closed pipe is the reader's choice.
+                let _ = usage.print();
+                if usage.use_stderr() { Exit::BadInput } else { Exit::Passed }
+            }
+        };
     ExitCode::from(exit as u8)
 }
 
@@ -162,18 +176,4 @@ fn block_on(command: impl Future<Output = Result<Exit>>) -> Result<Exit> {
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     exit
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn every_command_is_well_formed_and_has_an_example() {
-        super::command().debug_assert();
-        for command in super::command().get_subcommands() {
-            assert!(
-                command.get_after_help().is_some_and(|help| help.to_string().contains("tailgate ")),
-                "{command}"
-            );
-        }
-    }
 }

@@ -104,6 +104,20 @@ fn at_level(load: &Load, over: Over, level: f64) -> Load {
     load
 }
 
+fn pacing(load: &Load, over: Over, flags: &LoadArgs) -> String {
+    let times = match over {
+        Over::Load | Over::Speed => "the trace's times".into(),
+        Over::Rate => format!("a rate of burstiness {}", load.arrivals.burstiness),
+        Over::Concurrency => "a closed loop".into(),
+    };
+    let more = [
+        load.max_gap.map(|gap| format!("gaps of at most {gap:?}")),
+        load.ignore_dependencies.then(|| "turns that do not wait".into()),
+        flags.api.map(|api| format!("as {api}")),
+    ];
+    [times].into_iter().chain(more.into_iter().flatten()).collect::<Vec<_>>().join(", ")
+}
+
 impl Args {
     fn search(&self) -> Result<Search> {
         let (pace, has_trace) = (self.load.pace(), self.file.is_some());
@@ -142,11 +156,17 @@ impl Args {
         Ok(Search { over, levels, start: start.min(max_level), max_level, max_steps: self.max_steps.into() })
     }
 
-    fn fleet(&self, source: &Source) -> Fleet {
+    fn fleet(&self, source: &Source) -> Result<Fleet> {
         let FleetArgs { hourly_cost, gpus_per_replica, headroom, spares, peak_window, peak_rate } =
             self.fleet;
         let peak_rate = peak_rate.or_else(|| capacity::peak_rate(source.trace()?, peak_window));
-        Fleet { hourly_cost, gpus_per_replica, headroom, spares, peak_rate }
+        let mean_tokens = match source.trace() {
+            Some(trace) => capacity::mean_tokens(trace),
+            None => {
+                capacity::mean_tokens(&source.workload(Load { limit: Some(1000), ..Load::default() })?.trace)
+            }
+        };
+        Ok(Fleet { hourly_cost, gpus_per_replica, headroom, spares, peak_rate, mean_tokens })
     }
 }
 
@@ -174,10 +194,12 @@ pub async fn run(args: Args) -> Result<Exit> {
         over,
         trace: source.trace().map_or("synthetic".into(), |trace| trace.origin.clone()),
         trace_checksum: source.checksum(),
+        pacing: pacing(&load, over, &args.load),
+        drops_bursts: args.file.is_some() && matches!(over, Over::Rate | Over::Concurrency),
         target: target.connection.url.to_string(),
         labels: run.labels.clone(),
     };
-    let fleet = args.fleet(&source);
+    let fleet = args.fleet(&source)?;
     let conclude =
         |steps: &[Step], stop| Sweep::conclude(subject.clone(), &config.criteria.slos, &fleet, steps, stop);
     let sweeper = Sweeper {

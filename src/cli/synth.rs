@@ -9,7 +9,7 @@ use crate::trace::Word;
 use crate::trace::export::{self, Format};
 use crate::trace::synth::mixture::{self, Mixture};
 use crate::trace::synth::{Arrivals, Spec};
-use crate::units::{counted, parse_positive, parse_positive_duration, span};
+use crate::units::{counted, parse_positive, parse_positive_duration, quantity, span};
 
 /// Make up a trace, from flags or from a mixture of classes
 #[derive(clap::Args)]
@@ -83,5 +83,14 @@ pub fn run(args: &Args) -> Result<Exit> {
     let seconds = table.rows.last().map_or(0.0, |last| last.arrival.0 as f64 / 1e6);
     let requests = counted(table.rows.len(), "request");
     console::say(&format!("wrote {requests} over {} to {}", span(seconds), args.out.display()));
+    let rate = table.rows.len() as f64 / seconds;
+    if spec.classes.iter().any(|class| class.turns.max() > 1)
+        && rate < 0.9 * spec.arrivals.mean_rate(spec.rate)
+    {
+        console::say(&format!(
+            "note: that is only {} a second, as conversations take time to build up and to end. A longer trace comes nearer",
+            quantity(rate)
+        ));
+    }
     Ok(Exit::Passed)
 }

@@ -1,23 +1,22 @@
 //! An HTTP client for one server. It follows no redirect, uses no proxy, and never sends a request again
 //! once any of it was written.
 
-use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::task::{Context, Poll, ready};
+use std::future::poll_fn;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use bytes::Bytes;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
-use hyper::client::conn::{TrySendError, http1, http2};
-use hyper::{Request, Response, StatusCode, Uri, Version, header};
+use hyper::body::Body;
+use hyper::client::conn::http2;
+use hyper::{Request, Response, Uri, Version, header};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ClientConfig;
-use tokio::task::AbortHandle;
 
+use super::body::{Idle, ReplyBody};
 use super::connect::{Connector, HttpVersion};
-use super::hear_out::HearOut;
-use super::pool::{MAX_AGE, Pool, Pooled};
+use super::http1::{Broke, Connection, Exchange};
+use super::pool::{MAX_AGE, Pool};
 use super::server::{BUFFER_BYTES, CONNECTION_WINDOW, STREAM_WINDOW};
 use super::{BaseUrl, BoxError, tls};
 use crate::error::Result;
@@ -52,9 +51,11 @@ pub enum Failure {
     Connect(io::Error),
     /// The connection broke. If it was `reused`, the server may have been closing it as idle.
     Broken {
-        cause: hyper::Error,
+        cause: io::Error,
         reused: bool,
     },
+    /// The body that we were given to send broke off.
+    Upload,
 }
 
 impl Failure {
@@ -73,26 +74,9 @@ impl Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Connect(cause) => cause.fmt(out),
-            // hyper's own words only: a deeper cause can carry bytes from the peer.
-            Self::Broken { cause, .. } => cause.fmt(out),
+            Self::Connect(cause) | Self::Broken { cause, .. } => cause.fmt(out),
+            Self::Upload => out.write_str("the request's body broke off"),
         }
-    }
-}
-
-struct Http1<B> {
-    sender: http1::SendRequest<B>,
-    task: AbortHandle,
-    opened_at: Instant,
-}
-
-impl<B> Pooled for Http1<B> {
-    fn is_open(&self) -> bool {
-        self.sender.is_ready()
-    }
-
-    fn opened_at(&self) -> Instant {
-        self.opened_at
     }
 }
 
@@ -109,14 +93,8 @@ struct Shared<B> {
     host: header::HeaderValue,
     version: HttpVersion,
     connector: Connector,
-    idle: Mutex<Pool<Http1<B>>>,
+    idle: Idle,
     multiplexed: tokio::sync::Mutex<Vec<Http2<B>>>,
-}
-
-impl<B> Shared<B> {
-    fn idle(&self) -> MutexGuard<'_, Pool<Http1<B>>> {
-        self.idle.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
-    }
 }
 
 pub struct Client<B>(Arc<Shared<B>>);
@@ -138,12 +116,12 @@ where
             host: options.url.host_header(),
             version: options.version,
             connector: Connector::new(options.url.clone(), options.tls.as_deref(), options.connect_timeout),
-            idle: Mutex::default(),
+            idle: Idle::default(),
             multiplexed: Vec::new().into(),
         });
         let weak = Arc::downgrade(&shared);
         tokio::spawn(async move {
-            while let Some(()) = weak.upgrade().map(|shared| shared.idle().sweep(Instant::now())) {
+            while let Some(()) = weak.upgrade().map(|shared| shared.idle.lock().sweep(Instant::now())) {
                 tokio::time::sleep(Duration::from_millis(250)).await;
             }
         });
@@ -156,51 +134,53 @@ where
 
     /// Closes the idle connections, so that the next request gets a new one.
     pub fn forget_idle(&self) {
-        *self.0.idle() = Pool::default();
+        *self.0.idle.lock() = Pool::default();
     }
 
     /// Opens connections until `wanted` are idle, so that a burst does not begin with handshakes.
     pub async fn warm(&self, wanted: usize) {
-        while self.0.version == HttpVersion::Http1 && self.0.idle().ready() < wanted {
-            let Ok(mut connection) = self.open_http1().await else { return };
-            if connection.sender.ready().await.is_err() {
-                return;
-            }
-            self.0.idle().put(connection, false, Instant::now());
+        while self.0.version == HttpVersion::Http1 && self.0.idle.lock().ready() < wanted {
+            let Ok(connection) = self.open_http1().await else { return };
+            self.0.idle.lock().put(connection, false, Instant::now());
         }
     }
 
     /// Sends a request whose URI is a path with its query, the server's prefix included.
     pub async fn send(&self, mut request: Request<B>) -> Result<Response<ReplyBody<B>>, Failure> {
         // An upgrade takes over its connection, which HTTP/2 does not allow.
-        let multiplex =
-            self.0.version == HttpVersion::Http2 && !request.headers().contains_key(header::UPGRADE);
-        if multiplex {
-            self.address_for_http2(&mut request);
-        } else {
-            *request.version_mut() = Version::HTTP_11;
-            request.headers_mut().entry(header::HOST).or_insert_with(|| self.0.host.clone());
+        if self.0.version == HttpVersion::Http2 && !request.headers().contains_key(header::UPGRADE) {
+            return Box::pin(self.send_http2(request)).await;
         }
+        request.headers_mut().entry(header::HOST).or_insert_with(|| self.0.host.clone());
+        let idle = self.0.idle.lock().take(Instant::now());
+        let reused = idle.is_some();
+        let connection = match idle {
+            Some(connection) => connection,
+            None => Box::pin(self.open_http1()).await.map_err(Failure::Connect)?,
+        };
+        let mut exchange = Exchange::new(connection, request);
+        let head = poll_fn(|context| exchange.poll_head(context)).await.map_err(|broke| match broke {
+            Broke::Connection(cause) => Failure::Broken { cause, reused },
+            Broke::Upload => Failure::Upload,
+        })?;
+        let body = ReplyBody::of_http1(exchange, &head.headers, self.0.idle.clone());
+        Ok(Response::from_parts(head, body))
+    }
+
+    async fn send_http2(&self, mut request: Request<B>) -> Result<Response<ReplyBody<B>>, Failure> {
+        self.address_for_http2(&mut request);
         loop {
-            let (sent, lease, reused) = if multiplex {
-                let (mut sender, stream, reused) =
-                    Box::pin(self.http2_stream()).await.map_err(Failure::Connect)?;
-                (sender.try_send_request(request).await, Lease::Http2 { _stream: stream }, reused)
-            } else {
-                let idle = self.0.idle().take(Instant::now());
-                let reused = idle.is_some();
-                let mut connection = match idle {
-                    Some(connection) => connection,
-                    None => Box::pin(self.open_http1()).await.map_err(Failure::Connect)?,
-                };
-                let sending = connection.sender.try_send_request(request);
-                let lease = Lease::Http1(Http1Lease { connection: Some(connection), shared: self.0.clone() });
-                (sending.await, lease, reused)
+            let (mut sender, stream, reused) = self.http2_stream().await.map_err(Failure::Connect)?;
+            let mut error = match sender.try_send_request(request).await {
+                Ok(response) => return Ok(response.map(|incoming| ReplyBody::of_http2(incoming, stream))),
+                Err(error) => error,
             };
-            request = match sent {
-                Ok(response) => return Ok(ReplyBody::attach(response, lease)),
-                Err(error) => unsent(error, reused)?,
-            };
+            // It comes back if none of it was written to a connection that turned out to be closed.
+            request = error.take_message().filter(|_| reused).ok_or_else(|| match error.into_error() {
+                cause if cause.is_user() => Failure::Upload,
+                // hyper's own words only: a deeper cause can carry bytes from the peer.
+                cause => Failure::Broken { cause: io::Error::other(cause.to_string()), reused },
+            })?;
         }
     }
 
@@ -218,18 +198,8 @@ where
         *request.version_mut() = Version::HTTP_2;
     }
 
-    async fn open_http1(&self) -> io::Result<Http1<B>> {
-        let socket = TokioIo::new(HearOut(self.0.connector.connect(HttpVersion::Http1).await?));
-        let (sender, connection) = http1::Builder::new()
-            .max_buf_size(BUFFER_BYTES)
-            .handshake(socket)
-            .await
-            .map_err(io::Error::other)?;
-        Ok(Http1 {
-            sender,
-            task: tokio::spawn(connection.with_upgrades()).abort_handle(),
-            opened_at: Instant::now(),
-        })
+    async fn open_http1(&self) -> io::Result<Connection> {
+        self.0.connector.connect(HttpVersion::Http1).await.map(Connection::new)
     }
 
     /// At the server's limit on streams, hyper would queue in silence, which would look like latency.
@@ -270,92 +240,5 @@ where
         let max_streams = connection.current_max_send_streams().min(MAX_STREAMS);
         tokio::spawn(connection);
         Ok(Http2 { sender, max_streams, streams: Arc::new(()), opened_at: Instant::now() })
-    }
-}
-
-/// The request back, if none of it was written to a connection that turned out to be closed.
-fn unsent<B>(mut error: TrySendError<Request<B>>, reused: bool) -> Result<Request<B>, Failure> {
-    error
-        .take_message()
-        .filter(|_| reused)
-        .ok_or_else(|| Failure::Broken { cause: error.into_error(), reused })
-}
-
-enum Lease<B> {
-    Http1(Http1Lease<B>),
-    Http2 { _stream: Arc<()> },
-    Returned,
-}
-
-/// Dropped with its connection still in it, this closes the socket, so the server stops its work.
-struct Http1Lease<B> {
-    connection: Option<Http1<B>>,
-    shared: Arc<Shared<B>>,
-}
-
-impl<B> Drop for Http1Lease<B> {
-    fn drop(&mut self) {
-        if let Some(connection) = &self.connection {
-            connection.task.abort();
-        }
-    }
-}
-
-/// A reply's body. Read to its end it frees its connection for reuse; dropped early it closes it.
-pub struct ReplyBody<B> {
-    incoming: Incoming,
-    lease: Lease<B>,
-    is_stream: bool,
-}
-
-impl<B: Send + 'static> ReplyBody<B> {
-    fn attach(response: Response<Incoming>, lease: Lease<B>) -> Response<Self> {
-        let upgraded = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-        response.map(|incoming| {
-            let mut body = Self { is_stream: incoming.size_hint().exact().is_none(), incoming, lease };
-            if upgraded || body.incoming.is_end_stream() {
-                body.release();
-            }
-            body
-        })
-    }
-
-    fn release(&mut self) {
-        let Lease::Http1(mut lease) = std::mem::replace(&mut self.lease, Lease::Returned) else { return };
-        let (Some(mut connection), is_stream) = (lease.connection.take(), self.is_stream) else { return };
-        if connection.sender.is_ready() {
-            return lease.shared.idle().put(connection, is_stream, Instant::now());
-        }
-        tokio::spawn(async move {
-            if connection.sender.ready().await.is_ok() {
-                lease.shared.idle().put(connection, is_stream, Instant::now());
-            }
-        });
-    }
-}
-
-impl<B: Send + 'static> Body for ReplyBody<B> {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let frame = ready!(Pin::new(&mut self.incoming).poll_frame(context));
-        if frame.as_ref().is_none_or(|frame| {
-            frame.as_ref().is_ok_and(|frame| frame.is_trailers() || self.incoming.is_end_stream())
-        }) {
-            self.release();
-        }
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.incoming.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.incoming.size_hint()
     }
 }

@@ -1,16 +1,18 @@
 //! HTTP and TLS set-up, for the proxy, the replayer and the simulated server alike.
 
+mod body;
 mod client;
 mod connect;
-mod hear_out;
+mod http1;
 mod pool;
 pub mod server;
 pub mod signal;
 pub mod tls;
 mod url;
 
-pub use client::{Client, ClientOptions, Failure, ReplyBody};
-pub use connect::HttpVersion;
+pub use body::ReplyBody;
+pub use client::{Client, ClientOptions, Failure};
+pub use connect::{HttpVersion, Socket};
 pub use url::BaseUrl;
 
 use crate::error::{Error, Result};
@@ -36,4 +38,17 @@ pub fn cannot_start(cause: std::io::Error) -> Error {
 /// A header's value; empty if it is missing or not text.
 pub fn header(headers: &hyper::HeaderMap, name: impl hyper::header::AsHeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+/// The items of a header that is a list.
+pub fn header_tokens(
+    headers: &hyper::HeaderMap,
+    name: hyper::header::HeaderName,
+) -> impl Iterator<Item = &str> {
+    headers
+        .get_all(name)
+        .into_iter()
+        .filter_map(|value| value.to_str().ok())
+        .flat_map(|list| list.split(','))
+        .map(str::trim)
 }

@@ -13,7 +13,7 @@ const PROBATION: Duration = Duration::from_millis(250);
 pub const MAX_AGE: Duration = Duration::from_secs(30);
 
 pub trait Pooled {
-    fn is_open(&self) -> bool;
+    fn is_open(&mut self) -> bool;
     fn opened_at(&self) -> Instant;
 }
 
@@ -49,7 +49,7 @@ impl<C: Pooled> Pool<C> {
 
     pub fn take(&mut self, now: Instant) -> Option<C> {
         self.sweep(now);
-        while let Some(idle) = self.ready.pop_back() {
+        while let Some(mut idle) = self.ready.pop_back() {
             if idle.connection.is_open() && now.duration_since(idle.since) < IDLE_LIMIT {
                 return Some(idle.connection);
             }
@@ -60,7 +60,7 @@ impl<C: Pooled> Pool<C> {
 
     /// Ends probations that are over and closes what has been idle too long.
     pub fn sweep(&mut self, now: Instant) {
-        while let Some(idle) =
+        while let Some(mut idle) =
             self.on_probation.pop_front_if(|idle| now.duration_since(idle.since) >= PROBATION)
         {
             self.stays_open_after_streams = idle.connection.is_open();
@@ -81,7 +81,7 @@ mod tests {
     struct Fake(bool, Instant);
 
     impl Pooled for Fake {
-        fn is_open(&self) -> bool {
+        fn is_open(&mut self) -> bool {
             self.0
         }
 

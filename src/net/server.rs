@@ -21,7 +21,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::BoxError;
 use super::connect::Socket;
-use super::signal::Flag;
+use super::signal::{Flag, seldom_ready};
 use crate::error::{Error, Result};
 
 /// The most that one connection buffers in one direction, and so also the limit on a message's headers.
@@ -183,8 +183,8 @@ where
     // Without it a small event can wait for the acknowledgement of the one before.
     let _ = stream.set_nodelay(true);
     let activity = Arc::new(Activity::default());
-    let mut stalled = pin!(activity.stalled(options.client_timeout.unwrap_or(Duration::MAX)));
-    let mut draining = pin!(options.drain.wait());
+    let mut stalled = pin!(seldom_ready(activity.stalled(options.client_timeout.unwrap_or(Duration::MAX))));
+    let mut draining = pin!(seldom_ready(options.drain.wait()));
     let socket: Box<dyn Socket> = match &options.tls {
         None => Box::new(stream),
         Some(acceptor) => tokio::select! {

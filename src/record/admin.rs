@@ -8,7 +8,7 @@ use http_body_util::Full;
 use hyper::{Method, Request, Response, StatusCode, header};
 use tokio::net::TcpListener;
 
-use super::Shared;
+use super::{Shared, upload};
 use crate::net::server::{self, ServeOptions, whole_response};
 
 pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
@@ -26,6 +26,9 @@ fn answer<B>(shared: &Shared, request: &Request<B>) -> Response<Full<Bytes>> {
         }
         (&Method::GET | &Method::HEAD, "/readyz" | "/ready") => (StatusCode::OK, "ready\n"),
         (&Method::GET, "/metrics") => {
+            // Counted here, since the uploader may be stuck in a request just when it matters.
+            let waiting = shared.spool.as_deref().map_or(0, |spool| upload::waiting_in(spool).len());
+            shared.metrics.files_awaiting_upload.set(waiting as i64);
             return whole_response(
                 StatusCode::OK,
                 "text/plain; version=0.0.4; charset=utf-8",

@@ -191,7 +191,10 @@ impl Download {
         if self.upstream.is_end_stream() {
             self.end(Ending::BodyEnded);
         }
-        self.usage_filter.as_mut().map_or_else(|| data.clone(), |filter| filter.filter(&data).into())
+        match &mut self.usage_filter {
+            Some(filter) => filter.filter(&data).into(),
+            None => data,
+        }
     }
 
     fn poll_upstream(&mut self, context: &mut Context<'_>) -> Polled<BoxError> {

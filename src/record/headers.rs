@@ -3,6 +3,8 @@
 use hyper::HeaderMap;
 use hyper::header::{self, HeaderName, HeaderValue};
 
+use crate::net::header_tokens;
+
 const HOP_BY_HOP: [&str; 8] = [
     "connection",
     "keep-alive",
@@ -14,26 +16,18 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
-fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
-    headers
-        .get_all(name)
-        .into_iter()
-        .filter_map(|value| value.to_str().ok())
-        .flat_map(|list| list.split(','))
-        .map(str::trim)
-}
-
 /// The protocol that a message asks or agrees to switch to. A switch to HTTP/2 is not passed on: the
 /// requests inside such a tunnel would escape the recording and the path prefix.
 pub fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
     let protocol = headers.get(header::UPGRADE)?;
-    let announced = tokens(headers, header::CONNECTION).any(|token| token.eq_ignore_ascii_case("upgrade"));
-    (announced && !tokens(headers, header::UPGRADE).any(|token| token.eq_ignore_ascii_case("h2c")))
+    let announced =
+        header_tokens(headers, header::CONNECTION).any(|token| token.eq_ignore_ascii_case("upgrade"));
+    (announced && !header_tokens(headers, header::UPGRADE).any(|token| token.eq_ignore_ascii_case("h2c")))
         .then(|| protocol.clone())
 }
 
 pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    let named = tokens(headers, header::CONNECTION).filter_map(|name| name.parse::<HeaderName>().ok());
+    let named = header_tokens(headers, header::CONNECTION).filter_map(|name| name.parse::<HeaderName>().ok());
     let present = headers.keys().filter(|name| HOP_BY_HOP.contains(&name.as_str())).cloned();
     // With both, the body was framed by the encoding, and the length would lie to the next hop.
     let stale_length = headers.contains_key(header::TRANSFER_ENCODING).then_some(header::CONTENT_LENGTH);
@@ -44,7 +38,8 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
 
 /// Makes a client's headers fit for the upstream.
 pub fn prepare_request(headers: &mut HeaderMap, from_http2: bool) {
-    let takes_trailers = tokens(headers, header::TE).any(|token| token.eq_ignore_ascii_case("trailers"));
+    let takes_trailers =
+        header_tokens(headers, header::TE).any(|token| token.eq_ignore_ascii_case("trailers"));
     remove_hop_by_hop(headers);
     if takes_trailers {
         headers.insert(header::TE, HeaderValue::from_static("trailers"));

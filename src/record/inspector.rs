@@ -134,9 +134,9 @@ impl Inspector {
             let closed = self.shared.queue.closed.load(Ordering::Acquire);
             let began = Instant::now();
             let mut flushed = began;
-            let (mut jobs, mut finished): (Vec<_>, Vec<_>) =
+            let (mut jobs, mut unready): (Vec<_>, Vec<_>) =
                 self.shared.queue.take().into_iter().partition(|job| !job.awaits_body());
-            early.append(&mut finished);
+            early.append(&mut unready);
             // At the end every body that will ever come is among `jobs`.
             jobs.extend(early.extract_if(.., |job| closed || !job.awaits_body()));
             for job in jobs {
@@ -180,8 +180,13 @@ impl Inspector {
         if let Some(mut decoder) = decoder.map_err(|_| DropReason::Unparsable)? {
             body.bytes = decoder.decode(&body.bytes).map_err(|_| DropReason::Unparsable)?;
         }
-        json::mend_lone_surrogates(&mut body.bytes);
-        let json = Json::parse(&body.bytes).ok_or(DropReason::Unparsable)?;
+        let json = match Json::parse(&body.bytes) {
+            Some(json) => json,
+            None => {
+                json::mend_lone_surrogates(&mut body.bytes);
+                Json::parse(&body.bytes).ok_or(DropReason::Unparsable)?
+            }
+        };
         let request = Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
         let mut shape = Shape::of(&request, &self.key, self.shared.budget.holding());
         if seed::fraction(shape.conversation) >= self.sample {

@@ -116,6 +116,8 @@ struct Shared {
     forwarding: Forwarding,
     classes: Classes,
     keep_reply_text: bool,
+    /// Where files wait for their upload, if they are uploaded.
+    spool: Option<PathBuf>,
     budget: Arc<Budget>,
     queue: Queue,
     metrics: Arc<Metrics>,
@@ -153,6 +155,7 @@ impl Recorder {
             forwarding: options.forwarding,
             classes: options.classes.clone(),
             keep_reply_text: options.token_counter.is_some(),
+            spool: options.remote.as_ref().map(|_| options.out.clone()),
             budget: Budget::new(options.inspection_memory),
             queue: Queue::default(),
             metrics: Arc::new(Metrics::new()),

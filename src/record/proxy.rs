@@ -12,6 +12,7 @@ use hyper::header::{self, HeaderValue};
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 
 use super::bodies::{Download, Upload};
@@ -21,7 +22,7 @@ use super::{Shared, headers};
 use crate::error::{Error, Result};
 use crate::net::server::{self, OpenRequest, ServeOptions};
 use crate::net::signal::Flag;
-use crate::net::{self, BaseUrl, Client, ClientOptions, Failure};
+use crate::net::{self, BaseUrl, Client, ClientOptions, Failure, Socket};
 use crate::trace::{Api, Outcome};
 use crate::wire;
 
@@ -145,9 +146,6 @@ impl Proxy {
             head.headers.insert(header::CONTENT_LENGTH, upload.size_hint().lower().into());
             // The added event could not be taken out of a compressed stream.
             head.headers.remove(header::ACCEPT_ENCODING);
-        } else if upload.size_hint().exact().is_none() && !head.headers.contains_key(header::CONTENT_LENGTH) {
-            // Without it hyper takes a GET to have no body.
-            head.headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
 
         let sent = tokio::time::timeout(
@@ -155,31 +153,27 @@ impl Proxy {
             self.upstream.send(Request::from_parts(head, upload)),
         )
         .await;
-        let mut response = match sent {
-            Ok(Ok(response)) => response,
+        let (mut head, body) = match sent {
+            Ok(Ok(response)) => response.into_parts(),
             Ok(Err(failure)) => return self.failed(Some(failure), tap),
             Err(_) => return self.failed(None, tap),
         };
-        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let (Some((_, client)), Some(protocol)) = (upgrade, headers::upgrade(response.headers())) else {
+        if head.status == StatusCode::SWITCHING_PROTOCOLS {
+            let (Some((_, client)), Some(protocol), Some(upstream)) =
+                (upgrade, headers::upgrade(&head.headers), body.into_tunnel())
+            else {
                 return error_reply(
                     StatusCode::BAD_GATEWAY,
                     "upstream_error",
                     "the upstream switched protocols unasked",
                 );
             };
-            tokio::spawn(tunnel(
-                client,
-                hyper::upgrade::on(&mut response),
-                in_flight,
-                self.tunnels.upgrade(),
-            ));
-            headers::remove_hop_by_hop(response.headers_mut());
-            headers::set_upgrade(response.headers_mut(), protocol);
-            return response.map(|_| Either::Right(Full::default()));
+            tokio::spawn(tunnel(client, upstream, in_flight, self.tunnels.upgrade()));
+            headers::remove_hop_by_hop(&mut head.headers);
+            headers::set_upgrade(&mut head.headers, protocol);
+            return Response::from_parts(head, Either::Right(Full::default()));
         }
 
-        let (mut head, body) = response.into_parts();
         let ends_by_closing = head.version < Version::HTTP_2
             && body.size_hint().exact().is_none()
             && !head.headers.contains_key(header::TRANSFER_ENCODING);
@@ -203,8 +197,7 @@ impl Proxy {
     /// Answers for an upstream that did not. `None` is our own time limit.
     fn failed(&self, failure: Option<Failure>, tap: Option<Tap>) -> Reply {
         let (status, outcome, kind, message) = match &failure {
-            // hyper calls it the user's error when the body that we gave it broke off.
-            Some(Failure::Broken { cause, .. }) if cause.is_user() => {
+            Some(Failure::Upload) => {
                 return error_reply(
                     StatusCode::BAD_REQUEST,
                     "invalid_request_error",
@@ -238,12 +231,13 @@ impl Proxy {
 
 async fn tunnel(
     client: OnUpgrade,
-    upstream: OnUpgrade,
+    (mut upstream, already_read): (Box<dyn Socket>, Vec<u8>),
     _in_flight: InFlight,
     _open: Option<mpsc::Sender<()>>,
 ) {
-    if let Ok((client, upstream)) = tokio::try_join!(client, upstream) {
-        // Either side may break the tunnel, and the other then sees it closed.
-        let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(upstream)).await;
+    let Ok(mut client) = client.await.map(TokioIo::new) else { return };
+    // Either side may break the tunnel, and the other then sees it closed.
+    if client.write_all(&already_read).await.is_ok() && client.flush().await.is_ok() {
+        let _ = tokio::io::copy_bidirectional(&mut client, &mut upstream).await;
     }
 }

@@ -32,7 +32,7 @@ pub struct Uploader {
     ended: Receiver<()>,
 }
 
-fn waiting_in(spool: &Path) -> Vec<PathBuf> {
+pub fn waiting_in(spool: &Path) -> Vec<PathBuf> {
     let mut files: Vec<_> =
         store::list(spool).into_iter().flatten().filter(|path| is_recorders(path)).collect();
     files.sort();
@@ -52,11 +52,10 @@ fn upload(file: &Path, folder: &Path) -> io::Result<()> {
 
 /// One file that cannot be read does not hold up the rest; a store that is down does.
 fn upload_all(spool: &Path, folder: &Path, metrics: &Metrics) -> io::Result<()> {
-    let (files, mut result) = (waiting_in(spool), Ok(()));
-    metrics.files_awaiting_upload.set(files.len() as i64);
-    for file in files {
+    let mut result = Ok(());
+    for file in waiting_in(spool) {
         match upload(&file, folder) {
-            Ok(()) => drop((metrics.files_uploaded.inc(), metrics.files_awaiting_upload.dec())),
+            Ok(()) => drop(metrics.files_uploaded.inc()),
             Err(cause) if cause.raw_os_error().is_some() => result = Err(cause),
             Err(cause) => return Err(cause),
         }

@@ -6,7 +6,7 @@ use http_body_util::BodyExt;
 
 use super::target::{Message, Target};
 use crate::net::Failure;
-use crate::net::signal::Flag;
+use crate::net::signal::{Flag, seldom_ready};
 use crate::trace::{Api, Outcome, Reason};
 use crate::units::micros;
 use crate::wire::{Ending, Keep, Observed, ReplyHead, ReplyReader};
@@ -63,11 +63,17 @@ impl Exchange {
             }
             Ok::<_, Failure>(Ending::BodyEnded)
         };
-        let (transferred, mut reason) = tokio::select! {
+        let mut interrupted = false;
+        let cut_short =
+            seldom_ready(async { interrupted = tokio::time::timeout(patience, stop.wait()).await.is_ok() });
+        let transferred = tokio::select! {
             biased;
-            transferred = tokio::time::timeout(patience, transfer) => (transferred.unwrap_or(Ok(ending_when_out_of_time)), None),
-            () = stop.wait() => (Ok(Ending::ClientLeft), Some(Reason::Interrupted)),
+            transferred = transfer => Some(transferred),
+            () = cut_short => None,
         };
+        let transferred =
+            transferred.unwrap_or(Ok(if interrupted { Ending::ClientLeft } else { ending_when_out_of_time }));
+        let mut reason = interrupted.then_some(Reason::Interrupted);
         let now_us = micros(due.elapsed());
         let observed = match (reader, &transferred) {
             (Some(reader), Ok(ending)) => reader.finish(*ending, now_us),

@@ -33,6 +33,7 @@ pub struct Placed {
     pub end: u32,
     /// Whether other sessions hold it too, so that a clone must keep it.
     pub common: bool,
+    pub first_session: u32,
 }
 
 impl Lengths {
@@ -131,7 +132,12 @@ impl Lengths {
                 } else {
                     wanted.max(start + u32::from(stretch.needs_word))
                 };
-                Placed { start, end: previous_end, common: block.in_several_sessions }
+                Placed {
+                    start,
+                    end: previous_end,
+                    common: block.in_several_sessions,
+                    first_session: block.first_session,
+                }
             })
             .collect();
         if let Some(last) = placed.last_mut() {

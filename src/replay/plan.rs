@@ -95,6 +95,10 @@ impl Workload {
         self.demands[entry.row].expect("every entry's row has a demand")
     }
 
+    pub fn session(&self, entry: &Entry) -> u64 {
+        self.links[entry.row].session
+    }
+
     pub fn template_key(&self, row: &Row) -> TemplateKey {
         (row.model.clone(), self.api.filter(|_| row.api.generates()).unwrap_or(row.api))
     }

@@ -118,7 +118,10 @@ impl Prompts {
                     pieces: reply.map(|text| Piece::Text(text.into())).into_iter().collect(),
                 });
             }
-            let known = hashed && !self.built.insert(seed);
+            // The session that sent it first may be another shard's.
+            let is_anothers = placed.common
+                && (placed.first_session != plan.workload.session(entry) as u32 || entry.clone > 0);
+            let known = hashed && (!self.built.insert(seed) || is_anothers);
             still_cached &= known || carrying;
             if still_cached {
                 (cached, cached_messages) = (placed.end, messages.len());

@@ -72,6 +72,19 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
     read_usage(&event["usage"], progress);
 }
 
+/// The text of a chunk that has nothing else to say: `read_reply` would only pass it on, for choice 0.
+pub fn lone_text<'a>(event: &'a Json) -> Option<&'a str> {
+    let [choice] = event["choices"].items() else { return None };
+    let delta = &choice["delta"];
+    let others = ["reasoning", "reasoning_content", "tool_calls", "function_call"].map(|field| &delta[field]);
+    let is_lone = choice["index"].count().unwrap_or(0) == 0
+        && others
+            .into_iter()
+            .chain([&choice["message"], &choice["finish_reason"], &event["usage"]])
+            .all(Json::is_null);
+    delta["content"].or(&choice["text"]).text().filter(|_| is_lone)
+}
+
 pub fn read_usage(usage: &Json, progress: &mut Progress) {
     if usage.is_object() {
         progress.usage(usage["prompt_tokens"].count(), usage["completion_tokens"].count());

@@ -19,6 +19,43 @@ enum Class {
 const SAMPLE_BYTES: usize = 4096;
 const WINDOW_BYTES: usize = 128;
 
+/// A byte's class, and the hundredths of a token that it adds.
+const fn step(previous: Class, byte: u8) -> (Class, u8) {
+    use Class::{Digit, Foreign, Layout, Lower, Punctuation, Space, Upper};
+    let letter = if byte.is_ascii_lowercase() { Lower } else { Upper };
+    match (previous, byte) {
+        (Lower, b'A'..=b'Z') => (Upper, 158),
+        (Lower | Upper | Foreign, b'a'..=b'z' | b'A'..=b'Z') => (letter, 7),
+        (Punctuation, b'a'..=b'z' | b'A'..=b'Z') => (letter, 39),
+        (_, b'a'..=b'z' | b'A'..=b'Z') => (letter, 78),
+        (Digit, b'0'..=b'9') => (Digit, 73),
+        (_, b'0'..=b'9') => (Digit, 131),
+        (Layout, ..=b' ') => (Layout, 0),
+        (Space, ..=b' ') | (_, b'\n') => (Layout, 114),
+        (_, ..=b' ') => (Space, 0),
+        (Punctuation, ..0x80) => (Punctuation, 5),
+        (_, ..0x80) => (Punctuation, 115),
+        // The first byte of a character of two, three and four bytes.
+        (_, 0xc0..0xe0) => (Foreign, 29),
+        (_, 0xe0..0xf0) => (Foreign, 75),
+        (_, 0xf0..) => (Foreign, 200),
+        (_, 0x80..0xc0) => (Foreign, 0),
+    }
+}
+
+/// `step` for every input. Its branches follow the text, so a processor cannot predict them.
+static STEPS: [[(Class, u8); 256]; 7] = {
+    use Class::{Digit, Foreign, Layout, Lower, Punctuation, Space, Upper};
+    let classes = [Space, Layout, Lower, Upper, Digit, Punctuation, Foreign];
+    let (mut steps, mut index) = ([[(Space, 0); 256]; 7], 0);
+    while index < classes.len() * 256 {
+        let (previous, byte) = (classes[index / 256], index % 256);
+        steps[previous as usize][byte] = step(previous, byte as u8);
+        index += 1;
+    }
+    steps
+};
+
 #[derive(Default)]
 pub struct Estimator {
     previous: Class,
@@ -31,28 +68,8 @@ impl Estimator {
     }
 
     fn add_byte(&mut self, byte: u8) {
-        use Class::{Digit, Foreign, Layout, Lower, Punctuation, Space, Upper};
-        let letter = if byte.is_ascii_lowercase() { Lower } else { Upper };
-        let (class, cost) = match (self.previous, byte) {
-            (Lower, b'A'..=b'Z') => (Upper, 158),
-            (Lower | Upper | Foreign, b'a'..=b'z' | b'A'..=b'Z') => (letter, 7),
-            (Punctuation, b'a'..=b'z' | b'A'..=b'Z') => (letter, 39),
-            (_, b'a'..=b'z' | b'A'..=b'Z') => (letter, 78),
-            (Digit, b'0'..=b'9') => (Digit, 73),
-            (_, b'0'..=b'9') => (Digit, 131),
-            (Layout, ..=b' ') => (Layout, 0),
-            (Space, ..=b' ') | (_, b'\n') => (Layout, 114),
-            (_, ..=b' ') => (Space, 0),
-            (Punctuation, ..0x80) => (Punctuation, 5),
-            (_, ..0x80) => (Punctuation, 115),
-            // The first byte of a character of two, three and four bytes.
-            (_, 0xc0..0xe0) => (Foreign, 29),
-            (_, 0xe0..0xf0) => (Foreign, 75),
-            (_, 0xf0..) => (Foreign, 200),
-            (_, 0x80..0xc0) => (Foreign, 0),
-        };
-        self.previous = class;
-        self.hundredths += cost;
+        let (class, cost) = STEPS[self.previous as usize][usize::from(byte)];
+        (self.previous, self.hundredths) = (class, self.hundredths + u64::from(cost));
     }
 
     pub fn tokens(&self) -> u32 {

@@ -119,7 +119,8 @@ impl fmt::Display for Json<'_> {
                 write!(out, "{number}")
             }
             Self::Number(number) => write!(out, "{number:e}"),
-            Self::Text(text) => write!(out, "\"{}\"", text.replace('\\', "\\\\")),
+            Self::Text(text) if text.contains('\\') => write!(out, "\"{}\"", text.replace('\\', "\\\\")),
+            Self::Text(text) => write!(out, "\"{text}\""),
             Self::List(items) => {
                 out.write_char('[')?;
                 items

@@ -10,6 +10,7 @@ mod framing;
 mod generate;
 pub mod json;
 mod messages;
+mod mould;
 mod ollama;
 pub mod outgoing;
 mod pooling;

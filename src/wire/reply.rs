@@ -4,6 +4,7 @@
 use super::decode::Decoder;
 use super::framing::{Framer, MAX_EVENT_BYTES, Syntax};
 use super::json::Json;
+use super::mould::Mould;
 use super::progress::{Keep, Observed, Progress};
 use super::{chat, generate, messages, ollama, pooling, responses};
 use crate::trace::{Api, Outcome};
@@ -44,6 +45,7 @@ pub struct ReplyReader {
     decoder: Option<Decoder>,
     body: Body,
     progress: Progress,
+    mould: Mould,
 }
 
 impl ReplyReader {
@@ -64,6 +66,7 @@ impl ReplyReader {
             decoder: decoder.ok().flatten(),
             body,
             progress: Progress::new(keep),
+            mould: Mould::default(),
         }
     }
 
@@ -77,9 +80,10 @@ impl ReplyReader {
 
     fn feed_decoded(&mut self, piece: &[u8], now_us: i64) {
         match &mut self.body {
-            Body::Stream(framer) => {
-                framer.feed(piece, |event| _ = read_event(self.api, event, now_us, &mut self.progress))
-            }
+            Body::Stream(framer) => framer.feed(piece, |event| match self.mould.text_of(event) {
+                Some(text) => self.progress.event(now_us, |progress| progress.text(text)),
+                None => _ = read_event(self.api, event, now_us, &mut self.progress, Some(&mut self.mould)),
+            }),
             Body::Document { bytes, whole } => {
                 bytes.extend_from_slice(piece);
                 if bytes.len() > if *whole { MAX_DOCUMENT_BYTES } else { TAIL_BYTES } {
@@ -97,7 +101,7 @@ impl ReplyReader {
 
     pub fn buffered_bytes(&self) -> usize {
         let body = match &self.body {
-            Body::Stream(framer) => framer.buffered_bytes(),
+            Body::Stream(framer) => framer.buffered_bytes() + self.mould.buffered_bytes(),
             Body::Document { bytes, .. } => bytes.capacity(),
             Body::Unread => 0,
         };
@@ -117,14 +121,14 @@ impl ReplyReader {
         let (mut readable, mut malformed) = (true, false);
         match &mut self.body {
             Body::Stream(framer) => {
-                framer.finish(|event| _ = read_event(self.api, event, now_us, &mut self.progress))
+                framer.finish(|event| _ = read_event(self.api, event, now_us, &mut self.progress, None))
             }
             Body::Document { bytes, whole: true } => {
-                readable = read_event(self.api, bytes, now_us, &mut self.progress);
+                readable = read_event(self.api, bytes, now_us, &mut self.progress, None);
                 malformed = clean && !readable;
             }
             Body::Document { bytes, whole: false } => {
-                read_event(self.api, &counts_in_tail(bytes), now_us, &mut self.progress);
+                read_event(self.api, &counts_in_tail(bytes), now_us, &mut self.progress, None);
                 readable = false;
             }
             Body::Unread => readable = false,
@@ -158,7 +162,13 @@ impl ReplyReader {
 }
 
 /// False if the payload is not JSON.
-fn read_event(api: Api, payload: &[u8], now_us: i64, progress: &mut Progress) -> bool {
+fn read_event(
+    api: Api,
+    payload: &[u8],
+    now_us: i64,
+    progress: &mut Progress,
+    mould: Option<&mut Mould>,
+) -> bool {
     if payload.trim_ascii() == b"[DONE]" {
         progress.finish();
         return true;
@@ -178,6 +188,9 @@ fn read_event(api: Api, payload: &[u8], now_us: i64, progress: &mut Progress) ->
             generate::read_reply(&event, progress)
         }
     });
+    if let (Api::Chat | Api::Completions, false, Some(mould)) = (api, is_error, mould) {
+        chat::lone_text(&event).inspect(|text| mould.learn(payload, text));
+    }
     true
 }
 
@@ -200,6 +213,49 @@ impl<'a> ReplyHead<'a> {
             status: head.status.as_u16(),
             content_type: text("content-type"),
             content_encoding: text("content-encoding"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Events around one string, `@`. Several have more to say than that string.
+    const FORMS: [&str; 10] = [
+        r#"{"id":"a","choices":[{"index":0,"delta":{"content":"@"},"finish_reason":null}]}"#,
+        r#"{"choices":[{"text":"@"}],"usage":null}"#,
+        r#"{"choices":[{"index":1,"delta":{"content":"@"}}]}"#,
+        r#"{"choices":[{"delta":{"content":"@","reasoning":"so"}}]}"#,
+        r#"{"choices":[{"delta":{"content":"@","tool_calls":[{"function":{"name":"f"}}]}}]}"#,
+        r#"{"choices":[{"delta":{"content":"@"},"finish_reason":"stop"}]}"#,
+        r#"{"choices":[{"delta":{"content":"@"}}],"usage":{"completion_tokens":3}}"#,
+        r#"{"choices":[{"delta":{"content":"@","content":"b"}}]}"#,
+        r#"{"choices":[{"delta":{"content":"@"}}],"error":"x"}"#,
+        r#"{"choices":[{"delta":{"content":"@"}},{"index":1,"text":"b"}]}"#,
+    ];
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(2048))]
+        #[test]
+        fn the_mould_reads_what_the_parser_reads(
+            forms in prop::array::uniform2(0..FORMS.len()),
+            events in prop::collection::vec((0..2usize, r#"([ aé\t"]|\\[n"]|","text":"){0,3}"#), 1..8),
+        ) {
+            let head = ReplyHead { status: 200, content_type: "text/event-stream", content_encoding: "" };
+            let read = |forgets: bool| {
+                let mut reader = ReplyReader::new(Api::Chat, &head, Keep { digest: true, text: true });
+                for ((form, text), at_us) in events.iter().zip(0..) {
+                    reader.feed(format!("data: {}\n\n", FORMS[forms[*form]].replace('@', text)).as_bytes(), at_us * at_us);
+                    if forgets {
+                        reader.mould = Mould::default();
+                    }
+                }
+                reader.finish(Ending::BodyEnded, 99)
+            };
+            prop_assert_eq!(read(false), read(true));
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use super::cost::SAME_WORK;
 use super::{Binding, Cost, Over, SCHEMA_VERSION, Sizing, Stop};
 use crate::analysis::Verdict;
 use crate::units::money;
@@ -22,7 +23,9 @@ pub struct Offer {
     #[serde(flatten)]
     pub cost: Cost,
     pub sizing: Option<Sizing>,
+    pub work_share: Option<f64>,
     pub trace_checksum: String,
+    pub pacing: String,
     pub slos: BTreeSet<String>,
 }
 
@@ -49,8 +52,12 @@ fn cheapest(sweeps: &[Offer]) -> Result<(&Offer, String), (Verdict, String)> {
     let undecided = |reason: String| Err((Verdict::Inconclusive, reason));
     for other in sweeps {
         let (first, name) = (&sweeps[0], &other.name);
-        if other.trace_checksum != first.trace_checksum || other.slos != first.slos {
-            let what = if other.slos == first.slos { "traffic" } else { "SLOs" };
+        let differences = [
+            ("traffic", other.trace_checksum != first.trace_checksum),
+            ("SLOs", other.slos != first.slos),
+            ("pacing", other.pacing != first.pacing),
+        ];
+        if let Some((what, _)) = differences.iter().find(|(_, differs)| *differs) {
             return undecided(format!(
                 "{name} had other {what} than {}, so their costs do not compare",
                 first.name
@@ -79,6 +86,16 @@ fn cheapest(sweeps: &[Offer]) -> Result<(&Offer, String), (Verdict, String)> {
             "none passed at any level".into(),
         ));
     };
+    let did_more = |other: &&&Offer| best.work_share < other.work_share.map(|share| share * SAME_WORK);
+    if let Some(other) = passing.iter().find(did_more) {
+        return undecided(format!(
+            "{} was sent smaller requests than {}, so their costs do not compare",
+            best.name, other.name
+        ));
+    }
+    if best.verdict != Verdict::Pass {
+        return undecided(format!("{} is the cheapest so far, but its sweep is unfinished", best.name));
+    }
     let (fleet, per_1000) = price(best);
     let fleet = fleet.map(|cost| format!("{} an hour for the peak, and ", money(cost))).unwrap_or_default();
     let is_open = |offer: &&Offer| {

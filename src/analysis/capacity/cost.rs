@@ -6,10 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use super::step::Step;
 use crate::analysis::profile::most_within;
-use crate::trace::Table;
+use crate::trace::{Row, Table};
 use crate::units::micros;
 
 const ASSUMPTION: &str = "capacity grows in proportion to replicas: traffic is spread evenly, and each replica keeps the cache hits that it had here";
+
+/// A step whose requests were smaller than this share of the traffic's did lighter work.
+pub const SAME_WORK: f64 = 0.9;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Fleet {
@@ -20,6 +23,8 @@ pub struct Fleet {
     pub spares: u32,
     /// Requests a second that the fleet must serve.
     pub peak_rate: Option<f64>,
+    /// The prompt and output tokens of a mean request of the whole traffic.
+    pub mean_tokens: [f64; 2],
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -56,7 +61,22 @@ pub fn peak_rate(trace: &Table, window: Duration) -> Option<f64> {
     Some(rate / trace.manifest.sample.filter(|share| *share > 0.0).unwrap_or(1.0))
 }
 
+pub fn mean_tokens(trace: &Table) -> [f64; 2] {
+    let served = || trace.rows.iter().filter(|row| !row.failed() && row.asked_input().is_some());
+    [Row::asked_input, Row::asked_output].map(|tokens| {
+        served().filter_map(tokens).map(f64::from).sum::<f64>() / served().count().max(1) as f64
+    })
+}
+
 impl Fleet {
+    /// The size of a step's requests over the whole traffic's, in prompt or in output, whichever is less.
+    /// A limit, a clamp or a fraction of the load may have left the heavy ones out.
+    pub fn work_share(&self, step: &Step) -> f64 {
+        let served = [step.input_tokens_per_second, step.output_tokens_per_second];
+        let sizes = served.into_iter().zip(self.mean_tokens).filter(|(_, whole)| *whole > 0.0);
+        sizes.map(|(tokens, whole)| tokens / step.requests_per_second / whole).fold(1.0, f64::min)
+    }
+
     pub fn cost(&self, best: Option<&Step>) -> Cost {
         let per = |units: f64, a_second: fn(&Step) -> f64| {
             let an_hour = Some(a_second(best?) * 3600.0).filter(|amount| *amount > 0.0)?;
@@ -73,8 +93,9 @@ impl Fleet {
     }
 
     pub fn sizing(&self, best: &Step) -> Option<Sizing> {
+        let lighter = Some(self.work_share(best)).filter(|share| *share < SAME_WORK).unwrap_or(1.0);
         let (peak_rate, replica_rate) =
-            (self.peak_rate?, Some(best.requests_per_second).filter(|rate| *rate > 0.0)?);
+            (self.peak_rate?, Some(best.requests_per_second * lighter).filter(|rate| *rate > 0.0)?);
         let replicas = (peak_rate * (1.0 + self.headroom) / replica_rate).ceil() + f64::from(self.spares);
         Some(Sizing {
             peak_rate,

@@ -11,7 +11,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 pub use choice::{Choice, Offer};
-pub use cost::{Cost, Fleet, Sizing, peak_rate};
+pub use cost::{Cost, Fleet, Sizing, mean_tokens, peak_rate};
 pub use search::{Over, Search, Stop};
 use serde::Serialize;
 pub use step::{Binding, ClassFigures, Step, StepStatus};
@@ -19,7 +19,7 @@ pub use step::{Binding, ClassFigures, Step, StepStatus};
 use super::caveat::{Caveat, Effect, Kind};
 use super::{Metric, Slo, Verdict};
 use crate::trace::Name;
-use crate::units::{quantity, span};
+use crate::units::{percent, quantity, span};
 
 const SCHEMA_VERSION: u32 = 1;
 /// A step shorter than this many of its slower requests may end before the server has filled up.
@@ -33,6 +33,11 @@ pub struct Subject {
     pub trace: String,
     /// Equal for sweeps of the same traffic.
     pub trace_checksum: String,
+    /// How it was sent, in words; equal for sweeps whose capacities compare.
+    pub pacing: String,
+    /// Set if a trace had times of its own, and the sweep replaced them.
+    #[serde(skip)]
+    pub drops_bursts: bool,
     pub target: String,
     pub labels: BTreeMap<String, String>,
 }
@@ -58,6 +63,8 @@ pub struct Sweep {
     pub stop_reason: Stop,
     /// Successful requests a second at `max_passing`.
     pub requests_per_second: Option<f64>,
+    /// The size of the requests there, as a share of the whole traffic's; at most 1.
+    pub work_share: Option<f64>,
     /// The level with the most throughput for its latency; beyond it, latency grows faster than throughput.
     pub knee: Option<f64>,
     pub binding: Option<Binding>,
@@ -105,6 +112,7 @@ impl Sweep {
                 (Verdict::Inconclusive, format!("no level could be judged: {why}"))
             }
         };
+        let work_share = best.map(|best| fleet.work_share(best));
         let is_cut_short = matches!(stop_reason, Stop::Running | Stop::Interrupted | Stop::Error);
         let limit = |slo: &Slo| {
             let class = slo.class.as_deref().map(Name::from);
@@ -118,12 +126,13 @@ impl Sweep {
             lower_bound: best.is_some() && bound.is_none(),
             stop_reason,
             requests_per_second: best.map(|best| best.requests_per_second),
+            work_share,
             knee: knee(&steps),
             binding: bound.and_then(|bound| bound.binding.clone()),
             cost: fleet.cost(best),
             sizing: best.and_then(|best| fleet.sizing(best)),
             slos: slos.iter().map(|slo| slo.text.clone()).collect(),
-            caveats: doubts(&steps, best, bound, over),
+            caveats: [unlike_traffic(&subject, best, work_share), doubts(&steps, best, bound, over)].concat(),
             limits: slos.iter().filter_map(limit).collect(),
             subject,
             steps,
@@ -138,6 +147,28 @@ fn knee(steps: &[Step]) -> Option<f64> {
         counted.filter_map(|step| Some((step.level, step.requests_per_second / step.e2e_mean_ms?))).collect();
     let (place, (level, _)) = powers.iter().enumerate().max_by(|(_, a), (_, b)| a.1.total_cmp(&b.1))?;
     (place > 0 && place + 1 < powers.len()).then_some(*level)
+}
+
+/// Where the passing step was easier than the traffic itself.
+fn unlike_traffic(subject: &Subject, best: Option<&Step>, work_share: Option<f64>) -> Vec<Caveat> {
+    let Some(best) = best else { return Vec::new() };
+    let has_limit =
+        |class: &&ClassFigures| best.slos.iter().any(|slo| slo.class == class.class && slo.unit == "ms");
+    let unbound: Vec<&str> =
+        best.classes.iter().filter(|class| !has_limit(class)).map(|class| &*class.class).collect();
+    let messages = [
+        subject.drops_bursts.then(|| {
+            format!("--over {} replaced the trace's own bursts, so the fleet may be too small for them", subject.over)
+        }),
+        work_share.filter(|share| *share < cost::SAME_WORK).map(|share| {
+            format!(
+                "the passing step's requests were {} of the whole traffic's size, so the cost is too low; the fleet allows for it",
+                percent(share)
+            )
+        }),
+        (!unbound.is_empty()).then(|| format!("no SLO on a latency applies to {}", unbound.join(", "))),
+    ];
+    messages.into_iter().flatten().map(|message| Kind::Unrepresentative.note(message)).collect()
 }
 
 fn doubts(steps: &[Step], best: Option<&Step>, bound: Option<&Step>, over: Over) -> Vec<Caveat> {

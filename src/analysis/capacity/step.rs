@@ -12,6 +12,8 @@ use crate::units::{percent, share, span};
 
 /// A step that is served at less of its scheduled rate than this fails.
 const KEPT_UP: f64 = 0.95;
+/// What a class may fail if no SLO says.
+const USUAL_ERRORS: f64 = 0.05;
 /// A delay that grows by less than this over a step is noise.
 const LEAST_DRIFT_MS: f64 = 100.0;
 /// A step must last this many median requests, or the server could take it in as one batch.
@@ -200,6 +202,18 @@ fn judge(
         let reason = format!("{} of the requests failed", percent(total.error_rate.unwrap_or(0.0)));
         return fail(Cause::Errors, reason, &total.class, "error_rate", None);
     }
+    let has_own_limit = |class: &str| {
+        criteria.slos.iter().any(|slo| slo.metric() == Some(Metric::ErrorRate) && slo.covers(class))
+    };
+    let is_shed = |class: &&ClassSummary| {
+        class.error_rate > Some(USUAL_ERRORS)
+            && class.failures.values().sum::<usize>() > 1
+            && !has_own_limit(&class.class)
+    };
+    if let Some(class) = report.runs[0].classes.iter().find(is_shed) {
+        let reason = format!("{} of {} failed", percent(class.error_rate.unwrap_or(0.0)), class.class);
+        return fail(Cause::Errors, reason, &class.class, "error_rate", None);
+    }
     if has(Reason::QueueStop) {
         return fail(Cause::Queue, "the queue only grew".into(), &total.class, "queue", None);
     }
@@ -258,19 +272,23 @@ impl<'a> Timed<'a> {
     }
 
     /// A slow server sheds load in two ways. It postpones follow-ups past the end of the schedule, and it
-    /// lets a queue grow, so that late requests wait longer to start than early ones.
+    /// lets a queue grow or a batch swell, so that late requests take longer than early ones.
     fn served_share(&self) -> f64 {
         let end = self.rows[self.rows.len() - 1].scheduled_us();
         let postponed = self.rows.iter().filter(|row| row.arrival.0 > end).count();
         let served: Vec<&Row> = self.rows.iter().copied().filter(|row| row.succeeded()).collect();
         let fifth = served.len() / 5;
-        let medians = |rows: &[&Row]| {
-            let median = |us: fn(&Row) -> Option<i64>| {
-                quantile(&quantile::sorted(rows.iter().filter_map(|row| Some(us(row)? as f64 / 1e3))), 0.5)
-            };
-            let delay = median(|row| Some(row.wait_us.unwrap_or(0) + row.ttft_us.or(row.e2e_us)?));
-            median(|row| Some(row.scheduled_us())).zip(delay)
+        let median = |rows: &[&Row], value: &dyn Fn(&Row) -> Option<f64>| {
+            quantile(&quantile::sorted(rows.iter().filter_map(|row| value(row))), 0.5)
         };
+        // Each as if it had the usual length, so that a change in the mix is not taken for a backlog.
+        let usual_tokens = median(&served, &|row| row.output_tokens.map(f64::from)).unwrap_or(1.0);
+        let delay = |row: &Row| {
+            let start_us = row.wait_us.unwrap_or(0) + row.ttft_us.or(row.e2e_us)?;
+            Some(start_us as f64 / 1e3 + Metric::Tpot.of(row).unwrap_or(0.0) * (usual_tokens - 1.0))
+        };
+        let medians =
+            |rows| median(rows, &|row| Some(row.scheduled_us() as f64 / 1e3)).zip(median(rows, &delay));
         let drained = match (medians(&served[..fifth]), medians(&served[served.len() - fifth..])) {
             (Some((early, before)), Some((late, after))) if after - before > LEAST_DRIFT_MS => {
                 (late - early) / (late - early + after - before)

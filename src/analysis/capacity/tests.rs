@@ -5,8 +5,14 @@ use super::*;
 use crate::analysis::Criteria;
 use crate::trace::{Manifest, Outcome, Row, Table, Time};
 
-const FLEET: Fleet =
-    Fleet { hourly_cost: Some(3.6), gpus_per_replica: 2.0, headroom: 0.2, spares: 1, peak_rate: Some(100.0) };
+const FLEET: Fleet = Fleet {
+    hourly_cost: Some(3.6),
+    gpus_per_replica: 2.0,
+    headroom: 0.2,
+    spares: 1,
+    peak_rate: Some(100.0),
+    mean_tokens: [90.0, 10.0],
+};
 
 fn run(rate: f64, slots: usize, seconds: f64) -> Vec<Row> {
     let mut free_at = vec![0; slots];
@@ -40,8 +46,17 @@ fn step(level: f64, rows: Vec<Row>, slo: &str) -> Step {
 }
 
 fn conclude(steps: &[Step], stop: Stop) -> Sweep {
-    let [name, trace, trace_checksum, target] = ["a", "t", "c", "u"].map(String::from);
-    let subject = Subject { name, over: Over::Rate, trace, trace_checksum, target, labels: BTreeMap::new() };
+    let [name, trace, trace_checksum, pacing, target] = ["a", "t", "c", "p", "u"].map(String::from);
+    let subject = Subject {
+        name,
+        over: Over::Rate,
+        trace,
+        trace_checksum,
+        pacing,
+        drops_bursts: false,
+        target,
+        labels: BTreeMap::new(),
+    };
     Sweep::conclude(subject, &[], &FLEET, steps, stop)
 }
 
@@ -111,6 +126,16 @@ fn a_step_that_met_its_slo_without_bearing_the_load_does_not_pass() {
         _ => row,
     };
     assert_eq!(cause(run(10.0, 3, 30.0).into_iter().map(postponed).collect()), Some(Cause::Rate));
+    let swelling = |row: Row| Row { e2e_us: Some(100_000 + row.arrival.0 / 5), ..row };
+    assert_eq!(cause(run(10.0, 3, 30.0).into_iter().map(swelling).collect()), Some(Cause::Rate));
+    let shed = |row: Row| Row {
+        outcome: Some(if row.id.is_multiple_of(5) { Outcome::HttpError } else { Outcome::Ok }),
+        ..row
+    };
+    assert_eq!(
+        step(1.0, run(10.0, 3, 30.0).into_iter().map(shed).collect(), "ttft:p50<1s").cause,
+        Some(Cause::Errors)
+    );
     let short = |row: Row| Row { output_tokens: Some(5), ..row };
     assert_eq!(cause(run(10.0, 3, 30.0).into_iter().map(short).collect()), Some(Cause::Untrusted));
 }
@@ -144,4 +169,20 @@ fn cost_and_replicas_follow_from_the_highest_pass_below_every_failure() {
     }
     let sizing = sweep.sizing.unwrap();
     assert_eq!((sizing.replicas, sizing.gpus, sizing.hourly_cost), (6, 12.0, Some(21.6)));
+}
+
+#[test]
+fn a_sweep_of_lighter_requests_or_an_unfinished_one_is_never_the_cheapest() {
+    let sweep = |rate, input, stop| {
+        let rows = run(rate, 9, 30.0).into_iter().map(|row| Row { input_tokens: Some(input), ..row });
+        conclude(&[step(rate, rows.collect(), "ttft:p95<1s")], stop)
+    };
+    let (whole, light) = (sweep(20.0, 90, Stop::LevelsDone), sweep(80.0, 45, Stop::LevelsDone));
+    assert!((light.sizing.as_ref().unwrap().replica_rate - 40.0).abs() < 0.5);
+    let verdict = |other: &Sweep| {
+        let stored = |sweep| serde_json::from_value(serde_json::to_value(sweep).unwrap()).unwrap();
+        Choice::of(vec![stored(&whole), stored(other)]).verdict
+    };
+    assert_eq!(verdict(&sweep(80.0, 90, Stop::LevelsDone)), Verdict::Pass);
+    assert_eq!([verdict(&light), verdict(&sweep(80.0, 90, Stop::Interrupted))], [Verdict::Inconclusive; 2]);
 }

@@ -15,6 +15,16 @@ use crate::wire::{estimate, words};
 /// Words of nine bits each, which open every prompt of a run so that no earlier run has cached it.
 const SALT_WORDS: u32 = 4;
 
+/// What an output length may be called. A true length comes before a cap.
+const LENGTH_NAMES: [&str; 6] = [
+    "output_tokens",
+    "output_length",
+    "output_len",
+    "output_tokens_count",
+    "max_tokens",
+    "max_completion_tokens",
+];
+
 struct Prompt {
     messages: Vec<(Part, String)>,
     output_tokens: Option<u32>,
@@ -27,10 +37,9 @@ impl Prompt {
                 "a message needs a role (system, user or assistant) and a content that is text. Mend or remove it",
             )?,
             _ => {
-                let text = record.first_of(&PROMPT_NAMES).and_then(Value::as_str);
-                let text = text.ok_or("it has no prompt. Give it a `prompt` that is text, or `messages`")?;
+                let text = text_of(record).ok_or("it has no prompt. Give it a `prompt` that is text, or `messages`")?;
                 let system = record.first_of(&["system"]).and_then(Value::as_str);
-                system.map(|text| (Part::System, text.into())).into_iter().chain([(Part::User, text.into())]).collect()
+                system.map(|text| (Part::System, text.into())).into_iter().chain([(Part::User, text)]).collect()
             }
         };
         // A logged conversation ends with the reply, which is the server's to give.
@@ -38,7 +47,7 @@ impl Prompt {
         if messages.is_empty() {
             return Err("it has no message of the user. Mend or remove it".into());
         }
-        let output_tokens = record.first_of(&["output_tokens", "output_length", "max_tokens"]).map(|count| {
+        let output_tokens = record.first_of(&LENGTH_NAMES).map(|count| {
             let number = count.as_f64().or_else(|| count.as_str()?.trim().parse().ok());
             number
                 .filter(|tokens| tokens.fract() == 0.0 && (1.0..=f64::from(MAX_TOKENS)).contains(tokens))
@@ -59,6 +68,14 @@ impl Prompt {
     }
 }
 
+/// Datasets often keep a task and its material in separate fields, which together are the prompt.
+fn text_of(record: &Record) -> Option<String> {
+    let text = |name: &&str| record.fields.get(*name)?.as_str();
+    let pieces: Vec<&str> = ["instruction", "context", "input", "question"].iter().filter_map(text).collect();
+    let joined = (!pieces.is_empty() && !record.fields.contains_key("prompt")).then(|| pieces.join("\n\n"));
+    joined.or_else(|| PROMPT_NAMES.iter().find_map(text).map(String::from))
+}
+
 /// A message in OpenAI's form, or in ShareGPT's.
 fn message(message: &Value) -> Option<(Part, String)> {
     let role = match message["role"].as_str().or(message["from"].as_str())? {
@@ -67,7 +84,13 @@ fn message(message: &Value) -> Option<(Part, String)> {
         "assistant" | "gpt" => Part::Assistant,
         _ => return None,
     };
-    Some((role, message["content"].as_str().or(message["value"].as_str())?.into()))
+    let text = match &message["content"] {
+        Value::Array(blocks) => {
+            blocks.iter().map(|block| block["text"].as_str()).collect::<Option<Vec<_>>>()?.join("\n")
+        }
+        content => content.as_str().or(message["value"].as_str())?.into(),
+    };
+    Some((role, text))
 }
 
 /// Reads every record of a file with `read`.
@@ -136,5 +159,25 @@ impl OwnPrompts {
         let mut opening = String::new();
         words::append(&mut opening, seed::mix(salt, (row / self.count()) as u64), SALT_WORDS);
         self.prompts[row % self.count()].spelled(api, opening + "\n")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_the_fields_that_make_up_a_prompt_are_sent() {
+        let records = [
+            r#"{"instruction": "a", "input": "b", "text": "a b, and the answer", "output_len": 9}"#,
+            r#"{"question": "b", "context": "a", "output_tokens_count": "9", "max_tokens": 16384}"#,
+            r#"{"messages": [{"role": "user", "content": [{"text": "a\n"}, {"text": "b"}]}], "max_completion_tokens": 9}"#,
+        ];
+        for prompt in OwnPrompts::parse(&records.join("\n"), "").unwrap().prompts {
+            assert_eq!(
+                (prompt.messages, prompt.output_tokens),
+                (vec![(Part::User, "a\n\nb".into())], Some(9))
+            );
+        }
     }
 }

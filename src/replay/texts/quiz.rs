@@ -6,7 +6,7 @@ use regex::Regex;
 use serde_json::{Map, Value};
 
 use super::records::{PROMPT_NAMES, Record};
-use super::{Prompt, read_all};
+use super::{LENGTH_NAMES, Prompt, read_all};
 use crate::error::unknown_name;
 use crate::net::signal::Flag;
 use crate::replay::exchange::Exchange;
@@ -16,18 +16,8 @@ use crate::trace::{Outcome, Scalar};
 use crate::wire::outgoing::{Outgoing, ServerFields};
 
 const EXPECTATIONS: [&str; 3] = ["contains", "regex", "json"];
-const OTHER_KEYS: [&str; 10] = [
-    "messages",
-    "conversations",
-    "system",
-    "max_tokens",
-    "output_tokens",
-    "output_length",
-    "id",
-    "name",
-    "note",
-    "class",
-];
+const OTHER_KEYS: [&str; 8] =
+    ["messages", "conversations", "system", "context", "id", "name", "note", "class"];
 const USUAL_CAP: u32 = 256;
 
 struct Question {
@@ -46,7 +36,7 @@ fn text_of(value: &Value) -> String {
 impl Question {
     fn of(record: &Record) -> Result<Self, String> {
         // A misspelt expectation would otherwise be met by any answer.
-        let known = [&EXPECTATIONS[..], &PROMPT_NAMES, &OTHER_KEYS].concat();
+        let known = [&EXPECTATIONS[..], &PROMPT_NAMES, &LENGTH_NAMES, &OTHER_KEYS].concat();
         if let Some(unknown) = record.fields.keys().find(|key| !known.contains(&key.as_str())) {
             return Err(unknown_name("key", unknown, &known));
         }
@@ -57,7 +47,7 @@ impl Question {
             place: record.place.clone(),
             prompt: Prompt::of(record)?,
             contains: contains.iter().map(|text| text_of(text).trim().to_lowercase()).collect(),
-            pattern: (pattern.map(|pattern| Regex::new(&text_of(pattern))).transpose()).map_err(
+            pattern: (pattern.map(|pattern| Regex::new(text_of(pattern).trim())).transpose()).map_err(
                 |_| "its regex is not valid. Mend it; look-around and back-references are not supported",
             )?,
             wants_json: (json.map(|flag| bool::parse(text_of(flag).trim())).transpose())
@@ -146,6 +136,7 @@ mod tests {
 
     #[test]
     fn a_question_that_any_answer_would_pass_is_refused() {
+        assert!(Quiz::parse("prompt, regex\np, ^a", "").unwrap().0[0].accepts("a"));
         for (text, expected) in [
             (r#"{"prompt": "p", "contain": "x", "json": true}"#, "did you mean `contains`"),
             (r#"{"prompt": "p", "contains": [""], "json": false}"#, "line 1: it expects nothing"),

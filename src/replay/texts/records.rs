@@ -3,6 +3,8 @@
 
 use serde_json::{Map, Value};
 
+use crate::error::excerpt;
+
 /// What a field or a column that holds the prompt may be called.
 pub const PROMPT_NAMES: [&str; 7] =
     ["prompt", "text", "text_input", "question", "instruction", "input", "content"];
@@ -86,9 +88,12 @@ fn find_header(text: &str, within_rows: usize) -> Option<(u8, usize)> {
     let header_by = |separator| {
         let names_prompt =
             |row: &csv::StringRecord| row.iter().any(|name| PROMPT_NAMES.contains(&&*name_of(name)));
-        let (position, header) =
-            rows(text, separator).take(within_rows).enumerate().find(|(_, row)| names_prompt(row))?;
-        Some((header.len(), separator, position))
+        let filled = |row: &csv::StringRecord| row.iter().filter(|cell| !cell.trim().is_empty()).count();
+        let first: Vec<_> = rows(text, separator).take(within_rows).collect();
+        let position = first.iter().position(names_prompt)?;
+        // Under a row as full as itself it is data that happens to hold such a word.
+        let is_header = first[..position].iter().all(|title| filled(title) < filled(&first[position]).max(2));
+        is_header.then_some((first[position].len(), separator, position))
     };
     let widest = SEPARATORS.into_iter().rev().filter_map(header_by).max_by_key(|(width, ..)| *width)?;
     // A lone column has no separator, so its commas are text.
@@ -98,6 +103,14 @@ fn find_header(text: &str, within_rows: usize) -> Option<(u8, usize)> {
 fn read_table(text: &str, separator: u8, header_position: usize) -> Result<Vec<Record>, String> {
     let mut rows = rows(text, separator).skip(header_position).peekable();
     let (header, mut records) = (rows.next().unwrap_or_default(), Vec::new());
+    let mut names: Vec<String> = header.iter().map(name_of).filter(|name| !name.is_empty()).collect();
+    names.sort();
+    if let Some([twice, _]) = names.array_windows().find(|[name, next]| name == next) {
+        return Err(format!(
+            "two columns are called {}. Keep one; JSON lines can give a list",
+            excerpt(twice)
+        ));
+    }
     while let Some(row) = rows.next() {
         let start_of =
             |row: &csv::StringRecord| row.position().map_or((0, 0), |at| (at.byte() as usize, at.line()));
@@ -109,7 +122,9 @@ fn read_table(text: &str, separator: u8, header_position: usize) -> Result<Vec<R
             return Err(format!("{place}: a quote is not closed. Close or remove it"));
         }
         if filled.is_some_and(|last| last >= header.len()) {
-            return Err(format!("{place}: it has more fields than the header. Put quotes around the prompt"));
+            return Err(format!(
+                "{place}: it has more fields than the header. Put quotes around the prompt, with no space before them"
+            ));
         }
         if filled.is_some() && row != header {
             let cells = header.iter().zip(&row).map(|(name, cell)| (name.into(), cell.into()));
@@ -149,6 +164,8 @@ mod tests {
             ("{\"prompt\": \"a\"}\n{\"prompt\": secret}", "line 2"),
             ("id,prompt\n\n1,secret, more", "line 3"),
             ("id,prompt\n1,\"secret\n2,b\n", "line 2"),
+            ("id,type,body\n1,text,secret\n2,code,secret", "header"),
+            ("prompt,contains,Contains\na,secret,b", "two columns"),
             ("id,words\n1,secret", "header"),
         ];
         for (text, expected) in files {

@@ -1,0 +1,111 @@
+//! Writes a request, in as few system calls as its body's arrival allows.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use hyper::Request;
+use hyper::body::{Body, Frame};
+use tokio::io::AsyncWrite;
+
+use super::head;
+use crate::net::connect::Socket;
+
+/// No more of the body is taken while this much is unwritten.
+const GATHERED_BYTES: usize = 64 << 10;
+const MAX_SLICES: usize = 16;
+
+pub enum Unsent {
+    /// The server has closed. It may have refused a large request early, and its answer may still be read.
+    SocketClosed,
+    BodyBroke,
+}
+
+pub struct Sending<B> {
+    /// `None` once it has ended.
+    body: Option<B>,
+    /// What the declared length still lacks; `None` if the body goes in chunks.
+    missing: Option<u64>,
+    unwritten: VecDeque<Bytes>,
+    has_waited: bool,
+}
+
+impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
+    pub fn new(request: Request<B>) -> Self {
+        let (head, body) = request.into_parts();
+        let missing = if body.is_end_stream() { Some(0) } else { body.size_hint().exact() };
+        let unwritten = [head::write_request(head, missing).into()].into();
+        Self { body: Some(body), missing, unwritten, has_waited: false }
+    }
+
+    fn unwritten_bytes(&self) -> usize {
+        self.unwritten.iter().map(Bytes::len).sum()
+    }
+
+    fn gather(&mut self, context: &mut Context<'_>) -> Result<(), Unsent> {
+        while self.unwritten_bytes() < GATHERED_BYTES
+            && let Some(body) = &mut self.body
+        {
+            let polled =
+                if body.is_end_stream() { Poll::Ready(None) } else { Pin::new(body).poll_frame(context) };
+            let Poll::Ready(frame) = polled else { break };
+            match (frame.transpose().map_err(|_| Unsent::BodyBroke)?.map(Frame::into_data), &mut self.missing)
+            {
+                (Some(Ok(data)), _) if data.is_empty() => {}
+                (Some(Ok(data)), Some(missing)) => {
+                    *missing = missing.checked_sub(data.len() as u64).ok_or(Unsent::BodyBroke)?;
+                    self.unwritten.push_back(data);
+                }
+                (Some(Ok(data)), None) => {
+                    self.unwritten.extend([
+                        format!("{:x}\r\n", data.len()).into(),
+                        data,
+                        Bytes::from_static(b"\r\n"),
+                    ]);
+                }
+                (_, Some(0)) => self.body = None,
+                (_, Some(_)) => return Err(Unsent::BodyBroke),
+                (last, None) => {
+                    let (mut end, trailers) =
+                        (b"0\r\n".to_vec(), last.and_then(|last| last.err()?.into_trailers().ok()));
+                    head::write_fields(&trailers.unwrap_or_default(), &mut end);
+                    self.unwritten.push_back(end.into());
+                    self.body = None;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn poll(
+        &mut self,
+        socket: &mut Box<dyn Socket>,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), Unsent>> {
+        loop {
+            self.gather(context)?;
+            // The rest of a small body has mostly arrived already, and one more turn brings it.
+            let is_nearly_whole =
+                self.missing.is_some_and(|missing| (1..GATHERED_BYTES as u64).contains(&missing));
+            if is_nearly_whole && !std::mem::replace(&mut self.has_waited, true) {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            if self.unwritten.is_empty() {
+                ready!(Pin::new(&mut *socket).poll_flush(context)).map_err(|_| Unsent::SocketClosed)?;
+                return if self.body.is_none() { Poll::Ready(Ok(())) } else { Poll::Pending };
+            }
+            let mut slices = [IoSlice::new(&[]); MAX_SLICES];
+            slices.iter_mut().zip(&self.unwritten).for_each(|(slice, bytes)| *slice = IoSlice::new(bytes));
+            let filled = &slices[..self.unwritten.len().min(MAX_SLICES)];
+            let written = ready!(Pin::new(&mut *socket).poll_write_vectored(context, filled));
+            let mut written = written.ok().filter(|bytes| *bytes > 0).ok_or(Unsent::SocketClosed)?;
+            while let Some(whole) = self.unwritten.pop_front_if(|bytes| bytes.len() <= written) {
+                written -= whole.len();
+            }
+            self.unwritten.iter_mut().take(1).for_each(|partly| partly.advance(written));
+        }
+    }
+}
