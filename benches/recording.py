@@ -124,7 +124,7 @@ def cpu_per_event(settings: Settings) -> Iterator[Row]:
 
 
 def cpu_per_request(settings: Settings) -> Iterator[Row]:
-    requests = settings.size(16_000, 1280)
+    requests = settings.size(64_000, 1280)
 
     def measure(name: str) -> float:
         with passage(name, 0, 0, requests, requests) as through:
@@ -150,7 +150,8 @@ def memory_per_stream(settings: Settings) -> Iterator[Row]:
 
 
 def added_latency(settings: Settings) -> Iterator[Row]:
-    requests, warm_up = settings.size(6000, 600), 200
+    # The recorder reuses no connection until it has seen, for 250 ms, that the server keeps one open.
+    requests, warm_up = settings.size(15_000, 600), settings.size(5000, 200)
 
     def measure(name: str) -> tuple[float, float]:
         with passage(name, 0, 0, requests, requests) as through:

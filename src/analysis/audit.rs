@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::summary::{Spread, cached_share};
-use crate::trace::{CountSource, Outcome, Row, Table};
+use super::spread::Spread;
+use super::summary::cached_share;
+use crate::trace::{CountSource, Outcome, Table, Word};
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Audit {
     /// From the manifest; null if another program dropped that.
     pub planned: Option<u64>,
     pub sent: usize,
-    pub skipped: BTreeMap<String, usize>,
+    pub skipped: BTreeMap<&'static str, usize>,
     pub reported: usize,
     pub input_tokens: Fit,
     pub output_tokens: Fit,
@@ -34,45 +35,42 @@ pub struct Fit {
 }
 
 impl Fit {
-    fn of(rows: &[Row], counts: impl Fn(&Row) -> (Option<u32>, Option<u32>, Option<CountSource>)) -> Self {
-        let mut fit = Self::default();
-        for row in rows.iter().filter(|row| row.outcome == Some(Outcome::Ok)) {
-            if let (Some(asked), Some(served), None | Some(CountSource::Usage)) = counts(row) {
-                fit.requests += 1;
-                fit.exact += usize::from(asked == served);
-                fit.asked += u64::from(asked);
-                fit.served += u64::from(served);
-                fit.largest_difference = fit.largest_difference.max(asked.abs_diff(served));
-            }
+    fn add(&mut self, asked: Option<u32>, served: Option<u32>, source: Option<CountSource>) {
+        if let (Some(asked), Some(served), None | Some(CountSource::Usage)) = (asked, served, source) {
+            self.requests += 1;
+            self.exact += usize::from(asked == served);
+            self.asked += u64::from(asked);
+            self.served += u64::from(served);
+            self.largest_difference = self.largest_difference.max(asked.abs_diff(served));
         }
-        fit
     }
 }
 
 impl Audit {
     pub fn of(table: &Table) -> Self {
-        let rows = &table.rows;
-        let mut skipped = BTreeMap::new();
-        for row in rows.iter().filter(|row| row.outcome == Some(Outcome::Skipped)) {
-            *skipped.entry(row.reason.map_or("unknown".into(), |reason| reason.to_string())).or_default() +=
-                1;
+        let (mut audit, mut lags_us, rows) = (Self::default(), Vec::new(), &table.rows);
+        for row in rows {
+            match row.outcome {
+                None => {}
+                Some(Outcome::Skipped) => {
+                    *audit.skipped.entry(row.reason.map_or("unknown", Word::word)).or_default() += 1;
+                }
+                Some(_) => audit.sent += 1,
+            }
+            if row.outcome == Some(Outcome::Ok) {
+                audit.input_tokens.add(row.planned_input_tokens, row.input_tokens, row.input_source);
+                audit.output_tokens.add(row.planned_output_tokens, row.output_tokens, row.output_source);
+            }
+            audit.waited += usize::from(row.wait_us > Some(0));
+            lags_us.extend(row.lag_us.map(|us| us as f64));
         }
         Self {
             planned: table.manifest.replay.as_ref().map(|replay| replay.planned),
-            sent: rows
-                .iter()
-                .filter(|row| row.outcome.is_some_and(|outcome| outcome != Outcome::Skipped))
-                .count(),
-            skipped,
             reported: rows.len(),
-            input_tokens: Fit::of(rows, |row| (row.planned_input_tokens, row.input_tokens, row.input_source)),
-            output_tokens: Fit::of(rows, |row| {
-                (row.planned_output_tokens, row.output_tokens, row.output_source)
-            }),
             expected_cached_share: cached_share(rows.iter(), |row| row.expected_cached_tokens),
             reported_cached_share: cached_share(rows.iter(), |row| row.cached_tokens),
-            lag_ms: Spread::of(rows.iter().filter_map(|row| row.lag_us).map(|us| us as f64 / 1e3)),
-            waited: rows.iter().filter(|row| row.wait_us > Some(0)).count(),
+            lag_ms: Spread::of(lags_us, 1e3),
+            ..audit
         }
     }
 }

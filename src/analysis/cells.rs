@@ -159,18 +159,24 @@ impl Cell {
     }
 }
 
-/// Both sides' values of one metric, pair by pair. A failure has the slowest value seen on either side.
-fn values(pairs: &[Pair], metric: Metric) -> Option<[Vec<f64>; 2]> {
-    let (mut baseline, mut candidate): (Vec<f64>, Vec<f64>) = pairs
-        .iter()
-        .filter_map(|pair| {
-            metric.ranking_failures(pair.baseline).zip(metric.ranking_failures(pair.candidate))
-        })
-        .unzip();
-    let slowest =
-        baseline.iter().chain(&candidate).copied().filter(|value| value.is_finite()).reduce(f64::max)?;
-    baseline.iter_mut().chain(&mut candidate).for_each(|value| *value = value.min(slowest));
-    Some([baseline, candidate])
+/// Both sides' values of each paired metric, pair by pair. A failure has the slowest value seen on either side.
+fn values(pairs: &[Pair]) -> impl Iterator<Item = (Metric, [Vec<f64>; 2])> + use<> {
+    let mut all = Metric::PAIRED.map(|metric| (metric, [Vec::new(), Vec::new()]));
+    for pair in pairs {
+        for (metric, [baseline, candidate]) in &mut all {
+            if let Some((before, after)) =
+                metric.ranking_failures(pair.baseline).zip(metric.ranking_failures(pair.candidate))
+            {
+                baseline.push(before);
+                candidate.push(after);
+            }
+        }
+    }
+    all.into_iter().filter_map(|(metric, mut sides)| {
+        let slowest = sides.iter().flatten().copied().filter(|value| value.is_finite()).reduce(f64::max)?;
+        sides.iter_mut().flatten().for_each(|value| *value = value.min(slowest));
+        Some((metric, sides))
+    })
 }
 
 struct Evidence {
@@ -183,13 +189,9 @@ struct Evidence {
 pub fn judge(pairing: &Pairing, tolerances: &[Tolerance]) -> Vec<Cell> {
     let mut evidence = Vec::new();
     for (class, pairs) in &pairing.classes {
-        for metric in Metric::PAIRED {
-            evidence.extend(
-                values(pairs, metric)
-                    .into_iter()
-                    .flat_map(|sides| gather(class, metric, pairs, &sides, tolerances)),
-            );
-        }
+        evidence.extend(
+            values(pairs).flat_map(|(metric, sides)| gather(class, metric, pairs, &sides, tolerances)),
+        );
     }
     let tallies: Vec<Votes> =
         evidence.iter().flat_map(|evidence| evidence.slower.into_iter().flatten()).collect();

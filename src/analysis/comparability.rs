@@ -15,20 +15,46 @@ const BASELINE_FAILURES: f64 = 0.10;
 const CACHE_NOTE: f64 = 0.05;
 const CACHE_ADVANTAGE: f64 = 0.10;
 
-type Count = fn(&Row) -> Option<u32>;
+#[derive(Default)]
+struct Work {
+    /// The pairs that succeeded on both sides, and their prompt and output tokens on each.
+    served: usize,
+    tokens: [[f64; 2]; 2],
+    /// Those of them that lack a measurement on one side only.
+    lopsided: usize,
+    baseline_failed: usize,
+}
+
+impl Work {
+    fn of(pairs: &[Pair]) -> Self {
+        let mut work = Self::default();
+        let measurements =
+            |row: &Row| (row.ttft_us.is_some(), row.input_tokens.is_some(), row.output_tokens.is_some());
+        for Pair { baseline, candidate } in pairs {
+            work.baseline_failed += usize::from(baseline.failed());
+            if baseline.succeeded() && candidate.succeeded() {
+                work.served += 1;
+                work.lopsided += usize::from(measurements(baseline) != measurements(candidate));
+                let counts = [
+                    baseline.input_tokens.zip(candidate.input_tokens),
+                    baseline.output_tokens.zip(candidate.output_tokens),
+                ];
+                for (sums, (before, after)) in
+                    work.tokens.iter_mut().zip(counts.map(Option::unwrap_or_default))
+                {
+                    *sums = [sums[0] + f64::from(before), sums[1] + f64::from(after)];
+                }
+            }
+        }
+        work
+    }
+}
 
 pub fn of_work(pairing: &Pairing) -> Vec<Caveat> {
     let mut caveats = Vec::new();
     for (class, pairs) in &pairing.classes {
-        let served: Vec<&Pair> =
-            pairs.iter().filter(|pair| pair.baseline.succeeded() && pair.candidate.succeeded()).collect();
-        let counts: [(_, Count); 2] =
-            [("prompt", |row| row.input_tokens), ("output", |row| row.output_tokens)];
-        for (what, tokens) in counts {
-            let both = served.iter().filter_map(|pair| tokens(pair.baseline).zip(tokens(pair.candidate)));
-            let (baseline, candidate) = both.fold((0.0, 0.0), |sums, (baseline, candidate)| {
-                (sums.0 + f64::from(baseline), sums.1 + f64::from(candidate))
-            });
+        let Work { served, tokens, lopsided, baseline_failed: failed } = Work::of(pairs);
+        for (what, [baseline, candidate]) in ["prompt", "output"].into_iter().zip(tokens) {
             if (candidate - baseline).abs() > TOKEN_TOLERANCE * baseline {
                 let message = format!(
                     "the candidate served {} {what} tokens for {class}, so the sides did different work",
@@ -37,11 +63,7 @@ pub fn of_work(pairing: &Pairing) -> Vec<Caveat> {
                 caveats.push(Kind::TokensDiffer.caveat(Effect::NoPass, message));
             }
         }
-        let measurements =
-            |row: &Row| (row.ttft_us.is_some(), row.input_tokens.is_some(), row.output_tokens.is_some());
-        let lopsided =
-            served.iter().filter(|pair| measurements(pair.baseline) != measurements(pair.candidate)).count();
-        if lopsided > 1 && share(lopsided, served.len()) > 5.0 * TOLERATED_SHARE {
+        if lopsided > 1 && share(lopsided, served) > 5.0 * TOLERATED_SHARE {
             caveats.push(Kind::Unmeasured.caveat(
                 Effect::NoPass,
                 format!(
@@ -50,7 +72,6 @@ pub fn of_work(pairing: &Pairing) -> Vec<Caveat> {
                 ),
             ));
         }
-        let failed = pairs.iter().filter(|pair| pair.baseline.failed()).count();
         if failed > 1 && share(failed, pairs.len()) > BASELINE_FAILURES {
             caveats.push(Kind::BaselineFailing.caveat(
                 Effect::NoPass,

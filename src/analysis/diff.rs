@@ -37,13 +37,16 @@ pub fn diff(baselines: &[Table], candidates: &[Table], criteria: &Criteria) -> R
         .chain(candidates.iter().map(|run| (Side::Candidate, run)))
         .collect();
     // The summaries and the test are independent, and each is about half of the work.
-    let (summaries, (mut cells, mut caveats, pairings)) = std::thread::scope(|scope| {
-        let summaries = scope
-            .spawn(|| tables.iter().map(|(side, run)| Summary::of(run, Some(*side))).collect::<Vec<_>>());
+    let (described, (mut cells, mut caveats, pairings)) = std::thread::scope(|scope| {
+        let described = scope.spawn(|| {
+            let summaries: Vec<_> = tables.iter().map(|(side, run)| Summary::of(run, Some(*side))).collect();
+            (own_doubts(&tables, &summaries), summaries)
+        });
         let compared = compare(baselines, candidates, criteria);
-        (summaries.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), compared)
+        (described.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), compared)
     });
-    caveats.extend(own_doubts(&tables, &summaries));
+    let (doubts, summaries) = described;
+    caveats.extend(doubts);
     let servers = |side| {
         summaries.iter().filter(move |run| run.side == Some(side)).filter_map(|run| run.server.as_ref())
     };

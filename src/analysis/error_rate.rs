@@ -13,13 +13,11 @@ const FALSE_ALARMS: f64 = 0.05;
 const SUSPECT_RISE: f64 = 0.01;
 
 pub fn judge(class: &Name, pairs: &[Pair], classes: usize, tolerances: &[Tolerance]) -> Cell {
-    let count = |baseline, candidate| {
-        pairs
-            .iter()
-            .filter(|pair| (pair.baseline.failed(), pair.candidate.failed()) == (baseline, candidate))
-            .count()
-    };
-    let (both, broke, mended) = (count(true, true), count(false, true), count(true, false));
+    let mut counts = [[0; 2]; 2];
+    pairs.iter().for_each(|pair| {
+        counts[usize::from(pair.baseline.failed())][usize::from(pair.candidate.failed())] += 1
+    });
+    let [[_, broke], [mended, both]] = counts;
     let rates =
         [both + mended, both + broke].map(|failed| (!pairs.is_empty()).then(|| share(failed, pairs.len())));
     let mut cell = Cell::new(class, Metric::ErrorRate, None, rates, pairs.len(), tolerances);

@@ -24,7 +24,8 @@ impl Ranked {
     pub fn new(in_schedule_order: &[f64]) -> Self {
         let label = |(index, value): (usize, &f64)| (*value, block_of(index, in_schedule_order.len()) as u8);
         let mut values: Vec<_> = in_schedule_order.iter().enumerate().map(label).collect();
-        values.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
+        // No latency is negative, so their bits are in their order, and compare faster.
+        values.sort_unstable_by_key(|(value, _)| value.to_bits());
         let (mut counts_before, mut counts) = (Vec::new(), [0; BLOCKS]);
         for stride in values.chunks(STRIDE) {
             counts_before.push(counts);

@@ -1,6 +1,9 @@
 //! Matches the rows of two runs, and finds whatever makes the match unfair.
 
-use std::collections::{BTreeMap, HashMap};
+use std::cell::LazyCell;
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
 
 use super::caveat::{Caveat, Effect, Kind};
 use super::trust::TOLERATED_SHARE;
@@ -23,17 +26,40 @@ pub struct Pairing<'a> {
     pub caveats: Vec<Caveat>,
 }
 
+fn measured(row: &Row) -> bool {
+    row.scored() && (row.failed() || row.e2e_us.is_some())
+}
+
 /// `None` if the runs have no request in common.
 pub fn pair<'a>(baseline: &'a [Row], candidate: &'a [Row]) -> Option<Pairing<'a>> {
-    let by_key: HashMap<_, _> = candidate.iter().map(|row| (row.key(), row)).collect();
-    let mut matched: Vec<Pair> = baseline
-        .iter()
-        .filter_map(|row| Some(Pair { baseline: row, candidate: by_key.get(&row.key())? }))
-        .collect();
+    // Runs of one schedule are mostly in one order, and then need no index.
+    let by_key = LazyCell::new(|| candidate.iter().map(|row| (row.key(), row)).collect::<HashMap<_, _>>());
+    let mut matched: Vec<Pair> = Vec::with_capacity(baseline.len());
+    // For each class, the requests that a comparison should have.
+    let mut wanted: HashMap<&str, usize> = HashMap::default();
+    let (mut lost, mut both_skipped) = (0, 0);
+    for (place, row) in baseline.iter().enumerate() {
+        let opposite = candidate.get(place).filter(|other| other.key() == row.key());
+        let other = opposite.or_else(|| by_key.get(&row.key()).copied());
+        if let Some(other) = other {
+            let is_left_out = |row: &Row| {
+                row.warmup || row.cancelled_before_output() && row.planned_output_tokens.is_some()
+            };
+            lost += usize::from(!is_left_out(row) && !is_left_out(other) && measured(row) != measured(other));
+            both_skipped += usize::from([row.outcome, other.outcome] == [Some(Outcome::Skipped); 2]);
+            matched.push(Pair { baseline: row, candidate: other });
+        }
+        // In a closed loop each side gets through its own number of requests while it warms up.
+        if measured(row) && !other.is_some_and(|other| other.warmup) {
+            *wanted.entry(&row.class).or_default() += 1;
+        }
+    }
     if matched.is_empty() {
         return None;
     }
-    matched.sort_by_cached_key(|pair| pair.baseline.scheduled_us());
+    if !matched.is_sorted_by_key(|pair| pair.baseline.scheduled_us()) {
+        matched.sort_by_cached_key(|pair| pair.baseline.scheduled_us());
+    }
     let rows = baseline.len() + candidate.len() - matched.len();
     let mut caveats: Vec<Caveat> = differing_schedules(&matched).into_iter().collect();
     let effect = |lost| if share(lost, rows) > TOLERATED_SHARE { Effect::NoVerdict } else { Effect::Note };
@@ -48,14 +74,6 @@ pub fn pair<'a>(baseline: &'a [Row], candidate: &'a [Row]) -> Option<Pairing<'a>
         );
         caveats.push(Kind::MissingRows.caveat(effect(rows - matched.len()), message));
     }
-    let measured = |row: &Row| row.scored() && (row.failed() || row.e2e_us.is_some());
-    let left_out = |pair: &Pair| {
-        [pair.baseline, pair.candidate]
-            .iter()
-            .any(|row| row.warmup || row.cancelled_before_output() && row.planned_output_tokens.is_some())
-    };
-    let one_sided = |pair: &Pair| !left_out(pair) && measured(pair.baseline) != measured(pair.candidate);
-    let lost = matched.iter().filter(|pair| one_sided(pair)).count();
     if lost > 0 {
         caveats.push(Kind::Skipped.caveat(
             effect(lost),
@@ -66,12 +84,6 @@ pub fn pair<'a>(baseline: &'a [Row], candidate: &'a [Row]) -> Option<Pairing<'a>
             ),
         ));
     }
-    let both_skipped = matched
-        .iter()
-        .filter(|pair| {
-            [pair.baseline, pair.candidate].iter().all(|row| row.outcome == Some(Outcome::Skipped))
-        })
-        .count();
     if share(both_skipped, rows) > 0.5 {
         caveats.push(Kind::Skipped.caveat(
             Effect::NoPass,
@@ -80,12 +92,6 @@ pub fn pair<'a>(baseline: &'a [Row], candidate: &'a [Row]) -> Option<Pairing<'a>
     }
 
     let mut classes: BTreeMap<Name, Vec<Pair>> = BTreeMap::new();
-    let mut wanted: BTreeMap<&str, usize> = BTreeMap::new();
-    // In a closed loop each side gets through its own number of requests while it warms up.
-    let warms_up_opposite = |row: &Row| by_key.get(&row.key()).is_some_and(|other| other.warmup);
-    for row in baseline.iter().filter(|row| measured(row) && !warms_up_opposite(row)) {
-        *wanted.entry(&row.class).or_default() += 1;
-    }
     classes.extend(wanted.keys().map(|class| (Name::from(*class), Vec::new())));
     for pair in matched.iter().filter(|pair| measured(pair.baseline) && measured(pair.candidate)) {
         classes.get_mut(&*pair.baseline.class).expect("listed above").push(*pair);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::metric::Metric;
-use super::quantile::{self, quantile};
+use super::quantile;
 use crate::trace::Row;
 
 const MAX_WINDOWS: usize = 60;
@@ -80,14 +80,6 @@ impl Profile {
         });
         Self { timeline: timeline.collect(), by_prompt_length: by_prompt_length.collect() }
     }
-}
-
-/// Values (`y`) at the quantiles (`x`) that the sample reaches.
-pub fn tail(sorted: &[f64]) -> Vec<Point> {
-    const QUANTILES: [f64; 16] =
-        [0.0, 0.1, 0.25, 0.5, 0.65, 0.75, 0.85, 0.9, 0.925, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998, 0.999];
-    let reached = QUANTILES.into_iter().filter(|q| sorted.len() as f64 * (1.0 - q) >= 1.0);
-    reached.filter_map(|q| Some(Point { x: q, y: quantile(sorted, q)? })).collect()
 }
 
 /// The most of these rising times that lie within one window.

@@ -21,6 +21,30 @@ pub fn at_rank(count: usize, q: f64, mut value: impl FnMut(usize) -> f64) -> Opt
     Some(if low == high { low } else { low + (high - low) * position.fract() })
 }
 
+/// Gives quantiles in rising order without a sort: each one sets aside all that lies below it.
+pub struct Selection<T> {
+    values: Vec<T>,
+    /// The values before this are at their ranks where those were asked for, and below all others.
+    settled: usize,
+}
+
+impl<T: Copy + Into<f64>> Selection<T> {
+    pub fn new(values: Vec<T>) -> Self {
+        Self { values, settled: 0 }
+    }
+
+    pub fn next_quantile(&mut self, q: f64) -> Option<f64> {
+        let order = |a: &T, b: &T| (*a).into().total_cmp(&(*b).into());
+        at_rank(self.values.len(), q, |rank| {
+            if rank >= self.settled {
+                self.values[self.settled..].select_nth_unstable_by(rank - self.settled, order);
+                self.settled = rank + 1;
+            }
+            self.values[rank].into()
+        })
+    }
+}
+
 pub fn well_sampled_from(q: f64) -> usize {
     (BEYOND / (1.0 - q)).round() as usize
 }
@@ -51,6 +75,17 @@ mod tests {
         }
         assert_eq!(quantile(&[], 0.5), None);
         assert_eq!(quantile(&[1.0, f64::INFINITY, f64::INFINITY], 0.9), Some(f64::INFINITY));
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::testing::seeded(256))]
+        #[test]
+        fn a_selection_gives_what_a_sort_does(values in proptest::collection::vec(0..50u32, 0..200)) {
+            let (plain, mut selection) = (sorted(values.iter().copied().map(f64::from)), Selection::new(values));
+            for q in [0.0, 0.1, 0.5, 0.5, 0.9, 0.925, 0.95, 0.999, 1.0] {
+                proptest::prop_assert_eq!(selection.next_quantile(q), quantile(&plain, q));
+            }
+        }
     }
 
     #[test]

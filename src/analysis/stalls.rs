@@ -3,7 +3,7 @@
 
 use super::metric::Metric;
 use super::pairing::Pair;
-use super::quantile::{self, binomial_tail, quantile};
+use super::quantile::{Selection, binomial_tail};
 use crate::trace::Row;
 
 /// A gap this many times the baseline's median worst gap is a pause.
@@ -28,8 +28,8 @@ fn pauses<'a>(rows: impl Iterator<Item = &'a Row>, threshold_ms: f64) -> usize {
 
 /// Whether the candidate pauses more often than chance and the tolerance allow.
 pub fn pauses_more_often(pairs: &[Pair], tolerance: f64) -> bool {
-    let usual =
-        quantile(&quantile::sorted(pairs.iter().filter_map(|pair| Metric::Stall.of(pair.baseline))), 0.5);
+    let usual = Selection::new(pairs.iter().filter_map(|pair| Metric::Stall.of(pair.baseline)).collect())
+        .next_quantile(0.5);
     let Some(threshold) = usual.map(|ms| (PAUSE * ms).max(ms + Metric::Stall.floor_ms())) else {
         return false;
     };

@@ -8,62 +8,13 @@ use serde::Serialize;
 use super::audit::Audit;
 use super::metric::Metric;
 use super::profile::{self, Point, Profile};
-use super::quantile::{self, quantile};
 use super::report::Side;
+use super::spread::Spread;
 use super::witness::Witness;
 use crate::trace::{Manifest, Name, Outcome, Row, Table, prefix};
 use crate::units;
 
-#[derive(Clone, Debug, Serialize)]
-pub struct Spread {
-    pub count: usize,
-    pub mean: f64,
-    pub p50: f64,
-    pub p90: f64,
-    pub p95: f64,
-    pub p99: f64,
-    pub max: f64,
-}
-
-impl Spread {
-    pub fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
-        Self::of_sorted(&quantile::sorted(values))
-    }
-
-    fn of_sorted(sorted: &[f64]) -> Option<Self> {
-        Self::new(sorted.len(), sorted.iter().sum(), |q| quantile(sorted, q))
-    }
-
-    /// Gaps are many, so they are selected from as they are and never sorted.
-    fn of_gaps(mut gaps_us: Vec<u32>) -> Option<Self> {
-        let (count, sum) = (gaps_us.len(), gaps_us.iter().map(|gap| u64::from(*gap)).sum::<u64>());
-        let mut settled = 0;
-        Self::new(count, sum as f64 / 1e3, |q| {
-            quantile::at_rank(count, q, |rank| {
-                if rank >= settled {
-                    gaps_us[settled..].select_nth_unstable(rank - settled);
-                    settled = rank + 1;
-                }
-                f64::from(gaps_us[rank]) / 1e3
-            })
-        })
-    }
-
-    /// `at` is asked for rising quantiles.
-    fn new(count: usize, sum: f64, mut at: impl FnMut(f64) -> Option<f64>) -> Option<Self> {
-        Some(Self {
-            count,
-            mean: sum / count as f64,
-            p50: at(0.5)?,
-            p90: at(0.9)?,
-            p95: at(0.95)?,
-            p99: at(0.99)?,
-            max: at(1.0)?,
-        })
-    }
-}
-
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct ClassSummary {
     pub class: Name,
     pub requests: usize,
@@ -100,60 +51,93 @@ pub fn cached_share<'a>(rows: impl Iterator<Item = &'a Row>, cached: fn(&Row) ->
 }
 
 /// From the first scored arrival to the last end.
-pub fn served_seconds<'a>(rows: impl Iterator<Item = &'a Row> + Clone) -> Option<f64> {
-    let scored = rows.filter(|row| row.scored());
-    let end = scored.clone().filter_map(|row| Some(row.arrival.0 + row.e2e_us?)).max()?;
-    Some((end - scored.map(|row| row.arrival.0).min()?) as f64 / 1e6).filter(|seconds| *seconds > 0.0)
+pub fn served_seconds<'a>(rows: impl Iterator<Item = &'a Row>) -> Option<f64> {
+    let (start, end) = rows.filter(|row| row.scored()).fold((i64::MAX, None), |(start, end), row| {
+        (start.min(row.arrival.0), end.max(row.e2e_us.map(|us| row.arrival.0 + us)))
+    });
+    Some((end? - start) as f64 / 1e6).filter(|seconds| *seconds > 0.0)
 }
 
 pub fn by_class<'a>(rows: impl Iterator<Item = &'a Row>) -> BTreeMap<Name, Vec<&'a Row>> {
-    let mut classes: BTreeMap<&str, Vec<&Row>> = BTreeMap::new();
+    let mut classes: foldhash::HashMap<&str, Vec<&Row>> = Default::default();
     rows.for_each(|row| classes.entry(&row.class).or_default().push(row));
     classes.into_values().map(|rows| (rows[0].class.clone(), rows)).collect()
 }
 
-impl ClassSummary {
-    fn of(class: Name, rows: &[&Row], seconds: Option<f64>) -> Self {
-        let with = |outcome| rows.iter().filter(|row| row.outcome == Some(outcome)).count();
-        let succeeded = || rows.iter().copied().filter(|row| row.succeeded());
-        let per_second = |amount: fn(&Row) -> Option<u32>| {
-            Some(succeeded().filter_map(amount).map(f64::from).sum::<f64>().abs() / seconds?)
-        };
-        let mut failures = BTreeMap::new();
-        rows.iter()
-            .filter_map(|row| row.outcome.filter(|outcome| outcome.is_failure()))
-            .for_each(|kind| *failures.entry(kind).or_default() += 1);
-        let (mut latency_ms, mut tails) = (BTreeMap::new(), BTreeMap::new());
-        for metric in Metric::PAIRED {
-            let sorted = quantile::sorted(rows.iter().filter_map(|row| metric.of(row)));
-            latency_ms.extend(Spread::of_sorted(&sorted).map(|spread| (metric, spread)));
-            tails.insert(metric, profile::tail(&sorted));
+/// What one pass over some rows collects. Rows are large, so a pass for each figure would cost far more.
+#[derive(Default)]
+struct Samples {
+    input_tokens: Vec<u32>,
+    output_tokens: Vec<u32>,
+    latencies_ms: [Vec<f64>; Metric::PAIRED.len()],
+    gaps_us: Vec<u32>,
+    waits_us: Vec<f64>,
+    /// Of the successful rows: their number, and their prompt and output tokens.
+    served: [u64; 3],
+    scored: usize,
+}
+
+impl Samples {
+    fn add(&mut self, row: &Row) {
+        self.input_tokens.extend(row.input_tokens);
+        self.output_tokens.extend(row.output_tokens);
+        self.waits_us.extend(row.wait_us.map(|us| us as f64));
+        self.scored += usize::from(row.scored());
+        if row.succeeded() {
+            self.latencies_ms
+                .iter_mut()
+                .zip(Metric::PAIRED)
+                .for_each(|(values, metric)| values.extend(metric.of(row)));
+            self.gaps_us.extend(&row.gaps_us);
+            let amounts =
+                [Some(1), row.input_tokens, row.output_tokens].map(|amount| u64::from(amount.unwrap_or(0)));
+            self.served.iter_mut().zip(amounts).for_each(|(sum, amount)| *sum += amount);
         }
-        let gaps = Spread::of_gaps(succeeded().flat_map(|row| row.gaps_us.iter().copied()).collect());
-        latency_ms.extend(gaps.map(|spread| (Metric::Itl, spread)));
-        let scored = rows.iter().filter(|row| row.scored()).count();
-        let waited = rows.iter().any(|row| row.wait_us > Some(0));
+    }
+}
+
+impl ClassSummary {
+    fn of<'a>(class: Name, rows: impl Iterator<Item = &'a Row>, seconds: Option<f64>) -> Self {
+        let (mut summary, mut samples) = (Self { class, ..Self::default() }, Samples::default());
+        let rows = rows.inspect(|row| {
+            summary.count(row);
+            samples.add(row);
+        });
+        let cached_share = cached_share(rows, |row| row.cached_tokens);
+        for (metric, values) in Metric::PAIRED.into_iter().zip(samples.latencies_ms) {
+            if let Some((spread, tail)) = Spread::with_tail(values) {
+                summary.latency_ms.insert(metric, spread);
+                summary.tails.insert(metric, tail);
+            }
+        }
+        summary.latency_ms.extend(Spread::of(samples.gaps_us, 1e3).map(|spread| (Metric::Itl, spread)));
+        let [requests_per_second, input_tokens_per_second, output_tokens_per_second] =
+            samples.served.map(|amount| Some(amount as f64 / seconds?));
+        let waits_us = Some(samples.waits_us).filter(|waits| waits.iter().any(|us| *us > 0.0));
         Self {
-            class,
-            requests: rows.len(),
-            ok: with(Outcome::Ok),
-            cancelled: with(Outcome::Cancelled),
-            skipped: with(Outcome::Skipped),
-            error_rate: (scored > 0).then(|| units::share(failures.values().sum::<usize>(), scored)),
-            failures,
-            input_tokens: Spread::of(rows.iter().filter_map(|row| row.input_tokens).map(f64::from)),
-            output_tokens: Spread::of(rows.iter().filter_map(|row| row.output_tokens).map(f64::from)),
-            total_input_tokens: rows.iter().filter_map(|row| row.input_tokens).map(u64::from).sum(),
-            total_output_tokens: rows.iter().filter_map(|row| row.output_tokens).map(u64::from).sum(),
-            cached_share: cached_share(rows.iter().copied(), |row| row.cached_tokens),
-            requests_per_second: per_second(|_| Some(1)),
-            input_tokens_per_second: per_second(|row| row.input_tokens),
-            output_tokens_per_second: per_second(|row| row.output_tokens),
-            latency_ms,
-            wait_ms: Spread::of(
-                rows.iter().filter(|_| waited).filter_map(|row| row.wait_us).map(|us| us as f64 / 1e3),
-            ),
-            tails,
+            error_rate: (samples.scored > 0)
+                .then(|| units::share(summary.failures.values().sum::<usize>(), samples.scored)),
+            input_tokens: Spread::of(samples.input_tokens, 1.0),
+            output_tokens: Spread::of(samples.output_tokens, 1.0),
+            cached_share,
+            requests_per_second,
+            input_tokens_per_second,
+            output_tokens_per_second,
+            wait_ms: waits_us.and_then(|waits| Spread::of(waits, 1e3)),
+            ..summary
+        }
+    }
+
+    fn count(&mut self, row: &Row) {
+        self.requests += 1;
+        self.total_input_tokens += u64::from(row.input_tokens.unwrap_or(0));
+        self.total_output_tokens += u64::from(row.output_tokens.unwrap_or(0));
+        match row.outcome {
+            None => {}
+            Some(Outcome::Ok) => self.ok += 1,
+            Some(Outcome::Cancelled) => self.cancelled += 1,
+            Some(Outcome::Skipped) => self.skipped += 1,
+            Some(failure) => *self.failures.entry(failure).or_default() += 1,
         }
     }
 }
@@ -188,8 +172,8 @@ pub struct Summary {
 impl Summary {
     pub fn of(table: &Table, side: Option<Side>) -> Self {
         let all = &table.rows;
-        let measured: Vec<&Row> = all.iter().filter(|row| !row.warmup).collect();
-        let seconds = served_seconds(all.iter());
+        let (measured, seconds) = (|| all.iter().filter(|row| !row.warmup), served_seconds(all.iter()));
+        let total = ClassSummary::of("all".into(), measured(), seconds);
         let (first, last) =
             (all.first().map_or(0, |row| row.arrival.0), all.last().map_or(0, |row| row.arrival.0));
         let duration_s = (last - first) as f64 / 1e6;
@@ -207,16 +191,16 @@ impl Summary {
             },
             checksum: table.checksum.clone(),
             rows: all.len(),
-            warmup_rows: all.len() - measured.len(),
+            warmup_rows: all.len() - total.requests,
             first_arrival: units::timestamp(first),
             duration_s,
             mean_rate: (duration_s > 0.0).then(|| all.len() as f64 / duration_s),
             peak_rate: profile::most_within(all.iter().map(|row| row.arrival.0), 1_000_000),
             ideal_prefix_reuse: all.iter().any(|row| !row.prefix_hashes.is_empty()).then(reuse),
-            total: ClassSummary::of("all".into(), &measured, seconds),
-            classes: by_class(measured.iter().copied())
+            total,
+            classes: by_class(measured())
                 .into_iter()
-                .map(|(class, rows)| ClassSummary::of(class, &rows, seconds))
+                .map(|(class, rows)| ClassSummary::of(class, rows.into_iter(), seconds))
                 .collect(),
             audit: table.is_run().then(|| Audit::of(table)),
             server: Witness::of(table),

@@ -44,8 +44,11 @@ pub fn run(mut args: Args) -> Result<Exit> {
         let candidates = open_runs(&args.candidate, &args.read, &config);
         (baselines.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), candidates)
     });
-    let report = analysis::diff(&baselines?, &candidates?, &config.criteria)?;
+    let runs = (baselines?, candidates?);
+    let report = analysis::diff(&runs.0, &runs.1, &config.criteria)?;
     reports.deliver(&report)?;
+    // Freeing millions of rows takes a while, and the exit need not wait for it.
+    drop(std::thread::Builder::new().spawn(move || drop(runs)));
     Ok(report.verdict.into())
 }
 

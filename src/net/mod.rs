@@ -5,6 +5,7 @@ mod client;
 mod connect;
 mod http1;
 mod pool;
+mod seldom;
 pub mod server;
 pub mod signal;
 pub mod tls;
@@ -13,6 +14,7 @@ mod url;
 pub use body::ReplyBody;
 pub use client::{Client, ClientOptions, Failure};
 pub use connect::{HttpVersion, Socket};
+pub use seldom::seldom_ready;
 pub use url::BaseUrl;
 
 use crate::error::{Error, Result};

@@ -21,7 +21,8 @@ use tokio_rustls::TlsAcceptor;
 
 use super::BoxError;
 use super::connect::Socket;
-use super::signal::{Flag, seldom_ready};
+use super::seldom_ready;
+use super::signal::Flag;
 use crate::error::{Error, Result};
 
 /// The most that one connection buffers in one direction, and so also the limit on a message's headers.
@@ -183,8 +184,8 @@ where
     // Without it a small event can wait for the acknowledgement of the one before.
     let _ = stream.set_nodelay(true);
     let activity = Arc::new(Activity::default());
-    let mut stalled = pin!(seldom_ready(activity.stalled(options.client_timeout.unwrap_or(Duration::MAX))));
-    let mut draining = pin!(seldom_ready(options.drain.wait()));
+    let mut stalled = pin!(activity.stalled(options.client_timeout.unwrap_or(Duration::MAX)));
+    let mut draining = pin!(options.drain.wait());
     let socket: Box<dyn Socket> = match &options.tls {
         None => Box::new(stream),
         Some(acceptor) => tokio::select! {
@@ -203,7 +204,8 @@ where
         async move { Ok::<_, Infallible>(response.await) }
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().auto_date_header(false).max_buf_size(BUFFER_BYTES);
+    // Copying a small event beside its framing costs less than a vectored write does.
+    builder.http1().writev(false).auto_date_header(false).max_buf_size(BUFFER_BYTES);
     builder
         .http2()
         .auto_date_header(false)
@@ -214,12 +216,18 @@ where
         .max_header_list_size(BUFFER_BYTES as u32);
     let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(socket), service));
     // A client that breaks its connection is no error of ours, and its request has its own outcome.
+    let has_stalled = seldom_ready(async {
+        tokio::select! {
+            () = &mut stalled => true,
+            () = draining => false,
+        }
+    });
     tokio::select! {
         biased;
         _ = connection.as_mut() => return,
-        () = &mut stalled => return,
-        () = &mut draining => connection.as_mut().graceful_shutdown(),
+        has_stalled = has_stalled => if has_stalled { return },
     }
+    connection.as_mut().graceful_shutdown();
     tokio::select! {
         _ = connection => {}
         () = stalled => {}

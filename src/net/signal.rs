@@ -1,7 +1,5 @@
 //! Ctrl-C and SIGTERM, and a flag that tells tasks and threads to stop.
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 
@@ -56,9 +54,4 @@ impl Flag {
         // The sender lives in `self`, so the channel cannot close.
         let _ = self.0.subscribe().wait_for(|set| *set).await;
     }
-}
-
-/// A future that is polled only when it was itself woken, and not at each event of the task that holds it.
-pub async fn seldom_ready(future: impl Future<Output = ()>) {
-    FuturesUnordered::from_iter([future]).next().await;
 }

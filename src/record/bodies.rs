@@ -179,13 +179,18 @@ impl Download {
         download
     }
 
-    fn end(&mut self, ending: Ending) -> Option<Outcome> {
-        self.tap.take()?.end(ending)
+    fn end(&mut self, ending: Ending) {
+        self.tap.take().into_iter().for_each(|tap| tap.end(ending));
+    }
+
+    fn closed_mid_stream(&mut self) -> bool {
+        let tap = self.tap.take_if(|_| self.ends_by_closing);
+        tap.and_then(|tap| tap.end_with_outcome(Ending::BodyEnded)) == Some(Outcome::Truncated)
     }
 
     fn pass(&mut self, data: Bytes) -> Bytes {
         if let Some(tap) = &mut self.tap {
-            tap.feed(&data);
+            tap.feed(&data, self.upstream.is_end_stream());
         }
         // hyper does not ask again after the last byte of a body of known length.
         if self.upstream.is_end_stream() {
@@ -208,9 +213,7 @@ impl Download {
                 },
                 Some(Ok(Err(trailers))) => Some(Ok(trailers)),
                 Some(Err(cause)) => Some(Err(cause.into())),
-                None if self.ends_by_closing && self.end(Ending::BodyEnded) == Some(Outcome::Truncated) => {
-                    Some(Err("the upstream closed mid-stream".into()))
-                }
+                None if self.closed_mid_stream() => Some(Err("the upstream closed mid-stream".into())),
                 None => None,
             };
         };

@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+
 use super::budget::Holding;
 use super::metrics::DropReason;
 use super::names::NameFilter;
@@ -17,7 +19,7 @@ use crate::trace::classes::{self, HeadMatches};
 use crate::trace::{Api, CountSource, Manifest, Names, Outcome, Row, Time};
 use crate::wire::decode::Decoder;
 use crate::wire::json::{self, Json};
-use crate::wire::{Observed, Request};
+use crate::wire::{Ending, Observed, ReplyReader, Request};
 use crate::{panics, seed};
 
 /// The inspector looks for work this often. It is never woken for it, which would cost the forwarding
@@ -47,12 +49,32 @@ impl RequestBody {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "it lives in a box, and is nearly always the large one")]
+pub enum Reply {
+    Read(Observed),
+    Unread { reader: ReplyReader, last_bytes: Bytes, ending: Ending, at_us: i64 },
+}
+
+impl Reply {
+    pub fn read(self) -> Observed {
+        match self {
+            Self::Read(observed) => observed,
+            Self::Unread { mut reader, last_bytes, ending, at_us } => {
+                if !last_bytes.is_empty() {
+                    reader.feed(&last_bytes, at_us);
+                }
+                reader.finish(ending, at_us)
+            }
+        }
+    }
+}
+
 pub struct Exchange {
     pub arrival: Time,
     pub class_header: Option<String>,
     pub head_matches: HeadMatches,
     pub shape: ShapeSlot,
-    pub observed: Observed,
+    pub reply: Reply,
     pub _holding: Holding,
 }
 
@@ -146,6 +168,11 @@ impl Inspector {
                     Some(None) => {}
                     None => tracing::error!("the inspection of a request failed unexpectedly"),
                 }
+                // A thread that woke on this core would otherwise wait out the whole batch. Under a backlog
+                // the inspector needs its full share.
+                if began.elapsed() < POLL_EVERY {
+                    thread::yield_now();
+                }
                 if flushed.elapsed() > FLUSH_EVERY {
                     sink.flush();
                     flushed = Instant::now();
@@ -201,9 +228,10 @@ impl Inspector {
     }
 
     fn make_row(&mut self, exchange: Exchange) -> Result<Row, DropReason> {
-        let Exchange { arrival, class_header, head_matches, shape, observed, .. } = exchange;
+        let Exchange { arrival, class_header, head_matches, shape, reply, .. } = exchange;
         let mut slot = shape.lock().map_err(|_| DropReason::Unparsable)?;
         let shape = std::mem::replace(&mut *slot, Err(DropReason::Incomplete))?;
+        let observed = reply.read();
         let reply_hash = observed.digest.map(|digest| shape.reply_hash(&self.key, &digest));
         let counter = self
             .token_counter

@@ -5,12 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use bytes::Bytes;
 use hyper::http::{request, response};
 use hyper::{Method, StatusCode, header};
 
 use super::Shared;
 use super::budget::Holding;
-use super::inspector::{Exchange, Job, RequestBody, ShapeSlot};
+use super::inspector::{Exchange, Job, Reply, RequestBody, ShapeSlot};
 use super::metrics::DropReason;
 use crate::net;
 use crate::trace::classes::HeadMatches;
@@ -32,6 +33,8 @@ struct Open {
     head_matches: HeadMatches,
     shape: ShapeSlot,
     reply: Option<ReplyReader>,
+    /// The end of the reply, which the inspector reads.
+    last_bytes: Bytes,
     holding: Holding,
 }
 
@@ -82,6 +85,7 @@ impl Tap {
             head_matches: shared.classes.match_head(head.uri.path(), text_of),
             shape,
             reply: None,
+            last_bytes: Bytes::new(),
             holding,
         };
         Some((Self(Some(Box::new(open))), capture))
@@ -97,18 +101,36 @@ impl Tap {
         open.reply = Some(ReplyReader::new(open.api, &ReplyHead::of(head), keep));
     }
 
-    pub fn feed(&mut self, bytes: &[u8]) {
-        let Some(Open { reply: Some(reply), started, holding, .. }) = self.0.as_deref_mut() else { return };
-        reply.feed(bytes, micros(started.elapsed()));
-        if !holding.grow_to(ROW_BYTES + reply.buffered_bytes())
+    pub fn feed(&mut self, bytes: &Bytes, is_last: bool) {
+        let Some(Open { reply: Some(reply), started, holding, last_bytes, .. }) = self.0.as_deref_mut()
+        else {
+            return;
+        };
+        if is_last {
+            *last_bytes = bytes.clone();
+        } else {
+            reply.feed(bytes, micros(started.elapsed()));
+        }
+        if !holding.grow_to(ROW_BYTES + reply.buffered_bytes() + last_bytes.len())
             && let Some(open) = self.0.take()
         {
             open.shared.metrics.dropped(DropReason::Memory, 1);
         }
     }
 
-    pub fn end(mut self, ending: Ending) -> Option<Outcome> {
-        self.finish(ending, Outcome::Cancelled, None)
+    /// The reply's end is read on the inspector's thread, so that the client does not wait for that.
+    pub fn end(mut self, ending: Ending) {
+        self.finish(ending, Outcome::Cancelled, None);
+    }
+
+    /// As `end`, for a caller that must know the outcome now.
+    pub fn end_with_outcome(mut self, ending: Ending) -> Option<Outcome> {
+        let (shared, mut exchange) = self.0.take()?.into_exchange(ending, Outcome::Cancelled, None);
+        let observed = exchange.reply.read();
+        let outcome = observed.outcome;
+        exchange.reply = Reply::Read(observed);
+        shared.queue.push(Job::Finished(exchange));
+        outcome
     }
 
     /// The upstream gave no reply, and the client got `status` from us.
@@ -116,29 +138,40 @@ impl Tap {
         self.finish(Ending::ConnectionBroke, outcome, Some(status.as_u16()));
     }
 
-    fn finish(
-        &mut self,
+    fn finish(&mut self, ending: Ending, outcome_without_reply: Outcome, status: Option<u16>) {
+        if let Some((shared, exchange)) =
+            self.0.take().map(|open| open.into_exchange(ending, outcome_without_reply, status))
+        {
+            shared.queue.push(Job::Finished(exchange));
+        }
+    }
+}
+
+impl Open {
+    fn into_exchange(
+        self,
         ending: Ending,
         outcome_without_reply: Outcome,
         status: Option<u16>,
-    ) -> Option<Outcome> {
-        let open = self.0.take()?;
-        let Open { shared, arrival, started, class_header, head_matches, shape, reply, holding, .. } = *open;
-        let now_us = micros(started.elapsed());
-        let observed = match reply {
-            Some(reply) => reply.finish(ending, now_us),
-            None => Observed { status, ..Observed::without_reply(outcome_without_reply, now_us) },
-        };
-        let outcome = observed.outcome;
-        shared.queue.push(Job::Finished(Box::new(Exchange {
+    ) -> (Arc<Shared>, Box<Exchange>) {
+        let Self {
+            shared,
             arrival,
+            started,
             class_header,
             head_matches,
             shape,
-            observed,
-            _holding: holding,
-        })));
-        outcome
+            reply,
+            last_bytes,
+            holding,
+            ..
+        } = self;
+        let at_us = micros(started.elapsed());
+        let reply = match reply {
+            Some(reader) => Reply::Unread { reader, last_bytes, ending, at_us },
+            None => Reply::Read(Observed { status, ..Observed::without_reply(outcome_without_reply, at_us) }),
+        };
+        (shared, Box::new(Exchange { arrival, class_header, head_matches, shape, reply, _holding: holding }))
     }
 }
 

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use http_body_util::BodyExt;
 
 use super::target::{Message, Target};
-use crate::net::Failure;
-use crate::net::signal::{Flag, seldom_ready};
+use crate::net::signal::Flag;
+use crate::net::{Failure, seldom_ready};
 use crate::trace::{Api, Outcome, Reason};
 use crate::units::micros;
 use crate::wire::{Ending, Keep, Observed, ReplyHead, ReplyReader};
@@ -63,17 +63,14 @@ impl Exchange {
             }
             Ok::<_, Failure>(Ending::BodyEnded)
         };
-        let mut interrupted = false;
-        let cut_short =
-            seldom_ready(async { interrupted = tokio::time::timeout(patience, stop.wait()).await.is_ok() });
-        let transferred = tokio::select! {
+        let (transferred, mut reason) = tokio::select! {
             biased;
-            transferred = transfer => Some(transferred),
-            () = cut_short => None,
+            transferred = transfer => (transferred, None),
+            stopped = seldom_ready(tokio::time::timeout(patience, stop.wait())) => match stopped {
+                Ok(()) => (Ok(Ending::ClientLeft), Some(Reason::Interrupted)),
+                Err(_) => (Ok(ending_when_out_of_time), None),
+            },
         };
-        let transferred =
-            transferred.unwrap_or(Ok(if interrupted { Ending::ClientLeft } else { ending_when_out_of_time }));
-        let mut reason = interrupted.then_some(Reason::Interrupted);
         let now_us = micros(due.elapsed());
         let observed = match (reader, &transferred) {
             (Some(reader), Ok(ending)) => reader.finish(*ending, now_us),

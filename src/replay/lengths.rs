@@ -5,7 +5,7 @@
 //! where the requests that hold it say on average, or exactly where that is known: at the end of an
 //! earlier prompt, and after that prompt's reply. It never ends later than its shortest request allows.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::layout::Layout;
 use crate::trace::{Part, Row};

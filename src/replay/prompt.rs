@@ -1,7 +1,6 @@
 //! Turns an entry of the plan into the request to send.
 
-use std::collections::HashSet;
-
+use foldhash::HashSet;
 use hyper::header::HeaderValue;
 use serde_json::{Map, Value};
 
@@ -34,7 +33,7 @@ pub struct Built {
 
 impl Prompts {
     pub fn new(salt: &str, extra_body: Map<String, Value>) -> Self {
-        Self { salt: seed::of_text(salt), extra_body, built: HashSet::new() }
+        Self { salt: seed::of_text(salt), extra_body, built: HashSet::default() }
     }
 
     pub fn build(&mut self, plan: &Plan, index: usize, demand: Demand, history: &History) -> Built {

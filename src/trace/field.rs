@@ -189,13 +189,24 @@ fn integers<A: ArrowPrimitiveType>(array: &ArrayRef) -> Result<Vec<Option<A::Nat
     Ok(cast(&whole, &A::DATA_TYPE)?.as_primitive::<A>().iter().collect())
 }
 
-fn texts<T>(
+fn texts<T: Clone>(
     array: &ArrayRef,
     mut read: impl FnMut(&str) -> Result<T, String>,
 ) -> Result<Vec<Option<T>>, String> {
     let strings = cast(array, &DataType::Utf8)?;
-    let values = strings.as_string::<i32>().iter();
-    values.map(|text| text.filter(|text| !text.is_empty()).map(&mut read).transpose()).collect()
+    let mut values = Vec::with_capacity(strings.len());
+    // A column has few different texts, and reading one costs more than finding it here.
+    let mut known: Vec<(&str, T)> = Vec::new();
+    for text in strings.as_string::<i32>().iter().map(|text| text.filter(|text| !text.is_empty())) {
+        let value = |text| match known.iter().find(|(known, _)| *known == text) {
+            Some((_, value)) => Ok(value.clone()),
+            None => {
+                read(text).inspect(|value| known.extend((known.len() < 8).then(|| (text, value.clone()))))
+            }
+        };
+        values.push(text.map(value).transpose()?);
+    }
+    Ok(values)
 }
 
 macro_rules! integer_scalars {

@@ -2,12 +2,14 @@
 //! Formats are told apart by content, never by name.
 
 use std::collections::{BTreeSet, HashSet};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
 use super::formats::{self, Hints};
+use super::parquet::Content;
 use super::{Names, Row, Table, classes, journal, parquet, sort_by_arrival};
 use crate::error::{Error, Result};
 use crate::{seed, store, units};
@@ -16,6 +18,7 @@ use crate::{seed, store, units};
 #[derive(Clone, Copy, Debug)]
 pub struct Detail {
     pub gaps: bool,
+    /// With the sizes of the parts that they stand for.
     pub prefix_hashes: bool,
 }
 
@@ -23,7 +26,13 @@ impl Detail {
     pub const ALL: Self = Self { gaps: true, prefix_hashes: true };
 
     pub fn includes(self, column: &str) -> bool {
-        (self.gaps || column != "gaps_us") && (self.prefix_hashes || column != "prefix_hashes")
+        match column {
+            "gaps_us" => self.gaps,
+            "prefix_hashes" | "part_bytes" | "image_widths" | "image_heights" | "reply_hash" => {
+                self.prefix_hashes
+            }
+            _ => true,
+        }
     }
 }
 
@@ -181,8 +190,11 @@ fn read_file(path: &Path, options: &ReadOptions) -> Result<Table> {
     content.by_ref().take(4).read_to_end(&mut magic).map_err(unreadable)?;
     let in_file = |problem| Error::in_file(path, problem);
     let mut table = if magic == b"PAR1" {
-        content.read_to_end(&mut magic).map_err(unreadable)?;
-        let reader = parquet::Reader::new(magic.into()).map_err(in_file)?;
+        let stored = match plain_parquet(path) {
+            Some(file) => io::copy(&mut content, &mut io::sink()).map(|_| Content::OnDisk(file.into())),
+            None => content.read_to_end(&mut magic).map(|_| Content::InMemory(magic.into())),
+        };
+        let reader = parquet::Reader::new(stored.map_err(unreadable)?).map_err(in_file)?;
         let manifest = reader.manifest().map_err(in_file)?;
         if reader.is_ours() && options.hints.columns.is_empty() {
             let rows = reader.rows(seed::of_text(&content.finish()), options.detail).map_err(in_file)?;
@@ -209,6 +221,12 @@ fn make_ids_unique(row: &mut Row, source: u64) {
     if row.block_tokens.is_some() {
         row.prefix_hashes.iter_mut().for_each(|hash| *hash = seed::mix(source, *hash));
     }
+}
+
+/// The file, if it can be read in any order and is not compressed as a whole. A pipe is not opened twice.
+fn plain_parquet(path: &Path) -> Option<File> {
+    let (mut file, mut magic) = (File::open(Some(path).filter(|path| path.is_file())?).ok()?, [0; 4]);
+    (file.read_exact(&mut magic).is_ok() && magic == *b"PAR1").then_some(file)
 }
 
 fn decompressed(file: Box<dyn Read>) -> io::Result<Box<dyn Read>> {

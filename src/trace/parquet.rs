@@ -1,6 +1,7 @@
 //! The one Parquet writer and the one reader of our own table.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
@@ -12,14 +13,17 @@ use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::reader::{ChunkReader, Length};
 use parquet::schema::types::ColumnPath;
 
-use super::{COLUMNS, Detail, FORMAT_VERSION, Manifest, Row};
+use super::{COLUMNS, Detail, FORMAT_VERSION, MAX_REQUESTS, Manifest, Row};
 use crate::seed;
 
 const VERSION_KEY: &str = "tailgate.format_version";
 const MANIFEST_KEY: &str = "tailgate.manifest";
 pub const BATCH_ROWS: usize = 4096;
+/// Columns are filled in one after the other, so these rows should stay in the processor's cache.
+const READ_ROWS: usize = 512;
 /// A row group is held in memory until it is written.
 const ROW_GROUP_BYTES: usize = 16 << 20;
 
@@ -84,7 +88,45 @@ pub fn write(out: impl Write + Send, rows: &[Row], manifest: &Manifest) -> io::R
 }
 
 /// An opened Parquet file, ours or anyone's.
-pub struct Reader(ParquetRecordBatchReaderBuilder<Bytes>);
+pub struct Reader(ParquetRecordBatchReaderBuilder<Content>);
+
+#[derive(Clone)]
+pub enum Content {
+    InMemory(Bytes),
+    /// Only the pages of the wanted columns are read, a few at a time.
+    OnDisk(Arc<File>),
+}
+
+impl Length for Content {
+    fn len(&self) -> u64 {
+        match self {
+            Self::InMemory(bytes) => Length::len(bytes),
+            Self::OnDisk(file) => file.len(),
+        }
+    }
+}
+
+impl ChunkReader for Content {
+    type T = Box<dyn Read>;
+
+    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
+        Ok(match self {
+            Self::InMemory(bytes) => Box::new(bytes.get_read(start)?),
+            Self::OnDisk(file) => Box::new(file.get_read(start)?),
+        })
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
+        match self {
+            Self::InMemory(bytes) => bytes.get_bytes(start, length),
+            // A damaged length must not be allocated.
+            Self::OnDisk(file) if length as u64 > file.len() => {
+                Err(io::Error::from(io::ErrorKind::UnexpectedEof).into())
+            }
+            Self::OnDisk(file) => file.get_bytes(start, length),
+        }
+    }
+}
 
 fn damaged<E>(_: E) -> String {
     "this Parquet file is damaged or cut short. Copy or export it again".into()
@@ -96,17 +138,17 @@ fn guarded<T, E>(step: impl FnOnce() -> Result<T, E>) -> Result<T, String> {
 }
 
 impl Reader {
-    pub fn new(bytes: Bytes) -> Result<Self, String> {
+    pub fn new(content: Content) -> Result<Self, String> {
         // Parquet's own types suffice, and leave fewer Arrow spellings of one thing to handle.
         let plain = || ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-        let typed = guarded(|| ParquetRecordBatchReaderBuilder::try_new(bytes.clone()))?;
+        let typed = guarded(|| ParquetRecordBatchReaderBuilder::try_new(content.clone()))?;
         let has_durations =
             typed.schema().fields().iter().any(|field| matches!(field.data_type(), DataType::Duration(_)));
         // Only Arrow's metadata holds the unit of a duration.
         if has_durations {
             return Ok(Self(typed));
         }
-        guarded(|| ParquetRecordBatchReaderBuilder::try_new_with_options(bytes, plain())).map(Self)
+        guarded(|| ParquetRecordBatchReaderBuilder::try_new_with_options(content, plain())).map(Self)
     }
 
     pub fn column_names(&self) -> Vec<String> {
@@ -147,7 +189,7 @@ impl Reader {
     ) -> Result<(), String> {
         let roots = self.0.schema().fields().iter().enumerate().filter(|(_, field)| wanted(field.name()));
         let mask = ProjectionMask::roots(self.0.parquet_schema(), roots.map(|(index, _)| index));
-        let mut batches = guarded(|| self.0.with_projection(mask).with_batch_size(BATCH_ROWS).build())?;
+        let mut batches = guarded(|| self.0.with_projection(mask).with_batch_size(READ_ROWS).build())?;
         while let Some(batch) = guarded(|| batches.next().transpose())? {
             visit(&batch)?;
         }
@@ -157,6 +199,9 @@ impl Reader {
     /// Reads our table. Rows without an `id` get one from `source` and their position.
     pub fn rows(self, source: u64, detail: Detail) -> Result<Vec<Row>, String> {
         let mut rows: Vec<Row> = Vec::new();
+        // Only a hint, since the count may be damaged.
+        let _ =
+            rows.try_reserve_exact((self.0.metadata().file_metadata().num_rows() as usize).min(MAX_REQUESTS));
         let wanted = |name: &str| detail.includes(name) && COLUMNS.iter().any(|column| column.name == name);
         self.batches(wanted, |batch| {
             let first = rows.len();
@@ -184,7 +229,8 @@ impl Reader {
             }
             let mut numbered = rows[first..].iter().zip(first + 1..);
             numbered.try_for_each(|(row, number)| {
-                row.check().map_err(|problem| format!("row {number}: {problem}"))
+                (if detail.prefix_hashes { row.check() } else { row.check_values() })
+                    .map_err(|problem| format!("row {number}: {problem}"))
             })
         })?;
         Ok(rows)
@@ -228,6 +274,10 @@ pub mod tests {
         file
     }
 
+    fn opened(file: Vec<u8>) -> Result<Reader, String> {
+        Reader::new(Content::InMemory(file.into()))
+    }
+
     fn foreign(input: ArrayRef) -> Result<Vec<Row>, String> {
         let arrival: ArrayRef = Arc::new(TimestampNanosecondArray::from(vec![1_500, 2_000_000]));
         let output: ArrayRef = Arc::new(Int8Array::from(vec![1, 2]));
@@ -239,13 +289,13 @@ pub mod tests {
         .unwrap();
         let mut writer = ArrowWriter::try_new(Vec::new(), batch.schema(), None).unwrap();
         writer.write(&batch).unwrap();
-        Reader::new(writer.into_inner().unwrap().into())?.rows(0, Detail::ALL)
+        opened(writer.into_inner().unwrap())?.rows(0, Detail::ALL)
     }
 
     #[test]
     fn rows_and_manifest_come_back_unchanged() {
         let rows = [full_row(), Row { class: "x".into(), ..Row::default() }];
-        let reader = Reader::new(file_of(&rows).into()).unwrap();
+        let reader = opened(file_of(&rows)).unwrap();
         assert_eq!(reader.manifest().unwrap().made_by, "test");
         assert_eq!(reader.rows(0, Detail::ALL).unwrap(), rows);
     }
@@ -267,7 +317,7 @@ pub mod tests {
         let refused = (0..400).filter(|_| {
             let mut copy = file.clone();
             copy[rng.random_range(0..file.len())] ^= 1 << rng.random_range(0..8);
-            Reader::new(copy.into()).and_then(|reader| reader.rows(0, Detail::ALL)).is_err()
+            opened(copy).and_then(|reader| reader.rows(0, Detail::ALL)).is_err()
         });
         assert!(refused.count() > 50);
     }

@@ -1,6 +1,6 @@
 //! How a row's prefix hashes map onto its prompt, and how much of a trace a perfect cache would reuse.
 
-use std::collections::HashSet;
+use foldhash::HashSet;
 
 use super::{Part, Row};
 
@@ -46,7 +46,7 @@ pub fn blocks(row: &Row) -> Vec<Block> {
 
 /// For each row in turn, the tokens at the start of its prompt that an earlier prompt also starts with.
 pub fn ideal_reuse<'a>(rows: impl Iterator<Item = &'a Row>) -> impl Iterator<Item = u32> {
-    let mut seen = HashSet::new();
+    let mut seen = HashSet::default();
     rows.map(move |row| {
         let blocks = blocks(row);
         // Hashes are chained, so a known hash implies that all before it are known.

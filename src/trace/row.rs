@@ -198,9 +198,16 @@ impl Row {
         !self.warmup && (self.succeeded() || self.failed())
     }
 
+    pub fn check(&self) -> Result<(), String> {
+        if self.parts.len() != self.part_bytes.len() {
+            return Err("parts and part_bytes differ in length. Keep both columns or drop both".into());
+        }
+        self.check_values()
+    }
+
     /// Refuses values that no real request has, which would otherwise exhaust memory in a replay or
     /// pass for a measurement.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check_values(&self) -> Result<(), String> {
         const YEAR_US: i64 = 366 * 86_400 * 1_000_000;
         let counts = [
             ("input_tokens", self.input_tokens),
@@ -228,9 +235,6 @@ impl Row {
         }
         if !self.arrival.is_valid() {
             return Err("the time is outside the years 1 to 9999. Check its unit (--time-unit)".into());
-        }
-        if self.parts.len() != self.part_bytes.len() {
-            return Err("parts and part_bytes differ in length. Keep both columns or drop both".into());
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Finds conversations in a table. The recorder keeps no sessions: they follow from the hashes.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::{Part, Row, prefix};
 use crate::seed;
@@ -16,8 +16,8 @@ pub struct Link {
 /// Links rows that are in order of arrival.
 pub fn link(rows: &[Row]) -> Vec<Link> {
     let names_parents = rows.iter().any(|row| row.parent_id.is_some());
-    let mut by_key: HashMap<(u64, u32), usize> = HashMap::new();
-    let mut by_reply: HashMap<(u64, u32), Vec<usize>> = HashMap::new();
+    let mut by_key: HashMap<(u64, u32), usize> = HashMap::default();
+    let mut by_reply: HashMap<(u64, u32), Vec<usize>> = HashMap::default();
     let mut histories = Histories::default();
     let mut links: Vec<Link> = Vec::with_capacity(rows.len());
     for (index, row) in rows.iter().enumerate() {

@@ -18,6 +18,7 @@ enum Class {
 /// A longer text is estimated from evenly spaced windows that add up to this.
 const SAMPLE_BYTES: usize = 4096;
 const WINDOW_BYTES: usize = 128;
+const WINDOWS: usize = SAMPLE_BYTES / WINDOW_BYTES;
 
 /// A byte's class, and the hundredths of a token that it adds.
 const fn step(previous: Class, byte: u8) -> (Class, u8) {
@@ -56,7 +57,7 @@ static STEPS: [[(Class, u8); 256]; 7] = {
     steps
 };
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Estimator {
     previous: Class,
     hundredths: u64,
@@ -64,12 +65,12 @@ pub struct Estimator {
 
 impl Estimator {
     pub fn add(&mut self, text: &str) {
-        text.bytes().for_each(|byte| self.add_byte(byte));
+        *self = text.bytes().fold(*self, Self::with_byte);
     }
 
-    fn add_byte(&mut self, byte: u8) {
-        let (class, cost) = STEPS[self.previous as usize][usize::from(byte)];
-        (self.previous, self.hundredths) = (class, self.hundredths + u64::from(cost));
+    fn with_byte(self, byte: u8) -> Self {
+        let (previous, cost) = STEPS[self.previous as usize][usize::from(byte)];
+        Self { previous, hundredths: self.hundredths + u64::from(cost) }
     }
 
     pub fn tokens(&self) -> u32 {
@@ -84,14 +85,35 @@ pub fn tokens(text: &str) -> u32 {
         estimator.add(text);
         return estimator.tokens();
     }
-    let (mut sampled, mut hundredths) = (0, 0);
-    for stretch in text.as_bytes().chunks(text.len() / (SAMPLE_BYTES / WINDOW_BYTES)) {
-        // A window's first byte only sets the state, since what went before it is unknown.
-        estimator.add_byte(stretch[0]);
-        let (window, before) = (&stretch[1..stretch.len().min(WINDOW_BYTES)], estimator.hundredths);
-        window.iter().for_each(|byte| estimator.add_byte(*byte));
-        (sampled, hundredths) = (sampled + window.len() as u64, hundredths + estimator.hundredths - before);
+    let stretch = text.len() / WINDOWS;
+    let windows: [&[u8; WINDOW_BYTES]; WINDOWS] = std::array::from_fn(|place| {
+        text.as_bytes()[place * stretch..].first_chunk().expect("a stretch is as long as a window, or longer")
+    });
+    // A window's first byte only sets the class, since what went before it is unknown.
+    let (mut classes, mut sampled) = (windows.map(|window| estimator.with_byte(window[0]).previous), 0);
+    // A few side by side, as each byte waits for the one before it in its own window only.
+    for (classes, windows) in classes.as_chunks_mut::<4>().0.iter_mut().zip(windows.as_chunks::<4>().0) {
+        for offset in 1..WINDOW_BYTES {
+            for (class, window) in classes.iter_mut().zip(windows) {
+                let (next, cost) = STEPS[*class as usize][usize::from(window[offset])];
+                (*class, sampled) = (next, sampled + u64::from(cost));
+            }
+        }
     }
-    estimator.hundredths = hundredths * text.len() as u64 / sampled;
+    estimator.hundredths = sampled * text.len() as u64 / (SAMPLE_BYTES - WINDOWS) as u64;
     estimator.tokens()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sample_of_a_long_text_agrees_with_reading_all_of_it() {
+        for text in [include_str!("../../docs/recording.md"), include_str!("progress.rs")] {
+            let mut whole = Estimator::default();
+            whole.add(text);
+            assert!(text.len() > SAMPLE_BYTES && tokens(text).abs_diff(whole.tokens()) < whole.tokens() / 10);
+        }
+    }
 }
