@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::caveat::{Caveat, Effect, Kind};
 use super::cells::{self, Cell, MIN_PAIRS, QUANTILES, Status};
+use super::class_summary::ClassSummary;
 use super::explain::{self, Explanation};
 use super::metric::Metric;
 use super::pairing::{self, Pairing};
 use super::report::{Criteria, Report, Side, Verdict};
-use super::summary::{ClassSummary, Summary};
+use super::summary::Summary;
 use super::witness::{self, Witness};
 use super::{comparability, repeats, trust};
 use crate::error::{Error, Result};

@@ -1,11 +1,9 @@
 //! A table reduced to the few hundred points that its charts need, however many rows it has.
 
-use std::collections::BTreeMap;
-
 use serde::Serialize;
 
 use super::metric::Metric;
-use super::quantile;
+use super::quantile::Selection;
 use crate::trace::Row;
 
 const MAX_WINDOWS: usize = 60;
@@ -42,9 +40,25 @@ pub struct Profile {
     pub by_prompt_length: Vec<LengthBucket>,
 }
 
-fn p95<'a>(metric: Metric, rows: impl Iterator<Item = &'a Row>) -> Option<f64> {
-    let mut values: Vec<f64> = rows.filter_map(|row| metric.of(row)).collect();
-    quantile::at_rank(values.len(), 0.95, |rank| *values.select_nth_unstable_by(rank, f64::total_cmp).1)
+/// Some rows, counted.
+#[derive(Default)]
+struct Bin {
+    requests: usize,
+    failures: usize,
+    ttft_ms: Vec<f64>,
+    e2e_ms: Vec<f64>,
+}
+
+impl Bin {
+    fn add(&mut self, row: &Row) {
+        (self.requests, self.failures) = (self.requests + 1, self.failures + usize::from(row.failed()));
+        self.ttft_ms.extend(Metric::Ttft.of(row));
+        self.e2e_ms.extend(Metric::E2e.of(row));
+    }
+}
+
+fn p95(values: Vec<f64>) -> Option<f64> {
+    Selection::new(values).next_quantile(0.95)
 }
 
 impl Profile {
@@ -52,31 +66,31 @@ impl Profile {
     pub fn of(rows: &[Row]) -> Self {
         let (first, last) =
             (rows.first().map_or(0, |row| row.arrival.0), rows.last().map_or(0, |row| row.arrival.0));
-        let windows =
-            if last > first { (rows.len() / ROWS_PER_WINDOW).clamp(1, MAX_WINDOWS) as i64 } else { 0 };
-        let width = (last - first) / windows.max(1) + 1;
-        let until = |window: i64| rows.partition_point(|row| row.arrival.0 < first + window * width);
-        let timeline = (0..windows).map(|window| {
-            let rows = &rows[until(window)..until(window + 1)];
-            Window {
-                start_s: (window * width) as f64 / 1e6,
-                requests_per_second: rows.len() as f64 * 1e6 / width as f64,
-                failures: rows.iter().filter(|row| row.failed()).count(),
-                ttft_p95_ms: p95(Metric::Ttft, rows.iter()),
-                e2e_p95_ms: p95(Metric::E2e, rows.iter()),
+        let count = if last > first { (rows.len() / ROWS_PER_WINDOW).clamp(1, MAX_WINDOWS) } else { 0 };
+        let width = (last - first) / count.max(1) as i64 + 1;
+        let bins = |count| std::iter::repeat_with(Bin::default).take(count).collect::<Vec<_>>();
+        let (mut windows, mut lengths) = (bins(count), bins(u32::BITS as usize));
+        for row in rows {
+            if let Some(window) = windows.get_mut(((row.arrival.0 - first) / width) as usize) {
+                window.add(row);
             }
-        });
-        let mut buckets: BTreeMap<u32, Vec<&Row>> = BTreeMap::new();
-        for (row, tokens) in
-            rows.iter().filter(|row| !row.warmup).filter_map(|row| Some((row, row.asked_input()?)))
-        {
-            buckets.entry(1 << tokens.max(1).ilog2()).or_default().push(row);
+            if let Some(tokens) = row.asked_input().filter(|_| !row.warmup) {
+                lengths[tokens.max(1).ilog2() as usize].add(row);
+            }
         }
-        let by_prompt_length = buckets.into_iter().map(|(from_tokens, rows)| LengthBucket {
-            from_tokens,
-            requests: rows.len(),
-            ttft_p95_ms: p95(Metric::Ttft, rows.iter().copied()),
-            e2e_p95_ms: p95(Metric::E2e, rows.iter().copied()),
+        let timeline = windows.into_iter().zip(0..).map(|(bin, place)| Window {
+            start_s: (place * width) as f64 / 1e6,
+            requests_per_second: bin.requests as f64 * 1e6 / width as f64,
+            failures: bin.failures,
+            ttft_p95_ms: p95(bin.ttft_ms),
+            e2e_p95_ms: p95(bin.e2e_ms),
+        });
+        let filled = lengths.into_iter().zip(0..).filter(|(bin, _)| bin.requests > 0);
+        let by_prompt_length = filled.map(|(bin, power)| LengthBucket {
+            from_tokens: 1 << power,
+            requests: bin.requests,
+            ttft_p95_ms: p95(bin.ttft_ms),
+            e2e_p95_ms: p95(bin.e2e_ms),
         });
         Self { timeline: timeline.collect(), by_prompt_length: by_prompt_length.collect() }
     }

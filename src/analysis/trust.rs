@@ -2,6 +2,7 @@
 //! so that it survives a program that drops the manifest.
 
 use super::caveat::{Caveat, Effect, Kind};
+use super::metric::Metric;
 use super::quantile::{self, quantile};
 use super::shards;
 use super::summary::{Summary, by_class};
@@ -28,7 +29,11 @@ pub fn doubts(table: &Table, summary: &Summary) -> Vec<Caveat> {
             Kind::MostlyFailed.caveat(Effect::NoPass, format!("{} of the requests failed", percent(rate))),
         );
     }
-    caveats.extend([estimates(rows), bursts(rows)].into_iter().flatten());
+    caveats.extend(
+        [estimates(rows), summary.total.latency_ms.get(&Metric::Itl).and_then(|_| bursts(rows))]
+            .into_iter()
+            .flatten(),
+    );
     if let Some(replay) = &table.manifest.replay {
         caveats.extend(replay.not_reproduced.iter().map(|(what, requests)| {
             Kind::NotReproduced.note(format!("not reproduced in {}: {what}", counted(*requests, "request")))
@@ -98,6 +103,9 @@ fn unmeasured(rows: &[Row]) -> Option<Caveat> {
 /// trace itself could not supply does not count.
 pub fn classes_not_served(run: &Table) -> Vec<Caveat> {
     const SPARED_SHARE: f64 = 0.10;
+    if run.rows.iter().all(|row| row.outcome != Some(Outcome::Skipped)) {
+        return Vec::new();
+    }
     let wanted = run.rows.iter().filter(|row| {
         !row.warmup && !matches!(row.reason, Some(Reason::SourceFailed | Reason::NoTokenCounts))
     });

@@ -47,8 +47,16 @@ impl HashKey {
 
     /// `purpose` is a fixed word that keeps the hashes of different things apart.
     pub fn hash(&self, purpose: &str, pieces: &[&[u8]]) -> Link {
-        let mac = self.0.clone().chain_update(purpose).chain_update([0]);
-        pieces.iter().fold(mac, Mac::chain_update).finalize().into_bytes().into()
+        self.hash_in(&mut Vec::new(), purpose, pieces)
+    }
+
+    /// Joins the message in `scratch` first, since SHA instructions are quickest on many blocks at once.
+    fn hash_in(&self, scratch: &mut Vec<u8>, purpose: &str, pieces: &[&[u8]]) -> Link {
+        scratch.clear();
+        [purpose.as_bytes(), &[0]].iter().chain(pieces).for_each(|piece| scratch.extend_from_slice(piece));
+        let mut mac = self.0.clone();
+        mac.update(scratch);
+        mac.finalize().into_bytes().into()
     }
 
     pub fn fingerprint(&self) -> String {
@@ -87,7 +95,7 @@ impl Shape {
         let (model, salt) = (request.model.unwrap_or_default(), request.cache_salt.unwrap_or_default());
         let mut link =
             key.hash("seed", &[&(model.len() as u64).to_le_bytes(), model.as_bytes(), salt.as_bytes()]);
-        let mut conversation = None;
+        let (mut conversation, mut scratch) = (None, Vec::with_capacity(2 * BLOCK_BYTES as usize));
         for part in &request.parts {
             let bytes = if part.kind.is_media() {
                 media_bytes(part, &mut row)
@@ -104,9 +112,10 @@ impl Shape {
             };
             let mut blocks =
                 digest.as_ref().map_or(part.text.as_bytes(), |digest| digest).chunks(BLOCK_BYTES as usize);
+            row.prefix_hashes.reserve(blocks_in(part.kind, bytes));
             for number in 0..blocks_in(part.kind, bytes) {
                 let purpose = if number == 0 { part.kind.word() } else { "more" };
-                link = key.hash(purpose, &[&link, blocks.next().unwrap_or_default()]);
+                link = key.hash_in(&mut scratch, purpose, &[&link, blocks.next().unwrap_or_default()]);
                 row.prefix_hashes.push(shortened(&link));
             }
             if part.kind == Part::User {
@@ -186,6 +195,12 @@ mod tests {
         let mut salted = chat("m", &[&system, "one"]);
         salted["cache_salt"] = "tenant".into();
         assert_eq!(shared(b"k", salted), 0);
+    }
+
+    #[test]
+    fn a_hash_is_the_plain_hmac_so_traces_of_any_release_link() {
+        let plain = HashKey::of(b"k").0.chain_update(b"more\0linkblock").finalize().into_bytes();
+        assert_eq!(HashKey::of(b"k").hash("more", &[b"link", b"block"]), <Link>::from(plain));
     }
 
     #[test]

@@ -27,6 +27,8 @@ use crate::units::{from_micros, micros};
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 /// Connections are opened ahead for the requests that are due within this time.
 const WARM_AHEAD_US: i64 = 100_000;
+/// A closed loop opens its slots this far apart. All at once, they would wait for each other in the client.
+const SLOT_SPACING_US: i64 = 100;
 
 /// What a run's threads and tasks share.
 pub struct Context {
@@ -70,7 +72,7 @@ struct SendLoop {
     releases: Sender<Released>,
     /// In the order in which they will be sent.
     waiting: BTreeMap<(i64, usize), Box<Ready>>,
-    /// In a closed loop, when each free slot became free.
+    /// In a closed loop, when each free slot became free or will open, the earliest first.
     free_slots: Option<VecDeque<i64>>,
     rows: Vec<Option<Row>>,
     unfinished: usize,
@@ -110,7 +112,7 @@ pub fn run(context: Context, prompts: Prompts) -> Sent {
         events: events.clone(),
         releases,
         waiting: BTreeMap::new(),
-        free_slots: slots.map(|slots| vec![0; slots].into()),
+        free_slots: slots.map(|slots| (0..slots as i64).map(|slot| slot * SLOT_SPACING_US).collect()),
         rows: vec![None; workload.entries.len()],
         unfinished: workload.entries.iter().filter(|entry| workload.demand(entry).is_ok()).count(),
         in_flight: 0,
@@ -185,7 +187,10 @@ impl SendLoop {
                     self.end = End::Duration;
                     break;
                 }
-                due_us = due_us.max(slots.pop_front()?);
+                due_us = due_us.max(*slots.front()?);
+                if slots.pop_front_if(|free_us| *free_us <= now_us).is_none() {
+                    return Some(due_us);
+                }
             } else if due_us > now_us {
                 self.warm_connections(now_us);
                 return Some(due_us);
@@ -284,7 +289,7 @@ impl SendLoop {
             Event::Ended { index, mut row, history, at_us } => {
                 self.in_flight -= 1;
                 if let Some(slots) = &mut self.free_slots {
-                    slots.push_back(at_us);
+                    slots.insert(slots.partition_point(|free_us| *free_us <= at_us), at_us);
                 }
                 if let (Some(Reason::Interrupted), End::Stopped(reason)) = (row.reason, self.end) {
                     row.reason = Some(reason);

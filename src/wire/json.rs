@@ -24,7 +24,7 @@ pub enum Json<'a> {
 
 impl<'a> Json<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let mut parser = serde_json::Deserializer::from_str(str::from_utf8(bytes).ok()?);
+        let mut parser = serde_json::Deserializer::from_str(simdutf8::basic::from_utf8(bytes).ok()?);
         let json = Seed(&Cell::new(MAX_VALUES)).deserialize(&mut parser).ok()?;
         parser.end().ok().map(|()| json)
     }

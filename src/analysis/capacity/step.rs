@@ -5,8 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::analysis::caveat::{Caveat, Effect, Kind};
 use crate::analysis::quantile::{self, binomial_tail, quantile};
 use crate::analysis::slo::{Slo, SloResult, SloStatus};
-use crate::analysis::summary::ClassSummary;
-use crate::analysis::{Criteria, Metric, Report, Witness, report};
+use crate::analysis::{ClassSummary, Criteria, Metric, Report, Witness, report};
 use crate::trace::{Name, Reason, Row, Table, words};
 use crate::units::{percent, share, span};
 
