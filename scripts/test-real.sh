@@ -13,12 +13,11 @@ shellcheck .ci/run scripts/*.sh
 "$bin/ruff" format --check .
 "$bin/mypy" scripts benches
 
-if [[ -z ${TAILGATE_BINARY:-} ]]; then
-  cargo build --locked
-  export TAILGATE_BINARY=${CARGO_TARGET_DIR:-$PWD/target}/debug/tailgate
-fi
-# Two copies of one small run cannot give a verdict, and the example must pass that on.
+# This builds the binary and the example too, with the same features as `cargo test`, and so only once.
 cargo test -q --no-run --locked
+export TAILGATE_BINARY=${TAILGATE_BINARY:-${CARGO_TARGET_DIR:-$PWD/target}/debug/tailgate}
+
+# Two copies of one small run cannot give a verdict, and the example must pass that on.
 gate=$("${CARGO_TARGET_DIR:-target}/debug/examples/gate" fixtures/v1/run.parquet fixtures/v1/run.parquet) || (($? == 3))
 grep '^verdict: "inconclusive"' <<<"$gate"
 

@@ -1,41 +1,37 @@
 //! The body of a server's reply. Read to its end it frees its connection for reuse; dropped early it
 //! closes it.
 
-use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use hyper::HeaderMap;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use super::connect::Socket;
-use super::http1::{Connection, Exchange};
+use super::http1::{Connection, Receiving};
 use super::pool::Pool;
 
-/// A server that has answered in full gets this long to take the rest of the request.
-const LINGER: Duration = Duration::from_secs(30);
-
 #[derive(Clone, Default)]
-pub struct Idle(Arc<Mutex<Pool<Connection>>>);
+pub struct SharedPool(Arc<Mutex<Pool<Connection>>>);
 
-impl Idle {
+impl SharedPool {
     pub fn lock(&self) -> MutexGuard<'_, Pool<Connection>> {
-        self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-pub struct ReplyBody<B> {
-    source: Source<B>,
+pub struct ReplyBody {
+    source: Source,
     /// No length was declared, even if the whole body happens to be there already.
     is_stream: bool,
 }
 
-enum Source<B> {
-    Http1(Exchange<B>, Idle),
+enum Source {
+    Http1(Receiving, SharedPool),
     /// It counts as a stream of its connection for as long as it holds the `Arc`.
     Http2 {
         incoming: Incoming,
@@ -44,10 +40,11 @@ enum Source<B> {
     Ended,
 }
 
-impl<B: Body<Data = Bytes> + Send + Unpin + 'static> ReplyBody<B> {
-    pub(super) fn of_http1(exchange: Exchange<B>, headers: &HeaderMap, idle: Idle) -> Self {
-        let is_stream = exchange.length().is_none() || headers.contains_key(hyper::header::TRANSFER_ENCODING);
-        let mut body = Self { source: Source::Http1(exchange, idle), is_stream };
+impl ReplyBody {
+    pub(super) fn of_http1(receiving: Receiving, headers: &HeaderMap, idle: SharedPool) -> Self {
+        let is_stream =
+            receiving.length().is_none() || headers.contains_key(hyper::header::TRANSFER_ENCODING);
+        let mut body = Self { source: Source::Http1(receiving, idle), is_stream };
         body.release_if_ended();
         body
     }
@@ -61,25 +58,23 @@ impl<B: Body<Data = Bytes> + Send + Unpin + 'static> ReplyBody<B> {
 
     /// After a switch of protocols: the socket, and what was already read of the new protocol.
     pub fn into_tunnel(self) -> Option<(Box<dyn Socket>, Vec<u8>)> {
-        if let Source::Http1(exchange, _) = self.source { Some(exchange.into_tunnel()) } else { None }
+        if let Source::Http1(receiving, _) = self.source { Some(receiving.into_tunnel()) } else { None }
     }
 
     fn release_if_ended(&mut self) {
-        if !matches!(&self.source, Source::Http1(exchange, _) if exchange.has_ended()) {
+        if !matches!(&self.source, Source::Http1(receiving, _) if receiving.has_ended()) {
             return;
         }
-        let Source::Http1(mut exchange, idle) = std::mem::replace(&mut self.source, Source::Ended) else {
+        let Source::Http1(receiving, idle) = std::mem::replace(&mut self.source, Source::Ended) else {
             return;
         };
-        if exchange.is_sending() {
-            tokio::spawn(tokio::time::timeout(LINGER, poll_fn(move |context| exchange.poll_sent(context))));
-        } else if let Some(connection) = exchange.into_reusable() {
+        if let Some(connection) = receiving.finish() {
             idle.lock().put(connection, self.is_stream, Instant::now());
         }
     }
 }
 
-impl<B: Body<Data = Bytes> + Send + Unpin + 'static> Body for ReplyBody<B> {
+impl Body for ReplyBody {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -88,7 +83,7 @@ impl<B: Body<Data = Bytes> + Send + Unpin + 'static> Body for ReplyBody<B> {
         context: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let frame = match &mut self.source {
-            Source::Http1(exchange, _) => ready!(exchange.poll_frame(context)),
+            Source::Http1(receiving, _) => ready!(receiving.poll_frame(context)),
             Source::Http2 { incoming, .. } => {
                 ready!(Pin::new(incoming).poll_frame(context).map_err(io::Error::other))
             }
@@ -110,7 +105,7 @@ impl<B: Body<Data = Bytes> + Send + Unpin + 'static> Body for ReplyBody<B> {
         match &self.source {
             Source::Http2 { incoming, .. } => incoming.size_hint(),
             _ if self.is_stream => SizeHint::new(),
-            Source::Http1(exchange, _) => SizeHint::with_exact(exchange.length().unwrap_or(0)),
+            Source::Http1(receiving, _) => SizeHint::with_exact(receiving.length().unwrap_or(0)),
             Source::Ended => SizeHint::with_exact(0),
         }
     }

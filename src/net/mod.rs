@@ -4,6 +4,7 @@ mod body;
 mod client;
 mod connect;
 mod http1;
+mod http2;
 mod pool;
 mod seldom;
 pub mod server;
@@ -18,6 +19,12 @@ pub use seldom::seldom_ready;
 pub use url::BaseUrl;
 
 use crate::error::{Error, Result};
+
+/// The most that hyper buffers for one connection in one direction, and also the limit on a message's headers.
+const BUFFER_BYTES: usize = 128 << 10;
+/// HTTP/2 windows, far enough apart that it takes 256 streams which nobody reads to stall the rest.
+const STREAM_WINDOW: u32 = 256 << 10;
+const CONNECTION_WINDOW: u32 = 257 * STREAM_WINDOW;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 

@@ -20,7 +20,8 @@ impl Wake for Alarm {
 
 /// Polls `future` only when it was itself woken, and not whenever its task is.
 pub async fn seldom_ready<T>(future: impl Future<Output = T>) -> T {
-    let (mut future, mut alarm) = (pin!(future), None::<Arc<Alarm>>);
+    // A stream that never pauses uses up its task's budget, and must not keep a timeout from firing.
+    let (mut future, mut alarm) = (pin!(tokio::task::coop::unconstrained(future)), None::<Arc<Alarm>>);
     poll_fn(|context| {
         let is_set = |alarm: &Arc<Alarm>| {
             !alarm.has_rung.load(Ordering::Acquire) && alarm.task.will_wake(context.waker())

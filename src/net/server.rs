@@ -19,17 +19,11 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
-use super::BoxError;
 use super::connect::Socket;
-use super::seldom_ready;
 use super::signal::Flag;
+use super::{BUFFER_BYTES, BoxError, CONNECTION_WINDOW, STREAM_WINDOW, seldom_ready};
 use crate::error::{Error, Result};
 
-/// The most that one connection buffers in one direction, and so also the limit on a message's headers.
-pub const BUFFER_BYTES: usize = 128 << 10;
-/// HTTP/2 windows, far enough apart that it takes 256 streams which nobody reads to stall the rest.
-pub const STREAM_WINDOW: u32 = 256 << 10;
-pub const CONNECTION_WINDOW: u32 = 257 * STREAM_WINDOW;
 const BACKLOG: u32 = 16_384;
 const MAX_STREAMS: u32 = 10_000;
 

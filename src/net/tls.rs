@@ -1,7 +1,7 @@
 //! TLS by rustls, as a client and as a listener. Certificates are always verified.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, PoisonError, RwLock};
 
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
@@ -86,7 +86,7 @@ impl ListenerCertificate {
     /// Reads the files again and says whether they changed. On an error the old certificate stays.
     pub fn reload(&self) -> Result<bool> {
         let loaded = self.files.load()?;
-        let mut current = self.current.write().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let mut current = self.current.write().unwrap_or_else(PoisonError::into_inner);
         let changed = current.cert != loaded.cert;
         *current = Arc::new(loaded);
         Ok(changed)

@@ -140,7 +140,7 @@ impl Body for Upload {
 }
 
 pub struct Download {
-    upstream: ReplyBody<Upload>,
+    upstream: ReplyBody,
     /// Dropped while still here, it records that the client left.
     tap: Option<Tap>,
     /// The upstream marks the end of this body only by closing, so its framing cannot show a break.
@@ -155,12 +155,7 @@ pub struct Download {
 }
 
 impl Download {
-    pub fn new(
-        upstream: ReplyBody<Upload>,
-        tap: Option<Tap>,
-        open: OpenRequest,
-        in_flight: InFlight,
-    ) -> Self {
+    pub fn new(upstream: ReplyBody, tap: Option<Tap>, open: OpenRequest, in_flight: InFlight) -> Self {
         let wait = open.client_wait();
         let mut download = Self {
             upstream,

@@ -1,25 +1,23 @@
-//! The thread that parses and hashes request bodies and makes rows, away from the forwarding threads.
+//! The thread that parses and hashes request bodies, reads the ends of replies and makes rows, away from
+//! the forwarding threads.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-
-use super::budget::Holding;
 use super::metrics::DropReason;
 use super::names::NameFilter;
+use super::queue::{Exchange, Job, RequestBody};
 use super::scrub::{HashKey, Shape};
 use super::sink::Sink;
 use super::tokens::{self, TokenCounter};
 use super::{Options, Shared};
-use crate::trace::classes::{self, HeadMatches};
-use crate::trace::{Api, CountSource, Manifest, Names, Outcome, Row, Time};
+use crate::trace::classes;
+use crate::trace::{CountSource, Manifest, Names, Outcome, Row};
+use crate::wire::Request;
 use crate::wire::decode::Decoder;
 use crate::wire::json::{self, Json};
-use crate::wire::{Ending, Observed, ReplyReader, Request};
 use crate::{panics, seed};
 
 /// The inspector looks for work this often. It is never woken for it, which would cost the forwarding
@@ -27,91 +25,6 @@ use crate::{panics, seed};
 const POLL_EVERY: Duration = Duration::from_millis(20);
 /// Under a backlog, finished rows are still written this often.
 const FLUSH_EVERY: Duration = Duration::from_millis(100);
-
-/// Where a request's shape waits for its reply to end, or why there will be none.
-pub type ShapeSlot = Arc<Mutex<Result<Box<Shape>, DropReason>>>;
-
-pub struct RequestBody {
-    pub api: Api,
-    /// Only for the APIs whose path says something about the request.
-    pub path: String,
-    pub encoding: String,
-    pub bytes: Vec<u8>,
-    pub shape: ShapeSlot,
-    pub holding: Holding,
-}
-
-impl RequestBody {
-    pub fn settle(&self, shape: Result<Box<Shape>, DropReason>) {
-        if let Ok(mut slot) = self.shape.lock() {
-            *slot = shape;
-        }
-    }
-}
-
-#[expect(clippy::large_enum_variant, reason = "it lives in a box, and is nearly always the large one")]
-pub enum Reply {
-    Read(Observed),
-    Unread { reader: ReplyReader, last_bytes: Bytes, ending: Ending, at_us: i64 },
-}
-
-impl Reply {
-    pub fn read(self) -> Observed {
-        match self {
-            Self::Read(observed) => observed,
-            Self::Unread { mut reader, last_bytes, ending, at_us } => {
-                if !last_bytes.is_empty() {
-                    reader.feed(&last_bytes, at_us);
-                }
-                reader.finish(ending, at_us)
-            }
-        }
-    }
-}
-
-pub struct Exchange {
-    pub arrival: Time,
-    pub class_header: Option<String>,
-    pub head_matches: HeadMatches,
-    pub shape: ShapeSlot,
-    pub reply: Reply,
-    pub _holding: Holding,
-}
-
-pub enum Job {
-    Request(Box<RequestBody>),
-    Finished(Box<Exchange>),
-}
-
-impl Job {
-    /// The body holds the other end of the slot until it is inspected or given up.
-    fn awaits_body(&self) -> bool {
-        matches!(self, Self::Finished(exchange) if Arc::strong_count(&exchange.shape) > 1)
-    }
-}
-
-/// Every job holds a share of the memory budget, which is what bounds the queue.
-#[derive(Default)]
-pub struct Queue {
-    jobs: Mutex<Vec<Job>>,
-    closed: AtomicBool,
-    /// Requests that end from now on were cut by the recorder's shutdown, not by their clients.
-    pub cutting: AtomicBool,
-}
-
-impl Queue {
-    pub fn push(&self, job: Job) {
-        self.jobs.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).push(job);
-    }
-
-    fn take(&self) -> Vec<Job> {
-        std::mem::take(&mut self.jobs.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
-    }
-
-    pub fn close(&self) {
-        self.closed.store(true, Ordering::Release);
-    }
-}
 
 pub struct Inspector {
     shared: Arc<Shared>,
@@ -153,7 +66,7 @@ impl Inspector {
         // Exchanges that ended before their request's body was inspected.
         let mut early: Vec<Job> = Vec::new();
         loop {
-            let closed = self.shared.queue.closed.load(Ordering::Acquire);
+            let closed = self.shared.queue.is_closed();
             let began = Instant::now();
             let mut flushed = began;
             let (mut jobs, mut unready): (Vec<_>, Vec<_>) =

@@ -15,6 +15,7 @@ mod inspector;
 mod metrics;
 mod names;
 mod proxy;
+mod queue;
 mod scrub;
 mod sink;
 mod tap;
@@ -43,8 +44,9 @@ use crate::net::{self, ClientOptions};
 use crate::store::{self, s3};
 use crate::trace::classes::Classes;
 use budget::Budget;
-use inspector::{Inspector, Queue};
+use inspector::Inspector;
 use metrics::Metrics;
+use queue::Queue;
 use upload::Uploader;
 
 const CERTIFICATE_CHECK: Duration = Duration::from_secs(1);

@@ -1,4 +1,4 @@
-//! Forwards one request and its reply. Nothing here waits for, or can be failed by, the recording.
+//! Forwards one request and its reply. Nothing here waits for the recording, or fails when it does.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -162,11 +162,8 @@ impl Proxy {
             let (Some((_, client)), Some(protocol), Some(upstream)) =
                 (upgrade, headers::upgrade(&head.headers), body.into_tunnel())
             else {
-                return error_reply(
-                    StatusCode::BAD_GATEWAY,
-                    "upstream_error",
-                    "the upstream switched protocols unasked",
-                );
+                let cause = io::Error::other("it switched protocols unasked");
+                return self.failed(Some(Failure::Broken { cause, reused: false }), tap);
             };
             tokio::spawn(tunnel(client, upstream, in_flight, self.tunnels.upgrade()));
             headers::remove_hop_by_hop(&mut head.headers);

@@ -11,8 +11,8 @@ use hyper::{Method, StatusCode, header};
 
 use super::Shared;
 use super::budget::Holding;
-use super::inspector::{Exchange, Job, Reply, RequestBody, ShapeSlot};
 use super::metrics::DropReason;
+use super::queue::{Exchange, Job, Reply, RequestBody, ShapeSlot};
 use crate::net;
 use crate::trace::classes::HeadMatches;
 use crate::trace::{Api, Outcome, Time};

@@ -1,5 +1,5 @@
-//! Formats a `Report`, a `Sweep` or a `Choice`, and computes nothing. Class names, models and labels are users' text, and each
-//! format keeps them text.
+//! Formats a `Report`, a `Sweep` or a `Choice`, and computes nothing. Class names, models and labels are
+//! users' text, and each format keeps them text.
 
 mod capacity;
 mod chart;

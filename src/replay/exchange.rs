@@ -53,13 +53,19 @@ impl Exchange {
             drop(head);
             while let Some(frame) = body.frame().await {
                 let Ok(frame) = frame else { return Ok(Ending::ConnectionBroke) };
-                if let Some(data) = frame.data_ref() {
-                    reader.feed(data, micros(due.elapsed()));
+                let (data, now_us) = (frame.into_data().unwrap_or_default(), micros(due.elapsed()));
+                if let Some(Cancel::AfterTokens(tokens)) = cancel {
+                    // One read may bring several events, and those past the last wanted one must not count.
+                    for line in data.split_inclusive(|byte| *byte == b'\n') {
+                        reader.feed(line, now_us);
+                        if reader.tokens_so_far() >= tokens {
+                            return Ok(Ending::ClientLeft);
+                        }
+                    }
+                } else {
+                    reader.feed(&data, now_us);
                 }
                 in_queue.take_if(|_| reader.tokens_so_far() > 0);
-                if matches!(cancel, Some(Cancel::AfterTokens(tokens)) if reader.tokens_so_far() >= tokens) {
-                    return Ok(Ending::ClientLeft);
-                }
             }
             Ok::<_, Failure>(Ending::BodyEnded)
         };

@@ -1,6 +1,6 @@
 //! A run's progress, for display while it lasts. No result is computed from it.
 
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
@@ -45,6 +45,6 @@ impl Default for Live {
 
 impl Live {
     pub fn lock(&self) -> MutexGuard<'_, Progress> {
-        self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

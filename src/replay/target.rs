@@ -1,7 +1,8 @@
 //! The server under test, with the headers and body fields that every request to it carries.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
@@ -13,6 +14,8 @@ use super::{Dialect, TelemetryOptions};
 use crate::net::{Client, ClientOptions, Failure, ReplyBody};
 
 const MAX_ANSWER_BYTES: usize = 16 << 20;
+/// A connection that breaks later than this was not closed as idle: the server failed the request.
+const STALE_WITHIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct TargetOptions {
@@ -87,11 +90,14 @@ impl Target {
         Self { client: Client::new(&options.connection), options }
     }
 
-    pub async fn send(&self, message: &Message) -> Result<Response<ReplyBody<Full<Bytes>>>, Failure> {
+    pub async fn send(&self, message: &Message) -> Result<Response<ReplyBody>, Failure> {
+        let began = Instant::now();
         match self.client.send(self.request(message)).await {
             // The server closed an idle socket as we wrote to it. Our requests have no effect worth
             // protecting, and the time lost still counts towards the latency.
-            Err(Failure::Broken { reused: true, .. }) => {
+            Err(Failure::Broken { reused: true, cause })
+                if cause.kind() != ErrorKind::InvalidData && began.elapsed() < STALE_WITHIN =>
+            {
                 self.client.forget_idle();
                 self.client.send(self.request(message)).await
             }

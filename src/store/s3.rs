@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock, Mutex, mpsc};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -40,7 +40,7 @@ impl Object {
         if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c)) {
             return Err(invalid());
         }
-        let mut buckets = BUCKETS.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let mut buckets = BUCKETS.lock().unwrap_or_else(PoisonError::into_inner);
         let bucket = buckets.get(name).cloned().map_or_else(|| connect(name).map(Arc::new), Ok)?;
         buckets.insert(name.into(), bucket.clone());
         Ok(Self { bucket, bucket_name: name.into(), key: Key::parse(key).map_err(|_| invalid())? })
@@ -141,7 +141,9 @@ fn connect(bucket: &str) -> io::Result<AmazonS3> {
     if !has_credentials && (endpoint.is_some() || role_is_off) {
         return Err(io::Error::other("there are no credentials"));
     }
-    let is_url = |url: &String| crate::net::BaseUrl::parse(url).is_ok();
+    let is_url = |url: &String| {
+        url.parse::<hyper::Uri>().is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")))
+    };
     if !endpoint.as_ref().is_none_or(is_url) {
         return Err(io::Error::other("the endpoint is not a URL such as https://store.example:9000"));
     }

@@ -295,3 +295,53 @@ fn a_get_keeps_its_chunked_body() {
         .send_chunk("");
     assert_eq!(upstream.next_request().1.text(), "body");
 }
+
+#[test]
+fn an_upload_goes_on_while_its_early_reply_is_not_read_and_smuggles_no_header_in_a_trailer() {
+    const CHUNKS: usize = 32;
+    let (place, upstream, megabyte) = (Place::new(), Upstream::new(), vec![b'x'; 1 << 20]);
+    let recorder = place.recorder(&upstream.url, "");
+    let mut client = recorder.connect();
+    client
+        .send("PUT /file HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\ntrailer: x-sum, host\r\n\r\n")
+        .send_chunk("a");
+    let mut server = upstream.accept();
+    let head = server.head().unwrap();
+    let mut replying = Peer(std::io::BufReader::new(server.0.get_ref().try_clone().unwrap()));
+    replying.send(STREAM_HEAD);
+    let reply = client.head().unwrap();
+    std::thread::scope(|scope| {
+        // More than the sockets hold, in both directions.
+        scope.spawn(|| (0..CHUNKS).fold(&mut replying, |peer, _| peer.send_chunk(&megabyte)).send_chunk(""));
+        let received = scope.spawn(|| server.body_of(head));
+        (0..CHUNKS)
+            .fold(&mut client, |peer, _| peer.send_chunk(&megabyte))
+            .send("0\r\nx-sum: 1\r\nhost: y\r\nx-other: 2\r\n\r\n");
+        let request = received.join().unwrap();
+        assert!(request.whole && request.body.len() == 1 + (CHUNKS << 20));
+        assert_eq!(request.headers.last().unwrap(), "x-sum: 1");
+        assert!(!request.headers.iter().any(|line| line == "host: y" || line.starts_with("x-other")));
+        assert_eq!(client.body_of(reply).body.len(), CHUNKS << 20);
+    });
+}
+
+#[test]
+fn a_reply_with_a_doubtful_length_or_bytes_after_its_end_never_reaches_another_request() {
+    let (place, upstream) = (Place::new(), Upstream::new());
+    let recorder = place.recorder(&upstream.url, "--threads 1");
+    let answers = [
+        ("HTTP/1.1 103 Hints\r\n\r\n".to_string() + &reply(200, "one") + &reply(200, "stray"), 200),
+        ("HTTP/1.1 200 OK\r\ncontent-length: 1\r\ncontent-length: 2\r\n\r\nab".into(), 502),
+        ("HTTP/1.1 100 Continue\r\n\r\n".repeat(99), 502),
+        (reply(200, "one"), 200),
+    ];
+    let mut client = recorder.connect();
+    for (answer, status) in answers {
+        client.send("GET / HTTP/1.1\r\nhost: x\r\n\r\n");
+        // Each comes on a new connection, or this would wait in vain.
+        let (mut server, _) = upstream.next_request();
+        server.send(answer);
+        let got = client.message().unwrap();
+        assert!(got.status() == status && (status != 200 || got.text() == "one"), "{got:?}");
+    }
+}

@@ -451,3 +451,13 @@ fn check_alternates_sides_and_can_take_stored_baselines() {
         place.run(&format!("check in.jsonl --baseline a/baseline-1.parquet {flags} --out c --speed 2"));
     assert!(other_speed.code == 2 && other_speed.err.contains("another schedule"), "{other_speed:?}");
 }
+
+#[test]
+fn a_cancellation_counts_only_its_own_tokens_when_more_come_in_the_same_read() {
+    let place = Place::new();
+    let (url, _) = Upstream::serving(|_, peer| peer.send_stream(&[&TOKEN.repeat(40), DONE]));
+    place.write_rows("trace.jsonl", [row(0, 20, 5, json!({"outcome": "cancelled"}))]);
+    place.replay("trace.jsonl", &url, "--model m");
+    let rows = place.rows("run.parquet");
+    assert_eq!((&rows[0]["outcome"], &rows[0]["output_tokens"]), (&json!("cancelled"), &json!(5)));
+}

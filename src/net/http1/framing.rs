@@ -3,7 +3,7 @@
 use hyper::HeaderMap;
 
 use super::head::{self, MAX_FIELDS};
-use crate::net::server::BUFFER_BYTES;
+use crate::net::BUFFER_BYTES;
 
 #[derive(Debug, PartialEq)]
 pub struct Malformed;

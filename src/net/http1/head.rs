@@ -5,14 +5,14 @@ use std::mem::MaybeUninit;
 use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::http::{request, response};
-use hyper::{HeaderMap, Method, Response, StatusCode, Version};
+use hyper::{HeaderMap, Response, StatusCode, Version};
 
 use super::framing::{Framing, Malformed};
 use crate::net::header_tokens;
 
 pub const MAX_FIELDS: usize = 100;
 
-pub fn write_fields(fields: &HeaderMap, out: &mut Vec<u8>) {
+pub fn write_fields<'a>(fields: impl Iterator<Item = (&'a HeaderName, &'a HeaderValue)>, out: &mut Vec<u8>) {
     for (name, value) in fields {
         [name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"]
             .iter()
@@ -23,11 +23,10 @@ pub fn write_fields(fields: &HeaderMap, out: &mut Vec<u8>) {
 
 /// The framing is set here from the body's true `length`, so no header can disagree with what is sent.
 pub fn write_request(mut head: request::Parts, length: Option<u64>) -> Vec<u8> {
-    let (fields, takes_body) =
-        (&mut head.headers, [Method::POST, Method::PUT, Method::PATCH].contains(&head.method));
+    let fields = &mut head.headers;
     fields.remove(if length.is_some() { header::TRANSFER_ENCODING } else { header::CONTENT_LENGTH });
     match length {
-        Some(0) if !takes_body && !fields.contains_key(header::CONTENT_LENGTH) => None,
+        Some(0) if !fields.contains_key(header::CONTENT_LENGTH) => None,
         Some(length) => fields.insert(header::CONTENT_LENGTH, length.into()),
         None => fields.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked")),
     };
@@ -37,7 +36,7 @@ pub fn write_request(mut head: request::Parts, length: Option<u64>) -> Vec<u8> {
     [head.method.as_str(), " ", root, target, " HTTP/1.1\r\n"]
         .iter()
         .for_each(|piece| out.extend(piece.as_bytes()));
-    write_fields(fields, &mut out);
+    write_fields(fields.iter(), &mut out);
     out
 }
 

@@ -9,24 +9,31 @@ mod head;
 mod sending;
 
 use std::cell::RefCell;
+use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use framing::{Framing, Malformed};
+use hyper::StatusCode;
 use hyper::body::{Body, Frame};
 use hyper::http::response;
-use hyper::{Method, Request, StatusCode};
-use sending::{Sending, Unsent};
-use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
+pub use sending::Sending;
+use sending::Unsent;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
+use tokio::task::AbortHandle;
 
+use super::BUFFER_BYTES;
 use super::connect::Socket;
 use super::pool::Pooled;
-use super::server::BUFFER_BYTES;
 
 const READ_BYTES: usize = 64 << 10;
+/// Heads such as `100 Continue`, before the real one.
+const MAX_INTERIM_HEADS: usize = 16;
+/// A server that has answered in full, and keeps the connection, gets this long to take the rest of the request.
+const LINGER: Duration = Duration::from_secs(30);
 
 pub struct Connection {
     socket: Box<dyn Socket>,
@@ -70,6 +77,12 @@ pub enum Broke {
     Upload,
 }
 
+impl From<io::Error> for Broke {
+    fn from(cause: io::Error) -> Self {
+        Self::Connection(cause)
+    }
+}
+
 impl From<Malformed> for io::Error {
     fn from(_: Malformed) -> Self {
         Self::new(ErrorKind::InvalidData, "the answer is not valid HTTP")
@@ -80,70 +93,104 @@ fn closed_early() -> io::Error {
     io::Error::new(ErrorKind::UnexpectedEof, "the connection closed before the answer was complete")
 }
 
-/// One request and its reply. Dropping it closes the connection, so the server stops its work.
-pub struct Exchange<B> {
+/// Writes a request until the head of its reply is there.
+pub async fn ask<B>(
+    mut connection: Connection,
+    sending: Sending<B>,
+) -> Result<(response::Parts, Receiving), Broke>
+where
+    B: Body<Data = Bytes> + Send + Unpin + 'static,
+{
+    let (asks_head, mut is_reusable) = (sending.asks_head, !sending.asks_close);
+    let (mut sending, mut wire, mut interim_heads) = (Some(sending), Vec::new(), 0);
+    let head = poll_fn(|context| {
+        if let Some(Poll::Ready(sent)) =
+            sending.as_mut().map(|sending| sending.poll(&mut connection.socket, context))
+        {
+            if matches!(sent, Err(Unsent::BodyBroke)) {
+                return Poll::Ready(Err(Broke::Upload));
+            }
+            (sending, is_reusable) = (None, is_reusable && sent.is_ok());
+        }
+        loop {
+            let before = wire.len();
+            ready!(connection.poll_read(context, |bytes| wire.extend_from_slice(bytes)))?;
+            if wire.len() == before {
+                return Poll::Ready(Err(closed_early().into()));
+            }
+            if let Some(head) = take_head(&mut wire, &mut interim_heads).map_err(io::Error::from)? {
+                return Poll::Ready(Ok(head));
+            }
+        }
+    })
+    .await?;
+    let (framing, stays_open) = head::framing(&head, asks_head).map_err(io::Error::from)?;
+    let mut receiving = Receiving {
+        connection,
+        upload: Upload(None),
+        framing,
+        held: Vec::new(),
+        is_malformed: false,
+        is_reusable: is_reusable && stays_open,
+    };
+    if head.status == StatusCode::SWITCHING_PROTOCOLS {
+        (receiving.framing, receiving.held) = (Framing::UntilClosed, wire);
+        return Ok((head, receiving));
+    }
+    let mut body = Vec::with_capacity(wire.len());
+    let left_over = receiving.framing.feed(&wire, &mut body).map(<[u8]>::len);
+    receiving.note(left_over, body);
+    Ok((head, if let Some(sending) = sending { receiving.while_sending(sending) } else { receiving }))
+}
+
+fn take_head(wire: &mut Vec<u8>, interim_heads: &mut usize) -> Result<Option<response::Parts>, Malformed> {
+    while let Some((head, length)) = head::read_reply(wire)? {
+        if length > BUFFER_BYTES || *interim_heads > MAX_INTERIM_HEADS {
+            return Err(Malformed);
+        }
+        wire.drain(..length);
+        if head.status == StatusCode::SWITCHING_PROTOCOLS || !head.status.is_informational() {
+            return Ok(Some(head));
+        }
+        *interim_heads += 1;
+    }
+    if wire.len() > BUFFER_BYTES { Err(Malformed) } else { Ok(None) }
+}
+
+/// The task that writes the rest of a request which was answered early. Dropping this ends it.
+struct Upload(Option<AbortHandle>);
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.0.iter().for_each(AbortHandle::abort);
+    }
+}
+
+/// A reply after its head. Dropping it closes the connection, so the server stops its work.
+pub struct Receiving {
     connection: Connection,
-    /// A server may answer before it has read all, so this can outlast the reply's head.
-    sending: Option<Box<Sending<B>>>,
-    asks_head: bool,
+    upload: Upload,
     framing: Framing,
-    /// Read and not handed on: first the start of the head, then the body's bytes that came with it.
+    /// Bytes of the body that were read and not yet handed on.
     held: Vec<u8>,
     is_malformed: bool,
     is_reusable: bool,
 }
 
-impl<B: Body<Data = Bytes> + Unpin> Exchange<B> {
-    pub fn new(connection: Connection, request: Request<B>) -> Self {
-        Self {
-            connection,
-            asks_head: request.method() == Method::HEAD,
-            sending: Some(Box::new(Sending::new(request))),
-            framing: Framing::UntilClosed,
-            held: Vec::new(),
-            is_malformed: false,
-            is_reusable: true,
-        }
-    }
-
-    /// Ready once no more of the request will be written.
-    pub fn poll_sent(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Broke>> {
-        let Some(sending) = &mut self.sending else { return Poll::Ready(Ok(())) };
-        let sent = ready!(sending.poll(&mut self.connection.socket, context));
-        (self.sending, self.is_reusable) = (None, self.is_reusable && sent.is_ok());
-        Poll::Ready(if matches!(sent, Err(Unsent::BodyBroke)) { Err(Broke::Upload) } else { Ok(()) })
-    }
-
-    pub fn poll_head(&mut self, context: &mut Context<'_>) -> Poll<Result<response::Parts, Broke>> {
-        let _ = self.poll_sent(context)?;
-        loop {
-            if let Some(head) = self.take_head().map_err(|fault| Broke::Connection(fault.into()))? {
-                return Poll::Ready(Ok(head));
+impl Receiving {
+    /// The request must go on whether or not anyone reads the reply, so here it does get a task.
+    fn while_sending<B: Body<Data = Bytes> + Send + Unpin + 'static>(
+        mut self,
+        mut sending: Sending<B>,
+    ) -> Self {
+        let (reading, mut writing) = tokio::io::split(self.connection.socket);
+        self.connection.socket = Box::new(tokio::io::join(reading, tokio::io::sink()));
+        let upload = tokio::spawn(async move {
+            if poll_fn(|context| sending.poll(&mut writing, context)).await.is_err() {
+                let _ = writing.shutdown().await;
             }
-            let before = self.held.len();
-            let read = ready!(self.connection.poll_read(context, |bytes| self.held.extend_from_slice(bytes)));
-            read.and_then(|()| if self.held.len() > before { Ok(()) } else { Err(closed_early()) })
-                .map_err(Broke::Connection)?;
-        }
-    }
-
-    fn take_head(&mut self) -> Result<Option<response::Parts>, Malformed> {
-        while !self.held.is_empty() {
-            let Some((head, length)) = head::read_reply(&self.held)? else { break };
-            self.held.drain(..length);
-            if head.status == StatusCode::SWITCHING_PROTOCOLS {
-                return Ok(Some(head));
-            }
-            if !head.status.is_informational() {
-                let (framing, stays_open) = head::framing(&head, self.asks_head)?;
-                let (wire, mut body) = (std::mem::take(&mut self.held), Vec::new());
-                (self.framing, self.is_reusable) = (framing, self.is_reusable && stays_open);
-                let left_over = self.framing.feed(&wire, &mut body).map(<[u8]>::len);
-                self.note(left_over, body);
-                return Ok(Some(head));
-            }
-        }
-        if self.held.len() > BUFFER_BYTES { Err(Malformed) } else { Ok(None) }
+        });
+        Self { upload: Upload(Some(upload.abort_handle())), ..self }
     }
 
     fn note(&mut self, left_over: Result<usize, Malformed>, body: Vec<u8>) {
@@ -153,9 +200,6 @@ impl<B: Body<Data = Bytes> + Unpin> Exchange<B> {
 
     /// All that one read brought is one frame. What came before a fault is handed on before it.
     pub fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        if matches!(self.poll_sent(context), Poll::Ready(Err(_))) {
-            return Poll::Ready(Some(Err(io::Error::other("the request's body broke off"))));
-        }
         while self.held.is_empty() {
             if self.is_malformed {
                 return Poll::Ready(Some(Err(Malformed.into())));
@@ -185,17 +229,22 @@ impl<B: Body<Data = Bytes> + Unpin> Exchange<B> {
         self.framing == Framing::ENDED && self.held.is_empty()
     }
 
-    pub fn is_sending(&self) -> bool {
-        self.sending.is_some()
-    }
-
     /// The bytes still to be handed on, if the reply declared its length.
     pub fn length(&self) -> Option<u64> {
         if let Framing::Length(left) = self.framing { Some(left + self.held.len() as u64) } else { None }
     }
 
-    pub fn into_reusable(self) -> Option<Connection> {
-        (self.is_reusable && self.has_ended() && !self.is_sending()).then_some(self.connection)
+    /// Ends a reply that has ended, and gives its connection if that can serve another request.
+    pub fn finish(self) -> Option<Connection> {
+        let Self { connection, upload, is_reusable, .. } = self;
+        if is_reusable && upload.0.is_some() {
+            tokio::spawn(async move {
+                tokio::time::sleep(LINGER).await;
+                drop(upload);
+            });
+            return None;
+        }
+        is_reusable.then_some(connection)
     }
 
     /// After a switch of protocols: the socket, and what was already read of the new protocol.

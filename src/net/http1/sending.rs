@@ -1,21 +1,42 @@
 //! Writes a request, in as few system calls as its body's arrival allows.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::io::IoSlice;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
-use hyper::Request;
 use hyper::body::{Body, Frame};
+use hyper::header::{self, HeaderName};
+use hyper::{Method, Request};
 use tokio::io::AsyncWrite;
 
 use super::head;
-use crate::net::connect::Socket;
+use crate::net::header_tokens;
 
 /// No more of the body is taken while this much is unwritten.
 const GATHERED_BYTES: usize = 64 << 10;
 const MAX_SLICES: usize = 16;
+/// A server that merges trailers into headers would let these overrule what was checked in the head.
+const NEVER_TRAILERS: [&str; 16] = [
+    "authorization",
+    "cache-control",
+    "connection",
+    "content-encoding",
+    "content-length",
+    "content-range",
+    "content-type",
+    "host",
+    "keep-alive",
+    "max-forwards",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
 
 pub enum Unsent {
     /// The server has closed. It may have refused a large request early, and its answer may still be read.
@@ -29,15 +50,47 @@ pub struct Sending<B> {
     /// What the declared length still lacks; `None` if the body goes in chunks.
     missing: Option<u64>,
     unwritten: VecDeque<Bytes>,
-    has_waited: bool,
+    declared_trailers: Vec<HeaderName>,
+    pub expects_continue: bool,
+    pub asks_head: bool,
+    pub asks_close: bool,
 }
 
 impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
     pub fn new(request: Request<B>) -> Self {
         let (head, body) = request.into_parts();
         let missing = if body.is_end_stream() { Some(0) } else { body.size_hint().exact() };
-        let unwritten = [head::write_request(head, missing).into()].into();
-        Self { body: Some(body), missing, unwritten, has_waited: false }
+        let declared_trailers = header_tokens(&head.headers, header::TRAILER)
+            .filter_map(|name| name.parse::<HeaderName>().ok())
+            .filter(|name| !NEVER_TRAILERS.contains(&name.as_str()))
+            .collect();
+        let asks_close =
+            header_tokens(&head.headers, header::CONNECTION).any(|token| token.eq_ignore_ascii_case("close"));
+        Self {
+            body: Some(body),
+            missing,
+            declared_trailers,
+            expects_continue: head.headers.contains_key(header::EXPECT),
+            asks_head: head.method == Method::HEAD,
+            asks_close,
+            unwritten: [head::write_request(head, missing).into()].into(),
+        }
+    }
+
+    /// The rest of a small body has mostly arrived already, and one more turn brings it into the first write.
+    pub async fn gather_small_body(&mut self) -> Result<(), Unsent> {
+        let mut has_waited = false;
+        poll_fn(|context| {
+            self.gather(context)?;
+            let is_nearly_whole =
+                self.missing.is_some_and(|missing| (1..GATHERED_BYTES as u64).contains(&missing));
+            if !is_nearly_whole || std::mem::replace(&mut has_waited, true) {
+                return Poll::Ready(Ok(()));
+            }
+            context.waker().wake_by_ref();
+            Poll::Pending
+        })
+        .await
     }
 
     fn unwritten_bytes(&self) -> usize {
@@ -45,7 +98,8 @@ impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
     }
 
     fn gather(&mut self, context: &mut Context<'_>) -> Result<(), Unsent> {
-        while self.unwritten_bytes() < GATHERED_BYTES
+        while self.unwritten.len() < MAX_SLICES
+            && self.unwritten_bytes() < GATHERED_BYTES
             && let Some(body) = &mut self.body
         {
             let polled =
@@ -68,9 +122,10 @@ impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
                 (_, Some(0)) => self.body = None,
                 (_, Some(_)) => return Err(Unsent::BodyBroke),
                 (last, None) => {
-                    let (mut end, trailers) =
-                        (b"0\r\n".to_vec(), last.and_then(|last| last.err()?.into_trailers().ok()));
-                    head::write_fields(&trailers.unwrap_or_default(), &mut end);
+                    let trailers = last.and_then(|last| last.err()?.into_trailers().ok()).unwrap_or_default();
+                    let declared = trailers.iter().filter(|(name, _)| self.declared_trailers.contains(name));
+                    let mut end = b"0\r\n".to_vec();
+                    head::write_fields(declared, &mut end);
                     self.unwritten.push_back(end.into());
                     self.body = None;
                 }
@@ -81,18 +136,11 @@ impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
 
     pub fn poll(
         &mut self,
-        socket: &mut Box<dyn Socket>,
+        socket: &mut (impl AsyncWrite + Unpin),
         context: &mut Context<'_>,
     ) -> Poll<Result<(), Unsent>> {
         loop {
             self.gather(context)?;
-            // The rest of a small body has mostly arrived already, and one more turn brings it.
-            let is_nearly_whole =
-                self.missing.is_some_and(|missing| (1..GATHERED_BYTES as u64).contains(&missing));
-            if is_nearly_whole && !std::mem::replace(&mut self.has_waited, true) {
-                context.waker().wake_by_ref();
-                return Poll::Pending;
-            }
             if self.unwritten.is_empty() {
                 ready!(Pin::new(&mut *socket).poll_flush(context)).map_err(|_| Unsent::SocketClosed)?;
                 return if self.body.is_none() { Poll::Ready(Ok(())) } else { Poll::Pending };

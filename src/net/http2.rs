@@ -1,0 +1,115 @@
+//! The client's side of HTTP/2: hyper's connections, as many as the open streams need.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use hyper::body::Body;
+use hyper::client::conn::http2;
+use hyper::{Request, Response, Uri, Version, header};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+
+use super::connect::{Connector, HttpVersion};
+use super::pool::MAX_AGE;
+use super::{BUFFER_BYTES, BaseUrl, BoxError, CONNECTION_WINDOW, Failure, ReplyBody, STREAM_WINDOW};
+
+/// Streams on one HTTP/2 connection, whatever the server allows. With our windows, streams that
+/// nobody reads can then never use up the connection's window and stall the rest.
+const MAX_STREAMS: usize = 256;
+
+struct Connection<B> {
+    sender: http2::SendRequest<B>,
+    max_streams: usize,
+    /// Each open stream holds a clone.
+    streams: Arc<()>,
+    opened_at: Instant,
+}
+
+pub struct Multiplexer<B> {
+    url: BaseUrl,
+    open: tokio::sync::Mutex<Vec<Connection<B>>>,
+}
+
+impl<B> Multiplexer<B>
+where
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static,
+{
+    pub fn new(url: BaseUrl) -> Self {
+        Self { url, open: Vec::new().into() }
+    }
+
+    pub async fn send(
+        &self,
+        connector: &Connector,
+        mut request: Request<B>,
+    ) -> Result<Response<ReplyBody>, Failure> {
+        self.address(&mut request);
+        loop {
+            let (mut sender, stream, reused) = self.stream(connector).await.map_err(Failure::Connect)?;
+            let mut error = match sender.try_send_request(request).await {
+                Ok(response) => return Ok(response.map(|incoming| ReplyBody::of_http2(incoming, stream))),
+                Err(error) => error,
+            };
+            // It comes back if none of it was written to a connection that turned out to be closed.
+            request = error.take_message().filter(|_| reused).ok_or_else(|| match error.into_error() {
+                cause if cause.is_user() => Failure::Upload,
+                // hyper's own words only: a deeper cause can carry bytes from the peer.
+                cause => Failure::Broken { cause: io::Error::other(cause.to_string()), reused },
+            })?;
+        }
+    }
+
+    fn address(&self, request: &mut Request<B>) {
+        let host = request.headers_mut().remove(header::HOST);
+        let mut parts = request.uri().clone().into_parts();
+        parts.scheme = self.url.scheme().parse().ok();
+        parts.authority = Some(
+            host.and_then(|host| host.as_bytes().try_into().ok())
+                .unwrap_or_else(|| self.url.authority.clone()),
+        );
+        if let Ok(uri) = Uri::from_parts(parts) {
+            *request.uri_mut() = uri;
+        }
+        *request.version_mut() = Version::HTTP_2;
+    }
+
+    /// At the server's limit on streams, hyper would queue in silence, which would look like latency.
+    /// So streams are counted, and another connection is opened when all are full.
+    async fn stream(&self, connector: &Connector) -> io::Result<(http2::SendRequest<B>, Arc<()>, bool)> {
+        let asked_at = Instant::now();
+        let mut open = self.open.lock().await;
+        open.retain(|known| !known.sender.is_closed() && known.opened_at.elapsed() < MAX_AGE);
+        if let Some(free) = open.iter().find(|known| Arc::strong_count(&known.streams) <= known.max_streams) {
+            return Ok((free.sender.clone(), free.streams.clone(), true));
+        }
+        let patience = connector.timeout().checked_sub(asked_at.elapsed()).ok_or(io::ErrorKind::TimedOut)?;
+        let opened = tokio::time::timeout(patience, Self::open(connector)).await??;
+        let stream = (opened.sender.clone(), opened.streams.clone(), false);
+        open.push(opened);
+        Ok(stream)
+    }
+
+    async fn open(connector: &Connector) -> io::Result<Connection<B>> {
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder
+            .timer(TokioTimer::new())
+            .initial_max_send_streams(0)
+            .max_send_buf_size(BUFFER_BYTES)
+            .max_header_list_size(BUFFER_BYTES as u32);
+        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        let (sender, mut connection) = builder
+            .handshake(TokioIo::new(connector.connect(HttpVersion::Http2).await?))
+            .await
+            .map_err(io::Error::other)?;
+        // hyper gives no signal when the server's settings arrive.
+        while connection.current_max_send_streams() == 0 {
+            if tokio::time::timeout(Duration::from_millis(1), &mut connection).await.is_ok() {
+                return Err(io::Error::other("the server does not speak HTTP/2"));
+            }
+        }
+        let max_streams = connection.current_max_send_streams().min(MAX_STREAMS);
+        tokio::spawn(connection);
+        Ok(Connection { sender, max_streams, streams: Arc::new(()), opened_at: Instant::now() })
+    }
+}

@@ -1,0 +1,102 @@
+//! What the forwarding threads hand to the inspector.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bytes::Bytes;
+
+use super::budget::Holding;
+use super::metrics::DropReason;
+use super::scrub::Shape;
+use crate::trace::classes::HeadMatches;
+use crate::trace::{Api, Time};
+use crate::wire::{Ending, Observed, ReplyReader};
+
+/// Where a request's shape waits for its reply to end, or why there will be none.
+pub type ShapeSlot = Arc<Mutex<Result<Box<Shape>, DropReason>>>;
+
+pub struct RequestBody {
+    pub api: Api,
+    /// Only for the APIs whose path says something about the request.
+    pub path: String,
+    pub encoding: String,
+    pub bytes: Vec<u8>,
+    pub shape: ShapeSlot,
+    pub holding: Holding,
+}
+
+impl RequestBody {
+    pub fn settle(&self, shape: Result<Box<Shape>, DropReason>) {
+        if let Ok(mut slot) = self.shape.lock() {
+            *slot = shape;
+        }
+    }
+}
+
+#[expect(clippy::large_enum_variant, reason = "it lives in a box, and is nearly always the large one")]
+pub enum Reply {
+    Read(Observed),
+    Unread { reader: ReplyReader, last_bytes: Bytes, ending: Ending, at_us: i64 },
+}
+
+impl Reply {
+    pub fn read(self) -> Observed {
+        match self {
+            Self::Read(observed) => observed,
+            Self::Unread { mut reader, last_bytes, ending, at_us } => {
+                if !last_bytes.is_empty() {
+                    reader.feed(&last_bytes, at_us);
+                }
+                reader.finish(ending, at_us)
+            }
+        }
+    }
+}
+
+pub struct Exchange {
+    pub arrival: Time,
+    pub class_header: Option<String>,
+    pub head_matches: HeadMatches,
+    pub shape: ShapeSlot,
+    pub reply: Reply,
+    pub _holding: Holding,
+}
+
+pub enum Job {
+    Request(Box<RequestBody>),
+    Finished(Box<Exchange>),
+}
+
+impl Job {
+    /// The body holds the other end of the slot until it is inspected or given up.
+    pub fn awaits_body(&self) -> bool {
+        matches!(self, Self::Finished(exchange) if Arc::strong_count(&exchange.shape) > 1)
+    }
+}
+
+/// Every job holds a share of the memory budget, which is what bounds the queue.
+#[derive(Default)]
+pub struct Queue {
+    jobs: Mutex<Vec<Job>>,
+    closed: AtomicBool,
+    /// Requests that end from now on were cut by the recorder's shutdown, not by their clients.
+    pub cutting: AtomicBool,
+}
+
+impl Queue {
+    pub fn push(&self, job: Job) {
+        self.jobs.lock().unwrap_or_else(PoisonError::into_inner).push(job);
+    }
+
+    pub fn take(&self) -> Vec<Job> {
+        std::mem::take(&mut self.jobs.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Acquire)
+    }
+
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Release);
+    }
+}
