@@ -75,7 +75,6 @@ impl Inspector {
             // At the end every body that will ever come is among `jobs`.
             jobs.extend(early.extract_if(.., |job| closed || !job.awaits_body()));
             for job in jobs {
-                let is_body = matches!(job, Job::Request(_));
                 // A bug in inspecting one request must not end the recording of all others.
                 match panics::contained(|| self.work(job)) {
                     Some(Some(row)) => sink.add(&row),
@@ -84,7 +83,7 @@ impl Inspector {
                 }
                 // A thread that woke on this core would otherwise wait out the whole batch. Under a backlog
                 // the inspector needs its full share.
-                if is_body && began.elapsed() < POLL_EVERY {
+                if began.elapsed() < POLL_EVERY {
                     thread::yield_now();
                 }
                 if flushed.elapsed() > FLUSH_EVERY {

@@ -99,7 +99,12 @@ pub fn run(context: Context, prompts: Prompts) -> Sent {
     });
     let first_burst =
         slots.unwrap_or_else(|| primed.iter().filter(|ready| ready.due_us < WARM_AHEAD_US).count());
-    context.runtime.block_on(context.target.client.warm(first_burst.min(context.brakes.max_in_flight)));
+    // Opening connections must not make a shard miss its start.
+    let patience = context
+        .start_at
+        .map_or(Duration::MAX, |agreed| from_micros(agreed.0 - Time::now().0 - WARM_AHEAD_US));
+    let warming = context.target.client.warm(first_burst.min(context.brakes.max_in_flight));
+    let _ = context.runtime.block_on(async { tokio::time::timeout(patience, warming).await });
 
     let (now, now_time) = (Instant::now(), Time::now());
     let start_time = context.start_at.map_or(now_time, |agreed| agreed.max(now_time));

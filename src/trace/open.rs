@@ -191,7 +191,8 @@ fn read_file(path: &Path, options: &ReadOptions) -> Result<Table> {
     let in_file = |problem| Error::in_file(path, problem);
     let mut table = if magic == b"PAR1" {
         let stored = match plain_parquet(path) {
-            Some(file) => io::copy(&mut content, &mut io::sink()).map(|_| Content::OnDisk(file.into())),
+            Some(file) => io::copy(&mut BufReader::with_capacity(1 << 17, &mut content), &mut io::sink())
+                .map(|_| Content::OnDisk(file.into())),
             None => content.read_to_end(&mut magic).map(|_| Content::InMemory(magic.into())),
         };
         let reader = parquet::Reader::new(stored.map_err(unreadable)?).map_err(in_file)?;
