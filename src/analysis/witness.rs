@@ -87,6 +87,12 @@ impl Witness {
         };
         let most_input =
             |row: &Row| row.input_tokens.unwrap_or(u32::MAX).saturating_mul(row.n.unwrap_or(1).max(1));
+        let counts_cached = record.server.dialect != "llama.cpp";
+        let counted_input = |row: &Row| {
+            row.input_tokens
+                .unwrap_or(0)
+                .saturating_sub(row.cached_tokens.filter(|_| !counts_cached).unwrap_or(0))
+        };
         let foreign = [
             beyond(Signal::Requests, sum(&Row::sequences), 2.0),
             beyond(Signal::PromptTokens, sum(&most_input), 256.0),
@@ -110,7 +116,7 @@ impl Witness {
             peak_gpu_memory_mib: peak(Signal::GpuMemoryMib),
             mean_gpu_power_watts: average(Signal::GpuPowerWatts),
             requests: tally(Signal::Requests, sum(&|row| (row.outcome == Some(Outcome::Ok)).into())),
-            prompt_tokens: tally(Signal::PromptTokens, sum(&|row| row.input_tokens.unwrap_or(0))),
+            prompt_tokens: tally(Signal::PromptTokens, sum(&counted_input)),
             output_tokens: tally(Signal::OutputTokens, sum(&|row| row.output_tokens.unwrap_or(0))),
             concurrency: littles_law(&run.rows, telemetry).filter(|_| is_whole),
             foreign_share: foreign.into_iter().flatten().reduce(f64::max),

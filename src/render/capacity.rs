@@ -104,6 +104,11 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
             counted(sizing.spares, "spare")
         )
     });
+    let knee = match sweep.knee {
+        Some(level) if level == sweep.steps[0].level => format!("{over} {level}, or lower"),
+        Some(level) => format!("{over} {level}"),
+        None => "not reached".into(),
+    };
     let lines = [
         (
             "binds",
@@ -111,10 +116,7 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
                 binding(binds) + &binds.slo.iter().map(|slo| format!(" ({slo})")).collect::<String>()
             }),
         ),
-        (
-            "knee",
-            Some(sweep.knee.map_or("not within the levels tried".into(), |level| format!("{over} {level}"))),
-        ),
+        ("knee", Some(knee)),
         ("cost", (!prices.is_empty()).then(|| format!("{at_most}{}", prices.join("; ")))),
         ("fleet", fleet),
         ("assuming", sizing.map(|sizing| sizing.assumption.clone())),

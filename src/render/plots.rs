@@ -79,7 +79,9 @@ fn readings(telemetry: &Telemetry, signal: Signal) -> Vec<Point> {
         return points.chunks(width).map(|points| Point { x: points[0].0, y: mean(points) }).collect();
     }
     let ends: Vec<_> = points.iter().step_by(width).collect();
-    let stretches = ends.windows(2).filter(|two| two[1].0 > two[0].0);
+    // The last reading follows the run's end at once, and over so short a time one request is a spike.
+    let usual = ends.last().map_or(0.0, |last| last.0) / ends.len().max(1) as f64;
+    let stretches = ends.windows(2).filter(|two| two[1].0 - two[0].0 > usual / 2.0);
     stretches.map(|two| Point { x: two[1].0, y: (two[1].1 - two[0].1) / (two[1].0 - two[0].0) }).collect()
 }
 

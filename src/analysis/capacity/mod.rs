@@ -140,13 +140,13 @@ impl Sweep {
     }
 }
 
-/// Kleinrock's power, throughput over latency, peaks at the knee. A peak at either end is not known to be one.
+/// Kleinrock's power, throughput over latency, peaks at the knee. One that still rises has none yet.
 fn knee(steps: &[Step]) -> Option<f64> {
     let counted = steps.iter().filter(|step| step.status != StepStatus::ClientLimited);
     let powers: Vec<(f64, f64)> =
         counted.filter_map(|step| Some((step.level, step.requests_per_second / step.e2e_mean_ms?))).collect();
     let (place, (level, _)) = powers.iter().enumerate().max_by(|(_, a), (_, b)| a.1.total_cmp(&b.1))?;
-    (place > 0 && place + 1 < powers.len()).then_some(*level)
+    (place + 1 < powers.len()).then_some(*level)
 }
 
 /// Where the passing step was easier than the traffic itself.
