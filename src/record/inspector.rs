@@ -23,7 +23,7 @@ use crate::{panics, seed};
 /// The inspector looks for work this often. It is never woken for it, which would cost the forwarding
 /// thread a system call for every request.
 const POLL_EVERY: Duration = Duration::from_millis(20);
-/// Under a backlog, finished rows are still written this often.
+/// Finished rows are written this often, also under a backlog. Each write holds its core for a while.
 const FLUSH_EVERY: Duration = Duration::from_millis(100);
 
 pub struct Inspector {
@@ -64,11 +64,16 @@ impl Inspector {
 
     fn run(mut self, mut sink: Sink) {
         // Exchanges that ended before their request's body was inspected.
-        let mut early: Vec<Job> = Vec::new();
+        let (mut early, mut flushed): (Vec<Job>, _) = (Vec::new(), Instant::now());
         loop {
             let closed = self.shared.queue.is_closed();
             let began = Instant::now();
-            let mut flushed = began;
+            let mut flush_if_due = |sink: &mut Sink| {
+                if flushed.elapsed() > FLUSH_EVERY {
+                    sink.flush();
+                    flushed = Instant::now();
+                }
+            };
             let (mut jobs, mut unready): (Vec<_>, Vec<_>) =
                 self.shared.queue.take().into_iter().partition(|job| !job.awaits_body());
             early.append(&mut unready);
@@ -86,13 +91,11 @@ impl Inspector {
                 if began.elapsed() < POLL_EVERY {
                     thread::yield_now();
                 }
-                if flushed.elapsed() > FLUSH_EVERY {
-                    sink.flush();
-                    flushed = Instant::now();
-                }
+                flush_if_due(&mut sink);
             }
-            sink.flush();
+            flush_if_due(&mut sink);
             if closed {
+                sink.flush();
                 return sink.close();
             }
             thread::park_timeout(POLL_EVERY.saturating_sub(began.elapsed()));

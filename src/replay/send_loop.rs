@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::task::{self, Waker};
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
@@ -27,6 +28,8 @@ use crate::units::{from_micros, micros};
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 /// Connections are opened ahead for the requests that are due within this time.
 const WARM_AHEAD_US: i64 = 100_000;
+/// Writing a larger body would keep the loop from the next request.
+const SMALL_BODY_BYTES: usize = 16 << 10;
 /// A closed loop opens its slots this far apart. All at once, they would wait for each other in the client.
 const SLOT_SPACING_US: i64 = 100;
 
@@ -262,7 +265,10 @@ impl SendLoop {
         let (context, events, stop, start) =
             (self.context.clone(), self.events.clone(), self.stop.clone(), self.start);
         let in_queue = self.in_queue.clone();
-        self.context.runtime.spawn(async move {
+        let now_us = self.now_us();
+        let has_time = self.waiting.first_key_value().is_none_or(|(_, next)| next.due_us > now_us);
+        let writes_here = has_time && built.exchange.message.body.len() <= SMALL_BODY_BYTES;
+        let mut request = Box::pin(async move {
             let due = start + from_micros(due_us);
             let (lag_us, carries_reply) = (micros(due.elapsed()), built.exchange.keep_text);
             let Ended { mut observed, reason, .. } =
@@ -279,6 +285,11 @@ impl SendLoop {
             }
             let _ = events.send(Event::Ended { index, row, history, at_us: micros(start.elapsed()) });
         });
+        // Waking another thread to write it is the larger part of a request's lag.
+        let _inside = self.context.runtime.enter();
+        if !writes_here || request.as_mut().poll(&mut task::Context::from_waker(Waker::noop())).is_pending() {
+            self.context.runtime.spawn(request);
+        }
         self.in_flight += 1;
         let mut live = self.context.live.lock();
         (live.sent, live.in_flight) = (live.sent + 1, self.in_flight);
