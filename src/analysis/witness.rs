@@ -191,7 +191,7 @@ fn littles_law(rows: &[Row], telemetry: &Telemetry) -> Option<Tally> {
 /// What the two sides' servers report differently, such as `queue time 2.00 ms → 310 ms`.
 pub fn changes(baselines: &[&Witness], candidates: &[&Witness]) -> Vec<String> {
     type Figure = (&'static str, fn(&Witness) -> Option<f64>, fn(f64) -> String, f64);
-    // Each with the least difference that is worth a word.
+    // Each with the least difference that is worth a word, if it is also a fifth of the figure.
     let figures: [Figure; 7] = [
         ("preemptions", |seen| seen.preemptions, quantity, 1.0),
         ("queue time", |seen| seen.mean_queue_ms, latency, 3.0),
@@ -204,7 +204,7 @@ pub fn changes(baselines: &[&Witness], candidates: &[&Witness]) -> Vec<String> {
     let change = |(name, figure, show, least): Figure| {
         let of = |side: &[&Witness]| mean(&side.iter().filter_map(|seen| figure(seen)).collect::<Vec<_>>());
         let (before, after) = (of(baselines)?, of(candidates)?);
-        ((after - before).abs() >= least.max(0.1 * before))
+        ((after - before).abs() >= least.max(0.2 * before))
             .then(|| format!("{name} {} → {}", show(before), show(after)))
     };
     figures.into_iter().filter_map(change).collect()

@@ -146,6 +146,14 @@ fn files_of_format_version_1_open_whole() {
     assert_eq!((&rows[0]["reply_hash"], &rows), (&rows[1]["prefix_hashes"][4], &place.rows(&journal)));
     assert_eq!(column(&place.rows(&run), "id"), column(&rows, "id"));
     assert_eq!(place.summary(&run)["audit"]["planned"], 3);
+    let shards = place.summary(&format!("'{}'", folder.join("shards").display()));
+    assert!(
+        shards["audit"]["planned"] == 6 && shards["rows"] == 6 && shards["server"].is_object(),
+        "{shards}"
+    );
+    assert!(
+        place.ok(&format!("compare '{}'", folder.join("sweep.json").display())).contains("concurrency ≥4")
+    );
 }
 
 #[test]
