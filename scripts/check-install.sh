@@ -16,11 +16,20 @@ cargo package --locked --no-verify
 crate=tailgate-llm-$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 tar -xzf "$CARGO_TARGET_DIR/package/$crate.crate" -C "$work"
 
+# Cargo would otherwise take an earlier build of this version for the one that is to be checked.
+forget_builds() {
+  cargo clean -q --manifest-path "$checkout/Cargo.toml" -p tailgate-llm
+  cargo clean -q --manifest-path "$checkout/Cargo.toml" -p tailgate-llm --release
+}
+
 cd "$work"
+forget_builds
 cargo install --locked --root from-crate --path "$crate" "$@"
+forget_builds
 cargo install --locked --root from-git --git "file://$checkout" "$@"
 
 for root in from-crate from-git; do
   (cd "$root" && bin/tailgate demo)
   echo "$root: installed, and its demo ran"
 done
+forget_builds

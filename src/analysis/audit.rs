@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::spread::Spread;
-use super::summary::cached_share;
 use crate::trace::{CountSource, Outcome, Table, Word};
+use crate::units::share;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Audit {
@@ -49,6 +49,8 @@ impl Fit {
 impl Audit {
     pub fn of(table: &Table) -> Self {
         let (mut audit, mut lags_us, rows) = (Self::default(), Vec::new(), &table.rows);
+        // Cached tokens and those of their prompts: as expected, and as reported.
+        let mut cached = [(0, 0); 2];
         for row in rows {
             match row.outcome {
                 None => {}
@@ -61,14 +63,21 @@ impl Audit {
                 audit.input_tokens.add(row.planned_input_tokens, row.input_tokens, row.input_source);
                 audit.output_tokens.add(row.planned_output_tokens, row.output_tokens, row.output_source);
             }
+            if let Some(input) = row.input_tokens.filter(|_| row.succeeded() && row.cached_tokens.is_some()) {
+                for (sums, tokens) in cached.iter_mut().zip([row.expected_cached_tokens, row.cached_tokens]) {
+                    tokens.inspect(|tokens| *sums = (sums.0 + u64::from(*tokens), sums.1 + u64::from(input)));
+                }
+            }
             audit.waited += usize::from(row.wait_us > Some(0));
             lags_us.extend(row.lag_us.map(|us| us as f64));
         }
+        let [expected_cached_share, reported_cached_share] =
+            cached.map(|(cached, input)| (input > 0).then(|| share(cached, input)));
         Self {
             planned: table.manifest.replay.as_ref().map(|replay| replay.planned),
             reported: rows.len(),
-            expected_cached_share: cached_share(rows.iter(), |row| row.expected_cached_tokens),
-            reported_cached_share: cached_share(rows.iter(), |row| row.cached_tokens),
+            expected_cached_share,
+            reported_cached_share,
             lag_ms: Spread::of(lags_us, 1e3),
             ..audit
         }

@@ -87,6 +87,9 @@ fn cache(pairing: &Pairing) -> Option<Caveat> {
     let pairs = || pairing.classes.values().flatten();
     let baseline = cached_share(pairs().map(|pair| pair.baseline), |row| row.cached_tokens)?;
     let candidate = cached_share(pairs().map(|pair| pair.candidate), |row| row.cached_tokens)?;
+    if (candidate - baseline).abs() <= CACHE_NOTE {
+        return None;
+    }
     // A better cache may reach what the trace allows. More than that was left over from an earlier run.
     let possible = cached_share(pairs().map(|pair| pair.candidate), |row| row.expected_cached_tokens)
         .unwrap_or(baseline);
@@ -97,7 +100,7 @@ fn cache(pairing: &Pairing) -> Option<Caveat> {
         percent(baseline),
         percent(candidate)
     );
-    ((candidate - baseline).abs() > CACHE_NOTE).then(|| Kind::CacheState.caveat(effect, message))
+    Some(Kind::CacheState.caveat(effect, message))
 }
 
 /// One caveat for each thing that the two sides' manifests say differently.

@@ -18,7 +18,7 @@ use crate::{seed, store, units};
 #[derive(Clone, Copy, Debug)]
 pub struct Detail {
     pub gaps: bool,
-    /// With the sizes of the parts that they stand for.
+    /// With the rest of what a comparison does not read.
     pub prefix_hashes: bool,
 }
 
@@ -28,9 +28,10 @@ impl Detail {
     pub fn includes(self, column: &str) -> bool {
         match column {
             "gaps_us" => self.gaps,
-            "prefix_hashes" | "part_bytes" | "image_widths" | "image_heights" | "reply_hash" => {
-                self.prefix_hashes
-            }
+            // What only a replay or a copy has a use for goes with the hashes.
+            "prefix_hashes" | "part_bytes" | "image_widths" | "image_heights" | "reply_hash"
+            | "block_tokens" | "session" | "parent_id" | "tool_choice" | "structured" | "reasoning"
+            | "server_state" | "reasoning_tokens" | "status" | "first_text_us" => self.prefix_hashes,
             _ => true,
         }
     }
