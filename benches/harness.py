@@ -18,6 +18,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 TAILGATE = os.environ.get("TAILGATE_BINARY", str(ROOT / "target/release/tailgate"))
+TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tailgate-real"
 # Takes a port and further flags, and serves the model `smollm2`.
 MODEL_SERVER = os.environ.get("TAILGATE_MODEL_SERVER", str(ROOT / "scripts/llama-server.sh"))
 
@@ -104,6 +105,48 @@ def model_server(*flags: object) -> Iterator[Server]:
     port = free_port()
     with serving([MODEL_SERVER, port, *flags], port, health=True) as server:
         yield server
+
+
+def has_only_loopback() -> bool:
+    # Some kernels put tunnel devices into every namespace; they lead nowhere without a route.
+    return len(Path("/proc/net/route").read_text().splitlines()) <= 1
+
+
+@contextmanager
+def dynamo(*flags: object, workers: int = 1, router: str = "round-robin") -> Iterator[Server]:
+    if not has_only_loopback():
+        raise RuntimeError("Dynamo listens on every interface; run this inside scripts/isolated.sh")
+    port = free_port()
+    with serving([ROOT / "scripts/dynamo.sh", port, workers, router, *flags], port, health=True) as server:
+        deadline = time.monotonic() + 120
+        while not is_serving(server, workers):
+            if time.monotonic() > deadline:
+                raise RuntimeError("Dynamo's workers did not join")
+            time.sleep(0.2)
+        yield server
+
+
+def is_serving(dynamo: Server, workers: int) -> bool:
+    instances = json.loads(get(f"{dynamo.url}/health"))["instances"]
+    joined = sum(instance["endpoint"] == "generate" for instance in instances)
+    return bool(joined == workers) and "smollm2" in get(f"{dynamo.url}/v1/models")
+
+
+@contextmanager
+def litellm(servers: dict[str, Server]) -> Iterator[Server]:
+    """LiteLLM's proxy, with a model name for each server."""
+    shared = {"model": "openai/smollm2", "api_key": "none"}
+    models = [
+        {"model_name": name, "litellm_params": {**shared, "api_base": f"{server.url}/v1"}}
+        for name, server in servers.items()
+    ]
+    port = free_port()
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
+        json.dump({"model_list": models, "litellm_settings": {"telemetry": False}}, config)
+        config.flush()
+        flags = ["--config", config.name, "--host", "127.0.0.1", "--port", port]
+        with serving(["env", "LITELLM_LOCAL_MODEL_COST_MAP=True", TOOLS / "litellm/bin/litellm", *flags], port) as server:
+            yield server
 
 
 def tailgate(*words: object) -> tuple[int, Any]:

@@ -9,9 +9,8 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from harness import ROOT, program
+from harness import ROOT, TOOLS, program
 
-TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tailgate-real"
 DEBIAN_PACKAGES = {"nginx": "nginx-light", "haproxy": "haproxy", "h2load": "nghttp2-client", "time": "time"}
 VLLM_VERSION = "0.35.0"
 AIPERF_VERSION = "0.13.0"

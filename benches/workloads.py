@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
-from harness import ROOT
-from peer_tools import TOOLS
+from harness import ROOT, TOOLS
 
 MOONCAKE = Path(os.environ.get("TAILGATE_PUBLIC_TRACES", ROOT / "../shared/traces")) / "mooncake-conversation.jsonl"
 BLOCK_TOKENS = 512

@@ -8,7 +8,7 @@ mkdir -p "$tools"
 
 missing=()
 for pair in h2load:nghttp2-client promtool:prometheus nginx:nginx-light chromium:chromium shellcheck:shellcheck \
-  man:man-db jq:jq openssl:openssl; do
+  man:man-db ip:iproute2 jq:jq openssl:openssl; do
   PATH=$PATH:/usr/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
 done
 if ((${#missing[@]})); then
@@ -26,6 +26,26 @@ if ! cmp -s tests/real/requirements.txt "$tools/suite/requirements.txt"; then
   cp tests/real/requirements.txt "$tools/suite/"
 fi
 
+# Each has an environment of its own, since their requirements conflict.
+if [[ ! -e $tools/dynamo/.done ]]; then
+  python3 -m venv --clear "$tools/dynamo"
+  pip=("$tools/dynamo/bin/pip" install -q --disable-pip-version-check)
+  "${pip[@]}" ai-dynamo-runtime==1.6.1 aiohttp msgspec prometheus-client pyzmq pyyaml huggingface_hub
+  # Its other requirements are large, and neither the frontend nor the mocker loads them.
+  "${pip[@]}" --no-deps ai-dynamo==1.6.1
+  touch "$tools/dynamo/.done"
+fi
+if [[ ! -e $tools/litellm/.done ]]; then
+  python3 -m venv --clear "$tools/litellm"
+  pip=("$tools/litellm/bin/pip" install -q --disable-pip-version-check)
+  "${pip[@]}" litellm==1.114.1
+  # This is its `proxy` extra, less the commercial add-on, which the proxy does not need.
+  sed -n "s/^Requires-Dist: \(.*\)extra == 'proxy'$/\1python_version > '3'/p" "$tools"/litellm/lib/*/site-packages/litellm-*.dist-info/METADATA |
+    grep -v litellm-enterprise >"$tools/litellm/proxy.txt"
+  "${pip[@]}" -r "$tools/litellm/proxy.txt"
+  touch "$tools/litellm/.done"
+fi
+
 # Usage: from_conda_forge FOLDER PACKAGE...
 from_conda_forge() {
   local folder=$tools/$1
@@ -41,3 +61,4 @@ from_conda_forge fleet minio-server=2025.01 kubernetes-server=1.34 kubernetes-cl
 from_conda_forge linters actionlint=1.7 cargo-deny=0.19
 
 [[ -e $tools/smollm2-135m-q8_0.gguf ]] || "$tools/suite/bin/python" scripts/make_model.py "$tools"
+[[ -e $tools/dynamo-model/tokenizer_config.json ]] || "$tools/suite/bin/python" scripts/make_dynamo_model.py "$tools/dynamo-model"

@@ -21,4 +21,6 @@ export TAILGATE_BINARY=${TAILGATE_BINARY:-${CARGO_TARGET_DIR:-$PWD/target}/debug
 gate=$("${CARGO_TARGET_DIR:-target}/debug/examples/gate" fixtures/v1/run.parquet fixtures/v1/run.parquet) || (($? == 3))
 grep '^verdict: "inconclusive"' <<<"$gate"
 
-"$bin/pytest" -rsP "$@"
+# Dynamo and LiteLLM run where only loopback exists. pytest exits with 5 if the arguments select no test.
+"$bin/pytest" -rsP -m 'not isolated' "$@" || (($? == 5 && $# > 0))
+scripts/isolated.sh "$bin/pytest" -rsP -m isolated "$@" || (($? == 5 && $# > 0))

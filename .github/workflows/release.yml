@@ -15,18 +15,26 @@ jobs:
   build:
     strategy:
       matrix:
-        # Native runners, because the binary prints its own completions and man pages. The older Ubuntu
-        # keeps the glibc that it needs at 2.35.
+        # Native runners, because the binary prints its own completions and man pages. The container's
+        # older Ubuntu keeps the glibc that it needs at 2.35.
         include:
-          - {runner: ubuntu-22.04, target: x86_64-unknown-linux-gnu}
-          - {runner: ubuntu-22.04-arm, target: aarch64-unknown-linux-gnu}
+          - {runner: ubuntu-24.04, container: "ubuntu:22.04", target: x86_64-unknown-linux-gnu}
+          - {runner: ubuntu-24.04-arm, container: "ubuntu:22.04", target: aarch64-unknown-linux-gnu}
           - {runner: macos-15-intel, target: x86_64-apple-darwin}
           - {runner: macos-15, target: aarch64-apple-darwin}
     runs-on: ${{ matrix.runner }}
+    container: ${{ matrix.container }}
     timeout-minutes: 60
     env:
       TARGET: ${{ matrix.target }}
     steps:
+      - name: Install what the container lacks
+        if: matrix.container
+        run: |
+          apt-get update
+          apt-get install -y --no-install-recommends build-essential ca-certificates curl git jq
+          curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --default-toolchain none
+          echo "$HOME/.cargo/bin" >>"$GITHUB_PATH"
       - uses: actions/checkout@v4
         with:
           persist-credentials: false

@@ -46,6 +46,7 @@ spec:
             - --inspection-memory=512MiB
             - --drain-timeout=120s
             - --upload-timeout=30s
+            - --fail-open
             - --log-format=json
           envFrom:
             - secretRef: {name: tailgate-s3}

@@ -47,6 +47,7 @@ spec:
             - --inspection-memory=256MiB
             - --drain-timeout=5s
             - --upload-timeout=30s
+            - --fail-open
             - --log-format=json
           envFrom:
             - secretRef: {name: tailgate-s3}

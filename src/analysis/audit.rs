@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::spread::Spread;
-use crate::trace::{CountSource, Outcome, Table, Word};
+use crate::trace::{CountSource, Name, Outcome, Table, Word};
 use crate::units::share;
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -22,6 +22,10 @@ pub struct Audit {
     pub lag_ms: Option<Spread>,
     /// Turns that were postponed by their parents.
     pub waited: usize,
+    /// Requests that were sent again, as a kept connection closed under them.
+    pub resent: usize,
+    /// The models that replies named, with the number of each.
+    pub served_models: BTreeMap<Name, usize>,
 }
 
 /// Asked against served tokens, over the completed requests for which the server gave a count.
@@ -63,10 +67,16 @@ impl Audit {
                 audit.input_tokens.add(row.planned_input_tokens, row.input_tokens, row.input_source);
                 audit.output_tokens.add(row.planned_output_tokens, row.output_tokens, row.output_source);
             }
-            if let Some(input) = row.input_tokens.filter(|_| row.succeeded() && row.cached_tokens.is_some()) {
+            if let Some(input) =
+                row.input_tokens.filter(|_| row.succeeded() && row.possible_cached_tokens().is_some())
+            {
                 for (sums, tokens) in cached.iter_mut().zip([row.expected_cached_tokens, row.cached_tokens]) {
                     tokens.inspect(|tokens| *sums = (sums.0 + u64::from(*tokens), sums.1 + u64::from(input)));
                 }
+            }
+            audit.resent += usize::from(row.resent);
+            if let Some(model) = &row.served_model {
+                *audit.served_models.entry(model.clone()).or_default() += 1;
             }
             audit.waited += usize::from(row.wait_us > Some(0));
             lags_us.extend(row.lag_us.map(|us| us as f64));

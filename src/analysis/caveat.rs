@@ -16,6 +16,7 @@ words! {
 
 words! {
     Kind, "caveat" {
+        ServerGone = "server_gone",
         ClientLag = "client_lag",
         ClientLimit = "client_limit",
         Incomplete = "incomplete",
@@ -48,6 +49,14 @@ words! {
         Quality = "quality",
         Unsteady = "unsteady",
         Unrepresentative = "unrepresentative",
+        Resent = "resent",
+        NoOutput = "no_output",
+        EndlessReply = "endless_reply",
+        CacheCount = "cache_count",
+        ChunkSize = "chunk_size",
+        ModelDiffers = "model_differs",
+        OlderRelease = "older_release",
+        MixedSamples = "mixed_samples",
     }
 }
 
@@ -91,7 +100,24 @@ impl Kind {
             Self::Unmeasured => "Check that both servers stream, and that no column was dropped",
             Self::OnePair => "Use `tailgate check`, which runs three",
             Self::MostlyFailed => "See the failures by kind, and the server's log",
-            Self::BaselineFailing => "Lower the load until the baseline serves it",
+            Self::BaselineFailing => "See the baseline's log; if it is overloaded, lower the load",
+            Self::ServerGone => "See that server's log, start it again, and repeat the run",
+            Self::Resent => {
+                "Let the server keep idle connections for 5 s, and see its log for dropped requests"
+            }
+            Self::NoOutput => "Turn the server's reasoning or tool parser off for the replay",
+            Self::EndlessReply => "Check that the server honours max_tokens",
+            Self::CacheCount => "Read cache hits from the prefill side's own metrics",
+            Self::ChunkSize => {
+                "Check the servers' stream intervals, and any parser or gateway that holds text back"
+            }
+            Self::ModelDiffers => {
+                "Look for a fallback in the gateway; if the change is meant, ask for that model by its own name"
+            }
+            Self::OlderRelease => {
+                "Run the baseline again with this release, or give its runs to `tailgate check`"
+            }
+            Self::MixedSamples => "Give the peak with --peak-rate, or sweep inputs that kept one share",
             Self::TokensDiffer | Self::TokensOffPlan => {
                 "Check that the server honours ignore_eos and has the context for the trace"
             }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::failures::Failures;
 use super::metric::Metric;
 use super::profile::Point;
 use super::spread::Spread;
@@ -19,6 +20,10 @@ pub struct ClassSummary {
     pub cancelled: usize,
     pub skipped: usize,
     pub failures: BTreeMap<Outcome, usize>,
+    /// The HTTP errors among them.
+    pub failures_by_status: BTreeMap<u16, usize>,
+    #[serde(skip)]
+    pub failed: Failures,
     pub error_rate: Option<f64>,
     pub input_tokens: Option<Spread>,
     pub output_tokens: Option<Spread>,
@@ -26,7 +31,7 @@ pub struct ClassSummary {
     pub total_output_tokens: u64,
     /// Of the prompt tokens of the requests for which the server reported a cached count.
     pub cached_share: Option<f64>,
-    /// Successful requests and their tokens, over the whole time in which the table was served.
+    /// Successful requests and their tokens, over the time in which the table was served.
     pub requests_per_second: Option<f64>,
     pub input_tokens_per_second: Option<f64>,
     pub output_tokens_per_second: Option<f64>,
@@ -43,6 +48,7 @@ struct Samples {
     /// By the outcome's place in its enum.
     outcomes: [usize; Outcome::ALL.len()],
     scored: usize,
+    failed: Failures,
     input_tokens: Vec<u32>,
     output_tokens: Vec<u32>,
     latencies_ms: [Vec<f64>; Metric::PAIRED.len()],
@@ -58,6 +64,7 @@ impl Samples {
         self.requests += 1;
         row.outcome.inspect(|outcome| self.outcomes[*outcome as usize] += 1);
         self.scored += usize::from(row.scored());
+        self.failed.add(row);
         self.input_tokens.extend(row.input_tokens);
         self.output_tokens.extend(row.output_tokens);
         self.waits_us.extend(row.wait_us.map(|us| us as f64));
@@ -67,7 +74,7 @@ impl Samples {
                 .zip(Metric::PAIRED)
                 .for_each(|(values, metric)| values.extend(metric.of(row)));
             self.gaps_us.extend(&row.gaps_us);
-            let (cached, cacheable) = row.cached_tokens.zip(row.input_tokens).unzip();
+            let (cached, cacheable) = row.possible_cached_tokens().zip(row.input_tokens).unzip();
             let amounts = [Some(1), row.input_tokens, row.output_tokens, cached, cacheable];
             self.served
                 .iter_mut()
@@ -102,6 +109,8 @@ impl Samples {
             skipped: self.outcomes[Outcome::Skipped as usize],
             error_rate: (self.scored > 0).then(|| share(failures.values().sum::<usize>(), self.scored)),
             failures,
+            failures_by_status: self.failed.by_status(),
+            failed: self.failed,
             total_input_tokens: sum(&self.input_tokens),
             total_output_tokens: sum(&self.output_tokens),
             input_tokens: Spread::of(self.input_tokens, 1.0),

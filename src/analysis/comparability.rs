@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::caveat::{Caveat, Effect, Kind};
+use super::failures::Failures;
 use super::pairing::{Pair, Pairing};
 use super::summary::cached_share;
 use super::trust::{TOKEN_TOLERANCE, TOLERATED_SHARE};
@@ -22,6 +23,8 @@ struct Work {
     tokens: [[f64; 2]; 2],
     /// Those of them that lack a measurement on one side only.
     lopsided: usize,
+    /// Those that showed output on the baseline and none on the candidate, less those that did the opposite.
+    newly_blank: isize,
     baseline_failed: usize,
 }
 
@@ -35,6 +38,8 @@ impl Work {
             if baseline.succeeded() && candidate.succeeded() {
                 work.served += 1;
                 work.lopsided += usize::from(measurements(baseline) != measurements(candidate));
+                work.newly_blank +=
+                    isize::from(candidate.showed_nothing()) - isize::from(baseline.showed_nothing());
                 let counts = [
                     baseline.input_tokens.zip(candidate.input_tokens),
                     baseline.output_tokens.zip(candidate.output_tokens),
@@ -53,7 +58,7 @@ impl Work {
 pub fn of_work(pairing: &Pairing) -> Vec<Caveat> {
     let mut caveats = Vec::new();
     for (class, pairs) in &pairing.classes {
-        let Work { served, tokens, lopsided, baseline_failed: failed } = Work::of(pairs);
+        let Work { served, tokens, lopsided, newly_blank, baseline_failed: failed } = Work::of(pairs);
         for (what, [baseline, candidate]) in ["prompt", "output"].into_iter().zip(tokens) {
             if (candidate - baseline).abs() > TOKEN_TOLERANCE * baseline {
                 let message = format!(
@@ -63,7 +68,8 @@ pub fn of_work(pairing: &Pairing) -> Vec<Caveat> {
                 caveats.push(Kind::TokensDiffer.caveat(Effect::NoPass, message));
             }
         }
-        if lopsided > 1 && share(lopsided, served) > 5.0 * TOLERATED_SHARE {
+        let hides_a_tail = newly_blank > 2 && share(newly_blank, served) > TOLERATED_SHARE;
+        if hides_a_tail || lopsided > 1 && share(lopsided, served) > 5.0 * TOLERATED_SHARE {
             caveats.push(Kind::Unmeasured.caveat(
                 Effect::NoPass,
                 format!(
@@ -75,12 +81,50 @@ pub fn of_work(pairing: &Pairing) -> Vec<Caveat> {
         if failed > 1 && share(failed, pairs.len()) > BASELINE_FAILURES {
             caveats.push(Kind::BaselineFailing.caveat(
                 Effect::NoPass,
-                format!("the baseline itself failed {} of {class}", percent(share(failed, pairs.len()))),
+                format!(
+                    "the baseline itself failed {} of {class} ({})",
+                    percent(share(failed, pairs.len())),
+                    Failures::of(pairs.iter().map(|pair| pair.baseline))
+                ),
             ));
         }
     }
     caveats.extend(cache(pairing));
+    caveats.extend(served_models(pairing));
     caveats
+}
+
+/// A gateway that falls back to a smaller model answers faster, and says so only in the name in its replies.
+fn served_models(pairing: &Pairing) -> Option<Caveat> {
+    let asked_alike =
+        pairing.classes.values().flatten().filter(|pair| pair.baseline.model == pair.candidate.model);
+    let (mut baseline, mut candidate, mut asked) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+    let (mut left_its_model, mut pairs) = (0, 0);
+    for pair in asked_alike {
+        let (Some(before), Some(after)) = (&pair.baseline.served_model, &pair.candidate.served_model) else {
+            continue;
+        };
+        pairs += 1;
+        if before != after {
+            left_its_model += usize::from(Some(before) == pair.baseline.model.as_ref());
+        }
+        baseline.insert(&**before);
+        candidate.insert(&**after);
+        asked.extend(pair.baseline.model.as_deref());
+    }
+    if baseline == candidate {
+        return None;
+    }
+    // An alias that leads to one other model on each side is how many gateways and llama.cpp show an upgrade.
+    let falls_back = share(left_its_model, pairs) > TOLERATED_SHARE || candidate.len() > baseline.len();
+    let listed = |names: BTreeSet<&str>| names.into_iter().take(8).collect::<Vec<_>>().join(", ");
+    let message = format!(
+        "the sides answered as different models: the baseline as {} and the candidate as {}, though both were asked for {}",
+        listed(baseline),
+        listed(candidate),
+        listed(asked)
+    );
+    Some(Kind::ModelDiffers.caveat(if falls_back { Effect::NoPass } else { Effect::Note }, message))
 }
 
 fn cache(pairing: &Pairing) -> Option<Caveat> {

@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::caveat::{Caveat, Effect, Kind};
 use super::cells::{self, Cell, MIN_PAIRS, QUANTILES, Status};
 use super::class_summary::ClassSummary;
+use super::delivery::ChunkChange;
 use super::explain::{self, Explanation};
 use super::metric::Metric;
 use super::pairing::{self, Pairing};
 use super::report::{Criteria, Report, Side, Verdict};
 use super::summary::Summary;
 use super::witness::{self, Witness};
-use super::{comparability, repeats, trust};
+use super::{comparability, repeats, trust, versions};
 use crate::error::{Error, Result};
 use crate::trace::Table;
 use crate::units::{change, counted, share};
@@ -37,16 +38,25 @@ pub fn diff(baselines: &[Table], candidates: &[Table], criteria: &Criteria) -> R
         .map(|run| (Side::Baseline, run))
         .chain(candidates.iter().map(|run| (Side::Candidate, run)))
         .collect();
+    let [timed_baselines, timed_candidates] = versions::timed_alike(baselines, candidates);
     // The summaries and the test are independent, and each is about half of the work.
     let (described, (mut cells, mut caveats, pairings)) = std::thread::scope(|scope| {
         let described = scope.spawn(|| {
             let summaries: Vec<_> = tables.iter().map(|(side, run)| Summary::of(run, Some(*side))).collect();
             (own_doubts(&tables, &summaries), summaries)
         });
-        let compared = compare(baselines, candidates, criteria);
+        let compared = compare(&timed_baselines, &timed_candidates, criteria);
         (described.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), compared)
     });
     let (doubts, summaries) = described;
+    caveats.extend(versions::doubt(baselines, candidates, &caveats));
+    let chunks = ChunkChange::of(baselines, candidates);
+    caveats.extend(chunks.map(ChunkChange::caveat));
+    let is_faster = |cell: &&mut Cell| cell.metric == Metric::Tpot && cell.status == Status::Improved;
+    for cell in cells.iter_mut().filter(is_faster).filter(|_| chunks.is_some_and(ChunkChange::has_grown)) {
+        cell.status = Status::Unknown;
+        cell.reason = "larger chunks may hide the pace of tokens";
+    }
     caveats.extend(doubts);
     let servers = |side| {
         summaries.iter().filter(move |run| run.side == Some(side)).filter_map(|run| run.server.as_ref())
@@ -83,7 +93,7 @@ pub fn diff(baselines: &[Table], candidates: &[Table], criteria: &Criteria) -> R
     let explanations = hurt
         .iter()
         .take(MAX_EXPLAINED)
-        .map(|worst| explanation(worst, &pairings).with_server(&server_changes))
+        .map(|worst| explanation(worst, &pairings, chunks).with_server(&server_changes))
         .collect();
     let mut report = Report {
         cells,
@@ -240,7 +250,7 @@ fn worst_cell_of_each_class(cells: &[Cell]) -> Vec<&Cell> {
     regressed
 }
 
-fn explanation(worst: &Cell, pairings: &[Pairing]) -> Explanation {
+fn explanation(worst: &Cell, pairings: &[Pairing], chunks: Option<ChunkChange>) -> Explanation {
     let mut pairs = Vec::new();
     for pairing in pairings {
         let start = pairing
@@ -258,7 +268,7 @@ fn explanation(worst: &Cell, pairings: &[Pairing]) -> Explanation {
                 .map(|pair| (*pair, pair.baseline.scheduled_us() - start)),
         );
     }
-    explain::explain(worst, &pairs)
+    explain::explain(worst, &pairs, chunks.filter(|chunks| chunks.has_grown()))
 }
 
 /// A pass means that none was found, so it says how large one could have hidden.

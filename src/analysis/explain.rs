@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::cells::Cell;
+use super::delivery::ChunkChange;
+use super::failures::Failures;
 use super::interval::ratio;
 use super::metric::Metric;
 use super::pairing::Pair;
@@ -29,6 +31,7 @@ words! {
         Decode = "decode",
         Queueing = "queueing",
         Stalls = "stalls",
+        Chunking = "chunking",
         Unclear = "unclear",
     }
 }
@@ -87,7 +90,7 @@ struct Case<'a> {
 }
 
 /// `pairs` are one class's in all repeats, each with its time since the start of its run.
-pub fn explain(worst: &Cell, pairs: &[(Pair, i64)]) -> Explanation {
+pub fn explain(worst: &Cell, pairs: &[(Pair, i64)], larger_chunks: Option<ChunkChange>) -> Explanation {
     let metric = worst.metric;
     let value = |row: &Row| {
         if metric == Metric::ErrorRate { Some(f64::from(u8::from(row.failed()))) } else { metric.of(row) }
@@ -133,7 +136,7 @@ pub fn explain(worst: &Cell, pairs: &[(Pair, i64)]) -> Explanation {
         },
     );
 
-    let (cause, mut summary) = cause(metric, pairs, &by_time);
+    let (cause, mut summary) = cause(metric, pairs, &by_time, larger_chunks);
     let most = |slices: &[Slice]| {
         slices
             .iter()
@@ -147,18 +150,22 @@ pub fn explain(worst: &Cell, pairs: &[(Pair, i64)]) -> Explanation {
         summary += &format!("; prompts of {} carry {} of it", slice.label, percent(slice.share_of_added));
     }
     cases.sort_by(|a, b| (b.candidate - b.baseline).total_cmp(&(a.candidate - a.baseline)));
+    // Each repeat has its own case of one request.
+    let mut named = foldhash::HashSet::default();
+    cases.retain(|case| named.len() < WORST_REQUESTS && named.insert(case.pair.baseline.key()));
     let shown = if metric == Metric::ErrorRate { Metric::E2e } else { metric };
-    let worst_requests = cases.iter().take(WORST_REQUESTS).filter(|case| case.candidate > case.baseline).map(
-        |&Case { pair, at_us, .. }| WorstRequest {
-            id: pair.baseline.id,
-            copy: pair.baseline.copy,
-            at_s: at_us as f64 / 1e6,
-            input_tokens: pair.baseline.input_tokens,
-            baseline_ms: shown.of(pair.baseline),
-            candidate_ms: shown.of(pair.candidate),
-            candidate_outcome: pair.candidate.outcome,
-        },
-    );
+    let worst_requests =
+        cases.iter().filter(|case| case.candidate > case.baseline).map(|&Case { pair, at_us, .. }| {
+            WorstRequest {
+                id: pair.baseline.id,
+                copy: pair.baseline.copy,
+                at_s: at_us as f64 / 1e6,
+                input_tokens: pair.baseline.input_tokens,
+                baseline_ms: shown.of(pair.baseline),
+                candidate_ms: shown.of(pair.candidate),
+                candidate_outcome: pair.candidate.outcome,
+            }
+        });
     Explanation {
         class: worst.class.clone(),
         metric,
@@ -193,7 +200,12 @@ fn slices<K: Ord>(
     sums.into_iter().map(slice).collect()
 }
 
-fn cause(metric: Metric, pairs: &[(Pair, i64)], by_time: &[Slice]) -> (Cause, String) {
+fn cause(
+    metric: Metric,
+    pairs: &[(Pair, i64)],
+    by_time: &[Slice],
+    larger_chunks: Option<ChunkChange>,
+) -> (Cause, String) {
     let pairs = || pairs.iter().map(|(pair, _)| pair);
     let shift = |metric: Metric, q| {
         let (baseline, candidate): (Vec<f64>, Vec<f64>) =
@@ -214,14 +226,7 @@ fn cause(metric: Metric, pairs: &[(Pair, i64)], by_time: &[Slice]) -> (Cause, St
         .max_by(|a, b| a.1.total_cmp(&b.1));
     match (cached, episode) {
         _ if metric == Metric::ErrorRate => {
-            let mut kinds: BTreeMap<Outcome, usize> = BTreeMap::new();
-            pairs()
-                .filter(|pair| pair.candidate.failed())
-                .filter_map(|pair| pair.candidate.outcome)
-                .for_each(|kind| *kinds.entry(kind).or_default() += 1);
-            let kinds: Vec<_> =
-                kinds.iter().map(|(kind, requests)| format!("{} {kind}", count(*requests))).collect();
-            (Cause::Errors, format!("requests fail: {}", kinds.join(", ")))
+            (Cause::Errors, format!("requests fail: {}", Failures::of(pairs().map(|pair| pair.candidate))))
         }
         ([Some(before), Some(after)], _) if before - after > 0.05 => (
             Cause::LostCacheHits,
@@ -231,13 +236,23 @@ fn cause(metric: Metric, pairs: &[(Pair, i64)], by_time: &[Slice]) -> (Cause, St
                 percent(after)
             ),
         ),
-        _ if first_token > SHIFT && first_token > decode * SHIFT => (
-            Cause::Prefill,
-            format!(
-                "looks like prefill, or other work before the first token: even the quickest requests have TTFT {}",
-                change(first_token)
-            ),
+        _ if let Some(chunks) = larger_chunks.filter(|_| shift(Metric::E2e, 0.5) < SHIFT) => (
+            Cause::Chunking,
+            format!("looks like larger chunks: {}, and replies take no longer", chunks.describe()),
         ),
+        // A larger first chunk comes later, however quick the prefill.
+        _ if (larger_chunks.is_none() || decode <= SHIFT)
+            && first_token > SHIFT
+            && first_token > decode * SHIFT =>
+        {
+            (
+                Cause::Prefill,
+                format!(
+                    "looks like prefill, or other work before the first token: even the quickest requests have TTFT {}",
+                    change(first_token)
+                ),
+            )
+        }
         _ if decode > SHIFT => (
             Cause::Decode,
             format!("looks like decode: even the quickest requests have TPOT {}", change(decode)),

@@ -6,9 +6,13 @@ mod caveat;
 mod cells;
 mod class_summary;
 mod comparability;
+mod delivery;
 mod diff;
 mod error_rate;
 mod explain;
+mod failures;
+#[cfg(test)]
+mod habit_tests;
 mod interval;
 mod metric;
 mod pairing;
@@ -25,8 +29,10 @@ mod summary;
 mod swap_test;
 #[cfg(test)]
 mod tests;
+mod throughput;
 mod tolerance;
 mod trust;
+mod versions;
 mod witness;
 
 pub use audit::Audit;
@@ -35,6 +41,7 @@ pub use cells::{Cell, Status};
 pub use class_summary::ClassSummary;
 pub use diff::diff;
 pub use explain::Explanation;
+pub use failures::{Failures, server_gone};
 pub use metric::Metric;
 pub use profile::{Point, most_within};
 pub use quality::Quality;

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::caveat::{Caveat, Effect, Kind};
 use super::trust::TOLERATED_SHARE;
-use crate::trace::{Name, Outcome, Row};
+use crate::trace::{Name, Outcome, Reason, Row};
 use crate::units::{count, counted, latency, percent, share};
 
 /// Two schedules are the same if requests are due within this of each other.
@@ -74,7 +74,10 @@ pub fn pair<'a>(baseline: &'a [Row], candidate: &'a [Row]) -> Option<Pairing<'a>
         );
         caveats.push(Kind::MissingRows.caveat(effect(rows - matched.len()), message));
     }
-    if lost > 0 {
+    // A run that was stopped says so itself, and why.
+    let was_stopped =
+        |row: &Row| matches!(row.reason, Some(Reason::ErrorStop | Reason::QueueStop | Reason::Interrupted));
+    if lost > 0 && !baseline.iter().chain(candidate).any(was_stopped) {
         caveats.push(Kind::Skipped.caveat(
             effect(lost),
             format!(

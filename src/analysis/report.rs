@@ -12,7 +12,7 @@ use super::quality::Quality;
 use super::slo::{self, Goodput, Slo, SloResult, SloStatus};
 use super::summary::Summary;
 use super::tolerance::Tolerance;
-use super::trust;
+use super::{delivery, trust};
 use crate::error::{Error, Result, unknown_name};
 use crate::trace::{Table, words};
 
@@ -96,6 +96,7 @@ impl Report {
         caveats
             .extend(judged.iter().filter(|_| has_slos || is_comparison).flat_map(trust::classes_not_served));
         caveats.extend(judged.iter().filter(|_| has_slos).flat_map(trust::classes_served_short));
+        caveats.extend(judged.iter().filter_map(|run| delivery::hidden_pace(run, &criteria.slos)));
         let undecided = slos.iter().filter(|result| result.blocks_pass);
         caveats.extend(undecided.map(|result| {
             Kind::TooFewSamples.caveat(
@@ -105,7 +106,9 @@ impl Report {
         }));
         let mut said = BTreeSet::new();
         caveats.retain(|caveat| said.insert(caveat.message.clone()));
-        caveats.sort_by_key(|caveat| caveat.effect);
+        // These two explain whatever else is wrong.
+        let is_cause = |caveat: &Caveat| matches!(caveat.kind, Kind::ServerGone | Kind::OlderRelease);
+        caveats.sort_by_key(|caveat| (caveat.effect, caveat.effect == Effect::Note || !is_cause(caveat)));
         let missed = slos
             .iter()
             .find(|result| result.status == SloStatus::Missed)

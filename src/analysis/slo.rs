@@ -7,9 +7,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::failures::Failures;
 use super::metric::Metric;
 use super::quantile::{self, binomial_tail, quantile};
-use super::summary::{by_class, served_seconds};
+use super::summary::by_class;
+use super::throughput::served_seconds;
 use crate::error::unknown_name;
 use crate::trace::{Name, Row, Table, words};
 use crate::units::{self, counted, latency, percent, quantity, share};
@@ -155,7 +157,8 @@ impl Slo {
     }
 
     /// `None` where the objective does not apply, as TTFT does not to a class that never streams.
-    fn judge(&self, class: Name, rows: &[&Row], seconds: f64) -> Option<SloResult> {
+    /// `abandoned` are the requests whose clients left before any output.
+    fn judge(&self, class: Name, rows: &[&Row], abandoned: &[&Row], seconds: f64) -> Option<SloResult> {
         let succeeded = || rows.iter().filter(|row| row.succeeded());
         let rate = |amount: f64, limit, unit| {
             let value = amount.abs() / seconds.max(1e-6);
@@ -177,52 +180,27 @@ impl Slo {
                 let failed = rows.len() - succeeded().count();
                 let rate = share(failed, rows.len());
                 let (status, shortfall) = decide(self.within(rate, limit), failed, rows.len(), limit);
+                let kinds = if failed > 0 {
+                    format!(" ({})", Failures::of(rows.iter().copied()))
+                } else {
+                    String::new()
+                };
                 (
                     Some(rate),
                     limit,
                     "share",
                     Some(1.0 - rate),
                     status,
-                    format!("{} of {} failed{shortfall}", percent(rate), counted(rows.len(), "request")),
+                    format!(
+                        "{} of {} failed{kinds}{shortfall}",
+                        percent(rate),
+                        counted(rows.len(), "request")
+                    ),
                 )
             }
-            Objective::Latency { metric, quantile: q, ms } => {
-                let gaps = succeeded()
-                    .filter(|_| metric == Metric::Itl)
-                    .flat_map(|row| &row.gaps_us)
-                    .map(|us| f64::from(*us) / 1e3);
-                let values =
-                    quantile::sorted(rows.iter().filter_map(|row| metric.ranking_failures(row)).chain(gaps));
-                // Among thousands of gaps, or among requests that have no such value, failures would vanish.
-                // So they are also counted by request.
-                let failing = share(rows.len() - succeeded().count(), rows.len()) > 1.0 - q + 1e-9;
-                let Some(value) = quantile(&values, q).or(failing.then_some(f64::INFINITY)) else {
-                    let should_have_one =
-                        metric == Metric::Ttft && rows.iter().any(|row| row.stream && row.api.generates());
-                    return should_have_one.then(|| SloResult {
-                        class,
-                        requests: rows.len(),
-                        ..self.unmeasured()
-                    });
-                };
-                let within = values.partition_point(|value| self.within(*value, ms));
-                let (misses, count) = if failing {
-                    (rows.len() - succeeded().count(), rows.len())
-                } else {
-                    (values.len() - within, values.len())
-                };
-                let (status, shortfall) = decide(self.within(value, ms) && !failing, misses, count, 1.0 - q);
-                let value = Some(value).filter(|value| value.is_finite() && !failing);
-                let shown = value.map_or("failed requests reach this percentile".into(), latency);
-                let attainment = share(within, values.len());
-                (
-                    value,
-                    ms,
-                    "ms",
-                    Some(attainment),
-                    status,
-                    format!("{shown}; {} within the limit{shortfall}", percent(attainment)),
-                )
+            Objective::Latency { metric, quantile, ms } => {
+                let judged = self.judge_latency(metric, quantile, ms, rows, abandoned)?;
+                return Some(SloResult { class, requests: rows.len(), ..judged });
             }
         };
         Some(SloResult {
@@ -236,6 +214,71 @@ impl Slo {
             attainment,
             reason,
             blocks_pass: false,
+        })
+    }
+
+    fn judge_latency(
+        &self,
+        metric: Metric,
+        q: f64,
+        ms: f64,
+        rows: &[&Row],
+        abandoned: &[&Row],
+    ) -> Option<SloResult> {
+        let succeeded = || rows.iter().filter(|row| row.succeeded());
+        let has_value = |row: &Row| {
+            if metric == Metric::Itl { !row.gaps_us.is_empty() } else { metric.of(row).is_some() }
+        };
+        let lacking = || succeeded().filter(|row| metric.applies_to(row) && !has_value(row));
+        if lacking().next().is_some() && !succeeded().any(|row| has_value(row)) {
+            return Some(self.unmeasured());
+        }
+        // No first token came for these, though others had one.
+        let blank = lacking().filter(|row| metric == Metric::Ttft && row.showed_nothing()).count();
+        let hidden = lacking().count() - blank;
+        let waited_too_long = abandoned.iter().filter(|row| {
+            let applies = metric == Metric::E2e || metric == Metric::Ttft && row.stream;
+            applies && row.e2e_us.is_some_and(|us| !self.within(us as f64 / 1e3, ms))
+        });
+        let never_came = blank + waited_too_long.count();
+        let gaps = succeeded()
+            .filter(|_| metric == Metric::Itl)
+            .flat_map(|row| &row.gaps_us)
+            .map(|us| f64::from(*us) / 1e3);
+        let values = rows.iter().filter_map(|row| metric.ranking_failures(row)).chain(gaps);
+        let values = quantile::sorted(values.chain(std::iter::repeat_n(f64::INFINITY, never_came)));
+        // Among thousands of gaps, or among requests that have no such value, failures would vanish.
+        // So they are also counted by request.
+        let (failed, allowed) = (rows.len() - succeeded().count(), 1.0 - q + 1e-9);
+        let failing = share(failed, rows.len()) > allowed;
+        let value = quantile(&values, q).or(failing.then_some(f64::INFINITY))?;
+        let within = values.partition_point(|value| self.within(*value, ms));
+        let (misses, count) =
+            if failing { (failed, rows.len()) } else { (values.len() - within, values.len()) };
+        let (mut status, shortfall) = decide(self.within(value, ms) && !failing, misses, count, 1.0 - q);
+        let hidden_share = share(hidden, rows.len());
+        let attainment = share(within, values.len()) * (1.0 - hidden_share);
+        if status == SloStatus::Met && hidden > 0 && 1.0 - attainment > allowed {
+            status = SloStatus::Unknown;
+        }
+        let value = Some(value).filter(|value| value.is_finite() && !failing);
+        let shown = match value {
+            Some(ms) => latency(ms),
+            None if never_came > failed => "requests that showed no output reach this percentile".into(),
+            None => format!("failed requests ({}) reach this percentile", Failures::of(rows.iter().copied())),
+        };
+        let unknown = if hidden > 0 {
+            format!(", and {} without this measurement", percent(hidden_share))
+        } else {
+            String::new()
+        };
+        Some(SloResult {
+            status,
+            value,
+            attainment: Some(attainment),
+            reason: format!("{shown}; {} within the limit{unknown}{shortfall}", percent(attainment)),
+            blocks_pass: false,
+            ..self.unmeasured()
         })
     }
 
@@ -285,17 +328,23 @@ pub fn judge(slos: &[Slo], runs: &[Table]) -> (Vec<SloResult>, Vec<Goodput>) {
     }
     let all: Vec<&Row> = runs.iter().flat_map(|run| &run.rows).filter(|row| row.scored()).collect();
     let classes: BTreeMap<Name, Vec<&Row>> = by_class(all.iter().copied());
-    let seconds: f64 = runs.iter().filter_map(|run| served_seconds(run.rows.iter())).sum();
+    let seconds: f64 = runs.iter().filter_map(served_seconds).sum();
+    let abandoned = by_class(
+        runs.iter()
+            .flat_map(|run| &run.rows)
+            .filter(|row| !row.warmup && row.reason.is_none() && row.cancelled_before_output()),
+    );
+    let abandoned_in = |class: &Name| abandoned.get(class).map_or(&[][..], Vec::as_slice);
     let mut results = Vec::new();
     for slo in slos {
         let mut own: Vec<SloResult> = match (slo.objective, &slo.class) {
             (Objective::Requests(_) | Objective::OutputTokens(_), None) => {
-                slo.judge("all".into(), &all, seconds).into_iter().filter(|_| seconds > 0.0).collect()
+                slo.judge("all".into(), &all, &[], seconds).into_iter().filter(|_| seconds > 0.0).collect()
             }
             _ => classes
                 .iter()
                 .filter(|(class, _)| slo.covers(class))
-                .filter_map(|(class, rows)| slo.judge(class.clone(), rows, seconds))
+                .filter_map(|(class, rows)| slo.judge(class.clone(), rows, abandoned_in(class), seconds))
                 .collect(),
         };
         let is_unknown = |result: &SloResult| result.status == SloStatus::Unknown;
@@ -310,9 +359,9 @@ pub fn judge(slos: &[Slo], runs: &[Table]) -> (Vec<SloResult>, Vec<Goodput>) {
     }
     let is_good = |row: &Row| {
         let meets = |slo: &Slo| match slo.objective {
-            Objective::Latency { metric, ms, .. } if slo.covers(&row.class) => {
-                metric.of(row).is_none_or(|value| slo.within(value, ms))
-            }
+            Objective::Latency { metric, ms, .. } if slo.covers(&row.class) => metric
+                .of(row)
+                .map_or(metric != Metric::Ttft || !metric.applies_to(row), |value| slo.within(value, ms)),
             _ => true,
         };
         row.succeeded() && slos.iter().all(meets)

@@ -7,28 +7,22 @@ use serde::Serialize;
 
 use super::audit::Audit;
 use super::class_summary::{ClassSummary, summarise};
+use super::metric::Metric;
 use super::profile::{self, Profile};
 use super::report::Side;
+use super::throughput::served_seconds;
 use super::witness::Witness;
 use crate::trace::{Manifest, Name, Row, Table, prefix};
 use crate::units;
 
 pub fn cached_share<'a>(rows: impl Iterator<Item = &'a Row>, cached: fn(&Row) -> Option<u32>) -> Option<f64> {
     let known = rows
-        .filter(|row| row.succeeded() && row.cached_tokens.is_some())
+        .filter(|row| row.succeeded() && row.possible_cached_tokens().is_some())
         .filter_map(|row| cached(row).zip(row.input_tokens));
     let (cached, input) = known.fold((0, 0), |(all_cached, all), (cached, input)| {
         (all_cached + u64::from(cached), all + u64::from(input))
     });
     (input > 0).then(|| units::share(cached, input))
-}
-
-/// From the first scored arrival to the last end.
-pub fn served_seconds<'a>(rows: impl Iterator<Item = &'a Row>) -> Option<f64> {
-    let (start, end) = rows.filter(|row| row.scored()).fold((i64::MAX, None), |(start, end), row| {
-        (start.min(row.arrival.0), end.max(row.e2e_us.map(|us| row.arrival.0 + us)))
-    });
-    Some((end? - start) as f64 / 1e6).filter(|seconds| *seconds > 0.0)
 }
 
 pub fn by_class<'a>(rows: impl Iterator<Item = &'a Row>) -> BTreeMap<Name, Vec<&'a Row>> {
@@ -67,8 +61,11 @@ pub struct Summary {
 impl Summary {
     pub fn of(table: &Table, side: Option<Side>) -> Self {
         let all = &table.rows;
-        let seconds = served_seconds(all.iter());
-        let (total, classes) = summarise(all, seconds);
+        let seconds = served_seconds(table);
+        let (mut total, mut classes) = summarise(all, seconds);
+        for class in classes.iter_mut().chain([&mut total]).filter(|_| table.has_only_a_sample_of_gaps) {
+            class.latency_ms.remove(&Metric::Itl);
+        }
         let (first, last) =
             (all.first().map_or(0, |row| row.arrival.0), all.last().map_or(0, |row| row.arrival.0));
         let duration_s = (last - first) as f64 / 1e6;

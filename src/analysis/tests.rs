@@ -8,7 +8,7 @@ use crate::trace::{Manifest, Outcome, Reason, Row, Table, Time};
 type Edit = fn(&mut Row);
 
 /// Widely spread latencies that belong to the requests, with a little noise that belongs to the run.
-fn run(requests: u64, noise_seed: u64, edit: impl Fn(&mut Row)) -> Table {
+pub(super) fn run(requests: u64, noise_seed: u64, edit: impl Fn(&mut Row)) -> Table {
     let mut noise = seed::rng(noise_seed);
     let row = |id| {
         let ttft = 50_000.0 * (3.0 * seed::fraction(seed::mix(0, id))).exp() * noise.random_range(0.98..1.02);
@@ -31,7 +31,7 @@ fn run(requests: u64, noise_seed: u64, edit: impl Fn(&mut Row)) -> Table {
     Table::new((0..requests).map(row).collect(), Manifest::default())
 }
 
-fn scale(row: &mut Row, factor: f64) {
+pub(super) fn scale(row: &mut Row, factor: f64) {
     let extra = (row.ttft_us.unwrap() as f64 * (factor - 1.0)) as i64;
     (row.ttft_us, row.e2e_us) = (row.ttft_us.map(|us| us + extra), row.e2e_us.map(|us| us + extra));
 }
@@ -40,7 +40,7 @@ fn fail(row: &mut Row) {
     (row.outcome, row.ttft_us, row.e2e_us) = (Some(Outcome::HttpError), None, Some(1_000));
 }
 
-fn against_baseline(requests: u64, edit: impl Fn(&mut Row)) -> Report {
+pub(super) fn against_baseline(requests: u64, edit: impl Fn(&mut Row)) -> Report {
     diff(&[run(requests, 1, |_| {})], &[run(requests, 2, edit)], &Criteria::default()).unwrap()
 }
 
@@ -54,7 +54,7 @@ fn status(report: &Report, class: &str, metric: Metric, q: Option<f64>) -> Statu
 }
 
 #[track_caller]
-fn assert_no_verdict(report: &Report, kind: Kind) {
+pub(super) fn assert_no_verdict(report: &Report, kind: Kind) {
     assert_eq!(report.verdict, Some(Verdict::Inconclusive), "{}", report.headline);
     assert!(
         report.caveats.iter().any(|caveat| caveat.kind == kind && caveat.effect != Effect::Note),

@@ -1,13 +1,14 @@
 //! What is doubtful about one table, taken alone. Whatever withholds a verdict is found in its columns,
 //! so that it survives a program that drops the manifest.
 
+use super::audit::Audit;
 use super::caveat::{Caveat, Effect, Kind};
 use super::metric::Metric;
 use super::quantile::{self, quantile};
-use super::shards;
 use super::summary::{Summary, by_class};
 use super::witness::Witness;
-use crate::trace::{CountSource, Outcome, Reason, Row, Table};
+use super::{delivery, failures, shards};
+use crate::trace::{CacheCount, CountSource, Outcome, Reason, Row, Table};
 use crate::units::{count, counted, latency, percent, share};
 
 /// The share of rows that may be missing or skipped before a verdict is withheld.
@@ -19,18 +20,27 @@ pub fn doubts(table: &Table, summary: &Summary) -> Vec<Caveat> {
     let mut caveats: Vec<Caveat> = table.notes.iter().map(|note| Kind::Input.note(note)).collect();
     let rows = &table.rows;
     if table.is_run() {
+        caveats.extend(failures::server_gone(table));
         caveats.extend(shards::doubts(table));
+        caveats.extend(
+            summary
+                .audit
+                .iter()
+                .flat_map(|audit| [resends(audit), few_hits(audit), several_models(table, audit)])
+                .flatten(),
+        );
         caveats.extend([lag(rows), duplicates(rows), unmeasured(rows), waits(summary)].into_iter().flatten());
         caveats.extend(not_sent(rows));
         caveats.extend(off_plan(summary));
     }
     if let Some(rate) = summary.total.error_rate.filter(|rate| *rate > 0.5) {
-        caveats.push(
-            Kind::MostlyFailed.caveat(Effect::NoPass, format!("{} of the requests failed", percent(rate))),
-        );
+        caveats.push(Kind::MostlyFailed.caveat(
+            Effect::NoPass,
+            format!("{} of the requests failed ({})", percent(rate), summary.total.failed),
+        ));
     }
     caveats.extend(
-        [estimates(rows), summary.total.latency_ms.get(&Metric::Itl).and_then(|_| bursts(rows))]
+        [estimates(rows), delivery::bursts(table), without_output(rows), cache_count(table)]
             .into_iter()
             .flatten(),
     );
@@ -193,6 +203,8 @@ fn not_sent(rows: &[Row]) -> Vec<Caveat> {
             }
             Some(Reason::NoTokenCounts) => Kind::Skipped
                 .note(format!("{of_all} were skipped, as the trace has no token counts for them")),
+            Some(Reason::EndlessReply) => Kind::EndlessReply
+                .note(format!("{of_all} went on far past their cap, and were cut as failures")),
             None => Kind::Skipped.note(format!("{of_all} were skipped")),
         }
     };
@@ -245,15 +257,69 @@ fn estimates(rows: &[Row]) -> Option<Caveat> {
     })
 }
 
-/// A gateway that buffers delivers many chunks at once and then nothing, or all of them at the end.
-fn bursts(rows: &[Row]) -> Option<Caveat> {
-    const AT_ONCE_US: u32 = 200;
-    const PAUSE_US: i64 = 20_000;
-    let streams = || rows.iter().filter(|row| row.succeeded() && row.gaps_us.len() >= 4);
-    let in_bursts = |row: &&Row| {
-        row.max_gap_us.max(row.ttft_us) > Some(PAUSE_US)
-            && row.gaps_us.iter().filter(|gap| **gap < AT_ONCE_US).count() * 3 > row.gaps_us.len() * 2
+/// A connection that closes as idle just under a request is rare. More than that may be dropped requests.
+fn resends(audit: &Audit) -> Option<Caveat> {
+    let is_rare = audit.resent <= 2 || share(audit.resent, audit.sent) <= TOLERATED_SHARE;
+    let message = format!(
+        "{} had to be sent twice, as the server closed a connection unanswered",
+        counted(audit.resent, "request")
+    );
+    (audit.resent > 0)
+        .then(|| Kind::Resent.caveat(if is_rare { Effect::Note } else { Effect::NoPass }, message))
+}
+
+fn few_hits(audit: &Audit) -> Option<Caveat> {
+    const FAR_BELOW: f64 = 0.2;
+    let (expected, reported) = audit.expected_cached_share.zip(audit.reported_cached_share)?;
+    (reported < expected - FAR_BELOW).then(|| {
+        Kind::CacheState.note(format!(
+            "{} of prompt tokens were cache hits, where the trace allows {}: the cache is off or too small, or a balancer scatters conversations",
+            percent(reported),
+            percent(expected)
+        ))
+    })
+}
+
+fn several_models(run: &Table, audit: &Audit) -> Option<Caveat> {
+    let names: Vec<&str> = audit.served_models.keys().map(|name| &**name).collect();
+    let asked =
+        || run.rows.iter().filter_map(|row| row.model.as_deref()).collect::<foldhash::HashSet<_>>().len();
+    (names.len() > 1 && names.len() > asked()).then(|| {
+        Kind::ModelDiffers
+            .note(format!("the server answered as more models than were asked for: {}", names.join(", ")))
+    })
+}
+
+/// A table without any first token has lost the column, and says nothing about its streams.
+fn without_output(rows: &[Row]) -> Option<Caveat> {
+    let is_blank = |row: &&Row| !row.warmup && row.showed_nothing() && Metric::Ttft.of(row).is_none();
+    let blank = rows.iter().filter(is_blank).count();
+    let is_timed = rows.iter().any(|row| row.ttft_us.is_some() || row.replay_version.is_some());
+    (blank > 0 && is_timed).then(|| {
+        Kind::NoOutput.note(format!(
+            "{} ended without any output, so only E2E is known of them",
+            counted(blank, "stream")
+        ))
+    })
+}
+
+fn cache_count(table: &Table) -> Option<Caveat> {
+    let impossible =
+        table.rows.iter().filter(|row| row.cached_tokens != row.possible_cached_tokens()).count();
+    let problem = match table.manifest.replay.as_ref().and_then(|record| record.server.cache_count) {
+        Some(CacheCount::NotPrefixHits) => {
+            "the server calls words cached that it was never sent, so its count is not of prefix hits".into()
+        }
+        Some(CacheCount::OverThePrompt) => {
+            "the server counts more cached tokens than a prompt has, which is impossible".into()
+        }
+        None if impossible > 0 => {
+            format!(
+                "the server counted more cached tokens than the prompt has in {}, which is impossible",
+                counted(impossible, "request")
+            )
+        }
+        None => return None,
     };
-    let affected = share(streams().filter(in_bursts).count(), streams().count());
-    (affected > 0.5).then(|| Kind::BurstyDelivery.note(format!("chunks came in bursts in {} of the streams, so TTFT and gaps may show a buffer and not the model", percent(affected))))
+    Some(Kind::CacheCount.note(format!("{problem}; those hits count as unknown")))
 }

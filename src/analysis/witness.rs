@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::caveat::{Caveat, Effect, Kind};
-use crate::trace::{Outcome, Row, Signal, Table, Telemetry};
+use crate::trace::{Engine, Outcome, Row, Signal, Table, Telemetry, Word};
 use crate::units::{count, latency, percent, quantity};
 
 /// The share of the server's work that may be unaccounted for.
@@ -68,6 +68,19 @@ fn most_output(row: &Row) -> u32 {
     }
 }
 
+/// The most requests, and prompt tokens, that an engine can have counted for one row.
+fn most_input(row: &Row, engine: Option<Engine>) -> (u32, u32) {
+    const TGI_REQUEUE_TOKENS: u32 = 1024;
+    let (prompt, choices) = (row.input_tokens.unwrap_or(u32::MAX), row.n.unwrap_or(1).max(1));
+    let runs = choices + u32::from(engine == Some(Engine::Sglang) && choices > 1);
+    let requeues = if engine == Some(Engine::Tgi) { most_output(row) / TGI_REQUEUE_TOKENS } else { 0 };
+    let resent_output = TGI_REQUEUE_TOKENS.saturating_mul(requeues.saturating_mul(requeues + 1) / 2);
+    let tries = 1 + u32::from(row.resent);
+    let requests = (row.sequences() / choices).saturating_mul(runs + requeues);
+    let tokens = prompt.saturating_mul(runs + requeues).saturating_add(resent_output);
+    (requests.saturating_mul(tries), tokens.saturating_mul(tries))
+}
+
 impl Witness {
     pub fn of(run: &Table) -> Option<Self> {
         let record = run.manifest.replay.as_ref()?;
@@ -85,17 +98,17 @@ impl Witness {
         let beyond = |counter, most: f64, slack: f64| {
             counted(counter).map(|server| (server - most - slack).max(0.0) / server.max(1.0))
         };
-        let most_input =
-            |row: &Row| row.input_tokens.unwrap_or(u32::MAX).saturating_mul(row.n.unwrap_or(1).max(1));
-        let counts_cached = record.server.dialect != "llama.cpp";
+        // An older run names no engine.
+        let engine = telemetry.engine.or_else(|| Engine::parse(&record.server.dialect).ok());
+        let counts_cached = engine != Some(Engine::LlamaCpp);
         let counted_input = |row: &Row| {
             row.input_tokens
                 .unwrap_or(0)
                 .saturating_sub(row.cached_tokens.filter(|_| !counts_cached).unwrap_or(0))
         };
         let foreign = [
-            beyond(Signal::Requests, sum(&Row::sequences), 2.0),
-            beyond(Signal::PromptTokens, sum(&most_input), 256.0),
+            beyond(Signal::Requests, sum(&|row| most_input(row, engine).0), 2.0),
+            beyond(Signal::PromptTokens, sum(&|row| most_input(row, engine).1), 256.0),
             beyond(Signal::OutputTokens, sum(&most_output), 32.0),
         ];
         let hits = telemetry.total(Signal::PrefixHits);
@@ -108,7 +121,8 @@ impl Witness {
             peak_kv_cache_use: peak(Signal::KvCacheUse),
             prefix_hit_share: hits
                 .zip(queries.filter(|queries| *queries > 0.0))
-                .map(|(hits, queries)| hits / queries),
+                .map(|(hits, queries)| hits / queries)
+                .filter(|share| *share <= 1.0),
             preemptions: telemetry.total(Signal::Preemptions),
             mean_queue_ms: each_ms(Signal::QueueSeconds).filter(|_| is_whole),
             mean_prefill_ms: each_ms(Signal::PrefillSeconds).filter(|_| is_whole),
@@ -233,6 +247,33 @@ mod tests {
         let run =
             Table::new((0..200).map(row).collect(), Manifest { replay: Some(replay), ..Manifest::default() });
         Witness::of(&run).unwrap().doubts().map(|caveat| caveat.kind).collect()
+    }
+
+    #[test]
+    fn an_engines_own_way_of_counting_is_nobody_elses_traffic() {
+        // 100 requests of 200 tokens. SGLang runs each three times for two choices, and TGI queues each again
+        // with 1,024 tokens of its output.
+        for (engine, n, requests, prompt_tokens) in
+            [(Engine::Sglang, 2, 300.0, 60_000.0), (Engine::Tgi, 1, 100.0, 142_400.0)]
+        {
+            let row = Row {
+                outcome: Some(Outcome::Ok),
+                lag_us: Some(0),
+                input_tokens: Some(200),
+                output_tokens: Some(1100),
+                n: Some(n),
+                ..Row::default()
+            };
+            let series = [
+                (Signal::Requests, vec![(9.0, requests)]),
+                (Signal::PromptTokens, vec![(9.0, prompt_tokens)]),
+            ];
+            let telemetry = Telemetry { series: series.into(), engine: Some(engine), ..Telemetry::default() };
+            let replay =
+                Some(ReplayRecord { planned: 100, telemetry: Some(telemetry), ..ReplayRecord::default() });
+            let run = Table::new(vec![row; 100], Manifest { replay, ..Manifest::default() });
+            assert_eq!(Witness::of(&run).unwrap().foreign_share, Some(0.0));
+        }
     }
 
     #[test]

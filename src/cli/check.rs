@@ -5,15 +5,16 @@ use super::config::ComparisonArgs;
 use super::console::{self, Console};
 use super::inputs::ReadArgs;
 use super::load::LoadArgs;
-use super::outputs::VerdictArgs;
+use super::outputs::{self, VerdictArgs};
 use super::source::Source;
 use super::target::{ServerArgs, SideFlags, parse_label};
 use crate::analysis::{self, Quality};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::replay::{Pace, Quiz};
+use crate::store;
 use crate::store::s3::is_remote;
-use crate::store::{self, OutputFolder};
+use crate::trace::Table;
 use crate::units::parse_share;
 use crate::workflow::check::{Baseline, Check, Checked, Server};
 
@@ -147,10 +148,13 @@ pub async fn run(args: Args) -> Result<Exit> {
             Baseline::Stored(super::diff::open_runs(&inputs[1..], &args.read, &config)?)
         }
     };
-    let load = args.load.load(Pace::Speed(1.0))?;
+    let mut load = args.load.load(Pace::Speed(1.0))?;
+    if let Baseline::Stored(runs) = &baseline {
+        load.replay_version = runs.iter().map(Table::replay_version).fold(load.replay_version, u16::min);
+    }
     let workload = Source::of_trace(&args.trace, &args.load, &args.read, &config)?.workload(load)?;
     let reports = args.reports.claim(&inputs)?;
-    let out = OutputFolder::claim(&args.out, args.reports.files.force.existing())?;
+    let out = outputs::claim_folder(&args.out, args.reports.files.force, &inputs)?;
     super::replay::outline(&workload).iter().for_each(|line| console::say(&format!("each run: {line}")));
 
     let check = Check {

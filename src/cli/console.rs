@@ -13,11 +13,26 @@ use crate::units::{count, latency, span};
 use crate::workflow::Watcher;
 
 pub fn say(line: &str) {
-    let _ = writeln!(io::stderr(), "{}", printable(line));
+    let _ = writeln!(io::stderr(), "{}", without_ci_commands(&printable(line)));
 }
 
 pub fn print(text: &str) {
-    let _ = io::stdout().write_all(text.as_bytes());
+    let _ = io::stdout().write_all(without_ci_commands(text).as_bytes());
+}
+
+/// A CI runner obeys a line that starts with `::`, or holds `##[` or `##vso[`, and a class may be called so.
+fn without_ci_commands(text: &str) -> String {
+    let text = text.replace("##[", "#\u{fffd}[").replace("##vso[", "#\u{fffd}vso[");
+    let defuse = |line: &str| match line.trim_start().starts_with("::") {
+        true => line.replacen(':', "\u{fffd}", 1),
+        false => line.into(),
+    };
+    text.split_inclusive('\n').map(defuse).collect()
+}
+
+/// For a script that tailgate made from its own flags.
+pub fn print_verbatim(text: &[u8]) {
+    let _ = io::stdout().write_all(text);
 }
 
 fn can_draw(stream: &impl IsTerminal) -> bool {

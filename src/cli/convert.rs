@@ -20,10 +20,10 @@ pub struct Args {
     /// Traces, runs or recorders' folders
     #[arg(value_name = "IN", required = true)]
     inputs: Vec<PathBuf>,
-    /// The file to write; - is standard output
+    /// The file to write, compressed if it ends in .gz or .zst; - is standard output
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// parquet, csv, jsonl, mooncake (milliseconds, for AIPerf) or mooncake-seconds (for GuideLLM and vLLM)
+    /// parquet, csv, tsv, jsonl, mooncake (milliseconds, for AIPerf) or mooncake-seconds (for GuideLLM and vLLM)
     /// [default: by the file's name]
     #[arg(long, value_parser = Format::parse)]
     format: Option<Format>,
@@ -44,7 +44,7 @@ pub struct Args {
     /// Keep only this class; repeatable
     #[arg(long, value_name = "NAME")]
     class: Vec<String>,
-    /// Keep this share of the sessions, each whole
+    /// Keep whole sessions with this share of the work, balanced by class and time
     #[arg(long, value_name = "SHARE", value_parser = parse_share)]
     sample: Option<f64>,
     /// Picks another sample
@@ -63,8 +63,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<Exit> {
     let classes = Config::read(args.classes.as_deref())?.classes;
     outputs::refuse_same(&args.out, &args.inputs)?;
-    let (out, format) =
-        (Output::claim(&args.out, args.force.existing())?, args.format.unwrap_or(Format::of_path(&args.out)));
+    let format = args.format.map_or_else(|| Format::of_path(&args.out), Ok)?;
+    let out = Output::claim(&args.out, args.force.existing())?;
     let mut table = trace::open_all(&args.inputs, &args.read.options(Detail::ALL))?;
     let (read, rows) = (table.rows.len(), &mut table.rows);
     if let Some(tick) = args.spread {
@@ -78,7 +78,8 @@ pub fn run(args: &Args) -> Result<Exit> {
             .map_err(|problem| Error::input(format!("--class: {problem}")))?;
     }
     if let Some(share) = args.sample {
-        select::sample(rows, share, args.seed);
+        let kept = select::sample(rows, share, args.seed) * table.manifest.sample.unwrap_or(1.0);
+        table.manifest.sample = Some(kept).filter(|kept| *kept < 1.0 && !table.manifest.mixed_samples);
     }
     if let Some(window) = args.peak {
         select::peak(rows, window, args.peak_by);

@@ -8,7 +8,8 @@ use crate::trace::{Detail, ReadOptions, Word};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reading other formats")]
 pub struct ReadArgs {
-    /// Names a column: time, input, output, cached, class, model, stream, session, status …; repeatable
+    /// Names a column: time, input, output, cached, class, model, stream, session, status, id …; repeatable. With
+    /// nothing after the =, no column has that meaning
     #[arg(long, alias = "columns", value_name = "OURS=THEIRS", value_delimiter = ',', value_parser = formats::parse_mapping)]
     column: Vec<(String, String)>,
     /// The unit of numeric times: s, ms, us, ns or excel

@@ -30,7 +30,7 @@ pub struct LoadArgs {
     /// Keep as many open as --max-in-flight allows
     #[arg(long, visible_alias = "asap", group = "pace")]
     as_fast_as_possible: bool,
-    /// Multiply the sessions by this; a fraction picks whole sessions
+    /// Multiply the sessions by this; a fraction picks whole sessions with that share of the work
     #[arg(long, value_name = "X", value_parser = parse_positive, default_value = "1")]
     pub load: f64,
     /// Shorten every idle gap of the trace to at most this
@@ -66,7 +66,7 @@ pub struct LoadArgs {
     /// Skip a request that is due while this many are open
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), default_value_t = Brakes::default().max_in_flight as u32)]
     pub max_in_flight: u32,
-    /// Stop at this many failures [default: stop at 50 refused connections in a row]
+    /// Stop at this many failures [default: stop at 50 refused connections or timeouts in a row]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     max_errors: Option<u64>,
     /// Stop when more than this share of 50 or more requests has failed
@@ -110,7 +110,7 @@ impl LoadArgs {
             duration: self.duration,
             warmup: self.warmup.unwrap_or_default(),
             ignore_dependencies: self.ignore_dependencies,
-            shard: None,
+            ..Load::default()
         })
     }
 

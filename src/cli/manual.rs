@@ -29,7 +29,7 @@ pub struct ManArgs {
 pub fn completions(args: &CompletionsArgs) -> Result<Exit> {
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut super::command(), "tailgate", &mut script);
-    console::print(&String::from_utf8_lossy(&script));
+    console::print_verbatim(&script);
     Ok(Exit::Passed)
 }
 

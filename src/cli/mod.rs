@@ -101,7 +101,7 @@ impl Force {
 /// Runs the `tailgate` command to its end. `args` starts with the program's name.
 ///
 /// It prints as the command does; `--json` gives a program the result. A command that sends or serves
-/// requests starts a runtime of its own, raises the limit on open files, and catches Ctrl-C and SIGTERM
+/// requests starts a runtime of its own, raises the limit on open files, and catches Ctrl-C, SIGTERM and their like
 /// for the rest of the process's life.
 ///
 /// ```
@@ -153,6 +153,7 @@ fn command() -> clap::Command {
 }
 
 fn dispatch(command: Command) -> Result<Exit> {
+    crate::net::signal::survive_file_size_limit();
     match command {
         Command::Demo(args) => block_on(demo::run(args)),
         Command::Record(args) => block_on(record::run(*args)),

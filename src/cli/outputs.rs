@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::render::terminal::{self, Style};
 use crate::render::{csv, html, json, junit, markdown};
 use crate::store::{Output, OutputFolder};
+use crate::workflow::{check, sweep};
 
 pub const SWEEP_JSON: &str = "sweep.json";
 
@@ -107,6 +108,17 @@ impl VerdictArgs {
     pub fn claim(&self, others: &[PathBuf]) -> Result<Reports<Report>> {
         self.files.claim_with(&self.junit, others)
     }
+}
+
+/// Claims the folder of a `check` or a `sweep`, and clears it of an earlier one's files.
+pub fn claim_folder(path: &Path, force: Force, inputs: &[PathBuf]) -> Result<OutputFolder> {
+    let folder = OutputFolder::claim(path, force.existing())?;
+    let is_ours = |name: &str| {
+        let reports =
+            Report::FORMATS.iter().map(|(_, name)| name).chain(Sweep::FORMATS.iter().map(|(_, name)| name));
+        reports.into_iter().any(|ours| *ours == name) || check::is_run_file(name) || sweep::is_run_file(name)
+    };
+    folder.remove_earlier(is_ours, inputs).map(|()| folder)
 }
 
 /// Not even `--force` lets a command write over its own input, or two results into one file.

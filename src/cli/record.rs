@@ -10,11 +10,11 @@ use super::Exit;
 use super::config::Config;
 use super::target::{identity, parse_url};
 use crate::error::{Error, Result};
-use crate::net::server::parse_address;
-use crate::net::signal::Signals;
+use crate::net::listen::parse_address;
+use crate::net::signal::{Flag, Signals};
 use crate::net::{ClientOptions, HttpVersion};
 use crate::record::{
-    Forwarding, HashKey, Options, Recorder, Remote, Retention, Rotation, TokenCounter, Totals,
+    Forwarding, HashKey, Log, Options, Recorder, Remote, Retention, Rotation, TokenCounter, Totals,
 };
 use crate::seed;
 use crate::store::s3::is_remote;
@@ -32,7 +32,8 @@ pub struct Args {
     /// The address that clients connect to; port 0 picks a free one
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     listen: SocketAddr,
-    /// The server or gateway to forward to; a path is put before each request's own
+    /// The server or gateway to forward to; a path is put before each request's own, and a query after it.
+    /// HTTP_PROXY and HTTPS_PROXY are not used
     #[arg(long, value_name = "URL")]
     upstream: String,
     /// The folder for the trace, or s3://bucket/prefix; it may exist, and other recorders may share it
@@ -82,10 +83,16 @@ pub struct Args {
     /// Where files wait for their upload to an s3:// --out [default: a tailgate-spool-… in this folder]
     #[arg(long, value_name = "DIR", help_heading = "Files")]
     spool: Option<PathBuf>,
+    /// Start and forward even if --out cannot be written; rows are counted as dropped until it can
+    #[arg(long, help_heading = "Files")]
+    fail_open: bool,
     /// After the drain, wait this long for the last uploads
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "10s", help_heading = "Files")]
     upload_timeout: Duration,
 
+    /// Let a successor listen on both ports while this recorder drains, so that a restart refuses nothing
+    #[arg(long, help_heading = "Connections")]
+    reuse_port: bool,
     /// Serve TLS with this certificate (PEM); it is reloaded when it changes
     #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = "Connections")]
     tls_cert: Option<PathBuf>,
@@ -117,10 +124,13 @@ pub struct Args {
     /// Answer 504 if the upstream has not begun its reply after this long [default: 1h]
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Limits")]
     upstream_timeout: Option<Duration>,
+    /// Cut a reply that has begun, or a WebSocket, when it has been idle for this long [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Limits")]
+    upstream_idle_timeout: Option<Duration>,
     /// Close a connection whose client neither sends nor reads for this long [default: 75s]
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Limits")]
     client_timeout: Option<Duration>,
-    /// On SIGTERM, let open requests finish for this long
+    /// On SIGTERM, let open requests and their inspection finish for this long
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "25s", help_heading = "Limits")]
     drain_timeout: Duration,
     /// A larger request is forwarded and not recorded [default: 64MiB]
@@ -172,6 +182,8 @@ impl Args {
         let usual = Options::new(self.listen, upstream, out);
         Ok(Options {
             remote,
+            reuse_port: self.reuse_port,
+            fail_open: self.fail_open,
             admin: self.admin,
             listener_identity: identity(&self.tls_cert, &self.tls_key),
             client_ca: self.tls_client_ca.clone(),
@@ -184,6 +196,7 @@ impl Args {
                     .map_or(usual.forwarding.inspection_limit, |bytes| bytes as usize),
                 client_timeout: self.client_timeout.unwrap_or(usual.forwarding.client_timeout),
                 upstream_timeout: self.upstream_timeout.unwrap_or(usual.forwarding.upstream_timeout),
+                idle_timeout: self.upstream_idle_timeout.unwrap_or(usual.forwarding.idle_timeout),
             },
             rotation: Rotation {
                 every: self.rotate_every.unwrap_or(usual.rotation.every),
@@ -201,9 +214,9 @@ impl Args {
     }
 
     /// Only our own lines are logged, at any level: a library's may quote headers.
-    fn start_logging(&self) {
+    fn start_logging(&self, log: Log) {
         let lines = tracing_subscriber::fmt::layer()
-            .with_writer(std::io::stderr)
+            .with_writer(move || log.clone())
             .with_ansi(false)
             .with_target(false)
             .log_internal_errors(false);
@@ -218,9 +231,17 @@ impl Args {
 }
 
 pub async fn run(args: Args) -> Result<Exit> {
-    let options = args.options()?;
-    args.start_logging();
-    let (mut signals, upstream) = (Signals::catch()?, options.upstream.url.clone());
+    let signals = Signals::of_service()?;
+    let log = Log::to(std::io::stderr()).map_err(crate::net::cannot_start)?;
+    args.start_logging(log.clone());
+    let recorded = record(&args, signals, log.clone()).await;
+    log.wait_until_written();
+    recorded
+}
+
+async fn record(args: &Args, mut signals: Signals, log: Log) -> Result<Exit> {
+    let options = Options { log: Some(log), ..args.options()? };
+    let upstream = options.upstream.url.clone();
     let recorder = Recorder::start(options)?;
     let scheme = if args.tls_cert.is_some() { "https" } else { "http" };
     tracing::info!(%upstream, out = %args.out.display(), "listening on {scheme}://{}", recorder.address);
@@ -232,9 +253,8 @@ pub async fn run(args: Args) -> Result<Exit> {
     }
     signals.next().await;
     tracing::info!("draining; a second signal cuts open requests at once");
-    let totals =
-        recorder.stop(async { drop(tokio::time::timeout(args.drain_timeout, signals.next()).await) }).await;
-    log_totals(&totals);
+    let at_once = Flag::set_by(signals);
+    log_totals(&recorder.stop(args.drain_timeout, at_once).await);
     Ok(Exit::Passed)
 }
 
@@ -255,6 +275,9 @@ fn log_totals(totals: &Totals) {
         counted(totals.rows, "row"),
         counted(totals.requests, "request")
     );
+    if totals.dropped.iter().any(|(reason, _)| *reason == "websocket") {
+        tracing::warn!("inference went through WebSocket connections, which are forwarded and not recorded");
+    }
     if served > 0 {
         tracing::info!(
             "token counts: {} exact, {} by --tokenizer, {} estimated",

@@ -14,9 +14,11 @@ use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::replay::{Load, Pace, Probed, RunOptions, Shard, Workload};
 use crate::store::{self, Output};
+use crate::trace::export::Format;
+use crate::trace::share::Work;
 use crate::trace::{Scalar, Time};
-use crate::units::{count, counted, quantity, span, timestamp};
-use crate::workflow::{interruptible, run_and_store};
+use crate::units::{count, counted, percent, quantity, span, timestamp};
+use crate::workflow::{interruptible, run_watched, store_run};
 
 /// Made-up requests have no times of their own.
 const USUAL_CONCURRENCY: u32 = 8;
@@ -30,7 +32,7 @@ pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log [default: made-up requests, 8 at a time]
     #[arg(value_name = "TRACE")]
     file: Option<PathBuf>,
-    /// The server's URL
+    /// The server's URL, with any base path and query; HTTP_PROXY and HTTPS_PROXY are not used
     #[arg(long, value_name = "URL", required_unless_present = "dry_run")]
     target: Option<String>,
     /// The Parquet file to write, or with --shard a folder/ for all shards; needed with a trace
@@ -77,6 +79,7 @@ impl Args {
             }
             (Some(path), _) => path.clone(),
         };
+        Format::of_path(&path)?;
         outputs::refuse_same(&path, self.file.as_slice())?;
         let out = Output::claim(&path, self.reports.files.force.existing())?;
         if out.is_stdout() {
@@ -128,10 +131,13 @@ pub async fn run(args: Args) -> Result<Exit> {
 
     args.start_at.inspect(|start| console::say(&format!("the run starts at {}", timestamp(start.0))));
     let options = RunOptions { start_at: args.start_at, ..args.load.run_options(&args.server, &side) };
-    let run = run_and_store(&replay, &options, "replay", out.as_ref(), &Console, &interrupt).await?;
+    let mut run = run_watched(&replay, &options, "replay", &Console, &interrupt).await?;
     drop(replay);
+    // What was measured is shown even if the disk cannot take it.
+    let stored = out.map_or(Ok(()), |out| store_run(&mut run, &out));
     let report = analysis::report(&run, &config.criteria)?;
-    reports.deliver(&report)?;
+    let delivered = reports.deliver(&report);
+    stored.and(delivered)?;
     Ok(match report.verdict {
         None if report.is_in_doubt() || !run.is_run() => Exit::NoVerdict,
         verdict => verdict.into(),
@@ -159,6 +165,12 @@ pub fn outline(workload: &Workload) -> Vec<String> {
         format!("{}{pace}", counted(requests, "request")),
         format!("{} tokens in, {} out; the longest request has {longest}", count(input), count(output)),
     ];
+    if workload.load.factor.fract() != 0.0 {
+        let whole: Work = workload.trace.rows.iter().map(Work::of).sum();
+        let sent: Work =
+            workload.planned().map(|(_, demand)| Work::of_request(demand.input, demand.output)).sum();
+        lines.push(format!("whole sessions with {} of the trace's work", percent(sent.share_of(whole))));
+    }
     lines.extend(
         (requests < workload.entries.len())
             .then(|| format!("{} more will be skipped", count(workload.entries.len() - requests))),

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::{Exit, console};
 use crate::error::Result;
-use crate::net::server::parse_address;
+use crate::net::listen::parse_address;
 use crate::net::signal::Signals;
 use crate::sim::{Faults, Settings, Sim};
 use crate::units::{parse_duration, parse_positive, parse_positive_duration, parse_share};
@@ -134,7 +134,7 @@ pub async fn run(args: Args) -> Result<Exit> {
             stop_at,
         },
     };
-    let mut signals = Signals::catch()?;
+    let mut signals = Signals::of_command()?;
     let sim = Sim::start(args.listen, settings)?;
     console::say(&format!(
         "a simulated server, with no model behind it, is listening on http://{}",

@@ -6,7 +6,7 @@ use super::config::CriteriaArgs;
 use super::console::{self, Console};
 use super::inputs::ReadArgs;
 use super::load::LoadArgs;
-use super::outputs::{ReportArgs, Reports, SWEEP_JSON};
+use super::outputs::{self, ReportArgs, Reports, SWEEP_JSON};
 use super::shape::ShapeArgs;
 use super::source::Source;
 use super::target::{ServerArgs, SideFlags};
@@ -15,7 +15,6 @@ use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::render;
 use crate::replay::{Load, Pace};
-use crate::store::OutputFolder;
 use crate::trace::Word;
 use crate::units::{parse_positive, parse_positive_duration, parse_ratio};
 use crate::workflow::sweep::Sweeper;
@@ -161,12 +160,13 @@ impl Args {
             self.fleet;
         let peak_rate = peak_rate.or_else(|| capacity::peak_rate(source.trace()?, peak_window));
         let mean_tokens = match source.trace() {
-            Some(trace) => capacity::mean_tokens(trace),
-            None => {
-                capacity::mean_tokens(&source.workload(Load { limit: Some(1000), ..Load::default() })?.trace)
-            }
+            Some(trace) => capacity::mean_tokens(&trace.rows),
+            None => capacity::mean_tokens(
+                &source.workload(Load { limit: Some(1000), ..Load::default() })?.trace.rows,
+            ),
         };
-        Ok(Fleet { hourly_cost, gpus_per_replica, headroom, spares, peak_rate, mean_tokens })
+        let mixed_samples = source.trace().is_some_and(|trace| trace.manifest.mixed_samples);
+        Ok(Fleet { hourly_cost, gpus_per_replica, headroom, spares, peak_rate, mixed_samples, mean_tokens })
     }
 }
 
@@ -185,7 +185,7 @@ pub async fn run(args: Args) -> Result<Exit> {
     let target = args.server.options("--target", &args.target, &side)?;
     let source = Source::open(args.file.as_deref(), &args.shape, &args.load, &args.read, &config)?;
     let reports: Reports<Sweep> = args.reports.claim(args.file.as_slice())?;
-    let out = OutputFolder::claim(&args.out, args.reports.force.existing())?;
+    let out = outputs::claim_folder(&args.out, args.reports.force, args.file.as_slice())?;
     let mut run = args.load.run_options(&args.server, &side);
     run.brakes.max_queue_growth.get_or_insert(USUAL_QUEUE_GROWTH);
     let folder_name = || args.out.file_name().unwrap_or(args.out.as_os_str()).to_string_lossy().into();
@@ -208,6 +208,7 @@ pub async fn run(args: Args) -> Result<Exit> {
         target,
         run,
         overflow: args.load.on_overflow,
+        peak_window: args.fleet.peak_window,
         criteria: &config.criteria,
         out: &out,
         watcher: &Console,

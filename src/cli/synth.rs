@@ -77,9 +77,10 @@ impl Args {
 pub fn run(args: &Args) -> Result<Exit> {
     let spec = args.spec()?;
     outputs::refuse_same(&args.out, args.file.as_slice())?;
+    let format = args.format.map_or_else(|| Format::of_path(&args.out), Ok)?;
     let out = Output::claim(&args.out, args.force.existing())?;
     let table = spec.table().map_err(Error::input)?;
-    out.write(|file| export::write(&table, args.format.unwrap_or(Format::of_path(&args.out)), file))?;
+    out.write(|file| export::write(&table, format, file))?;
     let seconds = table.rows.last().map_or(0.0, |last| last.arrival.0 as f64 / 1e6);
     let requests = counted(table.rows.len(), "request");
     console::say(&format!("wrote {requests} over {} to {}", span(seconds), args.out.display()));

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 use hyper::body::Body;
 use hyper::{Request, Response, header};
 use rustls::ClientConfig;
@@ -14,9 +15,12 @@ use super::body::{ReplyBody, SharedPool};
 use super::connect::{Connector, HttpVersion};
 use super::http1::{self, Broke, Connection, Sending};
 use super::http2::Multiplexer;
-use super::pool::Pool;
 use super::{BaseUrl, BoxError, tls};
 use crate::error::Result;
+
+/// Connections that are opened ahead wait for the last of them, and a server closes one that is idle.
+const WARM_DEADLINE: Duration = Duration::from_secs(2);
+const WARM_AT_ONCE: usize = 128;
 
 #[derive(Clone, Debug)]
 pub struct ClientOptions {
@@ -42,7 +46,7 @@ impl ClientOptions {
 #[derive(Debug)]
 pub enum Failure {
     Connect(io::Error),
-    /// The connection broke. If it was `reused`, the server may have been closing it as idle.
+    /// The connection broke. If it was `reused`, the server may have been closing it and never read the request.
     Broken {
         cause: io::Error,
         reused: bool,
@@ -117,17 +121,25 @@ where
         &self.0.url
     }
 
-    /// Closes the idle connections, so that the next request gets a new one.
-    pub fn forget_idle(&self) {
-        *self.0.idle.lock() = Pool::default();
+    /// Gives the next requests new connections, on which a break is certain to be the server's failure.
+    pub fn distrust_kept_connections(&self) {
+        self.0.idle.lock().distrust_kept_connections();
     }
 
-    /// Opens connections until `wanted` are idle, so that a burst does not begin with handshakes.
+    /// Opens connections until `wanted` are idle, so that a burst does not begin with handshakes. It gives
+    /// up at the first that fails, and at a deadline.
     pub async fn warm(&self, wanted: usize) {
-        while self.0.version == HttpVersion::Http1 && self.0.idle.lock().ready() < wanted {
-            let Ok(connection) = self.open_http1().await else { return };
-            self.0.idle.lock().put(connection, false, Instant::now());
+        if self.0.version != HttpVersion::Http1 {
+            return;
         }
+        let missing = wanted.saturating_sub(self.0.idle.lock().ready());
+        let mut opening = stream::iter(0..missing).map(|_| self.open_http1()).buffer_unordered(WARM_AT_ONCE);
+        let keep_all = async {
+            while let Some(Ok(connection)) = opening.next().await {
+                self.0.idle.lock().put_new(connection, Instant::now());
+            }
+        };
+        let _ = tokio::time::timeout(WARM_DEADLINE, keep_all).await;
     }
 
     /// Sends a request whose URI is a path with its query, the server's prefix included.
@@ -144,10 +156,9 @@ where
             sending.gather_small_body().await.map_err(|_| Failure::Upload)?;
         }
         let idle = self.0.idle.lock().take(Instant::now());
-        let reused = idle.is_some();
-        let connection = match idle {
-            Some(connection) => connection,
-            None => Box::pin(self.open_http1()).await.map_err(Failure::Connect)?,
+        let (connection, reused) = match idle {
+            Some(idle) => idle,
+            None => (Box::pin(self.open_http1()).await.map_err(Failure::Connect)?, false),
         };
         let (head, receiving) = http1::ask(connection, sending).await.map_err(|broke| match broke {
             Broke::Connection(cause) => Failure::Broken { cause, reused },

@@ -59,6 +59,7 @@ impl Connector {
         let connecting = async {
             let stream = self.connect_tcp().await?;
             stream.set_nodelay(true)?;
+            super::keep_alive(&stream)?;
             let Some(connectors) = &self.tls else { return Ok(Box::new(stream) as Box<dyn Socket>) };
             let name = ServerName::try_from(self.url.host().to_owned()).map_err(io::Error::other)?;
             Ok(Box::new(Box::pin(connectors[version as usize].connect(name, stream)).await?) as _)

@@ -26,6 +26,14 @@ struct Connection<B> {
     opened_at: Instant,
 }
 
+/// Unlike HTTP/1.1, a server that retires a connection says which requests it has not begun.
+fn was_not_begun(error: &hyper::Error) -> bool {
+    super::http2_cause(error).is_some_and(|cause| {
+        let harmless = if cause.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
+        cause.is_remote() && cause.reason() == Some(harmless)
+    })
+}
+
 pub struct Multiplexer<B> {
     url: BaseUrl,
     open: tokio::sync::Mutex<Vec<Connection<B>>>,
@@ -55,7 +63,10 @@ where
             request = error.take_message().filter(|_| reused).ok_or_else(|| match error.into_error() {
                 cause if cause.is_user() => Failure::Upload,
                 // hyper's own words only: a deeper cause can carry bytes from the peer.
-                cause => Failure::Broken { cause: io::Error::other(cause.to_string()), reused },
+                cause => Failure::Broken {
+                    cause: io::Error::other(cause.to_string()),
+                    reused: was_not_begun(&cause),
+                },
             })?;
         }
     }

@@ -5,6 +5,7 @@ mod client;
 mod connect;
 mod http1;
 mod http2;
+pub mod listen;
 mod pool;
 mod seldom;
 pub mod server;
@@ -27,6 +28,17 @@ const STREAM_WINDOW: u32 = 256 << 10;
 const CONNECTION_WINDOW: u32 = 257 * STREAM_WINDOW;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Has the kernel probe a quiet connection, so that a peer which vanished is noticed within two minutes.
+fn keep_alive(socket: &impl std::os::fd::AsFd) -> std::io::Result<()> {
+    let seconds = std::time::Duration::from_secs;
+    let probes = socket2::TcpKeepalive::new().with_time(seconds(60)).with_interval(seconds(6));
+    socket2::SockRef::from(socket).set_tcp_keepalive(&probes)
+}
+
+fn http2_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a h2::Error> {
+    std::iter::successors(Some(error), |error| error.source()).find_map(|error| error.downcast_ref())
+}
 
 /// Raises the limit on open files as far as the system allows. It is often 1,024, and every stream
 /// takes a socket, or two through the proxy.

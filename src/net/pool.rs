@@ -12,6 +12,10 @@ const PROBATION: Duration = Duration::from_millis(250);
 /// A busy connection is retired at this age, so that traffic follows a name that has moved.
 pub const MAX_AGE: Duration = Duration::from_secs(30);
 
+/// After a kept connection has broken under a request, this many requests get new ones. It doubles each time.
+const FIRST_DISTRUST: u32 = 100;
+const LONGEST_DISTRUST: u32 = 10_000;
+
 pub trait Pooled {
     fn is_open(&mut self) -> bool;
     fn opened_at(&self) -> Instant;
@@ -21,37 +25,64 @@ struct Idle<C> {
     connection: C,
     since: Instant,
     after_stream: bool,
+    is_new: bool,
 }
 
 pub struct Pool<C> {
     ready: VecDeque<Idle<C>>,
     on_probation: VecDeque<Idle<C>>,
     stays_open_after_streams: bool,
+    /// For how many more requests no connection is kept, and for how many that was so the last time.
+    distrust_left: u32,
+    last_distrust: u32,
 }
 
 impl<C> Default for Pool<C> {
     fn default() -> Self {
-        Self { ready: VecDeque::new(), on_probation: VecDeque::new(), stays_open_after_streams: false }
+        Self {
+            ready: VecDeque::new(),
+            on_probation: VecDeque::new(),
+            stays_open_after_streams: false,
+            distrust_left: 0,
+            last_distrust: 0,
+        }
     }
 }
 
 impl<C: Pooled> Pool<C> {
+    /// A client cannot tell a connection that was closed as idle from a request that was dropped. On new
+    /// connections only the second can happen, so for a while none is kept.
+    pub fn distrust_kept_connections(&mut self) {
+        let requests = (self.last_distrust * 2).clamp(FIRST_DISTRUST, LONGEST_DISTRUST);
+        *self = Self { distrust_left: requests, last_distrust: requests, ..Self::default() };
+    }
+
+    /// Takes a connection that was opened ahead of its request.
+    pub fn put_new(&mut self, connection: C, now: Instant) {
+        self.ready.push_back(Idle { connection, since: now, after_stream: false, is_new: true });
+    }
+
+    /// Takes a connection that has served a request.
     pub fn put(&mut self, connection: C, after_stream: bool, now: Instant) {
-        if now.duration_since(connection.opened_at()) < MAX_AGE {
+        if self.distrust_left == 0 && now.duration_since(connection.opened_at()) < MAX_AGE {
             let queue = if after_stream && !self.stays_open_after_streams {
                 &mut self.on_probation
             } else {
                 &mut self.ready
             };
-            queue.push_back(Idle { connection, since: now, after_stream });
+            queue.push_back(Idle { connection, since: now, after_stream, is_new: false });
         }
     }
 
-    pub fn take(&mut self, now: Instant) -> Option<C> {
+    /// A connection, and whether the server could be closing it as idle or as done.
+    pub fn take(&mut self, now: Instant) -> Option<(C, bool)> {
         self.sweep(now);
+        self.distrust_left = self.distrust_left.saturating_sub(1);
         while let Some(mut idle) = self.ready.pop_back() {
-            if idle.connection.is_open() && now.duration_since(idle.since) < IDLE_LIMIT {
-                return Some(idle.connection);
+            let idle_for = now.duration_since(idle.since);
+            let is_fresh = idle.is_new && idle_for < PROBATION;
+            if idle.connection.is_open() && idle_for < IDLE_LIMIT && (is_fresh || self.distrust_left == 0) {
+                return Some((idle.connection, !is_fresh));
             }
             self.stays_open_after_streams &= !idle.after_stream;
         }
@@ -99,6 +130,17 @@ mod tests {
         assert!(pool.take(start + MAX_AGE).is_none());
         pool.put(Fake(true, start), false, start);
         assert!(pool.take(start).is_some());
+    }
+
+    #[test]
+    fn after_a_break_a_hundred_requests_get_new_connections() {
+        let (mut pool, now) = (Pool::default(), Instant::now());
+        pool.distrust_kept_connections();
+        let first_reuse = (0..1000).position(|_| {
+            pool.put(Fake(true, now), false, now);
+            pool.take(now).is_some()
+        });
+        assert_eq!(first_reuse, Some(100));
     }
 
     #[test]

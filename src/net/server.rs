@@ -1,7 +1,6 @@
 //! Listens and serves HTTP/1.1 and HTTP/2, with or without TLS.
 
 use std::convert::Infallible;
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -15,41 +14,17 @@ use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
 use super::connect::Socket;
 use super::signal::Flag;
 use super::{BUFFER_BYTES, BoxError, CONNECTION_WINDOW, STREAM_WINDOW, seldom_ready};
-use crate::error::{Error, Result};
 
-const BACKLOG: u32 = 16_384;
 const MAX_STREAMS: u32 = 10_000;
-
-/// Reads `host:port`. A bare port means loopback, and `:port` every interface.
-pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
-    let full = match text {
-        _ if text.parse::<u16>().is_ok() => format!("127.0.0.1:{text}"),
-        _ if text.starts_with(':') => format!("0.0.0.0{text}"),
-        _ => text.into(),
-    };
-    let found = full.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
-    found.ok_or_else(|| "expected an address and a port, such as 127.0.0.1:8080".into())
-}
-
-pub fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
-    let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        let listener = socket.listen(BACKLOG)?;
-        listener.local_addr().map(|bound| (listener, bound))
-    };
-    bind().map_err(|cause| {
-        Error::input(format!("cannot listen on {address}: {cause}. Choose another address or port"))
-    })
-}
+/// In a drain, a client that has connected and asked nothing yet gets this long to do so.
+const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 
 pub fn whole_response(
     status: StatusCode,
@@ -165,7 +140,14 @@ where
             () = &mut draining => break,
         }
     }
-    drop(listener);
+    // Closing the socket would reset the connections that wait in its queue.
+    if let Ok(listener) = listener.into_std() {
+        while let Ok((stream, _)) = listener.accept() {
+            if let Ok(stream) = stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream)) {
+                connections.spawn(serve_connection(stream, options.clone(), handler.clone()));
+            }
+        }
+    }
     while connections.join_next().await.is_some() {}
 }
 
@@ -179,7 +161,13 @@ where
     let _ = stream.set_nodelay(true);
     let activity = Arc::new(Activity::default());
     let mut stalled = pin!(activity.stalled(options.client_timeout.unwrap_or(Duration::MAX)));
-    let mut draining = pin!(options.drain.wait());
+    let mut draining = pin!(async {
+        options.drain.wait().await;
+        let began = std::time::Instant::now();
+        while activity.progress.load(Relaxed) == 0 && began.elapsed() < FIRST_REQUEST_GRACE {
+            tokio::time::sleep(FIRST_REQUEST_GRACE / 50).await;
+        }
+    });
     let socket: Box<dyn Socket> = match &options.tls {
         None => Box::new(stream),
         Some(acceptor) => tokio::select! {
@@ -204,6 +192,8 @@ where
         .http2()
         .auto_date_header(false)
         .max_concurrent_streams(MAX_STREAMS)
+        // A gateway may cancel all of its requests at once, and hyper's 20 would cut the healthy ones.
+        .max_pending_accept_reset_streams(MAX_STREAMS as usize)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_send_buf_size(BUFFER_BYTES)
@@ -218,12 +208,23 @@ where
     });
     tokio::select! {
         biased;
-        _ = connection.as_mut() => return,
+        served = connection.as_mut() => return log_flood(served),
         has_stalled = has_stalled => if has_stalled { return },
     }
     connection.as_mut().graceful_shutdown();
     tokio::select! {
         _ = connection => {}
         () = stalled => {}
+    }
+}
+
+/// Other errors are those of a client that broke its connection.
+fn log_flood(served: Result<(), BoxError>) {
+    let Err(error) = served else { return };
+    let cause = super::http2_cause(&*error).filter(|cause| cause.is_library());
+    if cause.and_then(h2::Error::reason) == Some(h2::Reason::ENHANCE_YOUR_CALM) {
+        tracing::warn!(
+            "closed an HTTP/2 connection whose client reset more than {MAX_STREAMS} streams at once"
+        );
     }
 }

@@ -1,29 +1,58 @@
-//! Ctrl-C and SIGTERM, and a flag that tells tasks and threads to stop.
+//! The signals that ask a command to stop, and a flag that tells tasks and threads so.
 
+use std::io::IsTerminal;
+use std::sync::Arc;
+
+use futures_util::future::select_all;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 
 use crate::error::{Error, Result};
 
-/// Catches both signals from the moment it is made.
-pub struct Signals {
-    interrupt: Signal,
-    terminate: Signal,
-}
+/// Catches its signals from the moment it is made.
+pub struct Signals(Vec<Signal>);
 
 impl Signals {
-    pub fn catch() -> Result<Self> {
-        let catch =
-            |kind| signal(kind).map_err(|cause| Error::runtime(format!("cannot catch signals: {cause}")));
-        Ok(Self { interrupt: catch(SignalKind::interrupt())?, terminate: catch(SignalKind::terminate())? })
+    /// For a command that a person started. A closed terminal stops it too, unless `nohup` said otherwise.
+    pub fn of_command() -> Result<Self> {
+        let hangup = (!ignores_hangup()).then_some(SIGHUP);
+        Self::catch([SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hangup))
+    }
+
+    /// For a service that traffic depends on. The signals that ask others to reload, or to reopen their
+    /// logs, do nothing.
+    pub fn of_service() -> Result<Self> {
+        [SIGHUP, SIGUSR1, SIGUSR2].into_iter().for_each(ignore);
+        Self::catch([SIGINT, SIGTERM, SIGQUIT].into_iter())
+    }
+
+    fn catch(numbers: impl Iterator<Item = i32>) -> Result<Self> {
+        let caught = numbers.map(|number| signal(SignalKind::from_raw(number))).collect::<Result<_, _>>();
+        caught.map(Self).map_err(|cause| Error::runtime(format!("cannot catch signals: {cause}")))
     }
 
     pub async fn next(&mut self) {
-        tokio::select! {
-            _ = self.interrupt.recv() => {}
-            _ = self.terminate.recv() => {}
-        }
+        select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
     }
+}
+
+/// Makes a limit on the size of files an error of the write, as a full disk is, and not the process's end.
+pub fn survive_file_size_limit() {
+    ignore(SIGXFSZ);
+}
+
+fn ignore(number: i32) {
+    // Only a signal that cannot be caught is refused.
+    let _ = signal_hook::flag::register(number, Arc::default());
+}
+
+/// Linux says so. Elsewhere the sign is that `nohup` takes standard error off the terminal.
+fn ignores_hangup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.map_or(!std::io::stderr().is_terminal(), |mask| mask >> (SIGHUP - 1) & 1 == 1)
 }
 
 /// Goes from unset to set, once. Clones share the flag.
@@ -33,13 +62,17 @@ pub struct Flag(watch::Sender<bool>);
 impl Flag {
     /// A flag that the first signal sets.
     pub fn set_by_signal() -> Result<Self> {
-        let (mut signals, flag) = (Signals::catch()?, Self::default());
+        Signals::of_command().map(Self::set_by)
+    }
+
+    pub fn set_by(mut signals: Signals) -> Self {
+        let flag = Self::default();
         let setter = flag.clone();
         tokio::spawn(async move {
             signals.next().await;
             setter.set();
         });
-        Ok(flag)
+        flag
     }
 
     pub fn set(&self) {

@@ -1,4 +1,4 @@
-//! The address of a server. It holds no userinfo and no query, so it is safe to print and to store.
+//! The address of a server. It holds no userinfo and never shows its query, so it is safe to print and to store.
 
 use std::fmt;
 
@@ -6,12 +6,14 @@ use hyper::Uri;
 use hyper::header::HeaderValue;
 use hyper::http::uri::Authority;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct BaseUrl {
     pub tls: bool,
     pub authority: Authority,
     /// Empty, or a path without its final slash.
     pub prefix: String,
+    /// It goes with every request, and may hold a key.
+    query: Option<String>,
 }
 
 impl BaseUrl {
@@ -33,13 +35,11 @@ impl BaseUrl {
         if authority.as_str().contains('@') {
             return Err("a URL may not hold a user or a password. Send credentials in a header");
         }
-        if uri.query().is_some() {
-            return Err("a URL may not hold a query. Give the server's address and, at most, a path");
-        }
         if authority.as_str() != authority.host() && authority.port_u16().is_none_or(|port| port == 0) {
             return Err("expected a port from 1 to 65535");
         }
-        Ok(Self { tls, authority, prefix: uri.path().trim_end_matches('/').into() })
+        let query = uri.query().filter(|query| !query.is_empty()).map(String::from);
+        Ok(Self { tls, authority, prefix: uri.path().trim_end_matches('/').into(), query })
     }
 
     pub fn of_address(address: std::net::SocketAddr) -> Self {
@@ -48,10 +48,41 @@ impl BaseUrl {
 
     /// Drops the `/v1` or the endpoint that people copy from a client's settings; we add our own.
     pub fn without_api_path(mut self) -> Self {
-        for suffix in ["/chat/completions", "/completions", "/v1"] {
-            self.prefix.truncate(self.prefix.strip_suffix(suffix).map_or(self.prefix.len(), str::len));
+        let mut root = self.prefix.as_str();
+        for endpoint in ["/chat/completions", "/completions"] {
+            root = root.strip_suffix(endpoint).unwrap_or(root);
         }
+        // On their own these could be a gateway's name for a whole server.
+        let endpoints = ["/embeddings", "/rerank", "/responses", "/messages"];
+        let before = endpoints.iter().find_map(|endpoint| root.strip_suffix(endpoint));
+        root = before
+            .filter(|before| before.contains("/deployments/") || ends_in_version(before))
+            .unwrap_or(root);
+        self.prefix = root.strip_suffix("/v1").unwrap_or(root).into();
         self
+    }
+
+    /// What may stand between this URL and an API's routes, the likelier first.
+    pub fn version_paths(&self) -> &'static [&'static str] {
+        match self.prefix.as_str() {
+            prefix if prefix.contains("/deployments/") || ends_in_version(prefix) => &["", "/v1"],
+            _ => &["/v1", ""],
+        }
+    }
+
+    /// The target of a request for `path`, which may have a query of its own.
+    pub fn request_target(&self, path: &str) -> String {
+        let mut target = format!("{}{path}", self.prefix);
+        if let Some(query) = &self.query {
+            target.push(if path.contains('?') { '&' } else { '?' });
+            target.push_str(query);
+        }
+        target
+    }
+
+    /// Whether a request's own target needs no change.
+    pub fn is_bare(&self) -> bool {
+        self.prefix.is_empty() && self.query.is_none()
     }
 
     pub fn host(&self) -> &str {
@@ -68,6 +99,18 @@ impl BaseUrl {
 
     pub fn scheme(&self) -> &'static str {
         if self.tls { "https" } else { "http" }
+    }
+}
+
+/// As in `/api/paas/v4` or `/v1beta`.
+fn ends_in_version(path: &str) -> bool {
+    let last = path.rsplit('/').next().unwrap_or_default();
+    last.strip_prefix('v').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+}
+
+impl fmt::Debug for BaseUrl {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, out)
     }
 }
 

@@ -10,10 +10,12 @@ use tokio::net::TcpListener;
 
 use super::{Shared, upload};
 use crate::net::server::{self, ServeOptions, whole_response};
+use crate::net::signal::Flag;
 
-pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
+/// Serves until `close` is set.
+pub async fn serve(listener: TcpListener, shared: Arc<Shared>, close: Flag) {
     let options =
-        ServeOptions { client_timeout: Some(shared.forwarding.client_timeout), ..ServeOptions::default() };
+        ServeOptions { client_timeout: Some(shared.forwarding.client_timeout), tls: None, drain: close };
     server::serve(listener, options, move |request, _| std::future::ready(answer(&shared, &request))).await;
 }
 

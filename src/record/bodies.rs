@@ -9,6 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio::time::{Instant, Sleep};
 
 use super::Shared;
 use super::budget::Holding;
@@ -139,6 +140,28 @@ impl Body for Upload {
     }
 }
 
+/// Notices an upstream that has sent nothing for too long. An event costs it no timer of its own.
+struct Silence {
+    timeout: Duration,
+    since: Option<Instant>,
+    alarm: Option<Pin<Box<Sleep>>>,
+}
+
+impl Silence {
+    /// To be polled whenever the upstream has nothing to give.
+    fn poll_too_long(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        let deadline = *self.since.get_or_insert_with(Instant::now) + self.timeout;
+        let alarm = self.alarm.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
+        loop {
+            ready!(alarm.as_mut().poll(context));
+            if alarm.deadline() >= deadline {
+                return Poll::Ready(());
+            }
+            alarm.as_mut().reset(deadline);
+        }
+    }
+}
+
 pub struct Download {
     upstream: ReplyBody,
     /// Dropped while still here, it records that the client left.
@@ -149,13 +172,20 @@ pub struct Download {
     /// What follows the bytes that the filter still held when the upstream's body ended.
     deferred: Option<Option<Result<Frame<Bytes>, BoxError>>>,
     wait: ClientWait,
+    silence: Silence,
     flushed_before_break: bool,
     _open: OpenRequest,
     _in_flight: InFlight,
 }
 
 impl Download {
-    pub fn new(upstream: ReplyBody, tap: Option<Tap>, open: OpenRequest, in_flight: InFlight) -> Self {
+    pub fn new(
+        upstream: ReplyBody,
+        tap: Option<Tap>,
+        open: OpenRequest,
+        in_flight: InFlight,
+        idle_timeout: Duration,
+    ) -> Self {
         let wait = open.client_wait();
         let mut download = Self {
             upstream,
@@ -164,6 +194,7 @@ impl Download {
             usage_filter: None,
             deferred: None,
             wait,
+            silence: Silence { timeout: idle_timeout, since: None, alarm: None },
             flushed_before_break: false,
             _open: open,
             _in_flight: in_flight,
@@ -199,9 +230,13 @@ impl Download {
 
     fn poll_upstream(&mut self, context: &mut Context<'_>) -> Polled<BoxError> {
         let last = loop {
-            break match ready!(Pin::new(&mut self.upstream).poll_frame(context))
-                .map(|frame| frame.map(Frame::into_data))
-            {
+            let Poll::Ready(frame) = Pin::new(&mut self.upstream).poll_frame(context) else {
+                ready!(self.silence.poll_too_long(context));
+                self.end(Ending::TimedOut);
+                break Some(Err("the upstream fell silent".into()));
+            };
+            self.silence.since = None;
+            break match frame.map(|frame| frame.map(Frame::into_data)) {
                 Some(Ok(Ok(data))) => match self.pass(data) {
                     passed if passed.is_empty() => continue,
                     passed => return Poll::Ready(Some(Ok(Frame::data(passed)))),

@@ -10,7 +10,7 @@ pub struct Budget {
 }
 
 /// A holding of at most this size counts as small.
-const SMALL_BYTES: usize = 256 << 10;
+pub const SMALL_BYTES: usize = 256 << 10;
 
 impl Budget {
     pub fn new(bytes: usize) -> Arc<Self> {

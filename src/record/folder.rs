@@ -51,8 +51,9 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// Seals journals as they come, until their sender is gone.
+    /// Seals what an earlier recorder left, and then journals as they come, until their sender is gone.
     pub fn keep(&self, journals: &Receiver<Journal>) {
+        self.tidy();
         loop {
             match journals.recv_timeout(TIDY_EVERY) {
                 Ok(journal) => self.seal_own(&journal),
@@ -174,7 +175,12 @@ mod tests {
                     .set_modified(SystemTime::now() - Duration::from_secs(hours * 3600))
                     .unwrap();
             }
-            Folder { path: place.path().into(), retention, metrics: Arc::new(Metrics::new()) }.tidy();
+            Folder {
+                path: place.path().into(),
+                retention,
+                metrics: Arc::new(Metrics::new(Default::default())),
+            }
+            .tidy();
             assert_eq!(paths.map(|path| path.exists()), [true, true, false, true]);
         }
     }

@@ -3,21 +3,19 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::inspection::{Inspection, TOKENIZER_DEADLINE};
 use super::metrics::DropReason;
 use super::names::NameFilter;
 use super::queue::{Exchange, Job, RequestBody};
-use super::scrub::{HashKey, Shape};
 use super::sink::Sink;
-use super::tokens::{self, TokenCounter};
 use super::{Options, Shared};
 use crate::trace::classes;
-use crate::trace::{CountSource, Manifest, Names, Outcome, Row};
-use crate::wire::Request;
-use crate::wire::decode::Decoder;
-use crate::wire::json::{self, Json};
+use crate::trace::{CountSource, Manifest, Names, Outcome, RequestOption, Row};
+use crate::wire::estimate;
 use crate::{panics, seed};
 
 /// The inspector looks for work this often. It is never woken for it, which would cost the forwarding
@@ -28,9 +26,9 @@ const FLUSH_EVERY: Duration = Duration::from_millis(100);
 
 pub struct Inspector {
     shared: Arc<Shared>,
-    key: HashKey,
-    sample: f64,
-    token_counter: Option<TokenCounter>,
+    inspection: Arc<Inspection>,
+    /// To the thread for large bodies; `None` once no more will come.
+    large_bodies: Option<Sender<Box<RequestBody>>>,
     client_classes: NameFilter,
     models: NameFilter,
     automatic_classes: Names,
@@ -48,25 +46,36 @@ impl Inspector {
         let sink =
             Sink::start(options.out, manifest, options.rotation, options.retention, shared.metrics.clone())?;
         let pseudonym_key = options.pseudonyms.then(|| options.key.clone());
-        let inspector = Self {
-            shared,
+        let inspection = Arc::new(Inspection {
+            shared: shared.clone(),
             key: options.key,
             sample: options.sample,
             token_counter: options.token_counter,
+        });
+        let (large_bodies, queued) = mpsc::channel();
+        let of_large = inspection.clone();
+        let large = thread::Builder::new()
+            .name("inspect-large".into())
+            .spawn(move || of_large.inspect_large(queued))?;
+        let inspector = Self {
+            shared,
+            inspection,
+            large_bodies: Some(large_bodies),
             client_classes: NameFilter::for_classes(pseudonym_key.clone()),
             models: NameFilter::for_models(pseudonym_key),
             automatic_classes: Names::default(),
             id_source: rand::random(),
             rows_made: 0,
         };
-        thread::Builder::new().name("inspect".into()).spawn(move || inspector.run(sink))
+        thread::Builder::new().name("inspect".into()).spawn(move || inspector.run(sink, &large))
     }
 
-    fn run(mut self, mut sink: Sink) {
+    fn run(mut self, mut sink: Sink, large: &JoinHandle<()>) {
         // Exchanges that ended before their request's body was inspected.
         let (mut early, mut flushed): (Vec<Job>, _) = (Vec::new(), Instant::now());
         loop {
             let closed = self.shared.queue.is_closed();
+            let is_last = large.is_finished() && closed;
             let began = Instant::now();
             let mut flush_if_due = |sink: &mut Sink| {
                 if flushed.elapsed() > FLUSH_EVERY {
@@ -78,7 +87,7 @@ impl Inspector {
                 self.shared.queue.take().into_iter().partition(|job| !job.awaits_body());
             early.append(&mut unready);
             // At the end every body that will ever come is among `jobs`.
-            jobs.extend(early.extract_if(.., |job| closed || !job.awaits_body()));
+            jobs.extend(early.extract_if(.., |job| is_last || !job.awaits_body()));
             for job in jobs {
                 // A bug in inspecting one request must not end the recording of all others.
                 match panics::contained(|| self.work(job)) {
@@ -94,19 +103,24 @@ impl Inspector {
                 flush_if_due(&mut sink);
             }
             flush_if_due(&mut sink);
-            if closed {
+            if is_last {
                 sink.flush();
                 return sink.close();
             }
-            thread::park_timeout(POLL_EVERY.saturating_sub(began.elapsed()));
+            if closed {
+                self.large_bodies = None;
+            }
+            let pause = if closed { POLL_EVERY / 10 } else { POLL_EVERY };
+            thread::park_timeout(pause.saturating_sub(began.elapsed()));
         }
     }
 
     fn work(&mut self, job: Job) -> Option<Row> {
         match job {
-            Job::Request(mut body) => {
-                let shape = self.inspect(&mut body);
-                body.settle(shape);
+            Job::Request(body) => {
+                let large = self.inspection.inspect_if_small(body)?;
+                // Without its thread the body is dropped, and its request counts as incomplete.
+                let _ = self.large_bodies.as_ref()?.send(large);
                 None
             }
             Job::Finished(exchange) => {
@@ -118,43 +132,24 @@ impl Inspector {
         }
     }
 
-    fn inspect(&self, body: &mut RequestBody) -> Result<Box<Shape>, DropReason> {
-        let decoder = Decoder::for_encoding(&body.encoding, self.shared.forwarding.inspection_limit);
-        if let Some(mut decoder) = decoder.map_err(|_| DropReason::Unparsable)? {
-            body.bytes = decoder.decode(&body.bytes).map_err(|_| DropReason::Unparsable)?;
-        }
-        let json = match Json::parse(&body.bytes) {
-            Some(json) => json,
-            None => {
-                json::mend_lone_surrogates(&mut body.bytes);
-                Json::parse(&body.bytes).ok_or(DropReason::Unparsable)?
-            }
-        };
-        let request = Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
-        let mut shape = Shape::of(&request, &self.key, self.shared.budget.holding());
-        if seed::fraction(shape.conversation) >= self.sample {
-            return Err(DropReason::SampledOut);
-        }
-        // Where the server will say, the slow count is spared, and the estimate covers a cancellation.
-        let counter = self.token_counter.as_ref().filter(|_| !request.usage_expected);
-        let (tokens, source) = tokens::of_prompt(&request, counter);
-        (shape.row.input_tokens, shape.row.input_source) = (Some(tokens), Some(source));
-        body.holding.release();
-        shape.claim_memory().then(|| Box::new(shape)).ok_or(DropReason::Memory)
-    }
-
     fn make_row(&mut self, exchange: Exchange) -> Result<Row, DropReason> {
-        let Exchange { arrival, class_header, head_matches, shape, reply, .. } = exchange;
+        let Exchange { arrival, class_header, head_matches, shape, reply, ended_at, .. } = exchange;
         let mut slot = shape.lock().map_err(|_| DropReason::Unparsable)?;
         let shape = std::mem::replace(&mut *slot, Err(DropReason::Incomplete))?;
-        let observed = reply.read();
-        let reply_hash = observed.digest.map(|digest| shape.reply_hash(&self.key, &digest));
-        let counter = self
-            .token_counter
-            .as_ref()
-            .filter(|_| observed.output_tokens.is_none() && observed.estimated_output_tokens.is_some());
-        let counted = counter
-            .and_then(|counter| Some(counter.count(&observed.text)? + counter.count(&observed.other_text)?));
+        let mut observed = reply.read();
+        let key = &self.inspection.key;
+        let reply_hash = observed.digest.map(|digest| shape.reply_hash(key, &digest));
+        if let Some(generated) = shape.after_echo(key, &observed.text) {
+            observed.estimated_output_tokens = Some(estimate::tokens(generated.trim_start()));
+            observed.text = generated.into();
+        }
+        // An exchange may have waited for its large body, which says nothing about a backlog here.
+        let began =
+            if shape.row.part_bytes.iter().any(|bytes| *bytes > 8 << 10) { Instant::now() } else { ended_at };
+        let count = |text| self.inspection.count(text, || began.elapsed() > TOKENIZER_DEADLINE);
+        let needs_count = observed.output_tokens.is_none() && observed.estimated_output_tokens.is_some();
+        let counted =
+            needs_count.then(|| Some(count(&observed.text)? + count(&observed.other_text)?)).flatten();
         self.rows_made += 1;
         let mut row = Row { id: seed::id(self.id_source, self.rows_made), arrival, reply_hash, ..shape.row };
         observed.write_to(&mut row);
@@ -168,6 +163,10 @@ impl Inspector {
         let class = named.or_else(|| self.shared.classes.of_request(&head_matches, &row));
         row.class = class.unwrap_or_else(|| self.automatic_classes.get(&classes::automatic(&row)));
         row.model = shape.model.and_then(|model| self.models.admit(&model, accepted));
+        if let Some(adapter) = shape.adapter {
+            row.adapter = self.models.admit(&adapter, accepted);
+            row.options.extend(row.adapter.is_none().then_some(RequestOption::Adapter));
+        }
         Ok(row)
     }
 }

@@ -22,6 +22,12 @@ words! {
         Disk = "disk",
         Paused = "paused",
         SampledOut = "sampled_out",
+        /// A large body waited too long for its inspection.
+        Backlog = "backlog",
+        /// It still waited for its inspection when the recorder had to stop.
+        Shutdown = "shutdown",
+        /// A connection on an inference route that became a tunnel. It may carry any number of requests.
+        Websocket = "websocket",
     }
 }
 
@@ -71,7 +77,7 @@ fn label(name: &'static str, value: impl ToString) -> Labels<1> {
 }
 
 impl Metrics {
-    pub fn new() -> Self {
+    pub fn new(log_lines_dropped: Counter) -> Self {
         fn add<M: prometheus_client::registry::Metric + Clone>(
             registry: &mut Registry,
             name: &str,
@@ -89,6 +95,7 @@ impl Metrics {
         };
         let mut registry = Registry::with_prefix("tailgate");
         let known = &mut registry;
+        add(known, "log_lines_dropped", "Log lines that nobody read in time", log_lines_dropped);
         let metrics = Self {
             in_flight: add(known, "requests_in_flight", "Requests being forwarded now", Gauge::default()),
             paused: add(known, "recording_paused", "1 while recording is paused", Gauge::default()),
@@ -132,7 +139,12 @@ impl Metrics {
                 "Time from a request's arrival to its first output",
                 latencies(),
             ),
-            e2e: add(known, "e2e_seconds", "Time from a request's arrival to its last output", latencies()),
+            e2e: add(
+                known,
+                "e2e_seconds",
+                "Time from a request's arrival to the end of its reply",
+                latencies(),
+            ),
             failure_logged_at: AtomicI64::new(0),
             registry,
         };

@@ -11,7 +11,9 @@ mod bodies;
 mod budget;
 mod folder;
 mod headers;
+mod inspection;
 mod inspector;
+mod log;
 mod metrics;
 mod names;
 mod proxy;
@@ -20,6 +22,7 @@ mod scrub;
 mod sink;
 mod tap;
 mod tokens;
+mod tunnel;
 mod upload;
 
 use std::net::SocketAddr;
@@ -30,14 +33,18 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 pub use folder::Retention;
+pub use log::Log;
 pub use metrics::Totals;
 pub use scrub::HashKey;
 pub use sink::Rotation;
 pub use tokens::TokenCounter;
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 pub use upload::Remote;
 
 use crate::error::{Error, Result};
-use crate::net::server::{self, ServeOptions};
+use crate::net::listen::Listeners;
+use crate::net::server::ServeOptions;
 use crate::net::signal::Flag;
 use crate::net::tls::{Identity, ListenerCertificate};
 use crate::net::{self, ClientOptions};
@@ -50,8 +57,16 @@ use queue::Queue;
 use upload::Uploader;
 
 const CERTIFICATE_CHECK: Duration = Duration::from_secs(1);
+/// After a stop's deadline: how long large bodies are still inspected, and how long the disk then gets.
+const LAST_INSPECTIONS: Duration = Duration::from_millis(750);
+const LAST_WRITES: Duration = Duration::from_secs(3);
 
 pub struct Options {
+    /// Shares the ports with a successor.
+    pub reuse_port: bool,
+    /// Starts even if `out` cannot be written.
+    pub fail_open: bool,
+    pub log: Option<Log>,
     pub listen: SocketAddr,
     pub admin: Option<SocketAddr>,
     pub listener_identity: Option<Identity>,
@@ -80,12 +95,17 @@ pub struct Forwarding {
     pub inspection_limit: usize,
     pub client_timeout: Duration,
     pub upstream_timeout: Duration,
+    /// For a reply that has begun, and for a tunnel.
+    pub idle_timeout: Duration,
 }
 
 impl Options {
     /// The defaults, which `tailgate record --help` also states.
     pub fn new(listen: SocketAddr, upstream: ClientOptions, out: PathBuf) -> Self {
         Self {
+            reuse_port: false,
+            fail_open: false,
+            log: None,
             listen,
             admin: None,
             listener_identity: None,
@@ -98,6 +118,7 @@ impl Options {
                 inspection_limit: 64 << 20,
                 client_timeout: Duration::from_secs(75),
                 upstream_timeout: Duration::from_secs(3600),
+                idle_timeout: Duration::from_secs(3600),
             },
             out,
             remote: None,
@@ -145,14 +166,21 @@ impl Recorder {
             .as_ref()
             .map(|certificate| certificate.acceptor(options.client_ca.as_deref()))
             .transpose()?;
-        let (listener, address) = server::listen(options.listen)?;
+        let mut listeners = Listeners::with_inherited(options.reuse_port);
+        let (listener, address) = listeners.listen(options.listen)?;
         proxy::refuse_loop(address, &options.upstream.url)?;
-        let admin = options.admin.map(server::listen).transpose()?;
+        let admin = options.admin.map(|address| listeners.listen(address)).transpose()?;
         // A store that is down must not keep traffic from flowing, so only its settings are checked.
         if let Some(Remote { folder, .. }) = &options.remote {
             s3::Object::at(folder).map_err(|cause| Error::of_access("write into", folder, &cause, ""))?;
         }
-        store::claim_folder(&options.out)?;
+        match store::claim_folder(&options.out) {
+            Err(cause) if options.fail_open => {
+                tracing::error!(%cause, "traffic is forwarded, and rows are dropped until the folder can be written");
+            }
+            claimed => claimed?,
+        }
+        let log_lines_dropped = options.log.as_ref().map(|log| log.dropped_lines.clone());
         let shared = Arc::new(Shared {
             forwarding: options.forwarding,
             classes: options.classes.clone(),
@@ -160,7 +188,7 @@ impl Recorder {
             spool: options.remote.as_ref().map(|_| options.out.clone()),
             budget: Budget::new(options.inspection_memory),
             queue: Queue::default(),
-            metrics: Arc::new(Metrics::new()),
+            metrics: Arc::new(Metrics::new(log_lines_dropped.unwrap_or_default())),
             paused: AtomicBool::new(false),
             drain: Flag::default(),
         });
@@ -170,10 +198,11 @@ impl Recorder {
             drain: shared.drain.clone(),
         };
         let (upstream, threads, cut) = (options.upstream.clone(), options.threads, Flag::default());
+        // On a shared port, this recorder's "draining" would be taken for its successor's.
+        let close_admin = if options.reuse_port { shared.drain.clone() } else { Flag::default() };
         let start_uploads = |remote| Uploader::start(options.out.clone(), remote, shared.metrics.clone());
         let uploader = options.remote.clone().map(start_uploads).transpose().map_err(net::cannot_start)?;
         let inspector = Inspector::start(options, shared.clone()).map_err(net::cannot_start)?;
-        let listener = listener.into_std().map_err(net::cannot_start)?;
         let worker = |_| {
             proxy::start_worker(
                 listener.try_clone()?,
@@ -187,36 +216,59 @@ impl Recorder {
         if let Some(certificate) = certificate {
             tokio::spawn(keep_renewed(certificate));
         }
-        let admin_address = admin.map(|(listener, address)| {
-            tokio::spawn(admin::serve(listener, shared.clone()));
-            address
-        });
+        let admin_address = admin.as_ref().map(|(_, address)| *address);
+        if let Some((listener, _)) = admin {
+            let listener = tokio::net::TcpListener::from_std(listener).map_err(net::cannot_start)?;
+            tokio::spawn(admin::serve(listener, shared.clone(), close_admin));
+        }
         Ok(Self { address, admin_address, shared, cut, workers, inspector, uploader })
     }
 
-    /// Stops accepting, lets requests finish until `deadline` ends, cuts the rest, and writes every row.
-    pub async fn stop(self, deadline: impl Future<Output = ()>) -> Totals {
-        self.shared.drain.set();
-        let mut drained = tokio::task::spawn_blocking(move || {
-            self.workers.into_iter().for_each(|worker| drop(worker.join()))
-        });
-        tokio::select! {
-            _ = &mut drained => {}
-            () = deadline => {
-                tracing::warn!(requests = self.shared.metrics.in_flight.get(), "cutting the requests that are still open");
-                self.shared.queue.cutting.store(true, Ordering::Relaxed);
-                self.cut.set();
-                let _ = drained.await;
-            }
+    /// Stops accepting, and lets requests and their inspection finish for `timeout`, or until `at_once` is
+    /// set. Then it cuts the rest, and writes the rows that it has.
+    pub async fn stop(self, timeout: Duration, at_once: Flag) -> Totals {
+        let Self { shared, cut, workers, inspector, uploader, .. } = self;
+        shared.drain.set();
+        let deadline = tokio::time::Instant::now() + timeout;
+        let out_of_time = async || drop(tokio::time::timeout_at(deadline, at_once.wait()).await);
+        let mut drained = spawn_blocking(|| workers.into_iter().for_each(|worker| drop(worker.join())));
+        if !ends_before(&mut drained, out_of_time()).await {
+            tracing::warn!(
+                requests = shared.metrics.in_flight.get(),
+                "cutting the requests that are still open"
+            );
+            shared.queue.cutting.store(true, Ordering::Relaxed);
+            cut.set();
+            let _ = drained.await;
         }
-        self.shared.queue.close();
-        self.inspector.thread().unpark();
-        let finish = move || {
-            drop(self.inspector.join());
-            self.uploader.into_iter().for_each(Uploader::finish);
+
+        shared.queue.close();
+        inspector.thread().unpark();
+        let mut written = spawn_blocking(|| drop(inspector.join()));
+        let hurry_and_give_up = async {
+            out_of_time().await;
+            shared.queue.hurry();
+            sleep(LAST_INSPECTIONS).await;
+            shared.queue.give_up();
+            sleep(LAST_WRITES).await;
         };
-        let _ = tokio::task::spawn_blocking(finish).await;
-        self.shared.metrics.totals()
+        if !ends_before(&mut written, hurry_and_give_up).await {
+            tracing::warn!(
+                "the last file is not finished; its journal can be read, and the next start seals it"
+            );
+        }
+        if let Some(uploader) = uploader {
+            let _ = spawn_blocking(move || uploader.finish(|| at_once.is_set())).await;
+        }
+        shared.metrics.totals()
+    }
+}
+
+async fn ends_before(work: &mut tokio::task::JoinHandle<()>, deadline: impl Future<Output = ()>) -> bool {
+    tokio::select! {
+        biased;
+        _ = work => true,
+        () = deadline => false,
     }
 }
 

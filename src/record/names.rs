@@ -1,4 +1,4 @@
-//! The only two strings of a client's that are kept: its class and its model. Each is kept only if it
+//! The only strings of a client's that are kept: its class, and its model or adapter. Each is kept only if it
 //! looks like a name, and only so many different ones, so neither can carry text into a trace.
 
 use std::collections::HashMap;
@@ -6,8 +6,7 @@ use std::collections::HashMap;
 use super::scrub::HashKey;
 use crate::seed;
 use crate::trace::Name;
-
-const KEY_PREFIXES: [&str; 9] = ["sk-", "sk_", "hf_", "ghp_", "gsk_", "xai-", "nvapi-", "AIza", "eyJ"];
+use crate::trace::names::{MAX_CLASS_BYTES, MAX_MODEL_BYTES, looks_like_a_name};
 
 pub struct NameFilter {
     kind: &'static str,
@@ -22,7 +21,7 @@ impl NameFilter {
     pub fn for_classes(pseudonym_key: Option<HashKey>) -> Self {
         Self {
             kind: "class",
-            max_bytes: 48,
+            max_bytes: MAX_CLASS_BYTES,
             max_names: 64,
             pseudonym_key,
             known: HashMap::new(),
@@ -31,7 +30,7 @@ impl NameFilter {
     }
 
     pub fn for_models(pseudonym_key: Option<HashKey>) -> Self {
-        Self { kind: "model", max_bytes: 96, max_names: 512, ..Self::for_classes(pseudonym_key) }
+        Self { kind: "model", max_bytes: MAX_MODEL_BYTES, max_names: 512, ..Self::for_classes(pseudonym_key) }
     }
 
     /// The name to store, if any. Requests that the upstream did not accept may fill only half of the
@@ -45,7 +44,7 @@ impl NameFilter {
             Some(key) if has_room => {
                 format!("{}-{}", self.kind, seed::hex(&key.hash(self.kind, &[name.as_bytes()])[..5])).into()
             }
-            None if has_room && self.looks_like_a_name(name) => name.into(),
+            None if has_room && looks_like_a_name(name, self.max_bytes) => name.into(),
             _ => {
                 if !std::mem::replace(&mut self.warned, true) {
                     tracing::warn!(
@@ -58,14 +57,6 @@ impl NameFilter {
         };
         self.known.insert(name.into(), stored.clone());
         Some(stored)
-    }
-
-    fn looks_like_a_name(&self, name: &str) -> bool {
-        name.len() <= self.max_bytes
-            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-:/".contains(c))
-            && !name.contains("://")
-            && !KEY_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
     }
 }
 

@@ -9,20 +9,17 @@ use bytes::Bytes;
 use http_body_util::{Either, Full};
 use hyper::body::{Body, Incoming};
 use hyper::header::{self, HeaderValue};
-use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
-use hyper_util::rt::TokioIo;
-use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 
 use super::bodies::{Download, Upload};
-use super::metrics::InFlight;
+use super::metrics::DropReason;
 use super::tap::Tap;
-use super::{Shared, headers};
+use super::{Shared, headers, tunnel};
 use crate::error::{Error, Result};
 use crate::net::server::{self, OpenRequest, ServeOptions};
 use crate::net::signal::Flag;
-use crate::net::{self, BaseUrl, Client, ClientOptions, Failure, Socket};
+use crate::net::{self, BaseUrl, Client, ClientOptions, Failure};
 use crate::trace::{Api, Outcome};
 use crate::wire;
 
@@ -63,7 +60,11 @@ pub fn start_worker(
             () = cut.wait() => {}
         }
     };
-    thread::Builder::new().name("forward".into()).spawn(move || runtime.block_on(work))
+    thread::Builder::new().name("forward".into()).spawn(move || {
+        runtime.block_on(work);
+        // A name lookup that hangs must not hold up the exit.
+        runtime.shutdown_background();
+    })
 }
 
 /// A recorder that is its own upstream would forward each request to itself until files run out.
@@ -90,15 +91,15 @@ fn error_reply(status: StatusCode, kind: &str, message: &str) -> Reply {
 
 /// The path to ask the upstream for. A host in the client's URI is ignored. `None` if the path could
 /// climb out of the upstream's prefix.
-fn upstream_uri(prefix: &str, uri: &Uri) -> Option<Uri> {
+fn upstream_uri(upstream: &BaseUrl, uri: &Uri) -> Option<Uri> {
     let target = uri.path_and_query()?;
-    if prefix.is_empty() || target.path() == "*" {
+    if upstream.is_bare() || target.path() == "*" {
         return Some(target.clone().into());
     }
     let decoded =
         target.path().to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "/");
     let climbs = decoded.split(['/', '\\', ';']).any(|segment| segment == "..");
-    format!("{prefix}{target}").parse().ok().filter(|_| !climbs)
+    upstream.request_target(target.as_str()).parse().ok().filter(|_| !climbs)
 }
 
 impl Proxy {
@@ -112,7 +113,7 @@ impl Proxy {
                 "tailgate does not tunnel to other hosts",
             );
         }
-        let Some(uri) = upstream_uri(&self.upstream.url().prefix, request.uri()) else {
+        let Some(uri) = upstream_uri(self.upstream.url(), request.uri()) else {
             return error_reply(
                 StatusCode::BAD_REQUEST,
                 "invalid_request_error",
@@ -121,6 +122,7 @@ impl Proxy {
         };
         let upgrade =
             headers::upgrade(request.headers()).map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
+        let tunnels_inference = upgrade.is_some() && wire::may_carry_inference(uri.path());
         let (mut head, body) = request.into_parts();
         let tapped = Tap::begin(shared, &head, uri.path(), body.size_hint().exact());
         let (mut tap, capture) = tapped.unzip();
@@ -159,13 +161,18 @@ impl Proxy {
             Err(_) => return self.failed(None, tap),
         };
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
-            let (Some((_, client)), Some(protocol), Some(upstream)) =
+            let (Some((_, client)), Some(protocol), Some((upstream, already_read))) =
                 (upgrade, headers::upgrade(&head.headers), body.into_tunnel())
             else {
                 let cause = io::Error::other("it switched protocols unasked");
                 return self.failed(Some(Failure::Broken { cause, reused: false }), tap);
             };
-            tokio::spawn(tunnel(client, upstream, in_flight, self.tunnels.upgrade()));
+            shared.metrics.dropped(DropReason::Websocket, tunnels_inference.into());
+            let counted_as_open = (in_flight, self.tunnels.upgrade());
+            tokio::spawn(async move {
+                tunnel::run(client, upstream, already_read, settings.idle_timeout).await;
+                drop(counted_as_open);
+            });
             headers::remove_hop_by_hop(&mut head.headers);
             headers::set_upgrade(&mut head.headers, protocol);
             return Response::from_parts(head, Either::Right(Full::default()));
@@ -179,13 +186,14 @@ impl Proxy {
         if let Some(tap) = &mut tap {
             tap.reply_began(&head);
         }
-        let hide_usage = injected
-            && net::header(&head.headers, header::CONTENT_TYPE).starts_with("text/event-stream")
-            && !head.headers.contains_key(header::CONTENT_ENCODING);
+        // Some proxies label a stream as JSON.
+        let is_stream = net::header(&head.headers, header::CONTENT_TYPE).starts_with("text/event-stream")
+            || head.status.is_success() && body.size_hint().exact().is_none();
+        let hide_usage = injected && is_stream && !head.headers.contains_key(header::CONTENT_ENCODING);
         if hide_usage {
             head.headers.remove(header::CONTENT_LENGTH);
         }
-        let mut download = Download::new(body, tap, open, in_flight);
+        let mut download = Download::new(body, tap, open, in_flight, settings.idle_timeout);
         download.ends_by_closing = ends_by_closing;
         download.usage_filter = hide_usage.then(Box::default);
         Response::from_parts(head, Either::Left(download))
@@ -223,18 +231,5 @@ impl Proxy {
             tap.failed(outcome, status);
         }
         error_reply(status, kind, message)
-    }
-}
-
-async fn tunnel(
-    client: OnUpgrade,
-    (mut upstream, already_read): (Box<dyn Socket>, Vec<u8>),
-    _in_flight: InFlight,
-    _open: Option<mpsc::Sender<()>>,
-) {
-    let Ok(mut client) = client.await.map(TokioIo::new) else { return };
-    // Either side may break the tunnel, and the other then sees it closed.
-    if client.write_all(&already_read).await.is_ok() && client.flush().await.is_ok() {
-        let _ = tokio::io::copy_bidirectional(&mut client, &mut upstream).await;
     }
 }

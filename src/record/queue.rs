@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use std::time::Instant;
+
 use bytes::Bytes;
 
 use super::budget::Holding;
@@ -23,9 +25,15 @@ pub struct RequestBody {
     pub bytes: Vec<u8>,
     pub shape: ShapeSlot,
     pub holding: Holding,
+    /// When its last byte had passed.
+    pub complete_at: Instant,
 }
 
 impl RequestBody {
+    pub fn settle_with(&mut self, inspect: impl FnOnce(&mut Self) -> Result<Box<Shape>, DropReason>) {
+        let shape = inspect(self);
+        self.settle(shape);
+    }
     pub fn settle(&self, shape: Result<Box<Shape>, DropReason>) {
         if let Ok(mut slot) = self.shape.lock() {
             *slot = shape;
@@ -59,6 +67,7 @@ pub struct Exchange {
     pub head_matches: HeadMatches,
     pub shape: ShapeSlot,
     pub reply: Reply,
+    pub ended_at: Instant,
     pub _holding: Holding,
 }
 
@@ -81,6 +90,10 @@ pub struct Queue {
     closed: AtomicBool,
     /// Requests that end from now on were cut by the recorder's shutdown, not by their clients.
     pub cutting: AtomicBool,
+    /// The stop's deadline has passed, so the tokenizer is left out.
+    hurrying: AtomicBool,
+    /// The large bodies that still wait are dropped.
+    given_up: AtomicBool,
 }
 
 impl Queue {
@@ -94,6 +107,22 @@ impl Queue {
 
     pub fn is_closed(&self) -> bool {
         self.closed.load(Ordering::Acquire)
+    }
+
+    pub fn hurry(&self) {
+        self.hurrying.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_in_a_hurry(&self) -> bool {
+        self.hurrying.load(Ordering::Relaxed)
+    }
+
+    pub fn give_up(&self) {
+        self.given_up.store(true, Ordering::Relaxed);
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        self.given_up.load(Ordering::Relaxed)
     }
 
     pub fn close(&self) {

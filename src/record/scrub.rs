@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use super::budget::Holding;
 use crate::error::{Error, Result};
 use crate::trace::prefix::{BLOCK_BYTES, blocks_in};
-use crate::trace::{Part, Row, Word};
+use crate::trace::{Api, Part, Row, Word};
 use crate::wire::digest::ReplyDigest;
 use crate::wire::{PromptPart, Request};
 use crate::{seed, store};
@@ -71,6 +71,9 @@ fn shortened(link: &Link) -> u64 {
 pub struct Shape {
     pub row: Row,
     pub model: Option<String>,
+    pub adapter: Option<String>,
+    /// The length and the hash of a prompt that the reply may start with.
+    echo: Option<(usize, Link)>,
     /// The hash up to the end of the first user message, which every turn of a conversation shares.
     pub conversation: u64,
     end_of_prompt: Link,
@@ -89,12 +92,18 @@ impl Shape {
             structured: request.structured,
             reasoning: request.reasoning,
             server_state: request.server_state,
+            base64: request.base64,
+            dimensions: request.dimensions,
+            options: request.options.clone(),
             ..Row::default()
         };
         // A server keeps a cache for each model and salt, so other ones must share no hash.
         let (model, salt) = (request.model.unwrap_or_default(), request.cache_salt.unwrap_or_default());
         let mut link =
             key.hash("seed", &[&(model.len() as u64).to_le_bytes(), model.as_bytes(), salt.as_bytes()]);
+        if let Some(adapter) = request.adapter {
+            link = key.hash("adapter", &[&link, adapter.as_bytes()]);
+        }
         let (mut conversation, mut scratch) = (None, Vec::with_capacity(2 * BLOCK_BYTES as usize));
         for part in &request.parts {
             let bytes = if part.kind.is_media() {
@@ -123,9 +132,13 @@ impl Shape {
             }
         }
         let model = request.model.filter(|model| model.len() <= 256).map(String::from);
+        let may_echo = matches!(request.api, Api::TritonGenerate | Api::TgiGenerate);
+        let prompt = request.parts.last().filter(|_| may_echo).map(|part| part.text.as_bytes());
         Self {
             row,
             model,
+            adapter: request.adapter.map(|name| name[..name.floor_char_boundary(256)].into()),
+            echo: prompt.map(|prompt| (prompt.len(), key.hash("echo", &[prompt]))),
             conversation: conversation.unwrap_or(shortened(&link)),
             end_of_prompt: link,
             holding,
@@ -134,6 +147,13 @@ impl Shape {
 
     pub fn claim_memory(&mut self) -> bool {
         self.holding.grow_to(self.row.prefix_hashes.capacity() * 8 + self.row.parts.capacity() * 16)
+    }
+
+    /// What follows the prompt in a reply that starts with it, as Triton's does unless told otherwise.
+    pub fn after_echo<'a>(&self, key: &HashKey, reply: &'a str) -> Option<&'a str> {
+        let (length, hash) = self.echo?;
+        let (start, rest) = reply.split_at_checked(length)?;
+        (key.hash("echo", &[start.as_bytes()]) == hash).then_some(rest)
     }
 
     /// The hash that the first block of this reply will have in the prompt of a follow-up.
@@ -166,7 +186,6 @@ mod tests {
 
     use super::*;
     use crate::record::budget::Budget;
-    use crate::trace::Api;
     use crate::wire::json::Json;
 
     fn shape_with(key: &[u8], body: Value) -> Shape {

@@ -61,7 +61,6 @@ pub struct Sink {
 }
 
 impl Sink {
-    /// First seals what an earlier recorder left, so the folder is whole before traffic is accepted.
     pub fn start(
         path: PathBuf,
         manifest: Manifest,
@@ -70,7 +69,6 @@ impl Sink {
         metrics: Arc<Metrics>,
     ) -> io::Result<Self> {
         let folder = Folder { path: path.clone(), retention, metrics: metrics.clone() };
-        folder.tidy();
         let (finished, journals) = mpsc::channel();
         let sealer = thread::Builder::new().name("seal".into()).spawn(move || folder.keep(&journals))?;
         Ok(Self {

@@ -16,7 +16,7 @@ use super::queue::{Exchange, Job, Reply, RequestBody, ShapeSlot};
 use crate::net;
 use crate::trace::classes::HeadMatches;
 use crate::trace::{Api, Outcome, Time};
-use crate::units::micros;
+use crate::units::{from_micros, micros};
 use crate::wire::{self, Ending, Keep, Observed, ReplyHead, ReplyReader};
 
 /// About what a request costs the recording before any body or reply.
@@ -58,6 +58,7 @@ impl Tap {
             return None;
         }
         let text_of = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
+        let started = Instant::now();
         let shape = Arc::new(Mutex::new(Err(DropReason::Incomplete)));
         let body = RequestBody {
             api,
@@ -70,6 +71,7 @@ impl Tap {
             bytes: Vec::new(),
             shape: shape.clone(),
             holding: shared.budget.holding(),
+            complete_at: started,
         };
         let capture = Capture {
             shared: shared.clone(),
@@ -80,7 +82,7 @@ impl Tap {
             shared: shared.clone(),
             api,
             arrival: Time::now(),
-            started: Instant::now(),
+            started,
             class_header: text_of(wire::CLASS_HEADER).filter(|class| class.len() <= 256).map(String::from),
             head_matches: shared.classes.match_head(head.uri.path(), text_of),
             shape,
@@ -97,7 +99,12 @@ impl Tap {
 
     pub fn reply_began(&mut self, head: &response::Parts) {
         let Some(open) = &mut self.0 else { return };
-        let keep = Keep { digest: open.api.has_messages(), text: open.shared.keep_reply_text };
+        let may_echo = matches!(open.api, Api::TritonGenerate | Api::TgiGenerate);
+        let keep = Keep {
+            digest: open.api.has_messages(),
+            text: open.shared.keep_reply_text || may_echo,
+            model: false,
+        };
         open.reply = Some(ReplyReader::new(open.api, &ReplyHead::of(head), keep));
     }
 
@@ -171,7 +178,19 @@ impl Open {
             Some(reader) => Reply::Unread { reader, last_bytes, ending, at_us },
             None => Reply::Read(Observed { status, ..Observed::without_reply(outcome_without_reply, at_us) }),
         };
-        (shared, Box::new(Exchange { arrival, class_header, head_matches, shape, reply, _holding: holding }))
+        let ended_at = started + from_micros(at_us);
+        (
+            shared,
+            Box::new(Exchange {
+                arrival,
+                class_header,
+                head_matches,
+                shape,
+                reply,
+                ended_at,
+                _holding: holding,
+            }),
+        )
     }
 }
 
@@ -216,7 +235,8 @@ impl Capture {
     }
 
     pub fn complete(mut self) {
-        if let Some(body) = self.body.take() {
+        if let Some(mut body) = self.body.take() {
+            body.complete_at = Instant::now();
             self.shared.queue.push(Job::Request(body));
         }
     }

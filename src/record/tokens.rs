@@ -28,9 +28,13 @@ impl TokenCounter {
         Ok(Self(tokenizer))
     }
 
-    pub fn count(&self, mut text: &str) -> Option<u32> {
+    /// `None` if it fails, or if `gives_up` before it is through.
+    pub fn count(&self, mut text: &str, gives_up: impl Fn() -> bool) -> Option<u32> {
         let mut tokens = 0;
         while !text.is_empty() {
+            if gives_up() {
+                return None;
+            }
             let limit = text.floor_char_boundary(PIECE_BYTES);
             let end = if limit == text.len() {
                 limit
@@ -44,15 +48,20 @@ impl TokenCounter {
     }
 }
 
-pub fn of_prompt(request: &Request, counter: Option<&TokenCounter>) -> (u32, CountSource) {
-    let mut source = if counter.is_some() { CountSource::Tokenizer } else { CountSource::Estimate };
+/// What `count` does not count is estimated.
+pub fn of_prompt(request: &Request, count: impl Fn(&str) -> Option<u32>) -> (u32, CountSource) {
+    let mut source = CountSource::Tokenizer;
     let mut total = if request.api.has_messages() { TEMPLATE_ONCE } else { 0 };
     for part in &request.parts {
-        let counted = |text: &str| {
-            counter.and_then(|counter| counter.count(text)).unwrap_or_else(|| estimate::tokens(text))
+        let mut counted = |text: &str| {
+            count(text).unwrap_or_else(|| {
+                source = CountSource::Estimate;
+                estimate::tokens(text)
+            })
         };
         total += u64::from(match part.token_ids {
-            Some(ids) => ids,
+            // The source is then that of the empty text: the tokenizer, if there is one.
+            Some(ids) => ids + counted(""),
             None if part.kind.is_media() => {
                 source = CountSource::Estimate;
                 TOKENS_PER_MEDIUM

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use super::folder::is_recorders;
@@ -93,11 +93,17 @@ impl Uploader {
         thread::Builder::new().name("upload".into()).spawn(work).map(|_| uploader)
     }
 
-    pub fn finish(self) {
+    /// Waits for the last uploads; only briefly once `is_impatient`.
+    pub fn finish(self, is_impatient: impl Fn() -> bool) {
         drop(self.closing);
-        if self.ended.recv_timeout(self.patience) == Err(RecvTimeoutError::Timeout) {
-            let (files, spool) = (waiting_in(&self.spool).len(), self.spool.display());
-            tracing::warn!(files, %spool, "not uploaded yet; a recorder with this spool will upload them");
+        let began = Instant::now();
+        while self.ended.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {
+            let timeout =
+                if is_impatient() { self.patience.min(Duration::from_secs(1)) } else { self.patience };
+            if began.elapsed() >= timeout {
+                let (files, spool) = (waiting_in(&self.spool).len(), self.spool.display());
+                return tracing::warn!(files, %spool, "not uploaded yet; a recorder with this spool will upload them");
+            }
         }
     }
 }

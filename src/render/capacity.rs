@@ -75,6 +75,7 @@ fn stop_reason(stop: Stop) -> &'static str {
         Stop::Unresolved => "a step could not be judged; a longer trace or --duration gives it more to go on",
         Stop::Interrupted => "it was interrupted",
         Stop::Error => "a step ended in an error",
+        Stop::ServerGone => "the server went away",
     }
 }
 
@@ -109,6 +110,10 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
         Some(level) => format!("{over} {level}"),
         None => "not reached".into(),
     };
+    let passing = sweep.steps.iter().find(|step| Some(step.level) == sweep.max_passing);
+    let share_sent = passing
+        .and_then(|step| step.share_sent)
+        .map(|share| format!("{} of the trace's work, at the passing level", percent(share)));
     let lines = [
         (
             "binds",
@@ -117,6 +122,7 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
             }),
         ),
         ("knee", Some(knee)),
+        ("sent", share_sent),
         ("cost", (!prices.is_empty()).then(|| format!("{at_most}{}", prices.join("; ")))),
         ("fleet", fleet),
         ("assuming", sizing.map(|sizing| sizing.assumption.clone())),
@@ -128,7 +134,7 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
 pub fn offers(choice: &Choice) -> Grid {
     let rows = choice.sweeps.iter().map(|offer| {
         let (sizing, least) = (offer.sizing.as_ref(), if offer.lower_bound { "≥" } else { "" });
-        let is_cheapest = choice.cheapest.as_ref() == Some(&offer.name);
+        let is_cheapest = choice.cheapest.iter().chain(&choice.tied).any(|name| *name == offer.name);
         vec![
             if is_cheapest {
                 Entry::toned(format!("{} *", offer.name), Tone::Good)

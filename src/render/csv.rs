@@ -56,6 +56,9 @@ fn figures(summary: &Summary) -> Vec<Line> {
                     .map(|(q, value)| line(&name, Some(q), unit, Some(value))),
             );
         }
+        for (status, requests) in &class.failures_by_status {
+            lines.push(line(&format!("http_{status}"), None, "requests", Some(*requests as f64)));
+        }
         let rates = [
             ("error_rate", "share", class.error_rate),
             ("throughput", "requests/s", class.requests_per_second),

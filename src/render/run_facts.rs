@@ -16,15 +16,18 @@ pub fn audit(summary: &Summary) -> Vec<(&'static str, String)> {
         waited,
         expected_cached_share,
         reported_cached_share,
+        resent,
+        ..
     }) = &summary.audit
     else {
         return Vec::new();
     };
     let planned = planned.map(|planned| format!("{} planned = ", count(planned))).unwrap_or_default();
+    let resent = if *resent > 0 { format!("; {} sent twice", count(*resent)) } else { String::new() };
     let mut lines = vec![(
         "requests",
         format!(
-            "{planned}{} sent + {} skipped = {} reported",
+            "{planned}{} sent + {} skipped = {} reported{resent}",
             count(*sent),
             count(skipped.values().sum::<usize>()),
             count(*reported)
@@ -54,9 +57,10 @@ pub fn audit(summary: &Summary) -> Vec<(&'static str, String)> {
     let hits = expected_cached_share.zip(*reported_cached_share).map(|(expected, reported)| {
         format!("{} of prompt tokens expected, {} reported", percent(expected), percent(reported))
     });
+    let is_unusable = record.is_some_and(|record| record.server.cache_count.is_some());
     lines.push((
         "cache",
-        hits.unwrap_or("hits not reported by the server".into())
+        hits.unwrap_or(if is_unusable { "hits unknown" } else { "hits not reported by the server" }.into())
             + &record
                 .map(|record| format!(" ({})", record.cache_state.replace('_', " ")))
                 .unwrap_or_default(),

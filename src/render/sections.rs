@@ -327,11 +327,6 @@ pub fn outcomes(summary: &Summary) -> Grid {
         .into_iter()
         .filter(|class| class.error_rate.is_some() || class.cancelled + class.skipped > 0)
         .map(|class| {
-            let kinds: Vec<_> = class
-                .failures
-                .iter()
-                .map(|(kind, requests)| format!("{} {kind}", count(*requests)))
-                .collect();
             vec![
                 (&class.class).into(),
                 Entry::or_dash(class.requests_per_second, quantity),
@@ -339,7 +334,7 @@ pub fn outcomes(summary: &Summary) -> Grid {
                 Entry::or_dash(class.cached_share, percent),
                 count(class.ok).into(),
                 count(class.cancelled).into(),
-                if kinds.is_empty() { "0".into() } else { Entry::toned(kinds.join(", "), Tone::Bad) },
+                if class.failures.is_empty() { "0".into() } else { Entry::toned(&class.failed, Tone::Bad) },
             ]
         });
     Grid::new(["class", ">req/s", ">out tok/s", ">cached", ">ok", ">cancelled", "failed"], rows)

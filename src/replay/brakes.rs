@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::trace::{Outcome, Row};
 use crate::units::micros;
 
-/// A server that refuses this many connections in a row is gone.
-const REFUSALS_IN_A_ROW: u64 = 50;
+/// A server that refuses this many connections in a row, or lets them time out, is gone.
+const UNANSWERED_IN_A_ROW: u64 = 50;
 /// An error rate means little before this many requests have ended.
 const RATE_SAMPLE: u64 = 50;
 
@@ -30,15 +30,17 @@ impl Default for Brakes {
 pub struct ErrorCount {
     ended: u64,
     failed: u64,
-    refused_in_a_row: u64,
+    unanswered_in_a_row: u64,
+    last_timed_out: bool,
 }
 
 impl ErrorCount {
     pub fn add(&mut self, row: &Row) {
         self.ended += 1;
         self.failed += u64::from(row.failed());
-        self.refused_in_a_row =
-            if row.outcome == Some(Outcome::ConnectError) { self.refused_in_a_row + 1 } else { 0 };
+        self.last_timed_out = row.outcome == Some(Outcome::Timeout);
+        let is_unanswered = self.last_timed_out || row.outcome == Some(Outcome::ConnectError);
+        self.unanswered_in_a_row = if is_unanswered { self.unanswered_in_a_row + 1 } else { 0 };
     }
 
     /// The name of the brake that stops the run, if one does.
@@ -47,7 +49,9 @@ impl ErrorCount {
             |limit: f64| self.ended >= RATE_SAMPLE && self.failed as f64 > limit * self.ended as f64;
         match brakes.max_errors {
             Some(limit) if self.failed >= limit => Some("errors"),
-            None if self.refused_in_a_row >= REFUSALS_IN_A_ROW => Some("refused_connections"),
+            None if self.unanswered_in_a_row >= UNANSWERED_IN_A_ROW => {
+                Some(if self.last_timed_out { "timeouts" } else { "refused_connections" })
+            }
             _ => brakes.max_error_rate.is_some_and(over_rate).then_some("error_rate"),
         }
     }

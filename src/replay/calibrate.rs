@@ -1,42 +1,60 @@
-//! The pre-flight's second step: a few tiny requests whose `usage` reveals the template. Each probe
+//! The pre-flight's last step: a few tiny requests whose `usage` reveals the template. Each probe
 //! differs from the first in one thing, and only what the trace uses is probed.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::exchange::{Ended, Exchange};
+use rand::seq::SliceRandom;
+
+use super::demand::Demand;
 use super::image::Image;
-use super::server::{self, Server};
-use super::target::{self, Target};
-use super::template::Template;
-use crate::error::{Error, Result};
-use crate::net::signal::Flag;
-use crate::trace::{Api, Outcome, Part, Row};
-use crate::wire::outgoing::{Message, Outgoing, Piece};
+use super::probe::{Prober, SHORT, message, text};
+use super::server::Server;
+use super::target::Target;
+use super::template::{Limits, Template};
+use crate::error::Result;
+use crate::trace::{Api, CacheCount, Name, Part, Row};
+use crate::wire::outgoing::{Outgoing, Piece};
 use crate::wire::{Observed, words};
 
-/// The words in each message of a probe.
-const SHORT: u32 = 4;
 /// The words that the vocabulary is tried on: every fourth of the list, and all if those do not fit.
 const VOCABULARY_SAMPLE: u32 = 128;
-/// OpenAI's Responses API takes no smaller cap.
-const FORCED_TOKENS: u32 = 16;
+/// Of adapters and of embedding dimensions. The rest are not reissued, and the run says so.
+const MAX_VALUE_PROBES: usize = 512;
+/// An input longer than this is not sent only to see whether it fits.
+const MAX_INPUT_PROBE: u32 = 65_536;
 const MAX_IMAGE_PROBES: usize = 6;
 
 /// What the rows for one model and API make use of.
 #[derive(Clone, Default, PartialEq)]
 pub struct Needs {
-    system: bool,
-    turns: bool,
+    pub system: bool,
+    pub turns: bool,
     tools: bool,
     structured: bool,
     n: bool,
     streams: bool,
     images: BTreeSet<Image>,
+    adapters: BTreeSet<Name>,
+    dimensions: BTreeSet<u32>,
+    base64: bool,
+    longest_output: u32,
+    /// Of one input to embed or rank, by its share of the bytes.
+    longest_input: u32,
 }
 
 impl Needs {
-    pub fn add(&mut self, row: &Row) {
+    pub fn add(&mut self, row: &Row, demand: Demand) {
+        self.adapters.extend(row.adapter.clone());
+        self.dimensions.extend(row.dimensions);
+        self.base64 |= row.base64;
+        self.longest_output = self.longest_output.max(demand.output.div_ceil(row.sequences()));
+        if !row.api.generates() {
+            let bytes = || row.part_bytes.iter().copied().map(u64::from);
+            let longest =
+                (u64::from(demand.input) * bytes().max().unwrap_or(1)).div_ceil(bytes().sum::<u64>().max(1));
+            self.longest_input = self.longest_input.max(longest as u32);
+        }
         self.system |= row.tools > 0 || row.parts.contains(&Part::System);
         self.turns |= row.parts.contains(&Part::Assistant)
             || row.parts.iter().filter(|part| **part == Part::Input).nth(1).is_some();
@@ -52,21 +70,18 @@ impl Needs {
     }
 }
 
-struct Prober<'a> {
-    target: &'a Target,
-    server: &'a Server,
-    template: Template,
-    stream: bool,
-}
-
-fn text(count: u32) -> String {
-    let mut text = String::new();
-    words::append(&mut text, rand::random(), count);
-    text
-}
-
-fn message(role: Part, text: String) -> Message {
-    Message { role, pieces: vec![Piece::Text(text)] }
+impl Needs {
+    /// Whether a template that was measured for these needs also serves `other`.
+    pub fn covers(&self, other: &Self) -> bool {
+        // The lengths only size two probes, and a warm-up or a run shows what those would.
+        *self
+            == Self {
+                longest_output: self.longest_output,
+                longest_input: self.longest_input,
+                ..other.clone()
+            }
+            && other.longest_input <= self.longest_input
+    }
 }
 
 pub async fn calibrate(
@@ -76,19 +91,19 @@ pub async fn calibrate(
     api: Api,
     needs: &Needs,
 ) -> Result<Template> {
-    let mut prober = Prober {
-        target,
-        server,
-        template: Template::unmeasured(model, api, server.dialect),
-        stream: needs.streams && api.generates(),
-    };
+    let template = Template::unmeasured(model, api, server.dialect.field_choices("/v1")[0]);
+    let mut prober = Prober { target, server, template, stream: needs.streams && api.generates() };
     let first = prober.agree_on_fields().await?;
-    prober.template.forces_length = !api.generates()
-        || prober.template.fields.ignore_eos
-            && first.output_tokens.or(first.estimated_output_tokens) >= Some(FORCED_TOKENS);
+    prober.template.limits = server.limits_of(target, model).await;
+    if api.generates() {
+        prober.probe_output_lengths(&first, needs.longest_output).await;
+    }
     prober.measure(needs).await?;
+    prober.try_options(needs).await?;
+    if !api.generates() && prober.template.limits == Limits::default() {
+        prober.template.limits.prompt = prober.find_input_limit(needs.longest_input).await?;
+    }
     let mut template = prober.template;
-    template.context = server.context_of(target, model).await;
     if needs.turns && api.has_messages() {
         let counted =
             target.count_tokens(server.dialect, model, words::word(0), Duration::from_secs(5)).await;
@@ -98,107 +113,80 @@ pub async fn calibrate(
 }
 
 impl Prober<'_> {
-    fn plain(&self, user_text: String) -> Outgoing<'_> {
-        let Template { api, model, fields, .. } = &self.template;
-        let query = (*api == Api::Rerank).then(|| message(Part::Query, text(SHORT)));
-        Outgoing {
-            api: *api,
-            model,
-            server: *fields,
-            stream: self.stream,
-            max_tokens: if *api == Api::Responses { FORCED_TOKENS } else { 2 },
-            n: 1,
-            structured: false,
-            tools: Vec::new(),
-            tool_choice: None,
-            messages: query.into_iter().chain([message(Part::User, user_text)]).collect(),
-        }
-    }
-
-    async fn send(&self, request: Outgoing<'_>) -> Result<Observed> {
-        let mut message =
-            target::Message::post(request.path(), request.into_body(&self.target.options.extra_body));
-        // A recorder in front of the server then keeps probes apart from the traffic.
-        message.class = Some(hyper::header::HeaderValue::from_static("tailgate-preflight"));
-        let exchange = Exchange { api: self.template.api, message, cancel: None, keep_text: false };
-        match exchange.run(self.target, Instant::now(), &Flag::default(), ()).await {
-            Ended { failure: Some(failure), .. } => Err(server::unreachable(self.target, &failure)),
-            ended => Ok(ended.observed),
-        }
-    }
-
-    /// Sends a probe until it is answered or refused. A flaky server is a finding for the run itself.
-    async fn send_patiently(&self, request: Outgoing<'_>) -> Result<Observed> {
-        let mut observed = self.send(request.clone()).await?;
-        for _ in 0..7 {
-            if matches!(observed.outcome, Some(Outcome::Ok | Outcome::Timeout))
-                || matches!(observed.status, Some(300..429 | 501))
-            {
-                break;
-            }
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            observed = self.send(request.clone()).await?;
-        }
-        Ok(observed)
-    }
-
-    /// Finds the best fields that the server takes, with a prompt that invites a short answer.
-    async fn agree_on_fields(&mut self) -> Result<Observed> {
-        let mut last = Observed::default();
-        for fields in self.server.dialect.field_choices() {
-            self.template.fields = fields;
-            last = self
-                .send_patiently(Outgoing {
-                    max_tokens: FORCED_TOKENS,
-                    ..self.plain("Answer with one word: is ice cold?".into())
-                })
-                .await?;
-            if last.outcome == Some(Outcome::Ok) {
-                return Ok(last);
-            }
-            if !matches!(last.status, Some(400 | 422)) && last.outcome != Some(Outcome::StreamError) {
-                break;
-            }
-        }
-        Err(self.refusal(&last))
-    }
-
-    fn refusal(&self, observed: &Observed) -> Error {
-        let (url, Template { model, api, .. }, listed) =
-            (self.target.client.url(), &self.template, &self.server.models);
-        let what = match (observed.outcome, observed.status) {
-            (_, Some(status @ (401 | 403))) => return server::unauthorised(self.target, status),
-            (Some(Outcome::HttpError), Some(status)) => format!("HTTP {status}"),
-            (outcome, _) => outcome.unwrap_or(Outcome::Timeout).to_string(),
-        };
-        let remedy = match observed.status {
-            Some(400 | 404 | 422) if !listed.is_empty() && !listed.iter().any(|name| **name == **model) => {
-                format!(
-                    "It lists {}: choose with --model NAME, or --model RECORDED=NAME",
-                    listed[..listed.len().min(8)].join(", ").escape_debug()
-                )
-            }
-            Some(300..400) => "It redirects; give the final URL".into(),
-            Some(404 | 405 | 501) if api.generates() => {
-                "Check the URL's path, or reissue in another API with --api".into()
-            }
-            Some(404 | 405 | 501) => "Leave such requests out with `tailgate convert --class`".into(),
-            Some(429 | 503 | 529) => "It is busy or still loading; try again when it is ready".into(),
-            _ => "Its log will say why; --dialect and --extra-body change what is sent".into(),
-        };
-        Error::runtime(format!(
-            "{url} does not serve a small {api} request for model `{}` ({what}). {remedy}",
-            model.escape_debug()
-        ))
-    }
-
-    /// The prompt tokens of the plain probe after `change`; `None` if the server refuses it. Zero if
-    /// it gives no count.
-    async fn tokens(&self, change: impl FnOnce(&mut Outgoing)) -> Result<Option<i64>> {
+    /// The reply to the plain probe after `change`; `None` if the server refuses it.
+    async fn reply_to<'a>(&'a self, change: impl FnOnce(&mut Outgoing<'a>)) -> Result<Option<Observed>> {
         let mut request = self.plain(text(SHORT));
         change(&mut request);
-        let observed = self.send_patiently(request).await?;
-        Ok((observed.outcome == Some(Outcome::Ok)).then(|| observed.input_tokens.map_or(0, i64::from)))
+        let ended = self.send(request).await?;
+        if ended.is_ok() {
+            return Ok(Some(ended.observed));
+        }
+        // It was the change that failed only if the server still serves the probe without it.
+        let control = self.send(self.plain(text(SHORT))).await?;
+        if control.is_ok() { Ok(None) } else { Err(self.refusal(&control)) }
+    }
+
+    /// Its prompt tokens; zero if the server gives no count.
+    async fn tokens<'a>(&'a self, change: impl FnOnce(&mut Outgoing<'a>)) -> Result<Option<i64>> {
+        Ok(self.reply_to(change).await?.map(|observed| observed.input_tokens.map_or(0, i64::from)))
+    }
+
+    async fn takes<'a>(&'a self, change: impl FnOnce(&mut Outgoing<'a>)) -> Result<bool> {
+        Ok(self.reply_to(change).await?.is_some())
+    }
+
+    /// The prompt tokens with a message of `role` before the user's; `None` if the server refuses it, or if
+    /// its template drops it, so that more words make no more tokens.
+    async fn tokens_with_role(&self, role: Part) -> Result<Option<i64>> {
+        let with_words = |words| {
+            move |probe: &mut Outgoing| match role {
+                Part::System => probe.messages.insert(0, message(role, text(words))),
+                _ => probe.messages.extend([message(role, text(words)), message(Part::User, text(SHORT))]),
+            }
+        };
+        let Some(tokens) = self.tokens(with_words(SHORT)).await? else { return Ok(None) };
+        let is_dropped = tokens > 0 && self.tokens(with_words(4 * SHORT)).await? == Some(tokens);
+        Ok((!is_dropped).then_some(tokens))
+    }
+
+    async fn try_options(&mut self, needs: &Needs) -> Result<()> {
+        for adapter in needs.adapters.iter().take(MAX_VALUE_PROBES) {
+            if self.takes(|probe| probe.adapter = Some(adapter)).await? {
+                self.template.adapters.insert(adapter.clone());
+            }
+        }
+        if !self.template.adapters.is_empty() {
+            self.template.takes_any_adapter =
+                self.takes(|probe| probe.adapter = Some("tailgate-no-such-adapter")).await?;
+        }
+        for &dimensions in needs.dimensions.iter().take(MAX_VALUE_PROBES) {
+            if self.takes(|probe| probe.dimensions = Some(dimensions)).await? {
+                self.template.dimensions.insert(dimensions);
+            }
+        }
+        self.template.takes_base64 = needs.base64 && self.takes(|probe| probe.base64 = true).await?;
+        Ok(())
+    }
+
+    /// The longest input that a server takes, if it does not say and refuses the trace's longest. These
+    /// probes are cheap, since nothing is generated.
+    async fn find_input_limit(&self, longest: u32) -> Result<Option<u32>> {
+        let around =
+            self.template.base.max(0) as u32 + if self.template.api == Api::Rerank { SHORT } else { 0 };
+        let fits = async |tokens: u32| {
+            let input =
+                message(Part::User, text(self.template.words_in(tokens.saturating_sub(around)).max(1)));
+            self.takes(|probe| *probe.messages.last_mut().expect("a probe has an input") = input).await
+        };
+        let (mut taken, mut refused) = (around + SHORT, longest.min(MAX_INPUT_PROBE));
+        if refused <= taken || fits(refused).await? {
+            return Ok(None);
+        }
+        while refused - taken > 1 {
+            let middle = taken.midpoint(refused);
+            *if fits(middle).await? { &mut taken } else { &mut refused } = middle;
+        }
+        Ok(Some(taken))
     }
 
     async fn measure(&mut self, needs: &Needs) -> Result<()> {
@@ -206,7 +194,7 @@ impl Prober<'_> {
         let plain = self.tokens(|_| {}).await?.unwrap_or(0);
         self.template.calibrated = plain > 0;
         if self.template.calibrated {
-            self.template.tokens_per_word = self.vocabulary_fit(plain).await?;
+            self.fit_vocabulary(plain).await?;
         }
         let short =
             if plain > 0 { (f64::from(SHORT) * self.template.tokens_per_word).round() as i64 } else { 0 };
@@ -216,20 +204,17 @@ impl Prober<'_> {
         self.template.base = plain - words_per_input * short;
 
         if needs.system && api.has_messages() {
-            let tokens =
-                self.tokens(|probe| probe.messages.insert(0, message(Part::System, text(SHORT)))).await?;
+            let tokens = self.tokens_with_role(Part::System).await?;
+            self.template.takes_system = tokens.is_some();
             self.template.system = added(tokens, 1).unwrap_or(0);
         }
-        if needs.turns {
-            let (roles, more): (&[Part], _) = if api.has_messages() {
-                (&[Part::Assistant, Part::User], 2)
-            } else {
-                (&[Part::Input], words_per_input)
-            };
-            let tokens = self
-                .tokens(|probe| probe.messages.extend(roles.iter().map(|role| message(*role, text(SHORT)))))
-                .await?;
-            self.template.per_turn = added(tokens, more).unwrap_or(0);
+        if needs.turns && api.has_messages() {
+            let tokens = self.tokens_with_role(Part::Assistant).await?;
+            self.template.takes_assistant = tokens.is_some();
+            self.template.per_turn = added(tokens, 2).unwrap_or(0);
+        } else if needs.turns {
+            let tokens = self.tokens(|probe| probe.messages.push(message(Part::Input, text(SHORT)))).await?;
+            self.template.per_turn = added(tokens, words_per_input).unwrap_or(0);
         }
         if needs.tools && api.has_messages() {
             let one = added(self.tokens(|probe| probe.tools = vec![text(SHORT)]).await?, 1);
@@ -244,7 +229,7 @@ impl Prober<'_> {
             self.template.structured = added(self.tokens(|probe| probe.structured = true).await?, 0);
         }
         if needs.n && self.template.takes_n {
-            self.template.takes_n = self.tokens(|probe| probe.n = 2).await?.is_some();
+            self.template.takes_n = self.takes(|probe| probe.n = 2).await?;
         }
         let mut images: Vec<Image> = needs.images.iter().copied().filter(|_| api.has_messages()).collect();
         images.sort_by_key(|image| image.area());
@@ -259,23 +244,36 @@ impl Prober<'_> {
         Ok(())
     }
 
-    /// The tokens that a word takes on average. Words go in batches that any context holds.
-    async fn vocabulary_fit(&self, plain: i64) -> Result<f64> {
+    /// Finds the tokens that a word takes on average. Words go in batches that any context holds, and in an
+    /// order that was never sent, so these probes also test the server's count of cached tokens.
+    async fn fit_vocabulary(&mut self, plain: i64) -> Result<()> {
         let batches = words::COUNT as u64 / u64::from(VOCABULARY_SAMPLE);
         let (mut tokens, mut sent) = (0, 0);
         for batch in 0..batches {
-            let sample: Vec<_> =
+            let mut sample: Vec<_> =
                 (0..u64::from(VOCABULARY_SAMPLE)).map(|place| words::word(place * batches + batch)).collect();
+            sample.shuffle(&mut rand::rng());
             let replace = |probe: &mut Outgoing| {
                 let last = probe.messages.len() - 1;
                 probe.messages[last] = message(Part::User, sample.join(" "));
             };
-            let Some(served) = self.tokens(replace).await?.filter(|served| *served > plain) else { break };
+            let Some(reply) = self.reply_to(replace).await? else { break };
+            let Some(served) = reply.input_tokens.map(i64::from).filter(|served| *served > plain) else {
+                break;
+            };
+            match reply.cached_tokens.map_or(0, i64::from) {
+                cached if cached > served => self.template.cache_count = Some(CacheCount::OverThePrompt),
+                cached if cached > plain.midpoint(served) => {
+                    self.template.cache_count = Some(CacheCount::NotPrefixHits)
+                }
+                _ => {}
+            }
             (tokens, sent) = (tokens + served - plain, sent + i64::from(VOCABULARY_SAMPLE - SHORT));
             if tokens == sent {
                 break;
             }
         }
-        Ok(if sent == 0 { 1.0 } else { tokens as f64 / sent as f64 })
+        self.template.tokens_per_word = if sent == 0 { 1.0 } else { tokens as f64 / sent as f64 };
+        Ok(())
     }
 }

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::exchange::Cancel;
-use super::template::Template;
-use crate::trace::{Api, Outcome, Part, Reason, Row, ToolChoice, words};
+use super::template::{OutputLengths, Template};
+use crate::trace::{Api, Outcome, Part, Reason, RequestOption, Row, ToolChoice, words};
 use crate::units::from_micros;
 
 /// A request that will be cancelled asks for this much more than it will read, so that the server is
@@ -54,33 +54,32 @@ impl Demand {
         Ok(Self { input, output, cancel, clamped: false })
     }
 
-    /// The tokens that the longest of the row's sequences holds in the end: prompt and reply.
-    pub fn sequence_tokens(&self, row: &Row) -> (u32, u32) {
-        let inputs = || {
-            row.parts
-                .iter()
-                .zip(&row.part_bytes)
-                .filter(|(part, _)| **part == Part::Input)
-                .map(|(_, bytes)| u64::from(*bytes))
-        };
-        let prompt = match (inputs().max(), inputs().sum::<u64>()) {
-            (Some(longest), total @ 1..) => (u64::from(self.input) * longest / total) as u32,
-            _ => self.input,
-        };
-        (prompt, self.output.div_ceil(row.sequences()))
+    /// The prompt and the reply of each of the row's sequences. The inputs of a batch can be evened out, as
+    /// a recording knows only their sum in tokens.
+    pub fn sequence_tokens(&self, row: &Row, template: &Template) -> (u32, u32) {
+        (self.input.div_ceil(template.prompts_in(row)), self.output.div_ceil(row.sequences()))
     }
 
-    pub fn overflows(&self, row: &Row, context: u32) -> bool {
-        let (prompt, reply) = self.sequence_tokens(row);
-        prompt + reply.max(row.api.generates().into()) > context
+    /// The longest that each of the row's prompts may be on this server.
+    pub fn prompt_limit(&self, row: &Row, template: &Template) -> Option<u32> {
+        let (_, reply) = self.sequence_tokens(row, template);
+        template.limits.longest_prompt(reply.max(row.api.generates().into()))
+    }
+
+    pub fn overflows(&self, row: &Row, template: &Template) -> bool {
+        let (prompt, _) = self.sequence_tokens(row, template);
+        self.prompt_limit(row, template).is_some_and(|limit| prompt > limit)
     }
 
     /// Shortens the prompt first, and the reply only where it would take over half of the context.
-    pub fn clamp(&mut self, row: &Row, context: u32) {
-        let (prompt, reply) = self.sequence_tokens(row);
+    pub fn clamp(&mut self, row: &Row, template: &Template) {
+        let (prompt, reply) = self.sequence_tokens(row, template);
+        let prompt = prompt.min(template.limits.prompt.unwrap_or(u32::MAX));
+        let context = template.limits.context.unwrap_or(u32::MAX);
         let kept_reply = reply.min((context / 2).max(context.saturating_sub(prompt)));
-        let kept_prompt = prompt.min(context.saturating_sub(kept_reply.max(1))).max(1);
-        self.input = (u64::from(self.input) * u64::from(kept_prompt) / u64::from(prompt.max(1))) as u32;
+        let kept_prompt =
+            prompt.min(context.saturating_sub(kept_reply.max(row.api.generates().into()))).max(1);
+        self.input = self.input.min(kept_prompt.saturating_mul(template.prompts_in(row)));
         self.output = self.output.min(kept_reply.saturating_mul(row.sequences()));
         if let Some(Cancel::AfterTokens(tokens)) = &mut self.cancel {
             *tokens = self.output;
@@ -89,15 +88,16 @@ impl Demand {
     }
 
     /// The cap for each of `sequences` sequences.
-    pub fn max_tokens(&self, row: &Row, sequences: u32, context: Option<u32>) -> u32 {
+    pub fn max_tokens(&self, row: &Row, sequences: u32, template: &Template) -> u32 {
         let exact = self.output.div_ceil(sequences).max(1);
         let wanted = match self.cancel {
             None => return exact,
             Some(Cancel::AfterTokens(_)) => exact + CANCEL_HEADROOM,
             Some(Cancel::After(_)) => row.max_tokens.unwrap_or(UNREAD_TOKENS),
         };
+        let (prompt, _) = self.sequence_tokens(row, template);
         wanted
-            .min(context.map_or(u32::MAX, |context| context.saturating_sub(self.sequence_tokens(row).0)))
+            .min(template.limits.context.map_or(u32::MAX, |context| context.saturating_sub(prompt)))
             .max(exact)
     }
 
@@ -105,11 +105,48 @@ impl Demand {
     pub fn departures(&self, row: &Row, template: &Template) -> impl Iterator<Item = &'static str> + use<> {
         let has = |part| row.parts.contains(&part);
         let sends_tools = row.tools > 0 && template.tools.is_some();
+        let asks = |option| row.options.contains(&option);
+        let sends_adapter = row.adapter.as_ref().is_some_and(|name| template.adapters.contains(name));
         let departures = [
             (self.clamped, "cut to fit the context"),
             (
-                !template.forces_length,
+                template.output_lengths == OutputLengths::EndEarly,
                 "output length: the server cannot be made to generate a set number of tokens",
+            ),
+            (
+                template.output_lengths == OutputLengths::OverTheCap,
+                "output length: the server generates past the cap",
+            ),
+            (
+                template.output_lengths == OutputLengths::FailWhenForced,
+                "output length: the server fails long replies under ignore_eos, so that is left out",
+            ),
+            (
+                has(Part::System) && !template.takes_system,
+                "the system message, folded into the user's: the server refuses or drops it",
+            ),
+            (
+                has(Part::Assistant) && !template.takes_assistant,
+                "earlier replies, folded into the user's message: the server refuses or drops them",
+            ),
+            (row.adapter.is_some() && !sends_adapter, "the LoRA adapter (lora_path): the server refuses it"),
+            (
+                sends_adapter && template.takes_any_adapter,
+                "perhaps the LoRA adapter: lora_path is sent, but the server also takes one that cannot exist",
+            ),
+            (asks(RequestOption::Adapter), "the LoRA adapter: the trace does not have its name"),
+            (row.base64 && !template.takes_base64, "encoding_format: the server refuses base64"),
+            (
+                row.dimensions.is_some_and(|dimensions| !template.dimensions.contains(&dimensions)),
+                "dimensions: the server refuses them",
+            ),
+            (asks(RequestOption::Logprobs), "logprobs"),
+            (asks(RequestOption::Priority), "priority"),
+            (asks(RequestOption::BeamSearch), "beam search"),
+            (asks(RequestOption::PredictedOutput), "predicted output"),
+            (
+                asks(RequestOption::Truncation),
+                "truncation of the prompt: it is sent as long as it was served",
             ),
             (!template.calibrated, "prompt length: the server reports no token counts to calibrate against"),
             (

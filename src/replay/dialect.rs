@@ -1,4 +1,5 @@
-//! What differs between servers that speak the same API, and how each is recognised.
+//! What differs between servers that speak the same API, and how each is recognised. A name only says which
+//! routes to ask, and what to try first: a gateway may carry any name.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -27,8 +28,12 @@ words! {
 /// A route that tells about the server, and JSON pointers into its answer.
 pub struct InfoRoute {
     pub path: &'static str,
+    /// Fields that only this server has. Without any, its version is the sign.
+    pub signs: &'static [&'static str],
     pub version: &'static str,
     pub context: Option<&'static str>,
+    /// A limit on the prompt alone, under each name that it has had.
+    pub max_prompt: &'static [&'static str],
 }
 
 impl Dialect {
@@ -49,43 +54,58 @@ impl Dialect {
     }
 
     /// The servers that only a route of their own gives away.
-    pub const KNOWN_BY_ROUTE: [Self; 2] = [Self::Tgi, Self::Ollama];
+    pub const KNOWN_BY_ROUTE: [Self; 3] = [Self::Tgi, Self::Ollama, Self::Sglang];
 
-    pub fn info_route(self) -> Option<InfoRoute> {
-        let (path, version, context) = match self {
-            Self::Vllm | Self::TensorRtLlm | Self::Sim => ("/version", "/version", None),
-            Self::Sglang => ("/server_info", "/version", None),
-            Self::LlamaCpp => ("/props", "/build_info", Some("/default_generation_settings/n_ctx")),
-            Self::Triton => ("/v2", "/version", None),
-            Self::Tgi => ("/info", "/version", Some("/max_total_tokens")),
-            Self::Ollama => ("/api/version", "/version", None),
-            Self::Dynamo | Self::OpenAi | Self::Anthropic | Self::Generic => return None,
+    /// The newest route first.
+    pub fn info_routes(self) -> Vec<InfoRoute> {
+        let plain =
+            |path| InfoRoute { path, signs: &[], version: "/version", context: None, max_prompt: &[] };
+        let sglang = |path| InfoRoute {
+            signs: &["/router_manager", "/max_req_input_len"],
+            max_prompt: &["/max_req_input_len"],
+            ..plain(path)
         };
-        Some(InfoRoute { path, version, context })
+        match self {
+            Self::Vllm | Self::TensorRtLlm | Self::Sim => vec![plain("/version")],
+            Self::Sglang => vec![sglang("/server_info"), sglang("/get_server_info")],
+            Self::LlamaCpp => vec![InfoRoute {
+                version: "/build_info",
+                context: Some("/default_generation_settings/n_ctx"),
+                ..plain("/props")
+            }],
+            Self::Triton => vec![plain("/v2")],
+            Self::Tgi => vec![InfoRoute {
+                context: Some("/max_total_tokens"),
+                max_prompt: &["/max_input_tokens", "/max_input_length"],
+                ..plain("/info")
+            }],
+            Self::Ollama => vec![plain("/api/version")],
+            Self::Dynamo | Self::OpenAi | Self::Anthropic | Self::Generic => Vec::new(),
+        }
     }
 
     /// The sets of fields to try, best first. A gateway in front may refuse what the server would take.
-    pub fn field_choices(self) -> Vec<ServerFields> {
-        let best = ServerFields {
-            chat_cap_field: if self == Self::OpenAi { "max_completion_tokens" } else { "max_tokens" },
-            include_usage: true,
-            ignore_eos: !matches!(self, Self::Tgi | Self::Ollama | Self::OpenAi | Self::Anthropic),
-            min_tokens: matches!(
-                self,
-                Self::Vllm | Self::Sglang | Self::TensorRtLlm | Self::Triton | Self::Dynamo
-            ),
-        };
-        let standard = ServerFields { ignore_eos: false, min_tokens: false, ..best };
-        let other_cap = if self == Self::OpenAi { "max_tokens" } else { "max_completion_tokens" };
-        let mut choices = vec![
-            best,
-            ServerFields { min_tokens: false, ..best },
-            standard,
-            ServerFields { chat_cap_field: other_cap, ..standard },
-            ServerFields { include_usage: false, min_tokens: false, ..best },
-            ServerFields { include_usage: false, ..standard },
-        ];
-        choices.dedup();
+    pub fn field_choices(self, version_path: &'static str) -> Vec<ServerFields> {
+        let mut cap_fields = ["max_tokens", "max_completion_tokens"];
+        if self == Self::OpenAi {
+            cap_fields.reverse();
+        }
+        let mut choices = Vec::new();
+        for include_usage in [true, false] {
+            for chat_cap_field in cap_fields {
+                for (ignore_eos, min_tokens) in [(true, true), (true, false), (false, true), (false, false)] {
+                    choices.push(ServerFields {
+                        version_path,
+                        chat_cap_field,
+                        include_usage,
+                        ignore_eos,
+                        min_tokens,
+                    });
+                }
+            }
+        }
+        // These two take any field, and need no `min_tokens`.
+        choices.retain(|fields| !fields.min_tokens || !matches!(self, Self::LlamaCpp | Self::Sim));
         choices
     }
 
@@ -114,5 +134,10 @@ impl Dialect {
     /// llama.cpp stops one token before its context is full.
     pub fn context_margin(self) -> u32 {
         (self == Self::LlamaCpp).into()
+    }
+
+    /// SGLang refuses a prompt that reaches its limit.
+    pub fn prompt_margin(self) -> u32 {
+        (self == Self::Sglang).into()
     }
 }

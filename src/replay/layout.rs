@@ -39,8 +39,7 @@ pub struct Layout {
 impl Layout {
     pub fn of(row: &Row, template: &Template) -> Self {
         let own = |index: usize| seed::mix(seed::mix(row.id, row.copy.into()), index as u64);
-        let batched =
-            !template.api.generates() || template.api == Api::Completions && row.parts.contains(&Part::Input);
+        let batched = template.sends_batch(row);
         // The inputs of a batch are read apart, so one chain over them says nothing about a cache.
         let mut blocks = if batched && row.block_tokens.is_none() { Vec::new() } else { prefix::blocks(row) };
         let whole_part = |part, size| prefix::Block { hash: own(part), part, size };
@@ -74,8 +73,14 @@ impl Layout {
                 _ if batched => Part::Input,
                 _ if !template.api.has_messages() => Part::Prompt,
                 (Part::Tools, None) if template.tools.is_some() => Part::Tools,
-                (Part::Tools | Part::System, None | Some(Part::Tools | Part::System)) => Part::System,
-                (Part::Assistant, Some(Part::User | Part::Assistant)) if block.part < last_user => {
+                (Part::Tools | Part::System, None | Some(Part::Tools | Part::System))
+                    if template.takes_system =>
+                {
+                    Part::System
+                }
+                (Part::Assistant, Some(Part::User | Part::Assistant))
+                    if block.part < last_user && template.takes_assistant =>
+                {
                     Part::Assistant
                 }
                 _ => Part::User,
@@ -134,6 +139,42 @@ impl Layout {
             + template.structured.filter(|_| row.structured).unwrap_or(0)
             + stretches.iter().filter_map(|stretch| Some(template.tokens_of(stretch.image?))).sum::<i64>();
         Self { stretches, overhead, query_repeats: (1 + queries * further_inputs) as u32 }
+    }
+
+    /// The tokens of each stretch of a batch: in proportion to its bytes, except that none is over `limit`
+    /// with what the server adds to it. `None` if this is no batch.
+    pub fn share_among_inputs(
+        &self,
+        input: u32,
+        limit: Option<u32>,
+        template: &Template,
+    ) -> Option<Vec<u32>> {
+        if self.stretches.len() < 2 || self.stretches.iter().any(|stretch| stretch.role != Part::Input) {
+            return None;
+        }
+        let size = |place: usize| u64::from(self.stretches[place].size);
+        let mut tokens = vec![0; self.stretches.len()];
+        let mut tokens_left = u64::from(self.budget(input));
+        let mut bytes_left: u64 = (0..tokens.len()).map(size).sum();
+        // What the longest cannot take passes to the shorter. A rerank's query goes first, since it is read
+        // with every document.
+        let is_query = |place| place == 0 && template.api == Api::Rerank;
+        let mut order: Vec<usize> = (0..tokens.len()).collect();
+        order.sort_by_key(|place| (!is_query(*place), std::cmp::Reverse(size(*place))));
+        let around = template.base.max(template.per_turn).max(0) as u64;
+        let mut most = limit.map_or(u64::MAX, |limit| u64::from(limit).saturating_sub(around));
+        for (done, place) in order.into_iter().enumerate() {
+            let others = (tokens.len() - done - 1) as u64;
+            let share = (tokens_left * size(place)).div_ceil(bytes_left.max(1));
+            let own = share.min(most).min(tokens_left.saturating_sub(others)).max(1);
+            tokens[place] = own as u32;
+            tokens_left = tokens_left.saturating_sub(own);
+            bytes_left -= size(place);
+            if is_query(place) {
+                most = most.saturating_sub(own);
+            }
+        }
+        Some(tokens)
     }
 
     /// The tokens left for words in a prompt of `input` tokens; at least one for each message.

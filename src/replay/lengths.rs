@@ -36,6 +36,18 @@ pub struct Placed {
     pub first_session: u32,
 }
 
+impl Placed {
+    /// Stretches of these lengths, which no other request shares.
+    pub fn in_a_row(tokens: Vec<u32>) -> Vec<Self> {
+        let mut end = 0;
+        let place = |tokens| {
+            end += tokens;
+            Self { start: end - tokens, end, common: false, first_session: 0 }
+        };
+        tokens.into_iter().map(place).collect()
+    }
+}
+
 impl Lengths {
     /// Takes in a row; rows come in order of arrival. `input` is below the row's own if it was clamped.
     pub fn add(&mut self, row: &Row, layout: &Layout, input: u32, session: u64) {

@@ -5,16 +5,19 @@
 
 mod brakes;
 mod builder;
+mod busy;
 mod calibrate;
 mod demand;
 mod dialect;
 mod exchange;
+mod fields;
 mod history;
 mod image;
 mod layout;
 mod lengths;
 mod live;
 mod plan;
+mod probe;
 mod prompt;
 mod run;
 mod schedule;
@@ -45,7 +48,9 @@ pub use texts::quiz::Quiz;
 
 use crate::error::{Error, Result};
 use crate::net::ClientOptions;
+use crate::trace::{Part, Row};
 use calibrate::Needs;
+use demand::Demand;
 use plan::{Plan, TemplateKey, Templates};
 use server::Server;
 use target::Target;
@@ -74,10 +79,15 @@ impl Probed {
         let target = Target::new(options);
         let server = Server::identify(&target).await?;
         let mut needs: BTreeMap<_, (Needs, BTreeSet<_>)> = BTreeMap::new();
-        for (_, row, _) in workload.sendable() {
+        let add_need = need_adder(workload);
+        for (_, row, demand) in workload.sendable() {
             let model =
                 target.options.model_for(row.model.as_deref()).or(server.models.first().map(String::as_str));
             let model = model.ok_or_else(|| {
+                if server.hides_models {
+                    let refusal = server::unauthorised(&target, 401);
+                    return Error::runtime(format!("{refusal}. If the key cannot list models, give --model"));
+                }
                 Error::input(format!(
                     "the trace names no model and {} lists none. Give one with --model",
                     target.client.url()
@@ -85,7 +95,7 @@ impl Probed {
             })?;
             let key = workload.template_key(row);
             let (needs, keys) = needs.entry((model, key.1)).or_default();
-            needs.add(row);
+            add_need(needs, row, demand);
             keys.insert(key);
         }
         let mut templates = Templates::new();
@@ -98,7 +108,9 @@ impl Probed {
 
     /// Whether the pre-flight has measured all that another workload uses.
     pub fn covers(&self, workload: &Workload) -> bool {
-        needs_of(workload).iter().all(|(key, needs)| self.needs.get(key) == Some(needs))
+        needs_of(workload)
+            .iter()
+            .all(|(key, needs)| self.needs.get(key).is_some_and(|measured| measured.covers(needs)))
     }
 
     /// Applies the user's choice to the requests that this server's context cannot hold.
@@ -109,6 +121,19 @@ impl Probed {
     /// Sends the load, from now on, through a proxy in front of the server that was probed.
     pub fn reroute(&mut self, connection: ClientOptions) {
         self.target = Arc::new(Target::new(TargetOptions { connection, ..self.target.options.clone() }));
+    }
+
+    /// The same server without `ignore_eos` and `min_tokens`; `None` if it gets neither as it is.
+    pub fn unforced(&self) -> Option<Self> {
+        let is_forced = |template: &Arc<template::Template>| {
+            template.api.generates() && (template.fields.ignore_eos || template.fields.min_tokens)
+        };
+        let templates =
+            self.templates.iter().map(|(key, template)| (key.clone(), Arc::new(template.unforced())));
+        self.templates
+            .values()
+            .any(is_forced)
+            .then(|| Self { templates: templates.collect(), ..self.clone() })
     }
 
     pub fn plan(self, workload: Workload) -> Replay {
@@ -142,6 +167,20 @@ impl Probed {
 
 fn needs_of(workload: &Workload) -> BTreeMap<TemplateKey, Needs> {
     let mut needs: BTreeMap<_, Needs> = BTreeMap::new();
-    workload.sendable().for_each(|(_, row, _)| needs.entry(workload.template_key(row)).or_default().add(row));
+    let add_need = need_adder(workload);
+    for (_, row, demand) in workload.sendable() {
+        add_need(needs.entry(workload.template_key(row)).or_default(), row, demand);
+    }
     needs
+}
+
+/// The user's own prompts bring roles that no row shows.
+fn need_adder(workload: &Workload) -> impl Fn(&mut Needs, &Row, Demand) + use<> {
+    let has = |role| workload.own_prompts.as_ref().is_some_and(|prompts| prompts.has_role(role));
+    let (system, turns) = (has(Part::System), has(Part::Assistant));
+    move |needs, row, demand| {
+        needs.add(row, demand);
+        needs.system |= system && row.api.has_messages();
+        needs.turns |= turns && row.api.has_messages();
+    }
 }

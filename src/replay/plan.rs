@@ -2,17 +2,19 @@
 //! for, and the length of every shared block. No I/O happens here.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::demand::{Demand, Overflow};
 use super::layout::Layout;
 use super::lengths::Lengths;
-use super::schedule::{self, Entry, Load, Pace};
+use super::schedule::{self, Entry, Load, Pace, Schedule};
 use super::template::Template;
 use super::texts::OwnPrompts;
 use crate::error::{Error, Result};
 use crate::trace::sessions::{self, Link};
-use crate::trace::{Api, Name, Part, Reason, Row, Table};
+use crate::trace::share::Work;
+use crate::trace::{Api, Name, Part, REPLAY_VERSION, Reason, Row, Table};
 use crate::units;
 
 /// What a trace and the flags decide, before a server is known.
@@ -41,12 +43,11 @@ pub type TemplateKey = (Option<Name>, Api);
 impl Workload {
     pub fn new(trace: Arc<Table>, load: Load, api: Option<Api>) -> Result<Self> {
         let links = sessions::link(&trace.rows);
-        let entries = schedule::schedule(&trace.rows, &links, &load)?;
+        let Schedule { entries, before_limits: whole } = schedule::schedule(&trace.rows, &links, &load)?;
         let mut demands = vec![None; trace.rows.len()];
         for entry in &entries {
             demands[entry.row] = Some(Demand::of(&trace.rows[entry.row]));
         }
-        let whole = schedule::size(&links, load.factor);
         let ends_by = match load.limit {
             _ if entries.len() == whole => "trace",
             Some(limit) if entries.len() == limit => "limit",
@@ -116,37 +117,56 @@ impl Workload {
         self.entries.iter().filter_map(|entry| Some((entry.scheduled_us, self.demand(entry).ok()?)))
     }
 
+    /// The part of the trace that is measured: from the first row to the last, and the work that is sent for
+    /// them as a share of theirs. Clones make that more than one.
+    pub fn coverage(&self) -> Option<(Range<usize>, f64)> {
+        let warmup_us = units::micros(self.load.warmup);
+        let rows = &self.trace.rows;
+        let measured = || self.entries.iter().filter(move |entry| entry.scheduled_us >= warmup_us);
+        // Where nothing cut the schedule, the sessions at its ends may only have been left out of a share.
+        let first = if warmup_us == 0 { 0 } else { measured().map(|entry| entry.row).min()? };
+        let end =
+            if self.ends_by == "trace" { rows.len() } else { measured().map(|entry| entry.row).max()? + 1 };
+        let work = |demand: Demand| Work::of_request(demand.input, demand.output);
+        let sent: Work = measured().filter_map(|entry| self.demand(entry).ok()).map(work).sum();
+        let whole: Work = rows[first..end].iter().filter_map(|row| Demand::of(row).ok()).map(work).sum();
+        Some((first..end, sent.share_of(whole)))
+    }
+
     pub fn own_prompts_for(&self, row: &Row) -> Option<&OwnPrompts> {
         self.own_prompts.as_deref().filter(|_| row.api.generates())
     }
 
     /// Deals with the requests that a server's context cannot hold.
     pub fn fit_context(&mut self, templates: &Templates, choice: Overflow, server: &str) -> Result<()> {
-        let context_of = |row: &Row| templates[&self.template_key(row)].context;
         let over: Vec<_> = self
             .sendable()
-            .filter_map(|(index, row, demand)| {
-                Some((index, demand, context_of(row).filter(|context| demand.overflows(row, *context))?))
-            })
+            .map(|(index, row, demand)| (index, demand, &*templates[&self.template_key(row)]))
+            .filter(|(index, demand, template)| demand.overflows(&self.trace.rows[*index], template))
             .collect();
         let sendable = self.sendable().count();
-        if let Some((_, _, context)) = over
-            .first()
-            .filter(|_| choice == Overflow::Stop || choice == Overflow::Skip && over.len() == sendable)
+        let stops = choice == Overflow::Stop || choice == Overflow::Skip && over.len() == sendable;
+        let sizes = over.iter().map(|(index, demand, template)| {
+            (demand.sequence_tokens(&self.trace.rows[*index], template), template.limits)
+        });
+        if let Some(((prompt, reply), limits)) =
+            sizes.max_by_key(|((prompt, reply), _)| prompt + reply).filter(|_| stops)
         {
-            let needs =
-                over.iter().map(|(index, demand, _)| demand.sequence_tokens(&self.trace.rows[*index]));
+            let (what, limit, needed) = match limits.prompt.filter(|limit| prompt > *limit) {
+                Some(limit) => ("limit on prompts", limit, prompt),
+                None => ("context", limits.context.unwrap_or(0), prompt + reply),
+            };
             return Err(Error::input(format!(
-                "{} of {} do not fit the context of {server} ({} tokens); the longest needs {}. No load was sent. Raise the server's context, or choose --on-overflow skip or clamp",
+                "{} of {} do not fit the {what} of {server} ({} tokens); the longest needs {}. No load was sent. Raise the server's {what}, or choose --on-overflow skip or clamp",
                 units::count(over.len()),
                 units::counted(sendable, "request"),
-                units::count(*context),
-                units::count(needs.map(|(prompt, reply)| prompt + reply).max().unwrap_or(0)),
+                units::count(limit),
+                units::count(needed),
             )));
         }
-        for (index, mut demand, context) in over {
+        for (index, mut demand, template) in over {
             self.overflow_applied = Some(choice);
-            demand.clamp(&self.trace.rows[index], context);
+            demand.clamp(&self.trace.rows[index], template);
             self.demands[index] =
                 Some(if choice == Overflow::Clamp { Ok(demand) } else { Err(Reason::OverContext) });
         }
@@ -231,6 +251,7 @@ impl Plan {
                 .filter(|_| self.workload.own_prompts_for(row).is_none())
                 .map(|demand| demand.input),
             planned_output_tokens: demand.map(|demand| demand.output),
+            replay_version: Some(REPLAY_VERSION),
             ..row.shape()
         }
     }
@@ -243,6 +264,11 @@ impl Plan {
             demand
                 .departures(self.row(entry), self.template(self.row(entry)))
                 .for_each(|what| *counts.entry(what).or_default() += 1);
+        }
+        let folds = |template: &Arc<Template>| !template.takes_system || !template.takes_assistant;
+        if self.workload.own_prompts.is_some() && self.templates.values().any(folds) {
+            let requests = self.workload.planned().count() as u64;
+            counts.insert("roles that the server refuses or drops, folded into the user's message", requests);
         }
         counts.into_iter().map(|(what, requests)| (what.into(), requests)).collect()
     }

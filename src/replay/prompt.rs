@@ -8,7 +8,7 @@ use super::demand::Demand;
 use super::exchange::Exchange;
 use super::history::History;
 use super::layout::Layout;
-use super::lengths::Lengths;
+use super::lengths::{Lengths, Placed};
 use super::plan::Plan;
 use super::schedule::Entry;
 use super::target;
@@ -40,9 +40,7 @@ impl Prompts {
         let entry = &plan.workload.entries[index];
         let (row, template) = (plan.row(entry), plan.template(plan.row(entry)));
         let (mut messages, expected_cached_tokens) = match plan.workload.own_prompts_for(row) {
-            Some(own) => {
-                (own.messages(entry.row, template.api, seed::mix(self.salt, entry.clone.into())), None)
-            }
+            Some(own) => (own.messages(entry.row, template, seed::mix(self.salt, entry.clone.into())), None),
             None => {
                 let (messages, cached) = self.messages(plan, entry, demand, history);
                 (messages, Some(cached))
@@ -61,23 +59,24 @@ impl Prompts {
             model: &template.model,
             server: template.fields,
             stream: row.stream && template.api.generates(),
-            max_tokens: demand.max_tokens(row, sequences, template.context),
+            max_tokens: demand.max_tokens(row, sequences, template),
             n,
             structured: row.structured && template.structured.is_some(),
             tools,
             tool_choice: row.tool_choice,
             messages,
+            adapter: row.adapter.as_deref().filter(|name| template.adapters.contains(*name)),
+            base64: row.base64 && template.takes_base64,
+            dimensions: row.dimensions.filter(|dimensions| template.dimensions.contains(dimensions)),
         };
-        let planned_output_tokens = if demand.cancel.is_none() && demand.output > 0 {
-            request.max_tokens.saturating_mul(sequences)
-        } else {
-            demand.output
-        };
+        let cap = request.max_tokens.saturating_mul(sequences);
+        let planned_output_tokens =
+            if demand.cancel.is_none() && demand.output > 0 { cap } else { demand.output };
         let mut message = target::Message::post(request.path(), request.into_body(&self.extra_body));
         message.class = HeaderValue::from_str(&row.class).ok().filter(|_| row.class.is_ascii());
         let keep_text = plan.children.contains_key(&index) && plan.carried_tokens.contains_key(&entry.row);
         Built {
-            exchange: Exchange { api: template.api, message, cancel: demand.cancel, keep_text },
+            exchange: Exchange { api: template.api, message, cap, cancel: demand.cancel, keep_text },
             expected_cached_tokens,
             planned_output_tokens,
         }
@@ -94,7 +93,10 @@ impl Prompts {
         let (row, template) = (plan.row(entry), plan.template(plan.row(entry)));
         let layout = Layout::of(row, template);
         let hashed = !row.prefix_hashes.is_empty();
-        let placed = if hashed {
+        let of_batch = layout.share_among_inputs(demand.input, demand.prompt_limit(row, template), template);
+        let placed = if let Some(tokens) = of_batch {
+            Placed::in_a_row(tokens)
+        } else if hashed {
             plan.lengths.place(&layout, demand.input)
         } else {
             // It shares nothing, so the whole trace's lengths need not know of it.

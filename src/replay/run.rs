@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::plan::{Plan, Workload};
+use super::probe::{self, Prober};
 use super::send_loop::{self, Context, End, Sent};
 use super::server::Server;
-use super::target::Target;
+use super::target::{Target, TargetOptions};
 use super::telemetry::Scraper;
-use super::{Brakes, Dialect, Live, Pace, prompt, template};
+use super::template::{OutputLengths, Template};
+use super::{Brakes, Dialect, Live, Pace, prompt};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::trace::{Manifest, ReplayRecord, Row, ServerIdentity, Table, Time};
@@ -17,6 +19,8 @@ use crate::{seed, units};
 
 /// Long enough to build the first requests and open their connections, and too short for those to go idle.
 const PREPARATION_US: i64 = 2_500_000;
+/// After a run that ended in failures, the server has at least and at most this long to serve a small request.
+const SIGN_OF_LIFE: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(90)];
 
 #[derive(Clone, Debug, Default)]
 pub struct RunOptions {
@@ -41,21 +45,27 @@ impl Replay {
 
     /// What the pre-flight found, a line for each model and API.
     pub fn findings(&self) -> Vec<String> {
-        let describe = |template: &Arc<template::Template>| {
+        let describe = |template: &Arc<Template>| {
             let overhead = if template.calibrated {
                 format!("template adds {} tokens", template.base)
             } else {
                 "no token counts".into()
             };
-            let context = template.context.map_or("context unknown (--context)".into(), |tokens| {
-                format!("context {}", units::count(tokens))
-            });
-            let length = if template.forces_length {
-                "exact output lengths"
-            } else {
-                "output lengths cannot be forced"
+            let limits = template.limits;
+            let context = limits.context.map(|tokens| format!("context {}", units::count(tokens)));
+            let prompt = limits.prompt.map(|tokens| format!("prompts up to {}", units::count(tokens)));
+            let context = context.or(prompt.is_none().then(|| "context unknown (--context)".into()));
+            let lengths = match template.output_lengths {
+                OutputLengths::None => None,
+                OutputLengths::Exact(tokens) => {
+                    Some(format!("exact output lengths in a probe of {tokens} tokens"))
+                }
+                OutputLengths::Uncounted => Some("output lengths seem forced, but are not counted".into()),
+                _ => Some("output lengths cannot be forced".into()),
             };
-            format!("{} ({}): {overhead}, {context}, {length}", template.model, template.api)
+            let found: Vec<String> =
+                [Some(overhead), context, prompt, lengths].into_iter().flatten().collect();
+            format!("{} ({}): {}", template.model, template.api, found.join(", "))
         };
         self.plan.templates.values().map(describe).collect::<BTreeSet<_>>().into_iter().collect()
     }
@@ -70,7 +80,8 @@ impl Replay {
             server: ServerIdentity {
                 dialect: self.server.dialect.to_string(),
                 version: self.server.version.clone(),
-                context_tokens: templates.clone().filter_map(|template| template.context).min(),
+                context_tokens: templates.clone().filter_map(|template| template.limits.context).min(),
+                cache_count: templates.clone().filter_map(|template| template.cache_count).min(),
                 simulated: self.server.dialect == Dialect::Sim,
             },
             models: templates
@@ -86,7 +97,10 @@ impl Replay {
 
     pub async fn run(&self, options: &RunOptions, live: Arc<Live>, interrupt: Flag) -> Result<Table> {
         if options.reset_cache {
-            self.server.reset_cache(&self.target).await?;
+            tokio::select! {
+                reset = self.server.reset_cache(&self.target) => reset?,
+                () = interrupt.wait() => return Err(Error::runtime("interrupted before anything was measured")),
+            }
         }
         if let Some(start) = options.start_at {
             let wait = units::from_micros(start.0 - PREPARATION_US - Time::now().0);
@@ -104,11 +118,12 @@ impl Replay {
             dialect: self.server.dialect,
             brakes: options.brakes,
             live,
-            interrupt,
+            interrupt: interrupt.clone(),
             runtime,
             start_at: options.start_at,
         };
         let (mut scraper, ended) = (Scraper::new(&self.target.options, self.server.dialect), Flag::default());
+        scraper.expect_models(self.plan.templates.values().map(|template| template.model.clone()).collect());
         // A slow page of metrics must not make a shard miss its start.
         let time_left = options.start_at.map(|start| units::from_micros(start.0 - Time::now().0) / 2);
         let _ = tokio::time::timeout(time_left.unwrap_or(Duration::MAX), scraper.read()).await;
@@ -119,6 +134,11 @@ impl Replay {
         };
         let Sent { mut rows, started, end, brake } = tokio::join!(sending, scraper.follow(&ended)).0?;
         self.mark_start(&mut rows, options, started);
+        let serving_afterwards = tokio::select! {
+            biased;
+            () = interrupt.wait() => None,
+            is_serving = self.is_serving_after(&rows) => is_serving,
+        };
         let cache_state = match (options.reset_cache, &options.salt) {
             (true, _) => "server_reset",
             (false, Some(_)) => "kept_salt",
@@ -139,6 +159,7 @@ impl Replay {
             ended_by: if end == End::Finished { self.plan.workload.ends_by } else { brake.unwrap_or("") }
                 .into(),
             telemetry: scraper.finish(started),
+            serving_afterwards,
             ..self.record()
         };
         let source = &self.plan.workload.trace.manifest;
@@ -146,6 +167,7 @@ impl Replay {
             replay: Some(record),
             key_fingerprint: source.key_fingerprint.clone(),
             sample: source.sample,
+            mixed_samples: source.mixed_samples,
             ..Manifest::made_by("replay")
         };
         let origin = format!("{} on {}", self.plan.workload.trace.origin, self.target.client.url());
@@ -154,6 +176,32 @@ impl Replay {
             origin,
             ..Table::new(rows, manifest)
         })
+    }
+
+    /// Tells a server that failed under its load from one that is gone. `None` if the run did not end in a
+    /// failure, so that there is no doubt.
+    async fn is_serving_after(&self, rows: &[Row]) -> Option<bool> {
+        let has_result = |row: &&Row| row.failed() || row.succeeded();
+        let last_sent = rows.iter().filter(has_result).max_by_key(|row| row.arrival)?;
+        let last_ended =
+            rows.iter().filter(has_result).max_by_key(|row| row.arrival.0 + row.e2e_us.unwrap_or(0))?;
+        let failed = [last_sent, last_ended].into_iter().find(|row| row.failed())?;
+        let mut templates = self.plan.templates.values();
+        let template =
+            templates.find(|known| Some(&known.model) == failed.model.as_ref() && known.api == failed.api)?;
+        let [least, most] = SIGN_OF_LIFE;
+        let timeout = self.target.options.timeout.clamp(least, most);
+        let target = Target::new(TargetOptions { timeout, ..self.target.options.clone() });
+        let prober = Prober {
+            target: &target,
+            server: &self.server,
+            template: (**template).clone(),
+            stream: failed.stream,
+        };
+        let ended =
+            tokio::time::timeout(most, prober.try_sending(prober.plain(probe::text(probe::SHORT)))).await;
+        // A server that limits our rate is there.
+        Some(ended.is_ok_and(|ended| ended.is_ok() || ended.observed.status == Some(429)))
     }
 
     /// Puts into the rows what a reader needs to tell whether shards made one whole run, on time.

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::seed;
 use crate::trace::sessions::Link;
 use crate::trace::synth::Arrivals;
-use crate::trace::{MAX_REQUESTS, Row};
+use crate::trace::{MAX_REQUESTS, REPLAY_VERSION, Row, share};
 use crate::units::{self, micros};
 
 /// A clone starts up to this much later than its original: enough that the two do not move in step,
@@ -36,6 +36,8 @@ pub struct Load {
     pub warmup: Duration,
     pub ignore_dependencies: bool,
     pub shard: Option<Shard>,
+    /// Picks the sessions of a fractional load as a run of this version did, so that the two can be paired.
+    pub replay_version: u16,
 }
 
 impl Default for Load {
@@ -50,6 +52,7 @@ impl Default for Load {
             warmup: Duration::ZERO,
             ignore_dependencies: false,
             shard: None,
+            replay_version: REPLAY_VERSION,
         }
     }
 }
@@ -72,22 +75,27 @@ pub struct Entry {
     pub parent: Option<usize>,
 }
 
+pub struct Schedule {
+    pub entries: Vec<Entry>,
+    /// The number of requests before any limit.
+    pub before_limits: usize,
+}
+
 /// Each row with each of its clones. The last clone of a fractional load has only some of the sessions.
-fn clones(links: &[Link], factor: f64) -> impl Iterator<Item = (usize, u32)> {
-    (0..factor.ceil() as u32).flat_map(move |clone| {
-        let is_in = move |link: &Link| {
-            seed::fraction(seed::mix(link.session, clone.into())) < factor - f64::from(clone)
-        };
-        links.iter().enumerate().filter(move |(_, link)| is_in(link)).map(move |(row, _)| (row, clone))
-    })
+fn clones(rows: &[Row], links: &[Link], load: &Load) -> impl Iterator<Item = (usize, u32)> + use<> {
+    let (whole_clones, share, count) = (load.factor as u32, load.factor.fract(), rows.len());
+    let by_chance = |link: &Link| seed::fraction(seed::mix(link.session, whole_clones.into())) < share;
+    let in_last = match load.replay_version {
+        _ if share == 0.0 => Vec::new(),
+        1 => links.iter().map(by_chance).collect(),
+        _ => share::pick(rows, links, share, whole_clones.into()),
+    };
+    let last =
+        in_last.into_iter().enumerate().filter(|(_, is_in)| *is_in).map(move |(row, _)| (row, whole_clones));
+    (0..whole_clones).flat_map(move |clone| (0..count).map(move |row| (row, clone))).chain(last)
 }
 
-/// The number of requests before any limit.
-pub fn size(links: &[Link], factor: f64) -> usize {
-    clones(links, factor).count()
-}
-
-pub fn schedule(rows: &[Row], links: &[Link], load: &Load) -> Result<Vec<Entry>> {
+pub fn schedule(rows: &[Row], links: &[Link], load: &Load) -> Result<Schedule> {
     if rows.len() as f64 * load.factor > MAX_REQUESTS as f64 {
         return Err(Error::input(format!(
             "--load {} makes more than {} requests. Cut the trace first with `tailgate convert`",
@@ -106,7 +114,8 @@ pub fn schedule(rows: &[Row], links: &[Link], load: &Load) -> Result<Vec<Entry>>
             parent: None,
         }
     };
-    let mut entries: Vec<Entry> = clones(links, load.factor).map(place).collect();
+    let mut entries: Vec<Entry> = clones(rows, links, load).map(place).collect();
+    let before_limits = entries.len();
     entries.sort_by_key(|entry| entry.scheduled_us);
     entries.truncate(load.limit.unwrap_or(usize::MAX));
     let first = entries.first().map_or(0, |entry| entry.scheduled_us);
@@ -143,7 +152,7 @@ pub fn schedule(rows: &[Row], links: &[Link], load: &Load) -> Result<Vec<Entry>>
             position.insert((entry.row, entry.clone), index);
         }
     }
-    Ok(entries)
+    Ok(Schedule { entries, before_limits })
 }
 
 /// Each row's time since the first, with no idle gap longer than `max_gap`.
@@ -163,7 +172,7 @@ mod tests {
     use crate::trace::{Time, sessions};
 
     fn entries(rows: &[Row], load: &Load) -> Vec<Entry> {
-        schedule(rows, &sessions::link(rows), load).unwrap()
+        schedule(rows, &sessions::link(rows), load).unwrap().entries
     }
 
     #[test]

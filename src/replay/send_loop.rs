@@ -21,7 +21,7 @@ use super::plan::Plan;
 use super::prompt::Prompts;
 use super::target::Target;
 use crate::net::signal::Flag;
-use crate::trace::{CountSource, Outcome, Reason, Row, Time};
+use crate::trace::{CountSource, Name, Outcome, Reason, Row, Time, names};
 use crate::units::{from_micros, micros};
 
 /// How soon an interruption is noticed.
@@ -44,6 +44,14 @@ pub struct Context {
     pub runtime: Handle,
     /// The time to start at, if that is still to come.
     pub start_at: Option<Time>,
+}
+
+impl Context {
+    /// Shares the name that was asked for, which it nearly always is.
+    fn served_model(&self, name: &str) -> Name {
+        let asked = self.plan.templates.values().find(|template| &*template.model == name);
+        asked.map_or_else(|| names::of_served_model(name), |template| template.model.clone())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -107,7 +115,12 @@ pub fn run(context: Context, prompts: Prompts) -> Sent {
         .start_at
         .map_or(Duration::MAX, |agreed| from_micros(agreed.0 - Time::now().0 - WARM_AHEAD_US));
     let warming = context.target.client.warm(first_burst.min(context.brakes.max_in_flight));
-    let _ = context.runtime.block_on(async { tokio::time::timeout(patience, warming).await });
+    context.runtime.block_on(async {
+        tokio::select! {
+            _ = tokio::time::timeout(patience, warming) => {}
+            () = context.interrupt.wait() => {}
+        }
+    });
 
     let (now, now_time) = (Instant::now(), Time::now());
     let start_time = context.start_at.map_or(now_time, |agreed| agreed.max(now_time));
@@ -271,13 +284,19 @@ impl SendLoop {
         let mut request = Box::pin(async move {
             let due = start + from_micros(due_us);
             let (lag_us, carries_reply) = (micros(due.elapsed()), built.exchange.keep_text);
-            let Ended { mut observed, reason, .. } =
+            let Ended { mut observed, reason, resent, .. } =
                 built.exchange.run(&context.target, due, &stop, in_queue).await;
             let text = std::mem::take(&mut observed.text);
             if observed.outcome != Some(Outcome::Skipped) {
                 (row.lag_us, row.input_tokens, row.input_source) =
                     (Some(lag_us), row.planned_input_tokens, Some(CountSource::Estimate));
+                row.resent = resent;
+                row.served_model = observed.model.as_deref().map(|name| context.served_model(name));
                 observed.write_to(&mut row);
+                let entry = &context.plan.workload.entries[index];
+                if context.plan.template(context.plan.row(entry)).cache_count.is_some() {
+                    row.cached_tokens = None;
+                }
             }
             (row.reason, row.outcome) = (reason, row.outcome.or(Some(Outcome::Skipped)));
             if carries_reply && !stop.is_set() {

@@ -8,21 +8,37 @@ use serde_json::Value;
 
 use super::Dialect;
 use super::target::{Message, Target};
+use super::template::Limits;
 use crate::error::{Error, Result};
 use crate::net::Failure;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The names that servers give a model's context length in `/v1/models`.
-const CONTEXT_FIELDS: [&str; 4] = ["/max_model_len", "/context_window", "/max_input_tokens", "/meta/n_ctx"];
+const CONTEXT_FIELDS: [&str; 3] = ["/max_model_len", "/context_window", "/meta/n_ctx"];
+const PROXY_VARIABLES: [&str; 6] =
+    ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
 
 pub struct Server {
     pub dialect: Dialect,
     pub version: Option<String>,
     pub models: Vec<String>,
-    contexts: BTreeMap<String, u32>,
-    /// For a model that the list does not describe.
-    usual_context: Option<u32>,
+    /// The list of models needs a key that we lack.
+    pub hides_models: bool,
+    /// As the list gives them for each model.
+    listed: BTreeMap<String, Limits>,
+    /// As the server's own route gives them for all.
+    of_server: Limits,
     slots: u64,
+}
+
+/// An adapter has the limits of its base model.
+fn limits_of(entry: &Value, entries: &[Value]) -> Limits {
+    let own = |entry: &Value| Limits {
+        context: CONTEXT_FIELDS.iter().find_map(|field| tokens_at(entry, field)),
+        prompt: tokens_at(entry, "/max_input_tokens"),
+    };
+    let base = entries.iter().find(|other| entry["parent"].is_string() && other["id"] == entry["parent"]);
+    own(entry).or(base.map(own).unwrap_or_default())
 }
 
 fn tokens_at(answer: &Value, pointer: &str) -> Option<u32> {
@@ -39,7 +55,14 @@ pub fn unreachable(target: &Target, failure: &Failure) -> Error {
         }
         _ => "Check that the server is running and that the URL is right",
     };
-    Error::runtime(format!("cannot reach {}: {cause}. {remedy}", target.client.url()))
+    let proxy =
+        PROXY_VARIABLES.iter().find(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
+    let hint = proxy.map(|name| format!(". {name} is set, but tailgate connects directly and uses no proxy"));
+    Error::runtime(format!(
+        "cannot reach {}: {cause}. {remedy}{}",
+        target.client.url(),
+        hint.unwrap_or_default()
+    ))
 }
 
 pub fn unauthorised(target: &Target, status: u16) -> Error {
@@ -57,53 +80,61 @@ pub fn unauthorised(target: &Target, status: u16) -> Error {
 
 impl Server {
     pub async fn identify(target: &Target) -> Result<Self> {
-        let (status, listing) = target
-            .ask(&Message::get("/v1/models"), PATIENCE)
-            .await
-            .map_err(|failure| unreachable(target, &failure))?;
-        // A 403 may only mean that this key cannot list models; the first probe will tell.
-        if status == StatusCode::UNAUTHORIZED {
-            return Err(unauthorised(target, status.as_u16()));
-        }
-        let entries = listing["data"].as_array().map_or(&[][..], Vec::as_slice);
-        let recognised = target.options.dialect.or_else(|| Dialect::of_model_entry(entries.first()?));
-        let mut server = Self {
-            dialect: recognised.unwrap_or(Dialect::Generic),
-            version: None,
-            models: Vec::new(),
-            contexts: BTreeMap::new(),
-            usual_context: None,
-            slots: 0,
-        };
-        for (entry, id) in entries.iter().filter_map(|entry| Some((entry, entry["id"].as_str()?))) {
-            server.models.push(id.into());
-            server.contexts.extend(
-                CONTEXT_FIELDS
-                    .iter()
-                    .find_map(|field| tokens_at(entry, field))
-                    .map(|tokens| (id.into(), tokens)),
-            );
-        }
-        // An adapter has the context of its base model, and some servers answer to any name.
-        server.usual_context = server.contexts.values().min().copied();
-        for dialect in recognised.map_or(Dialect::KNOWN_BY_ROUTE.to_vec(), |dialect| vec![dialect]) {
-            let Some(route) = dialect.info_route() else { continue };
-            let info = target.ask_optional(&Message::get(route.path), PATIENCE).await.unwrap_or_default();
-            if let Some(version) = info.pointer(route.version).and_then(Value::as_str) {
-                server.dialect = dialect;
-                server.version = Some(version.chars().filter(|c| !c.is_control()).take(64).collect());
-                server.usual_context =
-                    route.context.and_then(|field| tokens_at(&info, field)).or(server.usual_context);
-                server.slots = info["total_slots"].as_u64().unwrap_or(0).min(4096);
+        let (mut entries, mut hides_models) = (Vec::new(), false);
+        for version_path in target.client.url().version_paths() {
+            let asked = target.ask(&Message::get(&format!("{version_path}/models")), PATIENCE).await;
+            let (status, mut listing) = asked.map_err(|failure| unreachable(target, &failure))?;
+            // The key may be limited to inference; the first probe will tell.
+            hides_models |= status == StatusCode::UNAUTHORIZED;
+            if let Some(Value::Array(listed)) = listing.get_mut("data").map(Value::take) {
+                entries = listed;
                 break;
             }
         }
+        let recognised = target.options.dialect.or_else(|| Dialect::of_model_entry(entries.first()?));
+        let named = || entries.iter().filter_map(|entry| Some((entry["id"].as_str()?.to_string(), entry)));
+        let mut server = Self {
+            dialect: recognised.unwrap_or(Dialect::Generic),
+            version: None,
+            models: named().map(|(id, _)| id).collect(),
+            hides_models,
+            listed: named().map(|(id, entry)| (id, limits_of(entry, &entries))).collect(),
+            of_server: Limits::default(),
+            slots: 0,
+        };
+        server.ask_about_itself(target, recognised).await;
         Ok(server)
     }
 
-    /// How many tokens a prompt and its reply may have together, if that can be known.
-    pub async fn context_of(&self, target: &Target, model: &str) -> Option<u32> {
-        let mut context = self.contexts.get(model).copied().or(self.usual_context);
+    async fn ask_about_itself(&mut self, target: &Target, recognised: Option<Dialect>) {
+        for dialect in recognised.map_or(Dialect::KNOWN_BY_ROUTE.to_vec(), |dialect| vec![dialect]) {
+            for route in dialect.info_routes() {
+                let info = target.ask_optional(&Message::get(route.path), PATIENCE).await.unwrap_or_default();
+                let version = info.pointer(route.version).and_then(Value::as_str);
+                if version.is_none() && route.signs.iter().all(|sign| info.pointer(sign).is_none()) {
+                    continue;
+                }
+                self.dialect = dialect;
+                self.version =
+                    version.map(|version| version.chars().filter(|c| !c.is_control()).take(64).collect());
+                let prompt = route.max_prompt.iter().find_map(|field| tokens_at(&info, field));
+                self.of_server = Limits {
+                    context: route.context.and_then(|field| tokens_at(&info, field)),
+                    prompt: prompt.map(|tokens| tokens - dialect.prompt_margin()),
+                };
+                self.slots = info["total_slots"].as_u64().unwrap_or(0).min(4096);
+                return;
+            }
+        }
+    }
+
+    /// How many tokens a request for `model` may have, as far as that can be known.
+    pub async fn limits_of(&self, target: &Target, model: &str) -> Limits {
+        // Some servers answer to any name. That tells the limits only if all of their models have the same.
+        let first = self.listed.values().next();
+        let of_any = first.filter(|first| self.listed.values().all(|other| other == *first));
+        let listed = self.listed.get(model).or(of_any).copied().unwrap_or_default();
+        let Limits { mut context, prompt } = listed.or(self.of_server);
         if self.dialect == Dialect::Ollama {
             // Ollama tells only for a model that is loaded, which the probes have seen to.
             let loaded = target.ask_optional(&Message::get("/api/ps"), PATIENCE).await.unwrap_or_default();
@@ -116,7 +147,8 @@ impl Server {
                 .as_array()
                 .and_then(|models| tokens_at(models.iter().find(is_it)?, "/context_length"));
         }
-        target.options.context_tokens.or(context.map(|tokens| tokens - self.dialect.context_margin()))
+        let context = context.map(|tokens| tokens - self.dialect.context_margin());
+        Limits { context: target.options.context_tokens.or(context), prompt }
     }
 
     pub async fn reset_cache(&self, target: &Target) -> Result<()> {

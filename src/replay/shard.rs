@@ -78,7 +78,7 @@ mod tests {
             |id: u64| Row { id, arrival: Time(id as i64), parent_id: id.checked_sub(300), ..Row::default() };
         let rows: Vec<Row> = (0..900).map(turn).collect();
         let links = sessions::link(&rows);
-        let whole = schedule(&rows, &links, &Load { factor: 1.5, ..Load::default() }).unwrap();
+        let whole = schedule(&rows, &links, &Load { factor: 1.5, ..Load::default() }).unwrap().entries;
         let described = |entries: &[Entry]| {
             let describe = |entry: &Entry| {
                 (entry.row, entry.clone, entry.scheduled_us, entry.parent.map(|at| entries[at].row))

@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::header::{self, HeaderValue};
+use hyper::http::response;
 use hyper::{HeaderMap, Method, Request, Response, StatusCode};
 use serde_json::{Map, Value};
 
+use super::busy::{self, Backoff};
 use super::{Dialect, TelemetryOptions};
 use crate::net::{Client, ClientOptions, Failure, ReplyBody};
 
@@ -90,15 +92,18 @@ impl Target {
         Self { client: Client::new(&options.connection), options }
     }
 
-    pub async fn send(&self, message: &Message) -> Result<Response<ReplyBody>, Failure> {
+    /// Sets `resent` if it took a second try.
+    pub async fn send(&self, message: &Message, resent: &mut bool) -> Result<Response<ReplyBody>, Failure> {
         let began = Instant::now();
         match self.client.send(self.request(message)).await {
-            // The server closed an idle socket as we wrote to it. Our requests have no effect worth
-            // protecting, and the time lost still counts towards the latency.
+            // The server may have closed an idle socket as we wrote to it. Our requests have no effect worth
+            // protecting, and the time lost still counts towards the latency. Or it dropped the request,
+            // which the new connections of the next ones will show.
             Err(Failure::Broken { reused: true, cause })
                 if cause.kind() != ErrorKind::InvalidData && began.elapsed() < STALE_WITHIN =>
             {
-                self.client.forget_idle();
+                *resent = true;
+                self.client.distrust_kept_connections();
                 self.client.send(self.request(message)).await
             }
             sent => sent,
@@ -108,7 +113,10 @@ impl Target {
     fn request(&self, message: &Message) -> Request<Full<Bytes>> {
         let mut request = Request::new(Full::new(message.body.clone()));
         *request.method_mut() = message.method.clone();
-        *request.uri_mut() = format!("{}{}", self.client.url().prefix, message.path)
+        *request.uri_mut() = self
+            .client
+            .url()
+            .request_target(&message.path)
             .parse()
             .expect("a valid prefix and one of our paths");
         let headers = request.headers_mut();
@@ -120,7 +128,8 @@ impl Target {
         if let Some(class) = &message.class {
             headers.insert(crate::wire::CLASS_HEADER, class.clone());
         }
-        let anthropic = message.path == "/v1/messages" || self.options.dialect == Some(Dialect::Anthropic);
+        let anthropic =
+            message.path.ends_with("/messages") || self.options.dialect == Some(Dialect::Anthropic);
         if anthropic {
             headers.insert("anthropic-version", HeaderValue::from_static("2023-06-01"));
         }
@@ -142,35 +151,49 @@ impl Target {
         request
     }
 
-    /// Asks a short question. The answer is null if it is not JSON.
+    /// Asks a short question, again if the server is busy or drops it. The answer is null if it is not JSON.
     pub async fn ask(&self, message: &Message, patience: Duration) -> Result<(StatusCode, Value), Failure> {
-        let (status, bytes) = self.fetch(message, patience).await?;
-        Ok((status, serde_json::from_slice(&bytes).unwrap_or_default()))
+        const MAX_DROPS: u32 = 3;
+        let (mut backoff, mut drops) = (Backoff::new(), 0);
+        loop {
+            match self.fetch(message, patience).await {
+                Err(Failure::Broken { .. }) if drops < MAX_DROPS => drops += 1,
+                Err(failure) => return Err(failure),
+                Ok((head, bytes)) => {
+                    let is_busy = busy::is_busy(head.status.as_u16());
+                    if !is_busy || !backoff.wait(busy::retry_after(&head.headers)).await {
+                        return Ok((head.status, serde_json::from_slice(&bytes).unwrap_or_default()));
+                    }
+                }
+            }
+        }
     }
 
     /// The whole of a short answer; empty if it breaks off or is too long.
-    pub async fn fetch(&self, message: &Message, patience: Duration) -> Result<(StatusCode, Bytes), Failure> {
+    pub async fn fetch(
+        &self,
+        message: &Message,
+        patience: Duration,
+    ) -> Result<(response::Parts, Bytes), Failure> {
         let asking = async {
-            let (head, body) = self.send(message).await?.into_parts();
+            let (head, body) = self.send(message, &mut false).await?.into_parts();
             let bytes = Limited::new(body, MAX_ANSWER_BYTES)
                 .collect()
                 .await
                 .map(|body| body.to_bytes())
                 .unwrap_or_default();
-            Ok((head.status, bytes))
+            Ok((head, bytes))
         };
         tokio::time::timeout(patience, asking)
             .await
             .unwrap_or_else(|_| Err(Failure::Connect(std::io::ErrorKind::TimedOut.into())))
     }
 
-    /// The answer of a route that the server need not have.
+    /// The answer of a route that the server need not have. `patience` covers every try.
     pub async fn ask_optional(&self, message: &Message, patience: Duration) -> Option<Value> {
-        self.ask(message, patience)
-            .await
-            .ok()
-            .filter(|(status, _)| status.is_success())
-            .map(|(_, answer)| answer)
+        let (status, answer) =
+            tokio::time::timeout(patience, self.ask(message, patience)).await.ok()?.ok()?;
+        status.is_success().then_some(answer)
     }
 
     pub async fn count_tokens(

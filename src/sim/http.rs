@@ -18,6 +18,7 @@ use super::metrics::Metrics;
 use super::replies::{Reply, Stream, word_of};
 use super::text::Tokens;
 use crate::error::Result;
+use crate::net::listen::Listeners;
 use crate::net::server::{self, ServeOptions};
 use crate::trace::{Api, Part};
 use crate::wire::json::Json;
@@ -37,7 +38,8 @@ pub struct Sim {
 
 impl Sim {
     pub fn start(listen: SocketAddr, settings: Settings) -> Result<Self> {
-        let (listener, address) = server::listen(listen)?;
+        let (listener, address) = Listeners::default().listen(listen)?;
+        let listener = tokio::net::TcpListener::from_std(listener).map_err(crate::net::cannot_start)?;
         let metrics = Arc::<Mutex<Metrics>>::default();
         let commands = live::start(settings.clone(), metrics.clone()).map_err(net::cannot_start)?;
         let routes = Arc::new(Routes { settings, commands, metrics, requests: AtomicU64::new(0) });

@@ -8,7 +8,7 @@ use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-pub use output::{Output, OutputFolder};
+pub use output::{Compression, Output, OutputFolder};
 use s3::{Object, is_remote};
 
 use crate::error::{Error, Result};

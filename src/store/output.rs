@@ -5,11 +5,28 @@ use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use bytes::Bytes;
-
 use super::s3::{Object, is_remote};
 use super::{Existing, claim_folder, create_folder, ends_with_slash, fill_and_sync, is_hidden, list};
 use crate::error::{Error, Result};
+
+/// What a file's name says that it is packed with.
+#[derive(Clone, Copy)]
+pub enum Compression {
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    pub fn of_path(path: &Path) -> Option<Self> {
+        match path.extension()?.to_ascii_lowercase().to_str()? {
+            "gz" => Some(Self::Gzip),
+            "zst" | "zstd" => Some(Self::Zstd),
+            _ => None,
+        }
+    }
+}
+
+type Fill<'a> = &'a dyn Fn(&mut (dyn Write + Send)) -> io::Result<()>;
 
 /// A path that was found writable before the work began, so that a typo does not cost an hour's run.
 #[derive(Clone, Debug)]
@@ -57,7 +74,20 @@ impl Output {
         self.path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
     }
 
-    pub fn write(&self, fill: impl FnOnce(&mut (dyn Write + Send)) -> io::Result<()>) -> Result<()> {
+    /// What cannot be put in its place is kept in `TMPDIR`, since it may be an hour's measurement. `fill` is
+    /// then called a second time.
+    pub fn write(&self, fill: impl Fn(&mut (dyn Write + Send)) -> io::Result<()>) -> Result<()> {
+        let fill = |out: &mut (dyn Write + Send)| match Compression::of_path(&self.path) {
+            None => fill(out),
+            Some(Compression::Gzip) => {
+                let mut packed = BufWriter::new(flate2::write::GzEncoder::new(out, Default::default()));
+                fill(&mut packed).and_then(|()| packed.into_inner()?.finish().map(drop))
+            }
+            Some(Compression::Zstd) => {
+                let mut packed = BufWriter::new(zstd::Encoder::new(out, 0)?);
+                fill(&mut packed).and_then(|()| packed.into_inner()?.finish().map(drop))
+            }
+        };
         let failed = |cause| Error::unwritable(&self.path, cause);
         if self.is_stdout() {
             let mut stdout = BufWriter::new(io::stdout());
@@ -68,11 +98,14 @@ impl Output {
         }
         if is_remote(&self.path) {
             let mut content = Vec::new();
-            return fill(&mut content).map_err(failed).and_then(|()| self.upload(content.into()));
+            fill(&mut content).map_err(failed)?;
+            let uploaded =
+                Object::at(&self.path).and_then(|object| object.write(content.into(), self.existing));
+            return uploaded.map_err(|cause| self.keep_elsewhere(&cause, &fill));
         }
-        let draft =
-            tempfile::Builder::new().prefix(".tailgate-").tempfile_in(self.folder()).map_err(failed)?;
-        fill_and_sync(draft.as_file(), fill).map_err(failed)?;
+        let draft = tempfile::Builder::new().prefix(".tailgate-").tempfile_in(self.folder());
+        let draft = draft.and_then(|draft| fill_and_sync(draft.as_file(), fill).map(|()| draft));
+        let draft = draft.map_err(|cause| self.keep_elsewhere(&cause, &fill))?;
         let placed = match self.existing {
             Existing::Keep => draft.persist_noclobber(&self.path),
             Existing::Replace => draft.persist(&self.path),
@@ -88,26 +121,27 @@ impl Output {
         })
     }
 
-    /// What cannot be uploaded is kept on the disk, since it may be an hour's measurement.
-    fn upload(&self, content: Bytes) -> Result<()> {
-        let Err(cause) =
-            Object::at(&self.path).and_then(|object| object.write(content.clone(), self.existing))
-        else {
-            return Ok(());
-        };
+    fn keep_elsewhere(&self, cause: &io::Error, fill: Fill) -> Error {
         let keep = || {
             let name = format!("-{}", self.path.file_name().unwrap_or_default().display());
-            let (mut file, path) =
-                tempfile::Builder::new().prefix("tailgate-").suffix(&name).tempfile()?.keep()?;
-            file.write_all(&content).map(|()| format!("The result is kept in {}", path.display()))
+            let file = tempfile::Builder::new().prefix("tailgate-").suffix(&name).tempfile()?;
+            fill_and_sync(file.as_file(), fill)?;
+            Ok(format!("The result is kept in {}", file.keep()?.1.display()))
         };
-        let kept = keep().unwrap_or_else(|cause| format!("Nor could it be kept in TMPDIR: {cause}"));
-        Err(Error::runtime(format!("cannot write {}: {cause}. {kept}", self.path.display())))
+        let kept = keep().unwrap_or_else(|cause: io::Error| {
+            format!("Nor could it be kept in TMPDIR: {}. Check the free space of both", plainly(&cause))
+        });
+        Error::runtime(format!("cannot write {}: {}. {kept}", self.path.display(), plainly(cause)))
     }
 
     pub fn write_text(&self, text: &str) -> Result<()> {
         self.write(|out| out.write_all(text.as_bytes()))
     }
+}
+
+/// The Parquet library wraps the disk's error in a word of its own.
+fn plainly(cause: &io::Error) -> String {
+    cause.to_string().trim_start_matches("External: ").into()
 }
 
 /// A folder for the several files of one command.
@@ -134,6 +168,25 @@ impl OutputFolder {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// With `--force`, removes what an earlier command left, so that no old run or verdict stands among the
+    /// new. Files that `is_ours` does not name stay, and so do the command's own `inputs`.
+    pub fn remove_earlier(&self, is_ours: impl Fn(&str) -> bool, inputs: &[PathBuf]) -> Result<()> {
+        let resolved = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
+        let files = list(&self.path).map_err(|cause| Error::unreadable(&self.path, &cause))?;
+        for file in files.iter().filter(|_| self.existing == Existing::Replace) {
+            let is_input = inputs.iter().any(|input| resolved(input) == resolved(file));
+            if !is_input && file.file_name().and_then(|name| name.to_str()).is_some_and(&is_ours) {
+                let removed = if is_remote(file) {
+                    Object::at(file).and_then(|at| at.remove())
+                } else {
+                    fs::remove_file(file)
+                };
+                removed.map_err(|cause| Error::of_access("remove", file, &cause, "Choose another folder"))?;
+            }
+        }
+        Ok(())
     }
 
     /// For files that the command writes again as it goes.

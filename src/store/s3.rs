@@ -9,7 +9,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use object_store::path::Path as Key;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, WriteMultipart};
+use object_store::{
+    Certificate, ClientConfigKey, ClientOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
+    WriteMultipart,
+};
 use tokio::runtime::Runtime;
 
 use super::Existing;
@@ -104,7 +107,7 @@ impl Object {
             let mode = if existing == Existing::Keep { PutMode::Create } else { PutMode::Overwrite };
             match bucket.put_opts(&key, content.clone().into(), mode.into()).await {
                 // A store without conditional writes; the look above has to do.
-                Err(error) if error.to_string().contains("Not Implemented") => {
+                Err(error) if existing == Existing::Keep && lacks_conditional_writes(&error) => {
                     bucket.put(&key, content.into()).await
                 }
                 written => written,
@@ -117,30 +120,79 @@ impl Object {
     /// that forbids deleting does no harm.
     pub fn try_writing(self) -> io::Result<()> {
         let probe = Self { key: self.key.join(format!(".tailgate-{:016x}", rand::random::<u64>())), ..self };
-        probe.write(Bytes::from_static(b"\n"), Existing::Replace)?;
-        let _ = probe.call(async |bucket, key| bucket.delete(&key).await);
+        probe.write(Bytes::from_static(b"\n"), Existing::Keep)?;
+        let _ = probe.remove();
+        Ok(())
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        self.call(async |bucket, key| bucket.delete(&key).await)
+    }
+}
+
+fn status_of(error: &object_store::Error) -> Option<u16> {
+    error.to_string().split_once("status code: ").and_then(|(_, rest)| rest.get(..3)?.parse().ok())
+}
+
+fn lacks_conditional_writes(error: &object_store::Error) -> bool {
+    matches!(error, object_store::Error::NotImplemented { .. })
+        || matches!(status_of(error), Some(400 | 405 | 501))
+}
+
+/// The library asks the machine's own role whenever the variables name no whole source of credentials. Only
+/// AWS itself would take that role, and half a source is a mistake.
+fn check_credentials(variable: impl Fn(&str) -> Option<String>) -> Result<(), String> {
+    const PAIRS: [[&str; 2]; 3] = [
+        ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"],
+        ["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"],
+        ["AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"],
+    ];
+    let is_set = |name: &str| variable(name).is_some();
+    let is_true = |name| variable(name).is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    let has_source = PAIRS.iter().any(|pair| pair.iter().all(|name| is_set(name)))
+        || is_set("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
+        || is_true("AWS_SKIP_SIGNATURE");
+    if has_source {
+        return Ok(());
+    }
+    if let Some([given, missing]) = PAIRS.iter().find(|[first, _]| is_set(first)) {
+        return Err(format!("{given} is set, but {missing} is not"));
+    }
+    let has_endpoint = ["AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"].into_iter().any(is_set);
+    if has_endpoint || is_true("AWS_EC2_METADATA_DISABLED") {
+        Err("there are no credentials".into())
+    } else {
         Ok(())
     }
 }
 
+fn client_options() -> io::Result<ClientOptions> {
+    let mut options = ClientOptions::new();
+    // The library reads these itself only into options of its own.
+    for (name, value) in std::env::vars_os() {
+        let setting = name
+            .to_str()
+            .filter(|name| name.starts_with("AWS_"))
+            .and_then(|name| name.to_lowercase().parse().ok());
+        if let (Some(Setting::Client(key)), Some(value)) = (setting, value.to_str()) {
+            options = options.with_config(key, value);
+        }
+    }
+    let Some(bundle) = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty()) else {
+        return Ok(options);
+    };
+    let roots = std::fs::read(bundle).ok().and_then(|pem| Certificate::from_pem_bundle(&pem).ok());
+    let roots = roots
+        .filter(|roots| !roots.is_empty())
+        .ok_or_else(|| io::Error::other("AWS_CA_BUNDLE names no readable PEM file"))?;
+    Ok(roots.into_iter().fold(options, ClientOptions::with_root_certificate))
+}
+
 fn connect(bucket: &str) -> io::Result<AmazonS3> {
-    let builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
+    let builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_client_options(client_options()?);
     let endpoint =
         builder.get_config_value(&Setting::S3Endpoint).or(builder.get_config_value(&Setting::Endpoint));
-    let sources = [
-        Setting::AccessKeyId,
-        Setting::WebIdentityTokenFile,
-        Setting::ContainerCredentialsRelativeUri,
-        Setting::ContainerCredentialsFullUri,
-    ];
-    let has_credentials = sources.iter().any(|source| builder.get_config_value(source).is_some())
-        || builder.get_config_value(&Setting::SkipSignature).as_deref() == Some("true");
-    // The last resort is the machine's own role, which only AWS itself would take.
-    let role_is_off =
-        std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|off| off.eq_ignore_ascii_case("true"));
-    if !has_credentials && (endpoint.is_some() || role_is_off) {
-        return Err(io::Error::other("there are no credentials"));
-    }
+    check_credentials(|name| std::env::var(name).ok()).map_err(io::Error::other)?;
     let is_url = |url: &String| {
         url.parse::<hyper::Uri>().is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")))
     };
@@ -164,8 +216,12 @@ fn connect(bucket: &str) -> io::Result<AmazonS3> {
 fn explained(error: &object_store::Error) -> io::Error {
     use object_store::Error::*;
     let said = error.to_string();
-    let status = said.split_once("status code: ").and_then(|(_, rest)| rest.get(..3)?.parse::<u16>().ok());
-    let (kind, words) = match (error, status) {
+    let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    let (kind, words) = match (error, status_of(error)) {
+        (_, None) if causes.any(|cause| cause.to_string().contains("invalid peer certificate")) => (
+            ErrorKind::InvalidInput,
+            "the store's certificate is not trusted; name its CA with AWS_CA_BUNDLE".into(),
+        ),
         _ if said.contains("NoSuchBucket") => (ErrorKind::InvalidInput, "there is no such bucket".into()),
         (NotFound { .. }, _) | (_, Some(404)) => {
             (ErrorKind::NotFound, "there is no such bucket or object".into())
@@ -184,4 +240,20 @@ fn explained(error: &object_store::Error) -> io::Error {
         }
     };
     io::Error::new(kind, words)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn half_a_source_of_credentials_is_named_and_never_leads_to_the_machines_role() {
+        let check =
+            |set: &[&str]| super::check_credentials(|name| set.contains(&name).then(|| "true".into()));
+        assert!(check(&["AWS_WEB_IDENTITY_TOKEN_FILE"]).unwrap_err().ends_with("AWS_ROLE_ARN is not"));
+        assert!(
+            check(&["AWS_CONTAINER_CREDENTIALS_FULL_URI"]).unwrap_err().contains("AUTHORIZATION_TOKEN_FILE")
+        );
+        assert!(check(&["AWS_ENDPOINT_URL"]).is_err() && check(&["AWS_EC2_METADATA_DISABLED"]).is_err());
+        assert_eq!(check(&["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN", "AWS_ENDPOINT_URL"]), Ok(()));
+        assert_eq!(check(&[]), Ok(()));
+    }
 }

@@ -9,11 +9,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{COLUMNS, Row, Table, parquet, prefix, words};
+use crate::error::{Error, Result};
+use crate::store::Compression;
 
 words! {
     Format, "format" {
         Parquet = "parquet",
         Csv = "csv",
+        Tsv = "tsv",
         Jsonl = "jsonl",
         /// Times in milliseconds, as published, and as AIPerf reads them.
         Mooncake = "mooncake",
@@ -23,13 +26,24 @@ words! {
 }
 
 impl Format {
-    pub fn of_path(path: &Path) -> Self {
-        match path.extension().map(|extension| extension.to_ascii_lowercase()) {
-            Some(extension) if extension == "csv" => Self::Csv,
-            Some(extension) if extension == "jsonl" || extension == "ndjson" || extension == "json" => {
-                Self::Jsonl
-            }
-            _ => Self::Parquet,
+    /// The format that a file's name promises, under any compression.
+    pub fn of_path(path: &Path) -> Result<Self> {
+        const NOT_WRITTEN: [&str; 16] = [
+            "arrow", "avro", "bz2", "db", "duckdb", "feather", "lz4", "orc", "sqlite", "tar", "tgz", "txt",
+            "xls", "xlsx", "xz", "zip",
+        ];
+        let inner = if Compression::of_path(path).is_some() { path.with_extension("") } else { path.into() };
+        match inner.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+            "csv" => Ok(Self::Csv),
+            "tsv" | "tab" => Ok(Self::Tsv),
+            "jsonl" | "ndjson" | "json" => Ok(Self::Jsonl),
+            other if NOT_WRITTEN.contains(&other) => Err(Error::in_file(
+                path,
+                format!(
+                    "tailgate writes no .{other}. End the name in .parquet, .csv, .tsv or .jsonl, with .gz or .zst if you like"
+                ),
+            )),
+            _ => Ok(Self::Parquet),
         }
     }
 
@@ -46,7 +60,8 @@ pub const MOONCAKE_BLOCK_TOKENS: u32 = 512;
 pub fn write(table: &Table, format: Format, out: &mut (dyn Write + Send)) -> io::Result<()> {
     match format {
         Format::Parquet => parquet::write(out, &table.rows, &table.manifest),
-        Format::Csv => write_csv(&table.rows, out),
+        Format::Csv => write_csv(&table.rows, b',', out),
+        Format::Tsv => write_csv(&table.rows, b'\t', out),
         Format::Jsonl => write_jsonl(&table.rows, out),
         Format::Mooncake | Format::MooncakeSeconds => write_mooncake(&table.rows, format, out),
     }
@@ -57,8 +72,8 @@ pub fn spreadsheet_safe(text: &str) -> Cow<'_, str> {
     if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}").into() } else { text.into() }
 }
 
-fn write_csv(rows: &[Row], out: &mut dyn Write) -> io::Result<()> {
-    let mut csv = csv::Writer::from_writer(out);
+fn write_csv(rows: &[Row], separator: u8, out: &mut dyn Write) -> io::Result<()> {
+    let mut csv = csv::WriterBuilder::new().delimiter(separator).from_writer(out);
     csv.write_record(COLUMNS.iter().map(|column| column.name))?;
     for row in rows {
         csv.write_record(COLUMNS.iter().map(|column| match (column.to_json)(row) {

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::row::Name;
-use super::words::{Api, CountSource, Outcome, Part, Reason, ToolChoice, Word};
+use super::words::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice, Word};
 use crate::error::excerpt;
 use crate::units;
 
@@ -247,7 +247,7 @@ macro_rules! word_scalars {
         }
     )*};
 }
-word_scalars!(Api, Outcome, CountSource, Reason, Part, ToolChoice);
+word_scalars!(Api, Outcome, CountSource, Reason, Part, ToolChoice, RequestOption);
 
 impl Scalar for bool {
     fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {

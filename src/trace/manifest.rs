@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Telemetry;
 use super::field::is_default;
+use super::{Telemetry, words};
 
 pub const FORMAT_VERSION: u32 = 1;
 
@@ -19,9 +19,12 @@ pub struct Manifest {
     /// Identifies the key of the prefix hashes without revealing it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key_fingerprint: Option<String>,
-    /// The share of conversations that the recorder kept.
+    /// The share of the traffic that the recorder, and any later sample, kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sample: Option<f64>,
+    /// The table joins inputs that kept different shares, so no one figure scales it up.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mixed_samples: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replay: Option<ReplayRecord>,
 }
@@ -60,9 +63,12 @@ pub struct ReplayRecord {
     /// What could not be reissued as recorded, with the number of requests that each touches.
     pub not_reproduced: BTreeMap<String, u64>,
     /// What made the run end as `finished`: `trace`, `limit` or `duration`; or as `error_stop`: `errors`,
-    /// `error_rate` or `refused_connections`.
+    /// `error_rate`, `refused_connections` or `timeouts`.
     #[serde(skip_serializing_if = "is_default")]
     pub ended_by: String,
+    /// After a run that ended in failures: whether the server still served a small request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub serving_afterwards: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub telemetry: Option<Telemetry>,
 }
@@ -75,4 +81,15 @@ pub struct ServerIdentity {
     pub context_tokens: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub simulated: bool,
+    /// Set if the pre-flight showed that its cached tokens are no prefix hits. The rows then have none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_count: Option<CacheCount>,
+}
+
+words! {
+    /// What is wrong with a server's count of cached tokens.
+    CacheCount, "fault" {
+        OverThePrompt = "over_the_prompt",
+        NotPrefixHits = "not_prefix_hits",
+    }
 }

@@ -6,23 +6,25 @@ mod field;
 pub mod formats;
 pub mod journal;
 mod manifest;
+pub mod names;
 mod open;
 pub mod parquet;
 pub mod prefix;
 mod row;
 pub mod select;
 pub mod sessions;
+pub mod share;
 pub mod synth;
 mod telemetry;
 mod words;
 
 pub use field::{Names, Scalar, Time};
-pub use manifest::{FORMAT_VERSION, Manifest, ReplayRecord, ServerIdentity};
-pub use open::{Detail, ReadOptions, open, open_all};
-pub use row::{COLUMNS, MAX_REQUESTS, MAX_TOKENS, Name, Row};
-pub use telemetry::{Signal, Telemetry};
+pub use manifest::{CacheCount, FORMAT_VERSION, Manifest, ReplayRecord, ServerIdentity};
+pub use open::{Detail, GAP_SAMPLE_ROWS, ReadOptions, open, open_all};
+pub use row::{COLUMNS, MAX_REQUESTS, MAX_TOKENS, Name, REPLAY_VERSION, Row};
+pub use telemetry::{Engine, Signal, Telemetry};
 pub(crate) use words::words;
-pub use words::{Api, CountSource, Outcome, Part, Reason, ToolChoice, Word};
+pub use words::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice, Word};
 
 /// A trace or a run, in memory.
 #[derive(Clone, Debug, Default)]
@@ -38,6 +40,8 @@ pub struct Table {
     pub notes: Vec<String>,
     /// Set in the process that has just run one shard, where the others are not missing but elsewhere.
     pub is_own_shard: bool,
+    /// Only the first `GAP_SAMPLE_ROWS` rows of each file have their gaps.
+    pub has_only_a_sample_of_gaps: bool,
 }
 
 impl Table {
@@ -49,6 +53,11 @@ impl Table {
     /// Only a replay measures its own lag, so that column tells a run from a recording.
     pub fn is_run(&self) -> bool {
         self.rows.iter().any(|row| row.lag_us.is_some())
+    }
+
+    /// How a run was sampled and timed; see `REPLAY_VERSION`.
+    pub fn replay_version(&self) -> u16 {
+        self.rows.first().and_then(|row| row.replay_version).unwrap_or(1)
     }
 }
 

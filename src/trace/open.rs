@@ -10,9 +10,12 @@ use sha2::{Digest, Sha256};
 
 use super::formats::{self, Hints};
 use super::parquet::Content;
-use super::{Names, Row, Table, classes, journal, parquet, sort_by_arrival};
+use super::{Manifest, Names, Row, Table, classes, journal, names, parquet, sort_by_arrival};
 use crate::error::{Error, Result};
 use crate::{seed, store, units};
+
+/// These first rows have their gaps whatever the `Detail`, since they show how the server cuts its chunks.
+pub const GAP_SAMPLE_ROWS: usize = 2048;
 
 /// Which of the large list columns a command needs.
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +34,8 @@ impl Detail {
             // What only a replay or a copy has a use for goes with the hashes.
             "prefix_hashes" | "part_bytes" | "image_widths" | "image_heights" | "reply_hash"
             | "block_tokens" | "session" | "parent_id" | "tool_choice" | "structured" | "reasoning"
-            | "server_state" | "reasoning_tokens" | "status" | "first_text_us" => self.prefix_hashes,
+            | "server_state" | "reasoning_tokens" | "first_text_us" | "adapter" | "base64" | "dimensions"
+            | "options" => self.prefix_hashes,
             _ => true,
         }
     }
@@ -43,6 +47,8 @@ pub struct ReadOptions {
     pub detail: Detail,
 }
 
+const MAX_PARQUET_IN_MEMORY: u64 = 4 << 30;
+
 pub fn open(path: &Path, options: &ReadOptions) -> Result<Table> {
     let is_folder = store::is_folder(path).map_err(|cause| Error::unreadable(path, &cause))?;
     let mut table = if is_folder { read_folder(path, options)? } else { read_file(path, options)? };
@@ -53,6 +59,7 @@ pub fn open(path: &Path, options: &ReadOptions) -> Result<Table> {
         ));
     }
     sort_by_arrival(&mut table.rows);
+    table.notes.extend(names::remove_keys(&mut table.rows));
     let mut names = Names::default();
     for row in table.rows.iter_mut().filter(|row| row.class.is_empty()) {
         row.class = names.get(&classes::automatic(row));
@@ -91,6 +98,20 @@ fn merge(mut tables: Vec<Table>) -> Table {
         checksum: seed::hex(&Sha256::digest(checksums.into_iter().collect::<String>())),
         ..Table::default()
     };
+    merged.has_only_a_sample_of_gaps = tables.iter().any(|table| table.has_only_a_sample_of_gaps);
+    // A journal that has no row yet says nothing about the traffic.
+    let mut shares = tables.iter().filter(|table| !table.rows.is_empty()).map(|table| &table.manifest);
+    if let Some(first) = shares.next() {
+        // Samples of one size differ a little in the share of the work that they hold.
+        let differs =
+            |other: &Manifest| (other.sample.unwrap_or(1.0) / first.sample.unwrap_or(1.0) - 1.0).abs() > 0.02;
+        merged.manifest.mixed_samples =
+            first.mixed_samples || shares.any(|other| other.mixed_samples || differs(other));
+        merged.manifest.sample = first.sample.filter(|_| !merged.manifest.mixed_samples);
+    }
+    if merged.manifest.mixed_samples {
+        merged.notes.push("the inputs kept different shares of their traffic, so a sweep of them cannot size a fleet without --peak-rate".into());
+    }
     if let Some(replay) = &mut merged.manifest.replay {
         replay.planned =
             tables.iter().filter_map(|table| table.manifest.replay.as_ref()).map(|part| part.planned).sum();
@@ -194,13 +215,27 @@ fn read_file(path: &Path, options: &ReadOptions) -> Result<Table> {
         let stored = match plain_parquet(path) {
             Some(file) => io::copy(&mut BufReader::with_capacity(1 << 17, &mut content), &mut io::sink())
                 .map(|_| Content::OnDisk(file.into())),
-            None => content.read_to_end(&mut magic).map(|_| Content::InMemory(magic.into())),
+            None => {
+                match content.by_ref().take(MAX_PARQUET_IN_MEMORY).read_to_end(&mut magic) {
+                    Ok(bytes) if bytes as u64 == MAX_PARQUET_IN_MEMORY => {
+                        return Err(in_file("Parquet from a pipe, an archive or S3 is limited to 4 GiB. Give it as a plain file".into()));
+                    }
+                    read => read.map(|_| Content::InMemory(magic.into())),
+                }
+            }
         };
         let reader = parquet::Reader::new(stored.map_err(unreadable)?).map_err(in_file)?;
         let manifest = reader.manifest().map_err(in_file)?;
         if reader.is_ours() && options.hints.columns.is_empty() {
             let rows = reader.rows(seed::of_text(&content.finish()), options.detail).map_err(in_file)?;
-            return Ok(Table { rows, manifest, checksum: content.finish(), ..Table::default() });
+            let has_only_a_sample_of_gaps = !options.detail.gaps;
+            return Ok(Table {
+                rows,
+                manifest,
+                checksum: content.finish(),
+                has_only_a_sample_of_gaps,
+                ..Table::default()
+            });
         }
         formats::read_parquet(reader, &options.hints).map_err(in_file)?
     } else {
@@ -209,6 +244,9 @@ fn read_file(path: &Path, options: &ReadOptions) -> Result<Table> {
     };
     table.table.checksum = content.finish();
     let source = seed::of_text(&table.table.checksum);
+    if !table.has_our_names {
+        table.table.notes.extend(names::filter_imported(&mut table.table.rows));
+    }
     if !table.has_ids {
         table.table.rows.iter_mut().for_each(|row| make_ids_unique(row, source));
     }

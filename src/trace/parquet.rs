@@ -16,7 +16,7 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::schema::types::ColumnPath;
 
-use super::{COLUMNS, Detail, FORMAT_VERSION, MAX_REQUESTS, Manifest, Row};
+use super::{COLUMNS, Detail, FORMAT_VERSION, GAP_SAMPLE_ROWS, MAX_REQUESTS, Manifest, Row};
 use crate::seed;
 
 const VERSION_KEY: &str = "tailgate.format_version";
@@ -53,8 +53,17 @@ impl<W: Write + Send> Writer<W> {
         // Values that seldom repeat only make a dictionary cost time and space.
         let lists = ["gaps_us", "prefix_hashes"]
             .map(|name| ColumnPath::new([name, "list", "item"].map(String::from).into()));
-        let scalars = ["id", "arrival", "ttft_us", "first_text_us", "e2e_us", "max_gap_us", "reply_hash"]
-            .map(ColumnPath::from);
+        let scalars = [
+            "id",
+            "arrival",
+            "ttft_us",
+            "first_text_us",
+            "e2e_us",
+            "max_gap_us",
+            "reply_hash",
+            "last_output_us",
+        ]
+        .map(ColumnPath::from);
         for path in lists.into_iter().chain(scalars) {
             properties = properties.set_column_dictionary_enabled(path, false);
         }
@@ -88,7 +97,7 @@ pub fn write(out: impl Write + Send, rows: &[Row], manifest: &Manifest) -> io::R
 }
 
 /// An opened Parquet file, ours or anyone's.
-pub struct Reader(ParquetRecordBatchReaderBuilder<Content>);
+pub struct Reader(ParquetRecordBatchReaderBuilder<Content>, Content);
 
 #[derive(Clone)]
 pub enum Content {
@@ -146,9 +155,10 @@ impl Reader {
             typed.schema().fields().iter().any(|field| matches!(field.data_type(), DataType::Duration(_)));
         // Only Arrow's metadata holds the unit of a duration.
         if has_durations {
-            return Ok(Self(typed));
+            return Ok(Self(typed, content));
         }
-        guarded(|| ParquetRecordBatchReaderBuilder::try_new_with_options(content, plain())).map(Self)
+        guarded(|| ParquetRecordBatchReaderBuilder::try_new_with_options(content.clone(), plain()))
+            .map(|builder| Self(builder, content))
     }
 
     pub fn column_names(&self) -> Vec<String> {
@@ -202,6 +212,7 @@ impl Reader {
         // Only a hint, since the count may be damaged.
         let _ =
             rows.try_reserve_exact((self.0.metadata().file_metadata().num_rows() as usize).min(MAX_REQUESTS));
+        let content = self.1.clone();
         let wanted = |name: &str| detail.includes(name) && COLUMNS.iter().any(|column| column.name == name);
         self.batches(wanted, |batch| {
             let first = rows.len();
@@ -233,7 +244,26 @@ impl Reader {
                     .map_err(|problem| format!("row {number}: {problem}"))
             })
         })?;
+        if !detail.gaps {
+            Self::new(content)?.add_first_gaps(&mut rows)?;
+        }
         Ok(rows)
+    }
+
+    fn add_first_gaps(self, rows: &mut [Row]) -> Result<(), String> {
+        let gaps = COLUMNS.iter().find(|column| column.name == "gaps_us").expect("it is one of ours");
+        let mut first = 0;
+        Self(self.0.with_limit(GAP_SAMPLE_ROWS), self.1).batches(
+            |name| name == gaps.name,
+            |batch| {
+                if let (Some(array), Some(rest)) = (batch.column_by_name(gaps.name), rows.get_mut(first..)) {
+                    (gaps.from_arrow)(array, rest)
+                        .map_err(|problem| format!("column gaps_us: {problem}. Mend or drop the column"))?;
+                }
+                first += batch.num_rows();
+                Ok(())
+            },
+        )
     }
 }
 

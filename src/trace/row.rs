@@ -9,7 +9,7 @@ use arrow_array::ArrayRef;
 use serde::{Deserialize, Serialize};
 
 use super::field::{Field, Time, is_default};
-use super::words::{Api, CountSource, Outcome, Part, Reason, ToolChoice};
+use super::words::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
 
 /// A class or a model. Rows share one copy of each.
 pub type Name = Arc<str>;
@@ -19,6 +19,9 @@ pub const MAX_TOKENS: u32 = 50_000_000;
 
 /// The most requests that one run, or one made-up trace, may have.
 pub const MAX_REQUESTS: usize = 50_000_000;
+
+/// How this release samples and times a replay. The first release, whose runs have no such column, is 1.
+pub const REPLAY_VERSION: u16 = 2;
 
 /// A column's name, and how its values move between rows and each kind of file.
 pub struct Column {
@@ -116,6 +119,23 @@ table! {
     reply_hash: Option<u64>,
     session: Option<u64>,
     parent_id: Option<u64>,
+
+    /// To the last output that a stream showed. The server may have generated on unseen.
+    last_output_us: Option<i64>,
+    /// The tokens of the first choice that had been generated when the first output came.
+    first_chunk_tokens: Option<u32>,
+    /// In a run: it was sent a second time, since a kept connection closed under it.
+    resent: bool,
+    /// In a run: the model that the reply named.
+    served_model: Option<Name>,
+    replay_version: Option<u16>,
+    /// A LoRA adapter that the request named beside its model.
+    adapter: Option<Name>,
+    /// Embeddings were asked for in base64.
+    base64: bool,
+    dimensions: Option<u32>,
+    /// Options that change a request's cost, and that a replay does not reissue.
+    options: Vec<RequestOption>,
 }
 
 impl Row {
@@ -149,6 +169,10 @@ impl Row {
             reply_hash: self.reply_hash,
             session: self.session,
             parent_id: self.parent_id,
+            adapter: self.adapter.clone(),
+            base64: self.base64,
+            dimensions: self.dimensions,
+            options: self.options.clone(),
             ..Self::default()
         }
     }
@@ -193,6 +217,17 @@ impl Row {
         }
     }
 
+    /// A stream that ended well without any output, as when a parser swallows all of it.
+    pub fn showed_nothing(&self) -> bool {
+        let is_timed_stream = self.stream && self.api.generates() && self.e2e_us.is_some();
+        is_timed_stream && self.succeeded() && self.ttft_us.is_none()
+    }
+
+    /// The cached tokens, unless the server claimed more than the prompt has.
+    pub fn possible_cached_tokens(&self) -> Option<u32> {
+        self.cached_tokens.filter(|cached| self.input_tokens.is_none_or(|input| *cached <= input))
+    }
+
     /// Whether the row counts towards latencies, error rates and verdicts.
     pub fn scored(&self) -> bool {
         !self.warmup && (self.succeeded() || self.failed())
@@ -226,12 +261,16 @@ impl Row {
             ("ttft_us", self.ttft_us),
             ("e2e_us", self.e2e_us),
             ("max_gap_us", self.max_gap_us),
+            ("last_output_us", self.last_output_us),
             ("wait_us", self.wait_us),
         ];
         for (column, us) in times {
             if let Some(us) = us.filter(|us| !(0..YEAR_US).contains(us)) {
                 return Err(format!("{column} is {us}, which no request can take. Mend or remove the row"));
             }
+        }
+        if self.block_tokens == Some(0) {
+            return Err("block_tokens is 0. Give the tokens in a block, or leave it empty".into());
         }
         if !self.arrival.is_valid() {
             return Err("the time is outside the years 1 to 9999. Check its unit (--time-unit)".into());

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::share::{self, Work};
 use super::{Row, Scalar, Time, prefix, sessions, sort_by_arrival, words};
 use crate::error::unknown_name;
-use crate::{seed, units};
+use crate::units;
 
 /// A point in a trace.
 #[derive(Clone, Copy, Debug)]
@@ -51,10 +52,12 @@ pub fn of_classes(rows: &mut Vec<Row>, classes: &[String]) -> Result<(), String>
     Ok(())
 }
 
-/// Keeps whole sessions, about `share` of them. A larger share with the same seed keeps a superset.
-pub fn sample(rows: &mut Vec<Row>, share: f64, seed: u64) {
-    let mut links = sessions::link(rows).into_iter();
-    rows.retain(|_| links.next().is_some_and(|link| seed::fraction(seed::mix(link.session, seed)) < share));
+/// Keeps whole sessions, about `share` of the work, and gives the share that they really are.
+pub fn sample(rows: &mut Vec<Row>, share: f64, seed: u64) -> f64 {
+    let whole: Work = rows.iter().map(Work::of).sum();
+    let mut picks = share::pick(rows, &sessions::link(rows), share, seed).into_iter();
+    rows.retain(|_| picks.next() == Some(true) && share > 0.0);
+    rows.iter().map(Work::of).sum::<Work>().share_of(whole)
 }
 
 words! {

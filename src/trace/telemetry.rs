@@ -26,6 +26,18 @@ words! {
     }
 }
 
+words! {
+    /// An engine whose counters differ from the usual: a request, its whole prompt and its output, once each.
+    Engine, "engine" {
+        /// It leaves cached tokens out of its prompts.
+        LlamaCpp = "llama.cpp",
+        /// For several choices it first runs the prompt alone, and counts that too.
+        Sglang = "sglang",
+        /// It queues a long reply again every 1,024 tokens, and counts all so far as a prompt.
+        Tgi = "tgi",
+    }
+}
+
 impl Signal {
     pub fn is_counter(self) -> bool {
         self >= Self::Requests
@@ -38,6 +50,9 @@ pub struct Telemetry {
     /// Seconds since the run's first request, and the value then. A counter starts from zero.
     pub series: BTreeMap<Signal, Vec<(f64, f64)>>,
     pub counter_was_reset: bool,
+    /// As the names of its metrics show.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub engine: Option<Engine>,
     /// What kept an endpoint from being read, in words.
     pub problems: Vec<String>,
 }

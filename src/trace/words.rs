@@ -116,6 +116,8 @@ words! {
         ErrorStop = "error_stop",
         QueueStop = "queue_stop",
         Interrupted = "interrupted",
+        /// The reply went on far past its cap.
+        EndlessReply = "endless_reply",
     }
 }
 
@@ -142,6 +144,19 @@ words! {
 impl Part {
     pub fn is_media(self) -> bool {
         matches!(self, Self::Image | Self::Audio | Self::Video | Self::File)
+    }
+}
+
+words! {
+    /// Something that a request asked for, which changes its cost.
+    RequestOption, "option" {
+        Logprobs = "logprobs",
+        Priority = "priority",
+        BeamSearch = "beam_search",
+        PredictedOutput = "predicted_output",
+        Truncation = "truncation",
+        /// An adapter whose name could not be stored.
+        Adapter = "adapter",
     }
 }
 

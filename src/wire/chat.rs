@@ -7,6 +7,7 @@ use super::json::Json;
 use super::outgoing::{Message, Outgoing, Piece, data_url};
 use super::progress::Progress;
 use super::request::Request;
+use super::usage::Usage;
 use crate::trace::{Api, Part};
 
 /// The ways in which servers take a grammar, beside `response_format`.
@@ -49,7 +50,7 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
         let index = choice["index"].count().unwrap_or(0);
         let delta = choice["delta"].or(&choice["message"]);
         progress.select_choice(index);
-        progress.reasoning(delta["reasoning"].or(&delta["reasoning_content"]).text_or_empty());
+        read_reasoning(delta, progress);
         progress.text(
             delta["content"]
                 .or(&choice["text"])
@@ -57,6 +58,7 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
                 .or(&delta["audio"]["transcript"])
                 .text_or_empty(),
         );
+        delta["content"].items().iter().for_each(|part| read_content_part(part, progress));
         for function in
             delta["tool_calls"].items().iter().map(|call| &call["function"]).chain([&delta["function_call"]])
         {
@@ -72,11 +74,34 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
     read_usage(&event["usage"], progress);
 }
 
+/// Servers spell reasoning in three ways, and some repeat it in two of them.
+fn read_reasoning(delta: &Json, progress: &mut Progress) {
+    let plain = ["reasoning", "reasoning_content"].map(|field| delta[field].text_or_empty());
+    match plain.into_iter().find(|text| !text.is_empty()) {
+        Some(text) => progress.reasoning(text),
+        None => {
+            for detail in delta["reasoning_details"].items() {
+                progress.reasoning(detail["text"].or(&detail["summary"]).text_or_empty());
+            }
+        }
+    }
+}
+
+/// Mistral's content is a list of parts, whose reasoning is a list of parts again.
+fn read_content_part(part: &Json, progress: &mut Progress) {
+    let thinking = &part["thinking"];
+    for thought in thinking.items().iter().chain([thinking]) {
+        progress.reasoning(thought["text"].or(thought).text_or_empty());
+    }
+    progress.text(part["text"].or(&part["refusal"]).or(part).text_or_empty());
+}
+
 /// The text of a chunk that has nothing else to say: `read_reply` would only pass it on, for choice 0.
 pub fn lone_text<'a>(event: &'a Json) -> Option<&'a str> {
     let [choice] = event["choices"].items() else { return None };
     let delta = &choice["delta"];
-    let others = ["reasoning", "reasoning_content", "tool_calls", "function_call"].map(|field| &delta[field]);
+    let others = ["reasoning", "reasoning_content", "reasoning_details", "tool_calls", "function_call"]
+        .map(|field| &delta[field]);
     let is_lone = choice["index"].count().unwrap_or(0) == 0
         && others
             .into_iter()
@@ -87,11 +112,13 @@ pub fn lone_text<'a>(event: &'a Json) -> Option<&'a str> {
 
 pub fn read_usage(usage: &Json, progress: &mut Progress) {
     if usage.is_object() {
-        progress.usage(usage["prompt_tokens"].count(), usage["completion_tokens"].count());
-        progress.usage_details(
-            usage["prompt_tokens_details"]["cached_tokens"].count(),
-            usage["completion_tokens_details"]["reasoning_tokens"].or(&usage["reasoning_tokens"]).count(),
-        );
+        let reasoning = usage["completion_tokens_details"]["reasoning_tokens"].or(&usage["reasoning_tokens"]);
+        let counts = Usage {
+            cached: usage["prompt_tokens_details"]["cached_tokens"].count(),
+            reasoning: reasoning.count(),
+            ..Usage::of(&usage["prompt_tokens"], &usage["completion_tokens"])
+        };
+        progress.usage(counts.with_total(&usage["total_tokens"]));
     }
 }
 
@@ -121,10 +148,6 @@ pub fn write_request(mut request: Outgoing) -> Value {
         body["stream_options"] = json!({"include_usage": true});
     }
     request.force_length(&mut body);
-    // `ignore_eos` alone lets end tokens through as empty chunks, which nobody can time.
-    if request.server.ignore_eos && request.server.min_tokens && !request.structured {
-        body["min_tokens"] = request.max_tokens.into();
-    }
     body
 }
 

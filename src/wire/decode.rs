@@ -10,11 +10,13 @@ const ZSTD_WINDOW_LOG: u32 = 23;
 struct Capped {
     bytes: Vec<u8>,
     limit: usize,
+    has_overflowed: bool,
 }
 
 impl Write for Capped {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.bytes.len() + bytes.len() > self.limit {
+            self.has_overflowed = true;
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         self.bytes.write(bytes)
@@ -34,25 +36,28 @@ enum Codec {
 
 pub struct Decoder(Box<Codec>);
 
-/// The encoding is unknown, the bytes are damaged, or they grow past the cap.
 #[derive(Debug)]
-pub struct Undecodable;
+pub enum Undecodable {
+    /// Or in an unknown encoding.
+    Damaged,
+    TooLarge,
+}
 
 impl Decoder {
     /// `None` for a body that is not encoded.
     pub fn for_encoding(encoding: &str, limit: usize) -> Result<Option<Self>, Undecodable> {
-        let out = Capped { bytes: Vec::new(), limit };
+        let out = Capped { bytes: Vec::new(), limit, has_overflowed: false };
         let codec = match encoding.trim().to_ascii_lowercase().as_str() {
             "" | "identity" => return Ok(None),
             "gzip" | "x-gzip" => Codec::Gzip(MultiGzDecoder::new(out)),
             "deflate" => Codec::Deflate(ZlibDecoder::new(out)),
             "br" => Codec::Brotli(Box::new(brotli_decompressor::DecompressorWriter::new(out, 4096))),
             "zstd" => {
-                let mut decoder = zstd::stream::write::Decoder::new(out).map_err(|_| Undecodable)?;
-                decoder.window_log_max(ZSTD_WINDOW_LOG).map_err(|_| Undecodable)?;
+                let mut decoder = zstd::stream::write::Decoder::new(out).map_err(|_| Undecodable::Damaged)?;
+                decoder.window_log_max(ZSTD_WINDOW_LOG).map_err(|_| Undecodable::Damaged)?;
                 Codec::Zstd(decoder)
             }
-            _ => return Err(Undecodable),
+            _ => return Err(Undecodable::Damaged),
         };
         Ok(Some(Self(Box::new(codec))))
     }
@@ -72,8 +77,11 @@ impl Decoder {
             piece: &[u8],
             out: fn(&mut W) -> &mut Capped,
         ) -> Result<Vec<u8>, Undecodable> {
-            decoder.write_all(piece).and_then(|()| decoder.flush()).map_err(|_| Undecodable)?;
-            Ok(std::mem::take(&mut out(decoder).bytes))
+            match decoder.write_all(piece).and_then(|()| decoder.flush()) {
+                Ok(()) => Ok(std::mem::take(&mut out(decoder).bytes)),
+                Err(_) if out(decoder).has_overflowed => Err(Undecodable::TooLarge),
+                Err(_) => Err(Undecodable::Damaged),
+            }
         }
         match &mut *self.0 {
             Codec::Gzip(decoder) => drain(decoder, piece, MultiGzDecoder::get_mut),

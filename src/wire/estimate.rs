@@ -73,6 +73,10 @@ impl Estimator {
         Self { previous, hundredths: self.hundredths + u64::from(cost) }
     }
 
+    pub fn unrounded_tokens(&self) -> f64 {
+        self.hundredths as f64 / 100.0
+    }
+
     pub fn tokens(&self) -> u32 {
         let tokens = ((self.hundredths + 50) / 100).max(u64::from(self.hundredths > 0));
         tokens.min(crate::trace::MAX_TOKENS.into()) as u32

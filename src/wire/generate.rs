@@ -6,6 +6,7 @@ use super::json::Json;
 use super::outgoing::Outgoing;
 use super::progress::Progress;
 use super::request::Request;
+use super::usage::Usage;
 use crate::trace::{Api, Part};
 
 pub fn read_request<'a>(path: &'a str, body: &'a Json, request: &mut Request<'a>) {
@@ -24,6 +25,7 @@ pub fn read_request<'a>(path: &'a str, body: &'a Json, request: &mut Request<'a>
     request.n = parameters["n"].or(&parameters["best_of"]).count();
     request.structured =
         ["grammar", "json_schema", "regex", "ebnf"].iter().any(|field| !parameters[field].is_null());
+    request.read_options(parameters);
     request.read_images(&body["image_data"]);
     let prompt = ["text_input", "text", "input_ids", "prompt"]
         .iter()
@@ -39,8 +41,8 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
     if meta.is_object() {
         // SGLang repeats the whole text so far in every event.
         progress.cumulative_text(event["text"].text_or_empty());
-        progress.usage(meta["prompt_tokens"].count(), meta["completion_tokens"].count());
-        progress.usage_details(meta["cached_tokens"].count(), None);
+        let cached = meta["cached_tokens"].count();
+        progress.usage(Usage { cached, ..Usage::of(&meta["prompt_tokens"], &meta["completion_tokens"]) });
         match meta["finish_reason"]["type"].text() {
             None => {}
             Some("abort") => progress.fail(),
@@ -52,7 +54,7 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
         progress.may_end_here();
     } else {
         progress.text(event["token"]["text"].or(&event["generated_text"]).text_or_empty());
-        progress.usage(details["input_length"].count(), details["generated_tokens"].count());
+        progress.usage(Usage::of(&details["input_length"], &details["generated_tokens"]));
         if !event["generated_text"].is_null() {
             progress.finish();
         }
@@ -67,8 +69,12 @@ fn read_batch(batch: &[Json], progress: &mut Progress) {
             .iter()
             .try_fold(0u32, |sum, result| Some(sum.saturating_add(result["meta_info"][field].count()?)))
     };
-    progress.usage(total("prompt_tokens"), total("completion_tokens"));
-    progress.usage_details(total("cached_tokens"), None);
+    progress.usage(Usage {
+        input: total("prompt_tokens"),
+        output: total("completion_tokens"),
+        cached: total("cached_tokens"),
+        reasoning: None,
+    });
 }
 
 pub fn write_request(mut request: Outgoing) -> Value {
@@ -85,7 +91,7 @@ pub fn write_request(mut request: Outgoing) -> Value {
         _ => {
             let mut parameters = json!({"max_tokens": request.max_tokens, "stream": stream});
             request.force_length(&mut parameters);
-            json!({"text_input": prompt, "parameters": parameters})
+            json!({"text_input": prompt, "exclude_input_in_output": true, "parameters": parameters})
         }
     }
 }

@@ -7,6 +7,7 @@ use super::json::Json;
 use super::outgoing::{Outgoing, Piece};
 use super::progress::Progress;
 use super::request::Request;
+use super::usage::Usage;
 use crate::trace::Part;
 
 pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
@@ -24,7 +25,7 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
     match event["type"].text_or_empty() {
         "message_start" => {
             // Its output count is a placeholder, which must not pass for that of a cancelled reply.
-            read_prompt_usage(&event["message"]["usage"], progress);
+            read_usage(&event["message"]["usage"], None, progress);
         }
         "content_block_start" => read_block(&event["content_block"], progress),
         "content_block_delta" => {
@@ -37,8 +38,10 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
                 read_block(block, progress);
                 progress.call(&block["input"].flattened());
             }
-            read_prompt_usage(&event["usage"], progress);
-            progress.usage(None, event["usage"]["output_tokens"].count());
+            read_usage(&event["usage"], event["usage"]["output_tokens"].count(), progress);
+            if !event["delta"]["stop_reason"].is_null() {
+                progress.stop_generating();
+            }
         }
     }
 }
@@ -50,13 +53,19 @@ fn read_block(block: &Json, progress: &mut Progress) {
 }
 
 /// This API leaves what was read from or written to the cache out of `input_tokens`.
-fn read_prompt_usage(usage: &Json, progress: &mut Progress) {
+fn read_usage(usage: &Json, output: Option<u32>, progress: &mut Progress) {
     let [fresh, read, written] = ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"]
         .map(|field| usage[field].count());
-    let total = fresh.map(|fresh| fresh + read.unwrap_or(0) + written.unwrap_or(0));
-    // A later event may repeat `input_tokens` without the cache's share.
-    progress.usage(total.max(progress.input_tokens()), None);
-    progress.usage_details(read, None);
+    let earlier = progress.usage_so_far();
+    let names_cache = read > Some(0) || written > Some(0);
+    if names_cache {
+        progress.cache_writes = written.unwrap_or(0);
+    }
+    // A later event may repeat `input_tokens` and leave the cache's share out, or give the whole prompt.
+    let through_cache = if names_cache { read } else { earlier.cached }.unwrap_or(0) + progress.cache_writes;
+    let is_news = |fresh: &u32| names_cache || *fresh > 0 && Some(*fresh) != earlier.input;
+    let input = fresh.filter(is_news).map(|fresh| fresh + through_cache);
+    progress.usage(Usage { input, output, cached: read, reasoning: None });
 }
 
 pub fn write_request(mut request: Outgoing) -> Value {

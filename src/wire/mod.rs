@@ -8,6 +8,8 @@ pub mod digest;
 pub mod estimate;
 mod framing;
 mod generate;
+#[cfg(test)]
+mod habit_tests;
 pub mod json;
 mod messages;
 mod mould;
@@ -22,6 +24,8 @@ mod responses;
 pub mod robustness;
 #[cfg(test)]
 mod tests;
+mod timing;
+mod usage;
 pub mod usage_injection;
 pub mod words;
 
@@ -52,6 +56,11 @@ pub fn api_of(path: &str) -> Option<Api> {
         ("generate" | "generate_stream", _) => Api::TgiGenerate,
         _ => return None,
     })
+}
+
+/// Whether a WebSocket on `path` is one that requests for inference go through.
+pub fn may_carry_inference(path: &str) -> bool {
+    api_of(path).is_some() || path.trim_end_matches('/').ends_with("/realtime")
 }
 
 /// An error body in OpenAI's form, which every client library can show.

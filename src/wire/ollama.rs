@@ -7,6 +7,7 @@ use super::json::Json;
 use super::outgoing::{Message, Outgoing};
 use super::progress::Progress;
 use super::request::Request;
+use super::usage::Usage;
 use crate::trace::{Api, Part};
 
 pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
@@ -31,7 +32,7 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
         progress.call(&call["function"]["arguments"].flattened());
     }
     if event["done"].flag() == Some(true) {
-        progress.usage(event["prompt_eval_count"].count(), event["eval_count"].count());
+        progress.usage(Usage::of(&event["prompt_eval_count"], &event["eval_count"]));
         progress.finish();
     }
 }

@@ -8,6 +8,8 @@ use crate::trace::{Api, Part, ToolChoice};
 /// The fields on which servers of one API differ. Some reject a field that they do not know.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ServerFields {
+    /// What stands between the server's URL and the routes of OpenAI's and Anthropic's APIs: `/v1` or nothing.
+    pub version_path: &'static str,
     pub chat_cap_field: &'static str,
     pub include_usage: bool,
     pub ignore_eos: bool,
@@ -42,6 +44,9 @@ pub struct Outgoing<'a> {
     pub tools: Vec<String>,
     pub tool_choice: Option<ToolChoice>,
     pub messages: Vec<Message>,
+    pub adapter: Option<&'a str>,
+    pub base64: bool,
+    pub dimensions: Option<u32>,
 }
 
 pub(super) fn data_url(base64: &str) -> String {
@@ -75,13 +80,39 @@ impl Message {
     }
 }
 
-impl Outgoing<'_> {
+impl<'a> Outgoing<'a> {
+    /// A request for one choice that does not stream, and has no tools and no options.
+    pub fn plain(
+        api: Api,
+        model: &'a str,
+        server: ServerFields,
+        messages: Vec<Message>,
+        max_tokens: u32,
+    ) -> Self {
+        Self {
+            api,
+            model,
+            server,
+            stream: false,
+            max_tokens,
+            n: 1,
+            structured: false,
+            tools: Vec::new(),
+            tool_choice: None,
+            messages,
+            adapter: None,
+            base64: false,
+            dimensions: None,
+        }
+    }
+
     pub fn path(&self) -> String {
+        let version = self.server.version_path;
         let streaming = if self.stream { "_stream" } else { "" };
         match self.api {
-            Api::Chat => "/v1/chat/completions".into(),
+            Api::Chat => format!("{version}/chat/completions"),
             Api::Completions | Api::Embeddings | Api::Rerank | Api::Responses | Api::Messages => {
-                format!("/v1/{}", self.api)
+                format!("{version}/{}", self.api)
             }
             Api::OllamaChat => "/api/chat".into(),
             Api::OllamaGenerate => "/api/generate".into(),
@@ -103,6 +134,7 @@ impl Outgoing<'_> {
             .flat_map(|message| &message.pieces)
             .map(|(Piece::Text(text) | Piece::Png(text))| text.len());
         let mut bytes = Vec::with_capacity(text_bytes.sum::<usize>() + 512);
+        let adapter = self.adapter;
         let mut body = match self.api {
             Api::Chat | Api::Completions => chat::write_request(self),
             Api::Responses => responses::write_request(self),
@@ -111,6 +143,9 @@ impl Outgoing<'_> {
             Api::Embeddings | Api::OllamaEmbed | Api::Rerank => pooling::write_request(self),
             Api::TgiGenerate | Api::SglangGenerate | Api::TritonGenerate => generate::write_request(self),
         };
+        if let Some(adapter) = adapter {
+            body["lora_path"] = adapter.into();
+        }
         merge(&mut body, extra);
         serde_json::to_writer(&mut bytes, &body).expect("a JSON value can be written to memory");
         bytes
@@ -129,6 +164,11 @@ impl Outgoing<'_> {
     pub(super) fn force_length(&self, fields: &mut Value) {
         if self.server.ignore_eos {
             fields["ignore_eos"] = true.into();
+        }
+        // `ignore_eos` alone lets end tokens through as empty chunks, which nobody can time.
+        if self.server.min_tokens && !self.structured {
+            let field = if self.api == Api::SglangGenerate { "min_new_tokens" } else { "min_tokens" };
+            fields[field] = self.max_tokens.into();
         }
     }
 

@@ -6,10 +6,13 @@ use super::json::Json;
 use super::outgoing::{Message, Outgoing};
 use super::progress::Progress;
 use super::request::Request;
+use super::usage::Usage;
 use crate::trace::{Api, Part};
 
 pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
     request.stream = false;
+    request.base64 = body["encoding_format"].text() == Some("base64");
+    request.dimensions = body["dimensions"].count();
     request.read_inputs(&body["query"], Part::Query);
     request.read_messages(&body["messages"]);
     request.read_inputs(
@@ -20,10 +23,8 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
 
 pub fn read_reply(event: &Json, progress: &mut Progress) {
     let usage = &event["usage"];
-    progress.usage(
-        usage["prompt_tokens"].or(&usage["total_tokens"]).or(&event["prompt_eval_count"]).count(),
-        None,
-    );
+    let input = usage["prompt_tokens"].or(&usage["total_tokens"]).or(&event["prompt_eval_count"]);
+    progress.usage(Usage { input: input.count(), ..Usage::default() });
 }
 
 pub fn write_request(mut request: Outgoing) -> Value {
@@ -31,6 +32,13 @@ pub fn write_request(mut request: Outgoing) -> Value {
     if request.api == Api::Rerank && !texts.is_empty() {
         json!({"model": request.model, "query": texts.remove(0), "documents": texts})
     } else {
-        json!({"model": request.model, "input": texts})
+        let mut body = json!({"model": request.model, "input": texts});
+        if request.base64 {
+            body["encoding_format"] = "base64".into();
+        }
+        if let Some(dimensions) = request.dimensions {
+            body["dimensions"] = dimensions.into();
+        }
+        body
     }
 }

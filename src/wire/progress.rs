@@ -3,6 +3,8 @@
 
 use super::digest::ReplyDigest;
 use super::estimate::Estimator;
+use super::timing::Shown;
+use super::usage::Usage;
 use crate::trace::{CountSource, MAX_TOKENS, Outcome, Row};
 
 /// Gaps past this many are not kept one by one; the longest is still exact.
@@ -13,6 +15,7 @@ const MAX_GAPS: usize = 32_768;
 pub struct Keep {
     pub digest: bool,
     pub text: bool,
+    pub model: bool,
 }
 
 /// A finished reply, as numbers.
@@ -24,7 +27,10 @@ pub struct Observed {
     pub cut_after_choices: Option<(u32, Outcome)>,
     pub first_output_us: Option<i64>,
     pub first_text_us: Option<i64>,
+    pub last_output_us: Option<i64>,
+    /// When the server had generated all of it, or when it was cut short.
     pub end_us: i64,
+    pub first_chunk_tokens: Option<u32>,
     pub gaps_us: Vec<u32>,
     pub max_gap_us: Option<i64>,
     pub input_tokens: Option<u32>,
@@ -38,6 +44,8 @@ pub struct Observed {
     pub text: String,
     /// All other output: reasoning, tool calls and further choices.
     pub other_text: String,
+    /// The model that the reply named, unfiltered.
+    pub model: Option<String>,
 }
 
 impl Observed {
@@ -62,13 +70,18 @@ impl Observed {
         (row.ttft_us, row.first_text_us, row.e2e_us) =
             (self.first_output_us, self.first_text_us, Some(self.end_us));
         (row.gaps_us, row.max_gap_us) = (self.gaps_us, self.max_gap_us);
+        row.last_output_us = self.last_output_us;
+        row.first_chunk_tokens = self.first_chunk_tokens;
     }
 }
 
 #[derive(Default)]
 pub struct Progress {
     seen: Observed,
-    keep_text: bool,
+    keep: Keep,
+    usage: Usage,
+    /// The Messages API gives the tokens written to the cache apart, and perhaps only once.
+    pub cache_writes: u32,
     digest: Option<ReplyDigest>,
     estimator: Estimator,
     now_us: i64,
@@ -79,8 +92,11 @@ pub struct Progress {
     chunks: u32,
     event_had_output: bool,
     event_had_first_choice: bool,
-    last_output_us: Option<i64>,
     last_first_choice_us: Option<i64>,
+    first_text_tokens: f64,
+    showed_reasoning: bool,
+    finished_us: Option<i64>,
+    counted_us: Option<i64>,
     cumulative_bytes: usize,
     finished: bool,
     may_end: bool,
@@ -89,7 +105,7 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(keep: Keep) -> Self {
-        Self { keep_text: keep.text, digest: keep.digest.then(ReplyDigest::default), ..Self::default() }
+        Self { keep, digest: keep.digest.then(ReplyDigest::default), ..Self::default() }
     }
 
     /// Runs `read` as one event that arrived at `now_us`.
@@ -98,8 +114,11 @@ impl Progress {
         read(self);
         if std::mem::take(&mut self.event_had_output) {
             self.chunks = self.chunks.saturating_add(1);
-            self.seen.first_output_us.get_or_insert(now_us);
-            self.last_output_us = Some(now_us);
+            if self.seen.first_output_us.is_none() {
+                self.seen.first_output_us = Some(now_us);
+                self.first_text_tokens = self.estimator.unrounded_tokens();
+            }
+            self.seen.last_output_us = Some(now_us);
         }
         // The chunks of several choices interleave, so gaps are those of the first.
         if std::mem::take(&mut self.event_had_first_choice)
@@ -125,8 +144,9 @@ impl Progress {
         }
         self.event_had_output = true;
         self.event_had_first_choice |= self.choice == 0;
-        self.estimator.add(text);
-        if self.keep_text {
+        // A space before the first word is part of that word's token.
+        self.estimator.add(if self.chunks == 0 { text.strip_prefix(' ').unwrap_or(text) } else { text });
+        if self.keep.text {
             if is_first_visible { &mut self.seen.text } else { &mut self.seen.other_text }.push_str(text);
         }
         true
@@ -152,7 +172,7 @@ impl Progress {
     }
 
     pub fn reasoning(&mut self, text: &str) {
-        self.output(text, false);
+        self.showed_reasoning |= self.output(text, false);
     }
 
     pub fn call(&mut self, text: &str) {
@@ -161,26 +181,39 @@ impl Progress {
         }
     }
 
-    pub fn usage(&mut self, input: Option<u32>, output: Option<u32>) {
-        self.seen.input_tokens = input.or(self.seen.input_tokens);
-        self.seen.output_tokens = output.or(self.seen.output_tokens);
+    pub fn usage(&mut self, usage: Usage) {
+        self.usage = self.usage.followed_by(usage);
+        if usage.output > Some(0) {
+            self.counted_us = Some(self.now_us);
+        }
     }
 
-    pub fn usage_details(&mut self, cached: Option<u32>, reasoning: Option<u32>) {
-        self.seen.cached_tokens = cached.or(self.seen.cached_tokens);
-        self.seen.reasoning_tokens = reasoning.or(self.seen.reasoning_tokens);
+    pub fn usage_so_far(&self) -> Usage {
+        self.usage
     }
 
-    pub fn input_tokens(&self) -> Option<u32> {
-        self.seen.input_tokens
+    /// Whether the model that the reply names is wanted, and not yet known.
+    pub fn lacks_model(&self) -> bool {
+        self.keep.model && self.seen.model.is_none()
+    }
+
+    pub fn model(&mut self, name: Option<&str>) {
+        self.seen.model = name.filter(|name| !name.is_empty()).map(String::from);
     }
 
     pub fn finish_choice(&mut self) {
         self.choices_finished = self.choices_finished.saturating_add(1);
+        self.finished_us = Some(self.now_us);
+    }
+
+    /// The server has stopped generating, though its stream has more to say.
+    pub fn stop_generating(&mut self) {
+        self.finished_us.get_or_insert(self.now_us);
     }
 
     pub fn finish(&mut self) {
         self.finished = true;
+        self.stop_generating();
     }
 
     /// For an API without an end marker: a body that ends cleanly now is complete.
@@ -219,11 +252,40 @@ impl Progress {
         self.seen.gaps_us.capacity() * 4 + self.seen.text.capacity() + self.seen.other_text.capacity()
     }
 
-    /// The observations, with the end at the last output if `streamed` and all went well.
-    pub fn into_observed(self, outcome: Outcome, streamed: bool, end_us: i64) -> Observed {
+    /// Times a stream that showed something. `stopped_us` is when its transfer stopped.
+    fn time_stream(&mut self, outcome: Outcome, stopped_us: i64) -> Option<()> {
+        let choices = self.choices_started.max(1);
+        let hidden_reasoning = self.usage.reasoning.filter(|_| !self.showed_reasoning).unwrap_or(0);
+        let shown = Shown {
+            chunks: self.chunks.div_ceil(choices),
+            gaps_us: &self.seen.gaps_us,
+            text_tokens: self.estimator.unrounded_tokens() / f64::from(choices),
+            first_text_tokens: self.first_text_tokens,
+            last_output_us: self.seen.last_output_us?,
+            finished_us: self.finished_us,
+            counted_us: self.counted_us,
+            tokens: self.seen.output_tokens.map(|tokens| tokens / choices),
+            hidden_reasoning: hidden_reasoning.min(self.seen.output_tokens.unwrap_or(0)) / choices,
+        };
+        let end_us = if outcome == Outcome::Ok { shown.end_us() } else { stopped_us };
+        let last_gap_us = Some(shown.last_gap_us(end_us)).filter(|us| *us > 0);
+        self.seen.first_chunk_tokens = Some(shown.first_chunk_tokens(end_us));
+        self.seen.max_gap_us = self.seen.max_gap_us.max(last_gap_us);
+        self.seen.end_us = end_us;
+        Some(())
+    }
+
+    /// `stopped_us` is when the transfer stopped.
+    pub fn into_observed(mut self, outcome: Outcome, streamed: bool, stopped_us: i64) -> Observed {
         let estimate = if streamed { self.estimated_tokens() } else { self.estimator.tokens() };
-        let mut seen =
-            Observed { outcome: Some(outcome), end_us, estimated_output_tokens: Some(estimate), ..self.seen };
+        let seen = &mut self.seen;
+        seen.outcome = Some(outcome);
+        seen.end_us = stopped_us;
+        seen.estimated_output_tokens = Some(estimate);
+        seen.input_tokens = self.usage.input;
+        seen.output_tokens = self.usage.output.filter(|tokens| *tokens > 0 || self.chunks == 0);
+        seen.cached_tokens = self.usage.cached;
+        seen.reasoning_tokens = self.usage.reasoning;
         // llama.cpp's usage counts one of several choices, which shows in far more text than tokens.
         if let Some(one) = seen
             .output_tokens
@@ -231,12 +293,14 @@ impl Progress {
         {
             seen.estimated_output_tokens = Some(one.saturating_mul(self.choices_started).min(MAX_TOKENS));
         }
-        seen.digest = self.digest.filter(|_| self.chunks > 0).map(ReplyDigest::finish);
+        seen.digest = self.digest.take().filter(|_| self.chunks > 0).map(ReplyDigest::finish);
         if !streamed {
-            (seen.first_output_us, seen.first_text_us) = (None, None);
-        } else if !outcome.is_failure() {
-            seen.end_us = self.last_output_us.unwrap_or(end_us);
+            seen.first_output_us = None;
+            seen.first_text_us = None;
+            seen.last_output_us = None;
+        } else if self.time_stream(outcome, stopped_us).is_none() && outcome == Outcome::Ok {
+            self.seen.end_us = self.counted_us.max(self.finished_us).unwrap_or(stopped_us);
         }
-        seen
+        self.seen
     }
 }

@@ -13,6 +13,8 @@ use crate::trace::{Api, Outcome};
 /// Of a longer one, such as a batch of embeddings, only the end is kept, where servers put `usage`.
 const MAX_DOCUMENT_BYTES: usize = 1 << 20;
 const TAIL_BYTES: usize = 8 << 10;
+/// How much of a body's start decides whether it is a stream.
+const SNIFF_BYTES: usize = 4 << 10;
 
 pub struct ReplyHead<'a> {
     pub status: u16,
@@ -27,9 +29,13 @@ pub enum Ending {
     ConnectionBroke,
     ClientLeft,
     TimedOut,
+    /// We cut it, since it went on far past its cap.
+    Endless,
 }
 
 enum Body {
+    /// Its first bytes, while they could still begin either kind. Proxies mislabel both.
+    Undecided(Vec<u8>),
     Stream(Framer),
     Document {
         bytes: Vec<u8>,
@@ -39,38 +45,52 @@ enum Body {
     Unread,
 }
 
+impl Body {
+    fn of(syntax: Option<Syntax>) -> Self {
+        match syntax {
+            Some(syntax) => Self::Stream(Framer::new(syntax)),
+            None => Self::Document { bytes: Vec::new(), whole: true },
+        }
+    }
+}
+
 pub struct ReplyReader {
     api: Api,
     status: u16,
+    /// What its content type says, if it is a stream.
+    labelled: Option<Syntax>,
     decoder: Option<Decoder>,
     body: Body,
     progress: Progress,
     mould: Mould,
+    fed_bytes: u64,
 }
 
 impl ReplyReader {
     pub fn new(api: Api, head: &ReplyHead, keep: Keep) -> Self {
         let media_type = head.content_type.split(';').next().unwrap_or_default().trim();
         let decoder = Decoder::for_encoding(head.content_encoding, MAX_EVENT_BYTES);
-        let body = match () {
-            _ if !(200..300).contains(&head.status) || decoder.is_err() => Body::Unread,
-            _ if media_type.eq_ignore_ascii_case("text/event-stream") => {
-                Body::Stream(Framer::new(Syntax::ServerSentEvents))
-            }
-            _ if media_type.ends_with("ndjson") => Body::Stream(Framer::new(Syntax::JsonLines)),
-            _ => Body::Document { bytes: Vec::new(), whole: true },
+        let labelled = match () {
+            _ if media_type.eq_ignore_ascii_case("text/event-stream") => Some(Syntax::ServerSentEvents),
+            _ if media_type.ends_with("ndjson") => Some(Syntax::JsonLines),
+            _ => None,
         };
+        let is_readable = (200..300).contains(&head.status) && decoder.is_ok();
+        let body = if is_readable { Body::Undecided(Vec::new()) } else { Body::Unread };
         Self {
+            labelled,
             api,
             status: head.status,
             decoder: decoder.ok().flatten(),
             body,
             progress: Progress::new(keep),
             mould: Mould::default(),
+            fed_bytes: 0,
         }
     }
 
     pub fn feed(&mut self, bytes: &[u8], now_us: i64) {
+        self.fed_bytes += bytes.len() as u64;
         match self.decoder.as_mut().map(|decoder| decoder.decode(bytes)) {
             None => self.feed_decoded(bytes, now_us),
             Some(Ok(decoded)) => self.feed_decoded(&decoded, now_us),
@@ -80,6 +100,22 @@ impl ReplyReader {
 
     fn feed_decoded(&mut self, piece: &[u8], now_us: i64) {
         match &mut self.body {
+            Body::Undecided(start) => {
+                let mut start = std::mem::take(start);
+                let whole = if start.is_empty() {
+                    piece
+                } else {
+                    start.extend_from_slice(piece);
+                    &start
+                };
+                match self.body_that_starts(whole) {
+                    Some(body) => {
+                        self.body = body;
+                        self.feed_decoded(whole, now_us);
+                    }
+                    None => self.body = Body::Undecided(whole.to_vec()),
+                }
+            }
             Body::Stream(framer) => framer.feed(piece, |event| match self.mould.text_of(event) {
                 Some(text) => self.progress.event(now_us, |progress| progress.text(text)),
                 None => _ = read_event(self.api, event, now_us, &mut self.progress, Some(&mut self.mould)),
@@ -94,6 +130,30 @@ impl ReplyReader {
         }
     }
 
+    /// The kind of body that these first bytes show; `None` if more are needed.
+    fn body_that_starts(&self, start: &[u8]) -> Option<Body> {
+        const EVENT_STARTS: [&[u8]; 5] = [b"data:", b"event:", b"id:", b"retry:", b":"];
+        const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+        let is_cut = start.len() < SNIFF_BYTES;
+        let start = &start[..start.len().min(SNIFF_BYTES)];
+        let text = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(start).trim_ascii_start();
+        let may_begin_event = EVENT_STARTS.iter().any(|field| field.starts_with(text));
+        let is_json = text.starts_with(b"{") || text.starts_with(b"[");
+        let syntax = match self.labelled {
+            _ if EVENT_STARTS.iter().any(|field| text.starts_with(field)) => Some(Syntax::ServerSentEvents),
+            _ if is_cut && (may_begin_event || BYTE_ORDER_MARK.starts_with(start)) => return None,
+            Some(Syntax::JsonLines) => self.labelled,
+            _ if is_json && matches!(self.api, Api::OllamaChat | Api::OllamaGenerate) => {
+                let line_end = memchr::memchr(b'\n', text).or((!is_cut).then_some(0))?;
+                let first = Json::parse(&text[..line_end]);
+                first.is_some_and(|first| first["done"].flag() == Some(false)).then_some(Syntax::JsonLines)
+            }
+            _ if is_json => None,
+            labelled => labelled,
+        };
+        Some(Body::of(syntax))
+    }
+
     /// Stops reading and frees what is held. The reply then ends with its status and time alone.
     fn give_up(&mut self) {
         (self.body, self.decoder, self.progress) = (Body::Unread, None, Progress::default());
@@ -102,7 +162,7 @@ impl ReplyReader {
     pub fn buffered_bytes(&self) -> usize {
         let body = match &self.body {
             Body::Stream(framer) => framer.buffered_bytes() + self.mould.buffered_bytes(),
-            Body::Document { bytes, .. } => bytes.capacity(),
+            Body::Undecided(bytes) | Body::Document { bytes, .. } => bytes.capacity(),
             Body::Unread => 0,
         };
         body + self.progress.buffered_bytes() + self.decoder.as_ref().map_or(0, Decoder::state_bytes)
@@ -116,7 +176,22 @@ impl ReplyReader {
         self.progress.estimated_tokens()
     }
 
+    /// Whether generated text has gone past `tokens`. What cannot be counted as it comes, or is only white
+    /// space, is judged by its size.
+    pub fn is_longer_than(&self, tokens: u32) -> bool {
+        /// Enough for a token with the probabilities of its alternatives.
+        const BYTES_PER_TOKEN: u64 = 4 << 10;
+        let bytes = if self.is_stream() { self.progress.buffered_bytes() as u64 } else { self.fed_bytes };
+        self.api.generates() && (self.tokens_so_far() > tokens || bytes > u64::from(tokens) * BYTES_PER_TOKEN)
+    }
+
     pub fn finish(mut self, ending: Ending, now_us: i64) -> Observed {
+        if let Body::Undecided(start) = &mut self.body {
+            let start = std::mem::take(start);
+            let is_json = start.trim_ascii_start().starts_with(b"{");
+            self.body = Body::of(self.labelled.filter(|_| !is_json));
+            self.feed_decoded(&start, now_us);
+        }
         let (streamed, clean) = (self.is_stream(), ending == Ending::BodyEnded);
         let (mut readable, mut malformed) = (true, false);
         match &mut self.body {
@@ -131,7 +206,7 @@ impl ReplyReader {
                 read_event(self.api, &counts_in_tail(bytes), now_us, &mut self.progress, None);
                 readable = false;
             }
-            Body::Unread => readable = false,
+            Body::Undecided(_) | Body::Unread => readable = false,
         }
         let complete = if streamed {
             self.progress.is_finished() || clean && self.progress.is_complete_if_body_ends()
@@ -141,12 +216,13 @@ impl ReplyReader {
         let if_incomplete = match ending {
             Ending::ClientLeft => Outcome::Cancelled,
             Ending::TimedOut => Outcome::Timeout,
+            Ending::Endless => Outcome::StreamError,
             Ending::BodyEnded | Ending::ConnectionBroke => Outcome::Truncated,
         };
         let unless_more_choices = self.progress.choices_without_end_marker().filter(|_| streamed && !clean);
         let outcome = match () {
             _ if !(200..300).contains(&self.status) => Outcome::HttpError,
-            _ if self.progress.has_failed() || malformed => Outcome::StreamError,
+            _ if self.progress.has_failed() || malformed || ending == Ending::Endless => Outcome::StreamError,
             // A client may hang up, and a server may too, once all the output is there.
             _ if complete => Outcome::Ok,
             _ => if_incomplete,
@@ -170,13 +246,16 @@ fn read_event(
     mould: Option<&mut Mould>,
 ) -> bool {
     if payload.trim_ascii() == b"[DONE]" {
-        progress.finish();
+        progress.event(now_us, Progress::finish);
         return true;
     }
     let Some(event) = Json::parse(payload) else { return false };
     let is_error = !event["error"].is_null()
         || event["object"].text() == Some("error")
         || event["type"].text() == Some("error");
+    if progress.lacks_model() {
+        progress.model(event["model"].or(&event["message"]["model"]).or(&event["response"]["model"]).text());
+    }
     progress.event(now_us, |progress| match api {
         _ if is_error => progress.fail(),
         Api::Chat | Api::Completions => chat::read_reply(&event, progress),
@@ -246,7 +325,7 @@ mod tests {
         ) {
             let head = ReplyHead { status: 200, content_type: "text/event-stream", content_encoding: "" };
             let read = |forgets: bool| {
-                let mut reader = ReplyReader::new(Api::Chat, &head, Keep { digest: true, text: true });
+                let mut reader = ReplyReader::new(Api::Chat, &head, Keep { digest: true, text: true, model: true });
                 for ((form, text), at_us) in events.iter().zip(0..) {
                     reader.feed(format!("data: {}\n\n", FORMS[forms[*form]].replace('@', text)).as_bytes(), at_us * at_us);
                     if forgets {

@@ -5,7 +5,16 @@ use std::borrow::Cow;
 
 use super::json::Json;
 use super::{chat, generate, messages, ollama, pooling, responses};
-use crate::trace::{Api, Part, ToolChoice};
+use crate::trace::{Api, Part, RequestOption, ToolChoice};
+
+/// The fields that ask for each option.
+const OPTION_FIELDS: [(RequestOption, &[&str]); 5] = [
+    (RequestOption::Logprobs, &["logprobs", "top_logprobs", "prompt_logprobs", "return_logprob"]),
+    (RequestOption::Priority, &["priority"]),
+    (RequestOption::BeamSearch, &["use_beam_search"]),
+    (RequestOption::PredictedOutput, &["prediction"]),
+    (RequestOption::Truncation, &["truncate_prompt_tokens"]),
+];
 
 #[derive(Default)]
 pub struct Request<'a> {
@@ -22,6 +31,11 @@ pub struct Request<'a> {
     pub reasoning: bool,
     pub server_state: bool,
     pub cache_salt: Option<&'a str>,
+    /// A LoRA adapter that is named beside the model.
+    pub adapter: Option<&'a str>,
+    pub base64: bool,
+    pub dimensions: Option<u32>,
+    pub options: Vec<RequestOption>,
     pub parts: Vec<PromptPart<'a>>,
 }
 
@@ -46,6 +60,9 @@ impl<'a> Request<'a> {
             cache_salt: body["cache_salt"].or(&body["extra_key"]).or(&body["nvext"]["cache_salt"]).text(),
             ..Self::default()
         };
+        let adapters = &body["lora_path"];
+        request.adapter = adapters.items().first().unwrap_or(adapters).text().filter(|name| !name.is_empty());
+        request.read_options(body);
         match api {
             Api::Chat | Api::Completions => chat::read_request(body, &mut request),
             Api::Responses => responses::read_request(body, &mut request),
@@ -57,6 +74,27 @@ impl<'a> Request<'a> {
             }
         }
         (!request.parts.is_empty()).then_some(request)
+    }
+
+    pub(super) fn read_options(&mut self, fields: &Json) {
+        let Json::Object(fields) = fields else { return };
+        for (name, value) in fields {
+            let is_on = match value {
+                Json::Null | Json::Bool(false) | Json::Number(0.0) => false,
+                Json::List(items) => !items.is_empty(),
+                _ => true,
+            };
+            let option = match &**name {
+                // llama.cpp, TGI and Triton name adapters in ways that a replay does not.
+                "lora" | "adapter_id" | "lora_name" => Some(RequestOption::Adapter),
+                name => {
+                    OPTION_FIELDS.iter().find(|(_, names)| names.contains(&name)).map(|(option, _)| *option)
+                }
+            };
+            if let Some(option) = option.filter(|option| is_on && !self.options.contains(option)) {
+                self.options.push(option);
+            }
+        }
     }
 
     pub(super) fn push(&mut self, kind: Part, text: impl Into<Cow<'a, str>>) {

@@ -7,6 +7,7 @@ use super::json::Json;
 use super::outgoing::{Outgoing, Piece, data_url};
 use super::progress::Progress;
 use super::request::Request;
+use super::usage::Usage;
 use crate::trace::Part;
 
 pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
@@ -57,11 +58,12 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
 
 fn read_ending(response: &Json, progress: &mut Progress) {
     let usage = &response["usage"];
-    progress.usage(usage["input_tokens"].count(), usage["output_tokens"].count());
-    progress.usage_details(
-        usage["input_tokens_details"]["cached_tokens"].count(),
-        usage["output_tokens_details"]["reasoning_tokens"].count(),
-    );
+    let counts = Usage {
+        cached: usage["input_tokens_details"]["cached_tokens"].count(),
+        reasoning: usage["output_tokens_details"]["reasoning_tokens"].count(),
+        ..Usage::of(&usage["input_tokens"], &usage["output_tokens"])
+    };
+    progress.usage(counts.with_total(&usage["total_tokens"]));
     if response["status"].text() == Some("failed") { progress.fail() } else { progress.finish() }
 }
 

@@ -13,7 +13,7 @@ pub fn check_reply(selector: u8, step: usize, bytes: &[u8]) {
         ["text/event-stream", "application/x-ndjson", "application/json"][usize::from(selector / 16) % 3];
     let read = |step: usize| {
         let head = ReplyHead { status: 200, content_type, content_encoding: "" };
-        let mut reader = ReplyReader::new(api, &head, Keep { digest: true, text: true });
+        let mut reader = ReplyReader::new(api, &head, Keep { digest: true, text: true, model: true });
         let (mut framer, mut filter) = (Framer::new(Syntax::ServerSentEvents), UsageFilter::default());
         let (mut events, mut passed) = (Vec::new(), Vec::new());
         for piece in bytes.chunks(step.max(1)) {

@@ -33,7 +33,7 @@ fn read_as(
     let mut reader = ReplyReader::new(
         api,
         &ReplyHead { status: 200, content_type, content_encoding },
-        Keep { digest: true, text: true },
+        Keep { digest: true, text: true, model: true },
     );
     pieces.iter().zip(0..).for_each(|(piece, place)| reader.feed(piece.as_ref(), place * 100));
     reader.finish(ending, 10_000)
@@ -263,6 +263,7 @@ fn what_we_write_in_any_api_reads_back_as_the_same_shape() {
             _ => vec![Part::Prompt],
         };
         let server = ServerFields {
+            version_path: "/v1",
             chat_cap_field: "max_completion_tokens",
             include_usage: true,
             ignore_eos: true,
@@ -271,18 +272,8 @@ fn what_we_write_in_any_api_reads_back_as_the_same_shape() {
         let rich = api.has_messages();
         let (tools, messages) =
             (vec!["words".to_string(); if rich { 2 } else { 0 }], parts.iter().copied().map(text).collect());
-        let outgoing = Outgoing {
-            api,
-            model: "m",
-            server,
-            stream: api.generates(),
-            max_tokens: 33,
-            n: 1,
-            structured: rich,
-            tools,
-            tool_choice: None,
-            messages,
-        };
+        let plain = Outgoing::plain(api, "m", server, messages, 33);
+        let outgoing = Outgoing { stream: api.generates(), structured: rich, tools, ..plain };
         let (path, bytes) = (outgoing.path(), outgoing.into_body(&Default::default()));
         let body = Json::parse(&bytes).unwrap();
         let read = Request::read(api_of(&path).unwrap(), &path, &body).unwrap();

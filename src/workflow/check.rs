@@ -1,7 +1,7 @@
 //! The pre-upgrade check: both pre-flights, a warm-up, then repeats on one side at a time.
 
 use super::{Watcher, interruptible, run_and_store, warm_up};
-use crate::analysis::Side;
+use crate::analysis::{self, Side};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::replay::{Overflow, Pace, Probed, Quiz, RunOptions, TargetOptions, Workload};
@@ -65,8 +65,8 @@ impl Check<'_> {
         runs[0].iter().try_for_each(|stored| comparable(stored, &workload))?;
 
         let (mut replays, mut answers) = (Vec::new(), Vec::new());
-        for (server, (side, _)) in probed.into_iter().zip(&servers) {
-            warm_up(&server, &workload, &format!("{side} warm-up"), watcher, interrupt).await?;
+        for (mut server, (side, _)) in probed.into_iter().zip(&servers) {
+            warm_up(&mut server, &workload, &format!("{side} warm-up"), watcher, interrupt).await?;
             if let Some(quiz) = &quiz {
                 watcher.say(&format!("{side}: asking {}", counted(quiz.places().len(), "question")));
                 answers.push(interruptible(server.answer(quiz, &workload), interrupt).await?);
@@ -79,18 +79,39 @@ impl Check<'_> {
             let (side, server) = &servers[index];
             let (name, file) =
                 (format!("{side} {repeat}/{repeats}"), out.file(&format!("{side}-{repeat}.parquet")));
-            runs[*side as usize].push(
-                run_and_store(&replays[index], &server.run, &name, Some(&file), watcher, interrupt).await?,
-            );
+            let run =
+                run_and_store(&replays[index], &server.run, &name, Some(&file), watcher, interrupt).await?;
+            let gone = analysis::server_gone(&run);
+            let was_stopped =
+                run.manifest.replay.as_ref().is_some_and(|record| record.ended.ends_with("_stop"));
+            runs[*side as usize].push(run);
             if interrupt.is_set() {
                 return Err(Error::runtime(format!(
                     "interrupted. The runs so far are in {}; `tailgate diff` compares any of them",
                     out.path().display()
                 )));
             }
+            // No later run could bring a verdict back.
+            if gone.is_some() || was_stopped {
+                let cause = gone.map_or("the run was stopped early".into(), |gone| gone.message);
+                if runs.iter().any(Vec::is_empty) {
+                    let file = file.path().display();
+                    return Err(Error::runtime(format!(
+                        "{name}: {cause}. `tailgate report {file}` shows its failures"
+                    )));
+                }
+                watcher.say(&format!("{name}: {cause}. No further run is made."));
+                break;
+            }
         }
         Ok(Checked { runs, answers })
     }
+}
+
+/// Whether `check` gives a file in its folder this name.
+pub fn is_run_file(name: &str) -> bool {
+    let stem = name.strip_prefix("baseline-").or(name.strip_prefix("candidate-"));
+    stem.and_then(|stem| stem.strip_suffix(".parquet")).is_some_and(|number| number.parse::<u16>().is_ok())
 }
 
 /// Finds out before the candidate is loaded for nothing that a stored run could not be paired with it.

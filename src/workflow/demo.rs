@@ -91,7 +91,7 @@ pub async fn run(out: &OutputFolder, watcher: &dyn Watcher, interrupt: &Flag) ->
     let began = trace::Time::now();
     run_and_store(&clients.plan(workload), &RunOptions::default(), "   record", None, watcher, interrupt)
         .await?;
-    let totals = recorder.stop(tokio::time::sleep(Duration::from_secs(5))).await;
+    let totals = recorder.stop(Duration::from_secs(5), Flag::default()).await;
     stopped()?;
     let mut recorded = trace::open(&folder, &ReadOptions { hints: Default::default(), detail: Detail::ALL })?;
     // With --force, an earlier demo's recording is in the folder too.

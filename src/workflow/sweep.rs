@@ -1,12 +1,26 @@
 //! Replays one workload at rising levels until the server's capacity is known.
 
+use std::time::Duration;
+
 use super::{Watcher, interruptible, run_and_store, warm_up};
 use crate::analysis::Criteria;
-use crate::analysis::capacity::{Search, Step, Stop};
+use crate::analysis::capacity::{self, Over, Search, Step, Stop};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
-use crate::replay::{Overflow, Probed, RunOptions, TargetOptions, Workload};
+use crate::replay::{Overflow, Pace, Probed, RunOptions, TargetOptions, Workload};
 use crate::store::OutputFolder;
+use crate::trace::Word;
+
+/// Whether `sweep` gives a file in its folder this name.
+pub fn is_run_file(name: &str) -> bool {
+    let stem = name.strip_prefix("run-").and_then(|name| name.strip_suffix(".parquet")).unwrap_or_default();
+    match stem.splitn(3, '-').collect::<Vec<_>>()[..] {
+        [number, over, level] => {
+            number.parse::<u32>().is_ok() && Over::parse(over).is_ok() && level.parse::<f64>().is_ok()
+        }
+        _ => false,
+    }
+}
 
 pub struct Sweeper<'a> {
     pub search: Search,
@@ -14,6 +28,7 @@ pub struct Sweeper<'a> {
     pub target: TargetOptions,
     pub run: RunOptions,
     pub overflow: Overflow,
+    pub peak_window: Duration,
     pub criteria: &'a Criteria,
     pub out: &'a OutputFolder,
     pub watcher: &'a dyn Watcher,
@@ -32,9 +47,9 @@ impl Sweeper<'_> {
     /// and loses nothing.
     pub async fn run(&self, keep: impl Fn(&[Step]) -> Result<()>) -> Result<(Vec<Step>, Stop)> {
         let mut first = (self.workload_at)(self.search.next(&[]).unwrap_or(self.search.start))?;
-        let server = interruptible(Probed::connect(self.target.clone(), &first), &self.interrupt).await?;
+        let mut server = interruptible(Probed::connect(self.target.clone(), &first), &self.interrupt).await?;
         server.fit(&mut first, self.overflow)?;
-        warm_up(&server, &first, "warm-up", self.watcher, &self.interrupt).await?;
+        warm_up(&mut server, &first, "warm-up", self.watcher, &self.interrupt).await?;
         drop(first);
         let (mut bench, mut steps) = (Bench { server, runs: 0, requests_were_cut: false }, Vec::new());
         loop {
@@ -82,6 +97,7 @@ impl Sweeper<'_> {
         }
         bench.server.fit(&mut workload, self.overflow)?;
         bench.runs += 1;
+        let (peak_rate, share_sent) = self.traffic_sent(&workload).unzip();
         let salt = self.run.salt.as_ref().map(|salt| format!("{salt}-{}", bench.runs));
         let (options, replay) =
             (RunOptions { salt, ..self.run.clone() }, bench.server.clone().plan(workload));
@@ -92,6 +108,16 @@ impl Sweeper<'_> {
             return Err(Error::runtime("interrupted"));
         }
         bench.requests_were_cut = run.rows.iter().any(|row| row.lag_us.is_some() && row.reason.is_some());
-        Ok(Step::of(level, &run, self.criteria))
+        let mut step = Step::of(level, &run, self.criteria);
+        step.peak_rate = peak_rate;
+        step.share_sent = share_sent;
+        Ok(step)
+    }
+
+    /// Where the trace keeps its own times: the peak rate that a step amounts to, and its share of the work.
+    fn traffic_sent(&self, workload: &Workload) -> Option<(f64, f64)> {
+        let Pace::Speed(speed) = workload.load.pace else { return None };
+        let (stretch, share) = workload.coverage()?;
+        Some((capacity::peak_of_stretch(&workload.trace, stretch, self.peak_window)? * share * speed, share))
     }
 }

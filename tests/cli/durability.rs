@@ -24,7 +24,7 @@ fn a_kill_loses_no_written_row_and_a_restart_leaves_only_parquet() {
     place.write(&journal.replace(".journal", ".draft"), "PAR1");
     assert_eq!(place.rows("trace").len(), 20);
     let _restarted = place.recorder(&upstream, "");
-    assert!(only_parquet(&place), "{:?}", place.list("trace"));
+    wait_until("the journal is sealed", || only_parquet(&place));
     assert_eq!(place.rows("trace").len(), 20);
 }
 

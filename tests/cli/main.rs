@@ -1,17 +1,23 @@
 //! Runs the real binary on loopback, against the simulated server and against mocks that can stall,
 //! truncate and reset.
 
+mod bad_days;
 mod bad_input;
 mod durability;
+mod fake;
 mod formats;
+mod logs;
 mod mock;
 mod operation;
+mod preflight;
 mod privacy;
 mod proxy;
 mod recording;
 mod replay;
 mod reports;
+mod servers;
 mod shards;
+mod sizing;
 mod support;
 mod sweep;
 mod synth;

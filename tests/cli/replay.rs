@@ -181,10 +181,10 @@ fn each_dialect_gets_only_fields_that_it_takes() {
     let cases: [(_, _, &[&str], _, &[&str]); 6] = [
         ("vllm", "", &[], "vllm", &["ignore_eos", "max_tokens", "min_tokens"]),
         ("llamacpp", "", &[], "llama.cpp", &["ignore_eos", "max_tokens"]),
-        ("system", "", &[], "openai", &["max_completion_tokens"]),
-        ("x", "--dialect ollama", &[], "ollama", &["max_tokens"]),
+        ("system", "", &["ignore_eos", "min_tokens"], "openai", &["max_completion_tokens"]),
+        ("x", "--dialect ollama", &["ignore_eos"], "ollama", &["max_tokens", "min_tokens"]),
         ("nvidia", "", &["min_tokens"], "dynamo", &["ignore_eos", "max_tokens"]),
-        ("x", "", &["ignore_eos", "max_tokens"], "generic", &["max_completion_tokens"]),
+        ("x", "", &["ignore_eos", "max_tokens", "min_tokens"], "generic", &["max_completion_tokens"]),
     ];
     for (owned_by, flags, rejected, dialect, expected) in cases {
         let (url, requests) = word_counter(owned_by, rejected);
@@ -204,10 +204,6 @@ fn each_dialect_gets_only_fields_that_it_takes() {
             )
         );
         assert_eq!(run["audit"]["input_tokens"]["exact"], 1);
-        assert_eq!(
-            run["manifest"]["replay"]["not_reproduced"] == json!({}),
-            expected.contains(&"ignore_eos")
-        );
     }
 }
 

@@ -32,6 +32,26 @@ pub struct Ran {
     pub err: String,
 }
 
+impl Ran {
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.out).unwrap_or_else(|_| panic!("{self:?}"))
+    }
+
+    /// Fails unless it exited with `code` and said each of `phrases`, however its lines were wrapped.
+    #[track_caller]
+    pub fn assert(&self, code: i32, phrases: &[&str]) {
+        let said = format!("{} {}", self.out, self.err).split_whitespace().collect::<Vec<_>>().join(" ");
+        assert!(
+            self.code == code && phrases.iter().all(|phrase| said.contains(phrase)),
+            "{}\n{}\n{}",
+            self.code,
+            self.out,
+            self.err
+        );
+    }
+}
+
 /// A folder in which commands run.
 pub struct Place(tempfile::TempDir);
 
@@ -93,6 +113,18 @@ impl Place {
             .lines()
             .map(|line| serde_json::from_str(line).unwrap())
             .collect()
+    }
+
+    /// Writes `trace.parquet`: requests of 120 tokens in and 40 out, 200 a second.
+    pub fn small_trace(&self, requests: u32, flags: &str) {
+        self.ok(&format!("synth --requests {requests} --rate 200 --input-tokens 120 --output-tokens 40 --out trace.parquet {flags}"));
+    }
+
+    /// Replays `trace.parquet` one request at a time, so that a busy machine changes no outcome.
+    pub fn replay_serially(&self, url: &str, flags: &str) -> Ran {
+        self.run(&format!(
+            "replay trace.parquet --target '{url}' --concurrency 1 --out run.parquet --force {flags}"
+        ))
     }
 
     /// The summary of one table.

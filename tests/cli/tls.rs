@@ -1,6 +1,7 @@
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::json;
 
+use crate::fake::Fake;
 use crate::support::{Place, column};
 
 /// Writes `NAME-ca.pem`, and `NAME.pem` with `NAME.key`, which that CA issued for localhost.
@@ -83,4 +84,62 @@ fn an_unknown_ca_is_refused_and_a_renewed_certificate_is_served_without_a_restar
         &format!("replay in.csv --target {} --out y", recorder.url),
     );
     assert!(by_system_roots.out.contains("1 of 1 exact"), "{by_system_roots:?}");
+}
+
+/// Passes each connection on to `url` after a pause, as a distant server's handshake would take.
+fn far_away(url: &str) -> String {
+    use std::net::{Shutdown, TcpListener, TcpStream};
+    let (listener, address) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), url.rsplit('/').next().unwrap().to_string());
+    let own = format!("https://{}", listener.local_addr().unwrap());
+    let pass = |mut from: &TcpStream, mut to: &TcpStream| {
+        drop(std::io::copy(&mut from, &mut to).map(|_| to.shutdown(Shutdown::Write)))
+    };
+    std::thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let address = address.clone();
+            std::thread::spawn(move || {
+                std::thread::sleep(std::time::Duration::from_millis(50));
+                let server = TcpStream::connect(address).unwrap();
+                std::thread::scope(|scope| {
+                    scope.spawn(|| pass(&client, &server));
+                    pass(&server, &client);
+                });
+            });
+        }
+    });
+    own
+}
+
+#[test]
+fn slow_handshakes_do_not_keep_a_run_from_starting() {
+    let place = Place::new();
+    issue(&place, "server");
+    let server = place.recorder(&Fake::plain().url, "--tls-cert server.pem --tls-key server.key");
+    let line = format!(
+        "replay --target {} --ca-cert server-ca.pem --concurrency 128 --requests 128",
+        far_away(&server.url)
+    );
+    assert!(place.spawn("", &line).finish().1.contains("128/128 sent, 0 errors"));
+}
+
+#[test]
+fn a_store_with_a_private_ca_and_no_conditional_writes_takes_a_file() {
+    let place = Place::new();
+    issue(&place, "server");
+    let store = Fake::start(|call| match &call.request.first_line[..4] {
+        "PUT " if call.request.header("if-none-match").is_some() => call.answer(400, json!({})),
+        "PUT " => call.send("HTTP/1.1 200 OK\r\netag: \"1\"\r\ncontent-length: 0\r\n\r\n"),
+        _ => call.send("HTTP/1.1 404 X\r\ncontent-length: 0\r\n\r\n"),
+    });
+    let front = place.recorder(&store.url, "--tls-cert server.pem --tls-key server.key");
+    let access = format!("export AWS_ENDPOINT_URL={} AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b", front.url);
+    let write = |more: &str| {
+        place
+            .run_with(&format!("{access} {more};"), "synth --requests 1 --rate 1 --out s3://bucket/t.parquet")
+    };
+    write("AWS_CA_BUNDLE=server-ca.pem").assert(0, &["wrote 1 request"]);
+    write("AWS_CA_BUNDLE=server-ca.pem AWS_CONDITIONAL_PUT=disabled").assert(0, &["wrote 1 request"]);
+    issue(&place, "other");
+    write("AWS_CA_BUNDLE=other-ca.pem").assert(2, &["certificate is not trusted"]);
 }

@@ -1,8 +1,13 @@
 import os
 
 import pytest
-from harness import program
+from harness import has_only_loopback, program
 from support import Store
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("isolated") and not has_only_loopback():
+        pytest.skip("run it inside scripts/isolated.sh")
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,18 @@
 """The examples and the release files, in the hands of the programs that read them."""
 
+import http.server
 import json
 import os
 import re
 import secrets
 import shutil
+import socket
+import subprocess
 import tarfile
 import tomllib
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +20,7 @@ import duckdb
 import pytest
 import yaml
 from harness import ROOT, TAILGATE, free_port, get, recorder, serving, sim, tailgate
-from support import EXAMPLES, chat, chat_request, metric, open_stream, replaced, run, user, wait_for
+from support import EXAMPLES, chat, chat_request, metric, nginx, open_stream, replaced, run, user, wait_for
 
 RELEASE = ROOT / ".github/workflows/release.yml"
 PACKAGE = tomllib.loads((ROOT / "Cargo.toml").read_text())["package"]
@@ -141,6 +145,7 @@ def unit():
 
 def test_systemd_accepts_the_unit(needs, tmp_path):
     (tmp_path / "tailgate-record.service").write_text(unit())
+    shutil.copy(EXAMPLES / "systemd/tailgate-record.socket", tmp_path)
     assert "tailgate-record" not in run(needs("systemd-analyze"), "verify", tmp_path / "tailgate-record.service").stderr
 
 
@@ -155,3 +160,45 @@ def test_the_units_command_records_and_stops_in_time(tmp_path):
             chat(proxy.url)
     assert proxy.process.returncode == 0
     assert tailgate("report", tmp_path / "traces")[1]["runs"][0]["total"]["ok"] == 1
+
+
+def test_a_restart_on_systemds_socket_refuses_nothing(tmp_path):
+    with sim() as server, socket.create_server(("127.0.0.1", 0)) as held, ThreadPoolExecutor() as pool:
+        port = held.getsockname()[1]
+        url = f"http://127.0.0.1:{port}"
+        record = f"{TAILGATE} record --listen {port} --upstream {server.url} --out {tmp_path}"
+        command = ["sh", "-c", f"exec 3<&0; LISTEN_FDS=1 LISTEN_PID=$$ exec {record}"]
+        with subprocess.Popen(command, stdin=held) as old, open_stream(url, 100) as stream:
+            old.terminate()
+            waiting = pool.submit(chat, url)
+            assert stream.read().endswith(b"[DONE]\n\n")
+        with subprocess.Popen(command, stdin=held) as new:
+            waiting.result()
+            new.terminate()
+    assert tailgate("report", tmp_path)[1]["runs"][0]["total"]["ok"] == 2
+
+
+def test_the_server_sees_one_host_through_the_recorder_and_past_it(needs, tmp_path):
+    hosts = []
+
+    class Server(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            hosts.append(self.headers["Host"])
+            self.send_response(204)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Server) as server, ThreadPoolExecutor() as pool:
+        pool.submit(server.serve_forever)
+        try:
+            with (
+                recorder(f"http://127.0.0.1:{server.server_port}", tmp_path / "trace") as proxy,
+                nginx(needs("nginx"), tmp_path, [proxy.port], server.server_port) as front,
+            ):
+                request = urllib.request.Request(front.url, headers={"Host": "api.example"})
+                urllib.request.urlopen(request).close()
+                proxy.process.kill()
+                proxy.process.wait()
+                urllib.request.urlopen(request).close()
+        finally:
+            server.shutdown()
+    assert hosts == [f"127.0.0.1:{server.server_port}"] * 2

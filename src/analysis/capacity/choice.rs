@@ -9,6 +9,9 @@ use super::{Binding, Cost, Over, SCHEMA_VERSION, Sizing, Stop};
 use crate::analysis::Verdict;
 use crate::units::money;
 
+/// Two sweeps of one server differ by about this much in the cost of a request.
+const SAME_COST: f64 = 1.02;
+
 /// What is read of a stored sweep.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Offer {
@@ -34,21 +37,25 @@ pub struct Choice {
     pub schema_version: u32,
     pub verdict: Verdict,
     pub headline: String,
+    /// Null in a tie.
     pub cheapest: Option<String>,
+    /// The sweeps that cost the least, if several do.
+    pub tied: Vec<String>,
     pub sweeps: Vec<Offer>,
 }
 
 impl Choice {
     pub fn of(sweeps: Vec<Offer>) -> Self {
-        let (verdict, headline, cheapest) = match cheapest(&sweeps) {
-            Ok((offer, headline)) => (Verdict::Pass, headline, Some(offer.name.clone())),
-            Err((verdict, headline)) => (verdict, headline, None),
+        let (verdict, headline, mut tied) = match cheapest(&sweeps) {
+            Ok((names, headline)) => (Verdict::Pass, headline, names),
+            Err((verdict, headline)) => (verdict, headline, Vec::new()),
         };
-        Self { schema_version: SCHEMA_VERSION, verdict, headline, cheapest, sweeps }
+        let cheapest = if tied.len() == 1 { tied.pop() } else { None };
+        Self { schema_version: SCHEMA_VERSION, verdict, headline, cheapest, tied, sweeps }
     }
 }
 
-fn cheapest(sweeps: &[Offer]) -> Result<(&Offer, String), (Verdict, String)> {
+fn cheapest(sweeps: &[Offer]) -> Result<(Vec<String>, String), (Verdict, String)> {
     let undecided = |reason: String| Err((Verdict::Inconclusive, reason));
     for other in sweeps {
         let (first, name) = (&sweeps[0], &other.name);
@@ -70,7 +77,10 @@ fn cheapest(sweeps: &[Offer]) -> Result<(&Offer, String), (Verdict, String)> {
     }
     // Replicas come whole, so the fleet's cost decides wherever all were sized for the same need.
     let need = |offer: &Offer| {
-        offer.sizing.as_ref().map(|sizing| (sizing.peak_rate, sizing.headroom, sizing.spares))
+        offer
+            .sizing
+            .as_ref()
+            .map(|sizing| (sizing.peak_rate, sizing.headroom, sizing.spares, sizing.peak_to_peak))
     };
     let by_fleet = passing.iter().all(|offer| need(offer).is_some() && need(offer) == need(passing[0]));
     let price = |offer: &Offer| {
@@ -97,12 +107,21 @@ fn cheapest(sweeps: &[Offer]) -> Result<(&Offer, String), (Verdict, String)> {
         return undecided(format!("{} is the cheapest so far, but its sweep is unfinished", best.name));
     }
     let (fleet, per_1000) = price(best);
+    let costs_the_same = |offer: &&&Offer| {
+        let (own_fleet, own_per_1000) = price(offer);
+        offer.verdict == Verdict::Pass && own_fleet == fleet && own_per_1000 <= per_1000 * SAME_COST
+    };
+    let names: Vec<String> = passing.iter().filter(costs_the_same).map(|offer| offer.name.clone()).collect();
     let fleet = fleet.map(|cost| format!("{} an hour for the peak, and ", money(cost))).unwrap_or_default();
     let is_open = |offer: &&Offer| {
-        offer.name != best.name && (offer.lower_bound || offer.verdict == Verdict::Inconclusive)
+        (offer.name != best.name || names.len() > 1)
+            && (offer.lower_bound || offer.verdict == Verdict::Inconclusive)
     };
     let open =
         sweeps.iter().find(is_open).map(|offer| format!("; {} was not pushed to its limit", offer.name));
-    let (name, per_1000, open) = (&best.name, money(per_1000), open.unwrap_or_default());
-    Ok((best, format!("{name} is the cheapest that passes: {fleet}{per_1000} per 1,000 requests{open}")))
+    let who = match names.as_slice() {
+        [name] => format!("{name} is the cheapest that passes"),
+        _ => format!("a tie between {}", names.join(" and ")),
+    };
+    Ok((names, format!("{who}: {fleet}{} per 1,000 requests{}", money(per_1000), open.unwrap_or_default())))
 }

@@ -1,5 +1,6 @@
 //! What the highest passing level costs, and how many replicas the peak of the traffic needs.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,8 @@ pub struct Fleet {
     pub spares: u32,
     /// Requests a second that the fleet must serve.
     pub peak_rate: Option<f64>,
+    /// The trace joins samples of different shares, so its peak is unknown.
+    pub mixed_samples: bool,
     /// The prompt and output tokens of a mean request of the whole traffic.
     pub mean_tokens: [f64; 2],
 }
@@ -40,7 +43,11 @@ pub struct Cost {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sizing {
     pub peak_rate: f64,
+    /// The peak rate that one replica bore.
     pub replica_rate: f64,
+    /// It is that of the passing step's own busiest stretch, and not its mean. False in an older sweep.
+    #[serde(default)]
+    pub peak_to_peak: bool,
     pub headroom: f64,
     pub spares: u32,
     /// The spares included.
@@ -50,19 +57,32 @@ pub struct Sizing {
     pub assumption: String,
 }
 
-/// The rate of the trace's busiest `window`, of all traffic if the recorder kept only a sample.
+/// The rate of the trace's busiest `window`, of all traffic if it is only a sample.
 pub fn peak_rate(trace: &Table, window: Duration) -> Option<f64> {
-    let (rows, window_us) = (&trace.rows, micros(window));
-    let length_us = Some(rows.last()?.arrival.0 - rows[0].arrival.0).filter(|us| *us > 0)?;
-    let rate = match length_us < window_us {
-        true => (rows.len() - 1) as f64 * 1e6 / length_us as f64,
-        false => most_within(rows.iter().map(|row| row.arrival.0), window_us) as f64 / window.as_secs_f64(),
-    };
+    let rate = busiest_rate(&trace.rows, window).filter(|_| !trace.manifest.mixed_samples)?;
     Some(rate / trace.manifest.sample.filter(|share| *share > 0.0).unwrap_or(1.0))
 }
 
-pub fn mean_tokens(trace: &Table) -> [f64; 2] {
-    let served = || trace.rows.iter().filter(|row| !row.failed() && row.asked_input().is_some());
+fn busiest_rate(rows: &[Row], window: Duration) -> Option<f64> {
+    let window_us = micros(window);
+    let length_us = Some(rows.last()?.arrival.0 - rows[0].arrival.0).filter(|us| *us > 0)?;
+    Some(match length_us < window_us {
+        true => (rows.len() - 1) as f64 * 1e6 / length_us as f64,
+        false => most_within(rows.iter().map(|row| row.arrival.0), window_us) as f64 / window.as_secs_f64(),
+    })
+}
+
+/// The peak of a stretch of the trace, in requests of the whole trace's mean size. A replica that passes the
+/// stretch has borne that peak, bursts and all.
+pub fn peak_of_stretch(trace: &Table, stretch: Range<usize>, window: Duration) -> Option<f64> {
+    let rows = &trace.rows[stretch];
+    let sizes = mean_tokens(rows).into_iter().zip(mean_tokens(&trace.rows)).filter(|(_, whole)| *whole > 0.0);
+    let lighter = sizes.map(|(own, whole)| own / whole).fold(1.0, f64::min);
+    Some(busiest_rate(rows, window)? * lighter)
+}
+
+pub fn mean_tokens(rows: &[Row]) -> [f64; 2] {
+    let served = || rows.iter().filter(|row| !row.failed() && row.asked_input().is_some());
     [Row::asked_input, Row::asked_output].map(|tokens| {
         served().filter_map(tokens).map(f64::from).sum::<f64>() / served().count().max(1) as f64
     })
@@ -94,12 +114,16 @@ impl Fleet {
 
     pub fn sizing(&self, best: &Step) -> Option<Sizing> {
         let lighter = Some(self.work_share(best)).filter(|share| *share < SAME_WORK).unwrap_or(1.0);
-        let (peak_rate, replica_rate) =
-            (self.peak_rate?, Some(best.requests_per_second * lighter).filter(|rate| *rate > 0.0)?);
-        let replicas = (peak_rate * (1.0 + self.headroom) / replica_rate).ceil() + f64::from(self.spares);
+        let peak_rate = self.peak_rate?;
+        let replica_rate =
+            Some(best.peak_rate.unwrap_or(best.requests_per_second * lighter)).filter(|rate| *rate > 0.0)?;
+        // A rounding error must not add a replica to a share that divides the whole.
+        let needed = (peak_rate * (1.0 + self.headroom) / replica_rate - 1e-6).ceil().max(1.0);
+        let replicas = needed + f64::from(self.spares);
         Some(Sizing {
             peak_rate,
             replica_rate,
+            peak_to_peak: best.peak_rate.is_some(),
             headroom: self.headroom,
             spares: self.spares,
             replicas: replicas as u64,

@@ -11,7 +11,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 pub use choice::{Choice, Offer};
-pub use cost::{Cost, Fleet, Sizing, mean_tokens, peak_rate};
+pub use cost::{Cost, Fleet, Sizing, mean_tokens, peak_of_stretch, peak_rate};
 pub use search::{Over, Search, Stop};
 use serde::Serialize;
 pub use step::{Binding, ClassFigures, Step, StepStatus};
@@ -95,7 +95,14 @@ impl Sweep {
         let is_below = |step: &&Step| bound.is_none_or(|bound| step.level < bound.level);
         let best = steps.iter().filter(is_below).rfind(|step| step.status == StepStatus::Pass);
         let over = subject.over;
+        // A server that died may have been failing before, and no fleet can be built of it.
+        let fatal = steps.iter().find(|step| step.cause == Some(step::Cause::ServerGone));
+        let best = best.filter(|_| fatal.is_none());
+        let undecided = steps.iter().find(|step| step.status != StepStatus::Fail);
         let (verdict, headline) = match (best, bound) {
+            _ if let Some(step) = fatal => {
+                (Verdict::Inconclusive, format!("at {over} {}, {}", step.level, step.reason))
+            }
             (Some(best), _) => {
                 let (least, beyond) = match bound {
                     Some(bound) => ("", format!("at {}, {}", bound.level, bound.reason)),
@@ -105,7 +112,13 @@ impl Sweep {
                 (Verdict::Pass, format!("{least}{over} {} ({rate} requests/s); {beyond}", best.level))
             }
             (None, Some(bound)) if bound.status == StepStatus::Fail => {
-                (Verdict::Fail, format!("no level passed; at {over} {}, {}", bound.level, bound.reason))
+                let failure = format!("no level passed; at {over} {}, {}", bound.level, bound.reason);
+                match undecided {
+                    None => (Verdict::Fail, failure),
+                    Some(step) => {
+                        (Verdict::Inconclusive, format!("{failure}; at {}, {}", step.level, step.reason))
+                    }
+                }
             }
             _ => {
                 let why = steps.last().map_or("no step was finished", |step| &step.reason);
@@ -132,7 +145,12 @@ impl Sweep {
             cost: fleet.cost(best),
             sizing: best.and_then(|best| fleet.sizing(best)),
             slos: slos.iter().map(|slo| slo.text.clone()).collect(),
-            caveats: [unlike_traffic(&subject, best, work_share), doubts(&steps, best, bound, over)].concat(),
+            caveats: [
+                unlike_traffic(&subject, best, work_share),
+                unknown_peak(fleet),
+                doubts(&steps, best, bound, over),
+            ]
+            .concat(),
             limits: slos.iter().filter_map(limit).collect(),
             subject,
             steps,
@@ -147,6 +165,14 @@ fn knee(steps: &[Step]) -> Option<f64> {
         counted.filter_map(|step| Some((step.level, step.requests_per_second / step.e2e_mean_ms?))).collect();
     let (place, (level, _)) = powers.iter().enumerate().max_by(|(_, a), (_, b)| a.1.total_cmp(&b.1))?;
     (place + 1 < powers.len()).then_some(*level)
+}
+
+fn unknown_peak(fleet: &Fleet) -> Vec<Caveat> {
+    let message = "the trace joins samples of different shares, so its peak is unknown and no fleet is sized";
+    (fleet.mixed_samples && fleet.peak_rate.is_none())
+        .then(|| Kind::MixedSamples.note(message))
+        .into_iter()
+        .collect()
 }
 
 /// Where the passing step was easier than the traffic itself.

@@ -32,6 +32,7 @@ words! {
         Unresolved = "unresolved",
         Interrupted = "interrupted",
         Error = "error",
+        ServerGone = "server_gone",
     }
 }
 
@@ -57,6 +58,9 @@ impl Search {
 
     /// `steps` are in the order in which they ran.
     pub fn next(&self, steps: &[Step]) -> Result<f64, Stop> {
+        if steps.last().is_some_and(|step| step.cause == Some(Cause::ServerGone)) {
+            return Err(Stop::ServerGone);
+        }
         if !self.levels.is_empty() {
             return self.levels.get(steps.len()).copied().ok_or(Stop::LevelsDone);
         }

@@ -42,6 +42,7 @@ words! {
         TooFew = "too_few",
         TooShort = "too_short",
         Untrusted = "untrusted",
+        ServerGone = "server_gone",
     }
 }
 
@@ -84,7 +85,11 @@ pub struct Step {
     /// Null in a closed loop, as is the share of it that was served.
     pub scheduled_rate: Option<f64>,
     pub served_share: Option<f64>,
-    /// Of successful requests, from the first arrival to the last end.
+    /// Where the trace's own times were kept: the peak rate of traffic like it that this step amounts to.
+    pub peak_rate: Option<f64>,
+    /// There, the work that was sent, as a share of the trace's own in the same stretch.
+    pub share_sent: Option<f64>,
+    /// Of successful requests, as the server sustained them.
     pub requests_per_second: f64,
     pub input_tokens_per_second: f64,
     pub output_tokens_per_second: f64,
@@ -127,6 +132,8 @@ impl Step {
             duration_s: summary.duration_s,
             scheduled_rate: timed.map(|timed| timed.rate()),
             served_share,
+            peak_rate: None,
+            share_sent: None,
             requests_per_second: total.requests_per_second.unwrap_or(0.0),
             input_tokens_per_second: total.input_tokens_per_second.unwrap_or(0.0),
             output_tokens_per_second: total.output_tokens_per_second.unwrap_or(0.0),
@@ -150,7 +157,7 @@ impl Step {
     pub fn with_repeat(self, repeat: Self) -> Self {
         let runs = [&self.runs[..], &repeat.runs].concat();
         let only_repeat_counts = self.status == StepStatus::ClientLimited && !repeat.is_close;
-        if self.status == repeat.status || only_repeat_counts {
+        if self.status == repeat.status || only_repeat_counts || repeat.cause == Some(Cause::ServerGone) {
             return Self { runs, ..repeat };
         }
         let reason =
@@ -177,6 +184,9 @@ fn judge(
         matches!(caveat.kind, Kind::ClientLag | Kind::ClientLimit)
             || caveat.kind == Kind::Skipped && caveat.effect == Effect::NoVerdict
     };
+    if let Some(caveat) = grave().find(|caveat| caveat.kind == Kind::ServerGone) {
+        return (StepStatus::Unresolved, Some(Cause::ServerGone), caveat.message.clone(), None);
+    }
     if let Some(caveat) = grave().find(blames_client) {
         return (StepStatus::ClientLimited, Some(Cause::Client), caveat.message.clone(), None);
     }
@@ -192,13 +202,19 @@ fn judge(
     let missed = report.slos.iter().filter(|result| result.status == SloStatus::Missed);
     if let Some(worst) = missed.max_by(|a, b| excess(a).total_cmp(&excess(b))) {
         let metric = criteria.slos.iter().find(|slo| slo.text == worst.slo).and_then(Slo::metric);
+        // Where failures fill the percentile, the latency is not to blame.
+        let class = report.runs[0].classes.iter().find(|class| class.class == worst.class);
+        let allowed = criteria.slos.iter().find(|slo| slo.text == worst.slo).and_then(Slo::allowed_misses);
+        let by_failures = worst.value.is_none() && class.and_then(|class| class.error_rate) > allowed;
+        let metric = if by_failures { Some(Metric::ErrorRate) } else { metric };
         let reason = format!("{} misses {}: {}", worst.class, worst.slo, worst.reason);
         let metric = metric.map(|metric| metric.to_string()).unwrap_or_default();
         return fail(Cause::Slo, reason, &worst.class, &metric, Some(worst.slo.clone()));
     }
     let (total, served) = (&report.runs[0].total, timed.map_or(1.0, Timed::served_share));
     if has(Reason::ErrorStop) || grave().any(|caveat| caveat.kind == Kind::MostlyFailed) {
-        let reason = format!("{} of the requests failed", percent(total.error_rate.unwrap_or(0.0)));
+        let reason =
+            format!("{} of the requests failed ({})", percent(total.error_rate.unwrap_or(0.0)), total.failed);
         return fail(Cause::Errors, reason, &total.class, "error_rate", None);
     }
     let has_own_limit = |class: &str| {
@@ -210,7 +226,12 @@ fn judge(
             && !has_own_limit(&class.class)
     };
     if let Some(class) = report.runs[0].classes.iter().find(is_shed) {
-        let reason = format!("{} of {} failed", percent(class.error_rate.unwrap_or(0.0)), class.class);
+        let reason = format!(
+            "{} of {} failed ({})",
+            percent(class.error_rate.unwrap_or(0.0)),
+            class.class,
+            class.failed
+        );
         return fail(Cause::Errors, reason, &class.class, "error_rate", None);
     }
     if has(Reason::QueueStop) {

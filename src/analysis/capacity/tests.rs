@@ -11,6 +11,7 @@ const FLEET: Fleet = Fleet {
     headroom: 0.2,
     spares: 1,
     peak_rate: Some(100.0),
+    mixed_samples: false,
     mean_tokens: [90.0, 10.0],
 };
 
@@ -185,4 +186,22 @@ fn a_sweep_of_lighter_requests_or_an_unfinished_one_is_never_the_cheapest() {
     };
     assert_eq!(verdict(&sweep(80.0, 90, Stop::LevelsDone)), Verdict::Pass);
     assert_eq!([verdict(&light), verdict(&sweep(80.0, 90, Stop::Interrupted))], [Verdict::Inconclusive; 2]);
+}
+
+#[test]
+fn a_sweep_fails_only_if_every_level_did() {
+    let slo = "ttft:p95<200ms";
+    let (too_few, missed) = (step(2.0, run(2.0, 3, 2.0), slo), step(60.0, run(60.0, 3, 2.0), slo));
+    assert_eq!(conclude(std::slice::from_ref(&missed), Stop::LevelsDone).verdict, Verdict::Fail);
+    assert_eq!(conclude(&[too_few, missed], Stop::LevelsDone).verdict, Verdict::Inconclusive);
+}
+
+#[test]
+fn equal_costs_are_a_tie() {
+    let offer = |name: &str| {
+        let sweep = conclude(&[step(20.0, run(20.0, 3, 30.0), "ttft:p95<1s")], Stop::LevelsDone);
+        Offer { name: name.into(), ..serde_json::from_value(serde_json::to_value(sweep).unwrap()).unwrap() }
+    };
+    let choice = Choice::of(vec![offer("a"), offer("b")]);
+    assert_eq!((choice.cheapest, choice.tied), (None, vec!["a".to_string(), "b".into()]));
 }

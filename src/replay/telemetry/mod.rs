@@ -13,7 +13,7 @@ use super::Dialect;
 use super::target::{Message, Target, TargetOptions};
 use crate::net::ClientOptions;
 use crate::net::signal::Flag;
-use crate::trace::{Telemetry, Time};
+use crate::trace::{Name, Telemetry, Time};
 use crate::units::counted;
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -21,6 +21,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const SETTLE: Duration = Duration::from_millis(50);
 /// An endpoint that has never answered is left alone after this many tries.
 const HOPELESS: u64 = 3;
+/// A balancer that takes its replicas in turn shows in this many more readings, however short the run.
+const CONFIRMING_READS: u32 = 4;
 
 #[derive(Clone, Debug)]
 pub struct TelemetryOptions {
@@ -72,7 +74,7 @@ impl Endpoint {
         }
         let asked = Time::now();
         self.last_failure = match self.server.fetch(&Message::get(self.path), PATIENCE).await {
-            Ok((status, _)) if !status.is_success() => format!("HTTP {}", status.as_u16()),
+            Ok((head, _)) if !head.status.is_success() => format!("HTTP {}", head.status.as_u16()),
             Ok((_, page)) if self.readings.add(asked.0 as f64 / 1e6, &String::from_utf8_lossy(&page)) => {
                 return;
             }
@@ -80,6 +82,15 @@ impl Endpoint {
             Err(failure) => failure.to_string(),
         };
         self.failures += 1;
+    }
+
+    /// Each reading takes a new connection, since some balancers choose a replica for each.
+    async fn confirm_one_server(&mut self) {
+        for _ in 0..CONFIRMING_READS {
+            let server = Target::new(self.server.options.clone());
+            let Ok((_, page)) = server.fetch(&Message::get(self.path), PATIENCE).await else { return };
+            self.readings.confirm(&String::from_utf8_lossy(&page));
+        }
     }
 
     fn problems(&self) -> impl Iterator<Item = String> + use<> {
@@ -91,8 +102,14 @@ impl Endpoint {
                 Some(format!("{url} failed {failures} of {} ({cause})", counted(pages + failures, "time")))
             }
         };
-        let reset = format!("a counter of {url} was reset, so its totals may be short");
-        failed.into_iter().chain(self.readings.counter_was_reset.then_some(reset))
+        let fell = match self.readings.falls {
+            _ if self.readings.is_of_several_servers => Some(format!(
+                "the counters of {url} rise and fall, as those of several replicas behind a balancer do, so no figure is given; name one replica's page with --metrics-url"
+            )),
+            0 => None,
+            _ => Some(format!("a counter of {url} was reset, so its totals may be short")),
+        };
+        failed.into_iter().chain(fell)
     }
 }
 
@@ -113,6 +130,10 @@ impl Scraper {
         Self { endpoints: server.into_iter().chain(gpus).collect(), every: options.every }
     }
 
+    pub fn expect_models(&mut self, models: Vec<Name>) {
+        self.endpoints.iter_mut().for_each(|endpoint| endpoint.readings.models.clone_from(&models));
+    }
+
     pub async fn read(&mut self) {
         join_all(self.endpoints.iter_mut().map(Endpoint::read)).await;
     }
@@ -127,6 +148,9 @@ impl Scraper {
             if endpoint.readings.pages > 0 {
                 tokio::time::sleep(SETTLE).await;
                 endpoint.read().await;
+            }
+            if endpoint.readings.has_counters() {
+                let _ = tokio::time::timeout(PATIENCE, endpoint.confirm_one_server()).await;
             }
         };
         join_all(self.endpoints.iter_mut().map(follow)).await;
@@ -151,7 +175,8 @@ impl Scraper {
         let mut telemetry = (!self.endpoints.is_empty()).then(Telemetry::default)?;
         for endpoint in self.endpoints {
             telemetry.problems.extend(endpoint.problems());
-            telemetry.counter_was_reset |= endpoint.readings.counter_was_reset;
+            telemetry.counter_was_reset |= endpoint.readings.falls > 0;
+            telemetry.engine = telemetry.engine.or(endpoint.readings.engine);
             telemetry.series.extend(endpoint.readings.into_series());
         }
         for (seconds, _) in telemetry.series.values_mut().flatten() {

@@ -1,5 +1,6 @@
 //! What each server, and NVIDIA's DCGM exporter, calls each signal.
 
+use crate::trace::Engine;
 use crate::trace::Signal::{self, *};
 
 /// Of a signal's names the first that a page has counts. Some versions of vLLM give an old and a new one.
@@ -46,7 +47,7 @@ pub const NAMES: [(Signal, &[&str]); 15] = [
             "sglang:num_requests_total",
             "trtllm_request_success_total",
             "tgi_request_success",
-            "nv_inference_request_success",
+            TRITON_REQUESTS,
             "dynamo_frontend_requests_total",
         ],
     ),
@@ -102,6 +103,19 @@ pub const NAMES: [(Signal, &[&str]); 15] = [
     ),
     (PrefillSeconds, &["vllm:request_prefill_time_seconds_sum", "llamacpp:prompt_seconds_total"]),
 ];
+
+/// A name that gives each of these engines away.
+pub const ENGINES: [(&str, Engine); 3] = [
+    ("llamacpp:prompt_tokens_total", Engine::LlamaCpp),
+    ("sglang:prompt_tokens_total", Engine::Sglang),
+    ("tgi_request_input_length_sum", Engine::Tgi),
+];
+
+/// The processes that one model is split over, each of which repeats the figures of all.
+pub const RANK_LABELS: [&str; 4] = ["tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank"];
+
+/// An ensemble raises it for each model that a request passes through.
+pub const TRITON_REQUESTS: &str = "nv_inference_request_success";
 
 /// It counts the waiting requests too.
 pub const DYNAMO_IN_FLIGHT: &str = "dynamo_frontend_inflight_requests";

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::names::{self, NAMES};
-use crate::trace::Signal;
+use crate::trace::{Engine, Name, Signal};
 
 /// When a signal has more points, every second one goes.
 const MAX_POINTS: usize = 480;
@@ -33,14 +33,40 @@ fn end_of_labels(text: &str) -> usize {
     if text.starts_with('{') { text.bytes().position(closes).map_or(text.len(), |end| end + 1) } else { 0 }
 }
 
+/// Each `name="value"` of a sample.
+fn label_pairs(labels: &str) -> impl Iterator<Item = (&str, &str)> {
+    labels.trim_matches(['{', '}']).split("\",").filter_map(|pair| {
+        let (name, value) = pair.split_once('=')?;
+        Some((name.trim(), value.trim().trim_matches('"')))
+    })
+}
+
+/// One sample for each group that differs only in its ranks.
+fn without_repeats(samples: &[(&str, f64)]) -> BTreeMap<String, f64> {
+    let mut groups = BTreeMap::new();
+    for &(labels, value) in samples {
+        let kept = label_pairs(labels).filter(|(name, _)| !names::RANK_LABELS.contains(name));
+        let highest =
+            groups.entry(kept.map(|(name, value)| format!("{name}={value},")).collect()).or_insert(value);
+        *highest = value.max(*highest);
+    }
+    groups
+}
+
 #[derive(Default)]
 pub struct Readings {
+    /// Those that the run asks for.
+    pub models: Vec<Name>,
+    pub engine: Option<Engine>,
     series: BTreeMap<Signal, Vec<(f64, f64)>>,
     /// Each counter's last value, by its labels: one worker may restart while the others count on.
-    counters: HashMap<(Signal, String), f64>,
+    counters: BTreeMap<Signal, BTreeMap<String, f64>>,
     latest: BTreeMap<Signal, (f64, f64)>,
     pub pages: u64,
-    pub counter_was_reset: bool,
+    /// The pages on which a counter fell or vanished.
+    pub falls: u32,
+    /// Counters fell too often for restarts: the pages come from several servers in turn.
+    pub is_of_several_servers: bool,
     /// One page in two to this power is kept.
     halvings: u32,
 }
@@ -48,19 +74,24 @@ pub struct Readings {
 impl Readings {
     /// False if the page has no signal.
     pub fn add(&mut self, at_seconds: f64, page: &str) -> bool {
-        let (samples, mut values) = (samples(page), BTreeMap::new());
-        for (signal, names) in NAMES {
-            let Some((name, samples)) = names.iter().find_map(|name| samples.get_key_value(name)) else {
-                continue;
-            };
-            let sum = samples.iter().map(|(_, value)| value).sum::<f64>();
+        let samples = samples(page);
+        let (mut values, mut has_fallen) = (BTreeMap::new(), false);
+        for (signal, name, series) in self.signals_in(&samples) {
+            let sum = series.values().sum::<f64>();
             let value = match signal {
-                _ if signal.is_counter() => self.count(signal, samples, names::scale(name)),
-                Signal::KvCacheUse | Signal::GpuUse => sum * names::scale(name) / samples.len() as f64,
+                _ if signal.is_counter() => {
+                    has_fallen |= self.has_fallen(signal, &series);
+                    self.count(signal, series, names::scale(name))
+                }
+                Signal::KvCacheUse | Signal::GpuUse => sum * names::scale(name) / series.len() as f64,
                 _ => sum,
             };
             values.insert(signal, value);
         }
+        self.falls += u32::from(has_fallen);
+        self.is_of_several_servers |= self.falls > 1;
+        let engine = names::ENGINES.iter().find(|(name, _)| samples.contains_key(name));
+        self.engine = engine.map(|(_, engine)| *engine).or(self.engine);
         if samples.contains_key(names::DYNAMO_IN_FLIGHT) {
             let waiting = values.get(&Signal::Waiting).copied().unwrap_or(0.0);
             values.entry(Signal::Running).and_modify(|running| *running = (*running - waiting).max(0.0));
@@ -82,20 +113,57 @@ impl Readings {
         true
     }
 
-    fn count(&mut self, signal: Signal, samples: &[(&str, f64)], scale: f64) -> f64 {
+    /// Takes a page that was read right after the last, only to see whether it is the same server's.
+    pub fn confirm(&mut self, page: &str) {
+        for (signal, _, series) in self.signals_in(&samples(page)) {
+            if signal.is_counter() {
+                self.is_of_several_servers |= self.has_fallen(signal, &series);
+                self.counters.insert(signal, series);
+            }
+        }
+    }
+
+    pub fn has_counters(&self) -> bool {
+        !self.counters.is_empty()
+    }
+
+    /// Each signal of a page, with the name that it has there and its values by their labels.
+    fn signals_in(
+        &self,
+        page: &HashMap<&str, Vec<(&str, f64)>>,
+    ) -> Vec<(Signal, &'static str, BTreeMap<String, f64>)> {
+        let is_asked = |(labels, _): &(&str, f64)| {
+            label_pairs(labels)
+                .any(|(name, value)| name == "model" && self.models.iter().any(|model| **model == *value))
+        };
+        let found = NAMES.iter().filter_map(|(signal, names)| {
+            let (name, mut samples) = names.iter().find_map(|name| Some((*name, page.get(name)?.clone())))?;
+            if name == names::TRITON_REQUESTS && samples.len() > 1 {
+                samples.retain(is_asked);
+            }
+            (!samples.is_empty()).then(|| (*signal, name, without_repeats(&samples)))
+        });
+        found.collect()
+    }
+
+    fn has_fallen(&self, signal: Signal, series: &BTreeMap<String, f64>) -> bool {
+        let mut before = self.counters.get(&signal).into_iter().flatten();
+        before.any(|(labels, before)| *before > series.get(labels).copied().unwrap_or(0.0))
+    }
+
+    fn count(&mut self, signal: Signal, series: BTreeMap<String, f64>, scale: f64) -> f64 {
+        let known = self.counters.entry(signal).or_default();
         let mut gained = 0.0;
-        for &(labels, value) in samples {
-            gained += match self.counters.insert((signal, labels.into()), value) {
-                Some(before) if value >= before => value - before,
-                Some(_) => {
-                    self.counter_was_reset = true;
-                    value
-                }
+        for (labels, &value) in &series {
+            gained += match known.get(labels) {
+                Some(&before) if value >= before => value - before,
+                Some(_) => value,
                 // Servers create a counter when they first need it.
                 None if self.pages > 0 => value,
                 None => 0.0,
             };
         }
+        *known = series;
         self.latest.get(&signal).map_or(0.0, |(_, so_far)| *so_far) + gained * scale
     }
 
@@ -107,6 +175,9 @@ impl Readings {
     }
 
     pub fn into_series(mut self) -> BTreeMap<Signal, Vec<(f64, f64)>> {
+        if self.is_of_several_servers {
+            return BTreeMap::new();
+        }
         for (signal, last) in self.latest {
             let points = self.series.entry(signal).or_default();
             points.extend((points.last() != Some(&last)).then_some(last));
@@ -162,6 +233,25 @@ mod tests {
         };
         let seen: Vec<f64> = last_of(&[&page(0), &page(2_000_000)]).into_values().collect();
         assert_eq!(seen, [5.0, 4.0, 0.5, 0.75, 500.0, 2.0]);
+    }
+
+    #[test]
+    fn ranks_that_repeat_a_figure_count_once_for_each_data_parallel_group() {
+        let line =
+            |rank| format!("sglang:num_running_reqs{{dp_rank=\"{}\",tp_rank=\"{rank}\"}} 4\n", rank / 4);
+        assert_eq!(last_of(&[&(0..8).map(line).collect::<String>()])[&Signal::Running], 8.0);
+    }
+
+    #[test]
+    fn an_ensemble_counts_a_request_once() {
+        let mut readings = Readings { models: vec!["ensemble".into()], ..Readings::default() };
+        for requests in [0, 40] {
+            let line = |model| {
+                format!("nv_inference_request_success{{model=\"{model}\",version=\"1\"}} {requests}\n")
+            };
+            readings.add(0.0, &["preprocessing", "ensemble", "tensorrt_llm"].map(line).concat());
+        }
+        assert_eq!(readings.into_series()[&Signal::Requests].last(), Some(&(0.0, 40.0)));
     }
 
     #[test]

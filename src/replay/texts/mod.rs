@@ -7,8 +7,9 @@ use records::{PROMPT_NAMES, Record};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use super::template::Template;
 use crate::seed;
-use crate::trace::{Api, MAX_TOKENS, Part, Row};
+use crate::trace::{MAX_TOKENS, Part, Row};
 use crate::wire::outgoing::{Message, Piece};
 use crate::wire::{estimate, words};
 
@@ -56,10 +57,23 @@ impl Prompt {
         Ok(Self { messages, output_tokens: output_tokens.transpose()?.map(|tokens| tokens as u32) })
     }
 
-    /// The messages for an API, after `opening`.
-    fn spelled(&self, api: Api, opening: String) -> Vec<Message> {
-        let mut texts = self.messages.clone();
-        if !api.has_messages() {
+    /// The messages for a template, after `opening`.
+    fn spelled(&self, template: &Template, opening: String) -> Vec<Message> {
+        let mut texts: Vec<(Part, String)> = Vec::new();
+        for (role, text) in &self.messages {
+            let is_folded = match role {
+                Part::System => !template.takes_system,
+                Part::Assistant => !template.takes_assistant,
+                _ => false,
+            };
+            let role = if is_folded { Part::User } else { *role };
+            let joins = !template.takes_system || !template.takes_assistant;
+            match texts.last_mut().filter(|(before, _)| joins && *before == role) {
+                Some((_, before)) => *before += &format!("\n\n{text}"),
+                None => texts.push((role, text.clone())),
+            }
+        }
+        if !template.api.has_messages() {
             let whole = texts.into_iter().map(|(_, text)| text).collect::<Vec<_>>().join("\n\n");
             texts = vec![(Part::Prompt, whole)];
         }
@@ -128,6 +142,10 @@ impl OwnPrompts {
         self.prompts.len()
     }
 
+    pub fn has_role(&self, role: Part) -> bool {
+        self.prompts.iter().flat_map(|prompt| &prompt.messages).any(|(own, _)| *own == role)
+    }
+
     /// Leaves each generating row its time, class and output, and gives it about its prompt's length.
     pub fn reshape(&self, rows: &mut [Row]) {
         for (row, prompt) in
@@ -143,6 +161,7 @@ impl OwnPrompts {
                 api: row.api,
                 model: row.model.clone(),
                 stream: row.stream,
+                adapter: row.adapter.clone(),
                 input_tokens,
                 planned_input_tokens: row.planned_input_tokens.and(input_tokens),
                 output_tokens: prompt.output_tokens.or(row.asked_output()),
@@ -155,10 +174,10 @@ impl OwnPrompts {
     }
 
     /// The messages of a trace's row. A prompt that comes round again opens with other words.
-    pub fn messages(&self, row: usize, api: Api, salt: u64) -> Vec<Message> {
+    pub fn messages(&self, row: usize, template: &Template, salt: u64) -> Vec<Message> {
         let mut opening = String::new();
         words::append(&mut opening, seed::mix(salt, (row / self.count()) as u64), SALT_WORDS);
-        self.prompts[row % self.count()].spelled(api, opening + "\n")
+        self.prompts[row % self.count()].spelled(template, opening + "\n")
     }
 }
 

@@ -1,14 +1,11 @@
 //! Prompts with expected answers, which are asked one at a time and outside any timed load.
 
-use std::time::Instant;
-
 use regex::Regex;
 use serde_json::{Map, Value};
 
 use super::records::{PROMPT_NAMES, Record};
 use super::{LENGTH_NAMES, Prompt, read_all};
 use crate::error::unknown_name;
-use crate::net::signal::Flag;
 use crate::replay::exchange::Exchange;
 use crate::replay::target::{self, Target};
 use crate::replay::template::Template;
@@ -72,22 +69,14 @@ impl Question {
 
     /// Whether the answer is right; `None` if none came.
     async fn ask(&self, target: &Target, template: &Template, extra: &Map<String, Value>) -> Option<bool> {
-        let request = Outgoing {
-            api: template.api,
-            model: &template.model,
-            server: ServerFields { ignore_eos: false, min_tokens: false, ..template.fields },
-            stream: false,
-            max_tokens: self.prompt.output_tokens.unwrap_or(USUAL_CAP),
-            n: 1,
-            structured: false,
-            tools: Vec::new(),
-            tool_choice: None,
-            messages: self.prompt.spelled(template.api, String::new()),
-        };
+        let fields = ServerFields { ignore_eos: false, min_tokens: false, ..template.fields };
+        let cap = self.prompt.output_tokens.unwrap_or(USUAL_CAP);
+        let messages = self.prompt.spelled(template, String::new());
+        let request = Outgoing::plain(template.api, &template.model, fields, messages, cap);
         let mut message = target::Message::post(request.path(), request.into_body(extra));
         message.class = Some(hyper::header::HeaderValue::from_static("tailgate-quality"));
-        let exchange = Exchange { api: template.api, message, cancel: None, keep_text: true };
-        let observed = exchange.run(target, Instant::now(), &Flag::default(), ()).await.observed;
+        let exchange = Exchange { api: template.api, message, cap, cancel: None, keep_text: true };
+        let observed = exchange.run_untimed(target).await.observed;
         (observed.outcome == Some(Outcome::Ok)).then(|| self.accepts(&observed.text))
     }
 }
@@ -111,12 +100,7 @@ impl Quiz {
         extra.retain(|field, _| !["ignore_eos", "min_tokens"].contains(&field.as_str()));
         let mut answers = Vec::new();
         for question in &self.0 {
-            let first_try = question.ask(target, template, &extra).await;
-            answers.push(if first_try.is_some() {
-                first_try
-            } else {
-                question.ask(target, template, &extra).await
-            });
+            answers.push(question.ask(target, template, &extra).await);
         }
         answers
     }

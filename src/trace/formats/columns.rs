@@ -21,6 +21,13 @@ pub enum Meaning {
     Key,
     ParentKey,
     Status,
+    /// The kind of call, where a log has more than text generation.
+    Call,
+    /// How many requests a row stands for.
+    Requests,
+    /// Prompt tokens that Anthropic's and Bedrock's input counts leave out.
+    CacheRead,
+    CacheWrite,
     /// A column of our own table, by its position in `COLUMNS`.
     Ours(usize),
 }
@@ -87,16 +94,35 @@ const KNOWN: &[(Meaning, &str, &[&str])] = &[
             "usageoutputtokens",
         ],
     ),
-    (Meaning::Cached, "cached", &["cachedtokens", "usageprompttokensdetailscachedtokens"]),
+    (
+        Meaning::Cached,
+        "cached",
+        &["cachedtokens", "usageprompttokensdetailscachedtokens", "usageinputtokensdetailscachedtokens"],
+    ),
     (Meaning::Class, "class", &["class", "workload", "logtype"]),
     (Meaning::Model, "model", &["model", "modelname"]),
     (Meaning::Stream, "stream", &["stream"]),
     (Meaning::Session, "session", &["session", "sessionid", "conversationid"]),
     (Meaning::Images, "images", &["numimages"]),
     (Meaning::BlockIds, "hash_ids", &["hashids"]),
-    (Meaning::Key, "id", &["chatid"]),
+    (Meaning::Key, "id", &["chatid", "messageid", "responseid", "requestid"]),
     (Meaning::ParentKey, "parent", &["parentchatid"]),
-    (Meaning::Status, "status", &["statuscode", "httpstatus"]),
+    (Meaning::Status, "status", &["statuscode", "httpstatus", "httpstatuscode", "responsecode", "status"]),
+    (Meaning::Call, "call", &["calltype", "genaioperationname"]),
+    (
+        Meaning::Requests,
+        "requests",
+        &[
+            "nummodelrequests",
+            "numrequests",
+            "nrequests",
+            "requestcount",
+            "totalrequests",
+            "apirequests",
+            "requests",
+            "count",
+        ],
+    ),
 ];
 const REQUIRED: [Meaning; 3] = [Meaning::Time, Meaning::Input, Meaning::Output];
 
@@ -135,6 +161,10 @@ pub struct Columns {
     pub named_unit: Option<TimeUnit>,
     /// A column of dates that goes before a time column of clock times.
     pub date: Option<usize>,
+    /// Rows with the same `Key` are one request. A `chat_id` may be a whole conversation's.
+    pub key_names_a_request: bool,
+    /// A column of prompt tokens that requests share. A row cannot say with whom.
+    pub unused_prefix: Option<usize>,
 }
 
 /// Reads one `--column OURS=THEIRS`.
@@ -181,6 +211,7 @@ impl Columns {
         let mut meanings = Vec::new();
         for (meaning, flag_name, aliases) in KNOWN {
             let found = match hints.columns.iter().rfind(|(ours, _)| ours == flag_name) {
+                Some((_, theirs)) if theirs.is_empty() => None,
                 Some((_, theirs)) => {
                     let exact = header.iter().position(|name| name == theirs);
                     let found = exact.or_else(|| header.iter().position(|name| plain(name) == plain(theirs)));
@@ -233,6 +264,11 @@ impl Columns {
         if let (Family::Bailian, None, Some(kind)) = (family, column_of(Meaning::Class), position("type")) {
             meanings.push((kind, Meaning::Class));
         }
+        if family == Family::Ours && has("outcome") {
+            // Our own outcome says more than a status does.
+            meanings.retain(|(_, meaning)| *meaning != Meaning::Status);
+        }
+        meanings.extend(cache_columns(&names, &meanings));
         if family == Family::Ours {
             for (ours, column) in COLUMNS.iter().enumerate() {
                 let unclaimed = position(&plain(column.name))
@@ -245,8 +281,40 @@ impl Columns {
         let separated = header[time].contains(|c: char| !c.is_lowercase());
         let named_unit = without_unit(&names[time])
             .find_map(|(stem, unit)| unit.filter(|_| separated && is_time_name(stem)));
-        Ok(Self { family, meanings, named_unit, date: position("date").filter(|date| *date != time) })
+        let is_mapped = hints.columns.iter().any(|(ours, _)| ours == "id");
+        let key = meanings.iter().find(|(_, meaning)| *meaning == Meaning::Key);
+        Ok(Self {
+            family,
+            named_unit,
+            date: position("date").filter(|date| *date != time),
+            key_names_a_request: key.is_some_and(|(index, _)| is_mapped || names[*index] != "chatid"),
+            unused_prefix: ["prefixlen", "prefixlength", "prefixtokens", "sharedprefixlen", "sharedtokens"]
+                .into_iter()
+                .find_map(position),
+            meanings,
+        })
     }
+}
+
+/// The cache's columns beside an input count that is called `input_tokens`, and so leaves them out. One that is
+/// called `prompt_tokens`, or is OpenTelemetry's, holds them already.
+fn cache_columns(names: &[String], meanings: &[(usize, Meaning)]) -> Vec<(usize, Meaning)> {
+    const ENDINGS: [(&str, Meaning); 3] = [
+        ("cachereadinputtokens", Meaning::CacheRead),
+        ("cachecreationinputtokens", Meaning::CacheWrite),
+        ("cachewriteinputtokens", Meaning::CacheWrite),
+    ];
+    let input =
+        meanings.iter().find(|(_, meaning)| *meaning == Meaning::Input).map(|(index, _)| &names[*index]);
+    let Some(parent) =
+        input.and_then(|name| name.strip_suffix("inputtokens")).filter(|parent| !parent.contains("genai"))
+    else {
+        return Vec::new();
+    };
+    let beside = |(ending, meaning)| {
+        Some((names.iter().position(|name| name.strip_prefix(parent) == Some(ending))?, meaning))
+    };
+    ENDINGS.into_iter().filter_map(beside).collect()
 }
 
 fn listed(header: &[String]) -> String {

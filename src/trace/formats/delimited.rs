@@ -6,7 +6,7 @@ use csv::{ByteRecord, ReaderBuilder};
 
 use super::columns::Columns;
 use super::import::Importer;
-use super::{DecimalMark, Hints, Import};
+use super::{DecimalMark, Hints, Import, limits};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// How many rows of title may stand above the header.
@@ -52,7 +52,11 @@ pub fn read(source: &mut dyn BufRead, head: &[u8], hints: &Hints) -> Result<Impo
     let mut records = reader(LineCounter::new(source), separator);
     let (mut record, mut header_record) = (ByteRecord::new(), ByteRecord::new());
     let mut position = 0;
-    while records.read_byte_record(&mut record).map_err(|cause| super::read_failure(cause.into()))? {
+    while records.read_byte_record(&mut record).map_err(|cause| match cause.into_kind() {
+        csv::ErrorKind::Io(cause) => super::read_failure(cause),
+        _ => "this is not CSV. Export it again".into(),
+    })? {
+        records.get_mut().record_bytes = 0;
         position += 1;
         if position <= header_position + 1 {
             header_record.clone_from(&record);
@@ -92,11 +96,13 @@ struct LineCounter<'a> {
     source: &'a mut dyn BufRead,
     lines: u64,
     last_byte: u8,
+    /// Read since the last record ended. A quote that is not closed makes one record of all that follows.
+    record_bytes: usize,
 }
 
 impl<'a> LineCounter<'a> {
     fn new(source: &'a mut dyn BufRead) -> Self {
-        Self { source, lines: 0, last_byte: b'\n' }
+        Self { source, lines: 0, last_byte: b'\n', record_bytes: 0 }
     }
 
     fn line(&self) -> u64 {
@@ -113,6 +119,10 @@ impl std::io::Read for LineCounter<'_> {
             let starts_line = self.last_byte == b'\n' || self.last_byte == b'\r' && available[0] != b'\n';
             self.lines += u64::from(starts_line);
             self.last_byte = available[length - 1];
+        }
+        self.record_bytes += length;
+        if self.record_bytes > limits::MAX_CSV_RECORD_MIB << 20 {
+            return Err(limits::too_long(self.lines, limits::MAX_CSV_RECORD_MIB));
         }
         out[..length].copy_from_slice(&available[..length]);
         self.source.consume(length);

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::columns::{Columns, Family, Meaning};
 use super::numbers::{self, DecimalMark};
 use super::times::{Clock, TimeUnit};
-use super::{Hints, Import};
+use super::{Hints, Import, outcomes};
 use crate::error::excerpt;
 use crate::trace::{COLUMNS, Names, Outcome, Part, Row, Scalar, Time};
 use crate::{seed, units};
@@ -27,6 +27,21 @@ pub struct Importer<'a> {
     id_of_key: HashMap<u64, u64>,
     bad_rows: u64,
     first_bad_rows: Vec<String>,
+    /// Rows that were a further line of an earlier request, were no request for text, or had a status in
+    /// unknown words.
+    repeated: u64,
+    other_calls: u64,
+    unknown_statuses: u64,
+}
+
+/// What a record says beside its row.
+#[derive(Default)]
+struct Extra {
+    key: Option<u64>,
+    is_other_call: bool,
+    has_unknown_status: bool,
+    /// Prompt tokens that the input count leaves out.
+    through_cache: u32,
 }
 
 fn is_null(cell: &str) -> bool {
@@ -54,6 +69,9 @@ impl<'a> Importer<'a> {
             id_of_key: HashMap::new(),
             bad_rows: 0,
             first_bad_rows: Vec::new(),
+            repeated: 0,
+            other_calls: 0,
+            unknown_statuses: 0,
         })
     }
 
@@ -67,19 +85,30 @@ impl<'a> Importer<'a> {
         widened
             .meanings
             .retain(|(_, meaning)| self.columns.meanings.iter().all(|(_, known)| known != meaning));
+        if widened.meanings.iter().any(|(_, meaning)| *meaning == Meaning::Key) {
+            self.columns.key_names_a_request = widened.key_names_a_request;
+        }
         self.columns.meanings.extend(widened.meanings);
         self.header = header.to_vec();
         Ok(())
     }
 
     pub fn push<'c>(&mut self, number: u64, cell: impl Fn(usize) -> &'c str) -> Result<(), String> {
-        match self.row(number, cell) {
-            Ok(row) => {
-                self.rows.push(row);
-                Ok(())
-            }
-            Err(problem) => self.reject(number, &problem),
+        if let Some(problem) = self.totals(&cell) {
+            return Err(format!("{} {number}: {problem}", self.place));
         }
+        self.add(number, cell).or_else(|problem| self.reject(number, &problem))
+    }
+
+    /// A whole day's tokens must not pass for one request's.
+    fn totals<'c>(&self, cell: impl Fn(usize) -> &'c str) -> Option<String> {
+        let (index, _) = self.columns.meanings.iter().find(|(_, meaning)| *meaning == Meaning::Requests)?;
+        let requests =
+            numbers::count(cell(*index).trim(), self.decimal_mark).ok().filter(|requests| *requests > 1)?;
+        Some(format!(
+            "column {} says {requests}, so its rows are totals and not requests. Export a row for each request, or make up traffic of that rate and those lengths with `tailgate synth`. If the column means something else, add --column requests=",
+            self.header[*index].escape_debug()
+        ))
     }
 
     pub fn reject(&mut self, number: u64, problem: &str) -> Result<(), String> {
@@ -96,7 +125,8 @@ impl<'a> Importer<'a> {
         Ok(())
     }
 
-    fn row<'c>(&mut self, number: u64, cell: impl Fn(usize) -> &'c str) -> Result<Row, String> {
+    fn add<'c>(&mut self, number: u64, cell: impl Fn(usize) -> &'c str) -> Result<(), String> {
+        let (mut extra, mut empty_count) = (Extra::default(), None);
         let mut row = Row { id: self.rows.len() as u64, stream: true, ..Row::default() };
         let mut stamp = None;
         for position in 0..self.columns.meanings.len() {
@@ -107,14 +137,28 @@ impl<'a> Importer<'a> {
                     let date = self.columns.date.map(|date| cell(date).trim());
                     self.clock.read(text, date).map(|read| stamp = Some(read))
                 }
-                // Our own exports have rows whose counts were never known.
-                Meaning::Input | Meaning::Output if is_null(text) && !self.has_ids() => {
-                    Err("it is empty".into())
+                Meaning::Input | Meaning::Output if is_null(text) => {
+                    empty_count.get_or_insert((index, meaning));
+                    Ok(())
                 }
                 _ if is_null(text) => Ok(()),
-                _ => self.fill(&mut row, meaning, text),
+                _ => self.fill(&mut row, &mut extra, meaning, text),
             };
             read.map_err(|problem| format!("column {}: {problem}", self.header[index].escape_debug()))?;
+        }
+        if extra.is_other_call {
+            self.other_calls += 1;
+            return Ok(());
+        }
+        // Our own exports have rows whose counts were never known, and a failure may have none.
+        let has_no_output = !row.api.generates() && row.input_tokens.is_some();
+        if let Some((index, _)) = empty_count.filter(|_| !self.has_ids() && !row.failed() && !has_no_output) {
+            return Err(format!("column {}: it is empty", self.header[index].escape_debug()));
+        }
+        row.stream &= row.api.generates() || self.columns.family == Family::Ours;
+        row.input_tokens = row.input_tokens.map(|tokens| tokens.saturating_add(extra.through_cache));
+        if row.cached_tokens != row.possible_cached_tokens() && !self.has_ids() {
+            return Err("it has more cached tokens than input tokens, so its input column leaves them out; name one that has the whole prompt with --column input=NAME".into());
         }
         if self.columns.family == Family::BurstGpt && row.output_tokens == Some(0) {
             // Its publisher marks failed requests this way.
@@ -122,8 +166,19 @@ impl<'a> Importer<'a> {
         }
         self.check_block_count(&row)?;
         row.check()?;
+        self.unknown_statuses += u64::from(extra.has_unknown_status);
+        if let Some(key) = extra.key.filter(|_| !self.has_ids()) {
+            if let Some(&earlier) = self.id_of_key.get(&key).filter(|_| self.columns.key_names_a_request) {
+                // Its first line has its time, and its last the final counts.
+                self.rows[earlier as usize] = Row { id: earlier, ..row };
+                self.repeated += 1;
+                return Ok(());
+            }
+            self.id_of_key.insert(key, row.id);
+        }
         self.clock.keep(number, stamp.expect("a time column is required"));
-        Ok(row)
+        self.rows.push(row);
+        Ok(())
     }
 
     fn has_ids(&self) -> bool {
@@ -133,7 +188,7 @@ impl<'a> Importer<'a> {
             .any(|(_, meaning)| matches!(meaning, Meaning::Ours(column) if COLUMNS[*column].name == "id"))
     }
 
-    fn fill(&mut self, row: &mut Row, meaning: Meaning, text: &str) -> Result<(), String> {
+    fn fill(&mut self, row: &mut Row, extra: &mut Extra, meaning: Meaning, text: &str) -> Result<(), String> {
         let count = || numbers::count(text, self.decimal_mark);
         // A session's name may be a user's id, so only a hash of it is kept.
         let key = || text.strip_suffix(".0").unwrap_or(text).parse().unwrap_or_else(|_| seed::of_text(text));
@@ -141,7 +196,16 @@ impl<'a> Importer<'a> {
         let name =
             text.strip_prefix('\'').filter(|rest| rest.starts_with(['=', '+', '-', '@'])).unwrap_or(text);
         match meaning {
-            Meaning::Time => {}
+            Meaning::Time | Meaning::Requests => {}
+            Meaning::CacheRead => {
+                row.cached_tokens = Some(count()?);
+                extra.through_cache = extra.through_cache.saturating_add(count()?);
+            }
+            Meaning::CacheWrite => extra.through_cache = extra.through_cache.saturating_add(count()?),
+            Meaning::Call => match outcomes::api_of_call(text) {
+                Some(api) => row.api = api,
+                None => extra.is_other_call = true,
+            },
             Meaning::Input => row.input_tokens = Some(count()?),
             Meaning::Output => row.output_tokens = Some(count()?),
             Meaning::Cached => row.cached_tokens = Some(count()?),
@@ -149,13 +213,21 @@ impl<'a> Importer<'a> {
             Meaning::Model => row.model = Some(self.names.get(name)),
             Meaning::Stream => row.stream = bool::parse(text)?,
             Meaning::Session => row.session = Some(key()),
-            Meaning::Key => drop(self.id_of_key.insert(key(), row.id)),
+            Meaning::Key => extra.key = (text != "-").then(key),
             Meaning::ParentKey => row.parent_id = Some(key()),
-            Meaning::Status => {
-                let status =
-                    u16::try_from(count()?).map_err(|_| format!("{} is no HTTP status", excerpt(text)))?;
-                (row.status, row.outcome) = (Some(status), (status >= 400).then_some(Outcome::HttpError));
-            }
+            Meaning::Status => match outcomes::of_status(text) {
+                Some((outcome, status)) => {
+                    row.outcome = Some(outcome);
+                    row.status = status;
+                }
+                None if self.hints.columns.iter().any(|(ours, _)| ours == "status") => {
+                    return Err(format!(
+                        "{} is no HTTP status, and no word such as success or failure",
+                        excerpt(text)
+                    ));
+                }
+                None => extra.has_unknown_status = true,
+            },
             Meaning::Images => match count()? {
                 0 => {}
                 images @ 1..=MAX_IMAGES => {
@@ -184,7 +256,7 @@ impl<'a> Importer<'a> {
     /// A wrong block size would silently change how much of each prompt is shared.
     fn check_block_count(&self, row: &Row) -> Result<(), String> {
         let (Some(block), Some(input), ids @ 1..) =
-            (row.block_tokens, row.input_tokens, row.prefix_hashes.len() as u32)
+            (row.block_tokens.filter(|tokens| *tokens > 0), row.input_tokens, row.prefix_hashes.len() as u32)
         else {
             return Ok(());
         };
@@ -209,6 +281,13 @@ impl<'a> Importer<'a> {
         };
         let mut notes = Vec::new();
         let times = self.clock.settle(self.columns.named_unit, family_unit, self.place, &mut notes)?;
+        if let Some(place) = stray_time(&times).filter(|_| !has_ids) {
+            return Err(format!(
+                "{} {}: its time is over twenty years from the others, as one that was never set is. Mend or remove it",
+                self.place,
+                self.clock.line_of(place)
+            ));
+        }
         for (row, time) in self.rows.iter_mut().zip(times) {
             row.arrival = Time(time);
             if !has_ids {
@@ -222,10 +301,46 @@ impl<'a> Importer<'a> {
                 self.first_bad_rows.join("; ")
             ));
         }
-        let mut import = Import { has_ids, ..Import::of(self.columns.family.name(), self.rows) };
+        notes.extend(self.notes());
+        let has_our_names = self.columns.family == Family::Ours;
+        let mut import =
+            Import { has_ids, has_our_names, ..Import::of(self.columns.family.name(), self.rows) };
         import.table.notes = notes;
         Ok(import)
     }
+
+    fn notes(&self) -> impl Iterator<Item = String> + use<> {
+        let counts = [
+            (
+                self.repeated,
+                "repeated the id of an earlier one, so each id has its first time and its last counts",
+            ),
+            (
+                self.other_calls,
+                "had no request for text, such as one for an image, and so no place in the trace",
+            ),
+            (
+                self.unknown_statuses,
+                "had a status that is no HTTP status and no known word, and so no outcome",
+            ),
+        ];
+        let prefix = self.columns.unused_prefix.map(|index| {
+            format!("column {} is not used, so a replay shares no prefix", self.header[index].escape_debug())
+        });
+        let counted = counts.into_iter().filter(|(rows, _)| *rows > 0);
+        counted.map(|(rows, what)| format!("{} {what}", units::counted(rows, "row"))).chain(prefix)
+    }
+}
+
+/// The place of a time that lies far from the middle one.
+fn stray_time(times_us: &[i64]) -> Option<usize> {
+    const TWENTY_YEARS_US: u64 = 20 * 366 * 86_400_000_000;
+    let (earliest, latest) = (times_us.iter().min()?, times_us.iter().max()?);
+    if earliest.abs_diff(*latest) <= TWENTY_YEARS_US {
+        return None;
+    }
+    let middle = *times_us.to_vec().select_nth_unstable(times_us.len() / 2).1;
+    times_us.iter().position(|time| time.abs_diff(middle) > TWENTY_YEARS_US)
 }
 
 /// Makes each id stand for the whole prefix up to it. Bailian's ids name a block's content alone.

@@ -7,7 +7,7 @@ use std::io::BufRead;
 use serde_json::value::RawValue;
 
 use super::import::Importer;
-use super::{DecimalMark, Hints, Import, peers, read_failure, weka};
+use super::{DecimalMark, Hints, Import, limits, peers, read_failure, weka};
 
 /// Keys past this many, or nested deeper, are data and not column names.
 const MAX_COLUMNS: usize = 512;
@@ -35,7 +35,12 @@ pub fn is_lines_under_a_title(head: &[u8]) -> bool {
 
 pub fn read_lines(source: &mut dyn BufRead, hints: &Hints) -> Result<Import, String> {
     let is_comment = |line: &Vec<u8>| line.starts_with(b"#") || line.starts_with(b"//");
-    let lines = source.split(b'\n').zip(1..).filter(|(line, _)| !line.as_ref().is_ok_and(is_comment));
+    let next_line = |number| {
+        let mut line = Vec::new();
+        let read = limits::read_line(source, &mut line, number, limits::MAX_JSON_LINE_MIB);
+        read.map(|is_there| is_there.then_some(line)).transpose()
+    };
+    let lines = (1..).map_while(next_line).zip(1..).filter(|(line, _)| !line.as_ref().is_ok_and(is_comment));
     read_records(lines.map(|(line, number)| Ok((number, Cow::Owned(line.map_err(read_failure)?)))), hints)
 }
 
@@ -44,8 +49,7 @@ pub fn read(source: &mut dyn BufRead, head: &[u8], hints: &Hints) -> Result<Impo
     if serde_json::from_slice::<Object>(first_line).is_ok_and(|object| !is_nested(&object)) {
         return read_lines(source, hints);
     }
-    let mut text = Vec::new();
-    source.read_to_end(&mut text).map_err(read_failure)?;
+    let text = limits::read_document(source).map_err(read_failure)?;
     let mut documents = Vec::new();
     for document in serde_json::Deserializer::from_slice(&text).into_iter::<&RawValue>() {
         let document = document.map_err(|error| invalid(&error))?;

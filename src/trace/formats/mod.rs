@@ -6,7 +6,9 @@ mod columns;
 mod delimited;
 mod import;
 mod json;
+mod limits;
 mod numbers;
+mod outcomes;
 mod peers;
 #[cfg(test)]
 mod tests;
@@ -43,6 +45,8 @@ pub struct Import {
     pub table: Table,
     /// The file is an export of ours and brings its own ids. Otherwise they count rows from zero.
     pub has_ids: bool,
+    /// Its columns have our names, so its classes may be called whatever a user's rules say.
+    pub has_our_names: bool,
 }
 
 impl Import {
@@ -50,6 +54,7 @@ impl Import {
         Self {
             table: Table { rows, manifest: Manifest::made_by(format), ..Table::default() },
             has_ids: false,
+            has_our_names: false,
         }
     }
 }
@@ -58,6 +63,9 @@ impl Import {
 const HEAD_BYTES: u64 = 256 << 10;
 
 fn read_failure(cause: io::Error) -> String {
+    if cause.kind() == io::ErrorKind::FileTooLarge {
+        return cause.to_string();
+    }
     format!("cannot read it to its end: {cause}. Copy or export it again")
 }
 

@@ -28,6 +28,9 @@ words! {
     }
 }
 
+const DENSE_NOTE: &str =
+    "times are read as ms, as this format has them, which makes over 100 requests a second (--time-unit)";
+
 /// A cell under both of its possible readings. They are equal where there is no doubt.
 #[derive(Clone, Copy)]
 pub enum Stamp {
@@ -78,6 +81,11 @@ impl<'a> Clock<'a> {
         self.stamps.push((line, stamp));
     }
 
+    /// The line of the time that was kept at `place`.
+    pub fn line_of(&self, place: usize) -> u64 {
+        self.stamps[place].0
+    }
+
     pub fn has_fractions(&self) -> bool {
         let fractional =
             |readings: &[Option<Billionths>; 2]| readings.iter().flatten().any(|value| value % ONE != 0);
@@ -105,14 +113,14 @@ impl<'a> Clock<'a> {
 
     /// The kept times, in microseconds since 1970.
     pub fn settle(
-        self,
+        &self,
         named: Option<TimeUnit>,
         usual: Option<TimeUnit>,
         place: &str,
         notes: &mut Vec<String>,
     ) -> Result<Vec<i64>, String> {
         let (mut numbers, mut dates, mut zoned_lines) = (Vec::new(), Vec::new(), [None; 2]);
-        for (line, stamp) in self.stamps {
+        for &(line, stamp) in &self.stamps {
             match stamp {
                 Stamp::Number(readings) => numbers.push((line, readings)),
                 Stamp::Date { readings, zoned } => {
@@ -142,7 +150,11 @@ impl<'a> Clock<'a> {
         let values = one_reading(&numbers).map_err(doubt)?;
         let unit = self.hints.time_unit.or(named).or_else(|| unit_of_epoch(&values)).or_else(|| {
             // Whole seconds that are taken for milliseconds give an implausible rate.
-let extent = values.iter().max().zip(values.iter().min()).map_or(0, |(last, first)| last.saturating_sub(*first));
+            let extent = values.iter().max().zip(values.iter().min()).map_or(0, |(last, first)| last.saturating_sub(*first));
+            let is_dense = extent > 0 && extent < 10 * ONE * values.len() as Billionths;
+            if is_dense && usual == Some(TimeUnit::Milliseconds) {
+                notes.push(DENSE_NOTE.into());
+            }
 let is_dense = extent > 0 && extent < 10 * ONE * values.len() as Billionths;
 notes.extend(usual.filter(|unit| *unit == TimeUnit::Milliseconds && is_dense)
                     .map(|unit| format!("times are read as {unit}, as this format has them, which makes over 100 requests a second (--time-unit)")),
@@ -253,6 +265,8 @@ fn parse_date(text: &str) -> Option<[Option<Date>; 2]> {
             .iter()
             .position(|month| field.get(..3).is_some_and(|start| start.eq_ignore_ascii_case(month)));
         match (field.parse::<i16>(), month) {
+            // Go and .NET write the year 0001 for a time that was never set.
+            (Ok(number), _) if field.len() > 2 && !(1900..2200).contains(&number) => return None,
             (Ok(number), _) => numbers.push(number),
             (_, Some(month)) => named_month = Some(month as i16 + 1),
             // The name of a weekday.

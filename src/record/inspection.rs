@@ -1,0 +1,113 @@
+//! Turns a request's body into its shape. Small bodies and large ones have a thread each, so that a slow
+//! one holds up no row but those of its kind.
+
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+use super::Shared;
+use super::budget::SMALL_BYTES;
+use super::metrics::DropReason;
+use super::queue::RequestBody;
+use super::scrub::{HashKey, Shape};
+use super::tokens::{self, TokenCounter};
+use crate::wire::Request;
+use crate::wire::decode::{Decoder, Undecodable};
+use crate::wire::json::{self, Json};
+use crate::{panics, seed};
+
+/// A tokenizer takes a hundred times as long over a text as hashing does.
+const SMALL_BYTES_FOR_A_TOKENIZER: usize = 16 << 10;
+/// Work that has waited this long is counted by estimate, so that its row is still written within a second.
+pub const TOKENIZER_DEADLINE: Duration = Duration::from_millis(500);
+/// A large body is counted by estimate after the first wait, and given up after the second.
+const LARGE_TOKENIZER_DEADLINE: Duration = Duration::from_secs(10);
+const LARGE_DEADLINE: Duration = Duration::from_secs(30);
+
+pub struct Inspection {
+    pub shared: Arc<Shared>,
+    pub key: HashKey,
+    pub sample: f64,
+    pub token_counter: Option<TokenCounter>,
+}
+
+impl Inspection {
+    /// Settles a small body, and gives a large one back.
+    pub fn inspect_if_small(&self, mut body: Box<RequestBody>) -> Option<Box<RequestBody>> {
+        let small = if self.token_counter.is_some() { SMALL_BYTES_FOR_A_TOKENIZER } else { SMALL_BYTES };
+        let limit = self.shared.forwarding.inspection_limit;
+        match unpack(&mut body, small.min(limit)) {
+            Ok(()) if body.bytes.len() <= small => {
+                body.settle_with(|body| self.shape(body, TOKENIZER_DEADLINE))
+            }
+            Ok(()) => return Some(body),
+            // A small body that unpacks to a large one must not take the memory that is kept for small ones.
+            Err(DropReason::TooLarge) if body.holding.grow_to(SMALL_BYTES + 1) => return Some(body),
+            Err(DropReason::TooLarge) => body.settle(Err(DropReason::Memory)),
+            Err(reason) => body.settle(Err(reason)),
+        }
+        None
+    }
+
+    /// Runs until the sender is gone.
+    pub fn inspect_large(&self, bodies: Receiver<Box<RequestBody>>) {
+        for mut body in bodies {
+            let inspect = |body: &mut RequestBody| {
+                if self.shared.queue.has_given_up() {
+                    return Err(DropReason::Shutdown);
+                }
+                if body.complete_at.elapsed() > LARGE_DEADLINE {
+                    return Err(DropReason::Backlog);
+                }
+                unpack(body, self.shared.forwarding.inspection_limit)?;
+                self.shape(body, LARGE_TOKENIZER_DEADLINE)
+            };
+            body.settle_with(|body| {
+                panics::contained(|| inspect(body)).unwrap_or(Err(DropReason::Unparsable))
+            });
+        }
+    }
+
+    /// Counts with the tokenizer, if there is one, until `is_late` or the recorder's stop says otherwise.
+    pub fn count(&self, text: &str, is_late: impl Fn() -> bool) -> Option<u32> {
+        self.token_counter.as_ref()?.count(text, || is_late() || self.shared.queue.is_in_a_hurry())
+    }
+
+    fn shape(&self, body: &mut RequestBody, tokenizer_deadline: Duration) -> Result<Box<Shape>, DropReason> {
+        let json = match Json::parse(&body.bytes) {
+            Some(json) => json,
+            None => {
+                json::mend_lone_surrogates(&mut body.bytes);
+                Json::parse(&body.bytes).ok_or(DropReason::Unparsable)?
+            }
+        };
+        let request = Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
+        let mut shape = Shape::of(&request, &self.key, self.shared.budget.holding());
+        if seed::fraction(shape.conversation) >= self.sample {
+            return Err(DropReason::SampledOut);
+        }
+        // Where the server will say, the slow count is spared, and the estimate covers a cancellation.
+        let count = |text: &str| match request.usage_expected {
+            true => None,
+            false => self.count(text, || body.complete_at.elapsed() > tokenizer_deadline),
+        };
+        let (tokens, source) = tokens::of_prompt(&request, count);
+        shape.row.input_tokens = Some(tokens);
+        shape.row.input_source = Some(source);
+        body.holding.release();
+        shape.claim_memory().then(|| Box::new(shape)).ok_or(DropReason::Memory)
+    }
+}
+
+/// Undoes the body's encoding if it then has at most `limit` bytes, and charges the budget for them.
+fn unpack(body: &mut RequestBody, limit: usize) -> Result<(), DropReason> {
+    let reason = |fault| match fault {
+        Undecodable::TooLarge => DropReason::TooLarge,
+        Undecodable::Damaged => DropReason::Unparsable,
+    };
+    if let Some(mut decoder) = Decoder::for_encoding(&body.encoding, limit).map_err(reason)? {
+        body.bytes = decoder.decode(&body.bytes).map_err(reason)?;
+        body.encoding.clear();
+    }
+    body.holding.grow_to(body.bytes.len()).then_some(()).ok_or(DropReason::Memory)
+}

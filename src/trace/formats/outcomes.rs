@@ -1,0 +1,53 @@
+//! The words in which logs say how a request ended, and what kind of request it was.
+
+use super::columns::plain;
+use crate::trace::{Api, Outcome};
+
+/// An HTTP status, or a word for one. `None` if it is neither.
+pub fn of_status(text: &str) -> Option<(Outcome, Option<u16>)> {
+    let number = text.split(' ').next()?;
+    if let Ok(status) = number.strip_suffix(".0").unwrap_or(number).parse::<u16>() {
+        return match status {
+            200..300 => Some((Outcome::Ok, Some(status))),
+            // nginx's code for a client that left.
+            499 => Some((Outcome::Cancelled, Some(status))),
+            300..600 => Some((Outcome::HttpError, Some(status))),
+            _ => None,
+        };
+    }
+    let outcome = match plain(text).as_str() {
+        "ok" | "success" | "succeeded" | "successful" | "completed" | "complete" | "done" => Outcome::Ok,
+        "failure" | "failed" | "fail" | "error" | "errored" | "ratelimited" => Outcome::HttpError,
+        "timeout" | "timedout" => Outcome::Timeout,
+        "cancelled" | "canceled" | "aborted" => Outcome::Cancelled,
+        _ => return None,
+    };
+    Some((outcome, None))
+}
+
+/// LiteLLM's `call_type`, or OpenTelemetry's operation. `None` for a call that no replay can stand in for.
+pub fn api_of_call(text: &str) -> Option<Api> {
+    const NO_TEXT: [&str; 10] = [
+        "image",
+        "audio",
+        "speech",
+        "transcription",
+        "moderation",
+        "video",
+        "batch",
+        "file",
+        "tool",
+        "agent",
+    ];
+    let name = plain(text);
+    let has = |word| name.contains(word);
+    Some(match () {
+        _ if NO_TEXT.into_iter().any(has) => return None,
+        _ if has("embedding") => Api::Embeddings,
+        _ if has("rerank") => Api::Rerank,
+        _ if has("textcompletion") => Api::Completions,
+        _ if has("responses") => Api::Responses,
+        _ if has("messages") => Api::Messages,
+        _ => Api::Chat,
+    })
+}

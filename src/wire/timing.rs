@@ -1,0 +1,93 @@
+//! When a server did the work that a stream shows only in part. A parser may swallow tokens, reasoning
+//! may be hidden, and one chunk may hold many tokens.
+
+/// Chunks this close together may have been written at once.
+const AT_ONCE_US: u32 = 1_000;
+/// A silence this many times the other gaps is where unseen tokens were generated.
+const LONG_SILENCE: f64 = 3.0;
+
+/// What a stream showed of its first choice.
+pub struct Shown<'a> {
+    pub chunks: u32,
+    pub gaps_us: &'a [u32],
+    /// Estimated from the text: in all, and in the first chunk.
+    pub text_tokens: f64,
+    pub first_text_tokens: f64,
+    pub last_output_us: i64,
+    /// When the server said that it had finished, and when it gave its count.
+    pub finished_us: Option<i64>,
+    pub counted_us: Option<i64>,
+    /// As the server counted them.
+    pub tokens: Option<u32>,
+    /// Reasoning that the server counted and did not stream. It comes before the answer.
+    pub hidden_reasoning: u32,
+}
+
+impl Shown<'_> {
+    fn shown_tokens(&self) -> f64 {
+        self.text_tokens.max(self.chunks.into())
+    }
+
+    /// The tokens that should have been in the chunks.
+    fn streamed_tokens(&self) -> f64 {
+        self.tokens.map_or(self.shown_tokens(), |tokens| tokens.saturating_sub(self.hidden_reasoning).into())
+    }
+
+    /// An estimate from text is rough, so only a wide difference counts.
+    fn is_mostly_unseen(&self) -> bool {
+        self.shown_tokens() * 2.0 < self.streamed_tokens()
+    }
+
+    /// When the server had generated all of a complete reply.
+    pub fn end_us(&self) -> i64 {
+        let had_a_chunk_each = self.tokens.is_some() && f64::from(self.chunks) >= self.streamed_tokens();
+        let said_us = match self.finished_us {
+            // A gateway may take its time over the last events, though the work is plainly done.
+            _ if had_a_chunk_each => None,
+            Some(finished_us) if !self.is_mostly_unseen() => Some(finished_us),
+            _ => self.counted_us.max(self.finished_us),
+        };
+        said_us.unwrap_or(0).max(self.last_output_us)
+    }
+
+    /// The least that the longest wait for a token was, between the last output and `end_us`.
+    pub fn last_gap_us(&self, end_us: i64) -> i64 {
+        let unseen = (self.streamed_tokens() - self.shown_tokens()).max(1.0);
+        ((end_us - self.last_output_us) as f64 / unseen) as i64
+    }
+
+    /// The tokens that had been generated when the first output came. Spreading them over the time after
+    /// it would make a server that sends large chunks look fast.
+    pub fn first_chunk_tokens(&self, end_us: i64) -> u32 {
+        let streamed = self.streamed_tokens();
+        let in_chunks = if self.is_mostly_unseen() { self.shown_tokens() } else { streamed };
+        let in_first = if f64::from(self.chunks) >= 0.8 * in_chunks {
+            1.0
+        } else {
+            let by_share = in_chunks * self.first_text_tokens / self.text_tokens.max(f64::MIN_POSITIVE);
+            by_share.min(1.5 * self.first_text_tokens).max(1.0)
+        };
+        let in_each_later = (in_chunks - in_first).max(0.0) / f64::from(self.chunks.saturating_sub(1).max(1));
+        let with_first = in_first + in_each_later * self.chunks_with_first() as f64;
+        let unseen_before = if self.has_long_silence(end_us) { 0.0 } else { streamed - in_chunks };
+        self.hidden_reasoning + (unseen_before + with_first).round() as u32
+    }
+
+    /// How many further chunks came together with the first.
+    fn chunks_with_first(&self) -> usize {
+        let mean_us = self.all_gaps_us() / self.gaps_us.len().max(1) as f64;
+        let is_at_once = |gap: &&u32| **gap < AT_ONCE_US && f64::from(**gap) * 10.0 <= mean_us;
+        self.gaps_us.iter().take_while(is_at_once).count()
+    }
+
+    fn all_gaps_us(&self) -> f64 {
+        self.gaps_us.iter().copied().map(f64::from).sum()
+    }
+
+    fn has_long_silence(&self, end_us: i64) -> bool {
+        let last_us = (end_us - self.last_output_us) as f64;
+        let longest_us = self.gaps_us.iter().copied().map(f64::from).fold(last_us, f64::max);
+        let others_us = (self.all_gaps_us() + last_us - longest_us) / self.gaps_us.len().max(1) as f64;
+        longest_us > (LONG_SILENCE * others_us).max(AT_ONCE_US.into())
+    }
+}

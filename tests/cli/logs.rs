@@ -1,0 +1,154 @@
+//! A log is read as what it means, or refused.
+
+use std::io::Write;
+
+use serde_json::{Value, json};
+
+use crate::support::{Place, column};
+
+fn place_with(name: &str, content: &str) -> Place {
+    let place = Place::new();
+    place.write(name, content);
+    place
+}
+
+fn at(second: u32, fields: Value) -> Value {
+    let mut row = json!({"timestamp": 1_767_225_600 + second});
+    row.as_object_mut().unwrap().extend(fields.as_object().cloned().unwrap());
+    row
+}
+
+#[test]
+fn a_status_gives_every_row_its_outcome() {
+    for name in ["status", "status_code", "HTTP Status"] {
+        let place = place_with(
+            "log.csv",
+            &format!("time_s,isl,osl,{name}\n0,9,9,200\n1,9,9,success\n2,,,500\n3,9,9,499\n"),
+        );
+        assert_eq!(column(&place.rows("log.csv"), "outcome"), json!(["ok", "ok", "http_error", "cancelled"]));
+        assert_eq!(place.summary("log.csv")["total"]["error_rate"], 0.25);
+    }
+}
+
+#[test]
+fn a_prompt_holds_what_went_through_the_cache_once() {
+    let place = Place::new();
+    let cache =
+        json!({"cache_read_input_tokens": 63_000, "cache_creation_input_tokens": 400, "output_tokens": 9});
+    for (name, tokens) in [("input_tokens", 15), ("prompt_tokens", 63_415)] {
+        let mut usage = cache.clone();
+        usage[name] = tokens.into();
+        place.write_rows("log.jsonl", [at(0, json!({"usage": usage}))]);
+        assert_eq!(place.rows("log.jsonl")[0]["input_tokens"], 63_415);
+    }
+    place.write("log.csv", "time_s,input_tokens,output_tokens,cached_tokens\n0,15,9,63000\n");
+    place.run("report log.csv").assert(2, &["line 2", "more cached tokens than input"]);
+}
+
+#[test]
+fn the_lines_of_one_request_are_one_row() {
+    let place = Place::new();
+    let line = |second, id, output| {
+        at(second, json!({"message": {"id": id, "usage": {"input_tokens": 900, "output_tokens": output}}}))
+    };
+    place.write_rows("log.jsonl", [line(0, "a", 3), line(2, "a", 120), line(9, "b", 40)]);
+    let flags = "--column input=message.usage.input_tokens,output=message.usage.output_tokens";
+    let rows = place.rows(&format!("log.jsonl {flags}"));
+    assert_eq!(
+        (column(&rows, "output_tokens"), &rows[0]["arrival"]),
+        (json!([120, 40]), &json!("2026-01-01T00:00:00Z"))
+    );
+    place.run(&format!("report log.jsonl {flags}")).assert(0, &["1 row repeated the id"]);
+    place.write("chats.csv", "time_s,isl,osl,chat_id\n0,9,9,7\n1,9,9,7\n");
+    assert_eq!(place.rows("chats.csv").len(), 2, "a chat is many requests");
+}
+
+#[test]
+fn calls_for_no_text_are_left_out_and_counted() {
+    let place = Place::new();
+    let call = |kind, status| {
+        at(0, json!({"call_type": kind, "status": status, "prompt_tokens": 9, "completion_tokens": 0}))
+    };
+    place.write_rows(
+        "log.jsonl",
+        [call("acompletion", "failure"), call("aembedding", "success"), call("aimage_generation", "success")],
+    );
+    let rows = place.rows("log.jsonl");
+    assert_eq!(
+        (column(&rows, "api"), column(&rows, "outcome")),
+        (json!(["chat", "embeddings"]), json!(["http_error", "ok"]))
+    );
+    place.run("report log.jsonl").assert(0, &["1 row had no request for text"]);
+}
+
+#[test]
+fn what_is_no_request_or_no_time_is_refused_by_its_line() {
+    let cases = [
+        (
+            "start_time,num_model_requests,input_tokens,output_tokens\n1767225600,4100,8200000,610000\n",
+            ["line 2", "tailgate synth"],
+        ),
+        ("time,isl,osl\n2026-01-01T09:00:00Z,9,9\n0001-01-01T00:00:00Z,9,9\n", ["line 3", "no time"]),
+        (
+            "time,isl,osl\n2026-01-01T09:00:00Z,9,9\n1970-01-01T00:00:00Z,9,9\n2026-01-01T09:00:01Z,9,9\n",
+            ["line 3", "never set"],
+        ),
+        (
+            "arrival,input_tokens,output_tokens,prefix_hashes,block_tokens\n2026-01-01T00:00:00Z,9,9,[1],0\n",
+            ["line 2", "block_tokens"],
+        ),
+    ];
+    for (content, phrases) in cases {
+        place_with("log.csv", content).run("report log.csv").assert(2, &phrases);
+    }
+}
+
+#[test]
+fn a_prefix_that_is_not_used_is_said_so() {
+    let place = place_with("log.csv", "time_s,input_len,output_len,prefix_len\n0,1000,20,800\n");
+    place.run("report log.csv").assert(0, &["column prefix_len is not used"]);
+}
+
+#[test]
+fn a_line_without_end_is_refused_at_its_limit() {
+    let place = Place::new();
+    let megabyte = zstd::encode_all(&[b'x'; 1 << 20][..], 1).unwrap();
+    for (start, limit) in [("time_s,isl,osl\n", "16 MiB"), ("{\"t\":0}\n", "64 MiB"), ("[", "256 MiB")] {
+        let mut file = zstd::encode_all(start.as_bytes(), 1).unwrap();
+        (0..300).for_each(|_| file.write_all(&megabyte).unwrap());
+        place.write("log.zst", file);
+        place.run("report log.zst").assert(2, &["line", limit]);
+    }
+}
+
+#[test]
+fn no_key_or_command_gets_out_through_a_name() {
+    let place = place_with(
+        "log.csv",
+        "time_s,isl,osl,class,model\n0,9,9,::error::x,small\n1,9,9,API log,hf_madeUpKey\n",
+    );
+    let rows = place.rows("log.csv");
+    assert_eq!(
+        (column(&rows, "class"), column(&rows, "model")),
+        (json!(["class-1", "API log"]), json!(["small", null]))
+    );
+    place.write(
+        "ours.csv",
+        "arrival,input_tokens,output_tokens,class,model\n2026-01-01T00:00:00Z,9,9,::error::x,hf_madeUpKey\n",
+    );
+    assert!(place.ok("report ours.csv").lines().all(|line| !line.trim_start().starts_with("::")));
+    assert_eq!(place.rows("ours.csv")[0]["model"], Value::Null);
+}
+
+#[test]
+fn a_file_is_written_as_its_name_says() {
+    let place = place_with("log.csv", "time_s,isl,osl\n0,9,9\n");
+    for (name, start) in
+        [("x.csv.gz", &b"\x1f\x8b"[..]), ("x.jsonl.zst", b"\x28\xb5"), ("x.tsv", b"id\tcopy\t")]
+    {
+        place.ok(&format!("convert log.csv --out {name}"));
+        assert!(std::fs::read(place.path(name)).unwrap().starts_with(start), "{name}");
+        assert_eq!(place.rows(name), place.rows("log.csv"));
+    }
+    place.run("convert log.csv --out x.xlsx").assert(2, &["writes no .xlsx"]);
+}

@@ -1,0 +1,107 @@
+"""The whole loop on a fleet and a gateway that we did not write: NVIDIA Dynamo, and LiteLLM before llama.cpp."""
+
+import pydoc_data.topics
+
+import anthropic
+import duckdb
+import openai
+import pytest
+from harness import ROOT, TAILGATE, dynamo, litellm, model_server, recorder, tailgate
+from support import run
+
+pytestmark = pytest.mark.isolated
+
+PROSE = pydoc_data.topics.topics["objects"].split()
+HEADERS = {"x-tailgate-class": "support"}
+
+
+def talk(url, model, conversations, tokens):
+    """Two turns each, streamed, by the official client."""
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", default_headers=HEADERS)
+    for conversation in range(conversations):
+        messages = [{"role": "system", "content": " ".join(PROSE[:20])}]
+        for turn in range(2):
+            start = 40 + 12 * (2 * conversation + turn)
+            messages.append({"role": "user", "content": "Explain: " + " ".join(PROSE[start : start + 10])})
+            chunks = client.chat.completions.create(
+                model=model, messages=messages, max_tokens=tokens + conversation % 3, stream=True, temperature=0
+            )
+            reply = "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
+            messages.append({"role": "assistant", "content": reply})
+
+
+def check(*words, out):
+    """A machine that other work holds up makes the client late, and such a check has no verdict and is made again."""
+    for attempt in range(3):
+        code, report = tailgate("check", *words, "--out", out / str(attempt))
+        print(report["verdict"], report["headline"])
+        if not any(caveat["kind"] == "client_lag" for caveat in report["caveats"]):
+            break
+    return code, report
+
+
+def assert_exact(report, requests, prompt_slack):
+    for audit in (each["audit"] for each in report["runs"]):
+        print("prompts", audit["input_tokens"], "outputs", audit["output_tokens"])
+        assert audit["output_tokens"]["exact"] == audit["input_tokens"]["requests"] == requests
+        assert audit["input_tokens"]["largest_difference"] <= prompt_slack
+
+
+def test_dynamo_replays_exactly_passes_a_twin_and_fails_a_slower_worker(tmp_path):
+    trace, usual = tmp_path / "trace", ("--speedup-ratio", 0.25)
+    with dynamo(*usual) as baseline, dynamo(*usual) as twin, dynamo("--speedup-ratio", 0.15) as slower:
+        with recorder(baseline.url, trace, "--inject-usage") as proxy:
+            talk(proxy.url, "smollm2", conversations=12, tokens=10)
+            claude = anthropic.Anthropic(base_url=proxy.url, api_key="none", default_headers=HEADERS)
+            question = [{"role": "user", "content": " ".join(PROSE[:200])}]
+            with claude.messages.stream(model="smollm2", max_tokens=9, messages=question) as stream:
+                usage = stream.get_final_message().usage
+        recorded = duckdb.sql(
+            f"select input_tokens, output_tokens from '{trace}/*.parquet' where api = 'messages'"
+        ).fetchall()
+        assert recorded == [(usage.input_tokens + (usage.cache_read_input_tokens or 0), usage.output_tokens)]
+
+        sides = (trace, "--speed", 3, "--repeats", 2, "--tolerance", "25%", "--baseline", baseline.url, "--candidate")
+        code, report = check(*sides, twin.url, out=tmp_path / "twin")
+        assert_exact(report, requests=25, prompt_slack=0)
+        assert code == 0
+        assert check(*sides, slower.url, out=tmp_path / "slower")[0] == 1
+
+
+def test_the_fleet_that_a_sweep_of_one_worker_names_carries_the_trace(tmp_path):
+    trace = ROOT / "fixtures/dynamo/fleet-trace.parquet"
+    engine = ("--speedup-ratio", 0.25, "--max-num-seqs", 64, "--num-gpu-blocks-override", 4096)
+    slos = ("--slo", "ttft:p95<1s", "--slo", "tpot:p95<100ms")
+    with dynamo(*engine) as worker:
+        search = ("--load", 0.25, "--headroom", 0, "--spares", 0)
+        code, sweep = tailgate("sweep", trace, "--target", worker.url, *slos, *search, "--out", tmp_path / "sweep")
+    print(sweep["headline"], sweep["sizing"])
+    assert code == 0
+    with dynamo(*engine, workers=sweep["sizing"]["replicas"], router="kv") as fleet:
+        code, report = tailgate("replay", trace, "--target", fleet.url, *slos, "--out", tmp_path / "fleet.parquet")
+    print([(slo["slo"], slo["class"], slo["reason"]) for slo in report["slos"]])
+    assert code == 0
+
+
+def test_litellm_replays_exactly_passes_a_twin_and_fails_a_slower_server(tmp_path):
+    trace, slow = tmp_path / "trace", ("--no-cache-prompt", "-fa", "off", "--batch-size", 16, "--ubatch-size", 16)
+    with (
+        model_server() as first,
+        model_server() as second,
+        model_server(*slow) as third,
+        litellm({"baseline": first, "twin": second, "slower": third}) as gateway,
+    ):
+        with recorder(gateway.url, trace, "--inject-usage") as proxy:
+            talk(proxy.url, "baseline", conversations=10, tokens=3)
+        # Runs of one llama.cpp differ by up to 60% on shared cores.
+        sides = (trace, "--concurrency", 1, "--tolerance", "75%", "--baseline", gateway.url, "--candidate", gateway.url)
+        code, report = check(*sides, "--candidate-model", "twin", "--repeats", 2, out=tmp_path / "twin")
+        assert_exact(report, requests=20, prompt_slack=3)
+        assert code == 0
+        assert check(*sides, "--candidate-model", "slower", "--repeats", 1, out=tmp_path / "slower")[0] == 1
+
+        # A reply that would end by itself, after a word or two, is still made as long as was asked.
+        said = run(
+            TAILGATE, "replay", "--target", gateway.url, "--requests", 1, "--input-tokens", 50, "--output-tokens", 100
+        )
+        assert "exact output lengths" in said.stderr and "100 tokens asked, 100 served" in said.stdout
