@@ -133,7 +133,7 @@ def is_serving(dynamo: Server, workers: int) -> bool:
 
 
 @contextmanager
-def litellm(servers: dict[str, Server]) -> Iterator[Server]:
+def litellm(servers: dict[str, Server], key: str) -> Iterator[Server]:
     """LiteLLM's proxy, with a model name for each server."""
     shared = {"model": "openai/smollm2", "api_key": "none"}
     models = [
@@ -142,7 +142,9 @@ def litellm(servers: dict[str, Server]) -> Iterator[Server]:
     ]
     port = free_port()
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
-        json.dump({"model_list": models, "litellm_settings": {"telemetry": False}}, config)
+        json.dump(
+            {"model_list": models, "general_settings": {"master_key": key}, "litellm_settings": {"telemetry": False}}, config
+        )
         config.flush()
         flags = ["--config", config.name, "--host", "127.0.0.1", "--port", port]
         with serving(["env", "LITELLM_LOCAL_MODEL_COST_MAP=True", TOOLS / "litellm/bin/litellm", *flags], port) as server:

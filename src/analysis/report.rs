@@ -169,13 +169,15 @@ impl Report {
 /// Describes one table, and judges it if there are SLOs.
 pub fn report(table: &Table, criteria: &Criteria) -> Result<Report> {
     criteria.check_classes([table].into_iter())?;
-    Ok(judge(table, criteria))
+    Ok(judge(std::slice::from_ref(table), criteria))
 }
 
-pub(super) fn judge(table: &Table, criteria: &Criteria) -> Report {
+/// Describes the last of `tables`, and holds all of them together to the SLOs.
+pub(super) fn judge(tables: &[Table], criteria: &Criteria) -> Report {
+    let table = &tables[tables.len() - 1];
     let summary = Summary::of(table, None);
     let caveats = trust::doubts(table, &summary);
-    let mut report = Report::conclude(vec![summary], std::slice::from_ref(table), criteria, caveats, None);
+    let mut report = Report::conclude(vec![summary], tables, criteria, caveats, None);
     if criteria.slos.is_empty() {
         (report.verdict, report.headline) = (None, String::new());
     }

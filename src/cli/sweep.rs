@@ -204,7 +204,7 @@ pub async fn run(args: Args) -> Result<Exit> {
         |steps: &[Step], stop| Sweep::conclude(subject.clone(), &config.criteria.slos, &fleet, steps, stop);
     let sweeper = Sweeper {
         search,
-        workload_at: &|level| source.workload(at_level(&load, over, level)),
+        workload_at: &|level, draw| source.workload(Load { draw, ..at_level(&load, over, level) }),
         target,
         run,
         overflow: args.load.on_overflow,

@@ -38,6 +38,8 @@ pub struct Load {
     pub shard: Option<Shard>,
     /// Picks the sessions of a fractional load as a run of this version did, so that the two can be paired.
     pub replay_version: u16,
+    /// Another number picks other sessions for a fractional load.
+    pub draw: u64,
 }
 
 impl Default for Load {
@@ -53,6 +55,7 @@ impl Default for Load {
             ignore_dependencies: false,
             shard: None,
             replay_version: REPLAY_VERSION,
+            draw: 0,
         }
     }
 }
@@ -88,7 +91,7 @@ fn clones(rows: &[Row], links: &[Link], load: &Load) -> impl Iterator<Item = (us
     let in_last = match load.replay_version {
         _ if share == 0.0 => Vec::new(),
         1 => links.iter().map(by_chance).collect(),
-        _ => share::pick(rows, links, share, whole_clones.into()),
+        _ => share::pick(rows, links, share, u64::from(whole_clones) + load.draw),
     };
     let last =
         in_last.into_iter().enumerate().filter(|(_, is_in)| *is_in).map(move |(row, _)| (row, whole_clones));

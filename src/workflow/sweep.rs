@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::{Watcher, interruptible, run_and_store, warm_up};
 use crate::analysis::Criteria;
-use crate::analysis::capacity::{self, Over, Search, Step, Stop};
+use crate::analysis::capacity::{self, Cause, Over, Search, Step, Stop};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::replay::{Overflow, Pace, Probed, RunOptions, TargetOptions, Workload};
 use crate::store::OutputFolder;
-use crate::trace::Word;
+use crate::trace::{Table, Word};
 
 /// Whether `sweep` gives a file in its folder this name.
 pub fn is_run_file(name: &str) -> bool {
@@ -24,7 +24,8 @@ pub fn is_run_file(name: &str) -> bool {
 
 pub struct Sweeper<'a> {
     pub search: Search,
-    pub workload_at: &'a dyn Fn(f64) -> Result<Workload>,
+    /// Takes the level, and which draw of the trace's sessions to use.
+    pub workload_at: &'a dyn Fn(f64, u64) -> Result<Workload>,
     pub target: TargetOptions,
     pub run: RunOptions,
     pub overflow: Overflow,
@@ -40,27 +41,37 @@ struct Bench {
     server: Probed,
     runs: usize,
     requests_were_cut: bool,
+    /// The runs of levels that had too few requests to be judged.
+    too_small: Vec<(f64, Table)>,
 }
 
 impl Sweeper<'_> {
     /// `keep` gets the steps each time that one is finished. An error after the first step ends the sweep
     /// and loses nothing.
     pub async fn run(&self, keep: impl Fn(&[Step]) -> Result<()>) -> Result<(Vec<Step>, Stop)> {
-        let mut first = (self.workload_at)(self.search.next(&[]).unwrap_or(self.search.start))?;
+        let mut first = (self.workload_at)(self.search.next(&[]).unwrap_or(self.search.start), 0)?;
         let mut server = interruptible(Probed::connect(self.target.clone(), &first), &self.interrupt).await?;
         server.fit(&mut first, self.overflow)?;
         warm_up(&mut server, &first, "warm-up", self.watcher, &self.interrupt).await?;
         drop(first);
-        let (mut bench, mut steps) = (Bench { server, runs: 0, requests_were_cut: false }, Vec::new());
+        let mut bench = Bench { server, runs: 0, requests_were_cut: false, too_small: Vec::new() };
+        let mut steps: Vec<Step> = Vec::new();
         loop {
             let level = match self.search.next(&steps) {
                 Ok(level) => level,
-                Err(stop) => return Ok((steps, stop)),
+                Err(Stop::ServerGone) => return Ok((steps, Stop::ServerGone)),
+                Err(stop) => match self.search.needs_another_share(&steps) {
+                    Some(level) => level,
+                    None => return Ok((steps, stop)),
+                },
             };
             match self.step(level, &mut bench).await {
-                Ok(step) => {
+                Ok(mut step) => {
                     self.watcher
                         .say(&format!("{} {level}: {}, {}", self.search.over, step.status, step.reason));
+                    if let Some(place) = steps.iter().position(|earlier| earlier.level == level) {
+                        step.bear_no_more_than(&steps.remove(place));
+                    }
                     steps.push(step);
                     keep(&steps)?;
                 }
@@ -76,7 +87,11 @@ impl Sweeper<'_> {
 
     async fn step(&self, level: f64, bench: &mut Bench) -> Result<Step> {
         let step = self.run_once(level, bench).await?;
-        if step.needs_repeat() { Ok(step.with_repeat(self.run_once(level, bench).await?)) } else { Ok(step) }
+        if step.needs_repeat() && step.runs.len() == 1 {
+            Ok(step.with_repeat(self.run_once(level, bench).await?))
+        } else {
+            Ok(step)
+        }
     }
 
     async fn run_once(&self, level: f64, bench: &mut Bench) -> Result<Step> {
@@ -89,7 +104,9 @@ impl Sweeper<'_> {
         {
             self.watcher.say("the server is still busy, though none of our requests is open");
         }
-        let mut workload = (self.workload_at)(level)?;
+        let earlier = bench.too_small.extract_if(.., |(own_level, _)| *own_level == level);
+        let mut runs: Vec<Table> = earlier.map(|(_, run)| run).collect();
+        let mut workload = (self.workload_at)(level, runs.len() as u64)?;
         // More sessions may bring a model, or a kind of message, that the pre-flight has not seen.
         if !bench.server.covers(&workload) {
             bench.server =
@@ -108,7 +125,11 @@ impl Sweeper<'_> {
             return Err(Error::runtime("interrupted"));
         }
         bench.requests_were_cut = run.rows.iter().any(|row| row.lag_us.is_some() && row.reason.is_some());
-        let mut step = Step::of(level, &run, self.criteria);
+        runs.push(run);
+        let mut step = Step::of(level, &runs, self.criteria);
+        if step.cause == Some(Cause::TooFew) {
+            bench.too_small.extend(runs.into_iter().map(|run| (level, run)));
+        }
         step.peak_rate = peak_rate;
         step.share_sent = share_sent;
         Ok(step)

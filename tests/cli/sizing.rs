@@ -69,3 +69,10 @@ fn shares_multiply_and_different_ones_size_nothing() {
         );
     }
 }
+
+#[test]
+fn a_share_with_too_few_requests_is_judged_together_with_other_shares() {
+    let result = sweep(&with_a_burst(), "in.jsonl", "--levels 0.1 --slo 'ttft:p95<9s'");
+    assert_eq!(result["steps"][0]["runs"].as_array().unwrap().len(), 3);
+    assert_eq!(result["sizing"]["replicas"], 10);
+}

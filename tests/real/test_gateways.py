@@ -1,6 +1,7 @@
 """The whole loop on a fleet and a gateway that we did not write: NVIDIA Dynamo, and LiteLLM before llama.cpp."""
 
 import pydoc_data.topics
+import secrets
 
 import anthropic
 import duckdb
@@ -15,9 +16,9 @@ PROSE = pydoc_data.topics.topics["objects"].split()
 HEADERS = {"x-tailgate-class": "support"}
 
 
-def talk(url, model, conversations, tokens):
+def talk(url, model, conversations, tokens, key="none"):
     """Two turns each, streamed, by the official client."""
-    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", default_headers=HEADERS)
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, default_headers=HEADERS)
     for conversation in range(conversations):
         messages = [{"role": "system", "content": " ".join(PROSE[:20])}]
         for turn in range(2):
@@ -63,7 +64,8 @@ def test_dynamo_replays_exactly_passes_a_twin_and_fails_a_slower_worker(tmp_path
 
         sides = (trace, "--speed", 3, "--repeats", 2, "--tolerance", "25%", "--baseline", baseline.url, "--candidate")
         code, report = check(*sides, twin.url, out=tmp_path / "twin")
-        assert_exact(report, requests=25, prompt_slack=0)
+        # Dynamo has no route that counts tokens, and its random replies split differently when they are sent back.
+        assert_exact(report, requests=25, prompt_slack=5)
         assert code == 0
         assert check(*sides, slower.url, out=tmp_path / "slower")[0] == 1
 
@@ -71,7 +73,7 @@ def test_dynamo_replays_exactly_passes_a_twin_and_fails_a_slower_worker(tmp_path
 def test_the_fleet_that_a_sweep_of_one_worker_names_carries_the_trace(tmp_path):
     trace = ROOT / "fixtures/dynamo/fleet-trace.parquet"
     engine = ("--speedup-ratio", 0.25, "--max-num-seqs", 64, "--num-gpu-blocks-override", 4096)
-    slos = ("--slo", "ttft:p95<1s", "--slo", "tpot:p95<100ms")
+    slos = ("--model", "smollm2", "--slo", "ttft:p95<1s", "--slo", "tpot:p95<100ms")
     with dynamo(*engine) as worker:
         search = ("--load", 0.25, "--headroom", 0, "--spares", 0)
         code, sweep = tailgate("sweep", trace, "--target", worker.url, *slos, *search, "--out", tmp_path / "sweep")
@@ -83,16 +85,18 @@ def test_the_fleet_that_a_sweep_of_one_worker_names_carries_the_trace(tmp_path):
     assert code == 0
 
 
-def test_litellm_replays_exactly_passes_a_twin_and_fails_a_slower_server(tmp_path):
+def test_litellm_replays_exactly_passes_a_twin_and_fails_a_slower_server(tmp_path, monkeypatch):
+    key = f"sk-{secrets.token_hex(32)}"
+    monkeypatch.setenv("TAILGATE_API_KEY", key)
     trace, slow = tmp_path / "trace", ("--no-cache-prompt", "-fa", "off", "--batch-size", 16, "--ubatch-size", 16)
     with (
         model_server() as first,
         model_server() as second,
         model_server(*slow) as third,
-        litellm({"baseline": first, "twin": second, "slower": third}) as gateway,
+        litellm({"baseline": first, "twin": second, "slower": third}, key) as gateway,
     ):
         with recorder(gateway.url, trace, "--inject-usage") as proxy:
-            talk(proxy.url, "baseline", conversations=10, tokens=3)
+            talk(proxy.url, "baseline", conversations=10, tokens=3, key=key)
         # Runs of one llama.cpp differ by up to 60% on shared cores.
         sides = (trace, "--concurrency", 1, "--tolerance", "75%", "--baseline", gateway.url, "--candidate", gateway.url)
         code, report = check(*sides, "--candidate-model", "twin", "--repeats", 2, out=tmp_path / "twin")

@@ -14,7 +14,7 @@ pub use choice::{Choice, Offer};
 pub use cost::{Cost, Fleet, Sizing, mean_tokens, peak_of_stretch, peak_rate};
 pub use search::{Over, Search, Stop};
 use serde::Serialize;
-pub use step::{Binding, ClassFigures, Step, StepStatus};
+pub use step::{Binding, Cause, ClassFigures, Step, StepStatus};
 
 use super::caveat::{Caveat, Effect, Kind};
 use super::{Metric, Slo, Verdict};

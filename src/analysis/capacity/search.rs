@@ -46,6 +46,19 @@ pub struct Search {
     pub max_steps: usize,
 }
 
+/// The most shares of a trace that one level is given, to have enough requests of each class.
+const MAX_SHARES: usize = 4;
+
+/// The lowest step that the server did not bear, and the highest below it.
+fn floor_and_ceiling(steps: &[Step]) -> (Option<&Step>, Option<&Step>) {
+    let by_level = |a: &&Step, b: &&Step| a.level.total_cmp(&b.level);
+    // With too few requests a step shows nothing, but a heavier one may have enough.
+    let is_borne = |step: &&Step| step.status == StepStatus::Pass || step.cause == Some(Cause::TooFew);
+    let ceiling = steps.iter().filter(|step| !is_borne(step)).min_by(by_level);
+    let floor = steps.iter().filter(|step| ceiling.is_none_or(|top| step.level < top.level)).max_by(by_level);
+    (floor, ceiling)
+}
+
 impl Search {
     /// Three significant digits, or a whole number of slots.
     fn rounded(&self, level: f64) -> f64 {
@@ -54,6 +67,13 @@ impl Search {
         } else {
             format!("{level:.2e}").parse().unwrap_or(level)
         }
+    }
+
+    /// The level that decides the capacity, if it had too few requests and the trace has more to give.
+    pub fn needs_another_share(&self, steps: &[Step]) -> Option<f64> {
+        let floor = floor_and_ceiling(steps).0?;
+        let shares_left = floor.runs.len() < MAX_SHARES && floor.level * (floor.runs.len() as f64) < 1.0;
+        (self.over == Over::Load && floor.cause == Some(Cause::TooFew) && shares_left).then_some(floor.level)
     }
 
     /// `steps` are in the order in which they ran.
@@ -65,12 +85,7 @@ impl Search {
             return self.levels.get(steps.len()).copied().ok_or(Stop::LevelsDone);
         }
         let Some(last) = steps.last() else { return Ok(self.start) };
-        let by_level = |a: &&Step, b: &&Step| a.level.total_cmp(&b.level);
-        // With too few requests a step shows nothing, but a heavier one may have enough.
-        let is_borne = |step: &&Step| step.status == StepStatus::Pass || step.cause == Some(Cause::TooFew);
-        let ceiling = steps.iter().filter(|step| !is_borne(step)).min_by(by_level);
-        let floor =
-            steps.iter().filter(|step| ceiling.is_none_or(|top| step.level < top.level)).max_by(by_level);
+        let (floor, ceiling) = floor_and_ceiling(steps);
         let stays_too_few = matches!(steps, [.., before, last] if last.cause == Some(Cause::TooFew)
             && before.cause == last.cause && last.total.requests == before.total.requests);
         let (level, or_else) = match (floor, ceiling) {

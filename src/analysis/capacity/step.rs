@@ -108,9 +108,11 @@ pub struct Step {
 }
 
 impl Step {
-    pub fn of(level: f64, run: &Table, criteria: &Criteria) -> Self {
+    /// Several `runs` are different shares of one trace, whose requests are judged together.
+    pub fn of(level: f64, runs: &[Table], criteria: &Criteria) -> Self {
+        let run = &runs[runs.len() - 1];
         // A light load may hold no request of a small class. Its SLO is then unknown, and no error.
-        let report = report::judge(run, criteria);
+        let report = report::judge(runs, criteria);
         let (summary, timed) = (&report.runs[0], Timed::of(&run.rows));
         let (total, served_share) = (&summary.total, timed.as_ref().map(Timed::served_share));
         let (status, cause, reason, binding) = judge(run, &report, criteria, timed.as_ref());
@@ -128,7 +130,7 @@ impl Step {
             cause,
             reason,
             binding,
-            runs: vec![run.origin.clone()],
+            runs: runs.iter().map(|run| run.origin.clone()).collect(),
             duration_s: summary.duration_s,
             scheduled_rate: timed.map(|timed| timed.rate()),
             served_share,
@@ -145,6 +147,14 @@ impl Step {
             server: summary.server.clone(),
             slos: report.slos,
             caveats: report.caveats,
+        }
+    }
+
+    /// Shares of one size differ a little in their work, and only the lightest is sure to have been borne.
+    pub fn bear_no_more_than(&mut self, earlier: &Self) {
+        if earlier.share_sent < self.share_sent {
+            self.share_sent = earlier.share_sent;
+            self.peak_rate = earlier.peak_rate;
         }
     }
 

@@ -43,7 +43,7 @@ fn criteria(slo: &str) -> Criteria {
 }
 
 fn step(level: f64, rows: Vec<Row>, slo: &str) -> Step {
-    Step::of(level, &Table::new(rows, Manifest::default()), &criteria(slo))
+    Step::of(level, &[Table::new(rows, Manifest::default())], &criteria(slo))
 }
 
 fn conclude(steps: &[Step], stop: Stop) -> Sweep {
