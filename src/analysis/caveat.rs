@@ -98,7 +98,7 @@ impl Kind {
             Self::TooFewSamples => "Replay a longer trace, or merge small classes with --config",
             Self::Unconfirmed => "Repeat both sides, as `tailgate check` does, or use a longer trace",
             Self::Unmeasured => "Check that both servers stream, and that no column was dropped",
-            Self::OnePair => "Use `tailgate check`, which runs three",
+            Self::OnePair => "Run each side three times, as `tailgate check` does by default",
             Self::MostlyFailed => "See the failures by kind, and the server's log",
             Self::BaselineFailing => "See the baseline's log; if it is overloaded, lower the load",
             Self::ServerGone => "See that server's log, start it again, and repeat the run",
@@ -125,7 +125,7 @@ impl Kind {
                 "Record with --inject-usage or --tokenizer, and replay on a server that reports usage"
             }
             Self::CacheState => {
-                "Leave out --salt, so that each run starts cold, and compare the servers' cache settings"
+                "Check the servers' cache and routing settings, and that no run reuses another's --salt"
             }
             Self::Waits => "Use --ignore-dependencies to keep the load fixed",
             Self::BurstyDelivery => {

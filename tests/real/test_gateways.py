@@ -71,9 +71,12 @@ def test_dynamo_replays_exactly_passes_a_twin_and_fails_a_slower_worker(tmp_path
 
 
 def test_the_fleet_that_a_sweep_of_one_worker_names_carries_the_trace(tmp_path):
-    trace = ROOT / "fixtures/dynamo/fleet-trace.parquet"
-    engine = ("--speedup-ratio", 0.25, "--max-num-seqs", 64, "--num-gpu-blocks-override", 4096)
-    slos = ("--model", "smollm2", "--slo", "ttft:p95<1s", "--slo", "tpot:p95<100ms")
+    # Everything runs at twice the speed, to save time: the trace, the engine and the SLOs.
+    trace, recorded = tmp_path / "trace.parquet", ROOT / "fixtures/dynamo/fleet-trace.parquet"
+    halved = "make_timestamp(epoch_us(arrival) // 2) as arrival"
+    duckdb.sql(f"copy (select * replace ({halved}) from '{recorded}') to '{trace}'")
+    engine = ("--speedup-ratio", 0.5, "--max-num-seqs", 64, "--num-gpu-blocks-override", 4096)
+    slos = ("--model", "smollm2", "--slo", "ttft:p95<500ms", "--slo", "tpot:p95<50ms")
     with dynamo(*engine) as worker:
         search = ("--load", 0.25, "--headroom", 0, "--spares", 0)
         code, sweep = tailgate("sweep", trace, "--target", worker.url, *slos, *search, "--out", tmp_path / "sweep")

@@ -155,10 +155,6 @@ impl<'a> Clock<'a> {
             if is_dense && usual == Some(TimeUnit::Milliseconds) {
                 notes.push(DENSE_NOTE.into());
             }
-let is_dense = extent > 0 && extent < 10 * ONE * values.len() as Billionths;
-notes.extend(usual.filter(|unit| *unit == TimeUnit::Milliseconds && is_dense)
-                    .map(|unit| format!("times are read as {unit}, as this format has them, which makes over 100 requests a second (--time-unit)")),
-            );
             usual
         });
         let unit = unit.ok_or(
