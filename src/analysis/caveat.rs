@@ -57,6 +57,7 @@ words! {
         ModelDiffers = "model_differs",
         OlderRelease = "older_release",
         MixedSamples = "mixed_samples",
+        UnknownOutcomes = "unknown_outcomes",
     }
 }
 
@@ -117,6 +118,7 @@ impl Kind {
             Self::OlderRelease => {
                 "Run the baseline again with this release, or give its runs to `tailgate check`"
             }
+            Self::UnknownOutcomes => "Give every row a status, or leave the column out with --column status=",
             Self::MixedSamples => "Give the peak with --peak-rate, or sweep inputs that kept one share",
             Self::TokensDiffer | Self::TokensOffPlan => {
                 "Check that the server honours ignore_eos and has the context for the trace"

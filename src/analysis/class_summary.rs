@@ -9,6 +9,7 @@ use super::failures::Failures;
 use super::metric::Metric;
 use super::profile::Point;
 use super::spread::Spread;
+use super::trust::TOLERATED_SHARE;
 use crate::trace::{Name, Outcome, Row, Word};
 use crate::units::share;
 
@@ -95,6 +96,7 @@ impl Samples {
         let counts = Outcome::ALL.iter().copied().zip(self.outcomes);
         let failures: BTreeMap<_, _> =
             counts.filter(|(kind, count)| kind.is_failure() && *count > 0).collect();
+        let has_outcomes = share(self.outcomes.iter().sum::<usize>(), self.requests) >= 1.0 - TOLERATED_SHARE;
         let [served, input, output, cached, cacheable] = self.served;
         let (sum, per_second) = (
             |tokens: &[u32]| tokens.iter().copied().map(u64::from).sum(),
@@ -107,7 +109,7 @@ impl Samples {
             ok: self.outcomes[Outcome::Ok as usize],
             cancelled: self.outcomes[Outcome::Cancelled as usize],
             skipped: self.outcomes[Outcome::Skipped as usize],
-            error_rate: (self.scored > 0).then(|| share(failures.values().sum::<usize>(), self.scored)),
+            error_rate: (self.scored > 0 && has_outcomes).then(|| share(failures.values().sum::<usize>(), self.scored)),
             failures,
             failures_by_status: self.failed.by_status(),
             failed: self.failed,

@@ -98,13 +98,19 @@ impl Profile {
 
 /// The most of these rising times that lie within one window.
 pub fn most_within(times_us: impl Iterator<Item = i64> + Clone, window_us: i64) -> usize {
-    let (mut earliest, mut within) = (times_us.clone().peekable(), 0);
-    let in_window_up_to = |time: i64| {
-        within += 1;
-        while earliest.next_if(|early| early + window_us <= time).is_some() {
-            within -= 1;
+    heaviest_window(times_us.map(|time| (time, 1)), window_us) as usize
+}
+
+/// The largest sum of the amounts within one window. Each amount comes after its time, and times rise.
+pub fn heaviest_window(amounts: impl Iterator<Item = (i64, u64)> + Clone, window_us: i64) -> u64 {
+    let mut earliest = amounts.clone().peekable();
+    let mut within = 0;
+    let in_window_up_to = |(time, amount): (i64, u64)| {
+        within += amount;
+        while let Some((_, left)) = earliest.next_if(|(early, _)| early + window_us <= time) {
+            within -= left;
         }
         within
     };
-    times_us.map(in_window_up_to).max().unwrap_or(0)
+    amounts.map(in_window_up_to).max().unwrap_or(0)
 }

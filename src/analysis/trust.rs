@@ -33,6 +33,7 @@ pub fn doubts(table: &Table, summary: &Summary) -> Vec<Caveat> {
         caveats.extend(not_sent(rows));
         caveats.extend(off_plan(summary));
     }
+    caveats.extend(unknown_outcomes(rows));
     if let Some(rate) = summary.total.error_rate.filter(|rate| *rate > 0.5) {
         caveats.push(Kind::MostlyFailed.caveat(
             Effect::NoPass,
@@ -107,6 +108,14 @@ fn unmeasured(rows: &[Row]) -> Option<Caveat> {
             )
         })
     })
+}
+
+/// Requests that ended nobody knows how may be all the failures, or all the successes.
+fn unknown_outcomes(rows: &[Row]) -> Option<Caveat> {
+    let unknown = rows.iter().filter(|row| row.outcome.is_none()).count();
+    let effect = if share(unknown, rows.len()) > TOLERATED_SHARE { Effect::NoVerdict } else { Effect::NoPass };
+    let message = format!("the outcome of {} of {} is unknown", count(unknown), counted(rows.len(), "request"));
+    (0 < unknown && unknown < rows.len()).then(|| Kind::UnknownOutcomes.caveat(effect, message))
 }
 
 /// A class that a server was largely spared cannot be said to be unharmed, or to meet an SLO. What the

@@ -9,7 +9,7 @@ use crate::store::Output;
 use crate::trace::export::{self, Format};
 use crate::trace::select::{self, Bound, Busy};
 use crate::trace::{self, Detail, Manifest, Word};
-use crate::units::{count, counted, parse_positive_duration, parse_share};
+use crate::units::{count, counted, parse_positive_duration, parse_share, percent};
 
 /// Merge, cut, sample or re-class traces, and write them in another format
 #[derive(clap::Args)]
@@ -92,6 +92,12 @@ pub fn run(args: &Args) -> Result<Exit> {
             counted(selected - rows.len(), "request")
         )
     }));
+    if let Some(share) = table.manifest.sample.filter(|_| format != Format::Parquet) {
+        table.notes.push(format!(
+            "{format} cannot hold the fact that this is {} of the traffic, so a sweep of it sizes too small a fleet. Write Parquet, or give the sweep --peak-rate",
+            percent(share)
+        ));
+    }
     if rows.is_empty() {
         return Err(Error::input(format!(
             "none of the {} is left, so nothing was written. Widen --since, --until or --sample",

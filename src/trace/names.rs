@@ -30,6 +30,14 @@ pub fn looks_like_a_label(text: &str, max_bytes: usize) -> bool {
         && !text.split(' ').any(looks_like_a_key)
 }
 
+/// A model may also be a path, as vLLM names one, or have a version after `@`, as Vertex AI's have.
+fn looks_like_a_model(text: &str) -> bool {
+    let name = text.strip_prefix(['/', '@']).unwrap_or(text).replace('+', "-");
+    let (name, version) = name.split_once('@').unwrap_or((&name, ""));
+    let is_version = version.chars().all(|c| c.is_ascii_digit()) || ["latest", "default"].contains(&version);
+    is_version && text.len() <= MAX_MODEL_BYTES && looks_like_a_label(name, MAX_MODEL_BYTES)
+}
+
 /// The name under which a server answered. One that is no name, such as a file's path, still has to be
 /// told from another.
 pub fn of_served_model(text: &str) -> Name {
@@ -42,20 +50,21 @@ pub fn of_served_model(text: &str) -> Name {
 
 /// For another program's file, whose columns may hold anything. Gives a note on what it changed.
 pub fn filter_imported(rows: &mut [Row]) -> Option<String> {
-    filter(rows, "are not short and plain", looks_like_a_label)
+    filter(rows, "are not short and plain", |class| looks_like_a_label(class, MAX_CLASS_BYTES), looks_like_a_model)
 }
 
 /// For our own table, where a class may be called whatever the user's rules say.
 pub fn remove_keys(rows: &mut [Row]) -> Option<String> {
-    filter(rows, "look like keys", |name, _| !looks_like_a_key(name))
+    let is_no_key = |name: &str| !looks_like_a_key(name);
+    filter(rows, "look like keys", is_no_key, is_no_key)
 }
 
 /// A class that may not stay is numbered, so that classes stay apart. A model is left out.
-fn filter(rows: &mut [Row], fault: &str, may_stay: impl Fn(&str, usize) -> bool) -> Option<String> {
+fn filter(rows: &mut [Row], fault: &str, is_class: fn(&str) -> bool, is_model: fn(&str) -> bool) -> Option<String> {
     let (mut numbered, mut changed): (HashMap<Name, Name>, usize) = Default::default();
     for row in rows {
-        let model = row.model.take_if(|model| !may_stay(model, MAX_MODEL_BYTES));
-        let renames = !row.class.is_empty() && !may_stay(&row.class, MAX_CLASS_BYTES);
+        let model = row.model.take_if(|model| !is_model(model));
+        let renames = !row.class.is_empty() && !is_class(&row.class);
         if renames {
             let number = numbered.len() + 1;
             row.class =

@@ -52,8 +52,32 @@ fn tokens_that_a_parser_swallows_take_time_and_are_no_stall() {
 }
 
 #[test]
-fn a_gateway_that_is_slow_over_its_last_events_adds_nothing() {
-    assert_eq!(read(Api::Chat, &ended(chunks(40, 1, 30, 5), 900, of_tokens(40))).e2e_us, Some(225_000));
+fn a_late_finish_reason_is_a_stall_and_no_generation() {
+    let row = read(Api::Chat, &ended(chunks(40, 1, 30, 5), 2225, of_tokens(40)));
+    assert_eq!((row.e2e_us, row.max_gap_us), (Some(225_000), Some(2_000_000)));
+}
+
+#[test]
+fn tokens_swallowed_after_the_finish_reason_take_time() {
+    for (count, words) in [(21, 1), (30, 1), (10, 3)] {
+        let mut events = ended(chunks(count, words, 30, 10), 20 + count * 10, of_tokens(40));
+        events.last_mut().unwrap().0 = 420;
+        assert_eq!(read(Api::Chat, &events).e2e_us, Some(420_000), "{count} chunks");
+    }
+}
+
+#[test]
+fn swallowed_tokens_that_are_counted_as_reasoning_take_time() {
+    let usage = json!({"completion_tokens": 40, "completion_tokens_details": {"reasoning_tokens": 30}});
+    let row = read(Api::Chat, &ended(chunks(10, 1, 30, 10), 420, usage));
+    assert_eq!((row.e2e_us, row.first_chunk_tokens), (Some(420_000), Some(1)));
+}
+
+#[test]
+fn a_stream_that_hangs_before_its_end_marker_times_out() {
+    let events = ended(chunks(4, 1, 30, 5), 45, of_tokens(4));
+    let row = read_labelled(Api::Chat, "text/event-stream", &events, Ending::TimedOut, 9000);
+    assert_eq!(row.outcome, Some(Outcome::Timeout));
 }
 
 #[test]
@@ -79,6 +103,7 @@ fn what_came_with_the_first_chunk_is_counted_however_it_was_sent() {
         (ended([chunks(1, 1, 30, 0), chunks(13, 3, 60, 30)].concat(), 420, of_tokens(40)), 1),
         (ended(chunks(10, 1, 330, 10), 420, hidden_reasoning), 31),
         (ended(chunks(10, 1, 330, 10), 420, of_tokens(40)), 31),
+        (ended(chunks(21, 1, 220, 10), 420, of_tokens(40)), 20),
     ];
     for (events, expected) in cases {
         assert_eq!(read(Api::Chat, &events).first_chunk_tokens, Some(expected), "{events:?}");

@@ -261,6 +261,7 @@ impl Progress {
             gaps_us: &self.seen.gaps_us,
             text_tokens: self.estimator.unrounded_tokens() / f64::from(choices),
             first_text_tokens: self.first_text_tokens,
+            first_output_us: self.seen.first_output_us?,
             last_output_us: self.seen.last_output_us?,
             finished_us: self.finished_us,
             counted_us: self.counted_us,

@@ -223,6 +223,8 @@ impl ReplyReader {
         let outcome = match () {
             _ if !(200..300).contains(&self.status) => Outcome::HttpError,
             _ if self.progress.has_failed() || malformed || ending == Ending::Endless => Outcome::StreamError,
+            // Clients read on until the end marker, so they would have hung too.
+            _ if ending == Ending::TimedOut && unless_more_choices.is_some() => Outcome::Timeout,
             // A client may hang up, and a server may too, once all the output is there.
             _ if complete => Outcome::Ok,
             _ => if_incomplete,

@@ -13,13 +13,14 @@ pub struct Shown<'a> {
     /// Estimated from the text: in all, and in the first chunk.
     pub text_tokens: f64,
     pub first_text_tokens: f64,
+    pub first_output_us: i64,
     pub last_output_us: i64,
     /// When the server said that it had finished, and when it gave its count.
     pub finished_us: Option<i64>,
     pub counted_us: Option<i64>,
     /// As the server counted them.
     pub tokens: Option<u32>,
-    /// Reasoning that the server counted and did not stream. It comes before the answer.
+    /// Reasoning that the server counted and did not stream.
     pub hidden_reasoning: u32,
 }
 
@@ -28,39 +29,63 @@ impl Shown<'_> {
         self.text_tokens.max(self.chunks.into())
     }
 
-    /// The tokens that should have been in the chunks.
-    fn streamed_tokens(&self) -> f64 {
-        self.tokens.map_or(self.shown_tokens(), |tokens| tokens.saturating_sub(self.hidden_reasoning).into())
+    /// When the server had sent both its finish reason and its count.
+    fn closed_us(&self) -> i64 {
+        self.counted_us.max(self.finished_us).unwrap_or(0).max(self.last_output_us)
     }
 
-    /// An estimate from text is rough, so only a wide difference counts.
-    fn is_mostly_unseen(&self) -> bool {
-        self.shown_tokens() * 2.0 < self.streamed_tokens()
+    fn mean_gap_us(&self) -> f64 {
+        self.all_gaps_us() / self.gaps_us.len().max(1) as f64
+    }
+
+    /// Hidden reasoning comes before the answer, unless the stream ends in a silence that can hold it. A parser
+    /// counts the tokens that it swallows there as reasoning.
+    fn reasoning_before(&self) -> u32 {
+        let silence_us = (self.closed_us() - self.last_output_us) as f64;
+        let needed_us = f64::from(self.hidden_reasoning) * self.mean_gap_us();
+        if silence_us > (needed_us / 2.0).max(AT_ONCE_US.into()) { 0 } else { self.hidden_reasoning }
+    }
+
+    /// The tokens that should have been in the chunks.
+    fn streamed_tokens(&self) -> f64 {
+        self.tokens.map_or(self.shown_tokens(), |tokens| tokens.saturating_sub(self.reasoning_before()).into())
+    }
+
+    /// Whether the chunks hold clearly fewer tokens than were generated. An estimate from text is rough, so a
+    /// narrow difference counts only if each chunk is one token and the wait for the first can hold the rest.
+    fn has_unseen_tokens(&self) -> bool {
+        let shown = self.shown_tokens();
+        let streamed = self.streamed_tokens();
+        let has_single_tokens = self.text_tokens <= 1.1 * f64::from(self.chunks);
+        let fit_before = self.first_output_us as f64 >= 0.8 * (streamed - shown) * self.mean_gap_us();
+        shown * 2.0 < streamed || has_single_tokens && fit_before && shown < 0.8 * streamed
     }
 
     /// When the server had generated all of a complete reply.
     pub fn end_us(&self) -> i64 {
-        let had_a_chunk_each = self.tokens.is_some() && f64::from(self.chunks) >= self.streamed_tokens();
-        let said_us = match self.finished_us {
+        let with_a_chunk = f64::from(self.chunks) / self.streamed_tokens();
+        match self.finished_us {
             // A gateway may take its time over the last events, though the work is plainly done.
-            _ if had_a_chunk_each => None,
-            Some(finished_us) if !self.is_mostly_unseen() => Some(finished_us),
-            _ => self.counted_us.max(self.finished_us),
-        };
-        said_us.unwrap_or(0).max(self.last_output_us)
+            _ if self.tokens.is_some() && with_a_chunk >= 1.0 => self.last_output_us,
+            Some(finished_us) if with_a_chunk >= 0.95 => finished_us.max(self.last_output_us),
+            // A parser may give its finish reason while the server generates on.
+            _ => self.closed_us(),
+        }
     }
 
-    /// The least that the longest wait for a token was, between the last output and `end_us`.
+    /// The least that the longest wait for a token was after the last output. A user waits for the finish
+    /// reason even where `end_us` shows that the work was done.
     pub fn last_gap_us(&self, end_us: i64) -> i64 {
         let unseen = (self.streamed_tokens() - self.shown_tokens()).max(1.0);
-        ((end_us - self.last_output_us) as f64 / unseen) as i64
+        let silence_us = end_us.max(self.finished_us.unwrap_or(0)) - self.last_output_us;
+        (silence_us as f64 / unseen) as i64
     }
 
     /// The tokens that had been generated when the first output came. Spreading them over the time after
     /// it would make a server that sends large chunks look fast.
     pub fn first_chunk_tokens(&self, end_us: i64) -> u32 {
         let streamed = self.streamed_tokens();
-        let in_chunks = if self.is_mostly_unseen() { self.shown_tokens() } else { streamed };
+        let in_chunks = if self.has_unseen_tokens() { self.shown_tokens() } else { streamed };
         let in_first = if f64::from(self.chunks) >= 0.8 * in_chunks {
             1.0
         } else {
@@ -70,12 +95,12 @@ impl Shown<'_> {
         let in_each_later = (in_chunks - in_first).max(0.0) / f64::from(self.chunks.saturating_sub(1).max(1));
         let with_first = in_first + in_each_later * self.chunks_with_first() as f64;
         let unseen_before = if self.has_long_silence(end_us) { 0.0 } else { streamed - in_chunks };
-        self.hidden_reasoning + (unseen_before + with_first).round() as u32
+        self.reasoning_before() + (unseen_before + with_first).round() as u32
     }
 
     /// How many further chunks came together with the first.
     fn chunks_with_first(&self) -> usize {
-        let mean_us = self.all_gaps_us() / self.gaps_us.len().max(1) as f64;
+        let mean_us = self.mean_gap_us();
         let is_at_once = |gap: &&u32| **gap < AT_ONCE_US && f64::from(**gap) * 10.0 <= mean_us;
         self.gaps_us.iter().take_while(is_at_once).count()
     }

@@ -152,3 +152,49 @@ fn a_file_is_written_as_its_name_says() {
     }
     place.run("convert log.csv --out x.xlsx").assert(2, &["writes no .xlsx"]);
 }
+
+#[test]
+fn requests_of_unknown_outcome_give_no_error_rate_and_no_verdict() {
+    let log = |usual: &str, rare: &str| {
+        let status = |second| if second % 10 == 0 { rare } else { usual };
+        let lines: String = (0..100).map(|second| format!("{second},9,9,{}\n", status(second))).collect();
+        place_with("log.csv", &format!("time_s,isl,osl,status\n{lines}"))
+    };
+    for (usual, rare) in [("", "error"), ("200", "-1"), ("ok", "odd")] {
+        log(usual, rare).run("report log.csv --slo 'errors<1%'").assert(3, &["is unknown"]);
+        assert_eq!(log(usual, rare).summary("log.csv")["total"]["error_rate"], Value::Null);
+    }
+    for (usual, rare) in [("UNSET", "ERROR"), ("ok", "rate_limit_exceeded"), ("OK", "INTERNAL")] {
+        assert_eq!(log(usual, rare).summary("log.csv")["total"]["error_rate"], 0.1);
+    }
+}
+
+#[test]
+fn other_requests_under_one_id_stay_apart() {
+    let rows = "0,9,0,429,a\n1,9,9,200,a\n2,50,9,200,b\n3,90,9,200,b\n4,9,9,200,None\n5,9,9,200,None\n";
+    let place = place_with("log.csv", &format!("time_s,isl,osl,status,request_id\n{rows}"));
+    assert_eq!(place.rows("log.csv").len(), 6);
+}
+
+#[test]
+fn counts_that_leave_tokens_out_are_completed_or_refused() {
+    let header = "time_s,input_tokens,output_tokens,cache_read_tokens,cache_creation_tokens";
+    for counts in ["63000,0", "0,63000"] {
+        let place = place_with("log.csv", &format!("{header}\n0,15,9,{counts}\n"));
+        place.run("report log.csv").assert(2, &["line 2", "--column cache_read=NAME"]);
+        let flags = "--column cache_read=cache_read_tokens,cache_write=cache_creation_tokens";
+        assert_eq!(place.rows(&format!("log.csv {flags}"))[0]["input_tokens"], 63_015);
+    }
+    let place = place_with("log.csv", "time_s,isl,osl,reasoning_tokens,total_tokens\n0,9,10,30,49\n1,9,40,30,49\n");
+    assert_eq!(column(&place.rows("log.csv"), "output_tokens"), json!([40, 40]));
+    place_with("log.csv", "time_s,isl,osl,calls\n0,9,9,40\n").run("report log.csv").assert(2, &["totals"]);
+}
+
+#[test]
+fn the_usual_names_of_models_stay_and_an_address_does_not() {
+    let models = ["/models/Llama-3-8B", "claude-3-5-sonnet@20240620", "@cf/meta/llama", "command-r+", "a@example.com"];
+    let place = Place::new();
+    place.write_rows("log.jsonl", models.map(|model| at(0, json!({"isl": 9, "osl": 9, "model": model}))));
+    let kept = json!([models[0], models[1], models[2], models[3], null]);
+    assert_eq!(column(&place.rows("log.jsonl"), "model"), kept);
+}

@@ -76,3 +76,18 @@ fn a_share_with_too_few_requests_is_judged_together_with_other_shares() {
     assert_eq!(result["steps"][0]["runs"].as_array().unwrap().len(), 3);
     assert_eq!(result["sizing"]["replicas"], 10);
 }
+
+#[test]
+fn a_step_that_stopped_before_the_long_replies_has_not_borne_them() {
+    let place = Place::new();
+    let output = |place| if (40..50).contains(&place) { 24 } else { 4 };
+    let row = |place| json!({"time_ms": place * 100, "input_tokens": 20, "output_tokens": output(place)});
+    place.write_rows("in.jsonl", (0..100).map(row));
+    assert_eq!(sweep(&place, "in.jsonl", "--levels 1 --duration 2s")["sizing"]["replicas"], 6);
+}
+
+#[test]
+fn a_sample_in_a_format_that_forgets_its_share_is_said_so() {
+    let warning = ["csv cannot hold", "50% of the traffic", "--peak-rate"];
+    with_a_burst().run("convert in.jsonl --sample 50% --out half.csv").assert(0, &warning);
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::step::Step;
-use crate::analysis::profile::most_within;
+use crate::analysis::profile::heaviest_window;
 use crate::trace::{Row, Table};
 use crate::units::micros;
 
@@ -59,26 +59,35 @@ pub struct Sizing {
 
 /// The rate of the trace's busiest `window`, of all traffic if it is only a sample.
 pub fn peak_rate(trace: &Table, window: Duration) -> Option<f64> {
-    let rate = busiest_rate(&trace.rows, window).filter(|_| !trace.manifest.mixed_samples)?;
+    let rate = busiest_rate(&trace.rows, window, |_| Some(1)).filter(|_| !trace.manifest.mixed_samples)?;
     Some(rate / trace.manifest.sample.filter(|share| *share > 0.0).unwrap_or(1.0))
 }
 
-fn busiest_rate(rows: &[Row], window: Duration) -> Option<f64> {
+/// The most `work` a second that arrived within one window, or within all the rows if they span less.
+fn busiest_rate(rows: &[Row], window: Duration, work: fn(&Row) -> Option<u32>) -> Option<f64> {
     let window_us = micros(window);
     let length_us = Some(rows.last()?.arrival.0 - rows[0].arrival.0).filter(|us| *us > 0)?;
-    Some(match length_us < window_us {
-        true => (rows.len() - 1) as f64 * 1e6 / length_us as f64,
-        false => most_within(rows.iter().map(|row| row.arrival.0), window_us) as f64 / window.as_secs_f64(),
-    })
+    let amounts = rows.iter().map(|row| (row.arrival.0, u64::from(work(row).unwrap_or(0))));
+    let most = heaviest_window(amounts, window_us) as f64;
+    if length_us >= window_us {
+        return Some(most / window.as_secs_f64());
+    }
+    let gaps_per_request = (rows.len() - 1) as f64 / rows.len() as f64;
+    Some(most * gaps_per_request * 1e6 / length_us as f64)
 }
 
-/// The peak of a stretch of the trace, in requests of the whole trace's mean size. A replica that passes the
-/// stretch has borne that peak, bursts and all.
+/// The part of the trace's peak rate that a replica has borne if it passes a stretch of the trace. The
+/// stretch may lack the burst of requests, of prompt tokens or of output, and the one that it lacks most counts.
 pub fn peak_of_stretch(trace: &Table, stretch: Range<usize>, window: Duration) -> Option<f64> {
-    let rows = &trace.rows[stretch];
-    let sizes = mean_tokens(rows).into_iter().zip(mean_tokens(&trace.rows)).filter(|(_, whole)| *whole > 0.0);
-    let lighter = sizes.map(|(own, whole)| own / whole).fold(1.0, f64::min);
-    Some(busiest_rate(rows, window)? * lighter)
+    let measures: [fn(&Row) -> Option<u32>; 3] = [|_| Some(1), Row::asked_input, Row::asked_output];
+    let mut least_share = f64::INFINITY;
+    for work in measures {
+        let whole = busiest_rate(&trace.rows, window, work)?;
+        if whole > 0.0 {
+            least_share = least_share.min(busiest_rate(&trace.rows[stretch.clone()], window, work)? / whole);
+        }
+    }
+    Some(busiest_rate(&trace.rows, window, measures[0])? * least_share)
 }
 
 pub fn mean_tokens(rows: &[Row]) -> [f64; 2] {

@@ -28,6 +28,10 @@ pub enum Meaning {
     /// Prompt tokens that Anthropic's and Bedrock's input counts leave out.
     CacheRead,
     CacheWrite,
+    /// Tokens written to the cache, under a name that does not say whether the input count holds them.
+    Written,
+    Reasoning,
+    Total,
     /// A column of our own table, by its position in `COLUMNS`.
     Ours(usize),
 }
@@ -97,8 +101,13 @@ const KNOWN: &[(Meaning, &str, &[&str])] = &[
     (
         Meaning::Cached,
         "cached",
-        &["cachedtokens", "usageprompttokensdetailscachedtokens", "usageinputtokensdetailscachedtokens"],
+        &["cachedtokens", "usageprompttokensdetailscachedtokens", "usageinputtokensdetailscachedtokens", "cachereadtokens", "usagecachereadtokens"],
     ),
+    (Meaning::CacheRead, "cache_read", &[]),
+    (Meaning::CacheWrite, "cache_write", &[]),
+    (Meaning::Written, "written", &["cachecreationtokens", "cachewritetokens", "usagecachecreationtokens", "usagecachewritetokens"]),
+    (Meaning::Reasoning, "reasoning", &["reasoningtokens", "usagereasoningtokens", "usagecompletiontokensdetailsreasoningtokens", "usageoutputtokensdetailsreasoningtokens"]),
+    (Meaning::Total, "total", &["totaltokens", "usagetotaltokens"]),
     (Meaning::Class, "class", &["class", "workload", "logtype"]),
     (Meaning::Model, "model", &["model", "modelname"]),
     (Meaning::Stream, "stream", &["stream"]),
@@ -119,8 +128,7 @@ const KNOWN: &[(Meaning, &str, &[&str])] = &[
             "requestcount",
             "totalrequests",
             "apirequests",
-            "requests",
-            "count",
+            "successfulrequests", "requests", "numcalls", "callcount", "totalcalls", "calls", "count",
         ],
     ),
 ];
@@ -171,7 +179,7 @@ pub struct Columns {
 pub fn parse_mapping(text: &str) -> Result<(String, String), String> {
     let (ours, theirs) = text.split_once('=').ok_or("expected OURS=THEIRS, such as input=prompt_tokens")?;
     let key = plain(ours);
-    let known = KNOWN.iter().find(|(_, name, aliases)| plain(name) == key || aliases[0] == key);
+    let known = KNOWN.iter().find(|(_, name, aliases)| plain(name) == key || aliases.first() == Some(&&*key));
     let names = || KNOWN.iter().map(|(_, name, _)| *name).collect::<Vec<_>>();
     known
         .map(|(_, name, _)| (name.to_string(), theirs.to_string()))
@@ -314,7 +322,8 @@ fn cache_columns(names: &[String], meanings: &[(usize, Meaning)]) -> Vec<(usize,
     let beside = |(ending, meaning)| {
         Some((names.iter().position(|name| name.strip_prefix(parent) == Some(ending))?, meaning))
     };
-    ENDINGS.into_iter().filter_map(beside).collect()
+    let is_unmapped = |(_, meaning): &(&str, Meaning)| meanings.iter().all(|(_, mapped)| mapped != meaning);
+    ENDINGS.into_iter().filter(is_unmapped).filter_map(beside).collect()
 }
 
 fn listed(header: &[String]) -> String {

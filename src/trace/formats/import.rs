@@ -42,6 +42,19 @@ struct Extra {
     has_unknown_status: bool,
     /// Prompt tokens that the input count leaves out.
     through_cache: u32,
+    /// Tokens written to the cache that the input count is taken to hold.
+    written: u32,
+    total: Option<u32>,
+}
+
+/// What logs write where a request has no id.
+fn is_placeholder(id: &str) -> bool {
+    ["-", "none", "unknown", "undefined"].iter().any(|word| id.eq_ignore_ascii_case(word))
+}
+
+/// A retry, or the next call of an agent, may carry the id of an earlier request.
+fn is_same_request(earlier: &Row, later: &Row) -> bool {
+    earlier.input_tokens == later.input_tokens && earlier.outcome == later.outcome && !earlier.failed()
 }
 
 fn is_null(cell: &str) -> bool {
@@ -157,18 +170,27 @@ impl<'a> Importer<'a> {
         }
         row.stream &= row.api.generates() || self.columns.family == Family::Ours;
         row.input_tokens = row.input_tokens.map(|tokens| tokens.saturating_add(extra.through_cache));
-        if row.cached_tokens != row.possible_cached_tokens() && !self.has_ids() {
-            return Err("it has more cached tokens than input tokens, so its input column leaves them out; name one that has the whole prompt with --column input=NAME".into());
+        let through_cache = row.cached_tokens.unwrap_or(0).saturating_add(extra.written);
+        if row.input_tokens.is_some_and(|input| input < through_cache) && !self.has_ids() {
+            return Err("it has more cached tokens than input tokens, so its input column leaves them out; add them with --column cache_read=NAME,cache_write=NAME".into());
         }
-        if self.columns.family == Family::BurstGpt && row.output_tokens == Some(0) {
+        if let (Some(input), Some(output), Some(reasoning)) = (row.input_tokens, row.output_tokens, row.reasoning_tokens)
+            && extra.total == Some(input.saturating_add(output).saturating_add(reasoning))
+        {
+            // The total shows that the output's count leaves reasoning out.
+            row.output_tokens = Some(output.saturating_add(reasoning));
+        }
+        if self.columns.family == Family::BurstGpt {
             // Its publisher marks failed requests this way.
-            row.outcome = Some(Outcome::HttpError);
+            row.outcome = Some(if row.output_tokens == Some(0) { Outcome::HttpError } else { Outcome::Ok });
         }
         self.check_block_count(&row)?;
         row.check()?;
         self.unknown_statuses += u64::from(extra.has_unknown_status);
         if let Some(key) = extra.key.filter(|_| !self.has_ids()) {
-            if let Some(&earlier) = self.id_of_key.get(&key).filter(|_| self.columns.key_names_a_request) {
+            if let Some(&earlier) = self.id_of_key.get(&key).filter(|_| self.columns.key_names_a_request)
+                && is_same_request(&self.rows[earlier as usize], &row)
+            {
                 // Its first line has its time, and its last the final counts.
                 self.rows[earlier as usize] = Row { id: earlier, ..row };
                 self.repeated += 1;
@@ -202,6 +224,9 @@ impl<'a> Importer<'a> {
                 extra.through_cache = extra.through_cache.saturating_add(count()?);
             }
             Meaning::CacheWrite => extra.through_cache = extra.through_cache.saturating_add(count()?),
+            Meaning::Written => extra.written = count()?,
+            Meaning::Reasoning => row.reasoning_tokens = Some(count()?),
+            Meaning::Total => extra.total = count().ok(),
             Meaning::Call => match outcomes::api_of_call(text) {
                 Some(api) => row.api = api,
                 None => extra.is_other_call = true,
@@ -213,7 +238,7 @@ impl<'a> Importer<'a> {
             Meaning::Model => row.model = Some(self.names.get(name)),
             Meaning::Stream => row.stream = bool::parse(text)?,
             Meaning::Session => row.session = Some(key()),
-            Meaning::Key => extra.key = (text != "-").then(key),
+            Meaning::Key => extra.key = (!is_placeholder(text)).then(key),
             Meaning::ParentKey => row.parent_id = Some(key()),
             Meaning::Status => match outcomes::of_status(text) {
                 Some((outcome, status)) => {

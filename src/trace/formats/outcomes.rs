@@ -3,6 +3,10 @@
 use super::columns::plain;
 use crate::trace::{Api, Outcome};
 
+/// Parts of the words that gateways, providers and gRPC have for a failure.
+const FAILURES: [&str; 9] =
+    ["error", "fail", "ratelimit", "throttl", "internal", "unavailable", "overloaded", "exhausted", "denied"];
+
 /// An HTTP status, or a word for one. `None` if it is neither.
 pub fn of_status(text: &str) -> Option<(Outcome, Option<u16>)> {
     let number = text.split(' ').next()?;
@@ -17,9 +21,11 @@ pub fn of_status(text: &str) -> Option<(Outcome, Option<u16>)> {
     }
     let outcome = match plain(text).as_str() {
         "ok" | "success" | "succeeded" | "successful" | "completed" | "complete" | "done" => Outcome::Ok,
-        "failure" | "failed" | "fail" | "error" | "errored" | "ratelimited" => Outcome::HttpError,
-        "timeout" | "timedout" => Outcome::Timeout,
+        // OpenTelemetry sets the status only of a span that failed.
+        "unset" | "statuscodeunset" | "statuscodeok" | "noerror" => Outcome::Ok,
+        "timeout" | "timedout" | "deadlineexceeded" => Outcome::Timeout,
         "cancelled" | "canceled" | "aborted" => Outcome::Cancelled,
+        word if FAILURES.iter().any(|failure| word.contains(failure)) => Outcome::HttpError,
         _ => return None,
     };
     Some((outcome, None))
