@@ -109,7 +109,8 @@ impl Samples {
             ok: self.outcomes[Outcome::Ok as usize],
             cancelled: self.outcomes[Outcome::Cancelled as usize],
             skipped: self.outcomes[Outcome::Skipped as usize],
-            error_rate: (self.scored > 0 && has_outcomes).then(|| share(failures.values().sum::<usize>(), self.scored)),
+            error_rate: (self.scored > 0 && has_outcomes)
+                .then(|| share(failures.values().sum::<usize>(), self.scored)),
             failures,
             failures_by_status: self.failed.by_status(),
             failed: self.failed,

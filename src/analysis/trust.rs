@@ -113,9 +113,13 @@ fn unmeasured(rows: &[Row]) -> Option<Caveat> {
 /// Requests that ended nobody knows how may be all the failures, or all the successes.
 fn unknown_outcomes(rows: &[Row]) -> Option<Caveat> {
     let unknown = rows.iter().filter(|row| row.outcome.is_none()).count();
-    let effect = if share(unknown, rows.len()) > TOLERATED_SHARE { Effect::NoVerdict } else { Effect::NoPass };
-    let message = format!("the outcome of {} of {} is unknown", count(unknown), counted(rows.len(), "request"));
-    (0 < unknown && unknown < rows.len()).then(|| Kind::UnknownOutcomes.caveat(effect, message))
+    let effect =
+        if share(unknown, rows.len()) > TOLERATED_SHARE { Effect::NoVerdict } else { Effect::NoPass };
+    let message =
+        format!("the outcome of {} of {} is unknown", count(unknown), counted(rows.len(), "request"));
+    // A made-up trace marks the clients that hang up, and has no other outcomes.
+    let has_results = rows.iter().any(|row| row.outcome.is_some_and(|outcome| outcome != Outcome::Cancelled));
+    (unknown > 0 && has_results).then(|| Kind::UnknownOutcomes.caveat(effect, message))
 }
 
 /// A class that a server was largely spared cannot be said to be unharmed, or to meet an SLO. What the

@@ -50,7 +50,12 @@ pub fn of_served_model(text: &str) -> Name {
 
 /// For another program's file, whose columns may hold anything. Gives a note on what it changed.
 pub fn filter_imported(rows: &mut [Row]) -> Option<String> {
-    filter(rows, "are not short and plain", |class| looks_like_a_label(class, MAX_CLASS_BYTES), looks_like_a_model)
+    filter(
+        rows,
+        "are not short and plain",
+        |class| looks_like_a_label(class, MAX_CLASS_BYTES),
+        looks_like_a_model,
+    )
 }
 
 /// For our own table, where a class may be called whatever the user's rules say.
@@ -60,7 +65,12 @@ pub fn remove_keys(rows: &mut [Row]) -> Option<String> {
 }
 
 /// A class that may not stay is numbered, so that classes stay apart. A model is left out.
-fn filter(rows: &mut [Row], fault: &str, is_class: fn(&str) -> bool, is_model: fn(&str) -> bool) -> Option<String> {
+fn filter(
+    rows: &mut [Row],
+    fault: &str,
+    is_class: fn(&str) -> bool,
+    is_model: fn(&str) -> bool,
+) -> Option<String> {
     let (mut numbered, mut changed): (HashMap<Name, Name>, usize) = Default::default();
     for row in rows {
         let model = row.model.take_if(|model| !is_model(model));

@@ -48,7 +48,8 @@ impl Shown<'_> {
 
     /// The tokens that should have been in the chunks.
     fn streamed_tokens(&self) -> f64 {
-        self.tokens.map_or(self.shown_tokens(), |tokens| tokens.saturating_sub(self.reasoning_before()).into())
+        self.tokens
+            .map_or(self.shown_tokens(), |tokens| tokens.saturating_sub(self.reasoning_before()).into())
     }
 
     /// Whether the chunks hold clearly fewer tokens than were generated. An estimate from text is rough, so a

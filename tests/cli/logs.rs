@@ -185,14 +185,16 @@ fn counts_that_leave_tokens_out_are_completed_or_refused() {
         let flags = "--column cache_read=cache_read_tokens,cache_write=cache_creation_tokens";
         assert_eq!(place.rows(&format!("log.csv {flags}"))[0]["input_tokens"], 63_015);
     }
-    let place = place_with("log.csv", "time_s,isl,osl,reasoning_tokens,total_tokens\n0,9,10,30,49\n1,9,40,30,49\n");
+    let place =
+        place_with("log.csv", "time_s,isl,osl,reasoning_tokens,total_tokens\n0,9,10,30,49\n1,9,40,30,49\n");
     assert_eq!(column(&place.rows("log.csv"), "output_tokens"), json!([40, 40]));
     place_with("log.csv", "time_s,isl,osl,calls\n0,9,9,40\n").run("report log.csv").assert(2, &["totals"]);
 }
 
 #[test]
 fn the_usual_names_of_models_stay_and_an_address_does_not() {
-    let models = ["/models/Llama-3-8B", "claude-3-5-sonnet@20240620", "@cf/meta/llama", "command-r+", "a@example.com"];
+    let models =
+        ["/models/Llama-3-8B", "claude-3-5-sonnet@20240620", "@cf/meta/llama", "command-r+", "a@example.com"];
     let place = Place::new();
     place.write_rows("log.jsonl", models.map(|model| at(0, json!({"isl": 9, "osl": 9, "model": model}))));
     let kept = json!([models[0], models[1], models[2], models[3], null]);

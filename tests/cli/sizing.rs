@@ -88,6 +88,14 @@ fn a_step_that_stopped_before_the_long_replies_has_not_borne_them() {
 
 #[test]
 fn a_sample_in_a_format_that_forgets_its_share_is_said_so() {
-    let warning = ["csv cannot hold", "50% of the traffic", "--peak-rate"];
+    let warning = ["csv cannot hold", "50.0% of the traffic", "--peak-rate"];
     with_a_burst().run("convert in.jsonl --sample 50% --out half.csv").assert(0, &warning);
+}
+
+#[test]
+fn a_made_up_trace_whose_clients_hang_up_has_no_unknown_outcomes() {
+    let place = Place::new();
+    place.ok("synth --requests 100 --rate 5 --cancel 20% --out made.parquet");
+    let report = place.ok("report made.parquet --json -");
+    assert!(report.contains("\"caveats\"") && !report.contains("unknown_outcomes"), "{report}");
 }

@@ -174,7 +174,8 @@ impl<'a> Importer<'a> {
         if row.input_tokens.is_some_and(|input| input < through_cache) && !self.has_ids() {
             return Err("it has more cached tokens than input tokens, so its input column leaves them out; add them with --column cache_read=NAME,cache_write=NAME".into());
         }
-        if let (Some(input), Some(output), Some(reasoning)) = (row.input_tokens, row.output_tokens, row.reasoning_tokens)
+        if let (Some(input), Some(output), Some(reasoning)) =
+            (row.input_tokens, row.output_tokens, row.reasoning_tokens)
             && extra.total == Some(input.saturating_add(output).saturating_add(reasoning))
         {
             // The total shows that the output's count leaves reasoning out.

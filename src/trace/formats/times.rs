@@ -150,7 +150,11 @@ impl<'a> Clock<'a> {
         let values = one_reading(&numbers).map_err(doubt)?;
         let unit = self.hints.time_unit.or(named).or_else(|| unit_of_epoch(&values)).or_else(|| {
             // Whole seconds that are taken for milliseconds give an implausible rate.
-            let extent = values.iter().max().zip(values.iter().min()).map_or(0, |(last, first)| last.saturating_sub(*first));
+            let extent = values
+                .iter()
+                .max()
+                .zip(values.iter().min())
+                .map_or(0, |(last, first)| last.saturating_sub(*first));
             let is_dense = extent > 0 && extent < 10 * ONE * values.len() as Billionths;
             if is_dense && usual == Some(TimeUnit::Milliseconds) {
                 notes.push(DENSE_NOTE.into());
