@@ -18,6 +18,7 @@ mod reports;
 mod servers;
 mod shards;
 mod sizing;
+mod snapshots;
 mod support;
 mod sweep;
 mod synth;
