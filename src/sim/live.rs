@@ -1,7 +1,7 @@
 //! Runs the engine against the real clock, on a thread of its own.
 
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::UnboundedSender;
@@ -45,7 +45,10 @@ pub fn start(settings: Settings, metrics: Arc<Mutex<Metrics>>) -> std::io::Resul
                 // a long pause of this process they do not race to catch up.
                 now = (now + length).max(start.elapsed().saturating_sub(Duration::from_millis(20)));
                 std::thread::sleep(now.saturating_sub(start.elapsed()));
+                // A client that has its last token must find its request counted.
+                let mut metrics = metrics.lock().unwrap_or_else(PoisonError::into_inner);
                 engine.end_step(|running| _ = running.job.client.send(running.cached_tokens));
+                *metrics = engine.metrics();
             }
         }
     };
