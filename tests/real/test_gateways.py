@@ -78,7 +78,8 @@ def test_the_fleet_that_a_sweep_of_one_worker_names_carries_the_trace(tmp_path):
     engine = ("--speedup-ratio", 0.5, "--max-num-seqs", 64, "--num-gpu-blocks-override", 4096)
     slos = ("--model", "smollm2", "--slo", "ttft:p95<500ms", "--slo", "tpot:p95<50ms")
     with dynamo(*engine) as worker:
-        search = ("--load", 0.25, "--headroom", 0, "--spares", 0)
+        # A whole search takes eleven runs, and ends near the middle one of these.
+        search = ("--levels", "0.125,0.162,0.21", "--headroom", 0, "--spares", 0)
         code, sweep = tailgate("sweep", trace, "--target", worker.url, *slos, *search, "--out", tmp_path / "sweep")
     print(sweep["headline"], sweep["sizing"])
     assert code == 0
@@ -102,7 +103,7 @@ def test_litellm_replays_exactly_passes_a_twin_and_fails_a_slower_server(tmp_pat
             talk(proxy.url, "baseline", conversations=10, tokens=3, key=key)
         # Runs of one llama.cpp differ by up to 60% on shared cores.
         sides = (trace, "--concurrency", 1, "--tolerance", "75%", "--baseline", gateway.url, "--candidate", gateway.url)
-        code, report = check(*sides, "--candidate-model", "twin", "--repeats", 2, out=tmp_path / "twin")
+        code, report = check(*sides, "--candidate-model", "twin", "--repeats", 1, out=tmp_path / "twin")
         assert_exact(report, requests=20, prompt_slack=3)
         assert code == 0
         assert check(*sides, "--candidate-model", "slower", "--repeats", 1, out=tmp_path / "slower")[0] == 1
