@@ -19,7 +19,7 @@ import numpy.typing as npt
 import peer_tools
 from harness import Server, free_port, get, serving
 
-PATIENCE_S = 600
+TIMEOUT_S = 3600
 Integers = npt.NDArray[np.int64]
 
 
@@ -95,7 +95,7 @@ def run(command: Sequence[object], meanwhile: Callable[[subprocess.Popen[bytes]]
         try:
             meanwhile(process)
             # Popen's own timeout polls, which would round the wall time up.
-            assert select.select([ended], [], [], PATIENCE_S)[0], f"{command[0]} did not end"
+            assert select.select([ended], [], [], TIMEOUT_S)[0], f"{command[0]} did not end"
             wall_s = (time.time_ns() - started_ns) / 1e9
         finally:
             os.close(ended)
@@ -116,7 +116,7 @@ def run_many_processes(command: Sequence[object]) -> Cost:
     memory_kib = [0]
 
     def sample(leader: subprocess.Popen[bytes]) -> None:
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while leader.poll() is None and time.monotonic() < deadline:
             memory_kib.append(0)
             for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):

@@ -34,9 +34,10 @@ MEASUREMENTS: dict[str, Callable[[Settings], Iterator[Row | str]]] = {
     "highest-rate": replaying.highest_rate,
     "most-streams": replaying.most_streams,
     "diff": scaling.diff,
-    "scale-convert": scaling.convert,
-    "scale-report": scaling.report,
-    "scale-replay": scaling.replay,
+    "scale-tables": scaling.tables,
+    "scale-logs": scaling.logs,
+    "scale-agents": scaling.agents,
+    "long-replay": scaling.long_replay,
 }
 
 

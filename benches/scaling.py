@@ -1,4 +1,4 @@
-"""Large files: `diff` beside DuckDB, and what ten times the rows costs the other commands."""
+"""Large files: `diff` beside DuckDB, what ten times the rows costs the other commands, and a long replay."""
 
 import json
 import os
@@ -6,15 +6,16 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import duckdb
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
-from clients import TTFT_MS, UNTRUSTED
+from clients import TTFT_MS, UNTRUSTED, Outcome, Work
 from harness import TAILGATE
-from metering import PATIENCE_S, Cost, Served, fake_server, run, scratch
-from results import OURS, Goal, Row, Settings, line, number
-from workloads import large_run
+from metering import TIMEOUT_S, Cost, Served, fake_server, run, scratch
+from results import OURS, Goal, Row, Settings, each, line, number
+from workloads import Trace, agent_trace, large_log, large_run
 
 SENDING_S = 2
 PERCENTILES = """
@@ -44,7 +45,7 @@ def diff(settings: Settings) -> Iterator[Row]:
             return time.perf_counter() - started
 
     figures = settings.alternate([OURS, "DuckDB"], measure)
-    yield Row(f"`diff` of {rows:,} rows a side", "s", figures, Goal(10, "DuckDB"), Goal(3, "DuckDB"))
+    yield Row(f"`diff` of {rows:,} rows a side", "s", figures, Goal(3, "DuckDB"))
     yield Row("`diff`: peak memory of that", "MiB", {OURS: peaks_mib})
 
 
@@ -54,59 +55,116 @@ def reporting(*words: object) -> tuple[Cost, str]:
         return cost, (folder / "report.json").read_text()
 
 
-def growth(settings: Settings, work: str, measure: Callable[[Path, int], Cost]) -> Iterator[str]:
-    few = settings.size(1_000_000, 10_000)
-    # Short requests, so that ten million of them fit the memory of an ordinary machine.
-    small, large = (measure(large_run(rows, 384, 16), rows) for rows in (few, 10 * few))
-    sizes = f"{few:,} and {10 * few:,} rows"
-    for what, unit, less, more in [
-        ("time", "s", small.wall_s, large.wall_s),
-        ("peak memory", "MiB", small.peak_mib, large.peak_mib),
-    ]:
-        ratio = f"{more / less:.1f}× for 10× the rows"
-        yield line(f"{work}: {what}, {sizes}", f"{number(less)} and {number(more)} {unit}", ratio=ratio)
+Command = Callable[[Path, int], Cost]
 
 
-def convert(settings: Settings) -> Iterator[str]:
+def converting(*flags: str) -> Command:
     def measure(file: Path, rows: int) -> Cost:
         with scratch() as folder:
-            cost = run([TAILGATE, "convert", file, "--out", folder / "out.parquet"]).expect(0)
-            assert pq.read_metadata(folder / "out.parquet").num_rows == rows
+            cost = run([TAILGATE, "convert", file, "--out", folder / "out.parquet", *flags]).expect(0)
+            written = pq.read_metadata(folder / "out.parquet").num_rows
+        assert 0 < written < rows if flags else written == rows
         return cost
 
-    return growth(settings, "`convert`, Parquet to Parquet", measure)
+    return measure
 
 
-def report(settings: Settings) -> Iterator[str]:
-    def measure(file: Path, rows: int) -> Cost:
-        cost, said = reporting("report", file)
-        assert json.loads(said)["runs"][0]["rows"] == rows
-        return cost
-
-    return growth(settings, "`report`", measure)
+def summarising(file: Path, rows: int) -> Cost:
+    cost, said = reporting("report", file)
+    assert json.loads(said)["runs"][0]["rows"] == rows
+    return cost
 
 
-def replay(settings: Settings) -> Iterator[str]:
-    """Sending ten million requests takes hours. All else is done in full: reading, planning, a row each, the report."""
+def dry_run(file: Path, rows: int) -> Cost:
+    cost = run([TAILGATE, "replay", file, "--dry-run"]).expect(0)
+    assert f"{rows:,} requests" in cost.output
+    return cost
 
-    def measure(file: Path, rows: int) -> Cost:
-        with fake_server(TTFT_MS, 10) as server, scratch() as folder:
 
-            def interrupt(process: subprocess.Popen[bytes]) -> None:
-                deadline = time.monotonic() + PATIENCE_S
-                while not len(arrivals_ns := Served.by(server).arrival_ns):
-                    if process.poll() is not None or time.monotonic() > deadline:
-                        return
-                    time.sleep(0.1)
-                time.sleep(max(0, SENDING_S - (time.time_ns() - int(arrivals_ns[0])) / 1e9))
-                os.killpg(process.pid, signal.SIGINT)
+def starting(file: Path, _rows: int) -> Cost:
+    """All that a replay does before its load: reading, scheduling, the pre-flight and planning. Then it is killed."""
+    with fake_server(TTFT_MS, 1) as server, scratch() as folder:
 
-            out = folder / "run.parquet"
-            cost = run([TAILGATE, "replay", file, "--target", server.url, "--out", out], interrupt).expect(UNTRUSTED)
-            assert pq.read_metadata(out).num_rows == rows
-        cost.wall_s -= SENDING_S
-        return cost
+        def kill(timer: subprocess.Popen[bytes]) -> None:
+            deadline = time.monotonic() + TIMEOUT_S
+            while not (folder / ".run.journal").exists() and timer.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.05)
+            time.sleep(SENDING_S)
+            # GNU time must live to tell the peak.
+            for child in Path(f"/proc/{timer.pid}/task/{timer.pid}/children").read_text().split():
+                os.kill(int(child), signal.SIGKILL)
 
-    return growth(
-        settings, f"`replay`, all planned and stored, interrupted after {SENDING_S} s that are not counted", measure
-    )
+        cost = run([TAILGATE, "replay", file, "--target", server.url, "--out", folder / "run.parquet"], kill)
+    cost.expect(128 + signal.SIGKILL).wall_s -= SENDING_S
+    return cost
+
+
+def growth(work: str, measure: Command, files: dict[int, Path]) -> str:
+    costs = [measure(file, rows) for rows, file in files.items()]
+    memory = " / ".join(number(cost.peak_mib) for cost in costs)
+    seconds = " / ".join(number(cost.wall_s) for cost in costs)
+    cpu = " / ".join(number(cost.cpu_s) for cost in costs)
+    return line(f"{work}: {' / '.join(f'{rows:,}' for rows in files)} rows", f"{memory} MiB; {seconds} s; CPU {cpu} s")
+
+
+def commands(files: dict[int, Path], kind: str) -> Iterator[str]:
+    yield growth(f"`convert`, {kind}", converting(), files)
+    yield growth(f"`convert --peak 10s`, {kind}", converting("--peak", "10s"), files)
+    yield growth(f"`report`, {kind}", summarising, files)
+    yield growth(f"`replay --dry-run`, {kind}", dry_run, files)
+    yield growth(f"the start of a `replay`, {kind}", starting, files)
+
+
+def sizes(settings: Settings) -> list[int]:
+    return [settings.size(400_000, 12_000) * times for times in (1, 10, 100)[: settings.size(3, 2)]]
+
+
+def tables(settings: Settings) -> Iterator[str]:
+    return commands({rows: large_run(rows, 384, 16) for rows in sizes(settings)}, "Parquet")
+
+
+def logs(settings: Settings) -> Iterator[str]:
+    yield growth("`convert`, CSV out of order", converting(), {rows: large_log(rows) for rows in sizes(settings)})
+
+
+def agents(settings: Settings) -> Iterator[str]:
+    few = settings.size(20_000, 400)
+    return commands({rows: agent_trace(rows) for rows in (few, 10 * few)}, "agents")
+
+
+def long_replay(settings: Settings) -> Iterator[Row]:
+    """TAILGATE_EARLIER_BINARY names another build to run beside this one."""
+    seconds = settings.size(600, 5)
+    work = Work(Trace.even(seconds * 1000, 1, 128, 16), 10)
+    binaries = {OURS: TAILGATE, "earlier": os.environ.get("TAILGATE_EARLIER_BINARY")}
+    outcomes: dict[str, list[Outcome]] = {}
+    memory_mib: dict[str, list[list[float]]] = {}
+    for name, binary in binaries.items():
+        if binary:
+            outcome, readings = watched_replay(binary, work)
+            outcomes[name], memory_mib[name] = [outcome], [readings]
+    what = f"`replay` of {seconds} s at 1,000 a second"
+    yield Row(f"{what}: memory after a fifth", "MiB", each(memory_mib, lambda mib: mib[seconds // 5]))
+    yield Row(f"{what}: memory at its end", "MiB", each(memory_mib, lambda mib: mib[seconds - 1]))
+    yield Row(f"{what}: peak memory", "MiB", each(outcomes, lambda outcome: outcome.cost.peak_mib))
+    yield Row(f"{what}: CPU", "s", each(outcomes, lambda outcome: outcome.cost.cpu_s))
+    yield Row(f"{what}: p99 schedule error", "ms", each(outcomes, Outcome.schedule_error_ms))
+
+
+def watched_replay(binary: str, work: Work) -> tuple[Outcome, list[float]]:
+    """Also gives the resident memory in each second."""
+    memory_mib: list[float] = []
+
+    def watch(timer: subprocess.Popen[bytes]) -> None:
+        while timer.poll() is None and len(memory_mib) < TIMEOUT_S:
+            time.sleep(1)
+            with suppress(OSError, IndexError):
+                child = Path(f"/proc/{timer.pid}/task/{timer.pid}/children").read_text().split()[0]
+                memory_mib.append(int(Path(f"/proc/{child}/status").read_text().split("VmRSS:")[1].split()[0]) / 1024)
+
+    with fake_server(TTFT_MS, work.gap_ms) as server, scratch() as folder:
+        command = [binary, "replay", work.trace.write(folder), "--target", server.url, "--out", folder / "run.parquet"]
+        cost = run(command, watch).expect(0, UNTRUSTED)
+        served = Served.by(server)
+    served.expect(len(work.trace.rows), work.trace.total("output_length"))
+    return Outcome(work, cost, served, []), memory_mib

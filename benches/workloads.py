@@ -1,13 +1,16 @@
 """What the tools are given to do: prompts, traces, and large runs."""
 
 import hashlib
+import itertools
 import json
 import os
 import random
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
@@ -67,23 +70,80 @@ class Trace:
 
 
 def large_run(rows: int, input_tokens: int, output_tokens: int, side: int = 0) -> Path:
-    """A run at 1,000 requests a second, with these mean lengths. Sides differ only in their timing's noise.
+    """A run at 1,000 requests a second, with these mean lengths. Sides differ only in their timing's noise."""
+    step = 100_000
+    parts = (run_rows(first, min(step, rows - first), input_tokens, output_tokens, side) for first in range(0, rows, step))
+    return kept(f"{rows}-{input_tokens}-{output_tokens}-{side}.parquet", lambda path: write_parquet(path, parts))
 
-    It takes long to make, so it is kept until this file changes.
-    """
+
+def kept(name: str, write: Callable[[Path], None]) -> Path:
+    """Large files take long to make, so each is kept until this file changes."""
     version = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
-    path = TOOLS / "runs" / f"{version}-{rows}-{input_tokens}-{output_tokens}-{side}.parquet"
+    path = TOOLS / "runs" / f"{version}-{name}"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         for stale in set(path.parent.iterdir()) - set(path.parent.glob(f"{version}-*")):
             stale.unlink()
-        step, partial = 100_000, path.with_suffix(".partial")
-        schema = run_rows(0, 1, input_tokens, output_tokens, side).schema
-        with pq.ParquetWriter(partial, schema, compression="zstd", use_dictionary=False) as writer:
-            for first in range(0, rows, step):
-                writer.write_table(run_rows(first, min(step, rows - first), input_tokens, output_tokens, side))
-        partial.rename(path)
+        write(path.with_suffix(".partial"))
+        path.with_suffix(".partial").rename(path)
     return path
+
+
+def write_parquet(path: Path, parts: Iterator[Any]) -> None:
+    first = next(parts)
+    with pq.ParquetWriter(path, first.schema, compression="zstd", use_dictionary=False) as writer:
+        for part in itertools.chain([first], parts):
+            writer.write_table(part)
+
+
+def large_log(rows: int) -> Path:
+    """A gateway's log. Each line was written when its request ended, up to a minute after it arrived."""
+    lines = f"""
+    select strftime(make_timestamp(1767225600000000 + i * 15000 - (hash(i) % 60000000)::bigint), '%Y-%m-%dT%H:%M:%S.%fZ')
+      as timestamp, 'model-' || i % 3 as model, 20 + hash(i, 1) % 4000 as input_tokens, 1 + hash(i, 2) % 400 as output_tokens
+    from range({rows}) numbers(i)
+    """
+
+    def write(path: Path) -> None:
+        duckdb.sql("set enable_progress_bar = false")
+        duckdb.sql(f"copy ({lines}) to '{path}' (format csv)")
+
+    return kept(f"{rows}.csv", write)
+
+
+def agent_trace(rows: int) -> Path:
+    """200 sessions take turns, 20 requests a second. Each has 100 turns, and a history of 350 to 450 KB."""
+    sessions, turns, opening_blocks, blocks_a_turn = 200, 100, 1400, 4
+
+    def turn_of_all(number: int) -> Any:
+        generation, turn = divmod(number, turns)
+        blocks = opening_blocks + turn * blocks_a_turn
+        longest = (sessions, opening_blocks + turns * blocks_a_turn)
+        hashes = np.random.default_rng(generation).integers(0, 2**64, longest, np.uint64)
+        # All sessions share a system prompt of 100 blocks.
+        hashes[:, :100] = np.arange(1, 101)
+        numbers = number * sessions + np.arange(sessions)
+        part_bytes = [100 * 256, (opening_blocks - 100) * 256] + [256, 768] * turn
+        same = {
+            "class": "agent",
+            "api": "chat",
+            "stream": True,
+            "input_tokens": blocks * 64,
+            "output_tokens": 64,
+            "parts": ["system", "user"] + ["assistant", "user"] * turn,
+            "part_bytes": part_bytes,
+        }
+        return pa.table(
+            {
+                "id": numbers.astype(np.uint64),
+                "arrival": pa.array(1_767_225_600_000_000 + 50_000 * numbers, pa.timestamp("us", "UTC")),
+                "prefix_hashes": list(hashes[:, :blocks]),
+                "reply_hash": hashes[:, blocks],
+            }
+            | {name: [value] * sessions for name, value in same.items()}
+        )
+
+    return kept(f"{rows}-agents.parquet", lambda path: write_parquet(path, map(turn_of_all, range(rows // sessions))))
 
 
 def run_rows(first: int, rows: int, mean_input: int, mean_output: int, side: int) -> Any:

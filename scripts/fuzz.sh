@@ -13,7 +13,7 @@ for transcript in fixtures/wire/*.http; do
     { printf '%b' "\\0$api"; sed -n '/^{/{p;q}' "$transcript"; } >"fuzz/corpus/request/$name-$api"
   done
 done
-grep -ohE '"[a-zA-Z_.]{1,40}"' src/wire/*.rs | sort -u | sed 's/"/\\"/g; s/.*/"&"/' >fuzz/corpus/dictionary
+grep -ohE '"[a-zA-Z_.]{1,40}"' src/wire/*.rs src/wire/*/*.rs | sort -u | sed 's/"/\\"/g; s/.*/"&"/' >fuzz/corpus/dictionary
 cp Cargo.lock fuzz/Cargo.lock
 # Under its usual name it would be a second package with binaries, and `cargo install --git` would refuse to choose.
 cp fuzz/manifest.toml fuzz/Cargo.toml

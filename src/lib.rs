@@ -8,18 +8,24 @@
 
 mod analysis;
 mod cli;
+mod dispatch;
 mod error;
+mod import;
+mod keyword;
 mod net;
 mod panics;
+mod progress;
 mod record;
 mod render;
 mod replay;
 mod seed;
 mod sim;
+mod spill;
 mod store;
+mod synth;
+mod table;
 #[cfg(test)]
 mod testing;
-mod toml_file;
 mod trace;
 mod units;
 mod wire;

@@ -53,3 +53,8 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: scratch, mountPath: /tmp}
+      volumes:
+        # Large tables are kept here and not in memory, and so is a file on its way to S3.
+        - {name: scratch, emptyDir: {}}

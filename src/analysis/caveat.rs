@@ -1,10 +1,10 @@
 //! Doubts about a result. Each has a kind that programs can match, an effect on the verdict, and a remedy.
 
-use serde::{Deserialize, Serialize};
+use super::finding::Finding;
+use crate::keyword::keywords;
+use crate::trace::Reason;
 
-use crate::trace::words;
-
-words! {
+keywords! {
     Effect, "effect" {
         /// Neither a pass nor a fail can be given.
         NoVerdict = "no_verdict",
@@ -14,7 +14,7 @@ words! {
     }
 }
 
-words! {
+keywords! {
     Kind, "caveat" {
         ServerGone = "server_gone",
         ClientLag = "client_lag",
@@ -61,99 +61,102 @@ words! {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Caveat {
-    pub kind: Kind,
+    pub finding: Finding,
     pub effect: Effect,
-    pub message: String,
-    pub remedy: &'static str,
 }
 
-impl Kind {
-    pub fn caveat(self, effect: Effect, message: impl Into<String>) -> Caveat {
-        Caveat { kind: self, effect, message: message.into(), remedy: self.remedy() }
+impl Caveat {
+    pub fn kind(&self) -> Kind {
+        self.finding.kind()
+    }
+}
+
+/// Keeps the first of each finding.
+pub fn without_repeats(caveats: Vec<Caveat>) -> Vec<Caveat> {
+    let mut kept: Vec<Caveat> = Vec::new();
+    for caveat in caveats {
+        if kept.iter().all(|said| said.finding != caveat.finding) {
+            kept.push(caveat);
+        }
+    }
+    kept
+}
+
+impl Finding {
+    pub fn with(self, effect: Effect) -> Caveat {
+        Caveat { finding: self, effect }
     }
 
-    pub fn note(self, message: impl Into<String>) -> Caveat {
-        self.caveat(Effect::Note, message)
+    pub fn note(self) -> Caveat {
+        self.with(Effect::Note)
     }
 
-    fn remedy(self) -> &'static str {
+    pub fn no_pass(self) -> Caveat {
+        self.with(Effect::NoPass)
+    }
+
+    pub fn no_verdict(self) -> Caveat {
+        self.with(Effect::NoVerdict)
+    }
+
+    pub fn kind(&self) -> Kind {
         match self {
-            Self::ClientLag => {
-                "Give the client free cores on a machine of its own, or lower --speed or --load"
+            Self::OfSide { finding, .. } | Self::AtLevel { finding, .. } | Self::UnfairBaseline(finding) => {
+                finding.kind()
             }
-            Self::ClientLimit => "Raise `ulimit -n` and net.ipv4.ip_local_port_range on the client",
-            Self::Incomplete => "Remove the cause and run it again to its end",
-            Self::MissingRows => {
-                "Use whole runs of one trace with the same flags, and in a closed loop --limit, not --duration"
+            Self::NotSent { reason, .. } => match reason {
+                Some(Reason::Interrupted | Reason::ErrorStop | Reason::QueueStop) => Kind::Incomplete,
+                Some(Reason::ClientLimit) => Kind::ClientLimit,
+                Some(Reason::EndlessReply) => Kind::EndlessReply,
+                _ => Kind::Skipped,
+            },
+            Self::ManifestDiffers { name, .. } if name == "cache state" => Kind::CacheState,
+            Self::ManifestDiffers { .. } => Kind::ManifestDiffers,
+            Self::Input(_) => Kind::Input,
+            Self::ServerGone { .. } => Kind::ServerGone,
+            Self::Unfinished { .. } => Kind::Incomplete,
+            Self::ClientLag { .. } | Self::ClientLimited { .. } => Kind::ClientLag,
+            Self::LacksTimes { .. } | Self::MeasuredOnOneSide { .. } => Kind::Unmeasured,
+            Self::UnknownOutcomes { .. } => Kind::UnknownOutcomes,
+            Self::MostlyFailed { .. } => Kind::MostlyFailed,
+            Self::DuplicateRows { .. } => Kind::DuplicateRows,
+            Self::ClassSkipped { .. } | Self::OneSided { .. } | Self::BothSkipped { .. } => Kind::Skipped,
+            Self::ClassServedShort { .. } | Self::TokensOffPlan { .. } => Kind::TokensOffPlan,
+            Self::RowsOffPlan { .. } | Self::RowsLacking { .. } | Self::ClassThinned { .. } => {
+                Kind::MissingRows
             }
-            Self::DuplicateRows => "Give repeats as separate files after --baseline and --candidate",
-            Self::Skipped => {
-                "See the `reason` column; --max-in-flight and --on-overflow decide what is skipped"
+            Self::Waits { .. } => Kind::Waits,
+            Self::EstimatedCounts { .. } => Kind::EstimatedCounts,
+            Self::Resent { .. } => Kind::Resent,
+            Self::FewCacheHits { .. } | Self::CacheDiffers { .. } | Self::SharedSalt => Kind::CacheState,
+            Self::SeveralModels(_) | Self::ModelsDiffer { .. } => Kind::ModelDiffers,
+            Self::NoOutput { .. } => Kind::NoOutput,
+            Self::UntrustedCacheCount(_) | Self::ImpossibleCacheCounts { .. } => Kind::CacheCount,
+            Self::NotReproduced { .. } => Kind::NotReproduced,
+            Self::Telemetry(_) => Kind::Telemetry,
+            Self::Simulated => Kind::Simulated,
+            Self::Shards(_) => Kind::Shards,
+            Self::Bursts { .. } | Self::HiddenPace { .. } => Kind::BurstyDelivery,
+            Self::SloUndecided(_) | Self::SmallClasses(_) | Self::ThinCells(_) => Kind::TooFewSamples,
+            Self::ForeignTraffic { .. } => Kind::ForeignTraffic,
+            Self::FewerCounted { .. } | Self::OtherConcurrency { .. } => Kind::CountsDiffer,
+            Self::NotARun { .. } => Kind::NotARun,
+            Self::Unpaired => Kind::Unpaired,
+            Self::NoRepeat { .. } | Self::OtherSlots | Self::OtherSchedule { .. } => Kind::ScheduleDiffers,
+            Self::TokensDiffer { .. } => Kind::TokensDiffer,
+            Self::BaselineFailing { .. } => Kind::BaselineFailing,
+            Self::ChunkSize { .. } => Kind::ChunkSize,
+            Self::OlderRelease(_) => Kind::OlderRelease,
+            Self::OnePair => Kind::OnePair,
+            Self::Unconfirmed(_) => Kind::Unconfirmed,
+            Self::BaselineUnanswered { .. } | Self::BaselineAlwaysWrong => Kind::Quality,
+            Self::PassedAboveAFailure { .. } | Self::ShortStep { .. } => Kind::Unsteady,
+            Self::MixedSamples => Kind::MixedSamples,
+            Self::BurstsReplaced { .. } | Self::LighterRequests { .. } | Self::NoLatencySlo(_) => {
+                Kind::Unrepresentative
             }
-            Self::NotARun => "Replay one trace on both servers with `tailgate replay` or `tailgate check`",
-            Self::Unpaired | Self::ScheduleDiffers => {
-                "Replay the same trace with the same --speed and --load on both"
-            }
-            Self::TooFewSamples => "Replay a longer trace, or merge small classes with --config",
-            Self::Unconfirmed => "Repeat both sides, as `tailgate check` does, or use a longer trace",
-            Self::Unmeasured => "Check that both servers stream, and that no column was dropped",
-            Self::OnePair => "Run each side three times, as `tailgate check` does by default",
-            Self::MostlyFailed => "See the failures by kind, and the server's log",
-            Self::BaselineFailing => "See the baseline's log; if it is overloaded, lower the load",
-            Self::ServerGone => "See that server's log, start it again, and repeat the run",
-            Self::Resent => {
-                "Let the server keep idle connections for 5 s, and see its log for dropped requests"
-            }
-            Self::NoOutput => "Turn the server's reasoning or tool parser off for the replay",
-            Self::EndlessReply => "Check that the server honours max_tokens",
-            Self::CacheCount => "Read cache hits from the prefill side's own metrics",
-            Self::ChunkSize => {
-                "Check the servers' stream intervals, and any parser or gateway that holds text back"
-            }
-            Self::ModelDiffers => {
-                "Look for a fallback in the gateway; if the change is meant, ask for that model by its own name"
-            }
-            Self::OlderRelease => {
-                "Run the baseline again with this release, or give its runs to `tailgate check`"
-            }
-            Self::UnknownOutcomes => "Give every row a status, or leave the column out with --column status=",
-            Self::MixedSamples => "Give the peak with --peak-rate, or sweep inputs that kept one share",
-            Self::TokensDiffer | Self::TokensOffPlan => {
-                "Check that the server honours ignore_eos and has the context for the trace"
-            }
-            Self::EstimatedCounts => {
-                "Record with --inject-usage or --tokenizer, and replay on a server that reports usage"
-            }
-            Self::CacheState => {
-                "Check the servers' cache and routing settings, and that no run reuses another's --salt"
-            }
-            Self::Waits => "Use --ignore-dependencies to keep the load fixed",
-            Self::BurstyDelivery => {
-                "Turn off response buffering in the gateway, or replay against the server directly"
-            }
-            Self::NotReproduced => "Expect these requests to cost somewhat differently in production",
-            Self::ManifestDiffers => "Check that this is the change you meant to test",
-            Self::Simulated => "Replay on a real server before you decide anything",
-            Self::Shards => {
-                "Give every shard the same flags, an empty folder and a --start-at that leaves time to start"
-            }
-            Self::Telemetry => {
-                "Turn the server's metrics on, name their page with --metrics-url, or add --no-metrics"
-            }
-            Self::ForeignTraffic => {
-                "Take the server out of service, or stop its other clients, and run again"
-            }
-            Self::CountsDiffer => {
-                "Look for a gateway that queues requests, or replicas that the metrics leave out"
-            }
-            Self::Quality => "Check the questions against the baseline by hand",
-            Self::Unsteady => "Use a longer trace or --duration, so that each step reaches a steady state",
-            Self::Unrepresentative => {
-                "Sweep a whole trace over load, with an SLO that every class can meet or miss"
-            }
-            Self::Input => "Check that this is what you expect of the file",
         }
     }
 }

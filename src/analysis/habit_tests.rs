@@ -1,11 +1,10 @@
 //! Verdicts on servers that hide work, drop requests or die.
 
-use super::caveat::Kind;
 use super::tests::{against_baseline, assert_no_verdict, run, scale};
 use super::*;
-use crate::trace::{Manifest, Outcome, Row, Table, Time};
+use crate::trace::{Manifest, Measurement, Outcome, Row, RunInfo, Table, Time};
 
-fn judged(table: &Table, slo: &str) -> Report {
+fn judged(table: &Measured, slo: &str) -> Report {
     report(table, &Criteria { slos: vec![Slo::parse(slo).unwrap()], ..Criteria::default() }).unwrap()
 }
 
@@ -13,20 +12,20 @@ fn compared(baseline: impl Fn(&mut Row), candidate: impl Fn(&mut Row)) -> Report
     diff(&[run(1000, 1, baseline)], &[run(1000, 2, candidate)], &Criteria::default()).unwrap()
 }
 
-fn said(report: &Report, kind: Kind) -> &str {
-    &report.caveats.iter().find(|caveat| caveat.kind == kind).expect("no such caveat").message
+fn said(report: &Report, kind: Kind) -> String {
+    report.caveats.iter().find(|caveat| caveat.kind() == kind).expect("no such caveat").finding.to_string()
 }
 
 #[test]
 fn streams_that_show_nothing_miss_an_slo_on_ttft_and_withhold_one_on_pace() {
-    let table = run(1000, 1, |row| row.ttft_us = row.ttft_us.filter(|_| row.id % 3 != 0));
+    let table = run(1000, 1, |row| row.served.ttft_us = row.served.ttft_us.filter(|_| row.id % 3 != 0));
     assert_eq!(judged(&table, "ttft:p95<9s").verdict, Some(Verdict::Fail));
     assert_eq!(judged(&table, "tpot:p95<9s").verdict, Some(Verdict::Inconclusive));
     let by_e2e = judged(&table, "e2e:p95<9s");
     assert_eq!(by_e2e.verdict, Some(Verdict::Pass));
     assert!(said(&by_e2e, Kind::NoOutput).starts_with("334 streams"));
     assert_no_verdict(
-        &against_baseline(1000, |row| row.ttft_us = row.ttft_us.filter(|_| row.id % 40 != 0)),
+        &against_baseline(1000, |row| row.served.ttft_us = row.served.ttft_us.filter(|_| row.id % 40 != 0)),
         Kind::Unmeasured,
     );
 }
@@ -37,10 +36,13 @@ fn a_client_that_gave_up_waiting_is_a_miss_and_one_that_left_at_once_is_not() {
         let leave = |row: &mut Row| {
             if row.id.is_multiple_of(5) {
                 *row = Row {
-                    outcome: Some(Outcome::Cancelled),
-                    ttft_us: None,
-                    output_tokens: Some(0),
-                    e2e_us: Some(us),
+                    served: Measurement {
+                        outcome: Some(Outcome::Cancelled),
+                        ttft_us: None,
+                        output_tokens: Some(0),
+                        e2e_us: Some(us),
+                        ..row.served.clone()
+                    },
                     ..row.clone()
                 };
             }
@@ -54,35 +56,46 @@ fn a_client_that_gave_up_waiting_is_a_miss_and_one_that_left_at_once_is_not() {
 fn failures_show_their_statuses() {
     let report = against_baseline(1000, |row| {
         if row.id % 4 == 0 {
-            row.outcome = Some(Outcome::HttpError);
-            row.status = Some(if row.id % 100 == 0 { 503 } else { 429 });
+            row.served.outcome = Some(Outcome::HttpError);
+            row.served.status = Some(if row.id % 100 == 0 { 503 } else { 429 });
         }
     });
     assert_eq!(report.runs[1].total.failures_by_status, [(429, 240), (503, 10)].into());
-    assert!(report.explanations[0].summary.contains("240 http_error 429, 10 http_error 503"));
+    assert!(report.explanations[0].summary.to_string().contains("240 http_error 429, 10 http_error 503"));
 }
 
 #[test]
 fn a_server_that_dies_is_the_headline() {
     let report = against_baseline(1000, |row| {
         if row.id >= 900 {
-            *row =
-                Row { outcome: Some(Outcome::ConnectError), ttft_us: None, e2e_us: Some(100), ..row.clone() };
+            *row = Row {
+                served: Measurement {
+                    outcome: Some(Outcome::ConnectError),
+                    ttft_us: None,
+                    e2e_us: Some(100),
+                    ..row.served.clone()
+                },
+                ..row.clone()
+            };
         }
     });
     assert_no_verdict(&report, Kind::ServerGone);
-    assert!(report.headline.starts_with("candidate: the server went away 1m 3"), "{}", report.headline);
+    assert!(
+        report.headline.to_string().starts_with("candidate: the server went away 1m 3"),
+        "{}",
+        report.headline
+    );
 }
 
 /// 40 tokens, one every 10 ms from 30 ms on, in chunks of `size`.
 fn in_chunks(size: u32) -> impl Fn(&mut Row) {
     move |row| {
-        row.output_tokens = Some(40);
-        row.first_chunk_tokens = Some(size);
-        row.ttft_us = Some(20_000 + 10_000 * i64::from(size));
-        row.e2e_us = Some(420_000);
-        row.gaps_us = vec![10_000 * size; (40 / size - 1) as usize];
-        row.max_gap_us = Some(10_000 * i64::from(size));
+        row.served.output_tokens = Some(40);
+        row.served.first_chunk_tokens = Some(size);
+        row.served.ttft_us = Some(20_000 + 10_000 * i64::from(size));
+        row.served.e2e_us = Some(420_000);
+        row.served.gaps_us = vec![10_000 * size; (40 / size - 1) as usize];
+        row.served.max_gap_us = Some(10_000 * i64::from(size));
     }
 }
 
@@ -93,6 +106,7 @@ fn larger_chunks_are_named_and_are_not_faster_decoding() {
     assert!(
         report.explanations[0]
             .summary
+            .to_string()
             .starts_with("looks like larger chunks: tokens per chunk went from 1.00 to 8.00")
     );
     assert!(
@@ -118,45 +132,47 @@ fn the_worst_requests_of_several_repeats_are_each_named_once() {
 fn a_fallback_to_another_model_cannot_pass_and_an_alias_can() {
     let answers_as = |name: &'static str| {
         move |row: &mut Row| {
-            row.model = Some("m".into());
-            row.served_model = Some(name.into());
+            row.shape.model = Some("m".into());
+            row.served.served_model = Some(name.into());
         }
     };
     let fallback = compared(answers_as("m"), answers_as("small-fallback"));
     assert_no_verdict(&fallback, Kind::ModelDiffers);
-    assert!(fallback.headline.contains("small-fallback"));
+    assert!(fallback.headline.to_string().contains("small-fallback"));
     let alias = compared(answers_as("m-2026"), answers_as("m-2026"));
     assert!(
         alias.verdict == Some(Verdict::Pass)
-            && alias.caveats.iter().all(|caveat| caveat.kind != Kind::ModelDiffers)
+            && alias.caveats.iter().all(|caveat| caveat.kind() != Kind::ModelDiffers)
     );
 }
 
 #[test]
 fn an_impossible_count_of_cached_tokens_gives_no_share() {
-    let report = judged(&run(100, 1, |row| row.cached_tokens = Some(224)), "e2e:p50<9s");
+    let report = judged(&run(100, 1, |row| row.served.cached_tokens = Some(224)), "e2e:p50<9s");
     assert_eq!(report.runs[0].total.cached_share, None);
     assert!(said(&report, Kind::CacheCount).contains("impossible"));
 }
 
 /// Ten requests a second for 15 s, of which the first 5 s may be warm-up.
-fn ten_a_second(warms_up: bool, end_us: impl Fn(i64) -> i64) -> Table {
+fn ten_a_second(warms_up: bool, end_us: impl Fn(i64) -> i64) -> Measured {
     let row = |tenth: i64| Row {
         id: tenth as u64,
         arrival: Time(tenth * 100_000),
-        warmup: warms_up && tenth < 50,
-        outcome: Some(Outcome::Ok),
-        lag_us: Some(0),
-        e2e_us: Some(end_us(tenth) - tenth * 100_000),
+        served: Measurement {
+            outcome: Some(Outcome::Ok),
+            e2e_us: Some(end_us(tenth) - tenth * 100_000),
+            ..Measurement::default()
+        },
+        run: RunInfo { warmup: warms_up && tenth < 50, lag_us: Some(0), ..RunInfo::default() },
         ..Row::default()
     };
-    Table::new((0..150).map(row).collect(), Manifest::default())
+    Measured::of(&Table::new((0..150).map(row), Manifest::default()))
 }
 
 #[test]
 fn throughput_is_what_the_server_sustained() {
     for warms_up in [true, false] {
-        let rate = |table: Table| judged(&table, "throughput>9").slos[0].value.unwrap();
+        let rate = |table: Measured| judged(&table, "throughput>9").slos[0].value.unwrap();
         let keeps_up = rate(ten_a_second(warms_up, |tenth| tenth * 100_000 + 4_000_000));
         let serves_eight = rate(ten_a_second(warms_up, |tenth| tenth * 125_000 + 4_000_000));
         assert!(
@@ -171,10 +187,10 @@ fn what_a_release_changed_is_never_the_candidates_doing() {
     // Version 1 stored the last output as the end, and no count for the first chunk.
     let newer = |unseen_us: i64| {
         move |row: &mut Row| {
-            row.replay_version = Some(2);
-            row.first_chunk_tokens = Some(20);
-            row.last_output_us = row.e2e_us;
-            row.e2e_us = row.e2e_us.map(|us| us + unseen_us);
+            row.run.replay_version = Some(2);
+            row.served.first_chunk_tokens = Some(20);
+            row.served.last_output_us = row.served.e2e_us;
+            row.served.e2e_us = row.served.e2e_us.map(|us| us + unseen_us);
         }
     };
     assert_eq!(compared(|_| {}, newer(0)).verdict, Some(Verdict::Pass));

@@ -1,10 +1,9 @@
 //! The metrics, and how each follows from a row. With a token in each chunk, the formulas are vLLM's.
 
-use serde::{Deserialize, Serialize};
+use super::sample::Sample;
+use crate::keyword::{Keyword, keywords};
 
-use crate::trace::{Row, Word, words};
-
-words! {
+keywords! {
     Metric, "metric" {
         Ttft = "ttft",
         Tpot = "tpot",
@@ -25,44 +24,13 @@ impl Metric {
         if name.eq_ignore_ascii_case("errors") { Ok(Self::ErrorRate) } else { Self::parse(name) }
     }
 
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Ttft => "TTFT",
-            Self::Tpot => "TPOT",
-            Self::Itl => "ITL",
-            Self::E2e => "E2E",
-            Self::Stall => "worst stall",
-            Self::ErrorRate => "error rate",
-        }
-    }
-
-    pub fn definition(self) -> &'static str {
-        match self {
-            Self::Ttft => {
-                "Time to first token: from when a request was due to its first content, reasoning or tool delta. Streamed requests only."
-            }
-            Self::Tpot => {
-                "Time per output token: from the first output to the end of generation, divided by the tokens that came after the first chunk."
-            }
-            Self::Itl => "Inter-token latency: every gap between two chunks of output, pooled over requests.",
-            Self::E2e => {
-                "End to end: from when a request was due until the server had generated all of its reply."
-            }
-            Self::Stall => {
-                "The longest wait for the next output of one request, the wait before its end included."
-            }
-            Self::ErrorRate => {
-                "The share of requests that ended in an HTTP error, an error event, a broken stream, a timeout or no connection."
-            }
-        }
-    }
-
     /// A request's value in milliseconds, if it succeeded and has one.
-    pub fn of(self, row: &Row) -> Option<f64> {
+    #[inline]
+    pub fn of(self, row: &Sample) -> Option<f64> {
         let us = match self {
-            _ if !row.succeeded() => None,
+            _ if !row.succeeded => None,
             // A lone token that has no text came when its reply ended.
-            Self::Ttft if row.showed_nothing() && row.output_tokens == Some(row.sequences()) => {
+            Self::Ttft if row.showed_nothing && row.output_tokens == Some(row.sequences) => {
                 row.e2e_us.map(|us| us as f64)
             }
             Self::Ttft => row.ttft_us.map(|us| us as f64),
@@ -71,7 +39,7 @@ impl Metric {
             Self::Tpot => {
                 let first_tokens = row.first_chunk_tokens.unwrap_or(1);
                 let later_tokens =
-                    f64::from(row.output_tokens?) / f64::from(row.sequences()) - f64::from(first_tokens);
+                    f64::from(row.output_tokens?) / f64::from(row.sequences) - f64::from(first_tokens);
                 let decode_us = (row.e2e_us? - row.ttft_us?).max(0) as f64;
                 (later_tokens >= 1.0).then(|| decode_us / later_tokens)
             }
@@ -81,17 +49,17 @@ impl Metric {
     }
 
     /// As `of`, but a failure is slower than any success wherever the request would have had a value.
-    pub fn ranking_failures(self, row: &Row) -> Option<f64> {
-        if row.failed() && (self == Self::E2e || row.stream) { Some(f64::INFINITY) } else { self.of(row) }
+    pub fn ranking_failures(self, row: &Sample) -> Option<f64> {
+        if row.failed && (self == Self::E2e || row.stream) { Some(f64::INFINITY) } else { self.of(row) }
     }
 
     /// Whether a successful request should have had a value. If it has none, its server hid it.
-    pub fn applies_to(self, row: &Row) -> bool {
+    pub fn applies_to(self, row: &Sample) -> bool {
         let streams = row.stream && row.api.generates();
         match self {
             Self::Ttft => streams && row.output_tokens != Some(0),
             Self::Tpot | Self::Itl | Self::Stall => {
-                streams && row.output_tokens >= Some(row.sequences().saturating_mul(2))
+                streams && row.output_tokens >= Some(row.sequences.saturating_mul(2))
             }
             Self::E2e => true,
             Self::ErrorRate => false,

@@ -3,34 +3,42 @@
 
 use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::caveat::{Caveat, Effect, Kind};
-use super::cells::{Cell, Status};
-use super::explain::Explanation;
-use super::quality::Quality;
+use super::caveat::{self, Caveat, Effect, Kind};
+use super::cell::{Cell, Status};
+use super::compare::explain::Explanation;
+use super::compare::quality::Quality;
+use super::finding::Finding;
+use super::samples::Measured;
 use super::slo::{self, Goodput, Slo, SloResult, SloStatus};
-use super::summary::Summary;
+use super::summary::table::Summary;
 use super::tolerance::Tolerance;
-use super::{delivery, trust};
+use super::validity::{delivery, trust};
+use super::verdict::Verdict;
 use crate::error::{Error, Result, unknown_name};
-use crate::trace::{Table, words};
+use crate::trace::Name;
 
 const SCHEMA_VERSION: u32 = 1;
 
-words! {
-    Verdict, "verdict" {
-        Pass = "pass",
-        Fail = "fail",
-        Inconclusive = "inconclusive",
-    }
-}
-
-words! {
-    Side, "side" {
-        Baseline = "baseline",
-        Candidate = "candidate",
-    }
+/// The reason for a verdict.
+#[derive(Clone, Debug)]
+pub enum Headline {
+    NothingAsked,
+    Doubt(Finding),
+    SlosMet,
+    SloMissed(SloResult),
+    /// The worst cell of each class that regressed, the worst first.
+    Hurt(Vec<Cell>),
+    /// For each quantile, the smallest worsening that every cell could have confirmed.
+    NoRegression {
+        detectable: Vec<(f64, f64)>,
+    },
+    /// `after` is an earlier reason for the same failure.
+    WorseAnswers {
+        quality: Quality,
+        after: Option<Box<Headline>>,
+    },
 }
 
 /// What a result is held to.
@@ -42,18 +50,14 @@ pub struct Criteria {
 
 impl Criteria {
     /// A misspelt class would otherwise bind nothing, and pass.
-    pub fn check_classes<'a>(&self, tables: impl Iterator<Item = &'a Table>) -> Result<()> {
+    pub fn check_classes<'a>(&self, present: impl Iterator<Item = &'a Name>) -> Result<()> {
         let named: Vec<&str> = self
             .slos
             .iter()
             .filter_map(|slo| slo.class.as_deref())
             .chain(self.tolerances.iter().filter_map(|known| known.class.as_deref()))
             .collect();
-        let present: BTreeSet<&str> = tables
-            .filter(|_| !named.is_empty())
-            .flat_map(|table| &table.rows)
-            .map(|row| &*row.class)
-            .collect();
+        let present: BTreeSet<&str> = present.map(|class| &**class).collect();
         match named.into_iter().find(|class| !present.contains(class)) {
             Some(class) => Err(Error::input(format!(
                 "an SLO or a tolerance names an {}",
@@ -69,8 +73,7 @@ pub struct Report {
     pub schema_version: u32,
     /// Null where nothing was asked: one table, and no SLO.
     pub verdict: Option<Verdict>,
-    /// The reason for the verdict, in a sentence.
-    pub headline: String,
+    pub headline: Headline,
     pub cells: Vec<Cell>,
     pub slos: Vec<SloResult>,
     pub goodput: Vec<Goodput>,
@@ -83,43 +86,37 @@ pub struct Report {
 }
 
 impl Report {
-    /// Holds `judged` to the SLOs and gives the verdict. `regression` describes the worst one, if any.
+    /// Holds `judged` to the SLOs and gives the verdict. `hurt` has the worst cell of each class that regressed.
     pub(super) fn conclude(
         runs: Vec<Summary>,
-        judged: &[Table],
+        judged: &[Measured],
         criteria: &Criteria,
         mut caveats: Vec<Caveat>,
-        regression: Option<String>,
+        hurt: Vec<Cell>,
     ) -> Self {
         let (slos, goodput) = slo::judge(&criteria.slos, judged);
-        let (has_slos, is_comparison) = (!criteria.slos.is_empty(), runs.len() > 1);
+        let has_slos = !criteria.slos.is_empty();
+        let is_comparison = runs.len() > 1;
         caveats
             .extend(judged.iter().filter(|_| has_slos || is_comparison).flat_map(trust::classes_not_served));
         caveats.extend(judged.iter().filter(|_| has_slos).flat_map(trust::classes_served_short));
         caveats.extend(judged.iter().filter_map(|run| delivery::hidden_pace(run, &criteria.slos)));
         let undecided = slos.iter().filter(|result| result.blocks_pass);
-        caveats.extend(undecided.map(|result| {
-            Kind::TooFewSamples.caveat(
-                Effect::NoPass,
-                format!("{} cannot be judged for {}: {}", result.slo, result.class, result.reason),
-            )
-        }));
-        let mut said = BTreeSet::new();
-        caveats.retain(|caveat| said.insert(caveat.message.clone()));
+        caveats.extend(undecided.map(|result| Finding::SloUndecided(Box::new(result.clone())).no_pass()));
+        let mut caveats = caveat::without_repeats(caveats);
         // These two explain whatever else is wrong.
-        let is_cause = |caveat: &Caveat| matches!(caveat.kind, Kind::ServerGone | Kind::OlderRelease);
+        let is_cause = |caveat: &Caveat| matches!(caveat.kind(), Kind::ServerGone | Kind::OlderRelease);
         caveats.sort_by_key(|caveat| (caveat.effect, caveat.effect == Effect::Note || !is_cause(caveat)));
-        let missed = slos
-            .iter()
-            .find(|result| result.status == SloStatus::Missed)
-            .map(|result| format!("{} misses {}: {}", result.class, result.slo, result.reason));
+        let missed =
+            slos.iter().find(|result| result.status == SloStatus::Missed).cloned().map(Headline::SloMissed);
+        let regression = (!hurt.is_empty()).then_some(Headline::Hurt(hurt));
         let gravest = caveats.first().filter(|caveat| caveat.effect != Effect::Note);
         let (verdict, headline) = match (gravest, regression.or(missed)) {
             (Some(caveat), failure) if caveat.effect == Effect::NoVerdict || failure.is_none() => {
-                (Verdict::Inconclusive, caveat.message.clone())
+                (Verdict::Inconclusive, Headline::Doubt(caveat.finding.clone()))
             }
             (_, Some(failure)) => (Verdict::Fail, failure),
-            _ => (Verdict::Pass, "every SLO that could be judged is met".into()),
+            _ => (Verdict::Pass, Headline::SlosMet),
         };
         Self {
             schema_version: SCHEMA_VERSION,
@@ -138,18 +135,14 @@ impl Report {
     /// Worse answers fail a candidate as a worse tail does.
     pub fn with_quality(mut self, quality: Quality) -> Self {
         let withheld = self.caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict);
-        let failure = format!("the candidate answers worse: {}", quality.describe());
-        match (self.verdict, quality.doubt()) {
-            (Some(Verdict::Fail), _) if quality.status == Status::Regressed => {
-                self.headline += &format!("; {failure}")
-            }
-            _ if quality.status == Status::Regressed && !withheld => {
-                (self.verdict, self.headline) = (Some(Verdict::Fail), failure)
-            }
-            (Some(Verdict::Pass), Some(doubt)) => {
-                (self.verdict, self.headline) = (Some(Verdict::Inconclusive), doubt.message)
-            }
-            _ => {}
+        let has_failed = self.verdict == Some(Verdict::Fail);
+        if quality.status == Status::Regressed && (has_failed || !withheld) {
+            let after = has_failed.then_some(Box::new(self.headline));
+            self.headline = Headline::WorseAnswers { quality: quality.clone(), after };
+            self.verdict = Some(Verdict::Fail);
+        } else if let (Some(Verdict::Pass), Some(doubt)) = (self.verdict, quality.doubt()) {
+            self.headline = Headline::Doubt(doubt.finding);
+            self.verdict = Some(Verdict::Inconclusive);
         }
         self.caveats.extend(quality.doubt());
         self.caveats.sort_by_key(|caveat| caveat.effect);
@@ -167,19 +160,20 @@ impl Report {
 }
 
 /// Describes one table, and judges it if there are SLOs.
-pub fn report(table: &Table, criteria: &Criteria) -> Result<Report> {
-    criteria.check_classes([table].into_iter())?;
+pub fn report(table: &Measured, criteria: &Criteria) -> Result<Report> {
+    criteria.check_classes(table.rows.categories().map(|(category, _)| &category.class))?;
     Ok(judge(std::slice::from_ref(table), criteria))
 }
 
 /// Describes the last of `tables`, and holds all of them together to the SLOs.
-pub(super) fn judge(tables: &[Table], criteria: &Criteria) -> Report {
+pub(super) fn judge(tables: &[Measured], criteria: &Criteria) -> Report {
     let table = &tables[tables.len() - 1];
     let summary = Summary::of(table, None);
     let caveats = trust::doubts(table, &summary);
-    let mut report = Report::conclude(vec![summary], tables, criteria, caveats, None);
+    let mut report = Report::conclude(vec![summary], tables, criteria, caveats, Vec::new());
     if criteria.slos.is_empty() {
-        (report.verdict, report.headline) = (None, String::new());
+        report.verdict = None;
+        report.headline = Headline::NothingAsked;
     }
     report
 }

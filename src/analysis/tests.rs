@@ -1,14 +1,13 @@
 use rand::RngExt;
 
-use super::caveat::Kind;
 use super::*;
 use crate::seed;
-use crate::trace::{Manifest, Outcome, Reason, Row, Table, Time};
+use crate::trace::{Manifest, Measurement, Outcome, Reason, Row, RunInfo, Shape, Table, Time};
 
 type Edit = fn(&mut Row);
 
 /// Widely spread latencies that belong to the requests, with a little noise that belongs to the run.
-pub(super) fn run(requests: u64, noise_seed: u64, edit: impl Fn(&mut Row)) -> Table {
+pub(super) fn run(requests: u64, noise_seed: u64, edit: impl Fn(&mut Row)) -> Measured {
     let mut noise = seed::rng(noise_seed);
     let row = |id| {
         let ttft = 50_000.0 * (3.0 * seed::fraction(seed::mix(0, id))).exp() * noise.random_range(0.98..1.02);
@@ -16,28 +15,34 @@ pub(super) fn run(requests: u64, noise_seed: u64, edit: impl Fn(&mut Row)) -> Ta
             id,
             arrival: Time(noise_seed as i64 * 1_000_000_000 + id as i64 * 100_000),
             class: if id % 2 == 0 { "chat" } else { "rag" }.into(),
-            stream: true,
-            input_tokens: Some(100),
-            output_tokens: Some(51),
-            outcome: Some(Outcome::Ok),
-            lag_us: Some(100),
-            ttft_us: Some(ttft as i64),
-            e2e_us: Some(ttft as i64 + 1_000_000),
+            shape: Shape { stream: true, ..Shape::default() },
+            served: Measurement {
+                input_tokens: Some(100),
+                output_tokens: Some(51),
+                outcome: Some(Outcome::Ok),
+                ttft_us: Some(ttft as i64),
+                e2e_us: Some(ttft as i64 + 1_000_000),
+                ..Measurement::default()
+            },
+            run: RunInfo { lag_us: Some(100), ..RunInfo::default() },
             ..Row::default()
         };
         edit(&mut row);
         row
     };
-    Table::new((0..requests).map(row).collect(), Manifest::default())
+    Measured::of(&Table::new((0..requests).map(row), Manifest::default()))
 }
 
 pub(super) fn scale(row: &mut Row, factor: f64) {
-    let extra = (row.ttft_us.unwrap() as f64 * (factor - 1.0)) as i64;
-    (row.ttft_us, row.e2e_us) = (row.ttft_us.map(|us| us + extra), row.e2e_us.map(|us| us + extra));
+    let extra = (row.served.ttft_us.unwrap() as f64 * (factor - 1.0)) as i64;
+    row.served.ttft_us = row.served.ttft_us.map(|us| us + extra);
+    row.served.e2e_us = row.served.e2e_us.map(|us| us + extra);
 }
 
 fn fail(row: &mut Row) {
-    (row.outcome, row.ttft_us, row.e2e_us) = (Some(Outcome::HttpError), None, Some(1_000));
+    row.served.outcome = Some(Outcome::HttpError);
+    row.served.ttft_us = None;
+    row.served.e2e_us = Some(1_000);
 }
 
 pub(super) fn against_baseline(requests: u64, edit: impl Fn(&mut Row)) -> Report {
@@ -57,7 +62,7 @@ fn status(report: &Report, class: &str, metric: Metric, q: Option<f64>) -> Statu
 pub(super) fn assert_no_verdict(report: &Report, kind: Kind) {
     assert_eq!(report.verdict, Some(Verdict::Inconclusive), "{}", report.headline);
     assert!(
-        report.caveats.iter().any(|caveat| caveat.kind == kind && caveat.effect != Effect::Note),
+        report.caveats.iter().any(|caveat| caveat.kind() == kind && caveat.effect != Effect::Note),
         "{:?}",
         report.caveats
     );
@@ -72,7 +77,9 @@ fn a_plain_shift_of_a_well_sampled_median_is_flagged_in_its_class_alone() {
             ["rag", "chat"].map(|class| status(&report, class, Metric::Ttft, Some(0.5))),
             [Status::Regressed, Status::Unchanged]
         );
-        assert!(report.verdict == Some(Verdict::Fail) && report.headline.starts_with("rag is hurt"));
+        assert!(
+            report.verdict == Some(Verdict::Fail) && report.headline.to_string().starts_with("rag is hurt")
+        );
     }
 }
 
@@ -111,15 +118,15 @@ fn fast_failures_rank_as_the_slowest() {
 #[test]
 fn an_untrusted_run_gives_neither_a_pass_nor_a_fail() {
     let cases: [(Kind, Edit); 7] = [
-        (Kind::ClientLag, |row| row.lag_us = Some(200_000)),
+        (Kind::ClientLag, |row| row.run.lag_us = Some(200_000)),
         (Kind::MissingRows, |row| row.id += if row.id % 30 == 0 { 10_000 } else { 0 }),
         (Kind::Unpaired, |row| row.id += 10_000),
-        (Kind::NotARun, |row| row.lag_us = None),
+        (Kind::NotARun, |row| row.run.lag_us = None),
         (Kind::ScheduleDiffers, |row| row.arrival.0 /= 2),
         (Kind::Skipped, |row| {
-            row.outcome = Some(if row.id % 50 == 0 { Outcome::Skipped } else { Outcome::Ok })
+            row.served.outcome = Some(if row.id % 50 == 0 { Outcome::Skipped } else { Outcome::Ok })
         }),
-        (Kind::Incomplete, |row| row.reason = (row.id == 999).then_some(Reason::Interrupted)),
+        (Kind::Incomplete, |row| row.run.reason = (row.id == 999).then_some(Reason::Interrupted)),
     ];
     for (kind, spoil) in cases {
         for factor in [1.0, 3.0] {
@@ -135,11 +142,13 @@ fn an_untrusted_run_gives_neither_a_pass_nor_a_fail() {
 
 #[test]
 fn doing_less_or_hiding_a_measurement_cannot_pass() {
-    assert_no_verdict(&against_baseline(1000, |row| row.input_tokens = Some(90)), Kind::TokensDiffer);
-    assert_no_verdict(&against_baseline(1000, |row| row.ttft_us = None), Kind::Unmeasured);
+    assert_no_verdict(&against_baseline(1000, |row| row.served.input_tokens = Some(90)), Kind::TokensDiffer);
+    assert_no_verdict(&against_baseline(1000, |row| row.served.ttft_us = None), Kind::Unmeasured);
     assert_no_verdict(&against_baseline(10, |_| {}), Kind::TooFewSamples);
     let cached = |tokens| {
-        move |row: &mut Row| (row.cached_tokens, row.expected_cached_tokens) = (Some(tokens), Some(30))
+        move |row: &mut Row| {
+            (row.served.cached_tokens, row.run.expected_cached_tokens) = (Some(tokens), Some(30))
+        }
     };
     assert_no_verdict(
         &diff(&[run(1000, 1, cached(30))], &[run(1000, 2, cached(99))], &Criteria::default()).unwrap(),
@@ -174,12 +183,14 @@ fn a_collapse_in_a_short_run_or_in_a_tiny_class_does_not_pass() {
 fn waits_warm_up_and_planned_cancellations_do_not_spoil_a_pair() {
     let side = |noise_seed, wait| {
         run(1000, noise_seed, move |row| {
-            (row.wait_us, row.arrival.0, row.warmup) =
-                (Some(wait * (row.id % 3) as i64), row.arrival.0 + wait * (row.id % 3) as i64, row.id < 100);
-            scale(row, if row.warmup { noise_seed as f64 * 5.0 } else { 1.0 });
+            row.run.wait_us = Some(wait * (row.id % 3) as i64);
+            row.arrival.0 += wait * (row.id % 3) as i64;
+            row.run.warmup = row.id < 100;
+            scale(row, if row.run.warmup { noise_seed as f64 * 5.0 } else { 1.0 });
             if row.id % 10 == 1 {
-                (row.outcome, row.ttft_us, row.planned_output_tokens) =
-                    (Some(Outcome::Cancelled), None, Some(0));
+                row.served.outcome = Some(Outcome::Cancelled);
+                row.served.ttft_us = None;
+                row.run.planned_output_tokens = Some(0);
             }
         })
     };
@@ -233,7 +244,7 @@ fn an_slo_binds_each_class_and_failures_miss_it() {
         [Verdict::Pass, Verdict::Fail]
     );
     assert_eq!(
-        [verdict(10, "ttft:p99<9s", |_| {}), verdict(1000, "ttft:p95<9s", |row| row.ttft_us = None)],
+        [verdict(10, "ttft:p99<9s", |_| {}), verdict(1000, "ttft:p95<9s", |row| row.served.ttft_us = None)],
         [Verdict::Inconclusive; 2]
     );
     assert!(judge(10, "rga/ttft:p95<1s", |_| {}).unwrap_err().to_string().contains("did you mean `rag`"));
@@ -249,7 +260,7 @@ fn a_bad_slo_says_what_is_expected() {
         ("ttft:p95<500", "unit"),
         ("ttft:p100<1s", "percentile"),
         ("ttft:p95>1s", "such as"),
-        ("errors<5", "1"),
+        ("errors<5", "such as"),
     ] {
         assert!(Slo::parse(text).unwrap_err().contains(advice), "{text}");
     }
@@ -258,7 +269,7 @@ fn a_bad_slo_says_what_is_expected() {
 #[test]
 fn tpot_and_itl_follow_their_definitions() {
     let table = run(1, 1, |row| {
-        (row.ttft_us, row.e2e_us, row.output_tokens, row.gaps_us) =
+        (row.served.ttft_us, row.served.e2e_us, row.served.output_tokens, row.served.gaps_us) =
             (Some(10_000), Some(110_000), Some(5), vec![70_000, 10_000, 20_000])
     });
     let latencies = &report(&table, &Criteria::default()).unwrap().runs[0].total.latency_ms;
@@ -314,10 +325,10 @@ fn a_few_extreme_requests_or_new_failures_do_not_pass_for_being_few() {
 fn a_class_that_was_skipped_or_not_measured_cannot_pass() {
     let cases: [(Kind, Edit); 3] = [
         (Kind::Skipped, |row| {
-            (row.outcome, row.reason) = (Some(Outcome::Skipped), Some(Reason::OverContext))
+            (row.served.outcome, row.run.reason) = (Some(Outcome::Skipped), Some(Reason::OverContext))
         }),
-        (Kind::Unmeasured, |row| row.e2e_us = None),
-        (Kind::Unmeasured, |row| row.lag_us = None),
+        (Kind::Unmeasured, |row| row.served.e2e_us = None),
+        (Kind::Unmeasured, |row| row.run.lag_us = None),
     ];
     for (kind, spoil) in cases {
         let side = |noise| {
@@ -334,11 +345,11 @@ fn a_class_that_was_skipped_or_not_measured_cannot_pass() {
 #[test]
 fn an_slo_is_not_met_by_doing_less_in_one_class() {
     let cases: [(Verdict, Edit); 5] = [
-        (Verdict::Inconclusive, |row| row.planned_output_tokens = Some(500)),
-        (Verdict::Inconclusive, |row| row.outcome = Some(Outcome::Skipped)),
-        (Verdict::Inconclusive, |row| row.ttft_us = None),
-        (Verdict::Fail, |row| (row.stream, row.outcome) = (false, Some(Outcome::Timeout))),
-        (Verdict::Pass, |row| (row.stream, row.ttft_us) = (false, None)),
+        (Verdict::Inconclusive, |row| row.run.planned_output_tokens = Some(500)),
+        (Verdict::Inconclusive, |row| row.served.outcome = Some(Outcome::Skipped)),
+        (Verdict::Inconclusive, |row| row.served.ttft_us = None),
+        (Verdict::Fail, |row| (row.shape.stream, row.served.outcome) = (false, Some(Outcome::Timeout))),
+        (Verdict::Pass, |row| (row.shape.stream, row.served.ttft_us) = (false, None)),
     ];
     let criteria = Criteria { slos: vec![Slo::parse("ttft:p95<9s").unwrap()], ..Criteria::default() };
     for (expected, edit) in cases {
@@ -358,7 +369,8 @@ fn an_slo_is_not_met_by_doing_less_in_one_class() {
 
 #[test]
 fn closed_loops_may_warm_up_on_different_numbers_of_requests() {
-    let side =
-        |noise| run(1000, noise, move |row| (row.concurrency, row.warmup) = (Some(8), row.id < 200 * noise));
+    let side = |noise| {
+        run(1000, noise, move |row| (row.run.concurrency, row.run.warmup) = (Some(8), row.id < 200 * noise))
+    };
     assert_eq!(diff(&[side(1)], &[side(2)], &Criteria::default()).unwrap().verdict, Some(Verdict::Pass));
 }

@@ -1,11 +1,8 @@
 //! How much worse a metric may get: `10%`, `ttft=15%`, `rag=20%`, `rag/ttft=25%`, `errors=0.5%`.
 
-use super::metric::Metric;
+use crate::analysis::metric::Metric;
+use crate::analysis::policy::{ERROR_RATE_TOLERANCE, LATENCY_TOLERANCE};
 use crate::units;
-
-const DEFAULT_LATENCY: f64 = 0.10;
-/// In shares of all requests, not relative to the baseline's rate, which is often zero.
-const DEFAULT_ERROR_RATE: f64 = 0.001;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tolerance {
@@ -40,7 +37,7 @@ impl Tolerance {
             .iter()
             .filter(applies)
             .max_by_key(|known| (known.class.is_some(), known.metric.is_some()));
-        found.map_or(if is_rate { DEFAULT_ERROR_RATE } else { DEFAULT_LATENCY }, |known| known.value)
+        found.map_or(if is_rate { ERROR_RATE_TOLERANCE } else { LATENCY_TOLERANCE }, |known| known.value)
     }
 }
 
@@ -61,7 +58,7 @@ mod tests {
         ];
         assert_eq!(
             cells.map(|(class, metric)| Tolerance::of(&given, class, metric)),
-            [0.4, 0.3, 0.2, 0.5, DEFAULT_ERROR_RATE]
+            [0.4, 0.3, 0.2, 0.5, ERROR_RATE_TOLERANCE]
         );
         assert!(Tolerance::parse("rag/tftt=5%").unwrap_err().contains("did you mean `ttft`"));
     }

@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::Exit;
@@ -5,18 +6,22 @@ use super::config::ComparisonArgs;
 use super::console::{self, Console};
 use super::inputs::ReadArgs;
 use super::load::LoadArgs;
-use super::outputs::{self, VerdictArgs};
-use super::source::Source;
+use super::outputs::VerdictArgs;
+use super::resume::Resume;
 use super::target::{ServerArgs, SideFlags, parse_label};
-use crate::analysis::{self, Quality};
+use crate::analysis::{Measured, Side};
+use crate::dispatch::Pace;
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
-use crate::replay::{Pace, Quiz};
+use crate::replay::EvalSet;
 use crate::store;
 use crate::store::s3::is_remote;
-use crate::trace::Table;
 use crate::units::parse_share;
-use crate::workflow::check::{Baseline, Check, Checked, Server};
+use crate::workflow::check::{self, Check, Server};
+use crate::workflow::outline::outline;
+use crate::workflow::read;
+use crate::workflow::results_folder::Settings;
+use crate::workflow::runner::RealServer;
 
 /// Replay a trace on a baseline and a candidate, several times each, and give a verdict
 #[derive(clap::Args)]
@@ -35,6 +40,8 @@ pub struct Args {
     /// A new folder for the runs and for the report in every format
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    #[command(flatten)]
+    resume: Resume,
     /// Runs on each side
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=100))]
     repeats: u16,
@@ -124,54 +131,78 @@ impl SideArgs {
     }
 }
 
-pub async fn run(args: Args) -> Result<Exit> {
-    let config = args.comparison.read()?;
-    let server = |flag, url: &str, side: SideFlags| {
-        let target = args.server.options(flag, url, &side)?;
-        Ok::<_, Error>(Server { target, run: args.load.run_options(&args.server, &side) })
-    };
-    let candidate = server("--candidate", &args.candidate, args.sides.candidate())?;
-    let quiz = args.quality.as_deref().map(|path| store::parse_text(path, Quiz::parse)).transpose()?;
-    let is_url =
-        |name: &String| name.contains(':') && !is_remote(Path::new(name)) && !Path::new(name).exists();
-    let mut inputs = vec![args.trace.clone()];
-    let baseline = match args.baseline.as_slice() {
-        [url] if is_url(url) => Baseline::Server(Box::new(server("--baseline", url, args.sides.baseline())?)),
-        several if several.iter().any(|name| is_url(name) && name.contains("://")) => {
-            return Err(Error::input("--baseline: give one URL, or stored runs, but not both"));
+impl Args {
+    /// `None` if the baseline is stored runs.
+    fn baseline_url(&self) -> Result<Option<&str>> {
+        let is_url =
+            |name: &String| name.contains(':') && !is_remote(Path::new(name)) && !Path::new(name).exists();
+        match self.baseline.as_slice() {
+            [url] if is_url(url) => Ok(Some(url)),
+            several if several.iter().any(|name| is_url(name) && name.contains("://")) => {
+                Err(Error::input("--baseline: give one URL, or stored runs, but not both"))
+            }
+            _ if self.quality.is_some() => {
+                Err(Error::input("--quality asks both servers. Give the baseline's URL"))
+            }
+            _ => Ok(None),
         }
-        _ if quiz.is_some() => {
-            return Err(Error::input("--quality asks both servers. Give the baseline's URL"));
-        }
-        stored => {
-            inputs.extend(stored.iter().map(PathBuf::from));
-            Baseline::Stored(super::diff::open_runs(&inputs[1..], &args.read, &config)?)
-        }
-    };
-    let mut load = args.load.load(Pace::Speed(1.0))?;
-    if let Baseline::Stored(runs) = &baseline {
-        load.replay_version = runs.iter().map(Table::replay_version).fold(load.replay_version, u16::min);
     }
-    let workload = Source::of_trace(&args.trace, &args.load, &args.read, &config)?.workload(load)?;
-    let reports = args.reports.claim(&inputs)?;
-    let out = outputs::claim_folder(&args.out, args.reports.files.force, &inputs)?;
-    super::replay::outline(&workload).iter().for_each(|line| console::say(&format!("each run: {line}")));
+}
 
+pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit> {
+    let config = args.comparison.read()?;
+    let side = |side: Side, url: &str, flags: SideFlags| {
+        let target = args.server.options(&format!("--{side}"), url, &flags)?;
+        Ok::<_, Error>((side, target, args.load.run_options(&args.server, &flags)))
+    };
+    let mut sides = vec![side(Side::Candidate, &args.candidate, args.sides.candidate())?];
+    let eval_set = args.quality.as_deref().map(|path| store::parse_text(path, EvalSet::parse)).transpose()?;
+    let mut inputs = vec![args.trace.clone()];
+    match args.baseline_url()? {
+        Some(url) => sides.insert(0, side(Side::Baseline, url, args.sides.baseline())?),
+        None => inputs.extend(args.baseline.iter().map(PathBuf::from)),
+    }
+    let stored_baselines = read::each(&inputs[1..], &args.read.options_to_compare(&config))?;
+    let mut load = args.load.load(Pace::Speed(1.0))?;
+    check::refuse_unequal(&load)?;
+    load.replay_version =
+        stored_baselines.iter().map(Measured::replay_version).fold(load.replay_version, u16::min);
+    let source = args.load.source_of_trace(&args.trace, &args.read, &config)?;
+    let workload = source.workload(load)?;
+    let checksums = [
+        ("trace", source.checksum()),
+        ("--config file", config.checksum.clone()),
+        ("stored baseline", stored_baselines.iter().map(|run| run.checksum.as_str()).collect()),
+    ];
+    let force = args.reports.files.force;
+    args.reports.files.force = args.resume.or(force);
+    let reports = args.reports.claim(&inputs)?;
+    let out =
+        args.resume.claim_folder(&args.out, force, &Settings::new("check", checksums, flags), &inputs)?;
+    if !out.is_resumed() {
+        reports.remove_earlier()?;
+    }
+    outline(&workload.schedule).iter().for_each(|line| console::say(&format!("each run: {line}")));
+
+    let interrupt = Flag::set_by_signal()?;
+    let server = |(side, target, options)| Server {
+        side,
+        runner: RealServer::new(target, &Console, &interrupt),
+        options,
+    };
     let check = Check {
         workload,
-        baseline,
-        candidate,
+        servers: sides.into_iter().map(server).collect(),
+        stored_baselines,
         overflow: args.load.on_overflow,
         repeats: args.repeats.into(),
-        quiz: quiz.as_ref(),
+        criteria: &config.criteria,
+        eval_set: eval_set.as_ref().map(|eval_set| (eval_set, args.quality_tolerance)),
+        out: &out,
+        watcher: &Console,
     };
-    let Checked { runs: [baselines, candidates], answers } =
-        check.run(&out, &Console, &Flag::set_by_signal()?).await?;
-    let mut report = analysis::diff(&baselines, &candidates, &config.criteria)?;
-    if let (Some(quiz), [before, after]) = (&quiz, answers.as_slice()) {
-        report = report.with_quality(Quality::of(&quiz.places(), [before, after], args.quality_tolerance));
-    }
+    let report = check.run().await?;
     console::say(&format!("The runs and reports are in {}; open report.html there.", args.out.display()));
-    reports.and_all_in(&out).deliver(&report)?;
+    reports.and_all_in(&out.files).deliver(&report)?;
     Ok(report.verdict.into())
 }

@@ -1,10 +1,11 @@
 use std::path::{Path, PathBuf};
 
 use super::Exit;
-use super::outputs::{ReportArgs, SWEEP_JSON};
+use super::outputs::ReportArgs;
 use crate::analysis::capacity::{Choice, Offer};
 use crate::error::{Error, Result};
 use crate::store;
+use crate::workflow::sweep::RESULT_FILE;
 
 /// Put several sweeps side by side, and name the cheapest that passes
 #[derive(clap::Args)]
@@ -19,12 +20,12 @@ pub struct Args {
 
 fn json_in(path: &Path) -> Result<PathBuf> {
     let is_folder = store::is_folder(path).map_err(|cause| Error::unreadable(path, &cause))?;
-    Ok(if is_folder { path.join(SWEEP_JSON) } else { path.into() })
+    Ok(if is_folder { path.join(RESULT_FILE) } else { path.into() })
 }
 
 pub fn run(args: &Args) -> Result<Exit> {
-    let (files, mut offers) =
-        (args.sweeps.iter().map(|path| json_in(path)).collect::<Result<Vec<_>>>()?, Vec::<Offer>::new());
+    let files = args.sweeps.iter().map(|path| json_in(path)).collect::<Result<Vec<_>>>()?;
+    let mut offers: Vec<Offer> = Vec::new();
     for (given, file) in args.sweeps.iter().zip(&files) {
         let mut offer: Offer = store::parse_text(file, |text, _| {
             serde_json::from_str(text).map_err(|error| {

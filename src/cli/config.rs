@@ -9,7 +9,7 @@ use toml::Spanned;
 use crate::analysis::{Criteria, Slo, Tolerance};
 use crate::error::Result;
 use crate::store;
-use crate::toml_file::TomlFile;
+use crate::store::toml_file::TomlFile;
 use crate::trace::classes::{Classes, Rule};
 
 #[derive(Deserialize)]
@@ -27,6 +27,8 @@ struct File {
 pub struct Config {
     pub classes: Classes,
     pub criteria: Criteria,
+    /// Of the file, if there is one.
+    pub checksum: String,
 }
 
 impl Config {
@@ -47,7 +49,8 @@ impl Config {
             slos: slos.collect::<Result<_, _>>()?,
             tolerances: tolerances.collect::<Result<_, _>>()?,
         };
-        Ok(Self { classes: Classes(rules.collect::<Result<_, _>>()?), criteria })
+        let classes = Classes(rules.collect::<Result<_, _>>()?);
+        Ok(Self { classes, criteria, checksum: format!("{:016x}", crate::seed::of_text(toml.0)) })
     }
 }
 

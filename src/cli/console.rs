@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use crate::progress;
 use crate::render::printable;
 use crate::render::terminal::Style;
 use crate::replay::Live;
@@ -13,7 +14,7 @@ use crate::units::{count, latency, span};
 use crate::workflow::Watcher;
 
 pub fn say(line: &str) {
-    let _ = writeln!(io::stderr(), "{}", without_ci_commands(&printable(line)));
+    let _ = progress::above_bars(|| writeln!(io::stderr(), "{}", without_ci_commands(&printable(line))));
 }
 
 pub fn print(text: &str) {
@@ -57,29 +58,18 @@ impl Watcher for Console {
     }
 
     fn watch(&self, name: &str, live: Arc<Live>) -> Box<dyn Send> {
-        let (name, redraw, (done, ended)) =
-            (name.to_string(), can_draw(&io::stderr()), mpsc::channel::<()>());
+        let name = name.to_string();
+        let (done, ended) = mpsc::channel::<()>();
         let thread = std::thread::spawn(move || {
-            // A log gets a line every few seconds; a terminal has one line redrawn.
-            let every = Duration::from_millis(if redraw { 200 } else { 5000 });
-            loop {
-                let is_last = ended.recv_timeout(every) != Err(RecvTimeoutError::Timeout);
-                let line = progress_line(&name, &live, is_last);
-                let width = terminal_size::terminal_size_of(io::stderr())
-                    .map_or(80, |(width, _)| usize::from(width.0));
-                let _ = match (redraw, is_last) {
-                    (false, _) => writeln!(io::stderr(), "{line}"),
-                    (true, false) => write!(
-                        io::stderr(),
-                        "\r{}\x1b[K",
-                        line.chars().take(width.saturating_sub(1)).collect::<String>()
-                    ),
-                    (true, true) => writeln!(io::stderr(), "\r{line}\x1b[K"),
-                };
-                if is_last {
-                    return;
-                }
+            // A terminal has one line redrawn; a log gets a line every few seconds.
+            let line = progress::line();
+            let every = Duration::from_millis(if line.is_hidden() { 5000 } else { 200 });
+            while ended.recv_timeout(every) == Err(RecvTimeoutError::Timeout) {
+                let text = progress_line(&name, &live, false);
+                if line.is_hidden() { say(&text) } else { line.set_message(text) }
             }
+            drop(line);
+            say(&progress_line(&name, &live, true));
         });
         Box::new(Display(Some((done, thread))))
     }
@@ -87,10 +77,8 @@ impl Watcher for Console {
 
 fn progress_line(name: &str, live: &Live, is_last: bool) -> String {
     let progress = live.lock();
-    let (sent, errors) = (
-        format!("{name}: {}/{} sent", count(progress.sent), count(progress.planned)),
-        count(progress.errors),
-    );
+    let sent = format!("{name}: {}/{} sent", count(progress.sent), count(progress.planned));
+    let errors = count(progress.errors);
     if is_last {
         return format!(
             "{sent}, {errors} errors, took {}",

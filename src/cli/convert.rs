@@ -4,12 +4,16 @@ use std::time::Duration;
 use super::config::Config;
 use super::inputs::ReadArgs;
 use super::{Exit, Force, console, outputs};
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::import;
+use crate::keyword::Keyword;
 use crate::store::Output;
-use crate::trace::export::{self, Format};
-use crate::trace::select::{self, Bound, Busy};
-use crate::trace::{self, Detail, Manifest, Word};
-use crate::units::{count, counted, parse_positive_duration, parse_share, percent};
+use crate::table::Detail;
+use crate::table::export::{self, Format};
+use crate::table::select::{Bound, Busy};
+use crate::trace::classes::Classes;
+use crate::units::{count, counted, parse_positive_duration, parse_share};
+use crate::workflow::convert::Steps;
 
 /// Merge, cut, sample or re-class traces, and write them in another format
 #[derive(clap::Args)]
@@ -65,50 +69,19 @@ pub fn run(args: &Args) -> Result<Exit> {
     outputs::refuse_same(&args.out, &args.inputs)?;
     let format = args.format.map_or_else(|| Format::of_path(&args.out), Ok)?;
     let out = Output::claim(&args.out, args.force.existing())?;
-    let mut table = trace::open_all(&args.inputs, &args.read.options(Detail::ALL))?;
-    let (read, rows) = (table.rows.len(), &mut table.rows);
-    if let Some(tick) = args.spread {
-        select::spread(rows, tick);
-    }
-    select::between(rows, args.since, args.until);
-    classes.reclass(rows);
-    table.notes.extend(classes.needing_head().map(|class| format!("the rule for {class} tests a header or a path, which a trace lacks; it keeps only the rows that had that class")));
-    if !args.class.is_empty() && !rows.is_empty() {
-        select::of_classes(rows, &args.class)
-            .map_err(|problem| Error::input(format!("--class: {problem}")))?;
-    }
-    if let Some(share) = args.sample {
-        let kept = select::sample(rows, share, args.seed) * table.manifest.sample.unwrap_or(1.0);
-        table.manifest.sample = Some(kept).filter(|kept| *kept < 1.0 && !table.manifest.mixed_samples);
-    }
-    if let Some(window) = args.peak {
-        select::peak(rows, window, args.peak_by);
-    }
-    let selected = rows.len();
-    rows.retain(|row| format.holds(row));
-    table.notes.extend((rows.len() < selected).then(|| {
-        format!(
-            "left out {} without input or output tokens, which {format} cannot hold",
-            counted(selected - rows.len(), "request")
-        )
-    }));
-    if let Some(share) = table.manifest.sample.filter(|_| format != Format::Parquet) {
-        table.notes.push(format!(
-            "{format} cannot hold the fact that this is {} of the traffic, so a sweep of it sizes too small a fleet. Write Parquet, or give the sweep --peak-rate",
-            percent(share)
-        ));
-    }
-    if rows.is_empty() {
-        return Err(Error::input(format!(
-            "none of the {} is left, so nothing was written. Widen --since, --until or --sample",
-            counted(read, "request")
-        )));
-    }
-    table.manifest = Manifest {
-        made_by: "convert".into(),
-        tailgate_version: Manifest::made_by("").tailgate_version,
-        ..table.manifest
+    let table = import::open_all(&args.inputs, &args.read.options(Detail::ALL, &Classes::default()))?;
+    let read = table.rows.len();
+    let steps = Steps {
+        spread: args.spread,
+        since: args.since,
+        until: args.until,
+        rules: &classes,
+        only_classes: &args.class,
+        sample: args.sample.map(|share| (share, args.seed)),
+        peak: args.peak.map(|window| (window, args.peak_by)),
+        format,
     };
+    let table = steps.apply(table)?;
     out.write(|file| export::write(&table, format, file))?;
     table.notes.iter().for_each(|note| console::say(&format!("note: {note}")));
     console::say(&format!(

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
 use super::console::{self, Console};
-use super::outputs::Reports;
+use super::outputs::{Reports, Shown};
 use super::{Exit, Force};
-use crate::analysis::{self, Criteria};
+use crate::analysis::{self, Criteria, Report};
 use crate::error::Result;
 use crate::net::signal::Flag;
 use crate::store::OutputFolder;
@@ -35,6 +35,10 @@ pub async fn run(args: Args) -> Result<Exit> {
         .chain((2..).map(|number| PathBuf::from(format!("tailgate-demo-{number}"))));
     let path = args.out.or_else(|| names.find(|name| !name.exists())).unwrap_or_default();
     let out = OutputFolder::claim(&path, args.force.existing())?;
+    out.remove_earlier(
+        |name| Report::has_file(name) || ["baseline.parquet", "candidate.parquet"].contains(&name),
+        &[],
+    )?;
     let [baseline, candidate] = workflow::demo::run(&out, &Console, &Flag::set_by_signal()?).await?;
     let report = analysis::diff(&[baseline], &[candidate], &Criteria::default())?;
     console::say("4. The diff says who is hurt.");

@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
 use super::Exit;
-use super::config::{ComparisonArgs, Config};
+use super::config::ComparisonArgs;
 use super::inputs::ReadArgs;
 use super::outputs::VerdictArgs;
-use crate::analysis::{self, Slo};
+use crate::analysis;
 use crate::error::Result;
-use crate::trace::{self, Detail, Table};
+use crate::workflow::read;
 
 /// Compare runs of one trace, class by class, and give a verdict
 #[derive(clap::Args)]
@@ -39,27 +39,9 @@ pub fn run(mut args: Args) -> Result<Exit> {
     args.candidate.extend(args.one_candidate.take());
     let config = args.comparison.read()?;
     let reports = args.reports.claim(&[&args.baseline[..], &args.candidate].concat())?;
-    let (baselines, candidates) = std::thread::scope(|scope| {
-        let baselines = scope.spawn(|| open_runs(&args.baseline, &args.read, &config));
-        let candidates = open_runs(&args.candidate, &args.read, &config);
-        (baselines.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), candidates)
-    });
-    let runs = (baselines?, candidates?);
-    let report = analysis::diff(&runs.0, &runs.1, &config.criteria)?;
+    let [baselines, candidates] =
+        read::sides(&args.baseline, &args.candidate, &args.read.options_to_compare(&config))?;
+    let report = analysis::diff(&baselines, &candidates, &config.criteria)?;
     reports.deliver(&report)?;
-    // Freeing millions of rows takes a while, and the exit need not wait for it.
-    drop(std::thread::Builder::new().spawn(move || drop(runs)));
     Ok(report.verdict.into())
-}
-
-pub fn open_runs(paths: &[PathBuf], read: &ReadArgs, config: &Config) -> Result<Vec<Table>> {
-    // Gaps are most of a run's bytes, and only an SLO on them needs them here.
-    let options =
-        read.options(Detail { gaps: config.criteria.slos.iter().any(Slo::needs_gaps), prefix_hashes: false });
-    let open = |path: &PathBuf| {
-        let mut run = trace::open(path, &options)?;
-        config.classes.reclass(&mut run.rows);
-        Ok(run)
-    };
-    paths.iter().map(open).collect()
 }

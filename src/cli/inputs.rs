@@ -2,15 +2,19 @@
 
 use jiff::tz::TimeZone;
 
-use crate::trace::formats::{self, DateOrder, DecimalMark, Hints, TimeUnit};
-use crate::trace::{Detail, ReadOptions, Word};
+use super::config::Config;
+use crate::analysis::Slo;
+use crate::import::{self, DateOrder, DecimalMark, Hints, ReadOptions, TimeUnit};
+use crate::keyword::Keyword;
+use crate::table::Detail;
+use crate::trace::classes::Classes;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reading other formats")]
 pub struct ReadArgs {
     /// Names a column: time, input, output, cached, class, model, stream, session, status, id …; repeatable. With
     /// nothing after the =, no column has that meaning
-    #[arg(long, alias = "columns", value_name = "OURS=THEIRS", value_delimiter = ',', value_parser = formats::parse_mapping)]
+    #[arg(long, alias = "columns", value_name = "OURS=THEIRS", value_delimiter = ',', value_parser = import::parse_mapping)]
     column: Vec<(String, String)>,
     /// The unit of numeric times: s, ms, us, ns or excel
     #[arg(long, value_name = "UNIT", value_parser = TimeUnit::parse)]
@@ -39,7 +43,15 @@ fn parse_zone(text: &str) -> Result<TimeZone, &'static str> {
 }
 
 impl ReadArgs {
-    pub fn options(&self, detail: Detail) -> ReadOptions {
+    /// For runs that are compared. Gaps are most of their bytes, and only an SLO on them needs them there.
+    pub fn options_to_compare(&self, config: &Config) -> ReadOptions {
+        self.options(
+            Detail { gaps: config.criteria.slos.iter().any(Slo::needs_gaps), prefix_hashes: false },
+            &config.classes,
+        )
+    }
+
+    pub fn options(&self, detail: Detail, classes: &Classes) -> ReadOptions {
         let Self { time_unit, date_order, decimal_mark, block_tokens, skip_bad_rows, .. } = *self;
         let hints = Hints {
             columns: self.column.clone(),
@@ -50,6 +62,6 @@ impl ReadArgs {
             block_tokens,
             skip_bad_rows,
         };
-        ReadOptions { hints, detail }
+        ReadOptions { hints, detail, classes: classes.clone() }
     }
 }

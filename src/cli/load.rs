@@ -1,17 +1,24 @@
 //! The flags that say what load to send, the same in `replay`, `check` and `sweep`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::shape::ArrivalArgs;
+use super::config::Config;
+use super::console;
+use super::inputs::ReadArgs;
+use super::shape::{ArrivalArgs, ShapeArgs};
 use super::target::{ServerArgs, SideFlags};
+use crate::dispatch::{Load, Overflow, Pace, StopConditions};
 use crate::error::{Error, Result};
-use crate::replay::{Brakes, Load, Overflow, OwnPrompts, Pace, RunOptions};
-use crate::store;
-use crate::trace::synth::Arrivals;
-use crate::trace::{Api, Word};
+use crate::keyword::Keyword;
+use crate::replay::{OwnPrompts, RunOptions};
+use crate::synth::Arrivals;
+use crate::table::Detail;
+use crate::trace::Api;
 use crate::units::{parse_duration, parse_positive, parse_positive_duration, parse_share};
+use crate::workflow::source::Source;
+use crate::{import, store};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Load")]
@@ -64,7 +71,7 @@ pub struct LoadArgs {
     #[arg(long)]
     reset_cache: bool,
     /// Skip a request that is due while this many are open
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), default_value_t = Brakes::default().max_in_flight as u32)]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), default_value_t = StopConditions::default().max_in_flight as u32)]
     pub max_in_flight: u32,
     /// Stop at this many failures [default: stop at 50 refused connections or timeouts in a row]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
@@ -92,7 +99,8 @@ impl LoadArgs {
 
     /// `usual` is the pace if no flag sets one.
     pub fn load(&self, usual: Pace) -> Result<Load> {
-        let (pace, arrivals) = (self.pace().unwrap_or(usual), self.arrivals.over(Arrivals::default())?);
+        let pace = self.pace().unwrap_or(usual);
+        let arrivals = self.arrivals.over(Arrivals::default())?;
         if self.concurrency.is_some_and(|slots| slots > self.max_in_flight) {
             return Err(Error::input(
                 "--concurrency is above --max-in-flight. Lower the one or raise the other",
@@ -114,7 +122,32 @@ impl LoadArgs {
         })
     }
 
-    pub fn own_prompts(&self) -> Result<Option<Arc<OwnPrompts>>> {
+    pub fn source_of_trace(&self, path: &Path, read: &ReadArgs, config: &Config) -> Result<Source> {
+        let prompts = self.own_prompts()?;
+        let trace =
+            import::open(path, &read.options(Detail { gaps: false, prefix_hashes: true }, &config.classes))?;
+        trace.notes.iter().for_each(|note| console::say(&format!("note: {note}")));
+        config.criteria.check_classes(trace.rows.contents().classes.iter())?;
+        Ok(Source::of_trace(trace, prompts, self.api))
+    }
+
+    pub fn source(
+        &self,
+        path: Option<&Path>,
+        shape: &ShapeArgs,
+        read: &ReadArgs,
+        config: &Config,
+    ) -> Result<Source> {
+        if let Some(path) = path {
+            return self.source_of_trace(path, read, config);
+        }
+        let source = Source::made_up(shape.class(), self.own_prompts()?, self.api);
+        config.criteria.check_classes(source.typical()?.rows.contents().classes.iter())?;
+        console::say("note: no trace was given, so the requests are made up");
+        Ok(source)
+    }
+
+    fn own_prompts(&self) -> Result<Option<Arc<OwnPrompts>>> {
         if self.prompts.is_some() && self.on_overflow == Overflow::Clamp {
             return Err(Error::input(
                 "your own prompts are never cut. Use --on-overflow skip in place of clamp",
@@ -127,14 +160,14 @@ impl LoadArgs {
     }
 
     pub fn run_options(&self, server: &ServerArgs, side: &SideFlags) -> RunOptions {
-        let brakes = Brakes {
+        let stop_conditions = StopConditions {
             max_in_flight: self.max_in_flight as usize,
             max_errors: self.max_errors,
             max_error_rate: self.max_error_rate,
             max_queue_growth: self.max_queue_growth,
         };
         RunOptions {
-            brakes,
+            stop_conditions,
             salt: self.salt.clone(),
             reset_cache: self.reset_cache,
             start_at: None,

@@ -14,9 +14,9 @@ mod outputs;
 mod record;
 mod replay;
 mod report;
+mod resume;
 mod shape;
 mod sim;
-mod source;
 mod sweep;
 mod synth;
 mod target;
@@ -27,10 +27,11 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::builder::BoolishValueParser;
-use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::analysis::Verdict;
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::spill;
 use crate::store::Existing;
 
 /// Record real LLM traffic, replay it on a candidate server, and gate on the tail of each workload class.
@@ -109,22 +110,24 @@ impl Force {
 /// assert_eq!(exit, std::process::ExitCode::SUCCESS);
 /// ```
 pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
-    let parsed = command().try_get_matches_from(args).and_then(|matches| Cli::from_arg_matches(&matches));
+    let parsed = command()
+        .try_get_matches_from(args)
+        .and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    let (cli, matches) = match parsed {
+        Ok(parsed) => parsed,
+        Err(usage) => {
+            // A closed pipe is the reader's choice.
+            let _ = usage.print();
+            return ExitCode::from(if usage.use_stderr() { Exit::BadInput } else { Exit::Passed } as u8);
+        }
+    };
     // On a thread of its own, since the caller may be inside a runtime, where no other can start.
-    let apart = |command| std::thread::scope(|scope| scope.spawn(|| dispatch(command)).join());
-    let exit =
-        match parsed.map(|cli| apart(cli.command).unwrap_or_else(|panic| std::panic::resume_unwind(panic))) {
-            Ok(Ok(exit)) => exit,
-            Ok(Err(error)) => {
-                console::say(&format!("error: {}.", error.to_string().trim_end_matches('.')));
-                if matches!(error, Error::Input(_)) { Exit::BadInput } else { Exit::NoVerdict }
-            }
-            Err(usage) => {
-                // A closed pipe is the reader's choice.
-                let _ = usage.print();
-                if usage.use_stderr() { Exit::BadInput } else { Exit::Passed }
-            }
-        };
+    let ended =
+        std::thread::scope(|scope| scope.spawn(|| spill::guard(|| dispatch(cli.command, &matches))).join());
+    let exit = ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).unwrap_or_else(|error| {
+        console::say(&format!("error: {}.", error.to_string().trim_end_matches('.')));
+        if error.is_bad_input() { Exit::BadInput } else { Exit::NoVerdict }
+    });
     ExitCode::from(exit as u8)
 }
 
@@ -152,14 +155,14 @@ fn command() -> clap::Command {
         .mut_subcommands(|command| command.mut_args(take_negatives))
 }
 
-fn dispatch(command: Command) -> Result<Exit> {
+fn dispatch(command: Command, matches: &ArgMatches) -> Result<Exit> {
     crate::net::signal::survive_file_size_limit();
     match command {
         Command::Demo(args) => block_on(demo::run(args)),
         Command::Record(args) => block_on(record::run(*args)),
         Command::Replay(args) => block_on(replay::run(*args)),
-        Command::Check(args) => block_on(check::run(*args)),
-        Command::Sweep(args) => block_on(sweep::run(*args)),
+        Command::Check(args) => block_on(check::run(*args, resume::given_flags(matches))),
+        Command::Sweep(args) => block_on(sweep::run(*args, resume::given_flags(matches))),
         Command::Sim(args) => block_on(sim::run(args)),
         Command::Report(args) => report::run(&args),
         Command::Diff(args) => diff::run(args),

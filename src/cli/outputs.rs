@@ -9,9 +9,7 @@ use crate::error::{Error, Result};
 use crate::render::terminal::{self, Style};
 use crate::render::{csv, html, json, junit, markdown};
 use crate::store::{Output, OutputFolder};
-use crate::workflow::{check, sweep};
-
-pub const SWEEP_JSON: &str = "sweep.json";
+use crate::workflow::sweep;
 
 type Renderer<T> = fn(&T) -> String;
 
@@ -20,6 +18,10 @@ pub trait Shown: Sized + 'static {
     /// In the order of the flags, each with its name in a command's own folder. Only a report has the last.
     const FORMATS: &[(Renderer<Self>, &str)];
     const TERMINAL: fn(&Self, Style) -> String;
+
+    fn has_file(name: &str) -> bool {
+        Self::FORMATS.iter().any(|(_, own)| *own == name)
+    }
 }
 
 impl Shown for Report {
@@ -35,7 +37,7 @@ impl Shown for Report {
 
 impl Shown for Sweep {
     const FORMATS: &[(Renderer<Self>, &str)] = &[
-        (json, SWEEP_JSON),
+        (json, sweep::RESULT_FILE),
         (html::sweep, "sweep.html"),
         (markdown::sweep, "sweep.md"),
         (csv::sweep, "sweep.csv"),
@@ -92,7 +94,8 @@ impl ReportArgs {
 
     fn claim_with<T: Shown>(&self, junit: &Option<PathBuf>, others: &[PathBuf]) -> Result<Reports<T>> {
         let paths = [&self.json, &self.html, &self.markdown, &self.csv, junit];
-        let (mut reports, mut taken) = (Reports::none(), others.to_vec());
+        let mut reports = Reports::none();
+        let mut taken = others.to_vec();
         for ((renderer, _), path) in
             T::FORMATS.iter().zip(paths).filter_map(|(format, path)| Some((format, path.as_ref()?)))
         {
@@ -108,17 +111,6 @@ impl VerdictArgs {
     pub fn claim(&self, others: &[PathBuf]) -> Result<Reports<Report>> {
         self.files.claim_with(&self.junit, others)
     }
-}
-
-/// Claims the folder of a `check` or a `sweep`, and clears it of an earlier one's files.
-pub fn claim_folder(path: &Path, force: Force, inputs: &[PathBuf]) -> Result<OutputFolder> {
-    let folder = OutputFolder::claim(path, force.existing())?;
-    let is_ours = |name: &str| {
-        let reports =
-            Report::FORMATS.iter().map(|(_, name)| name).chain(Sweep::FORMATS.iter().map(|(_, name)| name));
-        reports.into_iter().any(|ours| *ours == name) || check::is_run_file(name) || sweep::is_run_file(name)
-    };
-    folder.remove_earlier(is_ours, inputs).map(|()| folder)
 }
 
 /// Not even `--force` lets a command write over its own input, or two results into one file.
@@ -145,6 +137,11 @@ impl<T: Shown> Reports<T> {
         self.0.retain(|(_, asked)| usual.iter().all(|(_, file)| file.path() != asked.path()));
         self.0.extend(usual);
         self
+    }
+
+    /// Before work that takes long: a report that `--force` replaces must not outlive a kill, and pass for this one.
+    pub fn remove_earlier(&self) -> Result<()> {
+        self.0.iter().try_for_each(|(_, output)| output.remove_earlier())
     }
 
     /// Shows the result, unless a file of it goes to standard output, and writes the files.

@@ -164,7 +164,7 @@ impl Args {
             )),
             (true, false) if is_remote(&spool) => Err(Error::input("--spool: give a folder on a disk")),
             (true, false) => {
-                Ok((spool, Some(Remote { folder: self.out.clone(), patience: self.upload_timeout })))
+                Ok((spool, Some(Remote { folder: self.out.clone(), timeout: self.upload_timeout })))
             }
         }
     }

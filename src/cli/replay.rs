@@ -7,18 +7,19 @@ use super::inputs::ReadArgs;
 use super::load::LoadArgs;
 use super::outputs::{self, VerdictArgs};
 use super::shape::ShapeArgs;
-use super::source::Source;
 use super::target::{ServerArgs, SideFlags};
-use crate::analysis;
+use crate::analysis::{self, Measured};
+use crate::dispatch::{Load, Pace, Shard};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
-use crate::replay::{Load, Pace, Probed, RunOptions, Shard, Workload};
+use crate::replay::RunOptions;
 use crate::store::{self, Output};
-use crate::trace::export::Format;
-use crate::trace::share::Work;
+use crate::table::export::Format;
+use crate::table::run_file::RunFile;
 use crate::trace::{Scalar, Time};
-use crate::units::{count, counted, percent, quantity, span, timestamp};
-use crate::workflow::{interruptible, run_watched, store_run};
+use crate::units::{counted, timestamp};
+use crate::workflow::outline::outline;
+use crate::workflow::runner::{RealServer, Runner};
 
 /// Made-up requests have no times of their own.
 const USUAL_CONCURRENCY: u32 = 8;
@@ -66,7 +67,7 @@ fn parse_shard(text: &str) -> Result<Shard, &'static str> {
 }
 
 impl Args {
-    fn claim_out(&self) -> Result<Option<Output>> {
+    fn claim_out(&self) -> Result<Option<RunFile>> {
         let path = match (&self.out, self.shard) {
             (None, _) if self.file.is_some() => {
                 return Err(Error::input("where should the run go? Give --out run.parquet"));
@@ -87,22 +88,23 @@ impl Args {
                 "--out: a run is Parquet and needs a file. Give a name such as run.parquet",
             ));
         }
-        Ok(Some(out))
+        RunFile::claim(out).map(Some)
     }
 }
 
 pub async fn run(args: Args) -> Result<Exit> {
-    let (config, side) = (args.criteria.read()?, SideFlags::default());
+    let config = args.criteria.read()?;
+    let side = SideFlags::default();
     let usual = if args.file.is_some() { Pace::Speed(1.0) } else { Pace::Concurrency(USUAL_CONCURRENCY) };
     let load = Load { shard: args.shard, ..args.load.load(usual)? };
     if args.file.is_none() && matches!(load.pace, Pace::Speed(_)) {
         return Err(Error::input("--speed needs a trace. Give one, or use --rate or --concurrency"));
     }
     let workload =
-        || Source::open(args.file.as_deref(), &args.shape, &args.load, &args.read, &config)?.workload(load);
+        || args.load.source(args.file.as_deref(), &args.shape, &args.read, &config)?.workload(load);
     let target = args.target.as_ref().map(|url| args.server.options("--target", url, &side)).transpose()?;
     let Some(target) = target.filter(|_| !args.dry_run) else {
-        console::print(&(outline(&workload()?).join("\n") + "\n"));
+        console::print(&(outline(&workload()?.schedule).join("\n") + "\n"));
         return Ok(Exit::Passed);
     };
     let out = args.claim_out()?;
@@ -112,29 +114,32 @@ pub async fn run(args: Args) -> Result<Exit> {
     let mut workload = workload()?;
 
     let interrupt = Flag::set_by_signal()?;
-    let probed = interruptible(Probed::connect(target, &workload), &interrupt).await?;
-    probed.fit(&mut workload, args.load.on_overflow)?;
-    let plan = outline(&workload);
-    let replay = probed.plan(workload);
-    let record = replay.record();
+    let mut server = RealServer::new(target, &Console, &interrupt);
+    server.probe(&workload).await?;
+    server.fit(&mut workload, args.load.on_overflow)?;
+    let outline = outline(&workload.schedule);
+    let findings = server.plan(workload);
+    let identity = server.identity();
     console::say(&format!(
         "{} is {} {}",
-        record.target,
-        record.server.dialect,
-        record.server.version.unwrap_or_default()
+        identity.target,
+        identity.server.dialect,
+        identity.server.version.unwrap_or_default()
     ));
-    let departures = record
-        .not_reproduced
-        .iter()
-        .map(|(what, requests)| format!("not reproduced in {}: {what}", counted(*requests, "request")));
-    replay.findings().into_iter().chain(departures).chain(plan).for_each(|line| console::say(&line));
+    findings.iter().for_each(|line| console::say(line));
+    for (what, requests) in server.replay().not_reproduced() {
+        console::say(&format!("not reproduced in {}: {what}", counted(*requests, "request")));
+    }
+    outline.iter().for_each(|line| console::say(line));
 
     args.start_at.inspect(|start| console::say(&format!("the run starts at {}", timestamp(start.0))));
     let options = RunOptions { start_at: args.start_at, ..args.load.run_options(&args.server, &side) };
-    let mut run = run_watched(&replay, &options, "replay", &Console, &interrupt).await?;
-    drop(replay);
+    reports.remove_earlier()?;
+    let mut run = server.run(&options, "replay", out.as_ref()).await?;
+    drop(server);
     // What was measured is shown even if the disk cannot take it.
-    let stored = out.map_or(Ok(()), |out| store_run(&mut run, &out));
+    let stored = out.map_or(Ok(()), |out| out.store(&mut run));
+    let run = Measured::of(&run);
     let report = analysis::report(&run, &config.criteria)?;
     let delivered = reports.deliver(&report);
     stored.and(delivered)?;
@@ -142,38 +147,4 @@ pub async fn run(args: Args) -> Result<Exit> {
         None if report.is_in_doubt() || !run.is_run() => Exit::NoVerdict,
         verdict => verdict.into(),
     })
-}
-
-/// What a run will ask of its server.
-pub fn outline(workload: &Workload) -> Vec<String> {
-    let (planned, requests) = (workload.planned(), workload.planned().count());
-    let times = planned.clone().map(|(at_us, _)| at_us);
-    let seconds = times.clone().max().unwrap_or(0) as f64 / 1e6;
-    let pace = match workload.load.concurrency() {
-        Some(slots) => format!(", {} at a time", count(requests.min(slots as usize))),
-        None => format!(
-            ", duration {}, mean rate {}/s, peak rate {}/s",
-            span(seconds),
-            quantity(requests as f64 / seconds.max(1.0)),
-            count(analysis::most_within(times, 1_000_000))
-        ),
-    };
-    let tokens = planned.map(|(_, demand)| (u64::from(demand.input), u64::from(demand.output)));
-    let longest = count(tokens.clone().map(|(input, output)| input + output).max().unwrap_or(0));
-    let (input, output) = tokens.fold((0, 0), |sums, (input, output)| (sums.0 + input, sums.1 + output));
-    let mut lines = vec![
-        format!("{}{pace}", counted(requests, "request")),
-        format!("{} tokens in, {} out; the longest request has {longest}", count(input), count(output)),
-    ];
-    if workload.load.factor.fract() != 0.0 {
-        let whole: Work = workload.trace.rows.iter().map(Work::of).sum();
-        let sent: Work =
-            workload.planned().map(|(_, demand)| Work::of_request(demand.input, demand.output)).sum();
-        lines.push(format!("whole sessions with {} of the trace's work", percent(sent.share_of(whole))));
-    }
-    lines.extend(
-        (requests < workload.entries.len())
-            .then(|| format!("{} more will be skipped", count(workload.entries.len() - requests))),
-    );
-    lines
 }

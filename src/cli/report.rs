@@ -6,7 +6,8 @@ use super::inputs::ReadArgs;
 use super::outputs::VerdictArgs;
 use crate::analysis;
 use crate::error::Result;
-use crate::trace::{self, Detail};
+use crate::table::Detail;
+use crate::workflow::read;
 
 /// Show what a trace or a run holds, and judge it against SLOs
 #[derive(clap::Args)]
@@ -25,8 +26,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<Exit> {
     let config = args.criteria.read()?;
     let reports = args.reports.claim(std::slice::from_ref(&args.file))?;
-    let mut table = trace::open(&args.file, &args.read.options(Detail::ALL))?;
-    config.classes.reclass(&mut table.rows);
+    let table = read::measured(&args.file, &args.read.options(Detail::ALL, &config.classes))?;
     let report = analysis::report(&table, &config.criteria)?;
     reports.deliver(&report)?;
     Ok(report.verdict.into())

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use crate::error::{Error, Result};
-use crate::trace::Word;
-use crate::trace::synth::mixture::USUAL_THINK_TIME;
-use crate::trace::synth::{Arrivals, ClassSpec, Lengths, Process};
+use crate::keyword::Keyword;
+use crate::synth::mixture::USUAL_THINK_TIME;
+use crate::synth::{Arrivals, ClassSpec, Lengths, Process};
 use crate::units::{parse_duration, parse_positive, parse_share};
 
 /// Each conflicts with the command's `file`, which has shapes of its own.
@@ -39,10 +39,8 @@ pub struct ShapeArgs {
 
 impl ShapeArgs {
     pub fn class(&self) -> ClassSpec {
-        let (input, output) = (
-            self.input_tokens.unwrap_or(Lengths::fixed(256)),
-            self.output_tokens.unwrap_or(Lengths::fixed(64)),
-        );
+        let input = self.input_tokens.unwrap_or(Lengths::fixed(256));
+        let output = self.output_tokens.unwrap_or(Lengths::fixed(64));
         let usual = ClassSpec::new("synthetic", 1.0, input, output);
         ClassSpec {
             prefix_tokens: self.prefix_tokens.unwrap_or(0),

@@ -102,10 +102,9 @@ struct FaultArgs {
 }
 
 pub async fn run(args: Args) -> Result<Exit> {
-    let (
-        usual,
-        &FaultArgs { prefill_factor, decode_factor, tools_delay, error_rate, truncate_rate, stop_at, .. },
-    ) = (Settings::default(), &args.faults);
+    let usual = Settings::default();
+    let &FaultArgs { prefill_factor, decode_factor, tools_delay, error_rate, truncate_rate, stop_at, .. } =
+        &args.faults;
     let stalls = args.faults.stall_every.map(|every| (every, args.faults.stall_for));
     let slowdown = args.faults.slow_after.map(|after| (after, args.faults.slow_for, args.faults.slow_factor));
     let settings = Settings {

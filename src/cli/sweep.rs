@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -6,20 +7,19 @@ use super::config::CriteriaArgs;
 use super::console::{self, Console};
 use super::inputs::ReadArgs;
 use super::load::LoadArgs;
-use super::outputs::{self, ReportArgs, Reports, SWEEP_JSON};
+use super::outputs::{ReportArgs, Reports};
+use super::resume::Resume;
 use super::shape::ShapeArgs;
-use super::source::Source;
 use super::target::{ServerArgs, SideFlags};
-use crate::analysis::capacity::{self, Fleet, Over, Search, Step, Stop, Subject, Sweep};
+use crate::analysis::capacity::{Fleet, Over, Search, Sweep};
+use crate::dispatch::Pace;
 use crate::error::{Error, Result};
+use crate::keyword::Keyword;
 use crate::net::signal::Flag;
-use crate::render;
-use crate::replay::{Load, Pace};
-use crate::trace::Word;
 use crate::units::{parse_positive, parse_positive_duration, parse_ratio};
+use crate::workflow::results_folder::Settings;
+use crate::workflow::runner::RealServer;
 use crate::workflow::sweep::Sweeper;
-
-const USUAL_QUEUE_GROWTH: Duration = Duration::from_secs(30);
 
 /// Find the highest load at which a server meets its SLOs, and what that costs
 #[derive(clap::Args)]
@@ -38,6 +38,8 @@ pub struct Args {
     /// A new folder for the runs and for the result in every format
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    #[command(flatten)]
+    resume: Resume,
     /// What `tailgate compare` calls this sweep [default: the name of --out]
     #[arg(long)]
     name: Option<String>,
@@ -92,34 +94,10 @@ struct FleetArgs {
     peak_rate: Option<f64>,
 }
 
-fn at_level(load: &Load, over: Over, level: f64) -> Load {
-    let mut load = load.clone();
-    match over {
-        Over::Load => load.factor = level,
-        Over::Speed => load.pace = Pace::Speed(level),
-        Over::Rate => load.pace = Pace::Rate(level),
-        Over::Concurrency => load.pace = Pace::Concurrency(level as u32),
-    }
-    load
-}
-
-fn pacing(load: &Load, over: Over, flags: &LoadArgs) -> String {
-    let times = match over {
-        Over::Load | Over::Speed => "the trace's times".into(),
-        Over::Rate => format!("a rate of burstiness {}", load.arrivals.burstiness),
-        Over::Concurrency => "a closed loop".into(),
-    };
-    let more = [
-        load.max_gap.map(|gap| format!("gaps of at most {gap:?}")),
-        load.ignore_dependencies.then(|| "turns that do not wait".into()),
-        flags.api.map(|api| format!("as {api}")),
-    ];
-    [times].into_iter().chain(more.into_iter().flatten()).collect::<Vec<_>>().join(", ")
-}
-
 impl Args {
     fn search(&self) -> Result<Search> {
-        let (pace, has_trace) = (self.load.pace(), self.file.is_some());
+        let pace = self.load.pace();
+        let has_trace = self.file.is_some();
         let over = self.over.unwrap_or(match pace {
             Some(Pace::Concurrency(_)) => Over::Concurrency,
             None | Some(Pace::Speed(_)) if has_trace => Over::Load,
@@ -154,24 +132,12 @@ impl Args {
         let max_level = self.max_level.unwrap_or(most);
         Ok(Search { over, levels, start: start.min(max_level), max_level, max_steps: self.max_steps.into() })
     }
-
-    fn fleet(&self, source: &Source) -> Result<Fleet> {
-        let FleetArgs { hourly_cost, gpus_per_replica, headroom, spares, peak_window, peak_rate } =
-            self.fleet;
-        let peak_rate = peak_rate.or_else(|| capacity::peak_rate(source.trace()?, peak_window));
-        let mean_tokens = match source.trace() {
-            Some(trace) => capacity::mean_tokens(&trace.rows),
-            None => capacity::mean_tokens(
-                &source.workload(Load { limit: Some(1000), ..Load::default() })?.trace.rows,
-            ),
-        };
-        let mixed_samples = source.trace().is_some_and(|trace| trace.manifest.mixed_samples);
-        Ok(Fleet { hourly_cost, gpus_per_replica, headroom, spares, peak_rate, mixed_samples, mean_tokens })
-    }
 }
 
-pub async fn run(args: Args) -> Result<Exit> {
-    let (mut config, search, side) = (args.criteria.read()?, args.search()?, SideFlags::default());
+pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit> {
+    let mut config = args.criteria.read()?;
+    let search = args.search()?;
+    let side = SideFlags::default();
     for slo in config.criteria.slos.extract_if(.., |slo| slo.metric().is_none()) {
         console::say(&format!("note: {} is left out, since throughput is what a sweep finds", slo.text));
     }
@@ -181,46 +147,38 @@ pub async fn run(args: Args) -> Result<Exit> {
         ));
     }
     let pace = if search.over == Over::Rate { Pace::Rate(search.start) } else { Pace::Speed(1.0) };
-    let (load, over) = (args.load.load(pace)?, search.over);
+    let load = args.load.load(pace)?;
     let target = args.server.options("--target", &args.target, &side)?;
-    let source = Source::open(args.file.as_deref(), &args.shape, &args.load, &args.read, &config)?;
+    let source = args.load.source(args.file.as_deref(), &args.shape, &args.read, &config)?;
+    let settings = Settings::new(
+        "sweep",
+        [("trace", source.checksum()), ("--config file", config.checksum.clone())],
+        flags,
+    );
+    let force = args.reports.force;
+    args.reports.force = args.resume.or(force);
     let reports: Reports<Sweep> = args.reports.claim(args.file.as_slice())?;
-    let out = outputs::claim_folder(&args.out, args.reports.force, args.file.as_slice())?;
-    let mut run = args.load.run_options(&args.server, &side);
-    run.brakes.max_queue_growth.get_or_insert(USUAL_QUEUE_GROWTH);
+    let out = args.resume.claim_folder(&args.out, force, &settings, args.file.as_slice())?;
+    if !out.is_resumed() {
+        reports.remove_earlier()?;
+    }
     let folder_name = || args.out.file_name().unwrap_or(args.out.as_os_str()).to_string_lossy().into();
-    let subject = Subject {
-        name: args.name.clone().unwrap_or_else(folder_name),
-        over,
-        trace: source.trace().map_or("synthetic".into(), |trace| trace.origin.clone()),
-        trace_checksum: source.checksum(),
-        pacing: pacing(&load, over, &args.load),
-        drops_bursts: args.file.is_some() && matches!(over, Over::Rate | Over::Concurrency),
-        target: target.connection.url.to_string(),
-        labels: run.labels.clone(),
-    };
-    let fleet = args.fleet(&source)?;
-    let conclude =
-        |steps: &[Step], stop| Sweep::conclude(subject.clone(), &config.criteria.slos, &fleet, steps, stop);
+    let FleetArgs { hourly_cost, gpus_per_replica, headroom, spares, peak_window, peak_rate } = args.fleet;
     let sweeper = Sweeper {
+        name: args.name.clone().unwrap_or_else(folder_name),
         search,
-        workload_at: &|level, draw| source.workload(Load { draw, ..at_level(&load, over, level) }),
-        target,
-        run,
+        source: &source,
+        load,
+        options: args.load.run_options(&args.server, &side),
         overflow: args.load.on_overflow,
-        peak_window: args.fleet.peak_window,
+        fleet: Fleet { hourly_cost, gpus_per_replica, headroom, spares, peak_rate, ..Fleet::default() },
+        peak_window,
         criteria: &config.criteria,
         out: &out,
         watcher: &Console,
-        interrupt: Flag::set_by_signal()?,
     };
-    // Written after every step, so that even a kill keeps the finished ones.
-    let out = out.rewritable();
-    let keep =
-        |steps: &[Step]| out.file(SWEEP_JSON).write_text(&render::json(&conclude(steps, Stop::Running)));
-    let (steps, stop) = sweeper.run(keep).await?;
-    let sweep = conclude(&steps, stop);
+    let sweep = sweeper.run(RealServer::new(target, &Console, &Flag::set_by_signal()?)).await?;
     console::say(&format!("The runs and results are in {}; open sweep.html there.", args.out.display()));
-    reports.and_all_in(&out).deliver(&sweep)?;
+    reports.and_all_in(&out.files).deliver(&sweep)?;
     Ok(Some(sweep.verdict).into())
 }

@@ -4,11 +4,11 @@ use std::time::Duration;
 use super::shape::{ArrivalArgs, ShapeArgs};
 use super::{Exit, Force, console, outputs};
 use crate::error::{Error, Result};
+use crate::keyword::Keyword;
 use crate::store::{self, Output};
-use crate::trace::Word;
-use crate::trace::export::{self, Format};
-use crate::trace::synth::mixture::{self, Mixture};
-use crate::trace::synth::{Arrivals, Spec};
+use crate::synth::mixture::{self, Mixture};
+use crate::synth::{Arrivals, Spec};
+use crate::table::export::{self, Format};
 use crate::units::{counted, parse_positive, parse_positive_duration, quantity, span};
 
 /// Make up a trace, from flags or from a mixture of classes
@@ -81,7 +81,7 @@ pub fn run(args: &Args) -> Result<Exit> {
     let out = Output::claim(&args.out, args.force.existing())?;
     let table = spec.table().map_err(Error::input)?;
     out.write(|file| export::write(&table, format, file))?;
-    let seconds = table.rows.last().map_or(0.0, |last| last.arrival.0 as f64 / 1e6);
+    let seconds = table.rows.arrivals().next_back().map_or(0.0, |last| last.0 as f64 / 1e6);
     let requests = counted(table.rows.len(), "request");
     console::say(&format!("wrote {requests} over {} to {}", span(seconds), args.out.display()));
     let rate = table.rows.len() as f64 / seconds;

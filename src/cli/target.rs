@@ -6,10 +6,10 @@ use std::time::Duration;
 use hyper::header::{HeaderName, HeaderValue};
 
 use crate::error::{Error, Result};
+use crate::keyword::Keyword;
 use crate::net::tls::Identity;
 use crate::net::{BaseUrl, ClientOptions, HttpVersion};
 use crate::replay::{Dialect, TargetOptions, TelemetryOptions};
-use crate::trace::Word;
 use crate::units::parse_positive_duration;
 
 #[derive(clap::Args)]

@@ -76,10 +76,10 @@ impl Connector {
     async fn connect_tcp(&self) -> io::Result<TcpStream> {
         let addresses = self.addresses().await?;
         // An address that answers nothing must leave time for the others.
-        let patience = self.timeout / addresses.len().clamp(1, 4) as u32;
+        let timeout = self.timeout / addresses.len().clamp(1, 4) as u32;
         let mut failure = io::Error::other("the name has no address");
         for address in addresses {
-            match tokio::time::timeout(patience, TcpStream::connect(address)).await {
+            match tokio::time::timeout(timeout, TcpStream::connect(address)).await {
                 Ok(Ok(stream)) => return Ok(stream),
                 // `localhost` has an IPv6 address even where IPv6 is off; that is not the news.
                 Ok(Err(cause)) if address.is_ipv6() && failure.raw_os_error().is_some() => drop(cause),

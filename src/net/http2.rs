@@ -94,8 +94,8 @@ where
         if let Some(free) = open.iter().find(|known| Arc::strong_count(&known.streams) <= known.max_streams) {
             return Ok((free.sender.clone(), free.streams.clone(), true));
         }
-        let patience = connector.timeout().checked_sub(asked_at.elapsed()).ok_or(io::ErrorKind::TimedOut)?;
-        let opened = tokio::time::timeout(patience, Self::open(connector)).await??;
+        let timeout = connector.timeout().checked_sub(asked_at.elapsed()).ok_or(io::ErrorKind::TimedOut)?;
+        let opened = tokio::time::timeout(timeout, Self::open(connector)).await??;
         let stream = (opened.sender.clone(), opened.streams.clone(), false);
         open.push(opened);
         Ok(stream)

@@ -7,17 +7,17 @@ mod http1;
 mod http2;
 pub mod listen;
 mod pool;
-mod seldom;
 pub mod server;
 pub mod signal;
 pub mod tls;
 mod url;
+mod when_woken;
 
 pub use body::ReplyBody;
 pub use client::{Client, ClientOptions, Failure};
 pub use connect::{HttpVersion, Socket};
-pub use seldom::seldom_ready;
 pub use url::BaseUrl;
+pub use when_woken::poll_when_woken;
 
 use crate::error::{Error, Result};
 

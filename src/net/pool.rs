@@ -123,7 +123,8 @@ mod tests {
 
     #[test]
     fn a_connection_is_not_reused_near_the_servers_idle_limit_or_past_its_age() {
-        let (mut pool, start) = (Pool::default(), Instant::now());
+        let mut pool = Pool::default();
+        let start = Instant::now();
         pool.put(Fake(true, start), false, start);
         assert!(pool.take(start + IDLE_LIMIT).is_none());
         pool.put(Fake(true, start), false, start + MAX_AGE);
@@ -134,7 +135,8 @@ mod tests {
 
     #[test]
     fn after_a_break_a_hundred_requests_get_new_connections() {
-        let (mut pool, now) = (Pool::default(), Instant::now());
+        let mut pool = Pool::default();
+        let now = Instant::now();
         pool.distrust_kept_connections();
         let first_reuse = (0..1000).position(|_| {
             pool.put(Fake(true, now), false, now);
@@ -146,7 +148,8 @@ mod tests {
     #[test]
     fn a_server_must_show_that_it_stays_open_after_a_stream() {
         for stays_open in [false, true] {
-            let (mut pool, start) = (Pool::default(), Instant::now());
+            let mut pool = Pool::default();
+            let start = Instant::now();
             pool.put(Fake(stays_open, start), true, start);
             assert!(pool.take(start).is_none());
             assert_eq!(pool.take(start + PROBATION).is_some(), stays_open);

@@ -3,7 +3,8 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -20,7 +21,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::connect::Socket;
 use super::signal::Flag;
-use super::{BUFFER_BYTES, BoxError, CONNECTION_WINDOW, STREAM_WINDOW, seldom_ready};
+use super::{BUFFER_BYTES, BoxError, CONNECTION_WINDOW, STREAM_WINDOW, poll_when_woken};
 
 const MAX_STREAMS: u32 = 10_000;
 /// In a drain, a client that has connected and asked nothing yet gets this long to do so.
@@ -95,7 +96,8 @@ impl Activity {
     /// Ends when the connection has only waited for its client for `timeout`.
     async fn stalled(&self, timeout: Duration) {
         const CHECKS: u32 = 4;
-        let (mut quiet_checks, mut seen) = (0, 0);
+        let mut quiet_checks = 0;
+        let mut seen = 0;
         while quiet_checks < CHECKS {
             tokio::time::sleep(timeout / CHECKS).await;
             let progress = self.progress.load(Relaxed);
@@ -200,7 +202,7 @@ where
         .max_header_list_size(BUFFER_BYTES as u32);
     let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(socket), service));
     // A client that breaks its connection is no error of ours, and its request has its own outcome.
-    let has_stalled = seldom_ready(async {
+    let has_stalled = poll_when_woken(async {
         tokio::select! {
             () = &mut stalled => true,
             () = draining => false,

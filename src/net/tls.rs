@@ -103,7 +103,9 @@ impl ListenerCertificate {
                 let mut roots = RootCertStore::empty();
                 add_roots(&mut roots, ca)?;
                 let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).build();
-                builder.with_client_cert_verifier(verifier.map_err(|cause| Error::in_file(ca, cause))?)
+                builder.with_client_cert_verifier(
+                    verifier.map_err(|cause| Error::in_file(ca, cause.to_string()))?,
+                )
             }
         };
         let mut config = builder.with_cert_resolver(self.clone());

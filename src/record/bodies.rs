@@ -46,7 +46,9 @@ impl Upload {
 
     /// Reads the whole body and makes it ask for usage. If it cannot, the body goes on unchanged.
     pub async fn inject_usage(&mut self, shared: &Shared) -> bool {
-        let (mut body, mut holding, mut last) = (Vec::new(), shared.budget.holding(), None);
+        let mut body = Vec::new();
+        let mut holding = shared.budget.holding();
+        let mut last = None;
         while last.is_none() {
             let Some(frame) = self.frame().await else { break };
             let length = frame.as_ref().ok().and_then(Frame::data_ref).map(|data| body.len() + data.len());

@@ -1,7 +1,8 @@
 //! The one bound on memory that the recording holds: copies of bodies, state of replies, queued rows.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub struct Budget {
     free: AtomicUsize,
@@ -62,7 +63,8 @@ mod tests {
     #[test]
     fn large_bodies_leave_room_for_small_ones_and_memory_comes_back() {
         let budget = Budget::new(8 << 20);
-        let (mut large, mut other) = (budget.holding(), budget.holding());
+        let mut large = budget.holding();
+        let mut other = budget.holding();
         assert!(large.grow_to(7 << 20));
         assert!(!other.grow_to(512 << 10));
         assert!(other.grow_to(1024));

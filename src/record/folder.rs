@@ -1,18 +1,19 @@
 //! Keeps a recorder's folder: seals journals into Parquet, recovers those of dead recorders, and
 //! removes old files. Sealing can be repeated at any point, so a kill during it loses and doubles nothing.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufReader, Seek};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::metrics::{DropReason, Metrics};
-use super::sink::Journal;
+use crate::error::ReadError;
 use crate::store;
-use crate::trace::{journal, parquet};
+use crate::table::{journal, parquet};
 
 const STEM_PREFIX: &str = "trace-";
 const TIDY_EVERY: Duration = Duration::from_secs(10);
@@ -44,6 +45,12 @@ pub fn is_recorders(path: &Path) -> bool {
     })
 }
 
+pub struct Journal {
+    pub writer: journal::Writer,
+    pub rows: u64,
+    pub opened: Instant,
+}
+
 pub struct Folder {
     pub path: PathBuf,
     pub retention: Retention,
@@ -53,28 +60,29 @@ pub struct Folder {
 impl Folder {
     /// Seals what an earlier recorder left, and then journals as they come, until their sender is gone.
     pub fn keep(&self, journals: &Receiver<Journal>) {
-        self.tidy();
+        let mut for_a_later_release = BTreeSet::new();
+        self.tidy(&mut for_a_later_release);
         loop {
             match journals.recv_timeout(TIDY_EVERY) {
                 Ok(journal) => self.seal_own(&journal),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            self.tidy();
+            self.tidy(&mut for_a_later_release);
         }
     }
 
     fn seal_own(&self, journal: &Journal) {
         // One that has lost its place is still open here, so its rows can go into the folder made anew.
-        let in_place = journal.is_in_place();
-        if let Err(cause) = store::create_folder(&self.path).and_then(|()| seal(&journal.file, &journal.path))
-        {
+        let writer = &journal.writer;
+        let in_place = writer.is_in_place();
+        if let Err(cause) = store::create_folder(&self.path).and_then(|()| seal(&writer.file, &writer.path)) {
             tracing::error!(%cause, rows = journal.rows, kept = in_place, "cannot turn a journal into Parquet");
             self.metrics.dropped(DropReason::Disk, if in_place { 0 } else { journal.rows });
         }
     }
 
-    pub fn tidy(&self) {
+    fn tidy(&self, for_a_later_release: &mut BTreeSet<PathBuf>) {
         self.apply_retention();
         for path in self
             .entries()
@@ -82,8 +90,12 @@ impl Folder {
         {
             let Ok(file) = OpenOptions::new().read(true).write(true).open(&path) else { continue };
             // Its writer holds the lock until it has sealed and removed it.
-            if file.try_lock().is_ok() && path.exists() {
+            if !for_a_later_release.contains(&path) && file.try_lock().is_ok() && path.exists() {
                 match seal(&file, &path) {
+                    Err(cause) if cause.kind() == io::ErrorKind::Unsupported => {
+                        tracing::warn!(journal = %path.display(), "a later release wrote this journal, so it is left as it is");
+                        for_a_later_release.insert(path);
+                    }
                     Ok(0) => {}
                     Ok(rows) => tracing::info!(rows, "recovered the rows of an unfinished journal"),
                     Err(cause) => {
@@ -123,20 +135,29 @@ impl Folder {
 }
 
 /// Writes the journal's rows as Parquet under its name, then removes it. Gives the number of rows.
+/// One that holds anything unknown is `Unsupported`, and stays.
 fn seal(mut source: &File, path: &Path) -> io::Result<usize> {
-    let (sealed, draft) =
-        (journal::sealed_path(path).ok_or(io::ErrorKind::InvalidFilename)?, path.with_extension("draft"));
+    let sealed = journal::sealed_path(path).ok_or(io::ErrorKind::InvalidFilename)?;
+    let draft = path.with_extension("draft");
     source.rewind()?;
-    let mut reader = journal::Reader::new(BufReader::with_capacity(1 << 16, source))?;
-    let (mut rows, mut total) = (reader.next_rows()?, 0);
-    if !rows.is_empty() {
+    let mut reader = match journal::Reader::new(BufReader::with_capacity(1 << 16, source)) {
+        Err(ReadError::NewerFormat { .. }) => return Err(io::ErrorKind::Unsupported.into()),
+        opened => opened.map_err(io::Error::other)?,
+    };
+    let next_row = |reader: &mut journal::Reader<_>| {
+        let row = reader.next_row()?;
+        if reader.is_understood() { Ok(row) } else { Err(io::Error::from(io::ErrorKind::Unsupported)) }
+    };
+    let mut next = next_row(&mut reader)?;
+    let mut total = 0;
+    if next.is_some() {
         let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         let written = store::fill_and_sync(&file, |out| {
             let mut writer = parquet::Writer::new(out, &reader.manifest)?;
-            while !rows.is_empty() {
-                writer.append(&rows)?;
-                total += rows.len();
-                rows = reader.next_rows()?;
+            while let Some(row) = next {
+                writer.push(row)?;
+                total += 1;
+                next = next_row(&mut reader)?;
             }
             writer.finish()
         });
@@ -180,7 +201,7 @@ mod tests {
                 retention,
                 metrics: Arc::new(Metrics::new(Default::default())),
             }
-            .tidy();
+            .tidy(&mut BTreeSet::new());
             assert_eq!(paths.map(|path| path.exists()), [true, true, false, true]);
         }
     }

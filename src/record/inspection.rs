@@ -9,11 +9,11 @@ use super::Shared;
 use super::budget::SMALL_BYTES;
 use super::metrics::DropReason;
 use super::queue::RequestBody;
-use super::scrub::{HashKey, Shape};
+use super::scrub::{HashKey, Scrubbed};
 use super::tokens::{self, TokenCounter};
 use crate::wire::Request;
-use crate::wire::decode::{Decoder, Undecodable};
 use crate::wire::json::{self, Json};
+use crate::wire::reply::decode::{Decoder, Undecodable};
 use crate::{panics, seed};
 
 /// A tokenizer takes a hundred times as long over a text as hashing does.
@@ -73,7 +73,11 @@ impl Inspection {
         self.token_counter.as_ref()?.count(text, || is_late() || self.shared.queue.is_in_a_hurry())
     }
 
-    fn shape(&self, body: &mut RequestBody, tokenizer_deadline: Duration) -> Result<Box<Shape>, DropReason> {
+    fn shape(
+        &self,
+        body: &mut RequestBody,
+        tokenizer_deadline: Duration,
+    ) -> Result<Box<Scrubbed>, DropReason> {
         let json = match Json::parse(&body.bytes) {
             Some(json) => json,
             None => {
@@ -82,7 +86,7 @@ impl Inspection {
             }
         };
         let request = Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
-        let mut shape = Shape::of(&request, &self.key, self.shared.budget.holding());
+        let mut shape = Scrubbed::of(&request, &self.key, self.shared.budget.holding());
         if seed::fraction(shape.conversation) >= self.sample {
             return Err(DropReason::SampledOut);
         }
@@ -92,8 +96,8 @@ impl Inspection {
             false => self.count(text, || body.complete_at.elapsed() > tokenizer_deadline),
         };
         let (tokens, source) = tokens::of_prompt(&request, count);
-        shape.row.input_tokens = Some(tokens);
-        shape.row.input_source = Some(source);
+        shape.row.served.input_tokens = Some(tokens);
+        shape.row.served.input_source = Some(source);
         body.holding.release();
         shape.claim_memory().then(|| Box::new(shape)).ok_or(DropReason::Memory)
     }

@@ -13,8 +13,7 @@ use super::names::NameFilter;
 use super::queue::{Exchange, Job, RequestBody};
 use super::sink::Sink;
 use super::{Options, Shared};
-use crate::trace::classes;
-use crate::trace::{CountSource, Manifest, Names, Outcome, RequestOption, Row};
+use crate::trace::{CountSource, Manifest, Names, Outcome, RequestOption, Row, Shape, classes};
 use crate::wire::estimate;
 use crate::{panics, seed};
 
@@ -144,28 +143,37 @@ impl Inspector {
             observed.text = generated.into();
         }
         // An exchange may have waited for its large body, which says nothing about a backlog here.
-        let began =
-            if shape.row.part_bytes.iter().any(|bytes| *bytes > 8 << 10) { Instant::now() } else { ended_at };
+        let began = if shape.row.shape.part_bytes.iter().any(|bytes| *bytes > 8 << 10) {
+            Instant::now()
+        } else {
+            ended_at
+        };
         let count = |text| self.inspection.count(text, || began.elapsed() > TOKENIZER_DEADLINE);
         let needs_count = observed.output_tokens.is_none() && observed.estimated_output_tokens.is_some();
         let counted =
             needs_count.then(|| Some(count(&observed.text)? + count(&observed.other_text)?)).flatten();
         self.rows_made += 1;
-        let mut row = Row { id: seed::id(self.id_source, self.rows_made), arrival, reply_hash, ..shape.row };
+        let mut row = Row {
+            id: seed::id(self.id_source, self.rows_made),
+            arrival,
+            shape: Shape { reply_hash, ..shape.row.shape },
+            ..shape.row
+        };
         observed.write_to(&mut row);
-        if let Some(tokens) = counted.filter(|_| row.api.generates()) {
-            (row.output_tokens, row.output_source) = (Some(tokens), Some(CountSource::Tokenizer));
+        if let Some(tokens) = counted.filter(|_| row.shape.api.generates()) {
+            row.served.output_tokens = Some(tokens);
+            row.served.output_source = Some(CountSource::Tokenizer);
         }
-        let accepted = row.outcome == Some(Outcome::Ok);
+        let accepted = row.served.outcome == Some(Outcome::Ok);
         // The rules see the real model, which the row may not keep.
-        row.model = shape.model.as_deref().map(Into::into);
+        row.shape.model = shape.model.as_deref().map(Into::into);
         let named = class_header.and_then(|class| self.client_classes.admit(class.trim(), accepted));
         let class = named.or_else(|| self.shared.classes.of_request(&head_matches, &row));
         row.class = class.unwrap_or_else(|| self.automatic_classes.get(&classes::automatic(&row)));
-        row.model = shape.model.and_then(|model| self.models.admit(&model, accepted));
+        row.shape.model = shape.model.and_then(|model| self.models.admit(&model, accepted));
         if let Some(adapter) = shape.adapter {
-            row.adapter = self.models.admit(&adapter, accepted);
-            row.options.extend(row.adapter.is_none().then_some(RequestOption::Adapter));
+            row.shape.adapter = self.models.admit(&adapter, accepted);
+            row.shape.options.extend(row.shape.adapter.is_none().then_some(RequestOption::Adapter));
         }
         Ok(row)
     }

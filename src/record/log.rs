@@ -3,7 +3,8 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant};
 
@@ -25,7 +26,8 @@ impl Log {
     pub fn to(mut out: impl Write + Send + 'static) -> io::Result<Self> {
         let (lines, queued) = mpsc::sync_channel::<Vec<u8>>(MAX_QUEUED_LINES);
         let log = Self { lines, unwritten: Arc::default(), dropped_lines: Counter::default() };
-        let (unwritten, dropped_lines) = (log.unwritten.clone(), log.dropped_lines.clone());
+        let unwritten = log.unwritten.clone();
+        let dropped_lines = log.dropped_lines.clone();
         std::thread::Builder::new().name("log".into()).spawn(move || {
             for line in queued {
                 if out.write_all(&line).is_err() {

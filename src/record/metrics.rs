@@ -1,17 +1,18 @@
 //! What a recorder counts about itself, for Prometheus and for its last words.
 
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use serde::{Deserialize, Serialize};
 
-use crate::trace::{CountSource, Row, Time, Word, words};
+use crate::keyword::{Keyword, keywords};
+use crate::trace::{CountSource, Row, Time};
 
-words! {
+keywords! {
     /// Why an inference request has no row.
     DropReason, "reason" {
         Unparsable = "unparsable",
@@ -175,19 +176,19 @@ impl Metrics {
     pub fn observe(&self, row: &Row) {
         // A rule's name is the operator's own and may hold anything; the encoder does not escape it.
         let class = label("class", row.class.replace(['\\', '"', '\n'], "_"));
-        if let Some(outcome) = row.outcome {
+        if let Some(outcome) = row.served.outcome {
             self.outcomes.get_or_create(&[class[0].clone(), ("outcome", outcome.to_string())]).inc();
         }
         if !row.succeeded() {
             return;
         }
-        for (histograms, us) in [(&self.ttft, row.ttft_us), (&self.e2e, row.e2e_us)] {
+        for (histograms, us) in [(&self.ttft, row.served.ttft_us), (&self.e2e, row.served.e2e_us)] {
             if let Some(us) = us {
                 histograms.get_or_create(&class).observe(us as f64 / 1e6);
             }
         }
-        let [input, output] =
-            [row.input_source, row.output_source].map(|source| source.unwrap_or(CountSource::Estimate));
+        let [input, output] = [row.served.input_source, row.served.output_source]
+            .map(|source| source.unwrap_or(CountSource::Estimate));
         self.rows_by_source.get_or_create(&label("source", input.max(output))).inc();
     }
 

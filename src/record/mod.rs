@@ -32,15 +32,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-pub use folder::Retention;
+use budget::Budget;
+pub use folder::{Retention, is_recorders};
+use inspector::Inspector;
 pub use log::Log;
+use metrics::Metrics;
 pub use metrics::Totals;
+use queue::Queue;
 pub use scrub::HashKey;
 pub use sink::Rotation;
 pub use tokens::TokenCounter;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 pub use upload::Remote;
+use upload::Uploader;
 
 use crate::error::{Error, Result};
 use crate::net::listen::Listeners;
@@ -50,11 +55,6 @@ use crate::net::tls::{Identity, ListenerCertificate};
 use crate::net::{self, ClientOptions};
 use crate::store::{self, s3};
 use crate::trace::classes::Classes;
-use budget::Budget;
-use inspector::Inspector;
-use metrics::Metrics;
-use queue::Queue;
-use upload::Uploader;
 
 const CERTIFICATE_CHECK: Duration = Duration::from_secs(1);
 /// After a stop's deadline: how long large bodies are still inspected, and how long the disk then gets.
@@ -197,7 +197,9 @@ impl Recorder {
             client_timeout: Some(options.forwarding.client_timeout),
             drain: shared.drain.clone(),
         };
-        let (upstream, threads, cut) = (options.upstream.clone(), options.threads, Flag::default());
+        let upstream = options.upstream.clone();
+        let threads = options.threads;
+        let cut = Flag::default();
         // On a shared port, this recorder's "draining" would be taken for its successor's.
         let close_admin = if options.reuse_port { shared.drain.clone() } else { Flag::default() };
         let start_uploads = |remote| Uploader::start(options.out.clone(), remote, shared.metrics.clone());

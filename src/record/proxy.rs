@@ -104,7 +104,8 @@ fn upstream_uri(upstream: &BaseUrl, uri: &Uri) -> Option<Uri> {
 
 impl Proxy {
     async fn forward(self: Arc<Self>, mut request: Request<Incoming>, open: OpenRequest) -> Reply {
-        let (shared, settings) = (&self.shared, self.shared.forwarding);
+        let shared = &self.shared;
+        let settings = self.shared.forwarding;
         let in_flight = shared.metrics.begin_request();
         if request.method() == Method::CONNECT {
             return error_reply(

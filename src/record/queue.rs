@@ -2,20 +2,19 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-
 use std::time::Instant;
 
 use bytes::Bytes;
 
 use super::budget::Holding;
 use super::metrics::DropReason;
-use super::scrub::Shape;
+use super::scrub::Scrubbed;
 use crate::trace::classes::HeadMatches;
 use crate::trace::{Api, Time};
 use crate::wire::{Ending, Observed, ReplyReader};
 
 /// Where a request's shape waits for its reply to end, or why there will be none.
-pub type ShapeSlot = Arc<Mutex<Result<Box<Shape>, DropReason>>>;
+pub type ShapeSlot = Arc<Mutex<Result<Box<Scrubbed>, DropReason>>>;
 
 pub struct RequestBody {
     pub api: Api,
@@ -30,11 +29,11 @@ pub struct RequestBody {
 }
 
 impl RequestBody {
-    pub fn settle_with(&mut self, inspect: impl FnOnce(&mut Self) -> Result<Box<Shape>, DropReason>) {
+    pub fn settle_with(&mut self, inspect: impl FnOnce(&mut Self) -> Result<Box<Scrubbed>, DropReason>) {
         let shape = inspect(self);
         self.settle(shape);
     }
-    pub fn settle(&self, shape: Result<Box<Shape>, DropReason>) {
+    pub fn settle(&self, shape: Result<Box<Scrubbed>, DropReason>) {
         if let Ok(mut slot) = self.shape.lock() {
             *slot = shape;
         }

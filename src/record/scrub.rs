@@ -1,4 +1,4 @@
-//! The allow-list. A row gets from a request what `Shape::of` copies, and nothing else: counts, flags,
+//! The allow-list. A row gets from a request what `Scrubbed::of` copies, and nothing else: counts, flags,
 //! fixed words and keyed hashes. The model's name waits beside the row for `names` to judge it.
 
 use std::path::Path;
@@ -9,8 +9,9 @@ use sha2::{Digest, Sha256};
 
 use super::budget::Holding;
 use crate::error::{Error, Result};
+use crate::keyword::Keyword;
 use crate::trace::prefix::{BLOCK_BYTES, blocks_in};
-use crate::trace::{Api, Part, Row, Word};
+use crate::trace::{Api, Part, Row, Shape};
 use crate::wire::digest::ReplyDigest;
 use crate::wire::{PromptPart, Request};
 use crate::{seed, store};
@@ -68,7 +69,7 @@ fn shortened(link: &Link) -> u64 {
     link.iter().take(8).fold(0, |hash, &byte| hash << 8 | u64::from(byte))
 }
 
-pub struct Shape {
+pub struct Scrubbed {
     pub row: Row,
     pub model: Option<String>,
     pub adapter: Option<String>,
@@ -80,31 +81,36 @@ pub struct Shape {
     holding: Holding,
 }
 
-impl Shape {
+impl Scrubbed {
     pub fn of(request: &Request, key: &HashKey, holding: Holding) -> Self {
         let mut row = Row {
-            api: request.api,
-            stream: request.stream,
-            max_tokens: request.max_tokens,
-            n: request.n,
-            tools: request.tools,
-            tool_choice: request.tool_choice,
-            structured: request.structured,
-            reasoning: request.reasoning,
-            server_state: request.server_state,
-            base64: request.base64,
-            dimensions: request.dimensions,
-            options: request.options.clone(),
+            shape: Shape {
+                api: request.api,
+                stream: request.stream,
+                max_tokens: request.max_tokens,
+                n: request.n,
+                tools: request.tools,
+                tool_choice: request.tool_choice,
+                structured: request.structured,
+                reasoning: request.reasoning,
+                server_state: request.server_state,
+                base64: request.base64,
+                dimensions: request.dimensions,
+                options: request.options.clone(),
+                ..Shape::default()
+            },
             ..Row::default()
         };
         // A server keeps a cache for each model and salt, so other ones must share no hash.
-        let (model, salt) = (request.model.unwrap_or_default(), request.cache_salt.unwrap_or_default());
+        let model = request.model.unwrap_or_default();
+        let salt = request.cache_salt.unwrap_or_default();
         let mut link =
             key.hash("seed", &[&(model.len() as u64).to_le_bytes(), model.as_bytes(), salt.as_bytes()]);
         if let Some(adapter) = request.adapter {
             link = key.hash("adapter", &[&link, adapter.as_bytes()]);
         }
-        let (mut conversation, mut scratch) = (None, Vec::with_capacity(2 * BLOCK_BYTES as usize));
+        let mut conversation = None;
+        let mut scratch = Vec::with_capacity(2 * BLOCK_BYTES as usize);
         for part in &request.parts {
             let bytes = if part.kind.is_media() {
                 media_bytes(part, &mut row)
@@ -112,8 +118,8 @@ impl Shape {
                 part.text.len() + part.calls.len()
             };
             let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
-            row.parts.push(part.kind);
-            row.part_bytes.push(bytes);
+            row.shape.parts.push(part.kind);
+            row.shape.part_bytes.push(bytes);
             // A reply and a medium are hashed whole, into their first block.
             let digest: Option<Link> = match part.kind {
                 Part::Assistant => Some(ReplyDigest::of(&part.text, &part.calls)),
@@ -121,11 +127,11 @@ impl Shape {
             };
             let mut blocks =
                 digest.as_ref().map_or(part.text.as_bytes(), |digest| digest).chunks(BLOCK_BYTES as usize);
-            row.prefix_hashes.reserve(blocks_in(part.kind, bytes));
+            row.shape.prefix_hashes.reserve(blocks_in(part.kind, bytes));
             for number in 0..blocks_in(part.kind, bytes) {
                 let purpose = if number == 0 { part.kind.word() } else { "more" };
                 link = key.hash_in(&mut scratch, purpose, &[&link, blocks.next().unwrap_or_default()]);
-                row.prefix_hashes.push(shortened(&link));
+                row.shape.prefix_hashes.push(shortened(&link));
             }
             if part.kind == Part::User {
                 conversation.get_or_insert(shortened(&link));
@@ -146,7 +152,8 @@ impl Shape {
     }
 
     pub fn claim_memory(&mut self) -> bool {
-        self.holding.grow_to(self.row.prefix_hashes.capacity() * 8 + self.row.parts.capacity() * 16)
+        self.holding
+            .grow_to(self.row.shape.prefix_hashes.capacity() * 8 + self.row.shape.parts.capacity() * 16)
     }
 
     /// What follows the prompt in a reply that starts with it, as Triton's does unless told otherwise.
@@ -174,8 +181,8 @@ fn media_bytes(part: &PromptPart, row: &mut Row) -> usize {
     });
     if part.kind == Part::Image {
         let size = header.as_deref().and_then(|header| imagesize::blob_size(header).ok());
-        row.image_widths.push(size.map_or(0, |size| size.width as u32));
-        row.image_heights.push(size.map_or(0, |size| size.height as u32));
+        row.shape.image_widths.push(size.map_or(0, |size| size.width as u32));
+        row.shape.image_heights.push(size.map_or(0, |size| size.height as u32));
     }
     base64.filter(|_| header.is_some()).map_or(0, |data| data.trim_end_matches('=').len() * 3 / 4)
 }
@@ -188,10 +195,14 @@ mod tests {
     use crate::record::budget::Budget;
     use crate::wire::json::Json;
 
-    fn shape_with(key: &[u8], body: Value) -> Shape {
+    fn shape_with(key: &[u8], body: Value) -> Scrubbed {
         let bytes = body.to_string();
         let json = Json::parse(bytes.as_bytes()).unwrap();
-        Shape::of(&Request::read(Api::Chat, "", &json).unwrap(), &HashKey::of(key), Budget::new(0).holding())
+        Scrubbed::of(
+            &Request::read(Api::Chat, "", &json).unwrap(),
+            &HashKey::of(key),
+            Budget::new(0).holding(),
+        )
     }
 
     fn chat(model: &str, texts: &[&str]) -> Value {
@@ -202,9 +213,9 @@ mod tests {
     #[test]
     fn hashes_agree_exactly_as_far_as_prompts_do_under_one_key_model_and_salt() {
         let system = "s".repeat(600);
-        let base = shape_with(b"k", chat("m", &[&system, "one"])).row.prefix_hashes;
+        let base = shape_with(b"k", chat("m", &[&system, "one"])).row.shape.prefix_hashes;
         let shared = |key, body| {
-            shape_with(key, body).row.prefix_hashes.iter().zip(&base).filter(|(a, b)| a == b).count()
+            shape_with(key, body).row.shape.prefix_hashes.iter().zip(&base).filter(|(a, b)| a == b).count()
         };
         assert_eq!(base.len(), 4);
         assert_eq!(shared(b"k", chat("m", &[&system, "two"])), 3);
@@ -228,7 +239,7 @@ mod tests {
         let second = shape_with(b"k", chat("m", &["s", "hi", "Hello there.", "more"]));
         assert_eq!(
             first.reply_hash(&HashKey::of(b"k"), &ReplyDigest::of("\nHello there. \n", "")),
-            second.row.prefix_hashes[2]
+            second.row.shape.prefix_hashes[2]
         );
         assert_eq!(first.conversation, second.conversation);
     }
@@ -241,7 +252,7 @@ mod tests {
             images.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}})).collect();
         let row = shape_with(b"k", json!({"messages": [{"role": "user", "content": content}]})).row;
         assert_eq!(
-            (row.part_bytes, row.image_widths, row.image_heights),
+            (row.shape.part_bytes, row.shape.image_widths, row.shape.image_heights),
             (vec![14, 0], vec![320, 0], vec![240, 0])
         );
     }

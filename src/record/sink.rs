@@ -1,50 +1,24 @@
 //! Appends rows to a journal, and hands each finished journal to the thread that seals it.
 //!
-//! A row is safe from a kill once `flush` returns. A journal is locked for as long as it is in use,
-//! which is how recorders that share a folder tell a live one from one whose writer died.
+//! A row is safe from a kill once `flush` returns.
 
-use std::fs::{self, File, OpenOptions};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::folder::{self, Folder, Retention};
+use super::folder::{self, Folder, Journal, Retention};
 use super::metrics::{DropReason, Metrics};
 use crate::store;
-use crate::trace::{Manifest, Row, journal};
+use crate::table::journal;
+use crate::trace::{Manifest, Row};
 
 #[derive(Clone, Copy)]
 pub struct Rotation {
     pub every: Duration,
     /// Of the journal. Its Parquet file is several times smaller.
     pub bytes: u64,
-}
-
-pub struct Journal {
-    pub file: File,
-    pub path: PathBuf,
-    pub rows: u64,
-    length: u64,
-    opened: Instant,
-}
-
-impl Journal {
-    /// Whether its path still leads to it. The folder may have been removed, moved or unmounted.
-    pub fn is_in_place(&self) -> bool {
-        let identity = |found: io::Result<fs::Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
-        identity(fs::metadata(&self.path))
-            .is_some_and(|at_path| Some(at_path) == identity(self.file.metadata()))
-    }
-
-    /// All of `lines` is written, or none.
-    fn append(&mut self, lines: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(lines, self.length).inspect_err(|_| drop(self.file.set_len(self.length)))?;
-        self.length += lines.len() as u64;
-        Ok(())
-    }
 }
 
 pub struct Sink {
@@ -109,7 +83,7 @@ impl Sink {
             self.pending_rows = 0;
         }
         let is_due = |journal: &Journal| {
-            journal.length >= self.rotation.bytes || journal.opened.elapsed() >= self.rotation.every
+            journal.writer.length >= self.rotation.bytes || journal.opened.elapsed() >= self.rotation.every
         };
         if self.journal.as_ref().is_some_and(is_due) {
             self.rotate();
@@ -117,14 +91,14 @@ impl Sink {
     }
 
     fn write_pending(&mut self) -> io::Result<()> {
-        if self.journal.as_ref().is_some_and(|journal| !journal.is_in_place()) {
+        if self.journal.as_ref().is_some_and(|journal| !journal.writer.is_in_place()) {
             self.rotate();
         }
         let journal = match &mut self.journal {
             Some(journal) => journal,
             None => self.journal.insert(open(&self.folder, &self.manifest)?),
         };
-        let appended = journal.append(&self.pending);
+        let appended = journal.writer.append(&self.pending);
         match appended {
             Ok(()) => journal.rows += self.pending_rows,
             // Sealing shrinks what is there, and a new file may succeed where this one cannot.
@@ -149,19 +123,10 @@ impl Sink {
 fn open(folder: &std::path::Path, manifest: &Manifest) -> io::Result<Journal> {
     store::create_folder(folder)?;
     loop {
-        let path = journal::path_in(folder, &folder::new_stem());
-        let file = OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
-        let mut journal = Journal { file, path, rows: 0, length: 0, opened: Instant::now() };
-        let mut header = Vec::new();
-        journal::encode_line(manifest, &mut header);
-        journal
-            .file
-            .lock()
-            .and_then(|()| journal.append(&header))
-            .inspect_err(|_| drop(fs::remove_file(&journal.path)))?;
+        let writer = journal::Writer::create(journal::path_in(folder, &folder::new_stem()), manifest)?;
         // Before the lock, another recorder may have taken the empty file for an abandoned one.
-        if journal.is_in_place() {
-            return Ok(journal);
+        if writer.is_in_place() {
+            return Ok(Journal { writer, rows: 0, opened: Instant::now() });
         }
     }
 }

@@ -213,7 +213,8 @@ pub struct Capture {
 impl Capture {
     pub fn add(&mut self, data: &[u8]) {
         let Some(body) = &mut self.body else { return };
-        let (needed, limit) = (body.bytes.len() + data.len(), self.shared.forwarding.inspection_limit);
+        let needed = body.bytes.len() + data.len();
+        let limit = self.shared.forwarding.inspection_limit;
         if needed.max(self.length.unwrap_or(0)) > limit {
             return self.abandon(DropReason::TooLarge);
         }

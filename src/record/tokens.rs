@@ -24,7 +24,10 @@ impl TokenCounter {
         let loaded = crate::panics::contained(|| tokenizers::Tokenizer::from_bytes(bytes).ok()).flatten();
         let mut tokenizer = loaded
             .ok_or_else(|| Error::in_file(&path, "this is no tokenizer. Give the model's tokenizer.json"))?;
-        tokenizer.with_padding(None).with_truncation(None).map_err(|cause| Error::in_file(&path, cause))?;
+        tokenizer
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(|cause| Error::in_file(&path, cause.to_string()))?;
         Ok(Self(tokenizer))
     }
 

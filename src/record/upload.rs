@@ -20,12 +20,12 @@ pub struct Remote {
     /// `s3://bucket/prefix`.
     pub folder: PathBuf,
     /// How long a recorder that stops waits for its last uploads.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 pub struct Uploader {
     spool: PathBuf,
-    patience: Duration,
+    timeout: Duration,
     /// Dropped, it tells the thread that no more files will come.
     closing: Sender<()>,
     /// Closes when the thread ends.
@@ -40,13 +40,12 @@ pub fn waiting_in(spool: &Path) -> Vec<PathBuf> {
 }
 
 fn upload(file: &Path, folder: &Path) -> io::Result<()> {
-    let content = match fs::read(file) {
+    let content = match fs::File::open(file) {
         // Another recorder with this spool was quicker.
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(()),
         content => content?,
     };
-    Object::at(&folder.join(file.file_name().unwrap_or_default()))?
-        .write(content.into(), Existing::Replace)?;
+    Object::at(&folder.join(file.file_name().unwrap_or_default()))?.write(content, Existing::Replace)?;
     fs::remove_file(file).or_else(|cause| if file.exists() { Err(cause) } else { Ok(()) })
 }
 
@@ -65,10 +64,13 @@ fn upload_all(spool: &Path, folder: &Path, metrics: &Metrics) -> io::Result<()> 
 
 impl Uploader {
     pub fn start(spool: PathBuf, remote: Remote, metrics: Arc<Metrics>) -> io::Result<Self> {
-        let ((closing, closed), (running, ended)) = (mpsc::channel(), mpsc::channel());
-        let uploader = Self { spool: spool.clone(), patience: remote.patience, closing, ended };
+        let (closing, closed) = mpsc::channel();
+        let (running, ended) = mpsc::channel();
+        let uploader = Self { spool: spool.clone(), timeout: remote.timeout, closing, ended };
         let work = move || {
-            let (_running, mut pause, mut is_last) = (running, SHORTEST_PAUSE, false);
+            let _running = running;
+            let mut pause = SHORTEST_PAUSE;
+            let mut is_last = false;
             loop {
                 match upload_all(&spool, &remote.folder, &metrics) {
                     Ok(()) if is_last => return,
@@ -99,9 +101,10 @@ impl Uploader {
         let began = Instant::now();
         while self.ended.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {
             let timeout =
-                if is_impatient() { self.patience.min(Duration::from_secs(1)) } else { self.patience };
+                if is_impatient() { self.timeout.min(Duration::from_secs(1)) } else { self.timeout };
             if began.elapsed() >= timeout {
-                let (files, spool) = (waiting_in(&self.spool).len(), self.spool.display());
+                let files = waiting_in(&self.spool).len();
+                let spool = self.spool.display();
                 return tracing::warn!(files, %spool, "not uploaded yet; a recorder with this spool will upload them");
             }
         }

@@ -17,7 +17,7 @@ fn status(step: &Step) -> Entry {
         StepStatus::Unresolved | StepStatus::ClientLimited => Tone::Doubt,
     };
     Entry {
-        detail: Some(step.reason.clone()),
+        detail: Some(step.reason.to_string()),
         ..Entry::toned(step.status.to_string().replace('_', " "), tone)
     }
 }
@@ -58,7 +58,7 @@ pub fn steps(sweep: &Sweep) -> Grid {
 
 pub fn reasons(sweep: &Sweep) -> Grid {
     let row = |step: &Step| {
-        vec![step.level.into(), status(step), (&step.reason).into(), step.runs.join(", ").into()]
+        vec![step.level.into(), status(step), (&step.reason.to_string()).into(), step.runs.join(", ").into()]
     };
     Grid::new([&format!(">{}", sweep.subject.over), "result", "reason", "runs"], sweep.steps.iter().map(row))
 }
@@ -81,8 +81,9 @@ fn stop_reason(stop: Stop) -> &'static str {
 
 /// Labelled lines with the answer.
 pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
-    let (over, cost, at_most) =
-        (sweep.subject.over, &sweep.cost, if sweep.lower_bound { "at most " } else { "" });
+    let over = sweep.subject.over;
+    let cost = &sweep.cost;
+    let at_most = if sweep.lower_bound { "at most " } else { "" };
     let prices = [
         (cost.cost_per_1000, "1,000 successful requests"),
         (cost.cost_per_million_tokens, "million tokens"),
@@ -116,9 +117,9 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
         .map(|share| format!("{} of the trace's work, at the passing level", percent(share)));
     let lines = [
         (
-            "binds",
-            sweep.binding.as_ref().map(|binds| {
-                binding(binds) + &binds.slo.iter().map(|slo| format!(" ({slo})")).collect::<String>()
+            "limited by",
+            sweep.binding.as_ref().map(|limit| {
+                binding(limit) + &limit.slo.iter().map(|slo| format!(" ({slo})")).collect::<String>()
             }),
         ),
         ("knee", Some(knee)),
@@ -133,7 +134,8 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
 
 pub fn offers(choice: &Choice) -> Grid {
     let rows = choice.sweeps.iter().map(|offer| {
-        let (sizing, least) = (offer.sizing.as_ref(), if offer.lower_bound { "≥" } else { "" });
+        let sizing = offer.sizing.as_ref();
+        let least = if offer.lower_bound { "≥" } else { "" };
         let is_cheapest = choice.cheapest.iter().chain(&choice.tied).any(|name| *name == offer.name);
         vec![
             if is_cheapest {
@@ -154,7 +156,17 @@ pub fn offers(choice: &Choice) -> Grid {
         ]
     });
     Grid::new(
-        ["sweep", "passes", ">req/s", ">per 1,000", ">per M tok", ">replicas", ">GPUs", ">an hour", "binds"],
+        [
+            "sweep",
+            "passes",
+            ">req/s",
+            ">per 1,000",
+            ">per M tok",
+            ">replicas",
+            ">GPUs",
+            ">an hour",
+            "limited by",
+        ],
         rows,
     )
 }

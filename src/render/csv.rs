@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::{printable, sections};
 use crate::analysis::capacity::{Choice, Sweep};
 use crate::analysis::{Metric, Report, Summary};
-use crate::trace::export::spreadsheet_safe;
+use crate::trace::names::spreadsheet_safe;
 
 #[derive(Default, Serialize)]
 struct Line {
@@ -78,7 +78,7 @@ pub fn render(report: &Report) -> String {
     let verdict = report.verdict.map(|verdict| Line {
         record: "verdict",
         status: verdict.to_string(),
-        note: text(&report.headline),
+        note: text(&report.headline.to_string()),
         ..Line::default()
     });
     let cells = report.cells.iter().map(|cell| Line {
@@ -96,7 +96,7 @@ pub fn render(report: &Report) -> String {
         requests: Some(cell.requests),
         requests_needed: cell.requests_needed,
         status: cell.status.to_string(),
-        note: cell.reason.into(),
+        note: cell.reason.to_string(),
         value: None,
     });
     let slos = report.slos.iter().map(|slo| Line {
@@ -107,12 +107,12 @@ pub fn render(report: &Report) -> String {
         value: slo.value,
         requests: Some(slo.requests),
         status: slo.status.to_string(),
-        note: text(&slo.reason),
+        note: text(&slo.reason.to_string()),
         ..Line::default()
     });
     let caveats = report.caveats.iter().map(|caveat| Line {
         record: "caveat",
-        metric: caveat.kind.to_string(),
+        metric: caveat.kind().to_string(),
         status: caveat.effect.to_string(),
         note: text(&sections::caveat(caveat)),
         ..Line::default()
@@ -149,7 +149,7 @@ pub fn sweep(sweep: &Sweep) -> String {
                     step.error_rate,
                 ),
                 (text(&class.class), class.requests, class.ttft_p95_ms, class.tpot_p95_ms, class.e2e_p95_ms),
-                text(&step.reason),
+                text(&step.reason.to_string()),
             )
         })
     });
@@ -160,7 +160,8 @@ pub fn choice(choice: &Choice) -> String {
     const HEADER: &str = "name,cheapest,over,max_passing,lower_bound,requests_per_second,cost_per_1000,\
         cost_per_million_tokens,replicas,gpus,fleet_hourly_cost";
     let lines = choice.sweeps.iter().map(|offer| {
-        let (sizing, is_cheapest) = (offer.sizing.as_ref(), choice.cheapest.as_ref() == Some(&offer.name));
+        let sizing = offer.sizing.as_ref();
+        let is_cheapest = choice.cheapest.as_ref() == Some(&offer.name);
         (
             (text(&offer.name), is_cheapest, offer.over, offer.max_passing, offer.lower_bound),
             (offer.requests_per_second, offer.cost.cost_per_1000, offer.cost.cost_per_million_tokens),

@@ -87,11 +87,10 @@ pub fn render(report: &Report) -> String {
     } else {
         by_size.iter().map(|class| &*class.class).collect()
     };
-    let (word, runs) = (
-        report.verdict.map_or("Report", verdict_word),
-        &report.runs[..report.runs.len().min(MAX_DETAILED_RUNS)],
-    );
-    let headline = if report.verdict.is_some() { &report.headline } else { &report.runs[0].source };
+    let word = report.verdict.map_or("Report", verdict_word);
+    let runs = &report.runs[..report.runs.len().min(MAX_DETAILED_RUNS)];
+    let headline =
+        if report.verdict.is_some() { &report.headline.to_string() } else { &report.runs[0].source };
     let served = || runs.iter().filter(|run| run.total.error_rate.is_some());
     let tails =
         html! { @for class in charted.iter().take(MAX_CHARTED_CLASSES) { (plots::tails(report, class)) } };
@@ -155,12 +154,12 @@ pub fn sweep(sweep: &Sweep) -> String {
             "throughput. The charts show successful requests, and leave out steps at which the client was the limit."
         }
     };
-    page(capacity::title(sweep.verdict, "CAPACITY"), Some(sweep.verdict), &sweep.headline, body)
+    page(capacity::title(sweep.verdict, "CAPACITY"), Some(sweep.verdict), &sweep.headline.to_string(), body)
 }
 
 pub fn choice(choice: &Choice) -> String {
     let word = capacity::title(choice.verdict, "CHEAPEST");
-    page(word, Some(choice.verdict), &choice.headline, table(capacity::offers(choice)))
+    page(word, Some(choice.verdict), &choice.headline.to_string(), table(capacity::offers(choice)))
 }
 
 fn caveats(caveats: &[Caveat]) -> Markup {
@@ -173,7 +172,7 @@ fn caveats(caveats: &[Caveat]) -> Markup {
                     Effect::NoPass => strong.doubt { "Cannot pass: " },
                     Effect::Note => {},
                 }
-                (printable(&caveat.message)) ". " span.aside { (caveat.remedy) "." }
+                (printable(&caveat.finding.to_string())) ". " span.aside { (super::wording::remedy(caveat.kind())) "." }
             } } }
         }
     }

@@ -38,7 +38,7 @@ pub fn render(report: &Report) -> String {
         class: "tailgate".into(),
         name: "verdict".into(),
         result,
-        message: report.headline.clone(),
+        message: report.headline.to_string(),
     }];
     cases.extend(report.cells.iter().map(|cell| {
         let result = result_of(cell.status);
@@ -65,7 +65,7 @@ pub fn render(report: &Report) -> String {
             class: slo.class.to_string(),
             name: format!("SLO {}", slo.slo),
             result,
-            message: slo.reason.clone(),
+            message: slo.reason.to_string(),
         }
     }));
     let [failures, errors, skipped] = ["failure", "error", "skipped"]
@@ -90,7 +90,7 @@ pub fn render(report: &Report) -> String {
     let caveats: String = report
         .caveats
         .iter()
-        .map(|caveat| format!("{}: {}\n", caveat.kind, escaped(&sections::caveat(caveat))))
+        .map(|caveat| format!("{}: {}\n", caveat.kind(), escaped(&sections::caveat(caveat))))
         .collect();
     xml + &format!("<system-out>{caveats}</system-out>\n</testsuite>\n</testsuites>\n")
 }

@@ -56,7 +56,7 @@ fn list(items: impl Iterator<Item = String>) -> String {
 
 pub fn render(report: &Report) -> String {
     let mut text = match report.verdict {
-        Some(verdict) => heading(verdict_word(verdict), &report.headline),
+        Some(verdict) => heading(verdict_word(verdict), &report.headline.to_string()),
         None => "## tailgate report\n\n".into(),
     };
     if report.is_comparison() {
@@ -98,13 +98,14 @@ pub fn render(report: &Report) -> String {
 }
 
 pub fn sweep(sweep: &Sweep) -> String {
-    let heading = heading(capacity::title(sweep.verdict, "CAPACITY"), &sweep.headline);
+    let heading = heading(capacity::title(sweep.verdict, "CAPACITY"), &sweep.headline.to_string());
     [heading, table(capacity::steps(sweep)), facts(capacity::findings(sweep)), caveats(&sweep.caveats)]
         .concat()
 }
 
 pub fn choice(choice: &Choice) -> String {
-    heading(capacity::title(choice.verdict, "CHEAPEST"), &choice.headline) + &table(capacity::offers(choice))
+    heading(capacity::title(choice.verdict, "CHEAPEST"), &choice.headline.to_string())
+        + &table(capacity::offers(choice))
 }
 
 fn heading(word: &str, headline: &str) -> String {
@@ -116,6 +117,7 @@ fn facts(lines: Vec<(&str, String)>) -> String {
 }
 
 fn caveats(caveats: &[Caveat]) -> String {
-    let items = list(caveats.iter().map(|caveat| format!("({}) {}", caveat.kind, sections::caveat(caveat))));
+    let items =
+        list(caveats.iter().map(|caveat| format!("({}) {}", caveat.kind(), sections::caveat(caveat))));
     if items.is_empty() { items } else { format!("### Caveats\n\n{items}") }
 }

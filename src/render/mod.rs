@@ -13,6 +13,7 @@ mod run_facts;
 mod sections;
 mod sweep_plots;
 pub mod terminal;
+pub mod wording;
 
 use crate::analysis::Verdict;
 

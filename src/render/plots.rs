@@ -27,9 +27,16 @@ fn chart(
 pub fn tails(report: &Report, class: &str) -> Markup {
     let percentile = Axis::new("percentile of successful requests", Scale::Tail);
     let of = |metric: Metric| {
-        let tail =
-            |run: &Summary| run.classes.iter().find(|own| *own.class == *class)?.tails.get(&metric).cloned();
-        let (title, unit) = (format!("{class} · {}", metric.label()), format!("{} (ms)", metric.label()));
+        let tail = |run: &Summary| {
+            run.classes
+                .iter()
+                .find(|own| *own.class == *class)?
+                .latency_ms
+                .get(&metric)
+                .map(|values| values.tail.clone())
+        };
+        let title = format!("{class} · {}", metric.label());
+        let unit = format!("{} (ms)", metric.label());
         chart(report, &title, &percentile, &unit, |run| tail(run).unwrap_or_default())
     };
     html! { (of(Metric::Ttft)) (of(Metric::Tpot)) (of(Metric::E2e)) }

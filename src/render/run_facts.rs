@@ -1,6 +1,6 @@
 //! Labelled lines about one run: how it kept to its plan, what its server saw, and how to repeat it.
 
-use crate::analysis::{Audit, Summary, Witness};
+use crate::analysis::{Audit, ServerMetrics, Summary};
 use crate::units::{count, counted, latency, percent, quantity};
 
 /// Labelled lines on how a run kept to its plan.
@@ -79,7 +79,7 @@ pub fn audit(summary: &Summary) -> Vec<(&'static str, String)> {
     }));
     lines.extend(summary.server.iter().flat_map(server));
     lines.extend(record.map(|record| {
-        let brakes: Vec<_> = record
+        let stop_conditions: Vec<_> = record
             .flags
             .iter()
             .filter(|(flag, _)| flag.starts_with("max-") && *flag != "max-gap")
@@ -92,7 +92,11 @@ pub fn audit(summary: &Summary) -> Vec<(&'static str, String)> {
         };
         (
             "ended",
-            format!("{}; brakes: {}", format!("{}{by}", record.ended).replace('_', " "), brakes.join(" ")),
+            format!(
+                "{}; stop conditions: {}",
+                format!("{}{by}", record.ended).replace('_', " "),
+                stop_conditions.join(" ")
+            ),
         )
     }));
     lines
@@ -142,7 +146,7 @@ pub fn provenance(summary: &Summary) -> Vec<(&'static str, String)> {
     lines
 }
 
-fn server(seen: &Witness) -> impl Iterator<Item = (&'static str, String)> {
+fn server(seen: &ServerMetrics) -> impl Iterator<Item = (&'static str, String)> {
     type Figure = (&'static str, Option<f64>, fn(f64) -> String);
     let whole = |value: f64| count(value as u64);
     let listed = |figures: &[Figure]| -> Vec<String> {

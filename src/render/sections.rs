@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use super::grid::{Entry, Grid, Tone};
 use crate::analysis::{
-    Caveat, Cell, ClassSummary, Explanation, Metric, Quality, Report, SloStatus, Spread, Status, Summary,
+    Caveat, Cell, ClassSummary, Distribution, Explanation, Metric, Quality, Report, SloStatus, Status,
+    Summary,
 };
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
@@ -42,7 +43,7 @@ fn detectable_of(cell: &Cell) -> Option<String> {
 pub fn reason_of(cell: &Cell) -> String {
     match cell.requests_needed.filter(|_| cell.status == Status::Unknown) {
         Some(needed) => format!("{} (has {}, needs {})", cell.reason, count(cell.requests), count(needed)),
-        None => cell.reason.into(),
+        None => cell.reason.to_string(),
     }
 }
 
@@ -199,7 +200,7 @@ pub fn quality(quality: &Quality) -> String {
 }
 
 pub fn caveat(caveat: &Caveat) -> String {
-    format!("{}. {}.", caveat.message, caveat.remedy)
+    format!("{}. {}.", caveat.finding, super::wording::remedy(caveat.kind()))
 }
 
 pub fn slices(explanation: &Explanation) -> Grid {
@@ -290,8 +291,8 @@ pub fn contents(summary: &Summary) -> String {
 
 pub fn lengths(summary: &Summary) -> Grid {
     let rows = with_total(summary).into_iter().map(|class| {
-        let tokens = |spread: &Option<Spread>| {
-            [|s: &Spread| s.p50, |s: &Spread| s.p95, |s: &Spread| s.max]
+        let tokens = |spread: &Option<Distribution>| {
+            [|s: &Distribution| s.p50, |s: &Distribution| s.p95, |s: &Distribution| s.max]
                 .map(|at| Entry::or_dash(spread.as_ref(), |spread| count(at(spread).round() as u64)))
         };
         let share = percent(crate::units::share(class.requests, summary.total.requests));

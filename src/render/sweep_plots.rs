@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::chart::{Axis, Chart, Guide, Scale, Series};
 use crate::analysis::capacity::{ClassFigures, Step, StepStatus, Sweep};
-use crate::analysis::{Metric, Point, Witness};
+use crate::analysis::{Metric, Point, ServerMetrics};
 
 const MAX_CLASSES: usize = 10;
 
@@ -50,7 +50,8 @@ pub fn latencies(sweep: &Sweep) -> Markup {
             .limits
             .iter()
             .filter(|limit| limit.metric == metric && limit.class.as_deref().is_none_or(|own| own == name));
-        let (title, unit) = (format!("{name} · {} p95", metric.label()), format!("{} (ms)", metric.label()));
+        let title = format!("{name} · {} p95", metric.label());
+        let unit = format!("{} (ms)", metric.label());
         let mut chart =
             chart(sweep, &title, &unit, |step| figure(step.classes.iter().find(|own| *own.class == *name)?));
         chart.level = limits.map(|limit| Guide { label: limit.slo.clone(), at: limit.ms }).collect();
@@ -66,7 +67,7 @@ pub fn latencies(sweep: &Sweep) -> Markup {
 }
 
 pub fn server(sweep: &Sweep) -> Markup {
-    type Figure = fn(&Witness) -> Option<f64>;
+    type Figure = fn(&ServerMetrics) -> Option<f64>;
     let figures: [(&str, &str, Figure); 10] = [
         ("Running, mean", "requests", |seen| seen.mean_running),
         ("Waiting, peak", "requests", |seen| seen.peak_waiting),

@@ -26,7 +26,7 @@ struct Screen {
 pub fn render(report: &Report, style: Style) -> String {
     let mut screen = Screen::new(style);
     if let Some(verdict) = report.verdict {
-        screen.headline(verdict_word(verdict), verdict, &report.headline);
+        screen.headline(verdict_word(verdict), verdict, &report.headline.to_string());
     }
     if report.is_comparison() {
         screen.comparison(report);
@@ -40,7 +40,7 @@ pub fn render(report: &Report, style: Style) -> String {
 
 pub fn sweep(sweep: &Sweep, style: Style) -> String {
     let mut screen = Screen::new(style);
-    screen.headline(capacity::title(sweep.verdict, "CAPACITY"), sweep.verdict, &sweep.headline);
+    screen.headline(capacity::title(sweep.verdict, "CAPACITY"), sweep.verdict, &sweep.headline.to_string());
     screen.grid(&capacity::steps(sweep).at_most(MAX_ROWS));
     screen.facts(&capacity::findings(sweep));
     screen.caveats(&sweep.caveats, usize::MAX);
@@ -49,7 +49,11 @@ pub fn sweep(sweep: &Sweep, style: Style) -> String {
 
 pub fn choice(choice: &Choice, style: Style) -> String {
     let mut screen = Screen::new(style);
-    screen.headline(capacity::title(choice.verdict, "CHEAPEST"), choice.verdict, &choice.headline);
+    screen.headline(
+        capacity::title(choice.verdict, "CHEAPEST"),
+        choice.verdict,
+        &choice.headline.to_string(),
+    );
     screen.grid(&capacity::offers(choice).at_most(MAX_ROWS));
     screen.text()
 }
@@ -108,7 +112,8 @@ impl Screen {
     /// Wraps `text` beside its label.
     fn labelled(&mut self, label: &str, tone: Tone, text: &str) {
         let room = self.style.width.saturating_sub(label.width()).max(10);
-        let (mut line, mut used) = (self.paint(label, tone), 0);
+        let mut line = self.paint(label, tone);
+        let mut used = 0;
         for word in printable(text).split(' ').map(|word| shortened(word, room)) {
             if used > 0 && used + word.width() > room {
                 self.lines.push(std::mem::replace(&mut line, " ".repeat(label.width())));
@@ -147,8 +152,8 @@ impl Screen {
             let entries =
                 row.iter().zip(&widths).zip(&columns).map(|(((text, tone), width), (_, to_the_right))| {
                     let text = shortened(text, *width);
-                    let (padding, text) =
-                        (" ".repeat(width.saturating_sub(text.width())), self.paint(&text, *tone));
+                    let padding = " ".repeat(width.saturating_sub(text.width()));
+                    let text = self.paint(&text, *tone);
                     if *to_the_right { padding + &text } else { text + &padding }
                 });
             self.lines.push(entries.collect::<Vec<_>>().join("  "));
@@ -175,10 +180,8 @@ impl Screen {
         rest.lines.push(String::new());
         rest.slos(report, 4);
         rest.caveats(&report.caveats, 3);
-        let (cells, room) = (
-            sections::notable_cells(report),
-            SCREEN_LINES.saturating_sub(self.lines.len() + rest.lines.len() + 2),
-        );
+        let cells = sections::notable_cells(report);
+        let room = SCREEN_LINES.saturating_sub(self.lines.len() + rest.lines.len() + 2);
         if room > 0 {
             self.grid(&cells.at_most(room));
         }
@@ -203,7 +206,7 @@ impl Screen {
             self.labelled(label, tone, &sections::caveat(caveat));
         }
         let mut others: Vec<String> =
-            caveats.iter().skip(in_full).map(|caveat| caveat.kind.to_string().replace('_', " ")).collect();
+            caveats.iter().skip(in_full).map(|caveat| caveat.kind().to_string().replace('_', " ")).collect();
         let number = others.len();
         others.dedup();
         if number > 0 {

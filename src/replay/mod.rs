@@ -3,57 +3,37 @@
 //! A `Workload` is a trace with a schedule. `Probed::connect` is the pre-flight, which learns a server's
 //! templates. Together they give a `Replay`, which can run any number of times.
 
-mod brakes;
-mod builder;
-mod busy;
-mod calibrate;
-mod demand;
-mod dialect;
-mod exchange;
-mod fields;
-mod history;
-mod image;
-mod layout;
-mod lengths;
-mod live;
 mod plan;
-mod probe;
+mod preflight;
 mod prompt;
 mod run;
-mod schedule;
-mod send_loop;
-mod server;
-mod shard;
-mod target;
+mod send;
 mod telemetry;
-mod template;
-mod texts;
+mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use brakes::Brakes;
-pub use demand::Overflow;
-pub use dialect::Dialect;
-pub use live::Live;
-pub use plan::Workload;
+use plan::Plan;
+use preflight::calibrate::Needs;
+pub use preflight::dialect::Dialect;
+use preflight::server::Server;
+use preflight::{calibrate, server, template};
+pub use prompt::texts::OwnPrompts;
+pub use prompt::texts::eval_set::EvalSet;
 pub use run::{Replay, RunOptions};
-pub use schedule::{Load, Pace};
-pub use shard::Shard;
-pub use target::TargetOptions;
+pub use send::live::Live;
+use send::target::Target;
+pub use send::target::TargetOptions;
 pub use telemetry::TelemetryOptions;
-pub use texts::OwnPrompts;
-pub use texts::quiz::Quiz;
+pub use workload::Workload;
+use workload::{TemplateKey, Templates};
 
+use crate::dispatch::{Demand, Overflow};
 use crate::error::{Error, Result};
 use crate::net::ClientOptions;
-use crate::trace::{Part, Row};
-use calibrate::Needs;
-use demand::Demand;
-use plan::{Plan, TemplateKey, Templates};
-use server::Server;
-use target::Target;
+use crate::trace::{Part, ReplayRecord, Row, ServerIdentity};
 
 /// A server that has passed the pre-flight for a workload.
 #[derive(Clone)]
@@ -68,7 +48,7 @@ pub struct Probed {
 impl Probed {
     pub async fn connect(options: TargetOptions, workload: &Workload) -> Result<Self> {
         let recorded: BTreeSet<&str> =
-            workload.trace.rows.iter().filter_map(|row| row.model.as_deref()).collect();
+            workload.schedule.trace.rows.contents().models.iter().map(|model| &**model).collect();
         if let Some(unknown) = options.model_map.keys().find(|name| !recorded.contains(name.as_str())) {
             let known: Vec<_> = recorded.into_iter().collect();
             return Err(Error::input(format!(
@@ -80,9 +60,11 @@ impl Probed {
         let server = Server::identify(&target).await?;
         let mut needs: BTreeMap<_, (Needs, BTreeSet<_>)> = BTreeMap::new();
         let add_need = need_adder(workload);
-        for (_, row, demand) in workload.sendable() {
-            let model =
-                target.options.model_for(row.model.as_deref()).or(server.models.first().map(String::as_str));
+        for (_, row, demand) in workload.schedule.sendable() {
+            let model = target
+                .options
+                .model_for(row.shape.model.as_deref())
+                .or(server.models.first().map(String::as_str));
             let model = model.ok_or_else(|| {
                 if server.hides_models {
                     let refusal = server::unauthorised(&target, 401);
@@ -93,17 +75,22 @@ impl Probed {
                     target.client.url()
                 ))
             })?;
-            let key = workload.template_key(row);
-            let (needs, keys) = needs.entry((model, key.1)).or_default();
-            add_need(needs, row, demand);
+            let key = workload.template_key(&row);
+            let (needs, keys) = needs.entry((model.to_string(), key.1)).or_default();
+            add_need(needs, &row, demand);
             keys.insert(key);
         }
         let mut templates = Templates::new();
         for ((model, api), (needs, keys)) in needs {
-            let template = Arc::new(calibrate::calibrate(&target, &server, model, api, &needs).await?);
+            let template = Arc::new(calibrate::calibrate(&target, &server, &model, api, &needs).await?);
             templates.extend(keys.into_iter().map(|key| (key, template.clone())));
         }
         Ok(Self { target: Arc::new(target), server: Arc::new(server), templates, needs: needs_of(workload) })
+    }
+
+    /// The part of a run's record that says which server this is.
+    pub fn identity(&self) -> ReplayRecord {
+        identity(&self.target, &self.server, &self.templates)
     }
 
     /// Whether the pre-flight has measured all that another workload uses.
@@ -151,25 +138,41 @@ impl Probed {
     }
 
     /// Asks the model that the most generating requests go to. For each question: right, wrong or no answer.
-    pub async fn answer(&self, quiz: &Quiz, workload: &Workload) -> Result<Vec<Option<bool>>> {
+    pub async fn answer(&self, eval_set: &EvalSet, workload: &Workload) -> Result<Vec<Option<bool>>> {
         let mut requests = BTreeMap::<_, usize>::new();
-        for (_, row, _) in workload.sendable().filter(|(_, row, _)| row.api.generates()) {
-            *requests.entry(workload.template_key(row)).or_default() += 1;
+        for (_, row, _) in workload.schedule.sendable().filter(|(_, row, _)| row.shape.api.generates()) {
+            *requests.entry(workload.template_key(&row)).or_default() += 1;
         }
         let (key, _) = requests.iter().max_by_key(|(_, requests)| **requests).ok_or_else(|| {
             Error::input(
                 "the trace has no request that generates text, so no model to ask. Leave out --quality",
             )
         })?;
-        Ok(quiz.ask(&self.target, &self.templates[key]).await)
+        Ok(eval_set.ask(&self.target, &self.templates[key]).await)
+    }
+}
+
+fn identity(target: &Target, server: &Server, templates: &Templates) -> ReplayRecord {
+    let models: BTreeSet<String> = templates.values().map(|template| template.model.to_string()).collect();
+    ReplayRecord {
+        target: target.client.url().to_string(),
+        server: ServerIdentity {
+            dialect: server.dialect.to_string(),
+            version: server.version.clone(),
+            context_tokens: templates.values().filter_map(|template| template.limits.context).min(),
+            cache_count: templates.values().filter_map(|template| template.cache_count).min(),
+            simulated: server.dialect == Dialect::Sim,
+        },
+        models: models.into_iter().collect(),
+        ..ReplayRecord::default()
     }
 }
 
 fn needs_of(workload: &Workload) -> BTreeMap<TemplateKey, Needs> {
     let mut needs: BTreeMap<_, Needs> = BTreeMap::new();
     let add_need = need_adder(workload);
-    for (_, row, demand) in workload.sendable() {
-        add_need(needs.entry(workload.template_key(row)).or_default(), row, demand);
+    for (_, row, demand) in workload.schedule.sendable() {
+        add_need(needs.entry(workload.template_key(&row)).or_default(), &row, demand);
     }
     needs
 }
@@ -177,10 +180,11 @@ fn needs_of(workload: &Workload) -> BTreeMap<TemplateKey, Needs> {
 /// The user's own prompts bring roles that no row shows.
 fn need_adder(workload: &Workload) -> impl Fn(&mut Needs, &Row, Demand) + use<> {
     let has = |role| workload.own_prompts.as_ref().is_some_and(|prompts| prompts.has_role(role));
-    let (system, turns) = (has(Part::System), has(Part::Assistant));
+    let system = has(Part::System);
+    let turns = has(Part::Assistant);
     move |needs, row, demand| {
         needs.add(row, demand);
-        needs.system |= system && row.api.has_messages();
-        needs.turns |= turns && row.api.has_messages();
+        needs.system |= system && row.shape.api.has_messages();
+        needs.turns |= turns && row.shape.api.has_messages();
     }
 }

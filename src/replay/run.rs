@@ -4,17 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::plan::{Plan, Workload};
-use super::probe::{self, Prober};
-use super::send_loop::{self, Context, End, Sent};
-use super::server::Server;
-use super::target::{Target, TargetOptions};
+use super::plan::Plan;
+use super::preflight::probe::{self, Prober};
+use super::preflight::server::Server;
+use super::preflight::template::{OutputLengths, Template};
+use super::prompt::build::Prompts;
+use super::send::send_loop::{self, Context, Sent};
+use super::send::target::{Target, TargetOptions};
 use super::telemetry::Scraper;
-use super::template::{OutputLengths, Template};
-use super::{Brakes, Dialect, Live, Pace, prompt};
+use super::{Live, Workload};
+use crate::dispatch::{Pace, StopConditions};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
-use crate::trace::{Manifest, ReplayRecord, Row, ServerIdentity, Table, Time};
+use crate::table::run_file::RunFile;
+use crate::trace::{Reason, ReplayRecord, Row, Rows, Table, Time, UNFINISHED};
 use crate::{seed, units};
 
 /// Long enough to build the first requests and open their connections, and too short for those to go idle.
@@ -24,7 +27,7 @@ const SIGN_OF_LIFE: [Duration; 2] = [Duration::from_secs(10), Duration::from_sec
 
 #[derive(Clone, Debug, Default)]
 pub struct RunOptions {
-    pub brakes: Brakes,
+    pub stop_conditions: StopConditions,
     /// A salt to keep. Without one, each run draws its own and so starts from a cold cache.
     pub salt: Option<String>,
     pub reset_cache: bool,
@@ -70,125 +73,125 @@ impl Replay {
         self.plan.templates.values().map(describe).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    /// The part of the manifest that is known before the run.
-    pub fn record(&self) -> ReplayRecord {
-        let (workload, templates) = (&self.plan.workload, self.plan.templates.values());
-        ReplayRecord {
-            trace: workload.trace.origin.clone(),
-            trace_checksum: workload.trace.checksum.clone(),
-            target: self.target.client.url().to_string(),
-            server: ServerIdentity {
-                dialect: self.server.dialect.to_string(),
-                version: self.server.version.clone(),
-                context_tokens: templates.clone().filter_map(|template| template.limits.context).min(),
-                cache_count: templates.clone().filter_map(|template| template.cache_count).min(),
-                simulated: self.server.dialect == Dialect::Sim,
-            },
-            models: templates
-                .map(|template| template.model.to_string())
-                .collect::<BTreeSet<_>>()
-                .into_iter()
-                .collect(),
-            client_host: gethostname::gethostname().to_string_lossy().into(),
-            not_reproduced: self.plan.departures(),
-            ..ReplayRecord::default()
-        }
+    /// What cannot be reissued as it was recorded, with the number of requests that each touches.
+    pub fn not_reproduced(&self) -> &BTreeMap<String, u64> {
+        &self.plan.not_reproduced
     }
 
-    pub async fn run(&self, options: &RunOptions, live: Arc<Live>, interrupt: Flag) -> Result<Table> {
-        if options.reset_cache {
-            tokio::select! {
-                reset = self.server.reset_cache(&self.target) => reset?,
-                () = interrupt.wait() => return Err(Error::runtime("interrupted before anything was measured")),
-            }
-        }
-        if let Some(start) = options.start_at {
-            let wait = units::from_micros(start.0 - PREPARATION_US - Time::now().0);
-            if tokio::time::timeout(wait, interrupt.wait()).await.is_ok() {
-                return Err(Error::runtime("interrupted before anything was measured"));
-            }
-        }
-        let salt = options.salt.clone().unwrap_or_else(|| format!("{:016x}", rand::random::<u64>()));
-        let prompts = prompt::Prompts::new(&salt, self.target.options.extra_body.clone());
-        let (plan, target, runtime) =
-            (self.plan.clone(), self.target.clone(), tokio::runtime::Handle::current());
-        let context = Context {
-            plan,
-            target,
-            dialect: self.server.dialect,
-            brakes: options.brakes,
-            live,
-            interrupt: interrupt.clone(),
-            runtime,
-            start_at: options.start_at,
-        };
-        let (mut scraper, ended) = (Scraper::new(&self.target.options, self.server.dialect), Flag::default());
-        scraper.expect_models(self.plan.templates.values().map(|template| template.model.clone()).collect());
-        // A slow page of metrics must not make a shard miss its start.
-        let time_left = options.start_at.map(|start| units::from_micros(start.0 - Time::now().0) / 2);
-        let _ = tokio::time::timeout(time_left.unwrap_or(Duration::MAX), scraper.read()).await;
-        let sending = async {
-            let sent = tokio::task::spawn_blocking(move || send_loop::run(context, prompts)).await;
-            ended.set();
-            sent.map_err(Error::runtime)
-        };
-        let Sent { mut rows, started, end, brake } = tokio::join!(sending, scraper.follow(&ended)).0?;
-        self.mark_start(&mut rows, options, started);
-        let serving_afterwards = tokio::select! {
-            biased;
-            () = interrupt.wait() => None,
-            is_serving = self.is_serving_after(&rows) => is_serving,
-        };
+    /// The part of the manifest that is known before the run.
+    fn record(&self, options: &RunOptions, salt: &str) -> ReplayRecord {
         let cache_state = match (options.reset_cache, &options.salt) {
             (true, _) => "server_reset",
             (false, Some(_)) => "kept_salt",
             (false, None) => "fresh_salt",
         };
-        let record = ReplayRecord {
-            flags: self.flags(&options.brakes),
-            salt,
+        ReplayRecord {
+            client_host: gethostname::gethostname().to_string_lossy().into(),
+            not_reproduced: self.plan.not_reproduced.clone(),
+            flags: self.flags(&options.stop_conditions),
+            salt: salt.into(),
             cache_state: cache_state.into(),
             labels: options.labels.clone(),
+            started: units::timestamp(options.start_at.unwrap_or_default().max(Time::now()).0),
+            planned: self.plan.workload.schedule.entries.len() as u64,
+            ended: UNFINISHED.into(),
+            ..super::identity(&self.target, &self.server, &self.plan.templates)
+        }
+    }
+
+    /// With `out`, the rows go into its journal as they end. Storing the finished run is left to the caller.
+    pub async fn run(
+        &self,
+        options: &RunOptions,
+        out: Option<&RunFile>,
+        live: Arc<Live>,
+        interrupt: &Flag,
+    ) -> Result<Table> {
+        let schedule = &self.plan.workload.schedule;
+        if options.reset_cache {
+            tokio::select! {
+                reset = self.server.reset_cache(&self.target) => reset?,
+                () = interrupt.wait() => return Err(Error::Interrupted),
+            }
+        }
+        if let Some(start) = options.start_at {
+            let wait = units::from_micros(start.0 - PREPARATION_US - Time::now().0);
+            if tokio::time::timeout(wait, interrupt.wait()).await.is_ok() {
+                return Err(Error::Interrupted);
+            }
+        }
+        let salt = options.salt.clone().unwrap_or_else(|| format!("{:016x}", rand::random::<u64>()));
+        let before = self.record(options, &salt);
+        let journal = out.map_or(Ok(None), |out| out.begin(&schedule.manifest(before.clone())))?;
+        let prompts = Prompts::new(&salt, self.target.options.extra_body.clone());
+        let context = Context {
+            plan: self.plan.clone(),
+            target: self.target.clone(),
+            dialect: self.server.dialect,
+            stop_conditions: options.stop_conditions,
+            live,
+            interrupt: interrupt.clone(),
+            runtime: tokio::runtime::Handle::current(),
+            start_at: options.start_at,
+            shard_group: shard_group(options, &schedule.trace.checksum, &before.flags),
+        };
+        let mut scraper = Scraper::new(&self.target.options, self.server.dialect);
+        scraper.expect_models(self.plan.templates.values().map(|template| template.model.clone()).collect());
+        // A slow page of metrics must not make a shard miss its start.
+        let time_left = options.start_at.map(|start| units::from_micros(start.0 - Time::now().0) / 2);
+        let _ = tokio::time::timeout(time_left.unwrap_or(Duration::MAX), scraper.read()).await;
+        let has_ended = Flag::default();
+        let sending = async {
+            let sent = tokio::task::spawn_blocking(move || send_loop::run(context, prompts, journal)).await;
+            has_ended.set();
+            sent.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
+        };
+        let (Sent { rows, started, record: mut end }, ()) = tokio::join!(sending, scraper.follow(&has_ended));
+        let serving_afterwards = tokio::select! {
+            biased;
+            is_serving = self.is_serving_after(&rows) => is_serving,
+            () = interrupt.wait() => {
+                // Nobody knows now whether the failures were those of a server that is gone.
+                end.ended = Reason::Interrupted.to_string();
+                None
+            }
+        };
+        let record = ReplayRecord {
             started: units::timestamp(started.0),
-            planned: if end == End::Duration { rows.len() } else { self.plan.workload.entries.len() } as u64,
-            ended: match end {
-                End::Finished => "finished".into(),
-                End::Duration => "duration".into(),
-                End::Stopped(reason) => reason.to_string(),
-            },
-            ended_by: if end == End::Finished { self.plan.workload.ends_by } else { brake.unwrap_or("") }
-                .into(),
+            planned: end.planned,
+            ended: end.ended,
+            ended_by: end.ended_by,
             telemetry: scraper.finish(started),
             serving_afterwards,
-            ..self.record()
+            ..before
         };
-        let source = &self.plan.workload.trace.manifest;
-        let manifest = Manifest {
-            replay: Some(record),
-            key_fingerprint: source.key_fingerprint.clone(),
-            sample: source.sample,
-            mixed_samples: source.mixed_samples,
-            ..Manifest::made_by("replay")
-        };
-        let origin = format!("{} on {}", self.plan.workload.trace.origin, self.target.client.url());
         Ok(Table {
-            is_own_shard: self.plan.workload.load.shard.is_some(),
-            origin,
-            ..Table::new(rows, manifest)
+            rows,
+            origin: format!("{} on {}", schedule.trace.origin, record.target),
+            manifest: schedule.manifest(record),
+            is_own_shard: schedule.load.shard.is_some(),
+            ..Table::default()
         })
     }
 
     /// Tells a server that failed under its load from one that is gone. `None` if the run did not end in a
     /// failure, so that there is no doubt.
-    async fn is_serving_after(&self, rows: &[Row]) -> Option<bool> {
-        let has_result = |row: &&Row| row.failed() || row.succeeded();
-        let last_sent = rows.iter().filter(has_result).max_by_key(|row| row.arrival)?;
-        let last_ended =
-            rows.iter().filter(has_result).max_by_key(|row| row.arrival.0 + row.e2e_us.unwrap_or(0))?;
-        let failed = [last_sent, last_ended].into_iter().find(|row| row.failed())?;
+    async fn is_serving_after(&self, rows: &Rows) -> Option<bool> {
+        let end_us = |row: &Row| row.arrival.0 + row.served.e2e_us.unwrap_or(0);
+        let mut results = rows.iter().filter(|row| row.failed() || row.succeeded());
+        let mut last_sent = results.next()?;
+        let mut last_ended = last_sent.clone();
+        for row in results {
+            if end_us(&row) >= end_us(&last_ended) {
+                last_ended = row.clone();
+            }
+            last_sent = row;
+        }
+        let failed = [last_sent, last_ended].into_iter().find(Row::failed)?;
         let mut templates = self.plan.templates.values();
-        let template =
-            templates.find(|known| Some(&known.model) == failed.model.as_ref() && known.api == failed.api)?;
+        let template = templates.find(|known| {
+            Some(&known.model) == failed.shape.model.as_ref() && known.api == failed.shape.api
+        })?;
         let [least, most] = SIGN_OF_LIFE;
         let timeout = self.target.options.timeout.clamp(least, most);
         let target = Target::new(TargetOptions { timeout, ..self.target.options.clone() });
@@ -196,7 +199,7 @@ impl Replay {
             target: &target,
             server: &self.server,
             template: (**template).clone(),
-            stream: failed.stream,
+            stream: failed.shape.stream,
         };
         let ended =
             tokio::time::timeout(most, prober.try_sending(prober.plain(probe::text(probe::SHORT)))).await;
@@ -204,22 +207,11 @@ impl Replay {
         Some(ended.is_ok_and(|ended| ended.is_ok() || ended.observed.status == Some(429)))
     }
 
-    /// Puts into the rows what a reader needs to tell whether shards made one whole run, on time.
-    fn mark_start(&self, rows: &mut [Row], options: &RunOptions, started: Time) {
-        let (Some(start), workload) = (options.start_at, &self.plan.workload) else { return };
-        let agreed =
-            format!("{:?}", (start, &options.salt, &workload.trace.checksum, self.flags(&options.brakes)));
-        let (shard, group) = (workload.load.shard, (seed::of_text(&agreed) >> 33) as u32);
-        let late_ms = u32::try_from((started.0 - start.0 + 999) / 1000).unwrap_or(u32::MAX);
-        for row in rows {
-            (row.shard, row.shards) = shard.map(|shard| (shard.index, shard.count)).unzip();
-            (row.shard_group, row.start_lag_ms) = (shard.map(|_| group), Some(late_ms));
-        }
-    }
-
     /// The flags that would repeat the run. Headers are left out, and of body fields only the names stay.
-    fn flags(&self, brakes: &Brakes) -> BTreeMap<String, String> {
-        let (Workload { load, api, own_prompts, .. }, target) = (&self.plan.workload, &self.target.options);
+    fn flags(&self, stop_conditions: &StopConditions) -> BTreeMap<String, String> {
+        let Workload { schedule, api, own_prompts, .. } = &self.plan.workload;
+        let load = &schedule.load;
+        let target = &self.target.options;
         let seconds = |duration: Duration| format!("{}s", duration.as_secs_f64());
         let flags = [
             match load.pace {
@@ -252,11 +244,18 @@ impl Replay {
                     format!("<{}>", target.extra_body.keys().cloned().collect::<Vec<_>>().join(","))
                 }),
             ),
-            ("max-in-flight", Some(brakes.max_in_flight.to_string())),
-            ("max-queue-growth", brakes.max_queue_growth.map(seconds)),
-            ("max-errors", brakes.max_errors.map(|errors| errors.to_string())),
-            ("max-error-rate", brakes.max_error_rate.map(|rate| format!("{}%", rate * 100.0))),
+            ("max-in-flight", Some(stop_conditions.max_in_flight.to_string())),
+            ("max-queue-growth", stop_conditions.max_queue_growth.map(seconds)),
+            ("max-errors", stop_conditions.max_errors.map(|errors| errors.to_string())),
+            ("max-error-rate", stop_conditions.max_error_rate.map(|rate| format!("{}%", rate * 100.0))),
         ];
         flags.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
     }
+}
+
+/// Shards of different releases must agree on this, so the text that is hashed never changes.
+fn shard_group(options: &RunOptions, checksum: &str, flags: &BTreeMap<String, String>) -> u32 {
+    let start_us = options.start_at.unwrap_or_default().0;
+    let agreed = format!("(Time({start_us}), {:?}, {checksum:?}, {flags:?})", options.salt);
+    (seed::of_text(&agreed) >> 33) as u32
 }

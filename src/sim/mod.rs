@@ -3,19 +3,12 @@
 //!
 //! It shows how a batching server behaves, and predicts nothing about any real one.
 
-mod cache;
-mod engine;
 mod http;
-mod live;
-mod metrics;
-mod replies;
-mod text;
-#[cfg(test)]
-pub mod virtual_time;
+pub mod model;
 
 use std::time::Duration;
 
-pub use http::Sim;
+pub use http::routes::Sim;
 
 #[derive(Clone, Debug)]
 pub struct Settings {

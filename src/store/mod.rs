@@ -2,13 +2,14 @@
 
 mod output;
 pub mod s3;
+pub mod toml_file;
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-pub use output::{Compression, Output, OutputFolder};
+pub use output::{Compression, DRAFT_PREFIX, Output, OutputFolder};
 use s3::{Object, is_remote};
 
 use crate::error::{Error, Result};
@@ -23,11 +24,23 @@ pub enum Existing {
 }
 
 pub fn open(path: &Path) -> io::Result<Box<dyn Read>> {
-    Ok(if is_remote(path) {
-        Box::new(io::Cursor::new(Object::at(path)?.read()?))
-    } else {
-        Box::new(File::open(path)?)
-    })
+    Ok(if is_remote(path) { Box::new(Object::at(path)?.reader()?) } else { Box::new(File::open(path)?) })
+}
+
+pub fn exists(path: &Path) -> io::Result<bool> {
+    if is_remote(path) { Object::at(path)?.exists() } else { path.try_exists() }
+}
+
+/// Removing what is not there is no error.
+pub fn remove(path: &Path) -> Result<()> {
+    let removed =
+        if is_remote(path) { Object::at(path).and_then(|at| at.remove()) } else { fs::remove_file(path) };
+    match removed {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+            Err(Error::of_access("remove", path, &cause, "Choose another folder"))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn ends_with_slash(path: &Path) -> bool {

@@ -6,8 +6,13 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use super::s3::{Object, is_remote};
-use super::{Existing, claim_folder, create_folder, ends_with_slash, fill_and_sync, is_hidden, list};
+use super::{Existing, claim_folder, create_folder, ends_with_slash, fill_and_sync, is_hidden, list, remove};
 use crate::error::{Error, Result};
+use crate::seed;
+use crate::spill::SpillVec;
+
+/// Starts the name of a file that is still being written. A kill leaves it behind.
+pub const DRAFT_PREFIX: &str = ".tailgate-";
 
 /// What a file's name says that it is packed with.
 #[derive(Clone, Copy)]
@@ -66,6 +71,31 @@ impl Output {
         &self.path
     }
 
+    pub fn existing(&self) -> Existing {
+        self.existing
+    }
+
+    /// With `--force`, removes the earlier file at once, so that it is not taken for the result of work that
+    /// is then cut short.
+    pub fn remove_earlier(&self) -> Result<()> {
+        if self.existing == Existing::Keep || self.is_stdout() {
+            return Ok(());
+        }
+        let prefix = self.draft_prefix();
+        for entry in fs::read_dir(self.folder()).into_iter().flatten().flatten() {
+            if entry.file_name().to_string_lossy().starts_with(&prefix) {
+                remove(&entry.path())?;
+            }
+        }
+        if super::exists(&self.path).unwrap_or(false) { remove(&self.path) } else { Ok(()) }
+    }
+
+    /// A digest stands for the name, which may be as long as a name can be.
+    fn draft_prefix(&self) -> String {
+        let name = self.path.file_name().unwrap_or_default().to_string_lossy();
+        format!("{DRAFT_PREFIX}{:08x}-", seed::of_text(&name) as u32)
+    }
+
     pub fn is_stdout(&self) -> bool {
         self.path == Path::new("-") || self.path == Path::new("/dev/stdout")
     }
@@ -97,13 +127,13 @@ impl Output {
             };
         }
         if is_remote(&self.path) {
-            let mut content = Vec::new();
-            fill(&mut content).map_err(failed)?;
+            let mut draft = SpillVec::default();
+            fill(&mut draft).map_err(failed)?;
             let uploaded =
-                Object::at(&self.path).and_then(|object| object.write(content.into(), self.existing));
+                Object::at(&self.path).and_then(|object| object.write(draft.reader(), self.existing));
             return uploaded.map_err(|cause| self.keep_elsewhere(&cause, &fill));
         }
-        let draft = tempfile::Builder::new().prefix(".tailgate-").tempfile_in(self.folder());
+        let draft = tempfile::Builder::new().prefix(&self.draft_prefix()).tempfile_in(self.folder());
         let draft = draft.and_then(|draft| fill_and_sync(draft.as_file(), fill).map(|()| draft));
         let draft = draft.map_err(|cause| self.keep_elsewhere(&cause, &fill))?;
         let placed = match self.existing {
@@ -151,12 +181,17 @@ pub struct OutputFolder {
 }
 
 impl OutputFolder {
-    pub fn claim(path: &Path, existing: Existing) -> Result<Self> {
-        let occupied = match is_remote(path) {
+    /// Whether it holds anything but the file called `except`.
+    pub fn is_occupied(path: &Path, except: &str) -> bool {
+        match is_remote(path) {
             true => list(path).is_ok_and(|objects| objects.iter().any(|object| !is_hidden(object))),
-            false => fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some()),
-        };
-        if occupied && existing == Existing::Keep {
+            false => fs::read_dir(path)
+                .is_ok_and(|entries| entries.flatten().any(|entry| entry.file_name() != except)),
+        }
+    }
+
+    pub fn claim(path: &Path, existing: Existing) -> Result<Self> {
+        if existing == Existing::Keep && Self::is_occupied(path, "") {
             return Err(Error::in_file(
                 path,
                 "already exists and is not empty. Choose another folder, or add --force",
@@ -178,20 +213,10 @@ impl OutputFolder {
         for file in files.iter().filter(|_| self.existing == Existing::Replace) {
             let is_input = inputs.iter().any(|input| resolved(input) == resolved(file));
             if !is_input && file.file_name().and_then(|name| name.to_str()).is_some_and(&is_ours) {
-                let removed = if is_remote(file) {
-                    Object::at(file).and_then(|at| at.remove())
-                } else {
-                    fs::remove_file(file)
-                };
-                removed.map_err(|cause| Error::of_access("remove", file, &cause, "Choose another folder"))?;
+                remove(file)?;
             }
         }
         Ok(())
-    }
-
-    /// For files that the command writes again as it goes.
-    pub fn rewritable(&self) -> Self {
-        Self { path: self.path.clone(), existing: Existing::Replace }
     }
 
     pub fn file(&self, name: &str) -> Output {

@@ -1,25 +1,26 @@
 //! Objects in S3, or in any store that speaks its protocol, behind calls that block.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use object_store::path::Path as Key;
 use object_store::{
-    Certificate, ClientConfigKey, ClientOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
-    WriteMultipart,
+    Certificate, ClientConfigKey, ClientOptions, GetOptions, ObjectStore, ObjectStoreExt, PutMode,
+    RetryConfig,
 };
 use tokio::runtime::Runtime;
 
 use super::Existing;
 
 const SCHEME: &str = "s3://";
-/// A larger object goes up in parts, so that no request outlasts its time limit.
-const PART_BYTES: usize = 64 << 20;
+/// A larger object moves in parts, so that memory stays small and no request outlasts its time limit. S3 takes
+/// 10,000 of them.
+const PART_BYTES: u64 = 16 << 20;
 const REQUEST_TIMEOUT: &str = "120s";
 
 pub fn is_remote(path: &Path) -> bool {
@@ -62,7 +63,8 @@ impl Object {
                 .enable_all()
                 .build()
         });
-        let (request, (answer, answered)) = (request(self.bucket.clone(), self.key.clone()), mpsc::channel());
+        let request = request(self.bucket.clone(), self.key.clone());
+        let (answer, answered) = mpsc::channel();
         RUNTIME.as_ref().map_err(io::Error::kind)?.spawn(async move { answer.send(request.await).is_ok() });
         answered.recv().map_err(io::Error::other)?.map_err(|error| explained(&error))
     }
@@ -78,8 +80,9 @@ impl Object {
         }
     }
 
-    pub fn read(&self) -> io::Result<Bytes> {
-        self.call(async |bucket, key| bucket.get(&key).await?.bytes().await)
+    pub fn reader(self) -> io::Result<ObjectReader> {
+        let found = self.call(async |bucket, key| bucket.head(&key).await)?;
+        Ok(ObjectReader { object: self, unread: 0..found.size, version: found.e_tag, part: Bytes::new() })
     }
 
     /// The objects right under this prefix.
@@ -90,20 +93,19 @@ impl Object {
     }
 
     /// The object appears whole or not at all.
-    pub fn write(&self, content: Bytes, existing: Existing) -> io::Result<()> {
+    pub fn write(&self, mut source: impl Read, existing: Existing) -> io::Result<()> {
         if existing == Existing::Keep && self.exists()? {
             return Err(io::Error::new(ErrorKind::AlreadyExists, "it exists already"));
         }
+        let mut next_part = || {
+            let mut part = Vec::new();
+            source.by_ref().take(PART_BYTES).read_to_end(&mut part).map(|_| Bytes::from(part))
+        };
+        let content = next_part()?;
+        if content.len() as u64 == PART_BYTES {
+            return self.write_in_parts(content, next_part);
+        }
         self.call(async move |bucket, key| {
-            if content.len() > PART_BYTES {
-                let mut parts =
-                    WriteMultipart::new_with_chunk_size(bucket.put_multipart(&key).await?, PART_BYTES);
-                for start in (0..content.len()).step_by(PART_BYTES) {
-                    parts.wait_for_capacity(2).await?;
-                    parts.put(content.slice(start..content.len().min(start + PART_BYTES)));
-                }
-                return parts.finish().await.map(drop);
-            }
             let mode = if existing == Existing::Keep { PutMode::Create } else { PutMode::Overwrite };
             match bucket.put_opts(&key, content.clone().into(), mode.into()).await {
                 // A store without conditional writes; the look above has to do.
@@ -116,17 +118,62 @@ impl Object {
         })
     }
 
+    fn write_in_parts(
+        &self,
+        mut part: Bytes,
+        mut next_part: impl FnMut() -> io::Result<Bytes>,
+    ) -> io::Result<()> {
+        let mut upload = self.call(async |bucket, key| bucket.put_multipart(&key).await)?;
+        while !part.is_empty() {
+            let sending = upload.put_part(part.into());
+            match self.call(|_, _| sending).and_then(|()| next_part()) {
+                Ok(next) => part = next,
+                Err(cause) => {
+                    // The store would keep the parts so far, and charge for them.
+                    let _ = self.call(async move |_, _| upload.abort().await);
+                    return Err(cause);
+                }
+            }
+        }
+        self.call(async move |_, _| upload.complete().await).map(drop)
+    }
+
     /// Shows that objects can be written under this prefix. Readers pass over hidden names, so a policy
     /// that forbids deleting does no harm.
     pub fn try_writing(self) -> io::Result<()> {
         let probe = Self { key: self.key.join(format!(".tailgate-{:016x}", rand::random::<u64>())), ..self };
-        probe.write(Bytes::from_static(b"\n"), Existing::Keep)?;
+        probe.write(&b"\n"[..], Existing::Keep)?;
         let _ = probe.remove();
         Ok(())
     }
 
     pub fn remove(&self) -> io::Result<()> {
         self.call(async |bucket, key| bucket.delete(&key).await)
+    }
+}
+
+pub struct ObjectReader {
+    object: Object,
+    unread: std::ops::Range<u64>,
+    /// Keeps the parts of an object that is replaced meanwhile from being mixed.
+    version: Option<String>,
+    part: Bytes,
+}
+
+impl Read for ObjectReader {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if self.part.is_empty() && !self.unread.is_empty() {
+            let range = self.unread.start..self.unread.end.min(self.unread.start + PART_BYTES);
+            self.unread.start = range.end;
+            let options = GetOptions::new().with_range(Some(range)).with_if_match(self.version.clone());
+            let read =
+                self.object.call(async |bucket, key| bucket.get_opts(&key, options).await?.bytes().await);
+            self.part = read.map_err(|cause| match cause.kind() {
+                ErrorKind::AlreadyExists => io::Error::other("it was replaced while it was read"),
+                _ => cause,
+            })?;
+        }
+        (&mut self.part).reader().read(out)
     }
 }
 

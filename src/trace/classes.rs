@@ -12,11 +12,11 @@ const LONG_FROM: u32 = 8_000;
 
 /// A class from what a person would tell requests apart by: `chat-short`, `tools-long`, `embeddings`.
 pub fn automatic(row: &Row) -> String {
-    let kind = match row.api {
+    let kind = match row.shape.api {
         Api::Embeddings | Api::OllamaEmbed => return "embeddings".into(),
         Api::Rerank => return "rerank".into(),
-        _ if row.tools > 0 => "tools",
-        _ if row.parts.iter().any(|part| part.is_media()) => "media",
+        _ if row.shape.tools > 0 => "tools",
+        _ if row.shape.parts.iter().any(|part| part.is_media()) => "media",
         api if api.has_messages() => "chat",
         _ => "completion",
     };
@@ -73,9 +73,9 @@ impl Rule {
         };
         self.model
             .as_deref()
-            .is_none_or(|pattern| row.model.as_deref().is_some_and(|model| matches(pattern, model)))
-            && self.api.is_none_or(|api| api == row.api)
-            && self.tools.is_none_or(|tools| tools == (row.tools > 0))
+            .is_none_or(|pattern| row.shape.model.as_deref().is_some_and(|model| matches(pattern, model)))
+            && self.api.is_none_or(|api| api == row.shape.api)
+            && self.tools.is_none_or(|tools| tools == (row.shape.tools > 0))
             && within(row.asked_input(), self.min_input_tokens, self.max_input_tokens)
             && within(row.asked_output(), self.min_output_tokens, self.max_output_tokens)
     }
@@ -108,15 +108,12 @@ impl Classes {
             .map(|(rule, _)| rule.name.clone())
     }
 
-    /// Applies the rules to stored rows; a row that matches none keeps its class. Headers and paths
+    /// Applies the rules to a stored row, which keeps its class if it matches none. Headers and paths
     /// are not stored, so a rule that needs one holds only the rows that already bear its name.
-    pub fn reclass(&self, rows: &mut [Row]) {
-        for row in rows {
-            let applies =
-                |rule: &&Rule| (!rule.needs_head() || rule.name == row.class) && rule.matches_row(row);
-            if let Some(rule) = self.0.iter().find(applies) {
-                row.class = rule.name.clone();
-            }
+    pub fn reclass(&self, row: &mut Row) {
+        let applies = |rule: &&Rule| (!rule.needs_head() || rule.name == row.class) && rule.matches_row(row);
+        if let Some(rule) = self.0.iter().find(applies) {
+            row.class = rule.name.clone();
         }
     }
 
@@ -138,6 +135,7 @@ fn matches(pattern: &str, text: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::trace::{Measurement, Shape};
 
     fn rules() -> Classes {
         let rule = |text| toml::from_str(text).unwrap();
@@ -150,28 +148,50 @@ mod tests {
 
     #[test]
     fn the_first_rule_whose_every_condition_holds_names_the_class() {
-        let row =
-            Row { model: Some("llama-70b-fp8".into()), input_tokens: Some(2000), tools: 1, ..Row::default() };
+        let row = Row {
+            shape: Shape { model: Some("llama-70b-fp8".into()), tools: 1, ..Shape::default() },
+            served: Measurement { input_tokens: Some(2000), ..Measurement::default() },
+            ..Row::default()
+        };
         let class =
             |team, row: &Row| rules().of_request(&rules().match_head("/v1/chat/completions", |_| team), row);
         assert_eq!(class(Some("search-eu"), &row).as_deref(), Some("search"));
         assert_eq!(class(Some("ads"), &row).as_deref(), Some("rag"));
-        assert_eq!(class(None, &Row { input_tokens: Some(1999), ..row.clone() }).as_deref(), Some("agent"));
+        assert_eq!(
+            class(
+                None,
+                &Row {
+                    served: Measurement { input_tokens: Some(1999), ..row.served.clone() },
+                    ..row.clone()
+                }
+            )
+            .as_deref(),
+            Some("agent")
+        );
         assert_eq!(class(None, &Row::default()), None);
     }
 
     #[test]
     fn reclassing_keeps_what_only_the_request_head_could_tell() {
-        let row = |class: &str, tools| Row { class: class.into(), tools, ..Row::default() };
+        let row = |class: &str, tools| Row {
+            class: class.into(),
+            shape: Shape { tools, ..Shape::default() },
+            ..Row::default()
+        };
         let mut rows = [row("search", 1), row("old", 1), row("old", 0)];
-        rules().reclass(&mut rows);
+        rows.iter_mut().for_each(|row| rules().reclass(row));
         assert_eq!(rows.map(|row| row.class.to_string()), ["search", "agent", "old"]);
     }
 
     #[test]
     fn automatic_classes_follow_api_tools_and_size() {
-        let class =
-            |api, tools, tokens| automatic(&Row { api, tools, input_tokens: Some(tokens), ..Row::default() });
+        let class = |api, tools, tokens| {
+            automatic(&Row {
+                shape: Shape { api, tools, ..Shape::default() },
+                served: Measurement { input_tokens: Some(tokens), ..Measurement::default() },
+                ..Row::default()
+            })
+        };
         assert_eq!(class(Api::Chat, 0, 999), "chat-short");
         assert_eq!(class(Api::Messages, 2, 8_000), "tools-long");
         assert_eq!(class(Api::Completions, 0, 1_000), "completion-medium");

@@ -15,37 +15,32 @@ use arrow_array::{
 use arrow_buffer::OffsetBuffer;
 use arrow_cast::{CastOptions, cast_with_options};
 use arrow_schema::{DataType, TimeUnit};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::Value;
 
+use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
 use super::row::Name;
-use super::words::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice, Word};
+use super::time::Time;
 use crate::error::excerpt;
+use crate::keyword::Keyword;
 use crate::units;
-
-/// Microseconds since 1970, UTC.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Time(pub i64);
-
-impl Time {
-    pub fn now() -> Self {
-        Self(jiff::Timestamp::now().as_microsecond())
-    }
-
-    pub fn is_valid(self) -> bool {
-        jiff::Timestamp::from_microsecond(self.0).is_ok()
-    }
-}
 
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
+
+const NULL_IN_LIST: &str = "a list holds a null";
 
 /// A single value. Columns hold it plain, optional or in lists.
 pub trait Scalar: Clone + Serialize + 'static {
     fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef;
     fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String>;
     fn parse(text: &str) -> Result<Self, String>;
+
+    /// The items of a column of lists.
+    fn items(array: &ArrayRef) -> Result<Vec<Self>, String> {
+        Self::values(array)?.into_iter().collect::<Option<_>>().ok_or(NULL_IN_LIST.into())
+    }
 
     fn json(&self) -> Value {
         serde_json::to_value(self).unwrap_or_default()
@@ -130,13 +125,11 @@ impl<T: Scalar> Field for Vec<T> {
             return Ok(());
         }
         let lists = array.as_list_opt::<i32>().ok_or("expected lists")?;
-        let items = T::values(lists.values())?;
-        for (slot, bounds) in slots.zip(lists.value_offsets().windows(2)) {
-            let list = &items[bounds[0] as usize..bounds[1] as usize];
-            slot.reserve_exact(list.len());
-            for item in list {
-                slot.push(item.clone().ok_or("a list holds a null")?);
-            }
+        let offsets = lists.value_offsets();
+        let first = offsets[0] as usize;
+        let items = T::items(&lists.values().slice(first, offsets[offsets.len() - 1] as usize - first))?;
+        for (slot, bounds) in slots.zip(offsets.windows(2)) {
+            *slot = items[bounds[0] as usize - first..bounds[1] as usize - first].to_vec();
         }
         Ok(())
     }
@@ -173,7 +166,7 @@ fn to_micros(array: &ArrayRef, unit: TimeUnit) -> Result<Vec<Option<i64>>, Strin
         .collect())
 }
 
-fn integers<A: ArrowPrimitiveType>(array: &ArrayRef) -> Result<Vec<Option<A::Native>>, String> {
+fn integers<A: ArrowPrimitiveType>(array: &ArrayRef) -> Result<PrimitiveArray<A>, String> {
     let whole: ArrayRef = match array.data_type() {
         DataType::Duration(unit) => Arc::new(PrimitiveArray::<Int64Type>::from(to_micros(array, *unit)?)),
         // pandas stores an integer column that has gaps as floats, with NaN in the gaps.
@@ -186,7 +179,7 @@ fn integers<A: ArrowPrimitiveType>(array: &ArrayRef) -> Result<Vec<Option<A::Nat
         }
         _ => array.clone(),
     };
-    Ok(cast(&whole, &A::DATA_TYPE)?.as_primitive::<A>().iter().collect())
+    Ok(cast(&whole, &A::DATA_TYPE)?.as_primitive::<A>().clone())
 }
 
 fn texts<T: Clone>(
@@ -217,7 +210,12 @@ macro_rules! integer_scalars {
             }
 
             fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
-                integers::<$arrow>(array)
+                Ok(integers::<$arrow>(array)?.iter().collect())
+            }
+
+            fn items(array: &ArrayRef) -> Result<Vec<Self>, String> {
+                let items = integers::<$arrow>(array)?;
+                if items.null_count() > 0 { Err(NULL_IN_LIST.into()) } else { Ok(items.values().to_vec()) }
             }
 
             fn parse(text: &str) -> Result<Self, String> {
@@ -230,7 +228,7 @@ macro_rules! integer_scalars {
 }
 integer_scalars!(u16 => UInt16Type, u32 => UInt32Type, u64 => UInt64Type, i64 => Int64Type);
 
-macro_rules! word_scalars {
+macro_rules! keyword_scalars {
     ($($word:ty),*) => {$(
         impl Scalar for $word {
             fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {
@@ -238,16 +236,16 @@ macro_rules! word_scalars {
             }
 
             fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
-                texts(array, <Self as Word>::parse)
+                texts(array, <Self as Keyword>::parse)
             }
 
             fn parse(text: &str) -> Result<Self, String> {
-                <Self as Word>::parse(text)
+                <Self as Keyword>::parse(text)
             }
         }
     )*};
 }
-word_scalars!(Api, Outcome, CountSource, Reason, Part, ToolChoice, RequestOption);
+keyword_scalars!(Api, Outcome, CountSource, Reason, Part, ToolChoice, RequestOption);
 
 impl Scalar for bool {
     fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {

@@ -5,10 +5,14 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::Telemetry;
 use super::field::is_default;
-use super::{Telemetry, words};
+use crate::keyword::keywords;
 
 pub const FORMAT_VERSION: u32 = 1;
+
+/// How a run has ended for as long as it is only a journal.
+pub const UNFINISHED: &str = "unfinished";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -32,6 +36,15 @@ pub struct Manifest {
 impl Manifest {
     pub fn made_by(maker: &str) -> Self {
         Self { made_by: maker.into(), tailgate_version: env!("CARGO_PKG_VERSION").into(), ..Self::default() }
+    }
+
+    pub fn is_unfinished(&self) -> bool {
+        self.replay.as_ref().is_some_and(|record| record.ended == UNFINISHED)
+    }
+
+    /// Whether it is of a run that was ended from outside: by a signal, a kill or a full disk.
+    pub fn was_cut_short(&self) -> bool {
+        self.replay.as_ref().is_some_and(|record| record.ended == "interrupted" || record.ended == UNFINISHED)
     }
 
     pub fn telemetry(&self) -> Option<&Telemetry> {
@@ -58,12 +71,12 @@ pub struct ReplayRecord {
     pub started: String,
     /// The number of rows that the run should have.
     pub planned: u64,
-    /// Why the run ended: `finished`, `duration`, `error_stop`, `queue_stop` or `interrupted`.
+    /// Why the run ended: `finished`, `duration`, `error_stop`, `queue_stop`, `interrupted` or `unfinished`.
     pub ended: String,
     /// What could not be reissued as recorded, with the number of requests that each touches.
     pub not_reproduced: BTreeMap<String, u64>,
     /// What made the run end as `finished`: `trace`, `limit` or `duration`; or as `error_stop`: `errors`,
-    /// `error_rate`, `refused_connections` or `timeouts`.
+    /// `error_rate`, `refused_connections` or `timeouts`; or as `interrupted`: `disk`, if that could take no more.
     #[serde(skip_serializing_if = "is_default")]
     pub ended_by: String,
     /// After a run that ended in failures: whether the server still served a small request.
@@ -86,7 +99,7 @@ pub struct ServerIdentity {
     pub cache_count: Option<CacheCount>,
 }
 
-words! {
+keywords! {
     /// What is wrong with a server's count of cached tokens.
     CacheCount, "fault" {
         OverThePrompt = "over_the_prompt",

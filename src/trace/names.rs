@@ -1,5 +1,7 @@
 //! Which strings may be stored as a class or a model. Anything else could be a prompt, a user or a key.
 
+use std::borrow::Cow;
+
 use foldhash::HashMap;
 
 use super::{Name, Row};
@@ -12,6 +14,11 @@ const KEY_PREFIXES: [&str; 9] = ["sk-", "sk_", "hf_", "ghp_", "gsk_", "xai-", "n
 
 pub fn looks_like_a_key(text: &str) -> bool {
     KEY_PREFIXES.iter().any(|prefix| text.starts_with(prefix))
+}
+
+/// Keeps a spreadsheet from running a text as a formula.
+pub fn spreadsheet_safe(text: &str) -> Cow<'_, str> {
+    if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}").into() } else { text.into() }
 }
 
 /// The rule for what a client or a server sends.
@@ -48,44 +55,68 @@ pub fn of_served_model(text: &str) -> Name {
     }
 }
 
-/// For another program's file, whose columns may hold anything. Gives a note on what it changed.
-pub fn filter_imported(rows: &mut [Row]) -> Option<String> {
-    filter(
-        rows,
-        "are not short and plain",
-        |class| looks_like_a_label(class, MAX_CLASS_BYTES),
-        looks_like_a_model,
-    )
-}
-
-/// For our own table, where a class may be called whatever the user's rules say.
-pub fn remove_keys(rows: &mut [Row]) -> Option<String> {
-    let is_no_key = |name: &str| !looks_like_a_key(name);
-    filter(rows, "look like keys", is_no_key, is_no_key)
-}
-
-/// A class that may not stay is numbered, so that classes stay apart. A model is left out.
-fn filter(
-    rows: &mut [Row],
-    fault: &str,
+/// Numbers the classes that may not stay, so that they stay apart, and leaves such models out.
+pub struct NameFilter {
+    fault: &'static str,
     is_class: fn(&str) -> bool,
     is_model: fn(&str) -> bool,
-) -> Option<String> {
-    let (mut numbered, mut changed): (HashMap<Name, Name>, usize) = Default::default();
-    for row in rows {
-        let model = row.model.take_if(|model| !is_model(model));
-        let renames = !row.class.is_empty() && !is_class(&row.class);
-        if renames {
-            let number = numbered.len() + 1;
-            row.class =
-                numbered.entry(row.class.clone()).or_insert_with(|| format!("class-{number}").into()).clone();
+    numbered: HashMap<Name, Name>,
+    changed_rows: usize,
+}
+
+impl NameFilter {
+    /// For another program's file, whose columns may hold anything.
+    pub fn for_imports() -> Self {
+        Self {
+            fault: "are not short and plain",
+            is_class: |class| looks_like_a_label(class, MAX_CLASS_BYTES),
+            is_model: looks_like_a_model,
+            ..Self::for_our_tables()
         }
-        changed += usize::from(renames || model.is_some());
     }
-    (changed > 0).then(|| {
-        format!(
-            "the names in {} {fault}, so such a class is numbered and such a model left out",
-            counted(changed, "row")
-        )
-    })
+
+    /// In our own table a class may be called whatever the user's rules say.
+    pub fn for_our_tables() -> Self {
+        let is_no_key = |name: &str| !looks_like_a_key(name);
+        Self {
+            fault: "look like keys",
+            is_class: is_no_key,
+            is_model: is_no_key,
+            numbered: HashMap::default(),
+            changed_rows: 0,
+        }
+    }
+
+    pub fn apply(&mut self, row: &mut Row) {
+        let model = row.shape.model.take_if(|model| !(self.is_model)(model));
+        let renames = !row.class.is_empty() && !(self.is_class)(&row.class);
+        if renames {
+            let number = self.numbered.len() + 1;
+            let numbered = self.numbered.entry(row.class.clone());
+            row.class = numbered.or_insert_with(|| format!("class-{number}").into()).clone();
+        }
+        self.changed_rows += usize::from(renames || model.is_some());
+    }
+
+    /// For a row that waits in the temporary file before `apply` sees it. A name that will not stay becomes a
+    /// digest, which every filter takes for a key.
+    pub fn disguise(&self, row: &mut Row) {
+        let digest = |name: &str| Name::from(format!("{}{:x}", KEY_PREFIXES[0], seed::of_text(name)));
+        if !row.class.is_empty() && !(self.is_class)(&row.class) {
+            row.class = digest(&row.class);
+        }
+        if let Some(model) = row.shape.model.as_mut().filter(|model| !(self.is_model)(model)) {
+            *model = digest(model);
+        }
+    }
+
+    pub fn note(&self) -> Option<String> {
+        let rows = counted(self.changed_rows, "row");
+        (self.changed_rows > 0).then(|| {
+            format!(
+                "the names in {rows} {}, so such a class is numbered and such a model left out",
+                self.fault
+            )
+        })
+    }
 }

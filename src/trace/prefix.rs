@@ -1,7 +1,6 @@
 //! How a row's prefix hashes map onto its prompt, and how much of a trace a perfect cache would reuse.
 
-use foldhash::HashSet;
-
+use super::prefix_tree::PrefixTree;
 use super::{Part, Row};
 
 /// The recorder hashes text in blocks of this size, starting afresh at each part.
@@ -23,8 +22,8 @@ pub fn blocks_in(part: Part, bytes: u32) -> usize {
 
 /// The row's blocks in order; none if its hashes are missing or do not fit its layout.
 pub fn blocks(row: &Row) -> Vec<Block> {
-    let hashes = row.prefix_hashes.iter().copied();
-    if let Some(block_tokens) = row.block_tokens.filter(|tokens| *tokens > 0) {
+    let hashes = row.shape.prefix_hashes.iter().copied();
+    if let Some(block_tokens) = row.shape.block_tokens.filter(|tokens| *tokens > 0) {
         let input = row.asked_input().unwrap_or(0);
         let starts = (0..input).step_by(block_tokens as usize);
         return hashes
@@ -32,8 +31,8 @@ pub fn blocks(row: &Row) -> Vec<Block> {
             .map(|(hash, start)| Block { hash, part: 0, size: block_tokens.min(input - start) })
             .collect();
     }
-    let layout = || row.parts.iter().copied().zip(row.part_bytes.iter().copied());
-    if layout().map(|(part, bytes)| blocks_in(part, bytes)).sum::<usize>() != row.prefix_hashes.len() {
+    let layout = || row.shape.parts.iter().copied().zip(row.shape.part_bytes.iter().copied());
+    if layout().map(|(part, bytes)| blocks_in(part, bytes)).sum::<usize>() != row.shape.prefix_hashes.len() {
         return Vec::new();
     }
     let sizes = layout().enumerate().flat_map(|(index, (part, bytes))| {
@@ -44,21 +43,20 @@ pub fn blocks(row: &Row) -> Vec<Block> {
     hashes.zip(sizes).map(|(hash, (part, size))| Block { hash, part, size }).collect()
 }
 
-/// For each row in turn, the tokens at the start of its prompt that an earlier prompt also starts with.
-pub fn ideal_reuse<'a>(rows: impl Iterator<Item = &'a Row>) -> impl Iterator<Item = u32> {
-    let mut seen = HashSet::default();
-    rows.map(move |row| {
+/// A prefix cache that forgets nothing.
+#[derive(Default)]
+pub struct IdealCache(PrefixTree);
+
+impl IdealCache {
+    /// Takes in a prompt, and gives the tokens at its start that an earlier one also starts with.
+    pub fn serve(&mut self, row: &Row) -> u32 {
         let blocks = blocks(row);
-        // Hashes are chained, so a known hash implies that all before it are known.
-        let known = blocks.partition_point(|block| seen.contains(&block.hash));
-        seen.extend(blocks[known..].iter().map(|block| block.hash));
+        let known = self.0.add(&row.shape.prefix_hashes[..blocks.len()], 0).known;
         let size = |blocks: &[Block]| blocks.iter().map(|block| u64::from(block.size)).sum::<u64>();
-        match row.block_tokens {
-            Some(_) => size(&blocks[..known]) as u32,
-            None => {
-                (size(&blocks[..known]) * u64::from(row.asked_input().unwrap_or(0)) / size(&blocks).max(1))
-                    as u32
-            }
+        let reused = size(&blocks[..known]);
+        match row.shape.block_tokens {
+            Some(_) => reused as u32,
+            None => (reused * u64::from(row.asked_input().unwrap_or(0)) / size(&blocks).max(1)) as u32,
         }
-    })
+    }
 }

@@ -6,16 +6,18 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashMap;
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
 
-use super::Row;
+use super::row::{Name, Row};
+use super::rows::Rows;
 use super::sessions::Link;
 use crate::seed;
+use crate::spill::{Cursor, SpillMap, SpillVec};
 
 /// Requests, prompt tokens and output tokens.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(transparent)]
 pub struct Work([f64; 3]);
 
 impl Work {
@@ -71,54 +73,64 @@ impl std::iter::Sum for Work {
     }
 }
 
-/// For each row, whether it is in the share. `rows` are in order of arrival, and at least one is picked.
-pub fn pick(rows: &[Row], links: &[Link], share: f64, seed: u64) -> Vec<bool> {
-    let whole: Work = rows.iter().map(Work::of).sum();
-    let mut places: HashMap<u64, usize> = HashMap::default();
+/// For each row, whether it is in the share. At least one is picked.
+pub fn pick(rows: &Rows, links: &SpillVec<Link>, share: f64, seed: u64) -> Vec<bool> {
+    let whole: Work = rows.iter().map(|row| Work::of(&row)).sum();
+    let mut places: SpillMap<u32> = SpillMap::default();
+    let mut place_of_row: SpillVec<u32> = SpillVec::default();
     // In the order in which they start, each as a share of the whole.
-    let mut sessions: Vec<Work> = Vec::new();
-    let mut classes: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
-    for (row, link) in rows.iter().zip(links) {
-        let place = *places.entry(link.session).or_insert_with(|| {
-            classes.entry(&row.class).or_default().push(sessions.len());
-            sessions.push(Work::default());
-            sessions.len() - 1
-        });
-        sessions[place] = sessions[place].plus(Work::of(row).over(whole), 1.0);
+    let mut sessions: SpillVec<Work> = SpillVec::default();
+    let mut classes: BTreeMap<Name, Vec<u32>> = BTreeMap::new();
+    for (row, link) in rows.iter().zip(links.iter()) {
+        let work = Work::of(&row).over(whole);
+        let place = places.recall(link.session).unwrap_or(sessions.len() as u32);
+        if place as usize == sessions.len() {
+            places.insert(link.session, place);
+            classes.entry(row.class).or_default().push(place);
+            sessions.push(work);
+        } else {
+            sessions.set(place as usize, sessions.get(place as usize).plus(work, 1.0));
+        }
+        place_of_row.push(place);
     }
-    let mut picker =
-        Picker { picked: vec![false; sessions.len()], sessions, owed: Work::default(), rng: seed::rng(seed) };
+    let mut picker = Picker {
+        picked: vec![false; sessions.len()],
+        sessions: sessions.cursor(),
+        owed: Work::default(),
+        rng: seed::rng(seed),
+    };
     // The largest class goes last, since it can best make up for the rounding in the others.
-    let mut classes: Vec<Vec<usize>> = classes.into_values().collect();
+    let mut classes: Vec<Vec<u32>> = classes.into_values().collect();
     classes.sort_by_key(Vec::len);
     classes.into_iter().for_each(|members| picker.pick_from_class(members, share));
-    picker.pick_at_least_one();
-    links.iter().map(|link| picker.picked[places[&link.session]]).collect()
+    picker.pick_at_least_one(&sessions);
+    place_of_row.iter().map(|place| picker.picked[place as usize]).collect()
 }
 
-struct Picker {
-    sessions: Vec<Work>,
+struct Picker<'a> {
+    sessions: Cursor<'a, Work>,
     picked: Vec<bool>,
     /// What the classes so far should have given, less what was picked.
     owed: Work,
     rng: ChaCha8Rng,
 }
 
-impl Picker {
-    fn pick_from_class(&mut self, mut members: Vec<usize>, share: f64) {
-        let mut left: Work = members.iter().map(|session| self.sessions[*session]).sum();
+impl Picker<'_> {
+    fn pick_from_class(&mut self, members: Vec<u32>, share: f64) {
+        let mut left: Work = members.iter().map(|session| self.sessions.get(*session as usize)).sum();
         self.owed = self.owed.plus(left, share);
         // Within a class its requests, prompts and outputs weigh the same, whichever it has the most of.
         let of_class = left;
-        let magnitude = |session: usize| self.sessions[session].over(of_class).size().log2().floor() as i32;
-        let magnitudes: HashMap<usize, i32> =
-            members.iter().map(|session| (*session, magnitude(*session))).collect();
-        members.sort_by_key(|session| std::cmp::Reverse(magnitudes[session]));
-        for alike in members.chunk_by(|a, b| magnitudes[a] == magnitudes[b]) {
+        let mut by_magnitude: BTreeMap<i32, Vec<u32>> = BTreeMap::new();
+        for session in members {
+            let magnitude = self.sessions.get(session as usize).over(of_class).size().log2().floor() as i32;
+            by_magnitude.entry(magnitude).or_default().push(session);
+        }
+        for alike in by_magnitude.into_values().rev() {
             let rates = self.owed.over(left).combine(left, |rate, _| rate.clamp(0.0, 1.0));
             let mut behind = Work::default();
-            for &session in alike {
-                let work = self.sessions[session];
+            for session in alike.into_iter().map(|session| session as usize) {
+                let work = self.sessions.get(session);
                 left = left.plus(work, -1.0);
                 behind = behind.plus(work.combine(rates, |work, rate| work * rate), 1.0);
                 // A threshold by chance keeps traffic that takes turns from always giving the same turn.
@@ -135,14 +147,13 @@ impl Picker {
         }
     }
 
-    fn pick_at_least_one(&mut self) {
-        let has_tokens = |session: &usize| self.sessions[*session].0[1] > 0.0;
-        let all = || (0..self.sessions.len()).filter(has_tokens);
-        if all().any(|session| self.picked[session]) {
+    fn pick_at_least_one(&mut self, sessions: &SpillVec<Work>) {
+        let with_tokens = || sessions.iter().enumerate().filter(|(_, work)| work.0[1] > 0.0);
+        if with_tokens().any(|(session, _)| self.picked[session]) {
             return;
         }
-        let smallest = all().min_by(|a, b| self.sessions[*a].size().total_cmp(&self.sessions[*b].size()));
-        if let Some(picked) = self.picked.get_mut(smallest.unwrap_or(0)) {
+        let smallest = with_tokens().min_by(|(_, a), (_, b)| a.size().total_cmp(&b.size()));
+        if let Some(picked) = self.picked.get_mut(smallest.map_or(0, |(session, _)| session)) {
             *picked = true;
         }
     }
@@ -151,16 +162,17 @@ impl Picker {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::trace::synth::{self, Arrivals, ClassSpec, Lengths, Spec};
-    use crate::trace::{Time, sessions};
+    use crate::synth::{self, Arrivals, ClassSpec, Lengths, Spec};
+    use crate::trace::{Measurement, Shape, Time, sessions};
 
     fn picked(rows: &[Row], share: f64, seed: u64) -> Vec<&Row> {
-        let picks = pick(rows, &sessions::link(rows), share, seed);
+        let table: Rows = rows.iter().cloned().collect();
+        let picks = pick(&table, &sessions::link(&table), share, seed);
         rows.iter().zip(picks).filter_map(|(row, is_picked)| is_picked.then_some(row)).collect()
     }
 
     fn output<'a>(rows: impl IntoIterator<Item = &'a &'a Row>) -> u32 {
-        rows.into_iter().map(|row| row.output_tokens.unwrap()).sum()
+        rows.into_iter().map(|row| row.served.output_tokens.unwrap()).sum()
     }
 
     /// Four conversations of 40 requests of 40 tokens, and 36 of 10 of 10: 10,000 output tokens.
@@ -169,14 +181,17 @@ mod tests {
             let size = if number.is_multiple_of(10) { 40 } else { 10 };
             (0..size).map(move |turn| Row {
                 arrival: Time(i64::from(turn) * 6_000_000 / i64::from(size) + number as i64),
-                session: Some(first_number + number),
-                input_tokens: Some(50),
-                output_tokens: Some(size),
+                shape: Shape { session: Some(first_number + number), ..Shape::default() },
+                served: Measurement {
+                    input_tokens: Some(50),
+                    output_tokens: Some(size),
+                    ..Measurement::default()
+                },
                 ..Row::default()
             })
         };
         let mut rows: Vec<Row> = (0..40).flat_map(conversation).collect();
-        crate::trace::sort_by_arrival(&mut rows);
+        rows.sort_by_key(|row| row.arrival);
         rows
     }
 
@@ -207,6 +222,7 @@ mod tests {
             classes,
             seed: 1,
         });
+        let rows: Vec<Row> = rows.iter().collect();
         let all: Vec<&Row> = rows.iter().collect();
         for seed in 0..10 {
             let part = picked(&rows, 0.2, seed);

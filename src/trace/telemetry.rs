@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::words;
+use crate::keyword::keywords;
 
-words! {
+keywords! {
     Signal, "signal" {
         Running = "running",
         Waiting = "waiting",
@@ -26,7 +26,7 @@ words! {
     }
 }
 
-words! {
+keywords! {
     /// An engine whose counters differ from the usual: a request, its whole prompt and its output, once each.
     Engine, "engine" {
         /// It leaves cached tokens out of its prompts.

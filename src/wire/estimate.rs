@@ -48,9 +48,11 @@ const fn step(previous: Class, byte: u8) -> (Class, u8) {
 static STEPS: [[(Class, u8); 256]; 7] = {
     use Class::{Digit, Foreign, Layout, Lower, Punctuation, Space, Upper};
     let classes = [Space, Layout, Lower, Upper, Digit, Punctuation, Foreign];
-    let (mut steps, mut index) = ([[(Space, 0); 256]; 7], 0);
+    let mut steps = [[(Space, 0); 256]; 7];
+    let mut index = 0;
     while index < classes.len() * 256 {
-        let (previous, byte) = (classes[index / 256], index % 256);
+        let previous = classes[index / 256];
+        let byte = index % 256;
         steps[previous as usize][byte] = step(previous, byte as u8);
         index += 1;
     }
@@ -94,13 +96,15 @@ pub fn tokens(text: &str) -> u32 {
         text.as_bytes()[place * stretch..].first_chunk().expect("a stretch is as long as a window, or longer")
     });
     // A window's first byte only sets the class, since what went before it is unknown.
-    let (mut classes, mut sampled) = (windows.map(|window| estimator.with_byte(window[0]).previous), 0);
+    let mut classes = windows.map(|window| estimator.with_byte(window[0]).previous);
+    let mut sampled = 0;
     // A few side by side, as each byte waits for the one before it in its own window only.
     for (classes, windows) in classes.as_chunks_mut::<4>().0.iter_mut().zip(windows.as_chunks::<4>().0) {
         for offset in 1..WINDOW_BYTES {
             for (class, window) in classes.iter_mut().zip(windows) {
                 let (next, cost) = STEPS[*class as usize][usize::from(window[offset])];
-                (*class, sampled) = (next, sampled + u64::from(cost));
+                *class = next;
+                sampled += u64::from(cost);
             }
         }
     }
@@ -114,7 +118,7 @@ mod tests {
 
     #[test]
     fn a_sample_of_a_long_text_agrees_with_reading_all_of_it() {
-        for text in [include_str!("../../docs/recording.md"), include_str!("progress.rs")] {
+        for text in [include_str!("../../docs/recording.md"), include_str!("reply/progress.rs")] {
             let mut whole = Estimator::default();
             whole.add(text);
             assert!(text.len() > SAMPLE_BYTES && tokens(text).abs_diff(whole.tokens()) < whole.tokens() / 10);

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::trace::{CountSource, Outcome, Row};
+use crate::trace::{CountSource, Outcome, Row, Shape};
 
 /// Each event with its time in milliseconds.
 type Events = Vec<(i64, Value)>;
@@ -14,7 +14,7 @@ fn read_labelled(api: Api, content_type: &str, events: &Events, ending: Ending, 
     for (ms, event) in events {
         reader.feed(format!("data: {event}\n\n").as_bytes(), ms * 1000);
     }
-    let mut row = Row { api, stream: true, ..Row::default() };
+    let mut row = Row { shape: Shape { api, stream: true, ..Shape::default() }, ..Row::default() };
     reader.finish(ending, stop_ms * 1000).write_to(&mut row);
     row
 }
@@ -47,14 +47,17 @@ fn of_tokens(tokens: u32) -> Value {
 #[test]
 fn tokens_that_a_parser_swallows_take_time_and_are_no_stall() {
     let row = read(Api::Chat, &ended(chunks(10, 1, 30, 10), 420, of_tokens(40)));
-    assert_eq!((row.e2e_us, row.last_output_us), (Some(420_000), Some(120_000)));
-    assert_eq!((row.first_chunk_tokens, row.max_gap_us.map(|us| us / 1000)), (Some(1), Some(10)));
+    assert_eq!((row.served.e2e_us, row.served.last_output_us), (Some(420_000), Some(120_000)));
+    assert_eq!(
+        (row.served.first_chunk_tokens, row.served.max_gap_us.map(|us| us / 1000)),
+        (Some(1), Some(10))
+    );
 }
 
 #[test]
 fn a_late_finish_reason_is_a_stall_and_no_generation() {
     let row = read(Api::Chat, &ended(chunks(40, 1, 30, 5), 2225, of_tokens(40)));
-    assert_eq!((row.e2e_us, row.max_gap_us), (Some(225_000), Some(2_000_000)));
+    assert_eq!((row.served.e2e_us, row.served.max_gap_us), (Some(225_000), Some(2_000_000)));
 }
 
 #[test]
@@ -62,7 +65,7 @@ fn tokens_swallowed_after_the_finish_reason_take_time() {
     for (count, words) in [(21, 1), (30, 1), (10, 3)] {
         let mut events = ended(chunks(count, words, 30, 10), 20 + count * 10, of_tokens(40));
         events.last_mut().unwrap().0 = 420;
-        assert_eq!(read(Api::Chat, &events).e2e_us, Some(420_000), "{count} chunks");
+        assert_eq!(read(Api::Chat, &events).served.e2e_us, Some(420_000), "{count} chunks");
     }
 }
 
@@ -70,14 +73,14 @@ fn tokens_swallowed_after_the_finish_reason_take_time() {
 fn swallowed_tokens_that_are_counted_as_reasoning_take_time() {
     let usage = json!({"completion_tokens": 40, "completion_tokens_details": {"reasoning_tokens": 30}});
     let row = read(Api::Chat, &ended(chunks(10, 1, 30, 10), 420, usage));
-    assert_eq!((row.e2e_us, row.first_chunk_tokens), (Some(420_000), Some(1)));
+    assert_eq!((row.served.e2e_us, row.served.first_chunk_tokens), (Some(420_000), Some(1)));
 }
 
 #[test]
 fn a_stream_that_hangs_before_its_end_marker_times_out() {
     let events = ended(chunks(4, 1, 30, 5), 45, of_tokens(4));
     let row = read_labelled(Api::Chat, "text/event-stream", &events, Ending::TimedOut, 9000);
-    assert_eq!(row.outcome, Some(Outcome::Timeout));
+    assert_eq!(row.served.outcome, Some(Outcome::Timeout));
 }
 
 #[test]
@@ -86,7 +89,7 @@ fn the_last_silence_of_a_stream_that_hangs_is_a_stall() {
     {
         let row = read_labelled(Api::Chat, "text/event-stream", &chunks(3, 1, 30, 5), ending, 2040);
         assert_eq!(
-            (row.outcome, row.e2e_us, row.max_gap_us),
+            (row.served.outcome, row.served.e2e_us, row.served.max_gap_us),
             (Some(outcome), Some(2_040_000), Some(2_000_000))
         );
     }
@@ -106,7 +109,7 @@ fn what_came_with_the_first_chunk_is_counted_however_it_was_sent() {
         (ended(chunks(21, 1, 220, 10), 420, of_tokens(40)), 20),
     ];
     for (events, expected) in cases {
-        assert_eq!(read(Api::Chat, &events).first_chunk_tokens, Some(expected), "{events:?}");
+        assert_eq!(read(Api::Chat, &events).served.first_chunk_tokens, Some(expected), "{events:?}");
     }
 }
 
@@ -115,7 +118,10 @@ fn a_body_is_read_as_what_it_is_whatever_its_content_type() {
     for content_type in ["application/json", "", "text/plain"] {
         let events = ended(chunks(4, 1, 30, 5), 45, of_tokens(4));
         let row = read_labelled(Api::Chat, content_type, &events, Ending::BodyEnded, 50);
-        assert_eq!((row.outcome, row.ttft_us, row.output_tokens), (Some(Outcome::Ok), Some(30_000), Some(4)));
+        assert_eq!(
+            (row.served.outcome, row.served.ttft_us, row.served.output_tokens),
+            (Some(Outcome::Ok), Some(30_000), Some(4))
+        );
     }
     let read_whole = |api, content_type, body: &str| {
         let head = ReplyHead { status: 200, content_type, content_encoding: "" };
@@ -154,7 +160,7 @@ fn in_messages_the_last_count_wins_and_zeros_replace_nothing() {
         ];
         let row = read(Api::Messages, &(0..).zip(events).collect());
         assert_eq!(
-            (row.input_tokens, row.cached_tokens, row.output_tokens),
+            (row.served.input_tokens, row.served.cached_tokens, row.served.output_tokens),
             (Some(input), cached, Some(2)),
             "{last}"
         );
@@ -165,8 +171,8 @@ fn in_messages_the_last_count_wins_and_zeros_replace_nothing() {
 fn a_usage_of_zeros_is_no_count() {
     let row =
         read(Api::Chat, &ended(chunks(5, 1, 0, 1), 5, json!({"prompt_tokens": 0, "completion_tokens": 0})));
-    assert_eq!((row.input_tokens, row.output_tokens), (None, Some(5)));
-    assert_eq!(row.output_source, Some(CountSource::Estimate));
+    assert_eq!((row.served.input_tokens, row.served.output_tokens), (None, Some(5)));
+    assert_eq!(row.served.output_source, Some(CountSource::Estimate));
 }
 
 #[test]
@@ -174,7 +180,7 @@ fn reasoning_is_added_to_the_output_only_where_the_total_shows_it_apart() {
     for (output, total) in [(10, 140), (40, 140)] {
         let details = json!({"reasoning_tokens": 30});
         let usage = json!({"prompt_tokens": 100, "completion_tokens": output, "total_tokens": total, "completion_tokens_details": details});
-        assert_eq!(read(Api::Chat, &ended(chunks(10, 1, 0, 1), 10, usage)).output_tokens, Some(40));
+        assert_eq!(read(Api::Chat, &ended(chunks(10, 1, 0, 1), 10, usage)).served.output_tokens, Some(40));
     }
 }
 

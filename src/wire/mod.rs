@@ -1,36 +1,25 @@
 //! The inference APIs, without any I/O. Each API's file turns a request into its shape, a reply into
 //! events, and a shape back into a request. The recorder and the replayer read replies with this code.
 
-mod chat;
-mod content;
-pub mod decode;
+mod api;
 pub mod digest;
 pub mod estimate;
-mod framing;
-mod generate;
 #[cfg(test)]
 mod habit_tests;
 pub mod json;
-mod messages;
-mod mould;
-mod ollama;
 pub mod outgoing;
-mod pooling;
-mod progress;
-mod reply;
+pub mod reply;
 mod request;
-mod responses;
 #[cfg(any(test, fuzzing))]
 pub mod robustness;
 #[cfg(test)]
 mod tests;
-mod timing;
 mod usage;
 pub mod usage_injection;
 pub mod words;
 
-pub use progress::{Keep, Observed};
-pub use reply::{Ending, ReplyHead, ReplyReader};
+pub use reply::progress::{Keep, Observed};
+pub use reply::reader::{Ending, ReplyHead, ReplyReader};
 pub use request::{PromptPart, Request};
 
 use crate::trace::Api;

@@ -2,7 +2,6 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{chat, generate, messages, ollama, pooling, responses};
 use crate::trace::{Api, Part, ToolChoice};
 
 /// The fields on which servers of one API differ. Some reject a field that they do not know.
@@ -126,8 +125,7 @@ impl<'a> Outgoing<'a> {
         }
     }
 
-    /// The body, with the user's `extra` fields over ours. A null among them removes a field.
-    pub fn into_body(self, extra: &Map<String, Value>) -> Vec<u8> {
+    pub(super) fn serialise(self, write: fn(Self) -> Value, extra: &Map<String, Value>) -> Vec<u8> {
         let text_bytes = self
             .messages
             .iter()
@@ -135,14 +133,7 @@ impl<'a> Outgoing<'a> {
             .map(|(Piece::Text(text) | Piece::Png(text))| text.len());
         let mut bytes = Vec::with_capacity(text_bytes.sum::<usize>() + 512);
         let adapter = self.adapter;
-        let mut body = match self.api {
-            Api::Chat | Api::Completions => chat::write_request(self),
-            Api::Responses => responses::write_request(self),
-            Api::Messages => messages::write_request(self),
-            Api::OllamaChat | Api::OllamaGenerate => ollama::write_request(self),
-            Api::Embeddings | Api::OllamaEmbed | Api::Rerank => pooling::write_request(self),
-            Api::TgiGenerate | Api::SglangGenerate | Api::TritonGenerate => generate::write_request(self),
-        };
+        let mut body = write(self);
         if let Some(adapter) = adapter {
             body["lora_path"] = adapter.into();
         }

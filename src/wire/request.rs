@@ -4,7 +4,6 @@
 use std::borrow::Cow;
 
 use super::json::Json;
-use super::{chat, generate, messages, ollama, pooling, responses};
 use crate::trace::{Api, Part, RequestOption, ToolChoice};
 
 /// The fields that ask for each option.
@@ -50,8 +49,8 @@ pub struct PromptPart<'a> {
 }
 
 impl<'a> Request<'a> {
-    /// `None` if the body has no prompt that this API would accept.
-    pub fn read(api: Api, path: &'a str, body: &'a Json) -> Option<Self> {
+    /// The fields that all APIs spell alike.
+    pub(super) fn common(api: Api, body: &'a Json) -> Self {
         let mut request = Self {
             api,
             model: body["model"].text(),
@@ -63,17 +62,7 @@ impl<'a> Request<'a> {
         let adapters = &body["lora_path"];
         request.adapter = adapters.items().first().unwrap_or(adapters).text().filter(|name| !name.is_empty());
         request.read_options(body);
-        match api {
-            Api::Chat | Api::Completions => chat::read_request(body, &mut request),
-            Api::Responses => responses::read_request(body, &mut request),
-            Api::Messages => messages::read_request(body, &mut request),
-            Api::OllamaChat | Api::OllamaGenerate => ollama::read_request(body, &mut request),
-            Api::Embeddings | Api::OllamaEmbed | Api::Rerank => pooling::read_request(body, &mut request),
-            Api::TgiGenerate | Api::SglangGenerate | Api::TritonGenerate => {
-                generate::read_request(path, body, &mut request)
-            }
-        }
-        (!request.parts.is_empty()).then_some(request)
+        request
     }
 
     pub(super) fn read_options(&mut self, fields: &Json) {

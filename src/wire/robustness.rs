@@ -1,10 +1,11 @@
 //! What must hold for any bytes at all. The property tests and the fuzzers both call these checks.
 
-use super::framing::{Framer, Syntax};
 use super::json::Json;
+use super::reply::framing::{Framer, Syntax};
 use super::usage_injection::{UsageFilter, inject};
 use super::{Ending, Keep, ReplyHead, ReplyReader, Request};
-use crate::trace::{Api, Word};
+use crate::keyword::Keyword;
+use crate::trace::Api;
 
 /// However `bytes` is cut into reads of `step` bytes, a reply reads the same.
 pub fn check_reply(selector: u8, step: usize, bytes: &[u8]) {
@@ -14,8 +15,10 @@ pub fn check_reply(selector: u8, step: usize, bytes: &[u8]) {
     let read = |step: usize| {
         let head = ReplyHead { status: 200, content_type, content_encoding: "" };
         let mut reader = ReplyReader::new(api, &head, Keep { digest: true, text: true, model: true });
-        let (mut framer, mut filter) = (Framer::new(Syntax::ServerSentEvents), UsageFilter::default());
-        let (mut events, mut passed) = (Vec::new(), Vec::new());
+        let mut framer = Framer::new(Syntax::ServerSentEvents);
+        let mut filter = UsageFilter::default();
+        let mut events = Vec::new();
+        let mut passed = Vec::new();
         for piece in bytes.chunks(step.max(1)) {
             reader.feed(piece, 0);
             framer.feed(piece, |event| events.push(event.to_vec()));

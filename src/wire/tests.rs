@@ -8,8 +8,9 @@ use super::json::Json;
 use super::outgoing::{Message, Outgoing, Piece, ServerFields};
 use super::usage_injection::{UsageFilter, inject};
 use super::*;
+use crate::keyword::Keyword;
 use crate::testing::seeded;
-use crate::trace::{Outcome, Part, Word};
+use crate::trace::{Outcome, Part, Shape};
 
 const SSE: &str = "text/event-stream; charset=utf-8";
 const DONE: &str = "data: [DONE]\n\n";
@@ -108,10 +109,11 @@ fn arguments_digest_the_same_however_they_are_escaped_or_split() {
 #[test]
 fn a_stream_that_breaks_between_two_choices_is_truncated() {
     for (n, outcome) in [(1, Outcome::Ok), (2, Outcome::Truncated)] {
-        let mut row = crate::trace::Row { n: Some(n), ..Default::default() };
+        let mut row =
+            crate::trace::Row { shape: Shape { n: Some(n), ..Shape::default() }, ..Default::default() };
         let first = "data: {\"choices\":[{\"text\":\"a\",\"finish_reason\":\"stop\"}]}\n\n";
         read_as(Api::Completions, [SSE, ""], &[first], Ending::ConnectionBroke).write_to(&mut row);
-        assert_eq!(row.outcome, Some(outcome));
+        assert_eq!(row.served.outcome, Some(outcome));
     }
 }
 
@@ -184,7 +186,8 @@ fn an_error_inside_a_200_is_a_failure() {
 
 #[test]
 fn how_a_stream_stops_decides_its_outcome_unless_all_output_was_there() {
-    use {Ending::*, Outcome::*};
+    use Ending::*;
+    use Outcome::*;
     for (ending, outcome) in
         [(BodyEnded, Truncated), (ConnectionBroke, Truncated), (ClientLeft, Cancelled), (TimedOut, Timeout)]
     {
@@ -270,11 +273,12 @@ fn what_we_write_in_any_api_reads_back_as_the_same_shape() {
             min_tokens: true,
         };
         let rich = api.has_messages();
-        let (tools, messages) =
-            (vec!["words".to_string(); if rich { 2 } else { 0 }], parts.iter().copied().map(text).collect());
+        let tools = vec!["words".to_string(); if rich { 2 } else { 0 }];
+        let messages = parts.iter().copied().map(text).collect();
         let plain = Outgoing::plain(api, "m", server, messages, 33);
         let outgoing = Outgoing { stream: api.generates(), structured: rich, tools, ..plain };
-        let (path, bytes) = (outgoing.path(), outgoing.into_body(&Default::default()));
+        let path = outgoing.path();
+        let bytes = outgoing.into_body(&Default::default());
         let body = Json::parse(&bytes).unwrap();
         let read = Request::read(api_of(&path).unwrap(), &path, &body).unwrap();
         assert_eq!(

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use serde_json::value::RawValue;
 
-use super::framing::{Framer, Syntax};
 use super::json::Json;
+use super::reply::framing::{Framer, Syntax};
 
 /// The body with `include_usage` set and every other byte as it was; `None` if it needs no change.
 pub fn inject(body: &[u8]) -> Option<Vec<u8>> {

@@ -1,38 +1,35 @@
 //! The pre-upgrade check: both pre-flights, a warm-up, then repeats on one side at a time.
 
-use super::{Watcher, interruptible, run_and_store, warm_up};
-use crate::analysis::{self, Side};
+use std::collections::BTreeMap;
+
+use super::Watcher;
+use super::results_folder::ResultsFolder;
+use super::runner::{Runner, run_and_store};
+use crate::analysis::{self, Criteria, Measured, Quality, Report, Side};
+use crate::dispatch::{Load, Overflow, Schedule};
 use crate::error::{Error, Result};
-use crate::net::signal::Flag;
-use crate::replay::{Overflow, Pace, Probed, Quiz, RunOptions, TargetOptions, Workload};
-use crate::store::OutputFolder;
-use crate::trace::Table;
+use crate::replay::{EvalSet, RunOptions, Workload};
+use crate::spill::SpillMap;
 use crate::units::counted;
 
-pub struct Server {
-    pub target: TargetOptions,
-    pub run: RunOptions,
+pub struct Server<R> {
+    pub side: Side,
+    pub runner: R,
+    pub options: RunOptions,
 }
 
-pub enum Baseline {
-    Server(Box<Server>),
-    Stored(Vec<Table>),
-}
-
-pub struct Check<'a> {
+pub struct Check<'a, R> {
     pub workload: Workload,
-    pub baseline: Baseline,
-    pub candidate: Server,
+    /// The baseline, unless its runs are stored, and then the candidate.
+    pub servers: Vec<Server<R>>,
+    pub stored_baselines: Vec<Measured>,
     pub overflow: Overflow,
     pub repeats: usize,
-    pub quiz: Option<&'a Quiz>,
-}
-
-pub struct Checked {
-    /// The baseline's runs and the candidate's.
-    pub runs: [Vec<Table>; 2],
-    /// Each server's answers to the quiz.
-    pub answers: Vec<Vec<Option<bool>>>,
+    pub criteria: &'a Criteria,
+    /// With the share of its questions that the candidate may lose.
+    pub eval_set: Option<(&'a EvalSet, f64)>,
+    pub out: &'a ResultsFolder,
+    pub watcher: &'a dyn Watcher,
 }
 
 /// Baseline, candidate, candidate, baseline, and so on: a machine that drifts one way then favours neither.
@@ -42,70 +39,8 @@ fn order(sides: usize, repeats: usize) -> impl Iterator<Item = (usize, usize)> {
     })
 }
 
-impl Check<'_> {
-    pub async fn run(self, out: &OutputFolder, watcher: &dyn Watcher, interrupt: &Flag) -> Result<Checked> {
-        let Self { mut workload, baseline, candidate, overflow, repeats, quiz } = self;
-        if matches!(workload.load.pace, Pace::Concurrency(_)) && workload.load.duration.is_some() {
-            return Err(Error::input(
-                "with --concurrency and --duration each side would serve other requests. Use --limit in place of --duration",
-            ));
-        }
-        let (mut runs, mut servers) = ([Vec::new(), Vec::new()], Vec::new());
-        match baseline {
-            Baseline::Server(server) => servers.push((Side::Baseline, *server)),
-            Baseline::Stored(stored) => runs[0] = stored,
-        }
-        servers.push((Side::Candidate, candidate));
-        let mut probed = Vec::new();
-        for (_, server) in &servers {
-            probed.push(interruptible(Probed::connect(server.target.clone(), &workload), interrupt).await?);
-        }
-        // Whatever either context cannot hold is changed for both, so that they get the same requests.
-        probed.iter().try_for_each(|server| server.fit(&mut workload, overflow))?;
-        runs[0].iter().try_for_each(|stored| comparable(stored, &workload))?;
-
-        let (mut replays, mut answers) = (Vec::new(), Vec::new());
-        for (mut server, (side, _)) in probed.into_iter().zip(&servers) {
-            warm_up(&mut server, &workload, &format!("{side} warm-up"), watcher, interrupt).await?;
-            if let Some(quiz) = &quiz {
-                watcher.say(&format!("{side}: asking {}", counted(quiz.places().len(), "question")));
-                answers.push(interruptible(server.answer(quiz, &workload), interrupt).await?);
-            }
-            let replay = server.plan(workload.clone());
-            replay.findings().iter().for_each(|finding| watcher.say(&format!("{side}: {finding}")));
-            replays.push(replay);
-        }
-        for (repeat, index) in order(servers.len(), repeats) {
-            let (side, server) = &servers[index];
-            let (name, file) =
-                (format!("{side} {repeat}/{repeats}"), out.file(&format!("{side}-{repeat}.parquet")));
-            let run =
-                run_and_store(&replays[index], &server.run, &name, Some(&file), watcher, interrupt).await?;
-            let gone = analysis::server_gone(&run);
-            let was_stopped =
-                run.manifest.replay.as_ref().is_some_and(|record| record.ended.ends_with("_stop"));
-            runs[*side as usize].push(run);
-            if interrupt.is_set() {
-                return Err(Error::runtime(format!(
-                    "interrupted. The runs so far are in {}; `tailgate diff` compares any of them",
-                    out.path().display()
-                )));
-            }
-            // No later run could bring a verdict back.
-            if gone.is_some() || was_stopped {
-                let cause = gone.map_or("the run was stopped early".into(), |gone| gone.message);
-                if runs.iter().any(Vec::is_empty) {
-                    let file = file.path().display();
-                    return Err(Error::runtime(format!(
-                        "{name}: {cause}. `tailgate report {file}` shows its failures"
-                    )));
-                }
-                watcher.say(&format!("{name}: {cause}. No further run is made."));
-                break;
-            }
-        }
-        Ok(Checked { runs, answers })
-    }
+fn run_file_name(side: Side, repeat: usize) -> String {
+    format!("{side}-{repeat}.parquet")
 }
 
 /// Whether `check` gives a file in its folder this name.
@@ -114,25 +49,127 @@ pub fn is_run_file(name: &str) -> bool {
     stem.and_then(|stem| stem.strip_suffix(".parquet")).is_some_and(|number| number.parse::<u16>().is_ok())
 }
 
-/// Finds out before the candidate is loaded for nothing that a stored run could not be paired with it.
-fn comparable(stored: &Table, workload: &Workload) -> Result<()> {
-    let planned = || workload.planned().map(|(at_us, _)| at_us);
-    let sent = || stored.rows.iter().filter(|row| row.planned_input_tokens.is_some() || row.lag_us.is_some());
-    let ids: std::collections::HashSet<u64> = sent().map(|row| row.id).collect();
-    let times = || sent().map(|row| row.scheduled_us());
-    let (stored_us, planned_us) = (
-        times().max().unwrap_or(0) - times().min().unwrap_or(0),
-        planned().max().unwrap_or(0) - planned().min().unwrap_or(0),
-    );
-    let problem = match () {
-        _ if !stored.is_run() => "it is not a run of `tailgate replay`",
-        _ if !workload.sendable().any(|(_, row, _)| ids.contains(&row.id)) => "it is a run of another trace",
-        _ if sent().all(|row| row.concurrency.is_none())
-            && (stored_us - planned_us).abs() > planned_us / 100 + 5_000 =>
-        {
-            "it followed another schedule"
+pub fn refuse_unequal(load: &Load) -> Result<()> {
+    if load.concurrency().is_some() && load.duration.is_some() {
+        return Err(Error::input(
+            "with --concurrency and --duration each side would serve other requests. Use --limit in place of --duration",
+        ));
+    }
+    Ok(())
+}
+
+impl<R: Runner> Check<'_, R> {
+    pub async fn run(mut self) -> Result<Report> {
+        for server in &mut self.servers {
+            server.runner.probe(&self.workload).await?;
         }
-        _ => return Ok(()),
+        // Whatever either context cannot hold is changed for both, so that they get the same requests.
+        self.servers.iter().try_for_each(|server| server.runner.fit(&mut self.workload, self.overflow))?;
+        self.stored_baselines.iter().try_for_each(|stored| comparable(stored, &self.workload.schedule))?;
+        let finished = self.finished_runs()?;
+        let answers = self.prepare(&finished).await?;
+        let [baselines, candidates] = self.make_runs(finished).await?;
+        let report = analysis::diff(&baselines, &candidates, self.criteria)?;
+        Ok(match (self.eval_set, answers.as_slice()) {
+            (Some((eval_set, tolerance)), [before, after]) => {
+                report.with_quality(Quality::of(&eval_set.places(), [before, after], tolerance))
+            }
+            _ => report,
+        })
+    }
+
+    /// Those of an earlier command, by the names of their files.
+    fn finished_runs(&self) -> Result<BTreeMap<String, Measured>> {
+        let mut finished = BTreeMap::new();
+        for (repeat, index) in order(self.servers.len(), self.repeats) {
+            let server = &self.servers[index];
+            let name = run_file_name(server.side, repeat);
+            if let Some(run) = self.out.finished_run(&name, &server.runner.identity(), self.watcher)? {
+                finished.insert(name, run);
+            }
+        }
+        Ok(finished)
+    }
+
+    /// Warms up the servers that have runs to make, and gives each one's answers to the evaluation set.
+    async fn prepare(&mut self, finished: &BTreeMap<String, Measured>) -> Result<Vec<Vec<Option<bool>>>> {
+        let mut answers = Vec::new();
+        for Server { side, runner, .. } in &mut self.servers {
+            let has_runs_to_make =
+                (1..=self.repeats).any(|repeat| !finished.contains_key(&run_file_name(*side, repeat)));
+            if has_runs_to_make {
+                runner.warm_up(&self.workload, &format!("{side} warm-up")).await?;
+            }
+            if let Some((eval_set, _)) = self.eval_set {
+                self.watcher.say(&format!("{side}: asking {}", counted(eval_set.places().len(), "question")));
+                answers.push(runner.answer(eval_set, &self.workload).await?);
+            }
+            for finding in runner.plan(self.workload.clone()) {
+                self.watcher.say(&format!("{side}: {finding}"));
+            }
+        }
+        Ok(answers)
+    }
+
+    /// The baseline's runs and the candidate's.
+    async fn make_runs(&mut self, mut finished: BTreeMap<String, Measured>) -> Result<[Vec<Measured>; 2]> {
+        let mut runs = [std::mem::take(&mut self.stored_baselines), Vec::new()];
+        for (repeat, index) in order(self.servers.len(), self.repeats) {
+            let Server { side, runner, options } = &self.servers[index];
+            let name = format!("{side} {repeat}/{}", self.repeats);
+            let file = run_file_name(*side, repeat);
+            let run = match finished.remove(&file) {
+                Some(run) => run,
+                None => run_and_store(runner, options, &name, &self.out.run_file(&file)?).await?,
+            };
+            if run.manifest.was_cut_short() {
+                return Err(Error::runtime(format!(
+                    "interrupted. The runs so far are in {}; `tailgate diff` compares any of them, and --resume goes on from there",
+                    self.out.files.path().display()
+                )));
+            }
+            let was_stopped =
+                run.manifest.replay.as_ref().is_some_and(|record| record.ended.ends_with("_stop"));
+            let gone = analysis::server_gone(&run).map(|gone| gone.finding.to_string());
+            let origin = run.origin.clone();
+            runs[*side as usize].push(run);
+            // No later run could bring a verdict back.
+            if let Some(cause) = gone.or(was_stopped.then(|| "the run was stopped early".into())) {
+                if runs.iter().any(Vec::is_empty) {
+                    return Err(Error::runtime(format!(
+                        "{name}: {cause}. `tailgate report {origin}` shows its failures"
+                    )));
+                }
+                self.watcher.say(&format!("{name}: {cause}. No further run is made."));
+                break;
+            }
+        }
+        Ok(runs)
+    }
+}
+
+fn span_us(times_us: impl Iterator<Item = i64> + Clone) -> i64 {
+    times_us.clone().max().unwrap_or(0) - times_us.min().unwrap_or(0)
+}
+
+/// Finds out before the candidate is loaded for nothing that a stored run could not be paired with it.
+fn comparable(stored: &Measured, schedule: &Schedule) -> Result<()> {
+    let sent = stored.rows.iter().filter(|row| row.planned_input_tokens.is_some() || row.lag_us.is_some());
+    let mut ids: SpillMap<u8> = SpillMap::default();
+    sent.clone().for_each(|row| ids.insert(row.id, 0));
+    let stored_us = span_us(sent.clone().map(|row| row.scheduled_us()));
+    let planned_us = span_us(schedule.planned().map(|(entry, _)| entry.scheduled_us));
+    let is_open_loop = sent.clone().all(|row| row.concurrency.is_none());
+    let problem = if !stored.is_run() {
+        "it is not a run of `tailgate replay`"
+    } else if stored.manifest.is_unfinished() {
+        "it is an incomplete run"
+    } else if !schedule.sendable().any(|(_, row, _)| ids.get(row.id).is_some()) {
+        "it is a run of another trace"
+    } else if is_open_loop && (stored_us - planned_us).abs() > planned_us / 100 + 5_000 {
+        "it followed another schedule"
+    } else {
+        return Ok(());
     };
     Err(Error::input(format!(
         "{}: {problem}. Give baseline runs of this trace, and the --speed, --load and limits that they were made with",

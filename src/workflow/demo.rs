@@ -4,16 +4,22 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Watcher, run_and_store};
+use super::Watcher;
+use super::runner::{RealServer, Runner, run_and_store};
+use crate::analysis::Measured;
+use crate::dispatch::Load;
 use crate::error::{Error, Result};
+use crate::import::{self, ReadOptions};
 use crate::net::signal::Flag;
 use crate::net::{BaseUrl, ClientOptions};
 use crate::record::{self, Recorder, Remote};
-use crate::replay::{Load, Probed, RunOptions, TargetOptions, Workload};
+use crate::replay::{RunOptions, TargetOptions, Workload};
 use crate::sim::{Faults, Settings, Sim};
-use crate::store::{OutputFolder, s3};
-use crate::trace::synth::{self, Arrivals, ClassSpec, Lengths, Spec};
-use crate::trace::{self, Detail, Manifest, ReadOptions, Table};
+use crate::store::{self, OutputFolder, s3};
+use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
+use crate::table::run_file::RunFile;
+use crate::table::{Detail, journal};
+use crate::trace::Table;
 use crate::units;
 
 fn traffic() -> Spec {
@@ -61,13 +67,14 @@ fn client_of(address: SocketAddr) -> Result<ClientOptions> {
     ClientOptions::new(BaseUrl::of_address(address), None, None)
 }
 
-async fn probe(sim: &Sim, trace: Arc<Table>) -> Result<(Probed, Workload)> {
-    let workload = Workload::new(trace, Load::default(), None)?;
-    Ok((Probed::connect(TargetOptions::new(client_of(sim.address)?), &workload).await?, workload))
-}
-
 /// Leaves `trace/`, `baseline.parquet` and `candidate.parquet` in `out`, and gives the two runs.
-pub async fn run(out: &OutputFolder, watcher: &dyn Watcher, interrupt: &Flag) -> Result<[Table; 2]> {
+pub async fn run(out: &OutputFolder, watcher: &dyn Watcher, interrupt: &Flag) -> Result<[Measured; 2]> {
+    let probe = async |sim: &Sim, trace: Arc<Table>| {
+        let workload = Workload::new(trace, Load::default())?;
+        let mut server = RealServer::new(TargetOptions::new(client_of(sim.address)?), watcher, interrupt);
+        server.probe(&workload).await?;
+        Ok::<_, Error>((server, workload))
+    };
     let stopped = || {
         if interrupt.is_set() {
             Err(Error::runtime(format!("interrupted. What was measured is in {}", out.path().display())))
@@ -78,25 +85,27 @@ pub async fn run(out: &OutputFolder, watcher: &dyn Watcher, interrupt: &Flag) ->
     watcher.say("1. Chat, RAG and agent clients talk to a simulated server through the recorder.");
     let production = Sim::start(loopback(), server(Faults::default()))?;
     let folder = out.path().join("trace");
+    // With --force, an earlier demo has left its recording.
+    for file in store::list(&folder).unwrap_or_default() {
+        if record::is_recorders(&journal::sealed_path(&file).unwrap_or(file.clone())) {
+            store::remove(&file)?;
+        }
+    }
     let mut options = record::Options::new(loopback(), client_of(production.address)?, folder.clone());
     let spool = s3::is_remote(&folder).then(tempfile::tempdir).transpose().map_err(Error::runtime)?;
     if let Some(spool) = &spool {
         options.out = spool.path().into();
-        options.remote = Some(Remote { folder: folder.clone(), patience: Duration::from_secs(30) });
+        options.remote = Some(Remote { folder: folder.clone(), timeout: Duration::from_secs(30) });
     }
     let recorder = Recorder::start(options)?;
     let (mut clients, workload) =
-        probe(&production, Arc::new(Table::new(synth::generate(&traffic()), Manifest::default()))).await?;
+        probe(&production, Arc::new(traffic().table().map_err(Error::input)?)).await?;
     clients.reroute(client_of(recorder.address)?);
-    let began = trace::Time::now();
-    run_and_store(&clients.plan(workload), &RunOptions::default(), "   record", None, watcher, interrupt)
-        .await?;
+    clients.plan(workload);
+    clients.run(&RunOptions::default(), "   record", None).await?;
     let totals = recorder.stop(Duration::from_secs(5), Flag::default()).await;
     stopped()?;
-    let mut recorded = trace::open(&folder, &ReadOptions { hints: Default::default(), detail: Detail::ALL })?;
-    // With --force, an earlier demo's recording is in the folder too.
-    recorded.rows.retain(|row| row.arrival >= began);
-    let recorded = Arc::new(recorded);
+    let recorded = Arc::new(import::open(&folder, &ReadOptions::plain(Detail::ALL))?);
     watcher.say(&format!(
         "   The trace holds the shapes of {}, and none of their text.",
         units::counted(totals.rows, "request")
@@ -115,20 +124,11 @@ pub async fn run(out: &OutputFolder, watcher: &dyn Watcher, interrupt: &Flag) ->
     for (seed, (side, faults, story)) in (1..).zip(sides) {
         watcher.say(story);
         let sim = Sim::start(loopback(), Settings { seed, ..server(faults) })?;
-        let (probed, workload) = probe(&sim, recorded.clone()).await?;
-        let file = out.file(&format!("{side}.parquet"));
-        runs.push(
-            run_and_store(
-                &probed.plan(workload),
-                &RunOptions::default(),
-                &format!("   {side}"),
-                Some(&file),
-                watcher,
-                interrupt,
-            )
-            .await?,
-        );
+        let (mut server, workload) = probe(&sim, recorded.clone()).await?;
+        server.plan(workload);
+        let file = RunFile::claim(out.file(&format!("{side}.parquet")))?;
+        runs.push(run_and_store(&server, &RunOptions::default(), &format!("   {side}"), &file).await?);
         stopped()?;
     }
-    Ok(runs.try_into().expect("there are two sides"))
+    Ok(runs.try_into().ok().expect("there are two sides"))
 }

@@ -1,15 +1,17 @@
 //! How often the verdict is right, on the simulated server in virtual time. `docs/statistics.md` holds
 //! the table that `cargo test --lib whole_study -- --ignored --nocapture` prints.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use rand::RngExt;
 use rand_distr::{Distribution, StandardNormal};
 
-use crate::analysis::{self, Criteria, Report, Verdict};
+use crate::analysis::{self, Criteria, Measured, Report, Verdict};
 use crate::seed;
-use crate::sim::{Faults, Settings, virtual_time};
-use crate::trace::synth::{self, Arrivals, ClassSpec, Lengths, Spec};
+use crate::sim::model::virtual_time;
+use crate::sim::{Faults, Settings};
+use crate::synth::{self, Arrivals, ClassSpec, Lengths, Spec};
 use crate::trace::{Manifest, Outcome, Row, Table};
 
 const REQUESTS: usize = 3000;
@@ -24,13 +26,14 @@ fn traffic(seed: u64) -> Vec<Row> {
         ClassSpec { prefix_tokens: 1000, ..ClassSpec::new("rag", 2.5, lengths(2500, 0.5), lengths(80, 0.5)) },
         ClassSpec::new("code", 1.5, lengths(1200, 0.7), lengths(25, 0.6)),
     ];
-    synth::generate(&Spec {
+    let spec = Spec {
         requests: REQUESTS,
         rate: RATE,
         arrivals: Arrivals { burstiness: 2.0, ramp_to: None },
         classes,
         seed,
-    })
+    };
+    synth::generate(&spec).iter().collect()
 }
 
 #[derive(Clone, Copy)]
@@ -88,10 +91,12 @@ fn slow(server: &mut Settings, seed: u64, seconds: u64, factor: f64) {
 
 #[expect(clippy::ptr_arg, reason = "every edit has one signature")]
 fn shed_slowest_tenth(rows: &mut Vec<Row>) {
-    rows.sort_by_key(|row| std::cmp::Reverse(row.e2e_us));
+    rows.sort_by_key(|row| std::cmp::Reverse(row.served.e2e_us));
     for row in &mut rows[..REQUESTS / 10] {
-        (row.outcome, row.ttft_us, row.e2e_us, row.output_tokens) =
-            (Some(Outcome::HttpError), None, Some(1000), None);
+        row.served.outcome = Some(Outcome::HttpError);
+        row.served.ttft_us = None;
+        row.served.e2e_us = Some(1000);
+        row.served.output_tokens = None;
     }
 }
 
@@ -99,8 +104,9 @@ fn shed_slowest_tenth(rows: &mut Vec<Row>) {
 fn send_late(rows: &mut Vec<Row>) {
     for row in rows.iter_mut() {
         let lag = (row.id % 200_000) as i64;
-        (row.lag_us, row.ttft_us, row.e2e_us) =
-            (Some(lag), row.ttft_us.map(|us| us + lag), row.e2e_us.map(|us| us + lag));
+        row.run.lag_us = Some(lag);
+        row.served.ttft_us = row.served.ttft_us.map(|us| us + lag);
+        row.served.e2e_us = row.served.e2e_us.map(|us| us + lag);
     }
 }
 
@@ -120,11 +126,11 @@ fn trial(scenario: Scenario, pairs: u64, number: u64) -> Report {
         if is_candidate {
             (scenario.fault)(&mut server, seed);
         }
-        let mut rows = virtual_time::run(&trace, server);
+        let mut rows = virtual_time::replay(&trace, server);
         if is_candidate || scenario.both {
             (scenario.edit)(&mut rows);
         }
-        Table::new(rows, Manifest::default())
+        Measured::of(&Table::new(rows, Manifest::default()))
     };
     let [baselines, candidates] = [false, true]
         .map(|is_candidate| (0..pairs).map(|repeat| run(is_candidate, repeat)).collect::<Vec<_>>());
@@ -138,6 +144,16 @@ fn tally(scenario: Scenario, pairs: u64, trials: std::ops::Range<u64>) -> [u64; 
     counts
 }
 
+/// For each scenario, the percentage of trials with three pairs in which a verdict may come.
+fn bounds() -> Vec<(Scenario, Verdict, RangeInclusive<f64>)> {
+    let mut bounds = vec![(IDENTICAL, Verdict::Pass, 98.0..=100.0), (DRIFTING, Verdict::Fail, 0.0..=2.0)];
+    let slower = [PREFILL, DECODE_25, DECODE_15, BAD_20_S, STALLS];
+    bounds.extend(slower.map(|scenario| (scenario, Verdict::Fail, 95.0..=100.0)));
+    bounds.extend(NEVER_PASS.map(|scenario| (scenario, Verdict::Pass, 0.0..=0.0)));
+    bounds.extend(NO_VERDICT.map(|scenario| (scenario, Verdict::Inconclusive, 100.0..=100.0)));
+    bounds
+}
+
 #[test]
 #[ignore = "takes about ten minutes; prints the table of docs/statistics.md"]
 fn whole_study() {
@@ -147,23 +163,21 @@ fn whole_study() {
     println!(
         "| candidate | one pair: pass | fail | no verdict | three pairs: pass | fail | no verdict |\n|---|--:|--:|--:|--:|--:|--:|"
     );
-    for scenario in [IDENTICAL, DRIFTING, PREFILL, DECODE_25, DECODE_15, BAD_20_S, STALLS]
-        .into_iter()
-        .chain(NEVER_PASS)
-        .chain(NO_VERDICT)
-    {
+    let mut broken = Vec::new();
+    for (scenario, verdict, allowed) in bounds() {
         let counts = std::thread::scope(|scope| {
             [1, 3]
                 .map(|pairs| scope.spawn(move || tally(scenario, pairs, first..first + trials)))
                 .map(|thread| thread.join().unwrap())
         });
-        let shares: Vec<_> = counts
-            .iter()
-            .flatten()
-            .map(|count| format!("{}%", *count as f64 * 100.0 / trials as f64))
-            .collect();
+        let percent = |count: u64| count as f64 * 100.0 / trials as f64;
+        let shares: Vec<_> = counts.iter().flatten().map(|count| format!("{}%", percent(*count))).collect();
         println!("| {} | {} |", scenario.name, shares.join(" | "));
+        if !allowed.contains(&percent(counts[1][verdict as usize])) {
+            broken.push(scenario.name);
+        }
     }
+    assert!(broken.is_empty(), "out of bounds with three pairs: {broken:?}");
 }
 
 #[test]

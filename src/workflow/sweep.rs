@@ -2,14 +2,20 @@
 
 use std::time::Duration;
 
-use super::{Watcher, interruptible, run_and_store, warm_up};
-use crate::analysis::Criteria;
-use crate::analysis::capacity::{self, Cause, Over, Search, Step, Stop};
+use super::Watcher;
+use super::results_folder::ResultsFolder;
+use super::runner::{Runner, run_and_store};
+use super::source::Source;
+use crate::analysis::capacity::{Cause, Fleet, Over, Search, Step, Stop, Subject, Sweep, Traffic};
+use crate::analysis::{Criteria, Measured};
+use crate::dispatch::{Load, Overflow, Pace, Schedule};
 use crate::error::{Error, Result};
-use crate::net::signal::Flag;
-use crate::replay::{Overflow, Pace, Probed, RunOptions, TargetOptions, Workload};
-use crate::store::OutputFolder;
-use crate::trace::{Table, Word};
+use crate::keyword::Keyword;
+use crate::render;
+use crate::replay::{RunOptions, Workload};
+
+pub const RESULT_FILE: &str = "sweep.json";
+const USUAL_QUEUE_GROWTH: Duration = Duration::from_secs(30);
 
 /// Whether `sweep` gives a file in its folder this name.
 pub fn is_run_file(name: &str) -> bool {
@@ -23,69 +29,83 @@ pub fn is_run_file(name: &str) -> bool {
 }
 
 pub struct Sweeper<'a> {
+    pub name: String,
     pub search: Search,
-    /// Takes the level, and which draw of the trace's sessions to use.
-    pub workload_at: &'a dyn Fn(f64, u64) -> Result<Workload>,
-    pub target: TargetOptions,
-    pub run: RunOptions,
+    pub source: &'a Source,
+    /// The search replaces the part that it varies.
+    pub load: Load,
+    pub options: RunOptions,
     pub overflow: Overflow,
+    /// What the trace tells is filled in: the size of a request, and the peak rate unless that is given.
+    pub fleet: Fleet,
     pub peak_window: Duration,
     pub criteria: &'a Criteria,
-    pub out: &'a OutputFolder,
+    pub out: &'a ResultsFolder,
     pub watcher: &'a dyn Watcher,
-    pub interrupt: Flag,
 }
 
 /// What one run leaves to the next.
-struct Bench {
-    server: Probed,
+struct Bench<R> {
+    runner: R,
+    traffic: Traffic,
     runs: usize,
+    is_warm: bool,
     requests_were_cut: bool,
     /// The runs of levels that had too few requests to be judged.
-    too_small: Vec<(f64, Table)>,
+    too_small: Vec<(f64, Measured)>,
 }
 
 impl Sweeper<'_> {
-    /// `keep` gets the steps each time that one is finished. An error after the first step ends the sweep
-    /// and loses nothing.
-    pub async fn run(&self, keep: impl Fn(&[Step]) -> Result<()>) -> Result<(Vec<Step>, Stop)> {
-        let mut first = (self.workload_at)(self.search.next(&[]).unwrap_or(self.search.start), 0)?;
-        let mut server = interruptible(Probed::connect(self.target.clone(), &first), &self.interrupt).await?;
-        server.fit(&mut first, self.overflow)?;
-        warm_up(&mut server, &first, "warm-up", self.watcher, &self.interrupt).await?;
-        drop(first);
-        let mut bench = Bench { server, runs: 0, requests_were_cut: false, too_small: Vec::new() };
+    /// An error after the first step ends the sweep and loses nothing.
+    pub async fn run(mut self, runner: impl Runner) -> Result<Sweep> {
+        self.options.stop_conditions.max_queue_growth.get_or_insert(USUAL_QUEUE_GROWTH);
+        let traffic = Traffic::of(&*self.source.typical()?);
+        self.fleet.mean_tokens = traffic.mean_tokens;
+        if let Some(trace) = self.source.trace() {
+            self.fleet.mixed_samples = trace.manifest.mixed_samples;
+            self.fleet.peak_rate = self.fleet.peak_rate.or_else(|| traffic.peak_rate(self.peak_window));
+        }
+        let mut bench = Bench {
+            runner,
+            traffic,
+            runs: 0,
+            is_warm: false,
+            requests_were_cut: false,
+            too_small: Vec::new(),
+        };
         let mut steps: Vec<Step> = Vec::new();
-        loop {
+        let over = self.search.over;
+        let stop = loop {
             let level = match self.search.next(&steps) {
                 Ok(level) => level,
-                Err(Stop::ServerGone) => return Ok((steps, Stop::ServerGone)),
+                Err(Stop::ServerGone) => break Stop::ServerGone,
                 Err(stop) => match self.search.needs_another_share(&steps) {
                     Some(level) => level,
-                    None => return Ok((steps, stop)),
+                    None => break stop,
                 },
             };
-            match self.step(level, &mut bench).await {
-                Ok(mut step) => {
-                    self.watcher
-                        .say(&format!("{} {level}: {}, {}", self.search.over, step.status, step.reason));
-                    if let Some(place) = steps.iter().position(|earlier| earlier.level == level) {
-                        step.bear_no_more_than(&steps.remove(place));
-                    }
-                    steps.push(step);
-                    keep(&steps)?;
-                }
-                Err(_) if self.interrupt.is_set() => return Ok((steps, Stop::Interrupted)),
+            let mut step = match self.step(level, &mut bench).await {
+                Ok(step) => step,
+                Err(Error::Interrupted) if bench.is_warm || !steps.is_empty() => break Stop::Interrupted,
                 Err(error) if steps.is_empty() => return Err(error),
                 Err(error) => {
-                    self.watcher.say(&format!("error: at {} {level}: {error}", self.search.over));
-                    return Ok((steps, Stop::Error));
+                    self.watcher.say(&format!("error: at {over} {level}: {error}"));
+                    break Stop::Error;
                 }
+            };
+            self.watcher.say(&format!("{over} {level}: {}, {}", step.status, step.reason));
+            if let Some(place) = steps.iter().position(|earlier| earlier.level == level) {
+                step.bear_no_more_than(&steps.remove(place));
             }
-        }
+            steps.push(step);
+            // Even a kill keeps the finished steps.
+            let so_far = self.conclude(&bench.runner, &steps, Stop::Running);
+            self.out.files.file(RESULT_FILE).write_text(&render::json(&so_far))?;
+        };
+        Ok(self.conclude(&bench.runner, &steps, stop))
     }
 
-    async fn step(&self, level: f64, bench: &mut Bench) -> Result<Step> {
+    async fn step(&self, level: f64, bench: &mut Bench<impl Runner>) -> Result<Step> {
         let step = self.run_once(level, bench).await?;
         if step.needs_repeat() && step.runs.len() == 1 {
             Ok(step.with_repeat(self.run_once(level, bench).await?))
@@ -94,37 +114,23 @@ impl Sweeper<'_> {
         }
     }
 
-    async fn run_once(&self, level: f64, bench: &mut Bench) -> Result<Step> {
-        let over = self.search.over;
-        if !interruptible(
-            async { Ok(bench.server.await_idle(bench.requests_were_cut).await) },
-            &self.interrupt,
-        )
-        .await?
-        {
-            self.watcher.say("the server is still busy, though none of our requests is open");
-        }
+    async fn run_once(&self, level: f64, bench: &mut Bench<impl Runner>) -> Result<Step> {
         let earlier = bench.too_small.extract_if(.., |(own_level, _)| *own_level == level);
-        let mut runs: Vec<Table> = earlier.map(|(_, run)| run).collect();
-        let mut workload = (self.workload_at)(level, runs.len() as u64)?;
+        let mut runs: Vec<Measured> = earlier.map(|(_, run)| run).collect();
+        let mut workload = self.source.workload(Load { draw: runs.len() as u64, ..self.load_at(level) })?;
+        if bench.is_warm {
+            bench.runner.await_idle(bench.requests_were_cut).await?;
+        }
         // More sessions may bring a model, or a kind of message, that the pre-flight has not seen.
-        if !bench.server.covers(&workload) {
-            bench.server =
-                interruptible(Probed::connect(self.target.clone(), &workload), &self.interrupt).await?;
-        }
-        bench.server.fit(&mut workload, self.overflow)?;
+        bench.runner.probe(&workload).await?;
+        bench.runner.fit(&mut workload, self.overflow)?;
+        let (peak_rate, share_sent) = self.traffic_sent(&workload.schedule, &bench.traffic).unzip();
         bench.runs += 1;
-        let (peak_rate, share_sent) = self.traffic_sent(&workload).unzip();
-        let salt = self.run.salt.as_ref().map(|salt| format!("{salt}-{}", bench.runs));
-        let (options, replay) =
-            (RunOptions { salt, ..self.run.clone() }, bench.server.clone().plan(workload));
-        let file = self.out.file(&format!("run-{:02}-{over}-{level}.parquet", bench.runs));
-        let name = format!("{over} {level}");
-        let run = run_and_store(&replay, &options, &name, Some(&file), self.watcher, &self.interrupt).await?;
-        if self.interrupt.is_set() {
-            return Err(Error::runtime("interrupted"));
-        }
-        bench.requests_were_cut = run.rows.iter().any(|row| row.lag_us.is_some() && row.reason.is_some());
+        let file = format!("run-{:02}-{}-{level}.parquet", bench.runs, self.search.over);
+        let run = match self.out.finished_run(&file, &bench.runner.identity(), self.watcher)? {
+            Some(run) => run,
+            None => self.measure(level, workload, &file, bench).await?,
+        };
         runs.push(run);
         let mut step = Step::of(level, &runs, self.criteria);
         if step.cause == Some(Cause::TooFew) {
@@ -135,10 +141,72 @@ impl Sweeper<'_> {
         Ok(step)
     }
 
+    async fn measure(
+        &self,
+        level: f64,
+        workload: Workload,
+        file: &str,
+        bench: &mut Bench<impl Runner>,
+    ) -> Result<Measured> {
+        let mut salt = self.options.salt.as_ref().map(|salt| format!("{salt}-{}", bench.runs));
+        if !bench.is_warm {
+            bench.runner.warm_up(&workload, "warm-up").await?;
+            bench.runner.await_idle(self.out.is_resumed()).await?;
+            bench.is_warm = true;
+            // The attempt that was cut short has left this salt's prompts in the server's cache.
+            salt = salt.filter(|_| !self.out.is_resumed());
+        }
+        bench.runner.plan(workload);
+        let options = RunOptions { salt, ..self.options.clone() };
+        let name = format!("{} {level}", self.search.over);
+        let run = run_and_store(&bench.runner, &options, &name, &self.out.run_file(file)?).await?;
+        bench.requests_were_cut = run.rows.any(|row| row.has_lag && row.reason.is_some());
+        if run.manifest.was_cut_short() { Err(Error::Interrupted) } else { Ok(run) }
+    }
+
+    fn load_at(&self, level: f64) -> Load {
+        let mut load = self.load.clone();
+        match self.search.over {
+            Over::Load => load.factor = level,
+            Over::Speed => load.pace = Pace::Speed(level),
+            Over::Rate => load.pace = Pace::Rate(level),
+            Over::Concurrency => load.pace = Pace::Concurrency(level as u32),
+        }
+        load
+    }
+
     /// Where the trace keeps its own times: the peak rate that a step amounts to, and its share of the work.
-    fn traffic_sent(&self, workload: &Workload) -> Option<(f64, f64)> {
-        let Pace::Speed(speed) = workload.load.pace else { return None };
-        let (stretch, share) = workload.coverage()?;
-        Some((capacity::peak_of_stretch(&workload.trace, stretch, self.peak_window)? * share * speed, share))
+    fn traffic_sent(&self, schedule: &Schedule, traffic: &Traffic) -> Option<(f64, f64)> {
+        let Pace::Speed(speed) = schedule.load.pace else { return None };
+        let (stretch, share) = schedule.coverage()?;
+        Some((traffic.peak_of_stretch(stretch, self.peak_window)? * share * speed, share))
+    }
+
+    fn conclude(&self, runner: &impl Runner, steps: &[Step], stop: Stop) -> Sweep {
+        let over = self.search.over;
+        let subject = Subject {
+            name: self.name.clone(),
+            over,
+            trace: self.source.trace().map_or("synthetic".into(), |trace| trace.origin.clone()),
+            trace_checksum: self.source.checksum(),
+            pacing: self.pacing(),
+            drops_bursts: self.source.trace().is_some() && matches!(over, Over::Rate | Over::Concurrency),
+            target: runner.identity().target,
+            labels: self.options.labels.clone(),
+        };
+        Sweep::conclude(subject, &self.criteria.slos, &self.fleet, steps, stop)
+    }
+
+    /// `compare` holds this against the text in other sweeps, so its wording must stay.
+    fn pacing(&self) -> String {
+        let mut parts = vec![match self.search.over {
+            Over::Load | Over::Speed => "the trace's times".into(),
+            Over::Rate => format!("a rate of burstiness {}", self.load.arrivals.burstiness),
+            Over::Concurrency => "a closed loop".into(),
+        }];
+        parts.extend(self.load.max_gap.map(|gap| format!("gaps of at most {gap:?}")));
+        parts.extend(self.load.ignore_dependencies.then(|| "turns that do not wait".into()));
+        parts.extend(self.source.api.map(|api| format!("as {api}")));
+        parts.join(", ")
     }
 }

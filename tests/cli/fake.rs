@@ -2,7 +2,8 @@
 //! replies after 12 tokens unless `ignore_eos` forces more, and reports exact usage.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::Receiver;
 
 use serde_json::{Value, json};

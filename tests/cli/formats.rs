@@ -184,3 +184,16 @@ fn peers_results_give_their_own_figures_and_no_verdict() {
         assert!(compared.code == 3 && compared.out.contains("TTFT p95"), "{compared:?}");
     }
 }
+
+#[test]
+fn a_killed_check_of_format_1_is_read_and_its_settings_are_understood() {
+    let (place, (url, _port)) = (Place::new(), crate::mock::refusing());
+    std::fs::create_dir(place.path("c")).unwrap();
+    for name in [".settings.json", ".baseline-1.journal"] {
+        std::fs::copy(repository("fixtures/v1/killed-check").join(name), place.path("c").join(name)).unwrap();
+    }
+    place.run("report c/baseline-1.parquet").assert(0, &["incomplete"]);
+    place.small_trace(4, "");
+    let line = format!("check trace.parquet --baseline {url} --candidate {url} --out c --resume");
+    place.run(&line).assert(2, &["they were made with --baseline <digest"]);
+}

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::mpsc::{self, Receiver};
 
-use crate::support::PATIENCE;
+use crate::support::TIMEOUT;
 
 pub const CHAT: &str = r#"{"model":"m","stream":true,"messages":[{"role":"user","content":"hello"}]}"#;
 pub const STREAM_HEAD: &str =
@@ -67,7 +67,7 @@ pub struct Peer(pub BufReader<TcpStream>);
 
 impl Peer {
     fn new(stream: TcpStream) -> Self {
-        stream.set_read_timeout(Some(PATIENCE)).and_then(|()| stream.set_nodelay(true)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).and_then(|()| stream.set_nodelay(true)).unwrap();
         Self(BufReader::new(stream))
     }
 
@@ -168,7 +168,7 @@ impl Upstream {
     }
 
     pub fn accept(&self) -> Peer {
-        self.connections.recv_timeout(PATIENCE).unwrap()
+        self.connections.recv_timeout(TIMEOUT).unwrap()
     }
 
     pub fn next_request(&self) -> (Peer, Message) {

@@ -305,7 +305,7 @@ fn the_loop_is_open_and_latency_counts_from_the_due_time() {
 }
 
 #[test]
-fn brakes_skip_or_stop_and_every_planned_request_is_reported() {
+fn stop_conditions_skip_or_stop_and_every_planned_request_is_reported() {
     let place = Place::new();
     place.write_rows("in.jsonl", (0..200).map(|ms| row(ms * 5, 20, 4, Value::Null)));
     let cases = [
@@ -416,8 +416,8 @@ fn check_alternates_sides_and_can_take_stored_baselines() {
     place.write_rows("in.jsonl", (0..40).map(|ms| row(ms * 5, 20, 4, Value::Null)));
     let (old, new) =
         (place.sim("--step 20ms --api-key one"), place.sim("--step 20ms --decode-factor 5 --model other"));
-    let flags = format!("--candidate {} --repeats 2 --candidate-label gpu=L4", new.url);
-    let first = place.run_with(
+    let flags = format!("--candidate {} --repeats 2 --candidate-label gpu=L4 --force", new.url);
+    let first = place.run_punctually(
         "export KEY=one;",
         &format!("check in.jsonl --baseline {} --baseline-api-key-env KEY {flags} --out a", old.url),
     );
@@ -428,15 +428,13 @@ fn check_alternates_sides_and_can_take_stored_baselines() {
         .map(|line| line.split(':').next().unwrap())
         .collect();
     assert_eq!(order, ["baseline 1/2", "candidate 1/2", "candidate 2/2", "baseline 2/2"]);
-    let second = place
-        .run(&format!("check in.jsonl --baseline a/baseline-1.parquet a/baseline-2.parquet {flags} --out b"));
+    let second = place.run_punctually(
+        "",
+        &format!("check in.jsonl --baseline a/baseline-1.parquet a/baseline-2.parquet {flags} --out b"),
+    );
     for (ran, folder) in [(first, "a"), (second, "b")] {
         let report: Value = serde_json::from_str(&place.read(&format!("{folder}/report.json"))).unwrap();
-        assert!(
-            ran.code == 1 && report["verdict"] == "fail"
-                || ran.code == 3 && report["caveats"][0]["kind"] == "client_lag",
-            "{ran:?}"
-        );
+        assert!(ran.code == 1 && report["verdict"] == "fail", "{ran:?}");
         assert!(
             ["label gpu differs", "model differs"]
                 .iter()
@@ -456,4 +454,14 @@ fn a_cancellation_counts_only_its_own_tokens_when_more_come_in_the_same_read() {
     place.replay("trace.jsonl", &url, "--model m");
     let rows = place.rows("run.parquet");
     assert_eq!((&rows[0]["outcome"], &rows[0]["output_tokens"]), (&json!("cancelled"), &json!(5)));
+}
+
+#[test]
+fn a_replay_keeps_to_its_schedule() {
+    let place = Place::new();
+    place.ok("synth --requests 60 --rate 40 --output-tokens 3 --out trace.parquet");
+    let sim = place.sim("--step 50ms");
+    let line =
+        format!("replay trace.parquet --target {} --slo 'e2e:p50<10s' --out run.parquet --force", sim.url);
+    place.run_punctually("", &line).assert(0, &["PASS"]);
 }

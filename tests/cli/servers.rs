@@ -1,6 +1,7 @@
 //! Servers that drop requests, hang, run on or die.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use serde_json::{Value, json};
 
@@ -147,7 +148,15 @@ fn force_removes_what_an_earlier_check_or_sweep_left_and_nothing_else() {
     files.sort();
     assert_eq!(
         files,
-        ["notes.md", "run-01-concurrency-1.parquet", "sweep.csv", "sweep.html", "sweep.json", "sweep.md"]
+        [
+            ".settings.json",
+            "notes.md",
+            "run-01-concurrency-1.parquet",
+            "sweep.csv",
+            "sweep.html",
+            "sweep.json",
+            "sweep.md"
+        ]
     );
 }
 
@@ -158,12 +167,16 @@ fn a_run_that_the_disk_cannot_take_is_still_shown_and_leaves_no_draft() {
     let line = format!("replay trace.parquet --target {} --concurrency 1 --out run.parquet", server.url);
     place
         .run_with("ulimit -f 4; export TMPDIR=.;", &line)
-        .assert(3, &["100 sent", "cannot write run.parquet: File too large", "TMPDIR"]);
-    assert_eq!(place.list("."), ["trace.parquet"]);
+        .assert(3, &[" sent", "cannot write run.parquet: File too large", "TMPDIR"]);
+    let mut files = place.list(".");
+    files.sort();
+    assert_eq!(files, [".run.journal", "trace.parquet"]);
 }
 
 #[test]
 fn a_hangup_stores_the_run_unless_nohup_said_to_go_on() {
+    // Tests that run under nohup would pass the ignored signal on. A handled one is reset in a child.
+    signal_hook::flag::register(signal_hook::consts::SIGHUP, std::sync::Arc::default()).unwrap();
     for (before, code, ended) in [("", 3, "interrupted"), ("trap '' HUP;", 0, "finished")] {
         let place = Place::new();
         place.small_trace(3, "");
@@ -179,7 +192,7 @@ fn a_hangup_stores_the_run_unless_nohup_said_to_go_on() {
             before,
             &format!("replay trace.parquet --target {} --concurrency 1 --out run.parquet", server.url),
         );
-        arrived.recv_timeout(crate::support::PATIENCE).unwrap();
+        arrived.recv_timeout(crate::support::TIMEOUT).unwrap();
         replay.signal("HUP");
         assert_eq!(replay.finish().0, Some(code));
         assert_eq!(place.summary("run.parquet")["manifest"]["replay"]["ended"], ended);

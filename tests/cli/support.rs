@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::mock::Peer;
 
 /// Only a failing test ever waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -20,7 +20,7 @@ pub fn repository(path: &str) -> PathBuf {
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < PATIENCE, "never happened: {what}");
+        assert!(began.elapsed() < TIMEOUT, "never happened: {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }
@@ -133,8 +133,8 @@ impl Place {
             .take()
     }
 
-    /// Replays into `run.parquet` and gives the report. A busy machine may make the client late, which
-    /// these tests are not about.
+    /// Replays into `run.parquet` and gives the report. It is for tests of what was sent, to servers that count
+    /// their requests. Tests of verdicts use `run_punctually`.
     #[track_caller]
     pub fn replay(&self, trace: &str, url: &str, flags: &str) -> Value {
         let ran =
@@ -149,6 +149,16 @@ impl Place {
         assert_eq!(ran.code, if grave.is_empty() { 0 } else { 3 });
         assert!(grave.iter().all(|caveat| caveat["kind"] == "client_lag"), "{grave:?}");
         report
+    }
+
+    /// For a command that sends load and can be repeated. A busy machine may make its client late, and it is then
+    /// run again; one that is always late fails the test.
+    #[track_caller]
+    pub fn run_punctually(&self, limits: &str, line: &str) -> Ran {
+        let attempts = (0..10).map(|_| self.run_with(limits, line));
+        let was_late =
+            |ran: &Ran| ran.out.split_whitespace().collect::<Vec<_>>().join(" ").contains("sent late");
+        attempts.into_iter().find(|ran| !was_late(ran)).expect("the client was late ten times in a row")
     }
 
     pub fn spawn(&self, limits: &str, line: &str) -> Process {
@@ -197,7 +207,7 @@ impl Process {
     pub fn wait_for(&mut self, text: &str) -> String {
         loop {
             let line =
-                self.lines.recv_timeout(PATIENCE).unwrap_or_else(|_| panic!("no `{text}` in:\n{}", self.log));
+                self.lines.recv_timeout(TIMEOUT).unwrap_or_else(|_| panic!("no `{text}` in:\n{}", self.log));
             self.log += &format!("{line}\n");
             if let Some((_, rest)) = line.split_once(text) {
                 return rest.into();

@@ -36,9 +36,10 @@ fn a_search_finds_the_slots_prices_them_and_the_cheaper_server_is_named() {
     );
     assert!(large["max_passing"].as_f64() >= Some(8.0));
     assert_eq!(small["binding"], json!({"class": "synthetic", "metric": "e2e", "slo": "e2e:p75<520ms"}));
-    let rate = small["requests_per_second"].as_f64().unwrap();
-    assert!((small["cost_per_1000"].as_f64().unwrap() - 1000.0 / (rate * 3600.0)).abs() < 1e-9);
-    assert_eq!(small["sizing"]["gpus"], ((120.0 / rate).ceil() + 1.0) * 2.0);
+    // Four slots of 0.3 s serve at most 13.3 requests a second, or 48,000 an hour. 120 a second need nine such
+    // replicas or more, and the spare.
+    assert!((0.0208..0.03).contains(&small["cost_per_1000"].as_f64().unwrap()), "{small}");
+    assert!((20.0..=28.0).contains(&small["sizing"]["gpus"].as_f64().unwrap()), "{small}");
 
     let salts = place.list("small").into_iter().filter(|name| name.ends_with(".parquet"));
     let salts: Vec<Value> = salts

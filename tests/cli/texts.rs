@@ -66,15 +66,15 @@ fn a_candidate_that_answers_worse_fails_the_check() {
     let place = Place::new();
     let ((good, asked), (bad, _)) = (answering(r#"{"city": "Paris"}"#), answering("Paris, I think"));
     place.write(
-        "quiz.csv",
+        "questions.csv",
         "prompt,contains,regex,json\nzebra?,paris,,\nzebra?,,^\\{,\nzebra?,,,true\nzebra?,rome,,\n",
     );
     place.ok("synth --requests 5 --rate 50 --output-tokens 1 --out trace.parquet");
     let check = |candidate: &str, flags: &str| {
         let line = format!(
-            "check trace.parquet --baseline {good} --candidate {candidate} --repeats 1 --quality quiz.csv"
+            "check trace.parquet --baseline {good} --candidate {candidate} --repeats 1 --quality questions.csv"
         );
-        let ran = place.run(&format!("{line} --out out --force --json - {flags}"));
+        let ran = place.run_punctually("", &format!("{line} --out out --force --json - {flags}"));
         assert!(!ran.out.contains("zebra") && !ran.err.contains("zebra"));
         (ran.code, serde_json::from_str::<Value>(&ran.out).unwrap())
     };
@@ -82,7 +82,7 @@ fn a_candidate_that_answers_worse_fails_the_check() {
     let quality = &report["quality"];
     assert_eq!((&quality["baseline_rate"], &quality["candidate_rate"]), (&json!(0.75), &json!(0.25)));
     assert_eq!((&quality["status"], &quality["lost"]), (&json!("regressed"), &json!(["line 3", "line 4"])));
-    assert!(code == 1 || report["caveats"][0]["kind"] == "client_lag", "{report}");
+    assert_eq!(code, 1, "{report}");
     assert!(place.read("out/junit.xml").contains("name=\"quality\"><failure"));
     let question = &of_class(&asked, "tailgate-quality")[0];
     assert_eq!((&question["temperature"], &question["ignore_eos"]), (&json!(0), &Value::Null));

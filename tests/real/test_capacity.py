@@ -22,10 +22,10 @@ def test_a_sweep_finds_where_llama_cpp_runs_out_of_slots_and_its_metrics_agree(t
 
 
 def test_the_example_questions_are_answered_and_a_garbled_model_loses_them(tmp_path):
-    trace, quiz = tmp_path / "trace.jsonl", ROOT / "examples/quality.jsonl"
+    trace, questions = tmp_path / "trace.jsonl", ROOT / "examples/quality.jsonl"
     trace.write_text(json.dumps({"time_s": 0, "input_tokens": 40, "output_tokens": 2}))
     with model_server() as good, model_server("--rope-freq-scale", 50) as garbled:
         sides = ["--baseline", good.url, "--candidate", garbled.url]
-        code, report = tailgate("check", trace, *sides, "--quality", quiz, "--repeats", 1, "--out", tmp_path / "out")
+        code, report = tailgate("check", trace, *sides, "--quality", questions, "--repeats", 1, "--out", tmp_path / "out")
     print(report["headline"])
     assert code == 1 and report["quality"]["status"] == "regressed" and "line 1" in report["quality"]["lost"]

@@ -165,7 +165,7 @@ class Node:
     def mount(self, pod, mount):
         (volume,) = (volume for volume in pod["spec"]["volumes"] if volume["name"] == mount["name"])
         folder = self.folder / mount["name"]
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         for name, content in self.secrets[volume["secret"]["secretName"]].items() if "secret" in volume else ():
             (folder / name).write_text(content)
             (folder / name).chmod(volume["secret"]["defaultMode"])
@@ -229,11 +229,15 @@ def test_the_check_jobs_command_stores_its_runs_and_its_verdict(pods, store, tmp
     synth("s3://tailgate/peak.parquet", requests=24)
     with sim("--step", "20ms") as baseline, sim("--step", "60ms") as candidate:
         node = Node(tmp_path, store, {"llm-baseline:8000": baseline, "llm-candidate:8000": candidate})
-        ran = run(*node.command(pod, containers(pod)[0]), check=False)
-    # A busy machine can withhold the verdict, but must not pass a server that is three times slower.
-    assert ran.returncode in (1, 3), ran.stderr
+        command = node.command(pod, containers(pod)[0])
+        # A busy machine may make the client late, and such a check has no verdict and is made again.
+        for attempt in range(5):
+            ran = run(*command, *["--force"] * (attempt > 0), check=False)
+            if "sent late" not in ran.stdout:
+                break
+    assert ran.returncode == 1, ran.stdout + ran.stderr
     folder = f"s3://tailgate/checks/{job_name(pod)}"
-    assert json.loads(store.read(f"{folder}/report.json"))["verdict"] == {1: "fail", 3: "inconclusive"}[ran.returncode]
+    assert json.loads(store.read(f"{folder}/report.json"))["verdict"] == "fail"
     assert sum(name.endswith(".parquet") for name in store.names(folder)) == 6
 
 
@@ -244,7 +248,8 @@ def test_the_indexed_jobs_commands_store_one_run(pods, store, tmp_path):
         node, start = Node(tmp_path, store, {"llm-candidate:8000": server}), time_from_now(5)
         commands = [node.command(pod, containers(pod)[0], START_AT=start) for pod in shards]
         for ran in pool.map(lambda command: run(*command, check=False), commands):
-            assert ran.returncode in (0, 3), ran.stderr
+            # What is tested is that the rows are stored. Only a busy machine may cost a shard its verdict.
+            assert ran.returncode == (3 if "sent late" in ran.stdout else 0), ran.stdout + ran.stderr
     folder = f"s3://tailgate/runs/{job_name(shards[0])}"
     assert store.names(folder) == [f"shard-{index}-of-3.parquet" for index in range(3)]
     report = tailgate("report", folder)[1]

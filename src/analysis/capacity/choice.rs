@@ -4,13 +4,12 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::cost::SAME_WORK;
-use super::{Binding, Cost, Over, SCHEMA_VERSION, Sizing, Stop};
-use crate::analysis::Verdict;
-use crate::units::money;
-
-/// Two sweeps of one server differ by about this much in the cost of a request.
-const SAME_COST: f64 = 1.02;
+use super::cost::{Cost, Sizing};
+use super::search::{Over, Stop};
+use super::step::Binding;
+use super::sweep::SCHEMA_VERSION;
+use crate::analysis::policy::{SAME_COST, SAME_WORK};
+use crate::analysis::verdict::Verdict;
 
 /// What is read of a stored sweep.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -36,7 +35,7 @@ pub struct Offer {
 pub struct Choice {
     pub schema_version: u32,
     pub verdict: Verdict,
-    pub headline: String,
+    pub headline: ChoiceHeadline,
     /// Null in a tie.
     pub cheapest: Option<String>,
     /// The sweeps that cost the least, if several do.
@@ -44,36 +43,45 @@ pub struct Choice {
     pub sweeps: Vec<Offer>,
 }
 
+#[derive(Clone, Debug)]
+pub enum ChoiceHeadline {
+    Cheapest { names: Vec<String>, fleet_cost: Option<f64>, cost_per_1000: f64, not_pushed: Option<String> },
+    NonePassed { all_failed: bool },
+    Unlike { name: String, what: &'static str, first: String },
+    Unpriced(String),
+    Lighter { name: String, than: String },
+    Unfinished(String),
+}
+
 impl Choice {
     pub fn of(sweeps: Vec<Offer>) -> Self {
-        let (verdict, headline, mut tied) = match cheapest(&sweeps) {
-            Ok((names, headline)) => (Verdict::Pass, headline, names),
-            Err((verdict, headline)) => (verdict, headline, Vec::new()),
+        let headline = cheapest(&sweeps);
+        let (verdict, mut tied) = match &headline {
+            ChoiceHeadline::Cheapest { names, .. } => (Verdict::Pass, names.clone()),
+            ChoiceHeadline::NonePassed { all_failed: true } => (Verdict::Fail, Vec::new()),
+            _ => (Verdict::Inconclusive, Vec::new()),
         };
         let cheapest = if tied.len() == 1 { tied.pop() } else { None };
         Self { schema_version: SCHEMA_VERSION, verdict, headline, cheapest, tied, sweeps }
     }
 }
 
-fn cheapest(sweeps: &[Offer]) -> Result<(Vec<String>, String), (Verdict, String)> {
-    let undecided = |reason: String| Err((Verdict::Inconclusive, reason));
+fn cheapest(sweeps: &[Offer]) -> ChoiceHeadline {
     for other in sweeps {
-        let (first, name) = (&sweeps[0], &other.name);
+        let first = &sweeps[0];
+        let name = &other.name;
         let differences = [
             ("traffic", other.trace_checksum != first.trace_checksum),
             ("SLOs", other.slos != first.slos),
             ("pacing", other.pacing != first.pacing),
         ];
         if let Some((what, _)) = differences.iter().find(|(_, differs)| *differs) {
-            return undecided(format!(
-                "{name} had other {what} than {}, so their costs do not compare",
-                first.name
-            ));
+            return ChoiceHeadline::Unlike { name: name.clone(), what, first: first.name.clone() };
         }
     }
     let passing: Vec<&Offer> = sweeps.iter().filter(|offer| offer.max_passing.is_some()).collect();
     if let Some(unpriced) = passing.iter().find(|offer| offer.cost.cost_per_1000.is_none()) {
-        return undecided(format!("{} has no price. Sweep it with --hourly-cost", unpriced.name));
+        return ChoiceHeadline::Unpriced(unpriced.name.clone());
     }
     // Replicas come whole, so the fleet's cost decides wherever all were sized for the same need.
     let need = |offer: &Offer| {
@@ -91,20 +99,14 @@ fn cheapest(sweeps: &[Offer]) -> Result<(Vec<String>, String), (Verdict, String)
         passing.iter().min_by(|a, b| price(a).partial_cmp(&price(b)).unwrap_or(std::cmp::Ordering::Equal))
     else {
         let all_failed = sweeps.iter().all(|offer| offer.verdict == Verdict::Fail);
-        return Err((
-            if all_failed { Verdict::Fail } else { Verdict::Inconclusive },
-            "none passed at any level".into(),
-        ));
+        return ChoiceHeadline::NonePassed { all_failed };
     };
     let did_more = |other: &&&Offer| best.work_share < other.work_share.map(|share| share * SAME_WORK);
     if let Some(other) = passing.iter().find(did_more) {
-        return undecided(format!(
-            "{} was sent smaller requests than {}, so their costs do not compare",
-            best.name, other.name
-        ));
+        return ChoiceHeadline::Lighter { name: best.name.clone(), than: other.name.clone() };
     }
     if best.verdict != Verdict::Pass {
-        return undecided(format!("{} is the cheapest so far, but its sweep is unfinished", best.name));
+        return ChoiceHeadline::Unfinished(best.name.clone());
     }
     let (fleet, per_1000) = price(best);
     let costs_the_same = |offer: &&&Offer| {
@@ -112,16 +114,11 @@ fn cheapest(sweeps: &[Offer]) -> Result<(Vec<String>, String), (Verdict, String)
         offer.verdict == Verdict::Pass && own_fleet == fleet && own_per_1000 <= per_1000 * SAME_COST
     };
     let names: Vec<String> = passing.iter().filter(costs_the_same).map(|offer| offer.name.clone()).collect();
-    let fleet = fleet.map(|cost| format!("{} an hour for the peak, and ", money(cost))).unwrap_or_default();
+
     let is_open = |offer: &&Offer| {
         (offer.name != best.name || names.len() > 1)
             && (offer.lower_bound || offer.verdict == Verdict::Inconclusive)
     };
-    let open =
-        sweeps.iter().find(is_open).map(|offer| format!("; {} was not pushed to its limit", offer.name));
-    let who = match names.as_slice() {
-        [name] => format!("{name} is the cheapest that passes"),
-        _ => format!("a tie between {}", names.join(" and ")),
-    };
-    Ok((names, format!("{who}: {fleet}{} per 1,000 requests{}", money(per_1000), open.unwrap_or_default())))
+    let not_pushed = sweeps.iter().find(is_open).map(|offer| offer.name.clone());
+    ChoiceHeadline::Cheapest { names, fleet_cost: fleet, cost_per_1000: per_1000, not_pushed }
 }

@@ -6,16 +6,15 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::step::Step;
-use crate::analysis::profile::heaviest_window;
+use crate::analysis::policy::SAME_WORK;
+use crate::analysis::summary::profile::heaviest_window;
+use crate::spill::SpillVec;
 use crate::trace::{Row, Table};
 use crate::units::micros;
 
 const ASSUMPTION: &str = "capacity grows in proportion to replicas: traffic is spread evenly, and each replica keeps the cache hits that it had here";
 
-/// A step whose requests were smaller than this share of the traffic's did lighter work.
-pub const SAME_WORK: f64 = 0.9;
-
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Fleet {
     /// Of one replica, which is the server under test.
     pub hourly_cost: Option<f64>,
@@ -57,44 +56,73 @@ pub struct Sizing {
     pub assumption: String,
 }
 
-/// The rate of the trace's busiest `window`, of all traffic if it is only a sample.
-pub fn peak_rate(trace: &Table, window: Duration) -> Option<f64> {
-    let rate = busiest_rate(&trace.rows, window, |_| Some(1)).filter(|_| !trace.manifest.mixed_samples)?;
-    Some(rate / trace.manifest.sample.filter(|share| *share > 0.0).unwrap_or(1.0))
+/// When a trace's requests come, and how large they are.
+pub struct Traffic {
+    /// For each, its arrival and then its amount in each of `MEASURES`.
+    requests: SpillVec<[i64; 4]>,
+    /// The share of all traffic that the trace is; `None` if it joins different shares.
+    sample: Option<f64>,
+    /// The prompt and output tokens of a mean request.
+    pub mean_tokens: [f64; 2],
 }
 
-/// The most `work` a second that arrived within one window, or within all the rows if they span less.
-fn busiest_rate(rows: &[Row], window: Duration, work: fn(&Row) -> Option<u32>) -> Option<f64> {
-    let window_us = micros(window);
-    let length_us = Some(rows.last()?.arrival.0 - rows[0].arrival.0).filter(|us| *us > 0)?;
-    let amounts = rows.iter().map(|row| (row.arrival.0, u64::from(work(row).unwrap_or(0))));
-    let most = heaviest_window(amounts, window_us) as f64;
-    if length_us >= window_us {
-        return Some(most / window.as_secs_f64());
-    }
-    let gaps_per_request = (rows.len() - 1) as f64 / rows.len() as f64;
-    Some(most * gaps_per_request * 1e6 / length_us as f64)
-}
+/// Requests, prompt tokens and output tokens.
+const MEASURES: [usize; 3] = [1, 2, 3];
 
-/// The part of the trace's peak rate that a replica has borne if it passes a stretch of the trace. The
-/// stretch may lack the burst of requests, of prompt tokens or of output, and the one that it lacks most counts.
-pub fn peak_of_stretch(trace: &Table, stretch: Range<usize>, window: Duration) -> Option<f64> {
-    let measures: [fn(&Row) -> Option<u32>; 3] = [|_| Some(1), Row::asked_input, Row::asked_output];
-    let mut least_share = f64::INFINITY;
-    for work in measures {
-        let whole = busiest_rate(&trace.rows, window, work)?;
-        if whole > 0.0 {
-            least_share = least_share.min(busiest_rate(&trace.rows[stretch.clone()], window, work)? / whole);
+impl Traffic {
+    pub fn of(trace: &Table) -> Self {
+        let mut served = 0u32;
+        let mut sums = [0.0; 2];
+        let request = |row: Row| {
+            let [input, output] = [row.asked_input(), row.asked_output()].map(|tokens| tokens.unwrap_or(0));
+            if !row.failed() && row.asked_input().is_some() {
+                served += 1;
+                sums[0] += f64::from(input);
+                sums[1] += f64::from(output);
+            }
+            [row.arrival.0, 1, input.into(), output.into()]
+        };
+        let requests = trace.rows.iter().map(request).collect();
+        let sample = trace.manifest.sample.filter(|share| *share > 0.0).unwrap_or(1.0);
+        Self {
+            requests,
+            sample: (!trace.manifest.mixed_samples).then_some(sample),
+            mean_tokens: sums.map(|sum| sum / f64::from(served.max(1))),
         }
     }
-    Some(busiest_rate(&trace.rows, window, measures[0])? * least_share)
-}
 
-pub fn mean_tokens(rows: &[Row]) -> [f64; 2] {
-    let served = || rows.iter().filter(|row| !row.failed() && row.asked_input().is_some());
-    [Row::asked_input, Row::asked_output].map(|tokens| {
-        served().filter_map(tokens).map(f64::from).sum::<f64>() / served().count().max(1) as f64
-    })
+    /// The rate of the busiest `window`, of all traffic if the trace is only a sample.
+    pub fn peak_rate(&self, window: Duration) -> Option<f64> {
+        Some(self.busiest_rate(0..self.requests.len(), window, MEASURES[0])? / self.sample?)
+    }
+
+    /// The most work a second that arrived within one window, or within the stretch if that is shorter.
+    fn busiest_rate(&self, stretch: Range<usize>, window: Duration, measure: usize) -> Option<f64> {
+        let amounts =
+            self.requests.range(stretch.clone()).map(|request| (request[0], request[measure] as u64));
+        let length_us =
+            Some(amounts.clone().next_back()?.0 - amounts.clone().next()?.0).filter(|us| *us > 0)?;
+        let most = heaviest_window(amounts, micros(window)) as f64;
+        if length_us >= micros(window) {
+            return Some(most / window.as_secs_f64());
+        }
+        let gaps_per_request = (stretch.len() - 1) as f64 / stretch.len() as f64;
+        Some(most * gaps_per_request * 1e6 / length_us as f64)
+    }
+
+    /// The part of the trace's peak rate that a replica has borne if it passes a stretch of the trace. The
+    /// stretch may lack the burst of requests, of prompt tokens or of output, and the one that it lacks most counts.
+    pub fn peak_of_stretch(&self, stretch: Range<usize>, window: Duration) -> Option<f64> {
+        let of_whole = |measure| self.busiest_rate(0..self.requests.len(), window, measure);
+        let mut least_share = f64::INFINITY;
+        for measure in MEASURES {
+            let whole = of_whole(measure)?;
+            if whole > 0.0 {
+                least_share = least_share.min(self.busiest_rate(stretch.clone(), window, measure)? / whole);
+            }
+        }
+        Some(of_whole(MEASURES[0])? * least_share)
+    }
 }
 
 impl Fleet {

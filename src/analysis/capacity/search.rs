@@ -1,16 +1,10 @@
 //! Which level a sweep tries next: it doubles until the server gives way, and then narrows.
 
-use serde::{Deserialize, Serialize};
-
 use super::step::{Cause, Step, StepStatus};
-use crate::trace::words;
+use crate::analysis::policy::{MAX_SHARES, SEARCH_FLOOR, SEARCH_PRECISION};
+use crate::keyword::keywords;
 
-/// The search ends when the highest pass and the lowest failure are this near.
-const PRECISION: f64 = 1.1;
-/// It goes down to this share of its start. Each halving may double the length of a step.
-const LOWEST: f64 = 1.0 / 16.0;
-
-words! {
+keywords! {
     /// The flag that a sweep varies.
     Over, "quantity" {
         Load = "load",
@@ -20,7 +14,7 @@ words! {
     }
 }
 
-words! {
+keywords! {
     Stop, "stop reason" {
         Running = "running",
         Converged = "converged",
@@ -45,9 +39,6 @@ pub struct Search {
     pub max_level: f64,
     pub max_steps: usize,
 }
-
-/// The most shares of a trace that one level is given, to have enough requests of each class.
-const MAX_SHARES: usize = 4;
 
 /// The lowest step that the server did not bear, and the highest below it.
 fn floor_and_ceiling(steps: &[Step]) -> (Option<&Step>, Option<&Step>) {
@@ -91,7 +82,9 @@ impl Search {
         let (level, or_else) = match (floor, ceiling) {
             _ if stays_too_few || last.cause == Some(Cause::Untrusted) => return Err(Stop::Unresolved),
             (_, None) => ((last.level * 2.0).min(self.max_level), Stop::MaxLevel),
-            (None, Some(top)) if top.level / 2.0 < self.start * LOWEST => return Err(Stop::NothingPassed),
+            (None, Some(top)) if top.level / 2.0 < self.start * SEARCH_FLOOR => {
+                return Err(Stop::NothingPassed);
+            }
             (None, Some(top)) => (top.level / 2.0, Stop::NothingPassed),
             (Some(bottom), Some(top)) => {
                 let stop = match top.status {
@@ -99,7 +92,7 @@ impl Search {
                     _ if top.bounds_capacity() && bottom.status == StepStatus::Pass => Stop::Converged,
                     _ => Stop::Unresolved,
                 };
-                if top.level <= bottom.level * PRECISION {
+                if top.level <= bottom.level * SEARCH_PRECISION {
                     return Err(stop);
                 }
                 (self.rounded((bottom.level * top.level).sqrt()), stop)

@@ -3,25 +3,24 @@
 use serde::{Deserialize, Serialize};
 
 use crate::analysis::caveat::{Caveat, Effect, Kind};
-use crate::analysis::quantile::{self, binomial_tail, quantile};
+use crate::analysis::failures::Failures;
+use crate::analysis::finding::Finding;
+use crate::analysis::metric::Metric;
+use crate::analysis::policy::{
+    CLOSE, CLOSE_BY_CHANCE, KEPT_UP, LEAST_DRIFT_MS, LEAST_GENERATIONS, USUAL_ERRORS,
+};
+use crate::analysis::report::{self, Criteria, Report};
+use crate::analysis::sample::Sample;
+use crate::analysis::samples::{Measured, Samples};
 use crate::analysis::slo::{Slo, SloResult, SloStatus};
-use crate::analysis::{ClassSummary, Criteria, Metric, Report, Witness, report};
-use crate::trace::{Name, Reason, Row, Table, words};
-use crate::units::{percent, share, span};
+use crate::analysis::stats::quantile::{self, binomial_tail};
+use crate::analysis::summary::class::ClassSummary;
+use crate::analysis::summary::server_metrics::ServerMetrics;
+use crate::keyword::keywords;
+use crate::trace::{Name, Reason};
+use crate::units::share;
 
-/// A step that is served at less of its scheduled rate than this fails.
-const KEPT_UP: f64 = 0.95;
-/// What a class may fail if no SLO says.
-const USUAL_ERRORS: f64 = 0.05;
-/// A delay that grows by less than this over a step is noise.
-const LEAST_DRIFT_MS: f64 = 100.0;
-/// A step must last this many median requests, or the server could take it in as one batch.
-const LEAST_GENERATIONS: f64 = 2.0;
-/// A value this near its limit is too close to call; the second holds if chance could explain the rest.
-const CLOSE: f64 = 0.02;
-const CLOSE_BY_CHANCE: f64 = 0.10;
-
-words! {
+keywords! {
     StepStatus, "status" {
         Pass = "pass",
         Fail = "fail",
@@ -30,7 +29,7 @@ words! {
     }
 }
 
-words! {
+keywords! {
     /// Why a step did not pass.
     Cause, "cause" {
         Slo = "slo",
@@ -44,6 +43,30 @@ words! {
         Untrusted = "untrusted",
         ServerGone = "server_gone",
     }
+}
+
+#[derive(Clone, Debug)]
+pub enum StepReason {
+    SlosMet,
+    Doubt(Finding),
+    SloMissed(SloResult),
+    /// Of one class, or of all requests.
+    Errors {
+        class: Option<Name>,
+        rate: f64,
+        failures: Failures,
+    },
+    QueueGrew,
+    FellBehind {
+        served: f64,
+    },
+    TooShort {
+        median_s: f64,
+    },
+    TooClose {
+        first: StepStatus,
+        repeat: StepStatus,
+    },
 }
 
 /// What gave way first.
@@ -77,7 +100,7 @@ pub struct Step {
     pub level: f64,
     pub status: StepStatus,
     pub cause: Option<Cause>,
-    pub reason: String,
+    pub reason: StepReason,
     pub binding: Option<Binding>,
     /// The files of its runs. The figures are those of the last.
     pub runs: Vec<String>,
@@ -101,7 +124,7 @@ pub struct Step {
     pub total: ClassFigures,
     pub classes: Vec<ClassFigures>,
     pub slos: Vec<SloResult>,
-    pub server: Option<Witness>,
+    pub server: Option<ServerMetrics>,
     pub caveats: Vec<Caveat>,
     #[serde(skip)]
     is_close: bool,
@@ -109,12 +132,14 @@ pub struct Step {
 
 impl Step {
     /// Several `runs` are different shares of one trace, whose requests are judged together.
-    pub fn of(level: f64, runs: &[Table], criteria: &Criteria) -> Self {
+    pub fn of(level: f64, runs: &[Measured], criteria: &Criteria) -> Self {
         let run = &runs[runs.len() - 1];
         // A light load may hold no request of a small class. Its SLO is then unknown, and no error.
         let report = report::judge(runs, criteria);
-        let (summary, timed) = (&report.runs[0], Timed::of(&run.rows));
-        let (total, served_share) = (&summary.total, timed.as_ref().map(Timed::served_share));
+        let summary = &report.runs[0];
+        let timed = Timed::of(&run.rows);
+        let total = &summary.total;
+        let served_share = timed.as_ref().map(|timed| timed.served_share);
         let (status, cause, reason, binding) = judge(run, &report, criteria, timed.as_ref());
         let is_near = |result: &SloResult| is_close(result, &criteria.slos);
         let missed = || report.slos.iter().filter(|result| result.status == SloStatus::Missed);
@@ -170,8 +195,7 @@ impl Step {
         if self.status == repeat.status || only_repeat_counts || repeat.cause == Some(Cause::ServerGone) {
             return Self { runs, ..repeat };
         }
-        let reason =
-            format!("too close to call: one run gave {} and the next {}", self.status, repeat.status);
+        let reason = StepReason::TooClose { first: self.status, repeat: repeat.status };
         let binding = repeat.binding.clone().or(self.binding);
         Self { runs, status: StepStatus::Unresolved, cause: Some(Cause::TooClose), reason, binding, ..repeat }
     }
@@ -183,24 +207,34 @@ impl Step {
 }
 
 fn judge(
-    run: &Table,
+    run: &Measured,
     report: &Report,
     criteria: &Criteria,
     timed: Option<&Timed>,
-) -> (StepStatus, Option<Cause>, String, Option<Binding>) {
+) -> (StepStatus, Option<Cause>, StepReason, Option<Binding>) {
     let grave = || report.caveats.iter().filter(|caveat| caveat.effect != Effect::Note);
-    let has = |reason| run.rows.iter().any(|row| row.reason == Some(reason));
+    let has = |reason| run.rows.any(|row| row.reason == Some(reason));
     let blames_client = |caveat: &&Caveat| {
-        matches!(caveat.kind, Kind::ClientLag | Kind::ClientLimit)
-            || caveat.kind == Kind::Skipped && caveat.effect == Effect::NoVerdict
+        matches!(caveat.kind(), Kind::ClientLag | Kind::ClientLimit)
+            || caveat.kind() == Kind::Skipped && caveat.effect == Effect::NoVerdict
     };
-    if let Some(caveat) = grave().find(|caveat| caveat.kind == Kind::ServerGone) {
-        return (StepStatus::Unresolved, Some(Cause::ServerGone), caveat.message.clone(), None);
+    if let Some(caveat) = grave().find(|caveat| caveat.kind() == Kind::ServerGone) {
+        return (
+            StepStatus::Unresolved,
+            Some(Cause::ServerGone),
+            StepReason::Doubt(caveat.finding.clone()),
+            None,
+        );
     }
     if let Some(caveat) = grave().find(blames_client) {
-        return (StepStatus::ClientLimited, Some(Cause::Client), caveat.message.clone(), None);
+        return (
+            StepStatus::ClientLimited,
+            Some(Cause::Client),
+            StepReason::Doubt(caveat.finding.clone()),
+            None,
+        );
     }
-    let fail = |cause, reason: String, class: &Name, metric: &str, slo| {
+    let fail = |cause, reason: StepReason, class: &Name, metric: &str, slo| {
         (
             StepStatus::Fail,
             Some(cause),
@@ -217,14 +251,19 @@ fn judge(
         let allowed = criteria.slos.iter().find(|slo| slo.text == worst.slo).and_then(Slo::allowed_misses);
         let by_failures = worst.value.is_none() && class.and_then(|class| class.error_rate) > allowed;
         let metric = if by_failures { Some(Metric::ErrorRate) } else { metric };
-        let reason = format!("{} misses {}: {}", worst.class, worst.slo, worst.reason);
+        let reason = StepReason::SloMissed(worst.clone());
         let metric = metric.map(|metric| metric.to_string()).unwrap_or_default();
         return fail(Cause::Slo, reason, &worst.class, &metric, Some(worst.slo.clone()));
     }
-    let (total, served) = (&report.runs[0].total, timed.map_or(1.0, Timed::served_share));
-    if has(Reason::ErrorStop) || grave().any(|caveat| caveat.kind == Kind::MostlyFailed) {
-        let reason =
-            format!("{} of the requests failed ({})", percent(total.error_rate.unwrap_or(0.0)), total.failed);
+    let total = &report.runs[0].total;
+    let served = timed.map_or(1.0, |timed| timed.served_share);
+    let errors = |class, of: &ClassSummary| StepReason::Errors {
+        class,
+        rate: of.error_rate.unwrap_or(0.0),
+        failures: of.failed.clone(),
+    };
+    if has(Reason::ErrorStop) || grave().any(|caveat| caveat.kind() == Kind::MostlyFailed) {
+        let reason = errors(None, total);
         return fail(Cause::Errors, reason, &total.class, "error_rate", None);
     }
     let has_own_limit = |class: &str| {
@@ -236,36 +275,29 @@ fn judge(
             && !has_own_limit(&class.class)
     };
     if let Some(class) = report.runs[0].classes.iter().find(is_shed) {
-        let reason = format!(
-            "{} of {} failed ({})",
-            percent(class.error_rate.unwrap_or(0.0)),
-            class.class,
-            class.failed
-        );
+        let reason = errors(Some(class.class.clone()), class);
         return fail(Cause::Errors, reason, &class.class, "error_rate", None);
     }
     if has(Reason::QueueStop) {
-        return fail(Cause::Queue, "the queue only grew".into(), &total.class, "queue", None);
+        return fail(Cause::Queue, StepReason::QueueGrew, &total.class, "queue", None);
     }
     if served < KEPT_UP {
-        let reason = format!("the server kept up with {} of the scheduled rate", percent(served));
-        return fail(Cause::Rate, reason, &total.class, "rate", None);
+        return fail(Cause::Rate, StepReason::FellBehind { served }, &total.class, "rate", None);
     }
     let unresolved = |cause, reason| (StepStatus::Unresolved, Some(cause), reason, None);
-    if let Some(caveat) = grave().min_by_key(|caveat| caveat.kind == Kind::TooFewSamples) {
-        let cause = if caveat.kind == Kind::TooFewSamples { Cause::TooFew } else { Cause::Untrusted };
-        return unresolved(cause, caveat.message.clone());
+    if let Some(caveat) = grave().min_by_key(|caveat| caveat.kind() == Kind::TooFewSamples) {
+        let cause = if caveat.kind() == Kind::TooFewSamples { Cause::TooFew } else { Cause::Untrusted };
+        return unresolved(cause, StepReason::Doubt(caveat.finding.clone()));
     }
     let median_s = total.latency_ms.get(&Metric::E2e).map_or(0.0, |spread| spread.p50 / 1e3);
     let generations = match timed {
         Some(timed) => timed.seconds / median_s.max(1e-6),
-        None => share(total.requests, run.rows[0].concurrency.unwrap_or(1)),
+        None => share(total.requests, run.rows.first().and_then(|row| row.concurrency).unwrap_or(1)),
     };
     if generations < LEAST_GENERATIONS {
-        let reason = format!("too short to show a sustained load, as one request takes {}", span(median_s));
-        return unresolved(Cause::TooShort, reason);
+        return unresolved(Cause::TooShort, StepReason::TooShort { median_s });
     }
-    (StepStatus::Pass, None, "every SLO is met".into(), None)
+    (StepStatus::Pass, None, StepReason::SlosMet, None)
 }
 
 fn is_close(result: &SloResult, slos: &[Slo]) -> bool {
@@ -273,7 +305,8 @@ fn is_close(result: &SloResult, slos: &[Slo]) -> bool {
     let (Some(value), Some(attainment), Some(allowed)) = (result.value, result.attainment, allowed) else {
         return false;
     };
-    let (requests, distance) = (result.requests, (value / result.limit - 1.0).abs());
+    let requests = result.requests;
+    let distance = (value / result.limit - 1.0).abs();
     let misses = ((1.0 - attainment) * requests as f64).round() as usize;
     let by_chance = || {
         binomial_tail(misses, requests, allowed) > 0.05 && binomial_tail(misses + 1, requests, allowed) < 0.95
@@ -281,50 +314,60 @@ fn is_close(result: &SloResult, slos: &[Slo]) -> bool {
     result.status != SloStatus::Unknown && (distance <= CLOSE || distance <= CLOSE_BY_CHANCE && by_chance())
 }
 
-/// The measured requests of an open loop, in the order of their schedule.
-struct Timed<'a> {
-    rows: Vec<&'a Row>,
+/// The measured requests of an open loop.
+struct Timed {
+    requests: usize,
     seconds: f64,
+    served_share: f64,
 }
 
-impl<'a> Timed<'a> {
-    fn of(rows: &'a [Row]) -> Option<Self> {
-        let is_load =
-            |row: &&Row| !row.warmup && row.concurrency.is_none() && row.planned_output_tokens.is_some();
-        let mut rows: Vec<&Row> = rows.iter().filter(is_load).collect();
-        rows.sort_by_key(|row| row.scheduled_us());
-        let seconds = (rows.last()?.scheduled_us() - rows[0].scheduled_us()) as f64 / 1e6;
-        Some(Self { rows, seconds })
+impl Timed {
+    fn of(rows: &Samples) -> Option<Self> {
+        let load = rows
+            .iter()
+            .filter(|row| !row.warmup && row.concurrency.is_none() && row.planned_output_tokens.is_some());
+        let scheduled = || load.clone().map(|row| row.scheduled_us());
+        let end_us = scheduled().max()?;
+        let requests = load.clone().count();
+        // A slow server sheds load in two ways. It postpones follow-ups past the end of the schedule, and it
+        // lets a queue grow or a batch swell, so that late requests take longer than early ones.
+        let postponed = load.clone().filter(|row| row.arrival.0 > end_us).count();
+        Some(Self {
+            requests,
+            seconds: (end_us - scheduled().min()?) as f64 / 1e6,
+            served_share: drained_share(load.filter(|row| row.succeeded))
+                .min(1.0 - share(postponed, requests)),
+        })
     }
 
     fn rate(&self) -> f64 {
-        (self.rows.len() - 1) as f64 / self.seconds.max(1e-6)
+        (self.requests - 1) as f64 / self.seconds.max(1e-6)
     }
+}
 
-    /// A slow server sheds load in two ways. It postpones follow-ups past the end of the schedule, and it
-    /// lets a queue grow or a batch swell, so that late requests take longer than early ones.
-    fn served_share(&self) -> f64 {
-        let end = self.rows[self.rows.len() - 1].scheduled_us();
-        let postponed = self.rows.iter().filter(|row| row.arrival.0 > end).count();
-        let served: Vec<&Row> = self.rows.iter().copied().filter(|row| row.succeeded()).collect();
-        let fifth = served.len() / 5;
-        let median = |rows: &[&Row], value: &dyn Fn(&Row) -> Option<f64>| {
-            quantile(&quantile::sorted(rows.iter().filter_map(|row| value(row))), 0.5)
-        };
-        // Each as if it had the usual length, so that a change in the mix is not taken for a backlog.
-        let usual_tokens = median(&served, &|row| row.output_tokens.map(f64::from)).unwrap_or(1.0);
-        let delay = |row: &Row| {
-            let start_us = row.wait_us.unwrap_or(0) + row.ttft_us.or(row.e2e_us)?;
-            Some(start_us as f64 / 1e3 + Metric::Tpot.of(row).unwrap_or(0.0) * (usual_tokens - 1.0))
-        };
-        let medians =
-            |rows| median(rows, &|row| Some(row.scheduled_us() as f64 / 1e3)).zip(median(rows, &delay));
-        let drained = match (medians(&served[..fifth]), medians(&served[served.len() - fifth..])) {
-            (Some((early, before)), Some((late, after))) if after - before > LEAST_DRIFT_MS => {
-                (late - early) / (late - early + after - before)
-            }
-            _ => 1.0,
-        };
-        drained.min(1.0 - share(postponed, self.rows.len()))
+/// The share of its scheduled rate that a server kept up with, by how delays grew from the first fifth to the last.
+fn drained_share<'a>(served: impl Iterator<Item = Sample<'a>> + Clone) -> f64 {
+    let median =
+        |values: &mut dyn Iterator<Item = f64>| quantile::of_unsorted(&mut Vec::from_iter(values), 0.5);
+    // Each as if it had the usual length, so that a change in the mix is not taken for a backlog.
+    let usual_tokens =
+        median(&mut served.clone().filter_map(|row| row.output_tokens.map(f64::from))).unwrap_or(1.0);
+    let delay_ms = |row: &Sample| {
+        let start_us = row.wait_us.unwrap_or(0) + row.ttft_us.or(row.e2e_us)?;
+        Some(start_us as f64 / 1e3 + Metric::Tpot.of(row).unwrap_or(0.0) * (usual_tokens - 1.0))
+    };
+    let mut delays: Vec<(i64, Option<f64>)> =
+        served.map(|row| (row.scheduled_us(), delay_ms(&row))).collect();
+    delays.sort_by_key(|(scheduled_us, _)| *scheduled_us);
+    let medians = |delays: &[(i64, Option<f64>)]| {
+        let time_ms = median(&mut delays.iter().map(|(us, _)| *us as f64 / 1e3));
+        time_ms.zip(median(&mut delays.iter().filter_map(|(_, delay)| *delay)))
+    };
+    let fifth = delays.len() / 5;
+    match (medians(&delays[..fifth]), medians(&delays[delays.len() - fifth..])) {
+        (Some((early, before)), Some((late, after))) if after - before > LEAST_DRIFT_MS => {
+            (late - early) / (late - early + after - before)
+        }
+        _ => 1.0,
     }
 }

@@ -1,9 +1,11 @@
 //! Searches on a queue whose capacity is known exactly: `slots` servers that take 100 ms a request.
 
-use super::step::Cause;
+use std::collections::BTreeMap;
+
+use super::cost::Cost;
 use super::*;
-use crate::analysis::Criteria;
-use crate::trace::{Manifest, Outcome, Row, Table, Time};
+use crate::analysis::{Criteria, Measured, Slo, Verdict};
+use crate::trace::{Manifest, Measurement, Outcome, Row, RunInfo, Shape, Table, Time};
 
 const FLEET: Fleet = Fleet {
     hourly_cost: Some(3.6),
@@ -18,20 +20,23 @@ const FLEET: Fleet = Fleet {
 fn run(rate: f64, slots: usize, seconds: f64) -> Vec<Row> {
     let mut free_at = vec![0; slots];
     let row = |id: u64| {
-        let (arrival, slot) = ((id as f64 * 1e6 / rate) as i64, &mut free_at[id as usize % slots]);
+        let arrival = (id as f64 * 1e6 / rate) as i64;
+        let slot = &mut free_at[id as usize % slots];
         *slot = arrival.max(*slot) + 100_000;
         Row {
             id,
             arrival: Time(arrival),
             class: "chat".into(),
-            stream: true,
-            outcome: Some(Outcome::Ok),
-            input_tokens: Some(90),
-            output_tokens: Some(10),
-            planned_output_tokens: Some(10),
-            lag_us: Some(0),
-            ttft_us: Some(*slot - arrival - 90_000),
-            e2e_us: Some(*slot - arrival),
+            shape: Shape { stream: true, ..Shape::default() },
+            served: Measurement {
+                outcome: Some(Outcome::Ok),
+                input_tokens: Some(90),
+                output_tokens: Some(10),
+                ttft_us: Some(*slot - arrival - 90_000),
+                e2e_us: Some(*slot - arrival),
+                ..Measurement::default()
+            },
+            run: RunInfo { planned_output_tokens: Some(10), lag_us: Some(0), ..RunInfo::default() },
             ..Row::default()
         }
     };
@@ -43,7 +48,7 @@ fn criteria(slo: &str) -> Criteria {
 }
 
 fn step(level: f64, rows: Vec<Row>, slo: &str) -> Step {
-    Step::of(level, &[Table::new(rows, Manifest::default())], &criteria(slo))
+    Step::of(level, &[Measured::of(&Table::new(rows, Manifest::default()))], &criteria(slo))
 }
 
 fn conclude(steps: &[Step], stop: Stop) -> Sweep {
@@ -97,8 +102,11 @@ fn what_was_not_pushed_to_its_limit_is_a_lower_bound() {
         (Some(12.0), true, Stop::MaxLevel)
     );
     let late_from_10 = search(1.0, 1e9, "ttft:p95<200ms", |rate| {
-        let late =
-            |row: Row| Row { lag_us: Some(500_000), ttft_us: Some(510_000), e2e_us: Some(600_000), ..row };
+        let late = |row: Row| Row {
+            served: Measurement { ttft_us: Some(510_000), e2e_us: Some(600_000), ..row.served },
+            run: RunInfo { lag_us: Some(500_000), ..row.run },
+            ..row
+        };
         run(rate, 3, 30.0).into_iter().map(|row| if rate > 10.0 { late(row) } else { row }).collect()
     });
     assert!(
@@ -123,28 +131,39 @@ fn a_step_that_met_its_slo_without_bearing_the_load_does_not_pass() {
     assert_eq!(cause(run(1000.0, 200, 0.1)), Some(Cause::TooShort));
     assert_eq!(cause(run(1.0, 3, 5.0)), Some(Cause::TooFew));
     let postponed = |row: Row| match row.id % 10 {
-        0 => Row { arrival: Time(row.arrival.0 + 60_000_000), wait_us: Some(60_000_000), ..row },
+        0 => Row {
+            arrival: Time(row.arrival.0 + 60_000_000),
+            run: RunInfo { wait_us: Some(60_000_000), ..row.run },
+            ..row
+        },
         _ => row,
     };
     assert_eq!(cause(run(10.0, 3, 30.0).into_iter().map(postponed).collect()), Some(Cause::Rate));
-    let swelling = |row: Row| Row { e2e_us: Some(100_000 + row.arrival.0 / 5), ..row };
+    let swelling = |row: Row| Row {
+        served: Measurement { e2e_us: Some(100_000 + row.arrival.0 / 5), ..row.served },
+        ..row
+    };
     assert_eq!(cause(run(10.0, 3, 30.0).into_iter().map(swelling).collect()), Some(Cause::Rate));
     let shed = |row: Row| Row {
-        outcome: Some(if row.id.is_multiple_of(5) { Outcome::HttpError } else { Outcome::Ok }),
+        served: Measurement {
+            outcome: Some(if row.id.is_multiple_of(5) { Outcome::HttpError } else { Outcome::Ok }),
+            ..row.served
+        },
         ..row
     };
     assert_eq!(
         step(1.0, run(10.0, 3, 30.0).into_iter().map(shed).collect(), "ttft:p50<1s").cause,
         Some(Cause::Errors)
     );
-    let short = |row: Row| Row { output_tokens: Some(5), ..row };
+    let short = |row: Row| Row { served: Measurement { output_tokens: Some(5), ..row.served }, ..row };
     assert_eq!(cause(run(10.0, 3, 30.0).into_iter().map(short).collect()), Some(Cause::Untrusted));
 }
 
 #[test]
 fn a_close_call_stands_only_if_its_repeat_agrees() {
     let at = |slo| step(10.0, run(10.0, 3, 30.0), slo);
-    let (barely, nearly) = (at("e2e:p95<101ms"), at("e2e:p95<99ms"));
+    let barely = at("e2e:p95<101ms");
+    let nearly = at("e2e:p95<99ms");
     assert!(barely.needs_repeat() && nearly.needs_repeat() && !at("e2e:p95<150ms").needs_repeat());
     assert_eq!(barely.clone().with_repeat(barely.clone()).status, StepStatus::Pass);
     let split = barely.with_repeat(nearly);
@@ -175,10 +194,13 @@ fn cost_and_replicas_follow_from_the_highest_pass_below_every_failure() {
 #[test]
 fn a_sweep_of_lighter_requests_or_an_unfinished_one_is_never_the_cheapest() {
     let sweep = |rate, input, stop| {
-        let rows = run(rate, 9, 30.0).into_iter().map(|row| Row { input_tokens: Some(input), ..row });
+        let rows = run(rate, 9, 30.0)
+            .into_iter()
+            .map(|row| Row { served: Measurement { input_tokens: Some(input), ..row.served }, ..row });
         conclude(&[step(rate, rows.collect(), "ttft:p95<1s")], stop)
     };
-    let (whole, light) = (sweep(20.0, 90, Stop::LevelsDone), sweep(80.0, 45, Stop::LevelsDone));
+    let whole = sweep(20.0, 90, Stop::LevelsDone);
+    let light = sweep(80.0, 45, Stop::LevelsDone);
     assert!((light.sizing.as_ref().unwrap().replica_rate - 40.0).abs() < 0.5);
     let verdict = |other: &Sweep| {
         let stored = |sweep| serde_json::from_value(serde_json::to_value(sweep).unwrap()).unwrap();
@@ -191,7 +213,8 @@ fn a_sweep_of_lighter_requests_or_an_unfinished_one_is_never_the_cheapest() {
 #[test]
 fn a_sweep_fails_only_if_every_level_did() {
     let slo = "ttft:p95<200ms";
-    let (too_few, missed) = (step(2.0, run(2.0, 3, 2.0), slo), step(60.0, run(60.0, 3, 2.0), slo));
+    let too_few = step(2.0, run(2.0, 3, 2.0), slo);
+    let missed = step(60.0, run(60.0, 3, 2.0), slo);
     assert_eq!(conclude(std::slice::from_ref(&missed), Stop::LevelsDone).verdict, Verdict::Fail);
     assert_eq!(conclude(&[too_few, missed], Stop::LevelsDone).verdict, Verdict::Inconclusive);
 }

@@ -104,7 +104,9 @@ mod tests {
 
     /// The body, the state at the end or the fault, and the bytes left over.
     fn read(wire: &[u8], step: usize) -> (Vec<u8>, Result<Framing, Malformed>, usize) {
-        let (mut framing, mut body, mut left_over) = (Framing::CHUNKED, Vec::new(), 0);
+        let mut framing = Framing::CHUNKED;
+        let mut body = Vec::new();
+        let mut left_over = 0;
         for piece in wire.chunks(step) {
             match framing.feed(piece, &mut body) {
                 Ok(rest) => left_over += rest.len(),

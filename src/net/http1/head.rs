@@ -30,8 +30,8 @@ pub fn write_request(mut head: request::Parts, length: Option<u64>) -> Vec<u8> {
         Some(length) => fields.insert(header::CONTENT_LENGTH, length.into()),
         None => fields.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked")),
     };
-    let (mut out, target) =
-        (Vec::with_capacity(512), head.uri.path_and_query().map_or("/", |target| target.as_str()));
+    let mut out = Vec::with_capacity(512);
+    let target = head.uri.path_and_query().map_or("/", |target| target.as_str());
     let root = if target.starts_with(['/', '*']) { "" } else { "/" };
     [head.method.as_str(), " ", root, target, " HTTP/1.1\r\n"]
         .iter()
@@ -51,8 +51,8 @@ pub fn header_map(fields: &[httparse::Header]) -> Result<HeaderMap, Malformed> {
 
 /// A reply's head and the bytes that it takes; `None` if it is not all there yet.
 pub fn read_reply(bytes: &[u8]) -> Result<Option<(response::Parts, usize)>, Malformed> {
-    let (mut fields, mut parsed) =
-        ([const { MaybeUninit::uninit() }; MAX_FIELDS], httparse::Response::new(&mut []));
+    let mut fields = [const { MaybeUninit::uninit() }; MAX_FIELDS];
+    let mut parsed = httparse::Response::new(&mut []);
     let status =
         httparse::ParserConfig::default().parse_response_with_uninit_headers(&mut parsed, bytes, &mut fields);
     let httparse::Status::Complete(length) = status.map_err(|_| Malformed)? else { return Ok(None) };
@@ -69,7 +69,8 @@ pub fn read_reply(bytes: &[u8]) -> Result<Option<(response::Parts, usize)>, Malf
 
 /// How the body after `head` is framed, and whether the connection may then serve another request.
 pub fn framing(head: &response::Parts, answers_head: bool) -> Result<(Framing, bool), Malformed> {
-    let (fields, is_old) = (&head.headers, head.version == Version::HTTP_10);
+    let fields = &head.headers;
+    let is_old = head.version == Version::HTTP_10;
     let asks =
         |word: &str| header_tokens(fields, header::CONNECTION).any(|token| token.eq_ignore_ascii_case(word));
     let stays_open = !asks("close") && (!is_old || asks("keep-alive"));

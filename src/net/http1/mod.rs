@@ -4,6 +4,8 @@
 //! that a stream leaves idle nearly all the time. Here an event is one read into a buffer that the whole
 //! thread shares, and no second task is woken.
 
+#[cfg(test)]
+mod against_hyper;
 mod framing;
 mod head;
 mod sending;
@@ -101,8 +103,11 @@ pub async fn ask<B>(
 where
     B: Body<Data = Bytes> + Send + Unpin + 'static,
 {
-    let (asks_head, mut is_reusable) = (sending.asks_head, !sending.asks_close);
-    let (mut sending, mut wire, mut interim_heads) = (Some(sending), Vec::new(), 0);
+    let asks_head = sending.asks_head;
+    let mut is_reusable = !sending.asks_close;
+    let mut sending = Some(sending);
+    let mut wire = Vec::new();
+    let mut interim_heads = 0;
     let head = poll_fn(|context| {
         if let Some(Poll::Ready(sent)) =
             sending.as_mut().map(|sending| sending.poll(&mut connection.socket, context))
@@ -110,7 +115,8 @@ where
             if matches!(sent, Err(Unsent::BodyBroke)) {
                 return Poll::Ready(Err(Broke::Upload));
             }
-            (sending, is_reusable) = (None, is_reusable && sent.is_ok());
+            sending = None;
+            is_reusable = is_reusable && sent.is_ok();
         }
         loop {
             let before = wire.len();
@@ -134,7 +140,8 @@ where
         is_reusable: is_reusable && stays_open,
     };
     if head.status == StatusCode::SWITCHING_PROTOCOLS {
-        (receiving.framing, receiving.held) = (Framing::UntilClosed, wire);
+        receiving.framing = Framing::UntilClosed;
+        receiving.held = wire;
         return Ok((head, receiving));
     }
     let mut body = Vec::with_capacity(wire.len());
@@ -194,7 +201,8 @@ impl Receiving {
     }
 
     fn note(&mut self, left_over: Result<usize, Malformed>, body: Vec<u8>) {
-        (self.held, self.is_malformed) = (body, left_over.is_err());
+        self.held = body;
+        self.is_malformed = left_over.is_err();
         self.is_reusable &= left_over == Ok(0);
     }
 

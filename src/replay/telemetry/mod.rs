@@ -10,13 +10,13 @@ use futures_util::future::join_all;
 use readings::Readings;
 
 use super::Dialect;
-use super::target::{Message, Target, TargetOptions};
+use super::send::target::{Message, Target, TargetOptions};
 use crate::net::ClientOptions;
 use crate::net::signal::Flag;
 use crate::trace::{Name, Telemetry, Time};
 use crate::units::counted;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// A server may count a request a moment after its last token.
 const SETTLE: Duration = Duration::from_millis(50);
 /// An endpoint that has never answered is left alone after this many tries.
@@ -57,7 +57,8 @@ impl Endpoint {
 
     /// The target's key and headers go to the target's own address, and to no other.
     fn of_page(page: &ClientOptions, target: &TargetOptions) -> Self {
-        let (theirs, ours) = (&page.url, &target.connection.url);
+        let theirs = &page.url;
+        let ours = &target.connection.url;
         let options = if (theirs.tls, &theirs.authority) == (ours.tls, &ours.authority) {
             let mut same = target.clone();
             same.connection.url = theirs.clone();
@@ -73,7 +74,7 @@ impl Endpoint {
             return;
         }
         let asked = Time::now();
-        self.last_failure = match self.server.fetch(&Message::get(self.path), PATIENCE).await {
+        self.last_failure = match self.server.fetch(&Message::get(self.path), TIMEOUT).await {
             Ok((head, _)) if !head.status.is_success() => format!("HTTP {}", head.status.as_u16()),
             Ok((_, page)) if self.readings.add(asked.0 as f64 / 1e6, &String::from_utf8_lossy(&page)) => {
                 return;
@@ -88,13 +89,14 @@ impl Endpoint {
     async fn confirm_one_server(&mut self) {
         for _ in 0..CONFIRMING_READS {
             let server = Target::new(self.server.options.clone());
-            let Ok((_, page)) = server.fetch(&Message::get(self.path), PATIENCE).await else { return };
+            let Ok((_, page)) = server.fetch(&Message::get(self.path), TIMEOUT).await else { return };
             self.readings.confirm(&String::from_utf8_lossy(&page));
         }
     }
 
     fn problems(&self) -> impl Iterator<Item = String> + use<> {
-        let (url, cause) = (format!("{}{}", self.server.client.url(), self.path), &self.last_failure);
+        let url = format!("{}{}", self.server.client.url(), self.path);
+        let cause = &self.last_failure;
         let failed = match (self.readings.pages, self.failures) {
             (_, 0) => None,
             (0, _) => Some(format!("{url} gave no metrics ({cause})")),
@@ -150,23 +152,24 @@ impl Scraper {
                 endpoint.read().await;
             }
             if endpoint.readings.has_counters() {
-                let _ = tokio::time::timeout(PATIENCE, endpoint.confirm_one_server()).await;
+                let _ = tokio::time::timeout(TIMEOUT, endpoint.confirm_one_server()).await;
             }
         };
         join_all(self.endpoints.iter_mut().map(follow)).await;
     }
 
     /// Waits until the server says that it is idle, and gives whether it did; `None` if it cannot say.
-    pub async fn await_idle(mut self, patience: Duration) -> Option<bool> {
-        let (server, began) = (self.endpoints.first_mut()?, Instant::now());
+    pub async fn await_idle(mut self, timeout: Duration) -> Option<bool> {
+        let server = self.endpoints.first_mut()?;
+        let began = Instant::now();
         loop {
             server.read().await;
             let is_idle = server.readings.open_requests()? == 0.0;
-            if is_idle || began.elapsed() > patience {
+            if is_idle || began.elapsed() > timeout {
                 return Some(is_idle);
             }
             // llama.cpp notices a closed connection only when it is left alone for a second.
-            tokio::time::sleep(if began.elapsed() < 4 * SETTLE { SETTLE } else { PATIENCE }).await;
+            tokio::time::sleep(if began.elapsed() < 4 * SETTLE { SETTLE } else { TIMEOUT }).await;
         }
     }
 

@@ -24,7 +24,8 @@ fn samples(page: &str) -> HashMap<&str, Vec<(&str, f64)>> {
 }
 
 fn end_of_labels(text: &str) -> usize {
-    let (mut quoted, mut escaped) = (false, false);
+    let mut quoted = false;
+    let mut escaped = false;
     let closes = |byte| {
         quoted ^= byte == b'"' && !escaped;
         escaped = byte == b'\\' && !escaped;
@@ -75,7 +76,8 @@ impl Readings {
     /// False if the page has no signal.
     pub fn add(&mut self, at_seconds: f64, page: &str) -> bool {
         let samples = samples(page);
-        let (mut values, mut has_fallen) = (BTreeMap::new(), false);
+        let mut values = BTreeMap::new();
+        let mut has_fallen = false;
         for (signal, name, series) in self.signals_in(&samples) {
             let sum = series.values().sum::<f64>();
             let value = match signal {

@@ -1,0 +1,141 @@
+//! One cell of a diff: a class, a metric and a quantile, as each side had it.
+
+use serde::Serialize;
+
+use super::metric::Metric;
+use super::policy::{MIN_PAIRS, STALL_GUARD_MS};
+use super::stats::interval;
+use super::stats::quantile::well_sampled_from;
+use super::tolerance::Tolerance;
+use crate::keyword::keywords;
+use crate::trace::Name;
+
+pub const QUANTILES: [f64; 3] = [0.5, 0.95, 0.99];
+
+keywords! {
+    Status, "status" {
+        Regressed = "regressed",
+        Unknown = "unknown",
+        Improved = "improved",
+        Unchanged = "unchanged",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Cell {
+    pub class: Name,
+    pub metric: Metric,
+    pub quantile: Option<f64>,
+    pub baseline_ms: Option<f64>,
+    pub candidate_ms: Option<f64>,
+    pub baseline_rate: Option<f64>,
+    pub candidate_rate: Option<f64>,
+    pub status: Status,
+    /// Candidate over baseline; null for the error rate.
+    pub ratio: Option<f64>,
+    /// A 95% interval of the ratio; for the error rate, of the difference.
+    pub interval: Option<[f64; 2]>,
+    pub tolerance: f64,
+    /// About the smallest worsening that this cell could have confirmed, in the tolerance's terms.
+    pub detectable: Option<f64>,
+    pub requests: usize,
+    /// Set if the cell is under-sampled: how many requests its class needs in all.
+    pub requests_needed: Option<usize>,
+    pub reason: Basis,
+    /// Unconfirmed, and yet too bad to let the whole pass.
+    #[serde(skip)]
+    pub suspect: bool,
+    /// For the error rate: the requests that failed only on the baseline, and only on the candidate.
+    #[serde(skip)]
+    pub one_sided_failures: [usize; 2],
+}
+
+impl Cell {
+    /// A cell that has not been judged.
+    pub fn new(
+        class: &Name,
+        metric: Metric,
+        quantile: Option<f64>,
+        values: [Option<f64>; 2],
+        requests: usize,
+        tolerances: &[Tolerance],
+    ) -> Self {
+        let ([baseline_ms, candidate_ms], [baseline_rate, candidate_rate]) =
+            if metric == Metric::ErrorRate { ([None; 2], values) } else { (values, [None; 2]) };
+        let needed = quantile.map_or(MIN_PAIRS, well_sampled_from);
+        Self {
+            class: class.clone(),
+            metric,
+            quantile,
+            baseline_ms,
+            candidate_ms,
+            baseline_rate,
+            candidate_rate,
+            status: Status::Unknown,
+            ratio: baseline_ms
+                .zip(candidate_ms)
+                .map(|(baseline, candidate)| interval::ratio(baseline, candidate)),
+            interval: None,
+            tolerance: Tolerance::of(tolerances, class, metric),
+            detectable: None,
+            requests,
+            requests_needed: (requests < needed).then_some(needed),
+            reason: Basis::NoVerdict,
+            suspect: false,
+            one_sided_failures: [0; 2],
+        }
+    }
+
+    pub fn values(&self) -> [Option<f64>; 2] {
+        [self.baseline_ms.or(self.baseline_rate), self.candidate_ms.or(self.candidate_rate)]
+    }
+
+    /// Whether `slow` is over `fast` by more than `tolerance` and more than the floor.
+    pub fn exceeds(&self, fast: f64, slow: f64, tolerance: f64) -> bool {
+        if self.metric == Metric::ErrorRate {
+            return slow - fast > tolerance;
+        }
+        interval::ratio(fast, slow) > 1.0 + tolerance && slow - fast > self.metric.floor_ms()
+    }
+
+    /// Whether the candidate is past the tolerance: worse, and better.
+    pub fn past_tolerance(&self) -> (bool, bool) {
+        let [Some(baseline), Some(candidate)] = self.values() else { return (false, false) };
+        (self.exceeds(baseline, candidate, self.tolerance), self.exceeds(candidate, baseline, self.tolerance))
+    }
+
+    /// Sets the status, given what confirms a change for the worse or for the better, if anything does.
+    pub fn settle(&mut self, worse: Option<Basis>, better: Option<Basis>) {
+        (self.status, self.reason) = match (self.past_tolerance(), worse, better) {
+            ((true, _), Some(evidence), _) => (Status::Regressed, evidence),
+            ((_, true), _, Some(evidence)) => (Status::Improved, evidence),
+            _ if self.requests_needed.is_some() => (Status::Unknown, Basis::TooFew),
+            ((true, _), ..) => (Status::Unknown, Basis::Unconfirmed),
+            _ => (Status::Unchanged, Basis::WithinTolerance),
+        };
+        self.suspect &= self.status == Status::Unknown;
+    }
+
+    /// Whether the candidate is so far over the baseline that chance is no explanation.
+    pub fn is_far_over(&self, baseline: f64, candidate: f64, factor: f64) -> bool {
+        self.exceeds(baseline, candidate, (factor - 1.0).max(self.tolerance))
+            && (self.metric != Metric::Stall || candidate - baseline > STALL_GUARD_MS)
+    }
+}
+
+/// What a cell's status rests on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Basis {
+    NoVerdict,
+    TooFew,
+    Unconfirmed,
+    WithinTolerance,
+    LargerChunks,
+    PermutationTest,
+    FarOver,
+    MorePauses,
+    McNemar,
+    McNemarOverPairs,
+    MostPairs,
+    EveryRun,
+}

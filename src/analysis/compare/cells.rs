@@ -1,0 +1,122 @@
+//! The rule for one pair of runs, which gives a cell for each class, metric and quantile.
+
+use super::pairing::{Pairing, Pairs};
+use super::{error_rate, stalls};
+use crate::analysis::cell::{Basis, Cell, QUANTILES};
+use crate::analysis::metric::Metric;
+use crate::analysis::policy::{EXTREME, GUARD, LARGE_EXCESS, MIN_PAIRS, OUTLIER, STALL_GUARD_MS};
+use crate::analysis::stats::interval::{self, Ranked};
+use crate::analysis::stats::permutation_test::{self, Votes};
+use crate::analysis::tolerance::Tolerance;
+use crate::trace::Name;
+
+/// Both sides' values of a metric, pair by pair. A failure has the slowest value seen on either side.
+fn values(pairs: &Pairs, metric: Metric) -> Option<[Vec<f64>; 2]> {
+    let mut sides = [(); 2].map(|()| Vec::with_capacity(pairs.len()));
+    pairs.iter().for_each(|pair| {
+        if let Some((before, after)) =
+            metric.ranking_failures(&pair.baseline).zip(metric.ranking_failures(&pair.candidate))
+        {
+            sides[0].push(before);
+            sides[1].push(after);
+        }
+    });
+    let slowest = sides.iter().flatten().copied().filter(|value| value.is_finite()).reduce(f64::max)?;
+    sides.iter_mut().flatten().for_each(|value| *value = value.min(slowest));
+    Some(sides)
+}
+
+struct Evidence {
+    cell: Cell,
+    slower: Option<[Votes; 2]>,
+    faster: Option<[Votes; 2]>,
+    more_pauses: bool,
+}
+
+pub fn judge(pairing: &Pairing, tolerances: &[Tolerance]) -> Vec<Cell> {
+    let mut evidence = Vec::new();
+    for (class, pairs) in &pairing.classes {
+        for metric in Metric::PAIRED {
+            evidence.extend(
+                values(pairs, metric)
+                    .into_iter()
+                    .flat_map(|sides| gather(class, metric, pairs, &sides, tolerances)),
+            );
+        }
+    }
+    let tallies: Vec<Votes> =
+        evidence.iter().flat_map(|evidence| evidence.slower.into_iter().flatten()).collect();
+    let critical = permutation_test::critical_score(&tallies);
+    let mut cells: Vec<Cell> = evidence.into_iter().map(|evidence| weigh(evidence, critical)).collect();
+    cells.extend(
+        pairing
+            .classes
+            .iter()
+            .map(|(class, pairs)| error_rate::judge(class, pairs, pairing.classes.len(), tolerances)),
+    );
+    cells
+}
+
+fn gather(
+    class: &Name,
+    metric: Metric,
+    pairs: &Pairs,
+    [baseline, candidate]: &[Vec<f64>; 2],
+    tolerances: &[Tolerance],
+) -> [Evidence; 3] {
+    let more_pauses =
+        metric == Metric::Stall && stalls::pauses_more_often(pairs, Tolerance::of(tolerances, class, metric));
+    let ranked = [Ranked::new(baseline), Ranked::new(candidate)];
+    let pairs = baseline.len();
+    QUANTILES.map(|q| {
+        let mut cell = Cell::new(
+            class,
+            metric,
+            Some(q),
+            [ranked[0].quantile(q), ranked[1].quantile(q)],
+            pairs,
+            tolerances,
+        );
+        let tested = pairs >= MIN_PAIRS;
+        let allowance = 1.0 + cell.tolerance / 2.0;
+        cell.interval = interval::ratio_interval(&ranked[0], &ranked[1], q).filter(|_| pairs > 1);
+        let [Some(before), Some(after)] = cell.values() else {
+            unreachable!("a metric is gathered only if it has values")
+        };
+        let beyond = |limit: f64| candidate.iter().filter(|value| **value > limit).count();
+        let has_outliers = || {
+            beyond(before * OUTLIER) >= 2.max(pairs / 50)
+                || beyond((before * EXTREME).max(before + STALL_GUARD_MS)) >= 2
+        };
+        cell.suspect = match cell.requests_needed {
+            None => cell.is_far_over(before, after, 1.0 + LARGE_EXCESS * cell.tolerance),
+            Some(_) => cell.is_far_over(before, after, OUTLIER) && (q == 0.5 || has_outliers()),
+        };
+        let slower = tested.then(|| Votes::tally(baseline, candidate, allowance, q));
+        let faster =
+            (tested && cell.past_tolerance().1).then(|| Votes::tally(candidate, baseline, allowance, q));
+        Evidence { cell, slower, faster, more_pauses }
+    })
+}
+
+fn weigh(Evidence { mut cell, slower, faster, more_pauses }: Evidence, critical: f64) -> Cell {
+    let [Some(baseline), Some(candidate)] = cell.values() else { return cell };
+    let well_sampled = cell.requests_needed.is_none();
+    let confirmation = |tallies: Option<[Votes; 2]>, fast, slow| match tallies {
+        Some(tallies) if tallies.iter().any(|votes| votes.score() > critical) => Some(Basis::PermutationTest),
+        _ => (well_sampled && cell.is_far_over(fast, slow, GUARD)).then_some(Basis::FarOver),
+    };
+    let worse = confirmation(slower, baseline, candidate);
+    let better = confirmation(faster, candidate, baseline);
+    cell.settle(worse.or(more_pauses.then_some(Basis::MorePauses)), better);
+    cell.detectable = cell.interval.filter(|_| slower.is_some()).map(|[low, high]| {
+        // A 95% interval is 3.92 standard errors wide.
+        let by_test = (1.0 + cell.tolerance / 2.0) * (critical * (high / low).ln() / 3.92).exp() - 1.0;
+        let by_guard = if well_sampled && cell.metric != Metric::Stall { GUARD - 1.0 } else { f64::INFINITY };
+        by_test
+            .min(by_guard)
+            .max(cell.tolerance)
+            .max(interval::ratio(baseline, baseline + cell.metric.floor_ms()) - 1.0)
+    });
+    cell
+}

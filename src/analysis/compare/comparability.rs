@@ -1,0 +1,206 @@
+//! Whether two sides did the same work under the same conditions. Doing less must not look faster.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::pairing::{Pair, Pairing};
+use crate::analysis::caveat::{Caveat, Effect};
+use crate::analysis::failures::Failures;
+use crate::analysis::finding::Finding;
+use crate::analysis::policy::{
+    BASELINE_FAILURES, CACHE_ADVANTAGE, CACHE_NOTE, TOKEN_TOLERANCE, TOLERATED_SHARE,
+};
+use crate::analysis::sample::Sample;
+use crate::analysis::samples::{CachedShare, Measured};
+use crate::trace::Name;
+use crate::units::share;
+
+#[derive(Default)]
+struct Work {
+    /// The pairs that succeeded on both sides, and their prompt and output tokens on each.
+    served: usize,
+    tokens: [[f64; 2]; 2],
+    /// Those of them that lack a measurement on one side only.
+    lopsided: usize,
+    /// Those that showed output on the baseline and none on the candidate, less those that did the opposite.
+    newly_blank: isize,
+    baseline_failures: Failures,
+}
+
+impl Work {
+    fn add(&mut self, Pair { baseline, candidate }: &Pair) {
+        let measurements =
+            |row: &Sample| (row.ttft_us.is_some(), row.input_tokens.is_some(), row.output_tokens.is_some());
+        self.baseline_failures.add(baseline, 1);
+        if !baseline.succeeded || !candidate.succeeded {
+            return;
+        }
+        self.served += 1;
+        self.lopsided += usize::from(measurements(baseline) != measurements(candidate));
+        self.newly_blank += isize::from(candidate.showed_nothing) - isize::from(baseline.showed_nothing);
+        let counts = [
+            baseline.input_tokens.zip(candidate.input_tokens),
+            baseline.output_tokens.zip(candidate.output_tokens),
+        ];
+        for (sums, (before, after)) in self.tokens.iter_mut().zip(counts.map(Option::unwrap_or_default)) {
+            sums[0] += f64::from(before);
+            sums[1] += f64::from(after);
+        }
+    }
+
+    fn doubts(self, class: &Name, pairs: usize) -> Vec<Caveat> {
+        let mut findings = Vec::new();
+        for (what, [baseline, candidate]) in ["prompt", "output"].into_iter().zip(self.tokens) {
+            if (candidate - baseline).abs() > TOKEN_TOLERANCE * baseline {
+                findings.push(Finding::TokensDiffer {
+                    class: class.clone(),
+                    what,
+                    ratio: candidate / baseline.max(1.0),
+                });
+            }
+        }
+        let hides_a_tail = self.newly_blank > 2 && share(self.newly_blank, self.served) > TOLERATED_SHARE;
+        if hides_a_tail || self.lopsided > 1 && share(self.lopsided, self.served) > 5.0 * TOLERATED_SHARE {
+            findings.push(Finding::MeasuredOnOneSide { class: class.clone(), requests: self.lopsided });
+        }
+        let failures = self.baseline_failures;
+        let share = share(failures.total(), pairs);
+        if failures.total() > 1 && share > BASELINE_FAILURES {
+            findings.push(Finding::BaselineFailing { class: class.clone(), share, failures });
+        }
+        findings.into_iter().map(Finding::no_pass).collect()
+    }
+}
+
+pub fn of_work(pairing: &Pairing) -> Vec<Caveat> {
+    let mut caveats = Vec::new();
+    let mut caches = Caches::default();
+    let mut models = Models::default();
+    for (class, pairs) in &pairing.classes {
+        let mut work = Work::default();
+        pairs.iter().for_each(|pair| {
+            work.add(&pair);
+            caches.add(&pair);
+            models.add(&pair);
+        });
+        caveats.extend(work.doubts(class, pairs.len()));
+    }
+    caveats.extend(caches.doubt());
+    caveats.extend(models.doubt());
+    caveats
+}
+
+/// A gateway that falls back to a smaller model answers faster, and says so only in the name in its replies.
+#[derive(Default)]
+struct Models<'a> {
+    baseline: BTreeSet<&'a Name>,
+    candidate: BTreeSet<&'a Name>,
+    asked: BTreeSet<&'a Name>,
+    pairs: usize,
+    /// The pairs in which only the candidate answered as another model than was asked for.
+    left_its_model: usize,
+}
+
+impl<'a> Models<'a> {
+    fn add(&mut self, pair: &Pair<'a>) {
+        let [baseline, candidate] = [pair.baseline.category, pair.candidate.category];
+        let (Some(before), Some(after)) = (&baseline.served_model, &candidate.served_model) else { return };
+        if baseline.model == candidate.model {
+            self.pairs += 1;
+            self.left_its_model += usize::from(before != after && Some(before) == baseline.model.as_ref());
+            self.baseline.insert(before);
+            self.candidate.insert(after);
+            self.asked.extend(&baseline.model);
+        }
+    }
+
+    fn doubt(self) -> Option<Caveat> {
+        // An alias that leads to one other model on each side is how many gateways and llama.cpp show an upgrade.
+        let falls_back = share(self.left_its_model, self.pairs) > TOLERATED_SHARE
+            || self.candidate.len() > self.baseline.len();
+        let effect = if falls_back { Effect::NoPass } else { Effect::Note };
+        let [baseline, candidate, asked] = [self.baseline, self.candidate, self.asked]
+            .map(|names| Vec::from_iter(names.into_iter().cloned()));
+        (baseline != candidate).then(|| Finding::ModelsDiffer { baseline, candidate, asked }.with(effect))
+    }
+}
+
+#[derive(Default)]
+pub struct Caches {
+    pub baseline: CachedShare,
+    pub candidate: CachedShare,
+    possible: CachedShare,
+}
+
+impl Caches {
+    pub fn add(&mut self, Pair { baseline, candidate }: &Pair) {
+        self.baseline.add(baseline, baseline.cached_tokens);
+        self.candidate.add(candidate, candidate.cached_tokens);
+        self.possible.add(candidate, candidate.expected_cached_tokens);
+    }
+
+    fn doubt(self) -> Option<Caveat> {
+        let baseline = self.baseline.share()?;
+        let candidate = self.candidate.share()?;
+        // A better cache may reach what the trace allows. More than that was left over from an earlier run.
+        let possible = self.possible.share().unwrap_or(baseline);
+        let effect =
+            if candidate > baseline.max(possible) + CACHE_ADVANTAGE { Effect::NoPass } else { Effect::Note };
+        ((candidate - baseline).abs() > CACHE_NOTE)
+            .then(|| Finding::CacheDiffers { baseline, candidate }.with(effect))
+    }
+}
+
+/// One caveat for each thing that the two sides' manifests say differently.
+pub fn of_manifests(baselines: &[Measured], candidates: &[Measured]) -> Vec<Caveat> {
+    let (Some(baseline), Some(candidate)) = (facts(baselines), facts(candidates)) else { return Vec::new() };
+    let listed = |values: Option<&BTreeSet<String>>| values.into_iter().flatten().cloned().collect();
+    let names: BTreeSet<&String> = baseline.keys().chain(candidate.keys()).collect();
+    let differing =
+        names.into_iter().filter(|name| baseline.get(*name) != candidate.get(*name)).map(|name| {
+            Finding::ManifestDiffers {
+                name: name.clone(),
+                baseline: listed(baseline.get(name)),
+                candidate: listed(candidate.get(name)),
+            }
+            .note()
+        });
+    let mut caveats: Vec<Caveat> = differing.collect();
+    let records: Vec<_> = baselines
+        .iter()
+        .chain(candidates)
+        .filter_map(|run| run.manifest.replay.as_ref())
+        .filter(|record| record.cache_state == "kept_salt")
+        .collect();
+    let distinct: BTreeSet<_> = records.iter().map(|record| (&record.target, &record.salt)).collect();
+    if distinct.len() < records.len() {
+        caveats.push(Finding::SharedSalt.note());
+    }
+    caveats
+}
+
+fn facts(runs: &[Measured]) -> Option<BTreeMap<String, BTreeSet<String>>> {
+    let mut facts: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    for run in runs {
+        let record = run.manifest.replay.as_ref()?;
+        let fixed = [
+            ("model", record.models.join(", ")),
+            ("server", record.server.dialect.clone()),
+            ("server version", record.server.version.clone().unwrap_or("unknown".into())),
+            ("context", record.server.context_tokens.map_or("unknown".into(), |tokens| tokens.to_string())),
+            ("trace checksum", record.trace_checksum.chars().take(12).collect()),
+            ("cache state", record.cache_state.clone()),
+            ("client host", record.client_host.clone()),
+            ("tailgate version", run.manifest.tailgate_version.clone()),
+        ];
+        let flags = record.flags.iter().map(|(flag, value)| {
+            (format!("--{flag}"), if value.is_empty() { "set".into() } else { value.clone() })
+        });
+        let labels = record.labels.iter().map(|(label, value)| (format!("label {label}"), value.clone()));
+        for (name, value) in
+            fixed.into_iter().map(|(name, value)| (name.to_string(), value)).chain(flags).chain(labels)
+        {
+            facts.entry(name).or_default().insert(value);
+        }
+    }
+    Some(facts)
+}

@@ -1,0 +1,259 @@
+//! Compares runs of a baseline with runs of a candidate.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::explain::{self, Explanation};
+use super::pairing::{self, Pairing, Sides};
+use super::{cells, comparability, repeats};
+use crate::analysis::caveat::{Caveat, Effect};
+use crate::analysis::cell::{Basis, Cell, QUANTILES, Status};
+use crate::analysis::finding::Finding;
+use crate::analysis::metric::Metric;
+use crate::analysis::policy::{MIN_PAIRS, UNJUDGED_SHARE};
+use crate::analysis::report::{Criteria, Headline, Report};
+use crate::analysis::samples::Measured;
+use crate::analysis::summary::class::ClassSummary;
+use crate::analysis::summary::server_metrics::{self, ServerMetrics};
+use crate::analysis::summary::table::Summary;
+use crate::analysis::validity::delivery::ChunkChange;
+use crate::analysis::validity::{trust, versions};
+use crate::analysis::verdict::{Side, Verdict};
+use crate::error::{Error, Result};
+use crate::units::share;
+
+const MAX_EXPLAINED: usize = 8;
+
+/// Runs are paired in the order given. If one side has fewer, its runs are used again.
+pub fn diff(baselines: &[Measured], candidates: &[Measured], criteria: &Criteria) -> Result<Report> {
+    let categories = baselines.iter().chain(candidates).flat_map(|run| run.rows.categories());
+    criteria.check_classes(categories.map(|(category, _)| &category.class))?;
+    for runs in [baselines, candidates] {
+        let mut seen = BTreeSet::new();
+        if let Some(twice) = runs.iter().find(|run| !run.checksum.is_empty() && !seen.insert(&run.checksum)) {
+            return Err(Error::input(format!(
+                "{}: this run is given twice for one side, which would pass for a repeat. Give each run once",
+                twice.origin
+            )));
+        }
+    }
+    let tables: Vec<(Side, &Measured)> = baselines
+        .iter()
+        .map(|run| (Side::Baseline, run))
+        .chain(candidates.iter().map(|run| (Side::Candidate, run)))
+        .collect();
+
+    // The summaries and the test are independent, and each is about half of the work.
+    let (described, (mut cells, mut caveats, pairings)) = std::thread::scope(|scope| {
+        let described = scope.spawn(|| {
+            let summaries: Vec<_> = tables.iter().map(|(side, run)| Summary::of(run, Some(*side))).collect();
+            (own_doubts(&tables, &summaries), summaries)
+        });
+        let compared = compare(baselines, candidates, criteria);
+        (described.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), compared)
+    });
+    let (doubts, summaries) = described;
+    caveats.extend(versions::doubt(baselines, candidates, &caveats));
+    let chunks = ChunkChange::of(baselines, candidates);
+    caveats.extend(chunks.map(ChunkChange::caveat));
+    let is_faster = |cell: &&mut Cell| cell.metric == Metric::Tpot && cell.status == Status::Improved;
+    for cell in cells.iter_mut().filter(is_faster).filter(|_| chunks.is_some_and(ChunkChange::has_grown)) {
+        cell.status = Status::Unknown;
+        cell.reason = Basis::LargerChunks;
+    }
+    caveats.extend(doubts);
+    let servers = |side| {
+        summaries.iter().filter(move |run| run.side == Some(side)).filter_map(|run| run.server.as_ref())
+    };
+    caveats.extend(servers(Side::Baseline).find_map(ServerMetrics::handicap));
+    let server_changes = server_metrics::changes(
+        &servers(Side::Baseline).collect::<Vec<_>>(),
+        &servers(Side::Candidate).collect::<Vec<_>>(),
+    );
+    caveats.extend(comparability::of_manifests(baselines, candidates));
+    if pairings.is_empty() {
+        cells = unpaired_cells(&summaries[0], &summaries[baselines.len()], criteria);
+    }
+    if caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict) {
+        cells.iter_mut().for_each(|cell| (cell.status, cell.reason) = (Status::Unknown, Basis::NoVerdict));
+    } else {
+        caveats.extend(limits_of(&cells));
+        caveats.extend((baselines.len().min(candidates.len()) == 1).then(|| Finding::OnePair.note()));
+    }
+    cells.sort_by(|a, b| (&a.class, a.metric).cmp(&(&b.class, b.metric)));
+
+    let hurt = worst_cell_of_each_class(&cells);
+    let larger_chunks = chunks.filter(|chunks| chunks.has_grown());
+    let explain = |worst| explain::explain(worst, &pairings, larger_chunks, &server_changes);
+    let explanations: Vec<Explanation> = hurt.iter().take(MAX_EXPLAINED).map(explain).collect();
+    let mut report =
+        Report { cells, explanations, ..Report::conclude(summaries, candidates, criteria, caveats, hurt) };
+    if report.verdict == Some(Verdict::Pass) {
+        report.headline = pass_headline(&report.cells);
+    }
+    Ok(report)
+}
+
+fn compare<'a>(
+    baselines: &'a [Measured],
+    candidates: &'a [Measured],
+    criteria: &Criteria,
+) -> (Vec<Cell>, Vec<Caveat>, Vec<Pairing<'a>>) {
+    let refuse = |finding: Finding| (Vec::new(), vec![finding.no_verdict()], Vec::new());
+    if let Some(other) = baselines.iter().chain(candidates).find(|table| !table.is_run()) {
+        return refuse(Finding::NotARun { origin: other.origin.clone() });
+    }
+    let are_timed_as_first_release = versions::are_mixed(baselines.iter().chain(candidates));
+    let pair = |(baseline, candidate): (&'a Measured, &'a Measured)| {
+        pairing::pair(Sides {
+            baseline: &baseline.rows,
+            candidate: &candidate.rows,
+            are_timed_as_first_release,
+        })
+    };
+    let runs =
+        baselines.iter().cycle().zip(candidates.iter().cycle()).take(baselines.len().max(candidates.len()));
+    let Some(pairings) = runs.map(pair).collect::<Option<Vec<_>>>() else { return refuse(Finding::Unpaired) };
+    let mut caveats: Vec<Caveat> = Vec::new();
+    for pairing in &pairings {
+        let mut own = [pairing.caveats.clone(), comparability::of_work(pairing)].concat();
+        // Later pairs mostly say the same with other figures.
+        own.retain(|caveat| {
+            caveats.iter().all(|said| (said.kind(), said.effect) != (caveat.kind(), caveat.effect))
+        });
+        caveats.append(&mut own);
+    }
+    // Pairs that each agree within themselves may still be of different traces or speeds.
+    for later in &baselines[1..] {
+        let alike = pair((&baselines[0], later))
+            .is_some_and(|pairing| pairing.caveats.iter().all(|caveat| caveat.effect != Effect::NoVerdict));
+        if !alike {
+            let finding = Finding::NoRepeat { origin: later.origin.clone(), of: baselines[0].origin.clone() };
+            caveats.push(finding.no_verdict());
+        }
+    }
+    let judged = pairings.iter().map(|pairing| cells::judge(pairing, &criteria.tolerances)).collect();
+    (repeats::combine(judged, baselines.len().min(candidates.len()), &criteria.tolerances), caveats, pairings)
+}
+
+/// Each run's own caveats, said once if they hold for all runs and else with the run's name.
+fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary]) -> Vec<Caveat> {
+    let doubts: Vec<Vec<Caveat>> =
+        tables.iter().zip(summaries).map(|((_, table), summary)| trust::doubts(table, summary)).collect();
+    let mut caveats = Vec::new();
+    for ((side, table), own) in tables.iter().zip(&doubts) {
+        for caveat in own {
+            if doubts.iter().all(|others| others.contains(caveat)) {
+                caveats.push(caveat.clone());
+                continue;
+            }
+            let has_repeats = tables.len() > 2;
+            let is_note = caveat.effect == Effect::Note;
+            // Repeats say the same with other figures; once a side is enough for a note.
+            let says_the_same = |said: &Caveat| {
+                said.kind() == caveat.kind()
+                    && matches!(said.finding, Finding::OfSide { side: own, .. } if own == *side)
+            };
+            if !(has_repeats && is_note && caveats.iter().any(says_the_same)) {
+                let origin = (has_repeats && !is_note).then(|| table.origin.clone());
+                let finding =
+                    Finding::OfSide { side: *side, origin, finding: Box::new(caveat.finding.clone()) };
+                caveats.push(finding.with(caveat.effect));
+            }
+        }
+    }
+    caveats
+}
+
+/// What the cells could not see.
+fn limits_of(cells: &[Cell]) -> Vec<Caveat> {
+    let classes: Vec<&Cell> = cells.iter().filter(|cell| cell.metric == Metric::ErrorRate).collect();
+    let small: Vec<&Cell> = classes.iter().copied().filter(|cell| cell.requests < MIN_PAIRS).collect();
+    let requests = |cells: &[&Cell]| cells.iter().map(|cell| cell.requests).sum::<usize>();
+    let mut caveats = Vec::new();
+    if !small.is_empty() || classes.is_empty() {
+        let blocks =
+            small.len() == classes.len() || share(requests(&small), requests(&classes)) > UNJUDGED_SHARE;
+        let sizes = small.iter().map(|cell| (cell.class.clone(), cell.requests)).collect();
+        caveats.push(Finding::SmallClasses(sizes).with(if blocks { Effect::NoPass } else { Effect::Note }));
+    }
+    let thin = cells
+        .iter()
+        .filter(|cell| {
+            cell.status == Status::Unknown && cell.requests >= MIN_PAIRS && cell.requests_needed.is_some()
+        })
+        .count();
+    caveats.extend((thin > 0).then(|| Finding::ThinCells(thin).note()));
+    let by_ratio = |a: &&Cell, b: &&Cell| a.ratio.unwrap_or(f64::MAX).total_cmp(&b.ratio.unwrap_or(f64::MAX));
+    let suspect =
+        cells.iter().filter(|cell| cell.suspect).max_by(by_ratio).map(|cell| (Effect::NoPass, cell));
+    let over = cells
+        .iter()
+        .filter(|cell| {
+            cell.status == Status::Unknown && cell.requests >= MIN_PAIRS && cell.past_tolerance().0
+        })
+        .filter(|cell| cell.requests_needed.is_none() || cell.ratio > Some(2.0))
+        .max_by(by_ratio)
+        .map(|cell| (Effect::Note, cell));
+    if cells.iter().all(|cell| cell.status != Status::Regressed) {
+        caveats.extend(
+            suspect.or(over).map(|(effect, cell)| Finding::Unconfirmed(Box::new(cell.clone())).with(effect)),
+        );
+    }
+    caveats
+}
+
+/// Worst first. Failures come before latencies, which they also raise.
+fn worst_cell_of_each_class(cells: &[Cell]) -> Vec<Cell> {
+    let mut regressed: Vec<&Cell> = cells.iter().filter(|cell| cell.status == Status::Regressed).collect();
+    let gravity = |cell: &Cell| (cell.requests_needed.is_none(), cell.ratio.unwrap_or(f64::MAX));
+    regressed.sort_by(|a, b| gravity(b).partial_cmp(&gravity(a)).unwrap_or(std::cmp::Ordering::Equal));
+    let mut seen = BTreeSet::new();
+    regressed.retain(|cell| seen.insert(&cell.class));
+    regressed.into_iter().cloned().collect()
+}
+
+/// A pass means that none was found, so it says how large one could have hidden.
+fn pass_headline(cells: &[Cell]) -> Headline {
+    let blindest = |q| {
+        let judged = cells.iter().filter(|cell| {
+            cell.quantile == Some(q) && cell.metric != Metric::Stall && cell.requests_needed.is_none()
+        });
+        judged.filter_map(|cell| cell.detectable).reduce(f64::max).map(|smallest| (q, smallest))
+    };
+    Headline::NoRegression { detectable: QUANTILES.into_iter().filter_map(blindest).collect() }
+}
+
+fn unpaired_cells(baseline: &Summary, candidate: &Summary, criteria: &Criteria) -> Vec<Cell> {
+    let theirs: BTreeMap<_, _> = candidate.classes.iter().map(|class| (&class.class, class)).collect();
+    let mut both: Vec<[&ClassSummary; 2]> =
+        baseline.classes.iter().filter_map(|class| Some([class, *theirs.get(&class.class)?])).collect();
+    if both.len() < baseline.classes.len().max(candidate.classes.len()) {
+        both.push([&baseline.total, &candidate.total]);
+    }
+    let mut cells = Vec::new();
+    for sides in both {
+        let class = &sides[0].class;
+        let requests = sides[0].requests.min(sides[1].requests);
+        for (metric, (place, q)) in Metric::PAIRED
+            .into_iter()
+            .flat_map(|metric| QUANTILES.into_iter().enumerate().map(move |q| (metric, q)))
+        {
+            let values = sides.map(|side| {
+                side.latency_ms.get(&metric).map(|spread| [spread.p50, spread.p95, spread.p99][place])
+            });
+            cells.extend(
+                (values != [None; 2])
+                    .then(|| Cell::new(class, metric, Some(q), values, requests, &criteria.tolerances)),
+            );
+        }
+        cells.push(Cell::new(
+            class,
+            Metric::ErrorRate,
+            None,
+            sides.map(|side| side.error_rate),
+            requests,
+            &criteria.tolerances,
+        ));
+    }
+    cells
+}

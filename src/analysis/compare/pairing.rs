@@ -1,0 +1,209 @@
+//! Matches the rows of two runs, and finds whatever makes the match unfair.
+
+use std::cell::LazyCell;
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use crate::analysis::caveat::{Caveat, Effect};
+use crate::analysis::finding::Finding;
+use crate::analysis::policy::{MISSING_IN_A_CLASS, MOST_SKIPPED, SCHEDULE_SLACK_US, TOLERATED_SHARE};
+use crate::analysis::sample::{Category, Sample, Stored};
+use crate::analysis::samples::Samples;
+use crate::spill::SpillVec;
+use crate::trace::{Name, Outcome, Reason};
+use crate::units::share;
+
+/// For the pairs of all classes together.
+const MEMORY: usize = 4 << 20;
+
+/// One request, as each side served it.
+#[derive(Clone, Copy)]
+pub struct Pair<'a> {
+    pub baseline: Sample<'a>,
+    pub candidate: Sample<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Sides<'a> {
+    pub baseline: &'a Samples,
+    pub candidate: &'a Samples,
+    pub are_timed_as_first_release: bool,
+}
+
+impl<'a> Sides<'a> {
+    #[inline(always)]
+    fn read(self, [baseline, candidate]: [Stored; 2]) -> Pair<'a> {
+        let baseline = self.baseline.read(baseline);
+        let candidate = self.candidate.read(candidate);
+        if self.are_timed_as_first_release {
+            Pair {
+                baseline: baseline.timed_as_first_release(),
+                candidate: candidate.timed_as_first_release(),
+            }
+        } else {
+            Pair { baseline, candidate }
+        }
+    }
+}
+
+/// The pairs of one class that count, in the order of the schedule.
+pub struct Pairs<'a> {
+    sides: Sides<'a>,
+    stored: SpillVec<[Stored; 2]>,
+    /// How many there are, by whether the baseline failed and by whether the candidate did.
+    pub by_failure: [[usize; 2]; 2],
+}
+
+impl<'a> Pairs<'a> {
+    pub fn len(&self) -> usize {
+        self.stored.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Pair<'a>> + Clone {
+        self.stored.iter().map(|stored| self.sides.read(stored))
+    }
+}
+
+pub struct Pairing<'a> {
+    /// A class without pairs is still listed.
+    pub classes: BTreeMap<Name, Pairs<'a>>,
+    pub caveats: Vec<Caveat>,
+}
+
+fn measured(row: &Category) -> bool {
+    row.scored && (row.failed || row.has_e2e)
+}
+
+/// A request that both runs have.
+struct Match {
+    scheduled_us: i64,
+    /// How much later the candidate's schedule had it.
+    shift_us: i64,
+    places: [u32; 2],
+}
+
+#[derive(Default)]
+struct Matches<'a> {
+    /// In the order of the baseline's schedule.
+    all: Vec<Match>,
+    /// For each class, the requests that a comparison should have.
+    wanted: HashMap<&'a Name, usize>,
+    measured_on_one_side: usize,
+    both_skipped: usize,
+}
+
+fn find_matches(Sides { baseline, candidate, .. }: Sides<'_>) -> Matches<'_> {
+    // Runs of one schedule are mostly in one order, and then need no index.
+    let by_key = LazyCell::new(|| {
+        let mut keys: Vec<_> =
+            candidate.iter().zip(0u32..).map(|(row, place)| (row.id, row.copy, place)).collect();
+        keys.sort_unstable();
+        keys
+    });
+    let place_of = |key: (u64, u32)| {
+        let after = by_key.partition_point(|(id, copy, _)| (*id, *copy) <= key);
+        by_key[..after].last().filter(|(id, copy, _)| (*id, *copy) == key).map(|(.., place)| *place as usize)
+    };
+    let is_left_out =
+        |row: &Sample| row.warmup || row.cancelled_before_output && row.planned_output_tokens.is_some();
+    let mut cursor = candidate.stored().cursor();
+    let mut at = |place: usize| (place < candidate.len()).then(|| (place, candidate.read(cursor.get(place))));
+    let mut matches = Matches { all: Vec::with_capacity(baseline.len()), ..Matches::default() };
+    baseline.iter().enumerate().for_each(|(place, row)| {
+        let opposite = at(place).filter(|(_, other)| other.key() == row.key());
+        let found = opposite.or_else(|| at(place_of(row.key())?));
+        if let Some((other_place, other)) = found {
+            let counts = !is_left_out(&row) && !is_left_out(&other);
+            matches.measured_on_one_side += usize::from(counts && measured(&row) != measured(&other));
+            matches.both_skipped += usize::from([row.outcome, other.outcome] == [Some(Outcome::Skipped); 2]);
+            matches.all.push(Match {
+                scheduled_us: row.scheduled_us(),
+                shift_us: other.scheduled_us() - row.scheduled_us(),
+                places: [place as u32, other_place as u32],
+            });
+        }
+        // In a closed loop each side gets through its own number of requests while it warms up.
+        if measured(&row) && !found.is_some_and(|(_, other)| other.warmup) {
+            *matches.wanted.entry(&row.category.class).or_default() += 1;
+        }
+    });
+    matches.all.sort_unstable_by_key(|found| (found.scheduled_us, found.places));
+    matches
+}
+
+/// `None` if the runs have no request in common.
+pub fn pair(sides: Sides<'_>) -> Option<Pairing<'_>> {
+    let matches = find_matches(sides);
+    let mut cursors = [sides.baseline, sides.candidate].map(|side| side.stored().cursor());
+    let mut fetch = |found: &Match| [0, 1].map(|side| cursors[side].get(found.places[side] as usize));
+    let first = sides.read(fetch(matches.all.first()?));
+    let mut caveats = Vec::from_iter(differing_schedules(first, &matches.all));
+    caveats.extend(gaps_in_the_match(sides, &matches));
+
+    let memory = MEMORY / matches.wanted.len().max(1);
+    let no_pairs = || Pairs { sides, stored: SpillVec::with_memory(memory), by_failure: Default::default() };
+    let mut classes: BTreeMap<Name, Pairs> =
+        matches.wanted.keys().map(|class| ((*class).clone(), no_pairs())).collect();
+    for stored in matches.all.iter().map(fetch) {
+        let Pair { baseline, candidate } = sides.read(stored);
+        if measured(&baseline) && measured(&candidate) {
+            let pairs = classes.get_mut(&baseline.class).expect("listed above");
+            pairs.by_failure[usize::from(baseline.failed)][usize::from(candidate.failed)] += 1;
+            pairs.stored.push(stored);
+        }
+    }
+    for (class, pairs) in &classes {
+        let expected = matches.wanted[class];
+        let missing = expected.saturating_sub(pairs.len());
+        if missing > 1 && share(missing, expected) > MISSING_IN_A_CLASS {
+            caveats.push(
+                Finding::ClassThinned { class: class.clone(), compared: pairs.len(), of: expected }.no_pass(),
+            );
+        }
+    }
+    Some(Pairing { classes, caveats })
+}
+
+fn gaps_in_the_match(Sides { baseline, candidate, .. }: Sides, matches: &Matches) -> Vec<Caveat> {
+    let matched = matches.all.len();
+    let rows = baseline.len() + candidate.len() - matched;
+    let effect = |lost| if share(lost, rows) > TOLERATED_SHARE { Effect::NoVerdict } else { Effect::Note };
+    let mut caveats = Vec::new();
+    if rows > matched {
+        let lacking = Finding::RowsLacking {
+            of: rows,
+            candidate: baseline.len() - matched,
+            baseline: candidate.len().saturating_sub(matched),
+        };
+        caveats.push(lacking.with(effect(rows - matched)));
+    }
+    // A run that was stopped says so itself, and why.
+    let was_stopped = |row: &Category| {
+        matches!(row.reason, Some(Reason::ErrorStop | Reason::QueueStop | Reason::Interrupted))
+    };
+    let requests = matches.measured_on_one_side;
+    if requests > 0 && !baseline.any(was_stopped) && !candidate.any(was_stopped) {
+        caveats.push(Finding::OneSided { requests, share: share(requests, rows) }.with(effect(requests)));
+    }
+    let share = share(matches.both_skipped, rows);
+    caveats.extend((share > MOST_SKIPPED).then(|| Finding::BothSkipped { share }.no_pass()));
+    caveats
+}
+
+fn differing_schedules(first: Pair, matches: &[Match]) -> Option<Caveat> {
+    if first.baseline.concurrency != first.candidate.concurrency {
+        return Some(Finding::OtherSlots.no_verdict());
+    }
+    // In a closed loop the server sets the times.
+    if first.baseline.concurrency.is_some() {
+        return None;
+    }
+    let mut shifts: Vec<i64> = matches.iter().map(|found| found.shift_us).collect();
+    let usual = *shifts.select_nth_unstable(matches.len() / 2).1;
+    let off = || shifts.iter().map(|shift| (shift - usual).abs()).filter(|off| *off > SCHEDULE_SLACK_US);
+    if share(off().count(), matches.len()) <= TOLERATED_SHARE {
+        return None;
+    }
+    Some(Finding::OtherSchedule { apart_ms: off().max()? as f64 / 1e3 }.no_verdict())
+}

@@ -1,0 +1,241 @@
+//! Everything that can be doubtful about a result, with its facts. `render::wording` has the sentences.
+
+use super::cell::Cell;
+use super::failures::Failures;
+use super::slo::SloResult;
+use super::verdict::Side;
+use crate::trace::{CacheCount, Name, Reason};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Finding {
+    // Of one table.
+    /// What its reader assumed or left out.
+    Input(String),
+    ServerGone {
+        target: Option<String>,
+        after_s: Option<f64>,
+        served: usize,
+        since: Failures,
+    },
+    Unfinished {
+        rows: usize,
+        planned: u64,
+    },
+    ClientLag {
+        p99_ms: f64,
+    },
+    LacksTimes {
+        class: Name,
+        requests: usize,
+    },
+    UnknownOutcomes {
+        requests: usize,
+        of: usize,
+    },
+    MostlyFailed {
+        rate: f64,
+        failures: Failures,
+    },
+    DuplicateRows {
+        rows: usize,
+    },
+    NotSent {
+        reason: Option<Reason>,
+        requests: usize,
+        of: usize,
+    },
+    ClassSkipped {
+        class: Name,
+        share: f64,
+    },
+    ClassServedShort {
+        class: Name,
+        share: f64,
+    },
+    TokensOffPlan {
+        what: &'static str,
+        served: u64,
+        asked: u64,
+    },
+    RowsOffPlan {
+        planned: u64,
+        rows: usize,
+    },
+    Waits {
+        requests: usize,
+    },
+    EstimatedCounts {
+        share: f64,
+    },
+    Resent {
+        requests: usize,
+    },
+    FewCacheHits {
+        reported: f64,
+        expected: f64,
+    },
+    SeveralModels(Vec<Name>),
+    NoOutput {
+        streams: usize,
+    },
+    UntrustedCacheCount(CacheCount),
+    ImpossibleCacheCounts {
+        requests: usize,
+    },
+    NotReproduced {
+        what: String,
+        requests: u64,
+    },
+    Telemetry(String),
+    Simulated,
+    Shards(Vec<ShardFault>),
+    Bursts {
+        share: f64,
+    },
+    HiddenPace {
+        slo: String,
+    },
+    SloUndecided(Box<SloResult>),
+
+    // Of the server's own metrics.
+    ForeignTraffic {
+        share: f64,
+        what: &'static str,
+        server: f64,
+        client: f64,
+    },
+    UnfairBaseline(Box<Finding>),
+    FewerCounted {
+        server: f64,
+        client: f64,
+    },
+    OtherConcurrency {
+        server: f64,
+        client: f64,
+    },
+
+    // Of a comparison.
+    /// A finding of one side or, with `origin`, of one of its runs.
+    OfSide {
+        side: Side,
+        origin: Option<String>,
+        finding: Box<Finding>,
+    },
+    NotARun {
+        origin: String,
+    },
+    Unpaired,
+    NoRepeat {
+        origin: String,
+        of: String,
+    },
+    OtherSlots,
+    OtherSchedule {
+        apart_ms: f64,
+    },
+    RowsLacking {
+        of: usize,
+        candidate: usize,
+        baseline: usize,
+    },
+    OneSided {
+        requests: usize,
+        share: f64,
+    },
+    BothSkipped {
+        share: f64,
+    },
+    ClassThinned {
+        class: Name,
+        compared: usize,
+        of: usize,
+    },
+    TokensDiffer {
+        class: Name,
+        what: &'static str,
+        ratio: f64,
+    },
+    MeasuredOnOneSide {
+        class: Name,
+        requests: usize,
+    },
+    BaselineFailing {
+        class: Name,
+        share: f64,
+        failures: Failures,
+    },
+    ModelsDiffer {
+        baseline: Vec<Name>,
+        candidate: Vec<Name>,
+        asked: Vec<Name>,
+    },
+    CacheDiffers {
+        baseline: f64,
+        candidate: f64,
+    },
+    SharedSalt,
+    ManifestDiffers {
+        name: String,
+        baseline: Vec<String>,
+        candidate: Vec<String>,
+    },
+    ChunkSize {
+        baseline: f64,
+        candidate: f64,
+    },
+    OlderRelease(Option<ReleaseChange>),
+    OnePair,
+    SmallClasses(Vec<(Name, usize)>),
+    ThinCells(usize),
+    Unconfirmed(Box<Cell>),
+    BaselineUnanswered {
+        questions: usize,
+    },
+    BaselineAlwaysWrong,
+
+    // Of a sweep. `over` is the flag that it varies.
+    AtLevel {
+        over: &'static str,
+        level: f64,
+        finding: Box<Finding>,
+    },
+    ClientLimited {
+        over: &'static str,
+        level: f64,
+    },
+    PassedAboveAFailure {
+        over: &'static str,
+        level: f64,
+    },
+    ShortStep {
+        step_s: f64,
+        request_s: f64,
+    },
+    MixedSamples,
+    BurstsReplaced {
+        over: &'static str,
+    },
+    LighterRequests {
+        share: f64,
+    },
+    NoLatencySlo(Vec<Name>),
+}
+
+/// Each names a shard by its index and their number. A run that is no shard has neither.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ShardFault {
+    Twice(Option<(u16, u16)>),
+    Foreign(Option<(u16, u16)>),
+    Late(Option<(u16, u16)>, u32),
+    Missing(Option<(u16, u16)>),
+    StrayRun,
+}
+
+/// What the first release did otherwise, where that could change the answer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ReleaseChange {
+    End,
+    Resends,
+    ForcedLengths,
+    Sessions,
+}

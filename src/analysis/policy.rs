@@ -1,0 +1,140 @@
+//! The thresholds behind every verdict, caveat and capacity. `docs/statistics.md` has the study that checks them.
+
+// Whether one table can be trusted.
+
+/// The share of rows that may be missing or skipped before a verdict is withheld.
+pub const TOLERATED_SHARE: f64 = 0.01;
+/// Served tokens may be this far off what was asked, or off the other side's.
+pub const TOKEN_TOLERANCE: f64 = 0.05;
+/// A table with more failures than this cannot pass.
+pub const MOST_FAILURES: f64 = 0.5;
+/// A client's lag up to this is noise.
+pub const LAG_NOISE_MS: f64 = 5.0;
+/// Lag matters if it moves a quantile by this share.
+pub const LAG_MOVED_SHARE: f64 = 0.05;
+/// It also matters if it is over this in `LATE_SHARE` of the requests.
+pub const LATE_MS: f64 = 25.0;
+pub const LATE_SHARE: f64 = 0.02;
+/// A class of which more than this was skipped is not judged.
+pub const SPARED_SHARE: f64 = 0.10;
+/// Waits for parents are worth a note in this share of the rows.
+pub const WAITED_SHARE: f64 = 0.05;
+/// So is a cached share this far below what the trace allows.
+pub const FEW_HITS: f64 = 0.2;
+/// Without the word of the run itself, this many unanswered requests at its end show a server that is gone.
+pub const UNANSWERED_AT_THE_END: usize = 10;
+/// A start this late still leaves the schedule as another run's.
+pub const ON_TIME_MS: u32 = 5;
+/// Chunks this close together came at once.
+pub const AT_ONCE_US: u32 = 200;
+/// A stream that comes at once shows a buffer if it first waits this long.
+pub const BUFFER_PAUSE_US: i64 = 20_000;
+/// A change in the tokens of a chunk by this factor is no accident of timing.
+pub const CHUNKS_CHANGED: f64 = 1.5;
+/// A request whose end moves by this share of its time was timed differently, if so many requests were.
+pub const MOVED_SHARE: f64 = 0.05;
+/// The share of the server's work that may be unaccounted for.
+pub const FOREIGN_NOISE: f64 = 0.02;
+/// More foreign work than this slows a baseline enough to hide a regression.
+pub const FOREIGN_HANDICAP: f64 = 0.05;
+/// A server that counts less than this share of the client's requests is not the only one that served them.
+pub const LEAST_COUNTED_SHARE: f64 = 0.9;
+/// The server's mean of open requests may be this far from what Little's law gives.
+pub const CONCURRENCY_NOISE: f64 = 0.25;
+/// Little's law is held against a mean of at least this many readings.
+pub const MIN_READINGS: usize = 10;
+/// The stretch between must be this share of the run.
+pub const LEAST_STEADY_SHARE: f64 = 0.4;
+
+// SLOs.
+
+/// A class this small, and too small to judge, is shown as such but does not hold up the rest.
+pub const MINOR_SHARE: f64 = 0.1;
+/// Among too few requests, misses decide an SLO if their chance is below this.
+pub const SLO_FALSE_ALARMS: f64 = 0.05;
+
+// Whether two runs can be compared.
+
+/// Two schedules are the same if requests are due within this of each other.
+pub const SCHEDULE_SLACK_US: i64 = 5_000;
+/// A class may lack this share of its pairs. A small one can vanish within the share that the whole may lose.
+pub const MISSING_IN_A_CLASS: f64 = 0.1;
+/// If both sides skipped more of the trace than this, the rest does not stand for it.
+pub const MOST_SKIPPED: f64 = 0.5;
+/// A baseline that fails more than this is no standard to hold a candidate to.
+pub const BASELINE_FAILURES: f64 = 0.10;
+/// A difference in the cached share of prompt tokens that is worth a word, and one that spoils a pass.
+pub const CACHE_NOTE: f64 = 0.05;
+pub const CACHE_ADVANTAGE: f64 = 0.10;
+
+// What confirms a regression.
+
+pub const LATENCY_TOLERANCE: f64 = 0.10;
+/// In shares of all requests, not relative to the baseline's rate, which is often zero.
+pub const ERROR_RATE_TOLERANCE: f64 = 0.001;
+/// A quantile is well sampled with this many values beyond it.
+pub const BEYOND_A_QUANTILE: f64 = 10.0;
+/// The chance that any cell at all is flagged, if the candidate is slower by half the tolerance.
+pub const FALSE_ALARMS: f64 = 0.05;
+/// A class with fewer pairs has not even a well-sampled median, and is not tested.
+pub const MIN_PAIRS: usize = 20;
+/// A brief fault lies in too few blocks for the permutation test. A well-sampled cell this many times slower
+/// is flagged without it.
+pub const GUARD: f64 = 2.0;
+/// One chance pause hits every request in flight, so for stalls the guard also wants this much.
+pub const STALL_GUARD_MS: f64 = 1000.0;
+/// An under-sampled cell this many times slower keeps the whole from passing, if 2% of its requests are
+/// so slow, or if two are extremely so.
+pub const OUTLIER: f64 = 2.0;
+pub const EXTREME: f64 = 5.0;
+/// So does an unconfirmed excess of this many tolerances in a well-sampled cell.
+pub const LARGE_EXCESS: f64 = 5.0;
+/// A gap this many times the baseline's median worst gap is a pause.
+pub const PAUSE: f64 = 2.5;
+/// Strict, since it is asked of every class, beside the permutation test.
+pub const PAUSE_FALSE_ALARMS: f64 = 0.005;
+pub const ERROR_FALSE_ALARMS: f64 = 0.05;
+/// An unconfirmed rise this far past the tolerance keeps the whole from passing.
+pub const SUSPECT_RISE: f64 = 0.01;
+/// With three runs a side, a well-sampled cell whose best candidate run is this many times the worst
+/// baseline run is flagged whatever the pairs say.
+pub const CLEAR_GAP: f64 = 1.25;
+/// Classes too small to judge may make up this much of the traffic, and the rest can still pass.
+pub const UNJUDGED_SHARE: f64 = 0.10;
+
+// What explains one.
+
+/// The quantile that stands for a request which met no queue and no neighbour.
+pub const UNDISTURBED: f64 = 0.1;
+/// A change in an undisturbed request that counts as one.
+pub const REAL_SHIFT: f64 = 1.07;
+/// A fall in the cached share of prompt tokens that explains a regression.
+pub const LOST_HITS: f64 = 0.05;
+/// Two neighbouring windows with this share of a regression are an episode.
+pub const EPISODE_SHARE: f64 = 0.8;
+
+// Sweeps.
+
+/// A step that is served at less of its scheduled rate than this fails.
+pub const KEPT_UP: f64 = 0.95;
+/// What a class may fail if no SLO says.
+pub const USUAL_ERRORS: f64 = 0.05;
+/// A delay that grows by less than this over a step is noise.
+pub const LEAST_DRIFT_MS: f64 = 100.0;
+/// A step must last this many median requests, or the server could take it in as one batch.
+pub const LEAST_GENERATIONS: f64 = 2.0;
+/// A value this near its limit is too close to call; the second holds if chance could explain the rest.
+pub const CLOSE: f64 = 0.02;
+pub const CLOSE_BY_CHANCE: f64 = 0.10;
+/// The search ends when the highest pass and the lowest failure are this near.
+pub const SEARCH_PRECISION: f64 = 1.1;
+/// It goes down to this share of its start. Each halving may double the length of a step.
+pub const SEARCH_FLOOR: f64 = 1.0 / 16.0;
+/// The most shares of a trace that one level is given, to have enough requests of each class.
+pub const MAX_SHARES: usize = 4;
+/// A step shorter than this many of its slower requests may end before the server has filled up.
+pub const STEADY_GENERATIONS: f64 = 10.0;
+/// A step whose requests were smaller than this share of the traffic's did lighter work.
+pub const SAME_WORK: f64 = 0.9;
+/// Two sweeps of one server differ by about this much in the cost of a request.
+pub const SAME_COST: f64 = 1.02;

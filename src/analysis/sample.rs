@@ -1,0 +1,213 @@
+//! What the statistics need of one row: a few numbers, and a category that it shares with many others.
+
+use std::ops::Deref;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::trace::{Api, CountSource, Name, Outcome, Reason, Row, Time};
+
+/// The columns that have few different values, and the answers of `Row`'s own tests.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Category {
+    pub class: Name,
+    pub model: Option<Name>,
+    pub served_model: Option<Name>,
+    pub api: Api,
+    pub stream: bool,
+    pub n: Option<u32>,
+    pub sequences: u32,
+    pub outcome: Option<Outcome>,
+    pub status: Option<u16>,
+    pub reason: Option<Reason>,
+    pub input_source: Option<CountSource>,
+    pub output_source: Option<CountSource>,
+    pub warmup: bool,
+    pub resent: bool,
+    pub concurrency: Option<u32>,
+    pub shard: Option<u16>,
+    pub shards: Option<u16>,
+    pub shard_group: Option<u32>,
+    pub start_lag_ms: Option<u32>,
+    pub replay_version: Option<u16>,
+    pub succeeded: bool,
+    pub failed: bool,
+    pub scored: bool,
+    pub cancelled_before_output: bool,
+    pub showed_nothing: bool,
+    pub has_lag: bool,
+    pub has_ttft: bool,
+    pub has_e2e: bool,
+    pub has_gaps: bool,
+    pub has_impossible_cache_count: bool,
+}
+
+impl Category {
+    pub fn of(row: &Row) -> Self {
+        let Row { shape, served, run, .. } = row;
+        Self {
+            class: row.class.clone(),
+            model: shape.model.clone(),
+            served_model: served.served_model.clone(),
+            api: shape.api,
+            stream: shape.stream,
+            n: shape.n,
+            sequences: row.sequences(),
+            outcome: served.outcome,
+            status: served.status,
+            reason: run.reason,
+            input_source: served.input_source,
+            output_source: served.output_source,
+            warmup: run.warmup,
+            resent: run.resent,
+            concurrency: run.concurrency,
+            shard: run.shard,
+            shards: run.shards,
+            shard_group: run.shard_group,
+            start_lag_ms: run.start_lag_ms,
+            replay_version: run.replay_version,
+            succeeded: row.succeeded(),
+            failed: row.failed(),
+            scored: row.scored(),
+            cancelled_before_output: row.cancelled_before_output(),
+            showed_nothing: row.showed_nothing(),
+            has_lag: run.lag_us.is_some(),
+            has_ttft: served.ttft_us.is_some(),
+            has_e2e: served.e2e_us.is_some(),
+            has_gaps: !served.gaps_us.is_empty(),
+            has_impossible_cache_count: served.cached_tokens != row.possible_cached_tokens(),
+        }
+    }
+}
+
+/// A sample as it is kept. No time or count comes near the values that stand for none.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Stored {
+    id: u64,
+    arrival_us: i64,
+    times_us: [i64; 6],
+    counts: [u32; 8],
+    copy: u32,
+    pub category: u32,
+}
+
+impl Stored {
+    pub fn of(row: &Row, category: u32) -> Self {
+        let Row { served, run, .. } = row;
+        let times = [
+            served.ttft_us,
+            served.e2e_us,
+            served.last_output_us,
+            served.max_gap_us,
+            run.lag_us,
+            run.wait_us,
+        ];
+        let counts = [
+            served.input_tokens,
+            served.output_tokens,
+            served.cached_tokens,
+            served.first_chunk_tokens,
+            run.planned_input_tokens,
+            run.planned_output_tokens,
+            run.expected_cached_tokens,
+            row.shape.max_tokens,
+        ];
+        Self {
+            id: row.id,
+            arrival_us: row.arrival.0,
+            times_us: times.map(|us| us.unwrap_or(i64::MIN)),
+            counts: counts.map(|count| count.map_or(u32::MAX, |count| count.min(u32::MAX - 1))),
+            copy: row.copy,
+            category,
+        }
+    }
+
+    #[inline(always)]
+    pub fn with(self, category: &Category) -> Sample<'_> {
+        let time = |place: usize| Some(self.times_us[place]).filter(|us| *us != i64::MIN);
+        let count = |place: usize| Some(self.counts[place]).filter(|count| *count != u32::MAX);
+        Sample {
+            id: self.id,
+            copy: self.copy,
+            arrival: Time(self.arrival_us),
+            ttft_us: time(0),
+            e2e_us: time(1),
+            last_output_us: time(2),
+            max_gap_us: time(3),
+            lag_us: time(4),
+            wait_us: time(5),
+            input_tokens: count(0),
+            output_tokens: count(1),
+            cached_tokens: count(2),
+            first_chunk_tokens: count(3),
+            planned_input_tokens: count(4),
+            planned_output_tokens: count(5),
+            expected_cached_tokens: count(6),
+            max_tokens: count(7),
+            category,
+        }
+    }
+}
+
+/// Each field is the column of its name.
+#[derive(Clone, Copy)]
+pub struct Sample<'a> {
+    pub id: u64,
+    pub copy: u32,
+    pub arrival: Time,
+    pub ttft_us: Option<i64>,
+    pub e2e_us: Option<i64>,
+    pub last_output_us: Option<i64>,
+    pub max_gap_us: Option<i64>,
+    pub lag_us: Option<i64>,
+    pub wait_us: Option<i64>,
+    pub input_tokens: Option<u32>,
+    pub output_tokens: Option<u32>,
+    pub cached_tokens: Option<u32>,
+    pub first_chunk_tokens: Option<u32>,
+    pub planned_input_tokens: Option<u32>,
+    pub planned_output_tokens: Option<u32>,
+    pub expected_cached_tokens: Option<u32>,
+    pub max_tokens: Option<u32>,
+    pub category: &'a Category,
+}
+
+impl Deref for Sample<'_> {
+    type Target = Category;
+
+    fn deref(&self) -> &Category {
+        self.category
+    }
+}
+
+impl Sample<'_> {
+    /// What rows of two runs pair on.
+    pub fn key(&self) -> (u64, u32) {
+        (self.id, self.copy)
+    }
+
+    pub fn asked_input(&self) -> Option<u32> {
+        self.planned_input_tokens.or(self.input_tokens)
+    }
+
+    /// When the schedule wanted this request, before any wait for its parent.
+    pub fn scheduled_us(&self) -> i64 {
+        self.arrival.0.saturating_sub(self.wait_us.unwrap_or(0))
+    }
+
+    pub fn end_us(&self) -> Option<i64> {
+        Some(self.arrival.0 + self.e2e_us?)
+    }
+
+    /// Whether it succeeded, and its server said what it had cached.
+    pub fn has_cache_count(&self) -> bool {
+        self.succeeded && self.cached_tokens.is_some() && !self.has_impossible_cache_count
+    }
+
+    /// The first release ended a request at its last visible output, with one token in its first chunk.
+    #[inline(always)]
+    pub fn timed_as_first_release(self) -> Self {
+        let e2e_us = self.last_output_us.filter(|_| !self.failed).or(self.e2e_us);
+        Self { e2e_us, first_chunk_tokens: None, ..self }
+    }
+}

@@ -1,0 +1,199 @@
+//! A table reduced, in one pass, to what exact statistics need. Lists are gone: gaps are counted by value, and
+//! prefix hashes have given their reuse.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use super::policy::AT_ONCE_US;
+use super::sample::{Category, Sample, Stored};
+use super::stats::counted::Counted;
+use crate::spill::SpillVec;
+use crate::trace::prefix::IdealCache;
+use crate::trace::{GAP_SAMPLE_ROWS, Name, Row, Table};
+use crate::units::share;
+
+/// A table as the analysis reads it.
+pub type Measured = Table<Samples>;
+
+/// How a stream among the first rows was cut into chunks.
+pub struct Chunks {
+    pub gaps: usize,
+    /// The gaps between chunks that came at once.
+    pub tiny_gaps: usize,
+    pub longest_wait_us: Option<i64>,
+    pub tokens: u32,
+    pub has_first_chunk_tokens: bool,
+}
+
+#[derive(Default)]
+pub struct Samples {
+    /// In order of arrival.
+    stored: SpillVec<Stored>,
+    /// Each with its number of rows.
+    categories: Vec<(Category, usize)>,
+    /// Of the requests that succeeded after the warm-up, by class.
+    pub gaps_us: BTreeMap<Name, Counted>,
+    pub first_streams: Vec<Chunks>,
+    /// The share of prompt tokens that a cache which forgets nothing would hold; `None` without hashes.
+    pub ideal_reuse: Option<f64>,
+}
+
+impl Samples {
+    pub fn len(&self) -> usize {
+        self.stored.len()
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Sample<'_>> + Clone {
+        self.stored.iter().map(|stored| self.read(stored))
+    }
+
+    pub fn first(&self) -> Option<Sample<'_>> {
+        self.stored.first().map(|stored| self.read(stored))
+    }
+
+    pub fn last(&self) -> Option<Sample<'_>> {
+        self.stored.last().map(|stored| self.read(stored))
+    }
+
+    pub(super) fn stored(&self) -> &SpillVec<Stored> {
+        &self.stored
+    }
+
+    #[inline(always)]
+    pub(super) fn read(&self, stored: Stored) -> Sample<'_> {
+        stored.with(&self.categories[stored.category as usize].0)
+    }
+
+    /// Each with its number of rows. What these can tell needs no pass over the rows.
+    pub fn categories(&self) -> impl Iterator<Item = (&Category, usize)> + Clone {
+        self.categories.iter().map(|(category, rows)| (category, *rows))
+    }
+
+    pub fn count(&self, holds: impl Fn(&Category) -> bool) -> usize {
+        self.categories().filter(|(category, _)| holds(category)).map(|(_, rows)| rows).sum()
+    }
+
+    pub fn any(&self, holds: impl Fn(&Category) -> bool) -> bool {
+        self.count(holds) > 0
+    }
+
+    /// For each class that has rows `among`: how many of those `hold`, and how many there are.
+    pub fn count_by_class(
+        &self,
+        among: impl Fn(&Category) -> bool,
+        hold: impl Fn(&Category) -> bool,
+    ) -> BTreeMap<Name, (usize, usize)> {
+        let mut classes: BTreeMap<Name, (usize, usize)> = BTreeMap::new();
+        for (category, rows) in self.categories().filter(|(category, _)| among(category)) {
+            let (holding, all) = classes.entry(category.class.clone()).or_default();
+            *holding += if hold(category) { rows } else { 0 };
+            *all += rows;
+        }
+        classes
+    }
+}
+
+/// Gathers something for each class that occurs among `samples`.
+pub fn by_class<'a, T: Default>(
+    samples: impl Iterator<Item = Sample<'a>>,
+    mut add: impl FnMut(&mut T, &Sample),
+) -> BTreeMap<Name, T> {
+    let mut classes: HashMap<&Name, T> = HashMap::default();
+    samples.for_each(|sample| add(classes.entry(&sample.category.class).or_default(), &sample));
+    classes.into_iter().map(|(class, gathered)| (class.clone(), gathered)).collect()
+}
+
+/// Cached tokens as a share of their prompts' tokens.
+#[derive(Clone, Copy, Default)]
+pub struct CachedShare {
+    cached: u64,
+    input: u64,
+}
+
+impl CachedShare {
+    /// `cached` is the count of the row that is summed: the reported one, or the expected.
+    pub fn add(&mut self, row: &Sample, cached: Option<u32>) {
+        if let (true, Some(cached), Some(input)) = (row.has_cache_count(), cached, row.input_tokens) {
+            self.cached += u64::from(cached);
+            self.input += u64::from(input);
+        }
+    }
+
+    pub fn share(self) -> Option<f64> {
+        (self.input > 0).then(|| share(self.cached, self.input))
+    }
+}
+
+#[derive(Default)]
+pub struct SamplesBuilder {
+    samples: Samples,
+    numbers: HashMap<Category, u32>,
+    gaps_us: HashMap<Name, HashMap<u32, u64>>,
+    cache: IdealCache,
+    has_hashes: bool,
+    reused_tokens: u64,
+    asked_tokens: u64,
+}
+
+impl SamplesBuilder {
+    /// Rows come in order of arrival.
+    pub fn push(&mut self, row: &Row) {
+        let categories = &mut self.samples.categories;
+        let number = *self.numbers.entry(Category::of(row)).or_insert_with_key(|category| {
+            categories.push((category.clone(), 0));
+            categories.len() as u32 - 1
+        });
+        categories[number as usize].1 += 1;
+        let served = &row.served;
+        if self.samples.len() < GAP_SAMPLE_ROWS && row.succeeded() && served.ttft_us.is_some() {
+            self.samples.first_streams.push(Chunks {
+                gaps: served.gaps_us.len(),
+                tiny_gaps: served.gaps_us.iter().filter(|gap| **gap < AT_ONCE_US).count(),
+                longest_wait_us: served.max_gap_us.max(served.ttft_us),
+                tokens: served.output_tokens.unwrap_or(0) / row.sequences(),
+                has_first_chunk_tokens: served.first_chunk_tokens.is_some(),
+            });
+        }
+        if !served.gaps_us.is_empty() && row.succeeded() && !row.run.warmup {
+            let counts = self.gaps_us.entry(row.class.clone()).or_default();
+            served.gaps_us.iter().for_each(|gap| *counts.entry(*gap).or_default() += 1);
+        }
+        if !row.shape.prefix_hashes.is_empty() {
+            self.has_hashes = true;
+            self.reused_tokens += u64::from(self.cache.serve(row));
+        }
+        self.asked_tokens += u64::from(row.asked_input().unwrap_or(0));
+        self.samples.stored.push(Stored::of(row, number));
+    }
+
+    pub fn finish(self) -> Samples {
+        Samples {
+            gaps_us: self
+                .gaps_us
+                .into_iter()
+                .map(|(class, counts)| (class, counts.into_iter().collect()))
+                .collect(),
+            ideal_reuse: self.has_hashes.then(|| share(self.reused_tokens, self.asked_tokens)),
+            ..self.samples
+        }
+    }
+}
+
+impl Measured {
+    pub fn of(table: &Table) -> Self {
+        let mut builder = SamplesBuilder::default();
+        table.rows.iter().for_each(|row| builder.push(&row));
+        table.with_rows(builder.finish())
+    }
+
+    /// Only a replay measures its own lag, so that column tells a run from a recording.
+    pub fn is_run(&self) -> bool {
+        self.rows.any(|row| row.has_lag)
+    }
+
+    /// How a run was sampled and timed; see `REPLAY_VERSION`.
+    pub fn replay_version(&self) -> u16 {
+        self.rows.first().and_then(|row| row.replay_version).unwrap_or(1)
+    }
+}

@@ -1,0 +1,69 @@
+//! How a class did against an SLO.
+
+use serde::Serialize;
+
+use crate::analysis::failures::Failures;
+use crate::keyword::keywords;
+use crate::trace::Name;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SloReason {
+    pub figure: SloFigure,
+    /// Set if the class has too few requests to decide.
+    pub requests_needed: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum SloFigure {
+    Unmeasured,
+    Rate {
+        value: f64,
+        unit: &'static str,
+    },
+    Errors {
+        rate: f64,
+        requests: usize,
+        failures: Failures,
+    },
+    /// Without `ms`, failures reach the quantile or, without those too, requests that showed no output do.
+    Latency {
+        ms: Option<f64>,
+        failures: Option<Failures>,
+        attainment: f64,
+        hidden_share: f64,
+    },
+}
+
+keywords! {
+    SloStatus, "status" {
+        Met = "met",
+        Missed = "missed",
+        Unknown = "unknown",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct SloResult {
+    pub slo: String,
+    pub class: Name,
+    pub status: SloStatus,
+    /// In `unit`. Null where failures reach the quantile, or nothing was measured.
+    pub value: Option<f64>,
+    pub limit: f64,
+    pub unit: &'static str,
+    pub requests: usize,
+    /// The share of requests within the limit.
+    pub attainment: Option<f64>,
+    pub reason: SloReason,
+    /// An unknown result that must keep the whole from passing.
+    #[serde(skip)]
+    pub blocks_pass: bool,
+}
+
+/// The requests that met the limit of every latency objective for their class.
+#[derive(Clone, Debug, Serialize)]
+pub struct Goodput {
+    pub class: Name,
+    pub attainment: f64,
+    pub requests_per_second: f64,
+}

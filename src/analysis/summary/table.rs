@@ -1,0 +1,80 @@
+//! What one table holds and, where it was served, how it went. Latencies here are those of the requests
+//! that succeeded, with the failures counted beside them; warm-up rows count for nothing.
+
+use serde::Serialize;
+
+use super::audit::Audit;
+use super::class::{ClassSummary, summarise};
+use super::profile::{self, Profile};
+use super::server_metrics::ServerMetrics;
+use super::throughput::served_seconds;
+use crate::analysis::metric::Metric;
+use crate::analysis::samples::Measured;
+use crate::analysis::verdict::Side;
+use crate::trace::Manifest;
+use crate::units;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Summary {
+    pub source: String,
+    pub side: Option<Side>,
+    /// `run`, `recording` (served, but not by a replay) or `trace`.
+    pub kind: &'static str,
+    pub checksum: String,
+    pub rows: usize,
+    pub warmup_rows: usize,
+    pub first_arrival: String,
+    /// From the first arrival to the last.
+    pub duration_s: f64,
+    pub mean_rate: Option<f64>,
+    /// The most requests that arrived within one second.
+    pub peak_rate: usize,
+    /// The share of prompt tokens that a cache which forgets nothing would hold from earlier prompts.
+    pub ideal_prefix_reuse: Option<f64>,
+    pub total: ClassSummary,
+    pub classes: Vec<ClassSummary>,
+    pub audit: Option<Audit>,
+    /// What the server said of the run.
+    pub server: Option<ServerMetrics>,
+    pub manifest: Manifest,
+    #[serde(flatten)]
+    pub profile: Profile,
+}
+
+impl Summary {
+    pub fn of(table: &Measured, side: Option<Side>) -> Self {
+        let all = &table.rows;
+        let seconds = served_seconds(table);
+        let (mut total, mut classes) = summarise(all, seconds);
+        for class in classes.iter_mut().chain([&mut total]).filter(|_| table.has_only_a_sample_of_gaps) {
+            class.latency_ms.remove(&Metric::Itl);
+        }
+        let first = all.first().map_or(0, |row| row.arrival.0);
+        let last = all.last().map_or(0, |row| row.arrival.0);
+        let duration_s = (last - first) as f64 / 1e6;
+
+        Self {
+            source: table.origin.clone(),
+            side,
+            kind: match () {
+                _ if table.is_run() => "run",
+                _ if seconds.is_some() => "recording",
+                _ => "trace",
+            },
+            checksum: table.checksum.clone(),
+            rows: all.len(),
+            warmup_rows: all.len() - total.requests,
+            first_arrival: units::timestamp(first),
+            duration_s,
+            mean_rate: (duration_s > 0.0).then(|| all.len() as f64 / duration_s),
+            peak_rate: profile::most_within(all.iter().map(|row| row.arrival.0), 1_000_000),
+            ideal_prefix_reuse: all.ideal_reuse,
+            total,
+            classes,
+            audit: table.is_run().then(|| Audit::of(table)),
+            server: ServerMetrics::of(table),
+            manifest: table.manifest.clone(),
+            profile: Profile::of(all),
+        }
+    }
+}

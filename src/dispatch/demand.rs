@@ -1,0 +1,109 @@
+//! What to ask of the server for one row of a trace, or why to ask nothing.
+
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::keyword::{Keyword, keywords};
+use crate::trace::{Outcome, Reason, Row};
+use crate::units::{from_micros, micros};
+
+/// Where the recorded client hung up.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cancel {
+    AfterTokens(u32),
+    After(Duration),
+}
+
+keywords! {
+    /// What to do with a request that the server's context cannot hold.
+    Overflow, "choice" {
+        Stop = "stop",
+        Skip = "skip",
+        Clamp = "clamp",
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Demand {
+    pub input: u32,
+    /// Of all sequences together.
+    pub output: u32,
+    pub cancel: Option<Cancel>,
+    pub clamped: bool,
+}
+
+impl Demand {
+    pub fn of(row: &Row) -> Result<Self, Reason> {
+        // In a run the planned counts stand for the workload, whatever became of the request.
+        let planned = row.run.planned_input_tokens.is_some();
+        if !planned
+            && (row.served.outcome == Some(Outcome::Skipped)
+                || row.failed() && row.served.output_tokens.unwrap_or(0) == 0)
+        {
+            return Err(Reason::SourceFailed);
+        }
+        let input = row.asked_input().ok_or(Reason::NoTokenCounts)?.max(1);
+        let cancelled = row.served.outcome == Some(Outcome::Cancelled) && row.run.reason.is_none();
+        let (output, cancel) = match row.asked_output() {
+            output if cancelled && (output.unwrap_or(0) == 0 || !row.shape.stream) => {
+                (0, Some(Cancel::After(from_micros(row.served.e2e_us.unwrap_or(0)))))
+            }
+            _ if !row.shape.api.generates() => (0, None),
+            None => return Err(Reason::NoTokenCounts),
+            // No server takes a cap of zero.
+            Some(output) => (output.max(1), cancelled.then_some(Cancel::AfterTokens(output))),
+        };
+        Ok(Self { input, output, cancel, clamped: false })
+    }
+}
+
+/// A row's demand, or the reason why it has none, in a form that can be spilled. The default is for a row that
+/// the schedule leaves out.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct StoredDemand {
+    input: u32,
+    output: u32,
+    /// In tokens or microseconds, as `kind` says.
+    cancel_after: i64,
+    kind: u16,
+    clamped: u16,
+    /// Its place among all reasons.
+    reason: u32,
+}
+
+impl StoredDemand {
+    const SKIPPED: u16 = 1;
+    const WHOLE: u16 = 2;
+    const CANCELLED_BY_TOKENS: u16 = 3;
+    const CANCELLED_BY_TIME: u16 = 4;
+
+    pub fn of(demand: Result<Demand, Reason>) -> Self {
+        let Demand { input, output, cancel, clamped } = match demand {
+            Ok(demand) => demand,
+            Err(reason) => return Self { kind: Self::SKIPPED, reason: reason as u32, ..Self::default() },
+        };
+        let (kind, cancel_after) = match cancel {
+            None => (Self::WHOLE, 0),
+            Some(Cancel::AfterTokens(tokens)) => (Self::CANCELLED_BY_TOKENS, tokens.into()),
+            Some(Cancel::After(wait)) => (Self::CANCELLED_BY_TIME, micros(wait)),
+        };
+        Self { input, output, cancel_after, kind, clamped: clamped.into(), reason: 0 }
+    }
+
+    pub fn get(self) -> Option<Result<Demand, Reason>> {
+        let cancel = match self.kind {
+            Self::SKIPPED => return Some(Err(Reason::ALL[self.reason as usize])),
+            Self::WHOLE => None,
+            Self::CANCELLED_BY_TOKENS => Some(Cancel::AfterTokens(self.cancel_after as u32)),
+            Self::CANCELLED_BY_TIME => Some(Cancel::After(from_micros(self.cancel_after))),
+            _ => return None,
+        };
+        Some(Ok(Demand { input: self.input, output: self.output, cancel, clamped: self.clamped != 0 }))
+    }
+
+    pub fn is_sent(self) -> bool {
+        self.kind >= Self::WHOLE
+    }
+}

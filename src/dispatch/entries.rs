@@ -1,0 +1,191 @@
+//! When each request is due. That depends on the trace and the flags alone, never on the salt or the server, so
+//! two runs of one command can be compared row by row.
+
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::load::{Load, Pace};
+use crate::error::{Error, Result};
+use crate::seed;
+use crate::spill::{self, OptionalIndex, SpillMap, SpillVec};
+use crate::synth::Arrivals;
+use crate::trace::sessions::Link;
+use crate::trace::{MAX_REQUESTS, Rows, key_in_copy, share};
+use crate::units::{self, micros};
+
+/// A clone starts up to this much later than its original: enough that the two do not move in step,
+/// and little enough that a busy minute is still one.
+const MAX_CLONE_SHIFT_US: i64 = 60_000_000;
+const YEAR_US: i64 = 366 * 86_400_000_000;
+
+/// One sending of a row.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Entry {
+    /// From the start of the run. In a closed loop every request is due at once, and waits for a slot.
+    pub scheduled_us: i64,
+    /// The index of its row in the trace.
+    pub row: usize,
+    pub clone: u32,
+    /// The entry that must end first. It is always an earlier one.
+    pub parent: OptionalIndex,
+    /// The entries that wait for this one form a chain: from its last child, through each one's earlier sibling.
+    pub last_child: OptionalIndex,
+    pub earlier_sibling: OptionalIndex,
+}
+
+/// The entries in order, and what they end with: `trace`, `limit` or `duration`.
+pub fn entries(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> Result<(SpillVec<Entry>, &'static str)> {
+    if rows.len() as f64 * load.factor > MAX_REQUESTS as f64 {
+        return Err(Error::input(format!(
+            "--load {} makes more than {} requests. Cut the trace first with `tailgate convert`",
+            load.factor,
+            units::count(MAX_REQUESTS)
+        )));
+    }
+    let all = spill::sorted(with_clones(rows, links, load), |entry| entry.scheduled_us);
+    let before_limits = all.len();
+    let in_time = |entry: &Entry| load.duration.is_none_or(|duration| entry.scheduled_us < micros(duration));
+    let timed = paced(all, load).take_while(in_time);
+    let entries: SpillVec<Entry> = if rows.contents().may_have_parents() && !load.ignore_dependencies {
+        with_parents(timed, links).collect()
+    } else {
+        timed.collect()
+    };
+    let last = entries
+        .last()
+        .ok_or(Error::input("no request is left to send. Raise --load, --limit or --duration"))?;
+    if last.scheduled_us > YEAR_US {
+        return Err(Error::input(
+            "the replay would take over a year. Check the trace's times (--time-unit), or use --speed or --max-gap",
+        ));
+    }
+    let ends_by = match load.limit {
+        _ if entries.len() == before_limits => "trace",
+        Some(limit) if entries.len() == limit => "limit",
+        _ => "duration",
+    };
+    Ok((entries, ends_by))
+}
+
+/// Each row with each of its clones, in the trace's time. The last clone of a fractional load has only some of
+/// the sessions.
+fn with_clones(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> impl Iterator<Item = Entry> {
+    let whole_clones = load.factor as u32;
+    let share = load.factor.fract();
+    let by_chance = |link: Link| seed::fraction(seed::mix(link.session, whole_clones.into())) < share;
+    let in_last = match load.replay_version {
+        _ if share == 0.0 => Vec::new(),
+        1 => links.iter().map(by_chance).collect(),
+        _ => share::pick(rows, links, share, u64::from(whole_clones) + load.draw),
+    };
+    let span_us = offsets(rows, load.max_gap).last().unwrap_or(0);
+    let shift_range_us = (span_us / 20).clamp(10_000, MAX_CLONE_SHIFT_US);
+    let cloned = move |clone: u32| {
+        offsets(rows, load.max_gap).zip(links.iter()).enumerate().map(move |(row, (offset_us, link))| {
+            let shift = if clone == 0 { 0.0 } else { seed::fraction(seed::mix(!link.session, clone.into())) };
+            Entry {
+                scheduled_us: offset_us + (shift * shift_range_us as f64) as i64,
+                row,
+                clone,
+                ..Entry::default()
+            }
+        })
+    };
+    let last = cloned(whole_clones).zip(in_last).filter_map(|(entry, is_in)| is_in.then_some(entry));
+    (0..whole_clones).flat_map(cloned).chain(last)
+}
+
+/// Each row's time since the first, with no idle gap longer than `max_gap`.
+fn offsets(rows: &Rows, max_gap: Option<Duration>) -> impl Iterator<Item = i64> {
+    let longest_us = max_gap.map_or(i64::MAX, micros);
+    let mut offset_us = 0;
+    let mut previous = None;
+    rows.arrivals().map(move |arrival| {
+        offset_us += (arrival.0 - previous.replace(arrival.0).unwrap_or(arrival.0)).min(longest_us);
+        offset_us
+    })
+}
+
+/// Turns the trace's time into the run's, for as many entries as the limit allows.
+fn paced(all: SpillVec<Entry>, load: &Load) -> impl Iterator<Item = Entry> {
+    let count = all.len().min(load.limit.unwrap_or(usize::MAX));
+    let first_us = all.first().map_or(0, |entry| entry.scheduled_us);
+    let mut rng = seed::rng(0);
+    let mut next_seconds = 0.0;
+    all.drain().take(count).enumerate().map(move |(index, entry)| {
+        let scheduled_us = match load.pace {
+            Pace::Speed(speed) => (entry.scheduled_us - first_us) as f64 / speed,
+            Pace::Rate(rate) if load.arrivals == Arrivals::default() => index as f64 * 1e6 / rate,
+            Pace::Rate(rate) => {
+                let seconds = next_seconds;
+                next_seconds += load.arrivals.gap(rate, 1.0, units::share(index + 1, count), &mut rng);
+                seconds * 1e6
+            }
+            Pace::Concurrency(_) => 0.0,
+        };
+        Entry { scheduled_us: scheduled_us.round() as i64, ..entry }
+    })
+}
+
+fn with_parents(entries: impl Iterator<Item = Entry>, links: &SpillVec<Link>) -> impl Iterator<Item = Entry> {
+    let mut links = links.cursor();
+    let mut positions: SpillMap<usize> = SpillMap::default();
+    entries.enumerate().map(move |(index, entry)| {
+        let key = |row: usize| key_in_copy(row as u64, entry.clone);
+        let parent = links.get(entry.row).parent.get().and_then(|row| positions.get(key(row)));
+        positions.insert(key(entry.row), index);
+        Entry { parent: parent.into(), ..entry }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::trace::{Row, Shape, Time, sessions};
+
+    fn entries(rows: &[Row], load: &Load) -> Vec<Entry> {
+        let rows: Rows = rows.iter().cloned().collect();
+        super::entries(&rows, &sessions::link(&rows), load).unwrap().0.iter().collect()
+    }
+
+    #[test]
+    fn times_are_rebased_scaled_capped_and_kept_to_the_microsecond() {
+        let rows = [-5_000_000, -4_999_000, -4_998_998, 3_600_000_000]
+            .map(|us| Row { arrival: Time(us), ..Row::default() });
+        let times = |load| entries(&rows, &load).iter().map(|entry| entry.scheduled_us).collect::<Vec<_>>();
+        assert_eq!(
+            times(Load { pace: Pace::Speed(2.0), max_gap: Some(Duration::from_secs(1)), ..Load::default() }),
+            [0, 500, 501, 500_501]
+        );
+        assert_eq!(
+            times(Load { pace: Pace::Rate(4.0), limit: Some(3), ..Load::default() }),
+            [0, 250_000, 500_000]
+        );
+        assert_eq!(
+            times(Load { duration: Some(Duration::from_secs(1)), ..Load::default() }),
+            [0, 1000, 1002]
+        );
+    }
+
+    #[test]
+    fn a_fractional_load_clones_whole_sessions_and_shifts_their_turns_together() {
+        let turn = |id: u64| Row {
+            id,
+            arrival: Time(id as i64 * 100_000),
+            shape: Shape { parent_id: (id % 2 == 1).then(|| id - 1), ..Shape::default() },
+            ..Row::default()
+        };
+        let rows: Vec<Row> = (0..2000).map(turn).collect();
+        let entries = entries(&rows, &Load { factor: 1.5, ..Load::default() });
+        assert!((2900..3100).contains(&entries.len()), "{}", entries.len());
+        assert_eq!(entries.iter().filter_map(|entry| entry.parent.get()).count() * 2, entries.len());
+        for entry in &entries {
+            assert_eq!(entry.clone == 0, entry.scheduled_us == rows[entry.row].arrival.0);
+            if let Some(parent) = entry.parent.get().map(|parent| entries[parent]) {
+                assert_eq!((parent.clone, entry.scheduled_us - parent.scheduled_us), (entry.clone, 100_000));
+            }
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! What a trace and the flags decide before a server is known: which rows are sent when, and what each asks for.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use fixedbitset::FixedBitSet;
+
+use super::demand::{Demand, StoredDemand};
+use super::entries::{self, Entry};
+use super::load::{Load, Pace};
+use crate::error::{Error, Result};
+use crate::progress;
+use crate::spill::{OptionalIndex, SpillVec};
+use crate::trace::sessions::{self, Link};
+use crate::trace::share::Work;
+use crate::trace::{Manifest, Outcome, REPLAY_VERSION, Reason, ReplayRecord, Row, RunInfo, Table, Time};
+use crate::units::micros;
+
+/// Cheap to clone.
+#[derive(Clone)]
+pub struct Schedule {
+    pub trace: Arc<Table>,
+    pub load: Load,
+    /// Of this shard, if there are several.
+    pub entries: Arc<SpillVec<Entry>>,
+    /// What the entries end with: `trace`, `limit` or `duration`.
+    pub ends_by: &'static str,
+    /// For each row.
+    pub links: Arc<SpillVec<Link>>,
+    /// For each row, of all shards.
+    demands: Arc<SpillVec<StoredDemand>>,
+}
+
+impl Schedule {
+    pub fn new(trace: Arc<Table>, load: Load) -> Result<Self> {
+        let _busy = progress::spinner("scheduling");
+        let links = sessions::link(&trace.rows);
+        let (mut entries, ends_by) = entries::entries(&trace.rows, &links, &load)?;
+        let mut is_used = FixedBitSet::with_capacity(trace.rows.len());
+        is_used.extend(entries.iter().map(|entry| entry.row));
+        let mut rows = trace.rows.cursor();
+        let demand = |index| {
+            if is_used[index] {
+                StoredDemand::of(Demand::of(&rows.get(index)))
+            } else {
+                StoredDemand::default()
+            }
+        };
+        let demands: SpillVec<StoredDemand> = (0..trace.rows.len()).map(demand).collect();
+        if !demands.iter().any(StoredDemand::is_sent) {
+            return Err(Error::input(format!(
+                "{}: every request failed when it was recorded, or has no token counts, so there is nothing to replay",
+                trace.origin
+            )));
+        }
+        if let Some(shard) = load.shard {
+            let mut demands = demands.cursor();
+            let own = shard.select(&entries, &links, |entry| demands.get(entry.row).is_sent());
+            let has_slots = load.concurrency().is_none_or(|slots| slots >= shard.count.into());
+            entries = own.filter(|_| has_slots).ok_or_else(|| {
+                Error::input(
+                    "there are too few sessions, or slots, for every shard to have one. Use fewer shards",
+                )
+            })?;
+        }
+        let entries = Arc::new(with_children(entries.drain(), &demands));
+        Ok(Self { trace, load, entries, ends_by, links: Arc::new(links), demands: Arc::new(demands) })
+    }
+
+    /// The rows that any shard sends, each with its index.
+    pub fn sendable(&self) -> impl Iterator<Item = (usize, Row, Demand)> {
+        let mut rows = self.trace.rows.cursor();
+        let sent =
+            self.demands.iter().enumerate().filter_map(|(index, demand)| Some((index, demand.get()?.ok()?)));
+        sent.map(move |(index, demand)| (index, rows.get(index), demand))
+    }
+
+    /// Asks for something else in the rows that are sent, or for nothing.
+    pub fn change_demands(&mut self, mut change: impl FnMut(&Row, Demand) -> Result<Demand, Reason>) {
+        let mut rows = self.trace.rows.cursor();
+        let changed = |(index, stored): (usize, StoredDemand)| match stored.get() {
+            Some(Ok(demand)) => StoredDemand::of(change(&rows.get(index), demand)),
+            _ => stored,
+        };
+        self.demands = Arc::new(self.demands.iter().enumerate().map(changed).collect());
+        self.entries = Arc::new(with_children(self.entries.iter(), &self.demands));
+    }
+
+    pub fn demand(&self, entry: &Entry) -> Result<Demand, Reason> {
+        self.demands.get(entry.row).get().expect("every entry's row has a demand")
+    }
+
+    /// Every entry, with what it asks for or why it is skipped.
+    pub fn iter(&self) -> impl Iterator<Item = (Entry, Result<Demand, Reason>)> + Clone {
+        let mut demands = self.demands.cursor();
+        self.entries
+            .iter()
+            .map(move |entry| (entry, demands.get(entry.row).get().expect("every entry's row has a demand")))
+    }
+
+    /// The entries that will be sent.
+    pub fn planned(&self) -> impl Iterator<Item = (Entry, Demand)> + Clone {
+        self.iter().filter_map(|(entry, demand)| Some((entry, demand.ok()?)))
+    }
+
+    /// The first few requests, to be sent a few at a time before anything is measured.
+    pub fn first_few(&self, requests: usize) -> Self {
+        let at_once = |(Entry { row, clone, .. }, _)| Entry { row, clone, ..Entry::default() };
+        let entries: Vec<Entry> = self.planned().take(requests).map(at_once).collect();
+        let rows = entries.iter().map(|entry| entry.row + 1).max().unwrap_or(0);
+        Self {
+            load: Load { pace: Pace::Concurrency(4), ..Load::default() },
+            entries: Arc::new(entries.into_iter().collect()),
+            demands: Arc::new(self.demands.range(0..rows).collect()),
+            ..self.clone()
+        }
+    }
+
+    /// The part of the trace that is measured: from the first row to the last, and the work that is sent for
+    /// them as a share of theirs. Clones make that more than one.
+    pub fn coverage(&self) -> Option<(Range<usize>, f64)> {
+        let warmup_us = micros(self.load.warmup);
+        let measured = self.iter().filter(|(entry, _)| entry.scheduled_us >= warmup_us);
+        let rows = measured.clone().map(|(entry, _)| entry.row);
+        // Where nothing cut the schedule, the sessions at its ends may only have been left out of a share.
+        let first = if warmup_us == 0 { 0 } else { rows.clone().min()? };
+        let end = if self.ends_by == "trace" { self.trace.rows.len() } else { rows.max()? + 1 };
+        let work = |demand: Demand| Work::of_request(demand.input, demand.output);
+        let sent: Work = measured.filter_map(|(_, demand)| demand.ok()).map(work).sum();
+        let whole: Work =
+            self.trace.rows.range(first..end).filter_map(|row| Demand::of(&row).ok()).map(work).sum();
+        Some((first..end, sent.share_of(whole)))
+    }
+
+    /// The run's row for an entry, with the shape of the trace's `row` and no measurement yet.
+    pub fn blank_row(&self, entry: &Entry, row: Row, demand: Option<Demand>) -> Row {
+        // A run that is replayed again has copies already; new clones are numbered after them.
+        let copies = self.trace.rows.contents().highest_copy.saturating_add(1);
+        let run = RunInfo {
+            planned_input_tokens: demand.map(|demand| demand.input),
+            planned_output_tokens: demand.map(|demand| demand.output),
+            concurrency: self.load.concurrency(),
+            replay_version: Some(REPLAY_VERSION),
+            ..RunInfo::default()
+        };
+        Row {
+            copy: row.copy.wrapping_add(entry.clone.wrapping_mul(copies)),
+            served: Default::default(),
+            run,
+            ..row
+        }
+    }
+
+    /// Gives a run's row its times, once it is known when it is due.
+    pub fn set_due(&self, row: &mut Row, entry: &Entry, start: Time, due_us: i64) {
+        let scheduled_us = if self.load.concurrency().is_some() { due_us } else { entry.scheduled_us };
+        row.arrival = Time(start.0 + due_us);
+        row.run.wait_us = Some(due_us - scheduled_us);
+        row.run.warmup = scheduled_us < micros(self.load.warmup);
+    }
+
+    /// Marks a run's row as not sent.
+    pub fn skip(&self, row: &mut Row, entry: &Entry, start: Time, reason: Reason) {
+        self.set_due(row, entry, start, entry.scheduled_us);
+        row.served.outcome = Some(Outcome::Skipped);
+        row.run.reason = Some(reason);
+        row.run.expected_cached_tokens = None;
+    }
+
+    /// The manifest of a run, with all that it inherits from the trace.
+    pub fn manifest(&self, record: ReplayRecord) -> Manifest {
+        let source = &self.trace.manifest;
+        let record = ReplayRecord {
+            trace: self.trace.origin.clone(),
+            trace_checksum: self.trace.checksum.clone(),
+            ..record
+        };
+        Manifest {
+            replay: Some(record),
+            key_fingerprint: source.key_fingerprint.clone(),
+            sample: source.sample,
+            mixed_samples: source.mixed_samples,
+            ..Manifest::made_by("replay")
+        }
+    }
+}
+
+/// Chains each entry that is sent to its parent. A turn whose parent is not sent waits for the turn before that.
+fn with_children(entries: impl Iterator<Item = Entry>, demands: &SpillVec<StoredDemand>) -> SpillVec<Entry> {
+    let mut demands = demands.cursor();
+    let mut chained: SpillVec<Entry> = SpillVec::default();
+    for mut entry in entries {
+        entry.last_child = OptionalIndex::default();
+        entry.earlier_sibling = OptionalIndex::default();
+        let parent = entry.parent.get().map(|parent| chained.get(parent));
+        if let Some(skipped) = parent.filter(|parent| !demands.get(parent.row).is_sent()) {
+            entry.parent = skipped.parent;
+        }
+        if let Some(index) = entry.parent.get().filter(|_| demands.get(entry.row).is_sent()) {
+            let parent = chained.get(index);
+            entry.earlier_sibling = parent.last_child;
+            chained.set(index, Entry { last_child: Some(chained.len()).into(), ..parent });
+        }
+        chained.push(entry);
+    }
+    chained
+}

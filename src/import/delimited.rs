@@ -1,0 +1,132 @@
+//! CSV and its relatives: finds the separator and the header, wherever a title has pushed it.
+
+use std::io::BufRead;
+
+use csv::{ByteRecord, ReaderBuilder};
+
+use super::columns::Columns;
+use super::records::Importer;
+use super::{DecimalMark, Hints, Import, limits};
+use crate::error::{Place, ReadError};
+
+const SEPARATORS: [u8; 4] = *b",;\t|";
+/// How many rows of title may stand above the header.
+const TITLE_ROWS: usize = 30;
+
+fn reader<R: std::io::Read>(source: R, separator: u8) -> csv::Reader<R> {
+    ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(source)
+}
+
+fn texts(record: &ByteRecord) -> Vec<String> {
+    let text = |cell| String::from_utf8_lossy(cell).trim().trim_matches('"').to_string();
+    record.iter().map(text).collect()
+}
+
+/// The separator, the header's position among the records, and the header.
+fn find_header(head: &[u8], hints: &Hints) -> Result<(u8, usize, Vec<String>), String> {
+    let mut widest: Option<(usize, String)> = None;
+    for separator in SEPARATORS {
+        for (position, record) in
+            reader(head, separator).byte_records().take(TITLE_ROWS).map_while(Result::ok).enumerate()
+        {
+            let header = texts(&record);
+            let width = header.iter().filter(|name| !name.is_empty()).count();
+            match Columns::resolve(&header, hints) {
+                Ok(_) => return Ok((separator, position, header)),
+                Err(problem) if width >= 2 && widest.as_ref().is_none_or(|(best, _)| width > *best) => {
+                    widest = Some((width, problem))
+                }
+                Err(_) => {}
+            }
+        }
+    }
+    Err(widest.map_or_else(
+        || "this is no trace. Give Parquet, CSV or JSON lines with a time and two token counts".into(),
+        |(_, problem)| problem,
+    ))
+}
+
+pub fn read(source: &mut dyn BufRead, head: &[u8], hints: &Hints) -> Result<Import, ReadError> {
+    let (separator, header_position, header) = find_header(head, hints)?;
+    let mut importer =
+        Importer::new(&header, hints, (separator == b',').then_some(DecimalMark::Point), Place::Line)?;
+    let mut records = reader(LineCounter::new(source), separator);
+    let mut record = ByteRecord::new();
+    let mut header_record = ByteRecord::new();
+    let mut position = 0;
+    while records.read_byte_record(&mut record).map_err(|cause| match cause.into_kind() {
+        csv::ErrorKind::Io(cause) => ReadError::from(cause),
+        _ => "this is not CSV. Export it again".into(),
+    })? {
+        records.get_mut().record_bytes = 0;
+        position += 1;
+        if position <= header_position + 1 {
+            header_record.clone_from(&record);
+            continue;
+        }
+        let filled = record.iter().rposition(|cell| !cell.trim_ascii().is_empty()).map_or(0, |last| last + 1);
+        // Files that were joined repeat their header.
+        if filled == 0 || record == header_record || record[0].starts_with(b"#") && filled == 1 {
+            continue;
+        }
+        let line = records.get_ref().line();
+        if filled > header.len() {
+            importer.reject(line, &format!("it has {filled} fields and the header has {}", header.len()))?;
+        } else if record.iter().any(|cell| swallows_rows(cell, separator, header.len())) {
+            let first = line - memchr::memchr_iter(b'\n', record.as_slice().trim_ascii_end()).count() as u64;
+            return Err(Place::Line(first)
+                .has("a quote is not closed, and the rows below became its text. Close or remove it"));
+        } else {
+            importer.push(line, |column| {
+                record.get(column).map_or("", |cell| str::from_utf8(cell).unwrap_or("\u{fffd}"))
+            })?;
+        }
+    }
+    importer.finish()
+}
+
+/// Whether a cell's further lines all have the width of a row, as after a stray quote.
+fn swallows_rows(cell: &[u8], separator: u8, width: usize) -> bool {
+    let mut further = cell.trim_ascii_end().split(|&byte| byte == b'\n').skip(1).peekable();
+    further.peek().is_some() && further.all(|line| memchr::memchr_iter(separator, line).count() + 1 == width)
+}
+
+/// Hands out one line at a time and counts them. The CSV reader's own count is of the start of any
+/// blank lines before a record, and is one short after CRLF.
+struct LineCounter<'a> {
+    source: &'a mut dyn BufRead,
+    lines: u64,
+    last_byte: u8,
+    /// Read since the last record ended. A quote that is not closed makes one record of all that follows.
+    record_bytes: usize,
+}
+
+impl<'a> LineCounter<'a> {
+    fn new(source: &'a mut dyn BufRead) -> Self {
+        Self { source, lines: 0, last_byte: b'\n', record_bytes: 0 }
+    }
+
+    fn line(&self) -> u64 {
+        self.lines
+    }
+}
+
+impl std::io::Read for LineCounter<'_> {
+    fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
+        let available = self.source.fill_buf()?;
+        let length =
+            memchr::memchr2(b'\n', b'\r', available).map_or(available.len(), |end| end + 1).min(out.len());
+        if length > 0 {
+            let starts_line = self.last_byte == b'\n' || self.last_byte == b'\r' && available[0] != b'\n';
+            self.lines += u64::from(starts_line);
+            self.last_byte = available[length - 1];
+        }
+        self.record_bytes += length;
+        if self.record_bytes > limits::MAX_CSV_RECORD_MIB << 20 {
+            return Err(limits::too_long(self.lines, limits::MAX_CSV_RECORD_MIB));
+        }
+        out[..length].copy_from_slice(&available[..length]);
+        self.source.consume(length);
+        Ok(length)
+    }
+}

@@ -1,0 +1,179 @@
+//! Reads one file, ours or foreign. Formats are told apart by content, never by name.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use aws_lc_rs::digest;
+
+use super::merge::Scanned;
+use super::{Import, ReadOptions};
+use crate::error::{Error, ReadError, Result};
+use crate::table::content::Content;
+use crate::table::{journal, parquet};
+use crate::trace::names::NameFilter;
+use crate::trace::{Row, Table};
+use crate::units::counted;
+use crate::{progress, seed, store};
+
+/// Takes each row in turn, and may change it.
+pub type Sink<'a> = &'a mut dyn FnMut(&mut Row);
+
+const PARQUET_MAGIC: &[u8] = b"PAR1";
+
+pub fn read(path: &Path, options: &ReadOptions, sink: Sink) -> Result<Table<Scanned>> {
+    let unreadable = |cause: io::Error| Error::unreadable(path, &cause);
+    let in_file = |problem| Error::in_file(path, problem);
+    let mut stream = store::open(path).map_err(unreadable)?;
+    if let Some(found) = path.metadata().ok().filter(|found| found.is_file()) {
+        stream = Box::new(progress::bar("reading", found.len()).wrap_read(stream));
+    }
+    let mut stream = Hashed::new(decompressed(stream).map_err(unreadable)?);
+    let mut magic = Vec::new();
+    stream.by_ref().take(4).read_to_end(&mut magic).map_err(unreadable)?;
+    let mut whole = magic.as_slice().chain(&mut stream);
+    if magic != PARQUET_MAGIC {
+        let import = super::read_text(store::decoded(whole), &options.hints).map_err(in_file)?;
+        return Ok(pass_on(import, stream.finish(), sink));
+    }
+    let content = match plain_parquet(path) {
+        Some(file) => io::copy(&mut BufReader::with_capacity(1 << 17, &mut whole), &mut io::sink())
+            .and_then(|_| Content::of_file(file)),
+        None => Content::copied_from(whole),
+    };
+    read_parquet(content.map_err(unreadable)?, stream.finish(), options, sink).map_err(in_file)
+}
+
+fn read_parquet(
+    content: Content,
+    checksum: String,
+    options: &ReadOptions,
+    sink: Sink,
+) -> Result<Table<Scanned>, ReadError> {
+    let reader = parquet::Reader::new(content)?;
+    let manifest = reader.manifest()?;
+    if !reader.is_ours() || !options.hints.columns.is_empty() {
+        return Ok(pass_on(super::read_parquet(&reader, &options.hints)?, checksum, sink));
+    }
+    let mut rows = Scanned::default();
+    reader.scan(seed::of_text(&checksum), options.detail, &mut |row| {
+        rows.add(row);
+        sink(row);
+    })?;
+    Ok(Table {
+        rows,
+        manifest,
+        checksum,
+        has_only_a_sample_of_gaps: !options.detail.gaps,
+        ..Table::default()
+    })
+}
+
+/// Whether `read` will give the rows in order of arrival. Any fault is left for it to report.
+pub fn is_in_order(path: &Path, options: &ReadOptions) -> bool {
+    let check = || {
+        let reader = parquet::Reader::unverified(Content::of_file(plain_parquet(path)?).ok()?).ok()?;
+        (reader.is_ours() && options.hints.columns.is_empty()).then(|| reader.is_in_order().ok())?
+    };
+    check().unwrap_or(false)
+}
+
+fn pass_on(mut import: Import, checksum: String, sink: Sink) -> Table<Scanned> {
+    let source = seed::of_text(&checksum);
+    let mut table = Table { checksum, ..import.table.with_rows(Scanned::default()) };
+    let mut filter = NameFilter::for_imports();
+    for mut row in &mut import.table.rows {
+        if !import.has_our_names {
+            filter.apply(&mut row);
+        }
+        if !import.has_ids {
+            make_ids_unique(&mut row, source);
+        }
+        table.rows.add(&row);
+        sink(&mut row);
+    }
+    table.notes.extend(filter.note());
+    table
+}
+
+/// Turns the ids that an import gave its rows, which mean something within one file, into ids that
+/// no other source has.
+fn make_ids_unique(row: &mut Row, source: u64) {
+    row.id = seed::id(source, row.id);
+    row.shape.parent_id = row.shape.parent_id.map(|parent| seed::id(source, parent));
+    if row.shape.block_tokens.is_some() {
+        row.shape.prefix_hashes.iter_mut().for_each(|hash| *hash = seed::mix(source, *hash));
+    }
+}
+
+pub fn read_journal(path: &Path, file: impl Read, sink: Sink) -> Result<Table<Scanned>> {
+    let mut hashed = Hashed::new(file);
+    let mut reader =
+        journal::Reader::new(BufReader::new(&mut hashed)).map_err(|problem| Error::in_file(path, problem))?;
+    let mut table: Table<Scanned> = Table { manifest: reader.manifest.clone(), ..Table::default() };
+    while let Some(mut row) = reader.next_row().map_err(|cause| Error::unreadable(path, &cause))? {
+        if row.run.replay_version.is_some() && table.manifest.replay.is_none() {
+            return Err(Error::in_file(
+                path,
+                "its first line, which says how much of the run is missing, is damaged. Run it again, with --force",
+            ));
+        }
+        table.rows.add(&row);
+        sink(&mut row);
+    }
+    let path = path.display();
+    if reader.damaged_lines > 0 {
+        table.notes.push(format!("{path}: left out {}", counted(reader.damaged_lines, "damaged line")));
+    }
+    if reader.unknown_lines > 0 {
+        let rows = counted(reader.unknown_lines, "row");
+        table.notes.push(format!("{path}: left out {rows} that only a later release of tailgate can read"));
+    }
+    if reader.partly_read_lines > 0 {
+        let rows = counted(reader.partly_read_lines, "row");
+        table.notes.push(format!("{path}: left out a column of {rows} that this release does not know"));
+    }
+    table.checksum = hashed.finish();
+    Ok(table)
+}
+
+/// The file, if it can be read in any order and is not compressed as a whole. A pipe is not opened twice.
+fn plain_parquet(path: &Path) -> Option<File> {
+    let mut file = File::open(Some(path).filter(|path| path.is_file())?).ok()?;
+    let mut magic = [0; 4];
+    (file.read_exact(&mut magic).is_ok() && magic == PARQUET_MAGIC).then_some(file)
+}
+
+fn decompressed(file: Box<dyn Read>) -> io::Result<Box<dyn Read>> {
+    let mut file = BufReader::with_capacity(1 << 16, file);
+    Ok(match file.fill_buf()? {
+        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(file)?),
+        _ => Box::new(file),
+    })
+}
+
+/// Computes a checksum of what is read, so that a pipe needs only one pass. On a processor without SHA
+/// instructions, this library's assembly is much faster than the `sha2` crate.
+struct Hashed<R> {
+    source: R,
+    digest: digest::Context,
+}
+
+impl<R> Hashed<R> {
+    fn new(source: R) -> Self {
+        Self { source, digest: digest::Context::new(&digest::SHA256) }
+    }
+
+    fn finish(self) -> String {
+        seed::hex(self.digest.finish().as_ref())
+    }
+}
+
+impl<R: Read> Read for Hashed<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.source.read(buffer)?;
+        self.digest.update(&buffer[..length]);
+        Ok(length)
+    }
+}

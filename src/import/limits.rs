@@ -1,0 +1,23 @@
+//! Bounds what is held of a text. A small compressed file can unpack to a line of any length.
+
+use std::io::{self, BufRead};
+
+use crate::error::Place;
+
+pub const MAX_CSV_RECORD_MIB: usize = 16;
+pub const MAX_JSON_LINE_MIB: usize = 64;
+/// A JSON value is read whole, unless it is a list at the top of its file.
+pub const MAX_DOCUMENT_MIB: usize = 1024;
+/// Programs write such a value on one line.
+pub const MAX_DOCUMENT_LINE_MIB: usize = 256;
+
+pub fn too_long(line: u64, mib: usize) -> io::Error {
+    let problem = format!("it is over the limit of {mib} MiB for one line. Check that this is a trace");
+    io::Error::other(Place::Line(line).has(problem))
+}
+
+/// Appends line `number` with its newline, and says whether there was one.
+pub fn read_line(source: &mut dyn BufRead, out: &mut Vec<u8>, number: u64, mib: usize) -> io::Result<bool> {
+    let read = io::Read::take(source, (mib << 20) as u64).read_until(b'\n', out)?;
+    if read == mib << 20 && out.last() != Some(&b'\n') { Err(too_long(number, mib)) } else { Ok(read > 0) }
+}

@@ -1,0 +1,86 @@
+//! What several files, read as one table, say together about how they were made.
+
+use std::collections::BTreeSet;
+
+use sha2::{Digest, Sha256};
+
+use crate::seed;
+use crate::trace::{Manifest, Row, Table, UNFINISHED};
+
+/// What is remembered of rows that have been passed on.
+#[derive(Default)]
+pub struct Scanned {
+    pub count: usize,
+    has_whole_runs: bool,
+}
+
+impl Scanned {
+    pub fn add(&mut self, row: &Row) {
+        self.count += 1;
+        self.has_whole_runs |= row.run.shard.is_none();
+    }
+}
+
+pub fn merge(mut parts: Vec<Table<Scanned>>) -> Table<Scanned> {
+    if parts.len() <= 1 {
+        return parts.pop().unwrap_or_default();
+    }
+    let checksums: BTreeSet<_> = parts.iter().map(|part| part.checksum.as_str()).collect();
+    let mut merged = Table {
+        rows: Scanned {
+            count: parts.iter().map(|part| part.rows.count).sum(),
+            has_whole_runs: parts.iter().any(|part| part.rows.has_whole_runs),
+        },
+        manifest: parts[0].manifest.clone(),
+        checksum: seed::hex(&Sha256::digest(checksums.into_iter().collect::<String>())),
+        has_only_a_sample_of_gaps: parts.iter().any(|part| part.has_only_a_sample_of_gaps),
+        ..Table::default()
+    };
+    merge_samples(&mut merged, &parts);
+    merge_runs(&mut merged, &parts);
+    merged.notes.extend(parts.iter().flat_map(|part| part.notes.clone()));
+    merged.notes.dedup();
+    let keys: BTreeSet<_> = parts.iter().filter_map(|part| part.manifest.key_fingerprint.as_ref()).collect();
+    if keys.len() > 1 {
+        merged.manifest.key_fingerprint = None;
+        merged.notes.push(format!(
+            "the files were hashed with {} different keys, so prefixes and conversations that span them are lost. Give every recorder the same --hash-key-file",
+            keys.len()
+        ));
+    }
+    merged
+}
+
+fn merge_samples(merged: &mut Table<Scanned>, parts: &[Table<Scanned>]) {
+    // A journal that has no row yet says nothing about the traffic.
+    let mut manifests = parts.iter().filter(|part| part.rows.count > 0).map(|part| &part.manifest);
+    if let Some(first) = manifests.next() {
+        // Samples of one size differ a little in the share of the work that they hold.
+        let differs =
+            |other: &Manifest| (other.sample.unwrap_or(1.0) / first.sample.unwrap_or(1.0) - 1.0).abs() > 0.02;
+        merged.manifest.mixed_samples =
+            first.mixed_samples || manifests.any(|other| other.mixed_samples || differs(other));
+        merged.manifest.sample = first.sample.filter(|_| !merged.manifest.mixed_samples);
+    }
+    if merged.manifest.mixed_samples {
+        merged.notes.push("the inputs kept different shares of their traffic, so a sweep of them cannot size a fleet without --peak-rate".into());
+    }
+}
+
+fn merge_runs(merged: &mut Table<Scanned>, parts: &[Table<Scanned>]) {
+    let Some(replay) = &mut merged.manifest.replay else { return };
+    let records = || parts.iter().filter_map(|part| part.manifest.replay.as_ref());
+    replay.planned = records().map(|record| record.planned).sum();
+    replay.not_reproduced.clear();
+    for (what, requests) in records().flat_map(|record| &record.not_reproduced) {
+        *replay.not_reproduced.entry(what.clone()).or_default() += requests;
+    }
+    if parts.iter().any(|part| part.manifest.is_unfinished()) {
+        replay.ended = UNFINISHED.into();
+        replay.ended_by.clear();
+    }
+    // Shards saw one server. The readings of separate runs do not add up.
+    if merged.rows.has_whole_runs {
+        replay.telemetry = None;
+    }
+}

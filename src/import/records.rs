@@ -1,0 +1,397 @@
+//! Turns records of text cells into rows. A bad record stops the import, or, on request, is left out
+//! and counted; either way the user learns its line.
+
+use super::columns::{Columns, Family, Meaning};
+use super::numbers::{self, DecimalMark};
+use super::times::{Clock, TimeUnit};
+use super::{Hints, Import, outcomes};
+use crate::error::{Place, ReadError, excerpt};
+use crate::spill::{self, SpillMap, SpillVec};
+use crate::trace::names::NameFilter;
+use crate::trace::{COLUMNS, Names, Outcome, Part, Row, RowsBuilder, Scalar, Shape, Time};
+use crate::{seed, units};
+
+/// No real request carries more, and each costs memory.
+const MAX_IMAGES: u32 = 10_000;
+
+pub struct Importer<'a> {
+    header: Vec<String>,
+    columns: Columns,
+    hints: &'a Hints,
+    decimal_mark: Option<DecimalMark>,
+    /// A line or a row, whichever a person can find in this kind of file.
+    place: fn(u64) -> Place,
+    clock: Clock<'a>,
+    /// They get their times at the end, when the whole column is known.
+    rows: RowsBuilder,
+    names: Names,
+    id_of_key: SpillMap<u64>,
+    bad_rows: u64,
+    first_bad_rows: Vec<String>,
+    /// Rows that were a further line of an earlier request, were no request for text, or had a status in
+    /// unknown words.
+    repeated: u64,
+    other_calls: u64,
+    unknown_statuses: u64,
+}
+
+/// What a record says beside its row.
+#[derive(Default)]
+struct Extra {
+    key: Option<u64>,
+    is_other_call: bool,
+    has_unknown_status: bool,
+    /// Prompt tokens that the input count leaves out.
+    through_cache: u32,
+    /// Tokens written to the cache that the input count is taken to hold.
+    written: u32,
+    total: Option<u32>,
+}
+
+/// What logs write where a request has no id.
+fn is_placeholder(id: &str) -> bool {
+    ["-", "none", "unknown", "undefined"].iter().any(|word| id.eq_ignore_ascii_case(word))
+}
+
+/// A retry, or the next call of an agent, may carry the id of an earlier request.
+fn is_same_request(earlier: &Row, later: &Row) -> bool {
+    earlier.served.input_tokens == later.served.input_tokens
+        && earlier.served.outcome == later.served.outcome
+        && !earlier.failed()
+}
+
+fn is_null(cell: &str) -> bool {
+    cell.is_empty()
+        || ["null", "nan", "n/a", "#n/a", "\\N"].iter().any(|word| cell.eq_ignore_ascii_case(word))
+}
+
+impl<'a> Importer<'a> {
+    pub fn new(
+        header: &[String],
+        hints: &'a Hints,
+        decimal_mark: Option<DecimalMark>,
+        place: fn(u64) -> Place,
+    ) -> Result<Self, String> {
+        let decimal_mark = hints.decimal_mark.or(decimal_mark);
+        Ok(Self {
+            header: header.to_vec(),
+            columns: Columns::resolve(header, hints)?,
+            hints,
+            decimal_mark,
+            place,
+            clock: Clock::new(hints, decimal_mark),
+            rows: RowsBuilder::default(),
+            names: Names::default(),
+            id_of_key: SpillMap::default(),
+            bad_rows: 0,
+            first_bad_rows: Vec::new(),
+            repeated: 0,
+            other_calls: 0,
+            unknown_statuses: 0,
+        })
+    }
+
+    pub fn uses(&self, column: usize) -> bool {
+        self.columns.date == Some(column) || self.columns.meanings.iter().any(|(index, _)| *index == column)
+    }
+
+    /// Takes up columns that the first records of a JSON file lacked.
+    pub fn extend_header(&mut self, header: &[String]) -> Result<(), String> {
+        let mut widened = Columns::resolve(header, self.hints)?;
+        widened
+            .meanings
+            .retain(|(_, meaning)| self.columns.meanings.iter().all(|(_, known)| known != meaning));
+        if widened.meanings.iter().any(|(_, meaning)| *meaning == Meaning::Key) {
+            self.columns.key_names_a_request = widened.key_names_a_request;
+        }
+        self.columns.meanings.extend(widened.meanings);
+        self.header = header.to_vec();
+        Ok(())
+    }
+
+    pub fn push<'c>(&mut self, number: u64, cell: impl Fn(usize) -> &'c str) -> Result<(), ReadError> {
+        if let Some(problem) = self.totals(&cell) {
+            return Err((self.place)(number).has(problem));
+        }
+        self.add(number, cell).or_else(|problem| self.reject(number, &problem))
+    }
+
+    /// A whole day's tokens must not pass for one request's.
+    fn totals<'c>(&self, cell: impl Fn(usize) -> &'c str) -> Option<String> {
+        let (index, _) = self.columns.meanings.iter().find(|(_, meaning)| *meaning == Meaning::Requests)?;
+        let requests =
+            numbers::count(cell(*index).trim(), self.decimal_mark).ok().filter(|requests| *requests > 1)?;
+        Some(format!(
+            "column {} says {requests}, so its rows are totals and not requests. Export a row for each request, or make up traffic of that rate and those lengths with `tailgate synth`. If the column means something else, add --column requests=",
+            self.header[*index].escape_debug()
+        ))
+    }
+
+    pub fn reject(&mut self, number: u64, problem: &str) -> Result<(), ReadError> {
+        let place = (self.place)(number);
+        if !self.hints.skip_bad_rows {
+            let noun = place.noun();
+            return Err(
+                place.has(format!("{problem}. Mend the {noun}, or leave such rows out with --skip-bad-rows"))
+            );
+        }
+        self.bad_rows += 1;
+        if self.first_bad_rows.len() < 5 {
+            self.first_bad_rows.push(format!("{place}: {problem}"));
+        }
+        Ok(())
+    }
+
+    fn add<'c>(&mut self, number: u64, cell: impl Fn(usize) -> &'c str) -> Result<(), String> {
+        let mut extra = Extra::default();
+        let mut empty_count = None;
+        let mut row = Row {
+            id: self.rows.len() as u64,
+            shape: Shape { stream: true, ..Shape::default() },
+            ..Row::default()
+        };
+        let mut stamp = None;
+        for position in 0..self.columns.meanings.len() {
+            let (index, meaning) = self.columns.meanings[position];
+            let text = cell(index).trim();
+            let read = match meaning {
+                Meaning::Time => {
+                    let date = self.columns.date.map(|date| cell(date).trim());
+                    self.clock.read(text, date).map(|read| stamp = Some(read))
+                }
+                Meaning::Input | Meaning::Output if is_null(text) => {
+                    empty_count.get_or_insert((index, meaning));
+                    Ok(())
+                }
+                _ if is_null(text) => Ok(()),
+                _ => self.fill(&mut row, &mut extra, meaning, text),
+            };
+            read.map_err(|problem| format!("column {}: {problem}", self.header[index].escape_debug()))?;
+        }
+        if extra.is_other_call {
+            self.other_calls += 1;
+            return Ok(());
+        }
+        // Our own exports have rows whose counts were never known, and a failure may have none.
+        let has_no_output = !row.shape.api.generates() && row.served.input_tokens.is_some();
+        if let Some((index, _)) = empty_count.filter(|_| !self.has_ids() && !row.failed() && !has_no_output) {
+            return Err(format!("column {}: it is empty", self.header[index].escape_debug()));
+        }
+        row.shape.stream &= row.shape.api.generates() || self.columns.family == Family::Ours;
+        row.served.input_tokens =
+            row.served.input_tokens.map(|tokens| tokens.saturating_add(extra.through_cache));
+        let through_cache = row.served.cached_tokens.unwrap_or(0).saturating_add(extra.written);
+        if row.served.input_tokens.is_some_and(|input| input < through_cache) && !self.has_ids() {
+            return Err("it has more cached tokens than input tokens, so its input column leaves them out; add them with --column cache_read=NAME,cache_write=NAME".into());
+        }
+        if let (Some(input), Some(output), Some(reasoning)) =
+            (row.served.input_tokens, row.served.output_tokens, row.served.reasoning_tokens)
+            && extra.total == Some(input.saturating_add(output).saturating_add(reasoning))
+        {
+            // The total shows that the output's count leaves reasoning out.
+            row.served.output_tokens = Some(output.saturating_add(reasoning));
+        }
+        if self.columns.family == Family::BurstGpt {
+            // Its publisher marks failed requests this way.
+            row.served.outcome =
+                Some(if row.served.output_tokens == Some(0) { Outcome::HttpError } else { Outcome::Ok });
+        }
+        self.check_block_count(&row)?;
+        row.check()?;
+        let is_ours = self.columns.family == Family::Ours;
+        let names = if is_ours { NameFilter::for_our_tables() } else { NameFilter::for_imports() };
+        names.disguise(&mut row);
+        self.unknown_statuses += u64::from(extra.has_unknown_status);
+        if let Some(key) = extra.key.filter(|_| !self.has_ids()) {
+            if self.columns.key_names_a_request
+                && let Some(earlier) = self.id_of_key.get(key)
+                && is_same_request(&self.rows.get(earlier as usize), &row)
+            {
+                // Its first line has its time, and its last the final counts.
+                self.rows.replace(earlier as usize, &Row { id: earlier, ..row });
+                self.repeated += 1;
+                return Ok(());
+            }
+            self.id_of_key.insert(key, row.id);
+        }
+        self.clock.keep(number, stamp.expect("a time column is required"));
+        self.rows.push(&row);
+        Ok(())
+    }
+
+    fn has_ids(&self) -> bool {
+        self.columns
+            .meanings
+            .iter()
+            .any(|(_, meaning)| matches!(meaning, Meaning::Ours(column) if COLUMNS[*column].name == "id"))
+    }
+
+    fn fill(&mut self, row: &mut Row, extra: &mut Extra, meaning: Meaning, text: &str) -> Result<(), String> {
+        let count = || numbers::count(text, self.decimal_mark);
+        // A session's name may be a user's id, so only a hash of it is kept.
+        let key = || text.strip_suffix(".0").unwrap_or(text).parse().unwrap_or_else(|_| seed::of_text(text));
+        // Our CSV puts a quote before a name that a spreadsheet would run.
+        let name =
+            text.strip_prefix('\'').filter(|rest| rest.starts_with(['=', '+', '-', '@'])).unwrap_or(text);
+        match meaning {
+            Meaning::Time | Meaning::Requests => {}
+            Meaning::CacheRead => {
+                row.served.cached_tokens = Some(count()?);
+                extra.through_cache = extra.through_cache.saturating_add(count()?);
+            }
+            Meaning::CacheWrite => extra.through_cache = extra.through_cache.saturating_add(count()?),
+            Meaning::Written => extra.written = count()?,
+            Meaning::Reasoning => row.served.reasoning_tokens = Some(count()?),
+            Meaning::Total => extra.total = count().ok(),
+            Meaning::Call => match outcomes::api_of_call(text) {
+                Some(api) => row.shape.api = api,
+                None => extra.is_other_call = true,
+            },
+            Meaning::Input => row.served.input_tokens = Some(count()?),
+            Meaning::Output => row.served.output_tokens = Some(count()?),
+            Meaning::Cached => row.served.cached_tokens = Some(count()?),
+            Meaning::Class => row.class = self.names.get(name),
+            Meaning::Model => row.shape.model = Some(self.names.get(name)),
+            Meaning::Stream => row.shape.stream = bool::parse(text)?,
+            Meaning::Session => row.shape.session = Some(key()),
+            Meaning::Key => extra.key = (!is_placeholder(text)).then(key),
+            Meaning::ParentKey => row.shape.parent_id = Some(key()),
+            Meaning::Status => match outcomes::of_status(text) {
+                Some((outcome, status)) => {
+                    row.served.outcome = Some(outcome);
+                    row.served.status = status;
+                }
+                None if self.hints.columns.iter().any(|(ours, _)| ours == "status") => {
+                    return Err(format!(
+                        "{} is no HTTP status, and no word such as success or failure",
+                        excerpt(text)
+                    ));
+                }
+                None => extra.has_unknown_status = true,
+            },
+            Meaning::Images => match count()? {
+                0 => {}
+                images @ 1..=MAX_IMAGES => {
+                    row.shape.parts =
+                        std::iter::repeat_n(Part::Image, images as usize).chain([Part::User]).collect();
+                    row.shape.part_bytes = vec![0; row.shape.parts.len()];
+                }
+                images => {
+                    return Err(format!(
+                        "{images} images are over the limit of {MAX_IMAGES} for one request"
+                    ));
+                }
+            },
+            Meaning::BlockIds => {
+                let ids: Vec<i64> = crate::trace::field::Field::from_text(text)?;
+                row.shape.prefix_hashes = chained(ids.into_iter().map(|id| id as u64), 0);
+                row.shape.block_tokens =
+                    Some(self.hints.block_tokens.unwrap_or(self.columns.family.block_tokens()));
+            }
+            Meaning::Ours(column) if COLUMNS[column].name == "id" => row.id = key(),
+            Meaning::Ours(column) => (COLUMNS[column].from_text)(text, row)?,
+        }
+        Ok(())
+    }
+
+    /// A wrong block size would silently change how much of each prompt is shared.
+    fn check_block_count(&self, row: &Row) -> Result<(), String> {
+        let (Some(block), Some(input), ids @ 1..) = (
+            row.shape.block_tokens.filter(|tokens| *tokens > 0),
+            row.served.input_tokens,
+            row.shape.prefix_hashes.len() as u32,
+        ) else {
+            return Ok(());
+        };
+        if self.has_ids()
+            || self.hints.block_tokens.is_some()
+            || (input / block..=input.div_ceil(block)).contains(&ids)
+        {
+            return Ok(());
+        }
+        Err(format!(
+            "{ids} block ids do not cover {input} tokens in blocks of {block}; give the block size with --block-tokens"
+        ))
+    }
+
+    pub fn finish(self) -> Result<Import, ReadError> {
+        let has_ids = self.has_ids();
+        let family_unit = match self.columns.family {
+            Family::Bailian | Family::BurstGpt => Some(TimeUnit::Seconds),
+            // Published files count whole milliseconds; the copies that peers read count seconds.
+            Family::Mooncake if !self.clock.has_fractions() => Some(TimeUnit::Milliseconds),
+            _ => None,
+        };
+        let mut notes = Vec::new();
+        let times = self.clock.settle(self.columns.named_unit, family_unit, self.place, &mut notes)?;
+        if let Some(place) = stray_time(&times).filter(|_| !has_ids) {
+            let problem = "its time is over twenty years from the others, as one that was never set is. Mend or remove it";
+            return Err((self.place)(self.clock.line_of(place)).has(problem));
+        }
+        if self.bad_rows > 0 {
+            notes.push(format!(
+                "left out {}: {}",
+                units::counted(self.bad_rows, "bad row"),
+                self.first_bad_rows.join("; ")
+            ));
+        }
+        notes.extend(self.notes());
+        let has_our_names = self.columns.family == Family::Ours;
+        let id_of_key = self.id_of_key;
+        let complete = move |(mut row, time): (Row, i64)| {
+            row.arrival = Time(time);
+            if !has_ids {
+                row.shape.parent_id = row.shape.parent_id.and_then(|key| id_of_key.get(key));
+            }
+            row
+        };
+        let rows = self.rows.finish().drain().zip(times.drain()).map(complete);
+        let mut import = Import { has_ids, has_our_names, ..Import::of(self.columns.family.name(), rows) };
+        import.table.notes = notes;
+        Ok(import)
+    }
+
+    fn notes(&self) -> impl Iterator<Item = String> + use<> {
+        let counts = [
+            (
+                self.repeated,
+                "repeated the id of an earlier one, so each id has its first time and its last counts",
+            ),
+            (
+                self.other_calls,
+                "had no request for text, such as one for an image, and so no place in the trace",
+            ),
+            (
+                self.unknown_statuses,
+                "had a status that is no HTTP status and no known word, and so no outcome",
+            ),
+        ];
+        let prefix = self.columns.unused_prefix.map(|index| {
+            format!("column {} is not used, so a replay shares no prefix", self.header[index].escape_debug())
+        });
+        let counted = counts.into_iter().filter(|(rows, _)| *rows > 0);
+        counted.map(|(rows, what)| format!("{} {what}", units::counted(rows, "row"))).chain(prefix)
+    }
+}
+
+/// The place of a time that lies far from the middle one.
+fn stray_time(times_us: &SpillVec<i64>) -> Option<usize> {
+    const TWENTY_YEARS_US: u64 = 20 * 366 * 86_400_000_000;
+    let earliest = times_us.iter().min()?;
+    let latest = times_us.iter().max()?;
+    if earliest.abs_diff(latest) <= TWENTY_YEARS_US {
+        return None;
+    }
+    let middle = spill::sorted(times_us.iter(), |time| *time).get(times_us.len() / 2);
+    times_us.iter().position(|time| time.abs_diff(middle) > TWENTY_YEARS_US)
+}
+
+/// Makes each id stand for the whole prefix up to it. Bailian's ids name a block's content alone.
+pub fn chained(ids: impl Iterator<Item = u64>, scope: u64) -> Vec<u64> {
+    let mut state = scope;
+    let link = |id| {
+        state = seed::mix(state, id);
+        state
+    };
+    ids.map(link).collect()
+}

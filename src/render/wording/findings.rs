@@ -1,0 +1,183 @@
+//! The message of each caveat.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::listed;
+use crate::analysis::{Failures, Finding, MIN_PAIRS, ReleaseChange, ShardFault};
+use crate::trace::{CacheCount, Name, Reason};
+use crate::units::{change, count, counted, latency, percent, quantity, span};
+
+fn requests(number: usize) -> String {
+    counted(number, "request")
+}
+
+fn and_more(rest: usize) -> String {
+    format!("and {rest} more")
+}
+
+impl Display for Finding {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let message = match self {
+            Self::Input(note) | Self::Telemetry(note) => note.clone(),
+            Self::ServerGone { target, after_s, served, since } => {
+                let place = target.as_ref().map(|target| format!(" at {target}")).unwrap_or_default();
+                let when = match after_s {
+                    Some(seconds) => format!("{} into the run, after it had served {}", span(*seconds), requests(*served)),
+                    None => "before it had served any request of the run".into(),
+                };
+                format!("the server{place} went away {when}; then came {since}")
+            }
+            Self::Unfinished { rows, planned } => format!("the run is incomplete: it was killed or is still going, and its journal has {} of {}", count(*rows), counted(*planned, "request")),
+            Self::ClientLag { p99_ms } => format!("the client sent late (p99 lag {}), enough to change the result; the server is not to blame", latency(*p99_ms)),
+            Self::LacksTimes { class, requests: lacking } => format!("{} of {class} lack lag_us or e2e_us", requests(*lacking)),
+            Self::UnknownOutcomes { requests: unknown, of } => format!("the outcome of {} of {} is unknown", count(*unknown), requests(*of)),
+            Self::MostlyFailed { rate, failures } => format!("{} of the requests failed ({failures})", percent(*rate)),
+            Self::DuplicateRows { rows } => format!("{} have the id and copy of another", counted(*rows, "row")),
+            Self::NotSent { reason, requests: number, of } => not_sent(*reason, &format!("{} of {}", count(*number), requests(*of))),
+            Self::ClassSkipped { class, share } => format!("{} of {class} was skipped, and so is not judged", percent(*share)),
+            Self::ClassServedShort { class, share } => format!("only {} of the tokens asked for {class} were served, so its SLOs were not put to the test", percent(*share)),
+            Self::TokensOffPlan { what, served, asked } => format!("{} {what} tokens were served for {} asked", count(*served), count(*asked)),
+            Self::RowsOffPlan { planned, rows } => format!("the run planned {} and the file has {}", counted(*planned, "row"), count(*rows)),
+            Self::Waits { requests } => format!("{} waited for the turn before, which postponed load", counted(*requests, "follow-up")),
+            Self::EstimatedCounts { share } => format!("token counts are estimates in {} of the completed requests", percent(*share)),
+            Self::Resent { requests: resent } => format!("{} had to be sent twice, as the server closed a connection unanswered", requests(*resent)),
+            Self::FewCacheHits { reported, expected } => format!("{} of prompt tokens were cache hits, where the trace allows {}: the cache is off or too small, or a balancer scatters conversations", percent(*reported), percent(*expected)),
+            Self::SeveralModels(names) => format!("the server answered as more models than were asked for: {}", names.join(", ")),
+            Self::NoOutput { streams } => format!("{} ended without any output, so only E2E is known of them", counted(*streams, "stream")),
+            Self::UntrustedCacheCount(CacheCount::NotPrefixHits) => "the server calls words cached that it was never sent, so its count is not of prefix hits; those hits count as unknown".into(),
+            Self::UntrustedCacheCount(CacheCount::OverThePrompt) => "the server counts more cached tokens than a prompt has, which is impossible; those hits count as unknown".into(),
+            Self::ImpossibleCacheCounts { requests: number } => format!("the server counted more cached tokens than the prompt has in {}, which is impossible; those hits count as unknown", requests(*number)),
+            Self::NotReproduced { what, requests } => format!("not reproduced in {}: {what}", counted(*requests, "request")),
+            Self::Simulated => "the server is simulated".into(),
+            Self::Shards(faults) => listed(faults, 8, and_more),
+            Self::Bursts { share } => format!("chunks came in bursts in {} of the streams, so TTFT and gaps may show a buffer and not the model", percent(*share)),
+            Self::HiddenPace { slo } => format!("{slo} cannot be met for certain, as tokens came many at a time"),
+            Self::SloUndecided(result) => format!("{} cannot be judged for {}: {}", result.slo, result.class, result.reason),
+
+            Self::ForeignTraffic { share, what, server, client } => format!("at least {} of the server's work was someone else's: it counted {} {what}, and this run {}", percent(*share), count(*server as u64), count(*client as u64)),
+            Self::UnfairBaseline(finding) => format!("the baseline is no fair standard, as {finding}"),
+            Self::FewerCounted { server, client } => format!("the server counted {} requests, and the client completed {}", count(*server as u64), count(*client as u64)),
+            Self::OtherConcurrency { server, client } => format!("the server held {} requests on average, and rate × latency gives {}", quantity(*server), quantity(*client)),
+
+            Self::OfSide { side, origin: Some(origin), finding } => format!("{side} {origin}: {finding}"),
+            Self::OfSide { side, origin: None, finding } => format!("{side}: {finding}"),
+            Self::NotARun { origin } => format!("{origin} is not a run of `tailgate replay`, so these are numbers without a verdict"),
+            Self::Unpaired => "the runs have no request in common, so these are numbers without a verdict".into(),
+            Self::NoRepeat { origin, of } => format!("{origin} is no repeat of {of}"),
+            Self::OtherSlots => "the runs were not made at the same --concurrency".into(),
+            Self::OtherSchedule { apart_ms } => format!("the runs followed different schedules, up to {} apart", latency(*apart_ms)),
+            Self::RowsLacking { of, candidate, baseline } => format!("of {}, the candidate lacks {} and the baseline {}", requests(*of), count(*candidate), count(*baseline)),
+            Self::OneSided { requests: lost, share } => format!("{} ({}) were skipped or not measured on one side only", requests(*lost), percent(*share)),
+            Self::BothSkipped { share } => format!("both sides skipped {} of the trace", percent(*share)),
+            Self::ClassThinned { class, compared, of } => format!("only {} of the {} of {class} can be compared", count(*compared), requests(*of)),
+            Self::TokensDiffer { class, what, ratio } => format!("the candidate served {} {what} tokens for {class}, so the sides did different work", change(*ratio)),
+            Self::MeasuredOnOneSide { class, requests: number } => format!("{} of {class} have a first token or a token count on one side only", requests(*number)),
+            Self::BaselineFailing { class, share, failures } => format!("the baseline itself failed {} of {class} ({failures})", percent(*share)),
+            Self::ModelsDiffer { baseline, candidate, asked } => {
+                let [baseline, candidate, asked] = [baseline, candidate, asked].map(|names: &Vec<Name>| names[..names.len().min(8)].join(", "));
+                format!("the sides answered as different models: the baseline as {baseline} and the candidate as {candidate}, though both were asked for {asked}")
+            }
+            Self::CacheDiffers { baseline, candidate } => format!("{} of prompt tokens were cached on the baseline and {} on the candidate", percent(*baseline), percent(*candidate)),
+            Self::SharedSalt => "runs on one address share a salt, so the later may have hit the cache of the earlier".into(),
+            Self::ManifestDiffers { name, baseline, candidate } => {
+                let shown = |values: &[String]| if values.is_empty() { "none".into() } else { values.join(", ") };
+                format!("{name} differs: {} → {}", shown(baseline), shown(candidate))
+            }
+            Self::ChunkSize { baseline, candidate } => format!("tokens per chunk went from {} to {}, which moves TTFT and stalls at the same speed", quantity(*baseline), quantity(*candidate)),
+            Self::OlderRelease(None) => "some runs are an older release's, so all are timed as it did".into(),
+            Self::OlderRelease(Some(change)) => format!("some runs are an older release's, which {}", release_change(*change)),
+            Self::OnePair => "one run a side cannot tell a regression from drift between runs".into(),
+            Self::SmallClasses(classes) => {
+                let sizes = listed(classes.iter().map(|(class, requests)| format!("{class} has {requests}")), 5, and_more);
+                let sizes = if classes.is_empty() { "none was measured" } else { &sizes };
+                format!("too few requests to judge: a class needs {MIN_PAIRS}, and {sizes}")
+            }
+            Self::ThinCells(cells) => format!("{} are under-sampled: p95 needs 200 requests of a class, p99 1,000", counted(*cells, "tail cell")),
+            Self::Unconfirmed(cell) => format!("{} may be hurt, but it is not confirmed: {}", cell.class, cell.describe()),
+            Self::BaselineUnanswered { questions } => format!("the baseline gave no answer to {}", counted(*questions, "question")),
+            Self::BaselineAlwaysWrong => "the baseline got no question right, so quality could not fall".into(),
+
+            Self::AtLevel { over, level, finding } => format!("at {over} {level}, {finding}"),
+            Self::ClientLimited { over, level } => format!("at {over} {level} the client was the limit, so that step counts for nothing"),
+            Self::PassedAboveAFailure { over, level } => format!("at {over} {level} the server passed, though a lower level did not"),
+            Self::ShortStep { step_s, request_s } => format!("the passing step lasted {} and its slower requests {}", span(*step_s), span(*request_s)),
+            Self::MixedSamples => "the trace joins samples of different shares, so its peak is unknown and no fleet is sized".into(),
+            Self::BurstsReplaced { over } => format!("--over {over} replaced the trace's own bursts, so the fleet may be too small for them"),
+            Self::LighterRequests { share } => format!("the passing step's requests were {} of the whole traffic's size, so the cost is too low; the fleet allows for it", percent(*share)),
+            Self::NoLatencySlo(classes) => format!("no SLO on a latency applies to {}", classes.join(", ")),
+        };
+        out.write_str(&message)
+    }
+}
+
+fn not_sent(reason: Option<Reason>, of_all: &str) -> String {
+    match reason {
+        Some(Reason::Interrupted) => format!("the run was interrupted, with {of_all} unfinished"),
+        Some(Reason::ErrorStop) => format!("the run was stopped on errors, with {of_all} unfinished"),
+        Some(Reason::QueueStop) => {
+            format!("the run was stopped as the server's queue only grew, with {of_all} unfinished")
+        }
+        Some(Reason::ClientLimit) => {
+            format!("the client ran out of files or ports for {of_all}; the server is not to blame")
+        }
+        Some(Reason::InFlightCap) => {
+            format!("{of_all} were skipped at the in-flight cap, so the server saw less load than planned")
+        }
+        Some(Reason::OverContext) => {
+            format!("{of_all} were skipped, as they do not fit the server's context")
+        }
+        Some(Reason::SourceFailed) => format!("{of_all} were skipped, as they had failed in the trace"),
+        Some(Reason::NoTokenCounts) => {
+            format!("{of_all} were skipped, as the trace has no token counts for them")
+        }
+        Some(Reason::EndlessReply) => {
+            format!("{of_all} went on far past their cap, and were cut as failures")
+        }
+        None => format!("{of_all} were skipped"),
+    }
+}
+
+fn release_change(change: ReleaseChange) -> &'static str {
+    match change {
+        ReleaseChange::End => {
+            "ended a request at its last visible output, and this server generates on unseen"
+        }
+        ReleaseChange::Resends => "resent dropped requests in silence, and this server drops some",
+        ReleaseChange::ForcedLengths => {
+            "forced output lengths on fewer servers, and the sides' tokens differ"
+        }
+        ReleaseChange::Sessions => "picked other sessions for a fractional --load",
+    }
+}
+
+impl Display for ShardFault {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let name = |shard: &Option<(u16, u16)>| {
+            shard.map_or("the run".into(), |(index, count)| format!("shard {index}/{count}"))
+        };
+        match self {
+            Self::Twice(shard) => write!(out, "{} is there twice", name(shard)),
+            Self::Foreign(shard) => {
+                write!(out, "{} had another trace, load, salt or start than the rest", name(shard))
+            }
+            Self::Late(shard, ms) => {
+                write!(out, "{} started {} late", name(shard), span(f64::from(*ms.max(&100)) / 1e3))
+            }
+            Self::Missing(shard) => write!(out, "{} is missing", name(shard)),
+            Self::StrayRun => write!(out, "a run without shards lies among them"),
+        }
+    }
+}
+
+/// `10 http_error 429, 2 timeout`, the most frequent first.
+impl Display for Failures {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let mut kinds: Vec<_> = self.0.iter().collect();
+        kinds.sort_by_key(|(_, requests)| std::cmp::Reverse(**requests));
+        for (place, ((outcome, status), requests)) in kinds.into_iter().enumerate() {
+            write!(out, "{}{} {outcome}", if place == 0 { "" } else { ", " }, count(*requests))?;
+            status.map_or(Ok(()), |status| write!(out, " {status}"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,74 @@
+//! What to do about each kind of caveat.
+
+use crate::analysis::Kind;
+
+pub fn remedy(kind: Kind) -> &'static str {
+    match kind {
+        Kind::ClientLag => "Give the client free cores on a machine of its own, or lower --speed or --load",
+        Kind::ClientLimit => "Raise `ulimit -n` and net.ipv4.ip_local_port_range on the client",
+        Kind::Incomplete => "Remove the cause and run it again to its end",
+        Kind::MissingRows => {
+            "Use whole runs of one trace with the same flags, and in a closed loop --limit, not --duration"
+        }
+        Kind::DuplicateRows => "Give repeats as separate files after --baseline and --candidate",
+        Kind::Skipped => "See the `reason` column; --max-in-flight and --on-overflow decide what is skipped",
+        Kind::NotARun => "Replay one trace on both servers with `tailgate replay` or `tailgate check`",
+        Kind::Unpaired | Kind::ScheduleDiffers => {
+            "Replay the same trace with the same --speed and --load on both"
+        }
+        Kind::TooFewSamples => "Replay a longer trace, or merge small classes with --config",
+        Kind::Unconfirmed => "Repeat both sides, as `tailgate check` does, or use a longer trace",
+        Kind::Unmeasured => "Check that both servers stream, and that no column was dropped",
+        Kind::OnePair => "Run each side three times, as `tailgate check` does by default",
+        Kind::MostlyFailed => "See the failures by kind, and the server's log",
+        Kind::BaselineFailing => "See the baseline's log; if it is overloaded, lower the load",
+        Kind::ServerGone => "See that server's log, start it again, and repeat the run",
+        Kind::Resent => "Let the server keep idle connections for 5 s, and see its log for dropped requests",
+        Kind::NoOutput => "Turn the server's reasoning or tool parser off for the replay",
+        Kind::EndlessReply => "Check that the server honours max_tokens",
+        Kind::CacheCount => "Read cache hits from the prefill side's own metrics",
+        Kind::ChunkSize => {
+            "Check the servers' stream intervals, and any parser or gateway that holds text back"
+        }
+        Kind::ModelDiffers => {
+            "Look for a fallback in the gateway; if the change is meant, ask for that model by its own name"
+        }
+        Kind::OlderRelease => {
+            "Run the baseline again with this release, or give its runs to `tailgate check`"
+        }
+        Kind::UnknownOutcomes => "Give every row a status, or leave the column out with --column status=",
+        Kind::MixedSamples => "Give the peak with --peak-rate, or sweep inputs that kept one share",
+        Kind::TokensDiffer | Kind::TokensOffPlan => {
+            "Check that the server honours ignore_eos and has the context for the trace"
+        }
+        Kind::EstimatedCounts => {
+            "Record with --inject-usage or --tokenizer, and replay on a server that reports usage"
+        }
+        Kind::CacheState => {
+            "Check the servers' cache and routing settings, and that no run reuses another's --salt"
+        }
+        Kind::Waits => "Use --ignore-dependencies to keep the load fixed",
+        Kind::BurstyDelivery => {
+            "Turn off response buffering in the gateway, or replay against the server directly"
+        }
+        Kind::NotReproduced => "Expect these requests to cost somewhat differently in production",
+        Kind::ManifestDiffers => "Check that this is the change you meant to test",
+        Kind::Simulated => "Replay on a real server before you decide anything",
+        Kind::Shards => {
+            "Give every shard the same flags, an empty folder and a --start-at that leaves time to start"
+        }
+        Kind::Telemetry => {
+            "Turn the server's metrics on, name their page with --metrics-url, or add --no-metrics"
+        }
+        Kind::ForeignTraffic => "Take the server out of service, or stop its other clients, and run again",
+        Kind::CountsDiffer => {
+            "Look for a gateway that queues requests, or replicas that the metrics leave out"
+        }
+        Kind::Quality => "Check the questions against the baseline by hand",
+        Kind::Unsteady => "Use a longer trace or --duration, so that each step reaches a steady state",
+        Kind::Unrepresentative => {
+            "Sweep a whole trace over load, with an SLO that every class can meet or miss"
+        }
+        Kind::Input => "Check that this is what you expect of the file",
+    }
+}

@@ -1,0 +1,127 @@
+//! A report's headline, the result of an SLO, and the explanation of a regression.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::listed;
+use crate::analysis::{
+    Diagnosis, Headline, Pattern, ServerChange, ServerFigure, SloFigure, SloReason, Subset,
+};
+use crate::units::{change, count, counted, latency, percent, quantity, span};
+
+impl Display for Headline {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NothingAsked => Ok(()),
+            Self::Doubt(finding) => finding.fmt(out),
+            Self::SlosMet => write!(out, "every SLO that could be judged is met"),
+            Self::SloMissed(result) => {
+                write!(out, "{} misses {}: {}", result.class, result.slo, result.reason)
+            }
+            Self::Hurt(cells) => {
+                let names = listed(cells.iter().map(|cell| &cell.class), 4, |rest| format!("{rest} more"));
+                let worst = &cells[0];
+                let whose = if cells.len() > 1 {
+                    format!("are hurt; worst, {}", worst.class)
+                } else {
+                    "is hurt".into()
+                };
+                write!(out, "{names} {whose}: {}", worst.describe())
+            }
+            Self::NoRegression { detectable } => {
+                let at_quantile =
+                    |(q, smallest): &(f64, f64)| format!("{} at p{}", change(1.0 + smallest), q * 100.0);
+                let sizes: Vec<String> = detectable.iter().map(at_quantile).collect();
+                write!(
+                    out,
+                    "no regression found; the smallest that would have shown everywhere is {}",
+                    sizes.join(", ")
+                )
+            }
+            Self::WorseAnswers { quality, after } => {
+                after.iter().try_for_each(|first| write!(out, "{first}; "))?;
+                write!(out, "the candidate answers worse: {}", quality.describe())
+            }
+        }
+    }
+}
+
+impl Display for SloReason {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        match &self.figure {
+            SloFigure::Unmeasured => write!(out, "no request has this measurement")?,
+            SloFigure::Rate { value, unit } => write!(out, "{} {unit}", quantity(*value))?,
+            SloFigure::Errors { rate, requests, failures } => {
+                write!(out, "{} of {} failed", percent(*rate), counted(*requests, "request"))?;
+                if failures.total() > 0 {
+                    write!(out, " ({failures})")?;
+                }
+            }
+            SloFigure::Latency { ms, failures, attainment, hidden_share } => {
+                match (ms, failures) {
+                    (Some(ms), _) => write!(out, "{}", latency(*ms))?,
+                    (None, Some(failures)) => {
+                        write!(out, "failed requests ({failures}) reach this percentile")?
+                    }
+                    (None, None) => write!(out, "requests that showed no output reach this percentile")?,
+                }
+                write!(out, "; {} within the limit", percent(*attainment))?;
+                if *hidden_share > 0.0 {
+                    write!(out, ", and {} without this measurement", percent(*hidden_share))?;
+                }
+            }
+        }
+        self.requests_needed.map_or(Ok(()), |needed| write!(out, "; needs {}", counted(needed, "request")))
+    }
+}
+
+impl Display for Subset {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::PromptTokens { least, most } => write!(out, "{}–{} tokens", count(least), count(most)),
+            Self::CachedOnBaseline(true) => write!(out, "cached on the baseline"),
+            Self::CachedOnBaseline(false) => write!(out, "not cached on the baseline"),
+            Self::Time { from_us, to_us } => {
+                write!(out, "{} to {}", span(from_us as f64 / 1e6), span(to_us as f64 / 1e6))
+            }
+        }
+    }
+}
+
+impl Display for Diagnosis {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let pattern = match &self.pattern {
+            Pattern::Errors(failures) => format!("requests fail: {failures}"),
+            Pattern::LostCacheHits { before, after } => format!("looks like lost cache hits: {} of prompt tokens were cached, now {}", percent(*before), percent(*after)),
+            Pattern::LargerChunks { before, after } => format!("looks like larger chunks: tokens per chunk went from {} to {}, and replies take no longer", quantity(*before), quantity(*after)),
+            Pattern::Prefill { ratio } => format!("looks like prefill, or other work before the first token: even the quickest requests have TTFT {}", change(*ratio)),
+            Pattern::Decode { ratio } => format!("looks like decode: even the quickest requests have TPOT {}", change(*ratio)),
+            Pattern::Episode { share, start_us } => format!("looks like an episode: {} of it lies shortly after {}", percent(*share), span(*start_us as f64 / 1e6)),
+            Pattern::Stalls => "looks like stalls: most requests are as fast as before, and some pause".into(),
+            Pattern::Queueing => "looks like queueing: the quickest requests are unchanged, and the rest wait longer to start".into(),
+            Pattern::PrefillOfOthers => "looks like the prefill of other requests: the quickest are unchanged, and the rest pause longer".into(),
+            Pattern::Unclear => "no single cause stands out".into(),
+        };
+        out.write_str(&pattern)?;
+        if let Some((prompts, share)) = self.mostly_in {
+            write!(out, "; prompts of {prompts} carry {} of it", percent(share))?;
+        }
+        let changes: Vec<String> = self.server_changes.iter().take(3).map(ToString::to_string).collect();
+        if changes.is_empty() { Ok(()) } else { write!(out, "; the server reports {}", changes.join(", ")) }
+    }
+}
+
+/// `queue time 2.00 ms → 310 ms`
+impl Display for ServerChange {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let (name, show): (&str, fn(f64) -> String) = match self.figure {
+            ServerFigure::Preemptions => ("preemptions", quantity),
+            ServerFigure::QueueTime => ("queue time", latency),
+            ServerFigure::PrefillTime => ("prefill time", latency),
+            ServerFigure::PrefixHits => ("prefix hits", percent),
+            ServerFigure::KvCacheUse => ("peak KV cache use", percent),
+            ServerFigure::GpuUse => ("GPU use", percent),
+            ServerFigure::GpuWatts => ("GPU watts", quantity),
+        };
+        write!(out, "{name} {} → {}", show(self.before), show(self.after))
+    }
+}

@@ -1,0 +1,99 @@
+//! Why a step of a sweep passed or not, and the headlines of a sweep and of a choice among several.
+
+use std::fmt::{self, Display, Formatter};
+
+use crate::analysis::capacity::{ChoiceHeadline, StepReason, SweepEnd, SweepHeadline};
+use crate::units::{money, percent, quantity, span};
+
+impl Display for StepReason {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::SlosMet => write!(out, "every SLO is met"),
+            Self::Doubt(finding) => finding.fmt(out),
+            Self::SloMissed(result) => {
+                write!(out, "{} misses {}: {}", result.class, result.slo, result.reason)
+            }
+            Self::Errors { class, rate, failures } => {
+                write!(
+                    out,
+                    "{} of {} failed ({failures})",
+                    percent(*rate),
+                    class.as_deref().unwrap_or("the requests")
+                )
+            }
+            Self::QueueGrew => write!(out, "the queue only grew"),
+            Self::FellBehind { served } => {
+                write!(out, "the server kept up with {} of the scheduled rate", percent(*served))
+            }
+            Self::TooShort { median_s } => {
+                write!(out, "too short to show a sustained load, as one request takes {}", span(*median_s))
+            }
+            Self::TooClose { first, repeat } => {
+                write!(out, "too close to call: one run gave {first} and the next {repeat}")
+            }
+        }
+    }
+}
+
+impl Display for SweepHeadline {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        if self.is_unfinished {
+            write!(out, "unfinished; so far, ")?;
+        }
+        let over = self.over;
+        match &self.end {
+            SweepEnd::ServerGone(step) => write!(out, "at {over} {}, {}", step.level, step.reason),
+            SweepEnd::Passed { level, rate, bound: Some(bound) } => {
+                write!(
+                    out,
+                    "{over} {level} ({} requests/s); at {}, {}",
+                    quantity(*rate),
+                    bound.level,
+                    bound.reason
+                )
+            }
+            SweepEnd::Passed { level, rate, bound: None } => {
+                write!(
+                    out,
+                    "at least {over} {level} ({} requests/s); nothing failed, so the server may take more",
+                    quantity(*rate)
+                )
+            }
+            SweepEnd::NonePassed { lowest, undecided } => {
+                write!(out, "no level passed; at {over} {}, {}", lowest.level, lowest.reason)?;
+                undecided.iter().try_for_each(|step| write!(out, "; at {}, {}", step.level, step.reason))
+            }
+            SweepEnd::NoneJudged(Some(reason)) => write!(out, "no level could be judged: {reason}"),
+            SweepEnd::NoneJudged(None) => write!(out, "no level could be judged: no step was finished"),
+        }
+    }
+}
+
+impl Display for ChoiceHeadline {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unlike { name, what, first } => {
+                write!(out, "{name} had other {what} than {first}, so their costs do not compare")
+            }
+            Self::Unpriced(name) => write!(out, "{name} has no price. Sweep it with --hourly-cost"),
+            Self::NonePassed { .. } => write!(out, "none passed at any level"),
+            Self::Lighter { name, than } => {
+                write!(out, "{name} was sent smaller requests than {than}, so their costs do not compare")
+            }
+            Self::Unfinished(name) => {
+                write!(out, "{name} is the cheapest so far, but its sweep is unfinished")
+            }
+            Self::Cheapest { names, fleet_cost, cost_per_1000, not_pushed } => {
+                match names.as_slice() {
+                    [name] => write!(out, "{name} is the cheapest that passes: ")?,
+                    _ => write!(out, "a tie between {}: ", names.join(" and "))?,
+                }
+                fleet_cost
+                    .iter()
+                    .try_for_each(|cost| write!(out, "{} an hour for the peak, and ", money(*cost)))?;
+                write!(out, "{} per 1,000 requests", money(*cost_per_1000))?;
+                not_pushed.iter().try_for_each(|name| write!(out, "; {name} was not pushed to its limit"))
+            }
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! The pre-flight's last step: a few tiny requests whose `usage` reveals the template. Each probe
+//! differs from the first in one thing, and only what the trace uses is probed.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use rand::seq::SliceRandom;
+
+use super::probe::{Prober, SHORT, message, text};
+use super::server::Server;
+use super::template::{Limits, Template};
+use crate::dispatch::Demand;
+use crate::error::Result;
+use crate::replay::prompt::image::Image;
+use crate::replay::send::target::Target;
+use crate::trace::{Api, CacheCount, Name, Part, Row};
+use crate::wire::outgoing::{Outgoing, Piece};
+use crate::wire::{Observed, words};
+
+/// The words that the vocabulary is tried on: every fourth of the list, and all if those do not fit.
+const VOCABULARY_SAMPLE: u32 = 128;
+/// Of adapters and of embedding dimensions. The rest are not reissued, and the run says so.
+const MAX_VALUE_PROBES: usize = 512;
+/// An input longer than this is not sent only to see whether it fits.
+const MAX_INPUT_PROBE: u32 = 65_536;
+const MAX_IMAGE_PROBES: usize = 6;
+
+/// What the rows for one model and API make use of.
+#[derive(Clone, Default, PartialEq)]
+pub struct Needs {
+    pub system: bool,
+    pub turns: bool,
+    tools: bool,
+    structured: bool,
+    n: bool,
+    streams: bool,
+    images: BTreeSet<Image>,
+    adapters: BTreeSet<Name>,
+    dimensions: BTreeSet<u32>,
+    base64: bool,
+    longest_output: u32,
+    /// Of one input to embed or rank, by its share of the bytes.
+    longest_input: u32,
+}
+
+impl Needs {
+    pub fn add(&mut self, row: &Row, demand: Demand) {
+        self.adapters.extend(row.shape.adapter.clone());
+        self.dimensions.extend(row.shape.dimensions);
+        self.base64 |= row.shape.base64;
+        self.longest_output = self.longest_output.max(demand.output.div_ceil(row.sequences()));
+        if !row.shape.api.generates() {
+            let bytes = || row.shape.part_bytes.iter().copied().map(u64::from);
+            let longest =
+                (u64::from(demand.input) * bytes().max().unwrap_or(1)).div_ceil(bytes().sum::<u64>().max(1));
+            self.longest_input = self.longest_input.max(longest as u32);
+        }
+        self.system |= row.shape.tools > 0 || row.shape.parts.contains(&Part::System);
+        self.turns |= row.shape.parts.contains(&Part::Assistant)
+            || row.shape.parts.iter().filter(|part| **part == Part::Input).nth(1).is_some();
+        self.tools |= row.shape.tools > 0;
+        self.structured |= row.shape.structured;
+        self.n |= row.shape.n > Some(1);
+        self.streams |= row.shape.stream;
+        let size = |sizes: &[u32], index: usize| sizes.get(index).copied().unwrap_or(0);
+        let images = row.shape.parts.iter().filter(|part| **part == Part::Image).enumerate();
+        self.images.extend(images.map(|(index, _)| {
+            Image::new(size(&row.shape.image_widths, index), size(&row.shape.image_heights, index), 0)
+        }));
+    }
+}
+
+impl Needs {
+    /// Whether a template that was measured for these needs also serves `other`.
+    pub fn covers(&self, other: &Self) -> bool {
+        // The lengths only size two probes, and a warm-up or a run shows what those would.
+        *self
+            == Self {
+                longest_output: self.longest_output,
+                longest_input: self.longest_input,
+                ..other.clone()
+            }
+            && other.longest_input <= self.longest_input
+    }
+}
+
+pub async fn calibrate(
+    target: &Target,
+    server: &Server,
+    model: &str,
+    api: Api,
+    needs: &Needs,
+) -> Result<Template> {
+    let template = Template::unmeasured(model, api, server.dialect.field_choices("/v1")[0]);
+    let mut prober = Prober { target, server, template, stream: needs.streams && api.generates() };
+    let first = prober.agree_on_fields().await?;
+    prober.template.limits = server.limits_of(target, model).await;
+    if api.generates() {
+        prober.probe_output_lengths(&first, needs.longest_output).await;
+    }
+    prober.measure(needs).await?;
+    prober.try_options(needs).await?;
+    if !api.generates() && prober.template.limits == Limits::default() {
+        prober.template.limits.prompt = prober.find_input_limit(needs.longest_input).await?;
+    }
+    let mut template = prober.template;
+    if needs.turns && api.has_messages() {
+        let counted =
+            target.count_tokens(server.dialect, model, words::word(0), Duration::from_secs(5)).await;
+        template.tokenize_offset = counted.map(|tokens| tokens.saturating_sub(1));
+    }
+    Ok(template)
+}
+
+impl Prober<'_> {
+    /// The reply to the plain probe after `change`; `None` if the server refuses it.
+    async fn reply_to<'a>(&'a self, change: impl FnOnce(&mut Outgoing<'a>)) -> Result<Option<Observed>> {
+        let mut request = self.plain(text(SHORT));
+        change(&mut request);
+        let ended = self.send(request).await?;
+        if ended.is_ok() {
+            return Ok(Some(ended.observed));
+        }
+        // It was the change that failed only if the server still serves the probe without it.
+        let control = self.send(self.plain(text(SHORT))).await?;
+        if control.is_ok() { Ok(None) } else { Err(self.refusal(&control)) }
+    }
+
+    /// Its prompt tokens; zero if the server gives no count.
+    async fn tokens<'a>(&'a self, change: impl FnOnce(&mut Outgoing<'a>)) -> Result<Option<i64>> {
+        Ok(self.reply_to(change).await?.map(|observed| observed.input_tokens.map_or(0, i64::from)))
+    }
+
+    async fn takes<'a>(&'a self, change: impl FnOnce(&mut Outgoing<'a>)) -> Result<bool> {
+        Ok(self.reply_to(change).await?.is_some())
+    }
+
+    /// The prompt tokens with a message of `role` before the user's; `None` if the server refuses it, or if
+    /// its template drops it, so that more words make no more tokens.
+    async fn tokens_with_role(&self, role: Part) -> Result<Option<i64>> {
+        let with_words = |words| {
+            move |probe: &mut Outgoing| match role {
+                Part::System => probe.messages.insert(0, message(role, text(words))),
+                _ => probe.messages.extend([message(role, text(words)), message(Part::User, text(SHORT))]),
+            }
+        };
+        let Some(tokens) = self.tokens(with_words(SHORT)).await? else { return Ok(None) };
+        let is_dropped = tokens > 0 && self.tokens(with_words(4 * SHORT)).await? == Some(tokens);
+        Ok((!is_dropped).then_some(tokens))
+    }
+
+    async fn try_options(&mut self, needs: &Needs) -> Result<()> {
+        for adapter in needs.adapters.iter().take(MAX_VALUE_PROBES) {
+            if self.takes(|probe| probe.adapter = Some(adapter)).await? {
+                self.template.adapters.insert(adapter.clone());
+            }
+        }
+        if !self.template.adapters.is_empty() {
+            self.template.takes_any_adapter =
+                self.takes(|probe| probe.adapter = Some("tailgate-no-such-adapter")).await?;
+        }
+        for &dimensions in needs.dimensions.iter().take(MAX_VALUE_PROBES) {
+            if self.takes(|probe| probe.dimensions = Some(dimensions)).await? {
+                self.template.dimensions.insert(dimensions);
+            }
+        }
+        self.template.takes_base64 = needs.base64 && self.takes(|probe| probe.base64 = true).await?;
+        Ok(())
+    }
+
+    /// The longest input that a server takes, if it does not say and refuses the trace's longest. These
+    /// probes are cheap, since nothing is generated.
+    async fn find_input_limit(&self, longest: u32) -> Result<Option<u32>> {
+        let around =
+            self.template.base.max(0) as u32 + if self.template.api == Api::Rerank { SHORT } else { 0 };
+        let fits = async |tokens: u32| {
+            let input =
+                message(Part::User, text(self.template.words_in(tokens.saturating_sub(around)).max(1)));
+            self.takes(|probe| *probe.messages.last_mut().expect("a probe has an input") = input).await
+        };
+        let mut taken = around + SHORT;
+        let mut refused = longest.min(MAX_INPUT_PROBE);
+        if refused <= taken || fits(refused).await? {
+            return Ok(None);
+        }
+        while refused - taken > 1 {
+            let middle = taken.midpoint(refused);
+            *if fits(middle).await? { &mut taken } else { &mut refused } = middle;
+        }
+        Ok(Some(taken))
+    }
+
+    async fn measure(&mut self, needs: &Needs) -> Result<()> {
+        let api = self.template.api;
+        let plain = self.tokens(|_| {}).await?.unwrap_or(0);
+        self.template.calibrated = plain > 0;
+        if self.template.calibrated {
+            self.fit_vocabulary(plain).await?;
+        }
+        let short =
+            if plain > 0 { (f64::from(SHORT) * self.template.tokens_per_word).round() as i64 } else { 0 };
+        // A probe's overhead over the plain one, given how many more messages of words it has.
+        let added = |tokens: Option<i64>, more: i64| tokens.map(|tokens| tokens - plain - more * short);
+        let words_per_input = if api == Api::Rerank { 2 } else { 1 };
+        self.template.base = plain - words_per_input * short;
+
+        if needs.system && api.has_messages() {
+            let tokens = self.tokens_with_role(Part::System).await?;
+            self.template.takes_system = tokens.is_some();
+            self.template.system = added(tokens, 1).unwrap_or(0);
+        }
+        if needs.turns && api.has_messages() {
+            let tokens = self.tokens_with_role(Part::Assistant).await?;
+            self.template.takes_assistant = tokens.is_some();
+            self.template.per_turn = added(tokens, 2).unwrap_or(0);
+        } else if needs.turns {
+            let tokens = self.tokens(|probe| probe.messages.push(message(Part::Input, text(SHORT)))).await?;
+            self.template.per_turn = added(tokens, words_per_input).unwrap_or(0);
+        }
+        if needs.tools && api.has_messages() {
+            let one = added(self.tokens(|probe| probe.tools = vec![text(SHORT)]).await?, 1);
+            let three = added(self.tokens(|probe| probe.tools = vec![text(SHORT); 3]).await?, 3);
+            let per_tool = one.zip(three).map(|(one, three)| (three - one) / 2);
+            self.template.tools = one
+                .zip(per_tool)
+                .filter(|(_, per_tool)| *per_tool >= 0)
+                .map(|(one, per_tool)| (one - per_tool, per_tool));
+        }
+        if needs.structured && self.template.structured.is_some() {
+            self.template.structured = added(self.tokens(|probe| probe.structured = true).await?, 0);
+        }
+        if needs.n && self.template.takes_n {
+            self.template.takes_n = self.takes(|probe| probe.n = 2).await?;
+        }
+        let mut images: Vec<Image> = needs.images.iter().copied().filter(|_| api.has_messages()).collect();
+        images.sort_by_key(|image| image.area());
+        let probes = images.len().min(MAX_IMAGE_PROBES);
+        for image in (0..probes).map(|probe| images[probe * (images.len() - 1) / (probes - 1).max(1)]) {
+            let with_image = self
+                .tokens(|probe| probe.messages[0].pieces.push(Piece::Png(image.base64_png(rand::random()))))
+                .await?;
+            let Some(tokens) = added(with_image, 0).filter(|tokens| *tokens > 0 || plain == 0) else { break };
+            self.template.image_tokens.insert(image.area(), tokens);
+        }
+        Ok(())
+    }
+
+    /// Finds the tokens that a word takes on average. Words go in batches that any context holds, and in an
+    /// order that was never sent, so these probes also test the server's count of cached tokens.
+    async fn fit_vocabulary(&mut self, plain: i64) -> Result<()> {
+        let batches = words::COUNT as u64 / u64::from(VOCABULARY_SAMPLE);
+        let mut tokens = 0;
+        let mut sent = 0;
+        for batch in 0..batches {
+            let mut sample: Vec<_> =
+                (0..u64::from(VOCABULARY_SAMPLE)).map(|place| words::word(place * batches + batch)).collect();
+            sample.shuffle(&mut rand::rng());
+            let replace = |probe: &mut Outgoing| {
+                let last = probe.messages.len() - 1;
+                probe.messages[last] = message(Part::User, sample.join(" "));
+            };
+            let Some(reply) = self.reply_to(replace).await? else { break };
+            let Some(served) = reply.input_tokens.map(i64::from).filter(|served| *served > plain) else {
+                break;
+            };
+            match reply.cached_tokens.map_or(0, i64::from) {
+                cached if cached > served => self.template.cache_count = Some(CacheCount::OverThePrompt),
+                cached if cached > plain.midpoint(served) => {
+                    self.template.cache_count = Some(CacheCount::NotPrefixHits)
+                }
+                _ => {}
+            }
+            tokens += served - plain;
+            sent += i64::from(VOCABULARY_SAMPLE - SHORT);
+            if tokens == sent {
+                break;
+            }
+        }
+        self.template.tokens_per_word = if sent == 0 { 1.0 } else { tokens as f64 / sent as f64 };
+        Ok(())
+    }
+}

@@ -1,0 +1,8 @@
+//! Finds out what a server does, before any load is sent.
+
+pub mod calibrate;
+pub mod dialect;
+pub mod fields;
+pub mod probe;
+pub mod server;
+pub mod template;

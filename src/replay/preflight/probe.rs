@@ -1,0 +1,102 @@
+//! The small requests of the pre-flight, and what their refusal means.
+
+use hyper::header::HeaderValue;
+
+use super::server::{self, Server};
+use super::template::Template;
+use crate::error::{Error, Result};
+use crate::replay::send::exchange::{Ended, Exchange};
+use crate::replay::send::target::{self, Target};
+use crate::trace::{Api, Outcome, Part, Reason};
+use crate::wire::outgoing::{Message, Outgoing, Piece};
+use crate::wire::words;
+
+/// The words in each message of a probe.
+pub const SHORT: u32 = 4;
+/// OpenAI's Responses API takes no smaller cap.
+pub const SMALL_CAP: u32 = 16;
+
+pub struct Prober<'a> {
+    pub target: &'a Target,
+    pub server: &'a Server,
+    /// What is known so far.
+    pub template: Template,
+    pub stream: bool,
+}
+
+/// Words that no earlier request had.
+pub fn text(count: u32) -> String {
+    let mut text = String::new();
+    words::append(&mut text, rand::random(), count);
+    text
+}
+
+pub fn message(role: Part, text: String) -> Message {
+    Message { role, pieces: vec![Piece::Text(text)] }
+}
+
+impl Prober<'_> {
+    pub fn plain(&self, user_text: String) -> Outgoing<'_> {
+        let Template { api, model, fields, .. } = &self.template;
+        let query = (*api == Api::Rerank).then(|| message(Part::Query, text(SHORT)));
+        let messages = query.into_iter().chain([message(Part::User, user_text)]).collect();
+        let cap = if *api == Api::Responses { SMALL_CAP } else { 2 };
+        Outgoing { stream: self.stream, ..Outgoing::plain(*api, model, *fields, messages, cap) }
+    }
+
+    /// Sends a probe however the server takes it.
+    pub async fn try_sending(&self, request: Outgoing<'_>) -> Ended {
+        let cap = request.max_tokens * request.n;
+        let mut message =
+            target::Message::post(request.path(), request.into_body(&self.target.options.extra_body));
+        // A recorder in front of the server then keeps probes apart from the traffic.
+        message.class = Some(HeaderValue::from_static("tailgate-preflight"));
+        Exchange { api: self.template.api, message, cap, cancel: None, keep_text: false }
+            .run_untimed(self.target)
+            .await
+    }
+
+    /// Sends a probe until the server serves or refuses it. One that stays busy or silent has done neither.
+    pub async fn send(&self, request: Outgoing<'_>) -> Result<Ended> {
+        let ended = self.try_sending(request).await;
+        match &ended.failure {
+            Some(failure) => Err(server::unreachable(self.target, failure)),
+            None if ended.is_busy() || ended.observed.outcome == Some(Outcome::Timeout) => {
+                Err(self.refusal(&ended))
+            }
+            None => Ok(ended),
+        }
+    }
+
+    pub fn refusal(&self, ended: &Ended) -> Error {
+        let observed = &ended.observed;
+        let listed = &self.server.models;
+        let Template { model, api, .. } = &self.template;
+        let what = match (observed.outcome, observed.status) {
+            (_, Some(status @ (401 | 403))) => return server::unauthorised(self.target, status),
+            _ if ended.reason == Some(Reason::EndlessReply) => "its reply did not end".into(),
+            (Some(Outcome::HttpError), Some(status)) => format!("HTTP {status}"),
+            (outcome, _) => outcome.unwrap_or(Outcome::Timeout).to_string(),
+        };
+        let remedy = match observed.status {
+            Some(400 | 404 | 422) if !listed.is_empty() && !listed.iter().any(|name| **name == **model) => {
+                format!(
+                    "It lists {}: choose with --model NAME, or --model RECORDED=NAME",
+                    listed[..listed.len().min(8)].join(", ").escape_debug()
+                )
+            }
+            Some(300..400) => "It redirects; give the final URL".into(),
+            Some(404 | 405 | 501) if api.generates() => {
+                "Check the URL's path, or reissue in another API with --api".into()
+            }
+            Some(404 | 405 | 501) => "Leave such requests out with `tailgate convert --class`".into(),
+            _ if ended.is_busy() => "It stayed busy, or is still loading; try again when it is ready".into(),
+            _ => "Its log will say why; --dialect and --extra-body change what is sent".into(),
+        };
+        Error::runtime(format!(
+            "{} does not serve a small {api} request for model `{}` ({what}). {remedy}",
+            self.target.client.url(),
+            model.escape_debug()
+        ))
+    }
+}

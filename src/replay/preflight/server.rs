@@ -1,0 +1,186 @@
+//! The pre-flight's first step: who the server is, what it serves, and how to empty its cache.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hyper::StatusCode;
+use serde_json::Value;
+
+use super::template::Limits;
+use crate::error::{Error, Result};
+use crate::net::Failure;
+use crate::replay::Dialect;
+use crate::replay::send::target::{Message, Target};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// The names that servers give a model's context length in `/v1/models`.
+const CONTEXT_FIELDS: [&str; 3] = ["/max_model_len", "/context_window", "/meta/n_ctx"];
+const PROXY_VARIABLES: [&str; 6] =
+    ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
+
+pub struct Server {
+    pub dialect: Dialect,
+    pub version: Option<String>,
+    pub models: Vec<String>,
+    /// The list of models needs a key that we lack.
+    pub hides_models: bool,
+    /// As the list gives them for each model.
+    listed: BTreeMap<String, Limits>,
+    /// As the server's own route gives them for all.
+    of_server: Limits,
+    slots: u64,
+}
+
+/// An adapter has the limits of its base model.
+fn limits_of(entry: &Value, entries: &[Value]) -> Limits {
+    let own = |entry: &Value| Limits {
+        context: CONTEXT_FIELDS.iter().find_map(|field| tokens_at(entry, field)),
+        prompt: tokens_at(entry, "/max_input_tokens"),
+    };
+    let base = entries.iter().find(|other| entry["parent"].is_string() && other["id"] == entry["parent"]);
+    own(entry).or(base.map(own).unwrap_or_default())
+}
+
+fn tokens_at(answer: &Value, pointer: &str) -> Option<u32> {
+    u32::try_from(answer.pointer(pointer)?.as_u64()?).ok().filter(|tokens| *tokens > 0)
+}
+
+pub fn unreachable(target: &Target, failure: &Failure) -> Error {
+    let cause = failure.to_string();
+    let remedy = match () {
+        _ if cause.contains("certificate") => "If it has a private CA, name that with --ca-cert",
+        _ if failure.is_our_limit() => "This machine has no free files or ports: raise `ulimit -n`",
+        _ if matches!(failure, Failure::Broken { .. }) || cause.contains("corrupt") => {
+            "Check the port, and whether it is http:// or https://"
+        }
+        _ => "Check that the server is running and that the URL is right",
+    };
+    let proxy =
+        PROXY_VARIABLES.iter().find(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
+    let hint = proxy.map(|name| format!(". {name} is set, but tailgate connects directly and uses no proxy"));
+    Error::runtime(format!(
+        "cannot reach {}: {cause}. {remedy}{}",
+        target.client.url(),
+        hint.unwrap_or_default()
+    ))
+}
+
+pub fn unauthorised(target: &Target, status: u16) -> Error {
+    let variable = &target.options.api_key_variable;
+    let remedy = if target.options.api_key.is_some() {
+        format!("Check the key in {variable}")
+    } else {
+        format!("Put its API key in {variable}")
+    };
+    Error::runtime(format!(
+        "{} refuses us (HTTP {status}). {remedy}, or name another variable with --api-key-env",
+        target.client.url()
+    ))
+}
+
+impl Server {
+    pub async fn identify(target: &Target) -> Result<Self> {
+        let mut entries = Vec::new();
+        let mut hides_models = false;
+        for version_path in target.client.url().version_paths() {
+            let asked = target.ask(&Message::get(&format!("{version_path}/models")), TIMEOUT).await;
+            let (status, mut listing) = asked.map_err(|failure| unreachable(target, &failure))?;
+            // The key may be limited to inference; the first probe will tell.
+            hides_models |= status == StatusCode::UNAUTHORIZED;
+            if let Some(Value::Array(listed)) = listing.get_mut("data").map(Value::take) {
+                entries = listed;
+                break;
+            }
+        }
+        let recognised = target.options.dialect.or_else(|| Dialect::of_model_entry(entries.first()?));
+        let named = || entries.iter().filter_map(|entry| Some((entry["id"].as_str()?.to_string(), entry)));
+        let mut server = Self {
+            dialect: recognised.unwrap_or(Dialect::Generic),
+            version: None,
+            models: named().map(|(id, _)| id).collect(),
+            hides_models,
+            listed: named().map(|(id, entry)| (id, limits_of(entry, &entries))).collect(),
+            of_server: Limits::default(),
+            slots: 0,
+        };
+        server.ask_about_itself(target, recognised).await;
+        Ok(server)
+    }
+
+    async fn ask_about_itself(&mut self, target: &Target, recognised: Option<Dialect>) {
+        for dialect in recognised.map_or(Dialect::KNOWN_BY_ROUTE.to_vec(), |dialect| vec![dialect]) {
+            for route in dialect.info_routes() {
+                let info = target.ask_optional(&Message::get(route.path), TIMEOUT).await.unwrap_or_default();
+                let version = info.pointer(route.version).and_then(Value::as_str);
+                if version.is_none() && route.signs.iter().all(|sign| info.pointer(sign).is_none()) {
+                    continue;
+                }
+                self.dialect = dialect;
+                self.version =
+                    version.map(|version| version.chars().filter(|c| !c.is_control()).take(64).collect());
+                let prompt = route.max_prompt.iter().find_map(|field| tokens_at(&info, field));
+                self.of_server = Limits {
+                    context: route.context.and_then(|field| tokens_at(&info, field)),
+                    prompt: prompt.map(|tokens| tokens - dialect.prompt_margin()),
+                };
+                self.slots = info["total_slots"].as_u64().unwrap_or(0).min(4096);
+                return;
+            }
+        }
+    }
+
+    /// How many tokens a request for `model` may have, as far as that can be known.
+    pub async fn limits_of(&self, target: &Target, model: &str) -> Limits {
+        // Some servers answer to any name. That tells the limits only if all of their models have the same.
+        let first = self.listed.values().next();
+        let of_any = first.filter(|first| self.listed.values().all(|other| other == *first));
+        let listed = self.listed.get(model).or(of_any).copied().unwrap_or_default();
+        let Limits { mut context, prompt } = listed.or(self.of_server);
+        if self.dialect == Dialect::Ollama {
+            // Ollama tells only for a model that is loaded, which the probes have seen to.
+            let loaded = target.ask_optional(&Message::get("/api/ps"), TIMEOUT).await.unwrap_or_default();
+            let is_it = |entry: &&Value| {
+                entry["name"]
+                    .as_str()
+                    .is_some_and(|name| name == model || name.strip_suffix(":latest") == Some(model))
+            };
+            context = loaded["models"]
+                .as_array()
+                .and_then(|models| tokens_at(models.iter().find(is_it)?, "/context_length"));
+        }
+        let context = context.map(|tokens| tokens - self.dialect.context_margin());
+        Limits { context: target.options.context_tokens.or(context), prompt }
+    }
+
+    pub async fn reset_cache(&self, target: &Target) -> Result<()> {
+        let (paths, needs): (Vec<String>, _) = match self.dialect {
+            Dialect::Vllm | Dialect::Sim => {
+                (vec!["/reset_prefix_cache".into()], "it is idle and was started with VLLM_SERVER_DEV_MODE=1")
+            }
+            Dialect::Sglang => (vec!["/flush_cache?timeout=5".into()], "it is idle"),
+            Dialect::LlamaCpp => {
+                let slots = (0..self.slots.max(1)).map(|slot| format!("/slots/{slot}?action=erase"));
+                (slots.collect(), "it was started with --slot-save-path and --cache-ram 0")
+            }
+            other => {
+                return Err(Error::input(format!(
+                    "{other} has no route that empties its cache. Leave out --reset-cache: a fresh salt has the same effect"
+                )));
+            }
+        };
+        for path in paths {
+            // A busy vLLM answers 200 and says in the body that it did nothing.
+            if target
+                .ask_optional(&Message::post(path, "{}"), TIMEOUT)
+                .await
+                .is_none_or(|answer| answer["success"] == false)
+            {
+                return Err(Error::runtime(format!(
+                    "{} did not empty its cache. Check that {needs}, or leave out --reset-cache",
+                    target.client.url()
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! What a server adds to the words that we send, for one model and API, as its own `usage` showed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::replay::prompt::image::Image;
+use crate::trace::{Api, CacheCount, Name, Part, Row};
+use crate::wire::outgoing::ServerFields;
+
+/// The most tokens that a sequence may have.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Limits {
+    /// Its prompt and its reply together.
+    pub context: Option<u32>,
+    pub prompt: Option<u32>,
+}
+
+impl Limits {
+    pub fn or(self, other: Self) -> Self {
+        Self { context: self.context.or(other.context), prompt: self.prompt.or(other.prompt) }
+    }
+
+    /// The longest prompt that leaves room for `reply`.
+    pub fn longest_prompt(self, reply: u32) -> Option<u32> {
+        let beside_reply = self.context.map(|context| context.saturating_sub(reply));
+        beside_reply.into_iter().chain(self.prompt).min()
+    }
+}
+
+/// What became of the pre-flight's demand for a set number of tokens.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OutputLengths {
+    /// The API generates nothing.
+    None,
+    /// A reply that would have been one word had exactly this many.
+    Exact(u32),
+    /// It seemed to have them, but the server gives no count.
+    Uncounted,
+    EndEarly,
+    OverTheCap,
+    /// Long replies fail when they are forced, so they are not.
+    FailWhenForced,
+}
+
+#[derive(Clone, Debug)]
+pub struct Template {
+    pub model: Name,
+    pub api: Api,
+    pub fields: ServerFields,
+    /// False if the server reports no counts, so nothing below could be measured.
+    pub calibrated: bool,
+    pub output_lengths: OutputLengths,
+    pub cache_count: Option<CacheCount>,
+    /// One, unless the server's vocabulary splits some of our words.
+    pub tokens_per_word: f64,
+    /// Around a lone user message or input.
+    pub base: i64,
+    /// For a system message. Negative where it replaces a default one.
+    pub system: i64,
+    /// False where the template refuses the role or drops its messages. Their text then goes as the user's.
+    pub takes_system: bool,
+    pub takes_assistant: bool,
+    /// For each further exchange of assistant and user, or each further input.
+    pub per_turn: i64,
+    /// Once and for each tool; `None` if the server refuses tools or leaves them out of the prompt.
+    pub tools: Option<(i64, i64)>,
+    /// `None` if the server refuses a schema.
+    pub structured: Option<i64>,
+    pub takes_n: bool,
+    /// By an image's area in pixels; empty if the server takes no images.
+    pub image_tokens: BTreeMap<u64, i64>,
+    pub limits: Limits,
+    /// The adapters, dimensions and encoding of the trace that the server takes.
+    pub adapters: BTreeSet<Name>,
+    /// It also took an adapter that cannot exist.
+    pub takes_any_adapter: bool,
+    pub dimensions: BTreeSet<u32>,
+    pub takes_base64: bool,
+    /// What the server's tokenize route counts beyond the text; `None` if it has no such route.
+    pub tokenize_offset: Option<u32>,
+}
+
+impl Template {
+    /// Assumes no overhead and that everything is accepted, until probes show otherwise.
+    pub fn unmeasured(model: &str, api: Api, fields: ServerFields) -> Self {
+        Self {
+            model: model.into(),
+            api,
+            fields,
+            calibrated: false,
+            output_lengths: OutputLengths::None,
+            cache_count: None,
+            tokens_per_word: 1.0,
+            base: 0,
+            system: 0,
+            takes_system: true,
+            takes_assistant: true,
+            per_turn: 0,
+            tools: api.has_messages().then_some((0, 0)),
+            structured: (api.has_messages() || matches!(api, Api::Completions | Api::OllamaGenerate))
+                .then_some(0),
+            takes_n: matches!(api, Api::Chat | Api::Completions | Api::SglangGenerate),
+            image_tokens: BTreeMap::new(),
+            limits: Limits::default(),
+            adapters: BTreeSet::new(),
+            takes_any_adapter: false,
+            dimensions: BTreeSet::new(),
+            takes_base64: false,
+            tokenize_offset: None,
+        }
+    }
+
+    /// Whether the server reads the row's inputs apart, and not as one prompt.
+    pub fn sends_batch(&self, row: &Row) -> bool {
+        !self.api.generates() || self.api == Api::Completions && row.shape.parts.contains(&Part::Input)
+    }
+
+    /// How many prompts the server finds in the row.
+    pub fn prompts_in(&self, row: &Row) -> u32 {
+        let inputs = row.shape.parts.iter().filter(|part| **part == Part::Input && self.sends_batch(row));
+        inputs.count().max(1) as u32
+    }
+
+    /// The same template for a server that fails when it is made to generate on.
+    pub fn unforced(&self) -> Self {
+        if !self.api.generates() {
+            return self.clone();
+        }
+        let fields = ServerFields { ignore_eos: false, min_tokens: false, ..self.fields };
+        Self { fields, output_lengths: OutputLengths::FailWhenForced, ..self.clone() }
+    }
+
+    /// How many words make the first `tokens` tokens of a prompt.
+    pub fn words_in(&self, tokens: u32) -> u32 {
+        (f64::from(tokens) / self.tokens_per_word).round() as u32
+    }
+
+    /// Interpolated between the sizes that were probed.
+    pub fn tokens_of(&self, image: Image) -> i64 {
+        let area = image.area();
+        match (self.image_tokens.range(..=area).next_back(), self.image_tokens.range(area..).next()) {
+            (Some((&small, &low)), Some((&large, &high))) if small < large => {
+                low + (high - low) * (area - small) as i64 / (large - small) as i64
+            }
+            (nearest, other) => nearest.or(other).map_or(0, |(_, tokens)| *tokens),
+        }
+    }
+}

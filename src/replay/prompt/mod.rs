@@ -1,0 +1,9 @@
+//! Makes the text of each request.
+
+pub mod build;
+mod fit;
+pub mod history;
+pub mod image;
+pub mod layout;
+pub mod lengths;
+pub mod texts;

@@ -1,0 +1,136 @@
+//! Builds requests ahead of their time, on a thread of its own, and only so far ahead: memory follows
+//! the requests about to be sent, not the trace.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use crate::dispatch::{Entry, Feed, Request};
+use crate::replay::plan::Plan;
+use crate::replay::preflight::template::Template;
+use crate::replay::prompt::build::Prompts;
+use crate::replay::prompt::history::History;
+use crate::replay::send::exchange::Exchange;
+use crate::trace::{Row, RowCursor};
+use crate::units::{from_micros, micros};
+
+const LOOKAHEAD_US: i64 = 2_000_000;
+/// What is due this soon is built whatever the memory: it will be in flight in a moment anyway.
+const URGENT_US: i64 = 250_000;
+const MAX_AHEAD_BYTES: usize = 16 << 20;
+/// What a built request counts for beyond its body, so that small ones are bounded too.
+const BYTES_PER_REQUEST: usize = 8 << 10;
+/// How soon the builder looks again when it is as far ahead as memory allows.
+const FULL_PAUSE: Duration = Duration::from_millis(5);
+
+/// A request that has ended, and that follow-ups wait for.
+pub struct EndedParent {
+    pub entry: Entry,
+    pub history: History,
+    pub at_us: i64,
+}
+
+/// All that sending a request takes. The send loop must not wait for the disk to look anything up.
+pub struct Ready {
+    pub exchange: Exchange,
+    /// With no times and no measurement yet.
+    pub row: Box<Row>,
+    pub template: Arc<Template>,
+    pub history: History,
+    /// The tokens that its reply has in its follow-up.
+    pub carried_tokens: Option<u32>,
+    _ahead: Ahead,
+}
+
+/// Counts as memory spent on a request that is not yet sent.
+struct Ahead(Arc<AtomicUsize>, usize);
+
+impl Drop for Ahead {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
+    }
+}
+
+pub struct Builder<'a> {
+    plan: &'a Plan,
+    prompts: Prompts,
+    feed: Feed<'a, History>,
+    rows: RowCursor<'a>,
+    ahead_bytes: Arc<AtomicUsize>,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(plan: &'a Plan, prompts: Prompts) -> Self {
+        let schedule = &plan.workload.schedule;
+        Self {
+            plan,
+            prompts,
+            feed: Feed::new(schedule),
+            rows: schedule.trace.rows.cursor(),
+            ahead_bytes: Arc::default(),
+        }
+    }
+
+    /// Runs until the sender of `parents` is gone.
+    pub fn run(
+        mut self,
+        start: Instant,
+        parents: &Receiver<EndedParent>,
+        deliver: impl Fn(Request, Box<Ready>),
+    ) {
+        loop {
+            let wait =
+                self.next(micros(start.elapsed())).map(|(request, ready)| deliver(request, ready)).err();
+            match parents.recv_timeout(wait.unwrap_or_default()) {
+                Ok(first) => {
+                    for parent in [first].into_iter().chain(parents.try_iter()) {
+                        self.feed.release_children(&parent.entry, parent.at_us, &parent.history);
+                    }
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    /// The next request, or how long there is none to build.
+    pub fn next(&mut self, now_us: i64) -> Result<(Request, Box<Ready>), Duration> {
+        let entry = self.feed.peek().ok_or(Duration::from_secs(3600))?.entry;
+        let lead_us = entry.scheduled_us - now_us;
+        if lead_us > LOOKAHEAD_US {
+            // Waking a little late builds a batch at a time, and not one request for each wake.
+            return Err(from_micros(lead_us - LOOKAHEAD_US + 50_000));
+        }
+        let is_urgent = match self.plan.workload.schedule.load.concurrency() {
+            Some(_) => entry.parent.get().is_some(),
+            None => lead_us < URGENT_US,
+        };
+        if !is_urgent && self.ahead_bytes.load(Relaxed) > MAX_AHEAD_BYTES {
+            return Err(FULL_PAUSE);
+        }
+        let (request, history) = self.feed.pop().expect("it was peeked at");
+        Ok((request, Box::new(self.build(&request, history))))
+    }
+
+    fn build(&mut self, request: &Request, history: History) -> Ready {
+        let Request { entry, demand, .. } = request;
+        let recorded = self.rows.get(entry.row);
+        let built = self.prompts.build(self.plan, entry, &recorded, *demand, &history);
+        let template = self.plan.template(&recorded).clone();
+        let mut row = Box::new(self.plan.blank_row(entry, recorded, Some(*demand)));
+        row.run.expected_cached_tokens = built.expected_cached_tokens;
+        row.run.planned_output_tokens = Some(built.planned_output_tokens);
+        let bytes = built.exchange.message.body.len() + BYTES_PER_REQUEST;
+        self.ahead_bytes.fetch_add(bytes, Relaxed);
+        Ready {
+            exchange: built.exchange,
+            row,
+            template,
+            history,
+            carried_tokens: self.plan.carried_tokens(entry),
+            _ahead: Ahead(self.ahead_bytes.clone(), bytes),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Runs the engine against the real clock, on a thread of its own.
+
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::sim::Settings;
+use crate::sim::model::engine::{Engine, Job};
+use crate::sim::model::metrics::Metrics;
+
+/// Each message is one more token, and says how much of the prompt was cached. A client that is refused
+/// sees its channel closed with none.
+pub type Tokens = UnboundedSender<u32>;
+
+pub enum Command {
+    Submit(Job<Tokens>),
+    ResetCache,
+}
+
+/// The thread ends when the sender is gone and its work is done.
+pub fn start(settings: Settings, metrics: Arc<Mutex<Metrics>>) -> std::io::Result<Sender<Command>> {
+    let (commands, inbox) = mpsc::channel();
+    let mut engine = Engine::new(settings);
+    let work = move || {
+        let mut first_request = None;
+        while let Ok(first) = inbox.recv() {
+            let start = *first_request.get_or_insert_with(Instant::now);
+            let mut now = start.elapsed();
+            let mut pending = Some(first);
+            loop {
+                for command in pending.take().into_iter().chain(inbox.try_iter()) {
+                    match command {
+                        Command::Submit(job) => _ = engine.submit(job),
+                        Command::ResetCache => engine.cache.clear(),
+                    }
+                }
+                engine.cancel(Tokens::is_closed);
+                let step = engine.begin_step(now);
+                if let Ok(mut metrics) = metrics.lock() {
+                    *metrics = engine.metrics();
+                }
+                let Some(length) = step else { break };
+                // Steps follow each other on their own clock, so a late wake does not add up; but after
+                // a long pause of this process they do not race to catch up.
+                now = (now + length).max(start.elapsed().saturating_sub(Duration::from_millis(20)));
+                std::thread::sleep(now.saturating_sub(start.elapsed()));
+                // A client that has its last token must find its request counted.
+                let mut metrics = metrics.lock().unwrap_or_else(PoisonError::into_inner);
+                engine.end_step(|running| _ = running.job.client.send(running.cached_tokens));
+                *metrics = engine.metrics();
+            }
+        }
+    };
+    std::thread::Builder::new().name("sim".into()).spawn(work)?;
+    Ok(commands)
+}

@@ -1,0 +1,164 @@
+//! The simulated server's replies, in OpenAI's form.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame};
+use serde_json::{Value, json};
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use crate::seed;
+use crate::trace::Api;
+use crate::wire::words;
+
+pub struct Reply {
+    pub api: Api,
+    pub model: String,
+    /// Decides the words.
+    pub seed: u64,
+    pub prompt_tokens: u32,
+    pub cached_tokens: u32,
+    /// Of each choice; for an API that generates nothing, unused.
+    pub output_tokens: u32,
+    /// Choices, or vectors or scores.
+    pub results: u32,
+    pub hit_cap: bool,
+}
+
+pub fn word_of(reply_seed: u64, place: u32) -> &'static str {
+    words::word(seed::mix(reply_seed, place.into()))
+}
+
+impl Reply {
+    fn usage(&self) -> Value {
+        let output = if self.api.generates() { self.output_tokens * self.results } else { 0 };
+        json!({
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": output,
+            "total_tokens": self.prompt_tokens + output,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        })
+    }
+
+    fn finish_reason(&self) -> &'static str {
+        if self.hit_cap { "length" } else { "stop" }
+    }
+
+    /// The fields that open every document and event, without the closing brace.
+    fn opening(&self, chat_object: &str) -> String {
+        let object = if self.api == Api::Chat { chat_object } else { "text_completion" };
+        let created = jiff::Timestamp::now().as_second();
+        format!(
+            r#"{{"id":"sim-{:016x}","object":"{object}","created":{created},"model":{},"system_fingerprint":"simulated""#,
+            self.seed,
+            json!(self.model)
+        )
+    }
+
+    pub fn whole(&self) -> String {
+        let text =
+            (0..self.output_tokens).map(|place| word_of(self.seed, place)).collect::<Vec<_>>().join(" ");
+        let results = |result: &dyn Fn(u32) -> Value| (0..self.results).map(result).collect::<Value>();
+        let score = |index: u32| seed::fraction(seed::mix(self.seed, index.into()));
+        let choices = match self.api {
+            Api::Embeddings => {
+                let data = results(
+                    &|index| json!({"object": "embedding", "index": index, "embedding": [score(index), 0.0, 0.0, 1.0]}),
+                );
+                return json!({"object": "list", "model": self.model, "data": data, "usage": self.usage()})
+                    .to_string();
+            }
+            Api::Rerank => {
+                let scores = results(&|index| json!({"index": index, "relevance_score": score(index)}));
+                return json!({"model": self.model, "results": scores, "usage": self.usage()}).to_string();
+            }
+            Api::Chat => results(
+                &|index| json!({"index": index, "message": {"role": "assistant", "content": text}, "finish_reason": self.finish_reason()}),
+            ),
+            _ => {
+                results(&|index| json!({"index": index, "text": text, "finish_reason": self.finish_reason()}))
+            }
+        };
+        format!(r#"{},"choices":{choices},"usage":{}}}"#, self.opening("chat.completion"), self.usage())
+    }
+}
+
+pub struct Stream {
+    reply: Reply,
+    opening: String,
+    tokens: UnboundedReceiver<u32>,
+    /// The first token has come already, and is not yet written.
+    has_first: bool,
+    written: u32,
+    include_usage: bool,
+    break_after: Option<u32>,
+}
+
+impl Stream {
+    pub fn new(
+        reply: Reply,
+        tokens: UnboundedReceiver<u32>,
+        include_usage: bool,
+        break_after: Option<u32>,
+    ) -> Self {
+        Self {
+            opening: reply.opening("chat.completion.chunk"),
+            reply,
+            tokens,
+            has_first: true,
+            written: 0,
+            include_usage,
+            break_after,
+        }
+    }
+
+    fn next_events(&mut self) -> String {
+        let Self { reply, opening, .. } = self;
+        let mut events = String::with_capacity(256);
+        let mut event = |index: u32, output: &str, finish: &str| {
+            events += &format!(
+                "data: {opening},\"choices\":[{{\"index\":{index},{output},\"finish_reason\":{finish}}}]}}\n\n"
+            );
+        };
+        let space = if self.written == 0 { "" } else { " " };
+        let word = word_of(reply.seed, self.written);
+        self.written += 1;
+        let is_last = self.written == reply.output_tokens;
+        let finish = if is_last { format!("\"{}\"", reply.finish_reason()) } else { "null".into() };
+        for index in 0..reply.results {
+            if reply.api != Api::Chat {
+                event(index, &format!(r#""text":"{space}{word}""#), &finish);
+                continue;
+            }
+            if self.written == 1 {
+                event(index, r#""delta":{"role":"assistant","content":""}"#, "null");
+            }
+            event(index, &format!(r#""delta":{{"content":"{space}{word}"}}"#), &finish);
+        }
+        if is_last && self.include_usage {
+            events += &format!("data: {opening},\"choices\":[],\"usage\":{}}}\n\n", reply.usage());
+        }
+        events + if is_last { "data: [DONE]\n\n" } else { "" }
+    }
+}
+
+impl Body for Stream {
+    type Data = Bytes;
+    type Error = &'static str;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, &'static str>>> {
+        if self.written == self.reply.output_tokens {
+            return Poll::Ready(None);
+        }
+        if !std::mem::take(&mut self.has_first) && ready!(self.tokens.poll_recv(context)).is_none()
+            || self.break_after == Some(self.written)
+        {
+            return Poll::Ready(Some(Err("a simulated break")));
+        }
+        Poll::Ready(Some(Ok(Frame::data(self.next_events().into()))))
+    }
+}

@@ -1,0 +1,148 @@
+//! A map from hashes to small values. Recent entries are in a hash table, and older ones in sorted files that
+//! are merged as they grow (a log-structured merge tree).
+
+use bytemuck::Pod;
+use foldhash::HashMap;
+
+use super::vec::SpillVec;
+use crate::seed;
+
+/// What fits a hash table of 2^18 slots.
+const RECENT_ENTRIES: usize = 229_000;
+/// A lookup on disk reads this many keys.
+const KEYS_PER_READ: usize = 128;
+/// A Bloom filter of 16 MiB spares the disk four of five lookups of a missing key among 40 million.
+const FILTER_WORDS: usize = 2 << 20;
+
+pub struct SpillMap<V> {
+    recent: HashMap<u64, V>,
+    most_recent: usize,
+    /// The oldest first. Each is over twice as long as the next.
+    older: Vec<Sorted<V>>,
+    filter: Vec<u64>,
+}
+
+impl<V> Default for SpillMap<V> {
+    fn default() -> Self {
+        Self {
+            recent: HashMap::default(),
+            most_recent: RECENT_ENTRIES,
+            older: Vec::new(),
+            filter: Vec::new(),
+        }
+    }
+}
+
+/// A key's word in the filter, and its bits there.
+fn in_filter(key: u64) -> (usize, u64) {
+    let hash = seed::mix(0, key);
+    (hash as usize % FILTER_WORDS, 1 << (hash >> 58) | 1 << (hash >> 52 & 63))
+}
+
+impl<V: Pod> SpillMap<V> {
+    pub fn insert(&mut self, key: u64, value: V) {
+        if self.recent.len() >= self.most_recent {
+            self.spill();
+        }
+        self.recent.insert(key, value);
+    }
+
+    pub fn get(&self, key: u64) -> Option<V> {
+        self.recent.get(&key).copied().or_else(|| self.get_older(key))
+    }
+
+    /// As `get`, and brings the entry back into memory. One that all rows use would otherwise sink the deepest.
+    pub fn recall(&mut self, key: u64) -> Option<V> {
+        self.recent
+            .get(&key)
+            .copied()
+            .or_else(|| self.get_older(key).inspect(|value| self.insert(key, *value)))
+    }
+
+    fn get_older(&self, key: u64) -> Option<V> {
+        let (word, bits) = in_filter(key);
+        self.filter.get(word).filter(|word| *word & bits == bits)?;
+        self.older.iter().rev().find_map(|sorted| sorted.get(key))
+    }
+
+    fn spill(&mut self) {
+        self.filter.resize(FILTER_WORDS, 0);
+        let mut keys: Vec<u64> = self.recent.keys().copied().collect();
+        keys.sort_unstable();
+        let mut newest = Sorted::new();
+        for key in keys {
+            let (word, bits) = in_filter(key);
+            self.filter[word] |= bits;
+            newest.push(key, self.recent[&key]);
+        }
+        self.recent.clear();
+        while let Some(older) = self.older.pop_if(|older| older.keys.len() <= 2 * newest.keys.len()) {
+            newest = older.merged_with(newest);
+        }
+        self.older.push(newest);
+    }
+}
+
+struct Sorted<V> {
+    keys: SpillVec<u64>,
+    values: SpillVec<V>,
+    /// The first key of each read.
+    firsts: Vec<u64>,
+}
+
+impl<V: Pod> Sorted<V> {
+    fn new() -> Self {
+        Self { keys: SpillVec::with_memory(0), values: SpillVec::with_memory(0), firsts: Vec::new() }
+    }
+
+    fn push(&mut self, key: u64, value: V) {
+        if self.keys.len().is_multiple_of(KEYS_PER_READ) {
+            self.firsts.push(key);
+        }
+        self.keys.push(key);
+        self.values.push(value);
+    }
+
+    fn get(&self, key: u64) -> Option<V> {
+        let start = self.firsts.partition_point(|first| *first <= key).checked_sub(1)? * KEYS_PER_READ;
+        let mut keys = Vec::new();
+        self.keys.read(start..self.keys.len().min(start + KEYS_PER_READ), &mut keys);
+        Some(self.values.get(start + keys.binary_search(&key).ok()?))
+    }
+
+    fn merged_with(self, newer: Self) -> Self {
+        let mut merged = Self::new();
+        let mut older = self.keys.drain().zip(self.values.drain()).peekable();
+        for (key, value) in newer.keys.drain().zip(newer.values.drain()) {
+            while let Some((old_key, old_value)) = older.next_if(|(old_key, _)| *old_key <= key) {
+                if old_key < key {
+                    merged.push(old_key, old_value);
+                }
+            }
+            merged.push(key, value);
+        }
+        older.for_each(|(key, value)| merged.push(key, value));
+        merged
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::RngExt;
+
+    use super::*;
+
+    #[test]
+    fn it_holds_what_a_hash_map_holds() {
+        let mut map = SpillMap { most_recent: 300, ..SpillMap::default() };
+        let mut plain = HashMap::default();
+        let mut rng = seed::rng(1);
+        for value in 0..60_000u32 {
+            let key = rng.random_range(0..40_000);
+            assert_eq!(map.recall(key / 2), plain.get(&(key / 2)).copied());
+            map.insert(key, value);
+            plain.insert(key, value);
+        }
+        assert!((0..41_000).all(|key| map.get(key) == plain.get(&key).copied()));
+    }
+}

@@ -1,0 +1,25 @@
+//! Which columns a command reads.
+
+/// Which of the large list columns a command needs.
+#[derive(Clone, Copy, Debug)]
+pub struct Detail {
+    pub gaps: bool,
+    /// With the rest of what a comparison does not read.
+    pub prefix_hashes: bool,
+}
+
+impl Detail {
+    pub const ALL: Self = Self { gaps: true, prefix_hashes: true };
+
+    pub fn includes(self, column: &str) -> bool {
+        match column {
+            "gaps_us" => self.gaps,
+            // What only a replay or a copy has a use for goes with the hashes.
+            "prefix_hashes" | "part_bytes" | "image_widths" | "image_heights" | "reply_hash"
+            | "block_tokens" | "session" | "parent_id" | "tool_choice" | "structured" | "reasoning"
+            | "server_state" | "reasoning_tokens" | "first_text_us" | "adapter" | "base64" | "dimensions"
+            | "options" => self.prefix_hashes,
+            _ => true,
+        }
+    }
+}

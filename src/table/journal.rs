@@ -1,0 +1,161 @@
+//! The form in which a recorder or a replay keeps rows until they become Parquet: a header on the first line,
+//! then a row of JSON on each. A line counts only with its newline, so a kill tears at most the last.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, BufRead};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use crate::error::{ReadError, excerpt};
+use crate::trace::{COLUMNS, FORMAT_VERSION, Manifest, Row};
+
+const EXTENSION: &str = "journal";
+
+/// A journal is hidden, so that `*.parquet` and other programs see finished files only.
+pub fn path_in(folder: &Path, stem: &str) -> PathBuf {
+    folder.join(format!(".{stem}.{EXTENSION}"))
+}
+
+/// The journal that becomes the file at `path`.
+pub fn path_for(path: &Path) -> PathBuf {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let stem = name.strip_suffix(".parquet").map_or_else(|| format!("{name}.other"), String::from);
+    path_in(path.parent().unwrap_or(Path::new("")), &stem)
+}
+
+/// The Parquet file that the journal at `path` becomes; `None` if `path` is no journal.
+pub fn sealed_path(path: &Path) -> Option<PathBuf> {
+    let stem = path.file_name()?.to_str()?.strip_prefix('.')?.strip_suffix(EXTENSION)?.strip_suffix('.')?;
+    Some(path.with_file_name(format!("{stem}.parquet")))
+}
+
+pub fn encode_line(line: &impl Serialize, out: &mut Vec<u8>) {
+    serde_json::to_writer(&mut *out, line).expect("rows and manifests are plain data");
+    out.push(b'\n');
+}
+
+#[derive(Serialize)]
+struct Header<'a> {
+    format_version: u32,
+    #[serde(flatten)]
+    manifest: &'a Manifest,
+}
+
+/// A journal is locked for as long as it is in use, which tells a live one from one whose writer died.
+pub struct Writer {
+    pub file: File,
+    pub path: PathBuf,
+    pub length: u64,
+}
+
+impl Writer {
+    pub fn create(path: PathBuf, manifest: &Manifest) -> io::Result<Self> {
+        let file = OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
+        let mut writer = Self { file, path, length: 0 };
+        let mut header = Vec::new();
+        encode_line(&Header { format_version: FORMAT_VERSION, manifest }, &mut header);
+        let begun = writer.file.lock().and_then(|()| writer.append(&header));
+        begun.inspect_err(|_| drop(fs::remove_file(&writer.path)))?;
+        Ok(writer)
+    }
+
+    /// Whether its path still leads to it. The folder may have been removed, moved or unmounted.
+    pub fn is_in_place(&self) -> bool {
+        let identity = |found: io::Result<fs::Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
+        identity(fs::metadata(&self.path))
+            .is_some_and(|at_path| Some(at_path) == identity(self.file.metadata()))
+    }
+
+    /// All of `lines` is written, or none.
+    pub fn append(&mut self, lines: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(lines, self.length).inspect_err(|_| drop(self.file.set_len(self.length)))?;
+        self.length += lines.len() as u64;
+        Ok(())
+    }
+}
+
+pub struct Reader<R> {
+    source: R,
+    line: Vec<u8>,
+    pub manifest: Manifest,
+    /// Whole lines that are not JSON, as a power cut can leave.
+    pub damaged_lines: u64,
+    /// Rows with a column that this release lacks. They are read without it.
+    pub partly_read_lines: u64,
+    /// Rows with a value that this release does not know. They are left out.
+    pub unknown_lines: u64,
+}
+
+impl<R: BufRead> Reader<R> {
+    pub fn new(mut source: R) -> Result<Self, ReadError> {
+        let mut line = Vec::new();
+        source.read_until(b'\n', &mut line)?;
+        let header: Value = serde_json::from_slice(&line).unwrap_or_default();
+        // The journals of the first release name no version.
+        let is_known =
+            |version: &&Value| version.as_u64().is_some_and(|version| version <= FORMAT_VERSION.into());
+        if let Some(version) = header.get("format_version").filter(|version| !is_known(version)) {
+            return Err(ReadError::NewerFormat {
+                found: excerpt(&version.to_string()),
+                known: FORMAT_VERSION,
+            });
+        }
+        let manifest = serde_json::from_value(header).unwrap_or_default();
+        Ok(Self { source, line, manifest, damaged_lines: 0, partly_read_lines: 0, unknown_lines: 0 })
+    }
+
+    pub fn next_row(&mut self) -> io::Result<Option<Row>> {
+        loop {
+            self.line.clear();
+            self.source.read_until(b'\n', &mut self.line)?;
+            if self.line.last() != Some(&b'\n') {
+                return Ok(None);
+            }
+            if let Some(row) = serde_json::from_slice(&self.line).ok().or_else(|| self.salvage()) {
+                return Ok(Some(row));
+            }
+        }
+    }
+
+    fn salvage(&mut self) -> Option<Row> {
+        let Ok(mut object) = serde_json::from_slice::<Map<String, Value>>(&self.line) else {
+            self.damaged_lines += 1;
+            return None;
+        };
+        object.retain(|name, _| COLUMNS.iter().any(|column| column.name == name));
+        let row = serde_json::from_value(object.into()).ok();
+        match row {
+            Some(_) => self.partly_read_lines += 1,
+            None => self.unknown_lines += 1,
+        }
+        row
+    }
+
+    /// Whether the lines so far held nothing that only a later release can read.
+    pub fn is_understood(&self) -> bool {
+        self.partly_read_lines == 0 && self.unknown_lines == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::table::parquet::tests::full_row;
+
+    #[test]
+    fn a_journal_cut_anywhere_gives_exactly_its_whole_rows() {
+        let mut journal = Vec::new();
+        encode_line(&Manifest::made_by("record"), &mut journal);
+        (0..3).for_each(|_| encode_line(&full_row(), &mut journal));
+        for length in 0..=journal.len() {
+            let cut = &journal[..length];
+            let whole_rows = cut.iter().filter(|&&byte| byte == b'\n').count().saturating_sub(1);
+            let mut reader = Reader::new(cut).unwrap();
+            let rows: Vec<Row> = std::iter::from_fn(|| reader.next_row().unwrap()).collect();
+            assert_eq!(rows, vec![full_row(); whole_rows]);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The fixed vocabularies of the table's text columns.
+
+use crate::keyword::keywords;
+
+keywords! {
+    #[derive(Default)]
+    Api, "API" {
+        #[default]
+        Chat = "chat",
+        Completions = "completions",
+        Embeddings = "embeddings",
+        Rerank = "rerank",
+        Responses = "responses",
+        Messages = "messages",
+        OllamaChat = "ollama_chat",
+        OllamaGenerate = "ollama_generate",
+        OllamaEmbed = "ollama_embed",
+        TgiGenerate = "tgi_generate",
+        SglangGenerate = "sglang_generate",
+        TritonGenerate = "triton_generate",
+    }
+}
+
+impl Api {
+    /// Whether the reply is generated text, rather than vectors or scores.
+    pub fn generates(self) -> bool {
+        !matches!(self, Self::Embeddings | Self::Rerank | Self::OllamaEmbed)
+    }
+
+    /// Whether the prompt is a list of messages that a chat template wraps.
+    pub fn has_messages(self) -> bool {
+        matches!(self, Self::Chat | Self::Responses | Self::Messages | Self::OllamaChat)
+    }
+}
+
+keywords! {
+    Outcome, "outcome" {
+        Ok = "ok",
+        Cancelled = "cancelled",
+        HttpError = "http_error",
+        StreamError = "stream_error",
+        Truncated = "truncated",
+        Timeout = "timeout",
+        ConnectError = "connect_error",
+        Skipped = "skipped",
+    }
+}
+
+impl Outcome {
+    pub fn is_failure(self) -> bool {
+        !matches!(self, Self::Ok | Self::Cancelled | Self::Skipped)
+    }
+}
+
+keywords! {
+    CountSource, "source of a count" {
+        Usage = "usage",
+        Tokenizer = "tokenizer",
+        Estimate = "estimate",
+    }
+}
+
+keywords! {
+    /// Why a request was not sent, or was cut short by tailgate itself.
+    Reason, "reason" {
+        SourceFailed = "source_failed",
+        NoTokenCounts = "no_token_counts",
+        OverContext = "over_context",
+        InFlightCap = "in_flight_cap",
+        ClientLimit = "client_limit",
+        ErrorStop = "error_stop",
+        QueueStop = "queue_stop",
+        Interrupted = "interrupted",
+        /// The reply went on far past its cap.
+        EndlessReply = "endless_reply",
+    }
+}
+
+keywords! {
+    /// One stretch of a prompt.
+    Part, "part" {
+        Tools = "tools",
+        System = "system",
+        User = "user",
+        Assistant = "assistant",
+        ToolResult = "tool",
+        /// The whole text of a request that has no messages.
+        Prompt = "prompt",
+        /// One of several independent texts: a batch entry or a document to rank.
+        Input = "input",
+        Query = "query",
+        Image = "image",
+        Audio = "audio",
+        Video = "video",
+        File = "file",
+    }
+}
+
+impl Part {
+    pub fn is_media(self) -> bool {
+        matches!(self, Self::Image | Self::Audio | Self::Video | Self::File)
+    }
+}
+
+keywords! {
+    /// Something that a request asked for, which changes its cost.
+    RequestOption, "option" {
+        Logprobs = "logprobs",
+        Priority = "priority",
+        BeamSearch = "beam_search",
+        PredictedOutput = "predicted_output",
+        Truncation = "truncation",
+        /// An adapter whose name could not be stored.
+        Adapter = "adapter",
+    }
+}
+
+keywords! {
+    ToolChoice, "tool choice" {
+        Auto = "auto",
+        None = "none",
+        Required = "required",
+    }
+}

@@ -1,0 +1,124 @@
+//! The bytes in which a row's values wait in a spilled table. They never outlive the process, so they are no
+//! format.
+
+use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
+use super::row::Name;
+use super::time::Time;
+use crate::keyword::Keyword;
+
+pub trait Packed: Sized {
+    /// Whether a new row has this value already.
+    fn is_blank(&self) -> bool {
+        false
+    }
+
+    fn pack(&self, out: &mut Vec<u8>);
+
+    /// Takes its bytes off the start of `bytes`.
+    fn unpack(bytes: &mut &[u8]) -> Self;
+}
+
+fn take<'a>(bytes: &mut &'a [u8], length: usize) -> &'a [u8] {
+    bytes.split_off(..length).expect("this process packed the row")
+}
+
+macro_rules! packed_integers {
+    ($($integer:ty),*) => {$(
+        impl Packed for $integer {
+            fn is_blank(&self) -> bool {
+                *self == 0
+            }
+
+            #[inline]
+            fn pack(&self, out: &mut Vec<u8>) {
+                out.extend_from_slice(&self.to_ne_bytes());
+            }
+
+            #[inline]
+            fn unpack(bytes: &mut &[u8]) -> Self {
+                bytemuck::pod_read_unaligned(take(bytes, size_of::<Self>()))
+            }
+        }
+    )*};
+}
+packed_integers!(u8, u16, u32, u64, i64);
+
+macro_rules! packed_keywords {
+    ($($keyword:ty),*) => {$(
+        impl Packed for $keyword {
+            fn pack(&self, out: &mut Vec<u8>) {
+                out.push(*self as u8);
+            }
+
+            fn unpack(bytes: &mut &[u8]) -> Self {
+                Self::ALL[usize::from(u8::unpack(bytes))]
+            }
+        }
+    )*};
+}
+packed_keywords!(Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice);
+
+impl Packed for bool {
+    fn is_blank(&self) -> bool {
+        !self
+    }
+
+    fn pack(&self, out: &mut Vec<u8>) {
+        out.push(u8::from(*self));
+    }
+
+    fn unpack(bytes: &mut &[u8]) -> Self {
+        u8::unpack(bytes) == 1
+    }
+}
+
+impl Packed for Time {
+    fn pack(&self, out: &mut Vec<u8>) {
+        self.0.pack(out);
+    }
+
+    fn unpack(bytes: &mut &[u8]) -> Self {
+        Self(i64::unpack(bytes))
+    }
+}
+
+impl Packed for Name {
+    fn pack(&self, out: &mut Vec<u8>) {
+        (self.len() as u32).pack(out);
+        out.extend_from_slice(self.as_bytes());
+    }
+
+    fn unpack(bytes: &mut &[u8]) -> Self {
+        let length = u32::unpack(bytes) as usize;
+        str::from_utf8(take(bytes, length)).expect("it was packed from a text").into()
+    }
+}
+
+impl<T: Packed> Packed for Option<T> {
+    fn is_blank(&self) -> bool {
+        self.is_none()
+    }
+
+    fn pack(&self, out: &mut Vec<u8>) {
+        self.iter().for_each(|value| value.pack(out));
+    }
+
+    fn unpack(bytes: &mut &[u8]) -> Self {
+        Some(T::unpack(bytes))
+    }
+}
+
+impl<T: Packed> Packed for Vec<T> {
+    fn is_blank(&self) -> bool {
+        self.is_empty()
+    }
+
+    fn pack(&self, out: &mut Vec<u8>) {
+        (self.len() as u32).pack(out);
+        self.iter().for_each(|item| item.pack(out));
+    }
+
+    fn unpack(bytes: &mut &[u8]) -> Self {
+        (0..u32::unpack(bytes)).map(|_| T::unpack(bytes)).collect()
+    }
+}

@@ -1,0 +1,194 @@
+//! Any number of rows, in order of arrival. They may come in any order, and only their places are sorted.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::row::{Name, Row};
+use super::time::Time;
+use crate::spill::{self, Cursor, SpillVec};
+
+/// Tables of some 50,000 rows stay off the disk.
+const MEMORY: usize = 8 << 20;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Place {
+    arrival_us: i64,
+    /// Orders rows that arrive together.
+    rank: u32,
+    length: u32,
+    start: u64,
+}
+
+impl Place {
+    fn bytes(self) -> Range<usize> {
+        self.start as usize..self.start as usize + self.length as usize
+    }
+}
+
+/// What occurs among the rows, which saves a pass over them to find out.
+#[derive(Default)]
+pub struct Contents {
+    pub classes: BTreeSet<Name>,
+    pub models: BTreeSet<Name>,
+    pub highest_copy: u32,
+    pub has_parent_ids: bool,
+    pub has_hashes: bool,
+    has_reply_hashes: bool,
+}
+
+impl Contents {
+    pub fn may_have_parents(&self) -> bool {
+        self.has_parent_ids || self.has_reply_hashes
+    }
+    fn add(&mut self, row: &Row) {
+        if !self.classes.contains(&row.class) {
+            self.classes.insert(row.class.clone());
+        }
+        if let Some(model) = row.shape.model.as_ref().filter(|model| !self.models.contains(*model)) {
+            self.models.insert(model.clone());
+        }
+        self.highest_copy = self.highest_copy.max(row.copy);
+        self.has_parent_ids |= row.shape.parent_id.is_some();
+        self.has_reply_hashes |= row.shape.reply_hash.is_some();
+        self.has_hashes |= !row.shape.prefix_hashes.is_empty();
+    }
+}
+
+pub struct Rows {
+    places: SpillVec<Place>,
+    bytes: SpillVec<u8>,
+    contents: Contents,
+}
+
+impl Default for Rows {
+    fn default() -> Self {
+        Self {
+            places: SpillVec::default(),
+            bytes: SpillVec::with_memory(MEMORY),
+            contents: Contents::default(),
+        }
+    }
+}
+
+impl Rows {
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.places.is_empty()
+    }
+
+    pub fn contents(&self) -> &Contents {
+        &self.contents
+    }
+
+    pub fn get(&self, index: usize) -> Row {
+        let mut bytes = Vec::new();
+        self.bytes.read(self.places.get(index).bytes(), &mut bytes);
+        Row::unpack(&bytes)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Row> + Clone {
+        self.range(0..self.len())
+    }
+
+    pub fn range(&self, range: Range<usize>) -> impl Iterator<Item = Row> + Clone {
+        let mut cursor = self.cursor();
+        self.places.range(range).map(move |place| cursor.at(place))
+    }
+
+    /// For a caller that must own its iterator.
+    pub fn drain(self) -> impl Iterator<Item = Row> {
+        const AT_A_TIME: usize = 256;
+        let starts = (0..self.len()).step_by(AT_A_TIME);
+        starts.flat_map(move |start| self.range(start..self.len().min(start + AT_A_TIME)).collect::<Vec<_>>())
+    }
+
+    pub fn arrivals(&self) -> impl DoubleEndedIterator<Item = Time> + Clone {
+        self.places.iter().map(|place| Time(place.arrival_us))
+    }
+
+    pub fn cursor(&self) -> RowCursor<'_> {
+        RowCursor { places: self.places.cursor(), bytes: self.bytes.cursor(), packed: Vec::new() }
+    }
+}
+
+/// Reads rows by their index, and fast if they lie close together.
+#[derive(Clone)]
+pub struct RowCursor<'a> {
+    places: Cursor<'a, Place>,
+    bytes: Cursor<'a, u8>,
+    packed: Vec<u8>,
+}
+
+impl RowCursor<'_> {
+    pub fn get(&mut self, index: usize) -> Row {
+        let place = self.places.get(index);
+        self.at(place)
+    }
+
+    fn at(&mut self, place: Place) -> Row {
+        self.packed.clear();
+        self.bytes.read(place.bytes(), &mut self.packed);
+        Row::unpack(&self.packed)
+    }
+}
+
+/// Rows in the order in which they came.
+#[derive(Default)]
+pub struct RowsBuilder {
+    rows: Rows,
+    packed: Vec<u8>,
+}
+
+impl RowsBuilder {
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn get(&self, index: usize) -> Row {
+        self.rows.get(index)
+    }
+
+    /// Rows that arrive together keep the order in which they are pushed.
+    pub fn push(&mut self, row: &Row) {
+        self.push_ranked(row, 0);
+    }
+
+    /// Rows that arrive together are ordered by `rank`.
+    pub fn push_ranked(&mut self, row: &Row, rank: u32) {
+        let place = self.store(row, rank);
+        self.rows.places.push(place);
+    }
+
+    pub fn replace(&mut self, index: usize, row: &Row) {
+        let place = self.store(row, 0);
+        self.rows.places.set(index, place);
+    }
+
+    fn store(&mut self, row: &Row, rank: u32) -> Place {
+        self.packed.clear();
+        row.pack(&mut self.packed);
+        let start = self.rows.bytes.len() as u64;
+        self.rows.bytes.extend_from_slice(&self.packed);
+        self.rows.contents.add(row);
+        Place { arrival_us: row.arrival.0, rank, length: self.packed.len() as u32, start }
+    }
+
+    pub fn finish(self) -> Rows {
+        let places = spill::sorted(self.rows.places.drain(), |place| (place.arrival_us, place.rank));
+        Rows { places, ..self.rows }
+    }
+}
+
+impl FromIterator<Row> for Rows {
+    fn from_iter<I: IntoIterator<Item = Row>>(rows: I) -> Self {
+        let mut builder = RowsBuilder::default();
+        rows.into_iter().for_each(|row| builder.push(&row));
+        builder.finish()
+    }
+}

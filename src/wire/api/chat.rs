@@ -1,0 +1,159 @@
+//! OpenAI's chat and completions APIs.
+
+use serde_json::{Value, json};
+
+use super::content::{asks_for_reasoning, constrains};
+use crate::trace::{Api, Part};
+use crate::wire::json::Json;
+use crate::wire::outgoing::{Message, Outgoing, Piece, data_url};
+use crate::wire::reply::progress::Progress;
+use crate::wire::request::Request;
+use crate::wire::usage::Usage;
+
+/// The ways in which servers take a grammar, beside `response_format`.
+const GRAMMAR_FIELDS: [&str; 9] = [
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "json_schema",
+    "grammar",
+    "regex",
+    "ebnf",
+];
+
+pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
+    request.max_tokens = body["max_completion_tokens"].or(&body["max_tokens"]).or(&body["n_predict"]).count();
+    request.n = body["n"].count();
+    request.usage_expected = !request.stream || body["stream_options"]["include_usage"].flag() == Some(true);
+    request.structured =
+        constrains(&body["response_format"]) || GRAMMAR_FIELDS.iter().any(|field| !body[field].is_null());
+    let reasoning = [
+        &body["reasoning_effort"],
+        &body["reasoning"],
+        &body["thinking"],
+        &body["chat_template_kwargs"]["enable_thinking"],
+    ];
+    request.reasoning = reasoning.into_iter().any(asks_for_reasoning);
+    if request.api == Api::Completions {
+        request.read_inputs(&body["prompt"], Part::Prompt);
+    } else {
+        request.read_tools(body["tools"].or(&body["functions"]), &body["tool_choice"]);
+        request.read_messages(&body["messages"]);
+    }
+}
+
+/// Reads a chunk of a stream, or a whole reply.
+pub fn read_reply(event: &Json, progress: &mut Progress) {
+    for choice in event["choices"].items() {
+        let index = choice["index"].count().unwrap_or(0);
+        let delta = choice["delta"].or(&choice["message"]);
+        progress.select_choice(index);
+        read_reasoning(delta, progress);
+        progress.text(
+            delta["content"]
+                .or(&choice["text"])
+                .or(&delta["refusal"])
+                .or(&delta["audio"]["transcript"])
+                .text_or_empty(),
+        );
+        delta["content"].items().iter().for_each(|part| read_content_part(part, progress));
+        for function in
+            delta["tool_calls"].items().iter().map(|call| &call["function"]).chain([&delta["function_call"]])
+        {
+            progress.call(function["name"].text_or_empty());
+            progress.call(function["arguments"].text_or_empty());
+        }
+        match choice["finish_reason"].text() {
+            None | Some("") => {}
+            Some("error" | "abort") => progress.fail(),
+            Some(_) => progress.finish_choice(),
+        }
+    }
+    read_usage(&event["usage"], progress);
+}
+
+/// Servers spell reasoning in three ways, and some repeat it in two of them.
+fn read_reasoning(delta: &Json, progress: &mut Progress) {
+    let plain = ["reasoning", "reasoning_content"].map(|field| delta[field].text_or_empty());
+    match plain.into_iter().find(|text| !text.is_empty()) {
+        Some(text) => progress.reasoning(text),
+        None => {
+            for detail in delta["reasoning_details"].items() {
+                progress.reasoning(detail["text"].or(&detail["summary"]).text_or_empty());
+            }
+        }
+    }
+}
+
+/// Mistral's content is a list of parts, whose reasoning is a list of parts again.
+fn read_content_part(part: &Json, progress: &mut Progress) {
+    let thinking = &part["thinking"];
+    for thought in thinking.items().iter().chain([thinking]) {
+        progress.reasoning(thought["text"].or(thought).text_or_empty());
+    }
+    progress.text(part["text"].or(&part["refusal"]).or(part).text_or_empty());
+}
+
+/// The text of a chunk that has nothing else to say: `read_reply` would only pass it on, for choice 0.
+pub fn lone_text<'a>(event: &'a Json) -> Option<&'a str> {
+    let [choice] = event["choices"].items() else { return None };
+    let delta = &choice["delta"];
+    let others = ["reasoning", "reasoning_content", "reasoning_details", "tool_calls", "function_call"]
+        .map(|field| &delta[field]);
+    let is_lone = choice["index"].count().unwrap_or(0) == 0
+        && others
+            .into_iter()
+            .chain([&choice["message"], &choice["finish_reason"], &event["usage"]])
+            .all(Json::is_null);
+    delta["content"].or(&choice["text"]).text().filter(|_| is_lone)
+}
+
+pub fn read_usage(usage: &Json, progress: &mut Progress) {
+    if usage.is_object() {
+        let reasoning = usage["completion_tokens_details"]["reasoning_tokens"].or(&usage["reasoning_tokens"]);
+        let counts = Usage {
+            cached: usage["prompt_tokens_details"]["cached_tokens"].count(),
+            reasoning: reasoning.count(),
+            ..Usage::of(&usage["prompt_tokens"], &usage["completion_tokens"])
+        };
+        progress.usage(counts.with_total(&usage["total_tokens"]));
+    }
+}
+
+pub fn write_request(mut request: Outgoing) -> Value {
+    let mut body = json!({"model": request.model, "stream": request.stream});
+    if request.api == Api::Completions {
+        body["prompt"] = request.take_inputs();
+        body["max_tokens"] = request.max_tokens.into();
+    } else {
+        body["messages"] = request.take_messages().map(write_message).collect();
+        body[request.server.chat_cap_field] = request.max_tokens.into();
+    }
+    if let Some(tools) = request
+        .tool_definitions(|definition| json!({"type": "function", "function": definition}), "parameters")
+    {
+        body["tools"] = tools;
+        body["tool_choice"] = request.tool_choice().into();
+    }
+    if let Some(schema) = request.schema() {
+        body["response_format"] =
+            json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
+    }
+    if request.n > 1 {
+        body["n"] = request.n.into();
+    }
+    if request.stream && request.server.include_usage {
+        body["stream_options"] = json!({"include_usage": true});
+    }
+    request.force_length(&mut body);
+    body
+}
+
+fn write_message(message: Message) -> Value {
+    message.write(|piece| match piece {
+        Piece::Text(text) => json!({"type": "text", "text": text}),
+        Piece::Png(base64) => json!({"type": "image_url", "image_url": {"url": data_url(&base64)}}),
+    })
+}

@@ -1,0 +1,144 @@
+//! Reads the pieces of a prompt that the APIs spell almost alike: content, tools and plain inputs.
+
+use crate::trace::{Part, ToolChoice};
+use crate::wire::json::Json;
+use crate::wire::request::Request;
+
+pub fn role(name: &Json) -> Part {
+    match name.text_or_empty() {
+        "system" | "developer" => Part::System,
+        "assistant" => Part::Assistant,
+        "tool" | "function" => Part::ToolResult,
+        _ => Part::User,
+    }
+}
+
+/// Whether a reasoning option, in any of its spellings, asks for reasoning.
+pub fn asks_for_reasoning(option: &Json) -> bool {
+    match option {
+        Json::Bool(on) => *on,
+        Json::Text(level) => level != "none" && level != "disabled",
+        Json::Object(_) => asks_for_reasoning(option["effort"].or(&option["type"])),
+        _ => false,
+    }
+}
+
+/// Whether a `response_format` or its like constrains the output.
+pub fn constrains(format: &Json) -> bool {
+    format["type"].text().is_some_and(|kind| kind != "text")
+}
+
+impl<'a> Request<'a> {
+    pub fn read_tools(&mut self, tools: &'a Json, choice: &Json) {
+        if tools.items().is_empty() {
+            return;
+        }
+        self.tools = tools.items().len() as u32;
+        self.tool_choice = Some(match choice.text().or(choice["type"].text()) {
+            None | Some("auto") => ToolChoice::Auto,
+            Some("none") => ToolChoice::None,
+            Some(_) => ToolChoice::Required,
+        });
+        self.push(Part::Tools, tools.flattened());
+    }
+
+    /// Reads one message's content: a string, or a list of typed blocks.
+    pub fn read_content(&mut self, role: Part, content: &'a Json) {
+        let first_part = self.parts.len();
+        if let Some(text) = content.text() {
+            self.add_text(role, text, first_part);
+        }
+        for block in content.items() {
+            let source = &block["source"];
+            let mut media = |kind, value: &'a Json| {
+                let data = value["url"].or(&value["data"]).or(&value["file_data"]).or(value);
+                self.push(kind, data.flattened());
+            };
+            match block["type"].text_or_empty() {
+                "image_url" | "input_image" | "image" => {
+                    media(Part::Image, block["image_url"].or(source).or(block))
+                }
+                "input_audio" | "audio_url" => {
+                    media(Part::Audio, block["input_audio"].or(&block["audio_url"]))
+                }
+                "video_url" => media(Part::Video, &block["video_url"]),
+                "document" if source["type"].text() == Some("text") => {
+                    self.add_text(role, source["data"].text_or_empty(), first_part)
+                }
+                "file" | "input_file" | "document" => media(Part::File, block["file"].or(source).or(block)),
+                "tool_use" => self.add_call(&block["name"], &block["input"]),
+                "tool_result" => self.read_content(Part::ToolResult, &block["content"]),
+                // Templates drop the reasoning of earlier turns.
+                "thinking" | "redacted_thinking" => {}
+                _ => self.add_text(
+                    role,
+                    block["text"].or(&block["refusal"]).or(block).text_or_empty(),
+                    first_part,
+                ),
+            }
+        }
+        if self.parts.len() == first_part && role != Part::System {
+            self.add_text(role, "", first_part);
+        }
+    }
+
+    /// Adds to the open part of this message. One reply may come back as several assistant items, and
+    /// must still be one part, or its hash would not match.
+    fn add_text(&mut self, role: Part, text: &'a str, first_part: usize) {
+        let in_this_message = self.parts.len() > first_part || role == Part::Assistant;
+        match self.parts.last_mut().filter(|open| open.kind == role && in_this_message) {
+            Some(open) => open.text.to_mut().push_str(text),
+            None => self.push(role, text),
+        }
+    }
+
+    pub fn add_call(&mut self, name: &Json, arguments: &Json) {
+        self.add_text(Part::Assistant, "", 0);
+        if let Some(open) = self.parts.last_mut() {
+            open.calls.push_str(name.text_or_empty());
+            open.calls.push_str(&arguments.flattened());
+        }
+    }
+
+    /// Reads OpenAI's and Ollama's list of messages.
+    pub fn read_messages(&mut self, messages: &'a Json) {
+        for message in messages.items() {
+            self.read_images(&message["images"]);
+            self.read_content(role(&message["role"]), &message["content"]);
+            let functions = message["tool_calls"].items().iter().map(|call| &call["function"]);
+            for function in
+                functions.chain([&message["function_call"]]).filter(|function| function.is_object())
+            {
+                self.add_call(&function["name"], &function["arguments"]);
+            }
+        }
+    }
+
+    pub fn read_images(&mut self, images: &'a Json) {
+        for image in images.items().iter().chain([images]).filter_map(Json::text) {
+            self.push(Part::Image, image);
+        }
+    }
+
+    /// Reads a text, a list of token ids, or a list of either. `single` is the kind of a lone one.
+    pub fn read_inputs(&mut self, input: &'a Json, single: Part) {
+        match input.items() {
+            [] | [Json::Number(_), ..] => self.add_input(input, single),
+            [only] => self.add_input(only, single),
+            several => several.iter().for_each(|input| self.add_input(input, Part::Input)),
+        }
+    }
+
+    fn add_input(&mut self, input: &'a Json, kind: Part) {
+        if let Some(text) = input.text().or(input["text"].text()) {
+            self.push(kind, text);
+        } else if let ids @ [_, ..] = input.items() {
+            // Four characters an id, which is also about what a token of text takes.
+            let digits = |id: u32| [21, 14, 7, 0].map(|shift| char::from((id >> shift) as u8 & 0x7f));
+            self.push(kind, ids.iter().flat_map(|id| digits(id.count().unwrap_or(0))).collect::<String>());
+            if let Some(part) = self.parts.last_mut() {
+                part.token_ids = Some(ids.len() as u32);
+            }
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Ollama's own chat and generate APIs, which stream lines of JSON unless told not to.
+
+use serde_json::{Value, json};
+
+use super::content::asks_for_reasoning;
+use crate::trace::{Api, Part};
+use crate::wire::json::Json;
+use crate::wire::outgoing::{Message, Outgoing};
+use crate::wire::reply::progress::Progress;
+use crate::wire::request::Request;
+use crate::wire::usage::Usage;
+
+pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
+    request.stream = body["stream"].flag().unwrap_or(true);
+    request.max_tokens = body["options"]["num_predict"].count();
+    request.structured = !body["format"].flattened().is_empty();
+    request.reasoning = asks_for_reasoning(&body["think"]);
+    request.server_state = !body["context"].items().is_empty();
+    request.read_tools(&body["tools"], &Json::Null);
+    request.read_content(Part::System, &body["system"]);
+    request.read_messages(&body["messages"]);
+    request.read_images(&body["images"]);
+    request.read_inputs(&body["prompt"], Part::Prompt);
+}
+
+pub fn read_reply(event: &Json, progress: &mut Progress) {
+    let message = &event["message"];
+    progress.reasoning(message["thinking"].or(&event["thinking"]).text_or_empty());
+    progress.text(message["content"].or(&event["response"]).text_or_empty());
+    for call in message["tool_calls"].items() {
+        progress.call(call["function"]["name"].text_or_empty());
+        progress.call(&call["function"]["arguments"].flattened());
+    }
+    if event["done"].flag() == Some(true) {
+        progress.usage(Usage::of(&event["prompt_eval_count"], &event["eval_count"]));
+        progress.finish();
+    }
+}
+
+pub fn write_request(mut request: Outgoing) -> Value {
+    let mut body = json!({"model": request.model, "stream": request.stream, "options": {"num_predict": request.max_tokens}});
+    if request.api == Api::OllamaChat {
+        let write = |message: Message| json!({"role": message.role, "images": message.images(), "content": message.into_text()});
+        body["messages"] = request.take_messages().map(write).collect();
+    } else {
+        body["prompt"] = request.take_inputs();
+    }
+    if let Some(tools) = request
+        .tool_definitions(|definition| json!({"type": "function", "function": definition}), "parameters")
+    {
+        body["tools"] = tools;
+    }
+    if let Some(schema) = request.schema() {
+        body["format"] = schema;
+    }
+    body
+}

@@ -1,0 +1,121 @@
+//! Cuts a table down, step by step, to what `convert` writes.
+
+use std::time::Duration;
+
+use crate::error::{Error, Result, unknown_name};
+use crate::progress;
+use crate::table::export::Format;
+use crate::table::select::{self, Bound, Busy};
+use crate::trace::classes::Classes;
+use crate::trace::{Manifest, Outcome, Reason, Row, Rows, Table};
+use crate::units::{counted, percent};
+
+/// In the order in which they apply.
+pub struct Steps<'a> {
+    pub spread: Option<Duration>,
+    pub since: Option<Bound>,
+    pub until: Option<Bound>,
+    pub rules: &'a Classes,
+    pub only_classes: &'a [String],
+    /// The share, and its seed.
+    pub sample: Option<(f64, u64)>,
+    pub peak: Option<(Duration, Busy)>,
+    pub format: Format,
+}
+
+impl Steps<'_> {
+    pub fn apply(&self, mut table: Table) -> Result<Table> {
+        let _busy = progress::spinner("selecting");
+        let read = table.rows.len();
+        if let Some(tick) = self.spread {
+            table.rows = select::spread(&table.rows, tick);
+        }
+        if self.since.is_some() || self.until.is_some() {
+            table.rows = select::between(&table.rows, self.since, self.until);
+        }
+        self.reclass(&mut table);
+        if !self.only_classes.is_empty() && !table.rows.is_empty() {
+            table.rows = self.of_classes(&table.rows)?;
+        }
+        if let Some((share, seed)) = self.sample {
+            let (rows, kept) = select::sample(&table.rows, share, seed);
+            table.rows = rows;
+            let of_all_traffic = kept * table.manifest.sample.unwrap_or(1.0);
+            table.manifest.sample =
+                Some(of_all_traffic).filter(|share| *share < 1.0 && !table.manifest.mixed_samples);
+        }
+        if let Some((window, by)) = self.peak {
+            table.rows = select::peak(&table.rows, window, by);
+        }
+        self.fit_format(&mut table);
+        if table.rows.is_empty() {
+            return Err(Error::input(format!(
+                "none of the {} is left, so nothing was written. Widen --since, --until or --sample",
+                counted(read, "request")
+            )));
+        }
+        let Manifest { made_by, tailgate_version, .. } = Manifest::made_by("convert");
+        table.manifest = Manifest { made_by, tailgate_version, ..table.manifest };
+        Ok(table)
+    }
+
+    fn reclass(&self, table: &mut Table) {
+        let reclassed = |mut row: Row| {
+            self.rules.reclass(&mut row);
+            row
+        };
+        if !self.rules.0.is_empty() {
+            table.rows = table.rows.iter().map(reclassed).collect();
+        }
+        for class in self.rules.needing_head() {
+            table.notes.push(format!(
+                "the rule for {class} tests a header or a path, which a trace lacks; it keeps only the rows that had that class"
+            ));
+        }
+    }
+
+    fn of_classes(&self, rows: &Rows) -> Result<Rows> {
+        let present: Vec<&str> = rows.contents().classes.iter().map(|class| &**class).collect();
+        if let Some(unknown) = self.only_classes.iter().find(|class| !present.contains(&class.as_str())) {
+            return Err(Error::input(format!("--class: {}", unknown_name("class", unknown, &present))));
+        }
+        Ok(rows.iter().filter(|row| self.only_classes.iter().any(|class| **class == *row.class)).collect())
+    }
+
+    fn fit_format(&self, table: &mut Table) {
+        let format = self.format;
+        let unheld = if format.holds(&Row::default()) {
+            0
+        } else {
+            table.rows.iter().filter(|row| !format.holds(row)).count()
+        };
+        if unheld > 0 {
+            table.rows = table.rows.iter().filter(|row| format.holds(row)).collect();
+            let requests = counted(unheld, "request");
+            table.notes.push(format!(
+                "left out {requests} without input or output tokens, which {format} cannot hold"
+            ));
+        }
+        if table.manifest.is_unfinished() && format != Format::Parquet && format.holds(&Row::default()) {
+            table.rows = table.rows.iter().chain(mark_of_interruption(&table.rows)).collect();
+            table.notes.push(format!(
+                "this run is incomplete. Since {format} has no manifest to say so, a last row that was skipped as interrupted stands for the missing requests"
+            ));
+        }
+        if let Some(share) = table.manifest.sample.filter(|_| format != Format::Parquet) {
+            table.notes.push(format!(
+                "{format} cannot hold the fact that this is {} of the traffic, so a sweep of it sizes too small a fleet. Write Parquet, or give the sweep --peak-rate",
+                percent(share)
+            ));
+        }
+    }
+}
+
+/// Without it, the requests that had ended would pass for a whole run, and the slowest are not among them.
+fn mark_of_interruption(rows: &Rows) -> Option<Row> {
+    let last = rows.get(rows.len().checked_sub(1)?);
+    let mut mark = Row { id: !last.id, arrival: last.arrival, class: last.class, ..Row::default() };
+    mark.served.outcome = Some(Outcome::Skipped);
+    mark.run.reason = Some(Reason::Interrupted);
+    Some(mark)
+}

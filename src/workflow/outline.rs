@@ -1,0 +1,49 @@
+//! What a run will ask of its server, in a few lines.
+
+use crate::analysis;
+use crate::dispatch::Schedule;
+use crate::trace::share::Work;
+use crate::units::{count, counted, percent, quantity, span};
+
+pub fn outline(schedule: &Schedule) -> Vec<String> {
+    let mut requests = 0;
+    let mut seconds = 0.0;
+    let mut input = 0;
+    let mut output = 0;
+    let mut longest = 0;
+    for (entry, demand) in schedule.planned() {
+        requests += 1;
+        seconds = entry.scheduled_us as f64 / 1e6;
+        input += u64::from(demand.input);
+        output += u64::from(demand.output);
+        longest = longest.max(demand.input + demand.output);
+    }
+    let pace = match schedule.load.concurrency() {
+        Some(slots) => format!(", {} at a time", count(requests.min(slots as usize))),
+        None => format!(
+            ", duration {}, mean rate {}/s, peak rate {}/s",
+            span(seconds),
+            quantity(requests as f64 / seconds.max(1.0)),
+            count(analysis::most_within(schedule.planned().map(|(entry, _)| entry.scheduled_us), 1_000_000))
+        ),
+    };
+    let mut lines = vec![
+        format!("{}{pace}", counted(requests, "request")),
+        format!(
+            "{} tokens in, {} out; the longest request has {}",
+            count(input),
+            count(output),
+            count(longest)
+        ),
+    ];
+    if schedule.load.factor.fract() != 0.0 {
+        let whole: Work = schedule.trace.rows.iter().map(|row| Work::of(&row)).sum();
+        let sent: Work =
+            schedule.planned().map(|(_, demand)| Work::of_request(demand.input, demand.output)).sum();
+        lines.push(format!("whole sessions with {} of the trace's work", percent(sent.share_of(whole))));
+    }
+    if requests < schedule.entries.len() {
+        lines.push(format!("{} more will be skipped", count(schedule.entries.len() - requests)));
+    }
+    lines
+}

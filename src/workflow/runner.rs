@@ -1,0 +1,179 @@
+//! What `check` and `sweep` need of a server, and how a real one gives it.
+
+use std::sync::Arc;
+
+use super::Watcher;
+use crate::analysis::{self, Failures, Measured};
+use crate::dispatch::Overflow;
+use crate::error::{Error, Result};
+use crate::net::signal::Flag;
+use crate::render::wording;
+use crate::replay::{EvalSet, Live, Probed, Replay, RunOptions, TargetOptions, Workload};
+use crate::spill;
+use crate::table::run_file::RunFile;
+use crate::trace::{ReplayRecord, Table};
+
+/// A real server or a modelled one. `probe` comes before all else, and `plan` before `run`.
+pub trait Runner {
+    /// Learns whatever `workload` needs that is not yet known of the server.
+    async fn probe(&mut self, workload: &Workload) -> Result<()>;
+    /// The part of a run's record that says which server this is.
+    fn identity(&self) -> ReplayRecord;
+    /// Applies the user's choice to the requests that the server's context cannot hold.
+    fn fit(&self, workload: &mut Workload, overflow: Overflow) -> Result<()>;
+    async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<()>;
+    /// Waits for the server to finish what an earlier run left it.
+    async fn await_idle(&self, requests_were_cut: bool) -> Result<()>;
+    /// For each question: right, wrong or no answer.
+    async fn answer(&self, eval_set: &EvalSet, workload: &Workload) -> Result<Vec<Option<bool>>>;
+    /// Sets the workload of the runs that follow, and says what was found out about the server.
+    fn plan(&mut self, workload: Workload) -> Vec<String>;
+    /// An interrupted run is a run too. Storing it in `out` is left to the caller.
+    async fn run(&self, options: &RunOptions, name: &str, out: Option<&RunFile>) -> Result<Table>;
+}
+
+pub struct RealServer<'a> {
+    target: TargetOptions,
+    watcher: &'a dyn Watcher,
+    interrupt: &'a Flag,
+    probed: Option<Probed>,
+    replay: Option<Replay>,
+}
+
+impl<'a> RealServer<'a> {
+    pub fn new(target: TargetOptions, watcher: &'a dyn Watcher, interrupt: &'a Flag) -> Self {
+        Self { target, watcher, interrupt, probed: None, replay: None }
+    }
+
+    fn probed(&self) -> &Probed {
+        self.probed.as_ref().expect("a server is probed first")
+    }
+
+    pub fn replay(&self) -> &Replay {
+        self.replay.as_ref().expect("a run is planned first")
+    }
+
+    /// Sends the load, from now on, through a proxy in front of the server that was probed.
+    pub fn reroute(&mut self, connection: crate::net::ClientOptions) {
+        self.probed.iter_mut().for_each(|probed| probed.reroute(connection.clone()));
+    }
+
+    /// Waits for a step that has measured nothing yet, unless the user interrupts it.
+    async fn interruptible<T>(&self, step: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            result = step => Ok(result),
+            () = self.interrupt.wait() => Err(Error::Interrupted),
+        }
+    }
+
+    async fn run_watched(
+        &self,
+        replay: &Replay,
+        options: &RunOptions,
+        name: &str,
+        out: Option<&RunFile>,
+    ) -> Result<Table> {
+        let live = Arc::new(Live::default());
+        let _display = self.watcher.watch(name, live.clone());
+        // Connections may use up every file that this process can open, and the run must still be stored.
+        let _spare_files = [(); 4].map(|()| std::fs::File::open("/dev/null"));
+        spill::prepare_for_a_run();
+        let run = replay.run(options, out, live, self.interrupt).await?;
+        if run.manifest.replay.as_ref().is_some_and(|record| record.ended_by == "disk") {
+            self.watcher.say(
+                "error: the run was stopped, since the disk could take no more of it. Free some space there",
+            );
+        }
+        Ok(run)
+    }
+
+    async fn send_first_few(&self, server: &Probed, workload: &Workload, name: &str) -> Result<Measured> {
+        const REQUESTS: usize = 8;
+        let first_few = Workload { schedule: workload.schedule.first_few(REQUESTS), ..workload.clone() };
+        let run =
+            self.run_watched(&server.clone().plan(first_few), &RunOptions::default(), name, None).await?;
+        if self.interrupt.is_set() { Err(Error::Interrupted) } else { Ok(Measured::of(&run)) }
+    }
+}
+
+impl Runner for RealServer<'_> {
+    async fn probe(&mut self, workload: &Workload) -> Result<()> {
+        if !self.probed.as_ref().is_some_and(|probed| probed.covers(workload)) {
+            self.probed = Some(self.interruptible(Probed::connect(self.target.clone(), workload)).await??);
+        }
+        Ok(())
+    }
+
+    fn identity(&self) -> ReplayRecord {
+        self.probed().identity()
+    }
+
+    fn fit(&self, workload: &mut Workload, overflow: Overflow) -> Result<()> {
+        self.probed().fit(workload, overflow)
+    }
+
+    /// Sends a few requests that count for nothing. A server loads weights and compiles kernels on its first.
+    /// One that fails them only under `ignore_eos` no longer gets that, and one that fails them all is an error.
+    async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<()> {
+        let run = self.send_first_few(self.probed(), workload, name).await?;
+        if let Some(gone) = analysis::server_gone(&run) {
+            return Err(Error::runtime(format!(
+                "{name}: {}. {}",
+                gone.finding,
+                wording::remedy(gone.kind())
+            )));
+        }
+        let failures = Failures::of(run.rows.iter());
+        let may_be_from_forcing = run.rows.count(|row| row.failed && matches!(row.status, Some(200 | 500)));
+        if may_be_from_forcing * 2 > run.rows.len()
+            && let Some(unforced) = self.probed().unforced()
+            && !self.send_first_few(&unforced, workload, name).await?.rows.any(|row| row.failed)
+        {
+            self.watcher.say(&format!(
+                "{name}: replies fail under ignore_eos ({failures}) and not without it, so it is left out"
+            ));
+            self.probed = Some(unforced);
+            return Ok(());
+        }
+        // A request or two that fail may be the finding that the run is for.
+        if failures.total() == run.rows.len() && run.rows.len() > 2 {
+            return Err(Error::runtime(format!(
+                "{name}: every request failed ({failures}), though the server serves small ones, so no load was sent. Its log will say why"
+            )));
+        }
+        Ok(())
+    }
+
+    async fn await_idle(&self, requests_were_cut: bool) -> Result<()> {
+        if !self.interruptible(self.probed().await_idle(requests_were_cut)).await? {
+            self.watcher.say("the server is still busy, though none of our requests is open");
+        }
+        Ok(())
+    }
+
+    async fn answer(&self, eval_set: &EvalSet, workload: &Workload) -> Result<Vec<Option<bool>>> {
+        self.interruptible(self.probed().answer(eval_set, workload)).await?
+    }
+
+    fn plan(&mut self, workload: Workload) -> Vec<String> {
+        // Two plans of a large trace need not be held at once.
+        self.replay = None;
+        self.replay.insert(self.probed().clone().plan(workload)).findings()
+    }
+
+    async fn run(&self, options: &RunOptions, name: &str, out: Option<&RunFile>) -> Result<Table> {
+        self.run_watched(self.replay(), options, name, out).await
+    }
+}
+
+/// Makes a run and stores it, also when it is interrupted.
+pub async fn run_and_store(
+    runner: &impl Runner,
+    options: &RunOptions,
+    name: &str,
+    out: &RunFile,
+) -> Result<Measured> {
+    let mut run = runner.run(options, name, Some(out)).await?;
+    out.store(&mut run)?;
+    Ok(Measured::of(&run))
+}

@@ -1,0 +1,98 @@
+//! Where a replay's requests come from: a trace or flags, with made-up words or the user's prompts.
+
+use std::sync::Arc;
+
+use crate::dispatch::{Load, Pace};
+use crate::error::{Error, Result};
+use crate::replay::{OwnPrompts, Workload};
+use crate::synth::{Arrivals, ClassSpec, Spec};
+use crate::trace::{Api, Table};
+
+/// Without a limit, made-up requests last this long in an open loop, and fill each slot of a closed one
+/// this often. They are never too few for a p95.
+const USUAL_SECONDS: f64 = 30.0;
+const USUAL_PER_SLOT: usize = 8;
+const FEWEST: usize = 40;
+const MOST_IN_A_CLOSED_LOOP: usize = 4096;
+/// A closed loop with a duration has this many requests to draw on for each second.
+const AMPLE_RATE: f64 = 2000.0;
+const AMPLE_MOST: f64 = 1e6;
+
+enum Requests {
+    Trace(Arc<Table>),
+    MadeUp(ClassSpec),
+}
+
+pub struct Source {
+    requests: Requests,
+    prompts: Option<Arc<OwnPrompts>>,
+    /// Reissues generating requests in this API.
+    pub api: Option<Api>,
+}
+
+fn reshaped(mut trace: Table, prompts: Option<&OwnPrompts>) -> Arc<Table> {
+    if let Some(prompts) = prompts {
+        trace.rows = prompts.reshape(&trace.rows);
+    }
+    Arc::new(trace)
+}
+
+impl Source {
+    pub fn of_trace(trace: Table, prompts: Option<Arc<OwnPrompts>>, api: Option<Api>) -> Self {
+        Self { requests: Requests::Trace(reshaped(trace, prompts.as_deref())), prompts, api }
+    }
+
+    pub fn made_up(class: ClassSpec, prompts: Option<Arc<OwnPrompts>>, api: Option<Api>) -> Self {
+        Self { requests: Requests::MadeUp(class), prompts, api }
+    }
+
+    pub fn trace(&self) -> Option<&Table> {
+        if let Requests::Trace(trace) = &self.requests { Some(trace) } else { None }
+    }
+
+    /// The trace, or enough made-up requests to stand for all.
+    pub fn typical(&self) -> Result<Arc<Table>> {
+        self.table(&Load { limit: Some(1000), ..Load::default() })
+    }
+
+    /// Equal for the same traffic, at any level of load.
+    pub fn checksum(&self) -> String {
+        let requests = match &self.requests {
+            Requests::Trace(trace) => trace.checksum.clone(),
+            Requests::MadeUp(class) => format!("{:016x}", crate::seed::of_text(&class.fingerprint())),
+        };
+        self.prompts.iter().fold(requests, |requests, prompts| format!("{requests}+{}", prompts.checksum))
+    }
+
+    pub fn workload(&self, load: Load) -> Result<Workload> {
+        let workload = Workload::new(self.table(&load)?, load)?;
+        Ok(Workload { api: self.api, own_prompts: self.prompts.clone(), ..workload })
+    }
+
+    fn table(&self, load: &Load) -> Result<Arc<Table>> {
+        let class = match &self.requests {
+            Requests::Trace(trace) => return Ok(trace.clone()),
+            Requests::MadeUp(class) => class,
+        };
+        let spec = Spec {
+            requests: load.limit.unwrap_or_else(|| usual_requests(load)),
+            rate: if let Pace::Rate(rate) = load.pace { rate } else { 1.0 },
+            arrivals: Arrivals::default(),
+            classes: vec![class.clone()],
+            seed: 0,
+        };
+        Ok(reshaped(spec.table().map_err(Error::input)?, self.prompts.as_deref()))
+    }
+}
+
+fn usual_requests(load: &Load) -> usize {
+    let seconds = load.duration.map(|duration| duration.as_secs_f64());
+    match (load.pace, seconds) {
+        (Pace::Rate(rate), Some(seconds)) => (load.arrivals.mean_rate(rate) * seconds).ceil() as usize,
+        (Pace::Rate(rate), None) => FEWEST.max((load.arrivals.mean_rate(rate) * USUAL_SECONDS) as usize),
+        (_, Some(seconds)) => FEWEST.max((seconds * AMPLE_RATE).min(AMPLE_MOST) as usize),
+        (_, None) => {
+            (load.concurrency().unwrap_or(1) as usize * USUAL_PER_SLOT).clamp(FEWEST, MOST_IN_A_CLOSED_LOOP)
+        }
+    }
+}
