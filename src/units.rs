@@ -6,19 +6,34 @@ use std::time::Duration;
 const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
 
 /// Reads `250ms`, `1.5s`, `10m`, `1h30m` or `7d`. Only zero may go without a unit.
+///
+/// The libraries for this read `5M` as months or `1.2.3s` as a sum, or refuse `0.3333d`, which scripts rely on.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let text = text.trim();
-    let with_leading_zero = if text.starts_with('.') { format!("0{text}") } else { text.into() };
-    // The library reads `5M` as five months, which nobody who types it means.
-    let duration = humantime::parse_duration(&with_leading_zero).ok().filter(|_| !text.contains('M'));
-    // It refuses a fraction of an hour that is no whole second, such as 0.333h, which flags have always taken.
-    let duration = duration.or_else(|| {
-        text.parse::<jiff::SignedDuration>().ok().filter(|_| text.ends_with('h'))?.try_into().ok()
-    });
-    match duration {
-        None => Err("expected a duration with a unit, such as 500ms, 30s, 10m, 1h or 7d".into()),
-        Some(duration) if duration > LONGEST => Err("expected a duration of at most 3650d".into()),
-        Some(duration) => Ok(duration),
+    let advice = || "expected a duration with a unit, such as 500ms, 30s, 10m, 1h or 7d".to_string();
+    let mut rest = text.trim();
+    if rest == "0" {
+        return Ok(Duration::ZERO);
+    }
+    let mut seconds = 0.0;
+    loop {
+        let unit_start = rest.find(|c: char| !c.is_ascii_digit() && c != '.').ok_or_else(advice)?;
+        let (number, tail) = rest.split_at(unit_start);
+        let (unit, tail) = tail.split_at(tail.find(|c: char| c.is_ascii_digit()).unwrap_or(tail.len()));
+        let scale = match unit.trim() {
+            "us" | "µs" => 1e-6,
+            "ms" => 1e-3,
+            "s" | "sec" => 1.0,
+            "m" | "min" => 60.0,
+            "h" => 3600.0,
+            "d" => 86_400.0,
+            _ => return Err(advice()),
+        };
+        seconds += number.parse::<f64>().map_err(|_| advice())? * scale;
+        rest = tail;
+        if rest.is_empty() {
+            let duration = Duration::try_from_secs_f64(seconds).ok().filter(|duration| *duration <= LONGEST);
+            return duration.ok_or_else(|| "expected a duration of at most 3650d".to_string());
+        }
     }
 }
 
@@ -188,10 +203,13 @@ mod tests {
             ("3µs", 3),
             ("0.001h", 3_600_000),
             ("2min", 120_000_000),
+            ("0.3333d", 28_797_120_000),
+            ("0.333h30m", 2_998_800_000),
+            ("1m 30s", 90_000_000),
         ] {
             assert_eq!(parse_duration(text), Ok(Duration::from_micros(us)), "{text}");
         }
-        for bad in ["5M", "", "10", "-1s", "s", "1e400s", "1.2.3s", "99999d", "5 parsecs"] {
+        for bad in ["5M", "1h30", "", "10", "-1s", "s", "1e400s", "1.2.3s", "99999d", "5 parsecs"] {
             assert!(parse_duration(bad).is_err(), "{bad}");
         }
     }

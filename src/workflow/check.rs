@@ -43,12 +43,6 @@ fn run_file_name(side: Side, repeat: usize) -> String {
     format!("{side}-{repeat}.parquet")
 }
 
-/// Whether `check` gives a file in its folder this name.
-pub fn is_run_file(name: &str) -> bool {
-    let stem = name.strip_prefix("baseline-").or(name.strip_prefix("candidate-"));
-    stem.and_then(|stem| stem.strip_suffix(".parquet")).is_some_and(|number| number.parse::<u16>().is_ok())
-}
-
 pub fn refuse_unequal(load: &Load) -> Result<()> {
     if load.concurrency().is_some() && load.duration.is_some() {
         return Err(Error::input(

@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Watcher, check, read, sweep};
+use super::{Watcher, read};
+use crate::analysis::capacity::Over;
 use crate::analysis::{self, Measured};
 use crate::error::{Error, ReadError, Result};
 use crate::import::ReadOptions;
+use crate::keyword::Keyword;
 use crate::store::{self, Existing, Output, OutputFolder};
 use crate::table::run_file::RunFile;
 use crate::table::{Detail, journal};
@@ -87,6 +89,23 @@ pub struct ResultsFolder {
     _lock: Option<File>,
 }
 
+/// Whether `check` gives a file in its folder this name.
+fn is_run_of_check(name: &str) -> bool {
+    let stem = name.strip_prefix("baseline-").or(name.strip_prefix("candidate-"));
+    stem.and_then(|stem| stem.strip_suffix(".parquet")).is_some_and(|number| number.parse::<u16>().is_ok())
+}
+
+/// Whether `sweep` gives a file in its folder this name.
+fn is_run_of_sweep(name: &str) -> bool {
+    let stem = name.strip_prefix("run-").and_then(|name| name.strip_suffix(".parquet")).unwrap_or_default();
+    match stem.splitn(3, '-').collect::<Vec<_>>()[..] {
+        [number, over, level] => {
+            number.parse::<u32>().is_ok() && Over::parse(over).is_ok() && level.parse::<f64>().is_ok()
+        }
+        _ => false,
+    }
+}
+
 impl ResultsFolder {
     /// Unless it resumes, removes the earlier runs and the reports, which `is_report` knows by name. The command's
     /// own `inputs` stay.
@@ -133,7 +152,7 @@ impl ResultsFolder {
         let is_run = |name: &str| {
             let name =
                 journal::sealed_path(Path::new(name)).map_or(name.into(), |file| file.display().to_string());
-            check::is_run_file(&name) || sweep::is_run_file(&name)
+            is_run_of_check(&name) || is_run_of_sweep(&name)
         };
         let is_replaced = |name: &str| earlier == Earlier::Replace && (is_report(name) || is_run(name));
         files.remove_earlier(|name| name.starts_with(store::DRAFT_PREFIX) || is_replaced(name), inputs)?;

@@ -10,23 +10,11 @@ use crate::analysis::capacity::{Cause, Fleet, Over, Search, Step, Stop, Subject,
 use crate::analysis::{Criteria, Measured};
 use crate::dispatch::{Load, Overflow, Pace, Schedule};
 use crate::error::{Error, Result};
-use crate::keyword::Keyword;
 use crate::render;
 use crate::replay::{RunOptions, Workload};
 
 pub const RESULT_FILE: &str = "sweep.json";
 const USUAL_QUEUE_GROWTH: Duration = Duration::from_secs(30);
-
-/// Whether `sweep` gives a file in its folder this name.
-pub fn is_run_file(name: &str) -> bool {
-    let stem = name.strip_prefix("run-").and_then(|name| name.strip_suffix(".parquet")).unwrap_or_default();
-    match stem.splitn(3, '-').collect::<Vec<_>>()[..] {
-        [number, over, level] => {
-            number.parse::<u32>().is_ok() && Over::parse(over).is_ok() && level.parse::<f64>().is_ok()
-        }
-        _ => false,
-    }
-}
 
 pub struct Sweeper<'a> {
     pub name: String,

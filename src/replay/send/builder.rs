@@ -110,6 +110,10 @@ impl<'a> Builder<'a> {
         if !is_urgent && self.ahead_bytes.load(Relaxed) > MAX_AHEAD_BYTES {
             return Err(FULL_PAUSE);
         }
+        if !is_urgent {
+            // The send loop, if it woke on this core, would otherwise wait out the whole batch.
+            std::thread::yield_now();
+        }
         let (request, history) = self.feed.pop().expect("it was peeked at");
         Ok((request, Box::new(self.build(&request, history))))
     }

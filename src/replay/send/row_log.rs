@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::mpsc::{Receiver, TryRecvError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::net::signal::Flag;
 use crate::table::journal;
@@ -40,15 +40,29 @@ pub fn run(
             }
         }
         batch.extend(ended.try_iter().take(BATCH_ROWS - 1));
+        // The send loop, if it woke on this core, would otherwise wait out the whole batch. Under a backlog this
+        // thread needs its full share.
+        let began = Instant::now();
+        let give_way = || {
+            if began.elapsed() < FLUSH_EVERY {
+                std::thread::yield_now();
+            }
+        };
         if let Some(writer) = &mut journal {
             lines.clear();
-            batch.iter().for_each(|(_, row)| journal::encode_line(row, &mut lines));
+            for (_, row) in &batch {
+                journal::encode_line(row, &mut lines);
+                give_way();
+            }
             if let Err(cause) = writer.append(&lines) {
                 log.failure = Some(cause);
                 journal = None;
                 has_failed.set();
             }
         }
-        batch.drain(..).for_each(|(index, row)| log.rows.push_ranked(&row, index as u32));
+        for (index, row) in batch.drain(..) {
+            log.rows.push_ranked(&row, index as u32);
+            give_way();
+        }
     }
 }
