@@ -60,5 +60,14 @@ from_conda_forge llama 'llama.cpp=9222=cpu*'
 from_conda_forge fleet minio-server=2025.01 kubernetes-server=1.34 kubernetes-client=1.34 etcd=3.4
 from_conda_forge linters actionlint=1.7 cargo-deny=0.19
 
+from_conda_forge node nodejs=22
+
+# Two real agents. Each package brings a whole binary, so neither needs its install script, or Node to run.
+if [[ ! -e $tools/agents/.done ]]; then
+  PATH=$tools/node/bin:$PATH npm install --silent --ignore-scripts --prefix "$tools/agents" \
+    @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
+  touch "$tools/agents/.done"
+fi
+
 [[ -e $tools/smollm2-135m-q8_0.gguf ]] || "$tools/suite/bin/python" scripts/make_model.py "$tools"
 [[ -e $tools/dynamo-model/tokenizer_config.json ]] || "$tools/suite/bin/python" scripts/make_dynamo_model.py "$tools/dynamo-model"

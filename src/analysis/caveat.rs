@@ -58,6 +58,10 @@ keywords! {
         OlderRelease = "older_release",
         MixedSamples = "mixed_samples",
         UnknownOutcomes = "unknown_outcomes",
+        LoadFellBehind = "load_fell_behind",
+        FewLinks = "few_links",
+        UnknownContent = "unknown_content",
+        PacingDiffers = "pacing_differs",
     }
 }
 
@@ -128,6 +132,10 @@ impl Finding {
                 Kind::MissingRows
             }
             Self::Waits { .. } => Kind::Waits,
+            Self::LoadFellBehind { .. } => Kind::LoadFellBehind,
+            Self::FewLinks { .. } => Kind::FewLinks,
+            Self::UnknownContent { .. } => Kind::UnknownContent,
+            Self::OtherPacing { .. } => Kind::PacingDiffers,
             Self::EstimatedCounts { .. } => Kind::EstimatedCounts,
             Self::Resent { .. } => Kind::Resent,
             Self::FewCacheHits { .. } | Self::CacheDiffers { .. } | Self::SharedSalt => Kind::CacheState,

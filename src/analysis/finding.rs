@@ -64,6 +64,17 @@ pub enum Finding {
     Waits {
         requests: usize,
     },
+    LoadFellBehind {
+        share: f64,
+    },
+    FewLinks {
+        linked: usize,
+        of: usize,
+    },
+    UnknownContent {
+        prompts: usize,
+        replies: usize,
+    },
     EstimatedCounts {
         share: f64,
     },
@@ -130,6 +141,10 @@ pub enum Finding {
         of: String,
     },
     OtherSlots,
+    /// This run has no tool times, and another has.
+    OtherPacing {
+        origin: String,
+    },
     OtherSchedule {
         apart_ms: f64,
     },

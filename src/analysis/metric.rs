@@ -1,6 +1,6 @@
 //! The metrics, and how each follows from a row. With a token in each chunk, the formulas are vLLM's.
 
-use super::sample::Sample;
+use super::sample::{Sample, Task};
 use crate::keyword::{Keyword, keywords};
 
 keywords! {
@@ -10,14 +10,16 @@ keywords! {
         Itl = "itl",
         E2e = "e2e",
         Stall = "stall",
+        Task = "task",
         ErrorRate = "error_rate",
     }
 }
 
 impl Metric {
-    /// Those with one latency for each request, which can be compared pair by pair.
-    pub const PAIRED: [Self; 4] = [Self::Ttft, Self::Tpot, Self::E2e, Self::Stall];
-    pub const LATENCIES: [Self; 5] = [Self::Ttft, Self::Tpot, Self::Itl, Self::E2e, Self::Stall];
+    /// Those with at most one latency for each request, which can be compared pair by pair. A task's belongs to its
+    /// first request.
+    pub const PAIRED: [Self; 5] = [Self::Ttft, Self::Tpot, Self::E2e, Self::Stall, Self::Task];
+    pub const LATENCIES: [Self; 6] = [Self::Ttft, Self::Tpot, Self::Itl, Self::E2e, Self::Stall, Self::Task];
 
     /// Also takes `errors`, as SLOs spell it.
     pub fn named(name: &str) -> Result<Self, String> {
@@ -28,6 +30,10 @@ impl Metric {
     #[inline]
     pub fn of(self, row: &Sample) -> Option<f64> {
         let us = match self {
+            Self::Task => match row.task() {
+                Task::Took(us) => Some(us as f64),
+                _ => None,
+            },
             _ if !row.succeeded => None,
             // A lone token that has no text came when its reply ended.
             Self::Ttft if row.showed_nothing && row.output_tokens == Some(row.sequences) => {
@@ -50,7 +56,11 @@ impl Metric {
 
     /// As `of`, but a failure is slower than any success wherever the request would have had a value.
     pub fn ranking_failures(self, row: &Sample) -> Option<f64> {
-        if row.failed && (self == Self::E2e || row.stream) { Some(f64::INFINITY) } else { self.of(row) }
+        let has_failed = match self {
+            Self::Task => row.task() == Task::Failed,
+            _ => row.failed && (self == Self::E2e || row.stream),
+        };
+        if has_failed { Some(f64::INFINITY) } else { self.of(row) }
     }
 
     /// Whether a successful request should have had a value. If it has none, its server hid it.
@@ -62,6 +72,7 @@ impl Metric {
                 streams && row.output_tokens >= Some(row.sequences.saturating_mul(2))
             }
             Self::E2e => true,
+            Self::Task => row.task() == Task::Unmeasured || self.of(row).is_some(),
             Self::ErrorRate => false,
         }
     }
@@ -71,7 +82,7 @@ impl Metric {
         match self {
             Self::Tpot | Self::Itl => 0.1,
             Self::Stall => 20.0,
-            Self::Ttft | Self::E2e | Self::ErrorRate => 3.0,
+            Self::Ttft | Self::E2e | Self::Task | Self::ErrorRate => 3.0,
         }
     }
 }

@@ -17,6 +17,9 @@ mod slo;
 mod stats;
 mod summary;
 #[cfg(test)]
+mod task_tests;
+mod tasks;
+#[cfg(test)]
 mod tests;
 mod tolerance;
 mod validity;
@@ -36,10 +39,11 @@ pub use samples::{Measured, SamplesBuilder};
 pub use slo::{Slo, SloFigure, SloReason, SloStatus};
 pub use stats::distribution::{Distribution, Point};
 pub use summary::audit::Audit;
-pub use summary::class::ClassSummary;
+
 pub use summary::profile::most_within;
 pub use summary::server_metrics::{ServerChange, ServerFigure, ServerMetrics};
 pub use summary::table::Summary;
+pub use summary::tasks::TaskTimeline;
 pub use tolerance::Tolerance;
 pub use validity::server_gone::server_gone;
 pub use verdict::{Side, Verdict};

@@ -19,6 +19,9 @@ pub const LATE_SHARE: f64 = 0.02;
 pub const SPARED_SHARE: f64 = 0.10;
 /// Waits for parents are worth a note in this share of the rows.
 pub const WAITED_SHARE: f64 = 0.05;
+/// So is a lower share than this of follow-ups whose parent is known, if there are so many follow-ups.
+pub const LINKED_SHARE: f64 = 0.9;
+pub const MIN_FOLLOW_UPS: usize = 10;
 /// So is a cached share this far below what the trace allows.
 pub const FEW_HITS: f64 = 0.2;
 /// Without the word of the run itself, this many unanswered requests at its end show a server that is gone.

@@ -13,6 +13,7 @@ use super::finding::Finding;
 use super::samples::Measured;
 use super::slo::{self, Goodput, Slo, SloResult, SloStatus};
 use super::summary::table::Summary;
+use super::summary::tasks::TaskTimeline;
 use super::tolerance::Tolerance;
 use super::validity::{delivery, trust};
 use super::verdict::Verdict;
@@ -83,6 +84,9 @@ pub struct Report {
     /// Null unless `check` was given questions.
     pub quality: Option<Quality>,
     pub runs: Vec<Summary>,
+    /// In a comparison, the candidate's slowest task on each side.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub slowest_task: Vec<TaskTimeline>,
 }
 
 impl Report {
@@ -128,6 +132,7 @@ impl Report {
             caveats,
             explanations: Vec::new(),
             quality: None,
+            slowest_task: Vec::new(),
             runs,
         }
     }
@@ -162,7 +167,8 @@ impl Report {
 /// Describes one table, and judges it if there are SLOs.
 pub fn report(table: &Measured, criteria: &Criteria) -> Result<Report> {
     criteria.check_classes(table.rows.categories().map(|(category, _)| &category.class))?;
-    Ok(judge(std::slice::from_ref(table), criteria))
+    let slowest_task = TaskTimeline::of_slowest(&[(None, table)]);
+    Ok(Report { slowest_task, ..judge(std::slice::from_ref(table), criteria) })
 }
 
 /// Describes the last of `tables`, and holds all of them together to the SLOs.

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::trace::{Api, CountSource, Name, Outcome, Reason, Row, Time};
+use crate::trace::{Api, CountSource, Name, Outcome, Part, Reason, Row, Time};
 
 /// The columns that have few different values, and the answers of `Row`'s own tests.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -39,11 +39,19 @@ pub struct Category {
     pub has_e2e: bool,
     pub has_gaps: bool,
     pub has_impossible_cache_count: bool,
+    /// In a run: it was due a set time after its parents ended.
+    pub has_delay: bool,
+    /// In a run: `--legacy-pacing` would have sent it at another time, or in another form.
+    pub follows_agent: bool,
+    pub has_unknown_input: bool,
+    pub has_unknown_output: bool,
 }
 
 impl Category {
     pub fn of(row: &Row) -> Self {
         let Row { shape, served, run, .. } = row;
+        let in_session = run.session_turn.is_some();
+        let has_delay = in_session && shape.delay_us.is_some();
         Self {
             class: row.class.clone(),
             model: shape.model.clone(),
@@ -75,6 +83,41 @@ impl Category {
             has_e2e: served.e2e_us.is_some(),
             has_gaps: !served.gaps_us.is_empty(),
             has_impossible_cache_count: served.cached_tokens != row.possible_cached_tokens(),
+            has_delay,
+            follows_agent: has_delay || in_session && shape.parts.contains(&Part::ToolResult),
+            has_unknown_input: shape.parts.contains(&Part::Unknown),
+            has_unknown_output: served.unknown_output,
+        }
+    }
+}
+
+/// What became of the task that a request starts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Task {
+    /// It starts none.
+    None,
+    /// The table has only a part of it, or it was not sent with its tool times.
+    Unmeasured,
+    Failed,
+    Took(i64),
+}
+
+impl Task {
+    pub fn stored(self) -> i64 {
+        match self {
+            Self::None => -1,
+            Self::Unmeasured => -2,
+            Self::Failed => -3,
+            Self::Took(us) => us.max(0),
+        }
+    }
+
+    fn read(stored: i64) -> Self {
+        match stored {
+            -1 => Self::None,
+            -2 => Self::Unmeasured,
+            -3 => Self::Failed,
+            us => Self::Took(us),
         }
     }
 }
@@ -86,13 +129,19 @@ pub struct Stored {
     id: u64,
     arrival_us: i64,
     times_us: [i64; 6],
+    task: i64,
     counts: [u32; 8],
     copy: u32,
     pub category: u32,
 }
 
 impl Stored {
-    pub fn of(row: &Row, category: u32) -> Self {
+    /// `task` is from `Task::stored`.
+    pub fn with_task(self, task: i64) -> Self {
+        Self { task, ..self }
+    }
+
+    pub fn of(row: &Row, category: u32, task: Task) -> Self {
         let Row { served, run, .. } = row;
         let times = [
             served.ttft_us,
@@ -115,6 +164,7 @@ impl Stored {
         Self {
             id: row.id,
             arrival_us: row.arrival.0,
+            task: task.stored(),
             times_us: times.map(|us| us.unwrap_or(i64::MIN)),
             counts: counts.map(|count| count.map_or(u32::MAX, |count| count.min(u32::MAX - 1))),
             copy: row.copy,
@@ -136,6 +186,7 @@ impl Stored {
             max_gap_us: time(3),
             lag_us: time(4),
             wait_us: time(5),
+            task: self.task,
             input_tokens: count(0),
             output_tokens: count(1),
             cached_tokens: count(2),
@@ -161,6 +212,7 @@ pub struct Sample<'a> {
     pub max_gap_us: Option<i64>,
     pub lag_us: Option<i64>,
     pub wait_us: Option<i64>,
+    task: i64,
     pub input_tokens: Option<u32>,
     pub output_tokens: Option<u32>,
     pub cached_tokens: Option<u32>,
@@ -193,6 +245,15 @@ impl Sample<'_> {
     /// When the schedule wanted this request, before any wait for its parent.
     pub fn scheduled_us(&self) -> i64 {
         self.arrival.0.saturating_sub(self.wait_us.unwrap_or(0))
+    }
+
+    /// How long its parent held it past its own time. A turn that follows its tool time has no time of its own.
+    pub fn postponed_us(&self) -> Option<i64> {
+        self.wait_us.map(|us| if self.has_delay { 0 } else { us })
+    }
+
+    pub fn task(&self) -> Task {
+        Task::read(self.task)
     }
 
     pub fn end_us(&self) -> Option<i64> {

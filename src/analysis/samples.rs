@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use super::policy::AT_ONCE_US;
 use super::sample::{Category, Sample, Stored};
 use super::stats::counted::Counted;
+use super::tasks::{Tasks, TasksBuilder};
 use crate::spill::SpillVec;
 use crate::trace::prefix::IdealCache;
 use crate::trace::{GAP_SAMPLE_ROWS, Name, Row, Table};
@@ -37,6 +38,7 @@ pub struct Samples {
     pub first_streams: Vec<Chunks>,
     /// The share of prompt tokens that a cache which forgets nothing would hold; `None` without hashes.
     pub ideal_reuse: Option<f64>,
+    pub tasks: Tasks,
 }
 
 impl Samples {
@@ -131,6 +133,7 @@ pub struct SamplesBuilder {
     numbers: HashMap<Category, u32>,
     gaps_us: HashMap<Name, HashMap<u32, u64>>,
     cache: IdealCache,
+    tasks: TasksBuilder,
     has_hashes: bool,
     reused_tokens: u64,
     asked_tokens: u64,
@@ -164,11 +167,13 @@ impl SamplesBuilder {
             self.reused_tokens += u64::from(self.cache.serve(row));
         }
         self.asked_tokens += u64::from(row.asked_input().unwrap_or(0));
-        self.samples.stored.push(Stored::of(row, number));
+        let task = self.tasks.push(row, self.samples.len(), number);
+        self.samples.stored.push(Stored::of(row, number, task));
     }
 
-    pub fn finish(self) -> Samples {
+    pub fn finish(mut self) -> Samples {
         Samples {
+            tasks: self.tasks.finish(&mut self.samples.stored, &self.samples.categories),
             gaps_us: self
                 .gaps_us
                 .into_iter()

@@ -29,14 +29,19 @@ impl Tolerance {
     /// The most specific tolerance that applies; the last, among equally specific ones.
     pub fn of(tolerances: &[Self], class: &str, metric: Metric) -> f64 {
         let is_rate = metric == Metric::ErrorRate;
+        // Before `task` was a metric, `task=20%` could only mean a class of that name, and it still does there.
+        let means_class =
+            |known: &Self| class == "task" && known.class.is_none() && known.metric == Some(Metric::Task);
         let applies = |known: &&Self| {
+            if means_class(known) {
+                return !is_rate;
+            }
             known.class.as_deref().is_none_or(|name| name == class)
                 && known.metric.map_or(!is_rate, |named| named == metric)
         };
-        let found = tolerances
-            .iter()
-            .filter(applies)
-            .max_by_key(|known| (known.class.is_some(), known.metric.is_some()));
+        let found = tolerances.iter().filter(applies).max_by_key(|known| {
+            if means_class(known) { (true, false) } else { (known.class.is_some(), known.metric.is_some()) }
+        });
         found.map_or(if is_rate { ERROR_RATE_TOLERANCE } else { LATENCY_TOLERANCE }, |known| known.value)
     }
 }

@@ -11,7 +11,7 @@ use crate::store::Output;
 use crate::table::Detail;
 use crate::table::export::{self, Format};
 use crate::table::select::{Bound, Busy};
-use crate::trace::classes::Classes;
+use crate::trace::classes::{ClassBy, Classes};
 use crate::units::{count, counted, parse_positive_duration, parse_share};
 use crate::workflow::convert::Steps;
 
@@ -42,6 +42,10 @@ pub struct Args {
     /// Keep what arrives before this time
     #[arg(long, value_name = "TIME", value_parser = Bound::parse)]
     until: Option<Bound>,
+    /// Assign classes anew: by shape (the kind and length of a request), or by application (its tools and system
+    /// prompt)
+    #[arg(long, value_name = "WHAT", value_parser = ClassBy::parse)]
+    class_by: Option<ClassBy>,
     /// Assign classes anew, by the rules of this TOML file
     #[arg(long, alias = "config", value_name = "FILE")]
     classes: Option<PathBuf>,
@@ -60,6 +64,9 @@ pub struct Args {
     /// What makes a window busy: requests, prefill (uncached prompt tokens) or output
     #[arg(long, value_name = "MEASURE", value_parser = Busy::parse, default_value = "requests", requires = "peak")]
     peak_by: Busy,
+    /// Fill in the columns session, parent_id and task_start_id, for DuckDB and the like
+    #[arg(long)]
+    sessions: bool,
     #[command(flatten)]
     read: ReadArgs,
 }
@@ -76,6 +83,8 @@ pub fn run(args: &Args) -> Result<Exit> {
         since: args.since,
         until: args.until,
         rules: &classes,
+        class_by: args.class_by,
+        writes_sessions: args.sessions,
         only_classes: &args.class,
         sample: args.sample.map(|share| (share, args.seed)),
         peak: args.peak.map(|window| (window, args.peak_by)),

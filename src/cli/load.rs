@@ -15,7 +15,7 @@ use crate::keyword::Keyword;
 use crate::replay::{OwnPrompts, RunOptions};
 use crate::synth::Arrivals;
 use crate::table::Detail;
-use crate::trace::Api;
+use crate::trace::{Api, REPLAY_VERSION, VERSION_BEFORE_TASKS};
 use crate::units::{parse_duration, parse_positive, parse_positive_duration, parse_share};
 use crate::workflow::source::Source;
 use crate::{import, store};
@@ -43,6 +43,9 @@ pub struct LoadArgs {
     /// Shorten every idle gap of the trace to at most this
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     max_gap: Option<Duration>,
+    /// Shorten every pause that a person made within a session to at most this; tool time is kept
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    max_pause: Option<Duration>,
     /// Send only the first N requests
     #[arg(long, visible_alias = "requests", value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     limit: Option<u64>,
@@ -55,6 +58,12 @@ pub struct LoadArgs {
     /// Send each follow-up at its own time, without waiting for its parent
     #[arg(long)]
     ignore_dependencies: bool,
+    /// Send a follow-up at its recorded time or its parent's end, with tool results as user text and no session name
+    #[arg(long, conflicts_with = "max_pause")]
+    legacy_pacing: bool,
+    /// Stream every reply, so that requests which were recorded without streaming have a TTFT too
+    #[arg(long)]
+    stream: bool,
     /// Reissue generating requests in this API: chat, completions, responses, messages, ollama_chat …
     #[arg(long, value_parser = parse_generating_api)]
     pub api: Option<Api>,
@@ -114,6 +123,8 @@ impl LoadArgs {
             arrivals,
             factor: self.load,
             max_gap: self.max_gap,
+            max_pause: self.max_pause,
+            replay_version: if self.legacy_pacing { VERSION_BEFORE_TASKS } else { REPLAY_VERSION },
             limit: self.limit.map(|limit| limit as usize),
             duration: self.duration,
             warmup: self.warmup.unwrap_or_default(),
@@ -128,7 +139,8 @@ impl LoadArgs {
             import::open(path, &read.options(Detail { gaps: false, prefix_hashes: true }, &config.classes))?;
         trace.notes.iter().for_each(|note| console::say(&format!("note: {note}")));
         config.criteria.check_classes(trace.rows.contents().classes.iter())?;
-        Ok(Source::of_trace(trace, prompts, self.api))
+        let source = if self.stream { Source::of_streamed_trace } else { Source::of_trace };
+        Ok(source(trace, prompts, self.api))
     }
 
     pub fn source(

@@ -10,6 +10,7 @@ use super::Exit;
 use super::config::Config;
 use super::target::{identity, parse_url};
 use crate::error::{Error, Result};
+use crate::keyword::Keyword;
 use crate::net::listen::parse_address;
 use crate::net::signal::{Flag, Signals};
 use crate::net::{ClientOptions, HttpVersion};
@@ -19,6 +20,7 @@ use crate::record::{
 use crate::seed;
 use crate::store::s3::is_remote;
 use crate::trace::CountSource;
+use crate::trace::classes::ClassBy;
 use crate::units::{
     count, counted, parse_bytes, parse_duration, parse_positive_duration, parse_share, percent, share,
 };
@@ -52,6 +54,12 @@ pub struct Args {
     /// A TOML file of class rules
     #[arg(long, alias = "config", value_name = "FILE", help_heading = "What is recorded")]
     classes: Option<PathBuf>,
+    /// Class the other requests by shape (their kind and length), or by application (their tools and system prompt)
+    #[arg(long, value_name = "WHAT", value_parser = ClassBy::parse, default_value = "shape", help_heading = "What is recorded")]
+    class_by: ClassBy,
+    /// A header that names each request's session; those of Claude Code, Codex and opencode are read anyway
+    #[arg(long, value_name = "NAME", value_parser = super::target::parse_session_header, help_heading = "What is recorded")]
+    session_header: Option<hyper::header::HeaderName>,
     /// The key of the prefix hashes, which replicas and restarts must share [default: a random one]
     #[arg(long, value_name = "FILE", help_heading = "What is recorded")]
     hash_key_file: Option<PathBuf>,
@@ -205,6 +213,8 @@ impl Args {
             retention: Retention { age: self.retain_for, bytes: self.retain_size },
             key: self.hash_key_file.as_deref().map_or(Ok(usual.key), HashKey::read)?,
             classes: Config::read(self.classes.as_deref())?.classes,
+            class_by: self.class_by,
+            session_header: self.session_header.clone(),
             pseudonyms: self.pseudonyms,
             sample: self.sample,
             token_counter: self.tokenizer.as_deref().map(TokenCounter::read).transpose()?,

@@ -7,9 +7,11 @@ use crate::error::{Error, Result};
 use crate::keyword::Keyword;
 use crate::store::{self, Output};
 use crate::synth::mixture::{self, Mixture};
-use crate::synth::{Arrivals, Spec};
+use crate::synth::{Arrivals, ClassSpec, Spec};
 use crate::table::export::{self, Format};
-use crate::units::{counted, parse_positive, parse_positive_duration, quantity, span};
+use crate::units::{counted, parse_duration, parse_positive, parse_positive_duration, quantity, span};
+
+const USUAL_TOOLS: u16 = 8;
 
 /// Make up a trace, from flags or from a mixture of classes
 #[derive(clap::Args)]
@@ -44,6 +46,12 @@ pub struct Args {
     seed: Option<u64>,
     #[command(flatten)]
     shape: ShapeArgs,
+    /// Make each conversation an agent's task: later turns are tool results, which take this long on average
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "turns", conflicts_with_all = ["file", "think_time"])]
+    tool_time: Option<Duration>,
+    /// Tool definitions in each request, of 64 tokens each [default: 0, or 8 with --tool-time]
+    #[arg(long, value_name = "N", conflicts_with = "file")]
+    tools: Option<u16>,
 }
 
 impl Args {
@@ -55,7 +63,11 @@ impl Args {
                 rate: None,
                 arrivals: Arrivals::POISSON,
                 seed: None,
-                classes: vec![self.shape.class()],
+                classes: vec![ClassSpec {
+                    tool_seconds: self.tool_time.map(|time| time.as_secs_f64()),
+                    tools: self.tools.or(self.tool_time.map(|_| USUAL_TOOLS)).unwrap_or(0).into(),
+                    ..self.shape.class()
+                }],
             },
         };
         let rate =

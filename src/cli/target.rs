@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::keyword::Keyword;
 use crate::net::tls::Identity;
 use crate::net::{BaseUrl, ClientOptions, HttpVersion};
-use crate::replay::{Dialect, TargetOptions, TelemetryOptions};
+use crate::replay::{Dialect, SESSION_HEADER, TargetOptions, TelemetryOptions};
 use crate::units::parse_positive_duration;
 
 #[derive(clap::Args)]
@@ -25,6 +25,12 @@ pub struct ServerArgs {
     /// Add a header to every request; it is never stored; repeatable
     #[arg(long, value_name = "NAME: VALUE")]
     header: Vec<String>,
+    /// Send each session's made-up name in this header, so that a router keeps it on one replica
+    #[arg(long, value_name = "NAME", value_parser = parse_session_header, default_value = SESSION_HEADER)]
+    session_header: HeaderName,
+    /// Send no session names
+    #[arg(long, conflicts_with = "session_header")]
+    no_session_header: bool,
     /// A JSON object to merge into every body; a null removes a field
     #[arg(long, value_name = "JSON")]
     extra_body: Option<String>,
@@ -94,6 +100,13 @@ pub fn parse_label(text: &str) -> Result<(String, String), &'static str> {
         .ok_or("expected NAME=VALUE, such as gpu=H100")
 }
 
+pub fn parse_session_header(text: &str) -> Result<HeaderName, &'static str> {
+    const NEEDED: [&str; 6] =
+        ["host", "content-length", "content-type", "transfer-encoding", "connection", "te"];
+    let name = text.parse::<HeaderName>().ok().filter(|name| !NEEDED.contains(&name.as_str()));
+    name.ok_or("expected the name of a header that HTTP itself does not use, such as x-session-id")
+}
+
 pub fn identity(cert: &Option<PathBuf>, key: &Option<PathBuf>) -> Option<Identity> {
     cert.clone().zip(key.clone()).map(|(cert, key)| Identity { cert, key })
 }
@@ -135,6 +148,7 @@ impl ServerArgs {
         connection.version = if self.http2 { HttpVersion::Http2 } else { HttpVersion::Http1 };
         let mut options = TargetOptions {
             dialect,
+            session_header: (!self.no_session_header).then(|| self.session_header.clone()),
             context_tokens: self.context,
             timeout: self.timeout,
             telemetry: self.telemetry(side)?,

@@ -72,9 +72,7 @@ impl<'a, T> Dispatcher<'a, T> {
     }
 
     pub fn offer(&mut self, request: Request, prepared: T) {
-        // A closed loop keeps the trace's order; an open one goes by the clock.
-        let order = if self.free_slots.is_some() { 0 } else { request.due_us };
-        self.waiting.insert((order, request.index), (request, prepared));
+        self.waiting.insert(self.schedule.sending_order(&request), (request, prepared));
     }
 
     /// `queued` is the number of open requests that have had no output yet.

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::seed;
 use crate::spill::{self, OptionalIndex, SpillMap, SpillVec};
 use crate::synth::Arrivals;
-use crate::trace::sessions::Link;
+use crate::trace::sessions::{Link, Relation};
 use crate::trace::{MAX_REQUESTS, Rows, key_in_copy, share};
 use crate::units::{self, micros};
 
@@ -25,6 +25,7 @@ const YEAR_US: i64 = 366 * 86_400_000_000;
 pub struct Entry {
     /// From the start of the run. In a closed loop every request is due at once, and waits for a slot.
     pub scheduled_us: i64,
+    delay_us: i64,
     /// The index of its row in the trace.
     pub row: usize,
     pub clone: u32,
@@ -33,6 +34,32 @@ pub struct Entry {
     /// The entries that wait for this one form a chain: from its last child, through each one's earlier sibling.
     pub last_child: OptionalIndex,
     pub earlier_sibling: OptionalIndex,
+    /// In a sub-agent's last request: the row that waits for it.
+    pub joined_by: OptionalIndex,
+    /// How many sub-agents it waits for, beside its parent.
+    pub joins: u16,
+    has_delay: u16,
+}
+
+impl Entry {
+    /// Due at once, and waiting for nothing.
+    pub fn alone(row: usize, clone: u32) -> Self {
+        Self { row, clone, ..Self::default() }
+    }
+
+    /// If it has one, it is due this long after its parents end, and `scheduled_us` is only what was planned.
+    pub fn delay_us(&self) -> Option<i64> {
+        (self.has_delay != 0).then_some(self.delay_us)
+    }
+
+    pub fn set_delay(&mut self, us: Option<i64>) {
+        self.delay_us = us.unwrap_or(0);
+        self.has_delay = us.is_some().into();
+    }
+
+    pub fn is_waited_for(&self) -> bool {
+        self.last_child.get().or(self.joined_by.get()).is_some()
+    }
 }
 
 /// The entries in order, and what they end with: `trace`, `limit` or `duration`.
@@ -48,8 +75,8 @@ pub fn entries(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> Result<(Spil
     let before_limits = all.len();
     let in_time = |entry: &Entry| load.duration.is_none_or(|duration| entry.scheduled_us < micros(duration));
     let timed = paced(all, load).take_while(in_time);
-    let entries: SpillVec<Entry> = if rows.contents().may_have_parents() && !load.ignore_dependencies {
-        with_parents(timed, links).collect()
+    let entries: SpillVec<Entry> = if rows.contents().may_have_parents && !load.ignore_dependencies {
+        with_parents(timed, links, load)
     } else {
         timed.collect()
     };
@@ -83,7 +110,8 @@ fn with_clones(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> impl Iterato
     let span_us = offsets(rows, load.max_gap).last().unwrap_or(0);
     let shift_range_us = (span_us / 20).clamp(10_000, MAX_CLONE_SHIFT_US);
     let cloned = move |clone: u32| {
-        offsets(rows, load.max_gap).zip(links.iter()).enumerate().map(move |(row, (offset_us, link))| {
+        let times = with_short_pauses(offsets(rows, load.max_gap).zip(links.iter()), load.max_pause);
+        times.enumerate().map(move |(row, (offset_us, link))| {
             let shift = if clone == 0 { 0.0 } else { seed::fraction(seed::mix(!link.session, clone.into())) };
             Entry {
                 scheduled_us: offset_us + (shift * shift_range_us as f64) as i64,
@@ -108,6 +136,33 @@ fn offsets(rows: &Rows, max_gap: Option<Duration>) -> impl Iterator<Item = i64> 
     })
 }
 
+/// A link's delay, if that is known, with a person's pause no longer than `max_pause`.
+fn capped_delay_us(link: &Link, max_pause: Option<Duration>) -> Option<i64> {
+    let longest_us = max_pause.filter(|_| link.starts_task()).map_or(i64::MAX, micros);
+    Some(link.delay_us()?.min(longest_us))
+}
+
+/// Brings the rest of a session forward by what is cut from each of its pauses.
+fn with_short_pauses(
+    times: impl Iterator<Item = (i64, Link)>,
+    max_pause: Option<Duration>,
+) -> impl Iterator<Item = (i64, Link)> {
+    // Each row's time before and after.
+    let mut moved: SpillVec<[i64; 2]> = SpillVec::default();
+    times.map(move |(before_us, link)| {
+        if max_pause.is_none() {
+            return (before_us, link);
+        }
+        let after_us = link.parent.get().map_or(before_us, |parent| {
+            let [parent_before_us, parent_after_us] = moved.get(parent);
+            let cut_us = link.delay_us().unwrap_or(0) - capped_delay_us(&link, max_pause).unwrap_or(0);
+            parent_after_us + (before_us - parent_before_us - cut_us).max(0)
+        });
+        moved.push([before_us, after_us]);
+        (after_us, link)
+    })
+}
+
 /// Turns the trace's time into the run's, for as many entries as the limit allows.
 fn paced(all: SpillVec<Entry>, load: &Load) -> impl Iterator<Item = Entry> {
     let count = all.len().min(load.limit.unwrap_or(usize::MAX));
@@ -129,15 +184,33 @@ fn paced(all: SpillVec<Entry>, load: &Load) -> impl Iterator<Item = Entry> {
     })
 }
 
-fn with_parents(entries: impl Iterator<Item = Entry>, links: &SpillVec<Link>) -> impl Iterator<Item = Entry> {
+fn with_parents(
+    entries: impl Iterator<Item = Entry>,
+    links: &SpillVec<Link>,
+    load: &Load,
+) -> SpillVec<Entry> {
     let mut links = links.cursor();
-    let mut positions: SpillMap<usize> = SpillMap::default();
-    entries.enumerate().map(move |(index, entry)| {
+    // The index and the scheduled time of each entry so far.
+    let mut earlier: SpillMap<[i64; 2]> = SpillMap::default();
+    let link_one = |(index, mut entry): (usize, Entry)| {
+        let link = links.get(entry.row);
         let key = |row: usize| key_in_copy(row as u64, entry.clone);
-        let parent = links.get(entry.row).parent.get().and_then(|row| positions.get(key(row)));
-        positions.insert(key(entry.row), index);
-        Entry { parent: parent.into(), ..entry }
-    })
+        let waits = load.follows_agents() || link.relation() != Relation::Spawner;
+        let parent = link.parent.get().filter(|_| waits).and_then(|row| earlier.get(key(row)));
+        earlier.insert(key(entry.row), [index as i64, entry.scheduled_us]);
+        entry.parent = parent.map(|[index, _]| index as usize).into();
+        if !load.follows_agents() {
+            return entry;
+        }
+        entry.joined_by = link.joined_by;
+        if let (Some([_, parent_us]), Pace::Speed(speed)) = (parent, load.pace) {
+            // Where `max_gap` has shortened the time between the two, it shortens the delay too.
+            let scaled = |us: i64| ((us as f64 / speed).round() as i64).min(entry.scheduled_us - parent_us);
+            entry.set_delay(capped_delay_us(&link, load.max_pause).map(scaled));
+        }
+        entry
+    };
+    entries.enumerate().map(link_one).collect()
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
-//! Hands out a schedule's requests in order, and a follow-up only when its parent has ended.
+//! Hands out a schedule's requests in order, and a follow-up only when its parents have ended.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::iter::Peekable;
 
 use super::demand::Demand;
@@ -14,16 +14,45 @@ pub struct Request {
     pub index: usize,
     pub entry: Entry,
     pub demand: Demand,
-    /// Its scheduled time or its parent's end, whichever is later.
+    /// Its delay after its parents' end. Without a delay, its scheduled time or their end, whichever is later.
     pub due_us: i64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EndTimes {
+    /// When the reply ended.
+    pub reply_us: i64,
+    /// When it had been fitted into its conversation, so that a follow-up could be built.
+    pub ready_us: i64,
+}
+
+impl EndTimes {
+    pub fn at(us: i64) -> Self {
+        Self { reply_us: us, ready_us: us }
+    }
+
+    fn latest(self, other: Self) -> Self {
+        Self { reply_us: self.reply_us.max(other.reply_us), ready_us: self.ready_us.max(other.ready_us) }
+    }
+}
+
+/// A follow-up that waits for sub-agents as well as for its parent.
+#[derive(Default)]
+struct Join<T> {
+    /// Its index and entry, and what its parent left it, once that has ended.
+    follow_up: Option<(usize, Entry, T)>,
+    sub_agents_ended: usize,
+    last_end: EndTimes,
 }
 
 /// `T` is what a parent leaves to its follow-ups.
 pub struct Feed<'a, T> {
     schedule: &'a Schedule,
     first_turns: Peekable<Box<dyn Iterator<Item = Request> + Send + 'a>>,
-    /// By index.
-    follow_ups: BTreeMap<usize, (Request, T)>,
+    /// In the order in which they are sent.
+    follow_ups: BTreeMap<(i64, usize), (Request, T)>,
+    /// By the row and the clone of the follow-up.
+    joins: HashMap<(usize, u32), Join<T>>,
 }
 
 impl<'a, T: Clone + Default> Feed<'a, T> {
@@ -33,27 +62,61 @@ impl<'a, T: Clone + Default> Feed<'a, T> {
             Box::new(first_turns.filter_map(|(index, (entry, demand))| {
                 Some(Request { index, entry, demand: demand.ok()?, due_us: entry.scheduled_us })
             }));
-        Self { schedule, first_turns: requests.peekable(), follow_ups: BTreeMap::new() }
+        Self {
+            schedule,
+            first_turns: requests.peekable(),
+            follow_ups: BTreeMap::new(),
+            joins: HashMap::new(),
+        }
     }
 
     pub fn peek(&mut self) -> Option<Request> {
         let follow_up = self.follow_ups.values().next().map(|(request, _)| request);
-        follow_up.into_iter().chain(self.first_turns.peek()).min_by_key(|request| request.index).copied()
+        let candidates = follow_up.into_iter().chain(self.first_turns.peek());
+        candidates.min_by_key(|request| self.schedule.sending_order(request)).copied()
     }
 
     pub fn pop(&mut self) -> Option<(Request, T)> {
-        let index = self.peek()?.index;
-        self.follow_ups.remove(&index).or_else(|| Some((self.first_turns.next()?, T::default())))
+        let next = self.peek()?;
+        let follow_up = self.follow_ups.remove(&self.schedule.sending_order(&next));
+        follow_up.or_else(|| Some((self.first_turns.next()?, T::default())))
     }
 
-    pub fn release_children(&mut self, parent: &Entry, ended_us: i64, inherited: &T) {
-        let mut next = parent.last_child.get();
+    /// Takes in a request that has ended, and releases the follow-ups that waited for it last.
+    pub fn on_end(&mut self, ended: &Entry, times: EndTimes, inherited: &T) {
+        let mut next = ended.last_child.get();
         while let Some(index) = next {
             let entry = self.schedule.entries.get(index);
-            let demand = self.schedule.demand(&entry).expect("only entries that are sent are chained");
-            let request = Request { index, entry, demand, due_us: entry.scheduled_us.max(ended_us) };
-            self.follow_ups.insert(index, (request, inherited.clone()));
+            if entry.joins == 0 {
+                self.release(index, entry, times, inherited.clone());
+            } else {
+                let follow_up = Some((index, entry, inherited.clone()));
+                self.join((entry.row, entry.clone), times, |join| join.follow_up = follow_up);
+            }
             next = entry.earlier_sibling.get();
         }
+        if let Some(row) = ended.joined_by.get() {
+            self.join((row, ended.clone), times, |join| join.sub_agents_ended += 1);
+        }
+    }
+
+    fn join(&mut self, key: (usize, u32), times: EndTimes, note: impl FnOnce(&mut Join<T>)) {
+        let join = self.joins.entry(key).or_default();
+        note(join);
+        join.last_end = join.last_end.latest(times);
+        let last_end = join.last_end;
+        let waits_no_more =
+            |(_, entry, _): &mut (usize, Entry, T)| join.sub_agents_ended >= entry.joins.into();
+        if let Some((index, entry, inherited)) = join.follow_up.take_if(waits_no_more) {
+            self.joins.remove(&key);
+            self.release(index, entry, last_end, inherited);
+        }
+    }
+
+    fn release(&mut self, index: usize, entry: Entry, parents: EndTimes, inherited: T) {
+        let demand = self.schedule.demand(&entry).expect("only entries that are sent are chained");
+        let wanted_us = entry.delay_us().map_or(entry.scheduled_us, |delay_us| parents.reply_us + delay_us);
+        let request = Request { index, entry, demand, due_us: wanted_us.max(parents.ready_us) };
+        self.follow_ups.insert(self.schedule.sending_order(&request), (request, inherited));
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::shard::Shard;
 use crate::synth::Arrivals;
-use crate::trace::REPLAY_VERSION;
+use crate::trace::{REPLAY_VERSION, VERSION_BEFORE_TASKS};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pace {
@@ -22,12 +22,14 @@ pub struct Load {
     pub arrivals: Arrivals,
     pub factor: f64,
     pub max_gap: Option<Duration>,
+    /// The longest that a person takes to answer, in the trace's time.
+    pub max_pause: Option<Duration>,
     pub limit: Option<usize>,
     pub duration: Option<Duration>,
     pub warmup: Duration,
     pub ignore_dependencies: bool,
     pub shard: Option<Shard>,
-    /// Picks the sessions of a fractional load as a run of this version did, so that the two can be paired.
+    /// Picks, paces and lays out requests as a run of this version did, so that the two can be paired.
     pub replay_version: u16,
     /// Another number picks other sessions for a fractional load.
     pub draw: u64,
@@ -40,6 +42,7 @@ impl Default for Load {
             arrivals: Arrivals::default(),
             factor: 1.0,
             max_gap: None,
+            max_pause: None,
             limit: None,
             duration: None,
             warmup: Duration::ZERO,
@@ -52,6 +55,10 @@ impl Default for Load {
 }
 
 impl Load {
+    /// Whether tool results go out as such, sub-agents wait and are waited for, and sessions have names.
+    pub fn follows_agents(&self) -> bool {
+        self.replay_version > VERSION_BEFORE_TASKS
+    }
     /// The slots of a closed loop, over all shards.
     pub fn concurrency(&self) -> Option<u32> {
         if let Pace::Concurrency(slots) = self.pace { Some(slots) } else { None }

@@ -11,11 +11,13 @@ mod load;
 mod schedule;
 mod shard;
 mod stop;
+#[cfg(test)]
+mod tests;
 
 pub use demand::{Cancel, Demand, Overflow};
 pub use dispatcher::{Action, Dispatcher};
 pub use entries::Entry;
-pub use feed::{Feed, Request};
+pub use feed::{EndTimes, Feed, Request};
 pub use load::{Load, Pace};
 pub use schedule::Schedule;
 pub use shard::Shard;

@@ -7,13 +7,17 @@ use fixedbitset::FixedBitSet;
 
 use super::demand::{Demand, StoredDemand};
 use super::entries::{self, Entry};
+use super::feed::Request;
 use super::load::{Load, Pace};
 use crate::error::{Error, Result};
 use crate::progress;
-use crate::spill::{OptionalIndex, SpillVec};
+use crate::spill::{OptionalIndex, SpillMap, SpillVec};
 use crate::trace::sessions::{self, Link};
 use crate::trace::share::Work;
-use crate::trace::{Manifest, Outcome, REPLAY_VERSION, Reason, ReplayRecord, Row, RunInfo, Table, Time};
+use crate::trace::{
+    Manifest, Outcome, Reason, ReplayRecord, Row, RunInfo, Shape, Table, Time, VERSION_BEFORE_TASKS,
+    held_state, key_in_copy,
+};
 use crate::units::micros;
 
 /// Cheap to clone.
@@ -27,14 +31,22 @@ pub struct Schedule {
     pub ends_by: &'static str,
     /// For each row.
     pub links: Arc<SpillVec<Link>>,
+    /// Whether the trace has conversations or agents, and the run follows them.
+    pub has_sessions: bool,
     /// For each row, of all shards.
     demands: Arc<SpillVec<StoredDemand>>,
 }
 
 impl Schedule {
-    pub fn new(trace: Arc<Table>, load: Load) -> Result<Self> {
+    pub fn new(mut trace: Arc<Table>, load: Load) -> Result<Self> {
         let _busy = progress::spinner("scheduling");
         let links = sessions::link(&trace.rows);
+        if load.follows_agents() && trace.rows.contents().has_server_state {
+            trace = Arc::new(trace.with_rows(held_state::spell_out(&trace.rows, &links)));
+        }
+        let has_sessions = load.follows_agents()
+            && (trace.rows.contents().has_signs_of_sessions
+                || links.iter().any(|link| link.continues_a_session()));
         let (mut entries, ends_by) = entries::entries(&trace.rows, &links, &load)?;
         let mut is_used = FixedBitSet::with_capacity(trace.rows.len());
         is_used.extend(entries.iter().map(|entry| entry.row));
@@ -64,7 +76,20 @@ impl Schedule {
             })?;
         }
         let entries = Arc::new(with_children(entries.drain(), &demands));
-        Ok(Self { trace, load, entries, ends_by, links: Arc::new(links), demands: Arc::new(demands) })
+        Ok(Self {
+            trace,
+            load,
+            entries,
+            ends_by,
+            links: Arc::new(links),
+            has_sessions,
+            demands: Arc::new(demands),
+        })
+    }
+
+    /// A closed loop keeps the trace's order; an open one goes by the clock.
+    pub fn sending_order(&self, request: &Request) -> (i64, usize) {
+        (if self.load.concurrency().is_some() { 0 } else { request.due_us }, request.index)
     }
 
     /// The rows that any shard sends, each with its index.
@@ -105,7 +130,7 @@ impl Schedule {
 
     /// The first few requests, to be sent a few at a time before anything is measured.
     pub fn first_few(&self, requests: usize) -> Self {
-        let at_once = |(Entry { row, clone, .. }, _)| Entry { row, clone, ..Entry::default() };
+        let at_once = |(entry, _): (Entry, Demand)| Entry::alone(entry.row, entry.clone);
         let entries: Vec<Entry> = self.planned().take(requests).map(at_once).collect();
         let rows = entries.iter().map(|entry| entry.row + 1).max().unwrap_or(0);
         Self {
@@ -136,15 +161,26 @@ impl Schedule {
     pub fn blank_row(&self, entry: &Entry, row: Row, demand: Option<Demand>) -> Row {
         // A run that is replayed again has copies already; new clones are numbered after them.
         let copies = self.trace.rows.contents().highest_copy.saturating_add(1);
+        let link = self.has_sessions.then(|| self.links.get(entry.row));
+        let shape = Shape {
+            delay_us: entry.delay_us(),
+            task_start_id: link.filter(|link| !link.starts_task()).map(|link| link.task_start_id),
+            application_hash: row.shape.application(),
+            ..row.shape
+        };
         let run = RunInfo {
             planned_input_tokens: demand.map(|demand| demand.input),
             planned_output_tokens: demand.map(|demand| demand.output),
             concurrency: self.load.concurrency(),
-            replay_version: Some(REPLAY_VERSION),
+            // The first version differs only in the sessions that it picks, which the rows show.
+            replay_version: Some(self.load.replay_version.max(VERSION_BEFORE_TASKS)),
+            session_turn: link.map(|link| link.turn),
+            task_requests: link.filter(Link::starts_task).map(|link| link.task_requests),
             ..RunInfo::default()
         };
         Row {
             copy: row.copy.wrapping_add(entry.clone.wrapping_mul(copies)),
+            shape,
             served: Default::default(),
             run,
             ..row
@@ -189,17 +225,26 @@ impl Schedule {
 fn with_children(entries: impl Iterator<Item = Entry>, demands: &SpillVec<StoredDemand>) -> SpillVec<Entry> {
     let mut demands = demands.cursor();
     let mut chained: SpillVec<Entry> = SpillVec::default();
+    // How many sub-agents that are sent each follow-up waits for.
+    let mut joins: SpillMap<u16> = SpillMap::default();
     for mut entry in entries {
         entry.last_child = OptionalIndex::default();
         entry.earlier_sibling = OptionalIndex::default();
         let parent = entry.parent.get().map(|parent| chained.get(parent));
         if let Some(skipped) = parent.filter(|parent| !demands.get(parent.row).is_sent()) {
             entry.parent = skipped.parent;
+            let through_skipped_us = entry.scheduled_us - skipped.scheduled_us;
+            entry.set_delay(skipped.delay_us().map(|delay_us| delay_us + through_skipped_us));
+        }
+        entry.joins = joins.get(key_in_copy(entry.row as u64, entry.clone)).unwrap_or(0);
+        if let Some(row) = entry.joined_by.get().filter(|_| demands.get(entry.row).is_sent()) {
+            let key = key_in_copy(row as u64, entry.clone);
+            joins.insert(key, joins.get(key).unwrap_or(0).saturating_add(1));
         }
         if let Some(index) = entry.parent.get().filter(|_| demands.get(entry.row).is_sent()) {
-            let parent = chained.get(index);
-            entry.earlier_sibling = parent.last_child;
-            chained.set(index, Entry { last_child: Some(chained.len()).into(), ..parent });
+            let mut parent = chained.get(index);
+            entry.earlier_sibling = std::mem::replace(&mut parent.last_child, Some(chained.len()).into());
+            chained.set(index, parent);
         }
         chained.push(entry);
     }

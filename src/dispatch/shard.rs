@@ -55,7 +55,7 @@ impl Shard {
         let mut sizes = vec![0; self.count.into()];
         let mut sends = vec![false; self.count.into()];
         let mut own = SpillVec::default();
-        for entry in entries.iter() {
+        for mut entry in entries.iter() {
             let by_session =
                 seed::mix(links.get(entry.row).session ^ u64::from(self.count), entry.clone.into());
             let parent = entry.parent.get().map(|parent| homes.get(parent));
@@ -65,7 +65,8 @@ impl Shard {
             sizes[shard] += 1;
             sends[shard] |= is_sent(&entry);
             if shard == usize::from(self.index) {
-                own.push(Entry { parent: parent.map(|[_, place]| place as usize).into(), ..entry });
+                entry.parent = parent.map(|[_, place]| place as usize).into();
+                own.push(entry);
             }
         }
         sends.iter().all(|sends| *sends).then_some(own)

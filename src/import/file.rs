@@ -101,6 +101,7 @@ fn pass_on(mut import: Import, checksum: String, sink: Sink) -> Table<Scanned> {
 fn make_ids_unique(row: &mut Row, source: u64) {
     row.id = seed::id(source, row.id);
     row.shape.parent_id = row.shape.parent_id.map(|parent| seed::id(source, parent));
+    row.shape.task_start_id = row.shape.task_start_id.map(|start| seed::id(source, start));
     if row.shape.block_tokens.is_some() {
         row.shape.prefix_hashes.iter_mut().for_each(|hash| *hash = seed::mix(source, *hash));
     }

@@ -9,7 +9,7 @@ use super::records::chained;
 use crate::error::ReadError;
 use crate::seed;
 use crate::trace::names::NameFilter;
-use crate::trace::{Measurement, Names, Row, RowsBuilder, Shape, Time};
+use crate::trace::{Measurement, Names, Outcome, Row, RowsBuilder, Shape, Time};
 
 #[derive(Deserialize)]
 struct Conversation {
@@ -33,6 +33,9 @@ struct Entry {
     out: Option<u32>,
     #[serde(default)]
     hash_ids: Vec<u64>,
+    /// The seconds that the reply took.
+    api_time: Option<f64>,
+    stop: Option<String>,
     requests: Option<Vec<Entry>>,
 }
 
@@ -46,7 +49,7 @@ pub fn read(documents: impl Iterator<Item = Result<Document, ReadError>>) -> Res
         let in_conversation = |problem| format!("conversation {number}, {problem}");
         let conversation: Conversation = document?.parse()?;
         let session = seed::mix(seed::of_text(&conversation.id), number);
-        flattener.add(&conversation, session, &conversation.requests, 0.0).map_err(in_conversation)?;
+        flattener.add(&conversation, session, &conversation.requests, 0.0, None).map_err(in_conversation)?;
     }
     Ok(Import::of("weka", flattener.rows.finish().drain()))
 }
@@ -58,25 +61,32 @@ struct Flattener {
 }
 
 impl Flattener {
-    /// Adds one agent's requests, each of which waits for the one before it.
+    /// Adds one agent's requests, each of which waits for the one before it. `spawner` names the agent that started it.
     fn add(
         &mut self,
         conversation: &Conversation,
         session: u64,
         entries: &[Entry],
         start: f64,
+        spawner: Option<u64>,
     ) -> Result<(), String> {
         let scope = if conversation.hash_id_scope == "global" { 0 } else { session };
         let mut parent_id = None;
+        let agent_hash = spawner.map(|_| seed::mix(session, self.rows.len() as u64));
+        // The first request of a task that goes on.
+        let mut open_task = None;
         for (entry, number) in entries.iter().zip(1..) {
             if let Some(nested) = &entry.requests {
-                self.add(conversation, session, nested, start + entry.t)?;
+                self.add(conversation, session, nested, start + entry.t, agent_hash.or(Some(session)))?;
                 continue;
             }
             if entry.input.is_none() || entry.out.is_none() {
                 return Err(format!("request {number}: it lacks `in` or `out`. Mend or remove it"));
             }
             let id = self.rows.len() as u64;
+            let made_calls = entry.stop.as_deref() == Some("tool_use");
+            let task_start_id = open_task.filter(|_| spawner.is_none());
+            open_task = made_calls.then(|| open_task.unwrap_or(id));
             let mut row = Row {
                 id,
                 arrival: Time(((start + entry.t) * 1e6).round() as i64),
@@ -87,11 +97,17 @@ impl Flattener {
                     block_tokens: Some(conversation.block_size.get()),
                     session: Some(session),
                     parent_id: parent_id.replace(id),
+                    made_calls,
+                    agent_hash,
+                    parent_agent_hash: spawner,
+                    task_start_id,
                     ..Shape::default()
                 },
                 served: Measurement {
                     input_tokens: entry.input,
                     output_tokens: entry.out,
+                    outcome: entry.api_time.map(|_| Outcome::Ok),
+                    e2e_us: entry.api_time.map(|seconds| (seconds * 1e6).round() as i64),
                     ..Measurement::default()
                 },
                 ..Row::default()

@@ -10,6 +10,7 @@ use super::budget::SMALL_BYTES;
 use super::metrics::DropReason;
 use super::queue::RequestBody;
 use super::scrub::{HashKey, Scrubbed};
+use super::session_names::SessionNames;
 use super::tokens::{self, TokenCounter};
 use crate::wire::Request;
 use crate::wire::json::{self, Json};
@@ -86,7 +87,9 @@ impl Inspection {
             }
         };
         let request = Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
-        let mut shape = Scrubbed::of(&request, &self.key, self.shared.budget.holding());
+        let unnamed = SessionNames::default();
+        let names = body.session_names.as_deref().unwrap_or(&unnamed);
+        let mut shape = Scrubbed::of(&request, names, &self.key, self.shared.budget.holding());
         if seed::fraction(shape.conversation) >= self.sample {
             return Err(DropReason::SampledOut);
         }

@@ -13,7 +13,8 @@ use super::names::NameFilter;
 use super::queue::{Exchange, Job, RequestBody};
 use super::sink::Sink;
 use super::{Options, Shared};
-use crate::trace::{CountSource, Manifest, Names, Outcome, RequestOption, Row, Shape, classes};
+use crate::trace::classes::Automatic;
+use crate::trace::{CountSource, Manifest, Outcome, RequestOption, Row, Shape};
 use crate::wire::estimate;
 use crate::{panics, seed};
 
@@ -30,7 +31,7 @@ pub struct Inspector {
     large_bodies: Option<Sender<Box<RequestBody>>>,
     client_classes: NameFilter,
     models: NameFilter,
-    automatic_classes: Names,
+    automatic_classes: Automatic,
     id_source: u64,
     rows_made: u64,
 }
@@ -62,7 +63,7 @@ impl Inspector {
             large_bodies: Some(large_bodies),
             client_classes: NameFilter::for_classes(pseudonym_key.clone()),
             models: NameFilter::for_models(pseudonym_key),
-            automatic_classes: Names::default(),
+            automatic_classes: Automatic::new(options.class_by),
             id_source: rand::random(),
             rows_made: 0,
         };
@@ -138,6 +139,7 @@ impl Inspector {
         let mut observed = reply.read();
         let key = &self.inspection.key;
         let reply_hash = observed.digest.map(|digest| shape.reply_hash(key, &digest));
+        let reply_keys = reply_hash.map(|_| shape.reply_keys(key, &observed.marks)).unwrap_or_default();
         if let Some(generated) = shape.after_echo(key, &observed.text) {
             observed.estimated_output_tokens = Some(estimate::tokens(generated.trim_start()));
             observed.text = generated.into();
@@ -150,13 +152,19 @@ impl Inspector {
         };
         let count = |text| self.inspection.count(text, || began.elapsed() > TOKENIZER_DEADLINE);
         let needs_count = observed.output_tokens.is_none() && observed.estimated_output_tokens.is_some();
-        let counted =
-            needs_count.then(|| Some(count(&observed.text)? + count(&observed.other_text)?)).flatten();
+        let counted = needs_count
+            .then(|| {
+                [&observed.text, &observed.reasoning, &observed.other_text]
+                    .into_iter()
+                    .map(|text| count(text))
+                    .sum::<Option<u32>>()
+            })
+            .flatten();
         self.rows_made += 1;
         let mut row = Row {
             id: seed::id(self.id_source, self.rows_made),
             arrival,
-            shape: Shape { reply_hash, ..shape.row.shape },
+            shape: Shape { reply_hash, reply_keys, made_calls: observed.marks.made_calls, ..shape.row.shape },
             ..shape.row
         };
         observed.write_to(&mut row);
@@ -169,7 +177,7 @@ impl Inspector {
         row.shape.model = shape.model.as_deref().map(Into::into);
         let named = class_header.and_then(|class| self.client_classes.admit(class.trim(), accepted));
         let class = named.or_else(|| self.shared.classes.of_request(&head_matches, &row));
-        row.class = class.unwrap_or_else(|| self.automatic_classes.get(&classes::automatic(&row)));
+        row.class = class.unwrap_or_else(|| self.automatic_classes.of(&row));
         row.shape.model = shape.model.and_then(|model| self.models.admit(&model, accepted));
         if let Some(adapter) = shape.adapter {
             row.shape.adapter = self.models.admit(&adapter, accepted);

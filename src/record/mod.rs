@@ -13,12 +13,14 @@ mod folder;
 mod headers;
 mod inspection;
 mod inspector;
+mod link_keys;
 mod log;
 mod metrics;
 mod names;
 mod proxy;
 mod queue;
 mod scrub;
+mod session_names;
 mod sink;
 mod tap;
 mod tokens;
@@ -34,6 +36,7 @@ use std::time::Duration;
 
 use budget::Budget;
 pub use folder::{Retention, is_recorders};
+use hyper::header::HeaderName;
 use inspector::Inspector;
 pub use log::Log;
 use metrics::Metrics;
@@ -54,7 +57,7 @@ use crate::net::signal::Flag;
 use crate::net::tls::{Identity, ListenerCertificate};
 use crate::net::{self, ClientOptions};
 use crate::store::{self, s3};
-use crate::trace::classes::Classes;
+use crate::trace::classes::{ClassBy, Classes};
 
 const CERTIFICATE_CHECK: Duration = Duration::from_secs(1);
 /// After a stop's deadline: how long large bodies are still inspected, and how long the disk then gets.
@@ -81,6 +84,9 @@ pub struct Options {
     pub retention: Retention,
     pub key: HashKey,
     pub classes: Classes,
+    pub class_by: ClassBy,
+    /// Names a session, before the headers that known clients send.
+    pub session_header: Option<HeaderName>,
     pub pseudonyms: bool,
     pub sample: f64,
     pub token_counter: Option<TokenCounter>,
@@ -126,6 +132,8 @@ impl Options {
             retention: Retention::default(),
             key: HashKey::random(),
             classes: Classes::default(),
+            class_by: ClassBy::default(),
+            session_header: None,
             pseudonyms: false,
             sample: 1.0,
             token_counter: None,
@@ -138,6 +146,7 @@ impl Options {
 struct Shared {
     forwarding: Forwarding,
     classes: Classes,
+    session_header: Option<HeaderName>,
     keep_reply_text: bool,
     /// Where files wait for their upload, if they are uploaded.
     spool: Option<PathBuf>,
@@ -184,6 +193,7 @@ impl Recorder {
         let shared = Arc::new(Shared {
             forwarding: options.forwarding,
             classes: options.classes.clone(),
+            session_header: options.session_header.clone(),
             keep_reply_text: options.token_counter.is_some(),
             spool: options.remote.as_ref().map(|_| options.out.clone()),
             budget: Budget::new(options.inspection_memory),

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use super::budget::Holding;
 use super::metrics::DropReason;
 use super::scrub::Scrubbed;
+use super::session_names::SessionNames;
 use crate::trace::classes::HeadMatches;
 use crate::trace::{Api, Time};
 use crate::wire::{Ending, Observed, ReplyReader};
@@ -21,6 +22,7 @@ pub struct RequestBody {
     /// Only for the APIs whose path says something about the request.
     pub path: String,
     pub encoding: String,
+    pub session_names: Option<Box<SessionNames>>,
     pub bytes: Vec<u8>,
     pub shape: ShapeSlot,
     pub holding: Holding,

@@ -8,11 +8,13 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 
 use super::budget::Holding;
+use super::link_keys::{self, Context, Keyed};
+use super::session_names::SessionNames;
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
-use crate::trace::prefix::{BLOCK_BYTES, blocks_in};
+use crate::trace::prefix::{self, BLOCK_BYTES, blocks_in};
 use crate::trace::{Api, Part, Row, Shape};
-use crate::wire::digest::ReplyDigest;
+use crate::wire::digest::{ReplyDigest, ReplyMarks};
 use crate::wire::{PromptPart, Request};
 use crate::{seed, store};
 
@@ -23,7 +25,10 @@ const IMAGE_HEADER_CHARS: usize = 128 << 10;
 type Link = [u8; 32];
 
 #[derive(Clone)]
-pub struct HashKey(Hmac<Sha256>);
+pub struct HashKey {
+    mac: Hmac<Sha256>,
+    keyed: Keyed,
+}
 
 impl HashKey {
     pub fn random() -> Self {
@@ -43,7 +48,9 @@ impl HashKey {
     }
 
     fn of(key: &[u8]) -> Self {
-        Self(Hmac::new_from_slice(key).expect("HMAC takes a key of any length"))
+        let mac: Hmac<Sha256> = Hmac::new_from_slice(key).expect("HMAC takes a key of any length");
+        let derived: Link = mac.clone().chain_update(b"links\0").finalize().into_bytes().into();
+        Self { mac, keyed: Keyed::new(derived.first_chunk().expect("half of it is enough")) }
     }
 
     /// `purpose` is a fixed word that keeps the hashes of different things apart.
@@ -55,7 +62,7 @@ impl HashKey {
     fn hash_in(&self, scratch: &mut Vec<u8>, purpose: &str, pieces: &[&[u8]]) -> Link {
         scratch.clear();
         [purpose.as_bytes(), &[0]].iter().chain(pieces).for_each(|piece| scratch.extend_from_slice(piece));
-        let mut mac = self.0.clone();
+        let mut mac = self.mac.clone();
         mac.update(scratch);
         mac.finalize().into_bytes().into()
     }
@@ -69,20 +76,72 @@ fn shortened(link: &Link) -> u64 {
     link.iter().take(8).fold(0, |hash, &byte| hash << 8 | u64::from(byte))
 }
 
+/// Adds parts to a row, each with its blocks' chained hashes.
+struct Chain<'a> {
+    key: &'a HashKey,
+    link: Link,
+    scratch: Vec<u8>,
+}
+
+impl Chain<'_> {
+    fn extend(&mut self, purpose: &str, content: &[u8]) -> u64 {
+        self.link = self.key.hash_in(&mut self.scratch, purpose, &[&self.link, content]);
+        shortened(&self.link)
+    }
+
+    /// Blocks past the end of `content` are hashed as empty.
+    fn add_blocks(&mut self, shape: &mut Shape, kind: Part, bytes: usize, content: &[u8]) {
+        let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
+        shape.parts.push(kind);
+        shape.part_bytes.push(bytes);
+        let mut blocks = content.chunks(BLOCK_BYTES as usize);
+        shape.prefix_hashes.reserve(blocks_in(kind, bytes));
+        for number in 0..blocks_in(kind, bytes) {
+            let purpose = if number == 0 { kind.word() } else { "more" };
+            shape.prefix_hashes.push(self.extend(purpose, blocks.next().unwrap_or_default()));
+        }
+    }
+
+    /// A reply and a medium are hashed whole, into their first block.
+    fn add(&mut self, row: &mut Row, part: &PromptPart) {
+        if part.kind.is_media() {
+            let bytes = media_bytes(part, row);
+            return self.add_blocks(&mut row.shape, part.kind, bytes, &Sha256::digest(part.text.as_bytes()));
+        }
+        let shape = &mut row.shape;
+        if part.kind != Part::Assistant {
+            return self.add_blocks(shape, part.kind, part.text.len(), part.text.as_bytes());
+        }
+        let digest = ReplyDigest::of(&part.text, &part.calls);
+        if !part.reasoning.is_empty() {
+            // Its first block is named after the reply, so that a replay knows whose reasoning it is.
+            let first = shape.prefix_hashes.len();
+            let reply_hash = self.extend(Part::Assistant.word(), &digest);
+            let reasoning = part.reasoning.as_bytes();
+            self.add_blocks(shape, Part::Reasoning, reasoning.len(), &Sha256::digest(reasoning));
+            shape.prefix_hashes[first] = prefix::with_reasoning(reply_hash);
+        }
+        self.add_blocks(shape, part.kind, part.text.len() + part.calls.len(), &digest);
+    }
+}
+
 pub struct Scrubbed {
     pub row: Row,
     pub model: Option<String>,
     pub adapter: Option<String>,
     /// The length and the hash of a prompt that the reply may start with.
     echo: Option<(usize, Link)>,
-    /// The hash up to the end of the first user message, which every turn of a conversation shares.
+    /// What every turn of a conversation shares: its session's name, or else the hash up to the end of the first
+    /// user message.
     pub conversation: u64,
     end_of_prompt: Link,
+    context: Option<Context>,
     holding: Holding,
 }
 
 impl Scrubbed {
-    pub fn of(request: &Request, key: &HashKey, holding: Holding) -> Self {
+    pub fn of(request: &Request, names: &SessionNames, key: &HashKey, holding: Holding) -> Self {
+        let hashed = |name: Option<&str>| name.map(|name| key.keyed.of_name(name));
         let mut row = Row {
             shape: Shape {
                 api: request.api,
@@ -97,6 +156,10 @@ impl Scrubbed {
                 base64: request.base64,
                 dimensions: request.dimensions,
                 options: request.options.clone(),
+                session: hashed(names.session.as_deref().or(request.session.as_deref())),
+                agent_hash: hashed(names.agent.as_deref()),
+                parent_agent_hash: hashed(names.parent.as_deref()),
+                application_hash: key.keyed.of_application(&request.parts),
                 ..Shape::default()
             },
             ..Row::default()
@@ -110,33 +173,25 @@ impl Scrubbed {
             link = key.hash("adapter", &[&link, adapter.as_bytes()]);
         }
         let mut conversation = None;
-        let mut scratch = Vec::with_capacity(2 * BLOCK_BYTES as usize);
-        for part in &request.parts {
-            let bytes = if part.kind.is_media() {
-                media_bytes(part, &mut row)
-            } else {
-                part.text.len() + part.calls.len()
-            };
-            let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
-            row.shape.parts.push(part.kind);
-            row.shape.part_bytes.push(bytes);
-            // A reply and a medium are hashed whole, into their first block.
-            let digest: Option<Link> = match part.kind {
-                Part::Assistant => Some(ReplyDigest::of(&part.text, &part.calls)),
-                kind => kind.is_media().then(|| Sha256::digest(part.text.as_bytes()).into()),
-            };
-            let mut blocks =
-                digest.as_ref().map_or(part.text.as_bytes(), |digest| digest).chunks(BLOCK_BYTES as usize);
-            row.shape.prefix_hashes.reserve(blocks_in(part.kind, bytes));
-            for number in 0..blocks_in(part.kind, bytes) {
-                let purpose = if number == 0 { part.kind.word() } else { "more" };
-                link = key.hash_in(&mut scratch, purpose, &[&link, blocks.next().unwrap_or_default()]);
-                row.shape.prefix_hashes.push(shortened(&link));
+        let mut chain = Chain { key, link, scratch: Vec::with_capacity(2 * BLOCK_BYTES as usize) };
+        let agent = row.shape.agent_hash.or(row.shape.session);
+        let context = |place, link: &Link| Context::new(&request.parts[..place], shortened(link), agent);
+        let latest_reply = link_keys::latest_reply(&request.parts);
+        let mut before_reply = None;
+        for (place, part) in request.parts.iter().enumerate() {
+            if Some(place) == latest_reply {
+                before_reply = Some((place, context(place, &chain.link)));
             }
+            chain.add(&mut row, part);
             if part.kind == Part::User {
-                conversation.get_or_insert(shortened(&link));
+                conversation.get_or_insert(shortened(&chain.link));
             }
         }
+        let link = chain.link;
+        row.shape.parent_keys = link_keys::parent_keys(key.keyed, request, before_reply);
+        // A sub-agent that has a session of its own belongs to the one that started it.
+        let spawning_session = row.shape.parent_agent_hash.filter(|_| row.shape.agent_hash.is_none());
+        let conversation = spawning_session.or(row.shape.session).map(|name| name << 1).or(conversation);
         let model = request.model.filter(|model| model.len() <= 256).map(String::from);
         let may_echo = matches!(request.api, Api::TritonGenerate | Api::TgiGenerate);
         let prompt = request.parts.last().filter(|_| may_echo).map(|part| part.text.as_bytes());
@@ -147,6 +202,7 @@ impl Scrubbed {
             echo: prompt.map(|prompt| (prompt.len(), key.hash("echo", &[prompt]))),
             conversation: conversation.unwrap_or(shortened(&link)),
             end_of_prompt: link,
+            context: request.api.has_messages().then(|| context(request.parts.len(), &link)),
             holding,
         }
     }
@@ -161,6 +217,10 @@ impl Scrubbed {
         let (length, hash) = self.echo?;
         let (start, rest) = reply.split_at_checked(length)?;
         (key.hash("echo", &[start.as_bytes()]) == hash).then_some(rest)
+    }
+
+    pub fn reply_keys(&self, key: &HashKey, reply: &ReplyMarks) -> Vec<u64> {
+        self.context.as_ref().map(|context| context.reply_keys(key.keyed, reply)).unwrap_or_default()
     }
 
     /// The hash that the first block of this reply will have in the prompt of a follow-up.
@@ -200,6 +260,7 @@ mod tests {
         let json = Json::parse(bytes.as_bytes()).unwrap();
         Scrubbed::of(
             &Request::read(Api::Chat, "", &json).unwrap(),
+            &SessionNames::default(),
             &HashKey::of(key),
             Budget::new(0).holding(),
         )
@@ -229,7 +290,7 @@ mod tests {
 
     #[test]
     fn a_hash_is_the_plain_hmac_so_traces_of_any_release_link() {
-        let plain = HashKey::of(b"k").0.chain_update(b"more\0linkblock").finalize().into_bytes();
+        let plain = HashKey::of(b"k").mac.chain_update(b"more\0linkblock").finalize().into_bytes();
         assert_eq!(HashKey::of(b"k").hash("more", &[b"link", b"block"]), <Link>::from(plain));
     }
 

@@ -13,6 +13,7 @@ use super::Shared;
 use super::budget::Holding;
 use super::metrics::DropReason;
 use super::queue::{Exchange, Job, Reply, RequestBody, ShapeSlot};
+use super::session_names::SessionNames;
 use crate::net;
 use crate::trace::classes::HeadMatches;
 use crate::trace::{Api, Outcome, Time};
@@ -68,6 +69,7 @@ impl Tap {
                 String::new()
             },
             encoding: net::header(&head.headers, header::CONTENT_ENCODING).into(),
+            session_names: SessionNames::of(&head.headers, shared.session_header.as_ref()),
             bytes: Vec::new(),
             shape: shape.clone(),
             holding: shared.budget.holding(),

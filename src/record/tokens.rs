@@ -69,7 +69,7 @@ pub fn of_prompt(request: &Request, count: impl Fn(&str) -> Option<u32>) -> (u32
                 source = CountSource::Estimate;
                 TOKENS_PER_MEDIUM
             }
-            None => counted(&part.text) + counted(&part.calls),
+            None => counted(&part.text) + counted(&part.calls) + counted(&part.reasoning),
         });
         if matches!(part.kind, Part::System | Part::User | Part::Assistant | Part::ToolResult) {
             total += TEMPLATE_PER_MESSAGE;

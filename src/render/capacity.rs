@@ -31,13 +31,14 @@ fn binding(binding: &Binding) -> String {
 }
 
 pub fn steps(sweep: &Sweep) -> Grid {
+    let has_tasks = sweep.steps.iter().any(|step| step.offered_rate.or(step.total.task_p95_ms).is_some());
     let rows = sweep.steps.iter().map(|step| {
         let why = step
             .binding
             .as_ref()
             .map(binding)
             .or(step.cause.map(|cause| cause.to_string().replace('_', " ")));
-        vec![
+        let mut row = vec![
             step.level.into(),
             status(step),
             quantity(step.requests_per_second).into(),
@@ -46,14 +47,21 @@ pub fn steps(sweep: &Sweep) -> Grid {
             Entry::or_dash(step.total.ttft_p95_ms, latency),
             Entry::or_dash(step.total.e2e_p95_ms, latency),
             Entry::or_dash(step.error_rate, percent),
-            why.unwrap_or_default().into(),
-        ]
+        ];
+        if has_tasks {
+            row.push(Entry::or_dash(step.total.task_p95_ms, latency));
+            let rates = step.offered_rate.zip(step.scheduled_rate);
+            row.push(Entry::or_dash(rates, |(offered, planned)| {
+                format!("{} of {}", quantity(offered), quantity(planned))
+            }));
+        }
+        row.push(why.unwrap_or_default().into());
+        row
     });
     let level = format!(">{}", sweep.subject.over);
-    Grid::new(
-        [&level, "result", ">req/s", ">out tok/s", ">goodput", ">TTFT p95", ">E2E p95", ">errors", "why"],
-        rows,
-    )
+    let usual = [&level, "result", ">req/s", ">out tok/s", ">goodput", ">TTFT p95", ">E2E p95", ">errors"];
+    let of_tasks = [">task p95", ">offered/s"].into_iter().filter(|_| has_tasks);
+    Grid::new(usual.into_iter().chain(of_tasks).chain(["why"]), rows)
 }
 
 pub fn reasons(sweep: &Sweep) -> Grid {

@@ -133,7 +133,8 @@ pub fn render(report: &Report) -> String {
 
 pub fn sweep(sweep: &Sweep) -> String {
     const HEADER: &str = "over,level,status,scheduled_rate,requests_per_second,input_tokens_per_second,\
-        output_tokens_per_second,goodput,error_rate,class,requests,ttft_p95_ms,tpot_p95_ms,e2e_p95_ms,reason";
+        output_tokens_per_second,goodput,error_rate,class,requests,ttft_p95_ms,tpot_p95_ms,e2e_p95_ms,reason,\
+        task_p95_ms,offered_rate";
     let lines = sweep.steps.iter().flat_map(|step| {
         [&step.total].into_iter().chain(&step.classes).map(move |class| {
             let rates =
@@ -149,7 +150,7 @@ pub fn sweep(sweep: &Sweep) -> String {
                     step.error_rate,
                 ),
                 (text(&class.class), class.requests, class.ttft_p95_ms, class.tpot_p95_ms, class.e2e_p95_ms),
-                text(&step.reason.to_string()),
+                (text(&step.reason.to_string()), class.task_p95_ms, step.offered_rate),
             )
         })
     });

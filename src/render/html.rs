@@ -4,7 +4,7 @@
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::grid::{Grid, Tone};
-use super::{capacity, plots, printable, run_facts, sections, sweep_plots, verdict_word};
+use super::{capacity, plots, printable, run_facts, sections, sweep_plots, tasks, verdict_word};
 use crate::analysis::capacity::{Choice, Sweep};
 use crate::analysis::{Caveat, Effect, Metric, Report, Summary, Verdict};
 
@@ -75,6 +75,8 @@ fn contents(summary: &Summary) -> Markup {
         p { (sections::contents(summary)) }
         (table(sections::lengths(summary).at_most(MAX_CLASSES)))
         (table(sections::latencies(summary)))
+        (table(tasks::tasks(summary).at_most(MAX_CLASSES)))
+        (table(tasks::cached_by_turn(summary).at_most(MAX_CLASSES)))
         (facts(run_facts::audit(summary)))
     }
 }
@@ -94,7 +96,11 @@ pub fn render(report: &Report) -> String {
     let served = || runs.iter().filter(|run| run.total.error_rate.is_some());
     let tails =
         html! { @for class in charted.iter().take(MAX_CHARTED_CLASSES) { (plots::tails(report, class)) } };
-    let metrics = Metric::LATENCIES.into_iter().chain([Metric::ErrorRate]);
+    let has_tasks = runs.iter().any(|run| run.total.tasks.is_some());
+    let metrics = Metric::LATENCIES
+        .into_iter()
+        .filter(|metric| *metric != Metric::Task || has_tasks)
+        .chain([Metric::ErrorRate]);
     let definitions = metrics.map(|metric| (metric.label(), metric.definition().into())).collect();
     let two_sides = report.is_comparison();
     let body = html! {
@@ -106,6 +112,12 @@ pub fn render(report: &Report) -> String {
             p { (sections::goodput(report).unwrap_or_default()) }
         }
         (caveats(&report.caveats))
+        (tasks::timelines(&report.slowest_task))
+        @for run in runs.iter().filter(|run| two_sides && run.total.tasks.is_some()) {
+            h3 { "Tasks of the " (run_name(run)) }
+            (table(tasks::tasks(run).at_most(MAX_CLASSES)))
+            (table(tasks::cached_by_turn(run).at_most(MAX_CLASSES)))
+        }
         (charts(two_sides, "Tails", tails))
         (charts(two_sides, "Over time", plots::over_time(report)))
         (charts(two_sides, "Over time, as the server saw it", plots::server_over_time(report)))

@@ -75,10 +75,7 @@ pub fn render(report: &Report) -> String {
     } else {
         for summary in &report.runs {
             text += &format!("{}\n\n", escaped(&sections::contents(summary)));
-            text.extend(
-                [sections::lengths(summary), sections::latencies(summary), sections::outcomes(summary)]
-                    .map(table),
-            );
+            text.extend(sections::figures(summary).map(table));
             text += &facts(run_facts::audit(summary));
         }
     }

@@ -12,6 +12,7 @@ mod plots;
 mod run_facts;
 mod sections;
 mod sweep_plots;
+mod tasks;
 pub mod terminal;
 pub mod wording;
 

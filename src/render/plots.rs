@@ -39,7 +39,7 @@ pub fn tails(report: &Report, class: &str) -> Markup {
         let unit = format!("{} (ms)", metric.label());
         chart(report, &title, &percentile, &unit, |run| tail(run).unwrap_or_default())
     };
-    html! { (of(Metric::Ttft)) (of(Metric::Tpot)) (of(Metric::E2e)) }
+    html! { (of(Metric::Ttft)) (of(Metric::Tpot)) (of(Metric::E2e)) (of(Metric::Task)) }
 }
 
 /// The axis of time, and the seconds in its unit.

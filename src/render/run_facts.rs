@@ -17,6 +17,7 @@ pub fn audit(summary: &Summary) -> Vec<(&'static str, String)> {
         expected_cached_share,
         reported_cached_share,
         resent,
+        load,
         ..
     }) = &summary.audit
     else {
@@ -77,12 +78,22 @@ pub fn audit(summary: &Summary) -> Vec<(&'static str, String)> {
             ),
         )
     }));
+    lines.extend(load.map(|load| {
+        let rates = format!(
+            "{} requests/s planned, {} offered",
+            quantity(load.planned_rate),
+            quantity(load.offered_rate)
+        );
+        ("load", format!("{rates}; {} were due in time", percent(load.offered_share)))
+    }));
     lines.extend(summary.server.iter().flat_map(server));
     lines.extend(record.map(|record| {
         let stop_conditions: Vec<_> = record
             .flags
             .iter()
-            .filter(|(flag, _)| flag.starts_with("max-") && *flag != "max-gap")
+            .filter(|(flag, _)| {
+                flag.starts_with("max-") && !["max-gap", "max-pause"].contains(&flag.as_str())
+            })
             .map(|(flag, value)| format!("--{flag} {value}"))
             .collect();
         let by = match record.ended_by.as_str() {

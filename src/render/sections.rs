@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::grid::{Entry, Grid, Tone};
+use super::tasks;
 use crate::analysis::{
-    Caveat, Cell, ClassSummary, Distribution, Explanation, Metric, Quality, Report, SloStatus, Status,
-    Summary,
+    Caveat, Cell, Distribution, Explanation, Metric, Quality, Report, SloStatus, Status, Summary,
 };
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
@@ -78,7 +78,7 @@ fn cell_entry(cell: &Cell, prefix: &str) -> Entry {
 
 /// A row for each class and a column for each metric, with the quantile that has the most to say.
 pub fn overview(report: &Report) -> Grid {
-    let metrics = [Metric::Ttft, Metric::Tpot, Metric::E2e, Metric::Stall, Metric::ErrorRate];
+    let metrics: Vec<Metric> = compared_latencies(report).chain([Metric::ErrorRate]).collect();
     let rows = cells_by_class(report).into_iter().map(|cells| {
         let telling = |metric| {
             let weight = |cell: &&&Cell| {
@@ -98,16 +98,22 @@ pub fn overview(report: &Report) -> Grid {
         };
         [(&cells[0].class).into(), count(requests_in(&cells)).into()]
             .into_iter()
-            .chain(metrics.map(telling))
+            .chain(metrics.iter().copied().map(telling))
             .collect()
     });
-    Grid::new(["class", ">requests", "TTFT", "TPOT", "E2E", "worst stall", "errors"], rows)
+    let headings =
+        metrics.iter().map(|metric| if *metric == Metric::ErrorRate { "errors" } else { metric.label() });
+    Grid::new(["class", ">requests"].into_iter().chain(headings), rows)
+}
+
+fn compared_latencies(report: &Report) -> impl Iterator<Item = Metric> {
+    let has_tasks = report.cells.iter().any(|cell| cell.metric == Metric::Task);
+    Metric::PAIRED.into_iter().filter(move |metric| *metric != Metric::Task || has_tasks)
 }
 
 /// As `overview`, with every quantile.
 pub fn full_grid(report: &Report) -> Grid {
-    let columns: Vec<(Metric, Option<f64>)> = Metric::PAIRED
-        .into_iter()
+    let columns: Vec<(Metric, Option<f64>)> = compared_latencies(report)
         .flat_map(|metric| [0.5, 0.95, 0.99].map(|q| (metric, Some(q))))
         .chain([(Metric::ErrorRate, None)])
         .collect();
@@ -151,7 +157,10 @@ pub fn notable_cells(report: &Report) -> Grid {
         cells = cells_by_class(report)
             .into_iter()
             .flatten()
-            .filter(|cell| cell.quantile == Some(0.95) && matches!(cell.metric, Metric::Ttft | Metric::E2e))
+            .filter(|cell| {
+                cell.quantile == Some(0.95)
+                    && matches!(cell.metric, Metric::Ttft | Metric::E2e | Metric::Task)
+            })
             .collect();
     }
     Grid::new(CELL_HEADINGS, cells.into_iter().map(cell_row))
@@ -253,13 +262,6 @@ pub fn worst_requests(explanation: &Explanation) -> Grid {
     Grid::new(["id", ">copy", ">at", ">prompt tokens", ">baseline", ">candidate"], rows)
 }
 
-/// The classes, the largest first, after their total if there are several.
-fn with_total(summary: &Summary) -> Vec<&ClassSummary> {
-    let mut classes: Vec<_> = summary.classes.iter().collect();
-    classes.sort_by_key(|class| std::cmp::Reverse(class.requests));
-    (classes.len() > 1).then_some(&summary.total).into_iter().chain(classes).collect()
-}
-
 pub fn contents(summary: &Summary) -> String {
     let rate = summary
         .mean_rate
@@ -281,16 +283,31 @@ pub fn contents(summary: &Summary) -> String {
         count(summary.total.total_input_tokens),
         count(summary.total.total_output_tokens)
     );
+    let linked = summary.follow_ups.map_or(String::new(), |found| {
+        let share = percent(crate::units::share(found.linked, found.requests));
+        format!(" {share} of {} were linked to the turn before.", counted(found.requests, "follow-up"))
+    });
     format!(
-        "A {} of {} over {}{rate}.{warmup} {tokens}",
+        "A {} of {} over {}{rate}.{warmup} {tokens}{linked}",
         summary.kind,
         counted(summary.rows, "request"),
         span(summary.duration_s)
     )
 }
 
+/// All the tables of one run, recording or trace.
+pub fn figures(summary: &Summary) -> [Grid; 5] {
+    [
+        lengths(summary),
+        latencies(summary),
+        tasks::tasks(summary),
+        tasks::cached_by_turn(summary),
+        outcomes(summary),
+    ]
+}
+
 pub fn lengths(summary: &Summary) -> Grid {
-    let rows = with_total(summary).into_iter().map(|class| {
+    let rows = summary.with_total().into_iter().map(|class| {
         let tokens = |spread: &Option<Distribution>| {
             [|s: &Distribution| s.p50, |s: &Distribution| s.p95, |s: &Distribution| s.max]
                 .map(|at| Entry::or_dash(spread.as_ref(), |spread| count(at(spread).round() as u64)))
@@ -306,7 +323,7 @@ pub fn lengths(summary: &Summary) -> Grid {
 }
 
 pub fn latencies(summary: &Summary) -> Grid {
-    let rows = with_total(summary).into_iter().flat_map(|class| {
+    let rows = summary.with_total().into_iter().flat_map(|class| {
         let spreads = class
             .latency_ms
             .iter()
@@ -324,7 +341,8 @@ pub fn latencies(summary: &Summary) -> Grid {
 }
 
 pub fn outcomes(summary: &Summary) -> Grid {
-    let rows = with_total(summary)
+    let rows = summary
+        .with_total()
         .into_iter()
         .filter(|class| class.error_rate.is_some() || class.cancelled + class.skipped > 0)
         .map(|class| {

@@ -40,10 +40,11 @@ pub fn latencies(sweep: &Sweep) -> Markup {
     let mut seen = std::collections::BTreeSet::new();
     classes.retain(|class| seen.insert(&class.class));
     type Figure = fn(&ClassFigures) -> Option<f64>;
-    let figures: [(Metric, Figure); 3] = [
+    let figures: [(Metric, Figure); 4] = [
         (Metric::Ttft, |class| class.ttft_p95_ms),
         (Metric::Tpot, |class| class.tpot_p95_ms),
         (Metric::E2e, |class| class.e2e_p95_ms),
+        (Metric::Task, |class| class.task_p95_ms),
     ];
     let of = |name: &str, metric: Metric, figure: Figure| {
         let limits = sweep

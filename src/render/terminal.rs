@@ -236,7 +236,7 @@ impl Screen {
                 rates.iter().map(|rate| BARS[(rate / highest * 8.0).ceil() as usize]).collect();
             self.lines.push(format!("rate {bars} 0–{}/s", quantity(highest)));
         }
-        for grid in [sections::lengths(summary), sections::latencies(summary), sections::outcomes(summary)] {
+        for grid in sections::figures(summary) {
             self.grid(&grid.at_most(MAX_ROWS));
         }
         self.facts(&run_facts::audit(summary));

@@ -25,7 +25,7 @@ pub use prompt::texts::eval_set::EvalSet;
 pub use run::{Replay, RunOptions};
 pub use send::live::Live;
 use send::target::Target;
-pub use send::target::TargetOptions;
+pub use send::target::{SESSION_HEADER, TargetOptions};
 pub use telemetry::TelemetryOptions;
 pub use workload::Workload;
 use workload::{TemplateKey, Templates};
@@ -182,8 +182,10 @@ fn need_adder(workload: &Workload) -> impl Fn(&mut Needs, &Row, Demand) + use<> 
     let has = |role| workload.own_prompts.as_ref().is_some_and(|prompts| prompts.has_role(role));
     let system = has(Part::System);
     let turns = has(Part::Assistant);
+    let follows_agents = workload.schedule.load.follows_agents();
     move |needs, row, demand| {
         needs.add(row, demand);
+        needs.tool_results |= follows_agents && row.shape.parts.contains(&Part::ToolResult);
         needs.system |= system && row.shape.api.has_messages();
         needs.turns |= turns && row.shape.api.has_messages();
     }

@@ -5,20 +5,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::preflight::template::Template;
+use super::prompt::history::Carried;
 use super::prompt::layout::Layout;
 use super::prompt::lengths::Lengths;
 use super::workload::{Templates, Workload};
 use crate::dispatch::{Demand, Entry};
 use crate::progress;
 use crate::spill::SpillMap;
-use crate::trace::{Part, Row};
+use crate::trace::{Part, Row, prefix};
 
 pub struct Plan {
     pub workload: Workload,
     pub templates: Templates,
     pub lengths: Lengths,
-    /// For each row whose reply a follow-up holds, the tokens that it has there.
-    carried_tokens: SpillMap<u32>,
+    /// For each row whose reply a follow-up holds.
+    carried: SpillMap<Carried>,
     /// With the number of requests that each touches.
     pub not_reproduced: BTreeMap<String, u64>,
 }
@@ -29,13 +30,13 @@ impl Plan {
             workload,
             templates,
             lengths: Lengths::default(),
-            carried_tokens: SpillMap::default(),
+            carried: SpillMap::default(),
             not_reproduced: BTreeMap::new(),
         };
         let _busy = progress::spinner("planning the prompts");
         if plan.workload.schedule.trace.rows.contents().has_hashes {
             plan.lengths = plan.measure_blocks();
-            plan.carried_tokens = plan.measure_carried_replies();
+            plan.carried = plan.measure_carried_replies();
         }
         plan.not_reproduced = plan.count_not_reproduced();
         plan
@@ -54,10 +55,10 @@ impl Plan {
         lengths
     }
 
-    fn measure_carried_replies(&self) -> SpillMap<u32> {
+    fn measure_carried_replies(&self) -> SpillMap<Carried> {
         let schedule = &self.workload.schedule;
         let mut links = schedule.links.cursor();
-        let mut carried_tokens = SpillMap::default();
+        let mut carried = SpillMap::default();
         for (index, row, demand) in
             schedule.sendable().filter(|(_, row, _)| !row.shape.prefix_hashes.is_empty())
         {
@@ -65,14 +66,18 @@ impl Plan {
             let Some(hash) = schedule.trace.rows.get(parent).shape.reply_hash else { continue };
             let layout = Layout::of(&row, self.template(&row));
             let placed = self.lengths.place(&layout, demand.input);
-            let from_reply = layout.blocks.iter().zip(&placed).skip_while(|(block, _)| block.hash != hash);
-            let reply = from_reply.take_while(|(block, _)| block.role == Part::Assistant);
+            let starts = [hash, prefix::with_reasoning(hash)];
+            let from_reply =
+                layout.blocks.iter().zip(&placed).skip_while(|(block, _)| !starts.contains(&block.hash));
+            let mut reply = from_reply.take_while(|(block, _)| block.role == Part::Assistant).peekable();
+            let Some(&(first, _)) = reply.peek() else { continue };
             let tokens = reply.map(|(_, placed)| placed.end - placed.start).sum();
             if tokens > 0 {
-                carried_tokens.insert(parent as u64, tokens);
+                let has_reasoning = first.is_reasoning.into();
+                carried.insert(parent as u64, Carried { hash: first.hash, tokens, has_reasoning });
             }
         }
-        carried_tokens
+        carried
     }
 
     fn count_not_reproduced(&self) -> BTreeMap<String, u64> {
@@ -97,9 +102,9 @@ impl Plan {
         &self.templates[&self.workload.template_key(row)]
     }
 
-    /// The tokens that an entry's reply has in its follow-up; `None` if no follow-up waits for it.
-    pub fn carried_tokens(&self, entry: &Entry) -> Option<u32> {
-        entry.last_child.get().and_then(|_| self.carried_tokens.get(entry.row as u64))
+    /// `None` if no follow-up waits for the entry's reply.
+    pub fn carried(&self, entry: &Entry) -> Option<Carried> {
+        entry.last_child.get().and_then(|_| self.carried.get(entry.row as u64))
     }
 
     /// The run's row for an entry, under this server's model and API, with no measurement yet.

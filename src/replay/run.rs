@@ -4,6 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::header::HeaderName;
+
+use super::SESSION_HEADER;
+
 use super::plan::Plan;
 use super::preflight::probe::{self, Prober};
 use super::preflight::server::Server;
@@ -212,6 +216,8 @@ impl Replay {
         let Workload { schedule, api, own_prompts, .. } = &self.plan.workload;
         let load = &schedule.load;
         let target = &self.target.options;
+        let session_header = target.session_header.as_ref();
+        let has_sessions = schedule.links.iter().any(|link| link.continues_a_session());
         let seconds = |duration: Duration| format!("{}s", duration.as_secs_f64());
         let flags = [
             match load.pace {
@@ -230,6 +236,14 @@ impl Replay {
             ),
             ("load", Some(load.factor.to_string())),
             ("max-gap", load.max_gap.map(seconds)),
+            ("max-pause", load.max_pause.map(seconds)),
+            ("legacy-pacing", (!load.follows_agents() && has_sessions).then(String::new)),
+            ("stream", self.plan.workload.is_streamed.then(String::new)),
+            (
+                "session-header",
+                session_header.filter(|name| *name != SESSION_HEADER).map(HeaderName::to_string),
+            ),
+            ("no-session-header", session_header.is_none().then(String::new)),
             ("limit", load.limit.map(|limit| limit.to_string())),
             ("duration", load.duration.map(seconds)),
             ("warmup", Some(load.warmup).filter(|warmup| !warmup.is_zero()).map(seconds)),

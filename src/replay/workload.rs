@@ -19,6 +19,8 @@ pub struct Workload {
     pub schedule: Schedule,
     /// Reissues generating requests in this API.
     pub api: Option<Api>,
+    /// Replies that were recorded whole are streamed.
+    pub is_streamed: bool,
     /// Sent in place of made-up words, in every generating request.
     pub own_prompts: Option<Arc<OwnPrompts>>,
     /// What was done about requests that overflow a context, if there were any.
@@ -30,6 +32,7 @@ impl Workload {
         Ok(Self {
             schedule: Schedule::new(trace, load)?,
             api: None,
+            is_streamed: false,
             own_prompts: None,
             overflow_applied: None,
         })

@@ -35,6 +35,7 @@ struct Class {
     tools: Option<u16>,
     turns: Option<Spanned<Value>>,
     think_time: Option<Spanned<Value>>,
+    tool_time: Option<Spanned<Value>>,
     cancel: Option<Spanned<Value>>,
     stream: Option<bool>,
 }
@@ -70,6 +71,10 @@ fn class(toml: &TomlFile, class: &Class) -> Result<ClassSpec, String> {
     let output = toml.value(&class.output_tokens, lengths)?;
     let usual = ClassSpec::new(class.name.trim(), weight.unwrap_or(1.0), input, output);
     let think_time = toml.optional(&class.think_time, |time| units::parse_duration(&typed(time)))?;
+    let tool_time = toml.optional(&class.tool_time, |time| match think_time {
+        Some(_) => Err("turns are a person's or an agent's. Keep think_time or tool_time".into()),
+        None => units::parse_duration(&typed(time)),
+    })?;
     let cancel = toml.optional(&class.cancel, |share| match units::parse_share(&typed(share))? {
         share if share > 0.0 && class.stream == Some(false) => {
             Err("only a stream can be cancelled".to_string())
@@ -82,6 +87,7 @@ fn class(toml: &TomlFile, class: &Class) -> Result<ClassSpec, String> {
         tools: class.tools.unwrap_or(0).into(),
         turns: toml.optional(&class.turns, lengths)?.unwrap_or(usual.turns),
         think_seconds: think_time.unwrap_or(USUAL_THINK_TIME).as_secs_f64(),
+        tool_seconds: tool_time.map(|time| time.as_secs_f64()),
         cancel: cancel.unwrap_or(0.0),
         stream: class.stream.unwrap_or(true),
         ..usual

@@ -21,6 +21,10 @@ const BYTES_PER_TOKEN: u32 = 4;
 const TOKENS_PER_BLOCK: u32 = BLOCK_BYTES / BYTES_PER_TOKEN;
 /// Prefix hashes of 8 bytes each, in all rows together.
 const MAX_BLOCKS: f64 = 1e9;
+/// An agent's turns are planned as if a reply took this long, and this long for each token. A replay goes by
+/// its server's real times.
+const PLANNED_TTFT_SECONDS: f64 = 0.3;
+const PLANNED_TOKEN_SECONDS: f64 = 0.025;
 const YEAR_SECONDS: f64 = 366.0 * 86_400.0;
 
 #[derive(Clone, Debug)]
@@ -38,6 +42,9 @@ pub struct ClassSpec {
     pub turns: Lengths,
     /// From one turn's arrival to the next.
     pub think_seconds: f64,
+    /// Makes each conversation one task of an agent: every turn after the first brings a tool's result, on average
+    /// this long after the reply that called the tool.
+    pub tool_seconds: Option<f64>,
     /// The share of replies that the client hangs up on.
     pub cancel: f64,
     pub stream: bool,
@@ -56,6 +63,7 @@ impl ClassSpec {
             output,
             turns: Lengths::fixed(1),
             think_seconds: 0.0,
+            tool_seconds: None,
             cancel: 0.0,
             stream: true,
         }
@@ -67,7 +75,7 @@ impl ClassSpec {
         let [input, output, turns] = [self.input, self.output, self.turns].map(Lengths::fingerprint);
         format!(
             "ClassSpec {{ name: {name:?}, weight: {weight:?}, prefix_tokens: {prefix_tokens}, prefixes: {prefixes}, tools: {tools}, input: {input}, output: {output}, turns: {turns}, think_seconds: {think_seconds:?}, cancel: {cancel:?}, stream: {stream} }}"
-        )
+        ) + &self.tool_seconds.map(|seconds| format!(" with tools of {seconds:?} s")).unwrap_or_default()
     }
 
     fn shares_text(&self) -> bool {
@@ -127,7 +135,9 @@ impl Spec {
             let requests = units::counted(self.requests, "request");
             return Err(format!("{requests} of these lengths are too many to hold. Ask for fewer"));
         }
-        let talking = |class: &ClassSpec| class.think_seconds * f64::from(class.turns.max());
+        let talking = |class: &ClassSpec| {
+            class.tool_seconds.unwrap_or(class.think_seconds) * f64::from(class.turns.max())
+        };
         let seconds = self.requests as f64 / self.arrivals.mean_rate(self.rate);
         if seconds + self.classes.iter().map(talking).fold(0.0, f64::max) > YEAR_SECONDS {
             return Err("the trace would last over a year. Raise the rate".into());
@@ -197,16 +207,26 @@ fn add_conversation(class: &ClassSpec, start: f64, rng: &mut ChaCha8Rng, rows: &
         let which = if class.prefixes > 1 { rng.random_range(0..class.prefixes) } else { 0 };
         extend(&mut row, Part::System, class.prefix_tokens, shared.wrapping_add(which.into()));
     }
-    for turn in 0..class.turns.draw(rng) {
-        extend(&mut row, Part::User, class.input.draw(rng), rng.random());
+    let turns = class.turns.draw(rng);
+    let mut reply_end = start;
+    for turn in 0..turns {
+        let tool_seconds =
+            class.tool_seconds.filter(|_| turn > 0).map(|mean| mean * rng.sample::<f64, _>(rand_distr::Exp1));
+        let seconds =
+            tool_seconds.map_or(start + f64::from(turn) * class.think_seconds, |tool| reply_end + tool);
+        let part = if tool_seconds.is_some() { Part::ToolResult } else { Part::User };
+        extend(&mut row, part, class.input.draw(rng), rng.random());
         let whole = class.output.draw(rng);
         let prompt = row.clone();
         let cancelled = class.cancel > 0.0 && rng.random_bool(class.cancel);
         let output = if cancelled { rng.random_range(1..=whole) } else { whole };
         extend(&mut row, Part::Assistant, output, rng.random());
+        reply_end = seconds + PLANNED_TTFT_SECONDS + PLANNED_TOKEN_SECONDS * f64::from(output);
         rows.push(Row {
-            arrival: Time(((start + f64::from(turn) * class.think_seconds) * 1e6).round() as i64),
+            arrival: Time((seconds * 1e6).round() as i64),
             shape: Shape {
+                delay_us: tool_seconds.map(|seconds| (seconds * 1e6).round() as i64),
+                made_calls: class.tool_seconds.is_some() && turn + 1 < turns,
                 reply_hash: row.shape.prefix_hashes.get(prompt.shape.prefix_hashes.len()).copied(),
                 ..prompt.shape
             },

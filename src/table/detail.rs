@@ -18,7 +18,8 @@ impl Detail {
             "prefix_hashes" | "part_bytes" | "image_widths" | "image_heights" | "reply_hash"
             | "block_tokens" | "session" | "parent_id" | "tool_choice" | "structured" | "reasoning"
             | "server_state" | "reasoning_tokens" | "first_text_us" | "adapter" | "base64" | "dimensions"
-            | "options" => self.prefix_hashes,
+            | "options" | "reply_keys" | "parent_keys" | "made_calls" | "agent_hash"
+            | "parent_agent_hash" => self.prefix_hashes,
             _ => true,
         }
     }

@@ -65,7 +65,7 @@ impl<W: Write + Send> Writer<W> {
             .set_key_value_metadata(Some(metadata))
             .set_column_encoding("arrival".into(), Encoding::DELTA_BINARY_PACKED);
         // Values that seldom repeat only make a dictionary cost time and space.
-        let lists = ["gaps_us", "prefix_hashes"]
+        let lists = ["gaps_us", "prefix_hashes", "reply_keys", "parent_keys"]
             .map(|name| ColumnPath::new([name, "list", "item"].map(String::from).into()));
         let scalars = [
             "id",

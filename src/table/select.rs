@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use crate::keyword::keywords;
-use crate::spill::SpillVec;
+use crate::spill::{SpillMap, SpillVec};
 use crate::trace::prefix::IdealCache;
+use crate::trace::sessions::Link;
 use crate::trace::share::{self, Work};
 use crate::trace::{Row, Rows, Scalar, Time, sessions};
 use crate::units;
@@ -52,6 +53,23 @@ pub fn sample(rows: &Rows, share: f64, seed: u64) -> (Rows, f64) {
     let work = |rows: &Rows| rows.iter().map(|row| Work::of(&row)).sum::<Work>();
     let share = work(&kept).share_of(work(rows));
     (kept, share)
+}
+
+/// Fills in each row's session, parent and task. A session that has no name is known by its first request's `id`.
+pub fn with_sessions(rows: &Rows) -> Rows {
+    let links = sessions::link(rows);
+    let mut names: SpillMap<u64> = SpillMap::default();
+    let mut ids: SpillVec<u64> = SpillVec::default();
+    let fill_in = |(mut row, link): (Row, Link)| {
+        let name = names.recall(link.session).unwrap_or(row.shape.session.unwrap_or(row.id));
+        names.insert(link.session, name);
+        row.shape.session.get_or_insert(name);
+        row.shape.parent_id = link.parent.get().map(|parent| ids.get(parent)).or(row.shape.parent_id);
+        row.shape.task_start_id = Some(link.task_start_id);
+        ids.push(row.id);
+        row
+    };
+    rows.iter().zip(links.iter()).map(fill_in).collect()
 }
 
 keywords! {

@@ -1,14 +1,57 @@
 //! Workload classes: the user's rules, and the automatic class of a request that no rule names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde::Deserialize;
 
-use super::{Api, Name, Row};
+use super::{Api, Name, Names, Part, Row};
+use crate::keyword::keywords;
 
 /// The prompt lengths, in tokens, at which the automatic class changes.
 const MEDIUM_FROM: u32 = 1_000;
 const LONG_FROM: u32 = 8_000;
+
+/// Some clients put the date or a folder into their system prompt, and each would be an application.
+const MAX_APPLICATIONS: usize = 64;
+
+keywords! {
+    #[derive(Default)]
+    ClassBy, "way to class requests" {
+        #[default]
+        Shape = "shape",
+        Application = "application",
+    }
+}
+
+/// Names the class of requests that no header and no rule names.
+pub struct Automatic {
+    by: ClassBy,
+    shapes: Names,
+    applications: HashMap<u64, Name>,
+}
+
+impl Automatic {
+    pub fn new(by: ClassBy) -> Self {
+        Self { by, shapes: Names::default(), applications: HashMap::new() }
+    }
+
+    /// A request without tools and a system prompt is classed by its shape, as are further applications.
+    pub fn of(&mut self, row: &Row) -> Name {
+        let has_room =
+            |hash: &u64| self.applications.len() < MAX_APPLICATIONS || self.applications.contains_key(hash);
+        let application = (self.by == ClassBy::Application).then(|| row.shape.application()).flatten();
+        match application.filter(has_room) {
+            Some(hash) => {
+                self.applications.entry(hash).or_insert_with(|| application_name(hash).into()).clone()
+            }
+            None => self.shapes.get(&automatic(row)),
+        }
+    }
+}
+
+fn application_name(hash: u64) -> String {
+    format!("app-{:08x}", hash >> 32)
+}
 
 /// A class from what a person would tell requests apart by: `chat-short`, `tools-long`, `embeddings`.
 pub fn automatic(row: &Row) -> String {
@@ -39,6 +82,11 @@ pub struct Rule {
     model: Option<String>,
     api: Option<Api>,
     tools: Option<bool>,
+    application: Option<String>,
+    stream: Option<bool>,
+    /// One more than the replies that the prompt holds.
+    min_turn: Option<u32>,
+    max_turn: Option<u32>,
     min_input_tokens: Option<u32>,
     max_input_tokens: Option<u32>,
     min_output_tokens: Option<u32>,
@@ -51,13 +99,12 @@ impl Rule {
             return Err("a class needs a name".into());
         }
         let ranges = [
-            ("input", self.min_input_tokens, self.max_input_tokens),
-            ("output", self.min_output_tokens, self.max_output_tokens),
+            ("input_tokens", self.min_input_tokens, self.max_input_tokens),
+            ("output_tokens", self.min_output_tokens, self.max_output_tokens),
+            ("turn", self.min_turn, self.max_turn),
         ];
         match ranges.iter().find(|(_, min, max)| min.zip(*max).is_some_and(|(min, max)| min > max)) {
-            Some((side, ..)) => {
-                Err(format!("min_{side}_tokens is above max_{side}_tokens, so nothing can match. Swap them"))
-            }
+            Some((key, ..)) => Err(format!("min_{key} is above max_{key}, so nothing can match. Swap them")),
             None => Ok(()),
         }
     }
@@ -71,11 +118,18 @@ impl Rule {
             min.is_none_or(|min| tokens.is_some_and(|tokens| tokens >= min))
                 && max.is_none_or(|max| tokens.is_some_and(|tokens| tokens <= max))
         };
+        let turn = 1 + row.shape.parts.iter().filter(|part| **part == Part::Assistant).count() as u32;
+        let is_application = |name: &String| {
+            row.shape.application().is_some_and(|hash| matches(name, &application_name(hash)))
+        };
         self.model
             .as_deref()
             .is_none_or(|pattern| row.shape.model.as_deref().is_some_and(|model| matches(pattern, model)))
             && self.api.is_none_or(|api| api == row.shape.api)
             && self.tools.is_none_or(|tools| tools == (row.shape.tools > 0))
+            && self.application.as_ref().is_none_or(is_application)
+            && self.stream.is_none_or(|stream| stream == row.shape.stream)
+            && within(Some(turn), self.min_turn, self.max_turn)
             && within(row.asked_input(), self.min_input_tokens, self.max_input_tokens)
             && within(row.asked_output(), self.min_output_tokens, self.max_output_tokens)
     }

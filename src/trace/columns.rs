@@ -140,6 +140,17 @@ columns! {
     base64 in shape,
     dimensions in shape,
     options in shape,
+    reply_keys in shape,
+    parent_keys in shape,
+    made_calls in shape,
+    agent_hash in shape,
+    parent_agent_hash in shape,
+    application_hash in shape,
+    delay_us in shape,
+    task_start_id in shape,
+    task_requests in run,
+    session_turn in run,
+    unknown_output in served,
 }
 
 impl<'a> Deserialize<'a> for Row {

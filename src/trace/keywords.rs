@@ -93,6 +93,10 @@ keywords! {
         Audio = "audio",
         Video = "video",
         File = "file",
+        /// What the assistant thought before the reply that follows, sent back within a loop of tool calls.
+        Reasoning = "reasoning",
+        /// An item or a block of a kind that this release does not know.
+        Unknown = "unknown",
     }
 }
 
@@ -112,6 +116,8 @@ keywords! {
         Truncation = "truncation",
         /// An adapter whose name could not be stored.
         Adapter = "adapter",
+        /// Claude Code's billing stamp, which is left out of the prompt's parts and hashes.
+        BillingStamp = "billing_stamp",
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod classes;
 mod columns;
 pub mod field;
+pub mod held_state;
 mod keywords;
 mod manifest;
 pub mod names;
@@ -22,7 +23,8 @@ pub use field::{Names, Scalar};
 pub use keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
 pub use manifest::{CacheCount, FORMAT_VERSION, Manifest, ReplayRecord, ServerIdentity, UNFINISHED};
 pub use row::{
-    MAX_REQUESTS, MAX_TOKENS, Measurement, Name, REPLAY_VERSION, Row, RunInfo, Shape, key_in_copy,
+    MAX_REQUESTS, MAX_TOKENS, Measurement, Name, REPLAY_VERSION, Row, RunInfo, Shape, VERSION_BEFORE_TASKS,
+    key_in_copy,
 };
 pub use rows::{RowCursor, Rows, RowsBuilder};
 pub use table::{GAP_SAMPLE_ROWS, Table};

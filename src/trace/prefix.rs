@@ -20,6 +20,12 @@ pub fn blocks_in(part: Part, bytes: u32) -> usize {
     if part.is_media() { 1 } else { bytes.div_ceil(BLOCK_BYTES).max(1) as usize }
 }
 
+/// Where a reply starts in a follow-up that sends its reasoning back too. `reply_hash` is where it starts in one
+/// that does not.
+pub fn with_reasoning(reply_hash: u64) -> u64 {
+    crate::seed::mix(reply_hash, 1)
+}
+
 /// The row's blocks in order; none if its hashes are missing or do not fit its layout.
 pub fn blocks(row: &Row) -> Vec<Block> {
     let hashes = row.shape.prefix_hashes.iter().copied();

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
+use super::prefix::blocks_in;
 use super::time::Time;
 use crate::seed;
 
@@ -16,7 +17,9 @@ pub const MAX_TOKENS: u32 = 50_000_000;
 pub const MAX_REQUESTS: usize = 50_000_000;
 
 /// How this release samples and times a replay. The first release, whose runs have no such column, is 1.
-pub const REPLAY_VERSION: u16 = 2;
+pub const REPLAY_VERSION: u16 = 3;
+/// Up to this version a follow-up went at its recorded time or its parent's end, with tool results as user text.
+pub const VERSION_BEFORE_TASKS: u16 = 2;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Row {
@@ -67,6 +70,43 @@ pub struct Shape {
     pub reply_hash: Option<u64>,
     pub session: Option<u64>,
     pub parent_id: Option<u64>,
+
+    /// Keyed hashes by which a follow-up can name this reply, and those by which this prompt names its parent's.
+    pub reply_keys: Vec<u64>,
+    pub parent_keys: Vec<u64>,
+    /// The reply called a tool.
+    pub made_calls: bool,
+    /// The keyed names of an agent within its session, and of the agent or the session that started it.
+    pub agent_hash: Option<u64>,
+    pub parent_agent_hash: Option<u64>,
+    /// Equal for requests with the same tools and system prompt.
+    pub application_hash: Option<u64>,
+    /// From the end of its parents, where that does not follow from the table's times.
+    pub delay_us: Option<i64>,
+    /// The `id` of its task's first request.
+    pub task_start_id: Option<u64>,
+}
+
+impl Shape {
+    /// How many parts at the start are tools or system prompts.
+    pub fn opening_parts(&self) -> usize {
+        self.parts.iter().take_while(|part| matches!(part, Part::Tools | Part::System)).count()
+    }
+
+    pub fn blocks_in_first(&self, parts: usize) -> usize {
+        self.parts
+            .iter()
+            .zip(&self.part_bytes)
+            .take(parts)
+            .map(|(part, bytes)| blocks_in(*part, *bytes))
+            .sum()
+    }
+
+    /// Without its own column, the hash at the end of the tools and the system prompt stands for it.
+    pub fn application(&self) -> Option<u64> {
+        let last_block = || self.blocks_in_first(self.opening_parts()).checked_sub(1);
+        self.application_hash.or_else(|| self.prefix_hashes.get(last_block()?).copied())
+    }
 }
 
 /// How a server served a request, as a recorder, a replay, the simulator or a log saw it.
@@ -94,6 +134,8 @@ pub struct Measurement {
     pub first_chunk_tokens: Option<u32>,
     pub max_gap_us: Option<i64>,
     pub gaps_us: Vec<u32>,
+    /// The reply had output of a kind that this release does not know.
+    pub unknown_output: bool,
 }
 
 /// What a run planned for a request, and how it kept to that. It is empty in a recording.
@@ -105,6 +147,7 @@ pub struct RunInfo {
     pub expected_cached_tokens: Option<u32>,
     pub reason: Option<Reason>,
     pub lag_us: Option<i64>,
+    /// How much later than planned its parents made it due. Negative where they made it earlier.
     pub wait_us: Option<i64>,
     pub warmup: bool,
     /// It was sent a second time, since a kept connection closed under it.
@@ -119,6 +162,9 @@ pub struct RunInfo {
     /// How long after the agreed start its process began.
     pub start_lag_ms: Option<u32>,
     pub replay_version: Option<u16>,
+    /// In a run of sessions: its turn, from 1, and in a task's first request how many requests the task has.
+    pub session_turn: Option<u32>,
+    pub task_requests: Option<u32>,
 }
 
 /// One number for a row's `id` and `copy`, or for anything else that each copy has its own of.
@@ -145,6 +191,18 @@ impl Row {
     pub fn sequences(&self) -> u32 {
         let prompts = self.shape.parts.iter().filter(|part| **part == Part::Input).count().max(1);
         self.shape.n.unwrap_or(1).max(1).saturating_mul(prompts as u32)
+    }
+
+    /// Whether the prompt shows that a request came before it.
+    pub fn has_history(&self) -> bool {
+        let before_last = self.shape.parts.split_last().map_or(&[][..], |(_, before)| before);
+        before_last.contains(&Part::Assistant) || !self.shape.parent_keys.is_empty() || self.answers_calls()
+    }
+
+    /// Whether a tool's result follows the latest reply. Clients may add a reminder after it.
+    pub fn answers_calls(&self) -> bool {
+        let mut latest = self.shape.parts.iter().rev().take_while(|part| **part != Part::Assistant);
+        latest.any(|part| *part == Part::ToolResult)
     }
 
     pub fn failed(&self) -> bool {
@@ -214,7 +272,8 @@ impl Row {
             ("e2e_us", self.served.e2e_us),
             ("max_gap_us", self.served.max_gap_us),
             ("last_output_us", self.served.last_output_us),
-            ("wait_us", self.run.wait_us),
+            ("wait_us", self.run.wait_us.map(i64::saturating_abs)),
+            ("delay_us", self.shape.delay_us),
         ];
         for (column, us) in times {
             if let Some(us) = us.filter(|us| !(0..YEAR_US).contains(us)) {

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::keywords::Part;
 use super::row::{Name, Row};
 use super::time::Time;
 use crate::spill::{self, Cursor, SpillVec};
@@ -34,15 +35,14 @@ pub struct Contents {
     pub classes: BTreeSet<Name>,
     pub models: BTreeSet<Name>,
     pub highest_copy: u32,
-    pub has_parent_ids: bool,
     pub has_hashes: bool,
-    has_reply_hashes: bool,
+    pub has_server_state: bool,
+    /// A session's name, or a tool's result.
+    pub has_signs_of_sessions: bool,
+    pub may_have_parents: bool,
 }
 
 impl Contents {
-    pub fn may_have_parents(&self) -> bool {
-        self.has_parent_ids || self.has_reply_hashes
-    }
     fn add(&mut self, row: &Row) {
         if !self.classes.contains(&row.class) {
             self.classes.insert(row.class.clone());
@@ -51,8 +51,11 @@ impl Contents {
             self.models.insert(model.clone());
         }
         self.highest_copy = self.highest_copy.max(row.copy);
-        self.has_parent_ids |= row.shape.parent_id.is_some();
-        self.has_reply_hashes |= row.shape.reply_hash.is_some();
+        let shape = &row.shape;
+        self.may_have_parents |= shape.parent_id.or(shape.reply_hash).or(shape.parent_agent_hash).is_some()
+            || !shape.reply_keys.is_empty();
+        self.has_server_state |= shape.server_state;
+        self.has_signs_of_sessions |= shape.session.is_some() || shape.parts.contains(&Part::ToolResult);
         self.has_hashes |= !row.shape.prefix_hashes.is_empty();
     }
 }

@@ -29,6 +29,21 @@ pub struct Message {
     pub pieces: Vec<Piece>,
 }
 
+/// The first of the tools that a request defines. Every call is of it, with no arguments: a reply's words go as its
+/// text, which is what the server generated and has cached.
+pub(super) const CALLED_TOOL: &str = "tool_000";
+
+/// A message with what its neighbours add to it.
+pub(super) struct Turn {
+    pub message: Message,
+    /// From a message of reasoning before it.
+    pub reasoning: Option<String>,
+    /// An id for each tool result that follows it.
+    pub calls: Vec<String>,
+    /// In a tool result, the id of its call.
+    pub answers: Option<String>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Outgoing<'a> {
     pub api: Api,
@@ -144,6 +159,33 @@ impl<'a> Outgoing<'a> {
 
     pub(super) fn take_messages(&mut self) -> impl Iterator<Item = Message> + use<> {
         std::mem::take(&mut self.messages).into_iter()
+    }
+
+    pub(super) fn take_turns(&mut self) -> impl Iterator<Item = Turn> + use<> {
+        let mut turns: Vec<Turn> = Vec::new();
+        let mut reasoning = None;
+        let mut caller = 0;
+        let mut results = 0;
+        for message in self.take_messages() {
+            let mut answers = None;
+            match message.role {
+                Part::Reasoning => {
+                    reasoning = Some(message.into_text());
+                    continue;
+                }
+                Part::Assistant => caller = turns.len(),
+                Part::ToolResult => {
+                    results += 1;
+                    // Mistral's templates demand nine letters or digits.
+                    let id = format!("call{results:05}");
+                    turns[caller].calls.push(id.clone());
+                    answers = Some(id);
+                }
+                _ => {}
+            }
+            turns.push(Turn { message, reasoning: reasoning.take(), calls: Vec::new(), answers });
+        }
+        turns.into_iter()
     }
 
     /// The prompt of an API without messages: a text, or a list of them.

@@ -36,6 +36,9 @@ pub struct Request<'a> {
     pub dimensions: Option<u32>,
     pub options: Vec<RequestOption>,
     pub parts: Vec<PromptPart<'a>>,
+    pub previous_response_id: Option<&'a str>,
+    /// The session that the body names.
+    pub session: Option<Cow<'a, str>>,
 }
 
 pub struct PromptPart<'a> {
@@ -44,6 +47,10 @@ pub struct PromptPart<'a> {
     pub text: Cow<'a, str>,
     /// The names and arguments of an assistant's tool calls, run together.
     pub calls: String,
+    /// The ids of those calls, or of the call that a result answers.
+    pub call_ids: Vec<&'a str>,
+    /// What the assistant thought before this reply.
+    pub reasoning: Cow<'a, str>,
     /// Set where the client sent token ids and not text.
     pub token_ids: Option<u32>,
 }
@@ -87,6 +94,13 @@ impl<'a> Request<'a> {
     }
 
     pub(super) fn push(&mut self, kind: Part, text: impl Into<Cow<'a, str>>) {
-        self.parts.push(PromptPart { kind, text: text.into(), calls: String::new(), token_ids: None });
+        self.parts.push(PromptPart {
+            kind,
+            text: text.into(),
+            calls: String::new(),
+            call_ids: Vec::new(),
+            reasoning: "".into(),
+            token_ids: None,
+        });
     }
 }

@@ -160,6 +160,8 @@ fn comparable(stored: &Measured, schedule: &Schedule) -> Result<()> {
         "it is an incomplete run"
     } else if !schedule.sendable().any(|(_, row, _)| ids.get(row.id).is_some()) {
         "it is a run of another trace"
+    } else if !schedule.load.follows_agents() && stored.rows.any(|row| row.follows_agent) {
+        "it kept its tool times, which --legacy-pacing or an older baseline beside it would drop"
     } else if is_open_loop && (stored_us - planned_us).abs() > planned_us / 100 + 5_000 {
         "it followed another schedule"
     } else {

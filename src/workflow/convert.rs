@@ -6,7 +6,7 @@ use crate::error::{Error, Result, unknown_name};
 use crate::progress;
 use crate::table::export::Format;
 use crate::table::select::{self, Bound, Busy};
-use crate::trace::classes::Classes;
+use crate::trace::classes::{Automatic, ClassBy, Classes};
 use crate::trace::{Manifest, Outcome, Reason, Row, Rows, Table};
 use crate::units::{counted, percent};
 
@@ -16,10 +16,12 @@ pub struct Steps<'a> {
     pub since: Option<Bound>,
     pub until: Option<Bound>,
     pub rules: &'a Classes,
+    pub class_by: Option<ClassBy>,
     pub only_classes: &'a [String],
     /// The share, and its seed.
     pub sample: Option<(f64, u64)>,
     pub peak: Option<(Duration, Busy)>,
+    pub writes_sessions: bool,
     pub format: Format,
 }
 
@@ -48,6 +50,9 @@ impl Steps<'_> {
             table.rows = select::peak(&table.rows, window, by);
         }
         self.fit_format(&mut table);
+        if self.writes_sessions {
+            table.rows = select::with_sessions(&table.rows);
+        }
         if table.rows.is_empty() {
             return Err(Error::input(format!(
                 "none of the {} is left, so nothing was written. Widen --since, --until or --sample",
@@ -60,11 +65,15 @@ impl Steps<'_> {
     }
 
     fn reclass(&self, table: &mut Table) {
+        let mut automatic = self.class_by.map(Automatic::new);
         let reclassed = |mut row: Row| {
+            if let Some(automatic) = &mut automatic {
+                row.class = automatic.of(&row);
+            }
             self.rules.reclass(&mut row);
             row
         };
-        if !self.rules.0.is_empty() {
+        if !self.rules.0.is_empty() || self.class_by.is_some() {
             table.rows = table.rows.iter().map(reclassed).collect();
         }
         for class in self.rules.needing_head() {

@@ -6,7 +6,7 @@ use crate::dispatch::{Load, Pace};
 use crate::error::{Error, Result};
 use crate::replay::{OwnPrompts, Workload};
 use crate::synth::{Arrivals, ClassSpec, Spec};
-use crate::trace::{Api, Table};
+use crate::trace::{Api, Outcome, Row, Rows, Table};
 
 /// Without a limit, made-up requests last this long in an open loop, and fill each slot of a closed one
 /// this often. They are never too few for a p95.
@@ -28,6 +28,7 @@ pub struct Source {
     prompts: Option<Arc<OwnPrompts>>,
     /// Reissues generating requests in this API.
     pub api: Option<Api>,
+    pub is_streamed: bool,
 }
 
 fn reshaped(mut trace: Table, prompts: Option<&OwnPrompts>) -> Arc<Table> {
@@ -37,13 +38,34 @@ fn reshaped(mut trace: Table, prompts: Option<&OwnPrompts>) -> Arc<Table> {
     Arc::new(trace)
 }
 
+fn streamed(rows: &Rows) -> Rows {
+    let stream = |mut row: Row| {
+        // A client that left before a whole reply came is known only by its time, which it must keep.
+        let left_by_time = !row.shape.stream && row.served.outcome == Some(Outcome::Cancelled);
+        row.shape.stream |= row.shape.api.generates() && !left_by_time;
+        row
+    };
+    rows.iter().map(stream).collect()
+}
+
 impl Source {
     pub fn of_trace(trace: Table, prompts: Option<Arc<OwnPrompts>>, api: Option<Api>) -> Self {
-        Self { requests: Requests::Trace(reshaped(trace, prompts.as_deref())), prompts, api }
+        Self {
+            requests: Requests::Trace(reshaped(trace, prompts.as_deref())),
+            prompts,
+            api,
+            is_streamed: false,
+        }
+    }
+
+    /// As `of_trace`, with every generated reply as a stream.
+    pub fn of_streamed_trace(mut trace: Table, prompts: Option<Arc<OwnPrompts>>, api: Option<Api>) -> Self {
+        trace.rows = streamed(&trace.rows);
+        Self { is_streamed: true, ..Self::of_trace(trace, prompts, api) }
     }
 
     pub fn made_up(class: ClassSpec, prompts: Option<Arc<OwnPrompts>>, api: Option<Api>) -> Self {
-        Self { requests: Requests::MadeUp(class), prompts, api }
+        Self { requests: Requests::MadeUp(class), prompts, api, is_streamed: false }
     }
 
     pub fn trace(&self) -> Option<&Table> {
@@ -66,7 +88,12 @@ impl Source {
 
     pub fn workload(&self, load: Load) -> Result<Workload> {
         let workload = Workload::new(self.table(&load)?, load)?;
-        Ok(Workload { api: self.api, own_prompts: self.prompts.clone(), ..workload })
+        Ok(Workload {
+            api: self.api,
+            is_streamed: self.is_streamed,
+            own_prompts: self.prompts.clone(),
+            ..workload
+        })
     }
 
     fn table(&self, load: &Load) -> Result<Arc<Table>> {

@@ -1,6 +1,8 @@
 //! Runs the real binary on loopback, against the simulated server and against mocks that can stall,
 //! truncate and reset.
 
+mod agent_links;
+mod agent_replay;
 mod bad_days;
 mod bad_input;
 mod durability;

@@ -15,6 +15,7 @@ use crate::analysis::samples::{Measured, Samples};
 use crate::analysis::slo::{Slo, SloResult, SloStatus};
 use crate::analysis::stats::quantile::{self, binomial_tail};
 use crate::analysis::summary::class::ClassSummary;
+use crate::analysis::summary::offered_load::OfferedLoad;
 use crate::analysis::summary::server_metrics::ServerMetrics;
 use crate::keyword::keywords;
 use crate::trace::{Name, Reason};
@@ -85,13 +86,23 @@ pub struct ClassFigures {
     pub ttft_p95_ms: Option<f64>,
     pub tpot_p95_ms: Option<f64>,
     pub e2e_p95_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task_p95_ms: Option<f64>,
 }
 
 impl ClassFigures {
     fn of(class: &ClassSummary) -> Self {
-        let [ttft_p95_ms, tpot_p95_ms, e2e_p95_ms] =
-            [Metric::Ttft, Metric::Tpot, Metric::E2e].map(|metric| Some(class.latency_ms.get(&metric)?.p95));
-        Self { class: class.class.clone(), requests: class.requests, ttft_p95_ms, tpot_p95_ms, e2e_p95_ms }
+        let [ttft_p95_ms, tpot_p95_ms, e2e_p95_ms, task_p95_ms] =
+            [Metric::Ttft, Metric::Tpot, Metric::E2e, Metric::Task]
+                .map(|metric| Some(class.latency_ms.get(&metric)?.p95));
+        Self {
+            class: class.class.clone(),
+            requests: class.requests,
+            ttft_p95_ms,
+            tpot_p95_ms,
+            e2e_p95_ms,
+            task_p95_ms,
+        }
     }
 }
 
@@ -108,6 +119,9 @@ pub struct Step {
     /// Null in a closed loop, as is the share of it that was served.
     pub scheduled_rate: Option<f64>,
     pub served_share: Option<f64>,
+    /// Where turns followed their tool times: the rate at which requests became due.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offered_rate: Option<f64>,
     /// Where the trace's own times were kept: the peak rate of traffic like it that this step amounts to.
     pub peak_rate: Option<f64>,
     /// There, the work that was sent, as a share of the trace's own in the same stretch.
@@ -126,6 +140,9 @@ pub struct Step {
     pub slos: Vec<SloResult>,
     pub server: Option<ServerMetrics>,
     pub caveats: Vec<Caveat>,
+    /// Whether `--legacy-pacing` would have sent it otherwise.
+    #[serde(skip)]
+    pub follows_agents: bool,
     #[serde(skip)]
     is_close: bool,
 }
@@ -137,7 +154,8 @@ impl Step {
         // A light load may hold no request of a small class. Its SLO is then unknown, and no error.
         let report = report::judge(runs, criteria);
         let summary = &report.runs[0];
-        let timed = Timed::of(&run.rows);
+        let offered = summary.audit.as_ref().and_then(|audit| audit.load);
+        let timed = Timed::of(&run.rows, offered);
         let total = &summary.total;
         let served_share = timed.as_ref().map(|timed| timed.served_share);
         let (status, cause, reason, binding) = judge(run, &report, criteria, timed.as_ref());
@@ -159,6 +177,8 @@ impl Step {
             duration_s: summary.duration_s,
             scheduled_rate: timed.map(|timed| timed.rate()),
             served_share,
+            offered_rate: offered.map(|load| load.offered_rate),
+            follows_agents: run.rows.any(|row| row.follows_agent),
             peak_rate: None,
             share_sent: None,
             requests_per_second: total.requests_per_second.unwrap_or(0.0),
@@ -322,7 +342,7 @@ struct Timed {
 }
 
 impl Timed {
-    fn of(rows: &Samples) -> Option<Self> {
+    fn of(rows: &Samples, offered: Option<OfferedLoad>) -> Option<Self> {
         let load = rows
             .iter()
             .filter(|row| !row.warmup && row.concurrency.is_none() && row.planned_output_tokens.is_some());
@@ -336,7 +356,7 @@ impl Timed {
             requests,
             seconds: (end_us - scheduled().min()?) as f64 / 1e6,
             served_share: drained_share(load.filter(|row| row.succeeded))
-                .min(1.0 - share(postponed, requests)),
+                .min(offered.map_or(1.0 - share(postponed, requests), |load| load.offered_share)),
         })
     }
 
@@ -353,7 +373,7 @@ fn drained_share<'a>(served: impl Iterator<Item = Sample<'a>> + Clone) -> f64 {
     let usual_tokens =
         median(&mut served.clone().filter_map(|row| row.output_tokens.map(f64::from))).unwrap_or(1.0);
     let delay_ms = |row: &Sample| {
-        let start_us = row.wait_us.unwrap_or(0) + row.ttft_us.or(row.e2e_us)?;
+        let start_us = row.postponed_us().unwrap_or(0) + row.ttft_us.or(row.e2e_us)?;
         Some(start_us as f64 / 1e3 + Metric::Tpot.of(row).unwrap_or(0.0) * (usual_tokens - 1.0))
     };
     let mut delays: Vec<(i64, Option<f64>)> =

@@ -36,7 +36,9 @@ struct Evidence {
 pub fn judge(pairing: &Pairing, tolerances: &[Tolerance]) -> Vec<Cell> {
     let mut evidence = Vec::new();
     for (class, pairs) in &pairing.classes {
-        for metric in Metric::PAIRED {
+        for metric in
+            Metric::PAIRED.into_iter().filter(|metric| *metric != Metric::Task || pairs.have_tasks(class))
+        {
             evidence.extend(
                 values(pairs, metric)
                     .into_iter()

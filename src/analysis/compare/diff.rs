@@ -15,6 +15,7 @@ use crate::analysis::samples::Measured;
 use crate::analysis::summary::class::ClassSummary;
 use crate::analysis::summary::server_metrics::{self, ServerMetrics};
 use crate::analysis::summary::table::Summary;
+use crate::analysis::summary::tasks::TaskTimeline;
 use crate::analysis::validity::delivery::ChunkChange;
 use crate::analysis::validity::{trust, versions};
 use crate::analysis::verdict::{Side, Verdict};
@@ -53,6 +54,7 @@ pub fn diff(baselines: &[Measured], candidates: &[Measured], criteria: &Criteria
     });
     let (doubts, summaries) = described;
     caveats.extend(versions::doubt(baselines, candidates, &caveats));
+    caveats.extend(versions::other_pacing(baselines.iter().chain(candidates)));
     let chunks = ChunkChange::of(baselines, candidates);
     caveats.extend(chunks.map(ChunkChange::caveat));
     let is_faster = |cell: &&mut Cell| cell.metric == Metric::Tpot && cell.status == Status::Improved;
@@ -85,8 +87,14 @@ pub fn diff(baselines: &[Measured], candidates: &[Measured], criteria: &Criteria
     let larger_chunks = chunks.filter(|chunks| chunks.has_grown());
     let explain = |worst| explain::explain(worst, &pairings, larger_chunks, &server_changes);
     let explanations: Vec<Explanation> = hurt.iter().take(MAX_EXPLAINED).map(explain).collect();
-    let mut report =
-        Report { cells, explanations, ..Report::conclude(summaries, candidates, criteria, caveats, hurt) };
+    let first_pair = [(Some(Side::Baseline), &baselines[0]), (Some(Side::Candidate), &candidates[0])];
+    let slowest_task = TaskTimeline::of_slowest(&first_pair);
+    let mut report = Report {
+        cells,
+        explanations,
+        slowest_task,
+        ..Report::conclude(summaries, candidates, criteria, caveats, hurt)
+    };
     if report.verdict == Some(Verdict::Pass) {
         report.headline = pass_headline(&report.cells);
     }

@@ -60,6 +60,10 @@ impl<'a> Pairs<'a> {
         self.stored.len()
     }
 
+    pub fn have_tasks(&self, class: &str) -> bool {
+        self.sides.baseline.tasks.matter_in(class)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = Pair<'a>> + Clone {
         self.stored.iter().map(|stored| self.sides.read(stored))
     }

@@ -39,6 +39,18 @@ struct Latencies {
     gave_up: usize,
 }
 
+impl Latencies {
+    /// How many requests the metric speaks of, or how many tasks, and how many of those failed.
+    fn population(&self, metric: Metric, counts: &Counts) -> (usize, usize) {
+        match metric {
+            Metric::Task => {
+                (self.values.len() + self.hidden, self.values.iter().filter(|ms| ms.is_infinite()).count())
+            }
+            _ => (counts.requests, counts.failures.total()),
+        }
+    }
+}
+
 /// Judges the requests of all `runs` together.
 pub fn judge(slos: &[Slo], runs: &[Measured]) -> (Vec<SloResult>, Vec<Goodput>) {
     if slos.is_empty() {
@@ -86,6 +98,7 @@ fn is_within_limit(slo: &Slo, row: &Sample) -> bool {
     match slo.objective {
         Objective::Latency { metric, ms, .. } if slo.covers(&row.class) => match metric.of(row) {
             Some(value) => slo.within(value, ms),
+            None if metric == Metric::Task => metric.ranking_failures(row).is_none(),
             None => metric != Metric::Ttft || !metric.applies_to(row),
         },
         _ => true,
@@ -105,6 +118,7 @@ fn judge_one(
         _ => BTreeMap::new(),
     };
     let judge_class = |(class, counts): (&Name, &Counts)| {
+        let mut requests = counts.requests;
         let result = match slo.objective {
             Objective::Requests(limit) => {
                 judge_rate(slo, (counts.requests - counts.failures.total()) as f64, seconds, limit)
@@ -116,16 +130,20 @@ fn judge_one(
                     .iter()
                     .filter(|_| metric == Metric::Itl)
                     .filter_map(|run| run.rows.gaps_us.get(class));
+                let own = latencies.remove(class)?;
+                let population = own.population(metric, counts);
+                requests = population.0;
                 judge_latency(
                     slo,
                     (quantile, ms),
-                    counts,
-                    latencies.remove(class)?,
+                    population,
+                    &counts.failures,
+                    own,
                     &gaps.flat_map(Counted::counts).collect(),
                 )?
             }
         };
-        Some(SloResult { class: class.clone(), requests: counts.requests, ..result })
+        Some(SloResult { class: class.clone(), requests, ..result })
     };
     if slo.metric().is_none() && slo.class.is_none() {
         return [(&"all".into(), all)]
@@ -166,7 +184,7 @@ fn judge_rate(slo: &Slo, amount: f64, seconds: f64, limit: f64) -> SloResult {
     SloResult {
         status: if slo.within(limit, value) { SloStatus::Met } else { SloStatus::Missed },
         value: Some(value),
-        reason: SloReason { figure: SloFigure::Rate { value, unit: blank.unit }, requests_needed: None },
+        reason: SloReason { figure: SloFigure::Rate { value, unit: blank.unit }, ..blank.reason.clone() },
         blocks_pass: false,
         ..blank
     }
@@ -180,7 +198,7 @@ fn judge_errors(slo: &Slo, Counts { requests, failures, .. }: &Counts, limit: f6
         status,
         value: Some(rate),
         attainment: Some(1.0 - rate),
-        reason: SloReason { figure, requests_needed },
+        reason: SloReason { figure, requests_needed, counts: "request" },
         blocks_pass: false,
         ..unmeasured(slo)
     }
@@ -189,7 +207,8 @@ fn judge_errors(slo: &Slo, Counts { requests, failures, .. }: &Counts, limit: f6
 fn judge_latency(
     slo: &Slo,
     (q, limit_ms): (f64, f64),
-    counts: &Counts,
+    (requests, failed): (usize, usize),
+    failures: &Failures,
     latencies: Latencies,
     gaps_us: &Counted,
 ) -> Option<SloResult> {
@@ -207,20 +226,20 @@ fn judge_latency(
         + values.partition_point(|ms| slo.within(*ms, limit_ms));
     // Among thousands of gaps, or among requests that have no such value, failures would vanish.
     // So they are also counted by request.
-    let failed = counts.failures.total();
+
     let allowed = 1.0 - q + 1e-9;
-    let is_failing = share(failed, counts.requests) > allowed;
+    let is_failing = share(failed, requests) > allowed;
     let value = quantile::at_rank(measured, q, at_rank).or(is_failing.then_some(f64::INFINITY))?;
-    let (misses, among) = if is_failing { (failed, counts.requests) } else { (measured - within, measured) };
+    let (misses, among) = if is_failing { (failed, requests) } else { (measured - within, measured) };
     let (mut status, requests_needed) =
         decide(slo.within(value, limit_ms) && !is_failing, misses, among, 1.0 - q);
-    let hidden_share = share(hidden, counts.requests);
+    let hidden_share = share(hidden, requests);
     let attainment = share(within, measured) * (1.0 - hidden_share);
     if status == SloStatus::Met && hidden > 0 && 1.0 - attainment > allowed {
         status = SloStatus::Unknown;
     }
     let value = Some(value).filter(|value| value.is_finite() && !is_failing);
-    let failures = (never_came <= failed).then(|| counts.failures.clone());
+    let failures = (never_came <= failed).then(|| failures.clone());
     Some(SloResult {
         status,
         value,
@@ -228,10 +247,15 @@ fn judge_latency(
         reason: SloReason {
             figure: SloFigure::Latency { ms: value, failures, attainment, hidden_share },
             requests_needed,
+            counts: counted_by(slo),
         },
         blocks_pass: false,
         ..unmeasured(slo)
     })
+}
+
+fn counted_by(slo: &Slo) -> &'static str {
+    if slo.metric() == Some(Metric::Task) { "task" } else { "request" }
 }
 
 fn unmeasured(slo: &Slo) -> SloResult {
@@ -250,7 +274,7 @@ fn unmeasured(slo: &Slo) -> SloResult {
         unit,
         requests: 0,
         attainment: None,
-        reason: SloReason { figure: SloFigure::Unmeasured, requests_needed: None },
+        reason: SloReason { figure: SloFigure::Unmeasured, requests_needed: None, counts: counted_by(slo) },
         blocks_pass: true,
     }
 }

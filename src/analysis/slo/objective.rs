@@ -4,7 +4,8 @@ use crate::analysis::metric::Metric;
 use crate::error::unknown_name;
 use crate::units;
 
-const NAMES: [&str; 8] = ["ttft", "tpot", "itl", "e2e", "stall", "errors", "throughput", "output_tokens"];
+const NAMES: [&str; 9] =
+    ["ttft", "tpot", "itl", "e2e", "stall", "task", "errors", "throughput", "output_tokens"];
 const FORMS: &str = "expected a form such as ttft:p95<500ms, rag/e2e:p99<8s, errors<1% or throughput>20";
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -11,6 +11,8 @@ pub struct SloReason {
     pub figure: SloFigure,
     /// Set if the class has too few requests to decide.
     pub requests_needed: Option<usize>,
+    /// What the objective is a percentile or a share of: `request` or `task`.
+    pub counts: &'static str,
 }
 
 #[derive(Clone, Debug, PartialEq)]

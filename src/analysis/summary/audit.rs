@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::offered_load::OfferedLoad;
 use crate::analysis::samples::{CachedShare, Measured};
 use crate::analysis::stats::distribution::Distribution;
 use crate::keyword::Keyword;
@@ -23,6 +24,8 @@ pub struct Audit {
     pub lag_ms: Option<Distribution>,
     /// Turns that were postponed by their parents.
     pub waited: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub load: Option<OfferedLoad>,
     /// Requests that were sent again, as a kept connection closed under them.
     pub resent: usize,
     /// The models that replies named, with the number of each.
@@ -78,12 +81,13 @@ impl Audit {
             }
             expected.add(&row, row.expected_cached_tokens);
             reported.add(&row, row.cached_tokens);
-            audit.waited += usize::from(row.wait_us > Some(0));
+            audit.waited += usize::from(row.postponed_us() > Some(0));
             lags_us.extend(row.lag_us.map(|us| us as f64));
         });
         Self {
             planned: table.manifest.replay.as_ref().map(|replay| replay.planned),
             reported: rows.len(),
+            load: OfferedLoad::of(rows),
             resent: rows.count(|row| row.resent),
             expected_cached_share: expected.share(),
             reported_cached_share: reported.share(),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::tasks::{TaskSummary, TurnFigures};
 use crate::analysis::failures::Failures;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::TOLERATED_SHARE;
@@ -12,6 +13,7 @@ use crate::analysis::sample::Sample;
 use crate::analysis::samples::{CachedShare, Samples, by_class};
 use crate::analysis::stats::counted::Counted;
 use crate::analysis::stats::distribution::Distribution;
+use crate::analysis::tasks::TaskTotals;
 use crate::keyword::Keyword;
 use crate::trace::{Name, Outcome};
 use crate::units::share;
@@ -42,6 +44,11 @@ pub struct ClassSummary {
     pub latency_ms: BTreeMap<Metric, Distribution>,
     /// How long turns were postponed by their parents.
     pub wait_ms: Option<Distribution>,
+    /// Only where a task has more than one request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<TaskSummary>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cached_by_turn: Vec<TurnFigures>,
 }
 
 #[derive(Default)]
@@ -73,7 +80,7 @@ impl Counts {
         self.input_tokens += input;
         self.output_tokens += output;
         self.cached.add(row, row.cached_tokens);
-        self.has_waits |= row.wait_us > Some(0);
+        self.has_waits |= row.postponed_us() > Some(0);
         if row.succeeded {
             self.served += 1;
             self.served_input_tokens += input;
@@ -149,13 +156,17 @@ pub fn summarise(rows: &Samples, seconds: Option<f64>) -> (ClassSummary, Vec<Cla
         summary.input_tokens = input;
         summary.output_tokens = output;
     }
-    for metric in Metric::PAIRED {
-        for (summary, found) in summaries.iter_mut().zip(distributions(rows, 1.0, |row| metric.of(row))) {
+    let has_tasks = rows.tasks.classes.values().any(|totals| totals.has_long_tasks);
+    for metric in Metric::PAIRED.into_iter().filter(|metric| *metric != Metric::Task || has_tasks) {
+        let value = |row: &Sample| {
+            metric.of(row).filter(|_| metric != Metric::Task || rows.tasks.matter_in(&row.class))
+        };
+        for (summary, found) in summaries.iter_mut().zip(distributions(rows, 1.0, value)) {
             summary.latency_ms.extend(found.map(|found| (metric, found)));
         }
     }
     if has_waits {
-        let waits = distributions(rows, 1e3, |row| row.wait_us.map(|us| us as f64));
+        let waits = distributions(rows, 1e3, |row| row.postponed_us().map(|us| us as f64));
         for ((summary, found), (_, counts)) in summaries.iter_mut().zip(waits).zip(&counts) {
             summary.wait_ms = found.filter(|_| counts.has_waits);
         }
@@ -169,5 +180,23 @@ pub fn summarise(rows: &Samples, seconds: Option<f64>) -> (ClassSummary, Vec<Cla
     for summary in &mut summaries {
         rows.gaps_us.get(&summary.class).inspect(|gaps_us| add_gaps(summary, gaps_us));
     }
+    add_tasks(rows, &mut total, &mut summaries);
     (total, summaries)
+}
+
+/// The total's tasks are those of the classes that have any.
+fn add_tasks(rows: &Samples, total: &mut ClassSummary, classes: &mut [ClassSummary]) {
+    let mut all = TaskTotals::default();
+    let mut with_tasks = TaskTotals::default();
+    for summary in classes {
+        let Some(totals) = rows.tasks.classes.get(&summary.class) else { continue };
+        summary.tasks = TaskSummary::of(totals);
+        summary.cached_by_turn = TurnFigures::of(totals);
+        all.merge(totals);
+        if totals.has_long_tasks {
+            with_tasks.merge(totals);
+        }
+    }
+    total.tasks = TaskSummary::of(&with_tasks);
+    total.cached_by_turn = TurnFigures::of(&all);
 }

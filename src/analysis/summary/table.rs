@@ -7,6 +7,7 @@ use super::audit::Audit;
 use super::class::{ClassSummary, summarise};
 use super::profile::{self, Profile};
 use super::server_metrics::ServerMetrics;
+use super::tasks::FollowUps;
 use super::throughput::served_seconds;
 use crate::analysis::metric::Metric;
 use crate::analysis::samples::Measured;
@@ -31,6 +32,8 @@ pub struct Summary {
     pub peak_rate: usize,
     /// The share of prompt tokens that a cache which forgets nothing would hold from earlier prompts.
     pub ideal_prefix_reuse: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub follow_ups: Option<FollowUps>,
     pub total: ClassSummary,
     pub classes: Vec<ClassSummary>,
     pub audit: Option<Audit>,
@@ -42,6 +45,12 @@ pub struct Summary {
 }
 
 impl Summary {
+    /// The classes, the largest first, after their total if there are several.
+    pub fn with_total(&self) -> Vec<&ClassSummary> {
+        let mut classes: Vec<_> = self.classes.iter().collect();
+        classes.sort_by_key(|class| std::cmp::Reverse(class.requests));
+        (classes.len() > 1).then_some(&self.total).into_iter().chain(classes).collect()
+    }
     pub fn of(table: &Measured, side: Option<Side>) -> Self {
         let all = &table.rows;
         let seconds = served_seconds(table);
@@ -69,6 +78,8 @@ impl Summary {
             mean_rate: (duration_s > 0.0).then(|| all.len() as f64 / duration_s),
             peak_rate: profile::most_within(all.iter().map(|row| row.arrival.0), 1_000_000),
             ideal_prefix_reuse: all.ideal_reuse,
+            follow_ups: (all.tasks.follow_ups > 0)
+                .then_some(FollowUps { requests: all.tasks.follow_ups, linked: all.tasks.linked }),
             total,
             classes,
             audit: table.is_run().then(|| Audit::of(table)),

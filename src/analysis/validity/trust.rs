@@ -9,8 +9,8 @@ use crate::analysis::caveat::{Caveat, Effect};
 use crate::analysis::finding::Finding;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
-    FEW_HITS, LAG_MOVED_SHARE, LAG_NOISE_MS, LATE_MS, LATE_SHARE, MOST_FAILURES, SPARED_SHARE,
-    TOKEN_TOLERANCE, TOLERATED_SHARE, WAITED_SHARE,
+    FEW_HITS, KEPT_UP, LAG_MOVED_SHARE, LAG_NOISE_MS, LATE_MS, LATE_SHARE, LINKED_SHARE, MIN_FOLLOW_UPS,
+    MOST_FAILURES, SPARED_SHARE, TOKEN_TOLERANCE, TOLERATED_SHARE, WAITED_SHARE,
 };
 use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::{Measured, Samples, by_class};
@@ -34,6 +34,10 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
             shards::doubts(table),
             resends(audit),
             few_hits(audit),
+            audit
+                .load
+                .filter(|load| load.offered_share < KEPT_UP)
+                .map(|load| Finding::LoadFellBehind { share: load.offered_share }.note()),
             several_models(rows, audit),
             lag(rows),
             duplicates(rows),
@@ -47,6 +51,7 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
         caveats.extend(rows_off_plan(audit).filter(|_| !table.manifest.is_unfinished()));
     }
     caveats.extend(unknown_outcomes(rows));
+    caveats.extend([few_links(summary), unknown_content(rows)].into_iter().flatten());
     if let Some(rate) = summary.total.error_rate.filter(|rate| *rate > MOST_FAILURES) {
         caveats.push(Finding::MostlyFailed { rate, failures: summary.total.failed.clone() }.no_pass());
     }
@@ -203,6 +208,18 @@ fn resends(audit: &Audit) -> Option<Caveat> {
     let is_rare = audit.resent <= 2 || share(audit.resent, audit.sent) <= TOLERATED_SHARE;
     let effect = if is_rare { Effect::Note } else { Effect::NoPass };
     (audit.resent > 0).then(|| Finding::Resent { requests: audit.resent }.with(effect))
+}
+
+fn few_links(summary: &Summary) -> Option<Caveat> {
+    let found = summary.follow_ups.filter(|found| found.requests >= MIN_FOLLOW_UPS)?;
+    (share(found.linked, found.requests) < LINKED_SHARE)
+        .then(|| Finding::FewLinks { linked: found.linked, of: found.requests }.note())
+}
+
+fn unknown_content(rows: &Samples) -> Option<Caveat> {
+    let prompts = rows.count(|row| row.has_unknown_input);
+    let replies = rows.count(|row| row.has_unknown_output);
+    (prompts + replies > 0).then(|| Finding::UnknownContent { prompts, replies }.note())
 }
 
 fn few_hits(audit: &Audit) -> Option<Caveat> {

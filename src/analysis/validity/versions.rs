@@ -8,7 +8,7 @@ use crate::analysis::finding::{Finding, ReleaseChange};
 use crate::analysis::policy::MOVED_SHARE;
 use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::Measured;
-use crate::trace::Outcome;
+use crate::trace::{Outcome, VERSION_BEFORE_TASKS};
 use crate::units::share;
 
 /// If they are, all are timed as version 1 did.
@@ -16,6 +16,13 @@ pub fn are_mixed<'a>(mut runs: impl Iterator<Item = &'a Measured> + Clone) -> bo
     runs.clone().all(Measured::is_run)
         && runs.clone().any(|run| run.replay_version() == 1)
         && runs.any(|run| run.replay_version() > 1)
+}
+
+/// Tool times and tool messages change the load, so a run with them cannot be held against one without.
+pub fn other_pacing<'a>(mut runs: impl Iterator<Item = &'a Measured> + Clone) -> Option<Caveat> {
+    let legacy = runs.clone().find(|run| run.is_run() && run.replay_version() <= VERSION_BEFORE_TASKS)?;
+    let differs = runs.any(|run| run.rows.any(|row| row.follows_agent));
+    differs.then(|| Finding::OtherPacing { origin: legacy.origin.clone() }.no_verdict())
 }
 
 /// `found` are the caveats of the comparison so far.

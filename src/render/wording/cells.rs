@@ -15,6 +15,7 @@ impl Metric {
             Self::Itl => "ITL",
             Self::E2e => "E2E",
             Self::Stall => "worst stall",
+            Self::Task => "task",
             Self::ErrorRate => "error rate",
         }
     }
@@ -30,6 +31,9 @@ impl Metric {
             Self::Itl => "Inter-token latency: every gap between two chunks of output, pooled over requests.",
             Self::E2e => {
                 "End to end: from when a request was due until the server had generated all of its reply."
+            }
+            Self::Task => {
+                "From when a task's first request was due to the end of its last, with its tools' time. A person's turn starts a new task."
             }
             Self::Stall => {
                 "The longest wait for the next output of one request, the wait before its end included."

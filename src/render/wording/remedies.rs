@@ -48,6 +48,18 @@ pub fn remedy(kind: Kind) -> &'static str {
             "Check the servers' cache and routing settings, and that no run reuses another's --salt"
         }
         Kind::Waits => "Use --ignore-dependencies to keep the load fixed",
+        Kind::LoadFellBehind => {
+            "Judge by the task metric; the other latencies were measured under less load than the trace has"
+        }
+        Kind::FewLinks => {
+            "Record for longer than a session lasts, or name the client's session header with `record --session-header`"
+        }
+        Kind::UnknownContent => {
+            "Expect their times and token counts to be right, and their layout to be approximate"
+        }
+        Kind::PacingDiffers => {
+            "Run both sides with this release and the same flags, or add --legacy-pacing to the newer run"
+        }
         Kind::BurstyDelivery => {
             "Turn off response buffering in the gateway, or replay against the server directly"
         }

@@ -48,7 +48,7 @@ impl Display for Headline {
 impl Display for SloReason {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         match &self.figure {
-            SloFigure::Unmeasured => write!(out, "no request has this measurement")?,
+            SloFigure::Unmeasured => write!(out, "no {} has this measurement", self.counts)?,
             SloFigure::Rate { value, unit } => write!(out, "{} {unit}", quantity(*value))?,
             SloFigure::Errors { rate, requests, failures } => {
                 write!(out, "{} of {} failed", percent(*rate), counted(*requests, "request"))?;
@@ -70,7 +70,7 @@ impl Display for SloReason {
                 }
             }
         }
-        self.requests_needed.map_or(Ok(()), |needed| write!(out, "; needs {}", counted(needed, "request")))
+        self.requests_needed.map_or(Ok(()), |needed| write!(out, "; needs {}", counted(needed, self.counts)))
     }
 }
 

@@ -30,6 +30,8 @@ const MAX_IMAGE_PROBES: usize = 6;
 pub struct Needs {
     pub system: bool,
     pub turns: bool,
+    pub tool_results: bool,
+    reasoning: bool,
     tools: bool,
     structured: bool,
     n: bool,
@@ -59,6 +61,7 @@ impl Needs {
         self.turns |= row.shape.parts.contains(&Part::Assistant)
             || row.shape.parts.iter().filter(|part| **part == Part::Input).nth(1).is_some();
         self.tools |= row.shape.tools > 0;
+        self.reasoning |= row.shape.parts.contains(&Part::Reasoning);
         self.structured |= row.shape.structured;
         self.n |= row.shape.n > Some(1);
         self.streams |= row.shape.stream;
@@ -127,7 +130,7 @@ impl Prober<'_> {
     }
 
     /// Its prompt tokens; zero if the server gives no count.
-    async fn tokens<'a>(&'a self, change: impl FnOnce(&mut Outgoing<'a>)) -> Result<Option<i64>> {
+    pub(super) async fn tokens<'a>(&'a self, change: impl FnOnce(&mut Outgoing<'a>)) -> Result<Option<i64>> {
         Ok(self.reply_to(change).await?.map(|observed| observed.input_tokens.map_or(0, i64::from)))
     }
 
@@ -225,6 +228,12 @@ impl Prober<'_> {
                 .zip(per_tool)
                 .filter(|(_, per_tool)| *per_tool >= 0)
                 .map(|(one, per_tool)| (one - per_tool, per_tool));
+        }
+        if needs.tool_results && api.has_messages() && self.template.takes_assistant {
+            self.template.tool_steps = self.measure_tool_steps().await?;
+        }
+        if needs.reasoning && self.template.tool_steps.is_some() {
+            self.template.reasoning = self.measure_reasoning().await?;
         }
         if needs.structured && self.template.structured.is_some() {
             self.template.structured = added(self.tokens(|probe| probe.structured = true).await?, 0);

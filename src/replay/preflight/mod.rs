@@ -6,3 +6,4 @@ pub mod fields;
 pub mod probe;
 pub mod server;
 pub mod template;
+mod tool_steps;

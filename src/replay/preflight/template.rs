@@ -41,6 +41,18 @@ pub enum OutputLengths {
     FailWhenForced,
 }
 
+/// What a server adds for a reply that calls a tool, with the result.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ToolSteps {
+    /// For a prompt that has any, and for each.
+    pub once: i64,
+    pub each: i64,
+    /// For each further call and result of one reply; `None` if the server takes only one.
+    pub further_result: Option<i64>,
+    /// For a user message after a result; `None` if the server refuses that.
+    pub user_after: Option<i64>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Template {
     pub model: Name,
@@ -63,6 +75,10 @@ pub struct Template {
     pub per_turn: i64,
     /// Once and for each tool; `None` if the server refuses tools or leaves them out of the prompt.
     pub tools: Option<(i64, i64)>,
+    /// `None` if tool results go as the user's text.
+    pub tool_steps: Option<ToolSteps>,
+    /// Around reasoning that is sent back; `None` if the server refuses or drops it.
+    pub reasoning: Option<i64>,
     /// `None` if the server refuses a schema.
     pub structured: Option<i64>,
     pub takes_n: bool,
@@ -96,6 +112,8 @@ impl Template {
             takes_assistant: true,
             per_turn: 0,
             tools: api.has_messages().then_some((0, 0)),
+            tool_steps: None,
+            reasoning: None,
             structured: (api.has_messages() || matches!(api, Api::Completions | Api::OllamaGenerate))
                 .then_some(0),
             takes_n: matches!(api, Api::Chat | Api::Completions | Api::SglangGenerate),

@@ -3,7 +3,7 @@
 use hyper::header::HeaderValue;
 use serde_json::{Map, Value};
 
-use super::history::History;
+use super::history::{Generated, History};
 use super::layout::Layout;
 use super::lengths::Placed;
 use crate::dispatch::{Demand, Entry};
@@ -11,7 +11,7 @@ use crate::replay::plan::Plan;
 use crate::replay::send::exchange::Exchange;
 use crate::replay::send::target;
 use crate::seed;
-use crate::trace::{Part, Row};
+use crate::trace::{Part, Row, key_in_copy};
 use crate::wire::outgoing::{Message, Outgoing, Piece};
 use crate::wire::words;
 
@@ -69,12 +69,23 @@ impl Prompts {
             if demand.cancel.is_none() && demand.output > 0 { cap } else { demand.output };
         let mut message = target::Message::post(request.path(), request.into_body(&self.extra_body));
         message.class = HeaderValue::from_str(&row.class).ok().filter(|_| row.class.is_ascii());
-        let keep_text = plan.carried_tokens(entry).is_some();
+        message.session = self.session_name(plan, entry, row);
+        let keep_text = plan.carried(entry).is_some();
         Built {
             exchange: Exchange { api: template.api, message, cap, cancel: demand.cancel, keep_text },
             expected_cached_tokens,
             planned_output_tokens,
         }
+    }
+
+    /// It is new with each salt, as the words are, and each clone has its own.
+    fn session_name(&self, plan: &Plan, entry: &Entry, row: &Row) -> Option<u64> {
+        let schedule = &plan.workload.schedule;
+        let recorded = row.shape.session.map(|session| key_in_copy(session, row.copy));
+        let session = schedule
+            .has_sessions
+            .then(|| recorded.unwrap_or_else(|| schedule.links.get(entry.row).session))?;
+        Some(seed::mix(seed::mix(self.salt, session), entry.clone.into()))
     }
 
     /// The messages, and how many of their tokens a cache that forgets nothing would hold.
@@ -107,13 +118,16 @@ impl Prompts {
                 seed::mix(self.salt, block.hash),
                 if placed.common { 0 } else { entry.clone.into() },
             );
+            let role = if block.is_reasoning { Part::Reasoning } else { block.role };
             if block.starts_message {
                 let reply = history.reply(block.hash).filter(|_| block.role == Part::Assistant);
                 carrying = reply.is_some();
-                messages.push(Message {
-                    role: block.role,
-                    pieces: reply.map(|text| Piece::Text(text.into())).into_iter().collect(),
-                });
+                match reply {
+                    Some(reply) => messages.extend(carried_messages(reply, block.is_reasoning)),
+                    None => messages.push(Message { role, pieces: Vec::new() }),
+                }
+            } else if !carrying && messages.last().is_some_and(|message| message.role != role) {
+                messages.push(Message { role, pieces: Vec::new() });
             }
             // A block that sessions have in common is the same in a clone as in its original.
             let was_sent =
@@ -139,6 +153,18 @@ impl Prompts {
         }
         let cached_overhead = layout.overhead.max(0) as usize * cached_messages / messages.len();
         (messages, (cached + cached_overhead as u32).min(demand.input))
+    }
+}
+
+fn carried_messages(reply: &Generated, takes_reasoning: bool) -> Vec<Message> {
+    let message = |role, text| Message { role, pieces: vec![Piece::Text(text)] };
+    let Generated { reasoning, text } = reply;
+    if reasoning.is_empty() {
+        vec![message(Part::Assistant, text.clone())]
+    } else if takes_reasoning {
+        vec![message(Part::Reasoning, reasoning.clone()), message(Part::Assistant, text.clone())]
+    } else {
+        vec![message(Part::Assistant, format!("{reasoning} {text}"))]
     }
 }
 

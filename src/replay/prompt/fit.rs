@@ -125,7 +125,16 @@ impl Demand {
                 sends_tools && row.shape.tool_choice == Some(ToolChoice::Required),
                 "a required tool call, sent as optional",
             ),
-            (has(Part::ToolResult), "tool results, sent as user text"),
+            (has(Part::ToolResult) && template.tool_steps.is_none(), "tool results, sent as user text"),
+            (
+                has(Part::Reasoning) && template.reasoning.is_none(),
+                "earlier reasoning, sent as part of its reply: the server refuses or drops it",
+            ),
+            (has(Part::Unknown), "items of an unknown kind, sent as text"),
+            (
+                asks(RequestOption::BillingStamp),
+                "Claude Code's billing stamp: a server that keeps it in the prompt caches less than this run shows",
+            ),
             (
                 has(Part::Image) && template.image_tokens.is_empty(),
                 "images, sent as text: the server takes none",

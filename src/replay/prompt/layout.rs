@@ -1,8 +1,8 @@
 //! Lays a row's prompt out as the messages to send, before any length is chosen.
 //!
 //! Many chat templates refuse roles that do not alternate, so the layout is always an optional system
-//! message, then user and assistant in turn, ending with the user. Parts that break that order join
-//! the user's message.
+//! message, then user and assistant in turn, ending with the user. Tool results may take the user's turn.
+//! Parts that break that order join the user's message.
 
 use super::image::Image;
 use crate::replay::preflight::template::Template;
@@ -21,6 +21,8 @@ pub struct PromptBlock {
     pub starts_message: bool,
     /// Whether it is the first text of its message, and so must have at least a word.
     pub needs_word: bool,
+    /// It is in the assistant's message, and goes as its reasoning.
+    pub is_reasoning: bool,
     pub image: Option<Image>,
     /// Equal in two rows exactly if their prompts are equal up to its end.
     pub hash: u64,
@@ -67,8 +69,10 @@ impl Layout {
             hashed.extend((unhashed > 0).then(|| whole_part(0, unhashed)));
         }
 
-        let last_user = parts.iter().rposition(|part| *part != Part::Assistant).unwrap_or(0);
+        let last_user =
+            parts.iter().rposition(|part| !matches!(part, Part::Assistant | Part::Reasoning)).unwrap_or(0);
         let mut blocks = Vec::<PromptBlock>::with_capacity(hashed.len() + 1);
+        let steps = template.tool_steps;
         let mut images_seen = 0;
         let mut has_text = false;
         let mut previous_part = None;
@@ -86,15 +90,24 @@ impl Layout {
                 {
                     Part::System
                 }
-                (Part::Assistant, Some(Part::User | Part::Assistant))
-                    if block.part < last_user && template.takes_assistant =>
-                {
-                    Part::Assistant
+                (
+                    Part::Assistant | Part::Reasoning,
+                    Some(Part::User | Part::Assistant | Part::ToolResult),
+                ) if block.part < last_user && template.takes_assistant => Part::Assistant,
+                (Part::ToolResult, Some(Part::Assistant | Part::ToolResult)) if steps.is_some() => {
+                    Part::ToolResult
+                }
+                // As the user's, a reminder would make the template drop the reasoning before it.
+                (Part::System | Part::Unknown, Some(Part::ToolResult)) => Part::ToolResult,
+                (_, Some(Part::ToolResult)) if steps.is_some_and(|steps| steps.user_after.is_none()) => {
+                    Part::ToolResult
                 }
                 _ => Part::User,
             };
             let bytes = row.shape.part_bytes.get(block.part).copied().unwrap_or(0);
-            let image = (part == Part::Image && !template.image_tokens.is_empty()).then(|| {
+            let is_image =
+                part == Part::Image && !template.image_tokens.is_empty() && role != Part::ToolResult;
+            let image = is_image.then(|| {
                 let side = |sides: &[u32]| sides.get(images_seen).copied().unwrap_or(0);
                 let image = Image::new(side(&row.shape.image_widths), side(&row.shape.image_heights), bytes);
                 images_seen += 1;
@@ -110,11 +123,31 @@ impl Layout {
                 }
                 _ => block.size,
             };
-            let starts_message = previous != Some(role) || batched && new_part;
+            let is_further_result = part == Part::ToolResult
+                && role == part
+                && steps.is_some_and(|steps| steps.further_result.is_some());
+            let starts_message = previous != Some(role) || new_part && (batched || is_further_result);
+            // Reasoning opens its message, and the text after it needs a word of its own.
+            let after_reasoning = blocks.last().is_some_and(|block| block.is_reasoning);
+            let is_reasoning =
+                part == Part::Reasoning && role == Part::Assistant && (starts_message || after_reasoning);
+            has_text &= is_reasoning || !after_reasoning;
             has_text &= !starts_message;
             let needs_word = image.is_none() && !std::mem::replace(&mut has_text, true);
-            blocks.push(PromptBlock { role, starts_message, needs_word, image, hash: block.hash, size });
+            blocks.push(PromptBlock {
+                role,
+                starts_message,
+                needs_word,
+                is_reasoning,
+                image,
+                hash: block.hash,
+                size,
+            });
         }
+        // Templates drop the reasoning before the last user message, so there it goes as text.
+        let last_user_block = blocks.iter().rposition(|block| block.role == Part::User).unwrap_or(0);
+        let first_with_reasoning = template.reasoning.map_or(blocks.len(), |_| last_user_block);
+        blocks[..first_with_reasoning].iter_mut().for_each(|block| block.is_reasoning = false);
         let closing_role = match blocks.last() {
             Some(PromptBlock { role: Part::Tools | Part::System, .. }) => Some(true),
             Some(PromptBlock { image: Some(_), .. }) => Some(false),
@@ -125,6 +158,7 @@ impl Layout {
             role: Part::User,
             starts_message,
             needs_word: true,
+            is_reasoning: false,
             image: None,
             hash: own(usize::MAX),
             size: 1,
@@ -142,7 +176,8 @@ impl Layout {
             .map_or(0, |(once, each)| messages(Part::Tools) * (once + each * i64::from(row.shape.tools)));
         let overhead = template.base
             + messages(Part::System) * template.system
-            + (messages(Part::Assistant) + further_inputs) * template.per_turn
+            + further_inputs * template.per_turn
+            + overhead_of_turns(&blocks, template)
             + tools
             + template.structured.filter(|_| row.shape.structured).unwrap_or(0)
             + blocks.iter().filter_map(|block| Some(template.tokens_of(block.image?))).sum::<i64>();
@@ -195,4 +230,21 @@ impl Layout {
             u64::from(self.query_repeats - 1) * self.blocks.first().map_or(0, |query| u64::from(query.size));
         (if repeated == 0 { budget } else { budget * sent / (sent + repeated) }) as u32
     }
+}
+
+/// What the template puts around the messages after the user's first.
+fn overhead_of_turns(blocks: &[PromptBlock], template: &Template) -> i64 {
+    let steps = template.tool_steps.unwrap_or_default();
+    let starts = || blocks.iter().filter(|block| block.starts_message);
+    let of_message = |(before, own): (&PromptBlock, &PromptBlock)| match (before.role, own.role) {
+        (Part::Assistant, Part::ToolResult) => steps.each,
+        (Part::Assistant, _) => template.per_turn,
+        (Part::ToolResult, Part::ToolResult) => steps.further_result.unwrap_or(0),
+        (Part::ToolResult, Part::User) => steps.user_after.unwrap_or(0),
+        _ => 0,
+    };
+    let has_steps = starts().any(|block| block.role == Part::ToolResult);
+    starts().zip(starts().skip(1)).map(of_message).sum::<i64>()
+        + i64::from(has_steps) * steps.once
+        + starts().filter(|block| block.is_reasoning).count() as i64 * template.reasoning.unwrap_or(0)
 }

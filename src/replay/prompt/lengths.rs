@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable};
 use super::layout::{Layout, PromptBlock};
 use crate::spill::{OptionalIndex, SpillMap, SpillVec};
 use crate::trace::prefix_tree::PrefixTree;
-use crate::trace::{Part, Row};
+use crate::trace::{Part, Row, prefix};
 
 /// Holds the histories of some hundreds of open agent sessions.
 const MEMORY: usize = 16 << 20;
@@ -57,7 +57,7 @@ pub struct Lengths {
     tree: PrefixTree,
     /// By the blocks' numbers in the tree.
     estimates: SpillVec<Estimate>,
-    /// The visible tokens of each reply, by its hash.
+    /// The tokens of each reply, by the hash of its first block: with its reasoning, and without.
     replies: SpillMap<u32>,
 }
 
@@ -129,6 +129,9 @@ impl Lengths {
         {
             let visible = output.saturating_sub(row.served.reasoning_tokens.unwrap_or(0));
             self.replies.insert(hash, visible / row.sequences());
+            if row.shape.made_calls {
+                self.replies.insert(prefix::with_reasoning(hash), output / row.sequences());
+            }
         }
     }
 

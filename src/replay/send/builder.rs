@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use crate::dispatch::{Entry, Feed, Request};
+use crate::dispatch::{EndTimes, Entry, Feed, Request};
 use crate::replay::plan::Plan;
 use crate::replay::preflight::template::Template;
 use crate::replay::prompt::build::Prompts;
-use crate::replay::prompt::history::History;
+use crate::replay::prompt::history::{Carried, History};
 use crate::replay::send::exchange::Exchange;
 use crate::trace::{Row, RowCursor};
 use crate::units::{from_micros, micros};
@@ -29,7 +29,7 @@ const FULL_PAUSE: Duration = Duration::from_millis(5);
 pub struct EndedParent {
     pub entry: Entry,
     pub history: History,
-    pub at_us: i64,
+    pub times: EndTimes,
 }
 
 /// All that sending a request takes. The send loop must not wait for the disk to look anything up.
@@ -39,8 +39,7 @@ pub struct Ready {
     pub row: Box<Row>,
     pub template: Arc<Template>,
     pub history: History,
-    /// The tokens that its reply has in its follow-up.
-    pub carried_tokens: Option<u32>,
+    pub carried: Option<Carried>,
     _ahead: Ahead,
 }
 
@@ -86,7 +85,7 @@ impl<'a> Builder<'a> {
             match parents.recv_timeout(wait.unwrap_or_default()) {
                 Ok(first) => {
                     for parent in [first].into_iter().chain(parents.try_iter()) {
-                        self.feed.release_children(&parent.entry, parent.at_us, &parent.history);
+                        self.feed.on_end(&parent.entry, parent.times, &parent.history);
                     }
                 }
                 Err(RecvTimeoutError::Timeout) => {}
@@ -97,8 +96,8 @@ impl<'a> Builder<'a> {
 
     /// The next request, or how long there is none to build.
     pub fn next(&mut self, now_us: i64) -> Result<(Request, Box<Ready>), Duration> {
-        let entry = self.feed.peek().ok_or(Duration::from_secs(3600))?.entry;
-        let lead_us = entry.scheduled_us - now_us;
+        let Request { entry, due_us, .. } = self.feed.peek().ok_or(Duration::from_secs(3600))?;
+        let lead_us = due_us - now_us;
         if lead_us > LOOKAHEAD_US {
             // Waking a little late builds a batch at a time, and not one request for each wake.
             return Err(from_micros(lead_us - LOOKAHEAD_US + 50_000));
@@ -133,7 +132,7 @@ impl<'a> Builder<'a> {
             row,
             template,
             history,
-            carried_tokens: self.plan.carried_tokens(entry),
+            carried: self.plan.carried(entry),
             _ahead: Ahead(self.ahead_bytes.clone(), bytes),
         }
     }

@@ -14,13 +14,13 @@ use super::exchange::Ended;
 use super::live::Live;
 use super::row_log::{self, RowLog};
 use super::target::Target;
-use crate::dispatch::{Action, Dispatcher, Entry, Request, StopConditions};
+use crate::dispatch::{Action, Dispatcher, EndTimes, Entry, Request, StopConditions};
 use crate::net::signal::Flag;
 use crate::replay::Dialect;
 use crate::replay::plan::Plan;
 use crate::replay::preflight::template::Template;
 use crate::replay::prompt::build::Prompts;
-use crate::replay::prompt::history::{self, History};
+use crate::replay::prompt::history::{Carried, Generated, History, Tokenizer};
 use crate::table::journal;
 use crate::trace::{CountSource, Outcome, Reason, ReplayRecord, Row, Rows, Time, names};
 use crate::units::{from_micros, micros};
@@ -184,20 +184,12 @@ impl Context {
         &self,
         history: History,
         row: &Row,
-        text: String,
-        planned: u32,
+        generated: Generated,
+        carried: Carried,
         template: &Template,
     ) -> History {
-        let Some(hash) = row.shape.reply_hash else { return history };
-        let Row { served, run, .. } = row;
-        let planned = i64::from(planned);
-        // What this prompt was over or under, its follow-up would be too; the reply makes up for it.
-        let drift =
-            i64::from(served.input_tokens.unwrap_or(0)) - i64::from(run.planned_input_tokens.unwrap_or(0));
-        let wanted = (planned - drift.clamp(-planned / 2, planned / 2)) as u32;
-        let visible = served.output_tokens.unwrap_or(0).saturating_sub(served.reasoning_tokens.unwrap_or(0))
-            / row.sequences();
-        history.with(hash, history::fit(text, visible, wanted, &self.target, self.dialect, template).await)
+        let tokenizer = Tokenizer { target: &self.target, dialect: self.dialect, template };
+        history.with(carried.hash, tokenizer.fit_reply(row, generated, carried).await)
     }
 }
 
@@ -216,7 +208,7 @@ impl<'a> SendLoop<'a> {
                 Action::Send(request, ready) => self.send(request, *ready),
                 Action::Skip(request, mut ready) => {
                     self.context.skip(&mut ready.row, &request.entry, self.start_time, Reason::InFlightCap);
-                    self.pass_on(&request, ready.row, ready.history, now_us);
+                    self.pass_on(&request, ready.row, ready.history, EndTimes::at(now_us));
                 }
                 Action::Wait(until_us) => self.wait(inbox, until_us),
                 Action::Done => return self.dispatcher,
@@ -242,7 +234,8 @@ impl<'a> SendLoop<'a> {
                 live.errors += usize::from(row.failed());
                 row.served.ttft_us.inspect(|us| live.ttft_us.saturating_record(us.unsigned_abs()));
                 drop(live);
-                self.pass_on(&request, row, history, at_us);
+                let reply_us = row.served.e2e_us.map_or(at_us, |e2e_us| request.due_us + e2e_us);
+                self.pass_on(&request, row, history, EndTimes { reply_us, ready_us: at_us });
             }
             Err(_) => {}
         }
@@ -262,7 +255,7 @@ impl<'a> SendLoop<'a> {
     }
 
     fn send(&mut self, request: Request, ready: Ready) {
-        let Ready { exchange, mut row, template, mut history, carried_tokens, .. } = ready;
+        let Ready { exchange, mut row, template, mut history, carried, .. } = ready;
         self.context.plan.workload.schedule.set_due(
             &mut row,
             &request.entry,
@@ -281,10 +274,13 @@ impl<'a> SendLoop<'a> {
             let due = start + from_micros(request.due_us);
             let lag_us = micros(due.elapsed());
             let mut ended = exchange.run(&context.target, due, &stop, in_queue).await;
-            let text = std::mem::take(&mut ended.observed.text);
+            let generated = Generated {
+                reasoning: std::mem::take(&mut ended.observed.reasoning),
+                text: std::mem::take(&mut ended.observed.text),
+            };
             write_result(&mut row, ended, lag_us, &template);
-            if let Some(planned) = carried_tokens.filter(|_| !stop.is_set()) {
-                history = Box::pin(context.with_reply(history, &row, text, planned, &template)).await;
+            if let Some(carried) = carried.filter(|_| !stop.is_set()) {
+                history = Box::pin(context.with_reply(history, &row, generated, carried, &template)).await;
             }
             let _ = events.send(Event::Ended { request, row, history, at_us: micros(start.elapsed()) });
         });
@@ -299,10 +295,10 @@ impl<'a> SendLoop<'a> {
     }
 
     /// If either thread is gone, the run is being stopped.
-    fn pass_on(&mut self, request: &Request, row: Box<Row>, history: History, at_us: i64) {
+    fn pass_on(&mut self, request: &Request, row: Box<Row>, history: History, times: EndTimes) {
         let _ = self.rows.send((request.index, row));
-        if request.entry.last_child.get().is_some() {
-            let _ = self.parents.send(EndedParent { entry: request.entry, history, at_us });
+        if request.entry.is_waited_for() {
+            let _ = self.parents.send(EndedParent { entry: request.entry, history, times });
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::header::{self, HeaderValue};
+use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::http::response;
 use hyper::{HeaderMap, Method, Request, Response, StatusCode};
 use serde_json::{Map, Value};
@@ -15,6 +15,8 @@ use super::busy::{self, Backoff};
 use crate::net::{Client, ClientOptions, Failure, ReplyBody};
 use crate::replay::{Dialect, TelemetryOptions};
 
+/// vLLM, Dynamo and most routers read this one.
+pub const SESSION_HEADER: &str = "x-session-id";
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// A connection that breaks later than this was not closed as idle: the server failed the request.
 const STALE_WITHIN: Duration = Duration::from_secs(1);
@@ -26,6 +28,8 @@ pub struct TargetOptions {
     /// The variable that the key is read from, for messages.
     pub api_key_variable: String,
     pub headers: HeaderMap,
+    /// Carries each session's made-up name.
+    pub session_header: Option<HeaderName>,
     pub extra_body: Map<String, Value>,
     pub dialect: Option<Dialect>,
     /// The model for every request that `model_map` does not cover.
@@ -43,6 +47,7 @@ impl TargetOptions {
             api_key: None,
             api_key_variable: "OPENAI_API_KEY".into(),
             headers: HeaderMap::new(),
+            session_header: Some(HeaderName::from_static(SESSION_HEADER)),
             extra_body: Map::new(),
             dialect: None,
             model: None,
@@ -74,12 +79,13 @@ pub struct Message {
     pub method: Method,
     pub path: String,
     pub class: Option<HeaderValue>,
+    pub session: Option<u64>,
     pub body: Bytes,
 }
 
 impl Message {
     pub fn post(path: impl Into<String>, body: impl Into<Bytes>) -> Self {
-        Self { method: Method::POST, path: path.into(), class: None, body: body.into() }
+        Self { method: Method::POST, path: path.into(), class: None, session: None, body: body.into() }
     }
 
     pub fn get(path: &str) -> Self {
@@ -127,6 +133,10 @@ impl Target {
         );
         if let Some(class) = &message.class {
             headers.insert(crate::wire::CLASS_HEADER, class.clone());
+        }
+        if let (Some(name), Some(session)) = (&self.options.session_header, message.session) {
+            let value = format!("tailgate-{session:016x}").try_into().expect("it is ASCII");
+            headers.insert(name, value);
         }
         let anthropic =
             message.path.ends_with("/messages") || self.options.dialect == Some(Dialect::Anthropic);

@@ -50,6 +50,7 @@ impl Tokens {
             return self.add_marks(&part.text, TOKENS_PER_MEDIUM);
         }
         self.add_marks(part.kind.word(), if templated { OPENING_TOKENS } else { 0 });
+        self.add_text(&part.reasoning);
         match part.token_ids {
             Some(_) => part.text.as_bytes().chunks(4).for_each(|id| self.add_token(id)),
             // Quotes part the words of a tool's definition from the JSON around them.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::cache::BLOCK_TOKENS;
 use super::engine::{Engine, Job};
-use crate::dispatch::{Action, Cancel, Dispatcher, Feed, Load, Request, Schedule, StopConditions};
+use crate::dispatch::{Action, Cancel, Dispatcher, EndTimes, Feed, Load, Request, Schedule, StopConditions};
 use crate::seed;
 use crate::sim::Settings;
 use crate::trace::{
@@ -71,7 +71,7 @@ impl Run<'_> {
     fn advance(&mut self) -> bool {
         // A closed loop has everything due at once, so only as much is offered as can be sent.
         while self.feed.peek().is_some_and(|next| {
-            next.entry.scheduled_us <= self.now_us
+            next.due_us <= self.now_us
                 && (next.entry.parent.get().is_some() || !self.dispatcher.has_waiting())
         }) {
             let (request, ()) = self.feed.pop().expect("it was peeked at");
@@ -128,7 +128,7 @@ impl Run<'_> {
     /// Lets the engine take a step or, if it is idle, lets the time pass.
     fn step(&mut self, next_due_us: Option<i64>) {
         let Some(length) = self.engine.begin_step(from_micros(self.now_us)) else {
-            let next_scheduled_us = self.feed.peek().map(|request| request.entry.scheduled_us);
+            let next_scheduled_us = self.feed.peek().map(|request| request.due_us);
             self.now_us = next_due_us
                 .into_iter()
                 .chain(next_scheduled_us)
@@ -185,7 +185,7 @@ impl Run<'_> {
 
     fn keep(&mut self, request: &Request, row: &Row) {
         self.rows.push_ranked(row, request.index as u32);
-        self.feed.release_children(&request.entry, self.now_us, &());
+        self.feed.on_end(&request.entry, EndTimes::at(self.now_us), &());
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::content::{asks_for_reasoning, constrains};
 use crate::trace::{Api, Part};
 use crate::wire::json::Json;
-use crate::wire::outgoing::{Message, Outgoing, Piece, data_url};
+use crate::wire::outgoing::{CALLED_TOOL, Outgoing, Piece, Turn, data_url};
 use crate::wire::reply::progress::Progress;
 use crate::wire::request::Request;
 use crate::wire::usage::Usage;
@@ -21,6 +21,25 @@ const GRAMMAR_FIELDS: [&str; 9] = [
     "grammar",
     "regex",
     "ebnf",
+];
+
+/// The fields of a delta that `read_reply` reads, and those that are no output.
+const KNOWN_DELTA_FIELDS: [&str; 15] = [
+    "content",
+    "refusal",
+    "audio",
+    "reasoning",
+    "reasoning_content",
+    "reasoning_details",
+    "tool_calls",
+    "function_call",
+    "annotations",
+    "channel",
+    "context",
+    "name",
+    "provider_specific_fields",
+    "extra_content",
+    "thinking_blocks",
 ];
 
 pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
@@ -59,11 +78,13 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
                 .text_or_empty(),
         );
         delta["content"].items().iter().for_each(|part| read_content_part(part, progress));
-        for function in
-            delta["tool_calls"].items().iter().map(|call| &call["function"]).chain([&delta["function_call"]])
-        {
-            progress.call(function["name"].text_or_empty());
-            progress.call(function["arguments"].text_or_empty());
+        for call in delta["tool_calls"].items() {
+            progress.call_id(call["id"].text());
+            read_call(call["function"].or(&call["custom"]), progress);
+        }
+        read_call(&delta["function_call"], progress);
+        if !progress.event_had_output() && choice["finish_reason"].is_null() {
+            read_unknown(delta, progress);
         }
         match choice["finish_reason"].text() {
             None | Some("") => {}
@@ -72,6 +93,22 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
         }
     }
     read_usage(&event["usage"], progress);
+}
+
+fn read_call(function: &Json, progress: &mut Progress) {
+    progress.call(function["name"].text_or_empty());
+    progress.call(&function["arguments"].or(&function["input"]).flattened());
+}
+
+/// The chunk that names the role may come before any work, so nothing in it counts.
+fn read_unknown(delta: &Json, progress: &mut Progress) {
+    let (Json::Object(fields), Json::Null) = (delta, &delta["role"]) else { return };
+    for (_, value) in fields.iter().filter(|(name, _)| !KNOWN_DELTA_FIELDS.contains(&&**name)) {
+        let has_fields = matches!(value, Json::Object(fields) if !fields.is_empty());
+        if has_fields || value.text().is_some() || !value.items().is_empty() {
+            progress.unknown(&value.flattened());
+        }
+    }
 }
 
 /// Servers spell reasoning in three ways, and some repeat it in two of them.
@@ -128,7 +165,7 @@ pub fn write_request(mut request: Outgoing) -> Value {
         body["prompt"] = request.take_inputs();
         body["max_tokens"] = request.max_tokens.into();
     } else {
-        body["messages"] = request.take_messages().map(write_message).collect();
+        body["messages"] = request.take_turns().map(write_message).collect();
         body[request.server.chat_cap_field] = request.max_tokens.into();
     }
     if let Some(tools) = request
@@ -151,9 +188,23 @@ pub fn write_request(mut request: Outgoing) -> Value {
     body
 }
 
-fn write_message(message: Message) -> Value {
-    message.write(|piece| match piece {
+fn write_message(Turn { message, reasoning, calls, answers }: Turn) -> Value {
+    let mut written = message.write(|piece| match piece {
         Piece::Text(text) => json!({"type": "text", "text": text}),
         Piece::Png(base64) => json!({"type": "image_url", "image_url": {"url": data_url(&base64)}}),
-    })
+    });
+    if let Some(reasoning) = reasoning {
+        // Servers read one or the other.
+        written["reasoning"] = reasoning.as_str().into();
+        written["reasoning_content"] = reasoning.into();
+    }
+    if !calls.is_empty() {
+        let call =
+            |id| json!({"id": id, "type": "function", "function": {"name": CALLED_TOOL, "arguments": "{}"}});
+        written["tool_calls"] = calls.into_iter().map(call).collect();
+    }
+    if let Some(id) = answers {
+        written["tool_call_id"] = id.into();
+    }
+    written
 }

@@ -1,8 +1,18 @@
 //! Reads the pieces of a prompt that the APIs spell almost alike: content, tools and plain inputs.
 
-use crate::trace::{Part, ToolChoice};
+use std::borrow::Cow;
+
+use crate::trace::{Part, RequestOption, ToolChoice};
 use crate::wire::json::Json;
 use crate::wire::request::Request;
+
+/// Claude Code starts its system prompt with this, and changes the rest of the line often.
+const BILLING_STAMP: &str = "x-anthropic-billing-header:";
+
+/// Adds to a text, and copies nothing if it is the first.
+fn append<'a>(text: &mut Cow<'a, str>, more: impl Into<Cow<'a, str>>) {
+    if text.is_empty() { *text = more.into() } else { text.to_mut().push_str(&more.into()) }
+}
 
 pub fn role(name: &Json) -> Part {
     match name.text_or_empty() {
@@ -33,13 +43,18 @@ impl<'a> Request<'a> {
         if tools.items().is_empty() {
             return;
         }
-        self.tools = tools.items().len() as u32;
+        self.tools += tools.items().len() as u32;
         self.tool_choice = Some(match choice.text().or(choice["type"].text()) {
             None | Some("auto") => ToolChoice::Auto,
             Some("none") => ToolChoice::None,
             Some(_) => ToolChoice::Required,
         });
-        self.push(Part::Tools, tools.flattened());
+        // Servers merge all the tools of a request, wherever they stand in it.
+        if self.parts.first().is_none_or(|first| first.kind != Part::Tools) {
+            self.push(Part::Tools, "");
+            self.parts.rotate_right(1);
+        }
+        append(&mut self.parts[0].text, tools.flattened());
     }
 
     /// Reads one message's content: a string, or a list of typed blocks.
@@ -66,15 +81,15 @@ impl<'a> Request<'a> {
                     self.add_text(role, source["data"].text_or_empty(), first_part)
                 }
                 "file" | "input_file" | "document" => media(Part::File, block["file"].or(source).or(block)),
-                "tool_use" => self.add_call(&block["name"], &block["input"]),
-                "tool_result" => self.read_content(Part::ToolResult, &block["content"]),
-                // Templates drop the reasoning of earlier turns.
-                "thinking" | "redacted_thinking" => {}
-                _ => self.add_text(
-                    role,
-                    block["text"].or(&block["refusal"]).or(block).text_or_empty(),
-                    first_part,
-                ),
+                "tool_use" | "server_tool_use" | "mcp_tool_use" => {
+                    self.add_call(&block["id"], &block["name"], &block["input"])
+                }
+                "tool_result" => self.read_result(&block["tool_use_id"], &block["content"]),
+                "thinking" | "redacted_thinking" => self.add_reasoning(block["thinking"].or(&block["data"])),
+                _ => match block["text"].or(&block["refusal"]).or(block).text() {
+                    Some(text) => self.add_text(role, text, first_part),
+                    None => self.push(Part::Unknown, block.flattened()),
+                },
             }
         }
         if self.parts.len() == first_part && role != Part::System {
@@ -82,19 +97,53 @@ impl<'a> Request<'a> {
         }
     }
 
+    pub fn read_result(&mut self, call_id: &'a Json, content: &'a Json) {
+        let first_part = self.parts.len();
+        self.read_content(Part::ToolResult, content);
+        // A result that is only an image still answers its call.
+        if self.parts[first_part].kind != Part::ToolResult {
+            self.push(Part::ToolResult, "");
+            self.parts[first_part..].rotate_right(1);
+        }
+        self.parts[first_part].call_ids.extend(call_id.text());
+    }
+
     /// Adds to the open part of this message. One reply may come back as several assistant items, and
     /// must still be one part, or its hash would not match.
-    fn add_text(&mut self, role: Part, text: &'a str, first_part: usize) {
+    fn add_text(&mut self, role: Part, mut text: &'a str, first_part: usize) {
+        if role == Part::System && text.starts_with(BILLING_STAMP) {
+            if !self.options.contains(&RequestOption::BillingStamp) {
+                self.options.push(RequestOption::BillingStamp);
+            }
+            text = text.split_once('\n').map_or("", |(_, rest)| rest);
+            if text.is_empty() {
+                return;
+            }
+        }
         let in_this_message = self.parts.len() > first_part || role == Part::Assistant;
         match self.parts.last_mut().filter(|open| open.kind == role && in_this_message) {
-            Some(open) => open.text.to_mut().push_str(text),
+            Some(open) => append(&mut open.text, text),
             None => self.push(role, text),
         }
     }
 
-    pub fn add_call(&mut self, name: &Json, arguments: &Json) {
+    pub fn add_reasoning(&mut self, reasoning: &'a Json) {
         self.add_text(Part::Assistant, "", 0);
         if let Some(open) = self.parts.last_mut() {
+            append(&mut open.reasoning, reasoning.flattened());
+        }
+    }
+
+    /// Templates keep the reasoning of the current loop of tool calls, and drop all before the user's last message.
+    pub fn drop_earlier_reasoning(&mut self) {
+        let last_user = self.parts.iter().rposition(|part| part.kind == Part::User).unwrap_or(0);
+        self.parts[..last_user].iter_mut().for_each(|part| part.reasoning = "".into());
+    }
+
+    pub fn add_call(&mut self, id: &'a Json, name: &Json, arguments: &Json) {
+        self.add_text(Part::Assistant, "", 0);
+        if let Some(open) = self.parts.last_mut() {
+            open.call_ids.extend(id.text());
             open.calls.push_str(name.text_or_empty());
             open.calls.push_str(&arguments.flattened());
         }
@@ -104,13 +153,31 @@ impl<'a> Request<'a> {
     pub fn read_messages(&mut self, messages: &'a Json) {
         for message in messages.items() {
             self.read_images(&message["images"]);
-            self.read_content(role(&message["role"]), &message["content"]);
-            let functions = message["tool_calls"].items().iter().map(|call| &call["function"]);
-            for function in
-                functions.chain([&message["function_call"]]).filter(|function| function.is_object())
-            {
-                self.add_call(&function["name"], &function["arguments"]);
+            match role(&message["role"]) {
+                Part::ToolResult => self.read_result(&message["tool_call_id"], &message["content"]),
+                Part::Assistant => self.read_reply(message),
+                role => self.read_content(role, &message["content"]),
             }
+        }
+    }
+
+    fn read_reply(&mut self, message: &'a Json) {
+        self.read_content(Part::Assistant, &message["content"]);
+        let reasoning = message["reasoning_content"].or(&message["reasoning"]).or(&message["thinking"]);
+        if reasoning.text().is_some_and(|text| !text.is_empty()) {
+            self.add_reasoning(reasoning);
+        } else {
+            for detail in message["reasoning_details"].items() {
+                self.add_reasoning(detail["text"].or(&detail["summary"]).or(&detail["data"]));
+            }
+        }
+        for call in message["tool_calls"].items() {
+            let function = call["function"].or(&call["custom"]);
+            self.add_call(&call["id"], &function["name"], function["arguments"].or(&function["input"]));
+        }
+        let function = &message["function_call"];
+        if function.is_object() {
+            self.add_call(&Json::Null, &function["name"], &function["arguments"]);
         }
     }
 

@@ -1,11 +1,13 @@
 //! Anthropic's Messages API.
 
+use std::borrow::Cow;
+
 use serde_json::{Value, json};
 
 use super::content::{asks_for_reasoning, constrains, role};
 use crate::trace::Part;
 use crate::wire::json::Json;
-use crate::wire::outgoing::{Outgoing, Piece};
+use crate::wire::outgoing::{CALLED_TOOL, Outgoing, Piece, Turn};
 use crate::wire::reply::progress::Progress;
 use crate::wire::request::Request;
 use crate::wire::usage::Usage;
@@ -14,10 +16,19 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
     request.max_tokens = body["max_tokens"].count();
     request.structured = constrains(body["output_config"]["format"].or(&body["output_format"]));
     request.reasoning = asks_for_reasoning(&body["thinking"]);
+    request.session = body["metadata"]["user_id"].text().and_then(session_in);
     request.read_tools(&body["tools"], &body["tool_choice"]);
     request.read_content(Part::System, &body["system"]);
     for message in body["messages"].items() {
         request.read_content(role(&message["role"]), &message["content"]);
+    }
+}
+
+/// Claude Code names its session within the user's id: as a member of a JSON object, or at its end.
+fn session_in(user_id: &str) -> Option<Cow<'_, str>> {
+    match Json::parse(user_id.as_bytes()) {
+        Some(object) => Some(object["session_id"].text()?.to_owned().into()),
+        None => Some(user_id.rsplit_once("_session_")?.1.into()),
     }
 }
 
@@ -28,16 +39,10 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
             read_usage(&event["message"]["usage"], None, progress);
         }
         "content_block_start" => read_block(&event["content_block"], progress),
-        "content_block_delta" => {
-            read_block(&event["delta"], progress);
-            progress.call(event["delta"]["partial_json"].text_or_empty());
-        }
+        "content_block_delta" => read_block(&event["delta"], progress),
         "message_stop" => progress.finish(),
         _ => {
-            for block in event["content"].items() {
-                read_block(block, progress);
-                progress.call(&block["input"].flattened());
-            }
+            event["content"].items().iter().for_each(|block| read_block(block, progress));
             read_usage(&event["usage"], event["usage"]["output_tokens"].count(), progress);
             if !event["delta"]["stop_reason"].is_null() {
                 progress.stop_generating();
@@ -46,10 +51,21 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
     }
 }
 
+/// Reads a whole block, its start or a delta.
 fn read_block(block: &Json, progress: &mut Progress) {
-    progress.reasoning(block["thinking"].text_or_empty());
-    progress.text(block["text"].text_or_empty());
-    progress.call(block["name"].text_or_empty());
+    match block["type"].text_or_empty() {
+        "text" | "text_delta" | "" => progress.text(block["text"].text_or_empty()),
+        "thinking" | "thinking_delta" => progress.reasoning(block["thinking"].text_or_empty()),
+        "input_json_delta" => progress.call(block["partial_json"].text_or_empty()),
+        "tool_use" | "server_tool_use" | "mcp_tool_use" => {
+            progress.call_id(block["id"].text());
+            progress.call(block["name"].text_or_empty());
+            // A stream starts a call with no input, and gives it in deltas.
+            progress.call(block["input"].flattened().trim_start_matches("{}"));
+        }
+        "redacted_thinking" | "signature_delta" | "citations_delta" => {}
+        _ => progress.unknown(&block.flattened()),
+    }
 }
 
 /// This API leaves what was read from or written to the cache out of `input_tokens`.
@@ -68,21 +84,54 @@ fn read_usage(usage: &Json, output: Option<u32>, progress: &mut Progress) {
     progress.usage(Usage { input, output, cached: read, reasoning: None });
 }
 
-pub fn write_request(mut request: Outgoing) -> Value {
-    let block = |piece| match piece {
+fn write_block(piece: Piece) -> Value {
+    match piece {
         Piece::Text(text) => json!({"type": "text", "text": text}),
         Piece::Png(base64) => {
             json!({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": base64}})
         }
-    };
+    }
+}
+
+/// The results of a reply's calls, and what the user adds to them, are one message of the user's.
+fn write_messages(turns: Vec<Turn>) -> Vec<Value> {
+    let mut messages: Vec<Value> = Vec::new();
+    for Turn { message, reasoning, calls, answers } in turns {
+        let role = if message.role == Part::Assistant { Part::Assistant } else { Part::User };
+        let open = messages.last_mut().filter(|last| last["role"] == json!(role));
+        let open = open.and_then(|last| last["content"].as_array_mut());
+        if open.is_none() && reasoning.is_none() && calls.is_empty() && answers.is_none() {
+            messages.push(message.write(write_block));
+            continue;
+        }
+        let thinking = reasoning.map(|text| json!({"type": "thinking", "thinking": text, "signature": ""}));
+        let mut blocks = Vec::from_iter(thinking);
+        match answers {
+            Some(id) => {
+                blocks.push(json!({"type": "tool_result", "tool_use_id": id, "content": message.into_text()}))
+            }
+            None => blocks.extend(message.pieces.into_iter().map(write_block)),
+        }
+        blocks.extend(
+            calls.iter().map(|id| json!({"type": "tool_use", "id": id, "name": CALLED_TOOL, "input": {}})),
+        );
+        match open {
+            Some(open) => open.append(&mut blocks),
+            None => messages.push(json!({"role": role, "content": blocks})),
+        }
+    }
+    messages
+}
+
+pub fn write_request(mut request: Outgoing) -> Value {
     let mut body =
         json!({"model": request.model, "stream": request.stream, "max_tokens": request.max_tokens});
     let (system, turns): (Vec<_>, Vec<_>) =
-        request.take_messages().partition(|message| message.role == Part::System);
+        request.take_turns().partition(|turn| turn.message.role == Part::System);
     if let Some(system) = system.into_iter().next() {
-        body["system"] = system.into_text().into();
+        body["system"] = system.message.into_text().into();
     }
-    body["messages"] = turns.into_iter().map(|message| message.write(block)).collect();
+    body["messages"] = write_messages(turns).into();
     if let Some(tools) = request.tool_definitions(|definition| definition, "input_schema") {
         body["tools"] = tools;
         body["tool_choice"] = json!({"type": request.tool_choice()});

@@ -29,6 +29,7 @@ impl<'a> Request<'a> {
                 generate::read_request(path, body, &mut request)
             }
         }
+        request.drop_earlier_reasoning();
         (!request.parts.is_empty()).then_some(request)
     }
 }

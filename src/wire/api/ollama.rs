@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::content::asks_for_reasoning;
 use crate::trace::{Api, Part};
 use crate::wire::json::Json;
-use crate::wire::outgoing::{Message, Outgoing};
+use crate::wire::outgoing::{CALLED_TOOL, Outgoing, Turn};
 use crate::wire::reply::progress::Progress;
 use crate::wire::request::Request;
 use crate::wire::usage::Usage;
@@ -28,6 +28,7 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
     progress.reasoning(message["thinking"].or(&event["thinking"]).text_or_empty());
     progress.text(message["content"].or(&event["response"]).text_or_empty());
     for call in message["tool_calls"].items() {
+        progress.call_id(call["id"].text());
         progress.call(call["function"]["name"].text_or_empty());
         progress.call(&call["function"]["arguments"].flattened());
     }
@@ -40,8 +41,7 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
 pub fn write_request(mut request: Outgoing) -> Value {
     let mut body = json!({"model": request.model, "stream": request.stream, "options": {"num_predict": request.max_tokens}});
     if request.api == Api::OllamaChat {
-        let write = |message: Message| json!({"role": message.role, "images": message.images(), "content": message.into_text()});
-        body["messages"] = request.take_messages().map(write).collect();
+        body["messages"] = request.take_turns().map(write_message).collect();
     } else {
         body["prompt"] = request.take_inputs();
     }
@@ -54,4 +54,17 @@ pub fn write_request(mut request: Outgoing) -> Value {
         body["format"] = schema;
     }
     body
+}
+
+fn write_message(Turn { message, reasoning, calls, .. }: Turn) -> Value {
+    let mut written =
+        json!({"role": message.role, "images": message.images(), "content": message.into_text()});
+    if let Some(reasoning) = reasoning {
+        written["thinking"] = reasoning.into();
+    }
+    if !calls.is_empty() {
+        written["tool_calls"] =
+            vec![json!({"function": {"name": CALLED_TOOL, "arguments": {}}}); calls.len()].into();
+    }
+    written
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::content::{asks_for_reasoning, constrains, role};
 use crate::trace::Part;
 use crate::wire::json::Json;
-use crate::wire::outgoing::{Outgoing, Piece, data_url};
+use crate::wire::outgoing::{CALLED_TOOL, Outgoing, Piece, Turn, data_url};
 use crate::wire::reply::progress::Progress;
 use crate::wire::request::Request;
 use crate::wire::usage::Usage;
@@ -16,6 +16,8 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
     request.reasoning = asks_for_reasoning(&body["reasoning"]);
     request.server_state =
         ["previous_response_id", "conversation", "prompt"].iter().any(|field| !body[field].is_null());
+    request.previous_response_id = body["previous_response_id"].text();
+    request.session = body["conversation"]["id"].or(&body["conversation"]).text().map(Into::into);
     request.read_tools(&body["tools"], &body["tool_choice"]);
     request.read_content(Part::System, &body["instructions"]);
     if body["input"].text().is_some() {
@@ -24,39 +26,104 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
     for item in body["input"].items() {
         match item["type"].text() {
             None | Some("message") => request.read_content(role(&item["role"]), &item["content"]),
-            Some("function_call") => request.add_call(&item["name"], &item["arguments"]),
-            Some(kind) if kind.ends_with("_output") => {
-                request.read_content(Part::ToolResult, &item["output"])
+            Some("additional_tools") => request.read_tools(&item["tools"], &body["tool_choice"]),
+            Some("reasoning") => {
+                let mut texts = reasoning_of(item).peekable();
+                if texts.peek().is_none() {
+                    request.add_reasoning(&item["encrypted_content"]);
+                }
+                texts.for_each(|text| request.add_reasoning(text));
             }
-            Some(_) => {}
+            Some("item_reference") => request.server_state = true,
+            Some(kind) if kind.ends_with("_call") => {
+                request.add_call(&item["call_id"], &item["name"], input_of(item))
+            }
+            Some(kind) if kind.ends_with("_output") => {
+                request.read_result(&item["call_id"], item["output"].or(&item["tools"]))
+            }
+            Some(_) => request.push(Part::Unknown, item.flattened()),
         }
     }
+}
+
+/// What a call gives its tool. Each kind of tool has its own field for that.
+fn input_of<'a, 'b>(call: &'a Json<'b>) -> &'a Json<'b> {
+    call["arguments"].or(&call["input"]).or(&call["action"]).or(&call["operation"]).or(&call["code"])
+}
+
+/// The texts of a reasoning item: the reasoning itself, or else its summary.
+fn reasoning_of<'a, 'b>(item: &'a Json<'b>) -> impl Iterator<Item = &'a Json<'b>> {
+    let blocks = if item["content"].items().is_empty() { &item["summary"] } else { &item["content"] };
+    blocks.items().iter().map(|block| &block["text"])
 }
 
 pub fn read_reply(event: &Json, progress: &mut Progress) {
-    let delta = event["delta"].text_or_empty();
-    match event["type"].text().map(|kind| kind.trim_start_matches("response.")) {
-        Some("output_text.delta" | "refusal.delta") => progress.text(delta),
-        Some("reasoning_text.delta" | "reasoning_summary_text.delta") => progress.reasoning(delta),
-        Some("function_call_arguments.delta") => progress.call(delta),
-        Some("output_item.added") => progress.call(event["item"]["name"].text_or_empty()),
-        Some("completed" | "incomplete" | "failed") => read_ending(&event["response"], progress),
-        Some(_) => {}
-        None => {
-            for item in event["output"].items() {
-                let visible = item["type"].text() == Some("message");
-                for text in item["content"].items().iter().map(|block| block["text"].text_or_empty()) {
-                    if visible { progress.text(text) } else { progress.reasoning(text) }
-                }
-                progress.call(item["name"].text_or_empty());
-                progress.call(item["arguments"].text_or_empty());
-            }
-            read_ending(event, progress);
+    let Some(kind) = event["type"].text().map(|kind| kind.trim_start_matches("response.")) else {
+        return read_ending(event, progress);
+    };
+    let bit = 1 << (event["output_index"].count().unwrap_or(0) % u64::BITS);
+    if let Some(kind) = kind.strip_suffix(".delta") {
+        read_delta(kind, &event["delta"].flattened(), progress);
+        progress.items_streamed |= if progress.event_had_output() { bit } else { 0 };
+        return;
+    }
+    match kind {
+        "output_item.added" => {
+            progress.items_begun |= bit;
+            read_start(&event["item"], progress);
         }
+        "output_item.done" => {
+            // An item may come whole, with no deltas.
+            if progress.items_streamed & bit == 0 {
+                if progress.items_begun & bit == 0 {
+                    read_start(&event["item"], progress);
+                }
+                read_content(&event["item"], progress);
+            }
+            progress.call_id(event["item"]["call_id"].text());
+            progress.items_begun &= !bit;
+            progress.items_streamed &= !bit;
+        }
+        "completed" | "incomplete" | "failed" => read_ending(&event["response"], progress),
+        _ => {}
     }
 }
 
+fn read_delta(kind: &str, delta: &str, progress: &mut Progress) {
+    match kind {
+        "output_text" | "refusal" => progress.text(delta),
+        "reasoning" | "reasoning_text" | "reasoning_summary_text" => progress.reasoning(delta),
+        "function_call_arguments" | "custom_tool_call_input" | "mcp_call_arguments" => progress.call(delta),
+        _ => progress.unknown(delta),
+    }
+}
+
+fn read_start(item: &Json, progress: &mut Progress) {
+    progress.call_id(item["call_id"].text());
+    progress.call(item["name"].text_or_empty());
+}
+
+fn read_content(item: &Json, progress: &mut Progress) {
+    match item["type"].text_or_empty() {
+        "message" => {
+            let blocks = item["content"].items().iter();
+            blocks.for_each(|block| progress.text(block["text"].or(&block["refusal"]).text_or_empty()));
+        }
+        "reasoning" => reasoning_of(item).for_each(|text| progress.reasoning(text.text_or_empty())),
+        kind if kind.ends_with("_call") => progress.call(&input_of(item).flattened()),
+        _ => progress.unknown(&item.flattened()),
+    }
+}
+
+/// Reads a whole response, or the one that ends a stream.
 fn read_ending(response: &Json, progress: &mut Progress) {
+    if !progress.has_output() {
+        for item in response["output"].items() {
+            read_start(item, progress);
+            read_content(item, progress);
+        }
+    }
+    progress.response_id(response["id"].text());
     let usage = &response["usage"];
     let counts = Usage {
         cached: usage["input_tokens_details"]["cached_tokens"].count(),
@@ -67,18 +134,29 @@ fn read_ending(response: &Json, progress: &mut Progress) {
     if response["status"].text() == Some("failed") { progress.fail() } else { progress.finish() }
 }
 
-pub fn write_request(mut request: Outgoing) -> Value {
+fn write_items(Turn { message, reasoning, calls, answers }: Turn, place: usize) -> Vec<Value> {
+    if let Some(id) = answers {
+        return vec![json!({"type": "function_call_output", "call_id": id, "output": message.into_text()})];
+    }
     let block = |piece| match piece {
         Piece::Text(text) => json!({"type": "input_text", "text": text}),
         Piece::Png(base64) => {
             json!({"type": "input_image", "image_url": data_url(&base64), "detail": "auto"})
         }
     };
-    let typed = |mut message: Value| {
-        message["type"] = "message".into();
-        message
+    let mut message = message.write(block);
+    message["type"] = "message".into();
+    let thought = |text| {
+        let content = [json!({"type": "reasoning_text", "text": text})];
+        json!({"type": "reasoning", "id": format!("rs_{place}"), "summary": [], "content": content})
     };
-    let input: Value = request.take_messages().map(|message| typed(message.write(block))).collect();
+    let call = |id| json!({"type": "function_call", "call_id": id, "name": CALLED_TOOL, "arguments": "{}"});
+    reasoning.map(thought).into_iter().chain([message]).chain(calls.into_iter().map(call)).collect()
+}
+
+pub fn write_request(mut request: Outgoing) -> Value {
+    let input: Value =
+        request.take_turns().enumerate().flat_map(|(place, turn)| write_items(turn, place)).collect();
     let mut body = json!({"model": request.model, "stream": request.stream, "max_output_tokens": request.max_tokens, "store": false});
     body["input"] = input;
     let function = |mut definition: Value| {

@@ -3,7 +3,7 @@
 
 use super::timing::Shown;
 use crate::trace::{CountSource, MAX_TOKENS, Outcome, Row};
-use crate::wire::digest::ReplyDigest;
+use crate::wire::digest::{MAX_ID_BYTES, ReplyDigest, ReplyMarks};
 use crate::wire::estimate::Estimator;
 use crate::wire::usage::Usage;
 
@@ -40,9 +40,13 @@ pub struct Observed {
     /// `None` if the reply could not be read.
     pub estimated_output_tokens: Option<u32>,
     pub digest: Option<[u8; 32]>,
+    pub marks: ReplyMarks,
+    pub unknown_output: bool,
     /// The visible text of the first choice.
     pub text: String,
-    /// All other output: reasoning, tool calls and further choices.
+    /// The reasoning of the first choice.
+    pub reasoning: String,
+    /// All other output: tool calls and further choices.
     pub other_text: String,
     /// The model that the reply named, unfiltered.
     pub model: Option<String>,
@@ -69,6 +73,7 @@ impl Observed {
         let cut = self.cut_after_choices.filter(|(choices, _)| *choices < row.sequences());
         row.served.outcome = cut.map(|(_, outcome)| outcome).or(self.outcome);
         row.served.status = self.status;
+        row.served.unknown_output = self.unknown_output;
         row.served.cached_tokens = self.cached_tokens;
         row.served.reasoning_tokens = self.reasoning_tokens;
         row.served.ttft_us = self.first_output_us;
@@ -88,6 +93,9 @@ pub struct Progress {
     usage: Usage,
     /// The Messages API gives the tokens written to the cache apart, and perhaps only once.
     pub cache_writes: u32,
+    /// The items of a Responses stream that have begun, and those that have had a delta, a bit for each.
+    pub items_begun: u64,
+    pub items_streamed: u64,
     digest: Option<ReplyDigest>,
     estimator: Estimator,
     now_us: i64,
@@ -145,7 +153,7 @@ impl Progress {
     }
 
     /// Notes output of any kind; false if there is none.
-    fn output(&mut self, text: &str, is_first_visible: bool) -> bool {
+    fn output(&mut self, text: &str, kept_in: fn(&mut Observed) -> &mut String) -> bool {
         if text.is_empty() {
             return false;
         }
@@ -154,13 +162,13 @@ impl Progress {
         // A space before the first word is part of that word's token.
         self.estimator.add(if self.chunks == 0 { text.strip_prefix(' ').unwrap_or(text) } else { text });
         if self.keep.text {
-            if is_first_visible { &mut self.seen.text } else { &mut self.seen.other_text }.push_str(text);
+            if self.choice == 0 { kept_in(&mut self.seen) } else { &mut self.seen.other_text }.push_str(text);
         }
         true
     }
 
     pub fn text(&mut self, text: &str) {
-        if self.output(text, self.choice == 0) {
+        if self.output(text, |seen| &mut seen.text) {
             self.seen.first_text_us.get_or_insert(self.now_us);
             if let (0, Some(digest)) = (self.choice, &mut self.digest) {
                 digest.add_text(text);
@@ -179,13 +187,40 @@ impl Progress {
     }
 
     pub fn reasoning(&mut self, text: &str) {
-        self.showed_reasoning |= self.output(text, false);
+        self.showed_reasoning |= self.output(text, |seen| &mut seen.reasoning);
     }
 
     pub fn call(&mut self, text: &str) {
-        if let (true, 0, Some(digest)) = (self.output(text, false), self.choice, &mut self.digest) {
+        if let (true, 0, Some(digest)) =
+            (self.output(text, |seen| &mut seen.other_text), self.choice, &mut self.digest)
+        {
             digest.add_call(text);
         }
+    }
+
+    pub fn call_id(&mut self, id: Option<&str>) {
+        if let (Some(id), 0, Some(digest)) = (id, self.choice, &mut self.digest) {
+            digest.marks.add_call_id(id);
+        }
+    }
+
+    pub fn response_id(&mut self, id: Option<&str>) {
+        if let (Some(id), Some(digest)) = (id.filter(|id| id.len() <= MAX_ID_BYTES), &mut self.digest) {
+            digest.marks.response_id = Some(id.into());
+        }
+    }
+
+    /// Output of a kind that this release does not know. The server generated it all the same.
+    pub fn unknown(&mut self, text: &str) {
+        self.seen.unknown_output |= self.output(text, |seen| &mut seen.other_text);
+    }
+
+    pub fn event_had_output(&self) -> bool {
+        self.event_had_output
+    }
+
+    pub fn has_output(&self) -> bool {
+        self.chunks > 0 || self.event_had_output
     }
 
     pub fn usage(&mut self, usage: Usage) {
@@ -256,7 +291,8 @@ impl Progress {
     }
 
     pub fn buffered_bytes(&self) -> usize {
-        self.seen.gaps_us.capacity() * 4 + self.seen.text.capacity() + self.seen.other_text.capacity()
+        let Observed { gaps_us, text, reasoning, other_text, .. } = &self.seen;
+        gaps_us.capacity() * 4 + text.capacity() + reasoning.capacity() + other_text.capacity()
     }
 
     /// Times a stream that showed something. `stopped_us` is when its transfer stopped.
@@ -300,6 +336,9 @@ impl Progress {
             .take_if(|tokens| self.choices_started > 1 && u64::from(estimate) * 2 >= u64::from(*tokens) * 3)
         {
             seen.estimated_output_tokens = Some(one.saturating_mul(self.choices_started).min(MAX_TOKENS));
+        }
+        if let Some(digest) = &mut self.digest {
+            seen.marks = std::mem::take(&mut digest.marks);
         }
         seen.digest = self.digest.take().filter(|_| self.chunks > 0).map(ReplyDigest::finish);
         if !streamed {

@@ -1,0 +1,49 @@
+//! Spells out the prompts of which a server held the start, as with `previous_response_id`. A replay can then
+//! send them whole, and its server caches what the recorded one had kept.
+
+use super::prefix::blocks_in;
+use super::sessions::{Link, Relation};
+use super::{Part, Row, Rows, RowsBuilder, Shape};
+use crate::seed;
+use crate::spill::SpillVec;
+
+/// A reply's text is not recorded, so its size follows from its tokens.
+const BYTES_PER_TOKEN: u32 = 4;
+
+pub fn spell_out(rows: &Rows, links: &SpillVec<Link>) -> Rows {
+    let mut whole = RowsBuilder::default();
+    for (mut row, link) in rows.iter().zip(links.iter()) {
+        let is_held = row.shape.server_state && !row.shape.parts.contains(&Part::Assistant);
+        let is_known = matches!(link.relation(), Relation::Reply | Relation::Session);
+        if let Some(parent) = link.parent.get().filter(|_| is_held && is_known) {
+            row.shape = after(&whole.get(parent), &row.shape).unwrap_or(row.shape);
+        }
+        whole.push(&row);
+    }
+    whole.finish()
+}
+
+/// The parent's prompt and reply, and then what is new in `own`. Its tools and instructions repeat the parent's.
+fn after(parent: &Row, own: &Shape) -> Option<Shape> {
+    let before = Some(&parent.shape).filter(|before| !before.server_state)?;
+    let reply_hash = before.reply_hash?;
+    let repeated = own.opening_parts();
+    let repeated_blocks = own.blocks_in_first(repeated);
+    let reply_bytes = parent.asked_output()?.saturating_mul(BYTES_PER_TOKEN);
+    let mut hashes = before.prefix_hashes.clone();
+    let rest_of_reply =
+        (1..blocks_in(Part::Assistant, reply_bytes) as u64).map(|place| seed::mix(reply_hash, place));
+    hashes.extend([reply_hash].into_iter().chain(rest_of_reply));
+    hashes.extend(own.prefix_hashes.get(repeated_blocks..)?.iter().map(|hash| seed::mix(reply_hash, *hash)));
+    Some(Shape {
+        parts: [&before.parts, &[Part::Assistant][..], &own.parts[repeated..]].concat(),
+        part_bytes: [&before.part_bytes, &[reply_bytes][..], own.part_bytes.get(repeated..)?].concat(),
+        image_widths: [&before.image_widths[..], &own.image_widths].concat(),
+        image_heights: [&before.image_heights[..], &own.image_heights].concat(),
+        prefix_hashes: hashes,
+        reply_hash: own.reply_hash.map(|hash| seed::mix(reply_hash, hash)),
+        tools: before.tools,
+        server_state: false,
+        ..own.clone()
+    })
+}
