@@ -165,10 +165,18 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
     let stored_baselines = read::each(&inputs[1..], &args.read.options_to_compare(&config))?;
     let mut load = args.load.load(Pace::Speed(1.0))?;
     check::refuse_unequal(&load)?;
+    args.resume.pace_as_earlier(&args.out, &mut load);
+    let replay_version = load.replay_version;
     load.replay_version =
         stored_baselines.iter().map(Measured::replay_version).fold(load.replay_version, u16::min);
     let source = args.load.source_of_trace(&args.trace, &args.read, &config)?;
     let workload = source.workload(load)?;
+    let load = &workload.schedule.load;
+    if load.replay_version < replay_version && !load.follows_agents() && workload.schedule.has_follow_ups() {
+        console::say(
+            "note: the stored baseline has no tool times, so the candidate is sent with --legacy-pacing too",
+        );
+    }
     let checksums = [
         ("trace", source.checksum()),
         ("--config file", config.checksum.clone()),
@@ -177,8 +185,12 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
     let force = args.reports.files.force;
     args.reports.files.force = args.resume.or(force);
     let reports = args.reports.claim(&inputs)?;
-    let out =
-        args.resume.claim_folder(&args.out, force, &Settings::new("check", checksums, flags), &inputs)?;
+    let out = args.resume.claim_folder(
+        &args.out,
+        force,
+        &Settings::new("check", replay_version, checksums, flags),
+        &inputs,
+    )?;
     if !out.is_resumed() {
         reports.remove_earlier()?;
     }

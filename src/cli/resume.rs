@@ -11,6 +11,7 @@ use super::Force;
 use super::outputs::Shown;
 use crate::analysis::Report;
 use crate::analysis::capacity::Sweep;
+use crate::dispatch::Load;
 use crate::error::Result;
 use crate::seed;
 use crate::workflow::results_folder::{Earlier, ResultsFolder, Settings};
@@ -34,6 +35,12 @@ impl Resume {
     /// For the reports, which are written anew.
     pub fn or(self, force: Force) -> Force {
         Force { force: force.force || self.resume }
+    }
+
+    /// Runs that join an earlier release's are paced as those were.
+    pub fn pace_as_earlier(self, path: &Path, load: &mut Load) {
+        let earlier = self.resume.then(|| ResultsFolder::replay_version(path)).flatten();
+        load.replay_version = load.replay_version.min(earlier.unwrap_or(u16::MAX));
     }
 
     pub fn claim_folder(

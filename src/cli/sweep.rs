@@ -147,11 +147,13 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
         ));
     }
     let pace = if search.over == Over::Rate { Pace::Rate(search.start) } else { Pace::Speed(1.0) };
-    let load = args.load.load(pace)?;
+    let mut load = args.load.load(pace)?;
+    args.resume.pace_as_earlier(&args.out, &mut load);
     let target = args.server.options("--target", &args.target, &side)?;
     let source = args.load.source(args.file.as_deref(), &args.shape, &args.read, &config)?;
     let settings = Settings::new(
         "sweep",
+        load.replay_version,
         [("trace", source.checksum()), ("--config file", config.checksum.clone())],
         flags,
     );

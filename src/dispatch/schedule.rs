@@ -87,6 +87,10 @@ impl Schedule {
         })
     }
 
+    pub fn has_follow_ups(&self) -> bool {
+        self.links.iter().any(|link| link.continues_a_session())
+    }
+
     /// A closed loop keeps the trace's order; an open one goes by the clock.
     pub fn sending_order(&self, request: &Request) -> (i64, usize) {
         (if self.load.concurrency().is_some() { 0 } else { request.due_us }, request.index)

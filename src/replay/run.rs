@@ -217,7 +217,7 @@ impl Replay {
         let load = &schedule.load;
         let target = &self.target.options;
         let session_header = target.session_header.as_ref();
-        let has_sessions = schedule.links.iter().any(|link| link.continues_a_session());
+
         let seconds = |duration: Duration| format!("{}s", duration.as_secs_f64());
         let flags = [
             match load.pace {
@@ -237,7 +237,7 @@ impl Replay {
             ("load", Some(load.factor.to_string())),
             ("max-gap", load.max_gap.map(seconds)),
             ("max-pause", load.max_pause.map(seconds)),
-            ("legacy-pacing", (!load.follows_agents() && has_sessions).then(String::new)),
+            ("legacy-pacing", (!load.follows_agents() && schedule.has_follow_ups()).then(String::new)),
             ("stream", self.plan.workload.is_streamed.then(String::new)),
             (
                 "session-header",

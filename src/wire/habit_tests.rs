@@ -199,6 +199,10 @@ fn every_spelling_of_reasoning_and_text_is_output_once() {
         let mut reader = ReplyReader::new(Api::Chat, &head, Keep { text: true, ..Keep::default() });
         reader.feed(format!("data: {}\n\n", delta(first.clone())).as_bytes(), 31);
         let seen = reader.finish(Ending::BodyEnded, 99);
-        assert_eq!((seen.first_output_us, seen.text + &seen.other_text), (Some(31), "hm".into()), "{first}");
+        assert_eq!(
+            (seen.first_output_us, seen.text + &seen.reasoning + &seen.other_text),
+            (Some(31), "hm".into()),
+            "{first}"
+        );
     }
 }

@@ -1,6 +1,8 @@
 //! The inference APIs, without any I/O. Each API's file turns a request into its shape, a reply into
 //! events, and a shape back into a request. The recorder and the replayer read replies with this code.
 
+#[cfg(test)]
+mod agent_tests;
 mod api;
 pub mod digest;
 pub mod estimate;

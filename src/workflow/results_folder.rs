@@ -16,7 +16,7 @@ use crate::keyword::Keyword;
 use crate::store::{self, Existing, Output, OutputFolder};
 use crate::table::run_file::RunFile;
 use crate::table::{Detail, journal};
-use crate::trace::{FORMAT_VERSION, REPLAY_VERSION, ReplayRecord};
+use crate::trace::{FORMAT_VERSION, ReplayRecord};
 
 const SETTINGS_FILE: &str = ".settings.json";
 
@@ -35,17 +35,12 @@ pub struct Settings {
 impl Settings {
     pub fn new(
         command: &str,
+        replay_version: u16,
         inputs: impl IntoIterator<Item = (&'static str, String)>,
         flags: BTreeMap<String, String>,
     ) -> Self {
         let inputs = inputs.into_iter().map(|(name, checksum)| (name.into(), checksum)).collect();
-        Self {
-            format_version: FORMAT_VERSION,
-            replay_version: REPLAY_VERSION,
-            command: command.into(),
-            inputs,
-            flags,
-        }
+        Self { format_version: FORMAT_VERSION, replay_version, command: command.into(), inputs, flags }
     }
 
     fn difference_from(&self, earlier: &Self) -> Option<String> {
@@ -107,6 +102,10 @@ fn is_run_of_sweep(name: &str) -> bool {
 }
 
 impl ResultsFolder {
+    /// The replay version of the runs in a folder. Whatever keeps that from being read is for `claim` to report.
+    pub fn replay_version(path: &Path) -> Option<u16> {
+        Some(store::parse_text(&path.join(SETTINGS_FILE), parse_settings).ok()?.replay_version)
+    }
     /// Unless it resumes, removes the earlier runs and the reports, which `is_report` knows by name. The command's
     /// own `inputs` stay.
     pub fn claim(

@@ -104,7 +104,7 @@ fn folder(path: &Path) -> ResultsFolder {
     ResultsFolder::claim(
         path,
         Earlier::Resume,
-        &FolderSettings::new("test", [], BTreeMap::new()),
+        &FolderSettings::new("test", crate::trace::REPLAY_VERSION, [], BTreeMap::new()),
         |_| false,
         &[],
     )

@@ -26,26 +26,24 @@ fn longest(fake: &Fake) -> Value {
 }
 
 #[test]
-fn tool_calls_and_results_keep_their_tokens_and_their_cache_in_every_api() {
+fn tool_calls_and_results_keep_their_tokens_and_their_cache() {
     let place = agents();
     let sim = place.sim("");
-    for api in ["chat", "responses", "messages"] {
-        let report = place.replay("trace.parquet", &sim.url, &format!("--api {api}"));
-        let run = &report["runs"][0];
-        assert_eq!(run["audit"]["input_tokens"]["exact"], 24, "{api}");
-        assert_eq!(run["manifest"]["replay"]["not_reproduced"], json!({}), "{api}");
-        assert_eq!(
-            (&run["total"]["tasks"]["tasks"], &run["total"]["tasks"]["unmeasured"]),
-            (&json!(6), &json!(0))
-        );
-        let rows = place.rows("run.parquet");
-        let tokens = |row: &Value, column: &str| row[column].as_u64().unwrap();
-        for row in rows.iter().filter(|row| row["session_turn"] == 2) {
-            let parent = rows.iter().find(|other| other["id"] == row["task_start_id"]).unwrap();
-            // The simulator caches whole blocks of 16 tokens.
-            let held = tokens(parent, "input_tokens") + tokens(parent, "output_tokens");
-            assert!(tokens(row, "cached_tokens") + 17 >= held, "{api}: {row}");
-        }
+    let report = place.replay("trace.parquet", &sim.url, "");
+    let run = &report["runs"][0];
+    assert_eq!(run["audit"]["input_tokens"]["exact"], 24);
+    assert_eq!(run["manifest"]["replay"]["not_reproduced"], json!({}));
+    assert_eq!(
+        (&run["total"]["tasks"]["tasks"], &run["total"]["tasks"]["unmeasured"]),
+        (&json!(6), &json!(0))
+    );
+    let rows = place.rows("run.parquet");
+    let tokens = |row: &Value, column: &str| row[column].as_u64().unwrap();
+    for row in rows.iter().filter(|row| row["session_turn"] == 2) {
+        let parent = rows.iter().find(|other| other["id"] == row["task_start_id"]).unwrap();
+        // The simulator caches whole blocks of 16 tokens.
+        let held = tokens(parent, "input_tokens") + tokens(parent, "output_tokens");
+        assert!(tokens(row, "cached_tokens") + 17 >= held, "{row}");
     }
 }
 

@@ -125,7 +125,10 @@ impl Demand {
                 sends_tools && row.shape.tool_choice == Some(ToolChoice::Required),
                 "a required tool call, sent as optional",
             ),
-            (has(Part::ToolResult) && template.tool_steps.is_none(), "tool results, sent as user text"),
+            (
+                has(Part::ToolResult) && (template.tool_steps.is_none() || !has(Part::Assistant)),
+                "tool results, sent as user text",
+            ),
             (
                 has(Part::Reasoning) && template.reasoning.is_none(),
                 "earlier reasoning, sent as part of its reply: the server refuses or drops it",
