@@ -197,3 +197,16 @@ fn what_a_release_changed_is_never_the_candidates_doing() {
     assert_no_verdict(&compared(|_| {}, newer(900_000)), Kind::OlderRelease);
     assert_eq!(compared(newer(0), newer(900_000)).verdict, Some(Verdict::Fail));
 }
+
+#[test]
+fn a_server_that_omits_a_cached_count_of_zero_has_its_misses_counted() {
+    let cached_share = |of_others: Option<u32>| {
+        let table = run(100, 1, |row| {
+            row.served.input_source = Some(crate::trace::CountSource::Usage);
+            row.served.cached_tokens = [Some(80), None, None, of_others][row.id as usize % 4];
+        });
+        report(&table, &Criteria::default()).unwrap().runs[0].total.cached_share
+    };
+    assert_eq!(cached_share(None), Some(0.2));
+    assert_eq!(cached_share(Some(0)), Some(0.4), "this server does say zero, so the rest is unknown");
+}

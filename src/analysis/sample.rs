@@ -39,6 +39,8 @@ pub struct Category {
     pub has_e2e: bool,
     pub has_gaps: bool,
     pub has_impossible_cache_count: bool,
+    /// Its server gives a cached count only when that is not zero, as vLLM and Dynamo do. Only a whole table shows this.
+    pub omits_zero_cache_count: bool,
     /// In a run: it was due a set time after its parents ended.
     pub has_delay: bool,
     /// In a run: `--legacy-pacing` would have sent it at another time, or in another form.
@@ -83,7 +85,8 @@ impl Category {
             has_e2e: served.e2e_us.is_some(),
             has_gaps: !served.gaps_us.is_empty(),
             has_impossible_cache_count: served.cached_tokens != row.possible_cached_tokens(),
-            has_delay,
+            omits_zero_cache_count: false,
+has_delay,
             follows_agent: has_delay || in_session && shape.parts.contains(&Part::ToolResult),
             has_unknown_input: shape.parts.contains(&Part::Unknown),
             has_unknown_output: served.unknown_output,
@@ -189,7 +192,7 @@ impl Stored {
             task: self.task,
             input_tokens: count(0),
             output_tokens: count(1),
-            cached_tokens: count(2),
+            cached_tokens: count(2).or(category.omits_zero_cache_count.then_some(0)),
             first_chunk_tokens: count(3),
             planned_input_tokens: count(4),
             planned_output_tokens: count(5),

@@ -11,7 +11,7 @@ use super::stats::counted::Counted;
 use super::tasks::{Tasks, TasksBuilder};
 use crate::spill::SpillVec;
 use crate::trace::prefix::IdealCache;
-use crate::trace::{GAP_SAMPLE_ROWS, Name, Row, Table};
+use crate::trace::{CountSource, GAP_SAMPLE_ROWS, Name, Row, Table};
 use crate::units::share;
 
 /// A table as the analysis reads it.
@@ -134,7 +134,9 @@ pub struct SamplesBuilder {
     gaps_us: HashMap<Name, HashMap<u32, u64>>,
     cache: IdealCache,
     tasks: TasksBuilder,
-    has_hashes: bool,
+    /// The lowest cached count in each category, by its number.
+    least_cached: Vec<Option<u32>>,
+has_hashes: bool,
     reused_tokens: u64,
     asked_tokens: u64,
 }
@@ -149,6 +151,9 @@ impl SamplesBuilder {
         });
         categories[number as usize].1 += 1;
         let served = &row.served;
+        self.least_cached.resize(categories.len(), None);
+        let least = &mut self.least_cached[number as usize];
+        *least = least.iter().copied().chain(served.cached_tokens).min();
         if self.samples.len() < GAP_SAMPLE_ROWS && row.succeeded() && served.ttft_us.is_some() {
             self.samples.first_streams.push(Chunks {
                 gaps: served.gaps_us.len(),
@@ -171,7 +176,22 @@ impl SamplesBuilder {
         self.samples.stored.push(Stored::of(row, number, task));
     }
 
-    pub fn finish(mut self) -> Samples {
+    /// Leaving those requests out would leave out every miss, and overstate the cached share.
+    fn find_omitted_zeros(&mut self) {
+        let server = |category: &Category| (category.model.clone(), category.api, category.stream);
+        let mut least_of_server: HashMap<_, u32> = HashMap::default();
+        for ((category, _), least) in self.samples.categories.iter().zip(&self.least_cached) {
+            let Some(least) = *least else { continue };
+            least_of_server.entry(server(category)).and_modify(|known| *known = least.min(*known)).or_insert(least);
+        }
+        for (category, _) in &mut self.samples.categories {
+            category.omits_zero_cache_count = category.input_source == Some(CountSource::Usage)
+                && least_of_server.get(&server(category)).is_some_and(|least| *least > 0);
+        }
+    }
+
+pub fn finish(mut self) -> Samples {
+        self.find_omitted_zeros();
         Samples {
             tasks: self.tasks.finish(&mut self.samples.stored, &self.samples.categories),
             gaps_us: self

@@ -44,6 +44,8 @@ pub struct TaskTotals {
     pub has_long_tasks: bool,
     /// For each group of turns: requests, cached tokens and prompt tokens, where the server gave a cached count.
     pub by_turn: [[u64; 3]; TURN_GROUPS],
+    /// The same where it gave none.
+    uncounted_by_turn: [[u64; 3]; TURN_GROUPS],
 }
 
 impl TaskTotals {
@@ -209,7 +211,11 @@ impl TasksBuilder {
         for (totals, (category, _)) in
             self.totals.iter().zip(categories).filter(|(_, (category, _))| !category.warmup)
         {
-            self.tasks.classes.entry(category.class.clone()).or_default().merge(totals);
+            let class = self.tasks.classes.entry(category.class.clone()).or_default();
+            class.merge(totals);
+            if category.omits_zero_cache_count {
+                class.merge(&TaskTotals { by_turn: totals.uncounted_by_turn, ..TaskTotals::default() });
+            }
         }
         Tasks { members, ..self.tasks }
     }
@@ -227,11 +233,15 @@ fn position_in_run(row: &Row) -> Option<Position> {
 }
 
 fn add_turn(totals: &mut TaskTotals, row: &Row, turn: u32) {
-    let counts = row.possible_cached_tokens().zip(row.served.input_tokens).filter(|_| row.succeeded());
-    let Some((cached, input)) = counts else { return };
+    let Some(input) = row.served.input_tokens.filter(|_| row.succeeded()) else { return };
+    let (groups, cached) = match row.served.cached_tokens {
+        Some(cached) if cached > input => return,
+        Some(cached) => (&mut totals.by_turn, cached),
+        None => (&mut totals.uncounted_by_turn, 0),
+    };
     let group =
         (turn.saturating_sub(1).checked_ilog2().map_or(0, |power| power as usize + 1)).min(TURN_GROUPS - 1);
-    for (sum, amount) in totals.by_turn[group].iter_mut().zip([1, cached, input]) {
+    for (sum, amount) in groups[group].iter_mut().zip([1, cached, input]) {
         *sum += u64::from(amount);
     }
 }
