@@ -60,6 +60,7 @@ keywords! {
         UnknownOutcomes = "unknown_outcomes",
         LoadFellBehind = "load_fell_behind",
         FewLinks = "few_links",
+        ShortenedTools = "shortened_tools",
         UnknownContent = "unknown_content",
         PacingDiffers = "pacing_differs",
     }
@@ -134,6 +135,7 @@ impl Finding {
             Self::Waits { .. } => Kind::Waits,
             Self::LoadFellBehind { .. } => Kind::LoadFellBehind,
             Self::FewLinks { .. } => Kind::FewLinks,
+            Self::ShortenedTools { .. } => Kind::ShortenedTools,
             Self::UnknownContent { .. } => Kind::UnknownContent,
             Self::OtherPacing { .. } => Kind::PacingDiffers,
             Self::EstimatedCounts { .. } => Kind::EstimatedCounts,

@@ -67,6 +67,10 @@ pub enum Finding {
     LoadFellBehind {
         share: f64,
     },
+    /// `--speed` or `--max-gap` has cut the tools' times, and this SLO is on tasks.
+    ShortenedTools {
+        slo: String,
+    },
     FewLinks {
         linked: usize,
         of: usize,

@@ -105,6 +105,7 @@ impl Report {
             .extend(judged.iter().filter(|_| has_slos || is_comparison).flat_map(trust::classes_not_served));
         caveats.extend(judged.iter().filter(|_| has_slos).flat_map(trust::classes_served_short));
         caveats.extend(judged.iter().filter_map(|run| delivery::hidden_pace(run, &criteria.slos)));
+        caveats.extend(judged.iter().filter_map(|run| trust::shortened_tools(run, &criteria.slos)));
         let undecided = slos.iter().filter(|result| result.blocks_pass);
         caveats.extend(undecided.map(|result| Finding::SloUndecided(Box::new(result.clone())).no_pass()));
         let mut caveats = caveat::without_repeats(caveats);

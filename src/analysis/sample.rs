@@ -86,7 +86,7 @@ impl Category {
             has_gaps: !served.gaps_us.is_empty(),
             has_impossible_cache_count: served.cached_tokens != row.possible_cached_tokens(),
             omits_zero_cache_count: false,
-has_delay,
+            has_delay,
             follows_agent: has_delay || in_session && shape.parts.contains(&Part::ToolResult),
             has_unknown_input: shape.parts.contains(&Part::Unknown),
             has_unknown_output: served.unknown_output,

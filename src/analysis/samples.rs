@@ -136,7 +136,7 @@ pub struct SamplesBuilder {
     tasks: TasksBuilder,
     /// The lowest cached count in each category, by its number.
     least_cached: Vec<Option<u32>>,
-has_hashes: bool,
+    has_hashes: bool,
     reused_tokens: u64,
     asked_tokens: u64,
 }
@@ -182,7 +182,10 @@ impl SamplesBuilder {
         let mut least_of_server: HashMap<_, u32> = HashMap::default();
         for ((category, _), least) in self.samples.categories.iter().zip(&self.least_cached) {
             let Some(least) = *least else { continue };
-            least_of_server.entry(server(category)).and_modify(|known| *known = least.min(*known)).or_insert(least);
+            least_of_server
+                .entry(server(category))
+                .and_modify(|known| *known = least.min(*known))
+                .or_insert(least);
         }
         for (category, _) in &mut self.samples.categories {
             category.omits_zero_cache_count = category.input_source == Some(CountSource::Usage)
@@ -190,7 +193,7 @@ impl SamplesBuilder {
         }
     }
 
-pub fn finish(mut self) -> Samples {
+    pub fn finish(mut self) -> Samples {
         self.find_omitted_zeros();
         Samples {
             tasks: self.tasks.finish(&mut self.samples.stored, &self.samples.categories),

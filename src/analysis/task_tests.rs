@@ -9,7 +9,7 @@ use crate::dispatch::{Load, Pace, Schedule, StopConditions};
 use crate::sim::Settings;
 use crate::sim::model::virtual_time;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
-use crate::trace::{Outcome, Row, Table};
+use crate::trace::{Outcome, Row, Table, Time};
 
 /// Sixty tasks of five replies with 40 tokens, and tools that take a second on average.
 fn trace() -> Arc<Table> {
@@ -21,6 +21,10 @@ fn trace() -> Arc<Table> {
 }
 
 fn run(token_ms: u64, load: Load) -> Table {
+    run_of(trace(), token_ms, load)
+}
+
+fn run_of(trace: Arc<Table>, token_ms: u64, load: Load) -> Table {
     let settings = Settings {
         slots: 1000,
         step: Duration::from_millis(token_ms),
@@ -29,7 +33,7 @@ fn run(token_ms: u64, load: Load) -> Table {
         noise: 0.0,
         ..Settings::default()
     };
-    virtual_time::run(&Schedule::new(trace(), load).unwrap(), StopConditions::default(), settings)
+    virtual_time::run(&Schedule::new(trace, load).unwrap(), StopConditions::default(), settings)
 }
 
 fn measured(token_ms: u64) -> Measured {
@@ -103,4 +107,27 @@ fn a_step_of_a_sweep_cannot_pass_by_falling_behind() {
     assert!(slow.slos.iter().all(|result| result.status == SloStatus::Met));
     assert_eq!((slow.status, slow.cause), (StepStatus::Fail, Some(Cause::Rate)));
     assert!(slow.offered_rate < slow.scheduled_rate);
+}
+
+#[test]
+fn a_quiet_end_does_not_make_up_for_a_peak_that_fell_behind() {
+    let busy = trace();
+    let quiet = (0..100).map(|id| {
+        let mut row = Row { id, arrival: Time(busy.rows.get(0).arrival.0 + 600_000_000), ..Row::default() };
+        (row.served.input_tokens, row.served.output_tokens) = (Some(10), Some(40));
+        row
+    });
+    let trace = Arc::new(busy.with_rows(busy.rows.iter().chain(quiet).collect()));
+    let run = Measured::of(&run_of(trace, 150, Load::default()));
+    assert_eq!(Step::of(1.0, &[run], &slo("ttft:p95<1s")).cause, Some(Cause::Rate));
+}
+
+#[test]
+fn an_slo_on_tasks_is_not_met_by_shortening_their_tools() {
+    let mut run = run(10, Load { pace: Pace::Speed(4.0), ..Load::default() });
+    run.manifest.replay.as_mut().unwrap().flags.insert("speed".into(), "4".into());
+    tests::assert_no_verdict(
+        &report(&Measured::of(&run), &slo("task:p50<4s")).unwrap(),
+        Kind::ShortenedTools,
+    );
 }

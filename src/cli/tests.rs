@@ -47,7 +47,7 @@ fn every_link_in_the_manual_leads_somewhere() {
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
             let has_section = |text: String| {
                 text.lines()
-                    .any(|line| line.strip_prefix("## ").is_some_and(|title| anchor(title) == section))
+                    .any(|line| line.split_once("## ").is_some_and(|(_, title)| anchor(title) == section))
             };
             assert!(
                 target.exists() && (section.is_empty() || has_section(fs::read_to_string(target).unwrap())),

@@ -83,12 +83,14 @@ impl Context {
     pub fn reply_keys(&self, keyed: Keyed, reply: &ReplyMarks) -> Vec<u64> {
         let ids = reply.call_ids.iter().map(String::as_str);
         let mut keys = keys_of_ids(keyed, reply.response_id.as_deref(), ids);
-        self.add_keys(keyed, reply.call_ids.first().map(String::as_str), reply.tail(), &mut keys);
+        self.add_keys(keyed, reply.call_ids.first().map(String::as_str), reply, &mut keys);
         keys
     }
 
     /// Each of these has some of the conversation in it, so that strangers who get the same reply stay apart.
-    fn add_keys(&self, keyed: Keyed, call_id: Option<&str>, tail: &[u8], keys: &mut Vec<u64>) {
+    fn add_keys(&self, keyed: Keyed, call_id: Option<&str>, marks: &ReplyMarks, keys: &mut Vec<u64>) {
+        let tail = marks.tail();
+        let checksum = marks.checksum.into();
         let counted_id = call_id.filter(|id| !looks_random(id));
         let reply = counted_id.map_or(tail, str::as_bytes);
         keys.extend([
@@ -96,8 +98,12 @@ impl Context {
             keyed.hash("middle dropped", &[self.agent, self.opening, self.last], reply),
             keyed.hash("results cleared", &[self.agent, self.opening, self.replies], reply),
         ]);
+        if counted_id.is_some() {
+            keys.push(keyed.hash("arguments kept", &[self.agent, self.opening, checksum], reply));
+        }
         if call_id.is_none() && !tail.is_empty() && self.last_bytes + tail.len() >= TELLING_BYTES {
-            keys.push(keyed.hash("start dropped", &[self.agent, self.last], reply));
+            // Many replies end with the same offer of help, so here all of the reply must agree.
+            keys.push(keyed.hash("start dropped", &[self.agent, self.last, checksum], reply));
         }
     }
 }
@@ -119,7 +125,7 @@ pub fn parent_keys(keyed: Keyed, request: &Request, before_reply: Option<(usize,
     context.add_keys(
         keyed,
         reply.call_ids.first().copied(),
-        ReplyMarks::of_text(&reply.text).tail(),
+        &ReplyMarks::of(&reply.text, &reply.calls),
         &mut keys,
     );
     keys

@@ -10,7 +10,8 @@ const TAIL_BYTES: usize = 64;
 /// Some clients remove all up to this from a reply. The opening tag may be part of the template.
 const END_OF_REASONING: &[u8] = b"</think>";
 const WINDOW_BYTES: usize = TAIL_BYTES + END_OF_REASONING.len();
-/// A client sends every call back, so the first few are enough.
+/// A client sends every call back, so the first few are enough. One that puts each result right after its call needs
+/// the last.
 pub const MAX_CALL_IDS: usize = 4;
 pub const MAX_ID_BYTES: usize = 256;
 
@@ -22,21 +23,27 @@ pub struct ReplyMarks {
     pub made_calls: bool,
     /// The last bytes of the text, without white space.
     window: Vec<u8>,
+    /// Of the text and the calls. It does not depend on the order of their bytes, and so not on that of arguments.
+    pub checksum: u32,
 }
 
 impl ReplyMarks {
-    pub fn of_text(text: &str) -> Self {
+    /// For a reply that came back in a prompt.
+    pub fn of(text: &str, calls: &str) -> Self {
         let mut marks = Self::default();
-        let mut bytes = 0;
-        let last_words = text.split_whitespace().rev().take_while(|word| {
-            bytes += word.len();
-            bytes - word.len() < WINDOW_BYTES
-        });
-        Vec::from_iter(last_words).into_iter().rev().for_each(|word| marks.add_word(word));
+        text.split_whitespace().for_each(|word| marks.add_word(word));
+        let mut escape = Escape::Outside;
+        calls.bytes().filter(|byte| escape.is_plain(*byte)).for_each(|byte| marks.add_to_checksum(byte));
         marks
     }
 
+    fn add_to_checksum(&mut self, byte: u8) {
+        self.checksum =
+            self.checksum.wrapping_add(u32::from(byte).wrapping_mul(0x9e37_79b1).wrapping_pow(3) >> 8);
+    }
+
     fn add_word(&mut self, word: &str) {
+        word.bytes().for_each(|byte| self.add_to_checksum(byte));
         let word = &word.as_bytes()[word.len().saturating_sub(WINDOW_BYTES)..];
         if self.window.len() + word.len() > self.window.capacity() {
             self.window.drain(..self.window.len().saturating_sub(WINDOW_BYTES));
@@ -47,7 +54,8 @@ impl ReplyMarks {
 
     pub fn add_call_id(&mut self, id: &str) {
         let is_new = self.call_ids.iter().all(|known| known != id);
-        if is_new && (1..=MAX_ID_BYTES).contains(&id.len()) && self.call_ids.len() < MAX_CALL_IDS {
+        if is_new && (1..=MAX_ID_BYTES).contains(&id.len()) {
+            self.call_ids.truncate(MAX_CALL_IDS - 1);
             self.call_ids.push(id.into());
         }
     }
@@ -67,6 +75,20 @@ enum Escape {
     Outside,
     Begun,
     DigitsLeft(u8),
+}
+
+impl Escape {
+    /// Takes the next byte, and says whether it is a letter or a digit outside an escape.
+    fn is_plain(&mut self, byte: u8) -> bool {
+        let is_plain = matches!(self, Self::Outside) && byte.is_ascii_alphanumeric();
+        *self = match (*self, byte) {
+            (Self::Outside, b'\\') => Self::Begun,
+            (Self::Begun, b'u') => Self::DigitsLeft(4),
+            (Self::DigitsLeft(left @ 2..), _) => Self::DigitsLeft(left - 1),
+            _ => Self::Outside,
+        };
+        is_plain
+    }
 }
 
 #[derive(Clone, Default)]
@@ -97,17 +119,9 @@ impl ReplyDigest {
     /// arguments and writes them again.
     pub fn add_call(&mut self, json: &str) {
         self.marks.made_calls = true;
-        for byte in json.bytes() {
-            self.escape = match (self.escape, byte) {
-                (Escape::Outside, b'\\') => Escape::Begun,
-                (Escape::Begun, b'u') => Escape::DigitsLeft(4),
-                (Escape::DigitsLeft(left @ 2..), _) => Escape::DigitsLeft(left - 1),
-                (Escape::Outside, _) if byte.is_ascii_alphanumeric() => {
-                    self.calls.update([byte]);
-                    Escape::Outside
-                }
-                _ => Escape::Outside,
-            };
+        for byte in json.bytes().filter(|byte| self.escape.is_plain(*byte)) {
+            self.calls.update([byte]);
+            self.marks.add_to_checksum(byte);
         }
     }
 

@@ -211,3 +211,20 @@ fn claude_codes_stamp_stays_out_of_the_prefix_and_its_sub_agents_join() {
     let tasks = &place.summary("trace")["total"]["tasks"];
     assert_eq!((&tasks["tasks"], &tasks["turns_per_task"]["max"]), (&json!(1), &json!(4.0)));
 }
+
+#[test]
+fn strangers_who_begin_alike_and_count_their_call_ids_are_told_apart_by_their_arguments() {
+    let place = Place::new();
+    let recorder = recorder(&place, "");
+    let mut histories = vec![vec![user("Review this repository")]; AGENTS];
+    for (turn, agent) in rounds() {
+        let history = &mut histories[agent];
+        if turn > 1 {
+            history[2 * turn - 2]["content"] = "[cleared]".into();
+        }
+        let reply = call("call_0", &format!(r#"{{"path":"{}"}}"#, "a".repeat(1 + agent + turn * AGENTS)));
+        send(&recorder, "/v1/chat/completions", "", &chat_body(history), &chat_reply(&reply));
+        history.extend([reply, json!({"role": "tool", "tool_call_id": "call_0", "content": "ok"})]);
+    }
+    assert_linked_in_rounds(&linked_rows(&place, recorder), "counted ids");
+}

@@ -48,7 +48,9 @@ def record(client, engine, folder, tasks, tokens):
 
 
 def replay(folder, engine, *flags):
-    summary = tailgate("replay", folder / "trace", "--target", engine.url, "--out", folder / "run.parquet", "--force", *flags)
+    summary = tailgate(
+        "replay", folder / "trace", "--target", engine.url, "--out", folder / "run.parquet", "--force", *flags
+    )
     summary = summary[1]["runs"][0]
     assert not [what for what in summary["manifest"]["replay"]["not_reproduced"] if what.startswith("tool")]
     return summary["total"]
@@ -110,6 +112,8 @@ def test_claude_codes_sub_agents_fan_out_and_join(tmp_path):
     children = f"select count(*) as n from '{tmp_path}/linked.parquet' where parent_id is not null group by parent_id"
     assert duckdb.sql(f"{children} order by n").fetchall() == [(1,), (1,), (3,)]
     assert (replayed["tasks"]["tasks"], replayed["tasks"]["turns_per_task"]["max"]) == (1, 6)
-    due = "select max(epoch_us(arrival)) filter (agent_hash is null), max(epoch_us(arrival) + e2e_us) filter (agent_hash > 0)"
+    due = (
+        "select max(epoch_us(arrival)) filter (agent_hash is null), max(epoch_us(arrival) + e2e_us) filter (agent_hash > 0)"
+    )
     [(last_turn_due, sub_agents_ended)] = duckdb.sql(f"{due} from '{tmp_path}/run.parquet'").fetchall()
     assert last_turn_due >= sub_agents_ended

@@ -5,16 +5,13 @@ use serde::Serialize;
 use crate::analysis::samples::Samples;
 use crate::units::share;
 
-/// The last requests of a trace are often a few long sessions, by which time a slow server has caught up.
-const MAIN_PART: f64 = 0.9;
-
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct OfferedLoad {
     /// Requests a second, from the first to the last: as the trace has them, and as they became due.
     pub planned_rate: f64,
     pub offered_rate: f64,
-    /// The requests that were due by the planned end of the run, or by that of nine tenths of it, as a share of
-    /// those planned by then: whichever is lower.
+    /// One less the share of all requests that were overdue at the worst moment. A server may catch up after the
+    /// peak, but it has then not borne the peak.
     pub offered_share: f64,
 }
 
@@ -32,17 +29,16 @@ impl OfferedLoad {
             (planned.len() - 1) as f64 * 1e6 / (last_us - first_us).max(1) as f64
         };
         let (&first_us, &last_us) = planned.first().zip(planned.last())?;
-        let offered_by = |time_us: i64| {
-            share(
-                due.clone().take_while(|us| *us <= time_us).count(),
-                planned.partition_point(|us| *us <= time_us),
-            )
-        };
+        let mut still_to_come = due.clone().peekable();
+        let mut were_due = 0;
+        let overdue = planned.iter().zip(1usize..).map(|(time_us, were_planned)| {
+            were_due += std::iter::from_fn(|| still_to_come.next_if(|us| us <= time_us)).count();
+            were_planned.saturating_sub(were_due)
+        });
         Some(Self {
             planned_rate: rate(first_us, last_us),
             offered_rate: rate(due.clone().next()?, due.clone().next_back()?),
-            offered_share: offered_by(last_us)
-                .min(offered_by(planned[(MAIN_PART * planned.len() as f64) as usize])),
+            offered_share: 1.0 - share(overdue.max()?, planned.len()),
         })
     }
 }

@@ -14,6 +14,7 @@ use crate::analysis::policy::{
 };
 use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::{Measured, Samples, by_class};
+use crate::analysis::slo::Slo;
 use crate::analysis::stats::quantile::{self, Selection};
 use crate::analysis::summary::audit::Audit;
 use crate::analysis::summary::server_metrics::ServerMetrics;
@@ -249,4 +250,13 @@ fn cache_count(table: &Measured) -> Option<Caveat> {
     let known_fault = table.manifest.replay.as_ref().and_then(|record| record.server.cache_count);
     let finding = known_fault.map(Finding::UntrustedCacheCount);
     finding.or((requests > 0).then_some(Finding::ImpossibleCacheCounts { requests })).map(Finding::note)
+}
+
+pub fn shortened_tools(run: &Measured, slos: &[Slo]) -> Option<Caveat> {
+    let slo = slos.iter().find(|slo| slo.metric() == Some(Metric::Task))?;
+    let flags = &run.manifest.replay.as_ref()?.flags;
+    let speed = flags.get("speed").and_then(|speed| speed.parse::<f64>().ok());
+    let is_shortened =
+        (speed > Some(1.0) || flags.contains_key("max-gap")) && run.rows.any(|row| row.has_delay);
+    is_shortened.then(|| Finding::ShortenedTools { slo: slo.text.clone() }.no_pass())
 }

@@ -40,6 +40,7 @@ impl Display for Finding {
             Self::RowsOffPlan { planned, rows } => format!("the run planned {} and the file has {}", counted(*planned, "row"), count(*rows)),
             Self::Waits { requests } => format!("{} waited for the turn before, which postponed load", counted(*requests, "follow-up")),
             Self::LoadFellBehind { share } => format!("only {} of the planned requests were due in time, as slow replies held up the turns after them", percent(*share)),
+            Self::ShortenedTools { slo } => format!("{slo} cannot be met for certain, as --speed or --max-gap has shortened the tools' times"),
             Self::FewLinks { linked, of } => format!("only {} of {} were linked to the turn before, so tasks look shorter than they were and those turns do not wait in a replay", count(*linked), counted(*of, "follow-up")),
             Self::UnknownContent { prompts, replies } => format!("items of a kind that tailgate does not know are in the prompts of {} and the replies of {}; they count as input and output", requests(*prompts), count(*replies)),
             Self::OtherPacing { origin } => format!("{origin} was sent without tool times and tool messages, and another run with them"),

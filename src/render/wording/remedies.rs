@@ -51,6 +51,7 @@ pub fn remedy(kind: Kind) -> &'static str {
         Kind::LoadFellBehind => {
             "Judge by the task metric; the other latencies were measured under less load than the trace has"
         }
+        Kind::ShortenedTools => "Add load with --load, and shorten people's pauses with --max-pause",
         Kind::FewLinks => {
             "Record for longer than a session lasts, or name the client's session header with `record --session-header`"
         }

@@ -3,7 +3,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Earlier, Link, Relation};
+use super::{Earlier, Link, Relation, gave_no_reply};
 use crate::seed;
 use crate::spill::{OptionalIndex, SpillMap, SpillVec};
 use crate::trace::{Row, key_in_copy};
@@ -37,7 +37,7 @@ pub fn name_of(row: &Row) -> Option<u64> {
 
 impl Agents {
     pub fn add(&mut self, index: usize, row: &Row, own: &Earlier, parent: Option<(usize, Relation)>) {
-        if own.agent == 0 || row.failed() {
+        if own.agent == 0 || gave_no_reply(row) {
             return;
         }
         for application in [own.application, row.shape.application_hash.unwrap_or(0)] {
@@ -72,6 +72,19 @@ impl Agents {
         self.sub_agents.insert(thread.into(), sub_agent);
     }
 
+    /// The request that has just called the row's sub-agent.
+    pub fn spawner_of(
+        &self,
+        row: &Row,
+        earlier: &SpillVec<Earlier>,
+        links: &SpillVec<Link>,
+    ) -> Option<usize> {
+        let latest = self.latest.get(key_in_copy(row.shape.parent_agent_hash?, row.copy))?;
+        // An agent that does not wait for its sub-agents may have sent its next request already.
+        let has_spoken = earlier.get(latest).first_output_us <= row.arrival.0;
+        Some(links.get(latest).parent.get().filter(|_| !has_spoken).unwrap_or(latest))
+    }
+
     /// For a row that holds no reply which the table has.
     pub fn parent_of(
         &self,
@@ -82,12 +95,8 @@ impl Agents {
         let name = name_of(row)?;
         let now_us = row.arrival.0;
         let latest = self.latest.get(name);
-        if let (None, Some(spawning)) = (latest, row.shape.parent_agent_hash) {
-            let latest = self.latest.get(key_in_copy(spawning, row.copy))?;
-            // An agent that does not wait for its sub-agents may have sent its next request already.
-            let has_spoken = earlier.get(latest).first_output_us <= now_us;
-            let before = links.get(latest).parent.get().filter(|_| !has_spoken);
-            return Some((before.unwrap_or(latest), Relation::Spawner));
+        if latest.is_none() && row.shape.parent_agent_hash.is_some() {
+            return Some((self.spawner_of(row, earlier, links)?, Relation::Spawner));
         }
         // The session of a log may be any user's, or a whole day's.
         if row.shape.reply_keys.is_empty() && row.shape.parent_keys.is_empty() {

@@ -10,6 +10,7 @@ use agents::Agents;
 use bytemuck::{Pod, Zeroable};
 use replies::Replies;
 
+use super::keywords::{Part, Reason};
 use super::prefix_tree::PrefixTree;
 use super::row::{Row, key_in_copy};
 use super::rows::Rows;
@@ -88,10 +89,15 @@ struct Earlier {
     /// The name of its agent, and the application with which that agent began. Zero for none.
     agent: u64,
     application: u64,
+    /// Equal for the same prompt and reply.
+    reply: u32,
     /// The index of its agent's first request.
     thread: u32,
+    /// How many earlier replies its prompt holds.
+    history: u32,
     made_calls: u8,
-    has_history: u8,
+    /// It was a sub-agent's last request, and its spawner has gone on.
+    is_joined: u8,
     is_followed: u8,
     is_of_sub_agent: u8,
 }
@@ -145,7 +151,8 @@ impl Linker {
             application: row.shape.application_hash.unwrap_or(0),
             thread: index as u32,
             made_calls: row.shape.made_calls.into(),
-            has_history: row.has_history().into(),
+            reply: row.shape.reply_keys.iter().copied().fold(0, seed::mix) as u32,
+            history: history_of(row),
             ..Earlier::zeroed()
         };
         if let Some((parent, relation)) = found {
@@ -172,6 +179,13 @@ impl Linker {
         };
         let named = self.named_parent(row).filter(|named| found.is_none_or(|(parent, _)| parent != *named));
         let (parent, relation) = named.map(|named| (named, Relation::Reply)).or(found)?;
+        // A sub-agent that is taken up again belongs to the task that does so.
+        if self.earlier.get(parent).is_joined != 0
+            && !row.answers_calls()
+            && let Some(spawner) = self.agents.spawner_of(row, &self.earlier, &self.links)
+        {
+            return Some((spawner, Relation::Spawner));
+        }
         // A sub-agent may begin with a copy of its spawner's history.
         let is_new_sub_agent = row.shape.parent_agent_hash.is_some()
             && agents::name_of(row) != Some(self.earlier.get(parent).agent);
@@ -211,11 +225,13 @@ impl Linker {
             own.is_of_sub_agent = before.is_of_sub_agent;
         }
         // A request that failed is sent again, and that one takes the results.
-        if relation != Relation::Spawner && !row.failed() {
+        if relation != Relation::Spawner && !gave_no_reply(row) {
             self.earlier.set(parent, Earlier { is_followed: 1, ..before });
             for joined in self.agents.join(row, parent, &self.earlier) {
                 self.links.set(joined, Link { joined_by: Some(index).into(), ..self.links.get(joined) });
-                last_end_us = last_end_us.max(self.earlier.get(joined).end_us);
+                let last = self.earlier.get(joined);
+                self.earlier.set(joined, Earlier { is_joined: 1, ..last });
+                last_end_us = last_end_us.max(last.end_us);
             }
         }
         let recorded_us = (before.end_us != UNKNOWN_US).then(|| (row.arrival.0 - last_end_us).max(0));
@@ -242,6 +258,16 @@ impl Linker {
     }
 }
 
+/// It failed, or a run left it out.
+fn gave_no_reply(row: &Row) -> bool {
+    row.failed() || row.run.reason == Some(Reason::SourceFailed)
+}
+
+fn history_of(row: &Row) -> u32 {
+    let replies = row.shape.parts.iter().filter(|part| **part == Part::Assistant).count() as u32;
+    replies.max(row.has_history().into())
+}
+
 /// False for a person's turn.
 fn continues_task(row: &Row, link: &Link, parent: &Earlier) -> bool {
     if let Some(start) = row.shape.task_start_id {
@@ -250,9 +276,11 @@ fn continues_task(row: &Row, link: &Link, parent: &Earlier) -> bool {
     match link.relation() {
         Relation::Spawner => parent.made_calls != 0,
         _ if row.answers_calls() || parent.is_of_sub_agent != 0 => true,
-        Relation::Session if !row.has_history() => {
+        // The client has replaced its history by a summary.
+        _ if history_of(row) < parent.history => {
             let is_at_once = link.delay_us().is_some_and(|us| us < QUICKER_THAN_A_PERSON_US);
-            parent.made_calls != 0 || parent.has_history != 0 && is_at_once
+            let starts_anew = link.relation() == Relation::Session && !row.has_history();
+            is_at_once || parent.made_calls != 0 && starts_anew
         }
         _ => false,
     }

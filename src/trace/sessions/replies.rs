@@ -1,5 +1,7 @@
 //! Finds the row whose reply a follow-up holds.
 
+use std::collections::BTreeMap;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::{Earlier, Relation};
@@ -48,24 +50,32 @@ impl Replies {
         if is_named { None } else { self.by_hashes(row) }
     }
 
-    /// The key that fits the fewest rows says the most: some servers give every call the same id.
+    /// `None` also if several replies fit equally well, since a guess could join strangers.
     fn by_keys(&self, row: &Row, earlier: &SpillVec<Earlier>) -> Option<usize> {
-        let mut fewest: Vec<usize> = Vec::new();
-        for key in &row.shape.parent_keys {
+        // For each row: whether the surest key fits it, and how many keys do.
+        let mut fits: BTreeMap<usize, (bool, u32)> = BTreeMap::new();
+        for (place, key) in row.shape.parent_keys.iter().enumerate() {
             let before = |candidate: &Candidate| Some(self.earlier.get(candidate.earlier.get()?));
             let candidates = std::iter::successors(self.by_key.get(key_in_copy(*key, row.copy)), before);
-            let rows: Vec<usize> = candidates.take(MOST_CANDIDATES).map(|found| found.row as usize).collect();
-            if rows.len() == 1 {
-                return rows.first().copied();
+            for candidate in candidates.take(MOST_CANDIDATES) {
+                fits.entry(candidate.row as usize).or_insert((place == 0, 0)).1 += 1;
             }
-            if fewest.is_empty() || !rows.is_empty() && rows.len() < fewest.len() {
-                fewest = rows;
+            if place == 0 && fits.len() == 1 {
+                break;
             }
         }
-        fewest.into_iter().max_by_key(|index| {
-            let candidate = earlier.get(*index);
-            (candidate.has_ended_by(row.arrival.0), candidate.is_followed == 0, *index)
-        })
+        let rank = |(index, (is_surest, keys)): (usize, (bool, u32))| {
+            let candidate = earlier.get(index);
+            let is_same_application = Some(candidate.application) == row.shape.application_hash;
+            let has_ended = candidate.has_ended_by(row.arrival.0);
+            ((is_surest, has_ended, is_same_application, candidate.is_followed == 0, keys), index)
+        };
+        let ranked: Vec<_> = fits.into_iter().map(rank).collect();
+        let &(best, parent) = ranked.iter().max()?;
+        // Between two conversations that are the same so far, either choice is right.
+        let is_twin = |index: usize| earlier.get(index).reply == earlier.get(parent).reply;
+        let (is_surest, ..) = best;
+        (is_surest || ranked.iter().all(|(rank, index)| *rank < best || is_twin(*index))).then_some(parent)
     }
 
     /// For a prompt that holds an earlier prompt and its reply unchanged.

@@ -168,3 +168,47 @@ fn a_key_that_every_reply_has_gives_way_to_one_that_tells_them_apart() {
     rows[2].shape.parent_keys.insert(0, 99);
     assert_eq!(parents(&link(&rows)), [None, None, Some(0)]);
 }
+
+#[test]
+fn a_reply_that_fits_two_different_conversations_equally_well_joins_neither() {
+    let mut rows =
+        [request(10, 0, FIRST, None), request(11, 0, FIRST, None), request(12, 2, RESULTS, Some(77))];
+    for row in &mut rows {
+        row.shape.session = None;
+        row.shape.reply_keys.push(99);
+    }
+    rows[2].shape.parent_keys.push(99);
+    assert_eq!(parents(&link(&rows)), [None; 3]);
+    rows[1].shape.application_hash = Some(2);
+    assert_eq!(parents(&link(&rows)), [None, None, Some(0)]);
+}
+
+#[test]
+fn a_sub_agent_that_is_taken_up_again_belongs_to_the_later_task() {
+    let links = link(&[
+        request(10, 0, FIRST, None),
+        of_sub_agent(1, last_of(request(11, 2, FIRST, None))),
+        last_of(request(12, 4, RESULTS, Some(10))),
+        request(13, 60, PERSON, Some(12)),
+        of_sub_agent(1, last_of(request(14, 62, PERSON, Some(11)))),
+    ]);
+    assert_eq!(links.iter().map(|link| link.task_start_id).collect::<Vec<_>>(), [10, 10, 10, 13, 13]);
+}
+
+#[test]
+fn single_calls_under_one_session_name_are_tasks_of_their_own() {
+    let links =
+        link(&[request(10, 0, FIRST, None), request(11, 1, FIRST, None), request(12, 5, FIRST, None)]);
+    assert!(links.iter().all(|link| link.task_requests == 1));
+}
+
+#[test]
+fn a_summary_that_comes_back_as_a_reply_continues_its_task() {
+    let long = [RESULTS, &RESULTS[1..]].concat();
+    let links = link(&[
+        request(10, 0, FIRST, None),
+        last_of(request(11, 2, &long, Some(10))),
+        request(12, 3, PERSON, Some(11)),
+    ]);
+    assert_eq!(links[0].task_requests, 3);
+}
