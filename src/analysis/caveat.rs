@@ -61,6 +61,9 @@ keywords! {
         LoadFellBehind = "load_fell_behind",
         FewLinks = "few_links",
         ShortenedTools = "shortened_tools",
+        Drift = "drift",
+        BaselineOverloaded = "baseline_overloaded",
+        Budget = "budget",
         UnknownContent = "unknown_content",
         PacingDiffers = "pacing_differs",
     }
@@ -149,7 +152,14 @@ impl Finding {
             Self::Simulated => Kind::Simulated,
             Self::Shards(_) => Kind::Shards,
             Self::Bursts { .. } | Self::HiddenPace { .. } => Kind::BurstyDelivery,
-            Self::SloUndecided(_) | Self::SmallClasses(_) | Self::ThinCells(_) => Kind::TooFewSamples,
+            Self::SloUndecided(_) | Self::SmallClasses { .. } | Self::ThinCells(_) => Kind::TooFewSamples,
+            Self::TakenAsDrift(_) => Kind::Drift,
+            Self::SettingDiffers(_) => Kind::ManifestDiffers,
+            Self::Overloaded { .. } => Kind::BaselineOverloaded,
+            Self::TooFewPairs { .. }
+            | Self::CapacityUnknown(_)
+            | Self::ClassesLeftOut { .. }
+            | Self::MissedOnStretches(_) => Kind::Budget,
             Self::ForeignTraffic { .. } => Kind::ForeignTraffic,
             Self::FewerCounted { .. } | Self::OtherConcurrency { .. } => Kind::CountsDiffer,
             Self::NotARun { .. } => Kind::NotARun,

@@ -10,7 +10,19 @@ use super::tolerance::Tolerance;
 use crate::keyword::keywords;
 use crate::trace::Name;
 
-pub const QUANTILES: [f64; 3] = [0.5, 0.95, 0.99];
+pub const QUANTILES: [f64; 3] = [0.5, TAIL, 0.99];
+/// The quantile that a pass makes its claim about.
+pub const TAIL: f64 = 0.95;
+
+/// Ratios of the candidate's p95 to the baseline's, once chance is set aside.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Bound {
+    pub likely: f64,
+    /// With 95% confidence.
+    pub at_most: f64,
+    /// The factor that both leave out, as it comes from drift in the runs' speeds.
+    pub from_drift: f64,
+}
 
 keywords! {
     Status, "status" {
@@ -42,6 +54,9 @@ pub struct Cell {
     /// Set if the cell is under-sampled: how many requests its class needs in all.
     pub requests_needed: Option<usize>,
     pub reason: Basis,
+    pub bound: Option<Bound>,
+    /// Set if the cell withholds a pass: about how many times the traffic would settle it.
+    pub traffic_needed: Option<f64>,
     /// Unconfirmed, and yet too bad to let the whole pass.
     #[serde(skip)]
     pub suspect: bool,
@@ -61,7 +76,11 @@ impl Cell {
         tolerances: &[Tolerance],
     ) -> Self {
         let ([baseline_ms, candidate_ms], [baseline_rate, candidate_rate]) =
-            if metric == Metric::ErrorRate { ([None; 2], values) } else { (values, [None; 2]) };
+            if matches!(metric, Metric::ErrorRate | Metric::Capacity) {
+                ([None; 2], values)
+            } else {
+                (values, [None; 2])
+            };
         let needed = quantile.map_or(MIN_PAIRS, well_sampled_from);
         Self {
             class: class.clone(),
@@ -72,8 +91,9 @@ impl Cell {
             baseline_rate,
             candidate_rate,
             status: Status::Unknown,
-            ratio: baseline_ms
-                .zip(candidate_ms)
+            ratio: values[0]
+                .zip(values[1])
+                .filter(|_| metric != Metric::ErrorRate)
                 .map(|(baseline, candidate)| interval::ratio(baseline, candidate)),
             interval: None,
             tolerance: Tolerance::of(tolerances, class, metric),
@@ -81,6 +101,8 @@ impl Cell {
             requests,
             requests_needed: (requests < needed).then_some(needed),
             reason: Basis::NoVerdict,
+            bound: None,
+            traffic_needed: None,
             suspect: false,
             one_sided_failures: [0; 2],
         }
@@ -138,4 +160,10 @@ pub enum Basis {
     McNemarOverPairs,
     MostPairs,
     EveryRun,
+    SameRequests,
+    SlowerRuns,
+    MoreSlowdowns,
+    NotRuledOut,
+    Saturated,
+    NotSaturated,
 }

@@ -1,6 +1,7 @@
 //! Everything that can be doubtful about a result, with its facts. `render::wording` has the sentences.
 
 use super::cell::Cell;
+use super::compare::settings::SettingChange;
 use super::failures::Failures;
 use super::slo::SloResult;
 use super::verdict::Side;
@@ -204,7 +205,30 @@ pub enum Finding {
     },
     OlderRelease(Option<ReleaseChange>),
     OnePair,
-    SmallClasses(Vec<(Name, usize)>),
+    SmallClasses {
+        classes: Vec<(Name, usize)>,
+        needed: usize,
+    },
+    /// This cell's change is put down to the speeds of the runs.
+    TakenAsDrift(Box<Cell>),
+    SettingDiffers(SettingChange),
+    /// The baseline carried this share of its load. It could carry the load divided by `times`.
+    Overloaded {
+        carried: f64,
+        times: u32,
+    },
+    TooFewPairs {
+        pairs: usize,
+        needed: usize,
+    },
+    /// The budget ended before capacity was settled.
+    CapacityUnknown(Box<Cell>),
+    /// The budget had no room for classes with this share of the requests.
+    ClassesLeftOut {
+        share: f64,
+    },
+    /// An SLO was missed on stretches that are busier than the whole trace.
+    MissedOnStretches(Box<SloResult>),
     ThinCells(usize),
     Unconfirmed(Box<Cell>),
     BaselineUnanswered {

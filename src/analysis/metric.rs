@@ -12,6 +12,7 @@ keywords! {
         Stall = "stall",
         Task = "task",
         ErrorRate = "error_rate",
+        Capacity = "capacity",
     }
 }
 
@@ -49,7 +50,7 @@ impl Metric {
                 let decode_us = (row.e2e_us? - row.ttft_us?).max(0) as f64;
                 (later_tokens >= 1.0).then(|| decode_us / later_tokens)
             }
-            Self::Itl | Self::ErrorRate => None,
+            Self::Itl | Self::ErrorRate | Self::Capacity => None,
         };
         us.map(|us| us / 1e3)
     }
@@ -73,7 +74,7 @@ impl Metric {
             }
             Self::E2e => true,
             Self::Task => row.task() == Task::Unmeasured || self.of(row).is_some(),
-            Self::ErrorRate => false,
+            Self::ErrorRate | Self::Capacity => false,
         }
     }
 
@@ -82,7 +83,7 @@ impl Metric {
         match self {
             Self::Tpot | Self::Itl => 0.1,
             Self::Stall => 20.0,
-            Self::Ttft | Self::E2e | Self::Task | Self::ErrorRate => 3.0,
+            Self::Ttft | Self::E2e | Self::Task | Self::ErrorRate | Self::Capacity => 3.0,
         }
     }
 }

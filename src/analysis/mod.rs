@@ -4,6 +4,7 @@ pub mod capacity;
 mod caveat;
 mod cell;
 mod compare;
+mod coverage;
 mod failures;
 mod finding;
 #[cfg(test)]
@@ -27,18 +28,23 @@ mod verdict;
 
 pub use caveat::{Caveat, Effect, Kind};
 pub use cell::{Basis, Cell, Status};
-pub use compare::diff::diff;
+pub use compare::claim::material_loss;
+pub use compare::diff::{diff, diff_at_look};
 pub use compare::explain::{Diagnosis, Explanation, Pattern, Subset};
 pub use compare::quality::Quality;
+pub use compare::saturation::capacity_cell;
+pub use compare::settings::SettingChange;
+pub use coverage::{Coverage, Stretch, StretchKind};
 pub use failures::Failures;
 pub use finding::{Finding, ReleaseChange, ShardFault};
 pub use metric::Metric;
-pub use policy::MIN_PAIRS;
+pub use policy::{MIN_PAIRS, alarm_share};
 pub use report::{Criteria, Headline, Report, report};
 pub use samples::{Measured, SamplesBuilder};
 pub use slo::{Slo, SloFigure, SloReason, SloStatus};
 pub use stats::distribution::{Distribution, Point};
 pub use summary::audit::Audit;
+pub use validity::overload::overload;
 
 pub use summary::profile::most_within;
 pub use summary::server_metrics::{ServerChange, ServerFigure, ServerMetrics};

@@ -105,6 +105,67 @@ pub const CLEAR_GAP: f64 = 1.25;
 /// Classes too small to judge may make up this much of the traffic, and the rest can still pass.
 pub const UNJUDGED_SHARE: f64 = 0.10;
 
+// What confirms one over repeats. Each of the `ALARMS` is the chance of a false one in one test.
+
+/// The candidate's runs are slower as a whole: by the tolerance, or by half of it.
+pub const SLOWER_ALARMS: f64 = 0.033;
+pub const SLIGHTLY_SLOWER_ALARMS: f64 = 0.002;
+/// A difference in the sides' speeds may be drift, unless it is less likely than this.
+pub const DRIFT_ALARMS: f64 = 0.004;
+/// A quantile may follow the speed this many times more strongly than the runs show.
+pub const SLOPE_ERROR: f64 = 2.0;
+/// The same requests are slower in every run.
+pub const TAIL_ALARMS: f64 = 0.008;
+/// A request this many times slower than in its side's other runs has met a slowdown.
+pub const SLOWDOWN_FACTORS: [f64; 3] = [1.3, 2.0, 4.0];
+pub const SLOWDOWN_ALARMS: f64 = 0.001;
+/// Chance stalls add less than this to a tail. One run that is worse by more keeps the whole from passing.
+pub const RARE_STALLS_MS: f64 = 3000.0;
+pub const CAPACITY_ALARMS: f64 = 0.025;
+
+/// The part of those false alarms that a check may use when it looks at so many pairs. The parts add up to one.
+pub fn alarm_share(pairs: usize) -> f64 {
+    match pairs {
+        ..=2 => 0.2,
+        3 => 0.6,
+        _ => 0.2 / ((pairs - 3) * (pairs - 2)) as f64,
+    }
+}
+
+// What a pass rules out.
+
+/// A pass rules out a p95 that is worse by the tolerance and this much more, with this chance of being wrong.
+pub const MATERIAL_LOSS: f64 = 0.15;
+pub const FALSE_PASSES: f64 = 0.05;
+/// Among this many requests, one of the slowest twentieth is almost certain to be.
+pub const MIN_OBSERVATIONS: usize = 60;
+/// With fewer requests than this, the p95 of the traffic may lie anywhere in the slowest twentieth of the sample.
+pub const ROUGHLY_PLACED: usize = 100;
+/// A pass takes a difference in the sides' speeds for drift if it is under this share of the tolerance, and at least
+/// so likely.
+pub const MOST_DRIFT: f64 = 0.5;
+pub const DRIFT_DOUBT: f64 = 0.02;
+/// Runs that are slower by this share of the tolerance keep a median that is over it from passing.
+pub const SEEMS_SLOWER: f64 = 0.84;
+/// More slowdowns withhold a pass if they are less likely than this. With fewer observations the level rises.
+pub const SLOWDOWN_DOUBT: f64 = 0.01;
+pub const AMPLE_OBSERVATIONS: f64 = 1800.0;
+/// In short runs three more do so, even where the p95 does not show them.
+pub const SLOWDOWN_DOUBT_IN_SHORT_RUNS: f64 = 0.13;
+pub const MOST_TRAFFIC_NEEDED: f64 = 100.0;
+
+// Saturation.
+
+/// The first part of a run at saturation, in which the server fills up.
+pub const FILLING_UP: f64 = 0.3;
+pub const MIN_SATURATED_REQUESTS: usize = 10;
+/// A server is overloaded if it keeps up with less than this share and its delay grows by so much, or if it sheds so much.
+pub const OVERLOADED_SHARE: f64 = 0.6;
+pub const OVERLOAD_DELAY_MS: f64 = 2000.0;
+pub const SHED_SHARE: f64 = 0.25;
+/// The advice on how far to divide the load leaves this much room.
+pub const OVERLOAD_HEADROOM: f64 = 1.25;
+
 // What explains one.
 
 /// The quantile that stands for a request which met no queue and no neighbour.

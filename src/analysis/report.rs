@@ -7,9 +7,12 @@ use serde::Serialize;
 
 use super::caveat::{self, Caveat, Effect, Kind};
 use super::cell::{Cell, Status};
-use super::compare::explain::Explanation;
+use super::compare::explain::{Explanation, Pattern};
 use super::compare::quality::Quality;
+use super::compare::settings::SettingChange;
+use super::coverage::Coverage;
 use super::finding::Finding;
+use super::policy::UNJUDGED_SHARE;
 use super::samples::Measured;
 use super::slo::{self, Goodput, Slo, SloResult, SloStatus};
 use super::summary::table::Summary;
@@ -31,9 +34,13 @@ pub enum Headline {
     SloMissed(SloResult),
     /// The worst cell of each class that regressed, the worst first.
     Hurt(Vec<Cell>),
-    /// For each quantile, the smallest worsening that every cell could have confirmed.
+    LessCapacity(Box<Cell>),
     NoRegression {
-        detectable: Vec<(f64, f64)>,
+        /// The p95 that has the highest bound, and the ratio that is ruled out there.
+        least_known: Option<(Box<Cell>, f64)>,
+        /// The claim holds only once drift in the runs' speeds is set aside.
+        at_equal_speed: bool,
+        unjudged: Vec<Name>,
     },
     /// `after` is an earlier reason for the same failure.
     WorseAnswers {
@@ -87,6 +94,8 @@ pub struct Report {
     /// In a comparison, the candidate's slowest task on each side.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub slowest_task: Vec<TaskTimeline>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub coverage: Option<Coverage>,
 }
 
 impl Report {
@@ -134,6 +143,7 @@ impl Report {
             explanations: Vec::new(),
             quality: None,
             slowest_task: Vec::new(),
+            coverage: None,
             runs,
         }
     }
@@ -153,6 +163,61 @@ impl Report {
         self.caveats.extend(quality.doubt());
         self.caveats.sort_by_key(|caveat| caveat.effect);
         Self { quality: Some(quality), ..self }
+    }
+
+    /// Withholds a pass, or with `Effect::NoVerdict` any verdict.
+    pub fn with_doubt(mut self, doubt: Caveat) -> Self {
+        if self.verdict == Some(Verdict::Pass) || doubt.effect == Effect::NoVerdict {
+            self.verdict = Some(Verdict::Inconclusive);
+            self.headline = Headline::Doubt(doubt.finding.clone());
+        }
+        self.caveats.retain(|said| said.finding != doubt.finding);
+        self.caveats.insert(0, doubt);
+        self.caveats.sort_by_key(|caveat| caveat.effect);
+        self
+    }
+
+    /// For runs of only some stretches of a trace.
+    pub fn with_coverage(mut self, coverage: Coverage) -> Self {
+        if let (Headline::SloMissed(result), false) =
+            (&self.headline, coverage.requests == coverage.trace_requests)
+        {
+            let doubt = Finding::MissedOnStretches(Box::new(result.clone()));
+            self.verdict = Some(Verdict::Pass);
+            self = self.with_doubt(doubt.no_pass());
+        }
+        let share =
+            crate::units::share(coverage.classes_left_out.values().sum::<usize>(), coverage.trace_requests);
+        if share > UNJUDGED_SHARE {
+            self = self.with_doubt(Finding::ClassesLeftOut { share }.no_pass());
+        } else if let Headline::NoRegression { unjudged, .. } = &mut self.headline {
+            unjudged.extend(coverage.classes_left_out.keys().cloned());
+        }
+        Self { coverage: Some(coverage), ..self }
+    }
+
+    /// Less capacity fails a candidate as a worse tail does.
+    pub fn with_capacity(mut self, cell: Cell) -> Self {
+        let withheld = self.caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict);
+        if withheld || self.verdict == Some(Verdict::Fail) && cell.ratio.is_none() {
+            return self;
+        }
+        if cell.status == Status::Regressed {
+            let settings: Vec<SettingChange> = (self.caveats.iter())
+                .filter_map(|caveat| {
+                    if let Finding::SettingDiffers(change) = caveat.finding { Some(change) } else { None }
+                })
+                .collect();
+            self.explanations.push(Explanation::new(&cell, Pattern::LessCapacity, &[], &settings));
+            if self.verdict != Some(Verdict::Fail) {
+                self.verdict = Some(Verdict::Fail);
+                self.headline = Headline::LessCapacity(Box::new(cell.clone()));
+            }
+        } else if cell.status == Status::Unknown {
+            self = self.with_doubt(Finding::CapacityUnknown(Box::new(cell.clone())).no_pass());
+        }
+        self.cells.push(cell);
+        self
     }
 
     pub fn is_comparison(&self) -> bool {

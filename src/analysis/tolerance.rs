@@ -29,9 +29,11 @@ impl Tolerance {
     /// The most specific tolerance that applies; the last, among equally specific ones.
     pub fn of(tolerances: &[Self], class: &str, metric: Metric) -> f64 {
         let is_rate = metric == Metric::ErrorRate;
-        // Before `task` was a metric, `task=20%` could only mean a class of that name, and it still does there.
-        let means_class =
-            |known: &Self| class == "task" && known.class.is_none() && known.metric == Some(Metric::Task);
+        // Before `task` and `capacity` were metrics, `task=20%` could only mean a class, and it still does there.
+        let means_class = |known: &Self| {
+            let is_newer = matches!(known.metric, Some(Metric::Task | Metric::Capacity));
+            is_newer && known.class.is_none() && Metric::named(class).ok() == known.metric
+        };
         let applies = |known: &&Self| {
             if means_class(known) {
                 return !is_rate;

@@ -1,11 +1,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use super::Exit;
 use super::config::ComparisonArgs;
 use super::console::{self, Console};
 use super::inputs::ReadArgs;
-use super::load::LoadArgs;
+use super::load::{LoadArgs, ReplicaArgs};
 use super::outputs::VerdictArgs;
 use super::resume::Resume;
 use super::target::{ServerArgs, SideFlags, parse_label};
@@ -13,12 +14,16 @@ use crate::analysis::{Measured, Side};
 use crate::dispatch::Pace;
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
+use crate::render::printable;
 use crate::replay::EvalSet;
 use crate::store;
 use crate::store::s3::is_remote;
-use crate::units::parse_share;
-use crate::workflow::check::{self, Check, Server};
-use crate::workflow::outline::outline;
+use crate::units::{parse_positive_duration, parse_share};
+use crate::workflow::check::budget::{self, Budget, LEAST_BUDGET, WithinBudget};
+use crate::workflow::check::host::Host;
+use crate::workflow::check::selection::Selection;
+use crate::workflow::check::servers::{Server, Servers};
+use crate::workflow::check::{self, Check};
 use crate::workflow::read;
 use crate::workflow::results_folder::Settings;
 use crate::workflow::runner::RealServer;
@@ -27,19 +32,30 @@ use crate::workflow::runner::RealServer;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tailgate check traces/ --baseline http://old:8000 --candidate http://new:8000 --out check/
+  tailgate check traces/ --baseline http://old:8000 --candidate http://new:8000 --out check/ --budget 10m --replicas 8
   tailgate check traces/ --baseline old-1.parquet old-2.parquet old-3.parquet --candidate http://new:8000 --out check/")]
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log
     trace: PathBuf,
     /// The baseline's URL, or stored runs of this trace on it
-    #[arg(long, value_name = "URL|RUN", num_args = 1.., required = true)]
+    #[arg(long, value_name = "URL|RUN", num_args = 1.., required_unless_present = "dry_run")]
     baseline: Vec<String>,
     /// The candidate's URL
-    #[arg(long, value_name = "URL")]
-    candidate: String,
+    #[arg(long, value_name = "URL", required_unless_present = "dry_run")]
+    candidate: Option<String>,
     /// A new folder for the runs and for the report in every format
-    #[arg(long, value_name = "DIR")]
-    out: PathBuf,
+    #[arg(long, value_name = "DIR", required_unless_present = "dry_run")]
+    out: Option<PathBuf>,
+    /// End within this time, whatever the trace's length: send its peak, a typical stretch and enough of each class,
+    /// stop once the answer is certain, and compare capacity too
+    #[arg(long, value_name = "DURATION", value_parser = parse_budget, conflicts_with_all = ["repeats", "concurrency", "as_fast_as_possible", "warmup"])]
+    budget: Option<Duration>,
+    /// Print the plan and its time; send and write nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Go on even if the baseline cannot carry the load
+    #[arg(long)]
+    allow_overload: bool,
     #[command(flatten)]
     resume: Resume,
     /// Runs on each side
@@ -57,9 +73,13 @@ pub struct Args {
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
+    replicas: ReplicaArgs,
+    #[command(flatten)]
     server: ServerArgs,
     #[command(flatten)]
     sides: SideArgs,
+    #[command(flatten)]
+    hosts: HostArgs,
     #[command(flatten)]
     reports: VerdictArgs,
     #[command(flatten)]
@@ -107,6 +127,54 @@ struct SideArgs {
     candidate_dcgm_url: Option<String>,
 }
 
+#[derive(clap::Args)]
+#[command(next_help_heading = "Starting the servers (with both, they take turns, as on one GPU)")]
+struct HostArgs {
+    /// A shell command that starts the baseline; it may keep running
+    #[arg(long, value_name = "COMMAND")]
+    baseline_start: Option<String>,
+    /// A shell command that starts the candidate; it may keep running
+    #[arg(long, value_name = "COMMAND")]
+    candidate_start: Option<String>,
+    /// A shell command that stops it; whatever the start command left running then gets SIGTERM
+    #[arg(long, value_name = "COMMAND", requires = "baseline_start")]
+    baseline_stop: Option<String>,
+    /// As --baseline-stop
+    #[arg(long, value_name = "COMMAND", requires = "candidate_start")]
+    candidate_stop: Option<String>,
+    /// A shell command that succeeds once it is ready, if a list of models does not show that
+    #[arg(long, value_name = "COMMAND", requires = "baseline_start")]
+    baseline_ready: Option<String>,
+    /// As --baseline-ready
+    #[arg(long, value_name = "COMMAND", requires = "candidate_start")]
+    candidate_ready: Option<String>,
+    /// Give up on a server that is not ready after this long
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "10m")]
+    ready_timeout: Duration,
+}
+
+impl HostArgs {
+    fn of(&self, side: Side, out: &Path) -> Option<Host> {
+        let (start, stop, ready) = match side {
+            Side::Baseline => (&self.baseline_start, &self.baseline_stop, &self.baseline_ready),
+            Side::Candidate => (&self.candidate_start, &self.candidate_stop, &self.candidate_ready),
+        };
+        Some(Host {
+            start: start.clone()?,
+            stop: stop.clone(),
+            ready: ready.clone(),
+            timeout: self.ready_timeout,
+            log: (!is_remote(out)).then(|| out.join(format!("{side}.log"))),
+        })
+    }
+}
+
+fn parse_budget(text: &str) -> Result<Duration, String> {
+    Some(parse_positive_duration(text)?)
+        .filter(|budget| *budget >= LEAST_BUDGET)
+        .ok_or_else(|| format!("expected at least {}s, such as 10m", LEAST_BUDGET.as_secs()))
+}
+
 impl SideArgs {
     fn baseline(&self) -> SideFlags<'_> {
         SideFlags {
@@ -141,6 +209,10 @@ impl Args {
             several if several.iter().any(|name| is_url(name) && name.contains("://")) => {
                 Err(Error::input("--baseline: give one URL, or stored runs, but not both"))
             }
+            [] => Ok(None),
+            _ if self.budget.is_some() || self.hosts.baseline_start.is_some() => {
+                Err(Error::input("--budget and --baseline-start run the baseline. Give its URL"))
+            }
             _ if self.quality.is_some() => {
                 Err(Error::input("--quality asks both servers. Give the baseline's URL"))
             }
@@ -150,12 +222,14 @@ impl Args {
 }
 
 pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit> {
+    let began = Instant::now();
     let config = args.comparison.read()?;
     let side = |side: Side, url: &str, flags: SideFlags| {
         let target = args.server.options(&format!("--{side}"), url, &flags)?;
         Ok::<_, Error>((side, target, args.load.run_options(&args.server, &flags)))
     };
-    let mut sides = vec![side(Side::Candidate, &args.candidate, args.sides.candidate())?];
+    let candidate = args.candidate.iter().map(|url| side(Side::Candidate, url, args.sides.candidate()));
+    let mut sides = candidate.collect::<Result<Vec<_>>>()?;
     let eval_set = args.quality.as_deref().map(|path| store::parse_text(path, EvalSet::parse)).transpose()?;
     let mut inputs = vec![args.trace.clone()];
     match args.baseline_url()? {
@@ -163,19 +237,30 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
         None => inputs.extend(args.baseline.iter().map(PathBuf::from)),
     }
     let stored_baselines = read::each(&inputs[1..], &args.read.options_to_compare(&config))?;
-    let mut load = args.load.load(Pace::Speed(1.0))?;
+    let mut load = args.replicas.share_of(args.load.load(Pace::Speed(1.0))?);
     check::refuse_unequal(&load)?;
-    args.resume.pace_as_earlier(&args.out, &mut load);
+    let folder = args.out.take().unwrap_or_default();
+    args.resume.pace_as_earlier(&folder, &mut load);
     let replay_version = load.replay_version;
     load.replay_version =
         stored_baselines.iter().map(Measured::replay_version).fold(load.replay_version, u16::min);
     let source = args.load.source_of_trace(&args.trace, &args.read, &config)?;
-    let workload = source.workload(load)?;
+    let mut workload = source.workload(load)?;
     let load = &workload.schedule.load;
     if load.replay_version < replay_version && !load.follows_agents() && workload.schedule.has_follow_ups() {
         console::say(
             "note: the stored baseline has no tool times, so the candidate is sent with --legacy-pacing too",
         );
+    }
+    let selection =
+        args.budget.map(|total| budget::select(&workload.schedule, total, args.load.max_in_flight));
+    let runs = usize::from(args.repeats) * if stored_baselines.is_empty() { 2 } else { 1 };
+    let outline = selection
+        .as_ref()
+        .map_or_else(|| check::outline(&workload.schedule, runs), |found| budget::outline(&found.coverage));
+    if args.dry_run {
+        outline.iter().for_each(|line| console::print(&(printable(line) + "\n")));
+        return Ok(Exit::Passed);
     }
     let checksums = [
         ("trace", source.checksum()),
@@ -186,7 +271,7 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
     args.reports.files.force = args.resume.or(force);
     let reports = args.reports.claim(&inputs)?;
     let out = args.resume.claim_folder(
-        &args.out,
+        &folder,
         force,
         &Settings::new("check", replay_version, checksums, flags),
         &inputs,
@@ -194,27 +279,44 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
     if !out.is_resumed() {
         reports.remove_earlier()?;
     }
-    outline(&workload.schedule).iter().for_each(|line| console::say(&format!("each run: {line}")));
+    outline.iter().for_each(|line| console::say(line));
 
     let interrupt = Flag::set_by_signal()?;
-    let server = |(side, target, options)| Server {
-        side,
-        runner: RealServer::new(target, &Console, &interrupt),
-        options,
+    let server = |(side, target, options)| {
+        Server::new(
+            side,
+            RealServer::new(target, &Console, &interrupt),
+            options,
+            args.hosts.of(side, &folder),
+        )
     };
+    if let Some(selection) = &selection {
+        workload.schedule = selection.schedule.clone();
+    }
     let check = Check {
         workload,
-        servers: sides.into_iter().map(server).collect(),
+        servers: Servers {
+            all: sides.into_iter().map(server).collect(),
+            overflow: args.load.on_overflow,
+            eval_set: eval_set.as_ref().map(|eval_set| (eval_set, args.quality_tolerance)),
+            watcher: &Console,
+        },
         stored_baselines,
-        overflow: args.load.on_overflow,
-        repeats: args.repeats.into(),
+        stops_if_overloaded: !args.allow_overload,
         criteria: &config.criteria,
-        eval_set: eval_set.as_ref().map(|eval_set| (eval_set, args.quality_tolerance)),
         out: &out,
-        watcher: &Console,
     };
-    let report = check.run().await?;
-    console::say(&format!("The runs and reports are in {}; open report.html there.", args.out.display()));
+    let report = match args.budget.zip(selection) {
+        Some((total, Selection { cache_warming, saturating, coverage, .. })) => {
+            let stops_servers = args.hosts.baseline_start.is_some() || args.hosts.candidate_start.is_some();
+            let elapsed = &|| began.elapsed();
+            let budget = Budget::new(total, stops_servers, elapsed);
+            interrupt.set_at(began + budget.deadline);
+            WithinBudget { check, budget, cache_warming, saturating, coverage }.run().await?
+        }
+        None => check.run(args.repeats.into()).await?,
+    };
+    console::say(&format!("The runs and reports are in {}; open report.html there.", folder.display()));
     reports.and_all_in(&out.files).deliver(&report)?;
     Ok(report.verdict.into())
 }

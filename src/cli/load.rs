@@ -94,6 +94,20 @@ pub struct LoadArgs {
     max_queue_growth: Option<Duration>,
 }
 
+/// For the commands that test one replica.
+#[derive(clap::Args)]
+pub struct ReplicaArgs {
+    /// The trace is that of a fleet of N: send one replica's share, in whole sessions
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), conflicts_with_all = ["rate", "concurrency", "as_fast_as_possible"], help_heading = "Load")]
+    replicas: Option<u32>,
+}
+
+impl ReplicaArgs {
+    pub fn share_of(&self, load: Load) -> Load {
+        Load { factor: load.factor / f64::from(self.replicas.unwrap_or(1)), ..load }
+    }
+}
+
 fn parse_generating_api(text: &str) -> Result<Api, String> {
     Some(Api::parse(text)?)
         .filter(|api| api.generates())
@@ -182,8 +196,9 @@ impl LoadArgs {
             stop_conditions,
             salt: self.salt.clone(),
             reset_cache: self.reset_cache,
-            start_at: None,
+
             labels: server.label.iter().chain(side.labels).cloned().collect(),
+            ..RunOptions::default()
         }
     }
 }

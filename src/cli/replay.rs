@@ -4,7 +4,7 @@ use super::Exit;
 use super::config::CriteriaArgs;
 use super::console::{self, Console};
 use super::inputs::ReadArgs;
-use super::load::LoadArgs;
+use super::load::{LoadArgs, ReplicaArgs};
 use super::outputs::{self, VerdictArgs};
 use super::shape::ShapeArgs;
 use super::target::{ServerArgs, SideFlags};
@@ -51,6 +51,8 @@ pub struct Args {
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
+    replicas: ReplicaArgs,
+    #[command(flatten)]
     shape: ShapeArgs,
     #[command(flatten)]
     server: ServerArgs,
@@ -96,7 +98,7 @@ pub async fn run(args: Args) -> Result<Exit> {
     let config = args.criteria.read()?;
     let side = SideFlags::default();
     let usual = if args.file.is_some() { Pace::Speed(1.0) } else { Pace::Concurrency(USUAL_CONCURRENCY) };
-    let load = Load { shard: args.shard, ..args.load.load(usual)? };
+    let load = Load { shard: args.shard, ..args.replicas.share_of(args.load.load(usual)?) };
     if args.file.is_none() && matches!(load.pace, Pace::Speed(_)) {
         return Err(Error::input("--speed needs a trace. Give one, or use --rate or --concurrency"));
     }

@@ -18,10 +18,34 @@ use crate::workflow::results_folder::{Earlier, ResultsFolder, Settings};
 
 /// These change no run, but for `--config` and `--prompts`, which count by their content. The questions of `--quality`
 /// are asked anew.
-const NOT_COMPARED: [&str; 11] =
-    ["out", "force", "resume", "json", "html", "markdown", "csv", "junit", "config", "prompts", "quality"];
+const NOT_COMPARED: [&str; 13] = [
+    "allow-overload",
+    "ready-timeout",
+    "out",
+    "force",
+    "resume",
+    "json",
+    "html",
+    "markdown",
+    "csv",
+    "junit",
+    "config",
+    "prompts",
+    "quality",
+];
 /// The ends of the names of flags that may hold a credential or a text.
-const SECRET: [&str; 7] = ["header", "url", "extra-body", "key-env", "target", "baseline", "candidate"];
+const SECRET: [&str; 10] = [
+    "-start",
+    "-stop",
+    "-ready",
+    "header",
+    "url",
+    "extra-body",
+    "key-env",
+    "target",
+    "baseline",
+    "candidate",
+];
 
 #[derive(clap::Args, Clone, Copy)]
 pub struct Resume {

@@ -34,6 +34,15 @@ pub struct Demand {
 }
 
 impl Demand {
+    pub fn with_output_of_at_most(self, tokens: u32) -> Self {
+        let output = self.output.min(tokens);
+        let cancel = match self.cancel {
+            Some(Cancel::AfterTokens(_)) => Some(Cancel::AfterTokens(output)),
+            other => other,
+        };
+        Self { output, cancel, ..self }
+    }
+
     pub fn of(row: &Row) -> Result<Self, Reason> {
         // In a run the planned counts stand for the workload, whatever became of the request.
         let planned = row.run.planned_input_tokens.is_some();

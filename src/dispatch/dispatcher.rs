@@ -84,7 +84,7 @@ impl<'a, T> Dispatcher<'a, T> {
         if self.end == End::Finished
             && self.free_slots.is_some()
             && is_out_of_time
-            && !self.waiting.is_empty()
+            && (!self.waiting.is_empty() || self.schedule.load.cuts_at_its_end)
         {
             self.end = End::Duration;
         }
@@ -149,7 +149,7 @@ impl<'a, T> Dispatcher<'a, T> {
 
     /// If so, the caller cuts the requests that are open.
     pub fn is_stopped(&self) -> bool {
-        matches!(self.end, End::Stopped(_))
+        matches!(self.end, End::Stopped(_)) || self.end == End::Duration && self.schedule.load.cuts_at_its_end
     }
 
     #[cfg(test)]

@@ -26,6 +26,8 @@ pub struct Load {
     pub max_pause: Option<Duration>,
     pub limit: Option<usize>,
     pub duration: Option<Duration>,
+    /// A closed loop hangs up on its open requests when its duration is over.
+    pub cuts_at_its_end: bool,
     pub warmup: Duration,
     pub ignore_dependencies: bool,
     pub shard: Option<Shard>,
@@ -45,6 +47,7 @@ impl Default for Load {
             max_pause: None,
             limit: None,
             duration: None,
+            cuts_at_its_end: false,
             warmup: Duration::ZERO,
             ignore_dependencies: false,
             shard: None,

@@ -1,5 +1,6 @@
 //! What a trace and the flags decide before a server is known: which rows are sent when, and what each asks for.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -143,6 +144,44 @@ impl Schedule {
             demands: Arc::new(self.demands.range(0..rows).collect()),
             ..self.clone()
         }
+    }
+
+    /// A schedule of only the rows that some entries send, so that a large trace can be let go. The entries get the
+    /// rows' new numbers, and the schedule has no entries yet.
+    pub fn with_only_rows_of<const N: usize>(&self, mut lists: [&mut Vec<Entry>; N]) -> Self {
+        let kept: BTreeSet<usize> =
+            lists.iter().flat_map(|list| list.iter().map(|entry| entry.row)).collect();
+        let kept = Vec::from_iter(kept);
+        let renumbered =
+            |row: OptionalIndex| OptionalIndex::from(row.get().and_then(|row| kept.binary_search(&row).ok()));
+        for entry in lists.iter_mut().flat_map(|list| list.iter_mut()) {
+            entry.row = kept.partition_point(|row| *row < entry.row);
+            entry.joined_by = renumbered(entry.joined_by);
+        }
+        let link = |row: &usize| {
+            let mut link = self.links.get(*row);
+            link.parent = renumbered(link.parent);
+            link.joined_by = renumbered(link.joined_by);
+            link
+        };
+        let mut rows = self.trace.rows.cursor();
+        Self {
+            trace: Arc::new(self.trace.with_rows(kept.iter().map(|row| rows.get(*row)).collect())),
+            entries: Arc::default(),
+            links: Arc::new(kept.iter().map(link).collect()),
+            demands: Arc::new(kept.iter().map(|row| self.demands.get(*row)).collect()),
+            ..self.clone()
+        }
+    }
+
+    pub fn set_entries(&mut self, entries: &[Entry]) {
+        self.entries = Arc::new(with_children(entries.iter().copied(), &self.demands));
+    }
+
+    /// No other row is planned for. Its entries must have no other.
+    pub fn sending_only(&self, rows: &BTreeSet<usize>) -> Self {
+        let demand = |(row, demand)| if rows.contains(&row) { demand } else { StoredDemand::default() };
+        Self { demands: Arc::new(self.demands.iter().enumerate().map(demand).collect()), ..self.clone() }
     }
 
     /// The part of the trace that is measured: from the first row to the last, and the work that is sent for

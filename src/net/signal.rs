@@ -75,6 +75,14 @@ impl Flag {
         flag
     }
 
+    pub fn set_at(&self, time: std::time::Instant) {
+        let flag = self.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep_until(time.into()).await;
+            flag.set();
+        });
+    }
+
     pub fn set(&self) {
         self.0.send_replace(true);
     }

@@ -86,7 +86,11 @@ pub fn render(report: &Report) -> String {
         class: text(&cell.class),
         metric: cell.metric.to_string(),
         quantile: cell.quantile,
-        unit: if cell.metric == Metric::ErrorRate { "share" } else { "ms" },
+        unit: match cell.metric {
+            Metric::ErrorRate => "share",
+            Metric::Capacity => "requests/s",
+            _ => "ms",
+        },
         baseline: cell.values()[0],
         candidate: cell.values()[1],
         ratio: cell.ratio,

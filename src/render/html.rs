@@ -62,10 +62,13 @@ fn comparison(report: &Report) -> Markup {
         div.grid { (table(sections::full_grid(report).at_most(MAX_CLASSES))) }
         p.aside { (sections::LEGEND) ". Point at a cell for its values and interval." }
         details { summary { "Every cell, with its interval and the smallest change it could show" } (table(sections::all_cells(report))) }
+        @if report.coverage.is_some() { h2 { "Capacity, and what the budget covered" } (facts(super::coverage::facts(report))) }
         @if !report.explanations.is_empty() { h2 { "Why" } }
         @for explanation in &report.explanations {
             p { strong { (printable(&explanation.class)) } ": " (explanation.summary) "." }
-            details { summary { "Where it lies, and the worst requests" } (table(sections::slices(explanation))) (table(sections::worst_requests(explanation))) }
+            @if explanation.metric != Metric::Capacity {
+                details { summary { "Where it lies, and the worst requests" } (table(sections::slices(explanation))) (table(sections::worst_requests(explanation))) }
+            }
         }
     }
 }

@@ -79,6 +79,7 @@ pub fn render(report: &Report) -> String {
             text += &facts(run_facts::audit(summary));
         }
     }
+    text += &facts(super::coverage::facts(report));
     text += &table(sections::slos(report));
     text.extend(sections::goodput(report).map(|goodput| goodput + "\n\n"));
     text.extend(

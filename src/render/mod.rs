@@ -3,6 +3,7 @@
 
 mod capacity;
 mod chart;
+pub mod coverage;
 pub mod csv;
 mod grid;
 pub mod html;

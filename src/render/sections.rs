@@ -50,7 +50,9 @@ pub fn reason_of(cell: &Cell) -> String {
 /// The cells of each class; hurt classes first, then the larger.
 pub fn cells_by_class(report: &Report) -> Vec<Vec<&Cell>> {
     let mut classes: BTreeMap<&str, Vec<&Cell>> = BTreeMap::new();
-    report.cells.iter().for_each(|cell| classes.entry(&cell.class).or_default().push(cell));
+    for cell in report.cells.iter().filter(|cell| cell.metric != Metric::Capacity) {
+        classes.entry(&cell.class).or_default().push(cell);
+    }
     let mut classes: Vec<_> = classes.into_values().collect();
     classes.sort_by_key(|cells| {
         (cells.iter().all(|cell| cell.status != Status::Regressed), std::cmp::Reverse(requests_in(cells)))

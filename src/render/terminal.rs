@@ -165,11 +165,8 @@ impl Screen {
         for explanation in report.explanations.iter().take(1) {
             let ids: Vec<_> =
                 explanation.worst_requests.iter().take(2).map(|request| request.id.to_string()).collect();
-            self.labelled(
-                "Why   ",
-                Tone::Plain,
-                &format!("{}. Worst ids: {}", explanation.summary, ids.join(", ")),
-            );
+            let ids = if ids.is_empty() { String::new() } else { format!(" Worst ids: {}", ids.join(", ")) };
+            self.labelled("Why   ", Tone::Plain, &format!("{}.{ids}", explanation.summary));
         }
         if let Some(quality) = &report.quality {
             self.labelled("Quality ", Tone::Plain, &sections::quality(quality));
@@ -178,6 +175,7 @@ impl Screen {
         self.labelled("", Tone::Plain, sections::LEGEND);
         let mut rest = Self::new(self.style);
         rest.lines.push(String::new());
+        rest.facts(&super::coverage::facts(report));
         rest.slos(report, 4);
         rest.caveats(&report.caveats, 3);
         let cells = sections::notable_cells(report);

@@ -18,6 +18,7 @@ use std::time::Duration;
 use plan::Plan;
 use preflight::calibrate::Needs;
 pub use preflight::dialect::Dialect;
+pub use preflight::server::Readiness;
 use preflight::server::Server;
 use preflight::{calibrate, server, template};
 pub use prompt::texts::OwnPrompts;
@@ -34,6 +35,10 @@ use crate::dispatch::{Demand, Overflow};
 use crate::error::{Error, Result};
 use crate::net::ClientOptions;
 use crate::trace::{Part, ReplayRecord, Row, ServerIdentity};
+
+pub async fn readiness(options: TargetOptions) -> Readiness {
+    server::readiness(&Target::new(options)).await
+}
 
 /// A server that has passed the pre-flight for a workload.
 #[derive(Clone)]
@@ -162,6 +167,7 @@ fn identity(target: &Target, server: &Server, templates: &Templates) -> ReplayRe
             context_tokens: templates.values().filter_map(|template| template.limits.context).min(),
             cache_count: templates.values().filter_map(|template| template.cache_count).min(),
             simulated: server.dialect == Dialect::Sim,
+            settings: server.settings.clone(),
         },
         models: models.into_iter().collect(),
         ..ReplayRecord::default()

@@ -34,9 +34,20 @@ pub struct RunOptions {
     pub stop_conditions: StopConditions,
     /// A salt to keep. Without one, each run draws its own and so starts from a cold cache.
     pub salt: Option<String>,
+    /// In place of a salt that the run draws itself: one with which the cache was warmed for it alone.
+    pub warmed_salt: Option<String>,
+    /// As `max_queue_growth`, where the user has set none. It is no part of the run's flags.
+    pub overload_after: Option<Duration>,
     pub reset_cache: bool,
     pub start_at: Option<Time>,
     pub labels: BTreeMap<String, String>,
+}
+
+impl RunOptions {
+    pub fn conditions(&self) -> StopConditions {
+        let max_queue_growth = self.stop_conditions.max_queue_growth.or(self.overload_after);
+        StopConditions { max_queue_growth, ..self.stop_conditions }
+    }
 }
 
 pub struct Replay {
@@ -124,7 +135,11 @@ impl Replay {
                 return Err(Error::Interrupted);
             }
         }
-        let salt = options.salt.clone().unwrap_or_else(|| format!("{:016x}", rand::random::<u64>()));
+        let salt = options
+            .salt
+            .clone()
+            .or(options.warmed_salt.clone())
+            .unwrap_or_else(|| format!("{:016x}", rand::random::<u64>()));
         let before = self.record(options, &salt);
         let journal = out.map_or(Ok(None), |out| out.begin(&schedule.manifest(before.clone())))?;
         let prompts = Prompts::new(&salt, self.target.options.extra_body.clone());
@@ -132,7 +147,7 @@ impl Replay {
             plan: self.plan.clone(),
             target: self.target.clone(),
             dialect: self.server.dialect,
-            stop_conditions: options.stop_conditions,
+            stop_conditions: options.conditions(),
             live,
             interrupt: interrupt.clone(),
             runtime: tokio::runtime::Handle::current(),

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Telemetry;
 use super::field::is_default;
+use super::{Setting, Settings, Telemetry};
 use crate::keyword::keywords;
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -86,6 +86,14 @@ pub struct ReplayRecord {
     pub telemetry: Option<Telemetry>,
 }
 
+impl ReplayRecord {
+    /// As the server's own route or its page of metrics gave it.
+    pub fn setting(&self, setting: Setting) -> Option<f64> {
+        let name = setting.to_string();
+        self.server.settings.get(&name).or_else(|| self.telemetry.as_ref()?.settings.get(&name)).copied()
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ServerIdentity {
@@ -97,6 +105,8 @@ pub struct ServerIdentity {
     /// Set if the pre-flight showed that its cached tokens are no prefix hits. The rows then have none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_count: Option<CacheCount>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub settings: Settings,
 }
 
 keywords! {

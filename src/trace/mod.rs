@@ -28,5 +28,5 @@ pub use row::{
 };
 pub use rows::{RowCursor, Rows, RowsBuilder};
 pub use table::{GAP_SAMPLE_ROWS, Table};
-pub use telemetry::{Engine, Signal, Telemetry};
+pub use telemetry::{Engine, Setting, Settings, Signal, Telemetry};
 pub use time::Time;

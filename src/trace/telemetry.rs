@@ -38,6 +38,21 @@ keywords! {
     }
 }
 
+keywords! {
+    /// What a server may publish of its configuration.
+    Setting, "setting" {
+        MaxRunning = "max_running",
+        BatchTokens = "batch_tokens",
+        KvBlocks = "kv_blocks",
+        KvTokens = "kv_tokens",
+        BlockTokens = "block_tokens",
+        PrefixCaching = "prefix_caching",
+    }
+}
+
+/// By the name of each `Setting`, so that one which a later release adds spoils no file. A switch is 0 or 1.
+pub type Settings = BTreeMap<String, f64>;
+
 impl Signal {
     pub fn is_counter(self) -> bool {
         self >= Self::Requests
@@ -55,6 +70,8 @@ pub struct Telemetry {
     pub engine: Option<Engine>,
     /// What kept an endpoint from being read, in words.
     pub problems: Vec<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub settings: Settings,
 }
 
 impl Telemetry {

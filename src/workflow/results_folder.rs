@@ -86,6 +86,7 @@ pub struct ResultsFolder {
 
 /// Whether `check` gives a file in its folder this name.
 fn is_run_of_check(name: &str) -> bool {
+    let name = name.strip_prefix("capacity-").unwrap_or(name);
     let stem = name.strip_prefix("baseline-").or(name.strip_prefix("candidate-"));
     stem.and_then(|stem| stem.strip_suffix(".parquet")).is_some_and(|number| number.parse::<u16>().is_ok())
 }
@@ -172,11 +173,11 @@ impl ResultsFolder {
     }
 
     /// The run of this name, if an earlier command made it to its end on a server that stayed up. `server` says
-    /// which server is there now.
+    /// which server is there now, if one is up.
     pub fn finished_run(
         &self,
         name: &str,
-        server: &ReplayRecord,
+        server: Option<&ReplayRecord>,
         watcher: &dyn Watcher,
     ) -> Result<Option<Measured>> {
         let path = self.files.path().join(name);
@@ -189,11 +190,13 @@ impl ResultsFolder {
         let Some(record) = &run.manifest.replay else {
             return Err(cannot_resume(self.files.path(), &format!("{name} is not a run of tailgate")));
         };
-        if run.manifest.was_cut_short() || analysis::server_gone(&run).is_some() {
+        // Only a check's watch for overload stops a run on its queue without a flag that says so.
+        let was_overloaded = record.ended == "queue_stop" && !record.flags.contains_key("max-queue-growth");
+        if was_overloaded || run.manifest.was_cut_short() || analysis::server_gone(&run).is_some() {
             watcher.say(&format!("{name} did not reach its end, and is made again"));
             return Ok(None);
         }
-        let [then, now] = [record, server].map(describe_server);
+        let [then, now] = [record, server.unwrap_or(record)].map(describe_server);
         if then != now {
             return Err(cannot_resume(
                 self.files.path(),

@@ -1,14 +1,15 @@
 //! What `check` and `sweep` need of a server, and how a real one gives it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Watcher;
-use crate::analysis::{self, Failures, Measured};
+use crate::analysis::{self, Failures, Measured, Metric};
 use crate::dispatch::Overflow;
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::render::wording;
-use crate::replay::{EvalSet, Live, Probed, Replay, RunOptions, TargetOptions, Workload};
+use crate::replay::{self, EvalSet, Live, Probed, Readiness, Replay, RunOptions, TargetOptions, Workload};
 use crate::spill;
 use crate::table::run_file::RunFile;
 use crate::trace::{ReplayRecord, Table};
@@ -21,7 +22,12 @@ pub trait Runner {
     fn identity(&self) -> ReplayRecord;
     /// Applies the user's choice to the requests that the server's context cannot hold.
     fn fit(&self, workload: &mut Workload, overflow: Overflow) -> Result<()>;
-    async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<()>;
+    /// Gives the time that a token took, if that shows.
+    async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<Option<Duration>>;
+    /// For a server that is being started or stopped. It may be asked before `probe`.
+    async fn readiness(&self) -> Result<Readiness>;
+    /// The server was stopped, and must be probed again.
+    fn forget(&mut self);
     /// Waits for the server to finish what an earlier run left it.
     async fn await_idle(&self, requests_were_cut: bool) -> Result<()>;
     /// For each question: right, wrong or no answer.
@@ -96,6 +102,17 @@ impl<'a> RealServer<'a> {
     }
 }
 
+/// The least, since the first requests also load kernels. Without streams it includes a share of the prefill.
+fn token_time(run: &Measured) -> Option<Duration> {
+    let of_whole_replies = || {
+        let replies = run.rows.iter().filter(|row| row.succeeded && row.output_tokens > Some(1));
+        replies.filter_map(|row| Some(Metric::E2e.of(&row)? / f64::from(row.output_tokens?))).reduce(f64::min)
+    };
+    let ms =
+        run.rows.iter().filter_map(|row| Metric::Tpot.of(&row)).reduce(f64::min).or_else(of_whole_replies)?;
+    Some(Duration::from_secs_f64(ms / 1e3))
+}
+
 impl Runner for RealServer<'_> {
     async fn probe(&mut self, workload: &Workload) -> Result<()> {
         if !self.probed.as_ref().is_some_and(|probed| probed.covers(workload)) {
@@ -114,7 +131,7 @@ impl Runner for RealServer<'_> {
 
     /// Sends a few requests that count for nothing. A server loads weights and compiles kernels on its first.
     /// One that fails them only under `ignore_eos` no longer gets that, and one that fails them all is an error.
-    async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<()> {
+    async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<Option<Duration>> {
         let run = self.send_first_few(self.probed(), workload, name).await?;
         if let Some(gone) = analysis::server_gone(&run) {
             return Err(Error::runtime(format!(
@@ -133,7 +150,7 @@ impl Runner for RealServer<'_> {
                 "{name}: replies fail under ignore_eos ({failures}) and not without it, so it is left out"
             ));
             self.probed = Some(unforced);
-            return Ok(());
+            return Ok(None);
         }
         // A request or two that fail may be the finding that the run is for.
         if failures.total() == run.rows.len() && run.rows.len() > 2 {
@@ -141,7 +158,19 @@ impl Runner for RealServer<'_> {
                 "{name}: every request failed ({failures}), though the server serves small ones, so no load was sent. Its log will say why"
             )));
         }
-        Ok(())
+        Ok(token_time(&run))
+    }
+
+    async fn readiness(&self) -> Result<Readiness> {
+        if self.interrupt.is_set() {
+            return Err(Error::Interrupted);
+        }
+        self.interruptible(replay::readiness(self.target.clone())).await
+    }
+
+    fn forget(&mut self) {
+        self.probed = None;
+        self.replay = None;
     }
 
     async fn await_idle(&self, requests_were_cut: bool) -> Result<()> {

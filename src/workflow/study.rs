@@ -5,35 +5,56 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use rand::RngExt;
-use rand_distr::{Distribution, StandardNormal};
+use rand_distr::{Distribution, Exp1, StandardNormal};
+
+use super::tests;
 
 use crate::analysis::{self, Criteria, Measured, Report, Verdict};
 use crate::seed;
 use crate::sim::model::virtual_time;
 use crate::sim::{Faults, Settings};
 use crate::synth::{self, Arrivals, ClassSpec, Lengths, Spec};
-use crate::trace::{Manifest, Outcome, Row, Table};
+use crate::trace::{Manifest, Outcome, Row, Table, Time};
 
 const REQUESTS: usize = 3000;
 const RATE: f64 = 10.0;
 const STALL: Duration = Duration::from_millis(300);
 const STALL_EVERY: Duration = Duration::from_secs(100);
 
-fn traffic(seed: u64) -> Vec<Row> {
+/// The server and its load.
+#[derive(Clone, Copy, PartialEq)]
+enum Setup {
+    /// 3,000 requests, and a stall of 300 ms every 100 s.
+    Long,
+    /// These have a stall of up to 1.5 s every 100 s, or none.
+    Light { stalls: bool },
+    /// Its slots fill up for five seconds of every twenty.
+    Queueing { stalls: bool },
+}
+
+/// Six requests a second, and 22 in the bursts.
+fn in_bursts(mut rows: Vec<Row>, seed: u64) -> Vec<Row> {
+    let mut rng = seed::rng(seed);
+    let mut seconds: f64 = rng.random_range(0.0..20.0);
+    for row in &mut rows {
+        let gap: f64 = Exp1.sample(&mut rng);
+        seconds += gap / if seconds % 20.0 > 15.0 { 22.0 } else { 6.0 };
+        row.arrival = Time((seconds * 1e6) as i64);
+    }
+    rows
+}
+
+fn traffic(Scenario { setup, requests, .. }: Scenario, seed: u64) -> Vec<Row> {
     let lengths = Lengths::log_normal;
     let classes = vec![
         ClassSpec::new("chat", 6.0, lengths(200, 0.8), lengths(120, 0.7)),
         ClassSpec { prefix_tokens: 1000, ..ClassSpec::new("rag", 2.5, lengths(2500, 0.5), lengths(80, 0.5)) },
         ClassSpec::new("code", 1.5, lengths(1200, 0.7), lengths(25, 0.6)),
     ];
-    let spec = Spec {
-        requests: REQUESTS,
-        rate: RATE,
-        arrivals: Arrivals { burstiness: 2.0, ramp_to: None },
-        classes,
-        seed,
-    };
-    synth::generate(&spec).iter().collect()
+    let spec =
+        Spec { requests, rate: RATE, arrivals: Arrivals { burstiness: 2.0, ramp_to: None }, classes, seed };
+    let rows = synth::generate(&spec).iter().collect();
+    if matches!(setup, Setup::Queueing { .. }) { in_bursts(rows, seed) } else { rows }
 }
 
 #[derive(Clone, Copy)]
@@ -44,10 +65,19 @@ struct Scenario {
     edit: fn(&mut Vec<Row>),
     both: bool,
     drift: f64,
+    setup: Setup,
+    requests: usize,
 }
 
-const IDENTICAL: Scenario =
-    Scenario { name: "identical servers", fault: |_, _| {}, edit: |_| {}, both: false, drift: 0.0 };
+const IDENTICAL: Scenario = Scenario {
+    name: "identical servers",
+    fault: |_, _| {},
+    edit: |_| {},
+    both: false,
+    drift: 0.0,
+    setup: Setup::Long,
+    requests: REQUESTS,
+};
 const DRIFTING: Scenario = Scenario { name: "identical, 3% drift between runs", drift: 0.03, ..IDENTICAL };
 const PREFILL: Scenario =
     Scenario { name: "prefill +30%", fault: |server, _| server.faults.prefill_factor = 1.3, ..IDENTICAL };
@@ -62,7 +92,9 @@ const BAD_20_S: Scenario = Scenario {
 };
 const STALLS: Scenario = Scenario {
     name: "ten times as many stalls",
-    fault: |server, _| server.faults.stalls = Some((STALL_EVERY / 10, STALL)),
+    fault: |server, _| {
+        server.faults.stalls = server.faults.stalls.map(|(every, length)| (every / 10, length))
+    },
     ..IDENTICAL
 };
 const NEVER_PASS: [Scenario; 3] = [
@@ -83,6 +115,49 @@ const NO_VERDICT: [Scenario; 3] = [
     Scenario { name: "half the rows missing", edit: |rows| rows.retain(|row| row.id % 2 == 0), ..IDENTICAL },
     Scenario { name: "five requests", edit: |rows| rows.truncate(5), both: true, ..DECODE_25 },
 ];
+
+const RANDOM_TENTH: Scenario = Scenario {
+    name: "a random tenth with three times the TTFT",
+    edit: |rows| {
+        // Its latencies differ from run to run, and so do the requests that this picks.
+        let is_hit =
+            |row: &&mut Row| seed::fraction(seed::mix(row.id, row.served.e2e_us.unwrap() as u64)) < 0.1;
+        rows.iter_mut().filter(is_hit).for_each(|row| start_later(row, 3.0));
+    },
+    ..IDENTICAL
+};
+const PEAK_LOSS: Scenario =
+    Scenario { name: "a loss only at the peak: 18 slots", fault: |server, _| server.slots = 18, ..IDENTICAL };
+const WORSE_TAIL: Scenario = Scenario {
+    name: "the smallest class's p95 +25%, in its slowest tenth alone",
+    edit: |rows| {
+        let mut own: Vec<&mut Row> = rows.iter_mut().filter(|row| &*row.class == "code").collect();
+        own.sort_by_key(|row| std::cmp::Reverse(row.served.ttft_us));
+        let tenth = own.len().div_ceil(10);
+        own[..tenth].iter_mut().for_each(|row| start_later(row, 1.25));
+    },
+    ..IDENTICAL
+};
+const SLIGHTLY_SLOWER: Scenario =
+    Scenario { name: "decode +7%", fault: |server, _| server.faults.decode_factor = 1.07, ..IDENTICAL };
+const SETUPS: [Setup; 4] = [
+    Setup::Light { stalls: false },
+    Setup::Light { stalls: true },
+    Setup::Queueing { stalls: false },
+    Setup::Queueing { stalls: true },
+];
+
+impl Scenario {
+    fn on(self, setup: Setup, requests: usize) -> Self {
+        Self { setup, requests, drift: 0.03, ..self }
+    }
+}
+
+fn start_later(row: &mut Row, factor: f64) {
+    let added_us = (row.served.ttft_us.unwrap() as f64 * (factor - 1.0)) as i64;
+    row.served.ttft_us = row.served.ttft_us.map(|us| us + added_us);
+    row.served.e2e_us = row.served.e2e_us.map(|us| us + added_us);
+}
 
 fn slow(server: &mut Settings, seed: u64, seconds: u64, factor: f64) {
     let from = Duration::from_secs(seed::rng(seed).random_range(10..230));
@@ -111,15 +186,21 @@ fn send_late(rows: &mut Vec<Row>) {
 }
 
 fn trial(scenario: Scenario, pairs: u64, number: u64) -> Report {
-    let trace = traffic(number);
+    let trace = traffic(scenario, number);
     let run = |is_candidate: bool, repeat: u64| {
         let seed = seed::mix(number, repeat * 2 + u64::from(is_candidate));
         let drift: f64 = StandardNormal.sample(&mut seed::rng(!seed));
-        let faults = Faults { stalls: Some((STALL_EVERY, STALL)), ..Faults::default() };
+        let stall = match scenario.setup {
+            Setup::Long => Some(STALL),
+            Setup::Light { stalls } | Setup::Queueing { stalls } => {
+                stalls.then(|| STALL.mul_f64(1.0 + 4.0 * seed::fraction(seed)))
+            }
+        };
+        let faults = Faults { stalls: stall.map(|length| (STALL_EVERY, length)), ..Faults::default() };
         let mut server = Settings {
             seed,
             speed: (scenario.drift * drift).exp(),
-            slots: 64,
+            slots: if matches!(scenario.setup, Setup::Queueing { .. }) { 24 } else { 64 },
             faults,
             ..Settings::default()
         };
@@ -139,9 +220,106 @@ fn trial(scenario: Scenario, pairs: u64, number: u64) -> Report {
 
 /// How many trials gave a pass, a fail and no verdict.
 fn tally(scenario: Scenario, pairs: u64, trials: std::ops::Range<u64>) -> [u64; 3] {
-    let mut counts = [0; 3];
-    trials.for_each(|number| counts[trial(scenario, pairs, number).verdict.unwrap() as usize] += 1);
-    counts
+    count_verdicts(trials, |number| trial(scenario, pairs, number))
+}
+
+fn count_verdicts(trials: std::ops::Range<u64>, trial: impl Fn(u64) -> Report + Sync) -> [u64; 3] {
+    let half = |first: usize| {
+        let shown = |report: &Report| {
+            _ = std::env::var_os("STUDY_HEADLINES").map(|_| println!("{}", report.headline))
+        };
+        Vec::from_iter(
+            trials
+                .clone()
+                .skip(first)
+                .step_by(2)
+                .map(&trial)
+                .inspect(shown)
+                .filter_map(|report| report.verdict),
+        )
+    };
+    let verdicts = std::thread::scope(|scope| {
+        let other = scope.spawn(|| half(1));
+        [half(0), other.join().unwrap()].concat()
+    });
+    [Verdict::Pass, Verdict::Fail, Verdict::Inconclusive]
+        .map(|wanted| verdicts.iter().filter(|verdict| **verdict == wanted).count() as u64)
+}
+
+/// The rules were tuned on trials below 1,000.
+fn trials() -> std::ops::Range<u64> {
+    let setting = |name, usual| std::env::var(name).map_or(usual, |value| value.parse().unwrap());
+    let first = setting("STUDY_FIRST_TRIAL", 1000);
+    first..first + setting("STUDY_TRIALS", 200)
+}
+
+fn percents(counts: [u64; 3]) -> [f64; 3] {
+    counts.map(|count| (count as f64 * 1000.0 / counts.iter().sum::<u64>() as f64).round() / 10.0)
+}
+
+#[test]
+#[ignore = "takes about ten minutes; prints a table of docs/statistics.md"]
+fn whole_study_of_hard_servers() {
+    type Bounds = [RangeInclusive<f64>; 2];
+    let (alike, fails, never_passes): (Bounds, Bounds, Bounds) =
+        ([85.0..=100.0, 0.0..=2.0], [0.0..=20.0, 80.0..=100.0], [0.0..=5.0, 0.0..=100.0]);
+    let mut rows = vec![(IDENTICAL, 600, alike)];
+    rows.extend([DECODE_15, STALLS, RANDOM_TENTH, PEAK_LOSS].map(|scenario| (scenario, 600, fails.clone())));
+    rows.extend([60, 200, 600].map(|requests| (WORSE_TAIL, requests, never_passes.clone())));
+    rows.extend([(RANDOM_TENTH, 200, never_passes), (SLIGHTLY_SLOWER, 600, [0.0..=100.0, 0.0..=100.0])]);
+    rows.retain(|(scenario, ..)| {
+        std::env::var("STUDY_ONLY").map_or(true, |part| scenario.name.contains(&part))
+    });
+    println!(
+        "| pass / fail, in % | requests | light | with stalls | queueing | with stalls |\n|---|--:|--:|--:|--:|--:|"
+    );
+    let mut broken = Vec::new();
+    for (scenario, requests, [passes, failures]) in rows {
+        let entries = SETUPS.map(|setup| {
+            if scenario.name == STALLS.name && ![SETUPS[1], SETUPS[3]].contains(&setup) {
+                return String::new();
+            }
+            let [passed, failed, _] = percents(tally(scenario.on(setup, requests), 3, trials()));
+            broken
+                .extend((!passes.contains(&passed) || !failures.contains(&failed)).then_some(scenario.name));
+            format!("{passed} / {failed}")
+        });
+        println!("| {} | {requests} | {} |", scenario.name, entries.join(" | "));
+    }
+    assert!(broken.is_empty(), "out of bounds: {broken:?}");
+}
+
+#[test]
+#[ignore = "takes a few minutes; prints a table of docs/statistics.md"]
+fn whole_study_of_a_budget() {
+    let hours = [0, 1, 2, 3].map(|number| tests::an_hour(trials().start + number));
+    let candidates: [(&str, fn(&mut Settings)); 3] = [
+        ("identical", |_| {}),
+        ("40% slower", tests::forty_percent_slower),
+        ("a quarter less capacity", tests::a_quarter_less_capacity),
+    ];
+    for (name, change) in candidates {
+        let counts = count_verdicts(trials(), |number| {
+            let (place, runs_left) = (tempfile::tempdir().unwrap(), std::cell::Cell::new(u32::MAX));
+            let hour = hours[number as usize / 2 % hours.len()].clone();
+            let check = tests::within_four_minutes(place.path(), hour, number, change, &runs_left);
+            tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(check).unwrap()
+        });
+        let [passed, failed, open] = percents(counts);
+        println!("| {name} | {passed}% | {failed}% | {open}% |");
+        assert!(if name == "identical" { failed <= 2.0 } else { passed <= 5.0 });
+    }
+}
+
+#[test]
+fn on_a_queueing_server_with_stalls_twins_pass_and_losses_in_the_tail_fail() {
+    let verdicts = |scenario: Scenario| tally(scenario.on(SETUPS[3], 600), 3, 0..10);
+    let [passed, failed, _] = verdicts(IDENTICAL);
+    assert!(passed >= 8 && failed == 0, "{passed} {failed}");
+    for scenario in [RANDOM_TENTH, PEAK_LOSS] {
+        let [passed, failed, _] = verdicts(scenario);
+        assert!(passed == 0 && failed >= 8, "{}: {passed} {failed}", scenario.name);
+    }
 }
 
 /// For each scenario, the percentage of trials with three pairs in which a verdict may come.
@@ -156,24 +334,16 @@ fn bounds() -> Vec<(Scenario, Verdict, RangeInclusive<f64>)> {
 
 #[test]
 #[ignore = "takes about ten minutes; prints the table of docs/statistics.md"]
-fn whole_study() {
-    // The rules were tuned on trials below 1,000.
-    let setting = |name, usual| std::env::var(name).map_or(usual, |value| value.parse().unwrap());
-    let (first, trials): (u64, u64) = (setting("STUDY_FIRST_TRIAL", 1000), setting("STUDY_TRIALS", 200));
+fn whole_study_of_long_runs() {
     println!(
         "| candidate | one pair: pass | fail | no verdict | three pairs: pass | fail | no verdict |\n|---|--:|--:|--:|--:|--:|--:|"
     );
     let mut broken = Vec::new();
     for (scenario, verdict, allowed) in bounds() {
-        let counts = std::thread::scope(|scope| {
-            [1, 3]
-                .map(|pairs| scope.spawn(move || tally(scenario, pairs, first..first + trials)))
-                .map(|thread| thread.join().unwrap())
-        });
-        let percent = |count: u64| count as f64 * 100.0 / trials as f64;
-        let shares: Vec<_> = counts.iter().flatten().map(|count| format!("{}%", percent(*count))).collect();
+        let percents = [1, 3].map(|pairs| percents(tally(scenario, pairs, trials())));
+        let shares: Vec<_> = percents.iter().flatten().map(|percent| format!("{percent}%")).collect();
         println!("| {} | {} |", scenario.name, shares.join(" | "));
-        if !allowed.contains(&percent(counts[1][verdict as usize])) {
+        if !allowed.contains(&percents[1][verdict as usize]) {
             broken.push(scenario.name);
         }
     }

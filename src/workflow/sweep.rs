@@ -115,7 +115,7 @@ impl Sweeper<'_> {
         let (peak_rate, share_sent) = self.traffic_sent(&workload.schedule, &bench.traffic).unzip();
         bench.runs += 1;
         let file = format!("run-{:02}-{}-{level}.parquet", bench.runs, self.search.over);
-        let run = match self.out.finished_run(&file, &bench.runner.identity(), self.watcher)? {
+        let run = match self.out.finished_run(&file, Some(&bench.runner.identity()), self.watcher)? {
             Some(run) => run,
             None => self.measure(level, workload, &file, bench).await?,
         };

@@ -3,25 +3,32 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Watcher;
-use super::check::{Check, Server};
+use super::check::Check;
+use super::check::budget::{self, Budget, WithinBudget};
+use super::check::selection::Selection;
+use super::check::servers::{Server, Servers};
 use super::results_folder::{Earlier, ResultsFolder, Settings as FolderSettings};
 use super::runner::Runner;
 use super::source::Source;
 use super::sweep::Sweeper;
 use crate::analysis::capacity::{Fleet, Over, Search, Stop, Sweep};
-use crate::analysis::{Criteria, Report, Side, Slo, Verdict};
+use crate::analysis::{Criteria, Kind, Metric, Report, Side, Slo, Status, Verdict};
 use crate::dispatch::{Load, Overflow};
 use crate::error::{Error, Result};
-use crate::replay::{EvalSet, Live, RunOptions, Workload};
+use crate::replay::{EvalSet, Live, Readiness, RunOptions, Workload};
+use crate::seed;
 use crate::sim::Settings;
 use crate::sim::model::virtual_time;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
 use crate::table::run_file::RunFile;
 use crate::trace::{ReplayRecord, Table};
+use crate::units::from_micros;
+use rand_distr::{Distribution, StandardNormal};
 
 struct Silent;
 
@@ -38,6 +45,10 @@ struct Modelled<'a> {
     workload: Option<Workload>,
     /// The user interrupts the run after these.
     runs_left: &'a Cell<u32>,
+    /// The virtual time that all runs so far have taken.
+    clock: Rc<Cell<Duration>>,
+    /// The standard deviation of a run's speed.
+    drift: f64,
 }
 
 impl Runner for Modelled<'_> {
@@ -53,9 +64,15 @@ impl Runner for Modelled<'_> {
         Ok(())
     }
 
-    async fn warm_up(&mut self, _: &Workload, _: &str) -> Result<()> {
-        Ok(())
+    async fn warm_up(&mut self, _: &Workload, _: &str) -> Result<Option<Duration>> {
+        Ok(Some(self.settings.step))
     }
+
+    async fn readiness(&self) -> Result<Readiness> {
+        Ok(Readiness::Ready)
+    }
+
+    fn forget(&mut self) {}
 
     async fn await_idle(&self, _: bool) -> Result<()> {
         Ok(())
@@ -73,9 +90,16 @@ impl Runner for Modelled<'_> {
     async fn run(&self, options: &RunOptions, name: &str, _: Option<&RunFile>) -> Result<Table> {
         self.runs_left.set(self.runs_left.get().checked_sub(1).ok_or(Error::Interrupted)?);
         let schedule = &self.workload.as_ref().unwrap().schedule;
-        let mut run = virtual_time::run(schedule, options.stop_conditions, self.settings.clone());
+        let seed = seed::mix(self.settings.seed, seed::of_text(name));
+        let deviation: f64 = StandardNormal.sample(&mut seed::rng(seed));
+        let settings = Settings { seed, speed: (self.drift * deviation).exp(), ..self.settings.clone() };
+        let mut run = virtual_time::run(schedule, options.conditions(), settings);
+        let end_us = run.rows.iter().filter_map(|row| Some(row.arrival.0 + row.served.e2e_us?)).max();
+        self.clock.set(self.clock.get() + from_micros(end_us.unwrap_or(0)));
+        let record = run.manifest.replay.as_mut().unwrap();
         // Without noise, repeats would be the same file.
-        run.manifest.replay.as_mut().unwrap().salt = name.into();
+        record.salt = name.into();
+        record.server.settings.insert("max_running".into(), self.settings.slots as f64);
         Ok(run)
     }
 }
@@ -90,7 +114,7 @@ fn server(slowdown: u32, runs_left: &Cell<u32>) -> Modelled<'_> {
         prefill_per_token: Duration::ZERO,
         ..Settings::default()
     };
-    Modelled { settings, workload: None, runs_left }
+    Modelled { settings, workload: None, runs_left, clock: Rc::default(), drift: 0.0 }
 }
 
 /// Ten requests a second for a minute.
@@ -111,21 +135,156 @@ fn folder(path: &Path) -> ResultsFolder {
     .unwrap()
 }
 
-async fn check(path: &Path, slowdown: u32, runs_left: &Cell<u32>) -> Result<Report> {
-    let side =
-        |side, slowdown| Server { side, runner: server(slowdown, runs_left), options: RunOptions::default() };
-    let check = Check {
-        workload: source().workload(Load::default())?,
-        servers: vec![side(Side::Baseline, 1), side(Side::Candidate, slowdown)],
+fn check_of<'a>(
+    workload: Workload,
+    sides: [Modelled<'a>; 2],
+    criteria: &'a Criteria,
+    out: &'a ResultsFolder,
+) -> Check<'a, Modelled<'a>> {
+    let server = |(side, runner)| Server::new(side, runner, RunOptions::default(), None);
+    let all = [Side::Baseline, Side::Candidate].into_iter().zip(sides).map(server).collect();
+    Check {
+        workload,
+        servers: Servers { all, overflow: Overflow::Stop, eval_set: None, watcher: &Silent },
         stored_baselines: Vec::new(),
-        overflow: Overflow::Stop,
-        repeats: 3,
-        criteria: &Criteria::default(),
-        eval_set: None,
-        out: &folder(path),
-        watcher: &Silent,
+        stops_if_overloaded: true,
+        criteria,
+        out,
+    }
+}
+
+async fn check(path: &Path, slowdown: u32, runs_left: &Cell<u32>) -> Result<Report> {
+    let sides = [server(1, runs_left), server(slowdown, runs_left)];
+    check_of(source().workload(Load::default())?, sides, &Criteria::default(), &folder(path)).run(3).await
+}
+
+/// An hour of eight requests a second, with a rare class and conversations.
+pub(super) fn an_hour(seed: u64) -> Workload {
+    let lengths = Lengths::log_normal;
+    let chat = ClassSpec::new("chat", 6.0, lengths(200, 0.8), lengths(120, 0.7));
+    let classes = vec![
+        ClassSpec { turns: Lengths::fixed(2), prefix_tokens: 200, ..chat },
+        ClassSpec::new("rag", 4.0, lengths(2000, 0.5), lengths(80, 0.5)),
+        ClassSpec::new("rare", 0.2, lengths(1200, 0.7), lengths(25, 0.6)),
+    ];
+    let spec = Spec { requests: 28_800, rate: 8.0, arrivals: Arrivals::POISSON, classes, seed };
+    Source::of_trace(spec.table().unwrap(), None, None).workload(Load::default()).unwrap()
+}
+
+/// With 3% drift between runs. `change` makes the candidate.
+pub(super) async fn within_four_minutes(
+    path: &Path,
+    mut workload: Workload,
+    seed: u64,
+    change: fn(&mut Settings),
+    runs_left: &Cell<u32>,
+) -> Result<Report> {
+    let total = Duration::from_secs(240);
+    let Selection { schedule, cache_warming, saturating, coverage } =
+        budget::select(&workload.schedule, total, u32::MAX);
+    workload.schedule = schedule;
+    let clock = Rc::<Cell<Duration>>::default();
+    let baseline = Settings {
+        slots: 32,
+        step_per_request: Duration::from_micros(20),
+        prefill_per_token: Duration::from_micros(8),
+        seed,
+        ..Settings::default()
     };
-    check.run().await
+    let mut candidate = baseline.clone();
+    change(&mut candidate);
+    let sides = [baseline, candidate].map(|settings| Modelled {
+        settings,
+        workload: None,
+        runs_left,
+        clock: clock.clone(),
+        drift: 0.03,
+    });
+    let (criteria, out) = (Criteria::default(), folder(path));
+    let elapsed = || clock.get();
+    let budget = Budget::new(total, false, &elapsed);
+    WithinBudget {
+        check: check_of(workload, sides, &criteria, &out),
+        budget,
+        cache_warming,
+        saturating,
+        coverage,
+    }
+    .run()
+    .await
+}
+
+pub(super) fn forty_percent_slower(server: &mut Settings) {
+    server.faults.decode_factor = 1.4;
+    server.faults.prefill_factor = 1.4;
+}
+
+pub(super) fn a_quarter_less_capacity(server: &mut Settings) {
+    server.slots = 22;
+}
+
+#[tokio::test]
+async fn a_budget_of_four_minutes_judges_an_hour() {
+    let hour = an_hour(0);
+    let check = async |change| {
+        let place = tempfile::tempdir().unwrap();
+        let report =
+            within_four_minutes(place.path(), hour.clone(), 0, change, &Cell::new(99)).await.unwrap();
+        (report.verdict.unwrap(), report.coverage.clone().unwrap(), report)
+    };
+    let (verdict, coverage, report) = check(|_| {}).await;
+    assert_eq!((verdict, coverage.capacity_pairs > 0), (Verdict::Pass, true), "{}", report.headline);
+    assert!(coverage.took_s < 240.0 && coverage.cache_warming_requests > 0, "{coverage:?}");
+    assert!(report.cells.iter().all(|cell| cell.requests >= 30));
+
+    let (verdict, coverage, _) = check(forty_percent_slower).await;
+    assert!(verdict == Verdict::Fail && coverage.took_s < 120.0, "{coverage:?}");
+
+    let (verdict, _, report) = check(a_quarter_less_capacity).await;
+    let capacity = report.cells.last().unwrap();
+    assert_eq!(
+        (verdict, capacity.metric, capacity.status),
+        (Verdict::Fail, Metric::Capacity, Status::Regressed)
+    );
+    assert!(report.explanations[0].summary.to_string().contains("running requests 32 → 22"));
+}
+
+#[tokio::test]
+async fn a_check_within_a_budget_can_be_resumed() {
+    let place = tempfile::tempdir().unwrap();
+    let check = async |runs| {
+        let runs_left = Cell::new(runs);
+        (
+            within_four_minutes(place.path(), an_hour(0), 0, forty_percent_slower, &runs_left).await,
+            runs_left.get(),
+        )
+    };
+    assert!(matches!(check(6).await.0, Err(Error::Interrupted)));
+    // The one run that is missing has its cache warmed first.
+    let (report, runs_left) = check(2).await;
+    assert_eq!((report.unwrap().verdict, runs_left), (Some(Verdict::Fail), 0));
+}
+
+#[tokio::test]
+async fn a_fleets_trace_is_named_as_too_much_in_the_first_run_and_its_share_passes() {
+    let check = async |factor| {
+        let (place, runs_left) = (tempfile::tempdir().unwrap(), Cell::new(6));
+        let workload = source().workload(Load { factor, ..Load::default() }).unwrap();
+        let sides = [server(10, &runs_left), server(10, &runs_left)];
+        let clock = sides[0].clock.clone();
+        let report =
+            check_of(workload, sides, &Criteria::default(), &folder(place.path())).run(3).await.unwrap();
+        (report, runs_left.get(), clock.get())
+    };
+    // Ten requests a second meet a server of four.
+    let (report, runs_left, took) = check(1.0).await;
+    assert_eq!((report.caveats[0].kind(), runs_left), (Kind::BaselineOverloaded, 5));
+    assert!(
+        took < Duration::from_secs(40) && report.headline.to_string().contains("1/4"),
+        "{}",
+        report.headline
+    );
+    assert_eq!(check(0.25).await.0.verdict, Some(Verdict::Pass));
 }
 
 async fn sweep(path: &Path, runs_left: &Cell<u32>) -> Sweep {

@@ -8,6 +8,7 @@ mod bad_input;
 mod durability;
 mod fake;
 mod formats;
+mod gate;
 mod logs;
 mod mock;
 mod operation;

@@ -6,17 +6,15 @@ use crate::analysis::caveat::{Caveat, Effect, Kind};
 use crate::analysis::failures::Failures;
 use crate::analysis::finding::Finding;
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::{
-    CLOSE, CLOSE_BY_CHANCE, KEPT_UP, LEAST_DRIFT_MS, LEAST_GENERATIONS, USUAL_ERRORS,
-};
+use crate::analysis::policy::{CLOSE, CLOSE_BY_CHANCE, KEPT_UP, LEAST_GENERATIONS, USUAL_ERRORS};
 use crate::analysis::report::{self, Criteria, Report};
-use crate::analysis::sample::Sample;
 use crate::analysis::samples::{Measured, Samples};
 use crate::analysis::slo::{Slo, SloResult, SloStatus};
 use crate::analysis::stats::quantile::{self, binomial_tail};
 use crate::analysis::summary::class::ClassSummary;
 use crate::analysis::summary::offered_load::OfferedLoad;
 use crate::analysis::summary::server_metrics::ServerMetrics;
+use crate::analysis::validity::overload::drained_share;
 use crate::keyword::keywords;
 use crate::trace::{Name, Reason};
 use crate::units::share;
@@ -362,32 +360,5 @@ impl Timed {
 
     fn rate(&self) -> f64 {
         (self.requests - 1) as f64 / self.seconds.max(1e-6)
-    }
-}
-
-/// The share of its scheduled rate that a server kept up with, by how delays grew from the first fifth to the last.
-fn drained_share<'a>(served: impl Iterator<Item = Sample<'a>> + Clone) -> f64 {
-    let median =
-        |values: &mut dyn Iterator<Item = f64>| quantile::of_unsorted(&mut Vec::from_iter(values), 0.5);
-    // Each as if it had the usual length, so that a change in the mix is not taken for a backlog.
-    let usual_tokens =
-        median(&mut served.clone().filter_map(|row| row.output_tokens.map(f64::from))).unwrap_or(1.0);
-    let delay_ms = |row: &Sample| {
-        let start_us = row.postponed_us().unwrap_or(0) + row.ttft_us.or(row.e2e_us)?;
-        Some(start_us as f64 / 1e3 + Metric::Tpot.of(row).unwrap_or(0.0) * (usual_tokens - 1.0))
-    };
-    let mut delays: Vec<(i64, Option<f64>)> =
-        served.map(|row| (row.scheduled_us(), delay_ms(&row))).collect();
-    delays.sort_by_key(|(scheduled_us, _)| *scheduled_us);
-    let medians = |delays: &[(i64, Option<f64>)]| {
-        let time_ms = median(&mut delays.iter().map(|(us, _)| *us as f64 / 1e3));
-        time_ms.zip(median(&mut delays.iter().filter_map(|(_, delay)| *delay)))
-    };
-    let fifth = delays.len() / 5;
-    match (medians(&delays[..fifth]), medians(&delays[delays.len() - fifth..])) {
-        (Some((early, before)), Some((late, after))) if after - before > LEAST_DRIFT_MS => {
-            (late - early) / (late - early + after - before)
-        }
-        _ => 1.0,
     }
 }

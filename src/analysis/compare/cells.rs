@@ -2,7 +2,7 @@
 
 use super::pairing::{Pairing, Pairs};
 use super::{error_rate, stalls};
-use crate::analysis::cell::{Basis, Cell, QUANTILES};
+use crate::analysis::cell::{Basis, Bound, Cell, QUANTILES, TAIL};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{EXTREME, GUARD, LARGE_EXCESS, MIN_PAIRS, OUTLIER, STALL_GUARD_MS};
 use crate::analysis::stats::interval::{self, Ranked};
@@ -85,6 +85,8 @@ fn gather(
         let [Some(before), Some(after)] = cell.values() else {
             unreachable!("a metric is gathered only if it has values")
         };
+        cell.bound =
+            cell.ratio.zip(cell.interval).filter(|_| q == TAIL && metric != Metric::Stall).map(bound_in);
         let beyond = |limit: f64| candidate.iter().filter(|value| **value > limit).count();
         let has_outliers = || {
             beyond(before * OUTLIER) >= 2.max(pairs / 50)
@@ -99,6 +101,11 @@ fn gather(
             (tested && cell.past_tolerance().1).then(|| Votes::tally(candidate, baseline, allowance, q));
         Evidence { cell, slower, faster, more_pauses }
     })
+}
+
+/// An interval leaves 2.5% above it, and a bound 5%.
+fn bound_in((ratio, [_, high]): (f64, [f64; 2])) -> Bound {
+    Bound { likely: ratio, at_most: ratio * (high / ratio).max(1.0).powf(1.645 / 1.96), from_drift: 1.0 }
 }
 
 fn weigh(Evidence { mut cell, slower, faster, more_pauses }: Evidence, critical: f64) -> Cell {

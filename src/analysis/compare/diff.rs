@@ -4,28 +4,37 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::explain::{self, Explanation};
 use super::pairing::{self, Pairing, Sides};
-use super::{cells, comparability, repeats};
+use super::{cells, claim, comparability, repeats, settings};
 use crate::analysis::caveat::{Caveat, Effect};
 use crate::analysis::cell::{Basis, Cell, QUANTILES, Status};
 use crate::analysis::finding::Finding;
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::{MIN_PAIRS, UNJUDGED_SHARE};
-use crate::analysis::report::{Criteria, Headline, Report};
+use crate::analysis::report::{Criteria, Report};
 use crate::analysis::samples::Measured;
 use crate::analysis::summary::class::ClassSummary;
 use crate::analysis::summary::server_metrics::{self, ServerMetrics};
 use crate::analysis::summary::table::Summary;
 use crate::analysis::summary::tasks::TaskTimeline;
 use crate::analysis::validity::delivery::ChunkChange;
-use crate::analysis::validity::{trust, versions};
+use crate::analysis::validity::{overload, trust, versions};
 use crate::analysis::verdict::{Side, Verdict};
 use crate::error::{Error, Result};
-use crate::units::share;
 
 const MAX_EXPLAINED: usize = 8;
 
 /// Runs are paired in the order given. If one side has fewer, its runs are used again.
 pub fn diff(baselines: &[Measured], candidates: &[Measured], criteria: &Criteria) -> Result<Report> {
+    diff_at_look(baselines, candidates, criteria, 1.0)
+}
+
+/// As `diff`, for one of several looks at runs as they come in. It uses only a share of the false alarms.
+pub fn diff_at_look(
+    baselines: &[Measured],
+    candidates: &[Measured],
+    criteria: &Criteria,
+    alarm_share: f64,
+) -> Result<Report> {
+    let runs_a_side = baselines.len().min(candidates.len());
     let categories = baselines.iter().chain(candidates).flat_map(|run| run.rows.categories());
     criteria.check_classes(categories.map(|(category, _)| &category.class))?;
     for runs in [baselines, candidates] {
@@ -49,7 +58,7 @@ pub fn diff(baselines: &[Measured], candidates: &[Measured], criteria: &Criteria
             let summaries: Vec<_> = tables.iter().map(|(side, run)| Summary::of(run, Some(*side))).collect();
             (own_doubts(&tables, &summaries), summaries)
         });
-        let compared = compare(baselines, candidates, criteria);
+        let compared = compare(baselines, candidates, criteria, alarm_share);
         (described.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), compared)
     });
     let (doubts, summaries) = described;
@@ -72,20 +81,25 @@ pub fn diff(baselines: &[Measured], candidates: &[Measured], criteria: &Criteria
         &servers(Side::Candidate).collect::<Vec<_>>(),
     );
     caveats.extend(comparability::of_manifests(baselines, candidates));
+    let setting_changes = settings::changes(&baselines[0], &candidates[0]);
+    caveats.extend(setting_changes.iter().map(|change| Finding::SettingDiffers(*change).note()));
+    caveats.extend(overload::overload(&baselines[0]).map(Finding::note));
     if pairings.is_empty() {
         cells = unpaired_cells(&summaries[0], &summaries[baselines.len()], criteria);
     }
     if caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict) {
         cells.iter_mut().for_each(|cell| (cell.status, cell.reason) = (Status::Unknown, Basis::NoVerdict));
     } else {
-        caveats.extend(limits_of(&cells));
-        caveats.extend((baselines.len().min(candidates.len()) == 1).then(|| Finding::OnePair.note()));
+        claim::mark_doubts(&mut cells, runs_a_side);
+        caveats.extend(claim::limits_of(&cells, runs_a_side));
+        caveats.extend((runs_a_side == 1).then(|| Finding::OnePair.note()));
     }
     cells.sort_by(|a, b| (&a.class, a.metric).cmp(&(&b.class, b.metric)));
 
     let hurt = worst_cell_of_each_class(&cells);
     let larger_chunks = chunks.filter(|chunks| chunks.has_grown());
-    let explain = |worst| explain::explain(worst, &pairings, larger_chunks, &server_changes);
+    let explain =
+        |worst| explain::explain(worst, &pairings, larger_chunks, &server_changes, &setting_changes);
     let explanations: Vec<Explanation> = hurt.iter().take(MAX_EXPLAINED).map(explain).collect();
     let first_pair = [(Some(Side::Baseline), &baselines[0]), (Some(Side::Candidate), &candidates[0])];
     let slowest_task = TaskTimeline::of_slowest(&first_pair);
@@ -96,7 +110,7 @@ pub fn diff(baselines: &[Measured], candidates: &[Measured], criteria: &Criteria
         ..Report::conclude(summaries, candidates, criteria, caveats, hurt)
     };
     if report.verdict == Some(Verdict::Pass) {
-        report.headline = pass_headline(&report.cells);
+        report.headline = claim::pass_headline(&report.cells, runs_a_side);
     }
     Ok(report)
 }
@@ -105,6 +119,7 @@ fn compare<'a>(
     baselines: &'a [Measured],
     candidates: &'a [Measured],
     criteria: &Criteria,
+    alarm_share: f64,
 ) -> (Vec<Cell>, Vec<Caveat>, Vec<Pairing<'a>>) {
     let refuse = |finding: Finding| (Vec::new(), vec![finding.no_verdict()], Vec::new());
     if let Some(other) = baselines.iter().chain(candidates).find(|table| !table.is_run()) {
@@ -140,7 +155,8 @@ fn compare<'a>(
         }
     }
     let judged = pairings.iter().map(|pairing| cells::judge(pairing, &criteria.tolerances)).collect();
-    (repeats::combine(judged, baselines.len().min(candidates.len()), &criteria.tolerances), caveats, pairings)
+    let runs = [baselines.len(), candidates.len()];
+    (repeats::combine(judged, &pairings, runs, alarm_share, &criteria.tolerances), caveats, pairings)
 }
 
 /// Each run's own caveats, said once if they hold for all runs and else with the run's name.
@@ -172,44 +188,6 @@ fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary]) -> Vec<Caveat
     caveats
 }
 
-/// What the cells could not see.
-fn limits_of(cells: &[Cell]) -> Vec<Caveat> {
-    let classes: Vec<&Cell> = cells.iter().filter(|cell| cell.metric == Metric::ErrorRate).collect();
-    let small: Vec<&Cell> = classes.iter().copied().filter(|cell| cell.requests < MIN_PAIRS).collect();
-    let requests = |cells: &[&Cell]| cells.iter().map(|cell| cell.requests).sum::<usize>();
-    let mut caveats = Vec::new();
-    if !small.is_empty() || classes.is_empty() {
-        let blocks =
-            small.len() == classes.len() || share(requests(&small), requests(&classes)) > UNJUDGED_SHARE;
-        let sizes = small.iter().map(|cell| (cell.class.clone(), cell.requests)).collect();
-        caveats.push(Finding::SmallClasses(sizes).with(if blocks { Effect::NoPass } else { Effect::Note }));
-    }
-    let thin = cells
-        .iter()
-        .filter(|cell| {
-            cell.status == Status::Unknown && cell.requests >= MIN_PAIRS && cell.requests_needed.is_some()
-        })
-        .count();
-    caveats.extend((thin > 0).then(|| Finding::ThinCells(thin).note()));
-    let by_ratio = |a: &&Cell, b: &&Cell| a.ratio.unwrap_or(f64::MAX).total_cmp(&b.ratio.unwrap_or(f64::MAX));
-    let suspect =
-        cells.iter().filter(|cell| cell.suspect).max_by(by_ratio).map(|cell| (Effect::NoPass, cell));
-    let over = cells
-        .iter()
-        .filter(|cell| {
-            cell.status == Status::Unknown && cell.requests >= MIN_PAIRS && cell.past_tolerance().0
-        })
-        .filter(|cell| cell.requests_needed.is_none() || cell.ratio > Some(2.0))
-        .max_by(by_ratio)
-        .map(|cell| (Effect::Note, cell));
-    if cells.iter().all(|cell| cell.status != Status::Regressed) {
-        caveats.extend(
-            suspect.or(over).map(|(effect, cell)| Finding::Unconfirmed(Box::new(cell.clone())).with(effect)),
-        );
-    }
-    caveats
-}
-
 /// Worst first. Failures come before latencies, which they also raise.
 fn worst_cell_of_each_class(cells: &[Cell]) -> Vec<Cell> {
     let mut regressed: Vec<&Cell> = cells.iter().filter(|cell| cell.status == Status::Regressed).collect();
@@ -218,17 +196,6 @@ fn worst_cell_of_each_class(cells: &[Cell]) -> Vec<Cell> {
     let mut seen = BTreeSet::new();
     regressed.retain(|cell| seen.insert(&cell.class));
     regressed.into_iter().cloned().collect()
-}
-
-/// A pass means that none was found, so it says how large one could have hidden.
-fn pass_headline(cells: &[Cell]) -> Headline {
-    let blindest = |q| {
-        let judged = cells.iter().filter(|cell| {
-            cell.quantile == Some(q) && cell.metric != Metric::Stall && cell.requests_needed.is_none()
-        });
-        judged.filter_map(|cell| cell.detectable).reduce(f64::max).map(|smallest| (q, smallest))
-    };
-    Headline::NoRegression { detectable: QUANTILES.into_iter().filter_map(blindest).collect() }
 }
 
 fn unpaired_cells(baseline: &Summary, candidate: &Summary, criteria: &Criteria) -> Vec<Cell> {

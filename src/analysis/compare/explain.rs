@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::comparability::Caches;
 use super::pairing::{Pair, Pairing};
+use super::settings::SettingChange;
 use crate::analysis::cell::Cell;
 use crate::analysis::failures::Failures;
 use crate::analysis::metric::Metric;
@@ -31,7 +32,8 @@ keywords! {
         Queueing = "queueing",
         Stalls = "stalls",
         Chunking = "chunking",
-        Unclear = "unclear",
+        Capacity = "capacity",
+Unclear = "unclear",
     }
 }
 
@@ -46,6 +48,7 @@ pub enum Pattern {
     Episode { share: f64, start_us: i64 },
     Stalls,
     Queueing,
+    LessCapacity,
     PrefillOfOthers,
     Unclear,
 }
@@ -61,6 +64,7 @@ impl Pattern {
             Self::Episode { .. } => Cause::Episode,
             Self::Stalls => Cause::Stalls,
             Self::Queueing => Cause::Queueing,
+            Self::LessCapacity => Cause::Capacity,
             Self::Unclear => Cause::Unclear,
         }
     }
@@ -71,6 +75,7 @@ pub struct Diagnosis {
     pub pattern: Pattern,
     /// The prompts that carry most of the regression, and their share of it.
     pub mostly_in: Option<(Subset, f64)>,
+    pub settings: Vec<SettingChange>,
     pub server_changes: Vec<ServerChange>,
 }
 
@@ -111,10 +116,45 @@ pub struct Explanation {
     pub summary: Diagnosis,
     /// What the servers' own metrics say has changed.
     pub server_changes: Vec<ServerChange>,
+    /// The settings that differ, and that could give such a loss.
+    pub settings: Vec<SettingChange>,
     pub by_prompt_length: Vec<Slice>,
     pub by_cache: Vec<Slice>,
     pub by_time: Vec<Slice>,
     pub worst_requests: Vec<WorstRequest>,
+}
+
+impl Explanation {
+    /// It has no slices and no requests yet.
+    pub fn new(
+        cell: &Cell,
+        pattern: Pattern,
+        server_changes: &[ServerChange],
+        setting_changes: &[SettingChange],
+    ) -> Self {
+        let settings: Vec<_> = setting_changes
+            .iter()
+            .copied()
+            .filter(|change| change.could_explain(&pattern, server_changes))
+            .collect();
+        Self {
+            class: cell.class.clone(),
+            metric: cell.metric,
+            cause: pattern.cause(),
+            summary: Diagnosis {
+                pattern,
+                mostly_in: None,
+                settings: settings.clone(),
+                server_changes: server_changes.into(),
+            },
+            server_changes: server_changes.into(),
+            settings,
+            by_prompt_length: Vec::new(),
+            by_cache: Vec::new(),
+            by_time: Vec::new(),
+            worst_requests: Vec::new(),
+        }
+    }
 }
 
 /// A pair with its place in the run and both values of the metric that is explained.
@@ -150,6 +190,7 @@ pub fn explain(
     pairings: &[Pairing],
     larger_chunks: Option<ChunkChange>,
     server_changes: &[ServerChange],
+    setting_changes: &[SettingChange],
 ) -> Explanation {
     let metric = worst.metric;
     let timed_pairs = pairings.iter().flat_map(|pairing| {
@@ -197,16 +238,14 @@ pub fn explain(
         candidate_ms: shown.of(&pair.candidate),
         candidate_outcome: pair.candidate.outcome,
     };
+    let mut explanation = Explanation::new(worst, pattern, server_changes, setting_changes);
+    explanation.summary.mostly_in = mostly_in;
     Explanation {
-        class: worst.class.clone(),
-        metric,
-        cause: pattern.cause(),
-        summary: Diagnosis { pattern, mostly_in, server_changes: server_changes.into() },
-        server_changes: server_changes.into(),
         by_prompt_length,
         by_cache,
         by_time,
         worst_requests: worst_cases.into_iter().map(describe).collect(),
+        ..explanation
     }
 }
 

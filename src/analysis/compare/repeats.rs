@@ -6,31 +6,60 @@ use std::collections::BTreeMap;
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
 use super::error_rate;
+use super::over_runs::{Evidence, OverRuns};
+use super::pairing::Pairing;
 use crate::analysis::cell::{Basis, Cell, Status};
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::CLEAR_GAP;
+use crate::analysis::policy::{CLEAR_GAP, GUARD, RARE_STALLS_MS};
 use crate::analysis::tolerance::Tolerance;
 
-/// Merges the cells of each pair of runs. `runs_a_side` is the number on the side with fewer.
-pub fn combine(mut pairs: Vec<Vec<Cell>>, runs_a_side: usize, tolerances: &[Tolerance]) -> Vec<Cell> {
+/// Merges the cells of each pair of runs. `runs` is the number on each side.
+pub fn combine(
+    mut pairs: Vec<Vec<Cell>>,
+    pairings: &[Pairing],
+    runs: [usize; 2],
+    alarm_share: f64,
+    tolerances: &[Tolerance],
+) -> Vec<Cell> {
     if pairs.len() == 1 {
         return pairs.remove(0);
     }
-    let mut same_cells: BTreeMap<_, Vec<Cell>> = BTreeMap::new();
+    let mut by_metric: BTreeMap<_, BTreeMap<_, Vec<Cell>>> = BTreeMap::new();
     for cell in pairs.into_iter().flatten() {
-        same_cells
-            .entry((cell.class.clone(), cell.metric, cell.quantile.map(f64::to_bits)))
-            .or_default()
-            .push(cell);
+        let by_quantile = by_metric.entry((cell.class.clone(), cell.metric)).or_default();
+        by_quantile.entry(cell.quantile.map(f64::to_bits)).or_default().push(cell);
     }
-    same_cells.values().map(|cells| merge(cells, runs_a_side, tolerances)).collect()
+    let over_runs = OverRuns::new(pairings, runs, alarm_share);
+    let mut merged = Vec::new();
+    for ((class, metric), by_quantile) in by_metric {
+        let of_latency = over_runs.as_ref().filter(|_| metric != Metric::ErrorRate);
+        let evidence = of_latency.and_then(|over_runs| over_runs.evidence(&class, metric));
+        merged.extend(
+            by_quantile
+                .values()
+                .map(|cells| merge(cells, evidence.as_ref(), runs[0].min(runs[1]), tolerances)),
+        );
+    }
+    merged
 }
 
 fn mean(values: &[f64]) -> Option<f64> {
     (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
 }
 
-fn merge(cells: &[Cell], runs_a_side: usize, tolerances: &[Tolerance]) -> Cell {
+/// A fault that strikes one run in three, such as a collapse, shows in no median. Nor does one that strikes each run at
+/// another time. Neither may pass as a rare stall.
+fn has_bad_runs(cell: &Cell, [baseline, candidate]: &[Vec<f64>; 2], from_drift: f64) -> bool {
+    let worst_before = baseline.iter().copied().fold(0.0, f64::max);
+    let is_bad = |after: &f64| {
+        cell.is_far_over(worst_before * from_drift, *after, GUARD)
+            && (cell.quantile == Some(0.5) || after - worst_before > RARE_STALLS_MS)
+    };
+    let is_worse = |after: &f64| cell.is_far_over(worst_before * from_drift, *after, GUARD);
+    candidate.iter().any(is_bad) || candidate.iter().all(is_worse) && cell.requests_needed.is_none()
+}
+
+fn merge(cells: &[Cell], evidence: Option<&Evidence>, runs_a_side: usize, tolerances: &[Tolerance]) -> Cell {
     let first = &cells[0];
     let is_rate = cells[0].metric == Metric::ErrorRate;
     let [baseline, candidate] =
@@ -46,8 +75,11 @@ fn merge(cells: &[Cell], runs_a_side: usize, tolerances: &[Tolerance]) -> Cell {
     );
     let in_most =
         |holds: &dyn Fn(&Cell) -> bool| cells.iter().filter(|cell| holds(cell)).count() * 2 > cells.len();
+    let runs = [baseline.clone(), candidate.clone()];
+    let weighed = evidence.zip(merged.quantile).map(|(evidence, q)| evidence.weigh(&merged, q, &runs));
+    let from_drift = weighed.as_ref().map_or(1.0, |weighed| weighed.from_drift);
     let confirmation = |status, fast: &[f64], slow: &[f64]| {
-        let slowest_fast = fast.iter().copied().reduce(f64::max)?;
+        let slowest_fast = fast.iter().copied().reduce(f64::max)? * from_drift;
         let fastest_slow = slow.iter().copied().reduce(f64::min)?;
         if in_most(&|cell| cell.status == status)
             && (is_rate || merged.exceeds(slowest_fast, fastest_slow, merged.tolerance / 2.0))
@@ -63,8 +95,7 @@ fn merge(cells: &[Cell], runs_a_side: usize, tolerances: &[Tolerance]) -> Cell {
     let worse = confirmation(Status::Regressed, &baseline, &candidate);
     let better = confirmation(Status::Improved, &candidate, &baseline);
 
-    // A fault that strikes one run in three, such as a crash, shows in no majority. The mean still
-    // shows it, and must not pass as noise. Nor must one that most pairs show, though the runs overlap.
+    // Without evidence request by request, whatever the pairs doubt stays in doubt.
     let is_bad = |cell: &Cell| cell.suspect || cell.status == Status::Regressed;
     let is_far_off = |cell: &Cell| match cell.values() {
         [Some(before), Some(after)] => {
@@ -75,7 +106,15 @@ fn merge(cells: &[Cell], runs_a_side: usize, tolerances: &[Tolerance]) -> Cell {
     merged.suspect = merged.past_tolerance().0
         && (in_most(&is_bad) || cells.iter().any(|cell| is_bad(cell) && is_far_off(cell)));
     let worse = worse.or_else(|| error_rate::confirm_over_repeats(cells));
+    let worse = worse.or(weighed.as_ref().and_then(|weighed| weighed.confirmation));
     merged.settle(worse, better);
+    let bounds = cells.iter().filter_map(|cell| cell.bound);
+    merged.bound = bounds.max_by(|a, b| a.at_most.total_cmp(&b.at_most));
+    if let Some(weighed) = weighed {
+        let is_open = !matches!(merged.status, Status::Regressed | Status::Improved);
+        merged.suspect = is_open && (weighed.is_suspect || has_bad_runs(&merged, &runs, from_drift));
+        merged.bound = weighed.bound;
+    }
 
     // Changes are differences for a rate, and logarithms of ratios for a latency.
     let changes: Vec<f64> = cells

@@ -7,7 +7,7 @@ use crate::analysis::policy::{PAUSE, PAUSE_FALSE_ALARMS};
 use crate::analysis::stats::quantile::{self, binomial_tail};
 
 /// The fewest pauses that would account for stalled requests, each given by its end and its first output.
-fn pauses(mut lives: Vec<(i64, i64)>) -> usize {
+pub fn pauses(mut lives: Vec<(i64, i64)>) -> usize {
     lives.sort_unstable();
     let mut last_pause = i64::MIN;
     lives.retain(|&(end, start)| {

@@ -57,8 +57,9 @@ impl Ranked {
 }
 
 /// Keeps a latency of zero from making a ratio infinite.
+pub const RESOLUTION_MS: f64 = 0.001;
+
 pub fn ratio(baseline_ms: f64, candidate_ms: f64) -> f64 {
-    const RESOLUTION_MS: f64 = 0.001;
     candidate_ms.max(RESOLUTION_MS) / baseline_ms.max(RESOLUTION_MS)
 }
 

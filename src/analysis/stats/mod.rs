@@ -1,7 +1,9 @@
 //! Statistics on plain numbers.
 
 pub mod counted;
+pub mod difference;
 pub mod distribution;
 pub mod interval;
 pub mod permutation_test;
 pub mod quantile;
+pub mod repeated;

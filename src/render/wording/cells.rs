@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::analysis::{Basis, Cell, Metric, Quality};
-use crate::units::{change, count, counted, latency, percent};
+use crate::units::{change, count, counted, latency, percent, quantity};
 
 const MAX_NAMED: usize = 5;
 
@@ -17,6 +17,7 @@ impl Metric {
             Self::Stall => "worst stall",
             Self::Task => "task",
             Self::ErrorRate => "error rate",
+            Self::Capacity => "capacity",
         }
     }
 
@@ -35,6 +36,7 @@ impl Metric {
             Self::Task => {
                 "From when a task's first request was due to the end of its last, with its tools' time. A person's turn starts a new task."
             }
+            Self::Capacity => "The requests a second that a server completes while it always has more to do.",
             Self::Stall => {
                 "The longest wait for the next output of one request, the wait before its end included."
             }
@@ -53,7 +55,11 @@ impl Cell {
     }
 
     pub fn shown_values(&self) -> [String; 2] {
-        let show = if self.metric == Metric::ErrorRate { percent } else { latency };
+        let show = match self.metric {
+            Metric::ErrorRate => percent,
+            Metric::Capacity => |rate| format!("{} requests/s", quantity(rate)),
+            _ => latency,
+        };
         self.values().map(|value| value.map_or("–".into(), show))
     }
 
@@ -93,6 +99,12 @@ impl fmt::Display for Basis {
             Self::McNemarOverPairs => "confirmed by McNemar's test over all pairs",
             Self::MostPairs => "confirmed in most pairs, and the sides' runs do not overlap",
             Self::EveryRun => "well sampled, and every run is far from every run of the other side",
+            Self::SameRequests => "the same requests are slower in every run",
+            Self::SlowerRuns => "the candidate's runs are slower than drift explains",
+            Self::MoreSlowdowns => "requests are slowed more often than chance explains",
+            Self::NotRuledOut => "a material loss is not ruled out",
+            Self::Saturated => "confirmed over the runs at saturation",
+            Self::NotSaturated => "no run at saturation was long enough",
             Self::LargerChunks => "larger chunks may hide the pace of tokens",
             Self::NoVerdict => "no verdict",
             Self::TooFew => "too few requests",

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::listed;
-use crate::analysis::{Failures, Finding, MIN_PAIRS, ReleaseChange, ShardFault};
+use crate::analysis::{Basis, Cell, Failures, Finding, ReleaseChange, ShardFault, material_loss};
 use crate::trace::{CacheCount, Name, Reason};
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
@@ -92,13 +92,21 @@ impl Display for Finding {
             Self::OlderRelease(None) => "some runs are an older release's, so all are timed as it did".into(),
             Self::OlderRelease(Some(change)) => format!("some runs are an older release's, which {}", release_change(*change)),
             Self::OnePair => "one run a side cannot tell a regression from drift between runs".into(),
-            Self::SmallClasses(classes) => {
+            Self::TakenAsDrift(cell) => format!("the candidate's runs were a little slower, as runs of one server can be, and a queue magnifies that: {} has {}", cell.class, cell.describe()),
+            Self::SettingDiffers(change) => format!("a setting differs: {change}"),
+            Self::Overloaded { carried, times } => format!("the baseline cannot carry this load: it kept up with {} of it. If the trace is a fleet's, one replica could take about 1/{times} of what was sent", percent(*carried)),
+            Self::CapacityUnknown(cell) if cell.ratio.is_none() => "capacity was not measured: the budget left no run at saturation that was long enough. Twice the budget may do".into(),
+            Self::CapacityUnknown(cell) => format!("the budget ended before a loss was confirmed or ruled out: {}. Twice the budget would likely settle it", cell.describe()),
+            Self::TooFewPairs { pairs, needed } => format!("the budget had room for {} of runs, and a pass takes {needed}. About {} times the budget would settle it", counted(*pairs, "pair"), 4 / pairs),
+            Self::ClassesLeftOut { share } => format!("the budget had no room for classes with {} of the requests", percent(*share)),
+            Self::MissedOnStretches(result) => format!("{} misses {} ({}), but on stretches that are busier than the whole trace", result.class, result.slo, result.reason),
+            Self::SmallClasses { classes, needed } => {
                 let sizes = listed(classes.iter().map(|(class, requests)| format!("{class} has {requests}")), 5, and_more);
                 let sizes = if classes.is_empty() { "none was measured" } else { &sizes };
-                format!("too few requests to judge: a class needs {MIN_PAIRS}, and {sizes}")
+                format!("too few requests to judge: a class needs {needed}, and {sizes}")
             }
             Self::ThinCells(cells) => format!("{} are under-sampled: p95 needs 200 requests of a class, p99 1,000", counted(*cells, "tail cell")),
-            Self::Unconfirmed(cell) => format!("{} may be hurt, but it is not confirmed: {}", cell.class, cell.describe()),
+            Self::Unconfirmed(cell) => unconfirmed(cell),
             Self::BaselineUnanswered { questions } => format!("the baseline gave no answer to {}", counted(*questions, "question")),
             Self::BaselineAlwaysWrong => "the baseline got no question right, so quality could not fall".into(),
 
@@ -113,6 +121,22 @@ impl Display for Finding {
         };
         out.write_str(&message)
     }
+}
+
+fn unconfirmed(cell: &Cell) -> String {
+    let doubt = match cell.bound.filter(|_| cell.reason == Basis::NotRuledOut) {
+        Some(bound) => format!(
+            "a loss of {:.0}% is not ruled out for {}: {}, and it may be up to {}",
+            material_loss(cell) * 100.0,
+            cell.class,
+            cell.describe(),
+            change(bound.at_most)
+        ),
+        None => format!("{} may be hurt, but it is not confirmed: {}", cell.class, cell.describe()),
+    };
+    let advice =
+        cell.traffic_needed.map(|times| format!(". About {times} times as much traffic would settle it"));
+    doubt + &advice.unwrap_or_default()
 }
 
 fn not_sent(reason: Option<Reason>, of_all: &str) -> String {

@@ -10,7 +10,9 @@ pub use remedies::remedy;
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::analysis::capacity::{ChoiceHeadline, StepReason, SweepHeadline};
-use crate::analysis::{Basis, Caveat, Diagnosis, Finding, Headline, ServerChange, SloReason, Subset};
+use crate::analysis::{
+    Basis, Caveat, Diagnosis, Finding, Headline, ServerChange, SettingChange, SloReason, Subset,
+};
 
 macro_rules! serialize_as_words {
     ($($kind:ty),*) => {$(
@@ -28,6 +30,7 @@ serialize_as_words!(
     Finding,
     Headline,
     ServerChange,
+    SettingChange,
     SloReason,
     StepReason,
     Subset,
@@ -46,7 +49,7 @@ impl Serialize for Caveat {
 }
 
 /// The first `most` items, and then `more` words for the number of the rest.
-fn listed(
+pub(super) fn listed(
     items: impl IntoIterator<Item = impl ToString>,
     most: usize,
     more: impl Fn(usize) -> String,

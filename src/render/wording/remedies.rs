@@ -17,7 +17,12 @@ pub fn remedy(kind: Kind) -> &'static str {
             "Replay the same trace with the same --speed and --load on both"
         }
         Kind::TooFewSamples => "Replay a longer trace, or merge small classes with --config",
-        Kind::Unconfirmed => "Repeat both sides, as `tailgate check` does, or use a longer trace",
+        Kind::Unconfirmed => "Give `tailgate check` more --repeats, a larger --budget or a longer trace",
+        Kind::Drift => "If a few percent of speed matter to you, run more --repeats",
+        Kind::BaselineOverloaded => {
+            "Send one replica's share with --replicas N, or compare as it is with --allow-overload"
+        }
+        Kind::Budget => "Give a larger --budget, or none to replay the whole trace",
         Kind::Unmeasured => "Check that both servers stream, and that no column was dropped",
         Kind::OnePair => "Run each side three times, as `tailgate check` does by default",
         Kind::MostlyFailed => "See the failures by kind, and the server's log",

@@ -4,8 +4,9 @@ use std::fmt::{self, Display, Formatter};
 
 use super::listed;
 use crate::analysis::{
-    Diagnosis, Headline, Pattern, ServerChange, ServerFigure, SloFigure, SloReason, Subset,
+    Diagnosis, Headline, Pattern, ServerChange, ServerFigure, SettingChange, SloFigure, SloReason, Subset,
 };
+use crate::trace::Setting;
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
 impl Display for Headline {
@@ -27,15 +28,29 @@ impl Display for Headline {
                 };
                 write!(out, "{names} {whose}: {}", worst.describe())
             }
-            Self::NoRegression { detectable } => {
-                let at_quantile =
-                    |(q, smallest): &(f64, f64)| format!("{} at p{}", change(1.0 + smallest), q * 100.0);
-                let sizes: Vec<String> = detectable.iter().map(at_quantile).collect();
-                write!(
-                    out,
-                    "no regression found; the smallest that would have shown everywhere is {}",
-                    sizes.join(", ")
-                )
+            Self::LessCapacity(cell) => {
+                write!(out, "the candidate serves less at saturation: {}", cell.describe())
+            }
+            Self::NoRegression { least_known, at_equal_speed, unjudged } => {
+                write!(out, "no regression found")?;
+                if let Some((cell, ratio)) = least_known {
+                    let condition = if *at_equal_speed { "apart from drift between runs, " } else { "" };
+                    let loss = ((ratio - 1.0) * 100.0 - 1e-6).ceil();
+                    write!(
+                        out,
+                        "; {condition}a p95 more than {loss}% worse is ruled out, even for {} ({}), where least is known",
+                        cell.class,
+                        cell.metric.label()
+                    )?;
+                }
+                if !unjudged.is_empty() {
+                    write!(
+                        out,
+                        "; too rare to judge: {}",
+                        listed(unjudged, 3, |rest| format!("{rest} more"))
+                    )?;
+                }
+                Ok(())
             }
             Self::WorseAnswers { quality, after } => {
                 after.iter().try_for_each(|first| write!(out, "{first}; "))?;
@@ -99,11 +114,19 @@ impl Display for Diagnosis {
             Pattern::Stalls => "looks like stalls: most requests are as fast as before, and some pause".into(),
             Pattern::Queueing => "looks like queueing: the quickest requests are unchanged, and the rest wait longer to start".into(),
             Pattern::PrefillOfOthers => "looks like the prefill of other requests: the quickest are unchanged, and the rest pause longer".into(),
+            Pattern::LessCapacity => "the loss shows only when the server is full".into(),
             Pattern::Unclear => "no single cause stands out".into(),
         };
         out.write_str(&pattern)?;
         if let Some((prompts, share)) = self.mostly_in {
             write!(out, "; prompts of {prompts} carry {} of it", percent(share))?;
+        }
+        if !self.settings.is_empty() {
+            write!(
+                out,
+                "; a changed setting could explain it: {}",
+                listed(&self.settings, 3, |rest| format!("{rest} more"))
+            )?;
         }
         let changes: Vec<String> = self.server_changes.iter().take(3).map(ToString::to_string).collect();
         if changes.is_empty() { Ok(()) } else { write!(out, "; the server reports {}", changes.join(", ")) }
@@ -123,5 +146,24 @@ impl Display for ServerChange {
             ServerFigure::GpuWatts => ("GPU watts", quantity),
         };
         write!(out, "{name} {} → {}", show(self.before), show(self.after))
+    }
+}
+
+/// `KV blocks 8,192 → 4,096`
+impl Display for SettingChange {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let name = match self.setting {
+            Setting::MaxRunning => "the limit on running requests",
+            Setting::BatchTokens => "tokens in a batch",
+            Setting::KvBlocks => "KV blocks",
+            Setting::KvTokens => "KV tokens",
+            Setting::BlockTokens => "tokens in a KV block",
+            Setting::PrefixCaching => "prefix caching",
+        };
+        let [before, after] = [self.before, self.after].map(|value| match self.setting {
+            Setting::PrefixCaching => if value > 0.0 { "on" } else { "off" }.into(),
+            _ => count(value as u64),
+        });
+        write!(out, "{name} {before} → {after}")
     }
 }

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::net::Failure;
 use crate::replay::Dialect;
 use crate::replay::send::target::{Message, Target};
+use crate::trace::{Setting, Settings};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The names that servers give a model's context length in `/v1/models`.
@@ -29,6 +30,7 @@ pub struct Server {
     /// As the server's own route gives them for all.
     of_server: Limits,
     slots: u64,
+    pub settings: Settings,
 }
 
 /// An adapter has the limits of its base model.
@@ -43,6 +45,49 @@ fn limits_of(entry: &Value, entries: &[Value]) -> Limits {
 
 fn tokens_at(answer: &Value, pointer: &str) -> Option<u32> {
     u32::try_from(answer.pointer(pointer)?.as_u64()?).ok().filter(|tokens| *tokens > 0)
+}
+
+/// From the routes of llama.cpp, SGLang and TGI. Those also hold keys and paths, so only these numbers are kept.
+fn settings_in(info: &Value) -> Settings {
+    const FIELDS: [(Setting, &str); 8] = [
+        (Setting::MaxRunning, "/total_slots"),
+        (Setting::MaxRunning, "/max_running_requests"),
+        (Setting::MaxRunning, "/max_batch_size"),
+        (Setting::BatchTokens, "/chunked_prefill_size"),
+        (Setting::BatchTokens, "/max_batch_prefill_tokens"),
+        (Setting::KvTokens, "/max_total_num_tokens"),
+        (Setting::KvTokens, "/max_batch_total_tokens"),
+        (Setting::BlockTokens, "/page_size"),
+    ];
+    let numbers = FIELDS.iter().filter_map(|(setting, field)| Some((*setting, tokens_at(info, field)?)));
+    let caching =
+        info["disable_radix_cache"].as_bool().map(|is_off| (Setting::PrefixCaching, u32::from(!is_off)));
+    numbers.chain(caching).map(|(setting, value)| (setting.to_string(), value.into())).collect()
+}
+
+/// How far a server that is being started or stopped has come.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Readiness {
+    Absent,
+    Loading,
+    Ready,
+}
+
+/// A server that is loading answers 5xx, or lists no model yet.
+pub async fn readiness(target: &Target) -> Readiness {
+    for version_path in target.client.url().version_paths() {
+        match target.ask(&Message::get(&format!("{version_path}/models")), Duration::from_secs(2)).await {
+            Err(_) => return Readiness::Absent,
+            Ok((StatusCode::NOT_FOUND, _)) => {}
+            Ok((status, listing))
+                if status.is_server_error() || listing["data"].as_array().is_some_and(Vec::is_empty) =>
+            {
+                return Readiness::Loading;
+            }
+            Ok(_) => break,
+        }
+    }
+    Readiness::Ready
 }
 
 pub fn unreachable(target: &Target, failure: &Failure) -> Error {
@@ -102,6 +147,7 @@ impl Server {
             listed: named().map(|(id, entry)| (id, limits_of(entry, &entries))).collect(),
             of_server: Limits::default(),
             slots: 0,
+            settings: Settings::new(),
         };
         server.ask_about_itself(target, recognised).await;
         Ok(server)
@@ -123,6 +169,7 @@ impl Server {
                     context: route.context.and_then(|field| tokens_at(&info, field)),
                     prompt: prompt.map(|tokens| tokens - dialect.prompt_margin()),
                 };
+                self.settings = settings_in(&info);
                 self.slots = info["total_slots"].as_u64().unwrap_or(0).min(4096);
                 return;
             }

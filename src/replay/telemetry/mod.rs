@@ -180,6 +180,7 @@ impl Scraper {
             telemetry.problems.extend(endpoint.problems());
             telemetry.counter_was_reset |= endpoint.readings.falls > 0;
             telemetry.engine = telemetry.engine.or(endpoint.readings.engine);
+            telemetry.settings.extend(endpoint.readings.settings.clone());
             telemetry.series.extend(endpoint.readings.into_series());
         }
         for (seconds, _) in telemetry.series.values_mut().flatten() {

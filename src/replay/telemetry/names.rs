@@ -1,7 +1,7 @@
 //! What each server, and NVIDIA's DCGM exporter, calls each signal.
 
-use crate::trace::Engine;
 use crate::trace::Signal::{self, *};
+use crate::trace::{Engine, Setting};
 
 /// Of a signal's names the first that a page has counts. Some versions of vLLM give an old and a new one.
 pub const NAMES: [(Signal, &[&str]); 15] = [
@@ -102,6 +102,20 @@ pub const NAMES: [(Signal, &[&str]); 15] = [
         ],
     ),
     (PrefillSeconds, &["vllm:request_prefill_time_seconds_sum", "llamacpp:prompt_seconds_total"]),
+];
+
+/// Settings that are the value of a metric or, with a second name, of one of its labels.
+pub const SETTINGS: [(Setting, &str, Option<&str>); 10] = [
+    (Setting::KvBlocks, "vllm:cache_config_info", Some("num_gpu_blocks")),
+    (Setting::BlockTokens, "vllm:cache_config_info", Some("block_size")),
+    (Setting::PrefixCaching, "vllm:cache_config_info", Some("enable_prefix_caching")),
+    (Setting::KvBlocks, "dynamo_frontend_model_total_kv_blocks", None),
+    (Setting::BlockTokens, "dynamo_frontend_model_kv_cache_block_size", None),
+    (Setting::MaxRunning, "dynamo_frontend_model_max_num_seqs", None),
+    (Setting::BatchTokens, "dynamo_frontend_model_max_num_batched_tokens", None),
+    (Setting::MaxRunning, "tailgate_sim_slots", None),
+    (Setting::BatchTokens, "tailgate_sim_batch_tokens", None),
+    (Setting::KvTokens, "tailgate_sim_cache_tokens", None),
 ];
 
 /// A name that gives each of these engines away.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::names::{self, NAMES};
-use crate::trace::{Engine, Name, Signal};
+use crate::trace::{Engine, Name, Settings, Signal};
 
 /// When a signal has more points, every second one goes.
 const MAX_POINTS: usize = 480;
@@ -54,8 +54,27 @@ fn without_repeats(samples: &[(&str, f64)]) -> BTreeMap<String, f64> {
     groups
 }
 
+/// A setting in which the page's models or workers differ is left out.
+fn settings_in(page: &HashMap<&str, Vec<(&str, f64)>>) -> Settings {
+    let found = names::SETTINGS.iter().filter_map(|(setting, metric, label)| {
+        let value_of = |(labels, value): &(&str, f64)| {
+            let Some(label) = label else { return Some(*value) };
+            match label_pairs(labels).find(|(name, _)| name == label)?.1 {
+                "True" => Some(1.0),
+                "False" => Some(0.0),
+                number => number.parse::<u32>().ok().map(f64::from),
+            }
+        };
+        let mut values = page.get(metric)?.iter().map(value_of);
+        let first = values.next()??;
+        values.all(|other| other == Some(first)).then(|| (setting.to_string(), first))
+    });
+    found.collect()
+}
+
 #[derive(Default)]
 pub struct Readings {
+    pub settings: Settings,
     /// Those that the run asks for.
     pub models: Vec<Name>,
     pub engine: Option<Engine>,
@@ -76,6 +95,7 @@ impl Readings {
     /// False if the page has no signal.
     pub fn add(&mut self, at_seconds: f64, page: &str) -> bool {
         let samples = samples(page);
+        self.settings.extend(settings_in(&samples));
         let mut values = BTreeMap::new();
         let mut has_fallen = false;
         for (signal, name, series) in self.signals_in(&samples) {
@@ -212,6 +232,15 @@ mod tests {
             assert!(vllm.contains_key(&signal) && llama.contains_key(&signal), "{signal}");
         }
         assert!(vllm.contains_key(&Signal::KvCacheUse) && llama.contains_key(&Signal::PrefillSeconds));
+    }
+
+    #[test]
+    fn settings_are_read_from_labels_and_from_values_unless_workers_differ() {
+        let page = "vllm:cache_config_info{block_size=\"16\",enable_prefix_caching=\"False\",num_gpu_blocks=\"None\"} 1.0\n\
+                    dynamo_frontend_model_max_num_seqs{model=\"a\"} 64\n\
+                    dynamo_frontend_model_total_kv_blocks{model=\"a\"} 1\ndynamo_frontend_model_total_kv_blocks{model=\"b\"} 2";
+        let expected = [("block_tokens", 16.0), ("max_running", 64.0), ("prefix_caching", 0.0)];
+        assert_eq!(settings_in(&samples(page)), expected.map(|(name, value)| (name.into(), value)).into());
     }
 
     #[test]

@@ -107,7 +107,8 @@ impl Routes {
         let answer: Value = match (&head.method, path, wire::api_of(path)) {
             (&Method::GET, "/health", _) => json!({"status": "ok", "simulated": true}),
             (&Method::GET, "/metrics", _) => {
-                let page = self.metrics.lock().map(|metrics| metrics.text()).unwrap_or_default();
+                let page =
+                    self.metrics.lock().map(|metrics| metrics.text(&self.settings)).unwrap_or_default();
                 return server::whole_response(StatusCode::OK, "text/plain; version=0.0.4", page)
                     .map(Either::Right);
             }

@@ -1,5 +1,7 @@
 //! What the simulated server counts about itself, under vLLM's names.
 
+use crate::sim::Settings;
+
 #[derive(Clone, Copy, Default)]
 pub struct Metrics {
     pub running: usize,
@@ -13,7 +15,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn text(&self) -> String {
+    pub fn text(&self, settings: &Settings) -> String {
         let values = [
             ("num_requests_running", self.running as f64),
             ("num_requests_waiting", self.waiting as f64),
@@ -25,6 +27,14 @@ impl Metrics {
             ("request_queue_time_seconds_sum", self.queue_seconds),
             ("request_prefill_time_seconds_sum", self.prefill_seconds),
         ];
-        values.iter().map(|(name, value)| format!("vllm:{name} {value}\n")).collect()
+        let published = [
+            ("slots", settings.slots as u64),
+            ("batch_tokens", settings.batch_tokens.into()),
+            ("cache_tokens", settings.cache_tokens),
+        ];
+        let counted = values.iter().map(|(name, value)| format!("vllm:{name} {value}\n"));
+        counted
+            .chain(published.iter().map(|(name, value)| format!("tailgate_sim_{name} {value}\n")))
+            .collect()
     }
 }

@@ -1,0 +1,151 @@
+//! What the runs of both sides say about a latency, request by request. It needs two runs a side.
+
+use std::collections::BTreeSet;
+
+use super::aligned::align;
+use super::pairing::Pairing;
+use super::slowdowns::Slowdowns;
+use crate::analysis::cell::{Basis, Bound, Cell, TAIL};
+use crate::analysis::metric::Metric;
+use crate::analysis::policy::*;
+use crate::analysis::stats::repeated::{Drift, Estimate, Repeated};
+use crate::trace::Name;
+
+pub struct OverRuns<'a> {
+    pairings: &'a [Pairing<'a>],
+    runs: [usize; 2],
+    drift: Drift,
+    /// The part of the usual false alarms that this look at the data may use.
+    alarm_share: f64,
+    /// How often a request met each side, over all classes.
+    observations: usize,
+}
+
+/// For one class and metric.
+pub struct Evidence<'a> {
+    over_runs: &'a OverRuns<'a>,
+    values: Repeated,
+    slowdowns: Slowdowns,
+}
+
+/// For one cell.
+pub struct Weighed {
+    pub confirmation: Option<Basis>,
+    /// The factor that drift in the runs' speeds may account for.
+    pub from_drift: f64,
+    pub bound: Option<Bound>,
+    pub is_suspect: bool,
+}
+
+impl<'a> OverRuns<'a> {
+    pub fn new(pairings: &'a [Pairing<'a>], runs: [usize; 2], alarm_share: f64) -> Option<Self> {
+        let runs_a_side = Some(runs[0].min(runs[1])).filter(|runs| *runs > 1)?;
+        let classes: BTreeSet<&Name> = pairings[0].classes.keys().collect();
+        let drift_in = |metric| {
+            let aligned = classes.iter().filter_map(|class| align(pairings, runs, class, metric));
+            let values: Vec<Repeated> = aligned.map(|aligned| aligned.values).collect();
+            let requests: usize = values.iter().map(|class| class.typical[0].len()).sum();
+            Drift::of(&values).filter(|_| requests >= MIN_PAIRS || metric == Metric::E2e)
+        };
+        let drift = drift_in(Metric::Tpot).or_else(|| drift_in(Metric::E2e))?;
+        let requests: usize = pairings[0].classes.values().map(|pairs| pairs.len()).sum();
+        Some(Self { pairings, runs, drift, alarm_share, observations: requests * runs_a_side })
+    }
+
+    pub fn evidence(&'a self, class: &str, metric: Metric) -> Option<Evidence<'a>> {
+        let aligned = align(self.pairings, self.runs, class, metric)?;
+        Some(Evidence {
+            over_runs: self,
+            slowdowns: Slowdowns::of(&aligned, metric, &self.drift),
+            values: aligned.values,
+        })
+    }
+
+    /// Whether the candidate's runs are slower as a whole than the scatter of runs explains.
+    fn is_slower(&self, tolerance: f64) -> bool {
+        let slowness = self.drift.between_sides;
+        let limit = tolerance.ln_1p();
+        let exceeds =
+            |least: f64, alarms: f64| slowness.value > least.max(slowness.margin(alarms * self.alarm_share));
+        exceeds(limit, SLOWER_ALARMS) || exceeds(limit / 2.0, SLIGHTLY_SLOWER_ALARMS)
+    }
+}
+
+impl Evidence<'_> {
+    /// `runs` has the cell's value in each run of each side.
+    pub fn weigh(&self, cell: &Cell, q: f64, runs: &[Vec<f64>; 2]) -> Weighed {
+        let OverRuns { drift, alarm_share, .. } = self.over_runs;
+        let estimate = self.values.estimate(q, drift);
+        let Estimate { change, slope, at_best, .. } = estimate;
+        let slowness = drift.between_sides;
+        let from_drift =
+            SLOPE_ERROR * slope * slowness.value.min(slowness.margin(DRIFT_ALARMS * alarm_share)).max(0.0);
+        let limit = cell.tolerance.ln_1p();
+        let [best_before, best_after] =
+            runs.each_ref().map(|runs| runs.iter().copied().fold(f64::MAX, f64::min));
+        let is_over = cell.past_tolerance().0;
+        let are_apart = runs[0].iter().all(|before| *before < best_after);
+        let baseline_ms = cell.baseline_ms.unwrap_or(0.0);
+        let is_over_the_floor = change.value.exp_m1() * baseline_ms > cell.metric.floor_ms();
+        let is_consistent = is_over_the_floor
+            && change.value - from_drift - change.margin(TAIL_ALARMS * alarm_share) > limit / 3.0
+            && at_best - from_drift > limit / 2.0;
+        let is_slower = are_apart
+            && change.value > limit.max(2.0 * change.standard_error)
+            && self.over_runs.is_slower(cell.tolerance);
+        let alarms = if cell.metric == Metric::Stall { PAUSE_FALSE_ALARMS } else { SLOWDOWN_ALARMS };
+        let slows_more_often = q > 0.5 && self.slowdowns.chance_beyond_drift < alarms * alarm_share;
+        let confirmation = [
+            (is_consistent, Basis::SameRequests),
+            (is_slower, Basis::SlowerRuns),
+            (slows_more_often, Basis::MoreSlowdowns),
+        ]
+        .into_iter()
+        .find_map(|(holds, basis)| holds.then_some(basis));
+        let is_tested = cell.requests >= MIN_PAIRS;
+        let seems_slower = q == 0.5
+            && cell.metric != Metric::Stall
+            && slowness.value > (SEEMS_SLOWER * limit).max(slowness.standard_error);
+        // A stall in one of the baseline's runs must not hide what the candidate's all show.
+        let may_be_over = is_over || cell.exceeds(best_before, best_after, cell.tolerance);
+        Weighed {
+            confirmation: confirmation.filter(|_| is_tested),
+            from_drift: from_drift.exp(),
+            bound: (q == TAIL && cell.metric != Metric::Stall).then(|| self.bound(cell, &estimate)),
+            is_suspect: is_over && (seems_slower || is_consistent)
+                || q == TAIL && self.may_slow_more_often(may_be_over),
+        }
+    }
+
+    /// A short run cannot confirm a fault that strikes at random, so there less evidence withholds a pass.
+    fn may_slow_more_often(&self, is_over: bool) -> bool {
+        let shortness = AMPLE_OBSERVATIONS / self.over_runs.observations as f64;
+        let level = (SLOWDOWN_DOUBT * shortness.powi(2)).clamp(SLOWDOWN_DOUBT, 0.51);
+        let Slowdowns { chance, chance_beyond_drift } = self.slowdowns;
+        if is_over {
+            chance < level || chance_beyond_drift < 2.0 * SLOWDOWN_DOUBT
+        } else {
+            shortness > 2.0 && chance < level.min(SLOWDOWN_DOUBT_IN_SHORT_RUNS)
+        }
+    }
+
+    fn bound(&self, cell: &Cell, estimate: &Estimate) -> Bound {
+        let Estimate { mut change, slope, in_slowest, .. } = *estimate;
+        let slowness = self.over_runs.drift.between_sides;
+        let is_drift = slowness.value.abs() < (MOST_DRIFT * cell.tolerance).min(slowness.margin(DRIFT_DOUBT));
+        // Few requests place the quantile only roughly, so a loss anywhere beyond it counts.
+        if cell.requests < ROUGHLY_PLACED {
+            change.value = change.value.max(in_slowest);
+        }
+        let from_drift = if is_drift { slope * slowness.value } else { 0.0 };
+        if !is_drift {
+            change.standard_error = change.standard_error.hypot(slope * slowness.standard_error);
+        }
+        let likely = change.value - from_drift;
+        Bound {
+            likely: likely.exp(),
+            at_most: (likely + change.margin(FALSE_PASSES)).min(20.0).exp(),
+            from_drift: from_drift.exp(),
+        }
+    }
+}

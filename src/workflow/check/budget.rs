@@ -1,0 +1,346 @@
+//! A check that ends within a budget of time: short runs in pairs, a look at the data after each pair, and runs at
+//! saturation.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::selection::{self, Selection};
+use super::{Check, sides_in_pair};
+use crate::analysis::{self, Cell, Coverage, Effect, Kind, Measured, Report, Side, Status, Verdict};
+use crate::dispatch::{Demand, Entry, Load, Pace, Schedule};
+use crate::error::{Error, Result};
+use crate::render;
+use crate::replay::{RunOptions, Workload};
+use crate::trace::Row;
+use crate::units::{counted, micros, span};
+use crate::workflow::runner::Runner;
+
+/// Shares of the budget: the time in which a run's requests arrive, the time for their last tokens after that, and a
+/// run at saturation. Three pairs of the first and two of the last leave a fifth for all else.
+const ARRIVALS: f64 = 0.055;
+const LAST_TOKENS: f64 = 0.025;
+const SATURATION: f64 = 0.08;
+/// A pass takes this many pairs, and a failure one less.
+const PAIRS_TO_PASS: usize = 3;
+const MOST_PAIRS: usize = 8;
+const MOST_CAPACITY_PAIRS: usize = 4;
+/// A token takes about this many times longer under load than in the warm-up.
+const SLOWER_UNDER_LOAD: f64 = 1.5;
+/// No reply is cut below this, which is also the length of a warm-up's.
+const FEWEST_TOKENS: u32 = 16;
+const CACHE_WARMING_SLOTS: u32 = 8;
+/// More added requests than this are a load that the trace does not have.
+const TRUE_TO_THE_TRACE: f64 = 0.25;
+
+pub const LEAST_BUDGET: Duration = Duration::from_secs(20);
+
+pub struct Budget<'a> {
+    pub total: Duration,
+    /// When the work must end, so that there is time to stop the servers and write the reports.
+    pub deadline: Duration,
+    /// The time since the command began.
+    pub elapsed: &'a dyn Fn() -> Duration,
+}
+
+impl<'a> Budget<'a> {
+    pub fn new(total: Duration, stops_servers: bool, elapsed: &'a dyn Fn() -> Duration) -> Self {
+        let reserve = Duration::from_secs(if stops_servers { 35 } else { 5 });
+        Self { total, deadline: total - reserve.min(total / 8), elapsed }
+    }
+}
+
+pub fn select(schedule: &Schedule, budget: Duration, most_open: u32) -> Selection {
+    let mut selection = selection::select(schedule, micros(budget.mul_f64(ARRIVALS)), most_open);
+    selection.coverage.budget_s = budget.as_secs_f64();
+    selection
+}
+
+/// The plan and its time, in lines.
+pub fn outline(coverage: &Coverage) -> Vec<String> {
+    let time = |share: f64| span(coverage.budget_s * share);
+    let run = ARRIVALS + LAST_TOKENS;
+    let mut lines: Vec<String> = render::coverage::selection(coverage)
+        .into_iter()
+        .map(|(label, line)| format!("{label}: {line}"))
+        .collect();
+    lines.extend([
+        format!(
+            "runs: {PAIRS_TO_PASS} pairs of up to {} each, and more pairs if those leave a doubt",
+            time(run)
+        ),
+        format!(
+            "capacity: one or two pairs of {} each, with {} open",
+            time(SATURATION),
+            counted(coverage.capacity_concurrency, "request")
+        ),
+        format!(
+            "time: a clear regression shows after about {}, a pass after {}, and nothing takes over {}",
+            time(4.0 * run),
+            time(6.0 * run + 2.0 * SATURATION),
+            time(1.0)
+        ),
+    ]);
+    lines
+}
+
+/// The check's workload has the rows of the selection.
+pub struct WithinBudget<'a, R> {
+    pub check: Check<'a, R>,
+    pub budget: Budget<'a>,
+    pub cache_warming: Vec<Entry>,
+    pub saturating: Vec<Entry>,
+    pub coverage: Coverage,
+}
+
+/// What is sent in each kind of run.
+struct Workloads {
+    warm_up: Workload,
+    cache_warming: Option<Workload>,
+    latency: Workload,
+    capacity: Workload,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Pair {
+    Latency,
+    Capacity,
+}
+
+#[derive(Default)]
+struct Progress {
+    latency: [Vec<Measured>; 2],
+    capacity: [Vec<Measured>; 2],
+    report: Option<Report>,
+    /// How long the last pair of each kind took.
+    took: [Duration; 2],
+}
+
+impl Progress {
+    fn capacity_cell(&self, criteria: &analysis::Criteria) -> Cell {
+        let pairs = self.capacity[0].len().min(self.capacity[1].len());
+        analysis::capacity_cell(self.capacity.each_ref().map(|runs| &runs[..pairs]), &criteria.tolerances)
+    }
+
+    /// The pairs that could still change the answer, the most needed first.
+    fn wanted(&self, capacity: &Cell) -> Vec<Pair> {
+        let Some(report) = &self.report else { return vec![Pair::Latency] };
+        let pairs = self.latency[0].len();
+        let is_spoilt = report.caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict);
+        let has_failed = pairs > 1 && report.cells.iter().any(|cell| cell.status == Status::Regressed)
+            || capacity.status == Status::Regressed;
+        if is_spoilt || has_failed {
+            return Vec::new();
+        }
+        if pairs < PAIRS_TO_PASS {
+            return vec![Pair::Latency];
+        }
+        let is_unsettled = report
+            .caveats
+            .iter()
+            .any(|caveat| caveat.effect == Effect::NoPass && caveat.kind() == Kind::Unconfirmed);
+        let capacity_pairs = self.capacity[0].len();
+        // Another run that is too short for the server would tell no more.
+        let may_settle =
+            capacity_pairs == 0 || capacity.ratio.is_some() && capacity_pairs < MOST_CAPACITY_PAIRS;
+        let capacity = (capacity.status == Status::Unknown && may_settle).then_some(Pair::Capacity);
+        capacity.into_iter().chain((is_unsettled && pairs < MOST_PAIRS).then_some(Pair::Latency)).collect()
+    }
+}
+
+fn with_at_most(workload: &Workload, tokens: impl Fn(&Row) -> u32) -> Workload {
+    let mut schedule = workload.schedule.clone();
+    schedule
+        .change_demands(|row, demand| Ok(demand.with_output_of_at_most(tokens(row).max(row.sequences()))));
+    Workload { schedule, ..workload.clone() }
+}
+
+impl<R: Runner> WithinBudget<'_, R> {
+    pub async fn run(mut self) -> Result<Report> {
+        let mut progress = Progress::default();
+        match self.measure(&mut progress).await {
+            Ok(Some(overloaded)) => return Ok(overloaded),
+            Err(error) if (self.budget.elapsed)() < self.budget.deadline => return Err(error),
+            _ => {}
+        }
+        let capacity = progress.capacity_cell(self.check.criteria);
+        let pairs = progress.latency[0].len().min(progress.latency[1].len());
+        let Some(mut report) = progress.report else {
+            return Err(Error::runtime(format!(
+                "the budget of {} ended before one pair of runs did. Give a larger --budget, or less load with --replicas",
+                span(self.budget.total.as_secs_f64())
+            )));
+        };
+        // One pair of short runs cannot tell a regression from drift, and two rule out too little.
+        let is_spoilt = report.caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict);
+        if pairs < PAIRS_TO_PASS && !is_spoilt && (pairs < 2 || report.verdict == Some(Verdict::Pass)) {
+            report = report
+                .with_doubt(analysis::Finding::TooFewPairs { pairs, needed: PAIRS_TO_PASS }.no_verdict());
+        }
+        let coverage = Coverage {
+            took_s: (self.budget.elapsed)().as_secs_f64(),
+            pairs,
+            capacity_pairs: progress.capacity[0].len().min(progress.capacity[1].len()),
+            ..self.coverage
+        };
+        let report = report.with_coverage(coverage).with_capacity(capacity);
+        Ok(self.check.servers.quality().into_iter().fold(report, Report::with_quality))
+    }
+
+    /// Gives a report only if the baseline cannot carry the load.
+    async fn measure(&mut self, progress: &mut Progress) -> Result<Option<Report>> {
+        let workloads = self.prepare().await?;
+        for number in 0.. {
+            let wanted = progress.wanted(&progress.capacity_cell(self.check.criteria));
+            let began = (self.budget.elapsed)();
+            let fits = |pair: &Pair| {
+                let least = if *pair == Pair::Capacity {
+                    self.budget.total.mul_f64(2.0 * SATURATION)
+                } else {
+                    Duration::ZERO
+                };
+                began + progress.took[*pair as usize].max(least) < self.budget.deadline
+            };
+            let Some(pair) = wanted.into_iter().find(fits) else { break };
+            for index in sides_in_pair(2, number) {
+                if pair == Pair::Capacity {
+                    let run =
+                        self.run_at_saturation(index, progress.capacity[index].len() + 1, &workloads).await?;
+                    progress.capacity[index].push(run);
+                    continue;
+                }
+                let run = self.run_stretches(index, progress.latency[index].len() + 1, &workloads).await?;
+                if let Some(overloaded) =
+                    self.check.overloaded(index, progress.latency[index].len() + 1, &run)?
+                {
+                    return Ok(Some(overloaded));
+                }
+                progress.latency[index].push(run);
+                let side = self.check.servers.all[index].side;
+                self.check.is_beyond_a_verdict(&progress.latency, side, &format!("the {side}"))?;
+            }
+            progress.took[pair as usize] = (self.budget.elapsed)() - began;
+            if pair == Pair::Latency {
+                let [baselines, candidates] = &progress.latency;
+                let share = analysis::alarm_share(baselines.len());
+                progress.report =
+                    Some(analysis::diff_at_look(baselines, candidates, self.check.criteria, share)?);
+            }
+        }
+        Ok(None)
+    }
+
+    async fn prepare(&mut self) -> Result<Workloads> {
+        let check = &mut self.check;
+        check.servers.probe_first(&mut check.workload).await?;
+        let added: usize = self.coverage.added.values().sum();
+        check.stops_if_overloaded &= (added as f64) < TRUE_TO_THE_TRACE * self.coverage.requests as f64;
+        let warm_up = with_at_most(&check.workload, |_| FEWEST_TOKENS);
+        for index in 0..if check.servers.take_turns() { 1 } else { 2 } {
+            check.servers.prepare(index, &check.workload, &warm_up).await?;
+        }
+        let all = &self.check.workload;
+        let latency = self.with_replies_that_end_in_time()?;
+        let output = |workload: &Workload| {
+            workload.schedule.planned().map(|(_, demand): (_, Demand)| f64::from(demand.output)).sum::<f64>()
+        };
+        self.coverage.output_cut = 1.0 - output(&latency).max(1.0) / output(all).max(1.0);
+
+        let closed_loop = |slots| Load {
+            pace: Pace::Concurrency(slots),
+            replay_version: all.schedule.load.replay_version,
+            ..Load::default()
+        };
+        // Both plan the same rows, so that a shared block has the same words in each.
+        let rows = latency
+            .schedule
+            .entries
+            .iter()
+            .chain(self.cache_warming.iter().copied())
+            .map(|entry| entry.row)
+            .collect();
+        let latency = Workload { schedule: latency.schedule.sending_only(&rows), ..latency };
+        let mut cache_warming = with_at_most(&latency, |_| 1);
+        cache_warming.schedule.load = closed_loop(CACHE_WARMING_SLOTS);
+        cache_warming.schedule.set_entries(&self.cache_warming);
+        let mut capacity = all.clone();
+        capacity.schedule.load = Load {
+            duration: Some(self.budget.total.mul_f64(SATURATION)),
+            cuts_at_its_end: true,
+            ..closed_loop(self.coverage.capacity_concurrency)
+        };
+        capacity.schedule.set_entries(&self.saturating);
+        let cache_warming = Some(cache_warming).filter(|workload| workload.schedule.planned().count() > 0);
+        Ok(Workloads { warm_up, cache_warming, latency, capacity })
+    }
+
+    /// What is cut would have been generated after the last request's arrival, so the load until then is the trace's.
+    fn with_replies_that_end_in_time(&self) -> Result<Workload> {
+        let Check { workload, servers, .. } = &self.check;
+        let tokens: HashMap<u64, u32> =
+            if let Some(earlier) = self.check.finished(0, &super::run_file_name(Side::Baseline, 1))? {
+                earlier.rows.iter().filter_map(|row| Some((row.id, row.planned_output_tokens?))).collect()
+            } else {
+                let Some(token_time) = servers.all[0].token_time else { return Ok(workload.clone()) };
+                let end_us = micros(self.budget.total.mul_f64(ARRIVALS + LAST_TOKENS));
+                let of_entry = |entry: Entry| {
+                    let row = workload.schedule.trace.rows.get(entry.row);
+                    let tokens = (end_us - entry.scheduled_us) as f64
+                        / (micros(token_time) as f64 * SLOWER_UNDER_LOAD);
+                    (row.id, (tokens as u32).max(FEWEST_TOKENS).saturating_mul(row.sequences()))
+                };
+                workload.schedule.entries.iter().map(of_entry).collect()
+            };
+        Ok(with_at_most(workload, |row| tokens.get(&row.id).copied().unwrap_or(u32::MAX)))
+    }
+
+    async fn run_stretches(
+        &mut self,
+        index: usize,
+        repeat: usize,
+        workloads: &Workloads,
+    ) -> Result<Measured> {
+        let check = &mut self.check;
+        let side = check.servers.all[index].side;
+        let file = super::run_file_name(side, repeat);
+        if let Some(run) = check.finished(index, &file)? {
+            return Ok(run);
+        }
+        check.servers.prepare(index, &check.workload, &workloads.warm_up).await?;
+        let mut options = check.options(index, repeat);
+        let runner = &mut check.servers.all[index].runner;
+        if let Some(cache_warming) = &workloads.cache_warming {
+            options.warmed_salt = Some(format!("{:016x}", rand::random::<u64>()));
+            runner.plan(cache_warming.clone());
+            runner.run(&options, &format!("{side} cache warm-up"), None).await?;
+            options.reset_cache = false;
+        }
+        runner.plan(workloads.latency.clone());
+        check.run_and_store(index, &options, &format!("{side} {repeat}"), &file).await
+    }
+
+    async fn run_at_saturation(
+        &mut self,
+        index: usize,
+        repeat: usize,
+        workloads: &Workloads,
+    ) -> Result<Measured> {
+        let check = &mut self.check;
+        let side = check.servers.all[index].side;
+        let file = format!("capacity-{}", super::run_file_name(side, repeat));
+        if let Some(run) = check.finished(index, &file)? {
+            return Ok(run);
+        }
+        check.servers.prepare(index, &check.workload, &workloads.warm_up).await?;
+        let server = &mut check.servers.all[index];
+        server.runner.plan(workloads.capacity.clone());
+        // A kept salt would let each run at saturation hit the cache of the one before.
+        let options = RunOptions { salt: None, ..server.options.clone() };
+        let run =
+            check.run_and_store(index, &options, &format!("{side} at saturation {repeat}"), &file).await?;
+        if let Some(gone) = analysis::server_gone(&run) {
+            return Err(Error::runtime(format!("{side} at saturation: {}. See its log", gone.finding)));
+        }
+        check.servers.all[index].runner.await_idle(true).await?;
+        Ok(run)
+    }
+}

@@ -1,0 +1,101 @@
+//! Starts and stops one side's server by the user's commands, so that two builds can take turns on one GPU.
+
+use std::fs::File;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+
+/// Stops the server when its standard input closes, which it does however tailgate ends, even by SIGKILL. `$1` is the
+/// user's stop command, and the first line of the input is the server's process group.
+const WATCHDOG: &str = r#"
+read -r group || exit
+read -r _
+[ -z "$1" ] || sh -c "$1"
+kill -s TERM -- "-$group" 2>/dev/null
+tenths=0
+while kill -s 0 -- "-$group" 2>/dev/null && [ "$tenths" -lt 300 ]; do sleep 0.1; tenths=$((tenths + 1)); done
+kill -s KILL -- "-$group" 2>/dev/null
+"#;
+
+#[derive(Clone)]
+pub struct Host {
+    /// It may run until it is stopped, or return once the server is on its way.
+    pub start: String,
+    pub stop: Option<String>,
+    /// Succeeds once the server is ready.
+    pub ready: Option<String>,
+    pub timeout: Duration,
+    /// Takes the output of all three.
+    pub log: Option<PathBuf>,
+}
+
+/// Stops its server when it is dropped.
+pub struct Started {
+    watchdog: Child,
+    exit: Arc<OnceLock<ExitStatus>>,
+}
+
+impl Host {
+    /// In a process group of its own, so that Ctrl-C reaches only tailgate, which then stops things in order.
+    fn shell(&self, script: &str) -> std::io::Result<Command> {
+        let output = || match &self.log {
+            Some(path) => File::options().create(true).append(true).open(path).map(Stdio::from),
+            None => Ok(Stdio::null()),
+        };
+        let mut command = Command::new("sh");
+        command
+            .args(["-c", script])
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(output()?)
+            .stderr(output()?);
+        Ok(command)
+    }
+
+    pub fn start(&self) -> Result<Started> {
+        let start = || {
+            let stop = self.stop.as_deref().unwrap_or_default();
+            let watchdog = self.shell(WATCHDOG)?.args(["sh", stop]).stdin(Stdio::piped()).spawn()?;
+            let started = Started { watchdog, exit: Arc::default() };
+            let mut server = self.shell(&self.start)?.spawn()?;
+            let mut input = started.watchdog.stdin.as_ref().expect("it is piped");
+            std::io::Write::write_all(&mut input, format!("{}\n", server.id()).as_bytes())?;
+            // Until it is waited for, a process that has ended still counts as in its group.
+            let exit = started.exit.clone();
+            std::thread::spawn(move || server.wait().map(|status| exit.set(status)));
+            Ok(started)
+        };
+        start()
+            .map_err(|cause: std::io::Error| Error::runtime(format!("cannot run the start command: {cause}")))
+    }
+
+    /// True also if there is no command to ask.
+    pub async fn says_ready(&self, patience: Duration) -> bool {
+        let Some(ready) = &self.ready else { return true };
+        let Ok(mut asked) = self.shell(ready).and_then(|mut command| command.spawn()) else { return false };
+        let began = std::time::Instant::now();
+        while began.elapsed() < patience && matches!(asked.try_wait(), Ok(None)) {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        let _ = asked.kill();
+        asked.wait().is_ok_and(|status| status.success())
+    }
+}
+
+impl Started {
+    /// How the start command ended, if it has failed.
+    pub fn failure(&self) -> Option<ExitStatus> {
+        self.exit.get().copied().filter(|status| !status.success())
+    }
+}
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        // Waiting closes its standard input first.
+        let _ = self.watchdog.wait();
+    }
+}
