@@ -38,7 +38,7 @@ pub use coverage::{Coverage, Stretch, StretchKind};
 pub use failures::Failures;
 pub use finding::{Finding, ReleaseChange, ShardFault};
 pub use metric::Metric;
-pub use policy::{MIN_PAIRS, alarm_share};
+pub use policy::alarm_share;
 pub use report::{Criteria, Headline, Report, report};
 pub use samples::{Measured, SamplesBuilder};
 pub use slo::{Slo, SloFigure, SloReason, SloStatus};

@@ -107,9 +107,8 @@ pub const UNJUDGED_SHARE: f64 = 0.10;
 
 // What confirms one over repeats. Each of the `ALARMS` is the chance of a false one in one test.
 
-/// The candidate's runs are slower as a whole: by the tolerance, or by half of it.
-pub const SLOWER_ALARMS: f64 = 0.033;
-pub const SLIGHTLY_SLOWER_ALARMS: f64 = 0.002;
+/// The candidate's runs are slower as a whole, by so much of the tolerance.
+pub const SLOWER_ALARMS: [(f64, f64); 3] = [(1.0, 0.06), (0.8, 0.015), (0.5, 0.002)];
 /// A difference in the sides' speeds may be drift, unless it is less likely than this.
 pub const DRIFT_ALARMS: f64 = 0.004;
 /// A quantile may follow the speed this many times more strongly than the runs show.
@@ -119,6 +118,9 @@ pub const TAIL_ALARMS: f64 = 0.008;
 /// A request this many times slower than in its side's other runs has met a slowdown.
 pub const SLOWDOWN_FACTORS: [f64; 3] = [1.3, 2.0, 4.0];
 pub const SLOWDOWN_ALARMS: f64 = 0.001;
+pub const STALL_ALARMS: f64 = 0.003;
+/// Repeats confirm nothing at a quantile with fewer requests than this beyond it.
+pub const LEAST_BEYOND: f64 = 1.0;
 /// Chance stalls add less than this to a tail. One run that is worse by more keeps the whole from passing.
 pub const RARE_STALLS_MS: f64 = 3000.0;
 pub const CAPACITY_ALARMS: f64 = 0.025;

@@ -212,7 +212,12 @@ fn repeats_tell_drift_from_a_regression_and_one_bad_run_does_not_pass() {
         };
         diff(&runs(baseline, 1), &runs(candidate, 4), &Criteria::default()).unwrap().verdict.unwrap()
     };
-    assert_eq!(verdict([1.0, 1.0, 1.2], [1.2, 1.2, 1.0]), Verdict::Pass);
+    assert_eq!(verdict([1.0, 1.0, 1.06], [1.06, 1.06, 1.0]), Verdict::Pass);
+    assert_eq!(
+        verdict([1.0, 1.0, 1.2], [1.2, 1.2, 1.0]),
+        Verdict::Inconclusive,
+        "these runs rule no loss out"
+    );
     assert_eq!(verdict([1.0, 1.02, 1.04], [1.2, 1.18, 1.22]), Verdict::Fail);
     assert_eq!(verdict([1.0, 1.0, 1.0], [1.0, 5.0, 1.0]), Verdict::Inconclusive);
 }

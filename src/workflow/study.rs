@@ -293,8 +293,9 @@ fn whole_study_of_hard_servers() {
 #[ignore = "takes a few minutes; prints a table of docs/statistics.md"]
 fn whole_study_of_a_budget() {
     let hours = [0, 1, 2, 3].map(|number| tests::an_hour(trials().start + number));
-    let candidates: [(&str, fn(&mut Settings)); 3] = [
-        ("identical", |_| {}),
+    let same: fn(&mut Settings) = |_| {};
+    let candidates = [
+        ("identical", same),
         ("40% slower", tests::forty_percent_slower),
         ("a quarter less capacity", tests::a_quarter_less_capacity),
     ];
@@ -313,12 +314,12 @@ fn whole_study_of_a_budget() {
 
 #[test]
 fn on_a_queueing_server_with_stalls_twins_pass_and_losses_in_the_tail_fail() {
-    let verdicts = |scenario: Scenario| tally(scenario.on(SETUPS[3], 600), 3, 0..10);
+    let verdicts = |scenario: Scenario| tally(scenario.on(SETUPS[3], 600), 3, 0..20);
     let [passed, failed, _] = verdicts(IDENTICAL);
-    assert!(passed >= 8 && failed == 0, "{passed} {failed}");
+    assert!(passed >= 17 && failed <= 1, "{passed} {failed}");
     for scenario in [RANDOM_TENTH, PEAK_LOSS] {
         let [passed, failed, _] = verdicts(scenario);
-        assert!(passed == 0 && failed >= 8, "{}: {passed} {failed}", scenario.name);
+        assert!(passed == 0 && failed >= 16, "{}: {passed} {failed}", scenario.name);
     }
 }
 

@@ -185,7 +185,7 @@ pub(super) async fn within_four_minutes(
     workload.schedule = schedule;
     let clock = Rc::<Cell<Duration>>::default();
     let baseline = Settings {
-        slots: 32,
+        slots: 64,
         step_per_request: Duration::from_micros(20),
         prefill_per_token: Duration::from_micros(8),
         seed,
@@ -220,7 +220,7 @@ pub(super) fn forty_percent_slower(server: &mut Settings) {
 }
 
 pub(super) fn a_quarter_less_capacity(server: &mut Settings) {
-    server.slots = 22;
+    server.slots = 45;
 }
 
 #[tokio::test]
@@ -246,7 +246,7 @@ async fn a_budget_of_four_minutes_judges_an_hour() {
         (verdict, capacity.metric, capacity.status),
         (Verdict::Fail, Metric::Capacity, Status::Regressed)
     );
-    assert!(report.explanations[0].summary.to_string().contains("running requests 32 → 22"));
+    assert!(report.explanations[0].summary.to_string().contains("running requests 64 → 45"));
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! The gate on runs that we did not simulate, its plan, and the servers that it starts.
 
+use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
 
@@ -22,7 +23,8 @@ fn one_pair_of_real_gpu_runs_passes_on_another_host_and_fails_on_half_the_gpus()
     let usual = || repository("../shared/gpu-runs");
     let folder = std::env::var_os("TAILGATE_GPU_RUNS").map_or_else(usual, PathBuf::from);
     if !folder.is_dir() {
-        return eprintln!("SKIPPED: TAILGATE_GPU_RUNS names no folder");
+        // Written past the test harness, which would hide it.
+        return std::io::stderr().write_all(b"SKIPPED: TAILGATE_GPU_RUNS names no folder\n").unwrap();
     }
     let place = Place::new();
     for (rate, seed) in [1, 2, 3, 4, 5, 6, 8].into_iter().flat_map(|rate| [(rate, 2), (rate, 3)]) {

@@ -10,7 +10,7 @@ use crate::analysis::policy::{CLOSE, CLOSE_BY_CHANCE, KEPT_UP, LEAST_GENERATIONS
 use crate::analysis::report::{self, Criteria, Report};
 use crate::analysis::samples::{Measured, Samples};
 use crate::analysis::slo::{Slo, SloResult, SloStatus};
-use crate::analysis::stats::quantile::{self, binomial_tail};
+use crate::analysis::stats::quantile::binomial_tail;
 use crate::analysis::summary::class::ClassSummary;
 use crate::analysis::summary::offered_load::OfferedLoad;
 use crate::analysis::summary::server_metrics::ServerMetrics;

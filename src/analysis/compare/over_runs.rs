@@ -65,9 +65,9 @@ impl<'a> OverRuns<'a> {
     fn is_slower(&self, tolerance: f64) -> bool {
         let slowness = self.drift.between_sides;
         let limit = tolerance.ln_1p();
-        let exceeds =
-            |least: f64, alarms: f64| slowness.value > least.max(slowness.margin(alarms * self.alarm_share));
-        exceeds(limit, SLOWER_ALARMS) || exceeds(limit / 2.0, SLIGHTLY_SLOWER_ALARMS)
+        SLOWER_ALARMS.iter().any(|(least, alarms)| {
+            slowness.value > (least * limit).max(slowness.margin(alarms * self.alarm_share))
+        })
     }
 }
 
@@ -93,7 +93,7 @@ impl Evidence<'_> {
         let is_slower = are_apart
             && change.value > limit.max(2.0 * change.standard_error)
             && self.over_runs.is_slower(cell.tolerance);
-        let alarms = if cell.metric == Metric::Stall { PAUSE_FALSE_ALARMS } else { SLOWDOWN_ALARMS };
+        let alarms = if cell.metric == Metric::Stall { STALL_ALARMS } else { SLOWDOWN_ALARMS };
         let slows_more_often = q > 0.5 && self.slowdowns.chance_beyond_drift < alarms * alarm_share;
         let confirmation = [
             (is_consistent, Basis::SameRequests),
@@ -102,7 +102,7 @@ impl Evidence<'_> {
         ]
         .into_iter()
         .find_map(|(holds, basis)| holds.then_some(basis));
-        let is_tested = cell.requests >= MIN_PAIRS;
+        let is_tested = cell.requests >= MIN_PAIRS && cell.requests as f64 * (1.0 - q) >= LEAST_BEYOND;
         let seems_slower = q == 0.5
             && cell.metric != Metric::Stall
             && slowness.value > (SEEMS_SLOWER * limit).max(slowness.standard_error);
@@ -112,7 +112,7 @@ impl Evidence<'_> {
             confirmation: confirmation.filter(|_| is_tested),
             from_drift: from_drift.exp(),
             bound: (q == TAIL && cell.metric != Metric::Stall).then(|| self.bound(cell, &estimate)),
-            is_suspect: is_over && (seems_slower || is_consistent)
+            is_suspect: is_over && (seems_slower || is_consistent && q <= TAIL)
                 || q == TAIL && self.may_slow_more_often(may_be_over),
         }
     }

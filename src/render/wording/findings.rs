@@ -126,16 +126,16 @@ impl Display for Finding {
 fn unconfirmed(cell: &Cell) -> String {
     let doubt = match cell.bound.filter(|_| cell.reason == Basis::NotRuledOut) {
         Some(bound) => format!(
-            "a loss of {:.0}% is not ruled out for {}: {}, and it may be up to {}",
+            "a loss of {:.0}% is not ruled out for {}: {}; {} may be up to {}",
             material_loss(cell) * 100.0,
             cell.class,
             cell.describe(),
+            if cell.ratio > Some(bound.at_most) { "apart from stalls and drift it" } else { "it" },
             change(bound.at_most)
         ),
         None => format!("{} may be hurt, but it is not confirmed: {}", cell.class, cell.describe()),
     };
-    let advice =
-        cell.traffic_needed.map(|times| format!(". About {times} times as much traffic would settle it"));
+    let advice = cell.traffic_needed.map(|times| format!(". About {times}× as much traffic would settle it"));
     doubt + &advice.unwrap_or_default()
 }
 
