@@ -64,6 +64,7 @@ keywords! {
         Drift = "drift",
         BaselineOverloaded = "baseline_overloaded",
         Budget = "budget",
+        NeverFull = "never_full",
         UnknownContent = "unknown_content",
         PacingDiffers = "pacing_differs",
     }
@@ -153,6 +154,7 @@ impl Finding {
             Self::Shards(_) => Kind::Shards,
             Self::Bursts { .. } | Self::HiddenPace { .. } => Kind::BurstyDelivery,
             Self::SloUndecided(_) | Self::SmallClasses { .. } | Self::ThinCells(_) => Kind::TooFewSamples,
+            Self::NeverFull { .. } => Kind::NeverFull,
             Self::TakenAsDrift(_) => Kind::Drift,
             Self::SettingDiffers(_) => Kind::ManifestDiffers,
             Self::Overloaded { .. } => Kind::BaselineOverloaded,

@@ -217,6 +217,10 @@ pub enum Finding {
         carried: f64,
         times: u32,
     },
+    /// At saturation no request had to wait.
+    NeverFull {
+        open: u32,
+    },
     TooFewPairs {
         pairs: usize,
         needed: usize,

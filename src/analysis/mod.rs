@@ -32,7 +32,7 @@ pub use compare::claim::material_loss;
 pub use compare::diff::{diff, diff_at_look};
 pub use compare::explain::{Diagnosis, Explanation, Pattern, Subset};
 pub use compare::quality::Quality;
-pub use compare::saturation::capacity_cell;
+pub use compare::saturation::{capacity_cell, never_full};
 pub use compare::settings::SettingChange;
 pub use coverage::{Coverage, Stretch, StretchKind};
 pub use failures::Failures;

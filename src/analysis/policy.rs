@@ -123,6 +123,11 @@ pub const STALL_ALARMS: f64 = 0.003;
 pub const LEAST_BEYOND: f64 = 1.0;
 /// Chance stalls add less than this to a tail. One run that is worse by more keeps the whole from passing.
 pub const RARE_STALLS_MS: f64 = 3000.0;
+/// So does an episode: this share of a class's requests in a row are so many times slower in one run, and they arrive
+/// over so many times longer than each is open.
+pub const EPISODE_REQUESTS: f64 = 0.04;
+pub const EPISODE_FACTOR: f64 = 1.5;
+pub const EPISODE_OVER_DELAY: f64 = 2.5;
 pub const CAPACITY_ALARMS: f64 = 0.025;
 
 /// The part of those false alarms that a check may use when it looks at so many pairs. The parts add up to one.
@@ -161,6 +166,8 @@ pub const MOST_TRAFFIC_NEEDED: f64 = 100.0;
 /// The first part of a run at saturation, in which the server fills up.
 pub const FILLING_UP: f64 = 0.3;
 pub const MIN_SATURATED_REQUESTS: usize = 10;
+/// A server is full if this share of its open requests has had no output yet.
+pub const WAITING_WHEN_FULL: f64 = 0.1;
 /// A server is overloaded if it keeps up with less than this share and its delay grows by so much, or if it sheds so much.
 pub const OVERLOADED_SHARE: f64 = 0.6;
 pub const OVERLOAD_DELAY_MS: f64 = 2000.0;

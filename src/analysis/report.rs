@@ -38,8 +38,8 @@ pub enum Headline {
     NoRegression {
         /// The p95 that has the highest bound, and the ratio that is ruled out there.
         least_known: Option<(Box<Cell>, f64)>,
-        /// The claim holds only once drift in the runs' speeds is set aside.
-        at_equal_speed: bool,
+        /// The claim holds only once rare stalls, and drift in the runs' speeds, are set aside.
+        apart_from_chance: bool,
         unjudged: Vec<Name>,
     },
     /// `after` is an earlier reason for the same failure.
@@ -167,7 +167,8 @@ impl Report {
 
     /// Withholds a pass, or with `Effect::NoVerdict` any verdict.
     pub fn with_doubt(mut self, doubt: Caveat) -> Self {
-        if self.verdict == Some(Verdict::Pass) || doubt.effect == Effect::NoVerdict {
+        let ends_a_pass = self.verdict == Some(Verdict::Pass) && doubt.effect == Effect::NoPass;
+        if ends_a_pass || doubt.effect == Effect::NoVerdict {
             self.verdict = Some(Verdict::Inconclusive);
             self.headline = Headline::Doubt(doubt.finding.clone());
         }
@@ -179,8 +180,9 @@ impl Report {
 
     /// For runs of only some stretches of a trace.
     pub fn with_coverage(mut self, coverage: Coverage) -> Self {
-        if let (Headline::SloMissed(result), false) =
-            (&self.headline, coverage.requests == coverage.trace_requests)
+        if let Headline::SloMissed(result) = &self.headline
+            && result.unit == "ms"
+            && coverage.requests < coverage.trace_requests
         {
             let doubt = Finding::MissedOnStretches(Box::new(result.clone()));
             self.verdict = Some(Verdict::Pass);

@@ -379,3 +379,13 @@ fn closed_loops_may_warm_up_on_different_numbers_of_requests() {
     };
     assert_eq!(diff(&[side(1)], &[side(2)], &Criteria::default()).unwrap().verdict, Some(Verdict::Pass));
 }
+
+#[test]
+fn a_slow_stretch_in_a_single_run_does_not_pass_for_a_stall() {
+    let slowed = |requests: std::ops::Range<u64>| {
+        three_pairs(600, |row, repeat| {
+            scale(row, if repeat == 0 && requests.contains(&row.id) { 2.5 } else { 1.0 })
+        })
+    };
+    assert_eq!([slowed(100..280), slowed(100..120)], [Verdict::Inconclusive, Verdict::Pass]);
+}

@@ -223,7 +223,13 @@ impl Args {
 
 pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit> {
     let began = Instant::now();
-    let config = args.comparison.read()?;
+    let mut config = args.comparison.read()?;
+    for slo in config.criteria.slos.extract_if(.., |slo| args.budget.is_some() && slo.metric().is_none()) {
+        console::say(&format!(
+            "note: {} is left out, since a budget's stretches do not have the trace's rate",
+            slo.text
+        ));
+    }
     let side = |side: Side, url: &str, flags: SideFlags| {
         let target = args.server.options(&format!("--{side}"), url, &flags)?;
         Ok::<_, Error>((side, target, args.load.run_options(&args.server, &flags)))
@@ -302,7 +308,7 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
             watcher: &Console,
         },
         stored_baselines,
-        stops_if_overloaded: !args.allow_overload,
+        overload_after: (!args.allow_overload).then_some(check::OVERLOAD_AFTER),
         criteria: &config.criteria,
         out: &out,
     };

@@ -36,6 +36,8 @@ pub struct Schedule {
     pub has_sessions: bool,
     /// For each row, of all shards.
     demands: Arc<SpillVec<StoredDemand>>,
+    /// If it has only some rows of a trace: the index that each had there.
+    earlier_indexes: Arc<[usize]>,
 }
 
 impl Schedule {
@@ -85,6 +87,7 @@ impl Schedule {
             links: Arc::new(links),
             has_sessions,
             demands: Arc::new(demands),
+            earlier_indexes: Arc::default(),
         })
     }
 
@@ -168,10 +171,15 @@ impl Schedule {
         Self {
             trace: Arc::new(self.trace.with_rows(kept.iter().map(|row| rows.get(*row)).collect())),
             entries: Arc::default(),
+            earlier_indexes: kept.as_slice().into(),
             links: Arc::new(kept.iter().map(link).collect()),
             demands: Arc::new(kept.iter().map(|row| self.demands.get(*row)).collect()),
             ..self.clone()
         }
+    }
+
+    pub fn index_in_whole_trace(&self, row: usize) -> usize {
+        self.earlier_indexes.get(row).copied().unwrap_or(row)
     }
 
     pub fn set_entries(&mut self, entries: &[Entry]) {

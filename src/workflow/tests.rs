@@ -147,7 +147,7 @@ fn check_of<'a>(
         workload,
         servers: Servers { all, overflow: Overflow::Stop, eval_set: None, watcher: &Silent },
         stored_baselines: Vec::new(),
-        stops_if_overloaded: true,
+        overload_after: Some(super::check::OVERLOAD_AFTER),
         criteria,
         out,
     }

@@ -107,7 +107,7 @@ fn a_reply_that_never_ends_is_cut_as_a_failure() {
 #[test]
 fn a_diff_sees_bursts_as_a_replay_does_and_gives_no_itl_from_part_of_the_gaps() {
     let place = Place::new();
-    place.small_trace(30, "");
+    place.small_trace(60, "");
     let buffering = Fake::start(|call| {
         std::thread::sleep(std::time::Duration::from_millis(25));
         call.as_usual();

@@ -104,10 +104,17 @@ pub fn pass_headline(cells: &[Cell], runs_a_side: usize) -> Headline {
     // A ratio means nothing within the noise floor.
     let weight = |(cell, at_most): &(&Cell, f64)| if is_beyond(cell, *at_most, 0.0) { *at_most } else { 0.0 };
     let least_known = bounded.max_by(|a, b| weight(a).total_cmp(&weight(b)));
+    let least_known =
+        least_known.map(|found| (Box::new(found.0.clone()), weight(&found).max(1.0 + found.0.tolerance)));
+    let claimed = least_known.as_ref().map_or(f64::MAX, |(_, ratio)| *ratio);
+    let seems_worse = |cell: &Cell| {
+        let as_measured =
+            cell.bound.map(|bound| (bound.at_most * bound.from_drift).max(cell.ratio.unwrap_or(0.0)));
+        as_measured.is_some_and(|ratio| is_beyond(cell, ratio, claimed - 1.0 + 0.005))
+    };
     Headline::NoRegression {
-        least_known: least_known
-            .map(|found| (Box::new(found.0.clone()), weight(&found).max(1.0 + found.0.tolerance))),
-        at_equal_speed: set_aside_as_drift(cells).is_some(),
+        least_known,
+        apart_from_chance: cells.iter().any(seems_worse),
         unjudged: small_classes(cells, runs_a_side).map(|cell| cell.class.clone()).collect(),
     }
 }

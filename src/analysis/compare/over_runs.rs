@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::aligned::align;
+use super::claim::material_loss;
 use super::pairing::Pairing;
 use super::slowdowns::Slowdowns;
 use crate::analysis::cell::{Basis, Bound, Cell, TAIL};
@@ -121,9 +122,9 @@ impl Evidence<'_> {
     fn may_slow_more_often(&self, is_over: bool) -> bool {
         let shortness = AMPLE_OBSERVATIONS / self.over_runs.observations as f64;
         let level = (SLOWDOWN_DOUBT * shortness.powi(2)).clamp(SLOWDOWN_DOUBT, 0.51);
-        let Slowdowns { chance, chance_beyond_drift } = self.slowdowns;
+        let Slowdowns { chance, chance_beyond_drift, has_episode } = self.slowdowns;
         if is_over {
-            chance < level || chance_beyond_drift < 2.0 * SLOWDOWN_DOUBT
+            has_episode || chance < level || chance_beyond_drift < 2.0 * SLOWDOWN_DOUBT
         } else {
             shortness > 2.0 && chance < level.min(SLOWDOWN_DOUBT_IN_SHORT_RUNS)
         }
@@ -137,14 +138,17 @@ impl Evidence<'_> {
         if cell.requests < ROUGHLY_PLACED {
             change.value = change.value.max(in_slowest);
         }
-        let from_drift = if is_drift { slope * slowness.value } else { 0.0 };
+        let from_drift =
+            if is_drift { (slope * slowness.value).min(material_loss(cell).ln_1p()) } else { 0.0 };
+        // A check that looks again and again must not pass by luck at last.
+        let false_passes = FALSE_PASSES * (2.0 * self.over_runs.alarm_share).clamp(0.3, 1.0);
         if !is_drift {
             change.standard_error = change.standard_error.hypot(slope * slowness.standard_error);
         }
         let likely = change.value - from_drift;
         Bound {
             likely: likely.exp(),
-            at_most: (likely + change.margin(FALSE_PASSES)).min(20.0).exp(),
+            at_most: (likely + change.margin(false_passes)).min(20.0).exp(),
             from_drift: from_drift.exp(),
         }
     }

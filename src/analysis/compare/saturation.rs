@@ -3,9 +3,10 @@
 use statrs::statistics::Statistics;
 
 use crate::analysis::cell::{Basis, Cell, Status};
+use crate::analysis::finding::Finding;
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::{CAPACITY_ALARMS, FILLING_UP, MIN_SATURATED_REQUESTS};
-use crate::analysis::sample::Sample;
+use crate::analysis::policy::{CAPACITY_ALARMS, FILLING_UP, MIN_SATURATED_REQUESTS, WAITING_WHEN_FULL};
+use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::Measured;
 use crate::analysis::stats::difference::Difference;
 use crate::analysis::tolerance::Tolerance;
@@ -29,11 +30,21 @@ fn capacity(run: &Measured) -> Option<f64> {
     let first_us = sent().next()?.arrival.0;
     // A request goes whenever one ends, so until the last was sent the server had them all.
     let until_us = sent().next_back()?.arrival.0;
-    let from_us = first_us + ((until_us - first_us) as f64 * FILLING_UP) as i64;
+    // Requests end in waves, so the count must begin as it ends: just after one.
+    let filled_us = first_us + ((until_us - first_us) as f64 * FILLING_UP) as i64;
+    let from_us = sent().map(|row| row.arrival.0).take_while(|us| *us <= filled_us).last()?;
     let served: f64 = sent().map(|row| progress(&row, until_us) - progress(&row, from_us)).sum();
     let is_steady =
         finished >= MIN_SATURATED_REQUESTS.max(were_running) && until_us > from_us && served > 0.0;
     is_steady.then(|| served * 1e6 / (until_us - from_us) as f64)
+}
+
+/// Says so if a server ran every request that it was given at once.
+pub fn never_full(run: &Measured) -> Option<Finding> {
+    let was_cut = |row: &Category| row.has_lag && row.stream && row.reason.is_some();
+    let (open, waiting) = (run.rows.count(was_cut), run.rows.count(|row| was_cut(row) && !row.has_ttft));
+    ((waiting as f64) < WAITING_WHEN_FULL * open as f64)
+        .then(|| Finding::NeverFull { open: run.rows.first().and_then(|row| row.concurrency).unwrap_or(0) })
 }
 
 /// `sides` have the same number of runs, which may be none.

@@ -52,7 +52,10 @@ impl Slo {
             ("output_tokens", None, false) => Objective::OutputTokens(rate()?),
             ("throughput" | "output_tokens", ..) => return Err(FORMS.into()),
             (name, percentile, below) => match (
-                Metric::named(name).map_err(|_| unknown_name("metric", name, &NAMES))?,
+                Metric::named(name)
+                    .ok()
+                    .filter(|metric| *metric != Metric::Capacity)
+                    .ok_or_else(|| unknown_name("metric", name, &NAMES))?,
                 percentile,
                 below,
             ) {

@@ -98,6 +98,7 @@ impl Display for Finding {
             Self::CapacityUnknown(cell) if cell.ratio.is_none() => "capacity was not measured: the budget left no run at saturation that was long enough. Twice the budget may do".into(),
             Self::CapacityUnknown(cell) => format!("the budget ended before a loss was confirmed or ruled out: {}. Twice the budget would likely settle it", cell.describe()),
             Self::TooFewPairs { pairs, needed } => format!("the budget had room for {} of runs, and a pass takes {needed}. About {} times the budget would settle it", counted(*pairs, "pair"), 4 / pairs),
+            Self::NeverFull { open } => format!("the baseline ran all {} at once, so its capacity may be higher, and a loss beyond that number is not seen", counted(*open, "open request")),
             Self::ClassesLeftOut { share } => format!("the budget had no room for classes with {} of the requests", percent(*share)),
             Self::MissedOnStretches(result) => format!("{} misses {} ({}), but on stretches that are busier than the whole trace", result.class, result.slo, result.reason),
             Self::SmallClasses { classes, needed } => {

@@ -22,6 +22,7 @@ pub fn remedy(kind: Kind) -> &'static str {
         Kind::BaselineOverloaded => {
             "Send one replica's share with --replicas N, or compare as it is with --allow-overload"
         }
+        Kind::NeverFull => "Find each side's limit with `tailgate sweep --over concurrency`",
         Kind::Budget => "Give a larger --budget, or none to replay the whole trace",
         Kind::Unmeasured => "Check that both servers stream, and that no column was dropped",
         Kind::OnePair => "Run each side three times, as `tailgate check` does by default",

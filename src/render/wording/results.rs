@@ -31,10 +31,11 @@ impl Display for Headline {
             Self::LessCapacity(cell) => {
                 write!(out, "the candidate serves less at saturation: {}", cell.describe())
             }
-            Self::NoRegression { least_known, at_equal_speed, unjudged } => {
+            Self::NoRegression { least_known, apart_from_chance, unjudged } => {
                 write!(out, "no regression found")?;
                 if let Some((cell, ratio)) = least_known {
-                    let condition = if *at_equal_speed { "apart from drift between runs, " } else { "" };
+                    let condition =
+                        if *apart_from_chance { "apart from drift and rare stalls, " } else { "" };
                     let loss = ((ratio - 1.0) * 100.0 - 1e-6).ceil();
                     write!(
                         out,

@@ -35,7 +35,10 @@ impl Prompts {
     pub fn build(&self, plan: &Plan, entry: &Entry, row: &Row, demand: Demand, history: &History) -> Built {
         let template = plan.template(row);
         let (mut messages, expected_cached_tokens) = match plan.workload.own_prompts_for(row) {
-            Some(own) => (own.messages(entry.row, template, seed::mix(self.salt, entry.clone.into())), None),
+            Some(own) => {
+                let index = plan.workload.schedule.index_in_whole_trace(entry.row);
+                (own.messages(index, template, seed::mix(self.salt, entry.clone.into())), None)
+            }
             None => {
                 let (messages, cached) = self.messages(plan, entry, row, demand, history);
                 (messages, Some(cached))

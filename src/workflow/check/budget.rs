@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use super::selection::{self, Selection};
 use super::{Check, sides_in_pair};
-use crate::analysis::{self, Cell, Coverage, Effect, Kind, Measured, Report, Side, Status, Verdict};
+use crate::analysis::{
+    self, Caveat, Cell, Coverage, Effect, Finding, Kind, Measured, Metric, Report, Side, Status, Verdict,
+};
 use crate::dispatch::{Demand, Entry, Load, Pace, Schedule};
 use crate::error::{Error, Result};
 use crate::render;
@@ -111,6 +113,8 @@ struct Progress {
     latency: [Vec<Measured>; 2],
     capacity: [Vec<Measured>; 2],
     report: Option<Report>,
+    /// A server that did not survive saturation.
+    gone: Option<Caveat>,
     /// How long the last pair of each kind took.
     took: [Duration; 2],
 }
@@ -157,7 +161,9 @@ fn with_at_most(workload: &Workload, tokens: impl Fn(&Row) -> u32) -> Workload {
 impl<R: Runner> WithinBudget<'_, R> {
     pub async fn run(mut self) -> Result<Report> {
         let mut progress = Progress::default();
-        match self.measure(&mut progress).await {
+        let measured = self.measure(&mut progress).await;
+        self.check.servers.stop().await;
+        match measured {
             Ok(Some(overloaded)) => return Ok(overloaded),
             Err(error) if (self.budget.elapsed)() < self.budget.deadline => return Err(error),
             _ => {}
@@ -166,15 +172,19 @@ impl<R: Runner> WithinBudget<'_, R> {
         let pairs = progress.latency[0].len().min(progress.latency[1].len());
         let Some(mut report) = progress.report else {
             return Err(Error::runtime(format!(
-                "the budget of {} ended before one pair of runs did. Give a larger --budget, or less load with --replicas",
-                span(self.budget.total.as_secs_f64())
+                "the budget of {} ended before {}. Give a larger --budget, or less load with --replicas",
+                span(self.budget.total.as_secs_f64()),
+                if progress.latency[0].is_empty() {
+                    "the baseline had finished a run"
+                } else {
+                    "the candidate had finished the run that the baseline did"
+                }
             )));
         };
         // One pair of short runs cannot tell a regression from drift, and two rule out too little.
         let is_spoilt = report.caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict);
         if pairs < PAIRS_TO_PASS && !is_spoilt && (pairs < 2 || report.verdict == Some(Verdict::Pass)) {
-            report = report
-                .with_doubt(analysis::Finding::TooFewPairs { pairs, needed: PAIRS_TO_PASS }.no_verdict());
+            report = report.with_doubt(Finding::TooFewPairs { pairs, needed: PAIRS_TO_PASS }.no_verdict());
         }
         let coverage = Coverage {
             took_s: (self.budget.elapsed)().as_secs_f64(),
@@ -182,7 +192,11 @@ impl<R: Runner> WithinBudget<'_, R> {
             capacity_pairs: progress.capacity[0].len().min(progress.capacity[1].len()),
             ..self.coverage
         };
-        let report = report.with_coverage(coverage).with_capacity(capacity);
+        let doubts = progress
+            .gone
+            .into_iter()
+            .chain(progress.capacity[0].first().and_then(analysis::never_full).map(Finding::note));
+        let report = doubts.fold(report.with_coverage(coverage), Report::with_doubt).with_capacity(capacity);
         Ok(self.check.servers.quality().into_iter().fold(report, Report::with_quality))
     }
 
@@ -205,6 +219,13 @@ impl<R: Runner> WithinBudget<'_, R> {
                 if pair == Pair::Capacity {
                     let run =
                         self.run_at_saturation(index, progress.capacity[index].len() + 1, &workloads).await?;
+                    if let Some(gone) = analysis::server_gone(&run) {
+                        let side = self.check.servers.all[index].side;
+                        let origin = Some("at saturation".into());
+                        progress.gone =
+                            Some(Finding::OfSide { side, origin, finding: Box::new(gone.finding) }.no_pass());
+                        return Ok(None);
+                    }
                     progress.capacity[index].push(run);
                     continue;
                 }
@@ -216,7 +237,9 @@ impl<R: Runner> WithinBudget<'_, R> {
                 }
                 progress.latency[index].push(run);
                 let side = self.check.servers.all[index].side;
-                self.check.is_beyond_a_verdict(&progress.latency, side, &format!("the {side}"))?;
+                if self.check.is_beyond_a_verdict(&progress.latency, side, &format!("the {side}"))? {
+                    break;
+                }
             }
             progress.took[pair as usize] = (self.budget.elapsed)() - began;
             if pair == Pair::Latency {
@@ -233,7 +256,9 @@ impl<R: Runner> WithinBudget<'_, R> {
         let check = &mut self.check;
         check.servers.probe_first(&mut check.workload).await?;
         let added: usize = self.coverage.added.values().sum();
-        check.stops_if_overloaded &= (added as f64) < TRUE_TO_THE_TRACE * self.coverage.requests as f64;
+        let is_true = (added as f64) < TRUE_TO_THE_TRACE * self.coverage.requests as f64;
+        let nearly_a_run = self.budget.total.mul_f64(0.9 * ARRIVALS);
+        check.overload_after = check.overload_after.filter(|_| is_true).map(|usual| usual.min(nearly_a_run));
         let warm_up = with_at_most(&check.workload, |_| FEWEST_TOKENS);
         for index in 0..if check.servers.take_turns() { 1 } else { 2 } {
             check.servers.prepare(index, &check.workload, &warm_up).await?;
@@ -274,8 +299,12 @@ impl<R: Runner> WithinBudget<'_, R> {
     }
 
     /// What is cut would have been generated after the last request's arrival, so the load until then is the trace's.
+    /// An SLO on whole replies needs them whole.
     fn with_replies_that_end_in_time(&self) -> Result<Workload> {
-        let Check { workload, servers, .. } = &self.check;
+        let Check { workload, servers, criteria, .. } = &self.check;
+        if criteria.slos.iter().any(|slo| matches!(slo.metric(), Some(Metric::E2e | Metric::Task))) {
+            return Ok(workload.clone());
+        }
         let tokens: HashMap<u64, u32> =
             if let Some(earlier) = self.check.finished(0, &super::run_file_name(Side::Baseline, 1))? {
                 earlier.rows.iter().filter_map(|row| Some((row.id, row.planned_output_tokens?))).collect()
@@ -337,9 +366,7 @@ impl<R: Runner> WithinBudget<'_, R> {
         let options = RunOptions { salt: None, ..server.options.clone() };
         let run =
             check.run_and_store(index, &options, &format!("{side} at saturation {repeat}"), &file).await?;
-        if let Some(gone) = analysis::server_gone(&run) {
-            return Err(Error::runtime(format!("{side} at saturation: {}. See its log", gone.finding)));
-        }
+
         check.servers.all[index].runner.await_idle(true).await?;
         Ok(run)
     }

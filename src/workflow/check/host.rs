@@ -10,15 +10,20 @@ use std::time::Duration;
 use crate::error::{Error, Result};
 
 /// Stops the server when its standard input closes, which it does however tailgate ends, even by SIGKILL. `$1` is the
-/// user's stop command, and the first line of the input is the server's process group.
+/// user's stop command, which gets a minute. The first line of the input is the server's process group. At the end the
+/// watchdog kills its own group, which has only its timer and what the stop command left.
 const WATCHDOG: &str = r#"
 read -r group || exit
 read -r _
-[ -z "$1" ] || sh -c "$1"
+sh -c "$1" &
+stopping=$!
+(sleep 60; kill -s KILL "$stopping") 2>/dev/null &
+wait "$stopping"
 kill -s TERM -- "-$group" 2>/dev/null
 tenths=0
 while kill -s 0 -- "-$group" 2>/dev/null && [ "$tenths" -lt 300 ]; do sleep 0.1; tenths=$((tenths + 1)); done
 kill -s KILL -- "-$group" 2>/dev/null
+kill -s KILL 0
 "#;
 
 #[derive(Clone)]
@@ -78,10 +83,14 @@ impl Host {
         let Some(ready) = &self.ready else { return true };
         let Ok(mut asked) = self.shell(ready).and_then(|mut command| command.spawn()) else { return false };
         let began = std::time::Instant::now();
-        while began.elapsed() < patience && matches!(asked.try_wait(), Ok(None)) {
+        while began.elapsed() < patience {
+            if let Ok(Some(status)) = asked.try_wait() {
+                return status.success();
+            }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
-        let _ = asked.kill();
+        let _ =
+            Command::new("sh").args(["-c", &format!("kill -s KILL -- -{} 2>/dev/null", asked.id())]).status();
         asked.wait().is_ok_and(|status| status.success())
     }
 }

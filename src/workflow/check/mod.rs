@@ -20,13 +20,14 @@ use crate::spill::SpillMap;
 use crate::units::{counted, span};
 
 /// The baseline's first run is stopped if its queue only grows for this long.
-const OVERLOAD_AFTER: Duration = Duration::from_secs(30);
+pub const OVERLOAD_AFTER: Duration = Duration::from_secs(30);
 
 pub struct Check<'a, R> {
     pub workload: Workload,
     pub servers: Servers<'a, R>,
     pub stored_baselines: Vec<Measured>,
-    pub stops_if_overloaded: bool,
+    /// `None` to go on with a baseline that cannot carry the load.
+    pub overload_after: Option<Duration>,
     pub criteria: &'a Criteria,
     pub out: &'a ResultsFolder,
 }
@@ -113,6 +114,7 @@ impl<R: Runner> Check<'_, R> {
                 self.prepare(index).await?;
             }
         }
+        self.servers.stop().await;
         let report = analysis::diff(&runs[0], &runs[1], self.criteria)?;
         Ok(self.servers.quality().into_iter().fold(report, Report::with_quality))
     }
@@ -133,7 +135,7 @@ impl<R: Runner> Check<'_, R> {
     }
 
     fn is_watched_for_overload(&self, index: usize, repeat: usize) -> bool {
-        self.stops_if_overloaded && repeat == 1 && self.servers.all[index].side == Side::Baseline
+        self.overload_after.is_some() && repeat == 1 && self.servers.all[index].side == Side::Baseline
     }
 
     fn options(&self, index: usize, repeat: usize) -> RunOptions {
@@ -142,7 +144,7 @@ impl<R: Runner> Check<'_, R> {
             self.workload.schedule.sendable().take(1000).filter(|(_, row, _)| !row.shape.stream).count() < 100
         };
         let overload_after =
-            (self.is_watched_for_overload(index, repeat) && streams()).then_some(OVERLOAD_AFTER);
+            self.overload_after.filter(|_| self.is_watched_for_overload(index, repeat) && streams());
         RunOptions { overload_after, ..self.servers.all[index].options.clone() }
     }
 

@@ -12,8 +12,9 @@ use crate::trace::Name;
 /// Of a run's length. The typical stretch has the rest, partly before the peak so that the server is not empty then.
 const PEAK_SHARE: f64 = 0.55;
 const BEFORE_THE_PEAK: f64 = 0.25;
-/// Somewhat more than a class needs to be judged, as a few of its requests may lack a measurement.
-const WANTED_IN_A_CLASS: usize = 30;
+/// At least somewhat more than a class needs to be judged, and enough to hold one of its slowest twentieth if the
+/// stretches have three times that.
+const WANTED_IN_A_CLASS: [usize; 2] = [30, 60];
 /// Added requests are at most this many times those of the stretches, and one class's more.
 const MOST_ADDED: usize = 2;
 /// More open requests than most servers run at once, unless their prompts would be more tokens than any holds.
@@ -151,10 +152,11 @@ fn add_rare_classes(schedule: &Schedule, length_us: i64, picks: &mut Picks, cove
     }
     let mut classes = Vec::from_iter(classes);
     classes.sort_by_key(|(_, (picked, others))| std::cmp::Reverse(picked + others.len()));
-    let mut room = MOST_ADDED * picks.len() + WANTED_IN_A_CLASS;
+    let in_a_class = (picks.len() / 3).clamp(WANTED_IN_A_CLASS[0], WANTED_IN_A_CLASS[1]);
+    let mut room = MOST_ADDED * picks.len() + in_a_class;
     let mut added = Vec::new();
     for (class, (picked, others)) in classes {
-        let wanted = WANTED_IN_A_CLASS.saturating_sub(picked).min(others.len());
+        let wanted = in_a_class.saturating_sub(picked).min(others.len());
         if wanted > room {
             coverage.classes_left_out.extend((picked == 0).then_some((class, others.len())));
         } else if wanted > 0 {

@@ -168,6 +168,16 @@ impl<R: Runner> Servers<'_, R> {
         Ok(true)
     }
 
+    /// A server that outlives its stop is named, but costs no result.
+    pub async fn stop(&mut self) {
+        for server in &mut self.all {
+            match server.stop(self.watcher).await {
+                Ok(()) | Err(Error::Interrupted) => {}
+                Err(error) => self.watcher.say(&format!("warning: {error}")),
+            }
+        }
+    }
+
     /// `None` unless both sides were asked.
     pub fn quality(&self) -> Option<Quality> {
         let (eval_set, tolerance) = self.eval_set?;
