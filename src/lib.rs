@@ -10,6 +10,7 @@ mod analysis;
 mod cli;
 mod dispatch;
 mod error;
+mod fit;
 mod import;
 mod keyword;
 mod net;

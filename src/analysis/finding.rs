@@ -104,6 +104,26 @@ pub enum Finding {
     },
     Telemetry(String),
     Simulated,
+    Predicted,
+    /// A prediction lies outside what its model has seen. A run with these settings would help.
+    Unseen {
+        class: Name,
+        is_declined: bool,
+        concurrency: u32,
+        prompt_tokens: u32,
+    },
+    /// The model has no failures and no gaps between tokens.
+    NotModelled {
+        slo: String,
+    },
+    /// The limit lies within the prediction's interval.
+    WithinInterval {
+        slo: String,
+        class: Name,
+        interval_ms: [f64; 2],
+    },
+    /// A real run was slower than the model said, also after a new fit.
+    NotConfirmed,
     Shards(Vec<ShardFault>),
     Bursts {
         share: f64,

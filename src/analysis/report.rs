@@ -13,6 +13,7 @@ use super::compare::settings::SettingChange;
 use super::coverage::Coverage;
 use super::finding::Finding;
 use super::policy::UNJUDGED_SHARE;
+use super::prediction::Prediction;
 use super::samples::Measured;
 use super::slo::{self, Goodput, Slo, SloResult, SloStatus};
 use super::summary::table::Summary;
@@ -31,6 +32,8 @@ pub enum Headline {
     NothingAsked,
     Doubt(Finding),
     SlosMet,
+    /// By a model.
+    Predicted(Box<Headline>),
     SloMissed(SloResult),
     /// The worst cell of each class that regressed, the worst first.
     Hurt(Vec<Cell>),
@@ -96,6 +99,8 @@ pub struct Report {
     pub slowest_task: Vec<TaskTimeline>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub coverage: Option<Coverage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub predictions: Option<Vec<Prediction>>,
 }
 
 impl Report {
@@ -144,6 +149,7 @@ impl Report {
             quality: None,
             slowest_task: Vec::new(),
             coverage: None,
+            predictions: None,
             runs,
         }
     }

@@ -215,6 +215,13 @@ impl Measured {
         table.with_rows(builder.finish())
     }
 
+    /// After the warm-up.
+    pub fn cached_share(&self) -> Option<f64> {
+        let mut cached = CachedShare::default();
+        self.rows.iter().filter(|row| !row.warmup).for_each(|row| cached.add(&row, row.cached_tokens));
+        cached.share()
+    }
+
     /// Only a replay measures its own lag, so that column tells a run from a recording.
     pub fn is_run(&self) -> bool {
         self.rows.any(|row| row.has_lag)

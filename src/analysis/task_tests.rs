@@ -1,12 +1,12 @@
 //! Agents in virtual time, on a server whose only cost is a fixed time for each token.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::capacity::{Cause, Step, StepStatus};
 use super::*;
 use crate::dispatch::{Load, Pace, Schedule, StopConditions};
 use crate::sim::Settings;
+use crate::sim::model::costs::Costs;
 use crate::sim::model::virtual_time;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
 use crate::trace::{Outcome, Row, Table, Time};
@@ -27,9 +27,7 @@ fn run(token_ms: u64, load: Load) -> Table {
 fn run_of(trace: Arc<Table>, token_ms: u64, load: Load) -> Table {
     let settings = Settings {
         slots: 1000,
-        step: Duration::from_millis(token_ms),
-        step_per_request: Duration::ZERO,
-        prefill_per_token: Duration::ZERO,
+        costs: Costs::plain(token_ms as f64, 0.0, 0.0),
         noise: 0.0,
         ..Settings::default()
     };

@@ -5,13 +5,13 @@ use super::outputs::ReportArgs;
 use crate::analysis::capacity::{Choice, Offer};
 use crate::error::{Error, Result};
 use crate::store;
-use crate::workflow::sweep::RESULT_FILE;
+use crate::workflow::{plan, sweep};
 
-/// Put several sweeps side by side, and name the cheapest that passes
+/// Put several sweeps or plans side by side, and name the cheapest that passes
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tailgate compare h100/ l40s/ l40s-fp8/ --html choice.html")]
 pub struct Args {
-    /// The folders of sweeps of one trace under the same SLOs, or their JSON files
+    /// The folders of sweeps or plans of one trace under the same SLOs, or their JSON files
     #[arg(value_name = "SWEEP", required = true)]
     sweeps: Vec<PathBuf>,
     #[command(flatten)]
@@ -20,7 +20,12 @@ pub struct Args {
 
 fn json_in(path: &Path) -> Result<PathBuf> {
     let is_folder = store::is_folder(path).map_err(|cause| Error::unreadable(path, &cause))?;
-    Ok(if is_folder { path.join(RESULT_FILE) } else { path.into() })
+    let of_plan = path.join(plan::RESULT_FILE);
+    Ok(match is_folder {
+        true if store::exists(&of_plan).unwrap_or(false) => of_plan,
+        true => path.join(sweep::RESULT_FILE),
+        false => path.into(),
+    })
 }
 
 pub fn run(args: &Args) -> Result<Exit> {
@@ -30,7 +35,7 @@ pub fn run(args: &Args) -> Result<Exit> {
         let mut offer: Offer = store::parse_text(file, |text, _| {
             serde_json::from_str(text).map_err(|error| {
                 format!(
-                    "line {}: this is not the result of a sweep. Give a folder that `tailgate sweep` wrote",
+                    "line {}: this is not the result of a sweep. Give a folder that `tailgate sweep` or `tailgate plan` wrote",
                     error.line()
                 )
             })

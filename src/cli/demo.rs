@@ -3,13 +3,15 @@ use std::path::PathBuf;
 use super::console::{self, Console};
 use super::outputs::{Reports, Shown};
 use super::{Exit, Force};
+use crate::analysis::capacity::Plan;
 use crate::analysis::{self, Criteria, Report};
 use crate::error::Result;
 use crate::net::signal::Flag;
 use crate::store::OutputFolder;
 use crate::workflow;
+use crate::workflow::plan::MODEL_FILE;
 
-/// See it work: record, replay and diff against simulated servers, in under a minute
+/// See it work: record, replay, diff and plan against simulated servers, in under a minute
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tailgate demo --out my-demo")]
 pub struct Args {
@@ -36,7 +38,11 @@ pub async fn run(args: Args) -> Result<Exit> {
     let path = args.out.or_else(|| names.find(|name| !name.exists())).unwrap_or_default();
     let out = OutputFolder::claim(&path, args.force.existing())?;
     out.remove_earlier(
-        |name| Report::has_file(name) || ["baseline.parquet", "candidate.parquet"].contains(&name),
+        |name| {
+            Report::has_file(name)
+                || Plan::has_file(name)
+                || ["baseline.parquet", "candidate.parquet", MODEL_FILE].contains(&name)
+        },
         &[],
     )?;
     let [baseline, candidate] = workflow::demo::run(&out, &Console, &Flag::set_by_signal()?).await?;
@@ -44,8 +50,10 @@ pub async fn run(args: Args) -> Result<Exit> {
     console::say("4. The diff says who is hurt.");
     console::print("\n");
     Reports::none().and_all_in(&out).deliver(&report)?;
+    console::print("\n");
+    Reports::none().and_all_in(&out).deliver(&workflow::demo::plan(&out, &Console)?)?;
     console::print(&format!(
-        "\nThe files are in {}; open report.html there.\n{NEXT_STEPS}",
+        "\nThe files are in {}; open report.html and plan.html there.\n{NEXT_STEPS}",
         crate::render::printable(&path.display().to_string())
     ));
     Ok(Exit::Passed)

@@ -7,10 +7,13 @@ mod console;
 mod convert;
 mod demo;
 mod diff;
+mod fit;
 mod inputs;
 mod load;
 mod manual;
 mod outputs;
+mod plan;
+mod predict;
 mod record;
 mod replay;
 mod report;
@@ -59,6 +62,9 @@ enum Command {
     Report(report::Args),
     Diff(diff::Args),
     Check(Box<check::Args>),
+    Plan(Box<plan::Args>),
+    Fit(fit::Args),
+    Predict(Box<predict::Args>),
     Sweep(Box<sweep::Args>),
     Compare(compare::Args),
     Synth(synth::Args),
@@ -163,6 +169,9 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<Exit> {
         Command::Replay(args) => block_on(replay::run(*args)),
         Command::Check(args) => block_on(check::run(*args, resume::given_flags(matches))),
         Command::Sweep(args) => block_on(sweep::run(*args, resume::given_flags(matches))),
+        Command::Plan(args) => block_on(plan::run(*args)),
+        Command::Fit(args) => fit::run(&args),
+        Command::Predict(args) => predict::run(&args),
         Command::Sim(args) => block_on(sim::run(args)),
         Command::Report(args) => report::run(&args),
         Command::Diff(args) => diff::run(args),

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use super::{Force, console};
 use crate::analysis::Report;
-use crate::analysis::capacity::{Choice, Sweep};
+use crate::analysis::capacity::{Choice, Plan, Sweep};
 use crate::error::{Error, Result};
 use crate::render::terminal::{self, Style};
 use crate::render::{csv, html, json, junit, markdown};
 use crate::store::{Output, OutputFolder};
-use crate::workflow::sweep;
+use crate::workflow::{plan, sweep};
 
 type Renderer<T> = fn(&T) -> String;
 
@@ -43,6 +43,16 @@ impl Shown for Sweep {
         (csv::sweep, "sweep.csv"),
     ];
     const TERMINAL: fn(&Self, Style) -> String = terminal::sweep;
+}
+
+impl Shown for Plan {
+    const FORMATS: &[(Renderer<Self>, &str)] = &[
+        (json, plan::RESULT_FILE),
+        (html::plan, "plan.html"),
+        (markdown::plan, "plan.md"),
+        (csv::plan, "plan.csv"),
+    ];
+    const TERMINAL: fn(&Self, Style) -> String = terminal::plan;
 }
 
 impl Shown for Choice {

@@ -1,22 +1,29 @@
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Exit, console};
 use crate::error::Result;
+use crate::fit::ServerModel;
 use crate::net::listen::parse_address;
 use crate::net::signal::Signals;
+use crate::sim::model::costs::Costs;
 use crate::sim::{Faults, Settings, Sim};
+use crate::store;
 use crate::units::{parse_duration, parse_positive, parse_positive_duration, parse_share};
 
 /// Serve a simulated model: continuous batching, a prefix cache, and faults on demand
 #[derive(clap::Args)]
-#[command(after_help = "It runs no model and predicts nothing about a real server.
+#[command(after_help = "It runs no language model. Without --server it predicts nothing about a real server.
 
 Example:\n  tailgate sim --listen 127.0.0.1:8001 --decode-factor 1.3")]
 pub struct Args {
     /// The address to serve on; port 0 picks a free one
     #[arg(long, value_name = "ADDR", value_parser = parse_address, default_value = "127.0.0.1:8000")]
     listen: SocketAddr,
+    /// Take the costs and limits from a model that `tailgate fit` wrote
+    #[arg(long, value_name = "MODEL.json", conflicts_with_all = ["slots", "batch_tokens", "prefill_per_token", "step", "step_per_request", "noise", "cache_tokens"])]
+    server: Option<PathBuf>,
     /// The name that it lists; it answers to any
     #[arg(long, value_name = "NAME", default_value_t = Settings::default().model)]
     model: String,
@@ -107,7 +114,8 @@ pub async fn run(args: Args) -> Result<Exit> {
         &args.faults;
     let stalls = args.faults.stall_every.map(|every| (every, args.faults.stall_for));
     let slowdown = args.faults.slow_after.map(|after| (after, args.faults.slow_for, args.faults.slow_factor));
-    let settings = Settings {
+    let ms = |given: Option<Duration>| given.map(|duration| duration.as_secs_f64() * 1e3);
+    let mut settings = Settings {
         model: args.model,
         api_key: args.api_key,
         seed: args.seed,
@@ -115,9 +123,13 @@ pub async fn run(args: Args) -> Result<Exit> {
         slots: args.slots as usize,
         max_queue: args.max_queue as usize,
         batch_tokens: args.batch_tokens,
-        prefill_per_token: args.prefill_per_token.unwrap_or(usual.prefill_per_token),
-        step: args.step.unwrap_or(usual.step),
-        step_per_request: args.step_per_request.unwrap_or(usual.step_per_request),
+        costs: Costs::plain(
+            ms(args.step).unwrap_or(usual.costs.step_ms),
+            ms(args.step_per_request).unwrap_or(usual.costs.per_request_ms),
+            ms(args.prefill_per_token).map_or(usual.costs.per_1000_prefill_tokens_ms, |ms| ms * 1e3),
+        ),
+        kv_tokens: usual.kv_tokens,
+        block_tokens: usual.block_tokens,
         noise: args.noise,
         cache_tokens: args.cache_tokens,
         max_token_bytes: args.max_token_bytes.into(),
@@ -133,6 +145,9 @@ pub async fn run(args: Args) -> Result<Exit> {
             stop_at,
         },
     };
+    if let Some(path) = &args.server {
+        settings = store::parse_text(path, ServerModel::parse)?.in_place_of(settings);
+    }
     let mut signals = Signals::of_command()?;
     let sim = Sim::start(args.listen, settings)?;
     console::say(&format!(

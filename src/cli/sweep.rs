@@ -58,7 +58,9 @@ pub struct Args {
     #[command(flatten)]
     criteria: CriteriaArgs,
     #[command(flatten)]
-    fleet: FleetArgs,
+    price: PriceArgs,
+    #[command(flatten)]
+    peak: PeakArgs,
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
@@ -73,7 +75,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cost and fleet")]
-struct FleetArgs {
+pub struct PriceArgs {
     /// What the replica costs an hour, in any currency
     #[arg(long, value_name = "C", value_parser = parse_positive)]
     hourly_cost: Option<f64>,
@@ -86,6 +88,18 @@ struct FleetArgs {
     /// Replicas to add against a failure
     #[arg(long, value_name = "N", default_value_t = 1)]
     spares: u32,
+}
+
+impl PriceArgs {
+    pub fn fleet(&self) -> Fleet {
+        let Self { hourly_cost, gpus_per_replica, headroom, spares } = *self;
+        Fleet { hourly_cost, gpus_per_replica, headroom, spares, ..Fleet::default() }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Cost and fleet")]
+struct PeakArgs {
     /// The peak is the trace's busiest stretch of this length
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "1m")]
     peak_window: Duration,
@@ -165,7 +179,7 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
         reports.remove_earlier()?;
     }
     let folder_name = || args.out.file_name().unwrap_or(args.out.as_os_str()).to_string_lossy().into();
-    let FleetArgs { hourly_cost, gpus_per_replica, headroom, spares, peak_window, peak_rate } = args.fleet;
+    let PeakArgs { peak_window, peak_rate } = args.peak;
     let sweeper = Sweeper {
         name: args.name.clone().unwrap_or_else(folder_name),
         search,
@@ -173,7 +187,7 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
         load,
         options: args.load.run_options(&args.server, &side),
         overflow: args.load.on_overflow,
-        fleet: Fleet { hourly_cost, gpus_per_replica, headroom, spares, peak_rate, ..Fleet::default() },
+        fleet: Fleet { peak_rate, ..args.price.fleet() },
         peak_window,
         criteria: &config.criteria,
         out: &out,

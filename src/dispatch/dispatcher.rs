@@ -152,7 +152,6 @@ impl<'a, T> Dispatcher<'a, T> {
         matches!(self.end, End::Stopped(_)) || self.end == End::Duration && self.schedule.load.cuts_at_its_end
     }
 
-    #[cfg(test)]
     pub fn has_waiting(&self) -> bool {
         !self.waiting.is_empty()
     }

@@ -152,7 +152,8 @@ pub fn offers(choice: &Choice) -> Grid {
                 (&offer.name).into()
             },
             offer.max_passing.map_or(Entry::toned("none", Tone::Bad), |level| {
-                format!("{} {least}{level}", offer.over).into()
+                format!("{} {least}{level}{}", offer.over, if offer.predicted { " (plan)" } else { "" })
+                    .into()
             }),
             Entry::or_dash(offer.requests_per_second, quantity),
             Entry::or_dash(offer.cost.cost_per_1000, money),

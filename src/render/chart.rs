@@ -45,8 +45,19 @@ pub struct Guide {
 }
 
 pub struct Series {
-    pub side: Option<Side>,
+    /// The style sheet has a look for each side and router.
+    name: String,
     pub points: Vec<Point>,
+}
+
+impl Series {
+    pub fn named(name: &str, points: Vec<Point>) -> Self {
+        Self { name: name.into(), points }
+    }
+
+    pub fn of(side: Option<Side>, points: Vec<Point>) -> Self {
+        Self { name: side.map(|side| side.to_string()).unwrap_or_default(), points }
+    }
 }
 
 impl Scale {
@@ -179,7 +190,7 @@ impl Render for Chart {
                         text.limit x=(LEFT + 3.0) y=(y.pixel(guide.at) - 3.0) { (printable(&guide.label)) }
                     }
                     @for series in &self.series {
-                        @let side = series.side.map(|side| side.to_string()).unwrap_or_default();
+                        @let side = &series.name;
                         g class={ "series " (side) } {
                             polyline points=(series.points.iter().map(corner).collect::<String>()) {}
                             @for point in &series.points {

@@ -4,7 +4,7 @@
 use serde::Serialize;
 
 use super::{printable, sections};
-use crate::analysis::capacity::{Choice, Sweep};
+use crate::analysis::capacity::{Choice, Plan, Sweep};
 use crate::analysis::{Metric, Report, Summary};
 use crate::trace::names::spreadsheet_safe;
 
@@ -159,6 +159,17 @@ pub fn sweep(sweep: &Sweep) -> String {
         })
     });
     table(&HEADER.split(',').collect::<Vec<_>>(), lines)
+}
+
+pub fn plan(plan: &Plan) -> String {
+    let lines = plan.curves.iter().flat_map(|point| {
+        let fleet = (&point.router, point.replicas, point.meets_slos, point.cached_share);
+        point
+            .slos
+            .iter()
+            .map(move |result| (fleet, text(&result.class), text(&result.slo), result.value, result.unit))
+    });
+    table(&["router", "replicas", "meets_slos", "cached_share", "class", "slo", "predicted", "unit"], lines)
 }
 
 pub fn choice(choice: &Choice) -> String {

@@ -5,7 +5,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::grid::{Grid, Tone};
 use super::{capacity, plots, printable, run_facts, sections, sweep_plots, tasks, verdict_word};
-use crate::analysis::capacity::{Choice, Sweep};
+use crate::analysis::capacity::{Choice, Plan, Sweep};
 use crate::analysis::{Caveat, Effect, Metric, Report, Summary, Verdict};
 
 const MAX_ROWS: usize = 400;
@@ -92,7 +92,9 @@ pub fn render(report: &Report) -> String {
     } else {
         by_size.iter().map(|class| &*class.class).collect()
     };
-    let word = report.verdict.map_or("Report", verdict_word);
+    let word = report
+        .verdict
+        .map_or(if report.predictions.is_some() { "Prediction" } else { "Report" }, verdict_word);
     let runs = &report.runs[..report.runs.len().min(MAX_DETAILED_RUNS)];
     let headline =
         if report.verdict.is_some() { &report.headline.to_string() } else { &report.runs[0].source };
@@ -107,6 +109,7 @@ pub fn render(report: &Report) -> String {
     let definitions = metrics.map(|metric| (metric.label(), metric.definition().into())).collect();
     let two_sides = report.is_comparison();
     let body = html! {
+        @if let Some(predictions) = &report.predictions { h2 { "Predicted, not measured" } (table(super::plan::predictions(predictions))) }
         @if two_sides { (comparison(report)) } @else { h2 { "Contents" } (contents(&report.runs[0])) }
         @if let Some(quality) = &report.quality { h2 { "Quality" } p { (sections::quality(quality)) } }
         @if !report.slos.is_empty() {
@@ -146,6 +149,25 @@ pub fn render(report: &Report) -> String {
         }
     };
     page(word, report.verdict, headline, body)
+}
+
+pub fn plan(plan: &Plan) -> String {
+    let body = html! {
+        (facts(super::plan::facts(plan)))
+        (caveats(&plan.caveats))
+        h2 { "Each class's tail, by replicas and router" }
+        p.aside {
+            span.key.round-robin {} " round-robin " span.key.least-loaded {} " least-loaded " span.key.prefix {} " prefix. "
+            "Lines are predicted. A ring is measured: one replica under its share of that fleet's load."
+        }
+        div.charts { (super::plan::tails(plan)) }
+        (table(super::plan::fleets(plan)))
+        (charts(false, "Hour by hour", super::plan::hours(plan)))
+        @if !plan.confirmations.is_empty() { h2 { "The real run" } (table(super::plan::confirmations(plan))) }
+        @if !plan.predictions.is_empty() { h2 { "The fleet that is named" } (table(super::plan::predictions(&plan.predictions))) }
+    };
+    let verdict = plan.offer.verdict;
+    page(capacity::title(verdict, "PLAN"), Some(verdict), &plan.headline.to_string(), body)
 }
 
 pub fn sweep(sweep: &Sweep) -> String {

@@ -2,7 +2,7 @@
 
 use super::grid::{Grid, Tone};
 use super::{capacity, printable, run_facts, sections, verdict_word};
-use crate::analysis::capacity::{Choice, Sweep};
+use crate::analysis::capacity::{Choice, Plan, Sweep};
 use crate::analysis::{Caveat, Report};
 
 const MAX_ROWS: usize = 100;
@@ -75,7 +75,7 @@ pub fn render(report: &Report) -> String {
     } else {
         for summary in &report.runs {
             text += &format!("{}\n\n", escaped(&sections::contents(summary)));
-            text.extend(sections::figures(summary).map(table));
+            text.extend(sections::figures(summary, report.predictions.as_deref()).map(table));
             text += &facts(run_facts::audit(summary));
         }
     }
@@ -99,6 +99,12 @@ pub fn sweep(sweep: &Sweep) -> String {
     let heading = heading(capacity::title(sweep.verdict, "CAPACITY"), &sweep.headline.to_string());
     [heading, table(capacity::steps(sweep)), facts(capacity::findings(sweep)), caveats(&sweep.caveats)]
         .concat()
+}
+
+pub fn plan(plan: &Plan) -> String {
+    let heading = heading(capacity::title(plan.offer.verdict, "PLAN"), &plan.headline.to_string());
+    let tables = [super::plan::fleets(plan), super::plan::confirmations(plan)].map(table).concat();
+    [heading, tables, facts(super::plan::facts(plan)), caveats(&plan.caveats)].concat()
 }
 
 pub fn choice(choice: &Choice) -> String {

@@ -9,6 +9,7 @@ mod grid;
 pub mod html;
 pub mod junit;
 pub mod markdown;
+mod plan;
 mod plots;
 mod run_facts;
 mod sections;

@@ -20,7 +20,7 @@ fn chart(
 ) -> Chart {
     let of_side = |side| report.runs.iter().filter(move |run| run.side == side).take(RUNS_A_SIDE);
     let runs = [None, Some(Side::Baseline), Some(Side::Candidate)].into_iter().flat_map(of_side);
-    let series = runs.map(|run| Series { side: run.side, points: points(run) }).collect();
+    let series = runs.map(|run| Series::of(run.side, points(run))).collect();
     Chart::new(title, x.clone(), Axis::new(unit, Scale::Linear), series)
 }
 

@@ -124,6 +124,10 @@ pub fn provenance(summary: &Summary) -> Vec<(&'static str, String)> {
             format!("'{}'", word.replace('\'', r"'\''"))
         }
     };
+    if summary.kind == "prediction" {
+        lines.push(("predicted on", record.target.clone()));
+        return lines;
+    }
     let mut command = format!(
         "tailgate replay {} --target {} --out RUN.parquet",
         quoted(&record.trace),

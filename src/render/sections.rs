@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::grid::{Entry, Grid, Tone};
 use super::tasks;
 use crate::analysis::{
-    Caveat, Cell, Distribution, Explanation, Metric, Quality, Report, SloStatus, Status, Summary,
+    Caveat, Cell, Distribution, Explanation, Metric, Prediction, Quality, Report, SloStatus, Status, Summary,
 };
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
@@ -298,10 +298,10 @@ pub fn contents(summary: &Summary) -> String {
 }
 
 /// All the tables of one run, recording or trace.
-pub fn figures(summary: &Summary) -> [Grid; 5] {
+pub fn figures(summary: &Summary, predictions: Option<&[Prediction]>) -> [Grid; 5] {
     [
         lengths(summary),
-        latencies(summary),
+        predictions.map_or_else(|| latencies(summary), super::plan::predictions),
         tasks::tasks(summary),
         tasks::cached_by_turn(summary),
         outcomes(summary),

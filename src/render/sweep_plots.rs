@@ -21,7 +21,7 @@ fn chart(sweep: &Sweep, title: &str, unit: &str, value: impl Fn(&Step) -> Option
             title,
             Axis::new(&sweep.subject.over.to_string(), Scale::Linear),
             Axis::new(unit, Scale::Linear),
-            vec![Series { side: None, points }],
+            vec![Series::of(None, points)],
         )
     }
 }

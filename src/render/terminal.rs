@@ -4,8 +4,8 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::grid::{Grid, Tone};
 use super::{capacity, printable, run_facts, sections, verdict_word};
-use crate::analysis::capacity::{Choice, Sweep};
-use crate::analysis::{Caveat, Effect, Report, Summary, Verdict};
+use crate::analysis::capacity::{Choice, Plan, Sweep};
+use crate::analysis::{Caveat, Effect, Prediction, Report, Summary, Verdict};
 use crate::units::{counted, quantity};
 
 /// The lines of a comparison. Its details take what the verdict, the classes and the caveats leave.
@@ -31,7 +31,7 @@ pub fn render(report: &Report, style: Style) -> String {
     if report.is_comparison() {
         screen.comparison(report);
     } else {
-        report.runs.iter().for_each(|summary| screen.summary(summary));
+        report.runs.iter().for_each(|summary| screen.summary(summary, report.predictions.as_deref()));
         screen.slos(report, MAX_ROWS);
         screen.caveats(&report.caveats, usize::MAX);
     }
@@ -44,6 +44,26 @@ pub fn sweep(sweep: &Sweep, style: Style) -> String {
     screen.grid(&capacity::steps(sweep).at_most(MAX_ROWS));
     screen.facts(&capacity::findings(sweep));
     screen.caveats(&sweep.caveats, usize::MAX);
+    screen.text()
+}
+
+pub fn plan(plan: &Plan, style: Style) -> String {
+    let mut screen = Screen::new(style);
+    screen.headline(
+        capacity::title(plan.offer.verdict, "PLAN"),
+        plan.offer.verdict,
+        &plan.headline.to_string(),
+    );
+    screen.grid(&super::plan::fleets(plan));
+    screen.grid(&super::plan::confirmations(plan).at_most(12));
+    screen.facts(&super::plan::facts(plan));
+    screen.caveats(&plan.caveats, 4);
+    screen.text()
+}
+
+pub fn model(model: &crate::fit::ServerModel, style: Style) -> String {
+    let mut screen = Screen::new(style);
+    screen.facts(&super::plan::model(model));
     screen.text()
 }
 
@@ -216,7 +236,7 @@ impl Screen {
         }
     }
 
-    fn summary(&mut self, summary: &Summary) {
+    fn summary(&mut self, summary: &Summary, predictions: Option<&[Prediction]>) {
         const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
         self.gap();
         self.labelled("", Tone::Plain, &summary.source);
@@ -234,9 +254,11 @@ impl Screen {
                 rates.iter().map(|rate| BARS[(rate / highest * 8.0).ceil() as usize]).collect();
             self.lines.push(format!("rate {bars} 0–{}/s", quantity(highest)));
         }
-        for grid in sections::figures(summary) {
+        for grid in sections::figures(summary, predictions) {
             self.grid(&grid.at_most(MAX_ROWS));
         }
-        self.facts(&run_facts::audit(summary));
+        if predictions.is_none() {
+            self.facts(&run_facts::audit(summary));
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! A simulated inference server. `engine` is its scheduler and knows no clock; `live` runs it in real
 //! time behind HTTP, and `virtual_time` runs a whole trace through it in an instant.
 //!
-//! It shows how a batching server behaves, and predicts nothing about any real one.
+//! It predicts nothing about a real server unless its settings were fitted to one.
 
 mod http;
 pub mod model;
@@ -9,6 +9,7 @@ pub mod model;
 use std::time::Duration;
 
 pub use http::routes::Sim;
+use model::costs::Costs;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -20,15 +21,17 @@ pub struct Settings {
     pub slots: usize,
     /// A request that finds this many waiting is refused.
     pub max_queue: usize,
-    /// Prompt tokens that one step takes on.
+    /// Tokens that one step takes on.
     pub batch_tokens: u32,
-    pub prefill_per_token: Duration,
-    /// What a step costs however little it does, and what each running request adds.
-    pub step: Duration,
-    pub step_per_request: Duration,
+    pub costs: Costs,
     /// The standard deviation of a step's duration, relative to it.
     pub noise: f64,
+    /// The most that the prefix cache holds.
     pub cache_tokens: u64,
+    /// The room for the running requests and the prefix cache together, if that is limited.
+    pub kv_tokens: Option<u64>,
+    /// A cache hit counts in whole blocks of this size.
+    pub block_tokens: u32,
     /// A word longer than this is several tokens.
     pub max_token_bytes: usize,
     /// Divides every duration.
@@ -62,15 +65,22 @@ impl Default for Settings {
             slots: 128,
             max_queue: 16_384,
             batch_tokens: 2048,
-            prefill_per_token: Duration::from_micros(25),
-            step: Duration::from_millis(8),
-            step_per_request: Duration::from_micros(100),
+            costs: Costs::plain(8.0, 0.1, 25.0),
+            kv_tokens: None,
+            block_tokens: 1,
             noise: 0.05,
             cache_tokens: 100_000_000,
             max_token_bytes: 16,
             speed: 1.0,
             faults: Faults::default(),
         }
+    }
+}
+
+impl Settings {
+    /// Without noise, and without a limit on the queue.
+    pub fn exact() -> Self {
+        Self { noise: 0.0, max_queue: usize::MAX, ..Self::default() }
     }
 }
 

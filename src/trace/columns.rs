@@ -151,6 +151,7 @@ columns! {
     task_requests in run,
     session_turn in run,
     unknown_output in served,
+    predicted in run,
 }
 
 impl<'a> Deserialize<'a> for Row {

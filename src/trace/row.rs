@@ -165,6 +165,8 @@ pub struct RunInfo {
     /// In a run of sessions: its turn, from 1, and in a task's first request how many requests the task has.
     pub session_turn: Option<u32>,
     pub task_requests: Option<u32>,
+    /// Its times come from a model of a server.
+    pub predicted: bool,
 }
 
 /// One number for a row's `id` and `copy`, or for anything else that each copy has its own of.

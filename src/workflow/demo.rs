@@ -5,15 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Watcher;
+use super::plan::{self, Planner};
 use super::runner::{RealServer, Runner, run_and_store};
-use crate::analysis::Measured;
+use crate::analysis::capacity::{Fleet, Plan};
+use crate::analysis::{Criteria, Measured, Slo};
 use crate::dispatch::Load;
 use crate::error::{Error, Result};
+use crate::fit;
 use crate::import::{self, ReadOptions};
 use crate::net::signal::Flag;
 use crate::net::{BaseUrl, ClientOptions};
 use crate::record::{self, Recorder, Remote};
 use crate::replay::{RunOptions, TargetOptions, Workload};
+use crate::sim::model::costs::Costs;
+use crate::sim::model::router::Router;
 use crate::sim::{Faults, Settings, Sim};
 use crate::store::{self, OutputFolder, s3};
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
@@ -49,14 +54,7 @@ fn traffic() -> Spec {
 
 /// Steps are long enough that a busy laptop's jitter stays well inside the tolerance.
 fn server(faults: Faults) -> Settings {
-    Settings {
-        slots: 512,
-        step: Duration::from_millis(35),
-        step_per_request: Duration::from_micros(20),
-        prefill_per_token: Duration::from_micros(10),
-        faults,
-        ..Settings::default()
-    }
+    Settings { slots: 512, costs: Costs::plain(35.0, 0.02, 10.0), faults, ..Settings::default() }
 }
 
 fn loopback() -> SocketAddr {
@@ -131,4 +129,28 @@ pub async fn run(out: &OutputFolder, watcher: &dyn Watcher, interrupt: &Flag) ->
         stopped()?;
     }
     Ok(runs.try_into().ok().expect("there are two sides"))
+}
+
+/// Fits a model to the baseline's run, and plans for three times the recorded traffic.
+pub fn plan(out: &OutputFolder, watcher: &dyn Watcher) -> Result<Plan> {
+    watcher.say(
+        "5. A model is fitted to the baseline's run. How many replicas would three times this traffic need?",
+    );
+    let open = |name: &str| import::open(&out.path().join(name), &ReadOptions::plain(Detail::ALL));
+    let model = fit::fit(&[open("baseline.parquet")?])?;
+    out.file(plan::MODEL_FILE).write_text(&crate::render::json(&model))?;
+    let trace = open("trace")?;
+    let slos = ["ttft:p95<250ms", "tpot:p95<80ms"].map(|slo| Slo::parse(slo).expect("it is an SLO"));
+    let planner = Planner {
+        name: "demo".into(),
+        trace: &trace,
+        checksum: trace.checksum.clone(),
+        pacing: &|_| "the trace's times".into(),
+        load: Load { factor: 3.0, ..Load::default() },
+        router: Router::Prefix,
+        fleet: Fleet { hourly_cost: Some(4.0), gpus_per_replica: 1.0, ..Fleet::default() },
+        criteria: &Criteria { slos: slos.into(), ..Criteria::default() },
+        watcher,
+    };
+    planner.with_model(&model)
 }

@@ -4,6 +4,8 @@ pub mod check;
 pub mod convert;
 pub mod demo;
 pub mod outline;
+pub mod plan;
+pub mod predict;
 pub mod read;
 pub mod results_folder;
 pub mod runner;

@@ -102,6 +102,12 @@ fn is_run_of_sweep(name: &str) -> bool {
     }
 }
 
+/// Whether `plan` gives a file in its folder this name.
+fn is_run_of_plan(name: &str) -> bool {
+    let stem = name.strip_prefix("probe-").or(name.strip_prefix("confirmation-"));
+    stem.and_then(|stem| stem.strip_suffix(".parquet")).is_some_and(|number| number.parse::<u16>().is_ok())
+}
+
 impl ResultsFolder {
     /// The replay version of the runs in a folder. Whatever keeps that from being read is for `claim` to report.
     pub fn replay_version(path: &Path) -> Option<u16> {
@@ -152,7 +158,7 @@ impl ResultsFolder {
         let is_run = |name: &str| {
             let name =
                 journal::sealed_path(Path::new(name)).map_or(name.into(), |file| file.display().to_string());
-            is_run_of_check(&name) || is_run_of_sweep(&name)
+            is_run_of_check(&name) || is_run_of_sweep(&name) || is_run_of_plan(&name)
         };
         let is_replaced = |name: &str| earlier == Earlier::Replace && (is_report(name) || is_run(name));
         files.remove_earlier(|name| name.starts_with(store::DRAFT_PREFIX) || is_replaced(name), inputs)?;

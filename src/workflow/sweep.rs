@@ -177,27 +177,27 @@ impl Sweeper<'_> {
             over,
             trace: self.source.trace().map_or("synthetic".into(), |trace| trace.origin.clone()),
             trace_checksum: self.source.checksum(),
-            pacing: self.pacing(steps.iter().any(|step| step.follows_agents)),
+            pacing: pacing(self.source, &self.load, over, steps.iter().any(|step| step.follows_agents)),
             drops_bursts: self.source.trace().is_some() && matches!(over, Over::Rate | Over::Concurrency),
             target: runner.identity().target,
             labels: self.options.labels.clone(),
         };
         Sweep::conclude(subject, &self.criteria.slos, &self.fleet, steps, stop)
     }
+}
 
-    /// `compare` holds this against the text in other sweeps, so its wording must stay.
-    fn pacing(&self, follows_agents: bool) -> String {
-        let mut parts = vec![match self.search.over {
-            Over::Load | Over::Speed => "the trace's times".into(),
-            Over::Rate => format!("a rate of burstiness {}", self.load.arrivals.burstiness),
-            Over::Concurrency => "a closed loop".into(),
-        }];
-        parts.extend(self.load.max_gap.map(|gap| format!("gaps of at most {gap:?}")));
-        parts.extend(follows_agents.then(|| "tool times and tool messages (no --legacy-pacing)".into()));
-        parts.extend(self.load.max_pause.map(|pause| format!("pauses of at most {pause:?}")));
-        parts.extend(self.source.is_streamed.then(|| "every reply streamed".into()));
-        parts.extend(self.load.ignore_dependencies.then(|| "turns that do not wait".into()));
-        parts.extend(self.source.api.map(|api| format!("as {api}")));
-        parts.join(", ")
-    }
+/// `compare` holds this against the text in other sweeps and plans, so its wording must stay.
+pub fn pacing(source: &Source, load: &Load, over: Over, follows_agents: bool) -> String {
+    let mut parts = vec![match over {
+        Over::Load | Over::Speed => "the trace's times".into(),
+        Over::Rate => format!("a rate of burstiness {}", load.arrivals.burstiness),
+        Over::Concurrency => "a closed loop".into(),
+    }];
+    parts.extend(load.max_gap.map(|gap| format!("gaps of at most {gap:?}")));
+    parts.extend(follows_agents.then(|| "tool times and tool messages (no --legacy-pacing)".into()));
+    parts.extend(load.max_pause.map(|pause| format!("pauses of at most {pause:?}")));
+    parts.extend(source.is_streamed.then(|| "every reply streamed".into()));
+    parts.extend(load.ignore_dependencies.then(|| "turns that do not wait".into()));
+    parts.extend(source.api.map(|api| format!("as {api}")));
+    parts.join(", ")
 }

@@ -23,6 +23,7 @@ use crate::error::{Error, Result};
 use crate::replay::{EvalSet, Live, Readiness, RunOptions, Workload};
 use crate::seed;
 use crate::sim::Settings;
+use crate::sim::model::costs::Costs;
 use crate::sim::model::virtual_time;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
 use crate::table::run_file::RunFile;
@@ -65,7 +66,7 @@ impl Runner for Modelled<'_> {
     }
 
     async fn warm_up(&mut self, _: &Workload, _: &str) -> Result<Option<Duration>> {
-        Ok(Some(self.settings.step))
+        Ok(Some(Duration::from_secs_f64(self.settings.costs.step_ms / 1e3)))
     }
 
     async fn readiness(&self) -> Result<Readiness> {
@@ -109,9 +110,7 @@ fn server(slowdown: u32, runs_left: &Cell<u32>) -> Modelled<'_> {
     let settings = Settings {
         slots: 4,
         noise: 0.0,
-        step: Duration::from_millis(10) * slowdown,
-        step_per_request: Duration::ZERO,
-        prefill_per_token: Duration::ZERO,
+        costs: Costs::plain(10.0 * f64::from(slowdown), 0.0, 0.0),
         ..Settings::default()
     };
     Modelled { settings, workload: None, runs_left, clock: Rc::default(), drift: 0.0 }
@@ -184,13 +183,7 @@ pub(super) async fn within_four_minutes(
         budget::select(&workload.schedule, total, u32::MAX);
     workload.schedule = schedule;
     let clock = Rc::<Cell<Duration>>::default();
-    let baseline = Settings {
-        slots: 64,
-        step_per_request: Duration::from_micros(20),
-        prefill_per_token: Duration::from_micros(8),
-        seed,
-        ..Settings::default()
-    };
+    let baseline = Settings { slots: 64, costs: Costs::plain(8.0, 0.02, 8.0), seed, ..Settings::default() };
     let mut candidate = baseline.clone();
     change(&mut candidate);
     let sides = [baseline, candidate].map(|settings| Modelled {

@@ -12,6 +12,7 @@ mod gate;
 mod logs;
 mod mock;
 mod operation;
+mod planning;
 mod preflight;
 mod privacy;
 mod proxy;

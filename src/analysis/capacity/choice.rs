@@ -11,7 +11,7 @@ use super::sweep::SCHEMA_VERSION;
 use crate::analysis::policy::{SAME_COST, SAME_WORK};
 use crate::analysis::verdict::Verdict;
 
-/// What is read of a stored sweep.
+/// What is read of a stored sweep or plan.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Offer {
     pub name: String,
@@ -29,6 +29,9 @@ pub struct Offer {
     pub trace_checksum: String,
     pub pacing: String,
     pub slos: BTreeSet<String>,
+    /// It is a plan, whose fleet comes from a model.
+    #[serde(default)]
+    pub predicted: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]

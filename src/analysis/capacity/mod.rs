@@ -2,6 +2,7 @@
 
 mod choice;
 mod cost;
+mod plan;
 mod search;
 mod step;
 mod sweep;
@@ -9,7 +10,8 @@ mod sweep;
 mod tests;
 
 pub use choice::{Choice, ChoiceHeadline, Offer};
-pub use cost::{Fleet, Traffic};
+pub use cost::{Cost, Fleet, Sizing, Traffic};
+pub use plan::{Confirmation, CurvePoint, Hour, Plan, PlanHeadline};
 pub use search::{Over, Search, Stop};
 pub use step::{Binding, Cause, ClassFigures, Step, StepReason, StepStatus};
 pub use sweep::{Subject, Sweep, SweepEnd, SweepHeadline};

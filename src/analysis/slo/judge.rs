@@ -269,6 +269,7 @@ fn unmeasured(slo: &Slo) -> SloResult {
         slo: slo.text.clone(),
         class: slo.class.as_deref().unwrap_or("all").into(),
         status: SloStatus::Unknown,
+        interval_ms: None,
         value: None,
         limit,
         unit,

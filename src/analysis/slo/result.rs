@@ -51,6 +51,9 @@ pub struct SloResult {
     pub status: SloStatus,
     /// In `unit`. Null where failures reach the quantile, or nothing was measured.
     pub value: Option<f64>,
+    /// In a prediction: a 90% interval of the value.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interval_ms: Option<[f64; 2]>,
     pub limit: f64,
     pub unit: &'static str,
     pub requests: usize,

@@ -19,7 +19,7 @@ use crate::units;
 pub struct Summary {
     pub source: String,
     pub side: Option<Side>,
-    /// `run`, `recording` (served, but not by a replay) or `trace`.
+    /// `run`, `prediction`, `recording` (served, but not by a replay) or `trace`.
     pub kind: &'static str,
     pub checksum: String,
     pub rows: usize,
@@ -66,6 +66,7 @@ impl Summary {
             source: table.origin.clone(),
             side,
             kind: match () {
+                _ if all.any(|row| row.predicted) => "prediction",
                 _ if table.is_run() => "run",
                 _ if seconds.is_some() => "recording",
                 _ => "trace",

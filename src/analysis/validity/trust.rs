@@ -51,6 +51,8 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
         caveats.extend(off_plan(audit));
         caveats.extend(rows_off_plan(audit).filter(|_| !table.manifest.is_unfinished()));
     }
+    let is_predicted = rows.any(|row| row.predicted);
+    caveats.extend(is_predicted.then(|| Finding::Predicted.no_verdict()));
     caveats.extend(unknown_outcomes(rows));
     caveats.extend([few_links(summary), unknown_content(rows)].into_iter().flatten());
     if let Some(rate) = summary.total.error_rate.filter(|rate| *rate > MOST_FAILURES) {
@@ -68,7 +70,7 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
         let problems = record.telemetry.iter().flat_map(|telemetry| &telemetry.problems);
         caveats.extend(problems.map(|problem| Finding::Telemetry(problem.clone()).note()));
         caveats.extend(summary.server.iter().flat_map(ServerMetrics::doubts));
-        caveats.extend(record.server.simulated.then(|| Finding::Simulated.note()));
+        caveats.extend((record.server.simulated && !is_predicted).then(|| Finding::Simulated.note()));
     }
     caveats
 }

@@ -53,6 +53,14 @@ impl Display for Finding {
             Self::UntrustedCacheCount(CacheCount::OverThePrompt) => "the server counts more cached tokens than a prompt has, which is impossible; those hits count as unknown".into(),
             Self::ImpossibleCacheCounts { requests: number } => format!("the server counted more cached tokens than the prompt has in {}, which is impossible; those hits count as unknown", requests(*number)),
             Self::NotReproduced { what, requests } => format!("not reproduced in {}: {what}", counted(*requests, "request")),
+            Self::Predicted => "these figures are predicted by a model, and were not measured".into(),
+            Self::Unseen { class, is_declined, concurrency, prompt_tokens } => {
+                let effect = if *is_declined { "far outside what the model has seen, so it has no prediction" } else { "outside what the model has seen, so its intervals are wider" };
+                format!("{class} lies {effect}. The run that would help is `tailgate replay --concurrency {concurrency} --input-tokens {prompt_tokens}`")
+            }
+            Self::NotModelled { slo } => format!("{slo} is left out, as the model has no failures and no gaps between tokens"),
+            Self::WithinInterval { slo, class, interval_ms: [low, high] } => format!("{class} may meet or miss {slo}: the model says {} to {}", latency(*low), latency(*high)),
+            Self::NotConfirmed => "a real run of one replica's share was slower than the model said, even after a new fit".into(),
             Self::Simulated => "the server is simulated".into(),
             Self::Shards(faults) => listed(faults, 8, and_more),
             Self::Bursts { share } => format!("chunks came in bursts in {} of the streams, so TTFT and gaps may show a buffer and not the model", percent(*share)),

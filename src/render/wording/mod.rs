@@ -2,6 +2,7 @@
 
 mod cells;
 mod findings;
+mod plans;
 mod remedies;
 mod results;
 mod sweeps;
@@ -9,7 +10,7 @@ mod sweeps;
 pub use remedies::remedy;
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
-use crate::analysis::capacity::{ChoiceHeadline, StepReason, SweepHeadline};
+use crate::analysis::capacity::{ChoiceHeadline, PlanHeadline, StepReason, SweepHeadline};
 use crate::analysis::{
     Basis, Caveat, Diagnosis, Finding, Headline, ServerChange, SettingChange, SloReason, Subset,
 };
@@ -29,6 +30,7 @@ serialize_as_words!(
     Diagnosis,
     Finding,
     Headline,
+    PlanHeadline,
     ServerChange,
     SettingChange,
     SloReason,

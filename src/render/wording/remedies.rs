@@ -23,6 +23,13 @@ pub fn remedy(kind: Kind) -> &'static str {
             "Send one replica's share with --replicas N, or compare as it is with --allow-overload"
         }
         Kind::NeverFull => "Find each side's limit with `tailgate sweep --over concurrency`",
+        Kind::Predicted => "Confirm them with a real run, as `tailgate plan --target` does",
+        Kind::Unseen => "Make that run on one replica, and fit again with it",
+        Kind::NotModelled => "Judge it on a real run",
+        Kind::WithinInterval => "Add a replica, or measure this load",
+        Kind::NotConfirmed => {
+            "Check that the replica has no other traffic, or measure it with `tailgate sweep`"
+        }
         Kind::Budget => "Give a larger --budget, or none to replay the whole trace",
         Kind::Unmeasured => "Check that both servers stream, and that no column was dropped",
         Kind::OnePair => "Run each side three times, as `tailgate check` does by default",

@@ -14,6 +14,7 @@ impl Display for Headline {
         match self {
             Self::NothingAsked => Ok(()),
             Self::Doubt(finding) => finding.fmt(out),
+            Self::Predicted(headline) => write!(out, "as predicted, not measured: {headline}"),
             Self::SlosMet => write!(out, "every SLO that could be judged is met"),
             Self::SloMissed(result) => {
                 write!(out, "{} misses {}: {}", result.class, result.slo, result.reason)

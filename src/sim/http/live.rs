@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::sim::Settings;
-use crate::sim::model::engine::{Engine, Job};
+use crate::sim::model::engine::{Engine, Event, Job};
 use crate::sim::model::metrics::Metrics;
+use crate::units::{from_micros, micros};
 
 /// Each message is one more token, and says how much of the prompt was cached. A client that is refused
 /// sees its channel closed with none.
@@ -33,22 +34,27 @@ pub fn start(settings: Settings, metrics: Arc<Mutex<Metrics>>) -> std::io::Resul
                 for command in pending.take().into_iter().chain(inbox.try_iter()) {
                     match command {
                         Command::Submit(job) => _ = engine.submit(job),
-                        Command::ResetCache => engine.cache.clear(),
+                        Command::ResetCache => engine.forget_prefixes(),
                     }
                 }
                 engine.cancel(Tokens::is_closed);
-                let step = engine.begin_step(now);
+                let step = engine.begin_step(micros(now));
                 if let Ok(mut metrics) = metrics.lock() {
                     *metrics = engine.metrics();
                 }
-                let Some(length) = step else { break };
+                let Some(end_us) = step else { break };
                 // Steps follow each other on their own clock, so a late wake does not add up; but after
                 // a long pause of this process they do not race to catch up.
-                now = (now + length).max(start.elapsed().saturating_sub(Duration::from_millis(20)));
+                now = from_micros(end_us).max(start.elapsed().saturating_sub(Duration::from_millis(20)));
                 std::thread::sleep(now.saturating_sub(start.elapsed()));
                 // A client that has its last token must find its request counted.
                 let mut metrics = metrics.lock().unwrap_or_else(PoisonError::into_inner);
-                engine.end_step(|running| _ = running.job.client.send(running.cached_tokens));
+                engine.decoding().for_each(|served| _ = served.job.client.send(served.cached_tokens));
+                engine.end_step(|event| {
+                    if let Event::Prefilled(served) = event {
+                        _ = served.job.client.send(served.cached_tokens)
+                    }
+                });
                 *metrics = engine.metrics();
             }
         }

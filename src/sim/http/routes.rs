@@ -21,9 +21,13 @@ use crate::net::server::{self, ServeOptions};
 use crate::net::{self};
 use crate::seed;
 use crate::sim::Settings;
+use crate::sim::model::cache::Block;
+use crate::sim::model::costs::FrontEnd;
 use crate::sim::model::engine::Job;
 use crate::sim::model::metrics::Metrics;
+use crate::trace::Time;
 use crate::trace::{Api, Part};
+use crate::units::from_micros;
 use crate::wire::json::Json;
 use crate::wire::{self, Request};
 
@@ -44,7 +48,13 @@ impl Sim {
         let listener = tokio::net::TcpListener::from_std(listener).map_err(crate::net::cannot_start)?;
         let metrics = Arc::<Mutex<Metrics>>::default();
         let commands = live::start(settings.clone(), metrics.clone()).map_err(net::cannot_start)?;
-        let routes = Arc::new(Routes { settings, commands, metrics, requests: AtomicU64::new(0) });
+        let routes = Arc::new(Routes {
+            settings,
+            commands,
+            metrics,
+            front_end: Mutex::default(),
+            requests: AtomicU64::new(0),
+        });
         let serving = server::serve(listener, ServeOptions::default(), move |request, _| {
             routes.clone().answer(request)
         });
@@ -62,13 +72,14 @@ struct Routes {
     settings: Settings,
     commands: mpsc::Sender<Command>,
     metrics: Arc<Mutex<Metrics>>,
+    front_end: Mutex<FrontEnd>,
     requests: AtomicU64,
 }
 
 /// A request, reduced to what the engine and the reply need.
 struct Accepted {
     reply: Reply,
-    blocks: Vec<u64>,
+    blocks: Arc<[Block]>,
     stream: bool,
     include_usage: bool,
     has_tools: bool,
@@ -191,7 +202,7 @@ impl Routes {
                 results,
                 hit_cap: output_tokens == cap,
             },
-            blocks: tokens.blocks,
+            blocks: tokens.blocks.into(),
             stream: request.stream,
             include_usage: request.usage_expected,
             has_tools: request.tools > 0,
@@ -207,6 +218,13 @@ impl Routes {
         }
         if has_tools && !faults.tools_delay.is_zero() {
             tokio::time::sleep(faults.tools_delay).await;
+        }
+        let now_us = Time::now().0;
+        let queued_us = self.front_end.lock().map_or(now_us, |mut front_end| {
+            front_end.pass(&self.settings.costs, now_us, reply.prompt_tokens)
+        });
+        if queued_us > now_us {
+            tokio::time::sleep(from_micros(queued_us - now_us).div_f64(self.settings.speed)).await;
         }
         let (client, mut tokens) = tokio::sync::mpsc::unbounded_channel();
         let _ = self.commands.send(Command::Submit(Job {

@@ -2,10 +2,11 @@
 
 use crate::keyword::Keyword;
 use crate::seed;
-use crate::sim::model::cache::BLOCK_TOKENS;
+use crate::sim::model::cache::Block;
 use crate::trace::Part;
 use crate::wire::{PromptPart, Request};
 
+const BLOCK_TOKENS: u32 = 16;
 const TOKENS_PER_MEDIUM: u64 = 256;
 /// A template's marks before and after each message.
 const OPENING_TOKENS: u64 = 3;
@@ -15,7 +16,7 @@ const CLOSING_TOKENS: u64 = 2;
 #[derive(Default)]
 pub struct Tokens {
     pub count: u32,
-    pub blocks: Vec<u64>,
+    pub blocks: Vec<Block>,
     state: u64,
     max_token_bytes: usize,
 }
@@ -81,7 +82,7 @@ impl Tokens {
         self.state = seed::mix(self.state, token);
         self.count = self.count.saturating_add(1);
         if self.count.is_multiple_of(BLOCK_TOKENS) {
-            self.blocks.push(self.state);
+            self.blocks.push(Block { hash: self.state, end: self.count });
         }
     }
 }

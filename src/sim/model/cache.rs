@@ -1,43 +1,103 @@
-//! The simulated prefix cache: chained hashes of whole blocks, of which the least recently used half is
-//! forgotten when it is full.
+//! The KV cache of a modelled server. Requests share the blocks of a common prefix. A block that none of them uses
+//! stays until its room is needed, the least recently used first.
 
-use std::collections::HashSet;
+use std::collections::VecDeque;
 
-pub const BLOCK_TOKENS: u32 = 16;
+use foldhash::HashMap;
 
-pub struct PrefixCache {
-    recent: HashSet<u64>,
-    older: HashSet<u64>,
-    half_capacity: usize,
+/// Its hash covers all of the text up to its end.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    pub hash: u64,
+    /// In tokens from the start of the prompt. A trace knows this only roughly, so the first request to say counts.
+    pub end: u32,
 }
 
-impl PrefixCache {
-    pub fn new(tokens: u64) -> Self {
-        Self {
-            recent: HashSet::new(),
-            older: HashSet::new(),
-            half_capacity: (tokens / u64::from(BLOCK_TOKENS) / 2) as usize,
-        }
+struct Stored {
+    end: u32,
+    tokens: u32,
+    users: u32,
+    /// Its latest place in the queue of unused blocks.
+    released: u64,
+}
+
+#[derive(Default)]
+pub struct KvCache {
+    blocks: HashMap<u64, Stored>,
+    /// The oldest first. An entry is void if its block has been used again since.
+    unused: VecDeque<(u64, u64)>,
+    releases: u64,
+    pub used_tokens: u64,
+    unused_tokens: u64,
+}
+
+/// How many leading tokens of a prompt are in the cache, and how many of those a running request uses.
+#[derive(Clone, Copy, Default)]
+pub struct Held {
+    pub tokens: u32,
+    pub in_use: u32,
+}
+
+impl KvCache {
+    pub fn held(&self, blocks: &[Block]) -> Held {
+        // A block never outlasts those before it, so the held ones come first.
+        let end_of = |holds: fn(&Stored) -> bool| {
+            let count = blocks.partition_point(|block| self.blocks.get(&block.hash).is_some_and(holds));
+            blocks[..count].last().and_then(|last| self.blocks.get(&last.hash)).map_or(0, |stored| stored.end)
+        };
+        Held { tokens: end_of(|_| true), in_use: end_of(|stored| stored.users > 0) }
     }
 
-    /// How many leading tokens of a prompt are held.
-    pub fn held_tokens(&self, blocks: &[u64]) -> u32 {
-        blocks.iter().take_while(|block| self.recent.contains(block) || self.older.contains(block)).count()
-            as u32
-            * BLOCK_TOKENS
-    }
-
-    pub fn insert(&mut self, blocks: &[u64]) {
-        for &block in blocks.iter().take(self.half_capacity) {
-            if self.recent.len() >= self.half_capacity {
-                self.older = std::mem::take(&mut self.recent);
+    /// Takes blocks into use that follow `start` tokens, and gives the token at which they end.
+    pub fn acquire(&mut self, blocks: &[Block], start: u32) -> u32 {
+        let mut end = start;
+        for block in blocks {
+            let stored = self.blocks.entry(block.hash).or_insert_with(|| {
+                let tokens = block.end.saturating_sub(end);
+                self.unused_tokens += u64::from(tokens);
+                Stored { end: end + tokens, tokens, users: 0, released: 0 }
+            });
+            if stored.users == 0 {
+                self.unused_tokens -= u64::from(stored.tokens);
+                self.used_tokens += u64::from(stored.tokens);
             }
-            self.recent.insert(block);
+            stored.users += 1;
+            end = stored.end;
+        }
+        end
+    }
+
+    /// The end of a prompt goes first, since its start is more often shared.
+    pub fn release(&mut self, blocks: impl DoubleEndedIterator<Item = Block>) {
+        for block in blocks.rev() {
+            let Some(stored) = self.blocks.get_mut(&block.hash) else { continue };
+            stored.users -= 1;
+            if stored.users == 0 {
+                self.releases += 1;
+                stored.released = self.releases;
+                self.used_tokens -= u64::from(stored.tokens);
+                self.unused_tokens += u64::from(stored.tokens);
+                self.unused.push_back((block.hash, self.releases));
+            }
+        }
+        if self.unused.len() > 2 * self.blocks.len() + 1024 {
+            self.unused.retain(|(hash, released)| {
+                self.blocks.get(hash).is_some_and(|stored| stored.released == *released)
+            });
         }
     }
 
-    pub fn clear(&mut self) {
-        self.recent.clear();
-        self.older.clear();
+    /// Forgets unused blocks until all blocks fit into `tokens`, or none is left to forget.
+    pub fn shrink_to(&mut self, tokens: u64) {
+        while self.used_tokens + self.unused_tokens > tokens
+            && let Some((hash, released)) = self.unused.pop_front()
+        {
+            if let Some(stored) =
+                self.blocks.get(&hash).filter(|stored| stored.users == 0 && stored.released == released)
+            {
+                self.unused_tokens -= u64::from(stored.tokens);
+                self.blocks.remove(&hash);
+            }
+        }
     }
 }

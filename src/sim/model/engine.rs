@@ -1,55 +1,87 @@
-//! Continuous batching. Each step gives every decoding request one token and spends a fixed budget on
-//! prompts, first come first served, so a long prompt slows its neighbours as it does on a real server.
+//! Continuous batching. Each step gives every decoding request one token and spends the rest of a budget on prompts,
+//! first come first served, so a long prompt slows its neighbours as it does on a real server.
+//!
+//! A step takes the same time to compute however many requests decode, since each one's last step is known.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rand::rngs::ChaCha8Rng;
 use rand_distr::{Distribution, Exp1, StandardNormal};
 
-use super::cache::PrefixCache;
+use super::cache::{Block, KvCache};
+use super::costs::Batch;
 use super::metrics::Metrics;
 use crate::seed;
 use crate::sim::Settings;
+use crate::units::{from_micros, micros};
 
 /// A request. `client` is whatever the caller needs to deliver its tokens.
 pub struct Job<C> {
     pub client: C,
     pub prompt_tokens: u32,
     pub output_tokens: u32,
-    /// The hashes of the prompt's whole blocks, and then of those that the reply completes.
-    pub blocks: Vec<u64>,
+    /// Those of the prompt, and then those that the reply completes.
+    pub blocks: Arc<[Block]>,
 }
 
-pub struct Running<C> {
+/// A job, and what it has been served so far.
+pub struct Served<C> {
     pub job: Job<C>,
     pub cached_tokens: u32,
     pub generated: u32,
+    pub first_token_us: Option<i64>,
+    pub longest_gap_us: i64,
+    last_token_us: i64,
+    /// Once it decodes: the step at which `generated` was last brought up to date.
+    since_step: u64,
     unread_tokens: u32,
+    /// The blocks that it uses, and the tokens of its context that are in them.
+    blocks_in_use: usize,
+    tokens_in_blocks: u32,
+    admission: u64,
 }
 
-/// The work of one step.
-struct Batch {
-    prompt_tokens: u32,
-    requests: usize,
+impl<C> Served<C> {
+    fn context_tokens(&self) -> u32 {
+        self.job.prompt_tokens + self.generated
+    }
+
+    fn unshared_tokens(&self) -> u64 {
+        self.context_tokens().saturating_sub(self.tokens_in_blocks).into()
+    }
 }
 
-/// What a step costs, before any noise.
-fn step_seconds(settings: &Settings, batch: &Batch) -> f64 {
-    let prefill = settings.prefill_per_token.as_secs_f64() * f64::from(batch.prompt_tokens);
-    let decode =
-        settings.step.as_secs_f64() + settings.step_per_request.as_secs_f64() * batch.requests as f64;
-    prefill * settings.faults.prefill_factor + decode * settings.faults.decode_factor
+pub enum Event<'a, C> {
+    /// Its prompt is read, which gives it a token. Each later step gives it another.
+    Prefilled(&'a Served<C>),
+    Finished(Served<C>),
 }
 
 pub struct Engine<C> {
     settings: Settings,
     rng: ChaCha8Rng,
-    waiting: VecDeque<Job<C>>,
-    running: Vec<Running<C>>,
-    pub cache: PrefixCache,
+    waiting: VecDeque<Served<C>>,
+    prefilling: VecDeque<Served<C>>,
+    /// By their last steps.
+    decoding: BTreeMap<(u64, u64), Served<C>>,
+    cache: KvCache,
+    /// Of the running requests: the tokens that are in no block.
+    unshared_tokens: u64,
+    /// The tokens still to read, of the waiting requests too.
+    unread_tokens: u64,
+    waiting_tokens: u64,
+    decoding_tokens: u64,
+    steps: u64,
+    admissions: u64,
+    /// Each step that was longer than all since, with its length.
+    longest_steps: Vec<(u64, i64)>,
+    step_ends_us: i64,
     next_stall: Option<Duration>,
     counted: Metrics,
+    /// The work of the step that was begun last.
+    batch: Batch,
 }
 
 impl<C> Engine<C> {
@@ -57,111 +89,283 @@ impl<C> Engine<C> {
         Self {
             rng: seed::rng(settings.seed),
             waiting: VecDeque::new(),
-            running: Vec::new(),
-            cache: PrefixCache::new(settings.cache_tokens),
+            prefilling: VecDeque::new(),
+            decoding: BTreeMap::new(),
+            cache: KvCache::default(),
+            unshared_tokens: 0,
+            unread_tokens: 0,
+            waiting_tokens: 0,
+            decoding_tokens: 0,
+            steps: 0,
+            admissions: 0,
+            longest_steps: Vec::new(),
+            step_ends_us: 0,
             next_stall: None,
             counted: Metrics::default(),
+            batch: Batch::default(),
             settings,
         }
     }
 
+    fn running(&self) -> usize {
+        self.prefilling.len() + self.decoding.len()
+    }
+
+    /// The requests that run, and the tokens that they hold.
+    pub fn load(&self) -> [u32; 2] {
+        [self.running() as u32, self.tokens_in_use().min(u32::MAX.into()) as u32]
+    }
+
+    fn open_requests(&self) -> usize {
+        self.running() + self.waiting.len()
+    }
+
     pub fn metrics(&self) -> Metrics {
-        Metrics { running: self.running.len(), waiting: self.waiting.len(), ..self.counted }
+        Metrics { running: self.running(), waiting: self.waiting.len(), ..self.counted }
     }
 
-    /// False if the queue is full.
-    pub fn submit(&mut self, job: Job<C>) -> bool {
-        let has_room =
-            self.waiting.len() + self.running.len() < self.settings.slots + self.settings.max_queue;
-        if has_room {
-            self.waiting.push_back(job);
+    pub fn forget_prefixes(&mut self) {
+        self.cache.shrink_to(0);
+    }
+
+    /// What a router that knows the cache weighs: the tokens to prefill and the tokens in use, if it got this job too.
+    pub fn load_with(&self, job: &Job<C>) -> u64 {
+        let held = self.cache.held(self.prompt_blocks(job));
+        let new = |held: u32| u64::from(job.prompt_tokens.saturating_sub(held));
+        self.unread_tokens + new(held.tokens) + self.tokens_in_use() + self.waiting_tokens + new(held.in_use)
+    }
+
+    fn tokens_in_use(&self) -> u64 {
+        self.cache.used_tokens + self.unshared_tokens
+    }
+
+    fn prompt_blocks<'a>(&self, job: &'a Job<C>) -> &'a [Block] {
+        let is_on = self.settings.cache_tokens > 0;
+        &job.blocks[..job.blocks.partition_point(|block| is_on && block.end <= job.prompt_tokens)]
+    }
+
+    /// Gives the job back if the queue is full.
+    pub fn submit(&mut self, job: Job<C>) -> Result<(), Job<C>> {
+        if self.open_requests() >= self.settings.slots.saturating_add(self.settings.max_queue) {
+            return Err(job);
         }
-        has_room
+        let unread_tokens =
+            job.prompt_tokens.saturating_sub(self.cache.held(self.prompt_blocks(&job)).tokens);
+        self.unread_tokens += u64::from(unread_tokens);
+        self.waiting_tokens += u64::from(unread_tokens);
+        self.waiting.push_back(Served {
+            job,
+            cached_tokens: 0,
+            generated: 0,
+            first_token_us: None,
+            longest_gap_us: 0,
+            last_token_us: 0,
+            since_step: 0,
+            unread_tokens,
+            blocks_in_use: 0,
+            tokens_in_blocks: 0,
+            admission: 0,
+        });
+        Ok(())
     }
 
-    pub fn cancel(&mut self, has_left: impl Fn(&C) -> bool) {
-        self.waiting.retain(|job| !has_left(&job.client));
-        self.running.retain(|running| !has_left(&running.job.client));
+    /// Takes out the requests whose clients have left. No step may be under way.
+    pub fn cancel(&mut self, has_left: impl Fn(&C) -> bool) -> Vec<Served<C>> {
+        let decoding: Vec<_> =
+            self.decoding.extract_if(.., |_, served| has_left(&served.job.client)).collect();
+        let mut left: Vec<_> = decoding.into_iter().map(|(_, served)| self.stop_decoding(served)).collect();
+        while let Some(place) = self.prefilling.iter().position(|served| has_left(&served.job.client)) {
+            left.extend(self.prefilling.remove(place));
+        }
+        left.iter_mut().for_each(|served| self.release(served));
+        while let Some(place) = self.waiting.iter().rposition(|served| has_left(&served.job.client)) {
+            self.waiting_tokens -= u64::from(self.waiting[place].unread_tokens);
+            left.extend(self.waiting.remove(place));
+        }
+        self.unread_tokens -= left.iter().map(|served| u64::from(served.unread_tokens)).sum::<u64>();
+        left
     }
 
-    /// Starts a step at `now` and says how long it takes; `None` if there is nothing to do.
-    pub fn begin_step(&mut self, now: Duration) -> Option<Duration> {
-        let mut budget = self.settings.batch_tokens;
-        let mut index = 0;
-        while budget > 0 && (index < self.running.len() || self.admit()) {
-            let read = self.running[index].unread_tokens.min(budget);
-            self.running[index].unread_tokens -= read;
+    /// The requests to which the step that is under way gives a token, but for those whose prompts it finishes.
+    pub fn decoding(&self) -> impl Iterator<Item = &Served<C>> {
+        self.decoding.values()
+    }
+
+    /// Starts a step, and says when it ends; `None` if there is nothing to do.
+    pub fn begin_step(&mut self, now_us: i64) -> Option<i64> {
+        let was_preempted = self.make_room_to_decode();
+        let mut batch = Batch { context_tokens: self.decoding_tokens, ..Batch::default() };
+        let mut budget = self.settings.batch_tokens.saturating_sub(self.decoding.len() as u32).max(1);
+        let mut place = 0;
+        while budget > 0 && (place < self.prefilling.len() || !was_preempted && self.admit()) {
+            let served = &mut self.prefilling[place];
+            let read = served.unread_tokens.min(budget);
+            let before = served.context_tokens() - served.unread_tokens;
+            batch.prefill_tokens += read;
+            batch.prefill_attention += f64::from(read) * (f64::from(before) + f64::from(read) / 2.0);
+            served.unread_tokens -= read;
             budget -= read;
-            index += 1;
+            place += 1;
         }
-        if self.running.is_empty() {
+        batch.requests = self.running() as u32;
+        if batch.requests == 0 {
             return None;
         }
-        let Settings { noise, speed, ref faults, .. } = self.settings;
-        let batch =
-            Batch { prompt_tokens: self.settings.batch_tokens - budget, requests: self.running.len() };
-        let slowdown = faults
-            .slowdown
-            .filter(|(from, length, _)| (*from..*from + *length).contains(&now))
-            .map_or(1.0, |(.., factor)| factor);
-        let deviation: f64 = StandardNormal.sample(&mut self.rng);
-        let seconds = step_seconds(&self.settings, &batch) * slowdown * (noise * deviation).exp() / speed;
-        let before_first_token = self.running.iter().filter(|running| running.generated == 0).count();
+        self.unread_tokens -= u64::from(batch.prefill_tokens);
+        let Settings { cache_tokens, kv_tokens, .. } = self.settings;
+        self.cache.shrink_to(
+            kv_tokens.map_or(cache_tokens, |all| all.saturating_sub(self.unshared_tokens).min(cache_tokens)),
+        );
+        self.batch = batch;
+        let length_us = self.step_us(now_us);
+        self.steps += 1;
+        while self.longest_steps.pop_if(|(_, earlier_us)| *earlier_us <= length_us).is_some() {}
+        self.longest_steps.push((self.steps, length_us));
+        self.step_ends_us = now_us + length_us;
+        Some(self.step_ends_us)
+    }
+
+    fn step_us(&mut self, now_us: i64) -> i64 {
+        let Settings { noise, speed, ref faults, ref costs, .. } = self.settings;
+        let [decode_ms, prefill_ms] = costs.of_step_ms(&self.batch);
+        let mut seconds =
+            (decode_ms * faults.decode_factor + prefill_ms * faults.prefill_factor) / (1e3 * speed);
+        if let Some((from, length, factor)) = faults.slowdown {
+            seconds *= if (from..from + length).contains(&from_micros(now_us)) { factor } else { 1.0 };
+        }
+        seconds *= 1.0
+            + costs.wander * (2.0 * seed::fraction(seed::mix(self.settings.seed, now_us as u64 >> 20)) - 1.0);
+        if noise > 0.0 {
+            let deviation: f64 = StandardNormal.sample(&mut self.rng);
+            seconds *= (noise * deviation).exp();
+        }
         self.counted.queue_seconds += seconds * self.waiting.len() as f64;
-        self.counted.prefill_seconds += seconds * before_first_token as f64;
-        Some(Duration::from_secs_f64(seconds.min(86_400.0)) + self.stall(now))
+        self.counted.prefill_seconds += seconds * self.prefilling.len() as f64;
+        (seconds.min(86_400.0) * 1e6 + 0.5) as i64 + self.stall_us(now_us)
     }
 
-    fn admit(&mut self) -> bool {
-        let Some(job) = self.waiting.pop_front_if(|_| self.running.len() < self.settings.slots) else {
-            return false;
-        };
-        let prompt_blocks =
-            &job.blocks[..job.blocks.len().min((job.prompt_tokens / super::cache::BLOCK_TOKENS) as usize)];
-        // The last token is always computed, since the first output comes from it.
-        let cached_tokens = self.cache.held_tokens(prompt_blocks).min(job.prompt_tokens.saturating_sub(1));
-        self.cache.insert(prompt_blocks);
-        self.counted.prompt_tokens += u64::from(job.prompt_tokens);
-        self.counted.cached_tokens += u64::from(cached_tokens);
-        self.running.push(Running {
-            unread_tokens: job.prompt_tokens - cached_tokens,
-            job,
-            cached_tokens,
-            generated: 0,
-        });
-        true
-    }
-
-    fn stall(&mut self, now: Duration) -> Duration {
-        let Some((every, length)) = self.settings.faults.stalls else { return Duration::ZERO };
+    fn stall_us(&mut self, now_us: i64) -> i64 {
+        let Some((every, length)) = self.settings.faults.stalls else { return 0 };
+        let now = from_micros(now_us);
         let is_due = self.next_stall.is_some_and(|at| at <= now);
         if is_due || self.next_stall.is_none() {
             self.next_stall = Some(now + every.mul_f64(Exp1.sample(&mut self.rng)));
         }
-        if is_due { length } else { Duration::ZERO }
+        if is_due { micros(length) } else { 0 }
     }
 
-    /// Ends the step, and calls `on_token` for each request that it gave a token.
-    pub fn end_step(&mut self, mut on_token: impl FnMut(&mut Running<C>)) {
-        self.running.retain_mut(|running| {
-            if running.unread_tokens > 0 {
-                return true;
+    /// A request that is alone always has room, so that none waits for ever.
+    fn has_room_for(&self, tokens: u64) -> bool {
+        self.settings
+            .kv_tokens
+            .is_none_or(|all| self.tokens_in_use() + self.decoding.len() as u64 + tokens <= all)
+    }
+
+    fn admit(&mut self) -> bool {
+        let Some(next) = self.waiting.front().filter(|_| self.running() < self.settings.slots) else {
+            return false;
+        };
+        let blocks = self.prompt_blocks(&next.job);
+        let held = self.cache.held(blocks);
+        if self.running() > 0 && !self.has_room_for(next.context_tokens().saturating_sub(held.in_use).into())
+        {
+            return false;
+        }
+        let blocks_in_use = blocks.len();
+        let mut served = self.waiting.pop_front().expect("it was looked at");
+        // The last token is always computed, since the first output comes from it.
+        let whole_blocks = held.tokens / self.settings.block_tokens * self.settings.block_tokens;
+        let cached_tokens = whole_blocks.min(served.job.prompt_tokens.saturating_sub(1));
+        served.tokens_in_blocks =
+            self.cache.acquire(&served.job.blocks[..blocks_in_use], 0).min(served.job.prompt_tokens);
+        served.blocks_in_use = blocks_in_use;
+        self.waiting_tokens -= u64::from(served.unread_tokens);
+        self.unread_tokens -= u64::from(served.unread_tokens);
+        served.unread_tokens = served.context_tokens() - cached_tokens;
+        self.unread_tokens += u64::from(served.unread_tokens);
+        self.unshared_tokens += served.unshared_tokens();
+        self.admissions += 1;
+        served.admission = self.admissions;
+        if served.generated == 0 {
+            served.cached_tokens = cached_tokens;
+            self.counted.prompt_tokens += u64::from(served.job.prompt_tokens);
+            self.counted.cached_tokens += u64::from(cached_tokens);
+        }
+        self.prefilling.push_back(served);
+        true
+    }
+
+    /// While the cache is full, the latest request goes back to the head of the queue, and is computed again later.
+    fn make_room_to_decode(&mut self) -> bool {
+        let running = self.running();
+        while self.running() > 1 && !self.has_room_for(0) {
+            let mut latest = self.prefilling.pop_back().unwrap_or_else(|| {
+                let key =
+                    *self.decoding.keys().max_by_key(|(_, admission)| *admission).expect("two are running");
+                let served = self.decoding.remove(&key).expect("it was found");
+                self.stop_decoding(served)
+            });
+            self.release(&mut latest);
+            self.waiting_tokens += u64::from(latest.unread_tokens);
+            self.counted.preemptions += 1;
+            self.waiting.push_front(latest);
+        }
+        self.running() < running
+    }
+
+    /// Brings a request that leaves `decoding` up to date.
+    fn stop_decoding(&mut self, mut served: Served<C>) -> Served<C> {
+        served.generated += (self.steps - served.since_step) as u32;
+        let since = self.longest_steps.partition_point(|(step, _)| *step <= served.since_step);
+        served.longest_gap_us =
+            served.longest_gap_us.max(self.longest_steps.get(since).map_or(0, |(_, us)| *us));
+        served.last_token_us = self.step_ends_us;
+        self.decoding_tokens -= u64::from(served.context_tokens());
+        served
+    }
+
+    /// All of its context stays in the cache until it is evicted, also what no later request can share.
+    fn release(&mut self, served: &mut Served<C>) {
+        self.unshared_tokens -= served.unshared_tokens();
+        if self.settings.cache_tokens == 0 {
+            return;
+        }
+        let context = served.context_tokens();
+        let blocks = &served.job.blocks;
+        let (in_use, of_reply) =
+            blocks[..blocks.partition_point(|block| block.end <= context)].split_at(served.blocks_in_use);
+        let rest =
+            self.settings.kv_tokens.map(|_| Block { hash: seed::mix(served.admission, 0), end: context });
+        let end = self.cache.acquire(of_reply, served.tokens_in_blocks);
+        self.cache.acquire(rest.as_slice(), end);
+        self.cache.release(in_use.iter().chain(of_reply).copied().chain(rest));
+    }
+
+    pub fn end_step(&mut self, mut on_event: impl FnMut(Event<C>)) {
+        let decoded = self.decoding.len() as u64;
+        self.decoding_tokens += decoded;
+        self.unshared_tokens += decoded;
+        self.counted.output_tokens += decoded;
+        while let Some(mut served) = self.prefilling.pop_front_if(|served| served.unread_tokens == 0) {
+            if served.first_token_us.is_some() {
+                served.longest_gap_us = served.longest_gap_us.max(self.step_ends_us - served.last_token_us);
             }
-            running.generated += 1;
-            let finished = running.generated >= running.job.output_tokens;
+            served.first_token_us.get_or_insert(self.step_ends_us);
+            served.generated += 1;
+            served.since_step = self.steps;
+            self.unshared_tokens += 1;
             self.counted.output_tokens += 1;
-            self.counted.requests += u64::from(finished);
-            if finished {
-                self.cache.insert(
-                    running
-                        .job
-                        .blocks
-                        .get((running.job.prompt_tokens / super::cache::BLOCK_TOKENS) as usize..)
-                        .unwrap_or_default(),
-                );
-            }
-            on_token(running);
-            !finished
-        });
+            self.decoding_tokens += u64::from(served.context_tokens());
+            on_event(Event::Prefilled(&served));
+            let last_step = self.steps + u64::from(served.job.output_tokens.saturating_sub(served.generated));
+            self.decoding.insert((last_step, served.admission), served);
+        }
+        while let Some(entry) = self.decoding.first_entry().filter(|entry| entry.key().0 <= self.steps) {
+            let finished = entry.remove();
+            let mut served = self.stop_decoding(finished);
+            self.release(&mut served);
+            self.counted.requests += 1;
+            on_event(Event::Finished(served));
+        }
     }
 }

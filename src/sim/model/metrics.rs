@@ -10,6 +10,7 @@ pub struct Metrics {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub output_tokens: u64,
+    pub preemptions: u64,
     pub queue_seconds: f64,
     pub prefill_seconds: f64,
 }
@@ -24,17 +25,23 @@ impl Metrics {
             ("prefix_cache_queries_total", self.prompt_tokens as f64),
             ("prefix_cache_hits_total", self.cached_tokens as f64),
             ("generation_tokens_total", self.output_tokens as f64),
+            ("num_preemptions_total", self.preemptions as f64),
             ("request_queue_time_seconds_sum", self.queue_seconds),
             ("request_prefill_time_seconds_sum", self.prefill_seconds),
         ];
         let published = [
             ("slots", settings.slots as u64),
             ("batch_tokens", settings.batch_tokens.into()),
-            ("cache_tokens", settings.cache_tokens),
+            ("cache_tokens", settings.kv_tokens.unwrap_or(settings.cache_tokens)),
         ];
         let counted = values.iter().map(|(name, value)| format!("vllm:{name} {value}\n"));
         counted
-            .chain(published.iter().map(|(name, value)| format!("tailgate_sim_{name} {value}\n")))
+            .chain(
+                published
+                    .iter()
+                    .filter(|(_, value)| *value < u32::MAX.into())
+                    .map(|(name, value)| format!("tailgate_sim_{name} {value}\n")),
+            )
             .collect()
     }
 }

@@ -1,7 +1,9 @@
 //! The scheduler of a batching server. It knows no clock and no socket.
 
+pub mod blocks;
 pub mod cache;
+pub mod costs;
 pub mod engine;
 pub mod metrics;
-#[cfg(test)]
+pub mod router;
 pub mod virtual_time;

@@ -1,45 +1,106 @@
-//! The dispatcher in virtual time: runs a schedule through the engine with no clock and no sockets, and gives
-//! the run that a perfect client would have recorded.
+//! The dispatcher in virtual time: runs a schedule through some engines behind a router, with no clock and no sockets,
+//! and gives the run that a perfect client would have recorded.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 
-use super::cache::BLOCK_TOKENS;
-use super::engine::{Engine, Job};
-use crate::dispatch::{Action, Cancel, Dispatcher, EndTimes, Feed, Load, Request, Schedule, StopConditions};
+use foldhash::HashMap;
+
+use super::blocks::blocks_of;
+use super::costs::FrontEnd;
+use super::engine::{Engine, Event, Job, Served};
+use super::router::{Fleet, Router};
+use crate::dispatch::{Action, Cancel, Dispatcher, EndTimes, Feed, Request, Schedule, StopConditions};
 use crate::seed;
 use crate::sim::Settings;
-use crate::trace::{
-    CountSource, Manifest, Outcome, Reason, Row, RowCursor, RowsBuilder, Table, Time, prefix,
-};
-use crate::units::{from_micros, micros};
+use crate::trace::{CountSource, Outcome, Reason, Row, RowCursor, RowsBuilder, Table, Time};
+use crate::units::micros;
+
+pub struct ModelledRun {
+    pub table: Table,
+    /// For each request, when its prompt had been read: the requests that ran on its replica, and their tokens.
+    pub loads: Vec<[u32; 2]>,
+}
+
+/// Of two at one time, the one that is listed first happens first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Happening {
+    /// These two are of a request, and the others of a replica.
+    Queued(usize),
+    ClientLeaves(usize),
+    StepEnds(usize),
+    StepBegins(usize),
+}
+
+struct Open {
+    request: Request,
+    row: Row,
+    replica: usize,
+    /// Until it has passed the front end.
+    job: Option<Job<usize>>,
+}
+
+struct Replica {
+    /// Its jobs are known by their requests' indexes.
+    engine: Engine<usize>,
+    front_end: FrontEnd,
+    is_busy: bool,
+    open: usize,
+    /// Of the requests that it has not queued yet.
+    arriving_tokens: u64,
+    /// The requests that leave at the end of this step.
+    leaving: Vec<usize>,
+}
 
 struct Run<'a> {
     schedule: &'a Schedule,
+    settings: &'a Settings,
     recorded: RowCursor<'a>,
     feed: Feed<'a, ()>,
     dispatcher: Dispatcher<'a, ()>,
-    /// Its jobs are known by their requests' indexes.
-    engine: Engine<usize>,
-    stop_at: f64,
-    open: BTreeMap<usize, (Request, Row)>,
+    replicas: Vec<Replica>,
+    router: Router,
+    routed: usize,
+    happenings: BinaryHeap<Reverse<(i64, Happening)>>,
+    open: HashMap<usize, Open>,
     /// The open requests that have had no output yet.
     queued: usize,
     rows: RowsBuilder,
+    loads: Vec<[u32; 2]>,
     now_us: i64,
 }
 
-pub fn run(schedule: &Schedule, conditions: StopConditions, settings: Settings) -> Table {
+pub fn run_fleet(
+    schedule: &Schedule,
+    conditions: StopConditions,
+    settings: &Settings,
+    fleet: Fleet,
+) -> ModelledRun {
+    let replica = |number: u64| Replica {
+        engine: Engine::new(Settings {
+            seed: if number == 0 { settings.seed } else { seed::mix(settings.seed, number) },
+            ..settings.clone()
+        }),
+        front_end: FrontEnd::default(),
+        is_busy: false,
+        open: 0,
+        arriving_tokens: 0,
+        leaving: Vec::new(),
+    };
     let mut run = Run {
         schedule,
+        settings,
         recorded: schedule.trace.rows.cursor(),
         feed: Feed::new(schedule),
         dispatcher: Dispatcher::new(schedule, conditions),
-        stop_at: settings.faults.stop_at,
-        engine: Engine::new(settings),
-        open: BTreeMap::new(),
+        replicas: (0..fleet.replicas.into()).map(replica).collect(),
+        router: fleet.router,
+        routed: 0,
+        happenings: BinaryHeap::new(),
+        open: HashMap::default(),
         queued: 0,
         rows: RowsBuilder::default(),
+        loads: Vec::new(),
         now_us: 0,
     };
     while run.advance() {}
@@ -50,20 +111,21 @@ pub fn run(schedule: &Schedule, conditions: StopConditions, settings: Settings) 
     }
     let mut record = run.dispatcher.record();
     record.server.simulated = true;
-    Table { rows: run.rows.finish(), manifest: schedule.manifest(record), ..Table::default() }
+    let table = Table { rows: run.rows.finish(), manifest: schedule.manifest(record), ..Table::default() };
+    ModelledRun { table, loads: run.loads }
+}
+
+#[cfg(test)]
+pub fn run(schedule: &Schedule, conditions: StopConditions, settings: Settings) -> Table {
+    run_fleet(schedule, conditions, &settings, Fleet { replicas: 1, router: Router::RoundRobin }).table
 }
 
 /// The rows of a trace that is replayed as it is.
+#[cfg(test)]
 pub fn replay(trace: &[Row], settings: Settings) -> Vec<Row> {
-    let trace = Arc::new(Table::new(trace.iter().cloned(), Manifest::default()));
-    let schedule = Schedule::new(trace, Load::default()).expect("the trace can be replayed");
+    let trace = Table::new(trace.iter().cloned(), Default::default()).into();
+    let schedule = Schedule::new(trace, Default::default()).expect("the trace can be replayed");
     run(&schedule, StopConditions::default(), settings).rows.iter().collect()
-}
-
-fn blocks(row: &Row) -> Vec<u64> {
-    let blocks = prefix::blocks(row);
-    let per_block = (row.asked_input().unwrap_or(0) / BLOCK_TOKENS) as usize / blocks.len().max(1);
-    blocks.iter().flat_map(|block| (0..per_block as u64).map(|place| seed::mix(block.hash, place))).collect()
 }
 
 impl Run<'_> {
@@ -84,10 +146,8 @@ impl Run<'_> {
                 self.schedule.skip(&mut row, &request.entry, Time(0), Reason::InFlightCap);
                 self.keep(&request, &row);
             }
-            Action::Wait(_) if self.dispatcher.is_stopped() => {
-                self.hang_up(Some(Reason::Interrupted), |_| true)
-            }
-            Action::Wait(until_us) => self.step(until_us),
+            Action::Wait(_) if self.dispatcher.is_stopped() => self.hang_up_on_all(),
+            Action::Wait(until_us) => self.wait(until_us),
             Action::Done => return false,
         }
         true
@@ -97,90 +157,173 @@ impl Run<'_> {
         self.schedule.blank_row(&request.entry, self.recorded.get(request.entry.row), Some(request.demand))
     }
 
+    fn route(&mut self, job: &Job<usize>) -> usize {
+        let load = |replica: &Replica| match self.router {
+            Router::RoundRobin => 0,
+            Router::LeastLoaded => replica.open as u64,
+            Router::Prefix => replica.engine.load_with(job) + 2 * replica.arriving_tokens,
+        };
+        // Equal replicas take turns.
+        let count = self.replicas.len();
+        let in_turn = (0..if self.router == Router::RoundRobin { 1 } else { count })
+            .map(|place| (self.routed + place) % count);
+        let chosen =
+            in_turn.min_by_key(|replica| load(&self.replicas[*replica])).expect("a fleet has a replica");
+        self.routed += 1;
+        chosen
+    }
+
     fn send(&mut self, request: Request) {
         let mut row = self.blank_row(&request);
         self.schedule.set_due(&mut row, &request.entry, Time(0), request.due_us);
-        row.shape.stream = true;
         row.run.lag_us = Some(0);
         row.served.input_tokens = Some(request.demand.input);
         row.served.input_source = Some(CountSource::Usage);
         row.served.output_source = Some(CountSource::Usage);
         let output_tokens = match request.demand.cancel {
-            Some(Cancel::After(_)) => u32::MAX,
-            _ => (f64::from(request.demand.output) * self.stop_at).ceil() as u32,
-        };
-        let job = Job {
-            client: request.index,
-            prompt_tokens: request.demand.input,
-            output_tokens,
-            blocks: blocks(&row),
-        };
-        if self.engine.submit(job) {
-            self.open.insert(request.index, (request, row));
-            self.queued += 1;
-        } else {
-            row.served.outcome = Some(Outcome::HttpError);
-            row.served.e2e_us = Some(0);
-            self.end(&request, row);
-        }
-    }
-
-    /// Lets the engine take a step or, if it is idle, lets the time pass.
-    fn step(&mut self, next_due_us: Option<i64>) {
-        let Some(length) = self.engine.begin_step(from_micros(self.now_us)) else {
-            let next_scheduled_us = self.feed.peek().map(|request| request.due_us);
-            self.now_us = next_due_us
-                .into_iter()
-                .chain(next_scheduled_us)
-                .filter(|us| *us > self.now_us)
-                .min()
-                .expect("a request is to come");
-            return;
-        };
-        self.now_us += micros(length);
-        let mut finished = Vec::new();
-        let mut may_hang_up = false;
-        self.engine.end_step(|running| {
-            let (request, Row { served, .. }) = self.open.get_mut(&running.job.client).expect("it runs");
-            let at_us = self.now_us - request.due_us;
-            self.queued -= usize::from(served.ttft_us.is_none());
-            served.ttft_us.get_or_insert(at_us);
-            served.max_gap_us =
-                served.max_gap_us.max(served.e2e_us.replace(at_us).map(|previous| at_us - previous));
-            served.output_tokens = Some(running.generated);
-            served.cached_tokens = Some(running.cached_tokens);
-            may_hang_up |= request.demand.cancel.is_some();
-            if running.generated >= running.job.output_tokens {
-                finished.push(request.index);
+            Some(Cancel::After(wait)) => {
+                self.happenings
+                    .push(Reverse((request.due_us + micros(wait), Happening::ClientLeaves(request.index))));
+                u32::MAX
             }
+            _ => (f64::from(request.demand.output.div_ceil(row.sequences())) * self.settings.faults.stop_at)
+                .ceil() as u32,
+        };
+        let blocks = blocks_of(
+            &row,
+            request.demand.input,
+            Some(output_tokens).filter(|_| request.demand.cancel.is_none()),
+        );
+        let job = Job { client: request.index, prompt_tokens: request.demand.input, output_tokens, blocks };
+        let replica = self.route(&job);
+        let chosen = &mut self.replicas[replica];
+        chosen.open += 1;
+        chosen.arriving_tokens += u64::from(job.prompt_tokens);
+        let queued_us = chosen.front_end.pass(&self.settings.costs, self.now_us, job.prompt_tokens);
+        self.happenings.push(Reverse((queued_us, Happening::Queued(request.index))));
+        self.open.insert(request.index, Open { request, row, replica, job: Some(job) });
+        self.queued += 1;
+    }
+
+    /// Lets the time pass until the dispatcher has something to do.
+    fn wait(&mut self, next_due_us: Option<i64>) {
+        let others =
+            [self.feed.peek().map(|request| request.due_us), self.schedule.load.duration.map(micros)];
+        let until_us =
+            next_due_us.into_iter().chain(others.into_iter().flatten()).filter(|us| *us > self.now_us).min();
+        let open = self.open.len();
+        while self.open.len() == open {
+            let Some(&Reverse((at_us, happening))) = self
+                .happenings
+                .peek()
+                .filter(|Reverse((at_us, _))| until_us.is_none_or(|until_us| *at_us < until_us))
+            else {
+                self.now_us = until_us.expect("a request is open or to come");
+                return;
+            };
+            self.happenings.pop();
+            self.now_us = at_us;
+            match happening {
+                Happening::Queued(index) => self.queue(index),
+                Happening::ClientLeaves(index) => match self.open.get(&index) {
+                    Some(Open { job: None, replica, .. }) => self.replicas[*replica].leaving.push(index),
+                    Some(_) => self.end(index, None, Outcome::Cancelled, None),
+                    None => {}
+                },
+                Happening::StepEnds(replica) => self.end_step(replica),
+                Happening::StepBegins(replica) => self.begin_step(replica),
+            }
+        }
+    }
+
+    fn take_job(&mut self, index: usize) -> Option<(Job<usize>, usize)> {
+        let open = self.open.get_mut(&index)?;
+        let job = open.job.take()?;
+        self.replicas[open.replica].arriving_tokens -= u64::from(job.prompt_tokens);
+        Some((job, open.replica))
+    }
+
+    fn queue(&mut self, index: usize) {
+        let Some((job, replica)) = self.take_job(index) else { return };
+        if self.replicas[replica].engine.submit(job).is_err() {
+            self.end(index, None, Outcome::HttpError, None);
+        } else if !std::mem::replace(&mut self.replicas[replica].is_busy, true) {
+            self.happenings.push(Reverse((self.now_us, Happening::StepBegins(replica))));
+        }
+    }
+
+    fn begin_step(&mut self, replica: usize) {
+        match self.replicas[replica].engine.begin_step(self.now_us) {
+            Some(end_us) => self.happenings.push(Reverse((end_us, Happening::StepEnds(replica)))),
+            None => self.replicas[replica].is_busy = false,
+        }
+    }
+
+    fn end_step(&mut self, replica: usize) {
+        let Replica { engine, leaving, .. } = &mut self.replicas[replica];
+        let load = engine.load();
+        let mut finished = Vec::new();
+        engine.end_step(|event| match event {
+            Event::Prefilled(served) if served.generated == 1 => {
+                self.queued -= 1;
+                self.loads.push(load);
+            }
+            Event::Prefilled(_) => {}
+            Event::Finished(served) => finished.push(served),
         });
-        for index in finished {
-            let (request, mut row) = self.open.remove(&index).expect("it ran");
-            row.served.outcome =
-                Some(if request.demand.cancel.is_some() { Outcome::Cancelled } else { Outcome::Ok });
-            self.end(&request, row);
+        if !leaving.is_empty() {
+            finished.extend(engine.cancel(|index| leaving.contains(index)));
+            leaving.clear();
         }
-        let now_us = self.now_us;
-        if may_hang_up {
-            self.hang_up(None, |request| matches!(request.demand.cancel, Some(Cancel::After(wait)) if request.due_us + micros(wait) <= now_us));
+        if finished.is_empty() {
+            return self.begin_step(replica);
+        }
+        for served in finished {
+            let index = served.job.client;
+            let outcome = if self.open[&index].request.demand.cancel.is_some() {
+                Outcome::Cancelled
+            } else {
+                Outcome::Ok
+            };
+            self.end(index, Some(served), outcome, None);
+        }
+        // What is sent in answer to those may still join the next step.
+        self.happenings.push(Reverse((self.now_us, Happening::StepBegins(replica))));
+    }
+
+    fn hang_up_on_all(&mut self) {
+        let served: Vec<_> =
+            self.replicas.iter_mut().flat_map(|replica| replica.engine.cancel(|_| true)).collect();
+        let mut served: HashMap<usize, _> =
+            served.into_iter().map(|served| (served.job.client, served)).collect();
+        let mut indexes = Vec::from_iter(self.open.keys().copied());
+        indexes.sort_unstable();
+        for index in indexes {
+            self.end(index, served.remove(&index), Outcome::Cancelled, Some(Reason::Interrupted));
         }
     }
 
-    fn hang_up(&mut self, reason: Option<Reason>, leaves: impl Fn(&Request) -> bool) {
-        let left: BTreeMap<_, _> = self.open.extract_if(.., |_, (request, _)| leaves(request)).collect();
-        self.engine.cancel(|index| left.contains_key(index));
-        for (request, mut row) in left.into_values() {
-            self.queued -= usize::from(row.served.ttft_us.is_none());
-            row.served.outcome = Some(Outcome::Cancelled);
-            row.served.e2e_us = Some(self.now_us - request.due_us);
-            row.run.reason = reason;
-            self.end(&request, row);
+    fn end(&mut self, index: usize, served: Option<Served<usize>>, outcome: Outcome, reason: Option<Reason>) {
+        self.take_job(index);
+        let Open { request, mut row, replica, .. } = self.open.remove(&index).expect("it is open");
+        self.replicas[replica].open -= 1;
+        match served.filter(|served| served.generated > 0) {
+            Some(served) => {
+                let generates = row.shape.api.generates();
+                let streams = generates && row.shape.stream;
+                row.served.ttft_us = served.first_token_us.filter(|_| streams).map(|us| us - request.due_us);
+                row.served.max_gap_us = (streams && served.generated > 1).then_some(served.longest_gap_us);
+                row.served.output_tokens =
+                    Some(if generates { served.generated.saturating_mul(row.sequences()) } else { 0 });
+                row.served.cached_tokens = Some(served.cached_tokens);
+            }
+            None => self.queued -= 1,
         }
-    }
-
-    fn end(&mut self, request: &Request, mut row: Row) {
+        row.served.outcome = Some(outcome);
+        row.served.e2e_us = Some(self.now_us - request.due_us);
+        row.run.reason = reason;
         self.dispatcher.on_end(self.now_us, &mut row);
-        self.keep(request, &row);
+        self.keep(&request, &row);
     }
 
     fn keep(&mut self, request: &Request, row: &Row) {
@@ -189,14 +332,19 @@ impl Run<'_> {
     }
 }
 
+#[cfg(test)]
 mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::trace::{Measurement, Shape};
+    use crate::dispatch::Load;
+    use crate::sim::model::costs::Costs;
+    use crate::trace::{Manifest, Measurement, Shape};
+    use std::sync::Arc;
     fn request(at_ms: i64, input: u32, output: u32) -> Row {
         Row {
             arrival: Time(at_ms * 1000),
+            shape: Shape { stream: true, ..Shape::default() },
             served: Measurement {
                 input_tokens: Some(input),
                 output_tokens: Some(output),
@@ -207,13 +355,7 @@ mod tests {
     }
 
     fn exact() -> Settings {
-        Settings {
-            noise: 0.0,
-            step: Duration::from_millis(10),
-            step_per_request: Duration::ZERO,
-            prefill_per_token: Duration::from_micros(100),
-            ..Settings::default()
-        }
+        Settings { noise: 0.0, costs: Costs::plain(10.0, 0.0, 100.0), ..Settings::default() }
     }
 
     fn millis(us: Option<i64>) -> i64 {
@@ -290,5 +432,45 @@ mod tests {
             (rows[1].served.cached_tokens, millis(rows[0].served.ttft_us), millis(rows[1].served.ttft_us)),
             (Some(160), 42, 26)
         );
+    }
+
+    #[test]
+    fn a_full_kv_cache_preempts_the_latest_request_which_is_then_computed_again() {
+        let rows = replay(
+            &[request(0, 100, 60), request(0, 100, 60)],
+            Settings { kv_tokens: Some(260), cache_tokens: 0, ..exact() },
+        );
+        // Both have 30 tokens after 320 ms. The second then waits for 30 steps, and reads 130 tokens again.
+        assert_eq!(
+            [rows[0].served.e2e_us, rows[1].served.max_gap_us, rows[1].served.e2e_us].map(millis),
+            [620, 323, 933]
+        );
+    }
+
+    #[test]
+    fn a_prefix_is_lost_to_eviction_and_to_a_router_that_does_not_know_it() {
+        let row = |at_ms, prefix| {
+            let mut row = request(at_ms, 200, 1);
+            row.shape.block_tokens = Some(100);
+            row.shape.prefix_hashes = vec![prefix, at_ms as u64 + 9];
+            row
+        };
+        let trace =
+            Arc::new(Table::new([row(0, 1), row(1000, 2), row(2000, 3), row(3000, 1)], Manifest::default()));
+        let schedule = Schedule::new(trace, Load::default()).unwrap();
+        let cached = |replicas, router, kv_tokens| {
+            let run = run_fleet(
+                &schedule,
+                StopConditions::default(),
+                &Settings { kv_tokens, ..exact() },
+                Fleet { replicas, router },
+            );
+            run.table.rows.get(3).served.cached_tokens.unwrap()
+        };
+        assert_eq!(
+            [cached(1, Router::RoundRobin, Some(1000)), cached(1, Router::RoundRobin, Some(450))],
+            [100, 0]
+        );
+        assert_eq!([cached(2, Router::RoundRobin, None), cached(2, Router::Prefix, None)], [0, 100]);
     }
 }

@@ -206,6 +206,8 @@ fn comparable(stored: &Measured, schedule: &Schedule) -> Result<()> {
     let is_open_loop = sent.clone().all(|row| row.concurrency.is_none());
     let problem = if !stored.is_run() {
         "it is not a run of `tailgate replay`"
+    } else if stored.rows.any(|row| row.predicted) {
+        "it is a prediction, and was not measured"
     } else if stored.manifest.is_unfinished() {
         "it is an incomplete run"
     } else if !schedule.sendable().any(|(_, row, _)| ids.get(row.id).is_some()) {

@@ -1,0 +1,158 @@
+"""Holds `fit`, `predict` and `plan` against servers that we did not write.
+
+Usage: planning.py gpu FOLDER | llama | speed MOONCAKE_FILE, or inside scripts/isolated.sh: planning.py dynamo [AT_ONCE]
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from harness import ROOT, TAILGATE, TOOLS, dynamo, model_server, tailgate
+
+# For each set-up, its moderate and its saturating run.
+GPU_FITS = {
+    "a40-05b": ["rate-8-seed-1", "rate-inf-seed-1"],
+    "a40-7b-tp1": ["rate-4-seed-1", "rate-inf-seed-1"],
+    "l40s-27b": ["concurrency-10", "concurrency-200"],
+    "a40-7b-tp2": ["rate-4-seed-1", "rate-inf-seed-1"],
+    "a40-7b-tp1-other-host": ["rate-4-seed-2", "rate-inf-seed-2"],
+    "h100-70b": ["concurrency-25", "concurrency-200"],
+    "l40s-35b-moe": ["concurrency-10", "concurrency-200"],
+}
+METRICS = ["ttft", "tpot"]
+CHAT = "--requests 480 --rate 12 --input-tokens median=900,sigma=0.5 --output-tokens median=40,sigma=0.4"
+SHARED = "--requests 480 --rate 12 --prefix-tokens 3000 --prefixes 12 --input-tokens 150 --output-tokens 30"
+AGENTS = "--requests 360 --rate 10 --turns 6 --tool-time 500ms --prefix-tokens 1500 --input-tokens 500 --output-tokens 20"
+# A trace, the workers' flags, and an SLO. Only the workers know their flags.
+FLEETS = {
+    "chat, slow prefill": (CHAT, "--speedup-ratio 0.2 --max-num-seqs 32", "ttft:p95<700ms"),
+    "chat, few slots": (CHAT, "--speedup-ratio 0.3 --max-num-seqs 4", "ttft:p95<800ms"),
+    "shared prefixes, small cache": (SHARED, "--speedup-ratio 0.15 --num-gpu-blocks-override 400", "ttft:p95<1500ms"),
+    "chat, small batches": (CHAT, "--speedup-ratio 0.25 --max-num-batched-tokens 512", "tpot:p95<80ms"),
+    "agents": (AGENTS, "--speedup-ratio 0.15 --max-num-seqs 16", "ttft:p95<900ms"),
+}
+ROUTERS = {"round-robin": "round-robin", "prefix": "kv"}
+
+
+def quietly(*words: object) -> float:
+    """Gives the seconds that it took."""
+    began = time.monotonic()
+    subprocess.run([str(word) for word in words], check=True, capture_output=True)
+    return time.monotonic() - began
+
+
+def errors(run: Path, model: Path, *flags: object) -> list[tuple[float, bool]]:
+    """For each metric: the relative error of the predicted p95, and whether its interval covers the measured one."""
+    measured = tailgate("report", run)[1]["runs"][0]["total"]["latency_ms"]
+    predictions = tailgate("predict", run, "--server", model, *flags)[1]["predictions"]
+    found = []
+    for metric in METRICS:
+        [own] = [own for own in predictions if (own["metric"], own["quantile"]) == (metric, 0.95)]
+        real = measured[metric]["p95"]
+        found.append((own["ms"] / real - 1, own["interval_ms"][0] <= real <= own["interval_ms"][1]) if own["ms"] else (1, False))
+    return found
+
+
+def print_errors(name: str, runs: list[list[tuple[float, bool]]]) -> None:
+    entries = []
+    for metric in zip(*runs, strict=True):
+        sizes = [abs(error) for error, _ in metric]
+        entries += [f"{np.median(sizes):.1%}", f"{np.quantile(sizes, 0.9):.1%}", f"{np.mean([covers for _, covers in metric]):.0%}"]
+    print(f"| {name} | {len(runs)} | {' | '.join(entries)} |", flush=True)
+
+
+def on_gpu_runs(folder: Path, runs: str) -> None:
+    everything, longest_s = [], 0.0
+    for setup, fitted in GPU_FITS.items():
+        model = folder / f"{setup}.json"
+        files = [Path(runs, setup, f"{name}.parquet") for name in fitted]
+        longest_s = max(longest_s, quietly(TAILGATE, "fit", *files, "--out", model))
+        own = []
+        for run in sorted(set(Path(runs, setup).glob("*.parquet")) - set(files)):
+            own.append(errors(run, model, *(f"--{run.stem}".rsplit("-", 1) if run.stem.startswith("concurrency") else [])))
+        print_errors(setup, own)
+        everything += own
+    print_errors("all", everything)
+    print(f"The longest fit took {longest_s:.1f} s.")
+
+
+def on_llama(folder: Path) -> None:
+    def replay(name: str, url: str, requests: int, *flags: object) -> Path:
+        shape = ["--input-tokens", "30..90", "--output-tokens", "6..14", "--requests", requests]
+        tailgate("replay", "--target", url, *shape, *flags, "--out", folder / f"{name}.parquet")
+        return folder / f"{name}.parquet"
+
+    with model_server() as server:
+        fitted = [replay(f"fit-{slots}", server.url, 30, "--concurrency", slots) for slots in (2, 8)]
+        quietly(TAILGATE, "fit", *fitted, "--out", folder / "model.json")
+        for flags in (["--concurrency", 1], ["--concurrency", 4], ["--concurrency", 6]):
+            found = errors(replay(f"other-{flags[1]}", server.url, 24, *flags), folder / "model.json", *flags)
+            print(*flags, *(f"{metric} {error:+.0%}, covered: {covers}" for metric, (error, covers) in zip(METRICS, found, strict=True)))
+
+
+def on_dynamo(folder: Path, at_once: str = "1") -> None:
+    def started(trace: Path, flags: str, slo: str, router: str, workers: int) -> Any:
+        with dynamo(*flags.split(), workers=workers, router=ROUTERS[router]) as fleet:
+            out = trace.with_name(f"{router}-{workers}.parquet")
+            return tailgate("replay", trace, "--target", fleet.url, "--slo", slo, "--out", out, "--no-metrics")[1]
+
+    def one(name: str) -> None:
+        shape, flags, slo = FLEETS[name]
+        own = folder / str(list(FLEETS).index(name))
+        own.mkdir()
+        trace = own / "trace.parquet"
+        quietly(TAILGATE, "synth", *shape.split(), "--out", trace)
+        exact = ["--slo", slo, "--headroom", 0, "--spares", 0]
+        with dynamo(*flags.split()) as worker:
+            began = time.monotonic()
+            plans = {"round-robin": tailgate("plan", trace, "--target", worker.url, *exact, "--out", own / "a")[1]}
+            seconds = time.monotonic() - began
+        plans["prefix"] = tailgate("plan", trace, "--server", own / "a/model.json", *exact, "--router", "prefix", "--out", own / "b")[1]
+        for router, plan in plans.items():
+            if not plan["sizing"]:
+                print(f"| {name} | {router} | {plan['headline']} |", flush=True)
+                continue
+            named = plan["sizing"]["replicas"]
+            real = [started(trace, flags, slo, router, workers) for workers in (named, named - 2) if workers > 0]
+            verdicts = " | ".join(f"{report['verdict']} ({report['slos'][0]['value']:.0f} ms)" for report in real)
+            cached = f"{plan['cached_share']:.1%} / {real[0]['runs'][0]['total']['cached_share'] or 0:.1%}"
+            predicted = f"{plan['slo_results'][0]['value']:.0f} ms"
+            print(f"| {name} | {router} | {seconds:.0f} s | {named} ({predicted}) | {verdicts} | {cached} |", flush=True)
+
+    with ThreadPoolExecutor(int(at_once)) as pool:
+        list(pool.map(one, FLEETS))
+
+
+def speed(folder: Path, mooncake: str) -> None:
+    """The file is repeated, with blocks of its own, until it lasts an hour."""
+    rows = [json.loads(line) for line in Path(mooncake).read_text().splitlines()]
+    length_ms, hour = rows[-1]["timestamp"] + 1, folder / "hour.jsonl"
+    again = (
+        row | {"timestamp": row["timestamp"] + turn * length_ms, "hash_ids": [block + turn * 10**7 for block in row["hash_ids"]]}
+        for turn in range(3_600_000 // length_ms + 1)
+        for row in rows
+    )
+    hour.write_text("".join(json.dumps(row) + "\n" for row in again if row["timestamp"] < 3_600_000))
+    model = json.loads((ROOT / "fixtures/v1/model.json").read_text())
+    model["costs"] |= {"step_ms": 8, "per_1000_prefill_tokens_ms": 20}
+    model["seen"] |= {"prompt_tokens": [1, 200_000], "most_tokens_in_use": 400_000}
+    (folder / "model.json").write_text(json.dumps(model))
+    served = ["--server", folder / "model.json"]
+    print(f"predict: {quietly(TAILGATE, 'predict', hour, *served, '--replicas', 8, '--router', 'prefix'):.2f} s")
+    quietly(TAILGATE, "synth", ROOT / "examples/mixtures/chat.toml", "--rate", 20, "--duration", "24h", "--out", folder / "day.parquet")
+    plan = [TAILGATE, "plan", folder / "day.parquet", *served, "--slo", "ttft:p95<300ms", "--slo", "tpot:p95<12ms", "--out", folder / "plan"]
+    subprocess.run(["/usr/bin/time", "-f", "plan: %e s, %M KiB", *map(str, plan)], check=False)
+    peer = [TOOLS / "dynamo/bin/python", "-m", "dynamo.replay", hour, "--num-workers", 8, "--router-mode", "kv_router"]
+    print(f"dynamo.replay: {quietly(*peer, '--trace-block-size', 512, '--report-json', folder / 'peer.json'):.2f} s")
+
+
+if __name__ == "__main__":
+    parts: dict[str, Any] = {"gpu": on_gpu_runs, "llama": on_llama, "dynamo": on_dynamo, "speed": speed}
+    with tempfile.TemporaryDirectory() as scratch:
+        parts[sys.argv[1]](Path(scratch), *sys.argv[2:])

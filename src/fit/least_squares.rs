@@ -1,0 +1,71 @@
+//! Levenberg–Marquardt, for residuals that come from a simulation and so are not quite smooth.
+
+/// Wide, so that a derivative sees the trend and not the jitter of single steps.
+const PROBE: f64 = 0.06;
+/// No parameter moves further than this at once.
+const LONGEST_MOVE: f64 = 1.0;
+const DAMPINGS: [f64; 4] = [1e-4, 3e-3, 1e-1, 3.0];
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// Solves a positive definite system whose rows end in their right sides, by Gauss–Jordan elimination.
+fn solve<const N: usize>(mut rows: [Vec<f64>; N]) -> [f64; N] {
+    for place in 0..N {
+        let pivot = rows[place].clone();
+        for row in rows.iter_mut().enumerate().filter(|(other, _)| *other != place).map(|(_, row)| row) {
+            let factor = row[place] / pivot[place];
+            row.iter_mut().zip(&pivot).for_each(|(value, above)| *value -= factor * above);
+        }
+    }
+    std::array::from_fn(|place| rows[place][N] / rows[place][place])
+}
+
+/// The best parameters that so many rounds find, and their sum of squares.
+pub fn minimise<const N: usize>(
+    start: [f64; N],
+    rounds: usize,
+    residuals: impl Fn(&[f64; N]) -> Vec<f64>,
+) -> ([f64; N], f64) {
+    let mut best = (start, residuals(&start));
+    let mut rounds_in_vain = 0;
+    for round in 0..rounds {
+        let (at, here) = best.clone();
+        let probe = if round % 2 == 0 { PROBE } else { -PROBE } * f64::from(1 + rounds_in_vain);
+        let slopes: [Vec<f64>; N] = std::array::from_fn(|place| {
+            let mut moved = at;
+            moved[place] += probe;
+            residuals(&moved).iter().zip(&here).map(|(there, here)| (there - here) / probe).collect()
+        });
+        let normal: [Vec<f64>; N] = slopes
+            .each_ref()
+            .map(|own| slopes.iter().map(|other| dot(own, other)).chain([-dot(own, &here)]).collect());
+        rounds_in_vain += 1;
+        for damping in DAMPINGS {
+            let mut rows = normal.clone();
+            rows.iter_mut().enumerate().for_each(|(place, row)| row[place] += damping);
+            let moves = solve(rows);
+            let tried =
+                std::array::from_fn(|place| at[place] + moves[place].clamp(-LONGEST_MOVE, LONGEST_MOVE));
+            let there = residuals(&tried);
+            if dot(&there, &there) < dot(&best.1, &best.1) {
+                best = (tried, there);
+                rounds_in_vain = 0;
+            }
+        }
+        if rounds_in_vain > 2 {
+            break;
+        }
+    }
+    (best.0, dot(&best.1, &best.1))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn it_finds_the_bottom_of_a_curved_valley() {
+        let (found, _) = super::minimise([-1.0, 2.0], 60, |[x, y]| vec![1.0 - x, 3.0 * (y - x * x)]);
+        assert!(found.iter().all(|value| (value - 1.0).abs() < 0.02), "{found:?}");
+    }
+}

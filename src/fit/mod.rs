@@ -1,0 +1,197 @@
+//! Fits the simulated server to runs on a real one, without any I/O.
+
+mod least_squares;
+mod model;
+mod observed;
+mod reach;
+mod runs;
+mod search;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+pub use model::ServerModel;
+use model::{HeldOutError, Limits, MODEL_VERSION, Seen};
+use observed::{Modelled, Observed, Request};
+pub use reach::{Exposure, Gap, SPEED_ERROR};
+use search::{Known, Search, cached_share_error};
+
+use crate::error::{Error, Result};
+use crate::keyword::Keyword;
+use crate::sim::Settings;
+use crate::trace::{ReplayRecord, Setting, Table};
+use crate::units::counted;
+
+/// One replay of all runs takes about this many steps, so that the search's thousands of them take seconds.
+const MOST_STEPS: f64 = 70_000.0;
+const FEWEST_MEASURED: usize = 40;
+/// A model whose times are further off than this describes some other server.
+const MOST_ERROR: f64 = 1.0;
+
+/// Every fourth of twenty stretches of a run.
+fn is_held_out(place: usize, run: &Observed) -> bool {
+    place * 20 / run.requests.len() % 4 == 2
+}
+
+pub fn fit(tables: &[Table]) -> Result<ServerModel> {
+    let records: Vec<&ReplayRecord> =
+        tables.iter().filter_map(|table| table.manifest.replay.as_ref()).collect();
+    let known = known(&records);
+    let server = identity(tables)?;
+    let runs = tables
+        .iter()
+        .map(|table| runs::observed(table, MOST_STEPS / tables.len() as f64))
+        .collect::<Result<Vec<_>>>()?;
+    let measured = runs
+        .iter()
+        .flat_map(|run| &run.requests)
+        .filter(|request| request.measured.latencies(request)[0].is_some())
+        .count();
+    let origins = || tables.iter().map(|table| table.origin.as_str()).collect::<Vec<_>>().join(", ");
+    if measured < FEWEST_MEASURED {
+        return Err(Error::input(format!(
+            "{}: only {} were timed, and a fit needs {FEWEST_MEASURED}. Give a moderate and a saturating run of some hundred each",
+            origins(),
+            counted(measured, "request")
+        )));
+    }
+    let without_some = Search::new(&runs, |place, run| !is_held_out(place, run)).run(known);
+    let held_out_error = held_out_error(&runs, &without_some.settings);
+    if held_out_error.ttft.max(held_out_error.tpot.unwrap_or(0.0)) > MOST_ERROR {
+        return Err(Error::input(format!(
+            "{}: no batching server gives these times. Give runs of one replica that had no other traffic",
+            origins()
+        )));
+    }
+    let settings = Search::new(&runs, |_, _| true).refine(&without_some, 12).settings;
+    let published = [
+        ("max_running", known.max_running.is_some()),
+        ("batch_tokens", known.batch_tokens.is_some()),
+        ("kv_tokens", known.kv_tokens.is_some()),
+        ("block_tokens", known.block_tokens.is_some()),
+    ];
+    Ok(ServerModel {
+        model_version: MODEL_VERSION,
+        server,
+        costs: settings.costs.rounded(),
+        limits: Limits::of(&settings),
+        published: published.iter().filter(|(_, is)| *is).map(|(name, _)| (*name).into()).collect(),
+        held_out_error,
+        seen: seen(&runs, &settings),
+    })
+}
+
+fn known(records: &[&ReplayRecord]) -> Known {
+    let setting = |setting| records.iter().find_map(|record| record.setting(setting));
+    let positive = |name| setting(name).filter(|value| *value >= 1.0);
+    let in_blocks = positive(Setting::KvBlocks)
+        .zip(positive(Setting::BlockTokens))
+        .map(|(blocks, tokens)| blocks * tokens);
+    Known {
+        max_running: positive(Setting::MaxRunning).map(|value| value as usize),
+        batch_tokens: positive(Setting::BatchTokens).map(|value| value as u32),
+        kv_tokens: positive(Setting::KvTokens).or(in_blocks).map(|value| value as u64),
+        block_tokens: positive(Setting::BlockTokens).map(|value| value as u32),
+        prefix_caching: setting(Setting::PrefixCaching).map(|value| value > 0.0),
+    }
+}
+
+/// Runs of two servers would give a model of neither.
+fn identity(tables: &[Table]) -> Result<BTreeMap<String, String>> {
+    let mut facts: BTreeMap<String, String> = BTreeMap::new();
+    let mut settings = BTreeMap::new();
+    for (table, record) in tables.iter().filter_map(|table| Some((table, table.manifest.replay.as_ref()?))) {
+        let own = [
+            ("dialect", record.server.dialect.clone()),
+            ("version", record.server.version.clone().unwrap_or_default()),
+        ];
+        let mut own = own.into_iter().filter(|(_, value)| !value.is_empty());
+        let other_fact =
+            own.find(|(name, value)| facts.entry((*name).into()).or_insert(value.clone()) != value);
+        let mut published =
+            Setting::ALL.iter().filter_map(|setting| Some((setting.word(), record.setting(*setting)?)));
+        // The room that is left for a cache differs a little from start to start.
+        let other_setting = published
+            .find(|(name, value)| (*settings.entry(*name).or_insert(*value) - value).abs() > 0.05 * value);
+        if let Some(name) = other_fact.map(|(name, _)| name).or(other_setting.map(|(name, _)| name)) {
+            return Err(Error::input(format!(
+                "{}: its server's {name} differs from that of the runs before it. Fit each server on its own",
+                table.origin
+            )));
+        }
+        facts.insert("models".into(), record.models.join(", "));
+        facts.extend(record.labels.iter().map(|(label, value)| (format!("label {label}"), value.clone())));
+    }
+    Ok(facts)
+}
+
+fn at<T: Copy + PartialOrd>(mut values: Vec<T>, q: f64) -> Option<T> {
+    values.sort_unstable_by(|a, b| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal));
+    values.get((q * values.len().checked_sub(1)? as f64).round() as usize).copied()
+}
+
+fn held_out_error(runs: &[Observed], settings: &Settings) -> HeldOutError {
+    let mut errors = [Vec::new(), Vec::new()];
+    let mut cache_errors = Vec::new();
+    let mut requests = 0;
+    for run in runs {
+        let modelled = run.replay(settings);
+        let held_out: Vec<(&Request, &Modelled)> = run
+            .requests
+            .iter()
+            .zip(&modelled)
+            .enumerate()
+            .filter(|(place, _)| is_held_out(*place, run))
+            .map(|(_, both)| both)
+            .collect();
+        requests += held_out.len();
+        for (metric, errors) in errors.iter_mut().enumerate() {
+            let both = |(request, modelled): &(&Request, &Modelled)| {
+                request.measured.latencies(request)[metric].zip(modelled.times.latencies(request)[metric])
+            };
+            let (real, model): (Vec<f64>, Vec<f64>) = held_out.iter().filter_map(both).unzip();
+            errors.extend(
+                [0.5, 0.95]
+                    .iter()
+                    .filter_map(|q| Some((at(model.clone(), *q)? / at(real.clone(), *q)?).ln().abs())),
+            );
+        }
+        if run.requests.iter().any(|request| request.cached_tokens.is_some()) {
+            cache_errors.push(cached_share_error(run, &modelled).abs());
+        }
+    }
+    let mean = |errors: &[f64]| {
+        (!errors.is_empty()).then(|| (errors.iter().sum::<f64>() / errors.len() as f64 * 1e4).round() / 1e4)
+    };
+    HeldOutError {
+        requests,
+        ttft: mean(&errors[0]).unwrap_or(0.0),
+        tpot: mean(&errors[1]),
+        cached_share: mean(&cache_errors),
+    }
+}
+
+fn seen(runs: &[Observed], settings: &Settings) -> Seen {
+    let modelled: Vec<Modelled> = runs.iter().flat_map(|run| run.replay(settings)).collect();
+    let requests = || runs.iter().flat_map(|run| &run.requests);
+    // Only requests that were timed show anything, and a few at the start of a run show little.
+    let timed =
+        || requests().zip(&modelled).filter(|(request, _)| request.measured.latencies(request)[0].is_some());
+    let range = |value: &dyn Fn((&Request, &Modelled)) -> u32| {
+        [0.02, 1.0].map(|q| at(timed().map(value).collect(), q).unwrap_or(1))
+    };
+    let with_cache = Settings { cache_tokens: u64::MAX, ..settings.clone() };
+    Seen {
+        runs: runs.len(),
+        requests: requests().count(),
+        prompt_tokens: range(&|(request, _)| request.prompt_tokens),
+        output_tokens: range(&|(request, _)| request.output_tokens),
+        running_requests: range(&|(_, modelled)| modelled.load[0]),
+        most_tokens_in_use: range(&|(_, modelled)| modelled.load[1])[1].max(1),
+        shared_prefixes: runs
+            .iter()
+            .flat_map(|run| run.replay(&with_cache))
+            .any(|modelled| modelled.cached_tokens > 0),
+    }
+}

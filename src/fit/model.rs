@@ -1,0 +1,137 @@
+//! The file that `fit` writes: a server's costs and limits, how well they held, and what they were measured on.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::ReadError;
+use crate::sim::Settings;
+use crate::sim::model::costs::Costs;
+
+pub const MODEL_VERSION: u32 = 1;
+const REMEDY: &str = "Make it again with `tailgate fit`";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ServerModel {
+    pub model_version: u32,
+    /// The server's dialect, version and models, and the runs' labels.
+    pub server: BTreeMap<String, String>,
+    pub costs: Costs,
+    pub limits: Limits,
+    /// The limits that the server published. The others were inferred.
+    pub published: Vec<String>,
+    pub held_out_error: HeldOutError,
+    pub seen: Seen,
+}
+
+/// Null is a limit that no run met.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    pub max_running: Option<u32>,
+    pub batch_tokens: u32,
+    pub kv_tokens: Option<u64>,
+    /// Zero is no prefix cache.
+    pub prefix_cache_tokens: Option<u64>,
+    pub block_tokens: u32,
+}
+
+/// Relative errors of the median and the p95, on requests whose measurements the search did not see.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct HeldOutError {
+    pub requests: usize,
+    /// Without streaming it is that of the whole reply.
+    pub ttft: f64,
+    pub tpot: Option<f64>,
+    /// In shares of all prompt tokens.
+    pub cached_share: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Seen {
+    pub runs: usize,
+    pub requests: usize,
+    /// The least and the most.
+    pub prompt_tokens: [u32; 2],
+    pub output_tokens: [u32; 2],
+    pub running_requests: [u32; 2],
+    pub most_tokens_in_use: u32,
+    pub shared_prefixes: bool,
+}
+
+impl Limits {
+    pub fn of(settings: &Settings) -> Self {
+        Self {
+            max_running: u32::try_from(settings.slots).ok(),
+            batch_tokens: settings.batch_tokens,
+            kv_tokens: settings.kv_tokens,
+            prefix_cache_tokens: Some(settings.cache_tokens).filter(|tokens| *tokens < u64::MAX),
+            block_tokens: settings.block_tokens,
+        }
+    }
+}
+
+impl ServerModel {
+    pub fn parse(text: &str, _: &str) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Version {
+            model_version: u32,
+        }
+        let damaged = |error: serde_json::Error| {
+            format!("line {}: this is no whole model of a server. {REMEDY}", error.line())
+        };
+        let found = serde_json::from_str::<Version>(text).map_err(damaged)?.model_version;
+        if found > MODEL_VERSION {
+            return Err(ReadError::NewerFormat { found: found.to_string(), known: MODEL_VERSION }.to_string());
+        }
+        let model: Self = serde_json::from_str(text).map_err(damaged)?;
+        model.impossible_field().map_or(Ok(model), |field| {
+            Err(format!("`{field}` has a value that no server can have. {REMEDY}"))
+        })
+    }
+
+    fn impossible_field(&self) -> Option<String> {
+        let Self { costs, limits, held_out_error: error, seen, .. } = self;
+        let fields = serde_json::to_value(costs).expect("costs are numbers");
+        let mut fields = fields.as_object().into_iter().flatten();
+        let out_of_range =
+            fields.find(|(_, value)| value.as_f64().is_none_or(|value| !(0.0..=1e7).contains(&value)));
+        let others = [
+            ("step_ms", costs.step_ms > 0.0),
+            ("overlap", costs.overlap <= 1.0),
+            ("wander", costs.wander < 1.0),
+            ("max_running", limits.max_running != Some(0)),
+            ("batch_tokens", limits.batch_tokens > 0),
+            ("kv_tokens", limits.kv_tokens != Some(0)),
+            ("block_tokens", limits.block_tokens > 0),
+            (
+                "held_out_error",
+                [Some(error.ttft), error.tpot].into_iter().flatten().all(|error| (0.0..1e3).contains(&error)),
+            ),
+            ("seen", seen.prompt_tokens[1].min(seen.running_requests[1]).min(seen.most_tokens_in_use) > 0),
+        ];
+        out_of_range
+            .map(|(name, _)| name.clone())
+            .or(others.iter().find(|(_, holds)| !holds).map(|(name, _)| (*name).into()))
+    }
+
+    pub fn settings(&self) -> Settings {
+        self.in_place_of(Settings::exact())
+    }
+
+    /// Keeps what a model says nothing about, such as the faults.
+    pub fn in_place_of(&self, usual: Settings) -> Settings {
+        let Limits { max_running, batch_tokens, kv_tokens, prefix_cache_tokens, block_tokens } = self.limits;
+        Settings {
+            costs: self.costs,
+            slots: max_running.map_or(usize::MAX, |slots| slots as usize),
+            batch_tokens,
+            kv_tokens,
+            // A cache whose end no run met must still end before this machine's memory does.
+            cache_tokens: prefix_cache_tokens.unwrap_or(Settings::default().cache_tokens),
+            block_tokens,
+            noise: 0.0,
+            ..usual
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! How far a prediction lies from what its model has seen, and how much that widens its intervals.
+
+use super::model::ServerModel;
+
+/// An interval first spans the predictions for a server that is this much faster and slower. A queue magnifies that.
+pub const SPEED_ERROR: f64 = 0.04;
+/// It is then widened by this for what the model lacks: for a first token, and for a later one.
+const FORM_ERRORS: [f64; 2] = [0.06, 0.025];
+/// And by so much of the error on held-out requests.
+const HELD_OUT_WEIGHT: f64 = 0.6;
+/// And by so much of the logarithm of how far it is outside what was seen.
+const DISTANCE_WEIGHT: f64 = 0.35;
+const TOKENS_DISTANCE_WEIGHT: f64 = 0.15;
+/// Beyond these many times what was seen, there is no prediction.
+const MOST_RUNNING: f64 = 2.0;
+const MOST_PROMPT: f64 = 4.0;
+const MOST_TOKENS_IN_USE: f64 = 4.0;
+
+/// What a predicted run asked of a replica.
+#[derive(Clone, Copy, Debug)]
+pub struct Exposure {
+    /// The median and the p95.
+    pub running: [u32; 2],
+    /// These two are p95s.
+    pub tokens_in_use: u32,
+    pub prompt_tokens: u32,
+    pub cached_share: f64,
+}
+
+/// The run that would bring a prediction within reach.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gap {
+    pub is_too_far: bool,
+    pub concurrency: u32,
+    pub prompt_tokens: u32,
+}
+
+impl ServerModel {
+    /// Each as many times what was seen: more requests, fewer requests, longer prompts, and more tokens in use.
+    fn ratios(&self, exposure: Exposure) -> [f64; 4] {
+        let seen = &self.seen;
+        let over = |own: u32, most: u32| (f64::from(own) / f64::from(most.max(1))).max(1.0);
+        [
+            over(exposure.running[1], seen.running_requests[1]),
+            over(seen.running_requests[0], exposure.running[0]),
+            over(exposure.prompt_tokens, seen.prompt_tokens[1]),
+            over(exposure.tokens_in_use, seen.most_tokens_in_use),
+        ]
+    }
+
+    /// `None` within what was seen, or nearly so.
+    pub fn gap(&self, exposure: Exposure) -> Option<Gap> {
+        let ratios @ [more, fewer, prompt, tokens] = self.ratios(exposure);
+        ratios.iter().any(|ratio| *ratio > 1.25).then_some(Gap {
+            is_too_far: more > MOST_RUNNING || prompt > MOST_PROMPT || tokens > MOST_TOKENS_IN_USE,
+            concurrency: exposure.running[usize::from(fewer <= more.max(tokens))].max(1),
+            prompt_tokens: exposure.prompt_tokens,
+        })
+    }
+
+    /// The logarithm of the factor that widens an interval of a first token's time, and of a later one's. `None` where
+    /// the model declines.
+    pub fn widths(&self, exposure: Exposure) -> Option<[f64; 2]> {
+        if self.gap(exposure).is_some_and(|gap| gap.is_too_far) {
+            return None;
+        }
+        let [more, fewer, prompt, tokens] = self.ratios(exposure).map(f64::ln);
+        let distance =
+            (DISTANCE_WEIGHT * more.max(fewer).hypot(prompt)).hypot(TOKENS_DISTANCE_WEIGHT * tokens);
+        let error = self.held_out_error;
+        // Whole replies do not tell prefill from decoding well.
+        let unstreamed = if error.tpot.is_none() { DISTANCE_WEIGHT } else { 0.0 };
+        // A cache that no run has tried may not be there.
+        let untried_cache =
+            if self.seen.shared_prefixes { 0.0 } else { -(1.0 - exposure.cached_share).max(0.05).ln() };
+        let width = |form: f64, held_out: f64| {
+            form.hypot(HELD_OUT_WEIGHT * held_out).hypot(distance).hypot(unstreamed)
+        };
+        Some([
+            width(FORM_ERRORS[0], error.ttft).hypot(untried_cache),
+            width(FORM_ERRORS[1], error.tpot.unwrap_or(error.ttft)),
+        ])
+    }
+}

@@ -1,0 +1,93 @@
+//! Turns a table into the requests that a fit can replay, or says why it cannot.
+
+use super::observed::{Observed, Request, Times};
+use crate::error::{Error, Result};
+use crate::sim::model::blocks::blocks_of;
+use crate::trace::{Outcome, Row, Table};
+use crate::units::{count, percent, share};
+
+/// A server that fails more than this is not doing the work that the times would be put down to.
+const MOST_FAILURES: f64 = 0.1;
+/// The work of replaying a request, and each of its blocks, in steps of the engine.
+const STEPS_FOR_A_REQUEST: f64 = 12.0;
+const STEPS_FOR_A_BLOCK: f64 = 2.0;
+const FEWEST_REQUESTS: usize = 60;
+/// A reply that was cut has a time per token only if it has so many.
+const FEWEST_TOKENS_IF_CUT: u32 = 8;
+
+fn request_of(row: &Row, start_us: i64) -> Option<Request> {
+    let lag_us = row.run.lag_us.unwrap_or(0);
+    let served = &row.served;
+    let prompt_tokens = served.input_tokens.or(row.asked_input())?.max(1);
+    let generated = served.output_tokens.unwrap_or(0) / row.sequences();
+    let is_timed = match served.outcome {
+        Some(Outcome::Cancelled) => served.ttft_us.is_some() && generated >= FEWEST_TOKENS_IF_CUT,
+        _ => true,
+    };
+    // A closed loop's follow-ups may have gone with stand-ins for the replies.
+    let reply_tokens = Some(generated).filter(|_| row.run.concurrency.is_none());
+    Some(Request {
+        sent_us: row.arrival.0 + lag_us - start_us,
+        prompt_tokens,
+        output_tokens: generated.max(1),
+        blocks: blocks_of(row, prompt_tokens, reply_tokens),
+        measured: Times {
+            first_token_us: served.ttft_us.map(|us| us - lag_us),
+            end_us: served.e2e_us.filter(|_| is_timed).map(|us| us - lag_us),
+        },
+        cached_tokens: row.possible_cached_tokens(),
+    })
+}
+
+/// Takes as much of the table's start as can be replayed in about `most_steps` steps.
+pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
+    let refuse = |problem: String| Error::input(format!("{}: {problem}", table.origin));
+    let mut requests: Vec<Request> = Vec::new();
+    let mut concurrency = None;
+    let start_us = table.rows.arrivals().next().unwrap_or_default().0;
+    let (mut failed, mut steps, mut busy_until_us) = (0usize, 0.0, 0);
+    let mut is_whole = true;
+    for row in table.rows.iter().filter(|row| row.served.e2e_us.is_some() || row.failed()) {
+        if row.run.predicted {
+            return Err(refuse(
+                "it is a prediction, and a model is fitted to measurements. Give a run of `tailgate replay`"
+                    .into(),
+            ));
+        }
+        if steps > most_steps && requests.len() >= FEWEST_REQUESTS {
+            is_whole = false;
+            break;
+        }
+        failed += usize::from(row.failed());
+        let Some(request) = request_of(&row, start_us).filter(|_| !row.failed()) else { continue };
+        let took_us = row.served.e2e_us.unwrap_or(0).max(1);
+        let alone_us = (request.sent_us + took_us - busy_until_us).clamp(0, took_us);
+        busy_until_us = busy_until_us.max(request.sent_us + took_us);
+        steps += f64::from(request.output_tokens) * alone_us as f64 / took_us as f64;
+        steps += STEPS_FOR_A_REQUEST + STEPS_FOR_A_BLOCK * request.blocks.len() as f64;
+        concurrency = row.run.concurrency.map(|slots| slots as usize);
+        requests.push(request);
+    }
+    let failures = share(failed, failed + requests.len());
+    if failures > MOST_FAILURES {
+        return Err(refuse(format!(
+            "{} of its first {} requests failed, so their times say little about the server. Mend the server or lower the load, and run again",
+            percent(failures),
+            count(failed + requests.len())
+        )));
+    }
+    if requests.is_empty() {
+        return Err(refuse("it has no latencies. Give a run of `tailgate replay`, or a recording".into()));
+    }
+    requests.sort_by_key(|request| request.sent_us);
+    // These met requests that are left out.
+    let last_us = if is_whole { i64::MAX } else { requests[requests.len() - 1].sent_us };
+    for Request { sent_us, measured, .. } in &mut requests {
+        let is_in_time = |us: &i64| *sent_us + us <= last_us;
+        *measured = Times {
+            first_token_us: measured.first_token_us.filter(is_in_time),
+            end_us: measured.end_us.filter(is_in_time),
+        };
+    }
+    Ok(Observed { requests, concurrency })
+}

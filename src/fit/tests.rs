@@ -1,0 +1,78 @@
+//! Fits to runs of a simulated server whose settings the fit is not told.
+
+use std::sync::Arc;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::dispatch::{Load, Pace, Schedule, StopConditions};
+use crate::sim::model::costs::Costs;
+use crate::sim::model::virtual_time;
+use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
+use crate::trace::{Outcome, Row};
+
+fn run(requests: usize, pace: Pace) -> Table {
+    let classes =
+        vec![ClassSpec::new("chat", 1.0, Lengths::log_normal(600, 0.7), Lengths::log_normal(40, 0.5))];
+    let trace = Spec { requests, rate: 4.0, arrivals: Arrivals::POISSON, classes, seed: 0 }.table().unwrap();
+    let server = Settings {
+        slots: 12,
+        batch_tokens: 512,
+        costs: Costs::plain(20.0, 0.5, 80.0),
+        ..Settings::default()
+    };
+    let schedule = Schedule::new(Arc::new(trace), Load { pace, ..Load::default() }).unwrap();
+    virtual_time::run(&schedule, StopConditions::default(), server)
+}
+
+#[test]
+fn a_moderate_and_a_saturating_run_give_the_servers_limits_and_costs() {
+    let model = fit(&[run(120, Pace::Speed(1.0)), run(120, Pace::Concurrency(40))]).unwrap();
+    assert_eq!((model.limits.max_running, model.limits.batch_tokens), (Some(12), 512), "{model:?}");
+    assert!((70.0..90.0).contains(&model.costs.per_1000_prefill_tokens_ms), "{model:?}");
+    assert!(model.held_out_error.ttft < 0.08 && model.held_out_error.tpot < Some(0.05), "{model:?}");
+}
+
+#[test]
+fn too_few_requests_a_failing_server_and_a_prediction_are_refused() {
+    let changed = |change: fn(&mut Row)| {
+        let run = run(100, Pace::Speed(1.0));
+        run.with_rows(run.rows.iter().map(|mut row| (change(&mut row), row).1).collect())
+    };
+    for (table, message) in [
+        (run(20, Pace::Speed(1.0)), "a fit needs 40"),
+        (
+            changed(|row| {
+                row.served.outcome = Some(if row.id % 2 == 0 { Outcome::Ok } else { Outcome::Timeout })
+            }),
+            "failed",
+        ),
+        (changed(|row| row.run.predicted = true), "it is a prediction"),
+        (changed(|row| row.served.e2e_us = None), "no latencies"),
+    ] {
+        assert!(fit(&[table]).unwrap_err().to_string().contains(message), "{message}");
+    }
+}
+
+const STORED: &str = include_str!("../../fixtures/v1/model.json");
+
+#[test]
+fn a_stored_model_opens_and_a_damaged_or_newer_one_is_refused() {
+    assert_eq!(ServerModel::parse(STORED, "").unwrap().settings().slots, 64);
+    for (from, to, message) in [
+        ("\"step_ms\": ", "\"step_ms\": -", "`step_ms` has a value"),
+        ("\"batch_tokens\": 2048", "\"batch_tokens\": 0", "`batch_tokens` has a value"),
+        ("\"overlap\"", "\"overlaps\"", "no whole model"),
+        ("\"model_version\": 1", "\"model_version\": 2", "pgrade"),
+    ] {
+        assert!(ServerModel::parse(&STORED.replace(from, to), "").unwrap_err().contains(message), "{to}");
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded(128))]
+    #[test]
+    fn a_model_that_is_cut_short_is_refused(length in 0..STORED.trim_end().len()) {
+        prop_assert!(ServerModel::parse(&STORED[..length], "").is_err());
+    }
+}

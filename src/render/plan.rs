@@ -1,0 +1,188 @@
+//! The tables and charts of a model, a prediction and a plan.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use maud::{Markup, html};
+
+use super::chart::{Axis, Chart, Guide, Scale, Series};
+use super::grid::{Entry, Grid, Tone};
+use crate::analysis::capacity::{CurvePoint, Plan};
+use crate::analysis::{Point, Prediction};
+use crate::fit::ServerModel;
+use crate::units::{count, counted, latency, percent, quantity, span};
+
+const MAX_CHARTS: usize = 24;
+
+fn with_interval(ms: Option<f64>, interval_ms: Option<[f64; 2]>) -> Entry {
+    match ms.zip(interval_ms) {
+        Some((ms, [low, high])) => format!("{} ({}–{})", latency(ms), latency(low), latency(high)).into(),
+        None => Entry::toned("declined", Tone::Doubt),
+    }
+}
+
+pub fn predictions(predictions: &[Prediction]) -> Grid {
+    let rows = predictions.chunk_by(|a, b| (&a.class, a.metric) == (&b.class, b.metric)).map(|own| {
+        let shown = own.iter().filter(|prediction| prediction.quantile != 0.9);
+        let figures = shown.map(|prediction| with_interval(prediction.ms, prediction.interval_ms));
+        [(&own[0].class).into(), own[0].metric.label().into()].into_iter().chain(figures).collect()
+    });
+    Grid::new(["class", "predicted", ">p50 (90% interval)", ">p95", ">p99"], rows)
+}
+
+pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
+    let ServerModel { costs, limits, held_out_error: error, seen, .. } = model;
+    let limit = |field: &str, value: Option<u64>, unit: &str| {
+        let source = if model.published.iter().any(|name| name == field) { "published" } else { "inferred" };
+        value.map_or(format!("no limit on {unit} was met"), |value| {
+            format!("{} {unit} ({source})", count(value))
+        })
+    };
+    let cache = match limits.prefix_cache_tokens {
+        _ if !seen.shared_prefixes => "no run shared a prefix, so it is assumed to work".into(),
+        Some(0) => "off".into(),
+        Some(tokens) => format!("about {} tokens", count(tokens)),
+        None => "on".into(),
+    };
+    let errors = [("TTFT", Some(error.ttft)), ("TPOT", error.tpot), ("cached share", error.cached_share)];
+    let errors: Vec<String> =
+        errors.iter().filter_map(|(name, error)| Some(format!("{name} {}", percent((*error)?)))).collect();
+    let range = |[least, most]: [u32; 2]| format!("{} to {}", count(least), count(most));
+    vec![
+        (
+            "step",
+            format!(
+                "{}, {} more for each request, and {} for 1,000 prompt tokens",
+                latency(costs.step_ms),
+                latency(costs.per_request_ms),
+                latency(costs.per_1000_prefill_tokens_ms)
+            ),
+        ),
+        ("delay", latency(costs.delay_ms + costs.random_delay_ms + costs.front_end_ms)),
+        (
+            "limits",
+            [
+                limit("max_running", limits.max_running.map(u64::from), "running requests"),
+                limit("batch_tokens", Some(limits.batch_tokens.into()), "tokens a step"),
+                limit("kv_tokens", limits.kv_tokens, "KV tokens"),
+            ]
+            .join("; "),
+        ),
+        ("cache", cache),
+        (
+            "error",
+            format!("{}, on {} that were held out", errors.join(", "), counted(error.requests, "request")),
+        ),
+        (
+            "seen",
+            format!(
+                "{} in {}: {} running, prompts of {} tokens, replies of {}",
+                counted(seen.requests, "request"),
+                counted(seen.runs, "run"),
+                range(seen.running_requests),
+                range(seen.prompt_tokens),
+                range(seen.output_tokens)
+            ),
+        ),
+    ]
+}
+
+pub fn facts(plan: &Plan) -> Vec<(&'static str, String)> {
+    let [from, to] = plan.peak_s;
+    let mut peak = format!("{} to {} of {}", span(from), span(to), plan.trace);
+    if let Some(sizing) = &plan.offer.sizing {
+        peak += &format!(
+            ": {} requests a second in its busiest minute, and {} headroom",
+            quantity(sizing.peak_rate),
+            percent(sizing.headroom)
+        );
+    }
+    let hourly: Vec<u32> = plan.hours.iter().filter_map(|hour| hour.replicas).collect();
+    let by_hour =
+        hourly.iter().min().zip(hourly.iter().max()).filter(|_| hourly.len() > 1).map(|(least, most)| {
+            let mean = f64::from(hourly.iter().sum::<u32>()) / hourly.len() as f64;
+            ("by hour", format!("{least} to {most} replicas before spares, {} on average", quantity(mean)))
+        });
+    [("sized for", peak)].into_iter().chain(by_hour).collect()
+}
+
+/// A row for each size of fleet, and a column for each router.
+pub fn fleets(plan: &Plan) -> Grid {
+    let routers: BTreeSet<&str> = plan.curves.iter().map(|point| point.router.as_str()).collect();
+    let mut sizes: BTreeMap<u32, BTreeMap<&str, &CurvePoint>> = BTreeMap::new();
+    plan.curves
+        .iter()
+        .for_each(|point| _ = sizes.entry(point.replicas).or_default().insert(&point.router, point));
+    let entry = |point: &&CurvePoint| {
+        let cached = point
+            .cached_share
+            .filter(|share| *share > 0.0)
+            .map(|share| format!(", {} cached", percent(share)));
+        let (word, tone) = if point.meets_slos { ("meets", Tone::Good) } else { ("misses", Tone::Bad) };
+        Entry::toned(format!("{word}{}", cached.unwrap_or_default()), tone)
+    };
+    let rows = sizes.iter().map(|(replicas, points)| {
+        [count(*replicas).into()].into_iter().chain(points.values().map(entry)).collect()
+    });
+    Grid::new([">replicas"].into_iter().chain(routers), rows)
+}
+
+pub fn confirmations(plan: &Plan) -> Grid {
+    let rows = plan.confirmations.iter().map(|found| {
+        let tone = if found.agrees() { Tone::Plain } else { Tone::Doubt };
+        vec![
+            (&found.class).into(),
+            format!("{} p95", found.metric.label()).into(),
+            Entry::toned(latency(found.measured_ms), tone),
+            with_interval(found.predicted_ms, found.interval_ms),
+        ]
+    });
+    Grid::new(["class", "one replica's share", ">measured", ">predicted"], rows)
+}
+
+pub fn tails(plan: &Plan) -> Markup {
+    let results =
+        plan.curves.iter().take(1).flat_map(|point| &point.slos).filter(|result| result.unit == "ms");
+    let charts = results.take(MAX_CHARTS).filter_map(|own| {
+        let (_, metric, quantile) = plan.objectives.iter().find(|(slo, ..)| *slo == own.slo)?;
+        let of_router = |points: &[CurvePoint]| {
+            let point = |point: &CurvePoint| {
+                let result = point
+                    .slos
+                    .iter()
+                    .find(|result| (&result.slo, &result.class) == (&own.slo, &own.class))?;
+                Some(Point { x: point.replicas.into(), y: result.value? })
+            };
+            Series::named(&points[0].router, points.iter().filter_map(point).collect())
+        };
+        let mut series: Vec<Series> =
+            plan.curves.chunk_by(|a, b| a.router == b.router).map(of_router).collect();
+        let measured = plan.confirmations.iter().filter(|found| {
+            found.class == own.class && found.metric == *metric && (found.quantile - quantile).abs() < 1e-9
+        });
+        series.push(Series::named(
+            "measured",
+            measured.map(|found| Point { x: found.replicas.into(), y: found.measured_ms }).collect(),
+        ));
+        let title = format!("{} · {} p{}", own.class, metric.label(), (quantile * 1e3).round() / 10.0);
+        let y = Axis::new(&format!("{} (ms)", metric.label()), Scale::Logarithmic);
+        let level = vec![Guide { label: own.slo.clone(), at: own.limit }];
+        Some(Chart { level, ..Chart::new(&title, Axis::new("replicas", Scale::Linear), y, series) })
+    });
+    html! { @for chart in charts { (chart) } }
+}
+
+pub fn hours(plan: &Plan) -> Markup {
+    let points = plan
+        .hours
+        .iter()
+        .zip(0u32..)
+        .filter_map(|(hour, place)| Some(Point { x: place.into(), y: hour.replicas?.into() }));
+    let x = Axis::new("hours with traffic, from the first", Scale::Linear);
+    let chart = Chart::new(
+        "Replicas, before spares",
+        x,
+        Axis::new("replicas", Scale::Linear),
+        vec![Series::named("", points.collect())],
+    );
+    html! { @if plan.hours.len() > 1 { (chart) } }
+}

@@ -1,0 +1,50 @@
+//! A plan's answer, in one sentence.
+
+use std::fmt::{self, Display, Formatter};
+
+use crate::analysis::capacity::PlanHeadline;
+use crate::units::{counted, latency, money};
+
+impl Display for PlanHeadline {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Doubt(finding) => finding.fmt(out),
+            Self::NoFleet(missed) => write!(
+                out,
+                "no number of replicas will do: the model predicts that {} misses {} even on idle ones ({})",
+                missed.class, missed.slo, missed.reason
+            ),
+            Self::Fleet { replicas, spares, router, hourly_cost, deciding, is_sure, is_confirmed } => {
+                write!(out, "{}", counted(u64::from(*replicas) + u64::from(*spares), "replica"))?;
+                if *spares > 0 {
+                    write!(out, " ({replicas} and {spares} spare)")?;
+                }
+                write!(out, " behind a {router} router")?;
+                hourly_cost.map_or(Ok(()), |cost| write!(out, ", at {} an hour", money(cost)))?;
+                if let Some(result) = deciding {
+                    write!(out, "; {} for {} decides", result.slo, result.class)?;
+                    if let (Some(ms), Some([low, high])) = (result.value, result.interval_ms) {
+                        write!(
+                            out,
+                            ", predicted at {} ({} to {})",
+                            latency(ms),
+                            latency(low),
+                            latency(high)
+                        )?;
+                    }
+                }
+                let sureness = if *is_sure {
+                    "holds within the model's error"
+                } else {
+                    "is likely, but within the model's error of a miss"
+                };
+                let confirmation = match is_confirmed {
+                    Some(true) => "a real run of one replica's share bore it out",
+                    Some(false) => "a real run of one replica's share was slower than predicted",
+                    None => "no real run has confirmed it",
+                };
+                write!(out, "; this {sureness}, and {confirmation}")
+            }
+        }
+    }
+}

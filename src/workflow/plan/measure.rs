@@ -1,0 +1,117 @@
+//! The real runs of a plan: the probes that pin the model, and the run that confirms it.
+
+use std::time::Duration;
+
+use crate::analysis::capacity::Confirmation;
+use crate::analysis::{self, Criteria, Measured, Metric};
+use crate::dispatch::{Load, Overflow, Pace, Schedule};
+use crate::error::{Error, Result};
+use crate::fit::ServerModel;
+use crate::replay::{RunOptions, Workload};
+use crate::sim::model::router::{Fleet, Router};
+use crate::trace::Table;
+use crate::workflow::check::selection;
+use crate::workflow::predict::Predictor;
+use crate::workflow::results_folder::ResultsFolder;
+use crate::workflow::runner::Runner;
+
+/// Nearly alone, and in a moderate batch. The last probe saturates the server.
+const SLOTS: [u32; 2] = [2, 12];
+/// A class's tail is held against the model only with so many requests.
+const FEWEST_TO_CONFIRM: usize = 20;
+
+pub struct Replica<'a, R> {
+    pub runner: R,
+    pub options: RunOptions,
+    pub overflow: Overflow,
+    /// Says how requests are worded.
+    pub workload: Workload,
+    pub probe_time: Duration,
+    pub out: &'a ResultsFolder,
+}
+
+impl<R: Runner> Replica<'_, R> {
+    async fn prepare(&mut self, schedule: Schedule) -> Result<Workload> {
+        let mut workload = Workload { schedule, ..self.workload.clone() };
+        self.runner.probe(&workload).await?;
+        self.runner.fit(&mut workload, self.overflow)?;
+        Ok(workload)
+    }
+
+    async fn run(&mut self, workload: Workload, name: &str) -> Result<Table> {
+        let file = self.out.run_file(&format!("{}.parquet", name.replace(' ', "-")))?;
+        let is_cut = workload.schedule.load.cuts_at_its_end;
+        self.runner.plan(workload);
+        let mut run = self.runner.run(&self.options, name, Some(&file)).await?;
+        file.store(&mut run)?;
+        if run.manifest.was_cut_short() {
+            return Err(Error::Interrupted);
+        }
+        if let Some(gone) = analysis::server_gone(&Measured::of(&run)) {
+            return Err(Error::runtime(format!("{name}: {}. See its log", gone.finding)));
+        }
+        self.runner.await_idle(is_cut).await?;
+        Ok(run)
+    }
+
+    /// Closed loops of the peak's own requests, each of which ends at its time.
+    pub async fn probe(&mut self, peak: &Schedule) -> Result<Vec<Table>> {
+        let most_open = self.options.stop_conditions.max_in_flight as u32;
+        let selection::Selection { mut schedule, saturating, coverage, .. } =
+            selection::select(peak, i64::MAX, most_open);
+        schedule.set_entries(&saturating);
+        let mut workload = self.prepare(schedule).await?;
+        self.runner.warm_up(&workload, "warm-up").await?;
+        let mut runs = Vec::new();
+        for (slots, number) in SLOTS.into_iter().chain([coverage.capacity_concurrency]).zip(1..) {
+            workload.schedule.load = Load {
+                pace: Pace::Concurrency(slots.min(most_open)),
+                duration: Some(self.probe_time),
+                cuts_at_its_end: true,
+                replay_version: peak.load.replay_version,
+                ..Load::default()
+            };
+            runs.push(self.run(workload.clone(), &format!("probe {number}")).await?);
+        }
+        Ok(runs)
+    }
+
+    /// `share` is one replica's of a fleet. Gives the run, and the schedule as it was sent.
+    pub async fn confirm(&mut self, share: Schedule, number: usize) -> Result<(Table, Schedule)> {
+        let workload = self.prepare(share).await?;
+        let sent = workload.schedule.clone();
+        Ok((self.run(workload, &format!("confirmation {number}")).await?, sent))
+    }
+}
+
+/// Each class's tail in a real run, beside the model's for the same schedule.
+pub fn compare(
+    model: &ServerModel,
+    run: &Table,
+    sent: &Schedule,
+    replicas: u32,
+) -> Result<Vec<Confirmation>> {
+    let predictor =
+        Predictor { model, schedule: sent, fleet: Fleet { replicas: 1, router: Router::RoundRobin } };
+    let predictions = predictor.report(&Criteria::default()).0.predictions.unwrap_or_default();
+    let measured = analysis::report(&Measured::of(run), &Criteria::default())?;
+    let tails = predictions
+        .into_iter()
+        .filter(|prediction| prediction.quantile == 0.95 && prediction.metric != Metric::Task);
+    let beside = tails.filter_map(|prediction| {
+        let class = measured.runs[0].classes.iter().find(|class| class.class == prediction.class)?;
+        let spread =
+            class.latency_ms.get(&prediction.metric).filter(|spread| spread.count >= FEWEST_TO_CONFIRM)?;
+        Some(Confirmation {
+            run: run.origin.clone(),
+            replicas,
+            class: prediction.class,
+            metric: prediction.metric,
+            quantile: prediction.quantile,
+            measured_ms: spread.p95,
+            predicted_ms: prediction.ms,
+            interval_ms: prediction.interval_ms,
+        })
+    });
+    Ok(beside.collect())
+}

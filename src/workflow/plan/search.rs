@@ -1,0 +1,126 @@
+//! Finds, in virtual time, the fewest replicas that meet the SLOs on one stretch of a trace.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use crate::analysis::capacity::CurvePoint;
+use crate::analysis::{self, Criteria, Report, SloResult, SloStatus};
+use crate::dispatch::Schedule;
+use crate::fit::ServerModel;
+use crate::sim::model::router::{Fleet, Router};
+use crate::workflow::predict::Predictor;
+
+const MOST_REPLICAS: u32 = 4096;
+
+pub struct Search<'a> {
+    model: &'a ServerModel,
+    schedule: &'a Schedule,
+    criteria: &'a Criteria,
+    router: Router,
+    /// Each with whether its replicas were as good as idle.
+    tried: RefCell<BTreeMap<u32, (CurvePoint, bool)>>,
+}
+
+/// A class with too few requests to be judged still counts with the value that it has.
+fn is_met(result: &SloResult) -> bool {
+    result.status != SloStatus::Missed
+        && (result.unit != "ms" || result.value.is_none_or(|ms| ms <= result.limit))
+}
+
+/// The SLO that is nearest to its limit, or furthest beyond it.
+pub fn tightest(slos: &[SloResult]) -> Option<&SloResult> {
+    let strain =
+        |result: &SloResult| result.value.filter(|_| result.unit == "ms").map_or(0.0, |ms| ms / result.limit);
+    slos.iter().max_by(|a, b| strain(a).total_cmp(&strain(b)))
+}
+
+impl<'a> Search<'a> {
+    pub fn new(
+        model: &'a ServerModel,
+        schedule: &'a Schedule,
+        criteria: &'a Criteria,
+        router: Router,
+    ) -> Self {
+        Self { model, schedule, criteria, router, tried: RefCell::default() }
+    }
+
+    fn predictor(&self, replicas: u32) -> Predictor<'a> {
+        Predictor {
+            model: self.model,
+            schedule: self.schedule,
+            fleet: Fleet { replicas, router: self.router },
+        }
+    }
+
+    fn try_out(&self, replicas: u32) -> (CurvePoint, bool) {
+        let mut tried = self.tried.borrow_mut();
+        let found = tried.entry(replicas).or_insert_with(|| {
+            let likely = self.predictor(replicas).likely();
+            let slos = analysis::likely_slos(&likely.measured, self.criteria);
+            let meets_slos = slos.iter().all(is_met);
+            let cached_share = likely.measured.cached_share();
+            (
+                CurvePoint { router: self.router.to_string(), replicas, meets_slos, cached_share, slos },
+                likely.running[1] <= 1,
+            )
+        });
+        found.clone()
+    }
+
+    pub fn point(&self, replicas: u32) -> CurvePoint {
+        self.try_out(replicas).0
+    }
+
+    pub fn report(&self, replicas: u32) -> Report {
+        self.predictor(replicas).report(self.criteria).0
+    }
+
+    /// Starts at `guess`. Without an answer, gives the largest fleet that was tried.
+    pub fn fewest(&self, guess: u32) -> Result<u32, CurvePoint> {
+        let meets = |replicas| self.point(replicas).meets_slos;
+        // Strides double away from the guess, until one fleet misses and a larger one meets.
+        let (mut misses, mut enough) = (guess, guess);
+        let mut stride = 1;
+        while !meets(enough) {
+            let (point, is_idle) = self.try_out(enough);
+            let one_each = self.schedule.entries.len() as u32;
+            if is_idle && enough > 1 || enough >= MOST_REPLICAS.min(one_each) {
+                return Err(point);
+            }
+            misses = enough;
+            enough = (enough + stride).min(MOST_REPLICAS);
+            stride *= 2;
+        }
+        while misses > 0 && meets(misses) {
+            enough = misses;
+            misses = misses.saturating_sub(stride);
+            stride *= 2;
+        }
+        while enough - misses > 1 {
+            let middle = misses.midpoint(enough);
+            if meets(middle) { enough = middle } else { misses = middle }
+        }
+        Ok(enough)
+    }
+
+    /// A fleet that meets the SLOs only by luck, or within the model's error, gets one replica more.
+    pub fn safe(&self, fewest: u32) -> (u32, Report) {
+        let lucky =
+            |replicas: &u32| !self.point(*replicas).meets_slos || !self.point(replicas + 1).meets_slos;
+        let mut replicas = (fewest..fewest + 4).find(|replicas| !lucky(replicas)).unwrap_or(fewest);
+        let mut report = self.report(replicas);
+        if !is_sure(&report) && replicas == fewest {
+            replicas += 1;
+            report = self.report(replicas);
+        }
+        (replicas, report)
+    }
+}
+
+pub fn is_sure(report: &Report) -> bool {
+    report
+        .slos
+        .iter()
+        .filter(|result| result.unit == "ms")
+        .all(|result| result.interval_ms.is_some_and(|[_, high]| high <= result.limit))
+}

@@ -1,0 +1,112 @@
+//! Runs a schedule on a modelled fleet, and reports it with intervals.
+
+use crate::analysis::{self, ClassSummary, Criteria, Finding, Measured, Report, SamplesBuilder};
+use crate::dispatch::{Schedule, StopConditions};
+use crate::fit::{Exposure, Gap, SPEED_ERROR, ServerModel};
+use crate::sim::Settings;
+use crate::sim::model::router::Fleet;
+use crate::sim::model::virtual_time::{self, ModelledRun};
+use crate::trace::{Row, Table};
+
+pub struct Predictor<'a> {
+    pub model: &'a ServerModel,
+    pub schedule: &'a Schedule,
+    pub fleet: Fleet,
+}
+
+/// A run at the model's own speed.
+pub struct Likely {
+    run: Table,
+    pub measured: Measured,
+    /// The median and the p95 of the requests that ran at once on a replica, and the p95 of their tokens.
+    pub running: [u32; 2],
+    tokens_in_use: u32,
+}
+
+fn marked(mut row: Row) -> Row {
+    row.run.predicted = true;
+    row
+}
+
+fn measured(run: &Table) -> Measured {
+    let mut builder = SamplesBuilder::default();
+    run.rows.iter().for_each(|row| builder.push(&marked(row)));
+    run.with_rows(builder.finish())
+}
+
+impl Likely {
+    pub fn into_table(self) -> Table {
+        self.run.with_rows(self.run.rows.iter().map(marked).collect())
+    }
+
+    fn exposure(&self, class: &ClassSummary) -> Exposure {
+        Exposure {
+            running: self.running,
+            tokens_in_use: self.tokens_in_use,
+            prompt_tokens: class.input_tokens.as_ref().map_or(0, |tokens| tokens.p95 as u32),
+            cached_share: class.cached_share.unwrap_or(0.0),
+        }
+    }
+}
+
+impl Predictor<'_> {
+    fn run(&self, speed: f64) -> ModelledRun {
+        let conditions = StopConditions { max_in_flight: usize::MAX, ..StopConditions::default() };
+        let mut run = virtual_time::run_fleet(
+            self.schedule,
+            conditions,
+            &Settings { speed, ..self.model.settings() },
+            self.fleet,
+        );
+        let Fleet { replicas, router } = self.fleet;
+        let fleet =
+            format!("{} behind a {router} router", crate::units::counted(replicas, "modelled replica"));
+        run.table.origin = format!("{} on {fleet}", self.schedule.trace.origin);
+        run.table.manifest.made_by = "predict".into();
+        if let Some(record) = &mut run.table.manifest.replay {
+            record.target = fleet;
+        }
+        run
+    }
+
+    pub fn likely(&self) -> Likely {
+        let ModelledRun { table, loads } = self.run(1.0);
+        let at = |figure: usize, q: f64| {
+            let mut values = Vec::from_iter(loads.iter().map(|load| load[figure]));
+            let rank = (q * values.len() as f64) as usize;
+            if values.is_empty() { 0 } else { *values.select_nth_unstable(rank).1 }
+        };
+        Likely {
+            measured: measured(&table),
+            run: table,
+            running: [at(0, 0.5), at(0, 0.95)],
+            tokens_in_use: at(1, 0.95),
+        }
+    }
+
+    pub fn report(&self, criteria: &Criteria) -> (Report, Likely) {
+        let at_speed = |speed| measured(&self.run(speed).table);
+        let (likely, faster, slower) = std::thread::scope(|scope| {
+            let others = [1.0 + SPEED_ERROR, 1.0 / (1.0 + SPEED_ERROR)]
+                .map(|speed| scope.spawn(move || at_speed(speed)));
+            let likely = self.likely();
+            let [faster, slower] =
+                others.map(|other| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            (likely, faster, slower)
+        });
+        let reach = |class: &ClassSummary| {
+            let exposure = likely.exposure(class);
+            let note = |Gap { is_too_far, concurrency, prompt_tokens }| {
+                Finding::Unseen {
+                    class: class.class.clone(),
+                    is_declined: is_too_far,
+                    concurrency,
+                    prompt_tokens,
+                }
+                .note()
+            };
+            (self.model.widths(exposure), self.model.gap(exposure).map(note))
+        };
+        (analysis::predicted_report([&likely.measured, &faster, &slower], criteria, &reach), likely)
+    }
+}
