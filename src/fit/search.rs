@@ -90,7 +90,8 @@ fn costs(parameters: &[f64; PARAMETERS]) -> Costs {
 
 /// From the quickest requests, which met the least of any queue or batch.
 fn first_guess(runs: &[Observed]) -> [f64; PARAMETERS] {
-    let low = |value: &dyn Fn(&Request, [Option<f64>; 2]) -> Option<f64>| {
+    type Figure<'a> = &'a dyn Fn(&Request, [Option<f64>; 2]) -> Option<f64>;
+    let low = |value: Figure| {
         let requests = runs.iter().flat_map(|run| &run.requests);
         let mut values: Vec<f64> =
             requests.filter_map(|request| value(request, request.measured.latencies(request))).collect();

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::dispatch::{Load, Pace, Schedule, StopConditions};
-use crate::sim::model::costs::Costs;
+use crate::sim::model::costs::{Batch, Costs};
 use crate::sim::model::virtual_time;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
 use crate::trace::{Outcome, Row};
@@ -29,7 +29,11 @@ fn run(requests: usize, pace: Pace) -> Table {
 fn a_moderate_and_a_saturating_run_give_the_servers_limits_and_costs() {
     let model = fit(&[run(120, Pace::Speed(1.0)), run(120, Pace::Concurrency(40))]).unwrap();
     assert_eq!((model.limits.max_running, model.limits.batch_tokens), (Some(12), 512), "{model:?}");
-    assert!((70.0..90.0).contains(&model.costs.per_1000_prefill_tokens_ms), "{model:?}");
+    // The server takes 26 ms for a step of twelve requests, and 40 ms more with 500 prompt tokens.
+    let full =
+        Batch { requests: 12, context_tokens: 8000, prefill_tokens: 500, prefill_attention: 250_000.0 };
+    let [decode_ms, prefill_ms] = model.costs.of_step_ms(&full);
+    assert!((25.0..27.0).contains(&decode_ms) && (38.0..43.0).contains(&prefill_ms), "{model:?}");
     assert!(model.held_out_error.ttft < 0.08 && model.held_out_error.tpot < Some(0.05), "{model:?}");
 }
 

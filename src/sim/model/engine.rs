@@ -77,6 +77,7 @@ pub struct Engine<C> {
     admissions: u64,
     /// Each step that was longer than all since, with its length.
     longest_steps: Vec<(u64, i64)>,
+    step_length_us: i64,
     step_ends_us: i64,
     next_stall: Option<Duration>,
     counted: Metrics,
@@ -99,6 +100,7 @@ impl<C> Engine<C> {
             steps: 0,
             admissions: 0,
             longest_steps: Vec::new(),
+            step_length_us: 0,
             step_ends_us: 0,
             next_stall: None,
             counted: Metrics::default(),
@@ -169,7 +171,7 @@ impl<C> Engine<C> {
         Ok(())
     }
 
-    /// Takes out the requests whose clients have left. No step may be under way.
+    /// Takes out the requests whose clients have left.
     pub fn cancel(&mut self, has_left: impl Fn(&C) -> bool) -> Vec<Served<C>> {
         let decoding: Vec<_> =
             self.decoding.extract_if(.., |_, served| has_left(&served.job.client)).collect();
@@ -217,11 +219,8 @@ impl<C> Engine<C> {
             kv_tokens.map_or(cache_tokens, |all| all.saturating_sub(self.unshared_tokens).min(cache_tokens)),
         );
         self.batch = batch;
-        let length_us = self.step_us(now_us);
-        self.steps += 1;
-        while self.longest_steps.pop_if(|(_, earlier_us)| *earlier_us <= length_us).is_some() {}
-        self.longest_steps.push((self.steps, length_us));
-        self.step_ends_us = now_us + length_us;
+        self.step_length_us = self.step_us(now_us);
+        self.step_ends_us = now_us + self.step_length_us;
         Some(self.step_ends_us)
     }
 
@@ -342,6 +341,9 @@ impl<C> Engine<C> {
     }
 
     pub fn end_step(&mut self, mut on_event: impl FnMut(Event<C>)) {
+        self.steps += 1;
+        while self.longest_steps.pop_if(|(_, earlier_us)| *earlier_us <= self.step_length_us).is_some() {}
+        self.longest_steps.push((self.steps, self.step_length_us));
         let decoded = self.decoding.len() as u64;
         self.decoding_tokens += decoded;
         self.unshared_tokens += decoded;
