@@ -148,8 +148,10 @@ def speed(folder: Path, mooncake: str) -> None:
     quietly(TAILGATE, "synth", ROOT / "examples/mixtures/chat.toml", "--rate", 20, "--duration", "24h", "--out", folder / "day.parquet")
     plan = [TAILGATE, "plan", folder / "day.parquet", *served, "--slo", "ttft:p95<300ms", "--slo", "tpot:p95<12ms", "--out", folder / "plan"]
     subprocess.run(["/usr/bin/time", "-f", "plan: %e s, %M KiB", *map(str, plan)], check=False)
-    peer = [TOOLS / "dynamo/bin/python", "-m", "dynamo.replay", hour, "--num-workers", 8, "--router-mode", "kv_router"]
-    print(f"dynamo.replay: {quietly(*peer, '--trace-block-size', 512, '--report-json', folder / 'peer.json'):.2f} s")
+    # Dynamo 1.6 has the simulator only as a function.
+    call = "run_trace_replay([sys.argv[1]], num_workers=8, router_mode='kv_router', trace_block_size=512)"
+    peer = f"import sys; from dynamo.replay.api import run_trace_replay; {call}"
+    print(f"dynamo.replay: {quietly(TOOLS / 'dynamo/bin/python', '-c', peer, hour):.2f} s")
 
 
 if __name__ == "__main__":

@@ -265,7 +265,8 @@ fn whole_study_of_hard_servers() {
         ([85.0..=100.0, 0.0..=2.0], [0.0..=20.0, 80.0..=100.0], [0.0..=5.0, 0.0..=100.0]);
     let mut rows = vec![(IDENTICAL, 600, alike)];
     rows.extend([DECODE_15, STALLS, RANDOM_TENTH, PEAK_LOSS].map(|scenario| (scenario, 600, fails.clone())));
-    rows.extend([60, 200, 600].map(|requests| (WORSE_TAIL, requests, never_passes.clone())));
+    // The bound aims at 5% for exactly this loss, and 200 trials scatter around that.
+    rows.extend([60, 200, 600].map(|requests| (WORSE_TAIL, requests, [0.0..=8.0, 0.0..=100.0])));
     rows.extend([(RANDOM_TENTH, 200, never_passes), (SLIGHTLY_SLOWER, 600, [0.0..=100.0, 0.0..=100.0])]);
     rows.retain(|(scenario, ..)| {
         std::env::var("STUDY_ONLY").map_or(true, |part| scenario.name.contains(&part))
