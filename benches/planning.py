@@ -55,7 +55,9 @@ def errors(run: Path, model: Path, *flags: object) -> list[tuple[float, bool]]:
     for metric in METRICS:
         [own] = [own for own in predictions if (own["metric"], own["quantile"]) == (metric, 0.95)]
         real = measured[metric]["p95"]
-        found.append((own["ms"] / real - 1, own["interval_ms"][0] <= real <= own["interval_ms"][1]) if own["ms"] else (1, False))
+        found.append(
+            (own["ms"] / real - 1, own["interval_ms"][0] <= real <= own["interval_ms"][1]) if own["ms"] else (1, False)
+        )
     return found
 
 
@@ -63,7 +65,11 @@ def print_errors(name: str, runs: list[list[tuple[float, bool]]]) -> None:
     entries = []
     for metric in zip(*runs, strict=True):
         sizes = [abs(error) for error, _ in metric]
-        entries += [f"{np.median(sizes):.1%}", f"{np.quantile(sizes, 0.9):.1%}", f"{np.mean([covers for _, covers in metric]):.0%}"]
+        entries += [
+            f"{np.median(sizes):.1%}",
+            f"{np.quantile(sizes, 0.9):.1%}",
+            f"{np.mean([covers for _, covers in metric]):.0%}",
+        ]
     print(f"| {name} | {len(runs)} | {' | '.join(entries)} |", flush=True)
 
 
@@ -93,7 +99,13 @@ def on_llama(folder: Path) -> None:
         quietly(TAILGATE, "fit", *fitted, "--out", folder / "model.json")
         for flags in (["--concurrency", 1], ["--concurrency", 4], ["--concurrency", 6]):
             found = errors(replay(f"other-{flags[1]}", server.url, 24, *flags), folder / "model.json", *flags)
-            print(*flags, *(f"{metric} {error:+.0%}, covered: {covers}" for metric, (error, covers) in zip(METRICS, found, strict=True)))
+            print(
+                *flags,
+                *(
+                    f"{metric} {error:+.0%}, covered: {covers}"
+                    for metric, (error, covers) in zip(METRICS, found, strict=True)
+                ),
+            )
 
 
 def on_dynamo(folder: Path, at_once: str = "1") -> None:
@@ -113,7 +125,9 @@ def on_dynamo(folder: Path, at_once: str = "1") -> None:
             began = time.monotonic()
             plans = {"round-robin": tailgate("plan", trace, "--target", worker.url, *exact, "--out", own / "a")[1]}
             seconds = time.monotonic() - began
-        plans["prefix"] = tailgate("plan", trace, "--server", own / "a/model.json", *exact, "--router", "prefix", "--out", own / "b")[1]
+        plans["prefix"] = tailgate(
+            "plan", trace, "--server", own / "a/model.json", *exact, "--router", "prefix", "--out", own / "b"
+        )[1]
         for router, plan in plans.items():
             if not plan["sizing"]:
                 print(f"| {name} | {router} | {plan['headline']} |", flush=True)
@@ -134,7 +148,8 @@ def speed(folder: Path, mooncake: str) -> None:
     rows = [json.loads(line) for line in Path(mooncake).read_text().splitlines()]
     length_ms, hour = rows[-1]["timestamp"] + 1, folder / "hour.jsonl"
     again = (
-        row | {"timestamp": row["timestamp"] + turn * length_ms, "hash_ids": [block + turn * 10**7 for block in row["hash_ids"]]}
+        row
+        | {"timestamp": row["timestamp"] + turn * length_ms, "hash_ids": [block + turn * 10**7 for block in row["hash_ids"]]}
         for turn in range(3_600_000 // length_ms + 1)
         for row in rows
     )
@@ -145,8 +160,29 @@ def speed(folder: Path, mooncake: str) -> None:
     (folder / "model.json").write_text(json.dumps(model))
     served = ["--server", folder / "model.json"]
     print(f"predict: {quietly(TAILGATE, 'predict', hour, *served, '--replicas', 8, '--router', 'prefix'):.2f} s")
-    quietly(TAILGATE, "synth", ROOT / "examples/mixtures/chat.toml", "--rate", 20, "--duration", "24h", "--out", folder / "day.parquet")
-    plan = [TAILGATE, "plan", folder / "day.parquet", *served, "--slo", "ttft:p95<300ms", "--slo", "tpot:p95<12ms", "--out", folder / "plan"]
+    quietly(
+        TAILGATE,
+        "synth",
+        ROOT / "examples/mixtures/chat.toml",
+        "--rate",
+        20,
+        "--duration",
+        "24h",
+        "--out",
+        folder / "day.parquet",
+    )
+    plan = [
+        TAILGATE,
+        "plan",
+        folder / "day.parquet",
+        *served,
+        "--slo",
+        "ttft:p95<300ms",
+        "--slo",
+        "tpot:p95<12ms",
+        "--out",
+        folder / "plan",
+    ]
     subprocess.run(["/usr/bin/time", "-f", "plan: %e s, %M KiB", *map(str, plan)], check=False)
     # Dynamo 1.6 has the simulator only as a function.
     call = "run_trace_replay([sys.argv[1]], num_workers=8, router_mode='kv_router', trace_block_size=512)"

@@ -7,7 +7,7 @@ use super::finding::Finding;
 use super::metric::Metric;
 use super::report::{self, Criteria, Headline, Report};
 use super::samples::Measured;
-use super::slo::{Slo, SloResult, SloStatus};
+use super::slo::{Slo, SloFigure, SloResult, SloStatus};
 use super::stats::distribution::Distribution;
 use super::summary::class::ClassSummary;
 use super::verdict::Verdict;
@@ -97,7 +97,9 @@ pub fn predicted_report(runs: [&Measured; 3], criteria: &Criteria, reach: Reach)
         match interval {
             Some(None) => {
                 result.status = SloStatus::Unknown;
-                result.value = None;
+                (result.value, result.attainment) = (None, None);
+                result.reason.figure = SloFigure::Declined;
+                report.goodput.retain(|goodput| goodput.class != result.class);
                 doubts.extend(notes.iter().filter(|note| matches!(&note.finding, Finding::Unseen { class, .. } if *class == result.class)).map(|note| note.finding.clone().no_pass()));
             }
             Some(Some(interval_ms @ [low, high])) => {

@@ -82,6 +82,11 @@ pub async fn run(args: Args) -> Result<Exit> {
             "a plan keeps the trace's own times. Scale its traffic with --load, in place of --rate or --concurrency",
         ));
     }
+    if load.limit.is_some() || load.duration.is_some() || !load.warmup.is_zero() {
+        return Err(Error::input(
+            "a plan finds the trace's peak itself, so it takes no --limit, --duration or --warmup. Cut the trace with `tailgate convert`",
+        ));
+    }
     let side = SideFlags::default();
     let target = args.target.as_ref().map(|url| args.server.options("--target", url, &side)).transpose()?;
     let model =

@@ -105,3 +105,33 @@ fn a_fit_to_two_real_gpu_runs_predicts_a_third() {
         assert!((0.9..1.1).contains(&ratio), "{metric}: {ratio}");
     }
 }
+
+/// Ten minutes of two short requests a second, and an hour later some requests of another kind.
+fn plan_with_later(count: u32, gap_s: f64, input_tokens: u32) -> (Place, crate::support::Ran) {
+    let place = with_a_model();
+    let steady = (0..1200).map(|row| format!("{},500,100\n", f64::from(row) / 2.0));
+    let later = (0..count).map(|row| format!("{},{input_tokens},20\n", 3600.0 + f64::from(row) * gap_s));
+    let rows: String = steady.chain(later).collect();
+    std::fs::write(place.path("day.csv"), format!("time_s,input_tokens,output_tokens\n{rows}")).unwrap();
+    let ran =
+        place.run("plan day.csv --server model.json --slo 'ttft:p95<1s' --spares 0 --out plan --json -");
+    (place, ran)
+}
+
+#[test]
+fn a_plan_bears_a_burst_outside_the_busiest_ten_minutes() {
+    let (place, ran) = plan_with_later(800, 0.02, 500);
+    let replicas = &ran.json()["sizing"]["replicas"];
+    let whole = format!("predict day.csv --server model.json --slo 'ttft:p95<1s' --replicas {replicas}");
+    assert_eq!([ran.code, place.run(&whole).code], [0, 0]);
+    place
+        .run("plan day.csv --server model.json --slo 'ttft:p95<1s' --limit 9 --out cut")
+        .assert(2, &["no --limit"]);
+}
+
+#[test]
+fn a_plan_judges_a_class_that_is_absent_from_the_peak() {
+    plan_with_later(30, 20.0, 15_000).1.assert(1, &["no number of replicas will do"]);
+    // Far beyond the prompts that were seen, a miss is as unknown as a pass.
+    plan_with_later(30, 20.0, 60_000).1.assert(3, &["--input-tokens 60000"]);
+}

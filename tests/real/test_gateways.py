@@ -62,7 +62,7 @@ def test_dynamo_replays_exactly_passes_a_twin_and_fails_a_slower_worker(tmp_path
         ).fetchall()
         assert recorded == [(usage.input_tokens + (usage.cache_read_input_tokens or 0), usage.output_tokens)]
 
-        sides = (trace, "--speed", 3, "--repeats", 2, "--tolerance", "25%", "--baseline", baseline.url, "--candidate")
+        sides = (trace, "--speed", 3, "--repeats", 3, "--tolerance", "25%", "--baseline", baseline.url, "--candidate")
         code, report = check(*sides, twin.url, out=tmp_path / "twin")
         # Dynamo has no route that counts tokens, and its random replies split differently when they are sent back.
         assert_exact(report, requests=25, prompt_slack=5)
@@ -103,7 +103,7 @@ def test_litellm_replays_exactly_passes_a_twin_and_fails_a_slower_server(tmp_pat
             talk(proxy.url, "baseline", conversations=10, tokens=3, key=key)
         # Runs of one llama.cpp differ by up to 60% on shared cores.
         sides = (trace, "--concurrency", 1, "--tolerance", "75%", "--baseline", gateway.url, "--candidate", gateway.url)
-        code, report = check(*sides, "--candidate-model", "twin", "--repeats", 1, out=tmp_path / "twin")
+        code, report = check(*sides, "--candidate-model", "twin", "--repeats", 3, out=tmp_path / "twin")
         assert_exact(report, requests=20, prompt_slack=3)
         assert code == 0
         assert check(*sides, "--candidate-model", "slower", "--repeats", 1, out=tmp_path / "slower")[0] == 1

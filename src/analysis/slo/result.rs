@@ -18,6 +18,8 @@ pub struct SloReason {
 #[derive(Clone, Debug, PartialEq)]
 pub enum SloFigure {
     Unmeasured,
+    /// The request is too far from what a model has seen.
+    Declined,
     Rate {
         value: f64,
         unit: &'static str,

@@ -66,6 +66,7 @@ impl Display for SloReason {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         match &self.figure {
             SloFigure::Unmeasured => write!(out, "no {} has this measurement", self.counts)?,
+            SloFigure::Declined => write!(out, "the model declines to say")?,
             SloFigure::Rate { value, unit } => write!(out, "{} {unit}", quantity(*value))?,
             SloFigure::Errors { rate, requests, failures } => {
                 write!(out, "{} of {} failed", percent(*rate), counted(*requests, "request"))?;

@@ -90,6 +90,10 @@ pub fn run(context: Context, prompts: Prompts, journal: Option<journal::Writer>)
     live.started = Some(start);
     live.planned = dispatcher.unfinished();
     live.scheduled = from_micros(schedule.entries.last().map_or(0, |entry| entry.scheduled_us));
+    // A closed loop has no times of its own, but it ends with its duration.
+    if schedule.load.cuts_at_its_end {
+        live.scheduled = schedule.load.duration.unwrap_or_default();
+    }
     drop(live);
 
     let (events, inbox) = mpsc::channel();

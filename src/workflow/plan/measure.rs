@@ -17,6 +17,8 @@ use crate::workflow::runner::Runner;
 
 /// Nearly alone, and in a moderate batch. The last probe saturates the server.
 const SLOTS: [u32; 2] = [2, 12];
+/// Probes that complete fewer requests than this are made once more, for twice as long.
+const FEWEST_PROBED: usize = 80;
 /// A class's tail is held against the model only with so many requests.
 const FEWEST_TO_CONFIRM: usize = 20;
 
@@ -62,11 +64,16 @@ impl<R: Runner> Replica<'_, R> {
         schedule.set_entries(&saturating);
         let mut workload = self.prepare(schedule).await?;
         self.runner.warm_up(&workload, "warm-up").await?;
-        let mut runs = Vec::new();
-        for (slots, number) in SLOTS.into_iter().chain([coverage.capacity_concurrency]).zip(1..) {
+        let mut runs: Vec<Table> = Vec::new();
+        let round = SLOTS.into_iter().chain([coverage.capacity_concurrency]);
+        for (slots, number) in round.cycle().zip(1..=6) {
+            let completed = runs.iter().flat_map(|run| run.rows.iter()).filter(|row| row.succeeded()).count();
+            if number == 4 && completed >= FEWEST_PROBED {
+                break;
+            }
             workload.schedule.load = Load {
                 pace: Pace::Concurrency(slots.min(most_open)),
-                duration: Some(self.probe_time),
+                duration: Some(if number < 4 { self.probe_time } else { self.probe_time * 2 }),
                 cuts_at_its_end: true,
                 replay_version: peak.load.replay_version,
                 ..Load::default()

@@ -16,14 +16,14 @@ use crate::analysis::capacity::{
     Binding, Confirmation, Cost, CurvePoint, Fleet, Hour, Offer, Over, Plan, PlanHeadline, Sizing, Stop,
     Traffic,
 };
-use crate::analysis::{self, Caveat, Criteria, Effect, Finding, Kind, Report, Verdict};
+use crate::analysis::{self, Caveat, Criteria, Effect, Finding, Kind, Report, SloStatus, Verdict};
 use crate::dispatch::{Load, Pace, Schedule};
 use crate::error::{Error, Result};
 use crate::fit::{self, ServerModel};
 use crate::keyword::Keyword;
 use crate::progress;
 use crate::sim::model::router::Router;
-use crate::trace::Table;
+use crate::trace::{Name, Table};
 use crate::units::{self, counted, percent};
 
 pub const RESULT_FILE: &str = "plan.json";
@@ -51,9 +51,11 @@ pub struct Planner<'a> {
     pub watcher: &'a dyn Watcher,
 }
 
-/// The trace, and its peak with the headroom.
+/// The trace, and the stretch of it that needs the most replicas, with the headroom.
 struct Demand<'a> {
     busyness: Busyness<'a>,
+    /// Every stretch that a fleet must bear, and the class for which it was picked.
+    peaks: Vec<(Option<Name>, Window)>,
     window: Window,
     load: Load,
     peak: Schedule,
@@ -75,28 +77,71 @@ impl<'a> Planner<'a> {
         let sample = self.trace.manifest.sample.filter(|share| *share > 0.0).unwrap_or(1.0);
         let load =
             Load { factor: self.load.factor * (1.0 + self.fleet.headroom) / sample, ..self.load.clone() };
-        Ok(Demand { peak: busyness.schedule(&window, WARM_UP, &load)?, busyness, window, load })
+        let of_all = [window.clone()].into_iter().chain(busyness.peaks(PEAK)).map(|window| (None, window));
+        let of_classes = busyness.class_peaks(PEAK).into_iter().map(|(class, window)| (Some(class), window));
+        let peaks = of_all.chain(of_classes).collect();
+        Ok(Demand { peak: busyness.schedule(&window, WARM_UP, &load)?, busyness, peaks, window, load })
     }
 
-    fn answer(&self, model: &ServerModel, demand: &Demand) -> Answer {
+    /// Moves `demand` to the stretch that needs the most replicas.
+    fn answer(&self, model: &ServerModel, demand: &mut Demand) -> Answer {
         let _busy = progress::spinner("searching for the fleet");
-        let search = Search::new(model, &demand.peak, self.criteria, self.router);
-        let fewest = search.fewest(1)?;
-        let (replicas, report) = search.safe(fewest);
+        let mut fewest = Search::new(model, &demand.peak, self.criteria, self.router).fewest(1)?;
+        let searched = demand.window.rows.clone();
+        for (_, window) in demand.peaks.clone() {
+            if searched.start <= window.rows.start && window.rows.end <= searched.end {
+                continue;
+            }
+            // A small --load can leave a quiet stretch without requests.
+            let Ok(schedule) = demand.busyness.schedule(&window, WARM_UP, &demand.load) else { continue };
+            let search = Search::new(model, &schedule, self.criteria, self.router);
+            if search.point(fewest).meets_slos {
+                continue;
+            }
+            let needed = search.fewest(fewest);
+            // A few long requests in a quiet stretch do not show that the trace misses.
+            if needed
+                .as_ref()
+                .is_err_and(|point| point.slos.iter().all(|own| own.status != SloStatus::Missed))
+            {
+                continue;
+            }
+            (demand.window, demand.peak) = (window, schedule);
+            fewest = needed?;
+        }
+        let (replicas, mut report) =
+            Search::new(model, &demand.peak, self.criteria, self.router).safe(fewest);
+        self.add_absent_classes(model, demand, replicas, &mut report);
         Ok((fewest, replicas, report))
+    }
+
+    /// A class that has no request in the peak is judged in its own busiest stretch.
+    fn add_absent_classes(&self, model: &ServerModel, demand: &Demand, replicas: u32, report: &mut Report) {
+        for (class, window) in &demand.peaks {
+            let is_absent = |class: &&Name| report.runs[0].classes.iter().all(|own| own.class != **class);
+            let Some(class) = class.as_ref().filter(is_absent) else { continue };
+            let Ok(schedule) = demand.busyness.schedule(window, WARM_UP, &demand.load) else { continue };
+            let own = Search::new(model, &schedule, self.criteria, self.router).report(replicas);
+            report.slos.extend(own.slos.into_iter().filter(|result| result.class == *class));
+            let predictions = own.predictions.into_iter().flatten().filter(|found| found.class == *class);
+            report.predictions.get_or_insert_default().extend(predictions);
+            let is_its_own = |caveat: &Caveat| matches!(&caveat.finding, Finding::Unseen { class: own, .. } if own == class);
+            report.caveats.extend(own.caveats.into_iter().filter(is_its_own));
+        }
     }
 
     /// Needs no server.
     pub fn with_model(&self, model: &ServerModel) -> Result<Plan> {
-        let demand = self.demand()?;
-        self.conclude(model, &demand, self.answer(model, &demand), None)
+        let mut demand = self.demand()?;
+        let answer = self.answer(model, &mut demand);
+        self.conclude(model, &demand, answer, None)
     }
 
     pub async fn with_replica(&self, mut replica: Replica<'_, impl Runner>) -> Result<Plan> {
-        let demand = self.demand()?;
+        let mut demand = self.demand()?;
         let mut runs = replica.probe(&demand.peak).await?;
         let mut model = self.fit(&runs, &replica)?;
-        let mut answer = self.answer(&model, &demand);
+        let mut answer = self.answer(&model, &mut demand);
         let mut confirmations = Vec::new();
         for number in 1..=MOST_CONFIRMATIONS {
             let Ok((_, replicas, _)) = answer else { break };
@@ -121,9 +166,10 @@ impl<'a> Planner<'a> {
             self.watcher.say("that run disagrees with the model, which is fitted again with it");
             runs.push(run);
             model = self.fit(&runs, &replica)?;
-            answer = self.answer(&model, &demand);
-            confirmations = measure::compare(&model, &runs[runs.len() - 1], &sent, replicas)?;
-            if answer.as_ref().is_ok_and(|(_, now, _)| *now == replicas) {
+            answer = self.answer(&model, &mut demand);
+            // A run cannot confirm a model that was fitted to it, so a slower one calls for another.
+            let is_slower = confirmations.iter().any(Confirmation::is_slower);
+            if !is_slower && answer.as_ref().is_ok_and(|(_, now, _)| *now == replicas) {
                 break;
             }
         }
@@ -199,7 +245,14 @@ impl<'a> Planner<'a> {
         let (fewest, replicas, report) = match answer {
             Ok(found) => found,
             Err(largest) => {
-                let missed = tightest(&largest.slos).expect("a fleet misses an SLO").clone();
+                let report =
+                    Search::new(model, &demand.peak, self.criteria, self.router).report(largest.replicas);
+                let Some(missed) = report.slos.into_iter().find(|result| result.status == SloStatus::Missed)
+                else {
+                    plan.headline = PlanHeadline::Doubt(report.caveats[0].finding.clone());
+                    plan.caveats = report.caveats;
+                    return Ok(plan);
+                };
                 plan.offer.verdict = Verdict::Fail;
                 plan.offer.stop_reason = Stop::NothingPassed;
                 plan.offer.binding = Some(self.binding(&missed));
@@ -231,8 +284,21 @@ impl<'a> Planner<'a> {
             })
             .collect();
         let is_slower = confirmations.iter().flatten().any(Confirmation::is_slower);
-        plan.caveats.splice(0..0, (is_slower && !is_sure(&report)).then(|| Finding::NotConfirmed.no_pass()));
-        plan.caveats.extend((is_slower && is_sure(&report)).then(|| Finding::NotConfirmed.note()));
+        let breaks_a_limit = |found: &Confirmation| {
+            let is_its_own = |result: &&analysis::SloResult| {
+                result.class == found.class && self.binding(result).metric == found.metric.to_string()
+            };
+            found.is_slower()
+                && report.slos.iter().filter(is_its_own).any(|result| found.measured_ms > result.limit)
+        };
+        if is_slower && (!is_sure(&report) || confirmations.iter().flatten().any(breaks_a_limit)) {
+            plan.caveats.insert(0, Finding::NotConfirmed.no_pass());
+        } else if is_slower {
+            plan.caveats.push(Finding::NotConfirmed.note());
+        }
+        if report.predictions.iter().flatten().any(|prediction| prediction.ms.is_none()) {
+            plan.curves.clear();
+        }
         let doubt = plan.caveats.iter().find(|caveat: &&Caveat| caveat.effect != Effect::Note);
         if let Some(doubt) = doubt {
             plan.headline = PlanHeadline::Doubt(doubt.finding.clone());
@@ -246,7 +312,10 @@ impl<'a> Planner<'a> {
                 hourly_cost: plan.offer.sizing.as_ref().and_then(|sizing| sizing.hourly_cost),
                 deciding: deciding.cloned(),
                 is_sure: is_sure(&report),
-                is_confirmed: confirmations.as_ref().filter(|found| !found.is_empty()).map(|_| !is_slower),
+                // The share of a larger fleet says nothing of this one's.
+                is_confirmed: (confirmations.iter().flatten().next())
+                    .filter(|found| found.replicas <= replicas)
+                    .map(|_| !is_slower),
             };
         }
         Ok(Plan {
@@ -306,7 +375,7 @@ impl<'a> Planner<'a> {
 
     /// It has no answer yet.
     fn blank_plan(&self, demand: &Demand) -> Plan {
-        let slos = &self.criteria.slos;
+        let slos = analysis::modelled_criteria(self.criteria).0.slos;
         let has_tool_times = demand.peak.entries.iter().any(|entry| entry.delay_us().is_some());
         Plan {
             schema_version: 1,

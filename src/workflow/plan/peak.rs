@@ -7,15 +7,19 @@ use std::time::Duration;
 use crate::dispatch::{Load, Pace, Schedule};
 use crate::error::Result;
 use crate::spill::SpillVec;
-use crate::trace::{Table, Time};
+use crate::trace::{Name, Table, Time};
 use crate::units::from_micros;
 
 const HOUR_US: i64 = 3_600_000_000;
 
-/// Each row's arrival and work.
+/// A burst this short can miss an SLO without being much work.
+const BURSTS: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(60)];
+
+/// Each row's arrival, prompt, output and place in `classes`.
 pub struct Busyness<'a> {
     trace: &'a Table,
-    rows: SpillVec<[i64; 3]>,
+    rows: SpillVec<[i64; 4]>,
+    classes: Vec<Name>,
     /// Prompts and outputs weigh the same, whichever the trace has more of.
     totals: [f64; 2],
 }
@@ -29,13 +33,20 @@ pub struct Window {
 
 impl<'a> Busyness<'a> {
     pub fn of(trace: &'a Table) -> Self {
-        let rows: SpillVec<[i64; 3]> = (trace.rows.iter())
+        let mut classes: Vec<Name> = Vec::new();
+        let rows: SpillVec<[i64; 4]> = (trace.rows.iter())
             .map(|row| {
-                [row.arrival.0, row.asked_input().unwrap_or(0).into(), row.asked_output().unwrap_or(0).into()]
+                let class = classes.iter().position(|known| *known == row.class).unwrap_or_else(|| {
+                    classes.push(row.class.clone());
+                    classes.len() - 1
+                });
+                let [input, output] =
+                    [row.asked_input(), row.asked_output()].map(|tokens| tokens.unwrap_or(0));
+                [row.arrival.0, input.into(), output.into(), class as i64]
             })
             .collect();
         let totals = [1, 2].map(|place| rows.iter().map(|row| row[place] as f64).sum::<f64>().max(1.0));
-        Self { trace, rows, totals }
+        Self { trace, rows, classes, totals }
     }
 
     /// From the trace's start.
@@ -45,9 +56,40 @@ impl<'a> Busyness<'a> {
 
     /// The busiest `length` among some rows; all of them if they are hardly longer.
     pub fn busiest(&self, among: Range<usize>, length: Duration) -> Window {
+        self.busiest_of(among, length, None)
+    }
+
+    fn work(&self, [_, input, output, _]: [i64; 4]) -> f64 {
+        input as f64 / self.totals[0] + output as f64 / self.totals[1]
+    }
+
+    fn window(&self, rows: Range<usize>) -> Window {
+        Window { work: self.rows.range(rows.clone()).map(|row| self.work(row)).sum(), rows }
+    }
+
+    /// Each class's busiest `length`, with the other classes' rows of that time.
+    pub fn class_peaks(&self, length: Duration) -> Vec<(Name, Window)> {
+        let peak = |class| self.window(self.busiest_of(0..self.rows.len(), length, Some(class)).rows);
+        self.classes.iter().cloned().zip((0..).map(peak)).collect()
+    }
+
+    /// The stretches of about `length` that may need the most replicas: those around bursts, and each hour's busiest.
+    pub fn peaks(&self, length: Duration) -> Vec<Window> {
+        let (all, half_us) = (0..self.rows.len(), crate::units::micros(length) / 2);
+        let around = |burst: Duration| {
+            let first = self.busiest(all.clone(), burst).rows.start;
+            let is_near = |row: &[i64; 4]| (row[0] - self.rows.get(first)[0]).abs() <= half_us;
+            let before = self.rows.range(0..first).rev().take_while(is_near).count();
+            self.window(first - before..first + self.rows.range(first..all.end).take_while(is_near).count())
+        };
+        let hourly = self.hours().into_iter().map(|(_, rows)| self.busiest(rows, length));
+        BURSTS.into_iter().map(around).chain(hourly).collect()
+    }
+
+    fn busiest_of(&self, among: Range<usize>, length: Duration, class: Option<i64>) -> Window {
         let length_us = crate::units::micros(length);
         let work =
-            |[_, input, output]: [i64; 3]| input as f64 / self.totals[0] + output as f64 / self.totals[1];
+            |row: [i64; 4]| if class.is_none_or(|class| class == row[3]) { self.work(row) } else { 0.0 };
         let rows = self.rows.range(among.clone());
         if self.rows.get(among.end - 1)[0] - self.rows.get(among.start)[0] < length_us * 3 / 2 {
             return Window { work: rows.map(work).sum(), rows: among };

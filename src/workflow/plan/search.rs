@@ -82,10 +82,11 @@ impl<'a> Search<'a> {
         let (mut misses, mut enough) = (guess, guess);
         let mut stride = 1;
         while !meets(enough) {
-            let (point, is_idle) = self.try_out(enough);
-            let one_each = self.schedule.entries.len() as u32;
-            if is_idle && enough > 1 || enough >= MOST_REPLICAS.min(one_each) {
-                return Err(point);
+            // A rare class can still wait on replicas that are mostly idle, so the largest fleet has the last word.
+            let largest = MOST_REPLICAS.min(self.schedule.entries.len() as u32).max(enough);
+            let is_idle = self.try_out(enough).1;
+            if (is_idle && enough > 1 || enough == largest) && !meets(largest) {
+                return Err(self.point(largest));
             }
             misses = enough;
             enough = (enough + stride).min(MOST_REPLICAS);
