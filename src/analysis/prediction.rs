@@ -99,7 +99,7 @@ pub fn predicted_report(runs: [&Measured; 3], criteria: &Criteria, reach: Reach)
                 result.status = SloStatus::Unknown;
                 (result.value, result.attainment) = (None, None);
                 result.reason.figure = SloFigure::Declined;
-                report.goodput.retain(|goodput| goodput.class != result.class);
+                report.goodput.clear();
                 doubts.extend(notes.iter().filter(|note| matches!(&note.finding, Finding::Unseen { class, .. } if *class == result.class)).map(|note| note.finding.clone().no_pass()));
             }
             Some(Some(interval_ms @ [low, high])) => {

@@ -46,6 +46,7 @@ fn far_outside_what_was_seen_the_model_declines_and_names_a_run() {
     let ran = place.run("predict long.parquet --server model.json --slo 'ttft:p95<1h' --json -");
     ran.assert(3, &["--input-tokens 60000"]);
     assert_eq!(p95(&ran.json(), "ttft")["ms"], Value::Null);
+    assert_eq!((&ran.json()["slos"][0]["attainment"], &ran.json()["goodput"]), (&Value::Null, &json!([])));
 }
 
 #[test]
