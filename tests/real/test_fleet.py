@@ -101,13 +101,14 @@ def test_three_recorders_behind_nginx_give_one_trace_with_linked_conversations(n
             ports = [fleet.enter_context(recorder(server.url, traces, *own)).port for own in flags]
             talk(fleet.enter_context(nginx(needs("nginx"), tmp_path, ports, server.port)).url, conversations, turns)
         # At this speed a turn is scheduled before its parent can end, so exactly the linked ones wait.
-        replayed = tailgate("replay", traces, "--target", server.url, "--speed", 10_000, "--out", tmp_path / "run.parquet")
+        tailgate("replay", traces, "--target", server.url, "--speed", 10_000, "--out", tmp_path / "run.parquet")
 
     # nginx takes the recorders in turn, so none of them saw two turns of one conversation.
     for name in store.names(traces):
         classes = tailgate("report", f"{traces}/{name}")[1]["runs"][0]["classes"]
         assert [each["requests"] for each in classes] == [conversations]
-    report, linked = tailgate("report", traces)[1], replayed[1]["runs"][0]["audit"]["waited"]
+    report = tailgate("report", traces)[1]
+    [(linked,)] = duckdb.sql(f"select count(*) from '{tmp_path}/run.parquet' where wait_us > 0").fetchall()
     trace = report["runs"][0]
     print(f"{trace['rows']} rows from 3 recorders; {linked} of {conversations * (turns - 1)} follow-ups linked")
     assert trace["rows"] == conversations * turns and trace["manifest"]["key_fingerprint"] and not report["caveats"]
