@@ -81,7 +81,7 @@ def test_the_docker_context_holds_what_the_build_reads(tmp_path):
     for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.M):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / name)
     run("cargo", "metadata", "--no-deps", "--offline", "--format-version", 1, cwd=tmp_path)
-    for source in tmp_path.glob("src/**/*.rs"):
+    for source in set(tmp_path.glob("src/**/*.rs")) - set(tmp_path.glob("src/**/tests.rs")):
         product = source.read_text().split("#[cfg(test)]\nmod ")[0]
         for included in re.findall(r'include_(?:str|bytes)!\(\s*"(.+?)"', product):
             assert (source.parent / included).exists(), included
