@@ -121,14 +121,11 @@ def on_dynamo(folder: Path, at_once: str = "1") -> None:
         trace = own / "trace.parquet"
         quietly(TAILGATE, "synth", *shape.split(), "--out", trace)
         exact = ["--slo", slo, "--headroom", 0, "--spares", 0]
-        with dynamo(*flags.split()) as worker:
-            began = time.monotonic()
-            plans = {"round-robin": tailgate("plan", trace, "--target", worker.url, *exact, "--out", own / "a")[1]}
-            seconds = time.monotonic() - began
-        plans["prefix"] = tailgate(
-            "plan", trace, "--server", own / "a/model.json", *exact, "--router", "prefix", "--out", own / "b"
-        )[1]
-        for router, plan in plans.items():
+        for router in ROUTERS:
+            with dynamo(*flags.split()) as worker:
+                began = time.monotonic()
+                plan = tailgate("plan", trace, "--target", worker.url, *exact, "--router", router, "--out", own / router)[1]
+                seconds = time.monotonic() - began
             if not plan["sizing"]:
                 print(f"| {name} | {router} | {plan['headline']} |", flush=True)
                 continue

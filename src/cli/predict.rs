@@ -70,7 +70,7 @@ pub fn run(args: &Args) -> Result<Exit> {
     let (report, likely) =
         Predictor { model: &model, schedule: &workload.schedule, fleet }.report(&config.criteria);
     drop(busy);
-    out.map_or(Ok(()), |out| out.store(&mut likely.into_table()))?;
+    out.map_or(Ok(()), |out| out.store(&mut likely.into_table(&report)))?;
     reports.deliver(&report)?;
     Ok(report.verdict.into())
 }

@@ -62,7 +62,12 @@ impl Load {
     pub fn follows_agents(&self) -> bool {
         self.replay_version > VERSION_BEFORE_TASKS
     }
-    /// The slots of a closed loop, over all shards.
+    /// How many seconds of the trace pass in one of the run. It is 1 where the trace's times are not kept.
+    pub fn speed(&self) -> f64 {
+        if let Pace::Speed(speed) = self.pace { speed } else { 1.0 }
+    }
+
+/// The slots of a closed loop, over all shards.
     pub fn concurrency(&self) -> Option<u32> {
         if let Pace::Concurrency(slots) = self.pace { Some(slots) } else { None }
     }

@@ -79,7 +79,11 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
     if requests.is_empty() {
         return Err(refuse("it has no latencies. Give a run of `tailgate replay`, or a recording".into()));
     }
-    requests.sort_by_key(|request| request.sent_us);
+    // vLLM and Dynamo give a cached count only when it is not zero. Without the misses any cache would fit.
+    if requests.iter().filter_map(|request| request.cached_tokens).min() > Some(0) {
+        requests.iter_mut().for_each(|request| _ = request.cached_tokens.get_or_insert(0));
+    }
+requests.sort_by_key(|request| request.sent_us);
     // These met requests that are left out.
     let last_us = if is_whole { i64::MAX } else { requests[requests.len() - 1].sent_us };
     for Request { sent_us, measured, .. } in &mut requests {

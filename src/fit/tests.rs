@@ -58,6 +58,18 @@ fn too_few_requests_a_failing_server_and_a_prediction_are_refused() {
     }
 }
 
+#[test]
+fn a_server_that_reports_only_its_cache_hits_has_missed_in_the_other_requests() {
+    let run = run(100, Pace::Speed(1.0));
+    let only_hits = |(place, mut row): (usize, Row)| {
+        row.served.cached_tokens = (place == 1).then_some(1);
+        row
+    };
+    let observed = runs::observed(&run.with_rows(run.rows.iter().enumerate().map(only_hits).collect()), 1e9);
+    let counts = observed.unwrap().requests.into_iter().map(|request| request.cached_tokens).take(3);
+    assert_eq!(Vec::from_iter(counts), [Some(0), Some(1), Some(0)]);
+}
+
 const STORED: &str = include_str!("../../fixtures/v1/model.json");
 
 #[test]

@@ -19,7 +19,7 @@ pub fn audit(summary: &Summary) -> Vec<(&'static str, String)> {
         resent,
         load,
         ..
-    }) = &summary.audit
+    }) = summary.audit.as_ref().filter(|_| summary.kind != "prediction")
     else {
         return Vec::new();
     };

@@ -1,12 +1,16 @@
 //! Runs a schedule on a modelled fleet, and reports it with intervals.
 
+use std::collections::{BTreeMap, HashMap};
+
+use super::check::selection;
+use crate::analysis::quantile;
 use crate::analysis::{self, ClassSummary, Criteria, Finding, Measured, Report, SamplesBuilder};
 use crate::dispatch::{Schedule, StopConditions};
 use crate::fit::{Exposure, Gap, SPEED_ERROR, ServerModel};
 use crate::sim::Settings;
 use crate::sim::model::router::Fleet;
 use crate::sim::model::virtual_time::{self, ModelledRun};
-use crate::trace::{Row, Table};
+use crate::trace::{Measurement, Row, Table};
 
 pub struct Predictor<'a> {
     pub model: &'a ServerModel,
@@ -35,8 +39,17 @@ fn measured(run: &Table) -> Measured {
 }
 
 impl Likely {
-    pub fn into_table(self) -> Table {
-        self.run.with_rows(self.run.rows.iter().map(marked).collect())
+    /// A class for which `report` declines keeps its requests and gets no times.
+    pub fn into_table(self, report: &Report) -> Table {
+        let declined = Vec::from_iter(report.predictions.iter().flatten().filter(|found| found.ms.is_none()));
+        let stored = |mut row: Row| {
+            if declined.iter().any(|found| found.class == row.class) {
+                let Measurement { input_tokens, output_tokens, .. } = row.served;
+                row.served = Measurement { input_tokens, output_tokens, ..Measurement::default() };
+            }
+            marked(row)
+        };
+        self.run.with_rows(self.run.rows.iter().map(stored).collect())
     }
 
     fn exposure(&self, class: &ClassSummary) -> Exposure {
@@ -70,11 +83,10 @@ impl Predictor<'_> {
     }
 
     pub fn likely(&self) -> Likely {
-        let ModelledRun { table, loads } = self.run(1.0);
+        let ModelledRun { table, loads, .. } = self.run(1.0);
         let at = |figure: usize, q: f64| {
-            let mut values = Vec::from_iter(loads.iter().map(|load| load[figure]));
-            let rank = (q * values.len() as f64) as usize;
-            if values.is_empty() { 0 } else { *values.select_nth_unstable(rank).1 }
+            let mut values = Vec::from_iter(loads.iter().map(|load| f64::from(load[figure])));
+            quantile::of_unsorted(&mut values, q).unwrap_or(0.0).ceil() as u32
         };
         Likely {
             measured: measured(&table),
@@ -84,7 +96,20 @@ impl Predictor<'_> {
         }
     }
 
-    pub fn report(&self, criteria: &Criteria) -> (Report, Likely) {
+    /// The sessions that the router starts on its busiest replica. Behind a router that follows prefixes they share
+    /// more than a sample of the traffic does.
+    pub fn busiest_share(&self) -> Schedule {
+        let mut replica_of_session = HashMap::new();
+        let mut shares: BTreeMap<u16, Vec<usize>> = BTreeMap::new();
+        for (index, (entry, route)) in self.schedule.entries.iter().zip(self.run(1.0).routes).enumerate() {
+            let Some(route) = route else { continue };
+            let session = (self.schedule.links.get(entry.row).session, entry.clone);
+            shares.entry(*replica_of_session.entry(session).or_insert(route)).or_default().push(index);
+        }
+        selection::only(self.schedule, &shares.into_values().max_by_key(Vec::len).unwrap_or_default())
+    }
+
+pub fn report(&self, criteria: &Criteria) -> (Report, Likely) {
         let at_speed = |speed| measured(&self.run(speed).table);
         let (likely, faster, slower) = std::thread::scope(|scope| {
             let others = [1.0 + SPEED_ERROR, 1.0 / (1.0 + SPEED_ERROR)]

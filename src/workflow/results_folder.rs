@@ -86,8 +86,11 @@ pub struct ResultsFolder {
 
 /// Whether `check` gives a file in its folder this name.
 fn is_run_of_check(name: &str) -> bool {
-    let name = name.strip_prefix("capacity-").unwrap_or(name);
-    let stem = name.strip_prefix("baseline-").or(name.strip_prefix("candidate-"));
+    is_numbered_run(name.strip_prefix("capacity-").unwrap_or(name), ["baseline-", "candidate-"])
+}
+
+fn is_numbered_run(name: &str, prefixes: [&str; 2]) -> bool {
+    let stem = prefixes.iter().find_map(|prefix| name.strip_prefix(prefix));
     stem.and_then(|stem| stem.strip_suffix(".parquet")).is_some_and(|number| number.parse::<u16>().is_ok())
 }
 
@@ -104,8 +107,7 @@ fn is_run_of_sweep(name: &str) -> bool {
 
 /// Whether `plan` gives a file in its folder this name.
 fn is_run_of_plan(name: &str) -> bool {
-    let stem = name.strip_prefix("probe-").or(name.strip_prefix("confirmation-"));
-    stem.and_then(|stem| stem.strip_suffix(".parquet")).is_some_and(|number| number.parse::<u16>().is_ok())
+    is_numbered_run(name, ["probe-", "confirmation-"])
 }
 
 impl ResultsFolder {

@@ -135,17 +135,20 @@ impl Fleet {
     }
 
     pub fn cost(&self, best: Option<&Step>) -> Cost {
-        let per = |units: f64, a_second: fn(&Step) -> f64| {
-            let an_hour = Some(a_second(best?) * 3600.0).filter(|amount| *amount > 0.0)?;
-            Some(self.hourly_cost? / an_hour * units)
+        let rates = |step: &Step| [step.requests_per_second, step.input_tokens_per_second, step.output_tokens_per_second];
+        self.cost_of_serving(best.map(rates).unwrap_or_default())
+    }
+
+    /// Takes what one replica serves in a second.
+    pub fn cost_of_serving(&self, [requests, input_tokens, output_tokens]: [f64; 3]) -> Cost {
+        let per = |units: f64, a_second: f64| {
+            self.hourly_cost.filter(|_| a_second > 0.0).map(|cost| cost / (a_second * 3600.0) * units)
         };
         Cost {
             hourly_cost: self.hourly_cost,
-            cost_per_1000: per(1e3, |step| step.requests_per_second),
-            cost_per_million_tokens: per(1e6, |step| {
-                step.input_tokens_per_second + step.output_tokens_per_second
-            }),
-            cost_per_million_output_tokens: per(1e6, |step| step.output_tokens_per_second),
+            cost_per_1000: per(1e3, requests),
+            cost_per_million_tokens: per(1e6, input_tokens + output_tokens),
+            cost_per_million_output_tokens: per(1e6, output_tokens),
         }
     }
 

@@ -20,6 +20,8 @@ pub struct ModelledRun {
     pub table: Table,
     /// For each request, when its prompt had been read: the requests that ran on its replica, and their tokens.
     pub loads: Vec<[u32; 2]>,
+    /// For each entry of the schedule, the replica that it was sent to.
+    pub routes: Vec<Option<u16>>,
 }
 
 /// Of two at one time, the one that is listed first happens first.
@@ -67,6 +69,7 @@ struct Run<'a> {
     queued: usize,
     rows: RowsBuilder,
     loads: Vec<[u32; 2]>,
+    routes: Vec<Option<u16>>,
     now_us: i64,
 }
 
@@ -101,6 +104,7 @@ pub fn run_fleet(
         queued: 0,
         rows: RowsBuilder::default(),
         loads: Vec::new(),
+        routes: vec![None; schedule.entries.len()],
         now_us: 0,
     };
     while run.advance() {}
@@ -112,7 +116,7 @@ pub fn run_fleet(
     let mut record = run.dispatcher.record();
     record.server.simulated = true;
     let table = Table { rows: run.rows.finish(), manifest: schedule.manifest(record), ..Table::default() };
-    ModelledRun { table, loads: run.loads }
+    ModelledRun { table, loads: run.loads, routes: run.routes }
 }
 
 #[cfg(test)]
@@ -196,6 +200,7 @@ impl Run<'_> {
         );
         let job = Job { client: request.index, prompt_tokens: request.demand.input, output_tokens, blocks };
         let replica = self.route(&job);
+        self.routes[request.index] = Some(replica as u16);
         let chosen = &mut self.replicas[replica];
         chosen.open += 1;
         chosen.arriving_tokens += u64::from(job.prompt_tokens);

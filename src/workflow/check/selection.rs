@@ -173,6 +173,15 @@ fn add_rare_classes(schedule: &Schedule, length_us: i64, picks: &mut Picks, cove
     );
 }
 
+/// Some entries of a schedule, at their own times.
+pub fn only(schedule: &Schedule, indexes: &[usize]) -> Schedule {
+    let pick = |index: &usize| (*index, (schedule.entries.get(*index).scheduled_us, Some(0)));
+    let mut entries = entries_of(schedule, &indexes.iter().map(pick).collect());
+    let mut part = schedule.with_only_rows_of([&mut entries]);
+    part.set_entries(&entries);
+    part
+}
+
 /// A turn waits for its parent only if both are from one piece.
 fn entries_of(schedule: &Schedule, picks: &Picks) -> Vec<Entry> {
     let mut in_order: Vec<_> = picks.iter().map(|(index, (at_us, piece))| (*at_us, *index, *piece)).collect();

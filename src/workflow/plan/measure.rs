@@ -17,7 +17,7 @@ use crate::workflow::runner::Runner;
 
 /// Nearly alone, and in a moderate batch. The last probe saturates the server.
 const SLOTS: [u32; 2] = [2, 12];
-/// Probes that complete fewer requests than this are made once more, for twice as long.
+/// Probes that complete fewer requests than this are made once more, for twice as long, until they have so many.
 const FEWEST_PROBED: usize = 80;
 /// A class's tail is held against the model only with so many requests.
 const FEWEST_TO_CONFIRM: usize = 20;
@@ -66,9 +66,10 @@ impl<R: Runner> Replica<'_, R> {
         self.runner.warm_up(&workload, "warm-up").await?;
         let mut runs: Vec<Table> = Vec::new();
         let round = SLOTS.into_iter().chain([coverage.capacity_concurrency]);
-        for (slots, number) in round.cycle().zip(1..=6) {
+        // The fullest completes the most requests, so it is the first to be repeated.
+        for (slots, number) in round.clone().chain(round.rev()).zip(1..) {
             let completed = runs.iter().flat_map(|run| run.rows.iter()).filter(|row| row.succeeded()).count();
-            if number == 4 && completed >= FEWEST_PROBED {
+            if number >= 4 && completed >= FEWEST_PROBED {
                 break;
             }
             workload.schedule.load = Load {

@@ -11,18 +11,19 @@ use peak::{Busyness, Window};
 use search::{Search, is_sure, tightest};
 
 use super::Watcher;
+use super::predict::Predictor;
 use super::runner::Runner;
 use crate::analysis::capacity::{
     Binding, Confirmation, Cost, CurvePoint, Fleet, Hour, Offer, Over, Plan, PlanHeadline, Sizing, Stop,
     Traffic,
 };
 use crate::analysis::{self, Caveat, Criteria, Effect, Finding, Kind, Report, SloStatus, Verdict};
-use crate::dispatch::{Load, Pace, Schedule};
+use crate::dispatch::{Load, Schedule};
 use crate::error::{Error, Result};
 use crate::fit::{self, ServerModel};
 use crate::keyword::Keyword;
 use crate::progress;
-use crate::sim::model::router::Router;
+use crate::sim::model::router::{self, Router};
 use crate::trace::{Name, Table};
 use crate::units::{self, counted, percent};
 
@@ -134,7 +135,7 @@ impl<'a> Planner<'a> {
     pub fn with_model(&self, model: &ServerModel) -> Result<Plan> {
         let mut demand = self.demand()?;
         let answer = self.answer(model, &mut demand);
-        self.conclude(model, &demand, answer, None)
+        self.conclude(model, &demand, answer, Vec::new())
     }
 
     pub async fn with_replica(&self, mut replica: Replica<'_, impl Runner>) -> Result<Plan> {
@@ -149,16 +150,8 @@ impl<'a> Planner<'a> {
                 "the model says {}; sending one replica's share",
                 counted(replicas, "replica")
             ));
-            let speed = if let Pace::Speed(speed) = demand.load.pace { speed } else { 1.0 };
-            let length = replica.probe_time * CONFIRMATION_PROBES;
-            let window = demand.busyness.busiest(demand.window.rows.clone(), length.mul_f64(speed));
-            let load = Load {
-                factor: demand.load.factor / f64::from(replicas),
-                duration: Some(length),
-                ..demand.load.clone()
-            };
-            let (run, sent) =
-                replica.confirm(demand.busyness.schedule(&window, Duration::ZERO, &load)?, number).await?;
+            let share = self.share(&model, &demand, replicas, replica.probe_time * CONFIRMATION_PROBES)?;
+            let (run, sent) = replica.confirm(share, number).await?;
             confirmations = measure::compare(&model, &run, &sent, replicas)?;
             if confirmations.iter().all(Confirmation::agrees) {
                 break;
@@ -173,10 +166,24 @@ impl<'a> Planner<'a> {
                 break;
             }
         }
-        self.conclude(&model, &demand, answer, Some(confirmations))
+        self.conclude(&model, &demand, answer, confirmations)
     }
 
-    fn fit(&self, runs: &[Table], replica: &Replica<impl Runner>) -> Result<ServerModel> {
+    /// What one of `replicas` gets in the busiest `length` of the peak.
+    fn share(&self, model: &ServerModel, demand: &Demand, replicas: u32, length: Duration) -> Result<Schedule> {
+        let window = demand.busyness.busiest(demand.window.rows.clone(), length.mul_f64(demand.load.speed()));
+        let schedule = |factor| {
+            let load = Load { factor, duration: Some(length), ..demand.load.clone() };
+            demand.busyness.schedule(&window, Duration::ZERO, &load)
+        };
+        if self.router != Router::Prefix {
+            return schedule(demand.load.factor / f64::from(replicas));
+        }
+        let fleet = router::Fleet { replicas, router: self.router };
+        Ok(Predictor { model, schedule: &schedule(demand.load.factor)?, fleet }.busiest_share())
+    }
+
+fn fit(&self, runs: &[Table], replica: &Replica<impl Runner>) -> Result<ServerModel> {
         let _busy = progress::spinner("fitting");
         // The runs are the plan's own, so what is wrong with them is no bad input.
         let model = fit::fit(runs)
@@ -239,7 +246,7 @@ impl<'a> Planner<'a> {
         model: &ServerModel,
         demand: &Demand,
         answer: Answer,
-        confirmations: Option<Vec<Confirmation>>,
+        confirmations: Vec<Confirmation>,
     ) -> Result<Plan> {
         let mut plan = self.blank_plan(demand);
         let (fewest, replicas, report) = match answer {
@@ -283,7 +290,7 @@ impl<'a> Planner<'a> {
                 }
             })
             .collect();
-        let is_slower = confirmations.iter().flatten().any(Confirmation::is_slower);
+        let is_slower = confirmations.iter().any(Confirmation::is_slower);
         let breaks_a_limit = |found: &Confirmation| {
             let is_its_own = |result: &&analysis::SloResult| {
                 result.class == found.class && self.binding(result).metric == found.metric.to_string()
@@ -291,7 +298,7 @@ impl<'a> Planner<'a> {
             found.is_slower()
                 && report.slos.iter().filter(is_its_own).any(|result| found.measured_ms > result.limit)
         };
-        if is_slower && (!is_sure(&report) || confirmations.iter().flatten().any(breaks_a_limit)) {
+        if is_slower && (!is_sure(&report) || confirmations.iter().any(breaks_a_limit)) {
             plan.caveats.insert(0, Finding::NotConfirmed.no_pass());
         } else if is_slower {
             plan.caveats.push(Finding::NotConfirmed.note());
@@ -303,7 +310,7 @@ impl<'a> Planner<'a> {
         if let Some(doubt) = doubt {
             plan.headline = PlanHeadline::Doubt(doubt.finding.clone());
         } else {
-            self.size(&mut plan.offer, replicas);
+            self.size(&mut plan.offer, demand, replicas);
             plan.hours = self.hours(model, demand, fewest, replicas);
             plan.headline = PlanHeadline::Fleet {
                 replicas,
@@ -313,13 +320,13 @@ impl<'a> Planner<'a> {
                 deciding: deciding.cloned(),
                 is_sure: is_sure(&report),
                 // The share of a larger fleet says nothing of this one's.
-                is_confirmed: (confirmations.iter().flatten().next())
+                is_confirmed: confirmations.first()
                     .filter(|found| found.replicas <= replicas)
                     .map(|_| !is_slower),
             };
         }
         Ok(Plan {
-            confirmations: confirmations.unwrap_or_default(),
+            confirmations,
             cached_share: report.runs[0].total.cached_share,
             predictions: report.predictions.unwrap_or_default(),
             slo_results: report.slos,
@@ -338,28 +345,20 @@ impl<'a> Planner<'a> {
     }
 
     /// Costs are those of one replica that bears its share of the peak, as in a sweep.
-    fn size(&self, offer: &mut Offer, replicas: u32) {
+    fn size(&self, offer: &mut Offer, demand: &Demand, replicas: u32) {
         let Fleet { hourly_cost, gpus_per_replica, headroom, spares, .. } = self.fleet;
         let traffic = Traffic::of(self.trace);
-        let speed = if let Pace::Speed(speed) = self.load.pace { speed } else { 1.0 };
-        let peak_rate = traffic.peak_rate(Duration::from_secs(60)).unwrap_or(0.0) * self.load.factor * speed;
+        
+        let peak_rate = traffic.peak_rate(Duration::from_secs(60)).unwrap_or(0.0) * self.load.factor * self.load.speed();
         let replica_rate = peak_rate * (1.0 + headroom) / f64::from(replicas);
         let all = f64::from(replicas) + f64::from(spares);
-        let per = |units: f64, each: f64| {
-            Some(hourly_cost? / (3600.0 * replica_rate * each) * units).filter(|cost| cost.is_finite())
-        };
+        
         let [input, output] = traffic.mean_tokens;
         offer.verdict = Verdict::Pass;
-        offer.max_passing =
-            Some(((1.0 + headroom) * self.load.factor / f64::from(replicas) * 1e3).round() / 1e3);
+        offer.max_passing = Some((demand.load.factor / f64::from(replicas) * 1e3).round() / 1e3);
         offer.requests_per_second = Some(replica_rate);
         offer.work_share = Some(1.0);
-        offer.cost = Cost {
-            hourly_cost,
-            cost_per_1000: per(1e3, 1.0),
-            cost_per_million_tokens: per(1e6, input + output),
-            cost_per_million_output_tokens: per(1e6, output),
-        };
+        offer.cost = self.fleet.cost_of_serving([1.0, input, output].map(|each| each * replica_rate));
         offer.sizing = Some(Sizing {
             peak_rate,
             replica_rate,

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::dispatch::{Load, Pace, Schedule};
+use crate::dispatch::{Load, Schedule};
 use crate::error::Result;
 use crate::spill::SpillVec;
 use crate::trace::{Name, Table, Time};
@@ -132,8 +132,8 @@ impl<'a> Busyness<'a> {
             .rev()
             .take_while(|[time_us, ..]| opens_us - time_us < crate::units::micros(lead));
         let first = window.rows.start - earlier.count();
-        let speed = if let Pace::Speed(speed) = load.pace { speed } else { 1.0 };
-        let warmup = from_micros(opens_us - self.rows.get(first)[0]).div_f64(speed);
+        
+        let warmup = from_micros(opens_us - self.rows.get(first)[0]).div_f64(load.speed());
         let table = self.trace.with_rows(self.trace.rows.range(first..window.rows.end).collect());
         Schedule::new(Arc::new(table), Load { warmup, ..load.clone() })
     }
