@@ -1,6 +1,6 @@
 """Holds `fit`, `predict` and `plan` against servers that we did not write.
 
-Usage: planning.py gpu FOLDER | llama | speed MOONCAKE_FILE, or inside scripts/isolated.sh: planning.py dynamo [AT_ONCE]
+Usage: planning.py gpu FOLDER | llama | speed MOONCAKE_FILE, or inside scripts/isolated.sh: planning.py dynamo [AT_ONCE [CASE...]]
 """
 
 import json
@@ -28,7 +28,7 @@ GPU_FITS = {
 METRICS = ["ttft", "tpot"]
 CHAT = "--requests 480 --rate 12 --input-tokens median=900,sigma=0.5 --output-tokens median=40,sigma=0.4"
 SHARED = "--requests 480 --rate 12 --prefix-tokens 3000 --prefixes 12 --input-tokens 150 --output-tokens 30"
-AGENTS = "--requests 360 --rate 10 --turns 6 --tool-time 500ms --prefix-tokens 1500 --input-tokens 500 --output-tokens 20"
+AGENTS = "--requests 720 --rate 20 --turns 6 --tool-time 500ms --prefix-tokens 1500 --input-tokens 500 --output-tokens 20"
 # A trace, the workers' flags, and an SLO. Only the workers know their flags.
 FLEETS = {
     "chat, slow prefill": (CHAT, "--speedup-ratio 0.2 --max-num-seqs 32", "ttft:p95<700ms"),
@@ -108,7 +108,7 @@ def on_llama(folder: Path) -> None:
             )
 
 
-def on_dynamo(folder: Path, at_once: str = "1") -> None:
+def on_dynamo(folder: Path, at_once: str = "1", *only: str) -> None:
     def started(trace: Path, flags: str, slo: str, router: str, workers: int) -> Any:
         with dynamo(*flags.split(), workers=workers, router=ROUTERS[router]) as fleet:
             out = trace.with_name(f"{router}-{workers}.parquet")
@@ -137,7 +137,7 @@ def on_dynamo(folder: Path, at_once: str = "1") -> None:
             print(f"| {name} | {router} | {seconds:.0f} s | {named} ({predicted}) | {verdicts} | {cached} |", flush=True)
 
     with ThreadPoolExecutor(int(at_once)) as pool:
-        list(pool.map(one, FLEETS))
+        list(pool.map(one, only or FLEETS))
 
 
 def speed(folder: Path, mooncake: str) -> None:

@@ -50,11 +50,11 @@ pub use summary::audit::Audit;
 pub use summary::class::ClassSummary;
 pub use validity::overload::overload;
 
+pub use stats::quantile;
 pub use summary::profile::most_within;
 pub use summary::server_metrics::{ServerChange, ServerFigure, ServerMetrics};
 pub use summary::table::Summary;
 pub use summary::tasks::TaskTimeline;
-pub use stats::quantile;
 pub use tolerance::Tolerance;
 pub use validity::server_gone::server_gone;
 pub use verdict::{Side, Verdict};

@@ -67,7 +67,7 @@ impl Load {
         if let Pace::Speed(speed) = self.pace { speed } else { 1.0 }
     }
 
-/// The slots of a closed loop, over all shards.
+    /// The slots of a closed loop, over all shards.
     pub fn concurrency(&self) -> Option<u32> {
         if let Pace::Concurrency(slots) = self.pace { Some(slots) } else { None }
     }

@@ -8,6 +8,9 @@ pub const SPEED_ERROR: f64 = 0.04;
 const FORM_ERRORS: [f64; 2] = [0.06, 0.025];
 /// And by so much of the error on held-out requests.
 const HELD_OUT_WEIGHT: f64 = 0.6;
+/// The few requests that are held out show this much error by chance. What is beyond it is a lack in the model, and a
+/// 90% interval spans twice a mean error.
+const ERROR_BY_CHANCE: f64 = 0.06;
 /// And by so much of the logarithm of how far it is outside what was seen.
 const DISTANCE_WEIGHT: f64 = 0.35;
 const TOKENS_DISTANCE_WEIGHT: f64 = 0.15;
@@ -74,7 +77,8 @@ impl ServerModel {
         let untried_cache =
             if self.seen.shared_prefixes { 0.0 } else { -(1.0 - exposure.cached_share).max(0.05).ln() };
         let width = |form: f64, held_out: f64| {
-            form.hypot(HELD_OUT_WEIGHT * held_out).hypot(distance).hypot(unstreamed)
+            let lack = 2.0 * (held_out.powi(2) - ERROR_BY_CHANCE.powi(2)).max(0.0).sqrt();
+            form.hypot(lack.max(HELD_OUT_WEIGHT * held_out)).hypot(distance).hypot(unstreamed)
         };
         Some([
             width(FORM_ERRORS[0], error.ttft).hypot(untried_cache),

@@ -1,5 +1,7 @@
 //! Turns a table into the requests that a fit can replay, or says why it cannot.
 
+use std::collections::BinaryHeap;
+
 use super::observed::{Observed, Request, Times};
 use crate::error::{Error, Result};
 use crate::sim::model::blocks::blocks_of;
@@ -12,6 +14,10 @@ const MOST_FAILURES: f64 = 0.1;
 const STEPS_FOR_A_REQUEST: f64 = 12.0;
 const STEPS_FOR_A_BLOCK: f64 = 2.0;
 const FEWEST_REQUESTS: usize = 60;
+/// Only a request that ends before the last one is sent can be timed. A deep queue may take so many times the steps
+/// before so many have.
+const FEWEST_ENDED: usize = 30;
+const STEPS_FOR_A_QUEUE: f64 = 10.0;
 /// A reply that was cut has a time per token only if it has so many.
 const FEWEST_TOKENS_IF_CUT: u32 = 8;
 
@@ -26,11 +32,17 @@ fn request_of(row: &Row, start_us: i64) -> Option<Request> {
     };
     // A closed loop's follow-ups may have gone with stand-ins for the replies.
     let reply_tokens = Some(generated).filter(|_| row.run.concurrency.is_none());
+    // It only waited until its run was cut, and following its blocks would use up the steps.
+    let blocks = if served.outcome == Some(Outcome::Cancelled) && served.ttft_us.is_none() {
+        Default::default()
+    } else {
+        blocks_of(row, prompt_tokens, reply_tokens)
+    };
     Some(Request {
         sent_us: row.arrival.0 + lag_us - start_us,
         prompt_tokens,
         output_tokens: generated.max(1),
-        blocks: blocks_of(row, prompt_tokens, reply_tokens),
+        blocks,
         measured: Times {
             first_token_us: served.ttft_us.map(|us| us - lag_us),
             end_us: served.e2e_us.filter(|_| is_timed).map(|us| us - lag_us),
@@ -47,6 +59,9 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
     let start_us = table.rows.arrivals().next().unwrap_or_default().0;
     let (mut failed, mut steps, mut busy_until_us) = (0usize, 0.0, 0);
     let mut is_whole = true;
+    let mut earliest_ends_us = BinaryHeap::new();
+    // The places of the requests whose replies came whole, and so with their counts.
+    let mut completed = Vec::new();
     for row in table.rows.iter().filter(|row| row.served.e2e_us.is_some() || row.failed()) {
         if row.run.predicted {
             return Err(refuse(
@@ -54,7 +69,10 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
                     .into(),
             ));
         }
-        if steps > most_steps && requests.len() >= FEWEST_REQUESTS {
+        let last_sent_us = requests.last().map(|request| request.sent_us);
+        let have_enough_ended = earliest_ends_us.peek().copied() <= last_sent_us;
+        let limit = if have_enough_ended { most_steps } else { most_steps * STEPS_FOR_A_QUEUE };
+        if steps > limit && requests.len() >= FEWEST_REQUESTS {
             is_whole = false;
             break;
         }
@@ -66,6 +84,11 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
         steps += f64::from(request.output_tokens) * alone_us as f64 / took_us as f64;
         steps += STEPS_FOR_A_REQUEST + STEPS_FOR_A_BLOCK * request.blocks.len() as f64;
         concurrency = row.run.concurrency.map(|slots| slots as usize);
+        earliest_ends_us.push(request.sent_us + took_us);
+        if earliest_ends_us.len() > FEWEST_ENDED {
+            earliest_ends_us.pop();
+        }
+        completed.extend((row.served.outcome != Some(Outcome::Cancelled)).then_some(requests.len()));
         requests.push(request);
     }
     let failures = share(failed, failed + requests.len());
@@ -81,9 +104,9 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
     }
     // vLLM and Dynamo give a cached count only when it is not zero. Without the misses any cache would fit.
     if requests.iter().filter_map(|request| request.cached_tokens).min() > Some(0) {
-        requests.iter_mut().for_each(|request| _ = request.cached_tokens.get_or_insert(0));
+        completed.into_iter().for_each(|place| _ = requests[place].cached_tokens.get_or_insert(0));
     }
-requests.sort_by_key(|request| request.sent_us);
+    requests.sort_by_key(|request| request.sent_us);
     // These met requests that are left out.
     let last_us = if is_whole { i64::MAX } else { requests[requests.len() - 1].sent_us };
     for Request { sent_us, measured, .. } in &mut requests {

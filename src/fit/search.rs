@@ -8,7 +8,7 @@ use crate::seed;
 use crate::sim::Settings;
 use crate::sim::model::costs::Costs;
 
-pub const PARAMETERS: usize = 14;
+pub const PARAMETERS: usize = 15;
 /// The quantiles of a run that the model must match, each as the mean over some ranks.
 const BANDS: [Range<f64>; 6] = [0.02..0.2, 0.2..0.45, 0.45..0.7, 0.7..0.88, 0.88..0.93, 0.93..0.975];
 /// The last band holds the p95, which SLOs are mostly about.
@@ -69,6 +69,7 @@ fn costs(parameters: &[f64; PARAMETERS]) -> Costs {
         random_delay,
         front_end,
         wander,
+        beside_prefill,
     ] = parameters.map(|value| value.clamp(-20.0, 14.0).exp());
     Costs {
         step_ms: step,
@@ -77,6 +78,7 @@ fn costs(parameters: &[f64; PARAMETERS]) -> Costs {
         half_batch_tokens: half,
         per_1000_context_tokens_ms: context,
         prefill_step_ms: prefill_step,
+        per_1000_context_tokens_beside_prefill_ms: beside_prefill,
         per_1000_prefill_tokens_ms: prefill,
         per_million_attended_tokens_ms: attention,
         overlap: odds / (1.0 + odds),
@@ -119,6 +121,7 @@ fn first_guess(runs: &[Observed]) -> [f64; PARAMETERS] {
         2.0,
         0.5,
         0.05,
+        step / 150.0,
     ];
     guess.map(f64::ln)
 }

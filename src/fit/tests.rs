@@ -27,7 +27,7 @@ fn run(requests: usize, pace: Pace) -> Table {
 
 #[test]
 fn a_moderate_and_a_saturating_run_give_the_servers_limits_and_costs() {
-    let model = fit(&[run(120, Pace::Speed(1.0)), run(120, Pace::Concurrency(40))]).unwrap();
+    let model = fit(&[run(300, Pace::Speed(1.0)), run(300, Pace::Concurrency(40))]).unwrap();
     assert_eq!((model.limits.max_running, model.limits.batch_tokens), (Some(12), 512), "{model:?}");
     // The server takes 26 ms for a step of twelve requests, and 40 ms more with 500 prompt tokens.
     let full =
@@ -68,6 +68,13 @@ fn a_server_that_reports_only_its_cache_hits_has_missed_in_the_other_requests() 
     let observed = runs::observed(&run.with_rows(run.rows.iter().enumerate().map(only_hits).collect()), 1e9);
     let counts = observed.unwrap().requests.into_iter().map(|request| request.cached_tokens).take(3);
     assert_eq!(Vec::from_iter(counts), [Some(0), Some(1), Some(0)]);
+}
+
+#[test]
+fn a_deep_queue_is_followed_until_some_of_its_requests_have_ended() {
+    let observed = runs::observed(&run(900, Pace::Concurrency(300)), 2000.0).unwrap();
+    let timed = observed.requests.iter().filter(|request| request.measured.end_us.is_some()).count();
+    assert!(timed >= 30 && observed.requests.len() < 400, "{timed} of {}", observed.requests.len());
 }
 
 const STORED: &str = include_str!("../../fixtures/v1/model.json");

@@ -109,7 +109,7 @@ impl Predictor<'_> {
         selection::only(self.schedule, &shares.into_values().max_by_key(Vec::len).unwrap_or_default())
     }
 
-pub fn report(&self, criteria: &Criteria) -> (Report, Likely) {
+    pub fn report(&self, criteria: &Criteria) -> (Report, Likely) {
         let at_speed = |speed| measured(&self.run(speed).table);
         let (likely, faster, slower) = std::thread::scope(|scope| {
             let others = [1.0 + SPEED_ERROR, 1.0 / (1.0 + SPEED_ERROR)]

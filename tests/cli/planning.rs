@@ -43,7 +43,8 @@ fn a_prediction_has_intervals_and_never_gates_as_a_measurement() {
 fn far_outside_what_was_seen_the_model_declines_and_names_a_run() {
     let place = with_a_model();
     place.ok("synth --requests 50 --rate 0.1 --input-tokens 60000 --out long.parquet");
-    let ran = place.run("predict long.parquet --server model.json --slo 'ttft:p95<1h' --json - --out run.parquet");
+    let ran =
+        place.run("predict long.parquet --server model.json --slo 'ttft:p95<1h' --json - --out run.parquet");
     assert_eq!(place.summary("run.parquet")["total"]["latency_ms"], json!({}));
     ran.assert(3, &["--input-tokens 60000"]);
     assert_eq!(p95(&ran.json(), "ttft")["ms"], Value::Null);

@@ -135,7 +135,9 @@ impl Fleet {
     }
 
     pub fn cost(&self, best: Option<&Step>) -> Cost {
-        let rates = |step: &Step| [step.requests_per_second, step.input_tokens_per_second, step.output_tokens_per_second];
+        let rates = |step: &Step| {
+            [step.requests_per_second, step.input_tokens_per_second, step.output_tokens_per_second]
+        };
         self.cost_of_serving(best.map(rates).unwrap_or_default())
     }
 

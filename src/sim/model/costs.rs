@@ -29,6 +29,10 @@ pub struct Costs {
     pub per_1000_context_tokens_ms: f64,
     /// What a step adds if it has any prefill.
     pub prefill_step_ms: f64,
+    /// What it adds for the context of the requests that decode beside the prefill. Such a step cannot use the attention
+    /// kernel that is made for decoding.
+    #[serde(default)]
+    pub per_1000_context_tokens_beside_prefill_ms: f64,
     pub per_1000_prefill_tokens_ms: f64,
     pub per_million_attended_tokens_ms: f64,
     /// How far the arithmetic of a prefill hides behind the reading of the weights, from 0 to 1.
@@ -70,7 +74,11 @@ impl Costs {
         }
         let arithmetic = self.per_1000_prefill_tokens_ms * f64::from(batch.prefill_tokens) / 1e3;
         let attention = self.per_million_attended_tokens_ms * batch.prefill_attention / 1e6;
-        [decode, self.prefill_step_ms + arithmetic + attention - self.overlap * arithmetic.min(weights)]
+        let beside = self.per_1000_context_tokens_beside_prefill_ms * batch.context_tokens as f64 / 1e3;
+        [
+            decode,
+            self.prefill_step_ms + beside + arithmetic + attention - self.overlap * arithmetic.min(weights),
+        ]
     }
 }
 

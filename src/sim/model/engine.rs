@@ -130,11 +130,16 @@ impl<C> Engine<C> {
         self.cache.shrink_to(0);
     }
 
-    /// What a router that knows the cache weighs: the tokens to prefill and the tokens in use, if it got this job too.
-    pub fn load_with(&self, job: &Job<C>) -> u64 {
+    /// What a router that knows the cache weighs: the tokens to prefill and the tokens in use.
+    pub fn routing_load(&self) -> u64 {
+        self.unread_tokens + self.tokens_in_use() + self.waiting_tokens
+    }
+
+    /// What a job would add to that.
+    pub fn routing_load_of(&self, job: &Job<C>) -> u64 {
         let held = self.cache.held(self.prompt_blocks(job));
         let new = |held: u32| u64::from(job.prompt_tokens.saturating_sub(held));
-        self.unread_tokens + new(held.tokens) + self.tokens_in_use() + self.waiting_tokens + new(held.in_use)
+        new(held.tokens) + new(held.in_use)
     }
 
     fn tokens_in_use(&self) -> u64 {

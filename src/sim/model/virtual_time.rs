@@ -40,6 +40,7 @@ struct Open {
     replica: usize,
     /// Until it has passed the front end.
     job: Option<Job<usize>>,
+    routing_load: u64,
 }
 
 struct Replica {
@@ -49,7 +50,7 @@ struct Replica {
     is_busy: bool,
     open: usize,
     /// Of the requests that it has not queued yet.
-    arriving_tokens: u64,
+    arriving_load: u64,
     /// The requests that leave at the end of this step.
     leaving: Vec<usize>,
 }
@@ -87,7 +88,7 @@ pub fn run_fleet(
         front_end: FrontEnd::default(),
         is_busy: false,
         open: 0,
-        arriving_tokens: 0,
+        arriving_load: 0,
         leaving: Vec::new(),
     };
     let mut run = Run {
@@ -165,7 +166,9 @@ impl Run<'_> {
         let load = |replica: &Replica| match self.router {
             Router::RoundRobin => 0,
             Router::LeastLoaded => replica.open as u64,
-            Router::Prefix => replica.engine.load_with(job) + 2 * replica.arriving_tokens,
+            Router::Prefix => {
+                replica.engine.routing_load() + replica.arriving_load + replica.engine.routing_load_of(job)
+            }
         };
         // Equal replicas take turns.
         let count = self.replicas.len();
@@ -203,10 +206,11 @@ impl Run<'_> {
         self.routes[request.index] = Some(replica as u16);
         let chosen = &mut self.replicas[replica];
         chosen.open += 1;
-        chosen.arriving_tokens += u64::from(job.prompt_tokens);
+        let routing_load = chosen.engine.routing_load_of(&job);
+        chosen.arriving_load += routing_load;
         let queued_us = chosen.front_end.pass(&self.settings.costs, self.now_us, job.prompt_tokens);
         self.happenings.push(Reverse((queued_us, Happening::Queued(request.index))));
-        self.open.insert(request.index, Open { request, row, replica, job: Some(job) });
+        self.open.insert(request.index, Open { request, row, replica, job: Some(job), routing_load });
         self.queued += 1;
     }
 
@@ -244,7 +248,7 @@ impl Run<'_> {
     fn take_job(&mut self, index: usize) -> Option<(Job<usize>, usize)> {
         let open = self.open.get_mut(&index)?;
         let job = open.job.take()?;
-        self.replicas[open.replica].arriving_tokens -= u64::from(job.prompt_tokens);
+        self.replicas[open.replica].arriving_load -= open.routing_load;
         Some((job, open.replica))
     }
 
@@ -450,6 +454,23 @@ mod tests {
             [rows[0].served.e2e_us, rows[1].served.max_gap_us, rows[1].served.e2e_us].map(millis),
             [620, 323, 933]
         );
+    }
+
+    #[test]
+    fn a_cached_prompt_on_its_way_to_a_replica_does_not_turn_the_next_away() {
+        let row = |at_ms: i64| {
+            let mut row = request(at_ms, 1100, 9);
+            (row.shape.block_tokens, row.shape.prefix_hashes) = (Some(1000), vec![7]);
+            row.shape.session = Some(at_ms as u64);
+            row
+        };
+        // The first is still decoding, and the second has not been queued, when the third is routed.
+        let trace = Arc::new(Table::new([row(0), row(250), row(251)], Manifest::default()));
+        let schedule = Schedule::new(trace, Load::default()).unwrap();
+        let slow = Settings { costs: Costs { delay_ms: 100.0, ..exact().costs }, ..exact() };
+        let fleet = Fleet { replicas: 2, router: Router::Prefix };
+        let run = run_fleet(&schedule, StopConditions::default(), &slow, fleet);
+        assert_eq!(run.table.rows.get(2).served.cached_tokens, Some(1000));
     }
 
     #[test]

@@ -170,7 +170,13 @@ impl<'a> Planner<'a> {
     }
 
     /// What one of `replicas` gets in the busiest `length` of the peak.
-    fn share(&self, model: &ServerModel, demand: &Demand, replicas: u32, length: Duration) -> Result<Schedule> {
+    fn share(
+        &self,
+        model: &ServerModel,
+        demand: &Demand,
+        replicas: u32,
+        length: Duration,
+    ) -> Result<Schedule> {
         let window = demand.busyness.busiest(demand.window.rows.clone(), length.mul_f64(demand.load.speed()));
         let schedule = |factor| {
             let load = Load { factor, duration: Some(length), ..demand.load.clone() };
@@ -183,7 +189,7 @@ impl<'a> Planner<'a> {
         Ok(Predictor { model, schedule: &schedule(demand.load.factor)?, fleet }.busiest_share())
     }
 
-fn fit(&self, runs: &[Table], replica: &Replica<impl Runner>) -> Result<ServerModel> {
+    fn fit(&self, runs: &[Table], replica: &Replica<impl Runner>) -> Result<ServerModel> {
         let _busy = progress::spinner("fitting");
         // The runs are the plan's own, so what is wrong with them is no bad input.
         let model = fit::fit(runs)
@@ -320,7 +326,8 @@ fn fit(&self, runs: &[Table], replica: &Replica<impl Runner>) -> Result<ServerMo
                 deciding: deciding.cloned(),
                 is_sure: is_sure(&report),
                 // The share of a larger fleet says nothing of this one's.
-                is_confirmed: confirmations.first()
+                is_confirmed: confirmations
+                    .first()
                     .filter(|found| found.replicas <= replicas)
                     .map(|_| !is_slower),
             };
@@ -348,11 +355,12 @@ fn fit(&self, runs: &[Table], replica: &Replica<impl Runner>) -> Result<ServerMo
     fn size(&self, offer: &mut Offer, demand: &Demand, replicas: u32) {
         let Fleet { hourly_cost, gpus_per_replica, headroom, spares, .. } = self.fleet;
         let traffic = Traffic::of(self.trace);
-        
-        let peak_rate = traffic.peak_rate(Duration::from_secs(60)).unwrap_or(0.0) * self.load.factor * self.load.speed();
+
+        let peak_rate =
+            traffic.peak_rate(Duration::from_secs(60)).unwrap_or(0.0) * self.load.factor * self.load.speed();
         let replica_rate = peak_rate * (1.0 + headroom) / f64::from(replicas);
         let all = f64::from(replicas) + f64::from(spares);
-        
+
         let [input, output] = traffic.mean_tokens;
         offer.verdict = Verdict::Pass;
         offer.max_passing = Some((demand.load.factor / f64::from(replicas) * 1e3).round() / 1e3);

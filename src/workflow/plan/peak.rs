@@ -132,7 +132,7 @@ impl<'a> Busyness<'a> {
             .rev()
             .take_while(|[time_us, ..]| opens_us - time_us < crate::units::micros(lead));
         let first = window.rows.start - earlier.count();
-        
+
         let warmup = from_micros(opens_us - self.rows.get(first)[0]).div_f64(load.speed());
         let table = self.trace.with_rows(self.trace.rows.range(first..window.rows.end).collect());
         Schedule::new(Arc::new(table), Load { warmup, ..load.clone() })
