@@ -133,18 +133,19 @@ def is_serving(dynamo: Server, workers: int) -> bool:
 
 
 @contextmanager
-def litellm(servers: dict[str, Server], key: str) -> Iterator[Server]:
-    """LiteLLM's proxy, with a model name for each server."""
+def litellm(servers: dict[str, Server], key: str, callback: Path | None = None) -> Iterator[Server]:
+    """LiteLLM's proxy, with a model name for each server. `callback` is a Python file that has a `logger`."""
     shared = {"model": "openai/smollm2", "api_key": "none"}
     models = [
         {"model_name": name, "litellm_params": {**shared, "api_base": f"{server.url}/v1"}}
         for name, server in servers.items()
     ]
     port = free_port()
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
-        json.dump(
-            {"model_list": models, "general_settings": {"master_key": key}, "litellm_settings": {"telemetry": False}}, config
-        )
+    general = {"master_key": key, "store_prompts_in_spend_logs": bool(callback)}
+    settings = {"telemetry": False, "callbacks": [f"{callback.stem}.logger"] if callback else []}
+    # LiteLLM looks for a callback beside its configuration.
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=callback.parent if callback else None) as config:
+        json.dump({"model_list": models, "general_settings": general, "litellm_settings": settings}, config)
         config.flush()
         flags = ["--config", config.name, "--host", "127.0.0.1", "--port", port]
         with serving(["env", "LITELLM_LOCAL_MODEL_COST_MAP=True", TOOLS / "litellm/bin/litellm", *flags], port) as server:

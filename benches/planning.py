@@ -1,6 +1,7 @@
 """Holds `fit`, `predict` and `plan` against servers that we did not write.
 
-Usage: planning.py gpu FOLDER | llama | speed MOONCAKE_FILE, or inside scripts/isolated.sh: planning.py dynamo [AT_ONCE [CASE...]]
+Usage: planning.py gpu FOLDER | llama | speed MOONCAKE_FILE
+or inside scripts/isolated.sh: planning.py dynamo [AT_ONCE [CASE...]]
 """
 
 import json

@@ -34,6 +34,9 @@ pub enum ReadError {
     CutShort(String),
     #[error("{0}: {1}")]
     At(Place, String),
+    /// It is in no format that has requests. A folder of logs may hold such files too.
+    #[error("{0}")]
+    NoTrace(String),
     /// A fault of the file as a whole.
     #[error("{0}")]
     Whole(String),
@@ -44,7 +47,6 @@ pub enum ReadError {
 pub enum Place {
     Line(u64),
     Row(u64),
-    Request(u64),
 }
 
 impl Place {
@@ -52,7 +54,6 @@ impl Place {
         match self {
             Self::Line(_) => "line",
             Self::Row(_) => "row",
-            Self::Request(_) => "request",
         }
     }
 
@@ -63,7 +64,7 @@ impl Place {
 
 impl Display for Place {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (Self::Line(number) | Self::Row(number) | Self::Request(number)) = self;
+        let (Self::Line(number) | Self::Row(number)) = self;
         write!(out, "{} {number}", self.noun())
     }
 }

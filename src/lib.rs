@@ -19,6 +19,7 @@ mod progress;
 mod record;
 mod render;
 mod replay;
+mod scrub;
 mod seed;
 mod sim;
 mod spill;

@@ -12,6 +12,7 @@ use super::compare::quality::Quality;
 use super::compare::settings::SettingChange;
 use super::coverage::Coverage;
 use super::finding::Finding;
+use super::metric::Metric;
 use super::policy::UNJUDGED_SHARE;
 use super::prediction::Prediction;
 use super::samples::Measured;
@@ -120,6 +121,11 @@ impl Report {
         caveats.extend(judged.iter().filter(|_| has_slos).flat_map(trust::classes_served_short));
         caveats.extend(judged.iter().filter_map(|run| delivery::hidden_pace(run, &criteria.slos)));
         caveats.extend(judged.iter().filter_map(|run| trust::shortened_tools(run, &criteria.slos)));
+        let limits_errors = criteria.slos.iter().any(|slo| slo.metric() == Some(Metric::ErrorRate));
+        for table in judged.iter().filter(|table| limits_errors && table.manifest.failures_unknown) {
+            let requests = table.rows.len();
+            caveats.push(Finding::UnknownOutcomes { requests, of: requests }.no_pass());
+        }
         let undecided = slos.iter().filter(|result| result.blocks_pass);
         caveats.extend(undecided.map(|result| Finding::SloUndecided(Box::new(result.clone())).no_pass()));
         let mut caveats = caveat::without_repeats(caveats);

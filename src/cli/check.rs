@@ -13,10 +13,10 @@ use super::target::{ServerArgs, SideFlags, parse_label};
 use crate::analysis::{Measured, Side};
 use crate::dispatch::Pace;
 use crate::error::{Error, Result};
+use crate::import;
 use crate::net::signal::Flag;
 use crate::render::printable;
 use crate::replay::EvalSet;
-use crate::store;
 use crate::store::s3::is_remote;
 use crate::units::{parse_positive_duration, parse_share};
 use crate::workflow::check::budget::{self, Budget, LEAST_BUDGET, WithinBudget};
@@ -236,7 +236,8 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
     };
     let candidate = args.candidate.iter().map(|url| side(Side::Candidate, url, args.sides.candidate()));
     let mut sides = candidate.collect::<Result<Vec<_>>>()?;
-    let eval_set = args.quality.as_deref().map(|path| store::parse_text(path, EvalSet::parse)).transpose()?;
+    let eval_set =
+        args.quality.as_deref().map(|path| import::parse_as_text(path, EvalSet::parse)).transpose()?;
     let mut inputs = vec![args.trace.clone()];
     match args.baseline_url()? {
         Some(url) => sides.insert(0, side(Side::Baseline, url, args.sides.baseline())?),

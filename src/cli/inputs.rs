@@ -1,19 +1,34 @@
 //! The flags that settle how a foreign file is read.
 
+use std::path::Path;
+
 use jiff::tz::TimeZone;
 
 use super::config::Config;
 use crate::analysis::Slo;
-use crate::import::{self, DateOrder, DecimalMark, Hints, ReadOptions, TimeUnit};
+use crate::import::{self, DateOrder, DecimalMark, Hints, InputFormat, ReadOptions, SharedPrefix, TimeUnit};
 use crate::keyword::Keyword;
+use crate::scrub::HashKey;
 use crate::table::Detail;
 use crate::trace::classes::Classes;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reading other formats")]
 pub struct ReadArgs {
-    /// Names a column: time, input, output, cached, class, model, stream, session, status, id …; repeatable. With
-    /// nothing after the =, no column has that meaning
+    /// litellm, otlp, langfuse, envoy, dynamo, sglang, bedrock, openrouter, claude-code, codex, vllm-bench,
+    /// sglang-bench, guidellm, aiperf or weka; or csv, jsonl, json or parquet, to go by its columns [default: detected]
+    #[arg(long, value_name = "FORMAT", value_parser = InputFormat::parse)]
+    input_format: Option<InputFormat>,
+    /// For requests whose prompts are unknown: assume that they start with the same TOKENS, or with `cached` that
+    /// they share what the log counts as cached
+    #[arg(long, value_name = "TOKENS|cached", value_parser = SharedPrefix::parse)]
+    shared_prefix: Option<SharedPrefix>,
+    /// Hash a log's prompts with the recorder's key, so that the two traces join [default: a key made from the log]
+    #[arg(long, value_name = "FILE", value_parser = |path: &str| HashKey::read(Path::new(path)))]
+    hash_key_file: Option<HashKey>,
+    /// Names a column or a path, as in input=usage.0.prompt or ttft=wait:ms. Ours are time, input, output, cached,
+    /// ttft, e2e, status, class, model, stream, session, id …; repeatable. With nothing after the =, no column has
+    /// that meaning
     #[arg(long, alias = "columns", value_name = "OURS=THEIRS", value_delimiter = ',', value_parser = import::parse_mapping)]
     column: Vec<(String, String)>,
     /// The unit of numeric times: s, ms, us, ns or excel
@@ -33,7 +48,7 @@ pub struct ReadArgs {
     block_tokens: Option<u32>,
     /// Leave bad rows out and say so, in place of stopping at the first
     #[arg(long)]
-    skip_bad_rows: bool,
+    pub skip_bad_rows: bool,
 }
 
 fn parse_zone(text: &str) -> Result<TimeZone, &'static str> {
@@ -54,6 +69,9 @@ impl ReadArgs {
     pub fn options(&self, detail: Detail, classes: &Classes) -> ReadOptions {
         let Self { time_unit, date_order, decimal_mark, block_tokens, skip_bad_rows, .. } = *self;
         let hints = Hints {
+            format: self.input_format,
+            shared_prefix: self.shared_prefix,
+            hash_key: self.hash_key_file.clone(),
             columns: self.column.clone(),
             time_zone: self.time_zone.clone(),
             time_unit,

@@ -11,14 +11,14 @@ use super::shape::{ArrivalArgs, ShapeArgs};
 use super::target::{ServerArgs, SideFlags};
 use crate::dispatch::{Load, Overflow, Pace, StopConditions};
 use crate::error::{Error, Result};
+use crate::import;
 use crate::keyword::Keyword;
 use crate::replay::{OwnPrompts, RunOptions};
 use crate::synth::Arrivals;
 use crate::table::Detail;
 use crate::trace::{Api, REPLAY_VERSION, VERSION_BEFORE_TASKS};
-use crate::units::{parse_duration, parse_positive, parse_positive_duration, parse_share};
+use crate::units::{counted, parse_duration, parse_positive, parse_positive_duration, parse_share};
 use crate::workflow::source::Source;
-use crate::{import, store};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Load")]
@@ -67,7 +67,7 @@ pub struct LoadArgs {
     /// Reissue generating requests in this API: chat, completions, responses, messages, ollama_chat …
     #[arg(long, value_parser = parse_generating_api)]
     pub api: Option<Api>,
-    /// Send these prompts (JSON lines, CSV or text) in turn, in place of made-up words; they are never stored
+    /// Send these prompts (JSON, CSV, Parquet or text) in turn, in place of made-up words; they are never stored
     #[arg(long, value_name = "FILE")]
     prompts: Option<PathBuf>,
     /// What to do if requests do not fit the server's context: stop, skip or clamp
@@ -148,7 +148,7 @@ impl LoadArgs {
     }
 
     pub fn source_of_trace(&self, path: &Path, read: &ReadArgs, config: &Config) -> Result<Source> {
-        let prompts = self.own_prompts()?;
+        let prompts = self.own_prompts(read)?;
         let trace =
             import::open(path, &read.options(Detail { gaps: false, prefix_hashes: true }, &config.classes))?;
         trace.notes.iter().for_each(|note| console::say(&format!("note: {note}")));
@@ -167,22 +167,29 @@ impl LoadArgs {
         if let Some(path) = path {
             return self.source_of_trace(path, read, config);
         }
-        let source = Source::made_up(shape.class(), self.own_prompts()?, self.api);
+        let source = Source::made_up(shape.class(), self.own_prompts(read)?, self.api);
         config.criteria.check_classes(source.typical()?.rows.contents().classes.iter())?;
         console::say("note: no trace was given, so the requests are made up");
         Ok(source)
     }
 
-    fn own_prompts(&self) -> Result<Option<Arc<OwnPrompts>>> {
+    fn own_prompts(&self, read: &ReadArgs) -> Result<Option<Arc<OwnPrompts>>> {
         if self.prompts.is_some() && self.on_overflow == Overflow::Clamp {
             return Err(Error::input(
                 "your own prompts are never cut. Use --on-overflow skip in place of clamp",
             ));
         }
-        self.prompts
-            .as_deref()
-            .map(|path| store::parse_text(path, OwnPrompts::parse).map(Arc::new))
-            .transpose()
+        let Some(path) = &self.prompts else { return Ok(None) };
+        let parse = |text: &str, extension: &str| OwnPrompts::parse(text, extension, read.skip_bad_rows);
+        let prompts = import::parse_as_text(path, parse)?;
+        if prompts.left_out > 0 {
+            console::say(&format!(
+                "note: left out {} of {}",
+                counted(prompts.left_out, "bad row"),
+                path.display()
+            ));
+        }
+        Ok(Some(Arc::new(prompts)))
     }
 
     pub fn run_options(&self, server: &ServerArgs, side: &SideFlags) -> RunOptions {

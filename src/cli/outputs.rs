@@ -126,7 +126,7 @@ impl VerdictArgs {
 /// Not even `--force` lets a command write over its own input, or two results into one file.
 pub fn refuse_same(output: &Path, others: &[PathBuf]) -> Result<()> {
     let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    if others.iter().any(|other| resolved(other) == resolved(output)) {
+    if output != Path::new("-") && others.iter().any(|other| resolved(other) == resolved(output)) {
         return Err(Error::in_file(
             output,
             "this command already reads or writes that file. Choose another name",

@@ -14,9 +14,9 @@ use crate::keyword::Keyword;
 use crate::net::listen::parse_address;
 use crate::net::signal::{Flag, Signals};
 use crate::net::{ClientOptions, HttpVersion};
-use crate::record::{
-    Forwarding, HashKey, Log, Options, Recorder, Remote, Retention, Rotation, TokenCounter, Totals,
-};
+use crate::record::{Forwarding, Log, Options, Recorder, Remote, Retention, Rotation, Totals};
+use crate::scrub::HashKey;
+use crate::scrub::tokens::TokenCounter;
 use crate::seed;
 use crate::store::s3::is_remote;
 use crate::trace::CountSource;

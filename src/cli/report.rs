@@ -13,7 +13,7 @@ use crate::workflow::read;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tailgate report traces/ --slo 'ttft:p95<500ms' --html report.html")]
 pub struct Args {
-    /// A trace, a run, a recorder's folder, or a result of vllm bench serve, GuideLLM or AIPerf
+    /// A log, a trace, a run, a folder of them, or another benchmark's result; - is standard input
     file: PathBuf,
     #[command(flatten)]
     criteria: CriteriaArgs,

@@ -42,6 +42,12 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn new(mut trace: Arc<Table>, load: Load) -> Result<Self> {
+        if trace.manifest.arrivals_unknown && matches!(load.pace, Pace::Speed(_)) {
+            return Err(Error::input(format!(
+                "{}: it does not say when its requests were sent. Give a pace with --rate or --concurrency",
+                trace.origin
+            )));
+        }
         let _busy = progress::spinner("scheduling");
         let links = sessions::link(&trace.rows);
         if load.follows_agents() && trace.rows.contents().has_server_state {

@@ -54,6 +54,11 @@ fn request_of(row: &Row, start_us: i64) -> Option<Request> {
 /// Takes as much of the table's start as can be replayed in about `most_steps` steps.
 pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
     let refuse = |problem: String| Error::input(format!("{}: {problem}", table.origin));
+    if table.manifest.arrivals_unknown {
+        return Err(refuse(
+            "it does not say when its requests were sent. Give a run of `tailgate replay`".into(),
+        ));
+    }
     let mut requests: Vec<Request> = Vec::new();
     let mut concurrency = None;
     let start_us = table.rows.arrivals().next().unwrap_or_default().0;

@@ -1,9 +1,11 @@
 //! Decides what each column of a flat file means, and which public trace the file is.
 
-use super::Hints;
 use super::times::TimeUnit;
+use super::{Hints, paths};
 use crate::error::{excerpt, unknown_name};
+use crate::keyword::Keyword;
 use crate::trace::COLUMNS;
+use crate::trace::names::looks_like_a_key;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Meaning {
@@ -32,6 +34,8 @@ pub enum Meaning {
     Written,
     Reasoning,
     Total,
+    Ttft,
+    E2e,
     /// A column of our own table, by its position in `COLUMNS`.
     Ours(usize),
 }
@@ -78,6 +82,10 @@ const KNOWN: &[(Meaning, &str, &[&str])] = &[
             "isl",
             "usageprompttokens",
             "usageinputtokens",
+            "genaiusageinputtokens",
+            "genaiusageprompttokens",
+            "attributesgenaiusageinputtokens",
+            "attributesgenaiusageprompttokens",
         ],
     ),
     (
@@ -96,6 +104,10 @@ const KNOWN: &[(Meaning, &str, &[&str])] = &[
             "osl",
             "usagecompletiontokens",
             "usageoutputtokens",
+            "genaiusageoutputtokens",
+            "genaiusagecompletiontokens",
+            "attributesgenaiusageoutputtokens",
+            "attributesgenaiusagecompletiontokens",
         ],
     ),
     (
@@ -107,6 +119,8 @@ const KNOWN: &[(Meaning, &str, &[&str])] = &[
             "usageinputtokensdetailscachedtokens",
             "cachereadtokens",
             "usagecachereadtokens",
+            "genaiusagecachereadinputtokens",
+            "attributesgenaiusagecachereadinputtokens",
         ],
     ),
     (Meaning::CacheRead, "cache_read", &[]),
@@ -122,21 +136,28 @@ const KNOWN: &[(Meaning, &str, &[&str])] = &[
         &[
             "reasoningtokens",
             "usagereasoningtokens",
+            "genaiusagereasoningoutputtokens",
             "usagecompletiontokensdetailsreasoningtokens",
             "usageoutputtokensdetailsreasoningtokens",
         ],
     ),
     (Meaning::Total, "total", &["totaltokens", "usagetotaltokens"]),
+    (Meaning::Ttft, "ttft", &["ttft", "timetofirsttoken", "firsttokenlatency"]),
+    (
+        Meaning::E2e,
+        "e2e",
+        &["e2e", "e2elatency", "requestlatency", "totallatency", "totaltime", "latency", "duration"],
+    ),
     (Meaning::Class, "class", &["class", "workload", "logtype"]),
-    (Meaning::Model, "model", &["model", "modelname"]),
+    (Meaning::Model, "model", &["model", "modelname", "genairequestmodel", "attributesgenairequestmodel"]),
     (Meaning::Stream, "stream", &["stream"]),
-    (Meaning::Session, "session", &["session", "sessionid", "conversationid"]),
+    (Meaning::Session, "session", &["session", "sessionid", "conversationid", "genaiconversationid"]),
     (Meaning::Images, "images", &["numimages"]),
     (Meaning::BlockIds, "hash_ids", &["hashids"]),
     (Meaning::Key, "id", &["chatid", "messageid", "responseid", "requestid"]),
     (Meaning::ParentKey, "parent", &["parentchatid"]),
     (Meaning::Status, "status", &["statuscode", "httpstatus", "httpstatuscode", "responsecode", "status"]),
-    (Meaning::Call, "call", &["calltype", "genaioperationname"]),
+    (Meaning::Call, "call", &["calltype", "genaioperationname", "attributesgenaioperationname"]),
     (
         Meaning::Requests,
         "requests",
@@ -190,6 +211,11 @@ pub struct Columns {
     pub family: Family,
     /// Positions in the file, with their meanings.
     pub meanings: Vec<(usize, Meaning)>,
+    /// For a meaning that lies within the JSON of its cell, the path there.
+    pub inner_paths: Vec<(Meaning, String)>,
+    pub latency_units: Vec<(Meaning, TimeUnit)>,
+    /// Columns of latencies whose unit is unknown, and our names for them.
+    pub unused_latencies: Vec<(usize, &'static str)>,
     /// The unit that the time column's name states, as `timestamp_ms` does.
     pub named_unit: Option<TimeUnit>,
     /// A column of dates that goes before a time column of clock times.
@@ -231,35 +257,103 @@ fn without_unit(name: &str) -> impl Iterator<Item = (&str, Option<TimeUnit>)> {
     suffixes.into_iter().filter_map(move |(suffix, unit)| Some((name.strip_suffix(suffix)?, unit)))
 }
 
+pub fn name_of(meaning: Meaning) -> &'static str {
+    KNOWN.iter().find(|(known, ..)| *known == meaning).map_or("", |(_, name, _)| name)
+}
+
+/// Splits `took:ms` into a column's name and its unit.
+fn with_stated_unit(theirs: &str) -> (&str, Option<TimeUnit>) {
+    let stated =
+        theirs.rsplit_once(':').and_then(|(name, unit)| Some((name, Some(TimeUnit::parse(unit).ok()?))));
+    stated.unwrap_or((theirs, None))
+}
+
+/// The column that the user has named, and the rest of a path that leads into it.
+fn find_named(header: &[String], theirs: &str) -> Result<(usize, String), String> {
+    let path = paths::dotted(theirs);
+    let exact = header.iter().position(|name| name == theirs);
+    let whole = exact.or_else(|| header.iter().position(|name| plain(name) == plain(theirs)));
+    let within =
+        header.iter().enumerate().filter_map(|(index, name)| Some((index, paths::after(name, &path)?)));
+    let found = whole.map(|index| (index, "")).or_else(|| within.min_by_key(|(_, rest)| rest.len()));
+    found.map(|(index, rest)| (index, rest.into())).ok_or_else(|| {
+        format!("--column names `{theirs}`, which is not among its columns: {}", listed(header))
+    })
+}
+
+/// In lower case and without punctuation. A lone `s` is a unit only behind punctuation: `timestamps` has none.
+fn spelled(name: &str) -> String {
+    let name = name.to_lowercase().replace("(s)", "sec").replace("[s]", "sec");
+    plain(&name.strip_suffix("_s").map_or(name.clone(), |stem| format!("{stem}sec")))
+}
+
+/// The unit in which a name such as `latency_ms` ends. `status` ends in none.
+fn unit_in_name(name: &str) -> Option<TimeUnit> {
+    let last_word = name.trim_end_matches([')', ']']).rfind(|c: char| !c.is_lowercase());
+    let last_word = spelled(&format!("_{}", name[last_word?..].trim_matches(|c: char| !c.is_alphabetic())));
+    without_unit(&last_word).find_map(|(stem, unit)| unit.filter(|_| stem.is_empty()))
+}
+
+/// The flag for a column that was not found, with the likeliest of the file's names.
+fn suggestion(meaning: Meaning, header: &[String]) -> String {
+    let words: &[&str] = match meaning {
+        Meaning::Time => &["start", "time", "date", "created", "received", "began"],
+        Meaning::Input => &["prompt", "input", "tokensin", "intok"],
+        _ => &["completion", "output", "generated", "tokensout", "outtok"],
+    };
+    let may_fit = |name: &&String| {
+        let counts = ["tok", "len", "count", "usage"].iter().any(|word| plain(name).contains(word));
+        is_safe_to_show(name) && !name.contains(' ') && counts != (meaning == Meaning::Time)
+    };
+    let with_word = |word: &&str| {
+        header.iter().filter(may_fit).filter(|name| plain(name).contains(word)).min_by_key(|name| name.len())
+    };
+    format!(
+        "--column {}={}",
+        name_of(meaning),
+        words.iter().find_map(with_word).map_or("NAME", String::as_str)
+    )
+}
+
 impl Columns {
     pub fn resolve(header: &[String], hints: &Hints) -> Result<Self, String> {
-        // A lone `s` is a unit only behind punctuation: `timestamps` has none.
-        let spelled = |name: &String| name.to_lowercase().replace("(s)", "sec").replace("[s]", "sec");
-        let names: Vec<String> = header
-            .iter()
-            .map(spelled)
-            .map(|name| plain(&name.strip_suffix("_s").map_or(name.clone(), |stem| format!("{stem}sec"))))
-            .collect();
+        let names: Vec<String> = header.iter().map(|name| spelled(name)).collect();
+        let mut inner_paths = Vec::new();
+        let mut latency_units = Vec::new();
+        let mut unused_latencies = Vec::new();
+        let mut stated_time_unit = None;
         let position = |name: &str| names.iter().position(|known| known == name);
         let mut meanings = Vec::new();
         for (meaning, flag_name, aliases) in KNOWN {
-            let found = match hints.columns.iter().rfind(|(ours, _)| ours == flag_name) {
-                Some((_, theirs)) if theirs.is_empty() => None,
-                Some((_, theirs)) => {
-                    let exact = header.iter().position(|name| name == theirs);
-                    let found = exact.or_else(|| header.iter().position(|name| plain(name) == plain(theirs)));
-                    Some(found.ok_or_else(|| {
-                        format!(
-                            "--column names `{theirs}`, which is not among its columns: {}",
-                            listed(header)
-                        )
-                    })?)
+            let is_latency = matches!(meaning, Meaning::Ttft | Meaning::E2e);
+            let named = hints.column(flag_name).map(with_stated_unit);
+            let mut found = match named {
+                Some(("", _)) => None,
+                Some((theirs, _)) => {
+                    let (index, rest) = find_named(header, theirs)?;
+                    inner_paths.extend((!rest.is_empty()).then_some((*meaning, rest)));
+                    Some(index)
                 }
-                None if *meaning == Meaning::Time => aliases.iter().find_map(|alias| {
+                None if *meaning == Meaning::Time || is_latency => aliases.iter().find_map(|alias| {
                     names.iter().position(|name| without_unit(name).any(|(stem, _)| stem == *alias))
                 }),
                 None => aliases.iter().find_map(|alias| position(alias)),
             };
+            if *meaning == Meaning::Time {
+                stated_time_unit = named.and_then(|(_, unit)| unit);
+            }
+            if let Some(index) = found.filter(|_| is_latency) {
+                let (name, stated) = named.unwrap_or((&header[index], None));
+                match stated.or_else(|| unit_in_name(name)) {
+                    Some(unit) => latency_units.push((*meaning, unit)),
+                    None if named.is_some() => {
+                        return Err(format!(
+                            "the name `{name}` states no unit. Add s, ms, us or ns, as in --column {flag_name}={name}:ms"
+                        ));
+                    }
+                    None => unused_latencies.extend(found.take().map(|index| (index, *flag_name))),
+                }
+            }
             match found {
                 Some(index) if header.iter().filter(|name| **name == header[index]).count() > 1 => {
                     return Err(format!(
@@ -278,9 +372,9 @@ impl Columns {
             .filter(|(meaning, ..)| REQUIRED.contains(meaning) && column_of(*meaning).is_none())
             .collect();
         let (Some(time), []) = (column_of(Meaning::Time), missing.as_slice()) else {
-            let flags: Vec<_> = missing.iter().map(|(_, name, _)| format!("--column {name}=NAME")).collect();
+            let flags: Vec<_> = missing.iter().map(|(meaning, ..)| suggestion(*meaning, header)).collect();
             return Err(format!(
-                "a trace needs a time and two token counts, and not all were found among its columns ({}). Name them with {}",
+                "a trace needs a time and two token counts, and not all were found among its columns ({}). Name them, as in {}. For a log of a known kind, give --input-format",
                 listed(header),
                 flags.join(" ")
             ));
@@ -301,6 +395,10 @@ impl Columns {
             // Our own outcome says more than a status does.
             meanings.retain(|(_, meaning)| *meaning != Meaning::Status);
         }
+        if family == Family::Ours {
+            let is_our_own = |index: usize| ["ttftus", "e2eus"].contains(&names[index].as_str());
+            meanings.retain(|(index, _)| !is_our_own(*index));
+        }
         meanings.extend(cache_columns(&names, &meanings));
         if family == Family::Ours {
             for (ours, column) in COLUMNS.iter().enumerate() {
@@ -318,7 +416,10 @@ impl Columns {
         let key = meanings.iter().find(|(_, meaning)| *meaning == Meaning::Key);
         Ok(Self {
             family,
-            named_unit,
+            named_unit: stated_time_unit.or(named_unit),
+            inner_paths,
+            latency_units,
+            unused_latencies,
             date: position("date").filter(|date| *date != time),
             key_names_a_request: key.is_some_and(|(index, _)| is_mapped || names[*index] != "chatid"),
             unused_prefix: ["prefixlen", "prefixlength", "prefixtokens", "sharedprefixlen", "sharedtokens"]
@@ -351,13 +452,18 @@ fn cache_columns(names: &[String], meanings: &[(usize, Meaning)]) -> Vec<(usize,
     ENDINGS.into_iter().filter(is_unmapped).filter_map(beside).collect()
 }
 
+/// A file without a header has data in its place, and a key of an object may be a user's name.
+fn is_safe_to_show(name: &str) -> bool {
+    let is_short = |part: &str| part.len() <= 30 && !looks_like_a_key(part);
+    let is_plain = |c: char| c.is_alphanumeric() || " _-.:/()[]".contains(c);
+    name.len() <= 90
+        && name.split('.').all(is_short)
+        && name.split(' ').count() <= 3
+        && name.trim_start_matches('@').chars().all(is_plain)
+}
+
 fn listed(header: &[String]) -> String {
-    let shown = |name: &String| {
-        if name.len() <= 30 && name.split(' ').count() <= 3 && !name.contains(char::is_control) {
-            name.clone()
-        } else {
-            "…".into()
-        }
-    };
-    header.iter().take(24).map(shown).collect::<Vec<_>>().join(", ")
+    const MOST: usize = 40;
+    let shown = header.iter().take(MOST).map(|name| if is_safe_to_show(name) { name.as_str() } else { "…" });
+    shown.chain((header.len() > MOST).then_some("and more")).collect::<Vec<_>>().join(", ")
 }

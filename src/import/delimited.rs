@@ -5,9 +5,11 @@ use std::io::BufRead;
 use csv::{ByteRecord, ReaderBuilder};
 
 use super::columns::Columns;
+use super::logs::Logs;
 use super::records::Importer;
-use super::{DecimalMark, Hints, Import, limits};
+use super::{DecimalMark, Found, limits};
 use crate::error::{Place, ReadError};
+use crate::wire::json::Json;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// How many rows of title may stand above the header.
@@ -23,7 +25,7 @@ fn texts(record: &ByteRecord) -> Vec<String> {
 }
 
 /// The separator, the header's position among the records, and the header.
-fn find_header(head: &[u8], hints: &Hints) -> Result<(u8, usize, Vec<String>), String> {
+fn find_header(head: &[u8], logs: &Logs) -> Result<(u8, usize, Vec<String>), String> {
     let mut widest: Option<(usize, String)> = None;
     for separator in SEPARATORS {
         for (position, record) in
@@ -31,7 +33,8 @@ fn find_header(head: &[u8], hints: &Hints) -> Result<(u8, usize, Vec<String>), S
         {
             let header = texts(&record);
             let width = header.iter().filter(|name| !name.is_empty()).count();
-            match Columns::resolve(&header, hints) {
+            match Columns::resolve(&header, logs.hints) {
+                _ if logs.recognises_header(&header) => return Ok((separator, position, header)),
                 Ok(_) => return Ok((separator, position, header)),
                 Err(problem) if width >= 2 && widest.as_ref().is_none_or(|(best, _)| width > *best) => {
                     widest = Some((width, problem))
@@ -46,10 +49,43 @@ fn find_header(head: &[u8], hints: &Hints) -> Result<(u8, usize, Vec<String>), S
     ))
 }
 
-pub fn read(source: &mut dyn BufRead, head: &[u8], hints: &Hints) -> Result<Import, ReadError> {
-    let (separator, header_position, header) = find_header(head, hints)?;
-    let mut importer =
-        Importer::new(&header, hints, (separator == b',').then_some(DecimalMark::Point), Place::Line)?;
+pub fn read(source: &mut dyn BufRead, head: &[u8], logs: &mut Logs) -> Result<Found, ReadError> {
+    let (separator, position, header) = find_header(head, logs).map_err(ReadError::NoTrace)?;
+    let decimal_mark = (separator == b',').then_some(DecimalMark::Point);
+    if let Some(format) = logs.detect_in_header(&header) {
+        logs.begin(format, head);
+        logs.take_decimal_mark(decimal_mark);
+        each_record(source, separator, position, header.len(), |line, record| match record {
+            Ok(record) => {
+                let cells =
+                    header.iter().enumerate().map(|(index, name)| (&**name, cell(record, index).into()));
+                logs.read(&Json::object(cells), Place::Line(line))
+            }
+            Err(problem) => logs.reject(Place::Line(line), &problem),
+        })?;
+        return Ok(Found::Log);
+    }
+    logs.allow_a_table()?;
+    let mut importer = Importer::new(&header, logs.hints, decimal_mark, Place::Line)?;
+    each_record(source, separator, position, header.len(), |line, record| match record {
+        Ok(record) => importer.push(line, |column| cell(record, column)),
+        Err(problem) => importer.reject(line, &problem),
+    })?;
+    Ok(importer.finish()?.into())
+}
+
+fn cell(record: &ByteRecord, column: usize) -> &str {
+    record.get(column).map_or("", |cell| str::from_utf8(cell).unwrap_or("\u{fffd}"))
+}
+
+/// Shows `visit` the line of each record below the header, and the record or what is wrong with it.
+fn each_record(
+    source: &mut dyn BufRead,
+    separator: u8,
+    header_position: usize,
+    width: usize,
+    mut visit: impl FnMut(u64, Result<&ByteRecord, String>) -> Result<(), ReadError>,
+) -> Result<(), ReadError> {
     let mut records = reader(LineCounter::new(source), separator);
     let mut record = ByteRecord::new();
     let mut header_record = ByteRecord::new();
@@ -70,19 +106,17 @@ pub fn read(source: &mut dyn BufRead, head: &[u8], hints: &Hints) -> Result<Impo
             continue;
         }
         let line = records.get_ref().line();
-        if filled > header.len() {
-            importer.reject(line, &format!("it has {filled} fields and the header has {}", header.len()))?;
-        } else if record.iter().any(|cell| swallows_rows(cell, separator, header.len())) {
+        if filled > width {
+            visit(line, Err(format!("it has {filled} fields and the header has {width}")))?;
+        } else if record.iter().any(|cell| swallows_rows(cell, separator, width)) {
             let first = line - memchr::memchr_iter(b'\n', record.as_slice().trim_ascii_end()).count() as u64;
             return Err(Place::Line(first)
                 .has("a quote is not closed, and the rows below became its text. Close or remove it"));
         } else {
-            importer.push(line, |column| {
-                record.get(column).map_or("", |cell| str::from_utf8(cell).unwrap_or("\u{fffd}"))
-            })?;
+            visit(line, Ok(&record))?;
         }
     }
-    importer.finish()
+    Ok(())
 }
 
 /// Whether a cell's further lines all have the width of a row, as after a stray quote.

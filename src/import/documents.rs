@@ -1,10 +1,17 @@
 //! Splits JSON text into its values, one at a time. A list at the top gives its items, so an export of any size
 //! is never held whole. Only brackets and strings are followed here; a parser checks the rest.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::io::BufRead;
+
+use serde_json::value::RawValue;
 
 use super::limits::{self, MAX_DOCUMENT_LINE_MIB, MAX_DOCUMENT_MIB};
 use crate::error::{Place, ReadError};
+use crate::wire::json;
+
+pub type Object<'a> = BTreeMap<Cow<'a, str>, &'a RawValue>;
 
 /// A value, and the line on which it starts.
 pub struct Document {
@@ -13,6 +20,14 @@ pub struct Document {
 }
 
 impl Document {
+    /// Mends what Python and JavaScript write, and JSON does not allow.
+    pub fn new(line: u64, mut text: Vec<u8>) -> Self {
+        json::mend_python_numbers(&mut text);
+        if [b"\\ud", b"\\uD"].iter().any(|start| memchr::memmem::find(&text, *start).is_some()) {
+            json::mend_lone_surrogates(&mut text);
+        }
+        Self { line, text }
+    }
     /// Describes a parser's complaint without its message, which may quote the input.
     pub fn parse<'a, T: serde::Deserialize<'a>>(&'a self) -> Result<T, ReadError> {
         serde_json::from_slice(&self.text).map_err(|error| {
@@ -107,7 +122,7 @@ impl<R: BufRead> Documents<R> {
             let is_whole = end.is_some() || available.is_empty();
             self.source.consume(length);
             if is_whole {
-                return Ok(document);
+                return Ok(Document::new(document.line, document.text));
             }
             if document.text.len() - line_start > MAX_DOCUMENT_LINE_MIB << 20 {
                 return Err(limits::too_long(self.line, MAX_DOCUMENT_LINE_MIB).into());

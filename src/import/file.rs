@@ -1,13 +1,14 @@
 //! Reads one file, ours or foreign. Formats are told apart by content, never by name.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
 
 use aws_lc_rs::digest;
 
+use super::logs::Logs;
 use super::merge::Scanned;
-use super::{Import, ReadOptions};
+use super::{Found, Import, ReadOptions, columnar};
 use crate::error::{Error, ReadError, Result};
 use crate::table::content::Content;
 use crate::table::{journal, parquet};
@@ -21,40 +22,43 @@ pub type Sink<'a> = &'a mut dyn FnMut(&mut Row);
 
 const PARQUET_MAGIC: &[u8] = b"PAR1";
 
-pub fn read(path: &Path, options: &ReadOptions, sink: Sink) -> Result<Table<Scanned>> {
+/// The rows of a log go to `logs`, and all others to `sink`.
+pub fn read(path: &Path, options: &ReadOptions, logs: &mut Logs, sink: Sink) -> Result<Table<Scanned>> {
     let unreadable = |cause: io::Error| Error::unreadable(path, &cause);
     let in_file = |problem| Error::in_file(path, problem);
     let mut stream = store::open(path).map_err(unreadable)?;
     if let Some(found) = path.metadata().ok().filter(|found| found.is_file()) {
         stream = Box::new(progress::bar("reading", found.len()).wrap_read(stream));
     }
-    let mut stream = Hashed::new(decompressed(stream).map_err(unreadable)?);
+    let mut stream = Hashed::new(store::decompressed(stream).map_err(unreadable)?);
     let mut magic = Vec::new();
     stream.by_ref().take(4).read_to_end(&mut magic).map_err(unreadable)?;
     let mut whole = magic.as_slice().chain(&mut stream);
     if magic != PARQUET_MAGIC {
-        let import = super::read_text(store::decoded(whole), &options.hints).map_err(in_file)?;
-        return Ok(pass_on(import, stream.finish(), sink));
+        let found = super::read_text(store::decoded(whole), logs).map_err(in_file)?;
+        return Ok(pass_on(found, stream.finish(), logs, sink));
     }
     let content = match plain_parquet(path) {
         Some(file) => io::copy(&mut BufReader::with_capacity(1 << 17, &mut whole), &mut io::sink())
             .and_then(|_| Content::of_file(file)),
         None => Content::copied_from(whole),
     };
-    read_parquet(content.map_err(unreadable)?, stream.finish(), options, sink).map_err(in_file)
+    read_parquet(content.map_err(unreadable)?, stream.finish(), options, logs, sink).map_err(in_file)
 }
 
 fn read_parquet(
     content: Content,
     checksum: String,
     options: &ReadOptions,
+    logs: &mut Logs,
     sink: Sink,
 ) -> Result<Table<Scanned>, ReadError> {
     let reader = parquet::Reader::new(content)?;
     let manifest = reader.manifest()?;
     if !reader.is_ours() || !options.hints.columns.is_empty() {
-        return Ok(pass_on(super::read_parquet(&reader, &options.hints)?, checksum, sink));
+        return Ok(pass_on(columnar::read(&reader, logs)?, checksum, logs, sink));
     }
+    logs.allow_a_table()?;
     let mut rows = Scanned::default();
     reader.scan(seed::of_text(&checksum), options.detail, &mut |row| {
         rows.add(row);
@@ -78,7 +82,11 @@ pub fn is_in_order(path: &Path, options: &ReadOptions) -> bool {
     check().unwrap_or(false)
 }
 
-fn pass_on(mut import: Import, checksum: String, sink: Sink) -> Table<Scanned> {
+fn pass_on(found: Found, checksum: String, logs: &mut Logs, sink: Sink) -> Table<Scanned> {
+    let mut import: Import = match found {
+        Found::Table(import) => *import,
+        Found::Log => return logs.end(checksum),
+    };
     let source = seed::of_text(&checksum);
     let mut table = Table { checksum, ..import.table.with_rows(Scanned::default()) };
     let mut filter = NameFilter::for_imports();
@@ -145,13 +153,27 @@ fn plain_parquet(path: &Path) -> Option<File> {
     (file.read_exact(&mut magic).is_ok() && magic == PARQUET_MAGIC).then_some(file)
 }
 
-fn decompressed(file: Box<dyn Read>) -> io::Result<Box<dyn Read>> {
-    let mut file = BufReader::with_capacity(1 << 16, file);
-    Ok(match file.fill_buf()? {
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(file)?),
-        _ => Box::new(file),
-    })
+/// Gives `parse` a file's text and its extension in lower case. It is unpacked, and Parquet becomes JSON lines.
+pub fn parse_as_text<T>(path: &Path, parse: impl FnOnce(&str, &str) -> Result<T, String>) -> Result<T> {
+    let bytes = store::read_whole(path, store::open(path).and_then(store::decompressed))?;
+    let name = path.to_string_lossy().to_lowercase();
+    let extension = name.rsplit('.').find(|part| !["gz", "zst"].contains(part)).unwrap_or_default();
+    let parsed = || {
+        if !bytes.starts_with(PARQUET_MAGIC) {
+            let text = io::read_to_string(store::decoded(bytes.as_slice()));
+            return Ok(parse(&text.map_err(|_| "this is not text. Save it as UTF-8")?, extension)?);
+        }
+        let mut lines = String::new();
+        columnar::each_as_json(
+            &parquet::Reader::new(Content::copied_from(bytes.as_slice())?)?,
+            |_, line| {
+                lines.extend([line, "\n"]);
+                Ok(())
+            },
+        )?;
+        Ok(parse(&lines, "jsonl")?)
+    };
+    parsed().map_err(|problem: ReadError| Error::in_file(path, problem))
 }
 
 /// Computes a checksum of what is read, so that a pipe needs only one pass. On a processor without SHA

@@ -15,6 +15,9 @@ pub struct Scanned {
 }
 
 impl Scanned {
+    pub fn of_log(count: usize) -> Self {
+        Self { count, has_whole_runs: true }
+    }
     pub fn add(&mut self, row: &Row) {
         self.count += 1;
         self.has_whole_runs |= row.run.shard.is_none();
@@ -36,6 +39,8 @@ pub fn merge(mut parts: Vec<Table<Scanned>>) -> Table<Scanned> {
         has_only_a_sample_of_gaps: parts.iter().any(|part| part.has_only_a_sample_of_gaps),
         ..Table::default()
     };
+    merged.manifest.arrivals_unknown = parts.iter().any(|part| part.manifest.arrivals_unknown);
+    merged.manifest.failures_unknown = parts.iter().any(|part| part.manifest.failures_unknown);
     merge_samples(&mut merged, &parts);
     merge_runs(&mut merged, &parts);
     merged.notes.extend(parts.iter().flat_map(|part| part.notes.clone()));

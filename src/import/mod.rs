@@ -1,18 +1,23 @@
-//! Foreign formats. Flat ones (CSV, JSON lines, Parquet) become records of text cells, which one
-//! importer turns into rows; `columns` knows what each public trace calls things. Nested ones have a
-//! file each.
+//! Foreign formats. A log or a benchmark's result that is known by its fields has a reader in `logs`. Any other CSV,
+//! JSON or Parquet becomes records of text cells, which one importer turns into rows; `columns` knows what
+//! public traces call things.
 
+mod bad_rows;
+mod columnar;
 mod columns;
 mod delimited;
 mod documents;
 mod file;
+mod folder;
 mod json;
 mod limits;
+mod logs;
 mod merge;
 mod numbers;
 mod open;
 mod outcomes;
-mod peers;
+mod paths;
+mod prefixes;
 mod records;
 #[cfg(test)]
 mod tests;
@@ -21,23 +26,23 @@ mod weka;
 
 use std::io::{BufRead, BufReader, Read};
 
-use arrow_array::ArrayRef;
-use arrow_cast::display::{ArrayFormatter, FormatOptions};
-use arrow_schema::DataType;
 pub use columns::parse_mapping;
+pub use file::parse_as_text;
+pub use logs::InputFormat;
+use logs::Logs;
 pub use numbers::DecimalMark;
 pub use open::{ReadOptions, open, open_all, scan_in_order};
-use records::Importer;
+pub use prefixes::SharedPrefix;
 pub use times::{DateOrder, TimeUnit};
 
-use crate::error::{Place, ReadError};
-use crate::progress;
-use crate::table::parquet;
+use crate::error::ReadError;
+use crate::scrub::HashKey;
 use crate::trace::{Manifest, Row, Table};
 
 /// What the user says about a file whose content leaves a doubt.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Hints {
+    pub format: Option<InputFormat>,
     /// Pairs of our name for a column and the file's.
     pub columns: Vec<(String, String)>,
     pub time_unit: Option<TimeUnit>,
@@ -45,7 +50,16 @@ pub struct Hints {
     pub time_zone: Option<jiff::tz::TimeZone>,
     pub decimal_mark: Option<DecimalMark>,
     pub block_tokens: Option<u32>,
+    pub shared_prefix: Option<SharedPrefix>,
+    pub hash_key: Option<HashKey>,
     pub skip_bad_rows: bool,
+}
+
+impl Hints {
+    /// What the file calls one of our columns, if the user has said.
+    fn column(&self, ours: &str) -> Option<&str> {
+        self.columns.iter().rfind(|(name, _)| name == ours).map(|(_, theirs)| theirs.as_str())
+    }
 }
 
 pub struct Import {
@@ -62,65 +76,47 @@ impl Import {
         let source = Table { manifest: Manifest::made_by(format), ..Table::<()>::default() };
         Self { table: source.with_rows(Box::new(rows) as _), has_ids: false, has_our_names: false }
     }
+
+    fn empty() -> Self {
+        Self::of("empty", std::iter::empty())
+    }
+}
+
+/// What a file turned out to be.
+enum Found {
+    Table(Box<Import>),
+    /// Its requests wait in `Logs` for those of other files, which may tell of the same ones.
+    Log,
+}
+
+impl From<Import> for Found {
+    fn from(import: Import) -> Self {
+        Self::Table(Box::new(import))
+    }
 }
 
 /// How much of a file's start decides its format, its separator and its header.
 const HEAD_BYTES: u64 = 256 << 10;
 
-pub fn read_text(mut text: impl Read, hints: &Hints) -> Result<Import, ReadError> {
+fn read_text(mut text: impl Read, logs: &mut Logs) -> Result<Found, ReadError> {
     let mut head = Vec::new();
     text.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
     if head.starts_with(b"PK\x03\x04") || head.starts_with(b"\xd0\xcf\x11\xe0") {
-        return Err("this is a spreadsheet or a zip archive. Save it as CSV, or unpack it".into());
+        return Err(ReadError::NoTrace(
+            "this is a spreadsheet or a zip archive. Save it as CSV, or unpack it".into(),
+        ));
     }
     if head.contains(&0) {
-        return Err(
-            "this is no trace: it is neither Parquet nor text. If it is UTF-16, save it as UTF-8".into()
-        );
+        let problem = "this is no trace: it is neither Parquet nor text. If it is UTF-16, save it as UTF-8";
+        return Err(ReadError::NoTrace(problem.into()));
     }
     let whole: &mut dyn BufRead = &mut BufReader::with_capacity(1 << 16, head.as_slice().chain(text));
     match head.trim_ascii_start() {
-        [] => Ok(Import::of("empty", std::iter::empty())),
-        [b'{' | b'[', ..] => json::read(whole, &head, hints),
-        _ if json::is_lines_under_a_title(&head) => json::read_lines(whole, hints),
-        _ => delimited::read(whole, &head, hints),
-    }
-}
-
-/// Reads a Parquet file that another program wrote under its own column names.
-pub fn read_parquet(reader: &parquet::Reader, hints: &Hints) -> Result<Import, ReadError> {
-    let names = reader.column_names();
-    let mut importer = Importer::new(&names, hints, Some(DecimalMark::Point), Place::Row)?;
-    let used: Vec<bool> = (0..names.len()).map(|index| importer.uses(index)).collect();
-    let wanted = |name: &str| names.iter().zip(&used).any(|(known, used)| *used && known == name);
-    let mut number = 0;
-    let bar = progress::bar("reading", reader.row_count());
-    for batch in reader.batches(wanted)? {
-        let batch = batch?;
-        bar.set_position(number);
-        let arrays: Vec<_> = names.iter().map(|name| batch.column_by_name(name).map(without_zone)).collect();
-        let options = FormatOptions::default();
-        let formatters: Vec<_> =
-            arrays.iter().map(|array| ArrayFormatter::try_new(array.as_ref()?, &options).ok()).collect();
-        for index in 0..batch.num_rows() {
-            number += 1;
-            let cell =
-                |formatter: &Option<ArrayFormatter>| formatter.as_ref()?.value(index).try_to_string().ok();
-            let cells: Vec<String> =
-                formatters.iter().map(|formatter| cell(formatter).unwrap_or_default()).collect();
-            importer.push(number, |column| &cells[column])?;
-        }
-    }
-    importer.finish()
-}
-
-/// Arrow cannot print a named zone without a zone database. The instants are in UTC whatever the name.
-fn without_zone(array: &ArrayRef) -> ArrayRef {
-    match array.data_type() {
-        DataType::Timestamp(unit, Some(_)) => {
-            arrow_cast::cast(array, &DataType::Timestamp(*unit, Some("+00:00".into())))
-                .unwrap_or_else(|_| array.clone())
-        }
-        _ => array.clone(),
+        [] => Ok(Import::empty().into()),
+        _ if logs.hints.format == Some(InputFormat::Csv) => delimited::read(whole, &head, logs),
+        [b'{', ..] => json::read(whole, logs),
+        _ if json::is_lines_among_text(&head, logs) => json::read_lines(whole, logs),
+        [b'[', ..] => json::read(whole, logs),
+        _ => delimited::read(whole, &head, logs),
     }
 }

@@ -48,6 +48,17 @@ pub fn decimal(text: &str, mark: DecimalMark) -> Option<Billionths> {
     Some(if negative { -value } else { value })
 }
 
+/// Reads any number. Where the file's decimal mark is unknown, only one reading may be possible.
+pub fn amount(text: &str, mark: Option<DecimalMark>) -> Result<Billionths, String> {
+    let reading = |own| decimal(text, own).filter(|_| mark.is_none_or(|known| known == own));
+    match (reading(DecimalMark::Point), reading(DecimalMark::Comma)) {
+        (Some(point), Some(comma)) if point != comma => {
+            Err(format!("{} has two readings; say which with --decimal-mark point or comma", excerpt(text)))
+        }
+        (point, comma) => point.or(comma).ok_or_else(|| format!("{} is no number", excerpt(text))),
+    }
+}
+
 /// Reads a count. Where the file's decimal mark is unknown, only one reading may give a whole number.
 pub fn count(text: &str, mark: Option<DecimalMark>) -> Result<u32, String> {
     if let Ok(count) = text.parse() {

@@ -3,6 +3,8 @@
 use super::columns::plain;
 use crate::trace::{Api, Outcome};
 
+pub const NO_STATUSES: &str = "it does not say which requests failed, so all count as successes";
+
 /// Parts of the words that gateways, providers and gRPC have for a failure.
 const FAILURES: [&str; 9] =
     ["error", "fail", "ratelimit", "throttl", "internal", "unavailable", "overloaded", "exhausted", "denied"];

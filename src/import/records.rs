@@ -1,10 +1,10 @@
-//! Turns records of text cells into rows. A bad record stops the import, or, on request, is left out
-//! and counted; either way the user learns its line.
+//! Turns records of text cells into rows.
 
-use super::columns::{Columns, Family, Meaning};
+use super::bad_rows::BadRows;
+use super::columns::{self, Columns, Family, Meaning};
 use super::numbers::{self, DecimalMark};
-use super::times::{Clock, TimeUnit};
-use super::{Hints, Import, outcomes};
+use super::times::{self, Clock, TimeUnit};
+use super::{Hints, Import, outcomes, paths};
 use crate::error::{Place, ReadError, excerpt};
 use crate::spill::{self, SpillMap, SpillVec};
 use crate::trace::names::NameFilter;
@@ -26,8 +26,10 @@ pub struct Importer<'a> {
     rows: RowsBuilder,
     names: Names,
     id_of_key: SpillMap<u64>,
-    bad_rows: u64,
-    first_bad_rows: Vec<String>,
+    bad_rows: BadRows,
+    /// The meanings whose paths have led to a value.
+    found_paths: Vec<Meaning>,
+    has_no_statuses: bool,
     /// Rows that were a further line of an earlier request, were no request for text, or had a status in
     /// unknown words.
     repeated: u64,
@@ -71,11 +73,11 @@ impl<'a> Importer<'a> {
         hints: &'a Hints,
         decimal_mark: Option<DecimalMark>,
         place: fn(u64) -> Place,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, ReadError> {
         let decimal_mark = hints.decimal_mark.or(decimal_mark);
         Ok(Self {
             header: header.to_vec(),
-            columns: Columns::resolve(header, hints)?,
+            columns: Columns::resolve(header, hints).map_err(ReadError::NoTrace)?,
             hints,
             decimal_mark,
             place,
@@ -83,8 +85,9 @@ impl<'a> Importer<'a> {
             rows: RowsBuilder::default(),
             names: Names::default(),
             id_of_key: SpillMap::default(),
-            bad_rows: 0,
-            first_bad_rows: Vec::new(),
+            bad_rows: BadRows::new(hints.skip_bad_rows),
+            found_paths: Vec::new(),
+            has_no_statuses: false,
             repeated: 0,
             other_calls: 0,
             unknown_statuses: 0,
@@ -105,6 +108,7 @@ impl<'a> Importer<'a> {
             self.columns.key_names_a_request = widened.key_names_a_request;
         }
         self.columns.meanings.extend(widened.meanings);
+        self.columns.latency_units.extend(widened.latency_units);
         self.header = header.to_vec();
         Ok(())
     }
@@ -128,18 +132,7 @@ impl<'a> Importer<'a> {
     }
 
     pub fn reject(&mut self, number: u64, problem: &str) -> Result<(), ReadError> {
-        let place = (self.place)(number);
-        if !self.hints.skip_bad_rows {
-            let noun = place.noun();
-            return Err(
-                place.has(format!("{problem}. Mend the {noun}, or leave such rows out with --skip-bad-rows"))
-            );
-        }
-        self.bad_rows += 1;
-        if self.first_bad_rows.len() < 5 {
-            self.first_bad_rows.push(format!("{place}: {problem}"));
-        }
-        Ok(())
+        self.bad_rows.reject((self.place)(number), problem)
     }
 
     fn add<'c>(&mut self, number: u64, cell: impl Fn(usize) -> &'c str) -> Result<(), String> {
@@ -153,7 +146,12 @@ impl<'a> Importer<'a> {
         let mut stamp = None;
         for position in 0..self.columns.meanings.len() {
             let (index, meaning) = self.columns.meanings[position];
-            let text = cell(index).trim();
+            let inner_path = self.columns.inner_paths.iter().find(|(own, _)| *own == meaning);
+            let inner = inner_path.map(|(_, path)| paths::find(cell(index), path).unwrap_or_default());
+            if inner.as_ref().is_some_and(|text| !text.is_empty()) && !self.found_paths.contains(&meaning) {
+                self.found_paths.push(meaning);
+            }
+            let text = inner.as_deref().unwrap_or(cell(index)).trim();
             let read = match meaning {
                 Meaning::Time => {
                     let date = self.columns.date.map(|date| cell(date).trim());
@@ -174,8 +172,11 @@ impl<'a> Importer<'a> {
         }
         // Our own exports have rows whose counts were never known, and a failure may have none.
         let has_no_output = !row.shape.api.generates() && row.served.input_tokens.is_some();
-        if let Some((index, _)) = empty_count.filter(|_| !self.has_ids() && !row.failed() && !has_no_output) {
-            return Err(format!("column {}: it is empty", self.header[index].escape_debug()));
+        if let Some((index, meaning)) =
+            empty_count.filter(|_| !self.has_ids() && !row.failed() && !has_no_output)
+        {
+            let name = self.hints.column(columns::name_of(meaning)).unwrap_or(&self.header[index]);
+            return Err(format!("column {}: it is empty", name.escape_debug()));
         }
         row.shape.stream &= row.shape.api.generates() || self.columns.family == Family::Ours;
         row.served.input_tokens =
@@ -195,6 +196,12 @@ impl<'a> Importer<'a> {
             // Its publisher marks failed requests this way.
             row.served.outcome =
                 Some(if row.served.output_tokens == Some(0) { Outcome::HttpError } else { Outcome::Ok });
+        }
+        let has_statuses = self.columns.meanings.iter().any(|(_, meaning)| *meaning == Meaning::Status);
+        if !self.columns.latency_units.is_empty() && !has_statuses && self.columns.family != Family::Ours {
+            // Only the latencies of successes are counted.
+            self.has_no_statuses |= row.served.outcome.is_none();
+            row.served.outcome.get_or_insert(Outcome::Ok);
         }
         self.check_block_count(&row)?;
         row.check()?;
@@ -243,6 +250,8 @@ impl<'a> Importer<'a> {
             Meaning::Written => extra.written = count()?,
             Meaning::Reasoning => row.served.reasoning_tokens = Some(count()?),
             Meaning::Total => extra.total = count().ok(),
+            Meaning::Ttft => row.served.ttft_us = self.latency(meaning, text)?.filter(|us| *us > 0),
+            Meaning::E2e => row.served.e2e_us = self.latency(meaning, text)?,
             Meaning::Call => match outcomes::api_of_call(text) {
                 Some(api) => row.shape.api = api,
                 None => extra.is_other_call = true,
@@ -294,6 +303,20 @@ impl<'a> Importer<'a> {
         Ok(())
     }
 
+    /// Logs write -1 or a dash where there is none.
+    fn latency(&self, meaning: Meaning, text: &str) -> Result<Option<i64>, String> {
+        let Some((_, unit)) = self.columns.latency_units.iter().find(|(own, _)| *own == meaning) else {
+            return Ok(None);
+        };
+        match numbers::amount(text, self.decimal_mark) {
+            Ok(amount) => Ok(times::to_micros(amount, *unit).filter(|_| amount >= 0)),
+            Err(_) if is_placeholder(text) => Ok(None),
+            Err(problem) => {
+                Err(format!("{problem}; --column {}= leaves the column out", columns::name_of(meaning)))
+            }
+        }
+    }
+
     /// A wrong block size would silently change how much of each prompt is shared.
     fn check_block_count(&self, row: &Row) -> Result<(), String> {
         let (Some(block), Some(input), ids @ 1..) = (
@@ -316,6 +339,11 @@ impl<'a> Importer<'a> {
 
     pub fn finish(self) -> Result<Import, ReadError> {
         let has_ids = self.has_ids();
+        let leads_nowhere = |(meaning, _): &&(Meaning, String)| !self.found_paths.contains(meaning);
+        if let Some((meaning, _)) = self.columns.inner_paths.iter().find(leads_nowhere) {
+            let theirs = self.hints.column(columns::name_of(*meaning)).unwrap_or_default();
+            return Err(format!("--column names `{theirs}`, which no row has. Check the path").into());
+        }
         let family_unit = match self.columns.family {
             Family::Bailian | Family::BurstGpt => Some(TimeUnit::Seconds),
             // Published files count whole milliseconds; the copies that peers read count seconds.
@@ -328,14 +356,15 @@ impl<'a> Importer<'a> {
             let problem = "its time is over twenty years from the others, as one that was never set is. Mend or remove it";
             return Err((self.place)(self.clock.line_of(place)).has(problem));
         }
-        if self.bad_rows > 0 {
+        notes.extend(self.bad_rows.note());
+        notes.extend(self.notes());
+        for (index, ours) in &self.columns.unused_latencies {
+            let name = self.header[*index].escape_debug();
             notes.push(format!(
-                "left out {}: {}",
-                units::counted(self.bad_rows, "bad row"),
-                self.first_bad_rows.join("; ")
+                "column {name} is not used, as its unit is unknown. Give it, as in --column {ours}={name}:ms"
             ));
         }
-        notes.extend(self.notes());
+        notes.extend(self.has_no_statuses.then(|| outcomes::NO_STATUSES.into()));
         let has_our_names = self.columns.family == Family::Ours;
         let id_of_key = self.id_of_key;
         let complete = move |(mut row, time): (Row, i64)| {
@@ -348,6 +377,7 @@ impl<'a> Importer<'a> {
         let rows = self.rows.finish().drain().zip(times.drain()).map(complete);
         let mut import = Import { has_ids, has_our_names, ..Import::of(self.columns.family.name(), rows) };
         import.table.notes = notes;
+        import.table.manifest.failures_unknown = self.has_no_statuses;
         Ok(import)
     }
 
@@ -366,8 +396,11 @@ impl<'a> Importer<'a> {
                 "had a status that is no HTTP status and no known word, and so no outcome",
             ),
         ];
-        let prefix = self.columns.unused_prefix.map(|index| {
-            format!("column {} is not used, so a replay shares no prefix", self.header[index].escape_debug())
+        let prefix = self.columns.unused_prefix.filter(|_| self.hints.shared_prefix.is_none()).map(|index| {
+            format!(
+                "column {} is not used, so a replay shares no prefix. Assume one with --shared-prefix TOKENS",
+                self.header[index].escape_debug()
+            )
         });
         let counted = counts.into_iter().filter(|(rows, _)| *rows > 0);
         counted.map(|(rows, what)| format!("{} {what}", units::counted(rows, "row"))).chain(prefix)

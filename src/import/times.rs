@@ -28,6 +28,8 @@ keywords! {
     }
 }
 
+const DOUBTFUL_DATE: &str =
+    "the date could have its day or its month first. Say which with --date-order dmy or mdy";
 const DENSE_NOTE: &str =
     "times are read as ms, as this format has them, which makes over 100 requests a second (--time-unit)";
 
@@ -85,7 +87,8 @@ impl<'a> Clock<'a> {
         };
         let numbers = [number(DecimalMark::Point), number(DecimalMark::Comma)];
         let stamp = match numbers {
-            [None, None] => self.date(text).or_else(|| self.date(&format!("{} {text}", date?))),
+            [None, None] => stamp_of_date(text, self.hints)
+                .or_else(|| stamp_of_date(&format!("{} {text}", date?), self.hints)),
             _ => Some(Stamp::Number(numbers)),
         };
         match (stamp, &self.first) {
@@ -131,25 +134,6 @@ impl<'a> Clock<'a> {
         self.has_fractions
     }
 
-    fn date(&self, text: &str) -> Option<Stamp> {
-        let spelled = Spelled::parse(text)?;
-        let zone = spelled
-            .offset
-            .map(TimeZone::fixed)
-            .or_else(|| self.hints.time_zone.clone())
-            .unwrap_or(TimeZone::UTC);
-        let instant = |date: Option<Date>| {
-            Some(zone.to_timestamp(DateTime::from_parts(date?, spelled.time)).ok()?.as_microsecond())
-        };
-        let readings = spelled.dates.map(instant);
-        let readings = match self.hints.date_order {
-            Some(DateOrder::DayFirst) => [readings[0]; 2],
-            Some(DateOrder::MonthFirst) => [readings[1]; 2],
-            None => readings,
-        };
-        (readings != [None, None]).then_some(Stamp::Date { readings, zoned: spelled.offset.is_some() })
-    }
-
     /// The kept times, in microseconds since 1970.
     pub fn settle(
         &self,
@@ -171,7 +155,7 @@ impl<'a> Clock<'a> {
             true => {
                 "the time could have a decimal point or a decimal comma. Say which with --decimal-mark point or comma"
             }
-            false => "the date could have its day or its month first. Say which with --date-order dmy or mdy",
+            false => DOUBTFUL_DATE,
         };
         let reading = self.one_reading().map_err(|line| place(line).has(doubt))?;
         let values = self.kept.iter().map(|Kept { line, readings }| (line, readings[reading]));
@@ -210,6 +194,38 @@ impl<'a> Clock<'a> {
     }
 }
 
+fn stamp_of_date(text: &str, hints: &Hints) -> Option<Stamp> {
+    let spelled = Spelled::parse(text)?;
+    let zone =
+        spelled.offset.map(TimeZone::fixed).or_else(|| hints.time_zone.clone()).unwrap_or(TimeZone::UTC);
+    let instant = |date: Option<Date>| {
+        Some(zone.to_timestamp(DateTime::from_parts(date?, spelled.time)).ok()?.as_microsecond())
+    };
+    let readings = spelled.dates.map(instant);
+    let readings = match hints.date_order {
+        Some(DateOrder::DayFirst) => [readings[0]; 2],
+        Some(DateOrder::MonthFirst) => [readings[1]; 2],
+        None => readings,
+    };
+    (readings != [None, None]).then_some(Stamp::Date { readings, zoned: spelled.offset.is_some() })
+}
+
+/// One date, in microseconds since 1970, where no column can settle a doubt.
+pub fn instant_of_date(text: &str, hints: &Hints) -> Result<i64, String> {
+    match stamp_of_date(text, hints) {
+        Some(Stamp::Date { readings: [Some(one), Some(other)], .. }) if one != other => {
+            Err(DOUBTFUL_DATE.into())
+        }
+        Some(Stamp::Date { readings: [Some(us), _] | [_, Some(us)], .. }) => Ok(us),
+        _ => Err(format!("{} is no time such as 2026-01-31 09:00:00", excerpt(text))),
+    }
+}
+
+/// One Unix time, whose size shows its unit.
+pub fn instant_of_number(value: Billionths, stated: Option<TimeUnit>) -> Option<i64> {
+    to_micros(value, stated.or_else(|| unit_of_epoch([value; 2]))?)
+}
+
 /// The unit in which the least and the greatest value are dates from 2010 to 2100. At most one can be.
 fn unit_of_epoch(ends: [Billionths; 2]) -> Option<TimeUnit> {
     let recent = |us: i64| (1_262_304_000_000_000..4_102_444_800_000_000).contains(&us);
@@ -217,7 +233,7 @@ fn unit_of_epoch(ends: [Billionths; 2]) -> Option<TimeUnit> {
     units.into_iter().find(|unit| ends.iter().all(|value| to_micros(*value, *unit).is_some_and(recent)))
 }
 
-fn to_micros(value: Billionths, unit: TimeUnit) -> Option<i64> {
+pub fn to_micros(value: Billionths, unit: TimeUnit) -> Option<i64> {
     const DAYS_TO_1970: Billionths = 25_569 * ONE;
     let (value, per_microsecond) = match unit {
         TimeUnit::SpreadsheetDays => (value.checked_sub(DAYS_TO_1970)?.checked_mul(86_400)?, 1_000),

@@ -3,8 +3,7 @@
 use serde::Deserialize;
 
 use super::Import;
-use super::documents::Document;
-use super::json::Object;
+use super::documents::{Document, Object};
 use super::records::chained;
 use crate::error::ReadError;
 use crate::seed;

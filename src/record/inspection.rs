@@ -8,10 +8,10 @@ use std::time::Duration;
 use super::Shared;
 use super::budget::SMALL_BYTES;
 use super::metrics::DropReason;
-use super::queue::RequestBody;
-use super::scrub::{HashKey, Scrubbed};
-use super::session_names::SessionNames;
-use super::tokens::{self, TokenCounter};
+use super::queue::{Inspected, RequestBody};
+use crate::scrub::SessionNames;
+use crate::scrub::tokens::{self, TokenCounter};
+use crate::scrub::{HashKey, Scrubbed};
 use crate::wire::Request;
 use crate::wire::json::{self, Json};
 use crate::wire::reply::decode::{Decoder, Undecodable};
@@ -78,7 +78,7 @@ impl Inspection {
         &self,
         body: &mut RequestBody,
         tokenizer_deadline: Duration,
-    ) -> Result<Box<Scrubbed>, DropReason> {
+    ) -> Result<Box<Inspected>, DropReason> {
         let json = match Json::parse(&body.bytes) {
             Some(json) => json,
             None => {
@@ -89,7 +89,7 @@ impl Inspection {
         let request = Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
         let unnamed = SessionNames::default();
         let names = body.session_names.as_deref().unwrap_or(&unnamed);
-        let mut shape = Scrubbed::of(&request, names, &self.key, self.shared.budget.holding());
+        let mut shape = Scrubbed::of(&request, names, &self.key);
         if seed::fraction(shape.conversation) >= self.sample {
             return Err(DropReason::SampledOut);
         }
@@ -102,7 +102,10 @@ impl Inspection {
         shape.row.served.input_tokens = Some(tokens);
         shape.row.served.input_source = Some(source);
         body.holding.release();
-        shape.claim_memory().then(|| Box::new(shape)).ok_or(DropReason::Memory)
+        let mut holding = self.shared.budget.holding();
+        let bytes = shape.row.shape.prefix_hashes.capacity() * 8 + shape.row.shape.parts.capacity() * 16;
+        let inspected = |holding| Box::new(Inspected { scrubbed: shape, _holding: holding });
+        if holding.grow_to(bytes) { Ok(inspected(holding)) } else { Err(DropReason::Memory) }
     }
 }
 

@@ -135,7 +135,7 @@ impl Inspector {
     fn make_row(&mut self, exchange: Exchange) -> Result<Row, DropReason> {
         let Exchange { arrival, class_header, head_matches, shape, reply, ended_at, .. } = exchange;
         let mut slot = shape.lock().map_err(|_| DropReason::Unparsable)?;
-        let shape = std::mem::replace(&mut *slot, Err(DropReason::Incomplete))?;
+        let shape = std::mem::replace(&mut *slot, Err(DropReason::Incomplete))?.scrubbed;
         let mut observed = reply.read();
         let key = &self.inspection.key;
         let reply_hash = observed.digest.map(|digest| shape.reply_hash(key, &digest));

@@ -13,17 +13,16 @@ mod folder;
 mod headers;
 mod inspection;
 mod inspector;
-mod link_keys;
+
 mod log;
 mod metrics;
 mod names;
 mod proxy;
 mod queue;
-mod scrub;
-mod session_names;
+
 mod sink;
 mod tap;
-mod tokens;
+
 mod tunnel;
 mod upload;
 
@@ -42,9 +41,7 @@ pub use log::Log;
 use metrics::Metrics;
 pub use metrics::Totals;
 use queue::Queue;
-pub use scrub::HashKey;
 pub use sink::Rotation;
-pub use tokens::TokenCounter;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 pub use upload::Remote;
@@ -56,6 +53,8 @@ use crate::net::server::ServeOptions;
 use crate::net::signal::Flag;
 use crate::net::tls::{Identity, ListenerCertificate};
 use crate::net::{self, ClientOptions};
+use crate::scrub::HashKey;
+use crate::scrub::tokens::TokenCounter;
 use crate::store::{self, s3};
 use crate::trace::classes::{ClassBy, Classes};
 

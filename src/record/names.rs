@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use super::scrub::HashKey;
+use crate::scrub::HashKey;
 use crate::seed;
 use crate::trace::Name;
 use crate::trace::names::{MAX_CLASS_BYTES, MAX_MODEL_BYTES, looks_like_a_name};

@@ -8,14 +8,20 @@ use bytes::Bytes;
 
 use super::budget::Holding;
 use super::metrics::DropReason;
-use super::scrub::Scrubbed;
-use super::session_names::SessionNames;
+use crate::scrub::Scrubbed;
+use crate::scrub::SessionNames;
 use crate::trace::classes::HeadMatches;
 use crate::trace::{Api, Time};
 use crate::wire::{Ending, Observed, ReplyReader};
 
 /// Where a request's shape waits for its reply to end, or why there will be none.
-pub type ShapeSlot = Arc<Mutex<Result<Box<Scrubbed>, DropReason>>>;
+pub type ShapeSlot = Arc<Mutex<Result<Box<Inspected>, DropReason>>>;
+
+/// A request's shape, and the memory that it takes until its reply has ended.
+pub struct Inspected {
+    pub scrubbed: Scrubbed,
+    pub _holding: Holding,
+}
 
 pub struct RequestBody {
     pub api: Api,
@@ -31,11 +37,11 @@ pub struct RequestBody {
 }
 
 impl RequestBody {
-    pub fn settle_with(&mut self, inspect: impl FnOnce(&mut Self) -> Result<Box<Scrubbed>, DropReason>) {
+    pub fn settle_with(&mut self, inspect: impl FnOnce(&mut Self) -> Result<Box<Inspected>, DropReason>) {
         let shape = inspect(self);
         self.settle(shape);
     }
-    pub fn settle(&self, shape: Result<Box<Scrubbed>, DropReason>) {
+    pub fn settle(&self, shape: Result<Box<Inspected>, DropReason>) {
         if let Ok(mut slot) = self.shape.lock() {
             *slot = shape;
         }

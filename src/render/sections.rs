@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use super::grid::{Entry, Grid, Tone};
 use super::tasks;
 use crate::analysis::{
-    Caveat, Cell, Distribution, Explanation, Metric, Prediction, Quality, Report, SloStatus, Status, Summary,
+    Caveat, Cell, Distribution, Explanation, Finding, Metric, Prediction, Quality, Report, SloStatus, Status,
+    Summary,
 };
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
@@ -211,7 +212,11 @@ pub fn quality(quality: &Quality) -> String {
 }
 
 pub fn caveat(caveat: &Caveat) -> String {
-    format!("{}. {}.", caveat.finding, super::wording::remedy(caveat.kind()))
+    match &caveat.finding {
+        // Such a note has its own remedy, if it needs one.
+        Finding::Input(note) => format!("{note}."),
+        finding => format!("{finding}. {}.", super::wording::remedy(caveat.kind())),
+    }
 }
 
 pub fn slices(explanation: &Explanation) -> Grid {

@@ -5,7 +5,7 @@ pub mod s3;
 pub mod toml_file;
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -23,7 +23,11 @@ pub enum Existing {
     Replace,
 }
 
+/// `-` is standard input.
 pub fn open(path: &Path) -> io::Result<Box<dyn Read>> {
+    if path == Path::new("-") {
+        return Ok(Box::new(io::stdin()));
+    }
     Ok(if is_remote(path) { Box::new(Object::at(path)?.reader()?) } else { Box::new(File::open(path)?) })
 }
 
@@ -65,6 +69,25 @@ pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
     entries.filter(|path: &io::Result<PathBuf>| !path.as_ref().is_ok_and(|path| path.is_dir())).collect()
 }
 
+/// The files in the subfolders of a folder, at any depth. Hidden folders and links to folders are passed over.
+pub fn list_below(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for subfolder in subfolders(folder)?.into_iter().filter(|path| !is_hidden(path)) {
+        files.extend(list(&subfolder)?);
+        files.extend(list_below(&subfolder)?);
+    }
+    Ok(files)
+}
+
+fn subfolders(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    if is_remote(folder) {
+        return Object::at(folder)?.prefixes();
+    }
+    let entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+    let folders = entries.iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    Ok(folders.map(fs::DirEntry::path).collect())
+}
+
 pub fn is_hidden(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
@@ -94,8 +117,13 @@ pub fn fill_and_sync(
 
 /// Reads a small file that a flag names, such as a key or a certificate.
 pub fn read(path: &Path) -> Result<Vec<u8>> {
+    read_whole(path, open(path))
+}
+
+/// Reads all of `file`, which is what `path` gave.
+pub fn read_whole(path: &Path, file: io::Result<Box<dyn Read>>) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read = open(path).and_then(|file| file.take(MAX_WHOLE_BYTES + 1).read_to_end(&mut bytes));
+    let read = file.and_then(|file| file.take(MAX_WHOLE_BYTES + 1).read_to_end(&mut bytes));
     if read.map_err(|cause| Error::unreadable(path, &cause))? as u64 > MAX_WHOLE_BYTES {
         return Err(Error::in_file(path, "it is over the limit of 1 GiB. Give a smaller file"));
     }
@@ -105,6 +133,16 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
 /// Turns UTF-8 or UTF-16, with or without a byte-order mark, into plain UTF-8.
 pub fn decoded(bytes: impl io::Read) -> impl io::Read {
     encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+}
+
+/// Unpacks gzip and zstd, and passes anything else on.
+pub fn decompressed(file: Box<dyn Read>) -> io::Result<Box<dyn Read>> {
+    let mut file = BufReader::with_capacity(1 << 16, file);
+    Ok(match file.fill_buf()? {
+        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(file)?),
+        _ => Box::new(file),
+    })
 }
 
 /// Gives `parse` a file's text and its extension in lower case, and names the file in any complaint.

@@ -92,6 +92,13 @@ impl Object {
         Ok(objects.map(|object| format!("{SCHEME}{}/{}", self.bucket_name, object.location).into()).collect())
     }
 
+    /// The prefixes right under this one.
+    pub fn prefixes(&self) -> io::Result<Vec<PathBuf>> {
+        let listed = self.call(async |bucket, key| bucket.list_with_delimiter(Some(&key)).await)?;
+        let path = |prefix| format!("{SCHEME}{}/{prefix}", self.bucket_name).into();
+        Ok(listed.common_prefixes.into_iter().map(path).collect())
+    }
+
     /// The object appears whole or not at all.
     pub fn write(&self, mut source: impl Read, existing: Existing) -> io::Result<()> {
         if existing == Existing::Keep && self.exists()? {

@@ -158,6 +158,19 @@ impl Reader {
         self.footer.schema().fields().iter().map(|field| field.name().clone()).collect()
     }
 
+    /// The path of each column, with the fields of a struct in place of it.
+    pub fn leaves(&self) -> Vec<Vec<String>> {
+        fn below(field: &Field) -> Vec<Vec<String>> {
+            let mut paths = match field.data_type() {
+                DataType::Struct(fields) => fields.iter().flat_map(|field| below(field)).collect(),
+                _ => vec![Vec::new()],
+            };
+            paths.iter_mut().for_each(|path| path.insert(0, field.name().clone()));
+            paths
+        }
+        self.footer.schema().fields().iter().flat_map(|field| below(field)).collect()
+    }
+
     /// Whether the file has the three columns that make it our table, under our names.
     pub fn is_ours(&self) -> bool {
         let kind = |name| self.footer.schema().field_with_name(name).ok().map(Field::data_type);

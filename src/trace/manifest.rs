@@ -29,6 +29,12 @@ pub struct Manifest {
     /// The table joins inputs that kept different shares, so no one figure scales it up.
     #[serde(skip_serializing_if = "is_default")]
     pub mixed_samples: bool,
+    /// Its source did not say when requests were sent, so they are spread evenly.
+    #[serde(skip_serializing_if = "is_default")]
+    pub arrivals_unknown: bool,
+    /// Its source has latencies and no statuses, so every request counts as a success.
+    #[serde(skip_serializing_if = "is_default")]
+    pub failures_unknown: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replay: Option<ReplayRecord>,
 }

@@ -24,9 +24,39 @@ pub enum Json<'a> {
 
 impl<'a> Json<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        Self::parse_within(bytes, MAX_VALUES)
+    }
+
+    /// For a file, whose reader has bounded its size.
+    pub fn parse_any_size(bytes: &'a [u8]) -> Option<Self> {
+        Self::parse_within(bytes, usize::MAX)
+    }
+
+    fn parse_within(bytes: &'a [u8], most_values: usize) -> Option<Self> {
         let mut parser = serde_json::Deserializer::from_str(simdutf8::basic::from_utf8(bytes).ok()?);
-        let json = Seed(&Cell::new(MAX_VALUES)).deserialize(&mut parser).ok()?;
+        let json = Seed(&Cell::new(most_values)).deserialize(&mut parser).ok()?;
         parser.end().ok().map(|()| json)
+    }
+
+    pub fn object(fields: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
+        Self::Object(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
+    }
+
+    /// A copy that borrows its strings.
+    pub fn borrowed(&self) -> Json<'_> {
+        match self {
+            Self::Null => Json::Null,
+            Self::Bool(flag) => Json::Bool(*flag),
+            Self::Number(number) => Json::Number(*number),
+            Self::Text(text) => Json::Text(Cow::Borrowed(text)),
+            Self::List(items) => Json::List(items.iter().map(Self::borrowed).collect()),
+            Self::Object(_) => Json::object(self.fields().map(|(name, value)| (name, value.borrowed()))),
+        }
+    }
+
+    pub fn fields(&self) -> impl Iterator<Item = (&str, &Self)> {
+        let fields = if let Self::Object(fields) = self { &fields[..] } else { &[] };
+        fields.iter().map(|(name, value)| (&**name, value))
     }
 
     pub fn is_null(&self) -> bool {
@@ -95,6 +125,31 @@ pub fn mend_lone_surrogates(bytes: &mut [u8]) {
             Some(0xd800..0xe000) => bytes[at + 2..at + 6].copy_from_slice(b"fffd"),
             _ => {}
         }
+    }
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks. They become null.
+pub fn mend_python_numbers(text: &mut Vec<u8>) {
+    const WORDS: [&[u8]; 3] = [b"NaN", b"Infinity", b"-Infinity"];
+    if WORDS[..2].iter().all(|word| memchr::memmem::find(text, word).is_none()) {
+        return;
+    }
+    let mut mended = Vec::with_capacity(text.len());
+    let mut rest = text.as_slice();
+    let mut is_in_string = false;
+    while let Some(&byte) = rest.first() {
+        let word = WORDS.iter().find(|word| !is_in_string && rest.starts_with(word));
+        let length = word.map_or(if byte == b'\\' { 2.min(rest.len()) } else { 1 }, |word| word.len());
+        is_in_string ^= byte == b'"';
+        mended.extend_from_slice(if word.is_some() { b"null" } else { &rest[..length] });
+        rest = &rest[length..];
+    }
+    *text = mended;
+}
+
+impl<'a> From<&'a str> for Json<'a> {
+    fn from(text: &'a str) -> Self {
+        Self::Text(text.into())
     }
 }
 

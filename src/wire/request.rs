@@ -1,5 +1,5 @@
 //! A request as the server sees it, in any API. It borrows the private text of the body and must not
-//! outlive the inspection: only what `record::scrub` copies from it is ever stored.
+//! outlive the inspection: only what `scrub` copies from it is ever stored.
 
 use std::borrow::Cow;
 

@@ -200,3 +200,66 @@ fn the_usual_names_of_models_stay_and_an_address_does_not() {
     let kept = json!([models[0], models[1], models[2], models[3], null]);
     assert_eq!(column(&place.rows("log.jsonl"), "model"), kept);
 }
+
+#[test]
+fn a_named_path_reaches_any_depth_and_a_refusal_suggests_it() {
+    let place = Place::new();
+    let usage = json!({"prompt_tokens": 100, "completion_tokens": 20});
+    for (fields, path) in [
+        (json!({"response": {"body": {"usage": usage}}}), "response.body.usage"),
+        (json!({"calls": [usage]}), "calls.0"),
+    ] {
+        place.write_rows("log.jsonl", [at(0, fields.clone()), at(1, fields)]);
+        let flags = format!("--column input={path}.prompt_tokens --column output={path}.completion_tokens");
+        place.run("report log.jsonl").assert(2, &[&flags]);
+        assert_eq!(column(&place.rows(&format!("log.jsonl {flags}")), "input_tokens"), json!([100, 100]));
+        place
+            .run(&format!("report log.jsonl {flags} --column cached={path}.nothing"))
+            .assert(2, &["no row has"]);
+    }
+}
+
+#[test]
+fn json_as_python_and_apis_write_it_is_read() {
+    let record = r#"{"ts": 1767225600, "isl": 9, "osl": 9, "cost": NaN, "metadata": {}, "metrics": {"rate": -Infinity}}"#;
+    for text in [
+        format!("{record}\n{record}"),
+        format!(r#"{{"data": [{record}, {record}]}}"#),
+        format!("{{\n\"errors\": [],\n\"data\": [{record},\n{record}]}}"),
+    ] {
+        assert_eq!(place_with("log.json", &text).rows("log.json").len(), 2, "{text}");
+    }
+}
+
+#[test]
+fn a_latency_is_read_only_with_its_unit() {
+    let place = place_with("log.csv", "time_s,isl,osl,ttft_ms,latency,status\n0,9,9,50,0.25,200\n");
+    place.run("report log.csv").assert(0, &["50.0 ms", "--column e2e=latency:ms"]);
+    place.run("report log.csv --column e2e=status").assert(2, &["states no unit"]);
+    assert_eq!(place.rows("log.csv --column e2e=latency:s")[0]["e2e_us"], 250_000);
+}
+
+#[test]
+fn an_assumed_prefix_is_shared_and_joins_no_sessions() {
+    let place = place_with(
+        "log.csv",
+        "time_s,isl,osl,cached_tokens\n0,1000,9,640\n1,1000,9,640\n2,1000,9,0\n3,1000,9,640\n",
+    );
+    for (prefix, reuse) in [("800", 0.6), ("cached", 0.32)] {
+        assert_eq!(place.summary(&format!("log.csv --shared-prefix {prefix}"))["ideal_prefix_reuse"], reuse);
+    }
+    let rows = place.rows("log.csv --shared-prefix 800 --sessions");
+    assert_ne!(rows[0]["session"], rows[1]["session"]);
+}
+
+#[test]
+fn prompts_are_read_packed_and_a_bad_one_is_left_out_on_request() {
+    let place = Place::new();
+    place.write(
+        "prompts.zst",
+        zstd::encode_all(&b"{\"prompt\": \"a\"}\n{\"prompt\": \"\"}\n"[..], 1).unwrap(),
+    );
+    let line = "replay --dry-run --rate 1 --prompts prompts.zst";
+    place.run(line).assert(2, &["line 2"]);
+    place.run(&format!("{line} --skip-bad-rows")).assert(0, &["left out 1 bad row"]);
+}

@@ -9,6 +9,7 @@ mod durability;
 mod fake;
 mod formats;
 mod gate;
+mod log_formats;
 mod logs;
 mod mock;
 mod operation;

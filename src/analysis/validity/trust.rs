@@ -237,9 +237,10 @@ fn several_models(rows: &Samples, audit: &Audit) -> Option<Caveat> {
         .then(|| Finding::SeveralModels(served.keys().cloned().collect()).note())
 }
 
-/// A table without any first token has lost the column, and says nothing about its streams.
+/// A log, or a table that has lost its columns, says nothing about its streams by lacking a first token.
 fn without_output(rows: &Samples) -> Option<Caveat> {
-    if !rows.any(|row| row.showed_nothing) || !rows.any(|row| row.has_ttft || row.replay_version.is_some()) {
+    let saw_chunks = rows.first_streams.iter().any(|stream| stream.has_first_chunk_tokens || stream.gaps > 0);
+    if !rows.any(|row| row.showed_nothing) || !saw_chunks && !rows.any(|row| row.replay_version.is_some()) {
         return None;
     }
     let streams =

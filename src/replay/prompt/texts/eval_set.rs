@@ -85,7 +85,7 @@ pub struct EvalSet(Vec<Question>);
 
 impl EvalSet {
     pub fn parse(text: &str, extension: &str) -> Result<Self, String> {
-        read_all(text, extension, Question::of).map(Self)
+        read_all(text, extension, false, Question::of).map(|(questions, _)| Self(questions))
     }
 
     /// Where each question stands in its file.

@@ -107,20 +107,28 @@ fn message(message: &Value) -> Option<(Part, String)> {
     Some((role, text))
 }
 
-/// Reads every record of a file with `read`.
+/// Reads every record of a file with `read`. Also gives how many bad ones were left out.
 fn read_all<T>(
     text: &str,
     extension: &str,
+    skips_bad_rows: bool,
     read: impl Fn(&Record) -> Result<T, String>,
-) -> Result<Vec<T>, String> {
-    let records = records::read(text, extension)?;
-    if records.is_empty() {
+) -> Result<(Vec<T>, usize), String> {
+    let mut good = Vec::new();
+    let mut left_out = 0;
+    for record in records::read(text, extension)? {
+        match record
+            .and_then(|record| read(&record).map_err(|problem| format!("{}: {problem}", record.place)))
+        {
+            Ok(item) => good.push(item),
+            Err(_) if skips_bad_rows => left_out += 1,
+            Err(problem) => return Err(problem),
+        }
+    }
+    if good.is_empty() {
         return Err("it holds no prompts. Check the file's content".into());
     }
-    records
-        .iter()
-        .map(|record| read(record).map_err(|problem| format!("{}: {problem}", record.place)))
-        .collect()
+    Ok((good, left_out))
 }
 
 /// Prompts that take the place of a trace's made-up ones, in turn.
@@ -128,14 +136,13 @@ pub struct OwnPrompts {
     prompts: Vec<Prompt>,
     /// Tells two files apart in a manifest.
     pub checksum: String,
+    pub left_out: usize,
 }
 
 impl OwnPrompts {
-    pub fn parse(text: &str, extension: &str) -> Result<Self, String> {
-        Ok(Self {
-            prompts: read_all(text, extension, Prompt::of)?,
-            checksum: seed::hex(&Sha256::digest(text)[..6]),
-        })
+    pub fn parse(text: &str, extension: &str, skips_bad_rows: bool) -> Result<Self, String> {
+        let (prompts, left_out) = read_all(text, extension, skips_bad_rows, Prompt::of)?;
+        Ok(Self { prompts, left_out, checksum: seed::hex(&Sha256::digest(text)[..6]) })
     }
 
     pub fn count(&self) -> usize {
@@ -191,7 +198,7 @@ mod tests {
             r#"{"question": "b", "context": "a", "output_tokens_count": "9", "max_tokens": 16384}"#,
             r#"{"messages": [{"role": "user", "content": [{"text": "a\n"}, {"text": "b"}]}], "max_completion_tokens": 9}"#,
         ];
-        for prompt in OwnPrompts::parse(&records.join("\n"), "").unwrap().prompts {
+        for prompt in OwnPrompts::parse(&records.join("\n"), "", false).unwrap().prompts {
             assert_eq!(
                 (prompt.messages, prompt.output_tokens),
                 (vec![(Part::User, "a\n\nb".into())], Some(9))

@@ -4,11 +4,12 @@
 use serde_json::{Map, Value};
 
 use crate::error::excerpt;
+use crate::wire::json;
 
 /// What a field or a column that holds the prompt may be called.
 pub const PROMPT_NAMES: [&str; 7] =
     ["prompt", "text", "text_input", "question", "instruction", "input", "content"];
-const SEPARATORS: [u8; 3] = *b",;\t";
+const SEPARATORS: [u8; 4] = *b",;\t|";
 /// How many rows of title may stand above a header.
 const TITLE_ROWS: usize = 10;
 
@@ -43,37 +44,71 @@ impl Record {
     }
 }
 
+/// A record, or what is wrong at its place.
+pub type Found = Result<Record, String>;
+
+fn parse_json(text: &str) -> serde_json::Result<Value> {
+    let mut bytes = text.as_bytes().to_vec();
+    json::mend_python_numbers(&mut bytes);
+    json::mend_lone_surrogates(&mut bytes);
+    serde_json::from_slice(&bytes)
+}
+
+/// The items of a file that is one JSON value: a list, an object that wraps a list, or one record.
+fn items_of(whole: Value) -> Option<Vec<Value>> {
+    let fields = match whole {
+        Value::Array(items) => return Some(items),
+        Value::Object(fields) => fields,
+        _ => return None,
+    };
+    let is_prompt =
+        |name: &str| PROMPT_NAMES.contains(&name) || ["messages", "conversations"].contains(&name);
+    let mut lists = fields.values().filter_map(Value::as_array).filter(|items| !items.is_empty());
+    let only_list = lists
+        .next()
+        .filter(|_| lists.next().is_none() && !fields.keys().any(|name| is_prompt(&name_of(name))));
+    only_list.cloned().or_else(|| Some(vec![Value::Object(fields.clone())]))
+}
+
 /// `extension` decides only what the content leaves open.
-pub fn read(text: &str, extension: &str) -> Result<Vec<Record>, String> {
+pub fn read(text: &str, extension: &str) -> Result<Vec<Found>, String> {
     let text = if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") };
     if text.contains('\0') {
         return Err("this is not text. Save it as UTF-8".into());
     }
     let lines = || text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
-    let is_object = |line: &str| serde_json::from_str::<Map<String, Value>>(line).is_ok();
-    if let Ok(Value::Array(items)) = serde_json::from_str(&text) {
-        let numbered = items.into_iter().zip(1..);
-        return Ok(numbered.map(|(item, number)| Record::of_json(format!("item {number}"), item)).collect());
+    let is_object = |line: &str| parse_json(line).is_ok_and(|value| value.is_object());
+    if let Some(items) = parse_json(&text).ok().and_then(items_of) {
+        let is_one_line = items.len() == 1 && lines().count() == 1;
+        let place = |number| format!("{} {number}", if is_one_line { "line" } else { "item" });
+        return Ok(items
+            .into_iter()
+            .zip(1..)
+            .map(|(item, number)| Ok(Record::of_json(place(number), item)))
+            .collect());
     }
     if ["jsonl", "ndjson", "json"].contains(&extension)
         || lines().take(TITLE_ROWS).any(|(line, _)| is_object(line))
     {
-        let record = |(line, number): (&str, u64)| match serde_json::from_str(line) {
+        let record = |(line, number): (&str, u64)| match parse_json(line) {
             Ok(value) => Ok(Record::of_json(format!("line {number}"), value)),
             Err(error) => Err(format!(
                 "line {number}: this is not JSON from column {}. Give one object on each line, or one list",
                 error.column()
             )),
         };
-        return lines().map(record).collect();
+        return Ok(lines()
+            .filter(|(line, _)| !line.starts_with('#') && !line.starts_with("//"))
+            .map(record)
+            .collect());
     }
     let is_table = ["csv", "tsv"].contains(&extension);
     match find_header(&text, if is_table { TITLE_ROWS } else { 1 }) {
         Some((separator, position)) => read_table(&text, separator, position),
         None if is_table => Err(format!("no column is called {}. Add a header", PROMPT_NAMES.join(", "))),
-        None => {
-            Ok(lines().map(|(line, number)| Record::of_json(format!("line {number}"), line.into())).collect())
-        }
+        None => Ok(lines()
+            .map(|(line, number)| Ok(Record::of_json(format!("line {number}"), line.into())))
+            .collect()),
     }
 }
 
@@ -100,7 +135,7 @@ fn find_header(text: &str, within_rows: usize) -> Option<(u8, usize)> {
     Some((if widest.0 == 1 { 0 } else { widest.1 }, widest.2))
 }
 
-fn read_table(text: &str, separator: u8, header_position: usize) -> Result<Vec<Record>, String> {
+fn read_table(text: &str, separator: u8, header_position: usize) -> Result<Vec<Found>, String> {
     let mut rows = rows(text, separator).skip(header_position).peekable();
     let header = rows.next().unwrap_or_default();
     let mut records = Vec::new();
@@ -124,13 +159,12 @@ fn read_table(text: &str, separator: u8, header_position: usize) -> Result<Vec<R
             return Err(format!("{place}: a quote is not closed. Close or remove it"));
         }
         if filled.is_some_and(|last| last >= header.len()) {
-            return Err(format!(
+            records.push(Err(format!(
                 "{place}: it has more fields than the header. Put quotes around the prompt, with no space before them"
-            ));
-        }
-        if filled.is_some() && row != header {
+            )));
+        } else if filled.is_some() && row != header {
             let cells = header.iter().zip(&row).map(|(name, cell)| (name.into(), cell.into()));
-            records.push(Record::new(place, cells));
+            records.push(Ok(Record::new(place, cells)));
         }
     }
     Ok(records)
@@ -142,6 +176,10 @@ mod tests {
 
     use super::*;
 
+    fn read(text: &str, extension: &str) -> Result<Vec<Record>, String> {
+        super::read(text, extension)?.into_iter().collect()
+    }
+
     #[test]
     fn every_way_of_saving_gives_the_same_prompts() {
         let files = [
@@ -149,6 +187,9 @@ mod tests {
             ("{\"prompt\": \"one, two\"}\r\n\r\n{\"Text\": \"three\"}", "txt"),
             ("[\"one, two\",\n {\"question\": \"three\"}]", "json"),
             ("Prompt\none, two\nthree", "csv"),
+            ("id|prompt\n1|one, two\n2|three", "csv"),
+            ("# saved\n{\"prompt\": \"one, two\", \"cost\": NaN}\n{\"prompt\": \"three\"}", "jsonl"),
+            ("{\"errors\": [], \"data\": [\n{\"prompt\": \"one, two\"},\n{\"prompt\": \"three\"}]}", "json"),
             ("id,prompt\r1,\"one, two\"\r,\r2,three\r", ""),
             ("Our prompts;\n\nID;Prompt\n1;one, two\nID;Prompt\n2;three;\n", "csv"),
         ];

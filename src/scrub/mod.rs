@@ -1,5 +1,9 @@
 //! The allow-list. A row gets from a request what `Scrubbed::of` copies, and nothing else: counts, flags,
-//! fixed words and keyed hashes. The model's name waits beside the row for `names` to judge it.
+//! fixed words and keyed hashes. The model's name waits beside the row for a filter of names to judge it.
+
+mod link_keys;
+mod session_names;
+pub mod tokens;
 
 use std::path::Path;
 
@@ -7,9 +11,8 @@ use base64::Engine;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 
-use super::budget::Holding;
-use super::link_keys::{self, Context, Keyed};
-use super::session_names::SessionNames;
+use self::link_keys::{Context, Keyed};
+pub use self::session_names::SessionNames;
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
 use crate::trace::prefix::{self, BLOCK_BYTES, blocks_in};
@@ -45,6 +48,22 @@ impl HashKey {
             return Err(Error::in_file(path, problem));
         }
         Ok(Self::of(bytes.trim_ascii()))
+    }
+
+    /// For a log, which must give the same hashes whenever it is read. Only those who have the log know its start.
+    pub fn of_log(start: &[u8]) -> Self {
+        // HMAC takes the SHA-256 of a long key, which without the tag would be the checksum that a run stores.
+        Self::of(&[b"log\0", start].concat())
+    }
+
+    /// The hash of the name of a session or an agent.
+    pub fn of_name(&self, name: &str) -> u64 {
+        self.keyed.of_name(name)
+    }
+
+    /// Another program's hash of a prefix has no key, so anyone could test a guess against it.
+    pub fn of_foreign_hash(&self, hash: u64) -> u64 {
+        self.keyed.hash("block", &[hash], &[])
     }
 
     fn of(key: &[u8]) -> Self {
@@ -136,11 +155,10 @@ pub struct Scrubbed {
     pub conversation: u64,
     end_of_prompt: Link,
     context: Option<Context>,
-    holding: Holding,
 }
 
 impl Scrubbed {
-    pub fn of(request: &Request, names: &SessionNames, key: &HashKey, holding: Holding) -> Self {
+    pub fn of(request: &Request, names: &SessionNames, key: &HashKey) -> Self {
         let hashed = |name: Option<&str>| name.map(|name| key.keyed.of_name(name));
         let mut row = Row {
             shape: Shape {
@@ -203,13 +221,7 @@ impl Scrubbed {
             conversation: conversation.unwrap_or(shortened(&link)),
             end_of_prompt: link,
             context: request.api.has_messages().then(|| context(request.parts.len(), &link)),
-            holding,
         }
-    }
-
-    pub fn claim_memory(&mut self) -> bool {
-        self.holding
-            .grow_to(self.row.shape.prefix_hashes.capacity() * 8 + self.row.shape.parts.capacity() * 16)
     }
 
     /// What follows the prompt in a reply that starts with it, as Triton's does unless told otherwise.
@@ -252,7 +264,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::record::budget::Budget;
+
     use crate::wire::json::Json;
 
     fn shape_with(key: &[u8], body: Value) -> Scrubbed {
@@ -262,7 +274,6 @@ mod tests {
             &Request::read(Api::Chat, "", &json).unwrap(),
             &SessionNames::default(),
             &HashKey::of(key),
-            Budget::new(0).holding(),
         )
     }
 

@@ -1,0 +1,37 @@
+//! A bad record stops the import or, on request, is left out and counted. Either way the user learns its place.
+
+use crate::error::{Place, ReadError};
+use crate::units::counted;
+
+const MOST_NAMED: usize = 5;
+
+pub struct BadRows {
+    are_skipped: bool,
+    count: u64,
+    first: Vec<String>,
+}
+
+impl BadRows {
+    pub fn new(are_skipped: bool) -> Self {
+        Self { are_skipped, count: 0, first: Vec::new() }
+    }
+
+    pub fn reject(&mut self, place: Place, problem: &str) -> Result<(), ReadError> {
+        if !self.are_skipped {
+            let noun = place.noun();
+            return Err(
+                place.has(format!("{problem}. Mend the {noun}, or leave such rows out with --skip-bad-rows"))
+            );
+        }
+        self.count += 1;
+        if self.first.len() < MOST_NAMED {
+            self.first.push(format!("{place}: {problem}"));
+        }
+        Ok(())
+    }
+
+    pub fn note(&self) -> Option<String> {
+        (self.count > 0)
+            .then(|| format!("left out {}: {}", counted(self.count, "bad row"), self.first.join("; ")))
+    }
+}

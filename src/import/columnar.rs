@@ -1,0 +1,120 @@
+//! Parquet files that another program wrote under its own column names.
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef};
+use arrow_cast::display::{ArrayFormatter, FormatOptions};
+use arrow_schema::DataType;
+use serde_json::Value;
+
+use super::logs::Logs;
+use super::records::Importer;
+use super::{DecimalMark, Found};
+use crate::error::{Place, ReadError};
+use crate::progress;
+use crate::table::parquet::Reader;
+use crate::wire::json::Json;
+
+pub fn read(reader: &Reader, logs: &mut Logs) -> Result<Found, ReadError> {
+    let roots = reader.column_names();
+    if let Some(format) = logs.detect_in_header(&roots) {
+        each_as_json(reader, |number, text| {
+            if number == 1 {
+                logs.begin(format, text.as_bytes());
+            }
+            logs.read(&Json::parse_any_size(text.as_bytes()).unwrap_or(Json::Null), Place::Row(number))
+        })?;
+        return Ok(if reader.row_count() == 0 { super::Import::empty().into() } else { Found::Log });
+    }
+    logs.allow_a_table()?;
+    let leaves = reader.leaves();
+    let names: Vec<String> = leaves.iter().map(|path| path.join(".")).collect();
+    let mut importer = Importer::new(&names, logs.hints, Some(DecimalMark::Point), Place::Row)?;
+    let used: Vec<bool> = (0..names.len()).map(|index| importer.uses(index)).collect();
+    let wanted = |root: &str| leaves.iter().zip(&used).any(|(path, used)| *used && path[0] == root);
+    let mut number = 0;
+    let bar = progress::bar("reading", reader.row_count());
+    for batch in reader.batches(wanted)? {
+        let batch = batch?;
+        bar.set_position(number);
+        let cells_of = |(path, used): (&Vec<String>, &bool)| {
+            let root = batch.column_by_name(&path[0]).filter(|_| *used)?;
+            let leaf =
+                path[1..].iter().try_fold(root, |array, name| array.as_struct_opt()?.column_by_name(name));
+            Some(texts(leaf?))
+        };
+        let columns: Vec<Option<Vec<String>>> = leaves.iter().zip(&used).map(cells_of).collect();
+        for index in 0..batch.num_rows() {
+            number += 1;
+            importer.push(number, |column| columns[column].as_ref().map_or("", |cells| &cells[index]))?;
+        }
+    }
+    Ok(importer.finish()?.into())
+}
+
+/// Shows each row to `visit` as a JSON object, with its number.
+pub fn each_as_json(
+    reader: &Reader,
+    mut visit: impl FnMut(u64, &str) -> Result<(), ReadError>,
+) -> Result<(), ReadError> {
+    let mut number = 0;
+    for batch in reader.batches(|_| true)? {
+        for row in values(&(std::sync::Arc::new(arrow_array::StructArray::from(batch?)) as ArrayRef)) {
+            number += 1;
+            visit(number, &row.to_string())?;
+        }
+    }
+    Ok(())
+}
+
+/// A null is empty, and a nested value is JSON.
+fn texts(array: &ArrayRef) -> Vec<String> {
+    if array.data_type().is_nested() {
+        return values(array).iter().map(Value::to_string).collect();
+    }
+    let array = without_zone(array);
+    let options = FormatOptions::default();
+    let formatter = ArrayFormatter::try_new(&array, &options).ok();
+    let text = |index| formatter.as_ref()?.value(index).try_to_string().ok();
+    (0..array.len()).map(|index| text(index).unwrap_or_default()).collect()
+}
+
+fn values(array: &ArrayRef) -> Vec<Value> {
+    let rows = 0..array.len();
+    let all: Vec<Value> = if let Some(fields) = array.as_struct_opt() {
+        let mut columns: Vec<_> = fields.columns().iter().map(|column| values(column).into_iter()).collect();
+        let names = fields.column_names();
+        rows.map(|_| names.iter().copied().zip(columns.iter_mut().flat_map(Iterator::next)).collect())
+            .collect()
+    } else if let Some(lists) = array.as_list_opt::<i32>() {
+        rows.map(|row| values(&lists.value(row)).into()).collect()
+    } else if let Some(maps) = array.as_map_opt() {
+        let object = |entries: arrow_array::StructArray| {
+            texts(entries.column(0)).into_iter().zip(values(entries.column(1))).collect()
+        };
+        rows.map(|row| object(maps.value(row))).collect()
+    } else if array.data_type().is_nested() {
+        vec![Value::Null; array.len()]
+    } else if let Some(bytes) = array.as_binary_opt::<i32>() {
+        // ClickHouse, and so Langfuse, may write its strings without saying that they are text.
+        bytes.iter().map(|bytes| bytes.map(String::from_utf8_lossy).into()).collect()
+    } else if array.data_type().is_numeric() || *array.data_type() == DataType::Boolean {
+        texts(array).iter().map(|text| text.parse().unwrap_or_default()).collect()
+    } else {
+        texts(array).into_iter().map(Value::String).collect()
+    };
+    all.into_iter()
+        .enumerate()
+        .map(|(row, value)| if array.is_null(row) { Value::Null } else { value })
+        .collect()
+}
+
+/// Arrow cannot print a named zone without a zone database. The instants are in UTC whatever the name.
+fn without_zone(array: &ArrayRef) -> ArrayRef {
+    match array.data_type() {
+        DataType::Timestamp(unit, Some(_)) => {
+            arrow_cast::cast(array, &DataType::Timestamp(*unit, Some("+00:00".into())))
+                .unwrap_or_else(|_| array.clone())
+        }
+        _ => array.clone(),
+    }
+}

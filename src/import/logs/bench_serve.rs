@@ -1,0 +1,117 @@
+//! Results of `vllm bench serve`, and of SGLang's `bench_serving`, which began as its copy. Only times and counts
+//! are read.
+//!
+//! No benchmark says when a request was due, so their rows have no lag and can give no verdict.
+
+use super::{Builder, Field, Format, InputFormat, Reader};
+use crate::import::TimeUnit::Seconds;
+use crate::trace::{Measurement, Name, Outcome, Row, Shape, Time};
+
+pub const OF_VLLM: Format = Format {
+    is_benchmark: true,
+    ..Format::new(InputFormat::VllmBench, "a result of vllm bench serve", recognises, || {
+        Box::<Runs>::default()
+    })
+};
+pub const OF_SGLANG: Format = Format {
+    name: InputFormat::SglangBench,
+    title: "a result of SGLang's bench_serving",
+    recognises: |run| recognises(run) && run.has(&["total_output_tokens_retokenized"]),
+    ..OF_VLLM
+};
+
+const NO_ARRIVALS: &str = "it does not say when its requests were sent, so they are spread evenly over its duration. A replay needs --rate or --concurrency";
+
+fn recognises(run: Field) -> bool {
+    run.has(&["ttfts"]) || run.has(&["request_throughput", "completed"])
+}
+
+/// Several benchmarks in one file ran at different loads, so each becomes a class.
+pub fn class_of_benchmark(number: Option<usize>) -> Name {
+    number.map_or("all".into(), |number| format!("benchmark-{number}").into())
+}
+
+#[derive(Default)]
+struct Runs {
+    count: usize,
+    /// The first run waits until it is known whether it is the only one.
+    first: Vec<Row>,
+    /// When the runs that have no times of their own have all ended.
+    end_us: i64,
+}
+
+impl Runs {
+    fn release_first(&mut self, rows: &mut Builder) {
+        let class = class_of_benchmark((self.count > 1).then_some(1));
+        self.first.drain(..).for_each(|row| rows.add(Row { class: class.clone(), ..row }, None));
+    }
+
+    /// The last request ends with the run, so that the throughput is the one that the tool reported.
+    fn spread(&mut self, run: Field, requests: &mut [Row]) -> Result<(), String> {
+        let duration_us = run.get("duration").micros(Seconds);
+        let duration_us =
+            duration_us.ok_or("it has neither `start_times` nor `duration`. Save the results again")?;
+        let gaps = requests.len().saturating_sub(1).max(1) as f64;
+        for (place, row) in requests.iter_mut().enumerate() {
+            let room_us = (duration_us - row.served.e2e_us.unwrap_or(0)).max(0);
+            row.arrival = Time(self.end_us + (room_us as f64 * place as f64 / gaps) as i64);
+        }
+        self.end_us = self.end_us.saturating_add(duration_us);
+        Ok(())
+    }
+}
+
+fn request(run: Field, index: usize) -> Row {
+    let own = |list| run.get(list).at(index);
+    let has_failed = own("errors").json().text().is_some_and(|error| !error.is_empty());
+    let ttft_us = own("ttfts").micros(Seconds).filter(|_| !has_failed);
+    let gaps_us: Vec<u32> =
+        own("itls").items().filter_map(|gap| gap.micros(Seconds)?.try_into().ok()).collect();
+    let summed = ttft_us.map(|ttft| ttft + gaps_us.iter().map(|gap| i64::from(*gap)).sum::<i64>());
+    Row {
+        arrival: Time(own("start_times").micros(Seconds).unwrap_or(0)),
+        shape: Shape { model: run.get("model_id").text().map(Into::into), ..Shape::default() },
+        served: Measurement {
+            input_tokens: own("input_lens").count(),
+            output_tokens: own("output_lens").count(),
+            cached_tokens: own("cached_tokens").count(),
+            outcome: Some(if has_failed { Outcome::HttpError } else { Outcome::Ok }),
+            ttft_us,
+            e2e_us: own("latencies").micros(Seconds).or(summed),
+            gaps_us,
+            ..Measurement::default()
+        },
+        ..Row::default()
+    }
+}
+
+impl Reader for Runs {
+    fn read(&mut self, run: Field, rows: &mut Builder) -> Result<(), String> {
+        let count = run.get("ttfts").items().len();
+        if count == 0 {
+            return Err("this result has no per-request data. Run vLLM's benchmark with --save-detailed, or SGLang's with --output-details".into());
+        }
+        let checked = |index| {
+            rows.checked(request(run, index)).map_err(|problem| format!("request {}: {problem}", index + 1))
+        };
+        let mut requests = (0..count).map(checked).collect::<Result<Vec<_>, _>>()?;
+        if run.get("start_times").items().len() < count {
+            self.spread(run, &mut requests)?;
+            rows.tally.has_no_arrivals = true;
+            rows.tally.say(NO_ARRIVALS);
+        }
+        self.count += 1;
+        if self.count == 1 {
+            self.first = requests;
+            return Ok(());
+        }
+        self.release_first(rows);
+        let class = class_of_benchmark(Some(self.count));
+        requests.into_iter().for_each(|row| rows.add(Row { class: class.clone(), ..row }, None));
+        Ok(())
+    }
+
+    fn end(&mut self, rows: &mut Builder) {
+        self.release_first(rows);
+    }
+}

@@ -1,0 +1,347 @@
+//! Logs and benchmarks' results that are known by their fields. Each format is one file with a `Reader`, which
+//! tells one `Builder` what each record says. All the files of a command go through the same builder.
+
+mod aiperf;
+mod bedrock;
+mod bench_serve;
+mod builder;
+mod claude_code;
+mod codex;
+mod dynamo;
+mod envoy;
+mod field;
+mod guidellm;
+mod langfuse;
+mod litellm;
+mod messages;
+mod openrouter;
+mod otlp;
+mod prompt;
+mod sglang;
+mod tally;
+mod turns;
+mod witnesses;
+
+use std::rc::Rc;
+
+use builder::{Builder, Logged};
+use field::{Field, Reading};
+use turns::Turns;
+
+use super::bad_rows::BadRows;
+use super::file::Sink;
+use super::merge::Scanned;
+use super::prefixes::{Assumed, SharedPrefix};
+use super::{DecimalMark, Hints, paths};
+use crate::error::{Place, ReadError};
+use crate::keyword::{Keyword, keywords};
+use crate::table::select;
+use crate::trace::names::NameFilter;
+use crate::trace::{Manifest, Row, Table};
+use crate::wire::json::Json;
+use crate::{seed, units};
+
+keywords! {
+    InputFormat, "format" {
+        LiteLlm = "litellm",
+        Otlp = "otlp",
+        Langfuse = "langfuse",
+        Envoy = "envoy",
+        Dynamo = "dynamo",
+        Sglang = "sglang",
+        Bedrock = "bedrock",
+        OpenRouter = "openrouter",
+        ClaudeCode = "claude-code",
+        Codex = "codex",
+        VllmBench = "vllm-bench",
+        SglangBench = "sglang-bench",
+        GuideLlm = "guidellm",
+        AiPerf = "aiperf",
+        Weka = "weka",
+        Csv = "csv",
+        Json = "json",
+        Jsonl = "jsonl",
+        Parquet = "parquet",
+    }
+}
+
+/// Reads the records of one file, in order.
+trait Reader {
+    fn read(&mut self, record: Field, rows: &mut Builder) -> Result<(), String>;
+
+    /// Gives what it has held back.
+    fn end(&mut self, _rows: &mut Builder) {}
+}
+
+/// Most formats have a request in each record, and need no memory.
+impl<F: Fn(Field, &mut Builder) -> Result<(), String>> Reader for F {
+    fn read(&mut self, record: Field, rows: &mut Builder) -> Result<(), String> {
+        self(record, rows)
+    }
+}
+
+pub struct Format {
+    name: InputFormat,
+    /// Follows "read as".
+    title: &'static str,
+    recognises: fn(Field) -> bool,
+    reader: fn() -> Box<dyn Reader>,
+    /// What every log of this kind leaves in doubt.
+    caveat: Option<&'static str>,
+    pub is_benchmark: bool,
+}
+
+impl Format {
+    const fn new(
+        name: InputFormat,
+        title: &'static str,
+        recognises: fn(Field) -> bool,
+        reader: fn() -> Box<dyn Reader>,
+    ) -> Self {
+        Self { name, title, recognises, reader, caveat: None, is_benchmark: false }
+    }
+}
+
+static FORMATS: [Format; 14] = [
+    litellm::FORMAT,
+    otlp::FORMAT,
+    langfuse::FORMAT,
+    envoy::FORMAT,
+    dynamo::FORMAT,
+    sglang::FORMAT,
+    bedrock::FORMAT,
+    openrouter::FORMAT,
+    claude_code::FORMAT,
+    codex::FORMAT,
+    bench_serve::OF_SGLANG,
+    bench_serve::OF_VLLM,
+    guidellm::FORMAT,
+    aiperf::FORMAT,
+];
+
+/// The fields in which APIs and log collectors wrap records: as a list, as an object or as JSON text.
+const WRAPPERS: [&str; 10] = [
+    "data",
+    "logEvents",
+    "events",
+    "observations",
+    "hits",
+    "_source",
+    "jsonPayload",
+    "message",
+    "@message",
+    "log",
+];
+const DEEPEST_WRAPPING: usize = 3;
+
+/// Shows `visit` the records of a format that `value` is or wraps, and says whether there were any.
+fn each_record(format: &Format, value: Field, depth: usize, visit: &mut dyn FnMut(Field)) -> bool {
+    if (format.recognises)(value) {
+        visit(value);
+        return true;
+    }
+    let mut has_any = false;
+    for wrapped in WRAPPERS.iter().filter(|_| depth < DEEPEST_WRAPPING).map(|name| value.get(name).parsed()) {
+        let wrapped = wrapped.field();
+        for inner in wrapped.items().chain([wrapped]).filter(|inner| inner.json().is_object()) {
+            has_any |= each_record(format, inner, depth + 1, visit);
+        }
+    }
+    has_any
+}
+
+struct File {
+    format: &'static Format,
+    /// Its first row among those of all files.
+    first_row: usize,
+    /// What its ids derive from.
+    source: u64,
+}
+
+pub struct Logs<'a> {
+    pub hints: &'a Hints,
+    /// Set while a file is read that may be anything, and is wanted only if it is a log.
+    pub takes_only_logs: bool,
+    reading: Rc<Reading>,
+    rows: Builder,
+    files: Vec<File>,
+    reader: Option<Box<dyn Reader>>,
+    bad_rows: BadRows,
+}
+
+impl<'a> Logs<'a> {
+    pub fn new(hints: &'a Hints) -> Self {
+        let reading = Rc::new(Reading::new(hints.clone()));
+        Self {
+            hints,
+            takes_only_logs: false,
+            rows: Builder::new(reading.clone()),
+            reading,
+            files: Vec::new(),
+            reader: None,
+            bad_rows: BadRows::new(hints.skip_bad_rows),
+        }
+    }
+
+    /// How many files have been taken for logs.
+    pub fn files(&self) -> usize {
+        self.files.len()
+    }
+
+    pub fn allow_a_table(&self) -> Result<(), ReadError> {
+        if self.takes_only_logs {
+            Err(ReadError::NoTrace("it is in no known log format".into()))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The formats that the flags leave open. A user who names the columns wants the file read by them.
+    fn candidates(&self) -> impl Iterator<Item = &'static Format> {
+        let has_own_columns =
+            self.hints.columns.iter().any(|(ours, _)| !["class", "session"].contains(&&**ours));
+        FORMATS
+            .iter()
+            .filter(move |format| self.hints.format.map_or(!has_own_columns, |name| name == format.name))
+    }
+
+    fn recognised(&self, record: &Json) -> Option<&'static Format> {
+        let record = Field::new(record, &self.reading);
+        self.candidates().find(|format| each_record(format, record, 0, &mut |_| {}))
+    }
+
+    pub fn recognises(&self, record: &Json) -> bool {
+        self.recognised(record).is_some()
+    }
+
+    /// The format of a file that holds this record.
+    pub fn detect(&self, record: &Json) -> Option<&'static Format> {
+        let is_forced = self.hints.format.is_some() && !self.takes_only_logs;
+        if is_forced { self.candidates().next() } else { self.recognised(record) }
+    }
+
+    pub fn recognises_header(&self, header: &[String]) -> bool {
+        self.recognises(&blank_record(header))
+    }
+
+    pub fn detect_in_header(&self, header: &[String]) -> Option<&'static Format> {
+        self.detect(&blank_record(header))
+    }
+
+    /// `start` is some of the file's first bytes.
+    pub fn begin(&mut self, format: &'static Format, start: &[u8]) {
+        self.files.push(File { format, first_row: self.rows.len(), source: 0 });
+        self.reader = Some((format.reader)());
+        self.rows.begin(format.name, start);
+        self.take_decimal_mark(Some(DecimalMark::Point));
+    }
+
+    pub fn take_decimal_mark(&mut self, mark: Option<DecimalMark>) {
+        self.reading.decimal_mark.set(self.hints.decimal_mark.or(mark));
+    }
+
+    pub fn read(&mut self, record: &Json, place: Place) -> Result<(), ReadError> {
+        let (Some(file), Some(reader)) = (self.files.last(), &mut self.reader) else { return Ok(()) };
+        let record = Field::new(record, &self.reading);
+        let mut problem = None;
+        let mut read = |record: Field| {
+            let [class, session] = ["class", "session"].map(|ours| {
+                let path = paths::dotted(self.hints.column(ours)?);
+                Some(record.text_at(&path).unwrap_or_default())
+            });
+            self.rows.label_next(class, session);
+            let read = reader.read(record, &mut self.rows);
+            problem = problem.take().or(self.reading.take_problem().and(read).err());
+        };
+        if !each_record(file.format, record, 0, &mut read) {
+            if self.hints.format.is_some() {
+                read(record)
+            } else {
+                self.rows.leave_out("records of another kind")
+            }
+        }
+        match problem {
+            // A benchmark's whole result is one record, so leaving it out is no remedy.
+            Some(problem) if file.format.is_benchmark && file.format.name != InputFormat::AiPerf => {
+                Err(problem.into())
+            }
+            Some(problem) => self.reject(place, &problem),
+            None => Ok(()),
+        }
+    }
+
+    pub fn reject(&mut self, place: Place, problem: &str) -> Result<(), ReadError> {
+        self.bad_rows.reject(place, problem)
+    }
+
+    pub fn leave_out(&mut self, what: &'static str) {
+        self.rows.leave_out(what);
+    }
+
+    /// Ends the file that was begun, and gives what is known of it without its rows.
+    pub fn end(&mut self, checksum: String) -> Table<Scanned> {
+        let file = self.files.last_mut().expect("a log was begun");
+        self.reader.take().into_iter().for_each(|mut reader| reader.end(&mut self.rows));
+        file.source = seed::of_text(&checksum);
+        let rows = Scanned::of_log(self.rows.take_count());
+        Table { rows, checksum, manifest: Manifest::made_by(file.format.name.word()), ..Table::default() }
+    }
+
+    pub fn why_empty(&self) -> String {
+        let title = self.files.last().map_or("a log", |file| file.format.title);
+        let left_out = self.rows.tally.left_out().map(|note| format!(", and {note}")).unwrap_or_default();
+        format!(
+            "it holds no requests: it was read as {title}{left_out}. If it is something else, give --input-format"
+        )
+    }
+
+    /// Gives `sink` the rows of all the logs, and says in `table` what was understood.
+    pub fn finish(self, table: &mut Table<Scanned>, sink: Sink) {
+        let Self { files, rows, hints, bad_rows, .. } = self;
+        let formats: Vec<_> =
+            FORMATS.iter().filter(|own| files.iter().any(|file| file.format.name == own.name)).collect();
+        if formats.is_empty() {
+            return;
+        }
+        let has = |name| formats.iter().any(|format| format.name == name);
+        let (mut rows, mut tally) = rows.finish();
+        let has_whole_seconds = || rows.arrivals().all(|time| time.0 % 1_000_000 == 0);
+        if has(InputFormat::Bedrock) && has_whole_seconds() {
+            rows = select::spread(&rows, std::time::Duration::from_secs(1));
+            tally
+                .say("its times are whole seconds, so the requests of each second are spread evenly over it");
+        }
+        let mut turns = Turns::default();
+        let mut histories = Assumed::new(SharedPrefix::Cached);
+        let mut filter = NameFilter::for_imports();
+        for row in rows.drain().filter(|row| row.id != builder::MERGED) {
+            let file = &files[files.partition_point(|file| file.first_row as u64 <= row.id) - 1];
+            let mut row = Row { id: seed::id(file.source, row.id - file.first_row as u64), ..row };
+            turns.link(&mut row);
+            if matches!(file.format.name, InputFormat::ClaudeCode | InputFormat::Codex)
+                && hints.shared_prefix.is_none()
+            {
+                row = histories.apply(row);
+            }
+            if !file.format.is_benchmark {
+                tally.complete(&mut row);
+            }
+            filter.apply(&mut row);
+            sink(&mut row);
+        }
+        tally.mark(&mut table.manifest);
+        let logs = formats.iter().filter(|format| !format.is_benchmark || !tally.is_silent());
+        let of_format = |format: &&Format| {
+            let count = files.iter().filter(|file| file.format.name == format.name).count();
+            let what = if count > 1 { units::counted(count, "file") + " " } else { String::new() };
+            [Some(format!("read {what}as {}", format.title)), format.caveat.map(String::from)]
+        };
+        let notes = logs.flat_map(of_format).flatten().chain(bad_rows.note());
+        let notes = notes.chain(tally.notes(hints.shared_prefix.is_some())).chain(filter.note());
+        table.notes.splice(..0, notes);
+    }
+}
+
+fn blank_record(header: &[String]) -> Json<'_> {
+    Json::object(header.iter().map(|name| (name.as_str(), Json::Null)))
+}

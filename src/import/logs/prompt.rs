@@ -1,0 +1,173 @@
+//! Puts a logged request and its reply through the recorder's scrubbing.
+
+use std::borrow::Cow;
+
+use super::messages;
+use crate::scrub::{HashKey, Scrubbed, SessionNames, tokens};
+use crate::seed;
+use crate::trace::{Api, Part, Shape};
+use crate::wire::digest::{ReplyDigest, ReplyMarks};
+use crate::wire::json::Json;
+use crate::wire::{PromptPart, Request, estimate};
+
+/// The fields in which a body has its prompt.
+const CONTENT_FIELDS: [&str; 8] =
+    ["messages", "input", "prompt", "text", "input_ids", "inputText", "contents", "documents"];
+/// A chat template adds fewer tokens than this to a short prompt.
+const TEMPLATE_TOKENS: u32 = 200;
+/// LiteLLM's table cuts the middle out of a long string, and says how much.
+const CUT_START: &str = "... (litellm_truncated skipped ";
+const CUT_END: &str = ") ...";
+const MOST_RESTORED_BYTES: usize = 32 << 20;
+
+/// Each is null if the log lacks it.
+#[derive(Clone, Copy)]
+pub struct Prompt<'a> {
+    /// A list of messages, a text, or the whole body of the request.
+    pub content: &'a Json<'a>,
+    pub parameters: &'a Json<'a>,
+    pub system: &'a Json<'a>,
+    pub tools: &'a Json<'a>,
+    pub reply: &'a Json<'a>,
+}
+
+impl<'a> Prompt<'a> {
+    pub fn new(content: &'a Json<'a>, reply: &'a Json<'a>) -> Self {
+        Self { content, reply, parameters: &Json::Null, system: &Json::Null, tools: &Json::Null }
+    }
+
+    fn named(&self, name: &str) -> &'a Json<'a> {
+        self.content[name].or(&self.parameters[name])
+    }
+
+    fn tools(&self) -> Json<'a> {
+        let lists = [self.named("tools"), &self.content["toolConfig"]["tools"], self.tools];
+        match lists.into_iter().find(|tools| !tools.items().is_empty()) {
+            Some(tools) => tools.borrowed(),
+            // Langfuse has an object of tools by their names.
+            None => Json::List(
+                self.tools.fields().map(|(name, tool)| Json::object([(name, tool.borrowed())])).collect(),
+            ),
+        }
+    }
+
+    /// A body for `Request::read`, and the API in whose form it is.
+    fn body(&self, api: Api, model: Option<&'a str>) -> Option<(Api, Json<'a>)> {
+        let is_body = self.content.is_object() && self.content["role"].is_null();
+        let is_filled =
+            |value: &&Json| value.text().is_some_and(|text| !text.is_empty()) || !value.items().is_empty();
+        let content = match is_body {
+            true => CONTENT_FIELDS.iter().map(|name| &self.content[name]).find(is_filled)?,
+            false => Some(self.content).filter(|content| is_filled(content) || content.is_object())?,
+        };
+        let items = if let Json::List(items) = content { &items[..] } else { std::slice::from_ref(content) };
+        let system = self.system.or(self.named("system")).or(self.named("instructions"));
+        let is_of_responses = |item: &Json| item["role"].is_null() && item["type"].text().is_some();
+        let (form, name, content) = match api {
+            Api::Completions if items[0].is_object() => (api, "prompt", items[0]["content"].borrowed()),
+            Api::Completions => (api, "prompt", content.borrowed()),
+            _ if !api.generates() => {
+                (api, if items[0]["role"].is_null() { "input" } else { "messages" }, content.borrowed())
+            }
+            _ if items.iter().any(is_of_responses) => (Api::Responses, "input", content.borrowed()),
+            _ => {
+                let opening =
+                    Json::object([("role", "system".into()), ("content", messages::content(system))]);
+                let all = [opening].into_iter().chain(items.iter().map(messages::message));
+                (Api::Chat, "messages", Json::List(all.collect()))
+            }
+        };
+        let is_parameter =
+            |(name, _): &(&str, &Json)| !CONTENT_FIELDS.contains(name) && !["tools", "system"].contains(name);
+        let others = self.parameters.fields().chain(self.content.fields()).filter(is_parameter);
+        let own = [
+            (name, content),
+            ("model", model.map_or(Json::Null, Json::from)),
+            ("tools", self.tools()),
+            ("instructions", system.borrowed()),
+            (
+                "max_tokens",
+                self.named("max_tokens").or(&self.content["inferenceConfig"]["maxTokens"]).borrowed(),
+            ),
+        ];
+        Some((form, Json::object(others.map(|(name, value)| (name, value.borrowed())).chain(own))))
+    }
+}
+
+/// Hashing a placeholder would make all prompts share it.
+fn is_redacted(part: &PromptPart) -> bool {
+    part.text.len() < 40
+        && part.text.split(' ').count() <= 2
+        && part.text.to_ascii_lowercase().contains("redacted")
+}
+
+/// Fills what was cut with text of its length, which is equal only where all that is left is equal.
+fn restore(text: &mut Cow<str>, room: &mut usize) -> Option<()> {
+    if memchr::memmem::find(text.as_bytes(), CUT_START.as_bytes()).is_none() {
+        return Some(());
+    }
+    let filler = format!("{:05x} ", seed::of_text(text) >> 44) + &format!("{:016x} ", seed::of_text(text));
+    let mut pieces = text.split(CUT_START);
+    let mut whole = String::from(pieces.next()?);
+    for piece in pieces {
+        let length: usize = piece.split(' ').next()?.parse().ok()?;
+        *room = room.checked_sub(length)?;
+        whole.extend(filler.chars().chain(" of the".chars().cycle()).take(length));
+        whole.push_str(piece.split_once(CUT_END)?.1);
+    }
+    *text = whole.into();
+    Some(())
+}
+
+fn read<'a>(form: Api, body: &'a Json) -> Option<Request<'a>> {
+    let mut request =
+        Request::read(form, "", body).filter(|request| !request.parts.iter().any(is_redacted))?;
+    let mut room = MOST_RESTORED_BYTES;
+    request.parts.iter_mut().try_for_each(|part| restore(&mut part.text, &mut room))?;
+    Some(request)
+}
+
+/// The shape of the request, and estimates of its input and output tokens. A prompt that the log has only a part of
+/// leaves no hashes, since the rest may differ.
+pub fn scrub(
+    prompt: &Prompt,
+    api: Api,
+    model: Option<&str>,
+    names: &SessionNames,
+    key: &HashKey,
+    input_tokens: Option<u32>,
+) -> Option<(Shape, Option<[Option<u32>; 2]>)> {
+    let (form, body) = prompt.body(api, model)?;
+    let request = read(form, &body)?;
+    let (estimate, _) = tokens::of_prompt(&request, |_| None);
+    let holds_the_rest = request.server_state || request.parts.iter().any(|part| part.kind.is_media());
+    if !holds_the_rest && input_tokens > Some(estimate.saturating_mul(2).saturating_add(TEMPLATE_TOKENS)) {
+        let Request { tools, tool_choice, max_tokens, structured, stream, .. } = request;
+        return Some((
+            Shape { tools, tool_choice, max_tokens, structured, stream, ..Shape::default() },
+            None,
+        ));
+    }
+    let mut scrubbed = Scrubbed::of(&request, names, key);
+    let output = &prompt.reply["output"];
+    let (form, body) = match output.items() {
+        [] => (Api::Chat, Json::object([("messages", Json::List(vec![messages::reply(prompt.reply)]))])),
+        _ => (Api::Responses, Json::object([("input", output.borrowed())])),
+    };
+    let replied = read(form, &body).filter(|_| api.generates()).and_then(|mut reply| reply.parts.pop());
+    let Some(reply) =
+        replied.filter(|part| part.kind == Part::Assistant && part.text.len() + part.calls.len() > 0)
+    else {
+        return Some((scrubbed.row.shape, Some([Some(estimate), None])));
+    };
+    let mut marks = ReplyMarks::of(&reply.text, &reply.calls);
+    reply.call_ids.iter().for_each(|id| marks.add_call_id(id));
+    marks.response_id = prompt.reply["id"].text().filter(|_| form == Api::Responses).map(String::from);
+    scrubbed.row.shape.reply_hash =
+        Some(scrubbed.reply_hash(key, &ReplyDigest::of(&reply.text, &reply.calls)));
+    scrubbed.row.shape.reply_keys = scrubbed.reply_keys(key, &marks);
+    scrubbed.row.shape.made_calls = !reply.calls.is_empty();
+    let output =
+        input_tokens.is_none().then(|| estimate::tokens(&reply.text) + estimate::tokens(&reply.calls));
+    Some((scrubbed.row.shape, Some([Some(estimate), output])))
+}

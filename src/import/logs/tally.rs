@@ -1,0 +1,122 @@
+//! What was left out of the logs and what they cannot tell, in words for the user.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::import::outcomes::NO_STATUSES;
+use crate::trace::{Manifest, Row};
+use crate::units::{count, counted, percent, share};
+
+#[derive(Default)]
+pub struct Tally {
+    left_out: BTreeMap<&'static str, usize>,
+    said: BTreeSet<&'static str>,
+    pub repeats: usize,
+    pub knows_streams: bool,
+    pub has_no_statuses: bool,
+    pub has_no_arrivals: bool,
+    pub key_fingerprint: Option<String>,
+    has_hashes: bool,
+    /// Of the requests that succeeded.
+    requests: usize,
+    without_counts: usize,
+    without_prompts: usize,
+    with_ttft: usize,
+    unstreamed: usize,
+    /// The cached tokens and all tokens of the prompts that the log lacks.
+    unshared_tokens: [u64; 2],
+}
+
+impl Tally {
+    pub fn leave_out(&mut self, what: &'static str) {
+        self.leave_out_many(what, 1);
+    }
+
+    pub fn leave_out_many(&mut self, what: &'static str, number: usize) {
+        *self.left_out.entry(what).or_default() += number;
+    }
+
+    pub fn say(&mut self, note: &'static str) {
+        self.said.insert(note);
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.left_out.is_empty() && self.said.is_empty()
+    }
+
+    /// Takes in a finished row, and gives it what only the whole log shows.
+    pub fn complete(&mut self, row: &mut Row) {
+        row.shape.stream |= !self.knows_streams && row.shape.api.generates();
+        self.has_hashes |= !row.shape.prefix_hashes.is_empty();
+        if !row.succeeded() {
+            return;
+        }
+        self.requests += 1;
+        self.without_counts += usize::from(row.served.input_tokens.zip(row.served.output_tokens).is_none());
+        self.unstreamed += usize::from(!row.shape.stream && row.shape.api.generates());
+        self.with_ttft += usize::from(row.served.ttft_us.is_some());
+        if row.shape.prefix_hashes.is_empty()
+            && row.shape.api.generates()
+            && row.served.input_tokens.is_some()
+        {
+            self.without_prompts += 1;
+            self.unshared_tokens[0] += u64::from(row.served.cached_tokens.unwrap_or(0));
+            self.unshared_tokens[1] += u64::from(row.served.input_tokens.unwrap_or(0));
+        }
+    }
+
+    pub fn mark(&self, manifest: &mut Manifest) {
+        manifest.failures_unknown |= self.has_no_statuses;
+        manifest.arrivals_unknown |= self.has_no_arrivals;
+        if self.has_hashes && manifest.key_fingerprint.is_none() {
+            manifest.key_fingerprint.clone_from(&self.key_fingerprint);
+        }
+    }
+
+    pub fn left_out(&self) -> Option<String> {
+        let kinds: Vec<_> =
+            self.left_out.iter().map(|(what, number)| format!("{what} ({})", count(*number))).collect();
+        (!kinds.is_empty()).then(|| format!("left out {}", kinds.join(", ")))
+    }
+
+    fn lacks_prompts(&self) -> String {
+        let requests = format!("{} of {}", count(self.without_prompts), counted(self.requests, "request"));
+        let remedy = match self.unshared_tokens {
+            [0, _] => "Assume a prefix with --shared-prefix TOKENS".into(),
+            [cached, all] => format!(
+                "{} of their tokens were cached; share those with --shared-prefix cached",
+                percent(share(cached, all))
+            ),
+        };
+        format!(
+            "the log lacks the whole prompt of {requests}, so a replay shares no prefix among them and may be slower than the real traffic. {remedy}"
+        )
+    }
+
+    pub fn notes(&self, assumes_a_prefix: bool) -> impl Iterator<Item = String> {
+        let has_no_ttft = self.requests > 0 && self.with_ttft == 0;
+        let no_ttft = match self.knows_streams {
+            true if self.unstreamed > 0 => {
+                "the log has no times to the first token. With --stream a replay measures them for every request"
+            }
+            true => "the log has no times to the first token, which a replay measures",
+            false => {
+                "the log has no times to the first token, and does not say which requests streamed, so a replay streams all"
+            }
+        };
+        let notes = [
+            self.left_out(),
+            (self.repeats > 0)
+                .then(|| format!("merged {} that repeated a request", counted(self.repeats, "record"))),
+            (self.without_counts > 0).then(|| {
+                format!(
+                    "the log has no token counts for {}, which a replay skips",
+                    counted(self.without_counts, "request")
+                )
+            }),
+            (self.without_prompts > 0 && !assumes_a_prefix).then(|| self.lacks_prompts()),
+            has_no_ttft.then(|| no_ttft.into()),
+            self.has_no_statuses.then(|| NO_STATUSES.into()),
+        ];
+        notes.into_iter().flatten().chain(self.said.iter().map(|note| (*note).into()))
+    }
+}
