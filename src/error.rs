@@ -143,7 +143,11 @@ pub fn unknown_name(what: &str, given: &str, valid: &[&str]) -> String {
 /// a shifted column may hold a prompt.
 pub fn excerpt(value: &str) -> String {
     let words = value.split_whitespace().filter(|word| !word.contains(|c: char| c.is_ascii_digit())).count();
-    if value.len() > 40 || words > 1 || value.starts_with("sk-") || value.contains(char::is_control) {
+    if value.len() > 40
+        || words > 1
+        || value.starts_with("sk-")
+        || value.contains(|c: char| c.is_control() || c == '@')
+    {
         format!("(a text of {} bytes)", value.len())
     } else {
         format!("`{value}`")

@@ -37,7 +37,10 @@ impl Metric {
             },
             _ if !row.succeeded => None,
             // A lone token that has no text came when its reply ended.
-            Self::Ttft if row.showed_nothing && row.output_tokens == Some(row.sequences) => {
+            // Without a status the row is a log's, which may just lack the time.
+            Self::Ttft
+                if row.showed_nothing && row.status.is_some() && row.output_tokens == Some(row.sequences) =>
+            {
                 row.e2e_us.map(|us| us as f64)
             }
             Self::Ttft => row.ttft_us.map(|us| us as f64),

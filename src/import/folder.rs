@@ -61,7 +61,19 @@ pub fn read(folder: &Path, options: &ReadOptions, logs: &mut Logs, sink: Sink) -
     for (path, _, file) in journals.into_iter().filter(|(_, sealed, _)| !listed.contains(sealed)) {
         parts.push(file::read_journal(&path, file, sink)?);
     }
-    Ok(merge(parts))
+    let is_our_report =
+        |path: &Path| ["report.csv", "sweep.csv", "plan.csv"].iter().any(|name| path.ends_with(name));
+    let others = listed
+        .iter()
+        .filter(|path| has_extension(path, &["csv", "jsonl", "gz", "zst"]) && !is_our_report(path));
+    let mut table = merge(parts);
+    if let others @ 1.. = others.count() {
+        let files = counted(others, "other file");
+        table.notes.push(format!(
+            "read its Parquet files, and passed over {files}. To read those, name them or move them"
+        ));
+    }
+    Ok(table)
 }
 
 /// Programs keep settings, scores and large bodies beside their logs. In a folder without logs, a file that is no

@@ -35,6 +35,7 @@ pub struct Importer<'a> {
     repeated: u64,
     other_calls: u64,
     unknown_statuses: u64,
+    odd_latencies: u64,
 }
 
 /// What a record says beside its row.
@@ -91,6 +92,7 @@ impl<'a> Importer<'a> {
             repeated: 0,
             other_calls: 0,
             unknown_statuses: 0,
+            odd_latencies: 0,
         })
     }
 
@@ -196,6 +198,12 @@ impl<'a> Importer<'a> {
             // Its publisher marks failed requests this way.
             row.served.outcome =
                 Some(if row.served.output_tokens == Some(0) { Outcome::HttpError } else { Outcome::Ok });
+        }
+        if self.columns.family != Family::Ours
+            && row.served.ttft_us.zip(row.served.e2e_us).is_some_and(|(first, all)| first > all)
+        {
+            self.odd_latencies += 1;
+            (row.served.ttft_us, row.served.e2e_us) = (None, None);
         }
         let has_statuses = self.columns.meanings.iter().any(|(_, meaning)| *meaning == Meaning::Status);
         if !self.columns.latency_units.is_empty() && !has_statuses && self.columns.family != Family::Ours {
@@ -304,15 +312,17 @@ impl<'a> Importer<'a> {
     }
 
     /// Logs write -1 or a dash where there is none.
-    fn latency(&self, meaning: Meaning, text: &str) -> Result<Option<i64>, String> {
+    fn latency(&mut self, meaning: Meaning, text: &str) -> Result<Option<i64>, String> {
         let Some((_, unit)) = self.columns.latency_units.iter().find(|(own, _)| *own == meaning) else {
             return Ok(None);
         };
         match numbers::amount(text, self.decimal_mark) {
             Ok(amount) => Ok(times::to_micros(amount, *unit).filter(|_| amount >= 0)),
             Err(_) if is_placeholder(text) => Ok(None),
-            Err(problem) => {
-                Err(format!("{problem}; --column {}= leaves the column out", columns::name_of(meaning)))
+            Err(problem) if self.hints.column(columns::name_of(meaning)).is_some() => Err(problem),
+            Err(_) => {
+                self.odd_latencies += 1;
+                Ok(None)
             }
         }
     }
@@ -383,6 +393,10 @@ impl<'a> Importer<'a> {
 
     fn notes(&self) -> impl Iterator<Item = String> + use<> {
         let counts = [
+            (
+                self.odd_latencies,
+                "had a latency that is no number, or a first token after its end, which is left out",
+            ),
             (
                 self.repeated,
                 "repeated the id of an earlier one, so each id has its first time and its last counts",

@@ -217,3 +217,58 @@ fn a_log_is_checked_and_planned_for_without_flags() {
         format!("plan {} --server '{}' --slo 'ttft:p50<9s' --out plan", log("claude-code"), model.display());
     place.run(&plan).assert(0, &["2 replicas (1 and 1 spare)"]);
 }
+
+/// Spans that start a second apart, last ten, and are each within the one before.
+fn nested_spans(attributes: &[Value]) -> Vec<Value> {
+    let span = |(place, attributes): (usize, &Value)| {
+        let pair = |(key, value): (&String, &Value)| json!({"key": key, "value": {"stringValue": value}});
+        json!({
+            "spanId": place.to_string(), "parentSpanId": (place as i32 - 1).to_string(),
+            "startTimeUnixNano": (place + 1) * 1_000_000_000, "endTimeUnixNano": (place + 11) * 1_000_000_000,
+            "attributes": attributes.as_object().unwrap().iter().map(pair).collect::<Value>(),
+        })
+    };
+    let place = Place::new();
+    let spans: Value = attributes.iter().enumerate().map(span).collect();
+    place.write_rows("spans", [json!({"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]})]);
+    place.rows("spans")
+}
+
+#[test]
+fn only_spans_of_one_request_are_merged_and_a_total_is_no_request() {
+    let chat = |tokens: &str| json!({"gen_ai.request.model": "m", "gen_ai.usage.input_tokens": tokens});
+    let inputs = |spans: &[Value]| column(&nested_spans(spans), "input_tokens");
+    assert_eq!(inputs(&[chat("100"), chat("100")]), json!([100]));
+    assert_eq!(inputs(&[chat("100"), chat("9000")]), json!([100, 9000]));
+    assert_eq!(inputs(&[chat("100"), json!({"gen_ai.tool.name": "ask"}), chat("50")]), json!([100, 50]));
+    let agent = json!({"gen_ai.operation.name": "invoke_agent"});
+    assert_eq!(inputs(&[json!({"gen_ai.usage.input_tokens": "300"}), agent, chat("100")]), json!([100]));
+}
+
+#[test]
+fn a_placeholder_is_no_prompt_and_every_message_of_a_real_one_is_hashed() {
+    let parts = |second: &str| {
+        let span = json!({
+            "llm.request.type": "completion", "gen_ai.usage.input_tokens": "30",
+            "gen_ai.prompt.0.role": "system", "gen_ai.prompt.0.content": "",
+            "gen_ai.prompt.1.role": "user", "gen_ai.prompt.1.content": second,
+        });
+        nested_spans(&[span])[0]["parts"].take()
+    };
+    assert_eq!(parts("Why mask a signal?"), json!(["system", "user"]));
+    for text in ["<fully masked due to failed mask function>", "[REDACTED]", ""] {
+        assert_eq!(parts(text), json!([]), "{text}");
+    }
+}
+
+#[test]
+fn a_table_that_only_resembles_a_log_is_read_by_its_columns() {
+    let place = Place::new();
+    place.write("log.csv", "call_type,start_time,input_tokens,output_tokens,status,latency_ms\nchat,1767225600,9,9,500,timeout\n");
+    assert_eq!(place.rows("log.csv")[0]["outcome"], "http_error");
+    place
+        .run(&format!("report {} --column status=status", log("litellm.jsonl")))
+        .assert(0, &["looks like LiteLLM"]);
+    place.ok("convert log.csv --out log.parquet");
+    place.run("report .").assert(0, &["passed over 1 other file"]);
+}

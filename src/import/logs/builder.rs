@@ -49,8 +49,7 @@ pub struct Builder {
     rows: RowsBuilder,
     names: Names,
     /// What `--column` names in the record that is being read.
-    class: Option<String>,
-    session: Option<String>,
+    labels: [Option<String>; 3],
     count: usize,
     pub witnesses: Witnesses,
     pub tally: Tally,
@@ -65,8 +64,7 @@ impl Builder {
             format: InputFormat::Json,
             rows: RowsBuilder::default(),
             names: Names::default(),
-            class: None,
-            session: None,
+            labels: Default::default(),
             count: 0,
             witnesses: Witnesses::default(),
             tally: Tally::default(),
@@ -88,9 +86,9 @@ impl Builder {
         }
     }
 
-    pub fn label_next(&mut self, class: Option<String>, session: Option<String>) {
-        self.class = class;
-        self.session = session;
+    /// In the order of `LABELS`.
+    pub fn label_next(&mut self, labels: [Option<String>; 3]) {
+        self.labels = labels;
     }
 
     /// How many requests it was told of since the last call, repeats included.
@@ -114,12 +112,14 @@ impl Builder {
     pub fn row_of(&mut self, mut logged: Logged) -> Result<Row, String> {
         self.reading.take_problem()?;
         let arrival = Time(logged.arrival_us.ok_or("it has no time")?);
-        if let Some(session) = &self.session {
+        let [class, session, model] = self.labels.clone();
+        let model = model.as_deref().map_or(logged.model, |name| Some(name).filter(|name| !name.is_empty()));
+        if let Some(session) = &session {
             logged.names.session = Some(session.clone()).filter(|name| !name.is_empty());
         }
         let served = self.completed(logged.served, logged.api, logged.stream);
         let scrubbed = logged.prompt.and_then(|prompt| {
-            prompt::scrub(&prompt, logged.api, logged.model, &logged.names, &self.key, served.input_tokens)
+            prompt::scrub(&prompt, logged.api, model, &logged.names, &self.key, served.input_tokens)
         });
         let (mut shape, estimate) = scrubbed.unwrap_or_default();
         let hashed = |name: &Option<String>| name.as_deref().map(|name| self.key.of_name(name));
@@ -127,7 +127,7 @@ impl Builder {
         shape.agent_hash = hashed(&logged.names.agent);
         shape.parent_agent_hash = hashed(&logged.names.parent);
         shape.api = logged.api;
-        shape.model = logged.model.map(|model| self.names.get(model));
+        shape.model = model.map(|model| self.names.get(model));
         shape.made_calls |= logged.made_calls;
         self.tally.knows_streams |= logged.stream.is_some() || served.ttft_us.is_some();
         let is_streamed = logged.stream.unwrap_or(shape.stream || served.ttft_us.is_some());
@@ -141,7 +141,7 @@ impl Builder {
                     (output, output.map(|_| CountSource::Estimate));
             }
         }
-        if let Some(class) = &self.class {
+        if let Some(class) = &class {
             row.class = self.names.get(class);
         }
         row.check()?;

@@ -8,6 +8,8 @@ use crate::scrub::SessionNames;
 use crate::seed;
 use crate::spill::SpillMap;
 use crate::trace::{Measurement, Outcome, Row};
+use crate::wire::estimate;
+use crate::wire::json::Json;
 
 pub const FORMAT: Format = Format {
     caveat: Some(SESSION_LOG),
@@ -126,6 +128,14 @@ impl Reader for Session {
             },
             ..Logged::default()
         })?;
+        let shown = |block: &Json| estimate::tokens(&block["text"].or(&block["input"]).flattened());
+        let is_understated =
+            |tokens| message.json()["content"].items().iter().map(shown).sum::<u32>() > 3 * tokens + 20;
+        if !message.get("stop_reason").is_set()
+            && row.served.output_tokens.is_some_and(|tokens| tokens < 10 && is_understated(tokens))
+        {
+            rows.tally.say("some lines count far fewer output tokens than their text has, so a replay's replies may be too short");
+        }
         match earlier {
             Some(earlier) => {
                 row.shape.made_calls |= earlier.shape.made_calls;

@@ -6,6 +6,7 @@ use super::{Builder, Field, Format, InputFormat, Logged, Reader};
 use crate::scrub::SessionNames;
 use crate::seed;
 use crate::trace::{Measurement, Row};
+use crate::wire::json::Json;
 
 pub const FORMAT: Format = Format {
     caveat: Some(SESSION_LOG),
@@ -40,8 +41,10 @@ struct Session {
     ready_us: Option<i64>,
     reply: Option<Reply>,
     /// Older releases write a reply's count before its items.
-    counts_come_first: Option<bool>,
-    totals: [u32; 4],
+    counts_come_first: bool,
+    /// The latest count had no items before it, and nothing has been sent since.
+    awaits_items: bool,
+    totals: [u64; 4],
     latest: Option<(u64, Row)>,
 }
 
@@ -59,7 +62,9 @@ impl Session {
         let is_call = kind.ends_with("_call") && kind != "web_search_call";
         if !(is_call || kind == "reasoning" || item.get("role").is("assistant")) {
             self.ready_us = Some(time_us);
-        } else if self.counts_come_first == Some(true) {
+            self.awaits_items = false;
+        } else if self.counts_come_first || self.awaits_items {
+            self.counts_come_first = true;
             self.latest.iter_mut().for_each(|(_, row)| row.shape.made_calls |= is_call);
         } else {
             let reply = self.reply.get_or_insert(Reply {
@@ -73,7 +78,11 @@ impl Session {
     }
 
     fn take_count(&mut self, info: Field, time_us: i64, rows: &mut Builder) -> Result<(), String> {
-        let totals = COUNTS.map(|name| info.get("total_token_usage").get(name).count().unwrap_or(0));
+        // A long session's totals pass the limit on one request's count.
+        let total = |name| {
+            if let Json::Number(total) = info.json()["total_token_usage"][name] { total as u64 } else { 0 }
+        };
+        let totals = COUNTS.map(total);
         let before = std::mem::replace(&mut self.totals, totals);
         if totals[..2] == before[..2] || totals[0] == 0 {
             return Ok(());
@@ -83,13 +92,13 @@ impl Session {
             rows.leave_out("copies of a parent session's requests");
             return Ok(());
         }
-        self.counts_come_first.get_or_insert(reply.is_none());
+        self.awaits_items = reply.is_none();
         let reply = reply.unwrap_or(Reply { sent_us: self.ready_us, end_us: time_us, made_calls: false });
         let [input_tokens, output_tokens, cached_tokens, reasoning_tokens] = std::array::from_fn(|place| {
             info.get("last_token_usage")
                 .get(COUNTS[place])
                 .count()
-                .or(totals[place].checked_sub(before[place]))
+                .or_else(|| totals[place].checked_sub(before[place])?.try_into().ok())
         });
         self.ready_us = self.ready_us.max(Some(reply.end_us));
         let row = rows.row_of(Logged {
@@ -110,7 +119,7 @@ impl Session {
         })?;
         self.end(rows);
         let name = seed::of_text(self.name.as_deref().unwrap_or_default());
-        self.latest = Some((totals.into_iter().map(u64::from).fold(name, seed::mix), row));
+        self.latest = Some((totals.into_iter().fold(name, seed::mix), row));
         Ok(())
     }
 }
@@ -128,6 +137,7 @@ impl Reader for Session {
             "event_msg" if payload.get("type").is("user_message") => {
                 // What came of a turn that was interrupted has no count.
                 self.reply = None;
+                self.awaits_items = false;
                 self.ready_us = Some(time_us);
             }
             "event_msg" if payload.get("type").is("token_count") && payload.get("info").is_set() => {

@@ -19,12 +19,18 @@ pub const FORMAT: Format = Format::new(
 /// The counts do not overlap: `input` leaves out `input_cached_tokens`. Some senders break that rule, which their
 /// total then shows.
 fn counts(usage: Field) -> Measurement {
+    // The older API could also count characters or seconds.
+    if usage.get("unit").is_set() && !usage.get("unit").is("tokens") {
+        return Measurement::default();
+    }
     let sum = |is_wanted: &dyn Fn(&str) -> bool| {
         let wanted =
             usage.fields().filter(|(name, _)| is_wanted(name) && !name.to_lowercase().contains("cost"));
         wanted.filter_map(|(_, count)| count.count()).reduce(u32::saturating_add)
     };
-    let is_output = |name: &str| ["output", "completion", "reasoning"].iter().any(|word| name.contains(word));
+    let is_output = |name: &str| {
+        ["output", "completion", "reasoning", "candidates", "thoughts"].iter().any(|word| name.contains(word))
+    };
     let is_input =
         |name: &str| !is_output(name) && ["input", "prompt", "cache"].iter().any(|word| name.contains(word));
     let [plain_input, plain_output] =
@@ -37,7 +43,12 @@ fn counts(usage: Field) -> Measurement {
         && total == plain_input.map(|input| input.saturating_add(plain_output.unwrap_or(0)))
         && plain_input >= cached_tokens;
     Measurement {
-        input_tokens: if overlaps { plain_input } else { sum(&is_input) },
+        // Gemini's own count, like the plain one of such a sender, is of the whole prompt.
+        input_tokens: usage.get("prompt_token_count").count().or(if overlaps {
+            plain_input
+        } else {
+            sum(&is_input)
+        }),
         output_tokens: if overlaps { plain_output } else { sum(&is_output) },
         cached_tokens,
         reasoning_tokens: sum(&|name| name.contains("reasoning")),

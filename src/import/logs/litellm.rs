@@ -8,7 +8,10 @@ use crate::trace::{Measurement, Outcome};
 pub const FORMAT: Format = Format::new(
     InputFormat::LiteLlm,
     "LiteLLM's log",
-    |record| record.has(&["call_type", "startTime"]),
+    |record| {
+        record.has(&["call_type", "startTime", "endTime", "prompt_tokens"])
+            && (record.has(&["id"]) || record.has(&["request_id"]))
+    },
     || Box::new(read),
 );
 
@@ -24,7 +27,7 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     let is_for_text =
         ["completion", "embedding", "rerank", "messages"].iter().any(|word| call.contains(word))
             || ["responses", "aresponses", ""].contains(&call)
-            || input_tokens > Some(0);
+            || input_tokens > Some(0) && ["pass", "generate_content"].iter().any(|word| call.contains(word));
     let Some(api) = outcomes::api_of_call(call).filter(|_| is_for_text) else {
         rows.leave_out("calls for no text, such as for an image");
         return Ok(());

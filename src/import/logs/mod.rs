@@ -22,6 +22,7 @@ mod tally;
 mod turns;
 mod witnesses;
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use builder::{Builder, Logged};
@@ -119,6 +120,9 @@ static FORMATS: [Format; 14] = [
     aiperf::FORMAT,
 ];
 
+/// What `--column` may pick from any field of a known log.
+const LABELS: [&str; 3] = ["class", "session", "model"];
+
 /// The fields in which APIs and log collectors wrap records: as a list, as an object or as JSON text.
 const WRAPPERS: [&str; 10] = [
     "data",
@@ -167,6 +171,8 @@ pub struct Logs<'a> {
     files: Vec<File>,
     reader: Option<Box<dyn Reader>>,
     bad_rows: BadRows,
+    /// The format of a file for which `--column` names more than its labels.
+    overruled: Cell<Option<&'static Format>>,
 }
 
 impl<'a> Logs<'a> {
@@ -179,6 +185,7 @@ impl<'a> Logs<'a> {
             reading,
             files: Vec::new(),
             reader: None,
+            overruled: Cell::new(None),
             bad_rows: BadRows::new(hints.skip_bad_rows),
         }
     }
@@ -196,10 +203,13 @@ impl<'a> Logs<'a> {
         }
     }
 
+    fn has_own_columns(&self) -> bool {
+        self.hints.columns.iter().any(|(ours, _)| !LABELS.contains(&&**ours))
+    }
+
     /// The formats that the flags leave open. A user who names the columns wants the file read by them.
     fn candidates(&self) -> impl Iterator<Item = &'static Format> {
-        let has_own_columns =
-            self.hints.columns.iter().any(|(ours, _)| !["class", "session"].contains(&&**ours));
+        let has_own_columns = self.has_own_columns();
         FORMATS
             .iter()
             .filter(move |format| self.hints.format.map_or(!has_own_columns, |name| name == format.name))
@@ -207,7 +217,11 @@ impl<'a> Logs<'a> {
 
     fn recognised(&self, record: &Json) -> Option<&'static Format> {
         let record = Field::new(record, &self.reading);
-        self.candidates().find(|format| each_record(format, record, 0, &mut |_| {}))
+        let fits = |format: &&Format| each_record(format, record, 0, &mut |_| {});
+        if self.has_own_columns() && self.overruled.get().is_none() {
+            self.overruled.set(FORMATS.iter().find(fits));
+        }
+        self.candidates().find(fits)
     }
 
     pub fn recognises(&self, record: &Json) -> bool {
@@ -245,11 +259,11 @@ impl<'a> Logs<'a> {
         let record = Field::new(record, &self.reading);
         let mut problem = None;
         let mut read = |record: Field| {
-            let [class, session] = ["class", "session"].map(|ours| {
+            let labels = LABELS.map(|ours| {
                 let path = paths::dotted(self.hints.column(ours)?);
                 Some(record.text_at(&path).unwrap_or_default())
             });
-            self.rows.label_next(class, session);
+            self.rows.label_next(labels);
             let read = reader.read(record, &mut self.rows);
             problem = problem.take().or(self.reading.take_problem().and(read).err());
         };
@@ -297,6 +311,16 @@ impl<'a> Logs<'a> {
 
     /// Gives `sink` the rows of all the logs, and says in `table` what was understood.
     pub fn finish(self, table: &mut Table<Scanned>, sink: Sink) {
+        if let (Some(format), None) = (self.overruled.get(), self.hints.format) {
+            table.notes.push(format!(
+                "it looks like {}, and --column has it read by its columns alone, so its prompts are lost and repeats may count",
+                format.title
+            ));
+        } else if self.has_own_columns() && !self.files.is_empty() {
+            table
+                .notes
+                .push("with this --input-format, --column can name only class, session and model".into());
+        }
         let Self { files, rows, hints, bad_rows, .. } = self;
         let formats: Vec<_> =
             FORMATS.iter().filter(|own| files.iter().any(|file| file.format.name == own.name)).collect();

@@ -18,7 +18,12 @@ pub const FORMAT: Format = Format::new(
     || Box::new(read),
 );
 
-const INPUT: [&str; 2] = ["gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens"];
+/// The last of each is OpenInference's.
+const INPUT: [&str; 3] =
+    ["gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"];
+const OUTPUT: [&str; 3] =
+    ["gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"];
+const MODEL: [&str; 3] = ["gen_ai.request.model", "gen_ai.response.model", "llm.model_name"];
 const CACHED: [&str; 4] = [
     "gen_ai.usage.cache_read.input_tokens",
     "gen_ai.usage.cache_read_input_tokens",
@@ -84,15 +89,17 @@ fn numbered<'a>(fields: impl Iterator<Item = (&'a str, &'a Json<'a>)>, prefix: &
 /// `None` for a span that is no request to a model.
 fn api_of(span: Field, own: Field, has_failed: bool) -> Option<Api> {
     match own.any(&["gen_ai.operation.name", "llm.request.type"]).text() {
-        Some("completion") if !own.get("gen_ai.operation.name").is_set() => Some(Api::Completions),
         Some(operation) => {
             let is_request = ["chat", "completion", "generate", "embed", "responses", "messages", "rerank"];
             outcomes::api_of_call(operation)
                 .filter(|_| is_request.iter().any(|word| operation.contains(word)))
         }
         None => {
-            let is_request =
-                own.any(&INPUT).is_set() || has_failed && own.get("gen_ai.request.model").is_set();
+            // A workflow's span may carry the totals of its requests, but it names no model.
+            let has_model = own.any(&MODEL).is_set();
+            let is_request = own.any(&INPUT).is_set()
+                && (has_model || own.get("gen_ai.latency.e2e").is_set())
+                || has_failed && has_model;
             (is_request || span.get("name").is("llm_request")).then_some(Api::Chat)
         }
     }
@@ -111,7 +118,7 @@ fn read_span(span: Field, rows: &mut Builder) -> Result<(), String> {
     let api = api_of(span, own, has_failed);
     // What a tool or an agent asks of a model is a request of its own.
     if let (Some(own_key), Some(parent)) = (key_of("spanId"), key_of("parentSpanId"))
-        && (api.is_some() || !own.get("gen_ai.operation.name").is_set())
+        && (api.is_some() || !own.any(&["gen_ai.operation.name", "gen_ai.tool.name"]).is_set())
     {
         rows.witnesses.nest(own_key, parent);
     }
@@ -146,7 +153,7 @@ fn read_span(span: Field, rows: &mut Builder) -> Result<(), String> {
         id: None,
         arrival_us,
         api,
-        model: own.any(&["gen_ai.request.model", "gen_ai.response.model"]).text(),
+        model: own.any(&MODEL).text(),
         stream: own.any(&["gen_ai.request.stream", "llm.is_streaming", "gen_ai.is_streaming"]).flag(),
         names: Logged::session(own.any(&["gen_ai.conversation.id", "session.id"]).text()),
         prompt: Some(Prompt {
@@ -163,7 +170,7 @@ fn read_span(span: Field, rows: &mut Builder) -> Result<(), String> {
             ),
             status: failure.and_then(|(_, status)| status),
             input_tokens: own.any(&INPUT).count().map(whole),
-            output_tokens: own.any(&["gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"]).count(),
+            output_tokens: own.any(&OUTPUT).count(),
             cached_tokens,
             reasoning_tokens: own
                 .any(&["gen_ai.usage.reasoning.output_tokens", "gen_ai.usage.reasoning_tokens"])

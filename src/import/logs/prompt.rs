@@ -14,7 +14,7 @@ use crate::wire::{PromptPart, Request, estimate};
 const CONTENT_FIELDS: [&str; 8] =
     ["messages", "input", "prompt", "text", "input_ids", "inputText", "contents", "documents"];
 /// A chat template adds fewer tokens than this to a short prompt.
-const TEMPLATE_TOKENS: u32 = 200;
+const TEMPLATE_TOKENS: u32 = 100;
 /// LiteLLM's table cuts the middle out of a long string, and says how much.
 const CUT_START: &str = "... (litellm_truncated skipped ";
 const CUT_END: &str = ") ...";
@@ -64,8 +64,10 @@ impl<'a> Prompt<'a> {
         let system = self.system.or(self.named("system")).or(self.named("instructions"));
         let is_of_responses = |item: &Json| item["role"].is_null() && item["type"].text().is_some();
         let (form, name, content) = match api {
-            Api::Completions if items[0].is_object() => (api, "prompt", items[0]["content"].borrowed()),
-            Api::Completions => (api, "prompt", content.borrowed()),
+            Api::Completions if items.len() == 1 && items[0].is_object() => {
+                (api, "prompt", items[0]["content"].borrowed())
+            }
+            Api::Completions if !items[0].is_object() => (api, "prompt", content.borrowed()),
             _ if !api.generates() => {
                 (api, if items[0]["role"].is_null() { "input" } else { "messages" }, content.borrowed())
             }
@@ -96,9 +98,11 @@ impl<'a> Prompt<'a> {
 
 /// Hashing a placeholder would make all prompts share it.
 fn is_redacted(part: &PromptPart) -> bool {
-    part.text.len() < 40
-        && part.text.split(' ').count() <= 2
-        && part.text.to_ascii_lowercase().contains("redacted")
+    let is_marked = part.text.starts_with(['<', '[', '(', '_', '*']) || !part.text.contains(' ');
+    let says_so = |word| part.text.to_ascii_lowercase().contains(word);
+    part.text.len() < 64
+        && is_marked
+        && ["redact", "mask", "hidden", "omitted", "filtered", "***"].into_iter().any(says_so)
 }
 
 /// Fills what was cut with text of its length, which is equal only where all that is left is equal.
@@ -122,6 +126,7 @@ fn restore(text: &mut Cow<str>, room: &mut usize) -> Option<()> {
 fn read<'a>(form: Api, body: &'a Json) -> Option<Request<'a>> {
     let mut request =
         Request::read(form, "", body).filter(|request| !request.parts.iter().any(is_redacted))?;
+    request.parts.iter().find(|part| !part.text.is_empty() || !part.calls.is_empty())?;
     let mut room = MOST_RESTORED_BYTES;
     request.parts.iter_mut().try_for_each(|part| restore(&mut part.text, &mut room))?;
     Some(request)

@@ -61,6 +61,13 @@ fn may_be_the_same(one: &Row, other: &Row) -> bool {
     counted(one).zip(counted(other)).is_none_or(|(one, other)| one == other)
 }
 
+/// Whether a span with other counts can be the total of an inner one and its siblings.
+fn may_sum_up(outer: &Row, inner: &Row) -> bool {
+    let end_us = outer.arrival.0 + outer.served.e2e_us.unwrap_or(0);
+    inner.arrival.0 <= end_us
+        && inner.served.input_tokens <= outer.served.input_tokens.map(|tokens| tokens + tokens / 10)
+}
+
 /// Gives a row what only another witness knows. Its own times stay.
 fn complete(row: &mut Row, other: &Row) {
     let own = std::mem::take(&mut row.shape);
@@ -157,6 +164,8 @@ impl Witnesses {
                             crate::trace::Measurement { input_tokens: row.served.input_tokens, ..served };
                         (row.shape.reply_hash, row.shape.reply_keys) = (None, Vec::new());
                     }
+                } else if !may_sum_up(&calling, &row) {
+                    break;
                 } else {
                     row.shape.model = row.shape.model.or(calling.shape.model);
                     row.shape.session = row.shape.session.or(calling.shape.session);
