@@ -2,7 +2,7 @@
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef};
-use arrow_cast::display::{ArrayFormatter, FormatOptions};
+
 use arrow_schema::DataType;
 use serde_json::Value;
 
@@ -12,6 +12,7 @@ use super::{DecimalMark, Found};
 use crate::error::{Place, ReadError};
 use crate::progress;
 use crate::table::parquet::Reader;
+use crate::trace::any_type;
 use crate::wire::json::Json;
 
 pub fn read(reader: &Reader, logs: &mut Logs) -> Result<Found, ReadError> {
@@ -71,11 +72,8 @@ fn texts(array: &ArrayRef) -> Vec<String> {
     if array.data_type().is_nested() {
         return values(array).iter().map(Value::to_string).collect();
     }
-    let array = without_zone(array);
-    let options = FormatOptions::default();
-    let formatter = ArrayFormatter::try_new(&array, &options).ok();
-    let text = |index| formatter.as_ref()?.value(index).try_to_string().ok();
-    (0..array.len()).map(|index| text(index).unwrap_or_default()).collect()
+    let texts = any_type::texts(array).unwrap_or_else(|| vec![None; array.len()]);
+    texts.into_iter().map(Option::unwrap_or_default).collect()
 }
 
 fn values(array: &ArrayRef) -> Vec<Value> {
@@ -94,9 +92,6 @@ fn values(array: &ArrayRef) -> Vec<Value> {
         rows.map(|row| object(maps.value(row))).collect()
     } else if array.data_type().is_nested() {
         vec![Value::Null; array.len()]
-    } else if let Some(bytes) = array.as_binary_opt::<i32>() {
-        // ClickHouse, and so Langfuse, may write its strings without saying that they are text.
-        bytes.iter().map(|bytes| bytes.map(String::from_utf8_lossy).into()).collect()
     } else if array.data_type().is_numeric() || *array.data_type() == DataType::Boolean {
         texts(array).iter().map(|text| text.parse().unwrap_or_default()).collect()
     } else {
@@ -106,15 +101,4 @@ fn values(array: &ArrayRef) -> Vec<Value> {
         .enumerate()
         .map(|(row, value)| if array.is_null(row) { Value::Null } else { value })
         .collect()
-}
-
-/// Arrow cannot print a named zone without a zone database. The instants are in UTC whatever the name.
-fn without_zone(array: &ArrayRef) -> ArrayRef {
-    match array.data_type() {
-        DataType::Timestamp(unit, Some(_)) => {
-            arrow_cast::cast(array, &DataType::Timestamp(*unit, Some("+00:00".into())))
-                .unwrap_or_else(|_| array.clone())
-        }
-        _ => array.clone(),
-    }
 }

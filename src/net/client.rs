@@ -151,8 +151,9 @@ where
         request.headers_mut().entry(header::HOST).or_insert_with(|| self.0.host.clone());
         let mut sending = Sending::new(request);
         // Before a connection is chosen, so that nothing comes between seeing it open and writing to it. A
-        // client that asks first is not told to go on until there is one.
-        if !sending.expects_continue {
+        // client that asks first is not told to go on until there is one. Nor is a body read while a connection
+        // opens, or a burst of requests would all be in memory at once.
+        if !sending.expects_continue && self.0.idle.lock().ready() > 0 {
             sending.gather_small_body().await.map_err(|_| Failure::Upload)?;
         }
         let idle = self.0.idle.lock().take(Instant::now());

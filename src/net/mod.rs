@@ -21,7 +21,7 @@ pub use when_woken::poll_when_woken;
 
 use crate::error::{Error, Result};
 
-/// The most that hyper buffers for one connection in one direction, and also the limit on a message's headers.
+/// The limit on a message's headers, and on what waits to be sent of an HTTP/2 stream.
 const BUFFER_BYTES: usize = 128 << 10;
 /// HTTP/2 windows, far enough apart that it takes 256 streams which nobody reads to stall the rest.
 const STREAM_WINDOW: u32 = 256 << 10;
@@ -59,6 +59,11 @@ pub fn cannot_start(cause: std::io::Error) -> Error {
 /// A header's value; empty if it is missing or not text.
 pub fn header(headers: &hyper::HeaderMap, name: impl hyper::header::AsHeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+/// Whether a header that is a list holds `word`, in any case.
+pub fn has_token(headers: &hyper::HeaderMap, name: hyper::header::HeaderName, word: &str) -> bool {
+    header_tokens(headers, name).any(|token| token.eq_ignore_ascii_case(word))
 }
 
 /// The items of a header that is a list.

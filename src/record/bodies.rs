@@ -2,20 +2,21 @@
 //! that one was taken, so a slow side slows the other and nothing piles up.
 
 use std::collections::VecDeque;
+use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Frame, SizeHint};
 use tokio::time::{Instant, Sleep};
 
 use super::Shared;
 use super::budget::Holding;
 use super::metrics::InFlight;
 use super::tap::{Capture, Tap};
-use crate::net::server::{ClientWait, OpenRequest};
+use crate::net::server::{ClientBody, ClientWait, OpenRequest};
 use crate::net::{BoxError, ReplyBody};
 use crate::trace::Outcome;
 use crate::wire::Ending;
@@ -25,16 +26,16 @@ type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
 pub struct Upload {
     /// `None` once it has ended.
-    incoming: Option<Incoming>,
+    incoming: Option<ClientBody>,
     capture: Option<Capture>,
     wait: ClientWait,
     /// Frames that were read ahead for usage injection, and their share of the budget.
-    read_ahead: VecDeque<hyper::Result<Frame<Bytes>>>,
+    read_ahead: VecDeque<io::Result<Frame<Bytes>>>,
     holding: Option<Holding>,
 }
 
 impl Upload {
-    pub fn new(incoming: Incoming, capture: Option<Capture>, wait: ClientWait) -> Self {
+    pub fn new(incoming: ClientBody, capture: Option<Capture>, wait: ClientWait) -> Self {
         Self {
             incoming: Some(incoming).filter(|body| !body.is_end_stream()),
             capture,
@@ -74,8 +75,8 @@ impl Upload {
 
 /// Gives `capture` its copy of a frame, and says whether the body is over.
 fn copy_frame(
-    frame: &Option<hyper::Result<Frame<Bytes>>>,
-    incoming: &Incoming,
+    frame: &Option<io::Result<Frame<Bytes>>>,
+    incoming: &ClientBody,
     capture: &mut Option<Capture>,
 ) -> bool {
     let data = match frame {
@@ -114,9 +115,9 @@ impl Drop for Upload {
 
 impl Body for Upload {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = io::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled<hyper::Error> {
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled<io::Error> {
         if let Some(frame) = self.read_ahead.pop_front() {
             return Poll::Ready(Some(frame));
         }
@@ -220,7 +221,7 @@ impl Download {
         if let Some(tap) = &mut self.tap {
             tap.feed(&data, self.upstream.is_end_stream());
         }
-        // hyper does not ask again after the last byte of a body of known length.
+        // The server does not ask again after the last byte of a body of known length.
         if self.upstream.is_end_stream() {
             self.end(Ending::BodyEnded);
         }
@@ -266,7 +267,7 @@ impl Body for Download {
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled<BoxError> {
         let polled = match self.deferred.take() {
-            // hyper drops what it has not yet written when a body fails, so it first gets a turn to write.
+            // HTTP/2 drops what it has not yet written when a body fails, so it first gets a turn to write.
             Some(Some(Err(cause))) if !std::mem::replace(&mut self.flushed_before_break, true) => {
                 self.deferred = Some(Some(Err(cause)));
                 context.waker().wake_by_ref();

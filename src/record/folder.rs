@@ -153,7 +153,7 @@ fn seal(mut source: &File, path: &Path) -> io::Result<usize> {
     if next.is_some() {
         let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         let written = store::fill_and_sync(&file, |out| {
-            let mut writer = parquet::Writer::new(out, &reader.manifest)?;
+            let mut writer = parquet::Writer::for_recording(out, &reader.manifest)?;
             while let Some(row) = next {
                 writer.push(row)?;
                 total += 1;

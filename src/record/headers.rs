@@ -3,7 +3,7 @@
 use hyper::HeaderMap;
 use hyper::header::{self, HeaderName, HeaderValue};
 
-use crate::net::header_tokens;
+use crate::net::{has_token, header_tokens};
 
 const HOP_BY_HOP: [&str; 8] = [
     "connection",
@@ -20,9 +20,7 @@ const HOP_BY_HOP: [&str; 8] = [
 /// requests inside such a tunnel would escape the recording and the path prefix.
 pub fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
     let protocol = headers.get(header::UPGRADE)?;
-    let announced =
-        header_tokens(headers, header::CONNECTION).any(|token| token.eq_ignore_ascii_case("upgrade"));
-    (announced && !header_tokens(headers, header::UPGRADE).any(|token| token.eq_ignore_ascii_case("h2c")))
+    (has_token(headers, header::CONNECTION, "upgrade") && !has_token(headers, header::UPGRADE, "h2c"))
         .then(|| protocol.clone())
 }
 
@@ -38,8 +36,7 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
 
 /// Makes a client's headers fit for the upstream.
 pub fn prepare_request(headers: &mut HeaderMap, from_http2: bool) {
-    let takes_trailers =
-        header_tokens(headers, header::TE).any(|token| token.eq_ignore_ascii_case("trailers"));
+    let takes_trailers = has_token(headers, header::TE, "trailers");
     remove_hop_by_hop(headers);
     if takes_trailers {
         headers.insert(header::TE, HeaderValue::from_static("trailers"));

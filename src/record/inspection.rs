@@ -9,11 +9,12 @@ use super::Shared;
 use super::budget::SMALL_BYTES;
 use super::metrics::DropReason;
 use super::queue::{Inspected, RequestBody};
-use crate::scrub::SessionNames;
+
 use crate::scrub::tokens::{self, TokenCounter};
-use crate::scrub::{HashKey, Scrubbed};
+use crate::scrub::{HashKey, KnownParts, Scrubbed, SessionNames};
+use crate::trace::CountSource;
 use crate::wire::Request;
-use crate::wire::json::{self, Json};
+use crate::wire::json::Json;
 use crate::wire::reply::decode::{Decoder, Undecodable};
 use crate::{panics, seed};
 
@@ -34,12 +35,16 @@ pub struct Inspection {
 
 impl Inspection {
     /// Settles a small body, and gives a large one back.
-    pub fn inspect_if_small(&self, mut body: Box<RequestBody>) -> Option<Box<RequestBody>> {
+    pub fn inspect_if_small(
+        &self,
+        mut body: Box<RequestBody>,
+        known: &mut KnownParts,
+    ) -> Option<Box<RequestBody>> {
         let small = if self.token_counter.is_some() { SMALL_BYTES_FOR_A_TOKENIZER } else { SMALL_BYTES };
         let limit = self.shared.forwarding.inspection_limit;
         match unpack(&mut body, small.min(limit)) {
-            Ok(()) if body.bytes.len() <= small => {
-                body.settle_with(|body| self.shape(body, TOKENIZER_DEADLINE))
+            Ok(()) if body.length() <= small => {
+                body.settle_with(|body| self.shape(body, known, TOKENIZER_DEADLINE))
             }
             Ok(()) => return Some(body),
             // A small body that unpacks to a large one must not take the memory that is kept for small ones.
@@ -52,8 +57,9 @@ impl Inspection {
 
     /// Runs until the sender is gone.
     pub fn inspect_large(&self, bodies: Receiver<Box<RequestBody>>) {
+        let mut known = KnownParts::default();
         for mut body in bodies {
-            let inspect = |body: &mut RequestBody| {
+            let mut inspect = |body: &mut RequestBody| {
                 if self.shared.queue.has_given_up() {
                     return Err(DropReason::Shutdown);
                 }
@@ -61,7 +67,7 @@ impl Inspection {
                     return Err(DropReason::Backlog);
                 }
                 unpack(body, self.shared.forwarding.inspection_limit)?;
-                self.shape(body, LARGE_TOKENIZER_DEADLINE)
+                self.shape(body, &mut known, LARGE_TOKENIZER_DEADLINE)
             };
             body.settle_with(|body| {
                 panics::contained(|| inspect(body)).unwrap_or(Err(DropReason::Unparsable))
@@ -77,28 +83,25 @@ impl Inspection {
     fn shape(
         &self,
         body: &mut RequestBody,
+        known: &mut KnownParts,
         tokenizer_deadline: Duration,
     ) -> Result<Box<Inspected>, DropReason> {
-        let json = match Json::parse(&body.bytes) {
-            Some(json) => json,
-            None => {
-                json::mend_lone_surrogates(&mut body.bytes);
-                Json::parse(&body.bytes).ok_or(DropReason::Unparsable)?
-            }
-        };
+        let bytes = body.joined();
+        let json = Json::parse(&bytes).ok_or(DropReason::Unparsable)?;
         let request = Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
         let unnamed = SessionNames::default();
         let names = body.session_names.as_deref().unwrap_or(&unnamed);
-        let mut shape = Scrubbed::of(&request, names, &self.key);
+        let mut shape = Scrubbed::of(&request, names, &self.key, known);
         if seed::fraction(shape.conversation) >= self.sample {
             return Err(DropReason::SampledOut);
         }
         // Where the server will say, the slow count is spared, and the estimate covers a cancellation.
-        let count = |text: &str| match request.usage_expected {
-            true => None,
-            false => self.count(text, || body.complete_at.elapsed() > tokenizer_deadline),
+        let (tokens, source) = if request.usage_expected || self.token_counter.is_none() {
+            (shape.estimated_tokens, CountSource::Estimate)
+        } else {
+            let is_late = || body.complete_at.elapsed() > tokenizer_deadline;
+            tokens::of_prompt(&request, |text| self.count(text, is_late))
         };
-        let (tokens, source) = tokens::of_prompt(&request, count);
         shape.row.served.input_tokens = Some(tokens);
         shape.row.served.input_source = Some(source);
         body.holding.release();
@@ -116,8 +119,8 @@ fn unpack(body: &mut RequestBody, limit: usize) -> Result<(), DropReason> {
         Undecodable::Damaged => DropReason::Unparsable,
     };
     if let Some(mut decoder) = Decoder::for_encoding(&body.encoding, limit).map_err(reason)? {
-        body.bytes = decoder.decode(&body.bytes).map_err(reason)?;
+        body.pieces = vec![decoder.decode(&body.joined()).map_err(reason)?.into()];
         body.encoding.clear();
     }
-    body.holding.grow_to(body.bytes.len()).then_some(()).ok_or(DropReason::Memory)
+    body.holding.grow_to(body.length()).then_some(()).ok_or(DropReason::Memory)
 }

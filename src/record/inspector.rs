@@ -13,6 +13,7 @@ use super::names::NameFilter;
 use super::queue::{Exchange, Job, RequestBody};
 use super::sink::Sink;
 use super::{Options, Shared};
+use crate::scrub::KnownParts;
 use crate::trace::classes::Automatic;
 use crate::trace::{CountSource, Manifest, Outcome, RequestOption, Row, Shape};
 use crate::wire::estimate;
@@ -24,7 +25,11 @@ const POLL_EVERY: Duration = Duration::from_millis(20);
 /// Finished rows are written this often, also under a backlog. Each write holds its core for a while.
 const FLUSH_EVERY: Duration = Duration::from_millis(100);
 
+/// The longest that the inspector keeps its core from a thread that woke there, unless it is behind.
+const YIELD_EVERY: Duration = Duration::from_micros(50);
+
 pub struct Inspector {
+    known_parts: KnownParts,
     shared: Arc<Shared>,
     inspection: Arc<Inspection>,
     /// To the thread for large bodies; `None` once no more will come.
@@ -58,6 +63,7 @@ impl Inspector {
             .name("inspect-large".into())
             .spawn(move || of_large.inspect_large(queued))?;
         let inspector = Self {
+            known_parts: KnownParts::default(),
             shared,
             inspection,
             large_bodies: Some(large_bodies),
@@ -88,19 +94,24 @@ impl Inspector {
             early.append(&mut unready);
             // At the end every body that will ever come is among `jobs`.
             jobs.extend(early.extract_if(.., |job| is_last || !job.awaits_body()));
+            let mut yielded = Instant::now();
             for job in jobs {
                 // A bug in inspecting one request must not end the recording of all others.
                 match panics::contained(|| self.work(job)) {
-                    Some(Some(row)) => sink.add(&row),
+                    Some(Some(row)) => sink.add(row),
                     Some(None) => {}
                     None => tracing::error!("the inspection of a request failed unexpectedly"),
                 }
                 // A thread that woke on this core would otherwise wait out the whole batch. Under a backlog
                 // the inspector needs its full share.
-                if began.elapsed() < POLL_EVERY {
-                    thread::yield_now();
+                let now = Instant::now();
+                if now - yielded >= YIELD_EVERY {
+                    if now - began < POLL_EVERY {
+                        thread::yield_now();
+                    }
+                    flush_if_due(&mut sink);
+                    yielded = Instant::now();
                 }
-                flush_if_due(&mut sink);
             }
             flush_if_due(&mut sink);
             if is_last {
@@ -118,7 +129,7 @@ impl Inspector {
     fn work(&mut self, job: Job) -> Option<Row> {
         match job {
             Job::Request(body) => {
-                let large = self.inspection.inspect_if_small(body)?;
+                let large = self.inspection.inspect_if_small(body, &mut self.known_parts)?;
                 // Without its thread the body is dropped, and its request counts as incomplete.
                 let _ = self.large_bodies.as_ref()?.send(large);
                 None

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 
 use bytes::Bytes;
 use http_body_util::{Either, Full};
-use hyper::body::{Body, Incoming};
+use hyper::body::Body;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 use tokio::sync::mpsc;
@@ -17,7 +17,7 @@ use super::metrics::DropReason;
 use super::tap::Tap;
 use super::{Shared, headers, tunnel};
 use crate::error::{Error, Result};
-use crate::net::server::{self, OpenRequest, ServeOptions};
+use crate::net::server::{self, ClientBody, OpenRequest, ServeOptions, Takeover};
 use crate::net::signal::Flag;
 use crate::net::{self, BaseUrl, Client, ClientOptions, Failure};
 use crate::trace::{Api, Outcome};
@@ -103,7 +103,7 @@ fn upstream_uri(upstream: &BaseUrl, uri: &Uri) -> Option<Uri> {
 }
 
 impl Proxy {
-    async fn forward(self: Arc<Self>, mut request: Request<Incoming>, open: OpenRequest) -> Reply {
+    async fn forward(self: Arc<Self>, request: Request<ClientBody>, open: OpenRequest) -> Reply {
         let shared = &self.shared;
         let settings = self.shared.forwarding;
         let in_flight = shared.metrics.begin_request();
@@ -121,8 +121,7 @@ impl Proxy {
                 "the path is not valid behind this proxy",
             );
         };
-        let upgrade =
-            headers::upgrade(request.headers()).map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
+        let upgrade = headers::upgrade(request.headers()).filter(|_| request.version() == Version::HTTP_11);
         let tunnels_inference = upgrade.is_some() && wire::may_carry_inference(uri.path());
         let (mut head, body) = request.into_parts();
         let tapped = Tap::begin(shared, &head, uri.path(), body.size_hint().exact());
@@ -137,7 +136,7 @@ impl Proxy {
         {
             head.headers.insert(header::HOST, host);
         }
-        if let Some((protocol, _)) = &upgrade {
+        if let Some(protocol) = &upgrade {
             headers::set_upgrade(&mut head.headers, protocol.clone());
         }
         head.uri = uri;
@@ -162,13 +161,15 @@ impl Proxy {
             Err(_) => return self.failed(None, tap),
         };
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
-            let (Some((_, client)), Some(protocol), Some((upstream, already_read))) =
+            let (Some(_), Some(protocol), Some((upstream, already_read))) =
                 (upgrade, headers::upgrade(&head.headers), body.into_tunnel())
             else {
                 let cause = io::Error::other("it switched protocols unasked");
                 return self.failed(Some(Failure::Broken { cause, reused: false }), tap);
             };
             shared.metrics.dropped(DropReason::Websocket, tunnels_inference.into());
+            let (taker, client) = mpsc::channel(1);
+            head.extensions.insert(Takeover(taker));
             let counted_as_open = (in_flight, self.tunnels.upgrade());
             tokio::spawn(async move {
                 tunnel::run(client, upstream, already_read, settings.idle_timeout).await;

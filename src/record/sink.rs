@@ -17,7 +17,7 @@ use crate::trace::{Manifest, Row};
 #[derive(Clone, Copy)]
 pub struct Rotation {
     pub every: Duration,
-    /// Of the journal. Its Parquet file is several times smaller.
+    /// Of the journal.
     pub bytes: u64,
 }
 
@@ -27,6 +27,7 @@ pub struct Sink {
     rotation: Rotation,
     metrics: Arc<Metrics>,
     journal: Option<Journal>,
+    encoder: journal::Encoder,
     pending: Vec<u8>,
     pending_rows: u64,
     failing: bool,
@@ -51,6 +52,7 @@ impl Sink {
             rotation,
             metrics,
             journal: None,
+            encoder: journal::Encoder::default(),
             pending: Vec::new(),
             pending_rows: 0,
             failing: false,
@@ -59,8 +61,8 @@ impl Sink {
         })
     }
 
-    pub fn add(&mut self, row: &Row) {
-        journal::encode_line(row, &mut self.pending);
+    pub fn add(&mut self, mut row: Row) {
+        self.encoder.add(&mut row, &mut self.pending);
         self.pending_rows += 1;
     }
 
@@ -69,7 +71,10 @@ impl Sink {
             let written = self.write_pending();
             match &written {
                 Ok(()) => drop(self.metrics.rows_written.inc_by(self.pending_rows)),
-                Err(_) => self.metrics.dropped(DropReason::Disk, self.pending_rows),
+                Err(_) => {
+                    self.metrics.dropped(DropReason::Disk, self.pending_rows);
+                    self.encoder = journal::Encoder::default();
+                }
             }
             match (std::mem::replace(&mut self.failing, written.is_err()), written) {
                 (false, Err(cause)) => {
@@ -91,9 +96,6 @@ impl Sink {
     }
 
     fn write_pending(&mut self) -> io::Result<()> {
-        if self.journal.as_ref().is_some_and(|journal| !journal.writer.is_in_place()) {
-            self.rotate();
-        }
         let journal = match &mut self.journal {
             Some(journal) => journal,
             None => self.journal.insert(open(&self.folder, &self.manifest)?),
@@ -105,10 +107,16 @@ impl Sink {
             Err(_) if journal.rows > 0 => self.rotate(),
             Err(_) => {}
         }
+        // The lines may refer to earlier ones, so they go into the same journal even if its folder is gone. It is still
+        // open, and is sealed into the folder made anew.
+        if self.journal.as_ref().is_some_and(|journal| !journal.writer.is_in_place()) {
+            self.rotate();
+        }
         appended
     }
 
     fn rotate(&mut self) {
+        self.encoder = journal::Encoder::default();
         // Without its thread the journal stays on disk, and the next start seals it.
         let _ = self.journal.take().map(|journal| self.finished.send(journal));
     }

@@ -23,6 +23,9 @@ use crate::wire::{self, Ending, Keep, Observed, ReplyHead, ReplyReader};
 /// About what a request costs the recording before any body or reply.
 const ROW_BYTES: usize = 2048;
 
+/// About what it costs to keep one more piece of a body.
+const PIECE_BYTES: usize = 64;
+
 pub struct Tap(Option<Box<Open>>);
 
 struct Open {
@@ -70,7 +73,7 @@ impl Tap {
             },
             encoding: net::header(&head.headers, header::CONTENT_ENCODING).into(),
             session_names: SessionNames::of(&head.headers, shared.session_header.as_ref()),
-            bytes: Vec::new(),
+            pieces: Vec::new(),
             shape: shape.clone(),
             holding: shared.budget.holding(),
             complete_at: started,
@@ -78,6 +81,7 @@ impl Tap {
         let capture = Capture {
             shared: shared.clone(),
             body: Some(Box::new(body)),
+            bytes: 0,
             length: length.map(|length| length as usize),
         };
         let open = Open {
@@ -205,30 +209,28 @@ impl Drop for Tap {
     }
 }
 
-/// Copies a request's body as it passes, for the inspector.
+/// Keeps a request's body as it passes, for the inspector.
 pub struct Capture {
     shared: Arc<Shared>,
     body: Option<Box<RequestBody>>,
+    bytes: usize,
     length: Option<usize>,
 }
 
 impl Capture {
-    pub fn add(&mut self, data: &[u8]) {
+    pub fn add(&mut self, data: &Bytes) {
         let Some(body) = &mut self.body else { return };
-        let needed = body.bytes.len() + data.len();
-        let limit = self.shared.forwarding.inspection_limit;
-        if needed.max(self.length.unwrap_or(0)) > limit {
+        self.bytes += data.len();
+        if self.bytes.max(self.length.unwrap_or(0)) > self.shared.forwarding.inspection_limit {
             return self.abandon(DropReason::TooLarge);
         }
-        if needed > body.bytes.capacity() {
-            // Room follows what has really come: a declared length alone must not claim the budget.
-            let capacity = (needed * 2).min(self.length.unwrap_or(limit)).max(needed);
-            if !body.holding.grow_to(capacity) {
-                return self.abandon(DropReason::Memory);
-            }
-            body.bytes.reserve_exact(capacity - body.bytes.len());
+        // The share follows what has really come: a declared length alone must not claim the budget.
+        if !body.holding.grow_to(self.bytes + body.pieces.len() * PIECE_BYTES) {
+            return self.abandon(DropReason::Memory);
         }
-        body.bytes.extend_from_slice(data);
+        // A piece of a larger buffer would keep all of that alive.
+        let is_own_buffer = data.len() >= 4096 && data.is_unique();
+        body.pieces.push(if is_own_buffer { data.clone() } else { Bytes::copy_from_slice(data) });
     }
 
     fn abandon(&mut self, reason: DropReason) {

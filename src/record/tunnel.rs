@@ -4,22 +4,20 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 
 use crate::net::Socket;
 
 /// Ends when either side closes, or when nothing has passed for `idle_timeout`.
 pub async fn run(
-    client: OnUpgrade,
+    mut client: mpsc::Receiver<Box<dyn Socket>>,
     mut upstream: Box<dyn Socket>,
     already_read: Vec<u8>,
     idle_timeout: Duration,
 ) {
-    let Ok(mut client) = client.await.map(TokioIo::new) else { return };
+    let Some(mut client) = client.recv().await else { return };
     // Either side may break the tunnel, and the other then sees it closed.
     let mut copying = Box::pin(async move {
         client.write_all(&already_read).await?;

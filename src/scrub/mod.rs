@@ -1,6 +1,7 @@
 //! The allow-list. A row gets from a request what `Scrubbed::of` copies, and nothing else: counts, flags,
 //! fixed words and keyed hashes. The model's name waits beside the row for a filter of names to judge it.
 
+mod known_parts;
 mod link_keys;
 mod session_names;
 pub mod tokens;
@@ -11,12 +12,14 @@ use base64::Engine;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 
+use self::known_parts::HashedPart;
+pub use self::known_parts::KnownParts;
 use self::link_keys::{Context, Keyed};
 pub use self::session_names::SessionNames;
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
 use crate::trace::prefix::{self, BLOCK_BYTES, blocks_in};
-use crate::trace::{Api, Part, Row, Shape};
+use crate::trace::{Api, CountSource, Part, Row, Shape};
 use crate::wire::digest::{ReplyDigest, ReplyMarks};
 use crate::wire::{PromptPart, Request};
 use crate::{seed, store};
@@ -95,10 +98,11 @@ fn shortened(link: &Link) -> u64 {
     link.iter().take(8).fold(0, |hash, &byte| hash << 8 | u64::from(byte))
 }
 
-/// Adds parts to a row, each with its blocks' chained hashes.
+/// Makes the chained hashes of one part's blocks.
 struct Chain<'a> {
     key: &'a HashKey,
     link: Link,
+    hashes: Vec<u64>,
     scratch: Vec<u8>,
 }
 
@@ -108,43 +112,65 @@ impl Chain<'_> {
         shortened(&self.link)
     }
 
-    /// Blocks past the end of `content` are hashed as empty.
-    fn add_blocks(&mut self, shape: &mut Shape, kind: Part, bytes: usize, content: &[u8]) {
+    /// Blocks past the end of `content` are hashed as empty. Gives `bytes` as a row holds them.
+    fn add_blocks(&mut self, kind: Part, bytes: usize, content: &[u8]) -> u32 {
         let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
-        shape.parts.push(kind);
-        shape.part_bytes.push(bytes);
         let mut blocks = content.chunks(BLOCK_BYTES as usize);
-        shape.prefix_hashes.reserve(blocks_in(kind, bytes));
+        self.hashes.reserve_exact(blocks_in(kind, bytes));
         for number in 0..blocks_in(kind, bytes) {
             let purpose = if number == 0 { kind.word() } else { "more" };
-            shape.prefix_hashes.push(self.extend(purpose, blocks.next().unwrap_or_default()));
+            let hash = self.extend(purpose, blocks.next().unwrap_or_default());
+            self.hashes.push(hash);
         }
-    }
-
-    /// A reply and a medium are hashed whole, into their first block.
-    fn add(&mut self, row: &mut Row, part: &PromptPart) {
-        if part.kind.is_media() {
-            let bytes = media_bytes(part, row);
-            return self.add_blocks(&mut row.shape, part.kind, bytes, &Sha256::digest(part.text.as_bytes()));
-        }
-        let shape = &mut row.shape;
-        if part.kind != Part::Assistant {
-            return self.add_blocks(shape, part.kind, part.text.len(), part.text.as_bytes());
-        }
-        let digest = ReplyDigest::of(&part.text, &part.calls);
-        if !part.reasoning.is_empty() {
-            // Its first block is named after the reply, so that a replay knows whose reasoning it is.
-            let first = shape.prefix_hashes.len();
-            let reply_hash = self.extend(Part::Assistant.word(), &digest);
-            let reasoning = part.reasoning.as_bytes();
-            self.add_blocks(shape, Part::Reasoning, reasoning.len(), &Sha256::digest(reasoning));
-            shape.prefix_hashes[first] = prefix::with_reasoning(reply_hash);
-        }
-        self.add_blocks(shape, part.kind, part.text.len() + part.calls.len(), &digest);
+        bytes
     }
 }
 
+/// A reply and a medium are hashed whole, into their first block.
+fn hash_part(key: &HashKey, link: Link, part: &PromptPart) -> HashedPart {
+    let scratch = Vec::with_capacity(2 * BLOCK_BYTES as usize);
+    let mut chain = Chain { key, link, hashes: Vec::new(), scratch };
+    let (mut reasoning_bytes, mut image_size) = (None, None);
+    let bytes = if part.kind.is_media() {
+        let (bytes, size) = measure_medium(&part.text);
+        image_size = (part.kind == Part::Image).then_some(size);
+        chain.add_blocks(part.kind, bytes, &Sha256::digest(part.text.as_bytes()))
+    } else if part.kind == Part::Assistant {
+        let digest = ReplyDigest::of(&part.text, &part.calls);
+        if !part.reasoning.is_empty() {
+            // Its first block is named after the reply, so that a replay knows whose reasoning it is.
+            let reply_hash = chain.extend(Part::Assistant.word(), &digest);
+            let reasoning = part.reasoning.as_bytes();
+            reasoning_bytes =
+                Some(chain.add_blocks(Part::Reasoning, reasoning.len(), &Sha256::digest(reasoning)));
+            chain.hashes[0] = prefix::with_reasoning(reply_hash);
+        }
+        chain.add_blocks(part.kind, part.text.len() + part.calls.len(), &digest)
+    } else {
+        chain.add_blocks(part.kind, part.text.len(), part.text.as_bytes())
+    };
+    let estimated_tokens = tokens::of_part(part, |_| None, &mut CountSource::Estimate);
+    HashedPart {
+        link: chain.link,
+        hashes: chain.hashes.into(),
+        bytes,
+        reasoning_bytes,
+        image_size,
+        estimated_tokens,
+    }
+}
+
+fn add_part(shape: &mut Shape, kind: Part, hashed: &HashedPart) {
+    shape.parts.extend(hashed.reasoning_bytes.map(|_| Part::Reasoning).into_iter().chain([kind]));
+    shape.part_bytes.extend(hashed.reasoning_bytes.into_iter().chain([hashed.bytes]));
+    shape.prefix_hashes.extend_from_slice(&hashed.hashes);
+    shape.image_widths.extend(hashed.image_size.map(|[width, _]| width));
+    shape.image_heights.extend(hashed.image_size.map(|[_, height]| height));
+}
+
 pub struct Scrubbed {
+    /// Of the prompt, without a tokenizer.
+    pub estimated_tokens: u32,
     pub row: Row,
     pub model: Option<String>,
     pub adapter: Option<String>,
@@ -158,7 +184,7 @@ pub struct Scrubbed {
 }
 
 impl Scrubbed {
-    pub fn of(request: &Request, names: &SessionNames, key: &HashKey) -> Self {
+    pub fn of(request: &Request, names: &SessionNames, key: &HashKey, known: &mut KnownParts) -> Self {
         let hashed = |name: Option<&str>| name.map(|name| key.keyed.of_name(name));
         let mut row = Row {
             shape: Shape {
@@ -191,21 +217,23 @@ impl Scrubbed {
             link = key.hash("adapter", &[&link, adapter.as_bytes()]);
         }
         let mut conversation = None;
-        let mut chain = Chain { key, link, scratch: Vec::with_capacity(2 * BLOCK_BYTES as usize) };
+        let mut tokens_of_parts = 0;
         let agent = row.shape.agent_hash.or(row.shape.session);
         let context = |place, link: &Link| Context::new(&request.parts[..place], shortened(link), agent);
         let latest_reply = link_keys::latest_reply(&request.parts);
         let mut before_reply = None;
         for (place, part) in request.parts.iter().enumerate() {
             if Some(place) == latest_reply {
-                before_reply = Some((place, context(place, &chain.link)));
+                before_reply = Some((place, context(place, &link)));
             }
-            chain.add(&mut row, part);
+            let hashed = known.get_or(&link, part, || hash_part(key, link, part));
+            add_part(&mut row.shape, part.kind, hashed);
+            tokens_of_parts += hashed.estimated_tokens;
+            link = hashed.link;
             if part.kind == Part::User {
-                conversation.get_or_insert(shortened(&chain.link));
+                conversation.get_or_insert(shortened(&link));
             }
         }
-        let link = chain.link;
         row.shape.parent_keys = link_keys::parent_keys(key.keyed, request, before_reply);
         // A sub-agent that has a session of its own belongs to the one that started it.
         let spawning_session = row.shape.parent_agent_hash.filter(|_| row.shape.agent_hash.is_none());
@@ -214,6 +242,7 @@ impl Scrubbed {
         let may_echo = matches!(request.api, Api::TritonGenerate | Api::TgiGenerate);
         let prompt = request.parts.last().filter(|_| may_echo).map(|part| part.text.as_bytes());
         Self {
+            estimated_tokens: tokens::with_template(request, tokens_of_parts),
             row,
             model,
             adapter: request.adapter.map(|name| name[..name.floor_char_boundary(256)].into()),
@@ -242,21 +271,18 @@ impl Scrubbed {
 }
 
 /// The size of a medium that the request holds, and zero for one that it links to: a URL is never
-/// fetched. An image's dimensions go into the row.
-fn media_bytes(part: &PromptPart, row: &mut Row) -> usize {
-    let text = &*part.text;
+/// fetched. Also gives an image's width and height, or zeros.
+fn measure_medium(text: &str) -> (usize, [u32; 2]) {
     let base64 =
         if text.starts_with("data:") { text.split_once(',').map(|(_, data)| data) } else { Some(text) };
     let header = base64.and_then(|data| {
         let start = &data.as_bytes()[..data.len().min(IMAGE_HEADER_CHARS) / 4 * 4];
         base64::engine::general_purpose::STANDARD.decode(start).ok()
     });
-    if part.kind == Part::Image {
-        let size = header.as_deref().and_then(|header| imagesize::blob_size(header).ok());
-        row.shape.image_widths.push(size.map_or(0, |size| size.width as u32));
-        row.shape.image_heights.push(size.map_or(0, |size| size.height as u32));
-    }
-    base64.filter(|_| header.is_some()).map_or(0, |data| data.trim_end_matches('=').len() * 3 / 4)
+    let size = header.as_deref().and_then(|header| imagesize::blob_size(header).ok());
+    let bytes =
+        base64.filter(|_| header.is_some()).map_or(0, |data| data.trim_end_matches('=').len() * 3 / 4);
+    (bytes, size.map_or([0; 2], |size| [size.width as u32, size.height as u32]))
 }
 
 #[cfg(test)]
@@ -268,12 +294,17 @@ mod tests {
     use crate::wire::json::Json;
 
     fn shape_with(key: &[u8], body: Value) -> Scrubbed {
+        shape_knowing(key, body, &mut KnownParts::default())
+    }
+
+    fn shape_knowing(key: &[u8], body: Value, known: &mut KnownParts) -> Scrubbed {
         let bytes = body.to_string();
         let json = Json::parse(bytes.as_bytes()).unwrap();
         Scrubbed::of(
             &Request::read(Api::Chat, "", &json).unwrap(),
             &SessionNames::default(),
             &HashKey::of(key),
+            known,
         )
     }
 
@@ -297,6 +328,29 @@ mod tests {
         let mut salted = chat("m", &[&system, "one"]);
         salted["cache_salt"] = "tenant".into();
         assert_eq!(shared(b"k", salted), 0);
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::testing::seeded(200))]
+        #[test]
+        fn what_was_sent_before_changes_nothing_about_a_row(
+            prompts in proptest::collection::vec(proptest::collection::vec((0..4usize, 0..5usize, 0..3usize), 1..4), 1..30),
+        ) {
+            // The spelling of the third is the text of the fourth.
+            let texts = ["".into(), "a".into(), "a\n".repeat(200), "a\\n".repeat(200), "b".repeat(700)];
+            let mut known = KnownParts::default();
+            for (prompt, key) in prompts.iter().zip([b"k", b"k", b"j"].iter().cycle()) {
+                let message = |&(role, text, extra): &(usize, usize, usize)| {
+                    let role = ["system", "user", "assistant", "tool"][role];
+                    let calls: &[Value] = if extra == 1 { &[json!({"function": {"arguments": "x"}})] } else { &[] };
+                    json!({"role": role, "content": texts[text], "tool_calls": calls, "reasoning": (extra == 2).then_some("x")})
+                };
+                let messages: Value = prompt.iter().map(message).chain([json!({"role": "tool"})]).collect();
+                let fresh = shape_with(*key, json!({"messages": messages}));
+                let again = shape_knowing(*key, json!({"messages": messages}), &mut known);
+                assert_eq!((again.row, again.estimated_tokens), (fresh.row, fresh.estimated_tokens));
+            }
+        }
     }
 
     #[test]

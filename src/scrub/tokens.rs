@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::error::{Error, Result};
 use crate::trace::{CountSource, MAX_TOKENS, Part};
-use crate::wire::{Request, estimate};
+use crate::wire::{PromptPart, Request, estimate};
 
 /// What a typical chat template adds: for each message, and once to open the reply.
 const TEMPLATE_PER_MESSAGE: u64 = 5;
@@ -21,7 +21,8 @@ impl TokenCounter {
     pub fn read(path: &Path) -> Result<Self> {
         let path = if path.is_dir() { path.join("tokenizer.json") } else { path.to_owned() };
         let bytes = crate::store::read(&path)?;
-        let loaded = crate::panics::contained(|| tokenizers::Tokenizer::from_bytes(bytes).ok()).flatten();
+        let load = || str::from_utf8(&bytes).ok()?.parse::<tokenizers::Tokenizer>().ok();
+        let loaded = crate::panics::contained(load).flatten();
         let mut tokenizer = loaded
             .ok_or_else(|| Error::in_file(&path, "this is no tokenizer. Give the model's tokenizer.json"))?;
         tokenizer
@@ -54,26 +55,32 @@ impl TokenCounter {
 /// What `count` does not count is estimated.
 pub fn of_prompt(request: &Request, count: impl Fn(&str) -> Option<u32>) -> (u32, CountSource) {
     let mut source = CountSource::Tokenizer;
-    let mut total = if request.api.has_messages() { TEMPLATE_ONCE } else { 0 };
-    for part in &request.parts {
-        let mut counted = |text: &str| {
-            count(text).unwrap_or_else(|| {
-                source = CountSource::Estimate;
-                estimate::tokens(text)
-            })
-        };
-        total += u64::from(match part.token_ids {
-            // The source is then that of the empty text: the tokenizer, if there is one.
-            Some(ids) => ids + counted(""),
-            None if part.kind.is_media() => {
-                source = CountSource::Estimate;
-                TOKENS_PER_MEDIUM
-            }
-            None => counted(&part.text) + counted(&part.calls) + counted(&part.reasoning),
-        });
-        if matches!(part.kind, Part::System | Part::User | Part::Assistant | Part::ToolResult) {
-            total += TEMPLATE_PER_MESSAGE;
+    let of_parts = request.parts.iter().map(|part| of_part(part, &count, &mut source)).sum();
+    (with_template(request, of_parts), source)
+}
+
+/// `source` is changed if any of the part had to be estimated.
+pub fn of_part(part: &PromptPart, count: impl Fn(&str) -> Option<u32>, source: &mut CountSource) -> u64 {
+    let mut counted = |text: &str| {
+        count(text).unwrap_or_else(|| {
+            *source = CountSource::Estimate;
+            estimate::tokens(text)
+        })
+    };
+    let content = match part.token_ids {
+        // The source is then that of the empty text: the tokenizer, if there is one.
+        Some(ids) => ids + counted(""),
+        None if part.kind.is_media() => {
+            *source = CountSource::Estimate;
+            TOKENS_PER_MEDIUM
         }
-    }
-    (total.min(MAX_TOKENS.into()) as u32, source)
+        None => counted(&part.text) + counted(&part.calls) + counted(&part.reasoning),
+    };
+    let is_message = matches!(part.kind, Part::System | Part::User | Part::Assistant | Part::ToolResult);
+    u64::from(content) + if is_message { TEMPLATE_PER_MESSAGE } else { 0 }
+}
+
+pub fn with_template(request: &Request, of_parts: u64) -> u32 {
+    let once = if request.api.has_messages() { TEMPLATE_ONCE } else { 0 };
+    (of_parts + once).min(MAX_TOKENS.into()) as u32
 }

@@ -3,16 +3,21 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufRead};
+use std::mem::take;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::{Deserializer, Map, Value};
+
+use super::repeats::{Expander, Repeat, Shortener};
 
 use crate::error::{ReadError, excerpt};
 use crate::trace::{COLUMNS, FORMAT_VERSION, Manifest, Row};
 
 const EXTENSION: &str = "journal";
+/// How the line of a long prompt begins. A release that lacks this field leaves the journal unsealed.
+const REPEAT_FIELD: &[u8] = br#"{"layout":"#;
 
 /// A journal is hidden, so that `*.parquet` and other programs see finished files only.
 pub fn path_in(folder: &Path, stem: &str) -> PathBuf {
@@ -32,9 +37,32 @@ pub fn sealed_path(path: &Path) -> Option<PathBuf> {
     Some(path.with_file_name(format!("{stem}.parquet")))
 }
 
-pub fn encode_line(line: &impl Serialize, out: &mut Vec<u8>) {
-    serde_json::to_writer(&mut *out, line).expect("rows and manifests are plain data");
+fn encode(value: &impl Serialize, out: &mut Vec<u8>) {
+    serde_json::to_writer(&mut *out, value).expect("rows and manifests are plain data");
+}
+
+fn encode_line(line: &impl Serialize, out: &mut Vec<u8>) {
+    encode(line, out);
     out.push(b'\n');
+}
+
+/// Makes the lines of one journal. A line may refer to earlier ones, so after a failed write a new encoder is needed.
+#[derive(Default)]
+pub struct Encoder(Shortener);
+
+impl Encoder {
+    /// `row` is as it was afterwards.
+    pub fn add(&mut self, row: &mut Row, out: &mut Vec<u8>) {
+        let Some(repeat) = self.0.shorten(&row.shape) else { return encode_line(row, out) };
+        out.extend_from_slice(REPEAT_FIELD);
+        encode(&repeat, out);
+        let shape = &mut row.shape;
+        let layout = (take(&mut shape.parts), take(&mut shape.part_bytes), take(&mut shape.prefix_hashes));
+        let brace = out.len();
+        encode_line(row, out);
+        out[brace] = b',';
+        (row.shape.parts, row.shape.part_bytes, row.shape.prefix_hashes) = layout;
+    }
 }
 
 #[derive(Serialize)]
@@ -80,6 +108,7 @@ impl Writer {
 pub struct Reader<R> {
     source: R,
     line: Vec<u8>,
+    expander: Expander,
     pub manifest: Manifest,
     /// Whole lines that are not JSON, as a power cut can leave.
     pub damaged_lines: u64,
@@ -104,7 +133,15 @@ impl<R: BufRead> Reader<R> {
             });
         }
         let manifest = serde_json::from_value(header).unwrap_or_default();
-        Ok(Self { source, line, manifest, damaged_lines: 0, partly_read_lines: 0, unknown_lines: 0 })
+        Ok(Self {
+            source,
+            line,
+            expander: Expander::default(),
+            manifest,
+            damaged_lines: 0,
+            partly_read_lines: 0,
+            unknown_lines: 0,
+        })
     }
 
     pub fn next_row(&mut self) -> io::Result<Option<Row>> {
@@ -114,10 +151,22 @@ impl<R: BufRead> Reader<R> {
             if self.line.last() != Some(&b'\n') {
                 return Ok(None);
             }
-            if let Some(row) = serde_json::from_slice(&self.line).ok().or_else(|| self.salvage()) {
+            let repeat = self.take_repeat();
+            if let Some(mut row) = serde_json::from_slice(&self.line).ok().or_else(|| self.salvage()) {
+                // If the start of its layout was on a damaged line, the row keeps all but that.
+                repeat.and_then(|repeat| self.expander.expand(repeat, &mut row.shape));
                 return Ok(Some(row));
             }
         }
+    }
+
+    /// Leaves the line as that of a row without its layout.
+    fn take_repeat(&mut self) -> Option<Repeat> {
+        let mut values = Deserializer::from_slice(self.line.strip_prefix(REPEAT_FIELD)?).into_iter();
+        let repeat = values.next()?.ok()?;
+        let comma = REPEAT_FIELD.len() + values.byte_offset();
+        self.line.splice(..=comma, *b"{");
+        Some(repeat)
     }
 
     fn salvage(&mut self) -> Option<Row> {
@@ -144,6 +193,66 @@ impl<R: BufRead> Reader<R> {
 mod tests {
     use super::*;
     use crate::table::parquet::tests::full_row;
+
+    /// Forty agents take turns. They share their first 100 blocks, and each turn adds a part of 10.
+    fn turns(rounds: u64) -> Vec<Row> {
+        let row = |number: u64| {
+            let (agent, turn) = (number % 40, number / 40);
+            let mut row = Row { id: number, ..full_row() };
+            row.shape.parts = vec![crate::trace::Part::User; 150 + turn as usize];
+            row.shape.part_bytes = vec![2560; 150 + turn as usize];
+            let hash = |block| crate::seed::mix(if block < 100 { 99 } else { agent }, block);
+            row.shape.prefix_hashes = (0..1500 + turn * 10).map(hash).collect();
+            row
+        };
+        (0..40 * rounds).map(row).collect()
+    }
+
+    fn lines_of(rows: &[Row]) -> Vec<Vec<u8>> {
+        let mut encoder = Encoder::default();
+        let line = |row: &Row| {
+            let mut line = Vec::new();
+            encoder.add(&mut row.clone(), &mut line);
+            line
+        };
+        [b"{}\n".to_vec()].into_iter().chain(rows.iter().map(line)).collect()
+    }
+
+    fn read(lines: &[Vec<u8>]) -> Vec<Row> {
+        let journal = lines.concat();
+        let mut reader = Reader::new(&journal[..]).unwrap();
+        std::iter::from_fn(|| reader.next_row().unwrap()).collect()
+    }
+
+    #[test]
+    fn a_history_is_written_once_and_comes_back_whole() {
+        let rows = turns(4);
+        let lines = lines_of(&rows);
+        assert!(lines[40].len() > 25_000 && lines[41..].iter().all(|line| line.len() < 2_000));
+        assert_eq!(read(&lines), rows);
+    }
+
+    #[test]
+    fn more_histories_than_are_remembered_come_back_whole() {
+        let mut rows = turns(2);
+        for (row, number) in rows.iter_mut().step_by(3).zip(1..) {
+            row.shape.prefix_hashes = (number << 20..).take(50_000).collect();
+        }
+        let lines = lines_of(&rows);
+        assert!(lines.iter().any(|line| line.starts_with(br#"{"layout":{"clear":true"#)));
+        assert_eq!(read(&lines), rows);
+    }
+
+    #[test]
+    fn a_damaged_line_costs_later_turns_their_layout_and_gives_none_a_wrong_one() {
+        let mut rows = turns(3);
+        let mut lines = lines_of(&rows);
+        lines[46][20..60].fill(0);
+        let later = &mut rows[85].shape;
+        (later.parts, later.part_bytes, later.prefix_hashes) = Default::default();
+        rows.remove(45);
+        assert_eq!(read(&lines), rows);
+    }
 
     #[test]
     fn a_journal_cut_anywhere_gives_exactly_its_whole_rows() {

@@ -6,6 +6,7 @@ mod detail;
 pub mod export;
 pub mod journal;
 pub mod parquet;
+mod repeats;
 pub mod run_file;
 pub mod select;
 

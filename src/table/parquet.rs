@@ -4,9 +4,8 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use arrow_array::cast::AsArray;
-use arrow_array::types::Int64Type;
-use arrow_schema::{DataType, Field, Schema, SchemaRef};
+
+use arrow_schema::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
 };
@@ -21,7 +20,7 @@ use super::checksum::{self, Checksummed};
 use super::content::Content;
 use super::detail::Detail;
 use crate::error::{Place, ReadError, excerpt};
-use crate::trace::{COLUMNS, Column, FORMAT_VERSION, GAP_SAMPLE_ROWS, Manifest, Row};
+use crate::trace::{COLUMNS, Column, FORMAT_VERSION, GAP_SAMPLE_ROWS, Manifest, Row, any_type};
 use crate::{progress, seed};
 
 const VERSION_KEY: &str = "tailgate.format_version";
@@ -32,6 +31,9 @@ const BATCH_ROWS: usize = 512;
 const BATCH_ITEMS: usize = 1 << 18;
 /// A reader and a writer each hold a page of every column.
 const PAGE_BYTES: usize = 256 << 10;
+/// Pages are compressed one by one. An agent's history shrinks to almost nothing where the turn before is in the same
+/// page, and all the other agents' turns lie between the two.
+const RECORDED_HASH_PAGE_BYTES: usize = 8 << 20;
 /// A row group is held in memory until it is written.
 const ROW_GROUP_BYTES: usize = 16 << 20;
 
@@ -51,6 +53,16 @@ pub struct Writer<W: Write + Send> {
 
 impl<W: Write + Send> Writer<W> {
     pub fn new(out: W, manifest: &Manifest) -> io::Result<Self> {
+        Self::with_hash_pages_of(PAGE_BYTES, out, manifest)
+    }
+
+    /// Takes more memory, for a smaller file.
+    pub fn for_recording(out: W, manifest: &Manifest) -> io::Result<Self> {
+        Self::with_hash_pages_of(RECORDED_HASH_PAGE_BYTES, out, manifest)
+    }
+
+    fn with_hash_pages_of(bytes: usize, out: W, manifest: &Manifest) -> io::Result<Self> {
+        let items_of = |list: &str| ColumnPath::new([list, "list", "item"].map(String::from).into());
         let metadata = vec![
             KeyValue::new(VERSION_KEY.into(), FORMAT_VERSION.to_string()),
             KeyValue::new(MANIFEST_KEY.into(), serde_json::to_string(manifest)?),
@@ -59,14 +71,14 @@ impl<W: Write + Send> Writer<W> {
             .set_compression(Compression::ZSTD(ZstdLevel::default()))
             .set_created_by(checksum::created_by())
             .set_data_page_size_limit(PAGE_BYTES)
+            .set_column_data_page_size_limit(items_of("prefix_hashes"), bytes)
             .set_dictionary_page_size_limit(PAGE_BYTES)
             .set_offset_index_disabled(true)
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_key_value_metadata(Some(metadata))
             .set_column_encoding("arrival".into(), Encoding::DELTA_BINARY_PACKED);
         // Values that seldom repeat only make a dictionary cost time and space.
-        let lists = ["gaps_us", "prefix_hashes", "reply_keys", "parent_keys"]
-            .map(|name| ColumnPath::new([name, "list", "item"].map(String::from).into()));
+        let lists = ["gaps_us", "prefix_hashes", "reply_keys", "parent_keys"].map(items_of);
         let scalars = [
             "id",
             "arrival",
@@ -144,12 +156,19 @@ impl Reader {
 
     /// For a first look, which `new` will follow.
     pub fn unverified(content: Content) -> Result<Self, ReadError> {
-        let mut footer = guarded(|| ArrowReaderMetadata::load(&content, ArrowReaderOptions::new()))?;
+        let written = guarded(|| ArrowReaderMetadata::load(&content, ArrowReaderOptions::new()))?;
+        let with = |options| guarded(|| ArrowReaderMetadata::try_new(written.metadata().clone(), options));
         // Parquet's own types leave fewer Arrow spellings of one thing to handle, but only Arrow's metadata
         // holds the unit of a duration.
-        if !footer.schema().fields().iter().any(|field| matches!(field.data_type(), DataType::Duration(_))) {
-            let plain = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-            footer = guarded(|| ArrowReaderMetadata::try_new(footer.metadata().clone(), plain))?;
+        let mut footer = with(ArrowReaderOptions::new().with_skip_arrow_metadata(true))?;
+        let is_duration = |field: &FieldRef| matches!(field.data_type(), DataType::Duration(_));
+        if written.schema().fields().iter().any(is_duration) {
+            let pairs = written.schema().fields().iter().zip(footer.schema().fields());
+            let fields: Fields = pairs
+                .map(|(written, plain)| if is_duration(written) { written } else { plain })
+                .cloned()
+                .collect();
+            footer = with(ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields))))?;
         }
         Ok(Self { content, footer })
     }
@@ -216,9 +235,8 @@ impl Reader {
         let mut latest = i64::MIN;
         for batch in self.batches(|name| name == "arrival")? {
             let batch = batch?;
-            let ticks = guarded(|| arrow_cast::cast(batch.column(0), &DataType::Int64))?;
-            let mut ticks = ticks.as_primitive::<Int64Type>().values().iter();
-            if !ticks.all(|tick| std::mem::replace(&mut latest, *tick) <= *tick) {
+            let mut times = any_type::micros(batch.column(0)).unwrap_or_default().into_iter().flatten();
+            if !times.all(|time| std::mem::replace(&mut latest, time) <= time) {
                 return Ok(false);
             }
         }

@@ -7,17 +7,17 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Float64Type, Int64Type, UInt16Type, UInt32Type, UInt64Type};
+use arrow_array::types::{Int64Type, UInt16Type, UInt32Type, UInt64Type};
 use arrow_array::{
     Array, ArrayRef, ArrowPrimitiveType, BooleanArray, ListArray, PrimitiveArray, StringArray,
     TimestampMicrosecondArray,
 };
 use arrow_buffer::OffsetBuffer;
-use arrow_cast::{CastOptions, cast_with_options};
-use arrow_schema::{DataType, TimeUnit};
+use arrow_schema::DataType;
 use serde::Serialize;
 use serde_json::Value;
 
+use super::any_type;
 use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
 use super::row::Name;
 use super::time::Time;
@@ -146,51 +146,30 @@ impl<T: Scalar> Field for Vec<T> {
     }
 }
 
-fn cast(array: &dyn Array, to: &DataType) -> Result<ArrayRef, String> {
-    // Arrow's own message would quote the value, which could be text from a prompt.
-    cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() })
-        .map_err(|_| format!("it has type {} and holds a value that is no {to}", array.data_type()))
+/// The value itself is not quoted, since it could be text from a prompt.
+fn misfit(array: &dyn Array, wanted: &DataType) -> String {
+    format!("it has type {} and holds a value that is no {wanted}", array.data_type())
 }
 
-fn to_micros(array: &ArrayRef, unit: TimeUnit) -> Result<Vec<Option<i64>>, String> {
-    let scale = |ticks: i64| match unit {
-        TimeUnit::Second => ticks.saturating_mul(1_000_000),
-        TimeUnit::Millisecond => ticks.saturating_mul(1_000),
-        TimeUnit::Microsecond => ticks,
-        TimeUnit::Nanosecond => ticks.div_euclid(1_000),
-    };
-    Ok(cast(array, &DataType::Int64)?
-        .as_primitive::<Int64Type>()
-        .iter()
-        .map(|ticks| ticks.map(scale))
-        .collect())
-}
-
-fn integers<A: ArrowPrimitiveType>(array: &ArrayRef) -> Result<PrimitiveArray<A>, String> {
-    let whole: ArrayRef = match array.data_type() {
-        DataType::Duration(unit) => Arc::new(PrimitiveArray::<Int64Type>::from(to_micros(array, *unit)?)),
-        // pandas stores an integer column that has gaps as floats, with NaN in the gaps.
-        kind if kind.is_floating() => {
-            let floats = cast(array, &DataType::Float64)?;
-            let rounded = floats
-                .as_primitive::<Float64Type>()
-                .unary_opt::<_, Float64Type>(|x| (!x.is_nan()).then(|| x.round()));
-            Arc::new(rounded)
-        }
-        _ => array.clone(),
-    };
-    Ok(cast(&whole, &A::DATA_TYPE)?.as_primitive::<A>().clone())
+fn integers<A: ArrowPrimitiveType<Native: TryFrom<i128>>>(
+    array: &ArrayRef,
+) -> Result<PrimitiveArray<A>, String> {
+    let narrowed = |number: Option<i128>| number.map(A::Native::try_from).transpose().ok();
+    let converted = || any_type::whole_numbers(array)?.into_iter().map(narrowed).collect();
+    array.as_primitive_opt().cloned().or_else(converted).ok_or_else(|| misfit(array, &A::DATA_TYPE))
 }
 
 fn texts<T: Clone>(
     array: &ArrayRef,
     mut read: impl FnMut(&str) -> Result<T, String>,
 ) -> Result<Vec<Option<T>>, String> {
-    let strings = cast(array, &DataType::Utf8)?;
+    let converted = || any_type::texts(array).map(StringArray::from);
+    let strings =
+        array.as_string_opt().cloned().or_else(converted).ok_or_else(|| misfit(array, &DataType::Utf8))?;
     let mut values = Vec::with_capacity(strings.len());
     // A column has few different texts, and reading one costs more than finding it here.
     let mut known: Vec<(&str, T)> = Vec::new();
-    for text in strings.as_string::<i32>().iter().map(|text| text.filter(|text| !text.is_empty())) {
+    for text in strings.iter().map(|text| text.filter(|text| !text.is_empty())) {
         let value = |text| match known.iter().find(|(known, _)| *known == text) {
             Some((_, value)) => Ok(value.clone()),
             None => {
@@ -253,7 +232,13 @@ impl Scalar for bool {
     }
 
     fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
-        Ok(cast(array, &DataType::Boolean)?.as_boolean().iter().collect())
+        match array.as_boolean_opt() {
+            Some(flags) => Ok(flags.iter().collect()),
+            None => texts(array, |text| {
+                Self::parse(text.strip_suffix(".0").unwrap_or(text))
+                    .map_err(|_| misfit(array, &DataType::Boolean))
+            }),
+        }
     }
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -301,10 +286,9 @@ impl Scalar for Time {
     }
 
     fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
-        let DataType::Timestamp(unit, _) = array.data_type() else {
-            return Err("expected timestamps".into());
-        };
-        Ok(to_micros(array, *unit)?.into_iter().map(|us| us.map(Self)).collect())
+        let is_time = matches!(array.data_type(), DataType::Timestamp(..));
+        let times = any_type::micros(array).filter(|_| is_time).ok_or("expected timestamps")?;
+        Ok(times.into_iter().map(|us| us.map(Self)).collect())
     }
 
     fn parse(text: &str) -> Result<Self, String> {

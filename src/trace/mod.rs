@@ -1,5 +1,6 @@
 //! The one table that traces and runs share: its rows, and what is derived from them alone.
 
+pub mod any_type;
 pub mod classes;
 mod columns;
 pub mod field;

@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use super::json::Json;
+use super::json::{Json, Text};
 use crate::trace::{Api, Part, RequestOption, ToolChoice};
 
 /// The fields that ask for each option.
@@ -43,14 +43,14 @@ pub struct Request<'a> {
 
 pub struct PromptPart<'a> {
     pub kind: Part,
-    /// Decoded text; for media, its URL or its base64.
-    pub text: Cow<'a, str>,
+    /// For media, its URL or its base64.
+    pub text: Text<'a>,
     /// The names and arguments of an assistant's tool calls, run together.
     pub calls: String,
     /// The ids of those calls, or of the call that a result answers.
     pub call_ids: Vec<&'a str>,
     /// What the assistant thought before this reply.
-    pub reasoning: Cow<'a, str>,
+    pub reasoning: Text<'a>,
     /// Set where the client sent token ids and not text.
     pub token_ids: Option<u32>,
 }
@@ -93,7 +93,7 @@ impl<'a> Request<'a> {
         }
     }
 
-    pub(super) fn push(&mut self, kind: Part, text: impl Into<Cow<'a, str>>) {
+    pub(super) fn push(&mut self, kind: Part, text: impl Into<Text<'a>>) {
         self.parts.push(PromptPart {
             kind,
             text: text.into(),

@@ -7,7 +7,7 @@ use super::field::Reading;
 use super::prompt::{self, Prompt};
 use super::tally::Tally;
 use super::witnesses::{Identity, Witnesses};
-use crate::scrub::{HashKey, SessionNames};
+use crate::scrub::{HashKey, KnownParts, SessionNames};
 use crate::seed;
 use crate::trace::names::NameFilter;
 use crate::trace::{Api, CountSource, Measurement, Names, Outcome, Row, Rows, RowsBuilder, Time};
@@ -45,6 +45,7 @@ pub struct Builder {
     reading: Rc<Reading>,
     key: HashKey,
     has_own_key: bool,
+    known_parts: KnownParts,
     format: InputFormat,
     rows: RowsBuilder,
     names: Names,
@@ -66,6 +67,7 @@ impl Builder {
             names: Names::default(),
             labels: Default::default(),
             count: 0,
+            known_parts: KnownParts::default(),
             witnesses: Witnesses::default(),
             tally: Tally::default(),
         }
@@ -119,7 +121,15 @@ impl Builder {
         }
         let served = self.completed(logged.served, logged.api, logged.stream);
         let scrubbed = logged.prompt.and_then(|prompt| {
-            prompt::scrub(&prompt, logged.api, model, &logged.names, &self.key, served.input_tokens)
+            prompt::scrub(
+                &prompt,
+                logged.api,
+                model,
+                &logged.names,
+                &self.key,
+                &mut self.known_parts,
+                served.input_tokens,
+            )
         });
         let (mut shape, estimate) = scrubbed.unwrap_or_default();
         let hashed = |name: &Option<String>| name.as_deref().map(|name| self.key.of_name(name));

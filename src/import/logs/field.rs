@@ -123,6 +123,7 @@ impl<'a> Field<'a> {
 
     pub fn is_set(self) -> bool {
         match self.value {
+            Json::LongText(_) => true,
             Json::Text(text) => {
                 let text = text.trim();
                 !["", "-", "null", "none", "nan", "n/a", "\\N"]

@@ -1,13 +1,11 @@
 //! Puts a logged request and its reply through the recorder's scrubbing.
 
-use std::borrow::Cow;
-
 use super::messages;
-use crate::scrub::{HashKey, Scrubbed, SessionNames, tokens};
+use crate::scrub::{HashKey, KnownParts, Scrubbed, SessionNames};
 use crate::seed;
 use crate::trace::{Api, Part, Shape};
 use crate::wire::digest::{ReplyDigest, ReplyMarks};
-use crate::wire::json::Json;
+use crate::wire::json::{Json, Text};
 use crate::wire::{PromptPart, Request, estimate};
 
 /// The fields in which a body has its prompt.
@@ -98,16 +96,17 @@ impl<'a> Prompt<'a> {
 
 /// Hashing a placeholder would make all prompts share it.
 fn is_redacted(part: &PromptPart) -> bool {
+    if part.text.spelling().0.len() >= 64 {
+        return false;
+    }
     let is_marked = part.text.starts_with(['<', '[', '(', '_', '*']) || !part.text.contains(' ');
     let says_so = |word| part.text.to_ascii_lowercase().contains(word);
-    part.text.len() < 64
-        && is_marked
-        && ["redact", "mask", "hidden", "omitted", "filtered", "***"].into_iter().any(says_so)
+    is_marked && ["redact", "mask", "hidden", "omitted", "filtered", "***"].into_iter().any(says_so)
 }
 
 /// Fills what was cut with text of its length, which is equal only where all that is left is equal.
-fn restore(text: &mut Cow<str>, room: &mut usize) -> Option<()> {
-    if memchr::memmem::find(text.as_bytes(), CUT_START.as_bytes()).is_none() {
+fn restore(text: &mut Text, room: &mut usize) -> Option<()> {
+    if memchr::memmem::find(text.spelling().0.as_bytes(), CUT_START.as_bytes()).is_none() {
         return Some(());
     }
     let filler = format!("{:05x} ", seed::of_text(text) >> 44) + &format!("{:016x} ", seed::of_text(text));
@@ -140,11 +139,13 @@ pub fn scrub(
     model: Option<&str>,
     names: &SessionNames,
     key: &HashKey,
+    known: &mut KnownParts,
     input_tokens: Option<u32>,
 ) -> Option<(Shape, Option<[Option<u32>; 2]>)> {
     let (form, body) = prompt.body(api, model)?;
     let request = read(form, &body)?;
-    let (estimate, _) = tokens::of_prompt(&request, |_| None);
+    let mut scrubbed = Scrubbed::of(&request, names, key, known);
+    let estimate = scrubbed.estimated_tokens;
     let holds_the_rest = request.server_state || request.parts.iter().any(|part| part.kind.is_media());
     if !holds_the_rest && input_tokens > Some(estimate.saturating_mul(2).saturating_add(TEMPLATE_TOKENS)) {
         let Request { tools, tool_choice, max_tokens, structured, stream, .. } = request;
@@ -153,7 +154,7 @@ pub fn scrub(
             None,
         ));
     }
-    let mut scrubbed = Scrubbed::of(&request, names, key);
+
     let output = &prompt.reply["output"];
     let (form, body) = match output.items() {
         [] => (Api::Chat, Json::object([("messages", Json::List(vec![messages::reply(prompt.reply)]))])),

@@ -1,4 +1,4 @@
-//! Where a reply's body ends, and what of the bytes on the wire is the body (RFC 9112, sections 6 and 7).
+//! Where a message's body ends, and what of the bytes on the wire is the body (RFC 9112, sections 6 and 7).
 
 use hyper::HeaderMap;
 
@@ -29,6 +29,11 @@ impl Framing {
 
     pub fn has_ended(&self) -> bool {
         matches!(self, Self::Length(0) | Self::Trailed(_))
+    }
+
+    /// The bytes still to come, if that is known.
+    pub fn length(&self) -> Option<u64> {
+        if let Self::Length(left) = self { Some(*left) } else { None }
     }
 
     /// Adds the body's bytes in `input` to `body`, and gives what follows its end.

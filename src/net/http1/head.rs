@@ -8,7 +8,7 @@ use hyper::http::{request, response};
 use hyper::{HeaderMap, Response, StatusCode, Version};
 
 use super::framing::{Framing, Malformed};
-use crate::net::header_tokens;
+use crate::net::{has_token, header_tokens};
 
 pub const MAX_FIELDS: usize = 100;
 
@@ -71,8 +71,7 @@ pub fn read_reply(bytes: &[u8]) -> Result<Option<(response::Parts, usize)>, Malf
 pub fn framing(head: &response::Parts, answers_head: bool) -> Result<(Framing, bool), Malformed> {
     let fields = &head.headers;
     let is_old = head.version == Version::HTTP_10;
-    let asks =
-        |word: &str| header_tokens(fields, header::CONNECTION).any(|token| token.eq_ignore_ascii_case(word));
+    let asks = |word| has_token(fields, header::CONNECTION, word);
     let stays_open = !asks("close") && (!is_old || asks("keep-alive"));
     let has_length = fields.contains_key(header::CONTENT_LENGTH);
     if answers_head || matches!(head.status.as_u16(), ..200 | 204 | 304) {

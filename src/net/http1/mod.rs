@@ -6,8 +6,8 @@
 
 #[cfg(test)]
 mod against_hyper;
-mod framing;
-mod head;
+pub mod framing;
+pub mod head;
 mod sending;
 
 use std::cell::RefCell;
@@ -22,8 +22,8 @@ use framing::{Framing, Malformed};
 use hyper::StatusCode;
 use hyper::body::{Body, Frame};
 use hyper::http::response;
-pub use sending::Sending;
 use sending::Unsent;
+pub use sending::{Sending, trailers_declared_in};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::task::AbortHandle;
 
@@ -31,7 +31,9 @@ use super::BUFFER_BYTES;
 use super::connect::Socket;
 use super::pool::Pooled;
 
-const READ_BYTES: usize = 64 << 10;
+pub const USUAL_READ: usize = 64 << 10;
+/// For prompts, which come all at once.
+pub const LARGEST_READ: usize = 256 << 10;
 /// Heads such as `100 Continue`, before the real one.
 const MAX_INTERIM_HEADS: usize = 16;
 /// A server that has answered in full, and keeps the connection, gets this long to take the rest of the request.
@@ -53,12 +55,22 @@ impl Connection {
         context: &mut Context<'_>,
         take: impl FnOnce(&[u8]) -> T,
     ) -> Poll<io::Result<T>> {
-        thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]));
-        BUFFER.with_borrow_mut(|buffer| {
-            let mut buffer = ReadBuf::new(buffer);
-            Pin::new(&mut self.socket).poll_read(context, &mut buffer).map_ok(|()| take(buffer.filled()))
-        })
+        poll_read(&mut self.socket, context, USUAL_READ, take)
     }
+}
+
+/// Reads at most so many bytes into the thread's buffer, and shows them to `take`.
+pub fn poll_read<T>(
+    socket: &mut Box<dyn Socket>,
+    context: &mut Context<'_>,
+    most: usize,
+    take: impl FnOnce(&[u8]) -> T,
+) -> Poll<io::Result<T>> {
+    thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; LARGEST_READ]));
+    BUFFER.with_borrow_mut(|buffer| {
+        let mut buffer = ReadBuf::new(&mut buffer[..most]);
+        Pin::new(socket).poll_read(context, &mut buffer).map_ok(|()| take(buffer.filled()))
+    })
 }
 
 impl Pooled for Connection {
@@ -239,7 +251,7 @@ impl Receiving {
 
     /// The bytes still to be handed on, if the reply declared its length.
     pub fn length(&self) -> Option<u64> {
-        if let Framing::Length(left) = self.framing { Some(left + self.held.len() as u64) } else { None }
+        self.framing.length().map(|left| left + self.held.len() as u64)
     }
 
     /// Ends a reply that has ended, and gives its connection if that can serve another request.

@@ -9,11 +9,11 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes};
 use hyper::body::{Body, Frame};
 use hyper::header::{self, HeaderName};
-use hyper::{Method, Request};
+use hyper::{HeaderMap, Method, Request};
 use tokio::io::AsyncWrite;
 
 use super::head;
-use crate::net::header_tokens;
+use crate::net::{has_token, header_tokens};
 
 /// No more of the body is taken while this much is unwritten.
 const GATHERED_BYTES: usize = 64 << 10;
@@ -38,6 +38,12 @@ const NEVER_TRAILERS: [&str; 16] = [
     "upgrade",
 ];
 
+/// The trailers that may be sent after a head with these fields.
+pub fn trailers_declared_in(fields: &HeaderMap) -> Vec<HeaderName> {
+    let names = header_tokens(fields, header::TRAILER).filter_map(|name| name.parse::<HeaderName>().ok());
+    names.filter(|name| !NEVER_TRAILERS.contains(&name.as_str())).collect()
+}
+
 pub enum Unsent {
     /// The server has closed. It may have refused a large request early, and its answer may still be read.
     SocketClosed,
@@ -60,19 +66,14 @@ impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
     pub fn new(request: Request<B>) -> Self {
         let (head, body) = request.into_parts();
         let missing = if body.is_end_stream() { Some(0) } else { body.size_hint().exact() };
-        let declared_trailers = header_tokens(&head.headers, header::TRAILER)
-            .filter_map(|name| name.parse::<HeaderName>().ok())
-            .filter(|name| !NEVER_TRAILERS.contains(&name.as_str()))
-            .collect();
-        let asks_close =
-            header_tokens(&head.headers, header::CONNECTION).any(|token| token.eq_ignore_ascii_case("close"));
+
         Self {
             body: Some(body),
             missing,
-            declared_trailers,
+            declared_trailers: trailers_declared_in(&head.headers),
             expects_continue: head.headers.contains_key(header::EXPECT),
             asks_head: head.method == Method::HEAD,
-            asks_close,
+            asks_close: has_token(&head.headers, header::CONNECTION, "close"),
             unwritten: [head::write_request(head, missing).into()].into(),
         }
     }

@@ -29,6 +29,7 @@ pub fn run(
     let mut log = RowLog { rows: RowsBuilder::default(), failure: None };
     let mut batch = Vec::new();
     let mut lines = Vec::new();
+    let mut encoder = journal::Encoder::default();
     loop {
         match ended.try_recv() {
             Ok(first) => batch.push(first),
@@ -50,8 +51,8 @@ pub fn run(
         };
         if let Some(writer) = &mut journal {
             lines.clear();
-            for (_, row) in &batch {
-                journal::encode_line(row, &mut lines);
+            for (_, row) in &mut batch {
+                encoder.add(row, &mut lines);
                 give_way();
             }
             if let Err(cause) = writer.append(&lines) {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Either, Full, Limited};
-use hyper::body::Incoming;
+
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Response, StatusCode};
 use serde_json::{Value, json};
@@ -94,13 +94,13 @@ fn refusal(status: StatusCode, kind: &str, message: &str) -> Answer {
 }
 
 impl Routes {
-    async fn answer(self: Arc<Self>, request: hyper::Request<Incoming>) -> Answer {
+    async fn answer(self: Arc<Self>, request: hyper::Request<server::ClientBody>) -> Answer {
         let mut answer = self.route(request).await;
         answer.headers_mut().insert(header::SERVER, HeaderValue::from_static("tailgate-sim (simulated)"));
         answer
     }
 
-    async fn route(&self, request: hyper::Request<Incoming>) -> Answer {
+    async fn route(&self, request: hyper::Request<server::ClientBody>) -> Answer {
         let (head, body) = request.into_parts();
         let Ok(body) = Limited::new(body, MAX_BODY_BYTES).collect().await.map(|body| body.to_bytes()) else {
             return refusal(

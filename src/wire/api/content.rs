@@ -1,18 +1,11 @@
 //! Reads the pieces of a prompt that the APIs spell almost alike: content, tools and plain inputs.
 
-use std::borrow::Cow;
-
 use crate::trace::{Part, RequestOption, ToolChoice};
-use crate::wire::json::Json;
+use crate::wire::json::{Json, Text};
 use crate::wire::request::Request;
 
 /// Claude Code starts its system prompt with this, and changes the rest of the line often.
 const BILLING_STAMP: &str = "x-anthropic-billing-header:";
-
-/// Adds to a text, and copies nothing if it is the first.
-fn append<'a>(text: &mut Cow<'a, str>, more: impl Into<Cow<'a, str>>) {
-    if text.is_empty() { *text = more.into() } else { text.to_mut().push_str(&more.into()) }
-}
 
 pub fn role(name: &Json) -> Part {
     match name.text_or_empty() {
@@ -54,20 +47,20 @@ impl<'a> Request<'a> {
             self.push(Part::Tools, "");
             self.parts.rotate_right(1);
         }
-        append(&mut self.parts[0].text, tools.flattened());
+        self.parts[0].text.append(tools.lazily_flattened());
     }
 
     /// Reads one message's content: a string, or a list of typed blocks.
     pub fn read_content(&mut self, role: Part, content: &'a Json) {
         let first_part = self.parts.len();
-        if let Some(text) = content.text() {
+        if let Some(text) = content.lazy_text() {
             self.add_text(role, text, first_part);
         }
         for block in content.items() {
             let source = &block["source"];
             let mut media = |kind, value: &'a Json| {
                 let data = value["url"].or(&value["data"]).or(&value["file_data"]).or(value);
-                self.push(kind, data.flattened());
+                self.push(kind, data.lazily_flattened());
             };
             match block["type"].text_or_empty() {
                 "image_url" | "input_image" | "image" => {
@@ -86,7 +79,7 @@ impl<'a> Request<'a> {
                 }
                 "tool_result" => self.read_result(&block["tool_use_id"], &block["content"]),
                 "thinking" | "redacted_thinking" => self.add_reasoning(block["thinking"].or(&block["data"])),
-                _ => match block["text"].or(&block["refusal"]).or(block).text() {
+                _ => match block["text"].or(&block["refusal"]).or(block).lazy_text() {
                     Some(text) => self.add_text(role, text, first_part),
                     None => self.push(Part::Unknown, block.flattened()),
                 },
@@ -110,19 +103,20 @@ impl<'a> Request<'a> {
 
     /// Adds to the open part of this message. One reply may come back as several assistant items, and
     /// must still be one part, or its hash would not match.
-    fn add_text(&mut self, role: Part, mut text: &'a str, first_part: usize) {
+    fn add_text(&mut self, role: Part, text: impl Into<Text<'a>>, first_part: usize) {
+        let mut text = text.into();
         if role == Part::System && text.starts_with(BILLING_STAMP) {
             if !self.options.contains(&RequestOption::BillingStamp) {
                 self.options.push(RequestOption::BillingStamp);
             }
-            text = text.split_once('\n').map_or("", |(_, rest)| rest);
+            text = text.split_once('\n').map_or("", |(_, rest)| rest).to_owned().into();
             if text.is_empty() {
                 return;
             }
         }
         let in_this_message = self.parts.len() > first_part || role == Part::Assistant;
         match self.parts.last_mut().filter(|open| open.kind == role && in_this_message) {
-            Some(open) => append(&mut open.text, text),
+            Some(open) => open.text.append(text),
             None => self.push(role, text),
         }
     }
@@ -130,7 +124,7 @@ impl<'a> Request<'a> {
     pub fn add_reasoning(&mut self, reasoning: &'a Json) {
         self.add_text(Part::Assistant, "", 0);
         if let Some(open) = self.parts.last_mut() {
-            append(&mut open.reasoning, reasoning.flattened());
+            open.reasoning.append(reasoning.lazily_flattened());
         }
     }
 
@@ -164,7 +158,7 @@ impl<'a> Request<'a> {
     fn read_reply(&mut self, message: &'a Json) {
         self.read_content(Part::Assistant, &message["content"]);
         let reasoning = message["reasoning_content"].or(&message["reasoning"]).or(&message["thinking"]);
-        if reasoning.text().is_some_and(|text| !text.is_empty()) {
+        if reasoning.lazy_text().is_some_and(|text| !text.is_empty()) {
             self.add_reasoning(reasoning);
         } else {
             for detail in message["reasoning_details"].items() {

@@ -1,24 +1,33 @@
 //! Listens and serves HTTP/1.1 and HTTP/2, with or without TLS.
 
+#[cfg(test)]
+mod against_hyper;
+mod body;
+mod head;
+mod http1;
+
 use std::convert::Infallible;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::body::{Body, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use hyper_util::server::conn::auto;
+
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
+pub use self::body::ClientBody;
+pub use self::http1::Takeover;
 use super::connect::Socket;
 use super::signal::Flag;
 use super::{BUFFER_BYTES, BoxError, CONNECTION_WINDOW, STREAM_WINDOW, poll_when_woken};
@@ -123,9 +132,9 @@ pub struct ServeOptions {
 /// Serves until drained. Dropping the future cuts every connection.
 pub async fn serve<H, F, B>(listener: TcpListener, options: ServeOptions, handler: H)
 where
-    H: Fn(Request<Incoming>, OpenRequest) -> F + Clone + Send + Sync + 'static,
+    H: Fn(Request<ClientBody>, OpenRequest) -> F + Clone + Send + Sync + 'static,
     F: Future<Output = Response<B>> + Send + 'static,
-    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static,
 {
     let mut connections = JoinSet::new();
     let (options, mut draining) = (Arc::new(options.clone()), pin!(options.drain.wait()));
@@ -155,21 +164,15 @@ where
 
 async fn serve_connection<H, F, B>(stream: TcpStream, options: Arc<ServeOptions>, handler: H)
 where
-    H: Fn(Request<Incoming>, OpenRequest) -> F + Send + Sync + 'static,
+    H: Fn(Request<ClientBody>, OpenRequest) -> F + Send + Sync + 'static,
     F: Future<Output = Response<B>> + Send + 'static,
-    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static,
 {
     // Without it a small event can wait for the acknowledgement of the one before.
     let _ = stream.set_nodelay(true);
     let activity = Arc::new(Activity::default());
     let mut stalled = pin!(activity.stalled(options.client_timeout.unwrap_or(Duration::MAX)));
-    let mut draining = pin!(async {
-        options.drain.wait().await;
-        let began = std::time::Instant::now();
-        while activity.progress.load(Relaxed) == 0 && began.elapsed() < FIRST_REQUEST_GRACE {
-            tokio::time::sleep(FIRST_REQUEST_GRACE / 50).await;
-        }
-    });
+    let mut draining = pin!(draining(&options.drain, &activity));
     let socket: Box<dyn Socket> = match &options.tls {
         None => Box::new(stream),
         Some(acceptor) => tokio::select! {
@@ -181,17 +184,59 @@ where
             () = &mut draining => return,
         },
     };
-    let counted = activity.clone();
-    let service = service_fn(move |request| {
+    let handler = |request| handler(request, OpenRequest::new(activity.clone()));
+    let closing = AtomicBool::new(false);
+    let mut connection = http1::Connection::new(socket);
+    let serving = pin!(connection.serve(&handler, &closing));
+    // A client that breaks its connection is no error of ours, and its request has its own outcome.
+    let served = until_stalled(serving, stalled.as_mut(), draining, |_| closing.store(true, Relaxed)).await;
+    if let Some(Ok(Some(socket))) = served {
+        Box::pin(serve_http2(socket, handler, stalled, &options.drain, &activity)).await;
+    }
+}
+
+/// Runs a connection to its end, or until its client has stalled. `close` asks it to end after its open requests.
+async fn until_stalled<C: Future>(
+    mut connection: Pin<&mut C>,
+    mut stalled: Pin<&mut impl Future>,
+    draining: Pin<&mut impl Future>,
+    close: impl FnOnce(Pin<&mut C>),
+) -> Option<C::Output> {
+    let has_stalled = poll_when_woken(async {
+        tokio::select! {
+            _ = &mut stalled => true,
+            _ = draining => false,
+        }
+    });
+    tokio::select! {
+        biased;
+        served = connection.as_mut() => return Some(served),
+        has_stalled = has_stalled => if has_stalled { return None },
+    }
+    close(connection.as_mut());
+    tokio::select! {
+        served = connection => Some(served),
+        _ = stalled => None,
+    }
+}
+
+async fn serve_http2<F, B>(
+    socket: Box<dyn Socket>,
+    handler: impl Fn(Request<ClientBody>) -> F,
+    stalled: Pin<&mut impl Future>,
+    drain: &Flag,
+    activity: &Activity,
+) where
+    F: Future<Output = Response<B>> + Send + 'static,
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    let service = service_fn(|request: Request<Incoming>| {
         // Boxed, so that its memory is freed when the reply's head is there and the long part begins.
-        let response = Box::pin(handler(request, OpenRequest::new(counted.clone())));
+        let response = Box::pin(handler(request.map(ClientBody::of_http2)));
         async move { Ok::<_, Infallible>(response.await) }
     });
-    let mut builder = auto::Builder::new(TokioExecutor::new());
-    // Copying a small event beside its framing costs less than a vectored write does.
-    builder.http1().writev(false).auto_date_header(false).max_buf_size(BUFFER_BYTES);
+    let mut builder = http2::Builder::new(TokioExecutor::new());
     builder
-        .http2()
         .auto_date_header(false)
         .max_concurrent_streams(MAX_STREAMS)
         // A gateway may cancel all of its requests at once, and hyper's 20 would cut the healthy ones.
@@ -200,30 +245,27 @@ where
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_send_buf_size(BUFFER_BYTES)
         .max_header_list_size(BUFFER_BYTES as u32);
-    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(socket), service));
-    // A client that breaks its connection is no error of ours, and its request has its own outcome.
-    let has_stalled = poll_when_woken(async {
-        tokio::select! {
-            () = &mut stalled => true,
-            () = draining => false,
-        }
-    });
-    tokio::select! {
-        biased;
-        served = connection.as_mut() => return log_flood(served),
-        has_stalled = has_stalled => if has_stalled { return },
+    let connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
+    let draining = pin!(draining(drain, activity));
+    if let Some(Err(error)) =
+        until_stalled(connection, stalled, draining, http2::Connection::graceful_shutdown).await
+    {
+        log_flood(&error);
     }
-    connection.as_mut().graceful_shutdown();
-    tokio::select! {
-        _ = connection => {}
-        () = stalled => {}
+}
+
+/// Ends in a drain, once the client has had its chance to ask something.
+async fn draining(drain: &Flag, activity: &Activity) {
+    drain.wait().await;
+    let began = std::time::Instant::now();
+    while activity.progress.load(Relaxed) == 0 && began.elapsed() < FIRST_REQUEST_GRACE {
+        tokio::time::sleep(FIRST_REQUEST_GRACE / 50).await;
     }
 }
 
 /// Other errors are those of a client that broke its connection.
-fn log_flood(served: Result<(), BoxError>) {
-    let Err(error) = served else { return };
-    let cause = super::http2_cause(&*error).filter(|cause| cause.is_library());
+fn log_flood(error: &hyper::Error) {
+    let cause = super::http2_cause(error).filter(|cause| cause.is_library());
     if cause.and_then(h2::Error::reason) == Some(h2::Reason::ENHANCE_YOUR_CALM) {
         tracing::warn!(
             "closed an HTTP/2 connection whose client reset more than {MAX_STREAMS} streams at once"

@@ -2,12 +2,15 @@
 //! nothing. Servers and clients disagree on too many details for fixed structs, and unlike
 //! `serde_json::Value` this copies no prompt and has a bound on its size.
 
+mod parser;
+mod text;
+
 use std::borrow::Cow;
-use std::cell::Cell;
 use std::fmt::{self, Write};
 use std::ops::Index;
 
-use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+use text::LongText;
+pub use text::Text;
 
 /// Enough for a prompt of a million token ids; at most about 100 MB of tree.
 const MAX_VALUES: usize = 1_200_000;
@@ -18,6 +21,7 @@ pub enum Json<'a> {
     Bool(bool),
     Number(f64),
     Text(Cow<'a, str>),
+    LongText(Box<LongText<'a>>),
     List(Vec<Json<'a>>),
     Object(Vec<(Cow<'a, str>, Json<'a>)>),
 }
@@ -33,9 +37,7 @@ impl<'a> Json<'a> {
     }
 
     fn parse_within(bytes: &'a [u8], most_values: usize) -> Option<Self> {
-        let mut parser = serde_json::Deserializer::from_str(simdutf8::basic::from_utf8(bytes).ok()?);
-        let json = Seed(&Cell::new(most_values)).deserialize(&mut parser).ok()?;
-        parser.end().ok().map(|()| json)
+        parser::parse(simdutf8::basic::from_utf8(bytes).ok()?, most_values)
     }
 
     pub fn object(fields: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
@@ -48,7 +50,7 @@ impl<'a> Json<'a> {
             Self::Null => Json::Null,
             Self::Bool(flag) => Json::Bool(*flag),
             Self::Number(number) => Json::Number(*number),
-            Self::Text(text) => Json::Text(Cow::Borrowed(text)),
+            Self::Text(_) | Self::LongText(_) => self.text_or_empty().into(),
             Self::List(items) => Json::List(items.iter().map(Self::borrowed).collect()),
             Self::Object(_) => Json::object(self.fields().map(|(name, value)| (name, value.borrowed()))),
         }
@@ -73,7 +75,21 @@ impl<'a> Json<'a> {
     }
 
     pub fn text(&self) -> Option<&str> {
-        if let Self::Text(text) = self { Some(text) } else { None }
+        match self {
+            Self::Text(text) => Some(text),
+            Self::LongText(long) => Some(long.text()),
+            _ => None,
+        }
+    }
+
+    /// As `text`, but a long one is not decoded yet.
+    pub fn lazy_text(&self) -> Option<Text<'_>> {
+        if let Self::LongText(long) = self { Some(Text::Long(long)) } else { self.text().map(Text::from) }
+    }
+
+    /// As `flattened`, but a long string is not decoded yet.
+    pub fn lazily_flattened(&self) -> Text<'_> {
+        self.lazy_text().unwrap_or_else(|| self.flattened().into())
     }
 
     pub fn text_or_empty(&self) -> &str {
@@ -102,7 +118,7 @@ impl<'a> Json<'a> {
     pub fn flattened(&self) -> Cow<'_, str> {
         match self {
             Self::Null => "".into(),
-            Self::Text(text) => Cow::Borrowed(text),
+            Self::Text(_) | Self::LongText(_) => self.text_or_empty().into(),
             other => other.to_string().into(),
         }
     }
@@ -174,88 +190,32 @@ impl fmt::Display for Json<'_> {
                 write!(out, "{number}")
             }
             Self::Number(number) => write!(out, "{number:e}"),
-            Self::Text(text) if text.contains('\\') => write!(out, "\"{}\"", text.replace('\\', "\\\\")),
-            Self::Text(text) => write!(out, "\"{text}\""),
+            Self::Text(_) | Self::LongText(_) => {
+                out.write_char('"')?;
+                for (place, piece) in self.text_or_empty().split('\\').enumerate() {
+                    out.write_str(if place == 0 { "" } else { "\\\\" })?;
+                    out.write_str(piece)?;
+                }
+                out.write_char('"')
+            }
             Self::List(items) => {
                 out.write_char('[')?;
-                items
-                    .iter()
-                    .enumerate()
-                    .try_for_each(|(place, item)| write!(out, "{}{item}", separator(place)))?;
+                for (place, item) in items.iter().enumerate() {
+                    out.write_str(separator(place))?;
+                    item.fmt(out)?;
+                }
                 out.write_char(']')
             }
             Self::Object(fields) => {
                 out.write_char('{')?;
-                fields.iter().enumerate().try_for_each(|(place, (key, value))| {
-                    write!(out, "{}\"{key}\":{value}", separator(place))
-                })?;
+                for (place, (name, value)) in fields.iter().enumerate() {
+                    [separator(place), "\"", name, "\":"]
+                        .iter()
+                        .try_for_each(|piece| out.write_str(piece))?;
+                    value.fmt(out)?;
+                }
                 out.write_char('}')
             }
         }
-    }
-}
-
-/// Reads one value, counting down how many more the document may have.
-#[derive(Clone, Copy)]
-struct Seed<'s>(&'s Cell<usize>);
-
-impl<'de> DeserializeSeed<'de> for Seed<'_> {
-    type Value = Json<'de>;
-
-    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Json<'de>, D::Error> {
-        self.0.set(self.0.get().checked_sub(1).ok_or_else(|| de::Error::custom("too many values"))?);
-        parser.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Seed<'_> {
-    type Value = Json<'de>;
-
-    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str("JSON")
-    }
-
-    fn visit_unit<E>(self) -> Result<Json<'de>, E> {
-        Ok(Json::Null)
-    }
-
-    fn visit_bool<E>(self, flag: bool) -> Result<Json<'de>, E> {
-        Ok(Json::Bool(flag))
-    }
-
-    fn visit_i64<E>(self, number: i64) -> Result<Json<'de>, E> {
-        Ok(Json::Number(number as f64))
-    }
-
-    fn visit_u64<E>(self, number: u64) -> Result<Json<'de>, E> {
-        Ok(Json::Number(number as f64))
-    }
-
-    fn visit_f64<E>(self, number: f64) -> Result<Json<'de>, E> {
-        Ok(Json::Number(number))
-    }
-
-    fn visit_borrowed_str<E>(self, text: &'de str) -> Result<Json<'de>, E> {
-        Ok(Json::Text(text.into()))
-    }
-
-    fn visit_str<E>(self, text: &str) -> Result<Json<'de>, E> {
-        Ok(Json::Text(text.to_owned().into()))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Json<'de>, A::Error> {
-        let mut items = Vec::new();
-        while let Some(item) = list.next_element_seed(self)? {
-            items.push(item);
-        }
-        Ok(Json::List(items))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Json<'de>, A::Error> {
-        let mut fields = Vec::new();
-        while let Some((Json::Text(key), value)) = object.next_entry_seed(self, self)? {
-            fields.push((key, value));
-        }
-        Ok(Json::Object(fields))
     }
 }

@@ -1,0 +1,184 @@
+//! Reads JSON into a tree. serde_json decodes every string that it passes, which for an agent's history would take
+//! longer than all the rest of recording it.
+
+use std::borrow::Cow;
+
+use super::Json;
+use super::text::{LongText, unescape};
+
+/// As serde_json has it. Deeper nesting could overflow the stack.
+const MAX_DEPTH: usize = 127;
+/// A string of this many bytes is checked and decoded only if it is used.
+const LONG_BYTES: usize = 256;
+
+pub fn parse(text: &str, most_values: usize) -> Option<Json<'_>> {
+    let mut parser = Parser { text, place: 0, values_left: most_values };
+    let json = parser.value(MAX_DEPTH)?;
+    parser.peek().is_none().then_some(json)
+}
+
+struct Parser<'a> {
+    text: &'a str,
+    place: usize,
+    values_left: usize,
+}
+
+impl<'a> Parser<'a> {
+    fn rest(&self) -> &'a [u8] {
+        &self.text.as_bytes()[self.place..]
+    }
+
+    /// The next byte that is no white space.
+    fn peek(&mut self) -> Option<u8> {
+        loop {
+            match *self.text.as_bytes().get(self.place)? {
+                b' ' | b'\n' | b'\r' | b'\t' => self.place += 1,
+                byte => return Some(byte),
+            }
+        }
+    }
+
+    fn take(&mut self, expected: u8) -> bool {
+        let is_there = self.peek() == Some(expected);
+        self.place += usize::from(is_there);
+        is_there
+    }
+
+    fn value(&mut self, depth_left: usize) -> Option<Json<'a>> {
+        self.values_left = self.values_left.checked_sub(1)?;
+        match self.peek()? {
+            b'"' => match self.spelling()? {
+                long if long.len() >= LONG_BYTES => Some(Json::LongText(Box::new(LongText::new(long)))),
+                short => decoded(short).map(Json::Text),
+            },
+            b'[' => self.sequence(b']', |parser| parser.value(depth_left.checked_sub(1)?)).map(Json::List),
+            b'{' => self.sequence(b'}', |parser| parser.field(depth_left.checked_sub(1)?)).map(Json::Object),
+            b'n' => self.word("null", Json::Null),
+            b't' => self.word("true", Json::Bool(true)),
+            b'f' => self.word("false", Json::Bool(false)),
+            _ => self.number().map(Json::Number),
+        }
+    }
+
+    fn sequence<T>(&mut self, closing: u8, item: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        self.place += 1;
+        let mut items = Vec::new();
+        while !self.take(closing) {
+            if !items.is_empty() && !self.take(b',') {
+                return None;
+            }
+            items.push(item(self)?);
+        }
+        Some(items)
+    }
+
+    fn field(&mut self, depth_left: usize) -> Option<(Cow<'a, str>, Json<'a>)> {
+        self.values_left = self.values_left.checked_sub(1)?;
+        let name = decoded(self.spelling()?)?;
+        self.take(b':').then_some(())?;
+        Some((name, self.value(depth_left)?))
+    }
+
+    fn word(&mut self, word: &str, value: Json<'a>) -> Option<Json<'a>> {
+        self.rest().starts_with(word.as_bytes()).then(|| self.place += word.len())?;
+        Some(value)
+    }
+
+    /// serde_json reads it, since hashes depend on how it rounds.
+    fn number(&mut self) -> Option<f64> {
+        let is_part = |byte: &&u8| matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E');
+        let spelling = &self.text[self.place..][..self.rest().iter().take_while(is_part).count()];
+        self.place += spelling.len();
+        serde_json::from_str(spelling).ok()
+    }
+
+    /// What stands between a string's quotes.
+    fn spelling(&mut self) -> Option<&'a str> {
+        self.take(b'"').then_some(())?;
+        let rest = self.rest();
+        let is_escaped =
+            |quote: usize| rest[..quote].iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 1;
+        let length = memchr::memchr_iter(b'"', rest).find(|quote| !is_escaped(*quote))?;
+        let spelling = &self.text[self.place..][..length];
+        self.place += length + 1;
+        Some(spelling)
+    }
+}
+
+fn decoded(spelling: &str) -> Option<Cow<'_, str>> {
+    // Without an early exit the compiler looks at many bytes at once.
+    let any = |is_it: fn(u8) -> bool| spelling.bytes().fold(false, |found, byte| found | is_it(byte));
+    if !any(|byte| byte < b' ' || byte == b'\\') {
+        return Some(spelling.into());
+    }
+    unescape(spelling).ok().filter(|_| !any(|byte| byte < b' ')).map(Cow::Owned)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::Value;
+
+    use super::*;
+
+    fn is_same(ours: &Json, theirs: &Value) -> bool {
+        match theirs {
+            Value::Null => ours.is_null(),
+            Value::Bool(flag) => ours.flag() == Some(*flag),
+            Value::Number(number) => matches!(ours, Json::Number(ours) if Some(*ours) == number.as_f64()),
+            Value::String(text) => ours.text() == Some(text),
+            Value::Array(items) => {
+                matches!(ours, Json::List(ours) if ours.len() == items.len())
+                    && ours.items().iter().zip(items).all(|(ours, theirs)| is_same(ours, theirs))
+            }
+            Value::Object(fields) => {
+                ours.is_object()
+                    && ours.fields().all(|(name, _)| fields.contains_key(name))
+                    && fields.iter().all(|(name, value)| is_same(&ours[&**name], value))
+            }
+        }
+    }
+
+    fn document(repeats: usize) -> impl Strategy<Value = String> {
+        let string =
+            format!(r#""([a é😀]|\\[nrtbf/"\\]|\\u00[0-9a-fA-F]{{2}}|\\ud83d\\ude00){{0,{repeats}}}""#);
+        let number = r"-?(0|[1-9][0-9]{0,22})(\.[0-9]{1,20})?([eE][-+]?[0-9]{1,2})?";
+        let leaf =
+            prop::string::string_regex(&format!("[ \n]?(null|true|false|{number}|{string}) ?")).unwrap();
+        leaf.prop_recursive(3, 12, 3, |inner| {
+            let field = ("[ab]", inner.clone()).prop_map(|(name, value)| format!("\"{name}\" :{value}"));
+            prop_oneof![
+                prop::collection::vec(inner, 0..3).prop_map(|items| format!("[{}]", items.join(","))),
+                prop::collection::vec(field, 0..3).prop_map(|fields| format!("{{ {}}}", fields.join(", "))),
+            ]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
+        #[test]
+        fn valid_json_reads_as_serde_json_reads_it(text in document(150)) {
+            prop_assert!(is_same(&parse(&text, 999).unwrap(), &serde_json::from_str(&text).unwrap()));
+        }
+
+        #[test]
+        fn damaged_json_is_refused_when_serde_json_refuses_it(
+            text in document(4),
+            place: prop::sample::Index,
+            damage in r#"[\[\]{},:"\\0.e\-+\nu]?"#,
+            cut in 0..2usize,
+        ) {
+            let mut letters: Vec<char> = text.replace("\\ud83d\\ude00", "").chars().collect();
+            let place = place.index(letters.len());
+            letters.splice(place..place + cut, damage.chars());
+            let text = String::from_iter(letters);
+            prop_assert_eq!(parse(&text, 999).is_some(), serde_json::from_str::<Value>(&text).is_ok(), "{}", text);
+        }
+    }
+
+    #[test]
+    fn deep_nesting_is_refused_and_half_a_character_is_replaced() {
+        assert!(parse(&"[".repeat(1_000_000), usize::MAX).is_none());
+        assert_eq!(parse(r#""\ud83d\ud83d\ude00\ude00a""#, 9).unwrap().text(), Some("\u{fffd}😀\u{fffd}a"));
+    }
+}
