@@ -1,6 +1,10 @@
 """Runs each load generator on the same work, and checks that it did all of it."""
 
 import json
+import selectors
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -127,6 +131,35 @@ def h2load(server: Server, body: bytes, connections: int, requests: int, *flags:
         cost = run([*command, "-H", "content-type: application/json", f"{server.url}/v1/chat/completions"]).expect(0)
     assert f" {requests} succeeded" in cost.output, cost.output
     return cost
+
+
+def post_each(server: Server, bodies: Iterator[bytes], connections: int) -> None:
+    """For bodies that differ, which h2load cannot send. Each connection has one request open at a time."""
+    with ExitStack() as stack, selectors.DefaultSelector() as selector:
+
+        def post(connection: socket.socket) -> None:
+            if body := next(bodies, None):
+                head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: m\r\ncontent-length: %d\r\n\r\n" % len(body)
+                connection.sendall(head + body)
+            else:
+                selector.unregister(connection)
+
+        for _ in range(connections):
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            selector.register(connection, selectors.EVENT_READ, (connection, bytearray()))
+            post(connection)
+        while selector.get_map():
+            ready = selector.select(10)
+            assert ready, "a request stalled"
+            for key, _ in ready:
+                connection, reply = key.data
+                data = connection.recv(1 << 16)
+                assert data, "a reply was cut"
+                reply += data
+                if reply.endswith(b"\r\n0\r\n\r\n"):
+                    reply.clear()
+                    post(connection)
 
 
 def h2load_latencies_us(server: Server, body: bytes, requests: int) -> Integers:

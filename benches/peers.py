@@ -24,10 +24,12 @@ from results import HEADER, Row, Settings, line
 MEASUREMENTS: dict[str, Callable[[Settings], Iterator[Row | str]]] = {
     "record-events": recording.cpu_per_event,
     "record-requests": recording.cpu_per_request,
+    "record-agents": recording.cpu_per_long_request,
     "record-memory": recording.memory_per_stream,
     "record-latency": recording.added_latency,
     "record-neighbours": recording.neighbours_gap,
     "parquet-size": recording.parquet_per_request,
+    "agent-storage": recording.storage_per_turn,
     "replay-streams": replaying.many_streams,
     "replay-rate": replaying.steady_rate,
     "replay-mooncake": replaying.mooncake,

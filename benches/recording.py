@@ -3,24 +3,39 @@
 import selectors
 import socket
 import struct
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import peer_tools
-from clients import UNTRUSTED, h2load, h2load_latencies_us
+from clients import UNTRUSTED, h2load, h2load_latencies_us, post_each
 from harness import FILE_LIMIT, TAILGATE, Server, free_port, recorder, serving
 from metering import Served, ended_children_cpu_s, fake_server, p99, query, run, running_cpu_s, scratch
 from results import OURS, Goal, Row, Settings, each
-from workloads import Trace, chat_request
+from workloads import Trace, agent_turns, chat_request, unshared_requests
 
 PROXIES = [OURS, "nginx", "HAProxy"]
+# Every one of these streams its replies. The first of each proxy has the usual settings.
+SETUPS = {
+    "nginx": "proxy_request_buffering off;",
+    "nginx, whole requests in memory": "proxy_request_buffering on; client_body_buffer_size 1m;",
+    "nginx, large buffers": "proxy_request_buffering off; client_body_buffer_size 256k; client_header_buffer_size 16k;",
+    "nginx, small buffers": "proxy_request_buffering off; client_body_buffer_size 1k; proxy_buffer_size 1k;"
+    " request_pool_size 1k; connection_pool_size 256;",
+    "HAProxy": "",
+    "HAProxy, large buffers": "tune.bufsize 262144",
+    "HAProxy, small buffers": "tune.bufsize 4096",
+}
 DIRECT = "no proxy"
 PROMPT_BYTES = 8000
+AGENTS = 40
 # Linux's number; Python has no name for it.
 SO_TIMESTAMPNS = 35
 
@@ -30,13 +45,13 @@ events {{ worker_connections {files}; }}
 http {{
   access_log off; client_body_temp_path {folder}; proxy_temp_path {folder};
   fastcgi_temp_path {folder}; uwsgi_temp_path {folder}; scgi_temp_path {folder};
-  keepalive_requests 1000000; client_max_body_size 0;
+  keepalive_requests 1000000; client_max_body_size 0; {settings}
   upstream model {{ server 127.0.0.1:{upstream}; keepalive 1024; keepalive_requests 1000000; }}
   server {{
     listen 127.0.0.1:{port} backlog=16384;
     location / {{
       proxy_pass http://model; proxy_http_version 1.1; proxy_set_header Connection "";
-      proxy_buffering off; proxy_request_buffering off;
+      proxy_buffering off;
     }}
   }}
 }}
@@ -47,6 +62,7 @@ HAPROXY = """
 global
   nbthread 1
   maxconn {connections}
+  {settings}
 listen model
   mode http
   bind 127.0.0.1:{port}
@@ -74,11 +90,13 @@ def proxy(name: str, upstream: Server, folder: Path) -> Iterator[Server]:
     port, config, files = free_port(), folder / "config", min(FILE_LIMIT, 20_000)
     if name == OURS:
         running = recorder(upstream.url, folder, "--threads", 1, "--admin", port)
-    elif name == "nginx":
-        config.write_text(NGINX.format(folder=folder, files=files, upstream=upstream.port, port=port))
+    elif name.startswith("nginx"):
+        config.write_text(NGINX.format(folder=folder, files=files, upstream=upstream.port, port=port, settings=SETUPS[name]))
         running = serving([peer_tools.debian("nginx"), "-e", "stderr", "-c", config], port)
     else:
-        config.write_text(HAPROXY.format(connections=files // 2 - 100, upstream=upstream.port, port=port))
+        config.write_text(
+            HAPROXY.format(connections=files // 2 - 100, upstream=upstream.port, port=port, settings=SETUPS[name])
+        )
         running = serving([peer_tools.debian("haproxy"), "-db", "-f", config], port)
     with running as server:
         # What a proxy does just after it begins to listen is start-up too.
@@ -111,6 +129,13 @@ def passage(name: str, ttft_ms: int, gap_ms: int, requests: int, tokens: int) ->
             assert recorded == (requests, tokens), f"recorded {recorded} requests and tokens, not {requests, tokens}"
 
 
+def beside_the_cheapest(settings: Settings, measure: Callable[[str], float]) -> dict[str, list[float]]:
+    """Measures every set-up, and lets the cheapest of each proxy stand for it."""
+    figures = settings.alternate([OURS, *SETUPS], measure)
+    print({name: round(median(rounds), 1) for name, rounds in figures.items()}, file=sys.stderr)
+    return {own: min((figures[name] for name in figures if name.startswith(own)), key=median) for own in PROXIES}
+
+
 def cpu_per_event(settings: Settings) -> Iterator[Row]:
     streams, tokens = 500, settings.size(200, 30)
 
@@ -119,34 +144,55 @@ def cpu_per_event(settings: Settings) -> Iterator[Row]:
             h2load(through.server, chat_request(PROMPT_BYTES, tokens), streams, streams)
         return through.cpu_s * 1e6 / (streams * tokens)
 
-    figures = settings.alternate(PROXIES, measure)
-    yield Row(f"`record`: CPU per streamed event, {streams} streams", "µs", figures, Goal(1.1, "nginx"), Goal(0.9, "nginx"))
+    figures = beside_the_cheapest(settings, measure)
+    yield Row(f"`record`: CPU per streamed event, {streams} streams", "µs", figures, Goal(1, "nginx"), Goal(0.9, "nginx"))
+
+
+def cpu_of_requests(settings: Settings, requests: int, send: Callable[[Server], object]) -> dict[str, list[float]]:
+    def measure(name: str) -> float:
+        with passage(name, 0, 0, requests, requests) as through:
+            send(through.server)
+        return through.cpu_s * 1e6 / requests
+
+    return beside_the_cheapest(settings, measure)
 
 
 def cpu_per_request(settings: Settings) -> Iterator[Row]:
-    requests = settings.size(64_000, 1280)
+    few, many = settings.size(20_000, 640), settings.size(64_000, 1280)
+    goals = Goal(1.3, "nginx"), Goal(1, "nginx")
+    for requests in few, many:
+        send = partial(h2load, body=chat_request(PROMPT_BYTES, 1), connections=64, requests=requests)
+        work = f"`record`: CPU per request, one 8 KB prompt {requests:,} times"
+        yield Row(work, "µs", cpu_of_requests(settings, requests, send), *goals)
+    figures = cpu_of_requests(settings, few, lambda server: post_each(server, unshared_requests(PROMPT_BYTES, few), 64))
+    yield Row(f"`record`: CPU per request, {few:,} different prompts of 8 KB", "µs", figures, *goals)
 
-    def measure(name: str) -> float:
-        with passage(name, 0, 0, requests, requests) as through:
-            h2load(through.server, chat_request(PROMPT_BYTES, 1), 64, requests)
-        return through.cpu_s * 1e6 / requests
 
-    figures = settings.alternate(PROXIES, measure)
-    yield Row("`record`: CPU per request, 8 KB prompt", "µs", figures, Goal(1.5, "nginx"), Goal(1, "nginx"))
+def cpu_per_long_request(settings: Settings) -> Iterator[Row]:
+    turns = settings.size(50, 3)
+    requests = AGENTS * turns
+    figures = cpu_of_requests(settings, requests, lambda server: post_each(server, agent_turns(AGENTS, turns), 4))
+    work = f"`record`: CPU per request, {AGENTS} agents with 400 KB histories, {turns} turns each"
+    yield Row(work, "µs", figures, Goal(2, "nginx"), Goal(1.3, "nginx"))
+    figures = cpu_of_requests(settings, requests, lambda server: post_each(server, unshared_requests(400_000, requests), 1))
+    yield Row("`record`: CPU per request, 400 KB prompts that share nothing", "µs", figures)
 
 
 def memory_per_stream(settings: Settings) -> Iterator[Row]:
     streams, tokens = settings.size(8000, 800), settings.size(8, 3)
 
-    def measure(name: str) -> float:
+    def measure(name: str, ramp: list[object]) -> float:
         with passage(name, 50, 500, streams, streams * tokens) as through:
-            # All at once they would overflow the listen queue, and some would come seconds late.
-            h2load(through.server, chat_request(PROMPT_BYTES, tokens), streams, streams, "-r", 50, "--rate-period", "10ms")
+            h2load(through.server, chat_request(PROMPT_BYTES, tokens), streams, streams, *ramp)
         assert through.all_overlapped, f"{name} never held all {streams} streams at once"
         return through.grown_kib / streams
 
-    figures = settings.alternate(PROXIES, measure)
-    yield Row(f"`record`: memory per stream, {streams:,} streams", "KiB", figures, Goal(1.5, "nginx"), Goal(1, "HAProxy"))
+    ramps: dict[str, list[object]] = {"at once": [], "at 5,000 a second": ["-r", 50, "--rate-period", "10ms"]}
+    for how, ramp in ramps.items():
+        figures = beside_the_cheapest(settings, partial(measure, ramp=ramp))
+        yield Row(
+            f"`record`: memory per stream, {streams:,} opened {how}", "KiB", figures, Goal(1, "nginx"), Goal(0.5, "nginx")
+        )
 
 
 def added_latency(settings: Settings) -> Iterator[Row]:
@@ -232,3 +278,19 @@ def parquet_per_request(settings: Settings) -> Iterator[Row]:
         for command, files in {"record": list(folder.glob("recording/*.parquet")), "replay": [out]}.items():
             work = f"`{command}`: Parquet per request, {input_tokens:,} unshared tokens (8 KB) in and {output_tokens} out"
             yield Row(work, "bytes", {OURS: [sum(file.stat().st_size for file in files) / requests]})
+
+
+def storage_per_turn(settings: Settings) -> Iterator[Row]:
+    for turns in settings.size(10, 2), settings.size(50, 3):
+        requests = AGENTS * turns
+        with fake_server(0, 0) as upstream, scratch() as folder:
+            with proxy(OURS, upstream, folder) as server:
+                post_each(server, agent_turns(AGENTS, turns), 1)
+                # A row is written within a second, and the header is a line too.
+                time.sleep(1)
+                [journal] = [path.read_bytes() for path in folder.glob(".*.journal")]
+                assert journal.count(b"\n") == requests + 1
+            parquet_bytes = sum(file.stat().st_size for file in folder.glob("*.parquet"))
+        work = f"per request, {AGENTS} agents with histories of 350 KB and more, {turns} turns each"
+        yield Row(f"`record`: Parquet {work}", "bytes", {OURS: [parquet_bytes / requests]}, Goal(3000), Goal(1000))
+        yield Row(f"`record`: journal {work}", "bytes", {OURS: [len(journal) / requests]})

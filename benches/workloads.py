@@ -38,6 +38,39 @@ def chat_request(prompt_bytes: int, tokens: int) -> bytes:
     return json.dumps({"model": "m", "messages": messages, "max_tokens": tokens, **streaming}, ensure_ascii=False).encode()
 
 
+def unshared_requests(prompt_bytes: int, requests: int) -> Iterator[bytes]:
+    """Prompts that differ from their first word on, so that nothing which a proxy remembers can help it."""
+    before, _, after = chat_request(prompt_bytes, 1).partition(b'"content": "')
+    return (b'%s"content": "%d %s' % (before, number, after) for number in range(requests))
+
+
+def agent_turns(agents: int, turns: int) -> Iterator[bytes]:
+    """Agents take turns at reading source code. Each begins with 350 KB of history, and each turn adds 2 KB."""
+    code = "".join(path.read_text() for path in sorted(ROOT.glob("src/**/*.rs")))
+    chance = random.Random(0)
+
+    def step() -> bytes:
+        call_id, start = f"call_{chance.getrandbits(96):024x}", chance.randrange(len(code) - 2000)
+        function = {"name": "read", "arguments": json.dumps({"path": f"src/{start}.rs"})}
+        reply = {"role": "assistant", "content": "Let me look.", "tool_calls": [{"id": call_id, "function": function}]}
+        result = {"role": "tool", "tool_call_id": call_id, "content": code[start : start + 1700]}
+        return f", {json.dumps(reply)}, {json.dumps(result)}".encode()
+
+    parameters = {"type": "object", "properties": {"path": {"type": "string", "description": "The file to read."}}}
+    tool = {"type": "function", "function": {"name": "read", "description": prose(700), "parameters": parameters}}
+    fields = {"model": "m", "max_tokens": 1, "stream": True, "stream_options": {"include_usage": True}, "tools": [tool] * 15}
+    histories = []
+    for agent in range(agents):
+        opening = [{"role": "system", "content": prose(12_000)}, {"role": "user", "content": f"Mend fault {agent}."}]
+        history = bytearray(json.dumps({**fields, "messages": opening}).removesuffix("]}").encode())
+        while len(history) < 350_000:
+            history += step()
+        histories.append(history)
+    for history in histories * turns:
+        history += step()
+        yield bytes(history) + b"]}"
+
+
 @dataclass
 class Trace:
     """Rows in Mooncake's form, which tailgate, vllm-rs and AIPerf all read. Times are in milliseconds."""

@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# Installs tailgate as a user would, from the packaged crate and from a git URL, and runs each binary's
-# demo outside the checkout. Both hold what is committed, so commit first.
+# Installs tailgate as a user would, from the packaged crate and from a git URL with cargo and with pip, and
+# runs each binary's demo outside the checkout. All hold what is committed, so commit first.
 # Usage: scripts/check-install.sh [cargo install flags, such as --debug]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 checkout=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-# One folder for both installs, so that the dependencies are built once.
+# One folder for all installs, so that the dependencies are built once.
 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target/install}")
 export CARGO_TARGET_DIR
 
@@ -28,7 +28,11 @@ cargo install --locked --root from-crate --path "$crate" "$@"
 forget_builds
 cargo install --locked --root from-git --git "file://$checkout" "$@"
 
-for root in from-crate from-git; do
+forget_builds
+python3 -m venv from-pip
+from-pip/bin/pip install -q --disable-pip-version-check "git+file://$checkout"
+
+for root in from-crate from-git from-pip; do
   (cd "$root" && bin/tailgate demo)
   echo "$root: installed, and its demo ran"
 done

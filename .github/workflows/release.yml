@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 makes a draft release with an archive for each platform.
+# A tag such as v0.1.0 makes a draft release with a wheel and an archive for each platform, and the images.
 name: release
 on:
   push:
@@ -15,26 +15,17 @@ jobs:
   build:
     strategy:
       matrix:
-        # Native runners, because the binary prints its own completions and man pages. The container's
-        # older Ubuntu keeps the glibc that it needs at 2.35.
+        # Native runners, because the binary runs its demo and prints its own completions and man pages.
         include:
-          - {runner: ubuntu-24.04, container: "ubuntu:22.04", target: x86_64-unknown-linux-gnu}
-          - {runner: ubuntu-24.04-arm, container: "ubuntu:22.04", target: aarch64-unknown-linux-gnu}
+          - {runner: ubuntu-24.04, target: x86_64-unknown-linux-gnu}
+          - {runner: ubuntu-24.04-arm, target: aarch64-unknown-linux-gnu}
           - {runner: macos-15-intel, target: x86_64-apple-darwin}
           - {runner: macos-15, target: aarch64-apple-darwin}
     runs-on: ${{ matrix.runner }}
-    container: ${{ matrix.container }}
     timeout-minutes: 60
     env:
       TARGET: ${{ matrix.target }}
     steps:
-      - name: Install what the container lacks
-        if: matrix.container
-        run: |
-          apt-get update
-          apt-get install -y --no-install-recommends build-essential ca-certificates curl git jq
-          curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --default-toolchain none
-          echo "$HOME/.cargo/bin" >>"$GITHUB_PATH"
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
@@ -43,7 +34,9 @@ jobs:
           rust=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
           rustup toolchain install "$rust" --profile minimal
           rustup default "$rust"
-          cargo build --release --locked --target "$TARGET"
+          scripts/build-wheel.sh "$TARGET"
+      - name: Install the wheel and run its demo
+        run: scripts/check-wheel.sh dist/*.whl
       - name: Pack
         run: |
           binary=target/$TARGET/release/tailgate
@@ -58,13 +51,7 @@ jobs:
           "$binary" completions zsh >"$name/completions/_tailgate"
           "$binary" completions fish >"$name/completions/tailgate.fish"
           "$binary" man --out "$name/man"
-          # The dependencies' licences ask that their notices go with a binary.
-          cargo metadata --locked --format-version 1 --filter-platform "$TARGET" |
-            jq -r '.packages[] | select(.source) | .manifest_path | rtrimstr("/Cargo.toml")' |
-            while read -r crate; do
-              printf '\n==== %s ====\n\n' "${crate##*/}"
-              find "$crate" -maxdepth 1 -type f \( -iname 'licen[cs]e*' -o -iname 'copying*' -o -iname 'notice*' \) -exec cat {} +
-            done >"$name/THIRD-PARTY-LICENSES"
+          scripts/third-party-licences.sh "$TARGET" >"$name/THIRD-PARTY-LICENSES"
           tar -czf "dist/$name.tar.gz" "$name"
       - uses: actions/upload-artifact@v4
         with:
@@ -72,8 +59,35 @@ jobs:
           path: dist
           if-no-files-found: error
 
+  image:
+    strategy:
+      matrix:
+        include:
+          - {runner: ubuntu-24.04, architecture: amd64}
+          - {runner: ubuntu-24.04-arm, architecture: arm64}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
+    env:
+      ARCHITECTURE: ${{ matrix.architecture }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - name: Build the image, run its demo, and save it for `docker load`
+        run: |
+          image=tailgate:${GITHUB_REF_NAME#v}
+          docker build --tag "$image" .
+          docker run --rm --workdir /tmp "$image" demo
+          mkdir dist
+          docker save "$image" | gzip >"dist/tailgate-$GITHUB_REF_NAME-image-$ARCHITECTURE.tar.gz"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: image-${{ matrix.architecture }}
+          path: dist
+          if-no-files-found: error
+
   publish:
-    needs: build
+    needs: [build, image]
     runs-on: ubuntu-latest
     timeout-minutes: 10
     permissions:
@@ -87,5 +101,5 @@ jobs:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
         run: |
-          sha256sum -- *.tar.gz >SHA256SUMS
-          gh release create "$GITHUB_REF_NAME" --draft --verify-tag --generate-notes -- *.tar.gz SHA256SUMS
+          sha256sum -- *.whl *.tar.gz >SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --draft --verify-tag --generate-notes -- *.whl *.tar.gz SHA256SUMS

@@ -24,6 +24,7 @@ mod tasks;
 #[cfg(test)]
 mod tests;
 mod tolerance;
+mod trend;
 mod validity;
 mod verdict;
 
@@ -56,5 +57,6 @@ pub use summary::server_metrics::{ServerChange, ServerFigure, ServerMetrics};
 pub use summary::table::Summary;
 pub use summary::tasks::TaskTimeline;
 pub use tolerance::Tolerance;
+pub use trend::{Trend, TrendCheck, TrendLine};
 pub use validity::server_gone::server_gone;
 pub use verdict::{Side, Verdict};

@@ -78,7 +78,7 @@ fn a_plain_shift_of_a_well_sampled_median_is_flagged_in_its_class_alone() {
             [Status::Regressed, Status::Unchanged]
         );
         assert!(
-            report.verdict == Some(Verdict::Fail) && report.headline.to_string().starts_with("rag is hurt")
+            report.verdict == Some(Verdict::Fail) && report.headline.to_string().starts_with("rag got worse")
         );
     }
 }

@@ -47,7 +47,7 @@ pub async fn run(args: Args) -> Result<Exit> {
     )?;
     let [baseline, candidate] = workflow::demo::run(&out, &Console, &Flag::set_by_signal()?).await?;
     let report = analysis::diff(&[baseline], &[candidate], &Criteria::default())?;
-    console::say("4. The diff says who is hurt.");
+    console::say("4. The diff says which class got worse.");
     console::print("\n");
     Reports::none().and_all_in(&out).deliver(&report)?;
     console::print("\n");

@@ -25,6 +25,7 @@ mod synth;
 mod target;
 #[cfg(test)]
 mod tests;
+mod trend;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -62,6 +63,7 @@ enum Command {
     Report(report::Args),
     Diff(diff::Args),
     Check(Box<check::Args>),
+    Trend(trend::Args),
     Plan(Box<plan::Args>),
     Fit(fit::Args),
     Predict(Box<predict::Args>),
@@ -175,6 +177,7 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<Exit> {
         Command::Sim(args) => block_on(sim::run(args)),
         Command::Report(args) => report::run(&args),
         Command::Diff(args) => diff::run(args),
+        Command::Trend(args) => trend::run(&args),
         Command::Convert(args) => convert::run(&args),
         Command::Compare(args) => compare::run(&args),
         Command::Synth(args) => synth::run(&args),

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::{Force, console};
-use crate::analysis::Report;
 use crate::analysis::capacity::{Choice, Plan, Sweep};
+use crate::analysis::{Report, Trend};
 use crate::error::{Error, Result};
 use crate::render::terminal::{self, Style};
 use crate::render::{csv, html, json, junit, markdown};
@@ -53,6 +53,16 @@ impl Shown for Plan {
         (csv::plan, "plan.csv"),
     ];
     const TERMINAL: fn(&Self, Style) -> String = terminal::plan;
+}
+
+impl Shown for Trend {
+    const FORMATS: &[(Renderer<Self>, &str)] = &[
+        (json, "trend.json"),
+        (html::trend, "trend.html"),
+        (markdown::trend, "trend.md"),
+        (csv::trend, "trend.csv"),
+    ];
+    const TERMINAL: fn(&Self, Style) -> String = terminal::trend;
 }
 
 impl Shown for Choice {

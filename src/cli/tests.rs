@@ -56,3 +56,18 @@ fn every_link_in_the_manual_leads_somewhere() {
         }
     }
 }
+
+#[test]
+fn every_message_that_the_manual_explains_is_one_of_ours() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let sources =
+        crate::store::list_below(&root.join("src")).unwrap().into_iter().chain([root.join("src/error.rs")]);
+    let code: String = sources.map(|path| fs::read_to_string(path).unwrap()).collect();
+    let page = fs::read_to_string(root.join("docs/troubleshooting.md")).unwrap();
+    let messages: Vec<&str> =
+        page.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next()).collect();
+    assert!(messages.len() > 20);
+    for piece in messages.iter().flat_map(|message| message.split('…')) {
+        assert!(code.contains(piece.trim()), "{piece}");
+    }
+}

@@ -9,6 +9,10 @@ const IDLE_LIMIT: Duration = Duration::from_secs(4);
 /// llama.cpp closes the connection after every stream, without saying so. Until a server has been seen
 /// not to, such a connection must stay open this long before it is trusted.
 const PROBATION: Duration = Duration::from_millis(250);
+/// The wait is that long because a server short of CPU may be slow to close. One that has ended this many more streams
+/// meanwhile is not, and opening a connection for each further request would cost more than the request does.
+const STREAMS_OF_A_QUICK_SERVER: usize = 200;
+const SHORTEST_PROBATION: Duration = Duration::from_millis(25);
 /// A busy connection is retired at this age, so that traffic follows a name that has moved.
 pub const MAX_AGE: Duration = Duration::from_secs(30);
 
@@ -91,8 +95,10 @@ impl<C: Pooled> Pool<C> {
 
     /// Ends probations that are over and closes what has been idle too long.
     pub fn sweep(&mut self, now: Instant) {
+        let probation =
+            if self.on_probation.len() > STREAMS_OF_A_QUICK_SERVER { SHORTEST_PROBATION } else { PROBATION };
         while let Some(mut idle) =
-            self.on_probation.pop_front_if(|idle| now.duration_since(idle.since) >= PROBATION)
+            self.on_probation.pop_front_if(|idle| now.duration_since(idle.since) >= probation)
         {
             self.stays_open_after_streams = idle.connection.is_open();
             self.ready.extend(self.stays_open_after_streams.then_some(idle));
@@ -143,6 +149,17 @@ mod tests {
             pool.take(now).is_some()
         });
         assert_eq!(first_reuse, Some(100));
+    }
+
+    #[test]
+    fn a_server_that_ends_hundreds_of_streams_at_once_shows_it_sooner() {
+        for (streams, stays_open, is_reused) in [(300, true, true), (300, false, false), (100, true, false)] {
+            let mut pool = Pool::default();
+            let start = Instant::now();
+            (0..streams).for_each(|_| pool.put(Fake(stays_open, start), true, start));
+            assert!(pool.take(start + Duration::from_millis(10)).is_none());
+            assert_eq!(pool.take(start + Duration::from_millis(30)).is_some(), is_reused);
+        }
     }
 
     #[test]

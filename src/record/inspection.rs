@@ -11,7 +11,7 @@ use super::metrics::DropReason;
 use super::queue::{Inspected, RequestBody};
 
 use crate::scrub::tokens::{self, TokenCounter};
-use crate::scrub::{HashKey, KnownParts, Scrubbed, SessionNames};
+use crate::scrub::{Envelope, HashKey, Histories, Pieces, SessionNames};
 use crate::trace::CountSource;
 use crate::wire::Request;
 use crate::wire::json::Json;
@@ -38,7 +38,7 @@ impl Inspection {
     pub fn inspect_if_small(
         &self,
         mut body: Box<RequestBody>,
-        known: &mut KnownParts,
+        known: &mut Histories,
     ) -> Option<Box<RequestBody>> {
         let small = if self.token_counter.is_some() { SMALL_BYTES_FOR_A_TOKENIZER } else { SMALL_BYTES };
         let limit = self.shared.forwarding.inspection_limit;
@@ -57,7 +57,7 @@ impl Inspection {
 
     /// Runs until the sender is gone.
     pub fn inspect_large(&self, bodies: Receiver<Box<RequestBody>>) {
-        let mut known = KnownParts::default();
+        let mut known = Histories::default();
         for mut body in bodies {
             let mut inspect = |body: &mut RequestBody| {
                 if self.shared.queue.has_given_up() {
@@ -83,22 +83,24 @@ impl Inspection {
     fn shape(
         &self,
         body: &mut RequestBody,
-        known: &mut KnownParts,
+        known: &mut Histories,
         tokenizer_deadline: Duration,
     ) -> Result<Box<Inspected>, DropReason> {
-        let bytes = body.joined();
-        let json = Json::parse(&bytes).ok_or(DropReason::Unparsable)?;
-        let request = Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
+        let pieces = Pieces::new(&body.pieces);
         let unnamed = SessionNames::default();
         let names = body.session_names.as_deref().unwrap_or(&unnamed);
-        let mut shape = Scrubbed::of(&request, names, &self.key, known);
+        let envelope = Envelope { api: body.api, path: &body.path, names, key: &self.key };
+        let mut shape = known.scrub(&pieces, envelope).ok_or(DropReason::Unparsable)?;
         if seed::fraction(shape.conversation) >= self.sample {
             return Err(DropReason::SampledOut);
         }
         // Where the server will say, the slow count is spared, and the estimate covers a cancellation.
-        let (tokens, source) = if request.usage_expected || self.token_counter.is_none() {
+        let (tokens, source) = if shape.usage_expected || self.token_counter.is_none() {
             (shape.estimated_tokens, CountSource::Estimate)
         } else {
+            let bytes = pieces.whole();
+            let json = Json::parse(&bytes).ok_or(DropReason::Unparsable)?;
+            let request = Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
             let is_late = || body.complete_at.elapsed() > tokenizer_deadline;
             tokens::of_prompt(&request, |text| self.count(text, is_late))
         };
@@ -119,7 +121,7 @@ fn unpack(body: &mut RequestBody, limit: usize) -> Result<(), DropReason> {
         Undecodable::Damaged => DropReason::Unparsable,
     };
     if let Some(mut decoder) = Decoder::for_encoding(&body.encoding, limit).map_err(reason)? {
-        body.pieces = vec![decoder.decode(&body.joined()).map_err(reason)?.into()];
+        body.pieces = vec![decoder.decode(&Pieces::new(&body.pieces).whole()).map_err(reason)?.into()];
         body.encoding.clear();
     }
     body.holding.grow_to(body.length()).then_some(()).ok_or(DropReason::Memory)

@@ -13,7 +13,7 @@ use super::names::NameFilter;
 use super::queue::{Exchange, Job, RequestBody};
 use super::sink::Sink;
 use super::{Options, Shared};
-use crate::scrub::KnownParts;
+use crate::scrub::Histories;
 use crate::trace::classes::Automatic;
 use crate::trace::{CountSource, Manifest, Outcome, RequestOption, Row, Shape};
 use crate::wire::estimate;
@@ -29,7 +29,7 @@ const FLUSH_EVERY: Duration = Duration::from_millis(100);
 const YIELD_EVERY: Duration = Duration::from_micros(50);
 
 pub struct Inspector {
-    known_parts: KnownParts,
+    histories: Histories,
     shared: Arc<Shared>,
     inspection: Arc<Inspection>,
     /// To the thread for large bodies; `None` once no more will come.
@@ -63,7 +63,7 @@ impl Inspector {
             .name("inspect-large".into())
             .spawn(move || of_large.inspect_large(queued))?;
         let inspector = Self {
-            known_parts: KnownParts::default(),
+            histories: Histories::default(),
             shared,
             inspection,
             large_bodies: Some(large_bodies),
@@ -94,6 +94,7 @@ impl Inspector {
             early.append(&mut unready);
             // At the end every body that will ever come is among `jobs`.
             jobs.extend(early.extract_if(.., |job| is_last || !job.awaits_body()));
+
             let mut yielded = Instant::now();
             for job in jobs {
                 // A bug in inspecting one request must not end the recording of all others.
@@ -129,7 +130,7 @@ impl Inspector {
     fn work(&mut self, job: Job) -> Option<Row> {
         match job {
             Job::Request(body) => {
-                let large = self.inspection.inspect_if_small(body, &mut self.known_parts)?;
+                let large = self.inspection.inspect_if_small(body, &mut self.histories)?;
                 // Without its thread the body is dropped, and its request counts as incomplete.
                 let _ = self.large_bodies.as_ref()?.send(large);
                 None

@@ -29,7 +29,7 @@ pub struct RequestBody {
     pub path: String,
     pub encoding: String,
     pub session_names: Option<Box<SessionNames>>,
-    /// As they came. The inspector joins them, so that forwarding need not copy them.
+    /// As they came, so that forwarding need not copy them.
     pub pieces: Vec<Bytes>,
     pub shape: ShapeSlot,
     pub holding: Holding,
@@ -40,15 +40,6 @@ pub struct RequestBody {
 impl RequestBody {
     pub fn length(&self) -> usize {
         self.pieces.iter().map(Bytes::len).sum()
-    }
-
-    pub fn joined(&mut self) -> Bytes {
-        if self.pieces.len() != 1 {
-            let mut whole = Vec::with_capacity(self.length());
-            self.pieces.drain(..).for_each(|piece| whole.extend_from_slice(&piece));
-            self.pieces.push(whole.into());
-        }
-        self.pieces[0].clone()
     }
 
     pub fn settle_with(&mut self, inspect: impl FnOnce(&mut Self) -> Result<Box<Inspected>, DropReason>) {

@@ -1,14 +1,9 @@
 //! The tables and lines of a sweep, and of several side by side, for every format.
 
 use super::grid::{Entry, Grid, Tone};
-use super::verdict_word;
-use crate::analysis::Verdict;
+use crate::analysis::Metric;
 use crate::analysis::capacity::{Binding, Choice, Step, StepStatus, Stop, Sweep};
 use crate::units::{count, counted, latency, money, percent, quantity};
-
-pub fn title(verdict: Verdict, if_found: &'static str) -> &'static str {
-    if verdict == Verdict::Pass { if_found } else { verdict_word(verdict) }
-}
 
 fn status(step: &Step) -> Entry {
     let tone = match step.status {
@@ -42,11 +37,13 @@ pub fn steps(sweep: &Sweep) -> Grid {
             step.level.into(),
             status(step),
             quantity(step.requests_per_second).into(),
-            quantity(step.output_tokens_per_second).into(),
-            quantity(step.goodput).into(),
             Entry::or_dash(step.total.ttft_p95_ms, latency),
+            Entry::or_dash(step.total.tpot_p95_ms, latency),
             Entry::or_dash(step.total.e2e_p95_ms, latency),
             Entry::or_dash(step.error_rate, percent),
+            why.unwrap_or_default().into(),
+            quantity(step.output_tokens_per_second).into(),
+            quantity(step.goodput).into(),
         ];
         if has_tasks {
             row.push(Entry::or_dash(step.total.task_p95_ms, latency));
@@ -55,13 +52,24 @@ pub fn steps(sweep: &Sweep) -> Grid {
                 format!("{} of {}", quantity(offered), quantity(planned))
             }));
         }
-        row.push(why.unwrap_or_default().into());
+
         row
     });
     let level = format!(">{}", sweep.subject.over);
-    let usual = [&level, "result", ">req/s", ">out tok/s", ">goodput", ">TTFT p95", ">E2E p95", ">errors"];
+    let usual = [
+        &level,
+        "result",
+        ">req/s",
+        ">TTFT p95",
+        ">TPOT p95",
+        ">E2E p95",
+        ">errors",
+        "why",
+        ">out tok/s",
+        ">goodput",
+    ];
     let of_tasks = [">task p95", ">offered/s"].into_iter().filter(|_| has_tasks);
-    Grid::new(usual.into_iter().chain(of_tasks).chain(["why"]), rows)
+    Grid::new(usual.into_iter().chain(of_tasks), rows)
 }
 
 pub fn reasons(sweep: &Sweep) -> Grid {
@@ -74,7 +82,7 @@ pub fn reasons(sweep: &Sweep) -> Grid {
 fn stop_reason(stop: Stop) -> &'static str {
     match stop {
         Stop::Running => "not yet",
-        Stop::Converged => "the search narrowed to 10%, or to one slot",
+        Stop::Converged => "the limit was found to within 10%, or one open request",
         Stop::LevelsDone => "every given level was tried",
         Stop::MaxLevel => "it reached --max-level",
         Stop::MaxSteps => "it reached --max-steps",
@@ -114,31 +122,32 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
             counted(sizing.spares, "spare")
         )
     });
-    let knee = match sweep.knee {
-        Some(level) if level == sweep.steps[0].level => format!("{over} {level}, or lower"),
-        Some(level) => format!("{over} {level}"),
-        None => "not reached".into(),
-    };
+    let knee = sweep.knee.map(|level| {
+        let or_lower = if level == sweep.steps[0].level { ", or lower" } else { "" };
+        format!("up to {over} {level}{or_lower}; beyond that, latency grows faster than throughput")
+    });
     let passing = sweep.steps.iter().find(|step| Some(step.level) == sweep.max_passing);
     let share_sent = passing
         .and_then(|step| step.share_sent)
         .map(|share| format!("{} of the trace's work, at the passing level", percent(share)));
     let lines = [
+        ("fleet", fleet),
+        ("cost", (!prices.is_empty()).then(|| format!("{at_most}{}", prices.join("; ")))),
         (
             "limited by",
             sweep.binding.as_ref().map(|limit| {
                 binding(limit) + &limit.slo.iter().map(|slo| format!(" ({slo})")).collect::<String>()
             }),
         ),
-        ("knee", Some(knee)),
+        ("efficient", knee),
         ("sent", share_sent),
-        ("cost", (!prices.is_empty()).then(|| format!("{at_most}{}", prices.join("; ")))),
-        ("fleet", fleet),
         ("assuming", sizing.map(|sizing| sizing.assumption.clone())),
         ("stopped", Some(stop_reason(sweep.stop_reason).into())),
     ];
     lines.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
 }
+
+pub const OFFERS_NOTE: &str = "* is the cheapest. The costs are of the whole fleet for an hour, and of 1,000 requests. The latencies are the slowest class's.";
 
 pub fn offers(choice: &Choice) -> Grid {
     let rows = choice.sweeps.iter().map(|offer| {
@@ -151,31 +160,21 @@ pub fn offers(choice: &Choice) -> Grid {
             } else {
                 (&offer.name).into()
             },
+            Entry::or_dash(sizing, |sizing| count(sizing.replicas)),
+            Entry::or_dash(sizing.and_then(|sizing| sizing.hourly_cost), money),
+            Entry::or_dash(offer.cost.cost_per_1000, money),
+            Entry::or_dash(offer.slowest_p95_ms.get(&Metric::Ttft).copied(), latency),
+            Entry::or_dash(offer.slowest_p95_ms.get(&Metric::Tpot).copied(), latency),
             offer.max_passing.map_or(Entry::toned("none", Tone::Bad), |level| {
                 format!("{} {least}{level}{}", offer.over, if offer.predicted { " (plan)" } else { "" })
                     .into()
             }),
             Entry::or_dash(offer.requests_per_second, quantity),
-            Entry::or_dash(offer.cost.cost_per_1000, money),
-            Entry::or_dash(offer.cost.cost_per_million_tokens, money),
-            Entry::or_dash(sizing, |sizing| count(sizing.replicas)),
             Entry::or_dash(sizing, |sizing| sizing.gpus.to_string()),
-            Entry::or_dash(sizing.and_then(|sizing| sizing.hourly_cost), money),
+            Entry::or_dash(offer.cost.cost_per_million_tokens, money),
             Entry::or_dash(offer.binding.as_ref(), binding),
         ]
     });
-    Grid::new(
-        [
-            "sweep",
-            "passes",
-            ">req/s",
-            ">per 1,000",
-            ">per M tok",
-            ">replicas",
-            ">GPUs",
-            ">an hour",
-            "limited by",
-        ],
-        rows,
-    )
+    let costs = ["set-up", ">replicas", ">an hour", ">per 1,000", ">TTFT p95", ">TPOT p95"];
+    Grid::new(costs.into_iter().chain(["passes up to", ">req/s", ">GPUs", ">per M tok", "limited by"]), rows)
 }

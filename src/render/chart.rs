@@ -1,141 +1,80 @@
 //! A line chart as inline SVG. Series differ in dash and marker as well as colour, and every point gives
-//! its value on hover without any script.
+//! its value on hover without any script. No two labels overlap.
 
 use maud::{Markup, Render, html};
+use unicode_width::UnicodeWidthStr;
 
-use super::printable;
+use super::axis::Fitted;
+pub use super::axis::{Axis, Scale};
+use super::{printable, shortened};
 use crate::analysis::{Point, Side};
-use crate::units;
 
 const WIDTH: f64 = 340.0;
-const HEIGHT: f64 = 200.0;
-const LEFT: f64 = 52.0;
-const RIGHT: f64 = WIDTH - 16.0;
+const HEIGHT: f64 = 204.0;
+const RIGHT: f64 = WIDTH - 20.0;
 const TOP: f64 = 8.0;
-const BOTTOM: f64 = HEIGHT - 38.0;
-const LEAST_LOGARITHMIC: f64 = 0.01;
+const BOTTOM: f64 = HEIGHT - 42.0;
+/// The page cannot measure its text, so these allow for a wide font.
+const LINE_HEIGHT: f64 = 14.0;
+const DIGIT_WIDTH: f64 = 6.8;
+const CAPITAL_WIDTH: f64 = 10.5;
+const MAX_NAME_WIDTH: usize = 18;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Scale {
-    /// From zero.
-    Linear,
-    Doubling,
-    Logarithmic,
-    /// Quantiles, with each further nine given the same room.
-    Tail,
+fn text_width(text: &str) -> f64 {
+    let wide = text.chars().filter(|c| c.is_uppercase() || "mw@%…".contains(*c)).count();
+    text.width() as f64 * DIGIT_WIDTH + wide as f64 * (CAPITAL_WIDTH - DIGIT_WIDTH)
 }
 
-#[derive(Clone)]
-pub struct Axis {
-    /// With its unit.
-    pub label: String,
-    pub scale: Scale,
+#[derive(Clone, Copy)]
+pub enum Line {
+    /// These two are at a value of `y`.
+    Limit,
+    Baseline,
+    /// And these at a value of `x`.
+    Passing,
+    Efficient,
 }
 
-impl Axis {
-    pub fn new(label: &str, scale: Scale) -> Self {
-        Self { label: label.into(), scale }
-    }
-}
-
-/// A labelled line across the chart.
+/// A line across the chart. Its label goes below the chart, since lines may lie close together.
 pub struct Guide {
-    pub label: String,
-    pub at: f64,
+    /// The style sheet has a look for each.
+    look: &'static str,
+    is_upright: bool,
+    label: String,
+    at: f64,
+}
+
+impl Guide {
+    pub fn new(line: Line, label: &str, at: f64) -> Self {
+        let (look, is_upright) = match line {
+            Line::Limit => ("limit", false),
+            Line::Baseline => ("pinned", false),
+            Line::Passing => ("passing", true),
+            Line::Efficient => ("efficient", true),
+        };
+        Self { look, is_upright, label: printable(label), at }
+    }
 }
 
 pub struct Series {
     /// The style sheet has a look for each side and router.
-    name: String,
+    look: String,
+    /// Written beside its first point, where there is room.
+    name: Option<String>,
     pub points: Vec<Point>,
 }
 
 impl Series {
-    pub fn named(name: &str, points: Vec<Point>) -> Self {
-        Self { name: name.into(), points }
+    pub fn named(look: &str, points: Vec<Point>) -> Self {
+        Self { look: look.into(), name: None, points }
     }
 
     pub fn of(side: Option<Side>, points: Vec<Point>) -> Self {
-        Self { name: side.map(|side| side.to_string()).unwrap_or_default(), points }
-    }
-}
-
-impl Scale {
-    fn position(self, value: f64) -> f64 {
-        match self {
-            Self::Linear => value,
-            Self::Doubling => value.max(1.0).log2(),
-            Self::Logarithmic => value.max(LEAST_LOGARITHMIC).log10(),
-            Self::Tail => -(1.0 - value).log10(),
-        }
+        Self::named(&side.map(|side| side.to_string()).unwrap_or_default(), points)
     }
 
-    fn show(self, value: f64) -> String {
-        match self {
-            Self::Tail => format!("p{}", (value * 1000.0).round() / 10.0),
-            _ if value.fract() == 0.0 => units::count(value as u64),
-            _ => units::quantity(value),
-        }
-    }
-
-    /// Round values whose first and last are the ends of the axis.
-    fn ticks(self, lowest: f64, highest: f64) -> Vec<f64> {
-        let up_to_highest = |all: &mut dyn Iterator<Item = f64>| {
-            let mut previous = f64::NEG_INFINITY;
-            all.enumerate()
-                .take_while(|(place, tick)| std::mem::replace(&mut previous, *tick) < highest || *place < 2)
-                .map(|(_, tick)| tick)
-                .collect()
-        };
-        match self {
-            Self::Tail => up_to_highest(&mut [0.0, 0.5, 0.9, 0.99, 0.999].into_iter()),
-            Self::Doubling => {
-                let step = ((highest / lowest.max(1.0)).log2() / 5.0).ceil().max(1.0);
-                up_to_highest(&mut (0..).map(|place| lowest.max(1.0) * (step * f64::from(place)).exp2()))
-            }
-            Self::Logarithmic => {
-                let lowest = lowest.max(LEAST_LOGARITHMIC);
-                let factors: &[f64] = if highest < 30.0 * lowest { &[1.0, 2.0, 5.0] } else { &[1.0] };
-                let round =
-                    (-2..).flat_map(|power| factors.iter().map(move |factor| factor * 10f64.powi(power)));
-                let first = round.clone().take_while(|tick| *tick <= lowest).count();
-                up_to_highest(&mut round.skip(first.saturating_sub(1)))
-            }
-            Self::Linear => {
-                let rough = if highest > 0.0 { highest / 4.0 } else { 1.0 };
-                let magnitude = 10f64.powf(rough.log10().floor());
-                let step = [1.0, 2.0, 5.0]
-                    .into_iter()
-                    .find(|factor| factor * magnitude >= rough * 0.8)
-                    .unwrap_or(10.0)
-                    * magnitude;
-                up_to_highest(&mut (0..).map(|place| step * f64::from(place)))
-            }
-        }
-    }
-}
-
-/// An axis fitted to its values and to a stretch of the picture.
-struct Fitted {
-    scale: Scale,
-    ticks: Vec<f64>,
-    pixels: (f64, f64),
-}
-
-impl Fitted {
-    fn new(scale: Scale, values: impl Iterator<Item = f64> + Clone, pixels: (f64, f64)) -> Self {
-        Self {
-            scale,
-            ticks: scale.ticks(values.clone().fold(f64::MAX, f64::min), values.fold(0.0, f64::max)),
-            pixels,
-        }
-    }
-
-    fn pixel(&self, value: f64) -> f64 {
-        let [start, end, at] =
-            [self.ticks[0], self.ticks[self.ticks.len() - 1], value].map(|value| self.scale.position(value));
-        ((self.pixels.0 + (self.pixels.1 - self.pixels.0) * (at - start) / (end - start)) * 10.0).round()
-            / 10.0
+    pub fn dot(look: &str, name: &str, point: Point) -> Self {
+        Self { name: Some(printable(name)), ..Self::named(look, vec![point]) }
     }
 }
 
@@ -144,14 +83,49 @@ pub struct Chart {
     pub x: Axis,
     pub y: Axis,
     pub series: Vec<Series>,
-    /// At a value of `x`, and of `y`.
-    pub upright: Vec<Guide>,
-    pub level: Vec<Guide>,
+    pub guides: Vec<Guide>,
 }
+
+/// A rectangle: its left, top, right and bottom.
+type Area = [f64; 4];
 
 impl Chart {
     pub fn new(title: &str, x: Axis, y: Axis, series: Vec<Series>) -> Self {
-        Self { title: printable(title), x, y, series, upright: Vec::new(), level: Vec::new() }
+        Self { title: printable(title), x, y, series, guides: Vec::new() }
+    }
+
+    /// Each name takes the first free place around its dot. One that finds none shows only on hover.
+    fn place_names(&self, x: &Fitted, y: &Fitted, left: f64) -> Vec<(String, Area)> {
+        let dot = |series: &Series| {
+            let point = series.points.first()?;
+            Some((shortened(series.name.as_ref()?, MAX_NAME_WIDTH), x.pixel(point.x), y.pixel(point.y)))
+        };
+        let dots: Vec<_> = self.series.iter().filter_map(dot).collect();
+        let mut taken: Vec<Area> =
+            dots.iter().map(|(_, x, y)| [x - 3.0, y - 3.0, x + 3.0, y + 3.0]).collect();
+        let mut placed = Vec::new();
+        for (name, x, y) in dots {
+            let width = text_width(&name);
+            let corners =
+                [-0.5, -1.3, 0.3].into_iter().flat_map(|rise| [(x + 6.0, rise), (x - 6.0 - width, rise)]);
+            let mut areas = corners
+                .map(|(x, rise)| [x, y + rise * LINE_HEIGHT, x + width, y + (rise + 1.0) * LINE_HEIGHT]);
+            let is_free = |own: &Area| {
+                let meets = |other: &Area| {
+                    own[0] < other[2] && other[0] < own[2] && own[1] < other[3] && other[1] < own[3]
+                };
+                own[0] >= left
+                    && own[1] >= 0.0
+                    && own[2] <= WIDTH
+                    && own[3] <= BOTTOM + 4.0
+                    && !taken.iter().any(meets)
+            };
+            if let Some(area) = areas.find(is_free) {
+                taken.push(area);
+                placed.push((name, area));
+            }
+        }
+        placed
     }
 }
 
@@ -161,9 +135,17 @@ impl Render for Chart {
         if points.clone().next().is_none() {
             return html! {};
         }
-        let x = Fitted::new(self.x.scale, points.clone().map(|point| point.x), (LEFT, RIGHT));
-        let heights = points.map(|point| point.y).chain(self.level.iter().map(|guide| guide.at));
-        let y = Fitted::new(self.y.scale, heights, (BOTTOM, TOP));
+        let guides = |is_upright| {
+            self.guides.iter().filter(move |guide| guide.is_upright == is_upright).map(|guide| guide.at)
+        };
+        let y = Fitted::new(
+            self.y.scale,
+            points.clone().map(|point| point.y).chain(guides(false)),
+            (BOTTOM, TOP),
+        );
+        let widest = y.ticks.iter().map(|tick| text_width(&y.scale.show(*tick))).fold(0.0, f64::max);
+        let left = (widest + 22.0).max(52.0).round();
+        let x = Fitted::new(self.x.scale, points.map(|point| point.x).chain(guides(true)), (left, RIGHT));
         let corner = |point: &Point| format!("{},{} ", x.pixel(point.x), y.pixel(point.y));
         let value = |point: &Point| {
             format!("{}: {} at {}", self.y.label, y.scale.show(point.y), x.scale.show(point.x))
@@ -172,34 +154,40 @@ impl Render for Chart {
             figure {
                 figcaption { (self.title) }
                 svg viewBox={ "0 0 " (WIDTH) " " (HEIGHT) } role="img" aria-label=(self.title) {
-                    @for &tick in &y.ticks {
-                        line.rule x1=(LEFT) x2=(RIGHT) y1=(y.pixel(tick)) y2=(y.pixel(tick)) {}
-                        text.end x=(LEFT - 5.0) y=(y.pixel(tick) + 3.0) { (y.scale.show(tick)) }
+                    @for tick in y.labelled_ticks(|_| LINE_HEIGHT) {
+                        line.rule x1=(left) x2=(RIGHT) y1=(y.pixel(tick)) y2=(y.pixel(tick)) {}
+                        text.end x=(left - 5.0) y=(y.pixel(tick) + 3.0) { (y.scale.show(tick)) }
                     }
-                    @for &tick in &x.ticks {
-                        text x=(x.pixel(tick)) y=(BOTTOM + 14.0) { (x.scale.show(tick)) }
+                    @for tick in x.labelled_ticks(|label| text_width(label) + 3.0) {
+                        text x=(x.pixel(tick)) y=(BOTTOM + 18.0) { (x.scale.show(tick)) }
                     }
-                    text x=((LEFT + RIGHT) / 2.0) y=(HEIGHT - 6.0) { (self.x.label) }
+                    text x=((left + RIGHT) / 2.0) y=(HEIGHT - 6.0) { (self.x.label) }
                     text transform={ "translate(10 " ((TOP + BOTTOM) / 2.0) ") rotate(-90)" } { (self.y.label) }
-                    @for (place, guide) in self.upright.iter().enumerate() {
-                        line.guide x1=(x.pixel(guide.at)) x2=(x.pixel(guide.at)) y1=(TOP) y2=(BOTTOM) {}
-                        text.end x=(x.pixel(guide.at) - 3.0) y=(BOTTOM - 4.0 - 11.0 * place as f64) { (guide.label) }
-                    }
-                    @for guide in &self.level {
-                        line.limit x1=(LEFT) x2=(RIGHT) y1=(y.pixel(guide.at)) y2=(y.pixel(guide.at)) {}
-                        text.limit x=(LEFT + 3.0) y=(y.pixel(guide.at) - 3.0) { (printable(&guide.label)) }
+                    @for guide in &self.guides {
+                        @let [x1, x2, y1, y2] = match guide.is_upright {
+                            true => [x.pixel(guide.at), x.pixel(guide.at), TOP, BOTTOM],
+                            false => [left, RIGHT, y.pixel(guide.at), y.pixel(guide.at)],
+                        };
+                        line class={ "guide " (guide.look) } x1=(x1) x2=(x2) y1=(y1) y2=(y2) {}
                     }
                     @for series in &self.series {
-                        @let side = &series.name;
-                        g class={ "series " (side) } {
+                        g class={ "series " (series.look) } {
                             polyline points=(series.points.iter().map(corner).collect::<String>()) {}
                             @for point in &series.points {
                                 circle cx=(x.pixel(point.x)) cy=(y.pixel(point.y)) r="2" {
-                                    title { (side) " " (value(point)) }
+                                    title { (series.name.as_ref().unwrap_or(&series.look)) " " (value(point)) }
                                 }
                             }
                         }
                     }
+                    @for (name, area) in self.place_names(&x, &y, left) {
+                        text.name x=(area[0].round()) y=((area[3] - 3.5).round()) { (name) }
+                    }
+                }
+                @if !self.guides.is_empty() {
+                    p.guides { @for guide in &self.guides {
+                        span { span class={ "key guide " (guide.look) } {} " " (guide.label) }
+                    } }
                 }
             }
         }

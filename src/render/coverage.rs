@@ -68,7 +68,7 @@ pub fn facts(report: &Report) -> Vec<(&'static str, String)> {
         format!("{change} with {} open: {}", counted(coverage.capacity_concurrency, "request"), cell.status)
     });
     let time = format!(
-        "{} of {}, for {} of runs and {} at saturation",
+        "{} of {}, for {} of runs and {} at full load",
         span(coverage.took_s),
         span(coverage.budget_s),
         counted(coverage.pairs, "pair"),

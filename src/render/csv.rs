@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::{printable, sections};
 use crate::analysis::capacity::{Choice, Plan, Sweep};
-use crate::analysis::{Metric, Report, Summary};
+use crate::analysis::{Metric, Report, Summary, Trend};
 use crate::trace::names::spreadsheet_safe;
 
 #[derive(Default, Serialize)]
@@ -170,6 +170,18 @@ pub fn plan(plan: &Plan) -> String {
             .map(move |result| (fleet, text(&result.class), text(&result.slo), result.value, result.unit))
     });
     table(&["router", "replicas", "meets_slos", "cached_share", "class", "slo", "predicted", "unit"], lines)
+}
+
+pub fn trend(trend: &Trend) -> String {
+    const HEADER: &str = "folder,started,verdict,class,metric,quantile,baseline,candidate,ratio,status";
+    let lines = trend.checks.iter().flat_map(|check| {
+        check.cells.iter().map(|cell| {
+            let figure =
+                (text(&cell.class), cell.metric, cell.quantile, cell.values(), cell.ratio, cell.status);
+            (text(&check.folder), &check.started, check.verdict, figure)
+        })
+    });
+    table(&HEADER.split(',').collect::<Vec<_>>(), lines)
 }
 
 pub fn choice(choice: &Choice) -> String {

@@ -1,6 +1,6 @@
 //! A table of text, which the terminal, Markdown and HTML each draw in their own way.
 
-use crate::analysis::{SloStatus, Status};
+use crate::analysis::{SloStatus, Status, Verdict};
 use crate::units;
 
 /// Always doubled by a word or a mark, so nothing depends on colour.
@@ -20,6 +20,16 @@ impl From<Status> for Tone {
             Status::Improved => Self::Good,
             Status::Unknown => Self::Doubt,
             Status::Unchanged => Self::Plain,
+        }
+    }
+}
+
+impl From<Verdict> for Tone {
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Pass => Self::Good,
+            Verdict::Fail => Self::Bad,
+            Verdict::Inconclusive => Self::Doubt,
         }
     }
 }

@@ -4,14 +4,16 @@
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::grid::{Grid, Tone};
-use super::{capacity, plots, printable, run_facts, sections, sweep_plots, tasks, verdict_word};
+use super::opening::{self, Opening};
+use super::{capacity, plots, printable, run_facts, sections, sweep_plots, tasks};
 use crate::analysis::capacity::{Choice, Plan, Sweep};
-use crate::analysis::{Caveat, Effect, Metric, Report, Summary, Verdict};
+use crate::analysis::{Caveat, Effect, Metric, Report, Summary, Trend};
 
 const MAX_ROWS: usize = 400;
 const MAX_CLASSES: usize = 64;
 const MAX_CHARTED_CLASSES: usize = 10;
 const MAX_DETAILED_RUNS: usize = 6;
+const MAX_CHECKS: usize = 104;
 
 fn table(grid: Grid) -> Markup {
     let grid = grid.at_most(MAX_ROWS);
@@ -60,14 +62,14 @@ fn comparison(report: &Report) -> Markup {
     html! {
         h2 { "Change by class and metric" }
         div.grid { (table(sections::full_grid(report).at_most(MAX_CLASSES))) }
-        p.aside { (sections::LEGEND) ". Point at a cell for its values and interval." }
-        details { summary { "Every cell, with its interval and the smallest change it could show" } (table(sections::all_cells(report))) }
+        p.aside { (sections::MARKS) ". " (sections::TERMS) " Point at a figure for its values." }
+        details { summary { "Every figure, with its 95% interval" } (table(sections::all_cells(report))) }
         @if report.coverage.is_some() { h2 { "Capacity, and what the budget covered" } (facts(super::coverage::facts(report))) }
         @if !report.explanations.is_empty() { h2 { "Why" } }
         @for explanation in &report.explanations {
             p { strong { (printable(&explanation.class)) } ": " (explanation.summary) "." }
             @if explanation.metric != Metric::Capacity {
-                details { summary { "Where it lies, and the worst requests" } (table(sections::slices(explanation))) (table(sections::worst_requests(explanation))) }
+                details { summary { "Which requests lost the most time" } (table(sections::slices(explanation))) (table(sections::worst_requests(explanation))) }
             }
         }
     }
@@ -75,7 +77,7 @@ fn comparison(report: &Report) -> Markup {
 
 fn contents(summary: &Summary) -> Markup {
     html! {
-        p { (sections::contents(summary)) }
+
         (table(sections::lengths(summary).at_most(MAX_CLASSES)))
         (table(sections::latencies(summary)))
         (table(tasks::tasks(summary).at_most(MAX_CLASSES)))
@@ -92,12 +94,9 @@ pub fn render(report: &Report) -> String {
     } else {
         by_size.iter().map(|class| &*class.class).collect()
     };
-    let word = report
-        .verdict
-        .map_or(if report.predictions.is_some() { "Prediction" } else { "Report" }, verdict_word);
+
     let runs = &report.runs[..report.runs.len().min(MAX_DETAILED_RUNS)];
-    let headline =
-        if report.verdict.is_some() { &report.headline.to_string() } else { &report.runs[0].source };
+
     let served = || runs.iter().filter(|run| run.total.error_rate.is_some());
     let tails =
         html! { @for class in charted.iter().take(MAX_CHARTED_CLASSES) { (plots::tails(report, class)) } };
@@ -109,53 +108,69 @@ pub fn render(report: &Report) -> String {
     let definitions = metrics.map(|metric| (metric.label(), metric.definition().into())).collect();
     let two_sides = report.is_comparison();
     let body = html! {
-        @if let Some(predictions) = &report.predictions { h2 { "Predicted, not measured" } (table(super::plan::predictions(predictions))) }
-        @if two_sides { (comparison(report)) } @else { h2 { "Contents" } (contents(&report.runs[0])) }
-        @if let Some(quality) = &report.quality { h2 { "Quality" } p { (sections::quality(quality)) } }
-        @if !report.slos.is_empty() {
-            h2 { "SLOs" }
-            (table(sections::slos(report)))
-            p { (sections::goodput(report).unwrap_or_default()) }
-        }
-        (caveats(&report.caveats))
-        (tasks::timelines(&report.slowest_task))
-        @for run in runs.iter().filter(|run| two_sides && run.total.tasks.is_some()) {
-            h3 { "Tasks of the " (run_name(run)) }
-            (table(tasks::tasks(run).at_most(MAX_CLASSES)))
-            (table(tasks::cached_by_turn(run).at_most(MAX_CLASSES)))
-        }
-        (charts(two_sides, "Tails", tails))
-        (charts(two_sides, "Over time", plots::over_time(report)))
-        (charts(two_sides, "Over time, as the server saw it", plots::server_over_time(report)))
-        (charts(two_sides, "By prompt length", plots::by_prompt_length(report)))
-        @if served().next().is_some() { h2 { "Throughput and failures" } }
-        @for run in served() {
-            @if two_sides { h3 { (run_name(run)) } }
-            (table(sections::outcomes(run).at_most(MAX_CLASSES)))
-        }
-        h2 { "How to reproduce" }
-        @for (place, run) in report.runs.iter().enumerate() {
-            @if two_sides { h3 { (run_name(run)) } }
-            (facts(run_facts::provenance(run)))
-            @if two_sides && place < MAX_DETAILED_RUNS {
-                details { summary { "This run's own figures and audit" } (contents(run)) }
+            @if let Some(predictions) = &report.predictions { h2 { "Predicted, not measured" } (table(super::plan::predictions(predictions))) }
+            @if two_sides { (comparison(report)) } @else { h2 { "Lengths in tokens, and latencies" } (contents(&report.runs[0])) }
+            @if let Some(quality) = &report.quality { h2 { "Quality" } p { (sections::quality(quality)) } }
+            @if !report.slos.is_empty() {
+                h2 { "SLOs" }
+                (table(sections::slos(report)))
+                p { (sections::goodput(report).unwrap_or_default()) }
             }
-        }
-        h2 { "Definitions" }
-        (facts(definitions))
-        p.aside {
-            "In a comparison and against an SLO, a failed request ranks as the slowest. "
-            "Quantiles interpolate linearly."
-        }
+            (caveats(&report.caveats))
+            (tasks::timelines(&report.slowest_task))
+            @for run in runs.iter().filter(|run| two_sides && run.total.tasks.is_some()) {
+                h3 { "Tasks of the " (run_name(run)) }
+                (table(tasks::tasks(run).at_most(MAX_CLASSES)))
+                (table(tasks::cached_by_turn(run).at_most(MAX_CLASSES)))
+            }
+            (charts(two_sides, "Latency by percentile", tails))
+    @if charted.len() > MAX_CHARTED_CLASSES {
+        p.aside { "These are " (MAX_CHARTED_CLASSES) " of " (charted.len()) " classes. The tables have the others." }
+    }
+            (charts(two_sides, "Over time", plots::over_time(report)))
+            (charts(two_sides, "Over time, as the server saw it", plots::server_over_time(report)))
+            (charts(two_sides, "By prompt length", plots::by_prompt_length(report)))
+            @if served().next().is_some() { h2 { "Throughput and failures" } }
+            @for run in served() {
+                @if two_sides { h3 { (run_name(run)) } }
+                (table(sections::outcomes(run).at_most(MAX_CLASSES)))
+            }
+            h2 { "How to reproduce" }
+            @for (place, run) in report.runs.iter().enumerate() {
+                @if two_sides { h3 { (run_name(run)) } }
+                (facts(run_facts::provenance(run)))
+                @if two_sides && place < MAX_DETAILED_RUNS {
+                    details { summary { "This run's own figures" } p { (sections::contents(run)) } (contents(run)) }
+                }
+            }
+            h2 { "Definitions" }
+            (facts(definitions))
+            p.aside {
+                "In a comparison and against an SLO, a failed request ranks as the slowest. "
+                "Quantiles interpolate linearly."
+            }
+        };
+    page(opening::report(report), body)
+}
+
+pub fn trend(trend: &Trend) -> String {
+    let body = html! {
+        h2 { "The checks" }
+        (table(super::trend::checks(trend, MAX_CHECKS)))
+        (charts(false, "Each class against the pinned baseline", super::trend::charts(trend)))
+        h2 { "Change from the pinned baseline" }
+        (table(super::trend::changes(trend, MAX_CHECKS)))
+        p.aside { (sections::MARKS) ", – the runs do not compare. " (sections::TERMS) }
+        (caveats(&trend.latest().caveats))
     };
-    page(word, report.verdict, headline, body)
+    page(opening::trend(trend), body)
 }
 
 pub fn plan(plan: &Plan) -> String {
     let body = html! {
         (facts(super::plan::facts(plan)))
         (caveats(&plan.caveats))
-        h2 { "Each class's tail, by replicas and router" }
+        h2 { "Each class's latency, by replicas and router" }
         p.aside {
             span.key.round-robin {} " round-robin " span.key.least-loaded {} " least-loaded " span.key.prefix {} " prefix. "
             "Lines are predicted. A ring is measured: one replica under its share of that fleet's load."
@@ -164,10 +179,9 @@ pub fn plan(plan: &Plan) -> String {
         (table(super::plan::fleets(plan)))
         (charts(false, "Hour by hour", super::plan::hours(plan)))
         @if !plan.confirmations.is_empty() { h2 { "The real run" } (table(super::plan::confirmations(plan))) }
-        @if !plan.predictions.is_empty() { h2 { "The fleet that is named" } (table(super::plan::predictions(&plan.predictions))) }
+        @if !plan.predictions.is_empty() { h2 { "What to expect of this fleet" } (table(super::plan::predictions(&plan.predictions))) }
     };
-    let verdict = plan.offer.verdict;
-    page(capacity::title(verdict, "PLAN"), Some(verdict), &plan.headline.to_string(), body)
+    page(opening::plan(plan), body)
 }
 
 pub fn sweep(sweep: &Sweep) -> String {
@@ -187,16 +201,21 @@ pub fn sweep(sweep: &Sweep) -> String {
         h2 { "What was swept" }
         (facts(swept.chain(labels).collect()))
         p.aside {
-            "Goodput counts the requests that met every latency limit. Beyond the knee, latency grows faster than "
-            "throughput. The charts show successful requests, and leave out steps at which the client was the limit."
+            "Goodput counts the requests that met every latency limit. The charts show successful requests, and "
+            "leave out steps at which the client was the limit. " (sections::TERMS)
         }
     };
-    page(capacity::title(sweep.verdict, "CAPACITY"), Some(sweep.verdict), &sweep.headline.to_string(), body)
+    page(opening::sweep(sweep), body)
 }
 
 pub fn choice(choice: &Choice) -> String {
-    let word = capacity::title(choice.verdict, "CHEAPEST");
-    page(word, Some(choice.verdict), &choice.headline.to_string(), table(capacity::offers(choice)))
+    let plots = sweep_plots::cost_against_latency(choice);
+    let body = html! {
+        (table(capacity::offers(choice)))
+        p.aside { (capacity::OFFERS_NOTE) " " (sections::TERMS) }
+        (charts(false, "Cost against latency: lower and further left is better", plots))
+    };
+    page(opening::choice(choice), body)
 }
 
 fn caveats(caveats: &[Caveat]) -> Markup {
@@ -215,7 +234,7 @@ fn caveats(caveats: &[Caveat]) -> Markup {
     }
 }
 
-fn page(word: &str, verdict: Option<Verdict>, headline: &str, body: Markup) -> String {
+fn page(Opening { word, verdict, answer, lines }: Opening, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -227,7 +246,7 @@ fn page(word: &str, verdict: Option<Verdict>, headline: &str, body: Markup) -> S
                 style { (PreEscaped(include_str!("report.css"))) }
             }
             body {
-                header class=[verdict] { h1 { (word) } p { (printable(headline)) } }
+                header class=[verdict] { h1 { (word) } p { (printable(&answer)) } (facts(lines)) }
                 (body)
             }
         }

@@ -1,11 +1,13 @@
 //! Markdown for a pull request, short enough for one comment.
 
 use super::grid::{Grid, Tone};
-use super::{capacity, printable, run_facts, sections, verdict_word};
+use super::opening::{self, Opening};
+use super::{capacity, printable, run_facts, sections};
 use crate::analysis::capacity::{Choice, Plan, Sweep};
-use crate::analysis::{Caveat, Report};
+use crate::analysis::{Caveat, Report, Trend};
 
 const MAX_ROWS: usize = 100;
+const MAX_CHECKS: usize = 12;
 
 fn escaped(text: &str) -> String {
     let mut safe = String::new();
@@ -55,26 +57,24 @@ fn list(items: impl Iterator<Item = String>) -> String {
 }
 
 pub fn render(report: &Report) -> String {
-    let mut text = match report.verdict {
-        Some(verdict) => heading(verdict_word(verdict), &report.headline.to_string()),
-        None => "## tailgate report\n\n".into(),
-    };
+    let mut text = heading(opening::report(report));
     if report.is_comparison() {
         text += &list(
             report
                 .explanations
                 .iter()
+                .skip(1)
                 .map(|explanation| format!("Class {}: {}.", explanation.class, explanation.summary)),
         );
         text += &format!(
-            "{}{}\n\n{}",
+            "{}{} {}\n\n{}",
             table(sections::overview(report)),
             sections::LEGEND,
+            sections::TERMS,
             table(sections::notable_cells(report).at_most(12))
         );
     } else {
         for summary in &report.runs {
-            text += &format!("{}\n\n", escaped(&sections::contents(summary)));
             text.extend(sections::figures(summary, report.predictions.as_deref()).map(table));
             text += &facts(run_facts::audit(summary));
         }
@@ -88,32 +88,45 @@ pub fn render(report: &Report) -> String {
     text += &caveats(&report.caveats);
     if report.is_comparison() {
         text += &format!(
-            "<details><summary>Every cell</summary>\n\n{}</details>\n",
+            "<details><summary>Every figure</summary>\n\n{}</details>\n",
             table(sections::all_cells(report))
         );
     }
     text
 }
 
+pub fn trend(trend: &Trend) -> String {
+    let tables = [super::trend::checks(trend, MAX_CHECKS), super::trend::changes(trend, MAX_CHECKS)]
+        .map(table)
+        .concat();
+    let legend = format!("{}. {}\n\n", sections::MARKS, sections::TERMS);
+    [heading(opening::trend(trend)), tables, legend, caveats(&trend.latest().caveats)].concat()
+}
+
 pub fn sweep(sweep: &Sweep) -> String {
-    let heading = heading(capacity::title(sweep.verdict, "CAPACITY"), &sweep.headline.to_string());
-    [heading, table(capacity::steps(sweep)), facts(capacity::findings(sweep)), caveats(&sweep.caveats)]
-        .concat()
+    let body = [facts(capacity::findings(sweep)), table(capacity::steps(sweep)), caveats(&sweep.caveats)];
+    heading(opening::sweep(sweep)) + &body.concat()
 }
 
 pub fn plan(plan: &Plan) -> String {
-    let heading = heading(capacity::title(plan.offer.verdict, "PLAN"), &plan.headline.to_string());
     let tables = [super::plan::fleets(plan), super::plan::confirmations(plan)].map(table).concat();
-    [heading, tables, facts(super::plan::facts(plan)), caveats(&plan.caveats)].concat()
+    [heading(opening::plan(plan)), tables, facts(super::plan::facts(plan)), caveats(&plan.caveats)].concat()
 }
 
 pub fn choice(choice: &Choice) -> String {
-    heading(capacity::title(choice.verdict, "CHEAPEST"), &choice.headline.to_string())
-        + &table(capacity::offers(choice))
+    [
+        heading(opening::choice(choice)),
+        table(capacity::offers(choice)),
+        escaped(capacity::OFFERS_NOTE),
+        "\n".into(),
+    ]
+    .concat()
 }
 
-fn heading(word: &str, headline: &str) -> String {
-    format!("## tailgate: {word}\n\n**{}**\n\n", escaped(headline))
+fn heading(opening: Opening) -> String {
+    let lines: String =
+        opening.lines.iter().map(|(label, line)| format!("**{label}:** {}\n\n", escaped(line))).collect();
+    format!("## tailgate: {}\n\n**{}**\n\n{lines}", opening.word, escaped(&opening.answer))
 }
 
 fn facts(lines: Vec<(&str, String)>) -> String {

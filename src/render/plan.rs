@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use maud::{Markup, html};
 
-use super::chart::{Axis, Chart, Guide, Scale, Series};
+use super::chart::{Axis, Chart, Guide, Line, Scale, Series};
 use super::grid::{Entry, Grid, Tone};
 use crate::analysis::capacity::{CurvePoint, Plan};
 use crate::analysis::{Point, Prediction};
@@ -16,7 +16,7 @@ const MAX_CHARTS: usize = 24;
 fn with_interval(ms: Option<f64>, interval_ms: Option<[f64; 2]>) -> Entry {
     match ms.zip(interval_ms) {
         Some((ms, [low, high])) => format!("{} ({}–{})", latency(ms), latency(low), latency(high)).into(),
-        None => Entry::toned("declined", Tone::Doubt),
+        None => Entry::toned("no prediction", Tone::Doubt),
     }
 }
 
@@ -86,23 +86,27 @@ pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
     ]
 }
 
-pub fn facts(plan: &Plan) -> Vec<(&'static str, String)> {
+pub fn traffic(plan: &Plan) -> String {
     let [from, to] = plan.peak_s;
-    let mut peak = format!("{} to {} of {}", span(from), span(to), plan.trace);
+    let mut peak = format!("the busiest part of {}, from {} to {}", plan.trace, span(from), span(to));
     if let Some(sizing) = &plan.offer.sizing {
         peak += &format!(
-            ": {} requests a second in its busiest minute, and {} headroom",
+            ": up to {} requests a second, with {} added as headroom",
             quantity(sizing.peak_rate),
             percent(sizing.headroom)
         );
     }
+    peak
+}
+
+pub fn facts(plan: &Plan) -> Vec<(&'static str, String)> {
     let hourly: Vec<u32> = plan.hours.iter().filter_map(|hour| hour.replicas).collect();
     let by_hour =
         hourly.iter().min().zip(hourly.iter().max()).filter(|_| hourly.len() > 1).map(|(least, most)| {
             let mean = f64::from(hourly.iter().sum::<u32>()) / hourly.len() as f64;
             ("by hour", format!("{least} to {most} replicas before spares, {} on average", quantity(mean)))
         });
-    [("sized for", peak)].into_iter().chain(by_hour).collect()
+    by_hour.into_iter().collect()
 }
 
 /// A row for each size of fleet, and a column for each router.
@@ -117,13 +121,16 @@ pub fn fleets(plan: &Plan) -> Grid {
             .cached_share
             .filter(|share| *share > 0.0)
             .map(|share| format!(", {} cached", percent(share)));
-        let (word, tone) = if point.meets_slos { ("meets", Tone::Good) } else { ("misses", Tone::Bad) };
+        let (word, tone) = if point.meets_slos { ("meets SLOs", Tone::Good) } else { ("misses", Tone::Bad) };
         Entry::toned(format!("{word}{}", cached.unwrap_or_default()), tone)
     };
     let rows = sizes.iter().map(|(replicas, points)| {
         [count(*replicas).into()].into_iter().chain(points.values().map(entry)).collect()
     });
-    Grid::new([">replicas"].into_iter().chain(routers), rows)
+    Grid::new(
+        [">replicas".into()].into_iter().chain(routers.iter().map(|router| format!("{router} router"))),
+        rows,
+    )
 }
 
 pub fn confirmations(plan: &Plan) -> Grid {
@@ -136,7 +143,7 @@ pub fn confirmations(plan: &Plan) -> Grid {
             with_interval(found.predicted_ms, found.interval_ms),
         ]
     });
-    Grid::new(["class", "one replica's share", ">measured", ">predicted"], rows)
+    Grid::new(["class", "on one real replica", ">measured", ">predicted"], rows)
 }
 
 pub fn tails(plan: &Plan) -> Markup {
@@ -165,8 +172,8 @@ pub fn tails(plan: &Plan) -> Markup {
         ));
         let title = format!("{} · {} p{}", own.class, metric.label(), (quantile * 1e3).round() / 10.0);
         let y = Axis::new(&format!("{} (ms)", metric.label()), Scale::Logarithmic);
-        let level = vec![Guide { label: own.slo.clone(), at: own.limit }];
-        Some(Chart { level, ..Chart::new(&title, Axis::new("replicas", Scale::Linear), y, series) })
+        let guides = vec![Guide::new(Line::Limit, &own.slo, own.limit)];
+        Some(Chart { guides, ..Chart::new(&title, Axis::new("replicas", Scale::Whole), y, series) })
     });
     html! { @for chart in charts { (chart) } }
 }
@@ -177,7 +184,7 @@ pub fn hours(plan: &Plan) -> Markup {
         .iter()
         .zip(0u32..)
         .filter_map(|(hour, place)| Some(Point { x: place.into(), y: hour.replicas?.into() }));
-    let x = Axis::new("hours with traffic, from the first", Scale::Linear);
+    let x = Axis::new("hours with traffic, from the first", Scale::Whole);
     let chart = Chart::new(
         "Replicas, before spares",
         x,

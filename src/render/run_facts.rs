@@ -62,15 +62,19 @@ pub fn audit(summary: &Summary) -> Vec<(&'static str, String)> {
     lines.push((
         "cache",
         hits.unwrap_or(if is_unusable { "hits unknown" } else { "hits not reported by the server" }.into())
-            + &record
-                .map(|record| format!(" ({})", record.cache_state.replace('_', " ")))
+            + record
+                .map(|record| match record.cache_state.as_str() {
+                    "kept_salt" => " (the same words as earlier runs with this --salt)",
+                    "server_reset" => " (the server's cache was emptied first)",
+                    _ => " (new words, so the cache started cold)",
+                })
                 .unwrap_or_default(),
     ));
     lines.extend(lag_ms.as_ref().map(|lag| {
         (
             "lag",
             format!(
-                "p50 {}, p99 {}, max {}; {} waited for a parent",
+                "the client sent late by p50 {}, p99 {}, max {}; {} waited for the turn before",
                 latency(lag.p50),
                 latency(lag.p99),
                 latency(lag.max),

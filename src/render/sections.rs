@@ -10,7 +10,10 @@ use crate::analysis::{
 };
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
-pub const LEGEND: &str = "▲ regressed, ▼ improved, ? unconfirmed or under-sampled";
+pub const LEGEND: &str = "▲ worse, ▼ better, ? not sure. Each figure is the percentile that did worst.";
+
+pub const MARKS: &str = "▲ worse, ▼ better, ? not sure";
+pub const TERMS: &str = "TTFT: time to first token. TPOT: time per later token. E2E: whole request.";
 
 fn mark(status: Status) -> &'static str {
     match status {
@@ -48,7 +51,7 @@ pub fn reason_of(cell: &Cell) -> String {
     }
 }
 
-/// The cells of each class; hurt classes first, then the larger.
+/// The cells of each class; those that got worse first, then the larger.
 pub fn cells_by_class(report: &Report) -> Vec<Vec<&Cell>> {
     let mut classes: BTreeMap<&str, Vec<&Cell>> = BTreeMap::new();
     for cell in report.cells.iter().filter(|cell| cell.metric != Metric::Capacity) {
@@ -65,7 +68,7 @@ fn requests_in(cells: &[&Cell]) -> usize {
     cells.iter().map(|cell| cell.requests).max().unwrap_or(0)
 }
 
-fn cell_entry(cell: &Cell, prefix: &str) -> Entry {
+pub fn cell_entry(cell: &Cell, prefix: &str) -> Entry {
     let detail = format!(
         "{}; interval {}; {}",
         cell.describe(),
@@ -179,7 +182,7 @@ pub fn all_cells(report: &Report) -> Grid {
         cell_row(cell).into_iter().chain(more).collect()
     };
     Grid::new(
-        CELL_HEADINGS.into_iter().chain([">could show", "status", "why"]),
+        CELL_HEADINGS.into_iter().chain([">smallest detectable loss", "status", "why"]),
         cells_by_class(report).into_iter().flatten().map(row),
     )
 }
@@ -244,7 +247,7 @@ pub fn slices(explanation: &Explanation) -> Grid {
             "slice".into(),
             ">requests".into(),
             format!(">mean {}", explanation.metric.label()),
-            ">share of the loss".to_string(),
+            ">share of the added time".to_string(),
         ],
         rows,
     )
@@ -283,7 +286,7 @@ pub fn contents(summary: &Summary) -> String {
     };
     let reuse = summary
         .ideal_prefix_reuse
-        .map(|share| format!("; ideal prefix reuse {}", percent(share)))
+        .map(|share| format!("; a perfect prefix cache would hold {} of the input", percent(share)))
         .unwrap_or_default();
     let tokens = format!(
         "{} tokens in, {} out{reuse}.",
@@ -335,7 +338,7 @@ pub fn latencies(summary: &Summary) -> Grid {
             .latency_ms
             .iter()
             .map(|(metric, spread)| (metric.label(), spread))
-            .chain(class.wait_ms.iter().map(|spread| ("wait for parent", spread)));
+            .chain(class.wait_ms.iter().map(|spread| ("wait for turn before", spread)));
         spreads.enumerate().map(|(place, (name, spread))| {
             let figures = [spread.p50, spread.p90, spread.p95, spread.p99].map(|ms| latency(ms).into());
             [if place == 0 { &class.class } else { "" }.into(), name.into()]

@@ -1,9 +1,9 @@
-//! The charts of a sweep: each has the level across, and the knee drawn.
+//! The charts of a sweep, each with the level across, and those that set several sweeps side by side.
 
 use maud::{Markup, html};
 
-use super::chart::{Axis, Chart, Guide, Scale, Series};
-use crate::analysis::capacity::{ClassFigures, Step, StepStatus, Sweep};
+use super::chart::{Axis, Chart, Guide, Line, Scale, Series};
+use crate::analysis::capacity::{Choice, ChoiceHeadline, ClassFigures, Offer, Step, StepStatus, Sweep};
 use crate::analysis::{Metric, Point, ServerMetrics};
 
 const MAX_CLASSES: usize = 10;
@@ -11,11 +11,14 @@ const MAX_CLASSES: usize = 10;
 fn chart(sweep: &Sweep, title: &str, unit: &str, value: impl Fn(&Step) -> Option<f64>) -> Chart {
     let counted = sweep.steps.iter().filter(|step| step.status != StepStatus::ClientLimited);
     let points = counted.filter_map(|step| Some(Point { x: step.level, y: value(step)? })).collect();
-    let upright = [("knee", sweep.knee), ("passes", sweep.max_passing)];
+    let levels = [
+        (Line::Passing, "the highest that passed", sweep.max_passing),
+        (Line::Efficient, "the most efficient", sweep.knee),
+    ];
     Chart {
-        upright: upright
+        guides: levels
             .into_iter()
-            .filter_map(|(label, at)| Some(Guide { label: label.into(), at: at? }))
+            .filter_map(|(line, label, at)| Some(Guide::new(line, label, at?)))
             .collect(),
         ..Chart::new(
             title,
@@ -55,7 +58,7 @@ pub fn latencies(sweep: &Sweep) -> Markup {
         let unit = format!("{} (ms)", metric.label());
         let mut chart =
             chart(sweep, &title, &unit, |step| figure(step.classes.iter().find(|own| *own.class == *name)?));
-        chart.level = limits.map(|limit| Guide { label: limit.slo.clone(), at: limit.ms }).collect();
+        chart.guides.extend(limits.map(|limit| Guide::new(Line::Limit, &limit.slo, limit.ms)));
         // An overloaded step is a hundred times slower than the rest, and would flatten them.
         chart.y.scale = Scale::Logarithmic;
         chart
@@ -82,4 +85,23 @@ pub fn server(sweep: &Sweep) -> Markup {
         ("GPU power, mean", "W", |seen| seen.mean_gpu_power_watts),
     ];
     html! { @for (title, unit, figure) in figures { (chart(sweep, title, unit, |step| figure(step.server.as_ref()?))) } }
+}
+
+/// A dot for each set-up. The cost is the one by which the cheapest was chosen.
+pub fn cost_against_latency(choice: &Choice) -> Markup {
+    let is_by_fleet = matches!(choice.headline, ChoiceHeadline::Cheapest { fleet_cost: Some(_), .. });
+    let unit = if is_by_fleet { "the fleet's cost an hour" } else { "cost per 1,000 requests" };
+    let chart = |metric: Metric| {
+        let dot = |offer: &Offer| {
+            let cost =
+                if is_by_fleet { offer.sizing.as_ref()?.hourly_cost } else { offer.cost.cost_per_1000 };
+            let is_cheapest = choice.cheapest.iter().chain(&choice.tied).any(|name| *name == offer.name);
+            let point = Point { x: *offer.slowest_p95_ms.get(&metric)?, y: cost? };
+            Some(Series::dot(if is_cheapest { "cheapest" } else { "offer" }, &offer.name, point))
+        };
+        let x = Axis::new(&format!("{} p95 of the slowest class (ms)", metric.label()), Scale::Linear);
+        let dots = choice.sweeps.iter().filter_map(dot).collect();
+        Chart::new(&format!("Cost against {}", metric.label()), x, Axis::new(unit, Scale::Linear), dots)
+    };
+    html! { @for metric in [Metric::Ttft, Metric::Tpot, Metric::E2e] { (chart(metric)) } }
 }

@@ -1,11 +1,12 @@
 //! Text for a terminal. A comparison fits one screen and leads with its verdict.
 
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use unicode_width::UnicodeWidthStr;
 
 use super::grid::{Grid, Tone};
-use super::{capacity, printable, run_facts, sections, verdict_word};
+use super::opening::{self, Opening};
+use super::{capacity, printable, run_facts, sections, shortened};
 use crate::analysis::capacity::{Choice, Plan, Sweep};
-use crate::analysis::{Caveat, Effect, Prediction, Report, Summary, Verdict};
+use crate::analysis::{Caveat, Effect, Prediction, Report, Summary, Trend};
 use crate::units::{counted, quantity};
 
 /// The lines of a comparison. Its details take what the verdict, the classes and the caveats leave.
@@ -24,10 +25,7 @@ struct Screen {
 }
 
 pub fn render(report: &Report, style: Style) -> String {
-    let mut screen = Screen::new(style);
-    if let Some(verdict) = report.verdict {
-        screen.headline(verdict_word(verdict), verdict, &report.headline.to_string());
-    }
+    let mut screen = Screen::opened(opening::report(report), style);
     if report.is_comparison() {
         screen.comparison(report);
     } else {
@@ -38,22 +36,28 @@ pub fn render(report: &Report, style: Style) -> String {
     screen.text()
 }
 
+pub fn trend(trend: &Trend, style: Style) -> String {
+    // The table drops its last columns if it is too wide, and those are the checks that matter most.
+    let checks = (style.width.saturating_sub(42) / 10).max(1);
+    let mut screen = Screen::opened(opening::trend(trend), style);
+    screen.grid(&super::trend::checks(trend, checks));
+    screen.grid(&super::trend::changes(trend, checks).at_most(MAX_ROWS));
+    screen.note(&format!("{}. {}", sections::MARKS, sections::TERMS));
+    screen.caveats(&trend.latest().caveats, 3);
+    screen.text()
+}
+
 pub fn sweep(sweep: &Sweep, style: Style) -> String {
-    let mut screen = Screen::new(style);
-    screen.headline(capacity::title(sweep.verdict, "CAPACITY"), sweep.verdict, &sweep.headline.to_string());
-    screen.grid(&capacity::steps(sweep).at_most(MAX_ROWS));
+    let mut screen = Screen::opened(opening::sweep(sweep), style);
     screen.facts(&capacity::findings(sweep));
+    screen.grid(&capacity::steps(sweep).at_most(MAX_ROWS));
+    screen.note(sections::TERMS);
     screen.caveats(&sweep.caveats, usize::MAX);
     screen.text()
 }
 
 pub fn plan(plan: &Plan, style: Style) -> String {
-    let mut screen = Screen::new(style);
-    screen.headline(
-        capacity::title(plan.offer.verdict, "PLAN"),
-        plan.offer.verdict,
-        &plan.headline.to_string(),
-    );
+    let mut screen = Screen::opened(opening::plan(plan), style);
     screen.grid(&super::plan::fleets(plan));
     screen.grid(&super::plan::confirmations(plan).at_most(12));
     screen.facts(&super::plan::facts(plan));
@@ -62,32 +66,16 @@ pub fn plan(plan: &Plan, style: Style) -> String {
 }
 
 pub fn model(model: &crate::fit::ServerModel, style: Style) -> String {
-    let mut screen = Screen::new(style);
+    let mut screen = Screen::opened(opening::model(model), style);
     screen.facts(&super::plan::model(model));
     screen.text()
 }
 
 pub fn choice(choice: &Choice, style: Style) -> String {
-    let mut screen = Screen::new(style);
-    screen.headline(
-        capacity::title(choice.verdict, "CHEAPEST"),
-        choice.verdict,
-        &choice.headline.to_string(),
-    );
+    let mut screen = Screen::opened(opening::choice(choice), style);
     screen.grid(&capacity::offers(choice).at_most(MAX_ROWS));
+    screen.note(capacity::OFFERS_NOTE);
     screen.text()
-}
-
-fn shortened(text: &str, width: usize) -> String {
-    if text.width() <= width {
-        return text.into();
-    }
-    let mut used = 1;
-    let fits = |c: &char| {
-        used += c.width().unwrap_or(0);
-        used <= width
-    };
-    text.chars().take_while(fits).chain(['…']).collect()
 }
 
 impl Screen {
@@ -99,13 +87,19 @@ impl Screen {
         self.lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()
     }
 
-    fn headline(&mut self, word: &str, verdict: Verdict, text: &str) {
-        let tone = match verdict {
-            Verdict::Pass => Tone::Good,
-            Verdict::Fail => Tone::Bad,
-            Verdict::Inconclusive => Tone::Doubt,
-        };
-        self.labelled(&format!("{word}  "), tone, text);
+    fn opened(opening: Opening, style: Style) -> Self {
+        let mut screen = Self::new(style);
+        let tone = opening.verdict.map(Tone::from).unwrap_or_default();
+        screen.labelled(&format!("{}  ", opening.word), tone, &opening.answer);
+        opening
+            .lines
+            .iter()
+            .for_each(|(label, text)| screen.labelled(&format!("{label:<10}"), Tone::Plain, text));
+        screen
+    }
+
+    fn note(&mut self, text: &str) {
+        self.labelled("", Tone::Plain, text);
     }
 
     fn facts(&mut self, lines: &[(&str, String)]) {
@@ -116,7 +110,7 @@ impl Screen {
     }
 
     fn gap(&mut self) {
-        self.lines.extend(self.lines.last().is_some().then(String::new));
+        self.lines.extend(self.lines.last().is_some_and(|last| !last.is_empty()).then(String::new));
     }
 
     fn paint(&self, text: &str, tone: Tone) -> String {
@@ -182,34 +176,32 @@ impl Screen {
     }
 
     fn comparison(&mut self, report: &Report) {
-        for explanation in report.explanations.iter().take(1) {
-            let ids: Vec<_> =
-                explanation.worst_requests.iter().take(2).map(|request| request.id.to_string()).collect();
-            let ids = if ids.is_empty() { String::new() } else { format!(" Worst ids: {}", ids.join(", ")) };
-            self.labelled("Why   ", Tone::Plain, &format!("{}.{ids}", explanation.summary));
-        }
         if let Some(quality) = &report.quality {
-            self.labelled("Quality ", Tone::Plain, &sections::quality(quality));
+            self.labelled("Quality   ", Tone::Plain, &sections::quality(quality));
         }
         self.grid(&sections::overview(report).at_most(8));
-        self.labelled("", Tone::Plain, sections::LEGEND);
+        self.note(sections::LEGEND);
+        self.note(sections::TERMS);
         let mut rest = Self::new(self.style);
-        rest.lines.push(String::new());
         rest.facts(&super::coverage::facts(report));
         rest.slos(report, 4);
-        rest.caveats(&report.caveats, 3);
+        let doubts = report.caveats.iter().filter(|caveat| caveat.effect != Effect::Note).count();
+        rest.caveats(&report.caveats, doubts.clamp(2, 3));
         let cells = sections::notable_cells(report);
-        let room = SCREEN_LINES.saturating_sub(self.lines.len() + rest.lines.len() + 2);
+        let room = SCREEN_LINES.saturating_sub(self.lines.len() + rest.lines.len() + 4);
         if room > 0 {
             self.grid(&cells.at_most(room));
         }
-        self.lines.extend(rest.lines.into_iter().skip(1));
+        if !rest.lines.is_empty() {
+            self.gap();
+        }
+        self.lines.extend(rest.lines);
     }
 
     fn slos(&mut self, report: &Report, rows: usize) {
         self.grid(&sections::slos(report).at_most(rows));
         if let Some(goodput) = sections::goodput(report) {
-            self.labelled("", Tone::Plain, &goodput);
+            self.note(&goodput);
         }
     }
 
@@ -239,8 +231,7 @@ impl Screen {
     fn summary(&mut self, summary: &Summary, predictions: Option<&[Prediction]>) {
         const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
         self.gap();
-        self.labelled("", Tone::Plain, &summary.source);
-        self.labelled("", Tone::Plain, &sections::contents(summary));
+
         let timeline = &summary.profile.timeline;
         let merged =
             timeline.chunks(timeline.len().div_ceil(self.style.width.saturating_sub(20).max(1)).max(1));

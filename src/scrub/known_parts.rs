@@ -1,16 +1,11 @@
-//! Remembers what the parts of recent prompts came to. An agent sends its whole history with each turn, and finding a
+//! Remembers what the parts of recent prompts came to. Many prompts share their tools and system prompt, and finding a
 //! part here takes a small share of the time that decoding and hashing it does. No text is kept.
 
-use foldhash::HashMap;
 use twox_hash::XxHash3_128;
 
 use super::Link;
+use super::recent::{HeapBytes, Recent};
 use crate::wire::PromptPart;
-
-/// There are two generations of this size. One holds the histories of about 200 agents with 400 KB each.
-const GENERATION_BYTES: usize = 8 << 20;
-/// The map's own room for an entry, and the allocator's.
-const ENTRY_BYTES: usize = 2 * size_of::<(u128, HashedPart)>();
 
 /// What one part adds to a row.
 pub struct HashedPart {
@@ -24,15 +19,20 @@ pub struct HashedPart {
     pub estimated_tokens: u64,
 }
 
-#[derive(Default)]
-pub struct KnownParts {
-    recent: HashMap<u128, HashedPart>,
-    recent_bytes: usize,
-    /// What was not needed for a whole generation is forgotten.
-    older: HashMap<u128, HashedPart>,
+impl HeapBytes for HashedPart {
+    fn heap_bytes(&self) -> usize {
+        size_of_val(&*self.hashes)
+    }
 }
 
+#[derive(Default)]
+pub struct KnownParts(Recent<HashedPart>);
+
 impl KnownParts {
+    #[cfg(test)]
+    pub fn count(&self) -> usize {
+        self.0.count()
+    }
     /// `before` is the chain up to the part. It depends on the key, so a client cannot work out two texts that collide.
     pub fn get_or(
         &mut self,
@@ -40,16 +40,7 @@ impl KnownParts {
         part: &PromptPart,
         hash: impl FnOnce() -> HashedPart,
     ) -> &HashedPart {
-        if self.recent_bytes > GENERATION_BYTES {
-            std::mem::swap(&mut self.recent, &mut self.older);
-            self.recent.clear();
-            self.recent_bytes = 0;
-        }
-        self.recent.entry(identity(before, part)).or_insert_with_key(|identity| {
-            let hashed = self.older.remove(identity).unwrap_or_else(hash);
-            self.recent_bytes += ENTRY_BYTES + size_of_val(&*hashed.hashes);
-            hashed
-        })
+        self.0.get_or(identity(before, part), hash)
     }
 }
 

@@ -51,6 +51,7 @@ fn digest<'a, 'b: 'a>(parts: impl Iterator<Item = &'a PromptPart<'b>>) -> Option
 }
 
 /// The prompt before a reply.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Context {
     /// The keyed name of its agent, or zero.
     agent: u64,
@@ -65,17 +66,22 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(parts: &[PromptPart], whole: u64, agent: Option<u64>) -> Self {
+    /// `earlier` is that of the parts before these. Either it holds a reply, or these begin with one.
+    pub fn new(earlier: Option<&Self>, parts: &[PromptPart], whole: u64, agent: Option<u64>) -> Self {
         let before_replies = parts.iter().take_while(|part| part.kind != Part::Assistant);
+        let opening =
+            || digest(before_replies.filter(|part| part.kind == Part::User || part.kind.is_media()));
+        let opening = earlier.map_or_else(|| opening().unwrap_or(0), |earlier| earlier.opening);
+        let earlier = earlier.copied().unwrap_or_default();
         let last = parts.iter().rfind(|part| matches!(part.kind, Part::User | Part::ToolResult));
         Self {
             agent: agent.unwrap_or(0),
             whole,
-            opening: digest(before_replies.filter(|part| part.kind == Part::User || part.kind.is_media()))
-                .unwrap_or(0),
-            last: digest(last.into_iter()).unwrap_or(0),
-            last_bytes: last.map_or(0, |last| last.text.len()),
-            replies: parts.iter().filter(|part| part.kind == Part::Assistant).count() as u64,
+            opening,
+            last: digest(last.into_iter()).unwrap_or(earlier.last),
+            last_bytes: last.map_or(earlier.last_bytes, |last| last.text.len()),
+            replies: earlier.replies
+                + parts.iter().filter(|part| part.kind == Part::Assistant).count() as u64,
         }
     }
 

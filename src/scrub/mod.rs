@@ -1,8 +1,10 @@
 //! The allow-list. A row gets from a request what `Scrubbed::of` copies, and nothing else: counts, flags,
 //! fixed words and keyed hashes. The model's name waits beside the row for a filter of names to judge it.
 
+mod histories;
 mod known_parts;
 mod link_keys;
+mod recent;
 mod session_names;
 pub mod tokens;
 
@@ -12,6 +14,7 @@ use base64::Engine;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 
+pub use self::histories::{Envelope, Histories, Pieces};
 use self::known_parts::HashedPart;
 pub use self::known_parts::KnownParts;
 use self::link_keys::{Context, Keyed};
@@ -160,15 +163,58 @@ fn hash_part(key: &HashKey, link: Link, part: &PromptPart) -> HashedPart {
     }
 }
 
-fn add_part(shape: &mut Shape, kind: Part, hashed: &HashedPart) {
-    shape.parts.extend(hashed.reasoning_bytes.map(|_| Part::Reasoning).into_iter().chain([kind]));
-    shape.part_bytes.extend(hashed.reasoning_bytes.into_iter().chain([hashed.bytes]));
-    shape.prefix_hashes.extend_from_slice(&hashed.hashes);
-    shape.image_widths.extend(hashed.image_size.map(|[width, _]| width));
-    shape.image_heights.extend(hashed.image_size.map(|[_, height]| height));
+/// What some parts at the start of a prompt come to.
+#[derive(Clone, Default)]
+struct Layout {
+    link: Link,
+    parts: Vec<Part>,
+    part_bytes: Vec<u32>,
+    prefix_hashes: Vec<u64>,
+    image_sizes: Vec<[u32; 2]>,
+    estimated_tokens: u64,
+    /// The hash at the end of the first user message.
+    conversation: Option<u64>,
 }
 
+impl Layout {
+    fn add(&mut self, parts: &[PromptPart], key: &HashKey, known: &mut KnownParts) {
+        for part in parts {
+            let hashed = known.get_or(&self.link, part, || hash_part(key, self.link, part));
+            self.parts.extend(hashed.reasoning_bytes.map(|_| Part::Reasoning).into_iter().chain([part.kind]));
+            self.part_bytes.extend(hashed.reasoning_bytes.into_iter().chain([hashed.bytes]));
+            self.prefix_hashes.extend_from_slice(&hashed.hashes);
+            self.image_sizes.extend(hashed.image_size);
+            self.estimated_tokens += hashed.estimated_tokens;
+            self.link = hashed.link;
+            if part.kind == Part::User {
+                self.conversation.get_or_insert(shortened(&self.link));
+            }
+        }
+    }
+}
+
+/// A prompt up to the start of one of its replies.
+struct History {
+    layout: Layout,
+    context: Context,
+    application_hash: Option<u64>,
+    /// The chain before the first message. The model, the tools and the system prompt may stand after the messages.
+    before_messages: Link,
+    /// A later message of the user's drops the reasoning in these.
+    has_later_user: bool,
+}
+
+impl History {
+    fn heap_bytes(&self) -> usize {
+        let Layout { prefix_hashes, parts, image_sizes, .. } = &self.layout;
+        8 * (prefix_hashes.len() + parts.len() + image_sizes.len())
+    }
+}
+
+#[derive(Debug, PartialEq)]
 pub struct Scrubbed {
+    /// Whether a complete reply will carry token counts.
+    pub usage_expected: bool,
     /// Of the prompt, without a tokenizer.
     pub estimated_tokens: u32,
     pub row: Row,
@@ -185,6 +231,18 @@ pub struct Scrubbed {
 
 impl Scrubbed {
     pub fn of(request: &Request, names: &SessionNames, key: &HashKey, known: &mut KnownParts) -> Self {
+        Self::after(None, request, names, key, known).expect("only a history can fail to fit").0
+    }
+
+    /// `request` lacks the messages of the `earlier` history, and the result is `None` if that does not fit before the
+    /// rest. Also gives a history for the next turn, and the number of the message that follows it.
+    fn after(
+        earlier: Option<History>,
+        request: &Request,
+        names: &SessionNames,
+        key: &HashKey,
+        known: &mut KnownParts,
+    ) -> Option<(Self, Option<(usize, History)>)> {
         let hashed = |name: Option<&str>| name.map(|name| key.keyed.of_name(name));
         let mut row = Row {
             shape: Shape {
@@ -203,7 +261,10 @@ impl Scrubbed {
                 session: hashed(names.session.as_deref().or(request.session.as_deref())),
                 agent_hash: hashed(names.agent.as_deref()),
                 parent_agent_hash: hashed(names.parent.as_deref()),
-                application_hash: key.keyed.of_application(&request.parts),
+                application_hash: earlier.as_ref().map_or_else(
+                    || key.keyed.of_application(&request.parts),
+                    |earlier| earlier.application_hash,
+                ),
                 ..Shape::default()
             },
             ..Row::default()
@@ -216,24 +277,50 @@ impl Scrubbed {
         if let Some(adapter) = request.adapter {
             link = key.hash("adapter", &[&link, adapter.as_bytes()]);
         }
-        let mut conversation = None;
-        let mut tokens_of_parts = 0;
-        let agent = row.shape.agent_hash.or(row.shape.session);
-        let context = |place, link: &Link| Context::new(&request.parts[..place], shortened(link), agent);
-        let latest_reply = link_keys::latest_reply(&request.parts);
-        let mut before_reply = None;
-        for (place, part) in request.parts.iter().enumerate() {
-            if Some(place) == latest_reply {
-                before_reply = Some((place, context(place, &link)));
-            }
-            let hashed = known.get_or(&link, part, || hash_part(key, link, part));
-            add_part(&mut row.shape, part.kind, hashed);
-            tokens_of_parts += hashed.estimated_tokens;
-            link = hashed.link;
-            if part.kind == Part::User {
-                conversation.get_or_insert(shortened(&link));
-            }
+        let parts = &request.parts[..];
+        let has_user_from = |place: usize| parts[place..].iter().any(|part| part.kind == Part::User);
+        let latest_reply = link_keys::latest_reply(parts);
+        let mut done = request.first_part_of_messages().min(latest_reply.unwrap_or(usize::MAX));
+        let mut layout = Layout { link, ..Layout::default() };
+        layout.add(&parts[..done], key, known);
+        let before_messages = layout.link;
+        let mut earlier_context = None;
+        if let Some(earlier) = earlier {
+            let goes_on_with_a_reply = parts.get(done)?.kind == Part::Assistant && latest_reply.is_some();
+            let fits =
+                earlier.before_messages == before_messages && earlier.has_later_user == has_user_from(done);
+            (goes_on_with_a_reply && fits).then_some(())?;
+            (layout, earlier_context) = (earlier.layout, Some(earlier.context));
         }
+        let agent = row.shape.agent_hash.or(row.shape.session);
+        let context = |place, link: &Link| {
+            Context::new(earlier_context.as_ref(), &parts[..place], shortened(link), agent)
+        };
+        let mut advance = |layout: &mut Layout, place: usize| {
+            layout.add(&parts[std::mem::replace(&mut done, place)..place], key, known);
+        };
+        let next = request.settled_history().map(|(message, place)| {
+            advance(&mut layout, place);
+            let history = History {
+                layout: layout.clone(),
+                context: context(place, &layout.link),
+                application_hash: row.shape.application_hash,
+                before_messages,
+                has_later_user: has_user_from(place),
+            };
+            (message, history)
+        });
+        let before_reply = latest_reply.map(|place| {
+            advance(&mut layout, place);
+            (place, context(place, &layout.link))
+        });
+        advance(&mut layout, parts.len());
+        let Layout { link, conversation, .. } = layout;
+        (row.shape.image_widths, row.shape.image_heights) =
+            layout.image_sizes.into_iter().map(<(u32, u32)>::from).unzip();
+        row.shape.parts = layout.parts;
+        row.shape.part_bytes = layout.part_bytes;
+        row.shape.prefix_hashes = layout.prefix_hashes;
         row.shape.parent_keys = link_keys::parent_keys(key.keyed, request, before_reply);
         // A sub-agent that has a session of its own belongs to the one that started it.
         let spawning_session = row.shape.parent_agent_hash.filter(|_| row.shape.agent_hash.is_none());
@@ -241,8 +328,9 @@ impl Scrubbed {
         let model = request.model.filter(|model| model.len() <= 256).map(String::from);
         let may_echo = matches!(request.api, Api::TritonGenerate | Api::TgiGenerate);
         let prompt = request.parts.last().filter(|_| may_echo).map(|part| part.text.as_bytes());
-        Self {
-            estimated_tokens: tokens::with_template(request, tokens_of_parts),
+        let scrubbed = Self {
+            usage_expected: request.usage_expected,
+            estimated_tokens: tokens::with_template(request, layout.estimated_tokens),
             row,
             model,
             adapter: request.adapter.map(|name| name[..name.floor_char_boundary(256)].into()),
@@ -250,7 +338,8 @@ impl Scrubbed {
             conversation: conversation.unwrap_or(shortened(&link)),
             end_of_prompt: link,
             context: request.api.has_messages().then(|| context(request.parts.len(), &link)),
-        }
+        };
+        Some((scrubbed, next))
     }
 
     /// What follows the prompt in a reply that starts with it, as Triton's does unless told otherwise.

@@ -72,6 +72,11 @@ impl<W: Write + Send> Writer<W> {
             .set_created_by(checksum::created_by())
             .set_data_page_size_limit(PAGE_BYTES)
             .set_column_data_page_size_limit(items_of("prefix_hashes"), bytes)
+            // The default level looks back only 512 KiB, and this one 2 MiB.
+            .set_column_compression(
+                items_of("prefix_hashes"),
+                Compression::ZSTD(ZstdLevel::try_new(if bytes > PAGE_BYTES { 3 } else { 1 })?),
+            )
             .set_dictionary_page_size_limit(PAGE_BYTES)
             .set_offset_index_disabled(true)
             .set_statistics_enabled(EnabledStatistics::Chunk)

@@ -37,6 +37,11 @@ pub trait Scalar: Clone + Serialize + 'static {
     fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String>;
     fn parse(text: &str) -> Result<Self, String>;
 
+    /// The items of lists, one list after the other.
+    fn joined(lists: &[&Vec<Self>]) -> ArrayRef {
+        Self::array(lists.iter().flat_map(|list| list.iter().map(Some)))
+    }
+
     /// The items of a column of lists.
     fn items(array: &ArrayRef) -> Result<Vec<Self>, String> {
         Self::values(array)?.into_iter().collect::<Option<_>>().ok_or(NULL_IN_LIST.into())
@@ -110,7 +115,7 @@ impl<T: Scalar> Field for Vec<T> {
 
     fn to_arrow<'a>(values: impl Iterator<Item = &'a Self>) -> ArrayRef {
         let lists: Vec<&Self> = values.collect();
-        let items = T::array(lists.iter().flat_map(|list| list.iter().map(Some)));
+        let items = T::joined(&lists);
         let item = arrow_schema::Field::new_list_field(items.data_type().clone(), false);
         Arc::new(ListArray::new(
             Arc::new(item),
@@ -190,6 +195,11 @@ macro_rules! integer_scalars {
 
             fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
                 Ok(integers::<$arrow>(array)?.iter().collect())
+            }
+
+            fn joined(lists: &[&Vec<Self>]) -> ArrayRef {
+                let slices: Vec<&[Self]> = lists.iter().map(|list| &list[..]).collect();
+                Arc::new(PrimitiveArray::<$arrow>::from(slices.concat()))
             }
 
             fn items(array: &ArrayRef) -> Result<Vec<Self>, String> {

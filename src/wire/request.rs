@@ -36,6 +36,10 @@ pub struct Request<'a> {
     pub dimensions: Option<u32>,
     pub options: Vec<RequestOption>,
     pub parts: Vec<PromptPart<'a>>,
+    /// For each message, how many parts came before it.
+    message_starts: Vec<usize>,
+    /// Some message has changed more than the parts from its own place on.
+    pub(super) messages_are_entangled: bool,
     pub previous_response_id: Option<&'a str>,
     /// The session that the body names.
     pub session: Option<Cow<'a, str>>,
@@ -91,6 +95,28 @@ impl<'a> Request<'a> {
                 self.options.push(option);
             }
         }
+    }
+
+    pub(super) fn begin_message(&mut self) {
+        self.message_starts.push(self.parts.len());
+    }
+
+    pub fn first_part_of_messages(&self) -> usize {
+        self.message_starts.first().copied().unwrap_or(0)
+    }
+
+    /// The message and the part that begin the last reply but one. What comes before is read the same without the rest,
+    /// and the next turn is likely to repeat it: clients move their marks for caching among later messages only.
+    pub fn settled_history(&self) -> Option<(usize, usize)> {
+        let is_reply = |place: &usize| self.parts[*place].kind == Part::Assistant;
+        let place = (0..self.parts.len()).rev().filter(is_reply).nth(1)?;
+        let message = self.message_starts.iter().position(|start| *start == place)?;
+        (!self.messages_are_entangled).then_some((message, place))
+    }
+
+    /// Whether a message has begun.
+    pub(super) fn is_among_messages(&self) -> bool {
+        !self.message_starts.is_empty()
     }
 
     pub(super) fn push(&mut self, kind: Part, text: impl Into<Text<'a>>) {

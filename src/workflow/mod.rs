@@ -15,6 +15,7 @@ mod study;
 pub mod sweep;
 #[cfg(test)]
 mod tests;
+pub mod trend;
 
 use std::sync::Arc;
 

@@ -90,8 +90,12 @@ fn is_run_of_check(name: &str) -> bool {
 }
 
 fn is_numbered_run(name: &str, prefixes: [&str; 2]) -> bool {
-    let stem = prefixes.iter().find_map(|prefix| name.strip_prefix(prefix));
-    stem.and_then(|stem| stem.strip_suffix(".parquet")).is_some_and(|number| number.parse::<u16>().is_ok())
+    prefixes.iter().any(|prefix| run_number(name, prefix).is_some())
+}
+
+/// The 2 of `baseline-2.parquet`.
+pub fn run_number(name: &str, prefix: &str) -> Option<u16> {
+    name.strip_prefix(prefix)?.strip_suffix(".parquet")?.parse().ok()
 }
 
 /// Whether `sweep` gives a file in its folder this name.

@@ -30,8 +30,10 @@ fn one_pair_of_real_gpu_runs_passes_on_another_host_and_fails_on_half_the_gpus()
     for (rate, seed) in [1, 2, 3, 4, 5, 6, 8].into_iter().flat_map(|rate| [(rate, 2), (rate, 3)]) {
         let run =
             |setup: &str| format!("{}/a40-7b-{setup}/rate-{rate}-seed-{seed}.parquet", folder.display());
-        place.run(&format!("diff {} {}", run("tp1"), run("tp1-other-host"))).assert(0, &["is ruled out"]);
-        place.run(&format!("diff {} {}", run("tp2"), run("tp1"))).assert(1, &["is hurt"]);
+        place
+            .run(&format!("diff {} {}", run("tp1"), run("tp1-other-host")))
+            .assert(0, &["p95 latency rose by more than"]);
+        place.run(&format!("diff {} {}", run("tp2"), run("tp1"))).assert(1, &["got worse"]);
     }
 }
 

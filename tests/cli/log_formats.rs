@@ -88,8 +88,11 @@ fn envoys_log_among_other_output() {
 
 #[test]
 fn dynamos_hashes_get_a_key_and_its_lack_of_statuses_passes_no_limit_on_errors() {
-    let rows =
-        reads("dynamo.jsonl", json!({"input_tokens": [30, 50], "block_tokens": [16, 16]}), &["reuse 20.0%"]);
+    let rows = reads(
+        "dynamo.jsonl",
+        json!({"input_tokens": [30, 50], "block_tokens": [16, 16]}),
+        &["cache would hold 20.0%"],
+    );
     assert_follows(&rows, 1, 0);
     assert_ne!(rows[1]["prefix_hashes"][1], 7);
     Place::new()
@@ -215,7 +218,7 @@ fn a_log_is_checked_and_planned_for_without_flags() {
     let model = repository("fixtures/v1/model.json");
     let plan =
         format!("plan {} --server '{}' --slo 'ttft:p50<9s' --out plan", log("claude-code"), model.display());
-    place.run(&plan).assert(0, &["2 replicas (1 and 1 spare)"]);
+    place.run(&plan).assert(0, &["2 replicas (1 needed and 1 spare)"]);
 }
 
 /// Spans that start a second apart, last ten, and are each within the one before.

@@ -32,3 +32,4 @@ mod sweep;
 mod synth;
 mod texts;
 mod tls;
+mod trend;

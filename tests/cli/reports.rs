@@ -96,7 +96,7 @@ fn a_diff_fits_one_screen_leads_with_who_is_hurt_and_survives_a_closed_pipe() {
     write_run(&place, "old", &classes, "");
     write_run(&place, "new", &classes, "rag");
     let shown = place.run_with("export COLUMNS=80;", "diff old new").out;
-    assert!(shown.starts_with("FAIL  rag is hurt: TTFT") && shown.lines().count() <= 24, "{shown}");
+    assert!(shown.starts_with("FAIL  rag got worse: TTFT") && shown.lines().count() <= 24, "{shown}");
     for width in [80, 40] {
         let shown = ["diff old new", "report new"]
             .map(|line| place.run_with(&format!("export COLUMNS={width};"), line).out)

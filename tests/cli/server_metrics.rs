@@ -57,7 +57,7 @@ fn someone_elses_traffic_is_found_and_keeps_a_candidate_from_passing_on_it() {
     std::fs::rename(place.path("run.parquet"), place.path("shared.parquet")).unwrap();
     place.replay("trace.parquet", &place.sim("--step 100ms").url, "");
     let diff = place.run("diff shared.parquet run.parquet --json -");
-    assert!(diff.code != 0 && diff.out.contains("the baseline is no fair standard"), "{diff:?}");
+    assert!(diff.code != 0 && diff.out.contains("the baseline is not a fair comparison"), "{diff:?}");
 }
 
 #[test]

@@ -6,8 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Place, repository};
 
-const COMMANDS: &str =
-    "demo record replay report diff check sweep compare plan fit predict synth convert sim completions man";
+const COMMANDS: &str = "demo record replay report diff check trend sweep compare plan fit predict synth convert sim completions man";
 const SLOS: &str = "--slo 'ttft:p95<400ms' --slo 'itl:p99<80ms' --slo 'errors<5%' --slo 'throughput>5'";
 
 /// Scatters whole numbers from 0 to 999 without a pattern that a test would mind.

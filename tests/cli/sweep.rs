@@ -48,11 +48,24 @@ fn a_search_finds_the_slots_prices_them_and_the_cheaper_server_is_named() {
     assert!(salts.len() >= 3 && salts[1..].iter().all(|salt| *salt != salts[0]));
     let page = place.read("small/sweep.html");
     assert!(
-        page.contains("synthetic · E2E p95") && page.contains("class=\"limit\"") && !page.contains("<small>")
+        page.contains("synthetic · E2E p95")
+            && page.contains("class=\"guide limit\"")
+            && !page.contains("<small>")
     );
     assert!(place.read("small/sweep.csv").lines().nth(1).unwrap().starts_with("concurrency,4.0,pass,"));
 
     assert!(place.ok("compare large small/sweep.json").starts_with("CHEAPEST  <small> is the cheapest"));
+    let points = place.run("compare large small --html choice.html --json -").json();
+    assert!(
+        (300.0..900.0).contains(&points["sweeps"][1]["slowest_p95_ms"]["e2e"].as_f64().unwrap()),
+        "{points}"
+    );
+    assert!(
+        ["Cost against E2E", "&lt;small&gt;</text>"]
+            .iter()
+            .all(|text| place.read("choice.html").contains(text))
+    );
+    place.run("compare small").assert(0, &["Traffic synthetic", "Next Choose <small>"]);
     place.write("other.json", place.read("large/sweep.json").replace("520ms", "9s"));
     let unlike = place.run("compare small other.json");
     assert!(unlike.code == 3 && unlike.out.contains("other SLOs"), "{unlike:?}");

@@ -5,7 +5,13 @@ from harness import has_only_loopback, program
 from support import Store
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes each")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("it takes minutes; add --slow")
     if item.get_closest_marker("isolated") and not has_only_loopback():
         pytest.skip("run it inside scripts/isolated.sh")
 

@@ -8,6 +8,7 @@ import secrets
 import shutil
 import socket
 import subprocess
+import sys
 import tarfile
 import tomllib
 import urllib.error
@@ -59,6 +60,13 @@ def test_the_release_archive_has_the_binary_and_the_licences(release):
     assert re.search(r"==== tokio-[\d.]+ ====\s+MIT License", (release / "THIRD-PARTY-LICENSES").read_text())
     assert (release / "completions/_tailgate").read_text().startswith("#compdef tailgate")
     assert "complete -c tailgate" in (release / "completions/tailgate.fish").read_text()
+
+
+def test_the_source_distribution_holds_what_pip_needs_to_build_the_wheel(tmp_path):
+    run(sys.executable, "-m", "maturin", "sdist", "--out", tmp_path, cwd=ROOT)
+    with tarfile.open(tmp_path / f"tailgate_llm-{PACKAGE['version']}.tar.gz") as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {"pyproject.toml", "Cargo.lock", "LICENSE", "src/main.rs", "src/render/report.css"} <= names
 
 
 def test_bash_completes_a_flag(release):

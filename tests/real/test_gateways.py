@@ -70,6 +70,7 @@ def test_dynamo_replays_exactly_passes_a_twin_and_fails_a_slower_worker(tmp_path
         assert check(*sides, slower.url, out=tmp_path / "slower")[0] == 1
 
 
+@pytest.mark.slow
 def test_the_fleet_that_a_sweep_of_one_worker_names_carries_the_trace(tmp_path):
     # Everything runs at twice the speed, to save time: the trace, the engine and the SLOs.
     trace, recorded = tmp_path / "trace.parquet", ROOT / "fixtures/dynamo/fleet-trace.parquet"
@@ -89,6 +90,7 @@ def test_the_fleet_that_a_sweep_of_one_worker_names_carries_the_trace(tmp_path):
     assert code == 0
 
 
+@pytest.mark.slow
 def test_litellm_replays_exactly_passes_a_twin_and_fails_a_slower_server(tmp_path, monkeypatch):
     key = f"sk-{secrets.token_hex(32)}"
     monkeypatch.setenv("TAILGATE_API_KEY", key)

@@ -1,13 +1,12 @@
 """Our files in other programs' hands: DuckDB, pandas, numpy, an XML parser and a browser."""
 
-import os
-import subprocess
 from xml.etree import ElementTree
 
 import duckdb
 import numpy as np
 import pandas as pd
 import pytest
+from browser import dom
 from harness import sim, tailgate
 
 
@@ -64,13 +63,6 @@ def test_a_million_requests_make_a_small_page_that_a_browser_shows_as_text(needs
         case.get("classname") for case in ElementTree.parse(junit).iter("testcase")
     }
 
-    flags = (
-        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
-    )
-    as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
-    command = [needs("chromium"), *flags.split(), "--disable-sync", *as_root, f"--user-data-dir={tmp_path}/profile"]
-    shown = subprocess.run(
-        [*command, "--dump-dom", page.as_uri()], capture_output=True, text=True, check=True, timeout=120
-    ).stdout
+    shown = dom(needs("chromium"), page)
     assert "<title>tailgate: FAIL</title>" in shown and "<polyline" in shown and "&lt;script&gt;" in shown
     assert not any(text in shown for text in ('<script>document.title="run"</script><', " src=", " href=", "NaN"))

@@ -1,6 +1,6 @@
 //! Several sweeps side by side, and the cheapest that passes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +8,8 @@ use super::cost::{Cost, Sizing};
 use super::search::{Over, Stop};
 use super::step::Binding;
 use super::sweep::SCHEMA_VERSION;
+use crate::analysis::cell::TAIL;
+use crate::analysis::metric::Metric;
 use crate::analysis::policy::{SAME_COST, SAME_WORK};
 use crate::analysis::verdict::Verdict;
 
@@ -32,6 +34,63 @@ pub struct Offer {
     /// It is a plan, whose fleet comes from a model.
     #[serde(default)]
     pub predicted: bool,
+    /// Set by `compare`: for each latency, the p95 of the slowest class at the load that the cost is for.
+    #[serde(skip_deserializing, skip_serializing_if = "BTreeMap::is_empty")]
+    pub slowest_p95_ms: BTreeMap<Metric, f64>,
+    #[serde(skip)]
+    pub trace: String,
+}
+
+/// The rest of what is read of a stored sweep or plan. One has steps, and the other predictions.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct StoredLatencies {
+    pub trace: String,
+    steps: Vec<StoredStep>,
+    predictions: Vec<StoredPrediction>,
+}
+
+#[derive(Deserialize)]
+struct StoredStep {
+    level: f64,
+    #[serde(default)]
+    classes: Vec<StoredClass>,
+}
+
+#[derive(Deserialize)]
+struct StoredClass {
+    ttft_p95_ms: Option<f64>,
+    tpot_p95_ms: Option<f64>,
+    e2e_p95_ms: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct StoredPrediction {
+    metric: Metric,
+    quantile: f64,
+    ms: Option<f64>,
+}
+
+impl StoredLatencies {
+    pub fn of_slowest_class(&self, level: Option<f64>) -> BTreeMap<Metric, f64> {
+        let classes =
+            self.steps.iter().filter(|step| Some(step.level) == level).flat_map(|step| &step.classes);
+        let measured = classes.flat_map(|class| {
+            [
+                (Metric::Ttft, class.ttft_p95_ms),
+                (Metric::Tpot, class.tpot_p95_ms),
+                (Metric::E2e, class.e2e_p95_ms),
+            ]
+        });
+        let tails =
+            self.predictions.iter().filter(|prediction| prediction.quantile == TAIL && level.is_some());
+        let all = measured.chain(tails.map(|prediction| (prediction.metric, prediction.ms)));
+        let mut slowest = BTreeMap::new();
+        for (metric, ms) in all.filter_map(|(metric, ms)| Some((metric, ms?))) {
+            slowest.entry(metric).and_modify(|most: &mut f64| *most = most.max(ms)).or_insert(ms);
+        }
+        slowest
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -49,6 +49,8 @@ pub struct SweepHeadline {
     pub over: Over,
     pub end: SweepEnd,
     pub is_unfinished: bool,
+    pub sizing: Option<Sizing>,
+    pub cost_per_1000: Option<f64>,
 }
 
 #[derive(Clone, Debug)]
@@ -150,10 +152,17 @@ impl Sweep {
             let class = slo.class.as_deref().map(Name::from);
             Some(Limit { slo: slo.text.clone(), class, metric: slo.metric()?, ms: slo.limit_ms()? })
         };
+        let (cost, sizing) = (fleet.cost(best), best.and_then(|best| fleet.sizing(best)));
         Self {
             schema_version: SCHEMA_VERSION,
             verdict: if is_cut_short { Verdict::Inconclusive } else { verdict },
-            headline: SweepHeadline { over, end, is_unfinished: is_cut_short },
+            headline: SweepHeadline {
+                over,
+                end,
+                is_unfinished: is_cut_short,
+                sizing: sizing.clone(),
+                cost_per_1000: cost.cost_per_1000,
+            },
             max_passing: best.map(|best| best.level),
             lower_bound: best.is_some() && bound.is_none(),
             stop_reason,
@@ -161,8 +170,8 @@ impl Sweep {
             work_share,
             knee: knee(&steps),
             binding: bound.and_then(|bound| bound.binding.clone()),
-            cost: fleet.cost(best),
-            sizing: best.and_then(|best| fleet.sizing(best)),
+            cost,
+            sizing,
             slos: slos.iter().map(|slo| slo.text.clone()).collect(),
             caveats: [
                 unlike_traffic(&subject, best, work_share),

@@ -240,7 +240,7 @@ fn several_models(rows: &Samples, audit: &Audit) -> Option<Caveat> {
 /// A log, or a table that has lost its columns, says nothing about its streams by lacking a first token.
 fn without_output(rows: &Samples) -> Option<Caveat> {
     let saw_chunks = rows.first_streams.iter().any(|stream| stream.has_first_chunk_tokens || stream.gaps > 0);
-    if !rows.any(|row| row.showed_nothing) || !saw_chunks && !rows.any(|row| row.replay_version.is_some()) {
+    if !rows.any(|row| row.showed_nothing) || !saw_chunks && rows.iter().all(|row| row.lag_us.is_none()) {
         return None;
     }
     let streams =

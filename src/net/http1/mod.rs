@@ -31,9 +31,7 @@ use super::BUFFER_BYTES;
 use super::connect::Socket;
 use super::pool::Pooled;
 
-pub const USUAL_READ: usize = 64 << 10;
-/// For prompts, which come all at once.
-pub const LARGEST_READ: usize = 256 << 10;
+pub const READ_BYTES: usize = 64 << 10;
 /// Heads such as `100 Continue`, before the real one.
 const MAX_INTERIM_HEADS: usize = 16;
 /// A server that has answered in full, and keeps the connection, gets this long to take the rest of the request.
@@ -55,7 +53,7 @@ impl Connection {
         context: &mut Context<'_>,
         take: impl FnOnce(&[u8]) -> T,
     ) -> Poll<io::Result<T>> {
-        poll_read(&mut self.socket, context, USUAL_READ, take)
+        poll_read(&mut self.socket, context, READ_BYTES, take)
     }
 }
 
@@ -66,7 +64,7 @@ pub fn poll_read<T>(
     most: usize,
     take: impl FnOnce(&[u8]) -> T,
 ) -> Poll<io::Result<T>> {
-    thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; LARGEST_READ]));
+    thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]));
     BUFFER.with_borrow_mut(|buffer| {
         let mut buffer = ReadBuf::new(&mut buffer[..most]);
         Pin::new(socket).poll_read(context, &mut buffer).map_ok(|()| take(buffer.filled()))

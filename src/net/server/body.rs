@@ -2,16 +2,20 @@
 //! second task.
 
 use std::io;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes, BytesMut};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio::io::AsyncReadExt;
 
 use crate::net::Socket;
 use crate::net::http1::framing::Framing;
-use crate::net::http1::{LARGEST_READ, poll_read};
+use crate::net::http1::{READ_BYTES, poll_read};
+
+/// The most of a long body that one read takes.
+const LARGEST_PIECE: u64 = 256 << 10;
 
 /// What a connection's task shares with the body of its current request, which another task may hold.
 pub(super) struct Inbound {
@@ -72,6 +76,17 @@ impl Inbound {
         })
     }
 
+    /// As `poll_fill`, but spares a long body the copy out of the thread's buffer.
+    fn poll_long_piece(&mut self, context: &mut Context<'_>, left: u64) -> Poll<io::Result<()>> {
+        let mut piece = BytesMut::with_capacity(left.min(LARGEST_PIECE) as usize);
+        if ready!(pin!(self.socket.read_buf(&mut piece)).poll(context))? == 0 {
+            return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
+        }
+        // Whoever keeps the piece would keep its spare room too.
+        self.held = if piece.len() * 3 > piece.capacity() * 2 { piece } else { BytesMut::from(&piece[..]) };
+        Poll::Ready(Ok(()))
+    }
+
     /// Frees the memory with the last byte, so that a quiet connection holds none.
     pub fn consume(&mut self, bytes: usize) {
         if bytes == self.held.len() { self.held = BytesMut::new() } else { self.held.advance(bytes) }
@@ -79,8 +94,10 @@ impl Inbound {
 
     pub fn poll_body(&mut self, context: &mut Context<'_>) -> Polled {
         while !self.framing.has_ended() {
-            if self.held.is_empty() {
-                ready!(self.poll_fill(context, LARGEST_READ))?;
+            match self.framing.length() {
+                _ if !self.held.is_empty() => {}
+                Some(left) if left > READ_BYTES as u64 => ready!(self.poll_long_piece(context, left))?,
+                _ => ready!(self.poll_fill(context, READ_BYTES))?,
             }
             let data = match &mut self.framing {
                 Framing::Length(left) if self.held.len() as u64 <= *left => {

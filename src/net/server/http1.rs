@@ -17,8 +17,8 @@ use tokio::sync::mpsc;
 
 use super::body::{ClientBody, Continue, SharedInbound};
 use super::head::{self, Encoding, Terms};
+use crate::net::http1::READ_BYTES;
 use crate::net::http1::head::write_fields;
-use crate::net::http1::{LARGEST_READ, USUAL_READ};
 use crate::net::{BUFFER_BYTES, Socket};
 
 /// A burst of new connections leaves its bodies with the kernel until there is somewhere to send them.
@@ -150,7 +150,7 @@ impl Connection {
                 Err(_) if self.is_new && held.starts_with(HTTP2_GREETING) => return Poll::Ready(Next::Http2),
                 Err(status) => return Poll::Ready(Next::Refusal(status)),
             }
-            match inbound.poll_fill(context, if self.is_new { FIRST_READ } else { LARGEST_READ }) {
+            match inbound.poll_fill(context, if self.is_new { FIRST_READ } else { READ_BYTES }) {
                 Poll::Ready(Ok(())) => {}
                 Poll::Pending if *searched > 0 || !closing.load(Relaxed) => return Poll::Pending,
                 Poll::Pending | Poll::Ready(Err(_)) => return Poll::Ready(Next::End),
@@ -185,7 +185,7 @@ impl Connection {
         let mut inbound = self.inbound.lock();
         // Until the body has ended its reader has the socket. A next request that came early waits its turn.
         while !inbound.body_is_open && inbound.framing.has_ended() && inbound.held.is_empty() {
-            if let Err(cause) = ready!(inbound.poll_fill(context, USUAL_READ)) {
+            if let Err(cause) = ready!(inbound.poll_fill(context, READ_BYTES)) {
                 return Poll::Ready(cause);
             }
         }

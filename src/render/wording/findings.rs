@@ -60,7 +60,7 @@ impl Display for Finding {
             }
             Self::NotModelled { slo } => format!("{slo} is left out, as the model has no failures and no gaps between tokens"),
             Self::WithinInterval { slo, class, interval_ms: [low, high] } => format!("{class} may meet or miss {slo}: the model says {} to {}", latency(*low), latency(*high)),
-            Self::NotConfirmed => "a real run of one replica's share was slower than the model said, even after a new fit".into(),
+            Self::NotConfirmed => "a real run on one replica was slower than the model said, even after a new fit".into(),
             Self::Simulated => "the server is simulated".into(),
             Self::Shards(faults) => listed(faults, 8, and_more),
             Self::Bursts { share } => format!("chunks came in bursts in {} of the streams, so TTFT and gaps may show a buffer and not the model", percent(*share)),
@@ -68,7 +68,7 @@ impl Display for Finding {
             Self::SloUndecided(result) => format!("{} cannot be judged for {}: {}", result.slo, result.class, result.reason),
 
             Self::ForeignTraffic { share, what, server, client } => format!("at least {} of the server's work was someone else's: it counted {} {what}, and this run {}", percent(*share), count(*server as u64), count(*client as u64)),
-            Self::UnfairBaseline(finding) => format!("the baseline is no fair standard, as {finding}"),
+            Self::UnfairBaseline(finding) => format!("the baseline is not a fair comparison, as {finding}"),
             Self::FewerCounted { server, client } => format!("the server counted {} requests, and the client completed {}", count(*server as u64), count(*client as u64)),
             Self::OtherConcurrency { server, client } => format!("the server held {} requests on average, and rate × latency gives {}", quantity(*server), quantity(*client)),
 
@@ -91,7 +91,7 @@ impl Display for Finding {
                 format!("the sides answered as different models: the baseline as {baseline} and the candidate as {candidate}, though both were asked for {asked}")
             }
             Self::CacheDiffers { baseline, candidate } => format!("{} of prompt tokens were cached on the baseline and {} on the candidate", percent(*baseline), percent(*candidate)),
-            Self::SharedSalt => "runs on one address share a salt, so the later may have hit the cache of the earlier".into(),
+            Self::SharedSalt => "runs on one address had the same --salt and so the same prompts, and the later may have hit the cache of the earlier".into(),
             Self::ManifestDiffers { name, baseline, candidate } => {
                 let shown = |values: &[String]| if values.is_empty() { "none".into() } else { values.join(", ") };
                 format!("{name} differs: {} → {}", shown(baseline), shown(candidate))
@@ -99,22 +99,22 @@ impl Display for Finding {
             Self::ChunkSize { baseline, candidate } => format!("tokens per chunk went from {} to {}, which moves TTFT and stalls at the same speed", quantity(*baseline), quantity(*candidate)),
             Self::OlderRelease(None) => "some runs are an older release's, so all are timed as it did".into(),
             Self::OlderRelease(Some(change)) => format!("some runs are an older release's, which {}", release_change(*change)),
-            Self::OnePair => "one run a side cannot tell a regression from drift between runs".into(),
+            Self::OnePair => "one run a side cannot tell a small regression from noise between runs".into(),
             Self::TakenAsDrift(cell) => format!("the candidate's runs were a little slower, as runs of one server can be, and a queue magnifies that: {} has {}", cell.class, cell.describe()),
             Self::SettingDiffers(change) => format!("a setting differs: {change}"),
             Self::Overloaded { carried, times } => format!("the baseline cannot carry this load: it kept up with {} of it. If the trace is a fleet's, one replica could take about 1/{times} of what was sent", percent(*carried)),
-            Self::CapacityUnknown(cell) if cell.ratio.is_none() => "capacity was not measured: the budget left no run at saturation that was long enough. Twice the budget may do".into(),
+            Self::CapacityUnknown(cell) if cell.ratio.is_none() => "capacity was not measured: the budget left no run at full load that was long enough. Twice the budget may do".into(),
             Self::CapacityUnknown(cell) => format!("the budget ended before a loss was confirmed or ruled out: {}. Twice the budget would likely settle it", cell.describe()),
             Self::TooFewPairs { pairs, needed } => format!("the budget had room for {} of runs, and a pass takes {needed}. About {} times the budget would settle it", counted(*pairs, "pair"), 4 / pairs),
             Self::NeverFull { open } => format!("the baseline ran all {} at once, so its capacity may be higher, and a loss beyond that number is not seen", counted(*open, "open request")),
             Self::ClassesLeftOut { share } => format!("the budget had no room for classes with {} of the requests", percent(*share)),
-            Self::MissedOnStretches(result) => format!("{} misses {} ({}), but on stretches that are busier than the whole trace", result.class, result.slo, result.reason),
+            Self::MissedOnStretches(result) => format!("{} misses {} ({}), but on parts of the trace that are busier than the rest", result.class, result.slo, result.reason),
             Self::SmallClasses { classes, needed } => {
                 let sizes = listed(classes.iter().map(|(class, requests)| format!("{class} has {requests}")), 5, and_more);
                 let sizes = if classes.is_empty() { "none was measured" } else { &sizes };
                 format!("too few requests to judge: a class needs {needed}, and {sizes}")
             }
-            Self::ThinCells(cells) => format!("{} are under-sampled: p95 needs 200 requests of a class, p99 1,000", counted(*cells, "tail cell")),
+            Self::ThinCells(cells) => format!("{} of the p95s and p99s rest on few requests: a p95 needs 200 of its class, and a p99 1,000", count(*cells)),
             Self::Unconfirmed(cell) => unconfirmed(cell),
             Self::BaselineUnanswered { questions } => format!("the baseline gave no answer to {}", counted(*questions, "question")),
             Self::BaselineAlwaysWrong => "the baseline got no question right, so quality could not fall".into(),
@@ -139,10 +139,14 @@ fn unconfirmed(cell: &Cell) -> String {
             material_loss(cell) * 100.0,
             cell.class,
             cell.describe(),
-            if cell.ratio > Some(bound.at_most) { "apart from stalls and drift it" } else { "it" },
+            if cell.ratio > Some(bound.at_most) {
+                "without rare pauses and noise between runs it"
+            } else {
+                "it"
+            },
             change(bound.at_most)
         ),
-        None => format!("{} may be hurt, but it is not confirmed: {}", cell.class, cell.describe()),
+        None => format!("{} may have got worse, but it is not confirmed: {}", cell.class, cell.describe()),
     };
     let advice = cell.traffic_needed.map(|times| format!(". About {times}× as much traffic would settle it"));
     doubt + &advice.unwrap_or_default()

@@ -2,6 +2,7 @@
 
 mod cells;
 mod findings;
+pub mod next_steps;
 mod plans;
 mod remedies;
 mod results;

@@ -17,16 +17,16 @@ impl Display for PlanHeadline {
             Self::Fleet { replicas, spares, router, hourly_cost, deciding, is_sure, is_confirmed } => {
                 write!(out, "{}", counted(u64::from(*replicas) + u64::from(*spares), "replica"))?;
                 if *spares > 0 {
-                    write!(out, " ({replicas} and {spares} spare)")?;
+                    write!(out, " ({replicas} needed and {spares} spare)")?;
                 }
                 write!(out, " behind a {router} router")?;
                 hourly_cost.map_or(Ok(()), |cost| write!(out, ", at {} an hour", money(cost)))?;
                 if let Some(result) = deciding {
-                    write!(out, "; {} for {} decides", result.slo, result.class)?;
+                    write!(out, "; the tightest SLO is {} for {}", result.slo, result.class)?;
                     if let (Some(ms), Some([low, high])) = (result.value, result.interval_ms) {
                         write!(
                             out,
-                            ", predicted at {} ({} to {})",
+                            ", predicted at {} (likely {} to {})",
                             latency(ms),
                             latency(low),
                             latency(high)
@@ -34,13 +34,13 @@ impl Display for PlanHeadline {
                     }
                 }
                 let sureness = if *is_sure {
-                    "holds within the model's error"
+                    "holds even allowing for the model's error"
                 } else {
-                    "is likely, but within the model's error of a miss"
+                    "is likely to hold, but the model's error is large enough for a miss"
                 };
                 let confirmation = match is_confirmed {
-                    Some(true) => "a real run of one replica's share bore it out",
-                    Some(false) => "a real run of one replica's share was slower than predicted",
+                    Some(true) => "a real run on one replica agreed",
+                    Some(false) => "a real run on one replica was slower than predicted",
                     None => "no real run has confirmed it",
                 };
                 write!(out, "; this {sureness}, and {confirmation}")

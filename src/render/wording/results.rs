@@ -22,33 +22,26 @@ impl Display for Headline {
             Self::Hurt(cells) => {
                 let names = listed(cells.iter().map(|cell| &cell.class), 4, |rest| format!("{rest} more"));
                 let worst = &cells[0];
-                let whose = if cells.len() > 1 {
-                    format!("are hurt; worst, {}", worst.class)
-                } else {
-                    "is hurt".into()
-                };
-                write!(out, "{names} {whose}: {}", worst.describe())
+                let whose =
+                    if cells.len() > 1 { format!(", {} the most", worst.class) } else { String::new() };
+                write!(out, "{names} got worse{whose}: {}", worst.describe())
             }
             Self::LessCapacity(cell) => {
-                write!(out, "the candidate serves less at saturation: {}", cell.describe())
+                write!(out, "the candidate serves less at full load: {}", cell.describe())
             }
             Self::NoRegression { least_known, apart_from_chance, unjudged } => {
                 write!(out, "no regression found")?;
-                if let Some((cell, ratio)) = least_known {
-                    let condition =
-                        if *apart_from_chance { "apart from drift and rare stalls, " } else { "" };
+                if let Some((_, ratio)) = least_known {
                     let loss = ((ratio - 1.0) * 100.0 - 1e-6).ceil();
-                    write!(
-                        out,
-                        "; {condition}a p95 more than {loss}% worse is ruled out, even for {} ({}), where least is known",
-                        cell.class,
-                        cell.metric.label()
-                    )?;
+                    write!(out, "; with 95% confidence, no class's p95 latency rose by more than {loss}%")?;
+                    if *apart_from_chance {
+                        write!(out, ", once rare pauses and noise between runs are left out")?;
+                    }
                 }
                 if !unjudged.is_empty() {
                     write!(
                         out,
-                        "; too rare to judge: {}",
+                        "; too few requests to judge: {}",
                         listed(unjudged, 3, |rest| format!("{rest} more"))
                     )?;
                 }
@@ -66,7 +59,7 @@ impl Display for SloReason {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         match &self.figure {
             SloFigure::Unmeasured => write!(out, "no {} has this measurement", self.counts)?,
-            SloFigure::Declined => write!(out, "the model declines to say")?,
+            SloFigure::Declined => write!(out, "the model has seen nothing like this load")?,
             SloFigure::Rate { value, unit } => write!(out, "{} {unit}", quantity(*value))?,
             SloFigure::Errors { rate, requests, failures } => {
                 write!(out, "{} of {} failed", percent(*rate), counted(*requests, "request"))?;
@@ -113,7 +106,7 @@ impl Display for Diagnosis {
             Pattern::LargerChunks { before, after } => format!("looks like larger chunks: tokens per chunk went from {} to {}, and replies take no longer", quantity(*before), quantity(*after)),
             Pattern::Prefill { ratio } => format!("looks like prefill, or other work before the first token: even the quickest requests have TTFT {}", change(*ratio)),
             Pattern::Decode { ratio } => format!("looks like decode: even the quickest requests have TPOT {}", change(*ratio)),
-            Pattern::Episode { share, start_us } => format!("looks like an episode: {} of it lies shortly after {}", percent(*share), span(*start_us as f64 / 1e6)),
+            Pattern::Episode { share, start_us } => format!("looks like a brief slowdown: {} of the added time falls shortly after {}", percent(*share), span(*start_us as f64 / 1e6)),
             Pattern::Stalls => "looks like stalls: most requests are as fast as before, and some pause".into(),
             Pattern::Queueing => "looks like queueing: the quickest requests are unchanged, and the rest wait longer to start".into(),
             Pattern::PrefillOfOthers => "looks like the prefill of other requests: the quickest are unchanged, and the rest pause longer".into(),
@@ -122,7 +115,7 @@ impl Display for Diagnosis {
         };
         out.write_str(&pattern)?;
         if let Some((prompts, share)) = self.mostly_in {
-            write!(out, "; prompts of {prompts} carry {} of it", percent(share))?;
+            write!(out, "; prompts of {prompts} carry {} of the added time", percent(share))?;
         }
         if !self.settings.is_empty() {
             write!(

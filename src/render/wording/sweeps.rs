@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use crate::analysis::capacity::{ChoiceHeadline, StepReason, SweepEnd, SweepHeadline};
-use crate::units::{money, percent, quantity, span};
+use crate::units::{counted, money, percent, quantity, span};
 
 impl Display for StepReason {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
@@ -21,7 +21,7 @@ impl Display for StepReason {
                     class.as_deref().unwrap_or("the requests")
                 )
             }
-            Self::QueueGrew => write!(out, "the queue only grew"),
+            Self::QueueGrew => write!(out, "the queue kept growing"),
             Self::FellBehind { served } => {
                 write!(out, "the server kept up with {} of the scheduled rate", percent(*served))
             }
@@ -43,21 +43,27 @@ impl Display for SweepHeadline {
         let over = self.over;
         match &self.end {
             SweepEnd::ServerGone(step) => write!(out, "at {over} {}, {}", step.level, step.reason),
-            SweepEnd::Passed { level, rate, bound: Some(bound) } => {
-                write!(
-                    out,
-                    "{over} {level} ({} requests/s); at {}, {}",
-                    quantity(*rate),
-                    bound.level,
-                    bound.reason
-                )
-            }
-            SweepEnd::Passed { level, rate, bound: None } => {
-                write!(
-                    out,
-                    "at least {over} {level} ({} requests/s); nothing failed, so the server may take more",
-                    quantity(*rate)
-                )
+            SweepEnd::Passed { level, rate, bound } => {
+                let [at_most, at_least] = if bound.is_none() { ["at most ", "at least "] } else { [""; 2] };
+                if let Some(sizing) = &self.sizing {
+                    write!(out, "the peak needs {at_most}{}", counted(sizing.replicas, "replica"))?;
+                    if sizing.spares > 0 {
+                        write!(out, " ({} of them spare)", sizing.spares)?;
+                    }
+                    sizing
+                        .hourly_cost
+                        .iter()
+                        .try_for_each(|cost| write!(out, ", at {} an hour", money(*cost)))?;
+                    write!(out, "; ")?;
+                }
+                write!(out, "one replica serves {at_least}{} requests/s ({over} {level})", quantity(*rate))?;
+                if let Some(cost) = self.cost_per_1000.filter(|_| self.sizing.is_none()) {
+                    write!(out, ", at {at_most}{} per 1,000 requests", money(cost))?;
+                }
+                match bound {
+                    Some(bound) => write!(out, "; at {over} {}, {}", bound.level, bound.reason),
+                    None => write!(out, "; nothing failed, so the server may take more"),
+                }
             }
             SweepEnd::NonePassed { lowest, undecided } => {
                 write!(out, "no level passed; at {over} {}, {}", lowest.level, lowest.reason)?;
@@ -75,7 +81,7 @@ impl Display for ChoiceHeadline {
             Self::Unlike { name, what, first } => {
                 write!(out, "{name} had other {what} than {first}, so their costs do not compare")
             }
-            Self::Unpriced(name) => write!(out, "{name} has no price. Sweep it with --hourly-cost"),
+            Self::Unpriced(name) => write!(out, "{name} has no price"),
             Self::NonePassed { .. } => write!(out, "none passed at any level"),
             Self::Lighter { name, than } => {
                 write!(out, "{name} was sent smaller requests than {than}, so their costs do not compare")

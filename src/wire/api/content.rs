@@ -36,6 +36,7 @@ impl<'a> Request<'a> {
         if tools.items().is_empty() {
             return;
         }
+        self.messages_are_entangled |= self.is_among_messages();
         self.tools += tools.items().len() as u32;
         self.tool_choice = Some(match choice.text().or(choice["type"].text()) {
             None | Some("auto") => ToolChoice::Auto,
@@ -106,6 +107,7 @@ impl<'a> Request<'a> {
     fn add_text(&mut self, role: Part, text: impl Into<Text<'a>>, first_part: usize) {
         let mut text = text.into();
         if role == Part::System && text.starts_with(BILLING_STAMP) {
+            self.messages_are_entangled |= self.is_among_messages();
             if !self.options.contains(&RequestOption::BillingStamp) {
                 self.options.push(RequestOption::BillingStamp);
             }
@@ -146,6 +148,7 @@ impl<'a> Request<'a> {
     /// Reads OpenAI's and Ollama's list of messages.
     pub fn read_messages(&mut self, messages: &'a Json) {
         for message in messages.items() {
+            self.begin_message();
             self.read_images(&message["images"]);
             match role(&message["role"]) {
                 Part::ToolResult => self.read_result(&message["tool_call_id"], &message["content"]),

@@ -20,6 +20,7 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
     request.read_tools(&body["tools"], &body["tool_choice"]);
     request.read_content(Part::System, &body["system"]);
     for message in body["messages"].items() {
+        request.begin_message();
         request.read_content(role(&message["role"]), &message["content"]);
     }
 }

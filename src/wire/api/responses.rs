@@ -24,6 +24,7 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
         request.read_content(Part::User, &body["input"]);
     }
     for item in body["input"].items() {
+        request.begin_message();
         match item["type"].text() {
             None | Some("message") => request.read_content(role(&item["role"]), &item["content"]),
             Some("additional_tools") => request.read_tools(&item["tools"], &body["tool_choice"]),
@@ -34,7 +35,7 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
                 }
                 texts.for_each(|text| request.add_reasoning(text));
             }
-            Some("item_reference") => request.server_state = true,
+            Some("item_reference") => (request.server_state, request.messages_are_entangled) = (true, true),
             Some(kind) if kind.ends_with("_call") => {
                 request.add_call(&item["call_id"], &item["name"], input_of(item))
             }

@@ -8,6 +8,9 @@ mod text;
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 use std::ops::Index;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
 
 use text::LongText;
 pub use text::Text;
@@ -29,6 +32,11 @@ pub enum Json<'a> {
 impl<'a> Json<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         Self::parse_within(bytes, MAX_VALUES)
+    }
+
+    /// Also gives the byte at which each item of the outermost object's list `name` starts.
+    pub fn parse_noting_items(bytes: &'a [u8], name: &str) -> Option<(Self, Vec<usize>)> {
+        parser::parse_noting_items(simdutf8::basic::from_utf8(bytes).ok()?, MAX_VALUES, Some(name))
     }
 
     /// For a file, whose reader has bounded its size.
@@ -147,7 +155,8 @@ pub fn mend_lone_surrogates(bytes: &mut [u8]) {
 /// Python writes `NaN` and `Infinity`, which JSON lacks. They become null.
 pub fn mend_python_numbers(text: &mut Vec<u8>) {
     const WORDS: [&[u8]; 3] = [b"NaN", b"Infinity", b"-Infinity"];
-    if WORDS[..2].iter().all(|word| memchr::memmem::find(text, word).is_none()) {
+    static FINDERS: LazyLock<[Finder; 2]> = LazyLock::new(|| [WORDS[0], WORDS[1]].map(Finder::new));
+    if FINDERS.iter().all(|finder| finder.find(text).is_none()) {
         return;
     }
     let mut mended = Vec::with_capacity(text.len());

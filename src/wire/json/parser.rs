@@ -12,18 +12,29 @@ const MAX_DEPTH: usize = 127;
 const LONG_BYTES: usize = 256;
 
 pub fn parse(text: &str, most_values: usize) -> Option<Json<'_>> {
-    let mut parser = Parser { text, place: 0, values_left: most_values };
-    let json = parser.value(MAX_DEPTH)?;
-    parser.peek().is_none().then_some(json)
+    parse_noting_items(text, most_values, None).map(|(json, _)| json)
 }
 
-struct Parser<'a> {
+pub fn parse_noting_items<'a>(
+    text: &'a str,
+    most_values: usize,
+    list: Option<&str>,
+) -> Option<(Json<'a>, Vec<usize>)> {
+    let mut parser =
+        Parser { text, place: 0, values_left: most_values, noted_list: list, item_starts: Vec::new() };
+    let json = parser.value(MAX_DEPTH)?;
+    parser.peek().is_none().then_some((json, parser.item_starts))
+}
+
+struct Parser<'a, 'n> {
     text: &'a str,
     place: usize,
     values_left: usize,
+    noted_list: Option<&'n str>,
+    item_starts: Vec<usize>,
 }
 
-impl<'a> Parser<'a> {
+impl<'a> Parser<'a, '_> {
     fn rest(&self) -> &'a [u8] {
         &self.text.as_bytes()[self.place..]
     }
@@ -47,6 +58,7 @@ impl<'a> Parser<'a> {
     fn value(&mut self, depth_left: usize) -> Option<Json<'a>> {
         self.values_left = self.values_left.checked_sub(1)?;
         match self.peek()? {
+            b'"' if let Some(text) = self.plain_string() => Some(Json::Text(text.into())),
             b'"' => match self.spelling()? {
                 long if long.len() >= LONG_BYTES => Some(Json::LongText(Box::new(LongText::new(long)))),
                 short => decoded(short).map(Json::Text),
@@ -62,7 +74,8 @@ impl<'a> Parser<'a> {
 
     fn sequence<T>(&mut self, closing: u8, item: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
         self.place += 1;
-        let mut items = Vec::new();
+        // Enough for most objects, which then never grow.
+        let mut items = Vec::with_capacity(if closing == b'}' { 6 } else { 0 });
         while !self.take(closing) {
             if !items.is_empty() && !self.take(b',') {
                 return None;
@@ -74,8 +87,20 @@ impl<'a> Parser<'a> {
 
     fn field(&mut self, depth_left: usize) -> Option<(Cow<'a, str>, Json<'a>)> {
         self.values_left = self.values_left.checked_sub(1)?;
-        let name = decoded(self.spelling()?)?;
+        self.peek()?;
+        let name = self.plain_string().map(Cow::Borrowed).or_else(|| decoded(self.spelling()?))?;
         self.take(b':').then_some(())?;
+        if depth_left == MAX_DEPTH - 1 && self.noted_list == Some(&name) {
+            self.item_starts.clear();
+            if self.peek()? == b'[' {
+                let noted_item = |parser: &mut Self| {
+                    parser.peek()?;
+                    parser.item_starts.push(parser.place);
+                    parser.value(depth_left - 1)
+                };
+                return Some((name, Json::List(self.sequence(b']', noted_item)?)));
+            }
+        }
         Some((name, self.value(depth_left)?))
     }
 
@@ -89,7 +114,28 @@ impl<'a> Parser<'a> {
         let is_part = |byte: &&u8| matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E');
         let spelling = &self.text[self.place..][..self.rest().iter().take_while(is_part).count()];
         self.place += spelling.len();
+        // Most are small counts, which need no rounding.
+        if let (b'1'..=b'9', Ok(count)) = (*spelling.as_bytes().first()?, spelling.parse::<u32>()) {
+            return Some(count.into());
+        }
         serde_json::from_str(spelling).ok()
+    }
+
+    /// Takes a short string that has no escapes, as most have. It looks at eight bytes at a time.
+    #[inline]
+    fn plain_string(&mut self) -> Option<&'a str> {
+        const ONES: u64 = u64::MAX / 255;
+        let below = |word: u64, byte: u8| word.wrapping_sub(ONES * u64::from(byte)) & !word & (ONES << 7);
+        let equal = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
+        let rest = self.rest().strip_prefix(b"\"")?;
+        let length = rest.as_chunks().0.iter().take(8).enumerate().find_map(|(place, word)| {
+            let word = u64::from_le_bytes(*word);
+            let stops = equal(word, b'"') | equal(word, b'\\') | below(word, b' ');
+            (stops != 0).then(|| place * 8 + stops.trailing_zeros() as usize / 8)
+        })?;
+        let start = self.place + 1;
+        (rest[length] == b'"').then(|| self.place = start + length + 1)?;
+        Some(&self.text[start..start + length])
     }
 
     /// What stands between a string's quotes.

@@ -403,6 +403,8 @@ impl<'a> Planner<'a> {
                 pacing: (self.pacing)(has_tool_times),
                 slos: slos.iter().map(|slo| slo.text.clone()).collect(),
                 predicted: true,
+                slowest_p95_ms: Default::default(),
+                trace: String::new(),
             },
             trace: self.trace.origin.clone(),
             router: self.router.to_string(),

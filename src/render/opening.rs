@@ -1,0 +1,217 @@
+//! The top of every report, in every format that people read: the answer, what was compared, on which traffic, and what
+//! to do next.
+
+use super::wording::{self, next_steps};
+use super::{sections, verdict_word};
+use crate::analysis::capacity::{Choice, Over, Plan, Sweep};
+use crate::analysis::{Metric, Report, Side, Summary, Trend, Verdict};
+use crate::fit::ServerModel;
+use crate::units::{count, counted, latency, percent, span};
+
+pub struct Opening {
+    pub word: &'static str,
+    pub verdict: Option<Verdict>,
+    pub answer: String,
+    pub lines: Vec<(&'static str, String)>,
+}
+
+impl Opening {
+    /// `if_found` stands in place of PASS, where the question was not one of passing.
+    fn with_verdict(
+        verdict: Verdict,
+        if_found: &'static str,
+        answer: impl ToString,
+        lines: Vec<(&'static str, String)>,
+    ) -> Self {
+        let word = if verdict == Verdict::Pass { if_found } else { verdict_word(verdict) };
+        Self { word, verdict: Some(verdict), answer: answer.to_string(), lines }
+    }
+}
+
+/// The server that a run was made on, or else its file.
+fn server(run: &Summary) -> String {
+    let Some(record) = run.manifest.replay.as_ref().filter(|record| !record.target.is_empty()) else {
+        return run.source.clone();
+    };
+    let program = match (record.server.simulated, &record.server.version) {
+        (true, _) => Some("simulated".into()),
+        (false, Some(version)) => Some(format!("{} {version}", record.server.dialect)),
+        (false, None) => None,
+    };
+    let labels = record.labels.iter().map(|(label, value)| format!("{label}={value}"));
+    let details = wording::listed(program.into_iter().chain(labels), 4, |rest| format!("{rest} more"));
+    if details.is_empty() { record.target.clone() } else { format!("{} ({details})", record.target) }
+}
+
+fn replayed_trace(run: &Summary) -> Option<&str> {
+    run.manifest.replay.as_ref().map(|record| record.trace.as_str()).filter(|trace| !trace.is_empty())
+}
+
+fn traffic(run: &Summary) -> String {
+    let classes = if run.classes.len() == 1 {
+        "1 class".into()
+    } else {
+        format!("{} classes", count(run.classes.len()))
+    };
+    let source = replayed_trace(run).map(|trace| format!(", from {trace}")).unwrap_or_default();
+    format!("{} in {classes} over {}{source}", counted(run.rows, "request"), span(run.duration_s))
+}
+
+fn slos<'a>(slos: impl IntoIterator<Item = &'a String>) -> String {
+    let mut distinct: Vec<&String> = slos.into_iter().collect();
+    distinct.sort();
+    distinct.dedup();
+    wording::listed(distinct, 4, |rest| format!("and {rest} more"))
+}
+
+pub fn report(report: &Report) -> Opening {
+    let run = &report.runs[0];
+    let mut lines = if report.is_comparison() { comparison(report) } else { one_table(report) };
+    lines.push(("Next", next_steps::after_report(report)));
+    if let Some(verdict) = report.verdict {
+        return Opening::with_verdict(verdict, "PASS", &report.headline, lines);
+    }
+    let word = if report.predictions.is_some() { "PREDICTION" } else { "REPORT" };
+    Opening { word, verdict: None, answer: figures(run), lines }
+}
+
+fn comparison(report: &Report) -> Vec<(&'static str, String)> {
+    let runs = |side| report.runs.iter().filter(move |run| run.side == Some(side));
+    let [baseline, candidate] =
+        [Side::Baseline, Side::Candidate].map(|side| runs(side).next().map(server).unwrap_or_default());
+    let repeats = match [Side::Baseline, Side::Candidate].map(|side| runs(side).count()) {
+        [old, new] if old == new => format!("{} of each", counted(old, "run")),
+        [old, new] => format!("{} against {old}", counted(new, "run")),
+    };
+    let mut lines = vec![
+        ("Compared", format!("candidate {candidate} with baseline {baseline}, {repeats}")),
+        ("Traffic", traffic(&report.runs[0])),
+    ];
+    if let Some(explanation) = report.explanations.first() {
+        let ids: Vec<String> =
+            explanation.worst_requests.iter().take(2).map(|request| request.id.to_string()).collect();
+        let ids = if ids.is_empty() {
+            String::new()
+        } else {
+            format!(". The requests that lost most have the ids {}", ids.join(" and "))
+        };
+        lines.push(("Why", format!("{}{ids}", explanation.summary)));
+    }
+    lines
+}
+
+fn one_table(report: &Report) -> Vec<(&'static str, String)> {
+    let run = &report.runs[0];
+    let (label, mut subject) = match run.kind {
+        "prediction" => ("Modelled", server(run)),
+        "run" if server(run) != run.source => {
+            ("Measured", format!("{}, stored in {}", server(run), run.source))
+        }
+        _ => ("Read", run.source.clone()),
+    };
+    if !report.slos.is_empty() {
+        subject += &format!(", against {}", slos(report.slos.iter().map(|result| &result.slo)));
+    }
+    let source = replayed_trace(run).map(|trace| format!("From {trace}. ")).unwrap_or_default();
+    vec![(label, subject), ("Traffic", source + &sections::contents(run))]
+}
+
+/// The answer where no SLO was given: the few figures that say most.
+fn figures(run: &Summary) -> String {
+    let p95 = |metric| Some(latency(run.total.latency_ms.get(&metric)?.p95));
+    let waits = [("a first token", Metric::Ttft), ("the whole reply", Metric::E2e)];
+    let waits: Vec<String> =
+        waits.iter().filter_map(|(what, metric)| Some(format!("{what} within {}", p95(*metric)?))).collect();
+    let requests = counted(run.total.requests, "request");
+    let failed = run.total.error_rate.filter(|_| !run.manifest.failures_unknown && run.kind != "prediction");
+    let failed = failed.map(|rate| format!("; {} failed", percent(rate))).unwrap_or_default();
+    if run.kind == "prediction" {
+        format!("a model expects 95% of {requests} to get {}", waits.join(" and "))
+    } else if waits.is_empty() {
+        format!("{requests} with their lengths and arrival times, and no latencies{failed}")
+    } else {
+        format!("{requests}{failed}; of those that succeeded, 95% got {}", waits.join(" and "))
+    }
+}
+
+pub fn trend(trend: &Trend) -> Opening {
+    let latest = trend.latest();
+    let since = trend.failing_since.iter().filter(|folder| **folder != latest.folder);
+    let since: String = since.map(|folder| format!("; every check since {folder} fails too")).collect();
+    let pinned = &latest.baseline;
+    let compared = format!(
+        "the candidates of {} with one pinned baseline: {}, as measured on {} ({})",
+        counted(trend.checks.len(), "check"),
+        server(pinned),
+        super::trend::date(&pinned.first_arrival),
+        wording::listed(&trend.baseline, 1, |rest| format!("and {rest} more")),
+    );
+    let lines =
+        vec![("Compared", compared), ("Traffic", traffic(pinned)), ("Next", next_steps::after_trend(trend))];
+    let answer = format!(
+        "in the latest check, {}, against the pinned baseline: {}{since}",
+        latest.folder, trend.headline
+    );
+    Opening::with_verdict(trend.verdict, "PASS", answer, lines)
+}
+
+pub fn sweep(sweep: &Sweep) -> Opening {
+    let subject = &sweep.subject;
+    let level = match subject.over {
+        Over::Load => "load 1 is all of its traffic, and load 2 twice as much",
+        Over::Speed => "speed 1 is its own pace, and speed 2 twice as fast",
+        Over::Rate => "the rate is in requests a second",
+        Over::Concurrency => "concurrency is the number of requests open at once",
+    };
+    let levels = counted(sweep.steps.len(), "level");
+    let limits =
+        if sweep.slos.is_empty() { String::new() } else { format!(", against {}", slos(&sweep.slos)) };
+    let lines = vec![
+        ("Measured", format!("one replica, {}, at {levels} of {}{limits}", subject.target, subject.over)),
+        ("Traffic", format!("{}; {level}", subject.trace)),
+        ("Next", next_steps::after_sweep(sweep)),
+    ];
+    Opening::with_verdict(sweep.verdict, "CAPACITY", &sweep.headline, lines)
+}
+
+pub fn plan(plan: &Plan) -> Opening {
+    let offer = &plan.offer;
+    let lines = vec![
+        (
+            "Compared",
+            format!(
+                "fleets of several sizes, on a model of one replica of {}, against {}",
+                offer.name,
+                slos(&offer.slos)
+            ),
+        ),
+        ("Traffic", super::plan::traffic(plan)),
+        ("Next", next_steps::after_plan(plan)),
+    ];
+    Opening::with_verdict(offer.verdict, "PLAN", &plan.headline, lines)
+}
+
+pub fn choice(choice: &Choice) -> Opening {
+    let first = &choice.sweeps[0];
+    let mut names =
+        wording::listed(choice.sweeps.iter().map(|offer| &offer.name), 6, |rest| format!("and {rest} more"));
+    if !first.slos.is_empty() && choice.sweeps.iter().all(|offer| offer.slos == first.slos) {
+        names += &format!(", each at the most traffic that met {}", slos(&first.slos));
+    }
+    let is_same = choice.sweeps.iter().all(|offer| offer.trace_checksum == first.trace_checksum);
+    let traffic = if is_same { first.trace.clone() } else { "not the same for all".into() };
+    let lines = vec![("Compared", names), ("Traffic", traffic), ("Next", next_steps::after_choice(choice))];
+    Opening::with_verdict(choice.verdict, "CHEAPEST", &choice.headline, lines)
+}
+
+pub fn model(model: &ServerModel) -> Opening {
+    let error = &model.held_out_error;
+    let answer = format!(
+        "a model of this server, whose TTFT was off by {} on requests that the fit had not seen",
+        percent(error.ttft)
+    );
+    let traffic =
+        format!("{} in {}", counted(model.seen.requests, "request"), counted(model.seen.runs, "run"));
+    let next = "Give the model's file to `tailgate predict --server` or `tailgate plan --server`.";
+    Opening { word: "MODEL", verdict: None, answer, lines: vec![("Traffic", traffic), ("Next", next.into())] }
+}

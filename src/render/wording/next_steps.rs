@@ -1,0 +1,132 @@
+//! What to do about each answer.
+
+use super::remedy;
+use crate::analysis::capacity::{Choice, ChoiceHeadline, Plan, PlanHeadline, StepReason, Sweep, SweepEnd};
+use crate::analysis::{Effect, Finding, Headline, Report, Trend, Verdict};
+
+fn after_doubt(finding: &Finding) -> String {
+    format!("This is neither a pass nor a failure. {}.", remedy(finding.kind()))
+}
+
+pub fn after_report(report: &Report) -> String {
+    let is_comparison = report.is_comparison();
+    let text = match &report.headline {
+        Headline::Doubt(finding) => return after_doubt(finding),
+        Headline::Predicted(headline) => match &**headline {
+            Headline::Doubt(finding) => return after_doubt(finding),
+            Headline::SloMissed(_) => "Try more --replicas, or let `tailgate plan` find how many it takes.",
+            _ => "Confirm it on a real replica with `tailgate plan --target`.",
+        },
+        Headline::NothingAsked => match report.caveats.iter().find(|caveat| caveat.effect != Effect::Note) {
+            Some(caveat) => {
+                return format!(
+                    "Do not rely on these figures: see the lines marked ! below. {}.",
+                    remedy(caveat.kind())
+                );
+            }
+            None if report.predictions.is_some() => {
+                "Add --slo to hold it to a limit, or let `tailgate plan` find the fleet."
+            }
+            None if report.runs[0].kind == "run" => {
+                "Compare it with a run on another server with `tailgate diff`, or add --slo to hold it to a limit."
+            }
+            None => {
+                "Test an upgrade on this traffic with `tailgate check`, or size a fleet for it with `tailgate plan`."
+            }
+        },
+        Headline::SlosMet => {
+            "Nothing needs to change at this load. `tailgate sweep` finds how much more a replica can take."
+        }
+        Headline::SloMissed(_) if is_comparison => {
+            "Do not roll the candidate out at this load. If the baseline misses the SLO too, add replicas or loosen it."
+        }
+        Headline::SloMissed(result) if result.slo.contains("error") => {
+            "Look up the failed requests in the server's log."
+        }
+        Headline::SloMissed(_) => {
+            "Add replicas or loosen the SLO. `tailgate plan` finds how many replicas it takes."
+        }
+        Headline::Hurt(_) | Headline::LessCapacity(_) => {
+            "Do not roll the candidate out. Fix the cause and run this again, or accept the loss with --tolerance."
+        }
+        Headline::WorseAnswers { .. } => {
+            "Do not roll the candidate out. Ask it the questions that it lost, and read its answers."
+        }
+        Headline::NoRegression { .. } if report.runs.len() == 2 => {
+            "Nothing here speaks against the candidate. Before a roll-out, confirm it with the repeated runs of `tailgate check`."
+        }
+        Headline::NoRegression { .. } => {
+            "As far as latency and errors on this traffic go, the candidate can be rolled out."
+        }
+    };
+    text.into()
+}
+
+pub fn after_trend(trend: &Trend) -> String {
+    match (&trend.headline, trend.verdict) {
+        (Headline::Doubt(finding), _) => after_doubt(finding),
+        (_, Verdict::Pass) => "Nothing needs to change. Keep each check's folder, and run this again after the next.".into(),
+        _ => "Find the checks at which the figure rose, and undo what changed there. To accept the loss, pin a later check with --baseline.".into(),
+    }
+}
+
+pub fn after_sweep(sweep: &Sweep) -> String {
+    let text = match &sweep.headline.end {
+        SweepEnd::ServerGone(_) => "See the server's log, start it again, and repeat the sweep.",
+        _ if sweep.headline.is_unfinished => "Repeat the command with --resume to finish it.",
+        SweepEnd::Passed { bound: None, .. } => {
+            "Sweep higher levels to find the server's limit. Fewer replicas may do."
+        }
+        SweepEnd::Passed { .. } if sweep.cost.hourly_cost.is_none() => {
+            "Send no replica more than this. With --hourly-cost, `tailgate compare` can set it beside other hardware."
+        }
+        SweepEnd::Passed { .. } => {
+            "Send no replica more than this. To look for a cheaper set-up, sweep it too and run `tailgate compare`."
+        }
+        SweepEnd::NonePassed { .. } => {
+            "Start from a lower level. If a nearly idle server fails too, loosen the SLO or use faster hardware."
+        }
+        SweepEnd::NoneJudged(Some(StepReason::Doubt(finding))) => return after_doubt(finding),
+        SweepEnd::NoneJudged(_) => "Give each level more requests, with a longer trace or --duration.",
+    };
+    text.into()
+}
+
+pub fn after_plan(plan: &Plan) -> String {
+    let text = match &plan.headline {
+        PlanHeadline::Doubt(finding) => return after_doubt(finding),
+        PlanHeadline::NoFleet(_) => "Loosen that SLO, or plan again on faster hardware or a smaller model.",
+        PlanHeadline::Fleet { is_confirmed: None, .. } => {
+            "Before you buy, confirm it on one real replica with --target."
+        }
+        PlanHeadline::Fleet { is_confirmed: Some(false), .. } => {
+            "Measure one replica with `tailgate sweep` before you rely on this."
+        }
+        PlanHeadline::Fleet { .. } => {
+            "Start this fleet, and confirm it with `tailgate replay --slo` before it takes real traffic."
+        }
+    };
+    text.into()
+}
+
+pub fn after_choice(choice: &Choice) -> String {
+    match &choice.headline {
+        ChoiceHeadline::Cheapest { not_pushed: Some(name), .. } => {
+            format!("Sweep {name} at higher levels before you decide, since it may turn out cheaper.")
+        }
+        ChoiceHeadline::Cheapest { names, .. } if names.len() > 1 => "Choose between them by latency.".into(),
+        ChoiceHeadline::Cheapest { names, .. } => {
+            format!("Choose {}, unless lower latency is worth more to you than the SLOs say.", names[0])
+        }
+        ChoiceHeadline::NonePassed { .. } => {
+            "Sweep lower levels, loosen the SLOs, or try faster hardware.".into()
+        }
+        ChoiceHeadline::Unlike { .. } | ChoiceHeadline::Lighter { .. } => {
+            "Sweep each with the same trace, flags and SLOs.".into()
+        }
+        ChoiceHeadline::Unpriced(name) => {
+            format!("Run {name} again with --hourly-cost, the price of one replica.")
+        }
+        ChoiceHeadline::Unfinished(name) => format!("Finish the sweep of {name} with --resume."),
+    }
+}

@@ -1,0 +1,97 @@
+//! Compares the stored runs of several checks with one baseline.
+
+use std::path::{Path, PathBuf};
+
+use super::{Watcher, read, results_folder};
+use crate::analysis::{self, Criteria, Measured, Side, Trend, TrendCheck};
+use crate::error::{Error, Result};
+use crate::import::ReadOptions;
+use crate::store;
+
+/// The runs of one side in the folder of a check, in the order in which they were made.
+fn runs_in(folder: &Path, side: Side) -> Result<Vec<PathBuf>> {
+    let files = store::list(folder).map_err(|cause| Error::unreadable(folder, &cause))?;
+    let numbered = |file: PathBuf| {
+        Some((results_folder::run_number(file.file_name()?.to_str()?, &format!("{side}-"))?, file))
+    };
+    let mut runs: Vec<_> = files.into_iter().filter_map(numbered).collect();
+    runs.sort();
+    Ok(runs.into_iter().map(|(_, file)| file).collect())
+}
+
+fn is_folder(path: &Path) -> Result<bool> {
+    store::is_folder(path).map_err(|cause| Error::unreadable(path, &cause))
+}
+
+pub struct Series {
+    /// Each check's folder and its candidate's runs, the oldest first.
+    checks: Vec<(PathBuf, Vec<PathBuf>)>,
+    pinned: Vec<PathBuf>,
+}
+
+impl Series {
+    /// `baseline` has runs, or checks whose baseline's runs are meant. Without any, the oldest check's are pinned.
+    pub fn find(
+        folders: &[PathBuf],
+        baseline: &[PathBuf],
+        options: &ReadOptions,
+        watcher: &dyn Watcher,
+    ) -> Result<Self> {
+        let mut dated = Vec::new();
+        for folder in folders {
+            let runs = if is_folder(folder)? { runs_in(folder, Side::Candidate)? } else { Vec::new() };
+            let problem =
+                "it has no candidate-1.parquet. Give the whole folders that `tailgate check --out` wrote";
+            let first =
+                read::measured(runs.first().ok_or_else(|| Error::in_file(folder, problem))?, options)?;
+            dated.push((first.rows.first().map(|row| row.arrival.0), folder.clone(), runs));
+        }
+        dated.sort();
+        dated.dedup();
+        let mut checks: Vec<_> = dated.into_iter().map(|(_, folder, runs)| (folder, runs)).collect();
+        let mut pinned = Vec::new();
+        for path in baseline {
+            let runs = if is_folder(path)? { runs_in(path, Side::Baseline)? } else { vec![path.clone()] };
+            if runs.is_empty() {
+                return Err(Error::in_file(
+                    path,
+                    "it has no baseline-1.parquet. Give --baseline each run to pin",
+                ));
+            }
+            pinned.extend(runs);
+        }
+        if pinned.is_empty() {
+            pinned = runs_in(&checks[0].0, Side::Baseline)?;
+        }
+        if pinned.is_empty() && checks.len() > 1 {
+            let (oldest, runs) = checks.remove(0);
+            watcher.say(&format!(
+                "note: {} has no runs of a baseline, so its candidate is pinned. --baseline pins other runs",
+                oldest.display()
+            ));
+            pinned = runs;
+        }
+        if pinned.is_empty() {
+            return Err(Error::in_file(
+                &checks[0].0,
+                "it has no runs of a baseline. Name them with --baseline",
+            ));
+        }
+        Ok(Self { checks, pinned })
+    }
+
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.checks.iter().flat_map(|(_, runs)| runs).chain(&self.pinned).cloned().collect()
+    }
+
+    /// Holds the runs of only one check at a time, beside the pinned ones.
+    pub fn judge(&self, criteria: &Criteria, options: &ReadOptions) -> Result<Trend> {
+        let pinned: Vec<Measured> = read::each(&self.pinned, options)?;
+        let judge = |(folder, runs): &(PathBuf, Vec<PathBuf>)| {
+            let diff = analysis::diff(&pinned, &read::each(runs, options)?, criteria)?;
+            Ok(TrendCheck::of(folder.display().to_string(), diff))
+        };
+        let checks = self.checks.iter().map(judge).collect::<Result<_>>()?;
+        Ok(Trend::of(pinned.iter().map(|run| run.origin.clone()).collect(), checks))
+    }
+}
