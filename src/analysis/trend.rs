@@ -93,7 +93,7 @@ impl Trend {
         &self.checks[self.checks.len() - 1]
     }
 
-    /// Each class's p95 latencies, and any other figure that has got worse. Classes that got worse come first.
+    /// Each class's p95 latencies, and any loss that those do not show. Classes that got worse come first.
     pub fn lines(&self) -> Vec<TrendLine<'_>> {
         type Key<'a> = (&'a Name, Metric, Option<u64>);
         fn key(cell: &Cell) -> Key<'_> {
@@ -107,8 +107,16 @@ impl Trend {
             .collect();
         let all = by_key.iter().flat_map(|cells| cells.values().copied());
         let tails = all.filter(|cell| cell.quantile == Some(TAIL) && cell.metric != Metric::Stall);
-        let keys: BTreeSet<_> =
-            tails.chain(worse()).map(|cell| (!worse_classes.contains(&cell.class), key(cell))).collect();
+        let is_unseen = |cell: &&Cell| {
+            let shows_it = |tail: &Cell| {
+                tail.quantile == Some(TAIL) && (&tail.class, tail.metric) == (&cell.class, cell.metric)
+            };
+            cell.quantile == Some(TAIL) || !worse().any(shows_it)
+        };
+        let keys: BTreeSet<_> = tails
+            .chain(worse().filter(is_unseen))
+            .map(|cell| (!worse_classes.contains(&cell.class), key(cell)))
+            .collect();
         keys.iter().map(|(_, key)| by_key.iter().map(|cells| cells.get(key).copied()).collect()).collect()
     }
 }

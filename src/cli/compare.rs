@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 
 use super::Exit;
 use super::outputs::ReportArgs;
-use crate::analysis::capacity::{Choice, Offer, StoredLatencies};
+use crate::analysis::capacity::{Choice, Offer, StoredDetails};
 use crate::error::{Error, Result};
 use crate::store;
 use crate::workflow::{plan, sweep};
@@ -32,7 +32,7 @@ pub fn run(args: &Args) -> Result<Exit> {
     let files = args.sweeps.iter().map(|path| json_in(path)).collect::<Result<Vec<_>>>()?;
     let mut offers: Vec<Offer> = Vec::new();
     for (given, file) in args.sweeps.iter().zip(&files) {
-        let (mut offer, latencies): (Offer, StoredLatencies) = store::parse_text(file, |text, _| {
+        let (mut offer, details): (Offer, StoredDetails) = store::parse_text(file, |text, _| {
             let both = serde_json::from_str(text).and_then(|offer| Ok((offer, serde_json::from_str(text)?)));
             both.map_err(|error| {
                 format!(
@@ -41,8 +41,9 @@ pub fn run(args: &Args) -> Result<Exit> {
                 )
             })
         })?;
-        offer.slowest_p95_ms = latencies.of_slowest_class(offer.max_passing);
-        offer.trace = latencies.trace;
+        offer.slowest_p95_ms = details.of_slowest_class(offer.max_passing);
+        offer.simulated = details.is_simulated();
+        offer.trace = details.trace;
         if offers.iter().any(|earlier| earlier.name == offer.name) {
             offer.name = given.display().to_string();
         }

@@ -1,6 +1,7 @@
 //! An HTTP client for one server. It follows no redirect, uses no proxy, and never sends a request again
 //! once any of it was written.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
@@ -21,6 +22,7 @@ use crate::error::Result;
 /// Connections that are opened ahead wait for the last of them, and a server closes one that is idle.
 const WARM_DEADLINE: Duration = Duration::from_secs(2);
 const WARM_AT_ONCE: usize = 128;
+const SLOW_CONNECTION: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug)]
 pub struct ClientOptions {
@@ -159,7 +161,7 @@ where
         let idle = self.0.idle.lock().take(Instant::now());
         let (connection, reused) = match idle {
             Some(idle) => idle,
-            None => (Box::pin(self.open_http1()).await.map_err(Failure::Connect)?, false),
+            None => (Box::pin(self.open_for(&mut sending)).await?, false),
         };
         let (head, receiving) = http1::ask(connection, sending).await.map_err(|broke| match broke {
             Broke::Connection(cause) => Failure::Broken { cause, reused },
@@ -167,6 +169,18 @@ where
         })?;
         let body = ReplyBody::of_http1(receiving, &head.headers, self.0.idle.clone());
         Ok(Response::from_parts(head, body))
+    }
+
+    /// A client that gives up shows only after its body, so that is read if the server is slow to take a connection.
+    async fn open_for(&self, sending: &mut Sending<B>) -> Result<Connection, Failure> {
+        let mut opening = pin!(self.open_http1());
+        if let Ok(opened) = tokio::time::timeout(SLOW_CONNECTION, &mut opening).await {
+            return opened.map_err(Failure::Connect);
+        }
+        if !sending.expects_continue {
+            sending.gather_small_body().await.map_err(|_| Failure::Upload)?;
+        }
+        opening.await.map_err(Failure::Connect)
     }
 
     async fn open_http1(&self) -> io::Result<Connection> {

@@ -112,7 +112,7 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
     let sizing = sweep.sizing.as_ref();
     let fleet = sizing.map(|sizing| {
         format!(
-            "{at_most}{} and {} GPU{}{} for a peak of {} requests/s, with {} headroom and {}",
+            "{at_most}{} and {} GPU{}{} for a peak of {} requests/s (averaged over --peak-window), with {} headroom and {}",
             counted(sizing.replicas, "replica"),
             sizing.gpus,
             if sizing.gpus == 1.0 { "" } else { "s" },
@@ -129,10 +129,14 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
     let passing = sweep.steps.iter().find(|step| Some(step.level) == sweep.max_passing);
     let share_sent = passing
         .and_then(|step| step.share_sent)
-        .map(|share| format!("{} of the trace's work, at the passing level", percent(share)));
+        .map(|share| format!("{} of the trace's tokens, at the highest level that passed", percent(share)));
     let lines = [
         ("fleet", fleet),
-        ("cost", (!prices.is_empty()).then(|| format!("{at_most}{}", prices.join("; ")))),
+        (
+            "cost",
+            (!prices.is_empty())
+                .then(|| format!("{at_most}{}, on a replica that is kept this busy", prices.join("; "))),
+        ),
         (
             "limited by",
             sweep.binding.as_ref().map(|limit| {
@@ -147,7 +151,9 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
     lines.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
 }
 
-pub const OFFERS_NOTE: &str = "* is the cheapest. The costs are of the whole fleet for an hour, and of 1,000 requests. The latencies are the slowest class's.";
+pub const OFFERS_NOTE: &str = "* is the cheapest. The replicas include spares, and the cost an hour is of them all. The other figures are of one replica under the \
+    most load that it passed, and the latencies are its slowest class's. Costs are in the currency of --hourly-cost.";
+pub const STEPS_NOTE: &str = "Goodput: the requests a second that met every SLO.";
 
 pub fn offers(choice: &Choice) -> Grid {
     let rows = choice.sweeps.iter().map(|offer| {
@@ -175,6 +181,6 @@ pub fn offers(choice: &Choice) -> Grid {
             Entry::or_dash(offer.binding.as_ref(), binding),
         ]
     });
-    let costs = ["set-up", ">replicas", ">an hour", ">per 1,000", ">TTFT p95", ">TPOT p95"];
+    let costs = ["set-up", ">replicas", ">cost an hour", ">per 1,000 req", ">TTFT p95", ">TPOT p95"];
     Grid::new(costs.into_iter().chain(["passes up to", ">req/s", ">GPUs", ">per M tok", "limited by"]), rows)
 }

@@ -94,8 +94,9 @@ impl Chart {
         Self { title: printable(title), x, y, series, guides: Vec::new() }
     }
 
-    /// Each name takes the first free place around its dot. One that finds none shows only on hover.
-    fn place_names(&self, x: &Fitted, y: &Fitted, left: f64) -> Vec<(String, Area)> {
+    /// Each name takes the first free place around its dot. One that finds none shows only on hover. The flag says that it
+    /// is left of its dot.
+    fn place_names(&self, x: &Fitted, y: &Fitted, left: f64) -> Vec<(String, Area, bool)> {
         let dot = |series: &Series| {
             let point = series.points.first()?;
             Some((shortened(series.name.as_ref()?, MAX_NAME_WIDTH), x.pixel(point.x), y.pixel(point.y)))
@@ -122,7 +123,7 @@ impl Chart {
             };
             if let Some(area) = areas.find(is_free) {
                 taken.push(area);
-                placed.push((name, area));
+                placed.push((name, area, area[0] < x));
             }
         }
         placed
@@ -180,8 +181,8 @@ impl Render for Chart {
                             }
                         }
                     }
-                    @for (name, area) in self.place_names(&x, &y, left) {
-                        text.name x=(area[0].round()) y=((area[3] - 3.5).round()) { (name) }
+                    @for (name, area, is_left) in self.place_names(&x, &y, left) {
+                        text.name.end[is_left] x=(area[if is_left { 2 } else { 0 }].round()) y=((area[3] - 3.5).round()) { (name) }
                     }
                 }
                 @if !self.guides.is_empty() {

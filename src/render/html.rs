@@ -36,8 +36,22 @@ fn table(grid: Grid) -> Markup {
     }
 }
 
+/// Sets commands and flags as code. A line must not break between a flag's dashes.
+fn prose(text: &str) -> Markup {
+    let is_flag = |word: &str| word.starts_with("--") && word.len() < 24;
+    html! {
+        @for (place, piece) in printable(text).split('`').enumerate() {
+            @if place % 2 == 1 { code { (piece) } } @else {
+                @for word in piece.split_inclusive(' ') {
+                    @if is_flag(word) { code.flag { (word.trim_end()) } (&word[word.trim_end().len()..]) } @else { (word) }
+                }
+            }
+        }
+    }
+}
+
 fn facts(lines: Vec<(&'static str, String)>) -> Markup {
-    html! { dl { @for (label, text) in lines { dt { (label) } dd.code[label == "command"] { (printable(&text)) } } } }
+    html! { dl { @for (label, text) in lines { dt { (label) } dd.code[label == "command"] { @if label == "Next" { (prose(&text)) } @else { (printable(&text)) } } } } }
 }
 
 fn run_name(summary: &Summary) -> String {
@@ -157,8 +171,8 @@ pub fn trend(trend: &Trend) -> String {
     let body = html! {
         h2 { "The checks" }
         (table(super::trend::checks(trend, MAX_CHECKS)))
-        (charts(false, "Each class against the pinned baseline", super::trend::charts(trend)))
-        h2 { "Change from the pinned baseline" }
+        (charts(false, "Each class against the fixed baseline", super::trend::charts(trend)))
+        h2 { "Change from the fixed baseline" }
         (table(super::trend::changes(trend, MAX_CHECKS)))
         p.aside { (sections::MARKS) ", – the runs do not compare. " (sections::TERMS) }
         (caveats(&trend.latest().caveats))
@@ -173,10 +187,12 @@ pub fn plan(plan: &Plan) -> String {
         h2 { "Each class's latency, by replicas and router" }
         p.aside {
             span.key.round-robin {} " round-robin " span.key.least-loaded {} " least-loaded " span.key.prefix {} " prefix. "
-            "Lines are predicted. A ring is measured: one replica under its share of that fleet's load."
+            "Lines are predicted. A ring is measured: one replica under its share of the load behind a "
+            (plan.router) " router. The vertical scale is logarithmic."
         }
         div.charts { (super::plan::tails(plan)) }
         (table(super::plan::fleets(plan)))
+        p.aside { (super::plan::FLEETS_NOTE) }
         (charts(false, "Hour by hour", super::plan::hours(plan)))
         @if !plan.confirmations.is_empty() { h2 { "The real run" } (table(super::plan::confirmations(plan))) }
         @if !plan.predictions.is_empty() { h2 { "What to expect of this fleet" } (table(super::plan::predictions(&plan.predictions))) }
@@ -228,7 +244,7 @@ fn caveats(caveats: &[Caveat]) -> Markup {
                     Effect::NoPass => strong.doubt { "Cannot pass: " },
                     Effect::Note => {},
                 }
-                (printable(&caveat.finding.to_string())) ". " span.aside { (super::wording::remedy(caveat.kind())) "." }
+                (printable(&caveat.finding.to_string())) ". " span.aside { (prose(super::wording::remedy(caveat.kind()))) "." }
             } } }
         }
     }

@@ -3,8 +3,8 @@
 
 use super::wording::{self, next_steps};
 use super::{sections, verdict_word};
-use crate::analysis::capacity::{Choice, Over, Plan, Sweep};
-use crate::analysis::{Metric, Report, Side, Summary, Trend, Verdict};
+use crate::analysis::capacity::{Choice, Offer, Over, Plan, Sweep};
+use crate::analysis::{Headline, Metric, Report, Side, SloStatus, Summary, Trend, Verdict};
 use crate::fit::ServerModel;
 use crate::units::{count, counted, latency, percent, span};
 
@@ -69,7 +69,12 @@ pub fn report(report: &Report) -> Opening {
     let mut lines = if report.is_comparison() { comparison(report) } else { one_table(report) };
     lines.push(("Next", next_steps::after_report(report)));
     if let Some(verdict) = report.verdict {
-        return Opening::with_verdict(verdict, "PASS", &report.headline, lines);
+        let missed = report.slos.iter().filter(|result| result.status == SloStatus::Missed).count();
+        let others = match report.headline {
+            Headline::SloMissed(_) if missed > 1 => format!("; the table has {} more missed", missed - 1),
+            _ => String::new(),
+        };
+        return Opening::with_verdict(verdict, "PASS", format!("{}{others}", report.headline), lines);
     }
     let word = if report.predictions.is_some() { "PREDICTION" } else { "REPORT" };
     Opening { word, verdict: None, answer: figures(run), lines }
@@ -139,17 +144,18 @@ pub fn trend(trend: &Trend) -> Opening {
     let since = trend.failing_since.iter().filter(|folder| **folder != latest.folder);
     let since: String = since.map(|folder| format!("; every check since {folder} fails too")).collect();
     let pinned = &latest.baseline;
+    let files = wording::listed(&trend.baseline, 1, |rest| format!("and {rest} more"));
+    let its_server = Some(server(pinned)).filter(|server| *server != pinned.source);
     let compared = format!(
-        "the candidates of {} with one pinned baseline: {}, as measured on {} ({})",
+        "the candidate of each of {} with one fixed baseline: {files}, measured on {}{}",
         counted(trend.checks.len(), "check"),
-        server(pinned),
         super::trend::date(&pinned.first_arrival),
-        wording::listed(&trend.baseline, 1, |rest| format!("and {rest} more")),
+        its_server.map(|server| format!(" at {server}")).unwrap_or_default(),
     );
     let lines =
         vec![("Compared", compared), ("Traffic", traffic(pinned)), ("Next", next_steps::after_trend(trend))];
     let answer = format!(
-        "in the latest check, {}, against the pinned baseline: {}{since}",
+        "in the latest check, {}, against the fixed baseline: {}{since}",
         latest.folder, trend.headline
     );
     Opening::with_verdict(trend.verdict, "PASS", answer, lines)
@@ -180,8 +186,7 @@ pub fn plan(plan: &Plan) -> Opening {
         (
             "Compared",
             format!(
-                "fleets of several sizes, on a model of one replica of {}, against {}",
-                offer.name,
+                "fleets of several sizes, in a simulation that was fitted to one replica, against {}",
                 slos(&offer.slos)
             ),
         ),
@@ -193,8 +198,8 @@ pub fn plan(plan: &Plan) -> Opening {
 
 pub fn choice(choice: &Choice) -> Opening {
     let first = &choice.sweeps[0];
-    let mut names =
-        wording::listed(choice.sweeps.iter().map(|offer| &offer.name), 6, |rest| format!("and {rest} more"));
+    let name = |offer: &Offer| format!("{}{}", offer.name, if offer.simulated { " (simulated)" } else { "" });
+    let mut names = wording::listed(choice.sweeps.iter().map(name), 6, |rest| format!("and {rest} more"));
     if !first.slos.is_empty() && choice.sweeps.iter().all(|offer| offer.slos == first.slos) {
         names += &format!(", each at the most traffic that met {}", slos(&first.slos));
     }

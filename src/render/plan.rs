@@ -89,9 +89,12 @@ pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
 pub fn traffic(plan: &Plan) -> String {
     let [from, to] = plan.peak_s;
     let mut peak = format!("the busiest part of {}, from {} to {}", plan.trace, span(from), span(to));
+    if plan.load != 1.0 {
+        peak += &format!(", times {}", plan.load);
+    }
     if let Some(sizing) = &plan.offer.sizing {
         peak += &format!(
-            ": up to {} requests a second, with {} added as headroom",
+            ": {} requests a second, and {} more as headroom",
             quantity(sizing.peak_rate),
             percent(sizing.headroom)
         );
@@ -108,6 +111,9 @@ pub fn facts(plan: &Plan) -> Vec<(&'static str, String)> {
         });
     by_hour.into_iter().collect()
 }
+
+pub const FLEETS_NOTE: &str = "These are best guesses, without spares. A plan takes one more replica where the model's error could \
+    turn that into a miss. Choose the router with --router.";
 
 /// A row for each size of fleet, and a column for each router.
 pub fn fleets(plan: &Plan) -> Grid {

@@ -187,10 +187,9 @@ fn server(seen: &ServerMetrics) -> impl Iterator<Item = (&'static str, String)> 
     ]);
     let counts = seen
         .tallies()
-        .map(|(what, tally)| format!("{what} {} (ours {})", whole(tally.server), whole(tally.client)));
-    let little = (seen.concurrency).map(|open| {
-        format!("open requests {} (rate × latency {})", quantity(open.server), quantity(open.client))
-    });
+        .map(|(what, tally)| format!("{what} {} (tailgate {})", whole(tally.server), whole(tally.client)));
+    let little = (seen.concurrency)
+        .map(|open| format!("open requests {} (tailgate {})", quantity(open.server), quantity(open.client)));
     let lines = [("server", engine), ("GPUs", gpus), ("it counted", counts.chain(little).collect())];
     lines
         .into_iter()

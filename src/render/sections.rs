@@ -10,7 +10,8 @@ use crate::analysis::{
 };
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
-pub const LEGEND: &str = "▲ worse, ▼ better, ? not sure. Each figure is the percentile that did worst.";
+pub const LEGEND: &str =
+    "▲ worse, ▼ better, ? not sure. Shown: the worst percentile that has enough requests.";
 
 pub const MARKS: &str = "▲ worse, ▼ better, ? not sure";
 pub const TERMS: &str = "TTFT: time to first token. TPOT: time per later token. E2E: whole request.";
@@ -276,7 +277,11 @@ pub fn contents(summary: &Summary) -> String {
     let rate = summary
         .mean_rate
         .map(|rate| {
-            format!(", {} a second on average and {} at the peak", quantity(rate), count(summary.peak_rate))
+            format!(
+                ", {} a second on average and {} in the busiest",
+                quantity(rate),
+                count(summary.peak_rate)
+            )
         })
         .unwrap_or_default();
     let warmup = if summary.warmup_rows > 0 {
@@ -329,7 +334,10 @@ pub fn lengths(summary: &Summary) -> Grid {
             .chain(tokens(&class.output_tokens))
             .collect()
     });
-    Grid::new(["class", ">requests", ">share", ">in p50", ">p95", ">max", ">out p50", ">p95", ">max"], rows)
+    Grid::new(
+        ["class", ">requests", ">share", ">tokens in p50", ">p95", ">max", ">out p50", ">p95", ">max"],
+        rows,
+    )
 }
 
 pub fn latencies(summary: &Summary) -> Grid {
@@ -366,5 +374,5 @@ pub fn outcomes(summary: &Summary) -> Grid {
                 if class.failures.is_empty() { "0".into() } else { Entry::toned(&class.failed, Tone::Bad) },
             ]
         });
-    Grid::new(["class", ">req/s", ">out tok/s", ">cached", ">ok", ">cancelled", "failed"], rows)
+    Grid::new(["class", ">done/s", ">out tok/s", ">cached", ">ok", ">cancelled", "failed"], rows)
 }

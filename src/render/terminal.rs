@@ -38,7 +38,7 @@ pub fn render(report: &Report, style: Style) -> String {
 
 pub fn trend(trend: &Trend, style: Style) -> String {
     // The table drops its last columns if it is too wide, and those are the checks that matter most.
-    let checks = (style.width.saturating_sub(42) / 10).max(1);
+    let checks = (style.width.saturating_sub(50) / 10).max(1);
     let mut screen = Screen::opened(opening::trend(trend), style);
     screen.grid(&super::trend::checks(trend, checks));
     screen.grid(&super::trend::changes(trend, checks).at_most(MAX_ROWS));
@@ -51,7 +51,7 @@ pub fn sweep(sweep: &Sweep, style: Style) -> String {
     let mut screen = Screen::opened(opening::sweep(sweep), style);
     screen.facts(&capacity::findings(sweep));
     screen.grid(&capacity::steps(sweep).at_most(MAX_ROWS));
-    screen.note(sections::TERMS);
+    screen.note(&format!("{} {}", sections::TERMS, capacity::STEPS_NOTE));
     screen.caveats(&sweep.caveats, usize::MAX);
     screen.text()
 }
@@ -59,6 +59,9 @@ pub fn sweep(sweep: &Sweep, style: Style) -> String {
 pub fn plan(plan: &Plan, style: Style) -> String {
     let mut screen = Screen::opened(opening::plan(plan), style);
     screen.grid(&super::plan::fleets(plan));
+    if !plan.curves.is_empty() {
+        screen.note(super::plan::FLEETS_NOTE);
+    }
     screen.grid(&super::plan::confirmations(plan).at_most(12));
     screen.facts(&super::plan::facts(plan));
     screen.caveats(&plan.caveats, 4);
@@ -215,8 +218,13 @@ impl Screen {
                 if caveat.effect == Effect::Note { ("- ", Tone::Plain) } else { ("! ", Tone::Doubt) };
             self.labelled(label, tone, &sections::caveat(caveat));
         }
-        let mut others: Vec<String> =
-            caveats.iter().skip(in_full).map(|caveat| caveat.kind().to_string().replace('_', " ")).collect();
+        let mut others: Vec<String> = caveats
+            .iter()
+            .skip(in_full)
+            .map(|caveat| {
+                caveat.kind().to_string().replace("one_pair", "only one run each").replace('_', " ")
+            })
+            .collect();
         let number = others.len();
         others.dedup();
         if number > 0 {
@@ -247,6 +255,12 @@ impl Screen {
         }
         for grid in sections::figures(summary, predictions) {
             self.grid(&grid.at_most(MAX_ROWS));
+        }
+        if !summary.total.latency_ms.is_empty() {
+            self.note(&format!(
+                "{} ITL: each gap between chunks. Worst stall: a request's longest gap.",
+                sections::TERMS
+            ));
         }
         if predictions.is_none() {
             self.facts(&run_facts::audit(summary));

@@ -37,7 +37,12 @@ pub fn checks(trend: &Trend, most: usize) -> Grid {
                 version.into_iter().chain(labels).collect::<Vec<_>>().join(", ").into(),
             ]
         });
-    Grid::new([">check", "folder", "date", "against baseline", "candidate"], rows)
+    let rows: Vec<Vec<Entry>> = rows.collect();
+    let has_versions = rows.iter().any(|row| !row[4].text.is_empty());
+    Grid::new(
+        [">check", "folder", "date", "against baseline", if has_versions { "version" } else { "" }],
+        rows,
+    )
 }
 
 fn any_of<'a>(line: &TrendLine<'a>) -> Option<&'a Cell> {
@@ -52,10 +57,15 @@ pub fn changes(trend: &Trend, most: usize) -> Grid {
         let [baseline, _] = any.shown_values();
         let entries =
             line[first..].iter().map(|cell| cell.map_or("–".into(), |cell| sections::cell_entry(cell, "")));
-        Some([(&any.class).into(), any.name().into(), baseline.into()].into_iter().chain(entries).collect())
+        Some(
+            [(&any.class).into(), any.name().into(), baseline.into(), change(1.0 + any.tolerance).into()]
+                .into_iter()
+                .chain(entries)
+                .collect(),
+        )
     };
     let numbers = (first + 1..=trend.checks.len()).map(|number| format!(">check {number}"));
-    let headings = ["class", "metric", ">baseline"].map(String::from).into_iter().chain(numbers);
+    let headings = ["class", "metric", ">baseline", ">allowed"].map(String::from).into_iter().chain(numbers);
     Grid::new(headings, trend.lines().iter().filter_map(row))
 }
 

@@ -443,6 +443,23 @@ mod tests {
     }
 
     #[test]
+    fn a_prompt_has_the_hashes_that_earlier_releases_gave_it() {
+        let body = chat("m", &[&"line\n".repeat(60), "hi", "Hello there.", "more"]);
+        let shape = shape_with(b"0123456789abcdef", body).row.shape;
+        assert_eq!(
+            shape.prefix_hashes,
+            [
+                8928077768048112966,
+                13233492097160690506,
+                6317547487637402679,
+                8834778362378165005,
+                15753933759171238678
+            ]
+        );
+        assert_eq!(shape.parent_keys, [4593942441764232799, 5114703231479109680, 8807464813279672000]);
+    }
+
+    #[test]
     fn a_hash_is_the_plain_hmac_so_traces_of_any_release_link() {
         let plain = HashKey::of(b"k").mac.chain_update(b"more\0linkblock").finalize().into_bytes();
         assert_eq!(HashKey::of(b"k").hash("more", &[b"link", b"block"]), <Link>::from(plain));

@@ -87,11 +87,22 @@ impl Series {
     /// Holds the runs of only one check at a time, beside the pinned ones.
     pub fn judge(&self, criteria: &Criteria, options: &ReadOptions) -> Result<Trend> {
         let pinned: Vec<Measured> = read::each(&self.pinned, options)?;
-        let judge = |(folder, runs): &(PathBuf, Vec<PathBuf>)| {
-            let diff = analysis::diff(&pinned, &read::each(runs, options)?, criteria)?;
-            Ok(TrendCheck::of(folder.display().to_string(), diff))
-        };
-        let checks = self.checks.iter().map(judge).collect::<Result<_>>()?;
+        let mut checks = Vec::new();
+        for (place, (folder, runs)) in self.checks.iter().enumerate() {
+            let runs = read::each(runs, options)?;
+            // Runs that are compared with themselves would pass, whatever they show.
+            if runs.iter().all(|run| pinned.iter().all(|own| own.checksum != run.checksum)) {
+                checks.push(TrendCheck::of(
+                    folder.display().to_string(),
+                    analysis::diff(&pinned, &runs, criteria)?,
+                ));
+            } else if place + 1 == self.checks.len() {
+                return Err(Error::in_file(
+                    folder,
+                    "this is the latest check, and its own runs are pinned. Add a later check",
+                ));
+            }
+        }
         Ok(Trend::of(pinned.iter().map(|run| run.origin.clone()).collect(), checks))
     }
 }

@@ -197,3 +197,12 @@ fn a_killed_check_of_format_1_is_read_and_its_settings_are_understood() {
     let line = format!("check trace.parquet --baseline {url} --candidate {url} --out c --resume");
     place.run(&line).assert(2, &["they were made with --baseline <digest"]);
 }
+
+#[test]
+fn a_stored_journal_whose_lines_refer_to_earlier_ones_opens_whole() {
+    let rows = Place::new().rows(&format!("'{}'", repository("fixtures/v1/repeats").display()));
+    let hashes: Vec<&Vec<_>> = rows.iter().map(|row| row["prefix_hashes"].as_array().unwrap()).collect();
+    assert_eq!(hashes.iter().map(|hashes| hashes.len()).collect::<Vec<_>>(), [70, 72, 74]);
+    assert!(hashes[2].starts_with(hashes[1]) && hashes[1].starts_with(hashes[0]));
+    assert_eq!(rows[2]["parts"], json!(["user", "assistant", "user", "assistant", "user"]));
+}

@@ -42,7 +42,7 @@ fn litellms_payloads() {
         "status": [null, null, null, 429],
         "model": ["small", "small", "small", "small"],
     });
-    let phrases = ["own cache (1)", "for an image (1)", "lacks the whole prompt of 1 of 3"];
+    let phrases = ["own cache (1)", "for an image (1)", "lacks all or part of the prompt of 1 of 3"];
     assert_follows(&reads("litellm.jsonl", expected, &phrases), 1, 0);
 }
 

@@ -109,6 +109,18 @@ fn a_client_that_leaves_closes_the_upstream_before_and_after_the_first_byte() {
 }
 
 #[test]
+fn a_client_that_leaves_while_the_upstream_is_slow_to_connect_is_noticed() {
+    let (place, upstream) = (Place::new(), Upstream::new());
+    // The mock never answers the TLS handshake.
+    let recorder = place.recorder(&upstream.url.replace("http:", "https:"), "");
+    let mut client = recorder.connect();
+    client.send(chat("", format!("{CHAT}{}", " ".repeat(3000))));
+    let _unanswered = upstream.accept();
+    drop(client);
+    assert_eq!(outcomes(&place, recorder), json!(["cancelled"]));
+}
+
+#[test]
 fn a_post_is_never_sent_twice() {
     let (place, upstream, recorder) = set_up("");
     let mut client = recorder.connect();

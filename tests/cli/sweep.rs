@@ -65,7 +65,9 @@ fn a_search_finds_the_slots_prices_them_and_the_cheaper_server_is_named() {
             .iter()
             .all(|text| place.read("choice.html").contains(text))
     );
-    place.run("compare small").assert(0, &["Traffic synthetic", "Next Choose <small>"]);
+    place
+        .run("compare small")
+        .assert(0, &["Traffic synthetic", "<small> (simulated)", "Measure real servers"]);
     place.write("other.json", place.read("large/sweep.json").replace("520ms", "9s"));
     let unlike = place.run("compare small other.json");
     assert!(unlike.code == 3 && unlike.out.contains("other SLOs"), "{unlike:?}");

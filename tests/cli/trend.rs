@@ -34,7 +34,7 @@ fn four_percent_a_week_passes_each_gate_and_fails_the_trend() {
     let ran = place.run("trend week-* --html trend.html --csv trend.csv --markdown trend.md");
     ran.assert(
         1,
-        &["FAIL in the latest check, week-11", "rag got worse", "rag TTFT p95", "+4% +8% +12% ▲ +17% ▲"],
+        &["FAIL in the latest check, week-11", "rag got worse", "rag TTFT p95", "+10% +4% +8% +12% ▲ +17% ▲"],
     );
     assert!(
         place.read("trend.html").contains("rag · TTFT p95")
@@ -75,5 +75,8 @@ fn where_the_oldest_check_had_a_stored_baseline_its_candidate_is_pinned() {
         std::fs::remove_file(place.path(&format!("first/baseline-{repeat}.parquet"))).unwrap()
     });
     place.run("trend first second").assert(0, &["so its candidate is pinned", "first/candidate-1.parquet"]);
+    place
+        .run("trend first second --baseline second/candidate-1.parquet")
+        .assert(2, &["its own runs are pinned"]);
     place.run("trend first").assert(2, &["Name them with --baseline"]);
 }

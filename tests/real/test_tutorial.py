@@ -29,6 +29,5 @@ def test_each_command_of_the_tutorial_answers_as_it_says(tmp_path):
         said = (tmp_path / f"{place}.out").read_text()
         print(said)
         assert int((tmp_path / f"{place}.code").read_text()) == shown.startswith("FAIL"), commands
-        # The figures vary from run to run, and the first words do not.
-        words = shown.split()[:4]
-        assert said.split()[: len(words)] == words, commands
+        # The tutorial has … for what varies from run to run.
+        assert re.match(".*".join(map(re.escape, " ".join(shown.split()).split("…"))), " ".join(said.split())), commands

@@ -8,6 +8,7 @@ use super::cost::{Cost, Sizing};
 use super::search::{Over, Stop};
 use super::step::Binding;
 use super::sweep::SCHEMA_VERSION;
+use crate::analysis::caveat::Kind;
 use crate::analysis::cell::TAIL;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{SAME_COST, SAME_WORK};
@@ -39,15 +40,24 @@ pub struct Offer {
     pub slowest_p95_ms: BTreeMap<Metric, f64>,
     #[serde(skip)]
     pub trace: String,
+    #[serde(skip)]
+    pub simulated: bool,
 }
 
 /// The rest of what is read of a stored sweep or plan. One has steps, and the other predictions.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct StoredLatencies {
+pub struct StoredDetails {
     pub trace: String,
+    caveats: Vec<StoredCaveat>,
     steps: Vec<StoredStep>,
     predictions: Vec<StoredPrediction>,
+}
+
+#[derive(Deserialize)]
+struct StoredCaveat {
+    /// A word, since a later release may have kinds that this one lacks.
+    kind: String,
 }
 
 #[derive(Deserialize)]
@@ -71,7 +81,10 @@ struct StoredPrediction {
     ms: Option<f64>,
 }
 
-impl StoredLatencies {
+impl StoredDetails {
+    pub fn is_simulated(&self) -> bool {
+        self.caveats.iter().any(|caveat| caveat.kind == Kind::Simulated.to_string())
+    }
     pub fn of_slowest_class(&self, level: Option<f64>) -> BTreeMap<Metric, f64> {
         let classes =
             self.steps.iter().filter(|step| Some(step.level) == level).flat_map(|step| &step.classes);

@@ -9,7 +9,7 @@ mod sweep;
 #[cfg(test)]
 mod tests;
 
-pub use choice::{Choice, ChoiceHeadline, Offer, StoredLatencies};
+pub use choice::{Choice, ChoiceHeadline, Offer, StoredDetails};
 pub use cost::{Cost, Fleet, Sizing, Traffic};
 pub use plan::{Confirmation, CurvePoint, Hour, Plan, PlanHeadline};
 pub use search::{Over, Search, Stop};

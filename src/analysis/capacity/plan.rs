@@ -80,6 +80,8 @@ pub struct Plan {
     #[serde(flatten)]
     pub offer: Offer,
     pub trace: String,
+    /// The multiple of the trace's sessions that was planned for, before headroom.
+    pub load: f64,
     pub router: String,
     /// The part of the trace that the fleet is sized for, from its start.
     pub peak_s: [f64; 2],

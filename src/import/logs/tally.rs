@@ -88,7 +88,7 @@ impl Tally {
             ),
         };
         format!(
-            "the log lacks the whole prompt of {requests}, so a replay shares no prefix among them and may be slower than the real traffic. {remedy}"
+            "the log lacks all or part of the prompt of {requests}, so a replay shares no prefix among them and may be slower than the real traffic. {remedy}"
         )
     }
 

@@ -128,3 +128,22 @@ fn a_request_whose_end_is_in_doubt_is_refused_and_nothing_after_it_is_read() {
     let both = b"POST /a HTTP/1.1\r\ncontent-length: 3\r\ntransfer-encoding: chunked\r\n\r\n0\r\n\r\nGET /b HTTP/1.1\r\n\r\n";
     assert_eq!(served(true, both, 4096).0, [("POST /a".into(), Bytes::new())]);
 }
+
+#[test]
+fn a_body_that_nobody_reads_does_not_cost_the_next_request_and_a_204_has_no_length() {
+    let (mut client, socket) = tokio::io::duplex(1 << 20);
+    let handler = async |_| {
+        Response::builder().status(204).header("content-length", 5).body(Full::<Bytes>::default()).unwrap()
+    };
+    let mut written = String::new();
+    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+        let wire = format!(
+            "POST / HTTP/1.1\r\ncontent-length: 20000\r\n\r\n{}GET / HTTP/1.0\r\n\r\n",
+            "a".repeat(20_000)
+        );
+        client.write_all(wire.as_bytes()).await.unwrap();
+        Connection::new(Box::new(socket)).serve(handler, &AtomicBool::new(false)).await.unwrap();
+        client.read_to_string(&mut written).await.unwrap();
+    });
+    assert_eq!(written, "HTTP/1.1 204 No Content\r\n\r\nHTTP/1.0 204 No Content\r\n\r\n");
+}

@@ -106,7 +106,11 @@ pub fn write_reply(
     let fields = &mut head.headers;
     fields.remove(header::TRANSFER_ENCODING);
     let encoding = match length {
-        _ if matches!(head.status.as_u16(), ..200 | 204 | 304) => Encoding::Length(0),
+        _ if matches!(head.status.as_u16(), ..200 | 204) => {
+            fields.remove(header::CONTENT_LENGTH);
+            Encoding::Length(0)
+        }
+        _ if head.status == StatusCode::NOT_MODIFIED => Encoding::Length(0),
         // The header then tells of the body that a GET would have had.
         None | Some(0) if terms.asks_head => Encoding::Length(0),
         Some(length) => {

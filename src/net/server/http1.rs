@@ -25,6 +25,7 @@ use crate::net::{BUFFER_BYTES, Socket};
 const FIRST_READ: usize = 1 << 10;
 /// No more of a reply is taken while this much is unwritten.
 const GATHERED_BYTES: usize = 64 << 10;
+const MOST_UNWANTED_READS: usize = 4;
 const HTTP2_GREETING: &[u8] = b"PRI * HTTP/2";
 
 /// Put among the extensions of a `101` reply, it gets the client's socket once that reply is written.
@@ -46,6 +47,10 @@ impl Drop for Connection {
     }
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it is taken apart at once, and is nearly always the large one"
+)]
 enum Next {
     Request(Request<ClientBody>, Terms),
     Refusal(StatusCode),
@@ -184,7 +189,9 @@ impl Connection {
     fn poll_client_left(&self, context: &mut Context<'_>) -> Poll<io::Error> {
         let mut inbound = self.inbound.lock();
         // Until the body has ended its reader has the socket. A next request that came early waits its turn.
-        while !inbound.body_is_open && inbound.framing.has_ended() && inbound.held.is_empty() {
+        // Some clients send an empty line after a body.
+        let is_blank = |held: &[u8]| held.len() <= 4 && held.iter().all(|byte| b"\r\n".contains(byte));
+        while !inbound.body_is_open && inbound.framing.has_ended() && is_blank(&inbound.held) {
             if let Err(cause) = ready!(inbound.poll_fill(context, READ_BYTES)) {
                 return Poll::Ready(cause);
             }
@@ -259,7 +266,10 @@ impl Connection {
             return Poll::Pending;
         }
         // A small body that nobody wanted has mostly arrived already.
-        while !inbound.is_broken && !inbound.held.is_empty() && !inbound.framing.has_ended() {
+        for _ in 0..MOST_UNWANTED_READS {
+            if inbound.is_broken || inbound.framing.has_ended() {
+                break;
+            }
             if !matches!(inbound.poll_body(context), Poll::Ready(None | Some(Ok(_)))) {
                 return Poll::Ready(false);
             }

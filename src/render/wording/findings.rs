@@ -53,7 +53,7 @@ impl Display for Finding {
             Self::UntrustedCacheCount(CacheCount::OverThePrompt) => "the server counts more cached tokens than a prompt has, which is impossible; those hits count as unknown".into(),
             Self::ImpossibleCacheCounts { requests: number } => format!("the server counted more cached tokens than the prompt has in {}, which is impossible; those hits count as unknown", requests(*number)),
             Self::NotReproduced { what, requests } => format!("not reproduced in {}: {what}", counted(*requests, "request")),
-            Self::Predicted => "these figures are predicted by a model, and were not measured".into(),
+            Self::Predicted => "the fleet's figures are predicted by a model, and were not measured".into(),
             Self::Unseen { class, is_declined, concurrency, prompt_tokens } => {
                 let effect = if *is_declined { "far outside what the model has seen, so it has no prediction" } else { "outside what the model has seen, so its intervals are wider" };
                 format!("{class} lies {effect}. The run that would help is `tailgate replay --concurrency {concurrency} --input-tokens {prompt_tokens}`")
@@ -99,7 +99,7 @@ impl Display for Finding {
             Self::ChunkSize { baseline, candidate } => format!("tokens per chunk went from {} to {}, which moves TTFT and stalls at the same speed", quantity(*baseline), quantity(*candidate)),
             Self::OlderRelease(None) => "some runs are an older release's, so all are timed as it did".into(),
             Self::OlderRelease(Some(change)) => format!("some runs are an older release's, which {}", release_change(*change)),
-            Self::OnePair => "one run a side cannot tell a small regression from noise between runs".into(),
+            Self::OnePair => "one run on each server cannot tell a small regression from noise between runs".into(),
             Self::TakenAsDrift(cell) => format!("the candidate's runs were a little slower, as runs of one server can be, and a queue magnifies that: {} has {}", cell.class, cell.describe()),
             Self::SettingDiffers(change) => format!("a setting differs: {change}"),
             Self::Overloaded { carried, times } => format!("the baseline cannot carry this load: it kept up with {} of it. If the trace is a fleet's, one replica could take about 1/{times} of what was sent", percent(*carried)),
@@ -122,7 +122,7 @@ impl Display for Finding {
             Self::AtLevel { over, level, finding } => format!("at {over} {level}, {finding}"),
             Self::ClientLimited { over, level } => format!("at {over} {level} the client was the limit, so that step counts for nothing"),
             Self::PassedAboveAFailure { over, level } => format!("at {over} {level} the server passed, though a lower level did not"),
-            Self::ShortStep { step_s, request_s } => format!("the passing step lasted {} and its slower requests {}", span(*step_s), span(*request_s)),
+            Self::ShortStep { step_s, request_s } => format!("the passing level ran for only {}, and its slowest requests took {} each", span(*step_s), span(*request_s)),
             Self::MixedSamples => "the trace joins samples of different shares, so its peak is unknown and no fleet is sized".into(),
             Self::BurstsReplaced { over } => format!("--over {over} replaced the trace's own bursts, so the fleet may be too small for them"),
             Self::LighterRequests { share } => format!("the passing step's requests were {} of the whole traffic's size, so the cost is too low; the fleet allows for it", percent(*share)),

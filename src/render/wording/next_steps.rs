@@ -3,6 +3,7 @@
 use super::remedy;
 use crate::analysis::capacity::{Choice, ChoiceHeadline, Plan, PlanHeadline, StepReason, Sweep, SweepEnd};
 use crate::analysis::{Effect, Finding, Headline, Report, Trend, Verdict};
+use crate::units::quantity;
 
 fn after_doubt(finding: &Finding) -> String {
     format!("This is neither a pass nor a failure. {}.", remedy(finding.kind()))
@@ -47,7 +48,7 @@ pub fn after_report(report: &Report) -> String {
             "Add replicas or loosen the SLO. `tailgate plan` finds how many replicas it takes."
         }
         Headline::Hurt(_) | Headline::LessCapacity(_) => {
-            "Do not roll the candidate out. Fix the cause and run this again, or accept the loss with --tolerance."
+            "Do not roll the candidate out. Fix the cause and run this again, or accept the loss with a higher --tolerance (10% by default)."
         }
         Headline::WorseAnswers { .. } => {
             "Do not roll the candidate out. Ask it the questions that it lost, and read its answers."
@@ -66,7 +67,7 @@ pub fn after_trend(trend: &Trend) -> String {
     match (&trend.headline, trend.verdict) {
         (Headline::Doubt(finding), _) => after_doubt(finding),
         (_, Verdict::Pass) => "Nothing needs to change. Keep each check's folder, and run this again after the next.".into(),
-        _ => "Find the checks at which the figure rose, and undo what changed there. To accept the loss, pin a later check with --baseline.".into(),
+        _ => "See below whether the loss came in one step or little by little, and what changed then. To accept it, measure from a later check with --baseline.".into(),
     }
 }
 
@@ -77,11 +78,12 @@ pub fn after_sweep(sweep: &Sweep) -> String {
         SweepEnd::Passed { bound: None, .. } => {
             "Sweep higher levels to find the server's limit. Fewer replicas may do."
         }
-        SweepEnd::Passed { .. } if sweep.cost.hourly_cost.is_none() => {
-            "Send no replica more than this. With --hourly-cost, `tailgate compare` can set it beside other hardware."
-        }
-        SweepEnd::Passed { .. } => {
-            "Send no replica more than this. To look for a cheaper set-up, sweep it too and run `tailgate compare`."
+        SweepEnd::Passed { rate, .. } => {
+            let price = if sweep.cost.hourly_cost.is_none() { " with --hourly-cost" } else { "" };
+            return format!(
+                "Keep each replica under {} requests/s of such traffic. To find a cheaper set-up, run this on each{price}, and then `tailgate compare`.",
+                quantity(*rate)
+            );
         }
         SweepEnd::NonePassed { .. } => {
             "Start from a lower level. If a nearly idle server fails too, loosen the SLO or use faster hardware."
@@ -102,6 +104,9 @@ pub fn after_plan(plan: &Plan) -> String {
         PlanHeadline::Fleet { is_confirmed: Some(false), .. } => {
             "Measure one replica with `tailgate sweep` before you rely on this."
         }
+        PlanHeadline::Fleet { is_sure: false, .. } => {
+            "Start this fleet, and test it with `tailgate replay --slo` before it takes real traffic. If you cannot test it, add one more replica."
+        }
         PlanHeadline::Fleet { .. } => {
             "Start this fleet, and confirm it with `tailgate replay --slo` before it takes real traffic."
         }
@@ -111,6 +116,10 @@ pub fn after_plan(plan: &Plan) -> String {
 
 pub fn after_choice(choice: &Choice) -> String {
     match &choice.headline {
+        ChoiceHeadline::Cheapest { .. } if choice.sweeps.iter().any(|offer| offer.simulated) => {
+            "A simulated server says nothing about real hardware. Measure real servers before you choose."
+                .into()
+        }
         ChoiceHeadline::Cheapest { not_pushed: Some(name), .. } => {
             format!("Sweep {name} at higher levels before you decide, since it may turn out cheaper.")
         }

@@ -26,7 +26,7 @@ impl Display for PlanHeadline {
                     if let (Some(ms), Some([low, high])) = (result.value, result.interval_ms) {
                         write!(
                             out,
-                            ", predicted at {} (likely {} to {})",
+                            ", predicted at {} (90% interval: {} to {})",
                             latency(ms),
                             latency(low),
                             latency(high)
@@ -43,7 +43,7 @@ impl Display for PlanHeadline {
                     Some(false) => "a real run on one replica was slower than predicted",
                     None => "no real run has confirmed it",
                 };
-                write!(out, "; this {sureness}, and {confirmation}")
+                write!(out, "; this {sureness}; {confirmation}")
             }
         }
     }

@@ -23,7 +23,7 @@ pub fn remedy(kind: Kind) -> &'static str {
             "Send one replica's share with --replicas N, or compare as it is with --allow-overload"
         }
         Kind::NeverFull => "Find each side's limit with `tailgate sweep --over concurrency`",
-        Kind::Predicted => "Confirm them with a real run, as `tailgate plan --target` does",
+        Kind::Predicted => "Confirm them on the whole fleet before you rely on them",
         Kind::Unseen => "Make that run on one replica, and fit again with it",
         Kind::NotModelled => "Judge it on a real run",
         Kind::WithinInterval => "Add a replica, or measure this load",

@@ -20,7 +20,8 @@ impl Display for Headline {
                 write!(out, "{} misses {}: {}", result.class, result.slo, result.reason)
             }
             Self::Hurt(cells) => {
-                let names = listed(cells.iter().map(|cell| &cell.class), 4, |rest| format!("{rest} more"));
+                let names =
+                    listed(cells.iter().map(|cell| &cell.class), 4, |rest| format!("and {rest} more"));
                 let worst = &cells[0];
                 let whose =
                     if cells.len() > 1 { format!(", {} the most", worst.class) } else { String::new() };
@@ -75,7 +76,7 @@ impl Display for SloReason {
                     }
                     (None, None) => write!(out, "requests that showed no output reach this percentile")?,
                 }
-                write!(out, "; {} within the limit", percent(*attainment))?;
+                write!(out, "; {} of {}s were within the limit", percent(*attainment), self.counts)?;
                 if *hidden_share > 0.0 {
                     write!(out, ", and {} without this measurement", percent(*hidden_share))?;
                 }

@@ -166,7 +166,11 @@ impl<'a> Planner<'a> {
                 break;
             }
         }
-        self.conclude(&model, &demand, answer, confirmations)
+        let mut plan = self.conclude(&model, &demand, answer, confirmations)?;
+        let is_simulated =
+            |run: &Table| run.manifest.replay.as_ref().is_some_and(|record| record.server.simulated);
+        plan.caveats.extend(runs.iter().any(is_simulated).then(|| Finding::Simulated.note()));
+        Ok(plan)
     }
 
     /// What one of `replicas` gets in the busiest `length` of the peak.
@@ -404,9 +408,11 @@ impl<'a> Planner<'a> {
                 slos: slos.iter().map(|slo| slo.text.clone()).collect(),
                 predicted: true,
                 slowest_p95_ms: Default::default(),
+                simulated: false,
                 trace: String::new(),
             },
             trace: self.trace.origin.clone(),
+            load: self.load.factor,
             router: self.router.to_string(),
             peak_s: demand.busyness.seconds_of(&demand.window.rows),
             predictions: Vec::new(),
