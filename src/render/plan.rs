@@ -93,11 +93,10 @@ pub fn traffic(plan: &Plan) -> String {
         peak += &format!(", times {}", plan.load);
     }
     if let Some(sizing) = &plan.offer.sizing {
-        peak += &format!(
-            ": {} requests a second, and {} more as headroom",
-            quantity(sizing.peak_rate),
-            percent(sizing.headroom)
-        );
+        peak += &format!(": {} requests a second", quantity(sizing.peak_rate));
+        if sizing.headroom > 0.0 {
+            peak += &format!(", and {} more as headroom", percent(sizing.headroom));
+        }
     }
     peak
 }

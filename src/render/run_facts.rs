@@ -74,7 +74,7 @@ pub fn audit(summary: &Summary) -> Vec<(&'static str, String)> {
         (
             "lag",
             format!(
-                "the client sent late by p50 {}, p99 {}, max {}; {} waited for the turn before",
+                "tailgate's own delay: p50 {}, p99 {}, max {}; {} waited for the turn before",
                 latency(lag.p50),
                 latency(lag.p99),
                 latency(lag.max),

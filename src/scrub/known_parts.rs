@@ -4,6 +4,7 @@
 use twox_hash::XxHash3_128;
 
 use super::Link;
+use super::link_keys::PartDigest;
 use super::recent::{HeapBytes, Recent};
 use crate::wire::PromptPart;
 
@@ -17,6 +18,7 @@ pub struct HashedPart {
     pub reasoning_bytes: Option<u32>,
     pub image_size: Option<[u32; 2]>,
     pub estimated_tokens: u64,
+    pub digest: PartDigest,
 }
 
 impl HeapBytes for HashedPart {
@@ -46,7 +48,8 @@ impl KnownParts {
 
 fn identity(before: &Link, part: &PromptPart) -> u128 {
     let seed = super::shortened(before);
-    let digest = |text: &str| XxHash3_128::oneshot_with_seed(seed, text.as_bytes());
+    let digest =
+        |text: &str| if text.is_empty() { 0 } else { XxHash3_128::oneshot_with_seed(seed, text.as_bytes()) };
     let (text, text_has_escapes) = part.text.spelling();
     let (reasoning, reasoning_has_escapes) = part.reasoning.spelling();
     let token_ids = part.token_ids.map_or(0, |ids| u128::from(ids) + 1);

@@ -39,15 +39,28 @@ impl Keyed {
     }
 
     /// `None` for a request with no tools and no system prompt.
-    pub fn of_application(self, parts: &[PromptPart]) -> Option<u64> {
+    pub fn of_application(self, parts: &[PartDigest]) -> Option<u64> {
         let opening = parts.iter().take_while(|part| matches!(part.kind, Part::Tools | Part::System));
         Some(self.hash("application", &[digest(opening)?], &[]))
     }
 }
 
 /// Not keyed, so it is never stored.
-fn digest<'a, 'b: 'a>(parts: impl Iterator<Item = &'a PromptPart<'b>>) -> Option<u64> {
-    parts.map(|part| XxHash3_64::oneshot(part.text.as_bytes())).reduce(seed::mix)
+#[derive(Clone, Copy)]
+pub struct PartDigest {
+    kind: Part,
+    text: u64,
+    bytes: usize,
+}
+
+impl PartDigest {
+    pub fn of(part: &PromptPart) -> Self {
+        Self { kind: part.kind, text: XxHash3_64::oneshot(part.text.as_bytes()), bytes: part.text.len() }
+    }
+}
+
+fn digest<'a>(parts: impl Iterator<Item = &'a PartDigest>) -> Option<u64> {
+    parts.map(|part| part.text).reduce(seed::mix)
 }
 
 /// The prompt before a reply.
@@ -67,7 +80,7 @@ pub struct Context {
 
 impl Context {
     /// `earlier` is that of the parts before these. Either it holds a reply, or these begin with one.
-    pub fn new(earlier: Option<&Self>, parts: &[PromptPart], whole: u64, agent: Option<u64>) -> Self {
+    pub fn new(earlier: Option<&Self>, parts: &[PartDigest], whole: u64, agent: Option<u64>) -> Self {
         let before_replies = parts.iter().take_while(|part| part.kind != Part::Assistant);
         let opening =
             || digest(before_replies.filter(|part| part.kind == Part::User || part.kind.is_media()));
@@ -79,7 +92,7 @@ impl Context {
             whole,
             opening,
             last: digest(last.into_iter()).unwrap_or(earlier.last),
-            last_bytes: last.map_or(earlier.last_bytes, |last| last.text.len()),
+            last_bytes: last.map_or(earlier.last_bytes, |last| last.bytes),
             replies: earlier.replies
                 + parts.iter().filter(|part| part.kind == Part::Assistant).count() as u64,
         }

@@ -17,7 +17,7 @@ use sha2::{Digest, Sha256};
 pub use self::histories::{Envelope, Histories, Pieces};
 use self::known_parts::HashedPart;
 pub use self::known_parts::KnownParts;
-use self::link_keys::{Context, Keyed};
+use self::link_keys::{Context, Keyed, PartDigest};
 pub use self::session_names::SessionNames;
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
@@ -156,6 +156,7 @@ fn hash_part(key: &HashKey, link: Link, part: &PromptPart) -> HashedPart {
     HashedPart {
         link: chain.link,
         hashes: chain.hashes.into(),
+        digest: PartDigest::of(part),
         bytes,
         reasoning_bytes,
         image_size,
@@ -177,8 +178,15 @@ struct Layout {
 }
 
 impl Layout {
-    fn add(&mut self, parts: &[PromptPart], key: &HashKey, known: &mut KnownParts) {
-        for part in parts {
+    /// Adds those of a request's `parts` that `digests` does not have yet.
+    fn add(
+        &mut self,
+        parts: &[PromptPart],
+        digests: &mut Vec<PartDigest>,
+        key: &HashKey,
+        known: &mut KnownParts,
+    ) {
+        for part in &parts[digests.len()..] {
             let hashed = known.get_or(&self.link, part, || hash_part(key, self.link, part));
             self.parts.extend(hashed.reasoning_bytes.map(|_| Part::Reasoning).into_iter().chain([part.kind]));
             self.part_bytes.extend(hashed.reasoning_bytes.into_iter().chain([hashed.bytes]));
@@ -186,6 +194,7 @@ impl Layout {
             self.image_sizes.extend(hashed.image_size);
             self.estimated_tokens += hashed.estimated_tokens;
             self.link = hashed.link;
+            digests.push(hashed.digest);
             if part.kind == Part::User {
                 self.conversation.get_or_insert(shortened(&self.link));
             }
@@ -261,10 +270,6 @@ impl Scrubbed {
                 session: hashed(names.session.as_deref().or(request.session.as_deref())),
                 agent_hash: hashed(names.agent.as_deref()),
                 parent_agent_hash: hashed(names.parent.as_deref()),
-                application_hash: earlier.as_ref().map_or_else(
-                    || key.keyed.of_application(&request.parts),
-                    |earlier| earlier.application_hash,
-                ),
                 ..Shape::default()
             },
             ..Row::default()
@@ -280,41 +285,44 @@ impl Scrubbed {
         let parts = &request.parts[..];
         let has_user_from = |place: usize| parts[place..].iter().any(|part| part.kind == Part::User);
         let latest_reply = link_keys::latest_reply(parts);
-        let mut done = request.first_part_of_messages().min(latest_reply.unwrap_or(usize::MAX));
+        let first = request.first_part_of_messages().min(latest_reply.unwrap_or(usize::MAX));
         let mut layout = Layout { link, ..Layout::default() };
-        layout.add(&parts[..done], key, known);
+        let mut digests = Vec::with_capacity(parts.len());
+        layout.add(&parts[..first], &mut digests, key, known);
         let before_messages = layout.link;
-        let mut earlier_context = None;
+        let (mut earlier_context, mut earlier_application) = (None, None);
         if let Some(earlier) = earlier {
-            let goes_on_with_a_reply = parts.get(done)?.kind == Part::Assistant && latest_reply.is_some();
+            let goes_on_with_a_reply = parts.get(first)?.kind == Part::Assistant && latest_reply.is_some();
             let fits =
-                earlier.before_messages == before_messages && earlier.has_later_user == has_user_from(done);
+                earlier.before_messages == before_messages && earlier.has_later_user == has_user_from(first);
             (goes_on_with_a_reply && fits).then_some(())?;
-            (layout, earlier_context) = (earlier.layout, Some(earlier.context));
+            layout = earlier.layout;
+            earlier_context = Some(earlier.context);
+            earlier_application = Some(earlier.application_hash);
         }
         let agent = row.shape.agent_hash.or(row.shape.session);
-        let context = |place, link: &Link| {
-            Context::new(earlier_context.as_ref(), &parts[..place], shortened(link), agent)
+        let context = |digests: &[PartDigest], link: &Link| {
+            Context::new(earlier_context.as_ref(), digests, shortened(link), agent)
         };
-        let mut advance = |layout: &mut Layout, place: usize| {
-            layout.add(&parts[std::mem::replace(&mut done, place)..place], key, known);
-        };
+        let application =
+            |digests: &[PartDigest]| earlier_application.unwrap_or_else(|| key.keyed.of_application(digests));
         let next = request.settled_history().map(|(message, place)| {
-            advance(&mut layout, place);
+            layout.add(&parts[..place], &mut digests, key, known);
             let history = History {
                 layout: layout.clone(),
-                context: context(place, &layout.link),
-                application_hash: row.shape.application_hash,
+                context: context(&digests, &layout.link),
+                application_hash: application(&digests),
                 before_messages,
                 has_later_user: has_user_from(place),
             };
             (message, history)
         });
         let before_reply = latest_reply.map(|place| {
-            advance(&mut layout, place);
-            (place, context(place, &layout.link))
+            layout.add(&parts[..place], &mut digests, key, known);
+            (place, context(&digests, &layout.link))
         });
-        advance(&mut layout, parts.len());
+        layout.add(parts, &mut digests, key, known);
+        row.shape.application_hash = application(&digests);
         let Layout { link, conversation, .. } = layout;
         (row.shape.image_widths, row.shape.image_heights) =
             layout.image_sizes.into_iter().map(<(u32, u32)>::from).unzip();
@@ -337,7 +345,7 @@ impl Scrubbed {
             echo: prompt.map(|prompt| (prompt.len(), key.hash("echo", &[prompt]))),
             conversation: conversation.unwrap_or(shortened(&link)),
             end_of_prompt: link,
-            context: request.api.has_messages().then(|| context(request.parts.len(), &link)),
+            context: request.api.has_messages().then(|| context(&digests, &link)),
         };
         Some((scrubbed, next))
     }

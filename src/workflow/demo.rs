@@ -44,7 +44,7 @@ fn traffic() -> Spec {
         },
     ];
     Spec {
-        requests: 700,
+        requests: 560,
         rate: 80.0,
         arrivals: Arrivals { burstiness: 1.2, ramp_to: None },
         classes,

@@ -68,5 +68,5 @@ fn the_demo_runs_to_its_end_and_leaves_its_files() {
         .find(|cell| cell["class"] == "agent" && cell["metric"] == "ttft")
         .unwrap();
     assert!(agent["ratio"].as_f64().unwrap() > 1.5 && report["verdict"] == "fail", "{ran:?}");
-    assert_eq!(place.rows("tailgate-demo/trace").len(), 700);
+    assert_eq!(place.rows("tailgate-demo/trace").len(), 560);
 }

@@ -76,7 +76,7 @@ impl Display for SloReason {
                     }
                     (None, None) => write!(out, "requests that showed no output reach this percentile")?,
                 }
-                write!(out, "; {} of {}s were within the limit", percent(*attainment), self.counts)?;
+                write!(out, "; {} stayed within the limit", percent(*attainment))?;
                 if *hidden_share > 0.0 {
                     write!(out, ", and {} without this measurement", percent(*hidden_share))?;
                 }
