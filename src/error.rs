@@ -139,8 +139,22 @@ pub fn unknown_name(what: &str, given: &str, valid: &[&str]) -> String {
     format!("unknown {what} {}{hint} Valid: {}", excerpt(given), valid.join(", "))
 }
 
-/// Quotes a value from a file in a message. Anything that could be prose is described instead, since
-/// a shifted column may hold a prompt.
+/// Shows how a cell of data is written, and not what it says: `2026-01-31` as `9999-99-99`. A shifted column may hold
+/// anything, such as a user's name or a PIN.
+pub fn form_of(cell: &str) -> String {
+    let masked = |c: char| match c {
+        _ if c.is_numeric() => '9',
+        _ if c.is_ascii_punctuation() || c == ' ' => c,
+        _ => 'x',
+    };
+    if cell.len() > 40 {
+        format!("a text of {} bytes", cell.len())
+    } else {
+        format!("a value of the form `{}`", cell.chars().map(masked).collect::<String>())
+    }
+}
+
+/// Quotes a name in a message. Anything that could be prose or a key is described instead.
 pub fn excerpt(value: &str) -> String {
     let words = value.split_whitespace().filter(|word| !word.contains(|c: char| c.is_ascii_digit())).count();
     if value.len() > 40

@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 makes a draft release with a wheel and an archive for each platform, and the images.
+# A tag such as v0.2.0 makes a draft release with a wheel and an archive for each platform, and the images.
 name: release
 on:
   push:

@@ -29,7 +29,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: check
-          image: tailgate:0.1.0
+          image: tailgate:0.2.0
           args:
             - check
             - s3://tailgate/peak.parquet

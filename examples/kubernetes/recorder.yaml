@@ -32,7 +32,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: recorder
-          image: tailgate:0.1.0
+          image: tailgate:0.2.0
           args:
             - record
             - --listen=0.0.0.0:8080

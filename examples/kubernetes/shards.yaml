@@ -34,7 +34,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: replay
-          image: tailgate:0.1.0
+          image: tailgate:0.2.0
           args:
             - replay
             - s3://tailgate/peak.parquet

@@ -31,7 +31,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: recorder
-          image: tailgate:0.1.0
+          image: tailgate:0.2.0
           # This makes it a sidecar: it starts before the server, and gets SIGTERM once the server is gone.
           restartPolicy: Always
           args:
@@ -72,7 +72,7 @@ spec:
             - {name: hash-key, mountPath: /etc/tailgate, readOnly: true}
       containers:
         - name: server
-          image: tailgate:0.1.0
+          image: tailgate:0.2.0
           args: [sim, "--listen=0.0.0.0:8000"]
           ports:
             - {name: direct, containerPort: 8000}

@@ -1,8 +1,9 @@
 //! Doubts about a result. Each has a kind that programs can match, an effect on the verdict, and a remedy.
 
 use super::finding::Finding;
-use crate::keyword::keywords;
-use crate::trace::Reason;
+use super::losses::Lost;
+use crate::keyword::{Keyword, keywords};
+use crate::trace::{Loss, Reason};
 
 keywords! {
     Effect, "effect" {
@@ -15,63 +16,117 @@ keywords! {
 }
 
 keywords! {
+    /// One that can explain others comes before them.
     Kind, "caveat" {
         ServerGone = "server_gone",
+        OlderRelease = "older_release",
         ClientLag = "client_lag",
         ClientLimit = "client_limit",
-        Incomplete = "incomplete",
-        MissingRows = "missing_rows",
-        DuplicateRows = "duplicate_rows",
-        Skipped = "skipped",
         NotARun = "not_a_run",
         Unpaired = "unpaired",
         ScheduleDiffers = "schedule_differs",
-        TooFewSamples = "too_few_samples",
-        Unconfirmed = "unconfirmed",
+        Shards = "shards",
+        Incomplete = "incomplete",
+        MissingRows = "missing_rows",
+        DuplicateRows = "duplicate_rows",
+        ForeignTraffic = "foreign_traffic",
+        BaselineOverloaded = "baseline_overloaded",
+        Hang = "hang",
+        SeveralReplicas = "several_replicas",
+        SeveralModels = "several_models",
+        PoorFit = "poor_fit",
+        NoCounts = "no_counts",
+        DroppedRows = "dropped_rows",
+        Sample = "sample",
+        CoarseTimes = "coarse_times",
+        Skipped = "skipped",
         Unmeasured = "unmeasured",
-        OnePair = "one_pair",
+        UnknownOutcomes = "unknown_outcomes",
         MostlyFailed = "mostly_failed",
         BaselineFailing = "baseline_failing",
         TokensDiffer = "tokens_differ",
         TokensOffPlan = "tokens_off_plan",
         EstimatedCounts = "estimated_counts",
-        CacheState = "cache_state",
-        Waits = "waits",
-        BurstyDelivery = "bursty_delivery",
         NotReproduced = "not_reproduced",
-        ManifestDiffers = "manifest_differs",
-        Simulated = "simulated",
-        Input = "input",
-        Shards = "shards",
-        Telemetry = "telemetry",
-        ForeignTraffic = "foreign_traffic",
-        CountsDiffer = "counts_differ",
-        Quality = "quality",
-        Unsteady = "unsteady",
-        Unrepresentative = "unrepresentative",
+        CutReplies = "cut_replies",
+        ModelDiffers = "model_differs",
+        CacheState = "cache_state",
         Resent = "resent",
+        BurstyDelivery = "bursty_delivery",
+        FewLinks = "few_links",
+        ShortenedTools = "shortened_tools",
+        NotConfirmed = "not_confirmed",
+        Unseen = "unseen",
+        NotModelled = "not_modelled",
+        WithinInterval = "within_interval",
+        Quality = "quality",
+        TooFewSamples = "too_few_samples",
+        Unconfirmed = "unconfirmed",
+        OnePair = "one_pair",
+        Budget = "budget",
+        Unlike = "unlike",
+        NoPrice = "no_price",
+        Unresolved = "unresolved",
+        Predicted = "predicted",
+        FilledIn = "filled_in",
+        NotInTrace = "not_in_trace",
+        Waits = "waits",
+        LoadFellBehind = "load_fell_behind",
+        Drift = "drift",
+        NeverFull = "never_full",
         NoOutput = "no_output",
         EndlessReply = "endless_reply",
         CacheCount = "cache_count",
         ChunkSize = "chunk_size",
-        ModelDiffers = "model_differs",
-        OlderRelease = "older_release",
-        MixedSamples = "mixed_samples",
-        UnknownOutcomes = "unknown_outcomes",
-        LoadFellBehind = "load_fell_behind",
-        FewLinks = "few_links",
-        ShortenedTools = "shortened_tools",
-        Drift = "drift",
-        BaselineOverloaded = "baseline_overloaded",
-        Budget = "budget",
-        NeverFull = "never_full",
-        Predicted = "predicted",
-        Unseen = "unseen",
-        NotModelled = "not_modelled",
-        WithinInterval = "within_interval",
-        NotConfirmed = "not_confirmed",
         UnknownContent = "unknown_content",
-        PacingDiffers = "pacing_differs",
+        MixedSamples = "mixed_samples",
+        Unsteady = "unsteady",
+        Unrepresentative = "unrepresentative",
+        CountsDiffer = "counts_differ",
+        Telemetry = "telemetry",
+        ManifestDiffers = "manifest_differs",
+        Simulated = "simulated",
+        Input = "input",
+    }
+}
+
+impl Kind {
+    /// For `--accept`. It refuses the kinds that leave nothing to give an answer from.
+    pub fn parse_acceptable(text: &str) -> Result<Self, String> {
+        match Self::parse(text)? {
+            kind @ (Self::NotARun
+            | Self::Unpaired
+            | Self::NoPrice
+            | Self::Unresolved
+            | Self::MixedSamples) => {
+                Err(format!("`{kind}` leaves nothing to give an answer from, so it cannot be accepted"))
+            }
+            kind => Ok(kind),
+        }
+    }
+
+    fn of_loss(loss: Loss) -> Self {
+        match loss {
+            Loss::Dropped | Loss::Unreadable => Self::DroppedRows,
+            Loss::Sample => Self::Sample,
+            Loss::EstimatedCounts | Loss::CheckedEstimates | Loss::TokenizerCounts => Self::EstimatedCounts,
+            Loss::NoCounts | Loss::RefusedUnsent => Self::NoCounts,
+            Loss::NoPrompt | Loss::NoBody | Loss::NoStatus | Loss::NoArrival => Self::NotInTrace,
+            Loss::StatedPrefix
+            | Loss::SpreadTime
+            | Loss::FilledLengths
+            | Loss::Refused
+            | Loss::AssumedPrefix
+            | Loss::AssumedTools
+            | Loss::ScaledUp
+            | Loss::Streamed => Self::FilledIn,
+            Loss::CoarseTime => Self::CoarseTimes,
+            Loss::Excerpt | Loss::CutTail | Loss::CutReply => Self::CutReplies,
+            Loss::OverContext => Self::Skipped,
+            Loss::OtherModel | Loss::ModelsMerged => Self::SeveralModels,
+            Loss::NotModelled => Self::NotModelled,
+            _ => Self::NotReproduced,
+        }
     }
 }
 
@@ -79,6 +134,10 @@ keywords! {
 pub struct Caveat {
     pub finding: Finding,
     pub effect: Effect,
+    /// The answer holds for less than all of the traffic, and its headline says so.
+    pub narrows: bool,
+    /// It is only a note because the user has overruled it.
+    pub is_accepted: bool,
 }
 
 impl Caveat {
@@ -87,20 +146,13 @@ impl Caveat {
     }
 }
 
-/// Keeps the first of each finding.
-pub fn without_repeats(caveats: Vec<Caveat>) -> Vec<Caveat> {
-    let mut kept: Vec<Caveat> = Vec::new();
-    for caveat in caveats {
-        if kept.iter().all(|said| said.finding != caveat.finding) {
-            kept.push(caveat);
-        }
-    }
-    kept
-}
-
 impl Finding {
     pub fn with(self, effect: Effect) -> Caveat {
-        Caveat { finding: self, effect }
+        Caveat { finding: self, effect, narrows: false, is_accepted: false }
+    }
+
+    pub fn narrowing(self) -> Caveat {
+        Caveat { narrows: true, ..self.note() }
     }
 
     pub fn note(self) -> Caveat {
@@ -113,6 +165,14 @@ impl Finding {
 
     pub fn no_verdict(self) -> Caveat {
         self.with(Effect::NoVerdict)
+    }
+
+    pub fn lost(&self) -> Option<&Lost> {
+        match self {
+            Self::Lost(lost) => Some(lost),
+            Self::OfSide { finding, .. } => finding.lost(),
+            _ => None,
+        }
     }
 
     pub fn kind(&self) -> Kind {
@@ -129,6 +189,18 @@ impl Finding {
             Self::ManifestDiffers { name, .. } if name == "cache state" => Kind::CacheState,
             Self::ManifestDiffers { .. } => Kind::ManifestDiffers,
             Self::Input(_) => Kind::Input,
+            Self::Lost(lost) => Kind::of_loss(lost.loss),
+            Self::Hung(_) => Kind::Hang,
+            Self::MissedOnSample(_) => Kind::Sample,
+            Self::PoorFit { .. } => Kind::PoorFit,
+            Self::SeveralReplicas(_) => Kind::SeveralReplicas,
+            Self::UnfinishedSweep(_) => Kind::Incomplete,
+            Self::NoLevelPassed => Kind::Unresolved,
+            Self::Unlike { .. } | Self::Lighter { .. } => Kind::Unlike,
+            Self::Unpriced(_) => Kind::NoPrice,
+            Self::SloUndecided(result) if result.reason.requests_needed.is_none() && result.requests > 0 => {
+                Kind::Unmeasured
+            }
             Self::ServerGone { .. } => Kind::ServerGone,
             Self::Unfinished { .. } => Kind::Incomplete,
             Self::ClientLag { .. } | Self::ClientLimited { .. } => Kind::ClientLag,
@@ -143,10 +215,9 @@ impl Finding {
             }
             Self::Waits { .. } => Kind::Waits,
             Self::LoadFellBehind { .. } => Kind::LoadFellBehind,
-            Self::FewLinks { .. } => Kind::FewLinks,
+            Self::FewLinks { .. } | Self::UnknownTaskEnds => Kind::FewLinks,
             Self::ShortenedTools { .. } => Kind::ShortenedTools,
             Self::UnknownContent { .. } => Kind::UnknownContent,
-            Self::OtherPacing { .. } => Kind::PacingDiffers,
             Self::EstimatedCounts { .. } => Kind::EstimatedCounts,
             Self::Resent { .. } => Kind::Resent,
             Self::FewCacheHits { .. } | Self::CacheDiffers { .. } | Self::SharedSalt => Kind::CacheState,
@@ -158,9 +229,8 @@ impl Finding {
             Self::Simulated => Kind::Simulated,
             Self::Predicted => Kind::Predicted,
             Self::Unseen { .. } => Kind::Unseen,
-            Self::NotModelled { .. } => Kind::NotModelled,
             Self::WithinInterval { .. } => Kind::WithinInterval,
-            Self::NotConfirmed => Kind::NotConfirmed,
+            Self::NotConfirmed | Self::MissedOnReplica(_) => Kind::NotConfirmed,
             Self::Shards(_) => Kind::Shards,
             Self::Bursts { .. } | Self::HiddenPace { .. } => Kind::BurstyDelivery,
             Self::SloUndecided(_) | Self::SmallClasses { .. } | Self::ThinCells(_) => Kind::TooFewSamples,
@@ -180,8 +250,8 @@ impl Finding {
             Self::TokensDiffer { .. } => Kind::TokensDiffer,
             Self::BaselineFailing { .. } => Kind::BaselineFailing,
             Self::ChunkSize { .. } => Kind::ChunkSize,
-            Self::OlderRelease(_) => Kind::OlderRelease,
-            Self::OnePair => Kind::OnePair,
+            Self::OlderRelease { .. } => Kind::OlderRelease,
+            Self::OnePair | Self::MayBeDrift { .. } => Kind::OnePair,
             Self::Unconfirmed(_) => Kind::Unconfirmed,
             Self::BaselineUnanswered { .. } | Self::BaselineAlwaysWrong => Kind::Quality,
             Self::PassedAboveAFailure { .. } | Self::ShortStep { .. } => Kind::Unsteady,

@@ -3,8 +3,11 @@
 use super::cell::Cell;
 use super::compare::settings::SettingChange;
 use super::failures::Failures;
+use super::losses::Lost;
 use super::slo::SloResult;
+use super::validity::hang::Hang;
 use super::verdict::Side;
+use crate::trace::ReplicaSign;
 use crate::trace::{CacheCount, Name, Reason};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -12,6 +15,12 @@ pub enum Finding {
     // Of one table.
     /// What its reader assumed or left out.
     Input(String),
+    Lost(Box<Lost>),
+    Hung(Hang),
+    /// No reply shows whether it called a tool, and no session has a name.
+    UnknownTaskEnds,
+    /// An SLO on throughput was missed by a table that has only a share of the traffic.
+    MissedOnSample(Box<SloResult>),
     ServerGone {
         target: Option<String>,
         after_s: Option<f64>,
@@ -112,10 +121,14 @@ pub enum Finding {
         concurrency: u32,
         prompt_tokens: u32,
     },
-    /// The model has no failures and no gaps between tokens.
-    NotModelled {
-        slo: String,
+    /// The model is off by `error` on its own runs. `by_cache` is set if it misses their cache hits too.
+    PoorFit {
+        error: f64,
+        by_cache: bool,
     },
+    SeveralReplicas(ReplicaSign),
+    /// A real run missed an SLO that the model cannot judge.
+    MissedOnReplica(Box<SloResult>),
     /// The limit lies within the prediction's interval.
     WithinInterval {
         slo: String,
@@ -166,10 +179,6 @@ pub enum Finding {
         of: String,
     },
     OtherSlots,
-    /// This run has no tool times, and another has.
-    OtherPacing {
-        origin: String,
-    },
     OtherSchedule {
         apart_ms: f64,
     },
@@ -223,8 +232,16 @@ pub enum Finding {
         baseline: f64,
         candidate: f64,
     },
-    OlderRelease(Option<ReleaseChange>),
+    /// This run was sent or timed in another way than the others.
+    OlderRelease {
+        origin: String,
+    },
     OnePair,
+    /// In one pair, the candidate's run was slower by `slowness`, which explains this cell.
+    MayBeDrift {
+        cell: Box<Cell>,
+        slowness: f64,
+    },
     SmallClasses {
         classes: Vec<(Name, usize)>,
         needed: usize,
@@ -286,6 +303,20 @@ pub enum Finding {
         share: f64,
     },
     NoLatencySlo(Vec<Name>),
+    UnfinishedSweep(String),
+    NoLevelPassed,
+
+    // Of a choice among sweeps and plans.
+    Unlike {
+        name: String,
+        what: &'static str,
+        first: String,
+    },
+    Unpriced(String),
+    Lighter {
+        name: String,
+        than: String,
+    },
 }
 
 /// Each names a shard by its index and their number. A run that is no shard has neither.
@@ -296,13 +327,4 @@ pub enum ShardFault {
     Late(Option<(u16, u16)>, u32),
     Missing(Option<(u16, u16)>),
     StrayRun,
-}
-
-/// What the first release did otherwise, where that could change the answer.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ReleaseChange {
-    End,
-    Resends,
-    ForcedLengths,
-    Sessions,
 }

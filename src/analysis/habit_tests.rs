@@ -184,18 +184,10 @@ fn throughput_is_what_the_server_sustained() {
 
 #[test]
 fn what_a_release_changed_is_never_the_candidates_doing() {
-    // Version 1 stored the last output as the end, and no count for the first chunk.
-    let newer = |unseen_us: i64| {
-        move |row: &mut Row| {
-            row.run.replay_version = Some(2);
-            row.served.first_chunk_tokens = Some(20);
-            row.served.last_output_us = row.served.e2e_us;
-            row.served.e2e_us = row.served.e2e_us.map(|us| us + unseen_us);
-        }
-    };
-    assert_eq!(compared(|_| {}, newer(0)).verdict, Some(Verdict::Pass));
-    assert_no_verdict(&compared(|_| {}, newer(900_000)), Kind::OlderRelease);
-    assert_eq!(compared(newer(0), newer(900_000)).verdict, Some(Verdict::Fail));
+    let of_version = |version: u16| move |row: &mut Row| row.run.replay_version = Some(version);
+    assert_no_verdict(&compared(|_| {}, of_version(3)), Kind::OlderRelease);
+    assert_no_verdict(&compared(of_version(3), of_version(2)), Kind::OlderRelease);
+    assert_eq!(compared(of_version(2), of_version(2)).verdict, Some(Verdict::Pass));
 }
 
 #[test]

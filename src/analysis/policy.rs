@@ -34,11 +34,9 @@ pub const AT_ONCE_US: u32 = 200;
 pub const BUFFER_PAUSE_US: i64 = 20_000;
 /// A change in the tokens of a chunk by this factor is no accident of timing.
 pub const CHUNKS_CHANGED: f64 = 1.5;
-/// A request whose end moves by this share of its time was timed differently, if so many requests were.
-pub const MOVED_SHARE: f64 = 0.05;
 /// The share of the server's work that may be unaccounted for.
 pub const FOREIGN_NOISE: f64 = 0.02;
-/// More foreign work than this slows a baseline enough to hide a regression.
+/// More foreign work than this slows a server enough to hide a regression, or to make one.
 pub const FOREIGN_HANDICAP: f64 = 0.05;
 /// A server that counts less than this share of the client's requests is not the only one that served them.
 pub const LEAST_COUNTED_SHARE: f64 = 0.9;
@@ -48,6 +46,13 @@ pub const CONCURRENCY_NOISE: f64 = 0.25;
 pub const MIN_READINGS: usize = 10;
 /// The stretch between must be this share of the run.
 pub const LEAST_STEADY_SHARE: f64 = 0.4;
+
+/// A loss matters from this share of a class's requests, or of all requests or tokens.
+pub const LOST_OF_A_CLASS: f64 = 0.02;
+pub const LOST_OF_THE_WORK: f64 = 0.05;
+/// A server hangs if it shows nothing for this long, and so many times longer than the other side ever did.
+pub const LEAST_HANG_US: i64 = 3_000_000;
+pub const HANG_OVER_SILENCE: i64 = 3;
 
 // SLOs.
 
@@ -104,6 +109,13 @@ pub const SUSPECT_RISE: f64 = 0.01;
 pub const CLEAR_GAP: f64 = 1.25;
 /// Classes too small to judge may make up this much of the traffic, and the rest can still pass.
 pub const UNJUDGED_SHARE: f64 = 0.10;
+
+/// Two runs of one server may differ in speed by an amount in this range. Less is no difference at all.
+pub const RUN_TO_RUN: std::ops::Range<f64> = 0.01..0.07;
+/// A backlog grows by the difference in speed for as long as it lasts, or by up to this many times that.
+pub const DRIFT_IN_A_BACKLOG: f64 = 2.0;
+/// The fuller batches of a slower server lengthen the gaps between tokens by up to this many times the difference.
+pub const DRIFT_IN_A_BATCH: f64 = 6.0;
 
 // What confirms one over repeats. Each of the `ALARMS` is the chance of a false one in one test.
 
@@ -211,3 +223,11 @@ pub const STEADY_GENERATIONS: f64 = 10.0;
 pub const SAME_WORK: f64 = 0.9;
 /// Two sweeps of one server differ by about this much in the cost of a request.
 pub const SAME_COST: f64 = 1.02;
+
+// Plans.
+
+/// A real run agrees with a prediction that is within this factor of it. Over its limit, it must be within the second.
+pub const AGREEMENT: f64 = 1.5;
+pub const AGREEMENT_OVER_THE_LIMIT: f64 = 1.25;
+/// A difference of less than this share of the limit is of no consequence.
+pub const SMALL_BESIDE_THE_LIMIT: f64 = 0.1;

@@ -2,15 +2,16 @@
 
 use serde::Serialize;
 
-use super::caveat::{Caveat, Effect, Kind};
+use super::caveat::{Caveat, Kind};
+use super::criteria::Criteria;
+use super::evidence::Evidence;
 use super::finding::Finding;
+use super::losses::Claim;
 use super::metric::Metric;
-use super::report::{self, Criteria, Headline, Report};
 use super::samples::Measured;
-use super::slo::{Slo, SloFigure, SloResult, SloStatus};
+use super::slo::{SloFigure, SloResult, SloStatus};
 use super::stats::distribution::Distribution;
 use super::summary::class::ClassSummary;
-use super::verdict::Verdict;
 use crate::trace::Name;
 
 const METRICS: [Metric; 4] = [Metric::Ttft, Metric::Tpot, Metric::E2e, Metric::Task];
@@ -43,19 +44,12 @@ fn interval(values: [f64; 3], metric: Metric, [first, later]: [f64; 2]) -> [f64;
     ]
 }
 
-/// Takes out the SLOs that a model cannot judge.
-pub fn modelled_criteria(criteria: &Criteria) -> (Criteria, Vec<Caveat>) {
-    let is_modelled = |slo: &Slo| !matches!(slo.metric(), Some(Metric::ErrorRate | Metric::Itl));
-    let (slos, others): (Vec<_>, Vec<_>) = criteria.slos.iter().cloned().partition(is_modelled);
-    let notes = others.into_iter().map(|slo| Finding::NotModelled { slo: slo.text }.note()).collect();
-    (Criteria { slos, ..Criteria::default() }, notes)
-}
-
 /// `runs` are the likely one, and then those of a faster and a slower server.
-pub fn predicted_report(runs: [&Measured; 3], criteria: &Criteria, reach: Reach) -> Report {
+pub fn predicted_evidence(runs: [&Measured; 3], criteria: &Criteria, reach: Reach) -> Evidence {
     let widths = |class: &ClassSummary| reach(class).0;
-    let (criteria, left_out) = modelled_criteria(criteria);
-    let [mut report, faster, slower] = runs.map(|run| report::judge(std::slice::from_ref(run), &criteria));
+    let claim = if criteria.slos.is_empty() { Claim::Nothing } else { Claim::Load };
+    let [mut report, faster, slower] =
+        runs.map(|run| Evidence::of_tables(std::slice::from_ref(run), criteria, claim));
     let notes: Vec<Caveat> = report.runs[0].classes.iter().filter_map(|class| reach(class).1).collect();
     let all = [&report, &faster, &slower];
     let mut predictions = Vec::new();
@@ -80,10 +74,11 @@ pub fn predicted_report(runs: [&Measured; 3], criteria: &Criteria, reach: Reach)
         }
     }
     let interval_of = |result: &SloResult| {
-        let metric = criteria.slos.iter().find(|slo| slo.text == result.slo)?.metric()?;
-        let class = report.runs[0].classes.iter().find(|class| class.class == result.class)?;
+        let metric = result.slo.metric()?;
+        let run = &report.runs[0];
+        let class = run.classes.iter().chain([&run.total]).find(|class| class.class == result.class)?;
         let likely = result.value?;
-        let value_in = |report: &Report| {
+        let value_in = |report: &Evidence| {
             report.slos.iter().find(|own| (&own.slo, &own.class) == (&result.slo, &result.class))?.value
         };
         Some(
@@ -100,7 +95,18 @@ pub fn predicted_report(runs: [&Measured; 3], criteria: &Criteria, reach: Reach)
                 (result.value, result.attainment) = (None, None);
                 result.reason.figure = SloFigure::Declined;
                 report.goodput.clear();
-                doubts.extend(notes.iter().filter(|note| matches!(&note.finding, Finding::Unseen { class, .. } if *class == result.class)).map(|note| note.finding.clone().no_pass()));
+                let is_cause = |note: &&Caveat| match &note.finding {
+                    Finding::Unseen { class, is_declined, .. } => {
+                        *is_declined
+                            && result.slo.covers(class)
+                            && (*class == result.class || result.slo.pooled_as().is_some())
+                    }
+                    _ => false,
+                };
+                let causes: Vec<Caveat> =
+                    notes.iter().filter(is_cause).map(|note| note.finding.clone().no_pass()).collect();
+                result.blocks_pass |= causes.is_empty();
+                doubts.extend(causes);
             }
             Some(Some(interval_ms @ [low, high])) => {
                 result.interval_ms = Some(interval_ms);
@@ -108,7 +114,7 @@ pub fn predicted_report(runs: [&Measured; 3], criteria: &Criteria, reach: Reach)
                     result.status = SloStatus::Unknown;
                     doubts.push(
                         Finding::WithinInterval {
-                            slo: result.slo.clone(),
+                            slo: result.slo.to_string(),
                             class: result.class.clone(),
                             interval_ms,
                         }
@@ -133,25 +139,11 @@ pub fn predicted_report(runs: [&Measured; 3], criteria: &Criteria, reach: Reach)
     }
     report.predictions = Some(predictions);
     report.caveats.retain(|caveat| caveat.kind() != Kind::Predicted);
-    report.caveats = super::caveat::without_repeats(
-        [doubts, vec![Finding::Predicted.note()], notes, left_out, report.caveats].concat(),
-    );
-    report.caveats.sort_by_key(|caveat| caveat.effect);
-    if report.verdict.is_some() {
-        let missed = report.slos.iter().find(|result| result.status == SloStatus::Missed);
-        let doubt = report.caveats.first().filter(|caveat| caveat.effect != Effect::Note);
-        let (verdict, headline) = match (missed, doubt) {
-            (Some(missed), _) => (Verdict::Fail, Headline::SloMissed(missed.clone())),
-            (_, Some(doubt)) => (Verdict::Inconclusive, Headline::Doubt(doubt.finding.clone())),
-            _ => (Verdict::Pass, Headline::SlosMet),
-        };
-        report.verdict = Some(verdict);
-        report.headline = Headline::Predicted(Box::new(headline));
-    }
+    report.caveats.extend([doubts, vec![Finding::Predicted.note()], notes].concat());
     report
 }
 
 /// The SLOs as they would be judged if a run's figures were exact.
 pub fn likely_slos(run: &Measured, criteria: &Criteria) -> Vec<SloResult> {
-    super::slo::judge(&modelled_criteria(criteria).0.slos, std::slice::from_ref(run)).0
+    super::slo::judge(&criteria.slos, std::slice::from_ref(run)).0
 }

@@ -4,6 +4,7 @@ use std::ops::Deref;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::trace::Losses;
 use crate::trace::{Api, CountSource, Name, Outcome, Part, Reason, Row, Time};
 
 /// The columns that have few different values, and the answers of `Row`'s own tests.
@@ -15,6 +16,7 @@ pub struct Category {
     pub api: Api,
     pub stream: bool,
     pub n: Option<u32>,
+    /// How many sequences its output tokens belong to.
     pub sequences: u32,
     pub outcome: Option<Outcome>,
     pub status: Option<u16>,
@@ -44,17 +46,15 @@ pub struct Category {
     pub omits_zero_cache_count: bool,
     /// In a run: it was due a set time after its parents ended.
     pub has_delay: bool,
-    /// In a run: `--legacy-pacing` would have sent it at another time, or in another form.
-    pub follows_agent: bool,
     pub has_unknown_input: bool,
     pub has_unknown_output: bool,
+    pub losses: Losses,
 }
 
 impl Category {
     pub fn of(row: &Row) -> Self {
         let Row { shape, served, run, .. } = row;
-        let in_session = run.session_turn.is_some();
-        let has_delay = in_session && shape.delay_us.is_some();
+        let has_delay = run.session_turn.is_some() && shape.delay_us.is_some();
         Self {
             class: row.class.clone(),
             model: shape.model.clone(),
@@ -62,7 +62,7 @@ impl Category {
             api: shape.api,
             stream: shape.stream,
             n: shape.n,
-            sequences: row.sequences(),
+            sequences: row.served_sequences(),
             outcome: served.outcome,
             status: served.status,
             reason: run.reason,
@@ -89,9 +89,9 @@ impl Category {
             has_impossible_cache_count: served.cached_tokens != row.possible_cached_tokens(),
             omits_zero_cache_count: false,
             has_delay,
-            follows_agent: has_delay || in_session && shape.parts.contains(&Part::ToolResult),
             has_unknown_input: shape.parts.contains(&Part::Unknown),
             has_unknown_output: served.unknown_output,
+            losses: row.all_losses(),
         }
     }
 }
@@ -133,7 +133,7 @@ impl Task {
 pub struct Stored {
     id: u64,
     arrival_us: i64,
-    times_us: [i64; 6],
+    times_us: [i64; 5],
     task: i64,
     counts: [u32; 8],
     copy: u32,
@@ -148,14 +148,7 @@ impl Stored {
 
     pub fn of(row: &Row, category: u32, task: Task) -> Self {
         let Row { served, run, .. } = row;
-        let times = [
-            served.ttft_us,
-            served.e2e_us,
-            served.last_output_us,
-            served.max_gap_us,
-            run.lag_us,
-            run.wait_us,
-        ];
+        let times = [served.ttft_us, served.e2e_us, served.max_gap_us, run.lag_us, run.wait_us];
         let counts = [
             served.input_tokens,
             served.output_tokens,
@@ -187,10 +180,9 @@ impl Stored {
             arrival: Time(self.arrival_us),
             ttft_us: time(0),
             e2e_us: time(1),
-            last_output_us: time(2),
-            max_gap_us: time(3),
-            lag_us: time(4),
-            wait_us: time(5),
+            max_gap_us: time(2),
+            lag_us: time(3),
+            wait_us: time(4),
             task: self.task,
             input_tokens: count(0),
             output_tokens: count(1),
@@ -213,7 +205,6 @@ pub struct Sample<'a> {
     pub arrival: Time,
     pub ttft_us: Option<i64>,
     pub e2e_us: Option<i64>,
-    pub last_output_us: Option<i64>,
     pub max_gap_us: Option<i64>,
     pub lag_us: Option<i64>,
     pub wait_us: Option<i64>,
@@ -268,12 +259,5 @@ impl Sample<'_> {
     /// Whether it succeeded, and its server said what it had cached.
     pub fn has_cache_count(&self) -> bool {
         self.succeeded && self.cached_tokens.is_some() && !self.has_impossible_cache_count
-    }
-
-    /// The first release ended a request at its last visible output, with one token in its first chunk.
-    #[inline(always)]
-    pub fn timed_as_first_release(self) -> Self {
-        let e2e_us = self.last_output_us.filter(|_| !self.failed).or(self.e2e_us);
-        Self { e2e_us, first_chunk_tokens: None, ..self }
     }
 }

@@ -10,6 +10,8 @@ use super::sample::{Category, Sample, Stored};
 use super::stats::counted::Counted;
 use super::tasks::{Tasks, TasksBuilder};
 use crate::spill::SpillVec;
+use crate::trace::Missing;
+use crate::trace::classes::ModelSplit;
 use crate::trace::prefix::IdealCache;
 use crate::trace::{CountSource, GAP_SAMPLE_ROWS, Name, Row, Table};
 use crate::units::share;
@@ -39,6 +41,9 @@ pub struct Samples {
     /// The share of prompt tokens that a cache which forgets nothing would hold; `None` without hashes.
     pub ideal_reuse: Option<f64>,
     pub tasks: Tasks,
+    pub missing: Missing,
+    /// When any stream last showed output.
+    pub last_output_us: i64,
 }
 
 impl Samples {
@@ -131,7 +136,8 @@ impl CachedShare {
 pub struct SamplesBuilder {
     samples: Samples,
     numbers: HashMap<Category, u32>,
-    gaps_us: HashMap<Name, HashMap<u32, u64>>,
+    /// By class and model.
+    gaps_us: HashMap<(Name, Option<Name>), HashMap<u32, u64>>,
     cache: IdealCache,
     tasks: TasksBuilder,
     /// The lowest cached count in each category, by its number.
@@ -159,12 +165,12 @@ impl SamplesBuilder {
                 gaps: served.gaps_us.len(),
                 tiny_gaps: served.gaps_us.iter().filter(|gap| **gap < AT_ONCE_US).count(),
                 longest_wait_us: served.max_gap_us.max(served.ttft_us),
-                tokens: served.output_tokens.unwrap_or(0) / row.sequences(),
+                tokens: served.output_tokens.unwrap_or(0) / row.served_sequences(),
                 has_first_chunk_tokens: served.first_chunk_tokens.is_some(),
             });
         }
         if !served.gaps_us.is_empty() && row.succeeded() && !row.run.warmup {
-            let counts = self.gaps_us.entry(row.class.clone()).or_default();
+            let counts = self.gaps_us.entry((row.class.clone(), row.shape.model.clone())).or_default();
             served.gaps_us.iter().for_each(|gap| *counts.entry(*gap).or_default() += 1);
         }
         if !row.shape.prefix_hashes.is_empty() {
@@ -172,6 +178,10 @@ impl SamplesBuilder {
             self.reused_tokens += u64::from(self.cache.serve(row));
         }
         self.asked_tokens += u64::from(row.asked_input().unwrap_or(0));
+        self.samples.missing.add(row.missing);
+        if let Some(us) = served.last_output_us.or(served.ttft_us) {
+            self.samples.last_output_us = self.samples.last_output_us.max(row.arrival.0 + us);
+        }
         let task = self.tasks.push(row, self.samples.len(), number);
         self.samples.stored.push(Stored::of(row, number, task));
     }
@@ -193,15 +203,29 @@ impl SamplesBuilder {
         }
     }
 
+    /// Gives each model of a class that has several a class of its own.
+    fn split_by_model(&mut self) {
+        let mut split = ModelSplit::default();
+        for (category, _) in &self.samples.categories {
+            split.add(&category.class, category.model.as_ref());
+        }
+        for (category, _) in &mut self.samples.categories {
+            category.class = split.class_of(&category.class, category.model.as_ref());
+        }
+        let mut gaps_us: HashMap<Name, HashMap<u32, u64>> = HashMap::default();
+        for ((class, model), own) in self.gaps_us.drain() {
+            let counts = gaps_us.entry(split.class_of(&class, model.as_ref())).or_default();
+            own.into_iter().for_each(|(gap, number)| *counts.entry(gap).or_default() += number);
+        }
+        self.samples.gaps_us =
+            gaps_us.into_iter().map(|(class, counts)| (class, counts.into_iter().collect())).collect();
+    }
+
     pub fn finish(mut self) -> Samples {
         self.find_omitted_zeros();
+        self.split_by_model();
         Samples {
             tasks: self.tasks.finish(&mut self.samples.stored, &self.samples.categories),
-            gaps_us: self
-                .gaps_us
-                .into_iter()
-                .map(|(class, counts)| (class, counts.into_iter().collect()))
-                .collect(),
             ideal_reuse: self.has_hashes.then(|| share(self.reused_tokens, self.asked_tokens)),
             ..self.samples
         }

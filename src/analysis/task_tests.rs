@@ -88,7 +88,6 @@ fn tasks_that_were_cut_or_sent_without_their_tool_times_meet_no_slo() {
         Load { pace: Pace::Concurrency(8), ..Load::default() },
         Load { pace: Pace::Rate(50.0), ..Load::default() },
         Load { ignore_dependencies: true, ..Load::default() },
-        Load { replay_version: 2, ..Load::default() },
     ];
     for load in loads {
         let report = report(&Measured::of(&run(10, load.clone())), &slo("task:p75<1h")).unwrap();

@@ -30,6 +30,8 @@ pub struct Member {
     is_timed: u8,
     /// It failed when it was recorded, and its client sent it again.
     is_left_out: u8,
+    made_calls: u8,
+    padding: [u8; 7],
 }
 
 #[derive(Clone, Default)]
@@ -87,9 +89,17 @@ pub struct Tasks {
     /// The longest of those with several requests: its time, and its `Member::task`.
     pub slowest: Option<(i64, u64)>,
     members: SpillVec<Member>,
+    has_tool_results: bool,
+    /// A reply says that it called a tool, or a request names its session.
+    shows_ends: bool,
 }
 
 impl Tasks {
+    /// A client that sums up its history starts a prompt that nothing links to the turn before. Whether a task ends there
+    /// or goes on is then unknown.
+    pub fn have_unknown_ends(&self) -> bool {
+        self.has_tool_results && !self.shows_ends
+    }
     /// Whether any task of the class has more than one request. Otherwise a task's time is only its E2E.
     pub fn matter_in(&self, class: &str) -> bool {
         self.classes.get(class).is_some_and(|totals| totals.has_long_tasks)
@@ -128,6 +138,9 @@ impl TasksBuilder {
         if is_of_run && row.run.replay_version <= Some(VERSION_BEFORE_TASKS) {
             return Task::Unmeasured;
         }
+        let shape = &row.shape;
+        self.tasks.has_tool_results |= row.answers_calls();
+        self.tasks.shows_ends |= shape.made_calls || shape.session.is_some();
         let position = if is_of_run { position_in_run(row) } else { self.link(row) };
         // A comparison reads a recording without the sizes of its parts, and without the hashes that link it.
         if row.has_history() && (is_of_run || !row.shape.part_bytes.is_empty()) {
@@ -140,6 +153,7 @@ impl TasksBuilder {
         else {
             let task = match row.served.e2e_us {
                 _ if row.failed() => Task::Failed,
+                _ if shape.made_calls => Task::Unmeasured,
                 Some(us) if row.succeeded() => Task::Took(us),
                 _ => Task::None,
             };
@@ -161,6 +175,8 @@ impl TasksBuilder {
             has_failed: row.failed().into(),
             is_timed: (keeps_time && !was_cut && row.served.e2e_us.is_some()).into(),
             is_left_out: (row.run.reason == Some(Reason::SourceFailed)).into(),
+            made_calls: shape.made_calls.into(),
+            padding: [0; 7],
         });
         Task::None
     }
@@ -259,7 +275,11 @@ fn measure(first: &Member, members: &[Member]) -> (Task, i64) {
     let is_of_run = first.expected > 0;
     let has_failed =
         sent.clone().any(|member| member.has_failed != 0 && (is_of_run || member.end_us == end_us));
-    let is_whole = members.len() >= first.expected as usize && sent.all(|member| member.is_timed != 0);
+    // The client went on after such a reply, with a request that the table lacks or could not link.
+    let ends_on_a_call = sent.clone().next_back().is_some_and(|last| last.made_calls != 0);
+    let is_whole = !ends_on_a_call
+        && members.len() >= first.expected as usize
+        && sent.all(|member| member.is_timed != 0);
     let task = match (has_failed, is_whole) {
         (true, _) => Task::Failed,
         (_, true) => Task::Took(end_us - first.start_us),

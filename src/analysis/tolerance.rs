@@ -2,6 +2,7 @@
 
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{ERROR_RATE_TOLERANCE, LATENCY_TOLERANCE};
+use crate::trace::classes;
 use crate::units;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,11 +39,13 @@ impl Tolerance {
             if means_class(known) {
                 return !is_rate;
             }
-            known.class.as_deref().is_none_or(|name| name == class)
+            known.class.as_deref().is_none_or(|name| classes::includes(name, class))
                 && known.metric.map_or(!is_rate, |named| named == metric)
         };
         let found = tolerances.iter().filter(applies).max_by_key(|known| {
-            if means_class(known) { (true, false) } else { (known.class.is_some(), known.metric.is_some()) }
+            // Of two names that include a class, the longer has its model too.
+            let name_length = known.class.as_ref().map_or(0, String::len);
+            if means_class(known) { (class.len(), false) } else { (name_length, known.metric.is_some()) }
         });
         found.map_or(if is_rate { ERROR_RATE_TOLERANCE } else { LATENCY_TOLERANCE }, |known| known.value)
     }

@@ -1,5 +1,5 @@
 //! A series of checks, each compared with one pinned baseline. A check compares with the release before, so a small loss
-//! each time passes every one of them. As JSON it is a contract: fields are only ever added.
+//! each time passes every one of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::caveat::Caveat;
 use super::cell::{Basis, Cell, Status, TAIL};
+use super::decide::Qualified;
 use super::metric::Metric;
 use super::report::{Headline, Report};
 use super::summary::table::Summary;
@@ -22,7 +23,7 @@ pub struct TrendCheck {
     pub started: String,
     pub labels: BTreeMap<String, String>,
     pub verdict: Verdict,
-    pub headline: Headline,
+    pub headline: Qualified<Headline>,
     pub cells: Vec<Cell>,
     pub caveats: Vec<Caveat>,
     /// The first run of each side.
@@ -62,7 +63,7 @@ pub struct Trend {
     pub schema_version: u32,
     /// These two are the latest check's.
     pub verdict: Verdict,
-    pub headline: Headline,
+    pub headline: Qualified<Headline>,
     /// The folder of the check from which on every one fails.
     pub failing_since: Option<String>,
     /// The files of the pinned runs.

@@ -10,22 +10,24 @@ use super::load::{LoadArgs, ReplicaArgs};
 use super::outputs::VerdictArgs;
 use super::resume::Resume;
 use super::target::{ServerArgs, SideFlags, parse_label};
-use crate::analysis::{Measured, Side};
+use crate::analysis::{Kind, Side};
 use crate::dispatch::Pace;
 use crate::error::{Error, Result};
-use crate::import;
+use crate::import::{self, ReadOptions};
 use crate::net::signal::Flag;
 use crate::render::printable;
 use crate::replay::EvalSet;
 use crate::store::s3::is_remote;
+use crate::trace::Loss;
+use crate::trace::filter::Filter;
 use crate::units::{parse_positive_duration, parse_share};
 use crate::workflow::check::budget::{self, Budget, LEAST_BUDGET, WithinBudget};
+use crate::workflow::check::excerpt::Excerpt;
 use crate::workflow::check::host::Host;
-use crate::workflow::check::selection::Selection;
 use crate::workflow::check::servers::{Server, Servers};
 use crate::workflow::check::{self, Check};
 use crate::workflow::read;
-use crate::workflow::results_folder::Settings;
+use crate::workflow::results_folder::{FolderCommand, ResultsFolder, Settings};
 use crate::workflow::runner::RealServer;
 
 /// Replay a trace on a baseline and a candidate, several times each, and give a verdict
@@ -223,12 +225,11 @@ impl Args {
 
 pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit> {
     let began = Instant::now();
-    let mut config = args.comparison.read()?;
-    for slo in config.criteria.slos.extract_if(.., |slo| args.budget.is_some() && slo.metric().is_none()) {
-        console::say(&format!(
-            "note: {} is left out, since a budget's stretches do not have the trace's rate",
-            slo.text
-        ));
+    let config = args.comparison.read()?;
+    if args.budget.is_some() {
+        config
+            .criteria
+            .refuse_throughput("the parts of the trace that --budget sends do not have its rate")?;
     }
     let side = |side: Side, url: &str, flags: SideFlags| {
         let target = args.server.options(&format!("--{side}"), url, &flags)?;
@@ -243,28 +244,41 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
         Some(url) => sides.insert(0, side(Side::Baseline, url, args.sides.baseline())?),
         None => inputs.extend(args.baseline.iter().map(PathBuf::from)),
     }
-    let stored_baselines = read::each(&inputs[1..], &args.read.options_to_compare(&config))?;
-    let mut load = args.replicas.share_of(args.load.load(Pace::Speed(1.0))?);
+    if let [(_, baseline, _), (_, candidate, _)] = &sides[..]
+        && baseline.reaches_same_server(candidate)
+        && args.hosts.baseline_start.is_none()
+        && args.hosts.candidate_start.is_none()
+    {
+        return Err(Error::input(
+            "--baseline and --candidate are one server, which would be compared with itself. Give two URLs, \
+         or tell the sides apart with their start commands, or their own models, headers or keys",
+        ));
+    }
+    let stored_baselines = read::each(
+        &inputs[1..],
+        &ReadOptions { filter: Filter::default(), ..args.read.options_to_compare(&config) },
+    )?;
+    let load = args.replicas.share_of(args.load.load(Pace::Speed(1.0))?);
     check::refuse_unequal(&load)?;
     let folder = args.out.take().unwrap_or_default();
-    args.resume.pace_as_earlier(&folder, &mut load);
-    let replay_version = load.replay_version;
-    load.replay_version =
-        stored_baselines.iter().map(Measured::replay_version).fold(load.replay_version, u16::min);
-    let source = args.load.source_of_trace(&args.trace, &args.read, &config)?;
+    // The candidate is sent as a stored baseline was, whatever the SLOs would have asked for.
+    let baseline_had = |loss| stored_baselines.iter().all(|run| run.rows.any(|row| row.losses.has(loss)));
+    let slos = if baseline_had(Loss::Streamed) { &config.criteria.slos[..] } else { &[] };
+    let source = args.load.source_of_trace(&args.trace, &args.read, &config, slos)?;
+    let needs_all =
+        !stored_baselines.is_empty() || !config.criteria.slos.is_empty() || args.replicas.is_given();
+    let load =
+        if needs_all && baseline_had(Loss::ScaledUp) { args.load.scaled_up(&source, load) } else { load };
     let mut workload = source.workload(load)?;
-    let load = &workload.schedule.load;
-    if load.replay_version < replay_version && !load.follows_agents() && workload.schedule.has_follow_ups() {
-        console::say(
-            "note: the stored baseline has no tool times, so the candidate is sent with --legacy-pacing too",
-        );
-    }
-    let selection =
-        args.budget.map(|total| budget::select(&workload.schedule, total, args.load.max_in_flight));
+    check::refuse_unpaired(&stored_baselines, &workload.schedule)?;
+    let selection = args
+        .budget
+        .map(|total| Excerpt::of(&workload.schedule, total, args.load.max_in_flight, &config.criteria));
     let runs = usize::from(args.repeats) * if stored_baselines.is_empty() { 2 } else { 1 };
     let outline = selection
         .as_ref()
         .map_or_else(|| check::outline(&workload.schedule, runs), |found| budget::outline(&found.coverage));
+    console::foresee(selection.as_ref().map_or(&workload.schedule, |found| &found.latency), &config.criteria);
     if args.dry_run {
         outline.iter().for_each(|line| console::print(&(printable(line) + "\n")));
         return Ok(Exit::Passed);
@@ -277,15 +291,9 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
     let force = args.reports.files.force;
     args.reports.files.force = args.resume.or(force);
     let reports = args.reports.claim(&inputs)?;
-    let out = args.resume.claim_folder(
-        &folder,
-        force,
-        &Settings::new("check", replay_version, checksums, flags),
-        &inputs,
-    )?;
-    if !out.is_resumed() {
-        reports.remove_earlier()?;
-    }
+    let settings = Settings::new(FolderCommand::Check, checksums, flags);
+    let out =
+        ResultsFolder::claim(&folder, args.resume.earlier(force), settings, &inputs, reports.outputs())?;
     outline.iter().for_each(|line| console::say(line));
 
     let interrupt = Flag::set_by_signal()?;
@@ -298,32 +306,35 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
         )
     };
     if let Some(selection) = &selection {
-        workload.schedule = selection.schedule.clone();
+        workload.schedule = selection.whole_replies.clone();
     }
+    let allows_overload = args.allow_overload || config.criteria.accepted.contains(&Kind::BaselineOverloaded);
     let check = Check {
         workload,
         servers: Servers {
             all: sides.into_iter().map(server).collect(),
             overflow: args.load.on_overflow,
             eval_set: eval_set.as_ref().map(|eval_set| (eval_set, args.quality_tolerance)),
+            criteria: &config.criteria,
             watcher: &Console,
         },
         stored_baselines,
-        overload_after: (!args.allow_overload).then_some(check::OVERLOAD_AFTER),
+        overload_after: (!allows_overload).then_some(check::OVERLOAD_AFTER),
+        cut_run: None,
         criteria: &config.criteria,
         out: &out,
     };
     let report = match args.budget.zip(selection) {
-        Some((total, Selection { cache_warming, saturating, coverage, .. })) => {
+        Some((total, excerpt)) => {
             let stops_servers = args.hosts.baseline_start.is_some() || args.hosts.candidate_start.is_some();
             let elapsed = &|| began.elapsed();
             let budget = Budget::new(total, stops_servers, elapsed);
             interrupt.set_at(began + budget.deadline);
-            WithinBudget { check, budget, cache_warming, saturating, coverage }.run().await?
+            WithinBudget { check, budget, excerpt }.run().await?
         }
         None => check.run(args.repeats.into()).await?,
     };
     console::say(&format!("The runs and reports are in {}; open report.html there.", folder.display()));
-    reports.and_all_in(&out.files).deliver(&report)?;
+    reports.and_all_in(out.begin()?).deliver(&report)?;
     Ok(report.verdict.into())
 }

@@ -1,6 +1,7 @@
 use std::path::{Path, PathBuf};
 
 use super::Exit;
+use super::config::AcceptArgs;
 use super::outputs::ReportArgs;
 use crate::analysis::capacity::{Choice, Offer, StoredDetails};
 use crate::error::{Error, Result};
@@ -15,17 +16,24 @@ pub struct Args {
     #[arg(value_name = "SWEEP", required = true)]
     sweeps: Vec<PathBuf>,
     #[command(flatten)]
+    accept: AcceptArgs,
+    #[command(flatten)]
     reports: ReportArgs,
 }
 
 fn json_in(path: &Path) -> Result<PathBuf> {
     let is_folder = store::is_folder(path).map_err(|cause| Error::unreadable(path, &cause))?;
     let of_plan = path.join(plan::RESULT_FILE);
-    Ok(match is_folder {
-        true if store::exists(&of_plan).unwrap_or(false) => of_plan,
-        true => path.join(sweep::RESULT_FILE),
-        false => path.into(),
-    })
+    let of_sweep = path.join(sweep::RESULT_FILE);
+    let exists = |file: &Path| is_folder && store::exists(file).unwrap_or(false);
+    match (exists(&of_plan), exists(&of_sweep)) {
+        (true, true) => Err(Error::in_file(
+            path,
+            "it has the results of both a plan and a sweep. Give the JSON file of the one that you mean",
+        )),
+        (true, false) => Ok(of_plan),
+        _ => Ok(if is_folder { of_sweep } else { path.into() }),
+    }
 }
 
 pub fn run(args: &Args) -> Result<Exit> {
@@ -41,15 +49,13 @@ pub fn run(args: &Args) -> Result<Exit> {
                 )
             })
         })?;
-        offer.slowest_p95_ms = details.of_slowest_class(offer.max_passing);
-        offer.simulated = details.is_simulated();
-        offer.trace = details.trace;
-        if offers.iter().any(|earlier| earlier.name == offer.name) {
-            offer.name = given.display().to_string();
+        details.complete(&mut offer);
+        if offers.iter().any(|earlier| earlier.subject.name == offer.subject.name) {
+            offer.subject.name = given.display().to_string();
         }
         offers.push(offer);
     }
-    let choice = Choice::of(offers);
+    let choice = Choice::of(offers, &args.accept.kinds);
     args.reports.claim(&files)?.deliver(&choice)?;
     Ok(Some(choice.verdict).into())
 }

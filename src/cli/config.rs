@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::analysis::{Criteria, Slo, Tolerance};
+use crate::analysis::{Criteria, Kind, Slo, Tolerance};
 use crate::error::Result;
 use crate::store;
 use crate::store::toml_file::TomlFile;
@@ -48,6 +48,7 @@ impl Config {
         let criteria = Criteria {
             slos: slos.collect::<Result<_, _>>()?,
             tolerances: tolerances.collect::<Result<_, _>>()?,
+            accepted: Vec::new(),
         };
         let classes = Classes(rules.collect::<Result<_, _>>()?);
         Ok(Self { classes, criteria, checksum: format!("{:016x}", crate::seed::of_text(toml.0)) })
@@ -63,6 +64,15 @@ pub struct CriteriaArgs {
     /// A TOML file of classes, tolerances and SLOs
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    #[command(flatten)]
+    accept: AcceptArgs,
+}
+
+#[derive(clap::Args)]
+pub struct AcceptArgs {
+    /// Give the answer in spite of caveats of this kind, and say so in its headline; repeatable
+    #[arg(long = "accept", value_name = "KIND", value_parser = Kind::parse_acceptable, value_delimiter = ',', help_heading = "Criteria")]
+    pub kinds: Vec<Kind>,
 }
 
 #[derive(clap::Args)]
@@ -78,6 +88,7 @@ impl CriteriaArgs {
     pub fn read(&self) -> Result<Config> {
         let mut config = Config::read(self.config.as_deref())?;
         config.criteria.slos.extend(self.slo.iter().cloned());
+        config.criteria.accepted.clone_from(&self.accept.kinds);
         Ok(config)
     }
 }

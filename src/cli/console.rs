@@ -6,12 +6,16 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use crate::analysis::Criteria;
+use crate::dispatch::Schedule;
 use crate::progress;
 use crate::render::printable;
 use crate::render::terminal::Style;
+use crate::render::wording;
 use crate::replay::Live;
 use crate::units::{count, latency, span};
 use crate::workflow::Watcher;
+use crate::workflow::outline;
 
 pub fn say(line: &str) {
     let _ = progress::above_bars(|| writeln!(io::stderr(), "{}", without_ci_commands(&printable(line))));
@@ -106,5 +110,12 @@ impl Drop for Display {
             drop(done);
             let _ = thread.join();
         }
+    }
+}
+
+/// Says before any load is sent what will withhold a pass, so that the user can stop and mend it.
+pub fn foresee(schedule: &Schedule, criteria: &Criteria) {
+    for caveat in outline::foreseen_doubts(schedule, criteria) {
+        say(&format!("note: there can be no pass: {}", wording::in_full(&caveat)));
     }
 }

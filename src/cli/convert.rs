@@ -47,7 +47,7 @@ pub struct Args {
     #[arg(long, value_name = "WHAT", value_parser = ClassBy::parse)]
     class_by: Option<ClassBy>,
     /// Assign classes anew, by the rules of this TOML file
-    #[arg(long, alias = "config", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     classes: Option<PathBuf>,
     /// Keep only this class; repeatable
     #[arg(long, value_name = "NAME")]

@@ -36,6 +36,7 @@ pub async fn run(args: Args) -> Result<Exit> {
         .into_iter()
         .chain((2..).map(|number| PathBuf::from(format!("tailgate-demo-{number}"))));
     let path = args.out.or_else(|| names.find(|name| !name.exists())).unwrap_or_default();
+    workflow::results_folder::refuse_if_claimed(&path)?;
     let out = OutputFolder::claim(&path, args.force.existing())?;
     out.remove_earlier(
         |name| {

@@ -11,6 +11,23 @@ use crate::keyword::Keyword;
 use crate::scrub::HashKey;
 use crate::table::Detail;
 use crate::trace::classes::Classes;
+use crate::trace::filter::{Condition, Filter};
+
+#[derive(clap::Args)]
+pub struct WhereArgs {
+    /// Keep only the requests whose model, class, api or other word or flag matches, as in model='llama-*'. Repeated
+    /// for one column it takes any of the patterns
+    #[arg(long = "where", value_name = "COLUMN=GLOB", value_parser = Condition::parse, help_heading = "Selecting requests")]
+    conditions: Vec<Condition>,
+}
+
+impl WhereArgs {
+    /// A condition may be on any column, so all are then read.
+    pub fn applied_to(&self, mut options: ReadOptions) -> ReadOptions {
+        options.detail.prefix_hashes |= !self.conditions.is_empty();
+        ReadOptions { filter: Filter(self.conditions.clone()), ..options }
+    }
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reading other formats")]
@@ -20,16 +37,17 @@ pub struct ReadArgs {
     #[arg(long, value_name = "FORMAT", value_parser = InputFormat::parse)]
     input_format: Option<InputFormat>,
     /// For requests whose prompts are unknown: assume that they start with the same TOKENS, or with `cached` that
-    /// they share what the log counts as cached
+    /// they share what the log counts as cached [default: cached, if the log has such counts]
     #[arg(long, value_name = "TOKENS|cached", value_parser = SharedPrefix::parse)]
     shared_prefix: Option<SharedPrefix>,
-    /// Hash a log's prompts with the recorder's key, so that the two traces join [default: a key made from the log]
+    /// Hash a log's prompts and session names with this key, so that its trace joins others that have it [default: a
+    /// random key]
     #[arg(long, value_name = "FILE", value_parser = |path: &str| HashKey::read(Path::new(path)))]
     hash_key_file: Option<HashKey>,
     /// Names a column or a path, as in input=usage.0.prompt or ttft=wait:ms. Ours are time, input, output, cached,
     /// ttft, e2e, status, class, model, stream, session, id …; repeatable. With nothing after the =, no column has
     /// that meaning
-    #[arg(long, alias = "columns", value_name = "OURS=THEIRS", value_delimiter = ',', value_parser = import::parse_mapping)]
+    #[arg(long,  value_name = "OURS=THEIRS", value_delimiter = ',', value_parser = import::parse_mapping)]
     column: Vec<(String, String)>,
     /// The unit of numeric times: s, ms, us, ns or excel
     #[arg(long, value_name = "UNIT", value_parser = TimeUnit::parse)]
@@ -49,6 +67,8 @@ pub struct ReadArgs {
     /// Leave bad rows out and say so, in place of stopping at the first
     #[arg(long)]
     pub skip_bad_rows: bool,
+    #[command(flatten)]
+    selection: WhereArgs,
 }
 
 fn parse_zone(text: &str) -> Result<TimeZone, &'static str> {
@@ -80,6 +100,10 @@ impl ReadArgs {
             block_tokens,
             skip_bad_rows,
         };
-        ReadOptions { hints, detail, classes: classes.clone() }
+        self.selection.applied_to(ReadOptions {
+            hints,
+            classes: classes.clone(),
+            ..ReadOptions::plain(detail)
+        })
     }
 }

@@ -9,6 +9,7 @@ use super::console;
 use super::inputs::ReadArgs;
 use super::shape::{ArrivalArgs, ShapeArgs};
 use super::target::{ServerArgs, SideFlags};
+use crate::analysis::Slo;
 use crate::dispatch::{Load, Overflow, Pace, StopConditions};
 use crate::error::{Error, Result};
 use crate::import;
@@ -16,9 +17,9 @@ use crate::keyword::Keyword;
 use crate::replay::{OwnPrompts, RunOptions};
 use crate::synth::Arrivals;
 use crate::table::Detail;
-use crate::trace::{Api, REPLAY_VERSION, VERSION_BEFORE_TASKS};
-use crate::units::{counted, parse_duration, parse_positive, parse_positive_duration, parse_share};
-use crate::workflow::source::Source;
+use crate::trace::Api;
+use crate::units::{counted, parse_duration, parse_positive, parse_positive_duration, parse_share, percent};
+use crate::workflow::source::{Source, Streaming};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Load")]
@@ -37,9 +38,10 @@ pub struct LoadArgs {
     /// Keep as many open as --max-in-flight allows
     #[arg(long, visible_alias = "asap", group = "pace")]
     as_fast_as_possible: bool,
-    /// Multiply the sessions by this; a fraction picks whole sessions with that share of the work
-    #[arg(long, value_name = "X", value_parser = parse_positive, default_value = "1")]
-    pub load: f64,
+    /// Multiply the sessions by this; a fraction picks whole sessions with that share of the work [default: 1; but for
+    /// an SLO or --replicas, a sample is scaled up to all of the traffic]
+    #[arg(long, value_name = "X", value_parser = parse_positive)]
+    load: Option<f64>,
     /// Shorten every idle gap of the trace to at most this
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     max_gap: Option<Duration>,
@@ -58,9 +60,6 @@ pub struct LoadArgs {
     /// Send each follow-up at its own time, without waiting for its parent
     #[arg(long)]
     ignore_dependencies: bool,
-    /// Send a follow-up at its recorded time or its parent's end, with tool results as user text and no session name
-    #[arg(long, conflicts_with = "max_pause")]
-    legacy_pacing: bool,
     /// Stream every reply, so that requests which were recorded without streaming have a TTFT too
     #[arg(long)]
     stream: bool,
@@ -103,6 +102,10 @@ pub struct ReplicaArgs {
 }
 
 impl ReplicaArgs {
+    pub fn is_given(&self) -> bool {
+        self.replicas.is_some()
+    }
+
     pub fn share_of(&self, load: Load) -> Load {
         Load { factor: load.factor / f64::from(self.replicas.unwrap_or(1)), ..load }
     }
@@ -115,6 +118,25 @@ fn parse_generating_api(text: &str) -> Result<Api, String> {
 }
 
 impl LoadArgs {
+    pub fn factor(&self) -> f64 {
+        self.load.unwrap_or(1.0)
+    }
+
+    /// For an answer that needs all of the load. A flag that sets the load leaves it to the user.
+    pub fn scaled_up(&self, source: &Source, load: Load) -> Load {
+        if self.load.is_some() || self.pace().is_some() {
+            return load;
+        }
+        let scaled = source.scaled_up(load);
+        if let Some(share) = source.trace().and_then(|trace| trace.manifest.sample) {
+            console::say(&format!(
+                "note: the trace is a sample of {}, so its sessions are multiplied to stand for all of the traffic. --load 1 sends it as it is",
+                percent(share)
+            ));
+        }
+        scaled
+    }
+
     pub fn pace(&self) -> Option<Pace> {
         let slots = self.concurrency.or(self.as_fast_as_possible.then_some(self.max_in_flight));
         slots.map(Pace::Concurrency).or(self.rate.map(Pace::Rate)).or(self.speed.map(Pace::Speed))
@@ -135,10 +157,9 @@ impl LoadArgs {
         Ok(Load {
             pace,
             arrivals,
-            factor: self.load,
+            factor: self.factor(),
             max_gap: self.max_gap,
             max_pause: self.max_pause,
-            replay_version: if self.legacy_pacing { VERSION_BEFORE_TASKS } else { REPLAY_VERSION },
             limit: self.limit.map(|limit| limit as usize),
             duration: self.duration,
             warmup: self.warmup.unwrap_or_default(),
@@ -147,14 +168,22 @@ impl LoadArgs {
         })
     }
 
-    pub fn source_of_trace(&self, path: &Path, read: &ReadArgs, config: &Config) -> Result<Source> {
+    /// The requests are streamed wherever one of `slos` needs that.
+    pub fn source_of_trace(
+        &self,
+        path: &Path,
+        read: &ReadArgs,
+        config: &Config,
+        slos: &[Slo],
+    ) -> Result<Source> {
         let prompts = self.own_prompts(read)?;
         let trace =
             import::open(path, &read.options(Detail { gaps: false, prefix_hashes: true }, &config.classes))?;
         trace.notes.iter().for_each(|note| console::say(&format!("note: {note}")));
-        config.criteria.check_classes(trace.rows.contents().classes.iter())?;
-        let source = if self.stream { Source::of_streamed_trace } else { Source::of_trace };
-        Ok(source(trace, prompts, self.api))
+        let streaming = if self.stream { Streaming::All } else { Streaming::For(slos) };
+        let source = Source::of_trace(trace, prompts, self.api, streaming);
+        config.criteria.check_classes(source.typical()?.rows.contents().classes.iter())?;
+        Ok(source)
     }
 
     pub fn source(
@@ -165,7 +194,7 @@ impl LoadArgs {
         config: &Config,
     ) -> Result<Source> {
         if let Some(path) = path {
-            return self.source_of_trace(path, read, config);
+            return self.source_of_trace(path, read, config, &config.criteria.slos);
         }
         let source = Source::made_up(shape.class(), self.own_prompts(read)?, self.api);
         config.criteria.check_classes(source.typical()?.rows.contents().classes.iter())?;

@@ -159,6 +159,10 @@ impl<T: Shown> Reports<T> {
         self
     }
 
+    pub fn outputs(&self) -> Vec<Output> {
+        self.0.iter().map(|(_, output)| output.clone()).collect()
+    }
+
     /// Before work that takes long: a report that `--force` replaces must not outlive a kill, and pass for this one.
     pub fn remove_earlier(&self) -> Result<()> {
         self.0.iter().try_for_each(|(_, output)| output.remove_earlier())

@@ -7,22 +7,22 @@ use super::config::CriteriaArgs;
 use super::console::{self, Console};
 use super::inputs::ReadArgs;
 use super::load::LoadArgs;
-use super::outputs::{ReportArgs, Reports, Shown};
+use super::outputs::{ReportArgs, Reports};
 use super::sweep::PriceArgs;
 use super::target::{ServerArgs, SideFlags};
+use crate::analysis::Slo;
+use crate::analysis::capacity::Subject;
 use crate::analysis::capacity::{Over, Plan};
-use crate::analysis::modelled_criteria;
 use crate::dispatch::{Load, Pace};
 use crate::error::{Error, Result};
 use crate::fit::ServerModel;
 use crate::keyword::Keyword;
 use crate::net::signal::Flag;
-use crate::sim::model::router::Router;
 use crate::store;
 use crate::units::parse_positive_duration;
+use crate::workflow::plan::Planner;
 use crate::workflow::plan::measure::Replica;
-use crate::workflow::plan::{MODEL_FILE, Planner};
-use crate::workflow::results_folder::{Earlier, ResultsFolder, Settings};
+use crate::workflow::results_folder::{Earlier, FolderCommand, ResultsFolder, Settings};
 use crate::workflow::runner::RealServer;
 use crate::workflow::sweep;
 
@@ -43,9 +43,6 @@ pub struct Args {
     /// A new folder for the runs, the model and the plan in every format
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// round-robin, least-loaded or prefix
-    #[arg(long, value_parser = Router::parse, default_value = "round-robin")]
-    router: Router,
     /// The length of each of three probes; the run that confirms takes three times this
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "20s")]
     probe_time: Duration,
@@ -67,11 +64,12 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<Exit> {
-    let mut config = args.criteria.read()?;
-    for slo in config.criteria.slos.extract_if(.., |slo| slo.metric().is_none()) {
-        console::say(&format!("note: {} is left out, since the trace sets the throughput", slo.text));
+    let config = args.criteria.read()?;
+    config.criteria.refuse_throughput("the trace sets the throughput")?;
+    if args.model_file.is_some() {
+        config.criteria.refuse_unmodelled()?;
     }
-    if modelled_criteria(&config.criteria).0.slos.is_empty() {
+    if !config.criteria.slos.iter().any(Slo::is_modelled) {
         return Err(Error::input(
             "a plan needs an SLO on a latency. Give one, such as --slo 'ttft:p95<500ms'",
         ));
@@ -91,25 +89,27 @@ pub async fn run(args: Args) -> Result<Exit> {
     let target = args.target.as_ref().map(|url| args.server.options("--target", url, &side)).transpose()?;
     let model =
         args.model_file.as_ref().map(|path| store::parse_text(path, ServerModel::parse)).transpose()?;
-    let source = args.load.source_of_trace(&args.trace, &args.read, &config)?;
+    let source = args.load.source_of_trace(&args.trace, &args.read, &config, &config.criteria.slos)?;
     let inputs: Vec<PathBuf> = args.model_file.iter().chain([&args.trace]).cloned().collect();
     let reports: Reports<Plan> = args.reports.claim(&inputs)?;
     let out = ResultsFolder::claim(
         &args.out,
         if args.reports.force.force { Earlier::Replace } else { Earlier::Refuse },
-        &Settings::new("plan", load.replay_version, [], BTreeMap::new()),
-        |name| Plan::has_file(name) || name == MODEL_FILE,
+        Settings::new(FolderCommand::Plan, [], BTreeMap::new()),
         &inputs,
+        reports.outputs(),
     )?;
-    reports.remove_earlier()?;
     let folder_name = || args.out.file_name().unwrap_or(args.out.as_os_str()).to_string_lossy().into();
+    let router = args.price.router;
+    let subject =
+        sweep::subject(args.name.clone().unwrap_or_else(folder_name), &source, &load, Over::Load, router);
     let planner = Planner {
-        name: args.name.clone().unwrap_or_else(folder_name),
+        subject: Subject { predicted: true, ..subject },
         trace: source.trace().expect("it was read from a file"),
-        checksum: source.checksum(),
-        pacing: &|has_tool_times| sweep::pacing(&source, &load, Over::Load, has_tool_times),
         load: load.clone(),
-        router: args.router,
+        overflow: args.load.on_overflow,
+        router,
+        modelled: config.criteria.with_slos(Slo::is_modelled),
         fleet: args.price.fleet(),
         criteria: &config.criteria,
         watcher: &Console,
@@ -130,6 +130,6 @@ pub async fn run(args: Args) -> Result<Exit> {
         }
     };
     console::say(&format!("The plan is in {}; open plan.html there.", args.out.display()));
-    reports.and_all_in(&out.files).deliver(&plan)?;
+    reports.and_all_in(out.begin()?).deliver(&plan)?;
     Ok(Some(plan.offer.verdict).into())
 }

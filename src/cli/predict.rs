@@ -13,7 +13,8 @@ use crate::sim::model::router::{Fleet, Router};
 use crate::store::{self, Output};
 use crate::table::export::Format;
 use crate::table::run_file::RunFile;
-use crate::workflow::predict::Predictor;
+use crate::workflow::predict::predict;
+use crate::workflow::unmodelled::refuse_over_context;
 
 /// Predict a trace's latencies on some replicas of a fitted model, without a server
 #[derive(clap::Args)]
@@ -47,6 +48,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Exit> {
     let config = args.criteria.read()?;
+    config.criteria.refuse_unmodelled()?;
     let model = store::parse_text(&args.server, ServerModel::parse)?;
     let mut taken = vec![args.trace.clone(), args.server.clone()];
     let claim = |path: &PathBuf| {
@@ -64,11 +66,12 @@ pub fn run(args: &Args) -> Result<Exit> {
     taken.extend(args.out.clone());
     let reports = args.reports.claim(&taken)?;
     let load = args.load.load(Pace::Speed(1.0))?;
-    let workload = args.load.source_of_trace(&args.trace, &args.read, &config)?.workload(load)?;
+    let source = args.load.source_of_trace(&args.trace, &args.read, &config, &config.criteria.slos)?;
+    let schedule = source.workload(args.load.scaled_up(&source, load))?.schedule;
+    refuse_over_context(&schedule.trace, model.context_tokens, args.load.on_overflow)?;
     let fleet = Fleet { replicas: args.replicas, router: args.router };
     let busy = crate::progress::spinner("predicting");
-    let (report, likely) =
-        Predictor { model: &model, schedule: &workload.schedule, fleet }.report(&config.criteria);
+    let (report, likely) = predict(&model, schedule, fleet, &config.criteria);
     drop(busy);
     out.map_or(Ok(()), |out| out.store(&mut likely.into_table(&report)))?;
     reports.deliver(&report)?;

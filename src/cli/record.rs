@@ -52,7 +52,7 @@ pub struct Args {
     log_format: String,
 
     /// A TOML file of class rules
-    #[arg(long, alias = "config", value_name = "FILE", help_heading = "What is recorded")]
+    #[arg(long, value_name = "FILE", help_heading = "What is recorded")]
     classes: Option<PathBuf>,
     /// Class the other requests by shape (their kind and length), or by application (their tools and system prompt)
     #[arg(long, value_name = "WHAT", value_parser = ClassBy::parse, default_value = "shape", help_heading = "What is recorded")]

@@ -102,8 +102,11 @@ pub async fn run(args: Args) -> Result<Exit> {
     if args.file.is_none() && matches!(load.pace, Pace::Speed(_)) {
         return Err(Error::input("--speed needs a trace. Give one, or use --rate or --concurrency"));
     }
-    let workload =
-        || args.load.source(args.file.as_deref(), &args.shape, &args.read, &config)?.workload(load);
+    let workload = || {
+        let source = args.load.source(args.file.as_deref(), &args.shape, &args.read, &config)?;
+        let needs_all = !config.criteria.slos.is_empty() || args.replicas.is_given();
+        source.workload(if needs_all { args.load.scaled_up(&source, load) } else { load })
+    };
     let target = args.target.as_ref().map(|url| args.server.options("--target", url, &side)).transpose()?;
     let Some(target) = target.filter(|_| !args.dry_run) else {
         console::print(&(outline(&workload()?.schedule).join("\n") + "\n"));
@@ -120,6 +123,9 @@ pub async fn run(args: Args) -> Result<Exit> {
     server.probe(&workload).await?;
     server.fit(&mut workload, args.load.on_overflow)?;
     let outline = outline(&workload.schedule);
+    if !config.criteria.slos.is_empty() {
+        console::foresee(&workload.schedule, &config.criteria);
+    }
     let findings = server.plan(workload);
     let identity = server.identity();
     console::say(&format!(

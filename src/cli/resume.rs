@@ -2,23 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
 
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 
 use super::Force;
-use super::outputs::Shown;
-use crate::analysis::Report;
-use crate::analysis::capacity::Sweep;
-use crate::dispatch::Load;
-use crate::error::Result;
 use crate::seed;
-use crate::workflow::results_folder::{Earlier, ResultsFolder, Settings};
+use crate::workflow::results_folder::Earlier;
 
 /// These change no run, but for `--config` and `--prompts`, which count by their content. The questions of `--quality`
 /// are asked anew.
-const NOT_COMPARED: [&str; 13] = [
+const NOT_COMPARED: [&str; 14] = [
+    "accept",
     "allow-overload",
     "ready-timeout",
     "out",
@@ -61,31 +56,12 @@ impl Resume {
         Force { force: force.force || self.resume }
     }
 
-    /// Runs that join an earlier release's are paced as those were.
-    pub fn pace_as_earlier(self, path: &Path, load: &mut Load) {
-        let earlier = self.resume.then(|| ResultsFolder::replay_version(path)).flatten();
-        load.replay_version = load.replay_version.min(earlier.unwrap_or(u16::MAX));
-    }
-
-    pub fn claim_folder(
-        self,
-        path: &Path,
-        force: Force,
-        settings: &Settings,
-        inputs: &[PathBuf],
-    ) -> Result<ResultsFolder> {
-        let earlier = match (self.resume, force.force) {
+    pub fn earlier(self, force: Force) -> Earlier {
+        match (self.resume, force.force) {
             (true, _) => Earlier::Resume,
             (_, true) => Earlier::Replace,
             _ => Earlier::Refuse,
-        };
-        ResultsFolder::claim(
-            path,
-            earlier,
-            settings,
-            |name| Report::has_file(name) || Sweep::has_file(name),
-            inputs,
-        )
+        }
     }
 }
 

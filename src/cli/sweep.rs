@@ -12,12 +12,14 @@ use super::resume::Resume;
 use super::shape::ShapeArgs;
 use super::target::{ServerArgs, SideFlags};
 use crate::analysis::capacity::{Fleet, Over, Search, Sweep};
+use crate::dispatch::Load;
 use crate::dispatch::Pace;
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
 use crate::net::signal::Flag;
+use crate::sim::model::router::Router;
 use crate::units::{parse_positive, parse_positive_duration, parse_ratio};
-use crate::workflow::results_folder::Settings;
+use crate::workflow::results_folder::{FolderCommand, ResultsFolder, Settings};
 use crate::workflow::runner::RealServer;
 use crate::workflow::sweep::Sweeper;
 
@@ -80,7 +82,7 @@ pub struct PriceArgs {
     #[arg(long, value_name = "C", value_parser = parse_positive)]
     hourly_cost: Option<f64>,
     /// The GPUs that it has
-    #[arg(long, alias = "gpus", value_name = "N", value_parser = parse_positive, default_value = "1")]
+    #[arg(long,  value_name = "N", value_parser = parse_positive, default_value = "1")]
     gpus_per_replica: f64,
     /// Size the fleet for this much more than the peak
     #[arg(long, value_name = "SHARE", value_parser = parse_ratio, default_value = "20%")]
@@ -88,11 +90,15 @@ pub struct PriceArgs {
     /// Replicas to add against a failure
     #[arg(long, value_name = "N", default_value_t = 1)]
     spares: u32,
+    /// How the fleet's router spreads requests: round-robin, least-loaded or prefix. Only prefix keeps a conversation with
+    /// its cache
+    #[arg(long, value_parser = Router::parse, default_value = "round-robin")]
+    pub router: Router,
 }
 
 impl PriceArgs {
     pub fn fleet(&self) -> Fleet {
-        let Self { hourly_cost, gpus_per_replica, headroom, spares } = *self;
+        let Self { hourly_cost, gpus_per_replica, headroom, spares, .. } = *self;
         Fleet { hourly_cost, gpus_per_replica, headroom, spares, ..Fleet::default() }
     }
 }
@@ -123,7 +129,7 @@ impl Args {
                     "--over {over} needs a trace. Give one, or sweep over rate or concurrency"
                 )));
             }
-            (Over::Load, None | Some(Pace::Speed(_))) => self.load.load,
+            (Over::Load, None | Some(Pace::Speed(_))) => self.load.factor(),
             (Over::Speed, Some(Pace::Speed(start))) | (Over::Rate, Some(Pace::Rate(start))) => start,
             (Over::Concurrency, Some(Pace::Concurrency(slots))) => slots.into(),
             (_, None) => 1.0,
@@ -149,39 +155,34 @@ impl Args {
 }
 
 pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit> {
-    let mut config = args.criteria.read()?;
+    let config = args.criteria.read()?;
     let search = args.search()?;
     let side = SideFlags::default();
-    for slo in config.criteria.slos.extract_if(.., |slo| slo.metric().is_none()) {
-        console::say(&format!("note: {} is left out, since throughput is what a sweep finds", slo.text));
-    }
+    config.criteria.refuse_throughput("throughput is what a sweep finds")?;
     if config.criteria.slos.is_empty() {
         return Err(Error::input(
             "a sweep needs an SLO on a latency or on errors. Give one, such as --slo 'ttft:p95<500ms'",
         ));
     }
     let pace = if search.over == Over::Rate { Pace::Rate(search.start) } else { Pace::Speed(1.0) };
-    let mut load = args.load.load(pace)?;
-    args.resume.pace_as_earlier(&args.out, &mut load);
+    let load = args.load.load(pace)?;
     let target = args.server.options("--target", &args.target, &side)?;
     let source = args.load.source(args.file.as_deref(), &args.shape, &args.read, &config)?;
     let settings = Settings::new(
-        "sweep",
-        load.replay_version,
+        FolderCommand::Sweep,
         [("trace", source.checksum()), ("--config file", config.checksum.clone())],
         flags,
     );
     let force = args.reports.force;
     args.reports.force = args.resume.or(force);
     let reports: Reports<Sweep> = args.reports.claim(args.file.as_slice())?;
-    let out = args.resume.claim_folder(&args.out, force, &settings, args.file.as_slice())?;
-    if !out.is_resumed() {
-        reports.remove_earlier()?;
-    }
+    let earlier = args.resume.earlier(force);
+    let out = ResultsFolder::claim(&args.out, earlier, settings, args.file.as_slice(), reports.outputs())?;
     let folder_name = || args.out.file_name().unwrap_or(args.out.as_os_str()).to_string_lossy().into();
     let PeakArgs { peak_window, peak_rate } = args.peak;
     let sweeper = Sweeper {
         name: args.name.clone().unwrap_or_else(folder_name),
+        router: args.price.router,
         search,
         source: &source,
         load,
@@ -193,8 +194,10 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
         out: &out,
         watcher: &Console,
     };
+    let all = source.workload(Load { allows_for_sample: true, pace: Pace::Rate(1.0), ..Load::default() })?;
+    console::foresee(&all.schedule, &config.criteria);
     let sweep = sweeper.run(RealServer::new(target, &Console, &Flag::set_by_signal()?)).await?;
     console::say(&format!("The runs and results are in {}; open sweep.html there.", args.out.display()));
-    reports.and_all_in(&out.files).deliver(&sweep)?;
-    Ok(Some(sweep.verdict).into())
+    reports.and_all_in(out.begin()?).deliver(&sweep)?;
+    Ok(Some(sweep.offer.verdict).into())
 }

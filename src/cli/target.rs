@@ -9,17 +9,18 @@ use crate::error::{Error, Result};
 use crate::keyword::Keyword;
 use crate::net::tls::Identity;
 use crate::net::{BaseUrl, ClientOptions, HttpVersion};
-use crate::replay::{Dialect, SESSION_HEADER, TargetOptions, TelemetryOptions};
+use crate::replay::{Dialect, OWN_KEY, SESSION_HEADER, TargetOptions, TelemetryOptions, VENDOR_KEYS};
 use crate::units::parse_positive_duration;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]
 pub struct ServerArgs {
     /// The model to ask for, or RECORDED=NAME to replace one; repeatable [default: the recorded one, else
-    /// the first that the server lists]
+    /// the only one that the server lists]
     #[arg(long, value_name = "NAME")]
     model: Vec<String>,
-    /// The variable that holds the API key [default: TAILGATE_API_KEY, else OPENAI_API_KEY]
+    /// The variable that holds the API key [default: TAILGATE_API_KEY; for OpenAI's or Anthropic's own host also
+    /// OPENAI_API_KEY or ANTHROPIC_API_KEY]
     #[arg(long, value_name = "VARIABLE")]
     api_key_env: Option<String>,
     /// Add a header to every request; it is never stored; repeatable
@@ -171,18 +172,21 @@ impl ServerArgs {
             })?;
         }
         (options.api_key_variable, options.api_key) =
-            api_key(side.api_key_env.or(self.api_key_env.as_deref()), dialect)?;
+            api_key(side.api_key_env.or(self.api_key_env.as_deref()), &options.connection.url)?;
         Ok(options)
     }
 }
 
-fn api_key(named: Option<&str>, dialect: Option<Dialect>) -> Result<(String, Option<String>)> {
+fn api_key(named: Option<&str>, url: &BaseUrl) -> Result<(String, Option<String>)> {
     let read = |variable: &str| {
         std::env::var(variable).ok().map(|key| key.trim().to_string()).filter(|key| !key.is_empty())
     };
-    let usual = if dialect == Some(Dialect::Anthropic) { "ANTHROPIC_API_KEY" } else { "OPENAI_API_KEY" };
-    let variable =
-        named.unwrap_or(if read("TAILGATE_API_KEY").is_some() { "TAILGATE_API_KEY" } else { usual });
+    let vendors = VENDOR_KEYS.iter().find(|(domain, _)| url.tls && url.is_in_domain(domain));
+    let usual = match vendors {
+        Some((_, variable)) if read(OWN_KEY).is_none() => variable,
+        _ => OWN_KEY,
+    };
+    let variable = named.unwrap_or(usual);
     match read(variable) {
         // The name is not repeated: it may be a key that was given in its place.
         None if named.is_some() => Err(Error::input(

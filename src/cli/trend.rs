@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use super::Exit;
 use super::config::ComparisonArgs;
 use super::console::Console;
+use super::inputs::WhereArgs;
 use super::outputs::ReportArgs;
 use crate::analysis::Slo;
 use crate::error::Result;
@@ -30,12 +31,15 @@ pub struct Args {
     comparison: ComparisonArgs,
     #[command(flatten)]
     reports: ReportArgs,
+    #[command(flatten)]
+    selection: WhereArgs,
 }
 
 pub fn run(args: &Args) -> Result<Exit> {
     let config = args.comparison.read()?;
     let detail = Detail { gaps: config.criteria.slos.iter().any(Slo::needs_gaps), prefix_hashes: false };
     let options = ReadOptions { classes: config.classes.clone(), ..ReadOptions::plain(detail) };
+    let options = args.selection.applied_to(options);
     let series = Series::find(&args.folders, &args.baseline, &options, &Console)?;
     let reports = args.reports.claim(&series.files())?;
     let trend = series.judge(&config.criteria, &options)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use crate::keyword::{Keyword, keywords};
-use crate::trace::{Outcome, Reason, Row};
+use crate::trace::{Losses, Outcome, Reason, Row};
 use crate::units::{from_micros, micros};
 
 /// Where the recorded client hung up.
@@ -30,7 +30,8 @@ pub struct Demand {
     /// Of all sequences together.
     pub output: u32,
     pub cancel: Option<Cancel>,
-    pub clamped: bool,
+    /// What it asks less than its row has.
+    pub losses: Losses,
 }
 
 impl Demand {
@@ -63,7 +64,7 @@ impl Demand {
             // No server takes a cap of zero.
             Some(output) => (output.max(1), cancelled.then_some(Cancel::AfterTokens(output))),
         };
-        Ok(Self { input, output, cancel, clamped: false })
+        Ok(Self { input, output, cancel, losses: Losses::default() })
     }
 }
 
@@ -76,20 +77,20 @@ pub struct StoredDemand {
     output: u32,
     /// In tokens or microseconds, as `kind` says.
     cancel_after: i64,
-    kind: u16,
-    clamped: u16,
+    losses: Losses,
+    kind: u32,
     /// Its place among all reasons.
     reason: u32,
 }
 
 impl StoredDemand {
-    const SKIPPED: u16 = 1;
-    const WHOLE: u16 = 2;
-    const CANCELLED_BY_TOKENS: u16 = 3;
-    const CANCELLED_BY_TIME: u16 = 4;
+    const SKIPPED: u32 = 1;
+    const WHOLE: u32 = 2;
+    const CANCELLED_BY_TOKENS: u32 = 3;
+    const CANCELLED_BY_TIME: u32 = 4;
 
     pub fn of(demand: Result<Demand, Reason>) -> Self {
-        let Demand { input, output, cancel, clamped } = match demand {
+        let Demand { input, output, cancel, losses } = match demand {
             Ok(demand) => demand,
             Err(reason) => return Self { kind: Self::SKIPPED, reason: reason as u32, ..Self::default() },
         };
@@ -98,7 +99,7 @@ impl StoredDemand {
             Some(Cancel::AfterTokens(tokens)) => (Self::CANCELLED_BY_TOKENS, tokens.into()),
             Some(Cancel::After(wait)) => (Self::CANCELLED_BY_TIME, micros(wait)),
         };
-        Self { input, output, cancel_after, kind, clamped: clamped.into(), reason: 0 }
+        Self { input, output, cancel_after, kind, losses, reason: 0 }
     }
 
     pub fn get(self) -> Option<Result<Demand, Reason>> {
@@ -109,7 +110,7 @@ impl StoredDemand {
             Self::CANCELLED_BY_TIME => Some(Cancel::After(from_micros(self.cancel_after))),
             _ => return None,
         };
-        Some(Ok(Demand { input: self.input, output: self.output, cancel, clamped: self.clamped != 0 }))
+        Some(Ok(Demand { input: self.input, output: self.output, cancel, losses: self.losses }))
     }
 
     pub fn is_sent(self) -> bool {

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::seed;
 use crate::spill::{self, OptionalIndex, SpillMap, SpillVec};
 use crate::synth::Arrivals;
-use crate::trace::sessions::{Link, Relation};
+use crate::trace::sessions::Link;
 use crate::trace::{MAX_REQUESTS, Rows, key_in_copy, share};
 use crate::units::{self, micros};
 
@@ -101,11 +101,10 @@ pub fn entries(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> Result<(Spil
 fn with_clones(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> impl Iterator<Item = Entry> {
     let whole_clones = load.factor as u32;
     let share = load.factor.fract();
-    let by_chance = |link: Link| seed::fraction(seed::mix(link.session, whole_clones.into())) < share;
-    let in_last = match load.replay_version {
-        _ if share == 0.0 => Vec::new(),
-        1 => links.iter().map(by_chance).collect(),
-        _ => share::pick(rows, links, share, u64::from(whole_clones) + load.draw),
+    let in_last = if share == 0.0 {
+        Vec::new()
+    } else {
+        share::pick(rows, links, share, u64::from(whole_clones) + load.draw)
     };
     let span_us = offsets(rows, load.max_gap).last().unwrap_or(0);
     let shift_range_us = (span_us / 20).clamp(10_000, MAX_CLONE_SHIFT_US);
@@ -195,13 +194,9 @@ fn with_parents(
     let link_one = |(index, mut entry): (usize, Entry)| {
         let link = links.get(entry.row);
         let key = |row: usize| key_in_copy(row as u64, entry.clone);
-        let waits = load.follows_agents() || link.relation() != Relation::Spawner;
-        let parent = link.parent.get().filter(|_| waits).and_then(|row| earlier.get(key(row)));
+        let parent = link.parent.get().and_then(|row| earlier.get(key(row)));
         earlier.insert(key(entry.row), [index as i64, entry.scheduled_us]);
         entry.parent = parent.map(|[index, _]| index as usize).into();
-        if !load.follows_agents() {
-            return entry;
-        }
         entry.joined_by = link.joined_by;
         if let (Some([_, parent_us]), Pace::Speed(speed)) = (parent, load.pace) {
             // Where `max_gap` has shortened the time between the two, it shortens the delay too.

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::shard::Shard;
 use crate::synth::Arrivals;
-use crate::trace::{REPLAY_VERSION, VERSION_BEFORE_TASKS};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pace {
@@ -31,10 +30,12 @@ pub struct Load {
     pub warmup: Duration,
     pub ignore_dependencies: bool,
     pub shard: Option<Shard>,
-    /// Picks, paces and lays out requests as a run of this version did, so that the two can be paired.
-    pub replay_version: u16,
     /// Another number picks other sessions for a fractional load.
     pub draw: u64,
+    /// The trace may be a sample, and `factor`, or whoever sizes the fleet, allows for that.
+    pub allows_for_sample: bool,
+    /// A router that ignores sessions scatters their turns over this many replicas, of which the server is one.
+    pub scattered_over: u32,
 }
 
 impl Default for Load {
@@ -51,20 +52,25 @@ impl Default for Load {
             warmup: Duration::ZERO,
             ignore_dependencies: false,
             shard: None,
-            replay_version: REPLAY_VERSION,
             draw: 0,
+            allows_for_sample: false,
+            scattered_over: 1,
         }
     }
 }
 
 impl Load {
-    /// Whether tool results go out as such, sub-agents wait and are waited for, and sessions have names.
-    pub fn follows_agents(&self) -> bool {
-        self.replay_version > VERSION_BEFORE_TASKS
-    }
     /// How many seconds of the trace pass in one of the run. It is 1 where the trace's times are not kept.
     pub fn speed(&self) -> f64 {
         if let Pace::Speed(speed) = self.pace { speed } else { 1.0 }
+    }
+
+    /// The share of all traffic that a run stands for, if its trace is a sample with this `share` and the run is one too.
+    pub fn remaining_share(&self, share: f64) -> Option<f64> {
+        let Pace::Speed(speed) = self.pace else { return None };
+        let sent = share * (self.factor * speed).max(1.0);
+        // A sample holds its share of the work only roughly.
+        (!self.allows_for_sample && sent < 0.95).then_some(sent)
     }
 
     /// The slots of a closed loop, over all shards.

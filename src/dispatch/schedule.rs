@@ -16,7 +16,7 @@ use crate::spill::{OptionalIndex, SpillMap, SpillVec};
 use crate::trace::sessions::{self, Link};
 use crate::trace::share::Work;
 use crate::trace::{
-    Manifest, Outcome, Reason, ReplayRecord, Row, RunInfo, Shape, Table, Time, VERSION_BEFORE_TASKS,
+    Loss, Manifest, Outcome, REPLAY_VERSION, Reason, ReplayRecord, Row, RunInfo, Shape, Table, Time,
     held_state, key_in_copy,
 };
 use crate::units::micros;
@@ -50,12 +50,11 @@ impl Schedule {
         }
         let _busy = progress::spinner("scheduling");
         let links = sessions::link(&trace.rows);
-        if load.follows_agents() && trace.rows.contents().has_server_state {
+        if trace.rows.contents().has_server_state {
             trace = Arc::new(trace.with_rows(held_state::spell_out(&trace.rows, &links)));
         }
-        let has_sessions = load.follows_agents()
-            && (trace.rows.contents().has_signs_of_sessions
-                || links.iter().any(|link| link.continues_a_session()));
+        let has_sessions = trace.rows.contents().has_signs_of_sessions
+            || links.iter().any(|link| link.continues_a_session());
         let (mut entries, ends_by) = entries::entries(&trace.rows, &links, &load)?;
         let mut is_used = FixedBitSet::with_capacity(trace.rows.len());
         is_used.extend(entries.iter().map(|entry| entry.row));
@@ -95,10 +94,6 @@ impl Schedule {
             demands: Arc::new(demands),
             earlier_indexes: Arc::default(),
         })
-    }
-
-    pub fn has_follow_ups(&self) -> bool {
-        self.links.iter().any(|link| link.continues_a_session())
     }
 
     /// A closed loop keeps the trace's order; an open one goes by the clock.
@@ -219,6 +214,8 @@ impl Schedule {
         // A run that is replayed again has copies already; new clones are numbered after them.
         let copies = self.trace.rows.contents().highest_copy.saturating_add(1);
         let link = self.has_sessions.then(|| self.links.get(entry.row));
+        let mut losses = row.losses_when_sent().and(demand.map(|demand| demand.losses).unwrap_or_default());
+        losses.add_if(row.sample_share.is_some() && self.load.allows_for_sample, Loss::ScaledUp);
         let shape = Shape {
             delay_us: entry.delay_us(),
             task_start_id: link.filter(|link| !link.starts_task()).map(|link| link.task_start_id),
@@ -229,8 +226,7 @@ impl Schedule {
             planned_input_tokens: demand.map(|demand| demand.input),
             planned_output_tokens: demand.map(|demand| demand.output),
             concurrency: self.load.concurrency(),
-            // The first version differs only in the sessions that it picks, which the rows show.
-            replay_version: Some(self.load.replay_version.max(VERSION_BEFORE_TASKS)),
+            replay_version: Some(REPLAY_VERSION),
             session_turn: link.map(|link| link.turn),
             task_requests: link.filter(Link::starts_task).map(|link| link.task_requests),
             ..RunInfo::default()
@@ -240,6 +236,8 @@ impl Schedule {
             shape,
             served: Default::default(),
             run,
+            losses,
+            sample_share: row.sample_share.and_then(|share| self.load.remaining_share(share)),
             ..row
         }
     }
@@ -271,7 +269,7 @@ impl Schedule {
         Manifest {
             replay: Some(record),
             key_fingerprint: source.key_fingerprint.clone(),
-            sample: source.sample,
+            sample: source.sample.and_then(|share| self.load.remaining_share(share)),
             mixed_samples: source.mixed_samples,
             ..Manifest::made_by("replay")
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::*;
-use crate::trace::{Manifest, Measurement, Outcome, Part, Row, Shape, Table, Time, VERSION_BEFORE_TASKS};
+use crate::trace::{Manifest, Measurement, Outcome, Part, Row, Shape, Table, Time};
 
 const SECOND_US: i64 = 1_000_000;
 
@@ -69,12 +69,6 @@ fn speed_divides_every_gap_and_the_cap_shortens_only_a_persons_pause() {
     assert_eq!(due_times(&session(), capped.clone(), |_| 1.0), [0.0, 3.0, 5.0, 10.0]);
     let schedule = Schedule::new(Arc::new(Table::new(session(), Manifest::default())), capped).unwrap();
     assert_eq!(schedule.entries.last().unwrap().scheduled_us, 10 * SECOND_US);
-}
-
-#[test]
-fn the_earlier_pacing_keeps_the_recorded_times_unless_a_parent_ends_later() {
-    let legacy = Load { replay_version: VERSION_BEFORE_TASKS, ..Load::default() };
-    assert_eq!(due_times(&session(), legacy, |_| 10.0), [0.0, 10.0, 64.0, 74.0]);
 }
 
 #[test]

@@ -20,6 +20,7 @@ use search::{Known, Search, cached_share_error};
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
 use crate::sim::Settings;
+use crate::trace::{Part, Row};
 use crate::trace::{ReplayRecord, Setting, Table};
 use crate::units::counted;
 
@@ -34,7 +35,28 @@ fn is_held_out(place: usize, run: &Observed) -> bool {
     place * 20 / run.requests.len() % 4 == 2
 }
 
+/// Whether a request costs a server more than its tokens do.
+pub fn has_extra_cost(row: &Row) -> bool {
+    row.shape.structured || row.shape.adapter.is_some() || row.shape.parts.contains(&Part::Image)
+}
+
+fn origins(tables: &[Table]) -> String {
+    tables.iter().map(|table| table.origin.as_str()).collect::<Vec<_>>().join(", ")
+}
+
 pub fn fit(tables: &[Table]) -> Result<ServerModel> {
+    let model = fit_anyway(tables)?;
+    if model.fit_error() > MOST_ERROR {
+        return Err(Error::input(format!(
+            "{}: no batching server gives these times. Give runs of one replica that had no other traffic",
+            origins(tables)
+        )));
+    }
+    Ok(model)
+}
+
+/// Gives the best model, however far off that is.
+pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
     let records: Vec<&ReplayRecord> =
         tables.iter().filter_map(|table| table.manifest.replay.as_ref()).collect();
     let known = known(&records);
@@ -48,22 +70,15 @@ pub fn fit(tables: &[Table]) -> Result<ServerModel> {
         .flat_map(|run| &run.requests)
         .filter(|request| request.measured.latencies(request)[0].is_some())
         .count();
-    let origins = || tables.iter().map(|table| table.origin.as_str()).collect::<Vec<_>>().join(", ");
     if measured < FEWEST_MEASURED {
         return Err(Error::input(format!(
             "{}: only {} were timed, and a fit needs {FEWEST_MEASURED}. Give a moderate and a saturating run of some hundred each",
-            origins(),
+            origins(tables),
             counted(measured, "request")
         )));
     }
     let without_some = Search::new(&runs, |place, run| !is_held_out(place, run)).run(known);
     let held_out_error = held_out_error(&runs, &without_some.settings);
-    if held_out_error.ttft.max(held_out_error.tpot.unwrap_or(0.0)) > MOST_ERROR {
-        return Err(Error::input(format!(
-            "{}: no batching server gives these times. Give runs of one replica that had no other traffic",
-            origins()
-        )));
-    }
     let settings = Search::new(&runs, |_, _| true).refine(&without_some, 12).settings;
     let published = [
         ("max_running", known.max_running.is_some()),
@@ -77,8 +92,13 @@ pub fn fit(tables: &[Table]) -> Result<ServerModel> {
         costs: settings.costs.rounded(),
         limits: Limits::of(&settings),
         published: published.iter().filter(|(_, is)| *is).map(|(name, _)| (*name).into()).collect(),
+        context_tokens: records.iter().filter_map(|record| record.server.context_tokens).min(),
+        several_replicas: records.iter().find_map(|record| record.sign_of_replicas()),
         held_out_error,
-        seen: seen(&runs, &settings),
+        seen: Seen {
+            extra_costs: tables.iter().any(|table| table.rows.iter().any(|row| has_extra_cost(&row))),
+            ..seen(&runs, &settings)
+        },
     })
 }
 
@@ -184,6 +204,7 @@ fn seen(runs: &[Observed], settings: &Settings) -> Seen {
     let with_cache = Settings { cache_tokens: u64::MAX, ..settings.clone() };
     Seen {
         runs: runs.len(),
+        extra_costs: false,
         requests: requests().count(),
         prompt_tokens: range(&|(request, _)| request.prompt_tokens),
         output_tokens: range(&|(request, _)| request.output_tokens),

@@ -7,8 +7,13 @@ use serde::{Deserialize, Serialize};
 use crate::error::ReadError;
 use crate::sim::Settings;
 use crate::sim::model::costs::Costs;
+use crate::trace::ReplicaSign;
 
 pub const MODEL_VERSION: u32 = 1;
+/// Plans from fits up to about 30% have held on real fleets, and those from 49% on have not.
+const MOST_FIT_ERROR: f64 = 0.4;
+/// A cached share that is further off than this points at the cache.
+const MOST_CACHE_ERROR: f64 = 0.15;
 const REMEDY: &str = "Make it again with `tailgate fit`";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,6 +25,11 @@ pub struct ServerModel {
     pub limits: Limits,
     /// The limits that the server published. The others were inferred.
     pub published: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub context_tokens: Option<u32>,
+    /// Set if the runs seem to be of several replicas behind one address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub several_replicas: Option<ReplicaSign>,
     pub held_out_error: HeldOutError,
     pub seen: Seen,
 }
@@ -57,6 +67,9 @@ pub struct Seen {
     pub running_requests: [u32; 2],
     pub most_tokens_in_use: u32,
     pub shared_prefixes: bool,
+    /// Some requests had images, a grammar or an adapter, so the costs include theirs.
+    #[serde(default)]
+    pub extra_costs: bool,
 }
 
 impl Limits {
@@ -113,6 +126,18 @@ impl ServerModel {
         out_of_range
             .map(|(name, _)| name.clone())
             .or(others.iter().find(|(_, holds)| !holds).map(|(name, _)| (*name).into()))
+    }
+
+    pub fn fit_error(&self) -> f64 {
+        self.held_out_error.ttft.max(self.held_out_error.tpot.unwrap_or(0.0))
+    }
+
+    pub fn explains_its_runs(&self) -> bool {
+        self.fit_error() <= MOST_FIT_ERROR
+    }
+
+    pub fn misses_cache_hits(&self) -> bool {
+        self.held_out_error.cached_share > Some(MOST_CACHE_ERROR)
     }
 
     pub fn settings(&self) -> Settings {

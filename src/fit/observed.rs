@@ -14,7 +14,9 @@ pub struct Request {
     /// From the start of its run.
     pub sent_us: i64,
     pub prompt_tokens: u32,
+    /// Of each sequence.
     pub output_tokens: u32,
+    pub sequences: u32,
     pub blocks: Arc<[Block]>,
     pub measured: Times,
     pub cached_tokens: Option<u32>,
@@ -63,7 +65,8 @@ impl Observed {
     pub fn replay(&self, settings: &Settings) -> Vec<Modelled> {
         let requests = &self.requests;
         let mut modelled = vec![Modelled::default(); requests.len()];
-        let mut engine: Engine<(usize, i64)> = Engine::new(settings.clone());
+        // A request's further sequences have no time at which they were sent.
+        let mut engine: Engine<(usize, Option<i64>)> = Engine::new(settings.clone());
         let mut unsent = self.concurrency.unwrap_or(usize::MAX).min(requests.len())..requests.len();
         let mut front_end = FrontEnd::default();
         let mut send = |index: usize, sent_us| {
@@ -77,14 +80,15 @@ impl Observed {
                 on_their_way.peek().filter(|Reverse((at_us, ..))| *at_us <= now_us)
             {
                 on_their_way.pop();
-                let Request { prompt_tokens, output_tokens, ref blocks, .. } = requests[index];
-                // The fit's settings have no limit on the queue.
-                let _ = engine.submit(Job {
-                    client: (index, sent_us),
+                let Request { prompt_tokens, output_tokens, sequences, ref blocks, .. } = requests[index];
+                let job = Job {
+                    client: (index, Some(sent_us)),
                     prompt_tokens,
                     output_tokens,
                     blocks: blocks.clone(),
-                });
+                };
+                // The fit's settings have no limit on the queue.
+                let _ = engine.submit_sequences(job, sequences, (index, None));
             }
             let Some(end_us) = engine.begin_step(now_us) else {
                 let Some(Reverse((at_us, ..))) = on_their_way.peek() else { return modelled };
@@ -98,7 +102,7 @@ impl Observed {
                     Event::Prefilled(served) => return modelled[served.job.client.0].load = load,
                     Event::Finished(served) => served,
                 };
-                let (index, sent_us) = served.job.client;
+                let (index, Some(sent_us)) = served.job.client else { return };
                 let times = Times {
                     first_token_us: served.first_token_us.map(|us| us - sent_us),
                     end_us: Some(now_us - sent_us),

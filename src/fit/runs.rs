@@ -25,7 +25,7 @@ fn request_of(row: &Row, start_us: i64) -> Option<Request> {
     let lag_us = row.run.lag_us.unwrap_or(0);
     let served = &row.served;
     let prompt_tokens = served.input_tokens.or(row.asked_input())?.max(1);
-    let generated = served.output_tokens.unwrap_or(0) / row.sequences();
+    let generated = served.output_tokens.unwrap_or(0) / row.served_sequences();
     let is_timed = match served.outcome {
         Some(Outcome::Cancelled) => served.ttft_us.is_some() && generated >= FEWEST_TOKENS_IF_CUT,
         _ => true,
@@ -42,6 +42,7 @@ fn request_of(row: &Row, start_us: i64) -> Option<Request> {
         sent_us: row.arrival.0 + lag_us - start_us,
         prompt_tokens,
         output_tokens: generated.max(1),
+        sequences: if row.shape.api.generates() { row.served_sequences() } else { 1 },
         blocks,
         measured: Times {
             first_token_us: served.ttft_us.map(|us| us - lag_us),

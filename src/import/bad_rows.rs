@@ -1,6 +1,7 @@
 //! A bad record stops the import or, on request, is left out and counted. Either way the user learns its place.
 
 use crate::error::{Place, ReadError};
+use crate::trace::Missing;
 use crate::units::counted;
 
 const MOST_NAMED: usize = 5;
@@ -28,6 +29,11 @@ impl BadRows {
             self.first.push(format!("{place}: {problem}"));
         }
         Ok(())
+    }
+
+    /// The requests that were left out, for the other rows to count.
+    pub fn missing(&self) -> Missing {
+        Missing { dropped_requests: u32::try_from(self.count).unwrap_or(u32::MAX), ..Missing::default() }
     }
 
     pub fn note(&self) -> Option<String> {

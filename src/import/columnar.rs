@@ -20,7 +20,7 @@ pub fn read(reader: &Reader, logs: &mut Logs) -> Result<Found, ReadError> {
     if let Some(format) = logs.detect_in_header(&roots) {
         each_as_json(reader, |number, text| {
             if number == 1 {
-                logs.begin(format, text.as_bytes());
+                logs.begin(format);
             }
             logs.read(&Json::parse_any_size(text.as_bytes()).unwrap_or(Json::Null), Place::Row(number))
         })?;

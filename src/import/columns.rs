@@ -230,7 +230,7 @@ pub struct Columns {
 pub fn parse_mapping(text: &str) -> Result<(String, String), String> {
     let (ours, theirs) = text.split_once('=').ok_or("expected OURS=THEIRS, such as input=prompt_tokens")?;
     let key = plain(ours);
-    let known = KNOWN.iter().find(|(_, name, aliases)| plain(name) == key || aliases.first() == Some(&&*key));
+    let known = KNOWN.iter().find(|(_, name, _)| plain(name) == key);
     let names = || KNOWN.iter().map(|(_, name, _)| *name).collect::<Vec<_>>();
     known
         .map(|(_, name, _)| (name.to_string(), theirs.to_string()))
@@ -454,7 +454,7 @@ fn cache_columns(names: &[String], meanings: &[(usize, Meaning)]) -> Vec<(usize,
 
 /// A file without a header has data in its place, and a key of an object may be a user's name.
 fn is_safe_to_show(name: &str) -> bool {
-    let is_short = |part: &str| part.len() <= 30 && !looks_like_a_key(part);
+    let is_short = |part: &str| part.len() <= 30 && !part.split(' ').any(looks_like_a_key);
     let is_plain = |c: char| c.is_alphanumeric() || " _-.:/()[]".contains(c);
     name.len() <= 90
         && name.split('.').all(is_short)

@@ -24,20 +24,39 @@ fn texts(record: &ByteRecord) -> Vec<String> {
     record.iter().map(text).collect()
 }
 
+const NO_HEADER: &str = "it has no header row that names a time and two token counts. \
+    Add one as its first line, such as time,input_tokens,output_tokens";
+
+/// A message may list a header's cells, and never a row of data. A header has no number, and stands above some.
+fn looks_like_a_header(row: &[String], below: &[Vec<String>]) -> bool {
+    let is_number = |cell: &&String| {
+        cell.starts_with(|c: char| c.is_ascii_digit())
+            || cell.chars().filter(char::is_ascii_digit).count() >= 4
+    };
+    let first_below = below.iter().find(|row| row.iter().any(|cell| !cell.is_empty()));
+    row.iter().filter(is_number).count() == 0
+        && first_below.is_some_and(|row| row.iter().filter(is_number).count() >= 2)
+}
+
 /// The separator, the header's position among the records, and the header.
 fn find_header(head: &[u8], logs: &Logs) -> Result<(u8, usize, Vec<String>), String> {
     let mut widest: Option<(usize, String)> = None;
     for separator in SEPARATORS {
-        for (position, record) in
-            reader(head, separator).byte_records().take(TITLE_ROWS).map_while(Result::ok).enumerate()
-        {
-            let header = texts(&record);
+        let mut records = reader(head, separator);
+        let rows: Vec<Vec<String>> = records
+            .byte_records()
+            .take(TITLE_ROWS + 1)
+            .map_while(Result::ok)
+            .map(|record| texts(&record))
+            .collect();
+        for (position, header) in rows.iter().cloned().enumerate().take(TITLE_ROWS) {
             let width = header.iter().filter(|name| !name.is_empty()).count();
             match Columns::resolve(&header, logs.hints) {
                 _ if logs.recognises_header(&header) => return Ok((separator, position, header)),
                 Ok(_) => return Ok((separator, position, header)),
                 Err(problem) if width >= 2 && widest.as_ref().is_none_or(|(best, _)| width > *best) => {
-                    widest = Some((width, problem))
+                    let is_header = looks_like_a_header(&header, &rows[position + 1..]);
+                    widest = Some((width, if is_header { problem } else { NO_HEADER.into() }))
                 }
                 Err(_) => {}
             }
@@ -53,7 +72,7 @@ pub fn read(source: &mut dyn BufRead, head: &[u8], logs: &mut Logs) -> Result<Fo
     let (separator, position, header) = find_header(head, logs).map_err(ReadError::NoTrace)?;
     let decimal_mark = (separator == b',').then_some(DecimalMark::Point);
     if let Some(format) = logs.detect_in_header(&header) {
-        logs.begin(format, head);
+        logs.begin(format);
         logs.take_decimal_mark(decimal_mark);
         each_record(source, separator, position, header.len(), |line, record| match record {
             Ok(record) => {

@@ -20,6 +20,9 @@ use crate::{progress, seed, store};
 /// Takes each row in turn, and may change it.
 pub type Sink<'a> = &'a mut dyn FnMut(&mut Row);
 
+/// Only tailgate writes a column of this name. A table without it was made by hand, and its sessions may be users' ids.
+pub const COLUMN_OF_EXPORTS: &str = "copy";
+
 const PARQUET_MAGIC: &[u8] = b"PAR1";
 
 /// The rows of a log go to `logs`, and all others to `sink`.
@@ -60,17 +63,22 @@ fn read_parquet(
     }
     logs.allow_a_table()?;
     let mut rows = Scanned::default();
+    let is_export = reader.column_names().iter().any(|name| name == COLUMN_OF_EXPORTS);
     reader.scan(seed::of_text(&checksum), options.detail, &mut |row| {
-        rows.add(row);
+        if !is_export {
+            row.shape.session = row.shape.session.map(|name| options.hints.session_hash(&name.to_string()));
+            let shape = &mut row.shape;
+            for name in [&mut shape.agent_hash, &mut shape.parent_agent_hash].into_iter().flatten() {
+                *name = options.hints.session_hash(&name.to_string());
+            }
+            logs.pseudonyms.apply(row);
+        }
+        rows.add(row, &manifest);
         sink(row);
     })?;
-    Ok(Table {
-        rows,
-        manifest,
-        checksum,
-        has_only_a_sample_of_gaps: !options.detail.gaps,
-        ..Table::default()
-    })
+    let has_only_a_sample_of_gaps = !options.detail.gaps;
+    Ok(Table { rows, manifest, checksum, has_only_a_sample_of_gaps, ..Table::default() }
+        .with_manifest_from_rows())
 }
 
 /// Whether `read` will give the rows in order of arrival. Any fault is left for it to report.
@@ -97,11 +105,14 @@ fn pass_on(found: Found, checksum: String, logs: &mut Logs, sink: Sink) -> Table
         if !import.has_ids {
             make_ids_unique(&mut row, source);
         }
-        table.rows.add(&row);
+        if !import.is_export {
+            logs.pseudonyms.apply(&mut row);
+        }
+        table.rows.add(&mut row, &table.manifest);
         sink(&mut row);
     }
     table.notes.extend(filter.note());
-    table
+    table.with_manifest_from_rows()
 }
 
 /// Turns the ids that an import gave its rows, which mean something within one file, into ids that
@@ -127,7 +138,7 @@ pub fn read_journal(path: &Path, file: impl Read, sink: Sink) -> Result<Table<Sc
                 "its first line, which says how much of the run is missing, is damaged. Run it again, with --force",
             ));
         }
-        table.rows.add(&row);
+        table.rows.add(&mut row, &table.manifest);
         sink(&mut row);
     }
     let path = path.display();

@@ -94,14 +94,14 @@ fn read_records(rest: Records, logs: &mut Logs) -> Result<Found, ReadError> {
         return Ok(Import::empty().into());
     }
     if let Some(format) = first.iter().find_map(|record| logs.detect(&record_in(&record.text)?)) {
-        logs.begin(format, &first[0].text);
+        logs.begin(format);
         return read_log(&mut first.into_iter().map(Ok).chain(rest), format, logs);
     }
     logs.allow_a_table()?;
     let hints = logs.hints;
     let object: Object = first[0].parse().unwrap_or_default();
     if hints.format.map_or(weka::recognises(&object), |format| format == InputFormat::Weka) {
-        return Ok(weka::read(first.into_iter().map(Ok).chain(rest))?.into());
+        return Ok(weka::read(first.into_iter().map(Ok).chain(rest), hints)?.into());
     }
     if let ([only], Some(list)) = (first.as_slice(), only_list(&object)) {
         let before = &only.text[..list.as_ptr().addr() - only.text.as_ptr().addr()];

@@ -5,22 +5,52 @@ use std::collections::BTreeSet;
 use sha2::{Digest, Sha256};
 
 use crate::seed;
-use crate::trace::{Manifest, Row, Table, UNFINISHED};
+use crate::trace::{Loss, Losses, Manifest, Row, Table, UNFINISHED};
+
+/// Samples of one size differ by about this much in the share of the work that they hold.
+const SAME_SHARE: f64 = 0.02;
 
 /// What is remembered of rows that have been passed on.
 #[derive(Default)]
 pub struct Scanned {
     pub count: usize,
     has_whole_runs: bool,
+    losses: Losses,
+    /// The least and the greatest share of the traffic that a row's table kept.
+    shares: Option<(f64, f64)>,
 }
 
 impl Scanned {
     pub fn of_log(count: usize) -> Self {
-        Self { count, has_whole_runs: true }
+        Self { count, has_whole_runs: true, ..Self::default() }
     }
-    pub fn add(&mut self, row: &Row) {
+    /// What a file says only in its manifest goes into the row, where it survives any format.
+    pub fn add(&mut self, row: &mut Row, manifest: &Manifest) {
+        if row.sample_share.is_none() {
+            row.sample_share = manifest.sample.filter(|share| *share > 0.0 && *share < 1.0);
+        }
+        row.losses.add_if(manifest.failures_unknown, Loss::NoStatus);
+        row.losses.add_if(manifest.arrivals_unknown, Loss::NoArrival);
         self.count += 1;
         self.has_whole_runs |= row.run.shard.is_none();
+        self.losses = self.losses.and(row.losses);
+        let share = row.sample_share.unwrap_or(1.0);
+        let (least, most) = self.shares.unwrap_or((share, share));
+        self.shares = Some((least.min(share), most.max(share)));
+    }
+}
+
+impl Table<Scanned> {
+    /// Restores what the rows of one file show of a manifest that the file's format, or another program, has dropped.
+    pub fn with_manifest_from_rows(mut self) -> Self {
+        let manifest = &mut self.manifest;
+        manifest.failures_unknown |= self.rows.losses.has(Loss::NoStatus);
+        manifest.arrivals_unknown |= self.rows.losses.has(Loss::NoArrival);
+        if let Some((least, most)) = self.rows.shares {
+            manifest.mixed_samples |= most > least * (1.0 + SAME_SHARE);
+            manifest.sample = (least < 1.0 && !manifest.mixed_samples).then_some(least);
+        }
+        self
     }
 }
 
@@ -33,6 +63,7 @@ pub fn merge(mut parts: Vec<Table<Scanned>>) -> Table<Scanned> {
         rows: Scanned {
             count: parts.iter().map(|part| part.rows.count).sum(),
             has_whole_runs: parts.iter().any(|part| part.rows.has_whole_runs),
+            ..Scanned::default()
         },
         manifest: parts[0].manifest.clone(),
         checksum: seed::hex(&Sha256::digest(checksums.into_iter().collect::<String>())),
@@ -60,9 +91,9 @@ fn merge_samples(merged: &mut Table<Scanned>, parts: &[Table<Scanned>]) {
     // A journal that has no row yet says nothing about the traffic.
     let mut manifests = parts.iter().filter(|part| part.rows.count > 0).map(|part| &part.manifest);
     if let Some(first) = manifests.next() {
-        // Samples of one size differ a little in the share of the work that they hold.
-        let differs =
-            |other: &Manifest| (other.sample.unwrap_or(1.0) / first.sample.unwrap_or(1.0) - 1.0).abs() > 0.02;
+        let differs = |other: &Manifest| {
+            (other.sample.unwrap_or(1.0) / first.sample.unwrap_or(1.0) - 1.0).abs() > SAME_SHARE
+        };
         merged.manifest.mixed_samples =
             first.mixed_samples || manifests.any(|other| other.mixed_samples || differs(other));
         merged.manifest.sample = first.sample.filter(|_| !merged.manifest.mixed_samples);

@@ -18,6 +18,7 @@ mod open;
 mod outcomes;
 mod paths;
 mod prefixes;
+mod pseudonyms;
 mod records;
 #[cfg(test)]
 mod tests;
@@ -32,7 +33,7 @@ pub use logs::InputFormat;
 use logs::Logs;
 pub use numbers::DecimalMark;
 pub use open::{ReadOptions, open, open_all, scan_in_order};
-pub use prefixes::SharedPrefix;
+pub use prefixes::{Assumed, SharedPrefix};
 pub use times::{DateOrder, TimeUnit};
 
 use crate::error::ReadError;
@@ -56,6 +57,11 @@ pub struct Hints {
 }
 
 impl Hints {
+    /// Without a key, `Pseudonyms` replaces the result before anything is stored.
+    fn session_hash(&self, name: &str) -> u64 {
+        self.hash_key.as_ref().map_or_else(|| crate::seed::of_text(name), |key| key.of_name(name))
+    }
+
     /// What the file calls one of our columns, if the user has said.
     fn column(&self, ours: &str) -> Option<&str> {
         self.columns.iter().rfind(|(name, _)| name == ours).map(|(_, theirs)| theirs.as_str())
@@ -69,12 +75,19 @@ pub struct Import {
     pub has_ids: bool,
     /// Its columns have our names, so its classes may be called whatever a user's rules say.
     pub has_our_names: bool,
+    /// It is a whole export of ours, whose sessions are hashes already.
+    pub is_export: bool,
 }
 
 impl Import {
     fn of(format: &str, rows: impl Iterator<Item = Row> + 'static) -> Self {
         let source = Table { manifest: Manifest::made_by(format), ..Table::<()>::default() };
-        Self { table: source.with_rows(Box::new(rows) as _), has_ids: false, has_our_names: false }
+        Self {
+            table: source.with_rows(Box::new(rows) as _),
+            has_ids: false,
+            has_our_names: false,
+            is_export: false,
+        }
     }
 
     fn empty() -> Self {

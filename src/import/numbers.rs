@@ -1,6 +1,6 @@
 //! Numbers as spreadsheets spell them: decimal commas, grouped thousands, `12.0` for 12.
 
-use crate::error::excerpt;
+use crate::error::form_of;
 use crate::keyword::keywords;
 
 keywords! {
@@ -53,9 +53,9 @@ pub fn amount(text: &str, mark: Option<DecimalMark>) -> Result<Billionths, Strin
     let reading = |own| decimal(text, own).filter(|_| mark.is_none_or(|known| known == own));
     match (reading(DecimalMark::Point), reading(DecimalMark::Comma)) {
         (Some(point), Some(comma)) if point != comma => {
-            Err(format!("{} has two readings; say which with --decimal-mark point or comma", excerpt(text)))
+            Err(format!("{} has two readings; say which with --decimal-mark point or comma", form_of(text)))
         }
-        (point, comma) => point.or(comma).ok_or_else(|| format!("{} is no number", excerpt(text))),
+        (point, comma) => point.or(comma).ok_or_else(|| format!("{} is no number", form_of(text))),
     }
 }
 
@@ -69,7 +69,7 @@ pub fn count(text: &str, mark: Option<DecimalMark>) -> Result<u32, String> {
         (None, Some(point), Some(comma)) if point != comma => {
             return Err(format!(
                 "{} is either {point} or {comma}; say which with --decimal-mark point or comma",
-                excerpt(text)
+                form_of(text)
             ));
         }
         (None, point, comma) => point.or(comma),
@@ -77,10 +77,10 @@ pub fn count(text: &str, mark: Option<DecimalMark>) -> Result<u32, String> {
         (Some(DecimalMark::Comma), _, comma) => comma,
     };
     match value {
-        None => Err(format!("{} is not a whole number", excerpt(text))),
-        Some(..0) => Err(format!("{} is negative", excerpt(text))),
+        None => Err(format!("{} is not a whole number", form_of(text))),
+        Some(..0) => Err(format!("{} is negative", form_of(text))),
         Some(value) => u32::try_from(value)
-            .map_err(|_| format!("{} is far more than one request can have", excerpt(text))),
+            .map_err(|_| format!("{} is far more than one request can have", form_of(text))),
     }
 }
 

@@ -13,9 +13,11 @@ use super::{Hints, folder};
 use crate::error::{Error, Result};
 use crate::table::{Detail, journal};
 use crate::trace::classes::{self, Classes};
+use crate::trace::filter::Filter;
 use crate::trace::names::NameFilter;
-use crate::trace::{Names, Row, Rows, RowsBuilder, Table};
-use crate::{progress, store, units};
+use crate::trace::{Loss, Names, Row, Rows, RowsBuilder, Table};
+use crate::{progress, seed, store, units};
+use sha2::{Digest, Sha256};
 
 #[derive(Clone)]
 pub struct ReadOptions {
@@ -23,11 +25,12 @@ pub struct ReadOptions {
     pub detail: Detail,
     /// Rules that assign classes anew.
     pub classes: Classes,
+    pub filter: Filter,
 }
 
 impl ReadOptions {
     pub fn plain(detail: Detail) -> Self {
-        Self { hints: Hints::default(), detail, classes: Classes::default() }
+        Self { hints: Hints::default(), detail, classes: Classes::default(), filter: Filter::default() }
     }
 }
 
@@ -49,12 +52,30 @@ pub fn open_all(paths: &[PathBuf], options: &ReadOptions) -> Result<Table> {
             table.notes.push(format!("kept {repeats} once that several inputs hold"));
         }
     }
+    if !options.filter.is_empty() {
+        apply_filter(&mut table, &options.filter)?;
+    }
     if let Some(prefix) = options.hints.shared_prefix {
-        let mut assumed = Assumed::new(prefix);
+        let mut assumed = Assumed::new(prefix, Loss::StatedPrefix);
         table.rows = table.rows.iter().map(|row| assumed.apply(row)).collect();
         table.notes.push(assumed.note());
     }
     Ok(table)
+}
+
+fn apply_filter(table: &mut Table, filter: &Filter) -> Result<()> {
+    let kept = table.rows.filtered(|row| filter.keeps(row));
+    let flags = filter.spelled();
+    if kept.is_empty() {
+        let choices = filter.choices(&table.rows);
+        return Err(Error::input(format!("{}: no request matches {flags}. Its {choices}", table.origin)));
+    }
+    let all = units::counted(table.rows.len(), "request");
+    table.notes.push(format!("kept {} of {all} with {flags}", units::count(kept.len())));
+    // Another part of the same file is other traffic.
+    table.checksum = seed::hex(&Sha256::digest(format!("{} {flags}", table.checksum)));
+    table.rows = kept;
+    Ok(())
 }
 
 fn without_repeats(rows: &Rows) -> Rows {
@@ -71,7 +92,8 @@ fn without_repeats(rows: &Rows) -> Rows {
 
 /// Shows each row to `visit`, in order of arrival. A file of ours that is in order is never copied.
 pub fn scan_in_order(path: &Path, options: &ReadOptions, visit: &mut dyn FnMut(&Row)) -> Result<Table<()>> {
-    if options.hints.shared_prefix.is_none() && file::is_in_order(path, options) {
+    if options.hints.shared_prefix.is_none() && options.filter.is_empty() && file::is_in_order(path, options)
+    {
         return Ok(scan(&[path.into()], options, visit)?.with_rows(()));
     }
     let table = open(path, options)?;

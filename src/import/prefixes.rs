@@ -5,7 +5,7 @@ use foldhash::HashMap;
 
 use crate::seed;
 use crate::spill::{SpillMap, SpillVec};
-use crate::trace::{Name, Row};
+use crate::trace::{Loss, Name, Row};
 use crate::units::{count, counted};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,7 +28,7 @@ impl SharedPrefix {
     }
 
     /// A stated prefix is often short, and a history may be very long.
-    fn block_tokens(self) -> u32 {
+    pub fn block_tokens(self) -> u32 {
         if self == Self::Cached { 64 } else { 16 }
     }
 }
@@ -45,6 +45,8 @@ struct Prompt {
 /// Takes rows in order of arrival.
 pub struct Assumed {
     prefix: SharedPrefix,
+    /// What the rows that it changes are marked with.
+    loss: Loss,
     hashes: SpillVec<u64>,
     by_id: SpillMap<Prompt>,
     changed: usize,
@@ -53,9 +55,10 @@ pub struct Assumed {
 }
 
 impl Assumed {
-    pub fn new(prefix: SharedPrefix) -> Self {
+    pub fn new(prefix: SharedPrefix, loss: Loss) -> Self {
         Self {
             prefix,
+            loss,
             hashes: SpillVec::default(),
             by_id: SpillMap::default(),
             changed: 0,
@@ -102,6 +105,7 @@ impl Assumed {
             row.shape.session = Some(row.id);
         }
         self.changed += 1;
+        row.losses.add(self.loss);
         row.shape.block_tokens = (!hashes.is_empty()).then_some(block);
         row.shape.prefix_hashes = hashes;
         row

@@ -2,10 +2,11 @@
 
 use super::bad_rows::BadRows;
 use super::columns::{self, Columns, Family, Meaning};
+use super::file::COLUMN_OF_EXPORTS;
 use super::numbers::{self, DecimalMark};
 use super::times::{self, Clock, TimeUnit};
 use super::{Hints, Import, outcomes, paths};
-use crate::error::{Place, ReadError, excerpt};
+use crate::error::{Place, ReadError, form_of};
 use crate::spill::{self, SpillMap, SpillVec};
 use crate::trace::names::NameFilter;
 use crate::trace::{COLUMNS, Names, Outcome, Part, Row, RowsBuilder, Scalar, Shape, Time};
@@ -235,15 +236,21 @@ impl<'a> Importer<'a> {
     }
 
     fn has_ids(&self) -> bool {
-        self.columns
-            .meanings
-            .iter()
-            .any(|(_, meaning)| matches!(meaning, Meaning::Ours(column) if COLUMNS[*column].name == "id"))
+        self.has_our_column("id")
+    }
+
+    fn is_export(&self) -> bool {
+        self.has_our_column(COLUMN_OF_EXPORTS)
+    }
+
+    fn has_our_column(&self, name: &str) -> bool {
+        let is_it =
+            |meaning: &Meaning| matches!(meaning, Meaning::Ours(column) if COLUMNS[*column].name == name);
+        self.columns.meanings.iter().any(|(_, meaning)| is_it(meaning))
     }
 
     fn fill(&mut self, row: &mut Row, extra: &mut Extra, meaning: Meaning, text: &str) -> Result<(), String> {
         let count = || numbers::count(text, self.decimal_mark);
-        // A session's name may be a user's id, so only a hash of it is kept.
         let key = || text.strip_suffix(".0").unwrap_or(text).parse().unwrap_or_else(|_| seed::of_text(text));
         // Our CSV puts a quote before a name that a spreadsheet would run.
         let name =
@@ -270,7 +277,11 @@ impl<'a> Importer<'a> {
             Meaning::Class => row.class = self.names.get(name),
             Meaning::Model => row.shape.model = Some(self.names.get(name)),
             Meaning::Stream => row.shape.stream = bool::parse(text)?,
-            Meaning::Session => row.shape.session = Some(key()),
+            Meaning::Session if self.is_export() => row.shape.session = Some(u64::parse(text)?),
+            Meaning::Session => {
+                row.shape.session = Some(self.hints.session_hash(text.strip_suffix(".0").unwrap_or(text)))
+            }
+            Meaning::ParentKey if self.is_export() => row.shape.parent_id = Some(u64::parse(text)?),
             Meaning::Key => extra.key = (!is_placeholder(text)).then(key),
             Meaning::ParentKey => row.shape.parent_id = Some(key()),
             Meaning::Status => match outcomes::of_status(text) {
@@ -281,7 +292,7 @@ impl<'a> Importer<'a> {
                 None if self.hints.columns.iter().any(|(ours, _)| ours == "status") => {
                     return Err(format!(
                         "{} is no HTTP status, and no word such as success or failure",
-                        excerpt(text)
+                        form_of(text)
                     ));
                 }
                 None => extra.has_unknown_status = true,
@@ -305,7 +316,7 @@ impl<'a> Importer<'a> {
                 row.shape.block_tokens =
                     Some(self.hints.block_tokens.unwrap_or(self.columns.family.block_tokens()));
             }
-            Meaning::Ours(column) if COLUMNS[column].name == "id" => row.id = key(),
+            Meaning::Ours(column) if COLUMNS[column].name == "id" && !self.is_export() => row.id = key(),
             Meaning::Ours(column) => (COLUMNS[column].from_text)(text, row)?,
         }
         Ok(())
@@ -349,6 +360,7 @@ impl<'a> Importer<'a> {
 
     pub fn finish(self) -> Result<Import, ReadError> {
         let has_ids = self.has_ids();
+        let is_export = self.is_export();
         let leads_nowhere = |(meaning, _): &&(Meaning, String)| !self.found_paths.contains(meaning);
         if let Some((meaning, _)) = self.columns.inner_paths.iter().find(leads_nowhere) {
             let theirs = self.hints.column(columns::name_of(*meaning)).unwrap_or_default();
@@ -377,15 +389,19 @@ impl<'a> Importer<'a> {
         notes.extend(self.has_no_statuses.then(|| outcomes::NO_STATUSES.into()));
         let has_our_names = self.columns.family == Family::Ours;
         let id_of_key = self.id_of_key;
-        let complete = move |(mut row, time): (Row, i64)| {
+        let missing = self.bad_rows.missing();
+        let count = self.rows.len();
+        let complete = move |(index, (mut row, time)): (usize, (Row, i64))| {
+            row.missing.add(missing.part_of_row(index, count));
             row.arrival = Time(time);
             if !has_ids {
                 row.shape.parent_id = row.shape.parent_id.and_then(|key| id_of_key.get(key));
             }
             row
         };
-        let rows = self.rows.finish().drain().zip(times.drain()).map(complete);
-        let mut import = Import { has_ids, has_our_names, ..Import::of(self.columns.family.name(), rows) };
+        let rows = self.rows.finish().drain().zip(times.drain()).enumerate().map(complete);
+        let mut import =
+            Import { has_ids, has_our_names, is_export, ..Import::of(self.columns.family.name(), rows) };
         import.table.notes = notes;
         import.table.manifest.failures_unknown = self.has_no_statuses;
         Ok(import)

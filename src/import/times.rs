@@ -6,7 +6,7 @@ use jiff::tz::{Offset, TimeZone};
 
 use super::Hints;
 use super::numbers::{self, Billionths, DecimalMark, ONE};
-use crate::error::{Place, ReadError, excerpt};
+use crate::error::{Place, ReadError, form_of};
 use crate::keyword::keywords;
 use crate::spill::SpillVec;
 
@@ -93,10 +93,10 @@ impl<'a> Clock<'a> {
         };
         match (stamp, &self.first) {
             (None, _) => {
-                Err(format!("{} is no number and no time such as 2026-01-31 09:00:00", excerpt(text)))
+                Err(format!("{} is no number and no time such as 2026-01-31 09:00:00", form_of(text)))
             }
             (Some(stamp), Some(first)) if std::mem::discriminant(&stamp) != std::mem::discriminant(first) => {
-                Err(format!("{} mixes numbers and dates in one column", excerpt(text)))
+                Err(format!("{} mixes numbers and dates in one column", form_of(text)))
             }
             (Some(stamp), _) => Ok(stamp),
         }
@@ -217,7 +217,7 @@ pub fn instant_of_date(text: &str, hints: &Hints) -> Result<i64, String> {
             Err(DOUBTFUL_DATE.into())
         }
         Some(Stamp::Date { readings: [Some(us), _] | [_, Some(us)], .. }) => Ok(us),
-        _ => Err(format!("{} is no time such as 2026-01-31 09:00:00", excerpt(text))),
+        _ => Err(format!("{} is no time such as 2026-01-31 09:00:00", form_of(text))),
     }
 }
 

@@ -2,9 +2,9 @@
 
 use serde::Deserialize;
 
-use super::Import;
 use super::documents::{Document, Object};
 use super::records::chained;
+use super::{Hints, Import};
 use crate::error::ReadError;
 use crate::seed;
 use crate::trace::names::NameFilter;
@@ -42,12 +42,16 @@ pub fn recognises(object: &Object) -> bool {
     object.contains_key("requests") && object.contains_key("block_size")
 }
 
-pub fn read(documents: impl Iterator<Item = Result<Document, ReadError>>) -> Result<Import, ReadError> {
+pub fn read(
+    documents: impl Iterator<Item = Result<Document, ReadError>>,
+    hints: &Hints,
+) -> Result<Import, ReadError> {
     let mut flattener = Flattener::default();
     for (document, number) in documents.zip(1..) {
         let in_conversation = |problem| format!("conversation {number}, {problem}");
         let conversation: Conversation = document?.parse()?;
-        let session = seed::mix(seed::of_text(&conversation.id), number);
+        let session = seed::mix(hints.session_hash(&conversation.id), number);
+        flattener.conversations = number;
         flattener.add(&conversation, session, &conversation.requests, 0.0, None).map_err(in_conversation)?;
     }
     Ok(Import::of("weka", flattener.rows.finish().drain()))
@@ -55,6 +59,8 @@ pub fn read(documents: impl Iterator<Item = Result<Document, ReadError>>) -> Res
 
 #[derive(Default)]
 struct Flattener {
+    /// How many have been begun.
+    conversations: u64,
     rows: RowsBuilder,
     names: Names,
 }
@@ -69,7 +75,7 @@ impl Flattener {
         start: f64,
         spawner: Option<u64>,
     ) -> Result<(), String> {
-        let scope = if conversation.hash_id_scope == "global" { 0 } else { session };
+        let scope = if conversation.hash_id_scope == "global" { 0 } else { self.conversations };
         let mut parent_id = None;
         let agent_hash = spawner.map(|_| seed::mix(session, self.rows.len() as u64));
         // The first request of a task that goes on.

@@ -1,10 +1,33 @@
-//! The address of a server. It holds no userinfo and never shows its query, so it is safe to print and to store.
+//! The address of a server. It holds no userinfo, and shows neither its query nor any part of its path that could be a
+//! key, so it is safe to print and to store.
 
 use std::fmt;
 
 use hyper::Uri;
 use hyper::header::HeaderValue;
 use hyper::http::uri::Authority;
+
+/// The segments of a path that are shown, beside versions such as `v1`.
+const HARMLESS_SEGMENTS: [&str; 18] = [
+    "anthropic",
+    "api",
+    "chat",
+    "completions",
+    "deployments",
+    "embeddings",
+    "engines",
+    "gateway",
+    "inference",
+    "llm",
+    "messages",
+    "metrics",
+    "models",
+    "openai",
+    "prometheus",
+    "rerank",
+    "responses",
+    "serve",
+];
 
 #[derive(Clone, PartialEq)]
 pub struct BaseUrl {
@@ -89,6 +112,22 @@ impl BaseUrl {
         self.authority.host().trim_matches(['[', ']'])
     }
 
+    /// Whether its host is `domain` or lies below it.
+    pub fn is_in_domain(&self, domain: &str) -> bool {
+        let host = self.host().to_ascii_lowercase();
+        host.strip_suffix(domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    }
+
+    /// Whether the two differ at most in spelling, as `localhost:80` and `127.0.0.1` do.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let host = |url: &Self| match url.host().to_ascii_lowercase().as_str() {
+            "localhost" | "::1" | "0.0.0.0" => "127.0.0.1".to_string(),
+            host => host.to_string(),
+        };
+        (host(self), self.port(), &self.prefix, &self.query)
+            == (host(other), other.port(), &other.prefix, &other.query)
+    }
+
     pub fn port(&self) -> u16 {
         self.authority.port_u16().unwrap_or(if self.tls { 443 } else { 80 })
     }
@@ -108,6 +147,13 @@ fn ends_in_version(path: &str) -> bool {
     last.strip_prefix('v').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
 }
 
+fn is_harmless(segment: &str) -> bool {
+    let version =
+        segment.strip_prefix('v').map(|rest| rest.trim_end_matches("beta").trim_end_matches("alpha"));
+    HARMLESS_SEGMENTS.contains(&segment)
+        || version.is_some_and(|number| number.len() == 1 && number.parse::<u8>().is_ok())
+}
+
 impl fmt::Debug for BaseUrl {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, out)
@@ -116,6 +162,10 @@ impl fmt::Debug for BaseUrl {
 
 impl fmt::Display for BaseUrl {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}://{}{}", self.scheme(), self.authority, self.prefix)
+        write!(out, "{}://{}", self.scheme(), self.authority)?;
+        for segment in self.prefix.split('/').skip(1) {
+            write!(out, "/{}", if is_harmless(segment) { segment } else { "…" })?;
+        }
+        Ok(())
     }
 }

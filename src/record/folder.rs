@@ -14,6 +14,7 @@ use super::metrics::{DropReason, Metrics};
 use crate::error::ReadError;
 use crate::store;
 use crate::table::{journal, parquet};
+use crate::trace::Missing;
 
 const STEM_PREFIX: &str = "trace-";
 const TIDY_EVERY: Duration = Duration::from_secs(10);
@@ -49,6 +50,8 @@ pub struct Journal {
     pub writer: journal::Writer,
     pub rows: u64,
     pub opened: Instant,
+    /// Requests that were lost after its last row, which then counts them.
+    pub missing_at_end: Missing,
 }
 
 pub struct Folder {
@@ -76,7 +79,9 @@ impl Folder {
         // One that has lost its place is still open here, so its rows can go into the folder made anew.
         let writer = &journal.writer;
         let in_place = writer.is_in_place();
-        if let Err(cause) = store::create_folder(&self.path).and_then(|()| seal(&writer.file, &writer.path)) {
+        if let Err(cause) = store::create_folder(&self.path)
+            .and_then(|()| seal(&writer.file, &writer.path, journal.missing_at_end))
+        {
             tracing::error!(%cause, rows = journal.rows, kept = in_place, "cannot turn a journal into Parquet");
             self.metrics.dropped(DropReason::Disk, if in_place { 0 } else { journal.rows });
         }
@@ -91,7 +96,7 @@ impl Folder {
             let Ok(file) = OpenOptions::new().read(true).write(true).open(&path) else { continue };
             // Its writer holds the lock until it has sealed and removed it.
             if !for_a_later_release.contains(&path) && file.try_lock().is_ok() && path.exists() {
-                match seal(&file, &path) {
+                match seal(&file, &path, Missing::default()) {
                     Err(cause) if cause.kind() == io::ErrorKind::Unsupported => {
                         tracing::warn!(journal = %path.display(), "a later release wrote this journal, so it is left as it is");
                         for_a_later_release.insert(path);
@@ -136,7 +141,7 @@ impl Folder {
 
 /// Writes the journal's rows as Parquet under its name, then removes it. Gives the number of rows.
 /// One that holds anything unknown is `Unsupported`, and stays.
-fn seal(mut source: &File, path: &Path) -> io::Result<usize> {
+fn seal(mut source: &File, path: &Path, missing_at_end: Missing) -> io::Result<usize> {
     let sealed = journal::sealed_path(path).ok_or(io::ErrorKind::InvalidFilename)?;
     let draft = path.with_extension("draft");
     source.rewind()?;
@@ -154,10 +159,13 @@ fn seal(mut source: &File, path: &Path) -> io::Result<usize> {
         let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         let written = store::fill_and_sync(&file, |out| {
             let mut writer = parquet::Writer::for_recording(out, &reader.manifest)?;
-            while let Some(row) = next {
+            while let Some(mut row) = next {
+                next = next_row(&mut reader)?;
+                if next.is_none() {
+                    row.missing.add(missing_at_end);
+                }
                 writer.push(row)?;
                 total += 1;
-                next = next_row(&mut reader)?;
             }
             writer.finish()
         });

@@ -39,6 +39,7 @@ pub struct Inspector {
     automatic_classes: Automatic,
     id_source: u64,
     rows_made: u64,
+    has_warned_of_estimates: bool,
 }
 
 impl Inspector {
@@ -50,7 +51,8 @@ impl Inspector {
         };
         let sink =
             Sink::start(options.out, manifest, options.rotation, options.retention, shared.metrics.clone())?;
-        let pseudonym_key = options.pseudonyms.then(|| options.key.clone());
+        let client_classes = NameFilter::for_classes(options.key.clone(), options.pseudonyms);
+        let models = NameFilter::for_models(options.key.clone(), options.pseudonyms);
         let inspection = Arc::new(Inspection {
             shared: shared.clone(),
             key: options.key,
@@ -67,11 +69,12 @@ impl Inspector {
             shared,
             inspection,
             large_bodies: Some(large_bodies),
-            client_classes: NameFilter::for_classes(pseudonym_key.clone()),
-            models: NameFilter::for_models(pseudonym_key),
+            client_classes,
+            models,
             automatic_classes: Automatic::new(options.class_by),
             id_source: rand::random(),
             rows_made: 0,
+            has_warned_of_estimates: false,
         };
         thread::Builder::new().name("inspect".into()).spawn(move || inspector.run(sink, &large))
     }
@@ -147,7 +150,15 @@ impl Inspector {
     fn make_row(&mut self, exchange: Exchange) -> Result<Row, DropReason> {
         let Exchange { arrival, class_header, head_matches, shape, reply, ended_at, .. } = exchange;
         let mut slot = shape.lock().map_err(|_| DropReason::Unparsable)?;
-        let shape = std::mem::replace(&mut *slot, Err(DropReason::Incomplete))?.scrubbed;
+        let shape = match std::mem::replace(&mut *slot, Err(DropReason::Incomplete)) {
+            Ok(inspected) => inspected.scrubbed,
+            Err(reason) => {
+                if reason == DropReason::Unparsable && reply.read().status == Some(200) {
+                    self.shared.metrics.served_unread();
+                }
+                return Err(reason);
+            }
+        };
         let mut observed = reply.read();
         let key = &self.inspection.key;
         let reply_hash = observed.digest.map(|digest| shape.reply_hash(key, &digest));
@@ -183,6 +194,12 @@ impl Inspector {
         if let Some(tokens) = counted.filter(|_| row.shape.api.generates()) {
             row.served.output_tokens = Some(tokens);
             row.served.output_source = Some(CountSource::Tokenizer);
+        }
+        if row.has_estimated_counts() && !self.has_warned_of_estimates {
+            self.has_warned_of_estimates = true;
+            tracing::warn!(
+                "a reply came without usage, so its token counts are estimates, from which no SLO passes and no fleet is sized. Record with --inject-usage"
+            );
         }
         let accepted = row.served.outcome == Some(Outcome::Ok);
         // The rules see the real model, which the row may not keep.

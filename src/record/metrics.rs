@@ -1,6 +1,7 @@
 //! What a recorder counts about itself, for Prometheus and for its last words.
 
 use std::sync::atomic::AtomicI64;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use prometheus_client::metrics::counter::Counter;
@@ -10,7 +11,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use crate::keyword::{Keyword, keywords};
-use crate::trace::{CountSource, Row, Time};
+use crate::trace::{CountSource, Missing, Row, Time};
 
 keywords! {
     /// Why an inference request has no row.
@@ -54,6 +55,9 @@ pub struct Metrics {
     ttft: Latencies,
     e2e: Latencies,
     failure_logged_at: AtomicI64,
+    /// The requests without a row that no row has counted yet, as `Missing` tells them apart.
+    uncounted_dropped: AtomicU64,
+    uncounted_unreadable: AtomicU64,
 }
 
 /// Counts as a request in flight while it lives.
@@ -147,6 +151,8 @@ impl Metrics {
                 latencies(),
             ),
             failure_logged_at: AtomicI64::new(0),
+            uncounted_dropped: AtomicU64::new(0),
+            uncounted_unreadable: AtomicU64::new(0),
             registry,
         };
         // An alert on a rate needs the series to exist before the first drop.
@@ -171,6 +177,38 @@ impl Metrics {
 
     pub fn dropped(&self, reason: DropReason, rows: u64) {
         self.rows_dropped.get_or_create(&label("reason", reason)).inc_by(rows);
+        let uncounted = match reason {
+            DropReason::Paused | DropReason::Shutdown => &self.uncounted_dropped,
+            DropReason::TooLarge | DropReason::Memory | DropReason::Backlog | DropReason::Websocket => {
+                &self.uncounted_unreadable
+            }
+            // The sink counts what a disk loses. A sample is known by its share, and a request that is broken is no load.
+            DropReason::Disk | DropReason::SampledOut | DropReason::Incomplete | DropReason::Unparsable => {
+                return;
+            }
+        };
+        uncounted.fetch_add(rows, Relaxed);
+    }
+
+    /// For a request that the upstream served, though we could not parse it.
+    pub fn served_unread(&self) {
+        self.uncounted_unreadable.fetch_add(1, Relaxed);
+    }
+
+    /// Gives the requests that were lost since the last call, for a row to count. A recorder that keeps only a `sample`
+    /// would have kept only that share of them.
+    pub fn take_missing(&self, sample: f64) -> Missing {
+        let take = |uncounted: &AtomicU64| {
+            let of_sample = (uncounted.load(Relaxed) as f64 * sample).floor();
+            if of_sample > 0.0 {
+                uncounted.fetch_sub((of_sample / sample) as u64, Relaxed);
+            }
+            of_sample as u32
+        };
+        Missing {
+            dropped_requests: take(&self.uncounted_dropped),
+            unreadable_requests: take(&self.uncounted_unreadable),
+        }
     }
 
     pub fn observe(&self, row: &Row) {

@@ -6,31 +6,42 @@ use std::collections::HashMap;
 use crate::scrub::HashKey;
 use crate::seed;
 use crate::trace::Name;
-use crate::trace::names::{MAX_CLASS_BYTES, MAX_MODEL_BYTES, looks_like_a_name};
+use crate::trace::names::{MAX_CLASS_BYTES, looks_like_a_name, looks_like_a_sent_model};
 
 pub struct NameFilter {
     kind: &'static str,
-    max_bytes: usize,
+    is_name: fn(&str) -> bool,
     max_names: usize,
-    pseudonym_key: Option<HashKey>,
+    key: HashKey,
+    stores_only_pseudonyms: bool,
+    /// A name that may not be stored gets a pseudonym, so that its requests stay apart from the others.
+    keeps_apart: bool,
     known: HashMap<String, Name>,
     warned: bool,
 }
 
 impl NameFilter {
-    pub fn for_classes(pseudonym_key: Option<HashKey>) -> Self {
+    pub fn for_classes(key: HashKey, stores_only_pseudonyms: bool) -> Self {
         Self {
             kind: "class",
-            max_bytes: MAX_CLASS_BYTES,
+            is_name: |name| looks_like_a_name(name, MAX_CLASS_BYTES),
             max_names: 64,
-            pseudonym_key,
+            key,
+            stores_only_pseudonyms,
+            keeps_apart: false,
             known: HashMap::new(),
             warned: false,
         }
     }
 
-    pub fn for_models(pseudonym_key: Option<HashKey>) -> Self {
-        Self { kind: "model", max_bytes: MAX_MODEL_BYTES, max_names: 512, ..Self::for_classes(pseudonym_key) }
+    pub fn for_models(key: HashKey, stores_only_pseudonyms: bool) -> Self {
+        Self {
+            kind: "model",
+            is_name: looks_like_a_sent_model,
+            max_names: 512,
+            keeps_apart: true,
+            ..Self::for_classes(key, stores_only_pseudonyms)
+        }
     }
 
     /// The name to store, if any. Requests that the upstream did not accept may fill only half of the
@@ -40,20 +51,24 @@ impl NameFilter {
             return Some(known.clone());
         }
         let has_room = self.known.len() < if accepted { self.max_names } else { self.max_names / 2 };
-        let stored: Name = match &self.pseudonym_key {
-            Some(key) if has_room => {
-                format!("{}-{}", self.kind, seed::hex(&key.hash(self.kind, &[name.as_bytes()])[..5])).into()
-            }
-            None if has_room && looks_like_a_name(name, self.max_bytes) => name.into(),
-            _ => {
-                if !std::mem::replace(&mut self.warned, true) {
-                    tracing::warn!(
-                        kind = self.kind,
-                        "a name was left out: it is not short and plain, or there are too many (docs/privacy.md)"
-                    );
-                }
-                return None;
-            }
+        let is_name = (self.is_name)(name);
+        let gets_pseudonym =
+            self.stores_only_pseudonyms || !is_name && self.keeps_apart && accepted && !name.is_empty();
+        let is_lost = !has_room || !is_name && !self.stores_only_pseudonyms;
+        if is_lost && !self.warned {
+            self.warned = true;
+            tracing::warn!(
+                kind = self.kind,
+                "a name was left out: it is not short and plain, or there are too many (docs/privacy.md)"
+            );
+        }
+        if !has_room || !is_name && !gets_pseudonym {
+            return None;
+        }
+        let stored: Name = if gets_pseudonym {
+            format!("{}-{}", self.kind, seed::hex(&self.key.hash(self.kind, &[name.as_bytes()])[..5])).into()
+        } else {
+            name.into()
         };
         self.known.insert(name.into(), stored.clone());
         Some(stored)
@@ -65,25 +80,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn prose_paths_addresses_and_keys_are_not_names() {
-        let mut models = NameFilter::for_models(None);
-        assert!(models.admit("meta-llama/Llama-3.1-8B:lora_1", true).is_some());
-        for text in [
-            "two words",
-            "/home/ann/model.gguf",
-            "ann@example.com",
-            "sk-abc123",
-            "https://x/y",
-            "",
-            &"m".repeat(97),
-        ] {
-            assert_eq!(models.admit(text, true), None, "{text}");
+    fn paths_are_names_of_models_and_prose_addresses_and_keys_get_pseudonyms() {
+        let mut models = NameFilter::for_models(HashKey::random(), false);
+        for name in ["meta-llama/Llama-3.1-8B:lora_1", "/models/llama-70b", "./llama.gguf"] {
+            assert_eq!(models.admit(name, true).as_deref(), Some(name));
+        }
+        for text in ["two words", "ann@example.com", "sk-abc123", "https://x/y", &"m".repeat(97)] {
+            assert_eq!(models.admit(text, false), None, "{text}");
+            assert!(models.admit(text, true).unwrap().starts_with("model-"), "{text}");
         }
     }
 
     #[test]
     fn refused_requests_cannot_use_up_the_names() {
-        let mut classes = NameFilter::for_classes(None);
+        let mut classes = NameFilter::for_classes(HashKey::random(), false);
         let mut admitted = |prefix, accepted| {
             (0..100).filter(|n| classes.admit(&format!("{prefix}{n}"), accepted).is_some()).count()
         };

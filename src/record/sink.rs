@@ -12,7 +12,7 @@ use super::folder::{self, Folder, Journal, Retention};
 use super::metrics::{DropReason, Metrics};
 use crate::store;
 use crate::table::journal;
-use crate::trace::{Manifest, Row};
+use crate::trace::{Manifest, Missing, Row};
 
 #[derive(Clone, Copy)]
 pub struct Rotation {
@@ -30,6 +30,10 @@ pub struct Sink {
     encoder: journal::Encoder,
     pending: Vec<u8>,
     pending_rows: u64,
+    /// The missing requests that the pending rows count.
+    pending_missing: Missing,
+    /// Those that were lost with a write that failed: its rows, and what they counted.
+    unwritten: Missing,
     failing: bool,
     finished: mpsc::Sender<Journal>,
     sealer: JoinHandle<()>,
@@ -55,13 +59,24 @@ impl Sink {
             encoder: journal::Encoder::default(),
             pending: Vec::new(),
             pending_rows: 0,
+            pending_missing: Missing::default(),
+            unwritten: Missing::default(),
             failing: false,
             finished,
             sealer,
         })
     }
 
+    fn take_missing(&mut self) -> Missing {
+        let mut missing = self.metrics.take_missing(self.manifest.sample.unwrap_or(1.0));
+        missing.add(std::mem::take(&mut self.unwritten));
+        missing
+    }
+
     pub fn add(&mut self, mut row: Row) {
+        row.sample_share = self.manifest.sample;
+        row.missing = self.take_missing();
+        self.pending_missing.add(row.missing);
         self.encoder.add(&mut row, &mut self.pending);
         self.pending_rows += 1;
     }
@@ -73,6 +88,9 @@ impl Sink {
                 Ok(()) => drop(self.metrics.rows_written.inc_by(self.pending_rows)),
                 Err(_) => {
                     self.metrics.dropped(DropReason::Disk, self.pending_rows);
+                    self.unwritten.add(self.pending_missing);
+                    self.unwritten
+                        .add(Missing { dropped_requests: self.pending_rows as u32, ..Missing::default() });
                     self.encoder = journal::Encoder::default();
                 }
             }
@@ -86,6 +104,7 @@ impl Sink {
             self.pending.clear();
             self.pending.shrink_to(1 << 20);
             self.pending_rows = 0;
+            self.pending_missing = Missing::default();
         }
         let is_due = |journal: &Journal| {
             journal.writer.length >= self.rotation.bytes || journal.opened.elapsed() >= self.rotation.every
@@ -122,6 +141,10 @@ impl Sink {
     }
 
     pub fn close(mut self) {
+        let missing = self.take_missing();
+        if let Some(journal) = &mut self.journal {
+            journal.missing_at_end = missing;
+        }
         self.rotate();
         drop(self.finished);
         let _ = self.sealer.join();
@@ -134,7 +157,12 @@ fn open(folder: &std::path::Path, manifest: &Manifest) -> io::Result<Journal> {
         let writer = journal::Writer::create(journal::path_in(folder, &folder::new_stem()), manifest)?;
         // Before the lock, another recorder may have taken the empty file for an abandoned one.
         if writer.is_in_place() {
-            return Ok(Journal { writer, rows: 0, opened: Instant::now() });
+            return Ok(Journal {
+                writer,
+                rows: 0,
+                opened: Instant::now(),
+                missing_at_end: Missing::default(),
+            });
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use super::grid::{Entry, Grid, Tone};
 use crate::analysis::Metric;
+use crate::analysis::capacity::Offer;
 use crate::analysis::capacity::{Binding, Choice, Step, StepStatus, Stop, Sweep};
 use crate::units::{count, counted, latency, money, percent, quantity};
 
@@ -55,7 +56,7 @@ pub fn steps(sweep: &Sweep) -> Grid {
 
         row
     });
-    let level = format!(">{}", sweep.subject.over);
+    let level = format!(">{}", sweep.offer.subject.over);
     let usual = [
         &level,
         "result",
@@ -76,7 +77,10 @@ pub fn reasons(sweep: &Sweep) -> Grid {
     let row = |step: &Step| {
         vec![step.level.into(), status(step), (&step.reason.to_string()).into(), step.runs.join(", ").into()]
     };
-    Grid::new([&format!(">{}", sweep.subject.over), "result", "reason", "runs"], sweep.steps.iter().map(row))
+    Grid::new(
+        [&format!(">{}", sweep.offer.subject.over), "result", "reason", "runs"],
+        sweep.steps.iter().map(row),
+    )
 }
 
 fn stop_reason(stop: Stop) -> &'static str {
@@ -95,11 +99,10 @@ fn stop_reason(stop: Stop) -> &'static str {
     }
 }
 
-/// Labelled lines with the answer.
-pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
-    let over = sweep.subject.over;
-    let cost = &sweep.cost;
-    let at_most = if sweep.lower_bound { "at most " } else { "" };
+/// `None` without a price.
+pub fn costs(offer: &Offer) -> Option<String> {
+    let cost = &offer.cost;
+    let at_most = if offer.lower_bound { "at most " } else { "" };
     let prices = [
         (cost.cost_per_1000, "1,000 successful requests"),
         (cost.cost_per_million_tokens, "million tokens"),
@@ -109,7 +112,21 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
         .into_iter()
         .filter_map(|(price, unit)| Some(format!("{} per {unit}", money(price?))))
         .collect();
-    let sizing = sweep.sizing.as_ref();
+    let at_full_load = money(cost.cost_per_1000_at_full_load?);
+    let basis = match offer.sizing {
+        Some(_) => format!(
+            ". That is the fleet's bill over the trace's work; a replica at full load costs {at_full_load} per 1,000"
+        ),
+        None => ", on a replica that is kept this busy".into(),
+    };
+    Some(format!("{at_most}{}{basis}", prices.join("; ")))
+}
+
+/// Labelled lines with the answer.
+pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
+    let over = sweep.offer.subject.over;
+    let at_most = if sweep.offer.lower_bound { "at most " } else { "" };
+    let sizing = sweep.offer.sizing.as_ref();
     let fleet = sizing.map(|sizing| {
         format!(
             "{at_most}{} and {} GPU{}{} for a peak of {} requests/s (averaged over --peak-window), with {} headroom and {}",
@@ -126,32 +143,29 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
         let or_lower = if level == sweep.steps[0].level { ", or lower" } else { "" };
         format!("up to {over} {level}{or_lower}; beyond that, latency grows faster than throughput")
     });
-    let passing = sweep.steps.iter().find(|step| Some(step.level) == sweep.max_passing);
+    let passing = sweep.steps.iter().find(|step| Some(step.level) == sweep.offer.max_passing);
     let share_sent = passing
         .and_then(|step| step.share_sent)
         .map(|share| format!("{} of the trace's tokens, at the highest level that passed", percent(share)));
     let lines = [
         ("fleet", fleet),
-        (
-            "cost",
-            (!prices.is_empty())
-                .then(|| format!("{at_most}{}, on a replica that is kept this busy", prices.join("; "))),
-        ),
+        ("cost", costs(&sweep.offer)),
         (
             "limited by",
-            sweep.binding.as_ref().map(|limit| {
+            sweep.offer.binding.as_ref().map(|limit| {
                 binding(limit) + &limit.slo.iter().map(|slo| format!(" ({slo})")).collect::<String>()
             }),
         ),
         ("efficient", knee),
         ("sent", share_sent),
+        ("router", sweep.offer.subject.router.clone().filter(|_| sizing.is_some())),
         ("assuming", sizing.map(|sizing| sizing.assumption.clone())),
-        ("stopped", Some(stop_reason(sweep.stop_reason).into())),
+        ("stopped", Some(stop_reason(sweep.offer.stop_reason).into())),
     ];
     lines.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
 }
 
-pub const OFFERS_NOTE: &str = "* is the cheapest. The replicas include spares, and the cost an hour is of them all. The other figures are of one replica under the \
+pub const OFFERS_NOTE: &str = "* is the cheapest. The replicas include spares, and the costs are of them all, over the trace's work. The other figures are of one replica under the \
     most load that it passed, and the latencies are its slowest class's. Costs are in the currency of --hourly-cost.";
 pub const STEPS_NOTE: &str = "Goodput: the requests a second that met every SLO.";
 
@@ -159,12 +173,12 @@ pub fn offers(choice: &Choice) -> Grid {
     let rows = choice.sweeps.iter().map(|offer| {
         let sizing = offer.sizing.as_ref();
         let least = if offer.lower_bound { "≥" } else { "" };
-        let is_cheapest = choice.cheapest.iter().chain(&choice.tied).any(|name| *name == offer.name);
+        let is_cheapest = choice.cheapest.iter().chain(&choice.tied).any(|name| *name == offer.subject.name);
         vec![
             if is_cheapest {
-                Entry::toned(format!("{} *", offer.name), Tone::Good)
+                Entry::toned(format!("{} *", offer.subject.name), Tone::Good)
             } else {
-                (&offer.name).into()
+                (&offer.subject.name).into()
             },
             Entry::or_dash(sizing, |sizing| count(sizing.replicas)),
             Entry::or_dash(sizing.and_then(|sizing| sizing.hourly_cost), money),
@@ -172,15 +186,30 @@ pub fn offers(choice: &Choice) -> Grid {
             Entry::or_dash(offer.slowest_p95_ms.get(&Metric::Ttft).copied(), latency),
             Entry::or_dash(offer.slowest_p95_ms.get(&Metric::Tpot).copied(), latency),
             offer.max_passing.map_or(Entry::toned("none", Tone::Bad), |level| {
-                format!("{} {least}{level}{}", offer.over, if offer.predicted { " (plan)" } else { "" })
-                    .into()
+                format!(
+                    "{} {least}{level}{}",
+                    offer.subject.over,
+                    if offer.subject.predicted { " (plan)" } else { "" }
+                )
+                .into()
             }),
             Entry::or_dash(offer.requests_per_second, quantity),
             Entry::or_dash(sizing, |sizing| sizing.gpus.to_string()),
             Entry::or_dash(offer.cost.cost_per_million_tokens, money),
+            Entry::or_dash(offer.cost.cost_per_1000_at_full_load, money),
             Entry::or_dash(offer.binding.as_ref(), binding),
         ]
     });
     let costs = ["set-up", ">replicas", ">cost an hour", ">per 1,000 req", ">TTFT p95", ">TPOT p95"];
-    Grid::new(costs.into_iter().chain(["passes up to", ">req/s", ">GPUs", ">per M tok", "limited by"]), rows)
+    Grid::new(
+        costs.into_iter().chain([
+            "passes up to",
+            ">req/s",
+            ">GPUs",
+            ">per M tok",
+            ">per 1,000 at full load",
+            "limited by",
+        ]),
+        rows,
+    )
 }

@@ -3,7 +3,7 @@
 
 use serde::Serialize;
 
-use super::{printable, sections};
+use super::printable;
 use crate::analysis::capacity::{Choice, Plan, Sweep};
 use crate::analysis::{Metric, Report, Summary, Trend};
 use crate::trace::names::spreadsheet_safe;
@@ -106,7 +106,7 @@ pub fn render(report: &Report) -> String {
     let slos = report.slos.iter().map(|slo| Line {
         record: "slo",
         class: text(&slo.class),
-        metric: text(&slo.slo),
+        metric: text(&slo.slo.to_string()),
         unit: slo.unit,
         value: slo.value,
         requests: Some(slo.requests),
@@ -118,7 +118,7 @@ pub fn render(report: &Report) -> String {
         record: "caveat",
         metric: caveat.kind().to_string(),
         status: caveat.effect.to_string(),
-        note: text(&sections::caveat(caveat)),
+        note: text(&super::wording::in_full(caveat)),
         ..Line::default()
     });
     let figures = report.runs.iter().filter(|_| !report.is_comparison()).flat_map(figures);
@@ -145,7 +145,7 @@ pub fn sweep(sweep: &Sweep) -> String {
                 (step.requests_per_second, step.input_tokens_per_second, step.output_tokens_per_second);
             (
                 (
-                    sweep.subject.over,
+                    sweep.offer.subject.over,
                     step.level,
                     step.status,
                     step.scheduled_rate,
@@ -164,10 +164,9 @@ pub fn sweep(sweep: &Sweep) -> String {
 pub fn plan(plan: &Plan) -> String {
     let lines = plan.curves.iter().flat_map(|point| {
         let fleet = (&point.router, point.replicas, point.meets_slos, point.cached_share);
-        point
-            .slos
-            .iter()
-            .map(move |result| (fleet, text(&result.class), text(&result.slo), result.value, result.unit))
+        point.slos.iter().map(move |result| {
+            (fleet, text(&result.class), text(&result.slo.to_string()), result.value, result.unit)
+        })
     });
     table(&["router", "replicas", "meets_slos", "cached_share", "class", "slo", "predicted", "unit"], lines)
 }
@@ -189,9 +188,15 @@ pub fn choice(choice: &Choice) -> String {
         cost_per_million_tokens,replicas,gpus,fleet_hourly_cost";
     let lines = choice.sweeps.iter().map(|offer| {
         let sizing = offer.sizing.as_ref();
-        let is_cheapest = choice.cheapest.as_ref() == Some(&offer.name);
+        let is_cheapest = choice.cheapest.as_ref() == Some(&offer.subject.name);
         (
-            (text(&offer.name), is_cheapest, offer.over, offer.max_passing, offer.lower_bound),
+            (
+                text(&offer.subject.name),
+                is_cheapest,
+                offer.subject.over,
+                offer.max_passing,
+                offer.lower_bound,
+            ),
             (offer.requests_per_second, offer.cost.cost_per_1000, offer.cost.cost_per_million_tokens),
             (
                 sizing.map(|fleet| fleet.replicas),

@@ -182,30 +182,34 @@ pub fn trend(trend: &Trend) -> String {
 
 pub fn plan(plan: &Plan) -> String {
     let body = html! {
-        (facts(super::plan::facts(plan)))
-        (caveats(&plan.caveats))
-        h2 { "Each class's latency, by replicas and router" }
-        p.aside {
-            span.key.round-robin {} " round-robin " span.key.least-loaded {} " least-loaded " span.key.prefix {} " prefix. "
-            "Lines are predicted. A ring is measured: one replica under its share of the load behind a "
-            (plan.router) " router. The vertical scale is logarithmic."
-        }
-        div.charts { (super::plan::tails(plan)) }
-        (table(super::plan::fleets(plan)))
-        p.aside { (super::plan::FLEETS_NOTE) }
-        (charts(false, "Hour by hour", super::plan::hours(plan)))
-        @if !plan.confirmations.is_empty() { h2 { "The real run" } (table(super::plan::confirmations(plan))) }
-        @if !plan.predictions.is_empty() { h2 { "What to expect of this fleet" } (table(super::plan::predictions(&plan.predictions))) }
-    };
+            (facts(super::plan::facts(plan)))
+            (caveats(&plan.caveats))
+    @if !plan.curves.is_empty() {
+    h2 { "Each class's latency, by replicas and router" }
+            p.aside {
+                span.key.round-robin {} " round-robin " span.key.least-loaded {} " least-loaded " span.key.prefix {} " prefix. "
+                "Lines are predicted. A ring is measured: one replica under its share of the load behind a "
+                (plan.offer.subject.router.as_deref().unwrap_or_default()) " router. The vertical scale is logarithmic."
+            }
+            div.charts { (super::plan::tails(plan)) }
+            (table(super::plan::fleets(plan)))
+            p.aside { (super::plan::FLEETS_NOTE) }
+            }
+            (charts(false, "Hour by hour", super::plan::hours(plan)))
+            @if !plan.confirmations.is_empty() { h2 { "The real run" } (table(super::plan::confirmations(plan))) }
+            @if !plan.predictions.is_empty() { h2 { "What to expect of this fleet" } (table(super::plan::predictions(&plan.predictions))) }
+        };
     page(opening::plan(plan), body)
 }
 
 pub fn sweep(sweep: &Sweep) -> String {
-    let subject = &sweep.subject;
-    let labels = subject.labels.iter().map(|(label, value)| ("label", format!("{label}={value}")));
-    let swept = [("name", &subject.name), ("trace", &subject.trace), ("target", &subject.target)];
-    let swept =
-        swept.map(|(label, text)| (label, text.clone())).into_iter().chain([("SLOs", sweep.slos.join(", "))]);
+    let subject = &sweep.offer.subject;
+    let labels = sweep.setup.labels.iter().map(|(label, value)| ("label", format!("{label}={value}")));
+    let swept = [("name", &subject.name), ("trace", &subject.trace), ("target", &sweep.setup.target)];
+    let swept = swept
+        .map(|(label, text)| (label, text.clone()))
+        .into_iter()
+        .chain([("SLOs", Vec::from_iter(sweep.offer.slos.clone()).join(", "))]);
     let body = html! {
         (facts(capacity::findings(sweep)))
         (table(capacity::steps(sweep)))

@@ -90,7 +90,7 @@ pub fn render(report: &Report) -> String {
     let caveats: String = report
         .caveats
         .iter()
-        .map(|caveat| format!("{}: {}\n", caveat.kind(), escaped(&sections::caveat(caveat))))
+        .map(|caveat| format!("{}: {}\n", caveat.kind(), escaped(&super::wording::in_full(caveat))))
         .collect();
     xml + &format!("<system-out>{caveats}</system-out>\n</testsuite>\n</testsuites>\n")
 }

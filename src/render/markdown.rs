@@ -135,6 +135,6 @@ fn facts(lines: Vec<(&str, String)>) -> String {
 
 fn caveats(caveats: &[Caveat]) -> String {
     let items =
-        list(caveats.iter().map(|caveat| format!("({}) {}", caveat.kind(), sections::caveat(caveat))));
+        list(caveats.iter().map(|caveat| format!("({}) {}", caveat.kind(), super::wording::in_full(caveat))));
     if items.is_empty() { items } else { format!("### Caveats\n\n{items}") }
 }

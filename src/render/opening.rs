@@ -57,8 +57,8 @@ fn traffic(run: &Summary) -> String {
     format!("{} in {classes} over {}{source}", counted(run.rows, "request"), span(run.duration_s))
 }
 
-fn slos<'a>(slos: impl IntoIterator<Item = &'a String>) -> String {
-    let mut distinct: Vec<&String> = slos.into_iter().collect();
+fn slos(slos: impl IntoIterator<Item = impl ToString>) -> String {
+    let mut distinct: Vec<String> = slos.into_iter().map(|slo| slo.to_string()).collect();
     distinct.sort();
     distinct.dedup();
     wording::listed(distinct, 4, |rest| format!("and {rest} more"))
@@ -70,7 +70,7 @@ pub fn report(report: &Report) -> Opening {
     lines.push(("Next", next_steps::after_report(report)));
     if let Some(verdict) = report.verdict {
         let missed = report.slos.iter().filter(|result| result.status == SloStatus::Missed).count();
-        let others = match report.headline {
+        let others = match report.headline.answer {
             Headline::SloMissed(_) if missed > 1 => format!("; the table has {} more missed", missed - 1),
             _ => String::new(),
         };
@@ -130,7 +130,11 @@ fn figures(run: &Summary) -> String {
     let requests = counted(run.total.requests, "request");
     let failed = run.total.error_rate.filter(|_| !run.manifest.failures_unknown && run.kind != "prediction");
     let failed = failed.map(|rate| format!("; {} failed", percent(rate))).unwrap_or_default();
-    if run.kind == "prediction" {
+    if run.kind == "prediction" && waits.is_empty() {
+        format!(
+            "the model declines to predict {requests} as a whole, as they lie too far from what it has seen"
+        )
+    } else if run.kind == "prediction" {
         format!("a model expects 95% of {requests} to get {}", waits.join(" and "))
     } else if waits.is_empty() {
         format!("{requests} with their lengths and arrival times, and no latencies{failed}")
@@ -162,7 +166,7 @@ pub fn trend(trend: &Trend) -> Opening {
 }
 
 pub fn sweep(sweep: &Sweep) -> Opening {
-    let subject = &sweep.subject;
+    let subject = &sweep.offer.subject;
     let level = match subject.over {
         Over::Load => "load 1 is all of its traffic, and load 2 twice as much",
         Over::Speed => "speed 1 is its own pace, and speed 2 twice as fast",
@@ -170,14 +174,17 @@ pub fn sweep(sweep: &Sweep) -> Opening {
         Over::Concurrency => "concurrency is the number of requests open at once",
     };
     let levels = counted(sweep.steps.len(), "level");
-    let limits =
-        if sweep.slos.is_empty() { String::new() } else { format!(", against {}", slos(&sweep.slos)) };
+    let limits = if sweep.offer.slos.is_empty() {
+        String::new()
+    } else {
+        format!(", against {}", slos(&sweep.offer.slos))
+    };
     let lines = vec![
-        ("Measured", format!("one replica, {}, at {levels} of {}{limits}", subject.target, subject.over)),
+        ("Measured", format!("one replica, {}, at {levels} of {}{limits}", sweep.setup.target, subject.over)),
         ("Traffic", format!("{}; {level}", subject.trace)),
         ("Next", next_steps::after_sweep(sweep)),
     ];
-    Opening::with_verdict(sweep.verdict, "CAPACITY", &sweep.headline, lines)
+    Opening::with_verdict(sweep.offer.verdict, "CAPACITY", &sweep.headline, lines)
 }
 
 pub fn plan(plan: &Plan) -> Opening {
@@ -198,13 +205,16 @@ pub fn plan(plan: &Plan) -> Opening {
 
 pub fn choice(choice: &Choice) -> Opening {
     let first = &choice.sweeps[0];
-    let name = |offer: &Offer| format!("{}{}", offer.name, if offer.simulated { " (simulated)" } else { "" });
+    let name = |offer: &Offer| {
+        format!("{}{}", offer.subject.name, if offer.simulated { " (simulated)" } else { "" })
+    };
     let mut names = wording::listed(choice.sweeps.iter().map(name), 6, |rest| format!("and {rest} more"));
-    if !first.slos.is_empty() && choice.sweeps.iter().all(|offer| offer.slos == first.slos) {
+    if !first.slos.is_empty() && choice.sweeps.iter().all(|offer| offer.has_the_slos_of(first)) {
         names += &format!(", each at the most traffic that met {}", slos(&first.slos));
     }
-    let is_same = choice.sweeps.iter().all(|offer| offer.trace_checksum == first.trace_checksum);
-    let traffic = if is_same { first.trace.clone() } else { "not the same for all".into() };
+    let is_same =
+        choice.sweeps.iter().all(|offer| offer.subject.trace_checksum == first.subject.trace_checksum);
+    let traffic = if is_same { first.subject.trace.clone() } else { "not the same for all".into() };
     let lines = vec![("Compared", names), ("Traffic", traffic), ("Next", next_steps::after_choice(choice))];
     Opening::with_verdict(choice.verdict, "CHEAPEST", &choice.headline, lines)
 }

@@ -6,6 +6,7 @@ use maud::{Markup, html};
 
 use super::chart::{Axis, Chart, Guide, Line, Scale, Series};
 use super::grid::{Entry, Grid, Tone};
+use crate::analysis::capacity::Agreement;
 use crate::analysis::capacity::{CurvePoint, Plan};
 use crate::analysis::{Point, Prediction};
 use crate::fit::ServerModel;
@@ -88,7 +89,8 @@ pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
 
 pub fn traffic(plan: &Plan) -> String {
     let [from, to] = plan.peak_s;
-    let mut peak = format!("the busiest part of {}, from {} to {}", plan.trace, span(from), span(to));
+    let mut peak =
+        format!("the busiest part of {}, from {} to {}", plan.offer.subject.trace, span(from), span(to));
     if plan.load != 1.0 {
         peak += &format!(", times {}", plan.load);
     }
@@ -108,7 +110,11 @@ pub fn facts(plan: &Plan) -> Vec<(&'static str, String)> {
             let mean = f64::from(hourly.iter().sum::<u32>()) / hourly.len() as f64;
             ("by hour", format!("{least} to {most} replicas before spares, {} on average", quantity(mean)))
         });
-    by_hour.into_iter().collect()
+    let cost = super::capacity::costs(&plan.offer).map(|line| ("cost", line));
+    let fit = plan.fit_error.map(|error| {
+        ("fit", format!("the model was off by {} on requests that its fit had not seen", percent(error)))
+    });
+    [cost, by_hour, fit].into_iter().flatten().collect()
 }
 
 pub const FLEETS_NOTE: &str = "These are best guesses, without spares. A plan takes one more replica where the model's error could \
@@ -140,7 +146,7 @@ pub fn fleets(plan: &Plan) -> Grid {
 
 pub fn confirmations(plan: &Plan) -> Grid {
     let rows = plan.confirmations.iter().map(|found| {
-        let tone = if found.agrees() { Tone::Plain } else { Tone::Doubt };
+        let tone = if found.agreement() == Agreement::Agrees { Tone::Plain } else { Tone::Doubt };
         vec![
             (&found.class).into(),
             format!("{} p95", found.metric.label()).into(),
@@ -152,10 +158,10 @@ pub fn confirmations(plan: &Plan) -> Grid {
 }
 
 pub fn tails(plan: &Plan) -> Markup {
-    let results =
-        plan.curves.iter().take(1).flat_map(|point| &point.slos).filter(|result| result.unit == "ms");
+    let results = plan.curves.iter().take(1).flat_map(|point| &point.slos);
     let charts = results.take(MAX_CHARTS).filter_map(|own| {
-        let (_, metric, quantile) = plan.objectives.iter().find(|(slo, ..)| *slo == own.slo)?;
+        let metric = own.slo.metric()?;
+        let quantile = 1.0 - own.slo.allowed_misses()?;
         let of_router = |points: &[CurvePoint]| {
             let point = |point: &CurvePoint| {
                 let result = point
@@ -169,7 +175,7 @@ pub fn tails(plan: &Plan) -> Markup {
         let mut series: Vec<Series> =
             plan.curves.chunk_by(|a, b| a.router == b.router).map(of_router).collect();
         let measured = plan.confirmations.iter().filter(|found| {
-            found.class == own.class && found.metric == *metric && (found.quantile - quantile).abs() < 1e-9
+            found.class == own.class && found.metric == metric && (found.quantile - quantile).abs() < 1e-9
         });
         series.push(Series::named(
             "measured",
@@ -177,7 +183,7 @@ pub fn tails(plan: &Plan) -> Markup {
         ));
         let title = format!("{} · {} p{}", own.class, metric.label(), (quantile * 1e3).round() / 10.0);
         let y = Axis::new(&format!("{} (ms)", metric.label()), Scale::Logarithmic);
-        let guides = vec![Guide::new(Line::Limit, &own.slo, own.limit)];
+        let guides = vec![Guide::new(Line::Limit, &own.slo.to_string(), own.limit)];
         Some(Chart { guides, ..Chart::new(&title, Axis::new("replicas", Scale::Whole), y, series) })
     });
     html! { @for chart in charts { (chart) } }

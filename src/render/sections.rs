@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use super::grid::{Entry, Grid, Tone};
 use super::tasks;
 use crate::analysis::{
-    Caveat, Cell, Distribution, Explanation, Finding, Metric, Prediction, Quality, Report, SloStatus, Status,
-    Summary,
+    Cell, Distribution, Explanation, Metric, Prediction, Quality, Report, SloStatus, Status, Summary,
 };
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
@@ -215,14 +214,6 @@ pub fn quality(quality: &Quality) -> String {
     format!("{}: {}.", quality.status, quality.describe())
 }
 
-pub fn caveat(caveat: &Caveat) -> String {
-    match &caveat.finding {
-        // Such a note has its own remedy, if it needs one.
-        Finding::Input(note) => format!("{note}."),
-        finding => format!("{finding}. {}.", super::wording::remedy(caveat.kind())),
-    }
-}
-
 pub fn slices(explanation: &Explanation) -> Grid {
     let groups = [
         ("prompt", &explanation.by_prompt_length),
@@ -302,8 +293,21 @@ pub fn contents(summary: &Summary) -> String {
         let share = percent(crate::units::share(found.linked, found.requests));
         format!(" {share} of {} were linked to the turn before.", counted(found.requests, "follow-up"))
     });
+    let mut models: Vec<_> = summary.models.iter().collect();
+    models.sort_by_key(|(_, requests)| std::cmp::Reverse(**requests));
+    let with_share = |(model, requests): (&crate::trace::Name, &usize)| {
+        format!("{model} ({})", percent(crate::units::share(*requests, summary.rows)))
+    };
+    let models = match models[..] {
+        [] => String::new(),
+        [(model, _)] => format!(" The model is {model}."),
+        _ => format!(
+            " The models are {}.",
+            super::wording::listed(models.into_iter().map(with_share), 8, |rest| format!("and {rest} more"))
+        ),
+    };
     format!(
-        "A {} of {} over {}{rate}.{warmup} {tokens}{linked}",
+        "A {} of {} over {}{rate}.{warmup} {tokens}{linked}{models}",
         summary.kind,
         counted(summary.rows, "request"),
         span(summary.duration_s)

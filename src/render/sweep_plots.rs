@@ -12,7 +12,7 @@ fn chart(sweep: &Sweep, title: &str, unit: &str, value: impl Fn(&Step) -> Option
     let counted = sweep.steps.iter().filter(|step| step.status != StepStatus::ClientLimited);
     let points = counted.filter_map(|step| Some(Point { x: step.level, y: value(step)? })).collect();
     let levels = [
-        (Line::Passing, "the highest that passed", sweep.max_passing),
+        (Line::Passing, "the highest that passed", sweep.offer.max_passing),
         (Line::Efficient, "the most efficient", sweep.knee),
     ];
     Chart {
@@ -22,7 +22,7 @@ fn chart(sweep: &Sweep, title: &str, unit: &str, value: impl Fn(&Step) -> Option
             .collect(),
         ..Chart::new(
             title,
-            Axis::new(&sweep.subject.over.to_string(), Scale::Linear),
+            Axis::new(&sweep.offer.subject.over.to_string(), Scale::Linear),
             Axis::new(unit, Scale::Linear),
             vec![Series::of(None, points)],
         )
@@ -89,15 +89,16 @@ pub fn server(sweep: &Sweep) -> Markup {
 
 /// A dot for each set-up. The cost is the one by which the cheapest was chosen.
 pub fn cost_against_latency(choice: &Choice) -> Markup {
-    let is_by_fleet = matches!(choice.headline, ChoiceHeadline::Cheapest { fleet_cost: Some(_), .. });
+    let is_by_fleet = matches!(choice.headline.answer, ChoiceHeadline::Cheapest { fleet_cost: Some(_), .. });
     let unit = if is_by_fleet { "the fleet's cost an hour" } else { "cost per 1,000 requests" };
     let chart = |metric: Metric| {
         let dot = |offer: &Offer| {
             let cost =
                 if is_by_fleet { offer.sizing.as_ref()?.hourly_cost } else { offer.cost.cost_per_1000 };
-            let is_cheapest = choice.cheapest.iter().chain(&choice.tied).any(|name| *name == offer.name);
+            let is_cheapest =
+                choice.cheapest.iter().chain(&choice.tied).any(|name| *name == offer.subject.name);
             let point = Point { x: *offer.slowest_p95_ms.get(&metric)?, y: cost? };
-            Some(Series::dot(if is_cheapest { "cheapest" } else { "offer" }, &offer.name, point))
+            Some(Series::dot(if is_cheapest { "cheapest" } else { "offer" }, &offer.subject.name, point))
         };
         let x = Axis::new(&format!("{} p95 of the slowest class (ms)", metric.label()), Scale::Linear);
         let dots = choice.sweeps.iter().filter_map(dot).collect();

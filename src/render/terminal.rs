@@ -58,8 +58,8 @@ pub fn sweep(sweep: &Sweep, style: Style) -> String {
 
 pub fn plan(plan: &Plan, style: Style) -> String {
     let mut screen = Screen::opened(opening::plan(plan), style);
-    screen.grid(&super::plan::fleets(plan));
     if !plan.curves.is_empty() {
+        screen.grid(&super::plan::fleets(plan));
         screen.note(super::plan::FLEETS_NOTE);
     }
     screen.grid(&super::plan::confirmations(plan).at_most(12));
@@ -216,7 +216,7 @@ impl Screen {
         for caveat in caveats.iter().take(in_full) {
             let (label, tone) =
                 if caveat.effect == Effect::Note { ("- ", Tone::Plain) } else { ("! ", Tone::Doubt) };
-            self.labelled(label, tone, &sections::caveat(caveat));
+            self.labelled(label, tone, &super::wording::in_full(caveat));
         }
         let mut others: Vec<String> = caveats
             .iter()

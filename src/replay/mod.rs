@@ -26,7 +26,7 @@ pub use prompt::texts::eval_set::EvalSet;
 pub use run::{Replay, RunOptions};
 pub use send::live::Live;
 use send::target::Target;
-pub use send::target::{SESSION_HEADER, TargetOptions};
+pub use send::target::{OWN_KEY, SESSION_HEADER, TargetOptions, VENDOR_KEYS};
 pub use telemetry::TelemetryOptions;
 pub use workload::Workload;
 use workload::{TemplateKey, Templates};
@@ -34,7 +34,7 @@ use workload::{TemplateKey, Templates};
 use crate::dispatch::{Demand, Overflow};
 use crate::error::{Error, Result};
 use crate::net::ClientOptions;
-use crate::trace::{Part, ReplayRecord, Row, ServerIdentity};
+use crate::trace::{Part, ReplayRecord, ReplicaSign, Row, ServerIdentity, Time};
 
 pub async fn readiness(options: TargetOptions) -> Readiness {
     server::readiness(&Target::new(options)).await
@@ -66,20 +66,10 @@ impl Probed {
         let mut needs: BTreeMap<_, (Needs, BTreeSet<_>)> = BTreeMap::new();
         let add_need = need_adder(workload);
         for (_, row, demand) in workload.schedule.sendable() {
-            let model = target
-                .options
-                .model_for(row.shape.model.as_deref())
-                .or(server.models.first().map(String::as_str));
-            let model = model.ok_or_else(|| {
-                if server.hides_models {
-                    let refusal = server::unauthorised(&target, 401);
-                    return Error::runtime(format!("{refusal}. If the key cannot list models, give --model"));
-                }
-                Error::input(format!(
-                    "the trace names no model and {} lists none. Give one with --model",
-                    target.client.url()
-                ))
-            })?;
+            let model = match target.options.model_for(row.shape.model.as_deref()) {
+                Some(model) => model,
+                None => server.model_for_unnamed(&target, &recorded)?,
+            };
             let key = workload.template_key(&row);
             let (needs, keys) = needs.entry((model.to_string(), key.1)).or_default();
             add_need(needs, &row, demand);
@@ -129,7 +119,7 @@ impl Probed {
     }
 
     pub fn plan(self, workload: Workload) -> Replay {
-        Replay::new(Plan::new(workload, self.templates), self.target, self.server)
+        Replay::new(Plan::new(workload, self.templates, &self.target.options), self.target, self.server)
     }
 
     /// Waits until the server has finished what an earlier run left it. False if it stays busy.
@@ -140,6 +130,26 @@ impl Probed {
             tokio::time::sleep(Duration::from_millis(if requests_were_cut { 5000 } else { 250 })).await;
         }
         said != Some(false)
+    }
+
+    /// A sign that the address leads to several replicas, if there is one.
+    pub async fn sign_of_replicas(&self) -> Option<ReplicaSign> {
+        let mut scraper = telemetry::Scraper::new(&self.target.options, self.server.dialect);
+        scraper.read_repeatedly().await;
+        let record = ReplayRecord { telemetry: scraper.finish(Time::now()), ..self.identity() };
+        if let Some(sign) = record.sign_of_replicas() {
+            return Some(sign);
+        }
+        let template = self
+            .templates
+            .values()
+            .filter(|template| template.api.generates())
+            .min_by_key(|template| &template.model)?;
+        preflight::replicas::count(&self.target, &self.server, template).await
+    }
+
+    pub async fn has_other_users(&self) -> bool {
+        telemetry::Scraper::new(&self.target.options, self.server.dialect).sees_work().await
     }
 
     /// Asks the model that the most generating requests go to. For each question: right, wrong or no answer.
@@ -188,10 +198,9 @@ fn need_adder(workload: &Workload) -> impl Fn(&mut Needs, &Row, Demand) + use<> 
     let has = |role| workload.own_prompts.as_ref().is_some_and(|prompts| prompts.has_role(role));
     let system = has(Part::System);
     let turns = has(Part::Assistant);
-    let follows_agents = workload.schedule.load.follows_agents();
     move |needs, row, demand| {
         needs.add(row, demand);
-        needs.tool_results |= follows_agents && row.shape.parts.contains(&Part::ToolResult);
+        needs.tool_results |= row.shape.parts.contains(&Part::ToolResult);
         needs.system |= system && row.shape.api.has_messages();
         needs.turns |= turns && row.shape.api.has_messages();
     }

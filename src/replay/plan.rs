@@ -2,17 +2,20 @@
 //! and what cannot be reissued as it was recorded.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::preflight::template::Template;
+use super::prompt::fit::losses_on;
 use super::prompt::history::Carried;
 use super::prompt::layout::Layout;
 use super::prompt::lengths::Lengths;
+use super::send::target::TargetOptions;
 use super::workload::{Templates, Workload};
 use crate::dispatch::{Demand, Entry};
 use crate::progress;
 use crate::spill::SpillMap;
-use crate::trace::{Part, Row, prefix};
+use crate::trace::{Loss, Losses, Part, Row, prefix};
 
 pub struct Plan {
     pub workload: Workload,
@@ -20,13 +23,23 @@ pub struct Plan {
     pub lengths: Lengths,
     /// For each row whose reply a follow-up holds.
     carried: SpillMap<Carried>,
+    /// What every request loses on this server.
+    common_losses: Losses,
     /// With the number of requests that each touches.
     pub not_reproduced: BTreeMap<String, u64>,
 }
 
 impl Plan {
-    pub fn new(workload: Workload, templates: Templates) -> Self {
+    pub fn new(workload: Workload, templates: Templates, options: &TargetOptions) -> Self {
+        let mut common_losses = Losses::default();
+        let folds = |template: &Arc<Template>| !template.takes_system || !template.takes_assistant;
+        common_losses
+            .add_if(workload.own_prompts.is_some() && templates.values().any(folds), Loss::FoldedRoles);
+        let recorded: BTreeSet<_> = templates.keys().filter_map(|(model, _)| model.as_deref()).collect();
+        let unmapped = recorded.iter().filter(|model| !options.model_map.contains_key(**model)).count();
+        common_losses.add_if(options.model.is_some() && unmapped > 1, Loss::ModelsMerged);
         let mut plan = Self {
+            common_losses,
             workload,
             templates,
             lengths: Lengths::default(),
@@ -86,16 +99,17 @@ impl Plan {
         let mut counts: BTreeMap<&str, u64> = BTreeMap::new();
         for (entry, demand) in schedule.planned() {
             let row = rows.get(entry.row);
-            demand
-                .not_reproduced(&row, self.template(&row))
-                .for_each(|what| *counts.entry(what).or_default() += 1);
-        }
-        let folds = |template: &Arc<Template>| !template.takes_system || !template.takes_assistant;
-        if self.workload.own_prompts.is_some() && self.templates.values().any(folds) {
-            let requests = schedule.planned().count() as u64;
-            counts.insert("roles that the server refuses or drops, folded into the user's message", requests);
+            let losses = row.all_losses().and(demand.losses).and(self.losses_of(&row));
+            for loss in losses.iter().filter(|loss| loss.is_not_reissued()) {
+                *counts.entry(loss.description()).or_default() += 1;
+            }
         }
         counts.into_iter().map(|(what, requests)| (what.into(), requests)).collect()
+    }
+
+    /// For a row that is sent.
+    fn losses_of(&self, row: &Row) -> Losses {
+        losses_on(self.template(row), row).and(self.common_losses)
     }
 
     pub fn template(&self, row: &Row) -> &Arc<Template> {
@@ -110,7 +124,9 @@ impl Plan {
     /// The run's row for an entry, under this server's model and API, with no measurement yet.
     pub fn blank_row(&self, entry: &Entry, row: Row, demand: Option<Demand>) -> Row {
         let template = self.templates.get(&self.workload.template_key(&row));
+        let losses = demand.map(|_| self.losses_of(&row)).unwrap_or_default();
         let mut row = self.workload.schedule.blank_row(entry, row, demand);
+        row.losses = row.losses.and(losses);
         // Only the server knows how long a real text is.
         if self.workload.own_prompts_for(&row).is_some() {
             row.run.planned_input_tokens = None;

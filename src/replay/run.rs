@@ -38,6 +38,8 @@ pub struct RunOptions {
     pub warmed_salt: Option<String>,
     /// As `max_queue_growth`, where the user has set none. It is no part of the run's flags.
     pub overload_after: Option<Duration>,
+    /// The time that a token took in the warm-up.
+    pub token_time: Option<Duration>,
     pub reset_cache: bool,
     pub start_at: Option<Time>,
     pub labels: BTreeMap<String, String>,
@@ -110,6 +112,7 @@ impl Replay {
             started: units::timestamp(options.start_at.unwrap_or_default().max(Time::now()).0),
             planned: self.plan.workload.schedule.entries.len() as u64,
             ended: UNFINISHED.into(),
+            warm_up_token_ms: options.token_time.map(|time| time.as_secs_f64() * 1e3),
             ..super::identity(&self.target, &self.server, &self.plan.templates)
         }
     }
@@ -252,7 +255,6 @@ impl Replay {
             ("load", Some(load.factor.to_string())),
             ("max-gap", load.max_gap.map(seconds)),
             ("max-pause", load.max_pause.map(seconds)),
-            ("legacy-pacing", (!load.follows_agents() && schedule.has_follow_ups()).then(String::new)),
             ("stream", self.plan.workload.is_streamed.then(String::new)),
             (
                 "session-header",
@@ -282,9 +284,8 @@ impl Replay {
     }
 }
 
-/// Shards of different releases must agree on this, so the text that is hashed never changes.
+/// Equal for shards that agreed on the trace, the load, the salt and the start.
 fn shard_group(options: &RunOptions, checksum: &str, flags: &BTreeMap<String, String>) -> u32 {
-    let start_us = options.start_at.unwrap_or_default().0;
-    let agreed = format!("(Time({start_us}), {:?}, {checksum:?}, {flags:?})", options.salt);
-    (seed::of_text(&agreed) >> 33) as u32
+    let agreed = serde_json::json!([options.start_at, options.salt, checksum, flags]);
+    (seed::of_text(&agreed.to_string()) >> 33) as u32
 }

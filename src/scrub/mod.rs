@@ -56,12 +56,6 @@ impl HashKey {
         Ok(Self::of(bytes.trim_ascii()))
     }
 
-    /// For a log, which must give the same hashes whenever it is read. Only those who have the log know its start.
-    pub fn of_log(start: &[u8]) -> Self {
-        // HMAC takes the SHA-256 of a long key, which without the tag would be the checksum that a run stores.
-        Self::of(&[b"log\0", start].concat())
-    }
-
     /// The hash of the name of a session or an agent.
     pub fn of_name(&self, name: &str) -> u64 {
         self.keyed.of_name(name)

@@ -112,7 +112,8 @@ impl Object {
         if content.len() as u64 == PART_BYTES {
             return self.write_in_parts(content, next_part);
         }
-        self.call(async move |bucket, key| {
+        let sent = content.clone();
+        let written = self.call(async move |bucket, key| {
             let mode = if existing == Existing::Keep { PutMode::Create } else { PutMode::Overwrite };
             match bucket.put_opts(&key, content.clone().into(), mode.into()).await {
                 // A store without conditional writes; the look above has to do.
@@ -122,7 +123,25 @@ impl Object {
                 written => written,
             }
             .map(drop)
-        })
+        });
+        match written {
+            // A try that was stored but answered with an error makes the next try find our own object.
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists && self.holds(&sent) => Ok(()),
+            written => written,
+        }
+    }
+
+    /// For an object that was not there a moment ago. Its size decides if the store does not give its content back.
+    fn holds(&self, content: &Bytes) -> bool {
+        let length = content.len() as u64;
+        let found = self.call(async |bucket, key| bucket.head(&key).await);
+        if !found.is_ok_and(|found| found.size == length) {
+            return false;
+        }
+        match self.call(async move |bucket, key| bucket.get_range(&key, 0..length).await) {
+            Ok(stored) => stored == content,
+            Err(_) => true,
+        }
     }
 
     fn write_in_parts(

@@ -31,18 +31,6 @@ impl Lengths {
         Self { form: Form::Even, min: length, max: length }
     }
 
-    /// A part of `ClassSpec::fingerprint`.
-    pub(super) fn fingerprint(self) -> String {
-        let form = match self.form {
-            Form::Even => "Even".into(),
-            Form::Normal { mean, stdev } => format!("Normal {{ mean: {mean:?}, stdev: {stdev:?} }}"),
-            Form::LogNormal { median, sigma } => {
-                format!("LogNormal {{ median: {median:?}, sigma: {sigma:?} }}")
-            }
-        };
-        format!("Lengths {{ form: {form}, min: {}, max: {} }}", self.min, self.max)
-    }
-
     /// `sigma` is the standard deviation of the logarithm.
     pub fn log_normal(median: u32, sigma: f64) -> Self {
         Self::bounded(Form::LogNormal { median: median.into(), sigma }, None, None)

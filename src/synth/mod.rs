@@ -69,15 +69,6 @@ impl ClassSpec {
         }
     }
 
-    /// Stored sweeps hold a hash of this text, so it keeps the words of the first release.
-    pub fn fingerprint(&self) -> String {
-        let Self { name, weight, prefix_tokens, prefixes, tools, think_seconds, cancel, stream, .. } = self;
-        let [input, output, turns] = [self.input, self.output, self.turns].map(Lengths::fingerprint);
-        format!(
-            "ClassSpec {{ name: {name:?}, weight: {weight:?}, prefix_tokens: {prefix_tokens}, prefixes: {prefixes}, tools: {tools}, input: {input}, output: {output}, turns: {turns}, think_seconds: {think_seconds:?}, cancel: {cancel:?}, stream: {stream} }}"
-        ) + &self.tool_seconds.map(|seconds| format!(" with tools of {seconds:?} s")).unwrap_or_default()
-    }
-
     fn shares_text(&self) -> bool {
         self.prefix_tokens > 0 || self.tools > 0 || self.turns.max() > 1
     }

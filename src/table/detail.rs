@@ -16,9 +16,8 @@ impl Detail {
             "gaps_us" => self.gaps,
             // What only a replay or a copy has a use for goes with the hashes.
             "prefix_hashes" | "part_bytes" | "image_widths" | "image_heights" | "reply_hash"
-            | "block_tokens" | "session" | "parent_id" | "tool_choice" | "structured" | "reasoning"
-            | "server_state" | "reasoning_tokens" | "first_text_us" | "adapter" | "base64" | "dimensions"
-            | "options" | "reply_keys" | "parent_keys" | "made_calls" | "agent_hash"
+            | "block_tokens" | "parent_id" | "structured" | "reasoning_tokens" | "first_text_us"
+            | "adapter" | "base64" | "dimensions" | "reply_keys" | "parent_keys" | "agent_hash"
             | "parent_agent_hash" => self.prefix_hashes,
             _ => true,
         }

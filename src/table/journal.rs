@@ -13,7 +13,7 @@ use serde_json::{Deserializer, Map, Value};
 use super::repeats::{Expander, Repeat, Shortener};
 
 use crate::error::{ReadError, excerpt};
-use crate::trace::{COLUMNS, FORMAT_VERSION, Manifest, Row};
+use crate::trace::{COLUMNS, FORMAT_VERSION, Manifest, Missing, Row};
 
 const EXTENSION: &str = "journal";
 /// How the line of a long prompt begins. A release that lacks this field leaves the journal unsealed.
@@ -144,7 +144,9 @@ impl<R: BufRead> Reader<R> {
         })
     }
 
+    /// The row counts the lines that were left out just before it among its missing requests.
     pub fn next_row(&mut self) -> io::Result<Option<Row>> {
+        let left_out_before = self.damaged_lines + self.unknown_lines;
         loop {
             self.line.clear();
             self.source.read_until(b'\n', &mut self.line)?;
@@ -152,9 +154,11 @@ impl<R: BufRead> Reader<R> {
                 return Ok(None);
             }
             let repeat = self.take_repeat();
-            if let Some(mut row) = serde_json::from_slice(&self.line).ok().or_else(|| self.salvage()) {
+            if let Some(mut row) = serde_json::from_slice::<Row>(&self.line).ok().or_else(|| self.salvage()) {
                 // If the start of its layout was on a damaged line, the row keeps all but that.
                 repeat.and_then(|repeat| self.expander.expand(repeat, &mut row.shape));
+                let dropped_requests = (self.damaged_lines + self.unknown_lines - left_out_before) as u32;
+                row.missing.add(Missing { dropped_requests, ..Missing::default() });
                 return Ok(Some(row));
             }
         }

@@ -326,6 +326,8 @@ pub mod tests {
             ("tool_choice", "required"),
             ("parts", "[system, user]"),
             ("options", "[logprobs]"),
+            ("losses", "[refused, dimensions]"),
+            ("sample_share", "0.25"),
         ];
         let mut row = Row::default();
         for (column, number) in COLUMNS.iter().zip(100..) {

@@ -45,14 +45,15 @@ pub fn between(rows: &Rows, since: Option<Bound>, until: Option<Bound>) -> Rows 
 /// Keeps whole sessions, about `share` of the work, and gives the share that they really are.
 pub fn sample(rows: &Rows, share: f64, seed: u64) -> (Rows, f64) {
     let picks = share::pick(rows, &sessions::link(rows), share, seed);
-    let kept: Rows = rows
-        .iter()
-        .zip(picks)
-        .filter_map(|(row, is_picked)| (is_picked && share > 0.0).then_some(row))
-        .collect();
+    let mut picks = picks.into_iter();
+    let kept = rows.filtered(|_| picks.next() == Some(true) && share > 0.0);
     let work = |rows: &Rows| rows.iter().map(|row| Work::of(&row)).sum::<Work>();
     let share = work(&kept).share_of(work(rows));
-    (kept, share)
+    let marked = |row: Row| {
+        let of_all_traffic = row.sample_share.unwrap_or(1.0) * share;
+        Row { sample_share: (of_all_traffic > 0.0 && of_all_traffic < 1.0).then_some(of_all_traffic), ..row }
+    };
+    (kept.iter().map(marked).collect(), share)
 }
 
 /// Fills in each row's session, parent and task. A session that has no name is known by its first request's `id`.
@@ -110,7 +111,8 @@ pub fn peak(rows: &Rows, window: Duration, by: Busy) -> Rows {
         }
         weight -= own_weight;
     }
-    rows.range(best.1).collect()
+    // The true peak may be among the requests that are missing, wherever they are.
+    rows.sharing_missing().skip(best.1.start).take(best.1.len()).collect()
 }
 
 /// Spreads rows that share a timestamp evenly over the clock tick that follows it, and never past the

@@ -35,6 +35,19 @@ pub fn micros(array: &dyn Array) -> Option<Vec<Option<i64>>> {
     })
 }
 
+/// Whether the column is of floats, and has one so large that its last digits were lost.
+pub fn has_rounded_floats(array: &dyn Array) -> bool {
+    match array.data_type() {
+        DataType::Float64 => {
+            array.as_primitive::<Float64Type>().iter().flatten().any(|number| number.abs() > 2f64.powi(53))
+        }
+        DataType::Float32 => {
+            array.as_primitive::<Float32Type>().iter().flatten().any(|number| number.abs() > 2f32.powi(24))
+        }
+        _ => false,
+    }
+}
+
 /// A duration counts in microseconds, and a fraction is rounded. `None` if a value is no number.
 pub fn whole_numbers(array: &dyn Array) -> Option<Vec<Option<i128>>> {
     // pandas stores an integer column that has gaps as floats, with NaN in the gaps.

@@ -1,5 +1,6 @@
 //! Workload classes: the user's rules, and the automatic class of a request that no rule names.
 
+use std::collections::HashSet;
 use std::collections::{BTreeMap, HashMap};
 
 use serde::Deserialize;
@@ -53,21 +54,69 @@ fn application_name(hash: u64) -> String {
     format!("app-{:08x}", hash >> 32)
 }
 
-/// A class from what a person would tell requests apart by: `chat-short`, `tools-long`, `embeddings`.
-pub fn automatic(row: &Row) -> String {
-    let kind = match row.shape.api {
-        Api::Embeddings | Api::OllamaEmbed => return "embeddings".into(),
-        Api::Rerank => return "rerank".into(),
+/// What kind of request it is, whatever its length.
+pub fn kind(row: &Row) -> &'static str {
+    match row.shape.api {
+        Api::Embeddings | Api::OllamaEmbed => "embeddings",
+        Api::Rerank => "rerank",
         _ if row.shape.tools > 0 => "tools",
         _ if row.shape.parts.iter().any(|part| part.is_media()) => "media",
         api if api.has_messages() => "chat",
         _ => "completion",
-    };
+    }
+}
+
+/// A class from what a person would tell requests apart by: `chat-short`, `tools-long`, `embeddings`.
+pub fn automatic(row: &Row) -> String {
+    let kind = kind(row);
+    if !row.shape.api.generates() {
+        return kind.into();
+    }
     match row.asked_input() {
         None => format!("{kind}-unknown"),
         Some(..MEDIUM_FROM) => format!("{kind}-short"),
         Some(MEDIUM_FROM..LONG_FROM) => format!("{kind}-medium"),
         Some(LONG_FROM..) => format!("{kind}-long"),
+    }
+}
+
+/// The name of the part of a class that goes to one model: `chat-short@llama-8b`.
+pub fn with_model(class: &str, model: &str) -> Name {
+    format!("{class}@{model}").into()
+}
+
+/// Whether `class` is the one that the user has named, or its part for one model.
+pub fn includes(named: &str, class: &str) -> bool {
+    class.strip_prefix(named).is_some_and(|rest| rest.is_empty() || rest.starts_with('@'))
+}
+
+/// Finds the classes that hold several models. Pooled, a small model's loss would hide behind a large one's latency.
+#[derive(Default)]
+pub struct ModelSplit {
+    first_models: HashMap<Name, Name>,
+    mixed: HashSet<Name>,
+}
+
+impl ModelSplit {
+    pub fn splits_any(&self) -> bool {
+        !self.mixed.is_empty()
+    }
+
+    pub fn add(&mut self, class: &Name, model: Option<&Name>) {
+        let Some(model) = model else { return };
+        match self.first_models.get(class) {
+            Some(first) if first != model => drop(self.mixed.insert(class.clone())),
+            Some(_) => {}
+            None => drop(self.first_models.insert(class.clone(), model.clone())),
+        }
+    }
+
+    /// The class in which a request is judged.
+    pub fn class_of(&self, class: &Name, model: Option<&Name>) -> Name {
+        match model {
+            Some(model) if self.mixed.contains(class) => with_model(class, model),
+            _ => class.clone(),
+        }
     }
 }
 
@@ -177,7 +226,7 @@ impl Classes {
 }
 
 /// Matches a pattern in which `*` stands for any text.
-fn matches(pattern: &str, text: &str) -> bool {
+pub(super) fn matches(pattern: &str, text: &str) -> bool {
     let Some((head, tail)) = pattern.split_once('*') else { return pattern == text };
     let (middle, last) = tail.rsplit_once('*').unwrap_or(("", tail));
     let inner = text.strip_prefix(head).and_then(|rest| rest.strip_suffix(last));

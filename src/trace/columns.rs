@@ -152,6 +152,11 @@ columns! {
     session_turn in run,
     unknown_output in served,
     predicted in run,
+    served_choices in served,
+    losses,
+    sample_share,
+    dropped_requests in missing,
+    unreadable_requests in missing,
 }
 
 impl<'a> Deserialize<'a> for Row {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Int64Type, UInt16Type, UInt32Type, UInt64Type};
 use arrow_array::{
-    Array, ArrayRef, ArrowPrimitiveType, BooleanArray, ListArray, PrimitiveArray, StringArray,
+    Array, ArrayRef, ArrowPrimitiveType, BooleanArray, Float64Array, ListArray, PrimitiveArray, StringArray,
     TimestampMicrosecondArray,
 };
 use arrow_buffer::OffsetBuffer;
@@ -19,9 +19,10 @@ use serde_json::Value;
 
 use super::any_type;
 use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
+use super::loss::Loss;
 use super::row::Name;
 use super::time::Time;
-use crate::error::excerpt;
+use crate::error::form_of;
 use crate::keyword::Keyword;
 use crate::units;
 
@@ -29,6 +30,8 @@ pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
+const ROUNDED: &str = "its 64-bit numbers were turned into floats, which rounds them. \
+    In pandas, read the original again with dtype_backend=\"pyarrow\"";
 const NULL_IN_LIST: &str = "a list holds a null";
 
 /// A single value. Columns hold it plain, optional or in lists.
@@ -141,7 +144,7 @@ impl<T: Scalar> Field for Vec<T> {
 
     fn from_text(text: &str) -> Result<Self, String> {
         let inner = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
-        let inner = inner.ok_or_else(|| format!("{} is not a list such as [1, 2]", excerpt(text)))?;
+        let inner = inner.ok_or_else(|| format!("{} is not a list such as [1, 2]", form_of(text)))?;
         let items = inner.split([',', ' ', '\n', '\r', '\t']).filter(|item| !item.is_empty());
         items.map(|item| T::parse(item.trim_matches(['"', '\'']))).collect()
     }
@@ -159,6 +162,9 @@ fn misfit(array: &dyn Array, wanted: &DataType) -> String {
 fn integers<A: ArrowPrimitiveType<Native: TryFrom<i128>>>(
     array: &ArrayRef,
 ) -> Result<PrimitiveArray<A>, String> {
+    if any_type::has_rounded_floats(array) {
+        return Err(ROUNDED.into());
+    }
     let narrowed = |number: Option<i128>| number.map(A::Native::try_from).transpose().ok();
     let converted = || any_type::whole_numbers(array)?.into_iter().map(narrowed).collect();
     array.as_primitive_opt().cloned().or_else(converted).ok_or_else(|| misfit(array, &A::DATA_TYPE))
@@ -208,8 +214,12 @@ macro_rules! integer_scalars {
             }
 
             fn parse(text: &str) -> Result<Self, String> {
-                text.strip_suffix(".0").unwrap_or(text).parse().map_err(|_| {
-                    format!("{} is not a whole number from {} to {}", excerpt(text), Self::MIN, Self::MAX)
+                let is_float = text.contains(['.', 'e', 'E']);
+if is_float && text.parse::<f64>().is_ok_and(|number| number.abs() > 2f64.powi(53)) {
+    return Err(ROUNDED.into());
+}
+text.strip_suffix(".0").unwrap_or(text).parse().map_err(|_| {
+                    format!("{} is not a whole number from {} to {}", form_of(text), Self::MIN, Self::MAX)
                 })
             }
         }
@@ -234,7 +244,23 @@ macro_rules! keyword_scalars {
         }
     )*};
 }
-keyword_scalars!(Api, Outcome, CountSource, Reason, Part, ToolChoice, RequestOption);
+keyword_scalars!(Api, Loss, Outcome, CountSource, Reason, Part, ToolChoice, RequestOption);
+
+impl Scalar for f64 {
+    fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {
+        Arc::new(values.map(|value| value.copied()).collect::<Float64Array>())
+    }
+
+    /// pandas has NaN in place of a null.
+    fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
+        let numbers = texts(array, Self::parse)?;
+        Ok(numbers.into_iter().map(|number| number.filter(|number| !number.is_nan())).collect())
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        text.replace(',', ".").parse().map_err(|_| format!("{} is no number", form_of(text)))
+    }
+}
 
 impl Scalar for bool {
     fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {
@@ -255,7 +281,7 @@ impl Scalar for bool {
         match text.to_ascii_lowercase().as_str() {
             "true" | "t" | "yes" | "y" | "1" => Ok(true),
             "false" | "f" | "no" | "n" | "0" => Ok(false),
-            _ => Err(format!("{} is neither true nor false", excerpt(text))),
+            _ => Err(format!("{} is neither true nor false", form_of(text))),
         }
     }
 }
@@ -304,7 +330,7 @@ impl Scalar for Time {
     fn parse(text: &str) -> Result<Self, String> {
         let time = text.parse::<jiff::Timestamp>();
         time.map(|time| Self(time.as_microsecond()))
-            .map_err(|_| format!("{} is not a time such as 2026-01-31T09:00:00Z", excerpt(text)))
+            .map_err(|_| format!("{} is not a time such as 2026-01-31T09:00:00Z", form_of(text)))
     }
 
     fn json(&self) -> Value {

@@ -90,9 +90,30 @@ pub struct ReplayRecord {
     pub serving_afterwards: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub telemetry: Option<Telemetry>,
+    /// The time that a token took in the warm-up before the run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warm_up_token_ms: Option<f64>,
+}
+
+/// Why an address seems to lead to several replicas.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReplicaSign {
+    /// The server says that it has so many workers or ranks.
+    Published(u32),
+    /// One prompt missed the cache so many times before it was found there.
+    Caches(u32),
+    /// Its counters rise and fall, or count only a part of the requests.
+    Counters,
 }
 
 impl ReplayRecord {
+    pub fn sign_of_replicas(&self) -> Option<ReplicaSign> {
+        if let Some(replicas) = self.setting(Setting::Replicas) {
+            return Some(ReplicaSign::Published(replicas as u32));
+        }
+        self.telemetry.as_ref()?.several_servers.then_some(ReplicaSign::Counters)
+    }
     /// As the server's own route or its page of metrics gave it.
     pub fn setting(&self, setting: Setting) -> Option<f64> {
         let name = setting.to_string();

@@ -4,8 +4,10 @@ pub mod any_type;
 pub mod classes;
 mod columns;
 pub mod field;
+pub mod filter;
 pub mod held_state;
 mod keywords;
+mod loss;
 mod manifest;
 pub mod names;
 mod packing;
@@ -22,7 +24,10 @@ mod time;
 pub use columns::{COLUMNS, Column};
 pub use field::{Names, Scalar};
 pub use keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
-pub use manifest::{CacheCount, FORMAT_VERSION, Manifest, ReplayRecord, ServerIdentity, UNFINISHED};
+pub use loss::{Harm, Loss, Losses, Missing};
+pub use manifest::{
+    CacheCount, FORMAT_VERSION, Manifest, ReplayRecord, ReplicaSign, ServerIdentity, UNFINISHED,
+};
 pub use row::{
     MAX_REQUESTS, MAX_TOKENS, Measurement, Name, REPLAY_VERSION, Row, RunInfo, Shape, VERSION_BEFORE_TASKS,
     key_in_copy,

@@ -39,28 +39,35 @@ pub fn looks_like_a_label(text: &str, max_bytes: usize) -> bool {
 
 /// A model may also be a path, as vLLM names one, or have a version after `@`, as Vertex AI's have.
 fn looks_like_a_model(text: &str) -> bool {
-    let name = text.strip_prefix(['/', '@']).unwrap_or(text).replace('+', "-");
+    let name = text.trim_start_matches(['.', '/']);
+    let name = name.strip_prefix('@').unwrap_or(name).replace('+', "-");
     let (name, version) = name.split_once('@').unwrap_or((&name, ""));
     let is_version = version.chars().all(|c| c.is_ascii_digit()) || ["latest", "default"].contains(&version);
     is_version && text.len() <= MAX_MODEL_BYTES && looks_like_a_label(name, MAX_MODEL_BYTES)
 }
 
-/// The name under which a server answered. One that is no name, such as a file's path, still has to be
-/// told from another.
+/// The rule for a model that a client or a server sends. A path into someone's home folder has their name.
+pub fn looks_like_a_sent_model(text: &str) -> bool {
+    let is_in_a_home = text.starts_with("/home/") || text.starts_with("/Users/");
+    text.is_ascii() && !text.contains(' ') && !is_in_a_home && looks_like_a_model(text)
+}
+
+/// The name under which a server answered. One that is no name still has to be told from another.
 pub fn of_served_model(text: &str) -> Name {
-    if looks_like_a_name(text, MAX_MODEL_BYTES) {
+    if looks_like_a_sent_model(text) {
         text.into()
     } else {
         format!("model-{:06x}", seed::of_text(text) >> 40).into()
     }
 }
 
-/// Numbers the classes that may not stay, so that they stay apart, and leaves such models out.
+/// Numbers the classes and the models whose names may not stay, so that they stay apart.
 pub struct NameFilter {
     fault: &'static str,
     is_class: fn(&str) -> bool,
     is_model: fn(&str) -> bool,
     numbered: HashMap<Name, Name>,
+    numbered_models: HashMap<Name, Name>,
     changed_rows: usize,
 }
 
@@ -83,12 +90,18 @@ impl NameFilter {
             is_class: is_no_key,
             is_model: is_no_key,
             numbered: HashMap::default(),
+            numbered_models: HashMap::default(),
             changed_rows: 0,
         }
     }
 
     pub fn apply(&mut self, row: &mut Row) {
         let model = row.shape.model.take_if(|model| !(self.is_model)(model));
+        if let Some(model) = &model {
+            let number = self.numbered_models.len() + 1;
+            let numbered = self.numbered_models.entry(model.clone());
+            row.shape.model = Some(numbered.or_insert_with(|| format!("model-{number}").into()).clone());
+        }
         let renames = !row.class.is_empty() && !(self.is_class)(&row.class);
         if renames {
             let number = self.numbered.len() + 1;
@@ -112,11 +125,7 @@ impl NameFilter {
 
     pub fn note(&self) -> Option<String> {
         let rows = counted(self.changed_rows, "row");
-        (self.changed_rows > 0).then(|| {
-            format!(
-                "the names in {rows} {}, so such a class is numbered and such a model left out",
-                self.fault
-            )
-        })
+        (self.changed_rows > 0)
+            .then(|| format!("the names in {rows} {}, so such a class or model is numbered", self.fault))
     }
 }

@@ -72,6 +72,16 @@ impl Packed for bool {
     }
 }
 
+impl Packed for f64 {
+    fn pack(&self, out: &mut Vec<u8>) {
+        self.to_bits().pack(out);
+    }
+
+    fn unpack(bytes: &mut &[u8]) -> Self {
+        Self::from_bits(u64::unpack(bytes))
+    }
+}
+
 impl Packed for Time {
     fn pack(&self, out: &mut Vec<u8>) {
         self.0.pack(out);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
+use super::loss::{Losses, Missing};
 use super::prefix::blocks_in;
 use super::time::Time;
 use crate::seed;
@@ -18,7 +19,7 @@ pub const MAX_REQUESTS: usize = 50_000_000;
 
 /// How this release samples and times a replay. The first release, whose runs have no such column, is 1.
 pub const REPLAY_VERSION: u16 = 3;
-/// Up to this version a follow-up went at its recorded time or its parent's end, with tool results as user text.
+/// Runs up to this version have no tool times, and so no times of tasks.
 pub const VERSION_BEFORE_TASKS: u16 = 2;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,6 +32,10 @@ pub struct Row {
     pub shape: Shape,
     pub served: Measurement,
     pub run: RunInfo,
+    pub losses: Losses,
+    /// The share of the traffic that its table kept, if that is a sample.
+    pub sample_share: Option<f64>,
+    pub missing: Missing,
 }
 
 /// The form of a request, which a replay reissues.
@@ -136,6 +141,8 @@ pub struct Measurement {
     pub gaps_us: Vec<u32>,
     /// The reply had output of a kind that this release does not know.
     pub unknown_output: bool,
+    /// How many choices the reply had, if that is fewer than were asked for.
+    pub served_choices: Option<u32>,
 }
 
 /// What a run planned for a request, and how it kept to that. It is empty in a recording.
@@ -193,6 +200,16 @@ impl Row {
     pub fn sequences(&self) -> u32 {
         let prompts = self.shape.parts.iter().filter(|part| **part == Part::Input).count().max(1);
         self.shape.n.unwrap_or(1).max(1).saturating_mul(prompts as u32)
+    }
+
+    /// How many sequences its output tokens belong to.
+    pub fn served_sequences(&self) -> u32 {
+        self.served.served_choices.unwrap_or_else(|| self.sequences()).max(1)
+    }
+
+    /// Whether it has tools, and no part of its prompt says how large they are.
+    pub fn lacks_size_of_tools(&self) -> bool {
+        self.shape.tools > 0 && self.shape.api.has_messages() && !self.shape.parts.contains(&Part::Tools)
     }
 
     /// Whether the prompt shows that a request came before it.
@@ -281,6 +298,12 @@ impl Row {
             if let Some(us) = us.filter(|us| !(0..YEAR_US).contains(us)) {
                 return Err(format!("{column} is {us}, which no request can take. Mend or remove the row"));
             }
+        }
+        if self.sample_share.is_some_and(|share| !(share > 0.0 && share <= 1.0)) {
+            return Err(
+                "sample_share is not above 0 and at most 1. Give the share that was kept, or leave it empty"
+                    .into(),
+            );
         }
         if self.shape.block_tokens == Some(0) {
             return Err("block_tokens is 0. Give the tokens in a block, or leave it empty".into());

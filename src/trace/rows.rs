@@ -6,6 +6,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::keywords::Part;
+use super::loss::Missing;
 use super::row::{Name, Row};
 use super::time::Time;
 use crate::spill::{self, Cursor, SpillVec};
@@ -40,6 +41,7 @@ pub struct Contents {
     /// A session's name, or a tool's result.
     pub has_signs_of_sessions: bool,
     pub may_have_parents: bool,
+    pub missing: Missing,
 }
 
 impl Contents {
@@ -54,6 +56,7 @@ impl Contents {
         let shape = &row.shape;
         self.may_have_parents |= shape.parent_id.or(shape.reply_hash).or(shape.parent_agent_hash).is_some()
             || !shape.reply_keys.is_empty();
+        self.missing.add(row.missing);
         self.has_server_state |= shape.server_state;
         self.has_signs_of_sessions |= shape.session.is_some() || shape.parts.contains(&Part::ToolResult);
         self.has_hashes |= !row.shape.prefix_hashes.is_empty();
@@ -102,6 +105,24 @@ impl Rows {
     pub fn range(&self, range: Range<usize>) -> impl Iterator<Item = Row> + Clone {
         let mut cursor = self.cursor();
         self.places.range(range).map(move |place| cursor.at(place))
+    }
+
+    /// The rows, with the count of missing requests shared evenly among them. Any part of them then has its share.
+    pub fn sharing_missing(&self) -> impl Iterator<Item = Row> + Clone {
+        let missing = self.contents.missing;
+        self.iter()
+            .enumerate()
+            .map(move |(index, row)| Row { missing: missing.part_of_row(index, self.len()), ..row })
+    }
+
+    /// The rows that `keeps` picks. They get their share of the missing requests, which could be of any kind.
+    pub fn filtered(&self, mut keeps: impl FnMut(&Row) -> bool) -> Self {
+        let kept: Self = self.iter().filter(|row| keeps(row)).collect();
+        if self.contents.missing == Missing::default() {
+            return kept;
+        }
+        let missing = |index| self.contents.missing.part_of_row(index, self.len());
+        kept.iter().enumerate().map(|(index, row)| Row { missing: missing(index), ..row }).collect()
     }
 
     /// For a caller that must own its iterator.

@@ -47,6 +47,8 @@ keywords! {
         KvTokens = "kv_tokens",
         BlockTokens = "block_tokens",
         PrefixCaching = "prefix_caching",
+        /// The workers or data-parallel ranks behind the address. It is set only if there are several.
+        Replicas = "replicas",
     }
 }
 
@@ -65,6 +67,9 @@ pub struct Telemetry {
     /// Seconds since the run's first request, and the value then. A counter starts from zero.
     pub series: BTreeMap<Signal, Vec<(f64, f64)>>,
     pub counter_was_reset: bool,
+    /// The counters rose and fell, as those of several replicas behind a balancer do.
+    #[serde(skip_serializing_if = "super::field::is_default")]
+    pub several_servers: bool,
     /// As the names of its metrics show.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub engine: Option<Engine>,

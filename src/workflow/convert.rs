@@ -6,7 +6,7 @@ use crate::error::{Error, Result, unknown_name};
 use crate::progress;
 use crate::table::export::Format;
 use crate::table::select::{self, Bound, Busy};
-use crate::trace::classes::{Automatic, ClassBy, Classes};
+use crate::trace::classes::{self, Automatic, ClassBy, Classes};
 use crate::trace::{Manifest, Outcome, Reason, Row, Rows, Table};
 use crate::units::{counted, percent};
 
@@ -85,10 +85,14 @@ impl Steps<'_> {
 
     fn of_classes(&self, rows: &Rows) -> Result<Rows> {
         let present: Vec<&str> = rows.contents().classes.iter().map(|class| &**class).collect();
-        if let Some(unknown) = self.only_classes.iter().find(|class| !present.contains(&class.as_str())) {
+        if let Some(unknown) = self
+            .only_classes
+            .iter()
+            .find(|named| !present.iter().any(|class| classes::includes(named, class)))
+        {
             return Err(Error::input(format!("--class: {}", unknown_name("class", unknown, &present))));
         }
-        Ok(rows.iter().filter(|row| self.only_classes.iter().any(|class| **class == *row.class)).collect())
+        Ok(rows.filtered(|row| self.only_classes.iter().any(|class| classes::includes(class, &row.class))))
     }
 
     fn fit_format(&self, table: &mut Table) {
@@ -111,11 +115,12 @@ impl Steps<'_> {
                 "this run is incomplete. Since {format} has no manifest to say so, a last row that was skipped as interrupted stands for the missing requests"
             ));
         }
-        if let Some(share) = table.manifest.sample.filter(|_| format != Format::Parquet) {
+        let is_for_peers = !format.holds(&Row::default());
+        if let Some(share) = table.manifest.sample.filter(|_| is_for_peers) {
             table.notes.push(format!(
-                "{format} cannot hold the fact that this is {} of the traffic, so a sweep of it sizes too small a fleet. Write Parquet, or give the sweep --peak-rate",
-                percent(share)
-            ));
+        "{format} cannot hold the fact that this is {} of the traffic, so whatever reads it takes it for the whole",
+        percent(share)
+    ));
         }
     }
 }

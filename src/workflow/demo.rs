@@ -8,8 +8,10 @@ use super::Watcher;
 use super::plan::{self, Planner};
 use super::runner::{RealServer, Runner, run_and_store};
 use crate::analysis::capacity::{Fleet, Plan};
+use crate::analysis::capacity::{Over, Subject};
 use crate::analysis::{Criteria, Measured, Slo};
 use crate::dispatch::Load;
+use crate::dispatch::Overflow;
 use crate::error::{Error, Result};
 use crate::fit;
 use crate::import::{self, ReadOptions};
@@ -141,15 +143,25 @@ pub fn plan(out: &OutputFolder, watcher: &dyn Watcher) -> Result<Plan> {
     out.file(plan::MODEL_FILE).write_text(&crate::render::json(&model))?;
     let trace = open("trace")?;
     let slos = ["ttft:p95<250ms", "tpot:p95<80ms"].map(|slo| Slo::parse(slo).expect("it is an SLO"));
-    let planner = Planner {
+    let criteria = Criteria { slos: slos.into(), ..Criteria::default() };
+    let subject = Subject {
         name: "demo".into(),
+        over: Over::Load,
+        trace: trace.origin.clone(),
+        trace_checksum: trace.checksum.clone(),
+        pacing: "the trace's times".into(),
+        router: Some(Router::Prefix.to_string()),
+        predicted: true,
+    };
+    let planner = Planner {
+        subject,
         trace: &trace,
-        checksum: trace.checksum.clone(),
-        pacing: &|_| "the trace's times".into(),
+        overflow: Overflow::Stop,
         load: Load { factor: 3.0, ..Load::default() },
         router: Router::Prefix,
-        fleet: Fleet { hourly_cost: Some(4.0), gpus_per_replica: 1.0, ..Fleet::default() },
-        criteria: &Criteria { slos: slos.into(), ..Criteria::default() },
+        fleet: Fleet { hourly_cost: Some(4.0), ..Fleet::default() },
+        criteria: &criteria,
+        modelled: criteria.clone(),
         watcher,
     };
     planner.with_model(&model)

@@ -3,6 +3,7 @@
 pub mod check;
 pub mod convert;
 pub mod demo;
+mod fill;
 pub mod outline;
 pub mod plan;
 pub mod predict;
@@ -16,6 +17,7 @@ pub mod sweep;
 #[cfg(test)]
 mod tests;
 pub mod trend;
+pub mod unmodelled;
 
 use std::sync::Arc;
 

@@ -1,8 +1,9 @@
 //! What a run will ask of its server, in a few lines.
 
-use crate::analysis;
+use crate::analysis::{self, Caveat, Claim, Criteria, Effect, LossTally};
 use crate::dispatch::Schedule;
 use crate::trace::share::Work;
+use crate::trace::{Loss, Losses, Reason};
 use crate::units::{count, counted, percent, quantity, span};
 
 pub fn outline(schedule: &Schedule) -> Vec<String> {
@@ -46,4 +47,21 @@ pub fn outline(schedule: &Schedule) -> Vec<String> {
         lines.push(format!("{} more will be skipped", count(schedule.entries.len() - requests)));
     }
     lines
+}
+
+/// The losses that withhold a pass and are known before any server is.
+pub fn foreseen_doubts(schedule: &Schedule, criteria: &Criteria) -> Vec<Caveat> {
+    let mut tally = LossTally::default();
+    let mut rows = schedule.trace.rows.cursor();
+    for (entry, demand) in schedule.iter() {
+        let row = schedule.blank_row(&entry, rows.get(entry.row), demand.ok());
+        let mut further = Losses::default();
+        further.add_if(row.sample_share.is_some(), Loss::Sample);
+        further.add_if(demand == Err(Reason::NoTokenCounts), Loss::NoCounts);
+        tally.add_unsent(&row, further);
+    }
+    let claim = if criteria.slos.is_empty() { Claim::Comparison } else { Claim::Load };
+    let mut caveats = analysis::decide::<()>(Vec::new(), tally.caveats(claim), &criteria.accepted).caveats;
+    caveats.retain(|caveat| caveat.effect != Effect::Note);
+    caveats
 }

@@ -3,13 +3,17 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::check::selection;
+use super::unmodelled::{self, Unmodelled};
+use crate::analysis::Evidence;
 use crate::analysis::quantile;
 use crate::analysis::{self, ClassSummary, Criteria, Finding, Measured, Report, SamplesBuilder};
+use crate::dispatch::Demand;
 use crate::dispatch::{Schedule, StopConditions};
 use crate::fit::{Exposure, Gap, SPEED_ERROR, ServerModel};
 use crate::sim::Settings;
 use crate::sim::model::router::Fleet;
 use crate::sim::model::virtual_time::{self, ModelledRun};
+use crate::trace::classes;
 use crate::trace::{Measurement, Row, Table};
 
 pub struct Predictor<'a> {
@@ -43,7 +47,7 @@ impl Likely {
     pub fn into_table(self, report: &Report) -> Table {
         let declined = Vec::from_iter(report.predictions.iter().flatten().filter(|found| found.ms.is_none()));
         let stored = |mut row: Row| {
-            if declined.iter().any(|found| found.class == row.class) {
+            if declined.iter().any(|found| classes::includes(&row.class, &found.class)) {
                 let Measurement { input_tokens, output_tokens, .. } = row.served;
                 row.served = Measurement { input_tokens, output_tokens, ..Measurement::default() };
             }
@@ -109,7 +113,7 @@ impl Predictor<'_> {
         selection::only(self.schedule, &shares.into_values().max_by_key(Vec::len).unwrap_or_default())
     }
 
-    pub fn report(&self, criteria: &Criteria) -> (Report, Likely) {
+    pub fn evidence(&self, criteria: &Criteria) -> (Evidence, Likely) {
         let at_speed = |speed| measured(&self.run(speed).table);
         let (likely, faster, slower) = std::thread::scope(|scope| {
             let others = [1.0 + SPEED_ERROR, 1.0 / (1.0 + SPEED_ERROR)]
@@ -132,6 +136,22 @@ impl Predictor<'_> {
             };
             (self.model.widths(exposure), self.model.gap(exposure).map(note))
         };
-        (analysis::predicted_report([&likely.measured, &faster, &slower], criteria, &reach), likely)
+        (analysis::predicted_evidence([&likely.measured, &faster, &slower], criteria, &reach), likely)
     }
+}
+
+/// The prediction, with all that the model leaves out of the schedule.
+pub fn predict(
+    model: &ServerModel,
+    mut schedule: Schedule,
+    fleet: Fleet,
+    criteria: &Criteria,
+) -> (Report, Likely) {
+    let unmodelled = Unmodelled::of(&schedule.trace, Some(model));
+    schedule.change_demands(|row, demand| {
+        Ok(Demand { losses: demand.losses.and(unmodelled.losses_of(row)), ..demand })
+    });
+    let (mut evidence, likely) = Predictor { model, schedule: &schedule, fleet }.evidence(criteria);
+    evidence.caveats.extend(unmodelled::doubts_about(model));
+    (evidence.decide(), likely)
 }

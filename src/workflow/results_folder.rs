@@ -1,9 +1,11 @@
-//! The folder of a `check` or a `sweep`. It remembers what its runs were made with, so that `--resume` can keep
-//! them and never mixes them with runs of something else.
+//! The folder of a `check`, a `sweep` or a `plan`. It remembers what its runs were made with, so that `--resume` can
+//! keep them and never mixes them with runs of something else.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -12,20 +14,54 @@ use crate::analysis::capacity::Over;
 use crate::analysis::{self, Measured};
 use crate::error::{Error, ReadError, Result};
 use crate::import::ReadOptions;
-use crate::keyword::Keyword;
+use crate::keyword::{Keyword, keywords};
 use crate::store::{self, Existing, Output, OutputFolder};
 use crate::table::run_file::RunFile;
 use crate::table::{Detail, journal};
-use crate::trace::{FORMAT_VERSION, ReplayRecord};
+use crate::trace::{FORMAT_VERSION, REPLAY_VERSION, ReplayRecord, Setting, Time};
+use crate::units::latency;
 
 const SETTINGS_FILE: &str = ".settings.json";
+
+/// A server whose tokens take this many times longer or shorter than before, and so much more or less, is another one.
+const OTHER_SPEED: f64 = 1.5;
+const OTHER_SPEED_MS: f64 = 2.0;
+/// The room that is left for a cache differs by about this share from start to start.
+const SETTING_NOISE: f64 = 0.05;
+
+keywords! {
+    FolderCommand, "command" {
+        Check = "check",
+        Sweep = "sweep",
+        Plan = "plan",
+    }
+}
+
+impl FolderCommand {
+    /// Whether the command gives a file in its folder this name.
+    fn writes(self, name: &str) -> bool {
+        let name =
+            journal::sealed_path(Path::new(name)).map_or(name.into(), |file| file.display().to_string());
+        let is_report = |stem: &str| {
+            let extension = name.strip_prefix(stem).and_then(|rest| rest.strip_prefix('.'));
+            extension.is_some_and(|extension| ["json", "html", "md", "csv"].contains(&extension))
+        };
+        match self {
+            Self::Check => is_report("report") || name == "junit.xml" || is_run_of_check(&name),
+            Self::Sweep => is_report("sweep") || is_run_of_sweep(&name),
+            Self::Plan => is_report("plan") || name == super::plan::MODEL_FILE || is_run_of_plan(&name),
+        }
+    }
+}
 
 /// All that the runs of one folder have in common. It holds no header, URL or prompt but as a short digest.
 #[derive(Serialize, Deserialize)]
 pub struct Settings {
     format_version: u32,
     replay_version: u16,
-    command: String,
+    command: FolderCommand,
+    /// When the command that began the folder was given.
+    started: Option<Time>,
     /// The checksums of the files that were read, by what each is called in a message.
     inputs: BTreeMap<String, String>,
     /// Those that were not left at their defaults.
@@ -34,22 +70,31 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(
-        command: &str,
-        replay_version: u16,
+        command: FolderCommand,
         inputs: impl IntoIterator<Item = (&'static str, String)>,
         flags: BTreeMap<String, String>,
     ) -> Self {
         let inputs = inputs.into_iter().map(|(name, checksum)| (name.into(), checksum)).collect();
-        Self { format_version: FORMAT_VERSION, replay_version, command: command.into(), inputs, flags }
+        let started = Some(Time::now());
+        Self {
+            format_version: FORMAT_VERSION,
+            replay_version: REPLAY_VERSION,
+            command,
+            started,
+            inputs,
+            flags,
+        }
+    }
+
+    /// `None` unless the folder has settings that can be read.
+    fn stored_in(folder: &Path) -> Option<Self> {
+        store::parse_text(&folder.join(SETTINGS_FILE), parse_settings).ok()
     }
 
     fn difference_from(&self, earlier: &Self) -> Option<String> {
         let first_unequal = |[now, then]: [&BTreeMap<String, String>; 2]| {
             now.keys().chain(then.keys()).find(|name| now.get(*name) != then.get(*name)).cloned()
         };
-        if self.command != earlier.command {
-            return Some("they are of another command".into());
-        }
         if self.replay_version != earlier.replay_version {
             return Some("another release of tailgate, which times requests differently, made them".into());
         }
@@ -76,8 +121,24 @@ pub enum Earlier {
     Resume,
 }
 
+/// The server that is there now, after its warm-up.
+#[derive(Clone)]
+pub struct ServerNow {
+    pub record: ReplayRecord,
+    pub token_time: Option<Duration>,
+}
+
+/// It changes nothing that an earlier command left until `begin` is called, which is after the pre-flight.
 pub struct ResultsFolder {
-    pub files: OutputFolder,
+    files: OutputFolder,
+    settings: Settings,
+    /// The command's own inputs, which are never removed.
+    inputs: Vec<PathBuf>,
+    /// The reports that were asked for by name, wherever they go.
+    reports: Vec<Output>,
+    has_begun: Cell<bool>,
+    /// It holds results of an earlier command, which `begin` removes.
+    pub replaces_results: bool,
     earlier: Earlier,
     is_resumed: bool,
     /// Keeps a second command out of a local folder.
@@ -114,20 +175,37 @@ fn is_run_of_plan(name: &str) -> bool {
     is_numbered_run(name, ["probe-", "confirmation-"])
 }
 
+/// When the check that made a folder was begun, if the folder says.
+pub fn started(folder: &Path) -> Option<Time> {
+    Settings::stored_in(folder).filter(|settings| settings.command == FolderCommand::Check)?.started
+}
+
+/// For a command that writes a folder of another kind.
+pub fn refuse_if_claimed(folder: &Path) -> Result<()> {
+    Settings::stored_in(folder).map_or(Ok(()), |settings| Err(of_other_command(folder, settings.command)))
+}
+
+fn of_other_command(folder: &Path, command: FolderCommand) -> Error {
+    Error::in_file(folder, format!("it holds the results of `tailgate {command}`. Choose another folder"))
+}
+
 impl ResultsFolder {
-    /// The replay version of the runs in a folder. Whatever keeps that from being read is for `claim` to report.
-    pub fn replay_version(path: &Path) -> Option<u16> {
-        Some(store::parse_text(&path.join(SETTINGS_FILE), parse_settings).ok()?.replay_version)
-    }
-    /// Unless it resumes, removes the earlier runs and the reports, which `is_report` knows by name. The command's
-    /// own `inputs` stay.
     pub fn claim(
         path: &Path,
         earlier: Earlier,
-        settings: &Settings,
-        is_report: impl Fn(&str) -> bool,
+        settings: Settings,
         inputs: &[PathBuf],
+        reports: Vec<Output>,
     ) -> Result<Self> {
+        let files_there = store::list(path).unwrap_or_default();
+        let names = || files_there.iter().filter_map(|file| file.file_name()?.to_str());
+        let has_runs_of =
+            |command: &FolderCommand| names().any(|name| name.ends_with(".parquet") && command.writes(name));
+        let owner = Settings::stored_in(path).map(|stored| stored.command);
+        let owner = owner.or_else(|| FolderCommand::ALL.iter().copied().find(has_runs_of));
+        if let Some(other) = owner.filter(|owner| *owner != settings.command) {
+            return Err(of_other_command(path, other));
+        }
         let stored = path.join(SETTINGS_FILE);
         let has_settings = match store::exists(&stored) {
             Ok(exists) => exists,
@@ -161,20 +239,46 @@ impl ResultsFolder {
         if lock.as_ref().is_some_and(|folder| matches!(folder.try_lock(), Err(TryLockError::WouldBlock))) {
             return Err(Error::in_file(path, "another command is writing to it. Choose another folder"));
         }
-        let is_run = |name: &str| {
-            let name =
-                journal::sealed_path(Path::new(name)).map_or(name.into(), |file| file.display().to_string());
-            is_run_of_check(&name) || is_run_of_sweep(&name) || is_run_of_plan(&name)
-        };
-        let is_replaced = |name: &str| earlier == Earlier::Replace && (is_report(name) || is_run(name));
-        files.remove_earlier(|name| name.starts_with(store::DRAFT_PREFIX) || is_replaced(name), inputs)?;
-        if !is_resumed {
-            files.file(SETTINGS_FILE).write_text(&crate::render::json(settings))?;
+        let replaces_results =
+            earlier == Earlier::Replace && names().any(|name| settings.command.writes(name));
+        if !is_resumed && !replaces_results {
+            files.file(SETTINGS_FILE).write_text(&crate::render::json(&settings))?;
         }
-        Ok(Self { files, earlier, is_resumed, _lock: lock })
+        Ok(Self {
+            files,
+            settings,
+            inputs: inputs.into(),
+            reports,
+            has_begun: Cell::new(false),
+            replaces_results,
+            earlier,
+            is_resumed,
+            _lock: lock,
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.files.path()
+    }
+
+    /// Gives the folder to write into. The first call removes what `--force` replaces, so that no earlier result stands
+    /// among the new ones.
+    pub fn begin(&self) -> Result<&OutputFolder> {
+        if self.has_begun.replace(true) {
+            return Ok(&self.files);
+        }
+        let is_replaced = |name: &str| self.replaces_results && self.settings.command.writes(name);
+        let is_removed = |name: &str| name.starts_with(store::DRAFT_PREFIX) || is_replaced(name);
+        self.files.remove_earlier(is_removed, &self.inputs)?;
+        if !self.is_resumed {
+            self.reports.iter().try_for_each(Output::remove_earlier)?;
+            self.files.file(SETTINGS_FILE).write_text(&crate::render::json(&self.settings))?;
+        }
+        Ok(&self.files)
     }
 
     pub fn run_file(&self, name: &str) -> Result<RunFile> {
+        self.begin()?;
         let may_replace = self.is_resumed || self.earlier == Earlier::Replace;
         let existing = if may_replace { Existing::Replace } else { Existing::Keep };
         RunFile::claim(Output::claim(&self.files.path().join(name), existing)?)
@@ -184,18 +288,24 @@ impl ResultsFolder {
         self.is_resumed
     }
 
-    /// The run of this name, if an earlier command made it to its end on a server that stayed up. `server` says
-    /// which server is there now, if one is up.
+    /// Whether an earlier command has left a run of this name, which `--resume` may keep.
+    pub fn has_earlier_run(&self, name: &str) -> Result<bool> {
+        let path = self.files.path().join(name);
+        Ok(self.is_resumed && store::exists(&path).map_err(|cause| Error::unreadable(&path, &cause))?)
+    }
+
+    /// The run of this name, if an earlier command made it to its end on a server that stayed up. It is an error if that
+    /// was another server than the one that is there now.
     pub fn finished_run(
         &self,
         name: &str,
-        server: Option<&ReplayRecord>,
+        server: &ServerNow,
         watcher: &dyn Watcher,
     ) -> Result<Option<Measured>> {
-        let path = self.files.path().join(name);
-        if !self.is_resumed || !store::exists(&path).map_err(|cause| Error::unreadable(&path, &cause))? {
+        if !self.has_earlier_run(name)? {
             return Ok(None);
         }
+        let path = self.files.path().join(name);
         let run = read::measured(&path, &ReadOptions::plain(Detail::ALL)).inspect_err(|_| {
             watcher.say(&format!("{name} cannot be kept. If you remove it, --resume makes it again"))
         })?;
@@ -208,8 +318,7 @@ impl ResultsFolder {
             watcher.say(&format!("{name} did not reach its end, and is made again"));
             return Ok(None);
         }
-        let [then, now] = [record, server.unwrap_or(record)].map(describe_server);
-        if then != now {
+        if let Some([then, now]) = server.difference_from(record) {
             return Err(cannot_resume(
                 self.files.path(),
                 &format!("{name} ran on {then}, and the server is now {now}"),
@@ -217,6 +326,28 @@ impl ResultsFolder {
         }
         watcher.say(&format!("{name} is kept from {}", record.started));
         Ok(Some(run))
+    }
+}
+
+impl ServerNow {
+    /// What the server of an earlier run was, and what this one is, if they differ.
+    fn difference_from(&self, earlier: &ReplayRecord) -> Option<[String; 2]> {
+        let descriptions = [earlier, &self.record].map(describe_server);
+        if descriptions[0] != descriptions[1] {
+            return Some(descriptions);
+        }
+        for setting in Setting::ALL {
+            if let (Some(then), Some(now)) = (earlier.setting(*setting), self.record.setting(*setting))
+                && (now - then).abs() > SETTING_NOISE * then
+            {
+                return Some([then, now].map(|value| format!("one whose {setting} is {value}")));
+            }
+        }
+        let then_ms = earlier.warm_up_token_ms?;
+        let now_ms = self.token_time?.as_secs_f64() * 1e3;
+        let is_other_speed = then_ms.max(now_ms) > OTHER_SPEED * then_ms.min(now_ms)
+            && (now_ms - then_ms).abs() > OTHER_SPEED_MS;
+        is_other_speed.then(|| [then_ms, now_ms].map(|ms| format!("one that takes {} a token", latency(ms))))
     }
 }
 

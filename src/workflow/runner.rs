@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Watcher;
-use crate::analysis::{self, Failures, Measured, Metric};
+use crate::analysis::{self, Criteria, Failures, Kind, Measured, Metric};
 use crate::dispatch::Overflow;
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
@@ -12,6 +12,7 @@ use crate::render::wording;
 use crate::replay::{self, EvalSet, Live, Probed, Readiness, Replay, RunOptions, TargetOptions, Workload};
 use crate::spill;
 use crate::table::run_file::RunFile;
+use crate::trace::ReplicaSign;
 use crate::trace::{ReplayRecord, Table};
 
 /// A real server or a modelled one. `probe` comes before all else, and `plan` before `run`.
@@ -26,6 +27,14 @@ pub trait Runner {
     async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<Option<Duration>>;
     /// For a server that is being started or stopped. It may be asked before `probe`.
     async fn readiness(&self) -> Result<Readiness>;
+    /// For a server that is being stopped. It answers after an interruption too.
+    async fn is_listening(&self) -> bool;
+
+    /// Whether the server's metrics show requests that are not ours. None of ours may be open.
+    async fn has_other_users(&self) -> Result<bool>;
+
+    /// A sign that the address leads to several replicas, if there is one.
+    async fn sign_of_replicas(&self) -> Result<Option<ReplicaSign>>;
     /// The server was stopped, and must be probed again.
     fn forget(&mut self);
     /// Waits for the server to finish what an earlier run left it.
@@ -168,6 +177,18 @@ impl Runner for RealServer<'_> {
         self.interruptible(replay::readiness(self.target.clone())).await
     }
 
+    async fn is_listening(&self) -> bool {
+        replay::readiness(self.target.clone()).await != Readiness::Absent
+    }
+
+    async fn has_other_users(&self) -> Result<bool> {
+        self.interruptible(self.probed().has_other_users()).await
+    }
+
+    async fn sign_of_replicas(&self) -> Result<Option<ReplicaSign>> {
+        self.interruptible(self.probed().sign_of_replicas()).await
+    }
+
     fn forget(&mut self) {
         self.probed = None;
         self.replay = None;
@@ -193,6 +214,19 @@ impl Runner for RealServer<'_> {
     async fn run(&self, options: &RunOptions, name: &str, out: Option<&RunFile>) -> Result<Table> {
         self.run_watched(self.replay(), options, name, out).await
     }
+}
+
+/// Load would slow a server's real users, and their requests would spoil the measurement.
+pub async fn refuse_other_users(runner: &impl Runner, criteria: &Criteria) -> Result<()> {
+    if criteria.accepted.contains(&Kind::ForeignTraffic) || !runner.has_other_users().await? {
+        return Ok(());
+    }
+    Err(Error::runtime(format!(
+        "there can be no verdict: the metrics of {} show someone else's requests, so it gets no load. \
+         Take it out of service, or load it anyway with --accept {}",
+        runner.identity().target,
+        Kind::ForeignTraffic
+    )))
 }
 
 /// Makes a run and stores it, also when it is interrupted.

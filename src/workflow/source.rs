@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use super::fill::fill;
+use crate::analysis::Slo;
 use crate::dispatch::{Load, Pace};
 use crate::error::{Error, Result};
 use crate::replay::{OwnPrompts, Workload};
 use crate::synth::{Arrivals, ClassSpec, Spec};
-use crate::trace::{Api, Outcome, Row, Rows, Table};
+use crate::trace::{Api, Loss, Outcome, Row, Table};
 
 /// Without a limit, made-up requests last this long in an open loop, and fill each slot of a closed one
 /// this often. They are never too few for a p95.
@@ -38,30 +40,53 @@ fn reshaped(mut trace: Table, prompts: Option<&OwnPrompts>) -> Arc<Table> {
     Arc::new(trace)
 }
 
-fn streamed(rows: &Rows) -> Rows {
-    let stream = |mut row: Row| {
-        // A client that left before a whole reply came is known only by its time, which it must keep.
-        let left_by_time = !row.shape.stream && row.served.outcome == Some(Outcome::Cancelled);
-        row.shape.stream |= row.shape.api.generates() && !left_by_time;
-        row
-    };
-    rows.iter().map(stream).collect()
+/// A client that left before a whole reply came is known only by its time, which it must keep.
+fn could_stream(row: &Row) -> bool {
+    !row.shape.stream && row.shape.api.generates() && row.served.outcome != Some(Outcome::Cancelled)
+}
+
+/// Which replies that were recorded whole are streamed.
+#[derive(Clone, Copy)]
+pub enum Streaming<'a> {
+    All,
+    /// Those that one of these SLOs could not be judged without.
+    For(&'a [Slo]),
 }
 
 impl Source {
-    pub fn of_trace(trace: Table, prompts: Option<Arc<OwnPrompts>>, api: Option<Api>) -> Self {
-        Self {
-            requests: Requests::Trace(reshaped(trace, prompts.as_deref())),
-            prompts,
-            api,
-            is_streamed: false,
+    pub fn of_trace(
+        mut trace: Table,
+        prompts: Option<Arc<OwnPrompts>>,
+        api: Option<Api>,
+        streaming: Streaming,
+    ) -> Self {
+        trace.rows = fill(trace.rows);
+        let (is_streamed, is_wanted): (bool, &dyn Fn(&Row) -> bool) = match &streaming {
+            Streaming::All => (true, &could_stream),
+            Streaming::For(slos) => (false, &|row| {
+                could_stream(row) && slos.iter().any(|slo| slo.needs_streams() && slo.covers(&row.class))
+            }),
+        };
+        let may_change = !matches!(streaming, Streaming::For(slos) if !slos.iter().any(Slo::needs_streams));
+        if may_change && trace.rows.iter().any(|row| is_wanted(&row)) {
+            let stream = |mut row: Row| {
+                if is_wanted(&row) {
+                    row.shape.stream = true;
+                    row.losses.add_if(!is_streamed, Loss::Streamed);
+                }
+                row
+            };
+            trace.rows = trace.rows.iter().map(stream).collect();
         }
+        Self { requests: Requests::Trace(reshaped(trace, prompts.as_deref())), prompts, api, is_streamed }
     }
 
-    /// As `of_trace`, with every generated reply as a stream.
-    pub fn of_streamed_trace(mut trace: Table, prompts: Option<Arc<OwnPrompts>>, api: Option<Api>) -> Self {
-        trace.rows = streamed(&trace.rows);
-        Self { is_streamed: true, ..Self::of_trace(trace, prompts, api) }
+    /// The load at which a trace that is a sample stands for all of the traffic.
+    pub fn scaled_up(&self, load: Load) -> Load {
+        match self.trace().and_then(|trace| trace.manifest.sample) {
+            Some(share) => Load { factor: load.factor / share, allows_for_sample: true, ..load },
+            None => load,
+        }
     }
 
     pub fn made_up(class: ClassSpec, prompts: Option<Arc<OwnPrompts>>, api: Option<Api>) -> Self {
@@ -81,7 +106,7 @@ impl Source {
     pub fn checksum(&self) -> String {
         let requests = match &self.requests {
             Requests::Trace(trace) => trace.checksum.clone(),
-            Requests::MadeUp(class) => format!("{:016x}", crate::seed::of_text(&class.fingerprint())),
+            Requests::MadeUp(class) => format!("{:016x}", crate::seed::of_text(&format!("{class:?}"))),
         };
         self.prompts.iter().fold(requests, |requests, prompts| format!("{requests}+{}", prompts.checksum))
     }

@@ -3,21 +3,26 @@
 use std::time::Duration;
 
 use super::Watcher;
-use super::results_folder::ResultsFolder;
-use super::runner::{Runner, run_and_store};
+use super::results_folder::{ResultsFolder, ServerNow};
+use super::runner::{Runner, refuse_other_users, run_and_store};
 use super::source::Source;
+use crate::analysis::capacity::Setup;
 use crate::analysis::capacity::{Cause, Fleet, Over, Search, Step, Stop, Subject, Sweep, Traffic};
 use crate::analysis::{Criteria, Measured};
 use crate::dispatch::{Load, Overflow, Pace, Schedule};
 use crate::error::{Error, Result};
 use crate::render;
 use crate::replay::{RunOptions, Workload};
+use crate::sim::model::router::Router;
 
 pub const RESULT_FILE: &str = "sweep.json";
+/// A closed loop does not say what share of the traffic it is, so it is taken for one replica of a large fleet.
+const LARGE_FLEET: u32 = 1024;
 const USUAL_QUEUE_GROWTH: Duration = Duration::from_secs(30);
 
 pub struct Sweeper<'a> {
     pub name: String,
+    pub router: Router,
     pub search: Search,
     pub source: &'a Source,
     /// The search replaces the part that it varies.
@@ -37,7 +42,9 @@ struct Bench<R> {
     runner: R,
     traffic: Traffic,
     runs: usize,
-    is_warm: bool,
+    /// Set by the warm-up: the time that a token took in it, if that showed.
+    token_time: Option<Option<Duration>>,
+    has_measured: bool,
     requests_were_cut: bool,
     /// The runs of levels that had too few requests to be judged.
     too_small: Vec<(f64, Measured)>,
@@ -48,16 +55,16 @@ impl Sweeper<'_> {
     pub async fn run(mut self, runner: impl Runner) -> Result<Sweep> {
         self.options.stop_conditions.max_queue_growth.get_or_insert(USUAL_QUEUE_GROWTH);
         let traffic = Traffic::of(&*self.source.typical()?);
-        self.fleet.mean_tokens = traffic.mean_tokens;
-        if let Some(trace) = self.source.trace() {
-            self.fleet.mixed_samples = trace.manifest.mixed_samples;
-            self.fleet.peak_rate = self.fleet.peak_rate.or_else(|| traffic.peak_rate(self.peak_window));
-        }
+        self.fleet = match self.source.trace() {
+            Some(_) => traffic.describe(self.fleet, self.peak_window, 1.0),
+            None => traffic.with_sizes(self.fleet),
+        };
         let mut bench = Bench {
             runner,
             traffic,
             runs: 0,
-            is_warm: false,
+            token_time: None,
+            has_measured: false,
             requests_were_cut: false,
             too_small: Vec::new(),
         };
@@ -74,7 +81,9 @@ impl Sweeper<'_> {
             };
             let mut step = match self.step(level, &mut bench).await {
                 Ok(step) => step,
-                Err(Error::Interrupted) if bench.is_warm || !steps.is_empty() => break Stop::Interrupted,
+                Err(Error::Interrupted) if bench.has_measured || !steps.is_empty() => {
+                    break Stop::Interrupted;
+                }
                 Err(error) if steps.is_empty() => return Err(error),
                 Err(error) => {
                     self.watcher.say(&format!("error: at {over} {level}: {error}"));
@@ -88,7 +97,7 @@ impl Sweeper<'_> {
             steps.push(step);
             // Even a kill keeps the finished steps.
             let so_far = self.conclude(&bench.runner, &steps, Stop::Running);
-            self.out.files.file(RESULT_FILE).write_text(&render::json(&so_far))?;
+            self.out.begin()?.file(RESULT_FILE).write_text(&render::json(&so_far))?;
         };
         Ok(self.conclude(&bench.runner, &steps, stop))
     }
@@ -105,8 +114,9 @@ impl Sweeper<'_> {
     async fn run_once(&self, level: f64, bench: &mut Bench<impl Runner>) -> Result<Step> {
         let earlier = bench.too_small.extract_if(.., |(own_level, _)| *own_level == level);
         let mut runs: Vec<Measured> = earlier.map(|(_, run)| run).collect();
-        let mut workload = self.source.workload(Load { draw: runs.len() as u64, ..self.load_at(level) })?;
-        if bench.is_warm {
+        let mut workload =
+            self.source.workload(Load { draw: runs.len() as u64, ..self.load_at(level, &bench.traffic) })?;
+        if bench.has_measured {
             bench.runner.await_idle(bench.requests_were_cut).await?;
         }
         // More sessions may bring a model, or a kind of message, that the pre-flight has not seen.
@@ -115,7 +125,14 @@ impl Sweeper<'_> {
         let (peak_rate, share_sent) = self.traffic_sent(&workload.schedule, &bench.traffic).unzip();
         bench.runs += 1;
         let file = format!("run-{:02}-{}-{level}.parquet", bench.runs, self.search.over);
-        let run = match self.out.finished_run(&file, Some(&bench.runner.identity()), self.watcher)? {
+        let is_first = bench.token_time.is_none();
+        if is_first {
+            refuse_other_users(&bench.runner, self.criteria).await?;
+            bench.token_time = Some(bench.runner.warm_up(&workload, "warm-up").await?);
+            bench.runner.await_idle(self.out.is_resumed()).await?;
+        }
+        let server = ServerNow { record: bench.runner.identity(), token_time: bench.token_time.flatten() };
+        let run = match self.out.finished_run(&file, &server, self.watcher)? {
             Some(run) => run,
             None => self.measure(level, workload, &file, bench).await?,
         };
@@ -137,22 +154,20 @@ impl Sweeper<'_> {
         bench: &mut Bench<impl Runner>,
     ) -> Result<Measured> {
         let mut salt = self.options.salt.as_ref().map(|salt| format!("{salt}-{}", bench.runs));
-        if !bench.is_warm {
-            bench.runner.warm_up(&workload, "warm-up").await?;
-            bench.runner.await_idle(self.out.is_resumed()).await?;
-            bench.is_warm = true;
+        if !bench.has_measured {
+            bench.has_measured = true;
             // The attempt that was cut short has left this salt's prompts in the server's cache.
             salt = salt.filter(|_| !self.out.is_resumed());
         }
         bench.runner.plan(workload);
-        let options = RunOptions { salt, ..self.options.clone() };
+        let options = RunOptions { salt, token_time: bench.token_time.flatten(), ..self.options.clone() };
         let name = format!("{} {level}", self.search.over);
         let run = run_and_store(&bench.runner, &options, &name, &self.out.run_file(file)?).await?;
         bench.requests_were_cut = run.rows.any(|row| row.has_lag && row.reason.is_some());
         if run.manifest.was_cut_short() { Err(Error::Interrupted) } else { Ok(run) }
     }
 
-    fn load_at(&self, level: f64) -> Load {
+    fn load_at(&self, level: f64, traffic: &Traffic) -> Load {
         let mut load = self.load.clone();
         match self.search.over {
             Over::Load => load.factor = level,
@@ -160,7 +175,26 @@ impl Sweeper<'_> {
             Over::Rate => load.pace = Pace::Rate(level),
             Over::Concurrency => load.pace = Pace::Concurrency(level as u32),
         }
-        load
+        // The fleet is sized for all of the traffic, whatever share of it the trace is.
+        Load { allows_for_sample: true, scattered_over: self.replicas_at(&load, traffic), ..load }
+    }
+
+    /// Over how many replicas the router scatters a conversation, in the fleet in which each replica has this load.
+    fn replicas_at(&self, load: &Load, traffic: &Traffic) -> u32 {
+        let Some(peak_rate) = self.fleet.peak_rate.filter(|_| self.router != Router::Prefix) else {
+            return 1;
+        };
+        let sample = self.source.trace().and_then(|trace| trace.manifest.sample).unwrap_or(1.0);
+        let rate = match load.pace {
+            Pace::Speed(speed) => {
+                traffic.peak_rate(self.peak_window).unwrap_or(peak_rate) * sample * load.factor * speed
+            }
+            Pace::Rate(rate) => rate,
+            Pace::Concurrency(_) => return LARGE_FLEET,
+        };
+        let replicas =
+            self.fleet.sizing(rate, true).map_or(1, |sizing| sizing.replicas - u64::from(sizing.spares));
+        replicas.min(LARGE_FLEET.into()) as u32
     }
 
     /// Where the trace keeps its own times: the peak rate that a step amounts to, and its share of the work.
@@ -172,29 +206,36 @@ impl Sweeper<'_> {
 
     fn conclude(&self, runner: &impl Runner, steps: &[Step], stop: Stop) -> Sweep {
         let over = self.search.over;
-        let subject = Subject {
-            name: self.name.clone(),
-            over,
-            trace: self.source.trace().map_or("synthetic".into(), |trace| trace.origin.clone()),
-            trace_checksum: self.source.checksum(),
-            pacing: pacing(self.source, &self.load, over, steps.iter().any(|step| step.follows_agents)),
+        let subject = subject(self.name.clone(), self.source, &self.load, over, self.router);
+        let setup = Setup {
             drops_bursts: self.source.trace().is_some() && matches!(over, Over::Rate | Over::Concurrency),
             target: runner.identity().target,
             labels: self.options.labels.clone(),
         };
-        Sweep::conclude(subject, &self.criteria.slos, &self.fleet, steps, stop)
+        Sweep::conclude(subject, setup, self.criteria, &self.fleet, steps, stop)
     }
 }
 
-/// `compare` holds this against the text in other sweeps and plans, so its wording must stay.
-pub fn pacing(source: &Source, load: &Load, over: Over, follows_agents: bool) -> String {
+pub fn subject(name: String, source: &Source, load: &Load, over: Over, router: Router) -> Subject {
+    Subject {
+        name,
+        over,
+        trace: source.trace().map_or("synthetic".into(), |trace| trace.origin.clone()),
+        trace_checksum: source.checksum(),
+        pacing: pacing(source, load, over),
+        router: Some(router.to_string()),
+        predicted: false,
+    }
+}
+
+/// The flags that shape the load, in words.
+fn pacing(source: &Source, load: &Load, over: Over) -> String {
     let mut parts = vec![match over {
         Over::Load | Over::Speed => "the trace's times".into(),
         Over::Rate => format!("a rate of burstiness {}", load.arrivals.burstiness),
         Over::Concurrency => "a closed loop".into(),
     }];
     parts.extend(load.max_gap.map(|gap| format!("gaps of at most {gap:?}")));
-    parts.extend(follows_agents.then(|| "tool times and tool messages (no --legacy-pacing)".into()));
     parts.extend(load.max_pause.map(|pause| format!("pauses of at most {pause:?}")));
     parts.extend(source.is_streamed.then(|| "every reply streamed".into()));
     parts.extend(load.ignore_dependencies.then(|| "turns that do not wait".into()));

@@ -9,12 +9,13 @@ use std::time::Duration;
 
 use super::Watcher;
 use super::check::Check;
-use super::check::budget::{self, Budget, WithinBudget};
-use super::check::selection::Selection;
+use super::check::budget::{Budget, WithinBudget};
+use super::check::excerpt::Excerpt;
 use super::check::servers::{Server, Servers};
-use super::results_folder::{Earlier, ResultsFolder, Settings as FolderSettings};
+use super::results_folder::{Earlier, FolderCommand, ResultsFolder, Settings as FolderSettings};
 use super::runner::Runner;
 use super::source::Source;
+use super::source::Streaming;
 use super::sweep::Sweeper;
 use crate::analysis::capacity::{Fleet, Over, Search, Stop, Sweep};
 use crate::analysis::{Criteria, Kind, Metric, Report, Side, Slo, Status, Verdict};
@@ -24,6 +25,7 @@ use crate::replay::{EvalSet, Live, Readiness, RunOptions, Workload};
 use crate::seed;
 use crate::sim::Settings;
 use crate::sim::model::costs::Costs;
+use crate::sim::model::router::Router;
 use crate::sim::model::virtual_time;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
 use crate::table::run_file::RunFile;
@@ -73,6 +75,18 @@ impl Runner for Modelled<'_> {
         Ok(Readiness::Ready)
     }
 
+    async fn is_listening(&self) -> bool {
+        false
+    }
+
+    async fn has_other_users(&self) -> Result<bool> {
+        Ok(false)
+    }
+
+    async fn sign_of_replicas(&self) -> Result<Option<crate::trace::ReplicaSign>> {
+        Ok(None)
+    }
+
     fn forget(&mut self) {}
 
     async fn await_idle(&self, _: bool) -> Result<()> {
@@ -120,16 +134,16 @@ fn server(slowdown: u32, runs_left: &Cell<u32>) -> Modelled<'_> {
 fn source() -> Source {
     let classes = vec![ClassSpec::new("chat", 1.0, Lengths::fixed(100), Lengths::fixed(10))];
     let spec = Spec { requests: 600, rate: 10.0, arrivals: Arrivals::default(), classes, seed: 0 };
-    Source::of_trace(spec.table().unwrap(), None, None)
+    Source::of_trace(spec.table().unwrap(), None, None, Streaming::For(&[]))
 }
 
 fn folder(path: &Path) -> ResultsFolder {
     ResultsFolder::claim(
         path,
         Earlier::Resume,
-        &FolderSettings::new("test", crate::trace::REPLAY_VERSION, [], BTreeMap::new()),
-        |_| false,
+        FolderSettings::new(FolderCommand::Check, [], BTreeMap::new()),
         &[],
+        Vec::new(),
     )
     .unwrap()
 }
@@ -144,8 +158,9 @@ fn check_of<'a>(
     let all = [Side::Baseline, Side::Candidate].into_iter().zip(sides).map(server).collect();
     Check {
         workload,
-        servers: Servers { all, overflow: Overflow::Stop, eval_set: None, watcher: &Silent },
+        servers: Servers { all, overflow: Overflow::Stop, eval_set: None, criteria, watcher: &Silent },
         stored_baselines: Vec::new(),
+        cut_run: None,
         overload_after: Some(super::check::OVERLOAD_AFTER),
         criteria,
         out,
@@ -167,7 +182,9 @@ pub(super) fn an_hour(seed: u64) -> Workload {
         ClassSpec::new("rare", 0.2, lengths(1200, 0.7), lengths(25, 0.6)),
     ];
     let spec = Spec { requests: 28_800, rate: 8.0, arrivals: Arrivals::POISSON, classes, seed };
-    Source::of_trace(spec.table().unwrap(), None, None).workload(Load::default()).unwrap()
+    Source::of_trace(spec.table().unwrap(), None, None, Streaming::For(&[]))
+        .workload(Load::default())
+        .unwrap()
 }
 
 /// With 3% drift between runs. `change` makes the candidate.
@@ -179,9 +196,8 @@ pub(super) async fn within_four_minutes(
     runs_left: &Cell<u32>,
 ) -> Result<Report> {
     let total = Duration::from_secs(240);
-    let Selection { schedule, cache_warming, saturating, coverage } =
-        budget::select(&workload.schedule, total, u32::MAX);
-    workload.schedule = schedule;
+    let excerpt = Excerpt::of(&workload.schedule, total, u32::MAX, &Criteria::default());
+    workload.schedule = excerpt.whole_replies.clone();
     let clock = Rc::<Cell<Duration>>::default();
     let baseline = Settings { slots: 64, costs: Costs::plain(8.0, 0.02, 8.0), seed, ..Settings::default() };
     let mut candidate = baseline.clone();
@@ -196,15 +212,7 @@ pub(super) async fn within_four_minutes(
     let (criteria, out) = (Criteria::default(), folder(path));
     let elapsed = || clock.get();
     let budget = Budget::new(total, false, &elapsed);
-    WithinBudget {
-        check: check_of(workload, sides, &criteria, &out),
-        budget,
-        cache_warming,
-        saturating,
-        coverage,
-    }
-    .run()
-    .await
+    WithinBudget { check: check_of(workload, sides, &criteria, &out), budget, excerpt }.run().await
 }
 
 pub(super) fn forty_percent_slower(server: &mut Settings) {
@@ -283,6 +291,7 @@ async fn a_fleets_trace_is_named_as_too_much_in_the_first_run_and_its_share_pass
 async fn sweep(path: &Path, runs_left: &Cell<u32>) -> Sweep {
     let sweeper = Sweeper {
         name: "test".into(),
+        router: Router::RoundRobin,
         search: Search { over: Over::Speed, levels: Vec::new(), start: 1.0, max_level: 100.0, max_steps: 20 },
         source: &source(),
         load: Load::default(),
@@ -319,12 +328,12 @@ async fn a_sweep_finds_the_capacity_and_the_same_when_it_is_resumed_after_every_
     let place = tempfile::tempdir().unwrap();
     let runs_left = Cell::new(100);
     let whole = sweep(&place.path().join("whole"), &runs_left).await;
-    let sizing = whole.sizing.as_ref().unwrap();
+    let sizing = whole.offer.sizing.as_ref().unwrap();
     assert_eq!((sizing.replica_rate.round(), sizing.replicas), (40.0, 3));
 
     let in_parts = place.path().join("parts");
     for _ in 1..100 - runs_left.get() {
-        assert_eq!(sweep(&in_parts, &Cell::new(1)).await.stop_reason, Stop::Interrupted);
+        assert_eq!(sweep(&in_parts, &Cell::new(1)).await.offer.stop_reason, Stop::Interrupted);
     }
     let resumed = sweep(&in_parts, &Cell::new(1)).await;
     assert_eq!(crate::render::json(&resumed).replace("/parts/", "/whole/"), crate::render::json(&whole));

@@ -23,6 +23,38 @@ fn is_folder(path: &Path) -> Result<bool> {
     store::is_folder(path).map_err(|cause| Error::unreadable(path, &cause))
 }
 
+/// Leaves out the runs that a signal or the end of a budget has cut short, as the check itself did.
+fn finished(runs: Vec<PathBuf>, options: &ReadOptions) -> Result<Vec<PathBuf>> {
+    // Only a side's last run can have been cut.
+    let last = runs.last().map(|path| read::measured(path, options)).transpose()?;
+    let cut = usize::from(last.is_some_and(|run| run.manifest.was_cut_short()));
+    Ok(runs[..runs.len() - cut].into())
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct StoredCheck {
+    started_us: Option<i64>,
+    folder: PathBuf,
+    /// The candidate's finished runs.
+    runs: Vec<PathBuf>,
+}
+
+impl StoredCheck {
+    fn read(folder: &Path, options: &ReadOptions) -> Result<Self> {
+        let of_side = |side| if is_folder(folder)? { runs_in(folder, side) } else { Ok(Vec::new()) };
+        let runs = of_side(Side::Candidate)?;
+        let started_us = match runs.first().or(of_side(Side::Baseline)?.first()) {
+            Some(run) => read::measured(run, options)?.rows.first().map(|row| row.arrival.0),
+            None => {
+                let problem =
+                    "it has no candidate-1.parquet. Give the whole folders that `tailgate check --out` wrote";
+                Some(results_folder::started(folder).ok_or_else(|| Error::in_file(folder, problem))?.0)
+            }
+        };
+        Ok(Self { started_us, folder: folder.into(), runs: finished(runs, options)? })
+    }
+}
+
 pub struct Series {
     /// Each check's folder and its candidate's runs, the oldest first.
     checks: Vec<(PathBuf, Vec<PathBuf>)>,
@@ -39,19 +71,31 @@ impl Series {
     ) -> Result<Self> {
         let mut dated = Vec::new();
         for folder in folders {
-            let runs = if is_folder(folder)? { runs_in(folder, Side::Candidate)? } else { Vec::new() };
-            let problem =
-                "it has no candidate-1.parquet. Give the whole folders that `tailgate check --out` wrote";
-            let first =
-                read::measured(runs.first().ok_or_else(|| Error::in_file(folder, problem))?, options)?;
-            dated.push((first.rows.first().map(|row| row.arrival.0), folder.clone(), runs));
+            dated.push(StoredCheck::read(folder, options)?);
         }
         dated.sort();
         dated.dedup();
-        let mut checks: Vec<_> = dated.into_iter().map(|(_, folder, runs)| (folder, runs)).collect();
+        let latest = dated.last().expect("a folder is required");
+        if latest.runs.is_empty() {
+            return Err(Error::runtime(format!(
+                "there can be no verdict: {} is the latest check, and its candidate finished no run. Finish it with `tailgate check --resume`, or leave it out",
+                latest.folder.display()
+            )));
+        }
+        for aborted in dated.extract_if(.., |check| check.runs.is_empty()) {
+            watcher.say(&format!(
+                "note: {} is left out, as its candidate finished no run",
+                aborted.folder.display()
+            ));
+        }
+        let mut checks: Vec<_> = dated.into_iter().map(|check| (check.folder, check.runs)).collect();
         let mut pinned = Vec::new();
         for path in baseline {
-            let runs = if is_folder(path)? { runs_in(path, Side::Baseline)? } else { vec![path.clone()] };
+            let runs = if is_folder(path)? {
+                finished(runs_in(path, Side::Baseline)?, options)?
+            } else {
+                vec![path.clone()]
+            };
             if runs.is_empty() {
                 return Err(Error::in_file(
                     path,
@@ -61,7 +105,7 @@ impl Series {
             pinned.extend(runs);
         }
         if pinned.is_empty() {
-            pinned = runs_in(&checks[0].0, Side::Baseline)?;
+            pinned = finished(runs_in(&checks[0].0, Side::Baseline)?, options)?;
         }
         if pinned.is_empty() && checks.len() > 1 {
             let (oldest, runs) = checks.remove(0);

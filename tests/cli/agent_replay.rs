@@ -57,9 +57,6 @@ fn results_answer_their_calls_unless_the_server_refuses_them_or_the_user_asks_fo
     assert_eq!(request["messages"][4]["tool_calls"][0]["id"], request["messages"][5]["tool_call_id"]);
 
     let as_text = "system user assistant user assistant user assistant user";
-    let fake = Fake::plain();
-    place.replay("trace.parquet", &fake.url, "--legacy-pacing --speed 10");
-    assert_eq!(roles(&longest(&fake)), as_text);
 
     let refusing =
         Fake::start(|call| if call.has_role("tool") { call.answer(400, json!({})) } else { call.as_usual() });
@@ -83,33 +80,12 @@ fn each_session_clone_and_run_has_a_name_of_its_own() {
         }
         call.as_usual();
     });
-    for flags in
-        ["--load 2", "--session-header x-sticky", "--no-session-header", "--legacy-pacing --speed 10"]
-    {
+    for flags in ["--load 2", "--session-header x-sticky", "--no-session-header"] {
         place.replay("trace.parquet", &fake.url, flags);
     }
     let seen = seen.lock().unwrap();
     assert_eq!(seen.len(), 12 + 6);
     assert!(seen.values().all(|openings| openings.len() == 4 && BTreeSet::from_iter(openings).len() == 1));
-}
-
-#[test]
-fn a_check_paces_its_candidate_as_its_stored_baseline_was_and_a_diff_of_unlike_pacings_has_no_verdict() {
-    let place = agents();
-    let fake = Fake::plain();
-    place.replay("trace.parquet", &fake.url, "--legacy-pacing --speed 10");
-    std::fs::rename(place.path("run.parquet"), place.path("stored.parquet")).unwrap();
-    let candidate = Fake::plain();
-    place.run(&format!(
-        "check trace.parquet --baseline stored.parquet --candidate {} --speed 10 --repeats 1 --out results",
-        candidate.url
-    ));
-    assert_eq!(place.rows("results/candidate-1.parquet").len(), 24);
-    assert!(!roles(&longest(&candidate)).contains("tool"));
-    assert!(!place.read("results/report.json").contains("pacing_differs"));
-
-    place.replay("trace.parquet", &fake.url, "--speed 10");
-    place.run("diff stored.parquet run.parquet").assert(3, &["stored.parquet was sent without tool times"]);
 }
 
 #[test]

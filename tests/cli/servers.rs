@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use serde_json::{Value, json};
 
 use crate::fake::Fake;
-use crate::support::{Place, column, repository};
+use crate::support::{Place, column};
 
 #[test]
 fn dropped_requests_are_failures_but_for_one_that_may_have_been_a_race() {
@@ -117,19 +117,6 @@ fn a_diff_sees_bursts_as_a_replay_does_and_gives_no_itl_from_part_of_the_gaps() 
     let ran = place.run("diff other.parquet run.parquet --json -");
     ran.assert(0, &["bursty_delivery"]);
     assert_eq!(ran.json()["runs"][0]["total"]["latency_ms"]["itl"], Value::Null);
-}
-
-#[test]
-fn a_check_against_an_older_run_picks_its_sessions_as_that_did() {
-    let place = Place::new();
-    let stored = repository("fixtures/v1/half-load");
-    let ran = place.run(&format!(
-        "check {0}/trace.parquet --baseline {0}/run.parquet --load 0.5 --concurrency 1 --repeats 1 --candidate {1} --out out",
-        stored.display(),
-        Fake::plain().url
-    ));
-    let ids = |table: &str| column(&place.rows(table), "id");
-    assert_eq!(ids("out/candidate-1.parquet"), ids(&format!("{}/run.parquet", stored.display())), "{ran:?}");
 }
 
 #[test]

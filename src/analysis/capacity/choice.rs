@@ -1,54 +1,24 @@
 //! Several sweeps side by side, and the cheapest that passes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::cost::{Cost, Sizing};
-use super::search::{Over, Stop};
-use super::step::Binding;
+use super::cost::Cost;
+use super::offer::Offer;
 use super::sweep::SCHEMA_VERSION;
-use crate::analysis::caveat::Kind;
+use crate::analysis::caveat::{Caveat, Kind};
 use crate::analysis::cell::TAIL;
+use crate::analysis::decide::{Answer, Failure, Qualified, decide};
+use crate::analysis::finding::Finding;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{SAME_COST, SAME_WORK};
 use crate::analysis::verdict::Verdict;
-
-/// What is read of a stored sweep or plan.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Offer {
-    pub name: String,
-    pub verdict: Verdict,
-    pub over: Over,
-    pub max_passing: Option<f64>,
-    pub lower_bound: bool,
-    pub stop_reason: Stop,
-    pub requests_per_second: Option<f64>,
-    pub binding: Option<Binding>,
-    #[serde(flatten)]
-    pub cost: Cost,
-    pub sizing: Option<Sizing>,
-    pub work_share: Option<f64>,
-    pub trace_checksum: String,
-    pub pacing: String,
-    pub slos: BTreeSet<String>,
-    /// It is a plan, whose fleet comes from a model.
-    #[serde(default)]
-    pub predicted: bool,
-    /// Set by `compare`: for each latency, the p95 of the slowest class at the load that the cost is for.
-    #[serde(skip_deserializing, skip_serializing_if = "BTreeMap::is_empty")]
-    pub slowest_p95_ms: BTreeMap<Metric, f64>,
-    #[serde(skip)]
-    pub trace: String,
-    #[serde(skip)]
-    pub simulated: bool,
-}
 
 /// The rest of what is read of a stored sweep or plan. One has steps, and the other predictions.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct StoredDetails {
-    pub trace: String,
     caveats: Vec<StoredCaveat>,
     steps: Vec<StoredStep>,
     predictions: Vec<StoredPrediction>,
@@ -82,10 +52,18 @@ struct StoredPrediction {
 }
 
 impl StoredDetails {
-    pub fn is_simulated(&self) -> bool {
-        self.caveats.iter().any(|caveat| caveat.kind == Kind::Simulated.to_string())
+    /// Gives a stored offer what only a comparison shows of it.
+    pub fn complete(&self, offer: &mut Offer) {
+        offer.simulated = self.caveats.iter().any(|caveat| caveat.kind == Kind::Simulated.to_string());
+        offer.slowest_p95_ms = self.of_slowest_class(offer.max_passing);
+        // A result without this field has the cost at full load in place of the fleet's.
+        if offer.cost.cost_per_1000_at_full_load.is_none() {
+            let Cost { hourly_cost, cost_per_1000, .. } = offer.cost;
+            offer.cost = Cost { hourly_cost, cost_per_1000_at_full_load: cost_per_1000, ..Cost::default() };
+        }
     }
-    pub fn of_slowest_class(&self, level: Option<f64>) -> BTreeMap<Metric, f64> {
+
+    fn of_slowest_class(&self, level: Option<f64>) -> BTreeMap<Metric, f64> {
         let classes =
             self.steps.iter().filter(|step| Some(step.level) == level).flat_map(|step| &step.classes);
         let measured = classes.flat_map(|class| {
@@ -110,90 +88,135 @@ impl StoredDetails {
 pub struct Choice {
     pub schema_version: u32,
     pub verdict: Verdict,
-    pub headline: ChoiceHeadline,
+    pub headline: Qualified<ChoiceHeadline>,
     /// Null in a tie.
     pub cheapest: Option<String>,
     /// The sweeps that cost the least, if several do.
     pub tied: Vec<String>,
     pub sweeps: Vec<Offer>,
+    pub caveats: Vec<Caveat>,
 }
 
 #[derive(Clone, Debug)]
 pub enum ChoiceHeadline {
-    Cheapest { names: Vec<String>, fleet_cost: Option<f64>, cost_per_1000: f64, not_pushed: Option<String> },
-    NonePassed { all_failed: bool },
-    Unlike { name: String, what: &'static str, first: String },
-    Unpriced(String),
-    Lighter { name: String, than: String },
-    Unfinished(String),
+    Cheapest { names: Vec<String>, fleet_cost: Option<f64>, cost: Cost, not_pushed: Option<String> },
+    NonePassed,
+    Doubt(Finding),
 }
 
 impl Choice {
-    pub fn of(sweeps: Vec<Offer>) -> Self {
-        let headline = cheapest(&sweeps);
-        let (verdict, mut tied) = match &headline {
-            ChoiceHeadline::Cheapest { names, .. } => (Verdict::Pass, names.clone()),
-            ChoiceHeadline::NonePassed { all_failed: true } => (Verdict::Fail, Vec::new()),
-            _ => (Verdict::Inconclusive, Vec::new()),
+    pub fn of(sweeps: Vec<Offer>, accepted: &[Kind]) -> Self {
+        let passing: Vec<&Offer> = sweeps.iter().filter(|offer| offer.max_passing.is_some()).collect();
+        let by_fleet = passing.iter().all(|offer| offer.sizing.is_some() && has_same_need(offer, passing[0]));
+        let price = |offer: &Offer| {
+            let fleet = offer.sizing.as_ref().filter(|_| by_fleet).and_then(|sizing| sizing.hourly_cost);
+            (fleet, offer.cost.cost_per_1000_at_full_load.unwrap_or(f64::MAX))
+        };
+        // Replicas come whole, so the fleet's cost decides, and then the room that it has left.
+        let best = passing
+            .iter()
+            .min_by(|a, b| price(a).partial_cmp(&price(b)).unwrap_or(std::cmp::Ordering::Equal));
+
+        let mut failures = Vec::new();
+        let mut caveats = differences(&sweeps, &passing);
+        match best {
+            Some(best) => caveats.extend(doubts_about(best, &passing)),
+            None if sweeps.iter().all(|offer| offer.verdict == Verdict::Fail) => {
+                failures.push(Failure { reason: (), gravity: 0.0, doubt: None })
+            }
+            None => caveats.push(Finding::NoLevelPassed.no_pass()),
+        }
+        let mut decision = decide(failures, caveats, accepted);
+        let overruled = &mut decision.conditions.accepted;
+        overruled.extend(passing.iter().flat_map(|offer| &offer.accepted));
+        overruled.sort();
+        overruled.dedup();
+
+        let verdict = decision.verdict();
+        let mut tied = Vec::new();
+        let answer = match (decision.answer, best) {
+            (Answer::Pass, Some(best)) => {
+                let (fleet_cost, at_full_load) = price(best);
+                let costs_the_same = |offer: &&&Offer| {
+                    let (own_fleet, own_at_full_load) = price(offer);
+                    offer.verdict == best.verdict
+                        && own_fleet == fleet_cost
+                        && own_at_full_load <= at_full_load * SAME_COST
+                };
+                tied.extend(passing.iter().filter(costs_the_same).map(|offer| offer.subject.name.clone()));
+                let is_open = |offer: &&Offer| {
+                    (offer.subject.name != best.subject.name || tied.len() > 1)
+                        && (offer.lower_bound || offer.verdict == Verdict::Inconclusive)
+                };
+                let not_pushed = sweeps.iter().find(is_open).map(|offer| offer.subject.name.clone());
+                ChoiceHeadline::Cheapest { names: tied.clone(), fleet_cost, cost: best.cost, not_pushed }
+            }
+            (Answer::Withheld(finding), _) if finding != Finding::NoLevelPassed => {
+                ChoiceHeadline::Doubt(finding)
+            }
+            _ => ChoiceHeadline::NonePassed,
         };
         let cheapest = if tied.len() == 1 { tied.pop() } else { None };
-        Self { schema_version: SCHEMA_VERSION, verdict, headline, cheapest, tied, sweeps }
+        let headline = Qualified { answer, conditions: decision.conditions };
+        Self {
+            schema_version: SCHEMA_VERSION,
+            verdict,
+            headline,
+            cheapest,
+            tied,
+            sweeps,
+            caveats: decision.caveats,
+        }
     }
 }
 
-fn cheapest(sweeps: &[Offer]) -> ChoiceHeadline {
+/// Whether both fleets were sized for the same peak, headroom and spares, or neither was sized.
+fn has_same_need(offer: &Offer, other: &Offer) -> bool {
+    match (&offer.sizing, &other.sizing) {
+        (Some(own), Some(other)) => {
+            own.peak_rate.max(other.peak_rate) <= own.peak_rate.min(other.peak_rate) * SAME_COST
+                && (own.headroom, own.spares, own.peak_to_peak)
+                    == (other.headroom, other.spares, other.peak_to_peak)
+        }
+        (own, other) => own.is_none() && other.is_none(),
+    }
+}
+
+fn differences(sweeps: &[Offer], passing: &[&Offer]) -> Vec<Caveat> {
+    let unlike = |other: &Offer, what, first: &Offer| {
+        Finding::Unlike { name: other.subject.name.clone(), what, first: first.subject.name.clone() }
+            .no_verdict()
+    };
+    let mut caveats = Vec::new();
     for other in sweeps {
         let first = &sweeps[0];
-        let name = &other.name;
         let differences = [
-            ("traffic", other.trace_checksum != first.trace_checksum),
-            ("SLOs", other.slos != first.slos),
-            ("pacing", other.pacing != first.pacing),
+            ("traffic", other.subject.trace_checksum != first.subject.trace_checksum),
+            ("SLOs", !other.has_the_slos_of(first)),
+            ("pacing", other.subject.pacing != first.subject.pacing),
+            (
+                "assumptions about the router",
+                other.subject.router.is_some() != first.subject.router.is_some(),
+            ),
         ];
-        if let Some((what, _)) = differences.iter().find(|(_, differs)| *differs) {
-            return ChoiceHeadline::Unlike { name: name.clone(), what, first: first.name.clone() };
-        }
+        caveats.extend(
+            differences.iter().find(|(_, differs)| *differs).map(|(what, _)| unlike(other, *what, first)),
+        );
     }
-    let passing: Vec<&Offer> = sweeps.iter().filter(|offer| offer.max_passing.is_some()).collect();
-    if let Some(unpriced) = passing.iter().find(|offer| offer.cost.cost_per_1000.is_none()) {
-        return ChoiceHeadline::Unpriced(unpriced.name.clone());
+    if caveats.is_empty() {
+        let for_other_need = passing.iter().filter(|other| !has_same_need(other, passing[0]));
+        caveats.extend(for_other_need.map(|other| unlike(other, "load, headroom or spares", passing[0])));
     }
-    // Replicas come whole, so the fleet's cost decides wherever all were sized for the same need.
-    let need = |offer: &Offer| {
-        offer
-            .sizing
-            .as_ref()
-            .map(|sizing| (sizing.peak_rate, sizing.headroom, sizing.spares, sizing.peak_to_peak))
-    };
-    let by_fleet = passing.iter().all(|offer| need(offer).is_some() && need(offer) == need(passing[0]));
-    let price = |offer: &Offer| {
-        let fleet = offer.sizing.as_ref().filter(|_| by_fleet).and_then(|sizing| sizing.hourly_cost);
-        (fleet, offer.cost.cost_per_1000.unwrap_or(f64::MAX))
-    };
-    let Some(best) =
-        passing.iter().min_by(|a, b| price(a).partial_cmp(&price(b)).unwrap_or(std::cmp::Ordering::Equal))
-    else {
-        let all_failed = sweeps.iter().all(|offer| offer.verdict == Verdict::Fail);
-        return ChoiceHeadline::NonePassed { all_failed };
-    };
-    let did_more = |other: &&&Offer| best.work_share < other.work_share.map(|share| share * SAME_WORK);
-    if let Some(other) = passing.iter().find(did_more) {
-        return ChoiceHeadline::Lighter { name: best.name.clone(), than: other.name.clone() };
-    }
-    if best.verdict != Verdict::Pass {
-        return ChoiceHeadline::Unfinished(best.name.clone());
-    }
-    let (fleet, per_1000) = price(best);
-    let costs_the_same = |offer: &&&Offer| {
-        let (own_fleet, own_per_1000) = price(offer);
-        offer.verdict == Verdict::Pass && own_fleet == fleet && own_per_1000 <= per_1000 * SAME_COST
-    };
-    let names: Vec<String> = passing.iter().filter(costs_the_same).map(|offer| offer.name.clone()).collect();
+    let unpriced = passing.iter().filter(|offer| offer.cost.cost_per_1000_at_full_load.is_none());
+    caveats.extend(unpriced.map(|offer| Finding::Unpriced(offer.subject.name.clone()).no_verdict()));
+    caveats
+}
 
-    let is_open = |offer: &&Offer| {
-        (offer.name != best.name || names.len() > 1)
-            && (offer.lower_bound || offer.verdict == Verdict::Inconclusive)
-    };
-    let not_pushed = sweeps.iter().find(is_open).map(|offer| offer.name.clone());
-    ChoiceHeadline::Cheapest { names, fleet_cost: fleet, cost_per_1000: per_1000, not_pushed }
+fn doubts_about(best: &Offer, passing: &[&Offer]) -> Option<Caveat> {
+    let name = best.subject.name.clone();
+    let did_more = |other: &&&Offer| best.work_share < other.work_share.map(|share| share * SAME_WORK);
+    match passing.iter().find(did_more) {
+        Some(other) => Some(Finding::Lighter { name, than: other.subject.name.clone() }.no_pass()),
+        None => (best.verdict != Verdict::Pass).then(|| Finding::UnfinishedSweep(name).no_pass()),
+    }
 }

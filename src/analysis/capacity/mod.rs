@@ -2,6 +2,7 @@
 
 mod choice;
 mod cost;
+mod offer;
 mod plan;
 mod search;
 mod step;
@@ -9,9 +10,10 @@ mod sweep;
 #[cfg(test)]
 mod tests;
 
-pub use choice::{Choice, ChoiceHeadline, Offer, StoredDetails};
-pub use cost::{Cost, Fleet, Sizing, Traffic};
-pub use plan::{Confirmation, CurvePoint, Hour, Plan, PlanHeadline};
+pub use choice::{Choice, ChoiceHeadline, StoredDetails};
+pub use cost::{Fleet, Traffic};
+pub use offer::{Offer, Subject};
+pub use plan::{Agreement, Confirmation, CurvePoint, Hour, Plan, PlanHeadline};
 pub use search::{Over, Search, Stop};
 pub use step::{Binding, Cause, ClassFigures, Step, StepReason, StepStatus};
-pub use sweep::{Subject, Sweep, SweepEnd, SweepHeadline};
+pub use sweep::{Setup, Sweep, SweepEnd, SweepHeadline};

@@ -1,14 +1,24 @@
-//! The result of a plan. As JSON it is a contract: fields are only ever added.
+//! The result of a plan.
 
 use serde::Serialize;
 
-use super::choice::Offer;
+use super::offer::Offer;
 use crate::analysis::caveat::Caveat;
+use crate::analysis::decide::Qualified;
 use crate::analysis::finding::Finding;
 use crate::analysis::metric::Metric;
+use crate::analysis::policy::{AGREEMENT, AGREEMENT_OVER_THE_LIMIT, SMALL_BESIDE_THE_LIMIT};
 use crate::analysis::prediction::Prediction;
 use crate::analysis::slo::SloResult;
 use crate::trace::Name;
+
+/// How a real run compares with its prediction. The worse news comes last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Agreement {
+    Agrees,
+    Faster,
+    Slower,
+}
 
 #[derive(Clone, Debug)]
 pub enum PlanHeadline {
@@ -23,10 +33,14 @@ pub enum PlanHeadline {
         /// All of each interval is within its limit.
         is_sure: bool,
         /// `None` without a real run.
-        is_confirmed: Option<bool>,
+        real_run: Option<Agreement>,
+        /// With the spares: the fleet if the requests that were refused in the trace were only retries.
+        without_refused: Option<u64>,
     },
     /// Even a replica that is idle misses it.
     NoFleet(SloResult),
+    /// The real replica failed more requests than this SLO allows.
+    Failing(SloResult),
     Doubt(Finding),
 }
 
@@ -60,29 +74,45 @@ pub struct Confirmation {
     pub measured_ms: f64,
     pub predicted_ms: Option<f64>,
     pub interval_ms: Option<[f64; 2]>,
+    /// Of the tightest SLO on this class and metric.
+    #[serde(skip)]
+    pub limit_ms: Option<f64>,
 }
 
 impl Confirmation {
-    pub fn agrees(&self) -> bool {
-        self.interval_ms.is_some_and(|[low, high]| (low..=high).contains(&self.measured_ms))
+    /// The bound is fixed, since a worse fit has a wider interval and would agree more easily.
+    pub fn agreement(&self) -> Agreement {
+        let Some(predicted_ms) = self.predicted_ms else { return Agreement::Slower };
+        let small_ms =
+            self.limit_ms.map_or(0.0, |ms| ms * SMALL_BESIDE_THE_LIMIT).max(self.metric.floor_ms());
+        let bound = if self.is_over_its_limit() { AGREEMENT_OVER_THE_LIMIT } else { AGREEMENT };
+        if (self.measured_ms - predicted_ms).abs() <= small_ms {
+            Agreement::Agrees
+        } else if self.measured_ms > predicted_ms * bound {
+            Agreement::Slower
+        } else if self.measured_ms * AGREEMENT < predicted_ms {
+            Agreement::Faster
+        } else {
+            Agreement::Agrees
+        }
     }
 
-    pub fn is_slower(&self) -> bool {
-        self.interval_ms.is_none_or(|[_, high]| self.measured_ms > high)
+    pub fn is_over_its_limit(&self) -> bool {
+        self.limit_ms.is_some_and(|ms| self.measured_ms > ms)
     }
 }
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
     pub schema_version: u32,
-    pub headline: PlanHeadline,
+    pub headline: Qualified<PlanHeadline>,
     /// What `compare` reads, with the verdict and the sizing.
     #[serde(flatten)]
     pub offer: Offer,
-    pub trace: String,
     /// The multiple of the trace's sessions that was planned for, before headroom.
     pub load: f64,
-    pub router: String,
+    /// How far the model's TTFT or TPOT, whichever is more, was off on requests that its fit had not seen.
+    pub fit_error: Option<f64>,
     /// The part of the trace that the fleet is sized for, from its start.
     pub peak_s: [f64; 2],
     /// These three are of the fleet that is named, without its spares.
@@ -93,7 +123,4 @@ pub struct Plan {
     pub hours: Vec<Hour>,
     pub confirmations: Vec<Confirmation>,
     pub caveats: Vec<Caveat>,
-    /// Each SLO's metric and quantile, for charts.
-    #[serde(skip)]
-    pub objectives: Vec<(String, Metric, f64)>,
 }

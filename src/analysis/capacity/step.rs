@@ -3,13 +3,16 @@
 use serde::{Deserialize, Serialize};
 
 use crate::analysis::caveat::{Caveat, Effect, Kind};
+use crate::analysis::criteria::Criteria;
+use crate::analysis::evidence::Evidence;
 use crate::analysis::failures::Failures;
 use crate::analysis::finding::Finding;
+use crate::analysis::losses::{Claim, LossTally};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{CLOSE, CLOSE_BY_CHANCE, KEPT_UP, LEAST_GENERATIONS, USUAL_ERRORS};
-use crate::analysis::report::{self, Criteria, Report};
+use crate::analysis::report::Report;
 use crate::analysis::samples::{Measured, Samples};
-use crate::analysis::slo::{Slo, SloResult, SloStatus};
+use crate::analysis::slo::{SloResult, SloStatus};
 use crate::analysis::stats::quantile::binomial_tail;
 use crate::analysis::summary::class::ClassSummary;
 use crate::analysis::summary::offered_load::OfferedLoad;
@@ -138,11 +141,11 @@ pub struct Step {
     pub slos: Vec<SloResult>,
     pub server: Option<ServerMetrics>,
     pub caveats: Vec<Caveat>,
-    /// Whether `--legacy-pacing` would have sent it otherwise.
-    #[serde(skip)]
-    pub follows_agents: bool,
     #[serde(skip)]
     is_close: bool,
+    /// They are the same at every level, so the sweep weighs them once.
+    #[serde(skip)]
+    pub(super) losses: LossTally,
 }
 
 impl Step {
@@ -150,21 +153,24 @@ impl Step {
     pub fn of(level: f64, runs: &[Measured], criteria: &Criteria) -> Self {
         let run = &runs[runs.len() - 1];
         // A light load may hold no request of a small class. Its SLO is then unknown, and no error.
-        let report = report::judge(runs, criteria);
+        let mut evidence = Evidence::of_tables(runs, criteria, Claim::Nothing);
+        evidence.caveats.retain(|caveat| !matches!(caveat.finding, Finding::Lost(_)));
+        // Such a step shows neither what the server bears nor what it does not.
+        evidence.caveats.extend(evidence.other_users().map(Finding::no_verdict));
+        let report = evidence.decide();
         let summary = &report.runs[0];
         let offered = summary.audit.as_ref().and_then(|audit| audit.load);
         let timed = Timed::of(&run.rows, offered);
         let total = &summary.total;
         let served_share = timed.as_ref().map(|timed| timed.served_share);
         let (status, cause, reason, binding) = judge(run, &report, criteria, timed.as_ref());
-        let is_near = |result: &SloResult| is_close(result, &criteria.slos);
         let missed = || report.slos.iter().filter(|result| result.status == SloStatus::Missed);
         Self {
             level,
             status,
             is_close: match cause {
-                None => report.slos.iter().any(is_near),
-                Some(Cause::Slo) => missed().all(is_near),
+                None => report.slos.iter().any(is_close),
+                Some(Cause::Slo) => missed().all(is_close),
                 Some(Cause::Rate) => served_share > Some(KEPT_UP - CLOSE),
                 Some(cause) => cause == Cause::Client,
             },
@@ -176,7 +182,6 @@ impl Step {
             scheduled_rate: timed.map(|timed| timed.rate()),
             served_share,
             offered_rate: offered.map(|load| load.offered_rate),
-            follows_agents: run.rows.any(|row| row.follows_agent),
             peak_rate: None,
             share_sent: None,
             requests_per_second: total.requests_per_second.unwrap_or(0.0),
@@ -188,6 +193,7 @@ impl Step {
             total: ClassFigures::of(total),
             classes: summary.classes.iter().map(ClassFigures::of).collect(),
             server: summary.server.clone(),
+            losses: LossTally::of(&run.rows),
             slos: report.slos,
             caveats: report.caveats,
         }
@@ -252,6 +258,10 @@ fn judge(
             None,
         );
     }
+    let unresolved = |cause, reason| (StepStatus::Unresolved, Some(cause), reason, None);
+    if let Some(caveat) = grave().find(|caveat| caveat.kind() == Kind::ForeignTraffic) {
+        return unresolved(Cause::Untrusted, StepReason::Doubt(caveat.finding.clone()));
+    }
     let fail = |cause, reason: StepReason, class: &Name, metric: &str, slo| {
         (
             StepStatus::Fail,
@@ -260,18 +270,16 @@ fn judge(
             Some(Binding { class: class.clone(), metric: metric.into(), slo }),
         )
     };
-    let excess = |result: &&SloResult| result.value.map_or(f64::MAX, |value| value / result.limit.max(1e-9));
     let missed = report.slos.iter().filter(|result| result.status == SloStatus::Missed);
-    if let Some(worst) = missed.max_by(|a, b| excess(a).total_cmp(&excess(b))) {
-        let metric = criteria.slos.iter().find(|slo| slo.text == worst.slo).and_then(Slo::metric);
+    if let Some(worst) = missed.max_by(|a, b| a.strain().total_cmp(&b.strain())) {
         // Where failures fill the percentile, the latency is not to blame.
         let class = report.runs[0].classes.iter().find(|class| class.class == worst.class);
-        let allowed = criteria.slos.iter().find(|slo| slo.text == worst.slo).and_then(Slo::allowed_misses);
+        let allowed = worst.slo.allowed_misses();
         let by_failures = worst.value.is_none() && class.and_then(|class| class.error_rate) > allowed;
-        let metric = if by_failures { Some(Metric::ErrorRate) } else { metric };
+        let metric = if by_failures { Some(Metric::ErrorRate) } else { worst.slo.metric() };
         let reason = StepReason::SloMissed(worst.clone());
         let metric = metric.map(|metric| metric.to_string()).unwrap_or_default();
-        return fail(Cause::Slo, reason, &worst.class, &metric, Some(worst.slo.clone()));
+        return fail(Cause::Slo, reason, &worst.class, &metric, Some(worst.slo.to_string()));
     }
     let total = &report.runs[0].total;
     let served = timed.map_or(1.0, |timed| timed.served_share);
@@ -302,7 +310,6 @@ fn judge(
     if served < KEPT_UP {
         return fail(Cause::Rate, StepReason::FellBehind { served }, &total.class, "rate", None);
     }
-    let unresolved = |cause, reason| (StepStatus::Unresolved, Some(cause), reason, None);
     if let Some(caveat) = grave().min_by_key(|caveat| caveat.kind() == Kind::TooFewSamples) {
         let cause = if caveat.kind() == Kind::TooFewSamples { Cause::TooFew } else { Cause::Untrusted };
         return unresolved(cause, StepReason::Doubt(caveat.finding.clone()));
@@ -318,8 +325,8 @@ fn judge(
     (StepStatus::Pass, None, StepReason::SlosMet, None)
 }
 
-fn is_close(result: &SloResult, slos: &[Slo]) -> bool {
-    let allowed = slos.iter().find(|slo| slo.text == result.slo).and_then(Slo::allowed_misses);
+fn is_close(result: &SloResult) -> bool {
+    let allowed = result.slo.allowed_misses();
     let (Some(value), Some(attainment), Some(allowed)) = (result.value, result.attainment, allowed) else {
         return false;
     };

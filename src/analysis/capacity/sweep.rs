@@ -1,33 +1,30 @@
-//! The result of a sweep. As JSON it is a contract: fields are only ever added.
+//! The result of a sweep.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::cost::{Cost, Fleet, Sizing};
+use super::cost::{Fleet, Sizing};
+use super::offer::{Offer, Subject};
 use super::search::{Over, Stop};
-use super::step::{Binding, Cause, ClassFigures, Step, StepReason, StepStatus};
+use super::step::{Cause, Step, StepReason, StepStatus};
 use crate::analysis::caveat::{Caveat, Effect, Kind};
+use crate::analysis::criteria::Criteria;
+use crate::analysis::decide::{Answer, Failure, Qualified, decide};
+use crate::analysis::evidence::narrowing_to;
 use crate::analysis::finding::Finding;
+use crate::analysis::losses::Claim;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{SAME_WORK, STEADY_GENERATIONS};
-use crate::analysis::slo::Slo;
-use crate::analysis::verdict::Verdict;
+use crate::analysis::slo::{self, Slo};
 use crate::keyword::Keyword;
 use crate::trace::Name;
 
 pub const SCHEMA_VERSION: u32 = 1;
 
-/// What was swept.
+/// How the server was reached and loaded.
 #[derive(Clone, Debug, Serialize)]
-pub struct Subject {
-    pub name: String,
-    pub over: Over,
-    pub trace: String,
-    /// Equal for sweeps of the same traffic.
-    pub trace_checksum: String,
-    /// How it was sent, in words; equal for sweeps whose capacities compare.
-    pub pacing: String,
+pub struct Setup {
     /// Set if a trace had times of its own, and the sweep replaced them.
     #[serde(skip)]
     pub drops_bursts: bool,
@@ -56,6 +53,8 @@ pub struct SweepHeadline {
 #[derive(Clone, Debug)]
 pub enum SweepEnd {
     ServerGone(Judged),
+    /// A level passed, but not with all of the traffic's work.
+    Withheld(Finding),
     /// `bound` is the lowest level above that gave way.
     Passed {
         level: f64,
@@ -78,26 +77,13 @@ pub struct Judged {
 #[derive(Clone, Debug, Serialize)]
 pub struct Sweep {
     pub schema_version: u32,
-    pub verdict: Verdict,
-    pub headline: SweepHeadline,
-    /// The highest level that passed with no failure below it.
-    pub max_passing: Option<f64>,
-    /// Nothing failed above it, so the server may take more.
-    pub lower_bound: bool,
-    pub stop_reason: Stop,
-    /// Successful requests a second at `max_passing`.
-    pub requests_per_second: Option<f64>,
-    /// The size of the requests there, as a share of the whole traffic's; at most 1.
-    pub work_share: Option<f64>,
+    pub headline: Qualified<SweepHeadline>,
+    #[serde(flatten)]
+    pub offer: Offer,
     /// The level with the most throughput for its latency; beyond it, latency grows faster than throughput.
     pub knee: Option<f64>,
-    pub binding: Option<Binding>,
     #[serde(flatten)]
-    pub cost: Cost,
-    pub sizing: Option<Sizing>,
-    #[serde(flatten)]
-    pub subject: Subject,
-    pub slos: Vec<String>,
+    pub setup: Setup,
     pub caveats: Vec<Caveat>,
     /// By rising level.
     pub steps: Vec<Step>,
@@ -108,81 +94,104 @@ pub struct Sweep {
 impl Sweep {
     pub fn conclude(
         subject: Subject,
-        slos: &[Slo],
+        setup: Setup,
+        criteria: &Criteria,
         fleet: &Fleet,
         steps: &[Step],
         stop_reason: Stop,
     ) -> Self {
         let mut steps = steps.to_vec();
         steps.sort_by(|a, b| a.level.total_cmp(&b.level));
+        let over = subject.over;
         let bound = steps.iter().find(|step| step.bounds_capacity());
         let is_below = |step: &&Step| bound.is_none_or(|bound| step.level < bound.level);
         let best = steps.iter().filter(is_below).rfind(|step| step.status == StepStatus::Pass);
-        let over = subject.over;
         // A server that died may have been failing before, and no fleet can be built of it.
         let fatal = steps.iter().find(|step| step.cause == Some(Cause::ServerGone));
         let best = best.filter(|_| fatal.is_none());
-        let undecided = steps.iter().find(|step| step.status != StepStatus::Fail);
-        let judged = |step: &Step| Judged { level: step.level, reason: step.reason.clone() };
-        let (verdict, end) = match (best, bound) {
-            _ if let Some(step) = fatal => (Verdict::Inconclusive, SweepEnd::ServerGone(judged(step))),
-            (Some(best), _) => (
-                Verdict::Pass,
-                SweepEnd::Passed {
-                    level: best.level,
-                    rate: best.requests_per_second,
-                    bound: bound.map(judged),
-                },
-            ),
-            (None, Some(bound)) if bound.status == StepStatus::Fail => {
-                let verdict = if undecided.is_some() { Verdict::Inconclusive } else { Verdict::Fail };
-                (
-                    verdict,
-                    SweepEnd::NonePassed {
-                        lowest: judged(bound),
-                        undecided: undecided.map(judged).map(Box::new),
-                    },
-                )
-            }
-            _ => (Verdict::Inconclusive, SweepEnd::NoneJudged(steps.last().map(|step| step.reason.clone()))),
-        };
+        let end = end_of(&steps, best, bound, fatal);
+
+        let is_unfinished = matches!(stop_reason, Stop::Running | Stop::Interrupted | Stop::Error);
         let work_share = best.map(|best| fleet.work_share(best));
-        let is_cut_short = matches!(stop_reason, Stop::Running | Stop::Interrupted | Stop::Error);
-        let limit = |slo: &Slo| {
-            let class = slo.class.as_deref().map(Name::from);
-            Some(Limit { slo: slo.text.clone(), class, metric: slo.metric()?, ms: slo.limit_ms()? })
+        let mut caveats = [
+            unlike_traffic(&setup, over, best, work_share),
+            unknown_peak(fleet),
+            doubts(&steps, best, bound, over),
+        ]
+        .concat();
+        caveats.extend(best.or(steps.last()).iter().flat_map(|step| step.losses.caveats(Claim::Load)));
+        caveats.extend(is_unfinished.then(|| Finding::UnfinishedSweep(subject.name.clone()).no_verdict()));
+        let mut failures = Vec::new();
+        match end {
+            SweepEnd::NonePassed { undecided: None, .. } => {
+                failures.push(Failure { reason: (), gravity: 0.0, doubt: None })
+            }
+            _ if best.is_none() => caveats.push(Finding::NoLevelPassed.no_pass()),
+            _ => {}
+        }
+        let decision = decide(failures, caveats, &criteria.accepted);
+
+        let mut offer = Offer::new(
+            subject,
+            &criteria.slos,
+            fleet.hourly_cost,
+            decision.verdict(),
+            &decision.conditions.accepted,
+        );
+        offer.stop_reason = stop_reason;
+        offer.binding = bound.and_then(|bound| bound.binding.clone());
+        // An unfinished sweep shows what it has found so far.
+        let is_withholding = |caveat: &&Caveat| {
+            caveat.effect == Effect::NoPass && matches!(decision.answer, Answer::Withheld(_))
         };
-        let (cost, sizing) = (fleet.cost(best), best.and_then(|best| fleet.sizing(best)));
+        let withheld_by = decision.caveats.iter().find(is_withholding).filter(|_| best.is_some());
+        if let (Some(best), None) = (best, withheld_by) {
+            offer.max_passing = Some(best.level);
+            offer.lower_bound = bound.is_none();
+            offer.requests_per_second = Some(best.requests_per_second);
+            offer.work_share = work_share;
+            offer.sizing = fleet.sizing_at(best);
+            let full_load =
+                [best.requests_per_second, best.input_tokens_per_second, best.output_tokens_per_second];
+            offer.cost = fleet.cost(offer.sizing.as_ref(), full_load);
+        }
+
+        let answer = SweepHeadline {
+            over,
+            end: withheld_by.map_or(end, |caveat| SweepEnd::Withheld(caveat.finding.clone())),
+            is_unfinished,
+            sizing: offer.sizing.clone(),
+            cost_per_1000: offer.cost.cost_per_1000,
+        };
+        let limit = |slo: &Slo| {
+            let class = slo.class.as_deref().filter(|_| slo.pooled_as().is_none()).map(Name::from);
+            Some(Limit { slo: slo.to_string(), class, metric: slo.metric()?, ms: slo.limit_ms()? })
+        };
         Self {
             schema_version: SCHEMA_VERSION,
-            verdict: if is_cut_short { Verdict::Inconclusive } else { verdict },
-            headline: SweepHeadline {
-                over,
-                end,
-                is_unfinished: is_cut_short,
-                sizing: sizing.clone(),
-                cost_per_1000: cost.cost_per_1000,
-            },
-            max_passing: best.map(|best| best.level),
-            lower_bound: best.is_some() && bound.is_none(),
-            stop_reason,
-            requests_per_second: best.map(|best| best.requests_per_second),
-            work_share,
+            headline: Qualified { answer, conditions: decision.conditions },
+            offer,
             knee: knee(&steps),
-            binding: bound.and_then(|bound| bound.binding.clone()),
-            cost,
-            sizing,
-            slos: slos.iter().map(|slo| slo.text.clone()).collect(),
-            caveats: [
-                unlike_traffic(&subject, best, work_share),
-                unknown_peak(fleet),
-                doubts(&steps, best, bound, over),
-            ]
-            .concat(),
-            limits: slos.iter().filter_map(limit).collect(),
-            subject,
+            setup,
+            caveats: decision.caveats,
+            limits: criteria.slos.iter().filter_map(limit).collect(),
             steps,
         }
+    }
+}
+
+fn end_of(steps: &[Step], best: Option<&Step>, bound: Option<&Step>, fatal: Option<&Step>) -> SweepEnd {
+    let judged = |step: &Step| Judged { level: step.level, reason: step.reason.clone() };
+    let undecided = steps.iter().find(|step| step.status != StepStatus::Fail);
+    match (fatal, best, bound) {
+        (Some(step), ..) => SweepEnd::ServerGone(judged(step)),
+        (_, Some(best), _) => {
+            SweepEnd::Passed { level: best.level, rate: best.requests_per_second, bound: bound.map(judged) }
+        }
+        (.., Some(bound)) if bound.status == StepStatus::Fail => {
+            SweepEnd::NonePassed { lowest: judged(bound), undecided: undecided.map(judged).map(Box::new) }
+        }
+        _ => SweepEnd::NoneJudged(steps.last().map(|step| step.reason.clone())),
     }
 }
 
@@ -200,18 +209,14 @@ fn unknown_peak(fleet: &Fleet) -> Vec<Caveat> {
 }
 
 /// Where the passing step was easier than the traffic itself.
-fn unlike_traffic(subject: &Subject, best: Option<&Step>, work_share: Option<f64>) -> Vec<Caveat> {
+fn unlike_traffic(setup: &Setup, over: Over, best: Option<&Step>, work_share: Option<f64>) -> Vec<Caveat> {
     let Some(best) = best else { return Vec::new() };
-    let has_limit =
-        |class: &&ClassFigures| best.slos.iter().any(|slo| slo.class == class.class && slo.unit == "ms");
-    let unbound: Vec<Name> =
-        best.classes.iter().filter(|class| !has_limit(class)).map(|class| class.class.clone()).collect();
-    let findings = [
-        subject.drops_bursts.then(|| Finding::BurstsReplaced { over: subject.over.word() }),
-        work_share.filter(|share| *share < SAME_WORK).map(|share| Finding::LighterRequests { share }),
-        (!unbound.is_empty()).then_some(Finding::NoLatencySlo(unbound)),
+    let caveats = [
+        setup.drops_bursts.then(|| Finding::BurstsReplaced { over: over.word() }.narrowing()),
+        work_share.filter(|share| *share < SAME_WORK).map(|share| Finding::LighterRequests { share }.note()),
+        narrowing_to(slo::without_latency_slo(best.classes.iter().map(|class| &class.class), &best.slos)),
     ];
-    findings.into_iter().flatten().map(Finding::note).collect()
+    caveats.into_iter().flatten().collect()
 }
 
 fn doubts(steps: &[Step], best: Option<&Step>, bound: Option<&Step>, over: Over) -> Vec<Caveat> {
@@ -229,16 +234,20 @@ fn doubts(steps: &[Step], best: Option<&Step>, bound: Option<&Step>, over: Over)
         // What disturbed any step may have moved the result.
         let foreign = step.caveats.iter().filter(|caveat| caveat.kind() == Kind::ForeignTraffic);
         caveats.extend(foreign.map(|caveat| {
-            Finding::AtLevel { over, level, finding: Box::new(caveat.finding.clone()) }.with(caveat.effect)
+            // A step that it spoilt has not passed, so it withholds nothing from the others.
+            let finding = Finding::AtLevel { over, level, finding: Box::new(caveat.finding.clone()) };
+            Caveat { finding, effect: Effect::Note, ..*caveat }
         }));
     }
     let Some(telling) = best.or(steps.last()) else { return caveats };
     let slower_s = telling.total.e2e_p95_ms.unwrap_or(0.0) / 1e3;
     caveats.extend(
         (best.is_some() && telling.duration_s < STEADY_GENERATIONS * slower_s)
-            .then(|| Finding::ShortStep { step_s: telling.duration_s, request_s: slower_s }.note()),
+            .then(|| Finding::ShortStep { step_s: telling.duration_s, request_s: slower_s }.narrowing()),
     );
-    let own = telling.caveats.iter().filter(|caveat| caveat.kind() != Kind::ForeignTraffic);
+    let own = telling.caveats.iter().filter(|caveat| {
+        caveat.kind() != Kind::ForeignTraffic && !matches!(caveat.finding, Finding::NoLatencySlo(_))
+    });
     caveats.extend(
         own.filter(|caveat| caveat.effect == Effect::Note || best.is_none() && bound.is_none()).cloned(),
     );

@@ -13,6 +13,8 @@ const FLEET: Fleet = Fleet {
     headroom: 0.2,
     spares: 1,
     peak_rate: Some(100.0),
+    mean_over_peak: 0.25,
+    served_over_peak: 1.0,
     mixed_samples: false,
     mean_tokens: [90.0, 10.0],
 };
@@ -53,17 +55,10 @@ fn step(level: f64, rows: Vec<Row>, slo: &str) -> Step {
 
 fn conclude(steps: &[Step], stop: Stop) -> Sweep {
     let [name, trace, trace_checksum, pacing, target] = ["a", "t", "c", "p", "u"].map(String::from);
-    let subject = Subject {
-        name,
-        over: Over::Rate,
-        trace,
-        trace_checksum,
-        pacing,
-        drops_bursts: false,
-        target,
-        labels: BTreeMap::new(),
-    };
-    Sweep::conclude(subject, &[], &FLEET, steps, stop)
+    let subject =
+        Subject { name, over: Over::Rate, trace, trace_checksum, pacing, router: None, predicted: false };
+    let setup = Setup { drops_bursts: false, target, labels: BTreeMap::new() };
+    Sweep::conclude(subject, setup, &Criteria::default(), &FLEET, steps, stop)
 }
 
 fn search(start: f64, max_level: f64, slo: &str, rows: impl Fn(f64) -> Vec<Row>) -> Sweep {
@@ -83,13 +78,16 @@ fn the_search_lands_within_a_tenth_from_above_and_below_even_if_the_slo_is_lax()
         [(3, 1.0, "ttft:p95<200ms"), (7, 500.0, "ttft:p95<200ms"), (5, 1.0, "e2e:p95<1h")]
     {
         let sweep = search(start, 1e9, slo, |rate| run(rate, slots, 30.0));
-        let found = sweep.max_passing.unwrap() / (slots as f64 * 10.0);
+        let found = sweep.offer.max_passing.unwrap() / (slots as f64 * 10.0);
         assert!((0.9..1.06).contains(&found), "{found}");
         assert_eq!(
-            (sweep.stop_reason, sweep.lower_bound, sweep.verdict),
+            (sweep.offer.stop_reason, sweep.offer.lower_bound, sweep.offer.verdict),
             (Stop::Converged, false, Verdict::Pass)
         );
-        assert_eq!(sweep.binding.unwrap().metric, if slo.starts_with("ttft") { "ttft" } else { "rate" });
+        assert_eq!(
+            sweep.offer.binding.unwrap().metric,
+            if slo.starts_with("ttft") { "ttft" } else { "rate" }
+        );
         assert!(sweep.knee.is_none_or(|knee| knee <= slots as f64 * 10.0));
     }
 }
@@ -98,7 +96,7 @@ fn the_search_lands_within_a_tenth_from_above_and_below_even_if_the_slo_is_lax()
 fn what_was_not_pushed_to_its_limit_is_a_lower_bound() {
     let capped = search(1.0, 12.0, "ttft:p95<200ms", |rate| run(rate, 3, 30.0));
     assert_eq!(
-        (capped.max_passing, capped.lower_bound, capped.stop_reason),
+        (capped.offer.max_passing, capped.offer.lower_bound, capped.offer.stop_reason),
         (Some(12.0), true, Stop::MaxLevel)
     );
     let late_from_10 = search(1.0, 1e9, "ttft:p95<200ms", |rate| {
@@ -110,17 +108,19 @@ fn what_was_not_pushed_to_its_limit_is_a_lower_bound() {
         run(rate, 3, 30.0).into_iter().map(|row| if rate > 10.0 { late(row) } else { row }).collect()
     });
     assert!(
-        late_from_10.lower_bound && late_from_10.binding.is_none() && late_from_10.max_passing <= Some(10.0)
+        late_from_10.offer.lower_bound
+            && late_from_10.offer.binding.is_none()
+            && late_from_10.offer.max_passing <= Some(10.0)
     );
-    assert_eq!(late_from_10.stop_reason, Stop::ClientLimit);
+    assert_eq!(late_from_10.offer.stop_reason, Stop::ClientLimit);
 }
 
 #[test]
 fn an_impossible_slo_passes_nowhere() {
     let sweep = search(16.0, 1e9, "ttft:p95<1ms", |rate| run(rate, 3, 30.0));
-    assert_eq!((sweep.max_passing, sweep.cost.cost_per_1000), (None, None));
+    assert_eq!((sweep.offer.max_passing, sweep.offer.cost.cost_per_1000), (None, None));
     assert_eq!(
-        (sweep.verdict, sweep.stop_reason, sweep.lower_bound),
+        (sweep.offer.verdict, sweep.offer.stop_reason, sweep.offer.lower_bound),
         (Verdict::Fail, Stop::NothingPassed, false)
     );
 }
@@ -168,7 +168,7 @@ fn a_close_call_stands_only_if_its_repeat_agrees() {
     assert_eq!(barely.clone().with_repeat(barely.clone()).status, StepStatus::Pass);
     let split = barely.with_repeat(nearly);
     assert_eq!((split.status, split.runs.len()), (StepStatus::Unresolved, 2));
-    assert_eq!(conclude(&[split], Stop::LevelsDone).max_passing, None);
+    assert_eq!(conclude(&[split], Stop::LevelsDone).offer.max_passing, None);
 }
 
 #[test]
@@ -180,14 +180,24 @@ fn cost_and_replicas_follow_from_the_highest_pass_below_every_failure() {
         step(50.0, run(50.0, 9, 9.0), slo),
     ];
     let sweep = conclude(&steps, Stop::LevelsDone);
-    assert_eq!(sweep.max_passing, Some(25.0));
-    let Cost { cost_per_1000, cost_per_million_tokens, cost_per_million_output_tokens, .. } = sweep.cost;
-    for (cost, expected) in
-        [(cost_per_1000, 0.04), (cost_per_million_tokens, 0.4), (cost_per_million_output_tokens, 4.0)]
-    {
+    assert_eq!(sweep.offer.max_passing, Some(25.0));
+    // Six replicas at 3.60 an hour serve 90,000 requests an hour, where one at its limit serves as many.
+    let Cost {
+        cost_per_1000,
+        cost_per_million_tokens,
+        cost_per_million_output_tokens,
+        cost_per_1000_at_full_load,
+        ..
+    } = sweep.offer.cost;
+    for (cost, expected) in [
+        (cost_per_1000, 0.24),
+        (cost_per_million_tokens, 2.4),
+        (cost_per_million_output_tokens, 24.0),
+        (cost_per_1000_at_full_load, 0.04),
+    ] {
         assert!((cost.unwrap() / expected - 1.0).abs() < 0.001);
     }
-    let sizing = sweep.sizing.unwrap();
+    let sizing = sweep.offer.sizing.unwrap();
     assert_eq!((sizing.replicas, sizing.gpus, sizing.hourly_cost), (6, 12.0, Some(21.6)));
 }
 
@@ -201,10 +211,10 @@ fn a_sweep_of_lighter_requests_or_an_unfinished_one_is_never_the_cheapest() {
     };
     let whole = sweep(20.0, 90, Stop::LevelsDone);
     let light = sweep(80.0, 45, Stop::LevelsDone);
-    assert!((light.sizing.as_ref().unwrap().replica_rate - 40.0).abs() < 0.5);
+    assert!((light.offer.sizing.as_ref().unwrap().replica_rate - 40.0).abs() < 0.5);
     let verdict = |other: &Sweep| {
         let stored = |sweep| serde_json::from_value(serde_json::to_value(sweep).unwrap()).unwrap();
-        Choice::of(vec![stored(&whole), stored(other)]).verdict
+        Choice::of(vec![stored(&whole), stored(other)], &[]).verdict
     };
     assert_eq!(verdict(&sweep(80.0, 90, Stop::LevelsDone)), Verdict::Pass);
     assert_eq!([verdict(&light), verdict(&sweep(80.0, 90, Stop::Interrupted))], [Verdict::Inconclusive; 2]);
@@ -215,16 +225,16 @@ fn a_sweep_fails_only_if_every_level_did() {
     let slo = "ttft:p95<200ms";
     let too_few = step(2.0, run(2.0, 3, 2.0), slo);
     let missed = step(60.0, run(60.0, 3, 2.0), slo);
-    assert_eq!(conclude(std::slice::from_ref(&missed), Stop::LevelsDone).verdict, Verdict::Fail);
-    assert_eq!(conclude(&[too_few, missed], Stop::LevelsDone).verdict, Verdict::Inconclusive);
+    assert_eq!(conclude(std::slice::from_ref(&missed), Stop::LevelsDone).offer.verdict, Verdict::Fail);
+    assert_eq!(conclude(&[too_few, missed], Stop::LevelsDone).offer.verdict, Verdict::Inconclusive);
 }
 
 #[test]
 fn equal_costs_are_a_tie() {
     let offer = |name: &str| {
         let sweep = conclude(&[step(20.0, run(20.0, 3, 30.0), "ttft:p95<1s")], Stop::LevelsDone);
-        Offer { name: name.into(), ..serde_json::from_value(serde_json::to_value(sweep).unwrap()).unwrap() }
+        Offer { subject: Subject { name: name.into(), ..sweep.offer.subject }, ..sweep.offer }
     };
-    let choice = Choice::of(vec![offer("a"), offer("b")]);
+    let choice = Choice::of(vec![offer("a"), offer("b")], &[]);
     assert_eq!((choice.cheapest, choice.tied), (None, vec!["a".to_string(), "b".into()]));
 }

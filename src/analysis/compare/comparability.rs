@@ -9,8 +9,10 @@ use crate::analysis::finding::Finding;
 use crate::analysis::policy::{
     BASELINE_FAILURES, CACHE_ADVANTAGE, CACHE_NOTE, TOKEN_TOLERANCE, TOLERATED_SHARE,
 };
+use crate::analysis::sample::Category;
 use crate::analysis::sample::Sample;
 use crate::analysis::samples::{CachedShare, Measured};
+use crate::trace::Loss;
 use crate::trace::Name;
 use crate::units::share;
 
@@ -148,6 +150,25 @@ impl Caches {
         ((candidate - baseline).abs() > CACHE_NOTE)
             .then(|| Finding::CacheDiffers { baseline, candidate }.with(effect))
     }
+}
+
+fn was_filled_in(row: &Category) -> bool {
+    row.losses.iter().any(Loss::changes_the_load)
+}
+
+/// What a release changed in how requests are sent or timed must never pass for the candidate's doing.
+pub fn of_releases(baselines: &[Measured], candidates: &[Measured]) -> Option<Caveat> {
+    let runs = || baselines.iter().chain(candidates).filter(|run| run.is_run());
+    let oldest = runs().min_by_key(|run| run.replay_version())?;
+    let is_newer = |run: &Measured| run.replay_version() != oldest.replay_version();
+    let is_filled_in =
+        |run: &Measured| share(run.rows.count(was_filled_in), run.rows.len()) > TOLERATED_SHARE;
+    let older = if runs().any(is_newer) {
+        oldest
+    } else {
+        runs().find(|run| !run.rows.any(was_filled_in)).filter(|_| runs().any(is_filled_in))?
+    };
+    Some(Finding::OlderRelease { origin: older.origin.clone() }.no_verdict())
 }
 
 /// One caveat for each thing that the two sides' manifests say differently.

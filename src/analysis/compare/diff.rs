@@ -4,36 +4,40 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::explain::{self, Explanation};
 use super::pairing::{self, Pairing, Sides};
-use super::{cells, claim, comparability, repeats, settings};
+use super::{cells, claim, comparability, drift, repeats, settings};
 use crate::analysis::caveat::{Caveat, Effect};
 use crate::analysis::cell::{Basis, Cell, QUANTILES, Status};
+use crate::analysis::criteria::Criteria;
+use crate::analysis::evidence::{self, Evidence};
 use crate::analysis::finding::Finding;
+use crate::analysis::losses::{Claim, LossTally};
 use crate::analysis::metric::Metric;
-use crate::analysis::report::{Criteria, Report};
+use crate::analysis::report::Report;
 use crate::analysis::samples::Measured;
 use crate::analysis::summary::class::ClassSummary;
 use crate::analysis::summary::server_metrics::{self, ServerMetrics};
 use crate::analysis::summary::table::Summary;
 use crate::analysis::summary::tasks::TaskTimeline;
 use crate::analysis::validity::delivery::ChunkChange;
-use crate::analysis::validity::{overload, trust, versions};
-use crate::analysis::verdict::{Side, Verdict};
+use crate::analysis::validity::{overload, trust};
+use crate::analysis::verdict::Side;
 use crate::error::{Error, Result};
 
 const MAX_EXPLAINED: usize = 8;
 
 /// Runs are paired in the order given. If one side has fewer, its runs are used again.
 pub fn diff(baselines: &[Measured], candidates: &[Measured], criteria: &Criteria) -> Result<Report> {
-    diff_at_look(baselines, candidates, criteria, 1.0)
+    Ok(compare_runs(baselines, candidates, criteria, 1.0)?.decide())
 }
 
-/// As `diff`, for one of several looks at runs as they come in. It uses only a share of the false alarms.
-pub fn diff_at_look(
+/// One of several looks at runs as they come in may use only a share of the false alarms.
+pub fn compare_runs(
     baselines: &[Measured],
     candidates: &[Measured],
     criteria: &Criteria,
     alarm_share: f64,
-) -> Result<Report> {
+) -> Result<Evidence> {
+    let claim = if criteria.slos.is_empty() { Claim::Comparison } else { Claim::Load };
     let runs_a_side = baselines.len().min(candidates.len());
     let categories = baselines.iter().chain(candidates).flat_map(|run| run.rows.categories());
     criteria.check_classes(categories.map(|(category, _)| &category.class))?;
@@ -56,14 +60,13 @@ pub fn diff_at_look(
     let (described, (mut cells, mut caveats, pairings)) = std::thread::scope(|scope| {
         let described = scope.spawn(|| {
             let summaries: Vec<_> = tables.iter().map(|(side, run)| Summary::of(run, Some(*side))).collect();
-            (own_doubts(&tables, &summaries), summaries)
+            (own_doubts(&tables, &summaries, claim), summaries)
         });
         let compared = compare(baselines, candidates, criteria, alarm_share);
         (described.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), compared)
     });
     let (doubts, summaries) = described;
-    caveats.extend(versions::doubt(baselines, candidates, &caveats));
-    caveats.extend(versions::other_pacing(baselines.iter().chain(candidates)));
+    caveats.extend(comparability::of_releases(baselines, candidates));
     let chunks = ChunkChange::of(baselines, candidates);
     caveats.extend(chunks.map(ChunkChange::caveat));
     let is_faster = |cell: &&mut Cell| cell.metric == Metric::Tpot && cell.status == Status::Improved;
@@ -75,7 +78,13 @@ pub fn diff_at_look(
     let servers = |side| {
         summaries.iter().filter(move |run| run.side == Some(side)).filter_map(|run| run.server.as_ref())
     };
-    caveats.extend(servers(Side::Baseline).find_map(ServerMetrics::handicap));
+    // A baseline that shared its server flatters the candidate. A candidate that did may fail for no fault of its own.
+    let other_users = |side| servers(side).find_map(ServerMetrics::other_users).map(Box::new);
+    caveats.extend(other_users(Side::Baseline).map(|finding| Finding::UnfairBaseline(finding).no_pass()));
+    caveats.extend(
+        other_users(Side::Candidate)
+            .map(|finding| Finding::OfSide { side: Side::Candidate, origin: None, finding }.no_verdict()),
+    );
     let server_changes = server_metrics::changes(
         &servers(Side::Baseline).collect::<Vec<_>>(),
         &servers(Side::Candidate).collect::<Vec<_>>(),
@@ -87,7 +96,7 @@ pub fn diff_at_look(
     if pairings.is_empty() {
         cells = unpaired_cells(&summaries[0], &summaries[baselines.len()], criteria);
     }
-    if caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict) {
+    if pairings.is_empty() || evidence::is_spoilt(&caveats, &criteria.accepted) {
         cells.iter_mut().for_each(|cell| (cell.status, cell.reason) = (Status::Unknown, Basis::NoVerdict));
     } else {
         claim::mark_doubts(&mut cells, runs_a_side);
@@ -103,16 +112,20 @@ pub fn diff_at_look(
     let explanations: Vec<Explanation> = hurt.iter().take(MAX_EXPLAINED).map(explain).collect();
     let first_pair = [(Some(Side::Baseline), &baselines[0]), (Some(Side::Candidate), &candidates[0])];
     let slowest_task = TaskTimeline::of_slowest(&first_pair);
-    let mut report = Report {
-        cells,
-        explanations,
-        slowest_task,
-        ..Report::conclude(summaries, candidates, criteria, caveats, hurt)
-    };
-    if report.verdict == Some(Verdict::Pass) {
-        report.headline = claim::pass_headline(&report.cells, runs_a_side);
+    let mut evidence = Evidence::new(summaries, candidates, criteria, caveats);
+    if let Some(worst) = hurt.first() {
+        let regressed: Vec<&Cell> = cells.iter().filter(|cell| cell.status == Status::Regressed).collect();
+        let doubt = match &pairings[..] {
+            [pairing] => drift::could_explain(pairing, &regressed, worst),
+            _ => None,
+        };
+        evidence.add_regression(hurt, doubt);
     }
-    Ok(report)
+    evidence.claim = claim::pass_headline(&cells, runs_a_side);
+    evidence.cells = cells;
+    evidence.explanations = explanations;
+    evidence.slowest_task = slowest_task;
+    Ok(evidence)
 }
 
 fn compare<'a>(
@@ -125,13 +138,8 @@ fn compare<'a>(
     if let Some(other) = baselines.iter().chain(candidates).find(|table| !table.is_run()) {
         return refuse(Finding::NotARun { origin: other.origin.clone() });
     }
-    let are_timed_as_first_release = versions::are_mixed(baselines.iter().chain(candidates));
     let pair = |(baseline, candidate): (&'a Measured, &'a Measured)| {
-        pairing::pair(Sides {
-            baseline: &baseline.rows,
-            candidate: &candidate.rows,
-            are_timed_as_first_release,
-        })
+        pairing::pair(Sides { baseline: &baseline.rows, candidate: &candidate.rows })
     };
     let runs =
         baselines.iter().cycle().zip(candidates.iter().cycle()).take(baselines.len().max(candidates.len()));
@@ -160,9 +168,11 @@ fn compare<'a>(
 }
 
 /// Each run's own caveats, said once if they hold for all runs and else with the run's name.
-fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary]) -> Vec<Caveat> {
-    let doubts: Vec<Vec<Caveat>> =
-        tables.iter().zip(summaries).map(|((_, table), summary)| trust::doubts(table, summary)).collect();
+fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary], claim: Claim) -> Vec<Caveat> {
+    let of_run = |((_, table), summary): (&(Side, &Measured), &Summary)| {
+        [trust::doubts(table, summary), LossTally::of(&table.rows).caveats(claim)].concat()
+    };
+    let doubts: Vec<Vec<Caveat>> = tables.iter().zip(summaries).map(of_run).collect();
     let mut caveats = Vec::new();
     for ((side, table), own) in tables.iter().zip(&doubts) {
         for caveat in own {
@@ -171,17 +181,18 @@ fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary]) -> Vec<Caveat
                 continue;
             }
             let has_repeats = tables.len() > 2;
+            let is_lost = matches!(caveat.finding, Finding::Lost(_));
             let is_note = caveat.effect == Effect::Note;
             // Repeats say the same with other figures; once a side is enough for a note.
             let says_the_same = |said: &Caveat| {
                 said.kind() == caveat.kind()
                     && matches!(said.finding, Finding::OfSide { side: own, .. } if own == *side)
             };
-            if !(has_repeats && is_note && caveats.iter().any(says_the_same)) {
-                let origin = (has_repeats && !is_note).then(|| table.origin.clone());
+            if is_lost || !(has_repeats && is_note && caveats.iter().any(says_the_same)) {
+                let origin = (has_repeats && !is_note && !is_lost).then(|| table.origin.clone());
                 let finding =
                     Finding::OfSide { side: *side, origin, finding: Box::new(caveat.finding.clone()) };
-                caveats.push(finding.with(caveat.effect));
+                caveats.push(Caveat { finding, ..*caveat });
             }
         }
     }

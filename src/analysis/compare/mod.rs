@@ -5,6 +5,7 @@ pub mod cells;
 pub mod claim;
 pub mod comparability;
 pub mod diff;
+mod drift;
 pub mod error_rate;
 pub mod explain;
 mod over_runs;

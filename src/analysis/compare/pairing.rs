@@ -28,22 +28,12 @@ pub struct Pair<'a> {
 pub struct Sides<'a> {
     pub baseline: &'a Samples,
     pub candidate: &'a Samples,
-    pub are_timed_as_first_release: bool,
 }
 
 impl<'a> Sides<'a> {
     #[inline(always)]
     fn read(self, [baseline, candidate]: [Stored; 2]) -> Pair<'a> {
-        let baseline = self.baseline.read(baseline);
-        let candidate = self.candidate.read(candidate);
-        if self.are_timed_as_first_release {
-            Pair {
-                baseline: baseline.timed_as_first_release(),
-                candidate: candidate.timed_as_first_release(),
-            }
-        } else {
-            Pair { baseline, candidate }
-        }
+        Pair { baseline: self.baseline.read(baseline), candidate: self.candidate.read(candidate) }
     }
 }
 
@@ -97,7 +87,7 @@ struct Matches<'a> {
     both_skipped: usize,
 }
 
-fn find_matches(Sides { baseline, candidate, .. }: Sides<'_>) -> Matches<'_> {
+fn find_matches(Sides { baseline, candidate }: Sides<'_>) -> Matches<'_> {
     // Runs of one schedule are mostly in one order, and then need no index.
     let by_key = LazyCell::new(|| {
         let mut keys: Vec<_> =
@@ -169,7 +159,7 @@ pub fn pair(sides: Sides<'_>) -> Option<Pairing<'_>> {
     Some(Pairing { classes, caveats })
 }
 
-fn gaps_in_the_match(Sides { baseline, candidate, .. }: Sides, matches: &Matches) -> Vec<Caveat> {
+fn gaps_in_the_match(Sides { baseline, candidate }: Sides, matches: &Matches) -> Vec<Caveat> {
     let matched = matches.all.len();
     let rows = baseline.len() + candidate.len() - matched;
     let effect = |lost| if share(lost, rows) > TOLERATED_SHARE { Effect::NoVerdict } else { Effect::Note };

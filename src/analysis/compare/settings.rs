@@ -33,7 +33,7 @@ impl SettingChange {
             .iter()
             .any(|change| matches!(change.figure, ServerFigure::Preemptions) && change.after > change.before);
         match self.setting {
-            Setting::MaxRunning => is_lower && waits,
+            Setting::MaxRunning | Setting::Replicas => is_lower && waits,
             Setting::KvBlocks | Setting::KvTokens => is_lower && (waits || lost_hits || preempts),
             Setting::PrefixCaching => is_lower && lost_hits,
             Setting::BlockTokens => !is_lower && lost_hits,

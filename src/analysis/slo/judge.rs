@@ -25,6 +25,19 @@ struct Counts {
     good: usize,
 }
 
+impl Counts {
+    fn merge(&mut self, other: &Self) {
+        self.requests += other.requests;
+        other
+            .failures
+            .0
+            .iter()
+            .for_each(|(kind, requests)| *self.failures.0.entry(*kind).or_default() += requests);
+        self.output_tokens += other.output_tokens;
+        self.good += other.good;
+    }
+}
+
 /// One metric of a class.
 #[derive(Default)]
 struct Latencies {
@@ -40,6 +53,13 @@ struct Latencies {
 }
 
 impl Latencies {
+    fn merge(&mut self, mut other: Self) {
+        self.values.append(&mut other.values);
+        self.has_a_value |= other.has_a_value;
+        self.blank += other.blank;
+        self.hidden += other.hidden;
+        self.gave_up += other.gave_up;
+    }
     /// How many requests the metric speaks of, or how many tasks, and how many of those failed.
     fn population(&self, metric: Metric, counts: &Counts) -> (usize, usize) {
         match metric {
@@ -72,7 +92,7 @@ pub fn judge(slos: &[Slo], runs: &[Measured]) -> (Vec<SloResult>, Vec<Goodput>) 
     let seconds: f64 = runs.iter().filter_map(served_seconds).sum();
     let mut results = Vec::new();
     for slo in slos {
-        let mut own = judge_one(slo, runs, &classes, &all, seconds);
+        let mut own = judge_one(slo, runs, &classes, seconds);
         let is_unknown = |result: &SloResult| result.status == SloStatus::Unknown;
         let unknown: usize =
             own.iter().filter(|result| is_unknown(result)).map(|result| result.requests).sum();
@@ -105,19 +125,22 @@ fn is_within_limit(slo: &Slo, row: &Sample) -> bool {
     }
 }
 
-/// Leaves out a class to which the objective does not apply, as TTFT does not to one that never streams.
-fn judge_one(
-    slo: &Slo,
-    runs: &[Measured],
-    classes: &BTreeMap<Name, Counts>,
-    all: &Counts,
-    seconds: f64,
-) -> Vec<SloResult> {
+/// Leaves out a class to which the objective does not apply, as TTFT does not to embeddings.
+fn judge_one(slo: &Slo, runs: &[Measured], classes: &BTreeMap<Name, Counts>, seconds: f64) -> Vec<SloResult> {
     let mut latencies = match slo.objective {
         Objective::Latency { metric, ms, .. } => gather(slo, metric, ms, runs),
         _ => BTreeMap::new(),
     };
-    let judge_class = |(class, counts): (&Name, &Counts)| {
+    let mut groups: BTreeMap<Name, (Counts, Latencies, Vec<&Name>)> = BTreeMap::new();
+    for (class, counts) in classes.iter().filter(|(class, _)| slo.covers(class)) {
+        let group = groups.entry(slo.pooled_as().map_or(class.clone(), Name::from)).or_default();
+        group.0.merge(counts);
+        group.1.merge(latencies.remove(class).unwrap_or_default());
+        group.2.push(class);
+    }
+
+    let judge_group = |(class, (counts, own, members)): (Name, (Counts, Latencies, Vec<&Name>))| {
+        let counts = &counts;
         let mut requests = counts.requests;
         let result = match slo.objective {
             Objective::Requests(limit) => {
@@ -129,8 +152,7 @@ fn judge_one(
                 let gaps = runs
                     .iter()
                     .filter(|_| metric == Metric::Itl)
-                    .filter_map(|run| run.rows.gaps_us.get(class));
-                let own = latencies.remove(class)?;
+                    .flat_map(|run| members.iter().filter_map(|class| run.rows.gaps_us.get(*class)));
                 let population = own.population(metric, counts);
                 requests = population.0;
                 judge_latency(
@@ -143,16 +165,19 @@ fn judge_one(
                 )?
             }
         };
-        Some(SloResult { class: class.clone(), requests, ..result })
+        Some(SloResult { class, requests, ..result })
     };
-    if slo.metric().is_none() && slo.class.is_none() {
-        return [(&"all".into(), all)]
-            .into_iter()
-            .filter(|_| seconds > 0.0)
-            .filter_map(judge_class)
-            .collect();
+    groups.into_iter().filter(|_| slo.metric().is_some() || seconds > 0.0).filter_map(judge_group).collect()
+}
+
+/// The most that a metric of streams can have been for a reply that came whole.
+fn most_if_streamed(metric: Metric, row: &Sample) -> Option<f64> {
+    let whole_ms = Metric::E2e.of(row)?;
+    match metric {
+        Metric::Ttft | Metric::Stall => Some(whole_ms),
+        Metric::Tpot => Some(whole_ms / (f64::from(row.output_tokens? / row.sequences) - 1.0).max(1.0)),
+        _ => None,
     }
-    classes.iter().filter(|(class, _)| slo.covers(class)).filter_map(judge_class).collect()
 }
 
 fn gather(slo: &Slo, metric: Metric, limit_ms: f64, runs: &[Measured]) -> BTreeMap<Name, Latencies> {
@@ -174,6 +199,11 @@ fn gather(slo: &Slo, metric: Metric, limit_ms: f64, runs: &[Measured]) -> BTreeM
             class.blank += 1;
         } else if metric.applies_to(row) {
             class.hidden += 1;
+        } else if slo.needs_streams() && !row.stream && row.api.generates() {
+            let within = most_if_streamed(metric, row).filter(|ms| slo.within(*ms, limit_ms));
+            class.values.extend(within);
+            class.has_a_value |= within.is_some();
+            class.hidden += usize::from(within.is_none());
         }
     })
 }
@@ -266,7 +296,7 @@ fn unmeasured(slo: &Slo) -> SloResult {
         Objective::OutputTokens(limit) => (limit, "tokens/s"),
     };
     SloResult {
-        slo: slo.text.clone(),
+        slo: slo.clone(),
         class: slo.class.as_deref().unwrap_or("all").into(),
         status: SloStatus::Unknown,
         interval_ms: None,

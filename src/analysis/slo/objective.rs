@@ -1,9 +1,12 @@
 //! What an SLO asks for, and how it is written.
 
 use crate::analysis::metric::Metric;
+use crate::analysis::policy::USUAL_ERRORS;
 use crate::error::unknown_name;
+use crate::trace::classes;
 use crate::units;
 
+pub const ALL_CLASSES: &str = "all";
 const NAMES: [&str; 9] =
     ["ttft", "tpot", "itl", "e2e", "stall", "task", "errors", "throughput", "output_tokens"];
 const FORMS: &str = "expected a form such as ttft:p95<500ms, rag/e2e:p99<8s, errors<1% or throughput>20";
@@ -18,7 +21,7 @@ pub enum Objective {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slo {
-    pub text: String,
+    text: String,
     pub class: Option<String>,
     pub(super) objective: Objective,
     /// Whether a value equal to the limit meets it.
@@ -81,8 +84,44 @@ impl Slo {
         Ok(Self { text: text.trim().into(), class, objective, inclusive })
     }
 
+    /// What a class may fail if no SLO says.
+    pub fn usual_errors() -> Self {
+        let text = format!("errors<{}%", USUAL_ERRORS * 100.0);
+        Self { text, class: None, objective: Objective::Errors(USUAL_ERRORS), inclusive: false }
+    }
+
     pub fn needs_gaps(&self) -> bool {
         matches!(self.objective, Objective::Latency { metric: Metric::Itl, .. })
+    }
+
+    /// Whether only a reply that streams has its metric.
+    pub fn needs_streams(&self) -> bool {
+        matches!(self.metric(), Some(Metric::Ttft | Metric::Tpot | Metric::Itl | Metric::Stall))
+    }
+
+    /// Whether its figure is computed from the number of output tokens.
+    pub fn counts_tokens(&self) -> bool {
+        matches!(self.objective, Objective::OutputTokens(_) | Objective::Latency { metric: Metric::Tpot, .. })
+    }
+
+    /// Whether both ask the same, as `500ms` and `0.5s` do.
+    pub fn means_the_same(&self, other: &Self) -> bool {
+        (&self.class, self.objective, self.inclusive) == (&other.class, other.objective, other.inclusive)
+    }
+
+    /// The one name under which its classes are judged, if they are judged together.
+    pub fn pooled_as(&self) -> Option<&str> {
+        let name = self.class.as_deref();
+        if self.metric().is_none() {
+            name.or(Some(ALL_CLASSES))
+        } else {
+            name.filter(|name| *name == ALL_CLASSES)
+        }
+    }
+
+    /// Whether a model of a server can judge it.
+    pub fn is_modelled(&self) -> bool {
+        !matches!(self.metric(), Some(Metric::ErrorRate | Metric::Itl))
     }
 
     /// `None` for an objective on throughput.
@@ -108,10 +147,16 @@ impl Slo {
     }
 
     pub fn covers(&self, class: &str) -> bool {
-        self.class.as_deref().is_none_or(|own| own == class)
+        self.class.as_deref().is_none_or(|own| own == ALL_CLASSES || classes::includes(own, class))
     }
 
     pub(super) fn within(&self, smaller: f64, larger: f64) -> bool {
         smaller < larger || smaller == larger && (self.inclusive || larger == 0.0)
+    }
+}
+
+impl std::fmt::Display for Slo {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.pad(&self.text)
     }
 }

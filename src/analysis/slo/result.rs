@@ -2,7 +2,10 @@
 
 use serde::Serialize;
 
+use super::objective::Slo;
+use crate::analysis::caveat::Caveat;
 use crate::analysis::failures::Failures;
+use crate::analysis::finding::Finding;
 use crate::keyword::keywords;
 use crate::trace::Name;
 
@@ -48,7 +51,7 @@ keywords! {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct SloResult {
-    pub slo: String,
+    pub slo: Slo,
     pub class: Name,
     pub status: SloStatus,
     /// In `unit`. Null where failures reach the quantile, or nothing was measured.
@@ -65,6 +68,41 @@ pub struct SloResult {
     /// An unknown result that must keep the whole from passing.
     #[serde(skip)]
     pub blocks_pass: bool,
+}
+
+impl SloResult {
+    /// How many times its limit the figure is. It is over 1 where the SLO is missed.
+    pub fn strain(&self) -> f64 {
+        match self.value {
+            Some(value) if self.slo.metric().is_none() => self.limit / value.max(1e-9),
+            Some(value) => value / self.limit.max(1e-9),
+            None if self.status == SloStatus::Missed => f64::INFINITY,
+            None => 0.0,
+        }
+    }
+
+    pub fn has_too_few(&self) -> bool {
+        self.requests == 0 || self.reason.requests_needed.is_some()
+    }
+
+    /// Says so if its requests could not decide it. A prediction's interval has a caveat of its own.
+    pub fn doubt(&self) -> Option<Caveat> {
+        let finding = || Finding::SloUndecided(Box::new(self.clone()));
+        if self.blocks_pass {
+            return Some(finding().no_pass());
+        }
+        (self.status == SloStatus::Unknown && self.reason.requests_needed.is_some())
+            .then(|| finding().narrowing())
+    }
+}
+
+/// Those of the `classes` that have no result on a latency.
+pub fn without_latency_slo<'a>(classes: impl Iterator<Item = &'a Name>, results: &[SloResult]) -> Vec<Name> {
+    let of_latency = || results.iter().filter(|result| result.slo.limit_ms().is_some());
+    let has_limit = |class: &&Name| {
+        of_latency().any(|result| result.class == **class || result.slo.pooled_as().is_some())
+    };
+    classes.filter(|class| !has_limit(class)).cloned().collect()
 }
 
 /// The requests that met the limit of every latency objective for their class.

@@ -170,10 +170,9 @@ impl ServerMetrics {
         [foreign, short, off].into_iter().flatten().map(Finding::note)
     }
 
-    /// A baseline that shared its server is slower than it should be, which flatters the candidate.
-    pub fn handicap(&self) -> Option<Caveat> {
-        let foreign = self.foreign_traffic().filter(|_| self.foreign_share > Some(FOREIGN_HANDICAP))?;
-        Some(Finding::UnfairBaseline(Box::new(foreign)).no_pass())
+    /// Says so if the server did enough of someone else's work to be slowed by it.
+    pub fn other_users(&self) -> Option<Finding> {
+        self.foreign_traffic().filter(|_| self.foreign_share > Some(FOREIGN_HANDICAP))
     }
 }
 

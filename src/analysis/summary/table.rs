@@ -2,6 +2,7 @@
 //! that succeeded, with the failures counted beside them; warm-up rows count for nothing.
 
 use serde::Serialize;
+use std::collections::BTreeMap;
 
 use super::audit::Audit;
 use super::class::{ClassSummary, summarise};
@@ -13,6 +14,7 @@ use crate::analysis::metric::Metric;
 use crate::analysis::samples::Measured;
 use crate::analysis::verdict::Side;
 use crate::trace::Manifest;
+use crate::trace::Name;
 use crate::units;
 
 #[derive(Clone, Debug, Serialize)]
@@ -34,6 +36,8 @@ pub struct Summary {
     pub ideal_prefix_reuse: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub follow_ups: Option<FollowUps>,
+    /// The models that were asked for, with the requests for each.
+    pub models: BTreeMap<Name, usize>,
     pub total: ClassSummary,
     pub classes: Vec<ClassSummary>,
     pub audit: Option<Audit>,
@@ -58,6 +62,12 @@ impl Summary {
         for class in classes.iter_mut().chain([&mut total]).filter(|_| table.has_only_a_sample_of_gaps) {
             class.latency_ms.remove(&Metric::Itl);
         }
+        let mut models: BTreeMap<Name, usize> = BTreeMap::new();
+        for (category, rows) in all.categories() {
+            if let Some(model) = &category.model {
+                *models.entry(model.clone()).or_default() += rows;
+            }
+        }
         let first = all.first().map_or(0, |row| row.arrival.0);
         let last = all.last().map_or(0, |row| row.arrival.0);
         let duration_s = (last - first) as f64 / 1e6;
@@ -81,6 +91,7 @@ impl Summary {
             ideal_prefix_reuse: all.ideal_reuse,
             follow_ups: (all.tasks.follow_ups > 0)
                 .then_some(FollowUps { requests: all.tasks.follow_ups, linked: all.tasks.linked }),
+            models,
             total,
             classes,
             audit: table.is_run().then(|| Audit::of(table)),

@@ -28,7 +28,7 @@ pub fn hidden_pace(run: &Measured, slos: &[Slo]) -> Option<Caveat> {
         && slo.metric() == Some(Metric::Tpot)
         && tokens_per_chunk(std::slice::from_ref(run)) > Some(2.0 * CHUNKS_CHANGED);
     (bursts(run).is_some() || spreads_first_chunk)
-        .then(|| Finding::HiddenPace { slo: slo.text.clone() }.no_pass())
+        .then(|| Finding::HiddenPace { slo: slo.to_string() }.no_pass())
 }
 
 fn tokens_per_chunk(runs: &[Measured]) -> Option<f64> {

@@ -7,6 +7,7 @@ use super::server_gone::server_gone;
 use super::{delivery, shards};
 use crate::analysis::caveat::{Caveat, Effect};
 use crate::analysis::finding::Finding;
+use crate::analysis::losses::{Claim, LossTally};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
     FEW_HITS, KEPT_UP, LAG_MOVED_SHARE, LAG_NOISE_MS, LATE_MS, LATE_SHARE, LINKED_SHARE, MIN_FOLLOW_UPS,
@@ -14,11 +15,13 @@ use crate::analysis::policy::{
 };
 use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::{Measured, Samples, by_class};
-use crate::analysis::slo::Slo;
 use crate::analysis::stats::quantile::{self, Selection};
 use crate::analysis::summary::audit::Audit;
 use crate::analysis::summary::server_metrics::ServerMetrics;
 use crate::analysis::summary::table::Summary;
+use crate::analysis::tasks::Tasks;
+use crate::trace::Losses;
+use crate::trace::ReplicaSign;
 use crate::trace::{CountSource, Outcome, Reason, key_in_copy};
 use crate::units::share;
 
@@ -54,7 +57,7 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
     let is_predicted = rows.any(|row| row.predicted);
     caveats.extend(is_predicted.then(|| Finding::Predicted.no_verdict()));
     caveats.extend(unknown_outcomes(rows));
-    caveats.extend([few_links(summary), unknown_content(rows)].into_iter().flatten());
+    caveats.extend([few_links(rows).map(Finding::note), unknown_content(rows)].into_iter().flatten());
     if let Some(rate) = summary.total.error_rate.filter(|rate| *rate > MOST_FAILURES) {
         caveats.push(Finding::MostlyFailed { rate, failures: summary.total.failed.clone() }.no_pass());
     }
@@ -64,8 +67,13 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
             .flatten(),
     );
     if let Some(record) = &table.manifest.replay {
+        // A run that was stored without the column of losses has some of them only in its manifest.
+        let in_rows =
+            rows.categories().fold(Losses::default(), |all, (category, _)| all.and(category.losses));
         for (what, &requests) in &record.not_reproduced {
-            caveats.push(Finding::NotReproduced { what: what.clone(), requests }.note());
+            if in_rows.iter().all(|loss| loss.description() != what) {
+                caveats.push(Finding::NotReproduced { what: what.clone(), requests }.note());
+            }
         }
         let problems = record.telemetry.iter().flat_map(|telemetry| &telemetry.problems);
         caveats.extend(problems.map(|problem| Finding::Telemetry(problem.clone()).note()));
@@ -137,7 +145,7 @@ pub fn classes_not_served(run: &Measured) -> impl Iterator<Item = Caveat> + use<
     })
 }
 
-/// A server that served fewer tokens than were asked has not shown that it meets an SLO.
+/// A server that served fewer tokens than were asked has not been put to the test.
 pub fn classes_served_short(run: &Measured) -> impl Iterator<Item = Caveat> + use<> {
     let completed = run.rows.iter().filter(|row| row.scored && row.outcome == Some(Outcome::Ok));
     let classes = by_class(completed, |sums: &mut [(u64, u64); 2], row| {
@@ -168,7 +176,8 @@ fn duplicates(rows: &Samples) -> Option<Caveat> {
 fn not_sent(rows: &Samples) -> impl Iterator<Item = Caveat> {
     let mut reasons: BTreeMap<Option<Reason>, usize> = BTreeMap::new();
     for (category, number) in rows.categories() {
-        if category.reason.is_some() || category.outcome == Some(Outcome::Skipped) {
+        let is_a_loss = matches!(category.reason, Some(Reason::NoTokenCounts | Reason::OverContext));
+        if !is_a_loss && (category.reason.is_some() || category.outcome == Some(Outcome::Skipped)) {
             *reasons.entry(category.reason).or_default() += number;
         }
     }
@@ -197,13 +206,17 @@ fn rows_off_plan(audit: &Audit) -> Option<Caveat> {
     Some(Finding::RowsOffPlan { planned, rows: audit.reported }.note())
 }
 
-fn estimates(rows: &Samples) -> Option<Caveat> {
+/// Of the completed requests.
+pub fn estimated_share(rows: &Samples) -> f64 {
     let is_completed = |row: &Category| row.outcome == Some(Outcome::Ok);
     let is_estimated =
         |row: &Category| [row.input_source, row.output_source].contains(&Some(CountSource::Estimate));
-    let estimated = rows.count(|row| is_completed(row) && is_estimated(row));
-    (estimated > 0)
-        .then(|| Finding::EstimatedCounts { share: share(estimated, rows.count(is_completed)) }.note())
+    share(rows.count(|row| is_completed(row) && is_estimated(row)), rows.count(is_completed))
+}
+
+fn estimates(rows: &Samples) -> Option<Caveat> {
+    let share = estimated_share(rows);
+    (share > 0.0).then(|| Finding::EstimatedCounts { share }.note())
 }
 
 /// A connection that closes as idle just under a request is rare. More than that may be dropped requests.
@@ -213,10 +226,10 @@ fn resends(audit: &Audit) -> Option<Caveat> {
     (audit.resent > 0).then(|| Finding::Resent { requests: audit.resent }.with(effect))
 }
 
-fn few_links(summary: &Summary) -> Option<Caveat> {
-    let found = summary.follow_ups.filter(|found| found.requests >= MIN_FOLLOW_UPS)?;
-    (share(found.linked, found.requests) < LINKED_SHARE)
-        .then(|| Finding::FewLinks { linked: found.linked, of: found.requests }.note())
+pub fn few_links(rows: &Samples) -> Option<Finding> {
+    let Tasks { follow_ups, linked, .. } = rows.tasks;
+    (follow_ups >= MIN_FOLLOW_UPS && share(linked, follow_ups) < LINKED_SHARE)
+        .then_some(Finding::FewLinks { linked, of: follow_ups })
 }
 
 fn unknown_content(rows: &Samples) -> Option<Caveat> {
@@ -245,7 +258,7 @@ fn without_output(rows: &Samples) -> Option<Caveat> {
     }
     let streams =
         rows.iter().filter(|row| !row.warmup && row.showed_nothing && Metric::Ttft.of(row).is_none()).count();
-    (streams > 0).then(|| Finding::NoOutput { streams }.note())
+    (streams > 0).then(|| Finding::NoOutput { streams }.narrowing())
 }
 
 fn cache_count(table: &Measured) -> Option<Caveat> {
@@ -255,11 +268,16 @@ fn cache_count(table: &Measured) -> Option<Caveat> {
     finding.or((requests > 0).then_some(Finding::ImpossibleCacheCounts { requests })).map(Finding::note)
 }
 
-pub fn shortened_tools(run: &Measured, slos: &[Slo]) -> Option<Caveat> {
-    let slo = slos.iter().find(|slo| slo.metric() == Some(Metric::Task))?;
-    let flags = &run.manifest.replay.as_ref()?.flags;
-    let speed = flags.get("speed").and_then(|speed| speed.parse::<f64>().ok());
-    let is_shortened =
-        (speed > Some(1.0) || flags.contains_key("max-gap")) && run.rows.any(|row| row.has_delay);
-    is_shortened.then(|| Finding::ShortenedTools { slo: slo.text.clone() }.no_pass())
+/// What makes a run unfit to stand for one replica that has all of its work and nobody else's.
+pub fn spoils_a_model(run: &Measured) -> Vec<Caveat> {
+    let mut caveats = LossTally::of(&run.rows).caveats(Claim::Load);
+    caveats.retain(|caveat| matches!(&caveat.finding, Finding::Lost(lost) if lost.loss.is_of_server()));
+    caveats.extend(classes_served_short(run));
+    if let Some(server) = ServerMetrics::of(run) {
+        caveats.extend(server.other_users().map(Finding::no_verdict));
+        let counts_a_part =
+            server.doubts().any(|doubt| matches!(doubt.finding, Finding::FewerCounted { .. }));
+        caveats.extend(counts_a_part.then(|| Finding::SeveralReplicas(ReplicaSign::Counters).no_verdict()));
+    }
+    caveats
 }

@@ -44,7 +44,6 @@ impl Logged<'_> {
 pub struct Builder {
     reading: Rc<Reading>,
     key: HashKey,
-    has_own_key: bool,
     known_parts: KnownParts,
     format: InputFormat,
     rows: RowsBuilder,
@@ -59,8 +58,7 @@ pub struct Builder {
 impl Builder {
     pub fn new(reading: Rc<Reading>) -> Self {
         Self {
-            key: reading.hints.hash_key.clone().unwrap_or_else(|| HashKey::of_log(&[])),
-            has_own_key: reading.hints.hash_key.is_some(),
+            key: reading.hints.hash_key.clone().unwrap_or_else(HashKey::random),
             reading,
             format: InputFormat::Json,
             rows: RowsBuilder::default(),
@@ -81,11 +79,8 @@ impl Builder {
         &self.key
     }
 
-    pub fn begin(&mut self, format: InputFormat, start: &[u8]) {
+    pub fn begin(&mut self, format: InputFormat) {
         self.format = format;
-        if !std::mem::replace(&mut self.has_own_key, true) {
-            self.key = HashKey::of_log(start);
-        }
     }
 
     /// In the order of `LABELS`.

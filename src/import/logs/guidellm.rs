@@ -32,6 +32,7 @@ fn read(report: Field, rows: &mut Builder) -> Result<(), String> {
                 totals.get(list).count().map(|all| (all as usize).saturating_sub(requests.len()))
             {
                 rows.tally.leave_out_many("requests that GuideLLM counted and did not save", unsaved);
+                rows.tally.unsaved.dropped_requests += unsaved as u32;
             }
             for request in requests {
                 number += 1;

@@ -33,12 +33,13 @@ use super::bad_rows::BadRows;
 use super::file::Sink;
 use super::merge::Scanned;
 use super::prefixes::{Assumed, SharedPrefix};
+use super::pseudonyms::Pseudonyms;
 use super::{DecimalMark, Hints, paths};
 use crate::error::{Place, ReadError};
 use crate::keyword::{Keyword, keywords};
 use crate::table::select;
 use crate::trace::names::NameFilter;
-use crate::trace::{Manifest, Row, Table};
+use crate::trace::{Loss, Manifest, Missing, Row, Table};
 use crate::wire::json::Json;
 use crate::{seed, units};
 
@@ -166,6 +167,8 @@ pub struct Logs<'a> {
     pub hints: &'a Hints,
     /// Set while a file is read that may be anything, and is wanted only if it is a log.
     pub takes_only_logs: bool,
+    /// For the rows of all files of the command, logs and tables alike.
+    pub pseudonyms: Pseudonyms,
     reading: Rc<Reading>,
     rows: Builder,
     files: Vec<File>,
@@ -181,6 +184,7 @@ impl<'a> Logs<'a> {
         Self {
             hints,
             takes_only_logs: false,
+            pseudonyms: Pseudonyms::new(hints),
             rows: Builder::new(reading.clone()),
             reading,
             files: Vec::new(),
@@ -242,11 +246,10 @@ impl<'a> Logs<'a> {
         self.detect(&blank_record(header))
     }
 
-    /// `start` is some of the file's first bytes.
-    pub fn begin(&mut self, format: &'static Format, start: &[u8]) {
+    pub fn begin(&mut self, format: &'static Format) {
         self.files.push(File { format, first_row: self.rows.len(), source: 0 });
         self.reader = Some((format.reader)());
-        self.rows.begin(format.name, start);
+        self.rows.begin(format.name);
         self.take_decimal_mark(Some(DecimalMark::Point));
     }
 
@@ -321,7 +324,7 @@ impl<'a> Logs<'a> {
                 .notes
                 .push("with this --input-format, --column can name only class, session and model".into());
         }
-        let Self { files, rows, hints, bad_rows, .. } = self;
+        let Self { files, rows, hints, bad_rows, mut pseudonyms, .. } = self;
         let formats: Vec<_> =
             FORMATS.iter().filter(|own| files.iter().any(|file| file.format.name == own.name)).collect();
         if formats.is_empty() {
@@ -336,11 +339,19 @@ impl<'a> Logs<'a> {
                 .say("its times are whole seconds, so the requests of each second are spread evenly over it");
         }
         let mut turns = Turns::default();
-        let mut histories = Assumed::new(SharedPrefix::Cached);
+        let mut histories = Assumed::new(SharedPrefix::Cached, Loss::StatedPrefix);
         let mut filter = NameFilter::for_imports();
-        for row in rows.drain().filter(|row| row.id != builder::MERGED) {
+        let mut missing = bad_rows.missing();
+        missing.add(tally.unsaved);
+        let count = if missing == Missing::default() {
+            0
+        } else {
+            rows.iter().filter(|row| row.id != builder::MERGED).count()
+        };
+        for (index, row) in rows.drain().filter(|row| row.id != builder::MERGED).enumerate() {
             let file = &files[files.partition_point(|file| file.first_row as u64 <= row.id) - 1];
             let mut row = Row { id: seed::id(file.source, row.id - file.first_row as u64), ..row };
+            pseudonyms.apply(&mut row);
             turns.link(&mut row);
             if matches!(file.format.name, InputFormat::ClaudeCode | InputFormat::Codex)
                 && hints.shared_prefix.is_none()
@@ -350,6 +361,9 @@ impl<'a> Logs<'a> {
             if !file.format.is_benchmark {
                 tally.complete(&mut row);
             }
+            row.missing = missing.part_of_row(index, count);
+            row.losses.add_if(tally.has_no_statuses, Loss::NoStatus);
+            row.losses.add_if(tally.has_no_arrivals, Loss::NoArrival);
             filter.apply(&mut row);
             sink(&mut row);
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::import::outcomes::NO_STATUSES;
-use crate::trace::{Manifest, Row};
+use crate::trace::{Manifest, Missing, Row};
 use crate::units::{count, counted, percent, share};
 
 #[derive(Default)]
@@ -11,6 +11,8 @@ pub struct Tally {
     left_out: BTreeMap<&'static str, usize>,
     said: BTreeSet<&'static str>,
     pub repeats: usize,
+    /// Requests that the log counts and does not hold.
+    pub unsaved: Missing,
     pub knows_streams: bool,
     pub has_no_statuses: bool,
     pub has_no_arrivals: bool,
@@ -80,16 +82,15 @@ impl Tally {
 
     fn lacks_prompts(&self) -> String {
         let requests = format!("{} of {}", count(self.without_prompts), counted(self.requests, "request"));
-        let remedy = match self.unshared_tokens {
-            [0, _] => "Assume a prefix with --shared-prefix TOKENS".into(),
+        match self.unshared_tokens {
+            [0, _] => format!(
+                "the log lacks all or part of the prompt of {requests}, so a replay shares no prefix among them and may be slower than the real traffic. Assume a prefix with --shared-prefix TOKENS"
+            ),
             [cached, all] => format!(
-                "{} of their tokens were cached; share those with --shared-prefix cached",
+                "the log lacks all or part of the prompt of {requests}. It counts {} of their tokens as cached, so a replay shares those",
                 percent(share(cached, all))
             ),
-        };
-        format!(
-            "the log lacks all or part of the prompt of {requests}, so a replay shares no prefix among them and may be slower than the real traffic. {remedy}"
-        )
+        }
     }
 
     pub fn notes(&self, assumes_a_prefix: bool) -> impl Iterator<Item = String> {
@@ -109,7 +110,7 @@ impl Tally {
                 .then(|| format!("merged {} that repeated a request", counted(self.repeats, "record"))),
             (self.without_counts > 0).then(|| {
                 format!(
-                    "the log has no token counts for {}, which a replay skips",
+                    "the log has no token counts for {}, so a replay gives them those of requests like them",
                     counted(self.without_counts, "request")
                 )
             }),

@@ -3,7 +3,9 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::listed;
-use crate::analysis::{Basis, Cell, Failures, Finding, ReleaseChange, ShardFault, material_loss};
+use crate::analysis::Hang;
+use crate::analysis::{Basis, Cell, Failures, Finding, ShardFault, material_loss};
+use crate::trace::ReplicaSign;
 use crate::trace::{CacheCount, Name, Reason};
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
@@ -19,7 +21,30 @@ impl Display for Finding {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         let message = match self {
             Self::Input(note) | Self::Telemetry(note) => note.clone(),
-            Self::ServerGone { target, after_s, served, since } => {
+            Self::Lost(lost) => lost.to_string(),
+Self::Hung(Hang { silence_s, served, open }) => format!("the server hung: with {} open it showed nothing for {}, after it had served {} in that run", requests(*open), span(*silence_s), count(*served)),
+Self::UnknownTaskEnds => "the trace does not show where its tasks end, as no reply says that it called a tool and no session has a name; a task whose history was summed up looks like two short ones".into(),
+Self::MissedOnSample(result) => format!("{} misses {} ({}), but the table has only a part of the requests", result.class, result.slo, result.reason),
+Self::MissedOnReplica(result) => format!("on a real replica with its share of the peak, {} misses {}: {}", result.class, result.slo, result.reason),
+Self::PoorFit { error, by_cache } => {
+    let suspect = if *by_cache { "It misses their cache hits too, so the likely cause is a cache that spills to the host, or several replicas with a cache each" } else { "The likely cause is several replicas or data-parallel ranks behind the address, separate prefill workers, or other traffic" };
+    format!("the model is off by {} on its own runs, which is too much to rely on. {suspect}", percent(*error))
+}
+Self::SeveralReplicas(sign) => {
+    let sign = match sign {
+        ReplicaSign::Published(replicas) => format!("it says that it has {replicas} workers or data-parallel ranks"),
+        ReplicaSign::Caches(misses) => format!("one prompt missed the cache {misses} times before it was found there"),
+        ReplicaSign::Counters => "its counters are those of one server among several".into(),
+    };
+    format!("the target seems to be several replicas, which the model would take for one: {sign}")
+}
+Self::MayBeDrift { cell, slowness } => format!("{} has {}, but the candidate's one run was only {} slower, as runs of one server can be, and a queue magnifies that", cell.class, cell.describe(), percent(*slowness)),
+Self::UnfinishedSweep(name) => format!("the sweep of {name} is unfinished"),
+Self::NoLevelPassed => "nothing was shown to meet the SLOs, and not everything was shown to miss them".into(),
+Self::Unlike { name, what, first } => format!("{name} had other {what} than {first}, so their costs do not compare"),
+Self::Unpriced(name) => format!("{name} has no price"),
+Self::Lighter { name, than } => format!("{name} was sent smaller requests than {than}, so their costs do not compare"),
+Self::ServerGone { target, after_s, served, since } => {
                 let place = target.as_ref().map(|target| format!(" at {target}")).unwrap_or_default();
                 let when = match after_s {
                     Some(seconds) => format!("{} into the run, after it had served {}", span(*seconds), requests(*served)),
@@ -35,7 +60,7 @@ impl Display for Finding {
             Self::DuplicateRows { rows } => format!("{} have the id and copy of another", counted(*rows, "row")),
             Self::NotSent { reason, requests: number, of } => not_sent(*reason, &format!("{} of {}", count(*number), requests(*of))),
             Self::ClassSkipped { class, share } => format!("{} of {class} was skipped, and so is not judged", percent(*share)),
-            Self::ClassServedShort { class, share } => format!("only {} of the tokens asked for {class} were served, so its SLOs were not put to the test", percent(*share)),
+            Self::ClassServedShort { class, share } => format!("only {} of the tokens asked for {class} were served, so it was not put to the test", percent(*share)),
             Self::TokensOffPlan { what, served, asked } => format!("{} {what} tokens were served for {} asked", count(*served), count(*asked)),
             Self::RowsOffPlan { planned, rows } => format!("the run planned {} and the file has {}", counted(*planned, "row"), count(*rows)),
             Self::Waits { requests } => format!("{} waited for the turn before, which postponed load", counted(*requests, "follow-up")),
@@ -43,7 +68,6 @@ impl Display for Finding {
             Self::ShortenedTools { slo } => format!("{slo} cannot be met for certain, as --speed or --max-gap has shortened the tools' times"),
             Self::FewLinks { linked, of } => format!("only {} of {} were linked to the turn before, so tasks look shorter than they were and those turns do not wait in a replay", count(*linked), counted(*of, "follow-up")),
             Self::UnknownContent { prompts, replies } => format!("items of a kind that tailgate does not know are in the prompts of {} and the replies of {}; they count as input and output", requests(*prompts), count(*replies)),
-            Self::OtherPacing { origin } => format!("{origin} was sent without tool times and tool messages, and another run with them"),
             Self::EstimatedCounts { share } => format!("token counts are estimates in {} of the completed requests", percent(*share)),
             Self::Resent { requests: resent } => format!("{} had to be sent twice, as the server closed a connection unanswered", requests(*resent)),
             Self::FewCacheHits { reported, expected } => format!("{} of prompt tokens were cache hits, where the trace allows {}: the cache is off or too small, or a balancer scatters conversations", percent(*reported), percent(*expected)),
@@ -58,7 +82,6 @@ impl Display for Finding {
                 let effect = if *is_declined { "far outside what the model has seen, so it has no prediction" } else { "outside what the model has seen, so its intervals are wider" };
                 format!("{class} lies {effect}. The run that would help is `tailgate replay --concurrency {concurrency} --input-tokens {prompt_tokens}`")
             }
-            Self::NotModelled { slo } => format!("{slo} is left out, as the model has no failures and no gaps between tokens"),
             Self::WithinInterval { slo, class, interval_ms: [low, high] } => format!("{class} may meet or miss {slo}: the model says {} to {}", latency(*low), latency(*high)),
             Self::NotConfirmed => "a real run on one replica was slower than the model said, even after a new fit".into(),
             Self::Simulated => "the server is simulated".into(),
@@ -97,8 +120,7 @@ impl Display for Finding {
                 format!("{name} differs: {} → {}", shown(baseline), shown(candidate))
             }
             Self::ChunkSize { baseline, candidate } => format!("tokens per chunk went from {} to {}, which moves TTFT and stalls at the same speed", quantity(*baseline), quantity(*candidate)),
-            Self::OlderRelease(None) => "some runs are an older release's, so all are timed as it did".into(),
-            Self::OlderRelease(Some(change)) => format!("some runs are an older release's, which {}", release_change(*change)),
+            Self::OlderRelease { origin } => format!("{origin} was sent or timed as an older release did it, and the other runs were not"),
             Self::OnePair => "one run on each server cannot tell a small regression from noise between runs".into(),
             Self::TakenAsDrift(cell) => format!("the candidate's runs were a little slower, as runs of one server can be, and a queue magnifies that: {} has {}", cell.class, cell.describe()),
             Self::SettingDiffers(change) => format!("a setting differs: {change}"),
@@ -176,19 +198,6 @@ fn not_sent(reason: Option<Reason>, of_all: &str) -> String {
             format!("{of_all} went on far past their cap, and were cut as failures")
         }
         None => format!("{of_all} were skipped"),
-    }
-}
-
-fn release_change(change: ReleaseChange) -> &'static str {
-    match change {
-        ReleaseChange::End => {
-            "ended a request at its last visible output, and this server generates on unseen"
-        }
-        ReleaseChange::Resends => "resent dropped requests in silence, and this server drops some",
-        ReleaseChange::ForcedLengths => {
-            "forced output lengths on fewer servers, and the sides' tokens differ"
-        }
-        ReleaseChange::Sessions => "picked other sessions for a fractional --load",
     }
 }
 

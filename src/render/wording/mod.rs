@@ -1,6 +1,7 @@
 //! The sentences for what the analysis finds. Every format, JSON included, takes them from here.
 
 mod cells;
+mod conditions;
 mod findings;
 pub mod next_steps;
 mod plans;
@@ -15,6 +16,7 @@ use crate::analysis::capacity::{ChoiceHeadline, PlanHeadline, StepReason, SweepH
 use crate::analysis::{
     Basis, Caveat, Diagnosis, Finding, Headline, ServerChange, SettingChange, SloReason, Subset,
 };
+use crate::analysis::{Effect, Kind, Qualified, Slo};
 
 macro_rules! serialize_as_words {
     ($($kind:ty),*) => {$(
@@ -27,26 +29,51 @@ macro_rules! serialize_as_words {
 }
 serialize_as_words!(
     Basis,
-    ChoiceHeadline,
+    Qualified<ChoiceHeadline>,
     Diagnosis,
     Finding,
-    Headline,
-    PlanHeadline,
+    Qualified<Headline>,
+    Qualified<PlanHeadline>,
+    Slo,
     ServerChange,
     SettingChange,
     SloReason,
     StepReason,
     Subset,
-    SweepHeadline
+    Qualified<SweepHeadline>
 );
+
+/// A caveat with its remedy.
+pub fn in_full(caveat: &Caveat) -> String {
+    let accepted = if caveat.is_accepted { "accepted: " } else { "" };
+    match &caveat.finding {
+        // Such a note has its own remedy, if it needs one.
+        Finding::Input(note) => format!("{note}."),
+        finding if caveat.effect != Effect::Note => {
+            format!("{finding} ({}). {}.", caveat.kind(), remedy(caveat.kind()))
+        }
+        finding => format!("{accepted}{finding}. {}.", remedy(caveat.kind())),
+    }
+}
+
+fn remedy_or_accept(kind: Kind) -> String {
+    match Kind::parse_acceptable(&kind.to_string()) {
+        Ok(_) => format!("{}. To get the answer anyway, add --accept {kind}", remedy(kind)),
+        Err(_) => remedy(kind).into(),
+    }
+}
 
 impl Serialize for Caveat {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut object = serializer.serialize_struct("Caveat", 4)?;
+        let mut object = serializer.serialize_struct("Caveat", 6)?;
         object.serialize_field("kind", &self.kind())?;
         object.serialize_field("effect", &self.effect)?;
         object.serialize_field("message", &self.finding)?;
         object.serialize_field("remedy", remedy(self.kind()))?;
+        object.serialize_field("accepted", &self.is_accepted)?;
+        if let Some(lost) = self.finding.lost() {
+            object.serialize_field("lost", lost)?;
+        }
         object.end()
     }
 }

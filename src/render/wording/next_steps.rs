@@ -1,17 +1,19 @@
 //! What to do about each answer.
 
 use super::remedy;
+use crate::analysis::Metric;
+use crate::analysis::capacity::Agreement;
 use crate::analysis::capacity::{Choice, ChoiceHeadline, Plan, PlanHeadline, StepReason, Sweep, SweepEnd};
 use crate::analysis::{Effect, Finding, Headline, Report, Trend, Verdict};
 use crate::units::quantity;
 
 fn after_doubt(finding: &Finding) -> String {
-    format!("This is neither a pass nor a failure. {}.", remedy(finding.kind()))
+    format!("This is neither a pass nor a failure. {}.", super::remedy_or_accept(finding.kind()))
 }
 
 pub fn after_report(report: &Report) -> String {
     let is_comparison = report.is_comparison();
-    let text = match &report.headline {
+    let text = match &report.headline.answer {
         Headline::Doubt(finding) => return after_doubt(finding),
         Headline::Predicted(headline) => match &**headline {
             Headline::Doubt(finding) => return after_doubt(finding),
@@ -41,7 +43,7 @@ pub fn after_report(report: &Report) -> String {
         Headline::SloMissed(_) if is_comparison => {
             "Do not roll the candidate out at this load. If the baseline misses the SLO too, add replicas or loosen it."
         }
-        Headline::SloMissed(result) if result.slo.contains("error") => {
+        Headline::SloMissed(result) if result.slo.metric() == Some(Metric::ErrorRate) => {
             "Look up the failed requests in the server's log."
         }
         Headline::SloMissed(_) => {
@@ -50,6 +52,7 @@ pub fn after_report(report: &Report) -> String {
         Headline::Hurt(_) | Headline::LessCapacity(_) => {
             "Do not roll the candidate out. Fix the cause and run this again, or accept the loss with a higher --tolerance (10% by default)."
         }
+        Headline::Hung(_) => "Do not roll the candidate out. See its log for why it stopped answering.",
         Headline::WorseAnswers { .. } => {
             "Do not roll the candidate out. Ask it the questions that it lost, and read its answers."
         }
@@ -64,7 +67,7 @@ pub fn after_report(report: &Report) -> String {
 }
 
 pub fn after_trend(trend: &Trend) -> String {
-    match (&trend.headline, trend.verdict) {
+    match (&trend.headline.answer, trend.verdict) {
         (Headline::Doubt(finding), _) => after_doubt(finding),
         (_, Verdict::Pass) => "Nothing needs to change. Keep each check's folder, and run this again after the next.".into(),
         _ => "See below whether the loss came in one step or little by little, and what changed then. To accept it, measure from a later check with --baseline.".into(),
@@ -74,12 +77,13 @@ pub fn after_trend(trend: &Trend) -> String {
 pub fn after_sweep(sweep: &Sweep) -> String {
     let text = match &sweep.headline.end {
         SweepEnd::ServerGone(_) => "See the server's log, start it again, and repeat the sweep.",
+        SweepEnd::Withheld(finding) => return after_doubt(finding),
         _ if sweep.headline.is_unfinished => "Repeat the command with --resume to finish it.",
         SweepEnd::Passed { bound: None, .. } => {
             "Sweep higher levels to find the server's limit. Fewer replicas may do."
         }
         SweepEnd::Passed { rate, .. } => {
-            let price = if sweep.cost.hourly_cost.is_none() { " with --hourly-cost" } else { "" };
+            let price = if sweep.offer.cost.hourly_cost.is_none() { " with --hourly-cost" } else { "" };
             return format!(
                 "Keep each replica under {} requests/s of such traffic. To find a cheaper set-up, run this on each{price}, and then `tailgate compare`.",
                 quantity(*rate)
@@ -95,13 +99,14 @@ pub fn after_sweep(sweep: &Sweep) -> String {
 }
 
 pub fn after_plan(plan: &Plan) -> String {
-    let text = match &plan.headline {
+    let text = match &plan.headline.answer {
+        PlanHeadline::Failing(_) => "Look up the failed requests in the server's log.",
         PlanHeadline::Doubt(finding) => return after_doubt(finding),
         PlanHeadline::NoFleet(_) => "Loosen that SLO, or plan again on faster hardware or a smaller model.",
-        PlanHeadline::Fleet { is_confirmed: None, .. } => {
+        PlanHeadline::Fleet { real_run: None, .. } => {
             "Before you buy, confirm it on one real replica with --target."
         }
-        PlanHeadline::Fleet { is_confirmed: Some(false), .. } => {
+        PlanHeadline::Fleet { real_run: Some(Agreement::Slower | Agreement::Faster), .. } => {
             "Measure one replica with `tailgate sweep` before you rely on this."
         }
         PlanHeadline::Fleet { is_sure: false, .. } => {
@@ -115,7 +120,7 @@ pub fn after_plan(plan: &Plan) -> String {
 }
 
 pub fn after_choice(choice: &Choice) -> String {
-    match &choice.headline {
+    match &choice.headline.answer {
         ChoiceHeadline::Cheapest { .. } if choice.sweeps.iter().any(|offer| offer.simulated) => {
             "A simulated server says nothing about real hardware. Measure real servers before you choose."
                 .into()
@@ -127,15 +132,10 @@ pub fn after_choice(choice: &Choice) -> String {
         ChoiceHeadline::Cheapest { names, .. } => {
             format!("Choose {}, unless lower latency is worth more to you than the SLOs say.", names[0])
         }
-        ChoiceHeadline::NonePassed { .. } => {
-            "Sweep lower levels, loosen the SLOs, or try faster hardware.".into()
+        ChoiceHeadline::NonePassed => "Sweep lower levels, loosen the SLOs, or try faster hardware.".into(),
+        ChoiceHeadline::Doubt(Finding::UnfinishedSweep(name)) => {
+            format!("Finish the sweep of {name} with --resume.")
         }
-        ChoiceHeadline::Unlike { .. } | ChoiceHeadline::Lighter { .. } => {
-            "Sweep each with the same trace, flags and SLOs.".into()
-        }
-        ChoiceHeadline::Unpriced(name) => {
-            format!("Run {name} again with --hourly-cost, the price of one replica.")
-        }
-        ChoiceHeadline::Unfinished(name) => format!("Finish the sweep of {name} with --resume."),
+        ChoiceHeadline::Doubt(finding) => after_doubt(finding),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use crate::analysis::capacity::Agreement;
 use crate::analysis::capacity::PlanHeadline;
 use crate::units::{counted, latency, money};
 
@@ -14,13 +15,30 @@ impl Display for PlanHeadline {
                 "no number of replicas will do: the model predicts that {} misses {} even on idle ones ({})",
                 missed.class, missed.slo, missed.reason
             ),
-            Self::Fleet { replicas, spares, router, hourly_cost, deciding, is_sure, is_confirmed } => {
+            Self::Failing(missed) => write!(
+                out,
+                "no number of such replicas will do: in a real run {} misses {} ({})",
+                missed.class, missed.slo, missed.reason
+            ),
+            Self::Fleet {
+                replicas,
+                spares,
+                router,
+                hourly_cost,
+                deciding,
+                is_sure,
+                real_run,
+                without_refused,
+            } => {
                 write!(out, "{}", counted(u64::from(*replicas) + u64::from(*spares), "replica"))?;
                 if *spares > 0 {
                     write!(out, " ({replicas} needed and {spares} spare)")?;
                 }
                 write!(out, " behind a {router} router")?;
                 hourly_cost.map_or(Ok(()), |cost| write!(out, ", at {} an hour", money(cost)))?;
+                if let Some(fewer) = without_refused {
+                    write!(out, ", or {fewer} if the refused requests were only retries")?;
+                }
                 if let Some(result) = deciding {
                     write!(out, "; the tightest SLO is {} for {}", result.slo, result.class)?;
                     if let (Some(ms), Some([low, high])) = (result.value, result.interval_ms) {
@@ -38,9 +56,12 @@ impl Display for PlanHeadline {
                 } else {
                     "is likely to hold, but the model's error is large enough for a miss"
                 };
-                let confirmation = match is_confirmed {
-                    Some(true) => "a real run on one replica agreed",
-                    Some(false) => "a real run on one replica was slower than predicted",
+                let confirmation = match real_run {
+                    Some(Agreement::Agrees) => "a real run on one replica agreed",
+                    Some(Agreement::Faster) => {
+                        "a real run on one replica was faster than predicted, so fewer may do"
+                    }
+                    Some(Agreement::Slower) => "a real run on one replica was slower than predicted",
                     None => "no real run has confirmed it",
                 };
                 write!(out, "; this {sureness}; {confirmation}")

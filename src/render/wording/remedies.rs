@@ -25,13 +25,35 @@ pub fn remedy(kind: Kind) -> &'static str {
         Kind::NeverFull => "Find each side's limit with `tailgate sweep --over concurrency`",
         Kind::Predicted => "Confirm them on the whole fleet before you rely on them",
         Kind::Unseen => "Make that run on one replica, and fit again with it",
-        Kind::NotModelled => "Judge it on a real run",
+        Kind::NotModelled => {
+            "Fit the model to runs that have such requests, as `tailgate plan --target` does"
+        }
+        Kind::Hang => "See that server's log",
+        Kind::SeveralReplicas => {
+            "Give the address of one replica, or measure the whole with `tailgate sweep`"
+        }
+        Kind::SeveralModels => "Take one model at a time with --where model=NAME",
+        Kind::PoorFit => "Probe one replica that has no other traffic, or measure it with `tailgate sweep`",
+        Kind::NoCounts => "Use a source that has token counts, or record with --inject-usage",
+        Kind::DroppedRows => "Mend the source or the recorder's limits, and take the trace again",
+        Kind::Sample => {
+            "Leave out --load and --speed, so that the sample is scaled up, or record all of the traffic"
+        }
+        Kind::CoarseTimes => "Use a log with times to the second or finer",
+        Kind::CutReplies => "Give a larger --budget, or none, for whole replies",
+        Kind::FilledIn => "Record the traffic with `tailgate record` to have the real values",
+        Kind::NotInTrace => "Record the traffic with `tailgate record` to test with them",
+        Kind::Unlike => "Sweep or plan each with the same trace, flags and SLOs",
+        Kind::NoPrice => "Run it again with --hourly-cost, the price of one replica",
+        Kind::Unresolved => "Give each level more requests, with a longer trace or --duration",
         Kind::WithinInterval => "Add a replica, or measure this load",
         Kind::NotConfirmed => {
             "Check that the replica has no other traffic, or measure it with `tailgate sweep`"
         }
         Kind::Budget => "Give a larger --budget, or none to replay the whole trace",
-        Kind::Unmeasured => "Check that both servers stream, and that no column was dropped",
+        Kind::Unmeasured => {
+            "Check that the replies stream, that tasks are whole, and that no column was dropped"
+        }
         Kind::OnePair => "Run each side three times, as `tailgate check` does by default",
         Kind::MostlyFailed => "See the failures by kind, and the server's log",
         Kind::BaselineFailing => "See the baseline's log; if it is overloaded, lower the load",
@@ -46,9 +68,7 @@ pub fn remedy(kind: Kind) -> &'static str {
         Kind::ModelDiffers => {
             "Look for a fallback in the gateway; if the change is meant, ask for that model by its own name"
         }
-        Kind::OlderRelease => {
-            "Run the baseline again with this release, or give its runs to `tailgate check`"
-        }
+        Kind::OlderRelease => "Replay the baseline again with this release",
         Kind::UnknownOutcomes => "Give every row a status, or leave the column out with --column status=",
         Kind::MixedSamples => "Give the peak with --peak-rate, or sweep inputs that kept one share",
         Kind::TokensDiffer | Kind::TokensOffPlan => {
@@ -66,18 +86,15 @@ pub fn remedy(kind: Kind) -> &'static str {
         }
         Kind::ShortenedTools => "Add load with --load, and shorten people's pauses with --max-pause",
         Kind::FewLinks => {
-            "Record for longer than a session lasts, or name the client's session header with `record --session-header`"
+            "Record for longer than a session lasts, and name the client's session header with `record --session-header`"
         }
         Kind::UnknownContent => {
             "Expect their times and token counts to be right, and their layout to be approximate"
         }
-        Kind::PacingDiffers => {
-            "Run both sides with this release and the same flags, or add --legacy-pacing to the newer run"
-        }
         Kind::BurstyDelivery => {
             "Turn off response buffering in the gateway, or replay against the server directly"
         }
-        Kind::NotReproduced => "Expect these requests to cost somewhat differently in production",
+        Kind::NotReproduced => "Check in another way what this costs on your server",
         Kind::ManifestDiffers => "Check that this is the change you meant to test",
         Kind::Simulated => "Replay on a real server before you decide anything",
         Kind::Shards => {

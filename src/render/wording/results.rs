@@ -3,6 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::listed;
+use crate::analysis::Finding;
 use crate::analysis::{
     Diagnosis, Headline, Pattern, ServerChange, ServerFigure, SettingChange, SloFigure, SloReason, Subset,
 };
@@ -27,6 +28,7 @@ impl Display for Headline {
                     if cells.len() > 1 { format!(", {} the most", worst.class) } else { String::new() };
                 write!(out, "{names} got worse{whose}: {}", worst.describe())
             }
+            Self::Hung(hang) => write!(out, "candidate: {}", Finding::Hung(*hang)),
             Self::LessCapacity(cell) => {
                 write!(out, "the candidate serves less at full load: {}", cell.describe())
             }
@@ -156,6 +158,7 @@ impl Display for SettingChange {
             Setting::KvTokens => "KV tokens",
             Setting::BlockTokens => "tokens in a KV block",
             Setting::PrefixCaching => "prefix caching",
+            Setting::Replicas => "workers or ranks",
         };
         let [before, after] = [self.before, self.after].map(|value| match self.setting {
             Setting::PrefixCaching => if value > 0.0 { "on" } else { "off" }.into(),

@@ -43,6 +43,7 @@ impl Display for SweepHeadline {
         let over = self.over;
         match &self.end {
             SweepEnd::ServerGone(step) => write!(out, "at {over} {}, {}", step.level, step.reason),
+            SweepEnd::Withheld(finding) => finding.fmt(out),
             SweepEnd::Passed { level, rate, bound } => {
                 let [at_most, at_least] = if bound.is_none() { ["at most ", "at least "] } else { [""; 2] };
                 if let Some(sizing) = &self.sizing {
@@ -54,6 +55,9 @@ impl Display for SweepHeadline {
                         .hourly_cost
                         .iter()
                         .try_for_each(|cost| write!(out, ", at {} an hour", money(*cost)))?;
+                    if let Some(fewer) = sizing.replicas_without_refused {
+                        write!(out, ", or {fewer} if the refused requests were only retries")?;
+                    }
                     write!(out, "; ")?;
                 }
                 write!(out, "one replica serves {at_least}{} requests/s ({over} {level})", quantity(*rate))?;
@@ -78,18 +82,9 @@ impl Display for SweepHeadline {
 impl Display for ChoiceHeadline {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Unlike { name, what, first } => {
-                write!(out, "{name} had other {what} than {first}, so their costs do not compare")
-            }
-            Self::Unpriced(name) => write!(out, "{name} has no price"),
-            Self::NonePassed { .. } => write!(out, "none passed at any level"),
-            Self::Lighter { name, than } => {
-                write!(out, "{name} was sent smaller requests than {than}, so their costs do not compare")
-            }
-            Self::Unfinished(name) => {
-                write!(out, "{name} is the cheapest so far, but its sweep is unfinished")
-            }
-            Self::Cheapest { names, fleet_cost, cost_per_1000, not_pushed } => {
+            Self::Doubt(finding) => finding.fmt(out),
+            Self::NonePassed => write!(out, "none passed at any level"),
+            Self::Cheapest { names, fleet_cost, cost, not_pushed } => {
                 match names.as_slice() {
                     [name] => write!(out, "{name} is the cheapest that passes: ")?,
                     _ => write!(out, "a tie between {}: ", names.join(" and "))?,
@@ -97,7 +92,12 @@ impl Display for ChoiceHeadline {
                 fleet_cost
                     .iter()
                     .try_for_each(|cost| write!(out, "{} an hour for the peak, and ", money(*cost)))?;
-                write!(out, "{} per 1,000 requests", money(*cost_per_1000))?;
+                match (cost.cost_per_1000, cost.cost_per_1000_at_full_load) {
+                    (Some(cost), _) => write!(out, "{} per 1,000 requests", money(cost))?,
+                    (None, cost) => {
+                        write!(out, "{} per 1,000 requests at full load", money(cost.unwrap_or(0.0)))?
+                    }
+                }
                 not_pushed.iter().try_for_each(|name| write!(out, "; {name} was not pushed to its limit"))
             }
         }

@@ -4,6 +4,7 @@ pub mod calibrate;
 pub mod dialect;
 pub mod fields;
 pub mod probe;
+pub mod replicas;
 pub mod server;
 pub mod template;
 mod tool_steps;

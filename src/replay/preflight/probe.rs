@@ -81,15 +81,15 @@ impl Prober<'_> {
         let remedy = match observed.status {
             Some(400 | 404 | 422) if !listed.is_empty() && !listed.iter().any(|name| **name == **model) => {
                 format!(
-                    "It lists {}: choose with --model NAME, or --model RECORDED=NAME",
-                    listed[..listed.len().min(8)].join(", ").escape_debug()
+                    "It lists {}. Keep one model's requests with --where model=NAME, and send them to another with --model NAME or --model RECORDED=NAME",
+                    self.server.some_models()
                 )
             }
             Some(300..400) => "It redirects; give the final URL".into(),
             Some(404 | 405 | 501) if api.generates() => {
                 "Check the URL's path, or reissue in another API with --api".into()
             }
-            Some(404 | 405 | 501) => "Leave such requests out with `tailgate convert --class`".into(),
+            Some(404 | 405 | 501) => "Keep the requests that it serves with --where api=NAME".into(),
             _ if ended.is_busy() => "It stayed busy, or is still loading; try again when it is ready".into(),
             _ => "Its log will say why; --dialect and --extra-body change what is sent".into(),
         };

@@ -1,6 +1,7 @@
 //! The pre-flight's first step: who the server is, what it serves, and how to empty its cache.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hyper::StatusCode;
@@ -10,7 +11,7 @@ use super::template::Limits;
 use crate::error::{Error, Result};
 use crate::net::Failure;
 use crate::replay::Dialect;
-use crate::replay::send::target::{Message, Target};
+use crate::replay::send::target::{Message, Target, VENDOR_KEYS};
 use crate::trace::{Setting, Settings};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,8 +24,10 @@ pub struct Server {
     pub dialect: Dialect,
     pub version: Option<String>,
     pub models: Vec<String>,
+    /// One name for each model that is no adapter and no other name of a model before it.
+    base_models: Vec<String>,
     /// The list of models needs a key that we lack.
-    pub hides_models: bool,
+    hides_models: bool,
     /// As the list gives them for each model.
     listed: BTreeMap<String, Limits>,
     /// As the server's own route gives them for all.
@@ -41,6 +44,15 @@ fn limits_of(entry: &Value, entries: &[Value]) -> Limits {
     };
     let base = entries.iter().find(|other| entry["parent"].is_string() && other["id"] == entry["parent"]);
     own(entry).or(base.map(own).unwrap_or_default())
+}
+
+fn base_models(entries: &[Value]) -> Vec<String> {
+    let mut roots = BTreeSet::new();
+    let is_base = |entry: &&Value| {
+        !entry["parent"].is_string()
+            && entry["root"].as_str().is_none_or(|root| roots.insert(root.to_owned()))
+    };
+    entries.iter().filter(is_base).filter_map(|entry| Some(entry["id"].as_str()?.into())).collect()
 }
 
 fn tokens_at(answer: &Value, pointer: &str) -> Option<u32> {
@@ -62,7 +74,9 @@ fn settings_in(info: &Value) -> Settings {
     let numbers = FIELDS.iter().filter_map(|(setting, field)| Some((*setting, tokens_at(info, field)?)));
     let caching =
         info["disable_radix_cache"].as_bool().map(|is_off| (Setting::PrefixCaching, u32::from(!is_off)));
-    numbers.chain(caching).map(|(setting, value)| (setting.to_string(), value.into())).collect()
+    let ranks =
+        tokens_at(info, "/dp_size").filter(|ranks| *ranks > 1).map(|ranks| (Setting::Replicas, ranks));
+    numbers.chain(caching).chain(ranks).map(|(setting, value)| (setting.to_string(), value.into())).collect()
 }
 
 /// How far a server that is being started or stopped has come.
@@ -117,8 +131,14 @@ pub fn unauthorised(target: &Target, status: u16) -> Error {
     } else {
         format!("Put its API key in {variable}")
     };
+    let is_withheld = |name: &&str| target.options.api_key.is_none() && std::env::var_os(name).is_some();
+    let withheld = VENDOR_KEYS.iter().map(|(_, name)| *name).find(is_withheld);
+    let withheld = withheld.map(|name| {
+    format!(". {name} is set, but goes only to its vendor's own HTTPS host, unless you give --api-key-env {name}")
+});
+    let withheld = withheld.unwrap_or_default();
     Error::runtime(format!(
-        "{} refuses us (HTTP {status}). {remedy}, or name another variable with --api-key-env",
+        "{} refuses us (HTTP {status}). {remedy}, or name another variable with --api-key-env{withheld}",
         target.client.url()
     ))
 }
@@ -143,6 +163,7 @@ impl Server {
             dialect: recognised.unwrap_or(Dialect::Generic),
             version: None,
             models: named().map(|(id, _)| id).collect(),
+            base_models: base_models(&entries),
             hides_models,
             listed: named().map(|(id, entry)| (id, limits_of(entry, &entries))).collect(),
             of_server: Limits::default(),
@@ -151,6 +172,41 @@ impl Server {
         };
         server.ask_about_itself(target, recognised).await;
         Ok(server)
+    }
+
+    /// The model for a request that names none. `recorded` are those that the trace's other requests name.
+    pub fn model_for_unnamed<'a>(&'a self, target: &Target, recorded: &BTreeSet<&'a str>) -> Result<&'a str> {
+        let url = target.client.url();
+        if let [only] = &self.base_models[..] {
+            return Ok(only);
+        }
+        if let (Some(only), 1) = (recorded.first(), recorded.len()) {
+            return Ok(target
+                .options
+                .model_map
+                .get(*only)
+                .and_then(|name| self.listed_name(name))
+                .unwrap_or(only));
+        }
+        if self.hides_models {
+            let refusal = unauthorised(target, 401);
+            return Err(Error::runtime(format!("{refusal}. If the key cannot list models, give --model")));
+        }
+        let listed = if self.models.is_empty() { "none".into() } else { self.some_models() };
+        let leave_out =
+            if recorded.is_empty() { "" } else { ", or leave those requests out with --where 'model=*'" };
+        Err(Error::input(format!(
+            "the trace names no model for some or all requests, and {url} lists {listed}. Give one with --model{leave_out}"
+        )))
+    }
+
+    fn listed_name(&self, name: &str) -> Option<&str> {
+        self.models.iter().map(String::as_str).find(|listed| *listed == name)
+    }
+
+    /// The first few that it lists, for a message.
+    pub fn some_models(&self) -> String {
+        self.models[..self.models.len().min(8)].join(", ").escape_debug().to_string()
     }
 
     async fn ask_about_itself(&mut self, target: &Target, recognised: Option<Dialect>) {

@@ -71,7 +71,9 @@ impl Prompts {
         let planned_output_tokens =
             if demand.cancel.is_none() && demand.output > 0 { cap } else { demand.output };
         let mut message = target::Message::post(request.path(), request.into_body(&self.extra_body));
-        message.class = HeaderValue::from_str(&row.class).ok().filter(|_| row.class.is_ascii());
+        // The body names the model, and a recorder in front of the server would not store a class that does.
+        let class = row.class.split('@').next().unwrap_or_default();
+        message.class = HeaderValue::from_str(class).ok().filter(|_| class.is_ascii());
         message.session = self.session_name(plan, entry, row);
         let keep_text = plan.carried(entry).is_some();
         Built {
@@ -116,11 +118,17 @@ impl Prompts {
         let mut still_cached = hashed;
         let mut cached = 0;
         let mut cached_messages = 0;
-        for (block, placed) in layout.blocks.iter().zip(placed) {
-            let seed = seed::mix(
-                seed::mix(self.salt, block.hash),
-                if placed.common { 0 } else { entry.clone.into() },
-            );
+        // A turn finds its history cached only if it meets the replica that an earlier turn met.
+        let replicas = u64::from(plan.workload.schedule.load.scattered_over);
+        let own = u64::from(entry.clone) | (key_in_copy(row.id, entry.clone) % replicas) << 32;
+        let trace = seed::of_text(&plan.workload.schedule.trace.checksum);
+        for ((block, placed), position) in layout.blocks.iter().zip(placed).zip(0..) {
+            // A log's hashes differ from one reading to the next, and shards must still send the same words for a block.
+            let name = match placed.first_row.filter(|_| hashed) {
+                Some(first_row) => seed::mix(seed::mix(trace, first_row as u64), position),
+                None => block.hash,
+            };
+            let seed = seed::mix(seed::mix(self.salt, name), if placed.common { 0 } else { own });
             let role = if block.is_reasoning { Part::Reasoning } else { block.role };
             if block.starts_message {
                 let reply = history.reply(block.hash).filter(|_| block.role == Part::Assistant);
@@ -135,7 +143,7 @@ impl Prompts {
             // A block that sessions have in common is the same in a clone as in its original.
             let was_sent =
                 placed.first_row.is_some_and(|first| first < entry.row) || placed.common && entry.clone > 0;
-            still_cached &= was_sent || carrying;
+            still_cached &= (was_sent || carrying) && (placed.common || replicas == 1);
             if still_cached {
                 cached = placed.end;
                 cached_messages = messages.len();

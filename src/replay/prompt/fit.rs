@@ -2,7 +2,7 @@
 
 use crate::dispatch::{Cancel, Demand};
 use crate::replay::preflight::template::{OutputLengths, Template};
-use crate::trace::{Api, Part, RequestOption, Row, ToolChoice};
+use crate::trace::{Api, Loss, Losses, Part, Row};
 
 /// A request that will be cancelled asks for this much more than it will read, so that the server is
 /// still generating when the client leaves.
@@ -41,7 +41,7 @@ impl Demand {
         if let Some(Cancel::AfterTokens(tokens)) = &mut self.cancel {
             *tokens = self.output;
         }
-        self.clamped = true;
+        self.losses.add(Loss::Clamped);
     }
 
     /// The cap for each of `sequences` sequences.
@@ -57,107 +57,35 @@ impl Demand {
             .min(template.limits.context.map_or(u32::MAX, |context| context.saturating_sub(prompt)))
             .max(exact)
     }
+}
 
-    /// Each way in which this request will differ from the recorded one.
-    pub fn not_reproduced(
-        &self,
-        row: &Row,
-        template: &Template,
-    ) -> impl Iterator<Item = &'static str> + use<> {
-        let has = |part| row.shape.parts.contains(&part);
-        let sends_tools = row.shape.tools > 0 && template.tools.is_some();
-        let asks = |option| row.shape.options.contains(&option);
-        let sends_adapter = row.shape.adapter.as_ref().is_some_and(|name| template.adapters.contains(name));
-        let not_reproduced = [
-            (self.clamped, "cut to fit the context"),
-            (
-                template.output_lengths == OutputLengths::EndEarly,
-                "output length: the server cannot be made to generate a set number of tokens",
-            ),
-            (
-                template.output_lengths == OutputLengths::OverTheCap,
-                "output length: the server generates past the cap",
-            ),
-            (
-                template.output_lengths == OutputLengths::FailWhenForced,
-                "output length: the server fails long replies under ignore_eos, so that is left out",
-            ),
-            (
-                has(Part::System) && !template.takes_system,
-                "the system message, folded into the user's: the server refuses or drops it",
-            ),
-            (
-                has(Part::Assistant) && !template.takes_assistant,
-                "earlier replies, folded into the user's message: the server refuses or drops them",
-            ),
-            (
-                row.shape.adapter.is_some() && !sends_adapter,
-                "the LoRA adapter (lora_path): the server refuses it",
-            ),
-            (
-                sends_adapter && template.takes_any_adapter,
-                "perhaps the LoRA adapter: lora_path is sent, but the server also takes one that cannot exist",
-            ),
-            (asks(RequestOption::Adapter), "the LoRA adapter: the trace does not have its name"),
-            (row.shape.base64 && !template.takes_base64, "encoding_format: the server refuses base64"),
-            (
-                row.shape.dimensions.is_some_and(|dimensions| !template.dimensions.contains(&dimensions)),
-                "dimensions: the server refuses them",
-            ),
-            (asks(RequestOption::Logprobs), "logprobs"),
-            (asks(RequestOption::Priority), "priority"),
-            (asks(RequestOption::BeamSearch), "beam search"),
-            (asks(RequestOption::PredictedOutput), "predicted output"),
-            (
-                asks(RequestOption::Truncation),
-                "truncation of the prompt: it is sent as long as it was served",
-            ),
-            (!template.calibrated, "prompt length: the server reports no token counts to calibrate against"),
-            (
-                template.tokens_per_word != 1.0,
-                "prompt length: right on average only, as the server's vocabulary splits some words",
-            ),
-            (
-                row.shape.tools > 0 && !sends_tools,
-                "tool definitions, sent as text: the server refuses or ignores tools",
-            ),
-            (
-                sends_tools && row.shape.tool_choice == Some(ToolChoice::Required),
-                "a required tool call, sent as optional",
-            ),
-            (
-                has(Part::ToolResult) && (template.tool_steps.is_none() || !has(Part::Assistant)),
-                "tool results, sent as user text",
-            ),
-            (
-                has(Part::Reasoning) && template.reasoning.is_none(),
-                "earlier reasoning, sent as part of its reply: the server refuses or drops it",
-            ),
-            (has(Part::Unknown), "items of an unknown kind, sent as text"),
-            (
-                asks(RequestOption::BillingStamp),
-                "Claude Code's billing stamp: a server that keeps it in the prompt caches less than this run shows",
-            ),
-            (
-                has(Part::Image) && template.image_tokens.is_empty(),
-                "images, sent as text: the server takes none",
-            ),
-            (has(Part::Audio) || has(Part::Video) || has(Part::File), "audio, video or files, sent as text"),
-            (
-                row.shape.structured && template.structured.is_none(),
-                "structured output: the server refuses a schema",
-            ),
-            (
-                row.shape.n > Some(1) && !template.takes_n,
-                "several choices, sent as one long one: the server refuses `n`",
-            ),
-            (
-                has(Part::Input) && row.shape.api.generates() && template.api != Api::Completions,
-                "a batch of prompts, sent as one",
-            ),
-            (row.shape.reasoning, "reasoning options: the same tokens are generated without them"),
-            (row.shape.server_state, "state held by the server, sent as an unshared prompt"),
-        ];
-        not_reproduced.into_iter().filter(|(applies, _)| *applies).map(|(_, what)| what)
-    }
+/// Each way in which this server gets the request otherwise than it was recorded.
+pub fn losses_on(template: &Template, row: &Row) -> Losses {
+    let shape = &row.shape;
+    let has = |part| shape.parts.contains(&part);
+    let sends_adapter = shape.adapter.as_ref().is_some_and(|name| template.adapters.contains(name));
+    let refuses_dimensions = shape.dimensions.is_some_and(|size| !template.dimensions.contains(&size));
+    let takes_results = template.tool_steps.is_some() && has(Part::Assistant);
+    let is_batch = shape.parts.iter().filter(|part| **part == Part::Input).count() > 1;
+    let losses = [
+        (template.output_lengths == OutputLengths::EndEarly, Loss::EndsEarly),
+        (template.output_lengths == OutputLengths::OverTheCap, Loss::OverTheCap),
+        (template.output_lengths == OutputLengths::FailWhenForced, Loss::FailsWhenForced),
+        (has(Part::System) && !template.takes_system, Loss::FoldedSystem),
+        (has(Part::Assistant) && !template.takes_assistant, Loss::FoldedReplies),
+        (shape.adapter.is_some() && !sends_adapter, Loss::Adapter),
+        (sends_adapter && template.takes_any_adapter, Loss::MaybeAdapter),
+        (shape.base64 && !template.takes_base64, Loss::Base64),
+        (refuses_dimensions, Loss::Dimensions),
+        (!template.calibrated, Loss::Uncalibrated),
+        (template.tokens_per_word != 1.0, Loss::SplitWords),
+        (shape.tools > 0 && template.tools.is_none(), Loss::ToolsAsText),
+        (has(Part::ToolResult) && !takes_results, Loss::ResultsAsText),
+        (has(Part::Reasoning) && template.reasoning.is_none(), Loss::FoldedReasoning),
+        (has(Part::Image) && template.image_tokens.is_empty(), Loss::ImagesAsText),
+        (shape.structured && template.structured.is_none(), Loss::Structured),
+        (shape.n > Some(1) && !template.takes_n, Loss::Choices),
+        (is_batch && shape.api.generates() && template.api != Api::Completions, Loss::Batch),
+    ];
+    losses.into_iter().filter(|(applies, _)| *applies).map(|(_, loss)| loss).collect()
 }

@@ -11,6 +11,9 @@ use crate::trace::{Api, Part, Row, prefix};
 
 /// About the bytes of a tool's definition that are not its description.
 const TOOL_FRAME_BYTES: u64 = 100;
+/// The bytes of a tool's definition where the trace does not say, and about those of a token.
+const USUAL_TOOL_BYTES: u32 = 400;
+const TOKEN_BYTES: u32 = 4;
 /// The share of a prompt, in bytes of text, that stands in for a medium which cannot be sent.
 const MEDIUM_AS_TEXT_BYTES: u32 = 2048;
 
@@ -163,6 +166,9 @@ impl Layout {
             hash: own(usize::MAX),
             size: 1,
         }));
+        if row.shape.tools > 0 && template.tools.is_some() && blocks[0].role != Part::Tools && !batched {
+            add_tools(&mut blocks, row, own(usize::MAX - 1));
+        }
         Self::with_overhead(blocks, row, template)
     }
 
@@ -230,6 +236,38 @@ impl Layout {
             u64::from(self.query_repeats - 1) * self.blocks.first().map_or(0, |query| u64::from(query.size));
         (if repeated == 0 { budget } else { budget * sent / (sent + repeated) }) as u32
     }
+}
+
+/// Puts tools before a prompt whose parts have none, though its row does. `own_hash` is one that no other row has.
+fn add_tools(blocks: &mut Vec<PromptBlock>, row: &Row, own_hash: u64) {
+    let tools = u64::from(row.shape.tools);
+    let (hash, size) = if row.shape.prefix_hashes.is_empty() {
+        // They take at most half of the prompt. Sizes are only proportions here, so the other blocks are scaled.
+        let whole = u64::from(row.asked_input().unwrap_or(0)) * u64::from(TOKEN_BYTES);
+        let size = (tools * (u64::from(USUAL_TOOL_BYTES) - TOOL_FRAME_BYTES)).min(whole / 2);
+        let before: u64 = blocks.iter().map(|block| u64::from(block.size)).sum();
+        for block in blocks.iter_mut() {
+            block.size = (u64::from(block.size) * (whole - size) / before.max(1)) as u32;
+        }
+        (own_hash, size as u32)
+    } else {
+        // Hashed blocks fill the prompt, so these tools have their frames and a word. What follows them is shared only
+        // with prompts that have as many.
+        if row.shape.block_tokens.is_some() {
+            blocks.iter_mut().for_each(|block| block.hash = seed::mix(tools, block.hash));
+        }
+        (seed::mix(tools, 0), 0)
+    };
+    let block = PromptBlock {
+        role: Part::Tools,
+        starts_message: true,
+        needs_word: true,
+        is_reasoning: false,
+        image: None,
+        hash,
+        size,
+    };
+    blocks.insert(0, block);
 }
 
 /// What the template puts around the messages after the user's first.

@@ -1,7 +1,7 @@
 //! Makes the text of each request.
 
 pub mod build;
-mod fit;
+pub mod fit;
 pub mod history;
 pub mod image;
 pub mod layout;

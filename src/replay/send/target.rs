@@ -17,6 +17,11 @@ use crate::replay::{Dialect, TelemetryOptions};
 
 /// vLLM, Dynamo and most routers read this one.
 pub const SESSION_HEADER: &str = "x-session-id";
+/// The variable whose key goes to any server under test.
+pub const OWN_KEY: &str = "TAILGATE_API_KEY";
+/// Each vendor's domain and variable. Such a variable is often set for other programs, so its key goes nowhere else.
+pub const VENDOR_KEYS: [(&str, &str); 2] =
+    [("api.openai.com", "OPENAI_API_KEY"), ("api.anthropic.com", "ANTHROPIC_API_KEY")];
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// A connection that breaks later than this was not closed as idle: the server failed the request.
 const STALE_WITHIN: Duration = Duration::from_secs(1);
@@ -45,7 +50,7 @@ impl TargetOptions {
         Self {
             connection,
             api_key: None,
-            api_key_variable: "OPENAI_API_KEY".into(),
+            api_key_variable: OWN_KEY.into(),
             headers: HeaderMap::new(),
             session_header: Some(HeaderName::from_static(SESSION_HEADER)),
             extra_body: Map::new(),
@@ -56,6 +61,13 @@ impl TargetOptions {
             timeout: Duration::from_secs(600),
             telemetry: TelemetryOptions::default(),
         }
+    }
+
+    /// Whether nothing that a request carries tells the two apart.
+    pub fn reaches_same_server(&self, other: &Self) -> bool {
+        self.connection.url.is_same_as(&other.connection.url)
+            && (&self.model, &self.model_map) == (&other.model, &other.model_map)
+            && (&self.api_key, &self.headers) == (&other.api_key, &other.headers)
     }
 
     /// The model that replaces a recorded one; `None` leaves the choice to the server's list.

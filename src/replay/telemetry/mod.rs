@@ -24,6 +24,11 @@ const HOPELESS: u64 = 3;
 /// A balancer that takes its replicas in turn shows in this many more readings, however short the run.
 const CONFIRMING_READS: u32 = 4;
 
+/// A server that should be idle is read this often, and at most so many times while it says that requests are open.
+const WATCH_EVERY: Duration = Duration::from_millis(400);
+const LEAST_WATCHED: u32 = 3;
+const MOST_WATCHED: u32 = 15;
+
 #[derive(Clone, Debug)]
 pub struct TelemetryOptions {
     /// Whether to read the server's metrics at all.
@@ -140,6 +145,14 @@ impl Scraper {
         join_all(self.endpoints.iter_mut().map(Endpoint::read)).await;
     }
 
+    /// Reads often enough to show whether the pages are those of one server.
+    pub async fn read_repeatedly(&mut self) {
+        self.read().await;
+        for endpoint in self.endpoints.iter_mut().filter(|endpoint| endpoint.readings.has_counters()) {
+            endpoint.confirm_one_server().await;
+        }
+    }
+
     /// Reads at every interval until `ended` is set, and once more then.
     pub async fn follow(&mut self, ended: &Flag) {
         let every = self.every;
@@ -173,12 +186,37 @@ impl Scraper {
         }
     }
 
+    /// Whether the server serves anyone while we send nothing. Only its counters can prove that, since some servers leave
+    /// a gauge at its last value when they fall idle.
+    pub async fn sees_work(mut self) -> bool {
+        let Some(server) = self.endpoints.first_mut() else { return false };
+        tokio::time::sleep(4 * SETTLE).await;
+        for reading in 1..=MOST_WATCHED {
+            server.read().await;
+            let readings = &server.readings;
+            if !readings.has_counters() || readings.falls > 0 {
+                return false;
+            }
+            if readings.has_counted_work() {
+                // The pages of several replicas behind a balancer also differ from one reading to the next.
+                server.confirm_one_server().await;
+                return !server.readings.is_of_several_servers;
+            }
+            if reading >= LEAST_WATCHED && readings.open_requests().is_none_or(|open| open == 0.0) {
+                return false;
+            }
+            tokio::time::sleep(WATCH_EVERY).await;
+        }
+        false
+    }
+
     /// Times count from `start`. `None` if there was nothing to read.
     pub fn finish(self, start: Time) -> Option<Telemetry> {
         let mut telemetry = (!self.endpoints.is_empty()).then(Telemetry::default)?;
         for endpoint in self.endpoints {
             telemetry.problems.extend(endpoint.problems());
             telemetry.counter_was_reset |= endpoint.readings.falls > 0;
+            telemetry.several_servers |= endpoint.readings.is_of_several_servers;
             telemetry.engine = telemetry.engine.or(endpoint.readings.engine);
             telemetry.settings.extend(endpoint.readings.settings.clone());
             telemetry.series.extend(endpoint.readings.into_series());

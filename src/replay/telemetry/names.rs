@@ -128,6 +128,9 @@ pub const ENGINES: [(&str, Engine); 3] = [
 /// The processes that one model is split over, each of which repeats the figures of all.
 pub const RANK_LABELS: [&str; 4] = ["tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank"];
 
+/// Labels that tell apart workers or data-parallel ranks, each of which has a batch and a cache of its own.
+pub const REPLICA_LABELS: [&str; 3] = ["worker_id", "dp_rank", "engine"];
+
 /// An ensemble raises it for each model that a request passes through.
 pub const TRITON_REQUESTS: &str = "nv_inference_request_success";
 

@@ -1,9 +1,10 @@
 //! Turns the successive pages of one Prometheus endpoint into signals. No label is kept beyond the run.
 
+use std::collections::BTreeSet;
 use std::collections::{BTreeMap, HashMap};
 
 use super::names::{self, NAMES};
-use crate::trace::{Engine, Name, Settings, Signal};
+use crate::trace::{Engine, Name, Setting, Settings, Signal};
 
 /// When a signal has more points, every second one goes.
 const MAX_POINTS: usize = 480;
@@ -69,7 +70,19 @@ fn settings_in(page: &HashMap<&str, Vec<(&str, f64)>>) -> Settings {
         let first = values.next()??;
         values.all(|other| other == Some(first)).then(|| (setting.to_string(), first))
     });
-    found.collect()
+    let replicas = replicas_in(page);
+    found.chain((replicas > 1).then(|| (Setting::Replicas.to_string(), replicas as f64))).collect()
+}
+
+fn replicas_in(page: &HashMap<&str, Vec<(&str, f64)>>) -> usize {
+    let of_metric = |samples: &Vec<(&str, f64)>| {
+        let replica = |(labels, _): &(&str, f64)| {
+            let pairs = label_pairs(labels).filter(|(name, _)| names::REPLICA_LABELS.contains(name));
+            pairs.map(|(_, value)| format!("{value},")).collect::<String>()
+        };
+        samples.iter().map(replica).filter(|name| !name.is_empty()).collect::<BTreeSet<_>>().len()
+    };
+    page.values().map(of_metric).max().unwrap_or(0)
 }
 
 #[derive(Default)]
@@ -143,6 +156,12 @@ impl Readings {
                 self.counters.insert(signal, series);
             }
         }
+    }
+
+    /// Whether the server has counted a request or a token since the first page.
+    pub fn has_counted_work(&self) -> bool {
+        let counters = [Signal::Requests, Signal::PromptTokens, Signal::OutputTokens];
+        counters.iter().any(|counter| self.latest.get(counter).is_some_and(|(_, gained)| *gained > 0.0))
     }
 
     pub fn has_counters(&self) -> bool {

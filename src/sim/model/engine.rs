@@ -176,6 +176,27 @@ impl<C> Engine<C> {
         Ok(())
     }
 
+    /// For a request with several choices or prompts. Each further sequence takes a place in the batch under the name of
+    /// `further`, and has no prompt of its own to read. They go first, so that `job` ends when all have.
+    pub fn submit_sequences(&mut self, job: Job<C>, sequences: u32, further: C) -> Result<(), Job<C>>
+    where
+        C: Clone,
+    {
+        const MOST_SEQUENCES: u32 = 1024;
+        for _ in 1..sequences.min(MOST_SEQUENCES) {
+            let sequence = Job {
+                client: further.clone(),
+                prompt_tokens: 1,
+                output_tokens: job.output_tokens,
+                blocks: Default::default(),
+            };
+            if self.submit(sequence).is_err() {
+                return Err(job);
+            }
+        }
+        self.submit(job)
+    }
+
     /// Takes out the requests whose clients have left.
     pub fn cancel(&mut self, has_left: impl Fn(&C) -> bool) -> Vec<Served<C>> {
         let decoding: Vec<_> =

@@ -34,6 +34,9 @@ enum Happening {
     StepBegins(usize),
 }
 
+/// The index of a request, with this bit set for its further sequences.
+const FURTHER_SEQUENCE: usize = 1 << (usize::BITS - 1);
+
 struct Open {
     request: Request,
     row: Row,
@@ -254,7 +257,9 @@ impl Run<'_> {
 
     fn queue(&mut self, index: usize) {
         let Some((job, replica)) = self.take_job(index) else { return };
-        if self.replicas[replica].engine.submit(job).is_err() {
+        let row = &self.open[&index].row;
+        let sequences = if row.shape.api.generates() { row.sequences() } else { 1 };
+        if self.replicas[replica].engine.submit_sequences(job, sequences, index | FURTHER_SEQUENCE).is_err() {
             self.end(index, None, Outcome::HttpError, None);
         } else if !std::mem::replace(&mut self.replicas[replica].is_busy, true) {
             self.happenings.push(Reverse((self.now_us, Happening::StepBegins(replica))));
@@ -273,7 +278,7 @@ impl Run<'_> {
         let load = engine.load();
         let mut finished = Vec::new();
         engine.end_step(|event| match event {
-            Event::Prefilled(served) if served.generated == 1 => {
+            Event::Prefilled(served) if served.generated == 1 && served.job.client < FURTHER_SEQUENCE => {
                 self.queued -= 1;
                 self.loads.push(load);
             }
@@ -281,9 +286,10 @@ impl Run<'_> {
             Event::Finished(served) => finished.push(served),
         });
         if !leaving.is_empty() {
-            finished.extend(engine.cancel(|index| leaving.contains(index)));
+            finished.extend(engine.cancel(|index| leaving.contains(&(index & !FURTHER_SEQUENCE))));
             leaving.clear();
         }
+        finished.retain(|served| served.job.client < FURTHER_SEQUENCE);
         if finished.is_empty() {
             return self.begin_step(replica);
         }

@@ -42,6 +42,8 @@ pub struct Observed {
     pub digest: Option<[u8; 32]>,
     pub marks: ReplyMarks,
     pub unknown_output: bool,
+    /// How many choices the reply had; zero in an API without any.
+    pub choices: u32,
     /// The visible text of the first choice.
     pub text: String,
     /// The reasoning of the first choice.
@@ -72,6 +74,8 @@ impl Observed {
             };
         let cut = self.cut_after_choices.filter(|(choices, _)| *choices < row.sequences());
         row.served.outcome = cut.map(|(_, outcome)| outcome).or(self.outcome);
+        let has_fewer = row.served.outcome == Some(Outcome::Ok) && self.choices.max(1) < row.sequences();
+        row.served.served_choices = (has_fewer && row.shape.api.generates()).then_some(self.choices.max(1));
         row.served.status = self.status;
         row.served.unknown_output = self.unknown_output;
         row.served.cached_tokens = self.cached_tokens;
@@ -325,6 +329,7 @@ impl Progress {
         let seen = &mut self.seen;
         seen.outcome = Some(outcome);
         seen.end_us = stopped_us;
+        seen.choices = self.choices_started;
         seen.estimated_output_tokens = Some(estimate);
         seen.input_tokens = self.usage.input;
         seen.output_tokens = self.usage.output.filter(|tokens| *tokens > 0 || self.chunks == 0);

@@ -1,35 +1,30 @@
 //! A check that ends within a budget of time: short runs in pairs, a look at the data after each pair, and runs at
 //! saturation.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
-use super::selection::{self, Selection};
+use super::excerpt::{Excerpt, FEWEST_TOKENS};
 use super::{Check, sides_in_pair};
 use crate::analysis::{
-    self, Caveat, Cell, Coverage, Effect, Finding, Kind, Measured, Metric, Report, Side, Status, Verdict,
+    self, Caveat, Cell, Coverage, Effect, Evidence, Finding, Hang, Kind, Measured, Report, Side, Status,
 };
-use crate::dispatch::{Demand, Entry, Load, Pace, Schedule};
+use crate::dispatch::{Load, Pace};
 use crate::error::{Error, Result};
 use crate::render;
 use crate::replay::{RunOptions, Workload};
 use crate::trace::Row;
-use crate::units::{counted, micros, span};
+use crate::units::{counted, span};
 use crate::workflow::runner::Runner;
 
 /// Shares of the budget: the time in which a run's requests arrive, the time for their last tokens after that, and a
 /// run at saturation. Three pairs of the first and two of the last leave a fifth for all else.
-const ARRIVALS: f64 = 0.055;
-const LAST_TOKENS: f64 = 0.025;
+pub const ARRIVALS: f64 = 0.055;
+pub const LAST_TOKENS: f64 = 0.025;
 const SATURATION: f64 = 0.08;
 /// A pass takes this many pairs, and a failure one less.
 const PAIRS_TO_PASS: usize = 3;
 const MOST_PAIRS: usize = 8;
 const MOST_CAPACITY_PAIRS: usize = 4;
-/// A token takes about this many times longer under load than in the warm-up.
-const SLOWER_UNDER_LOAD: f64 = 1.5;
-/// No reply is cut below this, which is also the length of a warm-up's.
-const FEWEST_TOKENS: u32 = 16;
 const CACHE_WARMING_SLOTS: u32 = 8;
 /// More added requests than this are a load that the trace does not have.
 const TRUE_TO_THE_TRACE: f64 = 0.25;
@@ -49,12 +44,6 @@ impl<'a> Budget<'a> {
         let reserve = Duration::from_secs(if stops_servers { 35 } else { 5 });
         Self { total, deadline: total - reserve.min(total / 8), elapsed }
     }
-}
-
-pub fn select(schedule: &Schedule, budget: Duration, most_open: u32) -> Selection {
-    let mut selection = selection::select(schedule, micros(budget.mul_f64(ARRIVALS)), most_open);
-    selection.coverage.budget_s = budget.as_secs_f64();
-    selection
 }
 
 /// The plan and its time, in lines.
@@ -89,9 +78,7 @@ pub fn outline(coverage: &Coverage) -> Vec<String> {
 pub struct WithinBudget<'a, R> {
     pub check: Check<'a, R>,
     pub budget: Budget<'a>,
-    pub cache_warming: Vec<Entry>,
-    pub saturating: Vec<Entry>,
-    pub coverage: Coverage,
+    pub excerpt: Excerpt,
 }
 
 /// What is sent in each kind of run.
@@ -112,7 +99,8 @@ enum Pair {
 struct Progress {
     latency: [Vec<Measured>; 2],
     capacity: [Vec<Measured>; 2],
-    report: Option<Report>,
+    evidence: Option<Evidence>,
+    hang: Option<(Side, Hang)>,
     /// A server that did not survive saturation.
     gone: Option<Caveat>,
     /// How long the last pair of each kind took.
@@ -125,14 +113,21 @@ impl Progress {
         analysis::capacity_cell(self.capacity.each_ref().map(|runs| &runs[..pairs]), &criteria.tolerances)
     }
 
+    /// Notes it if a side's run ended in a silence that the other side's `runs` of that kind did not have.
+    fn look_for_hang(&mut self, side: Side, run: &Measured, kind: Pair) {
+        let runs = if kind == Pair::Capacity { &self.capacity } else { &self.latency };
+        let hang = analysis::hang(run, &runs[1 - side as usize]);
+        self.hang = self.hang.or(hang.map(|hang| (side, hang)));
+    }
+
     /// The pairs that could still change the answer, the most needed first.
     fn wanted(&self, capacity: &Cell) -> Vec<Pair> {
-        let Some(report) = &self.report else { return vec![Pair::Latency] };
+        let Some(evidence) = &self.evidence else { return vec![Pair::Latency] };
+        let report = evidence.clone().decide();
         let pairs = self.latency[0].len();
-        let is_spoilt = report.caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict);
         let has_failed = pairs > 1 && report.cells.iter().any(|cell| cell.status == Status::Regressed)
             || capacity.status == Status::Regressed;
-        if is_spoilt || has_failed {
+        if evidence.is_spoilt() || has_failed {
             return Vec::new();
         }
         if pairs < PAIRS_TO_PASS {
@@ -168,9 +163,13 @@ impl<R: Runner> WithinBudget<'_, R> {
             Err(error) if (self.budget.elapsed)() < self.budget.deadline => return Err(error),
             _ => {}
         }
+        self.look_at_cut_run(&mut progress)?;
         let capacity = progress.capacity_cell(self.check.criteria);
         let pairs = progress.latency[0].len().min(progress.latency[1].len());
-        let Some(mut report) = progress.report else {
+        let Some(mut evidence) = progress.evidence else {
+            if let Some((side, hang)) = progress.hang {
+                return Err(Error::runtime(format!("{side}: {}. See its log", Finding::Hung(hang))));
+            }
             return Err(Error::runtime(format!(
                 "the budget of {} ended before {}. Give a larger --budget, or less load with --replicas",
                 span(self.budget.total.as_secs_f64()),
@@ -181,23 +180,50 @@ impl<R: Runner> WithinBudget<'_, R> {
                 }
             )));
         };
-        // One pair of short runs cannot tell a regression from drift, and two rule out too little.
-        let is_spoilt = report.caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict);
-        if pairs < PAIRS_TO_PASS && !is_spoilt && (pairs < 2 || report.verdict == Some(Verdict::Pass)) {
-            report = report.with_doubt(Finding::TooFewPairs { pairs, needed: PAIRS_TO_PASS }.no_verdict());
+        evidence.caveats.extend(progress.gone);
+        evidence
+            .caveats
+            .extend(progress.capacity[0].first().and_then(analysis::never_full).map(Finding::note));
+        match progress.hang {
+            Some((Side::Candidate, hang)) => evidence.add_hang(hang),
+            Some((side, hang)) => evidence.caveats.push(
+                Finding::OfSide { side, origin: None, finding: Box::new(Finding::Hung(hang)) }.no_pass(),
+            ),
+            None => {
+                // One pair of short runs cannot tell a regression from drift, and two rule out too little.
+                let effect = if pairs < 2 { Effect::NoVerdict } else { Effect::NoPass };
+                let is_too_few =
+                    pairs < PAIRS_TO_PASS && !evidence.is_spoilt() && (pairs < 2 || !evidence.has_failed());
+                evidence.add_capacity(capacity);
+                evidence.caveats.extend(
+                    is_too_few.then(|| Finding::TooFewPairs { pairs, needed: PAIRS_TO_PASS }.with(effect)),
+                );
+            }
         }
-        let coverage = Coverage {
+        evidence.add_coverage(Coverage {
             took_s: (self.budget.elapsed)().as_secs_f64(),
             pairs,
             capacity_pairs: progress.capacity[0].len().min(progress.capacity[1].len()),
-            ..self.coverage
-        };
-        let doubts = progress
-            .gone
-            .into_iter()
-            .chain(progress.capacity[0].first().and_then(analysis::never_full).map(Finding::note));
-        let report = doubts.fold(report.with_coverage(coverage), Report::with_doubt).with_capacity(capacity);
-        Ok(self.check.servers.quality().into_iter().fold(report, Report::with_quality))
+            ..self.excerpt.coverage
+        });
+        evidence.add_quality(self.check.servers.quality());
+        Ok(evidence.decide())
+    }
+
+    /// The run that the end of the budget has cut may have been slow, or its server may have hung.
+    fn look_at_cut_run(&mut self, progress: &mut Progress) -> Result<()> {
+        let Some((side, run)) = self.check.cut_run.take() else { return Ok(()) };
+        let is_at_saturation = run.rows.any(|row| row.concurrency > Some(CACHE_WARMING_SLOTS));
+        progress.look_for_hang(side, &run, if is_at_saturation { Pair::Capacity } else { Pair::Latency });
+        let baselines = &progress.latency[0];
+        if progress.evidence.is_none()
+            && progress.hang.is_some()
+            && side == Side::Candidate
+            && !baselines.is_empty()
+        {
+            progress.evidence = Some(analysis::compare_runs(baselines, &[run], self.check.criteria, 1.0)?);
+        }
+        Ok(())
     }
 
     /// Gives a report only if the baseline cannot carry the load.
@@ -219,7 +245,8 @@ impl<R: Runner> WithinBudget<'_, R> {
                 if pair == Pair::Capacity {
                     let run =
                         self.run_at_saturation(index, progress.capacity[index].len() + 1, &workloads).await?;
-                    if let Some(gone) = analysis::server_gone(&run) {
+                    let is_silent = analysis::hang(&run, &[]).is_some();
+                    if let Some(gone) = analysis::server_gone(&run).filter(|_| !is_silent) {
                         let side = self.check.servers.all[index].side;
                         let origin = Some("at saturation".into());
                         progress.gone =
@@ -241,22 +268,39 @@ impl<R: Runner> WithinBudget<'_, R> {
                     break;
                 }
             }
+            if pair == Pair::Capacity && self.has_hung(progress).await? {
+                break;
+            }
             progress.took[pair as usize] = (self.budget.elapsed)() - began;
             if pair == Pair::Latency {
                 let [baselines, candidates] = &progress.latency;
                 let share = analysis::alarm_share(baselines.len());
-                progress.report =
-                    Some(analysis::diff_at_look(baselines, candidates, self.check.criteria, share)?);
+                progress.evidence =
+                    Some(analysis::compare_runs(baselines, candidates, self.check.criteria, share)?);
             }
         }
         Ok(None)
     }
 
+    /// After a pair at saturation. A server whose run ended in a silence has not been waited for yet.
+    async fn has_hung(&self, progress: &mut Progress) -> Result<bool> {
+        for server in &self.check.servers.all {
+            let run = progress.capacity[server.side as usize].pop().expect("the pair is complete");
+            progress.look_for_hang(server.side, &run, Pair::Capacity);
+            let is_silent = analysis::hang(&run, &[]).is_some();
+            progress.capacity[server.side as usize].push(run);
+            if is_silent && progress.hang.is_none() && !self.check.servers.take_turns() {
+                server.runner.await_idle(true).await?;
+            }
+        }
+        Ok(progress.hang.is_some())
+    }
+
     async fn prepare(&mut self) -> Result<Workloads> {
         let check = &mut self.check;
-        check.servers.probe_first(&mut check.workload).await?;
-        let added: usize = self.coverage.added.values().sum();
-        let is_true = (added as f64) < TRUE_TO_THE_TRACE * self.coverage.requests as f64;
+        check.servers.probe_first(&mut check.workload, check.out.replaces_results).await?;
+        let added: usize = self.excerpt.coverage.added.values().sum();
+        let is_true = (added as f64) < TRUE_TO_THE_TRACE * self.excerpt.coverage.requests as f64;
         let nearly_a_run = self.budget.total.mul_f64(0.9 * ARRIVALS);
         check.overload_after = check.overload_after.filter(|_| is_true).map(|usual| usual.min(nearly_a_run));
         let warm_up = with_at_most(&check.workload, |_| FEWEST_TOKENS);
@@ -264,62 +308,31 @@ impl<R: Runner> WithinBudget<'_, R> {
             check.servers.prepare(index, &check.workload, &warm_up).await?;
         }
         let all = &self.check.workload;
-        let latency = self.with_replies_that_end_in_time()?;
-        let output = |workload: &Workload| {
-            workload.schedule.planned().map(|(_, demand): (_, Demand)| f64::from(demand.output)).sum::<f64>()
-        };
-        self.coverage.output_cut = 1.0 - output(&latency).max(1.0) / output(all).max(1.0);
+        let excerpt = &self.excerpt;
+        let latency = Workload { schedule: excerpt.cut(&all.schedule), ..all.clone() };
 
-        let closed_loop = |slots| Load {
-            pace: Pace::Concurrency(slots),
-            replay_version: all.schedule.load.replay_version,
-            ..Load::default()
-        };
+        let closed_loop = |slots| Load { pace: Pace::Concurrency(slots), ..Load::default() };
         // Both plan the same rows, so that a shared block has the same words in each.
         let rows = latency
             .schedule
             .entries
             .iter()
-            .chain(self.cache_warming.iter().copied())
+            .chain(excerpt.cache_warming.iter().copied())
             .map(|entry| entry.row)
             .collect();
         let latency = Workload { schedule: latency.schedule.sending_only(&rows), ..latency };
         let mut cache_warming = with_at_most(&latency, |_| 1);
         cache_warming.schedule.load = closed_loop(CACHE_WARMING_SLOTS);
-        cache_warming.schedule.set_entries(&self.cache_warming);
+        cache_warming.schedule.set_entries(&excerpt.cache_warming);
         let mut capacity = all.clone();
         capacity.schedule.load = Load {
             duration: Some(self.budget.total.mul_f64(SATURATION)),
             cuts_at_its_end: true,
-            ..closed_loop(self.coverage.capacity_concurrency)
+            ..closed_loop(excerpt.coverage.capacity_concurrency)
         };
-        capacity.schedule.set_entries(&self.saturating);
+        capacity.schedule.set_entries(&excerpt.saturating);
         let cache_warming = Some(cache_warming).filter(|workload| workload.schedule.planned().count() > 0);
         Ok(Workloads { warm_up, cache_warming, latency, capacity })
-    }
-
-    /// What is cut would have been generated after the last request's arrival, so the load until then is the trace's.
-    /// An SLO on whole replies needs them whole.
-    fn with_replies_that_end_in_time(&self) -> Result<Workload> {
-        let Check { workload, servers, criteria, .. } = &self.check;
-        if criteria.slos.iter().any(|slo| matches!(slo.metric(), Some(Metric::E2e | Metric::Task))) {
-            return Ok(workload.clone());
-        }
-        let tokens: HashMap<u64, u32> =
-            if let Some(earlier) = self.check.finished(0, &super::run_file_name(Side::Baseline, 1))? {
-                earlier.rows.iter().filter_map(|row| Some((row.id, row.planned_output_tokens?))).collect()
-            } else {
-                let Some(token_time) = servers.all[0].token_time else { return Ok(workload.clone()) };
-                let end_us = micros(self.budget.total.mul_f64(ARRIVALS + LAST_TOKENS));
-                let of_entry = |entry: Entry| {
-                    let row = workload.schedule.trace.rows.get(entry.row);
-                    let tokens = (end_us - entry.scheduled_us) as f64
-                        / (micros(token_time) as f64 * SLOWER_UNDER_LOAD);
-                    (row.id, (tokens as u32).max(FEWEST_TOKENS).saturating_mul(row.sequences()))
-                };
-                workload.schedule.entries.iter().map(of_entry).collect()
-            };
-        Ok(with_at_most(workload, |row| tokens.get(&row.id).copied().unwrap_or(u32::MAX)))
     }
 
     async fn run_stretches(
@@ -331,6 +344,9 @@ impl<R: Runner> WithinBudget<'_, R> {
         let check = &mut self.check;
         let side = check.servers.all[index].side;
         let file = super::run_file_name(side, repeat);
+        if check.must_see_server_for(index, &file)? {
+            check.servers.prepare(index, &check.workload, &workloads.warm_up).await?;
+        }
         if let Some(run) = check.finished(index, &file)? {
             return Ok(run);
         }
@@ -340,7 +356,11 @@ impl<R: Runner> WithinBudget<'_, R> {
         if let Some(cache_warming) = &workloads.cache_warming {
             options.warmed_salt = Some(format!("{:016x}", rand::random::<u64>()));
             runner.plan(cache_warming.clone());
-            runner.run(&options, &format!("{side} cache warm-up"), None).await?;
+            let run = runner.run(&options, &format!("{side} cache warm-up"), None).await?;
+            if run.manifest.was_cut_short() {
+                check.cut_run = Some((side, Measured::of(&run)));
+                return Err(Error::Interrupted);
+            }
             options.reset_cache = false;
         }
         runner.plan(workloads.latency.clone());
@@ -356,6 +376,9 @@ impl<R: Runner> WithinBudget<'_, R> {
         let check = &mut self.check;
         let side = check.servers.all[index].side;
         let file = format!("capacity-{}", super::run_file_name(side, repeat));
+        if check.must_see_server_for(index, &file)? {
+            check.servers.prepare(index, &check.workload, &workloads.warm_up).await?;
+        }
         if let Some(run) = check.finished(index, &file)? {
             return Ok(run);
         }
@@ -363,11 +386,13 @@ impl<R: Runner> WithinBudget<'_, R> {
         let server = &mut check.servers.all[index];
         server.runner.plan(workloads.capacity.clone());
         // A kept salt would let each run at saturation hit the cache of the one before.
-        let options = RunOptions { salt: None, ..server.options.clone() };
+        let options = RunOptions { salt: None, token_time: server.token_time, ..server.options.clone() };
         let run =
             check.run_and_store(index, &options, &format!("{side} at saturation {repeat}"), &file).await?;
 
-        check.servers.all[index].runner.await_idle(true).await?;
+        if analysis::hang(&run, &[]).is_none() {
+            check.servers.all[index].runner.await_idle(true).await?;
+        }
         Ok(run)
     }
 }

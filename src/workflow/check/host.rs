@@ -1,6 +1,8 @@
 //! Starts and stops one side's server by the user's commands, so that two builds can take turns on one GPU.
 
 use std::fs::File;
+use std::fs::Permissions;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -9,20 +11,29 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 
+/// Every process of a start or a ready command inherits this variable. It shows which processes are ours after they
+/// have left their process group, as under `timeout` or `setsid`.
+const MARK: &str = "TAILGATE_STARTED";
+
 /// Stops the server when its standard input closes, which it does however tailgate ends, even by SIGKILL. `$1` is the
-/// user's stop command, which gets a minute. The first line of the input is the server's process group. At the end the
-/// watchdog kills its own group, which has only its timer and what the stop command left.
+/// user's stop command, which gets a minute, and `$2` is the mark as a line of an environment. The first line of the
+/// input is the server's process group. At the end the watchdog kills its own group, which has only its timer and what
+/// the stop command left.
 const WATCHDOG: &str = r#"
+mark=$2
+marked() { grep -lzxF -e "$mark" /proc/[0-9]*/environ 2>/dev/null | cut -d/ -f3; }
+signal() { for target in "-$group" $(marked); do kill -s "$1" -- "$target" 2>/dev/null; done; }
+is_running() { kill -s 0 -- "-$group" 2>/dev/null || [ -n "$(marked)" ]; }
 read -r group || exit
 read -r _
 sh -c "$1" &
 stopping=$!
 (sleep 60; kill -s KILL "$stopping") 2>/dev/null &
 wait "$stopping"
-kill -s TERM -- "-$group" 2>/dev/null
+signal TERM
 tenths=0
-while kill -s 0 -- "-$group" 2>/dev/null && [ "$tenths" -lt 300 ]; do sleep 0.1; tenths=$((tenths + 1)); done
-kill -s KILL -- "-$group" 2>/dev/null
+while is_running && [ "$tenths" -lt 300 ]; do sleep 0.1; tenths=$((tenths + 1)); done
+signal KILL
 kill -s KILL 0
 "#;
 
@@ -41,6 +52,8 @@ pub struct Host {
 /// Stops its server when it is dropped.
 pub struct Started {
     watchdog: Child,
+    /// The value of `MARK` in its processes.
+    mark: String,
     exit: Arc<OnceLock<ExitStatus>>,
 }
 
@@ -48,7 +61,12 @@ impl Host {
     /// In a process group of its own, so that Ctrl-C reaches only tailgate, which then stops things in order.
     fn shell(&self, script: &str) -> std::io::Result<Command> {
         let output = || match &self.log {
-            Some(path) => File::options().create(true).append(true).open(path).map(Stdio::from),
+            Some(path) => {
+                let log = File::options().create(true).append(true).mode(0o600).open(path)?;
+                // A server may print its keys, and the file may be one that an earlier check left.
+                log.set_permissions(Permissions::from_mode(0o600))?;
+                Ok::<_, std::io::Error>(Stdio::from(log))
+            }
             None => Ok(Stdio::null()),
         };
         let mut command = Command::new("sh");
@@ -64,9 +82,11 @@ impl Host {
     pub fn start(&self) -> Result<Started> {
         let start = || {
             let stop = self.stop.as_deref().unwrap_or_default();
-            let watchdog = self.shell(WATCHDOG)?.args(["sh", stop]).stdin(Stdio::piped()).spawn()?;
-            let started = Started { watchdog, exit: Arc::default() };
-            let mut server = self.shell(&self.start)?.spawn()?;
+            let mark = format!("{:016x}", rand::random::<u64>());
+            let arguments = ["sh", stop, &format!("{MARK}={mark}")];
+            let watchdog = self.shell(WATCHDOG)?.args(arguments).stdin(Stdio::piped()).spawn()?;
+            let started = Started { watchdog, mark, exit: Arc::default() };
+            let mut server = self.shell(&self.start)?.env(MARK, &started.mark).spawn()?;
             let mut input = started.watchdog.stdin.as_ref().expect("it is piped");
             std::io::Write::write_all(&mut input, format!("{}\n", server.id()).as_bytes())?;
             // Until it is waited for, a process that has ended still counts as in its group.
@@ -79,9 +99,13 @@ impl Host {
     }
 
     /// True also if there is no command to ask.
-    pub async fn says_ready(&self, patience: Duration) -> bool {
+    pub async fn says_ready(&self, started: &Started, patience: Duration) -> bool {
         let Some(ready) = &self.ready else { return true };
-        let Ok(mut asked) = self.shell(ready).and_then(|mut command| command.spawn()) else { return false };
+        let Ok(mut asked) =
+            self.shell(ready).and_then(|mut command| command.env(MARK, &started.mark).spawn())
+        else {
+            return false;
+        };
         let began = std::time::Instant::now();
         while began.elapsed() < patience {
             if let Ok(Some(status)) = asked.try_wait() {

@@ -1,6 +1,7 @@
 //! The pre-upgrade check: both pre-flights, a warm-up, then repeats on one side at a time.
 
 pub mod budget;
+pub mod excerpt;
 pub mod host;
 pub mod selection;
 pub mod servers;
@@ -12,11 +13,14 @@ use servers::Servers;
 
 use super::results_folder::ResultsFolder;
 use super::runner::{Runner, run_and_store};
+use crate::analysis::Evidence;
 use crate::analysis::{self, Criteria, Measured, Report, Side};
 use crate::dispatch::{Load, Schedule};
 use crate::error::{Error, Result};
 use crate::replay::{RunOptions, Workload};
 use crate::spill::SpillMap;
+use crate::trace::REPLAY_VERSION;
+use crate::trace::{Loss, Losses};
 use crate::units::{counted, span};
 
 /// The baseline's first run is stopped if its queue only grows for this long.
@@ -28,6 +32,8 @@ pub struct Check<'a, R> {
     pub stored_baselines: Vec<Measured>,
     /// `None` to go on with a baseline that cannot carry the load.
     pub overload_after: Option<Duration>,
+    /// A run that an interruption or the end of a budget has cut short.
+    pub cut_run: Option<(Side, Measured)>,
     pub criteria: &'a Criteria,
     pub out: &'a ResultsFolder,
 }
@@ -70,12 +76,20 @@ pub fn refuse_unequal(load: &Load) -> Result<()> {
 
 impl<R: Runner> Check<'_, R> {
     pub async fn run(mut self, repeats: usize) -> Result<Report> {
-        self.servers.probe_first(&mut self.workload).await?;
-        self.stored_baselines.iter().try_for_each(|stored| comparable(stored, &self.workload.schedule))?;
+        let report = self.measure(repeats).await;
+        self.servers.stop().await;
+        report
+    }
+
+    async fn measure(&mut self, repeats: usize) -> Result<Report> {
+        self.servers.probe_first(&mut self.workload, self.out.replaces_results).await?;
         let sides = self.servers.all.len();
         let mut finished = BTreeMap::new();
         for (repeat, index) in order(sides, repeats) {
             let file = run_file_name(self.servers.all[index].side, repeat);
+            if self.must_see_server_for(index, &file)? {
+                self.prepare(index).await?;
+            }
             finished.extend(self.finished(index, &file)?.map(|run| ((index, repeat), run)));
         }
         // A server that fails its warm-up should do so before the other has spent time on a run.
@@ -92,13 +106,8 @@ impl<R: Runner> Check<'_, R> {
                 Some(run) => run,
                 None => {
                     self.prepare(index).await?;
-                    self.run_and_store(
-                        index,
-                        &self.options(index, repeat),
-                        &name,
-                        &run_file_name(side, repeat),
-                    )
-                    .await?
+                    let options = self.options(index, repeat);
+                    self.run_and_store(index, &options, &name, &run_file_name(side, repeat)).await?
                 }
             };
             if let Some(overloaded) = self.overloaded(index, repeat, &run)? {
@@ -114,14 +123,22 @@ impl<R: Runner> Check<'_, R> {
                 self.prepare(index).await?;
             }
         }
-        self.servers.stop().await;
-        let report = analysis::diff(&runs[0], &runs[1], self.criteria)?;
-        Ok(self.servers.quality().into_iter().fold(report, Report::with_quality))
+        let mut evidence = analysis::compare_runs(&runs[0], &runs[1], self.criteria, 1.0)?;
+        evidence.add_quality(self.servers.quality());
+        Ok(evidence.decide())
+    }
+
+    /// A run of an earlier command is kept only after its server was seen again, and is still the same.
+    fn must_see_server_for(&self, index: usize, file: &str) -> Result<bool> {
+        Ok(self.servers.all[index].seen.is_none() && self.out.has_earlier_run(file)?)
     }
 
     /// A run that an earlier command has made.
     fn finished(&self, index: usize, file: &str) -> Result<Option<Measured>> {
-        self.out.finished_run(file, self.servers.identity(index).as_ref(), self.servers.watcher)
+        match &self.servers.all[index].seen {
+            Some(server) => self.out.finished_run(file, server, self.servers.watcher),
+            None => Ok(None),
+        }
     }
 
     async fn prepare(&mut self, index: usize) -> Result<()> {
@@ -145,18 +162,21 @@ impl<R: Runner> Check<'_, R> {
         };
         let overload_after =
             self.overload_after.filter(|_| self.is_watched_for_overload(index, repeat) && streams());
-        RunOptions { overload_after, ..self.servers.all[index].options.clone() }
+        let server = &self.servers.all[index];
+        RunOptions { overload_after, token_time: server.token_time, ..server.options.clone() }
     }
 
     /// Both sides would drown alike, so the check ends here with a report of this one run.
     fn overloaded(&self, index: usize, repeat: usize, run: &Measured) -> Result<Option<Report>> {
         let is_watched = self.is_watched_for_overload(index, repeat) && analysis::server_gone(run).is_none();
         let Some(finding) = analysis::overload(run).filter(|_| is_watched) else { return Ok(None) };
-        Ok(Some(analysis::report(run, self.criteria)?.with_doubt(finding.no_verdict())))
+        let mut evidence = Evidence::of_table(run, self.criteria)?;
+        evidence.add_overload(finding);
+        Ok(Some(evidence.decide()))
     }
 
     async fn run_and_store(
-        &self,
+        &mut self,
         index: usize,
         options: &RunOptions,
         name: &str,
@@ -165,9 +185,10 @@ impl<R: Runner> Check<'_, R> {
         let run =
             run_and_store(&self.servers.all[index].runner, options, name, &self.out.run_file(file)?).await?;
         if run.manifest.was_cut_short() {
+            self.cut_run = Some((self.servers.all[index].side, run));
             return Err(Error::runtime(format!(
                 "interrupted. The runs so far are in {}; `tailgate diff` compares any of them, and --resume goes on from there",
-                self.out.files.path().display()
+                self.out.path().display()
             )));
         }
         Ok(run)
@@ -196,7 +217,18 @@ fn span_us(times_us: impl Iterator<Item = i64> + Clone) -> i64 {
     times_us.clone().max().unwrap_or(0) - times_us.min().unwrap_or(0)
 }
 
-/// Finds out before the candidate is loaded for nothing that a stored run could not be paired with it.
+/// Finds out before anything is sent that a stored run could not be paired with the candidate's.
+pub fn refuse_unpaired(stored: &[Measured], schedule: &Schedule) -> Result<()> {
+    stored.iter().try_for_each(|run| comparable(run, schedule))
+}
+/// Whether the run was made before the gaps in its trace were filled in, so that it had other requests or other times.
+fn lacks_what_is_filled_in(stored: &Measured, schedule: &Schedule) -> bool {
+    let is_filled_in = |losses: Losses| losses.iter().any(Loss::changes_the_load);
+    let mut rows = schedule.trace.rows.cursor();
+    let filled_in = schedule.entries.iter().filter(|entry| is_filled_in(rows.get(entry.row).losses)).count();
+    filled_in > schedule.entries.len() / 100 && !stored.rows.any(|row| is_filled_in(row.losses))
+}
+
 fn comparable(stored: &Measured, schedule: &Schedule) -> Result<()> {
     let sent = stored.rows.iter().filter(|row| row.planned_input_tokens.is_some() || row.lag_us.is_some());
     let mut ids: SpillMap<u8> = SpillMap::default();
@@ -212,9 +244,14 @@ fn comparable(stored: &Measured, schedule: &Schedule) -> Result<()> {
         "it is an incomplete run"
     } else if !schedule.sendable().any(|(_, row, _)| ids.get(row.id).is_some()) {
         "it is a run of another trace"
-    } else if !schedule.load.follows_agents() && stored.rows.any(|row| row.follows_agent) {
-        "it kept its tool times, which --legacy-pacing or an older baseline beside it would drop"
-    } else if is_open_loop && (stored_us - planned_us).abs() > planned_us / 100 + 5_000 {
+    } else if stored.replay_version() != REPLAY_VERSION || lacks_what_is_filled_in(stored, schedule) {
+        return Err(Error::runtime(format!(
+            "there can be no verdict: {} was sent or timed as an older release did it. Replay the baseline again with this release",
+            stored.origin
+        )));
+    } else if is_open_loop && (stored_us - planned_us).abs() > planned_us / 100 + 5_000
+        || stored.rows.len().abs_diff(schedule.entries.len()) > schedule.entries.len() / 100
+    {
         "it followed another schedule"
     } else {
         return Ok(());

@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use super::host::{Host, Started};
-use crate::analysis::{Quality, Side};
+use crate::analysis::{Criteria, Quality, Side};
 use crate::dispatch::{Overflow, Schedule};
 use crate::error::{Error, Result};
 use crate::replay::{EvalSet, Readiness, RunOptions, Workload};
 use crate::units::{counted, span};
 use crate::workflow::Watcher;
-use crate::workflow::runner::Runner;
+use crate::workflow::results_folder::ServerNow;
+use crate::workflow::runner::{Runner, refuse_other_users};
 
 const POLL_EVERY: Duration = Duration::from_millis(200);
 /// The longest that a ready command, or the port of a server that was stopped, is waited for.
@@ -26,6 +27,8 @@ pub struct Server<R> {
     is_fitted: bool,
     /// The time that a token took in its last warm-up.
     pub token_time: Option<Duration>,
+    /// What it was when it was last warmed up. It may have been stopped since.
+    pub seen: Option<ServerNow>,
     answers: Option<Vec<Option<bool>>>,
 }
 
@@ -41,6 +44,7 @@ impl<R: Runner> Server<R> {
             is_warm: false,
             is_fitted: false,
             token_time: None,
+            seen: None,
             answers: None,
         }
     }
@@ -58,7 +62,8 @@ impl<R: Runner> Server<R> {
         let started = self.started.insert(host.start()?);
         let see_log =
             host.log.as_ref().map(|log| format!(" Its output is in {}.", log.display())).unwrap_or_default();
-        while self.runner.readiness().await? != Readiness::Ready || !host.says_ready(PATIENCE).await {
+        while self.runner.readiness().await? != Readiness::Ready || !host.says_ready(started, PATIENCE).await
+        {
             if let Some(status) = started.failure() {
                 return Err(Error::runtime(format!("--{side}-start failed ({status}).{see_log}")));
             }
@@ -83,7 +88,7 @@ impl<R: Runner> Server<R> {
         self.is_probed = false;
         self.is_warm = false;
         let began = Instant::now();
-        while self.runner.readiness().await? != Readiness::Absent {
+        while self.runner.is_listening().await {
             if began.elapsed() > PATIENCE {
                 return Err(Error::runtime(format!(
                     "the {side} still answers, though it was stopped. Stop it by hand, and give --{side}-stop a command that does"
@@ -101,6 +106,7 @@ pub struct Servers<'a, R> {
     pub overflow: Overflow,
     /// With the share of its questions that the candidate may lose.
     pub eval_set: Option<(&'a EvalSet, f64)>,
+    pub criteria: &'a Criteria,
     pub watcher: &'a dyn Watcher,
 }
 
@@ -116,8 +122,15 @@ impl<R: Runner> Servers<'_, R> {
 
     /// Probes every server that can be up before the first run. Whatever either context cannot hold is changed for
     /// both, so that they get the same requests.
-    pub async fn probe_first(&mut self, workload: &mut Workload) -> Result<()> {
-        for index in 0..if self.take_turns() { 1 } else { self.all.len() } {
+    ///
+    /// With `must_see_all`, servers that take turns are both started, the baseline last.
+    pub async fn probe_first(&mut self, workload: &mut Workload, must_see_all: bool) -> Result<()> {
+        let indexes = match (self.take_turns(), must_see_all) {
+            (false, _) => Vec::from_iter(0..self.all.len()),
+            (true, false) => vec![0],
+            (true, true) => vec![1, 0],
+        };
+        for index in indexes {
             self.probe(index, workload).await?;
             self.all[index].runner.fit(workload, self.overflow)?;
             self.all[index].is_fitted = true;
@@ -133,14 +146,10 @@ impl<R: Runner> Servers<'_, R> {
         server.start(self.watcher).await?;
         if !server.is_probed {
             server.runner.probe(workload).await?;
+            refuse_other_users(&server.runner, self.criteria).await?;
             server.is_probed = true;
         }
         Ok(())
-    }
-
-    /// The part of a run's record that says which server is there now, if it is up.
-    pub fn identity(&self, index: usize) -> Option<crate::trace::ReplayRecord> {
-        self.all[index].is_probed.then(|| self.all[index].runner.identity())
     }
 
     /// Makes a server ready for runs of `workload`. True if it has only now become so.
@@ -161,6 +170,7 @@ impl<R: Runner> Servers<'_, R> {
             return Ok(false);
         }
         server.token_time = server.runner.warm_up(warm_up, &format!("{side} warm-up")).await?;
+        server.seen = Some(ServerNow { record: server.runner.identity(), token_time: server.token_time });
         if let (Some((eval_set, _)), None) = (self.eval_set, &server.answers) {
             self.watcher.say(&format!("{side}: asking {}", counted(eval_set.places().len(), "question")));
             server.answers = Some(server.runner.answer(eval_set, workload).await?);
@@ -171,9 +181,8 @@ impl<R: Runner> Servers<'_, R> {
     /// A server that outlives its stop is named, but costs no result.
     pub async fn stop(&mut self) {
         for server in &mut self.all {
-            match server.stop(self.watcher).await {
-                Ok(()) | Err(Error::Interrupted) => {}
-                Err(error) => self.watcher.say(&format!("warning: {error}")),
+            if let Err(error) = server.stop(self.watcher).await {
+                self.watcher.say(&format!("warning: {error}"));
             }
         }
     }

@@ -9,11 +9,11 @@ use crate::error::{Error, Result};
 use crate::fit::ServerModel;
 use crate::replay::{RunOptions, Workload};
 use crate::sim::model::router::{Fleet, Router};
-use crate::trace::Table;
+use crate::trace::{ReplicaSign, Table};
 use crate::workflow::check::selection;
 use crate::workflow::predict::Predictor;
 use crate::workflow::results_folder::ResultsFolder;
-use crate::workflow::runner::Runner;
+use crate::workflow::runner::{Runner, refuse_other_users};
 
 /// Nearly alone, and in a moderate batch. The last probe saturates the server.
 const SLOTS: [u32; 2] = [2, 12];
@@ -56,6 +56,13 @@ impl<R: Runner> Replica<'_, R> {
         Ok(run)
     }
 
+    /// Sends no load. Gives a sign that the address leads to several replicas, if there is one.
+    pub async fn preflight(&mut self, criteria: &Criteria) -> Result<Option<ReplicaSign>> {
+        self.runner.probe(&self.workload).await?;
+        refuse_other_users(&self.runner, criteria).await?;
+        self.runner.sign_of_replicas().await
+    }
+
     /// Closed loops of the peak's own requests, each of which ends at its time.
     pub async fn probe(&mut self, peak: &Schedule) -> Result<Vec<Table>> {
         let most_open = self.options.stop_conditions.max_in_flight as u32;
@@ -76,7 +83,6 @@ impl<R: Runner> Replica<'_, R> {
                 pace: Pace::Concurrency(slots.min(most_open)),
                 duration: Some(if number < 4 { self.probe_time } else { self.probe_time * 2 }),
                 cuts_at_its_end: true,
-                replay_version: peak.load.replay_version,
                 ..Load::default()
             };
             runs.push(self.run(workload.clone(), &format!("probe {number}")).await?);
@@ -98,10 +104,11 @@ pub fn compare(
     run: &Table,
     sent: &Schedule,
     replicas: u32,
+    criteria: &Criteria,
 ) -> Result<Vec<Confirmation>> {
     let predictor =
         Predictor { model, schedule: sent, fleet: Fleet { replicas: 1, router: Router::RoundRobin } };
-    let predictions = predictor.report(&Criteria::default()).0.predictions.unwrap_or_default();
+    let predictions = predictor.evidence(&Criteria::default()).0.decide().predictions.unwrap_or_default();
     let measured = analysis::report(&Measured::of(run), &Criteria::default())?;
     let tails = predictions
         .into_iter()
@@ -110,7 +117,12 @@ pub fn compare(
         let class = measured.runs[0].classes.iter().find(|class| class.class == prediction.class)?;
         let spread =
             class.latency_ms.get(&prediction.metric).filter(|spread| spread.count >= FEWEST_TO_CONFIRM)?;
+        let own = criteria
+            .slos
+            .iter()
+            .filter(|slo| slo.metric() == Some(prediction.metric) && slo.covers(&prediction.class));
         Some(Confirmation {
+            limit_ms: own.filter_map(|slo| slo.limit_ms()).reduce(f64::min),
             run: run.origin.clone(),
             replicas,
             class: prediction.class,

@@ -1,5 +1,6 @@
 //! Cuts a trace down to its busiest stretches, so that a search need not model the quiet ones.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,12 +9,18 @@ use crate::dispatch::{Load, Schedule};
 use crate::error::Result;
 use crate::spill::SpillVec;
 use crate::trace::{Name, Table, Time};
+use crate::trace::{Row, RowsBuilder};
 use crate::units::from_micros;
 
 const HOUR_US: i64 = 3_600_000_000;
 
 /// A burst this short can miss an SLO without being much work.
 const BURSTS: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(60)];
+
+/// A rare request is modelled among those that came so long before and after it.
+const NEIGHBOURS_US: [i64; 2] = [60_000_000, 10_000_000];
+/// All rare requests together have at most this many neighbours, or a hundred each.
+const MOST_NEIGHBOURS: usize = 100_000;
 
 /// Each row's arrival, prompt, output and place in `classes`.
 pub struct Busyness<'a> {
@@ -108,6 +115,61 @@ impl<'a> Busyness<'a> {
             within -= work(row);
         }
         best
+    }
+
+    /// The places of a class's rows among some.
+    fn places_of(&self, class: &Name, among: Range<usize>) -> impl Iterator<Item = usize> {
+        let number = self.classes.iter().position(|known| known == class).map(|number| number as i64);
+        self.rows
+            .range(among.clone())
+            .zip(among)
+            .filter(move |(row, _)| Some(row[3]) == number)
+            .map(|(_, place)| place)
+    }
+
+    pub fn requests_of(&self, class: &Name, window: &Window) -> usize {
+        self.places_of(class, window.rows.clone()).count()
+    }
+
+    /// Up to so many requests of each class, from all over the trace, each among its neighbours. The stretches follow one
+    /// another without the time between them. `None` if that leaves nothing to send.
+    pub fn around(&self, wanted: &[(Name, usize)], load: &Load) -> Option<Schedule> {
+        let mut picked = BTreeSet::new();
+        for (class, most) in wanted {
+            let places: Vec<usize> = self.places_of(class, 0..self.rows.len()).collect();
+            let taken = places.len().min(*most);
+            picked.extend((0..taken).map(|number| places[number * places.len() / taken]));
+        }
+        let each = (MOST_NEIGHBOURS / picked.len().max(1)).max(100);
+        let [before_us, after_us] = NEIGHBOURS_US;
+
+        let mut rows = RowsBuilder::default();
+        let (mut end, mut skipped_us) = (0, 0);
+        for place in picked {
+            let time_us = self.rows.get(place)[0];
+            let earlier = self
+                .rows
+                .range(0..place)
+                .rev()
+                .take(each * 6 / 7)
+                .take_while(|row| time_us - row[0] <= before_us);
+            let later = self
+                .rows
+                .range(place..self.rows.len())
+                .take(each / 7)
+                .take_while(|row| row[0] - time_us <= after_us);
+            let stretch = (place - earlier.count()).max(end)..(place + later.count()).max(end);
+            if stretch.start > end {
+                // The wait before the stretch's first request is kept, so that the load stays as it was.
+                skipped_us += self.rows.get(stretch.start - 1)[0] - self.rows.get(end.saturating_sub(1))[0];
+            }
+            end = stretch.end;
+            for row in self.trace.rows.range(stretch) {
+                rows.push(&Row { arrival: Time(row.arrival.0 - skipped_us), ..row });
+            }
+        }
+        let rows = Some(rows.finish()).filter(|rows| !rows.is_empty())?;
+        Schedule::new(Arc::new(self.trace.with_rows(rows)), load.clone()).ok()
     }
 
     /// The start and the rows of each hour of the clock that has any.

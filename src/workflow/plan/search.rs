@@ -8,11 +8,33 @@ use crate::analysis::{self, Criteria, Report, SloResult, SloStatus};
 use crate::dispatch::Schedule;
 use crate::fit::ServerModel;
 use crate::sim::model::router::{Fleet, Router};
+use crate::trace::{Name, classes};
 use crate::workflow::predict::Predictor;
 
 const MOST_REPLICAS: u32 = 4096;
 
+/// The classes that a stretch is judged for. The others are only its load.
+pub enum Judged {
+    All,
+    /// Those that have enough requests in it, apart from these.
+    FrequentExcept(Vec<Name>),
+    Only(Vec<Name>),
+}
+
+impl Judged {
+    fn includes(&self, result: &SloResult) -> bool {
+        let is_among = |names: &[Name]| names.iter().any(|name| classes::includes(name, &result.class));
+        match self {
+            Self::All => true,
+            Self::FrequentExcept(_) if result.slo.pooled_as().is_some() => true,
+            Self::FrequentExcept(rare) => !is_among(rare) && !result.has_too_few(),
+            Self::Only(rare) => is_among(rare),
+        }
+    }
+}
+
 pub struct Search<'a> {
+    judged: &'a Judged,
     model: &'a ServerModel,
     schedule: &'a Schedule,
     criteria: &'a Criteria,
@@ -23,15 +45,12 @@ pub struct Search<'a> {
 
 /// A class with too few requests to be judged still counts with the value that it has.
 fn is_met(result: &SloResult) -> bool {
-    result.status != SloStatus::Missed
-        && (result.unit != "ms" || result.value.is_none_or(|ms| ms <= result.limit))
+    result.status != SloStatus::Missed && result.strain() <= 1.0
 }
 
 /// The SLO that is nearest to its limit, or furthest beyond it.
 pub fn tightest(slos: &[SloResult]) -> Option<&SloResult> {
-    let strain =
-        |result: &SloResult| result.value.filter(|_| result.unit == "ms").map_or(0.0, |ms| ms / result.limit);
-    slos.iter().max_by(|a, b| strain(a).total_cmp(&strain(b)))
+    slos.iter().max_by(|a, b| a.strain().total_cmp(&b.strain()))
 }
 
 impl<'a> Search<'a> {
@@ -40,8 +59,9 @@ impl<'a> Search<'a> {
         schedule: &'a Schedule,
         criteria: &'a Criteria,
         router: Router,
+        judged: &'a Judged,
     ) -> Self {
-        Self { model, schedule, criteria, router, tried: RefCell::default() }
+        Self { judged, model, schedule, criteria, router, tried: RefCell::default() }
     }
 
     fn predictor(&self, replicas: u32) -> Predictor<'a> {
@@ -56,7 +76,8 @@ impl<'a> Search<'a> {
         let mut tried = self.tried.borrow_mut();
         let found = tried.entry(replicas).or_insert_with(|| {
             let likely = self.predictor(replicas).likely();
-            let slos = analysis::likely_slos(&likely.measured, self.criteria);
+            let mut slos = analysis::likely_slos(&likely.measured, self.criteria);
+            slos.retain(|result| self.judged.includes(result));
             let meets_slos = slos.iter().all(is_met);
             let cached_share = likely.measured.cached_share();
             (
@@ -72,7 +93,7 @@ impl<'a> Search<'a> {
     }
 
     pub fn report(&self, replicas: u32) -> Report {
-        self.predictor(replicas).report(self.criteria).0
+        self.predictor(replicas).evidence(self.criteria).0.decide()
     }
 
     /// Starts at `guess`. Without an answer, gives the largest fleet that was tried.
@@ -122,6 +143,6 @@ pub fn is_sure(report: &Report) -> bool {
     report
         .slos
         .iter()
-        .filter(|result| result.unit == "ms")
+        .filter(|result| result.requests > 0)
         .all(|result| result.interval_ms.is_some_and(|[_, high]| high <= result.limit))
 }

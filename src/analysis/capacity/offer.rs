@@ -1,0 +1,99 @@
+//! What a sweep and a plan both answer: the load that one replica bears, the fleet for the traffic, and its price.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::cost::{Cost, Sizing};
+use super::search::{Over, Stop};
+use super::step::Binding;
+use crate::analysis::caveat::Kind;
+use crate::analysis::metric::Metric;
+use crate::analysis::slo::Slo;
+use crate::analysis::verdict::Verdict;
+
+/// What was measured or modelled, and under which assumptions.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Subject {
+    pub name: String,
+    pub over: Over,
+    #[serde(default)]
+    pub trace: String,
+    /// Equal for the same traffic.
+    pub trace_checksum: String,
+    /// How it was sent, in words; equal where capacities compare.
+    pub pacing: String,
+    /// Null in a stored sweep that assumed that each conversation stays on one replica.
+    #[serde(default)]
+    pub router: Option<String>,
+    /// It is a plan, whose fleet comes from a model.
+    #[serde(default)]
+    pub predicted: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    #[serde(flatten)]
+    pub subject: Subject,
+    pub verdict: Verdict,
+    /// The kinds of caveat that the user overruled.
+    #[serde(default)]
+    pub accepted: Vec<Kind>,
+    pub slos: BTreeSet<String>,
+    /// The highest level that passed with no failure below it.
+    pub max_passing: Option<f64>,
+    /// Nothing failed above it, so the server may take more.
+    pub lower_bound: bool,
+    pub stop_reason: Stop,
+    /// Successful requests a second at `max_passing`.
+    pub requests_per_second: Option<f64>,
+    /// The size of the requests there, as a share of the whole traffic's; at most 1.
+    pub work_share: Option<f64>,
+    pub binding: Option<Binding>,
+    #[serde(flatten)]
+    pub cost: Cost,
+    pub sizing: Option<Sizing>,
+    /// Set by `compare`: for each latency, the p95 of the slowest class at `max_passing`.
+    #[serde(skip_deserializing, skip_serializing_if = "BTreeMap::is_empty")]
+    pub slowest_p95_ms: BTreeMap<Metric, f64>,
+    #[serde(skip)]
+    pub simulated: bool,
+}
+
+impl Offer {
+    /// It names no load and no fleet yet.
+    pub fn new(
+        subject: Subject,
+        slos: &[Slo],
+        hourly_cost: Option<f64>,
+        verdict: Verdict,
+        accepted: &[Kind],
+    ) -> Self {
+        Self {
+            subject,
+            verdict,
+            accepted: accepted.into(),
+            slos: slos.iter().map(Slo::to_string).collect(),
+            max_passing: None,
+            lower_bound: false,
+            stop_reason: Stop::Converged,
+            requests_per_second: None,
+            work_share: None,
+            binding: None,
+            cost: Cost { hourly_cost, ..Cost::default() },
+            sizing: None,
+            slowest_p95_ms: BTreeMap::new(),
+            simulated: false,
+        }
+    }
+
+    pub fn has_the_slos_of(&self, other: &Self) -> bool {
+        let is_among = |text: &String, others: &BTreeSet<String>| {
+            let mut parsed = others.iter().filter_map(|other| Slo::parse(other).ok());
+            others.contains(text)
+                || Slo::parse(text).is_ok_and(|slo| parsed.any(|other| slo.means_the_same(&other)))
+        };
+        self.slos.iter().all(|slo| is_among(slo, &other.slos))
+            && other.slos.iter().all(|slo| is_among(slo, &self.slos))
+    }
+}

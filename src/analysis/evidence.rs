@@ -1,0 +1,288 @@
+//! All that was found out about some runs, before it is weighed. Only `Evidence::decide` makes a report of it.
+
+use super::caveat::{Caveat, Effect, Kind};
+use super::cell::{Cell, Status};
+use super::compare::explain::{Explanation, Pattern};
+use super::compare::quality::Quality;
+use super::coverage::Coverage;
+use super::criteria::Criteria;
+use super::decide::{Answer, Failure, Qualified, decide};
+use super::finding::Finding;
+use super::losses::{Claim, LossTally};
+use super::metric::Metric;
+use super::policy::UNJUDGED_SHARE;
+use super::prediction::Prediction;
+use super::report::{Headline, Report, SCHEMA_VERSION};
+use super::samples::Measured;
+use super::slo::{self, Goodput, SloResult, SloStatus};
+use super::summary::table::Summary;
+use super::summary::tasks::TaskTimeline;
+use super::validity::hang::Hang;
+use super::validity::{slo_limits, trust};
+use crate::error::Result;
+use crate::trace::{Loss, Name};
+
+/// The order in which failures give the headline. A missed SLO has a gravity from 0 to 1.
+const HANG: f64 = 3.0;
+const REGRESSION: f64 = 2.0;
+const CAPACITY: f64 = -1.0;
+const QUALITY: f64 = -2.0;
+
+#[derive(Clone)]
+pub struct Evidence {
+    pub caveats: Vec<Caveat>,
+    pub(super) cells: Vec<Cell>,
+    pub(super) slos: Vec<SloResult>,
+    pub(super) goodput: Vec<Goodput>,
+    pub(super) explanations: Vec<Explanation>,
+    pub(super) runs: Vec<Summary>,
+    pub(super) slowest_task: Vec<TaskTimeline>,
+    pub(super) predictions: Option<Vec<Prediction>>,
+    /// What a pass would say.
+    pub(super) claim: Headline,
+    quality: Option<Quality>,
+    coverage: Option<Coverage>,
+    /// Besides the SLOs that were missed.
+    failures: Vec<Failure<Headline>>,
+    /// The judged requests are the busier parts of a trace.
+    is_excerpt: bool,
+    is_sample: bool,
+    accepted: Vec<Kind>,
+}
+
+impl Evidence {
+    /// Holds the `judged` tables together to the SLOs. `runs` describe all tables that the report shows.
+    pub(super) fn new(
+        runs: Vec<Summary>,
+        judged: &[Measured],
+        criteria: &Criteria,
+        mut caveats: Vec<Caveat>,
+    ) -> Self {
+        let (slos, goodput) = slo::judge(&criteria.slos, judged);
+        let is_asked = !criteria.slos.is_empty() || runs.len() > 1;
+        for run in judged.iter().filter(|_| is_asked) {
+            let mut own: Vec<Caveat> =
+                trust::classes_not_served(run).chain(trust::classes_served_short(run)).collect();
+            own.extend(slo_limits::of(run, &criteria.slos));
+            // Later runs mostly say the same with other figures.
+            own.retain(|caveat| {
+                caveats.iter().all(|said| (said.kind(), said.effect) != (caveat.kind(), caveat.effect))
+            });
+            caveats.append(&mut own);
+        }
+        let has_loss = |loss| judged.iter().any(|run| run.rows.any(|row| row.losses.has(loss)));
+        Self {
+            caveats,
+            cells: Vec::new(),
+            slos,
+            goodput,
+            explanations: Vec::new(),
+            runs,
+            slowest_task: Vec::new(),
+            predictions: None,
+            claim: if is_asked { Headline::SlosMet } else { Headline::NothingAsked },
+            quality: None,
+            coverage: None,
+            failures: Vec::new(),
+            is_excerpt: has_loss(Loss::Excerpt),
+            is_sample: has_loss(Loss::Sample)
+                || judged.iter().any(|run| run.rows.missing != Default::default()),
+            accepted: criteria.accepted.clone(),
+        }
+    }
+
+    /// Describes the last of `tables`, and holds all of them together to the SLOs.
+    pub(super) fn of_tables(tables: &[Measured], criteria: &Criteria, claim: Claim) -> Self {
+        let table = &tables[tables.len() - 1];
+        let summary = Summary::of(table, None);
+        let caveats = [trust::doubts(table, &summary), LossTally::of(&table.rows).caveats(claim)].concat();
+        Self::new(vec![summary], tables, criteria, caveats)
+    }
+
+    pub fn of_table(table: &Measured, criteria: &Criteria) -> Result<Self> {
+        criteria.check_classes(table.rows.categories().map(|(category, _)| &category.class))?;
+        let claim = match (criteria.slos.is_empty(), table.is_run()) {
+            (true, _) => Claim::Nothing,
+            (false, true) => Claim::Load,
+            (false, false) => Claim::Recorded,
+        };
+        let slowest_task = TaskTimeline::of_slowest(&[(None, table)]);
+        Ok(Self { slowest_task, ..Self::of_tables(std::slice::from_ref(table), criteria, claim) })
+    }
+
+    /// Whether a caveat that the user has not accepted rules out every verdict.
+    pub fn is_spoilt(&self) -> bool {
+        is_spoilt(&self.caveats, &self.accepted)
+    }
+
+    /// Whether a failure stands that nothing but the server explains.
+    pub fn has_failed(&self) -> bool {
+        self.failures.iter().cloned().chain(self.missed_slos()).any(|failure| failure.doubt.is_none())
+    }
+
+    /// `hurt` has the worst cell of each class that regressed.
+    pub(super) fn add_regression(&mut self, hurt: Vec<Cell>, doubt: Option<Finding>) {
+        self.failures.push(Failure { reason: Headline::Hurt(hurt), gravity: REGRESSION, doubt });
+    }
+
+    /// Worse answers fail a candidate as a worse tail does.
+    pub fn add_quality(&mut self, quality: Option<Quality>) {
+        let Some(quality) = quality else { return };
+        self.caveats.extend(quality.doubt());
+        if quality.status == Status::Regressed {
+            let reason = Headline::WorseAnswers { quality: quality.clone(), after: None };
+            self.failures.push(Failure { reason, gravity: QUALITY, doubt: None });
+        }
+        self.quality = Some(quality);
+    }
+
+    /// So does less capacity.
+    pub fn add_capacity(&mut self, cell: Cell) {
+        if self.is_spoilt() || self.has_failed() && cell.ratio.is_none() {
+            return;
+        }
+        if cell.status == Status::Regressed {
+            let setting = |caveat: &Caveat| match caveat.finding {
+                Finding::SettingDiffers(change) => Some(change),
+                _ => None,
+            };
+            let settings: Vec<_> = self.caveats.iter().filter_map(setting).collect();
+            self.explanations.push(Explanation::new(&cell, Pattern::LessCapacity, &[], &settings));
+            let reason = Headline::LessCapacity(Box::new(cell.clone()));
+            self.failures.push(Failure { reason, gravity: CAPACITY, doubt: None });
+        } else if cell.status == Status::Unknown {
+            self.caveats.push(Finding::CapacityUnknown(Box::new(cell.clone())).no_pass());
+        }
+        self.cells.push(cell);
+    }
+
+    /// The candidate hung, which is why its run may lack requests.
+    pub fn add_hang(&mut self, hang: Hang) {
+        let follows_from_it = |kind| {
+            matches!(
+                kind,
+                Kind::Incomplete
+                    | Kind::MissingRows
+                    | Kind::Skipped
+                    | Kind::ServerGone
+                    | Kind::Unpaired
+                    | Kind::ScheduleDiffers
+            )
+        };
+        self.caveats.retain(|caveat| caveat.effect == Effect::Note || !follows_from_it(caveat.kind()));
+        self.failures.push(Failure { reason: Headline::Hung(hang), gravity: HANG, doubt: None });
+    }
+
+    /// A check asks for a verdict even where its one run has no SLO. That run was stopped because of this `overload`.
+    pub fn add_overload(&mut self, overload: Finding) {
+        self.claim = Headline::SlosMet;
+        self.caveats.retain(|caveat| caveat.kind() != Kind::Incomplete);
+        self.caveats.push(overload.no_verdict());
+    }
+
+    /// For runs of only some stretches of a trace.
+    pub fn add_coverage(&mut self, coverage: Coverage) {
+        let share =
+            crate::units::share(coverage.classes_left_out.values().sum::<usize>(), coverage.trace_requests);
+        if share > UNJUDGED_SHARE {
+            self.caveats.push(Finding::ClassesLeftOut { share }.no_pass());
+        }
+        if let Headline::NoRegression { unjudged, .. } = &mut self.claim {
+            unjudged.extend(coverage.classes_left_out.keys().cloned());
+        }
+        self.coverage = Some(coverage);
+    }
+
+    /// Someone else's requests on the judged server.
+    pub(super) fn other_users(&self) -> Option<Finding> {
+        self.runs.last()?.server.as_ref()?.other_users()
+    }
+
+    fn missed_slos(&self) -> impl Iterator<Item = Failure<Headline>> {
+        self.slos.iter().filter(|result| result.status == SloStatus::Missed).map(|result| {
+            let boxed = || Box::new(result.clone());
+            let doubt = match result.slo.metric() {
+                None if self.is_sample => Some(Finding::MissedOnSample(boxed())),
+                Some(metric) if metric != Metric::ErrorRate && self.is_excerpt => {
+                    Some(Finding::MissedOnStretches(boxed()))
+                }
+                _ => self.other_users().filter(|_| self.runs.len() == 1),
+            };
+            Failure {
+                reason: Headline::SloMissed(result.clone()),
+                gravity: 1.0 - 1.0 / result.strain(),
+                doubt,
+            }
+        })
+    }
+
+    /// The SLOs that could not be judged, and the classes that an SLO for every class does not reach.
+    fn unjudged_slos(&self) -> Vec<Caveat> {
+        let mut caveats: Vec<Caveat> = self.slos.iter().filter_map(SloResult::doubt).collect();
+        let for_every_class =
+            |result: &SloResult| result.slo.class.is_none() && result.slo.limit_ms().is_some();
+        if let Some(run) = self.runs.last().filter(|_| self.slos.iter().any(for_every_class)) {
+            let served = run.classes.iter().filter(|class| class.ok > 0);
+            let unbound = slo::without_latency_slo(served.map(|class| &class.class), &self.slos);
+            caveats.extend(narrowing_to(unbound));
+        }
+        caveats
+    }
+
+    pub fn decide(mut self) -> Report {
+        let failures =
+            self.missed_slos().collect::<Vec<_>>().into_iter().chain(self.failures.drain(..)).collect();
+        let caveats = [self.unjudged_slos(), self.caveats].concat();
+        let decision = decide(failures, caveats, &self.accepted);
+
+        let is_asked = !matches!(self.claim, Headline::NothingAsked);
+        let verdict = is_asked.then(|| decision.verdict());
+        let mut answer = match decision.answer {
+            Answer::Withheld(finding) if is_asked => Headline::Doubt(finding),
+            Answer::Fail(reasons) => reason_to_fail(reasons),
+            _ => self.claim,
+        };
+        if self.predictions.is_some() && is_asked {
+            answer = Headline::Predicted(Box::new(answer));
+        }
+        Report {
+            schema_version: SCHEMA_VERSION,
+            verdict,
+            headline: Qualified { answer, conditions: decision.conditions },
+            cells: self.cells,
+            slos: self.slos,
+            goodput: self.goodput,
+            caveats: decision.caveats,
+            explanations: self.explanations,
+            quality: self.quality,
+            runs: self.runs,
+            slowest_task: self.slowest_task,
+            coverage: self.coverage,
+            predictions: self.predictions,
+        }
+    }
+}
+
+pub(super) fn is_spoilt(caveats: &[Caveat], accepted: &[Kind]) -> bool {
+    caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict && !accepted.contains(&caveat.kind()))
+}
+
+pub(super) fn narrowing_to(without_slo: Vec<Name>) -> Option<Caveat> {
+    (!without_slo.is_empty()).then(|| Finding::NoLatencySlo(without_slo).narrowing())
+}
+
+/// The gravest reason. Worse answers are named beside it, as no figure of latency shows them.
+fn reason_to_fail(mut reasons: Vec<Headline>) -> Headline {
+    let gravest = reasons.remove(0);
+    match reasons.pop() {
+        Some(Headline::WorseAnswers { quality, .. }) => {
+            Headline::WorseAnswers { quality, after: Some(Box::new(gravest)) }
+        }
+        _ => gravest,
+    }
+}
+
+/// Describes one table, and judges it if there are SLOs.
+pub fn report(table: &Measured, criteria: &Criteria) -> Result<Report> {
+    Ok(Evidence::of_table(table, criteria)?.decide())
+}

@@ -1,0 +1,38 @@
+//! What keeps a table from showing that it meets an SLO, whatever its figures are.
+
+use super::{delivery, trust};
+use crate::analysis::caveat::Caveat;
+use crate::analysis::finding::Finding;
+use crate::analysis::metric::Metric;
+use crate::analysis::policy::LOST_OF_A_CLASS;
+use crate::analysis::samples::Measured;
+use crate::analysis::slo::Slo;
+
+pub fn of(table: &Measured, slos: &[Slo]) -> Vec<Caveat> {
+    let mut caveats = Vec::from_iter(delivery::hidden_pace(table, slos));
+    let on = |metric| slos.iter().find(|slo| slo.metric() == Some(metric));
+
+    if on(Metric::ErrorRate).is_some() && table.manifest.failures_unknown {
+        let requests = table.rows.len();
+        caveats.push(Finding::UnknownOutcomes { requests, of: requests }.no_pass());
+    }
+    if let Some(slo) = on(Metric::Task) {
+        caveats.extend(
+            has_shortened_tools(table).then(|| Finding::ShortenedTools { slo: slo.to_string() }.no_pass()),
+        );
+        caveats.extend(trust::few_links(&table.rows).map(Finding::no_pass));
+        caveats.extend(table.rows.tasks.have_unknown_ends().then(|| Finding::UnknownTaskEnds.no_pass()));
+    }
+    // A run's estimates are held against the tokens that it asked for.
+    if !table.is_run() && slos.iter().any(Slo::counts_tokens) {
+        let share = trust::estimated_share(&table.rows);
+        caveats.extend((share >= LOST_OF_A_CLASS).then(|| Finding::EstimatedCounts { share }.no_pass()));
+    }
+    caveats
+}
+
+fn has_shortened_tools(run: &Measured) -> bool {
+    let Some(record) = &run.manifest.replay else { return false };
+    let speed = record.flags.get("speed").and_then(|speed| speed.parse::<f64>().ok());
+    (speed > Some(1.0) || record.flags.contains_key("max-gap")) && run.rows.any(|row| row.has_delay)
+}

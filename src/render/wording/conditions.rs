@@ -1,0 +1,88 @@
+//! What a loss is, and what a headline adds about losses and accepted caveats.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::listed;
+use crate::analysis::{Finding, Lost, Qualified};
+use crate::trace::Loss;
+use crate::units::{counted, percent};
+
+impl Display for Lost {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let mut classes: Vec<_> = self.classes.iter().collect();
+        classes.sort_by(|a, b| b.1.total_cmp(a.1));
+        let shares = match classes[..] {
+            _ if self.share >= 1.0 => "all".into(),
+            [] => format!("{} of all", percent(self.share)),
+            _ => listed(
+                classes.iter().map(|(class, share)| format!("{} of {class}", percent(**share))),
+                3,
+                |rest| format!("and {rest} more"),
+            ),
+        };
+        let start = if self.loss.is_not_reissued() { "not reproduced in " } else { "" };
+        write!(out, "{start}{} ({shares}): {}", counted(self.requests, "request"), self.loss.description())
+    }
+}
+
+/// Completes the words "this was tested".
+fn condition(finding: &Finding) -> String {
+    let words = match finding {
+        Finding::OfSide { finding, .. } | Finding::AtLevel { finding, .. } => return condition(finding),
+        Finding::Lost(lost) => match lost.loss {
+            Loss::NoPrompt => "without shared prefixes",
+            Loss::NoBody => "without request options",
+            Loss::Streamed => "with replies streamed",
+            Loss::EstimatedCounts | Loss::CheckedEstimates | Loss::TokenizerCounts => {
+                "with estimated token counts"
+            }
+            Loss::Refused => "with the refused requests too",
+            Loss::Uncalibrated => "with approximate prompt lengths",
+            Loss::CoarseTime => "without the traffic's bursts",
+            Loss::BillingStamp => "without billing stamps",
+            _ => "with only a part of the load",
+        },
+        Finding::BurstsReplaced { .. } => "without the traffic's bursts",
+        Finding::ShortStep { .. } => "in short steps",
+        Finding::NoOutput { .. } => "with streams that showed no output",
+        Finding::SloUndecided(result) => {
+            return format!("with too few requests of {} for {}", result.class, result.slo);
+        }
+        Finding::NoLatencySlo(classes) => {
+            return format!(
+                "with no limit on the latency of {}",
+                listed(classes, 2, |rest| format!("{rest} more"))
+            );
+        }
+        other => return format!("though {other}"),
+    };
+    words.into()
+}
+
+impl<H: Display> Display for Qualified<H> {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let answer = self.answer.to_string();
+        // Where nothing was asked there is no answer to qualify.
+        if answer.is_empty() {
+            return Ok(());
+        }
+        out.write_str(&answer)?;
+        let mut conditions: Vec<String> = Vec::new();
+        for words in self.conditions.narrowed_by.iter().map(condition) {
+            if !conditions.contains(&words) {
+                conditions.push(words);
+            }
+        }
+        if !conditions.is_empty() {
+            write!(
+                out,
+                "; this was tested {}",
+                listed(conditions, 4, |rest| format!("and with {rest} more limits"))
+            )?;
+        }
+        if !self.conditions.accepted.is_empty() {
+            write!(out, "; accepted: {}", listed(&self.conditions.accepted, usize::MAX, |_| String::new()))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,321 @@
+//! What was lost between production and a row: dropped, estimated, cut, or not reissued. Each stage notes its losses in
+//! the rows that they touch, so they survive every format and every cut of a table.
+
+use arrow_array::ArrayRef;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::field::Field;
+use super::keywords::{CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
+use super::packing::Packed;
+use super::row::Row;
+use crate::keyword::{Keyword, keywords};
+
+/// What a loss could change.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Harm {
+    /// Nothing: it was filled in, or it costs a server the same.
+    None,
+    /// The answer holds for less than all of the traffic, and its headline says for what.
+    Scope,
+    /// Both sides of a comparison get the same work, but an SLO or a fleet meets less load than production has.
+    Load,
+    /// Work of some kind is never sent, so nothing can be said of it.
+    Work,
+}
+
+macro_rules! losses {
+    ($($variant:ident = $word:literal, $harm:ident, $description:literal;)*) => {
+        keywords! { Loss, "loss" { $($variant = $word,)* } }
+
+        impl Loss {
+            pub fn harm(self) -> Harm {
+                match self { $(Self::$variant => Harm::$harm,)* }
+            }
+
+            /// A run's manifest lists what it did not reproduce under these words.
+            pub fn description(self) -> &'static str {
+                match self { $(Self::$variant => $description,)* }
+            }
+        }
+    };
+}
+
+losses! {
+    // Of the source.
+    Dropped = "dropped", Load, "the recorder or the import dropped them, and they have no row";
+    Unreadable = "unreadable", Work, "they have no row, as they were too large or in a form that cannot be read";
+    Sample = "sample", Load, "they are only a sample of the traffic, and the rest was not sent";
+    EstimatedCounts = "estimated_counts", Load, "the trace's token counts are estimates, which miss hidden reasoning";
+    CheckedEstimates = "checked_estimates", Scope, "the trace's token counts are estimates, which agree with its exact ones";
+    TokenizerCounts = "tokenizer_counts", Scope, "a tokenizer counted the visible output, which misses hidden reasoning";
+    NoCounts = "no_counts", Work, "skipped, as the trace has no token counts for them or for requests like them";
+    NoPrompt = "no_prompt", Scope, "the trace has no prompts and no cached counts, so no prefix is shared";
+    NoBody = "no_body", Scope, "the trace does not show their options, so none is sent";
+    NoStatus = "no_status", None, "the source has no statuses";
+    NoArrival = "no_arrival", None, "the source has no arrival times";
+    StatedPrefix = "stated_prefix", None, "their shared prefixes are assumed, and were not seen";
+
+    // Of filling a trace in.
+    SpreadTime = "spread_time", None, "they share their time with others, and were spread over the tick of the clock";
+    CoarseTime = "coarse_time", Load, "their clock ticks less than once a minute, which hides the peak";
+    FilledLengths = "filled_lengths", None, "they have no token counts, and took those of requests like them";
+    Refused = "refused", Scope, "they were refused in the trace, and count as demand with the lengths of requests like them";
+    RefusedUnsent = "refused_unsent", Load, "they were refused in the trace, and too few were served to give them lengths";
+    AssumedPrefix = "assumed_prefix", None, "they have no prompts, and share as many tokens as the trace counts as cached";
+    AssumedTools = "assumed_tools", None, "the size of their tools is unknown, so tools of a usual size are sent";
+    ScaledUp = "scaled_up", None, "they are a sample, whose sessions were multiplied to stand for all of the traffic";
+    Streamed = "streamed", Scope, "they were not streamed in the trace, and are now, as an SLO is on the times of tokens";
+
+    // Of a budget, a context and a model.
+    Excerpt = "excerpt", None, "they are the peak and a typical part of a longer trace";
+    CutTail = "cut_tail", None, "their replies were cut, beyond the p95 of their class's lengths";
+    CutReply = "cut_reply", Work, "their replies were cut, as the budget has no room for the long replies of their class";
+    OverContext = "over_context", Work, "they do not fit the server's context or its KV cache";
+    Clamped = "clamped", Work, "cut to fit the context";
+    OtherModel = "other_model", Work, "they are for another model than most are, and one pool of replicas serves one model";
+    NotModelled = "not_modelled", Work, "they have images, a grammar or an adapter, whose cost the model lacks";
+
+    // Of what a request asked for.
+    Logprobs = "logprobs", Work, "logprobs";
+    Priority = "priority", Work, "priority";
+    BeamSearch = "beam_search", Work, "beam search";
+    PredictedOutput = "predicted_output", Work, "predicted output";
+    Truncation = "truncation", Work, "truncation of the prompt: it is sent as long as it was served";
+    UnnamedAdapter = "unnamed_adapter", Work, "the LoRA adapter: the trace does not have its name";
+    RequiredCall = "required_call", Work, "a required tool call, sent as optional";
+    ReasoningOptions = "reasoning_options", Work, "reasoning options: the same tokens are generated without them";
+    Media = "media", Work, "audio, video or files, sent as text";
+    ServerState = "server_state", Work, "state held by the server, sent as an unshared prompt";
+    BillingStamp = "billing_stamp", Load, "Claude Code's billing stamp: a server that keeps it in the prompt caches less than this run shows";
+    UnknownItems = "unknown_items", None, "items of an unknown kind, sent as text";
+
+    // Of one server. A run's own counts show what a length that cannot be forced has lost.
+    ModelsMerged = "models_merged", Work, "the model: --model sends the traffic of several to one";
+    EndsEarly = "ends_early", None, "output length: the server cannot be made to generate a set number of tokens";
+    OverTheCap = "over_the_cap", None, "output length: the server generates past the cap";
+    FailsWhenForced = "fails_when_forced", None, "output length: the server fails long replies under ignore_eos, so that is left out";
+    Uncalibrated = "uncalibrated", Scope, "prompt length: the server reports no token counts to calibrate against";
+    SplitWords = "split_words", None, "prompt length: right on average only, as the server's vocabulary splits some words";
+    FoldedSystem = "folded_system", None, "the system message, folded into the user's: the server refuses or drops it";
+    FoldedReplies = "folded_replies", None, "earlier replies, folded into the user's message: the server refuses or drops them";
+    FoldedRoles = "folded_roles", None, "roles that the server refuses or drops, folded into the user's message";
+    FoldedReasoning = "folded_reasoning", None, "earlier reasoning, sent as part of its reply: the server refuses or drops it";
+    ResultsAsText = "results_as_text", None, "tool results, sent as user text";
+    ToolsAsText = "tools_as_text", Work, "tool definitions, sent as text: the server refuses or ignores tools";
+    ImagesAsText = "images_as_text", Work, "images, sent as text: the server takes none";
+    Structured = "structured", Work, "structured output: the server refuses a schema";
+    Choices = "choices", Work, "several choices, sent as one long one: the server refuses `n`";
+    Batch = "batch", Work, "a batch of prompts, sent as one";
+    Adapter = "adapter", Work, "the LoRA adapter (lora_path): the server refuses it";
+    MaybeAdapter = "maybe_adapter", Work, "perhaps the LoRA adapter: lora_path is sent, but the server also takes one that cannot exist";
+    Base64 = "base64", Work, "encoding_format: the server refuses base64";
+    Dimensions = "dimensions", Work, "dimensions: the server refuses them";
+}
+
+impl Loss {
+    /// Whether it follows from one server, so that it ends when a run is replayed on another.
+    pub fn is_of_server(self) -> bool {
+        self >= Self::ModelsMerged
+    }
+
+    /// Whether a request went out in another form than the trace has.
+    pub fn is_not_reissued(self) -> bool {
+        self >= Self::Logprobs || self == Self::Clamped
+    }
+
+    /// Whether a release that does not fill it in sends other requests, or sends them at other times.
+    pub fn changes_the_load(self) -> bool {
+        use Loss::*;
+        matches!(self, SpreadTime | CoarseTime | FilledLengths | Refused | AssumedPrefix | AssumedTools)
+    }
+}
+
+/// A set of losses. A file has it as a list of words.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    bytemuck::Pod,
+    bytemuck::Zeroable,
+)]
+#[serde(from = "Vec<Loss>", into = "Vec<Loss>")]
+#[repr(transparent)]
+pub struct Losses([u64; 2]);
+
+impl Losses {
+    pub fn has(self, loss: Loss) -> bool {
+        self.0[loss as usize / 64] >> (loss as usize % 64) & 1 == 1
+    }
+
+    pub fn add(&mut self, loss: Loss) {
+        self.0[loss as usize / 64] |= 1 << (loss as usize % 64);
+    }
+
+    pub fn add_if(&mut self, applies: bool, loss: Loss) {
+        if applies {
+            self.add(loss);
+        }
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self([self.0[0] | other.0[0], self.0[1] | other.0[1]])
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = Loss> {
+        let all = if self == Self::default() { &[] } else { Loss::ALL };
+        all.iter().copied().filter(move |loss| self.has(*loss))
+    }
+}
+
+impl FromIterator<Loss> for Losses {
+    fn from_iter<I: IntoIterator<Item = Loss>>(all: I) -> Self {
+        let mut losses = Self::default();
+        all.into_iter().for_each(|loss| losses.add(loss));
+        losses
+    }
+}
+
+impl From<Vec<Loss>> for Losses {
+    fn from(list: Vec<Loss>) -> Self {
+        list.into_iter().collect()
+    }
+}
+
+impl From<Losses> for Vec<Loss> {
+    fn from(losses: Losses) -> Self {
+        losses.iter().collect()
+    }
+}
+
+impl Field for Losses {
+    const NULLABLE: bool = false;
+
+    fn to_arrow<'a>(values: impl Iterator<Item = &'a Self>) -> ArrayRef {
+        let lists: Vec<Vec<Loss>> = values.map(|losses| (*losses).into()).collect();
+        Field::to_arrow(lists.iter())
+    }
+
+    fn from_arrow<'a>(array: &ArrayRef, slots: impl Iterator<Item = &'a mut Self>) -> Result<(), String> {
+        let mut lists: Vec<Vec<Loss>> = vec![Vec::new(); array.len()];
+        Field::from_arrow(array, lists.iter_mut())?;
+        slots.zip(lists).for_each(|(slot, list)| *slot = list.into());
+        Ok(())
+    }
+
+    fn from_text(text: &str) -> Result<Self, String> {
+        Vec::<Loss>::from_text(text).map(Self::from)
+    }
+
+    fn to_json(&self) -> Value {
+        Vec::<Loss>::from(*self).to_json()
+    }
+}
+
+impl Packed for Losses {
+    fn is_blank(&self) -> bool {
+        *self == Self::default()
+    }
+
+    fn pack(&self, out: &mut Vec<u8>) {
+        self.0.iter().for_each(|bits| bits.pack(out));
+    }
+
+    fn unpack(bytes: &mut &[u8]) -> Self {
+        Self([u64::unpack(bytes), u64::unpack(bytes)])
+    }
+}
+
+/// Requests that have no row. They are counted in a row near them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Missing {
+    /// Lost whatever they were: to a full disk, a pause or a damaged line.
+    pub dropped_requests: u32,
+    /// Lost for what they were, such as too large, so that the rest is not like them.
+    pub unreadable_requests: u32,
+}
+
+impl Missing {
+    pub fn add(&mut self, other: Self) {
+        self.dropped_requests = self.dropped_requests.saturating_add(other.dropped_requests);
+        self.unreadable_requests = self.unreadable_requests.saturating_add(other.unreadable_requests);
+    }
+
+    /// The part of the row at `index`, where these are shared evenly among so many `rows`.
+    pub fn part_of_row(self, index: usize, rows: usize) -> Self {
+        let part = |all: u32| {
+            let up_to = |index: usize| u64::from(all) * index as u64 / rows.max(1) as u64;
+            (up_to(index + 1) - up_to(index)) as u32
+        };
+        Self {
+            dropped_requests: part(self.dropped_requests),
+            unreadable_requests: part(self.unreadable_requests),
+        }
+    }
+}
+
+impl Row {
+    /// The losses in its column, and those that its other columns show.
+    pub fn all_losses(&self) -> Losses {
+        let shape = &self.shape;
+        let mut losses = self.losses;
+        for option in &shape.options {
+            losses.add(match option {
+                RequestOption::Logprobs => Loss::Logprobs,
+                RequestOption::Priority => Loss::Priority,
+                RequestOption::BeamSearch => Loss::BeamSearch,
+                RequestOption::PredictedOutput => Loss::PredictedOutput,
+                RequestOption::Truncation => Loss::Truncation,
+                RequestOption::Adapter => Loss::UnnamedAdapter,
+                RequestOption::BillingStamp => Loss::BillingStamp,
+            });
+        }
+        for part in &shape.parts {
+            losses.add_if(matches!(part, Part::Audio | Part::Video | Part::File), Loss::Media);
+            losses.add_if(*part == Part::Unknown, Loss::UnknownItems);
+        }
+        losses.add_if(shape.tools > 0 && shape.tool_choice == Some(ToolChoice::Required), Loss::RequiredCall);
+        losses.add_if(shape.reasoning, Loss::ReasoningOptions);
+        losses.add_if(shape.server_state, Loss::ServerState);
+        losses.add_if(self.sample_share.is_some(), Loss::Sample);
+        losses.add_if(self.run.reason == Some(Reason::NoTokenCounts), Loss::NoCounts);
+        losses.add_if(self.run.reason == Some(Reason::OverContext), Loss::OverContext);
+        losses
+    }
+
+    /// Whether it was served whole, and a count of it is only an estimate.
+    pub fn has_estimated_counts(&self) -> bool {
+        let sources = [self.served.input_source, self.served.output_source];
+        self.served.outcome == Some(Outcome::Ok) && sources.contains(&Some(CountSource::Estimate))
+    }
+
+    /// The losses that a run inherits when it sends this row.
+    pub fn losses_when_sent(&self) -> Losses {
+        let stays = |loss: &Loss| !loss.is_of_server() && !matches!(loss, Loss::NoStatus | Loss::NoArrival);
+        let mut losses: Losses = self.losses.iter().filter(stays).collect();
+        // A run is sent again as it was planned, whatever its server counted.
+        if self.run.planned_output_tokens.is_some() {
+            return losses;
+        }
+        let is_unchecked = self.has_estimated_counts() && !losses.has(Loss::CheckedEstimates);
+        losses.add_if(is_unchecked, Loss::EstimatedCounts);
+        let is_by_tokenizer = self.served.output_source == Some(CountSource::Tokenizer);
+        losses.add_if(is_by_tokenizer && self.served.outcome == Some(Outcome::Ok), Loss::TokenizerCounts);
+        // A made-up trace has no outcomes and no counts from a server, and there is nothing that it could lack.
+        let was_observed = self.served.outcome == Some(Outcome::Ok) || self.served.input_source.is_some();
+        if was_observed && self.shape.api.generates() && self.shape.parts.is_empty() {
+            losses.add(Loss::NoBody);
+            losses.add_if(
+                self.shape.prefix_hashes.is_empty() && self.served.cached_tokens.is_none(),
+                Loss::NoPrompt,
+            );
+        }
+        losses
+    }
+}

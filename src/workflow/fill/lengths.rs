@@ -1,0 +1,170 @@
+//! Gives a request that has no token counts, or that was refused, the lengths of a served request like it. It was
+//! demand all the same.
+
+use std::collections::{HashMap, HashSet};
+
+use super::is_of_run;
+use crate::dispatch::Demand;
+use crate::seed;
+use crate::trace::{Loss, Measurement, Name, Outcome, Reason, Row, Rows, classes};
+
+/// Fewer served requests than this say too little about lengths, unless even fewer lack theirs.
+const FEWEST_DONORS: usize = 20;
+const MOST_DONORS: usize = 1024;
+/// A request that is sent again this soon is the same demand.
+const RETRIED_WITHIN_US: i64 = 60_000_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lack {
+    Counts,
+    /// The server turned it away, or failed, before any output.
+    Refused,
+}
+
+pub fn lack_of(row: &Row) -> Option<Lack> {
+    // A request that is malformed, or has no right to be served, would be no load on any server.
+    let is_clients_fault =
+        row.served.status.is_some_and(|status| (400..500).contains(&status) && ![408, 429].contains(&status));
+    match Demand::of(row) {
+        _ if is_of_run(row) => None,
+        Err(Reason::SourceFailed) if row.failed() && !is_clients_fault => Some(Lack::Refused),
+        Err(Reason::NoTokenCounts) => Some(Lack::Counts),
+        _ => None,
+    }
+}
+
+/// Requests that are alike.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Group {
+    Class(Name, Option<Name>),
+    KindOfModel(&'static str, Option<Name>),
+    Kind(&'static str),
+}
+
+/// The closest first.
+fn groups_of(row: &Row) -> [Group; 3] {
+    let kind = classes::kind(row);
+    let model = &row.shape.model;
+    [
+        Group::Class(row.class.clone(), model.clone()),
+        Group::KindOfModel(kind, model.clone()),
+        Group::Kind(kind),
+    ]
+}
+
+struct Donor {
+    class: Name,
+    model: Option<Name>,
+    stream: bool,
+    input_tokens: u32,
+    output_tokens: u32,
+    cached_tokens: Option<u32>,
+    has_estimated_counts: bool,
+}
+
+#[derive(Default)]
+struct Members {
+    /// An even sample of the `served`.
+    donors: Vec<Donor>,
+    served: u64,
+    lacking: usize,
+}
+
+#[derive(Default)]
+pub struct Donors {
+    groups: HashMap<Group, Members>,
+    served: usize,
+    /// The indexes of refused requests that their clients sent again.
+    retried: HashSet<usize>,
+}
+
+impl Donors {
+    pub fn of(rows: &Rows) -> Self {
+        let mut donors = Self::default();
+        let mut refused: HashMap<u64, (usize, i64)> = HashMap::new();
+        for (index, row) in rows.iter().enumerate() {
+            let lack = lack_of(&row);
+            if let Some(key) = row.shape.prefix_hashes.last().copied().or(row.shape.session) {
+                let earlier =
+                    refused.remove(&key).filter(|(_, time_us)| row.arrival.0 - time_us < RETRIED_WITHIN_US);
+                donors.retried.extend(earlier.map(|(index, _)| index));
+                if lack == Some(Lack::Refused) {
+                    refused.insert(key, (index, row.arrival.0));
+                }
+            }
+            if lack.is_some() {
+                groups_of(&row)
+                    .into_iter()
+                    .for_each(|group| donors.groups.entry(group).or_default().lacking += 1);
+            } else if row.served.outcome.is_none_or(|outcome| outcome == Outcome::Ok) {
+                donors.add(&row);
+            }
+        }
+        donors
+    }
+
+    fn add(&mut self, row: &Row) {
+        let Ok(demand) = Demand::of(row) else { return };
+        self.served += 1;
+        for group in groups_of(row) {
+            let members = self.groups.entry(group).or_default();
+            members.served += 1;
+            let donor = Donor {
+                class: row.class.clone(),
+                model: row.shape.model.clone(),
+                stream: row.shape.stream,
+                input_tokens: demand.input,
+                output_tokens: demand.output,
+                cached_tokens: row.possible_cached_tokens(),
+                has_estimated_counts: row.has_estimated_counts(),
+            };
+            // This is reservoir sampling, with a draw that follows from the count.
+            if members.donors.len() < MOST_DONORS {
+                members.donors.push(donor);
+            } else if let Some(slot) =
+                members.donors.get_mut((seed::mix(0, members.served) % members.served) as usize)
+            {
+                *slot = donor;
+            }
+        }
+    }
+
+    fn donor_for(&self, index: usize, row: &Row) -> Option<&Donor> {
+        let has_enough =
+            |members: &&Members| members.donors.len() >= FEWEST_DONORS.min(members.lacking).max(1);
+        let members = groups_of(row).iter().filter_map(|group| self.groups.get(group)).find(has_enough)?;
+        let donor = &members.donors[(seed::mix(1, index as u64) % members.donors.len() as u64) as usize];
+        (self.served >= FEWEST_DONORS).then_some(donor)
+    }
+
+    /// `index` is the row's in the trace.
+    pub fn complete(&self, index: usize, mut row: Row) -> Row {
+        let Some(lack) = lack_of(&row).filter(|_| !self.retried.contains(&index)) else { return row };
+        let Some(donor) = self.donor_for(index, &row) else {
+            row.losses.add(if lack == Lack::Refused { Loss::RefusedUnsent } else { Loss::NoCounts });
+            return row;
+        };
+        if row.served.input_tokens.is_none() {
+            if *row.class == classes::automatic(&row) {
+                row.class = donor.class.clone();
+            }
+            row.served.input_tokens = Some(donor.input_tokens);
+            row.served.cached_tokens = donor.cached_tokens;
+        }
+        row.shape.model = row.shape.model.or_else(|| donor.model.clone());
+        row.losses.add_if(donor.has_estimated_counts, Loss::EstimatedCounts);
+        if lack == Lack::Refused {
+            // A log cannot tell whether a request without a reply would have streamed.
+            row.shape.stream |= donor.stream && row.shape.parts.is_empty();
+            let Measurement { input_tokens, cached_tokens, .. } = row.served;
+            row.served = Measurement { input_tokens, cached_tokens, ..Measurement::default() };
+            row.losses.add(Loss::Refused);
+        } else {
+            row.losses.add(Loss::FilledLengths);
+        }
+        if row.served.outcome != Some(Outcome::Cancelled) {
+            row.served.output_tokens.get_or_insert(donor.output_tokens);
+        }
+        row
+    }
+}

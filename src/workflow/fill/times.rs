@@ -1,0 +1,102 @@
+//! Spreads requests over the tick of a coarse clock. Sent as they are, a minute's requests would all come at once.
+
+use rand::RngExt;
+
+use super::is_of_run;
+use crate::seed;
+use crate::trace::{Loss, Row, Rows, Time};
+
+const SECOND_US: i64 = 1_000_000;
+const MINUTE_US: i64 = 60 * SECOND_US;
+/// What clocks count in, the largest first. Requests within a finer tick than these are as good as simultaneous.
+const UNITS_US: [i64; 6] =
+    [24 * 60 * MINUTE_US, 60 * MINUTE_US, MINUTE_US, SECOND_US, SECOND_US / 10, SECOND_US / 100];
+/// With fewer different times, a common divisor may be chance.
+const FEWEST_TICKS: usize = 5;
+/// Fewer requests that share their time change no load.
+const FEWEST_TIED: usize = 10;
+const LEAST_TIED_SHARE: f64 = 0.02;
+/// Random arrivals have counts whose variance is their mean. With under this share of that, the traffic is regular.
+const REGULAR_DISPERSION: f64 = 0.25;
+
+/// Each different time, with its number of requests.
+fn ticks(rows: &Rows) -> impl Iterator<Item = (i64, usize)> {
+    let mut arrivals = rows.arrivals().peekable();
+    std::iter::from_fn(move || {
+        let time = arrivals.next()?;
+        Some((time.0, 1 + std::iter::from_fn(|| arrivals.next_if_eq(&time)).count()))
+    })
+}
+
+fn greatest_common_divisor(a: i64, b: i64) -> i64 {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}
+
+struct Clock {
+    tick_us: i64,
+    /// Each tick has about as many requests as the one before.
+    is_regular: bool,
+}
+
+impl Clock {
+    /// `None` if the clock is fine enough.
+    fn of(rows: &Rows) -> Option<Self> {
+        let mut step_us = 0;
+        let mut different = 0;
+        let mut tied = 0;
+        let mut squared_changes = 0.0;
+        let mut previous: Option<(i64, usize)> = None;
+        // The first and the last tick may be only partly in the trace, so their counts are left out.
+        let mut last_change = 0.0;
+        for (time_us, requests) in ticks(rows) {
+            if let Some((previous_us, previous_requests)) = previous {
+                step_us = greatest_common_divisor(time_us - previous_us, step_us);
+                if step_us < UNITS_US[UNITS_US.len() - 1] {
+                    return None;
+                }
+                if different > 2 {
+                    squared_changes += last_change;
+                }
+                last_change = (requests as f64 - previous_requests as f64).powi(2);
+            }
+            different += 1;
+            tied += if requests > 1 { requests } else { 0 };
+            previous = Some((time_us, requests));
+        }
+        if different < 2 || tied < FEWEST_TIED || (tied as f64) < LEAST_TIED_SHARE * rows.len() as f64 {
+            return None;
+        }
+        let mean = rows.len() as f64 / different as f64;
+        let variance = squared_changes / (2 * (different.max(4) - 3)) as f64;
+        let is_regular = different >= FEWEST_TICKS && variance < REGULAR_DISPERSION * mean;
+        let unit_us = UNITS_US.into_iter().find(|unit_us| step_us % unit_us == 0)?;
+        // Equal batches at a fixed interval are a scheduled job's bursts, and not the buckets of a clock.
+        let has_buckets = different >= FEWEST_TICKS && !is_regular;
+        Some(Self { tick_us: if has_buckets { step_us } else { unit_us }, is_regular })
+    }
+
+    /// Rising times within the tick that starts at `start_us`.
+    fn times_within(&self, start_us: i64, requests: usize) -> Vec<i64> {
+        let mut rng = seed::rng(start_us as u64);
+        let offset_us = |index: usize| match self.is_regular {
+            true => (i128::from(self.tick_us) * index as i128 / requests as i128) as i64,
+            false => rng.random_range(0..self.tick_us),
+        };
+        let mut offsets_us = Vec::from_iter((0..requests).map(offset_us));
+        offsets_us.sort_unstable();
+        offsets_us.into_iter().map(|offset_us| start_us + offset_us).collect()
+    }
+}
+
+/// The rows keep their order. `None` if their times need no change.
+pub fn spread(rows: &Rows) -> Option<Rows> {
+    let clock = Clock::of(rows).filter(|_| !is_of_run(&rows.get(0)))?;
+    let loss = if clock.tick_us > MINUTE_US { Loss::CoarseTime } else { Loss::SpreadTime };
+    let times = ticks(rows).flat_map(|(start_us, requests)| clock.times_within(start_us, requests));
+    let moved = |(mut row, time_us): (Row, i64)| {
+        row.arrival = Time(time_us);
+        row.losses.add(loss);
+        row
+    };
+    Some(rows.iter().zip(times).map(moved).collect())
+}
