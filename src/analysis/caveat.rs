@@ -121,7 +121,8 @@ impl Kind {
             | Loss::ScaledUp
             | Loss::Streamed => Self::FilledIn,
             Loss::CoarseTime => Self::CoarseTimes,
-            Loss::Excerpt | Loss::CutTail | Loss::CutReply => Self::CutReplies,
+            Loss::Excerpt => Self::Budget,
+            Loss::CutTail | Loss::CutReply => Self::CutReplies,
             Loss::OverContext => Self::Skipped,
             Loss::OtherModel | Loss::ModelsMerged => Self::SeveralModels,
             Loss::NotModelled => Self::NotModelled,
@@ -215,7 +216,7 @@ impl Finding {
             }
             Self::Waits { .. } => Kind::Waits,
             Self::LoadFellBehind { .. } => Kind::LoadFellBehind,
-            Self::FewLinks { .. } | Self::UnknownTaskEnds => Kind::FewLinks,
+            Self::FewLinks { .. } | Self::UnknownTaskEnds | Self::NoTasks => Kind::FewLinks,
             Self::ShortenedTools { .. } => Kind::ShortenedTools,
             Self::UnknownContent { .. } => Kind::UnknownContent,
             Self::EstimatedCounts { .. } => Kind::EstimatedCounts,
@@ -239,6 +240,7 @@ impl Finding {
             Self::SettingDiffers(_) => Kind::ManifestDiffers,
             Self::Overloaded { .. } => Kind::BaselineOverloaded,
             Self::TooFewPairs { .. }
+            | Self::PeakOverCapacity { .. }
             | Self::CapacityUnknown(_)
             | Self::ClassesLeftOut { .. }
             | Self::MissedOnStretches(_) => Kind::Budget,

@@ -30,6 +30,8 @@ pub struct Coverage {
     pub took_s: f64,
     pub trace_requests: usize,
     pub trace_s: f64,
+    /// The requests a second in the trace's busiest minute.
+    pub trace_peak_rate: f64,
     /// In each run.
     pub requests: usize,
     pub stretches: Vec<Stretch>,

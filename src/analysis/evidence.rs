@@ -180,8 +180,20 @@ impl Evidence {
         self.caveats.push(overload.no_verdict());
     }
 
-    /// For runs of only some stretches of a trace.
+    /// For runs of only some stretches of a trace. It comes after the capacity.
     pub fn add_coverage(&mut self, coverage: Coverage) {
+        // Seconds of such a peak may meet an SLO that its minutes would miss.
+        let peak = coverage.trace_peak_rate;
+        let capacity = self
+            .cells
+            .iter()
+            .find(|cell| cell.metric == Metric::Capacity)
+            .and_then(|cell| cell.candidate_rate);
+        if let Some(capacity) =
+            capacity.filter(|rate| *rate < peak && self.is_excerpt && !self.slos.is_empty())
+        {
+            self.caveats.push(Finding::PeakOverCapacity { peak, capacity }.no_pass());
+        }
         let share =
             crate::units::share(coverage.classes_left_out.values().sum::<usize>(), coverage.trace_requests);
         if share > UNJUDGED_SHARE {

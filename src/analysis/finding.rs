@@ -19,6 +19,13 @@ pub enum Finding {
     Hung(Hang),
     /// No reply shows whether it called a tool, and no session has a name.
     UnknownTaskEnds,
+    /// An SLO is on tasks, and no task has more than one request.
+    NoTasks,
+    /// The trace's busiest minute has more requests a second than the candidate can serve.
+    PeakOverCapacity {
+        peak: f64,
+        capacity: f64,
+    },
     /// An SLO on throughput was missed by a table that has only a share of the traffic.
     MissedOnSample(Box<SloResult>),
     ServerGone {

@@ -134,9 +134,10 @@ impl LossTally {
             .values()
             .flat_map(|amounts| amounts.keys().copied())
             .fold(Losses::default(), Losses::and);
-        // Other caveats, and a budget's own lines, say these.
+        // Other caveats say these. A budget's own lines say enough of its excerpt, unless an SLO rests on that.
         let is_said = |loss: &Loss| {
-            matches!(loss, Loss::NoStatus | Loss::NoArrival | Loss::UnknownItems | Loss::Excerpt)
+            matches!(loss, Loss::NoStatus | Loss::NoArrival | Loss::UnknownItems)
+                || *loss == Loss::Excerpt && claim != Claim::Load
         };
         for loss in present.iter().filter(|loss| !is_said(loss)) {
             let parts = self.amounts(|losses| losses.has(loss));

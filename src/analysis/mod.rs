@@ -14,6 +14,8 @@ mod failures;
 mod finding;
 #[cfg(test)]
 mod habit_tests;
+#[cfg(test)]
+mod loss_tests;
 mod losses;
 mod metric;
 mod policy;

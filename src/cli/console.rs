@@ -116,6 +116,6 @@ impl Drop for Display {
 /// Says before any load is sent what will withhold a pass, so that the user can stop and mend it.
 pub fn foresee(schedule: &Schedule, criteria: &Criteria) {
     for caveat in outline::foreseen_doubts(schedule, criteria) {
-        say(&format!("note: there can be no pass: {}", wording::in_full(&caveat)));
+        say(&format!("note: there can be no pass: {}", wording::in_full_with_kind(&caveat)));
     }
 }

@@ -16,7 +16,6 @@ use crate::analysis::capacity::{Over, Plan};
 use crate::dispatch::{Load, Pace};
 use crate::error::{Error, Result};
 use crate::fit::ServerModel;
-use crate::keyword::Keyword;
 use crate::net::signal::Flag;
 use crate::store;
 use crate::units::parse_positive_duration;

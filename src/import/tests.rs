@@ -71,9 +71,8 @@ fn a_doubt_names_the_flag_that_settles_it() {
 
 #[test]
 fn a_column_map_names_unknown_columns() {
-    let columns = ["time=when_ms", "input=a", "output_tokens=b", "class=team"]
-        .map(|pair| parse_mapping(pair).unwrap())
-        .into();
+    let columns =
+        ["time=when_ms", "input=a", "output=b", "class=team"].map(|pair| parse_mapping(pair).unwrap()).into();
     let rows =
         read_with("when_ms,a,b,team\n-1.5,2,3,search\n", &Hints { columns, ..Hints::default() }).unwrap();
     assert_eq!((essentials(&rows), &*rows[0].class), (vec![(-1500, 2, 3)], "search"));

@@ -207,7 +207,7 @@ pub fn offers(choice: &Choice) -> Grid {
             ">req/s",
             ">GPUs",
             ">per M tok",
-            ">per 1,000 at full load",
+            ">at full load",
             "limited by",
         ]),
         rows,

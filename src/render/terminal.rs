@@ -216,7 +216,7 @@ impl Screen {
         for caveat in caveats.iter().take(in_full) {
             let (label, tone) =
                 if caveat.effect == Effect::Note { ("- ", Tone::Plain) } else { ("! ", Tone::Doubt) };
-            self.labelled(label, tone, &super::wording::in_full(caveat));
+            self.labelled(label, tone, &super::wording::in_full_with_kind(caveat));
         }
         let mut others: Vec<String> = caveats
             .iter()

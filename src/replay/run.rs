@@ -26,6 +26,8 @@ use crate::{seed, units};
 
 /// Long enough to build the first requests and open their connections, and too short for those to go idle.
 const PREPARATION_US: i64 = 2_500_000;
+/// How long the last reading of the metrics may take after an interruption.
+const LAST_READING: Duration = Duration::from_secs(1);
 /// After a run that ended in failures, the server has at least and at most this long to serve a small request.
 const SIGN_OF_LIFE: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(90)];
 
@@ -168,7 +170,18 @@ impl Replay {
             has_ended.set();
             sent.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
         };
-        let (Sent { rows, started, record: mut end }, ()) = tokio::join!(sending, scraper.follow(&has_ended));
+        // The page of a server that hangs must not hold up an interruption, or the end of a budget.
+        let following = async {
+            let too_late = async {
+                interrupt.wait().await;
+                tokio::time::sleep(LAST_READING).await;
+            };
+            tokio::select! {
+                () = scraper.follow(&has_ended) => {}
+                () = too_late => {}
+            }
+        };
+        let (Sent { rows, started, record: mut end }, ()) = tokio::join!(sending, following);
         let serving_afterwards = tokio::select! {
             biased;
             is_serving = self.is_serving_after(&rows) => is_serving,

@@ -255,6 +255,7 @@ mod tests {
         let later = &mut rows[85].shape;
         (later.parts, later.part_bytes, later.prefix_hashes) = Default::default();
         rows.remove(45);
+        rows[45].missing.dropped_requests += 1;
         assert_eq!(read(&lines), rows);
     }
 

@@ -54,7 +54,7 @@ losses! {
     NoBody = "no_body", Scope, "the trace does not show their options, so none is sent";
     NoStatus = "no_status", None, "the source has no statuses";
     NoArrival = "no_arrival", None, "the source has no arrival times";
-    StatedPrefix = "stated_prefix", None, "their shared prefixes are assumed, and were not seen";
+    StatedPrefix = "stated_prefix", Scope, "their shared prefixes are assumed, and were not seen";
 
     // Of filling a trace in.
     SpreadTime = "spread_time", None, "they share their time with others, and were spread over the tick of the clock";
@@ -62,13 +62,13 @@ losses! {
     FilledLengths = "filled_lengths", None, "they have no token counts, and took those of requests like them";
     Refused = "refused", Scope, "they were refused in the trace, and count as demand with the lengths of requests like them";
     RefusedUnsent = "refused_unsent", Load, "they were refused in the trace, and too few were served to give them lengths";
-    AssumedPrefix = "assumed_prefix", None, "they have no prompts, and share as many tokens as the trace counts as cached";
+    AssumedPrefix = "assumed_prefix", Scope, "they have no prompts, and share as many tokens as the trace counts as cached";
     AssumedTools = "assumed_tools", None, "the size of their tools is unknown, so tools of a usual size are sent";
     ScaledUp = "scaled_up", None, "they are a sample, whose sessions were multiplied to stand for all of the traffic";
     Streamed = "streamed", Scope, "they were not streamed in the trace, and are now, as an SLO is on the times of tokens";
 
     // Of a budget, a context and a model.
-    Excerpt = "excerpt", None, "they are the peak and a typical part of a longer trace";
+    Excerpt = "excerpt", Scope, "they are the peak and a typical part of a longer trace";
     CutTail = "cut_tail", None, "their replies were cut, beyond the p95 of their class's lengths";
     CutReply = "cut_reply", Work, "their replies were cut, as the budget has no room for the long replies of their class";
     OverContext = "over_context", Work, "they do not fit the server's context or its KV cache";

@@ -1,5 +1,6 @@
 //! What `check` and `sweep` need of a server, and how a real one gives it.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,6 +26,8 @@ pub trait Runner {
     fn fit(&self, workload: &mut Workload, overflow: Overflow) -> Result<()>;
     /// Gives the time that a token took, if that shows.
     async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<Option<Duration>>;
+    /// The run of its last warm-up, which may have been interrupted.
+    fn take_warm_up(&mut self) -> Option<Measured>;
     /// For a server that is being started or stopped. It may be asked before `probe`.
     async fn readiness(&self) -> Result<Readiness>;
     /// For a server that is being stopped. It answers after an interruption too.
@@ -53,11 +56,12 @@ pub struct RealServer<'a> {
     interrupt: &'a Flag,
     probed: Option<Probed>,
     replay: Option<Replay>,
+    warm_up: Cell<Option<Table>>,
 }
 
 impl<'a> RealServer<'a> {
     pub fn new(target: TargetOptions, watcher: &'a dyn Watcher, interrupt: &'a Flag) -> Self {
-        Self { target, watcher, interrupt, probed: None, replay: None }
+        Self { target, watcher, interrupt, probed: None, replay: None, warm_up: Cell::new(None) }
     }
 
     fn probed(&self) -> &Probed {
@@ -107,7 +111,9 @@ impl<'a> RealServer<'a> {
         let first_few = Workload { schedule: workload.schedule.first_few(REQUESTS), ..workload.clone() };
         let run =
             self.run_watched(&server.clone().plan(first_few), &RunOptions::default(), name, None).await?;
-        if self.interrupt.is_set() { Err(Error::Interrupted) } else { Ok(Measured::of(&run)) }
+        let measured = Measured::of(&run);
+        self.warm_up.set(Some(run));
+        if self.interrupt.is_set() { Err(Error::Interrupted) } else { Ok(measured) }
     }
 }
 
@@ -168,6 +174,10 @@ impl Runner for RealServer<'_> {
             )));
         }
         Ok(token_time(&run))
+    }
+
+    fn take_warm_up(&mut self) -> Option<Measured> {
+        self.warm_up.take().as_ref().map(Measured::of)
     }
 
     async fn readiness(&self) -> Result<Readiness> {

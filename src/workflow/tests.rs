@@ -87,6 +87,10 @@ impl Runner for Modelled<'_> {
         Ok(None)
     }
 
+    fn take_warm_up(&mut self) -> Option<crate::analysis::Measured> {
+        None
+    }
+
     fn forget(&mut self) {}
 
     async fn await_idle(&self, _: bool) -> Result<()> {
@@ -248,6 +252,27 @@ async fn a_budget_of_four_minutes_judges_an_hour() {
         (Verdict::Fail, Metric::Capacity, Status::Regressed)
     );
     assert!(report.explanations[0].summary.to_string().contains("running requests 64 → 45"));
+}
+
+#[tokio::test]
+async fn what_a_budget_sends_does_not_depend_on_the_speed_of_its_baseline() {
+    let planned = async |step_ms| {
+        let (place, runs_left) = (tempfile::tempdir().unwrap(), Cell::new(2));
+        let total = Duration::from_secs(60);
+        let mut workload = an_hour(0);
+        let excerpt = Excerpt::of(&workload.schedule, total, u32::MAX, &Criteria::default());
+        workload.schedule = excerpt.whole_replies.clone();
+        let settings = Settings { costs: Costs::plain(step_ms, 0.0, 0.0), ..Settings::default() };
+        let sides = [(); 2].map(|()| Modelled { settings: settings.clone(), ..server(1, &runs_left) });
+        let (criteria, out) = (Criteria::default(), folder(place.path()));
+        let budget = Budget::new(total, false, &|| Duration::ZERO);
+        let check = WithinBudget { check: check_of(workload, sides, &criteria, &out), budget, excerpt };
+        assert!(matches!(check.run().await, Err(Error::Interrupted)));
+        let options = crate::import::ReadOptions::plain(crate::table::Detail::ALL);
+        let run = crate::import::open(&place.path().join("baseline-1.parquet"), &options).unwrap();
+        run.rows.iter().map(|row| (row.id, row.run.planned_output_tokens)).collect::<BTreeMap<_, _>>()
+    };
+    assert_eq!(planned(5.0).await, planned(20.0).await);
 }
 
 #[tokio::test]

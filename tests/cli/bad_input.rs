@@ -34,7 +34,7 @@ fn bad_input_exits_2_with_its_remedy_and_touches_nothing() {
         (format!("{replay} --concurrency 8 --max-in-flight 2"), "--max-in-flight"),
         (
             format!(
-                "check in.csv --baseline {url} --candidate {url} --out . --force --concurrency 8 --duration 2s"
+                "check in.csv --baseline {url} --candidate {url}/b --out . --force --concurrency 8 --duration 2s"
             ),
             "--limit",
         ),

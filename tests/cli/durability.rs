@@ -91,3 +91,25 @@ fn a_write_that_fails_half_way_leaves_whole_rows_and_counts_the_rest() {
     assert!(dropped > 0 && log.contains("traffic is not affected"));
     assert_eq!(place.rows("trace").len() + dropped, 600);
 }
+
+#[test]
+fn an_object_that_was_stored_and_answered_with_an_error_is_known_as_our_own() {
+    let place = Place::new();
+    place.small_trace(2, "");
+    let stored = std::sync::Arc::new(std::sync::Mutex::new(None::<usize>));
+    let (url, _requests) = Upstream::serving(move |request, peer| {
+        let mut stored = stored.lock().unwrap();
+        let is_ours = request.first_line.contains("t.parquet ");
+        let (status, length) = match (request.first_line.split(' ').next().unwrap(), *stored) {
+            ("PUT", None) if is_ours => (500, stored.replace(request.body.len()).unwrap_or(0)),
+            ("PUT", Some(_)) if is_ours => (412, 0),
+            ("HEAD", Some(length)) if is_ours => (200, length),
+            ("HEAD", _) => (404, 0),
+            _ => (200, 0),
+        };
+        peer.send(format!("HTTP/1.1 {status} X\r\netag: \"1\"\r\nlast-modified: Thu, 31 Dec 2026 09:00:00 GMT\r\ncontent-length: {length}\r\n\r\n"));
+    });
+    let variables =
+        format!("export AWS_ENDPOINT_URL={url} AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b AWS_REGION=r;");
+    place.run_with(&variables, "convert trace.parquet --out s3://bucket/t.parquet").assert(0, &[]);
+}

@@ -194,8 +194,8 @@ fn a_killed_check_of_format_1_is_read_and_its_settings_are_understood() {
     }
     place.run("report c/baseline-1.parquet").assert(0, &["incomplete"]);
     place.small_trace(4, "");
-    let line = format!("check trace.parquet --baseline {url} --candidate {url} --out c --resume");
-    place.run(&line).assert(2, &["they were made with --baseline <digest"]);
+    let line = format!("check trace.parquet --baseline {url} --candidate {url}/b --out c --resume");
+    place.run(&line).assert(2, &["another release of tailgate"]);
 }
 
 #[test]

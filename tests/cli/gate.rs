@@ -4,6 +4,7 @@ use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
 
+use crate::fake::Fake;
 use crate::support::{Place, repository, wait_until};
 
 #[test]
@@ -100,4 +101,42 @@ fn a_start_that_fails_or_finds_its_port_taken_is_named() {
     check(&sim.url).assert(3, &["a server already answers"]);
     let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     check(&format!("http://{closed}")).assert(3, &["--baseline-start failed", "7", "baseline.log"]);
+}
+
+#[test]
+fn a_server_that_left_its_process_group_is_stopped_too() {
+    let place = Place::new();
+    let (check, address) = on_one_port(&place, 20_000, "");
+    let mut check = place.spawn("", &check.replace("echo old >>events; ", "setsid "));
+    check.wait_for("baseline: ready");
+    check.signal("KILL");
+    check.finish();
+    wait_until("the server has gone", || TcpStream::connect(&address).is_err());
+}
+
+#[test]
+fn a_kept_result_is_not_handed_back_for_another_model() {
+    let place = Place::new();
+    let (check, _) = on_one_port(&place, 8, "--step 1ms --model $(cat model)");
+    let resume = |model: &str| {
+        place.write("model", model);
+        place.run(&format!("{check} --repeats 1 --resume"))
+    };
+    resume("one");
+    resume("another").assert(2, &["candidate-1.parquet ran on", "another"]);
+}
+
+#[test]
+fn a_candidate_that_hangs_fails_within_its_budget() {
+    let place = Place::new();
+    place.small_trace(100, "");
+    let hanging = Fake::start(|call| {
+        if call.number == 0 {
+            call.as_usual();
+        }
+    });
+    let sides = format!("--baseline {} --candidate {}", Fake::plain().url, hanging.url);
+    place
+        .run_punctually("", &format!("check trace.parquet {sides} --budget 20s --out c --force"))
+        .assert(1, &["candidate: the server hung"]);
 }

@@ -123,7 +123,7 @@ fn bedrocks_bodies_in_two_apis_link_and_its_seconds_are_spread() {
 #[test]
 fn openrouters_export() {
     let expected = json!({"outcome": ["ok", "ok", "cancelled"], "ttft_us": [250_000, null, 250_000], "reasoning_tokens": [0, 9, 0]});
-    reads("openrouter.csv", expected, &["--shared-prefix cached"]);
+    reads("openrouter.csv", expected, &["as cached"]);
 }
 
 #[test]
@@ -179,7 +179,9 @@ fn a_log_is_the_same_from_a_pipe_packed_wrapped_or_still_being_written() {
     for name in ["- <packed", "wrapped", "stamped", "growing"] {
         assert_eq!(column(&place.rows(name), "input_tokens"), json!([30, 50, 40]), "{name}");
     }
-    assert_eq!(place.rows("packed"), place.rows(&log("bedrock.jsonl")));
+    place.write("key", "0123456789abcdef".repeat(4));
+    let with_key = |name: &str| place.rows(&format!("{name} --hash-key-file key"));
+    assert_eq!(with_key("packed"), with_key(&log("bedrock.jsonl")));
 }
 
 #[test]

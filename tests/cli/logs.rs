@@ -130,14 +130,14 @@ fn no_key_or_command_gets_out_through_a_name() {
     let rows = place.rows("log.csv");
     assert_eq!(
         (column(&rows, "class"), column(&rows, "model")),
-        (json!(["class-1", "API log"]), json!(["small", null]))
+        (json!(["class-1", "API log"]), json!(["small", "model-1"]))
     );
     place.write(
         "ours.csv",
         "arrival,input_tokens,output_tokens,class,model\n2026-01-01T00:00:00Z,9,9,::error::x,hf_madeUpKey\n",
     );
     assert!(place.ok("report ours.csv").lines().all(|line| !line.trim_start().starts_with("::")));
-    assert_eq!(place.rows("ours.csv")[0]["model"], Value::Null);
+    assert_eq!(place.rows("ours.csv")[0]["model"], "model-1");
 }
 
 #[test]
@@ -197,7 +197,7 @@ fn the_usual_names_of_models_stay_and_an_address_does_not() {
         ["/models/Llama-3-8B", "claude-3-5-sonnet@20240620", "@cf/meta/llama", "command-r+", "a@example.com"];
     let place = Place::new();
     place.write_rows("log.jsonl", models.map(|model| at(0, json!({"isl": 9, "osl": 9, "model": model}))));
-    let kept = json!([models[0], models[1], models[2], models[3], null]);
+    let kept = json!([models[0], models[1], models[2], models[3], "model-1"]);
     assert_eq!(column(&place.rows("log.jsonl"), "model"), kept);
 }
 

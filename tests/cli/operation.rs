@@ -44,7 +44,8 @@ fn flags_come_from_the_environment_logs_are_json_and_ctrl_c_flushes() {
     let (code, log) = recorder.finish();
     assert!(
         code == Some(0)
-            && log.lines().all(|line| serde_json::from_str::<Value>(line).unwrap()["level"] == "INFO"),
+            && log.lines().all(|line| serde_json::from_str::<Value>(line).unwrap()["level"].is_string())
+            && log.contains(r#""level":"WARN","message":"a reply came without usage"#),
         "{log}"
     );
     assert_ne!(place.rows("trace")[0]["model"], "m");

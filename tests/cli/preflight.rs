@@ -77,7 +77,11 @@ fn a_warm_up_that_fails_throughout_stops_a_check() {
     let place = with_trace("");
     let server =
         Fake::start(|call| if call.number > 0 { call.answer(413, json!({})) } else { call.as_usual() });
-    let ran = place.run(&format!("check trace.parquet --baseline {0} --candidate {0} --out out", server.url));
+    let ran = place.run(&format!(
+        "check trace.parquet --baseline {} --candidate {} --out out",
+        server.url,
+        Fake::plain().url
+    ));
     ran.assert(3, &["baseline warm-up: every request failed (8 http_error 413)"]);
     assert_eq!(server.load().len(), 8);
 }

@@ -103,13 +103,13 @@ fn a_run_and_its_messages_hold_no_key_header_or_body_value() {
         "replay one.csv --target {} --out run.parquet --json - --header 'x-a: {MARKER}' --extra-body '{{\"user\":\"{MARKER}\"}}'",
         sim.url
     );
-    let refused = place.run_with(&format!("export OPENAI_API_KEY=wrong{MARKER};"), &line);
-    let served = place.run_with(&format!("export OPENAI_API_KEY={MARKER};"), &line);
+    let refused = place.run_with(&format!("export TAILGATE_API_KEY=wrong{MARKER};"), &line);
+    let served = place.run_with(&format!("export TAILGATE_API_KEY={MARKER};"), &line);
     let bad_url =
         place.run(&format!("replay one.csv --target http://me:{MARKER}@localhost --out other.parquet"));
     assert!(
         refused.code == 3
-            && refused.err.contains("OPENAI_API_KEY")
+            && refused.err.contains("TAILGATE_API_KEY")
             && served.out.contains("\"ok\": 1")
             && bad_url.code == 2
     );

@@ -32,10 +32,9 @@ fn word_counter(owned_by: &'static str, rejected: &'static [&'static str]) -> (S
         });
         let usage = json!({"choices": [], "usage": {"prompt_tokens": words.map(|words| words + 7), "completion_tokens": body["max_tokens"].as_u64().or(body["max_completion_tokens"].as_u64())}});
         match &*request.first_line {
-            "GET /v1/models HTTP/1.1" => drop(peer.send(reply(
-                200,
-                &json!({"data": [{"id": "first", "owned_by": owned_by}, {"id": "second"}]}).to_string(),
-            ))),
+            "GET /v1/models HTTP/1.1" => drop(
+                peer.send(reply(200, &json!({"data": [{"id": "first", "owned_by": owned_by}]}).to_string())),
+            ),
             _ if words.is_none() => drop(peer.send(reply(404, "{}"))),
             _ if rejected.iter().any(|field| !body[field].is_null()) => drop(peer.send(reply(400, "{}"))),
             _ => peer.send_stream(&[TOKEN, &format!("data: {usage}\n\n"), DONE]),

@@ -74,7 +74,7 @@ fn a_broken_page_is_a_note_gpus_are_read_and_no_key_goes_to_another_address() {
     let flags =
         format!("--metrics-url {gone} --dcgm-url {exporter} --metrics-every 20ms --header 'x-secret: 1'");
     let ran = place.run_with(
-        "export OPENAI_API_KEY=key;",
+        "export TAILGATE_API_KEY=key;",
         &format!("replay --target {} --output-tokens 3 --json - {flags}", sim.url),
     );
     let report: Value = serde_json::from_str(&ran.out).unwrap();

@@ -1,5 +1,6 @@
 //! Servers that drop requests, hang, run on or die.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -120,31 +121,30 @@ fn a_diff_sees_bursts_as_a_replay_does_and_gives_no_itl_from_part_of_the_gaps() 
 }
 
 #[test]
-fn force_removes_what_an_earlier_check_or_sweep_left_and_nothing_else() {
-    let (place, server) = (Place::new(), Fake::plain());
+fn force_removes_what_an_earlier_check_left_and_nothing_else_and_only_after_the_preflight() {
+    let (place, baseline, candidate) = (Place::new(), Fake::plain(), Fake::plain());
     place.small_trace(4, "");
-    let check =
-        format!("check trace.parquet --concurrency 1 --baseline {0} --candidate {0} --out out", server.url);
-    place.run(&format!("{check} --repeats 2"));
+    let check = |url: &str, flags: &str| {
+        place.run(&format!(
+            "check trace.parquet --concurrency 1 --baseline {} --candidate {url} --out out {flags}",
+            baseline.url
+        ))
+    };
+    let files = || BTreeSet::from_iter(place.list("out"));
+    check(&candidate.url, "--repeats 2");
     place.write("out/notes.md", "mine");
-    place.run(&format!(
-        "sweep trace.parquet --target {} --over concurrency --levels 1 --slo 'e2e:p50<9s' --out out --force",
-        server.url
-    ));
-    let mut files = place.list("out");
-    files.sort();
-    assert_eq!(
-        files,
-        [
-            ".settings.json",
-            "notes.md",
-            "run-01-concurrency-1.parquet",
-            "sweep.csv",
-            "sweep.html",
-            "sweep.json",
-            "sweep.md"
-        ]
-    );
+    let before = files();
+
+    check(&crate::mock::refusing().0, "--force").assert(3, &["cannot reach"]);
+    for command in ["sweep", "plan"] {
+        let line =
+            format!("{command} trace.parquet --target {} --slo 'e2e:p50<9s' --out out --force", baseline.url);
+        place.run(&line).assert(2, &["it holds the results of `tailgate check`"]);
+    }
+    assert_eq!(files(), before);
+
+    check(&candidate.url, "--repeats 1 --force");
+    assert_eq!(Vec::from_iter(before.difference(&files())), ["baseline-2.parquet", "candidate-2.parquet"]);
 }
 
 #[test]

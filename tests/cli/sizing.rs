@@ -87,9 +87,12 @@ fn a_step_that_stopped_before_the_long_replies_has_not_borne_them() {
 }
 
 #[test]
-fn a_sample_in_a_format_that_forgets_its_share_is_said_so() {
-    let warning = ["csv cannot hold", "50.0% of the traffic", "--peak-rate"];
-    with_a_burst().run("convert in.jsonl --sample 50% --out half.csv").assert(0, &warning);
+fn a_sample_keeps_its_share_in_csv_and_a_format_that_forgets_it_is_said_so() {
+    let place = with_a_burst();
+    place.ok("convert in.jsonl --sample 50% --out half.csv");
+    assert_eq!(place.summary("half.csv")["manifest"]["sample"], 0.5);
+    let warning = ["mooncake cannot hold", "50.0% of the traffic"];
+    place.run("convert half.csv --format mooncake --out half.jsonl").assert(0, &warning);
 }
 
 #[test]

@@ -270,3 +270,20 @@ impl Drop for Process {
 pub fn column(rows: &[Value], name: &str) -> Value {
     rows.iter().map(|row| row[name].clone()).collect()
 }
+
+/// Lines of Envoy AI Gateway's access log, `rate` a second at even gaps. `edit` gets each line's number.
+pub fn envoy_log(requests: u64, rate: u64, edit: impl Fn(u64, &mut Value)) -> impl Iterator<Item = Value> {
+    (0..requests).map(move |number| {
+        let time = jiff::Timestamp::from_millisecond((1_767_603_600_007 + number * 1000 / rate) as i64).unwrap();
+        let mut line = serde_json::json!({
+            "start_time": format!("{time:.3}"), "duration": 1000, "response_code": 200, "response_flags": "-",
+            "x-envoy-origin-path": "/v1/chat/completions", "gen_ai.request.model": "m", "token_latency_ttft": 200,
+            INPUT: 700, OUTPUT: 50,
+        });
+        edit(number, &mut line);
+        line
+    })
+}
+
+pub const INPUT: &str = "gen_ai.usage.input_tokens";
+pub const OUTPUT: &str = "gen_ai.usage.output_tokens";

@@ -111,7 +111,7 @@ fn a_killed_check_is_resumed_without_its_finished_runs_and_only_with_the_same_tr
             "made with --concurrency 1, and this command has --concurrency 2",
         ),
         (format!("{line} --limit 5"), "the default of --limit"),
-        (line.replace(&candidate.url, &baseline.url), "--candidate"),
+        (line.replace(&candidate.url, &Fake::plain().url), "--candidate"),
         (line.replace("zebra", "horse"), "--header"),
         (line.replace("trace.parquet", "other.parquet"), "the trace differs"),
     ];
@@ -121,9 +121,9 @@ fn a_killed_check_is_resumed_without_its_finished_runs_and_only_with_the_same_tr
     assert_eq!(visible(&place, "c"), files);
 
     let _ = [baseline.load(), candidate.load()];
-    let report = place.run(&format!("{line} --resume --load 1 --json -")).json();
+    let report = place.run(&format!("{line} --resume --on-overflow stop --json -")).json();
     assert_eq!(column(report["runs"].as_array().unwrap(), "rows"), json!([10, 10, 10, 10]));
-    assert_eq!([baseline.load().len(), candidate.load().len()], [8 + 10, 0]);
+    assert_eq!([baseline.load().len(), candidate.load().len()], [8 + 10, 8]);
     assert!(!place.path("c/.baseline-2.journal").exists());
 }
 
@@ -138,7 +138,7 @@ fn a_server_that_was_changed_behind_the_same_url_is_refused() {
         _ => call.as_usual(),
     });
     let line = format!(
-        "check trace.parquet --baseline {0} --candidate {0} --repeats 1 --out c --resume",
+        "check trace.parquet --baseline {0} --candidate {0} --candidate-header 'x-side: new' --repeats 1 --out c --resume",
         server.url
     );
     place.run(&line);
@@ -152,7 +152,10 @@ fn a_second_command_is_kept_out_of_a_folder_in_use() {
     let place = Place::new();
     place.small_trace(4, "");
     let (server, hangs_at) = hanging(1);
-    let line = format!("check trace.parquet --baseline {0} --candidate {0} --out c", server.url);
+    let line = format!(
+        "check trace.parquet --baseline {0} --candidate {0} --candidate-header 'x-side: new' --out c",
+        server.url
+    );
     let first = place.spawn("", &line);
     wait_until("the warm-up has begun", || hangs_at.load(SeqCst) == 0);
     for flag in ["", "--force", "--resume"] {
@@ -191,8 +194,10 @@ fn a_folder_that_does_not_say_how_it_was_made_is_not_resumed() {
     place.small_trace(4, "");
     std::fs::create_dir(place.path("c")).unwrap();
     std::fs::copy(repository("fixtures/v1/run.parquet"), place.path("c/baseline-1.parquet")).unwrap();
-    let line =
-        format!("check trace.parquet --baseline {0} --candidate {0} --out c --resume", Fake::plain().url);
+    let line = format!(
+        "check trace.parquet --baseline {0} --candidate {0} --candidate-header 'x-side: new' --out c --resume",
+        Fake::plain().url
+    );
     place.run(&line).assert(2, &["cannot be resumed", ".settings.json"]);
     assert_eq!(place.list("c"), ["baseline-1.parquet"]);
 }

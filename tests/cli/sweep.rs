@@ -38,7 +38,7 @@ fn a_search_finds_the_slots_prices_them_and_the_cheaper_server_is_named() {
     assert_eq!(small["binding"], json!({"class": "synthetic", "metric": "e2e", "slo": "e2e:p75<520ms"}));
     // Four slots of 0.3 s serve at most 13.3 requests a second, or 48,000 an hour. 120 a second need nine such
     // replicas or more, and the spare.
-    assert!((0.0208..0.03).contains(&small["cost_per_1000"].as_f64().unwrap()), "{small}");
+    assert!((0.0208..0.03).contains(&small["cost_per_1000_at_full_load"].as_f64().unwrap()), "{small}");
     assert!((20.0..=28.0).contains(&small["sizing"]["gpus"].as_f64().unwrap()), "{small}");
 
     let salts = place.list("small").into_iter().filter(|name| name.ends_with(".parquet"));

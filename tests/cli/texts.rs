@@ -72,7 +72,7 @@ fn a_candidate_that_answers_worse_fails_the_check() {
     place.ok("synth --requests 5 --rate 50 --output-tokens 1 --out trace.parquet");
     let check = |candidate: &str, flags: &str| {
         let line = format!(
-            "check trace.parquet --baseline {good} --candidate {candidate} --repeats 1 --quality questions.csv"
+            "check trace.parquet --baseline {good} --candidate {candidate} --candidate-header 'x-side: new' --repeats 1 --quality questions.csv"
         );
         let ran = place.run_punctually("", &format!("{line} --out out --force --json - {flags}"));
         assert!(!ran.out.contains("zebra") && !ran.err.contains("zebra"));

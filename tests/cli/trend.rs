@@ -80,3 +80,17 @@ fn where_the_oldest_check_had_a_stored_baseline_its_candidate_is_pinned() {
         .assert(2, &["its own runs are pinned"]);
     place.run("trend first").assert(2, &["Name them with --baseline"]);
 }
+
+#[test]
+fn an_aborted_check_is_left_out_unless_it_is_the_latest() {
+    let place = four_weeks();
+    let abort = |folder: &str| {
+        (1..=3).for_each(|run| {
+            std::fs::remove_file(place.path(&format!("{folder}/candidate-{run}.parquet"))).unwrap()
+        })
+    };
+    abort("week-9");
+    place.run("trend week-*").assert(1, &["week-9 is left out", "rag got worse"]);
+    abort("week-11");
+    place.run("trend week-*").assert(3, &["week-11 is the latest check"]);
+}

@@ -80,7 +80,7 @@ def test_the_fleet_that_a_sweep_of_one_worker_names_carries_the_trace(tmp_path):
     slos = ("--model", "smollm2", "--slo", "ttft:p95<500ms", "--slo", "tpot:p95<50ms")
     with dynamo(*engine) as worker:
         # A whole search takes eleven runs, and ends near the middle one of these.
-        search = ("--levels", "0.125,0.162,0.21", "--headroom", 0, "--spares", 0)
+        search = ("--levels", "0.125,0.162,0.21", "--router", "prefix", "--headroom", 0, "--spares", 0)
         code, sweep = tailgate("sweep", trace, "--target", worker.url, *slos, *search, "--out", tmp_path / "sweep")
     print(sweep["headline"], sweep["sizing"])
     assert code == 0

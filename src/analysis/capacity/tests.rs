@@ -238,3 +238,25 @@ fn equal_costs_are_a_tie() {
     let choice = Choice::of(vec![offer("a"), offer("b")], &[]);
     assert_eq!((choice.cheapest, choice.tied), (None, vec!["a".to_string(), "b".into()]));
 }
+
+#[test]
+fn a_real_run_agrees_within_a_fixed_bound_however_wide_the_interval() {
+    let agreement = |measured_ms| {
+        let found = Confirmation {
+            run: String::new(),
+            replicas: 1,
+            class: "chat".into(),
+            metric: crate::analysis::Metric::Ttft,
+            quantile: 0.95,
+            measured_ms,
+            predicted_ms: Some(700.0),
+            interval_ms: Some([100.0, 5000.0]),
+            limit_ms: Some(1000.0),
+        };
+        found.agreement()
+    };
+    assert_eq!(
+        [300.0, 600.0, 990.0, 1010.0].map(agreement),
+        [Agreement::Faster, Agreement::Agrees, Agreement::Agrees, Agreement::Slower]
+    );
+}

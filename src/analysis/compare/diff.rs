@@ -92,7 +92,7 @@ pub fn compare_runs(
     caveats.extend(comparability::of_manifests(baselines, candidates));
     let setting_changes = settings::changes(&baselines[0], &candidates[0]);
     caveats.extend(setting_changes.iter().map(|change| Finding::SettingDiffers(*change).note()));
-    caveats.extend(overload::overload(&baselines[0]).map(Finding::note));
+    caveats.extend(overload::overload(&baselines[0]).map(Finding::narrowing));
     if pairings.is_empty() {
         cells = unpaired_cells(&summaries[0], &summaries[baselines.len()], criteria);
     }

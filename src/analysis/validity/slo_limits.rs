@@ -20,6 +20,8 @@ pub fn of(table: &Measured, slos: &[Slo]) -> Vec<Caveat> {
         caveats.extend(
             has_shortened_tools(table).then(|| Finding::ShortenedTools { slo: slo.to_string() }.no_pass()),
         );
+        let has_tasks = table.rows.tasks.classes.values().any(|class| class.has_long_tasks);
+        caveats.extend((!has_tasks).then(|| Finding::NoTasks.narrowing()));
         caveats.extend(trust::few_links(&table.rows).map(Finding::no_pass));
         caveats.extend(table.rows.tasks.have_unknown_ends().then(|| Finding::UnknownTaskEnds.no_pass()));
     }

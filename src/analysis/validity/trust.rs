@@ -10,8 +10,8 @@ use crate::analysis::finding::Finding;
 use crate::analysis::losses::{Claim, LossTally};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
-    FEW_HITS, KEPT_UP, LAG_MOVED_SHARE, LAG_NOISE_MS, LATE_MS, LATE_SHARE, LINKED_SHARE, MIN_FOLLOW_UPS,
-    MOST_FAILURES, SPARED_SHARE, TOKEN_TOLERANCE, TOLERATED_SHARE, WAITED_SHARE,
+    FEW_HITS, KEPT_UP, LAG_MOVED_SHARE, LAG_NOISE_MS, LATE_MS, LATE_SHARE, LINKED_SHARE, LOST_OF_A_CLASS,
+    MIN_FOLLOW_UPS, MOST_FAILURES, SPARED_SHARE, TOKEN_TOLERANCE, TOLERATED_SHARE, WAITED_SHARE,
 };
 use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::{Measured, Samples, by_class};
@@ -20,9 +20,11 @@ use crate::analysis::summary::audit::Audit;
 use crate::analysis::summary::server_metrics::ServerMetrics;
 use crate::analysis::summary::table::Summary;
 use crate::analysis::tasks::Tasks;
+use crate::keyword::Keyword;
 use crate::trace::Losses;
 use crate::trace::ReplicaSign;
 use crate::trace::{CountSource, Outcome, Reason, key_in_copy};
+use crate::trace::{Harm, Loss};
 use crate::units::share;
 
 pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
@@ -70,9 +72,14 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
         // A run that was stored without the column of losses has some of them only in its manifest.
         let in_rows =
             rows.categories().fold(Losses::default(), |all, (category, _)| all.and(category.losses));
+        let is_whole = record.planned == rows.len() as u64;
         for (what, &requests) in &record.not_reproduced {
-            if in_rows.iter().all(|loss| loss.description() != what) {
-                caveats.push(Finding::NotReproduced { what: what.clone(), requests }.note());
+            if is_whole && in_rows.iter().all(|loss| loss.description() != what) {
+                let is_work =
+                    Loss::ALL.iter().any(|loss| loss.description() == what && loss.harm() == Harm::Work);
+                let matters = is_work && share(requests as usize, rows.len()) >= LOST_OF_A_CLASS;
+                let effect = if matters { Effect::NoPass } else { Effect::Note };
+                caveats.push(Finding::NotReproduced { what: what.clone(), requests }.with(effect));
             }
         }
         let problems = record.telemetry.iter().flat_map(|telemetry| &telemetry.problems);

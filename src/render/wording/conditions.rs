@@ -31,6 +31,8 @@ fn condition(finding: &Finding) -> String {
         Finding::OfSide { finding, .. } | Finding::AtLevel { finding, .. } => return condition(finding),
         Finding::Lost(lost) => match lost.loss {
             Loss::NoPrompt => "without shared prefixes",
+            Loss::AssumedPrefix | Loss::StatedPrefix => "with assumed prefixes",
+            Loss::Excerpt => "on parts of the trace",
             Loss::NoBody => "without request options",
             Loss::Streamed => "with replies streamed",
             Loss::EstimatedCounts | Loss::CheckedEstimates | Loss::TokenizerCounts => {
@@ -43,6 +45,8 @@ fn condition(finding: &Finding) -> String {
             _ => "with only a part of the load",
         },
         Finding::BurstsReplaced { .. } => "without the traffic's bursts",
+        Finding::NoTasks => "with each request as a task",
+        Finding::Overloaded { .. } => "under more load than the baseline can carry",
         Finding::ShortStep { .. } => "in short steps",
         Finding::NoOutput { .. } => "with streams that showed no output",
         Finding::SloUndecided(result) => {

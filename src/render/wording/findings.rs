@@ -23,6 +23,8 @@ impl Display for Finding {
             Self::Input(note) | Self::Telemetry(note) => note.clone(),
             Self::Lost(lost) => lost.to_string(),
 Self::Hung(Hang { silence_s, served, open }) => format!("the server hung: with {} open it showed nothing for {}, after it had served {} in that run", requests(*open), span(*silence_s), count(*served)),
+Self::NoTasks => "no task has more than one request, so a task's time is only a request's; calls that are made in plain text are not seen".into(),
+Self::PeakOverCapacity { peak, capacity } => format!("the trace's busiest minute has {} requests/s, and the candidate serves {} at most, so its queue would grow for longer than a run shows", quantity(*peak), quantity(*capacity)),
 Self::UnknownTaskEnds => "the trace does not show where its tasks end, as no reply says that it called a tool and no session has a name; a task whose history was summed up looks like two short ones".into(),
 Self::MissedOnSample(result) => format!("{} misses {} ({}), but the table has only a part of the requests", result.class, result.slo, result.reason),
 Self::MissedOnReplica(result) => format!("on a real replica with its share of the peak, {} misses {}: {}", result.class, result.slo, result.reason),

@@ -49,11 +49,14 @@ pub fn in_full(caveat: &Caveat) -> String {
     match &caveat.finding {
         // Such a note has its own remedy, if it needs one.
         Finding::Input(note) => format!("{note}."),
-        finding if caveat.effect != Effect::Note => {
-            format!("{finding} ({}). {}.", caveat.kind(), remedy(caveat.kind()))
-        }
         finding => format!("{accepted}{finding}. {}.", remedy(caveat.kind())),
     }
+}
+
+/// The same, with the kind that `--accept` takes if the caveat withholds anything.
+pub fn in_full_with_kind(caveat: &Caveat) -> String {
+    let kind = if caveat.effect == Effect::Note { String::new() } else { format!("({}) ", caveat.kind()) };
+    kind + &in_full(caveat)
 }
 
 fn remedy_or_accept(kind: Kind) -> String {

@@ -11,7 +11,7 @@ pub fn remedy(kind: Kind) -> &'static str {
             "Use whole runs of one trace with the same flags, and in a closed loop --limit, not --duration"
         }
         Kind::DuplicateRows => "Give repeats as separate files after --baseline and --candidate",
-        Kind::Skipped => "See the `reason` column; --max-in-flight and --on-overflow decide what is skipped",
+        Kind::Skipped => "Raise the server's context, or --max-in-flight; a run's `reason` column says which",
         Kind::NotARun => "Replay one trace on both servers with `tailgate replay` or `tailgate check`",
         Kind::Unpaired | Kind::ScheduleDiffers => {
             "Replay the same trace with the same --speed and --load on both"
@@ -41,7 +41,7 @@ pub fn remedy(kind: Kind) -> &'static str {
         }
         Kind::CoarseTimes => "Use a log with times to the second or finer",
         Kind::CutReplies => "Give a larger --budget, or none, for whole replies",
-        Kind::FilledIn => "Record the traffic with `tailgate record` to have the real values",
+        Kind::FilledIn => "Check that this is like your traffic",
         Kind::NotInTrace => "Record the traffic with `tailgate record` to test with them",
         Kind::Unlike => "Sweep or plan each with the same trace, flags and SLOs",
         Kind::NoPrice => "Run it again with --hourly-cost, the price of one replica",

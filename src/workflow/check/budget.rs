@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::excerpt::{Excerpt, FEWEST_TOKENS};
 use super::{Check, sides_in_pair};
+use crate::analysis::Criteria;
 use crate::analysis::{
     self, Caveat, Cell, Coverage, Effect, Evidence, Finding, Hang, Kind, Measured, Report, Side, Status,
 };
@@ -108,16 +109,9 @@ struct Progress {
 }
 
 impl Progress {
-    fn capacity_cell(&self, criteria: &analysis::Criteria) -> Cell {
+    fn capacity_cell(&self, criteria: &Criteria) -> Cell {
         let pairs = self.capacity[0].len().min(self.capacity[1].len());
         analysis::capacity_cell(self.capacity.each_ref().map(|runs| &runs[..pairs]), &criteria.tolerances)
-    }
-
-    /// Notes it if a side's run ended in a silence that the other side's `runs` of that kind did not have.
-    fn look_for_hang(&mut self, side: Side, run: &Measured, kind: Pair) {
-        let runs = if kind == Pair::Capacity { &self.capacity } else { &self.latency };
-        let hang = analysis::hang(run, &runs[1 - side as usize]);
-        self.hang = self.hang.or(hang.map(|hang| (side, hang)));
     }
 
     /// The pairs that could still change the answer, the most needed first.
@@ -173,10 +167,12 @@ impl<R: Runner> WithinBudget<'_, R> {
             return Err(Error::runtime(format!(
                 "the budget of {} ended before {}. Give a larger --budget, or less load with --replicas",
                 span(self.budget.total.as_secs_f64()),
-                if progress.latency[0].is_empty() {
-                    "the baseline had finished a run"
+                if let Some(side) = self.check.servers.unprepared() {
+                    format!("the {side} had answered its pre-flight and its warm-up")
+                } else if progress.latency[0].is_empty() {
+                    "the baseline had finished a run".into()
                 } else {
-                    "the candidate had finished the run that the baseline did"
+                    "the candidate had finished the run that the baseline did".into()
                 }
             )));
         };
@@ -212,17 +208,33 @@ impl<R: Runner> WithinBudget<'_, R> {
 
     /// The run that the end of the budget has cut may have been slow, or its server may have hung.
     fn look_at_cut_run(&mut self, progress: &mut Progress) -> Result<()> {
-        let Some((side, run)) = self.check.cut_run.take() else { return Ok(()) };
+        let mut warm_ups: Vec<_> = self
+            .check
+            .servers
+            .all
+            .iter_mut()
+            .map(|server| (server.side, server.runner.take_warm_up()))
+            .collect();
+        let cut_warm_up = warm_ups
+            .iter_mut()
+            .find_map(|(side, run)| Some((*side, run.take_if(|run| run.manifest.was_cut_short())?)));
+        let Some((side, run)) = self.check.cut_run.take().or(cut_warm_up) else { return Ok(()) };
+
+        let other = 1 - side as usize;
         let is_at_saturation = run.rows.any(|row| row.concurrency > Some(CACHE_WARMING_SLOTS));
-        progress.look_for_hang(side, &run, if is_at_saturation { Pair::Capacity } else { Pair::Latency });
-        let baselines = &progress.latency[0];
-        if progress.evidence.is_none()
-            && progress.hang.is_some()
-            && side == Side::Candidate
-            && !baselines.is_empty()
-        {
-            progress.evidence = Some(analysis::compare_runs(baselines, &[run], self.check.criteria, 1.0)?);
+        let of_its_kind = if is_at_saturation { &progress.capacity[other] } else { &progress.latency[other] };
+        let others = if of_its_kind.is_empty() && !is_at_saturation {
+            warm_ups[other].1.as_slice()
+        } else {
+            of_its_kind
+        };
+        // Without the other side's runs, nobody knows what silence is usual for these requests.
+        let Some(hang) = analysis::hang(&run, others).filter(|_| !others.is_empty()) else { return Ok(()) };
+        if progress.evidence.is_none() && side == Side::Candidate {
+            let criteria = Criteria { accepted: self.check.criteria.accepted.clone(), ..Criteria::default() };
+            progress.evidence = Some(analysis::compare_runs(others, &[run], &criteria, 1.0)?);
         }
+        progress.hang = Some((side, hang));
         Ok(())
     }
 
@@ -285,10 +297,10 @@ impl<R: Runner> WithinBudget<'_, R> {
     /// After a pair at saturation. A server whose run ended in a silence has not been waited for yet.
     async fn has_hung(&self, progress: &mut Progress) -> Result<bool> {
         for server in &self.check.servers.all {
-            let run = progress.capacity[server.side as usize].pop().expect("the pair is complete");
-            progress.look_for_hang(server.side, &run, Pair::Capacity);
-            let is_silent = analysis::hang(&run, &[]).is_some();
-            progress.capacity[server.side as usize].push(run);
+            let run = progress.capacity[server.side as usize].last().expect("the pair is complete");
+            let hang = analysis::hang(run, &progress.capacity[1 - server.side as usize]);
+            progress.hang = progress.hang.or(hang.map(|hang| (server.side, hang)));
+            let is_silent = analysis::hang(run, &[]).is_some();
             if is_silent && progress.hang.is_none() && !self.check.servers.take_turns() {
                 server.runner.await_idle(true).await?;
             }

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 
+use crate::analysis::most_within;
 use crate::analysis::{Coverage, Stretch, StretchKind};
 use crate::dispatch::{Entry, Schedule};
 use crate::spill::SpillVec;
@@ -59,6 +60,9 @@ pub fn select(schedule: &Schedule, length_us: i64, most_open: u32) -> Selection 
     let mut coverage = Coverage {
         trace_requests: schedule.planned().count(),
         trace_s: trace_us as f64 / 1e6,
+        trace_peak_rate: most_within(schedule.planned().map(|(entry, _)| entry.scheduled_us), 60_000_000)
+            as f64
+            / 60.0,
         stretches: stretches(&pieces, &picks, trace_us),
         ..Coverage::default()
     };

@@ -135,18 +135,29 @@ impl<R: Runner> Servers<'_, R> {
             self.all[index].runner.fit(workload, self.overflow)?;
             self.all[index].is_fitted = true;
         }
-        Ok(())
+        if self.take_turns() {
+            return Ok(());
+        }
+        // Each look takes seconds, so both servers get theirs at once.
+        let look = async |index: usize| match self.all.get(index) {
+            Some(server) => refuse_other_users(&server.runner, self.criteria).await,
+            None => Ok(()),
+        };
+        tokio::try_join!(look(0), look(1)).map(drop)
     }
 
     async fn probe(&mut self, index: usize, workload: &Workload) -> Result<()> {
-        if self.take_turns() {
+        let take_turns = self.take_turns();
+        if take_turns {
             self.all[1 - index].stop(self.watcher).await?;
         }
         let server = &mut self.all[index];
         server.start(self.watcher).await?;
         if !server.is_probed {
             server.runner.probe(workload).await?;
-            refuse_other_users(&server.runner, self.criteria).await?;
+            if take_turns && server.seen.is_none() {
+                refuse_other_users(&server.runner, self.criteria).await?;
+            }
             server.is_probed = true;
         }
         Ok(())
@@ -185,6 +196,14 @@ impl<R: Runner> Servers<'_, R> {
                 self.watcher.say(&format!("warning: {error}"));
             }
         }
+    }
+
+    /// The first side that has been asked and has not finished its warm-up.
+    pub fn unprepared(&self) -> Option<Side> {
+        let is_waited_for = |server: &&Server<R>| {
+            server.seen.is_none() && (server.is_warm || !self.take_turns() && !server.is_probed)
+        };
+        self.all.iter().find(is_waited_for).map(|server| server.side)
     }
 
     /// `None` unless both sides were asked.
