@@ -11,8 +11,8 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-pub use model::ServerModel;
 use model::{HeldOutError, Limits, MODEL_VERSION, Seen};
+pub use model::{ServerModel, has_more_hits};
 use observed::{Modelled, Observed, Request};
 pub use reach::{Exposure, Gap, SPEED_ERROR};
 use search::{Known, Search, cached_share_error};
@@ -23,6 +23,8 @@ use crate::sim::Settings;
 use crate::trace::{Part, Row};
 use crate::trace::{ReplayRecord, Setting, Table};
 use crate::units::counted;
+use crate::units::share;
+use model::OwnError;
 
 /// One replay of all runs takes about this many steps, so that the search's thousands of them take seconds.
 const MOST_STEPS: f64 = 70_000.0;
@@ -78,7 +80,7 @@ pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
         )));
     }
     let without_some = Search::new(&runs, |place, run| !is_held_out(place, run)).run(known);
-    let held_out_error = held_out_error(&runs, &without_some.settings);
+    let held_out_error = error_among(&runs, &without_some.settings, is_held_out);
     let settings = Search::new(&runs, |_, _| true).refine(&without_some, 12).settings;
     let published = [
         ("max_running", known.max_running.is_some()),
@@ -95,6 +97,7 @@ pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
         context_tokens: records.iter().filter_map(|record| record.server.context_tokens).min(),
         several_replicas: records.iter().find_map(|record| record.sign_of_replicas()),
         held_out_error,
+        own_error: Some(own_error(&runs, &settings)),
         seen: Seen {
             extra_costs: tables.iter().any(|table| table.rows.iter().any(|row| has_extra_cost(&row))),
             ..seen(&runs, &settings)
@@ -151,26 +154,48 @@ fn at<T: Copy + PartialOrd>(mut values: Vec<T>, q: f64) -> Option<T> {
     values.get((q * values.len().checked_sub(1)? as f64).round() as usize).copied()
 }
 
-fn held_out_error(runs: &[Observed], settings: &Settings) -> HeldOutError {
+fn own_error(runs: &[Observed], settings: &Settings) -> OwnError {
+    let error = error_among(runs, settings, |_, _| true);
+    let is_over_the_model = |run: &Observed| {
+        let (mut measured, mut modelled, mut prompts) = (0u64, 0u64, 0u64);
+        let mut requests = 0;
+        for (request, own) in run.requests.iter().zip(run.replay(settings)) {
+            let Some(cached) = request.cached_tokens else { continue };
+            measured += u64::from(cached);
+            modelled += u64::from(own.cached_tokens);
+            prompts += u64::from(request.prompt_tokens);
+            requests += 1;
+        }
+        requests >= FEWEST_MEASURED && has_more_hits(share(measured, prompts), share(modelled, prompts))
+    };
+    // Another program's results do not say which prompts share a prefix, so no model could have their hits.
+    let has_prefixes = |run: &&Observed| run.requests.iter().any(|request| !request.blocks.is_empty());
+    OwnError {
+        times: error.ttft.max(error.tpot.unwrap_or(0.0)),
+        has_more_hits: runs.iter().filter(has_prefixes).any(is_over_the_model),
+    }
+}
+
+fn error_among(runs: &[Observed], settings: &Settings, counts: fn(usize, &Observed) -> bool) -> HeldOutError {
     let mut errors = [Vec::new(), Vec::new()];
     let mut cache_errors = Vec::new();
     let mut requests = 0;
     for run in runs {
         let modelled = run.replay(settings);
-        let held_out: Vec<(&Request, &Modelled)> = run
+        let counted: Vec<(&Request, &Modelled)> = run
             .requests
             .iter()
             .zip(&modelled)
             .enumerate()
-            .filter(|(place, _)| is_held_out(*place, run))
+            .filter(|(place, _)| counts(*place, run))
             .map(|(_, both)| both)
             .collect();
-        requests += held_out.len();
+        requests += counted.len();
         for (metric, errors) in errors.iter_mut().enumerate() {
             let both = |(request, modelled): &(&Request, &Modelled)| {
                 request.measured.latencies(request)[metric].zip(modelled.times.latencies(request)[metric])
             };
-            let (real, model): (Vec<f64>, Vec<f64>) = held_out.iter().filter_map(both).unzip();
+            let (real, model): (Vec<f64>, Vec<f64>) = counted.iter().filter_map(both).unzip();
             errors.extend(
                 [0.5, 0.95]
                     .iter()

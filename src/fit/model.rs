@@ -14,6 +14,8 @@ pub const MODEL_VERSION: u32 = 1;
 const MOST_FIT_ERROR: f64 = 0.4;
 /// A cached share that is further off than this points at the cache.
 const MOST_CACHE_ERROR: f64 = 0.15;
+/// So does one that is this much higher than the model's, in shares and as a factor.
+const MORE_HITS: [f64; 2] = [0.05, 1.5];
 const REMEDY: &str = "Make it again with `tailgate fit`";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,6 +33,9 @@ pub struct ServerModel {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub several_replicas: Option<ReplicaSign>,
     pub held_out_error: HeldOutError,
+    /// Null in a model that was stored without it.
+    #[serde(default)]
+    pub own_error: Option<OwnError>,
     pub seen: Seen,
 }
 
@@ -55,6 +60,15 @@ pub struct HeldOutError {
     pub tpot: Option<f64>,
     /// In shares of all prompt tokens.
     pub cached_share: Option<f64>,
+}
+
+/// How far the finished model is from all the requests that it was fitted to.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct OwnError {
+    /// In TTFT or in TPOT, whichever is more.
+    pub times: f64,
+    /// A run had clearly more cache hits than the model can give it.
+    pub has_more_hits: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -128,16 +142,19 @@ impl ServerModel {
             .or(others.iter().find(|(_, holds)| !holds).map(|(name, _)| (*name).into()))
     }
 
+    /// Few replies end within the stretches that are held out, so their TPOT counts only where nothing better is known.
     pub fn fit_error(&self) -> f64 {
-        self.held_out_error.ttft.max(self.held_out_error.tpot.unwrap_or(0.0))
+        let own = self.own_error.map(|error| error.times).or(self.held_out_error.tpot);
+        self.held_out_error.ttft.max(own.unwrap_or(0.0))
     }
 
     pub fn explains_its_runs(&self) -> bool {
-        self.fit_error() <= MOST_FIT_ERROR
+        self.fit_error() <= MOST_FIT_ERROR && !self.own_error.is_some_and(|error| error.has_more_hits)
     }
 
     pub fn misses_cache_hits(&self) -> bool {
         self.held_out_error.cached_share > Some(MOST_CACHE_ERROR)
+            || self.own_error.is_some_and(|error| error.has_more_hits)
     }
 
     pub fn settings(&self) -> Settings {
@@ -159,4 +176,10 @@ impl ServerModel {
             ..usual
         }
     }
+}
+
+/// Takes two cached shares of the same requests.
+pub fn has_more_hits(measured: f64, modelled: f64) -> bool {
+    let [least, factor] = MORE_HITS;
+    measured - modelled > MOST_CACHE_ERROR || measured - modelled > least && measured > factor * modelled
 }

@@ -111,9 +111,9 @@ pub fn facts(plan: &Plan) -> Vec<(&'static str, String)> {
             ("by hour", format!("{least} to {most} replicas before spares, {} on average", quantity(mean)))
         });
     let cost = super::capacity::costs(&plan.offer).map(|line| ("cost", line));
-    let fit = plan.fit_error.map(|error| {
-        ("fit", format!("the model was off by {} on requests that its fit had not seen", percent(error)))
-    });
+    let fit = plan
+        .fit_error
+        .map(|error| ("fit", format!("the model is off by {} on its own runs", percent(error))));
     [cost, by_hour, fit].into_iter().flatten().collect()
 }
 

@@ -111,7 +111,7 @@ pub struct Plan {
     pub offer: Offer,
     /// The multiple of the trace's sessions that was planned for, before headroom.
     pub load: f64,
-    /// How far the model's TTFT or TPOT, whichever is more, was off on requests that its fit had not seen.
+    /// How far the model's TTFT or TPOT, whichever is more, is off on its own runs.
     pub fit_error: Option<f64>,
     /// The part of the trace that the fleet is sized for, from its start.
     pub peak_s: [f64; 2],

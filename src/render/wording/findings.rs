@@ -28,10 +28,8 @@ Self::PeakOverCapacity { peak, capacity } => format!("the trace's busiest minute
 Self::UnknownTaskEnds => "the trace does not show where its tasks end, as no reply says that it called a tool and no session has a name; a task whose history was summed up looks like two short ones".into(),
 Self::MissedOnSample(result) => format!("{} misses {} ({}), but the table has only a part of the requests", result.class, result.slo, result.reason),
 Self::MissedOnReplica(result) => format!("on a real replica with its share of the peak, {} misses {}: {}", result.class, result.slo, result.reason),
-Self::PoorFit { error, by_cache } => {
-    let suspect = if *by_cache { "It misses their cache hits too, so the likely cause is a cache that spills to the host, or several replicas with a cache each" } else { "The likely cause is several replicas or data-parallel ranks behind the address, separate prefill workers, or other traffic" };
-    format!("the model is off by {} on its own runs, which is too much to rely on. {suspect}", percent(*error))
-}
+Self::PoorFit { error, by_cache: true } => format!("the model cannot explain the server's cache hits, and its times are off by {}. The likely cause is a cache that spills to the host, or several replicas with a cache each", percent(*error)),
+Self::PoorFit { error, by_cache: false } => format!("the model is off by {} on its own runs, which is too much to rely on. The likely cause is several replicas or data-parallel ranks behind the address, separate prefill workers, or other traffic", percent(*error)),
 Self::SeveralReplicas(sign) => {
     let sign = match sign {
         ReplicaSign::Published(replicas) => format!("it says that it has {replicas} workers or data-parallel ranks"),

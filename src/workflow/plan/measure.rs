@@ -6,7 +6,7 @@ use crate::analysis::capacity::Confirmation;
 use crate::analysis::{self, Criteria, Measured, Metric};
 use crate::dispatch::{Load, Overflow, Pace, Schedule};
 use crate::error::{Error, Result};
-use crate::fit::ServerModel;
+use crate::fit::{ServerModel, has_more_hits};
 use crate::replay::{RunOptions, Workload};
 use crate::sim::model::router::{Fleet, Router};
 use crate::trace::{ReplicaSign, Table};
@@ -98,17 +98,18 @@ impl<R: Runner> Replica<'_, R> {
     }
 }
 
-/// Each class's tail in a real run, beside the model's for the same schedule.
+/// Each class's tail in a real run, beside the model's for the same schedule; and whether it had clearly more cache hits.
 pub fn compare(
     model: &ServerModel,
     run: &Table,
     sent: &Schedule,
     replicas: u32,
     criteria: &Criteria,
-) -> Result<Vec<Confirmation>> {
+) -> Result<(Vec<Confirmation>, bool)> {
     let predictor =
         Predictor { model, schedule: sent, fleet: Fleet { replicas: 1, router: Router::RoundRobin } };
-    let predictions = predictor.evidence(&Criteria::default()).0.decide().predictions.unwrap_or_default();
+    let predicted = predictor.evidence(&Criteria::default()).0.decide();
+    let predictions = predicted.predictions.unwrap_or_default();
     let measured = analysis::report(&Measured::of(run), &Criteria::default())?;
     let tails = predictions
         .into_iter()
@@ -133,5 +134,9 @@ pub fn compare(
             interval_ms: prediction.interval_ms,
         })
     });
-    Ok(beside.collect())
+    let cached_shares = measured.runs[0].total.cached_share.zip(predicted.runs[0].total.cached_share);
+    Ok((
+        beside.collect(),
+        cached_shares.is_some_and(|(measured, modelled)| has_more_hits(measured, modelled)),
+    ))
 }

@@ -103,10 +103,12 @@ impl Planner<'_> {
             ));
             let share = self.share(&model, &demand, replicas, replica.probe_time * CONFIRMATION_PROBES)?;
             let (run, sent) = replica.confirm(share, number).await?;
-            measured.confirmations = measure::compare(&model, &run, &sent, replicas, &self.modelled)?;
+            let (confirmations, has_more_hits) =
+                measure::compare(&model, &run, &sent, replicas, &self.modelled)?;
+            measured.confirmations = confirmations;
             measured.add_confirming_run(&Measured::of(&run), self.criteria);
             let agreement = measured.confirmations.iter().map(Confirmation::agreement).max();
-            if agreement <= Some(Agreement::Agrees) {
+            if agreement <= Some(Agreement::Agrees) && !has_more_hits {
                 break;
             }
             self.watcher.say("that run disagrees with the model, which is fitted again with it");
@@ -154,10 +156,8 @@ impl Planner<'_> {
             .map_err(|error| Error::runtime(format!("{error}. A longer --probe-time gives more requests")))?;
         model.several_replicas = model.several_replicas.or(sign);
         replica.out.begin()?.file(MODEL_FILE).write_text(&crate::render::json(&model))?;
-        self.watcher.say(&format!(
-            "fitted: TTFT is off by {} on requests that were held out",
-            percent(model.held_out_error.ttft)
-        ));
+        self.watcher
+            .say(&format!("fitted: the model is off by {} on its own runs", percent(model.fit_error())));
         Ok(model)
     }
 }
