@@ -40,6 +40,14 @@ impl Criteria {
         let mut named = of_slos.chain(self.tolerances.iter().filter_map(|known| known.class.as_deref()));
         let present: BTreeSet<&str> = present.map(|class| &**class).collect();
         match named.find(|named| !present.iter().any(|class| classes::includes(named, class))) {
+            Some(class)
+                if let Some((whole, _)) =
+                    class.split_once('@').filter(|(whole, _)| present.contains(whole)) =>
+            {
+                Err(Error::input(format!(
+                    "an SLO or a tolerance names a model of {whole}, which has only one here. Name the class without @ and the model"
+                )))
+            }
             Some(class) => Err(Error::input(format!(
                 "an SLO or a tolerance names an {}",
                 unknown_name("class", class, &present.into_iter().take(40).collect::<Vec<_>>())

@@ -78,7 +78,8 @@ impl LossTally {
         self.missing.add(row.missing);
         let inherited = |loss: &Loss| !loss.is_of_server() && *loss != Loss::Sample;
         let losses: Losses = row.all_losses().and(row.losses_when_sent()).iter().filter(inherited).collect();
-        self.add(&row.class, losses.and(further), [row.asked_input(), row.asked_output()]);
+        let losses = if row.is_never_sent() { row.all_losses() } else { losses.and(further) };
+        self.add(&row.class, losses, [row.asked_input(), row.asked_output()]);
     }
 
     fn add(&mut self, class: &Name, losses: Losses, tokens: [Option<u32>; 2]) {

@@ -251,6 +251,12 @@ impl Measured {
         self.rows.any(|row| row.has_lag)
     }
 
+    /// A log, or a table that has lost its columns, says nothing about its streams by lacking a first token.
+    pub fn shows_its_streams(&self) -> bool {
+        self.is_run()
+            || self.rows.first_streams.iter().any(|stream| stream.has_first_chunk_tokens || stream.gaps > 0)
+    }
+
     /// How a run was sampled and timed; see `REPLAY_VERSION`.
     pub fn replay_version(&self) -> u16 {
         self.rows.first().and_then(|row| row.replay_version).unwrap_or(1)

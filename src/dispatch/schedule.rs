@@ -216,6 +216,13 @@ impl Schedule {
         let link = self.has_sessions.then(|| self.links.get(entry.row));
         let mut losses = row.losses_when_sent().and(demand.map(|demand| demand.losses).unwrap_or_default());
         losses.add_if(row.sample_share.is_some() && self.load.allows_for_sample, Loss::ScaledUp);
+        if !matches!(self.load.pace, Pace::Speed(_)) && !self.load.allows_for_sample {
+            // The trace's times are replaced, and no fleet is sized by them.
+            losses = losses
+                .iter()
+                .map(|loss| if loss == Loss::CoarseTime { Loss::SpreadTime } else { loss })
+                .collect();
+        }
         let shape = Shape {
             delay_us: entry.delay_us(),
             task_start_id: link.filter(|link| !link.starts_task()).map(|link| link.task_start_id),

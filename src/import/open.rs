@@ -15,7 +15,7 @@ use crate::table::{Detail, journal};
 use crate::trace::classes::{self, Classes};
 use crate::trace::filter::Filter;
 use crate::trace::names::NameFilter;
-use crate::trace::{Loss, Names, Row, Rows, RowsBuilder, Table};
+use crate::trace::{Names, Row, Rows, RowsBuilder, Table};
 use crate::{progress, seed, store, units};
 use sha2::{Digest, Sha256};
 
@@ -56,7 +56,7 @@ pub fn open_all(paths: &[PathBuf], options: &ReadOptions) -> Result<Table> {
         apply_filter(&mut table, &options.filter)?;
     }
     if let Some(prefix) = options.hints.shared_prefix {
-        let mut assumed = Assumed::new(prefix, Loss::StatedPrefix);
+        let mut assumed = Assumed::new(prefix);
         table.rows = table.rows.iter().map(|row| assumed.apply(row)).collect();
         table.notes.push(assumed.note());
     }

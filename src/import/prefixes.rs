@@ -45,20 +45,18 @@ struct Prompt {
 /// Takes rows in order of arrival.
 pub struct Assumed {
     prefix: SharedPrefix,
-    /// What the rows that it changes are marked with.
-    loss: Loss,
     hashes: SpillVec<u64>,
     by_id: SpillMap<Prompt>,
     changed: usize,
-    /// Of the prompts for each model that follow no other: the latest, and the longest.
-    openings: HashMap<Option<Name>, [Prompt; 2]>,
+    /// For each model, the prompt whose start the others share. It only grows, so that every replica of a fleet soon holds
+    /// it, and the cached share is the log's whatever the router.
+    openings: HashMap<Option<Name>, Prompt>,
 }
 
 impl Assumed {
-    pub fn new(prefix: SharedPrefix, loss: Loss) -> Self {
+    pub fn new(prefix: SharedPrefix) -> Self {
         Self {
             prefix,
-            loss,
             hashes: SpillVec::default(),
             by_id: SpillMap::default(),
             changed: 0,
@@ -76,15 +74,12 @@ impl Assumed {
         };
         let stated_blocks = stated.min(tokens) / block;
         let parent = row.shape.parent_id.and_then(|id| self.by_id.get(id));
-        let [latest, longest] = self.openings.entry(row.shape.model.clone()).or_insert(Zeroable::zeroed());
+        let opening = self.openings.entry(row.shape.model.clone()).or_insert(Zeroable::zeroed());
         let (source, wanted) = match parent {
             // A follow-up resends its parent's prompt, unless it is shorter and so was compacted.
             Some(parent) if parent.tokens <= tokens => (parent, parent.blocks),
             Some(parent) => (parent, stated_blocks),
-            None if latest.blocks >= stated_blocks && self.prefix == SharedPrefix::Cached => {
-                (*latest, stated_blocks)
-            }
-            None => (*longest, stated_blocks),
+            None => (*opening, stated_blocks),
         };
         let mut hashes = Vec::new();
         let start = source.start as usize;
@@ -96,16 +91,19 @@ impl Assumed {
         let own = Prompt { start: self.hashes.len() as u64, blocks, tokens };
         self.hashes.extend_from_slice(&hashes);
         self.by_id.insert(row.id, own);
-        if parent.is_none() {
-            *latest = own;
-            *longest = if blocks > longest.blocks { own } else { *longest };
+        if parent.is_none() && stated_blocks >= opening.blocks {
+            *opening = own;
         }
         if !has_session && blocks > 0 {
             // Without sessions of their own, rows that hold another's blocks would all count as its follow-ups.
             row.shape.session = Some(row.id);
         }
         self.changed += 1;
-        row.losses.add(self.loss);
+        row.losses.add(if self.prefix == SharedPrefix::Cached {
+            Loss::AssumedPrefix
+        } else {
+            Loss::StatedPrefix
+        });
         row.shape.block_tokens = (!hashes.is_empty()).then_some(block);
         row.shape.prefix_hashes = hashes;
         row

@@ -173,10 +173,12 @@ impl<'a> Importer<'a> {
             self.other_calls += 1;
             return Ok(());
         }
-        // Our own exports have rows whose counts were never known, and a failure may have none.
+        // A request whose reply came without usage has neither count, or has a status. Any other empty count is a fault.
+        let has_no_usage =
+            row.served.outcome.is_some() || row.served.input_tokens.or(row.served.output_tokens).is_none();
         let has_no_output = !row.shape.api.generates() && row.served.input_tokens.is_some();
         if let Some((index, meaning)) =
-            empty_count.filter(|_| !self.has_ids() && !row.failed() && !has_no_output)
+            empty_count.filter(|_| !self.has_ids() && !has_no_usage && !has_no_output)
         {
             let name = self.hints.column(columns::name_of(meaning)).unwrap_or(&self.header[index]);
             return Err(format!("column {}: it is empty", name.escape_debug()));

@@ -58,7 +58,7 @@ losses! {
 
     // Of filling a trace in.
     SpreadTime = "spread_time", None, "they share their time with others, and were spread over the tick of the clock";
-    CoarseTime = "coarse_time", Load, "their clock ticks less than once a minute, which hides the peak";
+    CoarseTime = "coarse_time", Load, "their clock is too coarse to show the peak";
     FilledLengths = "filled_lengths", None, "they have no token counts, and took those of requests like them";
     Refused = "refused", Scope, "they were refused in the trace, and count as demand with the lengths of requests like them";
     RefusedUnsent = "refused_unsent", Load, "they were refused in the trace, and too few were served to give them lengths";
@@ -263,6 +263,13 @@ impl Missing {
 impl Row {
     /// The losses in its column, and those that its other columns show.
     pub fn all_losses(&self) -> Losses {
+        if self.is_never_sent() {
+            return self
+                .losses
+                .iter()
+                .filter(|loss| matches!(loss, Loss::RefusedUnsent | Loss::NoStatus | Loss::NoArrival))
+                .collect();
+        }
         let shape = &self.shape;
         let mut losses = self.losses;
         for option in &shape.options {
@@ -287,6 +294,16 @@ impl Row {
         losses.add_if(self.run.reason == Some(Reason::NoTokenCounts), Loss::NoCounts);
         losses.add_if(self.run.reason == Some(Reason::OverContext), Loss::OverContext);
         losses
+    }
+
+    /// Whether it failed in the trace before any output, and so is no work for a replay or a model.
+    pub fn is_never_sent(&self) -> bool {
+        let has_no_output = self.served.outcome == Some(Outcome::Skipped)
+            || self.failed() && self.served.output_tokens.unwrap_or(0) == 0;
+        self.run.planned_input_tokens.is_none()
+            && self.run.planned_output_tokens.is_none()
+            && has_no_output
+            && self.run.reason.is_none_or(|reason| reason == Reason::SourceFailed)
     }
 
     /// Whether it was served whole, and a count of it is only an estimate.

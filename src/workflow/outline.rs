@@ -3,7 +3,7 @@
 use crate::analysis::{self, Caveat, Claim, Criteria, Effect, LossTally};
 use crate::dispatch::Schedule;
 use crate::trace::share::Work;
-use crate::trace::{Loss, Losses, Reason};
+use crate::trace::{Loss, Losses, Time};
 use crate::units::{count, counted, percent, quantity, span};
 
 pub fn outline(schedule: &Schedule) -> Vec<String> {
@@ -54,10 +54,12 @@ pub fn foreseen_doubts(schedule: &Schedule, criteria: &Criteria) -> Vec<Caveat> 
     let mut tally = LossTally::default();
     let mut rows = schedule.trace.rows.cursor();
     for (entry, demand) in schedule.iter() {
-        let row = schedule.blank_row(&entry, rows.get(entry.row), demand.ok());
+        let mut row = schedule.blank_row(&entry, rows.get(entry.row), demand.ok());
+        if let Err(reason) = demand {
+            schedule.skip(&mut row, &entry, Time(0), reason);
+        }
         let mut further = Losses::default();
         further.add_if(row.sample_share.is_some(), Loss::Sample);
-        further.add_if(demand == Err(Reason::NoTokenCounts), Loss::NoCounts);
         tally.add_unsent(&row, further);
     }
     let claim = if criteria.slos.is_empty() { Claim::Comparison } else { Claim::Load };

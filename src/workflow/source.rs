@@ -42,7 +42,10 @@ fn reshaped(mut trace: Table, prompts: Option<&OwnPrompts>) -> Arc<Table> {
 
 /// A client that left before a whole reply came is known only by its time, which it must keep.
 fn could_stream(row: &Row) -> bool {
-    !row.shape.stream && row.shape.api.generates() && row.served.outcome != Some(Outcome::Cancelled)
+    !row.shape.stream
+        && row.shape.api.generates()
+        && row.served.outcome != Some(Outcome::Cancelled)
+        && !row.is_never_sent()
 }
 
 /// Which replies that were recorded whole are streamed.

@@ -34,6 +34,7 @@ impl Unmodelled {
             trace
                 .rows
                 .iter()
+                .filter(|row| !row.is_never_sent())
                 .filter_map(|row| row.shape.model)
                 .for_each(|name| *requests.entry(name).or_default() += 1);
         }
@@ -67,7 +68,7 @@ pub fn refuse_over_context(trace: &Table, context_tokens: Option<u32>, overflow:
     let over = trace
         .rows
         .iter()
-        .filter(|row| !row.failed())
+        .filter(|row| !row.is_never_sent())
         .map(|row| tokens_of(&row))
         .filter(|tokens| *tokens > context.into());
     match over.fold((0usize, 0), |(requests, longest), tokens| (requests + 1, tokens.max(longest))) {

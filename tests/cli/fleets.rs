@@ -231,3 +231,16 @@ fn a_sweep_shares_a_conversations_history_only_behind_a_router_that_follows_it()
     };
     assert!(cached_share("prefix") > 0.5 && cached_share("round-robin") < 0.25);
 }
+
+#[test]
+fn requests_that_no_server_would_serve_withhold_no_fleet() {
+    let mistaken = |number: u64, line: &mut Value| match number % 100 {
+        0 => {
+            (line["response_code"], line["gen_ai.request.model"], line[OUTPUT]) =
+                (json!(404), json!("typo"), Value::Null)
+        }
+        1 => (line["response_code"], line[INPUT], line[OUTPUT]) = (json!(400), json!(900_000), Value::Null),
+        _ => {}
+    };
+    plan_of_log(mistaken, "").assert(0, &["replicas"]);
+}

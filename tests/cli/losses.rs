@@ -316,3 +316,23 @@ fn no_fixture_log_with_counts_has_a_loss_that_withholds_a_pass() {
         assert!(ran.code == 0 && !ran.err.contains("no pass"), "{log:?}: {ran:?}");
     }
 }
+
+#[test]
+fn a_logs_empty_cells_are_unknown_and_no_misses() {
+    let place = Place::new();
+    let line = |number: u64| match number % 10 {
+        0 => format!("{number}.5,900,100,200,,1000\n"),
+        1 => format!("{number}.5,,,200,100,1000\n"),
+        _ => format!("{number}.5,900,100,200,100,1000\n"),
+    };
+    place.write(
+        "log.csv",
+        format!(
+            "time_s,prompt_tokens,completion_tokens,status,ttft_ms,e2e_ms\n{}",
+            (0..400).map(line).collect::<String>()
+        ),
+    );
+    place.run("report log.csv --slo 'ttft:p95<500ms'").assert(3, &["cannot be judged"]);
+    place.run("report log.csv --slo 'ttft:p95<2s'").assert(0, &["PASS"]);
+    place.run("replay log.csv --dry-run").assert(0, &["400 requests", "360,000 tokens in"]);
+}

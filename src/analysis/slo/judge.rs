@@ -183,7 +183,10 @@ fn most_if_streamed(metric: Metric, row: &Sample) -> Option<f64> {
 fn gather(slo: &Slo, metric: Metric, limit_ms: f64, runs: &[Measured]) -> BTreeMap<Name, Latencies> {
     let rows =
         runs.iter().flat_map(|run| run.rows.iter()).filter(|row| !row.warmup && slo.covers(&row.class));
+    let saw_streams = runs.iter().all(Measured::shows_its_streams);
     by_class(rows, |class: &mut Latencies, row| {
+        // A log leaves the time of the first token empty where a reply did not stream.
+        let came_whole = !row.stream || row.showed_nothing && !saw_streams;
         class.values.extend(metric.ranking_failures(row));
         if row.reason.is_none() && row.cancelled_before_output {
             let applies = metric == Metric::E2e || metric == Metric::Ttft && row.stream;
@@ -195,15 +198,15 @@ fn gather(slo: &Slo, metric: Metric, limit_ms: f64, runs: &[Measured]) -> BTreeM
         }
         if metric == Metric::Itl && row.has_gaps || metric.of(row).is_some() {
             class.has_a_value = true;
-        } else if metric.applies_to(row) && metric == Metric::Ttft && row.showed_nothing {
-            class.blank += 1;
-        } else if metric.applies_to(row) {
-            class.hidden += 1;
-        } else if slo.needs_streams() && !row.stream && row.api.generates() {
+        } else if slo.needs_streams() && came_whole && row.api.generates() {
             let within = most_if_streamed(metric, row).filter(|ms| slo.within(*ms, limit_ms));
             class.values.extend(within);
             class.has_a_value |= within.is_some();
             class.hidden += usize::from(within.is_none());
+        } else if metric.applies_to(row) && metric == Metric::Ttft && row.showed_nothing {
+            class.blank += 1;
+        } else if metric.applies_to(row) {
+            class.hidden += 1;
         }
     })
 }

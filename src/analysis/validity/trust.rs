@@ -64,7 +64,7 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
         caveats.push(Finding::MostlyFailed { rate, failures: summary.total.failed.clone() }.no_pass());
     }
     caveats.extend(
-        [estimates(rows), delivery::bursts(table), without_output(rows), cache_count(table)]
+        [estimates(rows), delivery::bursts(table), without_output(table), cache_count(table)]
             .into_iter()
             .flatten(),
     );
@@ -257,10 +257,9 @@ fn several_models(rows: &Samples, audit: &Audit) -> Option<Caveat> {
         .then(|| Finding::SeveralModels(served.keys().cloned().collect()).note())
 }
 
-/// A log, or a table that has lost its columns, says nothing about its streams by lacking a first token.
-fn without_output(rows: &Samples) -> Option<Caveat> {
-    let saw_chunks = rows.first_streams.iter().any(|stream| stream.has_first_chunk_tokens || stream.gaps > 0);
-    if !rows.any(|row| row.showed_nothing) || !saw_chunks && rows.iter().all(|row| row.lag_us.is_none()) {
+fn without_output(table: &Measured) -> Option<Caveat> {
+    let rows = &table.rows;
+    if !rows.any(|row| row.showed_nothing) || !table.shows_its_streams() {
         return None;
     }
     let streams =

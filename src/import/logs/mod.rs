@@ -339,7 +339,7 @@ impl<'a> Logs<'a> {
                 .say("its times are whole seconds, so the requests of each second are spread evenly over it");
         }
         let mut turns = Turns::default();
-        let mut histories = Assumed::new(SharedPrefix::Cached, Loss::StatedPrefix);
+        let mut histories = Assumed::new(SharedPrefix::Cached);
         let mut filter = NameFilter::for_imports();
         let mut missing = bad_rows.missing();
         missing.add(tally.unsaved);

@@ -11,7 +11,9 @@ pub fn remedy(kind: Kind) -> &'static str {
             "Use whole runs of one trace with the same flags, and in a closed loop --limit, not --duration"
         }
         Kind::DuplicateRows => "Give repeats as separate files after --baseline and --candidate",
-        Kind::Skipped => "Raise the server's context, or --max-in-flight; a run's `reason` column says which",
+        Kind::Skipped => {
+            "See a run's `reason` column; the server's context and --max-in-flight decide what cannot be sent"
+        }
         Kind::NotARun => "Replay one trace on both servers with `tailgate replay` or `tailgate check`",
         Kind::Unpaired | Kind::ScheduleDiffers => {
             "Replay the same trace with the same --speed and --load on both"

@@ -11,17 +11,39 @@ use crate::trace::{Loss, Measurement, Name, Outcome, Reason, Row, Rows, classes}
 /// Fewer served requests than this say too little about lengths, unless even fewer lack theirs.
 const FEWEST_DONORS: usize = 20;
 const MOST_DONORS: usize = 1024;
-/// A request that is sent again this soon is the same demand.
+/// A prompt that is sent again this soon is the same demand. A later request of the same session need not be.
 const RETRIED_WITHIN_US: i64 = 60_000_000;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Lack {
+enum Lack {
     Counts,
     /// The server turned it away, or failed, before any output.
     Refused,
 }
 
-pub fn lack_of(row: &Row) -> Option<Lack> {
+fn has_zero_output(row: &Row) -> bool {
+    let is_served = row.served.outcome.is_none_or(|outcome| outcome == Outcome::Ok);
+    is_served && row.shape.api.generates() && row.served.output_tokens == Some(0) && !is_of_run(row)
+}
+
+pub fn may_lack_lengths(row: &Row) -> bool {
+    lack_of(row).is_some() || row.served.input_tokens == Some(0) || has_zero_output(row)
+}
+
+/// No prompt is empty, so a table that says so has written zero for a count that it lacks.
+fn without_zero_counts(mut row: Row) -> Row {
+    if row.served.input_tokens == Some(0) && !is_of_run(&row) {
+        let is_automatic = *row.class == classes::automatic(&row);
+        row.served.input_tokens = None;
+        row.served.output_tokens = row.served.output_tokens.filter(|tokens| *tokens > 0);
+        if is_automatic {
+            row.class = classes::automatic(&row).into();
+        }
+    }
+    row
+}
+
+fn lack_of(row: &Row) -> Option<Lack> {
     // A request that is malformed, or has no right to be served, would be no load on any server.
     let is_clients_fault =
         row.served.status.is_some_and(|status| (400..500).contains(&status) && ![408, 429].contains(&status));
@@ -70,6 +92,12 @@ struct Members {
     lacking: usize,
 }
 
+impl Members {
+    fn pick(&self, index: usize) -> &Donor {
+        &self.donors[(seed::mix(1, index as u64) % self.donors.len() as u64) as usize]
+    }
+}
+
 #[derive(Default)]
 pub struct Donors {
     groups: HashMap<Group, Members>,
@@ -82,9 +110,9 @@ impl Donors {
     pub fn of(rows: &Rows) -> Self {
         let mut donors = Self::default();
         let mut refused: HashMap<u64, (usize, i64)> = HashMap::new();
-        for (index, row) in rows.iter().enumerate() {
+        for (index, row) in rows.iter().map(without_zero_counts).enumerate() {
             let lack = lack_of(&row);
-            if let Some(key) = row.shape.prefix_hashes.last().copied().or(row.shape.session) {
+            if let Some(key) = row.shape.prefix_hashes.last().copied() {
                 let earlier =
                     refused.remove(&key).filter(|(_, time_us)| row.arrival.0 - time_us < RETRIED_WITHIN_US);
                 donors.retried.extend(earlier.map(|(index, _)| index));
@@ -96,7 +124,9 @@ impl Donors {
                 groups_of(&row)
                     .into_iter()
                     .for_each(|group| donors.groups.entry(group).or_default().lacking += 1);
-            } else if row.served.outcome.is_none_or(|outcome| outcome == Outcome::Ok) {
+            } else if row.served.outcome.is_none_or(|outcome| outcome == Outcome::Ok)
+                && !has_zero_output(&row)
+            {
                 donors.add(&row);
             }
         }
@@ -133,12 +163,26 @@ impl Donors {
         let has_enough =
             |members: &&Members| members.donors.len() >= FEWEST_DONORS.min(members.lacking).max(1);
         let members = groups_of(row).iter().filter_map(|group| self.groups.get(group)).find(has_enough)?;
-        let donor = &members.donors[(seed::mix(1, index as u64) % members.donors.len() as u64) as usize];
-        (self.served >= FEWEST_DONORS).then_some(donor)
+        (self.served >= FEWEST_DONORS).then(|| members.pick(index))
+    }
+
+    /// An empty reply is taken for a missing count only in a class whose other replies are not empty.
+    fn complete_zero_output(&self, index: usize, mut row: Row) -> Row {
+        let [class, ..] = groups_of(&row);
+        if let Some(members) = self.groups.get(&class).filter(|members| members.donors.len() >= FEWEST_DONORS)
+        {
+            row.served.output_tokens = Some(members.pick(index).output_tokens);
+            row.losses.add(Loss::FilledLengths);
+        }
+        row
     }
 
     /// `index` is the row's in the trace.
-    pub fn complete(&self, index: usize, mut row: Row) -> Row {
+    pub fn complete(&self, index: usize, row: Row) -> Row {
+        let mut row = without_zero_counts(row);
+        if has_zero_output(&row) && row.served.input_tokens.is_some() {
+            return self.complete_zero_output(index, row);
+        }
         let Some(lack) = lack_of(&row).filter(|_| !self.retried.contains(&index)) else { return row };
         let Some(donor) = self.donor_for(index, &row) else {
             row.losses.add(if lack == Lack::Refused { Loss::RefusedUnsent } else { Loss::NoCounts });

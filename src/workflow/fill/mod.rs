@@ -14,10 +14,10 @@ use crate::import::{Assumed, SharedPrefix};
 use crate::trace::classes::ModelSplit;
 use crate::trace::{Loss, Missing, Name, Outcome, Row, Rows};
 
-/// So many requests with exact counts can vouch for a model's estimates, if those are at least this share of them on
-/// average. A server that hides its reasoning has estimates that are a fraction of the truth.
+/// So many requests with exact counts can vouch for the estimates of their class and model, if the means are within this
+/// factor. A server that hides its reasoning has estimates that are a fraction of the truth.
 const FEWEST_EXACT: u64 = 20;
-const LEAST_OF_EXACT: f64 = 0.8;
+const AGREEMENT: f64 = 1.25;
 
 #[derive(Clone, Copy, Default)]
 struct Outputs {
@@ -32,16 +32,16 @@ impl Outputs {
 }
 
 #[derive(Default)]
-struct OutputsOfModel {
+struct OutputsOfClass {
     exact: Outputs,
     estimated: Outputs,
 }
 
-impl OutputsOfModel {
+impl OutputsOfClass {
     fn vouches(&self) -> bool {
         self.estimated.requests > 0
             && self.exact.requests >= FEWEST_EXACT
-            && self.estimated.mean() >= LEAST_OF_EXACT * self.exact.mean()
+            && (1.0 / AGREEMENT..=AGREEMENT).contains(&(self.estimated.mean() / self.exact.mean()))
     }
 }
 
@@ -52,7 +52,7 @@ struct Survey {
     lacks_lengths: bool,
     lacks_cached_prefixes: bool,
     lacks_sizes_of_tools: bool,
-    outputs: HashMap<Option<Name>, OutputsOfModel>,
+    outputs: HashMap<(Name, Option<Name>), OutputsOfClass>,
 }
 
 /// A run holds what was sent, and so needs nothing filled in when it is replayed again.
@@ -69,13 +69,14 @@ impl Survey {
             if is_of_run(&row) {
                 continue;
             }
-            survey.lacks_lengths |= lengths::lack_of(&row).is_some();
+            survey.lacks_lengths |= lengths::may_lack_lengths(&row);
             survey.lacks_cached_prefixes |= row.shape.prefix_hashes.is_empty()
                 && row.served.cached_tokens >= Some(SharedPrefix::Cached.block_tokens());
             if row.served.outcome == Some(Outcome::Ok) && row.shape.api.generates() {
-                let of_model = survey.outputs.entry(row.shape.model.clone()).or_default();
+                let of_class =
+                    survey.outputs.entry((row.class.clone(), row.shape.model.clone())).or_default();
                 let outputs =
-                    if row.has_estimated_counts() { &mut of_model.estimated } else { &mut of_model.exact };
+                    if row.has_estimated_counts() { &mut of_class.estimated } else { &mut of_class.exact };
                 outputs.requests += u64::from(row.served.output_tokens.is_some());
                 outputs.tokens += u64::from(row.served.output_tokens.unwrap_or(0));
             }
@@ -97,16 +98,19 @@ pub fn fill(mut rows: Rows) -> Rows {
     let changes_rows = survey.split.splits_any()
         || survey.lacks_cached_prefixes
         || survey.lacks_sizes_of_tools
-        || survey.outputs.values().any(OutputsOfModel::vouches)
+        || survey.outputs.values().any(OutputsOfClass::vouches)
         || rows.contents().missing != Missing::default();
     if !changes_rows {
         return rows;
     }
-    let mut prefixes = Assumed::new(SharedPrefix::Cached, Loss::AssumedPrefix);
+    let mut prefixes = Assumed::new(SharedPrefix::Cached);
     let complete = |mut row: Row| {
+        let is_vouched_for = survey
+            .outputs
+            .get(&(row.class.clone(), row.shape.model.clone()))
+            .is_some_and(OutputsOfClass::vouches);
         row.class = survey.split.class_of(&row.class, row.shape.model.as_ref());
         row.losses.add_if(row.lacks_size_of_tools(), Loss::AssumedTools);
-        let is_vouched_for = survey.outputs.get(&row.shape.model).is_some_and(OutputsOfModel::vouches);
         row.losses.add_if(row.has_estimated_counts() && is_vouched_for, Loss::CheckedEstimates);
         if survey.lacks_cached_prefixes && !is_of_run(&row) { prefixes.apply(row) } else { row }
     };

@@ -91,7 +91,7 @@ fn requests_without_counts_and_refused_ones_take_their_classes_lengths_and_bad_o
 #[test]
 fn a_refusal_that_was_retried_counts_once() {
     let rows = edited(|row| {
-        row.shape.session = Some(row.id / 2);
+        row.shape.prefix_hashes = vec![row.id / 2];
         if row.id % 2 == 0 {
             refuse(row, 429);
         }
@@ -121,7 +121,7 @@ fn estimates_count_as_lengths_only_if_the_exact_counts_agree() {
         });
         [Loss::EstimatedCounts, Loss::CheckedEstimates].map(|loss| having(&rows, loss))
     };
-    assert_eq!([with_estimates_of(10), with_estimates_of(95)], [[50, 0], [0, 50]]);
+    assert_eq!([10, 95, 1000].map(with_estimates_of), [[50, 0], [0, 50], [50, 0]]);
 }
 
 #[test]
@@ -139,4 +139,67 @@ fn only_a_class_with_several_models_is_split() {
     });
     let classes: Vec<&str> = rows[..4].iter().map(|row| &*row.class).collect();
     assert_eq!(classes, ["rag", "chat@small", "rag", "chat@big"]);
+}
+
+#[test]
+fn a_sessions_next_request_is_no_proof_of_a_retry() {
+    let rows = edited(|row| {
+        row.shape.session = Some(row.id % 3);
+        if row.id % 2 == 0 {
+            refuse(row, 429);
+        }
+    });
+    assert_eq!(having(&rows, Loss::Refused), 50);
+}
+
+#[test]
+fn a_zero_stands_for_a_missing_count_unless_the_class_has_no_other() {
+    let rows = edited(|row| match row.id % 4 {
+        0 => (row.served.input_tokens, row.served.output_tokens) = (Some(0), Some(0)),
+        1 => row.served.output_tokens = Some(0),
+        _ => {}
+    });
+    assert!(
+        rows.iter().all(|row| (row.served.input_tokens, row.served.output_tokens) == (Some(900), Some(100)))
+    );
+    assert_eq!(having(&edited(|row| row.served.output_tokens = Some(0)), Loss::FilledLengths), 0);
+}
+
+#[test]
+fn a_miss_does_not_change_the_prefix_that_hits_share() {
+    let rows = edited(|row| row.served.cached_tokens = Some(if row.id % 10 == 5 { 0 } else { 640 }));
+    assert_eq!(rows[1].shape.prefix_hashes[..10], rows[99].shape.prefix_hashes[..10]);
+    assert_ne!(rows[1].shape.prefix_hashes[0], rows[95].shape.prefix_hashes[0]);
+}
+
+#[test]
+fn finer_times_among_coarse_ones_do_not_hide_the_tick() {
+    let start_us = 1_800_000_000 * SECOND_US;
+    let with = |tick_us: i64, minutes: i64, one_fine_in: u64| {
+        let mut rng = seed::rng(1);
+        let row = |id: u64| {
+            let us = rng.random_range(0..minutes * 60 * SECOND_US);
+            served(
+                id,
+                start_us + if id % one_fine_in == one_fine_in - 1 { us } else { us / tick_us * tick_us },
+            )
+        };
+        filled((0..minutes as u64 * 1200).map(row))
+    };
+    for one_fine_in in [5000, 100, 2] {
+        assert!(busiest_second(&with(60 * SECOND_US, 10, one_fine_in)) < 45, "{one_fine_in}");
+        assert!(having(&with(SECOND_US, 10, one_fine_in), Loss::SpreadTime) >= 6000, "{one_fine_in}");
+    }
+    assert_eq!(having(&with(300 * SECOND_US, 20, u64::MAX), Loss::CoarseTime), 24_000);
+    assert_eq!(having(&with(60 * SECOND_US, 1, u64::MAX), Loss::CoarseTime), 1200);
+}
+
+#[test]
+fn crowds_at_every_whole_minute_of_a_clock_in_seconds_may_be_a_second_clock() {
+    let mut rng = seed::rng(1);
+    let row = |id: u64| {
+        let tick_us = if id.is_multiple_of(2) { SECOND_US } else { 60 * SECOND_US };
+        served(id, rng.random_range(0..600 * SECOND_US) / tick_us * tick_us)
+    };
+    assert_eq!(having(&filled((0..12_000).map(row)), Loss::CoarseTime), 12_000);
 }
