@@ -248,7 +248,10 @@ impl Finding {
             Self::FewerCounted { .. } | Self::OtherConcurrency { .. } => Kind::CountsDiffer,
             Self::NotARun { .. } => Kind::NotARun,
             Self::Unpaired => Kind::Unpaired,
-            Self::NoRepeat { .. } | Self::OtherSlots | Self::OtherSchedule { .. } => Kind::ScheduleDiffers,
+            Self::NoRepeat { .. }
+            | Self::OtherSlots
+            | Self::OtherLoad { .. }
+            | Self::OtherSchedule { .. } => Kind::ScheduleDiffers,
             Self::TokensDiffer { .. } => Kind::TokensDiffer,
             Self::BaselineFailing { .. } => Kind::BaselineFailing,
             Self::ChunkSize { .. } => Kind::ChunkSize,

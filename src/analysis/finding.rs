@@ -186,6 +186,11 @@ pub enum Finding {
         of: String,
     },
     OtherSlots,
+    /// The requests that each run planned.
+    OtherLoad {
+        baseline: u64,
+        candidate: u64,
+    },
     OtherSchedule {
         apart_ms: f64,
     },

@@ -244,15 +244,11 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
         Some(url) => sides.insert(0, side(Side::Baseline, url, args.sides.baseline())?),
         None => inputs.extend(args.baseline.iter().map(PathBuf::from)),
     }
-    if let [(_, baseline, _), (_, candidate, _)] = &sides[..]
-        && baseline.reaches_same_server(candidate)
-        && args.hosts.baseline_start.is_none()
-        && args.hosts.candidate_start.is_none()
-    {
-        return Err(Error::input(
-            "--baseline and --candidate are one server, which would be compared with itself. Give two URLs, \
-         or tell the sides apart with their start commands, or their own models, headers or keys",
-        ));
+    let starts_servers = args.hosts.baseline_start.is_some() || args.hosts.candidate_start.is_some();
+    let share_an_address = !starts_servers
+        && matches!(&sides[..], [(_, baseline, _), (_, candidate, _)] if baseline.reaches_same_server(candidate));
+    if share_an_address && args.sides.baseline_model == args.sides.candidate_model {
+        return Err(check::servers::one_server());
     }
     let stored_baselines = read::each(
         &inputs[1..],
@@ -314,6 +310,7 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
         servers: Servers {
             all: sides.into_iter().map(server).collect(),
             overflow: args.load.on_overflow,
+            share_an_address,
             eval_set: eval_set.as_ref().map(|eval_set| (eval_set, args.quality_tolerance)),
             criteria: &config.criteria,
             watcher: &Console,
@@ -326,9 +323,8 @@ pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit
     };
     let report = match args.budget.zip(selection) {
         Some((total, excerpt)) => {
-            let stops_servers = args.hosts.baseline_start.is_some() || args.hosts.candidate_start.is_some();
             let elapsed = &|| began.elapsed();
-            let budget = Budget::new(total, stops_servers, elapsed);
+            let budget = Budget::new(total, starts_servers, elapsed);
             interrupt.set_at(began + budget.deadline);
             WithinBudget { check, budget, excerpt }.run().await?
         }

@@ -168,7 +168,7 @@ pub fn trend(trend: &Trend) -> Opening {
 pub fn sweep(sweep: &Sweep) -> Opening {
     let subject = &sweep.offer.subject;
     let level = match subject.over {
-        Over::Load => "load 1 is all of its traffic, and load 2 twice as much",
+        Over::Load => "load 1 is the trace as it is, and load 2 twice as much",
         Over::Speed => "speed 1 is its own pace, and speed 2 twice as fast",
         Over::Rate => "the rate is in requests a second",
         Over::Concurrency => "concurrency is the number of requests open at once",

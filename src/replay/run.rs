@@ -7,6 +7,7 @@ use std::time::Duration;
 use hyper::header::HeaderName;
 
 use super::SESSION_HEADER;
+use crate::trace::WarmUp;
 
 use super::plan::Plan;
 use super::preflight::probe::{self, Prober};
@@ -41,7 +42,7 @@ pub struct RunOptions {
     /// As `max_queue_growth`, where the user has set none. It is no part of the run's flags.
     pub overload_after: Option<Duration>,
     /// The time that a token took in the warm-up.
-    pub token_time: Option<Duration>,
+    pub warm_up: Option<WarmUp>,
     pub reset_cache: bool,
     pub start_at: Option<Time>,
     pub labels: BTreeMap<String, String>,
@@ -114,7 +115,7 @@ impl Replay {
             started: units::timestamp(options.start_at.unwrap_or_default().max(Time::now()).0),
             planned: self.plan.workload.schedule.entries.len() as u64,
             ended: UNFINISHED.into(),
-            warm_up_token_ms: options.token_time.map(|time| time.as_secs_f64() * 1e3),
+            warm_up: options.warm_up,
             ..super::identity(&self.target, &self.server, &self.plan.templates)
         }
     }

@@ -64,7 +64,7 @@ losses! {
     RefusedUnsent = "refused_unsent", Load, "they were refused in the trace, and too few were served to give them lengths";
     AssumedPrefix = "assumed_prefix", Scope, "they have no prompts, and share as many tokens as the trace counts as cached";
     AssumedTools = "assumed_tools", None, "the size of their tools is unknown, so tools of a usual size are sent";
-    ScaledUp = "scaled_up", None, "they are a sample, whose sessions were multiplied to stand for all of the traffic";
+    ScaledUp = "scaled_up", None, "they are a sample, which was scaled up to all of the traffic";
     Streamed = "streamed", Scope, "they were not streamed in the trace, and are now, as an SLO is on the times of tokens";
 
     // Of a budget, a context and a model.

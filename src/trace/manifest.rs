@@ -90,9 +90,17 @@ pub struct ReplayRecord {
     pub serving_afterwards: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub telemetry: Option<Telemetry>,
-    /// The time that a token took in the warm-up before the run.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub warm_up_token_ms: Option<f64>,
+    pub warm_up: Option<WarmUp>,
+}
+
+/// How quick a server was in the warm-up before a run, as far as that showed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WarmUp {
+    /// Without a stream it is the time to the whole reply.
+    pub first_token_ms: Option<f64>,
+    pub token_ms: Option<f64>,
 }
 
 /// Why an address seems to lead to several replicas.

@@ -26,7 +26,7 @@ pub use field::{Names, Scalar};
 pub use keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
 pub use loss::{Harm, Loss, Losses, Missing};
 pub use manifest::{
-    CacheCount, FORMAT_VERSION, Manifest, ReplayRecord, ReplicaSign, ServerIdentity, UNFINISHED,
+    CacheCount, FORMAT_VERSION, Manifest, ReplayRecord, ReplicaSign, ServerIdentity, UNFINISHED, WarmUp,
 };
 pub use row::{
     MAX_REQUESTS, MAX_TOKENS, Measurement, Name, REPLAY_VERSION, Row, RunInfo, Shape, VERSION_BEFORE_TASKS,

@@ -5,7 +5,6 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +17,7 @@ use crate::keyword::{Keyword, keywords};
 use crate::store::{self, Existing, Output, OutputFolder};
 use crate::table::run_file::RunFile;
 use crate::table::{Detail, journal};
+use crate::trace::WarmUp;
 use crate::trace::{FORMAT_VERSION, REPLAY_VERSION, ReplayRecord, Setting, Time};
 use crate::units::latency;
 
@@ -25,7 +25,9 @@ const SETTINGS_FILE: &str = ".settings.json";
 
 /// A server whose tokens take this many times longer or shorter than before, and so much more or less, is another one.
 const OTHER_SPEED: f64 = 1.5;
-const OTHER_SPEED_MS: f64 = 2.0;
+const OTHER_TOKEN_MS: f64 = 2.0;
+/// A first token also waits for a connection and a front end, so it varies more.
+const OTHER_FIRST_TOKEN_MS: f64 = 50.0;
 /// The room that is left for a cache differs by about this share from start to start.
 const SETTING_NOISE: f64 = 0.05;
 
@@ -125,7 +127,7 @@ pub enum Earlier {
 #[derive(Clone)]
 pub struct ServerNow {
     pub record: ReplayRecord,
-    pub token_time: Option<Duration>,
+    pub warm_up: WarmUp,
 }
 
 /// It changes nothing that an earlier command left until `begin` is called, which is after the pre-flight.
@@ -343,11 +345,22 @@ impl ServerNow {
                 return Some([then, now].map(|value| format!("one whose {setting} is {value}")));
             }
         }
-        let then_ms = earlier.warm_up_token_ms?;
-        let now_ms = self.token_time?.as_secs_f64() * 1e3;
-        let is_other_speed = then_ms.max(now_ms) > OTHER_SPEED * then_ms.min(now_ms)
-            && (now_ms - then_ms).abs() > OTHER_SPEED_MS;
-        is_other_speed.then(|| [then_ms, now_ms].map(|ms| format!("one that takes {} a token", latency(ms))))
+        let Some(then) = earlier.warm_up else {
+            return Some([
+                "a server whose speed an older release did not keep".into(),
+                descriptions[1].clone(),
+            ]);
+        };
+        let times = [
+            ("a token", then.token_ms.zip(self.warm_up.token_ms), OTHER_TOKEN_MS),
+            ("to a first token", then.first_token_ms.zip(self.warm_up.first_token_ms), OTHER_FIRST_TOKEN_MS),
+        ];
+        times.into_iter().find_map(|(what, both, least_ms)| {
+            let (then_ms, now_ms) = both?;
+            let differs = then_ms.max(now_ms) > OTHER_SPEED * then_ms.min(now_ms)
+                && (now_ms - then_ms).abs() > least_ms;
+            differs.then(|| [then_ms, now_ms].map(|ms| format!("one that takes {} {what}", latency(ms))))
+        })
     }
 }
 

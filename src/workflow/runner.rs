@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::Watcher;
 use crate::analysis::{self, Criteria, Failures, Kind, Measured, Metric};
@@ -14,6 +13,7 @@ use crate::replay::{self, EvalSet, Live, Probed, Readiness, Replay, RunOptions, 
 use crate::spill;
 use crate::table::run_file::RunFile;
 use crate::trace::ReplicaSign;
+use crate::trace::WarmUp;
 use crate::trace::{ReplayRecord, Table};
 
 /// A real server or a modelled one. `probe` comes before all else, and `plan` before `run`.
@@ -24,8 +24,7 @@ pub trait Runner {
     fn identity(&self) -> ReplayRecord;
     /// Applies the user's choice to the requests that the server's context cannot hold.
     fn fit(&self, workload: &mut Workload, overflow: Overflow) -> Result<()>;
-    /// Gives the time that a token took, if that shows.
-    async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<Option<Duration>>;
+    async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<WarmUp>;
     /// The run of its last warm-up, which may have been interrupted.
     fn take_warm_up(&mut self) -> Option<Measured>;
     /// For a server that is being started or stopped. It may be asked before `probe`.
@@ -117,15 +116,17 @@ impl<'a> RealServer<'a> {
     }
 }
 
-/// The least, since the first requests also load kernels. Without streams it includes a share of the prefill.
-fn token_time(run: &Measured) -> Option<Duration> {
+/// The least of each, since the first requests also load kernels. Without streams a token's time includes a share of the prefill.
+fn times_of(run: &Measured) -> WarmUp {
+    let least = |metric: Metric| run.rows.iter().filter_map(|row| metric.of(&row)).reduce(f64::min);
     let of_whole_replies = || {
         let replies = run.rows.iter().filter(|row| row.succeeded && row.output_tokens > Some(1));
         replies.filter_map(|row| Some(Metric::E2e.of(&row)? / f64::from(row.output_tokens?))).reduce(f64::min)
     };
-    let ms =
-        run.rows.iter().filter_map(|row| Metric::Tpot.of(&row)).reduce(f64::min).or_else(of_whole_replies)?;
-    Some(Duration::from_secs_f64(ms / 1e3))
+    WarmUp {
+        first_token_ms: least(Metric::Ttft).or_else(|| least(Metric::E2e)),
+        token_ms: least(Metric::Tpot).or_else(of_whole_replies),
+    }
 }
 
 impl Runner for RealServer<'_> {
@@ -146,7 +147,7 @@ impl Runner for RealServer<'_> {
 
     /// Sends a few requests that count for nothing. A server loads weights and compiles kernels on its first.
     /// One that fails them only under `ignore_eos` no longer gets that, and one that fails them all is an error.
-    async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<Option<Duration>> {
+    async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<WarmUp> {
         let run = self.send_first_few(self.probed(), workload, name).await?;
         if let Some(gone) = analysis::server_gone(&run) {
             return Err(Error::runtime(format!(
@@ -165,7 +166,7 @@ impl Runner for RealServer<'_> {
                 "{name}: replies fail under ignore_eos ({failures}) and not without it, so it is left out"
             ));
             self.probed = Some(unforced);
-            return Ok(None);
+            return Ok(WarmUp::default());
         }
         // A request or two that fail may be the finding that the run is for.
         if failures.total() == run.rows.len() && run.rows.len() > 2 {
@@ -173,7 +174,7 @@ impl Runner for RealServer<'_> {
                 "{name}: every request failed ({failures}), though the server serves small ones, so no load was sent. Its log will say why"
             )));
         }
-        Ok(token_time(&run))
+        Ok(times_of(&run))
     }
 
     fn take_warm_up(&mut self) -> Option<Measured> {

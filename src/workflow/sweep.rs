@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::render;
 use crate::replay::{RunOptions, Workload};
 use crate::sim::model::router::Router;
+use crate::trace::WarmUp;
 
 pub const RESULT_FILE: &str = "sweep.json";
 /// A closed loop does not say what share of the traffic it is, so it is taken for one replica of a large fleet.
@@ -42,8 +43,7 @@ struct Bench<R> {
     runner: R,
     traffic: Traffic,
     runs: usize,
-    /// Set by the warm-up: the time that a token took in it, if that showed.
-    token_time: Option<Option<Duration>>,
+    warm_up: Option<WarmUp>,
     has_measured: bool,
     requests_were_cut: bool,
     /// The runs of levels that had too few requests to be judged.
@@ -63,7 +63,7 @@ impl Sweeper<'_> {
             runner,
             traffic,
             runs: 0,
-            token_time: None,
+            warm_up: None,
             has_measured: false,
             requests_were_cut: false,
             too_small: Vec::new(),
@@ -125,13 +125,14 @@ impl Sweeper<'_> {
         let (peak_rate, share_sent) = self.traffic_sent(&workload.schedule, &bench.traffic).unzip();
         bench.runs += 1;
         let file = format!("run-{:02}-{}-{level}.parquet", bench.runs, self.search.over);
-        let is_first = bench.token_time.is_none();
+        let is_first = bench.warm_up.is_none();
         if is_first {
             refuse_other_users(&bench.runner, self.criteria).await?;
-            bench.token_time = Some(bench.runner.warm_up(&workload, "warm-up").await?);
+            bench.warm_up = Some(bench.runner.warm_up(&workload, "warm-up").await?);
             bench.runner.await_idle(self.out.is_resumed()).await?;
         }
-        let server = ServerNow { record: bench.runner.identity(), token_time: bench.token_time.flatten() };
+        let server =
+            ServerNow { record: bench.runner.identity(), warm_up: bench.warm_up.unwrap_or_default() };
         let run = match self.out.finished_run(&file, &server, self.watcher)? {
             Some(run) => run,
             None => self.measure(level, workload, &file, bench).await?,
@@ -160,7 +161,7 @@ impl Sweeper<'_> {
             salt = salt.filter(|_| !self.out.is_resumed());
         }
         bench.runner.plan(workload);
-        let options = RunOptions { salt, token_time: bench.token_time.flatten(), ..self.options.clone() };
+        let options = RunOptions { salt, warm_up: bench.warm_up, ..self.options.clone() };
         let name = format!("{} {level}", self.search.over);
         let run = run_and_store(&bench.runner, &options, &name, &self.out.run_file(file)?).await?;
         bench.requests_were_cut = run.rows.any(|row| row.has_lag && row.reason.is_some());

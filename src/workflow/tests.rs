@@ -29,6 +29,7 @@ use crate::sim::model::router::Router;
 use crate::sim::model::virtual_time;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
 use crate::table::run_file::RunFile;
+use crate::trace::WarmUp;
 use crate::trace::{ReplayRecord, Table};
 use crate::units::from_micros;
 use rand_distr::{Distribution, StandardNormal};
@@ -67,8 +68,8 @@ impl Runner for Modelled<'_> {
         Ok(())
     }
 
-    async fn warm_up(&mut self, _: &Workload, _: &str) -> Result<Option<Duration>> {
-        Ok(Some(Duration::from_secs_f64(self.settings.costs.step_ms / 1e3)))
+    async fn warm_up(&mut self, _: &Workload, _: &str) -> Result<WarmUp> {
+        Ok(WarmUp { token_ms: Some(self.settings.costs.step_ms), ..WarmUp::default() })
     }
 
     async fn readiness(&self) -> Result<Readiness> {
@@ -118,6 +119,7 @@ impl Runner for Modelled<'_> {
         let record = run.manifest.replay.as_mut().unwrap();
         // Without noise, repeats would be the same file.
         record.salt = name.into();
+        record.warm_up = options.warm_up;
         record.server.settings.insert("max_running".into(), self.settings.slots as f64);
         Ok(run)
     }
@@ -162,7 +164,14 @@ fn check_of<'a>(
     let all = [Side::Baseline, Side::Candidate].into_iter().zip(sides).map(server).collect();
     Check {
         workload,
-        servers: Servers { all, overflow: Overflow::Stop, eval_set: None, criteria, watcher: &Silent },
+        servers: Servers {
+            all,
+            overflow: Overflow::Stop,
+            eval_set: None,
+            share_an_address: false,
+            criteria,
+            watcher: &Silent,
+        },
         stored_baselines: Vec::new(),
         cut_run: None,
         overload_after: Some(super::check::OVERLOAD_AFTER),

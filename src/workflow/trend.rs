@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Watcher, read, results_folder};
+use crate::analysis::Hang;
 use crate::analysis::{self, Criteria, Measured, Side, Trend, TrendCheck};
 use crate::error::{Error, Result};
 use crate::import::ReadOptions;
@@ -10,10 +11,13 @@ use crate::store;
 
 /// The runs of one side in the folder of a check, in the order in which they were made.
 fn runs_in(folder: &Path, side: Side) -> Result<Vec<PathBuf>> {
+    runs_named(folder, &format!("{side}-"))
+}
+
+fn runs_named(folder: &Path, prefix: &str) -> Result<Vec<PathBuf>> {
     let files = store::list(folder).map_err(|cause| Error::unreadable(folder, &cause))?;
-    let numbered = |file: PathBuf| {
-        Some((results_folder::run_number(file.file_name()?.to_str()?, &format!("{side}-"))?, file))
-    };
+    let numbered =
+        |file: PathBuf| Some((results_folder::run_number(file.file_name()?.to_str()?, prefix)?, file));
     let mut runs: Vec<_> = files.into_iter().filter_map(numbered).collect();
     runs.sort();
     Ok(runs.into_iter().map(|(_, file)| file).collect())
@@ -23,7 +27,27 @@ fn is_folder(path: &Path) -> Result<bool> {
     store::is_folder(path).map_err(|cause| Error::unreadable(path, &cause))
 }
 
-/// Leaves out the runs that a signal or the end of a budget has cut short, as the check itself did.
+/// The hang that ended a check, in its candidate's last run of either kind.
+fn hang_in(folder: &Path, pinned: &[Measured], options: &ReadOptions) -> Result<Option<Hang>> {
+    for kind in ["", "capacity-"] {
+        let last = |side: Side| {
+            let path = runs_named(folder, &format!("{kind}{side}-"))?.pop();
+            path.map(|path| read::measured(&path, options)).transpose()
+        };
+        let Some(run) = last(Side::Candidate)?.filter(|run| analysis::hang(run, &[]).is_some()) else {
+            continue;
+        };
+        let baseline = last(Side::Baseline)?;
+        if let Some(hang) =
+            analysis::hang(&run, if baseline.is_some() { baseline.as_slice() } else { pinned })
+        {
+            return Ok(Some(hang));
+        }
+    }
+    Ok(None)
+}
+
+/// Leaves out a run that a signal or the end of a budget has cut short.
 fn finished(runs: Vec<PathBuf>, options: &ReadOptions) -> Result<Vec<PathBuf>> {
     // Only a side's last run can have been cut.
     let last = runs.last().map(|path| read::measured(path, options)).transpose()?;
@@ -136,10 +160,11 @@ impl Series {
             let runs = read::each(runs, options)?;
             // Runs that are compared with themselves would pass, whatever they show.
             if runs.iter().all(|run| pinned.iter().all(|own| own.checksum != run.checksum)) {
-                checks.push(TrendCheck::of(
-                    folder.display().to_string(),
-                    analysis::diff(&pinned, &runs, criteria)?,
-                ));
+                let mut evidence = analysis::compare_runs(&pinned, &runs, criteria, 1.0)?;
+                if let Some(hang) = hang_in(folder, &pinned, options)? {
+                    evidence.add_hang(hang);
+                }
+                checks.push(TrendCheck::of(folder.display().to_string(), evidence.decide()));
             } else if place + 1 == self.checks.len() {
                 return Err(Error::in_file(
                     folder,

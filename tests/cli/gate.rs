@@ -117,13 +117,14 @@ fn a_server_that_left_its_process_group_is_stopped_too() {
 #[test]
 fn a_kept_result_is_not_handed_back_for_another_model() {
     let place = Place::new();
-    let (check, _) = on_one_port(&place, 8, "--step 1ms --model $(cat model)");
-    let resume = |model: &str| {
-        place.write("model", model);
+    let (check, _) = on_one_port(&place, 8, "--step 1ms $(cat flags)");
+    let resume = |flags: &str| {
+        place.write("flags", flags);
         place.run(&format!("{check} --repeats 1 --resume"))
     };
-    resume("one");
-    resume("another").assert(2, &["candidate-1.parquet ran on", "another"]);
+    resume("");
+    resume("--model another").assert(2, &["candidate-1.parquet ran on", "another"]);
+    resume("--prefill-per-token 5ms").assert(2, &["candidate-1.parquet ran on", "one that takes"]);
 }
 
 #[test]

@@ -30,7 +30,7 @@ fn both_sides(edit: impl Fn(u64, &mut Value)) -> Place {
 #[test]
 fn work_that_is_not_reissued_withholds_a_pass_from_two_percent_of_a_class() {
     let with_logprobs = |every: u64| {
-        both_sides(move |id, row| {
+        both_sides(move |id: u64, row| {
             row["options"] = json!(Vec::from_iter((id % every == 1).then_some("logprobs")))
         })
     };
@@ -58,7 +58,7 @@ fn small_losses_add_up() {
         Vec::from_iter(
             ["logprobs", "priority", "beam_search"]
                 .get((id as usize % 200) / 2)
-                .filter(|_| id % 2 == 0)
+                .filter(|_| id.is_multiple_of(2))
                 .copied(),
         )
     };
@@ -93,7 +93,7 @@ fn missing_load_narrows_a_comparison_and_withholds_an_slo_in_any_format() {
 fn one_of_two_models_that_got_slower_fails_and_can_be_selected() {
     let place = Place::new();
     for (name, slowdown) in [("a.jsonl", 1), ("bb.jsonl", 3)] {
-        write_run(&place, name, |id, row| {
+        write_run(&place, name, |id: u64, row| {
             let is_small = id % 10 < 3;
             let ttft = if is_small { (20_000 + id) * slowdown } else { 200_000 + id * 1000 };
             row["class"] = json!("chat");
@@ -191,7 +191,7 @@ fn tools_of_unknown_size_are_sent_and_tpot_counts_the_choices_that_came() {
 
 #[test]
 fn an_slo_on_first_tokens_does_not_leave_out_a_class_that_does_not_stream() {
-    let place = both_sides(|id, row| {
+    let place = both_sides(|id: u64, row| {
         if id % 2 == 1 {
             (row["stream"], row["ttft_us"]) = (json!(false), Value::Null);
         }
@@ -224,9 +224,9 @@ fn an_slo_that_cannot_be_judged_is_refused_at_the_start() {
 
 #[test]
 fn the_order_of_slos_changes_neither_the_verdict_nor_its_reason() {
-    let place = both_sides(|id, row| {
+    let place = both_sides(|id: u64, row| {
         row["losses"] = json!(["excerpt"]);
-        if id % 25 == 0 {
+        if id.is_multiple_of(25) {
             row["outcome"] = json!("http_error");
         }
     });
@@ -261,10 +261,10 @@ fn a_task_that_ends_on_a_tool_call_meets_no_slo() {
     let ending_on = |made_calls: bool| {
         let place = Place::new();
         let turn = |id: u64| {
-            let parts = if id % 2 == 0 { vec!["user"] } else { vec!["user", "assistant", "tool"] };
+            let parts = if id.is_multiple_of(2) { vec!["user"] } else { vec!["user", "assistant", "tool"] };
             json!({
                 "id": id, "arrival": 1_800_000_000_000 + id * 2000, "input_tokens": 100, "output_tokens": 20, "outcome": "ok",
-                "e2e_us": 1_000_000, "session": id / 2, "parent_id": (id % 2 == 1).then(|| id - 1), "made_calls": id % 2 == 0 || made_calls,
+                "e2e_us": 1_000_000, "session": id / 2, "parent_id": (id % 2 == 1).then(|| id - 1), "made_calls": id.is_multiple_of(2) || made_calls,
                 "part_bytes": vec![40; parts.len()], "parts": parts,
             })
         };
@@ -281,7 +281,28 @@ fn one_server_is_not_compared_with_itself() {
     place.small_trace(2, "");
     let sides = format!("--baseline {0} --candidate {0}/v1/", server.url);
     place.run(&format!("check trace.parquet {sides} --out c")).assert(2, &["are one server"]);
+    place
+        .run(&format!("check trace.parquet {sides} --candidate-model m --out d"))
+        .assert(2, &["are one server"]);
     assert!(server.load().is_empty());
+}
+
+#[test]
+fn runs_under_different_loads_get_no_verdict_for_the_requests_that_they_share() {
+    let (place, server) = (Place::new(), Fake::plain());
+    place.write_rows(
+        "two.log",
+        envoy_log(40, 100, |number, line| {
+            line["gen_ai.request.model"] = json!(["a", "b"][number as usize % 2])
+        }),
+    );
+    for (run, flags) in [("all", ""), ("part", "--where model=a")] {
+        place.run(&format!(
+            "replay two.log --target {} --concurrency 1 --out {run}.parquet {flags}",
+            server.url
+        ));
+    }
+    place.run("diff all.parquet part.parquet --where model=a").assert(3, &["met different loads"]);
 }
 
 #[test]

@@ -94,3 +94,16 @@ fn an_aborted_check_is_left_out_unless_it_is_the_latest() {
     abort("week-11");
     place.run("trend week-*").assert(3, &["week-11 is the latest check"]);
 }
+
+#[test]
+fn a_check_whose_candidate_hung_fails_the_trend() {
+    let place = Place::new();
+    write_check(&place, "week", [0, 1], 0);
+    let unanswered = |id: usize| {
+        json!({"id": id, "arrival": 1_800_000_900_000 + id, "class": "chat", "input_tokens": 100, "output_tokens": 0,
+               "outcome": "cancelled", "reason": "interrupted", "lag_us": 50, "e2e_us": 30_000_000})
+    };
+    place.write_rows("run.jsonl", (0..64).map(unanswered));
+    place.ok("convert run.jsonl --out week/capacity-candidate-1.parquet");
+    place.run("trend week").assert(1, &["the server hung"]);
+}

@@ -51,7 +51,7 @@ keywords! {
 pub enum StepReason {
     SlosMet,
     Doubt(Finding),
-    SloMissed(SloResult),
+    SloMissed(Box<SloResult>),
     /// Of one class, or of all requests.
     Errors {
         class: Option<Name>,
@@ -277,7 +277,7 @@ fn judge(
         let allowed = worst.slo.allowed_misses();
         let by_failures = worst.value.is_none() && class.and_then(|class| class.error_rate) > allowed;
         let metric = if by_failures { Some(Metric::ErrorRate) } else { worst.slo.metric() };
-        let reason = StepReason::SloMissed(worst.clone());
+        let reason = StepReason::SloMissed(Box::new(worst.clone()));
         let metric = metric.map(|metric| metric.to_string()).unwrap_or_default();
         return fail(Cause::Slo, reason, &worst.class, &metric, Some(worst.slo.to_string()));
     }

@@ -225,3 +225,15 @@ fn facts(runs: &[Measured]) -> Option<BTreeMap<String, BTreeSet<String>>> {
     }
     Some(facts)
 }
+
+/// A filter may leave the same rows of two runs, though their servers bore different loads.
+pub fn of_loads(baselines: &[Measured], candidates: &[Measured]) -> Option<Caveat> {
+    let planned = |run: &Measured| {
+        run.manifest.replay.as_ref().map(|record| record.planned).filter(|planned| *planned > 0)
+    };
+    let [baseline, candidate] = [planned(&baselines[0])?, planned(&candidates[0])?];
+    let is_filtered =
+        baselines[0].rows.len() as u64 != baseline || candidates[0].rows.len() as u64 != candidate;
+    let differ = share(baseline.abs_diff(candidate), baseline) > TOLERATED_SHARE;
+    (is_filtered && differ).then(|| Finding::OtherLoad { baseline, candidate }.no_verdict())
+}

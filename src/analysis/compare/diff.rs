@@ -67,6 +67,7 @@ pub fn compare_runs(
     });
     let (doubts, summaries) = described;
     caveats.extend(comparability::of_releases(baselines, candidates));
+    caveats.extend(comparability::of_loads(baselines, candidates));
     let chunks = ChunkChange::of(baselines, candidates);
     caveats.extend(chunks.map(ChunkChange::caveat));
     let is_faster = |cell: &&mut Cell| cell.metric == Metric::Tpot && cell.status == Status::Improved;

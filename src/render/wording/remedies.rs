@@ -21,9 +21,7 @@ pub fn remedy(kind: Kind) -> &'static str {
         Kind::TooFewSamples => "Replay a longer trace, or merge small classes with --config",
         Kind::Unconfirmed => "Give `tailgate check` more --repeats, a larger --budget or a longer trace",
         Kind::Drift => "If a few percent of speed matter to you, run more --repeats",
-        Kind::BaselineOverloaded => {
-            "Send one replica's share with --replicas N, or compare as it is with --allow-overload"
-        }
+        Kind::BaselineOverloaded => "Send one replica's share with --replicas N",
         Kind::NeverFull => "Find each side's limit with `tailgate sweep --over concurrency`",
         Kind::Predicted => "Confirm them on the whole fleet before you rely on them",
         Kind::Unseen => "Make that run on one replica, and fit again with it",
@@ -39,7 +37,7 @@ pub fn remedy(kind: Kind) -> &'static str {
         Kind::NoCounts => "Use a source that has token counts, or record with --inject-usage",
         Kind::DroppedRows => "Mend the source or the recorder's limits, and take the trace again",
         Kind::Sample => {
-            "Leave out --load and --speed, so that the sample is scaled up, or record all of the traffic"
+            "For an SLO, replay each side with that --slo and no --load or --speed, which scales the sample up"
         }
         Kind::CoarseTimes => "Use a log with times to the second or finer",
         Kind::CutReplies => "Give a larger --budget, or none, for whole replies",

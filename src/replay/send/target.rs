@@ -63,10 +63,9 @@ impl TargetOptions {
         }
     }
 
-    /// Whether nothing that a request carries tells the two apart.
+    /// Whether nothing but a model's name could tell the two apart.
     pub fn reaches_same_server(&self, other: &Self) -> bool {
         self.connection.url.is_same_as(&other.connection.url)
-            && (&self.model, &self.model_map) == (&other.model, &other.model_map)
             && (&self.api_key, &self.headers) == (&other.api_key, &other.headers)
     }
 

@@ -398,7 +398,7 @@ impl<R: Runner> WithinBudget<'_, R> {
         let server = &mut check.servers.all[index];
         server.runner.plan(workloads.capacity.clone());
         // A kept salt would let each run at saturation hit the cache of the one before.
-        let options = RunOptions { salt: None, token_time: server.token_time, ..server.options.clone() };
+        let options = RunOptions { salt: None, ..server.options.clone() };
         let run =
             check.run_and_store(index, &options, &format!("{side} at saturation {repeat}"), &file).await?;
 

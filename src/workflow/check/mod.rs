@@ -163,7 +163,7 @@ impl<R: Runner> Check<'_, R> {
         let overload_after =
             self.overload_after.filter(|_| self.is_watched_for_overload(index, repeat) && streams());
         let server = &self.servers.all[index];
-        RunOptions { overload_after, token_time: server.token_time, ..server.options.clone() }
+        RunOptions { overload_after, ..server.options.clone() }
     }
 
     /// Both sides would drown alike, so the check ends here with a report of this one run.

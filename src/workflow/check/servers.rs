@@ -25,8 +25,6 @@ pub struct Server<R> {
     is_probed: bool,
     is_warm: bool,
     is_fitted: bool,
-    /// The time that a token took in its last warm-up.
-    pub token_time: Option<Duration>,
     /// What it was when it was last warmed up. It may have been stopped since.
     pub seen: Option<ServerNow>,
     answers: Option<Vec<Option<bool>>>,
@@ -43,7 +41,6 @@ impl<R: Runner> Server<R> {
             is_probed: false,
             is_warm: false,
             is_fitted: false,
-            token_time: None,
             seen: None,
             answers: None,
         }
@@ -106,8 +103,17 @@ pub struct Servers<'a, R> {
     pub overflow: Overflow,
     /// With the share of its questions that the candidate may lose.
     pub eval_set: Option<(&'a EvalSet, f64)>,
+    /// Nothing but the models that they are asked for can tell the two sides apart.
+    pub share_an_address: bool,
     pub criteria: &'a Criteria,
     pub watcher: &'a dyn Watcher,
+}
+
+pub fn one_server() -> Error {
+    Error::input(
+        "--baseline and --candidate are one server, which would be compared with itself. Give two URLs, \
+         or tell the sides apart with their start commands, or their own models, headers or keys",
+    )
 }
 
 fn tokens_in(schedule: &Schedule) -> u64 {
@@ -137,6 +143,11 @@ impl<R: Runner> Servers<'_, R> {
         }
         if self.take_turns() {
             return Ok(());
+        }
+        if self.share_an_address
+            && self.all[0].runner.identity().models == self.all[1].runner.identity().models
+        {
+            return Err(one_server());
         }
         // Each look takes seconds, so both servers get theirs at once.
         let look = async |index: usize| match self.all.get(index) {
@@ -180,8 +191,9 @@ impl<R: Runner> Servers<'_, R> {
         if std::mem::replace(&mut server.is_warm, true) {
             return Ok(false);
         }
-        server.token_time = server.runner.warm_up(warm_up, &format!("{side} warm-up")).await?;
-        server.seen = Some(ServerNow { record: server.runner.identity(), token_time: server.token_time });
+        let warm_up = server.runner.warm_up(warm_up, &format!("{side} warm-up")).await?;
+        server.options.warm_up = Some(warm_up);
+        server.seen = Some(ServerNow { record: server.runner.identity(), warm_up });
         if let (Some((eval_set, _)), None) = (self.eval_set, &server.answers) {
             self.watcher.say(&format!("{side}: asking {}", counted(eval_set.places().len(), "question")));
             server.answers = Some(server.runner.answer(eval_set, workload).await?);
