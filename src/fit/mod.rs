@@ -156,23 +156,25 @@ fn at<T: Copy + PartialOrd>(mut values: Vec<T>, q: f64) -> Option<T> {
 
 fn own_error(runs: &[Observed], settings: &Settings) -> OwnError {
     let error = error_among(runs, settings, |_, _| true);
+    // Only hits that more KV tokens would give count. A server also caches its chat template, which a model does not see.
+    let unlimited = Settings { kv_tokens: None, ..settings.clone() };
     let is_over_the_model = |run: &Observed| {
         let (mut measured, mut modelled, mut prompts) = (0u64, 0u64, 0u64);
         let mut requests = 0;
-        for (request, own) in run.requests.iter().zip(run.replay(settings)) {
+        for ((request, own), most) in
+            run.requests.iter().zip(run.replay(settings)).zip(run.replay(&unlimited))
+        {
             let Some(cached) = request.cached_tokens else { continue };
-            measured += u64::from(cached);
+            measured += u64::from(cached.min(most.cached_tokens));
             modelled += u64::from(own.cached_tokens);
             prompts += u64::from(request.prompt_tokens);
             requests += 1;
         }
         requests >= FEWEST_MEASURED && has_more_hits(share(measured, prompts), share(modelled, prompts))
     };
-    // Another program's results do not say which prompts share a prefix, so no model could have their hits.
-    let has_prefixes = |run: &&Observed| run.requests.iter().any(|request| !request.blocks.is_empty());
     OwnError {
         times: error.ttft.max(error.tpot.unwrap_or(0.0)),
-        has_more_hits: runs.iter().filter(has_prefixes).any(is_over_the_model),
+        has_more_hits: runs.iter().any(is_over_the_model),
     }
 }
 

@@ -67,7 +67,7 @@ pub struct HeldOutError {
 pub struct OwnError {
     /// In TTFT or in TPOT, whichever is more.
     pub times: f64,
-    /// A run had clearly more cache hits than the model can give it.
+    /// A run had cache hits that only a clearly larger cache than the model's could give.
     pub has_more_hits: bool,
 }
 

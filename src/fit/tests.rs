@@ -77,6 +77,28 @@ fn a_deep_queue_is_followed_until_some_of_its_requests_have_ended() {
     assert!(timed >= 30 && observed.requests.len() < 400, "{timed} of {}", observed.requests.len());
 }
 
+#[test]
+fn hits_beyond_the_published_cache_are_unexplained_and_those_of_a_chat_template_are_not() {
+    let class = ClassSpec::new("chat", 1.0, Lengths::fixed(100), Lengths::fixed(4));
+    let classes = vec![ClassSpec { prefix_tokens: 1000, prefixes: 20, ..class }];
+    let trace =
+        Spec { requests: 200, rate: 4.0, arrivals: Arrivals::POISSON, classes, seed: 0 }.table().unwrap();
+    let schedule = Schedule::new(Arc::new(trace), Load::default()).unwrap();
+    let with_prefixes = virtual_time::run(&schedule, StopConditions::default(), Settings::exact());
+    let has_more_hits = |run: &Table, kv_tokens| {
+        own_error(&[runs::observed(run, 1e9).unwrap()], &Settings { kv_tokens, ..Settings::exact() })
+            .has_more_hits
+    };
+    assert!(has_more_hits(&with_prefixes, Some(4000)) && !has_more_hits(&with_prefixes, None));
+
+    let plain = run(100, Pace::Speed(1.0));
+    let with_template = |mut row: Row| {
+        row.served.cached_tokens = row.served.input_tokens.map(|tokens| tokens / 2);
+        row
+    };
+    assert!(!has_more_hits(&plain.with_rows(plain.rows.iter().map(with_template).collect()), Some(4000)));
+}
+
 const STORED: &str = include_str!("../../fixtures/v1/model.json");
 
 #[test]

@@ -134,7 +134,12 @@ pub fn compare(
             interval_ms: prediction.interval_ms,
         })
     });
-    let cached_shares = measured.runs[0].total.cached_share.zip(predicted.runs[0].total.cached_share);
+    // Hits beyond what the prompts share are the chat template's.
+    let (real, modelled) = (&measured.runs[0], &predicted.runs[0]);
+    let real_share =
+        real.total.cached_share.zip(real.ideal_prefix_reuse).map(|(cached, most)| cached.min(most));
+    let cached_shares =
+        real_share.zip(modelled.total.cached_share).filter(|_| model.limits.prefix_cache_tokens.is_none());
     Ok((
         beside.collect(),
         cached_shares.is_some_and(|(measured, modelled)| has_more_hits(measured, modelled)),
