@@ -152,9 +152,10 @@ impl ServerModel {
         self.fit_error() <= MOST_FIT_ERROR && !self.own_error.is_some_and(|error| error.has_more_hits)
     }
 
+    /// The held-out error includes the hits on a chat template, so it counts only where nothing better is known.
     pub fn misses_cache_hits(&self) -> bool {
-        self.held_out_error.cached_share > Some(MOST_CACHE_ERROR)
-            || self.own_error.is_some_and(|error| error.has_more_hits)
+        self.own_error
+            .map_or(self.held_out_error.cached_share > Some(MOST_CACHE_ERROR), |error| error.has_more_hits)
     }
 
     pub fn settings(&self) -> Settings {
