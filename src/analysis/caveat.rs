@@ -267,3 +267,11 @@ impl Finding {
         }
     }
 }
+
+/// Later runs mostly repeat a caveat with other figures, so only a new kind or a new effect is added.
+pub fn add_new_kinds(caveats: &mut Vec<Caveat>, mut of_later_run: Vec<Caveat>) {
+    of_later_run.retain(|caveat| {
+        caveats.iter().all(|said| (said.kind(), said.effect) != (caveat.kind(), caveat.effect))
+    });
+    caveats.append(&mut of_later_run);
+}

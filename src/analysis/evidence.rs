@@ -1,6 +1,6 @@
 //! All that was found out about some runs, before it is weighed. Only `Evidence::decide` makes a report of it.
 
-use super::caveat::{Caveat, Effect, Kind};
+use super::caveat::{Caveat, Effect, Kind, add_new_kinds};
 use super::cell::{Cell, Status};
 use super::compare::explain::{Explanation, Pattern};
 use super::compare::quality::Quality;
@@ -64,11 +64,7 @@ impl Evidence {
             let mut own: Vec<Caveat> =
                 trust::classes_not_served(run).chain(trust::classes_served_short(run)).collect();
             own.extend(slo_limits::of(run, &criteria.slos));
-            // Later runs mostly say the same with other figures.
-            own.retain(|caveat| {
-                caveats.iter().all(|said| (said.kind(), said.effect) != (caveat.kind(), caveat.effect))
-            });
-            caveats.append(&mut own);
+            add_new_kinds(&mut caveats, own);
         }
         let has_loss = |loss| judged.iter().any(|run| run.rows.any(|row| row.losses.has(loss)));
         Self {

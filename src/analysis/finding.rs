@@ -7,8 +7,7 @@ use super::losses::Lost;
 use super::slo::SloResult;
 use super::validity::hang::Hang;
 use super::verdict::Side;
-use crate::trace::ReplicaSign;
-use crate::trace::{CacheCount, Name, Reason};
+use crate::trace::{CacheCount, Name, Reason, ReplicaSign};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {

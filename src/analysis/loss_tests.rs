@@ -87,3 +87,21 @@ fn a_server_that_shows_nothing_until_the_cut_has_hung_and_one_that_still_streams
         report.headline
     );
 }
+
+#[test]
+fn a_part_of_a_run_keeps_the_losses_that_only_its_manifest_has() {
+    let logprobs = crate::trace::Loss::Logprobs.description().to_string();
+    let part_of_run = |losses_in_rows| {
+        let not_reproduced = [(logprobs.clone(), 500)].into();
+        let record =
+            ReplayRecord { planned: 1000, not_reproduced, losses_in_rows, ..ReplayRecord::default() };
+        let mut run = one_slot(50_000, 0);
+        run.manifest.replay = Some(record);
+        run
+    };
+    let compare = |losses_in_rows| {
+        diff(&[part_of_run(losses_in_rows)], &[part_of_run(losses_in_rows)], &Criteria::default()).unwrap()
+    };
+    assert_no_verdict(&compare(false), Kind::NotReproduced);
+    assert_eq!(compare(true).verdict, Some(Verdict::Pass));
+}

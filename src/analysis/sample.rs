@@ -4,8 +4,7 @@ use std::ops::Deref;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::trace::Losses;
-use crate::trace::{Api, CountSource, Name, Outcome, Part, Reason, Row, Time};
+use crate::trace::{Api, CountSource, Losses, Name, Outcome, Part, Reason, Row, Time};
 
 /// The columns that have few different values, and the answers of `Row`'s own tests.
 #[derive(Clone, PartialEq, Eq, Hash)]

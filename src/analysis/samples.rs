@@ -10,10 +10,9 @@ use super::sample::{Category, Sample, Stored};
 use super::stats::counted::Counted;
 use super::tasks::{Tasks, TasksBuilder};
 use crate::spill::SpillVec;
-use crate::trace::Missing;
 use crate::trace::classes::ModelSplit;
 use crate::trace::prefix::IdealCache;
-use crate::trace::{CountSource, GAP_SAMPLE_ROWS, Name, Row, Table};
+use crate::trace::{CountSource, GAP_SAMPLE_ROWS, Missing, Name, Row, Table};
 use crate::units::share;
 
 /// A table as the analysis reads it.

@@ -9,13 +9,11 @@ use std::time::Duration;
 use crate::analysis::Criteria;
 use crate::dispatch::Schedule;
 use crate::progress;
-use crate::render::printable;
 use crate::render::terminal::Style;
-use crate::render::wording;
+use crate::render::{printable, wording};
 use crate::replay::Live;
 use crate::units::{count, latency, span};
-use crate::workflow::Watcher;
-use crate::workflow::outline;
+use crate::workflow::{Watcher, outline};
 
 pub fn say(line: &str) {
     let _ = progress::above_bars(|| writeln!(io::stderr(), "{}", without_ci_commands(&printable(line))));

@@ -11,7 +11,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use model::{HeldOutError, Limits, MODEL_VERSION, Seen};
+use model::{HeldOutError, Limits, MODEL_VERSION, OwnError, Seen};
 pub use model::{ServerModel, has_more_hits};
 use observed::{Modelled, Observed, Request};
 pub use reach::{Exposure, Gap, SPEED_ERROR};
@@ -20,11 +20,8 @@ use search::{Known, Search, cached_share_error};
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
 use crate::sim::Settings;
-use crate::trace::{Part, Row};
-use crate::trace::{ReplayRecord, Setting, Table};
-use crate::units::counted;
-use crate::units::share;
-use model::OwnError;
+use crate::trace::{Part, ReplayRecord, Row, Setting, Table};
+use crate::units::{counted, share};
 
 /// One replay of all runs takes about this many steps, so that the search's thousands of them take seconds.
 const MOST_STEPS: f64 = 70_000.0;

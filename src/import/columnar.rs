@@ -2,7 +2,6 @@
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef};
-
 use arrow_schema::DataType;
 use serde_json::Value;
 

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use foldhash::HashSet;
+use sha2::{Digest, Sha256};
 
 use super::file::{self, Sink};
 use super::logs::Logs;
@@ -17,7 +18,6 @@ use crate::trace::filter::Filter;
 use crate::trace::names::NameFilter;
 use crate::trace::{Names, Row, Rows, RowsBuilder, Table};
 use crate::{progress, seed, store, units};
-use sha2::{Digest, Sha256};
 
 #[derive(Clone)]
 pub struct ReadOptions {

@@ -9,7 +9,6 @@ use super::Shared;
 use super::budget::SMALL_BYTES;
 use super::metrics::DropReason;
 use super::queue::{Inspected, RequestBody};
-
 use crate::scrub::tokens::{self, TokenCounter};
 use crate::scrub::{Envelope, HashKey, Histories, Pieces, SessionNames};
 use crate::trace::CountSource;

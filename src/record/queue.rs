@@ -8,8 +8,7 @@ use bytes::Bytes;
 
 use super::budget::Holding;
 use super::metrics::DropReason;
-use crate::scrub::Scrubbed;
-use crate::scrub::SessionNames;
+use crate::scrub::{Scrubbed, SessionNames};
 use crate::trace::classes::HeadMatches;
 use crate::trace::{Api, Time};
 use crate::wire::{Ending, Observed, ReplyReader};

@@ -2,8 +2,7 @@
 
 use super::grid::{Entry, Grid, Tone};
 use crate::analysis::Metric;
-use crate::analysis::capacity::Offer;
-use crate::analysis::capacity::{Binding, Choice, Step, StepStatus, Stop, Sweep};
+use crate::analysis::capacity::{Binding, Choice, Offer, Step, StepStatus, Stop, Sweep};
 use crate::units::{count, counted, latency, money, percent, quantity};
 
 fn status(step: &Step) -> Entry {

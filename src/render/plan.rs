@@ -6,8 +6,7 @@ use maud::{Markup, html};
 
 use super::chart::{Axis, Chart, Guide, Line, Scale, Series};
 use super::grid::{Entry, Grid, Tone};
-use crate::analysis::capacity::Agreement;
-use crate::analysis::capacity::{CurvePoint, Plan};
+use crate::analysis::capacity::{Agreement, CurvePoint, Plan};
 use crate::analysis::{Point, Prediction};
 use crate::fit::ServerModel;
 use crate::units::{count, counted, latency, percent, quantity, span};

@@ -90,11 +90,14 @@ pub fn server(sweep: &Sweep) -> Markup {
 /// A dot for each set-up. The cost is the one by which the cheapest was chosen.
 pub fn cost_against_latency(choice: &Choice) -> Markup {
     let is_by_fleet = matches!(choice.headline.answer, ChoiceHeadline::Cheapest { fleet_cost: Some(_), .. });
-    let unit = if is_by_fleet { "the fleet's cost an hour" } else { "cost per 1,000 requests" };
+    let unit = if is_by_fleet { "the fleet's cost an hour" } else { "cost per 1,000 requests at full load" };
     let chart = |metric: Metric| {
         let dot = |offer: &Offer| {
-            let cost =
-                if is_by_fleet { offer.sizing.as_ref()?.hourly_cost } else { offer.cost.cost_per_1000 };
+            let cost = if is_by_fleet {
+                offer.sizing.as_ref()?.hourly_cost
+            } else {
+                offer.cost.cost_per_1000_at_full_load
+            };
             let is_cheapest =
                 choice.cheapest.iter().chain(&choice.tied).any(|name| *name == offer.subject.name);
             let point = Point { x: *offer.slowest_p95_ms.get(&metric)?, y: cost? };

@@ -6,7 +6,6 @@ use maud::{Markup, html};
 
 use super::grid::{Entry, Grid};
 use super::printable;
-
 use crate::analysis::{Summary, TaskTimeline};
 use crate::units::{count, counted, latency, percent, quantity};
 

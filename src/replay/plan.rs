@@ -1,8 +1,7 @@
 //! What is settled about a workload on one server before its first request: the length of every shared block,
 //! and what cannot be reissued as it was recorded.
 
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::preflight::template::Template;

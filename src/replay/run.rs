@@ -6,9 +6,6 @@ use std::time::Duration;
 
 use hyper::header::HeaderName;
 
-use super::SESSION_HEADER;
-use crate::trace::WarmUp;
-
 use super::plan::Plan;
 use super::preflight::probe::{self, Prober};
 use super::preflight::server::Server;
@@ -17,12 +14,12 @@ use super::prompt::build::Prompts;
 use super::send::send_loop::{self, Context, Sent};
 use super::send::target::{Target, TargetOptions};
 use super::telemetry::Scraper;
-use super::{Live, Workload};
+use super::{Live, SESSION_HEADER, Workload};
 use crate::dispatch::{Pace, StopConditions};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::table::run_file::RunFile;
-use crate::trace::{Reason, ReplayRecord, Row, Rows, Table, Time, UNFINISHED};
+use crate::trace::{Reason, ReplayRecord, Row, Rows, Table, Time, UNFINISHED, WarmUp};
 use crate::{seed, units};
 
 /// Long enough to build the first requests and open their connections, and too short for those to go idle.
@@ -41,7 +38,7 @@ pub struct RunOptions {
     pub warmed_salt: Option<String>,
     /// As `max_queue_growth`, where the user has set none. It is no part of the run's flags.
     pub overload_after: Option<Duration>,
-    /// The time that a token took in the warm-up.
+    /// How quick the server was in its warm-up. It is stored with the run.
     pub warm_up: Option<WarmUp>,
     pub reset_cache: bool,
     pub start_at: Option<Time>,
@@ -108,6 +105,7 @@ impl Replay {
         ReplayRecord {
             client_host: gethostname::gethostname().to_string_lossy().into(),
             not_reproduced: self.plan.not_reproduced.clone(),
+            losses_in_rows: true,
             flags: self.flags(&options.stop_conditions),
             salt: salt.into(),
             cache_state: cache_state.into(),

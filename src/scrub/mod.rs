@@ -381,7 +381,6 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-
     use crate::wire::json::Json;
 
     fn shape_with(key: &[u8], body: Value) -> Scrubbed {

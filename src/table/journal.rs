@@ -11,7 +11,6 @@ use serde::Serialize;
 use serde_json::{Deserializer, Map, Value};
 
 use super::repeats::{Expander, Repeat, Shortener};
-
 use crate::error::{ReadError, excerpt};
 use crate::trace::{COLUMNS, FORMAT_VERSION, Manifest, Missing, Row};
 

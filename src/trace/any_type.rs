@@ -15,7 +15,8 @@ use arrow_schema::{DataType, TimeUnit};
 
 /// The times or durations of a column in microseconds; `None` if it holds something else.
 pub fn micros(array: &dyn Array) -> Option<Vec<Option<i64>>> {
-    use {DataType::*, TimeUnit::*};
+    use DataType::*;
+    use TimeUnit::*;
     fn scaled<T: ArrowPrimitiveType<Native = i64>>(array: &dyn Array, nanos: i64) -> Vec<Option<i64>> {
         let scale = |ticks: i64| {
             if nanos == 1 { ticks.div_euclid(1_000) } else { ticks.saturating_mul(nanos / 1_000) }
@@ -65,7 +66,8 @@ pub fn whole_numbers(array: &dyn Array) -> Option<Vec<Option<i128>>> {
 
 /// Each value as a CSV file would spell it; `None` for a type that has no such spelling, such as a list.
 pub fn texts(array: &dyn Array) -> Option<Vec<Option<String>>> {
-    use {DataType::*, TimeUnit::*};
+    use DataType::*;
+    use TimeUnit::*;
     let each = |text: &dyn Fn(usize) -> Option<String>| {
         (0..array.len()).map(|row| array.is_valid(row).then(|| text(row))?).collect::<Vec<_>>()
     };

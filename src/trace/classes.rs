@@ -1,7 +1,6 @@
 //! Workload classes: the user's rules, and the automatic class of a request that no rule names.
 
-use std::collections::HashSet;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::Deserialize;
 

@@ -81,6 +81,9 @@ pub struct ReplayRecord {
     pub ended: String,
     /// What could not be reissued as recorded, with the number of requests that each touches.
     pub not_reproduced: BTreeMap<String, u64>,
+    /// The rows carry those losses too. A run of release 0.1.0 has them only here.
+    #[serde(skip_serializing_if = "is_default")]
+    pub losses_in_rows: bool,
     /// What made the run end as `finished`: `trace`, `limit` or `duration`; or as `error_stop`: `errors`,
     /// `error_rate`, `refused_connections` or `timeouts`; or as `interrupted`: `disk`, if that could take no more.
     #[serde(skip_serializing_if = "is_default")]

@@ -1,7 +1,6 @@
 //! Rows together with what is known of their source.
 
 use super::manifest::Manifest;
-
 use super::rows::Rows;
 
 /// A trace or a run. `R` is what is kept of its rows.

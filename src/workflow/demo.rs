@@ -7,13 +7,10 @@ use std::time::Duration;
 use super::Watcher;
 use super::plan::{self, Planner};
 use super::runner::{RealServer, Runner, run_and_store};
-use crate::analysis::capacity::{Fleet, Plan};
-use crate::analysis::capacity::{Over, Subject};
+use crate::analysis::capacity::{Fleet, Over, Plan, Subject};
 use crate::analysis::{Criteria, Measured, Slo};
-use crate::dispatch::Load;
-use crate::dispatch::Overflow;
+use crate::dispatch::{Load, Overflow};
 use crate::error::{Error, Result};
-use crate::fit;
 use crate::import::{self, ReadOptions};
 use crate::net::signal::Flag;
 use crate::net::{BaseUrl, ClientOptions};
@@ -27,7 +24,7 @@ use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
 use crate::table::run_file::RunFile;
 use crate::table::{Detail, journal};
 use crate::trace::Table;
-use crate::units;
+use crate::{fit, units};
 
 fn traffic() -> Spec {
     let lengths = Lengths::log_normal;

@@ -4,17 +4,15 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::check::selection;
 use super::unmodelled::{self, Unmodelled};
-use crate::analysis::Evidence;
-use crate::analysis::quantile;
-use crate::analysis::{self, ClassSummary, Criteria, Finding, Measured, Report, SamplesBuilder};
-use crate::dispatch::Demand;
-use crate::dispatch::{Schedule, StopConditions};
+use crate::analysis::{
+    self, ClassSummary, Criteria, Evidence, Finding, Measured, Report, SamplesBuilder, quantile,
+};
+use crate::dispatch::{Demand, Schedule, StopConditions};
 use crate::fit::{Exposure, Gap, SPEED_ERROR, ServerModel};
 use crate::sim::Settings;
 use crate::sim::model::router::Fleet;
 use crate::sim::model::virtual_time::{self, ModelledRun};
-use crate::trace::classes;
-use crate::trace::{Measurement, Row, Table};
+use crate::trace::{Measurement, Row, Table, classes};
 
 pub struct Predictor<'a> {
     pub model: &'a ServerModel,

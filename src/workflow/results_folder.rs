@@ -17,8 +17,7 @@ use crate::keyword::{Keyword, keywords};
 use crate::store::{self, Existing, Output, OutputFolder};
 use crate::table::run_file::RunFile;
 use crate::table::{Detail, journal};
-use crate::trace::WarmUp;
-use crate::trace::{FORMAT_VERSION, REPLAY_VERSION, ReplayRecord, Setting, Time};
+use crate::trace::{FORMAT_VERSION, REPLAY_VERSION, ReplayRecord, Setting, Time, WarmUp};
 use crate::units::latency;
 
 const SETTINGS_FILE: &str = ".settings.json";

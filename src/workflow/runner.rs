@@ -12,9 +12,7 @@ use crate::render::wording;
 use crate::replay::{self, EvalSet, Live, Probed, Readiness, Replay, RunOptions, TargetOptions, Workload};
 use crate::spill;
 use crate::table::run_file::RunFile;
-use crate::trace::ReplicaSign;
-use crate::trace::WarmUp;
-use crate::trace::{ReplayRecord, Table};
+use crate::trace::{ReplayRecord, ReplicaSign, Table, WarmUp};
 
 /// A real server or a modelled one. `probe` comes before all else, and `plan` before `run`.
 pub trait Runner {

@@ -8,7 +8,6 @@ use rand::RngExt;
 use rand_distr::{Distribution, Exp1, StandardNormal};
 
 use super::tests;
-
 use crate::analysis::{self, Criteria, Measured, Report, Verdict};
 use crate::seed;
 use crate::sim::model::virtual_time;

@@ -7,6 +7,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rand_distr::{Distribution, StandardNormal};
+
 use super::Watcher;
 use super::check::Check;
 use super::check::budget::{Budget, WithinBudget};
@@ -14,8 +16,7 @@ use super::check::excerpt::Excerpt;
 use super::check::servers::{Server, Servers};
 use super::results_folder::{Earlier, FolderCommand, ResultsFolder, Settings as FolderSettings};
 use super::runner::Runner;
-use super::source::Source;
-use super::source::Streaming;
+use super::source::{Source, Streaming};
 use super::sweep::Sweeper;
 use crate::analysis::capacity::{Fleet, Over, Search, Stop, Sweep};
 use crate::analysis::{Criteria, Kind, Metric, Report, Side, Slo, Status, Verdict};
@@ -29,10 +30,8 @@ use crate::sim::model::router::Router;
 use crate::sim::model::virtual_time;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
 use crate::table::run_file::RunFile;
-use crate::trace::WarmUp;
-use crate::trace::{ReplayRecord, Table};
+use crate::trace::{ReplayRecord, Table, WarmUp};
 use crate::units::from_micros;
-use rand_distr::{Distribution, StandardNormal};
 
 struct Silent;
 

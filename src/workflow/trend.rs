@@ -3,8 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Watcher, read, results_folder};
-use crate::analysis::Hang;
-use crate::analysis::{self, Criteria, Measured, Side, Trend, TrendCheck};
+use crate::analysis::{self, Criteria, Hang, Measured, Side, Trend, TrendCheck};
 use crate::error::{Error, Result};
 use crate::import::ReadOptions;
 use crate::store;

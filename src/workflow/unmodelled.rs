@@ -3,12 +3,10 @@
 use std::collections::BTreeMap;
 
 use crate::analysis::{Caveat, Finding};
-use crate::dispatch::Demand;
-use crate::dispatch::Overflow;
+use crate::dispatch::{Demand, Overflow};
 use crate::error::{Error, Result};
 use crate::fit::{self, ServerModel};
-use crate::trace::Reason;
-use crate::trace::{Loss, Losses, Name, Part, Row, Table};
+use crate::trace::{Loss, Losses, Name, Part, Reason, Row, Table};
 use crate::units::{count, counted};
 
 pub struct Unmodelled {

@@ -9,8 +9,7 @@ use super::step::Step;
 use crate::analysis::policy::SAME_WORK;
 use crate::analysis::summary::profile::{heaviest_window, most_within};
 use crate::spill::SpillVec;
-use crate::trace::Loss;
-use crate::trace::{Row, Table};
+use crate::trace::{Loss, Row, Table};
 use crate::units::{micros, share};
 
 const ASSUMPTION: &str =

@@ -9,11 +9,9 @@ use crate::analysis::finding::Finding;
 use crate::analysis::policy::{
     BASELINE_FAILURES, CACHE_ADVANTAGE, CACHE_NOTE, TOKEN_TOLERANCE, TOLERATED_SHARE,
 };
-use crate::analysis::sample::Category;
-use crate::analysis::sample::Sample;
+use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::{CachedShare, Measured};
-use crate::trace::Loss;
-use crate::trace::Name;
+use crate::trace::{Loss, Name};
 use crate::units::share;
 
 #[derive(Default)]

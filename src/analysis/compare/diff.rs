@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::explain::{self, Explanation};
 use super::pairing::{self, Pairing, Sides};
 use super::{cells, claim, comparability, drift, repeats, settings};
-use crate::analysis::caveat::{Caveat, Effect};
+use crate::analysis::caveat::{Caveat, Effect, add_new_kinds};
 use crate::analysis::cell::{Basis, Cell, QUANTILES, Status};
 use crate::analysis::criteria::Criteria;
 use crate::analysis::evidence::{self, Evidence};
@@ -147,12 +147,7 @@ fn compare<'a>(
     let Some(pairings) = runs.map(pair).collect::<Option<Vec<_>>>() else { return refuse(Finding::Unpaired) };
     let mut caveats: Vec<Caveat> = Vec::new();
     for pairing in &pairings {
-        let mut own = [pairing.caveats.clone(), comparability::of_work(pairing)].concat();
-        // Later pairs mostly say the same with other figures.
-        own.retain(|caveat| {
-            caveats.iter().all(|said| (said.kind(), said.effect) != (caveat.kind(), caveat.effect))
-        });
-        caveats.append(&mut own);
+        add_new_kinds(&mut caveats, [pairing.caveats.clone(), comparability::of_work(pairing)].concat());
     }
     // Pairs that each agree within themselves may still be of different traces or speeds.
     for later in &baselines[1..] {

@@ -1,8 +1,9 @@
 //! What one table holds and, where it was served, how it went. Latencies here are those of the requests
 //! that succeeded, with the failures counted beside them; warm-up rows count for nothing.
 
-use serde::Serialize;
 use std::collections::BTreeMap;
+
+use serde::Serialize;
 
 use super::audit::Audit;
 use super::class::{ClassSummary, summarise};
@@ -13,8 +14,7 @@ use super::throughput::served_seconds;
 use crate::analysis::metric::Metric;
 use crate::analysis::samples::Measured;
 use crate::analysis::verdict::Side;
-use crate::trace::Manifest;
-use crate::trace::Name;
+use crate::trace::{Manifest, Name};
 use crate::units;
 
 #[derive(Clone, Debug, Serialize)]

@@ -21,10 +21,7 @@ use crate::analysis::summary::server_metrics::ServerMetrics;
 use crate::analysis::summary::table::Summary;
 use crate::analysis::tasks::Tasks;
 use crate::keyword::Keyword;
-use crate::trace::Losses;
-use crate::trace::ReplicaSign;
-use crate::trace::{CountSource, Outcome, Reason, key_in_copy};
-use crate::trace::{Harm, Loss};
+use crate::trace::{CountSource, Harm, Loss, Outcome, Reason, ReplayRecord, ReplicaSign, key_in_copy};
 use crate::units::share;
 
 pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
@@ -69,23 +66,25 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
             .flatten(),
     );
     if let Some(record) = &table.manifest.replay {
-        // A run that was stored without the column of losses has some of them only in its manifest.
-        let in_rows =
-            rows.categories().fold(Losses::default(), |all, (category, _)| all.and(category.losses));
-        let is_whole = record.planned == rows.len() as u64;
-        for (what, &requests) in &record.not_reproduced {
-            if is_whole && in_rows.iter().all(|loss| loss.description() != what) {
-                let is_work =
-                    Loss::ALL.iter().any(|loss| loss.description() == what && loss.harm() == Harm::Work);
-                let matters = is_work && share(requests as usize, rows.len()) >= LOST_OF_A_CLASS;
-                let effect = if matters { Effect::NoPass } else { Effect::Note };
-                caveats.push(Finding::NotReproduced { what: what.clone(), requests }.with(effect));
-            }
+        if !record.losses_in_rows {
+            caveats.extend(losses_in_manifest(record));
         }
         let problems = record.telemetry.iter().flat_map(|telemetry| &telemetry.problems);
         caveats.extend(problems.map(|problem| Finding::Telemetry(problem.clone()).note()));
         caveats.extend(summary.server.iter().flat_map(ServerMetrics::doubts));
         caveats.extend((record.server.simulated && !is_predicted).then(|| Finding::Simulated.note()));
+    }
+    caveats
+}
+
+/// Nothing says which rows these losses belong to, so they count for any part of the run too.
+fn losses_in_manifest(record: &ReplayRecord) -> Vec<Caveat> {
+    let mut caveats = Vec::new();
+    for (what, &requests) in &record.not_reproduced {
+        let is_work = Loss::ALL.iter().any(|loss| loss.description() == what && loss.harm() == Harm::Work);
+        let matters = is_work && share(requests, record.planned) >= LOST_OF_A_CLASS;
+        let effect = if matters { Effect::NoPass } else { Effect::Note };
+        caveats.push(Finding::NotReproduced { what: what.clone(), requests }.with(effect));
     }
     caveats
 }

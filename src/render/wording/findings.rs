@@ -3,10 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::listed;
-use crate::analysis::Hang;
-use crate::analysis::{Basis, Cell, Failures, Finding, ShardFault, material_loss};
-use crate::trace::ReplicaSign;
-use crate::trace::{CacheCount, Name, Reason};
+use crate::analysis::{Basis, Cell, Failures, Finding, Hang, ShardFault, material_loss};
+use crate::trace::{CacheCount, Name, Reason, ReplicaSign};
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
 fn requests(number: usize) -> String {

@@ -14,9 +14,9 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::analysis::capacity::{ChoiceHeadline, PlanHeadline, StepReason, SweepHeadline};
 use crate::analysis::{
-    Basis, Caveat, Diagnosis, Finding, Headline, ServerChange, SettingChange, SloReason, Subset,
+    Basis, Caveat, Diagnosis, Effect, Finding, Headline, Kind, Qualified, ServerChange, SettingChange, Slo,
+    SloReason, Subset,
 };
-use crate::analysis::{Effect, Kind, Qualified, Slo};
 
 macro_rules! serialize_as_words {
     ($($kind:ty),*) => {$(

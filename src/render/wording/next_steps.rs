@@ -1,10 +1,10 @@
 //! What to do about each answer.
 
 use super::remedy;
-use crate::analysis::Metric;
-use crate::analysis::capacity::Agreement;
-use crate::analysis::capacity::{Choice, ChoiceHeadline, Plan, PlanHeadline, StepReason, Sweep, SweepEnd};
-use crate::analysis::{Effect, Finding, Headline, Report, Trend, Verdict};
+use crate::analysis::capacity::{
+    Agreement, Choice, ChoiceHeadline, Plan, PlanHeadline, StepReason, Sweep, SweepEnd,
+};
+use crate::analysis::{Effect, Finding, Headline, Metric, Report, Trend, Verdict};
 use crate::units::quantity;
 
 fn after_doubt(finding: &Finding) -> String {

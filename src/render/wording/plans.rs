@@ -2,8 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::analysis::capacity::Agreement;
-use crate::analysis::capacity::PlanHeadline;
+use crate::analysis::capacity::{Agreement, PlanHeadline};
 use crate::units::{counted, latency, money};
 
 impl Display for PlanHeadline {

@@ -3,9 +3,9 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::listed;
-use crate::analysis::Finding;
 use crate::analysis::{
-    Diagnosis, Headline, Pattern, ServerChange, ServerFigure, SettingChange, SloFigure, SloReason, Subset,
+    Diagnosis, Finding, Headline, Pattern, ServerChange, ServerFigure, SettingChange, SloFigure, SloReason,
+    Subset,
 };
 use crate::trace::Setting;
 use crate::units::{change, count, counted, latency, percent, quantity, span};

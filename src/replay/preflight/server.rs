@@ -1,7 +1,6 @@
 //! The pre-flight's first step: who the server is, what it serves, and how to empty its cache.
 
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use hyper::StatusCode;

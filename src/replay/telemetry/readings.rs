@@ -1,7 +1,6 @@
 //! Turns the successive pages of one Prometheus endpoint into signals. No label is kept beyond the run.
 
-use std::collections::BTreeSet;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::names::{self, NAMES};
 use crate::trace::{Engine, Name, Setting, Settings, Signal};

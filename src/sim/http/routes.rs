@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Either, Full, Limited};
-
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Response, StatusCode};
 use serde_json::{Value, json};
@@ -25,8 +24,7 @@ use crate::sim::model::cache::Block;
 use crate::sim::model::costs::FrontEnd;
 use crate::sim::model::engine::Job;
 use crate::sim::model::metrics::Metrics;
-use crate::trace::Time;
-use crate::trace::{Api, Part};
+use crate::trace::{Api, Part, Time};
 use crate::units::from_micros;
 use crate::wire::json::Json;
 use crate::wire::{self, Request};

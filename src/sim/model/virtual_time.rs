@@ -349,13 +349,13 @@ impl Run<'_> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
     use std::time::Duration;
 
     use super::*;
     use crate::dispatch::Load;
     use crate::sim::model::costs::Costs;
     use crate::trace::{Manifest, Measurement, Shape};
-    use std::sync::Arc;
     fn request(at_ms: i64, input: u32, output: u32) -> Row {
         Row {
             arrival: Time(at_ms * 1000),

@@ -11,7 +11,6 @@ use std::ops::Index;
 use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
-
 use text::LongText;
 pub use text::Text;
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::excerpt::{Excerpt, FEWEST_TOKENS};
 use super::{Check, sides_in_pair};
-use crate::analysis::Criteria;
 use crate::analysis::{
-    self, Caveat, Cell, Coverage, Effect, Evidence, Finding, Hang, Kind, Measured, Report, Side, Status,
+    self, Caveat, Cell, Coverage, Criteria, Effect, Evidence, Finding, Hang, Kind, Measured, Report, Side,
+    Status,
 };
 use crate::dispatch::{Load, Pace};
 use crate::error::{Error, Result};

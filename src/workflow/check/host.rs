@@ -1,7 +1,6 @@
 //! Starts and stops one side's server by the user's commands, so that two builds can take turns on one GPU.
 
-use std::fs::File;
-use std::fs::Permissions;
+use std::fs::{File, Permissions};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;

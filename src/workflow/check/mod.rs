@@ -13,14 +13,12 @@ use servers::Servers;
 
 use super::results_folder::ResultsFolder;
 use super::runner::{Runner, run_and_store};
-use crate::analysis::Evidence;
-use crate::analysis::{self, Criteria, Measured, Report, Side};
+use crate::analysis::{self, Criteria, Evidence, Measured, Report, Side};
 use crate::dispatch::{Load, Schedule};
 use crate::error::{Error, Result};
 use crate::replay::{RunOptions, Workload};
 use crate::spill::SpillMap;
-use crate::trace::REPLAY_VERSION;
-use crate::trace::{Loss, Losses};
+use crate::trace::{Loss, Losses, REPLAY_VERSION};
 use crate::units::{counted, span};
 
 /// The baseline's first run is stopped if its queue only grows for this long.

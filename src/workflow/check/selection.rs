@@ -4,8 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 
-use crate::analysis::most_within;
-use crate::analysis::{Coverage, Stretch, StretchKind};
+use crate::analysis::{Coverage, Stretch, StretchKind, most_within};
 use crate::dispatch::{Entry, Schedule};
 use crate::spill::SpillVec;
 use crate::trace::Name;

@@ -5,13 +5,12 @@ use std::time::Duration;
 use super::Planner;
 use super::demand::{Demand, Found};
 use super::search::{is_sure, tightest};
-use crate::analysis::Slo;
 use crate::analysis::capacity::{
     Agreement, Binding, Confirmation, CurvePoint, Offer, Plan, PlanHeadline, Stop, Traffic,
 };
 use crate::analysis::{
-    self, Answer, Caveat, Criteria, Failure, Finding, Kind, Measured, Metric, Qualified, Report, SloResult,
-    SloStatus,
+    self, Answer, Caveat, Criteria, Failure, Finding, Kind, Measured, Metric, Qualified, Report, Slo,
+    SloResult, SloStatus,
 };
 use crate::error::Result;
 use crate::fit::ServerModel;
@@ -39,11 +38,7 @@ impl Measurements {
                 .filter(|record| record.server.simulated)
                 .map(|_| Finding::Simulated.note()),
         );
-        // Later runs mostly say the same with other figures.
-        own.retain(|caveat| {
-            self.caveats.iter().all(|said| (said.kind(), said.effect) != (caveat.kind(), caveat.effect))
-        });
-        self.caveats.append(&mut own);
+        analysis::add_new_kinds(&mut self.caveats, own);
     }
 
     pub fn add_confirming_run(&mut self, run: &Measured, criteria: &Criteria) {

@@ -11,10 +11,9 @@ use crate::dispatch::{Load, Schedule};
 use crate::error::{Error, Result};
 use crate::fit::ServerModel;
 use crate::keyword::Keyword;
-use crate::progress;
 use crate::sim::model::router::Router;
 use crate::trace::{Name, classes};
-use crate::units;
+use crate::{progress, units};
 
 /// The fleet is sized for the trace's busiest stretch of this length, after a warm-up.
 const PEAK: Duration = Duration::from_secs(600);

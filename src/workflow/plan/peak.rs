@@ -8,8 +8,7 @@ use std::time::Duration;
 use crate::dispatch::{Load, Schedule};
 use crate::error::Result;
 use crate::spill::SpillVec;
-use crate::trace::{Name, Table, Time};
-use crate::trace::{Row, RowsBuilder};
+use crate::trace::{Name, Row, RowsBuilder, Table, Time};
 use crate::units::from_micros;
 
 const HOUR_US: i64 = 3_600_000_000;
