@@ -52,23 +52,10 @@ pub fn parse_positive(text: &str) -> Result<f64, String> {
 
 /// Reads `512`, `64KiB`, `32MiB`, `10GB`.
 pub fn parse_bytes(text: &str) -> Result<u64, String> {
-    let advice = || "expected a size such as 64MiB or 10GB".to_string();
-    let text = text.trim();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let scale: u64 = match unit.to_ascii_lowercase().as_str() {
-        "" | "b" => 1,
-        "kb" => 1_000,
-        "mb" => 1_000_000,
-        "gb" => 1_000_000_000,
-        "tb" => 1_000_000_000_000,
-        "k" | "ki" | "kib" => 1 << 10,
-        "m" | "mi" | "mib" => 1 << 20,
-        "g" | "gi" | "gib" => 1 << 30,
-        "t" | "ti" | "tib" => 1 << 40,
-        _ => return Err(advice()),
-    };
-    let bytes = number.trim().parse::<f64>().map_err(|_| advice())? * scale as f64;
-    if (1.0..1e18).contains(&bytes) { Ok(bytes as u64) } else { Err(advice()) }
+    match text.trim().parse::<bytesize::ByteSize>() {
+        Ok(size) if (1..1 << 60).contains(&size.as_u64()) => Ok(size.as_u64()),
+        _ => Err("expected a size such as 64MiB or 10GB".into()),
+    }
 }
 
 pub fn micros(duration: Duration) -> i64 {

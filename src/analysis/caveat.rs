@@ -1,7 +1,6 @@
 //! Doubts about a result. Each has a kind that programs can match, an effect on the verdict, and a remedy.
 
-use super::finding::Finding;
-use super::losses::Lost;
+use super::finding::{Finding, Lost};
 use crate::keyword::{Keyword, keywords};
 use crate::trace::{Loss, Reason};
 
@@ -187,7 +186,7 @@ impl Finding {
                 Some(Reason::EndlessReply) => Kind::EndlessReply,
                 _ => Kind::Skipped,
             },
-            Self::ManifestDiffers { name, .. } if name == "cache state" => Kind::CacheState,
+            Self::CacheStateDiffers { .. } => Kind::CacheState,
             Self::ManifestDiffers { .. } => Kind::ManifestDiffers,
             Self::Input(_) => Kind::Input,
             Self::Lost(lost) => Kind::of_loss(lost.loss),

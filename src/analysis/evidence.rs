@@ -11,8 +11,7 @@ use super::finding::Finding;
 use super::losses::{Claim, LossTally};
 use super::metric::Metric;
 use super::policy::UNJUDGED_SHARE;
-use super::prediction::Prediction;
-use super::report::{Headline, Report, SCHEMA_VERSION};
+use super::report::{Headline, Prediction, Report, SCHEMA_VERSION};
 use super::samples::Measured;
 use super::slo::{self, Goodput, SloResult, SloStatus};
 use super::summary::table::Summary;
@@ -226,7 +225,7 @@ impl Evidence {
 
     /// The SLOs that could not be judged, and the classes that an SLO for every class does not reach.
     fn unjudged_slos(&self) -> Vec<Caveat> {
-        let mut caveats: Vec<Caveat> = self.slos.iter().filter_map(SloResult::doubt).collect();
+        let mut caveats: Vec<Caveat> = self.slos.iter().filter_map(undecided_slo).collect();
         let for_every_class =
             |result: &SloResult| result.slo.class.is_none() && result.slo.limit_ms().is_some();
         if let Some(run) = self.runs.last().filter(|_| self.slos.iter().any(for_every_class)) {
@@ -268,6 +267,18 @@ impl Evidence {
             coverage: self.coverage,
             predictions: self.predictions,
         }
+    }
+}
+
+/// A caveat if the requests could not decide the SLO. A prediction's interval has a separate caveat.
+fn undecided_slo(result: &SloResult) -> Option<Caveat> {
+    let finding = Finding::SloUndecided(Box::new(result.clone()));
+    if result.blocks_pass {
+        Some(finding.no_pass())
+    } else if result.status == SloStatus::Unknown && result.reason.requests_needed.is_some() {
+        Some(finding.narrowing())
+    } else {
+        None
     }
 }
 

@@ -1,13 +1,15 @@
-//! Everything that can be doubtful about a result, with its facts. `render::wording` has the sentences.
+//! Everything that can be doubtful about a result, with its facts. `wording` has the sentences.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::cell::Cell;
 use super::compare::settings::SettingChange;
 use super::failures::Failures;
-use super::losses::Lost;
 use super::slo::SloResult;
 use super::validity::hang::Hang;
 use super::verdict::Side;
-use crate::trace::{CacheCount, Name, Reason, ReplicaSign};
+use crate::trace::{CacheCount, CacheState, Loss, Name, Reason, ReplicaSign};
+use crate::units::share;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
@@ -234,6 +236,10 @@ pub enum Finding {
         candidate: f64,
     },
     SharedSalt,
+    CacheStateDiffers {
+        baseline: BTreeSet<CacheState>,
+        candidate: BTreeSet<CacheState>,
+    },
     ManifestDiffers {
         name: String,
         baseline: Vec<String>,
@@ -338,4 +344,14 @@ pub enum ShardFault {
     Late(Option<(u16, u16)>, u32),
     Missing(Option<(u16, u16)>),
     StrayRun,
+}
+
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+pub struct Lost {
+    pub loss: Loss,
+    pub requests: u64,
+    /// Of all requests.
+    pub share: f64,
+    /// The share of each class that it touches. Requests that have no row have no class.
+    pub classes: BTreeMap<Name, f64>,
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::caveat::{Caveat, Effect};
-use super::finding::Finding;
+use super::finding::{Finding, Lost};
 use super::policy::{LOST_OF_A_CLASS, LOST_OF_THE_WORK, MIN_PAIRS};
 use super::samples::Samples;
 use crate::trace::{Harm, Loss, Losses, Missing, Name, Row};
@@ -20,16 +20,6 @@ pub enum Claim {
     Comparison,
     /// That a server or a fleet bears the traffic. It needs all of the load too.
     Load,
-}
-
-#[derive(Clone, Debug, PartialEq, serde::Serialize)]
-pub struct Lost {
-    pub loss: Loss,
-    pub requests: u64,
-    /// Of all requests.
-    pub share: f64,
-    /// The share of each class that it touches. Requests that have no row have no class.
-    pub classes: BTreeMap<Name, f64>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,4 +1,6 @@
-//! From tables to a `Report`, without any I/O. What it finds are typed values, which `render` puts into words.
+//! From tables to a `Report`, without any I/O. What it finds are typed values, and `wording` has their sentences.
+
+pub use summary::profile::{LengthBucket, Window};
 
 pub mod capacity;
 mod caveat;
@@ -35,6 +37,7 @@ mod tolerance;
 mod trend;
 mod validity;
 mod verdict;
+pub mod wording;
 
 pub use caveat::{Caveat, Effect, Kind, add_new_kinds};
 pub use cell::{Basis, Cell, Status};
@@ -49,21 +52,20 @@ pub use criteria::Criteria;
 pub use decide::{Answer, Failure, Qualified, decide};
 pub use evidence::{Evidence, report};
 pub use failures::Failures;
-pub use finding::{Finding, ShardFault};
-pub use losses::{Claim, LossTally, Lost};
+pub use finding::{Finding, Lost, ShardFault};
+pub use losses::{Claim, LossTally};
 pub use metric::Metric;
 pub use policy::alarm_share;
-pub use prediction::{Prediction, likely_slos, predicted_evidence};
-pub use report::{Headline, Report};
+pub use prediction::{likely_slos, predicted_evidence};
+pub use report::{Headline, Prediction, Report};
 pub use samples::{Measured, SamplesBuilder};
 pub use slo::{Slo, SloFigure, SloReason, SloResult, SloStatus};
 pub use stats::distribution::{Distribution, Point};
 pub use stats::quantile;
 pub use summary::audit::Audit;
 pub use summary::class::ClassSummary;
-pub use summary::profile::most_within;
 pub use summary::server_metrics::{ServerChange, ServerFigure, ServerMetrics};
-pub use summary::table::Summary;
+pub use summary::table::{Summary, TableKind};
 pub use summary::tasks::TaskTimeline;
 pub use tolerance::Tolerance;
 pub use trend::{Trend, TrendCheck, TrendLine};
@@ -71,4 +73,4 @@ pub use validity::hang::{Hang, hang};
 pub use validity::overload::overload;
 pub use validity::server_gone::server_gone;
 pub use validity::trust::spoils_a_model;
-pub use verdict::{Side, Verdict};
+pub use verdict::{BySide, Side, Verdict};

@@ -8,6 +8,7 @@ use super::evidence::Evidence;
 use super::finding::Finding;
 use super::losses::Claim;
 use super::metric::Metric;
+use super::report::Prediction;
 use super::samples::Measured;
 use super::slo::{SloFigure, SloResult, SloStatus};
 use super::stats::distribution::Distribution;
@@ -15,17 +16,6 @@ use super::summary::class::ClassSummary;
 use crate::trace::Name;
 
 const METRICS: [Metric; 4] = [Metric::Ttft, Metric::Tpot, Metric::E2e, Metric::Task];
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Prediction {
-    pub class: Name,
-    pub metric: Metric,
-    pub quantile: f64,
-    /// Null where the model declines to say.
-    pub ms: Option<f64>,
-    /// A 90% interval.
-    pub interval_ms: Option<[f64; 2]>,
-}
 
 /// For a class: the logarithms of the factors that widen the interval of a first token's time and of a later one's.
 /// They are `None` where the model declines. The caveat says how the class lies outside what the model has seen.

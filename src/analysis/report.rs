@@ -9,7 +9,7 @@ use super::compare::quality::Quality;
 use super::coverage::Coverage;
 use super::decide::Qualified;
 use super::finding::Finding;
-use super::prediction::Prediction;
+use super::metric::Metric;
 use super::slo::{Goodput, SloResult};
 use super::summary::table::Summary;
 use super::summary::tasks::TaskTimeline;
@@ -79,4 +79,15 @@ impl Report {
     pub fn is_in_doubt(&self) -> bool {
         self.caveats.iter().any(|caveat| caveat.effect != Effect::Note)
     }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Prediction {
+    pub class: Name,
+    pub metric: Metric,
+    pub quantile: f64,
+    /// Null where the model declines to say.
+    pub ms: Option<f64>,
+    /// A 90% interval.
+    pub interval_ms: Option<[f64; 2]>,
 }

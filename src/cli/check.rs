@@ -1,34 +1,27 @@
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::Exit;
-use super::config::ComparisonArgs;
+use super::config::{ComparisonArgs, Config, CriteriaArgs};
 use super::console::{self, Console};
+use super::exit::Exit;
+use super::given::GivenFlags;
 use super::inputs::ReadArgs;
-use super::load::{LoadArgs, ReplicaArgs};
-use super::outputs::VerdictArgs;
-use super::resume::Resume;
-use super::target::{ServerArgs, SideFlags, parse_label};
-use crate::analysis::{Kind, Side};
-use crate::dispatch::Pace;
+use super::load::{PaceArgs, ReplicaArgs, SendArgs, TrafficArgs};
+use super::outputs::{ReportArgs, Resume, VerdictArgs};
+use super::server_file::ServerDescription;
+use super::target::{ServerArgs, parse_label};
+use crate::analysis::{BySide, Side};
 use crate::error::{Error, Result};
-use crate::import::{self, ReadOptions};
-use crate::net::signal::Flag;
-use crate::render::printable;
-use crate::replay::EvalSet;
+use crate::import::ReadOptions;
+use crate::keyword::Keyword;
 use crate::store::s3::is_remote;
-use crate::trace::Loss;
 use crate::trace::filter::Filter;
 use crate::units::{parse_positive_duration, parse_share};
-use crate::workflow::check::budget::{self, Budget, LEAST_BUDGET, WithinBudget};
-use crate::workflow::check::excerpt::Excerpt;
-use crate::workflow::check::host::Host;
-use crate::workflow::check::servers::{Server, Servers};
-use crate::workflow::check::{self, Check};
-use crate::workflow::read;
-use crate::workflow::results_folder::{FolderCommand, ResultsFolder, Settings};
-use crate::workflow::runner::RealServer;
+use crate::workflow::check::budget::LEAST_BUDGET;
+use crate::workflow::command::ServerSetup;
+use crate::workflow::command::check::{CheckCommand, Length};
+use crate::workflow::host::{DEFAULT_READY_TIMEOUT, Host};
+use crate::workflow::traffic::TrafficOrigin;
 
 /// Replay a trace on a baseline and a candidate, several times each, and give a verdict
 #[derive(clap::Args)]
@@ -39,11 +32,11 @@ use crate::workflow::runner::RealServer;
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log
     trace: PathBuf,
-    /// The baseline's URL, or stored runs of this trace on it
-    #[arg(long, value_name = "URL|RUN", num_args = 1.., required_unless_present = "dry_run")]
+    /// The baseline's URL, its name in --config, or stored runs of this trace on it
+    #[arg(long, value_name = "URL|NAME|RUN", num_args = 1.., required_unless_present = "dry_run")]
     baseline: Vec<String>,
-    /// The candidate's URL
-    #[arg(long, value_name = "URL", required_unless_present = "dry_run")]
+    /// The candidate's URL, or its name in --config
+    #[arg(long, value_name = "URL|NAME", required_unless_present = "dry_run")]
     candidate: Option<String>,
     /// A new folder for the runs and for the report in every format
     #[arg(long, value_name = "DIR", required_unless_present = "dry_run")]
@@ -73,7 +66,11 @@ pub struct Args {
     #[arg(long, value_name = "SHARE", value_parser = parse_share, default_value = "0", requires = "quality", help_heading = "Criteria")]
     quality_tolerance: f64,
     #[command(flatten)]
-    load: LoadArgs,
+    traffic: TrafficArgs,
+    #[command(flatten)]
+    pace: PaceArgs,
+    #[command(flatten)]
+    sending: SendArgs,
     #[command(flatten)]
     replicas: ReplicaArgs,
     #[command(flatten)]
@@ -150,187 +147,135 @@ struct HostArgs {
     /// As --baseline-ready
     #[arg(long, value_name = "COMMAND", requires = "candidate_start")]
     candidate_ready: Option<String>,
-    /// Give up on a server that is not ready after this long
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "10m")]
-    ready_timeout: Duration,
+    /// Give up on a server that is not ready after this long [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
+    ready_timeout: Option<Duration>,
+}
+
+fn parse_budget(text: &str) -> Result<Duration, String> {
+    let budget = parse_positive_duration(text)?;
+    if budget < LEAST_BUDGET {
+        return Err(format!("expected at least {}s, such as 10m", LEAST_BUDGET.as_secs()));
+    }
+    Ok(budget)
 }
 
 impl HostArgs {
-    fn of(&self, side: Side, out: &Path) -> Option<Host> {
+    fn of(&self, side: Side) -> Option<Host> {
         let (start, stop, ready) = match side {
             Side::Baseline => (&self.baseline_start, &self.baseline_stop, &self.baseline_ready),
             Side::Candidate => (&self.candidate_start, &self.candidate_stop, &self.candidate_ready),
         };
         Some(Host {
+            name_prefix: format!("--{side}-"),
             start: start.clone()?,
             stop: stop.clone(),
             ready: ready.clone(),
-            timeout: self.ready_timeout,
-            log: (!is_remote(out)).then(|| out.join(format!("{side}.log"))),
+            timeout: DEFAULT_READY_TIMEOUT,
+            log: None,
         })
     }
 }
 
-fn parse_budget(text: &str) -> Result<Duration, String> {
-    Some(parse_positive_duration(text)?)
-        .filter(|budget| *budget >= LEAST_BUDGET)
-        .ok_or_else(|| format!("expected at least {}s, such as 10m", LEAST_BUDGET.as_secs()))
-}
-
-impl SideArgs {
-    fn baseline(&self) -> SideFlags<'_> {
-        SideFlags {
-            models: &self.baseline_model,
-            api_key_env: self.baseline_api_key_env.as_deref(),
-            headers: &self.baseline_header,
-            labels: &self.baseline_label,
-            metrics_url: self.baseline_metrics_url.as_deref(),
-            dcgm_url: self.baseline_dcgm_url.as_deref(),
-        }
-    }
-
-    fn candidate(&self) -> SideFlags<'_> {
-        SideFlags {
-            models: &self.candidate_model,
-            api_key_env: self.candidate_api_key_env.as_deref(),
-            headers: &self.candidate_header,
-            labels: &self.candidate_label,
-            metrics_url: self.candidate_metrics_url.as_deref(),
-            dcgm_url: self.candidate_dcgm_url.as_deref(),
-        }
-    }
-}
-
 impl Args {
-    /// `None` if the baseline is stored runs.
-    fn baseline_url(&self) -> Result<Option<&str>> {
-        let is_url =
-            |name: &String| name.contains(':') && !is_remote(Path::new(name)) && !Path::new(name).exists();
+    /// What the flags for one side say about its server.
+    fn description(&self, side: Side) -> ServerDescription {
+        let flags = &self.sides;
+        let host = self.hosts.of(side);
+        match side {
+            Side::Baseline => ServerDescription {
+                models: flags.baseline_model.clone(),
+                api_key_env: flags.baseline_api_key_env.clone(),
+                headers: flags.baseline_header.clone(),
+                labels: flags.baseline_label.clone(),
+                metrics_url: flags.baseline_metrics_url.clone(),
+                dcgm_url: flags.baseline_dcgm_url.clone(),
+                host,
+            },
+            Side::Candidate => ServerDescription {
+                models: flags.candidate_model.clone(),
+                api_key_env: flags.candidate_api_key_env.clone(),
+                headers: flags.candidate_header.clone(),
+                labels: flags.candidate_label.clone(),
+                metrics_url: flags.candidate_metrics_url.clone(),
+                dcgm_url: flags.candidate_dcgm_url.clone(),
+                host,
+            },
+        }
+    }
+
+    fn setup(&self, side: Side, address: Option<&str>, config: &Config) -> Result<Option<ServerSetup>> {
+        let Some(address) = address else { return Ok(None) };
+        let mut setup = self.server.setup(
+            &format!("--{side}"),
+            address,
+            self.description(side),
+            &self.sending,
+            config,
+        )?;
+        if let (Some(host), Some(timeout)) = (&mut setup.host, self.hosts.ready_timeout) {
+            host.timeout = timeout;
+        }
+        Ok(Some(setup))
+    }
+
+    /// The baseline's URL or its name in `config`. It is `None` if the baseline is stored runs.
+    fn baseline_address(&self, config: &Config) -> Result<Option<&str>> {
+        let is_path = |text: &str| is_remote(Path::new(text)) || Path::new(text).exists();
         match self.baseline.as_slice() {
-            [url] if is_url(url) => Ok(Some(url)),
-            several if several.iter().any(|name| is_url(name) && name.contains("://")) => {
+            [name] if config.servers.contains_key(name) => Ok(Some(name)),
+            // With servers in the file, a word that is no file is a misspelt name.
+            [name] if !config.servers.is_empty() && !name.contains(['.', '/']) && !is_path(name) => {
+                Ok(Some(name))
+            }
+            [url] if url.contains(':') && !is_path(url) => Ok(Some(url)),
+            several if several.iter().any(|text| text.contains("://") && !is_path(text)) => {
                 Err(Error::input("--baseline: give one URL, or stored runs, but not both"))
-            }
-            [] => Ok(None),
-            _ if self.budget.is_some() || self.hosts.baseline_start.is_some() => {
-                Err(Error::input("--budget and --baseline-start run the baseline. Give its URL"))
-            }
-            _ if self.quality.is_some() => {
-                Err(Error::input("--quality asks both servers. Give the baseline's URL"))
             }
             _ => Ok(None),
         }
     }
 }
 
-pub async fn run(mut args: Args, flags: BTreeMap<String, String>) -> Result<Exit> {
-    let began = Instant::now();
+pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
     let config = args.comparison.read()?;
-    if args.budget.is_some() {
-        config
-            .criteria
-            .refuse_throughput("the parts of the trace that --budget sends do not have its rate")?;
-    }
-    let side = |side: Side, url: &str, flags: SideFlags| {
-        let target = args.server.options(&format!("--{side}"), url, &flags)?;
-        Ok::<_, Error>((side, target, args.load.run_options(&args.server, &flags)))
+    args.server.refuse_unused(given)?;
+    let servers = BySide {
+        baseline: args.setup(Side::Baseline, args.baseline_address(&config)?, &config)?,
+        candidate: args.setup(Side::Candidate, args.candidate.as_deref(), &config)?,
     };
-    let candidate = args.candidate.iter().map(|url| side(Side::Candidate, url, args.sides.candidate()));
-    let mut sides = candidate.collect::<Result<Vec<_>>>()?;
-    let eval_set =
-        args.quality.as_deref().map(|path| import::parse_as_text(path, EvalSet::parse)).transpose()?;
-    let mut inputs = vec![args.trace.clone()];
-    match args.baseline_url()? {
-        Some(url) => sides.insert(0, side(Side::Baseline, url, args.sides.baseline())?),
-        None => inputs.extend(args.baseline.iter().map(PathBuf::from)),
+    let mut stored_baselines = Vec::new();
+    if servers.baseline.is_none() && !args.baseline.is_empty() {
+        given.refuse_prefix("baseline-", "where the baseline is stored runs")?;
+        stored_baselines.extend(args.baseline.iter().map(PathBuf::from));
     }
-    let starts_servers = args.hosts.baseline_start.is_some() || args.hosts.candidate_start.is_some();
-    let share_an_address = !starts_servers
-        && matches!(&sides[..], [(_, baseline, _), (_, candidate, _)] if baseline.reaches_same_server(candidate));
-    if share_an_address && args.sides.baseline_model == args.sides.candidate_model {
-        return Err(check::servers::one_server());
+    if [&servers.baseline, &servers.candidate].into_iter().flatten().all(|server| server.host.is_none()) {
+        given.refuse(&["ready-timeout"], "without a start command")?;
     }
-    let stored_baselines = read::each(
-        &inputs[1..],
-        &ReadOptions { filter: Filter::default(), ..args.read.options_to_compare(&config) },
-    )?;
-    let load = args.replicas.share_of(args.load.load(Pace::Speed(1.0))?);
-    check::refuse_unequal(&load)?;
-    let folder = args.out.take().unwrap_or_default();
-    // The candidate is sent as a stored baseline was, whatever the SLOs would have asked for.
-    let baseline_had = |loss| stored_baselines.iter().all(|run| run.rows.any(|row| row.losses.has(loss)));
-    let slos = if baseline_had(Loss::Streamed) { &config.criteria.slos[..] } else { &[] };
-    let source = args.load.source_of_trace(&args.trace, &args.read, &config, slos)?;
-    let needs_all =
-        !stored_baselines.is_empty() || !config.criteria.slos.is_empty() || args.replicas.is_given();
-    let load =
-        if needs_all && baseline_had(Loss::ScaledUp) { args.load.scaled_up(&source, load) } else { load };
-    let mut workload = source.workload(load)?;
-    check::refuse_unpaired(&stored_baselines, &workload.schedule)?;
-    let selection = args
-        .budget
-        .map(|total| Excerpt::of(&workload.schedule, total, args.load.max_in_flight, &config.criteria));
-    let runs = usize::from(args.repeats) * if stored_baselines.is_empty() { 2 } else { 1 };
-    let outline = selection
-        .as_ref()
-        .map_or_else(|| check::outline(&workload.schedule, runs), |found| budget::outline(&found.coverage));
-    console::foresee(selection.as_ref().map_or(&workload.schedule, |found| &found.latency), &config.criteria);
-    if args.dry_run {
-        outline.iter().for_each(|line| console::print(&(printable(line) + "\n")));
-        return Ok(Exit::Passed);
-    }
-    let checksums = [
-        ("trace", source.checksum()),
-        ("--config file", config.checksum.clone()),
-        ("stored baseline", stored_baselines.iter().map(|run| run.checksum.as_str()).collect()),
-    ];
-    let force = args.reports.files.force;
-    args.reports.files.force = args.resume.or(force);
-    let reports = args.reports.claim(&inputs)?;
-    let settings = Settings::new(FolderCommand::Check, checksums, flags);
-    let out =
-        ResultsFolder::claim(&folder, args.resume.earlier(force), settings, &inputs, reports.outputs())?;
-    outline.iter().for_each(|line| console::say(line));
 
-    let interrupt = Flag::set_by_signal()?;
-    let server = |(side, target, options)| {
-        Server::new(
-            side,
-            RealServer::new(target, &Console, &interrupt),
-            options,
-            args.hosts.of(side, &folder),
-        )
-    };
-    if let Some(selection) = &selection {
-        workload.schedule = selection.whole_replies.clone();
-    }
-    let allows_overload = args.allow_overload || config.criteria.accepted.contains(&Kind::BaselineOverloaded);
-    let check = Check {
-        workload,
-        servers: Servers {
-            all: sides.into_iter().map(server).collect(),
-            overflow: args.load.on_overflow,
-            share_an_address,
-            eval_set: eval_set.as_ref().map(|eval_set| (eval_set, args.quality_tolerance)),
-            criteria: &config.criteria,
-            watcher: &Console,
-        },
+    let mut traffic = args.traffic.options(TrafficOrigin::Trace(args.trace), &args.read, &config);
+    traffic.api = args.sending.api;
+    args.pace.apply(&mut traffic, &args.traffic, args.sending.max_in_flight)?;
+    args.replicas.apply(&mut traffic);
+    let out = args.out.map(|path| args.resume.folder(path, args.reports.paths(), &config, given));
+    let command = CheckCommand {
+        traffic,
+        servers,
         stored_baselines,
-        overload_after: (!allows_overload).then_some(check::OVERLOAD_AFTER),
-        cut_run: None,
-        criteria: &config.criteria,
-        out: &out,
+        // --where selects from the trace. A stored baseline has only the requests that were selected then.
+        read_runs: ReadOptions { filter: Filter::default(), ..args.read.options_to_compare(&config) },
+        length: args.budget.map_or(Length::Repeats(args.repeats.into()), Length::Budget),
+        max_in_flight: args.sending.max_in_flight,
+        allows_overload: args.allow_overload,
+        criteria: config.criteria,
+        quality_file: args.quality,
+        quality_tolerance: args.quality_tolerance,
     };
-    let report = match args.budget.zip(selection) {
-        Some((total, excerpt)) => {
-            let elapsed = &|| began.elapsed();
-            let budget = Budget::new(total, starts_servers, elapsed);
-            interrupt.set_at(began + budget.deadline);
-            WithinBudget { check, budget, excerpt }.run().await?
+    match out {
+        Some(out) if !args.dry_run => Ok(command.run(&out, &Console).await?.into()),
+        _ => {
+            console::print_lines(&command.dry_run(&Console)?);
+            Ok(Exit::Passed)
         }
-        None => check.run(args.repeats.into()).await?,
-    };
-    console::say(&format!("The runs and reports are in {}; open report.html there.", folder.display()));
-    reports.and_all_in(out.begin()?).deliver(&report)?;
-    Ok(report.verdict.into())
+    }
 }

@@ -1,12 +1,19 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use super::Exit;
-use super::config::AcceptArgs;
-use super::outputs::ReportArgs;
-use crate::analysis::capacity::{Choice, Offer, StoredDetails};
+use super::config::{AcceptArgs, ComparisonArgs, Config, CriteriaArgs};
+use super::console::{self, Console};
+use super::exit::Exit;
+use super::given::GivenFlags;
+use super::inputs::ReadArgs;
+use super::load::{PaceArgs, ReplicaArgs, SendArgs, TrafficArgs};
+use super::outputs::{ReportArgs, Resume, VerdictArgs};
+use super::server_file::ServerDescription;
+use super::target::ServerArgs;
 use crate::error::{Error, Result};
-use crate::store;
-use crate::workflow::{plan, sweep};
+use crate::keyword::Keyword;
+use crate::workflow::command::compare;
+use crate::workflow::traffic::TrafficOrigin;
 
 /// Put several sweeps or plans side by side, and name the cheapest that passes
 #[derive(clap::Args)]
@@ -21,41 +28,6 @@ pub struct Args {
     reports: ReportArgs,
 }
 
-fn json_in(path: &Path) -> Result<PathBuf> {
-    let is_folder = store::is_folder(path).map_err(|cause| Error::unreadable(path, &cause))?;
-    let of_plan = path.join(plan::RESULT_FILE);
-    let of_sweep = path.join(sweep::RESULT_FILE);
-    let exists = |file: &Path| is_folder && store::exists(file).unwrap_or(false);
-    match (exists(&of_plan), exists(&of_sweep)) {
-        (true, true) => Err(Error::in_file(
-            path,
-            "it has the results of both a plan and a sweep. Give the JSON file of the one that you mean",
-        )),
-        (true, false) => Ok(of_plan),
-        _ => Ok(if is_folder { of_sweep } else { path.into() }),
-    }
-}
-
 pub fn run(args: &Args) -> Result<Exit> {
-    let files = args.sweeps.iter().map(|path| json_in(path)).collect::<Result<Vec<_>>>()?;
-    let mut offers: Vec<Offer> = Vec::new();
-    for (given, file) in args.sweeps.iter().zip(&files) {
-        let (mut offer, details): (Offer, StoredDetails) = store::parse_text(file, |text, _| {
-            let both = serde_json::from_str(text).and_then(|offer| Ok((offer, serde_json::from_str(text)?)));
-            both.map_err(|error| {
-                format!(
-                    "line {}: this is not the result of a sweep. Give a folder that `tailgate sweep` or `tailgate plan` wrote",
-                    error.line()
-                )
-            })
-        })?;
-        details.complete(&mut offer);
-        if offers.iter().any(|earlier| earlier.subject.name == offer.subject.name) {
-            offer.subject.name = given.display().to_string();
-        }
-        offers.push(offer);
-    }
-    let choice = Choice::of(offers, &args.accept.kinds);
-    args.reports.claim(&files)?.deliver(&choice)?;
-    Ok(Some(choice.verdict).into())
+    Ok(compare::run(&args.sweeps, &args.accept.kinds, &args.reports.paths(), &Console)?.into())
 }

@@ -1,4 +1,4 @@
-//! The TOML file of classes, tolerances and SLOs, and the flags that add to it.
+//! The TOML file of classes, tolerances, SLOs and servers, and the flags that add to it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::server_file::{NamedServer, ServerTable};
 use crate::analysis::{Criteria, Kind, Slo, Tolerance};
 use crate::error::Result;
 use crate::store;
@@ -21,12 +22,15 @@ struct File {
     tolerances: BTreeMap<String, Spanned<String>>,
     #[serde(default)]
     class: Vec<Spanned<Rule>>,
+    #[serde(default)]
+    server: BTreeMap<String, Spanned<ServerTable>>,
 }
 
 #[derive(Default)]
 pub struct Config {
     pub classes: Classes,
     pub criteria: Criteria,
+    pub servers: BTreeMap<String, NamedServer>,
     /// Of the file, if there is one.
     pub checksum: String,
 }
@@ -51,7 +55,11 @@ impl Config {
             accepted: Vec::new(),
         };
         let classes = Classes(rules.collect::<Result<_, _>>()?);
-        Ok(Self { classes, criteria, checksum: format!("{:016x}", crate::seed::of_text(toml.0)) })
+        let mut servers = BTreeMap::new();
+        for (name, table) in &file.server {
+            servers.insert(name.clone(), toml.value(table, |table| table.named(name))?);
+        }
+        Ok(Self { classes, criteria, servers, checksum: format!("{:016x}", crate::seed::of_text(toml.0)) })
     }
 }
 
@@ -61,7 +69,7 @@ pub struct CriteriaArgs {
     /// An objective such as 'ttft:p95<500ms', 'rag/e2e:p99<8s', 'errors<1%' or 'throughput>20'; repeatable
     #[arg(long, value_name = "SPEC", value_parser = Slo::parse)]
     slo: Vec<Slo>,
-    /// A TOML file of classes, tolerances and SLOs
+    /// A TOML file of classes, tolerances, SLOs and servers
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]

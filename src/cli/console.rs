@@ -10,10 +10,10 @@ use crate::analysis::Criteria;
 use crate::dispatch::Schedule;
 use crate::progress;
 use crate::render::terminal::Style;
-use crate::render::{printable, wording};
+use crate::render::{Document, printable, terminal};
 use crate::replay::Live;
 use crate::units::{count, latency, span};
-use crate::workflow::{Watcher, outline};
+use crate::workflow::Watcher;
 
 pub fn say(line: &str) {
     let _ = progress::above_bars(|| writeln!(io::stderr(), "{}", without_ci_commands(&printable(line))));
@@ -23,12 +23,17 @@ pub fn print(text: &str) {
     let _ = io::stdout().write_all(without_ci_commands(text).as_bytes());
 }
 
+pub fn print_lines(lines: &[String]) {
+    for line in lines {
+        print(&(printable(line) + "\n"));
+    }
+}
+
 /// A CI runner obeys a line that starts with `::`, or holds `##[` or `##vso[`, and a class may be called so.
 fn without_ci_commands(text: &str) -> String {
     let text = text.replace("##[", "#\u{fffd}[").replace("##vso[", "#\u{fffd}vso[");
-    let defuse = |line: &str| match line.trim_start().starts_with("::") {
-        true => line.replacen(':', "\u{fffd}", 1),
-        false => line.into(),
+    let defuse = |line: &str| {
+        if line.trim_start().starts_with("::") { line.replacen(':', "\u{fffd}", 1) } else { line.into() }
     };
     text.split_inclusive('\n').map(defuse).collect()
 }
@@ -42,7 +47,7 @@ fn can_draw(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
 }
 
-pub fn style() -> Style {
+fn style() -> Style {
     let columns = std::env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
     let width =
         columns.or_else(|| Some(terminal_size::terminal_size_of(io::stdout())?.0.0.into())).unwrap_or(100);
@@ -59,6 +64,10 @@ impl Watcher for Console {
         say(line);
     }
 
+    fn show(&self, document: &Document) {
+        print(&terminal::draw(document, style()));
+    }
+
     fn watch(&self, name: &str, live: Arc<Live>) -> Box<dyn Send> {
         let name = name.to_string();
         let (done, ended) = mpsc::channel::<()>();
@@ -67,26 +76,32 @@ impl Watcher for Console {
             let line = progress::line();
             let every = Duration::from_millis(if line.is_hidden() { 5000 } else { 200 });
             while ended.recv_timeout(every) == Err(RecvTimeoutError::Timeout) {
-                let text = progress_line(&name, &live, false);
+                let text = progress_line(&name, &live);
                 if line.is_hidden() { say(&text) } else { line.set_message(text) }
             }
             drop(line);
-            say(&progress_line(&name, &live, true));
+            say(&last_line(&name, &live));
         });
         Box::new(Display(Some((done, thread))))
     }
 }
 
-fn progress_line(name: &str, live: &Live, is_last: bool) -> String {
+fn last_line(name: &str, live: &Live) -> String {
+    let progress = live.lock();
+    let took_s = progress.started.map_or(0.0, |started| started.elapsed().as_secs_f64());
+    format!(
+        "{name}: {}/{} sent, {} errors, took {}",
+        count(progress.sent),
+        count(progress.planned),
+        count(progress.errors),
+        span(took_s)
+    )
+}
+
+fn progress_line(name: &str, live: &Live) -> String {
     let progress = live.lock();
     let sent = format!("{name}: {}/{} sent", count(progress.sent), count(progress.planned));
     let errors = count(progress.errors);
-    if is_last {
-        return format!(
-            "{sent}, {errors} errors, took {}",
-            span(progress.started.map_or(0.0, |started| started.elapsed().as_secs_f64()))
-        );
-    }
     let ttft = if progress.ttft_us.is_empty() {
         String::new()
     } else {
@@ -108,12 +123,5 @@ impl Drop for Display {
             drop(done);
             let _ = thread.join();
         }
-    }
-}
-
-/// Says before any load is sent what will withhold a pass, so that the user can stop and mend it.
-pub fn foresee(schedule: &Schedule, criteria: &Criteria) {
-    for caveat in outline::foreseen_doubts(schedule, criteria) {
-        say(&format!("note: there can be no pass: {}", wording::in_full_with_kind(&caveat)));
     }
 }

@@ -2,8 +2,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::config::Config;
+use super::exit::Exit;
 use super::inputs::ReadArgs;
-use super::{Exit, Force, console, outputs};
+use super::outputs::Force;
+use super::{console, outputs};
 use crate::error::Result;
 use crate::import;
 use crate::keyword::Keyword;
@@ -73,9 +75,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Exit> {
     let classes = Config::read(args.classes.as_deref())?.classes;
-    outputs::refuse_same(&args.out, &args.inputs)?;
     let format = args.format.map_or_else(|| Format::of_path(&args.out), Ok)?;
-    let out = Output::claim(&args.out, args.force.existing())?;
+    let out = Output::claim_apart_from(&args.inputs, &args.out, args.force.existing())?;
     let table = import::open_all(&args.inputs, &args.read.options(Detail::ALL, &Classes::default()))?;
     let read = table.rows.len();
     let steps = Steps {

@@ -1,18 +1,24 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
+use super::config::{ComparisonArgs, Config, CriteriaArgs};
 use super::console::{self, Console};
-use super::outputs::{Reports, Shown};
-use super::{Exit, Force};
-use crate::analysis::capacity::Plan;
-use crate::analysis::{self, Criteria, Report};
-use crate::error::Result;
-use crate::net::signal::Flag;
-use crate::store::OutputFolder;
+use super::exit::Exit;
+use super::given::GivenFlags;
+use super::inputs::ReadArgs;
+use super::load::{PaceArgs, ReplicaArgs, SendArgs, TrafficArgs};
+use super::outputs::{Force, ReportArgs, Resume, VerdictArgs};
+use super::server_file::ServerDescription;
+use super::target::ServerArgs;
+use crate::error::{Error, Result};
+use crate::keyword::Keyword;
+use crate::render::printable;
 use crate::workflow;
-use crate::workflow::plan::MODEL_FILE;
+use crate::workflow::traffic::TrafficOrigin;
 
 /// See it work: record, replay, diff and plan against simulated servers, in under a minute
 #[derive(clap::Args)]
+#[command(mut_arg("force", |arg| arg.requires("out")))]
 #[command(after_help = "Example:\n  tailgate demo --out my-demo")]
 pub struct Args {
     /// A new folder for the demo's files [default: tailgate-demo, with a number if that exists]
@@ -32,30 +38,21 @@ To do the same on a real server, point your clients at port 8080 and run:
 ";
 
 pub async fn run(args: Args) -> Result<Exit> {
-    let mut names = ["tailgate-demo".into()]
-        .into_iter()
-        .chain((2..).map(|number| PathBuf::from(format!("tailgate-demo-{number}"))));
-    let path = args.out.or_else(|| names.find(|name| !name.exists())).unwrap_or_default();
-    workflow::results_folder::refuse_if_claimed(&path)?;
-    let out = OutputFolder::claim(&path, args.force.existing())?;
-    out.remove_earlier(
-        |name| {
-            Report::has_file(name)
-                || Plan::has_file(name)
-                || ["baseline.parquet", "candidate.parquet", MODEL_FILE].contains(&name)
-        },
-        &[],
-    )?;
-    let [baseline, candidate] = workflow::demo::run(&out, &Console, &Flag::set_by_signal()?).await?;
-    let report = analysis::diff(&[baseline], &[candidate], &Criteria::default())?;
-    console::say("4. The diff says which class got worse.");
-    console::print("\n");
-    Reports::none().and_all_in(&out).deliver(&report)?;
-    console::print("\n");
-    Reports::none().and_all_in(&out).deliver(&workflow::demo::plan(&out, &Console)?)?;
+    let folder = args.out.unwrap_or_else(unused_folder);
+    workflow::demo::run(&folder, args.force.existing(), &Console).await?;
+    let folder = printable(&folder.display().to_string());
     console::print(&format!(
-        "\nThe files are in {}; open report.html and plan.html there.\n{NEXT_STEPS}",
-        crate::render::printable(&path.display().to_string())
+        "\nThe files are in {folder}; open report.html and plan.html there.\n{NEXT_STEPS}"
     ));
     Ok(Exit::Passed)
+}
+
+fn unused_folder() -> PathBuf {
+    let mut folder = PathBuf::from("tailgate-demo");
+    let mut number = 1;
+    while folder.exists() {
+        number += 1;
+        folder = format!("tailgate-demo-{number}").into();
+    }
+    folder
 }

@@ -1,7 +1,8 @@
 use std::path::PathBuf;
 
-use super::Exit;
 use super::config::ComparisonArgs;
+use super::console::Console;
+use super::exit::Exit;
 use super::inputs::ReadArgs;
 use super::outputs::VerdictArgs;
 use crate::analysis;
@@ -38,10 +39,10 @@ pub fn run(mut args: Args) -> Result<Exit> {
     args.baseline.extend(args.one_baseline.take());
     args.candidate.extend(args.one_candidate.take());
     let config = args.comparison.read()?;
-    let reports = args.reports.claim(&[&args.baseline[..], &args.candidate].concat())?;
-    let [baselines, candidates] =
-        read::sides(&args.baseline, &args.candidate, &args.read.options_to_compare(&config))?;
-    let report = analysis::diff(&baselines, &candidates, &config.criteria)?;
-    reports.deliver(&report)?;
+    let reports = args.reports.paths().claim(&[&args.baseline[..], &args.candidate].concat())?;
+    let paths = analysis::BySide { baseline: args.baseline, candidate: args.candidate };
+    let runs = read::sides(&paths, &args.read.options_to_compare(&config))?;
+    let report = analysis::diff(&runs.baseline, &runs.candidate, &config.criteria)?;
+    reports.deliver(&report, &Console)?;
     Ok(report.verdict.into())
 }

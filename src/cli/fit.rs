@@ -1,12 +1,16 @@
 use std::path::PathBuf;
 
 use super::config::Config;
+use super::console::Console;
+use super::exit::Exit;
 use super::inputs::ReadArgs;
-use super::{Exit, Force, console, outputs};
+use super::outputs::Force;
+use super::{console, outputs};
 use crate::error::Result;
-use crate::render::{json, terminal};
+use crate::render::{json, model_document};
 use crate::store::Output;
 use crate::table::Detail;
+use crate::workflow::Watcher;
 use crate::{fit, import, progress};
 
 /// Fit a model of one replica to runs on it, for `predict`, `plan` and `sim`
@@ -28,8 +32,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<Exit> {
-    outputs::refuse_same(&args.out, &args.runs)?;
-    let out = Output::claim(&args.out, args.force.existing())?;
+    let out = Output::claim_apart_from(&args.runs, &args.out, args.force.existing())?;
     let config = Config::default();
     let options = args.read.options(Detail { gaps: false, prefix_hashes: true }, &config.classes);
     let runs = args.runs.iter().map(|path| import::open(path, &options)).collect::<Result<Vec<_>>>()?;
@@ -38,7 +41,7 @@ pub fn run(args: &Args) -> Result<Exit> {
     drop(busy);
     out.write_text(&json(&model))?;
     if !out.is_stdout() {
-        console::print(&terminal::model(&model, console::style()));
+        Console.show(&model_document(&model));
     }
     Ok(Exit::Passed)
 }

@@ -13,11 +13,14 @@ use crate::table::Detail;
 use crate::trace::classes::Classes;
 use crate::trace::filter::{Condition, Filter};
 
+pub const SELECTING: &str = "Selecting requests";
+pub const READING: &str = "Reading other formats";
+
 #[derive(clap::Args)]
 pub struct WhereArgs {
     /// Keep only the requests whose model, class, api or other word or flag matches, as in model='llama-*'. Repeated
     /// for one column it takes any of the patterns
-    #[arg(long = "where", value_name = "COLUMN=GLOB", value_parser = Condition::parse, help_heading = "Selecting requests")]
+    #[arg(long = "where", value_name = "COLUMN=GLOB", value_parser = Condition::parse, help_heading = SELECTING)]
     conditions: Vec<Condition>,
 }
 
@@ -30,7 +33,7 @@ impl WhereArgs {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Reading other formats")]
+#[command(next_help_heading = READING)]
 pub struct ReadArgs {
     /// litellm, otlp, langfuse, envoy, dynamo, sglang, bedrock, openrouter, claude-code, codex, vllm-bench,
     /// sglang-bench, guidellm, aiperf or weka; or csv, jsonl, json or parquet, to go by its columns [default: detected]
@@ -47,7 +50,7 @@ pub struct ReadArgs {
     /// Names a column or a path, as in input=usage.0.prompt or ttft=wait:ms. Ours are time, input, output, cached,
     /// ttft, e2e, status, class, model, stream, session, id …; repeatable. With nothing after the =, no column has
     /// that meaning
-    #[arg(long,  value_name = "OURS=THEIRS", value_delimiter = ',', value_parser = import::parse_mapping)]
+    #[arg(long, value_name = "OURS=THEIRS", value_delimiter = ',', value_parser = import::parse_mapping)]
     column: Vec<(String, String)>,
     /// The unit of numeric times: s, ms, us, ns or excel
     #[arg(long, value_name = "UNIT", value_parser = TimeUnit::parse)]
@@ -65,8 +68,8 @@ pub struct ReadArgs {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     block_tokens: Option<u32>,
     /// Leave bad rows out and say so, in place of stopping at the first
-    #[arg(long)]
-    pub skip_bad_rows: bool,
+    #[arg(long, help_heading = SELECTING)]
+    skip_bad_rows: bool,
     #[command(flatten)]
     selection: WhereArgs,
 }

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::{Exit, Force, console};
+use super::console;
+use super::exit::Exit;
+use super::outputs::Force;
 use crate::error::Result;
 use crate::store::Output;
 
@@ -17,6 +19,7 @@ pub struct CompletionsArgs {
 
 /// Print the man page, or write one for every command
 #[derive(clap::Args)]
+#[command(mut_arg("force", |arg| arg.requires("out")))]
 #[command(after_help = "Example:\n  tailgate man --out ~/.local/share/man/man1")]
 pub struct ManArgs {
     /// The folder for the pages; it may exist
@@ -26,18 +29,21 @@ pub struct ManArgs {
     force: Force,
 }
 
-pub fn completions(args: &CompletionsArgs) -> Result<Exit> {
+pub fn completions(args: &CompletionsArgs, mut tailgate: clap::Command) -> Result<Exit> {
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut super::command(), "tailgate", &mut script);
+    clap_complete::generate(args.shell, &mut tailgate, "tailgate", &mut script);
     console::print_verbatim(&script);
     Ok(Exit::Passed)
 }
 
-pub fn man(args: &ManArgs) -> Result<Exit> {
-    let mut root = super::command().disable_help_subcommand(true);
+pub fn man(args: &ManArgs, tailgate: clap::Command) -> Result<Exit> {
+    let mut root = tailgate.disable_help_subcommand(true);
     root.build();
-    let commands = [&root].into_iter().chain(root.get_subcommands().filter(|_| args.out.is_some()));
-    for page in commands.map(|command| clap_mangen::Man::new(command.clone())) {
+    let mut commands = vec![&root];
+    if args.out.is_some() {
+        commands.extend(root.get_subcommands());
+    }
+    for page in commands.into_iter().map(|command| clap_mangen::Man::new(command.clone())) {
         let path = args.out.as_ref().map_or("-".into(), |folder| folder.join(page.get_filename()));
         Output::claim(&path, args.force.existing())?.write(|out| page.render(out))?;
     }

@@ -1,4 +1,4 @@
-//! Flags, exit codes and progress. There is a file for each command, and no logic.
+//! Flags, help, exit codes and progress. Each command's file turns its flags into the options of a workflow.
 
 mod check;
 mod compare;
@@ -7,7 +7,10 @@ mod console;
 mod convert;
 mod demo;
 mod diff;
+mod exit;
 mod fit;
+mod fleet;
+mod given;
 mod inputs;
 mod load;
 mod manual;
@@ -17,8 +20,9 @@ mod predict;
 mod record;
 mod replay;
 mod report;
-mod resume;
+mod server_file;
 mod shape;
+mod short_help;
 mod sim;
 mod sweep;
 mod synth;
@@ -32,6 +36,8 @@ use std::process::ExitCode;
 
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use exit::Exit;
+use given::GivenFlags;
 
 use crate::analysis::Verdict;
 use crate::error::Result;
@@ -74,37 +80,6 @@ enum Command {
     Sim(sim::Args),
     Completions(manual::CompletionsArgs),
     Man(manual::ManArgs),
-}
-
-#[derive(Clone, Copy)]
-enum Exit {
-    Passed = 0,
-    Failed = 1,
-    BadInput = 2,
-    NoVerdict = 3,
-}
-
-impl From<Option<Verdict>> for Exit {
-    fn from(verdict: Option<Verdict>) -> Self {
-        match verdict {
-            None | Some(Verdict::Pass) => Self::Passed,
-            Some(Verdict::Fail) => Self::Failed,
-            Some(Verdict::Inconclusive) => Self::NoVerdict,
-        }
-    }
-}
-
-#[derive(clap::Args, Clone, Copy)]
-struct Force {
-    /// Replace output files that exist
-    #[arg(long)]
-    force: bool,
-}
-
-impl Force {
-    fn existing(self) -> Existing {
-        if self.force { Existing::Replace } else { Existing::Keep }
-    }
 }
 
 /// Runs the `tailgate` command to its end. `args` starts with the program's name.
@@ -160,20 +135,23 @@ fn command() -> clap::Command {
     };
     Cli::command()
         .mut_subcommand("record", |record| record.mut_args(from_environment))
-        .mut_subcommands(|command| command.mut_args(take_negatives))
+        .mut_subcommands(|command| short_help::shorten(command.mut_args(take_negatives)))
 }
 
-fn dispatch(command: Command, matches: &ArgMatches) -> Result<Exit> {
+fn dispatch(chosen: Command, matches: &ArgMatches) -> Result<Exit> {
     crate::net::signal::survive_file_size_limit();
-    match command {
+    let (name, matches) = matches.subcommand().expect("a command is required");
+    let tailgate = command();
+    let given = GivenFlags::of(tailgate.find_subcommand(name).expect("it has been parsed"), matches);
+    match chosen {
         Command::Demo(args) => block_on(demo::run(args)),
-        Command::Record(args) => block_on(record::run(*args)),
-        Command::Replay(args) => block_on(replay::run(*args)),
-        Command::Check(args) => block_on(check::run(*args, resume::given_flags(matches))),
-        Command::Sweep(args) => block_on(sweep::run(*args, resume::given_flags(matches))),
-        Command::Plan(args) => block_on(plan::run(*args)),
+        Command::Record(args) => block_on(record::run(*args, &given)),
+        Command::Replay(args) => block_on(replay::run(*args, &given)),
+        Command::Check(args) => block_on(check::run(*args, &given)),
+        Command::Sweep(args) => block_on(sweep::run(*args, &given)),
+        Command::Plan(args) => block_on(plan::run(*args, &given)),
         Command::Fit(args) => fit::run(&args),
-        Command::Predict(args) => predict::run(&args),
+        Command::Predict(args) => predict::run(*args),
         Command::Sim(args) => block_on(sim::run(args)),
         Command::Report(args) => report::run(&args),
         Command::Diff(args) => diff::run(args),
@@ -181,8 +159,8 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<Exit> {
         Command::Convert(args) => convert::run(&args),
         Command::Compare(args) => compare::run(&args),
         Command::Synth(args) => synth::run(&args),
-        Command::Completions(args) => manual::completions(&args),
-        Command::Man(args) => manual::man(&args),
+        Command::Completions(args) => manual::completions(&args, tailgate),
+        Command::Man(args) => manual::man(&args, tailgate),
     }
 }
 

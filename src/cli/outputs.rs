@@ -1,78 +1,60 @@
-//! The files that a result is written to.
+//! The flags that name the files of a result.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::{Force, console};
-use crate::analysis::capacity::{Choice, Plan, Sweep};
-use crate::analysis::{Report, Trend};
-use crate::error::{Error, Result};
-use crate::render::terminal::{self, Style};
-use crate::render::{csv, html, json, junit, markdown};
-use crate::store::{Output, OutputFolder};
-use crate::workflow::{plan, sweep};
+use super::config::Config;
+use super::given::GivenFlags;
+use crate::render::FileFormat;
+use crate::store::Existing;
+use crate::workflow::command::FolderOptions;
+use crate::workflow::reports::ReportPaths;
+use crate::workflow::results_folder::Earlier;
 
-type Renderer<T> = fn(&T) -> String;
+#[derive(clap::Args, Clone, Copy)]
+pub struct Force {
+    /// Replace output files that exist
+    #[arg(long)]
+    force: bool,
+}
 
-/// A result that can be shown and stored.
-pub trait Shown: Sized + 'static {
-    /// In the order of the flags, each with its name in a command's own folder. Only a report has the last.
-    const FORMATS: &[(Renderer<Self>, &str)];
-    const TERMINAL: fn(&Self, Style) -> String;
-
-    fn has_file(name: &str) -> bool {
-        Self::FORMATS.iter().any(|(_, own)| *own == name)
+impl Force {
+    pub fn existing(self) -> Existing {
+        if self.force { Existing::Replace } else { Existing::Keep }
     }
 }
 
-impl Shown for Report {
-    const FORMATS: &[(Renderer<Self>, &str)] = &[
-        (json, "report.json"),
-        (html::render, "report.html"),
-        (markdown::render, "report.md"),
-        (csv::render, "report.csv"),
-        (junit::render, "junit.xml"),
-    ];
-    const TERMINAL: fn(&Self, Style) -> String = terminal::render;
+#[derive(clap::Args, Clone, Copy, Default)]
+pub struct Resume {
+    /// Keep the finished runs in --out, make the rest, and write the reports anew; the trace, the servers and the
+    /// other flags must be the same
+    #[arg(long, conflicts_with = "force")]
+    resume: bool,
 }
 
-impl Shown for Sweep {
-    const FORMATS: &[(Renderer<Self>, &str)] = &[
-        (json, sweep::RESULT_FILE),
-        (html::sweep, "sweep.html"),
-        (markdown::sweep, "sweep.md"),
-        (csv::sweep, "sweep.csv"),
-    ];
-    const TERMINAL: fn(&Self, Style) -> String = terminal::sweep;
-}
-
-impl Shown for Plan {
-    const FORMATS: &[(Renderer<Self>, &str)] = &[
-        (json, plan::RESULT_FILE),
-        (html::plan, "plan.html"),
-        (markdown::plan, "plan.md"),
-        (csv::plan, "plan.csv"),
-    ];
-    const TERMINAL: fn(&Self, Style) -> String = terminal::plan;
-}
-
-impl Shown for Trend {
-    const FORMATS: &[(Renderer<Self>, &str)] = &[
-        (json, "trend.json"),
-        (html::trend, "trend.html"),
-        (markdown::trend, "trend.md"),
-        (csv::trend, "trend.csv"),
-    ];
-    const TERMINAL: fn(&Self, Style) -> String = terminal::trend;
-}
-
-impl Shown for Choice {
-    const FORMATS: &[(Renderer<Self>, &str)] = &[
-        (json, "choice.json"),
-        (html::choice, "choice.html"),
-        (markdown::choice, "choice.md"),
-        (csv::choice, "choice.csv"),
-    ];
-    const TERMINAL: fn(&Self, Style) -> String = terminal::choice;
+impl Resume {
+    pub fn folder(
+        self,
+        path: PathBuf,
+        mut reports: ReportPaths,
+        config: &Config,
+        given: &GivenFlags,
+    ) -> FolderOptions {
+        let earlier = if self.resume {
+            reports.existing = Existing::Replace;
+            Earlier::Resume
+        } else if reports.existing == Existing::Replace {
+            Earlier::Replace
+        } else {
+            Earlier::Refuse
+        };
+        FolderOptions {
+            path,
+            earlier,
+            flags: given.to_store(),
+            config_checksum: config.checksum.clone(),
+            reports,
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -91,88 +73,38 @@ pub struct ReportArgs {
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
     #[command(flatten)]
-    pub force: Force,
+    force: Force,
+}
+
+impl ReportArgs {
+    pub fn paths(&self) -> ReportPaths {
+        let flags = [
+            (FileFormat::Json, &self.json),
+            (FileFormat::Html, &self.html),
+            (FileFormat::Markdown, &self.markdown),
+            (FileFormat::Csv, &self.csv),
+        ];
+        let files = flags.into_iter().filter_map(|(format, path)| Some((format, path.clone()?))).collect();
+        ReportPaths { files, existing: self.force.existing() }
+    }
 }
 
 /// A verdict can also go to a CI's list of tests.
 #[derive(clap::Args)]
 pub struct VerdictArgs {
     #[command(flatten)]
-    pub files: ReportArgs,
+    files: ReportArgs,
     /// Write JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
 }
 
-pub struct Reports<T>(Vec<(Renderer<T>, Output)>);
-
-impl ReportArgs {
-    /// Makes sure, before any work, that every file can be written. None may be one of `others`.
-    pub fn claim<T: Shown>(&self, others: &[PathBuf]) -> Result<Reports<T>> {
-        self.claim_with(&None, others)
-    }
-
-    fn claim_with<T: Shown>(&self, junit: &Option<PathBuf>, others: &[PathBuf]) -> Result<Reports<T>> {
-        let paths = [&self.json, &self.html, &self.markdown, &self.csv, junit];
-        let mut reports = Reports::none();
-        let mut taken = others.to_vec();
-        for ((renderer, _), path) in
-            T::FORMATS.iter().zip(paths).filter_map(|(format, path)| Some((format, path.as_ref()?)))
-        {
-            refuse_same(path, &taken)?;
-            taken.push(path.clone());
-            reports.0.push((*renderer, Output::claim(path, self.force.existing())?));
-        }
-        Ok(reports)
-    }
-}
-
 impl VerdictArgs {
-    pub fn claim(&self, others: &[PathBuf]) -> Result<Reports<Report>> {
-        self.files.claim_with(&self.junit, others)
-    }
-}
-
-/// Not even `--force` lets a command write over its own input, or two results into one file.
-pub fn refuse_same(output: &Path, others: &[PathBuf]) -> Result<()> {
-    let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    if output != Path::new("-") && others.iter().any(|other| resolved(other) == resolved(output)) {
-        return Err(Error::in_file(
-            output,
-            "this command already reads or writes that file. Choose another name",
-        ));
-    }
-    Ok(())
-}
-
-impl<T: Shown> Reports<T> {
-    pub fn none() -> Self {
-        Self(Vec::new())
-    }
-
-    /// Adds every format, under its usual name.
-    pub fn and_all_in(mut self, folder: &OutputFolder) -> Self {
-        let usual: Vec<_> =
-            T::FORMATS.iter().map(|(renderer, name)| (*renderer, folder.file(name))).collect();
-        self.0.retain(|(_, asked)| usual.iter().all(|(_, file)| file.path() != asked.path()));
-        self.0.extend(usual);
-        self
-    }
-
-    pub fn outputs(&self) -> Vec<Output> {
-        self.0.iter().map(|(_, output)| output.clone()).collect()
-    }
-
-    /// Before work that takes long: a report that `--force` replaces must not outlive a kill, and pass for this one.
-    pub fn remove_earlier(&self) -> Result<()> {
-        self.0.iter().try_for_each(|(_, output)| output.remove_earlier())
-    }
-
-    /// Shows the result, unless a file of it goes to standard output, and writes the files.
-    pub fn deliver(&self, result: &T) -> Result<()> {
-        if !self.0.iter().any(|(_, output)| output.is_stdout()) {
-            console::print(&T::TERMINAL(result, console::style()));
+    pub fn paths(&self) -> ReportPaths {
+        let mut paths = self.files.paths();
+        if let Some(path) = &self.junit {
+            paths.files.push((FileFormat::Junit, path.clone()));
         }
-        self.0.iter().try_for_each(|(renderer, output)| output.write_text(&renderer(result)))
+        paths
     }
 }

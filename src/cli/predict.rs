@@ -1,20 +1,21 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
-use super::Exit;
-use super::config::CriteriaArgs;
+use super::config::{ComparisonArgs, Config, CriteriaArgs};
+use super::console::{self, Console};
+use super::exit::Exit;
+use super::given::GivenFlags;
 use super::inputs::ReadArgs;
-use super::load::LoadArgs;
-use super::outputs::{self, VerdictArgs};
-use crate::dispatch::Pace;
+use super::load::{PaceArgs, ReplicaArgs, SendArgs, TrafficArgs};
+use super::outputs::{ReportArgs, Resume, VerdictArgs};
+use super::server_file::ServerDescription;
+use super::target::ServerArgs;
+use crate::dispatch::StopConditions;
 use crate::error::{Error, Result};
-use crate::fit::ServerModel;
 use crate::keyword::Keyword;
 use crate::sim::model::router::{Fleet, Router};
-use crate::store::{self, Output};
-use crate::table::export::Format;
-use crate::table::run_file::RunFile;
-use crate::workflow::predict::predict;
-use crate::workflow::unmodelled::refuse_over_context;
+use crate::workflow::command::predict::PredictCommand;
+use crate::workflow::traffic::TrafficOrigin;
 
 /// Predict a trace's latencies on some replicas of a fitted model, without a server
 #[derive(clap::Args)]
@@ -37,7 +38,9 @@ pub struct Args {
     #[arg(long, value_name = "RUN")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    load: LoadArgs,
+    traffic: TrafficArgs,
+    #[command(flatten)]
+    pace: PaceArgs,
     #[command(flatten)]
     criteria: CriteriaArgs,
     #[command(flatten)]
@@ -46,34 +49,19 @@ pub struct Args {
     read: ReadArgs,
 }
 
-pub fn run(args: &Args) -> Result<Exit> {
+pub fn run(args: Args) -> Result<Exit> {
     let config = args.criteria.read()?;
-    config.criteria.refuse_unmodelled()?;
-    let model = store::parse_text(&args.server, ServerModel::parse)?;
-    let mut taken = vec![args.trace.clone(), args.server.clone()];
-    let claim = |path: &PathBuf| {
-        Format::of_path(path)?;
-        outputs::refuse_same(path, &taken)?;
-        let out = Output::claim(path, args.reports.files.force.existing())?;
-        if out.is_stdout() {
-            return Err(Error::input(
-                "--out: a run is Parquet and needs a file. Give a name such as run.parquet",
-            ));
-        }
-        RunFile::claim(out)
+    let mut traffic = args.traffic.options(TrafficOrigin::Trace(args.trace), &args.read, &config);
+    // A model has no limit on open requests, so --concurrency may be above the one that a replay has.
+    let max_in_flight = args.pace.concurrency.unwrap_or(StopConditions::default().max_in_flight as u32);
+    args.pace.apply(&mut traffic, &args.traffic, max_in_flight)?;
+    let command = PredictCommand {
+        traffic,
+        model_file: args.server,
+        fleet: Fleet { replicas: args.replicas, router: args.router },
+        criteria: config.criteria,
+        out: args.out,
+        reports: args.reports.paths(),
     };
-    let out = args.out.as_ref().map(claim).transpose()?;
-    taken.extend(args.out.clone());
-    let reports = args.reports.claim(&taken)?;
-    let load = args.load.load(Pace::Speed(1.0))?;
-    let source = args.load.source_of_trace(&args.trace, &args.read, &config, &config.criteria.slos)?;
-    let schedule = source.workload(args.load.scaled_up(&source, load))?.schedule;
-    refuse_over_context(&schedule.trace, model.context_tokens, args.load.on_overflow)?;
-    let fleet = Fleet { replicas: args.replicas, router: args.router };
-    let busy = crate::progress::spinner("predicting");
-    let (report, likely) = predict(&model, schedule, fleet, &config.criteria);
-    drop(busy);
-    out.map_or(Ok(()), |out| out.store(&mut likely.into_table(&report)))?;
-    reports.deliver(&report)?;
-    Ok(report.verdict.into())
+    Ok(command.run(&Console)?.into())
 }

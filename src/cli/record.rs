@@ -6,8 +6,9 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use super::Exit;
 use super::config::Config;
+use super::exit::Exit;
+use super::given::GivenFlags;
 use super::target::{identity, parse_url};
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
@@ -48,8 +49,8 @@ pub struct Args {
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: LevelFilter,
     /// The form of log lines
-    #[arg(long, value_name = "FORMAT", value_parser = ["text", "json"], default_value = "text")]
-    log_format: String,
+    #[arg(long, value_name = "FORMAT", value_enum, default_value_t = LogFormat::Text)]
+    log_format: LogFormat,
 
     /// A TOML file of class rules
     #[arg(long, value_name = "FILE", help_heading = "What is recorded")]
@@ -152,6 +153,12 @@ pub struct Args {
     threads: Option<u16>,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
 impl Args {
     fn destination(&self) -> Result<(PathBuf, Option<Remote>)> {
         // Named after its destination, so that a restart finds it and another recorder's files stay apart.
@@ -230,8 +237,10 @@ impl Args {
             .with_ansi(false)
             .with_target(false)
             .log_internal_errors(false);
-        let lines =
-            if self.log_format == "json" { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
+        let lines = match self.log_format {
+            LogFormat::Text => lines.boxed(),
+            LogFormat::Json => lines.json().flatten_event(true).boxed(),
+        };
         // A program that embeds the command may have a subscriber already.
         let _ = tracing_subscriber::registry()
             .with(lines)
@@ -240,7 +249,10 @@ impl Args {
     }
 }
 
-pub async fn run(args: Args) -> Result<Exit> {
+pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
+    if !is_remote(&args.out) {
+        given.refuse(&["upload-timeout"], "unless --out is in S3")?;
+    }
     let signals = Signals::of_service()?;
     let log = Log::to(std::io::stderr()).map_err(crate::net::cannot_start)?;
     args.start_logging(log.clone());

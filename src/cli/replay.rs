@@ -1,25 +1,22 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
-use super::Exit;
-use super::config::CriteriaArgs;
+use super::config::{ComparisonArgs, Config, CriteriaArgs};
 use super::console::{self, Console};
+use super::exit::Exit;
+use super::given::GivenFlags;
 use super::inputs::ReadArgs;
-use super::load::{LoadArgs, ReplicaArgs};
-use super::outputs::{self, VerdictArgs};
+use super::load::{PaceArgs, ReplicaArgs, SendArgs, TrafficArgs};
+use super::outputs::{ReportArgs, Resume, VerdictArgs};
+use super::server_file::ServerDescription;
 use super::shape::ShapeArgs;
-use super::target::{ServerArgs, SideFlags};
-use crate::analysis::{self, Measured};
-use crate::dispatch::{Load, Pace, Shard};
+use super::target::ServerArgs;
+use crate::dispatch::{Pace, Shard};
 use crate::error::{Error, Result};
-use crate::net::signal::Flag;
-use crate::replay::RunOptions;
-use crate::store::{self, Output};
-use crate::table::export::Format;
-use crate::table::run_file::RunFile;
+use crate::keyword::Keyword;
 use crate::trace::{Scalar, Time};
-use crate::units::{counted, timestamp};
-use crate::workflow::outline::outline;
-use crate::workflow::runner::{RealServer, Runner};
+use crate::workflow::command::replay::ReplayCommand;
+use crate::workflow::traffic::TrafficOrigin;
 
 /// Made-up requests have no times of their own.
 const USUAL_CONCURRENCY: u32 = 8;
@@ -33,8 +30,8 @@ pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log [default: made-up requests, 8 at a time]
     #[arg(value_name = "TRACE")]
     file: Option<PathBuf>,
-    /// The server's URL, with any base path and query; HTTP_PROXY and HTTPS_PROXY are not used
-    #[arg(long, value_name = "URL", required_unless_present = "dry_run")]
+    /// The server's URL, with any base path and query, or its name in --config; HTTP_PROXY and HTTPS_PROXY are not used
+    #[arg(long, value_name = "URL|NAME", required_unless_present = "dry_run")]
     target: Option<String>,
     /// The Parquet file to write, or with --shard a folder/ for all shards; needed with a trace
     #[arg(long, value_name = "RUN")]
@@ -49,7 +46,11 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = Time::parse, help_heading = "Shards")]
     start_at: Option<Time>,
     #[command(flatten)]
-    load: LoadArgs,
+    traffic: TrafficArgs,
+    #[command(flatten)]
+    pace: PaceArgs,
+    #[command(flatten)]
+    sending: SendArgs,
     #[command(flatten)]
     replicas: ReplicaArgs,
     #[command(flatten)]
@@ -68,91 +69,33 @@ fn parse_shard(text: &str) -> Result<Shard, &'static str> {
     Shard::parse(text, std::env::var("JOB_COMPLETION_INDEX").ok().as_deref())
 }
 
-impl Args {
-    fn claim_out(&self) -> Result<Option<RunFile>> {
-        let path = match (&self.out, self.shard) {
-            (None, _) if self.file.is_some() => {
-                return Err(Error::input("where should the run go? Give --out run.parquet"));
-            }
-            (None, _) => return Ok(None),
-            (Some(folder), Some(Shard { index, count }))
-                if store::ends_with_slash(folder) || folder.is_dir() =>
-            {
-                folder.join(format!("shard-{index}-of-{count}.parquet"))
-            }
-            (Some(path), _) => path.clone(),
-        };
-        Format::of_path(&path)?;
-        outputs::refuse_same(&path, self.file.as_slice())?;
-        let out = Output::claim(&path, self.reports.files.force.existing())?;
-        if out.is_stdout() {
-            return Err(Error::input(
-                "--out: a run is Parquet and needs a file. Give a name such as run.parquet",
-            ));
-        }
-        RunFile::claim(out).map(Some)
-    }
-}
-
-pub async fn run(args: Args) -> Result<Exit> {
+pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
     let config = args.criteria.read()?;
-    let side = SideFlags::default();
-    let usual = if args.file.is_some() { Pace::Speed(1.0) } else { Pace::Concurrency(USUAL_CONCURRENCY) };
-    let load = Load { shard: args.shard, ..args.replicas.share_of(args.load.load(usual)?) };
-    if args.file.is_none() && matches!(load.pace, Pace::Speed(_)) {
-        return Err(Error::input("--speed needs a trace. Give one, or use --rate or --concurrency"));
+    args.server.refuse_unused(given)?;
+    let mut traffic = args.traffic.options(args.shape.or_trace(args.file.clone()), &args.read, &config);
+    if args.file.is_none() {
+        args.traffic.refuse_flags_for_a_trace(given)?;
+        traffic.load.pace = Pace::Concurrency(USUAL_CONCURRENCY);
     }
-    let workload = || {
-        let source = args.load.source(args.file.as_deref(), &args.shape, &args.read, &config)?;
-        let needs_all = !config.criteria.slos.is_empty() || args.replicas.is_given();
-        source.workload(if needs_all { args.load.scaled_up(&source, load) } else { load })
+    traffic.api = args.sending.api;
+    traffic.load.shard = args.shard;
+    args.pace.apply(&mut traffic, &args.traffic, args.sending.max_in_flight)?;
+    args.replicas.apply(&mut traffic);
+    let setup = |address| {
+        args.server.setup("--target", address, ServerDescription::default(), &args.sending, &config)
     };
-    let target = args.target.as_ref().map(|url| args.server.options("--target", url, &side)).transpose()?;
-    let Some(target) = target.filter(|_| !args.dry_run) else {
-        console::print(&(outline(&workload()?.schedule).join("\n") + "\n"));
-        return Ok(Exit::Passed);
-    };
-    let out = args.claim_out()?;
-    let taken: Vec<PathBuf> =
-        args.file.iter().cloned().chain(out.iter().map(|out| out.path().into())).collect();
-    let reports = args.reports.claim(&taken)?;
-    let mut workload = workload()?;
+    let server = args.target.as_deref().map(setup).transpose()?;
 
-    let interrupt = Flag::set_by_signal()?;
-    let mut server = RealServer::new(target, &Console, &interrupt);
-    server.probe(&workload).await?;
-    server.fit(&mut workload, args.load.on_overflow)?;
-    let outline = outline(&workload.schedule);
-    if !config.criteria.slos.is_empty() {
-        console::foresee(&workload.schedule, &config.criteria);
+    let command =
+        ReplayCommand { traffic, criteria: config.criteria, out: args.out, reports: args.reports.paths() };
+    match server {
+        Some(mut server) if !args.dry_run => {
+            server.options.start_at = args.start_at;
+            Ok(command.run(server, &Console).await?.into())
+        }
+        _ => {
+            console::print_lines(&command.dry_run(&Console)?);
+            Ok(Exit::Passed)
+        }
     }
-    let findings = server.plan(workload);
-    let identity = server.identity();
-    console::say(&format!(
-        "{} is {} {}",
-        identity.target,
-        identity.server.dialect,
-        identity.server.version.unwrap_or_default()
-    ));
-    findings.iter().for_each(|line| console::say(line));
-    for (what, requests) in server.replay().not_reproduced() {
-        console::say(&format!("not reproduced in {}: {what}", counted(*requests, "request")));
-    }
-    outline.iter().for_each(|line| console::say(line));
-
-    args.start_at.inspect(|start| console::say(&format!("the run starts at {}", timestamp(start.0))));
-    let options = RunOptions { start_at: args.start_at, ..args.load.run_options(&args.server, &side) };
-    reports.remove_earlier()?;
-    let mut run = server.run(&options, "replay", out.as_ref()).await?;
-    drop(server);
-    // What was measured is shown even if the disk cannot take it.
-    let stored = out.map_or(Ok(()), |out| out.store(&mut run));
-    let run = Measured::of(&run);
-    let report = analysis::report(&run, &config.criteria)?;
-    let delivered = reports.deliver(&report);
-    stored.and(delivered)?;
-    Ok(match report.verdict {
-        None if report.is_in_doubt() || !run.is_run() => Exit::NoVerdict,
-        verdict => verdict.into(),
-    })
 }

@@ -1,7 +1,8 @@
 use std::path::PathBuf;
 
-use super::Exit;
 use super::config::CriteriaArgs;
+use super::console::Console;
+use super::exit::Exit;
 use super::inputs::ReadArgs;
 use super::outputs::VerdictArgs;
 use crate::analysis;
@@ -25,9 +26,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Exit> {
     let config = args.criteria.read()?;
-    let reports = args.reports.claim(std::slice::from_ref(&args.file))?;
+    let reports = args.reports.paths().claim(std::slice::from_ref(&args.file))?;
     let table = read::measured(&args.file, &args.read.options(Detail::ALL, &config.classes))?;
     let report = analysis::report(&table, &config.criteria)?;
-    reports.deliver(&report)?;
+    reports.deliver(&report, &Console)?;
     Ok(report.verdict.into())
 }

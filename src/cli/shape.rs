@@ -1,5 +1,6 @@
 //! The flags that describe made-up traffic, the same in `synth`, `replay` and `sweep`.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
@@ -7,6 +8,7 @@ use crate::keyword::Keyword;
 use crate::synth::mixture::USUAL_THINK_TIME;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Process};
 use crate::units::{parse_duration, parse_positive, parse_share};
+use crate::workflow::traffic::TrafficOrigin;
 
 /// Each conflicts with the command's `file`, which has shapes of its own.
 #[derive(clap::Args, Debug)]
@@ -38,6 +40,13 @@ pub struct ShapeArgs {
 }
 
 impl ShapeArgs {
+    pub fn or_trace(&self, trace: Option<PathBuf>) -> TrafficOrigin {
+        match trace {
+            Some(path) => TrafficOrigin::Trace(path),
+            None => TrafficOrigin::MadeUp(Box::new(self.class())),
+        }
+    }
+
     pub fn class(&self) -> ClassSpec {
         let input = self.input_tokens.unwrap_or(Lengths::fixed(256));
         let output = self.output_tokens.unwrap_or(Lengths::fixed(64));

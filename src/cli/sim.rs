@@ -2,7 +2,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Exit, console};
+use super::console;
+use super::exit::Exit;
 use crate::error::Result;
 use crate::fit::ServerModel;
 use crate::net::listen::parse_address;
@@ -86,16 +87,16 @@ struct FaultArgs {
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
     stall_every: Option<Duration>,
     /// The length of a stall
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "300ms")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "300ms", requires = "stall_every")]
     stall_for: Duration,
     /// Slow down once, this long after the first request
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     slow_after: Option<Duration>,
     /// The length of the slowdown
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "20s")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "20s", requires = "slow_after")]
     slow_for: Duration,
     /// How many times slower it is meanwhile
-    #[arg(long, value_name = "X", value_parser = parse_positive, default_value = "4")]
+    #[arg(long, value_name = "X", value_parser = parse_positive, default_value = "4", requires = "slow_after")]
     slow_factor: f64,
     /// Answer this share of requests with a 500
     #[arg(long, value_name = "SHARE", value_parser = parse_share, default_value = "0")]

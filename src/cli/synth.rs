@@ -1,8 +1,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::exit::Exit;
+use super::outputs::Force;
 use super::shape::{ArrivalArgs, ShapeArgs};
-use super::{Exit, Force, console, outputs};
+use super::{console, outputs};
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
 use crate::store::{self, Output};
@@ -88,9 +90,8 @@ impl Args {
 
 pub fn run(args: &Args) -> Result<Exit> {
     let spec = args.spec()?;
-    outputs::refuse_same(&args.out, args.file.as_slice())?;
     let format = args.format.map_or_else(|| Format::of_path(&args.out), Ok)?;
-    let out = Output::claim(&args.out, args.force.existing())?;
+    let out = Output::claim_apart_from(args.file.as_slice(), &args.out, args.force.existing())?;
     let table = spec.table().map_err(Error::input)?;
     out.write(|file| export::write(&table, format, file))?;
     let seconds = table.rows.arrivals().next_back().map_or(0.0, |last| last.0 as f64 / 1e6);

@@ -5,15 +5,23 @@ use std::time::Duration;
 
 use hyper::header::{HeaderName, HeaderValue};
 
-use crate::error::{Error, Result};
+use super::config::Config;
+use super::given::GivenFlags;
+use super::load::SendArgs;
+use super::server_file::ServerDescription;
+use crate::error::{Error, Result, unknown_name};
 use crate::keyword::Keyword;
 use crate::net::tls::Identity;
 use crate::net::{BaseUrl, ClientOptions, HttpVersion};
 use crate::replay::{Dialect, OWN_KEY, SESSION_HEADER, TargetOptions, TelemetryOptions, VENDOR_KEYS};
 use crate::units::parse_positive_duration;
+use crate::workflow::command::ServerSetup;
+
+pub const SERVER: &str = "Server";
+pub const SERVER_METRICS: &str = "Server metrics";
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Server")]
+#[command(next_help_heading = SERVER)]
 pub struct ServerArgs {
     /// The model to ask for, or RECORDED=NAME to replace one; repeatable [default: the recorded one, else
     /// the only one that the server lists]
@@ -62,31 +70,20 @@ pub struct ServerArgs {
     client_key: Option<PathBuf>,
     /// Store a fact with the run, such as gpu=H100; repeatable
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_label)]
-    pub label: Vec<(String, String)>,
+    label: Vec<(String, String)>,
 
     /// The server's Prometheus page [default: the target's own /metrics]
-    #[arg(long, value_name = "URL", help_heading = "Server metrics")]
+    #[arg(long, value_name = "URL", help_heading = SERVER_METRICS)]
     metrics_url: Option<String>,
     /// The page of the DCGM exporter for the server's GPUs
-    #[arg(long, value_name = "URL", help_heading = "Server metrics")]
+    #[arg(long, value_name = "URL", help_heading = SERVER_METRICS)]
     dcgm_url: Option<String>,
     /// Read both this often
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "1s", help_heading = "Server metrics")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "1s", help_heading = SERVER_METRICS)]
     metrics_every: Duration,
     /// Do not read the server's page
-    #[arg(long, conflicts_with = "metrics_url", help_heading = "Server metrics")]
+    #[arg(long, conflicts_with = "metrics_url", help_heading = SERVER_METRICS)]
     no_metrics: bool,
-}
-
-/// What one side of a `check` has beyond, or in place of, the common flags.
-#[derive(Default)]
-pub struct SideFlags<'a> {
-    pub models: &'a [String],
-    pub api_key_env: Option<&'a str>,
-    pub headers: &'a [String],
-    pub labels: &'a [(String, String)],
-    pub metrics_url: Option<&'a str>,
-    pub dcgm_url: Option<&'a str>,
 }
 
 /// URLs, headers and bodies are parsed here and not by clap, whose errors would repeat a secret in them.
@@ -120,24 +117,74 @@ fn parse_header(text: &str) -> Option<(HeaderName, HeaderValue)> {
 }
 
 impl ServerArgs {
-    fn telemetry(&self, side: &SideFlags) -> Result<TelemetryOptions> {
+    /// `address` is the value of `flag`: a URL, or the name of a server in `config`. The flags override that server's
+    /// table, and the flags for one `side` override those for both.
+    pub fn setup(
+        &self,
+        flag: &str,
+        address: &str,
+        side: ServerDescription,
+        sending: &SendArgs,
+        config: &Config,
+    ) -> Result<ServerSetup> {
+        let (url, from_file) = match config.servers.get(address) {
+            Some(server) => (server.url.as_str(), server.description.clone()),
+            // A misspelt name must not be taken for a host, and be sent load.
+            None if !config.servers.is_empty() && !address.contains([':', '.', '/']) => {
+                let names: Vec<&str> = config.servers.keys().map(String::as_str).collect();
+                return Err(Error::input(format!("{flag}: {}", unknown_name("server", address, &names))));
+            }
+            None => (address, ServerDescription::default()),
+        };
+        let server = from_file.overridden_by(self.description()).overridden_by(side);
+        Ok(ServerSetup {
+            target: self.target(flag, url, &server)?,
+            options: sending.run_options(server.labels),
+            host: server.host,
+        })
+    }
+
+    pub fn refuse_unused(&self, given: &GivenFlags) -> Result<()> {
+        if !self.no_metrics {
+            return Ok(());
+        }
+        given.refuse(&["baseline-metrics-url", "candidate-metrics-url"], "with --no-metrics")?;
+        if ["dcgm-url", "baseline-dcgm-url", "candidate-dcgm-url"].iter().any(|flag| given.has(flag)) {
+            return Ok(());
+        }
+        given.refuse(&["metrics-every"], "with --no-metrics")
+    }
+
+    fn description(&self) -> ServerDescription {
+        ServerDescription {
+            models: self.model.clone(),
+            api_key_env: self.api_key_env.clone(),
+            headers: self.header.clone(),
+            labels: self.label.clone(),
+            metrics_url: self.metrics_url.clone(),
+            dcgm_url: self.dcgm_url.clone(),
+            host: None,
+        }
+    }
+
+    fn telemetry(&self, server: &ServerDescription) -> Result<TelemetryOptions> {
         let page = |flag, url: Option<&str>| {
             let options = |url| {
                 let url = parse_url(flag, url)?;
-                let ca = self.ca_cert.as_deref().filter(|_| url.tls);
+                let ca = if url.tls { self.ca_cert.as_deref() } else { None };
                 ClientOptions::new(url, ca, None)
             };
             url.map(options).transpose()
         };
         Ok(TelemetryOptions {
             of_server: !self.no_metrics,
-            server_page: page("--metrics-url", side.metrics_url.or(self.metrics_url.as_deref()))?,
-            gpu_page: page("--dcgm-url", side.dcgm_url.or(self.dcgm_url.as_deref()))?,
+            server_page: page("--metrics-url", server.metrics_url.as_deref())?,
+            gpu_page: page("--dcgm-url", server.dcgm_url.as_deref())?,
             every: self.metrics_every,
         })
     }
 
-    pub fn options(&self, flag: &str, url: &str, side: &SideFlags) -> Result<TargetOptions> {
+    fn target(&self, flag: &str, url: &str, server: &ServerDescription) -> Result<TargetOptions> {
         let url = parse_url(flag, url)?.without_api_path();
         let dialect = self.dialect.or((url.host() == "api.anthropic.com").then_some(Dialect::Anthropic));
         let mut connection = ClientOptions::new(
@@ -152,16 +199,16 @@ impl ServerArgs {
             session_header: (!self.no_session_header).then(|| self.session_header.clone()),
             context_tokens: self.context,
             timeout: self.timeout,
-            telemetry: self.telemetry(side)?,
+            telemetry: self.telemetry(server)?,
             ..TargetOptions::new(connection)
         };
-        for model in self.model.iter().chain(side.models) {
+        for model in &server.models {
             match model.split_once('=') {
                 Some((recorded, name)) => drop(options.model_map.insert(recorded.into(), name.into())),
                 None => options.model = Some(model.clone()),
             }
         }
-        for header in self.header.iter().chain(side.headers) {
+        for header in &server.headers {
             let (name, value) = parse_header(header)
                 .ok_or_else(|| Error::input("--header: expected 'NAME: VALUE' on one line"))?;
             options.headers.insert(name, value);
@@ -172,7 +219,7 @@ impl ServerArgs {
             })?;
         }
         (options.api_key_variable, options.api_key) =
-            api_key(side.api_key_env.or(self.api_key_env.as_deref()), &options.connection.url)?;
+            api_key(server.api_key_env.as_deref(), &options.connection.url)?;
         Ok(options)
     }
 }
@@ -190,7 +237,7 @@ fn api_key(named: Option<&str>, url: &BaseUrl) -> Result<(String, Option<String>
     match read(variable) {
         // The name is not repeated: it may be a key that was given in its place.
         None if named.is_some() => Err(Error::input(
-            "--api-key-env names a variable that is not set. Give the name of one that holds the key",
+            "--api-key-env, or a server's api_key_env, names a variable that is not set. Give the name of one that holds the key",
         )),
         Some(key) if !key.bytes().all(|byte| byte.is_ascii_graphic()) => Err(Error::input(format!(
             "the key in {variable} holds a space or a special character. Copy it again"

@@ -63,6 +63,8 @@ fn every_message_that_the_manual_explains_is_one_of_ours() {
     let sources =
         crate::store::list_below(&root.join("src")).unwrap().into_iter().chain([root.join("src/error.rs")]);
     let code: String = sources.map(|path| fs::read_to_string(path).unwrap()).collect();
+    // A long message goes on in the next line of code after a backslash.
+    let code = regex::Regex::new(r"\\\n *").unwrap().replace_all(&code, "");
     let page = fs::read_to_string(root.join("docs/troubleshooting.md")).unwrap();
     let messages: Vec<&str> =
         page.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next()).collect();

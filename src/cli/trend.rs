@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use super::Exit;
 use super::config::ComparisonArgs;
 use super::console::Console;
+use super::exit::Exit;
 use super::inputs::WhereArgs;
 use super::outputs::ReportArgs;
 use crate::analysis::Slo;
@@ -41,8 +41,8 @@ pub fn run(args: &Args) -> Result<Exit> {
     let options = ReadOptions { classes: config.classes.clone(), ..ReadOptions::plain(detail) };
     let options = args.selection.applied_to(options);
     let series = Series::find(&args.folders, &args.baseline, &options, &Console)?;
-    let reports = args.reports.claim(&series.files())?;
+    let reports = args.reports.paths().claim(&series.files())?;
     let trend = series.judge(&config.criteria, &options)?;
-    reports.deliver(&trend)?;
-    Ok(Some(trend.verdict).into())
+    reports.deliver(&trend, &Console)?;
+    Ok(trend.verdict.into())
 }

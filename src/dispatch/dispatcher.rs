@@ -7,11 +7,10 @@ use std::collections::{BTreeMap, VecDeque};
 use fixedbitset::FixedBitSet;
 
 use super::demand::Demand;
-use super::entries::Entry;
-use super::feed::Request;
+use super::entry::{Entry, Request};
 use super::schedule::Schedule;
 use super::stop::{ErrorCount, QueueWatch, StopConditions};
-use crate::trace::{Reason, ReplayRecord, Row};
+use crate::trace::{EndedBy, Reason, ReplayRecord, Row, RunEnd};
 use crate::units::micros;
 
 /// A closed loop opens its slots this far apart. All at once, they would wait for each other in the client.
@@ -49,7 +48,7 @@ pub struct Dispatcher<'a, T> {
     queue_watch: Option<QueueWatch>,
     end: End,
     /// The condition on errors that stopped the run.
-    stopped_by: Option<&'static str>,
+    stopped_by: Option<EndedBy>,
 }
 
 impl<'a, T> Dispatcher<'a, T> {
@@ -176,11 +175,13 @@ impl<'a, T> Dispatcher<'a, T> {
     /// At the end: the part of a run's record that says how it ended.
     pub fn record(&self) -> ReplayRecord {
         let (ended, ended_by) = match self.end {
-            End::Finished => ("finished".into(), self.schedule.ends_by),
-            End::Duration => ("duration".into(), ""),
-            End::Stopped(reason) => (reason.to_string(), self.stopped_by.unwrap_or("")),
+            End::Finished => (RunEnd::Finished, Some(self.schedule.ends_by)),
+            End::Duration => (RunEnd::Duration, None),
+            End::Stopped(Reason::ErrorStop) => (RunEnd::ErrorStop, self.stopped_by),
+            End::Stopped(Reason::QueueStop) => (RunEnd::QueueStop, self.stopped_by),
+            End::Stopped(_) => (RunEnd::Interrupted, self.stopped_by),
         };
         let planned = self.has_come_out.count_ones(..) + self.unsent().count();
-        ReplayRecord { planned: planned as u64, ended, ended_by: ended_by.into(), ..ReplayRecord::default() }
+        ReplayRecord { planned: planned as u64, ended, ended_by, ..ReplayRecord::default() }
     }
 }

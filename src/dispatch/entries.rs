@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::entry::Entry;
 use super::load::{Load, Pace};
 use crate::error::{Error, Result};
 use crate::seed;
 use crate::spill::{self, OptionalIndex, SpillMap, SpillVec};
 use crate::synth::Arrivals;
 use crate::trace::sessions::Link;
-use crate::trace::{MAX_REQUESTS, Rows, key_in_copy, share};
+use crate::trace::{EndedBy, MAX_REQUESTS, Rows, key_in_copy, share};
 use crate::units::{self, micros};
 
 /// A clone starts up to this much later than its original: enough that the two do not move in step,
@@ -19,51 +20,8 @@ use crate::units::{self, micros};
 const MAX_CLONE_SHIFT_US: i64 = 60_000_000;
 const YEAR_US: i64 = 366 * 86_400_000_000;
 
-/// One sending of a row.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Entry {
-    /// From the start of the run. In a closed loop every request is due at once, and waits for a slot.
-    pub scheduled_us: i64,
-    delay_us: i64,
-    /// The index of its row in the trace.
-    pub row: usize,
-    pub clone: u32,
-    /// The entry that must end first. It is always an earlier one.
-    pub parent: OptionalIndex,
-    /// The entries that wait for this one form a chain: from its last child, through each one's earlier sibling.
-    pub last_child: OptionalIndex,
-    pub earlier_sibling: OptionalIndex,
-    /// In a sub-agent's last request: the row that waits for it.
-    pub joined_by: OptionalIndex,
-    /// How many sub-agents it waits for, beside its parent.
-    pub joins: u16,
-    has_delay: u16,
-}
-
-impl Entry {
-    /// Due at once, and waiting for nothing.
-    pub fn alone(row: usize, clone: u32) -> Self {
-        Self { row, clone, ..Self::default() }
-    }
-
-    /// If it has one, it is due this long after its parents end, and `scheduled_us` is only what was planned.
-    pub fn delay_us(&self) -> Option<i64> {
-        (self.has_delay != 0).then_some(self.delay_us)
-    }
-
-    pub fn set_delay(&mut self, us: Option<i64>) {
-        self.delay_us = us.unwrap_or(0);
-        self.has_delay = us.is_some().into();
-    }
-
-    pub fn is_waited_for(&self) -> bool {
-        self.last_child.get().or(self.joined_by.get()).is_some()
-    }
-}
-
 /// The entries in order, and what they end with: `trace`, `limit` or `duration`.
-pub fn entries(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> Result<(SpillVec<Entry>, &'static str)> {
+pub fn entries(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> Result<(SpillVec<Entry>, EndedBy)> {
     if rows.len() as f64 * load.factor > MAX_REQUESTS as f64 {
         return Err(Error::input(format!(
             "--load {} makes more than {} requests. Cut the trace first with `tailgate convert`",
@@ -88,10 +46,12 @@ pub fn entries(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> Result<(Spil
             "the replay would take over a year. Check the trace's times (--time-unit), or use --speed or --max-gap",
         ));
     }
-    let ends_by = match load.limit {
-        _ if entries.len() == before_limits => "trace",
-        Some(limit) if entries.len() == limit => "limit",
-        _ => "duration",
+    let ends_by = if entries.len() == before_limits {
+        EndedBy::Trace
+    } else if load.limit == Some(entries.len()) {
+        EndedBy::Limit
+    } else {
+        EndedBy::Duration
     };
     Ok((entries, ends_by))
 }

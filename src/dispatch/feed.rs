@@ -4,19 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::iter::Peekable;
 
 use super::demand::Demand;
-use super::entries::Entry;
+use super::entry::{Entry, Request};
 use super::schedule::Schedule;
-
-/// An entry that waits for nothing but its time.
-#[derive(Clone, Copy, Debug)]
-pub struct Request {
-    /// Its place in the schedule.
-    pub index: usize,
-    pub entry: Entry,
-    pub demand: Demand,
-    /// Its delay after its parents' end. Without a delay, its scheduled time or their end, whichever is later.
-    pub due_us: i64,
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EndTimes {

@@ -6,6 +6,7 @@
 mod demand;
 mod dispatcher;
 mod entries;
+mod entry;
 mod feed;
 mod load;
 mod schedule;
@@ -16,8 +17,8 @@ mod tests;
 
 pub use demand::{Cancel, Demand, Overflow};
 pub use dispatcher::{Action, Dispatcher};
-pub use entries::Entry;
-pub use feed::{EndTimes, Feed, Request};
+pub use entry::{Entry, Request};
+pub use feed::{EndTimes, Feed};
 pub use load::{Load, Pace};
 pub use schedule::Schedule;
 pub use shard::Shard;

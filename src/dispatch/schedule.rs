@@ -7,8 +7,8 @@ use std::sync::Arc;
 use fixedbitset::FixedBitSet;
 
 use super::demand::{Demand, StoredDemand};
-use super::entries::{self, Entry};
-use super::feed::Request;
+use super::entries;
+use super::entry::{Entry, Request};
 use super::load::{Load, Pace};
 use crate::error::{Error, Result};
 use crate::progress;
@@ -16,7 +16,7 @@ use crate::spill::{OptionalIndex, SpillMap, SpillVec};
 use crate::trace::sessions::{self, Link};
 use crate::trace::share::Work;
 use crate::trace::{
-    Loss, Manifest, Outcome, REPLAY_VERSION, Reason, ReplayRecord, Row, RunInfo, Shape, Table, Time,
+    EndedBy, Loss, Manifest, Outcome, REPLAY_VERSION, Reason, ReplayRecord, Row, RunInfo, Shape, Table, Time,
     held_state, key_in_copy,
 };
 use crate::units::micros;
@@ -29,7 +29,7 @@ pub struct Schedule {
     /// Of this shard, if there are several.
     pub entries: Arc<SpillVec<Entry>>,
     /// What the entries end with: `trace`, `limit` or `duration`.
-    pub ends_by: &'static str,
+    pub ends_by: EndedBy,
     /// For each row.
     pub links: Arc<SpillVec<Link>>,
     /// Whether the trace has conversations or agents, and the run follows them.
@@ -201,7 +201,7 @@ impl Schedule {
         let rows = measured.clone().map(|(entry, _)| entry.row);
         // Where nothing cut the schedule, the sessions at its ends may only have been left out of a share.
         let first = if warmup_us == 0 { 0 } else { rows.clone().min()? };
-        let end = if self.ends_by == "trace" { self.trace.rows.len() } else { rows.max()? + 1 };
+        let end = if self.ends_by == EndedBy::Trace { self.trace.rows.len() } else { rows.max()? + 1 };
         let work = |demand: Demand| Work::of_request(demand.input, demand.output);
         let sent: Work = measured.filter_map(|(_, demand)| demand.ok()).map(work).sum();
         let whole: Work =

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use super::entries::Entry;
+use super::entry::Entry;
 use crate::seed;
 use crate::spill::SpillVec;
 use crate::trace::sessions::Link;

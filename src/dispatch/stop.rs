@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::trace::{Outcome, Row};
+use crate::trace::{EndedBy, Outcome, Row};
 use crate::units::micros;
 
 /// A server that refuses this many connections in a row, or lets them time out, is gone.
@@ -44,15 +44,15 @@ impl ErrorCount {
     }
 
     /// The name of the condition that stops the run, if one does.
-    pub fn trips(&self, stop_conditions: &StopConditions) -> Option<&'static str> {
+    pub fn trips(&self, stop_conditions: &StopConditions) -> Option<EndedBy> {
         let over_rate =
             |limit: f64| self.ended >= RATE_SAMPLE && self.failed as f64 > limit * self.ended as f64;
         match stop_conditions.max_errors {
-            Some(limit) if self.failed >= limit => Some("errors"),
+            Some(limit) if self.failed >= limit => Some(EndedBy::Errors),
             None if self.unanswered_in_a_row >= UNANSWERED_IN_A_ROW => {
-                Some(if self.last_timed_out { "timeouts" } else { "refused_connections" })
+                Some(if self.last_timed_out { EndedBy::Timeouts } else { EndedBy::RefusedConnections })
             }
-            _ => stop_conditions.max_error_rate.is_some_and(over_rate).then_some("error_rate"),
+            _ => stop_conditions.max_error_rate.is_some_and(over_rate).then_some(EndedBy::ErrorRate),
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use rayon::prelude::*;
+
 use super::least_squares::minimise;
 use super::observed::{Modelled, Observed, Request};
 use crate::seed;
@@ -224,13 +226,7 @@ impl<'a> Search<'a> {
 
     /// The best that some starts lead to, if it has less than `gain` times the loss so far.
     fn best_of(&self, so_far: &Fitted, starts: Vec<Fitted>, rounds: usize, gain: f64) -> Fitted {
-        let try_each =
-            |starts: &[Fitted]| Vec::from_iter(starts.iter().map(|start| self.refine(start, rounds)));
-        let (first, second) = starts.split_at(starts.len() / 2);
-        let tried = std::thread::scope(|scope| {
-            let other = scope.spawn(|| try_each(first));
-            [try_each(second), other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))].concat()
-        });
+        let tried: Vec<Fitted> = starts.par_iter().map(|start| self.refine(start, rounds)).collect();
         let best = tried.into_iter().min_by(|a, b| a.loss.total_cmp(&b.loss));
         best.filter(|best| best.loss < gain * so_far.loss).unwrap_or(so_far.clone())
     }

@@ -5,9 +5,10 @@ use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
 use serde_json::Value;
 
+use super::DecimalMark;
+use super::imported::Found;
 use super::logs::Logs;
 use super::records::Importer;
-use super::{DecimalMark, Found};
 use crate::error::{Place, ReadError};
 use crate::progress;
 use crate::table::parquet::Reader;

@@ -1,7 +1,7 @@
 //! Decides what each column of a flat file means, and which public trace the file is.
 
-use super::times::TimeUnit;
-use super::{Hints, paths};
+use super::hints::{Hints, TimeUnit};
+use super::paths;
 use crate::error::{excerpt, unknown_name};
 use crate::keyword::Keyword;
 use crate::trace::COLUMNS;

@@ -5,9 +5,10 @@ use std::io::BufRead;
 use csv::{ByteRecord, ReaderBuilder};
 
 use super::columns::Columns;
+use super::imported::Found;
 use super::logs::Logs;
 use super::records::Importer;
-use super::{DecimalMark, Found, limits};
+use super::{DecimalMark, limits};
 use crate::error::{Place, ReadError};
 use crate::wire::json::Json;
 

@@ -6,9 +6,11 @@ use std::path::Path;
 
 use aws_lc_rs::digest;
 
+use super::columnar;
+use super::hints::ReadOptions;
+use super::imported::{COLUMN_OF_EXPORTS, Found, Import, Sink};
 use super::logs::Logs;
 use super::merge::Scanned;
-use super::{Found, Import, ReadOptions, columnar};
 use crate::error::{Error, ReadError, Result};
 use crate::table::content::Content;
 use crate::table::{journal, parquet};
@@ -16,12 +18,6 @@ use crate::trace::names::NameFilter;
 use crate::trace::{Row, Table};
 use crate::units::counted;
 use crate::{progress, seed, store};
-
-/// Takes each row in turn, and may change it.
-pub type Sink<'a> = &'a mut dyn FnMut(&mut Row);
-
-/// Only tailgate writes a column of this name. A table without it was made by hand, and its sessions may be users' ids.
-pub const COLUMN_OF_EXPORTS: &str = "copy";
 
 const PARQUET_MAGIC: &[u8] = b"PAR1";
 
@@ -38,7 +34,7 @@ pub fn read(path: &Path, options: &ReadOptions, logs: &mut Logs, sink: Sink) -> 
     stream.by_ref().take(4).read_to_end(&mut magic).map_err(unreadable)?;
     let mut whole = magic.as_slice().chain(&mut stream);
     if magic != PARQUET_MAGIC {
-        let found = super::read_text(store::decoded(whole), logs).map_err(in_file)?;
+        let found = super::text::read_text(store::decoded(whole), logs).map_err(in_file)?;
         return Ok(pass_on(found, stream.finish(), logs, sink));
     }
     let content = match plain_parquet(path) {
@@ -200,7 +196,7 @@ impl<R> Hashed<R> {
     }
 
     fn finish(self) -> String {
-        seed::hex(self.digest.finish().as_ref())
+        hex::encode(self.digest.finish().as_ref())
     }
 }
 

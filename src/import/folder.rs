@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::ReadOptions;
-use super::file::{self, Sink};
+use super::file;
+use super::hints::ReadOptions;
+use super::imported::Sink;
 use super::logs::Logs;
 use super::merge::{Scanned, merge};
 use crate::error::{Error, ReadError, Result};

@@ -8,9 +8,11 @@ use serde_json::value::RawValue;
 
 use super::columns::Columns;
 use super::documents::{Document, Documents, Object};
+use super::hints::Hints;
+use super::imported::{Found, Import};
 use super::logs::{Format, Logs};
 use super::records::Importer;
-use super::{DecimalMark, Found, Hints, Import, InputFormat, limits, paths, weka};
+use super::{DecimalMark, InputFormat, limits, paths, weka};
 use crate::error::{Place, ReadError};
 use crate::wire::json::Json;
 

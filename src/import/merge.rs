@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use sha2::{Digest, Sha256};
 
 use crate::seed;
-use crate::trace::{Loss, Losses, Manifest, Row, Table, UNFINISHED};
+use crate::trace::{CacheState, Loss, Losses, Manifest, Row, RunEnd, Table};
 
 /// Samples of one size differ by about this much in the share of the work that they hold.
 const SAME_SHARE: f64 = 0.02;
@@ -66,7 +66,7 @@ pub fn merge(mut parts: Vec<Table<Scanned>>) -> Table<Scanned> {
             ..Scanned::default()
         },
         manifest: parts[0].manifest.clone(),
-        checksum: seed::hex(&Sha256::digest(checksums.into_iter().collect::<String>())),
+        checksum: hex::encode(Sha256::digest(checksums.into_iter().collect::<String>())),
         has_only_a_sample_of_gaps: parts.iter().any(|part| part.has_only_a_sample_of_gaps),
         ..Table::default()
     };
@@ -112,8 +112,8 @@ fn merge_runs(merged: &mut Table<Scanned>, parts: &[Table<Scanned>]) {
         *replay.not_reproduced.entry(what.clone()).or_default() += requests;
     }
     if parts.iter().any(|part| part.manifest.is_unfinished()) {
-        replay.ended = UNFINISHED.into();
-        replay.ended_by.clear();
+        replay.ended = RunEnd::Unfinished;
+        replay.ended_by = None;
     }
     // Shards saw one server. The readings of separate runs do not add up.
     if merged.rows.has_whole_runs {

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use foldhash::HashSet;
 use sha2::{Digest, Sha256};
 
-use super::file::{self, Sink};
+use super::hints::{Hints, ReadOptions};
+use super::imported::Sink;
 use super::logs::Logs;
 use super::merge::{Scanned, merge};
 use super::prefixes::Assumed;
-use super::{Hints, folder};
+use super::{file, folder};
 use crate::error::{Error, Result};
 use crate::table::{Detail, journal};
 use crate::trace::classes::{self, Classes};
@@ -18,21 +19,6 @@ use crate::trace::filter::Filter;
 use crate::trace::names::NameFilter;
 use crate::trace::{Names, Row, Rows, RowsBuilder, Table};
 use crate::{progress, seed, store, units};
-
-#[derive(Clone)]
-pub struct ReadOptions {
-    pub hints: Hints,
-    pub detail: Detail,
-    /// Rules that assign classes anew.
-    pub classes: Classes,
-    pub filter: Filter,
-}
-
-impl ReadOptions {
-    pub fn plain(detail: Detail) -> Self {
-        Self { hints: Hints::default(), detail, classes: Classes::default(), filter: Filter::default() }
-    }
-}
 
 pub fn open(path: &Path, options: &ReadOptions) -> Result<Table> {
     open_all(&[path.into()], options)
@@ -73,7 +59,7 @@ fn apply_filter(table: &mut Table, filter: &Filter) -> Result<()> {
     let all = units::counted(table.rows.len(), "request");
     table.notes.push(format!("kept {} of {all} with {flags}", units::count(kept.len())));
     // Another part of the same file is other traffic.
-    table.checksum = seed::hex(&Sha256::digest(format!("{} {flags}", table.checksum)));
+    table.checksum = hex::encode(Sha256::digest(format!("{} {flags}", table.checksum)));
     table.rows = kept;
     Ok(())
 }

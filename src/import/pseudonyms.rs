@@ -3,7 +3,7 @@
 //! A random key hides a name, but gives other hashes at each reading, and a schedule depends on them. So each name is
 //! known by the id of the first row that had it. That is the same at each reading, and holds nothing of the name.
 
-use super::Hints;
+use super::hints::Hints;
 use crate::seed;
 use crate::spill::SpillMap;
 use crate::trace::Row;

@@ -2,10 +2,11 @@
 
 use super::bad_rows::BadRows;
 use super::columns::{self, Columns, Family, Meaning};
-use super::file::COLUMN_OF_EXPORTS;
+use super::hints::{Hints, TimeUnit};
+use super::imported::{COLUMN_OF_EXPORTS, Import};
 use super::numbers::{self, DecimalMark};
-use super::times::{self, Clock, TimeUnit};
-use super::{Hints, Import, outcomes, paths};
+use super::times::Clock;
+use super::{outcomes, paths, times};
 use crate::error::{Place, ReadError, form_of};
 use crate::spill::{self, SpillMap, SpillVec};
 use crate::trace::names::NameFilter;

@@ -9,7 +9,7 @@ use crate::trace::{Outcome, prefix};
 const START: i64 = 1_700_158_623_500_000;
 
 fn read_text(text: &[u8], hints: &Hints) -> Result<Import, ReadError> {
-    match super::read_text(text, &mut Logs::new(hints))? {
+    match super::text::read_text(text, &mut Logs::new(hints))? {
         Found::Table(import) => Ok(*import),
         Found::Log => panic!("it was taken for a log"),
     }

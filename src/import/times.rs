@@ -4,29 +4,11 @@
 use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::{Offset, TimeZone};
 
-use super::Hints;
+use super::hints::{DateOrder, Hints, TimeUnit};
 use super::numbers::{self, Billionths, DecimalMark, ONE};
 use crate::error::{Place, ReadError, form_of};
 use crate::keyword::keywords;
 use crate::spill::SpillVec;
-
-keywords! {
-    TimeUnit, "time unit" {
-        Seconds = "s",
-        Milliseconds = "ms",
-        Microseconds = "us",
-        Nanoseconds = "ns",
-        /// Days since the end of 1899, as spreadsheets count.
-        SpreadsheetDays = "excel",
-    }
-}
-
-keywords! {
-    DateOrder, "date order" {
-        DayFirst = "dmy",
-        MonthFirst = "mdy",
-    }
-}
 
 const DOUBTFUL_DATE: &str =
     "the date could have its day or its month first. Say which with --date-order dmy or mdy";

@@ -3,8 +3,9 @@
 use serde::Deserialize;
 
 use super::documents::{Document, Object};
+use super::hints::Hints;
+use super::imported::Import;
 use super::records::chained;
-use super::{Hints, Import};
 use crate::error::ReadError;
 use crate::seed;
 use crate::trace::names::NameFilter;

@@ -14,6 +14,7 @@ use rustls::ClientConfig;
 
 use super::body::{ReplyBody, SharedPool};
 use super::connect::{Connector, HttpVersion};
+use super::failure::Failure;
 use super::http1::{self, Broke, Connection, Sending};
 use super::http2::Multiplexer;
 use super::{BaseUrl, BoxError, tls};
@@ -41,41 +42,6 @@ impl ClientOptions {
         }
         let tls = url.tls.then(|| tls::client_config(ca, identity)).transpose()?.map(Arc::new);
         Ok(Self { url, version: HttpVersion::Http1, connect_timeout: Duration::from_secs(10), tls })
-    }
-}
-
-/// Why a request got no reply head.
-#[derive(Debug)]
-pub enum Failure {
-    Connect(io::Error),
-    /// The connection broke. If it was `reused`, the server may have been closing it and never read the request.
-    Broken {
-        cause: io::Error,
-        reused: bool,
-    },
-    /// The body that we were given to send broke off.
-    Upload,
-}
-
-impl Failure {
-    pub fn is_timeout(&self) -> bool {
-        matches!(self, Self::Connect(cause) if cause.kind() == io::ErrorKind::TimedOut)
-    }
-
-    /// This machine ran out of files or of ports; the server is not to blame.
-    pub fn is_our_limit(&self) -> bool {
-        const ENFILE_EMFILE: [i32; 2] = [23, 24];
-        matches!(self, Self::Connect(cause) if cause.kind() == io::ErrorKind::AddrNotAvailable
-            || cause.raw_os_error().is_some_and(|code| ENFILE_EMFILE.contains(&code)))
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Connect(cause) | Self::Broken { cause, .. } => cause.fmt(out),
-            Self::Upload => out.write_str("the request's body broke off"),
-        }
     }
 }
 

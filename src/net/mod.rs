@@ -3,6 +3,7 @@
 mod body;
 mod client;
 mod connect;
+mod failure;
 mod http1;
 mod http2;
 pub mod listen;
@@ -14,8 +15,9 @@ mod url;
 mod when_woken;
 
 pub use body::ReplyBody;
-pub use client::{Client, ClientOptions, Failure};
+pub use client::{Client, ClientOptions};
 pub use connect::{HttpVersion, Socket};
+pub use failure::Failure;
 pub use url::BaseUrl;
 pub use when_woken::poll_when_woken;
 

@@ -8,7 +8,8 @@ use http_body_util::Full;
 use hyper::{Method, Request, Response, StatusCode, header};
 use tokio::net::TcpListener;
 
-use super::{Shared, upload};
+use super::shared::Shared;
+use super::upload;
 use crate::net::server::{self, ServeOptions, whole_response};
 use crate::net::signal::Flag;
 

@@ -12,9 +12,9 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, SizeHint};
 use tokio::time::{Instant, Sleep};
 
-use super::Shared;
 use super::budget::Holding;
 use super::metrics::InFlight;
+use super::shared::Shared;
 use super::tap::{Capture, Tap};
 use crate::net::server::{ClientBody, ClientWait, OpenRequest};
 use crate::net::{BoxError, ReplyBody};

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use super::Shared;
 use super::budget::SMALL_BYTES;
 use super::metrics::DropReason;
 use super::queue::{Inspected, RequestBody};
+use super::shared::Shared;
 use crate::scrub::tokens::{self, TokenCounter};
 use crate::scrub::{Envelope, HashKey, Histories, Pieces, SessionNames};
 use crate::trace::CountSource;

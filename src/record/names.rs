@@ -66,7 +66,8 @@ impl NameFilter {
             return None;
         }
         let stored: Name = if gets_pseudonym {
-            format!("{}-{}", self.kind, seed::hex(&self.key.hash(self.kind, &[name.as_bytes()])[..5])).into()
+            format!("{}-{}", self.kind, hex::encode(&self.key.hash(self.kind, &[name.as_bytes()])[..5]))
+                .into()
         } else {
             name.into()
         };

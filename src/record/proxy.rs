@@ -14,8 +14,9 @@ use tokio::sync::mpsc;
 
 use super::bodies::{Download, Upload};
 use super::metrics::DropReason;
+use super::shared::Shared;
 use super::tap::Tap;
-use super::{Shared, headers, tunnel};
+use super::{headers, tunnel};
 use crate::error::{Error, Result};
 use crate::net::server::{self, ClientBody, OpenRequest, ServeOptions, Takeover};
 use crate::net::signal::Flag;

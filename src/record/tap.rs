@@ -9,10 +9,10 @@ use bytes::Bytes;
 use hyper::http::{request, response};
 use hyper::{Method, StatusCode, header};
 
-use super::Shared;
 use super::budget::Holding;
 use super::metrics::DropReason;
 use super::queue::{Exchange, Job, Reply, RequestBody, ShapeSlot};
+use super::shared::Shared;
 use crate::net;
 use crate::scrub::SessionNames;
 use crate::trace::classes::HeadMatches;

@@ -1,8 +1,8 @@
 //! The tables and lines of a sweep, and of several side by side, for every format.
 
-use super::grid::{Entry, Grid, Tone};
+use super::grid::{Column, Entry, Grid, Tone, left, right};
 use crate::analysis::Metric;
-use crate::analysis::capacity::{Binding, Choice, Offer, Step, StepStatus, Stop, Sweep};
+use crate::analysis::capacity::{Binding, Choice, Constraint, Offer, Step, StepStatus, Stop, Sweep};
 use crate::units::{count, counted, latency, money, percent, quantity};
 
 fn status(step: &Step) -> Entry {
@@ -18,10 +18,11 @@ fn status(step: &Step) -> Entry {
 }
 
 fn binding(binding: &Binding) -> String {
-    match binding.metric.as_str() {
-        "rate" => "falling behind".into(),
-        "queue" => "a growing queue".into(),
-        metric => format!("{} {}", binding.class, metric.replace('_', " ")),
+    match binding.metric {
+        Constraint::Rate => "falling behind".into(),
+        Constraint::Queue => "a growing queue".into(),
+        Constraint::Throughput => format!("{} throughput", binding.class),
+        Constraint::Metric(metric) => format!("{} {}", binding.class, metric.to_string().replace('_', " ")),
     }
 }
 
@@ -55,21 +56,22 @@ pub fn steps(sweep: &Sweep) -> Grid {
 
         row
     });
-    let level = format!(">{}", sweep.offer.subject.over);
-    let usual = [
-        &level,
-        "result",
-        ">req/s",
-        ">TTFT p95",
-        ">TPOT p95",
-        ">E2E p95",
-        ">errors",
-        "why",
-        ">out tok/s",
-        ">goodput",
+    let mut columns = vec![
+        right(sweep.offer.subject.over),
+        left("result"),
+        right("req/s"),
+        right("TTFT p95"),
+        right("TPOT p95"),
+        right("E2E p95"),
+        right("errors"),
+        left("why"),
+        right("out tok/s"),
+        right("goodput"),
     ];
-    let of_tasks = [">task p95", ">offered/s"].into_iter().filter(|_| has_tasks);
-    Grid::new(usual.into_iter().chain(of_tasks), rows)
+    if has_tasks {
+        columns.extend([right("task p95"), right("offered/s")]);
+    }
+    Grid::new(columns, rows)
 }
 
 pub fn reasons(sweep: &Sweep) -> Grid {
@@ -77,7 +79,7 @@ pub fn reasons(sweep: &Sweep) -> Grid {
         vec![step.level.into(), status(step), (&step.reason.to_string()).into(), step.runs.join(", ").into()]
     };
     Grid::new(
-        [&format!(">{}", sweep.offer.subject.over), "result", "reason", "runs"],
+        [right(sweep.offer.subject.over), left("result"), left("reason"), left("runs")],
         sweep.steps.iter().map(row),
     )
 }
@@ -157,7 +159,7 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
         ),
         ("efficient", knee),
         ("sent", share_sent),
-        ("router", sweep.offer.subject.router.clone().filter(|_| sizing.is_some())),
+        ("router", sizing.and(sweep.offer.subject.router.clone())),
         ("assuming", sizing.map(|sizing| sizing.assumption.clone())),
         ("stopped", Some(stop_reason(sweep.offer.stop_reason).into())),
     ];
@@ -172,9 +174,9 @@ pub fn offers(choice: &Choice) -> Grid {
     let rows = choice.sweeps.iter().map(|offer| {
         let sizing = offer.sizing.as_ref();
         let least = if offer.lower_bound { "≥" } else { "" };
-        let is_cheapest = choice.cheapest.iter().chain(&choice.tied).any(|name| *name == offer.subject.name);
+
         vec![
-            if is_cheapest {
+            if choice.is_among_cheapest(offer) {
                 Entry::toned(format!("{} *", offer.subject.name), Tone::Good)
             } else {
                 (&offer.subject.name).into()
@@ -199,15 +201,22 @@ pub fn offers(choice: &Choice) -> Grid {
             Entry::or_dash(offer.binding.as_ref(), binding),
         ]
     });
-    let costs = ["set-up", ">replicas", ">cost an hour", ">per 1,000 req", ">TTFT p95", ">TPOT p95"];
+    let costs = [
+        left("set-up"),
+        right("replicas"),
+        right("cost an hour"),
+        right("per 1,000 req"),
+        right("TTFT p95"),
+        right("TPOT p95"),
+    ];
     Grid::new(
         costs.into_iter().chain([
-            "passes up to",
-            ">req/s",
-            ">GPUs",
-            ">per M tok",
-            ">at full load",
-            "limited by",
+            left("passes up to"),
+            right("req/s"),
+            right("GPUs"),
+            right("per M tok"),
+            right("at full load"),
+            left("limited by"),
         ]),
         rows,
     )

@@ -6,7 +6,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::axis::Fitted;
 pub use super::axis::{Axis, Scale};
-use super::{printable, shortened};
+use super::text::{printable, shortened};
 use crate::analysis::{Point, Side};
 
 const WIDTH: f64 = 340.0;
@@ -27,11 +27,13 @@ fn text_width(text: &str) -> f64 {
 
 #[derive(Clone, Copy)]
 pub enum Line {
-    /// These two are at a value of `y`.
+    /// A horizontal line at an SLO's limit or at the tolerance.
     Limit,
+    /// A horizontal line at the baseline's value.
     Baseline,
-    /// And these at a value of `x`.
+    /// A vertical line at the highest level that passed.
     Passing,
+    /// A vertical line at the most efficient level.
     Efficient,
 }
 
@@ -86,54 +88,83 @@ pub struct Chart {
     pub guides: Vec<Guide>,
 }
 
-/// A rectangle: its left, top, right and bottom.
-type Area = [f64; 4];
+#[derive(Clone, Copy)]
+struct Rectangle {
+    left: f64,
+    top: f64,
+    right: f64,
+    bottom: f64,
+}
+
+impl Rectangle {
+    fn overlaps(&self, other: &Self) -> bool {
+        self.left < other.right
+            && other.left < self.right
+            && self.top < other.bottom
+            && other.top < self.bottom
+    }
+}
+
+/// The name of a dot, and where it is written.
+struct DotLabel {
+    name: String,
+    area: Rectangle,
+    is_left_of_dot: bool,
+}
 
 impl Chart {
     pub fn new(title: &str, x: Axis, y: Axis, series: Vec<Series>) -> Self {
         Self { title: printable(title), x, y, series, guides: Vec::new() }
     }
 
-    /// Each name takes the first free place around its dot. One that finds none shows only on hover. The flag says that it
-    /// is left of its dot.
-    fn place_names(&self, x: &Fitted, y: &Fitted, left: f64) -> Vec<(String, Area, bool)> {
-        let dot = |series: &Series| {
-            let point = series.points.first()?;
-            Some((shortened(series.name.as_ref()?, MAX_NAME_WIDTH), x.pixel(point.x), y.pixel(point.y)))
-        };
-        let dots: Vec<_> = self.series.iter().filter_map(dot).collect();
-        let mut taken: Vec<Area> =
-            dots.iter().map(|(_, x, y)| [x - 3.0, y - 3.0, x + 3.0, y + 3.0]).collect();
-        let mut placed = Vec::new();
-        for (name, x, y) in dots {
-            let width = text_width(&name);
-            let corners =
-                [-0.5, -1.3, 0.3].into_iter().flat_map(|rise| [(x + 6.0, rise), (x - 6.0 - width, rise)]);
-            let mut areas = corners
-                .map(|(x, rise)| [x, y + rise * LINE_HEIGHT, x + width, y + (rise + 1.0) * LINE_HEIGHT]);
-            let is_free = |own: &Area| {
-                let meets = |other: &Area| {
-                    own[0] < other[2] && other[0] < own[2] && own[1] < other[3] && other[1] < own[3]
-                };
-                own[0] >= left
-                    && own[1] >= 0.0
-                    && own[2] <= WIDTH
-                    && own[3] <= BOTTOM + 4.0
-                    && !taken.iter().any(meets)
-            };
-            if let Some(area) = areas.find(is_free) {
-                taken.push(area);
-                placed.push((name, area, area[0] < x));
+    pub fn is_empty(&self) -> bool {
+        self.series.iter().all(|series| series.points.is_empty())
+    }
+
+    /// Each name takes the first free spot around its dot. A name that finds none shows only on hover.
+    fn label_dots(&self, x: &Fitted, y: &Fitted, left_edge: f64) -> Vec<DotLabel> {
+        let mut dots = Vec::new();
+        let mut taken = Vec::new();
+        for series in &self.series {
+            if let (Some(name), Some(point)) = (&series.name, series.points.first()) {
+                let (x, y) = (x.pixel(point.x), y.pixel(point.y));
+                dots.push((shortened(name, MAX_NAME_WIDTH), x, y));
+                taken.push(Rectangle { left: x - 3.0, top: y - 3.0, right: x + 3.0, bottom: y + 3.0 });
             }
         }
-        placed
+        let mut labels = Vec::new();
+        for (name, x, y) in dots {
+            let width = text_width(&name);
+            // A name goes beside its dot if it can, else above it, else below it.
+            let tops = [-0.5, -1.3, 0.3].map(|lines| y + lines * LINE_HEIGHT);
+            let mut spots = tops.into_iter().flat_map(|top| {
+                [x + 6.0, x - 6.0 - width].map(|left| Rectangle {
+                    left,
+                    top,
+                    right: left + width,
+                    bottom: top + LINE_HEIGHT,
+                })
+            });
+            let free_spot = spots.find(|spot| {
+                let is_inside = spot.left >= left_edge
+                    && spot.top >= 0.0
+                    && spot.right <= WIDTH
+                    && spot.bottom <= BOTTOM + 4.0;
+                is_inside && !taken.iter().any(|other| spot.overlaps(other))
+            });
+            if let Some(area) = free_spot {
+                taken.push(area);
+                labels.push(DotLabel { name, area, is_left_of_dot: area.left < x });
+            }
+        }
+        labels
     }
 }
 
 impl Render for Chart {
     fn render(&self) -> Markup {
         let points = self.series.iter().flat_map(|series| &series.points);
-        if points.clone().next().is_none() {
+        if self.is_empty() {
             return html! {};
         }
         let guides = |is_upright| {
@@ -181,8 +212,10 @@ impl Render for Chart {
                             }
                         }
                     }
-                    @for (name, area, is_left) in self.place_names(&x, &y, left) {
-                        text.name.end[is_left] x=(area[if is_left { 2 } else { 0 }].round()) y=((area[3] - 3.5).round()) { (name) }
+                    @for DotLabel { name, area, is_left_of_dot } in self.label_dots(&x, &y, left) {
+                        @let anchor = if is_left_of_dot { area.right } else { area.left };
+                        text.name.end[is_left_of_dot] x=(anchor.round())
+                            y=((area.bottom - 3.5).round()) { (name) }
                     }
                 }
                 @if !self.guides.is_empty() {

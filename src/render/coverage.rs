@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::analysis::{Coverage, Metric, Report, Stretch, StretchKind};
+use crate::analysis::{Coverage, Metric, Report, Stretch, StretchKind, wording};
 use crate::trace::Name;
 use crate::units::{count, counted, percent, share, span};
 
@@ -10,7 +10,7 @@ const MAX_NAMED: usize = 6;
 
 fn by_class(requests: &BTreeMap<Name, usize>) -> String {
     let named = requests.iter().map(|(class, requests)| format!("{} of {class}", count(*requests)));
-    super::wording::listed(named, MAX_NAMED, |rest| format!("and {rest} more classes"))
+    wording::listed(named, MAX_NAMED)
 }
 
 /// The lines that are known before anything is sent.

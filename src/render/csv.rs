@@ -3,9 +3,9 @@
 
 use serde::Serialize;
 
-use super::printable;
+use super::text::printable;
 use crate::analysis::capacity::{Choice, Plan, Sweep};
-use crate::analysis::{Metric, Report, Summary, Trend};
+use crate::analysis::{Metric, Report, Summary, Trend, wording};
 use crate::trace::names::spreadsheet_safe;
 
 #[derive(Default, Serialize)]
@@ -74,7 +74,7 @@ fn figures(summary: &Summary) -> Vec<Line> {
     lines
 }
 
-pub fn render(report: &Report) -> String {
+pub fn report(report: &Report) -> String {
     let verdict = report.verdict.map(|verdict| Line {
         record: "verdict",
         status: verdict.to_string(),
@@ -118,7 +118,7 @@ pub fn render(report: &Report) -> String {
         record: "caveat",
         metric: caveat.kind().to_string(),
         status: caveat.effect.to_string(),
-        note: text(&super::wording::in_full(caveat)),
+        note: text(&wording::in_full(caveat)),
         ..Line::default()
     });
     let figures = report.runs.iter().filter(|_| !report.is_comparison()).flat_map(figures);

@@ -68,38 +68,94 @@ impl Entry {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Alignment {
+    Left,
+    Right,
+}
+
+pub struct Column {
+    pub heading: String,
+    pub alignment: Alignment,
+}
+
+/// A column of text.
+pub fn left(heading: impl ToString) -> Column {
+    Column { heading: heading.to_string(), alignment: Alignment::Left }
+}
+
+/// A column of numbers.
+pub fn right(heading: impl ToString) -> Column {
+    Column { heading: heading.to_string(), alignment: Alignment::Right }
+}
+
+/// How many of a table's rows a terminal shows.
+#[derive(Clone, Copy)]
+pub enum ScreenRows {
+    All,
+    AtMost(usize),
+    /// As many as fit on one screen beside the rest of the document.
+    RestOfScreen,
+}
+
 pub struct Grid {
-    /// A heading that starts with `>` marks a column of numbers, which is set to the right.
-    headings: Vec<String>,
+    pub columns: Vec<Column>,
     pub rows: Vec<Vec<Entry>>,
-    left_out: usize,
+    pub screen_rows: ScreenRows,
+    /// The columns from this index on are a time series, with the oldest first.
+    pub first_time_column: Option<usize>,
+    /// It has so many columns that the page sets it tighter.
+    pub is_compact: bool,
+    /// The number of rows before any were cut.
+    all_rows: usize,
 }
 
 impl Grid {
     pub fn new(
-        headings: impl IntoIterator<Item = impl ToString>,
+        columns: impl IntoIterator<Item = Column>,
         rows: impl IntoIterator<Item = Vec<Entry>>,
     ) -> Self {
+        let rows = Vec::from_iter(rows);
         Self {
-            headings: headings.into_iter().map(|heading| heading.to_string()).collect(),
-            rows: rows.into_iter().collect(),
-            left_out: 0,
+            columns: columns.into_iter().collect(),
+            all_rows: rows.len(),
+            rows,
+            screen_rows: ScreenRows::All,
+            first_time_column: None,
+            is_compact: false,
         }
     }
 
-    /// Each column's heading, and whether it is set to the right.
-    pub fn columns(&self) -> impl Iterator<Item = (&str, bool)> {
-        self.headings.iter().map(|heading| (heading.trim_start_matches('>'), heading.starts_with('>')))
-    }
-
     pub fn at_most(mut self, rows: usize) -> Self {
-        self.left_out += self.rows.len().saturating_sub(rows);
         self.rows.truncate(rows);
         self
     }
 
-    pub fn footnote(&self) -> Option<String> {
-        (self.left_out > 0)
-            .then(|| format!("… and {} (all are in --json)", units::counted(self.left_out, "more row")))
+    pub fn on_screen(self, rows: usize) -> Self {
+        Self { screen_rows: ScreenRows::AtMost(rows), ..self }
+    }
+
+    pub fn on_rest_of_screen(self) -> Self {
+        Self { screen_rows: ScreenRows::RestOfScreen, ..self }
+    }
+
+    pub fn compact(self) -> Self {
+        Self { is_compact: true, ..self }
+    }
+
+    /// Says how many rows are left out, if a format shows at most `max_rows`.
+    pub fn footnote(&self, max_rows: usize) -> Option<String> {
+        match self.all_rows - self.rows.len().min(max_rows) {
+            0 => None,
+            left_out => Some(format!("… and {} (all are in --json)", units::counted(left_out, "more row"))),
+        }
+    }
+}
+
+pub(super) fn verdict_word(verdict: Verdict) -> &'static str {
+    match verdict {
+        Verdict::Pass => "PASS",
+        Verdict::Fail => "FAIL",
+        Verdict::Inconclusive => "NO VERDICT",
     }
 }

@@ -2,8 +2,9 @@
 
 use maud::html;
 
-use super::{printable, sections};
-use crate::analysis::{Report, SloStatus, Status, Verdict};
+use super::sections;
+use super::text::printable;
+use crate::analysis::{Report, SloStatus, Status, Verdict, wording};
 
 struct Case {
     class: String,
@@ -90,7 +91,7 @@ pub fn render(report: &Report) -> String {
     let caveats: String = report
         .caveats
         .iter()
-        .map(|caveat| format!("{}: {}\n", caveat.kind(), escaped(&super::wording::in_full(caveat))))
+        .map(|caveat| format!("{}: {}\n", caveat.kind(), escaped(&wording::in_full(caveat))))
         .collect();
     xml + &format!("<system-out>{caveats}</system-out>\n</testsuite>\n</testsuites>\n")
 }

@@ -1,31 +1,26 @@
 //! The top of every report, in every format that people read: the answer, what was compared, on which traffic, and what
 //! to do next.
 
-use super::wording::{self, next_steps};
-use super::{sections, verdict_word};
+use super::document::{Facts, Opening};
+use super::grid::verdict_word;
+use super::{next_steps, sections};
 use crate::analysis::capacity::{Choice, Offer, Over, Plan, Sweep};
-use crate::analysis::{Headline, Metric, Report, Side, SloStatus, Summary, Trend, Verdict};
+use crate::analysis::{
+    BySide, Headline, Metric, Report, Side, SloStatus, Summary, TableKind, Trend, Verdict, wording,
+};
 use crate::fit::ServerModel;
 use crate::units::{count, counted, latency, percent, span};
 
-pub struct Opening {
-    pub word: &'static str,
-    pub verdict: Option<Verdict>,
-    pub answer: String,
-    pub lines: Vec<(&'static str, String)>,
-}
-
-impl Opening {
-    /// `if_found` stands in place of PASS, where the question was not one of passing.
-    fn with_verdict(
-        verdict: Verdict,
-        if_found: &'static str,
-        answer: impl ToString,
-        lines: Vec<(&'static str, String)>,
-    ) -> Self {
-        let word = if verdict == Verdict::Pass { if_found } else { verdict_word(verdict) };
-        Self { word, verdict: Some(verdict), answer: answer.to_string(), lines }
-    }
+/// For a command that looks for something and tests nothing, `if_found` stands in place of PASS.
+fn with_verdict(
+    verdict: Verdict,
+    if_found: &'static str,
+    answer: impl ToString,
+    lines: Facts,
+    next: String,
+) -> Opening {
+    let word = if verdict == Verdict::Pass { if_found } else { verdict_word(verdict) };
+    Opening { word, verdict: Some(verdict), answer: answer.to_string(), lines, next }
 }
 
 /// The server that a run was made on, or else its file.
@@ -39,7 +34,7 @@ fn server(run: &Summary) -> String {
         (false, None) => None,
     };
     let labels = record.labels.iter().map(|(label, value)| format!("{label}={value}"));
-    let details = wording::listed(program.into_iter().chain(labels), 4, |rest| format!("{rest} more"));
+    let details = wording::listed(program.into_iter().chain(labels), 4);
     if details.is_empty() { record.target.clone() } else { format!("{} ({details})", record.target) }
 }
 
@@ -61,32 +56,37 @@ fn slos(slos: impl IntoIterator<Item = impl ToString>) -> String {
     let mut distinct: Vec<String> = slos.into_iter().map(|slo| slo.to_string()).collect();
     distinct.sort();
     distinct.dedup();
-    wording::listed(distinct, 4, |rest| format!("and {rest} more"))
+    wording::listed(distinct, 4)
 }
 
 pub fn report(report: &Report) -> Opening {
     let run = &report.runs[0];
     let mut lines = if report.is_comparison() { comparison(report) } else { one_table(report) };
-    lines.push(("Next", next_steps::after_report(report)));
+    if let Some(quality) = &report.quality {
+        lines.push(("Quality", sections::quality(quality)));
+    }
+    let next = next_steps::after_report(report);
     if let Some(verdict) = report.verdict {
         let missed = report.slos.iter().filter(|result| result.status == SloStatus::Missed).count();
         let others = match report.headline.answer {
             Headline::SloMissed(_) if missed > 1 => format!("; the table has {} more missed", missed - 1),
             _ => String::new(),
         };
-        return Opening::with_verdict(verdict, "PASS", format!("{}{others}", report.headline), lines);
+        return with_verdict(verdict, "PASS", format!("{}{others}", report.headline), lines, next);
     }
     let word = if report.predictions.is_some() { "PREDICTION" } else { "REPORT" };
-    Opening { word, verdict: None, answer: figures(run), lines }
+    Opening { word, verdict: None, answer: figures(run), lines, next }
 }
 
 fn comparison(report: &Report) -> Vec<(&'static str, String)> {
     let runs = |side| report.runs.iter().filter(move |run| run.side == Some(side));
-    let [baseline, candidate] =
-        [Side::Baseline, Side::Candidate].map(|side| runs(side).next().map(server).unwrap_or_default());
-    let repeats = match [Side::Baseline, Side::Candidate].map(|side| runs(side).count()) {
-        [old, new] if old == new => format!("{} of each", counted(old, "run")),
-        [old, new] => format!("{} against {old}", counted(new, "run")),
+    let BySide { baseline, candidate } =
+        BySide::from_fn(|side| runs(side).next().map(server).unwrap_or_default());
+    let counts = BySide::from_fn(|side| runs(side).count());
+    let repeats = if counts.baseline == counts.candidate {
+        format!("{} of each", counted(counts.baseline, "run"))
+    } else {
+        format!("{} against {}", counted(counts.candidate, "run"), counts.baseline)
     };
     let mut lines = vec![
         ("Compared", format!("candidate {candidate} with baseline {baseline}, {repeats}")),
@@ -108,8 +108,8 @@ fn comparison(report: &Report) -> Vec<(&'static str, String)> {
 fn one_table(report: &Report) -> Vec<(&'static str, String)> {
     let run = &report.runs[0];
     let (label, mut subject) = match run.kind {
-        "prediction" => ("Modelled", server(run)),
-        "run" if server(run) != run.source => {
+        TableKind::Prediction => ("Modelled", server(run)),
+        TableKind::Run if server(run) != run.source => {
             ("Measured", format!("{}, stored in {}", server(run), run.source))
         }
         _ => ("Read", run.source.clone()),
@@ -128,13 +128,16 @@ fn figures(run: &Summary) -> String {
     let waits: Vec<String> =
         waits.iter().filter_map(|(what, metric)| Some(format!("{what} within {}", p95(*metric)?))).collect();
     let requests = counted(run.total.requests, "request");
-    let failed = run.total.error_rate.filter(|_| !run.manifest.failures_unknown && run.kind != "prediction");
-    let failed = failed.map(|rate| format!("; {} failed", percent(rate))).unwrap_or_default();
-    if run.kind == "prediction" && waits.is_empty() {
+    let knows_failures = !run.manifest.failures_unknown && run.kind != TableKind::Prediction;
+    let failed = match run.total.error_rate {
+        Some(rate) if knows_failures => format!("; {} failed", percent(rate)),
+        _ => String::new(),
+    };
+    if run.kind == TableKind::Prediction && waits.is_empty() {
         format!(
             "the model declines to predict {requests} as a whole, as they lie too far from what it has seen"
         )
-    } else if run.kind == "prediction" {
+    } else if run.kind == TableKind::Prediction {
         format!("a model expects 95% of {requests} to get {}", waits.join(" and "))
     } else if waits.is_empty() {
         format!("{requests} with their lengths and arrival times, and no latencies{failed}")
@@ -148,7 +151,7 @@ pub fn trend(trend: &Trend) -> Opening {
     let since = trend.failing_since.iter().filter(|folder| **folder != latest.folder);
     let since: String = since.map(|folder| format!("; every check since {folder} fails too")).collect();
     let pinned = &latest.baseline;
-    let files = wording::listed(&trend.baseline, 1, |rest| format!("and {rest} more"));
+    let files = wording::listed(&trend.baseline, 1);
     let its_server = Some(server(pinned)).filter(|server| *server != pinned.source);
     let compared = format!(
         "the candidate of each of {} with one fixed baseline: {files}, measured on {}{}",
@@ -156,13 +159,12 @@ pub fn trend(trend: &Trend) -> Opening {
         super::trend::date(&pinned.first_arrival),
         its_server.map(|server| format!(" at {server}")).unwrap_or_default(),
     );
-    let lines =
-        vec![("Compared", compared), ("Traffic", traffic(pinned)), ("Next", next_steps::after_trend(trend))];
+    let lines = vec![("Compared", compared), ("Traffic", traffic(pinned))];
     let answer = format!(
         "in the latest check, {}, against the fixed baseline: {}{since}",
         latest.folder, trend.headline
     );
-    Opening::with_verdict(trend.verdict, "PASS", answer, lines)
+    with_verdict(trend.verdict, "PASS", answer, lines, next_steps::after_trend(trend))
 }
 
 pub fn sweep(sweep: &Sweep) -> Opening {
@@ -182,9 +184,8 @@ pub fn sweep(sweep: &Sweep) -> Opening {
     let lines = vec![
         ("Measured", format!("one replica, {}, at {levels} of {}{limits}", sweep.setup.target, subject.over)),
         ("Traffic", format!("{}; {level}", subject.trace)),
-        ("Next", next_steps::after_sweep(sweep)),
     ];
-    Opening::with_verdict(sweep.offer.verdict, "CAPACITY", &sweep.headline, lines)
+    with_verdict(sweep.offer.verdict, "CAPACITY", &sweep.headline, lines, next_steps::after_sweep(sweep))
 }
 
 pub fn plan(plan: &Plan) -> Opening {
@@ -198,9 +199,8 @@ pub fn plan(plan: &Plan) -> Opening {
             ),
         ),
         ("Traffic", super::plan::traffic(plan)),
-        ("Next", next_steps::after_plan(plan)),
     ];
-    Opening::with_verdict(offer.verdict, "PLAN", &plan.headline, lines)
+    with_verdict(offer.verdict, "PLAN", &plan.headline, lines, next_steps::after_plan(plan))
 }
 
 pub fn choice(choice: &Choice) -> Opening {
@@ -208,15 +208,15 @@ pub fn choice(choice: &Choice) -> Opening {
     let name = |offer: &Offer| {
         format!("{}{}", offer.subject.name, if offer.simulated { " (simulated)" } else { "" })
     };
-    let mut names = wording::listed(choice.sweeps.iter().map(name), 6, |rest| format!("and {rest} more"));
+    let mut names = wording::listed(choice.sweeps.iter().map(name), 6);
     if !first.slos.is_empty() && choice.sweeps.iter().all(|offer| offer.has_the_slos_of(first)) {
         names += &format!(", each at the most traffic that met {}", slos(&first.slos));
     }
     let is_same =
         choice.sweeps.iter().all(|offer| offer.subject.trace_checksum == first.subject.trace_checksum);
     let traffic = if is_same { first.subject.trace.clone() } else { "not the same for all".into() };
-    let lines = vec![("Compared", names), ("Traffic", traffic), ("Next", next_steps::after_choice(choice))];
-    Opening::with_verdict(choice.verdict, "CHEAPEST", &choice.headline, lines)
+    let lines = vec![("Compared", names), ("Traffic", traffic)];
+    with_verdict(choice.verdict, "CHEAPEST", &choice.headline, lines, next_steps::after_choice(choice))
 }
 
 pub fn model(model: &ServerModel) -> Opening {
@@ -228,5 +228,5 @@ pub fn model(model: &ServerModel) -> Opening {
     let traffic =
         format!("{} in {}", counted(model.seen.requests, "request"), counted(model.seen.runs, "run"));
     let next = "Give the model's file to `tailgate predict --server` or `tailgate plan --server`.";
-    Opening { word: "MODEL", verdict: None, answer, lines: vec![("Traffic", traffic), ("Next", next.into())] }
+    Opening { word: "MODEL", verdict: None, answer, lines: vec![("Traffic", traffic)], next: next.into() }
 }

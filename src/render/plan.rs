@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use maud::{Markup, html};
 
 use super::chart::{Axis, Chart, Guide, Line, Scale, Series};
-use super::grid::{Entry, Grid, Tone};
+use super::grid::{Column, Entry, Grid, Tone, left, right};
 use crate::analysis::capacity::{Agreement, CurvePoint, Plan};
 use crate::analysis::{Point, Prediction};
 use crate::fit::ServerModel;
@@ -26,7 +26,10 @@ pub fn predictions(predictions: &[Prediction]) -> Grid {
         let figures = shown.map(|prediction| with_interval(prediction.ms, prediction.interval_ms));
         [(&own[0].class).into(), own[0].metric.label().into()].into_iter().chain(figures).collect()
     });
-    Grid::new(["class", "predicted", ">p50 (90% interval)", ">p95", ">p99"], rows)
+    Grid::new(
+        [left("class"), left("predicted"), right("p50 (90% interval)"), right("p95"), right("p99")],
+        rows,
+    )
 }
 
 pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
@@ -103,17 +106,23 @@ pub fn traffic(plan: &Plan) -> String {
 }
 
 pub fn facts(plan: &Plan) -> Vec<(&'static str, String)> {
-    let hourly: Vec<u32> = plan.hours.iter().filter_map(|hour| hour.replicas).collect();
-    let by_hour =
-        hourly.iter().min().zip(hourly.iter().max()).filter(|_| hourly.len() > 1).map(|(least, most)| {
-            let mean = f64::from(hourly.iter().sum::<u32>()) / hourly.len() as f64;
-            ("by hour", format!("{least} to {most} replicas before spares, {} on average", quantity(mean)))
-        });
-    let cost = super::capacity::costs(&plan.offer).map(|line| ("cost", line));
-    let fit = plan
-        .fit_error
-        .map(|error| ("fit", format!("the model is off by {} on its own runs", percent(error))));
-    [cost, by_hour, fit].into_iter().flatten().collect()
+    let mut lines = Vec::new();
+    if let Some(costs) = super::capacity::costs(&plan.offer) {
+        lines.push(("cost", costs));
+    }
+    let mut hourly: Vec<u32> = plan.hours.iter().filter_map(|hour| hour.replicas).collect();
+    hourly.sort_unstable();
+    if let [least, .., most] = hourly[..] {
+        let mean = f64::from(hourly.iter().sum::<u32>()) / hourly.len() as f64;
+        lines.push((
+            "by hour",
+            format!("{least} to {most} replicas before spares, {} on average", quantity(mean)),
+        ));
+    }
+    if let Some(error) = plan.fit_error {
+        lines.push(("fit", format!("the model is off by {} on its own runs", percent(error))));
+    }
+    lines
 }
 
 pub const FLEETS_NOTE: &str = "These are best guesses, without spares. A plan takes one more replica where the model's error could \
@@ -138,7 +147,7 @@ pub fn fleets(plan: &Plan) -> Grid {
         [count(*replicas).into()].into_iter().chain(points.values().map(entry)).collect()
     });
     Grid::new(
-        [">replicas".into()].into_iter().chain(routers.iter().map(|router| format!("{router} router"))),
+        [right("replicas")].into_iter().chain(routers.iter().map(|router| left(format!("{router} router")))),
         rows,
     )
 }
@@ -153,10 +162,10 @@ pub fn confirmations(plan: &Plan) -> Grid {
             with_interval(found.predicted_ms, found.interval_ms),
         ]
     });
-    Grid::new(["class", "on one real replica", ">measured", ">predicted"], rows)
+    Grid::new([left("class"), left("on one real replica"), right("measured"), right("predicted")], rows)
 }
 
-pub fn tails(plan: &Plan) -> Markup {
+pub fn tails(plan: &Plan) -> Vec<Chart> {
     let results = plan.curves.iter().take(1).flat_map(|point| &point.slos);
     let charts = results.take(MAX_CHARTS).filter_map(|own| {
         let metric = own.slo.metric()?;
@@ -185,10 +194,10 @@ pub fn tails(plan: &Plan) -> Markup {
         let guides = vec![Guide::new(Line::Limit, &own.slo.to_string(), own.limit)];
         Some(Chart { guides, ..Chart::new(&title, Axis::new("replicas", Scale::Whole), y, series) })
     });
-    html! { @for chart in charts { (chart) } }
+    charts.collect()
 }
 
-pub fn hours(plan: &Plan) -> Markup {
+pub fn hours(plan: &Plan) -> Vec<Chart> {
     let points = plan
         .hours
         .iter()
@@ -201,5 +210,5 @@ pub fn hours(plan: &Plan) -> Markup {
         Axis::new("replicas", Scale::Linear),
         vec![Series::named("", points.collect())],
     );
-    html! { @if plan.hours.len() > 1 { (chart) } }
+    if plan.hours.len() > 1 { vec![chart] } else { Vec::new() }
 }

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::chart::{Axis, Chart, Scale, Series};
-use crate::analysis::{Metric, Point, Report, Side, Summary};
+use crate::analysis::{LengthBucket, Metric, Point, Report, Side, Summary, Window};
 use crate::trace::{Signal, Telemetry};
 
 /// With more runs of a side than this, the charts show the first; the tables count them all.
@@ -24,7 +24,7 @@ fn chart(
     Chart::new(title, x.clone(), Axis::new(unit, Scale::Linear), series)
 }
 
-pub fn tails(report: &Report, class: &str) -> Markup {
+pub fn tails(report: &Report, class: &str) -> Vec<Chart> {
     let percentile = Axis::new("percentile of successful requests", Scale::Tail);
     let of = |metric: Metric| {
         let tail = |run: &Summary| {
@@ -39,7 +39,7 @@ pub fn tails(report: &Report, class: &str) -> Markup {
         let unit = format!("{} (ms)", metric.label());
         chart(report, &title, &percentile, &unit, |run| tail(run).unwrap_or_default())
     };
-    html! { (of(Metric::Ttft)) (of(Metric::Tpot)) (of(Metric::E2e)) (of(Metric::Task)) }
+    [Metric::Ttft, Metric::Tpot, Metric::E2e, Metric::Task].map(of).into()
 }
 
 /// The axis of time, and the seconds in its unit.
@@ -52,28 +52,25 @@ fn time_axis(report: &Report) -> (Axis, f64) {
     (Axis::new(&format!("time since the first request ({unit})"), Scale::Linear), seconds)
 }
 
-pub fn over_time(report: &Report) -> Markup {
+pub fn over_time(report: &Report) -> Vec<Chart> {
     let (time, seconds) = time_axis(report);
-    let any_failed = report.runs.iter().any(|run| !run.total.failures.is_empty());
-    let charts = [
-        ("Load", "requests a second"),
-        ("TTFT p95", "TTFT (ms)"),
-        ("E2E p95", "E2E (ms)"),
-        ("Failures", "failed requests"),
-    ];
-    let points = |run: &Summary, place: usize| {
-        let windows = run.profile.timeline.iter().filter_map(|window| {
-            let failures = any_failed.then_some(window.failures as f64);
-            let values = [Some(window.requests_per_second), window.ttft_p95_ms, window.e2e_p95_ms, failures];
-            Some(Point { x: window.start_s / seconds, y: values[place]? })
-        });
-        windows.collect()
+    let timeline = |title, unit, value: fn(&Window) -> Option<f64>| {
+        chart(report, title, &time, unit, |run| {
+            let windows = run.profile.timeline.iter();
+            windows
+                .filter_map(|window| Some(Point { x: window.start_s / seconds, y: value(window)? }))
+                .collect()
+        })
     };
-    html! {
-        @for (place, (title, unit)) in charts.into_iter().enumerate() {
-            (chart(report, title, &time, unit, |run| points(run, place)))
-        }
+    let mut charts = vec![
+        timeline("Load", "requests a second", |window| Some(window.requests_per_second)),
+        timeline("TTFT p95", "TTFT (ms)", |window| window.ttft_p95_ms),
+        timeline("E2E p95", "E2E (ms)", |window| window.e2e_p95_ms),
+    ];
+    if report.runs.iter().any(|run| !run.total.failures.is_empty()) {
+        charts.push(timeline("Failures", "failed requests", |window| Some(window.failures as f64)));
     }
+    charts
 }
 
 /// A gauge's mean in each stretch of the run, or what a counter gained there each second.
@@ -92,7 +89,7 @@ fn readings(telemetry: &Telemetry, signal: Signal) -> Vec<Point> {
     stretches.map(|two| Point { x: two[1].0, y: (two[1].1 - two[0].1) / (two[1].0 - two[0].0) }).collect()
 }
 
-pub fn server_over_time(report: &Report) -> Markup {
+pub fn server_over_time(report: &Report) -> Vec<Chart> {
     let (time, seconds) = time_axis(report);
     let charts = [
         (Signal::Running, "Running", "requests", 1.0),
@@ -111,26 +108,26 @@ pub fn server_over_time(report: &Report) -> Markup {
         let points = run.manifest.telemetry().into_iter().flat_map(|telemetry| readings(telemetry, signal));
         points.map(|point| Point { x: point.x / seconds, y: point.y * scale }).collect()
     };
-    html! {
-        @for (signal, title, unit, scale) in charts {
-            (chart(report, title, &time, unit, |run| points(run, signal, scale)))
-        }
-    }
+    charts
+        .map(|(signal, title, unit, scale)| {
+            chart(report, title, &time, unit, |run| points(run, signal, scale))
+        })
+        .into()
 }
 
-pub fn by_prompt_length(report: &Report) -> Markup {
+pub fn by_prompt_length(report: &Report) -> Vec<Chart> {
     let length = Axis::new("prompt length, from (tokens)", Scale::Doubling);
-    let charts = [("Requests", "requests"), ("TTFT p95", "TTFT (ms)"), ("E2E p95", "E2E (ms)")];
-    let points = |run: &Summary, place: usize| {
-        let buckets = run.profile.by_prompt_length.iter().filter_map(|bucket| {
-            let values = [Some(bucket.requests as f64), bucket.ttft_p95_ms, bucket.e2e_p95_ms];
-            Some(Point { x: bucket.from_tokens.into(), y: values[place]? })
-        });
-        buckets.collect()
+    let by_length = |title, unit, value: fn(&LengthBucket) -> Option<f64>| {
+        chart(report, title, &length, unit, |run| {
+            let buckets = run.profile.by_prompt_length.iter();
+            buckets
+                .filter_map(|bucket| Some(Point { x: bucket.from_tokens.into(), y: value(bucket)? }))
+                .collect()
+        })
     };
-    html! {
-        @for (place, (title, unit)) in charts.into_iter().enumerate() {
-            (chart(report, title, &length, unit, |run| points(run, place)))
-        }
-    }
+    vec![
+        by_length("Requests", "requests", |bucket| Some(bucket.requests as f64)),
+        by_length("TTFT p95", "TTFT (ms)", |bucket| bucket.ttft_p95_ms),
+        by_length("E2E p95", "E2E (ms)", |bucket| bucket.e2e_p95_ms),
+    ]
 }

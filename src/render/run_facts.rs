@@ -1,167 +1,153 @@
 //! Labelled lines about one run: how it kept to its plan, what its server saw, and how to repeat it.
 
-use crate::analysis::{Audit, ServerMetrics, Summary};
+use super::document::Facts;
+use crate::analysis::{Audit, ServerMetrics, Summary, TableKind};
+use crate::trace::{CacheState, EndedBy, ReplayRecord};
 use crate::units::{count, counted, latency, percent, quantity};
 
-/// Labelled lines on how a run kept to its plan.
-pub fn audit(summary: &Summary) -> Vec<(&'static str, String)> {
-    let Some(Audit {
-        planned,
-        sent,
-        skipped,
-        reported,
-        input_tokens,
-        output_tokens,
-        lag_ms,
-        waited,
-        expected_cached_share,
-        reported_cached_share,
-        resent,
-        load,
-        ..
-    }) = summary.audit.as_ref().filter(|_| summary.kind != "prediction")
-    else {
-        return Vec::new();
-    };
-    let planned = planned.map(|planned| format!("{} planned = ", count(planned))).unwrap_or_default();
-    let resent = if *resent > 0 { format!("; {} sent twice", count(*resent)) } else { String::new() };
-    let mut lines = vec![(
-        "requests",
-        format!(
-            "{planned}{} sent + {} skipped = {} reported{resent}",
-            count(*sent),
-            count(skipped.values().sum::<usize>()),
-            count(*reported)
-        ),
-    )];
-    for (label, fit) in [("prompts", input_tokens), ("outputs", output_tokens)]
-        .into_iter()
-        .filter(|(_, fit)| fit.requests > 0)
-    {
-        let off = if fit.exact < fit.requests {
-            format!(", the rest within {}", counted(fit.largest_difference, "token"))
-        } else {
-            String::new()
-        };
-        lines.push((
-            label,
-            format!(
-                "{} tokens asked, {} served; {} of {} exact{off}",
-                count(fit.asked),
-                count(fit.served),
-                count(fit.exact),
-                count(fit.requests)
-            ),
-        ));
-    }
+/// How a run kept to its plan. Any other table has no such lines.
+pub fn audit(summary: &Summary) -> Facts {
+    let (TableKind::Run, Some(audit)) = (summary.kind, &summary.audit) else { return Vec::new() };
     let record = summary.manifest.replay.as_ref();
-    let hits = expected_cached_share.zip(*reported_cached_share).map(|(expected, reported)| {
-        format!("{} of prompt tokens expected, {} reported", percent(expected), percent(reported))
-    });
-    let is_unusable = record.is_some_and(|record| record.server.cache_count.is_some());
-    lines.push((
-        "cache",
-        hits.unwrap_or(if is_unusable { "hits unknown" } else { "hits not reported by the server" }.into())
-            + record
-                .map(|record| match record.cache_state.as_str() {
-                    "kept_salt" => " (the same words as earlier runs with this --salt)",
-                    "server_reset" => " (the server's cache was emptied first)",
-                    _ => " (new words, so the cache started cold)",
-                })
-                .unwrap_or_default(),
-    ));
-    lines.extend(lag_ms.as_ref().map(|lag| {
-        (
-            "lag",
-            format!(
-                "tailgate's own delay: p50 {}, p99 {}, max {}; {} waited for the turn before",
-                latency(lag.p50),
-                latency(lag.p99),
-                latency(lag.max),
-                count(*waited)
-            ),
-        )
-    }));
-    lines.extend(load.map(|load| {
-        let rates = format!(
-            "{} requests/s planned, {} offered",
-            quantity(load.planned_rate),
-            quantity(load.offered_rate)
+    let mut lines = vec![("requests", requests(audit))];
+    for (label, tokens) in [("prompts", &audit.input_tokens), ("outputs", &audit.output_tokens)] {
+        if tokens.requests == 0 {
+            continue;
+        }
+        let mut text = format!(
+            "{} tokens asked, {} served; {} of {} exact",
+            count(tokens.asked),
+            count(tokens.served),
+            count(tokens.exact),
+            count(tokens.requests)
         );
-        ("load", format!("{rates}; {} were due in time", percent(load.offered_share)))
-    }));
+        if tokens.exact < tokens.requests {
+            text += &format!(", the rest within {}", counted(tokens.largest_difference, "token"));
+        }
+        lines.push((label, text));
+    }
+    lines.push(("cache", cache(audit, record)));
+    if let Some(lag) = &audit.lag_ms {
+        let text = format!(
+            "tailgate's own delay: p50 {}, p99 {}, max {}; {} waited for the turn before",
+            latency(lag.p50),
+            latency(lag.p99),
+            latency(lag.max),
+            count(audit.waited)
+        );
+        lines.push(("lag", text));
+    }
+    if let Some(load) = audit.load {
+        let text = format!(
+            "{} requests/s planned, {} offered; {} were due in time",
+            quantity(load.planned_rate),
+            quantity(load.offered_rate),
+            percent(load.offered_share)
+        );
+        lines.push(("load", text));
+    }
     lines.extend(summary.server.iter().flat_map(server));
-    lines.extend(record.map(|record| {
-        let stop_conditions: Vec<_> = record
-            .flags
-            .iter()
-            .filter(|(flag, _)| {
-                flag.starts_with("max-") && !["max-gap", "max-pause"].contains(&flag.as_str())
-            })
-            .map(|(flag, value)| format!("--{flag} {value}"))
-            .collect();
-        let by = match record.ended_by.as_str() {
-            "" => String::new(),
-            "trace" => " with the trace".into(),
-            cause => format!(" by {cause}"),
-        };
-        (
-            "ended",
-            format!(
-                "{}; stop conditions: {}",
-                format!("{}{by}", record.ended).replace('_', " "),
-                stop_conditions.join(" ")
-            ),
-        )
-    }));
+    if let Some(record) = record {
+        lines.push(("ended", ending(record)));
+    }
     lines
 }
 
-/// Labelled lines that say what was run, and how to run it again.
-pub fn provenance(summary: &Summary) -> Vec<(&'static str, String)> {
+fn requests(audit: &Audit) -> String {
+    let mut text = String::new();
+    if let Some(planned) = audit.planned {
+        text += &format!("{} planned = ", count(planned));
+    }
+    let skipped: usize = audit.skipped.values().sum();
+    text += &format!(
+        "{} sent + {} skipped = {} reported",
+        count(audit.sent),
+        count(skipped),
+        count(audit.reported)
+    );
+    if audit.resent > 0 {
+        text += &format!("; {} sent twice", count(audit.resent));
+    }
+    text
+}
+
+fn cache(audit: &Audit, record: Option<&ReplayRecord>) -> String {
+    let hits = if let (Some(expected), Some(reported)) =
+        (audit.expected_cached_share, audit.reported_cached_share)
+    {
+        format!("{} of prompt tokens expected, {} reported", percent(expected), percent(reported))
+    } else if record.is_some_and(|record| record.server.cache_count.is_some()) {
+        "hits unknown".into()
+    } else {
+        "hits not reported by the server".into()
+    };
+    let start = match record.map(|record| record.cache_state) {
+        None => "",
+        Some(CacheState::KeptSalt) => " (the same words as earlier runs with this --salt)",
+        Some(CacheState::ServerReset) => " (the server's cache was emptied first)",
+        Some(CacheState::FreshSalt | CacheState::Unknown) => " (new words, so the cache started cold)",
+    };
+    hits + start
+}
+
+fn ending(record: &ReplayRecord) -> String {
+    const STOP_FLAGS: [&str; 4] = ["max-error-rate", "max-errors", "max-in-flight", "max-queue-growth"];
+    let end = match record.ended_by {
+        None => record.ended.to_string(),
+        Some(EndedBy::Trace) => format!("{} with the trace", record.ended),
+        Some(cause) => format!("{} by {cause}", record.ended),
+    };
+    let conditions =
+        STOP_FLAGS.iter().filter_map(|flag| Some(format!("--{flag} {}", record.flags.get(*flag)?)));
+    format!("{}; stop conditions: {}", end.replace('_', " "), Vec::from_iter(conditions).join(" "))
+}
+
+/// The shell command that repeats a run.
+pub fn command(summary: &Summary) -> Option<String> {
+    let record = summary.manifest.replay.as_ref()?;
+    if summary.kind == TableKind::Prediction {
+        return None;
+    }
+    let flags: Vec<String> = record.flags.keys().map(|flag| format!("--{flag}")).collect();
+    let mut words =
+        vec!["tailgate", "replay", &record.trace, "--target", &record.target, "--out", "RUN.parquet"];
+    for (flag, value) in flags.iter().zip(record.flags.values()) {
+        words.push(flag);
+        if !value.is_empty() {
+            words.push(value);
+        }
+    }
+    if let [model] = record.models.as_slice() {
+        words.extend(["--model", model]);
+    }
+    match record.cache_state {
+        CacheState::KeptSalt => words.extend(["--salt", &record.salt]),
+        CacheState::ServerReset => words.push("--reset-cache"),
+        CacheState::FreshSalt | CacheState::Unknown => {}
+    }
+    shlex::try_join(words).ok()
+}
+
+/// What a table is, and what it was measured on.
+pub fn provenance(summary: &Summary) -> Facts {
     let mut lines = vec![("file", summary.source.clone()), ("first arrival", summary.first_arrival.clone())];
     let Some(record) = &summary.manifest.replay else { return lines };
-    let quoted = |word: &str| {
-        if word.chars().all(|c| c.is_ascii_alphanumeric() || "./_-:=%".contains(c)) {
-            word.into()
-        } else {
-            format!("'{}'", word.replace('\'', r"'\''"))
-        }
-    };
-    if summary.kind == "prediction" {
+    if summary.kind == TableKind::Prediction {
         lines.push(("predicted on", record.target.clone()));
         return lines;
     }
-    let mut command = format!(
-        "tailgate replay {} --target {} --out RUN.parquet",
-        quoted(&record.trace),
-        quoted(&record.target)
-    );
-    let model = record.models.first().filter(|_| record.models.len() == 1).map(|model| ("model", model));
-    let salt = (record.cache_state == "kept_salt").then_some(("salt", &record.salt));
-    for (flag, value) in
-        record.flags.iter().map(|(flag, value)| (flag.as_str(), value)).chain(model).chain(salt)
-    {
-        command += format!(" --{flag} {}", quoted(value)).trim_end();
-    }
-    command += if record.cache_state == "server_reset" { " --reset-cache" } else { "" };
-    let labels: Vec<_> = record.labels.iter().map(|(label, value)| format!("{label}={value}")).collect();
+    let version = record.server.version.as_deref().unwrap_or("(version unknown)");
     lines.extend([
-        ("command", command),
         ("trace SHA-256", record.trace_checksum.clone()),
-        (
-            "server",
-            format!(
-                "{} {}",
-                record.server.dialect,
-                record.server.version.as_deref().unwrap_or("(version unknown)")
-            ),
-        ),
+        ("server", format!("{} {version}", record.server.dialect)),
         ("models", record.models.join(", ")),
         ("salt", record.salt.clone()),
         ("client", format!("tailgate {} on {}", summary.manifest.tailgate_version, record.client_host)),
     ]);
-    lines.extend((!labels.is_empty()).then(|| ("labels", labels.join(", "))));
+    if !record.labels.is_empty() {
+        let labels: Vec<_> = record.labels.iter().map(|(label, value)| format!("{label}={value}")).collect();
+        lines.push(("labels", labels.join(", ")));
+    }
     lines
 }
 

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::grid::{Entry, Grid, Tone};
+use super::grid::{Column, Entry, Grid, Tone, left, right};
 use super::tasks;
 use crate::analysis::{
-    Cell, Distribution, Explanation, Metric, Prediction, Quality, Report, SloStatus, Status, Summary,
+    Cell, Distribution, Explanation, Metric, Prediction, Quality, Report, SloStatus, Status, Summary, wording,
 };
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
@@ -107,9 +107,10 @@ pub fn overview(report: &Report) -> Grid {
             .chain(metrics.iter().copied().map(telling))
             .collect()
     });
-    let headings =
-        metrics.iter().map(|metric| if *metric == Metric::ErrorRate { "errors" } else { metric.label() });
-    Grid::new(["class", ">requests"].into_iter().chain(headings), rows)
+    let headings = metrics
+        .iter()
+        .map(|metric| left(if *metric == Metric::ErrorRate { "errors" } else { metric.label() }));
+    Grid::new([left("class"), right("requests")].into_iter().chain(headings), rows)
 }
 
 fn compared_latencies(report: &Report) -> impl Iterator<Item = Metric> {
@@ -136,9 +137,9 @@ pub fn full_grid(report: &Report) -> Grid {
             .collect()
     });
     let heading = |(metric, q): &(Metric, Option<f64>)| {
-        format!(">{}{}", metric.label(), q.map(|q| format!(" p{}", q * 100.0)).unwrap_or_default())
+        right(format!("{}{}", metric.label(), q.map(|q| format!(" p{}", q * 100.0)).unwrap_or_default()))
     };
-    Grid::new(["class".to_string(), ">requests".into()].into_iter().chain(columns.iter().map(heading)), rows)
+    Grid::new([left("class"), right("requests")].into_iter().chain(columns.iter().map(heading)), rows)
 }
 
 fn cell_row(cell: &Cell) -> Vec<Entry> {
@@ -153,7 +154,16 @@ fn cell_row(cell: &Cell) -> Vec<Entry> {
     ]
 }
 
-const CELL_HEADINGS: [&str; 6] = ["class", "metric", ">baseline", ">candidate", ">change", "95% interval"];
+fn cell_columns() -> Vec<Column> {
+    vec![
+        left("class"),
+        left("metric"),
+        right("baseline"),
+        right("candidate"),
+        right("change"),
+        left("95% interval"),
+    ]
+}
 
 /// The regressed cells, worst first. Without any, the tail's own figures.
 pub fn notable_cells(report: &Report) -> Grid {
@@ -169,7 +179,7 @@ pub fn notable_cells(report: &Report) -> Grid {
             })
             .collect();
     }
-    Grid::new(CELL_HEADINGS, cells.into_iter().map(cell_row))
+    Grid::new(cell_columns(), cells.into_iter().map(cell_row))
 }
 
 pub fn all_cells(report: &Report) -> Grid {
@@ -182,7 +192,7 @@ pub fn all_cells(report: &Report) -> Grid {
         cell_row(cell).into_iter().chain(more).collect()
     };
     Grid::new(
-        CELL_HEADINGS.into_iter().chain([">smallest detectable loss", "status", "why"]),
+        cell_columns().into_iter().chain([right("smallest detectable loss"), left("status"), left("why")]),
         cells_by_class(report).into_iter().flatten().map(row),
     )
 }
@@ -198,7 +208,7 @@ pub fn slos(report: &Report) -> Grid {
             (&result.reason).into(),
         ]
     });
-    Grid::new(["SLO", "class", "result", "reason"], rows)
+    Grid::new([left("SLO"), left("class"), left("result"), left("reason")], rows)
 }
 
 pub fn goodput(report: &Report) -> Option<String> {
@@ -235,11 +245,11 @@ pub fn slices(explanation: &Explanation) -> Grid {
     });
     Grid::new(
         [
-            "by".into(),
-            "slice".into(),
-            ">requests".into(),
-            format!(">mean {}", explanation.metric.label()),
-            ">share of the added time".to_string(),
+            left("by"),
+            left("slice"),
+            right("requests"),
+            right(format!("mean {}", explanation.metric.label())),
+            right("share of the added time"),
         ],
         rows,
     )
@@ -261,7 +271,17 @@ pub fn worst_requests(explanation: &Explanation) -> Grid {
             .chain(figures)
             .collect()
     });
-    Grid::new(["id", ">copy", ">at", ">prompt tokens", ">baseline", ">candidate"], rows)
+    Grid::new(
+        [
+            left("id"),
+            right("copy"),
+            right("at"),
+            right("prompt tokens"),
+            right("baseline"),
+            right("candidate"),
+        ],
+        rows,
+    )
 }
 
 pub fn contents(summary: &Summary) -> String {
@@ -301,10 +321,7 @@ pub fn contents(summary: &Summary) -> String {
     let models = match models[..] {
         [] => String::new(),
         [(model, _)] => format!(" The model is {model}."),
-        _ => format!(
-            " The models are {}.",
-            super::wording::listed(models.into_iter().map(with_share), 8, |rest| format!("and {rest} more"))
-        ),
+        _ => format!(" The models are {}.", wording::listed(models.into_iter().map(with_share), 8)),
     };
     format!(
         "A {} of {} over {}{rate}.{warmup} {tokens}{linked}{models}",
@@ -312,17 +329,6 @@ pub fn contents(summary: &Summary) -> String {
         counted(summary.rows, "request"),
         span(summary.duration_s)
     )
-}
-
-/// All the tables of one run, recording or trace.
-pub fn figures(summary: &Summary, predictions: Option<&[Prediction]>) -> [Grid; 5] {
-    [
-        lengths(summary),
-        predictions.map_or_else(|| latencies(summary), super::plan::predictions),
-        tasks::tasks(summary),
-        tasks::cached_by_turn(summary),
-        outcomes(summary),
-    ]
 }
 
 pub fn lengths(summary: &Summary) -> Grid {
@@ -339,7 +345,17 @@ pub fn lengths(summary: &Summary) -> Grid {
             .collect()
     });
     Grid::new(
-        ["class", ">requests", ">share", ">tokens in p50", ">p95", ">max", ">out p50", ">p95", ">max"],
+        [
+            left("class"),
+            right("requests"),
+            right("share"),
+            right("tokens in p50"),
+            right("p95"),
+            right("max"),
+            right("out p50"),
+            right("p95"),
+            right("max"),
+        ],
         rows,
     )
 }
@@ -359,7 +375,7 @@ pub fn latencies(summary: &Summary) -> Grid {
                 .collect()
         })
     });
-    Grid::new(["class", "metric", ">p50", ">p90", ">p95", ">p99"], rows)
+    Grid::new([left("class"), left("metric"), right("p50"), right("p90"), right("p95"), right("p99")], rows)
 }
 
 pub fn outcomes(summary: &Summary) -> Grid {
@@ -378,5 +394,16 @@ pub fn outcomes(summary: &Summary) -> Grid {
                 if class.failures.is_empty() { "0".into() } else { Entry::toned(&class.failed, Tone::Bad) },
             ]
         });
-    Grid::new(["class", ">done/s", ">out tok/s", ">cached", ">ok", ">cancelled", "failed"], rows)
+    Grid::new(
+        [
+            left("class"),
+            right("done/s"),
+            right("out tok/s"),
+            right("cached"),
+            right("ok"),
+            right("cancelled"),
+            left("failed"),
+        ],
+        rows,
+    )
 }

@@ -29,15 +29,15 @@ fn chart(sweep: &Sweep, title: &str, unit: &str, value: impl Fn(&Step) -> Option
     }
 }
 
-pub fn throughput(sweep: &Sweep) -> Markup {
-    html! {
-        (chart(sweep, "Completed requests", "requests a second", |step| Some(step.requests_per_second)))
-        (chart(sweep, "Output tokens", "tokens a second", |step| Some(step.output_tokens_per_second)))
-        (chart(sweep, "Goodput", "requests a second", |step| Some(step.goodput)))
-    }
+pub fn throughput(sweep: &Sweep) -> Vec<Chart> {
+    vec![
+        chart(sweep, "Completed requests", "requests a second", |step| Some(step.requests_per_second)),
+        chart(sweep, "Output tokens", "tokens a second", |step| Some(step.output_tokens_per_second)),
+        chart(sweep, "Goodput", "requests a second", |step| Some(step.goodput)),
+    ]
 }
 
-pub fn latencies(sweep: &Sweep) -> Markup {
+pub fn latencies(sweep: &Sweep) -> Vec<Chart> {
     let mut classes: Vec<&ClassFigures> = sweep.steps.iter().flat_map(|step| &step.classes).collect();
     classes.sort_by_key(|class| std::cmp::Reverse(class.requests));
     let mut seen = std::collections::BTreeSet::new();
@@ -63,14 +63,11 @@ pub fn latencies(sweep: &Sweep) -> Markup {
         chart.y.scale = Scale::Logarithmic;
         chart
     };
-    html! {
-        @for class in classes.iter().take(MAX_CLASSES) {
-            @for (metric, figure) in figures { (of(&class.class, metric, figure)) }
-        }
-    }
+    let largest = classes.iter().take(MAX_CLASSES);
+    largest.flat_map(|class| figures.map(|(metric, figure)| of(&class.class, metric, figure))).collect()
 }
 
-pub fn server(sweep: &Sweep) -> Markup {
+pub fn server(sweep: &Sweep) -> Vec<Chart> {
     type Figure = fn(&ServerMetrics) -> Option<f64>;
     let figures: [(&str, &str, Figure); 10] = [
         ("Running, mean", "requests", |seen| seen.mean_running),
@@ -84,11 +81,13 @@ pub fn server(sweep: &Sweep) -> Markup {
         ("GPU memory, peak", "MiB", |seen| seen.peak_gpu_memory_mib),
         ("GPU power, mean", "W", |seen| seen.mean_gpu_power_watts),
     ];
-    html! { @for (title, unit, figure) in figures { (chart(sweep, title, unit, |step| figure(step.server.as_ref()?))) } }
+    figures
+        .map(|(title, unit, figure)| chart(sweep, title, unit, |step| figure(step.server.as_ref()?)))
+        .into()
 }
 
 /// A dot for each set-up. The cost is the one by which the cheapest was chosen.
-pub fn cost_against_latency(choice: &Choice) -> Markup {
+pub fn cost_against_latency(choice: &Choice) -> Vec<Chart> {
     let is_by_fleet = matches!(choice.headline.answer, ChoiceHeadline::Cheapest { fleet_cost: Some(_), .. });
     let unit = if is_by_fleet { "the fleet's cost an hour" } else { "cost per 1,000 requests at full load" };
     let chart = |metric: Metric| {
@@ -98,8 +97,7 @@ pub fn cost_against_latency(choice: &Choice) -> Markup {
             } else {
                 offer.cost.cost_per_1000_at_full_load
             };
-            let is_cheapest =
-                choice.cheapest.iter().chain(&choice.tied).any(|name| *name == offer.subject.name);
+            let is_cheapest = choice.is_among_cheapest(offer);
             let point = Point { x: *offer.slowest_p95_ms.get(&metric)?, y: cost? };
             Some(Series::dot(if is_cheapest { "cheapest" } else { "offer" }, &offer.subject.name, point))
         };
@@ -107,5 +105,5 @@ pub fn cost_against_latency(choice: &Choice) -> Markup {
         let dots = choice.sweeps.iter().filter_map(dot).collect();
         Chart::new(&format!("Cost against {}", metric.label()), x, Axis::new(unit, Scale::Linear), dots)
     };
-    html! { @for metric in [Metric::Ttft, Metric::Tpot, Metric::E2e] { (chart(metric)) } }
+    [Metric::Ttft, Metric::Tpot, Metric::E2e].map(chart).into()
 }

@@ -3,8 +3,8 @@
 use maud::{Markup, html};
 
 use super::chart::{Axis, Chart, Guide, Line, Scale, Series};
-use super::grid::{Entry, Grid};
-use super::{sections, verdict_word};
+use super::grid::{Column, Entry, Grid, left, right, verdict_word};
+use super::sections;
 use crate::analysis::{Cell, Point, Trend, TrendLine};
 use crate::units::change;
 
@@ -40,7 +40,13 @@ pub fn checks(trend: &Trend, most: usize) -> Grid {
     let rows: Vec<Vec<Entry>> = rows.collect();
     let has_versions = rows.iter().any(|row| !row[4].text.is_empty());
     Grid::new(
-        [">check", "folder", "date", "against baseline", if has_versions { "version" } else { "" }],
+        [
+            right("check"),
+            left("folder"),
+            left("date"),
+            left("against baseline"),
+            left(if has_versions { "version" } else { "" }),
+        ],
         rows,
     )
 }
@@ -64,12 +70,15 @@ pub fn changes(trend: &Trend, most: usize) -> Grid {
                 .collect(),
         )
     };
-    let numbers = (first + 1..=trend.checks.len()).map(|number| format!(">check {number}"));
-    let headings = ["class", "metric", ">baseline", ">allowed"].map(String::from).into_iter().chain(numbers);
-    Grid::new(headings, trend.lines().iter().filter_map(row))
+    let mut columns = vec![left("class"), left("metric"), right("baseline"), right("allowed")];
+    let first_time_column = columns.len();
+    columns.extend((first + 1..=trend.checks.len()).map(|number| right(format!("check {number}"))));
+    let mut grid = Grid::new(columns, trend.lines().iter().filter_map(row));
+    grid.first_time_column = Some(first_time_column);
+    grid
 }
 
-pub fn charts(trend: &Trend) -> Markup {
+pub fn charts(trend: &Trend) -> Vec<Chart> {
     let chart = |line: &TrendLine| {
         let any = any_of(line)?;
         let point = |(cell, number): (&Option<&Cell>, u32)| {
@@ -91,5 +100,5 @@ pub fn charts(trend: &Trend) -> Markup {
             )
         })
     };
-    html! { @for chart in trend.lines().iter().filter_map(chart).take(MAX_CHARTS) { (chart) } }
+    trend.lines().iter().filter_map(chart).take(MAX_CHARTS).collect()
 }

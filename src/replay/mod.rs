@@ -123,13 +123,20 @@ impl Probed {
     }
 
     /// Waits until the server has finished what an earlier run left it. False if it stays busy.
-    pub async fn await_idle(&self, requests_were_cut: bool) -> bool {
+    pub async fn await_idle(&self, last_run: LastRun) -> bool {
+        let (timeout, blind_wait) = match last_run {
+            LastRun::Completed => (Duration::from_secs(5), Duration::from_millis(250)),
+            LastRun::Cut => (Duration::from_secs(60), Duration::from_secs(5)),
+        };
         let scraper = telemetry::Scraper::new(&self.target.options, self.server.dialect);
-        let said = scraper.await_idle(Duration::from_secs(if requests_were_cut { 60 } else { 5 })).await;
-        if said.is_none() {
-            tokio::time::sleep(Duration::from_millis(if requests_were_cut { 5000 } else { 250 })).await;
+        match scraper.await_idle(timeout).await {
+            Some(is_idle) => is_idle,
+            // The server's metrics do not say, so a fixed wait must do.
+            None => {
+                tokio::time::sleep(blind_wait).await;
+                true
+            }
         }
-        said != Some(false)
     }
 
     /// A sign that the address leads to several replicas, if there is one.
@@ -204,4 +211,12 @@ fn need_adder(workload: &Workload) -> impl Fn(&mut Needs, &Row, Demand) + use<> 
         needs.system |= system && row.shape.api.has_messages();
         needs.turns |= turns && row.shape.api.has_messages();
     }
+}
+
+/// How the last run on a server ended.
+#[derive(Clone, Copy)]
+pub enum LastRun {
+    Completed,
+    /// The client left some requests, and the server may still be working on them.
+    Cut,
 }

@@ -19,7 +19,7 @@ use crate::dispatch::{Pace, StopConditions};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::table::run_file::RunFile;
-use crate::trace::{Reason, ReplayRecord, Row, Rows, Table, Time, UNFINISHED, WarmUp};
+use crate::trace::{CacheState, Reason, ReplayRecord, Row, Rows, RunEnd, Table, Time, WarmUp};
 use crate::{seed, units};
 
 /// Long enough to build the first requests and open their connections, and too short for those to go idle.
@@ -98,9 +98,9 @@ impl Replay {
     /// The part of the manifest that is known before the run.
     fn record(&self, options: &RunOptions, salt: &str) -> ReplayRecord {
         let cache_state = match (options.reset_cache, &options.salt) {
-            (true, _) => "server_reset",
-            (false, Some(_)) => "kept_salt",
-            (false, None) => "fresh_salt",
+            (true, _) => CacheState::ServerReset,
+            (false, Some(_)) => CacheState::KeptSalt,
+            (false, None) => CacheState::FreshSalt,
         };
         ReplayRecord {
             client_host: gethostname::gethostname().to_string_lossy().into(),
@@ -108,11 +108,11 @@ impl Replay {
             losses_in_rows: true,
             flags: self.flags(&options.stop_conditions),
             salt: salt.into(),
-            cache_state: cache_state.into(),
+            cache_state,
             labels: options.labels.clone(),
             started: units::timestamp(options.start_at.unwrap_or_default().max(Time::now()).0),
             planned: self.plan.workload.schedule.entries.len() as u64,
-            ended: UNFINISHED.into(),
+            ended: RunEnd::Unfinished,
             warm_up: options.warm_up,
             ..super::identity(&self.target, &self.server, &self.plan.templates)
         }
@@ -186,7 +186,7 @@ impl Replay {
             is_serving = self.is_serving_after(&rows) => is_serving,
             () = interrupt.wait() => {
                 // Nobody knows now whether the failures were those of a server that is gone.
-                end.ended = Reason::Interrupted.to_string();
+                end.ended = RunEnd::Interrupted;
                 None
             }
         };

@@ -6,8 +6,9 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use twox_hash::XxHash3_128;
 
+use super::key::HashKey;
 use super::recent::{HeapBytes, Recent};
-use super::{HashKey, History, KnownParts, Scrubbed, SessionNames};
+use super::{History, KnownParts, Scrubbed, SessionNames};
 use crate::trace::Api;
 use crate::wire::Request;
 use crate::wire::json::Json;

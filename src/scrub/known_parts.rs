@@ -3,7 +3,7 @@
 
 use twox_hash::XxHash3_128;
 
-use super::Link;
+use super::key::Link;
 use super::link_keys::PartDigest;
 use super::recent::{HeapBytes, Recent};
 use crate::wire::PromptPart;
@@ -47,7 +47,7 @@ impl KnownParts {
 }
 
 fn identity(before: &Link, part: &PromptPart) -> u128 {
-    let seed = super::shortened(before);
+    let seed = super::key::shortened(before);
     let digest =
         |text: &str| if text.is_empty() { 0 } else { XxHash3_128::oneshot_with_seed(seed, text.as_bytes()) };
     let (text, text_has_escapes) = part.text.spelling();

@@ -2,6 +2,7 @@
 //! fixed words and keyed hashes. The model's name waits beside the row for a filter of names to judge it.
 
 mod histories;
+mod key;
 mod known_parts;
 mod link_keys;
 mod recent;
@@ -12,6 +13,8 @@ use std::path::Path;
 
 use base64::Engine;
 use hmac::{Hmac, KeyInit, Mac};
+pub use key::HashKey;
+use key::{Chain, Link, shortened};
 use sha2::{Digest, Sha256};
 
 pub use self::histories::{Envelope, Histories, Pieces};
@@ -21,107 +24,14 @@ use self::link_keys::{Context, Keyed, PartDigest};
 pub use self::session_names::SessionNames;
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
-use crate::trace::prefix::{self, BLOCK_BYTES, blocks_in};
-use crate::trace::{Api, CountSource, Part, Row, Shape};
+use crate::trace::block_size::{BLOCK_BYTES, blocks_in};
+use crate::trace::{Api, CountSource, Part, Row, Shape, prefix};
 use crate::wire::digest::{ReplyDigest, ReplyMarks};
 use crate::wire::{PromptPart, Request};
 use crate::{seed, store};
 
-const MIN_KEY_BYTES: usize = 16;
 /// An image's header, and so its size, lies within this much of its base64.
 const IMAGE_HEADER_CHARS: usize = 128 << 10;
-
-type Link = [u8; 32];
-
-#[derive(Clone)]
-pub struct HashKey {
-    mac: Hmac<Sha256>,
-    keyed: Keyed,
-}
-
-impl HashKey {
-    pub fn random() -> Self {
-        Self::of(&rand::random::<[u8; 32]>())
-    }
-
-    /// White space at the ends is not part of the key, since editors and secret stores add some.
-    pub fn read(path: &Path) -> Result<Self> {
-        let bytes = store::read(path)?;
-        if bytes.trim_ascii().len() < MIN_KEY_BYTES {
-            let problem = format!(
-                "a key of under {MIN_KEY_BYTES} bytes could be guessed. Make one with `openssl rand -hex 32`"
-            );
-            return Err(Error::in_file(path, problem));
-        }
-        Ok(Self::of(bytes.trim_ascii()))
-    }
-
-    /// The hash of the name of a session or an agent.
-    pub fn of_name(&self, name: &str) -> u64 {
-        self.keyed.of_name(name)
-    }
-
-    /// Another program's hash of a prefix has no key, so anyone could test a guess against it.
-    pub fn of_foreign_hash(&self, hash: u64) -> u64 {
-        self.keyed.hash("block", &[hash], &[])
-    }
-
-    fn of(key: &[u8]) -> Self {
-        let mac: Hmac<Sha256> = Hmac::new_from_slice(key).expect("HMAC takes a key of any length");
-        let derived: Link = mac.clone().chain_update(b"links\0").finalize().into_bytes().into();
-        Self { mac, keyed: Keyed::new(derived.first_chunk().expect("half of it is enough")) }
-    }
-
-    /// `purpose` is a fixed word that keeps the hashes of different things apart.
-    pub fn hash(&self, purpose: &str, pieces: &[&[u8]]) -> Link {
-        self.hash_in(&mut Vec::new(), purpose, pieces)
-    }
-
-    /// Joins the message in `scratch` first, since SHA instructions are quickest on many blocks at once.
-    fn hash_in(&self, scratch: &mut Vec<u8>, purpose: &str, pieces: &[&[u8]]) -> Link {
-        scratch.clear();
-        [purpose.as_bytes(), &[0]].iter().chain(pieces).for_each(|piece| scratch.extend_from_slice(piece));
-        let mut mac = self.mac.clone();
-        mac.update(scratch);
-        mac.finalize().into_bytes().into()
-    }
-
-    pub fn fingerprint(&self) -> String {
-        seed::hex(&self.hash("fingerprint", &[])[..8])
-    }
-}
-
-fn shortened(link: &Link) -> u64 {
-    link.iter().take(8).fold(0, |hash, &byte| hash << 8 | u64::from(byte))
-}
-
-/// Makes the chained hashes of one part's blocks.
-struct Chain<'a> {
-    key: &'a HashKey,
-    link: Link,
-    hashes: Vec<u64>,
-    scratch: Vec<u8>,
-}
-
-impl Chain<'_> {
-    fn extend(&mut self, purpose: &str, content: &[u8]) -> u64 {
-        self.link = self.key.hash_in(&mut self.scratch, purpose, &[&self.link, content]);
-        shortened(&self.link)
-    }
-
-    /// Blocks past the end of `content` are hashed as empty. Gives `bytes` as a row holds them.
-    fn add_blocks(&mut self, kind: Part, bytes: usize, content: &[u8]) -> u32 {
-        let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
-        let mut blocks = content.chunks(BLOCK_BYTES as usize);
-        self.hashes.reserve_exact(blocks_in(kind, bytes));
-        for number in 0..blocks_in(kind, bytes) {
-            let purpose = if number == 0 { kind.word() } else { "more" };
-            let hash = self.extend(purpose, blocks.next().unwrap_or_default());
-            self.hashes.push(hash);
-        }
-        bytes
-    }
-}
 
 /// A reply and a medium are hashed whole, into their first block.
 fn hash_part(key: &HashKey, link: Link, part: &PromptPart) -> HashedPart {

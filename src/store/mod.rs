@@ -1,5 +1,6 @@
 //! Reading and writing, on a disk or in S3. Any path that a user gives may be either.
 
+mod existing;
 mod output;
 pub mod s3;
 pub mod toml_file;
@@ -9,6 +10,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+pub use existing::Existing;
 pub use output::{Compression, DRAFT_PREFIX, Output, OutputFolder};
 use s3::{Object, is_remote};
 
@@ -16,12 +18,6 @@ use crate::error::{Error, Result};
 
 /// The limit on a file that is read whole.
 const MAX_WHOLE_BYTES: u64 = 1 << 30;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Existing {
-    Keep,
-    Replace,
-}
 
 /// `-` is standard input.
 pub fn open(path: &Path) -> io::Result<Box<dyn Read>> {

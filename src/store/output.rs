@@ -5,8 +5,9 @@ use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use super::existing::Existing;
 use super::s3::{Object, is_remote};
-use super::{Existing, claim_folder, create_folder, ends_with_slash, fill_and_sync, is_hidden, list, remove};
+use super::{claim_folder, create_folder, ends_with_slash, fill_and_sync, is_hidden, list, remove};
 use crate::error::{Error, Result};
 use crate::seed;
 use crate::spill::SpillVec;
@@ -69,6 +70,18 @@ impl Output {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// As `claim`. Not even `--force` lets a command write over one of its inputs, or two results into one file.
+    pub fn claim_apart_from(others: &[PathBuf], path: &Path, existing: Existing) -> Result<Self> {
+        let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+        if path != Path::new("-") && others.iter().any(|other| resolved(other) == resolved(path)) {
+            return Err(Error::in_file(
+                path,
+                "this command already reads or writes that file. Choose another name",
+            ));
+        }
+        Self::claim(path, existing)
     }
 
     pub fn existing(&self) -> Existing {

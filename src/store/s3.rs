@@ -15,7 +15,7 @@ use object_store::{
 };
 use tokio::runtime::Runtime;
 
-use super::Existing;
+use super::existing::Existing;
 
 const SCHEME: &str = "s3://";
 /// A larger object moves in parts, so that memory stays small and no request outlasts its time limit. S3 takes

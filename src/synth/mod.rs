@@ -9,7 +9,7 @@ pub use lengths::Lengths;
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
 
-use crate::trace::prefix::{BLOCK_BYTES, blocks_in};
+use crate::trace::block_size::{BLOCK_BYTES, blocks_in};
 use crate::trace::{
     MAX_REQUESTS, MAX_TOKENS, Manifest, Measurement, Name, Outcome, Part, Row, Rows, RowsBuilder, Shape,
     Table, Time,

@@ -7,7 +7,7 @@ use crate::spill::{SpillMap, SpillVec};
 use crate::trace::prefix::IdealCache;
 use crate::trace::sessions::Link;
 use crate::trace::share::{self, Work};
-use crate::trace::{Row, Rows, Scalar, Time, sessions};
+use crate::trace::{Row, Rows, Scalar, Time, sessions, window};
 use crate::units;
 
 /// A point in a trace.
@@ -83,7 +83,7 @@ keywords! {
 }
 
 /// Keeps the busiest window of the given length; the earliest, if several tie.
-pub fn peak(rows: &Rows, window: Duration, by: Busy) -> Rows {
+pub fn peak(rows: &Rows, length: Duration, by: Busy) -> Rows {
     let mut cache = IdealCache::default();
     let uncached = |row: Row| {
         let reused = cache.serve(&row);
@@ -95,24 +95,10 @@ pub fn peak(rows: &Rows, window: Duration, by: Busy) -> Rows {
         Busy::Prefill => rows.iter().map(uncached).collect(),
     };
     drop(cache);
-    let window_us = units::micros(window).max(1);
-    let weighed = rows.arrivals().zip(weights.iter().map(u64::from));
-    let mut ahead = weighed.clone().peekable();
-    let mut best = (None, 0..0);
-    let mut end = 0;
-    let mut weight = 0;
-    for (start, (opens, own_weight)) in weighed.enumerate() {
-        while let Some((_, added)) = ahead.next_if(|(time, _)| time.0 - opens.0 < window_us) {
-            weight += added;
-            end += 1;
-        }
-        if Some(weight) > best.0 {
-            best = (Some(weight), start..end);
-        }
-        weight -= own_weight;
-    }
+    let requests = rows.arrivals().map(|time| time.0).zip(weights.iter().map(f64::from));
+    let busiest = window::busiest(requests, units::micros(length)).requests;
     // The true peak may be among the requests that are missing, wherever they are.
-    rows.sharing_missing().skip(best.1.start).take(best.1.len()).collect()
+    rows.sharing_missing().skip(busiest.start).take(busiest.len()).collect()
 }
 
 /// Spreads rows that share a timestamp evenly over the clock tick that follows it, and never past the

@@ -19,8 +19,8 @@ use serde_json::Value;
 
 use super::any_type;
 use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
-use super::loss::Loss;
-use super::row::Name;
+use super::loss::{Loss, Losses};
+use super::name::Name;
 use super::time::Time;
 use crate::error::form_of;
 use crate::keyword::Keyword;
@@ -335,5 +335,29 @@ impl Scalar for Time {
 
     fn json(&self) -> Value {
         units::timestamp(self.0).into()
+    }
+}
+
+impl Field for Losses {
+    const NULLABLE: bool = false;
+
+    fn to_arrow<'a>(values: impl Iterator<Item = &'a Self>) -> ArrayRef {
+        let lists: Vec<Vec<Loss>> = values.map(|losses| (*losses).into()).collect();
+        Field::to_arrow(lists.iter())
+    }
+
+    fn from_arrow<'a>(array: &ArrayRef, slots: impl Iterator<Item = &'a mut Self>) -> Result<(), String> {
+        let mut lists: Vec<Vec<Loss>> = vec![Vec::new(); array.len()];
+        Field::from_arrow(array, lists.iter_mut())?;
+        slots.zip(lists).for_each(|(slot, list)| *slot = list.into());
+        Ok(())
+    }
+
+    fn from_text(text: &str) -> Result<Self, String> {
+        Vec::<Loss>::from_text(text).map(Self::from)
+    }
+
+    fn to_json(&self) -> Value {
+        Vec::<Loss>::from(*self).to_json()
     }
 }

@@ -1,7 +1,7 @@
 //! Spells out the prompts of which a server held the start, as with `previous_response_id`. A replay can then
 //! send them whole, and its server caches what the recorded one had kept.
 
-use super::prefix::blocks_in;
+use super::block_size::blocks_in;
 use super::sessions::{Link, Relation};
 use super::{Part, Row, Rows, RowsBuilder, Shape};
 use crate::seed;

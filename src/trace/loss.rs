@@ -147,7 +147,7 @@ impl Loss {
 )]
 #[serde(from = "Vec<Loss>", into = "Vec<Loss>")]
 #[repr(transparent)]
-pub struct Losses([u64; 2]);
+pub struct Losses(pub(super) [u64; 2]);
 
 impl Losses {
     pub fn has(self, loss: Loss) -> bool {
@@ -162,6 +162,10 @@ impl Losses {
         if applies {
             self.add(loss);
         }
+    }
+
+    pub fn change_the_load(self) -> bool {
+        self.iter().any(Loss::changes_the_load)
     }
 
     pub fn and(self, other: Self) -> Self {
@@ -194,44 +198,6 @@ impl From<Losses> for Vec<Loss> {
     }
 }
 
-impl Field for Losses {
-    const NULLABLE: bool = false;
-
-    fn to_arrow<'a>(values: impl Iterator<Item = &'a Self>) -> ArrayRef {
-        let lists: Vec<Vec<Loss>> = values.map(|losses| (*losses).into()).collect();
-        Field::to_arrow(lists.iter())
-    }
-
-    fn from_arrow<'a>(array: &ArrayRef, slots: impl Iterator<Item = &'a mut Self>) -> Result<(), String> {
-        let mut lists: Vec<Vec<Loss>> = vec![Vec::new(); array.len()];
-        Field::from_arrow(array, lists.iter_mut())?;
-        slots.zip(lists).for_each(|(slot, list)| *slot = list.into());
-        Ok(())
-    }
-
-    fn from_text(text: &str) -> Result<Self, String> {
-        Vec::<Loss>::from_text(text).map(Self::from)
-    }
-
-    fn to_json(&self) -> Value {
-        Vec::<Loss>::from(*self).to_json()
-    }
-}
-
-impl Packed for Losses {
-    fn is_blank(&self) -> bool {
-        *self == Self::default()
-    }
-
-    fn pack(&self, out: &mut Vec<u8>) {
-        self.0.iter().for_each(|bits| bits.pack(out));
-    }
-
-    fn unpack(bytes: &mut &[u8]) -> Self {
-        Self([u64::unpack(bytes), u64::unpack(bytes)])
-    }
-}
-
 /// Requests that have no row. They are counted in a row near them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Missing {
@@ -257,82 +223,5 @@ impl Missing {
             dropped_requests: part(self.dropped_requests),
             unreadable_requests: part(self.unreadable_requests),
         }
-    }
-}
-
-impl Row {
-    /// The losses in its column, and those that its other columns show.
-    pub fn all_losses(&self) -> Losses {
-        if self.is_never_sent() {
-            return self
-                .losses
-                .iter()
-                .filter(|loss| matches!(loss, Loss::RefusedUnsent | Loss::NoStatus | Loss::NoArrival))
-                .collect();
-        }
-        let shape = &self.shape;
-        let mut losses = self.losses;
-        for option in &shape.options {
-            losses.add(match option {
-                RequestOption::Logprobs => Loss::Logprobs,
-                RequestOption::Priority => Loss::Priority,
-                RequestOption::BeamSearch => Loss::BeamSearch,
-                RequestOption::PredictedOutput => Loss::PredictedOutput,
-                RequestOption::Truncation => Loss::Truncation,
-                RequestOption::Adapter => Loss::UnnamedAdapter,
-                RequestOption::BillingStamp => Loss::BillingStamp,
-            });
-        }
-        for part in &shape.parts {
-            losses.add_if(matches!(part, Part::Audio | Part::Video | Part::File), Loss::Media);
-            losses.add_if(*part == Part::Unknown, Loss::UnknownItems);
-        }
-        losses.add_if(shape.tools > 0 && shape.tool_choice == Some(ToolChoice::Required), Loss::RequiredCall);
-        losses.add_if(shape.reasoning, Loss::ReasoningOptions);
-        losses.add_if(shape.server_state, Loss::ServerState);
-        losses.add_if(self.sample_share.is_some(), Loss::Sample);
-        losses.add_if(self.run.reason == Some(Reason::NoTokenCounts), Loss::NoCounts);
-        losses.add_if(self.run.reason == Some(Reason::OverContext), Loss::OverContext);
-        losses
-    }
-
-    /// Whether it failed in the trace before any output, and so is no work for a replay or a model.
-    pub fn is_never_sent(&self) -> bool {
-        let has_no_output = self.served.outcome == Some(Outcome::Skipped)
-            || self.failed() && self.served.output_tokens.unwrap_or(0) == 0;
-        self.run.planned_input_tokens.is_none()
-            && self.run.planned_output_tokens.is_none()
-            && has_no_output
-            && self.run.reason.is_none_or(|reason| reason == Reason::SourceFailed)
-    }
-
-    /// Whether it was served whole, and a count of it is only an estimate.
-    pub fn has_estimated_counts(&self) -> bool {
-        let sources = [self.served.input_source, self.served.output_source];
-        self.served.outcome == Some(Outcome::Ok) && sources.contains(&Some(CountSource::Estimate))
-    }
-
-    /// The losses that a run inherits when it sends this row.
-    pub fn losses_when_sent(&self) -> Losses {
-        let stays = |loss: &Loss| !loss.is_of_server() && !matches!(loss, Loss::NoStatus | Loss::NoArrival);
-        let mut losses: Losses = self.losses.iter().filter(stays).collect();
-        // A run is sent again as it was planned, whatever its server counted.
-        if self.run.planned_output_tokens.is_some() {
-            return losses;
-        }
-        let is_unchecked = self.has_estimated_counts() && !losses.has(Loss::CheckedEstimates);
-        losses.add_if(is_unchecked, Loss::EstimatedCounts);
-        let is_by_tokenizer = self.served.output_source == Some(CountSource::Tokenizer);
-        losses.add_if(is_by_tokenizer && self.served.outcome == Some(Outcome::Ok), Loss::TokenizerCounts);
-        // A made-up trace has no outcomes and no counts from a server, and there is nothing that it could lack.
-        let was_observed = self.served.outcome == Some(Outcome::Ok) || self.served.input_source.is_some();
-        if was_observed && self.shape.api.generates() && self.shape.parts.is_empty() {
-            losses.add(Loss::NoBody);
-            losses.add_if(
-                self.shape.prefix_hashes.is_empty() && self.served.cached_tokens.is_none(),
-                Loss::NoPrompt,
-            );
-        }
-        losses
     }
 }

@@ -11,8 +11,47 @@ use crate::keyword::keywords;
 
 pub const FORMAT_VERSION: u32 = 1;
 
-/// How a run has ended for as long as it is only a journal.
-pub const UNFINISHED: &str = "unfinished";
+keywords! {
+    /// How a run ended.
+    #[derive(Default)]
+    RunEnd, "end" {
+        #[default]
+        Unknown = "",
+        Finished = "finished",
+        Duration = "duration",
+        ErrorStop = "error_stop",
+        QueueStop = "queue_stop",
+        Interrupted = "interrupted",
+        /// The run is only a journal so far, or it was killed.
+        Unfinished = "unfinished",
+    }
+}
+
+keywords! {
+    /// The limit or the condition that ended a run.
+    EndedBy, "cause" {
+        Trace = "trace",
+        Limit = "limit",
+        Duration = "duration",
+        Errors = "errors",
+        ErrorRate = "error_rate",
+        RefusedConnections = "refused_connections",
+        Timeouts = "timeouts",
+        Disk = "disk",
+    }
+}
+
+keywords! {
+    /// What a run could find in the server's prefix cache when it started.
+    #[derive(Default)]
+    CacheState, "cache state" {
+        #[default]
+        Unknown = "",
+        FreshSalt = "fresh_salt",
+        KeptSalt = "kept_salt",
+        ServerReset = "server_reset",
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -45,12 +84,14 @@ impl Manifest {
     }
 
     pub fn is_unfinished(&self) -> bool {
-        self.replay.as_ref().is_some_and(|record| record.ended == UNFINISHED)
+        self.replay.as_ref().is_some_and(|record| record.ended == RunEnd::Unfinished)
     }
 
     /// Whether it is of a run that was ended from outside: by a signal, a kill or a full disk.
     pub fn was_cut_short(&self) -> bool {
-        self.replay.as_ref().is_some_and(|record| record.ended == "interrupted" || record.ended == UNFINISHED)
+        self.replay
+            .as_ref()
+            .is_some_and(|record| matches!(record.ended, RunEnd::Interrupted | RunEnd::Unfinished))
     }
 
     pub fn telemetry(&self) -> Option<&Telemetry> {
@@ -70,24 +111,20 @@ pub struct ReplayRecord {
     /// The flags that shape the load, as `name → value`.
     pub flags: BTreeMap<String, String>,
     pub salt: String,
-    /// `fresh_salt`, `kept_salt` or `server_reset`.
-    pub cache_state: String,
+    pub cache_state: CacheState,
     pub client_host: String,
     pub labels: BTreeMap<String, String>,
     pub started: String,
     /// The number of rows that the run should have.
     pub planned: u64,
-    /// Why the run ended: `finished`, `duration`, `error_stop`, `queue_stop`, `interrupted` or `unfinished`.
-    pub ended: String,
+    pub ended: RunEnd,
     /// What could not be reissued as recorded, with the number of requests that each touches.
     pub not_reproduced: BTreeMap<String, u64>,
     /// The rows carry those losses too. A run of release 0.1.0 has them only here.
     #[serde(skip_serializing_if = "is_default")]
     pub losses_in_rows: bool,
-    /// What made the run end as `finished`: `trace`, `limit` or `duration`; or as `error_stop`: `errors`,
-    /// `error_rate`, `refused_connections` or `timeouts`; or as `interrupted`: `disk`, if that could take no more.
-    #[serde(skip_serializing_if = "is_default")]
-    pub ended_by: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ended_by: Option<EndedBy>,
     /// After a run that ended in failures: whether the server still served a small request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub serving_afterwards: Option<bool>,

@@ -1,6 +1,7 @@
 //! The one table that traces and runs share: its rows, and what is derived from them alone.
 
 pub mod any_type;
+pub mod block_size;
 pub mod classes;
 mod columns;
 pub mod field;
@@ -9,27 +10,32 @@ pub mod held_state;
 mod keywords;
 mod loss;
 mod manifest;
+mod name;
 pub mod names;
 mod packing;
 pub mod prefix;
 pub mod prefix_tree;
 mod row;
+mod row_losses;
 mod rows;
 pub mod sessions;
 pub mod share;
 mod table;
 mod telemetry;
 mod time;
+pub mod window;
 
 pub use columns::{COLUMNS, Column};
 pub use field::{Names, Scalar};
 pub use keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
 pub use loss::{Harm, Loss, Losses, Missing};
 pub use manifest::{
-    CacheCount, FORMAT_VERSION, Manifest, ReplayRecord, ReplicaSign, ServerIdentity, UNFINISHED, WarmUp,
+    CacheCount, CacheState, EndedBy, FORMAT_VERSION, Manifest, ReplayRecord, ReplicaSign, RunEnd,
+    ServerIdentity, WarmUp,
 };
+pub use name::Name;
 pub use row::{
-    MAX_REQUESTS, MAX_TOKENS, Measurement, Name, REPLAY_VERSION, Row, RunInfo, Shape, VERSION_BEFORE_TASKS,
+    MAX_REQUESTS, MAX_TOKENS, Measurement, REPLAY_VERSION, Row, RunInfo, Shape, VERSION_BEFORE_TASKS,
     key_in_copy,
 };
 pub use rows::{RowCursor, Rows, RowsBuilder};

@@ -2,7 +2,8 @@
 //! format.
 
 use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
-use super::row::Name;
+use super::loss::Losses;
+use super::name::Name;
 use super::time::Time;
 use crate::keyword::Keyword;
 
@@ -130,5 +131,19 @@ impl<T: Packed> Packed for Vec<T> {
 
     fn unpack(bytes: &mut &[u8]) -> Self {
         (0..u32::unpack(bytes)).map(|_| T::unpack(bytes)).collect()
+    }
+}
+
+impl Packed for Losses {
+    fn is_blank(&self) -> bool {
+        *self == Self::default()
+    }
+
+    fn pack(&self, out: &mut Vec<u8>) {
+        self.0.iter().for_each(|bits| bits.pack(out));
+    }
+
+    fn unpack(bytes: &mut &[u8]) -> Self {
+        Self([u64::unpack(bytes), u64::unpack(bytes)])
     }
 }

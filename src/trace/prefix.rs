@@ -1,10 +1,8 @@
 //! How a row's prefix hashes map onto its prompt, and how much of a trace a perfect cache would reuse.
 
+use super::block_size::{BLOCK_BYTES, blocks_in};
 use super::prefix_tree::PrefixTree;
 use super::{Part, Row};
-
-/// The recorder hashes text in blocks of this size, starting afresh at each part.
-pub const BLOCK_BYTES: u32 = 256;
 
 /// One hashed block of a prompt.
 #[derive(Clone, Copy, Debug)]
@@ -14,10 +12,6 @@ pub struct Block {
     pub part: usize,
     /// Its share of the prompt: bytes of text in a recording, tokens in an import.
     pub size: u32,
-}
-
-pub fn blocks_in(part: Part, bytes: u32) -> usize {
-    if part.is_media() { 1 } else { bytes.div_ceil(BLOCK_BYTES).max(1) as usize }
 }
 
 /// Where a reply starts in a follow-up that sends its reasoning back too. `reply_hash` is where it starts in one

@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
+use super::block_size::blocks_in;
 use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
 use super::loss::{Losses, Missing};
-use super::prefix::blocks_in;
+use super::name::Name;
 use super::time::Time;
 use crate::seed;
-
-/// A class or a model.
-pub type Name = Arc<str>;
 
 /// The most tokens that one request may have, in or out. No context window comes near it.
 pub const MAX_TOKENS: u32 = 50_000_000;

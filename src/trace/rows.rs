@@ -7,7 +7,8 @@ use bytemuck::{Pod, Zeroable};
 
 use super::keywords::Part;
 use super::loss::Missing;
-use super::row::{Name, Row};
+use super::name::Name;
+use super::row::Row;
 use super::time::Time;
 use crate::spill::{self, Cursor, SpillVec};
 

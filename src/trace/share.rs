@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
 
-use super::row::{Name, Row};
+use super::name::Name;
+use super::row::Row;
 use super::rows::Rows;
 use super::sessions::Link;
 use crate::seed;
@@ -162,7 +163,9 @@ impl Picker<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::synth::{self, Arrivals, ClassSpec, Lengths, Spec};
+    use crate::synth::{
+        Arrivals, ClassSpec, Lengths, Spec, {self},
+    };
     use crate::trace::{Measurement, Shape, Time, sessions};
 
     fn picked(rows: &[Row], share: f64, seed: u64) -> Vec<&Row> {

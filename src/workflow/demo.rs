@@ -1,25 +1,29 @@
 //! The whole product in one process: made-up clients, the real recorder, and simulated servers.
 
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Watcher;
 use super::plan::{self, Planner};
+use super::reports::Reports;
+use super::results_folder::{self, MODEL_FILE};
 use super::runner::{RealServer, Runner, run_and_store};
 use crate::analysis::capacity::{Fleet, Over, Plan, Subject};
-use crate::analysis::{Criteria, Measured, Slo};
+use crate::analysis::{self, Criteria, Measured, Report, Slo};
 use crate::dispatch::{Load, Overflow};
 use crate::error::{Error, Result};
 use crate::import::{self, ReadOptions};
 use crate::net::signal::Flag;
 use crate::net::{BaseUrl, ClientOptions};
 use crate::record::{self, Recorder, Remote};
+use crate::render::Reportable;
 use crate::replay::{RunOptions, TargetOptions, Workload};
 use crate::sim::model::costs::Costs;
 use crate::sim::model::router::Router;
 use crate::sim::{Faults, Settings, Sim};
-use crate::store::{self, OutputFolder, s3};
+use crate::store::{self, Existing, OutputFolder, s3};
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
 use crate::table::run_file::RunFile;
 use crate::table::{Detail, journal};
@@ -64,8 +68,30 @@ fn client_of(address: SocketAddr) -> Result<ClientOptions> {
     ClientOptions::new(BaseUrl::of_address(address), None, None)
 }
 
+pub async fn run(folder: &Path, existing: Existing, watcher: &dyn Watcher) -> Result<()> {
+    results_folder::refuse_if_claimed(folder)?;
+    let out = OutputFolder::claim(folder, existing)?;
+    let is_ours = |name: &str| {
+        Report::has_file(name)
+            || Plan::has_file(name)
+            || ["baseline.parquet", "candidate.parquet", MODEL_FILE].contains(&name)
+    };
+    out.remove_earlier(is_ours, &[])?;
+    let [baseline, candidate] = record_and_replay(&out, watcher, &Flag::set_by_signal()?).await?;
+    let report = analysis::diff(&[baseline], &[candidate], &Criteria::default())?;
+    watcher.say("4. The diff says which class got worse.");
+    watcher.say("");
+    Reports::default().deliver_into(&out, &report, watcher)?;
+    watcher.say("");
+    Reports::default().deliver_into(&out, &plan(&out, watcher)?, watcher)
+}
+
 /// Leaves `trace/`, `baseline.parquet` and `candidate.parquet` in `out`, and gives the two runs.
-pub async fn run(out: &OutputFolder, watcher: &dyn Watcher, interrupt: &Flag) -> Result<[Measured; 2]> {
+async fn record_and_replay(
+    out: &OutputFolder,
+    watcher: &dyn Watcher,
+    interrupt: &Flag,
+) -> Result<[Measured; 2]> {
     let probe = async |sim: &Sim, trace: Arc<Table>| {
         let workload = Workload::new(trace, Load::default())?;
         let mut server = RealServer::new(TargetOptions::new(client_of(sim.address)?), watcher, interrupt);
@@ -131,13 +157,13 @@ pub async fn run(out: &OutputFolder, watcher: &dyn Watcher, interrupt: &Flag) ->
 }
 
 /// Fits a model to the baseline's run, and plans for three times the recorded traffic.
-pub fn plan(out: &OutputFolder, watcher: &dyn Watcher) -> Result<Plan> {
+fn plan(out: &OutputFolder, watcher: &dyn Watcher) -> Result<Plan> {
     watcher.say(
         "5. A model is fitted to the baseline's run. How many replicas would three times this traffic need?",
     );
     let open = |name: &str| import::open(&out.path().join(name), &ReadOptions::plain(Detail::ALL));
     let model = fit::fit(&[open("baseline.parquet")?])?;
-    out.file(plan::MODEL_FILE).write_text(&crate::render::json(&model))?;
+    out.file(MODEL_FILE).write_text(&crate::render::json(&model))?;
     let trace = open("trace")?;
     let slos = ["ttft:p95<250ms", "tpot:p95<80ms"].map(|slo| Slo::parse(slo).expect("it is an SLO"));
     let criteria = Criteria { slos: slos.into(), ..Criteria::default() };

@@ -1,31 +1,27 @@
-//! What the commands do, as short compositions of the other rooms.
+//! What the commands do. `command` has the steps of each larger command, from its options to its result.
 
 pub mod check;
+pub mod command;
 pub mod convert;
 pub mod demo;
 mod fill;
-pub mod outline;
-pub mod plan;
-pub mod predict;
+pub mod host;
+mod outline;
+mod plan;
+mod predict;
 pub mod read;
+pub mod reports;
 pub mod results_folder;
-pub mod runner;
-pub mod source;
+mod runner;
+mod source;
 #[cfg(test)]
 mod study;
-pub mod sweep;
+mod sweep;
 #[cfg(test)]
 mod tests;
+pub mod traffic;
 pub mod trend;
-pub mod unmodelled;
+mod unmodelled;
+mod watcher;
 
-use std::sync::Arc;
-
-use crate::replay::Live;
-
-/// How a workflow shows what it is doing.
-pub trait Watcher {
-    fn say(&self, line: &str);
-    /// Shows a run's progress until the result is dropped.
-    fn watch(&self, name: &str, live: Arc<Live>) -> Box<dyn Send>;
-}
+pub use watcher::Watcher;

@@ -1,9 +1,10 @@
 //! What a run will ask of its server, in a few lines.
 
-use crate::analysis::{self, Caveat, Claim, Criteria, Effect, LossTally};
+use super::Watcher;
+use crate::analysis::{self, Caveat, Claim, Criteria, Effect, LossTally, wording};
 use crate::dispatch::Schedule;
 use crate::trace::share::Work;
-use crate::trace::{Loss, Losses, Time};
+use crate::trace::{Loss, Losses, Time, window};
 use crate::units::{count, counted, percent, quantity, span};
 
 pub fn outline(schedule: &Schedule) -> Vec<String> {
@@ -25,7 +26,7 @@ pub fn outline(schedule: &Schedule) -> Vec<String> {
             ", duration {}, mean rate {}/s, peak rate {}/s",
             span(seconds),
             quantity(requests as f64 / seconds.max(1.0)),
-            count(analysis::most_within(schedule.planned().map(|(entry, _)| entry.scheduled_us), 1_000_000))
+            count(window::peak_requests(schedule.planned().map(|(entry, _)| entry.scheduled_us), 1_000_000))
         ),
     };
     let mut lines = vec![
@@ -49,8 +50,8 @@ pub fn outline(schedule: &Schedule) -> Vec<String> {
     lines
 }
 
-/// The losses that withhold a pass and are known before any server is.
-pub fn foreseen_doubts(schedule: &Schedule, criteria: &Criteria) -> Vec<Caveat> {
+/// Names the losses that will withhold a pass before any load is sent, so that the user can stop and fix them.
+pub fn warn_of_losses(schedule: &Schedule, criteria: &Criteria, watcher: &dyn Watcher) {
     let mut tally = LossTally::default();
     let mut rows = schedule.trace.rows.cursor();
     for (entry, demand) in schedule.iter() {
@@ -63,7 +64,9 @@ pub fn foreseen_doubts(schedule: &Schedule, criteria: &Criteria) -> Vec<Caveat> 
         tally.add_unsent(&row, further);
     }
     let claim = if criteria.slos.is_empty() { Claim::Comparison } else { Claim::Load };
-    let mut caveats = analysis::decide::<()>(Vec::new(), tally.caveats(claim), &criteria.accepted).caveats;
-    caveats.retain(|caveat| caveat.effect != Effect::Note);
-    caveats
+    for caveat in analysis::decide::<()>(Vec::new(), tally.caveats(claim), &criteria.accepted).caveats {
+        if caveat.effect != Effect::Note {
+            watcher.say(&format!("note: there can be no pass: {}", wording::in_full_with_kind(&caveat)));
+        }
+    }
 }

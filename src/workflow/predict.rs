@@ -113,14 +113,10 @@ impl Predictor<'_> {
 
     pub fn evidence(&self, criteria: &Criteria) -> (Evidence, Likely) {
         let at_speed = |speed| measured(&self.run(speed).table);
-        let (likely, faster, slower) = std::thread::scope(|scope| {
-            let others = [1.0 + SPEED_ERROR, 1.0 / (1.0 + SPEED_ERROR)]
-                .map(|speed| scope.spawn(move || at_speed(speed)));
-            let likely = self.likely();
-            let [faster, slower] =
-                others.map(|other| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-            (likely, faster, slower)
-        });
+        let (likely, (faster, slower)) = rayon::join(
+            || self.likely(),
+            || rayon::join(|| at_speed(1.0 + SPEED_ERROR), || at_speed(1.0 / (1.0 + SPEED_ERROR))),
+        );
         let reach = |class: &ClassSummary| {
             let exposure = likely.exposure(class);
             let note = |Gap { is_too_far, concurrency, prompt_tokens }| {

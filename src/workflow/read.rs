@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::analysis::{Measured, SamplesBuilder};
+use rayon::prelude::*;
+
+use crate::analysis::{BySide, Measured, SamplesBuilder};
 use crate::error::Result;
 use crate::import::{self, ReadOptions};
 
@@ -13,18 +15,13 @@ pub fn measured(path: &Path, options: &ReadOptions) -> Result<Measured> {
 }
 
 pub fn each(paths: &[PathBuf], options: &ReadOptions) -> Result<Vec<Measured>> {
-    paths.iter().map(|path| measured(path, options)).collect()
+    // The results are gathered in order first, so that the error is always that of the first bad file.
+    let results: Vec<_> = paths.par_iter().map(|path| measured(path, options)).collect();
+    results.into_iter().collect()
 }
 
-/// Reads the two sides of a comparison at the same time.
-pub fn sides(
-    baselines: &[PathBuf],
-    candidates: &[PathBuf],
-    options: &ReadOptions,
-) -> Result<[Vec<Measured>; 2]> {
-    std::thread::scope(|scope| {
-        let baselines = scope.spawn(|| each(baselines, options));
-        let candidates = each(candidates, options);
-        Ok([baselines.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?, candidates?])
-    })
+pub fn sides(paths: &BySide<Vec<PathBuf>>, options: &ReadOptions) -> Result<BySide<Vec<Measured>>> {
+    let mut baseline = each(&[&paths.baseline[..], &paths.candidate].concat(), options)?;
+    let candidate = baseline.split_off(paths.baseline.len());
+    Ok(BySide { baseline, candidate })
 }

@@ -9,15 +9,16 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{Watcher, read};
-use crate::analysis::capacity::Over;
-use crate::analysis::{self, Measured};
+use crate::analysis::capacity::{Over, Plan, Sweep};
+use crate::analysis::{self, Measured, Report};
 use crate::error::{Error, ReadError, Result};
 use crate::import::ReadOptions;
 use crate::keyword::{Keyword, keywords};
+use crate::render::Reportable;
 use crate::store::{self, Existing, Output, OutputFolder};
 use crate::table::run_file::RunFile;
 use crate::table::{Detail, journal};
-use crate::trace::{FORMAT_VERSION, REPLAY_VERSION, ReplayRecord, Setting, Time, WarmUp};
+use crate::trace::{FORMAT_VERSION, REPLAY_VERSION, ReplayRecord, RunEnd, Setting, Time, WarmUp};
 use crate::units::latency;
 
 const SETTINGS_FILE: &str = ".settings.json";
@@ -43,14 +44,10 @@ impl FolderCommand {
     fn writes(self, name: &str) -> bool {
         let name =
             journal::sealed_path(Path::new(name)).map_or(name.into(), |file| file.display().to_string());
-        let is_report = |stem: &str| {
-            let extension = name.strip_prefix(stem).and_then(|rest| rest.strip_prefix('.'));
-            extension.is_some_and(|extension| ["json", "html", "md", "csv"].contains(&extension))
-        };
         match self {
-            Self::Check => is_report("report") || name == "junit.xml" || is_run_of_check(&name),
-            Self::Sweep => is_report("sweep") || is_run_of_sweep(&name),
-            Self::Plan => is_report("plan") || name == super::plan::MODEL_FILE || is_run_of_plan(&name),
+            Self::Check => Report::has_file(&name) || is_run_of_check(&name),
+            Self::Sweep => Sweep::has_file(&name) || is_run_of_sweep(&name),
+            Self::Plan => Plan::has_file(&name) || name == MODEL_FILE || is_run_of_plan(&name),
         }
     }
 }
@@ -290,7 +287,7 @@ impl ResultsFolder {
     }
 
     /// Whether an earlier command has left a run of this name, which `--resume` may keep.
-    pub fn has_earlier_run(&self, name: &str) -> Result<bool> {
+    fn has_earlier_run(&self, name: &str) -> Result<bool> {
         let path = self.files.path().join(name);
         Ok(self.is_resumed && store::exists(&path).map_err(|cause| Error::unreadable(&path, &cause))?)
     }
@@ -314,7 +311,8 @@ impl ResultsFolder {
             return Err(cannot_resume(self.files.path(), &format!("{name} is not a run of tailgate")));
         };
         // Only a check's watch for overload stops a run on its queue without a flag that says so.
-        let was_overloaded = record.ended == "queue_stop" && !record.flags.contains_key("max-queue-growth");
+        let was_overloaded =
+            record.ended == RunEnd::QueueStop && !record.flags.contains_key("max-queue-growth");
         if was_overloaded || run.manifest.was_cut_short() || analysis::server_gone(&run).is_some() {
             watcher.say(&format!("{name} did not reach its end, and is made again"));
             return Ok(None);
@@ -390,3 +388,5 @@ fn cannot_resume(folder: &Path, reason: &str) -> Error {
         ),
     )
 }
+
+pub const MODEL_FILE: &str = "model.json";

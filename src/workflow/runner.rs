@@ -4,15 +4,16 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::Watcher;
-use crate::analysis::{self, Criteria, Failures, Kind, Measured, Metric};
+use crate::analysis::{self, Criteria, Failures, Kind, Measured, Metric, wording};
 use crate::dispatch::Overflow;
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
-use crate::render::wording;
-use crate::replay::{self, EvalSet, Live, Probed, Readiness, Replay, RunOptions, TargetOptions, Workload};
+use crate::replay::{
+    self, EvalSet, LastRun, Live, Probed, Readiness, Replay, RunOptions, TargetOptions, Workload,
+};
 use crate::spill;
 use crate::table::run_file::RunFile;
-use crate::trace::{ReplayRecord, ReplicaSign, Table, WarmUp};
+use crate::trace::{EndedBy, ReplayRecord, ReplicaSign, Table, WarmUp};
 
 /// A real server or a modelled one. `probe` comes before all else, and `plan` before `run`.
 pub trait Runner {
@@ -38,7 +39,8 @@ pub trait Runner {
     /// The server was stopped, and must be probed again.
     fn forget(&mut self);
     /// Waits for the server to finish what an earlier run left it.
-    async fn await_idle(&self, requests_were_cut: bool) -> Result<()>;
+    async fn await_idle(&self, last_run: LastRun) -> Result<()>;
+
     /// For each question: right, wrong or no answer.
     async fn answer(&self, eval_set: &EvalSet, workload: &Workload) -> Result<Vec<Option<bool>>>;
     /// Sets the workload of the runs that follow, and says what was found out about the server.
@@ -95,7 +97,7 @@ impl<'a> RealServer<'a> {
         let _spare_files = [(); 4].map(|()| std::fs::File::open("/dev/null"));
         spill::prepare_for_a_run();
         let run = replay.run(options, out, live, self.interrupt).await?;
-        if run.manifest.replay.as_ref().is_some_and(|record| record.ended_by == "disk") {
+        if run.manifest.replay.as_ref().is_some_and(|record| record.ended_by == Some(EndedBy::Disk)) {
             self.watcher.say(
                 "error: the run was stopped, since the disk could take no more of it. Free some space there",
             );
@@ -203,8 +205,8 @@ impl Runner for RealServer<'_> {
         self.replay = None;
     }
 
-    async fn await_idle(&self, requests_were_cut: bool) -> Result<()> {
-        if !self.interruptible(self.probed().await_idle(requests_were_cut)).await? {
+    async fn await_idle(&self, last_run: LastRun) -> Result<()> {
+        if !self.interruptible(self.probed().await_idle(last_run)).await? {
             self.watcher.say("the server is still busy, though none of our requests is open");
         }
         Ok(())

@@ -84,14 +84,6 @@ impl Source {
         Self { requests: Requests::Trace(reshaped(trace, prompts.as_deref())), prompts, api, is_streamed }
     }
 
-    /// The load at which a trace that is a sample stands for all of the traffic.
-    pub fn scaled_up(&self, load: Load) -> Load {
-        match self.trace().and_then(|trace| trace.manifest.sample) {
-            Some(share) => Load { factor: load.factor / share, allows_for_sample: true, ..load },
-            None => load,
-        }
-    }
-
     pub fn made_up(class: ClassSpec, prompts: Option<Arc<OwnPrompts>>, api: Option<Api>) -> Self {
         Self { requests: Requests::MadeUp(class), prompts, api, is_streamed: false }
     }

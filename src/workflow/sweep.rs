@@ -11,11 +11,11 @@ use crate::analysis::{Criteria, Measured};
 use crate::dispatch::{Load, Overflow, Pace, Schedule};
 use crate::error::{Error, Result};
 use crate::render;
-use crate::replay::{RunOptions, Workload};
+use crate::render::{FileFormat, Reportable};
+use crate::replay::{LastRun, RunOptions, Workload};
 use crate::sim::model::router::Router;
 use crate::trace::WarmUp;
 
-pub const RESULT_FILE: &str = "sweep.json";
 /// A closed loop does not say what share of the traffic it is, so it is taken for one replica of a large fleet.
 const LARGE_FLEET: u32 = 1024;
 const USUAL_QUEUE_GROWTH: Duration = Duration::from_secs(30);
@@ -44,7 +44,7 @@ struct Bench<R> {
     runs: usize,
     warm_up: Option<WarmUp>,
     has_measured: bool,
-    requests_were_cut: bool,
+    last_run: LastRun,
     /// The runs of levels that had too few requests to be judged.
     too_small: Vec<(f64, Measured)>,
 }
@@ -64,7 +64,8 @@ impl Sweeper<'_> {
             runs: 0,
             warm_up: None,
             has_measured: false,
-            requests_were_cut: false,
+            // The command that is resumed may have been killed with requests open.
+            last_run: if self.out.is_resumed() { LastRun::Cut } else { LastRun::Completed },
             too_small: Vec::new(),
         };
         let mut steps: Vec<Step> = Vec::new();
@@ -96,7 +97,7 @@ impl Sweeper<'_> {
             steps.push(step);
             // Even a kill keeps the finished steps.
             let so_far = self.conclude(&bench.runner, &steps, Stop::Running);
-            self.out.begin()?.file(RESULT_FILE).write_text(&render::json(&so_far))?;
+            self.out.begin()?.file(&Sweep::file_name(FileFormat::Json)).write_text(&render::json(&so_far))?;
         };
         Ok(self.conclude(&bench.runner, &steps, stop))
     }
@@ -116,7 +117,7 @@ impl Sweeper<'_> {
         let mut workload =
             self.source.workload(Load { draw: runs.len() as u64, ..self.load_at(level, &bench.traffic) })?;
         if bench.has_measured {
-            bench.runner.await_idle(bench.requests_were_cut).await?;
+            bench.runner.await_idle(bench.last_run).await?;
         }
         // More sessions may bring a model, or a kind of message, that the pre-flight has not seen.
         bench.runner.probe(&workload).await?;
@@ -128,7 +129,7 @@ impl Sweeper<'_> {
         if is_first {
             refuse_other_users(&bench.runner, self.criteria).await?;
             bench.warm_up = Some(bench.runner.warm_up(&workload, "warm-up").await?);
-            bench.runner.await_idle(self.out.is_resumed()).await?;
+            bench.runner.await_idle(bench.last_run).await?;
         }
         let server =
             ServerNow { record: bench.runner.identity(), warm_up: bench.warm_up.unwrap_or_default() };
@@ -163,7 +164,8 @@ impl Sweeper<'_> {
         let options = RunOptions { salt, warm_up: bench.warm_up, ..self.options.clone() };
         let name = format!("{} {level}", self.search.over);
         let run = run_and_store(&bench.runner, &options, &name, &self.out.run_file(file)?).await?;
-        bench.requests_were_cut = run.rows.any(|row| row.has_lag && row.reason.is_some());
+        let has_cut_requests = run.rows.any(|row| row.has_lag && row.reason.is_some());
+        bench.last_run = if has_cut_requests { LastRun::Cut } else { LastRun::Completed };
         if run.manifest.was_cut_short() { Err(Error::Interrupted) } else { Ok(run) }
     }
 

@@ -13,13 +13,14 @@ use super::Watcher;
 use super::check::Check;
 use super::check::budget::{Budget, WithinBudget};
 use super::check::excerpt::Excerpt;
+use super::check::policy::Repeats;
 use super::check::servers::{Server, Servers};
 use super::results_folder::{Earlier, FolderCommand, ResultsFolder, Settings as FolderSettings};
 use super::runner::Runner;
 use super::source::{Source, Streaming};
 use super::sweep::Sweeper;
 use crate::analysis::capacity::{Fleet, Over, Search, Stop, Sweep};
-use crate::analysis::{Criteria, Kind, Metric, Report, Side, Slo, Status, Verdict};
+use crate::analysis::{BySide, Criteria, Kind, Metric, Report, Side, Slo, Status, Verdict};
 use crate::dispatch::{Load, Overflow};
 use crate::error::{Error, Result};
 use crate::replay::{EvalSet, Live, Readiness, RunOptions, Workload};
@@ -37,6 +38,8 @@ struct Silent;
 
 impl Watcher for Silent {
     fn say(&self, _: &str) {}
+
+    fn show(&self, _: &crate::render::Document) {}
 
     fn watch(&self, _: &str, _: Arc<Live>) -> Box<dyn Send> {
         Box::new(())
@@ -93,7 +96,7 @@ impl Runner for Modelled<'_> {
 
     fn forget(&mut self) {}
 
-    async fn await_idle(&self, _: bool) -> Result<()> {
+    async fn await_idle(&self, _: crate::replay::LastRun) -> Result<()> {
         Ok(())
     }
 
@@ -159,29 +162,27 @@ fn check_of<'a>(
     criteria: &'a Criteria,
     out: &'a ResultsFolder,
 ) -> Check<'a, Modelled<'a>> {
-    let server = |(side, runner)| Server::new(side, runner, RunOptions::default(), None);
-    let all = [Side::Baseline, Side::Candidate].into_iter().zip(sides).map(server).collect();
-    Check {
-        workload,
-        servers: Servers {
-            all,
-            overflow: Overflow::Stop,
-            eval_set: None,
-            share_an_address: false,
-            criteria,
-            watcher: &Silent,
+    let [baseline, candidate] = sides;
+    let server = |side, runner| Some(Server::new(side, runner, RunOptions::default(), None));
+    let servers = Servers {
+        sides: BySide {
+            baseline: server(Side::Baseline, baseline),
+            candidate: server(Side::Candidate, candidate),
         },
-        stored_baselines: Vec::new(),
-        cut_run: None,
-        overload_after: Some(super::check::OVERLOAD_AFTER),
+        overflow: Overflow::Stop,
+        questions: None,
+        share_an_address: false,
         criteria,
-        out,
-    }
+        watcher: &Silent,
+    };
+    Check { workload, servers, allows_overload: false, out }
 }
 
 async fn check(path: &Path, slowdown: u32, runs_left: &Cell<u32>) -> Result<Report> {
     let sides = [server(1, runs_left), server(slowdown, runs_left)];
-    check_of(source().workload(Load::default())?, sides, &Criteria::default(), &folder(path)).run(3).await
+    check_of(source().workload(Load::default())?, sides, &Criteria::default(), &folder(path))
+        .run(Repeats(3), Vec::new())
+        .await
 }
 
 /// An hour of eight requests a second, with a rare class and conversations.
@@ -224,7 +225,7 @@ pub(super) async fn within_four_minutes(
     let (criteria, out) = (Criteria::default(), folder(path));
     let elapsed = || clock.get();
     let budget = Budget::new(total, false, &elapsed);
-    WithinBudget { check: check_of(workload, sides, &criteria, &out), budget, excerpt }.run().await
+    check_of(workload, sides, &criteria, &out).run(WithinBudget::new(budget, excerpt), Vec::new()).await
 }
 
 pub(super) fn forty_percent_slower(server: &mut Settings) {
@@ -274,8 +275,11 @@ async fn what_a_budget_sends_does_not_depend_on_the_speed_of_its_baseline() {
         let sides = [(); 2].map(|()| Modelled { settings: settings.clone(), ..server(1, &runs_left) });
         let (criteria, out) = (Criteria::default(), folder(place.path()));
         let budget = Budget::new(total, false, &|| Duration::ZERO);
-        let check = WithinBudget { check: check_of(workload, sides, &criteria, &out), budget, excerpt };
-        assert!(matches!(check.run().await, Err(Error::Interrupted)));
+        let check = check_of(workload, sides, &criteria, &out);
+        assert!(matches!(
+            check.run(WithinBudget::new(budget, excerpt), Vec::new()).await,
+            Err(Error::Interrupted)
+        ));
         let options = crate::import::ReadOptions::plain(crate::table::Detail::ALL);
         let run = crate::import::open(&place.path().join("baseline-1.parquet"), &options).unwrap();
         run.rows.iter().map(|row| (row.id, row.run.planned_output_tokens)).collect::<BTreeMap<_, _>>()
@@ -306,8 +310,10 @@ async fn a_fleets_trace_is_named_as_too_much_in_the_first_run_and_its_share_pass
         let workload = source().workload(Load { factor, ..Load::default() }).unwrap();
         let sides = [server(10, &runs_left), server(10, &runs_left)];
         let clock = sides[0].clock.clone();
-        let report =
-            check_of(workload, sides, &Criteria::default(), &folder(place.path())).run(3).await.unwrap();
+        let report = check_of(workload, sides, &Criteria::default(), &folder(place.path()))
+            .run(Repeats(3), Vec::new())
+            .await
+            .unwrap();
         (report, runs_left.get(), clock.get())
     };
     // Ten requests a second meet a server of four.

@@ -64,6 +64,8 @@ fn help() {
     let pages =
         COMMANDS.split(' ').chain([""]).map(|command| transcript(&place, &format!("{command} --help")));
     assert_snapshot!(pages.collect::<String>());
+    let short_pages = COMMANDS.split(' ').map(|command| transcript(&place, &format!("{command} -h")));
+    assert_snapshot!("short-help", short_pages.collect::<String>());
 }
 
 #[test]

@@ -105,6 +105,9 @@ pub enum ChoiceHeadline {
 }
 
 impl Choice {
+    pub fn is_among_cheapest(&self, offer: &Offer) -> bool {
+        self.cheapest.as_ref() == Some(&offer.subject.name) || self.tied.contains(&offer.subject.name)
+    }
     pub fn of(sweeps: Vec<Offer>, accepted: &[Kind]) -> Self {
         let passing: Vec<&Offer> = sweeps.iter().filter(|offer| offer.max_passing.is_some()).collect();
         let by_fleet = passing.iter().all(|offer| offer.sizing.is_some() && has_same_need(offer, passing[0]));

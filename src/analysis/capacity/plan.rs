@@ -8,7 +8,7 @@ use crate::analysis::decide::Qualified;
 use crate::analysis::finding::Finding;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{AGREEMENT, AGREEMENT_OVER_THE_LIMIT, SMALL_BESIDE_THE_LIMIT};
-use crate::analysis::prediction::Prediction;
+use crate::analysis::report::Prediction;
 use crate::analysis::slo::SloResult;
 use crate::trace::Name;
 

@@ -75,9 +75,32 @@ pub enum StepReason {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Binding {
     pub class: Name,
-    /// A metric, or `rate` or `queue` where the server fell behind before any SLO showed it.
-    pub metric: String,
+    pub metric: Constraint,
     pub slo: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Constraint {
+    /// The server fell behind the schedule before any SLO showed it.
+    Rate,
+    /// The server's queue kept growing before any SLO showed it.
+    Queue,
+    /// An SLO on throughput, which has no metric.
+    #[serde(rename = "")]
+    Throughput,
+    #[serde(untagged)]
+    Metric(Metric),
+}
+
+impl Binding {
+    pub fn of_slo(result: &SloResult) -> Self {
+        Self {
+            class: result.class.clone(),
+            metric: result.slo.metric().map_or(Constraint::Throughput, Constraint::Metric),
+            slo: Some(result.slo.to_string()),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -163,7 +186,7 @@ impl Step {
         let timed = Timed::of(&run.rows, offered);
         let total = &summary.total;
         let served_share = timed.as_ref().map(|timed| timed.served_share);
-        let (status, cause, reason, binding) = judge(run, &report, criteria, timed.as_ref());
+        let Judgement { status, cause, reason, binding } = judge(run, &report, criteria, timed.as_ref());
         let missed = || report.slos.iter().filter(|result| result.status == SloStatus::Missed);
         Self {
             level,
@@ -230,99 +253,125 @@ impl Step {
     }
 }
 
-fn judge(
-    run: &Measured,
-    report: &Report,
-    criteria: &Criteria,
-    timed: Option<&Timed>,
-) -> (StepStatus, Option<Cause>, StepReason, Option<Binding>) {
-    let grave = || report.caveats.iter().filter(|caveat| caveat.effect != Effect::Note);
-    let has = |reason| run.rows.any(|row| row.reason == Some(reason));
-    let blames_client = |caveat: &&Caveat| {
-        matches!(caveat.kind(), Kind::ClientLag | Kind::ClientLimit)
-            || caveat.kind() == Kind::Skipped && caveat.effect == Effect::NoVerdict
+/// Whether the server sustained a step, and why.
+struct Judgement {
+    status: StepStatus,
+    cause: Option<Cause>,
+    reason: StepReason,
+    binding: Option<Binding>,
+}
+
+impl Judgement {
+    fn unresolved(cause: Cause, reason: StepReason) -> Self {
+        let status = if cause == Cause::Client { StepStatus::ClientLimited } else { StepStatus::Unresolved };
+        Self { status, cause: Some(cause), reason, binding: None }
+    }
+
+    fn failed(cause: Cause, reason: StepReason, class: &Name, metric: Constraint) -> Self {
+        let binding = Binding { class: class.clone(), metric, slo: None };
+        Self { status: StepStatus::Fail, cause: Some(cause), reason, binding: Some(binding) }
+    }
+}
+
+fn judge(run: &Measured, report: &Report, criteria: &Criteria, timed: Option<&Timed>) -> Judgement {
+    let pass =
+        Judgement { status: StepStatus::Pass, cause: None, reason: StepReason::SlosMet, binding: None };
+    invalid_measurement(report)
+        .or_else(|| missed_slo(report))
+        .or_else(|| too_many_errors(run, report, criteria))
+        .or_else(|| fell_behind(run, report, timed))
+        .or_else(|| too_little_evidence(run, report, timed))
+        .unwrap_or(pass)
+}
+
+fn blocking_caveats(report: &Report) -> impl Iterator<Item = &Caveat> {
+    report.caveats.iter().filter(|caveat| caveat.effect != Effect::Note)
+}
+
+/// The step says nothing of the server's capacity, whatever its figures are.
+fn invalid_measurement(report: &Report) -> Option<Judgement> {
+    let cause_of = |caveat: &Caveat| match caveat.kind() {
+        Kind::ServerGone => Some(Cause::ServerGone),
+        Kind::ClientLag | Kind::ClientLimit => Some(Cause::Client),
+        Kind::Skipped if caveat.effect == Effect::NoVerdict => Some(Cause::Client),
+        Kind::ForeignTraffic => Some(Cause::Untrusted),
+        _ => None,
     };
-    if let Some(caveat) = grave().find(|caveat| caveat.kind() == Kind::ServerGone) {
-        return (
-            StepStatus::Unresolved,
-            Some(Cause::ServerGone),
-            StepReason::Doubt(caveat.finding.clone()),
-            None,
-        );
-    }
-    if let Some(caveat) = grave().find(blames_client) {
-        return (
-            StepStatus::ClientLimited,
-            Some(Cause::Client),
-            StepReason::Doubt(caveat.finding.clone()),
-            None,
-        );
-    }
-    let unresolved = |cause, reason| (StepStatus::Unresolved, Some(cause), reason, None);
-    if let Some(caveat) = grave().find(|caveat| caveat.kind() == Kind::ForeignTraffic) {
-        return unresolved(Cause::Untrusted, StepReason::Doubt(caveat.finding.clone()));
-    }
-    let fail = |cause, reason: StepReason, class: &Name, metric: &str, slo| {
-        (
-            StepStatus::Fail,
-            Some(cause),
-            reason,
-            Some(Binding { class: class.clone(), metric: metric.into(), slo }),
-        )
-    };
+    [Cause::ServerGone, Cause::Client, Cause::Untrusted].into_iter().find_map(|cause| {
+        let caveat = blocking_caveats(report).find(|caveat| cause_of(caveat) == Some(cause))?;
+        Some(Judgement::unresolved(cause, StepReason::Doubt(caveat.finding.clone())))
+    })
+}
+
+fn missed_slo(report: &Report) -> Option<Judgement> {
     let missed = report.slos.iter().filter(|result| result.status == SloStatus::Missed);
-    if let Some(worst) = missed.max_by(|a, b| a.strain().total_cmp(&b.strain())) {
-        // Where failures fill the percentile, the latency is not to blame.
-        let class = report.runs[0].classes.iter().find(|class| class.class == worst.class);
-        let allowed = worst.slo.allowed_misses();
-        let by_failures = worst.value.is_none() && class.and_then(|class| class.error_rate) > allowed;
-        let metric = if by_failures { Some(Metric::ErrorRate) } else { worst.slo.metric() };
-        let reason = StepReason::SloMissed(Box::new(worst.clone()));
-        let metric = metric.map(|metric| metric.to_string()).unwrap_or_default();
-        return fail(Cause::Slo, reason, &worst.class, &metric, Some(worst.slo.to_string()));
+    let worst = missed.max_by(|a, b| a.strain().total_cmp(&b.strain()))?;
+    let mut binding = Binding::of_slo(worst);
+    // Where failed requests fill the percentile, the latency is not to blame.
+    let class = report.runs[0].classes.iter().find(|class| class.class == worst.class);
+    if worst.value.is_none() && class.and_then(|class| class.error_rate) > worst.slo.allowed_misses() {
+        binding.metric = Constraint::Metric(Metric::ErrorRate);
     }
-    let total = &report.runs[0].total;
-    let served = timed.map_or(1.0, |timed| timed.served_share);
-    let errors = |class, of: &ClassSummary| StepReason::Errors {
-        class,
-        rate: of.error_rate.unwrap_or(0.0),
-        failures: of.failed.clone(),
+    Some(Judgement {
+        status: StepStatus::Fail,
+        cause: Some(Cause::Slo),
+        reason: StepReason::SloMissed(Box::new(worst.clone())),
+        binding: Some(binding),
+    })
+}
+
+fn too_many_errors(run: &Measured, report: &Report, criteria: &Criteria) -> Option<Judgement> {
+    let failed = |class: Option<Name>, summary: &ClassSummary| {
+        let rate = summary.error_rate.unwrap_or(0.0);
+        let reason = StepReason::Errors { class, rate, failures: summary.failed.clone() };
+        Judgement::failed(Cause::Errors, reason, &summary.class, Constraint::Metric(Metric::ErrorRate))
     };
-    if has(Reason::ErrorStop) || grave().any(|caveat| caveat.kind() == Kind::MostlyFailed) {
-        let reason = errors(None, total);
-        return fail(Cause::Errors, reason, &total.class, "error_rate", None);
+    let summary = &report.runs[0];
+    let was_stopped = run.rows.any(|row| row.reason == Some(Reason::ErrorStop));
+    if was_stopped || blocking_caveats(report).any(|caveat| caveat.kind() == Kind::MostlyFailed) {
+        return Some(failed(None, &summary.total));
     }
-    let has_own_limit = |class: &str| {
+    let has_error_slo = |class: &str| {
         criteria.slos.iter().any(|slo| slo.metric() == Some(Metric::ErrorRate) && slo.covers(class))
     };
-    let is_shed = |class: &&ClassSummary| {
-        class.error_rate > Some(USUAL_ERRORS)
-            && class.failures.values().sum::<usize>() > 1
-            && !has_own_limit(&class.class)
-    };
-    if let Some(class) = report.runs[0].classes.iter().find(is_shed) {
-        let reason = errors(Some(class.class.clone()), class);
-        return fail(Cause::Errors, reason, &class.class, "error_rate", None);
+    let class = summary.classes.iter().find(|class| {
+        class.error_rate > Some(USUAL_ERRORS) && class.failed.total() > 1 && !has_error_slo(&class.class)
+    })?;
+    Some(failed(Some(class.class.clone()), class))
+}
+
+fn fell_behind(run: &Measured, report: &Report, timed: Option<&Timed>) -> Option<Judgement> {
+    let all = &report.runs[0].total.class;
+    if run.rows.any(|row| row.reason == Some(Reason::QueueStop)) {
+        return Some(Judgement::failed(Cause::Queue, StepReason::QueueGrew, all, Constraint::Queue));
     }
-    if has(Reason::QueueStop) {
-        return fail(Cause::Queue, StepReason::QueueGrew, &total.class, "queue", None);
-    }
+    let served = timed?.served_share;
     if served < KEPT_UP {
-        return fail(Cause::Rate, StepReason::FellBehind { served }, &total.class, "rate", None);
+        return Some(Judgement::failed(
+            Cause::Rate,
+            StepReason::FellBehind { served },
+            all,
+            Constraint::Rate,
+        ));
     }
-    if let Some(caveat) = grave().min_by_key(|caveat| caveat.kind() == Kind::TooFewSamples) {
+    None
+}
+
+fn too_little_evidence(run: &Measured, report: &Report, timed: Option<&Timed>) -> Option<Judgement> {
+    if let Some(caveat) = blocking_caveats(report).min_by_key(|caveat| caveat.kind() == Kind::TooFewSamples) {
         let cause = if caveat.kind() == Kind::TooFewSamples { Cause::TooFew } else { Cause::Untrusted };
-        return unresolved(cause, StepReason::Doubt(caveat.finding.clone()));
+        return Some(Judgement::unresolved(cause, StepReason::Doubt(caveat.finding.clone())));
     }
+    let total = &report.runs[0].total;
     let median_s = total.latency_ms.get(&Metric::E2e).map_or(0.0, |spread| spread.p50 / 1e3);
     let generations = match timed {
         Some(timed) => timed.seconds / median_s.max(1e-6),
         None => share(total.requests, run.rows.first().and_then(|row| row.concurrency).unwrap_or(1)),
     };
     if generations < LEAST_GENERATIONS {
-        return unresolved(Cause::TooShort, StepReason::TooShort { median_s });
+        return Some(Judgement::unresolved(Cause::TooShort, StepReason::TooShort { median_s }));
     }
-    (StepStatus::Pass, None, StepReason::SlosMet, None)
+    None
 }
 
 fn is_close(result: &SloResult) -> bool {

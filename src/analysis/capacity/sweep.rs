@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::cost::{Fleet, Sizing};
+use super::cost::{Fleet, Sizing, Throughput};
 use super::offer::{Offer, Subject};
 use super::search::{Over, Stop};
 use super::step::{Cause, Step, StepReason, StepStatus};
@@ -151,8 +151,11 @@ impl Sweep {
             offer.requests_per_second = Some(best.requests_per_second);
             offer.work_share = work_share;
             offer.sizing = fleet.sizing_at(best);
-            let full_load =
-                [best.requests_per_second, best.input_tokens_per_second, best.output_tokens_per_second];
+            let full_load = Throughput {
+                requests: best.requests_per_second,
+                input_tokens: best.input_tokens_per_second,
+                output_tokens: best.output_tokens_per_second,
+            };
             offer.cost = fleet.cost(offer.sizing.as_ref(), full_load);
         }
 

@@ -16,7 +16,7 @@ const FLEET: Fleet = Fleet {
     mean_over_peak: 0.25,
     served_over_peak: 1.0,
     mixed_samples: false,
-    mean_tokens: [90.0, 10.0],
+    mean_tokens: super::cost::Tokens { input: 90.0, output: 10.0 },
 };
 
 fn run(rate: f64, slots: usize, seconds: f64) -> Vec<Row> {
@@ -85,7 +85,7 @@ fn the_search_lands_within_a_tenth_from_above_and_below_even_if_the_slo_is_lax()
             (Stop::Converged, false, Verdict::Pass)
         );
         assert_eq!(
-            sweep.offer.binding.unwrap().metric,
+            serde_json::to_value(sweep.offer.binding.unwrap().metric).unwrap(),
             if slo.starts_with("ttft") { "ttft" } else { "rate" }
         );
         assert!(sweep.knee.is_none_or(|knee| knee <= slots as f64 * 10.0));

@@ -11,7 +11,7 @@ use crate::analysis::policy::{
 };
 use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::{CachedShare, Measured};
-use crate::trace::{Loss, Name};
+use crate::trace::{CacheState, Loss, Name};
 use crate::units::share;
 
 #[derive(Default)]
@@ -151,7 +151,7 @@ impl Caches {
 }
 
 fn was_filled_in(row: &Category) -> bool {
-    row.losses.iter().any(Loss::changes_the_load)
+    row.losses.change_the_load()
 }
 
 /// What a release changed in how requests are sent or timed must never pass for the candidate's doing.
@@ -184,17 +184,25 @@ pub fn of_manifests(baselines: &[Measured], candidates: &[Measured]) -> Vec<Cave
             .note()
         });
     let mut caveats: Vec<Caveat> = differing.collect();
+    let (baseline, candidate) = (cache_states(baselines), cache_states(candidates));
+    if baseline != candidate {
+        caveats.push(Finding::CacheStateDiffers { baseline, candidate }.note());
+    }
     let records: Vec<_> = baselines
         .iter()
         .chain(candidates)
         .filter_map(|run| run.manifest.replay.as_ref())
-        .filter(|record| record.cache_state == "kept_salt")
+        .filter(|record| record.cache_state == CacheState::KeptSalt)
         .collect();
     let distinct: BTreeSet<_> = records.iter().map(|record| (&record.target, &record.salt)).collect();
     if distinct.len() < records.len() {
         caveats.push(Finding::SharedSalt.note());
     }
     caveats
+}
+
+fn cache_states(runs: &[Measured]) -> BTreeSet<CacheState> {
+    runs.iter().filter_map(|run| Some(run.manifest.replay.as_ref()?.cache_state)).collect()
 }
 
 fn facts(runs: &[Measured]) -> Option<BTreeMap<String, BTreeSet<String>>> {
@@ -207,7 +215,6 @@ fn facts(runs: &[Measured]) -> Option<BTreeMap<String, BTreeSet<String>>> {
             ("server version", record.server.version.clone().unwrap_or("unknown".into())),
             ("context", record.server.context_tokens.map_or("unknown".into(), |tokens| tokens.to_string())),
             ("trace checksum", record.trace_checksum.chars().take(12).collect()),
-            ("cache state", record.cache_state.clone()),
             ("client host", record.client_host.clone()),
             ("tailgate version", run.manifest.tailgate_version.clone()),
         ];

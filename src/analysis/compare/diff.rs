@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rayon::prelude::*;
+
 use super::explain::{self, Explanation};
 use super::pairing::{self, Pairing, Sides};
 use super::{cells, claim, comparability, drift, repeats, settings};
@@ -56,16 +58,12 @@ pub fn compare_runs(
         .chain(candidates.iter().map(|run| (Side::Candidate, run)))
         .collect();
 
-    // The summaries and the test are independent, and each is about half of the work.
-    let (described, (mut cells, mut caveats, pairings)) = std::thread::scope(|scope| {
-        let described = scope.spawn(|| {
-            let summaries: Vec<_> = tables.iter().map(|(side, run)| Summary::of(run, Some(*side))).collect();
-            (own_doubts(&tables, &summaries, claim), summaries)
-        });
-        let compared = compare(baselines, candidates, criteria, alarm_share);
-        (described.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), compared)
-    });
-    let (doubts, summaries) = described;
+    let describe = || {
+        let summaries: Vec<_> = tables.par_iter().map(|(side, run)| Summary::of(run, Some(*side))).collect();
+        (own_doubts(&tables, &summaries, claim), summaries)
+    };
+    let ((doubts, summaries), (mut cells, mut caveats, pairings)) =
+        rayon::join(describe, || compare(baselines, candidates, criteria, alarm_share));
     caveats.extend(comparability::of_releases(baselines, candidates));
     caveats.extend(comparability::of_loads(baselines, candidates));
     let chunks = ChunkChange::of(baselines, candidates);
@@ -158,7 +156,7 @@ fn compare<'a>(
             caveats.push(finding.no_verdict());
         }
     }
-    let judged = pairings.iter().map(|pairing| cells::judge(pairing, &criteria.tolerances)).collect();
+    let judged = pairings.par_iter().map(|pairing| cells::judge(pairing, &criteria.tolerances)).collect();
     let runs = [baselines.len(), candidates.len()];
     (repeats::combine(judged, &pairings, runs, alarm_share, &criteria.tolerances), caveats, pairings)
 }
@@ -168,7 +166,7 @@ fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary], claim: Claim)
     let of_run = |((_, table), summary): (&(Side, &Measured), &Summary)| {
         [trust::doubts(table, summary), LossTally::of(&table.rows).caveats(claim)].concat()
     };
-    let doubts: Vec<Vec<Caveat>> = tables.iter().zip(summaries).map(of_run).collect();
+    let doubts: Vec<Vec<Caveat>> = tables.par_iter().zip(summaries).map(of_run).collect();
     let mut caveats = Vec::new();
     for ((side, table), own) in tables.iter().zip(&doubts) {
         for caveat in own {

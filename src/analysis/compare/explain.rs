@@ -14,10 +14,10 @@ use crate::analysis::policy::{EPISODE_SHARE, LOST_HITS, REAL_SHIFT, UNDISTURBED}
 use crate::analysis::sample::Sample;
 use crate::analysis::stats::interval::ratio;
 use crate::analysis::stats::quantile;
-use crate::analysis::summary::server_metrics::ServerChange;
+use crate::analysis::summary::server_metrics::{ServerChange, ServerFigure};
 use crate::analysis::validity::delivery::ChunkChange;
 use crate::keyword::keywords;
-use crate::trace::{Name, Outcome};
+use crate::trace::{Name, Outcome, Setting};
 
 const WORST_REQUESTS: usize = 5;
 const MAX_WINDOWS: i64 = 12;
@@ -352,5 +352,25 @@ fn pattern<'a>(
         _ if slow_start > REAL_SHIFT && shift(Metric::Tpot, 0.95) < slow_start / 1.2 => Pattern::Queueing,
         _ if usual_stall > REAL_SHIFT => Pattern::PrefillOfOthers,
         _ => Pattern::Unclear,
+    }
+}
+
+impl SettingChange {
+    /// Whether a change of this kind, in this direction, is known to give what was measured.
+    pub fn could_explain(&self, pattern: &Pattern, server_changes: &[ServerChange]) -> bool {
+        let is_lower = self.after < self.before;
+        let lost_hits = matches!(pattern, Pattern::LostCacheHits { .. });
+        let waits = matches!(pattern, Pattern::Queueing | Pattern::Episode { .. } | Pattern::LessCapacity);
+        let preempts = server_changes
+            .iter()
+            .any(|change| matches!(change.figure, ServerFigure::Preemptions) && change.after > change.before);
+        match self.setting {
+            Setting::MaxRunning | Setting::Replicas => is_lower && waits,
+            Setting::KvBlocks | Setting::KvTokens => is_lower && (waits || lost_hits || preempts),
+            Setting::PrefixCaching => is_lower && lost_hits,
+            Setting::BlockTokens => !is_lower && lost_hits,
+            Setting::BatchTokens if is_lower => waits || matches!(pattern, Pattern::Prefill { .. }),
+            Setting::BatchTokens => matches!(pattern, Pattern::PrefillOfOthers | Pattern::Stalls),
+        }
     }
 }

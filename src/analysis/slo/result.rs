@@ -84,16 +84,6 @@ impl SloResult {
     pub fn has_too_few(&self) -> bool {
         self.requests == 0 || self.reason.requests_needed.is_some()
     }
-
-    /// Says so if its requests could not decide it. A prediction's interval has a caveat of its own.
-    pub fn doubt(&self) -> Option<Caveat> {
-        let finding = || Finding::SloUndecided(Box::new(self.clone()));
-        if self.blocks_pass {
-            return Some(finding().no_pass());
-        }
-        (self.status == SloStatus::Unknown && self.reason.requests_needed.is_some())
-            .then(|| finding().narrowing())
-    }
 }
 
 /// Those of the `classes` that have no result on a latency.

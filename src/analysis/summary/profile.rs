@@ -88,22 +88,3 @@ impl Profile {
         Self { timeline: timeline.collect(), by_prompt_length: by_prompt_length.collect() }
     }
 }
-
-/// The most of these rising times that lie within one window.
-pub fn most_within(times_us: impl Iterator<Item = i64> + Clone, window_us: i64) -> usize {
-    heaviest_window(times_us.map(|time| (time, 1)), window_us) as usize
-}
-
-/// The largest sum of the amounts within one window. Each amount comes after its time, and times rise.
-pub fn heaviest_window(amounts: impl Iterator<Item = (i64, u64)> + Clone, window_us: i64) -> u64 {
-    let mut earliest = amounts.clone().peekable();
-    let mut within = 0;
-    let in_window_up_to = |(time, amount): (i64, u64)| {
-        within += amount;
-        while let Some((_, left)) = earliest.next_if(|(early, _)| early + window_us <= time) {
-            within -= left;
-        }
-        within
-    };
-    amounts.map(in_window_up_to).max().unwrap_or(0)
-}

@@ -14,15 +14,39 @@ use super::throughput::served_seconds;
 use crate::analysis::metric::Metric;
 use crate::analysis::samples::Measured;
 use crate::analysis::verdict::Side;
-use crate::trace::{Manifest, Name};
+use crate::keyword::keywords;
+use crate::trace::{Manifest, Name, window};
 use crate::units;
+
+keywords! {
+    TableKind, "kind" {
+        Run = "run",
+        Prediction = "prediction",
+        /// Its requests were served, but not by a replay.
+        Recording = "recording",
+        Trace = "trace",
+    }
+}
+
+impl TableKind {
+    fn of(table: &Measured, served_seconds: Option<f64>) -> Self {
+        if table.rows.any(|row| row.predicted) {
+            Self::Prediction
+        } else if table.is_run() {
+            Self::Run
+        } else if served_seconds.is_some() {
+            Self::Recording
+        } else {
+            Self::Trace
+        }
+    }
+}
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Summary {
     pub source: String,
     pub side: Option<Side>,
-    /// `run`, `prediction`, `recording` (served, but not by a replay) or `trace`.
-    pub kind: &'static str,
+    pub kind: TableKind,
     pub checksum: String,
     pub rows: usize,
     pub warmup_rows: usize,
@@ -75,19 +99,14 @@ impl Summary {
         Self {
             source: table.origin.clone(),
             side,
-            kind: match () {
-                _ if all.any(|row| row.predicted) => "prediction",
-                _ if table.is_run() => "run",
-                _ if seconds.is_some() => "recording",
-                _ => "trace",
-            },
+            kind: TableKind::of(table, seconds),
             checksum: table.checksum.clone(),
             rows: all.len(),
             warmup_rows: all.len() - total.requests,
             first_arrival: units::timestamp(first),
             duration_s,
             mean_rate: (duration_s > 0.0).then(|| all.len() as f64 / duration_s),
-            peak_rate: profile::most_within(all.iter().map(|row| row.arrival.0), 1_000_000),
+            peak_rate: window::peak_requests(all.iter().map(|row| row.arrival.0), 1_000_000),
             ideal_prefix_reuse: all.ideal_reuse,
             follow_ups: (all.tasks.follow_ups > 0)
                 .then_some(FollowUps { requests: all.tasks.follow_ups, linked: all.tasks.linked }),

@@ -1,8 +1,11 @@
 //! AIPerf's `profile_export.jsonl`.
 
 use super::bench_serve::class_of_benchmark;
-use super::{Builder, Field, Format, InputFormat};
+use super::builder::Builder;
+use super::field::Field;
+use super::format::Format;
 use crate::import::TimeUnit;
+use crate::import::input_format::InputFormat;
 use crate::keyword::Keyword;
 use crate::trace::{Measurement, Outcome, Row, RunInfo, Time};
 

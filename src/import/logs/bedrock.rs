@@ -1,8 +1,11 @@
 //! Amazon Bedrock's model invocation log.
 
+use super::builder::{Builder, Logged};
+use super::field::Field;
+use super::format::Format;
 use super::prompt::Prompt;
-use super::{Builder, Field, Format, InputFormat, Logged};
 use crate::import::TimeUnit::Milliseconds;
+use crate::import::input_format::InputFormat;
 use crate::trace::{Api, Measurement, Outcome};
 
 pub const FORMAT: Format = Format::new(

@@ -3,8 +3,11 @@
 //!
 //! No benchmark says when a request was due, so their rows have no lag and can give no verdict.
 
-use super::{Builder, Field, Format, InputFormat, Reader};
+use super::builder::Builder;
+use super::field::Field;
+use super::format::{Format, Reader};
 use crate::import::TimeUnit::Seconds;
+use crate::import::input_format::InputFormat;
 use crate::trace::{Measurement, Name, Outcome, Row, Shape, Time};
 
 pub const OF_VLLM: Format = Format {

@@ -2,18 +2,15 @@
 
 use std::rc::Rc;
 
-use super::InputFormat;
 use super::field::Reading;
 use super::prompt::{self, Prompt};
 use super::tally::Tally;
 use super::witnesses::{Identity, Witnesses};
+use crate::import::input_format::InputFormat;
 use crate::scrub::{HashKey, KnownParts, SessionNames};
 use crate::seed;
 use crate::trace::names::NameFilter;
 use crate::trace::{Api, CountSource, Measurement, Names, Outcome, Row, Rows, RowsBuilder, Time};
-
-/// The id of a row that has become part of another.
-pub const MERGED: u64 = u64::MAX;
 
 /// What a log says of one request. A count or a time that it lacks is `None`, never zero.
 #[derive(Default)]

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::builder::{Builder, Logged};
+use super::field::Field;
+use super::format::{Format, Reader};
 use super::witnesses::Identity;
-use super::{Builder, Field, Format, InputFormat, Logged, Reader};
+use crate::import::input_format::InputFormat;
 use crate::scrub::SessionNames;
 use crate::seed;
 use crate::spill::SpillMap;

@@ -1,8 +1,11 @@
 //! The Codex CLI's session logs. A request shows as a count of tokens whose totals have changed.
 
+use super::builder::{Builder, Logged};
 use super::claude_code::SESSION_LOG;
+use super::field::Field;
+use super::format::{Format, Reader};
 use super::witnesses::Identity;
-use super::{Builder, Field, Format, InputFormat, Logged, Reader};
+use crate::import::input_format::InputFormat;
 use crate::scrub::SessionNames;
 use crate::seed;
 use crate::trace::{Measurement, Row};

@@ -1,8 +1,11 @@
 //! NVIDIA Dynamo's request trace. It has the hashes of its prompts' blocks, and no statuses.
 
+use super::builder::{Builder, Logged};
+use super::field::Field;
+use super::format::Format;
 use super::witnesses::Identity;
-use super::{Builder, Field, Format, InputFormat, Logged};
 use crate::import::TimeUnit::Milliseconds;
+use crate::import::input_format::InputFormat;
 use crate::scrub::SessionNames;
 use crate::seed;
 use crate::trace::Measurement;

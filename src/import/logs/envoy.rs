@@ -1,7 +1,10 @@
 //! Envoy AI Gateway's access log, under the names of its examples. An operator may choose others.
 
-use super::{Builder, Field, Format, InputFormat, Logged};
+use super::builder::{Builder, Logged};
+use super::field::Field;
+use super::format::Format;
 use crate::import::TimeUnit::Milliseconds;
+use crate::import::input_format::InputFormat;
 use crate::import::outcomes;
 use crate::trace::{Api, Measurement, Outcome};
 use crate::wire;

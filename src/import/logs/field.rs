@@ -3,9 +3,9 @@
 
 use std::cell::Cell;
 
+use crate::import::hints::{Hints, TimeUnit};
 use crate::import::numbers::{self, Billionths, ONE};
-use crate::import::times::{self, TimeUnit};
-use crate::import::{DecimalMark, Hints, paths};
+use crate::import::{DecimalMark, paths, times};
 use crate::trace::Scalar;
 use crate::wire::json::Json;
 

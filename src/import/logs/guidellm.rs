@@ -1,8 +1,11 @@
 //! GuideLLM's `benchmarks.json`, from its release 0.2 on.
 
 use super::bench_serve::class_of_benchmark;
-use super::{Builder, Field, Format, InputFormat, Logged};
+use super::builder::{Builder, Logged};
+use super::field::Field;
+use super::format::Format;
 use crate::import::TimeUnit::{Milliseconds, Seconds};
+use crate::import::input_format::InputFormat;
 use crate::trace::{Measurement, Outcome, Row, Time};
 
 pub const FORMAT: Format = Format {

@@ -1,8 +1,11 @@
 //! Langfuse's observations, as its export and its API give them.
 
+use super::builder::{Builder, Logged};
+use super::field::Field;
+use super::format::Format;
 use super::prompt::Prompt;
 use super::witnesses::Identity;
-use super::{Builder, Field, Format, InputFormat, Logged};
+use crate::import::input_format::InputFormat;
 use crate::seed;
 use crate::trace::{Api, Measurement, Outcome};
 

@@ -1,7 +1,10 @@
 //! LiteLLM's logging payloads and its spend table. The table has the payload's fields, with objects as JSON text.
 
+use super::builder::{Builder, Logged};
+use super::field::Field;
+use super::format::Format;
 use super::prompt::Prompt;
-use super::{Builder, Field, Format, InputFormat, Logged};
+use crate::import::input_format::InputFormat;
 use crate::import::outcomes;
 use crate::trace::{Measurement, Outcome};
 

@@ -10,6 +10,7 @@ mod codex;
 mod dynamo;
 mod envoy;
 mod field;
+mod format;
 mod guidellm;
 mod langfuse;
 mod litellm;
@@ -27,14 +28,19 @@ use std::rc::Rc;
 
 use builder::{Builder, Logged};
 use field::{Field, Reading};
+pub use format::Format;
+use format::Reader;
 use turns::Turns;
+use witnesses::MERGED;
 
 use super::bad_rows::BadRows;
-use super::file::Sink;
+use super::hints::Hints;
+use super::imported::Sink;
+pub use super::input_format::InputFormat;
 use super::merge::Scanned;
 use super::prefixes::{Assumed, SharedPrefix};
 use super::pseudonyms::Pseudonyms;
-use super::{DecimalMark, Hints, paths};
+use super::{DecimalMark, paths};
 use crate::error::{Place, ReadError};
 use crate::keyword::{Keyword, keywords};
 use crate::table::select;
@@ -42,67 +48,6 @@ use crate::trace::names::NameFilter;
 use crate::trace::{Loss, Manifest, Missing, Row, Table};
 use crate::wire::json::Json;
 use crate::{seed, units};
-
-keywords! {
-    InputFormat, "format" {
-        LiteLlm = "litellm",
-        Otlp = "otlp",
-        Langfuse = "langfuse",
-        Envoy = "envoy",
-        Dynamo = "dynamo",
-        Sglang = "sglang",
-        Bedrock = "bedrock",
-        OpenRouter = "openrouter",
-        ClaudeCode = "claude-code",
-        Codex = "codex",
-        VllmBench = "vllm-bench",
-        SglangBench = "sglang-bench",
-        GuideLlm = "guidellm",
-        AiPerf = "aiperf",
-        Weka = "weka",
-        Csv = "csv",
-        Json = "json",
-        Jsonl = "jsonl",
-        Parquet = "parquet",
-    }
-}
-
-/// Reads the records of one file, in order.
-trait Reader {
-    fn read(&mut self, record: Field, rows: &mut Builder) -> Result<(), String>;
-
-    /// Gives what it has held back.
-    fn end(&mut self, _rows: &mut Builder) {}
-}
-
-/// Most formats have a request in each record, and need no memory.
-impl<F: Fn(Field, &mut Builder) -> Result<(), String>> Reader for F {
-    fn read(&mut self, record: Field, rows: &mut Builder) -> Result<(), String> {
-        self(record, rows)
-    }
-}
-
-pub struct Format {
-    name: InputFormat,
-    /// Follows "read as".
-    title: &'static str,
-    recognises: fn(Field) -> bool,
-    reader: fn() -> Box<dyn Reader>,
-    /// What every log of this kind leaves in doubt.
-    caveat: Option<&'static str>,
-    pub is_benchmark: bool,
-}
-
-impl Format {
-    const fn new(
-        name: InputFormat,
-        title: &'static str,
-        recognises: fn(Field) -> bool,
-        reader: fn() -> Box<dyn Reader>,
-    ) -> Self {
-        Self { name, title, recognises, reader, caveat: None, is_benchmark: false }
-    }
-}
 
 static FORMATS: [Format; 14] = [
     litellm::FORMAT,
@@ -346,9 +291,9 @@ impl<'a> Logs<'a> {
         let count = if missing == Missing::default() {
             0
         } else {
-            rows.iter().filter(|row| row.id != builder::MERGED).count()
+            rows.iter().filter(|row| row.id != MERGED).count()
         };
-        for (index, row) in rows.drain().filter(|row| row.id != builder::MERGED).enumerate() {
+        for (index, row) in rows.drain().filter(|row| row.id != MERGED).enumerate() {
             let file = &files[files.partition_point(|file| file.first_row as u64 <= row.id) - 1];
             let mut row = Row { id: seed::id(file.source, row.id - file.first_row as u64), ..row };
             pseudonyms.apply(&mut row);

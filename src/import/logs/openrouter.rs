@@ -1,7 +1,10 @@
 //! OpenRouter's export of an account's activity.
 
-use super::{Builder, Field, Format, InputFormat, Logged};
+use super::builder::{Builder, Logged};
+use super::field::Field;
+use super::format::Format;
 use crate::import::TimeUnit::Milliseconds;
+use crate::import::input_format::InputFormat;
 use crate::trace::{Measurement, Outcome};
 
 pub const FORMAT: Format = Format::new(

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use super::builder::{Builder, Logged};
+use super::field::Field;
+use super::format::Format;
 use super::prompt::Prompt;
 use super::witnesses::Identity;
-use super::{Builder, Field, Format, InputFormat, Logged};
 use crate::import::TimeUnit::{Nanoseconds, Seconds};
+use crate::import::input_format::InputFormat;
 use crate::import::outcomes;
 use crate::seed;
 use crate::trace::{Api, Measurement, Outcome};

@@ -1,8 +1,11 @@
 //! What SGLang writes with `--export-metrics-to-file`.
 
+use super::builder::{Builder, Logged};
+use super::field::Field;
+use super::format::Format;
 use super::prompt::Prompt;
-use super::{Builder, Field, Format, InputFormat, Logged};
 use crate::import::TimeUnit::Seconds;
+use crate::import::input_format::InputFormat;
 use crate::import::outcomes;
 use crate::trace::{Api, Measurement, Outcome};
 use crate::wire::json::Json;

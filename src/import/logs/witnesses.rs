@@ -2,8 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::InputFormat;
-use super::builder::MERGED;
+use crate::import::input_format::InputFormat;
 use crate::spill::{SpillMap, SpillVec};
 use crate::trace::{CountSource, Outcome, Row, RowsBuilder};
 
@@ -183,3 +182,6 @@ impl Witnesses {
         repeats
     }
 }
+
+/// The id of a row that has become part of another.
+pub const MERGED: u64 = u64::MAX;

@@ -1,8 +1,8 @@
 //! Where a message's body ends, and what of the bytes on the wire is the body (RFC 9112, sections 6 and 7).
 
 use hyper::HeaderMap;
+use hyper::header::{HeaderName, HeaderValue};
 
-use super::head::{self, MAX_FIELDS};
 use crate::net::BUFFER_BYTES;
 
 #[derive(Debug, PartialEq)]
@@ -96,9 +96,20 @@ fn hold<'a>(held: &'a mut Vec<u8>, more: &[u8]) -> Result<&'a [u8], Malformed> {
 
 fn trailers(block: &[u8]) -> Result<HeaderMap, Malformed> {
     match httparse::parse_headers(block, &mut [httparse::EMPTY_HEADER; MAX_FIELDS]) {
-        Ok(httparse::Status::Complete((_, fields))) => head::header_map(fields),
+        Ok(httparse::Status::Complete((_, fields))) => header_map(fields),
         _ => Err(Malformed),
     }
+}
+
+pub const MAX_FIELDS: usize = 100;
+
+pub fn header_map(fields: &[httparse::Header]) -> Result<HeaderMap, Malformed> {
+    let mut map = HeaderMap::with_capacity(fields.len());
+    for field in fields {
+        let name = HeaderName::from_bytes(field.name.as_bytes()).map_err(|_| Malformed)?;
+        map.append(name, HeaderValue::from_bytes(field.value).map_err(|_| Malformed)?);
+    }
+    Ok(map)
 }
 
 #[cfg(test)]

@@ -7,10 +7,8 @@ use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::http::{request, response};
 use hyper::{HeaderMap, Response, StatusCode, Version};
 
-use super::framing::{Framing, Malformed};
+use super::framing::{Framing, MAX_FIELDS, Malformed, header_map};
 use crate::net::{has_token, header_tokens};
-
-pub const MAX_FIELDS: usize = 100;
 
 pub fn write_fields<'a>(fields: impl Iterator<Item = (&'a HeaderName, &'a HeaderValue)>, out: &mut Vec<u8>) {
     for (name, value) in fields {
@@ -38,15 +36,6 @@ pub fn write_request(mut head: request::Parts, length: Option<u64>) -> Vec<u8> {
         .for_each(|piece| out.extend(piece.as_bytes()));
     write_fields(fields.iter(), &mut out);
     out
-}
-
-pub fn header_map(fields: &[httparse::Header]) -> Result<HeaderMap, Malformed> {
-    let mut map = HeaderMap::with_capacity(fields.len());
-    for field in fields {
-        let name = HeaderName::from_bytes(field.name.as_bytes()).map_err(|_| Malformed)?;
-        map.append(name, HeaderValue::from_bytes(field.value).map_err(|_| Malformed)?);
-    }
-    Ok(map)
 }
 
 /// A reply's head and the bytes that it takes; `None` if it is not all there yet.

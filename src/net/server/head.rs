@@ -7,8 +7,8 @@ use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::http::{request, response};
 use hyper::{HeaderMap, Method, Request, StatusCode, Version};
 
-use crate::net::http1::framing::Framing;
-use crate::net::http1::head::{MAX_FIELDS, header_map, write_fields};
+use crate::net::http1::framing::{Framing, MAX_FIELDS, header_map};
+use crate::net::http1::head::write_fields;
 use crate::net::http1::trailers_declared_in;
 use crate::net::{BUFFER_BYTES, has_token, header_tokens};
 

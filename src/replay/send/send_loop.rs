@@ -22,7 +22,7 @@ use crate::replay::preflight::template::Template;
 use crate::replay::prompt::build::Prompts;
 use crate::replay::prompt::history::{Carried, Generated, History, Tokenizer};
 use crate::table::journal;
-use crate::trace::{CountSource, Outcome, Reason, ReplayRecord, Row, Rows, Time, names};
+use crate::trace::{CountSource, EndedBy, Outcome, Reason, ReplayRecord, Row, Rows, RunEnd, Time, names};
 use crate::units::{from_micros, micros};
 
 /// How soon an interruption is noticed.
@@ -137,8 +137,8 @@ pub fn run(context: Context, prompts: Prompts, journal: Option<journal::Writer>)
         log.rows.push_ranked(&row, index as u32);
     }
     let mut record = dispatcher.record();
-    if log.failure.is_some() && record.ended == Reason::Interrupted.to_string() {
-        record.ended_by = "disk".into();
+    if log.failure.is_some() && record.ended == RunEnd::Interrupted {
+        record.ended_by = Some(EndedBy::Disk);
     }
     Sent { rows: log.rows.finish(), started: start_time, record }
 }

@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 
 use super::busy::{self, Backoff};
 use crate::net::{Client, ClientOptions, Failure, ReplyBody};
-use crate::replay::{Dialect, TelemetryOptions};
+use crate::replay::Dialect;
 
 /// vLLM, Dynamo and most routers read this one.
 pub const SESSION_HEADER: &str = "x-session-id";
@@ -231,5 +231,21 @@ impl Target {
             .or(answer.as_array())
             .map(|tokens| tokens.len() as u32)
             .or_else(|| answer["count"].as_u64().map(|count| count as u32))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct TelemetryOptions {
+    /// Whether to read the server's metrics at all.
+    pub of_server: bool,
+    /// Their page, if it is not the usual one of the target.
+    pub server_page: Option<ClientOptions>,
+    pub gpu_page: Option<ClientOptions>,
+    pub every: Duration,
+}
+
+impl Default for TelemetryOptions {
+    fn default() -> Self {
+        Self { of_server: true, server_page: None, gpu_page: None, every: Duration::from_secs(1) }
     }
 }

@@ -10,6 +10,7 @@ use futures_util::future::join_all;
 use readings::Readings;
 
 use super::Dialect;
+pub use super::send::target::TelemetryOptions;
 use super::send::target::{Message, Target, TargetOptions};
 use crate::net::ClientOptions;
 use crate::net::signal::Flag;
@@ -28,22 +29,6 @@ const CONFIRMING_READS: u32 = 4;
 const WATCH_EVERY: Duration = Duration::from_millis(400);
 const LEAST_WATCHED: u32 = 3;
 const MOST_WATCHED: u32 = 15;
-
-#[derive(Clone, Debug)]
-pub struct TelemetryOptions {
-    /// Whether to read the server's metrics at all.
-    pub of_server: bool,
-    /// Their page, if it is not the usual one of the target.
-    pub server_page: Option<ClientOptions>,
-    pub gpu_page: Option<ClientOptions>,
-    pub every: Duration,
-}
-
-impl Default for TelemetryOptions {
-    fn default() -> Self {
-        Self { of_server: true, server_page: None, gpu_page: None, every: Duration::from_secs(1) }
-    }
-}
 
 struct Endpoint {
     /// With connections of its own, so that it takes none that was opened for the load.

@@ -17,8 +17,6 @@ use super::text::Tokens;
 use crate::error::Result;
 use crate::net::listen::Listeners;
 use crate::net::server::{self, ServeOptions};
-use crate::net::{self};
-use crate::seed;
 use crate::sim::Settings;
 use crate::sim::model::cache::Block;
 use crate::sim::model::costs::FrontEnd;
@@ -28,6 +26,7 @@ use crate::trace::{Api, Part, Time};
 use crate::units::from_micros;
 use crate::wire::json::Json;
 use crate::wire::{self, Request};
+use crate::{net, seed};
 
 const MAX_BODY_BYTES: usize = 256 << 20;
 const MAX_CHOICES: u32 = 128;

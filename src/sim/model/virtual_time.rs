@@ -428,7 +428,7 @@ mod tests {
         assert_eq!(run.rows.iter().map(|row| millis(Some(row.arrival.0))).collect::<Vec<_>>(), [0, 110, 220]);
         assert_eq!(
             run.manifest.replay.map(|record| (record.ended, record.planned)),
-            Some(("duration".into(), 3))
+            Some((crate::trace::RunEnd::Duration, 3))
         );
     }
 

@@ -3,7 +3,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Earlier, Link, Relation, gave_no_reply};
+use super::link::{Earlier, Link, Relation, gave_no_reply};
 use crate::seed;
 use crate::spill::{OptionalIndex, SpillMap, SpillVec};
 use crate::trace::{Row, key_in_copy};

@@ -2,12 +2,15 @@
 //! the hashes in its rows.
 
 mod agents;
+mod link;
 mod replies;
 #[cfg(test)]
 mod tests;
 
 use agents::Agents;
 use bytemuck::{Pod, Zeroable};
+use link::{Earlier, UNKNOWN_US, gave_no_reply};
+pub use link::{Link, Relation};
 use replies::Replies;
 
 use super::keywords::{Part, Reason};
@@ -19,94 +22,6 @@ use crate::spill::{OptionalIndex, SpillMap, SpillVec};
 
 /// No person answers this soon, so a client that does has only compacted its history.
 const QUICKER_THAN_A_PERSON_US: i64 = 1_000_000;
-/// Stands for a time that the table does not tell.
-const UNKNOWN_US: i64 = i64::MIN;
-
-/// What a row's parent is to it.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Relation {
-    None,
-    /// The row holds its reply as the latest, or names it.
-    Reply,
-    /// The row holds its reply, and later ones that the table lacks.
-    EarlierReply,
-    /// The request before it under the same session name.
-    Session,
-    /// It started the sub-agent whose first request the row is.
-    Spawner,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Link {
-    /// The same for all rows of a conversation, and well mixed, so it can pick samples and shards.
-    pub session: u64,
-    /// The `id` of its task's first request.
-    pub task_start_id: u64,
-    delay_us: i64,
-    /// The earlier row that this one must wait for.
-    pub parent: OptionalIndex,
-    /// In a sub-agent's last request: the later row that waited for it as well as for its parent.
-    pub joined_by: OptionalIndex,
-    /// The index of its task's first request.
-    pub task_start: u32,
-    /// In a task's first request: how many requests the task has. Zero in the others.
-    pub task_requests: u32,
-    /// Counts from 1 along its parents. A sub-agent counts anew.
-    pub turn: u32,
-    relation: u16,
-    continues_a_session: u16,
-}
-
-impl Link {
-    pub fn relation(&self) -> Relation {
-        use Relation::*;
-        [None, Reply, EarlierReply, Session, Spawner][usize::from(self.relation)]
-    }
-
-    /// From the end of the last request that it waited for: a tool's time, or a person's pause.
-    pub fn delay_us(&self) -> Option<i64> {
-        Some(self.delay_us).filter(|us| *us != UNKNOWN_US)
-    }
-
-    pub fn starts_task(&self) -> bool {
-        self.task_requests > 0
-    }
-
-    /// Whether an earlier row has its session.
-    pub fn continues_a_session(&self) -> bool {
-        self.continues_a_session != 0
-    }
-}
-
-/// What later rows need to know of an earlier one.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Earlier {
-    key: u64,
-    first_output_us: i64,
-    end_us: i64,
-    /// The name of its agent, and the application with which that agent began. Zero for none.
-    agent: u64,
-    application: u64,
-    /// Equal for the same prompt and reply.
-    reply: u32,
-    /// The index of its agent's first request.
-    thread: u32,
-    /// How many earlier replies its prompt holds.
-    history: u32,
-    made_calls: u8,
-    /// It was a sub-agent's last request, and its spawner has gone on.
-    is_joined: u8,
-    is_followed: u8,
-    is_of_sub_agent: u8,
-}
-
-impl Earlier {
-    fn has_ended_by(&self, time_us: i64) -> bool {
-        self.end_us != UNKNOWN_US && self.end_us <= time_us
-    }
-}
 
 /// A link for each row.
 pub fn link(rows: &Rows) -> SpillVec<Link> {
@@ -256,11 +171,6 @@ impl Linker {
         // A first block alone is a system prompt, not a history.
         path.extends.filter(|_| path.known > 1)
     }
-}
-
-/// It failed, or a run left it out.
-fn gave_no_reply(row: &Row) -> bool {
-    row.failed() || row.run.reason == Some(Reason::SourceFailed)
 }
 
 fn history_of(row: &Row) -> u32 {

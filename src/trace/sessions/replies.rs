@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Earlier, Relation};
+use super::link::{Earlier, Relation};
 use crate::spill::{OptionalIndex, SpillMap, SpillVec};
 use crate::trace::{Part, Row, key_in_copy, prefix};
 

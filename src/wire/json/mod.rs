@@ -4,6 +4,7 @@
 
 mod parser;
 mod text;
+mod value;
 
 use std::borrow::Cow;
 use std::fmt::{self, Write};
@@ -13,20 +14,10 @@ use std::sync::LazyLock;
 use memchr::memmem::Finder;
 use text::LongText;
 pub use text::Text;
+pub use value::Json;
 
 /// Enough for a prompt of a million token ids; at most about 100 MB of tree.
 const MAX_VALUES: usize = 1_200_000;
-
-#[derive(Debug)]
-pub enum Json<'a> {
-    Null,
-    Bool(bool),
-    Number(f64),
-    Text(Cow<'a, str>),
-    LongText(Box<LongText<'a>>),
-    List(Vec<Json<'a>>),
-    Object(Vec<(Cow<'a, str>, Json<'a>)>),
-}
 
 impl<'a> Json<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {

@@ -3,8 +3,8 @@
 
 use std::borrow::Cow;
 
-use super::Json;
 use super::text::{LongText, unescape};
+use super::value::Json;
 
 /// As serde_json has it. Deeper nesting could overflow the stack.
 const MAX_DEPTH: usize = 127;

@@ -1,43 +1,38 @@
-//! A check that ends within a budget of time: short runs in pairs, a look at the data after each pair, and runs at
-//! saturation.
+//! The policy of a check within a budget of time. It asks for short pairs, analyses the data after each, and stops as
+//! soon as the answer is certain. If the latencies pass, it asks for pairs at saturation.
 
 use std::time::Duration;
 
-use super::excerpt::{Excerpt, FEWEST_TOKENS};
-use super::{Check, sides_in_pair};
-use crate::analysis::{
-    self, Caveat, Cell, Coverage, Criteria, Effect, Evidence, Finding, Hang, Kind, Measured, Report, Side,
-    Status,
-};
+use super::excerpt::{ARRIVALS, Excerpt, FEWEST_TOKENS, LAST_TOKENS};
+use super::policy::{OVERLOAD_AFTER, Policy, Workloads};
+use super::runs::{RunKind, Runs};
+use crate::analysis::{self, Cell, Coverage, Criteria, Effect, Evidence, Finding, Kind, Side, Status};
 use crate::dispatch::{Load, Pace};
 use crate::error::{Error, Result};
 use crate::render;
-use crate::replay::{RunOptions, Workload};
+use crate::replay::Workload;
 use crate::trace::Row;
 use crate::units::{counted, span};
-use crate::workflow::runner::Runner;
 
-/// Shares of the budget: the time in which a run's requests arrive, the time for their last tokens after that, and a
-/// run at saturation. Three pairs of the first and two of the last leave a fifth for all else.
-pub const ARRIVALS: f64 = 0.055;
-pub const LAST_TOKENS: f64 = 0.025;
+/// The share of the budget that one run at saturation takes. Three latency pairs and two such pairs leave a fifth.
 const SATURATION: f64 = 0.08;
-/// A pass takes this many pairs, and a failure one less.
+/// A pass takes three pairs of latency runs.
 const PAIRS_TO_PASS: usize = 3;
-const MOST_PAIRS: usize = 8;
-const MOST_CAPACITY_PAIRS: usize = 4;
+/// One pair of short runs cannot tell a regression from drift, so a failure takes two.
+const PAIRS_TO_FAIL: usize = 2;
+const MAX_PAIRS: usize = 8;
+const MAX_CAPACITY_PAIRS: usize = 4;
 const CACHE_WARMING_SLOTS: u32 = 8;
-/// More added requests than this are a load that the trace does not have.
-const TRUE_TO_THE_TRACE: f64 = 0.25;
-
+/// If requests of rare classes make up more of a run than this, an overload may be of our making, and not the trace's.
+const MAX_ADDED_SHARE: f64 = 0.25;
 pub const LEAST_BUDGET: Duration = Duration::from_secs(20);
 
 pub struct Budget<'a> {
-    pub total: Duration,
+    total: Duration,
     /// When the work must end, so that there is time to stop the servers and write the reports.
     pub deadline: Duration,
     /// The time since the command began.
-    pub elapsed: &'a dyn Fn() -> Duration,
+    elapsed: &'a dyn Fn() -> Duration,
 }
 
 impl<'a> Budget<'a> {
@@ -75,336 +70,240 @@ pub fn outline(coverage: &Coverage) -> Vec<String> {
     lines
 }
 
-/// The check's workload has the rows of the selection.
-pub struct WithinBudget<'a, R> {
-    pub check: Check<'a, R>,
-    pub budget: Budget<'a>,
-    pub excerpt: Excerpt,
-}
-
-/// What is sent in each kind of run.
-struct Workloads {
-    warm_up: Workload,
-    cache_warming: Option<Workload>,
-    latency: Workload,
-    capacity: Workload,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Pair {
-    Latency,
-    Capacity,
-}
-
-#[derive(Default)]
-struct Progress {
-    latency: [Vec<Measured>; 2],
-    capacity: [Vec<Measured>; 2],
+pub struct WithinBudget<'a> {
+    budget: Budget<'a>,
+    excerpt: Excerpt,
+    /// What the latency pairs so far show.
     evidence: Option<Evidence>,
-    hang: Option<(Side, Hang)>,
-    /// A server that did not survive saturation.
-    gone: Option<Caveat>,
-    /// How long the last pair of each kind took.
-    took: [Duration; 2],
+    pair_began: Duration,
+    last_latency_pair: Duration,
+    last_capacity_pair: Duration,
 }
 
-impl Progress {
-    fn capacity_cell(&self, criteria: &Criteria) -> Cell {
-        let pairs = self.capacity[0].len().min(self.capacity[1].len());
-        analysis::capacity_cell(self.capacity.each_ref().map(|runs| &runs[..pairs]), &criteria.tolerances)
+impl<'a> WithinBudget<'a> {
+    pub fn new(budget: Budget<'a>, excerpt: Excerpt) -> Self {
+        Self {
+            budget,
+            excerpt,
+            evidence: None,
+            pair_began: Duration::ZERO,
+            last_latency_pair: Duration::ZERO,
+            last_capacity_pair: Duration::ZERO,
+        }
     }
 
     /// The pairs that could still change the answer, the most needed first.
-    fn wanted(&self, capacity: &Cell) -> Vec<Pair> {
-        let Some(evidence) = &self.evidence else { return vec![Pair::Latency] };
+    fn wanted_pairs(&self, runs: &Runs, criteria: &Criteria) -> Vec<RunKind> {
+        let Some(evidence) = &self.evidence else { return vec![RunKind::Latency] };
         let report = evidence.clone().decide();
-        let pairs = self.latency[0].len();
-        let has_failed = pairs > 1 && report.cells.iter().any(|cell| cell.status == Status::Regressed)
-            || capacity.status == Status::Regressed;
-        if evidence.is_spoilt() || has_failed {
+        let capacity = capacity_cell(runs, criteria);
+        let pairs = runs.pairs(RunKind::Latency);
+        let has_regressed =
+            pairs >= PAIRS_TO_FAIL && report.cells.iter().any(|cell| cell.status == Status::Regressed);
+        if evidence.is_spoilt() || has_regressed || capacity.status == Status::Regressed {
             return Vec::new();
         }
         if pairs < PAIRS_TO_PASS {
-            return vec![Pair::Latency];
+            return vec![RunKind::Latency];
+        }
+
+        let mut wanted = Vec::new();
+        let capacity_pairs = runs.pairs(RunKind::Capacity);
+        // A cell without a ratio means that the runs were too short for the server, and another would be too.
+        let may_settle =
+            capacity_pairs == 0 || (capacity.ratio.is_some() && capacity_pairs < MAX_CAPACITY_PAIRS);
+        if capacity.status == Status::Unknown && may_settle {
+            wanted.push(RunKind::Capacity);
         }
         let is_unsettled = report
             .caveats
             .iter()
             .any(|caveat| caveat.effect == Effect::NoPass && caveat.kind() == Kind::Unconfirmed);
-        let capacity_pairs = self.capacity[0].len();
-        // Another run that is too short for the server would tell no more.
-        let may_settle =
-            capacity_pairs == 0 || capacity.ratio.is_some() && capacity_pairs < MOST_CAPACITY_PAIRS;
-        let capacity = (capacity.status == Status::Unknown && may_settle).then_some(Pair::Capacity);
-        capacity.into_iter().chain((is_unsettled && pairs < MOST_PAIRS).then_some(Pair::Latency)).collect()
+        if is_unsettled && pairs < MAX_PAIRS {
+            wanted.push(RunKind::Latency);
+        }
+        wanted
     }
-}
 
-fn with_at_most(workload: &Workload, tokens: impl Fn(&Row) -> u32) -> Workload {
-    let mut schedule = workload.schedule.clone();
-    schedule
-        .change_demands(|row, demand| Ok(demand.with_output_of_at_most(tokens(row).max(row.sequences()))));
-    Workload { schedule, ..workload.clone() }
-}
-
-impl<R: Runner> WithinBudget<'_, R> {
-    pub async fn run(mut self) -> Result<Report> {
-        let mut progress = Progress::default();
-        let measured = self.measure(&mut progress).await;
-        self.check.servers.stop().await;
-        match measured {
-            Ok(Some(overloaded)) => return Ok(overloaded),
-            Err(error) if (self.budget.elapsed)() < self.budget.deadline => return Err(error),
-            _ => {}
+    fn expected_time(&self, kind: RunKind) -> Duration {
+        match kind {
+            RunKind::Latency => self.last_latency_pair,
+            RunKind::Capacity => self.last_capacity_pair.max(self.budget.total.mul_f64(2.0 * SATURATION)),
         }
-        self.look_at_cut_run(&mut progress)?;
-        let capacity = progress.capacity_cell(self.check.criteria);
-        let pairs = progress.latency[0].len().min(progress.latency[1].len());
-        let Some(mut evidence) = progress.evidence else {
-            if let Some((side, hang)) = progress.hang {
-                return Err(Error::runtime(format!("{side}: {}. See its log", Finding::Hung(hang))));
-            }
-            return Err(Error::runtime(format!(
-                "the budget of {} ended before {}. Give a larger --budget, or less load with --replicas",
-                span(self.budget.total.as_secs_f64()),
-                if let Some(side) = self.check.servers.unprepared() {
-                    format!("the {side} had answered its pre-flight and its warm-up")
-                } else if progress.latency[0].is_empty() {
-                    "the baseline had finished a run".into()
-                } else {
-                    "the candidate had finished the run that the baseline did".into()
-                }
-            )));
-        };
-        evidence.caveats.extend(progress.gone);
-        evidence
-            .caveats
-            .extend(progress.capacity[0].first().and_then(analysis::never_full).map(Finding::note));
-        match progress.hang {
-            Some((Side::Candidate, hang)) => evidence.add_hang(hang),
-            Some((side, hang)) => evidence.caveats.push(
-                Finding::OfSide { side, origin: None, finding: Box::new(Finding::Hung(hang)) }.no_pass(),
-            ),
-            None => {
-                // One pair of short runs cannot tell a regression from drift, and two rule out too little.
-                let effect = if pairs < 2 { Effect::NoVerdict } else { Effect::NoPass };
-                let is_too_few =
-                    pairs < PAIRS_TO_PASS && !evidence.is_spoilt() && (pairs < 2 || !evidence.has_failed());
-                evidence.add_capacity(capacity);
-                evidence.caveats.extend(
-                    is_too_few.then(|| Finding::TooFewPairs { pairs, needed: PAIRS_TO_PASS }.with(effect)),
-                );
-            }
-        }
-        evidence.add_coverage(Coverage {
-            took_s: (self.budget.elapsed)().as_secs_f64(),
-            pairs,
-            capacity_pairs: progress.capacity[0].len().min(progress.capacity[1].len()),
-            ..self.excerpt.coverage
-        });
-        evidence.add_quality(self.check.servers.quality());
-        Ok(evidence.decide())
     }
 
     /// The run that the end of the budget has cut may have been slow, or its server may have hung.
-    fn look_at_cut_run(&mut self, progress: &mut Progress) -> Result<()> {
-        let mut warm_ups: Vec<_> = self
-            .check
-            .servers
-            .all
-            .iter_mut()
-            .map(|server| (server.side, server.runner.take_warm_up()))
-            .collect();
-        let cut_warm_up = warm_ups
-            .iter_mut()
-            .find_map(|(side, run)| Some((*side, run.take_if(|run| run.manifest.was_cut_short())?)));
-        let Some((side, run)) = self.check.cut_run.take().or(cut_warm_up) else { return Ok(()) };
-
-        let other = 1 - side as usize;
-        let is_at_saturation = run.rows.any(|row| row.concurrency > Some(CACHE_WARMING_SLOTS));
-        let of_its_kind = if is_at_saturation { &progress.capacity[other] } else { &progress.latency[other] };
-        let others = if of_its_kind.is_empty() && !is_at_saturation {
-            warm_ups[other].1.as_slice()
+    fn look_at_cut_run(&mut self, runs: &mut Runs, criteria: &Criteria) -> Result<()> {
+        let cut_warm_up = Side::BOTH.into_iter().find_map(|side| {
+            let run = runs.warm_ups[side].take_if(|run| run.manifest.was_cut_short())?;
+            Some((side, run))
+        });
+        let Some((side, run)) = runs.cut_run.take().or(cut_warm_up) else { return Ok(()) };
+        let other = side.other();
+        let other_runs = if run.rows.any(|row| row.concurrency > Some(CACHE_WARMING_SLOTS)) {
+            &runs.capacity[other]
+        } else if runs.latency[other].is_empty() {
+            runs.warm_ups[other].as_slice()
         } else {
-            of_its_kind
+            &runs.latency[other]
         };
-        // Without the other side's runs, nobody knows what silence is usual for these requests.
-        let Some(hang) = analysis::hang(&run, others).filter(|_| !others.is_empty()) else { return Ok(()) };
-        if progress.evidence.is_none() && side == Side::Candidate {
-            let criteria = Criteria { accepted: self.check.criteria.accepted.clone(), ..Criteria::default() };
-            progress.evidence = Some(analysis::compare_runs(others, &[run], &criteria, 1.0)?);
+        // Without the other side's runs, nobody knows how long these requests are normally silent.
+        if other_runs.is_empty() {
+            return Ok(());
         }
-        progress.hang = Some((side, hang));
+        let Some(hang) = analysis::hang(&run, other_runs) else { return Ok(()) };
+        if self.evidence.is_none() && side == Side::Candidate {
+            let without_slos = Criteria { accepted: criteria.accepted.clone(), ..Criteria::default() };
+            self.evidence = Some(analysis::compare_runs(other_runs, &[run], &without_slos, 1.0)?);
+        }
+        runs.hang = Some((side, hang));
         Ok(())
     }
 
-    /// Gives a report only if the baseline cannot carry the load.
-    async fn measure(&mut self, progress: &mut Progress) -> Result<Option<Report>> {
-        let workloads = self.prepare().await?;
-        for number in 0.. {
-            let wanted = progress.wanted(&progress.capacity_cell(self.check.criteria));
-            let began = (self.budget.elapsed)();
-            let fits = |pair: &Pair| {
-                let least = if *pair == Pair::Capacity {
-                    self.budget.total.mul_f64(2.0 * SATURATION)
-                } else {
-                    Duration::ZERO
-                };
-                began + progress.took[*pair as usize].max(least) < self.budget.deadline
-            };
-            let Some(pair) = wanted.into_iter().find(fits) else { break };
-            for index in sides_in_pair(2, number) {
-                if pair == Pair::Capacity {
-                    let run =
-                        self.run_at_saturation(index, progress.capacity[index].len() + 1, &workloads).await?;
-                    let is_silent = analysis::hang(&run, &[]).is_some();
-                    if let Some(gone) = analysis::server_gone(&run).filter(|_| !is_silent) {
-                        let side = self.check.servers.all[index].side;
-                        let origin = Some("at saturation".into());
-                        progress.gone =
-                            Some(Finding::OfSide { side, origin, finding: Box::new(gone.finding) }.no_pass());
-                        return Ok(None);
-                    }
-                    progress.capacity[index].push(run);
-                    continue;
-                }
-                let run = self.run_stretches(index, progress.latency[index].len() + 1, &workloads).await?;
-                if let Some(overloaded) =
-                    self.check.overloaded(index, progress.latency[index].len() + 1, &run)?
-                {
-                    return Ok(Some(overloaded));
-                }
-                progress.latency[index].push(run);
-                let side = self.check.servers.all[index].side;
-                if self.check.is_beyond_a_verdict(&progress.latency, side, &format!("the {side}"))? {
-                    break;
-                }
-            }
-            if pair == Pair::Capacity && self.has_hung(progress).await? {
-                break;
-            }
-            progress.took[pair as usize] = (self.budget.elapsed)() - began;
-            if pair == Pair::Latency {
-                let [baselines, candidates] = &progress.latency;
-                let share = analysis::alarm_share(baselines.len());
-                progress.evidence =
-                    Some(analysis::compare_runs(baselines, candidates, self.check.criteria, share)?);
-            }
+    /// The error for a budget that ended before the first pair did.
+    fn nothing_to_compare(&self, runs: &Runs) -> Error {
+        if let Some((side, hang)) = runs.hang {
+            return Error::runtime(format!("{side}: {}. See its log", Finding::Hung(hang)));
         }
-        Ok(None)
+        let step = if let Some(side) = runs.unprepared {
+            format!("the {side} had answered its pre-flight and its warm-up")
+        } else if runs.latency.baseline.is_empty() {
+            "the baseline had finished a run".into()
+        } else {
+            "the candidate had finished the run that the baseline did".into()
+        };
+        Error::runtime(format!(
+            "the budget of {} ended before {step}. Give a larger --budget, or less load with --replicas",
+            span(self.budget.total.as_secs_f64()),
+        ))
     }
+}
 
-    /// After a pair at saturation. A server whose run ended in a silence has not been waited for yet.
-    async fn has_hung(&self, progress: &mut Progress) -> Result<bool> {
-        for server in &self.check.servers.all {
-            let run = progress.capacity[server.side as usize].last().expect("the pair is complete");
-            let hang = analysis::hang(run, &progress.capacity[1 - server.side as usize]);
-            progress.hang = progress.hang.or(hang.map(|hang| (server.side, hang)));
-            let is_silent = analysis::hang(run, &[]).is_some();
-            if is_silent && progress.hang.is_none() && !self.check.servers.take_turns() {
-                server.runner.await_idle(true).await?;
-            }
-        }
-        Ok(progress.hang.is_some())
-    }
-
-    async fn prepare(&mut self) -> Result<Workloads> {
-        let check = &mut self.check;
-        check.servers.probe_first(&mut check.workload, check.out.replaces_results).await?;
-        let added: usize = self.excerpt.coverage.added.values().sum();
-        let is_true = (added as f64) < TRUE_TO_THE_TRACE * self.excerpt.coverage.requests as f64;
-        let nearly_a_run = self.budget.total.mul_f64(0.9 * ARRIVALS);
-        check.overload_after = check.overload_after.filter(|_| is_true).map(|usual| usual.min(nearly_a_run));
-        let warm_up = with_at_most(&check.workload, |_| FEWEST_TOKENS);
-        for index in 0..if check.servers.take_turns() { 1 } else { 2 } {
-            check.servers.prepare(index, &check.workload, &warm_up).await?;
-        }
-        let all = &self.check.workload;
+impl Policy for WithinBudget<'_> {
+    fn workloads(&self, workload: &Workload) -> Workloads {
         let excerpt = &self.excerpt;
-        let latency = Workload { schedule: excerpt.cut(&all.schedule), ..all.clone() };
-
         let closed_loop = |slots| Load { pace: Pace::Concurrency(slots), ..Load::default() };
-        // Both plan the same rows, so that a shared block has the same words in each.
-        let rows = latency
-            .schedule
-            .entries
-            .iter()
-            .chain(excerpt.cache_warming.iter().copied())
-            .map(|entry| entry.row)
-            .collect();
-        let latency = Workload { schedule: latency.schedule.sending_only(&rows), ..latency };
-        let mut cache_warming = with_at_most(&latency, |_| 1);
+
+        // The latency run and the cache warming plan the same rows, so that a shared block has the same words in both.
+        let schedule = excerpt.cut(&workload.schedule);
+        let entries = schedule.entries.iter().chain(excerpt.cache_warming.iter().copied());
+        let rows = entries.map(|entry| entry.row).collect();
+        let latency = Workload { schedule: schedule.sending_only(&rows), ..workload.clone() };
+
+        let mut cache_warming = with_output_of_at_most(&latency, 1);
         cache_warming.schedule.load = closed_loop(CACHE_WARMING_SLOTS);
         cache_warming.schedule.set_entries(&excerpt.cache_warming);
-        let mut capacity = all.clone();
+        let has_cache_warming = cache_warming.schedule.planned().count() > 0;
+
+        let mut capacity = workload.clone();
         capacity.schedule.load = Load {
             duration: Some(self.budget.total.mul_f64(SATURATION)),
             cuts_at_its_end: true,
             ..closed_loop(excerpt.coverage.capacity_concurrency)
         };
         capacity.schedule.set_entries(&excerpt.saturating);
-        let cache_warming = Some(cache_warming).filter(|workload| workload.schedule.planned().count() > 0);
-        Ok(Workloads { warm_up, cache_warming, latency, capacity })
+
+        Workloads {
+            warm_up: with_output_of_at_most(workload, FEWEST_TOKENS),
+            cache_warming: has_cache_warming.then_some(cache_warming),
+            latency,
+            capacity: Some(capacity),
+        }
     }
 
-    async fn run_stretches(
-        &mut self,
-        index: usize,
-        repeat: usize,
-        workloads: &Workloads,
-    ) -> Result<Measured> {
-        let check = &mut self.check;
-        let side = check.servers.all[index].side;
-        let file = super::run_file_name(side, repeat);
-        if check.must_see_server_for(index, &file)? {
-            check.servers.prepare(index, &check.workload, &workloads.warm_up).await?;
+    fn overload_after(&self) -> Option<Duration> {
+        let coverage = &self.excerpt.coverage;
+        let added: usize = coverage.added.values().sum();
+        if added as f64 >= MAX_ADDED_SHARE * coverage.requests as f64 {
+            return None;
         }
-        if let Some(run) = check.finished(index, &file)? {
-            return Ok(run);
+        let nearly_a_run = self.budget.total.mul_f64(0.9 * ARRIVALS);
+        Some(OVERLOAD_AFTER.min(nearly_a_run))
+    }
+
+    fn next_pair(&mut self, runs: &Runs, criteria: &Criteria) -> Option<RunKind> {
+        let wanted = self.wanted_pairs(runs, criteria);
+        self.pair_began = (self.budget.elapsed)();
+        wanted.into_iter().find(|kind| self.pair_began + self.expected_time(*kind) < self.budget.deadline)
+    }
+
+    fn run_name(&self, side: Side, number: usize) -> String {
+        format!("{side} {number}")
+    }
+
+    fn on_pair(&mut self, kind: RunKind, runs: &Runs, criteria: &Criteria) -> Result<()> {
+        let took = (self.budget.elapsed)() - self.pair_began;
+        if kind == RunKind::Capacity {
+            self.last_capacity_pair = took;
+            return Ok(());
         }
-        check.servers.prepare(index, &check.workload, &workloads.warm_up).await?;
-        let mut options = check.options(index, repeat);
-        let runner = &mut check.servers.all[index].runner;
-        if let Some(cache_warming) = &workloads.cache_warming {
-            options.warmed_salt = Some(format!("{:016x}", rand::random::<u64>()));
-            runner.plan(cache_warming.clone());
-            let run = runner.run(&options, &format!("{side} cache warm-up"), None).await?;
-            if run.manifest.was_cut_short() {
-                check.cut_run = Some((side, Measured::of(&run)));
-                return Err(Error::Interrupted);
+        self.last_latency_pair = took;
+        let share = analysis::alarm_share(runs.latency.baseline.len());
+        self.evidence =
+            Some(analysis::compare_runs(&runs.latency.baseline, &runs.latency.candidate, criteria, share)?);
+        Ok(())
+    }
+
+    fn is_out_of_time(&self) -> bool {
+        (self.budget.elapsed)() >= self.budget.deadline
+    }
+
+    fn evidence(mut self, mut runs: Runs, criteria: &Criteria) -> Result<Evidence> {
+        self.look_at_cut_run(&mut runs, criteria)?;
+        let Some(mut evidence) = self.evidence.take() else { return Err(self.nothing_to_compare(&runs)) };
+        evidence.caveats.extend(runs.server_gone.take());
+        if let Some(never_full) = runs.capacity.baseline.first().and_then(analysis::never_full) {
+            evidence.caveats.push(never_full.note());
+        }
+        let pairs = runs.pairs(RunKind::Latency);
+        match runs.hang {
+            Some((Side::Candidate, hang)) => evidence.add_hang(hang),
+            Some((side, hang)) => {
+                let finding = Box::new(Finding::Hung(hang));
+                evidence.caveats.push(Finding::OfSide { side, origin: None, finding }.no_pass());
             }
-            options.reset_cache = false;
+            None => {
+                let too_few_pairs = effect_of_too_few_pairs(&evidence, pairs);
+                evidence.add_capacity(capacity_cell(&runs, criteria));
+                if let Some(effect) = too_few_pairs {
+                    evidence.caveats.push(Finding::TooFewPairs { pairs, needed: PAIRS_TO_PASS }.with(effect));
+                }
+            }
         }
-        runner.plan(workloads.latency.clone());
-        check.run_and_store(index, &options, &format!("{side} {repeat}"), &file).await
+        evidence.add_coverage(Coverage {
+            took_s: (self.budget.elapsed)().as_secs_f64(),
+            pairs,
+            capacity_pairs: runs.pairs(RunKind::Capacity),
+            ..self.excerpt.coverage
+        });
+        Ok(evidence)
     }
+}
 
-    async fn run_at_saturation(
-        &mut self,
-        index: usize,
-        repeat: usize,
-        workloads: &Workloads,
-    ) -> Result<Measured> {
-        let check = &mut self.check;
-        let side = check.servers.all[index].side;
-        let file = format!("capacity-{}", super::run_file_name(side, repeat));
-        if check.must_see_server_for(index, &file)? {
-            check.servers.prepare(index, &check.workload, &workloads.warm_up).await?;
-        }
-        if let Some(run) = check.finished(index, &file)? {
-            return Ok(run);
-        }
-        check.servers.prepare(index, &check.workload, &workloads.warm_up).await?;
-        let server = &mut check.servers.all[index];
-        server.runner.plan(workloads.capacity.clone());
-        // A kept salt would let each run at saturation hit the cache of the one before.
-        let options = RunOptions { salt: None, ..server.options.clone() };
-        let run =
-            check.run_and_store(index, &options, &format!("{side} at saturation {repeat}"), &file).await?;
-
-        if analysis::hang(&run, &[]).is_none() {
-            check.servers.all[index].runner.await_idle(true).await?;
-        }
-        Ok(run)
+fn effect_of_too_few_pairs(evidence: &Evidence, pairs: usize) -> Option<Effect> {
+    if evidence.is_spoilt() {
+        None
+    } else if pairs < PAIRS_TO_FAIL {
+        Some(Effect::NoVerdict)
+    } else if pairs < PAIRS_TO_PASS && !evidence.has_failed() {
+        Some(Effect::NoPass)
+    } else {
+        None
     }
+}
+
+fn capacity_cell(runs: &Runs, criteria: &Criteria) -> Cell {
+    let pairs = runs.pairs(RunKind::Capacity);
+    analysis::capacity_cell(
+        [&runs.capacity.baseline[..pairs], &runs.capacity.candidate[..pairs]],
+        &criteria.tolerances,
+    )
+}
+
+/// Each sequence of a request still gets one token.
+fn with_output_of_at_most(workload: &Workload, tokens: u32) -> Workload {
+    let mut schedule = workload.schedule.clone();
+    schedule
+        .change_demands(|row: &Row, demand| Ok(demand.with_output_of_at_most(tokens.max(row.sequences()))));
+    Workload { schedule, ..workload.clone() }
 }

@@ -4,13 +4,16 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use super::budget::{ARRIVALS, LAST_TOKENS};
 use super::selection::{self, Selection};
 use crate::analysis::{Coverage, Criteria, Metric, quantile};
 use crate::dispatch::{Entry, Schedule};
 use crate::trace::{Loss, Name, Row};
 use crate::units::micros;
 
+/// The share of the budget in which one run's requests arrive.
+pub const ARRIVALS: f64 = 0.055;
+/// The share of the budget that a run has for its last tokens, after its last request has arrived.
+pub const LAST_TOKENS: f64 = 0.025;
 /// A reply is cut only if it would outlast its run at this usual time for a token.
 const USUAL_TOKEN_US: f64 = 25_000.0;
 /// Not even a server that needs only this long for a token could run a longer reply in a sixth of the budget.
@@ -24,7 +27,7 @@ pub const FEWEST_TOKENS: u32 = 16;
 pub struct Excerpt {
     /// Its entries are those of a run. Its trace has only the rows that are needed, also for the other two lists.
     pub whole_replies: Schedule,
-    /// The same, with the longest replies cut.
+    /// `whole_replies`, with the longest replies cut.
     pub latency: Schedule,
     /// For each request's id, the most output that it is asked for.
     caps: HashMap<u64, (u32, Loss)>,

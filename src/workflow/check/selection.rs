@@ -4,22 +4,26 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 
-use crate::analysis::{Coverage, Stretch, StretchKind, most_within};
+use crate::analysis::{Coverage, Stretch, StretchKind};
 use crate::dispatch::{Entry, Schedule};
 use crate::spill::SpillVec;
 use crate::trace::Name;
+use crate::trace::window::{self, TokenTotals};
 
 /// Of a run's length. The typical stretch has the rest, partly before the peak so that the server is not empty then.
 const PEAK_SHARE: f64 = 0.55;
 const BEFORE_THE_PEAK: f64 = 0.25;
-/// At least somewhat more than a class needs to be judged, and enough to hold one of its slowest twentieth if the
-/// stretches have three times that.
-const WANTED_IN_A_CLASS: [usize; 2] = [30, 60];
+/// A class needs 20 requests to be judged. This leaves a margin.
+const MIN_REQUESTS_PER_CLASS: usize = 30;
+/// Of 60 requests, at least one is very likely from the class's slowest 5%.
+const MAX_REQUESTS_PER_CLASS: usize = 60;
 /// Added requests are at most this many times those of the stretches, and one class's more.
 const MOST_ADDED: usize = 2;
-/// More open requests than most servers run at once, unless their prompts would be more tokens than any holds.
-const SATURATING_REQUESTS: [u64; 2] = [64, 512];
+/// A run at saturation keeps more requests open than most servers run at once.
+const MAX_OPEN_REQUESTS: u64 = 512;
+/// With long prompts it keeps fewer open, since no server holds more tokens than this.
 const SATURATING_TOKENS: u64 = 4_000_000;
+const MIN_OPEN_REQUESTS: u64 = 64;
 /// What a run at saturation can draw on.
 const POOL_REQUESTS: u64 = 20_000;
 const POOL_TOKENS: u64 = 40_000_000;
@@ -59,8 +63,10 @@ pub fn select(schedule: &Schedule, length_us: i64, most_open: u32) -> Selection 
     let mut coverage = Coverage {
         trace_requests: schedule.planned().count(),
         trace_s: trace_us as f64 / 1e6,
-        trace_peak_rate: most_within(schedule.planned().map(|(entry, _)| entry.scheduled_us), 60_000_000)
-            as f64
+        trace_peak_rate: window::peak_requests(
+            schedule.planned().map(|(entry, _)| entry.scheduled_us),
+            60_000_000,
+        ) as f64
             / 60.0,
         stretches: stretches(&pieces, &picks, trace_us),
         ..Coverage::default()
@@ -83,27 +89,15 @@ fn pieces(schedule: &Schedule, length_us: i64) -> Vec<Piece> {
     let peak_us = (length_us as f64 * PEAK_SHARE) as i64;
     let before_us = (length_us as f64 * BEFORE_THE_PEAK) as i64;
     let typical_us = length_us - peak_us;
-    // Prompts and outputs weigh the same, whichever the trace has more of.
-    let [inputs, outputs] = schedule.planned().fold([1.0; 2], |[inputs, outputs], (_, demand)| {
-        [inputs + f64::from(demand.input), outputs + f64::from(demand.output)]
-    });
-    let work = schedule.planned().map(|(entry, demand)| {
-        (entry.scheduled_us, f64::from(demand.input) / inputs + f64::from(demand.output) / outputs)
-    });
-
-    let mut ahead = work.clone().peekable();
-    let mut in_window = 0.0;
-    let mut peak = (0.0, 0);
-    for (opens_us, own) in work.clone() {
-        while let Some((_, added)) = ahead.next_if(|(time_us, _)| time_us - opens_us < peak_us) {
-            in_window += added;
-        }
-        if in_window > peak.0 {
-            peak = (in_window, opens_us);
-        }
-        in_window -= own;
+    let mut totals = TokenTotals::default();
+    for (_, demand) in schedule.planned() {
+        totals.add(demand.input, demand.output);
     }
-    let peak = peak.1..peak.1 + peak_us;
+    let work = schedule
+        .planned()
+        .map(|(entry, demand)| (entry.scheduled_us, totals.work_of(demand.input, demand.output)));
+    let peak_start_us = window::busiest(work.clone(), peak_us).start_us;
+    let peak = peak_start_us..peak_start_us + peak_us;
 
     let mut windows: BTreeMap<i64, f64> = BTreeMap::new();
     work.for_each(|(time_us, own)| *windows.entry(time_us / typical_us * typical_us).or_default() += own);
@@ -155,7 +149,7 @@ fn add_rare_classes(schedule: &Schedule, length_us: i64, picks: &mut Picks, cove
     }
     let mut classes = Vec::from_iter(classes);
     classes.sort_by_key(|(_, (picked, others))| std::cmp::Reverse(picked + others.len()));
-    let in_a_class = (picks.len() / 3).clamp(WANTED_IN_A_CLASS[0], WANTED_IN_A_CLASS[1]);
+    let in_a_class = (picks.len() / 3).clamp(MIN_REQUESTS_PER_CLASS, MAX_REQUESTS_PER_CLASS);
     let mut room = MOST_ADDED * picks.len() + in_a_class;
     let mut added = Vec::new();
     for (class, (picked, others)) in classes {
@@ -245,9 +239,8 @@ fn saturating(schedule: &Schedule, start: usize, most_open: u32) -> (Vec<Entry>,
         .planned()
         .fold((0, 0), |(requests, tokens), (_, demand)| (requests + 1, tokens + u64::from(demand.input)));
     let mean_tokens = (tokens / requests.max(1)).max(1);
-    let open = (SATURATING_TOKENS / mean_tokens)
-        .clamp(SATURATING_REQUESTS[0], SATURATING_REQUESTS[1])
-        .min(most_open.into());
+    let open =
+        (SATURATING_TOKENS / mean_tokens).clamp(MIN_OPEN_REQUESTS, MAX_OPEN_REQUESTS).min(most_open.into());
     let size = (POOL_TOKENS / mean_tokens).clamp(4 * open, POOL_REQUESTS);
     let clones = schedule.load.factor.ceil() as u32;
     let round = |number: u32| {

@@ -1,32 +1,41 @@
 //! The servers of a check, and all that each needs before a run: a start, a pre-flight and a warm-up.
 
-use std::time::{Duration, Instant};
-
-use super::host::{Host, Started};
-use crate::analysis::{Criteria, Quality, Side};
+use super::policy::Workloads;
+use super::runs::RunKind;
+use crate::analysis::{BySide, Criteria, Quality, Side};
 use crate::dispatch::{Overflow, Schedule};
 use crate::error::{Error, Result};
-use crate::replay::{EvalSet, Readiness, RunOptions, Workload};
-use crate::units::{counted, span};
+use crate::replay::{EvalSet, RunOptions, Workload};
+use crate::trace::Table;
+use crate::units::counted;
 use crate::workflow::Watcher;
+use crate::workflow::host::{Host, Started};
 use crate::workflow::results_folder::ServerNow;
 use crate::workflow::runner::{Runner, refuse_other_users};
 
-const POLL_EVERY: Duration = Duration::from_millis(200);
-/// The longest that a ready command, or the port of a server that was stopped, is waited for.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How far a server has come since it was last started.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Unprobed,
+    Probed,
+    WarmingUp,
+    Warm,
+}
 
 pub struct Server<R> {
-    pub side: Side,
+    side: Side,
     pub runner: R,
     pub options: RunOptions,
     host: Option<Host>,
     started: Option<Started>,
-    is_probed: bool,
-    is_warm: bool,
-    is_fitted: bool,
-    /// What it was when it was last warmed up. It may have been stopped since.
+    stage: Stage,
+    /// The workload is known to fit this server's context.
+    is_context_checked: bool,
+    /// The kind of run that the runner has planned. A plan of a large trace takes long, so it is kept.
+    planned: Option<RunKind>,
+    /// What the server was when it was last warmed up. It may have been stopped since.
     pub seen: Option<ServerNow>,
+    /// For each question of `--quality`: right, wrong or no answer.
     answers: Option<Vec<Option<bool>>>,
 }
 
@@ -38,72 +47,85 @@ impl<R: Runner> Server<R> {
             options,
             host,
             started: None,
-            is_probed: false,
-            is_warm: false,
-            is_fitted: false,
+            stage: Stage::Unprobed,
+            is_context_checked: false,
+            planned: None,
             seen: None,
             answers: None,
         }
     }
 
+    /// Gives what the pre-flight found, unless such a run was planned already.
+    pub fn plan(&mut self, kind: RunKind, workloads: &Workloads) -> Vec<String> {
+        if self.planned == Some(kind) {
+            return Vec::new();
+        }
+        let workload = match kind {
+            RunKind::Latency => &workloads.latency,
+            RunKind::Capacity => workloads.capacity.as_ref().expect("the policy has asked for such a run"),
+        };
+        self.planned = Some(kind);
+        self.runner.plan(workload.clone())
+    }
+
+    pub async fn warm_cache(&mut self, workload: &Workload, options: &RunOptions) -> Result<Table> {
+        self.planned = None;
+        self.runner.plan(workload.clone());
+        self.runner.run(options, &format!("{} cache warm-up", self.side), None).await
+    }
+
     async fn start(&mut self, watcher: &dyn Watcher) -> Result<()> {
-        let Some(host) = self.host.as_ref().filter(|_| self.started.is_none()) else { return Ok(()) };
-        let side = self.side;
-        if self.runner.readiness().await? != Readiness::Absent {
-            return Err(Error::runtime(format!(
-                "a server already answers at the {side}'s URL, and would be measured in its place. Stop that server, or leave out --{side}-start"
-            )));
-        }
-        watcher.say(&format!("{side}: starting"));
-        let began = Instant::now();
-        let started = self.started.insert(host.start()?);
-        let see_log =
-            host.log.as_ref().map(|log| format!(" Its output is in {}.", log.display())).unwrap_or_default();
-        while self.runner.readiness().await? != Readiness::Ready || !host.says_ready(started, PATIENCE).await
+        if let Some(host) = &self.host
+            && self.started.is_none()
         {
-            if let Some(status) = started.failure() {
-                return Err(Error::runtime(format!("--{side}-start failed ({status}).{see_log}")));
-            }
-            if began.elapsed() > host.timeout {
-                return Err(Error::runtime(format!(
-                    "the {side} was not ready after {}. Check its URL, or raise --ready-timeout.{see_log}",
-                    span(host.timeout.as_secs_f64())
-                )));
-            }
-            tokio::time::sleep(POLL_EVERY).await;
+            self.started = Some(host.start(&self.side.to_string(), &self.runner, watcher).await?);
         }
-        watcher.say(&format!("{side}: ready after {}", span(began.elapsed().as_secs_f64())));
         Ok(())
     }
 
     async fn stop(&mut self, watcher: &dyn Watcher) -> Result<()> {
-        let Some(started) = self.started.take() else { return Ok(()) };
-        let side = self.side;
-        watcher.say(&format!("{side}: stopping"));
-        drop(started);
+        let (Some(host), Some(started)) = (&self.host, self.started.take()) else { return Ok(()) };
         self.runner.forget();
-        self.is_probed = false;
-        self.is_warm = false;
-        let began = Instant::now();
-        while self.runner.is_listening().await {
-            if began.elapsed() > PATIENCE {
-                return Err(Error::runtime(format!(
-                    "the {side} still answers, though it was stopped. Stop it by hand, and give --{side}-stop a command that does"
-                )));
-            }
-            tokio::time::sleep(POLL_EVERY).await;
+        self.stage = Stage::Unprobed;
+        self.planned = None;
+        host.stop(started, &self.side.to_string(), &self.runner, watcher).await
+    }
+
+    /// Both sides must get the same requests, so a server that is started late may not change any.
+    fn check_context(&mut self, workload: &Workload, overflow: Overflow) -> Result<()> {
+        if self.is_context_checked {
+            return Ok(());
         }
+        let mut fitted = workload.clone();
+        self.runner.fit(&mut fitted, overflow)?;
+        if tokens_in(&fitted.schedule) != tokens_in(&workload.schedule) {
+            return Err(Error::input(format!(
+                "the {}'s context is shorter than that of the runs so far. Give the shorter one with --context, and start anew",
+                self.side
+            )));
+        }
+        self.is_context_checked = true;
         Ok(())
     }
 }
 
+fn tokens_in(schedule: &Schedule) -> u64 {
+    schedule.sendable().map(|(.., demand)| u64::from(demand.input) + u64::from(demand.output)).sum()
+}
+
+/// The questions of `--quality`.
+pub struct Questions {
+    pub set: EvalSet,
+    /// The share of them that the candidate may lose.
+    pub tolerance: f64,
+}
+
 pub struct Servers<'a, R> {
-    /// The baseline, unless its runs are stored, and then the candidate.
-    pub all: Vec<Server<R>>,
+    /// The baseline has no server if its runs are stored.
+    pub sides: BySide<Option<Server<R>>>,
     pub overflow: Overflow,
-    /// With the share of its questions that the candidate may lose.
-    pub eval_set: Option<(&'a EvalSet, f64)>,
-    /// Nothing but the models that they are asked for can tell the two sides apart.
+    pub questions: Option<Questions>,
+    /// Only the models that they are asked for can tell the two sides apart.
     pub share_an_address: bool,
     pub criteria: &'a Criteria,
     pub watcher: &'a dyn Watcher,
@@ -116,116 +138,129 @@ pub fn one_server() -> Error {
     )
 }
 
-fn tokens_in(schedule: &Schedule) -> u64 {
-    schedule.sendable().map(|(.., demand)| u64::from(demand.input) + u64::from(demand.output)).sum()
-}
-
 impl<R: Runner> Servers<'_, R> {
-    /// Whether only one of them runs at a time.
-    pub fn take_turns(&self) -> bool {
-        self.all.len() > 1 && self.all.iter().all(|server| server.host.is_some())
+    /// The sides that have a server.
+    pub fn present(&self) -> Vec<Side> {
+        Side::BOTH.into_iter().filter(|side| self.sides[*side].is_some()).collect()
     }
 
-    /// Probes every server that can be up before the first run. Whatever either context cannot hold is changed for
-    /// both, so that they get the same requests.
+    pub fn get(&self, side: Side) -> &Server<R> {
+        self.sides[side].as_ref().expect("only a side with a server is run")
+    }
+
+    pub fn get_mut(&mut self, side: Side) -> &mut Server<R> {
+        self.sides[side].as_mut().expect("only a side with a server is run")
+    }
+
+    /// Whether only one of them runs at a time.
+    pub fn take_turns(&self) -> bool {
+        Side::BOTH.iter().all(|side| self.sides[*side].as_ref().is_some_and(|server| server.host.is_some()))
+    }
+
+    /// The sides whose servers can be up together before the first run.
+    pub fn up_at_the_start(&self) -> Vec<Side> {
+        if self.take_turns() { vec![Side::Baseline] } else { self.present() }
+    }
+
+    /// Probes the servers that are up at the start. What either context cannot hold is changed for both sides, so that
+    /// they get the same requests.
     ///
-    /// With `must_see_all`, servers that take turns are both started, the baseline last.
-    pub async fn probe_first(&mut self, workload: &mut Workload, must_see_all: bool) -> Result<()> {
-        let indexes = match (self.take_turns(), must_see_all) {
-            (false, _) => Vec::from_iter(0..self.all.len()),
-            (true, false) => vec![0],
-            (true, true) => vec![1, 0],
-        };
-        for index in indexes {
-            self.probe(index, workload).await?;
-            self.all[index].runner.fit(workload, self.overflow)?;
-            self.all[index].is_fitted = true;
+    /// If earlier results are about to be replaced, servers that take turns are both tried first, the baseline last.
+    pub async fn probe_first(&mut self, workload: &mut Workload, replaces_results: bool) -> Result<()> {
+        let mut sides = self.up_at_the_start();
+        if self.take_turns() && replaces_results {
+            sides.insert(0, Side::Candidate);
+        }
+        for side in sides {
+            self.probe(side, workload).await?;
+            self.get(side).runner.fit(workload, self.overflow)?;
+            self.get_mut(side).is_context_checked = true;
         }
         if self.take_turns() {
             return Ok(());
         }
-        if self.share_an_address
-            && self.all[0].runner.identity().models == self.all[1].runner.identity().models
-        {
+        let models = |side| self.get(side).runner.identity().models;
+        if self.share_an_address && models(Side::Baseline) == models(Side::Candidate) {
             return Err(one_server());
         }
-        // Each look takes seconds, so both servers get theirs at once.
-        let look = async |index: usize| match self.all.get(index) {
-            Some(server) => refuse_other_users(&server.runner, self.criteria).await,
-            None => Ok(()),
-        };
-        tokio::try_join!(look(0), look(1)).map(drop)
+        // Looking for other users takes seconds, so it is done on both servers at once.
+        let looks =
+            self.present().into_iter().map(|side| refuse_other_users(&self.get(side).runner, self.criteria));
+        futures_util::future::try_join_all(looks).await?;
+        Ok(())
     }
 
-    async fn probe(&mut self, index: usize, workload: &Workload) -> Result<()> {
+    async fn probe(&mut self, side: Side, workload: &Workload) -> Result<()> {
         let take_turns = self.take_turns();
+        let (watcher, criteria) = (self.watcher, self.criteria);
         if take_turns {
-            self.all[1 - index].stop(self.watcher).await?;
+            self.get_mut(side.other()).stop(watcher).await?;
         }
-        let server = &mut self.all[index];
-        server.start(self.watcher).await?;
-        if !server.is_probed {
+        let server = self.get_mut(side);
+        server.start(watcher).await?;
+        if server.stage == Stage::Unprobed {
             server.runner.probe(workload).await?;
             if take_turns && server.seen.is_none() {
-                refuse_other_users(&server.runner, self.criteria).await?;
+                refuse_other_users(&server.runner, criteria).await?;
             }
-            server.is_probed = true;
+            server.stage = Stage::Probed;
         }
         Ok(())
     }
 
-    /// Makes a server ready for runs of `workload`. True if it has only now become so.
-    pub async fn prepare(&mut self, index: usize, workload: &Workload, warm_up: &Workload) -> Result<bool> {
-        self.probe(index, workload).await?;
-        let server = &mut self.all[index];
-        let side = server.side;
-        if !std::mem::replace(&mut server.is_fitted, true) {
-            let mut fitted = workload.clone();
-            server.runner.fit(&mut fitted, self.overflow)?;
-            if tokens_in(&fitted.schedule) != tokens_in(&workload.schedule) {
-                return Err(Error::input(format!(
-                    "the {side}'s context is shorter than that of the runs so far. Give the shorter one with --context, and start anew"
-                )));
-            }
+    /// Makes a server ready for runs, if it is not. `workload` has every request that any run may send.
+    pub async fn prepare(&mut self, side: Side, workload: &Workload, workloads: &Workloads) -> Result<()> {
+        self.probe(side, workload).await?;
+        let server = self.sides[side].as_mut().expect("only a side with a server is run");
+        server.check_context(workload, self.overflow)?;
+        if server.stage == Stage::Warm {
+            return Ok(());
         }
-        if std::mem::replace(&mut server.is_warm, true) {
-            return Ok(false);
-        }
-        let warm_up = server.runner.warm_up(warm_up, &format!("{side} warm-up")).await?;
+        server.stage = Stage::WarmingUp;
+        let warm_up = server.runner.warm_up(&workloads.warm_up, &format!("{side} warm-up")).await?;
+        server.stage = Stage::Warm;
         server.options.warm_up = Some(warm_up);
         server.seen = Some(ServerNow { record: server.runner.identity(), warm_up });
-        if let (Some((eval_set, _)), None) = (self.eval_set, &server.answers) {
-            self.watcher.say(&format!("{side}: asking {}", counted(eval_set.places().len(), "question")));
-            server.answers = Some(server.runner.answer(eval_set, workload).await?);
+        if let Some(questions) = &self.questions
+            && server.answers.is_none()
+        {
+            self.watcher
+                .say(&format!("{side}: asking {}", counted(questions.set.places().len(), "question")));
+            server.answers = Some(server.runner.answer(&questions.set, workload).await?);
         }
-        Ok(true)
+        for line in server.plan(RunKind::Latency, workloads) {
+            self.watcher.say(&format!("{side}: {line}"));
+        }
+        Ok(())
     }
 
-    /// A server that outlives its stop is named, but costs no result.
+    /// A server that outlives its stop gets a warning. That costs no result.
     pub async fn stop(&mut self) {
-        for server in &mut self.all {
-            if let Err(error) = server.stop(self.watcher).await {
-                self.watcher.say(&format!("warning: {error}"));
+        let watcher = self.watcher;
+        for side in self.present() {
+            if let Err(error) = self.get_mut(side).stop(watcher).await {
+                watcher.say(&format!("warning: {error}"));
             }
         }
     }
 
-    /// The first side that has been asked and has not finished its warm-up.
+    /// The first side that was asked for its pre-flight or its first warm-up, and has not finished it.
     pub fn unprepared(&self) -> Option<Side> {
-        let is_waited_for = |server: &&Server<R>| {
-            server.seen.is_none() && (server.is_warm || !self.take_turns() && !server.is_probed)
-        };
-        self.all.iter().find(is_waited_for).map(|server| server.side)
+        self.present().into_iter().find(|side| {
+            let server = self.get(*side);
+            match server.stage {
+                Stage::Unprobed => !self.take_turns(),
+                Stage::WarmingUp => server.seen.is_none(),
+                Stage::Probed | Stage::Warm => false,
+            }
+        })
     }
 
     /// `None` unless both sides were asked.
     pub fn quality(&self) -> Option<Quality> {
-        let (eval_set, tolerance) = self.eval_set?;
-        let [before, after] = [self.all.first()?, self.all.get(1)?].map(|server| server.answers.as_ref());
-        Some(Quality::of(&eval_set.places(), [before?, after?], tolerance))
-    }
-
-    pub fn lacks_answers(&self, index: usize) -> bool {
-        self.eval_set.is_some() && self.all[index].answers.is_none()
+        let questions = self.questions.as_ref()?;
+        let baseline = self.sides.baseline.as_ref()?.answers.as_ref()?;
+        let candidate = self.sides.candidate.as_ref()?.answers.as_ref()?;
+        Some(Quality::of(&questions.set.places(), [baseline, candidate], questions.tolerance))
     }
 }

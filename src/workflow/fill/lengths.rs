@@ -3,7 +3,6 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::is_of_run;
 use crate::dispatch::Demand;
 use crate::seed;
 use crate::trace::{Loss, Measurement, Name, Outcome, Reason, Row, Rows, classes};
@@ -211,4 +210,9 @@ impl Donors {
         }
         row
     }
+}
+
+/// A run holds what was sent, and so needs nothing filled in when it is replayed again.
+pub(super) fn is_of_run(row: &Row) -> bool {
+    row.run.replay_version.is_some() || row.run.planned_input_tokens.is_some() || row.run.reason.is_some()
 }

@@ -8,7 +8,7 @@ mod times;
 
 use std::collections::HashMap;
 
-use lengths::Donors;
+use lengths::{Donors, is_of_run};
 
 use crate::import::{Assumed, SharedPrefix};
 use crate::trace::classes::ModelSplit;
@@ -53,11 +53,6 @@ struct Survey {
     lacks_cached_prefixes: bool,
     lacks_sizes_of_tools: bool,
     outputs: HashMap<(Name, Option<Name>), OutputsOfClass>,
-}
-
-/// A run holds what was sent, and so needs nothing filled in when it is replayed again.
-fn is_of_run(row: &Row) -> bool {
-    row.run.replay_version.is_some() || row.run.planned_input_tokens.is_some() || row.run.reason.is_some()
 }
 
 impl Survey {

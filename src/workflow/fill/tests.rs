@@ -35,7 +35,7 @@ fn having(rows: &[Row], loss: Loss) -> usize {
 }
 
 fn busiest_second(rows: &[Row]) -> usize {
-    crate::analysis::most_within(rows.iter().map(|row| row.arrival.0), SECOND_US)
+    crate::trace::window::peak_requests(rows.iter().map(|row| row.arrival.0), SECOND_US)
 }
 
 #[test]

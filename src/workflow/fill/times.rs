@@ -2,7 +2,7 @@
 
 use rand::RngExt;
 
-use super::is_of_run;
+use super::lengths::is_of_run;
 use crate::seed;
 use crate::trace::{Loss, Row, Rows, Time};
 

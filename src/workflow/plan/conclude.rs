@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Planner;
 use super::demand::{Demand, Found};
+use super::planner::Planner;
 use super::search::{is_sure, tightest};
 use crate::analysis::capacity::{
     Agreement, Binding, Confirmation, CurvePoint, Offer, Plan, PlanHeadline, Stop, Traffic,
@@ -93,18 +93,10 @@ impl Measurements {
     }
 }
 
-fn binding(result: &SloResult) -> Binding {
-    Binding {
-        class: result.class.clone(),
-        metric: result.slo.metric().map(|metric| metric.to_string()).unwrap_or_default(),
-        slo: Some(result.slo.to_string()),
-    }
-}
-
 /// The caveats of a modelled stretch. The whole trace's losses stand in place of its own.
 fn caveats_of(report: &Report) -> impl Iterator<Item = Caveat> {
     let own = report.caveats.iter().filter(|caveat| !matches!(caveat.finding, Finding::Lost(_)));
-    // The margin of one replica has answered these.
+    // Where a limit lies within the model's interval, the fleet gets one more replica, so that is only a note.
     own.map(|caveat| {
         if caveat.kind() == Kind::WithinInterval { caveat.finding.clone().note() } else { caveat.clone() }
     })
@@ -181,7 +173,7 @@ impl Planner<'_> {
                 plan.headline.answer = reasons.remove(0);
                 plan.offer.stop_reason = Stop::NothingPassed;
                 if let PlanHeadline::NoFleet(missed) | PlanHeadline::Failing(missed) = &plan.headline.answer {
-                    plan.offer.binding = Some(binding(missed));
+                    plan.offer.binding = Some(Binding::of_slo(missed));
                 }
                 if let Some(Found::None(largest, _)) = found {
                     plan.curves = vec![largest];
@@ -226,10 +218,9 @@ impl Planner<'_> {
         let replica_rate = peak_rate * (1.0 + fleet.headroom) / f64::from(replicas);
         let without_refused = self.fleet_without_refused(model, plan)?.filter(|fewer| *fewer < replicas);
         let without_refused = without_refused.map(|fewer| u64::from(fewer) + u64::from(fleet.spares));
-        let [input, output] = fleet.mean_tokens;
 
         let offer = &mut plan.offer;
-        offer.binding = deciding.map(binding);
+        offer.binding = deciding.map(Binding::of_slo);
         offer.max_passing = Some((demand.load.factor / f64::from(replicas) * 1e3).round() / 1e3);
         offer.requests_per_second = Some(replica_rate);
         offer.work_share = Some(1.0);
@@ -238,7 +229,7 @@ impl Planner<'_> {
             sizing.replicas_without_refused = without_refused;
             sizing.assumption = ASSUMPTION.into();
         }
-        offer.cost = fleet.cost(offer.sizing.as_ref(), [1.0, input, output].map(|each| each * replica_rate));
+        offer.cost = fleet.cost(offer.sizing.as_ref(), fleet.throughput_at(replica_rate));
 
         // The share of a larger fleet says nothing of this one's.
         let is_of_this_fleet = measured.confirmations.first().is_some_and(|found| found.replicas <= replicas);

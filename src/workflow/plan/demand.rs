@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use super::Planner;
+use rayon::prelude::*;
+
 use super::peak::{Busyness, Window};
+use super::planner::Planner;
 use super::search::{Judged, Search};
 use crate::analysis::capacity::{CurvePoint, Hour};
 use crate::analysis::{Caveat, Finding, Report, SloResult, SloStatus};
@@ -171,28 +173,19 @@ impl<'a> Planner<'a> {
         sizes.sort_unstable();
         sizes.dedup();
         let criteria = &self.modelled;
-        let curve = |router: Router| {
-            let search = Search::new(model, &demand.peak, criteria, router, &demand.judged);
-            let of_rare = demand
-                .rare
-                .as_ref()
-                .map(|(judged, schedule)| Search::new(model, schedule, criteria, router, judged));
-            let point = |replicas: &u32| {
-                let mut point = search.point(*replicas);
-                point.meets_slos = point.meets_slos
-                    && of_rare.as_ref().is_none_or(|search| search.point(*replicas).meets_slos);
-                point
-            };
-            Vec::from_iter(sizes.iter().map(point))
+        let point = |(router, replicas): (Router, u32)| {
+            let mut point =
+                Search::new(model, &demand.peak, criteria, router, &demand.judged).point(replicas);
+            if point.meets_slos
+                && let Some((judged, schedule)) = &demand.rare
+            {
+                point.meets_slos =
+                    Search::new(model, schedule, criteria, router, judged).point(replicas).meets_slos;
+            }
+            point
         };
-        std::thread::scope(|scope| {
-            let curves: Vec<_> =
-                Router::ALL.iter().map(|router| scope.spawn(move || curve(*router))).collect();
-            curves
-                .into_iter()
-                .flat_map(|curve| curve.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-                .collect()
-        })
+        let fleets = Router::ALL.par_iter().flat_map(|router| sizes.par_iter().map(|size| (*router, *size)));
+        fleets.map(point).collect()
     }
 
     /// Each hour's own peak gets the margin that the whole trace's got.
@@ -220,12 +213,7 @@ impl<'a> Planner<'a> {
             let replicas = if hours.len() == 1 { Some(replicas) } else { needed() };
             Hour { start: units::timestamp(start.0), requests: rows.len(), replicas }
         };
-        let (early, late) = hours.split_at(hours.len() / 2);
-        std::thread::scope(|scope| {
-            let early = scope.spawn(|| Vec::from_iter(early.iter().map(of_hour)));
-            let late = Vec::from_iter(late.iter().map(of_hour));
-            [early.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), late].concat()
-        })
+        hours.par_iter().map(of_hour).collect()
     }
 }
 

@@ -7,7 +7,7 @@ use crate::analysis::{self, Criteria, Measured, Metric};
 use crate::dispatch::{Load, Overflow, Pace, Schedule};
 use crate::error::{Error, Result};
 use crate::fit::{ServerModel, has_more_hits};
-use crate::replay::{RunOptions, Workload};
+use crate::replay::{LastRun, RunOptions, Workload};
 use crate::sim::model::router::{Fleet, Router};
 use crate::trace::{ReplicaSign, Table};
 use crate::workflow::check::selection;
@@ -42,7 +42,7 @@ impl<R: Runner> Replica<'_, R> {
 
     async fn run(&mut self, workload: Workload, name: &str) -> Result<Table> {
         let file = self.out.run_file(&format!("{}.parquet", name.replace(' ', "-")))?;
-        let is_cut = workload.schedule.load.cuts_at_its_end;
+        let last_run = if workload.schedule.load.cuts_at_its_end { LastRun::Cut } else { LastRun::Completed };
         self.runner.plan(workload);
         let mut run = self.runner.run(&self.options, name, Some(&file)).await?;
         file.store(&mut run)?;
@@ -52,7 +52,7 @@ impl<R: Runner> Replica<'_, R> {
         if let Some(gone) = analysis::server_gone(&Measured::of(&run)) {
             return Err(Error::runtime(format!("{name}: {}. See its log", gone.finding)));
         }
-        self.runner.await_idle(is_cut).await?;
+        self.runner.await_idle(last_run).await?;
         Ok(run)
     }
 

@@ -4,6 +4,7 @@ mod conclude;
 mod demand;
 pub mod measure;
 mod peak;
+mod planner;
 mod search;
 
 use std::time::Duration;
@@ -11,9 +12,11 @@ use std::time::Duration;
 use conclude::Measurements;
 use demand::{Demand, Found};
 use measure::Replica;
+pub use planner::Planner;
 
 use super::Watcher;
 use super::predict::Predictor;
+pub use super::results_folder::MODEL_FILE;
 use super::runner::Runner;
 use super::unmodelled::{self, Unmodelled};
 use crate::analysis::capacity::{Agreement, Confirmation, Fleet, Plan, Subject};
@@ -26,25 +29,9 @@ use crate::sim::model::router::{self, Router};
 use crate::trace::{ReplicaSign, Table};
 use crate::units::{counted, percent};
 
-pub const RESULT_FILE: &str = "plan.json";
-pub const MODEL_FILE: &str = "model.json";
 /// A run that confirms lasts this many probes.
 const CONFIRMATION_PROBES: u32 = 3;
 const MOST_CONFIRMATIONS: usize = 2;
-
-#[derive(Clone)]
-pub struct Planner<'a> {
-    pub subject: Subject,
-    pub trace: &'a Table,
-    pub load: Load,
-    pub overflow: Overflow,
-    pub router: Router,
-    pub fleet: Fleet,
-    pub criteria: &'a Criteria,
-    /// Those of the criteria that a model can judge. A real run judges the rest.
-    pub modelled: Criteria,
-    pub watcher: &'a dyn Watcher,
-}
 
 impl Planner<'_> {
     /// What the whole trace has lost, what a model would leave out of it, and what speaks against that model.

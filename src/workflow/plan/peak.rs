@@ -5,9 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytemuck::{Pod, Zeroable};
+
 use crate::dispatch::{Load, Schedule};
 use crate::error::Result;
 use crate::spill::SpillVec;
+use crate::trace::window::{self, TokenTotals};
 use crate::trace::{Name, Row, RowsBuilder, Table, Time};
 use crate::units::from_micros;
 
@@ -16,18 +19,29 @@ const HOUR_US: i64 = 3_600_000_000;
 /// A burst this short can miss an SLO without being much work.
 const BURSTS: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(60)];
 
-/// A rare request is modelled among those that came so long before and after it.
-const NEIGHBOURS_US: [i64; 2] = [60_000_000, 10_000_000];
+/// A rare request is modelled among the requests that came up to a minute before it.
+const NEIGHBOURS_BEFORE_US: i64 = 60_000_000;
+/// The requests that came up to ten seconds after a rare request are modelled with it too.
+const NEIGHBOURS_AFTER_US: i64 = 10_000_000;
 /// All rare requests together have at most this many neighbours, or a hundred each.
 const MOST_NEIGHBOURS: usize = 100_000;
 
-/// Each row's arrival, prompt, output and place in `classes`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Arrival {
+    time_us: i64,
+    input_tokens: u32,
+    output_tokens: u32,
+    /// An index into `Busyness::classes`.
+    class: usize,
+}
+
+/// When each request of a trace arrives, and how much work it is.
 pub struct Busyness<'a> {
     trace: &'a Table,
-    rows: SpillVec<[i64; 4]>,
+    rows: SpillVec<Arrival>,
     classes: Vec<Name>,
-    /// Prompts and outputs weigh the same, whichever the trace has more of.
-    totals: [f64; 2],
+    totals: TokenTotals,
 }
 
 /// Some rows, and how much work they are.
@@ -40,24 +54,25 @@ pub struct Window {
 impl<'a> Busyness<'a> {
     pub fn of(trace: &'a Table) -> Self {
         let mut classes: Vec<Name> = Vec::new();
-        let rows: SpillVec<[i64; 4]> = (trace.rows.iter())
-            .map(|row| {
-                let class = classes.iter().position(|known| *known == row.class).unwrap_or_else(|| {
-                    classes.push(row.class.clone());
-                    classes.len() - 1
-                });
-                let [input, output] =
-                    [row.asked_input(), row.asked_output()].map(|tokens| tokens.unwrap_or(0));
-                [row.arrival.0, input.into(), output.into(), class as i64]
-            })
-            .collect();
-        let totals = [1, 2].map(|place| rows.iter().map(|row| row[place] as f64).sum::<f64>().max(1.0));
+        let mut rows = SpillVec::default();
+        let mut totals = TokenTotals::default();
+        for row in trace.rows.iter() {
+            let class = classes.iter().position(|class| *class == row.class).unwrap_or(classes.len());
+            if class == classes.len() {
+                classes.push(row.class.clone());
+            }
+            let input_tokens = row.asked_input().unwrap_or(0);
+            let output_tokens = row.asked_output().unwrap_or(0);
+            totals.add(input_tokens, output_tokens);
+            rows.push(Arrival { time_us: row.arrival.0, input_tokens, output_tokens, class });
+        }
         Self { trace, rows, classes, totals }
     }
 
     /// From the trace's start.
     pub fn seconds_of(&self, rows: &Range<usize>) -> [f64; 2] {
-        [rows.start, rows.end - 1].map(|row| (self.rows.get(row)[0] - self.rows.get(0)[0]) as f64 / 1e6)
+        [rows.start, rows.end - 1]
+            .map(|row| (self.rows.get(row).time_us - self.rows.get(0).time_us) as f64 / 1e6)
     }
 
     /// The busiest `length` among some rows; all of them if they are hardly longer.
@@ -65,8 +80,8 @@ impl<'a> Busyness<'a> {
         self.busiest_of(among, length, None)
     }
 
-    fn work(&self, [_, input, output, _]: [i64; 4]) -> f64 {
-        input as f64 / self.totals[0] + output as f64 / self.totals[1]
+    fn work(&self, row: Arrival) -> f64 {
+        self.totals.work_of(row.input_tokens, row.output_tokens)
     }
 
     fn window(&self, rows: Range<usize>) -> Window {
@@ -84,7 +99,7 @@ impl<'a> Busyness<'a> {
         let (all, half_us) = (0..self.rows.len(), crate::units::micros(length) / 2);
         let around = |burst: Duration| {
             let first = self.busiest(all.clone(), burst).rows.start;
-            let is_near = |row: &[i64; 4]| (row[0] - self.rows.get(first)[0]).abs() <= half_us;
+            let is_near = |row: &Arrival| (row.time_us - self.rows.get(first).time_us).abs() <= half_us;
             let before = self.rows.range(0..first).rev().take_while(is_near).count();
             self.window(first - before..first + self.rows.range(first..all.end).take_while(is_near).count())
         };
@@ -92,37 +107,28 @@ impl<'a> Busyness<'a> {
         BURSTS.into_iter().map(around).chain(hourly).collect()
     }
 
-    fn busiest_of(&self, among: Range<usize>, length: Duration, class: Option<i64>) -> Window {
+    fn busiest_of(&self, among: Range<usize>, length: Duration, class: Option<usize>) -> Window {
         let length_us = crate::units::micros(length);
-        let work =
-            |row: [i64; 4]| if class.is_none_or(|class| class == row[3]) { self.work(row) } else { 0.0 };
-        let rows = self.rows.range(among.clone());
-        if self.rows.get(among.end - 1)[0] - self.rows.get(among.start)[0] < length_us * 3 / 2 {
-            return Window { work: rows.map(work).sum(), rows: among };
+        let requests = self.rows.range(among.clone()).map(|row| {
+            let counts = class.is_none_or(|class| class == row.class);
+            (row.time_us, if counts { self.work(row) } else { 0.0 })
+        });
+        let span_us = self.rows.get(among.end - 1).time_us - self.rows.get(among.start).time_us;
+        if span_us < length_us * 3 / 2 {
+            return Window { work: requests.map(|(_, work)| work).sum(), rows: among };
         }
-        let mut ahead = rows.clone().peekable();
-        let mut best = Window { rows: among.start..among.start + 1, work: 0.0 };
-        let (mut end, mut within) = (among.start, 0.0);
-        for (row, start) in rows.zip(among) {
-            while let Some(added) = ahead.next_if(|[time_us, ..]| time_us - row[0] < length_us) {
-                within += work(added);
-                end += 1;
-            }
-            if within > best.work {
-                best = Window { rows: start..end, work: within };
-            }
-            within -= work(row);
-        }
-        best
+        let busiest = window::busiest(requests, length_us);
+        let rows = among.start + busiest.requests.start..among.start + busiest.requests.end;
+        Window { rows, work: busiest.weight }
     }
 
     /// The places of a class's rows among some.
     fn places_of(&self, class: &Name, among: Range<usize>) -> impl Iterator<Item = usize> {
-        let number = self.classes.iter().position(|known| known == class).map(|number| number as i64);
+        let number = self.classes.iter().position(|known| known == class);
         self.rows
             .range(among.clone())
             .zip(among)
-            .filter(move |(row, _)| Some(row[3]) == number)
+            .filter(move |(row, _)| Some(row.class) == number)
             .map(|(_, place)| place)
     }
 
@@ -140,27 +146,27 @@ impl<'a> Busyness<'a> {
             picked.extend((0..taken).map(|number| places[number * places.len() / taken]));
         }
         let each = (MOST_NEIGHBOURS / picked.len().max(1)).max(100);
-        let [before_us, after_us] = NEIGHBOURS_US;
 
         let mut rows = RowsBuilder::default();
         let (mut end, mut skipped_us) = (0, 0);
         for place in picked {
-            let time_us = self.rows.get(place)[0];
+            let time_us = self.rows.get(place).time_us;
             let earlier = self
                 .rows
                 .range(0..place)
                 .rev()
                 .take(each * 6 / 7)
-                .take_while(|row| time_us - row[0] <= before_us);
+                .take_while(|row| time_us - row.time_us <= NEIGHBOURS_BEFORE_US);
             let later = self
                 .rows
                 .range(place..self.rows.len())
                 .take(each / 7)
-                .take_while(|row| row[0] - time_us <= after_us);
+                .take_while(|row| row.time_us - time_us <= NEIGHBOURS_AFTER_US);
             let stretch = (place - earlier.count()).max(end)..(place + later.count()).max(end);
             if stretch.start > end {
                 // The wait before the stretch's first request is kept, so that the load stays as it was.
-                skipped_us += self.rows.get(stretch.start - 1)[0] - self.rows.get(end.saturating_sub(1))[0];
+                skipped_us +=
+                    self.rows.get(stretch.start - 1).time_us - self.rows.get(end.saturating_sub(1)).time_us;
             }
             end = stretch.end;
             for row in self.trace.rows.range(stretch) {
@@ -174,7 +180,7 @@ impl<'a> Busyness<'a> {
     /// The start and the rows of each hour of the clock that has any.
     pub fn hours(&self) -> Vec<(Time, Range<usize>)> {
         let mut hours: Vec<(Time, Range<usize>)> = Vec::new();
-        for (index, [time_us, ..]) in self.rows.iter().enumerate() {
+        for (index, Arrival { time_us, .. }) in self.rows.iter().enumerate() {
             let start = Time(time_us.div_euclid(HOUR_US) * HOUR_US);
             match hours.last_mut().filter(|(last, _)| *last == start) {
                 Some((_, rows)) => rows.end = index + 1,
@@ -186,15 +192,15 @@ impl<'a> Busyness<'a> {
 
     /// The window's rows, after up to `lead` of those before them as a warm-up, which fills the caches.
     pub fn schedule(&self, window: &Window, lead: Duration, load: &Load) -> Result<Schedule> {
-        let opens_us = self.rows.get(window.rows.start)[0];
+        let opens_us = self.rows.get(window.rows.start).time_us;
         let earlier = self
             .rows
             .range(0..window.rows.start)
             .rev()
-            .take_while(|[time_us, ..]| opens_us - time_us < crate::units::micros(lead));
+            .take_while(|Arrival { time_us, .. }| opens_us - time_us < crate::units::micros(lead));
         let first = window.rows.start - earlier.count();
 
-        let warmup = from_micros(opens_us - self.rows.get(first)[0]).div_f64(load.speed());
+        let warmup = from_micros(opens_us - self.rows.get(first).time_us).div_f64(load.speed());
         let table = self.trace.with_rows(self.trace.rows.range(first..window.rows.end).collect());
         Schedule::new(Arc::new(table), Load { warmup, ..load.clone() })
     }

@@ -142,7 +142,7 @@ pub struct OwnPrompts {
 impl OwnPrompts {
     pub fn parse(text: &str, extension: &str, skips_bad_rows: bool) -> Result<Self, String> {
         let (prompts, left_out) = read_all(text, extension, skips_bad_rows, Prompt::of)?;
-        Ok(Self { prompts, left_out, checksum: seed::hex(&Sha256::digest(text)[..6]) })
+        Ok(Self { prompts, left_out, checksum: hex::encode(&Sha256::digest(text)[..6]) })
     }
 
     pub fn count(&self) -> usize {

@@ -1,14 +1,14 @@
 //! What to do about each answer.
 
-use super::remedy;
 use crate::analysis::capacity::{
     Agreement, Choice, ChoiceHeadline, Plan, PlanHeadline, StepReason, Sweep, SweepEnd,
 };
-use crate::analysis::{Effect, Finding, Headline, Metric, Report, Trend, Verdict};
+use crate::analysis::wording::{remedy, remedy_or_accept};
+use crate::analysis::{Effect, Finding, Headline, Metric, Report, TableKind, Trend, Verdict};
 use crate::units::quantity;
 
 fn after_doubt(finding: &Finding) -> String {
-    format!("This is neither a pass nor a failure. {}.", super::remedy_or_accept(finding.kind()))
+    format!("This is neither a pass nor a failure. {}.", remedy_or_accept(finding.kind()))
 }
 
 pub fn after_report(report: &Report) -> String {
@@ -30,7 +30,7 @@ pub fn after_report(report: &Report) -> String {
             None if report.predictions.is_some() => {
                 "Add --slo to hold it to a limit, or let `tailgate plan` find the fleet."
             }
-            None if report.runs[0].kind == "run" => {
+            None if report.runs[0].kind == TableKind::Run => {
                 "Compare it with a run on another server with `tailgate diff`, or add --slo to hold it to a limit."
             }
             None => {

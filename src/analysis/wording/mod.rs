@@ -3,7 +3,9 @@
 mod cells;
 mod conditions;
 mod findings;
-pub mod next_steps;
+mod list;
+
+pub use list::listed;
 mod plans;
 mod remedies;
 mod results;
@@ -59,7 +61,7 @@ pub fn in_full_with_kind(caveat: &Caveat) -> String {
     kind + &in_full(caveat)
 }
 
-fn remedy_or_accept(kind: Kind) -> String {
+pub fn remedy_or_accept(kind: Kind) -> String {
     match Kind::parse_acceptable(&kind.to_string()) {
         Ok(_) => format!("{}. To get the answer anyway, add --accept {kind}", remedy(kind)),
         Err(_) => remedy(kind).into(),
@@ -79,16 +81,4 @@ impl Serialize for Caveat {
         }
         object.end()
     }
-}
-
-/// The first `most` items, and then `more` words for the number of the rest.
-pub(super) fn listed(
-    items: impl IntoIterator<Item = impl ToString>,
-    most: usize,
-    more: impl Fn(usize) -> String,
-) -> String {
-    let mut items = items.into_iter();
-    let mut named: Vec<String> = items.by_ref().take(most).map(|item| item.to_string()).collect();
-    named.extend(Some(items.count()).filter(|rest| *rest > 0).map(more));
-    named.join(", ")
 }

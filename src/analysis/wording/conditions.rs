@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::listed;
+use super::list::listed;
 use crate::analysis::{Finding, Lost, Qualified};
 use crate::trace::Loss;
 use crate::units::{counted, percent};
@@ -14,11 +14,7 @@ impl Display for Lost {
         let shares = match classes[..] {
             _ if self.share >= 1.0 => "all".into(),
             [] => format!("{} of all", percent(self.share)),
-            _ => listed(
-                classes.iter().map(|(class, share)| format!("{} of {class}", percent(**share))),
-                3,
-                |rest| format!("and {rest} more"),
-            ),
+            _ => listed(classes.iter().map(|(class, share)| format!("{} of {class}", percent(**share))), 3),
         };
         let start = if self.loss.is_not_reissued() { "not reproduced in " } else { "" };
         write!(out, "{start}{} ({shares}): {}", counted(self.requests, "request"), self.loss.description())
@@ -53,10 +49,7 @@ fn condition(finding: &Finding) -> String {
             return format!("with too few requests of {} for {}", result.class, result.slo);
         }
         Finding::NoLatencySlo(classes) => {
-            return format!(
-                "with no limit on the latency of {}",
-                listed(classes, 2, |rest| format!("{rest} more"))
-            );
+            return format!("with no limit on the latency of {}", listed(classes, 2));
         }
         other => return format!("though {other}"),
     };
@@ -78,14 +71,10 @@ impl<H: Display> Display for Qualified<H> {
             }
         }
         if !conditions.is_empty() {
-            write!(
-                out,
-                "; this was tested {}",
-                listed(conditions, 4, |rest| format!("and with {rest} more limits"))
-            )?;
+            write!(out, "; this was tested {}", listed(conditions, 4))?;
         }
         if !self.conditions.accepted.is_empty() {
-            write!(out, "; accepted: {}", listed(&self.conditions.accepted, usize::MAX, |_| String::new()))?;
+            write!(out, "; accepted: {}", listed(&self.conditions.accepted, usize::MAX))?;
         }
         Ok(())
     }

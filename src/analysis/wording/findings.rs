@@ -2,17 +2,13 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::listed;
+use super::list::listed;
 use crate::analysis::{Basis, Cell, Failures, Finding, Hang, ShardFault, material_loss};
 use crate::trace::{CacheCount, Name, Reason, ReplicaSign};
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
 fn requests(number: usize) -> String {
     counted(number, "request")
-}
-
-fn and_more(rest: usize) -> String {
-    format!("and {rest} more")
 }
 
 impl Display for Finding {
@@ -83,7 +79,7 @@ Self::ServerGone { target, after_s, served, since } => {
             Self::WithinInterval { slo, class, interval_ms: [low, high] } => format!("{class} may meet or miss {slo}: the model says {} to {}", latency(*low), latency(*high)),
             Self::NotConfirmed => "a real run on one replica was slower than the model said, even after a new fit".into(),
             Self::Simulated => "the server is simulated".into(),
-            Self::Shards(faults) => listed(faults, 8, and_more),
+            Self::Shards(faults) => listed(faults, 8),
             Self::Bursts { share } => format!("chunks came in bursts in {} of the streams, so TTFT and gaps may show a buffer and not the model", percent(*share)),
             Self::HiddenPace { slo } => format!("{slo} cannot be met for certain, as tokens came many at a time"),
             Self::SloUndecided(result) => format!("{} cannot be judged for {}: {}", result.slo, result.class, result.reason),
@@ -118,6 +114,7 @@ Self::OtherSlots => "the runs were not made at the same --concurrency".into(),
                 let shown = |values: &[String]| if values.is_empty() { "none".into() } else { values.join(", ") };
                 format!("{name} differs: {} → {}", shown(baseline), shown(candidate))
             }
+            Self::CacheStateDiffers { baseline, candidate } => format!("cache state differs: {} → {}", listed(baseline, 4), listed(candidate, 4)),
             Self::ChunkSize { baseline, candidate } => format!("tokens per chunk went from {} to {}, which moves TTFT and stalls at the same speed", quantity(*baseline), quantity(*candidate)),
             Self::OlderRelease { origin } => format!("{origin} was sent or timed as an older release did it, and the other runs were not"),
             Self::OnePair => "one run on each server cannot tell a small regression from noise between runs".into(),
@@ -131,7 +128,7 @@ Self::OtherSlots => "the runs were not made at the same --concurrency".into(),
             Self::ClassesLeftOut { share } => format!("the budget had no room for classes with {} of the requests", percent(*share)),
             Self::MissedOnStretches(result) => format!("{} misses {} ({}), but on parts of the trace that are busier than the rest", result.class, result.slo, result.reason),
             Self::SmallClasses { classes, needed } => {
-                let sizes = listed(classes.iter().map(|(class, requests)| format!("{class} has {requests}")), 5, and_more);
+                let sizes = listed(classes.iter().map(|(class, requests)| format!("{class} has {requests}")), 5);
                 let sizes = if classes.is_empty() { "none was measured" } else { &sizes };
                 format!("too few requests to judge: a class needs {needed}, and {sizes}")
             }

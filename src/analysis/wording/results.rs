@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::listed;
+use super::list::listed;
 use crate::analysis::{
     Diagnosis, Finding, Headline, Pattern, ServerChange, ServerFigure, SettingChange, SloFigure, SloReason,
     Subset,
@@ -21,8 +21,7 @@ impl Display for Headline {
                 write!(out, "{} misses {}: {}", result.class, result.slo, result.reason)
             }
             Self::Hurt(cells) => {
-                let names =
-                    listed(cells.iter().map(|cell| &cell.class), 4, |rest| format!("and {rest} more"));
+                let names = listed(cells.iter().map(|cell| &cell.class), 4);
                 let worst = &cells[0];
                 let whose =
                     if cells.len() > 1 { format!(", {} the most", worst.class) } else { String::new() };
@@ -42,11 +41,7 @@ impl Display for Headline {
                     }
                 }
                 if !unjudged.is_empty() {
-                    write!(
-                        out,
-                        "; too few requests to judge: {}",
-                        listed(unjudged, 3, |rest| format!("{rest} more"))
-                    )?;
+                    write!(out, "; too few requests to judge: {}", listed(unjudged, 3))?;
                 }
                 Ok(())
             }
@@ -121,11 +116,7 @@ impl Display for Diagnosis {
             write!(out, "; prompts of {prompts} carry {} of the added time", percent(share))?;
         }
         if !self.settings.is_empty() {
-            write!(
-                out,
-                "; a changed setting could explain it: {}",
-                listed(&self.settings, 3, |rest| format!("{rest} more"))
-            )?;
+            write!(out, "; a changed setting could explain it: {}", listed(&self.settings, 3))?;
         }
         let changes: Vec<String> = self.server_changes.iter().take(3).map(ToString::to_string).collect();
         if changes.is_empty() { Ok(()) } else { write!(out, "; the server reports {}", changes.join(", ")) }

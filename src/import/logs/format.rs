@@ -1,0 +1,43 @@
+//! What each log format provides: a way to recognise a record, and a reader.
+
+use super::builder::Builder;
+use super::field::Field;
+use crate::import::input_format::InputFormat;
+use crate::keyword::Keyword;
+
+/// Reads the records of one file, in order.
+pub trait Reader {
+    fn read(&mut self, record: Field, rows: &mut Builder) -> Result<(), String>;
+
+    /// Gives what it has held back.
+    fn end(&mut self, _rows: &mut Builder) {}
+}
+
+pub struct Format {
+    pub name: InputFormat,
+    /// Follows "read as".
+    pub title: &'static str,
+    pub recognises: fn(Field) -> bool,
+    pub reader: fn() -> Box<dyn Reader>,
+    /// What every log of this kind leaves in doubt.
+    pub caveat: Option<&'static str>,
+    pub is_benchmark: bool,
+}
+
+impl Format {
+    pub const fn new(
+        name: InputFormat,
+        title: &'static str,
+        recognises: fn(Field) -> bool,
+        reader: fn() -> Box<dyn Reader>,
+    ) -> Self {
+        Self { name, title, recognises, reader, caveat: None, is_benchmark: false }
+    }
+}
+
+/// Most formats have a request in each record, and need no memory.
+impl<F: Fn(Field, &mut Builder) -> Result<(), String>> Reader for F {
+    fn read(&mut self, record: Field, rows: &mut Builder) -> Result<(), String> {
+        self(record, rows)
+    }
+}

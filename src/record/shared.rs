@@ -1,0 +1,29 @@
+//! The state that all threads of a recorder share.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use hyper::header::HeaderName;
+
+use super::budget::Budget;
+use super::metrics::Metrics;
+use super::options::Forwarding;
+use super::queue::Queue;
+use crate::net::signal::Flag;
+use crate::trace::classes::Classes;
+
+/// What every thread of a recorder shares.
+pub(super) struct Shared {
+    pub forwarding: Forwarding,
+    pub classes: Classes,
+    pub session_header: Option<HeaderName>,
+    pub keep_reply_text: bool,
+    /// Where files wait for their upload, if they are uploaded.
+    pub spool: Option<PathBuf>,
+    pub budget: Arc<Budget>,
+    pub queue: Queue,
+    pub metrics: Arc<Metrics>,
+    pub paused: AtomicBool,
+    pub drain: Flag,
+}

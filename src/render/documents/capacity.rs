@@ -1,0 +1,80 @@
+//! The documents of `sweep`, `plan`, `compare` and `fit`.
+
+use crate::analysis::capacity::{Choice, Plan, Sweep};
+use crate::fit::ServerModel;
+use crate::render::document::{Block, Document, IN_FILES, ON_THE_PAGE};
+use crate::render::{self, capacity, opening, sections, sweep_plots};
+
+pub fn sweep(sweep: &Sweep) -> Document {
+    let mut document = Document::new(opening::sweep(sweep));
+    document.add(Block::Facts(capacity::findings(sweep)));
+    document.add(Block::Table(capacity::steps(sweep)));
+    document.add(Block::Note(format!("{} {}", sections::TERMS, capacity::STEPS_NOTE)));
+    document.add(Block::Details {
+        summary: "Each step's reason and files",
+        blocks: vec![Block::Table(capacity::reasons(sweep))],
+    });
+    document.add_caveats(&sweep.caveats, usize::MAX);
+    document.add_charts("Throughput", sweep_plots::throughput(sweep), &[]);
+    document.add_charts("Latency by class", sweep_plots::latencies(sweep), &[]);
+    document.add_charts("As the server saw it", sweep_plots::server(sweep), &[]);
+    let note = "The charts show successful requests, and leave out steps at which the client was the limit.";
+    document.add_only(ON_THE_PAGE, Block::Note(note.into()));
+
+    let subject = &sweep.offer.subject;
+    let mut setup = vec![
+        ("name", subject.name.clone()),
+        ("trace", subject.trace.clone()),
+        ("target", sweep.setup.target.clone()),
+        ("SLOs", Vec::from_iter(sweep.offer.slos.clone()).join(", ")),
+    ];
+    for (label, value) in &sweep.setup.labels {
+        setup.push(("label", format!("{label}={value}")));
+    }
+    document.add_section_only(ON_THE_PAGE, "What was swept", Block::Facts(setup));
+    document
+}
+
+pub fn plan(plan: &Plan) -> Document {
+    let mut document = Document::new(opening::plan(plan));
+    if !plan.curves.is_empty() {
+        document.add_section("Fleets, by replicas and router", Block::Table(render::plan::fleets(plan)));
+        document.add(Block::Note(render::plan::FLEETS_NOTE.into()));
+    }
+    document.add_section("The real run", Block::Table(render::plan::confirmations(plan).on_screen(12)));
+    document.add(Block::Facts(render::plan::facts(plan)));
+    document.add_caveats(&plan.caveats, 4);
+
+    let tails = render::plan::tails(plan);
+    if !tails.is_empty() {
+        let routers =
+            plan.curves.chunk_by(|a, b| a.router == b.router).map(|points| points[0].router.clone());
+        document.add_charts("Each class's latency, by replicas and router", tails, &Vec::from_iter(routers));
+        let note = format!(
+            "Lines are predicted. A ring is measured: one replica under its share of the load behind a {} router. \
+             The vertical scale is logarithmic.",
+            plan.offer.subject.router.as_deref().unwrap_or_default()
+        );
+        document.add_only(ON_THE_PAGE, Block::Note(note));
+    }
+    document.add_charts("Hour by hour", render::plan::hours(plan), &[]);
+    let predictions = Block::Table(render::plan::predictions(&plan.predictions));
+    document.add_section_only(IN_FILES, "What to expect of this fleet", predictions);
+    document
+}
+
+pub fn choice(choice: &Choice) -> Document {
+    let mut document = Document::new(opening::choice(choice));
+    document.add(Block::Table(capacity::offers(choice)));
+    document.add(Block::Note(capacity::OFFERS_NOTE.into()));
+    document.add_only(IN_FILES, Block::Note(sections::TERMS.into()));
+    let charts = sweep_plots::cost_against_latency(choice);
+    document.add_charts("Cost against latency: lower and further left is better", charts, &[]);
+    document
+}
+
+pub fn model(model: &ServerModel) -> Document {
+    let mut document = Document::new(opening::model(model));
+    document.add(Block::Facts(render::plan::model(model)));
+    document
+}

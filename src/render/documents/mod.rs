@@ -1,0 +1,9 @@
+//! Builds the document of each kind of result.
+
+mod capacity;
+mod report;
+mod trend;
+
+pub use capacity::{choice, model, plan, sweep};
+pub use report::report;
+pub use trend::trend;

@@ -1,0 +1,56 @@
+//! Checks, before anything is sent, that a stored baseline can be compared with the candidate's runs.
+
+use crate::analysis::Measured;
+use crate::dispatch::Schedule;
+use crate::error::{Error, Result};
+use crate::spill::SpillMap;
+use crate::trace::REPLAY_VERSION;
+
+fn span_us(times_us: impl Iterator<Item = i64> + Clone) -> i64 {
+    times_us.clone().max().unwrap_or(0) - times_us.min().unwrap_or(0)
+}
+
+/// Finds out before anything is sent that a stored run could not be paired with the candidate's.
+pub fn refuse_unpaired(stored: &[Measured], schedule: &Schedule) -> Result<()> {
+    stored.iter().try_for_each(|run| comparable(run, schedule))
+}
+/// Whether the run was made before the gaps in its trace were filled in, so that it had other requests or other times.
+fn lacks_what_is_filled_in(stored: &Measured, schedule: &Schedule) -> bool {
+    let mut rows = schedule.trace.rows.cursor();
+    let filled_in =
+        schedule.entries.iter().filter(|entry| rows.get(entry.row).losses.change_the_load()).count();
+    filled_in > schedule.entries.len() / 100 && !stored.rows.any(|row| row.losses.change_the_load())
+}
+
+fn comparable(stored: &Measured, schedule: &Schedule) -> Result<()> {
+    let sent = stored.rows.iter().filter(|row| row.planned_input_tokens.is_some() || row.lag_us.is_some());
+    let mut ids: SpillMap<u8> = SpillMap::default();
+    sent.clone().for_each(|row| ids.insert(row.id, 0));
+    let stored_us = span_us(sent.clone().map(|row| row.scheduled_us()));
+    let planned_us = span_us(schedule.planned().map(|(entry, _)| entry.scheduled_us));
+    let is_open_loop = sent.clone().all(|row| row.concurrency.is_none());
+    let problem = if !stored.is_run() {
+        "it is not a run of `tailgate replay`"
+    } else if stored.rows.any(|row| row.predicted) {
+        "it is a prediction, and was not measured"
+    } else if stored.manifest.is_unfinished() {
+        "it is an incomplete run"
+    } else if !schedule.sendable().any(|(_, row, _)| ids.get(row.id).is_some()) {
+        "it is a run of another trace"
+    } else if stored.replay_version() != REPLAY_VERSION || lacks_what_is_filled_in(stored, schedule) {
+        return Err(Error::runtime(format!(
+            "there can be no verdict: {} was sent or timed as an older release did it. Replay the baseline again with this release",
+            stored.origin
+        )));
+    } else if is_open_loop && (stored_us - planned_us).abs() > planned_us / 100 + 5_000
+        || stored.rows.len().abs_diff(schedule.entries.len()) > schedule.entries.len() / 100
+    {
+        "it followed another schedule"
+    } else {
+        return Ok(());
+    };
+    Err(Error::input(format!(
+        "{}: {problem}. Give baseline runs of this trace, and the --speed, --load and limits that they were made with",
+        stored.origin
+    )))
+}
