@@ -1,6 +1,6 @@
 //! Doubts about a result. Each has a kind that programs can match, an effect on the verdict, and a remedy.
 
-use super::finding::{Finding, Lost};
+use super::caveat_detail::{CaveatDetail, Lost};
 use crate::keyword::{Keyword, keywords};
 use crate::trace::{Loss, Reason};
 
@@ -16,7 +16,7 @@ keywords! {
 
 keywords! {
     /// One that can explain others comes before them.
-    Kind, "caveat" {
+    CaveatKind, "caveat" {
         ServerGone = "server_gone",
         OlderRelease = "older_release",
         ClientLag = "client_lag",
@@ -89,7 +89,7 @@ keywords! {
     }
 }
 
-impl Kind {
+impl CaveatKind {
     /// For `--accept`. It refuses the kinds that leave nothing to give an answer from.
     pub fn parse_acceptable(text: &str) -> Result<Self, String> {
         match Self::parse(text)? {
@@ -132,7 +132,7 @@ impl Kind {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Caveat {
-    pub finding: Finding,
+    pub detail: CaveatDetail,
     pub effect: Effect,
     /// The answer holds for less than all of the traffic, and its headline says so.
     pub narrows: bool,
@@ -141,14 +141,14 @@ pub struct Caveat {
 }
 
 impl Caveat {
-    pub fn kind(&self) -> Kind {
-        self.finding.kind()
+    pub fn kind(&self) -> CaveatKind {
+        self.detail.kind()
     }
 }
 
-impl Finding {
+impl CaveatDetail {
     pub fn with(self, effect: Effect) -> Caveat {
-        Caveat { finding: self, effect, narrows: false, is_accepted: false }
+        Caveat { detail: self, effect, narrows: false, is_accepted: false }
     }
 
     pub fn narrowing(self) -> Caveat {
@@ -170,98 +170,104 @@ impl Finding {
     pub fn lost(&self) -> Option<&Lost> {
         match self {
             Self::Lost(lost) => Some(lost),
-            Self::OfSide { finding, .. } => finding.lost(),
+            Self::OfSide { detail, .. } => detail.lost(),
             _ => None,
         }
     }
 
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> CaveatKind {
         match self {
-            Self::OfSide { finding, .. } | Self::AtLevel { finding, .. } | Self::UnfairBaseline(finding) => {
-                finding.kind()
+            Self::OfSide { detail, .. } | Self::AtLevel { detail, .. } | Self::UnfairBaseline(detail) => {
+                detail.kind()
             }
             Self::NotSent { reason, .. } => match reason {
-                Some(Reason::Interrupted | Reason::ErrorStop | Reason::QueueStop) => Kind::Incomplete,
-                Some(Reason::ClientLimit) => Kind::ClientLimit,
-                Some(Reason::EndlessReply) => Kind::EndlessReply,
-                _ => Kind::Skipped,
+                Some(Reason::Interrupted | Reason::ErrorStop | Reason::QueueStop) => CaveatKind::Incomplete,
+                Some(Reason::ClientLimit) => CaveatKind::ClientLimit,
+                Some(Reason::EndlessReply) => CaveatKind::EndlessReply,
+                _ => CaveatKind::Skipped,
             },
-            Self::CacheStateDiffers { .. } => Kind::CacheState,
-            Self::ManifestDiffers { .. } => Kind::ManifestDiffers,
-            Self::Input(_) => Kind::Input,
-            Self::Lost(lost) => Kind::of_loss(lost.loss),
-            Self::Hung(_) => Kind::Hang,
-            Self::MissedOnSample(_) => Kind::Sample,
-            Self::PoorFit { .. } => Kind::PoorFit,
-            Self::SeveralReplicas(_) => Kind::SeveralReplicas,
-            Self::UnfinishedSweep(_) => Kind::Incomplete,
-            Self::NoLevelPassed => Kind::Unresolved,
-            Self::Unlike { .. } | Self::Lighter { .. } => Kind::Unlike,
-            Self::Unpriced(_) => Kind::NoPrice,
+            Self::CacheStateDiffers { .. } => CaveatKind::CacheState,
+            Self::ManifestDiffers { .. } => CaveatKind::ManifestDiffers,
+            Self::Input(_) => CaveatKind::Input,
+            Self::Lost(lost) => CaveatKind::of_loss(lost.loss),
+            Self::Hung(_) => CaveatKind::Hang,
+            Self::MissedOnSample(_) => CaveatKind::Sample,
+            Self::PoorFit { .. } => CaveatKind::PoorFit,
+            Self::SeveralReplicas(_) => CaveatKind::SeveralReplicas,
+            Self::UnfinishedSweep(_) => CaveatKind::Incomplete,
+            Self::NoLevelPassed => CaveatKind::Unresolved,
+            Self::Unlike { .. } | Self::Lighter { .. } => CaveatKind::Unlike,
+            Self::Unpriced(_) => CaveatKind::NoPrice,
             Self::SloUndecided(result) if result.reason.requests_needed.is_none() && result.requests > 0 => {
-                Kind::Unmeasured
+                CaveatKind::Unmeasured
             }
-            Self::ServerGone { .. } => Kind::ServerGone,
-            Self::Unfinished { .. } => Kind::Incomplete,
-            Self::ClientLag { .. } | Self::ClientLimited { .. } => Kind::ClientLag,
-            Self::LacksTimes { .. } | Self::MeasuredOnOneSide { .. } => Kind::Unmeasured,
-            Self::UnknownOutcomes { .. } => Kind::UnknownOutcomes,
-            Self::MostlyFailed { .. } => Kind::MostlyFailed,
-            Self::DuplicateRows { .. } => Kind::DuplicateRows,
-            Self::ClassSkipped { .. } | Self::OneSided { .. } | Self::BothSkipped { .. } => Kind::Skipped,
-            Self::ClassServedShort { .. } | Self::TokensOffPlan { .. } => Kind::TokensOffPlan,
+            Self::ServerGone { .. } => CaveatKind::ServerGone,
+            Self::Unfinished { .. } => CaveatKind::Incomplete,
+            Self::ClientLag { .. } | Self::ClientLimited { .. } => CaveatKind::ClientLag,
+            Self::LacksTimes { .. } | Self::MeasuredOnOneSide { .. } => CaveatKind::Unmeasured,
+            Self::UnknownOutcomes { .. } => CaveatKind::UnknownOutcomes,
+            Self::MostlyFailed { .. } => CaveatKind::MostlyFailed,
+            Self::DuplicateRows { .. } => CaveatKind::DuplicateRows,
+            Self::ClassSkipped { .. } | Self::OneSided { .. } | Self::BothSkipped { .. } => {
+                CaveatKind::Skipped
+            }
+            Self::ClassServedShort { .. } | Self::TokensOffPlan { .. } => CaveatKind::TokensOffPlan,
             Self::RowsOffPlan { .. } | Self::RowsLacking { .. } | Self::ClassThinned { .. } => {
-                Kind::MissingRows
+                CaveatKind::MissingRows
             }
-            Self::Waits { .. } => Kind::Waits,
-            Self::LoadFellBehind { .. } => Kind::LoadFellBehind,
-            Self::FewLinks { .. } | Self::UnknownTaskEnds | Self::NoTasks => Kind::FewLinks,
-            Self::ShortenedTools { .. } => Kind::ShortenedTools,
-            Self::UnknownContent { .. } => Kind::UnknownContent,
-            Self::EstimatedCounts { .. } => Kind::EstimatedCounts,
-            Self::Resent { .. } => Kind::Resent,
-            Self::FewCacheHits { .. } | Self::CacheDiffers { .. } | Self::SharedSalt => Kind::CacheState,
-            Self::SeveralModels(_) | Self::ModelsDiffer { .. } => Kind::ModelDiffers,
-            Self::NoOutput { .. } => Kind::NoOutput,
-            Self::UntrustedCacheCount(_) | Self::ImpossibleCacheCounts { .. } => Kind::CacheCount,
-            Self::NotReproduced { .. } => Kind::NotReproduced,
-            Self::Telemetry(_) => Kind::Telemetry,
-            Self::Simulated => Kind::Simulated,
-            Self::Predicted => Kind::Predicted,
-            Self::Unseen { .. } => Kind::Unseen,
-            Self::WithinInterval { .. } => Kind::WithinInterval,
-            Self::NotConfirmed | Self::MissedOnReplica(_) => Kind::NotConfirmed,
-            Self::Shards(_) => Kind::Shards,
-            Self::Bursts { .. } | Self::HiddenPace { .. } => Kind::BurstyDelivery,
-            Self::SloUndecided(_) | Self::SmallClasses { .. } | Self::ThinCells(_) => Kind::TooFewSamples,
-            Self::NeverFull { .. } => Kind::NeverFull,
-            Self::TakenAsDrift(_) => Kind::Drift,
-            Self::SettingDiffers(_) => Kind::ManifestDiffers,
-            Self::Overloaded { .. } => Kind::BaselineOverloaded,
+            Self::Waits { .. } => CaveatKind::Waits,
+            Self::LoadFellBehind { .. } => CaveatKind::LoadFellBehind,
+            Self::FewLinks { .. } | Self::UnknownTaskEnds | Self::NoTasks => CaveatKind::FewLinks,
+            Self::ShortenedTools { .. } => CaveatKind::ShortenedTools,
+            Self::UnknownContent { .. } => CaveatKind::UnknownContent,
+            Self::EstimatedCounts { .. } => CaveatKind::EstimatedCounts,
+            Self::Resent { .. } => CaveatKind::Resent,
+            Self::FewCacheHits { .. } | Self::CacheDiffers { .. } | Self::SharedSalt => {
+                CaveatKind::CacheState
+            }
+            Self::SeveralModels(_) | Self::ModelsDiffer { .. } => CaveatKind::ModelDiffers,
+            Self::NoOutput { .. } => CaveatKind::NoOutput,
+            Self::UntrustedCacheCount(_) | Self::ImpossibleCacheCounts { .. } => CaveatKind::CacheCount,
+            Self::NotReproduced { .. } => CaveatKind::NotReproduced,
+            Self::Telemetry(_) => CaveatKind::Telemetry,
+            Self::Simulated => CaveatKind::Simulated,
+            Self::Predicted => CaveatKind::Predicted,
+            Self::Unseen { .. } => CaveatKind::Unseen,
+            Self::WithinInterval { .. } => CaveatKind::WithinInterval,
+            Self::NotConfirmed | Self::MissedOnReplica(_) => CaveatKind::NotConfirmed,
+            Self::Shards(_) => CaveatKind::Shards,
+            Self::Bursts { .. } | Self::HiddenPace { .. } => CaveatKind::BurstyDelivery,
+            Self::SloUndecided(_) | Self::SmallClasses { .. } | Self::ThinCells(_) => {
+                CaveatKind::TooFewSamples
+            }
+            Self::NeverFull { .. } => CaveatKind::NeverFull,
+            Self::TakenAsDrift(_) => CaveatKind::Drift,
+            Self::SettingDiffers(_) => CaveatKind::ManifestDiffers,
+            Self::Overloaded { .. } => CaveatKind::BaselineOverloaded,
             Self::TooFewPairs { .. }
             | Self::PeakOverCapacity { .. }
             | Self::CapacityUnknown(_)
             | Self::ClassesLeftOut { .. }
-            | Self::MissedOnStretches(_) => Kind::Budget,
-            Self::ForeignTraffic { .. } => Kind::ForeignTraffic,
-            Self::FewerCounted { .. } | Self::OtherConcurrency { .. } => Kind::CountsDiffer,
-            Self::NotARun { .. } => Kind::NotARun,
-            Self::Unpaired => Kind::Unpaired,
+            | Self::MissedOnStretches(_) => CaveatKind::Budget,
+            Self::ForeignTraffic { .. } => CaveatKind::ForeignTraffic,
+            Self::FewerCounted { .. } | Self::OtherConcurrency { .. } => CaveatKind::CountsDiffer,
+            Self::NotARun { .. } => CaveatKind::NotARun,
+            Self::Unpaired => CaveatKind::Unpaired,
             Self::NoRepeat { .. }
             | Self::OtherSlots
             | Self::OtherLoad { .. }
-            | Self::OtherSchedule { .. } => Kind::ScheduleDiffers,
-            Self::TokensDiffer { .. } => Kind::TokensDiffer,
-            Self::BaselineFailing { .. } => Kind::BaselineFailing,
-            Self::ChunkSize { .. } => Kind::ChunkSize,
-            Self::OlderRelease { .. } => Kind::OlderRelease,
-            Self::OnePair | Self::MayBeDrift { .. } => Kind::OnePair,
-            Self::Unconfirmed(_) => Kind::Unconfirmed,
-            Self::BaselineUnanswered { .. } | Self::BaselineAlwaysWrong => Kind::Quality,
-            Self::PassedAboveAFailure { .. } | Self::ShortStep { .. } => Kind::Unsteady,
-            Self::MixedSamples => Kind::MixedSamples,
+            | Self::OtherSchedule { .. } => CaveatKind::ScheduleDiffers,
+            Self::TokensDiffer { .. } => CaveatKind::TokensDiffer,
+            Self::BaselineFailing { .. } => CaveatKind::BaselineFailing,
+            Self::ChunkSize { .. } => CaveatKind::ChunkSize,
+            Self::OlderRelease { .. } => CaveatKind::OlderRelease,
+            Self::OnePair | Self::MayBeDrift { .. } => CaveatKind::OnePair,
+            Self::Unconfirmed(_) => CaveatKind::Unconfirmed,
+            Self::BaselineUnanswered { .. } | Self::BaselineAlwaysWrong => CaveatKind::Quality,
+            Self::PassedAboveAFailure { .. } | Self::ShortStep { .. } => CaveatKind::Unsteady,
+            Self::MixedSamples => CaveatKind::MixedSamples,
             Self::BurstsReplaced { .. } | Self::LighterRequests { .. } | Self::NoLatencySlo(_) => {
-                Kind::Unrepresentative
+                CaveatKind::Unrepresentative
             }
         }
     }

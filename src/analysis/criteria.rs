@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::caveat::Kind;
+use super::caveat::CaveatKind;
 use super::slo::{ALL_CLASSES, Slo};
 use super::tolerance::Tolerance;
 use crate::error::{Error, Result, unknown_name};
@@ -13,7 +13,7 @@ pub struct Criteria {
     pub tolerances: Vec<Tolerance>,
     pub slos: Vec<Slo>,
     /// The kinds of caveat that the user overrules.
-    pub accepted: Vec<Kind>,
+    pub accepted: Vec<CaveatKind>,
 }
 
 impl Criteria {

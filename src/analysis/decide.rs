@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::fmt::Debug;
 use std::ops::Deref;
 
-use super::caveat::{Caveat, Effect, Kind};
-use super::finding::Finding;
+use super::caveat::{Caveat, CaveatKind, Effect};
+use super::caveat_detail::CaveatDetail;
 use super::verdict::Verdict;
 
 /// A reason to fail.
@@ -13,17 +13,17 @@ use super::verdict::Verdict;
 pub struct Failure<R> {
     pub reason: R,
     /// The gravest failure gives the headline.
-    pub gravity: f64,
+    pub severity: f64,
     /// Something other than the server that could explain it. It then only withholds a pass.
-    pub doubt: Option<Finding>,
+    pub doubt: Option<CaveatDetail>,
 }
 
 /// What an answer does not account for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conditions {
     /// The kinds of caveat that would have withheld it, had the user not accepted them.
-    pub accepted: Vec<Kind>,
-    pub narrowed_by: Vec<Finding>,
+    pub accepted: Vec<CaveatKind>,
+    pub narrowed_by: Vec<CaveatDetail>,
 }
 
 /// A headline with the conditions under which it holds.
@@ -46,7 +46,7 @@ pub enum Answer<R> {
     Pass,
     /// The gravest reason comes first.
     Fail(Vec<R>),
-    Withheld(Finding),
+    Withheld(CaveatDetail),
 }
 
 #[derive(Debug, PartialEq)]
@@ -71,14 +71,14 @@ impl<R> Decision<R> {
 pub fn decide<R: Debug>(
     failures: Vec<Failure<R>>,
     mut caveats: Vec<Caveat>,
-    accepted: &[Kind],
+    accepted: &[CaveatKind],
 ) -> Decision<R> {
     let mut standing = Vec::new();
-    for Failure { reason, gravity, doubt } in failures {
+    for Failure { reason, severity, doubt } in failures {
         if doubt.as_ref().is_none_or(|doubt| accepted.contains(&doubt.kind())) {
-            standing.push((gravity, format!("{reason:?}"), reason));
+            standing.push((severity, format!("{reason:?}"), reason));
         }
-        caveats.extend(doubt.map(Finding::no_pass));
+        caveats.extend(doubt.map(CaveatDetail::no_pass));
     }
     standing.sort_by(|a, b| b.0.total_cmp(&a.0).then_with(|| a.1.cmp(&b.1)));
 
@@ -88,12 +88,12 @@ pub fn decide<R: Debug>(
             caveat.is_accepted = true;
         }
     }
-    let caveats = gravest_first(caveats);
+    let caveats = most_severe_first(caveats);
 
-    let gravest = caveats.first().filter(|caveat| caveat.effect != Effect::Note);
-    let answer = match gravest {
+    let most_severe = caveats.first().filter(|caveat| caveat.effect != Effect::Note);
+    let answer = match most_severe {
         Some(caveat) if caveat.effect == Effect::NoVerdict || standing.is_empty() => {
-            Answer::Withheld(caveat.finding.clone())
+            Answer::Withheld(caveat.detail.clone())
         }
         _ if standing.is_empty() => Answer::Pass,
         _ => Answer::Fail(standing.into_iter().map(|(.., reason)| reason).collect()),
@@ -104,20 +104,20 @@ pub fn decide<R: Debug>(
     conditions.accepted.dedup();
     if !matches!(answer, Answer::Withheld(_)) {
         let narrowing = caveats.iter().filter(|caveat| caveat.narrows);
-        conditions.narrowed_by.extend(narrowing.map(|caveat| caveat.finding.clone()));
+        conditions.narrowed_by.extend(narrowing.map(|caveat| caveat.detail.clone()));
     }
     Decision { answer, conditions, caveats }
 }
 
 /// Each finding is kept once, with its gravest effect.
-fn gravest_first(mut caveats: Vec<Caveat>) -> Vec<Caveat> {
+fn most_severe_first(mut caveats: Vec<Caveat>) -> Vec<Caveat> {
     caveats.sort_by_cached_key(|caveat| {
-        let facts = format!("{:?}", caveat.finding);
+        let facts = format!("{:?}", caveat.detail);
         (caveat.effect, Reverse((caveat.is_accepted, caveat.narrows)), caveat.kind(), facts)
     });
     let mut kept: Vec<Caveat> = Vec::new();
     for caveat in caveats {
-        if kept.iter().all(|said| said.finding != caveat.finding) {
+        if kept.iter().all(|said| said.detail != caveat.detail) {
             kept.push(caveat);
         }
     }

@@ -4,29 +4,29 @@ use proptest::prelude::*;
 
 use super::*;
 
-fn finding() -> impl Strategy<Value = Finding> + Clone {
+fn detail() -> impl Strategy<Value = CaveatDetail> + Clone {
     (0..6usize, 1..4usize).prop_map(|(kind, number)| match kind {
-        0 => Finding::DuplicateRows { rows: number },
-        1 => Finding::Resent { requests: number },
-        2 => Finding::ClientLag { p99_ms: number as f64 },
-        3 => Finding::OnePair,
-        4 => Finding::NoOutput { streams: number },
-        _ => Finding::ThinCells(number),
+        0 => CaveatDetail::DuplicateRows { rows: number },
+        1 => CaveatDetail::Resent { requests: number },
+        2 => CaveatDetail::ClientLag { p99_ms: number as f64 },
+        3 => CaveatDetail::OnePair,
+        4 => CaveatDetail::NoOutput { streams: number },
+        _ => CaveatDetail::ThinCells(number),
     })
 }
 
-type Inputs = (Vec<Failure<u8>>, Vec<Caveat>, Vec<Kind>);
+type Inputs = (Vec<Failure<u8>>, Vec<Caveat>, Vec<CaveatKind>);
 
 fn inputs() -> impl Strategy<Value = Inputs> {
-    let failure = (0..4u8, 0..2u8, proptest::option::of(finding()))
-        .prop_map(|(reason, gravity, doubt)| Failure { reason, gravity: gravity.into(), doubt });
-    let caveat = (finding(), 0..4u8).prop_map(|(finding, effect)| match effect {
-        0 => finding.no_verdict(),
-        1 => finding.no_pass(),
-        2 => finding.narrowing(),
-        _ => finding.note(),
+    let failure = (0..4u8, 0..2u8, proptest::option::of(detail()))
+        .prop_map(|(reason, severity, doubt)| Failure { reason, severity: severity.into(), doubt });
+    let caveat = (detail(), 0..4u8).prop_map(|(detail, effect)| match effect {
+        0 => detail.no_verdict(),
+        1 => detail.no_pass(),
+        2 => detail.narrowing(),
+        _ => detail.note(),
     });
-    let kind = finding().prop_map(|finding| finding.kind());
+    let kind = detail().prop_map(|detail| detail.kind());
     (
         prop::collection::vec(failure, 0..4),
         prop::collection::vec(caveat, 0..6),
@@ -65,14 +65,14 @@ proptest! {
 
 #[test]
 fn a_failure_that_something_else_could_explain_stands_only_if_that_is_accepted() {
-    let failures = || vec![Failure { reason: "slower", gravity: 0.0, doubt: Some(Finding::OnePair) }];
-    assert_eq!(decide(failures(), Vec::new(), &[]).answer, Answer::Withheld(Finding::OnePair));
-    assert_eq!(decide(failures(), Vec::new(), &[Kind::OnePair]).answer, Answer::Fail(vec!["slower"]));
+    let failures = || vec![Failure { reason: "slower", severity: 0.0, doubt: Some(CaveatDetail::OnePair) }];
+    assert_eq!(decide(failures(), Vec::new(), &[]).answer, Answer::Withheld(CaveatDetail::OnePair));
+    assert_eq!(decide(failures(), Vec::new(), &[CaveatKind::OnePair]).answer, Answer::Fail(vec!["slower"]));
 }
 
 #[test]
 fn a_doubt_about_one_failure_leaves_another_standing() {
-    let doubted = Failure { reason: "latency", gravity: 1.0, doubt: Some(Finding::OnePair) };
-    let certain = Failure { reason: "errors", gravity: 0.0, doubt: None };
+    let doubted = Failure { reason: "latency", severity: 1.0, doubt: Some(CaveatDetail::OnePair) };
+    let certain = Failure { reason: "errors", severity: 0.0, doubt: None };
     assert_eq!(decide(vec![doubted, certain], Vec::new(), &[]).answer, Answer::Fail(vec!["errors"]));
 }

@@ -1,13 +1,13 @@
 //! All that was found out about some runs, before it is weighed. Only `Evidence::decide` makes a report of it.
 
-use super::caveat::{Caveat, Effect, Kind, add_new_kinds};
+use super::caveat::{Caveat, CaveatKind, Effect, add_new_kinds};
+use super::caveat_detail::CaveatDetail;
 use super::cell::{Cell, Status};
 use super::compare::explain::{Explanation, Pattern};
 use super::compare::quality::Quality;
 use super::coverage::Coverage;
 use super::criteria::Criteria;
 use super::decide::{Answer, Failure, Qualified, decide};
-use super::finding::Finding;
 use super::losses::{Claim, LossTally};
 use super::metric::Metric;
 use super::policy::UNJUDGED_SHARE;
@@ -46,7 +46,7 @@ pub struct Evidence {
     /// The judged requests are the busier parts of a trace.
     is_excerpt: bool,
     is_sample: bool,
-    accepted: Vec<Kind>,
+    accepted: Vec<CaveatKind>,
 }
 
 impl Evidence {
@@ -106,8 +106,8 @@ impl Evidence {
     }
 
     /// Whether a caveat that the user has not accepted rules out every verdict.
-    pub fn is_spoilt(&self) -> bool {
-        is_spoilt(&self.caveats, &self.accepted)
+    pub fn rules_out_a_verdict(&self) -> bool {
+        rules_out_a_verdict(&self.caveats, &self.accepted)
     }
 
     /// Whether a failure stands that nothing but the server explains.
@@ -115,9 +115,9 @@ impl Evidence {
         self.failures.iter().cloned().chain(self.missed_slos()).any(|failure| failure.doubt.is_none())
     }
 
-    /// `hurt` has the worst cell of each class that regressed.
-    pub(super) fn add_regression(&mut self, hurt: Vec<Cell>, doubt: Option<Finding>) {
-        self.failures.push(Failure { reason: Headline::Hurt(hurt), gravity: REGRESSION, doubt });
+    /// `worst_cells` has the worst cell of each class that regressed.
+    pub(super) fn add_regression(&mut self, worst_cells: Vec<Cell>, doubt: Option<CaveatDetail>) {
+        self.failures.push(Failure { reason: Headline::Regressed(worst_cells), severity: REGRESSION, doubt });
     }
 
     /// Worse answers fail a candidate as a worse tail does.
@@ -126,27 +126,27 @@ impl Evidence {
         self.caveats.extend(quality.doubt());
         if quality.status == Status::Regressed {
             let reason = Headline::WorseAnswers { quality: quality.clone(), after: None };
-            self.failures.push(Failure { reason, gravity: QUALITY, doubt: None });
+            self.failures.push(Failure { reason, severity: QUALITY, doubt: None });
         }
         self.quality = Some(quality);
     }
 
     /// So does less capacity.
     pub fn add_capacity(&mut self, cell: Cell) {
-        if self.is_spoilt() || self.has_failed() && cell.ratio.is_none() {
+        if self.rules_out_a_verdict() || self.has_failed() && cell.ratio.is_none() {
             return;
         }
         if cell.status == Status::Regressed {
-            let setting = |caveat: &Caveat| match caveat.finding {
-                Finding::SettingDiffers(change) => Some(change),
+            let setting = |caveat: &Caveat| match caveat.detail {
+                CaveatDetail::SettingDiffers(change) => Some(change),
                 _ => None,
             };
             let settings: Vec<_> = self.caveats.iter().filter_map(setting).collect();
             self.explanations.push(Explanation::new(&cell, Pattern::LessCapacity, &[], &settings));
             let reason = Headline::LessCapacity(Box::new(cell.clone()));
-            self.failures.push(Failure { reason, gravity: CAPACITY, doubt: None });
+            self.failures.push(Failure { reason, severity: CAPACITY, doubt: None });
         } else if cell.status == Status::Unknown {
-            self.caveats.push(Finding::CapacityUnknown(Box::new(cell.clone())).no_pass());
+            self.caveats.push(CaveatDetail::CapacityUnknown(Box::new(cell.clone())).no_pass());
         }
         self.cells.push(cell);
     }
@@ -156,22 +156,22 @@ impl Evidence {
         let follows_from_it = |kind| {
             matches!(
                 kind,
-                Kind::Incomplete
-                    | Kind::MissingRows
-                    | Kind::Skipped
-                    | Kind::ServerGone
-                    | Kind::Unpaired
-                    | Kind::ScheduleDiffers
+                CaveatKind::Incomplete
+                    | CaveatKind::MissingRows
+                    | CaveatKind::Skipped
+                    | CaveatKind::ServerGone
+                    | CaveatKind::Unpaired
+                    | CaveatKind::ScheduleDiffers
             )
         };
         self.caveats.retain(|caveat| caveat.effect == Effect::Note || !follows_from_it(caveat.kind()));
-        self.failures.push(Failure { reason: Headline::Hung(hang), gravity: HANG, doubt: None });
+        self.failures.push(Failure { reason: Headline::Hung(hang), severity: HANG, doubt: None });
     }
 
     /// A check asks for a verdict even where its one run has no SLO. That run was stopped because of this `overload`.
-    pub fn add_overload(&mut self, overload: Finding) {
+    pub fn add_overload(&mut self, overload: CaveatDetail) {
         self.claim = Headline::SlosMet;
-        self.caveats.retain(|caveat| caveat.kind() != Kind::Incomplete);
+        self.caveats.retain(|caveat| caveat.kind() != CaveatKind::Incomplete);
         self.caveats.push(overload.no_verdict());
     }
 
@@ -187,12 +187,12 @@ impl Evidence {
         if let Some(capacity) =
             capacity.filter(|rate| *rate < peak && self.is_excerpt && !self.slos.is_empty())
         {
-            self.caveats.push(Finding::PeakOverCapacity { peak, capacity }.no_pass());
+            self.caveats.push(CaveatDetail::PeakOverCapacity { peak, capacity }.no_pass());
         }
         let share =
             crate::units::share(coverage.classes_left_out.values().sum::<usize>(), coverage.trace_requests);
         if share > UNJUDGED_SHARE {
-            self.caveats.push(Finding::ClassesLeftOut { share }.no_pass());
+            self.caveats.push(CaveatDetail::ClassesLeftOut { share }.no_pass());
         }
         if let Headline::NoRegression { unjudged, .. } = &mut self.claim {
             unjudged.extend(coverage.classes_left_out.keys().cloned());
@@ -201,7 +201,7 @@ impl Evidence {
     }
 
     /// Someone else's requests on the judged server.
-    pub(super) fn other_users(&self) -> Option<Finding> {
+    pub(super) fn other_users(&self) -> Option<CaveatDetail> {
         self.runs.last()?.server.as_ref()?.other_users()
     }
 
@@ -209,15 +209,15 @@ impl Evidence {
         self.slos.iter().filter(|result| result.status == SloStatus::Missed).map(|result| {
             let boxed = || Box::new(result.clone());
             let doubt = match result.slo.metric() {
-                None if self.is_sample => Some(Finding::MissedOnSample(boxed())),
+                None if self.is_sample => Some(CaveatDetail::MissedOnSample(boxed())),
                 Some(metric) if metric != Metric::ErrorRate && self.is_excerpt => {
-                    Some(Finding::MissedOnStretches(boxed()))
+                    Some(CaveatDetail::MissedOnStretches(boxed()))
                 }
                 _ => self.other_users().filter(|_| self.runs.len() == 1),
             };
             Failure {
                 reason: Headline::SloMissed(result.clone()),
-                gravity: 1.0 - 1.0 / result.strain(),
+                severity: 1.0 - 1.0 / result.strain(),
                 doubt,
             }
         })
@@ -245,7 +245,7 @@ impl Evidence {
         let is_asked = !matches!(self.claim, Headline::NothingAsked);
         let verdict = is_asked.then(|| decision.verdict());
         let mut answer = match decision.answer {
-            Answer::Withheld(finding) if is_asked => Headline::Doubt(finding),
+            Answer::Withheld(detail) if is_asked => Headline::Caveat(detail),
             Answer::Fail(reasons) => reason_to_fail(reasons),
             _ => self.claim,
         };
@@ -272,32 +272,32 @@ impl Evidence {
 
 /// A caveat if the requests could not decide the SLO. A prediction's interval has a separate caveat.
 fn undecided_slo(result: &SloResult) -> Option<Caveat> {
-    let finding = Finding::SloUndecided(Box::new(result.clone()));
+    let detail = CaveatDetail::SloUndecided(Box::new(result.clone()));
     if result.blocks_pass {
-        Some(finding.no_pass())
+        Some(detail.no_pass())
     } else if result.status == SloStatus::Unknown && result.reason.requests_needed.is_some() {
-        Some(finding.narrowing())
+        Some(detail.narrowing())
     } else {
         None
     }
 }
 
-pub(super) fn is_spoilt(caveats: &[Caveat], accepted: &[Kind]) -> bool {
+pub(super) fn rules_out_a_verdict(caveats: &[Caveat], accepted: &[CaveatKind]) -> bool {
     caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict && !accepted.contains(&caveat.kind()))
 }
 
 pub(super) fn narrowing_to(without_slo: Vec<Name>) -> Option<Caveat> {
-    (!without_slo.is_empty()).then(|| Finding::NoLatencySlo(without_slo).narrowing())
+    (!without_slo.is_empty()).then(|| CaveatDetail::NoLatencySlo(without_slo).narrowing())
 }
 
 /// The gravest reason. Worse answers are named beside it, as no figure of latency shows them.
 fn reason_to_fail(mut reasons: Vec<Headline>) -> Headline {
-    let gravest = reasons.remove(0);
+    let most_severe = reasons.remove(0);
     match reasons.pop() {
         Some(Headline::WorseAnswers { quality, .. }) => {
-            Headline::WorseAnswers { quality, after: Some(Box::new(gravest)) }
+            Headline::WorseAnswers { quality, after: Some(Box::new(most_severe)) }
         }
-        _ => gravest,
+        _ => most_severe,
     }
 }
 

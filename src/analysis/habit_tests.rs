@@ -12,8 +12,8 @@ fn compared(baseline: impl Fn(&mut Row), candidate: impl Fn(&mut Row)) -> Report
     diff(&[run(1000, 1, baseline)], &[run(1000, 2, candidate)], &Criteria::default()).unwrap()
 }
 
-fn said(report: &Report, kind: Kind) -> String {
-    report.caveats.iter().find(|caveat| caveat.kind() == kind).expect("no such caveat").finding.to_string()
+fn said(report: &Report, kind: CaveatKind) -> String {
+    report.caveats.iter().find(|caveat| caveat.kind() == kind).expect("no such caveat").detail.to_string()
 }
 
 #[test]
@@ -23,10 +23,10 @@ fn streams_that_show_nothing_miss_an_slo_on_ttft_and_withhold_one_on_pace() {
     assert_eq!(judged(&table, "tpot:p95<9s").verdict, Some(Verdict::Inconclusive));
     let by_e2e = judged(&table, "e2e:p95<9s");
     assert_eq!(by_e2e.verdict, Some(Verdict::Pass));
-    assert!(said(&by_e2e, Kind::NoOutput).starts_with("334 streams"));
+    assert!(said(&by_e2e, CaveatKind::NoOutput).starts_with("334 streams"));
     assert_no_verdict(
         &against_baseline(1000, |row| row.served.ttft_us = row.served.ttft_us.filter(|_| row.id % 40 != 0)),
-        Kind::Unmeasured,
+        CaveatKind::Unmeasured,
     );
 }
 
@@ -79,7 +79,7 @@ fn a_server_that_dies_is_the_headline() {
             };
         }
     });
-    assert_no_verdict(&report, Kind::ServerGone);
+    assert_no_verdict(&report, CaveatKind::ServerGone);
     assert!(
         report.headline.to_string().starts_with("candidate: the server went away 1m 3"),
         "{}",
@@ -137,12 +137,12 @@ fn a_fallback_to_another_model_cannot_pass_and_an_alias_can() {
         }
     };
     let fallback = compared(answers_as("m"), answers_as("small-fallback"));
-    assert_no_verdict(&fallback, Kind::ModelDiffers);
+    assert_no_verdict(&fallback, CaveatKind::ModelDiffers);
     assert!(fallback.headline.to_string().contains("small-fallback"));
     let alias = compared(answers_as("m-2026"), answers_as("m-2026"));
     assert!(
         alias.verdict == Some(Verdict::Pass)
-            && alias.caveats.iter().all(|caveat| caveat.kind() != Kind::ModelDiffers)
+            && alias.caveats.iter().all(|caveat| caveat.kind() != CaveatKind::ModelDiffers)
     );
 }
 
@@ -150,7 +150,7 @@ fn a_fallback_to_another_model_cannot_pass_and_an_alias_can() {
 fn an_impossible_count_of_cached_tokens_gives_no_share() {
     let report = judged(&run(100, 1, |row| row.served.cached_tokens = Some(224)), "e2e:p50<9s");
     assert_eq!(report.runs[0].total.cached_share, None);
-    assert!(said(&report, Kind::CacheCount).contains("impossible"));
+    assert!(said(&report, CaveatKind::CacheCount).contains("impossible"));
 }
 
 /// Ten requests a second for 15 s, of which the first 5 s may be warm-up.
@@ -185,8 +185,8 @@ fn throughput_is_what_the_server_sustained() {
 #[test]
 fn what_a_release_changed_is_never_the_candidates_doing() {
     let of_version = |version: u16| move |row: &mut Row| row.run.replay_version = Some(version);
-    assert_no_verdict(&compared(|_| {}, of_version(3)), Kind::OlderRelease);
-    assert_no_verdict(&compared(of_version(3), of_version(2)), Kind::OlderRelease);
+    assert_no_verdict(&compared(|_| {}, of_version(3)), CaveatKind::OlderRelease);
+    assert_no_verdict(&compared(of_version(3), of_version(2)), CaveatKind::OlderRelease);
     assert_eq!(compared(of_version(2), of_version(2)).verdict, Some(Verdict::Pass));
 }
 

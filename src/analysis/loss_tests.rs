@@ -36,7 +36,7 @@ fn one_slot(service_us: i64, stall_us: i64) -> Measured {
 #[test]
 fn three_percent_of_drift_near_saturation_fails_no_single_pair_and_stalls_still_do() {
     let compare = |baseline, candidate| diff(&[baseline], &[candidate], &Criteria::default()).unwrap();
-    assert_no_verdict(&compare(one_slot(99_000, 0), one_slot(102_000, 0)), Kind::OnePair);
+    assert_no_verdict(&compare(one_slot(99_000, 0), one_slot(102_000, 0)), CaveatKind::OnePair);
     assert_eq!(compare(one_slot(99_000, 0), one_slot(115_000, 0)).verdict, Some(Verdict::Fail));
     assert_eq!(compare(one_slot(50_000, 0), one_slot(51_500, 2_000_000)).verdict, Some(Verdict::Fail));
 }
@@ -51,11 +51,14 @@ fn someone_elses_work_on_the_candidate_leaves_no_verdict_and_no_missed_slo() {
     shared.manifest.replay =
         Some(ReplayRecord { planned: 600, telemetry: Some(telemetry), ..ReplayRecord::default() });
     let slo = Criteria { slos: vec![Slo::parse("ttft:p95<100ms").unwrap()], ..Criteria::default() };
-    assert_no_verdict(&report(&shared, &slo).unwrap(), Kind::ForeignTraffic);
+    assert_no_verdict(&report(&shared, &slo).unwrap(), CaveatKind::ForeignTraffic);
 
     let sides = [run(600, 1, |_| {}), shared];
-    assert_no_verdict(&diff(&sides[..1], &sides[1..], &Criteria::default()).unwrap(), Kind::ForeignTraffic);
-    let accepting = Criteria { accepted: vec![Kind::ForeignTraffic], ..Criteria::default() };
+    assert_no_verdict(
+        &diff(&sides[..1], &sides[1..], &Criteria::default()).unwrap(),
+        CaveatKind::ForeignTraffic,
+    );
+    let accepting = Criteria { accepted: vec![CaveatKind::ForeignTraffic], ..Criteria::default() };
     assert_eq!(diff(&sides[..1], &sides[1..], &accepting).unwrap().verdict, Some(Verdict::Fail));
 }
 
@@ -102,6 +105,6 @@ fn a_part_of_a_run_keeps_the_losses_that_only_its_manifest_has() {
     let compare = |losses_in_rows| {
         diff(&[part_of_run(losses_in_rows)], &[part_of_run(losses_in_rows)], &Criteria::default()).unwrap()
     };
-    assert_no_verdict(&compare(false), Kind::NotReproduced);
+    assert_no_verdict(&compare(false), CaveatKind::NotReproduced);
     assert_eq!(compare(true).verdict, Some(Verdict::Pass));
 }

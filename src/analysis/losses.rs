@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::caveat::{Caveat, Effect};
-use super::finding::{Finding, Lost};
+use super::caveat_detail::{CaveatDetail, Lost};
 use super::policy::{LOST_OF_A_CLASS, LOST_OF_THE_WORK, MIN_PAIRS};
 use super::samples::Samples;
 use crate::trace::{Harm, Loss, Losses, Missing, Name, Row};
@@ -153,14 +153,14 @@ impl LossTally {
 
 fn caveat(lost: Lost, claim: Claim, matters: bool) -> Caveat {
     let loss = lost.loss;
-    let finding = Finding::Lost(Box::new(lost));
+    let detail = CaveatDetail::Lost(Box::new(lost));
     match (claim, loss.harm()) {
-        _ if !matters => finding.note(),
+        _ if !matters => detail.note(),
         (Claim::Recorded, _) if matches!(loss, Loss::Dropped | Loss::Unreadable) => {
-            finding.with(Effect::NoPass)
+            detail.with(Effect::NoPass)
         }
-        (Claim::Nothing | Claim::Recorded, _) | (_, Harm::None) => finding.note(),
-        (_, Harm::Scope) | (Claim::Comparison, Harm::Load) => finding.narrowing(),
-        (Claim::Load, Harm::Load) | (_, Harm::Work) => finding.with(Effect::NoPass),
+        (Claim::Nothing | Claim::Recorded, _) | (_, Harm::None) => detail.note(),
+        (_, Harm::Scope) | (Claim::Comparison, Harm::Load) => detail.narrowing(),
+        (Claim::Load, Harm::Load) | (_, Harm::Work) => detail.with(Effect::NoPass),
     }
 }

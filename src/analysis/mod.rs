@@ -4,6 +4,7 @@ pub use summary::profile::{LengthBucket, Window};
 
 pub mod capacity;
 mod caveat;
+mod caveat_detail;
 mod cell;
 mod compare;
 mod coverage;
@@ -13,7 +14,6 @@ mod decide;
 mod decide_tests;
 mod evidence;
 mod failures;
-mod finding;
 #[cfg(test)]
 mod habit_tests;
 #[cfg(test)]
@@ -39,7 +39,8 @@ mod validity;
 mod verdict;
 pub mod wording;
 
-pub use caveat::{Caveat, Effect, Kind, add_new_kinds};
+pub use caveat::{Caveat, CaveatKind, Effect, add_new_kinds};
+pub use caveat_detail::{CaveatDetail, Lost, ShardFault};
 pub use cell::{Basis, Cell, Status};
 pub use compare::claim::material_loss;
 pub use compare::diff::{compare_runs, diff};
@@ -52,7 +53,6 @@ pub use criteria::Criteria;
 pub use decide::{Answer, Failure, Qualified, decide};
 pub use evidence::{Evidence, report};
 pub use failures::Failures;
-pub use finding::{Finding, Lost, ShardFault};
 pub use losses::{Claim, LossTally};
 pub use metric::Metric;
 pub use policy::alarm_share;

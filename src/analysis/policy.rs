@@ -203,7 +203,7 @@ pub const EPISODE_SHARE: f64 = 0.8;
 /// A step that is served at less of its scheduled rate than this fails.
 pub const KEPT_UP: f64 = 0.95;
 /// What a class may fail if no SLO says.
-pub const USUAL_ERRORS: f64 = 0.05;
+pub const DEFAULT_ERRORS: f64 = 0.05;
 /// A delay that grows by less than this over a step is noise.
 pub const LEAST_DRIFT_MS: f64 = 100.0;
 /// A step must last this many median requests, or the server could take it in as one batch.

@@ -1,11 +1,9 @@
 //! The report of a predicted run: an interval on each figure, and SLOs that are met only if all of the interval is.
 
-use serde::Serialize;
-
-use super::caveat::{Caveat, Kind};
+use super::caveat::{Caveat, CaveatKind};
+use super::caveat_detail::CaveatDetail;
 use super::criteria::Criteria;
 use super::evidence::Evidence;
-use super::finding::Finding;
 use super::losses::Claim;
 use super::metric::Metric;
 use super::report::Prediction;
@@ -13,7 +11,6 @@ use super::samples::Measured;
 use super::slo::{SloFigure, SloResult, SloStatus};
 use super::stats::distribution::Distribution;
 use super::summary::class::ClassSummary;
-use crate::trace::Name;
 
 const METRICS: [Metric; 4] = [Metric::Ttft, Metric::Tpot, Metric::E2e, Metric::Task];
 
@@ -85,8 +82,8 @@ pub fn predicted_evidence(runs: [&Measured; 3], criteria: &Criteria, reach: Reac
                 (result.value, result.attainment) = (None, None);
                 result.reason.figure = SloFigure::Declined;
                 report.goodput.clear();
-                let is_cause = |note: &&Caveat| match &note.finding {
-                    Finding::Unseen { class, is_declined, .. } => {
+                let is_cause = |note: &&Caveat| match &note.detail {
+                    CaveatDetail::Unseen { class, is_declined, .. } => {
                         *is_declined
                             && result.slo.covers(class)
                             && (*class == result.class || result.slo.pooled_as().is_some())
@@ -94,7 +91,7 @@ pub fn predicted_evidence(runs: [&Measured; 3], criteria: &Criteria, reach: Reac
                     _ => false,
                 };
                 let causes: Vec<Caveat> =
-                    notes.iter().filter(is_cause).map(|note| note.finding.clone().no_pass()).collect();
+                    notes.iter().filter(is_cause).map(|note| note.detail.clone().no_pass()).collect();
                 result.blocks_pass |= causes.is_empty();
                 doubts.extend(causes);
             }
@@ -103,7 +100,7 @@ pub fn predicted_evidence(runs: [&Measured; 3], criteria: &Criteria, reach: Reac
                 if (low..high).contains(&result.limit) {
                     result.status = SloStatus::Unknown;
                     doubts.push(
-                        Finding::WithinInterval {
+                        CaveatDetail::WithinInterval {
                             slo: result.slo.to_string(),
                             class: result.class.clone(),
                             interval_ms,
@@ -128,8 +125,8 @@ pub fn predicted_evidence(runs: [&Measured; 3], criteria: &Criteria, reach: Reac
         }
     }
     report.predictions = Some(predictions);
-    report.caveats.retain(|caveat| caveat.kind() != Kind::Predicted);
-    report.caveats.extend([doubts, vec![Finding::Predicted.note()], notes].concat());
+    report.caveats.retain(|caveat| caveat.kind() != CaveatKind::Predicted);
+    report.caveats.extend([doubts, vec![CaveatDetail::Predicted.note()], notes].concat());
     report
 }
 

@@ -3,12 +3,12 @@
 use serde::Serialize;
 
 use super::caveat::{Caveat, Effect};
+use super::caveat_detail::CaveatDetail;
 use super::cell::Cell;
 use super::compare::explain::Explanation;
 use super::compare::quality::Quality;
 use super::coverage::Coverage;
 use super::decide::Qualified;
-use super::finding::Finding;
 use super::metric::Metric;
 use super::slo::{Goodput, SloResult};
 use super::summary::table::Summary;
@@ -23,13 +23,13 @@ pub const SCHEMA_VERSION: u32 = 1;
 #[derive(Clone, Debug)]
 pub enum Headline {
     NothingAsked,
-    Doubt(Finding),
+    Caveat(CaveatDetail),
     SlosMet,
     /// By a model.
     Predicted(Box<Headline>),
     SloMissed(SloResult),
     /// The worst cell of each class that regressed, the worst first.
-    Hurt(Vec<Cell>),
+    Regressed(Vec<Cell>),
     LessCapacity(Box<Cell>),
     Hung(Hang),
     NoRegression {

@@ -57,7 +57,7 @@ fn a_server_ten_times_slower_adds_all_of_its_time_to_each_task() {
     let [before, after] = &report.slowest_task[..] else { panic!("{:?}", report.slowest_task) };
     assert_eq!((before.id, before.requests.len()), (after.id, 5));
     assert_eq!(after.ms, slow.latency_ms[&Metric::Task].max);
-    assert!(report.caveats.iter().any(|caveat| caveat.kind() == Kind::LoadFellBehind));
+    assert!(report.caveats.iter().any(|caveat| caveat.kind() == CaveatKind::LoadFellBehind));
 }
 
 #[test]
@@ -125,6 +125,6 @@ fn an_slo_on_tasks_is_not_met_by_shortening_their_tools() {
     run.manifest.replay.as_mut().unwrap().flags.insert("speed".into(), "4".into());
     tests::assert_no_verdict(
         &report(&Measured::of(&run), &slo("task:p50<4s")).unwrap(),
-        Kind::ShortenedTools,
+        CaveatKind::ShortenedTools,
     );
 }

@@ -59,7 +59,7 @@ fn status(report: &Report, class: &str, metric: Metric, q: Option<f64>) -> Statu
 }
 
 #[track_caller]
-pub(super) fn assert_no_verdict(report: &Report, kind: Kind) {
+pub(super) fn assert_no_verdict(report: &Report, kind: CaveatKind) {
     assert_eq!(report.verdict, Some(Verdict::Inconclusive), "{}", report.headline);
     assert!(
         report.caveats.iter().any(|caveat| caveat.kind() == kind && caveat.effect != Effect::Note),
@@ -117,16 +117,16 @@ fn fast_failures_rank_as_the_slowest() {
 
 #[test]
 fn an_untrusted_run_gives_neither_a_pass_nor_a_fail() {
-    let cases: [(Kind, Edit); 7] = [
-        (Kind::ClientLag, |row| row.run.lag_us = Some(200_000)),
-        (Kind::MissingRows, |row| row.id += if row.id % 30 == 0 { 10_000 } else { 0 }),
-        (Kind::Unpaired, |row| row.id += 10_000),
-        (Kind::NotARun, |row| row.run.lag_us = None),
-        (Kind::ScheduleDiffers, |row| row.arrival.0 /= 2),
-        (Kind::Skipped, |row| {
+    let cases: [(CaveatKind, Edit); 7] = [
+        (CaveatKind::ClientLag, |row| row.run.lag_us = Some(200_000)),
+        (CaveatKind::MissingRows, |row| row.id += if row.id % 30 == 0 { 10_000 } else { 0 }),
+        (CaveatKind::Unpaired, |row| row.id += 10_000),
+        (CaveatKind::NotARun, |row| row.run.lag_us = None),
+        (CaveatKind::ScheduleDiffers, |row| row.arrival.0 /= 2),
+        (CaveatKind::Skipped, |row| {
             row.served.outcome = Some(if row.id % 50 == 0 { Outcome::Skipped } else { Outcome::Ok })
         }),
-        (Kind::Incomplete, |row| row.run.reason = (row.id == 999).then_some(Reason::Interrupted)),
+        (CaveatKind::Incomplete, |row| row.run.reason = (row.id == 999).then_some(Reason::Interrupted)),
     ];
     for (kind, spoil) in cases {
         for factor in [1.0, 3.0] {
@@ -142,9 +142,12 @@ fn an_untrusted_run_gives_neither_a_pass_nor_a_fail() {
 
 #[test]
 fn doing_less_or_hiding_a_measurement_cannot_pass() {
-    assert_no_verdict(&against_baseline(1000, |row| row.served.input_tokens = Some(90)), Kind::TokensDiffer);
-    assert_no_verdict(&against_baseline(1000, |row| row.served.ttft_us = None), Kind::Unmeasured);
-    assert_no_verdict(&against_baseline(10, |_| {}), Kind::TooFewSamples);
+    assert_no_verdict(
+        &against_baseline(1000, |row| row.served.input_tokens = Some(90)),
+        CaveatKind::TokensDiffer,
+    );
+    assert_no_verdict(&against_baseline(1000, |row| row.served.ttft_us = None), CaveatKind::Unmeasured);
+    assert_no_verdict(&against_baseline(10, |_| {}), CaveatKind::TooFewSamples);
     let cached = |tokens| {
         move |row: &mut Row| {
             (row.served.cached_tokens, row.run.expected_cached_tokens) = (Some(tokens), Some(30))
@@ -152,11 +155,11 @@ fn doing_less_or_hiding_a_measurement_cannot_pass() {
     };
     assert_no_verdict(
         &diff(&[run(1000, 1, cached(30))], &[run(1000, 2, cached(99))], &Criteria::default()).unwrap(),
-        Kind::CacheState,
+        CaveatKind::CacheState,
     );
     assert_no_verdict(
         &diff(&[run(1000, 1, fail)], &[run(1000, 2, fail)], &Criteria::default()).unwrap(),
-        Kind::BaselineFailing,
+        CaveatKind::BaselineFailing,
     );
 }
 
@@ -314,7 +317,7 @@ fn repeats_do_not_wash_out_what_pairs_show() {
 fn a_few_extreme_requests_or_new_failures_do_not_pass_for_being_few() {
     assert_no_verdict(
         &against_baseline(1000, |row| scale(row, if row.id % 120 == 0 { 200.0 } else { 1.0 })),
-        Kind::Unconfirmed,
+        CaveatKind::Unconfirmed,
     );
     assert_no_verdict(
         &against_baseline(1000, |row| {
@@ -322,18 +325,18 @@ fn a_few_extreme_requests_or_new_failures_do_not_pass_for_being_few() {
                 fail(row)
             }
         }),
-        Kind::Unconfirmed,
+        CaveatKind::Unconfirmed,
     );
 }
 
 #[test]
 fn a_class_that_was_skipped_or_not_measured_cannot_pass() {
-    let cases: [(Kind, Edit); 3] = [
-        (Kind::Skipped, |row| {
+    let cases: [(CaveatKind, Edit); 3] = [
+        (CaveatKind::Skipped, |row| {
             (row.served.outcome, row.run.reason) = (Some(Outcome::Skipped), Some(Reason::OverContext))
         }),
-        (Kind::Unmeasured, |row| row.served.e2e_us = None),
-        (Kind::Unmeasured, |row| row.run.lag_us = None),
+        (CaveatKind::Unmeasured, |row| row.served.e2e_us = None),
+        (CaveatKind::Unmeasured, |row| row.run.lag_us = None),
     ];
     for (kind, spoil) in cases {
         let side = |noise| {

@@ -1,19 +1,18 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::config::{ComparisonArgs, Config, CriteriaArgs};
+use super::config::{ComparisonArgs, Config};
 use super::console::{self, Console};
 use super::exit::Exit;
 use super::given::GivenFlags;
 use super::inputs::ReadArgs;
 use super::load::{PaceArgs, ReplicaArgs, SendArgs, TrafficArgs};
-use super::outputs::{ReportArgs, Resume, VerdictArgs};
+use super::outputs::{Resume, VerdictArgs};
 use super::server_file::ServerDescription;
 use super::target::{ServerArgs, parse_label};
 use crate::analysis::{BySide, Side};
 use crate::error::{Error, Result};
 use crate::import::ReadOptions;
-use crate::keyword::Keyword;
 use crate::store::s3::is_remote;
 use crate::trace::filter::Filter;
 use crate::units::{parse_positive_duration, parse_share};

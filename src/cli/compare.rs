@@ -1,19 +1,11 @@
 use std::path::PathBuf;
-use std::time::Duration;
 
-use super::config::{AcceptArgs, ComparisonArgs, Config, CriteriaArgs};
-use super::console::{self, Console};
+use super::config::AcceptArgs;
+use super::console::Console;
 use super::exit::Exit;
-use super::given::GivenFlags;
-use super::inputs::ReadArgs;
-use super::load::{PaceArgs, ReplicaArgs, SendArgs, TrafficArgs};
-use super::outputs::{ReportArgs, Resume, VerdictArgs};
-use super::server_file::ServerDescription;
-use super::target::ServerArgs;
-use crate::error::{Error, Result};
-use crate::keyword::Keyword;
+use super::outputs::ReportArgs;
+use crate::error::Result;
 use crate::workflow::command::compare;
-use crate::workflow::traffic::TrafficOrigin;
 
 /// Put several sweeps or plans side by side, and name the cheapest that passes
 #[derive(clap::Args)]

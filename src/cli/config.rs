@@ -7,7 +7,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::server_file::{NamedServer, ServerTable};
-use crate::analysis::{Criteria, Kind, Slo, Tolerance};
+use crate::analysis::{CaveatKind, Criteria, Slo, Tolerance};
 use crate::error::Result;
 use crate::store;
 use crate::store::toml_file::TomlFile;
@@ -79,8 +79,8 @@ pub struct CriteriaArgs {
 #[derive(clap::Args)]
 pub struct AcceptArgs {
     /// Give the answer in spite of caveats of this kind, and say so in its headline; repeatable
-    #[arg(long = "accept", value_name = "KIND", value_parser = Kind::parse_acceptable, value_delimiter = ',', help_heading = "Criteria")]
-    pub kinds: Vec<Kind>,
+    #[arg(long = "accept", value_name = "KIND", value_parser = CaveatKind::parse_acceptable, value_delimiter = ',', help_heading = "Criteria")]
+    pub kinds: Vec<CaveatKind>,
 }
 
 #[derive(clap::Args)]

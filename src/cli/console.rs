@@ -6,8 +6,6 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::analysis::Criteria;
-use crate::dispatch::Schedule;
 use crate::progress;
 use crate::render::terminal::Style;
 use crate::render::{Document, printable, terminal};

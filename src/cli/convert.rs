@@ -2,10 +2,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::config::Config;
+use super::console;
 use super::exit::Exit;
 use super::inputs::ReadArgs;
 use super::outputs::Force;
-use super::{console, outputs};
 use crate::error::Result;
 use crate::import;
 use crate::keyword::Keyword;

@@ -1,20 +1,11 @@
 use std::path::PathBuf;
-use std::time::Duration;
 
-use super::config::{ComparisonArgs, Config, CriteriaArgs};
 use super::console::{self, Console};
 use super::exit::Exit;
-use super::given::GivenFlags;
-use super::inputs::ReadArgs;
-use super::load::{PaceArgs, ReplicaArgs, SendArgs, TrafficArgs};
-use super::outputs::{Force, ReportArgs, Resume, VerdictArgs};
-use super::server_file::ServerDescription;
-use super::target::ServerArgs;
-use crate::error::{Error, Result};
-use crate::keyword::Keyword;
+use super::outputs::Force;
+use crate::error::Result;
 use crate::render::printable;
 use crate::workflow;
-use crate::workflow::traffic::TrafficOrigin;
 
 /// See it work: record, replay, diff and plan against simulated servers, in under a minute
 #[derive(clap::Args)]

@@ -5,7 +5,6 @@ use super::console::Console;
 use super::exit::Exit;
 use super::inputs::ReadArgs;
 use super::outputs::Force;
-use super::{console, outputs};
 use crate::error::Result;
 use crate::render::{json, model_document};
 use crate::store::Output;

@@ -39,10 +39,8 @@ use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, S
 use exit::Exit;
 use given::GivenFlags;
 
-use crate::analysis::Verdict;
 use crate::error::Result;
 use crate::spill;
-use crate::store::Existing;
 
 /// Record real LLM traffic, replay it on a candidate server, and gate on the tail of each workload class.
 #[derive(Parser)]

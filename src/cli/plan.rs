@@ -1,18 +1,17 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::config::{ComparisonArgs, Config, CriteriaArgs};
-use super::console::{self, Console};
+use super::config::CriteriaArgs;
+use super::console::Console;
 use super::exit::Exit;
 use super::fleet::PriceArgs;
 use super::given::GivenFlags;
 use super::inputs::ReadArgs;
-use super::load::{PaceArgs, ReplicaArgs, SENDING, SendArgs, TrafficArgs};
-use super::outputs::{ReportArgs, Resume, VerdictArgs};
+use super::load::{SENDING, SendArgs, TrafficArgs};
+use super::outputs::{ReportArgs, Resume};
 use super::server_file::ServerDescription;
 use super::target::{SERVER, SERVER_METRICS, ServerArgs};
-use crate::error::{Error, Result};
-use crate::keyword::Keyword;
+use crate::error::Result;
 use crate::units::parse_positive_duration;
 use crate::workflow::command::plan::{ModelOrigin, PlanCommand};
 use crate::workflow::traffic::TrafficOrigin;

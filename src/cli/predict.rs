@@ -1,17 +1,13 @@
 use std::path::PathBuf;
-use std::time::Duration;
 
-use super::config::{ComparisonArgs, Config, CriteriaArgs};
-use super::console::{self, Console};
+use super::config::CriteriaArgs;
+use super::console::Console;
 use super::exit::Exit;
-use super::given::GivenFlags;
 use super::inputs::ReadArgs;
-use super::load::{PaceArgs, ReplicaArgs, SendArgs, TrafficArgs};
-use super::outputs::{ReportArgs, Resume, VerdictArgs};
-use super::server_file::ServerDescription;
-use super::target::ServerArgs;
+use super::load::{PaceArgs, TrafficArgs};
+use super::outputs::VerdictArgs;
 use crate::dispatch::StopConditions;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::keyword::Keyword;
 use crate::sim::model::router::{Fleet, Router};
 use crate::workflow::command::predict::PredictCommand;

@@ -1,25 +1,23 @@
 use std::path::PathBuf;
-use std::time::Duration;
 
-use super::config::{ComparisonArgs, Config, CriteriaArgs};
+use super::config::CriteriaArgs;
 use super::console::{self, Console};
 use super::exit::Exit;
 use super::given::GivenFlags;
 use super::inputs::ReadArgs;
 use super::load::{PaceArgs, ReplicaArgs, SendArgs, TrafficArgs};
-use super::outputs::{ReportArgs, Resume, VerdictArgs};
+use super::outputs::VerdictArgs;
 use super::server_file::ServerDescription;
 use super::shape::ShapeArgs;
 use super::target::ServerArgs;
 use crate::dispatch::{Pace, Shard};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::keyword::Keyword;
 use crate::trace::{Scalar, Time};
 use crate::workflow::command::replay::ReplayCommand;
-use crate::workflow::traffic::TrafficOrigin;
 
 /// Made-up requests have no times of their own.
-const USUAL_CONCURRENCY: u32 = 8;
+const DEFAULT_CONCURRENCY: u32 = 8;
 
 /// Reissue a trace's requests against a server, and store what was measured
 #[derive(clap::Args)]
@@ -75,7 +73,7 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
     let mut traffic = args.traffic.options(args.shape.or_trace(args.file.clone()), &args.read, &config);
     if args.file.is_none() {
         args.traffic.refuse_flags_for_a_trace(given)?;
-        traffic.load.pace = Pace::Concurrency(USUAL_CONCURRENCY);
+        traffic.load.pace = Pace::Concurrency(DEFAULT_CONCURRENCY);
     }
     traffic.api = args.sending.api;
     traffic.load.shard = args.shard;

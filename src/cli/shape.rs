@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
-use crate::synth::mixture::USUAL_THINK_TIME;
+use crate::synth::mixture::DEFAULT_THINK_TIME;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Process};
 use crate::units::{parse_duration, parse_positive, parse_share};
 use crate::workflow::traffic::TrafficOrigin;
@@ -55,7 +55,7 @@ impl ShapeArgs {
             prefix_tokens: self.prefix_tokens.unwrap_or(0),
             prefixes: self.prefixes.unwrap_or(usual.prefixes),
             turns: self.turns.unwrap_or(usual.turns),
-            think_seconds: self.think_time.unwrap_or(USUAL_THINK_TIME).as_secs_f64(),
+            think_seconds: self.think_time.unwrap_or(DEFAULT_THINK_TIME).as_secs_f64(),
             cancel: self.cancel.unwrap_or(0.0),
             ..usual
         }

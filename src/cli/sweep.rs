@@ -1,24 +1,23 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::config::{ComparisonArgs, Config, CriteriaArgs};
-use super::console::{self, Console};
+use super::config::CriteriaArgs;
+use super::console::Console;
 use super::exit::Exit;
 use super::fleet::PriceArgs;
 use super::given::GivenFlags;
 use super::inputs::ReadArgs;
-use super::load::{PaceArgs, ReplicaArgs, SendArgs, TrafficArgs};
-use super::outputs::{ReportArgs, Resume, VerdictArgs};
+use super::load::{PaceArgs, SendArgs, TrafficArgs};
+use super::outputs::{ReportArgs, Resume};
 use super::server_file::ServerDescription;
 use super::shape::ShapeArgs;
 use super::target::ServerArgs;
 use crate::analysis::capacity::{Fleet, Over};
 use crate::dispatch::Pace;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::keyword::Keyword;
 use crate::units::{parse_positive, parse_positive_duration};
 use crate::workflow::command::sweep::{SearchOptions, SweepCommand};
-use crate::workflow::traffic::TrafficOrigin;
 
 /// Find the highest load at which a server meets its SLOs, and what that costs
 #[derive(clap::Args)]

@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::console;
 use super::exit::Exit;
 use super::outputs::Force;
 use super::shape::{ArrivalArgs, ShapeArgs};
-use super::{console, outputs};
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
 use crate::store::{self, Output};
@@ -13,7 +13,7 @@ use crate::synth::{Arrivals, ClassSpec, Spec};
 use crate::table::export::{self, Format};
 use crate::units::{counted, parse_duration, parse_positive, parse_positive_duration, quantity, span};
 
-const USUAL_TOOLS: u16 = 8;
+const DEFAULT_TOOLS: u16 = 8;
 
 /// Make up a trace, from flags or from a mixture of classes
 #[derive(clap::Args)]
@@ -67,7 +67,7 @@ impl Args {
                 seed: None,
                 classes: vec![ClassSpec {
                     tool_seconds: self.tool_time.map(|time| time.as_secs_f64()),
-                    tools: self.tools.or(self.tool_time.map(|_| USUAL_TOOLS)).unwrap_or(0).into(),
+                    tools: self.tools.or(self.tool_time.map(|_| DEFAULT_TOOLS)).unwrap_or(0).into(),
                     ..self.shape.class()
                 }],
             },

@@ -3,13 +3,11 @@
 
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
-
 use super::entry::Entry;
 use super::load::{Load, Pace};
 use crate::error::{Error, Result};
 use crate::seed;
-use crate::spill::{self, OptionalIndex, SpillMap, SpillVec};
+use crate::spill::{self, SpillMap, SpillVec};
 use crate::synth::Arrivals;
 use crate::trace::sessions::Link;
 use crate::trace::{EndedBy, MAX_REQUESTS, Rows, key_in_copy, share};

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::iter::Peekable;
 
-use super::demand::Demand;
 use super::entry::{Entry, Request};
 use super::schedule::Schedule;
 

@@ -1,9 +1,9 @@
 //! Fits the simulated server to runs on a real one, without any I/O.
 
+mod extrapolation;
 mod least_squares;
 mod model;
 mod observed;
-mod reach;
 mod runs;
 mod search;
 #[cfg(test)]
@@ -11,10 +11,10 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+pub use extrapolation::{Extrapolation, OperatingPoint, SPEED_ERROR};
 use model::{HeldOutError, Limits, MODEL_VERSION, OwnError, Seen};
 pub use model::{ServerModel, has_more_hits};
 use observed::{Modelled, Observed, Request};
-pub use reach::{Exposure, Gap, SPEED_ERROR};
 use search::{Known, Search, cached_share_error};
 
 use crate::error::{Error, Result};

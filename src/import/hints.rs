@@ -1,14 +1,11 @@
 //! What the user says about a file whose content is ambiguous.
 
-use std::io::Read;
-
 use super::logs::InputFormat;
 use super::numbers::DecimalMark;
 use super::prefixes::SharedPrefix;
 use crate::keyword::keywords;
 use crate::scrub::HashKey;
 use crate::table::Detail;
-use crate::trace::classes;
 use crate::trace::classes::Classes;
 use crate::trace::filter::Filter;
 

@@ -1,7 +1,5 @@
 //! What a reader makes of one file.
 
-use std::io::Read;
-
 use crate::trace::{Manifest, Row, Table};
 
 pub struct Import {

@@ -1,7 +1,6 @@
 //! The formats that `--input-format` names.
 
-use crate::keyword::{Keyword, keywords};
-use crate::wire::json::Json;
+use crate::keyword::keywords;
 
 keywords! {
     InputFormat, "format" {

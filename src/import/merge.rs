@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use sha2::{Digest, Sha256};
 
-use crate::seed;
-use crate::trace::{CacheState, Loss, Losses, Manifest, Row, RunEnd, Table};
+use crate::trace::{Loss, Losses, Manifest, Row, RunEnd, Table};
 
 /// Samples of one size differ by about this much in the share of the work that they hold.
 const SAME_SHARE: f64 = 0.02;

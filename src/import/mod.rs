@@ -29,8 +29,6 @@ mod text;
 mod times;
 mod weka;
 
-use std::io::{BufRead, BufReader, Read};
-
 pub use columns::parse_mapping;
 pub use file::parse_as_text;
 pub use hints::{DateOrder, Hints, ReadOptions, TimeUnit};
@@ -42,5 +40,4 @@ pub use open::{open, open_all, scan_in_order};
 pub use prefixes::{Assumed, SharedPrefix};
 
 use crate::error::ReadError;
-use crate::scrub::HashKey;
 use crate::trace::{Manifest, Row, Table};

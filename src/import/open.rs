@@ -6,19 +6,19 @@ use std::path::{Path, PathBuf};
 use foldhash::HashSet;
 use sha2::{Digest, Sha256};
 
-use super::hints::{Hints, ReadOptions};
+use super::hints::ReadOptions;
 use super::imported::Sink;
 use super::logs::Logs;
 use super::merge::{Scanned, merge};
 use super::prefixes::Assumed;
 use super::{file, folder};
 use crate::error::{Error, Result};
-use crate::table::{Detail, journal};
-use crate::trace::classes::{self, Classes};
+use crate::table::journal;
+use crate::trace::classes;
 use crate::trace::filter::Filter;
 use crate::trace::names::NameFilter;
 use crate::trace::{Names, Row, Rows, RowsBuilder, Table};
-use crate::{progress, seed, store, units};
+use crate::{progress, store, units};
 
 pub fn open(path: &Path, options: &ReadOptions) -> Result<Table> {
     open_all(&[path.into()], options)

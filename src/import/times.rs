@@ -7,7 +7,6 @@ use jiff::tz::{Offset, TimeZone};
 use super::hints::{DateOrder, Hints, TimeUnit};
 use super::numbers::{self, Billionths, DecimalMark, ONE};
 use crate::error::{Place, ReadError, form_of};
-use crate::keyword::keywords;
 use crate::spill::SpillVec;
 
 const DOUBTFUL_DATE: &str =

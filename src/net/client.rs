@@ -1,10 +1,10 @@
 //! An HTTP client for one server. It follows no redirect, uses no proxy, and never sends a request again
 //! once any of it was written.
 
+use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};

@@ -2,8 +2,6 @@
 
 use std::{fmt, io};
 
-use crate::error::Result;
-
 /// Why a request got no reply head.
 #[derive(Debug)]
 pub enum Failure {

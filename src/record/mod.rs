@@ -31,15 +31,13 @@ mod tunnel;
 mod upload;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use budget::Budget;
 pub use folder::{Retention, is_recorders};
-use hyper::header::HeaderName;
 use inspector::Inspector;
 pub use log::Log;
 use metrics::Metrics;
@@ -55,12 +53,9 @@ use crate::error::{Error, Result};
 use crate::net::listen::Listeners;
 use crate::net::server::ServeOptions;
 use crate::net::signal::Flag;
-use crate::net::tls::{Identity, ListenerCertificate};
-use crate::net::{self, ClientOptions};
-use crate::scrub::HashKey;
-use crate::scrub::tokens::TokenCounter;
+use crate::net::tls::ListenerCertificate;
+use crate::net;
 use crate::store::{self, s3};
-use crate::trace::classes::{ClassBy, Classes};
 
 const CERTIFICATE_CHECK: Duration = Duration::from_secs(1);
 /// After a stop's deadline: how long large bodies are still inspected, and how long the disk then gets.

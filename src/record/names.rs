@@ -4,7 +4,6 @@
 use std::collections::HashMap;
 
 use crate::scrub::HashKey;
-use crate::seed;
 use crate::trace::Name;
 use crate::trace::names::{MAX_CLASS_BYTES, looks_like_a_name, looks_like_a_sent_model};
 

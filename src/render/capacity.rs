@@ -1,15 +1,17 @@
 //! The tables and lines of a sweep, and of several side by side, for every format.
 
-use super::grid::{Column, Entry, Grid, Tone, left, right};
+use super::grid::{Entry, Grid, Tone, left, right};
 use crate::analysis::Metric;
-use crate::analysis::capacity::{Binding, Choice, Constraint, Offer, Step, StepStatus, Stop, Sweep};
+use crate::analysis::capacity::{
+    Bottleneck, Choice, Configuration, Constraint, Step, StepStatus, Stop, Sweep,
+};
 use crate::units::{count, counted, latency, money, percent, quantity};
 
 fn status(step: &Step) -> Entry {
     let tone = match step.status {
         StepStatus::Pass => Tone::Good,
         StepStatus::Fail => Tone::Bad,
-        StepStatus::Unresolved | StepStatus::ClientLimited => Tone::Doubt,
+        StepStatus::Unresolved | StepStatus::ClientLimited => Tone::Warning,
     };
     Entry {
         detail: Some(step.reason.to_string()),
@@ -17,12 +19,14 @@ fn status(step: &Step) -> Entry {
     }
 }
 
-fn binding(binding: &Binding) -> String {
-    match binding.metric {
+fn bottleneck(bottleneck: &Bottleneck) -> String {
+    match bottleneck.metric {
         Constraint::Rate => "falling behind".into(),
         Constraint::Queue => "a growing queue".into(),
-        Constraint::Throughput => format!("{} throughput", binding.class),
-        Constraint::Metric(metric) => format!("{} {}", binding.class, metric.to_string().replace('_', " ")),
+        Constraint::Throughput => format!("{} throughput", bottleneck.class),
+        Constraint::Metric(metric) => {
+            format!("{} {}", bottleneck.class, metric.to_string().replace('_', " "))
+        }
     }
 }
 
@@ -30,9 +34,9 @@ pub fn steps(sweep: &Sweep) -> Grid {
     let has_tasks = sweep.steps.iter().any(|step| step.offered_rate.or(step.total.task_p95_ms).is_some());
     let rows = sweep.steps.iter().map(|step| {
         let why = step
-            .binding
+            .bottleneck
             .as_ref()
-            .map(binding)
+            .map(bottleneck)
             .or(step.cause.map(|cause| cause.to_string().replace('_', " ")));
         let mut row = vec![
             step.level.into(),
@@ -57,7 +61,7 @@ pub fn steps(sweep: &Sweep) -> Grid {
         row
     });
     let mut columns = vec![
-        right(sweep.offer.subject.over),
+        right(sweep.configuration.subject.over),
         left("result"),
         right("req/s"),
         right("TTFT p95"),
@@ -79,7 +83,7 @@ pub fn reasons(sweep: &Sweep) -> Grid {
         vec![step.level.into(), status(step), (&step.reason.to_string()).into(), step.runs.join(", ").into()]
     };
     Grid::new(
-        [right(sweep.offer.subject.over), left("result"), left("reason"), left("runs")],
+        [right(sweep.configuration.subject.over), left("result"), left("reason"), left("runs")],
         sweep.steps.iter().map(row),
     )
 }
@@ -101,9 +105,9 @@ fn stop_reason(stop: Stop) -> &'static str {
 }
 
 /// `None` without a price.
-pub fn costs(offer: &Offer) -> Option<String> {
-    let cost = &offer.cost;
-    let at_most = if offer.lower_bound { "at most " } else { "" };
+pub fn costs(configuration: &Configuration) -> Option<String> {
+    let cost = &configuration.cost;
+    let at_most = if configuration.lower_bound { "at most " } else { "" };
     let prices = [
         (cost.cost_per_1000, "1,000 successful requests"),
         (cost.cost_per_million_tokens, "million tokens"),
@@ -114,7 +118,7 @@ pub fn costs(offer: &Offer) -> Option<String> {
         .filter_map(|(price, unit)| Some(format!("{} per {unit}", money(price?))))
         .collect();
     let at_full_load = money(cost.cost_per_1000_at_full_load?);
-    let basis = match offer.sizing {
+    let basis = match configuration.sizing {
         Some(_) => format!(
             ". That is the fleet's bill over the trace's work; a replica at full load costs {at_full_load} per 1,000"
         ),
@@ -125,9 +129,9 @@ pub fn costs(offer: &Offer) -> Option<String> {
 
 /// Labelled lines with the answer.
 pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
-    let over = sweep.offer.subject.over;
-    let at_most = if sweep.offer.lower_bound { "at most " } else { "" };
-    let sizing = sweep.offer.sizing.as_ref();
+    let over = sweep.configuration.subject.over;
+    let at_most = if sweep.configuration.lower_bound { "at most " } else { "" };
+    let sizing = sweep.configuration.sizing.as_ref();
     let fleet = sizing.map(|sizing| {
         format!(
             "{at_most}{} and {} GPU{}{} for a peak of {} requests/s (averaged over --peak-window), with {} headroom and {}",
@@ -144,61 +148,61 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
         let or_lower = if level == sweep.steps[0].level { ", or lower" } else { "" };
         format!("up to {over} {level}{or_lower}; beyond that, latency grows faster than throughput")
     });
-    let passing = sweep.steps.iter().find(|step| Some(step.level) == sweep.offer.max_passing);
+    let passing = sweep.steps.iter().find(|step| Some(step.level) == sweep.configuration.max_passing);
     let share_sent = passing
         .and_then(|step| step.share_sent)
         .map(|share| format!("{} of the trace's tokens, at the highest level that passed", percent(share)));
     let lines = [
         ("fleet", fleet),
-        ("cost", costs(&sweep.offer)),
+        ("cost", costs(&sweep.configuration)),
         (
             "limited by",
-            sweep.offer.binding.as_ref().map(|limit| {
-                binding(limit) + &limit.slo.iter().map(|slo| format!(" ({slo})")).collect::<String>()
+            sweep.configuration.bottleneck.as_ref().map(|limit| {
+                bottleneck(limit) + &limit.slo.iter().map(|slo| format!(" ({slo})")).collect::<String>()
             }),
         ),
         ("efficient", knee),
         ("sent", share_sent),
-        ("router", sizing.and(sweep.offer.subject.router.clone())),
+        ("router", sizing.and(sweep.configuration.subject.router.clone())),
         ("assuming", sizing.map(|sizing| sizing.assumption.clone())),
-        ("stopped", Some(stop_reason(sweep.offer.stop_reason).into())),
+        ("stopped", Some(stop_reason(sweep.configuration.stop_reason).into())),
     ];
     lines.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
 }
 
-pub const OFFERS_NOTE: &str = "* is the cheapest. The replicas include spares, and the costs are of them all, over the trace's work. The other figures are of one replica under the \
+pub const CONFIGURATIONS_NOTE: &str = "* is the cheapest. The replicas include spares, and the costs are of them all, over the trace's work. The other figures are of one replica under the \
     most load that it passed, and the latencies are its slowest class's. Costs are in the currency of --hourly-cost.";
 pub const STEPS_NOTE: &str = "Goodput: the requests a second that met every SLO.";
 
-pub fn offers(choice: &Choice) -> Grid {
-    let rows = choice.sweeps.iter().map(|offer| {
-        let sizing = offer.sizing.as_ref();
-        let least = if offer.lower_bound { "≥" } else { "" };
+pub fn configurations(choice: &Choice) -> Grid {
+    let rows = choice.sweeps.iter().map(|configuration| {
+        let sizing = configuration.sizing.as_ref();
+        let least = if configuration.lower_bound { "≥" } else { "" };
 
         vec![
-            if choice.is_among_cheapest(offer) {
-                Entry::toned(format!("{} *", offer.subject.name), Tone::Good)
+            if choice.is_among_cheapest(configuration) {
+                Entry::toned(format!("{} *", configuration.subject.name), Tone::Good)
             } else {
-                (&offer.subject.name).into()
+                (&configuration.subject.name).into()
             },
             Entry::or_dash(sizing, |sizing| count(sizing.replicas)),
             Entry::or_dash(sizing.and_then(|sizing| sizing.hourly_cost), money),
-            Entry::or_dash(offer.cost.cost_per_1000, money),
-            Entry::or_dash(offer.slowest_p95_ms.get(&Metric::Ttft).copied(), latency),
-            Entry::or_dash(offer.slowest_p95_ms.get(&Metric::Tpot).copied(), latency),
-            offer.max_passing.map_or(Entry::toned("none", Tone::Bad), |level| {
+            Entry::or_dash(configuration.cost.cost_per_1000, money),
+            Entry::or_dash(configuration.slowest_p95_ms.get(&Metric::Ttft).copied(), latency),
+            Entry::or_dash(configuration.slowest_p95_ms.get(&Metric::Tpot).copied(), latency),
+            configuration.max_passing.map_or(Entry::toned("none", Tone::Bad), |level| {
                 format!(
                     "{} {least}{level}{}",
-                    offer.subject.over,
-                    if offer.subject.predicted { " (plan)" } else { "" }
+                    configuration.subject.over,
+                    if configuration.subject.predicted { " (plan)" } else { "" }
                 )
                 .into()
             }),
-            Entry::or_dash(offer.requests_per_second, quantity),
+            Entry::or_dash(configuration.requests_per_second, quantity),
             Entry::or_dash(sizing, |sizing| sizing.gpus.to_string()),
-            Entry::or_dash(offer.cost.cost_per_million_tokens, money),
-            Entry::or_dash(offer.cost.cost_per_1000_at_full_load, money),
-            Entry::or_dash(offer.binding.as_ref(), binding),
+            Entry::or_dash(configuration.cost.cost_per_million_tokens, money),
+            Entry::or_dash(configuration.cost.cost_per_1000_at_full_load, money),
+            Entry::or_dash(configuration.bottleneck.as_ref(), bottleneck),
         ]
     });
     let costs = [

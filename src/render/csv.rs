@@ -145,7 +145,7 @@ pub fn sweep(sweep: &Sweep) -> String {
                 (step.requests_per_second, step.input_tokens_per_second, step.output_tokens_per_second);
             (
                 (
-                    sweep.offer.subject.over,
+                    sweep.configuration.subject.over,
                     step.level,
                     step.status,
                     step.scheduled_rate,
@@ -186,18 +186,22 @@ pub fn trend(trend: &Trend) -> String {
 pub fn choice(choice: &Choice) -> String {
     const HEADER: &str = "name,cheapest,over,max_passing,lower_bound,requests_per_second,cost_per_1000,\
         cost_per_million_tokens,replicas,gpus,fleet_hourly_cost";
-    let lines = choice.sweeps.iter().map(|offer| {
-        let sizing = offer.sizing.as_ref();
-        let is_cheapest = choice.cheapest.as_ref() == Some(&offer.subject.name);
+    let lines = choice.sweeps.iter().map(|configuration| {
+        let sizing = configuration.sizing.as_ref();
+        let is_cheapest = choice.cheapest.as_ref() == Some(&configuration.subject.name);
         (
             (
-                text(&offer.subject.name),
+                text(&configuration.subject.name),
                 is_cheapest,
-                offer.subject.over,
-                offer.max_passing,
-                offer.lower_bound,
+                configuration.subject.over,
+                configuration.max_passing,
+                configuration.lower_bound,
             ),
-            (offer.requests_per_second, offer.cost.cost_per_1000, offer.cost.cost_per_million_tokens),
+            (
+                configuration.requests_per_second,
+                configuration.cost.cost_per_1000,
+                configuration.cost.cost_per_million_tokens,
+            ),
             (
                 sizing.map(|fleet| fleet.replicas),
                 sizing.map(|fleet| fleet.gpus),

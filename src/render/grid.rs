@@ -10,7 +10,7 @@ pub enum Tone {
     Plain,
     Bad,
     Good,
-    Doubt,
+    Warning,
 }
 
 impl From<Status> for Tone {
@@ -18,7 +18,7 @@ impl From<Status> for Tone {
         match status {
             Status::Regressed => Self::Bad,
             Status::Improved => Self::Good,
-            Status::Unknown => Self::Doubt,
+            Status::Unknown => Self::Warning,
             Status::Unchanged => Self::Plain,
         }
     }
@@ -29,7 +29,7 @@ impl From<Verdict> for Tone {
         match verdict {
             Verdict::Pass => Self::Good,
             Verdict::Fail => Self::Bad,
-            Verdict::Inconclusive => Self::Doubt,
+            Verdict::Inconclusive => Self::Warning,
         }
     }
 }
@@ -39,7 +39,7 @@ impl From<SloStatus> for Tone {
         match status {
             SloStatus::Met => Self::Good,
             SloStatus::Missed => Self::Bad,
-            SloStatus::Unknown => Self::Doubt,
+            SloStatus::Unknown => Self::Warning,
         }
     }
 }

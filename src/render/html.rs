@@ -78,7 +78,7 @@ fn css_class(tone: Tone) -> Option<&'static str> {
         Tone::Plain => None,
         Tone::Bad => Some("bad"),
         Tone::Good => Some("good"),
-        Tone::Doubt => Some("doubt"),
+        Tone::Warning => Some("doubt"),
     }
 }
 
@@ -107,7 +107,7 @@ fn caveat(caveat: &Caveat) -> Markup {
             Effect::NoPass => strong.doubt { "Cannot pass: " },
             Effect::Note => {},
         }
-        (printable(&caveat.finding.to_string())) ". "
+        (printable(&caveat.detail.to_string())) ". "
         span.aside { (advice(wording::remedy(caveat.kind()))) "." }
     }
 }

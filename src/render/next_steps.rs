@@ -4,19 +4,19 @@ use crate::analysis::capacity::{
     Agreement, Choice, ChoiceHeadline, Plan, PlanHeadline, StepReason, Sweep, SweepEnd,
 };
 use crate::analysis::wording::{remedy, remedy_or_accept};
-use crate::analysis::{Effect, Finding, Headline, Metric, Report, TableKind, Trend, Verdict};
+use crate::analysis::{CaveatDetail, Effect, Headline, Metric, Report, TableKind, Trend, Verdict};
 use crate::units::quantity;
 
-fn after_doubt(finding: &Finding) -> String {
-    format!("This is neither a pass nor a failure. {}.", remedy_or_accept(finding.kind()))
+fn after_doubt(detail: &CaveatDetail) -> String {
+    format!("This is neither a pass nor a failure. {}.", remedy_or_accept(detail.kind()))
 }
 
 pub fn after_report(report: &Report) -> String {
     let is_comparison = report.is_comparison();
     let text = match &report.headline.answer {
-        Headline::Doubt(finding) => return after_doubt(finding),
+        Headline::Caveat(detail) => return after_doubt(detail),
         Headline::Predicted(headline) => match &**headline {
-            Headline::Doubt(finding) => return after_doubt(finding),
+            Headline::Caveat(detail) => return after_doubt(detail),
             Headline::SloMissed(_) => "Try more --replicas, or let `tailgate plan` find how many it takes.",
             _ => "Confirm it on a real replica with `tailgate plan --target`.",
         },
@@ -49,7 +49,7 @@ pub fn after_report(report: &Report) -> String {
         Headline::SloMissed(_) => {
             "Add replicas or loosen the SLO. `tailgate plan` finds how many replicas it takes."
         }
-        Headline::Hurt(_) | Headline::LessCapacity(_) => {
+        Headline::Regressed(_) | Headline::LessCapacity(_) => {
             "Do not roll the candidate out. Fix the cause and run this again, or accept the loss with a higher --tolerance (10% by default)."
         }
         Headline::Hung(_) => "Do not roll the candidate out. See its log for why it stopped answering.",
@@ -68,7 +68,7 @@ pub fn after_report(report: &Report) -> String {
 
 pub fn after_trend(trend: &Trend) -> String {
     match (&trend.headline.answer, trend.verdict) {
-        (Headline::Doubt(finding), _) => after_doubt(finding),
+        (Headline::Caveat(detail), _) => after_doubt(detail),
         (_, Verdict::Pass) => "Nothing needs to change. Keep each check's folder, and run this again after the next.".into(),
         _ => "See below whether the loss came in one step or little by little, and what changed then. To accept it, measure from a later check with --baseline.".into(),
     }
@@ -77,13 +77,14 @@ pub fn after_trend(trend: &Trend) -> String {
 pub fn after_sweep(sweep: &Sweep) -> String {
     let text = match &sweep.headline.end {
         SweepEnd::ServerGone(_) => "See the server's log, start it again, and repeat the sweep.",
-        SweepEnd::Withheld(finding) => return after_doubt(finding),
+        SweepEnd::Withheld(detail) => return after_doubt(detail),
         _ if sweep.headline.is_unfinished => "Repeat the command with --resume to finish it.",
         SweepEnd::Passed { bound: None, .. } => {
             "Sweep higher levels to find the server's limit. Fewer replicas may do."
         }
         SweepEnd::Passed { rate, .. } => {
-            let price = if sweep.offer.cost.hourly_cost.is_none() { " with --hourly-cost" } else { "" };
+            let price =
+                if sweep.configuration.cost.hourly_cost.is_none() { " with --hourly-cost" } else { "" };
             return format!(
                 "Keep each replica under {} requests/s of such traffic. To find a cheaper set-up, run this on each{price}, and then `tailgate compare`.",
                 quantity(*rate)
@@ -92,7 +93,7 @@ pub fn after_sweep(sweep: &Sweep) -> String {
         SweepEnd::NonePassed { .. } => {
             "Start from a lower level. If a nearly idle server fails too, loosen the SLO or use faster hardware."
         }
-        SweepEnd::NoneJudged(Some(StepReason::Doubt(finding))) => return after_doubt(finding),
+        SweepEnd::NoneJudged(Some(StepReason::Caveat(detail))) => return after_doubt(detail),
         SweepEnd::NoneJudged(_) => "Give each level more requests, with a longer trace or --duration.",
     };
     text.into()
@@ -101,7 +102,7 @@ pub fn after_sweep(sweep: &Sweep) -> String {
 pub fn after_plan(plan: &Plan) -> String {
     let text = match &plan.headline.answer {
         PlanHeadline::Failing(_) => "Look up the failed requests in the server's log.",
-        PlanHeadline::Doubt(finding) => return after_doubt(finding),
+        PlanHeadline::Caveat(detail) => return after_doubt(detail),
         PlanHeadline::NoFleet(_) => "Loosen that SLO, or plan again on faster hardware or a smaller model.",
         PlanHeadline::Fleet { real_run: None, .. } => {
             "Before you buy, confirm it on one real replica with --target."
@@ -121,7 +122,9 @@ pub fn after_plan(plan: &Plan) -> String {
 
 pub fn after_choice(choice: &Choice) -> String {
     match &choice.headline.answer {
-        ChoiceHeadline::Cheapest { .. } if choice.sweeps.iter().any(|offer| offer.simulated) => {
+        ChoiceHeadline::Cheapest { .. }
+            if choice.sweeps.iter().any(|configuration| configuration.simulated) =>
+        {
             "A simulated server says nothing about real hardware. Measure real servers before you choose."
                 .into()
         }
@@ -133,9 +136,9 @@ pub fn after_choice(choice: &Choice) -> String {
             format!("Choose {}, unless lower latency is worth more to you than the SLOs say.", names[0])
         }
         ChoiceHeadline::NonePassed => "Sweep lower levels, loosen the SLOs, or try faster hardware.".into(),
-        ChoiceHeadline::Doubt(Finding::UnfinishedSweep(name)) => {
+        ChoiceHeadline::Caveat(CaveatDetail::UnfinishedSweep(name)) => {
             format!("Finish the sweep of {name} with --resume.")
         }
-        ChoiceHeadline::Doubt(finding) => after_doubt(finding),
+        ChoiceHeadline::Caveat(detail) => after_doubt(detail),
     }
 }

@@ -4,9 +4,9 @@
 use super::document::{Facts, Opening};
 use super::grid::verdict_word;
 use super::{next_steps, sections};
-use crate::analysis::capacity::{Choice, Offer, Over, Plan, Sweep};
+use crate::analysis::capacity::{Choice, Configuration, Over, Plan, Sweep};
 use crate::analysis::{
-    BySide, Headline, Metric, Report, Side, SloStatus, Summary, TableKind, Trend, Verdict, wording,
+    BySide, Headline, Metric, Report, SloStatus, Summary, TableKind, Trend, Verdict, wording,
 };
 use crate::fit::ServerModel;
 use crate::units::{count, counted, latency, percent, span};
@@ -168,7 +168,7 @@ pub fn trend(trend: &Trend) -> Opening {
 }
 
 pub fn sweep(sweep: &Sweep) -> Opening {
-    let subject = &sweep.offer.subject;
+    let subject = &sweep.configuration.subject;
     let level = match subject.over {
         Over::Load => "load 1 is the trace as it is, and load 2 twice as much",
         Over::Speed => "speed 1 is its own pace, and speed 2 twice as fast",
@@ -176,44 +176,54 @@ pub fn sweep(sweep: &Sweep) -> Opening {
         Over::Concurrency => "concurrency is the number of requests open at once",
     };
     let levels = counted(sweep.steps.len(), "level");
-    let limits = if sweep.offer.slos.is_empty() {
+    let limits = if sweep.configuration.slos.is_empty() {
         String::new()
     } else {
-        format!(", against {}", slos(&sweep.offer.slos))
+        format!(", against {}", slos(&sweep.configuration.slos))
     };
     let lines = vec![
         ("Measured", format!("one replica, {}, at {levels} of {}{limits}", sweep.setup.target, subject.over)),
         ("Traffic", format!("{}; {level}", subject.trace)),
     ];
-    with_verdict(sweep.offer.verdict, "CAPACITY", &sweep.headline, lines, next_steps::after_sweep(sweep))
+    with_verdict(
+        sweep.configuration.verdict,
+        "CAPACITY",
+        &sweep.headline,
+        lines,
+        next_steps::after_sweep(sweep),
+    )
 }
 
 pub fn plan(plan: &Plan) -> Opening {
-    let offer = &plan.offer;
+    let configuration = &plan.configuration;
     let lines = vec![
         (
             "Compared",
             format!(
                 "fleets of several sizes, in a simulation that was fitted to one replica, against {}",
-                slos(&offer.slos)
+                slos(&configuration.slos)
             ),
         ),
         ("Traffic", super::plan::traffic(plan)),
     ];
-    with_verdict(offer.verdict, "PLAN", &plan.headline, lines, next_steps::after_plan(plan))
+    with_verdict(configuration.verdict, "PLAN", &plan.headline, lines, next_steps::after_plan(plan))
 }
 
 pub fn choice(choice: &Choice) -> Opening {
     let first = &choice.sweeps[0];
-    let name = |offer: &Offer| {
-        format!("{}{}", offer.subject.name, if offer.simulated { " (simulated)" } else { "" })
+    let name = |configuration: &Configuration| {
+        format!("{}{}", configuration.subject.name, if configuration.simulated { " (simulated)" } else { "" })
     };
     let mut names = wording::listed(choice.sweeps.iter().map(name), 6);
-    if !first.slos.is_empty() && choice.sweeps.iter().all(|offer| offer.has_the_slos_of(first)) {
+    if !first.slos.is_empty()
+        && choice.sweeps.iter().all(|configuration| configuration.has_the_slos_of(first))
+    {
         names += &format!(", each at the most traffic that met {}", slos(&first.slos));
     }
-    let is_same =
-        choice.sweeps.iter().all(|offer| offer.subject.trace_checksum == first.subject.trace_checksum);
+    let is_same = choice
+        .sweeps
+        .iter()
+        .all(|configuration| configuration.subject.trace_checksum == first.subject.trace_checksum);
     let traffic = if is_same { first.subject.trace.clone() } else { "not the same for all".into() };
     let lines = vec![("Compared", names), ("Traffic", traffic)];
     with_verdict(choice.verdict, "CHEAPEST", &choice.headline, lines, next_steps::after_choice(choice))

@@ -2,10 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use maud::{Markup, html};
-
 use super::chart::{Axis, Chart, Guide, Line, Scale, Series};
-use super::grid::{Column, Entry, Grid, Tone, left, right};
+use super::grid::{Entry, Grid, Tone, left, right};
 use crate::analysis::capacity::{Agreement, CurvePoint, Plan};
 use crate::analysis::{Point, Prediction};
 use crate::fit::ServerModel;
@@ -16,7 +14,7 @@ const MAX_CHARTS: usize = 24;
 fn with_interval(ms: Option<f64>, interval_ms: Option<[f64; 2]>) -> Entry {
     match ms.zip(interval_ms) {
         Some((ms, [low, high])) => format!("{} ({}–{})", latency(ms), latency(low), latency(high)).into(),
-        None => Entry::toned("no prediction", Tone::Doubt),
+        None => Entry::toned("no prediction", Tone::Warning),
     }
 }
 
@@ -91,12 +89,16 @@ pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
 
 pub fn traffic(plan: &Plan) -> String {
     let [from, to] = plan.peak_s;
-    let mut peak =
-        format!("the busiest part of {}, from {} to {}", plan.offer.subject.trace, span(from), span(to));
+    let mut peak = format!(
+        "the busiest part of {}, from {} to {}",
+        plan.configuration.subject.trace,
+        span(from),
+        span(to)
+    );
     if plan.load != 1.0 {
         peak += &format!(", times {}", plan.load);
     }
-    if let Some(sizing) = &plan.offer.sizing {
+    if let Some(sizing) = &plan.configuration.sizing {
         peak += &format!(": {} requests a second", quantity(sizing.peak_rate));
         if sizing.headroom > 0.0 {
             peak += &format!(", and {} more as headroom", percent(sizing.headroom));
@@ -107,7 +109,7 @@ pub fn traffic(plan: &Plan) -> String {
 
 pub fn facts(plan: &Plan) -> Vec<(&'static str, String)> {
     let mut lines = Vec::new();
-    if let Some(costs) = super::capacity::costs(&plan.offer) {
+    if let Some(costs) = super::capacity::costs(&plan.configuration) {
         lines.push(("cost", costs));
     }
     let mut hourly: Vec<u32> = plan.hours.iter().filter_map(|hour| hour.replicas).collect();
@@ -154,7 +156,7 @@ pub fn fleets(plan: &Plan) -> Grid {
 
 pub fn confirmations(plan: &Plan) -> Grid {
     let rows = plan.confirmations.iter().map(|found| {
-        let tone = if found.agreement() == Agreement::Agrees { Tone::Plain } else { Tone::Doubt };
+        let tone = if found.agreement() == Agreement::Agrees { Tone::Plain } else { Tone::Warning };
         vec![
             (&found.class).into(),
             format!("{} p95", found.metric.label()).into(),

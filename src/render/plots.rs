@@ -1,7 +1,5 @@
 //! Which charts a report has, and the series in each.
 
-use maud::{Markup, html};
-
 use super::chart::{Axis, Chart, Scale, Series};
 use crate::analysis::{LengthBucket, Metric, Point, Report, Side, Summary, Window};
 use crate::trace::{Signal, Telemetry};

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::grid::{Column, Entry, Grid, Tone, left, right};
-use super::tasks;
 use crate::analysis::{
-    Cell, Distribution, Explanation, Metric, Prediction, Quality, Report, SloStatus, Status, Summary, wording,
+    Cell, Distribution, Explanation, Metric, Quality, Report, SloStatus, Status, Summary, wording,
 };
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 

@@ -1,9 +1,9 @@
 //! The charts of a sweep, each with the level across, and those that set several sweeps side by side.
 
-use maud::{Markup, html};
-
 use super::chart::{Axis, Chart, Guide, Line, Scale, Series};
-use crate::analysis::capacity::{Choice, ChoiceHeadline, ClassFigures, Offer, Step, StepStatus, Sweep};
+use crate::analysis::capacity::{
+    Choice, ChoiceHeadline, ClassFigures, Configuration, Step, StepStatus, Sweep,
+};
 use crate::analysis::{Metric, Point, ServerMetrics};
 
 const MAX_CLASSES: usize = 10;
@@ -12,7 +12,7 @@ fn chart(sweep: &Sweep, title: &str, unit: &str, value: impl Fn(&Step) -> Option
     let counted = sweep.steps.iter().filter(|step| step.status != StepStatus::ClientLimited);
     let points = counted.filter_map(|step| Some(Point { x: step.level, y: value(step)? })).collect();
     let levels = [
-        (Line::Passing, "the highest that passed", sweep.offer.max_passing),
+        (Line::Passing, "the highest that passed", sweep.configuration.max_passing),
         (Line::Efficient, "the most efficient", sweep.knee),
     ];
     Chart {
@@ -22,7 +22,7 @@ fn chart(sweep: &Sweep, title: &str, unit: &str, value: impl Fn(&Step) -> Option
             .collect(),
         ..Chart::new(
             title,
-            Axis::new(&sweep.offer.subject.over.to_string(), Scale::Linear),
+            Axis::new(&sweep.configuration.subject.over.to_string(), Scale::Linear),
             Axis::new(unit, Scale::Linear),
             vec![Series::of(None, points)],
         )
@@ -91,15 +91,19 @@ pub fn cost_against_latency(choice: &Choice) -> Vec<Chart> {
     let is_by_fleet = matches!(choice.headline.answer, ChoiceHeadline::Cheapest { fleet_cost: Some(_), .. });
     let unit = if is_by_fleet { "the fleet's cost an hour" } else { "cost per 1,000 requests at full load" };
     let chart = |metric: Metric| {
-        let dot = |offer: &Offer| {
+        let dot = |configuration: &Configuration| {
             let cost = if is_by_fleet {
-                offer.sizing.as_ref()?.hourly_cost
+                configuration.sizing.as_ref()?.hourly_cost
             } else {
-                offer.cost.cost_per_1000_at_full_load
+                configuration.cost.cost_per_1000_at_full_load
             };
-            let is_cheapest = choice.is_among_cheapest(offer);
-            let point = Point { x: *offer.slowest_p95_ms.get(&metric)?, y: cost? };
-            Some(Series::dot(if is_cheapest { "cheapest" } else { "offer" }, &offer.subject.name, point))
+            let is_cheapest = choice.is_among_cheapest(configuration);
+            let point = Point { x: *configuration.slowest_p95_ms.get(&metric)?, y: cost? };
+            Some(Series::dot(
+                if is_cheapest { "cheapest" } else { "offer" },
+                &configuration.subject.name,
+                point,
+            ))
         };
         let x = Axis::new(&format!("{} p95 of the slowest class (ms)", metric.label()), Scale::Linear);
         let dots = choice.sweeps.iter().filter_map(dot).collect();

@@ -2,12 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use maud::{Markup, html};
-
-use super::grid::{Column, Entry, Grid, left, right};
-use super::text::printable;
-use crate::analysis::{Summary, TaskTimeline};
-use crate::units::{count, counted, latency, percent, quantity};
+use super::grid::{Entry, Grid, left, right};
+use crate::analysis::Summary;
+use crate::units::{count, percent, quantity};
 
 pub fn tasks(summary: &Summary) -> Grid {
     let rows = summary.with_total().into_iter().filter_map(|class| {

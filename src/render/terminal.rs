@@ -6,7 +6,7 @@ use unicode_width::UnicodeWidthStr;
 use super::document::{Block, Document, Medium};
 use super::grid::{Alignment, Entry, Grid, ScreenRows, Tone};
 use super::text::{printable, shortened};
-use crate::analysis::{Caveat, Effect, Kind, wording};
+use crate::analysis::{Caveat, CaveatKind, Effect, wording};
 use crate::units::{counted, quantity};
 
 const SCREEN_LINES: usize = 24;
@@ -100,7 +100,7 @@ impl Screen {
             Tone::Plain => anstyle::Style::new(),
             Tone::Bad => AnsiColor::Red.on_default().bold(),
             Tone::Good => AnsiColor::Green.on_default().bold(),
-            Tone::Doubt => AnsiColor::Yellow.on_default(),
+            Tone::Warning => AnsiColor::Yellow.on_default(),
         };
         format!("{style}{text}{style:#}")
     }
@@ -183,7 +183,7 @@ impl Screen {
             if caveat.effect == Effect::Note {
                 self.labelled("- ", Tone::Plain, &text);
             } else {
-                self.labelled("! ", Tone::Doubt, &text);
+                self.labelled("! ", Tone::Warning, &text);
             }
         }
         if !others.is_empty() {
@@ -215,9 +215,9 @@ impl Screen {
     }
 }
 
-fn name_of(kind: Kind) -> String {
+fn name_of(kind: CaveatKind) -> String {
     match kind {
-        Kind::OnePair => "only one run each".into(),
+        CaveatKind::OnePair => "only one run each".into(),
         _ => kind.to_string().replace('_', " "),
     }
 }

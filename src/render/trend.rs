@@ -1,9 +1,7 @@
 //! The tables and charts of a trend.
 
-use maud::{Markup, html};
-
 use super::chart::{Axis, Chart, Guide, Line, Scale, Series};
-use super::grid::{Column, Entry, Grid, left, right, verdict_word};
+use super::grid::{Entry, Grid, left, right, verdict_word};
 use super::sections;
 use crate::analysis::{Cell, Point, Trend, TrendLine};
 use crate::units::change;

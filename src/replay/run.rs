@@ -19,7 +19,7 @@ use crate::dispatch::{Pace, StopConditions};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::table::run_file::RunFile;
-use crate::trace::{CacheState, Reason, ReplayRecord, Row, Rows, RunEnd, Table, Time, WarmUp};
+use crate::trace::{CacheState, ReplayRecord, Row, Rows, RunEnd, Table, Time, WarmUp};
 use crate::{seed, units};
 
 /// Long enough to build the first requests and open their connections, and too short for those to go idle.

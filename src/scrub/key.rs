@@ -8,9 +8,9 @@ use sha2::Sha256;
 use super::link_keys::Keyed;
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
+use crate::store;
 use crate::trace::Part;
 use crate::trace::block_size::{BLOCK_BYTES, blocks_in};
-use crate::{seed, store};
 
 #[derive(Clone)]
 pub struct HashKey {

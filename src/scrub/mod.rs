@@ -9,10 +9,8 @@ mod recent;
 mod session_names;
 pub mod tokens;
 
-use std::path::Path;
-
 use base64::Engine;
-use hmac::{Hmac, KeyInit, Mac};
+use hmac::{KeyInit, Mac};
 pub use key::HashKey;
 use key::{Chain, Link, shortened};
 use sha2::{Digest, Sha256};
@@ -20,15 +18,13 @@ use sha2::{Digest, Sha256};
 pub use self::histories::{Envelope, Histories, Pieces};
 use self::known_parts::HashedPart;
 pub use self::known_parts::KnownParts;
-use self::link_keys::{Context, Keyed, PartDigest};
+use self::link_keys::{Context, PartDigest};
 pub use self::session_names::SessionNames;
-use crate::error::{Error, Result};
 use crate::keyword::Keyword;
-use crate::trace::block_size::{BLOCK_BYTES, blocks_in};
+use crate::trace::block_size::BLOCK_BYTES;
 use crate::trace::{Api, CountSource, Part, Row, Shape, prefix};
 use crate::wire::digest::{ReplyDigest, ReplyMarks};
 use crate::wire::{PromptPart, Request};
-use crate::{seed, store};
 
 /// An image's header, and so its size, lies within this much of its base64.
 const IMAGE_HEADER_CHARS: usize = 128 << 10;

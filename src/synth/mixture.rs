@@ -49,7 +49,7 @@ pub struct Mixture {
     pub classes: Vec<ClassSpec>,
 }
 
-pub const USUAL_THINK_TIME: Duration = Duration::from_secs(10);
+pub const DEFAULT_THINK_TIME: Duration = Duration::from_secs(10);
 
 /// A value as it would be typed after a flag.
 fn typed(value: &Value) -> String {
@@ -86,7 +86,7 @@ fn class(toml: &TomlFile, class: &Class) -> Result<ClassSpec, String> {
         prefixes: class.prefixes.map_or(usual.prefixes, u32::from),
         tools: class.tools.unwrap_or(0).into(),
         turns: toml.optional(&class.turns, lengths)?.unwrap_or(usual.turns),
-        think_seconds: think_time.unwrap_or(USUAL_THINK_TIME).as_secs_f64(),
+        think_seconds: think_time.unwrap_or(DEFAULT_THINK_TIME).as_secs_f64(),
         tool_seconds: tool_time.map(|time| time.as_secs_f64()),
         cancel: cancel.unwrap_or(0.0),
         stream: class.stream.unwrap_or(true),

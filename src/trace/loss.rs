@@ -1,14 +1,8 @@
 //! What was lost between production and a row: dropped, estimated, cut, or not reissued. Each stage notes its losses in
 //! the rows that they touch, so they survive every format and every cut of a table.
 
-use arrow_array::ArrayRef;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use super::field::Field;
-use super::keywords::{CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
-use super::packing::Packed;
-use super::row::Row;
 use crate::keyword::{Keyword, keywords};
 
 /// What a loss could change.

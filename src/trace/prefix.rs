@@ -1,8 +1,8 @@
 //! How a row's prefix hashes map onto its prompt, and how much of a trace a perfect cache would reuse.
 
+use super::Row;
 use super::block_size::{BLOCK_BYTES, blocks_in};
 use super::prefix_tree::PrefixTree;
-use super::{Part, Row};
 
 /// One hashed block of a prompt.
 #[derive(Clone, Copy, Debug)]

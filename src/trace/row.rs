@@ -1,7 +1,5 @@
 //! The row: what one request asked for, what was observed of it, and how a run sent it.
 
-use std::sync::Arc;
-
 use super::block_size::blocks_in;
 use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
 use super::loss::{Losses, Missing};

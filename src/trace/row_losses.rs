@@ -3,7 +3,6 @@
 use super::keywords::{CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
 use super::loss::Losses;
 use super::row::Row;
-use crate::keyword::Keyword;
 use crate::trace::Loss;
 
 impl Row {

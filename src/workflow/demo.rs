@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Watcher;
-use super::plan::{self, Planner};
+use super::plan::Planner;
 use super::reports::Reports;
 use super::results_folder::{self, MODEL_FILE};
 use super::runner::{RealServer, Runner, run_and_store};

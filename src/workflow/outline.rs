@@ -1,7 +1,7 @@
 //! What a run will ask of its server, in a few lines.
 
 use super::Watcher;
-use crate::analysis::{self, Caveat, Claim, Criteria, Effect, LossTally, wording};
+use crate::analysis::{self, Claim, Criteria, Effect, LossTally, wording};
 use crate::dispatch::Schedule;
 use crate::trace::share::Work;
 use crate::trace::{Loss, Losses, Time, window};

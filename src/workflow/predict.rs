@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use super::check::selection;
 use super::unmodelled::{self, Unmodelled};
 use crate::analysis::{
-    self, ClassSummary, Criteria, Evidence, Finding, Measured, Report, SamplesBuilder, quantile,
+    self, CaveatDetail, ClassSummary, Criteria, Evidence, Measured, Report, SamplesBuilder, quantile,
 };
 use crate::dispatch::{Demand, Schedule, StopConditions};
-use crate::fit::{Exposure, Gap, SPEED_ERROR, ServerModel};
+use crate::fit::{Extrapolation, OperatingPoint, SPEED_ERROR, ServerModel};
 use crate::sim::Settings;
 use crate::sim::model::router::Fleet;
 use crate::sim::model::virtual_time::{self, ModelledRun};
@@ -54,8 +54,8 @@ impl Likely {
         self.run.with_rows(self.run.rows.iter().map(stored).collect())
     }
 
-    fn exposure(&self, class: &ClassSummary) -> Exposure {
-        Exposure {
+    fn operating_point(&self, class: &ClassSummary) -> OperatingPoint {
+        OperatingPoint {
             running: self.running,
             tokens_in_use: self.tokens_in_use,
             prompt_tokens: class.input_tokens.as_ref().map_or(0, |tokens| tokens.p95 as u32),
@@ -118,9 +118,9 @@ impl Predictor<'_> {
             || rayon::join(|| at_speed(1.0 + SPEED_ERROR), || at_speed(1.0 / (1.0 + SPEED_ERROR))),
         );
         let reach = |class: &ClassSummary| {
-            let exposure = likely.exposure(class);
-            let note = |Gap { is_too_far, concurrency, prompt_tokens }| {
-                Finding::Unseen {
+            let operating_point = likely.operating_point(class);
+            let note = |Extrapolation { is_too_far, concurrency, prompt_tokens }| {
+                CaveatDetail::Unseen {
                     class: class.class.clone(),
                     is_declined: is_too_far,
                     concurrency,
@@ -128,7 +128,7 @@ impl Predictor<'_> {
                 }
                 .note()
             };
-            (self.model.widths(exposure), self.model.gap(exposure).map(note))
+            (self.model.widths(operating_point), self.model.extrapolation(operating_point).map(note))
         };
         (analysis::predicted_evidence([&likely.measured, &faster, &slower], criteria, &reach), likely)
     }

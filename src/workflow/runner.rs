@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::Watcher;
-use crate::analysis::{self, Criteria, Failures, Kind, Measured, Metric, wording};
+use crate::analysis::{self, CaveatKind, Criteria, Failures, Measured, Metric, wording};
 use crate::dispatch::Overflow;
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
@@ -150,11 +150,7 @@ impl Runner for RealServer<'_> {
     async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<WarmUp> {
         let run = self.send_first_few(self.probed(), workload, name).await?;
         if let Some(gone) = analysis::server_gone(&run) {
-            return Err(Error::runtime(format!(
-                "{name}: {}. {}",
-                gone.finding,
-                wording::remedy(gone.kind())
-            )));
+            return Err(Error::runtime(format!("{name}: {}. {}", gone.detail, wording::remedy(gone.kind()))));
         }
         let failures = Failures::of(run.rows.iter());
         let may_be_from_forcing = run.rows.count(|row| row.failed && matches!(row.status, Some(200 | 500)));
@@ -229,14 +225,14 @@ impl Runner for RealServer<'_> {
 
 /// Load would slow a server's real users, and their requests would spoil the measurement.
 pub async fn refuse_other_users(runner: &impl Runner, criteria: &Criteria) -> Result<()> {
-    if criteria.accepted.contains(&Kind::ForeignTraffic) || !runner.has_other_users().await? {
+    if criteria.accepted.contains(&CaveatKind::ForeignTraffic) || !runner.has_other_users().await? {
         return Ok(());
     }
     Err(Error::runtime(format!(
         "there can be no verdict: the metrics of {} show someone else's requests, so it gets no load. \
          Take it out of service, or load it anyway with --accept {}",
         runner.identity().target,
-        Kind::ForeignTraffic
+        CaveatKind::ForeignTraffic
     )))
 }
 

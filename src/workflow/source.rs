@@ -12,8 +12,8 @@ use crate::trace::{Api, Loss, Outcome, Row, Table};
 
 /// Without a limit, made-up requests last this long in an open loop, and fill each slot of a closed one
 /// this often. They are never too few for a p95.
-const USUAL_SECONDS: f64 = 30.0;
-const USUAL_PER_SLOT: usize = 8;
+const DEFAULT_SECONDS: f64 = 30.0;
+const DEFAULT_PER_SLOT: usize = 8;
 const FEWEST: usize = 40;
 const MOST_IN_A_CLOSED_LOOP: usize = 4096;
 /// A closed loop with a duration has this many requests to draw on for each second.
@@ -136,10 +136,10 @@ fn usual_requests(load: &Load) -> usize {
     let seconds = load.duration.map(|duration| duration.as_secs_f64());
     match (load.pace, seconds) {
         (Pace::Rate(rate), Some(seconds)) => (load.arrivals.mean_rate(rate) * seconds).ceil() as usize,
-        (Pace::Rate(rate), None) => FEWEST.max((load.arrivals.mean_rate(rate) * USUAL_SECONDS) as usize),
+        (Pace::Rate(rate), None) => FEWEST.max((load.arrivals.mean_rate(rate) * DEFAULT_SECONDS) as usize),
         (_, Some(seconds)) => FEWEST.max((seconds * AMPLE_RATE).min(AMPLE_MOST) as usize),
         (_, None) => {
-            (load.concurrency().unwrap_or(1) as usize * USUAL_PER_SLOT).clamp(FEWEST, MOST_IN_A_CLOSED_LOOP)
+            (load.concurrency().unwrap_or(1) as usize * DEFAULT_PER_SLOT).clamp(FEWEST, MOST_IN_A_CLOSED_LOOP)
         }
     }
 }

@@ -18,7 +18,7 @@ use crate::trace::WarmUp;
 
 /// A closed loop does not say what share of the traffic it is, so it is taken for one replica of a large fleet.
 const LARGE_FLEET: u32 = 1024;
-const USUAL_QUEUE_GROWTH: Duration = Duration::from_secs(30);
+const DEFAULT_QUEUE_GROWTH: Duration = Duration::from_secs(30);
 
 pub struct Sweeper<'a> {
     pub name: String,
@@ -52,7 +52,7 @@ struct Bench<R> {
 impl Sweeper<'_> {
     /// An error after the first step ends the sweep and loses nothing.
     pub async fn run(mut self, runner: impl Runner) -> Result<Sweep> {
-        self.options.stop_conditions.max_queue_growth.get_or_insert(USUAL_QUEUE_GROWTH);
+        self.options.stop_conditions.max_queue_growth.get_or_insert(DEFAULT_QUEUE_GROWTH);
         let traffic = Traffic::of(&*self.source.typical()?);
         self.fleet = match self.source.trace() {
             Some(_) => traffic.describe(self.fleet, self.peak_window, 1.0),

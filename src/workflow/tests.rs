@@ -20,7 +20,7 @@ use super::runner::Runner;
 use super::source::{Source, Streaming};
 use super::sweep::Sweeper;
 use crate::analysis::capacity::{Fleet, Over, Search, Stop, Sweep};
-use crate::analysis::{BySide, Criteria, Kind, Metric, Report, Side, Slo, Status, Verdict};
+use crate::analysis::{BySide, CaveatKind, Criteria, Metric, Report, Side, Slo, Status, Verdict};
 use crate::dispatch::{Load, Overflow};
 use crate::error::{Error, Result};
 use crate::replay::{EvalSet, Live, Readiness, RunOptions, Workload};
@@ -318,7 +318,7 @@ async fn a_fleets_trace_is_named_as_too_much_in_the_first_run_and_its_share_pass
     };
     // Ten requests a second meet a server of four.
     let (report, runs_left, took) = check(1.0).await;
-    assert_eq!((report.caveats[0].kind(), runs_left), (Kind::BaselineOverloaded, 5));
+    assert_eq!((report.caveats[0].kind(), runs_left), (CaveatKind::BaselineOverloaded, 5));
     assert!(
         took < Duration::from_secs(40) && report.headline.to_string().contains("1/4"),
         "{}",
@@ -367,12 +367,12 @@ async fn a_sweep_finds_the_capacity_and_the_same_when_it_is_resumed_after_every_
     let place = tempfile::tempdir().unwrap();
     let runs_left = Cell::new(100);
     let whole = sweep(&place.path().join("whole"), &runs_left).await;
-    let sizing = whole.offer.sizing.as_ref().unwrap();
+    let sizing = whole.configuration.sizing.as_ref().unwrap();
     assert_eq!((sizing.replica_rate.round(), sizing.replicas), (40.0, 3));
 
     let in_parts = place.path().join("parts");
     for _ in 1..100 - runs_left.get() {
-        assert_eq!(sweep(&in_parts, &Cell::new(1)).await.offer.stop_reason, Stop::Interrupted);
+        assert_eq!(sweep(&in_parts, &Cell::new(1)).await.configuration.stop_reason, Stop::Interrupted);
     }
     let resumed = sweep(&in_parts, &Cell::new(1)).await;
     assert_eq!(crate::render::json(&resumed).replace("/parts/", "/whole/"), crate::render::json(&whole));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::analysis::{Caveat, Finding};
+use crate::analysis::{Caveat, CaveatDetail};
 use crate::dispatch::{Demand, Overflow};
 use crate::error::{Error, Result};
 use crate::fit::{self, ServerModel};
@@ -82,10 +82,10 @@ pub fn refuse_over_context(trace: &Table, context_tokens: Option<u32>, overflow:
 }
 
 pub fn doubts_about(model: &ServerModel) -> Vec<Caveat> {
-    let poor_fit = Finding::PoorFit { error: model.fit_error(), by_cache: model.misses_cache_hits() };
+    let poor_fit = CaveatDetail::PoorFit { error: model.fit_error(), by_cache: model.misses_cache_hits() };
     let findings = [
-        model.several_replicas.map(Finding::SeveralReplicas),
+        model.several_replicas.map(CaveatDetail::SeveralReplicas),
         (!model.explains_its_runs()).then_some(poor_fit),
     ];
-    findings.into_iter().flatten().map(Finding::no_verdict).collect()
+    findings.into_iter().flatten().map(CaveatDetail::no_verdict).collect()
 }

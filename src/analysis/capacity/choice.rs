@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::configuration::Configuration;
 use super::cost::Cost;
-use super::offer::Offer;
 use super::sweep::SCHEMA_VERSION;
-use crate::analysis::caveat::{Caveat, Kind};
+use crate::analysis::caveat::{Caveat, CaveatKind};
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::cell::TAIL;
 use crate::analysis::decide::{Answer, Failure, Qualified, decide};
-use crate::analysis::finding::Finding;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{SAME_COST, SAME_WORK};
 use crate::analysis::verdict::Verdict;
@@ -53,13 +53,15 @@ struct StoredPrediction {
 
 impl StoredDetails {
     /// Gives a stored offer what only a comparison shows of it.
-    pub fn complete(&self, offer: &mut Offer) {
-        offer.simulated = self.caveats.iter().any(|caveat| caveat.kind == Kind::Simulated.to_string());
-        offer.slowest_p95_ms = self.of_slowest_class(offer.max_passing);
+    pub fn complete(&self, configuration: &mut Configuration) {
+        configuration.simulated =
+            self.caveats.iter().any(|caveat| caveat.kind == CaveatKind::Simulated.to_string());
+        configuration.slowest_p95_ms = self.of_slowest_class(configuration.max_passing);
         // A result without this field has the cost at full load in place of the fleet's.
-        if offer.cost.cost_per_1000_at_full_load.is_none() {
-            let Cost { hourly_cost, cost_per_1000, .. } = offer.cost;
-            offer.cost = Cost { hourly_cost, cost_per_1000_at_full_load: cost_per_1000, ..Cost::default() };
+        if configuration.cost.cost_per_1000_at_full_load.is_none() {
+            let Cost { hourly_cost, cost_per_1000, .. } = configuration.cost;
+            configuration.cost =
+                Cost { hourly_cost, cost_per_1000_at_full_load: cost_per_1000, ..Cost::default() };
         }
     }
 
@@ -93,7 +95,7 @@ pub struct Choice {
     pub cheapest: Option<String>,
     /// The sweeps that cost the least, if several do.
     pub tied: Vec<String>,
-    pub sweeps: Vec<Offer>,
+    pub sweeps: Vec<Configuration>,
     pub caveats: Vec<Caveat>,
 }
 
@@ -101,19 +103,24 @@ pub struct Choice {
 pub enum ChoiceHeadline {
     Cheapest { names: Vec<String>, fleet_cost: Option<f64>, cost: Cost, not_pushed: Option<String> },
     NonePassed,
-    Doubt(Finding),
+    Caveat(CaveatDetail),
 }
 
 impl Choice {
-    pub fn is_among_cheapest(&self, offer: &Offer) -> bool {
-        self.cheapest.as_ref() == Some(&offer.subject.name) || self.tied.contains(&offer.subject.name)
+    pub fn is_among_cheapest(&self, configuration: &Configuration) -> bool {
+        self.cheapest.as_ref() == Some(&configuration.subject.name)
+            || self.tied.contains(&configuration.subject.name)
     }
-    pub fn of(sweeps: Vec<Offer>, accepted: &[Kind]) -> Self {
-        let passing: Vec<&Offer> = sweeps.iter().filter(|offer| offer.max_passing.is_some()).collect();
-        let by_fleet = passing.iter().all(|offer| offer.sizing.is_some() && has_same_need(offer, passing[0]));
-        let price = |offer: &Offer| {
-            let fleet = offer.sizing.as_ref().filter(|_| by_fleet).and_then(|sizing| sizing.hourly_cost);
-            (fleet, offer.cost.cost_per_1000_at_full_load.unwrap_or(f64::MAX))
+    pub fn of(sweeps: Vec<Configuration>, accepted: &[CaveatKind]) -> Self {
+        let passing: Vec<&Configuration> =
+            sweeps.iter().filter(|configuration| configuration.max_passing.is_some()).collect();
+        let by_fleet = passing
+            .iter()
+            .all(|configuration| configuration.sizing.is_some() && has_same_need(configuration, passing[0]));
+        let price = |configuration: &Configuration| {
+            let fleet =
+                configuration.sizing.as_ref().filter(|_| by_fleet).and_then(|sizing| sizing.hourly_cost);
+            (fleet, configuration.cost.cost_per_1000_at_full_load.unwrap_or(f64::MAX))
         };
         // Replicas come whole, so the fleet's cost decides, and then the room that it has left.
         let best = passing
@@ -124,14 +131,14 @@ impl Choice {
         let mut caveats = differences(&sweeps, &passing);
         match best {
             Some(best) => caveats.extend(doubts_about(best, &passing)),
-            None if sweeps.iter().all(|offer| offer.verdict == Verdict::Fail) => {
-                failures.push(Failure { reason: (), gravity: 0.0, doubt: None })
+            None if sweeps.iter().all(|configuration| configuration.verdict == Verdict::Fail) => {
+                failures.push(Failure { reason: (), severity: 0.0, doubt: None })
             }
-            None => caveats.push(Finding::NoLevelPassed.no_pass()),
+            None => caveats.push(CaveatDetail::NoLevelPassed.no_pass()),
         }
         let mut decision = decide(failures, caveats, accepted);
         let overruled = &mut decision.conditions.accepted;
-        overruled.extend(passing.iter().flat_map(|offer| &offer.accepted));
+        overruled.extend(passing.iter().flat_map(|configuration| &configuration.accepted));
         overruled.sort();
         overruled.dedup();
 
@@ -140,22 +147,28 @@ impl Choice {
         let answer = match (decision.answer, best) {
             (Answer::Pass, Some(best)) => {
                 let (fleet_cost, at_full_load) = price(best);
-                let costs_the_same = |offer: &&&Offer| {
-                    let (own_fleet, own_at_full_load) = price(offer);
-                    offer.verdict == best.verdict
+                let costs_the_same = |configuration: &&&Configuration| {
+                    let (own_fleet, own_at_full_load) = price(configuration);
+                    configuration.verdict == best.verdict
                         && own_fleet == fleet_cost
                         && own_at_full_load <= at_full_load * SAME_COST
                 };
-                tied.extend(passing.iter().filter(costs_the_same).map(|offer| offer.subject.name.clone()));
-                let is_open = |offer: &&Offer| {
-                    (offer.subject.name != best.subject.name || tied.len() > 1)
-                        && (offer.lower_bound || offer.verdict == Verdict::Inconclusive)
+                tied.extend(
+                    passing
+                        .iter()
+                        .filter(costs_the_same)
+                        .map(|configuration| configuration.subject.name.clone()),
+                );
+                let is_open = |configuration: &&Configuration| {
+                    (configuration.subject.name != best.subject.name || tied.len() > 1)
+                        && (configuration.lower_bound || configuration.verdict == Verdict::Inconclusive)
                 };
-                let not_pushed = sweeps.iter().find(is_open).map(|offer| offer.subject.name.clone());
+                let not_pushed =
+                    sweeps.iter().find(is_open).map(|configuration| configuration.subject.name.clone());
                 ChoiceHeadline::Cheapest { names: tied.clone(), fleet_cost, cost: best.cost, not_pushed }
             }
-            (Answer::Withheld(finding), _) if finding != Finding::NoLevelPassed => {
-                ChoiceHeadline::Doubt(finding)
+            (Answer::Withheld(detail), _) if detail != CaveatDetail::NoLevelPassed => {
+                ChoiceHeadline::Caveat(detail)
             }
             _ => ChoiceHeadline::NonePassed,
         };
@@ -174,8 +187,8 @@ impl Choice {
 }
 
 /// Whether both fleets were sized for the same peak, headroom and spares, or neither was sized.
-fn has_same_need(offer: &Offer, other: &Offer) -> bool {
-    match (&offer.sizing, &other.sizing) {
+fn has_same_need(configuration: &Configuration, other: &Configuration) -> bool {
+    match (&configuration.sizing, &other.sizing) {
         (Some(own), Some(other)) => {
             own.peak_rate.max(other.peak_rate) <= own.peak_rate.min(other.peak_rate) * SAME_COST
                 && (own.headroom, own.spares, own.peak_to_peak)
@@ -185,9 +198,9 @@ fn has_same_need(offer: &Offer, other: &Offer) -> bool {
     }
 }
 
-fn differences(sweeps: &[Offer], passing: &[&Offer]) -> Vec<Caveat> {
-    let unlike = |other: &Offer, what, first: &Offer| {
-        Finding::Unlike { name: other.subject.name.clone(), what, first: first.subject.name.clone() }
+fn differences(sweeps: &[Configuration], passing: &[&Configuration]) -> Vec<Caveat> {
+    let unlike = |other: &Configuration, what, first: &Configuration| {
+        CaveatDetail::Unlike { name: other.subject.name.clone(), what, first: first.subject.name.clone() }
             .no_verdict()
     };
     let mut caveats = Vec::new();
@@ -210,16 +223,20 @@ fn differences(sweeps: &[Offer], passing: &[&Offer]) -> Vec<Caveat> {
         let for_other_need = passing.iter().filter(|other| !has_same_need(other, passing[0]));
         caveats.extend(for_other_need.map(|other| unlike(other, "load, headroom or spares", passing[0])));
     }
-    let unpriced = passing.iter().filter(|offer| offer.cost.cost_per_1000_at_full_load.is_none());
-    caveats.extend(unpriced.map(|offer| Finding::Unpriced(offer.subject.name.clone()).no_verdict()));
+    let unpriced =
+        passing.iter().filter(|configuration| configuration.cost.cost_per_1000_at_full_load.is_none());
+    caveats.extend(
+        unpriced.map(|configuration| CaveatDetail::Unpriced(configuration.subject.name.clone()).no_verdict()),
+    );
     caveats
 }
 
-fn doubts_about(best: &Offer, passing: &[&Offer]) -> Option<Caveat> {
+fn doubts_about(best: &Configuration, passing: &[&Configuration]) -> Option<Caveat> {
     let name = best.subject.name.clone();
-    let did_more = |other: &&&Offer| best.work_share < other.work_share.map(|share| share * SAME_WORK);
+    let did_more =
+        |other: &&&Configuration| best.work_share < other.work_share.map(|share| share * SAME_WORK);
     match passing.iter().find(did_more) {
-        Some(other) => Some(Finding::Lighter { name, than: other.subject.name.clone() }.no_pass()),
-        None => (best.verdict != Verdict::Pass).then(|| Finding::UnfinishedSweep(name).no_pass()),
+        Some(other) => Some(CaveatDetail::Lighter { name, than: other.subject.name.clone() }.no_pass()),
+        None => (best.verdict != Verdict::Pass).then(|| CaveatDetail::UnfinishedSweep(name).no_pass()),
     }
 }

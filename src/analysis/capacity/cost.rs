@@ -1,15 +1,9 @@
 //! How many replicas the peak of the traffic needs, and what that fleet costs for the traffic's work.
 
-use std::ops::Range;
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
 use super::step::Step;
 use crate::analysis::policy::SAME_WORK;
-use crate::spill::SpillVec;
-use crate::trace::{Loss, Row, Table};
-use crate::units::{micros, share};
 
 const ASSUMPTION: &str =
     "every replica is like the one that was measured, and the router spreads the traffic evenly";

@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use super::offer::Offer;
+use super::configuration::Configuration;
 use crate::analysis::caveat::Caveat;
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::decide::Qualified;
-use crate::analysis::finding::Finding;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{AGREEMENT, AGREEMENT_OVER_THE_LIMIT, SMALL_BESIDE_THE_LIMIT};
 use crate::analysis::report::Prediction;
@@ -41,7 +41,7 @@ pub enum PlanHeadline {
     NoFleet(SloResult),
     /// The real replica failed more requests than this SLO allows.
     Failing(SloResult),
-    Doubt(Finding),
+    Caveat(CaveatDetail),
 }
 
 /// One fleet under one router.
@@ -108,7 +108,7 @@ pub struct Plan {
     pub headline: Qualified<PlanHeadline>,
     /// What `compare` reads, with the verdict and the sizing.
     #[serde(flatten)]
-    pub offer: Offer,
+    pub configuration: Configuration,
     /// The multiple of the trace's sessions that was planned for, before headroom.
     pub load: f64,
     /// How far the model's TTFT or TPOT, whichever is more, is off on its own runs.

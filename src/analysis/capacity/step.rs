@@ -2,14 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::analysis::caveat::{Caveat, Effect, Kind};
+use crate::analysis::caveat::{Caveat, CaveatKind, Effect};
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::criteria::Criteria;
 use crate::analysis::evidence::Evidence;
 use crate::analysis::failures::Failures;
-use crate::analysis::finding::Finding;
 use crate::analysis::losses::{Claim, LossTally};
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::{CLOSE, CLOSE_BY_CHANCE, KEPT_UP, LEAST_GENERATIONS, USUAL_ERRORS};
+use crate::analysis::policy::{CLOSE, CLOSE_BY_CHANCE, DEFAULT_ERRORS, KEPT_UP, LEAST_GENERATIONS};
 use crate::analysis::report::Report;
 use crate::analysis::samples::{Measured, Samples};
 use crate::analysis::slo::{SloResult, SloStatus};
@@ -50,7 +50,7 @@ keywords! {
 #[derive(Clone, Debug)]
 pub enum StepReason {
     SlosMet,
-    Doubt(Finding),
+    Caveat(CaveatDetail),
     SloMissed(Box<SloResult>),
     /// Of one class, or of all requests.
     Errors {
@@ -73,7 +73,7 @@ pub enum StepReason {
 
 /// What gave way first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Binding {
+pub struct Bottleneck {
     pub class: Name,
     pub metric: Constraint,
     pub slo: Option<String>,
@@ -93,7 +93,7 @@ pub enum Constraint {
     Metric(Metric),
 }
 
-impl Binding {
+impl Bottleneck {
     pub fn of_slo(result: &SloResult) -> Self {
         Self {
             class: result.class.clone(),
@@ -136,7 +136,8 @@ pub struct Step {
     pub status: StepStatus,
     pub cause: Option<Cause>,
     pub reason: StepReason,
-    pub binding: Option<Binding>,
+    #[serde(rename = "binding")]
+    pub bottleneck: Option<Bottleneck>,
     /// The files of its runs. The figures are those of the last.
     pub runs: Vec<String>,
     pub duration_s: f64,
@@ -177,16 +178,16 @@ impl Step {
         let run = &runs[runs.len() - 1];
         // A light load may hold no request of a small class. Its SLO is then unknown, and no error.
         let mut evidence = Evidence::of_tables(runs, criteria, Claim::Nothing);
-        evidence.caveats.retain(|caveat| !matches!(caveat.finding, Finding::Lost(_)));
+        evidence.caveats.retain(|caveat| !matches!(caveat.detail, CaveatDetail::Lost(_)));
         // Such a step shows neither what the server bears nor what it does not.
-        evidence.caveats.extend(evidence.other_users().map(Finding::no_verdict));
+        evidence.caveats.extend(evidence.other_users().map(CaveatDetail::no_verdict));
         let report = evidence.decide();
         let summary = &report.runs[0];
         let offered = summary.audit.as_ref().and_then(|audit| audit.load);
         let timed = Timed::of(&run.rows, offered);
         let total = &summary.total;
         let served_share = timed.as_ref().map(|timed| timed.served_share);
-        let Judgement { status, cause, reason, binding } = judge(run, &report, criteria, timed.as_ref());
+        let Judgement { status, cause, reason, bottleneck } = judge(run, &report, criteria, timed.as_ref());
         let missed = || report.slos.iter().filter(|result| result.status == SloStatus::Missed);
         Self {
             level,
@@ -199,7 +200,7 @@ impl Step {
             },
             cause,
             reason,
-            binding,
+            bottleneck,
             runs: runs.iter().map(|run| run.origin.clone()).collect(),
             duration_s: summary.duration_s,
             scheduled_rate: timed.map(|timed| timed.rate()),
@@ -243,13 +244,20 @@ impl Step {
             return Self { runs, ..repeat };
         }
         let reason = StepReason::TooClose { first: self.status, repeat: repeat.status };
-        let binding = repeat.binding.clone().or(self.binding);
-        Self { runs, status: StepStatus::Unresolved, cause: Some(Cause::TooClose), reason, binding, ..repeat }
+        let bottleneck = repeat.bottleneck.clone().or(self.bottleneck);
+        Self {
+            runs,
+            status: StepStatus::Unresolved,
+            cause: Some(Cause::TooClose),
+            reason,
+            bottleneck,
+            ..repeat
+        }
     }
 
     /// Whether it shows that the server's capacity is no higher.
     pub fn bounds_capacity(&self) -> bool {
-        self.status == StepStatus::Fail || self.cause == Some(Cause::TooClose) && self.binding.is_some()
+        self.status == StepStatus::Fail || self.cause == Some(Cause::TooClose) && self.bottleneck.is_some()
     }
 }
 
@@ -258,24 +266,24 @@ struct Judgement {
     status: StepStatus,
     cause: Option<Cause>,
     reason: StepReason,
-    binding: Option<Binding>,
+    bottleneck: Option<Bottleneck>,
 }
 
 impl Judgement {
     fn unresolved(cause: Cause, reason: StepReason) -> Self {
         let status = if cause == Cause::Client { StepStatus::ClientLimited } else { StepStatus::Unresolved };
-        Self { status, cause: Some(cause), reason, binding: None }
+        Self { status, cause: Some(cause), reason, bottleneck: None }
     }
 
     fn failed(cause: Cause, reason: StepReason, class: &Name, metric: Constraint) -> Self {
-        let binding = Binding { class: class.clone(), metric, slo: None };
-        Self { status: StepStatus::Fail, cause: Some(cause), reason, binding: Some(binding) }
+        let bottleneck = Bottleneck { class: class.clone(), metric, slo: None };
+        Self { status: StepStatus::Fail, cause: Some(cause), reason, bottleneck: Some(bottleneck) }
     }
 }
 
 fn judge(run: &Measured, report: &Report, criteria: &Criteria, timed: Option<&Timed>) -> Judgement {
     let pass =
-        Judgement { status: StepStatus::Pass, cause: None, reason: StepReason::SlosMet, binding: None };
+        Judgement { status: StepStatus::Pass, cause: None, reason: StepReason::SlosMet, bottleneck: None };
     invalid_measurement(report)
         .or_else(|| missed_slo(report))
         .or_else(|| too_many_errors(run, report, criteria))
@@ -291,32 +299,32 @@ fn blocking_caveats(report: &Report) -> impl Iterator<Item = &Caveat> {
 /// The step says nothing of the server's capacity, whatever its figures are.
 fn invalid_measurement(report: &Report) -> Option<Judgement> {
     let cause_of = |caveat: &Caveat| match caveat.kind() {
-        Kind::ServerGone => Some(Cause::ServerGone),
-        Kind::ClientLag | Kind::ClientLimit => Some(Cause::Client),
-        Kind::Skipped if caveat.effect == Effect::NoVerdict => Some(Cause::Client),
-        Kind::ForeignTraffic => Some(Cause::Untrusted),
+        CaveatKind::ServerGone => Some(Cause::ServerGone),
+        CaveatKind::ClientLag | CaveatKind::ClientLimit => Some(Cause::Client),
+        CaveatKind::Skipped if caveat.effect == Effect::NoVerdict => Some(Cause::Client),
+        CaveatKind::ForeignTraffic => Some(Cause::Untrusted),
         _ => None,
     };
     [Cause::ServerGone, Cause::Client, Cause::Untrusted].into_iter().find_map(|cause| {
         let caveat = blocking_caveats(report).find(|caveat| cause_of(caveat) == Some(cause))?;
-        Some(Judgement::unresolved(cause, StepReason::Doubt(caveat.finding.clone())))
+        Some(Judgement::unresolved(cause, StepReason::Caveat(caveat.detail.clone())))
     })
 }
 
 fn missed_slo(report: &Report) -> Option<Judgement> {
     let missed = report.slos.iter().filter(|result| result.status == SloStatus::Missed);
     let worst = missed.max_by(|a, b| a.strain().total_cmp(&b.strain()))?;
-    let mut binding = Binding::of_slo(worst);
+    let mut bottleneck = Bottleneck::of_slo(worst);
     // Where failed requests fill the percentile, the latency is not to blame.
     let class = report.runs[0].classes.iter().find(|class| class.class == worst.class);
     if worst.value.is_none() && class.and_then(|class| class.error_rate) > worst.slo.allowed_misses() {
-        binding.metric = Constraint::Metric(Metric::ErrorRate);
+        bottleneck.metric = Constraint::Metric(Metric::ErrorRate);
     }
     Some(Judgement {
         status: StepStatus::Fail,
         cause: Some(Cause::Slo),
         reason: StepReason::SloMissed(Box::new(worst.clone())),
-        binding: Some(binding),
+        bottleneck: Some(bottleneck),
     })
 }
 
@@ -328,14 +336,14 @@ fn too_many_errors(run: &Measured, report: &Report, criteria: &Criteria) -> Opti
     };
     let summary = &report.runs[0];
     let was_stopped = run.rows.any(|row| row.reason == Some(Reason::ErrorStop));
-    if was_stopped || blocking_caveats(report).any(|caveat| caveat.kind() == Kind::MostlyFailed) {
+    if was_stopped || blocking_caveats(report).any(|caveat| caveat.kind() == CaveatKind::MostlyFailed) {
         return Some(failed(None, &summary.total));
     }
     let has_error_slo = |class: &str| {
         criteria.slos.iter().any(|slo| slo.metric() == Some(Metric::ErrorRate) && slo.covers(class))
     };
     let class = summary.classes.iter().find(|class| {
-        class.error_rate > Some(USUAL_ERRORS) && class.failed.total() > 1 && !has_error_slo(&class.class)
+        class.error_rate > Some(DEFAULT_ERRORS) && class.failed.total() > 1 && !has_error_slo(&class.class)
     })?;
     Some(failed(Some(class.class.clone()), class))
 }
@@ -358,9 +366,11 @@ fn fell_behind(run: &Measured, report: &Report, timed: Option<&Timed>) -> Option
 }
 
 fn too_little_evidence(run: &Measured, report: &Report, timed: Option<&Timed>) -> Option<Judgement> {
-    if let Some(caveat) = blocking_caveats(report).min_by_key(|caveat| caveat.kind() == Kind::TooFewSamples) {
-        let cause = if caveat.kind() == Kind::TooFewSamples { Cause::TooFew } else { Cause::Untrusted };
-        return Some(Judgement::unresolved(cause, StepReason::Doubt(caveat.finding.clone())));
+    if let Some(caveat) =
+        blocking_caveats(report).min_by_key(|caveat| caveat.kind() == CaveatKind::TooFewSamples)
+    {
+        let cause = if caveat.kind() == CaveatKind::TooFewSamples { Cause::TooFew } else { Cause::Untrusted };
+        return Some(Judgement::unresolved(cause, StepReason::Caveat(caveat.detail.clone())));
     }
     let total = &report.runs[0].total;
     let median_s = total.latency_ms.get(&Metric::E2e).map_or(0.0, |spread| spread.p50 / 1e3);

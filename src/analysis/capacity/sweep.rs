@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::configuration::{Configuration, Subject};
 use super::cost::{Fleet, Sizing, Throughput};
-use super::offer::{Offer, Subject};
 use super::search::{Over, Stop};
 use super::step::{Cause, Step, StepReason, StepStatus};
-use crate::analysis::caveat::{Caveat, Effect, Kind};
+use crate::analysis::caveat::{Caveat, CaveatKind, Effect};
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::criteria::Criteria;
 use crate::analysis::decide::{Answer, Failure, Qualified, decide};
 use crate::analysis::evidence::narrowing_to;
-use crate::analysis::finding::Finding;
 use crate::analysis::losses::Claim;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{SAME_WORK, STEADY_GENERATIONS};
@@ -54,7 +54,7 @@ pub struct SweepHeadline {
 pub enum SweepEnd {
     ServerGone(Judged),
     /// A level passed, but not with all of the traffic's work.
-    Withheld(Finding),
+    Withheld(CaveatDetail),
     /// `bound` is the lowest level above that gave way.
     Passed {
         level: f64,
@@ -79,7 +79,7 @@ pub struct Sweep {
     pub schema_version: u32,
     pub headline: Qualified<SweepHeadline>,
     #[serde(flatten)]
-    pub offer: Offer,
+    pub configuration: Configuration,
     /// The level with the most throughput for its latency; beyond it, latency grows faster than throughput.
     pub knee: Option<f64>,
     #[serde(flatten)]
@@ -120,51 +120,52 @@ impl Sweep {
         ]
         .concat();
         caveats.extend(best.or(steps.last()).iter().flat_map(|step| step.losses.caveats(Claim::Load)));
-        caveats.extend(is_unfinished.then(|| Finding::UnfinishedSweep(subject.name.clone()).no_verdict()));
+        caveats
+            .extend(is_unfinished.then(|| CaveatDetail::UnfinishedSweep(subject.name.clone()).no_verdict()));
         let mut failures = Vec::new();
         match end {
             SweepEnd::NonePassed { undecided: None, .. } => {
-                failures.push(Failure { reason: (), gravity: 0.0, doubt: None })
+                failures.push(Failure { reason: (), severity: 0.0, doubt: None })
             }
-            _ if best.is_none() => caveats.push(Finding::NoLevelPassed.no_pass()),
+            _ if best.is_none() => caveats.push(CaveatDetail::NoLevelPassed.no_pass()),
             _ => {}
         }
         let decision = decide(failures, caveats, &criteria.accepted);
 
-        let mut offer = Offer::new(
+        let mut configuration = Configuration::new(
             subject,
             &criteria.slos,
             fleet.hourly_cost,
             decision.verdict(),
             &decision.conditions.accepted,
         );
-        offer.stop_reason = stop_reason;
-        offer.binding = bound.and_then(|bound| bound.binding.clone());
+        configuration.stop_reason = stop_reason;
+        configuration.bottleneck = bound.and_then(|bound| bound.bottleneck.clone());
         // An unfinished sweep shows what it has found so far.
         let is_withholding = |caveat: &&Caveat| {
             caveat.effect == Effect::NoPass && matches!(decision.answer, Answer::Withheld(_))
         };
         let withheld_by = decision.caveats.iter().find(is_withholding).filter(|_| best.is_some());
         if let (Some(best), None) = (best, withheld_by) {
-            offer.max_passing = Some(best.level);
-            offer.lower_bound = bound.is_none();
-            offer.requests_per_second = Some(best.requests_per_second);
-            offer.work_share = work_share;
-            offer.sizing = fleet.sizing_at(best);
+            configuration.max_passing = Some(best.level);
+            configuration.lower_bound = bound.is_none();
+            configuration.requests_per_second = Some(best.requests_per_second);
+            configuration.work_share = work_share;
+            configuration.sizing = fleet.sizing_at(best);
             let full_load = Throughput {
                 requests: best.requests_per_second,
                 input_tokens: best.input_tokens_per_second,
                 output_tokens: best.output_tokens_per_second,
             };
-            offer.cost = fleet.cost(offer.sizing.as_ref(), full_load);
+            configuration.cost = fleet.cost(configuration.sizing.as_ref(), full_load);
         }
 
         let answer = SweepHeadline {
             over,
-            end: withheld_by.map_or(end, |caveat| SweepEnd::Withheld(caveat.finding.clone())),
+            end: withheld_by.map_or(end, |caveat| SweepEnd::Withheld(caveat.detail.clone())),
             is_unfinished,
-            sizing: offer.sizing.clone(),
-            cost_per_1000: offer.cost.cost_per_1000,
+            sizing: configuration.sizing.clone(),
+            cost_per_1000: configuration.cost.cost_per_1000,
         };
         let limit = |slo: &Slo| {
             let class = slo.class.as_deref().filter(|_| slo.pooled_as().is_none()).map(Name::from);
@@ -173,7 +174,7 @@ impl Sweep {
         Self {
             schema_version: SCHEMA_VERSION,
             headline: Qualified { answer, conditions: decision.conditions },
-            offer,
+            configuration,
             knee: knee(&steps),
             setup,
             caveats: decision.caveats,
@@ -208,15 +209,19 @@ fn knee(steps: &[Step]) -> Option<f64> {
 }
 
 fn unknown_peak(fleet: &Fleet) -> Vec<Caveat> {
-    Vec::from_iter((fleet.mixed_samples && fleet.peak_rate.is_none()).then(|| Finding::MixedSamples.note()))
+    Vec::from_iter(
+        (fleet.mixed_samples && fleet.peak_rate.is_none()).then(|| CaveatDetail::MixedSamples.note()),
+    )
 }
 
 /// Where the passing step was easier than the traffic itself.
 fn unlike_traffic(setup: &Setup, over: Over, best: Option<&Step>, work_share: Option<f64>) -> Vec<Caveat> {
     let Some(best) = best else { return Vec::new() };
     let caveats = [
-        setup.drops_bursts.then(|| Finding::BurstsReplaced { over: over.word() }.narrowing()),
-        work_share.filter(|share| *share < SAME_WORK).map(|share| Finding::LighterRequests { share }.note()),
+        setup.drops_bursts.then(|| CaveatDetail::BurstsReplaced { over: over.word() }.narrowing()),
+        work_share
+            .filter(|share| *share < SAME_WORK)
+            .map(|share| CaveatDetail::LighterRequests { share }.note()),
         narrowing_to(slo::without_latency_slo(best.classes.iter().map(|class| &class.class), &best.slos)),
     ];
     caveats.into_iter().flatten().collect()
@@ -228,28 +233,28 @@ fn doubts(steps: &[Step], best: Option<&Step>, bound: Option<&Step>, over: Over)
     for step in steps {
         let level = step.level;
         match step.status {
-            StepStatus::ClientLimited => caveats.push(Finding::ClientLimited { over, level }.note()),
+            StepStatus::ClientLimited => caveats.push(CaveatDetail::ClientLimited { over, level }.note()),
             StepStatus::Pass if bound.is_some_and(|bound| bound.level < level) => {
-                caveats.push(Finding::PassedAboveAFailure { over, level }.note());
+                caveats.push(CaveatDetail::PassedAboveAFailure { over, level }.note());
             }
             _ => {}
         }
         // What disturbed any step may have moved the result.
-        let foreign = step.caveats.iter().filter(|caveat| caveat.kind() == Kind::ForeignTraffic);
+        let foreign = step.caveats.iter().filter(|caveat| caveat.kind() == CaveatKind::ForeignTraffic);
         caveats.extend(foreign.map(|caveat| {
             // A step that it spoilt has not passed, so it withholds nothing from the others.
-            let finding = Finding::AtLevel { over, level, finding: Box::new(caveat.finding.clone()) };
-            Caveat { finding, effect: Effect::Note, ..*caveat }
+            let detail = CaveatDetail::AtLevel { over, level, detail: Box::new(caveat.detail.clone()) };
+            Caveat { detail, effect: Effect::Note, ..*caveat }
         }));
     }
     let Some(telling) = best.or(steps.last()) else { return caveats };
     let slower_s = telling.total.e2e_p95_ms.unwrap_or(0.0) / 1e3;
-    caveats.extend(
-        (best.is_some() && telling.duration_s < STEADY_GENERATIONS * slower_s)
-            .then(|| Finding::ShortStep { step_s: telling.duration_s, request_s: slower_s }.narrowing()),
-    );
+    caveats
+        .extend((best.is_some() && telling.duration_s < STEADY_GENERATIONS * slower_s).then(|| {
+            CaveatDetail::ShortStep { step_s: telling.duration_s, request_s: slower_s }.narrowing()
+        }));
     let own = telling.caveats.iter().filter(|caveat| {
-        caveat.kind() != Kind::ForeignTraffic && !matches!(caveat.finding, Finding::NoLatencySlo(_))
+        caveat.kind() != CaveatKind::ForeignTraffic && !matches!(caveat.detail, CaveatDetail::NoLatencySlo(_))
     });
     caveats.extend(
         own.filter(|caveat| caveat.effect == Effect::Note || best.is_none() && bound.is_none()).cloned(),

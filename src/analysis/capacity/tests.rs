@@ -78,14 +78,14 @@ fn the_search_lands_within_a_tenth_from_above_and_below_even_if_the_slo_is_lax()
         [(3, 1.0, "ttft:p95<200ms"), (7, 500.0, "ttft:p95<200ms"), (5, 1.0, "e2e:p95<1h")]
     {
         let sweep = search(start, 1e9, slo, |rate| run(rate, slots, 30.0));
-        let found = sweep.offer.max_passing.unwrap() / (slots as f64 * 10.0);
+        let found = sweep.configuration.max_passing.unwrap() / (slots as f64 * 10.0);
         assert!((0.9..1.06).contains(&found), "{found}");
         assert_eq!(
-            (sweep.offer.stop_reason, sweep.offer.lower_bound, sweep.offer.verdict),
+            (sweep.configuration.stop_reason, sweep.configuration.lower_bound, sweep.configuration.verdict),
             (Stop::Converged, false, Verdict::Pass)
         );
         assert_eq!(
-            serde_json::to_value(sweep.offer.binding.unwrap().metric).unwrap(),
+            serde_json::to_value(sweep.configuration.bottleneck.unwrap().metric).unwrap(),
             if slo.starts_with("ttft") { "ttft" } else { "rate" }
         );
         assert!(sweep.knee.is_none_or(|knee| knee <= slots as f64 * 10.0));
@@ -96,7 +96,11 @@ fn the_search_lands_within_a_tenth_from_above_and_below_even_if_the_slo_is_lax()
 fn what_was_not_pushed_to_its_limit_is_a_lower_bound() {
     let capped = search(1.0, 12.0, "ttft:p95<200ms", |rate| run(rate, 3, 30.0));
     assert_eq!(
-        (capped.offer.max_passing, capped.offer.lower_bound, capped.offer.stop_reason),
+        (
+            capped.configuration.max_passing,
+            capped.configuration.lower_bound,
+            capped.configuration.stop_reason
+        ),
         (Some(12.0), true, Stop::MaxLevel)
     );
     let late_from_10 = search(1.0, 1e9, "ttft:p95<200ms", |rate| {
@@ -108,19 +112,19 @@ fn what_was_not_pushed_to_its_limit_is_a_lower_bound() {
         run(rate, 3, 30.0).into_iter().map(|row| if rate > 10.0 { late(row) } else { row }).collect()
     });
     assert!(
-        late_from_10.offer.lower_bound
-            && late_from_10.offer.binding.is_none()
-            && late_from_10.offer.max_passing <= Some(10.0)
+        late_from_10.configuration.lower_bound
+            && late_from_10.configuration.bottleneck.is_none()
+            && late_from_10.configuration.max_passing <= Some(10.0)
     );
-    assert_eq!(late_from_10.offer.stop_reason, Stop::ClientLimit);
+    assert_eq!(late_from_10.configuration.stop_reason, Stop::ClientLimit);
 }
 
 #[test]
 fn an_impossible_slo_passes_nowhere() {
     let sweep = search(16.0, 1e9, "ttft:p95<1ms", |rate| run(rate, 3, 30.0));
-    assert_eq!((sweep.offer.max_passing, sweep.offer.cost.cost_per_1000), (None, None));
+    assert_eq!((sweep.configuration.max_passing, sweep.configuration.cost.cost_per_1000), (None, None));
     assert_eq!(
-        (sweep.offer.verdict, sweep.offer.stop_reason, sweep.offer.lower_bound),
+        (sweep.configuration.verdict, sweep.configuration.stop_reason, sweep.configuration.lower_bound),
         (Verdict::Fail, Stop::NothingPassed, false)
     );
 }
@@ -168,7 +172,7 @@ fn a_close_call_stands_only_if_its_repeat_agrees() {
     assert_eq!(barely.clone().with_repeat(barely.clone()).status, StepStatus::Pass);
     let split = barely.with_repeat(nearly);
     assert_eq!((split.status, split.runs.len()), (StepStatus::Unresolved, 2));
-    assert_eq!(conclude(&[split], Stop::LevelsDone).offer.max_passing, None);
+    assert_eq!(conclude(&[split], Stop::LevelsDone).configuration.max_passing, None);
 }
 
 #[test]
@@ -180,7 +184,7 @@ fn cost_and_replicas_follow_from_the_highest_pass_below_every_failure() {
         step(50.0, run(50.0, 9, 9.0), slo),
     ];
     let sweep = conclude(&steps, Stop::LevelsDone);
-    assert_eq!(sweep.offer.max_passing, Some(25.0));
+    assert_eq!(sweep.configuration.max_passing, Some(25.0));
     // Six replicas at 3.60 an hour serve 90,000 requests an hour, where one at its limit serves as many.
     let Cost {
         cost_per_1000,
@@ -188,7 +192,7 @@ fn cost_and_replicas_follow_from_the_highest_pass_below_every_failure() {
         cost_per_million_output_tokens,
         cost_per_1000_at_full_load,
         ..
-    } = sweep.offer.cost;
+    } = sweep.configuration.cost;
     for (cost, expected) in [
         (cost_per_1000, 0.24),
         (cost_per_million_tokens, 2.4),
@@ -197,7 +201,7 @@ fn cost_and_replicas_follow_from_the_highest_pass_below_every_failure() {
     ] {
         assert!((cost.unwrap() / expected - 1.0).abs() < 0.001);
     }
-    let sizing = sweep.offer.sizing.unwrap();
+    let sizing = sweep.configuration.sizing.unwrap();
     assert_eq!((sizing.replicas, sizing.gpus, sizing.hourly_cost), (6, 12.0, Some(21.6)));
 }
 
@@ -211,7 +215,7 @@ fn a_sweep_of_lighter_requests_or_an_unfinished_one_is_never_the_cheapest() {
     };
     let whole = sweep(20.0, 90, Stop::LevelsDone);
     let light = sweep(80.0, 45, Stop::LevelsDone);
-    assert!((light.offer.sizing.as_ref().unwrap().replica_rate - 40.0).abs() < 0.5);
+    assert!((light.configuration.sizing.as_ref().unwrap().replica_rate - 40.0).abs() < 0.5);
     let verdict = |other: &Sweep| {
         let stored = |sweep| serde_json::from_value(serde_json::to_value(sweep).unwrap()).unwrap();
         Choice::of(vec![stored(&whole), stored(other)], &[]).verdict
@@ -225,17 +229,23 @@ fn a_sweep_fails_only_if_every_level_did() {
     let slo = "ttft:p95<200ms";
     let too_few = step(2.0, run(2.0, 3, 2.0), slo);
     let missed = step(60.0, run(60.0, 3, 2.0), slo);
-    assert_eq!(conclude(std::slice::from_ref(&missed), Stop::LevelsDone).offer.verdict, Verdict::Fail);
-    assert_eq!(conclude(&[too_few, missed], Stop::LevelsDone).offer.verdict, Verdict::Inconclusive);
+    assert_eq!(
+        conclude(std::slice::from_ref(&missed), Stop::LevelsDone).configuration.verdict,
+        Verdict::Fail
+    );
+    assert_eq!(conclude(&[too_few, missed], Stop::LevelsDone).configuration.verdict, Verdict::Inconclusive);
 }
 
 #[test]
 fn equal_costs_are_a_tie() {
-    let offer = |name: &str| {
+    let configuration = |name: &str| {
         let sweep = conclude(&[step(20.0, run(20.0, 3, 30.0), "ttft:p95<1s")], Stop::LevelsDone);
-        Offer { subject: Subject { name: name.into(), ..sweep.offer.subject }, ..sweep.offer }
+        Configuration {
+            subject: Subject { name: name.into(), ..sweep.configuration.subject },
+            ..sweep.configuration
+        }
     };
-    let choice = Choice::of(vec![offer("a"), offer("b")], &[]);
+    let choice = Choice::of(vec![configuration("a"), configuration("b")], &[]);
     assert_eq!((choice.cheapest, choice.tied), (None, vec!["a".to_string(), "b".into()]));
 }
 

@@ -1,8 +1,8 @@
 //! What a pass may claim: that the data speak against a material loss in any class's tail.
 
 use crate::analysis::caveat::{Caveat, Effect};
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::cell::{Basis, Bound, Cell, Status};
-use crate::analysis::finding::Finding;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
     MATERIAL_LOSS, MIN_OBSERVATIONS, MIN_PAIRS, MOST_TRAFFIC_NEEDED, UNJUDGED_SHARE,
@@ -65,12 +65,12 @@ pub fn limits_of(cells: &[Cell], runs_a_side: usize) -> Vec<Caveat> {
     if !classes.is_empty() || all == 0 {
         let blocks = all == 0
             || share(classes.iter().map(|(_, requests)| requests).sum::<usize>(), all) > UNJUDGED_SHARE;
-        let finding = Finding::SmallClasses { classes, needed: requests_needed(runs_a_side) };
-        caveats.push(finding.with(if blocks { Effect::NoPass } else { Effect::Note }));
+        let detail = CaveatDetail::SmallClasses { classes, needed: requests_needed(runs_a_side) };
+        caveats.push(detail.with(if blocks { Effect::NoPass } else { Effect::Note }));
     }
     let unknown = || cells.iter().filter(|cell| cell.status == Status::Unknown && cell.requests >= MIN_PAIRS);
     let thin = unknown().filter(|cell| cell.requests_needed.is_some()).count();
-    caveats.extend((thin > 0).then(|| Finding::ThinCells(thin).note()));
+    caveats.extend((thin > 0).then(|| CaveatDetail::ThinCells(thin).note()));
     if cells.iter().any(|cell| cell.status == Status::Regressed) {
         return caveats;
     }
@@ -84,9 +84,10 @@ pub fn limits_of(cells: &[Cell], runs_a_side: usize) -> Vec<Caveat> {
     let over = unknown()
         .filter(|cell| cell.past_tolerance().0 && (cell.requests_needed.is_none() || cell.ratio > Some(2.0)));
     let doubt = suspect.or(over.max_by(by_ratio).map(|cell| (Effect::Note, cell.clone())));
-    caveats.extend(doubt.map(|(effect, cell)| Finding::Unconfirmed(Box::new(cell)).with(effect)));
-    caveats
-        .extend(set_aside_as_drift(cells).map(|cell| Finding::TakenAsDrift(Box::new(cell.clone())).note()));
+    caveats.extend(doubt.map(|(effect, cell)| CaveatDetail::Unconfirmed(Box::new(cell)).with(effect)));
+    caveats.extend(
+        set_aside_as_drift(cells).map(|cell| CaveatDetail::TakenAsDrift(Box::new(cell.clone())).note()),
+    );
     caveats
 }
 

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::pairing::{Pair, Pairing};
 use crate::analysis::caveat::{Caveat, Effect};
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::failures::Failures;
-use crate::analysis::finding::Finding;
 use crate::analysis::policy::{
     BASELINE_FAILURES, CACHE_ADVANTAGE, CACHE_NOTE, TOKEN_TOLERANCE, TOLERATED_SHARE,
 };
 use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::{CachedShare, Measured};
-use crate::trace::{CacheState, Loss, Name};
+use crate::trace::{CacheState, Name};
 use crate::units::share;
 
 #[derive(Default)]
@@ -51,7 +51,7 @@ impl Work {
         let mut findings = Vec::new();
         for (what, [baseline, candidate]) in ["prompt", "output"].into_iter().zip(self.tokens) {
             if (candidate - baseline).abs() > TOKEN_TOLERANCE * baseline {
-                findings.push(Finding::TokensDiffer {
+                findings.push(CaveatDetail::TokensDiffer {
                     class: class.clone(),
                     what,
                     ratio: candidate / baseline.max(1.0),
@@ -60,14 +60,14 @@ impl Work {
         }
         let hides_a_tail = self.newly_blank > 2 && share(self.newly_blank, self.served) > TOLERATED_SHARE;
         if hides_a_tail || self.lopsided > 1 && share(self.lopsided, self.served) > 5.0 * TOLERATED_SHARE {
-            findings.push(Finding::MeasuredOnOneSide { class: class.clone(), requests: self.lopsided });
+            findings.push(CaveatDetail::MeasuredOnOneSide { class: class.clone(), requests: self.lopsided });
         }
         let failures = self.baseline_failures;
         let share = share(failures.total(), pairs);
         if failures.total() > 1 && share > BASELINE_FAILURES {
-            findings.push(Finding::BaselineFailing { class: class.clone(), share, failures });
+            findings.push(CaveatDetail::BaselineFailing { class: class.clone(), share, failures });
         }
-        findings.into_iter().map(Finding::no_pass).collect()
+        findings.into_iter().map(CaveatDetail::no_pass).collect()
     }
 }
 
@@ -120,7 +120,8 @@ impl<'a> Models<'a> {
         let effect = if falls_back { Effect::NoPass } else { Effect::Note };
         let [baseline, candidate, asked] = [self.baseline, self.candidate, self.asked]
             .map(|names| Vec::from_iter(names.into_iter().cloned()));
-        (baseline != candidate).then(|| Finding::ModelsDiffer { baseline, candidate, asked }.with(effect))
+        (baseline != candidate)
+            .then(|| CaveatDetail::ModelsDiffer { baseline, candidate, asked }.with(effect))
     }
 }
 
@@ -146,7 +147,7 @@ impl Caches {
         let effect =
             if candidate > baseline.max(possible) + CACHE_ADVANTAGE { Effect::NoPass } else { Effect::Note };
         ((candidate - baseline).abs() > CACHE_NOTE)
-            .then(|| Finding::CacheDiffers { baseline, candidate }.with(effect))
+            .then(|| CaveatDetail::CacheDiffers { baseline, candidate }.with(effect))
     }
 }
 
@@ -166,7 +167,7 @@ pub fn of_releases(baselines: &[Measured], candidates: &[Measured]) -> Option<Ca
     } else {
         runs().find(|run| !run.rows.any(was_filled_in)).filter(|_| runs().any(is_filled_in))?
     };
-    Some(Finding::OlderRelease { origin: older.origin.clone() }.no_verdict())
+    Some(CaveatDetail::OlderRelease { origin: older.origin.clone() }.no_verdict())
 }
 
 /// One caveat for each thing that the two sides' manifests say differently.
@@ -176,7 +177,7 @@ pub fn of_manifests(baselines: &[Measured], candidates: &[Measured]) -> Vec<Cave
     let names: BTreeSet<&String> = baseline.keys().chain(candidate.keys()).collect();
     let differing =
         names.into_iter().filter(|name| baseline.get(*name) != candidate.get(*name)).map(|name| {
-            Finding::ManifestDiffers {
+            CaveatDetail::ManifestDiffers {
                 name: name.clone(),
                 baseline: listed(baseline.get(name)),
                 candidate: listed(candidate.get(name)),
@@ -186,7 +187,7 @@ pub fn of_manifests(baselines: &[Measured], candidates: &[Measured]) -> Vec<Cave
     let mut caveats: Vec<Caveat> = differing.collect();
     let (baseline, candidate) = (cache_states(baselines), cache_states(candidates));
     if baseline != candidate {
-        caveats.push(Finding::CacheStateDiffers { baseline, candidate }.note());
+        caveats.push(CaveatDetail::CacheStateDiffers { baseline, candidate }.note());
     }
     let records: Vec<_> = baselines
         .iter()
@@ -196,7 +197,7 @@ pub fn of_manifests(baselines: &[Measured], candidates: &[Measured]) -> Vec<Cave
         .collect();
     let distinct: BTreeSet<_> = records.iter().map(|record| (&record.target, &record.salt)).collect();
     if distinct.len() < records.len() {
-        caveats.push(Finding::SharedSalt.note());
+        caveats.push(CaveatDetail::SharedSalt.note());
     }
     caveats
 }
@@ -240,5 +241,5 @@ pub fn of_loads(baselines: &[Measured], candidates: &[Measured]) -> Option<Cavea
     let is_filtered =
         baselines[0].rows.len() as u64 != baseline || candidates[0].rows.len() as u64 != candidate;
     let differ = share(baseline.abs_diff(candidate), baseline) > TOLERATED_SHARE;
-    (is_filtered && differ).then(|| Finding::OtherLoad { baseline, candidate }.no_verdict())
+    (is_filtered && differ).then(|| CaveatDetail::OtherLoad { baseline, candidate }.no_verdict())
 }

@@ -8,10 +8,10 @@ use super::explain::{self, Explanation};
 use super::pairing::{self, Pairing, Sides};
 use super::{cells, claim, comparability, drift, repeats, settings};
 use crate::analysis::caveat::{Caveat, Effect, add_new_kinds};
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::cell::{Basis, Cell, QUANTILES, Status};
 use crate::analysis::criteria::Criteria;
 use crate::analysis::evidence::{self, Evidence};
-use crate::analysis::finding::Finding;
 use crate::analysis::losses::{Claim, LossTally};
 use crate::analysis::metric::Metric;
 use crate::analysis::report::Report;
@@ -79,10 +79,10 @@ pub fn compare_runs(
     };
     // A baseline that shared its server flatters the candidate. A candidate that did may fail for no fault of its own.
     let other_users = |side| servers(side).find_map(ServerMetrics::other_users).map(Box::new);
-    caveats.extend(other_users(Side::Baseline).map(|finding| Finding::UnfairBaseline(finding).no_pass()));
+    caveats.extend(other_users(Side::Baseline).map(|detail| CaveatDetail::UnfairBaseline(detail).no_pass()));
     caveats.extend(
         other_users(Side::Candidate)
-            .map(|finding| Finding::OfSide { side: Side::Candidate, origin: None, finding }.no_verdict()),
+            .map(|detail| CaveatDetail::OfSide { side: Side::Candidate, origin: None, detail }.no_verdict()),
     );
     let server_changes = server_metrics::changes(
         &servers(Side::Baseline).collect::<Vec<_>>(),
@@ -90,35 +90,35 @@ pub fn compare_runs(
     );
     caveats.extend(comparability::of_manifests(baselines, candidates));
     let setting_changes = settings::changes(&baselines[0], &candidates[0]);
-    caveats.extend(setting_changes.iter().map(|change| Finding::SettingDiffers(*change).note()));
-    caveats.extend(overload::overload(&baselines[0]).map(Finding::narrowing));
+    caveats.extend(setting_changes.iter().map(|change| CaveatDetail::SettingDiffers(*change).note()));
+    caveats.extend(overload::overload(&baselines[0]).map(CaveatDetail::narrowing));
     if pairings.is_empty() {
         cells = unpaired_cells(&summaries[0], &summaries[baselines.len()], criteria);
     }
-    if pairings.is_empty() || evidence::is_spoilt(&caveats, &criteria.accepted) {
+    if pairings.is_empty() || evidence::rules_out_a_verdict(&caveats, &criteria.accepted) {
         cells.iter_mut().for_each(|cell| (cell.status, cell.reason) = (Status::Unknown, Basis::NoVerdict));
     } else {
         claim::mark_doubts(&mut cells, runs_a_side);
         caveats.extend(claim::limits_of(&cells, runs_a_side));
-        caveats.extend((runs_a_side == 1).then(|| Finding::OnePair.note()));
+        caveats.extend((runs_a_side == 1).then(|| CaveatDetail::OnePair.note()));
     }
     cells.sort_by(|a, b| (&a.class, a.metric).cmp(&(&b.class, b.metric)));
 
-    let hurt = worst_cell_of_each_class(&cells);
+    let worst_cells = worst_cell_of_each_class(&cells);
     let larger_chunks = chunks.filter(|chunks| chunks.has_grown());
     let explain =
         |worst| explain::explain(worst, &pairings, larger_chunks, &server_changes, &setting_changes);
-    let explanations: Vec<Explanation> = hurt.iter().take(MAX_EXPLAINED).map(explain).collect();
+    let explanations: Vec<Explanation> = worst_cells.iter().take(MAX_EXPLAINED).map(explain).collect();
     let first_pair = [(Some(Side::Baseline), &baselines[0]), (Some(Side::Candidate), &candidates[0])];
     let slowest_task = TaskTimeline::of_slowest(&first_pair);
     let mut evidence = Evidence::new(summaries, candidates, criteria, caveats);
-    if let Some(worst) = hurt.first() {
+    if let Some(worst) = worst_cells.first() {
         let regressed: Vec<&Cell> = cells.iter().filter(|cell| cell.status == Status::Regressed).collect();
         let doubt = match &pairings[..] {
             [pairing] => drift::could_explain(pairing, &regressed, worst),
             _ => None,
         };
-        evidence.add_regression(hurt, doubt);
+        evidence.add_regression(worst_cells, doubt);
     }
     evidence.claim = claim::pass_headline(&cells, runs_a_side);
     evidence.cells = cells;
@@ -133,16 +133,18 @@ fn compare<'a>(
     criteria: &Criteria,
     alarm_share: f64,
 ) -> (Vec<Cell>, Vec<Caveat>, Vec<Pairing<'a>>) {
-    let refuse = |finding: Finding| (Vec::new(), vec![finding.no_verdict()], Vec::new());
+    let refuse = |detail: CaveatDetail| (Vec::new(), vec![detail.no_verdict()], Vec::new());
     if let Some(other) = baselines.iter().chain(candidates).find(|table| !table.is_run()) {
-        return refuse(Finding::NotARun { origin: other.origin.clone() });
+        return refuse(CaveatDetail::NotARun { origin: other.origin.clone() });
     }
     let pair = |(baseline, candidate): (&'a Measured, &'a Measured)| {
         pairing::pair(Sides { baseline: &baseline.rows, candidate: &candidate.rows })
     };
     let runs =
         baselines.iter().cycle().zip(candidates.iter().cycle()).take(baselines.len().max(candidates.len()));
-    let Some(pairings) = runs.map(pair).collect::<Option<Vec<_>>>() else { return refuse(Finding::Unpaired) };
+    let Some(pairings) = runs.map(pair).collect::<Option<Vec<_>>>() else {
+        return refuse(CaveatDetail::Unpaired);
+    };
     let mut caveats: Vec<Caveat> = Vec::new();
     for pairing in &pairings {
         add_new_kinds(&mut caveats, [pairing.caveats.clone(), comparability::of_work(pairing)].concat());
@@ -152,8 +154,9 @@ fn compare<'a>(
         let alike = pair((&baselines[0], later))
             .is_some_and(|pairing| pairing.caveats.iter().all(|caveat| caveat.effect != Effect::NoVerdict));
         if !alike {
-            let finding = Finding::NoRepeat { origin: later.origin.clone(), of: baselines[0].origin.clone() };
-            caveats.push(finding.no_verdict());
+            let detail =
+                CaveatDetail::NoRepeat { origin: later.origin.clone(), of: baselines[0].origin.clone() };
+            caveats.push(detail.no_verdict());
         }
     }
     let judged = pairings.par_iter().map(|pairing| cells::judge(pairing, &criteria.tolerances)).collect();
@@ -175,18 +178,18 @@ fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary], claim: Claim)
                 continue;
             }
             let has_repeats = tables.len() > 2;
-            let is_lost = matches!(caveat.finding, Finding::Lost(_));
+            let is_lost = matches!(caveat.detail, CaveatDetail::Lost(_));
             let is_note = caveat.effect == Effect::Note;
             // Repeats say the same with other figures; once a side is enough for a note.
             let says_the_same = |said: &Caveat| {
                 said.kind() == caveat.kind()
-                    && matches!(said.finding, Finding::OfSide { side: own, .. } if own == *side)
+                    && matches!(said.detail, CaveatDetail::OfSide { side: own, .. } if own == *side)
             };
             if is_lost || !(has_repeats && is_note && caveats.iter().any(says_the_same)) {
                 let origin = (has_repeats && !is_note && !is_lost).then(|| table.origin.clone());
-                let finding =
-                    Finding::OfSide { side: *side, origin, finding: Box::new(caveat.finding.clone()) };
-                caveats.push(Caveat { finding, ..*caveat });
+                let detail =
+                    CaveatDetail::OfSide { side: *side, origin, detail: Box::new(caveat.detail.clone()) };
+                caveats.push(Caveat { detail, ..*caveat });
             }
         }
     }
@@ -196,8 +199,8 @@ fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary], claim: Claim)
 /// Worst first. Failures come before latencies, which they also raise.
 fn worst_cell_of_each_class(cells: &[Cell]) -> Vec<Cell> {
     let mut regressed: Vec<&Cell> = cells.iter().filter(|cell| cell.status == Status::Regressed).collect();
-    let gravity = |cell: &Cell| (cell.requests_needed.is_none(), cell.ratio.unwrap_or(f64::MAX));
-    regressed.sort_by(|a, b| gravity(b).partial_cmp(&gravity(a)).unwrap_or(std::cmp::Ordering::Equal));
+    let severity = |cell: &Cell| (cell.requests_needed.is_none(), cell.ratio.unwrap_or(f64::MAX));
+    regressed.sort_by(|a, b| severity(b).partial_cmp(&severity(a)).unwrap_or(std::cmp::Ordering::Equal));
     let mut seen = BTreeSet::new();
     regressed.retain(|cell| seen.insert(&cell.class));
     regressed.into_iter().cloned().collect()

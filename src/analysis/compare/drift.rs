@@ -1,8 +1,8 @@
 //! Whether a slightly slower run explains a regression in one pair. Near saturation a queue makes much of a few percent.
 
 use super::pairing::{Pair, Pairing};
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::cell::Cell;
-use crate::analysis::finding::Finding;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
     DRIFT_IN_A_BACKLOG, DRIFT_IN_A_BATCH, MIN_PAIRS, REAL_SHIFT, RUN_TO_RUN, UNDISTURBED,
@@ -39,7 +39,7 @@ fn longest_backlog_ms<'a>(pairs: impl Iterator<Item = Pair<'a>>) -> f64 {
 }
 
 /// Gives a finding about the `worst` cell if drift explains all that have `regressed`.
-pub fn could_explain(pairing: &Pairing, regressed: &[&Cell], worst: &Cell) -> Option<Finding> {
+pub fn could_explain(pairing: &Pairing, regressed: &[&Cell], worst: &Cell) -> Option<CaveatDetail> {
     let pairs = || pairing.classes.values().flat_map(|pairs| pairs.iter());
     let [before, after] = undisturbed(pairs(), Metric::Tpot).or_else(|| undisturbed(pairs(), Metric::E2e))?;
     let slowness = Some(after / before - 1.0).filter(|slowness| RUN_TO_RUN.contains(slowness))?;
@@ -60,5 +60,5 @@ pub fn could_explain(pairing: &Pairing, regressed: &[&Cell], worst: &Cell) -> Op
     regressed
         .iter()
         .all(is_explained)
-        .then(|| Finding::MayBeDrift { cell: Box::new(worst.clone()), slowness })
+        .then(|| CaveatDetail::MayBeDrift { cell: Box::new(worst.clone()), slowness })
 }

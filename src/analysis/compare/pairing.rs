@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 
 use crate::analysis::caveat::{Caveat, Effect};
-use crate::analysis::finding::Finding;
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::policy::{MISSING_IN_A_CLASS, MOST_SKIPPED, SCHEDULE_SLACK_US, TOLERATED_SHARE};
 use crate::analysis::sample::{Category, Sample, Stored};
 use crate::analysis::samples::Samples;
@@ -152,7 +152,8 @@ pub fn pair(sides: Sides<'_>) -> Option<Pairing<'_>> {
         let missing = expected.saturating_sub(pairs.len());
         if missing > 1 && share(missing, expected) > MISSING_IN_A_CLASS {
             caveats.push(
-                Finding::ClassThinned { class: class.clone(), compared: pairs.len(), of: expected }.no_pass(),
+                CaveatDetail::ClassThinned { class: class.clone(), compared: pairs.len(), of: expected }
+                    .no_pass(),
             );
         }
     }
@@ -165,7 +166,7 @@ fn gaps_in_the_match(Sides { baseline, candidate }: Sides, matches: &Matches) ->
     let effect = |lost| if share(lost, rows) > TOLERATED_SHARE { Effect::NoVerdict } else { Effect::Note };
     let mut caveats = Vec::new();
     if rows > matched {
-        let lacking = Finding::RowsLacking {
+        let lacking = CaveatDetail::RowsLacking {
             of: rows,
             candidate: baseline.len() - matched,
             baseline: candidate.len().saturating_sub(matched),
@@ -178,16 +179,17 @@ fn gaps_in_the_match(Sides { baseline, candidate }: Sides, matches: &Matches) ->
     };
     let requests = matches.measured_on_one_side;
     if requests > 0 && !baseline.any(was_stopped) && !candidate.any(was_stopped) {
-        caveats.push(Finding::OneSided { requests, share: share(requests, rows) }.with(effect(requests)));
+        caveats
+            .push(CaveatDetail::OneSided { requests, share: share(requests, rows) }.with(effect(requests)));
     }
     let share = share(matches.both_skipped, rows);
-    caveats.extend((share > MOST_SKIPPED).then(|| Finding::BothSkipped { share }.no_pass()));
+    caveats.extend((share > MOST_SKIPPED).then(|| CaveatDetail::BothSkipped { share }.no_pass()));
     caveats
 }
 
 fn differing_schedules(first: Pair, matches: &[Match]) -> Option<Caveat> {
     if first.baseline.concurrency != first.candidate.concurrency {
-        return Some(Finding::OtherSlots.no_verdict());
+        return Some(CaveatDetail::OtherSlots.no_verdict());
     }
     // In a closed loop the server sets the times.
     if first.baseline.concurrency.is_some() {
@@ -199,5 +201,5 @@ fn differing_schedules(first: Pair, matches: &[Match]) -> Option<Caveat> {
     if share(off().count(), matches.len()) <= TOLERATED_SHARE {
         return None;
     }
-    Some(Finding::OtherSchedule { apart_ms: off().max()? as f64 / 1e3 }.no_verdict())
+    Some(CaveatDetail::OtherSchedule { apart_ms: off().max()? as f64 / 1e3 }.no_verdict())
 }

@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use crate::analysis::caveat::Caveat;
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::cell::Status;
-use crate::analysis::finding::Finding;
 use crate::units::share;
 
 #[derive(Clone, Debug, Serialize)]
@@ -54,11 +54,11 @@ impl Quality {
     }
 
     pub fn doubt(&self) -> Option<Caveat> {
-        let finding = match self.baseline_unanswered {
-            0 => Finding::BaselineAlwaysWrong,
-            questions => Finding::BaselineUnanswered { questions },
+        let detail = match self.baseline_unanswered {
+            0 => CaveatDetail::BaselineAlwaysWrong,
+            questions => CaveatDetail::BaselineUnanswered { questions },
         };
-        (self.status == Status::Unknown).then(|| finding.no_pass())
+        (self.status == Status::Unknown).then(|| detail.no_pass())
     }
 }
 

@@ -2,8 +2,8 @@
 
 use statrs::statistics::Statistics;
 
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::cell::{Basis, Cell, Status};
-use crate::analysis::finding::Finding;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{CAPACITY_ALARMS, FILLING_UP, MIN_SATURATED_REQUESTS, WAITING_WHEN_FULL};
 use crate::analysis::sample::{Category, Sample};
@@ -40,11 +40,12 @@ fn capacity(run: &Measured) -> Option<f64> {
 }
 
 /// Says so if a server ran every request that it was given at once.
-pub fn never_full(run: &Measured) -> Option<Finding> {
+pub fn never_full(run: &Measured) -> Option<CaveatDetail> {
     let was_cut = |row: &Category| row.has_lag && row.stream && row.reason.is_some();
     let (open, waiting) = (run.rows.count(was_cut), run.rows.count(|row| was_cut(row) && !row.has_ttft));
-    ((waiting as f64) < WAITING_WHEN_FULL * open as f64)
-        .then(|| Finding::NeverFull { open: run.rows.first().and_then(|row| row.concurrency).unwrap_or(0) })
+    ((waiting as f64) < WAITING_WHEN_FULL * open as f64).then(|| CaveatDetail::NeverFull {
+        open: run.rows.first().and_then(|row| row.concurrency).unwrap_or(0),
+    })
 }
 
 /// `sides` have the same number of runs, which may be none.

@@ -1,8 +1,6 @@
 //! The settings in which the two servers differ, and what each could explain.
 
-use super::explain::Pattern;
 use crate::analysis::samples::Measured;
-use crate::analysis::summary::server_metrics::{ServerChange, ServerFigure};
 use crate::keyword::Keyword;
 use crate::trace::Setting;
 

@@ -1,7 +1,7 @@
 //! What an SLO asks for, and how it is written.
 
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::USUAL_ERRORS;
+use crate::analysis::policy::DEFAULT_ERRORS;
 use crate::error::unknown_name;
 use crate::trace::classes;
 use crate::units;
@@ -85,9 +85,9 @@ impl Slo {
     }
 
     /// What a class may fail if no SLO says.
-    pub fn usual_errors() -> Self {
-        let text = format!("errors<{}%", USUAL_ERRORS * 100.0);
-        Self { text, class: None, objective: Objective::Errors(USUAL_ERRORS), inclusive: false }
+    pub fn default_errors() -> Self {
+        let text = format!("errors<{}%", DEFAULT_ERRORS * 100.0);
+        Self { text, class: None, objective: Objective::Errors(DEFAULT_ERRORS), inclusive: false }
     }
 
     pub fn needs_gaps(&self) -> bool {

@@ -3,9 +3,7 @@
 use serde::Serialize;
 
 use super::objective::Slo;
-use crate::analysis::caveat::Caveat;
 use crate::analysis::failures::Failures;
-use crate::analysis::finding::Finding;
 use crate::keyword::keywords;
 use crate::trace::Name;
 

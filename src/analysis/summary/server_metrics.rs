@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::analysis::caveat::Caveat;
-use crate::analysis::finding::Finding;
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::policy::{
     CONCURRENCY_NOISE, FOREIGN_HANDICAP, FOREIGN_NOISE, LEAST_COUNTED_SHARE, MIN_READINGS,
 };
@@ -138,12 +138,12 @@ impl ServerMetrics {
         })
     }
 
-    fn foreign_traffic(&self) -> Option<Finding> {
+    fn foreign_traffic(&self) -> Option<CaveatDetail> {
         let share = self.foreign_share.filter(|share| *share > FOREIGN_NOISE)?;
         let (what, Tally { server, client }) = self.tallies().max_by(|(_, a), (_, b)| {
             (a.server / a.client.max(1.0)).total_cmp(&(b.server / b.client.max(1.0)))
         })?;
-        Some(Finding::ForeignTraffic { share, what, server, client })
+        Some(CaveatDetail::ForeignTraffic { share, what, server, client })
     }
 
     pub fn tallies(&self) -> impl Iterator<Item = (&'static str, Tally)> {
@@ -164,14 +164,15 @@ impl ServerMetrics {
         let short = self
             .requests
             .filter(is_short)
-            .map(|Tally { server, client }| Finding::FewerCounted { server, client });
+            .map(|Tally { server, client }| CaveatDetail::FewerCounted { server, client });
         let unexplained = self.concurrency.filter(is_off).filter(|_| foreign.is_none() && short.is_none());
-        let off = unexplained.map(|Tally { server, client }| Finding::OtherConcurrency { server, client });
-        [foreign, short, off].into_iter().flatten().map(Finding::note)
+        let off =
+            unexplained.map(|Tally { server, client }| CaveatDetail::OtherConcurrency { server, client });
+        [foreign, short, off].into_iter().flatten().map(CaveatDetail::note)
     }
 
     /// Says so if the server did enough of someone else's work to be slowed by it.
-    pub fn other_users(&self) -> Option<Finding> {
+    pub fn other_users(&self) -> Option<CaveatDetail> {
         self.foreign_traffic().filter(|_| self.foreign_share > Some(FOREIGN_HANDICAP))
     }
 }
@@ -231,11 +232,11 @@ pub fn changes(baselines: &[&ServerMetrics], candidates: &[&ServerMetrics]) -> V
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::Kind;
+    use crate::analysis::CaveatKind;
     use crate::trace::{Manifest, Measurement, ReplayRecord, Row, RunInfo, Shape, Table, Time};
 
     /// Ten requests a second for 20 s, of half a second each, and a server that claims these figures.
-    fn doubts(requests: f64, running: f64, counter_was_reset: bool) -> Vec<Kind> {
+    fn doubts(requests: f64, running: f64, counter_was_reset: bool) -> Vec<CaveatKind> {
         let row = |tenth: i64| Row {
             arrival: Time(tenth * 100_000),
             served: Measurement {
@@ -289,9 +290,9 @@ mod tests {
     #[test]
     fn the_server_is_believed_only_as_far_as_its_counts_and_littles_law_agree() {
         assert_eq!(doubts(201.0, 5.0, false), []);
-        assert_eq!(doubts(220.0, 5.5, false), [Kind::ForeignTraffic]);
-        assert_eq!(doubts(100.0, 2.5, false), [Kind::CountsDiffer], "one replica of two");
-        assert_eq!(doubts(200.0, 2.0, false), [Kind::CountsDiffer], "requests wait in a gateway");
+        assert_eq!(doubts(220.0, 5.5, false), [CaveatKind::ForeignTraffic]);
+        assert_eq!(doubts(100.0, 2.5, false), [CaveatKind::CountsDiffer], "one replica of two");
+        assert_eq!(doubts(200.0, 2.0, false), [CaveatKind::CountsDiffer], "requests wait in a gateway");
         assert_eq!(doubts(9000.0, 5.0, true), [], "a reset spoils the count");
     }
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::audit::Audit;
 use super::class::{ClassSummary, summarise};
-use super::profile::{self, Profile};
+use super::profile::Profile;
 use super::server_metrics::ServerMetrics;
 use super::tasks::FollowUps;
 use super::throughput::served_seconds;

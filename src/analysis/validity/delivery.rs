@@ -3,7 +3,7 @@
 //! It is a habit of the server, so the first rows of a run show it, and a diff reads no other row's gaps.
 
 use crate::analysis::caveat::Caveat;
-use crate::analysis::finding::Finding;
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{BUFFER_PAUSE_US, CHUNKS_CHANGED};
 use crate::analysis::samples::{Chunks, Measured};
@@ -17,7 +17,7 @@ pub fn bursts(table: &Measured) -> Option<Caveat> {
         stream.longest_wait_us > Some(BUFFER_PAUSE_US) && stream.tiny_gaps * 3 > stream.gaps * 2
     };
     let share = share(streams().filter(in_bursts).count(), streams().count());
-    (share > 0.5).then(|| Finding::Bursts { share }.note())
+    (share > 0.5).then(|| CaveatDetail::Bursts { share }.note())
 }
 
 /// An SLO on the pace of tokens is not met by a server that only hides its pace.
@@ -28,7 +28,7 @@ pub fn hidden_pace(run: &Measured, slos: &[Slo]) -> Option<Caveat> {
         && slo.metric() == Some(Metric::Tpot)
         && tokens_per_chunk(std::slice::from_ref(run)) > Some(2.0 * CHUNKS_CHANGED);
     (bursts(run).is_some() || spreads_first_chunk)
-        .then(|| Finding::HiddenPace { slo: slo.to_string() }.no_pass())
+        .then(|| CaveatDetail::HiddenPace { slo: slo.to_string() }.no_pass())
 }
 
 fn tokens_per_chunk(runs: &[Measured]) -> Option<f64> {
@@ -59,6 +59,6 @@ impl ChunkChange {
     }
 
     pub fn caveat(self) -> Caveat {
-        Finding::ChunkSize { baseline: self.baseline, candidate: self.candidate }.note()
+        CaveatDetail::ChunkSize { baseline: self.baseline, candidate: self.candidate }.note()
     }
 }

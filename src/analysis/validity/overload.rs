@@ -1,6 +1,6 @@
 //! Finds a server that cannot carry its load at all, as when a fleet's trace meets one replica.
 
-use crate::analysis::finding::Finding;
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
     LEAST_DRIFT_MS, OVERLOAD_DELAY_MS, OVERLOAD_HEADROOM, OVERLOADED_SHARE, SHED_SHARE,
@@ -42,7 +42,7 @@ fn share_if_delay_grew<'a>(served: impl Iterator<Item = Sample<'a>> + Clone, lea
     }
 }
 
-pub fn overload(run: &Measured) -> Option<Finding> {
+pub fn overload(run: &Measured) -> Option<CaveatDetail> {
     let sent = run.rows.iter().filter(|row| row.lag_us.is_some() && row.concurrency.is_none());
     let requests = sent.clone().count();
     let last_us = sent.clone().next_back()?.arrival.0;
@@ -58,7 +58,7 @@ pub fn overload(run: &Measured) -> Option<Finding> {
         (drained < OVERLOADED_SHARE || shed > SHED_SHARE).then_some(drained * (1.0 - shed))?
     };
     // Requests that were all due at once have no rate.
-    (carried > 0.0).then(|| Finding::Overloaded {
+    (carried > 0.0).then(|| CaveatDetail::Overloaded {
         carried,
         times: (OVERLOAD_HEADROOM / carried).ceil().clamp(2.0, 1e4) as u32,
     })

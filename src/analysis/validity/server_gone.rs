@@ -1,8 +1,8 @@
 //! The server that stopped answering altogether.
 
 use crate::analysis::caveat::Caveat;
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::failures::Failures;
-use crate::analysis::finding::Finding;
 use crate::analysis::policy::UNANSWERED_AT_THE_END;
 use crate::analysis::sample::Sample;
 use crate::analysis::samples::Measured;
@@ -23,11 +23,11 @@ pub fn server_gone(run: &Measured) -> Option<Caveat> {
     let start_us = run.rows.first()?.arrival.0;
     let end_us = |row: &Sample| row.end_us().unwrap_or(row.arrival.0);
     let last_served_us = results().filter(|row| row.succeeded).map(|row| end_us(&row)).max();
-    let finding = Finding::ServerGone {
+    let detail = CaveatDetail::ServerGone {
         target: record.map(|record| record.target.clone()),
         after_s: last_served_us.map(|us| (us - start_us) as f64 / 1e6),
         served: run.rows.count(|row| row.succeeded),
         since: Failures::of(results().filter(|row| Some(end_us(row)) >= last_served_us)),
     };
-    Some(finding.no_verdict())
+    Some(detail.no_verdict())
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::analysis::caveat::Caveat;
-use crate::analysis::finding::{Finding, ShardFault};
+use crate::analysis::caveat_detail::{CaveatDetail, ShardFault};
 use crate::analysis::policy::ON_TIME_MS;
 use crate::analysis::sample::Category;
 use crate::analysis::samples::Measured;
@@ -51,7 +51,7 @@ pub fn doubts(run: &Measured) -> Option<Caveat> {
         faults.extend(run.rows.any(|row| row.shard.is_none()).then_some(ShardFault::StrayRun));
     }
     faults.dedup();
-    (!faults.is_empty()).then(|| Finding::Shards(faults).no_verdict())
+    (!faults.is_empty()).then(|| CaveatDetail::Shards(faults).no_verdict())
 }
 
 #[cfg(test)]
@@ -74,7 +74,7 @@ mod tests {
                 ..Row::default()
             };
             let run = Measured::of(&Table::new(parts.iter().map(row), Manifest::default()));
-            doubts(&run).map(|caveat| caveat.finding.to_string()).unwrap_or_default()
+            doubts(&run).map(|caveat| caveat.detail.to_string()).unwrap_or_default()
         };
         assert_eq!(said(&[(0, 7, 0), (1, 7, 0), (2, 7, 0)]), "");
         assert_eq!(said(&[(0, 7, 0), (2, 7, 0)]), "shard 1/3 is missing");

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::server_gone::server_gone;
 use super::{delivery, shards};
 use crate::analysis::caveat::{Caveat, Effect};
-use crate::analysis::finding::Finding;
+use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::losses::{Claim, LossTally};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
@@ -27,9 +27,9 @@ use crate::units::share;
 pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
     let rows = &table.rows;
     let mut caveats: Vec<Caveat> =
-        table.notes.iter().map(|note| Finding::Input(note.clone()).note()).collect();
+        table.notes.iter().map(|note| CaveatDetail::Input(note.clone()).note()).collect();
     if let Some(record) = table.manifest.replay.as_ref().filter(|_| table.manifest.is_unfinished()) {
-        caveats.push(Finding::Unfinished { rows: rows.len(), planned: record.planned }.no_verdict());
+        caveats.push(CaveatDetail::Unfinished { rows: rows.len(), planned: record.planned }.no_verdict());
     }
     if let Some(audit) = &summary.audit {
         let found = [
@@ -40,13 +40,13 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
             audit
                 .load
                 .filter(|load| load.offered_share < KEPT_UP)
-                .map(|load| Finding::LoadFellBehind { share: load.offered_share }.note()),
+                .map(|load| CaveatDetail::LoadFellBehind { share: load.offered_share }.note()),
             several_models(rows, audit),
             lag(rows),
             duplicates(rows),
             unmeasured(rows),
             (share(audit.waited, rows.len()) > WAITED_SHARE)
-                .then(|| Finding::Waits { requests: audit.waited }.note()),
+                .then(|| CaveatDetail::Waits { requests: audit.waited }.note()),
         ];
         caveats.extend(found.into_iter().flatten());
         caveats.extend(not_sent(rows));
@@ -54,11 +54,11 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
         caveats.extend(rows_off_plan(audit).filter(|_| !table.manifest.is_unfinished()));
     }
     let is_predicted = rows.any(|row| row.predicted);
-    caveats.extend(is_predicted.then(|| Finding::Predicted.no_verdict()));
+    caveats.extend(is_predicted.then(|| CaveatDetail::Predicted.no_verdict()));
     caveats.extend(unknown_outcomes(rows));
-    caveats.extend([few_links(rows).map(Finding::note), unknown_content(rows)].into_iter().flatten());
+    caveats.extend([few_links(rows).map(CaveatDetail::note), unknown_content(rows)].into_iter().flatten());
     if let Some(rate) = summary.total.error_rate.filter(|rate| *rate > MOST_FAILURES) {
-        caveats.push(Finding::MostlyFailed { rate, failures: summary.total.failed.clone() }.no_pass());
+        caveats.push(CaveatDetail::MostlyFailed { rate, failures: summary.total.failed.clone() }.no_pass());
     }
     caveats.extend(
         [estimates(rows), delivery::bursts(table), without_output(table), cache_count(table)]
@@ -70,9 +70,9 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
             caveats.extend(losses_in_manifest(record));
         }
         let problems = record.telemetry.iter().flat_map(|telemetry| &telemetry.problems);
-        caveats.extend(problems.map(|problem| Finding::Telemetry(problem.clone()).note()));
+        caveats.extend(problems.map(|problem| CaveatDetail::Telemetry(problem.clone()).note()));
         caveats.extend(summary.server.iter().flat_map(ServerMetrics::doubts));
-        caveats.extend((record.server.simulated && !is_predicted).then(|| Finding::Simulated.note()));
+        caveats.extend((record.server.simulated && !is_predicted).then(|| CaveatDetail::Simulated.note()));
     }
     caveats
 }
@@ -84,7 +84,7 @@ fn losses_in_manifest(record: &ReplayRecord) -> Vec<Caveat> {
         let is_work = Loss::ALL.iter().any(|loss| loss.description() == what && loss.harm() == Harm::Work);
         let matters = is_work && share(requests, record.planned) >= LOST_OF_A_CLASS;
         let effect = if matters { Effect::NoPass } else { Effect::Note };
-        caveats.push(Finding::NotReproduced { what: what.clone(), requests }.with(effect));
+        caveats.push(CaveatDetail::NotReproduced { what: what.clone(), requests }.with(effect));
     }
     caveats
 }
@@ -116,7 +116,7 @@ fn lag(rows: &Samples) -> Option<Caveat> {
     let many_late = late > 1 && share(late, rows.count(|row| row.scored)) > LATE_SHARE;
     (classes.into_values().any(moves_a_quantile) || many_late).then(|| {
         let mut lags: Vec<f64> = scored().filter_map(|row| Some(timed(&row)?.1)).collect();
-        Finding::ClientLag { p99_ms: quantile::of_unsorted(&mut lags, 0.99).unwrap_or(0.0) }.no_verdict()
+        CaveatDetail::ClientLag { p99_ms: quantile::of_unsorted(&mut lags, 0.99).unwrap_or(0.0) }.no_verdict()
     })
 }
 
@@ -125,7 +125,7 @@ fn unmeasured(rows: &Samples) -> Option<Caveat> {
     let lacking = rows.count_by_class(|row| row.scored, |row| !row.has_lag || row.succeeded && !row.has_e2e);
     let (class, (requests, _)) =
         lacking.into_iter().find(|(_, (lacking, all))| share(*lacking, *all) > TOLERATED_SHARE)?;
-    Some(Finding::LacksTimes { class, requests }.no_verdict())
+    Some(CaveatDetail::LacksTimes { class, requests }.no_verdict())
 }
 
 /// Requests that ended nobody knows how may be all the failures, or all the successes.
@@ -135,7 +135,8 @@ fn unknown_outcomes(rows: &Samples) -> Option<Caveat> {
         if share(requests, rows.len()) > TOLERATED_SHARE { Effect::NoVerdict } else { Effect::NoPass };
     // A made-up trace marks the clients that hang up, and has no other outcomes.
     let has_results = rows.any(|row| row.outcome.is_some_and(|outcome| outcome != Outcome::Cancelled));
-    (requests > 0 && has_results).then(|| Finding::UnknownOutcomes { requests, of: rows.len() }.with(effect))
+    (requests > 0 && has_results)
+        .then(|| CaveatDetail::UnknownOutcomes { requests, of: rows.len() }.with(effect))
 }
 
 /// A class that a server was largely spared cannot be said to be unharmed, or to meet an SLO. What the
@@ -147,7 +148,7 @@ pub fn classes_not_served(run: &Measured) -> impl Iterator<Item = Caveat> + use<
     let classes = run.rows.count_by_class(is_wanted, |row| row.outcome == Some(Outcome::Skipped));
     classes.into_iter().filter_map(|(class, (skipped, wanted))| {
         let share = share(skipped, wanted);
-        (share > SPARED_SHARE).then(|| Finding::ClassSkipped { class, share }.no_pass())
+        (share > SPARED_SHARE).then(|| CaveatDetail::ClassSkipped { class, share }.no_pass())
     })
 }
 
@@ -167,7 +168,7 @@ pub fn classes_served_short(run: &Measured) -> impl Iterator<Item = Caveat> + us
     classes.into_iter().filter_map(|(class, sums)| {
         let [input, output] = sums.map(|(served, asked)| if asked == 0 { 1.0 } else { share(served, asked) });
         let share = input.min(output);
-        (share < 1.0 - TOKEN_TOLERANCE).then(|| Finding::ClassServedShort { class, share }.no_pass())
+        (share < 1.0 - TOKEN_TOLERANCE).then(|| CaveatDetail::ClassServedShort { class, share }.no_pass())
     })
 }
 
@@ -176,7 +177,8 @@ fn duplicates(rows: &Samples) -> Option<Caveat> {
     rows.iter().for_each(|row| keys.push(key_in_copy(row.id, row.copy)));
     keys.sort_unstable();
     keys.dedup();
-    (keys.len() < rows.len()).then(|| Finding::DuplicateRows { rows: rows.len() - keys.len() }.no_verdict())
+    (keys.len() < rows.len())
+        .then(|| CaveatDetail::DuplicateRows { rows: rows.len() - keys.len() }.no_verdict())
 }
 
 fn not_sent(rows: &Samples) -> impl Iterator<Item = Caveat> {
@@ -195,7 +197,7 @@ fn not_sent(rows: &Samples) -> impl Iterator<Item = Caveat> {
             Some(Reason::InFlightCap) if share(requests, rows.len()) > TOLERATED_SHARE => Effect::NoVerdict,
             _ => Effect::Note,
         };
-        Finding::NotSent { reason, requests, of: rows.len() }.with(effect)
+        CaveatDetail::NotSent { reason, requests, of: rows.len() }.with(effect)
     })
 }
 
@@ -203,13 +205,13 @@ fn off_plan(audit: &Audit) -> impl Iterator<Item = Caveat> {
     let fits = [("prompt", &audit.input_tokens), ("output", &audit.output_tokens)].into_iter();
     let off =
         fits.filter(|(_, fit)| fit.asked > 0 && (share(fit.served, fit.asked) - 1.0).abs() > TOKEN_TOLERANCE);
-    off.map(|(what, fit)| Finding::TokensOffPlan { what, served: fit.served, asked: fit.asked }.note())
+    off.map(|(what, fit)| CaveatDetail::TokensOffPlan { what, served: fit.served, asked: fit.asked }.note())
 }
 
 /// Whether rows that both sides lack matter is the user's call: they may have filtered on purpose.
 fn rows_off_plan(audit: &Audit) -> Option<Caveat> {
     let planned = audit.planned.filter(|planned| *planned != audit.reported as u64)?;
-    Some(Finding::RowsOffPlan { planned, rows: audit.reported }.note())
+    Some(CaveatDetail::RowsOffPlan { planned, rows: audit.reported }.note())
 }
 
 /// Of the completed requests.
@@ -222,38 +224,38 @@ pub fn estimated_share(rows: &Samples) -> f64 {
 
 fn estimates(rows: &Samples) -> Option<Caveat> {
     let share = estimated_share(rows);
-    (share > 0.0).then(|| Finding::EstimatedCounts { share }.note())
+    (share > 0.0).then(|| CaveatDetail::EstimatedCounts { share }.note())
 }
 
 /// A connection that closes as idle just under a request is rare. More than that may be dropped requests.
 fn resends(audit: &Audit) -> Option<Caveat> {
     let is_rare = audit.resent <= 2 || share(audit.resent, audit.sent) <= TOLERATED_SHARE;
     let effect = if is_rare { Effect::Note } else { Effect::NoPass };
-    (audit.resent > 0).then(|| Finding::Resent { requests: audit.resent }.with(effect))
+    (audit.resent > 0).then(|| CaveatDetail::Resent { requests: audit.resent }.with(effect))
 }
 
-pub fn few_links(rows: &Samples) -> Option<Finding> {
+pub fn few_links(rows: &Samples) -> Option<CaveatDetail> {
     let Tasks { follow_ups, linked, .. } = rows.tasks;
     (follow_ups >= MIN_FOLLOW_UPS && share(linked, follow_ups) < LINKED_SHARE)
-        .then_some(Finding::FewLinks { linked, of: follow_ups })
+        .then_some(CaveatDetail::FewLinks { linked, of: follow_ups })
 }
 
 fn unknown_content(rows: &Samples) -> Option<Caveat> {
     let prompts = rows.count(|row| row.has_unknown_input);
     let replies = rows.count(|row| row.has_unknown_output);
-    (prompts + replies > 0).then(|| Finding::UnknownContent { prompts, replies }.note())
+    (prompts + replies > 0).then(|| CaveatDetail::UnknownContent { prompts, replies }.note())
 }
 
 fn few_hits(audit: &Audit) -> Option<Caveat> {
     let (expected, reported) = audit.expected_cached_share.zip(audit.reported_cached_share)?;
-    (reported < expected - FEW_HITS).then(|| Finding::FewCacheHits { reported, expected }.note())
+    (reported < expected - FEW_HITS).then(|| CaveatDetail::FewCacheHits { reported, expected }.note())
 }
 
 fn several_models(rows: &Samples, audit: &Audit) -> Option<Caveat> {
     let asked: BTreeSet<_> = rows.categories().filter_map(|(category, _)| category.model.as_ref()).collect();
     let served = &audit.served_models;
     (served.len() > asked.len().max(1))
-        .then(|| Finding::SeveralModels(served.keys().cloned().collect()).note())
+        .then(|| CaveatDetail::SeveralModels(served.keys().cloned().collect()).note())
 }
 
 fn without_output(table: &Measured) -> Option<Caveat> {
@@ -263,26 +265,29 @@ fn without_output(table: &Measured) -> Option<Caveat> {
     }
     let streams =
         rows.iter().filter(|row| !row.warmup && row.showed_nothing && Metric::Ttft.of(row).is_none()).count();
-    (streams > 0).then(|| Finding::NoOutput { streams }.narrowing())
+    (streams > 0).then(|| CaveatDetail::NoOutput { streams }.narrowing())
 }
 
 fn cache_count(table: &Measured) -> Option<Caveat> {
     let requests = table.rows.count(|row| row.has_impossible_cache_count);
     let known_fault = table.manifest.replay.as_ref().and_then(|record| record.server.cache_count);
-    let finding = known_fault.map(Finding::UntrustedCacheCount);
-    finding.or((requests > 0).then_some(Finding::ImpossibleCacheCounts { requests })).map(Finding::note)
+    let detail = known_fault.map(CaveatDetail::UntrustedCacheCount);
+    detail
+        .or((requests > 0).then_some(CaveatDetail::ImpossibleCacheCounts { requests }))
+        .map(CaveatDetail::note)
 }
 
 /// What makes a run unfit to stand for one replica that has all of its work and nobody else's.
 pub fn spoils_a_model(run: &Measured) -> Vec<Caveat> {
     let mut caveats = LossTally::of(&run.rows).caveats(Claim::Load);
-    caveats.retain(|caveat| matches!(&caveat.finding, Finding::Lost(lost) if lost.loss.is_of_server()));
+    caveats.retain(|caveat| matches!(&caveat.detail, CaveatDetail::Lost(lost) if lost.loss.is_of_server()));
     caveats.extend(classes_served_short(run));
     if let Some(server) = ServerMetrics::of(run) {
-        caveats.extend(server.other_users().map(Finding::no_verdict));
+        caveats.extend(server.other_users().map(CaveatDetail::no_verdict));
         let counts_a_part =
-            server.doubts().any(|doubt| matches!(doubt.finding, Finding::FewerCounted { .. }));
-        caveats.extend(counts_a_part.then(|| Finding::SeveralReplicas(ReplicaSign::Counters).no_verdict()));
+            server.doubts().any(|doubt| matches!(doubt.detail, CaveatDetail::FewerCounted { .. }));
+        caveats
+            .extend(counts_a_part.then(|| CaveatDetail::SeveralReplicas(ReplicaSign::Counters).no_verdict()));
     }
     caveats
 }

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::list::listed;
-use crate::analysis::{Finding, Lost, Qualified};
+use crate::analysis::{CaveatDetail, Lost, Qualified};
 use crate::trace::Loss;
 use crate::units::{counted, percent};
 
@@ -22,10 +22,12 @@ impl Display for Lost {
 }
 
 /// Completes the words "this was tested".
-fn condition(finding: &Finding) -> String {
-    let words = match finding {
-        Finding::OfSide { finding, .. } | Finding::AtLevel { finding, .. } => return condition(finding),
-        Finding::Lost(lost) => match lost.loss {
+fn condition(detail: &CaveatDetail) -> String {
+    let words = match detail {
+        CaveatDetail::OfSide { detail, .. } | CaveatDetail::AtLevel { detail, .. } => {
+            return condition(detail);
+        }
+        CaveatDetail::Lost(lost) => match lost.loss {
             Loss::NoPrompt => "without shared prefixes",
             Loss::AssumedPrefix | Loss::StatedPrefix => "with assumed prefixes",
             Loss::Excerpt => "on parts of the trace",
@@ -40,15 +42,15 @@ fn condition(finding: &Finding) -> String {
             Loss::BillingStamp => "without billing stamps",
             _ => "with only a part of the load",
         },
-        Finding::BurstsReplaced { .. } => "without the traffic's bursts",
-        Finding::NoTasks => "with each request as a task",
-        Finding::Overloaded { .. } => "under more load than the baseline can carry",
-        Finding::ShortStep { .. } => "in short steps",
-        Finding::NoOutput { .. } => "with streams that showed no output",
-        Finding::SloUndecided(result) => {
+        CaveatDetail::BurstsReplaced { .. } => "without the traffic's bursts",
+        CaveatDetail::NoTasks => "with each request as a task",
+        CaveatDetail::Overloaded { .. } => "under more load than the baseline can carry",
+        CaveatDetail::ShortStep { .. } => "in short steps",
+        CaveatDetail::NoOutput { .. } => "with streams that showed no output",
+        CaveatDetail::SloUndecided(result) => {
             return format!("with too few requests of {} for {}", result.class, result.slo);
         }
-        Finding::NoLatencySlo(classes) => {
+        CaveatDetail::NoLatencySlo(classes) => {
             return format!("with no limit on the latency of {}", listed(classes, 2));
         }
         other => return format!("though {other}"),

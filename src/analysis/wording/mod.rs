@@ -1,8 +1,8 @@
 //! The sentences for what the analysis finds. Every format, JSON included, takes them from here.
 
+mod caveats;
 mod cells;
 mod conditions;
-mod findings;
 mod list;
 
 pub use list::listed;
@@ -16,8 +16,8 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::analysis::capacity::{ChoiceHeadline, PlanHeadline, StepReason, SweepHeadline};
 use crate::analysis::{
-    Basis, Caveat, Diagnosis, Effect, Finding, Headline, Kind, Qualified, ServerChange, SettingChange, Slo,
-    SloReason, Subset,
+    Basis, Caveat, CaveatDetail, CaveatKind, Diagnosis, Effect, Headline, Qualified, ServerChange,
+    SettingChange, Slo, SloReason, Subset,
 };
 
 macro_rules! serialize_as_words {
@@ -33,7 +33,7 @@ serialize_as_words!(
     Basis,
     Qualified<ChoiceHeadline>,
     Diagnosis,
-    Finding,
+    CaveatDetail,
     Qualified<Headline>,
     Qualified<PlanHeadline>,
     Slo,
@@ -48,10 +48,10 @@ serialize_as_words!(
 /// A caveat with its remedy.
 pub fn in_full(caveat: &Caveat) -> String {
     let accepted = if caveat.is_accepted { "accepted: " } else { "" };
-    match &caveat.finding {
+    match &caveat.detail {
         // Such a note has its own remedy, if it needs one.
-        Finding::Input(note) => format!("{note}."),
-        finding => format!("{accepted}{finding}. {}.", remedy(caveat.kind())),
+        CaveatDetail::Input(note) => format!("{note}."),
+        detail => format!("{accepted}{detail}. {}.", remedy(caveat.kind())),
     }
 }
 
@@ -61,8 +61,8 @@ pub fn in_full_with_kind(caveat: &Caveat) -> String {
     kind + &in_full(caveat)
 }
 
-pub fn remedy_or_accept(kind: Kind) -> String {
-    match Kind::parse_acceptable(&kind.to_string()) {
+pub fn remedy_or_accept(kind: CaveatKind) -> String {
+    match CaveatKind::parse_acceptable(&kind.to_string()) {
         Ok(_) => format!("{}. To get the answer anyway, add --accept {kind}", remedy(kind)),
         Err(_) => remedy(kind).into(),
     }
@@ -73,10 +73,10 @@ impl Serialize for Caveat {
         let mut object = serializer.serialize_struct("Caveat", 6)?;
         object.serialize_field("kind", &self.kind())?;
         object.serialize_field("effect", &self.effect)?;
-        object.serialize_field("message", &self.finding)?;
+        object.serialize_field("message", &self.detail)?;
         object.serialize_field("remedy", remedy(self.kind()))?;
         object.serialize_field("accepted", &self.is_accepted)?;
-        if let Some(lost) = self.finding.lost() {
+        if let Some(lost) = self.detail.lost() {
             object.serialize_field("lost", lost)?;
         }
         object.end()

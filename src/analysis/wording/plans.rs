@@ -8,7 +8,7 @@ use crate::units::{counted, latency, money};
 impl Display for PlanHeadline {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Doubt(finding) => finding.fmt(out),
+            Self::Caveat(detail) => detail.fmt(out),
             Self::NoFleet(missed) => write!(
                 out,
                 "no number of replicas will do: the model predicts that {} misses {} even on idle ones ({})",

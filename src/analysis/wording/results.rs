@@ -4,8 +4,8 @@ use std::fmt::{self, Display, Formatter};
 
 use super::list::listed;
 use crate::analysis::{
-    Diagnosis, Finding, Headline, Pattern, ServerChange, ServerFigure, SettingChange, SloFigure, SloReason,
-    Subset,
+    CaveatDetail, Diagnosis, Headline, Pattern, ServerChange, ServerFigure, SettingChange, SloFigure,
+    SloReason, Subset,
 };
 use crate::trace::Setting;
 use crate::units::{change, count, counted, latency, percent, quantity, span};
@@ -14,20 +14,20 @@ impl Display for Headline {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::NothingAsked => Ok(()),
-            Self::Doubt(finding) => finding.fmt(out),
+            Self::Caveat(detail) => detail.fmt(out),
             Self::Predicted(headline) => write!(out, "as predicted, not measured: {headline}"),
             Self::SlosMet => write!(out, "every SLO that could be judged is met"),
             Self::SloMissed(result) => {
                 write!(out, "{} misses {}: {}", result.class, result.slo, result.reason)
             }
-            Self::Hurt(cells) => {
+            Self::Regressed(cells) => {
                 let names = listed(cells.iter().map(|cell| &cell.class), 4);
                 let worst = &cells[0];
                 let whose =
                     if cells.len() > 1 { format!(", {} the most", worst.class) } else { String::new() };
                 write!(out, "{names} got worse{whose}: {}", worst.describe())
             }
-            Self::Hung(hang) => write!(out, "candidate: {}", Finding::Hung(*hang)),
+            Self::Hung(hang) => write!(out, "candidate: {}", CaveatDetail::Hung(*hang)),
             Self::LessCapacity(cell) => {
                 write!(out, "the candidate serves less at full load: {}", cell.describe())
             }

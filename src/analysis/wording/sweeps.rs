@@ -9,7 +9,7 @@ impl Display for StepReason {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::SlosMet => write!(out, "every SLO is met"),
-            Self::Doubt(finding) => finding.fmt(out),
+            Self::Caveat(detail) => detail.fmt(out),
             Self::SloMissed(result) => {
                 write!(out, "{} misses {}: {}", result.class, result.slo, result.reason)
             }
@@ -43,7 +43,7 @@ impl Display for SweepHeadline {
         let over = self.over;
         match &self.end {
             SweepEnd::ServerGone(step) => write!(out, "at {over} {}, {}", step.level, step.reason),
-            SweepEnd::Withheld(finding) => finding.fmt(out),
+            SweepEnd::Withheld(detail) => detail.fmt(out),
             SweepEnd::Passed { level, rate, bound } => {
                 let [at_most, at_least] = if bound.is_none() { ["at most ", "at least "] } else { [""; 2] };
                 if let Some(sizing) = &self.sizing {
@@ -82,7 +82,7 @@ impl Display for SweepHeadline {
 impl Display for ChoiceHeadline {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Doubt(finding) => finding.fmt(out),
+            Self::Caveat(detail) => detail.fmt(out),
             Self::NonePassed => write!(out, "none passed at any level"),
             Self::Cheapest { names, fleet_cost, cost, not_pushed } => {
                 match names.as_slice() {

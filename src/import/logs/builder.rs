@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
+use super::deduplicator::{Deduplicator, Identity};
 use super::field::Reading;
 use super::prompt::{self, Prompt};
 use super::tally::Tally;
-use super::witnesses::{Identity, Witnesses};
 use crate::import::input_format::InputFormat;
 use crate::scrub::{HashKey, KnownParts, SessionNames};
 use crate::seed;
@@ -48,7 +48,7 @@ pub struct Builder {
     /// What `--column` names in the record that is being read.
     labels: [Option<String>; 3],
     count: usize,
-    pub witnesses: Witnesses,
+    pub deduplicator: Deduplicator,
     pub tally: Tally,
 }
 
@@ -63,7 +63,7 @@ impl Builder {
             labels: Default::default(),
             count: 0,
             known_parts: KnownParts::default(),
-            witnesses: Witnesses::default(),
+            deduplicator: Deduplicator::default(),
             tally: Tally::default(),
         }
     }
@@ -188,14 +188,14 @@ impl Builder {
         row.id = self.rows.len() as u64;
         NameFilter::for_imports().disguise(&mut row);
         match identity {
-            Some(identity) => self.witnesses.add(row, identity, &mut self.rows),
+            Some(identity) => self.deduplicator.add(row, identity, &mut self.rows),
             None => self.rows.push(&row),
         }
     }
 
     /// The rows have their numbers for ids.
     pub fn finish(mut self) -> (Rows, Tally) {
-        self.tally.repeats = self.witnesses.finish(&mut self.rows);
+        self.tally.repeats = self.deduplicator.finish(&mut self.rows);
         self.tally.key_fingerprint = Some(self.key.fingerprint());
         (self.rows.finish(), self.tally)
     }

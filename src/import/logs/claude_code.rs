@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::builder::{Builder, Logged};
+use super::deduplicator::Identity;
 use super::field::Field;
 use super::format::{Format, Reader};
-use super::witnesses::Identity;
 use crate::import::input_format::InputFormat;
 use crate::scrub::SessionNames;
 use crate::seed;

@@ -2,9 +2,9 @@
 
 use super::builder::{Builder, Logged};
 use super::claude_code::SESSION_LOG;
+use super::deduplicator::Identity;
 use super::field::Field;
 use super::format::{Format, Reader};
-use super::witnesses::Identity;
 use crate::import::input_format::InputFormat;
 use crate::scrub::SessionNames;
 use crate::seed;

@@ -1,9 +1,9 @@
 //! NVIDIA Dynamo's request trace. It has the hashes of its prompts' blocks, and no statuses.
 
 use super::builder::{Builder, Logged};
+use super::deduplicator::Identity;
 use super::field::Field;
 use super::format::Format;
-use super::witnesses::Identity;
 use crate::import::TimeUnit::Milliseconds;
 use crate::import::input_format::InputFormat;
 use crate::scrub::SessionNames;

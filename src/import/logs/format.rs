@@ -3,7 +3,6 @@
 use super::builder::Builder;
 use super::field::Field;
 use crate::import::input_format::InputFormat;
-use crate::keyword::Keyword;
 
 /// Reads the records of one file, in order.
 pub trait Reader {

@@ -1,10 +1,10 @@
 //! Langfuse's observations, as its export and its API give them.
 
 use super::builder::{Builder, Logged};
+use super::deduplicator::Identity;
 use super::field::Field;
 use super::format::Format;
 use super::prompt::Prompt;
-use super::witnesses::Identity;
 use crate::import::input_format::InputFormat;
 use crate::seed;
 use crate::trace::{Api, Measurement, Outcome};
@@ -103,7 +103,7 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
         ..Logged::default()
     })?;
     // A framework and the client under it may each report one request.
-    own.zip(parent).into_iter().for_each(|(own, parent)| rows.witnesses.nest(own, parent));
+    own.zip(parent).into_iter().for_each(|(own, parent)| rows.deduplicator.nest(own, parent));
     rows.add(row, own.map(|id| Identity::new(id, InputFormat::Langfuse).in_span(own, false)));
     Ok(())
 }

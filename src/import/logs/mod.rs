@@ -7,6 +7,7 @@ mod bench_serve;
 mod builder;
 mod claude_code;
 mod codex;
+mod deduplicator;
 mod dynamo;
 mod envoy;
 mod field;
@@ -21,17 +22,16 @@ mod prompt;
 mod sglang;
 mod tally;
 mod turns;
-mod witnesses;
 
 use std::cell::Cell;
 use std::rc::Rc;
 
-use builder::{Builder, Logged};
+use builder::Builder;
+use deduplicator::MERGED;
 use field::{Field, Reading};
 pub use format::Format;
 use format::Reader;
 use turns::Turns;
-use witnesses::MERGED;
 
 use super::bad_rows::BadRows;
 use super::hints::Hints;
@@ -42,7 +42,7 @@ use super::prefixes::{Assumed, SharedPrefix};
 use super::pseudonyms::Pseudonyms;
 use super::{DecimalMark, paths};
 use crate::error::{Place, ReadError};
-use crate::keyword::{Keyword, keywords};
+use crate::keyword::Keyword;
 use crate::table::select;
 use crate::trace::names::NameFilter;
 use crate::trace::{Loss, Manifest, Missing, Row, Table};

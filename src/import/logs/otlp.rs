@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::builder::{Builder, Logged};
+use super::deduplicator::Identity;
 use super::field::Field;
 use super::format::Format;
 use super::prompt::Prompt;
-use super::witnesses::Identity;
 use crate::import::TimeUnit::{Nanoseconds, Seconds};
 use crate::import::input_format::InputFormat;
 use crate::import::outcomes;
@@ -123,7 +123,7 @@ fn read_span(span: Field, rows: &mut Builder) -> Result<(), String> {
     if let (Some(own_key), Some(parent)) = (key_of("spanId"), key_of("parentSpanId"))
         && (api.is_some() || !own.any(&["gen_ai.operation.name", "gen_ai.tool.name"]).is_set())
     {
-        rows.witnesses.nest(own_key, parent);
+        rows.deduplicator.nest(own_key, parent);
     }
     let Some(api) = api else {
         rows.leave_out("spans that are no request to a model");

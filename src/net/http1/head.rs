@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::http::{request, response};
-use hyper::{HeaderMap, Response, StatusCode, Version};
+use hyper::{Response, StatusCode, Version};
 
 use super::framing::{Framing, MAX_FIELDS, Malformed, header_map};
 use crate::net::{has_token, header_tokens};

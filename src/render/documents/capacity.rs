@@ -21,12 +21,12 @@ pub fn sweep(sweep: &Sweep) -> Document {
     let note = "The charts show successful requests, and leave out steps at which the client was the limit.";
     document.add_only(ON_THE_PAGE, Block::Note(note.into()));
 
-    let subject = &sweep.offer.subject;
+    let subject = &sweep.configuration.subject;
     let mut setup = vec![
         ("name", subject.name.clone()),
         ("trace", subject.trace.clone()),
         ("target", sweep.setup.target.clone()),
-        ("SLOs", Vec::from_iter(sweep.offer.slos.clone()).join(", ")),
+        ("SLOs", Vec::from_iter(sweep.configuration.slos.clone()).join(", ")),
     ];
     for (label, value) in &sweep.setup.labels {
         setup.push(("label", format!("{label}={value}")));
@@ -53,7 +53,7 @@ pub fn plan(plan: &Plan) -> Document {
         let note = format!(
             "Lines are predicted. A ring is measured: one replica under its share of the load behind a {} router. \
              The vertical scale is logarithmic.",
-            plan.offer.subject.router.as_deref().unwrap_or_default()
+            plan.configuration.subject.router.as_deref().unwrap_or_default()
         );
         document.add_only(ON_THE_PAGE, Block::Note(note));
     }
@@ -65,8 +65,8 @@ pub fn plan(plan: &Plan) -> Document {
 
 pub fn choice(choice: &Choice) -> Document {
     let mut document = Document::new(opening::choice(choice));
-    document.add(Block::Table(capacity::offers(choice)));
-    document.add(Block::Note(capacity::OFFERS_NOTE.into()));
+    document.add(Block::Table(capacity::configurations(choice)));
+    document.add(Block::Note(capacity::CONFIGURATIONS_NOTE.into()));
     document.add_only(IN_FILES, Block::Note(sections::TERMS.into()));
     let charts = sweep_plots::cost_against_latency(choice);
     document.add_charts("Cost against latency: lower and further left is better", charts, &[]);

@@ -26,7 +26,7 @@ pub struct ModelledRun {
 
 /// Of two at one time, the one that is listed first happens first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Happening {
+enum ClockEvent {
     /// These two are of a request, and the others of a replica.
     Queued(usize),
     ClientLeaves(usize),
@@ -67,7 +67,7 @@ struct Run<'a> {
     replicas: Vec<Replica>,
     router: Router,
     routed: usize,
-    happenings: BinaryHeap<Reverse<(i64, Happening)>>,
+    clock_events: BinaryHeap<Reverse<(i64, ClockEvent)>>,
     open: HashMap<usize, Open>,
     /// The open requests that have had no output yet.
     queued: usize,
@@ -103,7 +103,7 @@ pub fn run_fleet(
         replicas: (0..fleet.replicas.into()).map(replica).collect(),
         router: fleet.router,
         routed: 0,
-        happenings: BinaryHeap::new(),
+        clock_events: BinaryHeap::new(),
         open: HashMap::default(),
         queued: 0,
         rows: RowsBuilder::default(),
@@ -192,8 +192,8 @@ impl Run<'_> {
         row.served.output_source = Some(CountSource::Usage);
         let output_tokens = match request.demand.cancel {
             Some(Cancel::After(wait)) => {
-                self.happenings
-                    .push(Reverse((request.due_us + micros(wait), Happening::ClientLeaves(request.index))));
+                self.clock_events
+                    .push(Reverse((request.due_us + micros(wait), ClockEvent::ClientLeaves(request.index))));
                 u32::MAX
             }
             _ => (f64::from(request.demand.output.div_ceil(row.sequences())) * self.settings.faults.stop_at)
@@ -212,7 +212,7 @@ impl Run<'_> {
         let routing_load = chosen.engine.routing_load_of(&job);
         chosen.arriving_load += routing_load;
         let queued_us = chosen.front_end.pass(&self.settings.costs, self.now_us, job.prompt_tokens);
-        self.happenings.push(Reverse((queued_us, Happening::Queued(request.index))));
+        self.clock_events.push(Reverse((queued_us, ClockEvent::Queued(request.index))));
         self.open.insert(request.index, Open { request, row, replica, job: Some(job), routing_load });
         self.queued += 1;
     }
@@ -225,25 +225,25 @@ impl Run<'_> {
             next_due_us.into_iter().chain(others.into_iter().flatten()).filter(|us| *us > self.now_us).min();
         let open = self.open.len();
         while self.open.len() == open {
-            let Some(&Reverse((at_us, happening))) = self
-                .happenings
+            let Some(&Reverse((at_us, clock_event))) = self
+                .clock_events
                 .peek()
                 .filter(|Reverse((at_us, _))| until_us.is_none_or(|until_us| *at_us < until_us))
             else {
                 self.now_us = until_us.expect("a request is open or to come");
                 return;
             };
-            self.happenings.pop();
+            self.clock_events.pop();
             self.now_us = at_us;
-            match happening {
-                Happening::Queued(index) => self.queue(index),
-                Happening::ClientLeaves(index) => match self.open.get(&index) {
+            match clock_event {
+                ClockEvent::Queued(index) => self.queue(index),
+                ClockEvent::ClientLeaves(index) => match self.open.get(&index) {
                     Some(Open { job: None, replica, .. }) => self.replicas[*replica].leaving.push(index),
                     Some(_) => self.end(index, None, Outcome::Cancelled, None),
                     None => {}
                 },
-                Happening::StepEnds(replica) => self.end_step(replica),
-                Happening::StepBegins(replica) => self.begin_step(replica),
+                ClockEvent::StepEnds(replica) => self.end_step(replica),
+                ClockEvent::StepBegins(replica) => self.begin_step(replica),
             }
         }
     }
@@ -262,13 +262,13 @@ impl Run<'_> {
         if self.replicas[replica].engine.submit_sequences(job, sequences, index | FURTHER_SEQUENCE).is_err() {
             self.end(index, None, Outcome::HttpError, None);
         } else if !std::mem::replace(&mut self.replicas[replica].is_busy, true) {
-            self.happenings.push(Reverse((self.now_us, Happening::StepBegins(replica))));
+            self.clock_events.push(Reverse((self.now_us, ClockEvent::StepBegins(replica))));
         }
     }
 
     fn begin_step(&mut self, replica: usize) {
         match self.replicas[replica].engine.begin_step(self.now_us) {
-            Some(end_us) => self.happenings.push(Reverse((end_us, Happening::StepEnds(replica)))),
+            Some(end_us) => self.clock_events.push(Reverse((end_us, ClockEvent::StepEnds(replica)))),
             None => self.replicas[replica].is_busy = false,
         }
     }
@@ -303,7 +303,7 @@ impl Run<'_> {
             self.end(index, Some(served), outcome, None);
         }
         // What is sent in answer to those may still join the next step.
-        self.happenings.push(Reverse((self.now_us, Happening::StepBegins(replica))));
+        self.clock_events.push(Reverse((self.now_us, ClockEvent::StepBegins(replica))));
     }
 
     fn hang_up_on_all(&mut self) {

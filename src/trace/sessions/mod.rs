@@ -8,17 +8,17 @@ mod replies;
 mod tests;
 
 use agents::Agents;
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use link::{Earlier, UNKNOWN_US, gave_no_reply};
 pub use link::{Link, Relation};
 use replies::Replies;
 
-use super::keywords::{Part, Reason};
+use super::keywords::Part;
 use super::prefix_tree::PrefixTree;
 use super::row::{Row, key_in_copy};
 use super::rows::Rows;
 use crate::seed;
-use crate::spill::{OptionalIndex, SpillMap, SpillVec};
+use crate::spill::{SpillMap, SpillVec};
 
 /// No person answers this soon, so a client that does has only compacted its history.
 const QUICKER_THAN_A_PERSON_US: i64 = 1_000_000;

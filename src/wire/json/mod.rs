@@ -12,7 +12,6 @@ use std::ops::Index;
 use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
-use text::LongText;
 pub use text::Text;
 pub use value::Json;
 

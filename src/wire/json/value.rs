@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 
-use super::text::{LongText, Text};
+use super::text::LongText;
 
 #[derive(Debug)]
 pub enum Json<'a> {

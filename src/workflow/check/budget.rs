@@ -6,7 +6,9 @@ use std::time::Duration;
 use super::excerpt::{ARRIVALS, Excerpt, FEWEST_TOKENS, LAST_TOKENS};
 use super::policy::{OVERLOAD_AFTER, Policy, Workloads};
 use super::runs::{RunKind, Runs};
-use crate::analysis::{self, Cell, Coverage, Criteria, Effect, Evidence, Finding, Kind, Side, Status};
+use crate::analysis::{
+    self, CaveatDetail, CaveatKind, Cell, Coverage, Criteria, Effect, Evidence, Side, Status,
+};
 use crate::dispatch::{Load, Pace};
 use crate::error::{Error, Result};
 use crate::render;
@@ -100,7 +102,7 @@ impl<'a> WithinBudget<'a> {
         let pairs = runs.pairs(RunKind::Latency);
         let has_regressed =
             pairs >= PAIRS_TO_FAIL && report.cells.iter().any(|cell| cell.status == Status::Regressed);
-        if evidence.is_spoilt() || has_regressed || capacity.status == Status::Regressed {
+        if evidence.rules_out_a_verdict() || has_regressed || capacity.status == Status::Regressed {
             return Vec::new();
         }
         if pairs < PAIRS_TO_PASS {
@@ -118,7 +120,7 @@ impl<'a> WithinBudget<'a> {
         let is_unsettled = report
             .caveats
             .iter()
-            .any(|caveat| caveat.effect == Effect::NoPass && caveat.kind() == Kind::Unconfirmed);
+            .any(|caveat| caveat.effect == Effect::NoPass && caveat.kind() == CaveatKind::Unconfirmed);
         if is_unsettled && pairs < MAX_PAIRS {
             wanted.push(RunKind::Latency);
         }
@@ -163,7 +165,7 @@ impl<'a> WithinBudget<'a> {
     /// The error for a budget that ended before the first pair did.
     fn nothing_to_compare(&self, runs: &Runs) -> Error {
         if let Some((side, hang)) = runs.hang {
-            return Error::runtime(format!("{side}: {}. See its log", Finding::Hung(hang)));
+            return Error::runtime(format!("{side}: {}. See its log", CaveatDetail::Hung(hang)));
         }
         let step = if let Some(side) = runs.unprepared {
             format!("the {side} had answered its pre-flight and its warm-up")
@@ -259,14 +261,16 @@ impl Policy for WithinBudget<'_> {
         match runs.hang {
             Some((Side::Candidate, hang)) => evidence.add_hang(hang),
             Some((side, hang)) => {
-                let finding = Box::new(Finding::Hung(hang));
-                evidence.caveats.push(Finding::OfSide { side, origin: None, finding }.no_pass());
+                let detail = Box::new(CaveatDetail::Hung(hang));
+                evidence.caveats.push(CaveatDetail::OfSide { side, origin: None, detail }.no_pass());
             }
             None => {
                 let too_few_pairs = effect_of_too_few_pairs(&evidence, pairs);
                 evidence.add_capacity(capacity_cell(&runs, criteria));
                 if let Some(effect) = too_few_pairs {
-                    evidence.caveats.push(Finding::TooFewPairs { pairs, needed: PAIRS_TO_PASS }.with(effect));
+                    evidence
+                        .caveats
+                        .push(CaveatDetail::TooFewPairs { pairs, needed: PAIRS_TO_PASS }.with(effect));
                 }
             }
         }
@@ -281,7 +285,7 @@ impl Policy for WithinBudget<'_> {
 }
 
 fn effect_of_too_few_pairs(evidence: &Evidence, pairs: usize) -> Option<Effect> {
-    if evidence.is_spoilt() {
+    if evidence.rules_out_a_verdict() {
         None
     } else if pairs < PAIRS_TO_FAIL {
         Some(Effect::NoVerdict)

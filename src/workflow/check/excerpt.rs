@@ -15,7 +15,7 @@ pub const ARRIVALS: f64 = 0.055;
 /// The share of the budget that a run has for its last tokens, after its last request has arrived.
 pub const LAST_TOKENS: f64 = 0.025;
 /// A reply is cut only if it would outlast its run at this usual time for a token.
-const USUAL_TOKEN_US: f64 = 25_000.0;
+const DEFAULT_TOKEN_US: f64 = 25_000.0;
 /// Not even a server that needs only this long for a token could run a longer reply in a sixth of the budget.
 const QUICK_TOKEN_US: f64 = 10_000.0;
 const LONGEST_RUN: f64 = 1.0 / 6.0;
@@ -95,7 +95,7 @@ fn caps(schedule: &Schedule, budget: Duration) -> HashMap<u64, (u32, Loss)> {
     let longest = micros(budget.mul_f64(LONGEST_RUN)) as f64 / QUICK_TOKEN_US;
     let end_us = micros(budget.mul_f64(ARRIVALS + LAST_TOKENS));
     let cap = |(row, entry, _): (Row, Entry, _)| {
-        let in_time = ((end_us - entry.scheduled_us) as f64 / USUAL_TOKEN_US).max(FEWEST_TOKENS.into());
+        let in_time = ((end_us - entry.scheduled_us) as f64 / DEFAULT_TOKEN_US).max(FEWEST_TOKENS.into());
         let (tokens, loss) = match tails[&row.class] {
             tail if tail <= longest => (in_time.max(tail), Loss::CutTail),
             _ => (in_time, Loss::CutReply),

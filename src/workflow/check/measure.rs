@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::policy::{Policy, Workloads};
 use super::runs::{RunKind, Runs, ended_in_silence};
 use super::servers::Servers;
-use crate::analysis::{self, Evidence, Finding, Measured, Report, Side};
+use crate::analysis::{self, CaveatDetail, Evidence, Measured, Report, Side};
 use crate::error::{Error, Result};
 use crate::replay::{LastRun, RunOptions, Workload};
 use crate::trace::RunEnd;
@@ -193,7 +193,7 @@ impl<R: Runner> Check<'_, R> {
         let origin = run.origin.clone();
         runs.latency[request.side].push(run);
         let cause = match (server_gone, ended) {
-            (Some(caveat), _) => caveat.finding.to_string(),
+            (Some(caveat), _) => caveat.detail.to_string(),
             (None, Some(RunEnd::ErrorStop | RunEnd::QueueStop)) => "the run was stopped early".into(),
             (None, _) => return Ok(Next::Continue),
         };
@@ -229,7 +229,7 @@ fn add_capacity_run(side: Side, run: Measured, runs: &mut Runs) -> Next {
     {
         let origin = Some("at saturation".into());
         runs.server_gone =
-            Some(Finding::OfSide { side, origin, finding: Box::new(caveat.finding) }.no_pass());
+            Some(CaveatDetail::OfSide { side, origin, detail: Box::new(caveat.detail) }.no_pass());
         return Next::Stop;
     }
     runs.capacity[side].push(run);

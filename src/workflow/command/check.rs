@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::setup::{FolderOptions, ServerSetup};
-use crate::analysis::{BySide, Criteria, Kind, Measured, Side, Verdict};
+use crate::analysis::{BySide, CaveatKind, Criteria, Measured, Side, Verdict};
 use crate::error::{Error, Result};
 use crate::import::{self, ReadOptions};
 use crate::net::signal::Flag;
@@ -90,7 +90,7 @@ impl CheckCommand {
                 watcher,
             },
             allows_overload: self.allows_overload
-                || self.criteria.accepted.contains(&Kind::BaselineOverloaded),
+                || self.criteria.accepted.contains(&CaveatKind::BaselineOverloaded),
             out: &folder,
         };
         let report = match self.length {

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::analysis::capacity::{Choice, Offer, Plan, StoredDetails, Sweep};
-use crate::analysis::{Kind, Verdict};
+use crate::analysis::capacity::{Choice, Configuration, Plan, StoredDetails, Sweep};
+use crate::analysis::{CaveatKind, Verdict};
 use crate::error::{Error, Result};
 use crate::render::{FileFormat, Reportable};
 use crate::store;
@@ -12,20 +12,20 @@ use crate::workflow::reports::ReportPaths;
 
 pub fn run(
     paths: &[PathBuf],
-    accepted: &[Kind],
+    accepted: &[CaveatKind],
     reports: &ReportPaths,
     watcher: &dyn Watcher,
 ) -> Result<Verdict> {
     let files = paths.iter().map(|path| result_file(path)).collect::<Result<Vec<_>>>()?;
-    let mut offers: Vec<Offer> = Vec::new();
+    let mut configurations: Vec<Configuration> = Vec::new();
     for (path, file) in paths.iter().zip(&files) {
-        let mut offer = store::parse_text(file, |text, _| parse_result(text))?;
-        if offers.iter().any(|earlier| earlier.subject.name == offer.subject.name) {
-            offer.subject.name = path.display().to_string();
+        let mut configuration = store::parse_text(file, |text, _| parse_result(text))?;
+        if configurations.iter().any(|earlier| earlier.subject.name == configuration.subject.name) {
+            configuration.subject.name = path.display().to_string();
         }
-        offers.push(offer);
+        configurations.push(configuration);
     }
-    let choice = Choice::of(offers, accepted);
+    let choice = Choice::of(configurations, accepted);
     reports.claim(&files)?.deliver(&choice, watcher)?;
     Ok(choice.verdict)
 }
@@ -48,15 +48,15 @@ fn result_file(path: &Path) -> Result<PathBuf> {
     Ok(plan)
 }
 
-fn parse_result(text: &str) -> Result<Offer, String> {
+fn parse_result(text: &str) -> Result<Configuration, String> {
     let explain = |error: serde_json::Error| {
         format!(
             "line {}: this is not the result of a sweep. Give a folder that `tailgate sweep` or `tailgate plan` wrote",
             error.line()
         )
     };
-    let mut offer = serde_json::from_str(text).map_err(explain)?;
+    let mut configuration = serde_json::from_str(text).map_err(explain)?;
     let details: StoredDetails = serde_json::from_str(text).map_err(explain)?;
-    details.complete(&mut offer);
-    Ok(offer)
+    details.complete(&mut configuration);
+    Ok(configuration)
 }

@@ -93,6 +93,6 @@ impl PlanCommand {
         };
         watcher.say(&format!("The plan is in {}; open plan.html there.", out.path().display()));
         reports.deliver_into(out.begin()?, &plan, watcher)?;
-        Ok(plan.offer.verdict)
+        Ok(plan.configuration.verdict)
     }
 }

@@ -85,7 +85,7 @@ impl SweepCommand {
         drop(started);
         watcher.say(&format!("The runs and results are in {}; open sweep.html there.", out.path().display()));
         reports.deliver_into(out.begin()?, &sweep, watcher)?;
-        Ok(sweep.offer.verdict)
+        Ok(sweep.configuration.verdict)
     }
 
     fn search(&self) -> Result<Search> {

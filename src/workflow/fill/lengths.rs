@@ -59,7 +59,7 @@ fn lack_of(row: &Row) -> Option<Lack> {
 enum Group {
     Class(Name, Option<Name>),
     KindOfModel(&'static str, Option<Name>),
-    Kind(&'static str),
+    CaveatKind(&'static str),
 }
 
 /// The closest first.
@@ -69,7 +69,7 @@ fn groups_of(row: &Row) -> [Group; 3] {
     [
         Group::Class(row.class.clone(), model.clone()),
         Group::KindOfModel(kind, model.clone()),
-        Group::Kind(kind),
+        Group::CaveatKind(kind),
     ]
 }
 

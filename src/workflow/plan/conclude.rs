@@ -6,11 +6,11 @@ use super::demand::{Demand, Found};
 use super::planner::Planner;
 use super::search::{is_sure, tightest};
 use crate::analysis::capacity::{
-    Agreement, Binding, Confirmation, CurvePoint, Offer, Plan, PlanHeadline, Stop, Traffic,
+    Agreement, Bottleneck, Configuration, Confirmation, CurvePoint, Plan, PlanHeadline, Stop, Traffic,
 };
 use crate::analysis::{
-    self, Answer, Caveat, Criteria, Failure, Finding, Kind, Measured, Metric, Qualified, Report, Slo,
-    SloResult, SloStatus,
+    self, Answer, Caveat, CaveatDetail, CaveatKind, Criteria, Failure, Measured, Metric, Qualified, Report,
+    Slo, SloResult, SloStatus,
 };
 use crate::error::Result;
 use crate::fit::ServerModel;
@@ -36,7 +36,7 @@ impl Measurements {
                 .replay
                 .as_ref()
                 .filter(|record| record.server.simulated)
-                .map(|_| Finding::Simulated.note()),
+                .map(|_| CaveatDetail::Simulated.note()),
         );
         analysis::add_new_kinds(&mut self.caveats, own);
     }
@@ -45,11 +45,11 @@ impl Measurements {
         self.add_doubts(run);
         let mut criteria = criteria.with_slos(|slo| !slo.is_modelled());
         if criteria.slos.iter().all(|slo| slo.metric() != Some(Metric::ErrorRate)) {
-            criteria.slos.push(Slo::usual_errors());
+            criteria.slos.push(Slo::default_errors());
         }
         self.slos = analysis::likely_slos(run, &criteria);
         // The user did not ask for that limit, so it is shown only if it is missed.
-        self.slos.retain(|result| result.status == SloStatus::Missed || result.slo != Slo::usual_errors());
+        self.slos.retain(|result| result.status == SloStatus::Missed || result.slo != Slo::default_errors());
     }
 
     fn agreement(&self) -> Option<Agreement> {
@@ -69,16 +69,16 @@ impl Measurements {
                 SloStatus::Missed if result.slo.metric() == Some(Metric::ErrorRate) => {
                     failures.push(Failure {
                         reason: PlanHeadline::Failing(result.clone()),
-                        gravity: result.strain(),
+                        severity: result.strain(),
                         doubt: None,
                     });
                 }
-                SloStatus::Missed => caveats.push(Finding::MissedOnReplica(boxed()).no_pass()),
+                SloStatus::Missed => caveats.push(CaveatDetail::MissedOnReplica(boxed()).no_pass()),
                 // One replica's share of a minute is too short for a rare miss, and it had none.
                 SloStatus::Unknown if result.attainment == Some(1.0) => {
-                    caveats.push(Finding::SloUndecided(boxed()).narrowing())
+                    caveats.push(CaveatDetail::SloUndecided(boxed()).narrowing())
                 }
-                SloStatus::Unknown => caveats.push(Finding::SloUndecided(boxed()).no_pass()),
+                SloStatus::Unknown => caveats.push(CaveatDetail::SloUndecided(boxed()).no_pass()),
                 SloStatus::Met => {}
             }
         }
@@ -88,17 +88,22 @@ impl Measurements {
         let breaks_a_limit =
             |found: &Confirmation| found.agreement() == Agreement::Slower && found.is_over_its_limit();
         let is_grave = !is_sure(report) || self.confirmations.iter().any(breaks_a_limit);
-        let caveat = if is_grave { Finding::NotConfirmed.no_pass() } else { Finding::NotConfirmed.note() };
+        let caveat =
+            if is_grave { CaveatDetail::NotConfirmed.no_pass() } else { CaveatDetail::NotConfirmed.note() };
         (self.agreement() == Some(Agreement::Slower)).then_some(caveat)
     }
 }
 
 /// The caveats of a modelled stretch. The whole trace's losses stand in place of its own.
 fn caveats_of(report: &Report) -> impl Iterator<Item = Caveat> {
-    let own = report.caveats.iter().filter(|caveat| !matches!(caveat.finding, Finding::Lost(_)));
+    let own = report.caveats.iter().filter(|caveat| !matches!(caveat.detail, CaveatDetail::Lost(_)));
     // Where a limit lies within the model's interval, the fleet gets one more replica, so that is only a note.
     own.map(|caveat| {
-        if caveat.kind() == Kind::WithinInterval { caveat.finding.clone().note() } else { caveat.clone() }
+        if caveat.kind() == CaveatKind::WithinInterval {
+            caveat.detail.clone().note()
+        } else {
+            caveat.clone()
+        }
     })
 }
 
@@ -127,17 +132,17 @@ impl Planner<'_> {
                 };
                 let missed = |result: &SloResult| Failure {
                     reason: PlanHeadline::NoFleet(result.clone()),
-                    gravity: result.strain(),
+                    severity: result.strain(),
                     doubt: None,
                 };
                 failures.extend(report.slos.iter().filter(is_missed).map(missed));
-                caveats.extend(failures.is_empty().then(|| Finding::NoLevelPassed.no_pass()));
+                caveats.extend(failures.is_empty().then(|| CaveatDetail::NoLevelPassed.no_pass()));
             }
             None => {}
         }
         let decision = analysis::decide(failures, caveats, &self.criteria.accepted);
 
-        let offer = Offer::new(
+        let configuration = Configuration::new(
             self.subject.clone(),
             &self.criteria.slos,
             self.fleet.hourly_cost,
@@ -147,13 +152,13 @@ impl Planner<'_> {
         let mut plan = Plan {
             schema_version: 1,
             headline: Qualified {
-                answer: PlanHeadline::Doubt(Finding::Predicted),
+                answer: PlanHeadline::Caveat(CaveatDetail::Predicted),
                 conditions: decision.conditions,
             },
-            offer,
+            configuration,
             load: self.load.factor,
             fit_error: model.map(ServerModel::fit_error),
-            peak_s: demand.busyness.seconds_of(&demand.window.rows),
+            peak_s: demand.profile.seconds_of(&demand.window.rows),
             predictions: Vec::new(),
             slo_results: Vec::new(),
             cached_share: None,
@@ -168,12 +173,12 @@ impl Planner<'_> {
             plan.slo_results = [&report.slos[..], &measured.slos].concat();
         }
         match (decision.answer, found, model) {
-            (Answer::Withheld(finding), ..) => plan.headline.answer = PlanHeadline::Doubt(finding),
+            (Answer::Withheld(detail), ..) => plan.headline.answer = PlanHeadline::Caveat(detail),
             (Answer::Fail(mut reasons), found, _) => {
                 plan.headline.answer = reasons.remove(0);
-                plan.offer.stop_reason = Stop::NothingPassed;
+                plan.configuration.stop_reason = Stop::NothingPassed;
                 if let PlanHeadline::NoFleet(missed) | PlanHeadline::Failing(missed) = &plan.headline.answer {
-                    plan.offer.binding = Some(Binding::of_slo(missed));
+                    plan.configuration.bottleneck = Some(Bottleneck::of_slo(missed));
                 }
                 if let Some(Found::None(largest, _)) = found {
                     plan.curves = vec![largest];
@@ -219,17 +224,17 @@ impl Planner<'_> {
         let without_refused = self.fleet_without_refused(model, plan)?.filter(|fewer| *fewer < replicas);
         let without_refused = without_refused.map(|fewer| u64::from(fewer) + u64::from(fleet.spares));
 
-        let offer = &mut plan.offer;
-        offer.binding = deciding.map(Binding::of_slo);
-        offer.max_passing = Some((demand.load.factor / f64::from(replicas) * 1e3).round() / 1e3);
-        offer.requests_per_second = Some(replica_rate);
-        offer.work_share = Some(1.0);
-        offer.sizing = fleet.sizing(replica_rate, true);
-        if let Some(sizing) = &mut offer.sizing {
+        let configuration = &mut plan.configuration;
+        configuration.bottleneck = deciding.map(Bottleneck::of_slo);
+        configuration.max_passing = Some((demand.load.factor / f64::from(replicas) * 1e3).round() / 1e3);
+        configuration.requests_per_second = Some(replica_rate);
+        configuration.work_share = Some(1.0);
+        configuration.sizing = fleet.sizing(replica_rate, true);
+        if let Some(sizing) = &mut configuration.sizing {
             sizing.replicas_without_refused = without_refused;
             sizing.assumption = ASSUMPTION.into();
         }
-        offer.cost = fleet.cost(offer.sizing.as_ref(), fleet.throughput_at(replica_rate));
+        configuration.cost = fleet.cost(configuration.sizing.as_ref(), fleet.throughput_at(replica_rate));
 
         // The share of a larger fleet says nothing of this one's.
         let is_of_this_fleet = measured.confirmations.first().is_some_and(|found| found.replicas <= replicas);
@@ -237,7 +242,7 @@ impl Planner<'_> {
             replicas,
             spares: fleet.spares,
             router,
-            hourly_cost: offer.sizing.as_ref().and_then(|sizing| sizing.hourly_cost),
+            hourly_cost: configuration.sizing.as_ref().and_then(|sizing| sizing.hourly_cost),
             deciding: deciding.cloned(),
             is_sure: is_sure(report),
             real_run: measured.agreement().filter(|_| is_of_this_fleet),
@@ -249,7 +254,7 @@ impl Planner<'_> {
     /// A client that is refused often tries again, so refusals may be the same demand many times over.
     fn fleet_without_refused(&self, model: &ServerModel, plan: &Plan) -> Result<Option<u32>> {
         let is_of_refusals =
-            |finding: &Finding| matches!(finding, Finding::Lost(lost) if lost.loss == Loss::Refused);
+            |detail: &CaveatDetail| matches!(detail, CaveatDetail::Lost(lost) if lost.loss == Loss::Refused);
         if !plan.headline.conditions.narrowed_by.iter().any(is_of_refusals) {
             return Ok(None);
         }

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 
-use super::peak::{Busyness, Window};
+use super::peak::{LoadProfile, Window};
 use super::planner::Planner;
 use super::search::{Judged, Search};
 use crate::analysis::capacity::{CurvePoint, Hour};
-use crate::analysis::{Caveat, Finding, Report, SloResult, SloStatus};
+use crate::analysis::{Caveat, CaveatDetail, Report, SloResult, SloStatus};
 use crate::dispatch::{Load, Schedule};
 use crate::error::{Error, Result};
 use crate::fit::ServerModel;
@@ -27,7 +27,7 @@ const CURVE: [f64; 7] = [0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0];
 
 /// The trace, and the stretch of it that needs the most replicas, with the headroom.
 pub struct Demand<'a> {
-    pub busyness: Busyness<'a>,
+    pub profile: LoadProfile<'a>,
     /// Every stretch that a fleet must bear, and the class for which it was picked.
     peaks: Vec<(Option<Name>, Window)>,
     pub window: Window,
@@ -54,31 +54,31 @@ impl<'a> Planner<'a> {
                 self.trace.origin
             )));
         }
-        let busyness = Busyness::of(self.trace);
-        let window = busyness.busiest(0..self.trace.rows.len(), PEAK);
+        let profile = LoadProfile::of(self.trace);
+        let window = profile.busiest(0..self.trace.rows.len(), PEAK);
         let sample = self.trace.manifest.sample.filter(|share| *share > 0.0).unwrap_or(1.0);
         let factor = self.load.factor * (1.0 + self.fleet.headroom) / sample;
         let load = Load { factor, allows_for_sample: true, ..self.load.clone() };
 
-        let class_peaks = busyness.class_peaks(PEAK);
+        let class_peaks = profile.class_peaks(PEAK);
         let is_whole = window.rows.len() == self.trace.rows.len();
         let wanted_if_rare = |(class, peak): &(Name, Window)| {
             let needed = self.requests_needed(class);
             // Copies of one request are no more evidence about its class than the request is.
-            let is_rare = (busyness.requests_of(class, peak) as f64 * factor.min(1.0)) < needed as f64;
+            let is_rare = (profile.requests_of(class, peak) as f64 * factor.min(1.0)) < needed as f64;
             (is_rare && !is_whole).then(|| (class.clone(), needed * OF_A_RARE_CLASS))
         };
         let wanted: Vec<(Name, usize)> = class_peaks.iter().filter_map(wanted_if_rare).collect();
         let names: Vec<Name> = wanted.iter().map(|(class, _)| class.clone()).collect();
-        let rare = busyness.around(&wanted, &load).map(|schedule| (Judged::Only(names.clone()), schedule));
+        let rare = profile.around(&wanted, &load).map(|schedule| (Judged::Only(names.clone()), schedule));
 
-        let of_all = [window.clone()].into_iter().chain(busyness.peaks(PEAK)).map(|window| (None, window));
+        let of_all = [window.clone()].into_iter().chain(profile.peaks(PEAK)).map(|window| (None, window));
         let peaks =
             of_all.chain(class_peaks.into_iter().map(|(class, window)| (Some(class), window))).collect();
         let judged = if is_whole { Judged::All } else { Judged::FrequentExcept(names) };
         Ok(Demand {
-            peak: busyness.schedule(&window, WARM_UP, &load)?,
-            busyness,
+            peak: profile.schedule(&window, WARM_UP, &load)?,
+            profile,
             peaks,
             window,
             load,
@@ -120,7 +120,7 @@ impl<'a> Planner<'a> {
                 continue;
             }
             // A small --load can leave a quiet stretch without requests.
-            let Ok(schedule) = demand.busyness.schedule(&window, WARM_UP, &demand.load) else { continue };
+            let Ok(schedule) = demand.profile.schedule(&window, WARM_UP, &demand.load) else { continue };
             let search = self.search(model, &schedule, &demand.judged);
             if search.point(fewest).meets_slos {
                 continue;
@@ -159,7 +159,7 @@ impl<'a> Planner<'a> {
             if report.slos.iter().any(is_judged) || self.requests_needed(class) == 0 {
                 continue;
             }
-            if let Ok(schedule) = demand.busyness.schedule(window, WARM_UP, &demand.load) {
+            if let Ok(schedule) = demand.profile.schedule(window, WARM_UP, &demand.load) {
                 take_over(report, class, &self.search(model, &schedule, &demand.judged).report(replicas));
             }
         }
@@ -197,13 +197,13 @@ impl<'a> Planner<'a> {
         replicas: u32,
     ) -> Vec<Hour> {
         let _busy = progress::spinner("planning each hour");
-        let hours = demand.busyness.hours();
+        let hours = demand.profile.hours();
         let (criteria, router) = (&self.modelled, self.router);
         let of_hour = |(start, rows): &(crate::trace::Time, std::ops::Range<usize>)| {
-            let window = demand.busyness.busiest(rows.clone(), PEAK);
+            let window = demand.profile.busiest(rows.clone(), PEAK);
             let guess = (f64::from(fewest) * window.work / demand.window.work).round().max(1.0) as u32;
             let needed = || {
-                let schedule = demand.busyness.schedule(&window, WARM_UP / 2, &demand.load).ok()?;
+                let schedule = demand.profile.schedule(&window, WARM_UP / 2, &demand.load).ok()?;
                 Some(
                     Search::new(model, &schedule, criteria, router, &demand.judged).fewest(guess).ok()?
                         + replicas
@@ -227,9 +227,9 @@ fn take_over(report: &mut Report, class: &str, other: &Report) {
     replace(&mut report.slos, &other.slos, |result| is_meant(&result.class));
     let predictions = other.predictions.as_deref().unwrap_or_default();
     replace(report.predictions.get_or_insert_default(), predictions, |found| is_meant(&found.class));
-    replace(&mut report.caveats, &other.caveats, |caveat: &Caveat| match &caveat.finding {
-        Finding::Unseen { class, .. } | Finding::WithinInterval { class, .. } => is_meant(class),
-        Finding::SloUndecided(result) => is_meant(&result.class),
+    replace(&mut report.caveats, &other.caveats, |caveat: &Caveat| match &caveat.detail {
+        CaveatDetail::Unseen { class, .. } | CaveatDetail::WithinInterval { class, .. } => is_meant(class),
+        CaveatDetail::SloUndecided(result) => is_meant(&result.class),
         _ => false,
     });
 }

@@ -50,7 +50,7 @@ impl<R: Runner> Replica<'_, R> {
             return Err(Error::Interrupted);
         }
         if let Some(gone) = analysis::server_gone(&Measured::of(&run)) {
-            return Err(Error::runtime(format!("{name}: {}. See its log", gone.finding)));
+            return Err(Error::runtime(format!("{name}: {}. See its log", gone.detail)));
         }
         self.runner.await_idle(last_run).await?;
         Ok(run)

@@ -19,9 +19,9 @@ use super::predict::Predictor;
 pub use super::results_folder::MODEL_FILE;
 use super::runner::Runner;
 use super::unmodelled::{self, Unmodelled};
-use crate::analysis::capacity::{Agreement, Confirmation, Fleet, Plan, Subject};
-use crate::analysis::{self, Caveat, Claim, Criteria, Finding, LossTally, Measured, Verdict};
-use crate::dispatch::{Load, Overflow, Schedule};
+use crate::analysis::capacity::{Agreement, Confirmation, Plan};
+use crate::analysis::{self, Caveat, CaveatDetail, Claim, LossTally, Measured, Verdict};
+use crate::dispatch::{Load, Schedule};
 use crate::error::{Error, Result};
 use crate::fit::{self, ServerModel};
 use crate::progress;
@@ -65,7 +65,7 @@ impl Planner<'_> {
             self.overflow,
         )?;
         let mut measured = Measurements::default();
-        measured.caveats.extend(sign.map(|sign| Finding::SeveralReplicas(sign).no_verdict()));
+        measured.caveats.extend(sign.map(|sign| CaveatDetail::SeveralReplicas(sign).no_verdict()));
         let is_ruled_out = |model: Option<&ServerModel>, measured: &Measurements| {
             self.rule_out_a_fleet(&[self.doubts(model), measured.caveats.clone()].concat())
         };
@@ -119,10 +119,10 @@ impl Planner<'_> {
         replicas: u32,
         length: Duration,
     ) -> Result<Schedule> {
-        let window = demand.busyness.busiest(demand.window.rows.clone(), length.mul_f64(demand.load.speed()));
+        let window = demand.profile.busiest(demand.window.rows.clone(), length.mul_f64(demand.load.speed()));
         let schedule = |factor| {
             let load = Load { factor, duration: Some(length), ..demand.load.clone() };
-            demand.busyness.schedule(&window, Duration::ZERO, &load)
+            demand.profile.schedule(&window, Duration::ZERO, &load)
         };
         if self.router != Router::Prefix {
             return schedule(demand.load.factor / f64::from(replicas));

@@ -32,12 +32,12 @@ struct Arrival {
     time_us: i64,
     input_tokens: u32,
     output_tokens: u32,
-    /// An index into `Busyness::classes`.
+    /// An index into `LoadProfile::classes`.
     class: usize,
 }
 
 /// When each request of a trace arrives, and how much work it is.
-pub struct Busyness<'a> {
+pub struct LoadProfile<'a> {
     trace: &'a Table,
     rows: SpillVec<Arrival>,
     classes: Vec<Name>,
@@ -51,7 +51,7 @@ pub struct Window {
     pub work: f64,
 }
 
-impl<'a> Busyness<'a> {
+impl<'a> LoadProfile<'a> {
     pub fn of(trace: &'a Table) -> Self {
         let mut classes: Vec<Name> = Vec::new();
         let mut rows = SpillVec::default();

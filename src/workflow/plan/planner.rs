@@ -3,7 +3,6 @@
 use crate::analysis::Criteria;
 use crate::analysis::capacity::{Fleet, Subject};
 use crate::dispatch::{Load, Overflow};
-use crate::sim::model::router;
 use crate::sim::model::router::Router;
 use crate::trace::Table;
 use crate::workflow::Watcher;

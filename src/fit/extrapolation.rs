@@ -21,7 +21,7 @@ const MOST_TOKENS_IN_USE: f64 = 4.0;
 
 /// What a predicted run asked of a replica.
 #[derive(Clone, Copy, Debug)]
-pub struct Exposure {
+pub struct OperatingPoint {
     /// The median and the p95.
     pub running: [u32; 2],
     /// These two are p95s.
@@ -32,7 +32,7 @@ pub struct Exposure {
 
 /// The run that would bring a prediction within reach.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Gap {
+pub struct Extrapolation {
     pub is_too_far: bool,
     pub concurrency: u32,
     pub prompt_tokens: u32,
@@ -40,42 +40,45 @@ pub struct Gap {
 
 impl ServerModel {
     /// Each as many times what was seen: more requests, fewer requests, longer prompts, and more tokens in use.
-    fn ratios(&self, exposure: Exposure) -> [f64; 4] {
+    fn ratios(&self, operating_point: OperatingPoint) -> [f64; 4] {
         let seen = &self.seen;
         let over = |own: u32, most: u32| (f64::from(own) / f64::from(most.max(1))).max(1.0);
         [
-            over(exposure.running[1], seen.running_requests[1]),
-            over(seen.running_requests[0], exposure.running[0]),
-            over(exposure.prompt_tokens, seen.prompt_tokens[1]),
-            over(exposure.tokens_in_use, seen.most_tokens_in_use),
+            over(operating_point.running[1], seen.running_requests[1]),
+            over(seen.running_requests[0], operating_point.running[0]),
+            over(operating_point.prompt_tokens, seen.prompt_tokens[1]),
+            over(operating_point.tokens_in_use, seen.most_tokens_in_use),
         ]
     }
 
     /// `None` within what was seen, or nearly so.
-    pub fn gap(&self, exposure: Exposure) -> Option<Gap> {
-        let ratios @ [more, fewer, prompt, tokens] = self.ratios(exposure);
-        ratios.iter().any(|ratio| *ratio > 1.25).then_some(Gap {
+    pub fn extrapolation(&self, operating_point: OperatingPoint) -> Option<Extrapolation> {
+        let ratios @ [more, fewer, prompt, tokens] = self.ratios(operating_point);
+        ratios.iter().any(|ratio| *ratio > 1.25).then_some(Extrapolation {
             is_too_far: more > MOST_RUNNING || prompt > MOST_PROMPT || tokens > MOST_TOKENS_IN_USE,
-            concurrency: exposure.running[usize::from(fewer <= more.max(tokens))].max(1),
-            prompt_tokens: exposure.prompt_tokens,
+            concurrency: operating_point.running[usize::from(fewer <= more.max(tokens))].max(1),
+            prompt_tokens: operating_point.prompt_tokens,
         })
     }
 
     /// The logarithm of the factor that widens an interval of a first token's time, and of a later one's. `None` where
     /// the model declines.
-    pub fn widths(&self, exposure: Exposure) -> Option<[f64; 2]> {
-        if self.gap(exposure).is_some_and(|gap| gap.is_too_far) {
+    pub fn widths(&self, operating_point: OperatingPoint) -> Option<[f64; 2]> {
+        if self.extrapolation(operating_point).is_some_and(|gap| gap.is_too_far) {
             return None;
         }
-        let [more, fewer, prompt, tokens] = self.ratios(exposure).map(f64::ln);
+        let [more, fewer, prompt, tokens] = self.ratios(operating_point).map(f64::ln);
         let distance =
             (DISTANCE_WEIGHT * more.max(fewer).hypot(prompt)).hypot(TOKENS_DISTANCE_WEIGHT * tokens);
         let error = self.held_out_error;
         // Whole replies do not tell prefill from decoding well.
         let unstreamed = if error.tpot.is_none() { DISTANCE_WEIGHT } else { 0.0 };
         // A cache that no run has tried may not be there.
-        let untried_cache =
-            if self.seen.shared_prefixes { 0.0 } else { -(1.0 - exposure.cached_share).max(0.05).ln() };
+        let untried_cache = if self.seen.shared_prefixes {
+            0.0
+        } else {
+            -(1.0 - operating_point.cached_share).max(0.05).ln()
+        };
         let width = |form: f64, held_out: f64| {
             let lack = 2.0 * (held_out.powi(2) - ERROR_BY_CHANCE.powi(2)).max(0.0).sqrt();
             form.hypot(lack.max(HELD_OUT_WEIGHT * held_out)).hypot(distance).hypot(unstreamed)

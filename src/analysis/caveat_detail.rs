@@ -9,10 +9,9 @@ use super::slo::SloResult;
 use super::validity::hang::Hang;
 use super::verdict::Side;
 use crate::trace::{CacheCount, CacheState, Loss, Name, Reason, ReplicaSign};
-use crate::units::share;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Finding {
+pub enum CaveatDetail {
     // Of one table.
     /// What its reader assumed or left out.
     Input(String),
@@ -161,7 +160,7 @@ pub enum Finding {
         server: f64,
         client: f64,
     },
-    UnfairBaseline(Box<Finding>),
+    UnfairBaseline(Box<CaveatDetail>),
     FewerCounted {
         server: f64,
         client: f64,
@@ -176,7 +175,7 @@ pub enum Finding {
     OfSide {
         side: Side,
         origin: Option<String>,
-        finding: Box<Finding>,
+        detail: Box<CaveatDetail>,
     },
     NotARun {
         origin: String,
@@ -298,7 +297,7 @@ pub enum Finding {
     AtLevel {
         over: &'static str,
         level: f64,
-        finding: Box<Finding>,
+        detail: Box<CaveatDetail>,
     },
     ClientLimited {
         over: &'static str,

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::cost::{Cost, Sizing};
 use super::search::{Over, Stop};
-use super::step::Binding;
-use crate::analysis::caveat::Kind;
+use super::step::Bottleneck;
+use crate::analysis::caveat::CaveatKind;
 use crate::analysis::metric::Metric;
 use crate::analysis::slo::Slo;
 use crate::analysis::verdict::Verdict;
@@ -32,13 +32,13 @@ pub struct Subject {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Offer {
+pub struct Configuration {
     #[serde(flatten)]
     pub subject: Subject,
     pub verdict: Verdict,
     /// The kinds of caveat that the user overruled.
     #[serde(default)]
-    pub accepted: Vec<Kind>,
+    pub accepted: Vec<CaveatKind>,
     pub slos: BTreeSet<String>,
     /// The highest level that passed with no failure below it.
     pub max_passing: Option<f64>,
@@ -49,7 +49,8 @@ pub struct Offer {
     pub requests_per_second: Option<f64>,
     /// The size of the requests there, as a share of the whole traffic's; at most 1.
     pub work_share: Option<f64>,
-    pub binding: Option<Binding>,
+    #[serde(rename = "binding")]
+    pub bottleneck: Option<Bottleneck>,
     #[serde(flatten)]
     pub cost: Cost,
     pub sizing: Option<Sizing>,
@@ -60,14 +61,14 @@ pub struct Offer {
     pub simulated: bool,
 }
 
-impl Offer {
+impl Configuration {
     /// It names no load and no fleet yet.
     pub fn new(
         subject: Subject,
         slos: &[Slo],
         hourly_cost: Option<f64>,
         verdict: Verdict,
-        accepted: &[Kind],
+        accepted: &[CaveatKind],
     ) -> Self {
         Self {
             subject,
@@ -79,7 +80,7 @@ impl Offer {
             stop_reason: Stop::Converged,
             requests_per_second: None,
             work_share: None,
-            binding: None,
+            bottleneck: None,
             cost: Cost { hourly_cost, ..Cost::default() },
             sizing: None,
             slowest_p95_ms: BTreeMap::new(),

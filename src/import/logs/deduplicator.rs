@@ -44,7 +44,7 @@ struct Seen {
 }
 
 #[derive(Default)]
-pub struct Witnesses {
+pub struct Deduplicator {
     by_id: SpillMap<Seen>,
     /// The parent of each span, the row of each span that is a request, and those spans in order.
     parents: SpillMap<u64>,
@@ -95,7 +95,7 @@ fn complete(row: &mut Row, other: &Row) {
     }
 }
 
-impl Witnesses {
+impl Deduplicator {
     /// Notes a span through which a request may have been passed on.
     pub fn nest(&mut self, span: u64, parent: u64) {
         self.parents.insert(span, parent);

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::list::listed;
-use crate::analysis::{Basis, Cell, Failures, Finding, Hang, ShardFault, material_loss};
+use crate::analysis::{Basis, CaveatDetail, Cell, Failures, Hang, ShardFault, material_loss};
 use crate::trace::{CacheCount, Name, Reason, ReplicaSign};
 use crate::units::{change, count, counted, latency, percent, quantity, span};
 
@@ -11,7 +11,7 @@ fn requests(number: usize) -> String {
     counted(number, "request")
 }
 
-impl Display for Finding {
+impl Display for CaveatDetail {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         let message = match self {
             Self::Input(note) | Self::Telemetry(note) => note.clone(),
@@ -85,12 +85,12 @@ Self::ServerGone { target, after_s, served, since } => {
             Self::SloUndecided(result) => format!("{} cannot be judged for {}: {}", result.slo, result.class, result.reason),
 
             Self::ForeignTraffic { share, what, server, client } => format!("at least {} of the server's work was someone else's: it counted {} {what}, and this run {}", percent(*share), count(*server as u64), count(*client as u64)),
-            Self::UnfairBaseline(finding) => format!("the baseline is not a fair comparison, as {finding}"),
+            Self::UnfairBaseline(detail) => format!("the baseline is not a fair comparison, as {detail}"),
             Self::FewerCounted { server, client } => format!("the server counted {} requests, and the client completed {}", count(*server as u64), count(*client as u64)),
             Self::OtherConcurrency { server, client } => format!("the server held {} requests on average, and rate × latency gives {}", quantity(*server), quantity(*client)),
 
-            Self::OfSide { side, origin: Some(origin), finding } => format!("{side} {origin}: {finding}"),
-            Self::OfSide { side, origin: None, finding } => format!("{side}: {finding}"),
+            Self::OfSide { side, origin: Some(origin), detail } => format!("{side} {origin}: {detail}"),
+            Self::OfSide { side, origin: None, detail } => format!("{side}: {detail}"),
             Self::NotARun { origin } => format!("{origin} is not a run of `tailgate replay`, so these are numbers without a verdict"),
             Self::Unpaired => "the runs have no request in common, so these are numbers without a verdict".into(),
             Self::NoRepeat { origin, of } => format!("{origin} is no repeat of {of}"),
@@ -137,7 +137,7 @@ Self::OtherSlots => "the runs were not made at the same --concurrency".into(),
             Self::BaselineUnanswered { questions } => format!("the baseline gave no answer to {}", counted(*questions, "question")),
             Self::BaselineAlwaysWrong => "the baseline got no question right, so quality could not fall".into(),
 
-            Self::AtLevel { over, level, finding } => format!("at {over} {level}, {finding}"),
+            Self::AtLevel { over, level, detail } => format!("at {over} {level}, {detail}"),
             Self::ClientLimited { over, level } => format!("at {over} {level} the client was the limit, so that step counts for nothing"),
             Self::PassedAboveAFailure { over, level } => format!("at {over} {level} the server passed, though a lower level did not"),
             Self::ShortStep { step_s, request_s } => format!("the passing level ran for only {}, and its slowest requests took {} each", span(*step_s), span(*request_s)),
