@@ -1,5 +1,5 @@
-//! Why a command gave no result. A message says what failed, where, and what to try. It never quotes a prompt,
-//! a reply or a key.
+//! Why a command gave no result. A message says what failed, where, and what to try. It never
+//! quotes a prompt, a reply or a key.
 
 use std::fmt::Display;
 use std::io;
@@ -13,7 +13,13 @@ pub enum Error {
     #[error("{}: {problem}", path.display())]
     InFile { path: PathBuf, problem: ReadError },
     #[error("cannot {verb} {}: {cause}. {remedy}", path.display())]
-    NoAccess { verb: &'static str, path: PathBuf, cause: String, remedy: &'static str, is_outage: bool },
+    NoAccess {
+        verb: &'static str,
+        path: PathBuf,
+        cause: String,
+        remedy: &'static str,
+        is_outage: bool,
+    },
     #[error("interrupted before anything was measured")]
     Interrupted,
     /// Something failed while running, such as a server or a disk.
@@ -28,7 +34,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ReadError {
     #[error("this Parquet file is damaged or cut short. Copy or export it again")]
     Damaged,
-    #[error("it has format version {found}, and this tailgate reads up to {known}. Upgrade tailgate")]
+    #[error(
+        "it has format version {found}, and this tailgate reads up to {known}. Upgrade tailgate"
+    )]
     NewerFormat { found: String, known: u32 },
     #[error("cannot read it to its end: {0}. Copy or export it again")]
     CutShort(String),
@@ -84,7 +92,9 @@ impl From<&str> for ReadError {
 impl From<io::Error> for ReadError {
     /// A reader that enforces a limit passes its complaint through `io::Read`.
     fn from(cause: io::Error) -> Self {
-        cause.downcast().unwrap_or_else(|cause| Self::CutShort(cause.to_string()))
+        cause
+            .downcast()
+            .unwrap_or_else(|cause| Self::CutShort(cause.to_string()))
     }
 }
 
@@ -98,7 +108,10 @@ impl Error {
     }
 
     pub fn in_file(path: &Path, problem: impl Into<ReadError>) -> Self {
-        Self::InFile { path: path.into(), problem: problem.into() }
+        Self::InFile {
+            path: path.into(),
+            problem: problem.into(),
+        }
     }
 
     pub fn unreadable(path: &Path, cause: &io::Error) -> Self {
@@ -106,18 +119,30 @@ impl Error {
     }
 
     pub fn unwritable(path: &Path, cause: impl Display) -> Self {
-        Self::Runtime(format!("cannot write {}: {cause}. Check the disk's free space", path.display()))
+        Self::Runtime(format!(
+            "cannot write {}: {cause}. Check the disk's free space",
+            path.display()
+        ))
     }
 
     /// A path that could not be used. `remedy` is for one on a disk.
-    pub fn of_access(verb: &'static str, path: &Path, cause: &io::Error, remedy: &'static str) -> Self {
-        const OF_S3: &str =
-            "Check the path, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL";
+    pub fn of_access(
+        verb: &'static str,
+        path: &Path,
+        cause: &io::Error,
+        remedy: &'static str,
+    ) -> Self {
+        const OF_S3: &str = "Check the path, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION \
+                             and AWS_ENDPOINT_URL";
         Self::NoAccess {
             verb,
             path: path.into(),
             cause: cause.to_string(),
-            remedy: if path.starts_with("s3:") { OF_S3 } else { remedy },
+            remedy: if path.starts_with("s3:") {
+                OF_S3
+            } else {
+                remedy
+            },
             is_outage: cause.kind() == io::ErrorKind::NotConnected,
         }
     }
@@ -132,15 +157,24 @@ impl Error {
     }
 }
 
-/// Says that `given` is no valid `what`, and names the nearest of the `valid` words and all of them.
+/// Says that `given` is no valid `what`, and names the nearest of the `valid` words and all of
+/// them.
 pub fn unknown_name(what: &str, given: &str, valid: &[&str]) -> String {
-    let nearest = valid.iter().min_by_key(|name| strsim::damerau_levenshtein(given, name));
-    let hint = nearest.map(|name| format!("; did you mean `{name}`?")).unwrap_or_default();
-    format!("unknown {what} {}{hint} Valid: {}", excerpt(given), valid.join(", "))
+    let nearest = valid
+        .iter()
+        .min_by_key(|name| strsim::damerau_levenshtein(given, name));
+    let hint = nearest
+        .map(|name| format!("; did you mean `{name}`?"))
+        .unwrap_or_default();
+    format!(
+        "unknown {what} {}{hint} Valid: {}",
+        excerpt(given),
+        valid.join(", ")
+    )
 }
 
-/// Shows how a cell of data is written, and not what it says: `2026-01-31` as `9999-99-99`. A shifted column may hold
-/// anything, such as a user's name or a PIN.
+/// Shows how a cell of data is written, and not what it says: `2026-01-31` as `9999-99-99`. A
+/// shifted column may hold anything, such as a user's name or a PIN.
 pub fn form_of(cell: &str) -> String {
     let masked = |c: char| match c {
         _ if c.is_numeric() => '9',
@@ -150,13 +184,19 @@ pub fn form_of(cell: &str) -> String {
     if cell.len() > 40 {
         format!("a text of {} bytes", cell.len())
     } else {
-        format!("a value of the form `{}`", cell.chars().map(masked).collect::<String>())
+        format!(
+            "a value of the form `{}`",
+            cell.chars().map(masked).collect::<String>()
+        )
     }
 }
 
 /// Quotes a name in a message. Anything that could be prose or a key is described instead.
 pub fn excerpt(value: &str) -> String {
-    let words = value.split_whitespace().filter(|word| !word.contains(|c: char| c.is_ascii_digit())).count();
+    let words = value
+        .split_whitespace()
+        .filter(|word| !word.contains(|c: char| c.is_ascii_digit()))
+        .count();
     if value.len() > 40
         || words > 1
         || value.starts_with("sk-")

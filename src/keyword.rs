@@ -11,9 +11,20 @@ pub trait Keyword: Copy + 'static {
 
     fn parse(text: &str) -> Result<Self, String> {
         let same = |word: &str| word.eq_ignore_ascii_case(text) || word == text.replace('-', "_");
-        Self::ALL.iter().copied().find(|value| same(value.word())).ok_or_else(|| {
-            unknown_name(Self::WHAT, text, &Self::ALL.iter().map(|value| value.word()).collect::<Vec<_>>())
-        })
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|value| same(value.word()))
+            .ok_or_else(|| {
+                unknown_name(
+                    Self::WHAT,
+                    text,
+                    &Self::ALL
+                        .iter()
+                        .map(|value| value.word())
+                        .collect::<Vec<_>>(),
+                )
+            })
     }
 }
 

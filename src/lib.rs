@@ -1,7 +1,8 @@
-//! Records the shape of real LLM traffic, replays it on a candidate server, and tells whether the tail
-//! got worse for any class of it.
+//! Records the shape of real LLM traffic, replays it on a candidate server, and tells whether the
+//! tail got worse for any class of it.
 //!
-//! The product is the `tailgate` command and its files, so this library offers only the command itself.
+//! The product is the `tailgate` command and its files, so this library offers only the command
+//! itself.
 
 #![forbid(unsafe_code)]
 

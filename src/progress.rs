@@ -1,4 +1,5 @@
-//! Bars for long work. They are drawn only if standard error is a terminal, and leave nothing behind.
+//! Bars for long work. They are drawn only if standard error is a terminal, and leave nothing
+//! behind.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -10,17 +11,29 @@ static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 fn shown(bar: ProgressBar, template: &str, what: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the templates are constants");
     let message = what.replace(char::is_control, "\u{fffd}");
-    BARS.add(bar.with_style(style).with_message(message).with_finish(ProgressFinish::AndClear))
+    BARS.add(
+        bar.with_style(style)
+            .with_message(message)
+            .with_finish(ProgressFinish::AndClear),
+    )
 }
 
 /// For work of a known amount, in any unit.
 pub fn bar(what: &str, amount: u64) -> ProgressBar {
-    shown(ProgressBar::new(amount), "{bar:20} {percent:>3}%, {eta} left: {wide_msg}", what)
+    shown(
+        ProgressBar::new(amount),
+        "{bar:20} {percent:>3}%, {eta} left: {wide_msg}",
+        what,
+    )
 }
 
 /// For work of an unknown amount.
 pub fn spinner(what: &str) -> ProgressBar {
-    let bar = shown(ProgressBar::new_spinner(), "{spinner} {elapsed}: {wide_msg}", what);
+    let bar = shown(
+        ProgressBar::new_spinner(),
+        "{spinner} {elapsed}: {wide_msg}",
+        what,
+    );
     if !BARS.is_hidden() {
         bar.enable_steady_tick(Duration::from_millis(200));
     }

@@ -28,8 +28,15 @@ pub fn parse_positive_duration(text: &str) -> Result<Duration, String> {
 pub fn parse_ratio(text: &str) -> Result<f64, String> {
     let text = text.trim();
     let value = match text.strip_suffix('%') {
-        Some(percent) => percent.trim().parse::<f64>().ok().map(|percent| percent / 100.0),
-        None => text.parse::<f64>().ok().filter(|fraction| *fraction < 1.0 || text == "1.0"),
+        Some(percent) => percent
+            .trim()
+            .parse::<f64>()
+            .ok()
+            .map(|percent| percent / 100.0),
+        None => text
+            .parse::<f64>()
+            .ok()
+            .filter(|fraction| *fraction < 1.0 || text == "1.0"),
     };
     value
         .filter(|value| value.is_finite() && *value >= 0.0)
@@ -38,8 +45,16 @@ pub fn parse_ratio(text: &str) -> Result<f64, String> {
 
 /// A ratio of at most 100%.
 pub fn parse_share(text: &str) -> Result<f64, String> {
-    let share = if text.trim() == "1" { 1.0 } else { parse_ratio(text)? };
-    if share <= 1.0 { Ok(share) } else { Err("expected at most 100%".into()) }
+    let share = if text.trim() == "1" {
+        1.0
+    } else {
+        parse_ratio(text)?
+    };
+    if share <= 1.0 {
+        Ok(share)
+    } else {
+        Err("expected at most 100%".into())
+    }
 }
 
 /// Reads a factor or a rate: finite and above zero, with an optional trailing `x`.
@@ -106,7 +121,11 @@ pub fn count(number: impl TryInto<u64>) -> String {
 /// `1 request`, `1,200 requests`.
 pub fn counted(number: impl TryInto<u64>, noun: &str) -> String {
     let number = number.try_into().unwrap_or(0);
-    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+    format!(
+        "{} {noun}{}",
+        count(number),
+        if number == 1 { "" } else { "s" }
+    )
 }
 
 /// A rate or another quantity, with fewer decimals as it grows.
@@ -122,12 +141,20 @@ pub fn quantity(value: f64) -> String {
 
 /// A price in the user's own currency, to the cent or to three significant digits.
 pub fn money(amount: f64) -> String {
-    let decimals = if amount > 0.0 { (2.0 - amount.log10().floor()).clamp(2.0, 9.0) as usize } else { 2 };
+    let decimals = if amount > 0.0 {
+        (2.0 - amount.log10().floor()).clamp(2.0, 9.0) as usize
+    } else {
+        2
+    };
     format!("{amount:.decimals$}")
 }
 
 pub fn percent(share: f64) -> String {
-    let decimals = if share != 0.0 && share.abs() < 0.001 { 2 } else { 1 };
+    let decimals = if share != 0.0 && share.abs() < 0.001 {
+        2
+    } else {
+        1
+    };
     format!("{:.decimals$}%", share * 100.0)
 }
 
@@ -150,7 +177,8 @@ pub fn share(part: impl TryInto<u64>, whole: impl TryInto<u64>) -> f64 {
 
 /// A time as RFC 3339, in UTC.
 pub fn timestamp(unix_us: i64) -> String {
-    jiff::Timestamp::from_microsecond(unix_us).map_or_else(|_| unix_us.to_string(), |time| time.to_string())
+    jiff::Timestamp::from_microsecond(unix_us)
+        .map_or_else(|_| unix_us.to_string(), |time| time.to_string())
 }
 
 #[cfg(test)]
@@ -170,9 +198,24 @@ mod tests {
             ("1.5h", 5_400_000_000),
             ("1m 30s", 90_000_000),
         ] {
-            assert_eq!(parse_duration(text), Ok(Duration::from_micros(us)), "{text}");
+            assert_eq!(
+                parse_duration(text),
+                Ok(Duration::from_micros(us)),
+                "{text}"
+            );
         }
-        for bad in ["5M", "1h30", "", "10", "-1s", "s", "1e400s", "1.2.3s", "99999d", "5 parsecs"] {
+        for bad in [
+            "5M",
+            "1h30",
+            "",
+            "10",
+            "-1s",
+            "s",
+            "1e400s",
+            "1.2.3s",
+            "99999d",
+            "5 parsecs",
+        ] {
             assert!(parse_duration(bad).is_err(), "{bad}");
         }
     }
@@ -189,8 +232,14 @@ mod tests {
     #[test]
     fn figures_read_well() {
         assert_eq!([latency(8.314), latency(999.7)], ["8.31 ms", "1.00 s"]);
-        assert_eq!([count(1_234_567), counted(1, "row"), span(245.0)], ["1,234,567", "1 row", "4m 05s"]);
-        assert_eq!([change(1.124), change(0.999), change(3.42)], ["+12%", "0%", "3.4×"]);
+        assert_eq!(
+            [count(1_234_567), counted(1, "row"), span(245.0)],
+            ["1,234,567", "1 row", "4m 05s"]
+        );
+        assert_eq!(
+            [change(1.124), change(0.999), change(3.42)],
+            ["+12%", "0%", "3.4×"]
+        );
         assert_eq!(parse_bytes("32MiB"), Ok(32 << 20));
     }
 }

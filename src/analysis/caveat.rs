@@ -1,4 +1,5 @@
-//! Doubts about a result. Each has a kind that programs can match, an effect on the verdict, and a remedy.
+//! Doubts about a result. Each has a kind that programs can match, an effect on the verdict, and a
+//! remedy.
 
 use super::caveat_detail::{CaveatDetail, Lost};
 use crate::keyword::{Keyword, keywords};
@@ -97,9 +98,9 @@ impl CaveatKind {
             | Self::Unpaired
             | Self::NoPrice
             | Self::Unresolved
-            | Self::MixedSamples) => {
-                Err(format!("`{kind}` leaves nothing to give an answer from, so it cannot be accepted"))
-            }
+            | Self::MixedSamples) => Err(format!(
+                "`{kind}` leaves nothing to give an answer from, so it cannot be accepted"
+            )),
             kind => Ok(kind),
         }
     }
@@ -108,7 +109,9 @@ impl CaveatKind {
         match loss {
             Loss::Dropped | Loss::Unreadable => Self::DroppedRows,
             Loss::Sample => Self::Sample,
-            Loss::EstimatedCounts | Loss::CheckedEstimates | Loss::TokenizerCounts => Self::EstimatedCounts,
+            Loss::EstimatedCounts | Loss::CheckedEstimates | Loss::TokenizerCounts => {
+                Self::EstimatedCounts
+            }
             Loss::NoCounts | Loss::RefusedUnsent => Self::NoCounts,
             Loss::NoPrompt | Loss::NoBody | Loss::NoStatus | Loss::NoArrival => Self::NotInTrace,
             Loss::StatedPrefix
@@ -148,11 +151,19 @@ impl Caveat {
 
 impl CaveatDetail {
     pub fn with(self, effect: Effect) -> Caveat {
-        Caveat { detail: self, effect, narrows: false, is_accepted: false }
+        Caveat {
+            detail: self,
+            effect,
+            narrows: false,
+            is_accepted: false,
+        }
     }
 
     pub fn narrowing(self) -> Caveat {
-        Caveat { narrows: true, ..self.note() }
+        Caveat {
+            narrows: true,
+            ..self.note()
+        }
     }
 
     pub fn note(self) -> Caveat {
@@ -177,11 +188,13 @@ impl CaveatDetail {
 
     pub fn kind(&self) -> CaveatKind {
         match self {
-            Self::OfSide { detail, .. } | Self::AtLevel { detail, .. } | Self::UnfairBaseline(detail) => {
-                detail.kind()
-            }
+            Self::OfSide { detail, .. }
+            | Self::AtLevel { detail, .. }
+            | Self::UnfairBaseline(detail) => detail.kind(),
             Self::NotSent { reason, .. } => match reason {
-                Some(Reason::Interrupted | Reason::ErrorStop | Reason::QueueStop) => CaveatKind::Incomplete,
+                Some(Reason::Interrupted | Reason::ErrorStop | Reason::QueueStop) => {
+                    CaveatKind::Incomplete
+                }
                 Some(Reason::ClientLimit) => CaveatKind::ClientLimit,
                 Some(Reason::EndlessReply) => CaveatKind::EndlessReply,
                 _ => CaveatKind::Skipped,
@@ -198,7 +211,9 @@ impl CaveatDetail {
             Self::NoLevelPassed => CaveatKind::Unresolved,
             Self::Unlike { .. } | Self::Lighter { .. } => CaveatKind::Unlike,
             Self::Unpriced(_) => CaveatKind::NoPrice,
-            Self::SloUndecided(result) if result.reason.requests_needed.is_none() && result.requests > 0 => {
+            Self::SloUndecided(result)
+                if result.reason.requests_needed.is_none() && result.requests > 0 =>
+            {
                 CaveatKind::Unmeasured
             }
             Self::ServerGone { .. } => CaveatKind::ServerGone,
@@ -227,7 +242,9 @@ impl CaveatDetail {
             }
             Self::SeveralModels(_) | Self::ModelsDiffer { .. } => CaveatKind::ModelDiffers,
             Self::NoOutput { .. } => CaveatKind::NoOutput,
-            Self::UntrustedCacheCount(_) | Self::ImpossibleCacheCounts { .. } => CaveatKind::CacheCount,
+            Self::UntrustedCacheCount(_) | Self::ImpossibleCacheCounts { .. } => {
+                CaveatKind::CacheCount
+            }
             Self::NotReproduced { .. } => CaveatKind::NotReproduced,
             Self::Telemetry(_) => CaveatKind::Telemetry,
             Self::Simulated => CaveatKind::Simulated,
@@ -273,10 +290,13 @@ impl CaveatDetail {
     }
 }
 
-/// Later runs mostly repeat a caveat with other figures, so only a new kind or a new effect is added.
+/// Later runs mostly repeat a caveat with other figures, so only a new kind or a new effect is
+/// added.
 pub fn add_new_kinds(caveats: &mut Vec<Caveat>, mut of_later_run: Vec<Caveat>) {
     of_later_run.retain(|caveat| {
-        caveats.iter().all(|said| (said.kind(), said.effect) != (caveat.kind(), caveat.effect))
+        caveats
+            .iter()
+            .all(|said| (said.kind(), said.effect) != (caveat.kind(), caveat.effect))
     });
     caveats.append(&mut of_later_run);
 }

@@ -128,7 +128,8 @@ pub enum CaveatDetail {
         concurrency: u32,
         prompt_tokens: u32,
     },
-    /// The model is off by `error` on its own runs. `by_cache` is set if it misses their cache hits too.
+    /// The model is off by `error` on its own runs. `by_cache` is set if it misses their cache hits
+    /// too.
     PoorFit {
         error: f64,
         by_cache: bool,

@@ -60,7 +60,8 @@ pub struct Cell {
     /// Unconfirmed, and yet too bad to let the whole pass.
     #[serde(skip)]
     pub suspect: bool,
-    /// For the error rate: the requests that failed only on the baseline, and only on the candidate.
+    /// For the error rate: the requests that failed only on the baseline, and only on the
+    /// candidate.
     #[serde(skip)]
     pub one_sided_failures: [usize; 2],
 }
@@ -109,7 +110,10 @@ impl Cell {
     }
 
     pub fn values(&self) -> [Option<f64>; 2] {
-        [self.baseline_ms.or(self.baseline_rate), self.candidate_ms.or(self.candidate_rate)]
+        [
+            self.baseline_ms.or(self.baseline_rate),
+            self.candidate_ms.or(self.candidate_rate),
+        ]
     }
 
     /// Whether `slow` is over `fast` by more than `tolerance` and more than the floor.
@@ -122,11 +126,17 @@ impl Cell {
 
     /// Whether the candidate is past the tolerance: worse, and better.
     pub fn past_tolerance(&self) -> (bool, bool) {
-        let [Some(baseline), Some(candidate)] = self.values() else { return (false, false) };
-        (self.exceeds(baseline, candidate, self.tolerance), self.exceeds(candidate, baseline, self.tolerance))
+        let [Some(baseline), Some(candidate)] = self.values() else {
+            return (false, false);
+        };
+        (
+            self.exceeds(baseline, candidate, self.tolerance),
+            self.exceeds(candidate, baseline, self.tolerance),
+        )
     }
 
-    /// Sets the status, given what confirms a change for the worse or for the better, if anything does.
+    /// Sets the status, given what confirms a change for the worse or for the better, if anything
+    /// does.
     pub fn settle(&mut self, worse: Option<Basis>, better: Option<Basis>) {
         (self.status, self.reason) = match (self.past_tolerance(), worse, better) {
             ((true, _), Some(evidence), _) => (Status::Regressed, evidence),

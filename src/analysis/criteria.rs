@@ -19,7 +19,10 @@ pub struct Criteria {
 impl Criteria {
     /// The same criteria with only the SLOs that `keeps` picks.
     pub fn with_slos(&self, keeps: impl Fn(&Slo) -> bool) -> Self {
-        Self { slos: self.slos.iter().filter(|slo| keeps(slo)).cloned().collect(), ..self.clone() }
+        Self {
+            slos: self.slos.iter().filter(|slo| keeps(slo)).cloned().collect(),
+            ..self.clone()
+        }
     }
 
     /// For a command that cannot judge an SLO on throughput, for the given reason.
@@ -29,28 +32,42 @@ impl Criteria {
 
     /// For a command that has only a model to judge by.
     pub fn refuse_unmodelled(&self) -> Result<()> {
-        let reason = "a model has no failures and no gaps between tokens, which `plan --target` measures";
+        let reason =
+            "a model has no failures and no gaps between tokens, which `plan --target` measures";
         refuse(self.slos.iter().find(|slo| !slo.is_modelled()), reason)
     }
 
     /// A misspelt class would otherwise bind nothing, and pass.
     pub fn check_classes<'a>(&self, present: impl Iterator<Item = &'a Name>) -> Result<()> {
-        let of_slos =
-            self.slos.iter().filter_map(|slo| slo.class.as_deref()).filter(|class| *class != ALL_CLASSES);
-        let mut named = of_slos.chain(self.tolerances.iter().filter_map(|known| known.class.as_deref()));
+        let of_slos = self
+            .slos
+            .iter()
+            .filter_map(|slo| slo.class.as_deref())
+            .filter(|class| *class != ALL_CLASSES);
+        let mut named = of_slos.chain(
+            self.tolerances
+                .iter()
+                .filter_map(|known| known.class.as_deref()),
+        );
         let present: BTreeSet<&str> = present.map(|class| &**class).collect();
         match named.find(|named| !present.iter().any(|class| classes::includes(named, class))) {
             Some(class)
-                if let Some((whole, _)) =
-                    class.split_once('@').filter(|(whole, _)| present.contains(whole)) =>
+                if let Some((whole, _)) = class
+                    .split_once('@')
+                    .filter(|(whole, _)| present.contains(whole)) =>
             {
                 Err(Error::input(format!(
-                    "an SLO or a tolerance names a model of {whole}, which has only one here. Name the class without @ and the model"
+                    "an SLO or a tolerance names a model of {whole}, which has only one here. \
+                     Name the class without @ and the model"
                 )))
             }
             Some(class) => Err(Error::input(format!(
                 "an SLO or a tolerance names an {}",
-                unknown_name("class", class, &present.into_iter().take(40).collect::<Vec<_>>())
+                unknown_name(
+                    "class",
+                    class,
+                    &present.into_iter().take(40).collect::<Vec<_>>()
+                )
             ))),
             None => Ok(()),
         }
@@ -60,7 +77,8 @@ impl Criteria {
 fn refuse(slo: Option<&Slo>, reason: &str) -> Result<()> {
     match slo {
         Some(slo) => Err(Error::input(format!(
-            "the SLO {slo} cannot be judged here: {reason}. Leave it out, and judge it with `tailgate replay`"
+            "the SLO {slo} cannot be judged here: {reason}. Leave it out, and judge it with \
+             `tailgate replay`"
         ))),
         None => Ok(()),
     }

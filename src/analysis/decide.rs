@@ -74,8 +74,16 @@ pub fn decide<R: Debug>(
     accepted: &[CaveatKind],
 ) -> Decision<R> {
     let mut standing = Vec::new();
-    for Failure { reason, severity, doubt } in failures {
-        if doubt.as_ref().is_none_or(|doubt| accepted.contains(&doubt.kind())) {
+    for Failure {
+        reason,
+        severity,
+        doubt,
+    } in failures
+    {
+        if doubt
+            .as_ref()
+            .is_none_or(|doubt| accepted.contains(&doubt.kind()))
+        {
             standing.push((severity, format!("{reason:?}"), reason));
         }
         caveats.extend(doubt.map(CaveatDetail::no_pass));
@@ -90,7 +98,9 @@ pub fn decide<R: Debug>(
     }
     let caveats = most_severe_first(caveats);
 
-    let most_severe = caveats.first().filter(|caveat| caveat.effect != Effect::Note);
+    let most_severe = caveats
+        .first()
+        .filter(|caveat| caveat.effect != Effect::Note);
     let answer = match most_severe {
         Some(caveat) if caveat.effect == Effect::NoVerdict || standing.is_empty() => {
             Answer::Withheld(caveat.detail.clone())
@@ -100,20 +110,36 @@ pub fn decide<R: Debug>(
     };
 
     let mut conditions = Conditions::default();
-    conditions.accepted.extend(caveats.iter().filter(|caveat| caveat.is_accepted).map(Caveat::kind));
+    conditions.accepted.extend(
+        caveats
+            .iter()
+            .filter(|caveat| caveat.is_accepted)
+            .map(Caveat::kind),
+    );
     conditions.accepted.dedup();
     if !matches!(answer, Answer::Withheld(_)) {
         let narrowing = caveats.iter().filter(|caveat| caveat.narrows);
-        conditions.narrowed_by.extend(narrowing.map(|caveat| caveat.detail.clone()));
+        conditions
+            .narrowed_by
+            .extend(narrowing.map(|caveat| caveat.detail.clone()));
     }
-    Decision { answer, conditions, caveats }
+    Decision {
+        answer,
+        conditions,
+        caveats,
+    }
 }
 
 /// Each finding is kept once, with its gravest effect.
 fn most_severe_first(mut caveats: Vec<Caveat>) -> Vec<Caveat> {
     caveats.sort_by_cached_key(|caveat| {
         let facts = format!("{:?}", caveat.detail);
-        (caveat.effect, Reverse((caveat.is_accepted, caveat.narrows)), caveat.kind(), facts)
+        (
+            caveat.effect,
+            Reverse((caveat.is_accepted, caveat.narrows)),
+            caveat.kind(),
+            facts,
+        )
     });
     let mut kept: Vec<Caveat> = Vec::new();
     for caveat in caveats {

@@ -8,7 +8,9 @@ fn detail() -> impl Strategy<Value = CaveatDetail> + Clone {
     (0..6usize, 1..4usize).prop_map(|(kind, number)| match kind {
         0 => CaveatDetail::DuplicateRows { rows: number },
         1 => CaveatDetail::Resent { requests: number },
-        2 => CaveatDetail::ClientLag { p99_ms: number as f64 },
+        2 => CaveatDetail::ClientLag {
+            p99_ms: number as f64,
+        },
         3 => CaveatDetail::OnePair,
         4 => CaveatDetail::NoOutput { streams: number },
         _ => CaveatDetail::ThinCells(number),
@@ -18,8 +20,14 @@ fn detail() -> impl Strategy<Value = CaveatDetail> + Clone {
 type Inputs = (Vec<Failure<u8>>, Vec<Caveat>, Vec<CaveatKind>);
 
 fn inputs() -> impl Strategy<Value = Inputs> {
-    let failure = (0..4u8, 0..2u8, proptest::option::of(detail()))
-        .prop_map(|(reason, severity, doubt)| Failure { reason, severity: severity.into(), doubt });
+    let failure =
+        (0..4u8, 0..2u8, proptest::option::of(detail())).prop_map(|(reason, severity, doubt)| {
+            Failure {
+                reason,
+                severity: severity.into(),
+                doubt,
+            }
+        });
     let caveat = (detail(), 0..4u8).prop_map(|(detail, effect)| match effect {
         0 => detail.no_verdict(),
         1 => detail.no_pass(),
@@ -35,7 +43,11 @@ fn inputs() -> impl Strategy<Value = Inputs> {
 }
 
 fn shuffled((failures, caveats, accepted): Inputs) -> impl Strategy<Value = Inputs> {
-    (Just(failures).prop_shuffle(), Just(caveats).prop_shuffle(), Just(accepted).prop_shuffle())
+    (
+        Just(failures).prop_shuffle(),
+        Just(caveats).prop_shuffle(),
+        Just(accepted).prop_shuffle(),
+    )
 }
 
 proptest! {
@@ -65,14 +77,37 @@ proptest! {
 
 #[test]
 fn a_failure_that_something_else_could_explain_stands_only_if_that_is_accepted() {
-    let failures = || vec![Failure { reason: "slower", severity: 0.0, doubt: Some(CaveatDetail::OnePair) }];
-    assert_eq!(decide(failures(), Vec::new(), &[]).answer, Answer::Withheld(CaveatDetail::OnePair));
-    assert_eq!(decide(failures(), Vec::new(), &[CaveatKind::OnePair]).answer, Answer::Fail(vec!["slower"]));
+    let failures = || {
+        vec![Failure {
+            reason: "slower",
+            severity: 0.0,
+            doubt: Some(CaveatDetail::OnePair),
+        }]
+    };
+    assert_eq!(
+        decide(failures(), Vec::new(), &[]).answer,
+        Answer::Withheld(CaveatDetail::OnePair)
+    );
+    assert_eq!(
+        decide(failures(), Vec::new(), &[CaveatKind::OnePair]).answer,
+        Answer::Fail(vec!["slower"])
+    );
 }
 
 #[test]
 fn a_doubt_about_one_failure_leaves_another_standing() {
-    let doubted = Failure { reason: "latency", severity: 1.0, doubt: Some(CaveatDetail::OnePair) };
-    let certain = Failure { reason: "errors", severity: 0.0, doubt: None };
-    assert_eq!(decide(vec![doubted, certain], Vec::new(), &[]).answer, Answer::Fail(vec!["errors"]));
+    let doubted = Failure {
+        reason: "latency",
+        severity: 1.0,
+        doubt: Some(CaveatDetail::OnePair),
+    };
+    let certain = Failure {
+        reason: "errors",
+        severity: 0.0,
+        doubt: None,
+    };
+    assert_eq!(
+        decide(vec![doubted, certain], Vec::new(), &[]).answer,
+        Answer::Fail(vec!["errors"])
+    );
 }

@@ -1,4 +1,5 @@
-//! All that was found out about some runs, before it is weighed. Only `Evidence::decide` makes a report of it.
+//! All that was found out about some runs, before it is weighed. Only `Evidence::decide` makes a
+//! report of it.
 
 use super::caveat::{Caveat, CaveatKind, Effect, add_new_kinds};
 use super::caveat_detail::CaveatDetail;
@@ -50,7 +51,8 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    /// Holds the `judged` tables together to the SLOs. `runs` describe all tables that the report shows.
+    /// Holds the `judged` tables together to the SLOs. `runs` describe all tables that the report
+    /// shows.
     pub(super) fn new(
         runs: Vec<Summary>,
         judged: &[Measured],
@@ -60,12 +62,17 @@ impl Evidence {
         let (slos, goodput) = slo::judge(&criteria.slos, judged);
         let is_asked = !criteria.slos.is_empty() || runs.len() > 1;
         for run in judged.iter().filter(|_| is_asked) {
-            let mut own: Vec<Caveat> =
-                trust::classes_not_served(run).chain(trust::classes_served_short(run)).collect();
+            let mut own: Vec<Caveat> = trust::classes_not_served(run)
+                .chain(trust::classes_served_short(run))
+                .collect();
             own.extend(slo_limits::of(run, &criteria.slos));
             add_new_kinds(&mut caveats, own);
         }
-        let has_loss = |loss| judged.iter().any(|run| run.rows.any(|row| row.losses.has(loss)));
+        let has_loss = |loss| {
+            judged
+                .iter()
+                .any(|run| run.rows.any(|row| row.losses.has(loss)))
+        };
         Self {
             caveats,
             cells: Vec::new(),
@@ -75,13 +82,19 @@ impl Evidence {
             runs,
             slowest_task: Vec::new(),
             predictions: None,
-            claim: if is_asked { Headline::SlosMet } else { Headline::NothingAsked },
+            claim: if is_asked {
+                Headline::SlosMet
+            } else {
+                Headline::NothingAsked
+            },
             quality: None,
             coverage: None,
             failures: Vec::new(),
             is_excerpt: has_loss(Loss::Excerpt),
             is_sample: has_loss(Loss::Sample)
-                || judged.iter().any(|run| run.rows.missing != Default::default()),
+                || judged
+                    .iter()
+                    .any(|run| run.rows.missing != Default::default()),
             accepted: criteria.accepted.clone(),
         }
     }
@@ -90,7 +103,11 @@ impl Evidence {
     pub(super) fn of_tables(tables: &[Measured], criteria: &Criteria, claim: Claim) -> Self {
         let table = &tables[tables.len() - 1];
         let summary = Summary::of(table, None);
-        let caveats = [trust::doubts(table, &summary), LossTally::of(&table.rows).caveats(claim)].concat();
+        let caveats = [
+            trust::doubts(table, &summary),
+            LossTally::of(&table.rows).caveats(claim),
+        ]
+        .concat();
         Self::new(vec![summary], tables, criteria, caveats)
     }
 
@@ -102,7 +119,10 @@ impl Evidence {
             (false, false) => Claim::Recorded,
         };
         let slowest_task = TaskTimeline::of_slowest(&[(None, table)]);
-        Ok(Self { slowest_task, ..Self::of_tables(std::slice::from_ref(table), criteria, claim) })
+        Ok(Self {
+            slowest_task,
+            ..Self::of_tables(std::slice::from_ref(table), criteria, claim)
+        })
     }
 
     /// Whether a caveat that the user has not accepted rules out every verdict.
@@ -112,12 +132,20 @@ impl Evidence {
 
     /// Whether a failure stands that nothing but the server explains.
     pub fn has_failed(&self) -> bool {
-        self.failures.iter().cloned().chain(self.missed_slos()).any(|failure| failure.doubt.is_none())
+        self.failures
+            .iter()
+            .cloned()
+            .chain(self.missed_slos())
+            .any(|failure| failure.doubt.is_none())
     }
 
     /// `worst_cells` has the worst cell of each class that regressed.
     pub(super) fn add_regression(&mut self, worst_cells: Vec<Cell>, doubt: Option<CaveatDetail>) {
-        self.failures.push(Failure { reason: Headline::Regressed(worst_cells), severity: REGRESSION, doubt });
+        self.failures.push(Failure {
+            reason: Headline::Regressed(worst_cells),
+            severity: REGRESSION,
+            doubt,
+        });
     }
 
     /// Worse answers fail a candidate as a worse tail does.
@@ -125,8 +153,15 @@ impl Evidence {
         let Some(quality) = quality else { return };
         self.caveats.extend(quality.doubt());
         if quality.status == Status::Regressed {
-            let reason = Headline::WorseAnswers { quality: quality.clone(), after: None };
-            self.failures.push(Failure { reason, severity: QUALITY, doubt: None });
+            let reason = Headline::WorseAnswers {
+                quality: quality.clone(),
+                after: None,
+            };
+            self.failures.push(Failure {
+                reason,
+                severity: QUALITY,
+                doubt: None,
+            });
         }
         self.quality = Some(quality);
     }
@@ -142,11 +177,21 @@ impl Evidence {
                 _ => None,
             };
             let settings: Vec<_> = self.caveats.iter().filter_map(setting).collect();
-            self.explanations.push(Explanation::new(&cell, Pattern::LessCapacity, &[], &settings));
+            self.explanations.push(Explanation::new(
+                &cell,
+                Pattern::LessCapacity,
+                &[],
+                &settings,
+            ));
             let reason = Headline::LessCapacity(Box::new(cell.clone()));
-            self.failures.push(Failure { reason, severity: CAPACITY, doubt: None });
+            self.failures.push(Failure {
+                reason,
+                severity: CAPACITY,
+                doubt: None,
+            });
         } else if cell.status == Status::Unknown {
-            self.caveats.push(CaveatDetail::CapacityUnknown(Box::new(cell.clone())).no_pass());
+            self.caveats
+                .push(CaveatDetail::CapacityUnknown(Box::new(cell.clone())).no_pass());
         }
         self.cells.push(cell);
     }
@@ -164,14 +209,21 @@ impl Evidence {
                     | CaveatKind::ScheduleDiffers
             )
         };
-        self.caveats.retain(|caveat| caveat.effect == Effect::Note || !follows_from_it(caveat.kind()));
-        self.failures.push(Failure { reason: Headline::Hung(hang), severity: HANG, doubt: None });
+        self.caveats
+            .retain(|caveat| caveat.effect == Effect::Note || !follows_from_it(caveat.kind()));
+        self.failures.push(Failure {
+            reason: Headline::Hung(hang),
+            severity: HANG,
+            doubt: None,
+        });
     }
 
-    /// A check asks for a verdict even where its one run has no SLO. That run was stopped because of this `overload`.
+    /// A check asks for a verdict even where its one run has no SLO. That run was stopped because
+    /// of this `overload`.
     pub fn add_overload(&mut self, overload: CaveatDetail) {
         self.claim = Headline::SlosMet;
-        self.caveats.retain(|caveat| caveat.kind() != CaveatKind::Incomplete);
+        self.caveats
+            .retain(|caveat| caveat.kind() != CaveatKind::Incomplete);
         self.caveats.push(overload.no_verdict());
     }
 
@@ -187,12 +239,16 @@ impl Evidence {
         if let Some(capacity) =
             capacity.filter(|rate| *rate < peak && self.is_excerpt && !self.slos.is_empty())
         {
-            self.caveats.push(CaveatDetail::PeakOverCapacity { peak, capacity }.no_pass());
+            self.caveats
+                .push(CaveatDetail::PeakOverCapacity { peak, capacity }.no_pass());
         }
-        let share =
-            crate::units::share(coverage.classes_left_out.values().sum::<usize>(), coverage.trace_requests);
+        let share = crate::units::share(
+            coverage.classes_left_out.values().sum::<usize>(),
+            coverage.trace_requests,
+        );
         if share > UNJUDGED_SHARE {
-            self.caveats.push(CaveatDetail::ClassesLeftOut { share }.no_pass());
+            self.caveats
+                .push(CaveatDetail::ClassesLeftOut { share }.no_pass());
         }
         if let Headline::NoRegression { unjudged, .. } = &mut self.claim {
             unjudged.extend(coverage.classes_left_out.keys().cloned());
@@ -206,29 +262,37 @@ impl Evidence {
     }
 
     fn missed_slos(&self) -> impl Iterator<Item = Failure<Headline>> {
-        self.slos.iter().filter(|result| result.status == SloStatus::Missed).map(|result| {
-            let boxed = || Box::new(result.clone());
-            let doubt = match result.slo.metric() {
-                None if self.is_sample => Some(CaveatDetail::MissedOnSample(boxed())),
-                Some(metric) if metric != Metric::ErrorRate && self.is_excerpt => {
-                    Some(CaveatDetail::MissedOnStretches(boxed()))
+        self.slos
+            .iter()
+            .filter(|result| result.status == SloStatus::Missed)
+            .map(|result| {
+                let boxed = || Box::new(result.clone());
+                let doubt = match result.slo.metric() {
+                    None if self.is_sample => Some(CaveatDetail::MissedOnSample(boxed())),
+                    Some(metric) if metric != Metric::ErrorRate && self.is_excerpt => {
+                        Some(CaveatDetail::MissedOnStretches(boxed()))
+                    }
+                    _ => self.other_users().filter(|_| self.runs.len() == 1),
+                };
+                Failure {
+                    reason: Headline::SloMissed(result.clone()),
+                    severity: 1.0 - 1.0 / result.strain(),
+                    doubt,
                 }
-                _ => self.other_users().filter(|_| self.runs.len() == 1),
-            };
-            Failure {
-                reason: Headline::SloMissed(result.clone()),
-                severity: 1.0 - 1.0 / result.strain(),
-                doubt,
-            }
-        })
+            })
     }
 
-    /// The SLOs that could not be judged, and the classes that an SLO for every class does not reach.
+    /// The SLOs that could not be judged, and the classes that an SLO for every class does not
+    /// reach.
     fn unjudged_slos(&self) -> Vec<Caveat> {
         let mut caveats: Vec<Caveat> = self.slos.iter().filter_map(undecided_slo).collect();
         let for_every_class =
             |result: &SloResult| result.slo.class.is_none() && result.slo.limit_ms().is_some();
-        if let Some(run) = self.runs.last().filter(|_| self.slos.iter().any(for_every_class)) {
+        if let Some(run) = self
+            .runs
+            .last()
+            .filter(|_| self.slos.iter().any(for_every_class))
+        {
             let served = run.classes.iter().filter(|class| class.ok > 0);
             let unbound = slo::without_latency_slo(served.map(|class| &class.class), &self.slos);
             caveats.extend(narrowing_to(unbound));
@@ -237,8 +301,12 @@ impl Evidence {
     }
 
     pub fn decide(mut self) -> Report {
-        let failures =
-            self.missed_slos().collect::<Vec<_>>().into_iter().chain(self.failures.drain(..)).collect();
+        let failures = self
+            .missed_slos()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .chain(self.failures.drain(..))
+            .collect();
         let caveats = [self.unjudged_slos(), self.caveats].concat();
         let decision = decide(failures, caveats, &self.accepted);
 
@@ -255,7 +323,10 @@ impl Evidence {
         Report {
             schema_version: SCHEMA_VERSION,
             verdict,
-            headline: Qualified { answer, conditions: decision.conditions },
+            headline: Qualified {
+                answer,
+                conditions: decision.conditions,
+            },
             cells: self.cells,
             slos: self.slos,
             goodput: self.goodput,
@@ -270,7 +341,8 @@ impl Evidence {
     }
 }
 
-/// A caveat if the requests could not decide the SLO. A prediction's interval has a separate caveat.
+/// A caveat if the requests could not decide the SLO. A prediction's interval has a separate
+/// caveat.
 fn undecided_slo(result: &SloResult) -> Option<Caveat> {
     let detail = CaveatDetail::SloUndecided(Box::new(result.clone()));
     if result.blocks_pass {
@@ -283,7 +355,9 @@ fn undecided_slo(result: &SloResult) -> Option<Caveat> {
 }
 
 pub(super) fn rules_out_a_verdict(caveats: &[Caveat], accepted: &[CaveatKind]) -> bool {
-    caveats.iter().any(|caveat| caveat.effect == Effect::NoVerdict && !accepted.contains(&caveat.kind()))
+    caveats
+        .iter()
+        .any(|caveat| caveat.effect == Effect::NoVerdict && !accepted.contains(&caveat.kind()))
 }
 
 pub(super) fn narrowing_to(without_slo: Vec<Name>) -> Option<Caveat> {
@@ -294,9 +368,10 @@ pub(super) fn narrowing_to(without_slo: Vec<Name>) -> Option<Caveat> {
 fn reason_to_fail(mut reasons: Vec<Headline>) -> Headline {
     let most_severe = reasons.remove(0);
     match reasons.pop() {
-        Some(Headline::WorseAnswers { quality, .. }) => {
-            Headline::WorseAnswers { quality, after: Some(Box::new(most_severe)) }
-        }
+        Some(Headline::WorseAnswers { quality, .. }) => Headline::WorseAnswers {
+            quality,
+            after: Some(Box::new(most_severe)),
+        },
         _ => most_severe,
     }
 }

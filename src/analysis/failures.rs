@@ -32,6 +32,9 @@ impl Failures {
     }
 
     pub fn by_status(&self) -> BTreeMap<u16, usize> {
-        self.0.iter().filter_map(|((_, status), requests)| Some(((*status)?, *requests))).collect()
+        self.0
+            .iter()
+            .filter_map(|((_, status), requests)| Some(((*status)?, *requests)))
+            .collect()
     }
 }

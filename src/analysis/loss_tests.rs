@@ -3,10 +3,12 @@
 use super::tests::{assert_no_verdict, run, scale};
 use super::*;
 use crate::trace::{
-    Manifest, Measurement, Outcome, Reason, ReplayRecord, Row, RunInfo, Shape, Signal, Table, Telemetry, Time,
+    Manifest, Measurement, Outcome, Reason, ReplayRecord, Row, RunInfo, Shape, Signal, Table,
+    Telemetry, Time,
 };
 
-/// One slot whose requests come every 100 ms, and take `service_us`. `stall_us` holds it up once every hundred requests.
+/// One slot whose requests come every 100 ms, and take `service_us`. `stall_us` holds it up once
+/// every hundred requests.
 fn one_slot(service_us: i64, stall_us: i64) -> Measured {
     let mut free_us = 0;
     let row = |id: i64| {
@@ -17,7 +19,10 @@ fn one_slot(service_us: i64, stall_us: i64) -> Measured {
             id: id as u64,
             arrival: Time(id * 100_000),
             class: "chat".into(),
-            shape: Shape { stream: true, ..Shape::default() },
+            shape: Shape {
+                stream: true,
+                ..Shape::default()
+            },
             served: Measurement {
                 input_tokens: Some(100),
                 output_tokens: Some(10),
@@ -26,7 +31,10 @@ fn one_slot(service_us: i64, stall_us: i64) -> Measured {
                 e2e_us: Some(waited_us + service_us),
                 ..Measurement::default()
             },
-            run: RunInfo { lag_us: Some(100), ..RunInfo::default() },
+            run: RunInfo {
+                lag_us: Some(100),
+                ..RunInfo::default()
+            },
             ..Row::default()
         }
     };
@@ -35,10 +43,20 @@ fn one_slot(service_us: i64, stall_us: i64) -> Measured {
 
 #[test]
 fn three_percent_of_drift_near_saturation_fails_no_single_pair_and_stalls_still_do() {
-    let compare = |baseline, candidate| diff(&[baseline], &[candidate], &Criteria::default()).unwrap();
-    assert_no_verdict(&compare(one_slot(99_000, 0), one_slot(102_000, 0)), CaveatKind::OnePair);
-    assert_eq!(compare(one_slot(99_000, 0), one_slot(115_000, 0)).verdict, Some(Verdict::Fail));
-    assert_eq!(compare(one_slot(50_000, 0), one_slot(51_500, 2_000_000)).verdict, Some(Verdict::Fail));
+    let compare =
+        |baseline, candidate| diff(&[baseline], &[candidate], &Criteria::default()).unwrap();
+    assert_no_verdict(
+        &compare(one_slot(99_000, 0), one_slot(102_000, 0)),
+        CaveatKind::OnePair,
+    );
+    assert_eq!(
+        compare(one_slot(99_000, 0), one_slot(115_000, 0)).verdict,
+        Some(Verdict::Fail)
+    );
+    assert_eq!(
+        compare(one_slot(50_000, 0), one_slot(51_500, 2_000_000)).verdict,
+        Some(Verdict::Fail)
+    );
 }
 
 #[test]
@@ -48,9 +66,15 @@ fn someone_elses_work_on_the_candidate_leaves_no_verdict_and_no_missed_slo() {
         series: [(Signal::Requests, vec![(0.0, 0.0), (60.0, 1700.0)])].into(),
         ..Telemetry::default()
     };
-    shared.manifest.replay =
-        Some(ReplayRecord { planned: 600, telemetry: Some(telemetry), ..ReplayRecord::default() });
-    let slo = Criteria { slos: vec![Slo::parse("ttft:p95<100ms").unwrap()], ..Criteria::default() };
+    shared.manifest.replay = Some(ReplayRecord {
+        planned: 600,
+        telemetry: Some(telemetry),
+        ..ReplayRecord::default()
+    });
+    let slo = Criteria {
+        slos: vec![Slo::parse("ttft:p95<100ms").unwrap()],
+        ..Criteria::default()
+    };
     assert_no_verdict(&report(&shared, &slo).unwrap(), CaveatKind::ForeignTraffic);
 
     let sides = [run(600, 1, |_| {}), shared];
@@ -58,8 +82,14 @@ fn someone_elses_work_on_the_candidate_leaves_no_verdict_and_no_missed_slo() {
         &diff(&sides[..1], &sides[1..], &Criteria::default()).unwrap(),
         CaveatKind::ForeignTraffic,
     );
-    let accepting = Criteria { accepted: vec![CaveatKind::ForeignTraffic], ..Criteria::default() };
-    assert_eq!(diff(&sides[..1], &sides[1..], &accepting).unwrap().verdict, Some(Verdict::Fail));
+    let accepting = Criteria {
+        accepted: vec![CaveatKind::ForeignTraffic],
+        ..Criteria::default()
+    };
+    assert_eq!(
+        diff(&sides[..1], &sides[1..], &accepting).unwrap().verdict,
+        Some(Verdict::Fail)
+    );
 }
 
 #[test]
@@ -75,7 +105,14 @@ fn a_server_that_shows_nothing_until_the_cut_has_hung_and_one_that_still_streams
         })
     };
     let baseline = [run(100, 0, |_| {})];
-    assert_eq!(hang(&cut_at_20_s(None), &baseline), Some(Hang { silence_s: 20.0, served: 0, open: 100 }));
+    assert_eq!(
+        hang(&cut_at_20_s(None), &baseline),
+        Some(Hang {
+            silence_s: 20.0,
+            served: 0,
+            open: 100
+        })
+    );
     assert!(hang(&cut_at_20_s(Some(12)), &baseline).is_some());
     assert_eq!(hang(&cut_at_20_s(Some(19)), &baseline), None);
     assert_eq!(hang(&cut_at_20_s(None), &[cut_at_20_s(None)]), None);
@@ -96,14 +133,23 @@ fn a_part_of_a_run_keeps_the_losses_that_only_its_manifest_has() {
     let logprobs = crate::trace::Loss::Logprobs.description().to_string();
     let part_of_run = |losses_in_rows| {
         let not_reproduced = [(logprobs.clone(), 500)].into();
-        let record =
-            ReplayRecord { planned: 1000, not_reproduced, losses_in_rows, ..ReplayRecord::default() };
+        let record = ReplayRecord {
+            planned: 1000,
+            not_reproduced,
+            losses_in_rows,
+            ..ReplayRecord::default()
+        };
         let mut run = one_slot(50_000, 0);
         run.manifest.replay = Some(record);
         run
     };
     let compare = |losses_in_rows| {
-        diff(&[part_of_run(losses_in_rows)], &[part_of_run(losses_in_rows)], &Criteria::default()).unwrap()
+        diff(
+            &[part_of_run(losses_in_rows)],
+            &[part_of_run(losses_in_rows)],
+            &Criteria::default(),
+        )
+        .unwrap()
     };
     assert_no_verdict(&compare(false), CaveatKind::NotReproduced);
     assert_eq!(compare(true).verdict, Some(Verdict::Pass));

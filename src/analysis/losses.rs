@@ -33,7 +33,10 @@ impl Amount {
     fn plus(self, other: Self) -> Self {
         Self {
             requests: self.requests + other.requests,
-            tokens: [self.tokens[0] + other.tokens[0], self.tokens[1] + other.tokens[1]],
+            tokens: [
+                self.tokens[0] + other.tokens[0],
+                self.tokens[1] + other.tokens[1],
+            ],
         }
     }
 }
@@ -47,17 +50,30 @@ pub struct LossTally {
 
 impl LossTally {
     pub fn of(rows: &Samples) -> Self {
-        let mut tally = Self { missing: rows.missing, ..Self::default() };
+        let mut tally = Self {
+            missing: rows.missing,
+            ..Self::default()
+        };
         if !rows.any(|row| row.losses != Losses::default()) {
-            let all = Amount { requests: rows.len() as u64, ..Amount::default() };
-            tally.classes.entry("all".into()).or_default().insert(Losses::default(), all);
+            let all = Amount {
+                requests: rows.len() as u64,
+                ..Amount::default()
+            };
+            tally
+                .classes
+                .entry("all".into())
+                .or_default()
+                .insert(Losses::default(), all);
             return tally;
         }
         for row in rows.iter() {
             tally.add(
                 &row.class,
                 row.losses,
-                [row.asked_input(), row.planned_output_tokens.or(row.output_tokens)],
+                [
+                    row.asked_input(),
+                    row.planned_output_tokens.or(row.output_tokens),
+                ],
             );
         }
         tally
@@ -67,15 +83,31 @@ impl LossTally {
     pub fn add_unsent(&mut self, row: &Row, further: Losses) {
         self.missing.add(row.missing);
         let inherited = |loss: &Loss| !loss.is_of_server() && *loss != Loss::Sample;
-        let losses: Losses = row.all_losses().and(row.losses_when_sent()).iter().filter(inherited).collect();
-        let losses = if row.is_never_sent() { row.all_losses() } else { losses.and(further) };
+        let losses: Losses = row
+            .all_losses()
+            .and(row.losses_when_sent())
+            .iter()
+            .filter(inherited)
+            .collect();
+        let losses = if row.is_never_sent() {
+            row.all_losses()
+        } else {
+            losses.and(further)
+        };
         self.add(&row.class, losses, [row.asked_input(), row.asked_output()]);
     }
 
     fn add(&mut self, class: &Name, losses: Losses, tokens: [Option<u32>; 2]) {
-        let amount = self.classes.entry(class.clone()).or_default().entry(losses).or_default();
-        *amount =
-            amount.plus(Amount { requests: 1, tokens: tokens.map(|tokens| tokens.unwrap_or(0).into()) });
+        let amount = self
+            .classes
+            .entry(class.clone())
+            .or_default()
+            .entry(losses)
+            .or_default();
+        *amount = amount.plus(Amount {
+            requests: 1,
+            tokens: tokens.map(|tokens| tokens.unwrap_or(0).into()),
+        });
     }
 
     /// For each class, its requests whose losses `hold`.
@@ -89,11 +121,17 @@ impl LossTally {
 
     pub fn caveats(&self, claim: Claim) -> Vec<Caveat> {
         let wholes = self.amounts(|_| true);
-        let total = |amounts: &[Amount]| amounts.iter().copied().fold(Amount::default(), Amount::plus);
+        let total = |amounts: &[Amount]| {
+            amounts
+                .iter()
+                .copied()
+                .fold(Amount::default(), Amount::plus)
+        };
         let whole = total(&wholes);
         let matters = |parts: &[Amount]| {
             let in_a_class = parts.iter().zip(&wholes).any(|(part, class)| {
-                class.requests >= MIN_PAIRS as u64 && share(part.requests, class.requests) >= LOST_OF_A_CLASS
+                class.requests >= MIN_PAIRS as u64
+                    && share(part.requests, class.requests) >= LOST_OF_A_CLASS
             });
             let part = total(parts);
             let shares = [
@@ -101,13 +139,22 @@ impl LossTally {
                 (part.tokens[0], whole.tokens[0]),
                 (part.tokens[1], whole.tokens[1]),
             ];
-            in_a_class || shares.into_iter().any(|(part, whole)| share(part, whole) >= LOST_OF_THE_WORK)
+            in_a_class
+                || shares
+                    .into_iter()
+                    .any(|(part, whole)| share(part, whole) >= LOST_OF_THE_WORK)
         };
 
         let mut caveats = Vec::new();
-        let Missing { dropped_requests, unreadable_requests } = self.missing;
+        let Missing {
+            dropped_requests,
+            unreadable_requests,
+        } = self.missing;
         let all_missing = u64::from(dropped_requests) + u64::from(unreadable_requests);
-        for (loss, requests) in [(Loss::Dropped, dropped_requests), (Loss::Unreadable, unreadable_requests)] {
+        for (loss, requests) in [
+            (Loss::Dropped, dropped_requests),
+            (Loss::Unreadable, unreadable_requests),
+        ] {
             if requests > 0 {
                 let all = whole.requests + all_missing;
                 let lost = Lost {
@@ -116,7 +163,11 @@ impl LossTally {
                     share: share(u64::from(requests), all),
                     classes: BTreeMap::new(),
                 };
-                caveats.push(caveat(lost, claim, share(all_missing, all) >= LOST_OF_A_CLASS));
+                caveats.push(caveat(
+                    lost,
+                    claim,
+                    share(all_missing, all) >= LOST_OF_A_CLASS,
+                ));
             }
         }
 
@@ -125,26 +176,43 @@ impl LossTally {
             .values()
             .flat_map(|amounts| amounts.keys().copied())
             .fold(Losses::default(), Losses::and);
-        // Other caveats say these. A budget's own lines say enough of its excerpt, unless an SLO rests on that.
+        // Other caveats say these. A budget's own lines say enough of its excerpt, unless an SLO
+        // rests on that.
         let is_said = |loss: &Loss| {
             matches!(loss, Loss::NoStatus | Loss::NoArrival | Loss::UnknownItems)
                 || *loss == Loss::Excerpt && claim != Claim::Load
         };
         for loss in present.iter().filter(|loss| !is_said(loss)) {
             let parts = self.amounts(|losses| losses.has(loss));
-            let shares = parts.iter().zip(&wholes).map(|(part, class)| share(part.requests, class.requests));
-            let classes =
-                self.classes.keys().cloned().zip(shares).filter(|(_, share)| *share > 0.0).collect();
+            let shares = parts
+                .iter()
+                .zip(&wholes)
+                .map(|(part, class)| share(part.requests, class.requests));
+            let classes = self
+                .classes
+                .keys()
+                .cloned()
+                .zip(shares)
+                .filter(|(_, share)| *share > 0.0)
+                .collect();
             let requests = total(&parts).requests;
             // Several small losses of one kind of harm add up.
-            let is_alike =
-                |other: Loss| other == loss || other.harm() == loss.harm() && loss.harm() != Harm::Scope;
+            let is_alike = |other: Loss| {
+                other == loss || other.harm() == loss.harm() && loss.harm() != Harm::Scope
+            };
             let small: Losses = present
                 .iter()
-                .filter(|other| is_alike(*other) && !matters(&self.amounts(|losses| losses.has(*other))))
+                .filter(|other| {
+                    is_alike(*other) && !matters(&self.amounts(|losses| losses.has(*other)))
+                })
                 .collect();
             let together = matters(&self.amounts(|losses| losses.iter().any(|own| small.has(own))));
-            let lost = Lost { loss, requests, share: share(requests, whole.requests), classes };
+            let lost = Lost {
+                loss,
+                requests,
+                share: share(requests, whole.requests),
+                classes,
+            };
             caveats.push(caveat(lost, claim, matters(&parts) || together));
         }
         caveats

@@ -1,4 +1,5 @@
-//! The metrics, and how each follows from a row. With a token in each chunk, the formulas are vLLM's.
+//! The metrics, and how each follows from a row. With a token in each chunk, the formulas are
+//! vLLM's.
 
 use super::sample::{Sample, Task};
 use crate::keyword::{Keyword, keywords};
@@ -17,14 +18,25 @@ keywords! {
 }
 
 impl Metric {
-    /// Those with at most one latency for each request, which can be compared pair by pair. A task's belongs to its
-    /// first request.
+    /// Those with at most one latency for each request, which can be compared pair by pair. A
+    /// task's belongs to its first request.
     pub const PAIRED: [Self; 5] = [Self::Ttft, Self::Tpot, Self::E2e, Self::Stall, Self::Task];
-    pub const LATENCIES: [Self; 6] = [Self::Ttft, Self::Tpot, Self::Itl, Self::E2e, Self::Stall, Self::Task];
+    pub const LATENCIES: [Self; 6] = [
+        Self::Ttft,
+        Self::Tpot,
+        Self::Itl,
+        Self::E2e,
+        Self::Stall,
+        Self::Task,
+    ];
 
     /// Also takes `errors`, as SLOs spell it.
     pub fn named(name: &str) -> Result<Self, String> {
-        if name.eq_ignore_ascii_case("errors") { Ok(Self::ErrorRate) } else { Self::parse(name) }
+        if name.eq_ignore_ascii_case("errors") {
+            Ok(Self::ErrorRate)
+        } else {
+            Self::parse(name)
+        }
     }
 
     /// A request's value in milliseconds, if it succeeded and has one.
@@ -39,7 +51,9 @@ impl Metric {
             // A lone token that has no text came when its reply ended.
             // Without a status the row is a log's, which may just lack the time.
             Self::Ttft
-                if row.showed_nothing && row.status.is_some() && row.output_tokens == Some(row.sequences) =>
+                if row.showed_nothing
+                    && row.status.is_some()
+                    && row.output_tokens == Some(row.sequences) =>
             {
                 row.e2e_us.map(|us| us as f64)
             }
@@ -48,8 +62,8 @@ impl Metric {
             Self::Stall => row.max_gap_us.map(|us| us as f64),
             Self::Tpot => {
                 let first_tokens = row.first_chunk_tokens.unwrap_or(1);
-                let later_tokens =
-                    f64::from(row.output_tokens?) / f64::from(row.sequences) - f64::from(first_tokens);
+                let later_tokens = f64::from(row.output_tokens?) / f64::from(row.sequences)
+                    - f64::from(first_tokens);
                 let decode_us = (row.e2e_us? - row.ttft_us?).max(0) as f64;
                 (later_tokens >= 1.0).then(|| decode_us / later_tokens)
             }
@@ -58,13 +72,18 @@ impl Metric {
         us.map(|us| us / 1e3)
     }
 
-    /// As `of`, but a failure is slower than any success wherever the request would have had a value.
+    /// As `of`, but a failure is slower than any success wherever the request would have had a
+    /// value.
     pub fn ranking_failures(self, row: &Sample) -> Option<f64> {
         let has_failed = match self {
             Self::Task => row.task() == Task::Failed,
             _ => row.failed && (self == Self::E2e || row.stream),
         };
-        if has_failed { Some(f64::INFINITY) } else { self.of(row) }
+        if has_failed {
+            Some(f64::INFINITY)
+        } else {
+            self.of(row)
+        }
     }
 
     /// Whether a successful request should have had a value. If it has none, its server hid it.

@@ -1,4 +1,5 @@
-//! From tables to a `Report`, without any I/O. What it finds are typed values, and `wording` has their sentences.
+//! From tables to a `Report`, without any I/O. What it finds are typed values, and `wording` has
+//! their sentences.
 
 pub use summary::profile::{LengthBucket, Window};
 

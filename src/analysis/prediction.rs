@@ -1,4 +1,5 @@
-//! The report of a predicted run: an interval on each figure, and SLOs that are met only if all of the interval is.
+//! The report of a predicted run: an interval on each figure, and SLOs that are met only if all of
+//! the interval is.
 
 use super::caveat::{Caveat, CaveatKind};
 use super::caveat_detail::CaveatDetail;
@@ -14,8 +15,9 @@ use super::summary::class::ClassSummary;
 
 const METRICS: [Metric; 4] = [Metric::Ttft, Metric::Tpot, Metric::E2e, Metric::Task];
 
-/// For a class: the logarithms of the factors that widen the interval of a first token's time and of a later one's.
-/// They are `None` where the model declines. The caveat says how the class lies outside what the model has seen.
+/// For a class: the logarithms of the factors that widen the interval of a first token's time and
+/// of a later one's. They are `None` where the model declines. The caveat says how the class lies
+/// outside what the model has seen.
 pub type Reach<'a> = &'a dyn Fn(&ClassSummary) -> (Option<[f64; 2]>, Option<Caveat>);
 
 /// `values` are the likely one, and then those of a faster and a slower server.
@@ -34,21 +36,38 @@ fn interval(values: [f64; 3], metric: Metric, [first, later]: [f64; 2]) -> [f64;
 /// `runs` are the likely one, and then those of a faster and a slower server.
 pub fn predicted_evidence(runs: [&Measured; 3], criteria: &Criteria, reach: Reach) -> Evidence {
     let widths = |class: &ClassSummary| reach(class).0;
-    let claim = if criteria.slos.is_empty() { Claim::Nothing } else { Claim::Load };
+    let claim = if criteria.slos.is_empty() {
+        Claim::Nothing
+    } else {
+        Claim::Load
+    };
     let [mut report, faster, slower] =
         runs.map(|run| Evidence::of_tables(std::slice::from_ref(run), criteria, claim));
-    let notes: Vec<Caveat> = report.runs[0].classes.iter().filter_map(|class| reach(class).1).collect();
+    let notes: Vec<Caveat> = report.runs[0]
+        .classes
+        .iter()
+        .filter_map(|class| reach(class).1)
+        .collect();
     let all = [&report, &faster, &slower];
     let mut predictions = Vec::new();
     for class in &report.runs[0].classes {
         for metric in METRICS {
             let spreads = all.map(|report| {
-                report.runs[0].classes.iter().find(|own| own.class == class.class)?.latency_ms.get(&metric)
+                report.runs[0]
+                    .classes
+                    .iter()
+                    .find(|own| own.class == class.class)?
+                    .latency_ms
+                    .get(&metric)
             });
-            let [Some(likely), faster, slower] = spreads else { continue };
+            let [Some(likely), faster, slower] = spreads else {
+                continue;
+            };
             for (place, quantile) in [0.5, 0.9, 0.95, 0.99].into_iter().enumerate() {
-                let at = |spread: &Distribution| [spread.p50, spread.p90, spread.p95, spread.p99][place];
-                let values = [Some(likely), faster, slower].map(|spread| at(spread.unwrap_or(likely)));
+                let at =
+                    |spread: &Distribution| [spread.p50, spread.p90, spread.p95, spread.p99][place];
+                let values =
+                    [Some(likely), faster, slower].map(|spread| at(spread.unwrap_or(likely)));
                 let interval_ms = widths(class).map(|widths| interval(values, metric, widths));
                 predictions.push(Prediction {
                     class: class.class.clone(),
@@ -63,15 +82,26 @@ pub fn predicted_evidence(runs: [&Measured; 3], criteria: &Criteria, reach: Reac
     let interval_of = |result: &SloResult| {
         let metric = result.slo.metric()?;
         let run = &report.runs[0];
-        let class = run.classes.iter().chain([&run.total]).find(|class| class.class == result.class)?;
+        let class = run
+            .classes
+            .iter()
+            .chain([&run.total])
+            .find(|class| class.class == result.class)?;
         let likely = result.value?;
         let value_in = |report: &Evidence| {
-            report.slos.iter().find(|own| (&own.slo, &own.class) == (&result.slo, &result.class))?.value
+            report
+                .slos
+                .iter()
+                .find(|own| (&own.slo, &own.class) == (&result.slo, &result.class))?
+                .value
         };
-        Some(
-            widths(class)
-                .map(|widths| interval(all.map(|report| value_in(report).unwrap_or(likely)), metric, widths)),
-        )
+        Some(widths(class).map(|widths| {
+            interval(
+                all.map(|report| value_in(report).unwrap_or(likely)),
+                metric,
+                widths,
+            )
+        }))
     };
     let intervals: Vec<_> = report.slos.iter().map(interval_of).collect();
     let mut doubts = Vec::new();
@@ -83,15 +113,20 @@ pub fn predicted_evidence(runs: [&Measured; 3], criteria: &Criteria, reach: Reac
                 result.reason.figure = SloFigure::Declined;
                 report.goodput.clear();
                 let is_cause = |note: &&Caveat| match &note.detail {
-                    CaveatDetail::Unseen { class, is_declined, .. } => {
+                    CaveatDetail::Unseen {
+                        class, is_declined, ..
+                    } => {
                         *is_declined
                             && result.slo.covers(class)
                             && (*class == result.class || result.slo.pooled_as().is_some())
                     }
                     _ => false,
                 };
-                let causes: Vec<Caveat> =
-                    notes.iter().filter(is_cause).map(|note| note.detail.clone().no_pass()).collect();
+                let causes: Vec<Caveat> = notes
+                    .iter()
+                    .filter(is_cause)
+                    .map(|note| note.detail.clone().no_pass())
+                    .collect();
                 result.blocks_pass |= causes.is_empty();
                 doubts.extend(causes);
             }
@@ -113,7 +148,11 @@ pub fn predicted_evidence(runs: [&Measured; 3], criteria: &Criteria, reach: Reac
         }
     }
     for summary in &mut report.runs {
-        let declines = summary.classes.iter().map(|class| widths(class).is_none()).collect::<Vec<_>>();
+        let declines = summary
+            .classes
+            .iter()
+            .map(|class| widths(class).is_none())
+            .collect::<Vec<_>>();
         summary
             .classes
             .iter_mut()
@@ -125,8 +164,12 @@ pub fn predicted_evidence(runs: [&Measured; 3], criteria: &Criteria, reach: Reac
         }
     }
     report.predictions = Some(predictions);
-    report.caveats.retain(|caveat| caveat.kind() != CaveatKind::Predicted);
-    report.caveats.extend([doubts, vec![CaveatDetail::Predicted.note()], notes].concat());
+    report
+        .caveats
+        .retain(|caveat| caveat.kind() != CaveatKind::Predicted);
+    report
+        .caveats
+        .extend([doubts, vec![CaveatDetail::Predicted.note()], notes].concat());
     report
 }
 

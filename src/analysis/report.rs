@@ -77,7 +77,9 @@ impl Report {
 
     /// Whether any caveat is more than a note.
     pub fn is_in_doubt(&self) -> bool {
-        self.caveats.iter().any(|caveat| caveat.effect != Effect::Note)
+        self.caveats
+            .iter()
+            .any(|caveat| caveat.effect != Effect::Note)
     }
 }
 

@@ -1,4 +1,5 @@
-//! What the statistics need of one row: a few numbers, and a category that it shares with many others.
+//! What the statistics need of one row: a few numbers, and a category that it shares with many
+//! others.
 
 use std::ops::Deref;
 
@@ -41,7 +42,8 @@ pub struct Category {
     pub has_e2e: bool,
     pub has_gaps: bool,
     pub has_impossible_cache_count: bool,
-    /// Its server gives a cached count only when that is not zero, as vLLM and Dynamo do. Only a whole table shows this.
+    /// Its server gives a cached count only when that is not zero, as vLLM and Dynamo do. Only a
+    /// whole table shows this.
     pub omits_zero_cache_count: bool,
     /// In a run: it was due a set time after its parents ended.
     pub has_delay: bool,
@@ -52,7 +54,9 @@ pub struct Category {
 
 impl Category {
     pub fn of(row: &Row) -> Self {
-        let Row { shape, served, run, .. } = row;
+        let Row {
+            shape, served, run, ..
+        } = row;
         let has_delay = run.session_turn.is_some() && shape.delay_us.is_some();
         Self {
             class: row.class.clone(),
@@ -147,7 +151,13 @@ impl Stored {
 
     pub fn of(row: &Row, category: u32, task: Task) -> Self {
         let Row { served, run, .. } = row;
-        let times = [served.ttft_us, served.e2e_us, served.max_gap_us, run.lag_us, run.wait_us];
+        let times = [
+            served.ttft_us,
+            served.e2e_us,
+            served.max_gap_us,
+            run.lag_us,
+            run.wait_us,
+        ];
         let counts = [
             served.input_tokens,
             served.output_tokens,
@@ -242,7 +252,8 @@ impl Sample<'_> {
         self.arrival.0.saturating_sub(self.wait_us.unwrap_or(0))
     }
 
-    /// How long its parent held it past its own time. A turn that follows its tool time has no time of its own.
+    /// How long its parent held it past its own time. A turn that follows its tool time has no time
+    /// of its own.
     pub fn postponed_us(&self) -> Option<i64> {
         self.wait_us.map(|us| if self.has_delay { 0 } else { us })
     }

@@ -1,5 +1,5 @@
-//! A table reduced, in one pass, to what exact statistics need. Lists are gone: gaps are counted by value, and
-//! prefix hashes have given their reuse.
+//! A table reduced, in one pass, to what exact statistics need. Lists are gone: gaps are counted by
+//! value, and prefix hashes have given their reuse.
 
 use std::collections::BTreeMap;
 
@@ -37,7 +37,8 @@ pub struct Samples {
     /// Of the requests that succeeded after the warm-up, by class.
     pub gaps_us: BTreeMap<Name, Counted>,
     pub first_streams: Vec<Chunks>,
-    /// The share of prompt tokens that a cache which forgets nothing would hold; `None` without hashes.
+    /// The share of prompt tokens that a cache which forgets nothing would hold; `None` without
+    /// hashes.
     pub ideal_reuse: Option<f64>,
     pub tasks: Tasks,
     pub missing: Missing,
@@ -73,11 +74,16 @@ impl Samples {
 
     /// Each with its number of rows. What these can tell needs no pass over the rows.
     pub fn categories(&self) -> impl Iterator<Item = (&Category, usize)> + Clone {
-        self.categories.iter().map(|(category, rows)| (category, *rows))
+        self.categories
+            .iter()
+            .map(|(category, rows)| (category, *rows))
     }
 
     pub fn count(&self, holds: impl Fn(&Category) -> bool) -> usize {
-        self.categories().filter(|(category, _)| holds(category)).map(|(_, rows)| rows).sum()
+        self.categories()
+            .filter(|(category, _)| holds(category))
+            .map(|(_, rows)| rows)
+            .sum()
     }
 
     pub fn any(&self, holds: impl Fn(&Category) -> bool) -> bool {
@@ -107,7 +113,10 @@ pub fn by_class<'a, T: Default>(
 ) -> BTreeMap<Name, T> {
     let mut classes: HashMap<&Name, T> = HashMap::default();
     samples.for_each(|sample| add(classes.entry(&sample.category.class).or_default(), &sample));
-    classes.into_iter().map(|(class, gathered)| (class.clone(), gathered)).collect()
+    classes
+        .into_iter()
+        .map(|(class, gathered)| (class.clone(), gathered))
+        .collect()
 }
 
 /// Cached tokens as a share of their prompts' tokens.
@@ -120,7 +129,8 @@ pub struct CachedShare {
 impl CachedShare {
     /// `cached` is the count of the row that is summed: the reported one, or the expected.
     pub fn add(&mut self, row: &Sample, cached: Option<u32>) {
-        if let (true, Some(cached), Some(input)) = (row.has_cache_count(), cached, row.input_tokens) {
+        if let (true, Some(cached), Some(input)) = (row.has_cache_count(), cached, row.input_tokens)
+        {
             self.cached += u64::from(cached);
             self.input += u64::from(input);
         }
@@ -150,10 +160,13 @@ impl SamplesBuilder {
     /// Rows come in order of arrival.
     pub fn push(&mut self, row: &Row) {
         let categories = &mut self.samples.categories;
-        let number = *self.numbers.entry(Category::of(row)).or_insert_with_key(|category| {
-            categories.push((category.clone(), 0));
-            categories.len() as u32 - 1
-        });
+        let number = *self
+            .numbers
+            .entry(Category::of(row))
+            .or_insert_with_key(|category| {
+                categories.push((category.clone(), 0));
+                categories.len() as u32 - 1
+            });
         categories[number as usize].1 += 1;
         let served = &row.served;
         self.least_cached.resize(categories.len(), None);
@@ -162,15 +175,25 @@ impl SamplesBuilder {
         if self.samples.len() < GAP_SAMPLE_ROWS && row.succeeded() && served.ttft_us.is_some() {
             self.samples.first_streams.push(Chunks {
                 gaps: served.gaps_us.len(),
-                tiny_gaps: served.gaps_us.iter().filter(|gap| **gap < AT_ONCE_US).count(),
+                tiny_gaps: served
+                    .gaps_us
+                    .iter()
+                    .filter(|gap| **gap < AT_ONCE_US)
+                    .count(),
                 longest_wait_us: served.max_gap_us.max(served.ttft_us),
                 tokens: served.output_tokens.unwrap_or(0) / row.served_sequences(),
                 has_first_chunk_tokens: served.first_chunk_tokens.is_some(),
             });
         }
         if !served.gaps_us.is_empty() && row.succeeded() && !row.run.warmup {
-            let counts = self.gaps_us.entry((row.class.clone(), row.shape.model.clone())).or_default();
-            served.gaps_us.iter().for_each(|gap| *counts.entry(*gap).or_default() += 1);
+            let counts = self
+                .gaps_us
+                .entry((row.class.clone(), row.shape.model.clone()))
+                .or_default();
+            served
+                .gaps_us
+                .iter()
+                .for_each(|gap| *counts.entry(*gap).or_default() += 1);
         }
         if !row.shape.prefix_hashes.is_empty() {
             self.has_hashes = true;
@@ -198,7 +221,9 @@ impl SamplesBuilder {
         }
         for (category, _) in &mut self.samples.categories {
             category.omits_zero_cache_count = category.input_source == Some(CountSource::Usage)
-                && least_of_server.get(&server(category)).is_some_and(|least| *least > 0);
+                && least_of_server
+                    .get(&server(category))
+                    .is_some_and(|least| *least > 0);
         }
     }
 
@@ -213,19 +238,28 @@ impl SamplesBuilder {
         }
         let mut gaps_us: HashMap<Name, HashMap<u32, u64>> = HashMap::default();
         for ((class, model), own) in self.gaps_us.drain() {
-            let counts = gaps_us.entry(split.class_of(&class, model.as_ref())).or_default();
-            own.into_iter().for_each(|(gap, number)| *counts.entry(gap).or_default() += number);
+            let counts = gaps_us
+                .entry(split.class_of(&class, model.as_ref()))
+                .or_default();
+            own.into_iter()
+                .for_each(|(gap, number)| *counts.entry(gap).or_default() += number);
         }
-        self.samples.gaps_us =
-            gaps_us.into_iter().map(|(class, counts)| (class, counts.into_iter().collect())).collect();
+        self.samples.gaps_us = gaps_us
+            .into_iter()
+            .map(|(class, counts)| (class, counts.into_iter().collect()))
+            .collect();
     }
 
     pub fn finish(mut self) -> Samples {
         self.find_omitted_zeros();
         self.split_by_model();
         Samples {
-            tasks: self.tasks.finish(&mut self.samples.stored, &self.samples.categories),
-            ideal_reuse: self.has_hashes.then(|| share(self.reused_tokens, self.asked_tokens)),
+            tasks: self
+                .tasks
+                .finish(&mut self.samples.stored, &self.samples.categories),
+            ideal_reuse: self
+                .has_hashes
+                .then(|| share(self.reused_tokens, self.asked_tokens)),
             ..self.samples
         }
     }
@@ -241,7 +275,10 @@ impl Measured {
     /// After the warm-up.
     pub fn cached_share(&self) -> Option<f64> {
         let mut cached = CachedShare::default();
-        self.rows.iter().filter(|row| !row.warmup).for_each(|row| cached.add(&row, row.cached_tokens));
+        self.rows
+            .iter()
+            .filter(|row| !row.warmup)
+            .for_each(|row| cached.add(&row, row.cached_tokens));
         cached.share()
     }
 
@@ -250,14 +287,22 @@ impl Measured {
         self.rows.any(|row| row.has_lag)
     }
 
-    /// A log, or a table that has lost its columns, says nothing about its streams by lacking a first token.
+    /// A log, or a table that has lost its columns, says nothing about its streams by lacking a
+    /// first token.
     pub fn shows_its_streams(&self) -> bool {
         self.is_run()
-            || self.rows.first_streams.iter().any(|stream| stream.has_first_chunk_tokens || stream.gaps > 0)
+            || self
+                .rows
+                .first_streams
+                .iter()
+                .any(|stream| stream.has_first_chunk_tokens || stream.gaps > 0)
     }
 
     /// How a run was sampled and timed; see `REPLAY_VERSION`.
     pub fn replay_version(&self) -> u16 {
-        self.rows.first().and_then(|row| row.replay_version).unwrap_or(1)
+        self.rows
+            .first()
+            .and_then(|row| row.replay_version)
+            .unwrap_or(1)
     }
 }

@@ -14,9 +14,21 @@ use crate::trace::{Outcome, Row, Table, Time};
 /// Sixty tasks of five replies with 40 tokens, and tools that take a second on average.
 fn trace() -> Arc<Table> {
     let agent = ClassSpec::new("agent", 1.0, Lengths::fixed(50), Lengths::fixed(40));
-    let classes = vec![ClassSpec { turns: Lengths::fixed(5), tool_seconds: Some(1.0), ..agent }];
+    let classes = vec![ClassSpec {
+        turns: Lengths::fixed(5),
+        tool_seconds: Some(1.0),
+        ..agent
+    }];
     Arc::new(
-        Spec { requests: 300, rate: 5.0, arrivals: Arrivals::POISSON, classes, seed: 1 }.table().unwrap(),
+        Spec {
+            requests: 300,
+            rate: 5.0,
+            arrivals: Arrivals::POISSON,
+            classes,
+            seed: 1,
+        }
+        .table()
+        .unwrap(),
     )
 }
 
@@ -31,7 +43,11 @@ fn run_of(trace: Arc<Table>, token_ms: u64, load: Load) -> Table {
         noise: 0.0,
         ..Settings::default()
     };
-    virtual_time::run(&Schedule::new(trace, load).unwrap(), StopConditions::default(), settings)
+    virtual_time::run(
+        &Schedule::new(trace, load).unwrap(),
+        StopConditions::default(),
+        settings,
+    )
 }
 
 fn measured(token_ms: u64) -> Measured {
@@ -39,7 +55,10 @@ fn measured(token_ms: u64) -> Measured {
 }
 
 fn slo(text: &str) -> Criteria {
-    Criteria { slos: vec![Slo::parse(text).unwrap()], ..Criteria::default() }
+    Criteria {
+        slos: vec![Slo::parse(text).unwrap()],
+        ..Criteria::default()
+    }
 }
 
 #[test]
@@ -50,14 +69,31 @@ fn a_server_ten_times_slower_adds_all_of_its_time_to_each_task() {
     let added_ms = slow.latency_ms[&Metric::Task].mean - fast.latency_ms[&Metric::Task].mean;
     assert!((18_000.0..18_500.0).contains(&added_ms), "{added_ms}");
     let tasks = fast.tasks.as_ref().unwrap();
-    assert_eq!((tasks.tasks, tasks.turns_per_task.as_ref().unwrap().mean), (60, 5.0));
-    assert!((0.3..0.37).contains(&tasks.server_share.unwrap()), "{tasks:?}");
-    let median = report.cells.iter().find(|cell| cell.metric == Metric::Task).unwrap();
+    assert_eq!(
+        (tasks.tasks, tasks.turns_per_task.as_ref().unwrap().mean),
+        (60, 5.0)
+    );
+    assert!(
+        (0.3..0.37).contains(&tasks.server_share.unwrap()),
+        "{tasks:?}"
+    );
+    let median = report
+        .cells
+        .iter()
+        .find(|cell| cell.metric == Metric::Task)
+        .unwrap();
     assert_eq!((median.status, median.requests), (Status::Regressed, 60));
-    let [before, after] = &report.slowest_task[..] else { panic!("{:?}", report.slowest_task) };
+    let [before, after] = &report.slowest_task[..] else {
+        panic!("{:?}", report.slowest_task)
+    };
     assert_eq!((before.id, before.requests.len()), (after.id, 5));
     assert_eq!(after.ms, slow.latency_ms[&Metric::Task].max);
-    assert!(report.caveats.iter().any(|caveat| caveat.kind() == CaveatKind::LoadFellBehind));
+    assert!(
+        report
+            .caveats
+            .iter()
+            .any(|caveat| caveat.kind() == CaveatKind::LoadFellBehind)
+    );
 }
 
 #[test]
@@ -84,10 +120,22 @@ fn an_slo_counts_tasks_and_one_failed_request_fails_its_task() {
 #[test]
 fn tasks_that_were_cut_or_sent_without_their_tool_times_meet_no_slo() {
     let loads = [
-        Load { limit: Some(40), ..Load::default() },
-        Load { pace: Pace::Concurrency(8), ..Load::default() },
-        Load { pace: Pace::Rate(50.0), ..Load::default() },
-        Load { ignore_dependencies: true, ..Load::default() },
+        Load {
+            limit: Some(40),
+            ..Load::default()
+        },
+        Load {
+            pace: Pace::Concurrency(8),
+            ..Load::default()
+        },
+        Load {
+            pace: Pace::Rate(50.0),
+            ..Load::default()
+        },
+        Load {
+            ignore_dependencies: true,
+            ..Load::default()
+        },
     ];
     for load in loads {
         let report = report(&Measured::of(&run(10, load.clone())), &slo("task:p75<1h")).unwrap();
@@ -101,8 +149,15 @@ fn a_step_of_a_sweep_cannot_pass_by_falling_behind() {
     let step = |token_ms| Step::of(1.0, &[measured(token_ms)], &criteria);
     assert_eq!(step(25).status, StepStatus::Pass);
     let slow = step(150);
-    assert!(slow.slos.iter().all(|result| result.status == SloStatus::Met));
-    assert_eq!((slow.status, slow.cause), (StepStatus::Fail, Some(Cause::Rate)));
+    assert!(
+        slow.slos
+            .iter()
+            .all(|result| result.status == SloStatus::Met)
+    );
+    assert_eq!(
+        (slow.status, slow.cause),
+        (StepStatus::Fail, Some(Cause::Rate))
+    );
     assert!(slow.offered_rate < slow.scheduled_rate);
 }
 
@@ -110,19 +165,37 @@ fn a_step_of_a_sweep_cannot_pass_by_falling_behind() {
 fn a_quiet_end_does_not_make_up_for_a_peak_that_fell_behind() {
     let busy = trace();
     let quiet = (0..100).map(|id| {
-        let mut row = Row { id, arrival: Time(busy.rows.get(0).arrival.0 + 600_000_000), ..Row::default() };
+        let mut row = Row {
+            id,
+            arrival: Time(busy.rows.get(0).arrival.0 + 600_000_000),
+            ..Row::default()
+        };
         (row.served.input_tokens, row.served.output_tokens) = (Some(10), Some(40));
         row
     });
     let trace = Arc::new(busy.with_rows(busy.rows.iter().chain(quiet).collect()));
     let run = Measured::of(&run_of(trace, 150, Load::default()));
-    assert_eq!(Step::of(1.0, &[run], &slo("ttft:p95<1s")).cause, Some(Cause::Rate));
+    assert_eq!(
+        Step::of(1.0, &[run], &slo("ttft:p95<1s")).cause,
+        Some(Cause::Rate)
+    );
 }
 
 #[test]
 fn an_slo_on_tasks_is_not_met_by_shortening_their_tools() {
-    let mut run = run(10, Load { pace: Pace::Speed(4.0), ..Load::default() });
-    run.manifest.replay.as_mut().unwrap().flags.insert("speed".into(), "4".into());
+    let mut run = run(
+        10,
+        Load {
+            pace: Pace::Speed(4.0),
+            ..Load::default()
+        },
+    );
+    run.manifest
+        .replay
+        .as_mut()
+        .unwrap()
+        .flags
+        .insert("speed".into(), "4".into());
     tests::assert_no_verdict(
         &report(&Measured::of(&run), &slo("task:p50<4s")).unwrap(),
         CaveatKind::ShortenedTools,

@@ -1,4 +1,5 @@
-//! Gathers the requests of a table into tasks. A run's rows name their task; a recording's are linked here.
+//! Gathers the requests of a table into tasks. A run's rows name their task; a recording's are
+//! linked here.
 
 use std::collections::BTreeMap;
 
@@ -44,7 +45,8 @@ pub struct TaskTotals {
     /// The time in which a request of the task was open.
     pub on_server_us: i64,
     pub has_long_tasks: bool,
-    /// For each group of turns: requests, cached tokens and prompt tokens, where the server gave a cached count.
+    /// For each group of turns: requests, cached tokens and prompt tokens, where the server gave a
+    /// cached count.
     pub by_turn: [[u64; 3]; TURN_GROUPS],
     /// The same where it gave none.
     uncounted_by_turn: [[u64; 3]; TURN_GROUPS],
@@ -74,7 +76,11 @@ impl TaskTotals {
         self.took_us = self.took_us.saturating_add(other.took_us);
         self.on_server_us = self.on_server_us.saturating_add(other.on_server_us);
         self.has_long_tasks |= other.has_long_tasks;
-        let sums = self.by_turn.as_flattened_mut().iter_mut().zip(other.by_turn.as_flattened());
+        let sums = self
+            .by_turn
+            .as_flattened_mut()
+            .iter_mut()
+            .zip(other.by_turn.as_flattened());
         sums.for_each(|(own, other)| *own += other);
     }
 }
@@ -95,19 +101,24 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    /// A client that sums up its history starts a prompt that nothing links to the turn before. Whether a task ends there
-    /// or goes on is then unknown.
+    /// A client that sums up its history starts a prompt that nothing links to the turn before.
+    /// Whether a task ends there or goes on is then unknown.
     pub fn have_unknown_ends(&self) -> bool {
         self.has_tool_results && !self.shows_ends
     }
-    /// Whether any task of the class has more than one request. Otherwise a task's time is only its E2E.
+    /// Whether any task of the class has more than one request. Otherwise a task's time is only its
+    /// E2E.
     pub fn matter_in(&self, class: &str) -> bool {
-        self.classes.get(class).is_some_and(|totals| totals.has_long_tasks)
+        self.classes
+            .get(class)
+            .is_some_and(|totals| totals.has_long_tasks)
     }
 
     /// In order of arrival.
     pub fn members_of(&self, task: u64) -> impl Iterator<Item = Member> {
-        self.members.iter().filter(move |member| member.task == task && member.is_left_out == 0)
+        self.members
+            .iter()
+            .filter(move |member| member.task == task && member.is_left_out == 0)
     }
 }
 
@@ -131,25 +142,38 @@ impl TasksBuilder {
     /// Rows come in order of arrival. Gives what is known so far of the task that the row starts.
     pub fn push(&mut self, row: &Row, place: usize, category: u32) -> Task {
         if self.totals.len() <= category as usize {
-            self.totals.resize(category as usize + 1, TaskTotals::default());
+            self.totals
+                .resize(category as usize + 1, TaskTotals::default());
         }
-        let is_of_run =
-            row.run.lag_us.is_some() || row.run.planned_output_tokens.is_some() || row.run.reason.is_some();
+        let is_of_run = row.run.lag_us.is_some()
+            || row.run.planned_output_tokens.is_some()
+            || row.run.reason.is_some();
         if is_of_run && row.run.replay_version <= Some(VERSION_BEFORE_TASKS) {
             return Task::Unmeasured;
         }
         let shape = &row.shape;
         self.tasks.has_tool_results |= row.answers_calls();
         self.tasks.shows_ends |= shape.made_calls || shape.session.is_some();
-        let position = if is_of_run { position_in_run(row) } else { self.link(row) };
-        // A comparison reads a recording without the sizes of its parts, and without the hashes that link it.
+        let position = if is_of_run {
+            position_in_run(row)
+        } else {
+            self.link(row)
+        };
+        // A comparison reads a recording without the sizes of its parts, and without the hashes
+        // that link it.
         if row.has_history() && (is_of_run || !row.shape.part_bytes.is_empty()) {
             self.tasks.follow_ups += 1;
-            self.tasks.linked += usize::from(position.as_ref().is_some_and(|position| position.is_linked));
+            self.tasks.linked +=
+                usize::from(position.as_ref().is_some_and(|position| position.is_linked));
         }
         let totals = &mut self.totals[category as usize];
-        add_turn(totals, row, position.as_ref().map_or(1, |position| position.turn));
-        let Some(position) = position.filter(|_| row.run.task_requests != Some(1) || row.answers_calls())
+        add_turn(
+            totals,
+            row,
+            position.as_ref().map_or(1, |position| position.turn),
+        );
+        let Some(position) =
+            position.filter(|_| row.run.task_requests != Some(1) || row.answers_calls())
         else {
             let task = match row.served.e2e_us {
                 _ if row.failed() => Task::Failed,
@@ -161,8 +185,11 @@ impl TasksBuilder {
             return task;
         };
         // A first request that answers calls belongs to a task whose start the table lacks.
-        let keeps_time =
-            if position.is_first { !row.answers_calls() } else { !is_of_run || row.shape.delay_us.is_some() };
+        let keeps_time = if position.is_first {
+            !row.answers_calls()
+        } else {
+            !is_of_run || row.shape.delay_us.is_some()
+        };
         let was_cut = row.run.reason.is_some() && !row.failed();
         self.tasks.members.push(Member {
             task: key_in_copy(position.task_start_id, row.copy),
@@ -185,7 +212,13 @@ impl TasksBuilder {
     fn link(&mut self, row: &Row) -> Option<Position> {
         let shape = &row.shape;
         let has_keys = !shape.reply_keys.is_empty() || !shape.parent_keys.is_empty();
-        if !has_keys && shape.reply_hash.or(shape.session).or(shape.parent_id).is_none() && !row.has_history()
+        if !has_keys
+            && shape
+                .reply_hash
+                .or(shape.session)
+                .or(shape.parent_id)
+                .is_none()
+            && !row.has_history()
         {
             return None;
         }
@@ -199,23 +232,32 @@ impl TasksBuilder {
     }
 
     /// Writes each task's time into the sample of its first request.
-    pub fn finish(mut self, stored: &mut SpillVec<Stored>, categories: &[(Category, usize)]) -> Tasks {
-        let members = spill::sorted(std::mem::take(&mut self.tasks.members).drain(), |member| member.task);
+    pub fn finish(
+        mut self,
+        stored: &mut SpillVec<Stored>,
+        categories: &[(Category, usize)],
+    ) -> Tasks {
+        let members = spill::sorted(std::mem::take(&mut self.tasks.members).drain(), |member| {
+            member.task
+        });
         let mut results: SpillVec<[i64; 2]> = SpillVec::default();
         let mut unread = members.iter().peekable();
         while let Some(next) = unread.next() {
             let rest = std::iter::from_fn(|| unread.next_if(|member| member.task == next.task));
             let own: Vec<Member> = std::iter::once(next).chain(rest).collect();
-            let Some(first) = own.iter().find(|member| member.is_first != 0 && member.is_left_out == 0)
+            let Some(first) = own
+                .iter()
+                .find(|member| member.is_first != 0 && member.is_left_out == 0)
             else {
                 continue;
             };
             let (task, on_server_us) = measure(first, &own);
             let requests = own.iter().filter(|member| member.is_left_out == 0).count() as u32;
             self.totals[first.category as usize].add(task, requests, on_server_us);
-            if let (Task::Took(us), true) =
-                (task, requests > 1 && !categories[first.category as usize].0.warmup)
-            {
+            if let (Task::Took(us), true) = (
+                task,
+                requests > 1 && !categories[first.category as usize].0.warmup,
+            ) {
                 self.tasks.slowest = self.tasks.slowest.max(Some((us, first.task)));
             }
             results.push([first.place.into(), task.stored()]);
@@ -224,16 +266,29 @@ impl TasksBuilder {
         for [place, task] in spill::sorted(results.drain(), |[place, _]| *place).iter() {
             stored.set(place as usize, stored.get(place as usize).with_task(task));
         }
-        for (totals, (category, _)) in
-            self.totals.iter().zip(categories).filter(|(_, (category, _))| !category.warmup)
+        for (totals, (category, _)) in self
+            .totals
+            .iter()
+            .zip(categories)
+            .filter(|(_, (category, _))| !category.warmup)
         {
-            let class = self.tasks.classes.entry(category.class.clone()).or_default();
+            let class = self
+                .tasks
+                .classes
+                .entry(category.class.clone())
+                .or_default();
             class.merge(totals);
             if category.omits_zero_cache_count {
-                class.merge(&TaskTotals { by_turn: totals.uncounted_by_turn, ..TaskTotals::default() });
+                class.merge(&TaskTotals {
+                    by_turn: totals.uncounted_by_turn,
+                    ..TaskTotals::default()
+                });
             }
         }
-        Tasks { members, ..self.tasks }
+        Tasks {
+            members,
+            ..self.tasks
+        }
     }
 }
 
@@ -249,20 +304,26 @@ fn position_in_run(row: &Row) -> Option<Position> {
 }
 
 fn add_turn(totals: &mut TaskTotals, row: &Row, turn: u32) {
-    let Some(input) = row.served.input_tokens.filter(|_| row.succeeded()) else { return };
+    let Some(input) = row.served.input_tokens.filter(|_| row.succeeded()) else {
+        return;
+    };
     let (groups, cached) = match row.served.cached_tokens {
         Some(cached) if cached > input => return,
         Some(cached) => (&mut totals.by_turn, cached),
         None => (&mut totals.uncounted_by_turn, 0),
     };
-    let group =
-        (turn.saturating_sub(1).checked_ilog2().map_or(0, |power| power as usize + 1)).min(TURN_GROUPS - 1);
+    let group = (turn
+        .saturating_sub(1)
+        .checked_ilog2()
+        .map_or(0, |power| power as usize + 1))
+    .min(TURN_GROUPS - 1);
     for (sum, amount) in groups[group].iter_mut().zip([1, cached, input]) {
         *sum += u64::from(amount);
     }
 }
 
-/// A task's result, and the time in which any of its requests was open. `members` are in order of arrival.
+/// A task's result, and the time in which any of its requests was open. `members` are in order of
+/// arrival.
 fn measure(first: &Member, members: &[Member]) -> (Task, i64) {
     let mut sent = members.iter().filter(|member| member.is_left_out == 0);
     let mut end_us = first.start_us;
@@ -273,10 +334,14 @@ fn measure(first: &Member, members: &[Member]) -> (Task, i64) {
     }
     // A real client sends a failed request again, and a replay does not.
     let is_of_run = first.expected > 0;
-    let has_failed =
-        sent.clone().any(|member| member.has_failed != 0 && (is_of_run || member.end_us == end_us));
+    let has_failed = sent
+        .clone()
+        .any(|member| member.has_failed != 0 && (is_of_run || member.end_us == end_us));
     // The client went on after such a reply, with a request that the table lacks or could not link.
-    let ends_on_a_call = sent.clone().next_back().is_some_and(|last| last.made_calls != 0);
+    let ends_on_a_call = sent
+        .clone()
+        .next_back()
+        .is_some_and(|last| last.made_calls != 0);
     let is_whole = !ends_on_a_call
         && members.len() >= first.expected as usize
         && sent.all(|member| member.is_timed != 0);

@@ -19,18 +19,25 @@ impl Tolerance {
             ("default", _) => (None, None),
             (_, Some((class, "*"))) => (Some(class), None),
             (_, Some((class, metric))) => (Some(class), Some(Metric::named(metric)?)),
-            (name, None) => Metric::named(name).map_or((Some(name), None), |metric| (None, Some(metric))),
+            (name, None) => {
+                Metric::named(name).map_or((Some(name), None), |metric| (None, Some(metric)))
+            }
         };
         if metric == Some(Metric::Itl) {
             return Err("a diff compares gaps as `tpot` and `stall`; name one of those".into());
         }
-        Ok(Self { class: class.map(String::from), metric, value: units::parse_ratio(value)? })
+        Ok(Self {
+            class: class.map(String::from),
+            metric,
+            value: units::parse_ratio(value)?,
+        })
     }
 
     /// The most specific tolerance that applies; the last, among equally specific ones.
     pub fn of(tolerances: &[Self], class: &str, metric: Metric) -> f64 {
         let is_rate = metric == Metric::ErrorRate;
-        // Before `task` and `capacity` were metrics, `task=20%` could only mean a class, and it still does there.
+        // Before `task` and `capacity` were metrics, `task=20%` could only mean a class, and it
+        // still does there.
         let means_class = |known: &Self| {
             let is_newer = matches!(known.metric, Some(Metric::Task | Metric::Capacity));
             is_newer && known.class.is_none() && Metric::named(class).ok() == known.metric
@@ -39,15 +46,29 @@ impl Tolerance {
             if means_class(known) {
                 return !is_rate;
             }
-            known.class.as_deref().is_none_or(|name| classes::includes(name, class))
+            known
+                .class
+                .as_deref()
+                .is_none_or(|name| classes::includes(name, class))
                 && known.metric.map_or(!is_rate, |named| named == metric)
         };
         let found = tolerances.iter().filter(applies).max_by_key(|known| {
             // Of two names that include a class, the longer has its model too.
             let name_length = known.class.as_ref().map_or(0, String::len);
-            if means_class(known) { (class.len(), false) } else { (name_length, known.metric.is_some()) }
+            if means_class(known) {
+                (class.len(), false)
+            } else {
+                (name_length, known.metric.is_some())
+            }
         });
-        found.map_or(if is_rate { ERROR_RATE_TOLERANCE } else { LATENCY_TOLERANCE }, |known| known.value)
+        found.map_or(
+            if is_rate {
+                ERROR_RATE_TOLERANCE
+            } else {
+                LATENCY_TOLERANCE
+            },
+            |known| known.value,
+        )
     }
 }
 
@@ -57,8 +78,8 @@ mod tests {
 
     #[test]
     fn the_most_specific_tolerance_wins_and_a_latency_one_never_loosens_errors() {
-        let given =
-            ["rag/ttft=40%", "rag=30%", "ttft=20%", "50%"].map(|text| Tolerance::parse(text).unwrap());
+        let given = ["rag/ttft=40%", "rag=30%", "ttft=20%", "50%"]
+            .map(|text| Tolerance::parse(text).unwrap());
         let cells = [
             ("rag", Metric::Ttft),
             ("rag", Metric::E2e),
@@ -70,6 +91,10 @@ mod tests {
             cells.map(|(class, metric)| Tolerance::of(&given, class, metric)),
             [0.4, 0.3, 0.2, 0.5, ERROR_RATE_TOLERANCE]
         );
-        assert!(Tolerance::parse("rag/tftt=5%").unwrap_err().contains("did you mean `ttft`"));
+        assert!(
+            Tolerance::parse("rag/tftt=5%")
+                .unwrap_err()
+                .contains("did you mean `ttft`")
+        );
     }
 }

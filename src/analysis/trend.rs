@@ -1,5 +1,5 @@
-//! A series of checks, each compared with one pinned baseline. A check compares with the release before, so a small loss
-//! each time passes every one of them.
+//! A series of checks, each compared with one pinned baseline. A check compares with the release
+//! before, so a small loss each time passes every one of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -36,8 +36,13 @@ pub struct TrendCheck {
 impl TrendCheck {
     /// `diff` is of the pinned baseline's runs and this check's candidate's.
     pub fn of(folder: String, diff: Report) -> Self {
-        let first =
-            |side| diff.runs.iter().find(|run| run.side == Some(side)).expect("a diff has two sides").clone();
+        let first = |side| {
+            diff.runs
+                .iter()
+                .find(|run| run.side == Some(side))
+                .expect("a diff has two sides")
+                .clone()
+        };
         let candidate = first(Side::Candidate);
         Self {
             folder,
@@ -72,14 +77,19 @@ pub struct Trend {
     pub checks: Vec<TrendCheck>,
 }
 
-/// One figure of one class, in each check. It is `None` where a check's runs do not compare with the baseline's.
+/// One figure of one class, in each check. It is `None` where a check's runs do not compare with
+/// the baseline's.
 pub type TrendLine<'a> = Vec<Option<&'a Cell>>;
 
 impl Trend {
     /// There must be at least one check, and the oldest comes first.
     pub fn of(baseline: Vec<String>, checks: Vec<TrendCheck>) -> Self {
         let latest = &checks[checks.len() - 1];
-        let first_failing = checks.iter().rev().take_while(|check| check.verdict == Verdict::Fail).last();
+        let first_failing = checks
+            .iter()
+            .rev()
+            .take_while(|check| check.verdict == Verdict::Fail)
+            .last();
         Self {
             schema_version: SCHEMA_VERSION,
             verdict: latest.verdict,
@@ -94,23 +104,35 @@ impl Trend {
         &self.checks[self.checks.len() - 1]
     }
 
-    /// Each class's p95 latencies, and any loss that those do not show. Classes that got worse come first.
+    /// Each class's p95 latencies, and any loss that those do not show. Classes that got worse come
+    /// first.
     pub fn lines(&self) -> Vec<TrendLine<'_>> {
         type Key<'a> = (&'a Name, Metric, Option<u64>);
         fn key(cell: &Cell) -> Key<'_> {
             (&cell.class, cell.metric, cell.quantile.map(f64::to_bits))
         }
-        let worse = || self.latest().cells.iter().filter(|cell| cell.status == Status::Regressed);
+        let worse = || {
+            self.latest()
+                .cells
+                .iter()
+                .filter(|cell| cell.status == Status::Regressed)
+        };
         let worse_classes: BTreeSet<&Name> = worse().map(|cell| &cell.class).collect();
         let by_key: Vec<BTreeMap<Key, &Cell>> = (self.checks.iter())
-            .map(|check| check.cells.iter().filter(|cell| cell.reason != Basis::NoVerdict))
+            .map(|check| {
+                check
+                    .cells
+                    .iter()
+                    .filter(|cell| cell.reason != Basis::NoVerdict)
+            })
             .map(|cells| cells.map(|cell| (key(cell), cell)).collect())
             .collect();
         let all = by_key.iter().flat_map(|cells| cells.values().copied());
         let tails = all.filter(|cell| cell.quantile == Some(TAIL) && cell.metric != Metric::Stall);
         let is_unseen = |cell: &&Cell| {
             let shows_it = |tail: &Cell| {
-                tail.quantile == Some(TAIL) && (&tail.class, tail.metric) == (&cell.class, cell.metric)
+                tail.quantile == Some(TAIL)
+                    && (&tail.class, tail.metric) == (&cell.class, cell.metric)
             };
             cell.quantile == Some(TAIL) || !worse().any(shows_it)
         };
@@ -118,6 +140,8 @@ impl Trend {
             .chain(worse().filter(is_unseen))
             .map(|cell| (!worse_classes.contains(&cell.class), key(cell)))
             .collect();
-        keys.iter().map(|(_, key)| by_key.iter().map(|cells| cells.get(key).copied()).collect()).collect()
+        keys.iter()
+            .map(|(_, key)| by_key.iter().map(|cells| cells.get(key).copied()).collect())
+            .collect()
     }
 }

@@ -39,7 +39,10 @@ pub struct BySide<T> {
 
 impl<T> BySide<T> {
     pub fn from_fn(mut value_of: impl FnMut(Side) -> T) -> Self {
-        Self { baseline: value_of(Side::Baseline), candidate: value_of(Side::Candidate) }
+        Self {
+            baseline: value_of(Side::Baseline),
+            candidate: value_of(Side::Candidate),
+        }
     }
 }
 

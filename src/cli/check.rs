@@ -40,8 +40,8 @@ pub struct Args {
     /// A new folder for the runs and for the report in every format
     #[arg(long, value_name = "DIR", required_unless_present = "dry_run")]
     out: Option<PathBuf>,
-    /// End within this time, whatever the trace's length: send its peak, a typical stretch and enough of each class,
-    /// stop once the answer is certain, and compare capacity too
+    /// End within this time, whatever the trace's length: send its peak, a typical stretch and
+    /// enough of each class, stop once the answer is certain, and compare capacity too
     #[arg(long, value_name = "DURATION", value_parser = parse_budget, conflicts_with_all = ["repeats", "concurrency", "as_fast_as_possible", "warmup"])]
     budget: Option<Duration>,
     /// Print the plan and its time; send and write nothing
@@ -57,8 +57,8 @@ pub struct Args {
     repeats: u16,
     #[command(flatten)]
     comparison: ComparisonArgs,
-    /// Also ask both sides these prompts (JSON lines or CSV), each with `contains`, `regex` or `json`, and fail
-    /// if the candidate gets fewer right
+    /// Also ask both sides these prompts (JSON lines or CSV), each with `contains`, `regex` or
+    /// `json`, and fail if the candidate gets fewer right
     #[arg(long, value_name = "FILE", help_heading = "Criteria")]
     quality: Option<PathBuf>,
     /// The share of those prompts that the candidate may lose
@@ -154,7 +154,10 @@ struct HostArgs {
 fn parse_budget(text: &str) -> Result<Duration, String> {
     let budget = parse_positive_duration(text)?;
     if budget < LEAST_BUDGET {
-        return Err(format!("expected at least {}s, such as 10m", LEAST_BUDGET.as_secs()));
+        return Err(format!(
+            "expected at least {}s, such as 10m",
+            LEAST_BUDGET.as_secs()
+        ));
     }
     Ok(budget)
 }
@@ -162,8 +165,16 @@ fn parse_budget(text: &str) -> Result<Duration, String> {
 impl HostArgs {
     fn of(&self, side: Side) -> Option<Host> {
         let (start, stop, ready) = match side {
-            Side::Baseline => (&self.baseline_start, &self.baseline_stop, &self.baseline_ready),
-            Side::Candidate => (&self.candidate_start, &self.candidate_stop, &self.candidate_ready),
+            Side::Baseline => (
+                &self.baseline_start,
+                &self.baseline_stop,
+                &self.baseline_ready,
+            ),
+            Side::Candidate => (
+                &self.candidate_start,
+                &self.candidate_stop,
+                &self.candidate_ready,
+            ),
         };
         Some(Host {
             name_prefix: format!("--{side}-"),
@@ -203,8 +214,15 @@ impl Args {
         }
     }
 
-    fn setup(&self, side: Side, address: Option<&str>, config: &Config) -> Result<Option<ServerSetup>> {
-        let Some(address) = address else { return Ok(None) };
+    fn setup(
+        &self,
+        side: Side,
+        address: Option<&str>,
+        config: &Config,
+    ) -> Result<Option<ServerSetup>> {
+        let Some(address) = address else {
+            return Ok(None);
+        };
         let mut setup = self.server.setup(
             &format!("--{side}"),
             address,
@@ -224,12 +242,20 @@ impl Args {
         match self.baseline.as_slice() {
             [name] if config.servers.contains_key(name) => Ok(Some(name)),
             // With servers in the file, a word that is no file is a misspelt name.
-            [name] if !config.servers.is_empty() && !name.contains(['.', '/']) && !is_path(name) => {
+            [name]
+                if !config.servers.is_empty() && !name.contains(['.', '/']) && !is_path(name) =>
+            {
                 Ok(Some(name))
             }
             [url] if url.contains(':') && !is_path(url) => Ok(Some(url)),
-            several if several.iter().any(|text| text.contains("://") && !is_path(text)) => {
-                Err(Error::input("--baseline: give one URL, or stored runs, but not both"))
+            several
+                if several
+                    .iter()
+                    .any(|text| text.contains("://") && !is_path(text)) =>
+            {
+                Err(Error::input(
+                    "--baseline: give one URL, or stored runs, but not both",
+                ))
             }
             _ => Ok(None),
         }
@@ -248,22 +274,38 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
         given.refuse_prefix("baseline-", "where the baseline is stored runs")?;
         stored_baselines.extend(args.baseline.iter().map(PathBuf::from));
     }
-    if [&servers.baseline, &servers.candidate].into_iter().flatten().all(|server| server.host.is_none()) {
+    if [&servers.baseline, &servers.candidate]
+        .into_iter()
+        .flatten()
+        .all(|server| server.host.is_none())
+    {
         given.refuse(&["ready-timeout"], "without a start command")?;
     }
 
-    let mut traffic = args.traffic.options(TrafficOrigin::Trace(args.trace), &args.read, &config);
+    let mut traffic = args
+        .traffic
+        .options(TrafficOrigin::Trace(args.trace), &args.read, &config);
     traffic.api = args.sending.api;
-    args.pace.apply(&mut traffic, &args.traffic, args.sending.max_in_flight)?;
+    args.pace
+        .apply(&mut traffic, &args.traffic, args.sending.max_in_flight)?;
     args.replicas.apply(&mut traffic);
-    let out = args.out.map(|path| args.resume.folder(path, args.reports.paths(), &config, given));
+    let out = args.out.map(|path| {
+        args.resume
+            .folder(path, args.reports.paths(), &config, given)
+    });
     let command = CheckCommand {
         traffic,
         servers,
         stored_baselines,
-        // --where selects from the trace. A stored baseline has only the requests that were selected then.
-        read_runs: ReadOptions { filter: Filter::default(), ..args.read.options_to_compare(&config) },
-        length: args.budget.map_or(Length::Repeats(args.repeats.into()), Length::Budget),
+        // --where selects from the trace. A stored baseline has only the requests that were
+        // selected then.
+        read_runs: ReadOptions {
+            filter: Filter::default(),
+            ..args.read.options_to_compare(&config)
+        },
+        length: args
+            .budget
+            .map_or(Length::Repeats(args.repeats.into()), Length::Budget),
         max_in_flight: args.sending.max_in_flight,
         allows_overload: args.allow_overload,
         criteria: config.criteria,

@@ -21,5 +21,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<Exit> {
-    Ok(compare::run(&args.sweeps, &args.accept.kinds, &args.reports.paths(), &Console)?.into())
+    Ok(compare::run(
+        &args.sweeps,
+        &args.accept.kinds,
+        &args.reports.paths(),
+        &Console,
+    )?
+    .into())
 }

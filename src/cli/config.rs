@@ -44,11 +44,17 @@ impl Config {
 
     fn parse(toml: &TomlFile) -> Result<Self, String> {
         let file: File = toml.parse()?;
-        let slos = file.slos.iter().map(|slo| toml.value(slo, |text| Slo::parse(text)));
-        let tolerances = (file.tolerances.iter())
-            .map(|(scope, value)| toml.value(value, |value| Tolerance::parse(&format!("{scope}={value}"))));
-        let rules =
-            file.class.iter().map(|rule| toml.value(rule, |rule| rule.check().map(|()| rule.clone())));
+        let slos = file
+            .slos
+            .iter()
+            .map(|slo| toml.value(slo, |text| Slo::parse(text)));
+        let tolerances = (file.tolerances.iter()).map(|(scope, value)| {
+            toml.value(value, |value| Tolerance::parse(&format!("{scope}={value}")))
+        });
+        let rules = file
+            .class
+            .iter()
+            .map(|rule| toml.value(rule, |rule| rule.check().map(|()| rule.clone())));
         let criteria = Criteria {
             slos: slos.collect::<Result<_, _>>()?,
             tolerances: tolerances.collect::<Result<_, _>>()?,
@@ -59,14 +65,20 @@ impl Config {
         for (name, table) in &file.server {
             servers.insert(name.clone(), toml.value(table, |table| table.named(name))?);
         }
-        Ok(Self { classes, criteria, servers, checksum: format!("{:016x}", crate::seed::of_text(toml.0)) })
+        Ok(Self {
+            classes,
+            criteria,
+            servers,
+            checksum: format!("{:016x}", crate::seed::of_text(toml.0)),
+        })
     }
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Criteria")]
 pub struct CriteriaArgs {
-    /// An objective such as 'ttft:p95<500ms', 'rag/e2e:p99<8s', 'errors<1%' or 'throughput>20'; repeatable
+    /// An objective such as 'ttft:p95<500ms', 'rag/e2e:p99<8s', 'errors<1%' or 'throughput>20';
+    /// repeatable
     #[arg(long, value_name = "SPEC", value_parser = Slo::parse)]
     slo: Vec<Slo>,
     /// A TOML file of classes, tolerances, SLOs and servers
@@ -87,7 +99,8 @@ pub struct AcceptArgs {
 pub struct ComparisonArgs {
     #[command(flatten)]
     criteria: CriteriaArgs,
-    /// How much slower is acceptable: 10% (the default), ttft=15%, rag/ttft=20% or errors=0.5%; repeatable
+    /// How much slower is acceptable: 10% (the default), ttft=15%, rag/ttft=20% or errors=0.5%;
+    /// repeatable
     #[arg(long, value_name = "SPEC", value_parser = Tolerance::parse, help_heading = "Criteria")]
     tolerance: Vec<Tolerance>,
 }
@@ -104,7 +117,10 @@ impl CriteriaArgs {
 impl ComparisonArgs {
     pub fn read(&self) -> Result<Config> {
         let mut config = self.criteria.read()?;
-        config.criteria.tolerances.extend(self.tolerance.iter().cloned());
+        config
+            .criteria
+            .tolerances
+            .extend(self.tolerance.iter().cloned());
         Ok(config)
     }
 }

@@ -1,4 +1,5 @@
-//! Results go to standard output and everything else to standard error. A closed pipe ends no command.
+//! Results go to standard output and everything else to standard error. A closed pipe ends no
+//! command.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::Arc;
@@ -14,7 +15,9 @@ use crate::units::{count, latency, span};
 use crate::workflow::Watcher;
 
 pub fn say(line: &str) {
-    let _ = progress::above_bars(|| writeln!(io::stderr(), "{}", without_ci_commands(&printable(line))));
+    let _ = progress::above_bars(|| {
+        writeln!(io::stderr(), "{}", without_ci_commands(&printable(line)))
+    });
 }
 
 pub fn print(text: &str) {
@@ -27,11 +30,18 @@ pub fn print_lines(lines: &[String]) {
     }
 }
 
-/// A CI runner obeys a line that starts with `::`, or holds `##[` or `##vso[`, and a class may be called so.
+/// A CI runner obeys a line that starts with `::`, or holds `##[` or `##vso[`, and a class may be
+/// called so.
 fn without_ci_commands(text: &str) -> String {
-    let text = text.replace("##[", "#\u{fffd}[").replace("##vso[", "#\u{fffd}vso[");
+    let text = text
+        .replace("##[", "#\u{fffd}[")
+        .replace("##vso[", "#\u{fffd}vso[");
     let defuse = |line: &str| {
-        if line.trim_start().starts_with("::") { line.replacen(':', "\u{fffd}", 1) } else { line.into() }
+        if line.trim_start().starts_with("::") {
+            line.replacen(':', "\u{fffd}", 1)
+        } else {
+            line.into()
+        }
     };
     text.split_inclusive('\n').map(defuse).collect()
 }
@@ -46,12 +56,16 @@ fn can_draw(stream: &impl IsTerminal) -> bool {
 }
 
 fn style() -> Style {
-    let columns = std::env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
-    let width =
-        columns.or_else(|| Some(terminal_size::terminal_size_of(io::stdout())?.0.0.into())).unwrap_or(100);
+    let columns = std::env::var("COLUMNS")
+        .ok()
+        .and_then(|columns| columns.parse().ok());
+    let width = columns
+        .or_else(|| Some(terminal_size::terminal_size_of(io::stdout())?.0.0.into()))
+        .unwrap_or(100);
     Style {
         width: width.clamp(20, 140),
-        colour: can_draw(&io::stdout()) && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()),
+        colour: can_draw(&io::stdout())
+            && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()),
     }
 }
 
@@ -75,7 +89,11 @@ impl Watcher for Console {
             let every = Duration::from_millis(if line.is_hidden() { 5000 } else { 200 });
             while ended.recv_timeout(every) == Err(RecvTimeoutError::Timeout) {
                 let text = progress_line(&name, &live);
-                if line.is_hidden() { say(&text) } else { line.set_message(text) }
+                if line.is_hidden() {
+                    say(&text)
+                } else {
+                    line.set_message(text)
+                }
             }
             drop(line);
             say(&last_line(&name, &live));
@@ -86,7 +104,9 @@ impl Watcher for Console {
 
 fn last_line(name: &str, live: &Live) -> String {
     let progress = live.lock();
-    let took_s = progress.started.map_or(0.0, |started| started.elapsed().as_secs_f64());
+    let took_s = progress
+        .started
+        .map_or(0.0, |started| started.elapsed().as_secs_f64());
     format!(
         "{name}: {}/{} sent, {} errors, took {}",
         count(progress.sent),
@@ -98,12 +118,19 @@ fn last_line(name: &str, live: &Live) -> String {
 
 fn progress_line(name: &str, live: &Live) -> String {
     let progress = live.lock();
-    let sent = format!("{name}: {}/{} sent", count(progress.sent), count(progress.planned));
+    let sent = format!(
+        "{name}: {}/{} sent",
+        count(progress.sent),
+        count(progress.planned)
+    );
     let errors = count(progress.errors);
     let ttft = if progress.ttft_us.is_empty() {
         String::new()
     } else {
-        format!(", TTFT p95 {}", latency(progress.ttft_us.value_at_quantile(0.95) as f64 / 1e3))
+        format!(
+            ", TTFT p95 {}",
+            latency(progress.ttft_us.value_at_quantile(0.95) as f64 / 1e3)
+        )
     };
     format!(
         "{sent}, {} in flight, {errors} errors, {} left{ttft}",

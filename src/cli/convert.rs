@@ -29,8 +29,8 @@ pub struct Args {
     /// The file to write, compressed if it ends in .gz or .zst; - is standard output
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// parquet, csv, tsv, jsonl, mooncake (milliseconds, for AIPerf) or mooncake-seconds (for GuideLLM and vLLM)
-    /// [default: by the file's name]
+    /// parquet, csv, tsv, jsonl, mooncake (milliseconds, for AIPerf) or mooncake-seconds (for
+    /// GuideLLM and vLLM) [default: by the file's name]
     #[arg(long, value_parser = Format::parse)]
     format: Option<Format>,
     #[command(flatten)]
@@ -44,8 +44,8 @@ pub struct Args {
     /// Keep what arrives before this time
     #[arg(long, value_name = "TIME", value_parser = Bound::parse)]
     until: Option<Bound>,
-    /// Assign classes anew: by shape (the kind and length of a request), or by application (its tools and system
-    /// prompt)
+    /// Assign classes anew: by shape (the kind and length of a request), or by application (its
+    /// tools and system prompt)
     #[arg(long, value_name = "WHAT", value_parser = ClassBy::parse)]
     class_by: Option<ClassBy>,
     /// Assign classes anew, by the rules of this TOML file
@@ -77,7 +77,10 @@ pub fn run(args: &Args) -> Result<Exit> {
     let classes = Config::read(args.classes.as_deref())?.classes;
     let format = args.format.map_or_else(|| Format::of_path(&args.out), Ok)?;
     let out = Output::claim_apart_from(&args.inputs, &args.out, args.force.existing())?;
-    let table = import::open_all(&args.inputs, &args.read.options(Detail::ALL, &Classes::default()))?;
+    let table = import::open_all(
+        &args.inputs,
+        &args.read.options(Detail::ALL, &Classes::default()),
+    )?;
     let read = table.rows.len();
     let steps = Steps {
         spread: args.spread,
@@ -93,7 +96,10 @@ pub fn run(args: &Args) -> Result<Exit> {
     };
     let table = steps.apply(table)?;
     out.write(|file| export::write(&table, format, file))?;
-    table.notes.iter().for_each(|note| console::say(&format!("note: {note}")));
+    table
+        .notes
+        .iter()
+        .for_each(|note| console::say(&format!("note: {note}")));
     console::say(&format!(
         "wrote {} of {} to {}",
         count(table.rows.len()),

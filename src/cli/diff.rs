@@ -39,8 +39,14 @@ pub fn run(mut args: Args) -> Result<Exit> {
     args.baseline.extend(args.one_baseline.take());
     args.candidate.extend(args.one_candidate.take());
     let config = args.comparison.read()?;
-    let reports = args.reports.paths().claim(&[&args.baseline[..], &args.candidate].concat())?;
-    let paths = analysis::BySide { baseline: args.baseline, candidate: args.candidate };
+    let reports = args
+        .reports
+        .paths()
+        .claim(&[&args.baseline[..], &args.candidate].concat())?;
+    let paths = analysis::BySide {
+        baseline: args.baseline,
+        candidate: args.candidate,
+    };
     let runs = read::sides(&paths, &args.read.options_to_compare(&config))?;
     let report = analysis::diff(&runs.baseline, &runs.candidate, &config.criteria)?;
     reports.deliver(&report, &Console)?;

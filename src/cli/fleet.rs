@@ -20,15 +20,27 @@ pub struct PriceArgs {
     /// Replicas to add against a failure
     #[arg(long, value_name = "N", default_value_t = 1)]
     spares: u32,
-    /// How the fleet's router spreads requests: round-robin, least-loaded or prefix. Only prefix keeps a conversation with
-    /// its cache
+    /// How the fleet's router spreads requests: round-robin, least-loaded or prefix. Only prefix
+    /// keeps a conversation with its cache
     #[arg(long, value_parser = Router::parse, default_value = "round-robin")]
     pub router: Router,
 }
 
 impl PriceArgs {
     pub fn fleet(&self) -> Fleet {
-        let Self { hourly_cost, gpus_per_replica, headroom, spares, .. } = *self;
-        Fleet { hourly_cost, gpus_per_replica, headroom, spares, ..Fleet::default() }
+        let Self {
+            hourly_cost,
+            gpus_per_replica,
+            headroom,
+            spares,
+            ..
+        } = *self;
+        Fleet {
+            hourly_cost,
+            gpus_per_replica,
+            headroom,
+            spares,
+            ..Fleet::default()
+        }
     }
 }

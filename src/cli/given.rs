@@ -9,8 +9,8 @@ use clap::parser::ValueSource;
 use crate::error::{Error, Result};
 use crate::seed;
 
-/// These flags may differ when a command is resumed. `--config` and `--prompts` are compared by their content, and the
-/// questions of `--quality` are asked anew.
+/// These flags may differ when a command is resumed. `--config` and `--prompts` are compared by
+/// their content, and the questions of `--quality` are asked anew.
 const NOT_COMPARED: [&str; 14] = [
     "accept",
     "allow-overload",
@@ -28,7 +28,8 @@ const NOT_COMPARED: [&str; 14] = [
     "quality",
 ];
 
-/// The kinds of value that are safe to store as they are. Any other could hold a credential or a text.
+/// The kinds of value that are safe to store as they are. Any other could hold a credential or a
+/// text.
 const PLAIN_VALUES: [&str; 17] = [
     "API",
     "C",
@@ -76,7 +77,9 @@ impl GivenFlags {
                 value: values.join(OsStr::new(" ")).to_string_lossy().into(),
                 is_default: arg.get_default_values().iter().eq(&values),
                 is_safe_to_store: !arg.get_action().takes_values()
-                    || kinds.iter().any(|kind| PLAIN_VALUES.contains(&kind.as_str())),
+                    || kinds
+                        .iter()
+                        .any(|kind| PLAIN_VALUES.contains(&kind.as_str())),
             });
         }
         Self(flags)
@@ -86,7 +89,8 @@ impl GivenFlags {
         self.0.iter().any(|flag| flag.name == name)
     }
 
-    /// An error if one of these flags was given. `reason` completes the words "--flag has no effect".
+    /// An error if one of these flags was given. `reason` completes the words "--flag has no
+    /// effect".
     pub fn refuse(&self, names: &[&str], reason: &str) -> Result<()> {
         self.refuse_if(|flag| names.contains(&flag.name.as_str()), reason)
     }
@@ -94,7 +98,11 @@ impl GivenFlags {
     /// As `refuse`, for every flag under one of these headings of `--help`.
     pub fn refuse_headings(&self, headings: &[&str], reason: &str) -> Result<()> {
         self.refuse_if(
-            |flag| flag.heading.as_deref().is_some_and(|heading| headings.contains(&heading)),
+            |flag| {
+                flag.heading
+                    .as_deref()
+                    .is_some_and(|heading| headings.contains(&heading))
+            },
             reason,
         )
     }
@@ -106,7 +114,10 @@ impl GivenFlags {
 
     fn refuse_if(&self, has_no_effect: impl Fn(&GivenFlag) -> bool, reason: &str) -> Result<()> {
         match self.0.iter().find(|flag| has_no_effect(flag)) {
-            Some(flag) => Err(Error::input(format!("--{} has no effect {reason}. Leave it out", flag.name))),
+            Some(flag) => Err(Error::input(format!(
+                "--{} has no effect {reason}. Leave it out",
+                flag.name
+            ))),
             None => Ok(()),
         }
     }

@@ -6,7 +6,9 @@ use jiff::tz::TimeZone;
 
 use super::config::Config;
 use crate::analysis::Slo;
-use crate::import::{self, DateOrder, DecimalMark, Hints, InputFormat, ReadOptions, SharedPrefix, TimeUnit};
+use crate::import::{
+    self, DateOrder, DecimalMark, Hints, InputFormat, ReadOptions, SharedPrefix, TimeUnit,
+};
 use crate::keyword::Keyword;
 use crate::scrub::HashKey;
 use crate::table::Detail;
@@ -18,8 +20,8 @@ pub const READING: &str = "Reading other formats";
 
 #[derive(clap::Args)]
 pub struct WhereArgs {
-    /// Keep only the requests whose model, class, api or other word or flag matches, as in model='llama-*'. Repeated
-    /// for one column it takes any of the patterns
+    /// Keep only the requests whose model, class, api or other word or flag matches, as in
+    /// model='llama-*'. Repeated for one column it takes any of the patterns
     #[arg(long = "where", value_name = "COLUMN=GLOB", value_parser = Condition::parse, help_heading = SELECTING)]
     conditions: Vec<Condition>,
 }
@@ -28,28 +30,33 @@ impl WhereArgs {
     /// A condition may be on any column, so all are then read.
     pub fn applied_to(&self, mut options: ReadOptions) -> ReadOptions {
         options.detail.prefix_hashes |= !self.conditions.is_empty();
-        ReadOptions { filter: Filter(self.conditions.clone()), ..options }
+        ReadOptions {
+            filter: Filter(self.conditions.clone()),
+            ..options
+        }
     }
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = READING)]
 pub struct ReadArgs {
-    /// litellm, otlp, langfuse, envoy, dynamo, sglang, bedrock, openrouter, claude-code, codex, vllm-bench,
-    /// sglang-bench, guidellm, aiperf or weka; or csv, jsonl, json or parquet, to go by its columns [default: detected]
+    /// litellm, otlp, langfuse, envoy, dynamo, sglang, bedrock, openrouter, claude-code, codex,
+    /// vllm-bench, sglang-bench, guidellm, aiperf or weka; or csv, jsonl, json or parquet, to
+    /// go by its columns [default: detected]
     #[arg(long, value_name = "FORMAT", value_parser = InputFormat::parse)]
     input_format: Option<InputFormat>,
-    /// For requests whose prompts are unknown: assume that they start with the same TOKENS, or with `cached` that
-    /// they share what the log counts as cached [default: cached, if the log has such counts]
+    /// For requests whose prompts are unknown: assume that they start with the same TOKENS, or
+    /// with `cached` that they share what the log counts as cached [default: cached, if the
+    /// log has such counts]
     #[arg(long, value_name = "TOKENS|cached", value_parser = SharedPrefix::parse)]
     shared_prefix: Option<SharedPrefix>,
-    /// Hash a log's prompts and session names with this key, so that its trace joins others that have it [default: a
-    /// random key]
+    /// Hash a log's prompts and session names with this key, so that its trace joins others that
+    /// have it [default: a random key]
     #[arg(long, value_name = "FILE", value_parser = |path: &str| HashKey::read(Path::new(path)))]
     hash_key_file: Option<HashKey>,
-    /// Names a column or a path, as in input=usage.0.prompt or ttft=wait:ms. Ours are time, input, output, cached,
-    /// ttft, e2e, status, class, model, stream, session, id …; repeatable. With nothing after the =, no column has
-    /// that meaning
+    /// Names a column or a path, as in input=usage.0.prompt or ttft=wait:ms. Ours are time, input,
+    /// output, cached, ttft, e2e, status, class, model, stream, session, id …; repeatable.
+    /// With nothing after the =, no column has that meaning
     #[arg(long, value_name = "OURS=THEIRS", value_delimiter = ',', value_parser = import::parse_mapping)]
     column: Vec<(String, String)>,
     /// The unit of numeric times: s, ms, us, ns or excel
@@ -81,16 +88,27 @@ fn parse_zone(text: &str) -> Result<TimeZone, &'static str> {
 }
 
 impl ReadArgs {
-    /// For runs that are compared. Gaps are most of their bytes, and only an SLO on them needs them there.
+    /// For runs that are compared. Gaps are most of their bytes, and only an SLO on them needs them
+    /// there.
     pub fn options_to_compare(&self, config: &Config) -> ReadOptions {
         self.options(
-            Detail { gaps: config.criteria.slos.iter().any(Slo::needs_gaps), prefix_hashes: false },
+            Detail {
+                gaps: config.criteria.slos.iter().any(Slo::needs_gaps),
+                prefix_hashes: false,
+            },
             &config.classes,
         )
     }
 
     pub fn options(&self, detail: Detail, classes: &Classes) -> ReadOptions {
-        let Self { time_unit, date_order, decimal_mark, block_tokens, skip_bad_rows, .. } = *self;
+        let Self {
+            time_unit,
+            date_order,
+            decimal_mark,
+            block_tokens,
+            skip_bad_rows,
+            ..
+        } = *self;
         let hints = Hints {
             format: self.input_format,
             shared_prefix: self.shared_prefix,

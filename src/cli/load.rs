@@ -1,5 +1,5 @@
-//! The flags that say what load to send. They are in three groups, since `plan` sets its pace itself and `predict` sends
-//! nothing.
+//! The flags that say what load to send. They are in three groups, since `plan` sets its pace
+//! itself and `predict` sends nothing.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -27,8 +27,8 @@ pub struct TrafficArgs {
     /// Divide the gaps between requests by this [default: 1]
     #[arg(long, value_name = "X", value_parser = parse_positive, group = "pace")]
     speed: Option<f64>,
-    /// Multiply the sessions by this; a fraction picks whole sessions with that share of the work [default: 1; but for
-    /// an SLO or --replicas, a sample is scaled up to all of the traffic]
+    /// Multiply the sessions by this; a fraction picks whole sessions with that share of the work
+    /// [default: 1; but for an SLO or --replicas, a sample is scaled up to all of the traffic]
     #[arg(long, value_name = "X", value_parser = parse_positive)]
     load: Option<f64>,
     /// Shorten every idle gap of the trace to at most this
@@ -43,7 +43,8 @@ pub struct TrafficArgs {
     /// Stream every reply, so that requests which were recorded without streaming have a TTFT too
     #[arg(long)]
     stream: bool,
-    /// Send these prompts (JSON, CSV, Parquet or text) in turn, in place of made-up words; they are never stored
+    /// Send these prompts (JSON, CSV, Parquet or text) in turn, in place of made-up words; they
+    /// are never stored
     #[arg(long, value_name = "FILE")]
     prompts: Option<PathBuf>,
     /// What to do if requests do not fit the server's context: stop, skip or clamp
@@ -52,10 +53,21 @@ pub struct TrafficArgs {
 }
 
 impl TrafficArgs {
-    pub fn options(&self, origin: TrafficOrigin, read: &ReadArgs, config: &Config) -> TrafficOptions {
+    pub fn options(
+        &self,
+        origin: TrafficOrigin,
+        read: &ReadArgs,
+        config: &Config,
+    ) -> TrafficOptions {
         TrafficOptions {
             origin,
-            read: read.options(Detail { gaps: false, prefix_hashes: true }, &config.classes),
+            read: read.options(
+                Detail {
+                    gaps: false,
+                    prefix_hashes: true,
+                },
+                &config.classes,
+            ),
             prompts: self.prompts.clone(),
             api: None,
             streams_all: self.stream,
@@ -76,7 +88,9 @@ impl TrafficArgs {
     /// For a command that was given no trace, and so makes its requests up.
     pub fn refuse_flags_for_a_trace(&self, given: &GivenFlags) -> Result<()> {
         if self.speed.is_some() {
-            return Err(Error::input("--speed needs a trace. Give one, or use --rate or --concurrency"));
+            return Err(Error::input(
+                "--speed needs a trace. Give one, or use --rate or --concurrency",
+            ));
         }
         let reason = "without a trace";
         given.refuse_headings(&[READING], reason)?;
@@ -146,7 +160,9 @@ impl PaceArgs {
         }
         load.arrivals = self.arrivals.over(Arrivals::default())?;
         if load.arrivals != Arrivals::default() && !matches!(load.pace, Pace::Rate(_)) {
-            return Err(Error::input("--arrivals, --burstiness and --ramp-to shape a rate. Give --rate too"));
+            return Err(Error::input(
+                "--arrivals, --burstiness and --ramp-to shape a rate. Give --rate too",
+            ));
         }
         load.limit = self.limit.map(|limit| limit as usize);
         load.duration = self.duration;
@@ -159,10 +175,12 @@ impl PaceArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = SENDING)]
 pub struct SendArgs {
-    /// Reissue generating requests in this API: chat, completions, responses, messages, ollama_chat …
+    /// Reissue generating requests in this API: chat, completions, responses, messages,
+    /// ollama_chat …
     #[arg(long, value_parser = parse_generating_api)]
     pub api: Option<Api>,
-    /// Keep this salt, and so the cache of an earlier run with it [default: a fresh one for each run]
+    /// Keep this salt, and so the cache of an earlier run with it [default: a fresh one for each
+    /// run]
     #[arg(long)]
     salt: Option<String>,
     /// Ask the server to empty its prefix cache before each run
@@ -177,8 +195,8 @@ pub struct SendArgs {
     /// Stop when more than this share of 50 or more requests has failed
     #[arg(long, value_name = "SHARE", value_parser = parse_share)]
     max_error_rate: Option<f64>,
-    /// Stop when the requests that wait for their first output have only grown for this long [default: 30s in
-    /// a sweep, else never]
+    /// Stop when the requests that wait for their first output have only grown for this long
+    /// [default: 30s in a sweep, else never]
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
     max_queue_growth: Option<Duration>,
 }
@@ -203,7 +221,11 @@ impl SendArgs {
 
 fn parse_generating_api(text: &str) -> Result<Api, String> {
     let api = Api::parse(text)?;
-    if api.generates() { Ok(api) } else { Err("expected an API that generates text".into()) }
+    if api.generates() {
+        Ok(api)
+    } else {
+        Err("expected an API that generates text".into())
+    }
 }
 
 /// For the commands that test one replica.

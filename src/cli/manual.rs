@@ -10,9 +10,8 @@ use crate::store::Output;
 
 /// Print completions for a shell
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  tailgate completions bash > ~/.local/share/bash-completion/completions/tailgate"
-)]
+#[command(after_help = "Example:\n  tailgate completions bash > \
+                        ~/.local/share/bash-completion/completions/tailgate")]
 pub struct CompletionsArgs {
     shell: clap_complete::Shell,
 }
@@ -43,8 +42,14 @@ pub fn man(args: &ManArgs, tailgate: clap::Command) -> Result<Exit> {
     if args.out.is_some() {
         commands.extend(root.get_subcommands());
     }
-    for page in commands.into_iter().map(|command| clap_mangen::Man::new(command.clone())) {
-        let path = args.out.as_ref().map_or("-".into(), |folder| folder.join(page.get_filename()));
+    for page in commands
+        .into_iter()
+        .map(|command| clap_mangen::Man::new(command.clone()))
+    {
+        let path = args
+            .out
+            .as_ref()
+            .map_or("-".into(), |folder| folder.join(page.get_filename()));
         Output::claim(&path, args.force.existing())?.write(|out| page.render(out))?;
     }
     Ok(Exit::Passed)

@@ -1,4 +1,5 @@
-//! Flags, help, exit codes and progress. Each command's file turns its flags into the options of a workflow.
+//! Flags, help, exit codes and progress. Each command's file turns its flags into the options of a
+//! workflow.
 
 mod check;
 mod compare;
@@ -42,7 +43,8 @@ use given::GivenFlags;
 use crate::error::Result;
 use crate::spill;
 
-/// Record real LLM traffic, replay it on a candidate server, and gate on the tail of each workload class.
+/// Record real LLM traffic, replay it on a candidate server, and gate on the tail of each workload
+/// class.
 #[derive(Parser)]
 #[command(
     name = "tailgate",
@@ -82,9 +84,9 @@ enum Command {
 
 /// Runs the `tailgate` command to its end. `args` starts with the program's name.
 ///
-/// It prints as the command does; `--json` gives a program the result. A command that sends or serves
-/// requests starts a runtime of its own, raises the limit on open files, and catches Ctrl-C, SIGTERM and their like
-/// for the rest of the process's life.
+/// It prints as the command does; `--json` gives a program the result. A command that sends or
+/// serves requests starts a runtime of its own, raises the limit on open files, and catches Ctrl-C,
+/// SIGTERM and their like for the rest of the process's life.
 ///
 /// ```
 /// let exit = tailgate::run(["tailgate", "replay", "--dry-run", "--rate", "5"]);
@@ -99,16 +101,32 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitC
         Err(usage) => {
             // A closed pipe is the reader's choice.
             let _ = usage.print();
-            return ExitCode::from(if usage.use_stderr() { Exit::BadInput } else { Exit::Passed } as u8);
+            return ExitCode::from(if usage.use_stderr() {
+                Exit::BadInput
+            } else {
+                Exit::Passed
+            } as u8);
         }
     };
     // On a thread of its own, since the caller may be inside a runtime, where no other can start.
-    let ended =
-        std::thread::scope(|scope| scope.spawn(|| spill::guard(|| dispatch(cli.command, &matches))).join());
-    let exit = ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).unwrap_or_else(|error| {
-        console::say(&format!("error: {}.", error.to_string().trim_end_matches('.')));
-        if error.is_bad_input() { Exit::BadInput } else { Exit::NoVerdict }
+    let ended = std::thread::scope(|scope| {
+        scope
+            .spawn(|| spill::guard(|| dispatch(cli.command, &matches)))
+            .join()
     });
+    let exit = ended
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        .unwrap_or_else(|error| {
+            console::say(&format!(
+                "error: {}.",
+                error.to_string().trim_end_matches('.')
+            ));
+            if error.is_bad_input() {
+                Exit::BadInput
+            } else {
+                Exit::NoVerdict
+            }
+        });
     ExitCode::from(exit as u8)
 }
 
@@ -122,8 +140,13 @@ fn command() -> clap::Command {
         }
     };
     let from_environment = |arg: Arg| {
-        let name =
-            format!("TAILGATE_{}", arg.get_long().unwrap_or_default().replace('-', "_").to_uppercase());
+        let name = format!(
+            "TAILGATE_{}",
+            arg.get_long()
+                .unwrap_or_default()
+                .replace('-', "_")
+                .to_uppercase()
+        );
         let arg = arg.env(name).hide_env_values(true);
         if matches!(arg.get_action(), ArgAction::SetTrue) {
             arg.value_parser(BoolishValueParser::new())
@@ -140,7 +163,10 @@ fn dispatch(chosen: Command, matches: &ArgMatches) -> Result<Exit> {
     crate::net::signal::survive_file_size_limit();
     let (name, matches) = matches.subcommand().expect("a command is required");
     let tailgate = command();
-    let given = GivenFlags::of(tailgate.find_subcommand(name).expect("it has been parsed"), matches);
+    let given = GivenFlags::of(
+        tailgate.find_subcommand(name).expect("it has been parsed"),
+        matches,
+    );
     match chosen {
         Command::Demo(args) => block_on(demo::run(args)),
         Command::Record(args) => block_on(record::run(*args, &given)),

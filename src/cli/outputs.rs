@@ -19,14 +19,18 @@ pub struct Force {
 
 impl Force {
     pub fn existing(self) -> Existing {
-        if self.force { Existing::Replace } else { Existing::Keep }
+        if self.force {
+            Existing::Replace
+        } else {
+            Existing::Keep
+        }
     }
 }
 
 #[derive(clap::Args, Clone, Copy, Default)]
 pub struct Resume {
-    /// Keep the finished runs in --out, make the rest, and write the reports anew; the trace, the servers and the
-    /// other flags must be the same
+    /// Keep the finished runs in --out, make the rest, and write the reports anew; the trace, the
+    /// servers and the other flags must be the same
     #[arg(long, conflicts_with = "force")]
     resume: bool,
 }
@@ -84,8 +88,14 @@ impl ReportArgs {
             (FileFormat::Markdown, &self.markdown),
             (FileFormat::Csv, &self.csv),
         ];
-        let files = flags.into_iter().filter_map(|(format, path)| Some((format, path.clone()?))).collect();
-        ReportPaths { files, existing: self.force.existing() }
+        let files = flags
+            .into_iter()
+            .filter_map(|(format, path)| Some((format, path.clone()?)))
+            .collect();
+        ReportPaths {
+            files,
+            existing: self.force.existing(),
+        }
     }
 }
 

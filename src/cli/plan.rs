@@ -74,10 +74,15 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
                 &args.sending,
                 &config,
             )?;
-            ModelOrigin::Probes { server: Box::new(server), probe_time: args.probe_time }
+            ModelOrigin::Probes {
+                server: Box::new(server),
+                probe_time: args.probe_time,
+            }
         }
     };
-    let mut traffic = args.traffic.options(TrafficOrigin::Trace(args.trace), &args.read, &config);
+    let mut traffic = args
+        .traffic
+        .options(TrafficOrigin::Trace(args.trace), &args.read, &config);
     traffic.api = args.sending.api;
     let command = PlanCommand {
         name: args.name,

@@ -16,7 +16,8 @@ use crate::workflow::traffic::TrafficOrigin;
 /// Predict a trace's latencies on some replicas of a fitted model, without a server
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  tailgate predict traces/ --server h100.json --replicas 8 --router prefix --slo 'ttft:p95<1s'"
+    after_help = "Example:\n  tailgate predict traces/ --server h100.json --replicas 8 --router \
+                  prefix --slo 'ttft:p95<1s'"
 )]
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log
@@ -47,14 +48,24 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Exit> {
     let config = args.criteria.read()?;
-    let mut traffic = args.traffic.options(TrafficOrigin::Trace(args.trace), &args.read, &config);
-    // A model has no limit on open requests, so --concurrency may be above the one that a replay has.
-    let max_in_flight = args.pace.concurrency.unwrap_or(StopConditions::default().max_in_flight as u32);
-    args.pace.apply(&mut traffic, &args.traffic, max_in_flight)?;
+    let mut traffic = args
+        .traffic
+        .options(TrafficOrigin::Trace(args.trace), &args.read, &config);
+    // A model has no limit on open requests, so --concurrency may be above the one that a replay
+    // has.
+    let max_in_flight = args
+        .pace
+        .concurrency
+        .unwrap_or(StopConditions::default().max_in_flight as u32);
+    args.pace
+        .apply(&mut traffic, &args.traffic, max_in_flight)?;
     let command = PredictCommand {
         traffic,
         model_file: args.server,
-        fleet: Fleet { replicas: args.replicas, router: args.router },
+        fleet: Fleet {
+            replicas: args.replicas,
+            router: args.router,
+        },
         criteria: config.criteria,
         out: args.out,
         reports: args.reports.paths(),

@@ -23,7 +23,8 @@ use crate::store::s3::is_remote;
 use crate::trace::CountSource;
 use crate::trace::classes::ClassBy;
 use crate::units::{
-    count, counted, parse_bytes, parse_duration, parse_positive_duration, parse_share, percent, share,
+    count, counted, parse_bytes, parse_duration, parse_positive_duration, parse_share, percent,
+    share,
 };
 
 /// Forward traffic unchanged, and keep the scrubbed shape and timing of each request
@@ -35,11 +36,12 @@ pub struct Args {
     /// The address that clients connect to; port 0 picks a free one
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     listen: SocketAddr,
-    /// The server or gateway to forward to; a path is put before each request's own, and a query after it.
-    /// HTTP_PROXY and HTTPS_PROXY are not used
+    /// The server or gateway to forward to; a path is put before each request's own, and a query
+    /// after it. HTTP_PROXY and HTTPS_PROXY are not used
     #[arg(long, value_name = "URL")]
     upstream: String,
-    /// The folder for the trace, or s3://bucket/prefix; it may exist, and other recorders may share it
+    /// The folder for the trace, or s3://bucket/prefix; it may exist, and other recorders may
+    /// share it
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
     /// Serve health, readiness, metrics, pause and resume here [default: off]
@@ -55,13 +57,16 @@ pub struct Args {
     /// A TOML file of class rules
     #[arg(long, value_name = "FILE", help_heading = "What is recorded")]
     classes: Option<PathBuf>,
-    /// Class the other requests by shape (their kind and length), or by application (their tools and system prompt)
+    /// Class the other requests by shape (their kind and length), or by application (their tools
+    /// and system prompt)
     #[arg(long, value_name = "WHAT", value_parser = ClassBy::parse, default_value = "shape", help_heading = "What is recorded")]
     class_by: ClassBy,
-    /// A header that names each request's session; those of Claude Code, Codex and opencode are read anyway
+    /// A header that names each request's session; those of Claude Code, Codex and opencode are
+    /// read anyway
     #[arg(long, value_name = "NAME", value_parser = super::target::parse_session_header, help_heading = "What is recorded")]
     session_header: Option<hyper::header::HeaderName>,
-    /// The key of the prefix hashes, which replicas and restarts must share [default: a random one]
+    /// The key of the prefix hashes, which replicas and restarts must share [default: a random
+    /// one]
     #[arg(long, value_name = "FILE", help_heading = "What is recorded")]
     hash_key_file: Option<PathBuf>,
     /// Store pseudonyms in place of clients' class and model names
@@ -89,7 +94,8 @@ pub struct Args {
     /// Remove the oldest recorded files beyond this total
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Files")]
     retain_size: Option<u64>,
-    /// Where files wait for their upload to an s3:// --out [default: a tailgate-spool-… in this folder]
+    /// Where files wait for their upload to an s3:// --out [default: a tailgate-spool-… in this
+    /// folder]
     #[arg(long, value_name = "DIR", help_heading = "Files")]
     spool: Option<PathBuf>,
     /// Start and forward even if --out cannot be written; rows are counted as dropped until it can
@@ -99,26 +105,52 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "10s", help_heading = "Files")]
     upload_timeout: Duration,
 
-    /// Let a successor listen on both ports while this recorder drains, so that a restart refuses nothing
+    /// Let a successor listen on both ports while this recorder drains, so that a restart refuses
+    /// nothing
     #[arg(long, help_heading = "Connections")]
     reuse_port: bool,
     /// Serve TLS with this certificate (PEM); it is reloaded when it changes
-    #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = "Connections")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "tls_key",
+        help_heading = "Connections"
+    )]
     tls_cert: Option<PathBuf>,
     /// The key of --tls-cert (PEM)
-    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Connections")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "tls_cert",
+        help_heading = "Connections"
+    )]
     tls_key: Option<PathBuf>,
     /// Admit only clients with a certificate from this CA (PEM)
-    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "Connections")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "tls_cert",
+        help_heading = "Connections"
+    )]
     tls_client_ca: Option<PathBuf>,
     /// Also trust this CA (PEM) for the upstream
     #[arg(long, value_name = "FILE", help_heading = "Connections")]
     upstream_ca: Option<PathBuf>,
     /// Present this certificate (PEM) to the upstream
-    #[arg(long, value_name = "FILE", requires = "upstream_key", help_heading = "Connections")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "upstream_key",
+        help_heading = "Connections"
+    )]
     upstream_cert: Option<PathBuf>,
     /// The key of --upstream-cert (PEM)
-    #[arg(long, value_name = "FILE", requires = "upstream_cert", help_heading = "Connections")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "upstream_cert",
+        help_heading = "Connections"
+    )]
     upstream_key: Option<PathBuf>,
     /// Use HTTP/2 to the upstream
     #[arg(long, help_heading = "Connections")]
@@ -133,7 +165,8 @@ pub struct Args {
     /// Answer 504 if the upstream has not begun its reply after this long [default: 1h]
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Limits")]
     upstream_timeout: Option<Duration>,
-    /// Cut a reply that has begun, or a WebSocket, when it has been idle for this long [default: 1h]
+    /// Cut a reply that has begun, or a WebSocket, when it has been idle for this long [default:
+    /// 1h]
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Limits")]
     upstream_idle_timeout: Option<Duration>,
     /// Close a connection whose client neither sends nor reads for this long [default: 75s]
@@ -161,7 +194,8 @@ enum LogFormat {
 
 impl Args {
     fn destination(&self) -> Result<(PathBuf, Option<Remote>)> {
-        // Named after its destination, so that a restart finds it and another recorder's files stay apart.
+        // Named after its destination, so that a restart finds it and another recorder's files stay
+        // apart.
         let usual = || {
             format!(
                 "tailgate-spool-{:08x}",
@@ -169,18 +203,27 @@ impl Args {
             )
         };
         let spool = self.spool.clone().unwrap_or_else(|| usual().into());
-        match (is_remote(&self.out), self.retain_for.is_some() || self.retain_size.is_some()) {
-            (false, _) if self.spool.is_some() => {
-                Err(Error::input("--spool goes with an s3:// --out. Leave it out"))
-            }
+        match (
+            is_remote(&self.out),
+            self.retain_for.is_some() || self.retain_size.is_some(),
+        ) {
+            (false, _) if self.spool.is_some() => Err(Error::input(
+                "--spool goes with an s3:// --out. Leave it out",
+            )),
             (false, _) => Ok((self.out.clone(), None)),
             (true, true) => Err(Error::input(
                 "retention does not reach into S3. Give the bucket a lifecycle rule instead",
             )),
-            (true, false) if is_remote(&spool) => Err(Error::input("--spool: give a folder on a disk")),
-            (true, false) => {
-                Ok((spool, Some(Remote { folder: self.out.clone(), timeout: self.upload_timeout })))
+            (true, false) if is_remote(&spool) => {
+                Err(Error::input("--spool: give a folder on a disk"))
             }
+            (true, false) => Ok((
+                spool,
+                Some(Remote {
+                    folder: self.out.clone(),
+                    timeout: self.upload_timeout,
+                }),
+            )),
         }
     }
 
@@ -192,7 +235,11 @@ impl Args {
             identity(&self.upstream_cert, &self.upstream_key).as_ref(),
         )?;
         upstream.connect_timeout = self.connect_timeout;
-        upstream.version = if self.upstream_http2 { HttpVersion::Http2 } else { HttpVersion::Http1 };
+        upstream.version = if self.upstream_http2 {
+            HttpVersion::Http2
+        } else {
+            HttpVersion::Http1
+        };
         let (out, remote) = self.destination()?;
         let usual = Options::new(self.listen, upstream, out);
         Ok(Options {
@@ -209,23 +256,41 @@ impl Args {
                 inspection_limit: self
                     .inspection_limit
                     .map_or(usual.forwarding.inspection_limit, |bytes| bytes as usize),
-                client_timeout: self.client_timeout.unwrap_or(usual.forwarding.client_timeout),
-                upstream_timeout: self.upstream_timeout.unwrap_or(usual.forwarding.upstream_timeout),
-                idle_timeout: self.upstream_idle_timeout.unwrap_or(usual.forwarding.idle_timeout),
+                client_timeout: self
+                    .client_timeout
+                    .unwrap_or(usual.forwarding.client_timeout),
+                upstream_timeout: self
+                    .upstream_timeout
+                    .unwrap_or(usual.forwarding.upstream_timeout),
+                idle_timeout: self
+                    .upstream_idle_timeout
+                    .unwrap_or(usual.forwarding.idle_timeout),
             },
             rotation: Rotation {
                 every: self.rotate_every.unwrap_or(usual.rotation.every),
                 bytes: self.rotate_size.unwrap_or(usual.rotation.bytes),
             },
-            retention: Retention { age: self.retain_for, bytes: self.retain_size },
-            key: self.hash_key_file.as_deref().map_or(Ok(usual.key), HashKey::read)?,
+            retention: Retention {
+                age: self.retain_for,
+                bytes: self.retain_size,
+            },
+            key: self
+                .hash_key_file
+                .as_deref()
+                .map_or(Ok(usual.key), HashKey::read)?,
             classes: Config::read(self.classes.as_deref())?.classes,
             class_by: self.class_by,
             session_header: self.session_header.clone(),
             pseudonyms: self.pseudonyms,
             sample: self.sample,
-            token_counter: self.tokenizer.as_deref().map(TokenCounter::read).transpose()?,
-            inspection_memory: self.inspection_memory.map_or(usual.inspection_memory, |bytes| bytes as usize),
+            token_counter: self
+                .tokenizer
+                .as_deref()
+                .map(TokenCounter::read)
+                .transpose()?,
+            inspection_memory: self
+                .inspection_memory
+                .map_or(usual.inspection_memory, |bytes| bytes as usize),
             ..usual
         })
     }
@@ -262,16 +327,25 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
 }
 
 async fn record(args: &Args, mut signals: Signals, log: Log) -> Result<Exit> {
-    let options = Options { log: Some(log), ..args.options()? };
+    let options = Options {
+        log: Some(log),
+        ..args.options()?
+    };
     let upstream = options.upstream.url.clone();
     let recorder = Recorder::start(options)?;
-    let scheme = if args.tls_cert.is_some() { "https" } else { "http" };
+    let scheme = if args.tls_cert.is_some() {
+        "https"
+    } else {
+        "http"
+    };
     tracing::info!(%upstream, out = %args.out.display(), "listening on {scheme}://{}", recorder.address);
     if let Some(admin) = recorder.admin_address {
         tracing::info!("admin on http://{admin}");
     }
     if upstream.prefix.ends_with("/v1") {
-        tracing::warn!("--upstream ends in /v1, so clients must leave /v1 out of their own base URL");
+        tracing::warn!(
+            "--upstream ends in /v1, so clients must leave /v1 out of their own base URL"
+        );
     }
     signals.next().await;
     tracing::info!("draining; a second signal cuts open requests at once");
@@ -284,21 +358,38 @@ fn log_totals(totals: &Totals) {
     let served: u64 = totals.counted_by.iter().map(|(_, rows)| rows).sum();
     let of = |wanted| {
         percent(share(
-            totals.counted_by.iter().find(|(source, _)| *source == wanted).map_or(0, |(_, rows)| *rows),
+            totals
+                .counted_by
+                .iter()
+                .find(|(source, _)| *source == wanted)
+                .map_or(0, |(_, rows)| *rows),
             served,
         ))
     };
-    let dropped: Vec<_> =
-        totals.dropped.iter().map(|(reason, rows)| format!("{} {reason}", count(*rows))).collect();
-    let dropped = if dropped.is_empty() { "none".into() } else { dropped.join(", ") };
+    let dropped: Vec<_> = totals
+        .dropped
+        .iter()
+        .map(|(reason, rows)| format!("{} {reason}", count(*rows)))
+        .collect();
+    let dropped = if dropped.is_empty() {
+        "none".into()
+    } else {
+        dropped.join(", ")
+    };
     tracing::info!(
         rows = totals.rows,
         "recorded {} from {}; dropped: {dropped}",
         counted(totals.rows, "row"),
         counted(totals.requests, "request")
     );
-    if totals.dropped.iter().any(|(reason, _)| *reason == "websocket") {
-        tracing::warn!("inference went through WebSocket connections, which are forwarded and not recorded");
+    if totals
+        .dropped
+        .iter()
+        .any(|(reason, _)| *reason == "websocket")
+    {
+        tracing::warn!(
+            "inference went through WebSocket connections, which are forwarded and not recorded"
+        );
     }
     if served > 0 {
         tracing::info!(

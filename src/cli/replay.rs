@@ -25,10 +25,12 @@ const DEFAULT_CONCURRENCY: u32 = 8;
   tailgate replay traces/ --target http://localhost:8000 --out baseline.parquet --speed 2
   tailgate replay --target http://localhost:8000 --input-tokens 512 --output-tokens 128 --concurrency 16")]
 pub struct Args {
-    /// A recorder's folder, a Parquet file, a public trace or a log [default: made-up requests, 8 at a time]
+    /// A recorder's folder, a Parquet file, a public trace or a log [default: made-up requests, 8
+    /// at a time]
     #[arg(value_name = "TRACE")]
     file: Option<PathBuf>,
-    /// The server's URL, with any base path and query, or its name in --config; HTTP_PROXY and HTTPS_PROXY are not used
+    /// The server's URL, with any base path and query, or its name in --config; HTTP_PROXY and
+    /// HTTPS_PROXY are not used
     #[arg(long, value_name = "URL|NAME", required_unless_present = "dry_run")]
     target: Option<String>,
     /// The Parquet file to write, or with --shard a folder/ for all shards; needed with a trace
@@ -37,7 +39,8 @@ pub struct Args {
     /// Print the duration, the peak rate and the tokens; send and write nothing
     #[arg(long)]
     dry_run: bool,
-    /// Send this part of the sessions: 0/3 to 2/3, or auto/3 to take the index from JOB_COMPLETION_INDEX
+    /// Send this part of the sessions: 0/3 to 2/3, or auto/3 to take the index from
+    /// JOB_COMPLETION_INDEX
     #[arg(long, value_name = "I/N", value_parser = parse_shard, requires_all = ["salt", "start_at", "out"], help_heading = "Shards")]
     shard: Option<Shard>,
     /// Send the first request at this time, such as 2026-01-31T09:00:00Z
@@ -70,22 +73,35 @@ fn parse_shard(text: &str) -> Result<Shard, &'static str> {
 pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
     let config = args.criteria.read()?;
     args.server.refuse_unused(given)?;
-    let mut traffic = args.traffic.options(args.shape.or_trace(args.file.clone()), &args.read, &config);
+    let mut traffic =
+        args.traffic
+            .options(args.shape.or_trace(args.file.clone()), &args.read, &config);
     if args.file.is_none() {
         args.traffic.refuse_flags_for_a_trace(given)?;
         traffic.load.pace = Pace::Concurrency(DEFAULT_CONCURRENCY);
     }
     traffic.api = args.sending.api;
     traffic.load.shard = args.shard;
-    args.pace.apply(&mut traffic, &args.traffic, args.sending.max_in_flight)?;
+    args.pace
+        .apply(&mut traffic, &args.traffic, args.sending.max_in_flight)?;
     args.replicas.apply(&mut traffic);
     let setup = |address| {
-        args.server.setup("--target", address, ServerDescription::default(), &args.sending, &config)
+        args.server.setup(
+            "--target",
+            address,
+            ServerDescription::default(),
+            &args.sending,
+            &config,
+        )
     };
     let server = args.target.as_deref().map(setup).transpose()?;
 
-    let command =
-        ReplayCommand { traffic, criteria: config.criteria, out: args.out, reports: args.reports.paths() };
+    let command = ReplayCommand {
+        traffic,
+        criteria: config.criteria,
+        out: args.out,
+        reports: args.reports.paths(),
+    };
     match server {
         Some(mut server) if !args.dry_run => {
             server.options.start_at = args.start_at;

@@ -62,7 +62,11 @@ pub struct NamedServer {
 impl ServerTable {
     pub fn named(&self, name: &str) -> Result<NamedServer, String> {
         let mut models = Vec::from_iter(self.model.clone());
-        models.extend(self.models.iter().map(|(recorded, served)| format!("{recorded}={served}")));
+        models.extend(
+            self.models
+                .iter()
+                .map(|(recorded, served)| format!("{recorded}={served}")),
+        );
         let description = ServerDescription {
             models,
             api_key_env: self.api_key_env.clone(),
@@ -72,23 +76,26 @@ impl ServerTable {
             dcgm_url: self.dcgm_url.clone(),
             host: self.host(name)?,
         };
-        Ok(NamedServer { url: self.url.clone(), description })
+        Ok(NamedServer {
+            url: self.url.clone(),
+            description,
+        })
     }
 
     fn host(&self, name: &str) -> Result<Option<Host>, String> {
         let Some(start) = self.start.clone() else {
             if self.stop.is_some() || self.ready.is_some() || self.ready_timeout.is_some() {
                 return Err(
-                    "stop, ready and ready_timeout go with a start command. Add one, or leave them out"
+                    "stop, ready and ready_timeout go with a start command. Add one, or leave \
+                     them out"
                         .into(),
                 );
             }
             return Ok(None);
         };
         let timeout = match &self.ready_timeout {
-            Some(text) => {
-                parse_positive_duration(text).map_err(|problem| format!("ready_timeout: {problem}"))?
-            }
+            Some(text) => parse_positive_duration(text)
+                .map_err(|problem| format!("ready_timeout: {problem}"))?,
             None => DEFAULT_READY_TIMEOUT,
         };
         Ok(Some(Host {

@@ -15,8 +15,8 @@ use crate::workflow::traffic::TrafficOrigin;
 #[group(conflicts_with = "file")]
 #[command(next_help_heading = "Made-up requests, in place of a file")]
 pub struct ShapeArgs {
-    /// Prompt tokens: 512, 100..900, mean=512,stdev=100 or median=512,sigma=0.6; the last two also take min
-    /// and max [default: 256]
+    /// Prompt tokens: 512, 100..900, mean=512,stdev=100 or median=512,sigma=0.6; the last two also
+    /// take min and max [default: 256]
     #[arg(long, value_name = "LENGTH", value_parser = Lengths::parse)]
     input_tokens: Option<Lengths>,
     /// Output tokens, in the same forms [default: 64]
@@ -28,7 +28,8 @@ pub struct ShapeArgs {
     /// How many different system prompts there are [default: 1]
     #[arg(long, value_name = "N", requires = "prefix_tokens", value_parser = clap::value_parser!(u32).range(1..))]
     prefixes: Option<u32>,
-    /// Turns in a conversation, such as 3 or 1..5; each adds --input-tokens to the history [default: 1]
+    /// Turns in a conversation, such as 3 or 1..5; each adds --input-tokens to the history
+    /// [default: 1]
     #[arg(long, value_name = "LENGTH", value_parser = Lengths::parse)]
     turns: Option<Lengths>,
     /// From one turn to the next [default: 10s]
@@ -64,10 +65,12 @@ impl ShapeArgs {
 
 #[derive(clap::Args)]
 pub struct ArrivalArgs {
-    /// How --rate spaces requests: constant, poisson or bursty [default: poisson in synth, else constant]
+    /// How --rate spaces requests: constant, poisson or bursty [default: poisson in synth, else
+    /// constant]
     #[arg(long, value_name = "KIND", value_parser = Process::parse)]
     arrivals: Option<Process>,
-    /// Bursty (gamma) gaps whose standard deviation is this many times their mean; 1 is Poisson [default: 2]
+    /// Bursty (gamma) gaps whose standard deviation is this many times their mean; 1 is Poisson
+    /// [default: 2]
     #[arg(long, value_name = "X", value_parser = parse_positive)]
     burstiness: Option<f64>,
     /// Go evenly from --rate to this rate
@@ -77,6 +80,8 @@ pub struct ArrivalArgs {
 
 impl ArrivalArgs {
     pub fn over(&self, usual: Arrivals) -> Result<Arrivals> {
-        usual.with(self.arrivals, self.burstiness, self.ramp_to).map_err(Error::input)
+        usual
+            .with(self.arrivals, self.burstiness, self.ramp_to)
+            .map_err(Error::input)
     }
 }

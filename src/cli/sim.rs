@@ -15,9 +15,11 @@ use crate::units::{parse_duration, parse_positive, parse_positive_duration, pars
 
 /// Serve a simulated model: continuous batching, a prefix cache, and faults on demand
 #[derive(clap::Args)]
-#[command(after_help = "It runs no language model. Without --server it predicts nothing about a real server.
+#[command(
+    after_help = "It runs no language model. Without --server it predicts nothing about a real server.
 
-Example:\n  tailgate sim --listen 127.0.0.1:8001 --decode-factor 1.3")]
+Example:\n  tailgate sim --listen 127.0.0.1:8001 --decode-factor 1.3"
+)]
 pub struct Args {
     /// The address to serve on; port 0 picks a free one
     #[arg(long, value_name = "ADDR", value_parser = parse_address, default_value = "127.0.0.1:8000")]
@@ -111,10 +113,23 @@ struct FaultArgs {
 
 pub async fn run(args: Args) -> Result<Exit> {
     let usual = Settings::default();
-    let &FaultArgs { prefill_factor, decode_factor, tools_delay, error_rate, truncate_rate, stop_at, .. } =
-        &args.faults;
-    let stalls = args.faults.stall_every.map(|every| (every, args.faults.stall_for));
-    let slowdown = args.faults.slow_after.map(|after| (after, args.faults.slow_for, args.faults.slow_factor));
+    let &FaultArgs {
+        prefill_factor,
+        decode_factor,
+        tools_delay,
+        error_rate,
+        truncate_rate,
+        stop_at,
+        ..
+    } = &args.faults;
+    let stalls = args
+        .faults
+        .stall_every
+        .map(|every| (every, args.faults.stall_for));
+    let slowdown = args
+        .faults
+        .slow_after
+        .map(|after| (after, args.faults.slow_for, args.faults.slow_factor));
     let ms = |given: Option<Duration>| given.map(|duration| duration.as_secs_f64() * 1e3);
     let mut settings = Settings {
         model: args.model,
@@ -127,7 +142,8 @@ pub async fn run(args: Args) -> Result<Exit> {
         costs: Costs::plain(
             ms(args.step).unwrap_or(usual.costs.step_ms),
             ms(args.step_per_request).unwrap_or(usual.costs.per_request_ms),
-            ms(args.prefill_per_token).map_or(usual.costs.per_1000_prefill_tokens_ms, |ms| ms * 1e3),
+            ms(args.prefill_per_token)
+                .map_or(usual.costs.per_1000_prefill_tokens_ms, |ms| ms * 1e3),
         ),
         kv_tokens: usual.kv_tokens,
         block_tokens: usual.block_tokens,

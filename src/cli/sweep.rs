@@ -21,11 +21,13 @@ use crate::workflow::command::sweep::{SearchOptions, SweepCommand};
 
 /// Find the highest load at which a server meets its SLOs, and what that costs
 #[derive(clap::Args)]
-#[command(after_help = "A search starts at the value of the flag that it varies, or at 1.
+#[command(
+    after_help = "A search starts at the value of the flag that it varies, or at 1.
 
 Examples:
   tailgate sweep peak.parquet --target http://localhost:8000 --slo 'ttft:p95<500ms' --hourly-cost 4.2 --out h100/
-  tailgate sweep --target http://localhost:8000 --slo 'e2e:p95<10s' --over concurrency --levels 1,4,16 --out first/")]
+  tailgate sweep --target http://localhost:8000 --slo 'e2e:p95<10s' --over concurrency --levels 1,4,16 --out first/"
+)]
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log [default: made-up requests]
     #[arg(value_name = "TRACE")]
@@ -90,20 +92,25 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
     let config = args.criteria.read()?;
     let search = SearchOptions {
         over: args.over,
-        pace: args.pace.given_pace(&args.traffic, args.sending.max_in_flight),
+        pace: args
+            .pace
+            .given_pace(&args.traffic, args.sending.max_in_flight),
         levels: args.levels.clone(),
         max_level: args.max_level,
         max_steps: args.max_steps.into(),
     };
     let over = search.over(args.file.is_some());
     refuse_unused(&args, over, given)?;
-    let mut traffic = args.traffic.options(args.shape.or_trace(args.file), &args.read, &config);
+    let mut traffic = args
+        .traffic
+        .options(args.shape.or_trace(args.file), &args.read, &config);
     if over == Over::Rate {
         // The flags that shape a rate then need no --rate.
         traffic.load.pace = Pace::Rate(1.0);
     }
     traffic.api = args.sending.api;
-    args.pace.apply(&mut traffic, &args.traffic, args.sending.max_in_flight)?;
+    args.pace
+        .apply(&mut traffic, &args.traffic, args.sending.max_in_flight)?;
     let command = SweepCommand {
         name: args.name,
         traffic,
@@ -115,10 +122,15 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
             &config,
         )?,
         search,
-        fleet: Fleet { peak_rate: args.peak.peak_rate, ..args.price.fleet() },
+        fleet: Fleet {
+            peak_rate: args.peak.peak_rate,
+            ..args.price.fleet()
+        },
         router: args.price.router,
         peak_window: args.peak.peak_window,
-        out: args.resume.folder(args.out, args.reports.paths(), &config, given),
+        out: args
+            .resume
+            .folder(args.out, args.reports.paths(), &config, given),
         criteria: config.criteria,
     };
     Ok(command.run(&Console).await?.into())
@@ -135,7 +147,10 @@ fn refuse_unused(args: &Args, over: Over, given: &GivenFlags) -> Result<()> {
     args.traffic.refuse_flags_for_a_trace(given)?;
     if args.peak.peak_rate.is_none() {
         let reason = "without a trace or --peak-rate, since no fleet is sized";
-        given.refuse(&["gpus-per-replica", "headroom", "spares", "router"], reason)?;
+        given.refuse(
+            &["gpus-per-replica", "headroom", "spares", "router"],
+            reason,
+        )?;
     }
     Ok(())
 }

@@ -11,7 +11,9 @@ use crate::store::{self, Output};
 use crate::synth::mixture::{self, Mixture};
 use crate::synth::{Arrivals, ClassSpec, Spec};
 use crate::table::export::{self, Format};
-use crate::units::{counted, parse_duration, parse_positive, parse_positive_duration, quantity, span};
+use crate::units::{
+    counted, parse_duration, parse_positive, parse_positive_duration, quantity, span,
+};
 
 const DEFAULT_TOOLS: u16 = 8;
 
@@ -48,7 +50,8 @@ pub struct Args {
     seed: Option<u64>,
     #[command(flatten)]
     shape: ShapeArgs,
-    /// Make each conversation an agent's task: later turns are tool results, which take this long on average
+    /// Make each conversation an agent's task: later turns are tool results, which take this long
+    /// on average
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "turns", conflicts_with_all = ["file", "think_time"])]
     tool_time: Option<Duration>,
     /// Tool definitions in each request, of 64 tokens each [default: 0, or 8 with --tool-time]
@@ -67,19 +70,32 @@ impl Args {
                 seed: None,
                 classes: vec![ClassSpec {
                     tool_seconds: self.tool_time.map(|time| time.as_secs_f64()),
-                    tools: self.tools.or(self.tool_time.map(|_| DEFAULT_TOOLS)).unwrap_or(0).into(),
+                    tools: self
+                        .tools
+                        .or(self.tool_time.map(|_| DEFAULT_TOOLS))
+                        .unwrap_or(0)
+                        .into(),
                     ..self.shape.class()
                 }],
             },
         };
-        let rate =
-            self.rate.or(mixture.rate).ok_or(Error::input("how many requests a second? Give --rate"))?;
+        let rate = self
+            .rate
+            .or(mixture.rate)
+            .ok_or(Error::input("how many requests a second? Give --rate"))?;
         let arrivals = self.arrivals.over(mixture.arrivals)?;
-        let in_duration =
-            self.duration.map(|time| (time.as_secs_f64() * arrivals.mean_rate(rate)).ceil() as usize);
-        let requests = self.requests.map(|count| count as usize).or(in_duration).or(mixture.requests);
+        let in_duration = self
+            .duration
+            .map(|time| (time.as_secs_f64() * arrivals.mean_rate(rate)).ceil() as usize);
+        let requests = self
+            .requests
+            .map(|count| count as usize)
+            .or(in_duration)
+            .or(mixture.requests);
         Ok(Spec {
-            requests: requests.ok_or(Error::input("how many requests? Give --requests or --duration"))?,
+            requests: requests.ok_or(Error::input(
+                "how many requests? Give --requests or --duration",
+            ))?,
             rate,
             arrivals,
             classes: mixture.classes,
@@ -94,15 +110,24 @@ pub fn run(args: &Args) -> Result<Exit> {
     let out = Output::claim_apart_from(args.file.as_slice(), &args.out, args.force.existing())?;
     let table = spec.table().map_err(Error::input)?;
     out.write(|file| export::write(&table, format, file))?;
-    let seconds = table.rows.arrivals().next_back().map_or(0.0, |last| last.0 as f64 / 1e6);
+    let seconds = table
+        .rows
+        .arrivals()
+        .next_back()
+        .map_or(0.0, |last| last.0 as f64 / 1e6);
     let requests = counted(table.rows.len(), "request");
-    console::say(&format!("wrote {requests} over {} to {}", span(seconds), args.out.display()));
+    console::say(&format!(
+        "wrote {requests} over {} to {}",
+        span(seconds),
+        args.out.display()
+    ));
     let rate = table.rows.len() as f64 / seconds;
     if spec.classes.iter().any(|class| class.turns.max() > 1)
         && rate < 0.9 * spec.arrivals.mean_rate(spec.rate)
     {
         console::say(&format!(
-            "note: that is only {} a second, as conversations take time to build up and to end. A longer trace comes nearer",
+            "note: that is only {} a second, as conversations take time to build up and to end. A \
+             longer trace comes nearer",
             quantity(rate)
         ));
     }

@@ -13,7 +13,9 @@ use crate::error::{Error, Result, unknown_name};
 use crate::keyword::Keyword;
 use crate::net::tls::Identity;
 use crate::net::{BaseUrl, ClientOptions, HttpVersion};
-use crate::replay::{Dialect, OWN_KEY, SESSION_HEADER, TargetOptions, TelemetryOptions, VENDOR_KEYS};
+use crate::replay::{
+    Dialect, OWN_KEY, SESSION_HEADER, TargetOptions, TelemetryOptions, VENDOR_KEYS,
+};
 use crate::units::parse_positive_duration;
 use crate::workflow::command::ServerSetup;
 
@@ -23,12 +25,12 @@ pub const SERVER_METRICS: &str = "Server metrics";
 #[derive(clap::Args)]
 #[command(next_help_heading = SERVER)]
 pub struct ServerArgs {
-    /// The model to ask for, or RECORDED=NAME to replace one; repeatable [default: the recorded one, else
-    /// the only one that the server lists]
+    /// The model to ask for, or RECORDED=NAME to replace one; repeatable [default: the recorded
+    /// one, else the only one that the server lists]
     #[arg(long, value_name = "NAME")]
     model: Vec<String>,
-    /// The variable that holds the API key [default: TAILGATE_API_KEY; for OpenAI's or Anthropic's own host also
-    /// OPENAI_API_KEY or ANTHROPIC_API_KEY]
+    /// The variable that holds the API key [default: TAILGATE_API_KEY; for OpenAI's or Anthropic's
+    /// own host also OPENAI_API_KEY or ANTHROPIC_API_KEY]
     #[arg(long, value_name = "VARIABLE")]
     api_key_env: Option<String>,
     /// Add a header to every request; it is never stored; repeatable
@@ -43,8 +45,8 @@ pub struct ServerArgs {
     /// A JSON object to merge into every body; a null removes a field
     #[arg(long, value_name = "JSON")]
     extra_body: Option<String>,
-    /// vllm, sglang, llama.cpp, tensorrt-llm, triton, dynamo, tgi, ollama, openai, anthropic or generic
-    /// [default: detected]
+    /// vllm, sglang, llama.cpp, tensorrt-llm, triton, dynamo, tgi, ollama, openai, anthropic or
+    /// generic [default: detected]
     #[arg(long, value_parser = Dialect::parse)]
     dialect: Option<Dialect>,
     /// The context length, where the server does not tell it
@@ -86,7 +88,8 @@ pub struct ServerArgs {
     no_metrics: bool,
 }
 
-/// URLs, headers and bodies are parsed here and not by clap, whose errors would repeat a secret in them.
+/// URLs, headers and bodies are parsed here and not by clap, whose errors would repeat a secret in
+/// them.
 pub fn parse_url(flag: &str, text: &str) -> Result<BaseUrl> {
     BaseUrl::parse(text).map_err(|problem| Error::input(format!("{flag}: {problem}")))
 }
@@ -99,14 +102,25 @@ pub fn parse_label(text: &str) -> Result<(String, String), &'static str> {
 }
 
 pub fn parse_session_header(text: &str) -> Result<HeaderName, &'static str> {
-    const NEEDED: [&str; 6] =
-        ["host", "content-length", "content-type", "transfer-encoding", "connection", "te"];
-    let name = text.parse::<HeaderName>().ok().filter(|name| !NEEDED.contains(&name.as_str()));
+    const NEEDED: [&str; 6] = [
+        "host",
+        "content-length",
+        "content-type",
+        "transfer-encoding",
+        "connection",
+        "te",
+    ];
+    let name = text
+        .parse::<HeaderName>()
+        .ok()
+        .filter(|name| !NEEDED.contains(&name.as_str()));
     name.ok_or("expected the name of a header that HTTP itself does not use, such as x-session-id")
 }
 
 pub fn identity(cert: &Option<PathBuf>, key: &Option<PathBuf>) -> Option<Identity> {
-    cert.clone().zip(key.clone()).map(|(cert, key)| Identity { cert, key })
+    cert.clone()
+        .zip(key.clone())
+        .map(|(cert, key)| Identity { cert, key })
 }
 
 fn parse_header(text: &str) -> Option<(HeaderName, HeaderValue)> {
@@ -117,8 +131,8 @@ fn parse_header(text: &str) -> Option<(HeaderName, HeaderValue)> {
 }
 
 impl ServerArgs {
-    /// `address` is the value of `flag`: a URL, or the name of a server in `config`. The flags override that server's
-    /// table, and the flags for one `side` override those for both.
+    /// `address` is the value of `flag`: a URL, or the name of a server in `config`. The flags
+    /// override that server's table, and the flags for one `side` override those for both.
     pub fn setup(
         &self,
         flag: &str,
@@ -132,11 +146,16 @@ impl ServerArgs {
             // A misspelt name must not be taken for a host, and be sent load.
             None if !config.servers.is_empty() && !address.contains([':', '.', '/']) => {
                 let names: Vec<&str> = config.servers.keys().map(String::as_str).collect();
-                return Err(Error::input(format!("{flag}: {}", unknown_name("server", address, &names))));
+                return Err(Error::input(format!(
+                    "{flag}: {}",
+                    unknown_name("server", address, &names)
+                )));
             }
             None => (address, ServerDescription::default()),
         };
-        let server = from_file.overridden_by(self.description()).overridden_by(side);
+        let server = from_file
+            .overridden_by(self.description())
+            .overridden_by(side);
         Ok(ServerSetup {
             target: self.target(flag, url, &server)?,
             options: sending.run_options(server.labels),
@@ -148,8 +167,14 @@ impl ServerArgs {
         if !self.no_metrics {
             return Ok(());
         }
-        given.refuse(&["baseline-metrics-url", "candidate-metrics-url"], "with --no-metrics")?;
-        if ["dcgm-url", "baseline-dcgm-url", "candidate-dcgm-url"].iter().any(|flag| given.has(flag)) {
+        given.refuse(
+            &["baseline-metrics-url", "candidate-metrics-url"],
+            "with --no-metrics",
+        )?;
+        if ["dcgm-url", "baseline-dcgm-url", "candidate-dcgm-url"]
+            .iter()
+            .any(|flag| given.has(flag))
+        {
             return Ok(());
         }
         given.refuse(&["metrics-every"], "with --no-metrics")
@@ -171,7 +196,11 @@ impl ServerArgs {
         let page = |flag, url: Option<&str>| {
             let options = |url| {
                 let url = parse_url(flag, url)?;
-                let ca = if url.tls { self.ca_cert.as_deref() } else { None };
+                let ca = if url.tls {
+                    self.ca_cert.as_deref()
+                } else {
+                    None
+                };
                 ClientOptions::new(url, ca, None)
             };
             url.map(options).transpose()
@@ -186,14 +215,20 @@ impl ServerArgs {
 
     fn target(&self, flag: &str, url: &str, server: &ServerDescription) -> Result<TargetOptions> {
         let url = parse_url(flag, url)?.without_api_path();
-        let dialect = self.dialect.or((url.host() == "api.anthropic.com").then_some(Dialect::Anthropic));
+        let dialect = self
+            .dialect
+            .or((url.host() == "api.anthropic.com").then_some(Dialect::Anthropic));
         let mut connection = ClientOptions::new(
             url,
             self.ca_cert.as_deref(),
             identity(&self.client_cert, &self.client_key).as_ref(),
         )?;
         connection.connect_timeout = self.connect_timeout;
-        connection.version = if self.http2 { HttpVersion::Http2 } else { HttpVersion::Http1 };
+        connection.version = if self.http2 {
+            HttpVersion::Http2
+        } else {
+            HttpVersion::Http1
+        };
         let mut options = TargetOptions {
             dialect,
             session_header: (!self.no_session_header).then(|| self.session_header.clone()),
@@ -204,7 +239,9 @@ impl ServerArgs {
         };
         for model in &server.models {
             match model.split_once('=') {
-                Some((recorded, name)) => drop(options.model_map.insert(recorded.into(), name.into())),
+                Some((recorded, name)) => {
+                    drop(options.model_map.insert(recorded.into(), name.into()))
+                }
                 None => options.model = Some(model.clone()),
             }
         }
@@ -215,7 +252,9 @@ impl ServerArgs {
         }
         if let Some(json) = &self.extra_body {
             options.extra_body = serde_json::from_str(json).map_err(|_| {
-                Error::input(r#"--extra-body: expected a JSON object, such as '{"temperature": 0}'"#)
+                Error::input(
+                    r#"--extra-body: expected a JSON object, such as '{"temperature": 0}'"#,
+                )
             })?;
         }
         (options.api_key_variable, options.api_key) =
@@ -226,9 +265,14 @@ impl ServerArgs {
 
 fn api_key(named: Option<&str>, url: &BaseUrl) -> Result<(String, Option<String>)> {
     let read = |variable: &str| {
-        std::env::var(variable).ok().map(|key| key.trim().to_string()).filter(|key| !key.is_empty())
+        std::env::var(variable)
+            .ok()
+            .map(|key| key.trim().to_string())
+            .filter(|key| !key.is_empty())
     };
-    let vendors = VENDOR_KEYS.iter().find(|(domain, _)| url.tls && url.is_in_domain(domain));
+    let vendors = VENDOR_KEYS
+        .iter()
+        .find(|(domain, _)| url.tls && url.is_in_domain(domain));
     let usual = match vendors {
         Some((_, variable)) if read(OWN_KEY).is_none() => variable,
         _ => OWN_KEY,
@@ -237,11 +281,12 @@ fn api_key(named: Option<&str>, url: &BaseUrl) -> Result<(String, Option<String>
     match read(variable) {
         // The name is not repeated: it may be a key that was given in its place.
         None if named.is_some() => Err(Error::input(
-            "--api-key-env, or a server's api_key_env, names a variable that is not set. Give the name of one that holds the key",
+            "--api-key-env, or a server's api_key_env, names a variable that is not set. Give the \
+             name of one that holds the key",
         )),
-        Some(key) if !key.bytes().all(|byte| byte.is_ascii_graphic()) => Err(Error::input(format!(
-            "the key in {variable} holds a space or a special character. Copy it again"
-        ))),
+        Some(key) if !key.bytes().all(|byte| byte.is_ascii_graphic()) => Err(Error::input(
+            format!("the key in {variable} holds a space or a special character. Copy it again"),
+        )),
         key => Ok((variable.into(), key)),
     }
 }

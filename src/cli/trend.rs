@@ -24,7 +24,8 @@ pub struct Args {
     /// The folders of checks of one trace, in any order
     #[arg(value_name = "FOLDER", required = true)]
     folders: Vec<PathBuf>,
-    /// The check whose baseline to pin, or a run to pin; repeatable [default: the oldest check's baseline]
+    /// The check whose baseline to pin, or a run to pin; repeatable [default: the oldest check's
+    /// baseline]
     #[arg(long, value_name = "PATH")]
     baseline: Vec<PathBuf>,
     #[command(flatten)]
@@ -37,8 +38,14 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Exit> {
     let config = args.comparison.read()?;
-    let detail = Detail { gaps: config.criteria.slos.iter().any(Slo::needs_gaps), prefix_hashes: false };
-    let options = ReadOptions { classes: config.classes.clone(), ..ReadOptions::plain(detail) };
+    let detail = Detail {
+        gaps: config.criteria.slos.iter().any(Slo::needs_gaps),
+        prefix_hashes: false,
+    };
+    let options = ReadOptions {
+        classes: config.classes.clone(),
+        ..ReadOptions::plain(detail)
+    };
     let options = args.selection.applied_to(options);
     let series = Series::find(&args.folders, &args.baseline, &options, &Console)?;
     let reports = args.reports.paths().claim(&series.files())?;

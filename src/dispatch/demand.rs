@@ -41,7 +41,11 @@ impl Demand {
             Some(Cancel::AfterTokens(_)) => Some(Cancel::AfterTokens(output)),
             other => other,
         };
-        Self { output, cancel, ..self }
+        Self {
+            output,
+            cancel,
+            ..self
+        }
     }
 
     pub fn of(row: &Row) -> Result<Self, Reason> {
@@ -56,20 +60,29 @@ impl Demand {
         let input = row.asked_input().ok_or(Reason::NoTokenCounts)?.max(1);
         let cancelled = row.served.outcome == Some(Outcome::Cancelled) && row.run.reason.is_none();
         let (output, cancel) = match row.asked_output() {
-            output if cancelled && (output.unwrap_or(0) == 0 || !row.shape.stream) => {
-                (0, Some(Cancel::After(from_micros(row.served.e2e_us.unwrap_or(0)))))
-            }
+            output if cancelled && (output.unwrap_or(0) == 0 || !row.shape.stream) => (
+                0,
+                Some(Cancel::After(from_micros(row.served.e2e_us.unwrap_or(0)))),
+            ),
             _ if !row.shape.api.generates() => (0, None),
             None => return Err(Reason::NoTokenCounts),
             // No server takes a cap of zero.
-            Some(output) => (output.max(1), cancelled.then_some(Cancel::AfterTokens(output))),
+            Some(output) => (
+                output.max(1),
+                cancelled.then_some(Cancel::AfterTokens(output)),
+            ),
         };
-        Ok(Self { input, output, cancel, losses: Losses::default() })
+        Ok(Self {
+            input,
+            output,
+            cancel,
+            losses: Losses::default(),
+        })
     }
 }
 
-/// A row's demand, or the reason why it has none, in a form that can be spilled. The default is for a row that
-/// the schedule leaves out.
+/// A row's demand, or the reason why it has none, in a form that can be spilled. The default is for
+/// a row that the schedule leaves out.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct StoredDemand {
@@ -90,16 +103,34 @@ impl StoredDemand {
     const CANCELLED_BY_TIME: u32 = 4;
 
     pub fn of(demand: Result<Demand, Reason>) -> Self {
-        let Demand { input, output, cancel, losses } = match demand {
+        let Demand {
+            input,
+            output,
+            cancel,
+            losses,
+        } = match demand {
             Ok(demand) => demand,
-            Err(reason) => return Self { kind: Self::SKIPPED, reason: reason as u32, ..Self::default() },
+            Err(reason) => {
+                return Self {
+                    kind: Self::SKIPPED,
+                    reason: reason as u32,
+                    ..Self::default()
+                };
+            }
         };
         let (kind, cancel_after) = match cancel {
             None => (Self::WHOLE, 0),
             Some(Cancel::AfterTokens(tokens)) => (Self::CANCELLED_BY_TOKENS, tokens.into()),
             Some(Cancel::After(wait)) => (Self::CANCELLED_BY_TIME, micros(wait)),
         };
-        Self { input, output, cancel_after, kind, losses, reason: 0 }
+        Self {
+            input,
+            output,
+            cancel_after,
+            kind,
+            losses,
+            reason: 0,
+        }
     }
 
     pub fn get(self) -> Option<Result<Demand, Reason>> {
@@ -110,7 +141,12 @@ impl StoredDemand {
             Self::CANCELLED_BY_TIME => Some(Cancel::After(from_micros(self.cancel_after))),
             _ => return None,
         };
-        Some(Ok(Demand { input: self.input, output: self.output, cancel, losses: self.losses }))
+        Some(Ok(Demand {
+            input: self.input,
+            output: self.output,
+            cancel,
+            losses: self.losses,
+        }))
     }
 
     pub fn is_sent(self) -> bool {

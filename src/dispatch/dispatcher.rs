@@ -1,6 +1,7 @@
 //! Says when to send each request, and when the run is over. Times are microseconds from its start.
 //!
-//! Every entry of the schedule comes out exactly once: sent, skipped when due, or among the unsent at the end.
+//! Every entry of the schedule comes out exactly once: sent, skipped when due, or among the unsent
+//! at the end.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -13,7 +14,8 @@ use super::stop::{ErrorCount, QueueWatch, StopConditions};
 use crate::trace::{EndedBy, Reason, ReplayRecord, Row, RunEnd};
 use crate::units::micros;
 
-/// A closed loop opens its slots this far apart. All at once, they would wait for each other in the client.
+/// A closed loop opens its slots this far apart. All at once, they would wait for each other in the
+/// client.
 const SLOT_SPACING_US: i64 = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,32 +56,51 @@ pub struct Dispatcher<'a, T> {
 impl<'a, T> Dispatcher<'a, T> {
     pub fn new(schedule: &'a Schedule, conditions: StopConditions) -> Self {
         let own_slots = |all| schedule.load.shard.map_or(all, |shard| shard.slots(all)) as usize;
-        let slots = schedule.load.concurrency().map(|all| own_slots(all).min(schedule.entries.len()));
+        let slots = schedule
+            .load
+            .concurrency()
+            .map(|all| own_slots(all).min(schedule.entries.len()));
         Self {
             schedule,
             conditions,
             waiting: BTreeMap::new(),
-            free_slots: slots.map(|slots| (0..slots as i64).map(|slot| slot * SLOT_SPACING_US).collect()),
+            free_slots: slots.map(|slots| {
+                (0..slots as i64)
+                    .map(|slot| slot * SLOT_SPACING_US)
+                    .collect()
+            }),
             has_come_out: FixedBitSet::with_capacity(schedule.entries.len()),
             unfinished: schedule.planned().count(),
             in_flight: 0,
             errors: ErrorCount::default(),
-            queue_watch: conditions.max_queue_growth.filter(|_| slots.is_none()).map(QueueWatch::new),
+            queue_watch: conditions
+                .max_queue_growth
+                .filter(|_| slots.is_none())
+                .map(QueueWatch::new),
             end: End::Finished,
             stopped_by: None,
         }
     }
 
     pub fn offer(&mut self, request: Request, prepared: T) {
-        self.waiting.insert(self.schedule.sending_order(&request), (request, prepared));
+        self.waiting
+            .insert(self.schedule.sending_order(&request), (request, prepared));
     }
 
     /// `queued` is the number of open requests that have had no output yet.
     pub fn poll(&mut self, now_us: i64, queued: usize) -> Action<T> {
-        if self.queue_watch.as_mut().is_some_and(|watch| watch.trips(now_us, queued)) {
+        if self
+            .queue_watch
+            .as_mut()
+            .is_some_and(|watch| watch.trips(now_us, queued))
+        {
             self.stop(Reason::QueueStop);
         }
-        let is_out_of_time = self.schedule.load.duration.is_some_and(|duration| now_us >= micros(duration));
+        let is_out_of_time = self
+            .schedule
+            .load
+            .duration
+            .is_some_and(|duration| now_us >= micros(duration));
         if self.end == End::Finished
             && self.free_slots.is_some()
             && is_out_of_time
@@ -88,10 +109,16 @@ impl<'a, T> Dispatcher<'a, T> {
             self.end = End::Duration;
         }
         if self.unfinished == 0 || self.end != End::Finished {
-            return if self.in_flight == 0 { Action::Done } else { Action::Wait(None) };
+            return if self.in_flight == 0 {
+                Action::Done
+            } else {
+                Action::Wait(None)
+            };
         }
         let next_us = self.next_due_us();
-        let Some(due_us) = next_us.filter(|due_us| *due_us <= now_us) else { return Action::Wait(next_us) };
+        let Some(due_us) = next_us.filter(|due_us| *due_us <= now_us) else {
+            return Action::Wait(next_us);
+        };
         let (_, (request, prepared)) = self.waiting.pop_first().expect("one is due");
         self.has_come_out.insert(request.index);
         if let Some(slots) = &mut self.free_slots {
@@ -148,7 +175,8 @@ impl<'a, T> Dispatcher<'a, T> {
 
     /// If so, the caller cuts the requests that are open.
     pub fn is_stopped(&self) -> bool {
-        matches!(self.end, End::Stopped(_)) || self.end == End::Duration && self.schedule.load.cuts_at_its_end
+        matches!(self.end, End::Stopped(_))
+            || self.end == End::Duration && self.schedule.load.cuts_at_its_end
     }
 
     pub fn has_waiting(&self) -> bool {
@@ -163,11 +191,18 @@ impl<'a, T> Dispatcher<'a, T> {
         self.unfinished
     }
 
-    /// At the end: the entries that belong to the run and have not come out, each with its index and its reason.
+    /// At the end: the entries that belong to the run and have not come out, each with its index
+    /// and its reason.
     pub fn unsent(&self) -> impl Iterator<Item = (usize, Entry, Option<Demand>, Reason)> {
-        let left = self.schedule.iter().enumerate().filter(|(index, _)| !self.has_come_out[*index]);
+        let left = self
+            .schedule
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| !self.has_come_out[*index]);
         left.filter_map(|(index, (entry, demand))| match (demand, self.end) {
-            (Err(reason), _) | (_, End::Stopped(reason)) => Some((index, entry, demand.ok(), reason)),
+            (Err(reason), _) | (_, End::Stopped(reason)) => {
+                Some((index, entry, demand.ok(), reason))
+            }
             _ => None,
         })
     }
@@ -182,6 +217,11 @@ impl<'a, T> Dispatcher<'a, T> {
             End::Stopped(_) => (RunEnd::Interrupted, self.stopped_by),
         };
         let planned = self.has_come_out.count_ones(..) + self.unsent().count();
-        ReplayRecord { planned: planned as u64, ended, ended_by, ..ReplayRecord::default() }
+        ReplayRecord {
+            planned: planned as u64,
+            ended,
+            ended_by,
+            ..ReplayRecord::default()
+        }
     }
 }

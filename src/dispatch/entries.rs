@@ -1,5 +1,5 @@
-//! When each request is due. That depends on the trace and the flags alone, never on the salt or the server, so
-//! two runs of one command can be compared row by row.
+//! When each request is due. That depends on the trace and the flags alone, never on the salt or
+//! the server, so two runs of one command can be compared row by row.
 
 use std::time::Duration;
 
@@ -19,7 +19,11 @@ const MAX_CLONE_SHIFT_US: i64 = 60_000_000;
 const YEAR_US: i64 = 366 * 86_400_000_000;
 
 /// The entries in order, and what they end with: `trace`, `limit` or `duration`.
-pub fn entries(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> Result<(SpillVec<Entry>, EndedBy)> {
+pub fn entries(
+    rows: &Rows,
+    links: &SpillVec<Link>,
+    load: &Load,
+) -> Result<(SpillVec<Entry>, EndedBy)> {
     if rows.len() as f64 * load.factor > MAX_REQUESTS as f64 {
         return Err(Error::input(format!(
             "--load {} makes more than {} requests. Cut the trace first with `tailgate convert`",
@@ -29,19 +33,24 @@ pub fn entries(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> Result<(Spil
     }
     let all = spill::sorted(with_clones(rows, links, load), |entry| entry.scheduled_us);
     let before_limits = all.len();
-    let in_time = |entry: &Entry| load.duration.is_none_or(|duration| entry.scheduled_us < micros(duration));
+    let in_time = |entry: &Entry| {
+        load.duration
+            .is_none_or(|duration| entry.scheduled_us < micros(duration))
+    };
     let timed = paced(all, load).take_while(in_time);
-    let entries: SpillVec<Entry> = if rows.contents().may_have_parents && !load.ignore_dependencies {
+    let entries: SpillVec<Entry> = if rows.contents().may_have_parents && !load.ignore_dependencies
+    {
         with_parents(timed, links, load)
     } else {
         timed.collect()
     };
-    let last = entries
-        .last()
-        .ok_or(Error::input("no request is left to send. Raise --load, --limit or --duration"))?;
+    let last = entries.last().ok_or(Error::input(
+        "no request is left to send. Raise --load, --limit or --duration",
+    ))?;
     if last.scheduled_us > YEAR_US {
         return Err(Error::input(
-            "the replay would take over a year. Check the trace's times (--time-unit), or use --speed or --max-gap",
+            "the replay would take over a year. Check the trace's times (--time-unit), or use \
+             --speed or --max-gap",
         ));
     }
     let ends_by = if entries.len() == before_limits {
@@ -54,8 +63,8 @@ pub fn entries(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> Result<(Spil
     Ok((entries, ends_by))
 }
 
-/// Each row with each of its clones, in the trace's time. The last clone of a fractional load has only some of
-/// the sessions.
+/// Each row with each of its clones, in the trace's time. The last clone of a fractional load has
+/// only some of the sessions.
 fn with_clones(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> impl Iterator<Item = Entry> {
     let whole_clones = load.factor as u32;
     let share = load.factor.fract();
@@ -67,9 +76,16 @@ fn with_clones(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> impl Iterato
     let span_us = offsets(rows, load.max_gap).last().unwrap_or(0);
     let shift_range_us = (span_us / 20).clamp(10_000, MAX_CLONE_SHIFT_US);
     let cloned = move |clone: u32| {
-        let times = with_short_pauses(offsets(rows, load.max_gap).zip(links.iter()), load.max_pause);
+        let times = with_short_pauses(
+            offsets(rows, load.max_gap).zip(links.iter()),
+            load.max_pause,
+        );
         times.enumerate().map(move |(row, (offset_us, link))| {
-            let shift = if clone == 0 { 0.0 } else { seed::fraction(seed::mix(!link.session, clone.into())) };
+            let shift = if clone == 0 {
+                0.0
+            } else {
+                seed::fraction(seed::mix(!link.session, clone.into()))
+            };
             Entry {
                 scheduled_us: offset_us + (shift * shift_range_us as f64) as i64,
                 row,
@@ -78,7 +94,9 @@ fn with_clones(rows: &Rows, links: &SpillVec<Link>, load: &Load) -> impl Iterato
             }
         })
     };
-    let last = cloned(whole_clones).zip(in_last).filter_map(|(entry, is_in)| is_in.then_some(entry));
+    let last = cloned(whole_clones)
+        .zip(in_last)
+        .filter_map(|(entry, is_in)| is_in.then_some(entry));
     (0..whole_clones).flat_map(cloned).chain(last)
 }
 
@@ -95,7 +113,9 @@ fn offsets(rows: &Rows, max_gap: Option<Duration>) -> impl Iterator<Item = i64> 
 
 /// A link's delay, if that is known, with a person's pause no longer than `max_pause`.
 fn capped_delay_us(link: &Link, max_pause: Option<Duration>) -> Option<i64> {
-    let longest_us = max_pause.filter(|_| link.starts_task()).map_or(i64::MAX, micros);
+    let longest_us = max_pause
+        .filter(|_| link.starts_task())
+        .map_or(i64::MAX, micros);
     Some(link.delay_us()?.min(longest_us))
 }
 
@@ -112,7 +132,8 @@ fn with_short_pauses(
         }
         let after_us = link.parent.get().map_or(before_us, |parent| {
             let [parent_before_us, parent_after_us] = moved.get(parent);
-            let cut_us = link.delay_us().unwrap_or(0) - capped_delay_us(&link, max_pause).unwrap_or(0);
+            let cut_us =
+                link.delay_us().unwrap_or(0) - capped_delay_us(&link, max_pause).unwrap_or(0);
             parent_after_us + (before_us - parent_before_us - cut_us).max(0)
         });
         moved.push([before_us, after_us]);
@@ -126,19 +147,29 @@ fn paced(all: SpillVec<Entry>, load: &Load) -> impl Iterator<Item = Entry> {
     let first_us = all.first().map_or(0, |entry| entry.scheduled_us);
     let mut rng = seed::rng(0);
     let mut next_seconds = 0.0;
-    all.drain().take(count).enumerate().map(move |(index, entry)| {
-        let scheduled_us = match load.pace {
-            Pace::Speed(speed) => (entry.scheduled_us - first_us) as f64 / speed,
-            Pace::Rate(rate) if load.arrivals == Arrivals::default() => index as f64 * 1e6 / rate,
-            Pace::Rate(rate) => {
-                let seconds = next_seconds;
-                next_seconds += load.arrivals.gap(rate, 1.0, units::share(index + 1, count), &mut rng);
-                seconds * 1e6
+    all.drain()
+        .take(count)
+        .enumerate()
+        .map(move |(index, entry)| {
+            let scheduled_us = match load.pace {
+                Pace::Speed(speed) => (entry.scheduled_us - first_us) as f64 / speed,
+                Pace::Rate(rate) if load.arrivals == Arrivals::default() => {
+                    index as f64 * 1e6 / rate
+                }
+                Pace::Rate(rate) => {
+                    let seconds = next_seconds;
+                    next_seconds +=
+                        load.arrivals
+                            .gap(rate, 1.0, units::share(index + 1, count), &mut rng);
+                    seconds * 1e6
+                }
+                Pace::Concurrency(_) => 0.0,
+            };
+            Entry {
+                scheduled_us: scheduled_us.round() as i64,
+                ..entry
             }
-            Pace::Concurrency(_) => 0.0,
-        };
-        Entry { scheduled_us: scheduled_us.round() as i64, ..entry }
-    })
+        })
 }
 
 fn with_parents(
@@ -158,7 +189,8 @@ fn with_parents(
         entry.joined_by = link.joined_by;
         if let (Some([_, parent_us]), Pace::Speed(speed)) = (parent, load.pace) {
             // Where `max_gap` has shortened the time between the two, it shortens the delay too.
-            let scaled = |us: i64| ((us as f64 / speed).round() as i64).min(entry.scheduled_us - parent_us);
+            let scaled =
+                |us: i64| ((us as f64 / speed).round() as i64).min(entry.scheduled_us - parent_us);
             entry.set_delay(capped_delay_us(&link, load.max_pause).map(scaled));
         }
         entry
@@ -173,24 +205,46 @@ mod tests {
 
     fn entries(rows: &[Row], load: &Load) -> Vec<Entry> {
         let rows: Rows = rows.iter().cloned().collect();
-        super::entries(&rows, &sessions::link(&rows), load).unwrap().0.iter().collect()
+        super::entries(&rows, &sessions::link(&rows), load)
+            .unwrap()
+            .0
+            .iter()
+            .collect()
     }
 
     #[test]
     fn times_are_rebased_scaled_capped_and_kept_to_the_microsecond() {
-        let rows = [-5_000_000, -4_999_000, -4_998_998, 3_600_000_000]
-            .map(|us| Row { arrival: Time(us), ..Row::default() });
-        let times = |load| entries(&rows, &load).iter().map(|entry| entry.scheduled_us).collect::<Vec<_>>();
+        let rows = [-5_000_000, -4_999_000, -4_998_998, 3_600_000_000].map(|us| Row {
+            arrival: Time(us),
+            ..Row::default()
+        });
+        let times = |load| {
+            entries(&rows, &load)
+                .iter()
+                .map(|entry| entry.scheduled_us)
+                .collect::<Vec<_>>()
+        };
         assert_eq!(
-            times(Load { pace: Pace::Speed(2.0), max_gap: Some(Duration::from_secs(1)), ..Load::default() }),
+            times(Load {
+                pace: Pace::Speed(2.0),
+                max_gap: Some(Duration::from_secs(1)),
+                ..Load::default()
+            }),
             [0, 500, 501, 500_501]
         );
         assert_eq!(
-            times(Load { pace: Pace::Rate(4.0), limit: Some(3), ..Load::default() }),
+            times(Load {
+                pace: Pace::Rate(4.0),
+                limit: Some(3),
+                ..Load::default()
+            }),
             [0, 250_000, 500_000]
         );
         assert_eq!(
-            times(Load { duration: Some(Duration::from_secs(1)), ..Load::default() }),
+            times(Load {
+                duration: Some(Duration::from_secs(1)),
+                ..Load::default()
+            }),
             [0, 1000, 1002]
         );
     }
@@ -200,17 +254,39 @@ mod tests {
         let turn = |id: u64| Row {
             id,
             arrival: Time(id as i64 * 100_000),
-            shape: Shape { parent_id: (id % 2 == 1).then(|| id - 1), ..Shape::default() },
+            shape: Shape {
+                parent_id: (id % 2 == 1).then(|| id - 1),
+                ..Shape::default()
+            },
             ..Row::default()
         };
         let rows: Vec<Row> = (0..2000).map(turn).collect();
-        let entries = entries(&rows, &Load { factor: 1.5, ..Load::default() });
+        let entries = entries(
+            &rows,
+            &Load {
+                factor: 1.5,
+                ..Load::default()
+            },
+        );
         assert!((2900..3100).contains(&entries.len()), "{}", entries.len());
-        assert_eq!(entries.iter().filter_map(|entry| entry.parent.get()).count() * 2, entries.len());
+        assert_eq!(
+            entries
+                .iter()
+                .filter_map(|entry| entry.parent.get())
+                .count()
+                * 2,
+            entries.len()
+        );
         for entry in &entries {
-            assert_eq!(entry.clone == 0, entry.scheduled_us == rows[entry.row].arrival.0);
+            assert_eq!(
+                entry.clone == 0,
+                entry.scheduled_us == rows[entry.row].arrival.0
+            );
             if let Some(parent) = entry.parent.get().map(|parent| entries[parent]) {
-                assert_eq!((parent.clone, entry.scheduled_us - parent.scheduled_us), (entry.clone, 100_000));
+                assert_eq!(
+                    (parent.clone, entry.scheduled_us - parent.scheduled_us),
+                    (entry.clone, 100_000)
+                );
             }
         }
     }

@@ -9,7 +9,8 @@ use crate::spill::OptionalIndex;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Entry {
-    /// From the start of the run. In a closed loop every request is due at once, and waits for a slot.
+    /// From the start of the run. In a closed loop every request is due at once, and waits for a
+    /// slot.
     pub scheduled_us: i64,
     pub(super) delay_us: i64,
     /// The index of its row in the trace.
@@ -17,7 +18,8 @@ pub struct Entry {
     pub clone: u32,
     /// The entry that must end first. It is always an earlier one.
     pub parent: OptionalIndex,
-    /// The entries that wait for this one form a chain: from its last child, through each one's earlier sibling.
+    /// The entries that wait for this one form a chain: from its last child, through each one's
+    /// earlier sibling.
     pub last_child: OptionalIndex,
     pub earlier_sibling: OptionalIndex,
     /// In a sub-agent's last request: the row that waits for it.
@@ -30,10 +32,15 @@ pub struct Entry {
 impl Entry {
     /// Due at once, and waiting for nothing.
     pub fn alone(row: usize, clone: u32) -> Self {
-        Self { row, clone, ..Self::default() }
+        Self {
+            row,
+            clone,
+            ..Self::default()
+        }
     }
 
-    /// If it has one, it is due this long after its parents end, and `scheduled_us` is only what was planned.
+    /// If it has one, it is due this long after its parents end, and `scheduled_us` is only what
+    /// was planned.
     pub fn delay_us(&self) -> Option<i64> {
         (self.has_delay != 0).then_some(self.delay_us)
     }
@@ -55,6 +62,7 @@ pub struct Request {
     pub index: usize,
     pub entry: Entry,
     pub demand: Demand,
-    /// Its delay after its parents' end. Without a delay, its scheduled time or their end, whichever is later.
+    /// Its delay after its parents' end. Without a delay, its scheduled time or their end,
+    /// whichever is later.
     pub due_us: i64,
 }

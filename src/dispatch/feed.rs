@@ -16,11 +16,17 @@ pub struct EndTimes {
 
 impl EndTimes {
     pub fn at(us: i64) -> Self {
-        Self { reply_us: us, ready_us: us }
+        Self {
+            reply_us: us,
+            ready_us: us,
+        }
     }
 
     fn latest(self, other: Self) -> Self {
-        Self { reply_us: self.reply_us.max(other.reply_us), ready_us: self.ready_us.max(other.ready_us) }
+        Self {
+            reply_us: self.reply_us.max(other.reply_us),
+            ready_us: self.ready_us.max(other.ready_us),
+        }
     }
 }
 
@@ -45,10 +51,18 @@ pub struct Feed<'a, T> {
 
 impl<'a, T: Clone + Default> Feed<'a, T> {
     pub fn new(schedule: &'a Schedule) -> Self {
-        let first_turns = schedule.iter().enumerate().filter(|(_, (entry, _))| entry.parent.get().is_none());
+        let first_turns = schedule
+            .iter()
+            .enumerate()
+            .filter(|(_, (entry, _))| entry.parent.get().is_none());
         let requests: Box<dyn Iterator<Item = Request> + Send> =
             Box::new(first_turns.filter_map(|(index, (entry, demand))| {
-                Some(Request { index, entry, demand: demand.ok()?, due_us: entry.scheduled_us })
+                Some(Request {
+                    index,
+                    entry,
+                    demand: demand.ok()?,
+                    due_us: entry.scheduled_us,
+                })
             }));
         Self {
             schedule,
@@ -61,7 +75,9 @@ impl<'a, T: Clone + Default> Feed<'a, T> {
     pub fn peek(&mut self) -> Option<Request> {
         let follow_up = self.follow_ups.values().next().map(|(request, _)| request);
         let candidates = follow_up.into_iter().chain(self.first_turns.peek());
-        candidates.min_by_key(|request| self.schedule.sending_order(request)).copied()
+        candidates
+            .min_by_key(|request| self.schedule.sending_order(request))
+            .copied()
     }
 
     pub fn pop(&mut self) -> Option<(Request, T)> {
@@ -79,7 +95,9 @@ impl<'a, T: Clone + Default> Feed<'a, T> {
                 self.release(index, entry, times, inherited.clone());
             } else {
                 let follow_up = Some((index, entry, inherited.clone()));
-                self.join((entry.row, entry.clone), times, |join| join.follow_up = follow_up);
+                self.join((entry.row, entry.clone), times, |join| {
+                    join.follow_up = follow_up
+                });
             }
             next = entry.earlier_sibling.get();
         }
@@ -102,9 +120,20 @@ impl<'a, T: Clone + Default> Feed<'a, T> {
     }
 
     fn release(&mut self, index: usize, entry: Entry, parents: EndTimes, inherited: T) {
-        let demand = self.schedule.demand(&entry).expect("only entries that are sent are chained");
-        let wanted_us = entry.delay_us().map_or(entry.scheduled_us, |delay_us| parents.reply_us + delay_us);
-        let request = Request { index, entry, demand, due_us: wanted_us.max(parents.ready_us) };
-        self.follow_ups.insert(self.schedule.sending_order(&request), (request, inherited));
+        let demand = self
+            .schedule
+            .demand(&entry)
+            .expect("only entries that are sent are chained");
+        let wanted_us = entry
+            .delay_us()
+            .map_or(entry.scheduled_us, |delay_us| parents.reply_us + delay_us);
+        let request = Request {
+            index,
+            entry,
+            demand,
+            due_us: wanted_us.max(parents.ready_us),
+        };
+        self.follow_ups
+            .insert(self.schedule.sending_order(&request), (request, inherited));
     }
 }

@@ -34,7 +34,8 @@ pub struct Load {
     pub draw: u64,
     /// The trace may be a sample, and `factor`, or whoever sizes the fleet, allows for that.
     pub allows_for_sample: bool,
-    /// A router that ignores sessions scatters their turns over this many replicas, of which the server is one.
+    /// A router that ignores sessions scatters their turns over this many replicas, of which the
+    /// server is one.
     pub scattered_over: u32,
 }
 
@@ -60,14 +61,22 @@ impl Default for Load {
 }
 
 impl Load {
-    /// How many seconds of the trace pass in one of the run. It is 1 where the trace's times are not kept.
+    /// How many seconds of the trace pass in one of the run. It is 1 where the trace's times are
+    /// not kept.
     pub fn speed(&self) -> f64 {
-        if let Pace::Speed(speed) = self.pace { speed } else { 1.0 }
+        if let Pace::Speed(speed) = self.pace {
+            speed
+        } else {
+            1.0
+        }
     }
 
-    /// The share of all traffic that a run stands for, if its trace is a sample with this `share` and the run is one too.
+    /// The share of all traffic that a run stands for, if its trace is a sample with this `share`
+    /// and the run is one too.
     pub fn remaining_share(&self, share: f64) -> Option<f64> {
-        let Pace::Speed(speed) = self.pace else { return None };
+        let Pace::Speed(speed) = self.pace else {
+            return None;
+        };
         let sent = share * (self.factor * speed).max(1.0);
         // A sample holds its share of the work only roughly.
         (!self.allows_for_sample && sent < 0.95).then_some(sent)
@@ -75,6 +84,10 @@ impl Load {
 
     /// The slots of a closed loop, over all shards.
     pub fn concurrency(&self) -> Option<u32> {
-        if let Pace::Concurrency(slots) = self.pace { Some(slots) } else { None }
+        if let Pace::Concurrency(slots) = self.pace {
+            Some(slots)
+        } else {
+            None
+        }
     }
 }

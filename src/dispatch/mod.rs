@@ -1,7 +1,8 @@
-//! Decides what is sent when. It is told the time, so it serves a real run and a modelled one alike.
+//! Decides what is sent when. It is told the time, so it serves a real run and a modelled one
+//! alike.
 //!
-//! A `Schedule` is settled before the run. The `Feed` hands out its requests as their parents end, and the
-//! `Dispatcher` says when to send each, and when to stop.
+//! A `Schedule` is settled before the run. The `Feed` hands out its requests as their parents end,
+//! and the `Dispatcher` says when to send each, and when to stop.
 
 mod demand;
 mod dispatcher;

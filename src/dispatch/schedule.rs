@@ -1,4 +1,5 @@
-//! What a trace and the flags decide before a server is known: which rows are sent when, and what each asks for.
+//! What a trace and the flags decide before a server is known: which rows are sent when, and what
+//! each asks for.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -16,8 +17,8 @@ use crate::spill::{OptionalIndex, SpillMap, SpillVec};
 use crate::trace::sessions::{self, Link};
 use crate::trace::share::Work;
 use crate::trace::{
-    EndedBy, Loss, Manifest, Outcome, REPLAY_VERSION, Reason, ReplayRecord, Row, RunInfo, Shape, Table, Time,
-    held_state, key_in_copy,
+    EndedBy, Loss, Manifest, Outcome, REPLAY_VERSION, Reason, ReplayRecord, Row, RunInfo, Shape,
+    Table, Time, held_state, key_in_copy,
 };
 use crate::units::micros;
 
@@ -44,7 +45,8 @@ impl Schedule {
     pub fn new(mut trace: Arc<Table>, load: Load) -> Result<Self> {
         if trace.manifest.arrivals_unknown && matches!(load.pace, Pace::Speed(_)) {
             return Err(Error::input(format!(
-                "{}: it does not say when its requests were sent. Give a pace with --rate or --concurrency",
+                "{}: it does not say when its requests were sent. Give a pace with --rate or \
+                 --concurrency",
                 trace.origin
             )));
         }
@@ -69,17 +71,21 @@ impl Schedule {
         let demands: SpillVec<StoredDemand> = (0..trace.rows.len()).map(demand).collect();
         if !demands.iter().any(StoredDemand::is_sent) {
             return Err(Error::input(format!(
-                "{}: every request failed when it was recorded, or has no token counts, so there is nothing to replay",
+                "{}: every request failed when it was recorded, or has no token counts, so there \
+                 is nothing to replay",
                 trace.origin
             )));
         }
         if let Some(shard) = load.shard {
             let mut demands = demands.cursor();
             let own = shard.select(&entries, &links, |entry| demands.get(entry.row).is_sent());
-            let has_slots = load.concurrency().is_none_or(|slots| slots >= shard.count.into());
+            let has_slots = load
+                .concurrency()
+                .is_none_or(|slots| slots >= shard.count.into());
             entries = own.filter(|_| has_slots).ok_or_else(|| {
                 Error::input(
-                    "there are too few sessions, or slots, for every shard to have one. Use fewer shards",
+                    "there are too few sessions, or slots, for every shard to have one. Use fewer \
+                     shards",
                 )
             })?;
         }
@@ -98,19 +104,32 @@ impl Schedule {
 
     /// A closed loop keeps the trace's order; an open one goes by the clock.
     pub fn sending_order(&self, request: &Request) -> (i64, usize) {
-        (if self.load.concurrency().is_some() { 0 } else { request.due_us }, request.index)
+        (
+            if self.load.concurrency().is_some() {
+                0
+            } else {
+                request.due_us
+            },
+            request.index,
+        )
     }
 
     /// The rows that any shard sends, each with its index.
     pub fn sendable(&self) -> impl Iterator<Item = (usize, Row, Demand)> {
         let mut rows = self.trace.rows.cursor();
-        let sent =
-            self.demands.iter().enumerate().filter_map(|(index, demand)| Some((index, demand.get()?.ok()?)));
+        let sent = self
+            .demands
+            .iter()
+            .enumerate()
+            .filter_map(|(index, demand)| Some((index, demand.get()?.ok()?)));
         sent.map(move |(index, demand)| (index, rows.get(index), demand))
     }
 
     /// Asks for something else in the rows that are sent, or for nothing.
-    pub fn change_demands(&mut self, mut change: impl FnMut(&Row, Demand) -> Result<Demand, Reason>) {
+    pub fn change_demands(
+        &mut self,
+        mut change: impl FnMut(&Row, Demand) -> Result<Demand, Reason>,
+    ) {
         let mut rows = self.trace.rows.cursor();
         let changed = |(index, stored): (usize, StoredDemand)| match stored.get() {
             Some(Ok(demand)) => StoredDemand::of(change(&rows.get(index), demand)),
@@ -121,20 +140,30 @@ impl Schedule {
     }
 
     pub fn demand(&self, entry: &Entry) -> Result<Demand, Reason> {
-        self.demands.get(entry.row).get().expect("every entry's row has a demand")
+        self.demands
+            .get(entry.row)
+            .get()
+            .expect("every entry's row has a demand")
     }
 
     /// Every entry, with what it asks for or why it is skipped.
     pub fn iter(&self) -> impl Iterator<Item = (Entry, Result<Demand, Reason>)> + Clone {
         let mut demands = self.demands.cursor();
-        self.entries
-            .iter()
-            .map(move |entry| (entry, demands.get(entry.row).get().expect("every entry's row has a demand")))
+        self.entries.iter().map(move |entry| {
+            (
+                entry,
+                demands
+                    .get(entry.row)
+                    .get()
+                    .expect("every entry's row has a demand"),
+            )
+        })
     }
 
     /// The entries that will be sent.
     pub fn planned(&self) -> impl Iterator<Item = (Entry, Demand)> + Clone {
-        self.iter().filter_map(|(entry, demand)| Some((entry, demand.ok()?)))
+        self.iter()
+            .filter_map(|(entry, demand)| Some((entry, demand.ok()?)))
     }
 
     /// The first few requests, to be sent a few at a time before anything is measured.
@@ -143,21 +172,27 @@ impl Schedule {
         let entries: Vec<Entry> = self.planned().take(requests).map(at_once).collect();
         let rows = entries.iter().map(|entry| entry.row + 1).max().unwrap_or(0);
         Self {
-            load: Load { pace: Pace::Concurrency(4), ..Load::default() },
+            load: Load {
+                pace: Pace::Concurrency(4),
+                ..Load::default()
+            },
             entries: Arc::new(entries.into_iter().collect()),
             demands: Arc::new(self.demands.range(0..rows).collect()),
             ..self.clone()
         }
     }
 
-    /// A schedule of only the rows that some entries send, so that a large trace can be let go. The entries get the
-    /// rows' new numbers, and the schedule has no entries yet.
+    /// A schedule of only the rows that some entries send, so that a large trace can be let go. The
+    /// entries get the rows' new numbers, and the schedule has no entries yet.
     pub fn with_only_rows_of<const N: usize>(&self, mut lists: [&mut Vec<Entry>; N]) -> Self {
-        let kept: BTreeSet<usize> =
-            lists.iter().flat_map(|list| list.iter().map(|entry| entry.row)).collect();
+        let kept: BTreeSet<usize> = lists
+            .iter()
+            .flat_map(|list| list.iter().map(|entry| entry.row))
+            .collect();
         let kept = Vec::from_iter(kept);
-        let renumbered =
-            |row: OptionalIndex| OptionalIndex::from(row.get().and_then(|row| kept.binary_search(&row).ok()));
+        let renumbered = |row: OptionalIndex| {
+            OptionalIndex::from(row.get().and_then(|row| kept.binary_search(&row).ok()))
+        };
         for entry in lists.iter_mut().flat_map(|list| list.iter_mut()) {
             entry.row = kept.partition_point(|row| *row < entry.row);
             entry.joined_by = renumbered(entry.joined_by);
@@ -170,7 +205,10 @@ impl Schedule {
         };
         let mut rows = self.trace.rows.cursor();
         Self {
-            trace: Arc::new(self.trace.with_rows(kept.iter().map(|row| rows.get(*row)).collect())),
+            trace: Arc::new(
+                self.trace
+                    .with_rows(kept.iter().map(|row| rows.get(*row)).collect()),
+            ),
             entries: Arc::default(),
             earlier_indexes: kept.as_slice().into(),
             links: Arc::new(kept.iter().map(link).collect()),
@@ -189,23 +227,51 @@ impl Schedule {
 
     /// No other row is planned for. Its entries must have no other.
     pub fn sending_only(&self, rows: &BTreeSet<usize>) -> Self {
-        let demand = |(row, demand)| if rows.contains(&row) { demand } else { StoredDemand::default() };
-        Self { demands: Arc::new(self.demands.iter().enumerate().map(demand).collect()), ..self.clone() }
+        let demand = |(row, demand)| {
+            if rows.contains(&row) {
+                demand
+            } else {
+                StoredDemand::default()
+            }
+        };
+        Self {
+            demands: Arc::new(self.demands.iter().enumerate().map(demand).collect()),
+            ..self.clone()
+        }
     }
 
-    /// The part of the trace that is measured: from the first row to the last, and the work that is sent for
-    /// them as a share of theirs. Clones make that more than one.
+    /// The part of the trace that is measured: from the first row to the last, and the work that is
+    /// sent for them as a share of theirs. Clones make that more than one.
     pub fn coverage(&self) -> Option<(Range<usize>, f64)> {
         let warmup_us = micros(self.load.warmup);
-        let measured = self.iter().filter(|(entry, _)| entry.scheduled_us >= warmup_us);
+        let measured = self
+            .iter()
+            .filter(|(entry, _)| entry.scheduled_us >= warmup_us);
         let rows = measured.clone().map(|(entry, _)| entry.row);
-        // Where nothing cut the schedule, the sessions at its ends may only have been left out of a share.
-        let first = if warmup_us == 0 { 0 } else { rows.clone().min()? };
-        let end = if self.ends_by == EndedBy::Trace { self.trace.rows.len() } else { rows.max()? + 1 };
+        // Where nothing cut the schedule, the sessions at its ends may only have been left out of a
+        // share.
+        let first = if warmup_us == 0 {
+            0
+        } else {
+            rows.clone().min()?
+        };
+        let end = if self.ends_by == EndedBy::Trace {
+            self.trace.rows.len()
+        } else {
+            rows.max()? + 1
+        };
         let work = |demand: Demand| Work::of_request(demand.input, demand.output);
-        let sent: Work = measured.filter_map(|(_, demand)| demand.ok()).map(work).sum();
-        let whole: Work =
-            self.trace.rows.range(first..end).filter_map(|row| Demand::of(&row).ok()).map(work).sum();
+        let sent: Work = measured
+            .filter_map(|(_, demand)| demand.ok())
+            .map(work)
+            .sum();
+        let whole: Work = self
+            .trace
+            .rows
+            .range(first..end)
+            .filter_map(|row| Demand::of(&row).ok())
+            .map(work)
+            .sum();
         Some((first..end, sent.share_of(whole)))
     }
 
@@ -214,18 +280,31 @@ impl Schedule {
         // A run that is replayed again has copies already; new clones are numbered after them.
         let copies = self.trace.rows.contents().highest_copy.saturating_add(1);
         let link = self.has_sessions.then(|| self.links.get(entry.row));
-        let mut losses = row.losses_when_sent().and(demand.map(|demand| demand.losses).unwrap_or_default());
-        losses.add_if(row.sample_share.is_some() && self.load.allows_for_sample, Loss::ScaledUp);
+        let mut losses = row
+            .losses_when_sent()
+            .and(demand.map(|demand| demand.losses).unwrap_or_default());
+        losses.add_if(
+            row.sample_share.is_some() && self.load.allows_for_sample,
+            Loss::ScaledUp,
+        );
         if !matches!(self.load.pace, Pace::Speed(_)) && !self.load.allows_for_sample {
             // The trace's times are replaced, and no fleet is sized by them.
             losses = losses
                 .iter()
-                .map(|loss| if loss == Loss::CoarseTime { Loss::SpreadTime } else { loss })
+                .map(|loss| {
+                    if loss == Loss::CoarseTime {
+                        Loss::SpreadTime
+                    } else {
+                        loss
+                    }
+                })
                 .collect();
         }
         let shape = Shape {
             delay_us: entry.delay_us(),
-            task_start_id: link.filter(|link| !link.starts_task()).map(|link| link.task_start_id),
+            task_start_id: link
+                .filter(|link| !link.starts_task())
+                .map(|link| link.task_start_id),
             application_hash: row.shape.application(),
             ..row.shape
         };
@@ -235,7 +314,9 @@ impl Schedule {
             concurrency: self.load.concurrency(),
             replay_version: Some(REPLAY_VERSION),
             session_turn: link.map(|link| link.turn),
-            task_requests: link.filter(Link::starts_task).map(|link| link.task_requests),
+            task_requests: link
+                .filter(Link::starts_task)
+                .map(|link| link.task_requests),
             ..RunInfo::default()
         };
         Row {
@@ -244,14 +325,20 @@ impl Schedule {
             served: Default::default(),
             run,
             losses,
-            sample_share: row.sample_share.and_then(|share| self.load.remaining_share(share)),
+            sample_share: row
+                .sample_share
+                .and_then(|share| self.load.remaining_share(share)),
             ..row
         }
     }
 
     /// Gives a run's row its times, once it is known when it is due.
     pub fn set_due(&self, row: &mut Row, entry: &Entry, start: Time, due_us: i64) {
-        let scheduled_us = if self.load.concurrency().is_some() { due_us } else { entry.scheduled_us };
+        let scheduled_us = if self.load.concurrency().is_some() {
+            due_us
+        } else {
+            entry.scheduled_us
+        };
         row.arrival = Time(start.0 + due_us);
         row.run.wait_us = Some(due_us - scheduled_us);
         row.run.warmup = scheduled_us < micros(self.load.warmup);
@@ -276,15 +363,21 @@ impl Schedule {
         Manifest {
             replay: Some(record),
             key_fingerprint: source.key_fingerprint.clone(),
-            sample: source.sample.and_then(|share| self.load.remaining_share(share)),
+            sample: source
+                .sample
+                .and_then(|share| self.load.remaining_share(share)),
             mixed_samples: source.mixed_samples,
             ..Manifest::made_by("replay")
         }
     }
 }
 
-/// Chains each entry that is sent to its parent. A turn whose parent is not sent waits for the turn before that.
-fn with_children(entries: impl Iterator<Item = Entry>, demands: &SpillVec<StoredDemand>) -> SpillVec<Entry> {
+/// Chains each entry that is sent to its parent. A turn whose parent is not sent waits for the turn
+/// before that.
+fn with_children(
+    entries: impl Iterator<Item = Entry>,
+    demands: &SpillVec<StoredDemand>,
+) -> SpillVec<Entry> {
     let mut demands = demands.cursor();
     let mut chained: SpillVec<Entry> = SpillVec::default();
     // How many sub-agents that are sent each follow-up waits for.
@@ -296,16 +389,31 @@ fn with_children(entries: impl Iterator<Item = Entry>, demands: &SpillVec<Stored
         if let Some(skipped) = parent.filter(|parent| !demands.get(parent.row).is_sent()) {
             entry.parent = skipped.parent;
             let through_skipped_us = entry.scheduled_us - skipped.scheduled_us;
-            entry.set_delay(skipped.delay_us().map(|delay_us| delay_us + through_skipped_us));
+            entry.set_delay(
+                skipped
+                    .delay_us()
+                    .map(|delay_us| delay_us + through_skipped_us),
+            );
         }
-        entry.joins = joins.get(key_in_copy(entry.row as u64, entry.clone)).unwrap_or(0);
-        if let Some(row) = entry.joined_by.get().filter(|_| demands.get(entry.row).is_sent()) {
+        entry.joins = joins
+            .get(key_in_copy(entry.row as u64, entry.clone))
+            .unwrap_or(0);
+        if let Some(row) = entry
+            .joined_by
+            .get()
+            .filter(|_| demands.get(entry.row).is_sent())
+        {
             let key = key_in_copy(row as u64, entry.clone);
             joins.insert(key, joins.get(key).unwrap_or(0).saturating_add(1));
         }
-        if let Some(index) = entry.parent.get().filter(|_| demands.get(entry.row).is_sent()) {
+        if let Some(index) = entry
+            .parent
+            .get()
+            .filter(|_| demands.get(entry.row).is_sent())
+        {
             let mut parent = chained.get(index);
-            entry.earlier_sibling = std::mem::replace(&mut parent.last_child, Some(chained.len()).into());
+            entry.earlier_sibling =
+                std::mem::replace(&mut parent.last_child, Some(chained.len()).into());
             chained.set(index, parent);
         }
         chained.push(entry);

@@ -1,5 +1,5 @@
-//! One process's part of a replay that several share. Each plans the whole and keeps its own sessions,
-//! so they need no coordinator.
+//! One process's part of a replay that several share. Each plans the whole and keeps its own
+//! sessions, so they need no coordinator.
 
 use std::fmt;
 
@@ -56,11 +56,15 @@ impl Shard {
         let mut sends = vec![false; self.count.into()];
         let mut own = SpillVec::default();
         for mut entry in entries.iter() {
-            let by_session =
-                seed::mix(links.get(entry.row).session ^ u64::from(self.count), entry.clone.into());
+            let by_session = seed::mix(
+                links.get(entry.row).session ^ u64::from(self.count),
+                entry.clone.into(),
+            );
             let parent = entry.parent.get().map(|parent| homes.get(parent));
-            let shard =
-                parent.map_or((by_session % u64::from(self.count)) as usize, |[shard, _]| shard as usize);
+            let shard = parent.map_or(
+                (by_session % u64::from(self.count)) as usize,
+                |[shard, _]| shard as usize,
+            );
             homes.push([shard as u32, sizes[shard]]);
             sizes[shard] += 1;
             sends[shard] |= is_sent(&entry);
@@ -85,25 +89,49 @@ mod tests {
         let turn = |id: u64| Row {
             id,
             arrival: Time(id as i64),
-            shape: Shape { parent_id: id.checked_sub(300), ..Shape::default() },
+            shape: Shape {
+                parent_id: id.checked_sub(300),
+                ..Shape::default()
+            },
             ..Row::default()
         };
         let rows: Rows = (0..900).map(turn).collect();
         let links = sessions::link(&rows);
-        let (whole, _) = entries(&rows, &links, &Load { factor: 1.5, ..Load::default() }).unwrap();
+        let (whole, _) = entries(
+            &rows,
+            &links,
+            &Load {
+                factor: 1.5,
+                ..Load::default()
+            },
+        )
+        .unwrap();
         let described = |entries: &SpillVec<Entry>| {
             let describe = |entry: Entry| {
-                (entry.row, entry.clone, entry.scheduled_us, entry.parent.get().map(|at| entries.get(at).row))
+                (
+                    entry.row,
+                    entry.clone,
+                    entry.scheduled_us,
+                    entry.parent.get().map(|at| entries.get(at).row),
+                )
             };
             entries.iter().map(describe).collect::<Vec<_>>()
         };
-        let parts = [0, 1, 2]
-            .map(|index| described(&Shard { index, count: 3 }.select(&whole, &links, |_| true).unwrap()));
+        let parts = [0, 1, 2].map(|index| {
+            described(
+                &Shard { index, count: 3 }
+                    .select(&whole, &links, |_| true)
+                    .unwrap(),
+            )
+        });
         assert!(parts.iter().all(|part| part.len() > whole.len() / 4));
         let [mut together, mut expected] = [parts.concat(), described(&whole)];
         together.sort();
         expected.sort();
         assert_eq!(together, expected);
-        assert_eq!([0, 1, 2].map(|index| Shard { index, count: 3 }.slots(8)), [3, 3, 2]);
+        assert_eq!(
+            [0, 1, 2].map(|index| Shard { index, count: 3 }.slots(8)),
+            [3, 3, 2]
+        );
     }
 }

@@ -22,7 +22,12 @@ pub struct StopConditions {
 
 impl Default for StopConditions {
     fn default() -> Self {
-        Self { max_in_flight: 16_384, max_errors: None, max_error_rate: None, max_queue_growth: None }
+        Self {
+            max_in_flight: 16_384,
+            max_errors: None,
+            max_error_rate: None,
+            max_queue_growth: None,
+        }
     }
 }
 
@@ -39,26 +44,39 @@ impl ErrorCount {
         self.ended += 1;
         self.failed += u64::from(row.failed());
         self.last_timed_out = row.served.outcome == Some(Outcome::Timeout);
-        let is_unanswered = self.last_timed_out || row.served.outcome == Some(Outcome::ConnectError);
-        self.unanswered_in_a_row = if is_unanswered { self.unanswered_in_a_row + 1 } else { 0 };
+        let is_unanswered =
+            self.last_timed_out || row.served.outcome == Some(Outcome::ConnectError);
+        self.unanswered_in_a_row = if is_unanswered {
+            self.unanswered_in_a_row + 1
+        } else {
+            0
+        };
     }
 
     /// The name of the condition that stops the run, if one does.
     pub fn trips(&self, stop_conditions: &StopConditions) -> Option<EndedBy> {
-        let over_rate =
-            |limit: f64| self.ended >= RATE_SAMPLE && self.failed as f64 > limit * self.ended as f64;
+        let over_rate = |limit: f64| {
+            self.ended >= RATE_SAMPLE && self.failed as f64 > limit * self.ended as f64
+        };
         match stop_conditions.max_errors {
             Some(limit) if self.failed >= limit => Some(EndedBy::Errors),
             None if self.unanswered_in_a_row >= UNANSWERED_IN_A_ROW => {
-                Some(if self.last_timed_out { EndedBy::Timeouts } else { EndedBy::RefusedConnections })
+                Some(if self.last_timed_out {
+                    EndedBy::Timeouts
+                } else {
+                    EndedBy::RefusedConnections
+                })
             }
-            _ => stop_conditions.max_error_rate.is_some_and(over_rate).then_some(EndedBy::ErrorRate),
+            _ => stop_conditions
+                .max_error_rate
+                .is_some_and(over_rate)
+                .then_some(EndedBy::ErrorRate),
         }
     }
 }
 
-/// Tells a queue that only grows from one that comes and goes with bursts: its lowest point rises from
-/// each slice of time to the next.
+/// Tells a queue that only grows from one that comes and goes with bursts: its lowest point rises
+/// from each slice of time to the next.
 pub struct QueueWatch {
     slice_us: i64,
     slice: i64,
@@ -73,7 +91,12 @@ impl QueueWatch {
 
     pub fn new(window: Duration) -> Self {
         let slice_us = (micros(window) / Self::SLICES as i64).max(1);
-        Self { slice_us, slice: 0, lowest: usize::MAX, rising: Vec::new() }
+        Self {
+            slice_us,
+            slice: 0,
+            lowest: usize::MAX,
+            rising: Vec::new(),
+        }
     }
 
     /// Takes the number of requests that wait for their first output, and says whether to stop.
@@ -105,6 +128,10 @@ mod tests {
         };
         assert_eq!(stops_at(|tenth| tenth / 5 + tenth % 7), Some(30));
         assert_eq!(stops_at(|tenth| tenth % 200), None, "bursts");
-        assert_eq!(stops_at(|tenth| tenth.min(150)), None, "a deep queue that is steady");
+        assert_eq!(
+            stops_at(|tenth| tenth.min(150)),
+            None,
+            "a deep queue that is steady"
+        );
     }
 }

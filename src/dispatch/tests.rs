@@ -43,7 +43,11 @@ fn session() -> Vec<Row> {
 
 /// The second at which each row is due, if the server takes `seconds` for the row of each id.
 fn due_times(rows: &[Row], load: Load, seconds: impl Fn(u64) -> f64) -> Vec<f64> {
-    let schedule = Schedule::new(Arc::new(Table::new(rows.to_vec(), Manifest::default())), load).unwrap();
+    let schedule = Schedule::new(
+        Arc::new(Table::new(rows.to_vec(), Manifest::default())),
+        load,
+    )
+    .unwrap();
     let mut feed = Feed::new(&schedule);
     let mut due = vec![-1.0; rows.len()];
     while let Some((request, ())) = feed.pop() {
@@ -56,19 +60,44 @@ fn due_times(rows: &[Row], load: Load, seconds: impl Fn(u64) -> f64) -> Vec<f64>
 
 #[test]
 fn a_turn_follows_its_parent_by_the_recorded_time_on_a_slower_and_on_a_faster_server() {
-    assert_eq!(due_times(&session(), Load::default(), |_| 1.0), [0.0, 3.0, 64.0, 69.0]);
-    assert_eq!(due_times(&session(), Load::default(), |_| 10.0), [0.0, 12.0, 82.0, 96.0]);
-    assert_eq!(due_times(&session(), Load::default(), |_| 0.5), [0.0, 2.5, 63.0, 67.5]);
+    assert_eq!(
+        due_times(&session(), Load::default(), |_| 1.0),
+        [0.0, 3.0, 64.0, 69.0]
+    );
+    assert_eq!(
+        due_times(&session(), Load::default(), |_| 10.0),
+        [0.0, 12.0, 82.0, 96.0]
+    );
+    assert_eq!(
+        due_times(&session(), Load::default(), |_| 0.5),
+        [0.0, 2.5, 63.0, 67.5]
+    );
 }
 
 #[test]
 fn speed_divides_every_gap_and_the_cap_shortens_only_a_persons_pause() {
-    let faster = Load { pace: Pace::Speed(2.0), ..Load::default() };
-    assert_eq!(due_times(&session(), faster, |_| 1.0), [0.0, 2.0, 33.0, 36.0]);
-    let capped = Load { max_pause: Some(Duration::from_secs(1)), ..Load::default() };
-    assert_eq!(due_times(&session(), capped.clone(), |_| 1.0), [0.0, 3.0, 5.0, 10.0]);
-    let schedule = Schedule::new(Arc::new(Table::new(session(), Manifest::default())), capped).unwrap();
-    assert_eq!(schedule.entries.last().unwrap().scheduled_us, 10 * SECOND_US);
+    let faster = Load {
+        pace: Pace::Speed(2.0),
+        ..Load::default()
+    };
+    assert_eq!(
+        due_times(&session(), faster, |_| 1.0),
+        [0.0, 2.0, 33.0, 36.0]
+    );
+    let capped = Load {
+        max_pause: Some(Duration::from_secs(1)),
+        ..Load::default()
+    };
+    assert_eq!(
+        due_times(&session(), capped.clone(), |_| 1.0),
+        [0.0, 3.0, 5.0, 10.0]
+    );
+    let schedule =
+        Schedule::new(Arc::new(Table::new(session(), Manifest::default())), capped).unwrap();
+    assert_eq!(
+        schedule.entries.last().unwrap().scheduled_us,
+        10 * SECOND_US
+    );
 }
 
 #[test]
@@ -85,9 +114,16 @@ fn a_turn_waits_for_the_last_of_its_sub_agents() {
         of_agent(Some(2), turn(2, 3, None, Part::User)),
         of_agent(None, turn(3, 6, Some(0), Part::ToolResult)),
     ];
-    assert_eq!(due_times(&rows, Load::default(), |_| 1.0), [0.0, 2.0, 3.0, 6.0]);
     assert_eq!(
-        due_times(&rows, Load::default(), |id| if id == 1 { 20.0 } else { 1.0 }),
+        due_times(&rows, Load::default(), |_| 1.0),
+        [0.0, 2.0, 3.0, 6.0]
+    );
+    assert_eq!(
+        due_times(&rows, Load::default(), |id| if id == 1 {
+            20.0
+        } else {
+            1.0
+        }),
         [0.0, 2.0, 3.0, 24.0]
     );
     assert_eq!(
@@ -99,7 +135,13 @@ fn a_turn_waits_for_the_last_of_its_sub_agents() {
 #[test]
 fn a_turn_after_one_that_is_not_sent_keeps_the_time_that_it_took() {
     let mut rows = session();
-    rows[1].served =
-        Measurement { outcome: Some(Outcome::HttpError), output_tokens: None, ..rows[1].served.clone() };
-    assert_eq!(due_times(&rows, Load::default(), |_| 2.0), [0.0, -1.0, 65.0, 71.0]);
+    rows[1].served = Measurement {
+        outcome: Some(Outcome::HttpError),
+        output_tokens: None,
+        ..rows[1].served.clone()
+    };
+    assert_eq!(
+        due_times(&rows, Load::default(), |_| 2.0),
+        [0.0, -1.0, 65.0, 71.0]
+    );
 }

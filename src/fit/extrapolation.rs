@@ -2,14 +2,15 @@
 
 use super::model::ServerModel;
 
-/// An interval first spans the predictions for a server that is this much faster and slower. A queue magnifies that.
+/// An interval first spans the predictions for a server that is this much faster and slower. A
+/// queue magnifies that.
 pub const SPEED_ERROR: f64 = 0.04;
 /// It is then widened by this for what the model lacks: for a first token, and for a later one.
 const FORM_ERRORS: [f64; 2] = [0.06, 0.025];
 /// And by so much of the error on held-out requests.
 const HELD_OUT_WEIGHT: f64 = 0.6;
-/// The few requests that are held out show this much error by chance. What is beyond it is a lack in the model, and a
-/// 90% interval spans twice a mean error.
+/// The few requests that are held out show this much error by chance. What is beyond it is a lack
+/// in the model, and a 90% interval spans twice a mean error.
 const ERROR_BY_CHANCE: f64 = 0.06;
 /// And by so much of the logarithm of how far it is outside what was seen.
 const DISTANCE_WEIGHT: f64 = 0.35;
@@ -39,7 +40,8 @@ pub struct Extrapolation {
 }
 
 impl ServerModel {
-    /// Each as many times what was seen: more requests, fewer requests, longer prompts, and more tokens in use.
+    /// Each as many times what was seen: more requests, fewer requests, longer prompts, and more
+    /// tokens in use.
     fn ratios(&self, operating_point: OperatingPoint) -> [f64; 4] {
         let seen = &self.seen;
         let over = |own: u32, most: u32| (f64::from(own) / f64::from(most.max(1))).max(1.0);
@@ -54,25 +56,37 @@ impl ServerModel {
     /// `None` within what was seen, or nearly so.
     pub fn extrapolation(&self, operating_point: OperatingPoint) -> Option<Extrapolation> {
         let ratios @ [more, fewer, prompt, tokens] = self.ratios(operating_point);
-        ratios.iter().any(|ratio| *ratio > 1.25).then_some(Extrapolation {
-            is_too_far: more > MOST_RUNNING || prompt > MOST_PROMPT || tokens > MOST_TOKENS_IN_USE,
-            concurrency: operating_point.running[usize::from(fewer <= more.max(tokens))].max(1),
-            prompt_tokens: operating_point.prompt_tokens,
-        })
+        ratios
+            .iter()
+            .any(|ratio| *ratio > 1.25)
+            .then_some(Extrapolation {
+                is_too_far: more > MOST_RUNNING
+                    || prompt > MOST_PROMPT
+                    || tokens > MOST_TOKENS_IN_USE,
+                concurrency: operating_point.running[usize::from(fewer <= more.max(tokens))].max(1),
+                prompt_tokens: operating_point.prompt_tokens,
+            })
     }
 
-    /// The logarithm of the factor that widens an interval of a first token's time, and of a later one's. `None` where
-    /// the model declines.
+    /// The logarithm of the factor that widens an interval of a first token's time, and of a later
+    /// one's. `None` where the model declines.
     pub fn widths(&self, operating_point: OperatingPoint) -> Option<[f64; 2]> {
-        if self.extrapolation(operating_point).is_some_and(|gap| gap.is_too_far) {
+        if self
+            .extrapolation(operating_point)
+            .is_some_and(|gap| gap.is_too_far)
+        {
             return None;
         }
         let [more, fewer, prompt, tokens] = self.ratios(operating_point).map(f64::ln);
-        let distance =
-            (DISTANCE_WEIGHT * more.max(fewer).hypot(prompt)).hypot(TOKENS_DISTANCE_WEIGHT * tokens);
+        let distance = (DISTANCE_WEIGHT * more.max(fewer).hypot(prompt))
+            .hypot(TOKENS_DISTANCE_WEIGHT * tokens);
         let error = self.held_out_error;
         // Whole replies do not tell prefill from decoding well.
-        let unstreamed = if error.tpot.is_none() { DISTANCE_WEIGHT } else { 0.0 };
+        let unstreamed = if error.tpot.is_none() {
+            DISTANCE_WEIGHT
+        } else {
+            0.0
+        };
         // A cache that no run has tried may not be there.
         let untried_cache = if self.seen.shared_prefixes {
             0.0
@@ -81,7 +95,9 @@ impl ServerModel {
         };
         let width = |form: f64, held_out: f64| {
             let lack = 2.0 * (held_out.powi(2) - ERROR_BY_CHANCE.powi(2)).max(0.0).sqrt();
-            form.hypot(lack.max(HELD_OUT_WEIGHT * held_out)).hypot(distance).hypot(unstreamed)
+            form.hypot(lack.max(HELD_OUT_WEIGHT * held_out))
+                .hypot(distance)
+                .hypot(unstreamed)
         };
         Some([
             width(FORM_ERRORS[0], error.ttft).hypot(untried_cache),

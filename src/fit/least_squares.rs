@@ -10,13 +10,21 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-/// Solves a positive definite system whose rows end in their right sides, by Gauss–Jordan elimination.
+/// Solves a positive definite system whose rows end in their right sides, by Gauss–Jordan
+/// elimination.
 fn solve<const N: usize>(mut rows: [Vec<f64>; N]) -> [f64; N] {
     for place in 0..N {
         let pivot = rows[place].clone();
-        for row in rows.iter_mut().enumerate().filter(|(other, _)| *other != place).map(|(_, row)| row) {
+        for row in rows
+            .iter_mut()
+            .enumerate()
+            .filter(|(other, _)| *other != place)
+            .map(|(_, row)| row)
+        {
             let factor = row[place] / pivot[place];
-            row.iter_mut().zip(&pivot).for_each(|(value, above)| *value -= factor * above);
+            row.iter_mut()
+                .zip(&pivot)
+                .for_each(|(value, above)| *value -= factor * above);
         }
     }
     std::array::from_fn(|place| rows[place][N] / rows[place][place])
@@ -36,18 +44,29 @@ pub fn minimise<const N: usize>(
         let slopes: [Vec<f64>; N] = std::array::from_fn(|place| {
             let mut moved = at;
             moved[place] += probe;
-            residuals(&moved).iter().zip(&here).map(|(there, here)| (there - here) / probe).collect()
+            residuals(&moved)
+                .iter()
+                .zip(&here)
+                .map(|(there, here)| (there - here) / probe)
+                .collect()
         });
-        let normal: [Vec<f64>; N] = slopes
-            .each_ref()
-            .map(|own| slopes.iter().map(|other| dot(own, other)).chain([-dot(own, &here)]).collect());
+        let normal: [Vec<f64>; N] = slopes.each_ref().map(|own| {
+            slopes
+                .iter()
+                .map(|other| dot(own, other))
+                .chain([-dot(own, &here)])
+                .collect()
+        });
         rounds_in_vain += 1;
         for damping in DAMPINGS {
             let mut rows = normal.clone();
-            rows.iter_mut().enumerate().for_each(|(place, row)| row[place] += damping);
+            rows.iter_mut()
+                .enumerate()
+                .for_each(|(place, row)| row[place] += damping);
             let moves = solve(rows);
-            let tried =
-                std::array::from_fn(|place| at[place] + moves[place].clamp(-LONGEST_MOVE, LONGEST_MOVE));
+            let tried = std::array::from_fn(|place| {
+                at[place] + moves[place].clamp(-LONGEST_MOVE, LONGEST_MOVE)
+            });
             let there = residuals(&tried);
             if dot(&there, &there) < dot(&best.1, &best.1) {
                 best = (tried, there);
@@ -65,7 +84,11 @@ pub fn minimise<const N: usize>(
 mod tests {
     #[test]
     fn it_finds_the_bottom_of_a_curved_valley() {
-        let (found, _) = super::minimise([-1.0, 2.0], 60, |[x, y]| vec![1.0 - x, 3.0 * (y - x * x)]);
-        assert!(found.iter().all(|value| (value - 1.0).abs() < 0.02), "{found:?}");
+        let (found, _) =
+            super::minimise([-1.0, 2.0], 60, |[x, y]| vec![1.0 - x, 3.0 * (y - x * x)]);
+        assert!(
+            found.iter().all(|value| (value - 1.0).abs() < 0.02),
+            "{found:?}"
+        );
     }
 }

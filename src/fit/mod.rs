@@ -23,7 +23,8 @@ use crate::sim::Settings;
 use crate::trace::{Part, ReplayRecord, Row, Setting, Table};
 use crate::units::{counted, share};
 
-/// One replay of all runs takes about this many steps, so that the search's thousands of them take seconds.
+/// One replay of all runs takes about this many steps, so that the search's thousands of them take
+/// seconds.
 const MOST_STEPS: f64 = 70_000.0;
 const FEWEST_MEASURED: usize = 40;
 /// A model whose times are further off than this describes some other server.
@@ -40,14 +41,19 @@ pub fn has_extra_cost(row: &Row) -> bool {
 }
 
 fn origins(tables: &[Table]) -> String {
-    tables.iter().map(|table| table.origin.as_str()).collect::<Vec<_>>().join(", ")
+    tables
+        .iter()
+        .map(|table| table.origin.as_str())
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 pub fn fit(tables: &[Table]) -> Result<ServerModel> {
     let model = fit_anyway(tables)?;
     if model.fit_error() > MOST_ERROR {
         return Err(Error::input(format!(
-            "{}: no batching server gives these times. Give runs of one replica that had no other traffic",
+            "{}: no batching server gives these times. Give runs of one replica that had no other \
+             traffic",
             origins(tables)
         )));
     }
@@ -56,8 +62,10 @@ pub fn fit(tables: &[Table]) -> Result<ServerModel> {
 
 /// Gives the best model, however far off that is.
 pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
-    let records: Vec<&ReplayRecord> =
-        tables.iter().filter_map(|table| table.manifest.replay.as_ref()).collect();
+    let records: Vec<&ReplayRecord> = tables
+        .iter()
+        .filter_map(|table| table.manifest.replay.as_ref())
+        .collect();
     let known = known(&records);
     let server = identity(tables)?;
     let runs = tables
@@ -71,14 +79,17 @@ pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
         .count();
     if measured < FEWEST_MEASURED {
         return Err(Error::input(format!(
-            "{}: only {} were timed, and a fit needs {FEWEST_MEASURED}. Give a moderate and a saturating run of some hundred each",
+            "{}: only {} were timed, and a fit needs {FEWEST_MEASURED}. Give a moderate and a \
+             saturating run of some hundred each",
             origins(tables),
             counted(measured, "request")
         )));
     }
     let without_some = Search::new(&runs, |place, run| !is_held_out(place, run)).run(known);
     let held_out_error = error_among(&runs, &without_some.settings, is_held_out);
-    let settings = Search::new(&runs, |_, _| true).refine(&without_some, 12).settings;
+    let settings = Search::new(&runs, |_, _| true)
+        .refine(&without_some, 12)
+        .settings;
     let published = [
         ("max_running", known.max_running.is_some()),
         ("batch_tokens", known.batch_tokens.is_some()),
@@ -90,13 +101,22 @@ pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
         server,
         costs: settings.costs.rounded(),
         limits: Limits::of(&settings),
-        published: published.iter().filter(|(_, is)| *is).map(|(name, _)| (*name).into()).collect(),
-        context_tokens: records.iter().filter_map(|record| record.server.context_tokens).min(),
+        published: published
+            .iter()
+            .filter(|(_, is)| *is)
+            .map(|(name, _)| (*name).into())
+            .collect(),
+        context_tokens: records
+            .iter()
+            .filter_map(|record| record.server.context_tokens)
+            .min(),
         several_replicas: records.iter().find_map(|record| record.sign_of_replicas()),
         held_out_error,
         own_error: Some(own_error(&runs, &settings)),
         seen: Seen {
-            extra_costs: tables.iter().any(|table| table.rows.iter().any(|row| has_extra_cost(&row))),
+            extra_costs: tables
+                .iter()
+                .any(|table| table.rows.iter().any(|row| has_extra_cost(&row))),
             ..seen(&runs, &settings)
         },
     })
@@ -111,7 +131,9 @@ fn known(records: &[&ReplayRecord]) -> Known {
     Known {
         max_running: positive(Setting::MaxRunning).map(|value| value as usize),
         batch_tokens: positive(Setting::BatchTokens).map(|value| value as u32),
-        kv_tokens: positive(Setting::KvTokens).or(in_blocks).map(|value| value as u64),
+        kv_tokens: positive(Setting::KvTokens)
+            .or(in_blocks)
+            .map(|value| value as u64),
         block_tokens: positive(Setting::BlockTokens).map(|value| value as u32),
         prefix_caching: setting(Setting::PrefixCaching).map(|value| value > 0.0),
     }
@@ -121,7 +143,10 @@ fn known(records: &[&ReplayRecord]) -> Known {
 fn identity(tables: &[Table]) -> Result<BTreeMap<String, String>> {
     let mut facts: BTreeMap<String, String> = BTreeMap::new();
     let mut settings = BTreeMap::new();
-    for (table, record) in tables.iter().filter_map(|table| Some((table, table.manifest.replay.as_ref()?))) {
+    for (table, record) in tables
+        .iter()
+        .filter_map(|table| Some((table, table.manifest.replay.as_ref()?)))
+    {
         let own = [
             ("dialect", record.server.dialect.clone()),
             ("version", record.server.version.clone().unwrap_or_default()),
@@ -129,45 +154,68 @@ fn identity(tables: &[Table]) -> Result<BTreeMap<String, String>> {
         let mut own = own.into_iter().filter(|(_, value)| !value.is_empty());
         let other_fact =
             own.find(|(name, value)| facts.entry((*name).into()).or_insert(value.clone()) != value);
-        let mut published =
-            Setting::ALL.iter().filter_map(|setting| Some((setting.word(), record.setting(*setting)?)));
+        let mut published = Setting::ALL
+            .iter()
+            .filter_map(|setting| Some((setting.word(), record.setting(*setting)?)));
         // The room that is left for a cache differs a little from start to start.
-        let other_setting = published
-            .find(|(name, value)| (*settings.entry(*name).or_insert(*value) - value).abs() > 0.05 * value);
-        if let Some(name) = other_fact.map(|(name, _)| name).or(other_setting.map(|(name, _)| name)) {
+        let other_setting = published.find(|(name, value)| {
+            (*settings.entry(*name).or_insert(*value) - value).abs() > 0.05 * value
+        });
+        if let Some(name) = other_fact
+            .map(|(name, _)| name)
+            .or(other_setting.map(|(name, _)| name))
+        {
             return Err(Error::input(format!(
-                "{}: its server's {name} differs from that of the runs before it. Fit each server on its own",
+                "{}: its server's {name} differs from that of the runs before it. Fit each server \
+                 on its own",
                 table.origin
             )));
         }
         facts.insert("models".into(), record.models.join(", "));
-        facts.extend(record.labels.iter().map(|(label, value)| (format!("label {label}"), value.clone())));
+        facts.extend(
+            record
+                .labels
+                .iter()
+                .map(|(label, value)| (format!("label {label}"), value.clone())),
+        );
     }
     Ok(facts)
 }
 
 fn at<T: Copy + PartialOrd>(mut values: Vec<T>, q: f64) -> Option<T> {
     values.sort_unstable_by(|a, b| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal));
-    values.get((q * values.len().checked_sub(1)? as f64).round() as usize).copied()
+    values
+        .get((q * values.len().checked_sub(1)? as f64).round() as usize)
+        .copied()
 }
 
 fn own_error(runs: &[Observed], settings: &Settings) -> OwnError {
     let error = error_among(runs, settings, |_, _| true);
-    // Only hits that more KV tokens would give count. A server also caches its chat template, which a model does not see.
-    let unlimited = Settings { kv_tokens: None, ..settings.clone() };
+    // Only hits that more KV tokens would give count. A server also caches its chat template, which
+    // a model does not see.
+    let unlimited = Settings {
+        kv_tokens: None,
+        ..settings.clone()
+    };
     let is_over_the_model = |run: &Observed| {
         let (mut measured, mut modelled, mut prompts) = (0u64, 0u64, 0u64);
         let mut requests = 0;
-        for ((request, own), most) in
-            run.requests.iter().zip(run.replay(settings)).zip(run.replay(&unlimited))
+        for ((request, own), most) in run
+            .requests
+            .iter()
+            .zip(run.replay(settings))
+            .zip(run.replay(&unlimited))
         {
-            let Some(cached) = request.cached_tokens else { continue };
+            let Some(cached) = request.cached_tokens else {
+                continue;
+            };
             measured += u64::from(cached.min(most.cached_tokens));
             modelled += u64::from(own.cached_tokens);
             prompts += u64::from(request.prompt_tokens);
             requests += 1;
         }
-        requests >= FEWEST_MEASURED && has_more_hits(share(measured, prompts), share(modelled, prompts))
+        requests >= FEWEST_MEASURED
+            && has_more_hits(share(measured, prompts), share(modelled, prompts))
     };
     OwnError {
         times: error.ttft.max(error.tpot.unwrap_or(0.0)),
@@ -175,7 +223,11 @@ fn own_error(runs: &[Observed], settings: &Settings) -> OwnError {
     }
 }
 
-fn error_among(runs: &[Observed], settings: &Settings, counts: fn(usize, &Observed) -> bool) -> HeldOutError {
+fn error_among(
+    runs: &[Observed],
+    settings: &Settings,
+    counts: fn(usize, &Observed) -> bool,
+) -> HeldOutError {
     let mut errors = [Vec::new(), Vec::new()];
     let mut cache_errors = Vec::new();
     let mut requests = 0;
@@ -192,21 +244,27 @@ fn error_among(runs: &[Observed], settings: &Settings, counts: fn(usize, &Observ
         requests += counted.len();
         for (metric, errors) in errors.iter_mut().enumerate() {
             let both = |(request, modelled): &(&Request, &Modelled)| {
-                request.measured.latencies(request)[metric].zip(modelled.times.latencies(request)[metric])
+                request.measured.latencies(request)[metric]
+                    .zip(modelled.times.latencies(request)[metric])
             };
             let (real, model): (Vec<f64>, Vec<f64>) = counted.iter().filter_map(both).unzip();
             errors.extend(
-                [0.5, 0.95]
-                    .iter()
-                    .filter_map(|q| Some((at(model.clone(), *q)? / at(real.clone(), *q)?).ln().abs())),
+                [0.5, 0.95].iter().filter_map(|q| {
+                    Some((at(model.clone(), *q)? / at(real.clone(), *q)?).ln().abs())
+                }),
             );
         }
-        if run.requests.iter().any(|request| request.cached_tokens.is_some()) {
+        if run
+            .requests
+            .iter()
+            .any(|request| request.cached_tokens.is_some())
+        {
             cache_errors.push(cached_share_error(run, &modelled).abs());
         }
     }
     let mean = |errors: &[f64]| {
-        (!errors.is_empty()).then(|| (errors.iter().sum::<f64>() / errors.len() as f64 * 1e4).round() / 1e4)
+        (!errors.is_empty())
+            .then(|| (errors.iter().sum::<f64>() / errors.len() as f64 * 1e4).round() / 1e4)
     };
     HeldOutError {
         requests,
@@ -220,12 +278,18 @@ fn seen(runs: &[Observed], settings: &Settings) -> Seen {
     let modelled: Vec<Modelled> = runs.iter().flat_map(|run| run.replay(settings)).collect();
     let requests = || runs.iter().flat_map(|run| &run.requests);
     // Only requests that were timed show anything, and a few at the start of a run show little.
-    let timed =
-        || requests().zip(&modelled).filter(|(request, _)| request.measured.latencies(request)[0].is_some());
+    let timed = || {
+        requests()
+            .zip(&modelled)
+            .filter(|(request, _)| request.measured.latencies(request)[0].is_some())
+    };
     let range = |value: &dyn Fn((&Request, &Modelled)) -> u32| {
         [0.02, 1.0].map(|q| at(timed().map(value).collect(), q).unwrap_or(1))
     };
-    let with_cache = Settings { cache_tokens: u64::MAX, ..settings.clone() };
+    let with_cache = Settings {
+        cache_tokens: u64::MAX,
+        ..settings.clone()
+    };
     Seen {
         runs: runs.len(),
         extra_costs: false,

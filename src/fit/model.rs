@@ -1,4 +1,5 @@
-//! The file that `fit` writes: a server's costs and limits, how well they held, and what they were measured on.
+//! The file that `fit` writes: a server's costs and limits, how well they held, and what they were
+//! measured on.
 
 use std::collections::BTreeMap;
 
@@ -51,7 +52,8 @@ pub struct Limits {
     pub block_tokens: u32,
 }
 
-/// Relative errors of the median and the p95, on requests whose measurements the search did not see.
+/// Relative errors of the median and the p95, on requests whose measurements the search did not
+/// see.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct HeldOutError {
     pub requests: usize,
@@ -105,24 +107,44 @@ impl ServerModel {
             model_version: u32,
         }
         let damaged = |error: serde_json::Error| {
-            format!("line {}: this is no whole model of a server. {REMEDY}", error.line())
+            format!(
+                "line {}: this is no whole model of a server. {REMEDY}",
+                error.line()
+            )
         };
-        let found = serde_json::from_str::<Version>(text).map_err(damaged)?.model_version;
+        let found = serde_json::from_str::<Version>(text)
+            .map_err(damaged)?
+            .model_version;
         if found > MODEL_VERSION {
-            return Err(ReadError::NewerFormat { found: found.to_string(), known: MODEL_VERSION }.to_string());
+            return Err(ReadError::NewerFormat {
+                found: found.to_string(),
+                known: MODEL_VERSION,
+            }
+            .to_string());
         }
         let model: Self = serde_json::from_str(text).map_err(damaged)?;
         model.impossible_field().map_or(Ok(model), |field| {
-            Err(format!("`{field}` has a value that no server can have. {REMEDY}"))
+            Err(format!(
+                "`{field}` has a value that no server can have. {REMEDY}"
+            ))
         })
     }
 
     fn impossible_field(&self) -> Option<String> {
-        let Self { costs, limits, held_out_error: error, seen, .. } = self;
+        let Self {
+            costs,
+            limits,
+            held_out_error: error,
+            seen,
+            ..
+        } = self;
         let fields = serde_json::to_value(costs).expect("costs are numbers");
         let mut fields = fields.as_object().into_iter().flatten();
-        let out_of_range =
-            fields.find(|(_, value)| value.as_f64().is_none_or(|value| !(0.0..=1e7).contains(&value)));
+        let out_of_range = fields.find(|(_, value)| {
+            value
+                .as_f64()
+                .is_none_or(|value| !(0.0..=1e7).contains(&value))
+        });
         let others = [
             ("step_ms", costs.step_ms > 0.0),
             ("overlap", costs.overlap <= 1.0),
@@ -133,29 +155,47 @@ impl ServerModel {
             ("block_tokens", limits.block_tokens > 0),
             (
                 "held_out_error",
-                [Some(error.ttft), error.tpot].into_iter().flatten().all(|error| (0.0..1e3).contains(&error)),
+                [Some(error.ttft), error.tpot]
+                    .into_iter()
+                    .flatten()
+                    .all(|error| (0.0..1e3).contains(&error)),
             ),
-            ("seen", seen.prompt_tokens[1].min(seen.running_requests[1]).min(seen.most_tokens_in_use) > 0),
+            (
+                "seen",
+                seen.prompt_tokens[1]
+                    .min(seen.running_requests[1])
+                    .min(seen.most_tokens_in_use)
+                    > 0,
+            ),
         ];
-        out_of_range
-            .map(|(name, _)| name.clone())
-            .or(others.iter().find(|(_, holds)| !holds).map(|(name, _)| (*name).into()))
+        out_of_range.map(|(name, _)| name.clone()).or(others
+            .iter()
+            .find(|(_, holds)| !holds)
+            .map(|(name, _)| (*name).into()))
     }
 
-    /// Few replies end within the stretches that are held out, so their TPOT counts only where nothing better is known.
+    /// Few replies end within the stretches that are held out, so their TPOT counts only where
+    /// nothing better is known.
     pub fn fit_error(&self) -> f64 {
-        let own = self.own_error.map(|error| error.times).or(self.held_out_error.tpot);
+        let own = self
+            .own_error
+            .map(|error| error.times)
+            .or(self.held_out_error.tpot);
         self.held_out_error.ttft.max(own.unwrap_or(0.0))
     }
 
     pub fn explains_its_runs(&self) -> bool {
-        self.fit_error() <= MOST_FIT_ERROR && !self.own_error.is_some_and(|error| error.has_more_hits)
+        self.fit_error() <= MOST_FIT_ERROR
+            && !self.own_error.is_some_and(|error| error.has_more_hits)
     }
 
-    /// The held-out error includes the hits on a chat template, so it counts only where nothing better is known.
+    /// The held-out error includes the hits on a chat template, so it counts only where nothing
+    /// better is known.
     pub fn misses_cache_hits(&self) -> bool {
-        self.own_error
-            .map_or(self.held_out_error.cached_share > Some(MOST_CACHE_ERROR), |error| error.has_more_hits)
+        self.own_error.map_or(
+            self.held_out_error.cached_share > Some(MOST_CACHE_ERROR),
+            |error| error.has_more_hits,
+        )
     }
 
     pub fn settings(&self) -> Settings {
@@ -164,7 +204,13 @@ impl ServerModel {
 
     /// Keeps what a model says nothing about, such as the faults.
     pub fn in_place_of(&self, usual: Settings) -> Settings {
-        let Limits { max_running, batch_tokens, kv_tokens, prefix_cache_tokens, block_tokens } = self.limits;
+        let Limits {
+            max_running,
+            batch_tokens,
+            kv_tokens,
+            prefix_cache_tokens,
+            block_tokens,
+        } = self.limits;
         Settings {
             costs: self.costs,
             slots: max_running.map_or(usize::MAX, |slots| slots as usize),
@@ -182,5 +228,6 @@ impl ServerModel {
 /// Takes two cached shares of the same requests.
 pub fn has_more_hits(measured: f64, modelled: f64) -> bool {
     let [least, factor] = MORE_HITS;
-    measured - modelled > MOST_CACHE_ERROR || measured - modelled > least && measured > factor * modelled
+    measured - modelled > MOST_CACHE_ERROR
+        || measured - modelled > least && measured > factor * modelled
 }

@@ -33,8 +33,8 @@ pub struct Times {
 pub struct Observed {
     /// In the order in which they were sent.
     pub requests: Vec<Request>,
-    /// The slots of a closed loop. There the model sets the times, as the server did, or a small error in its speed
-    /// would grow into a queue that never was.
+    /// The slots of a closed loop. There the model sets the times, as the server did, or a small
+    /// error in its speed would grow into a queue that never was.
     pub concurrency: Option<usize>,
 }
 
@@ -47,13 +47,19 @@ pub struct Modelled {
 }
 
 impl Times {
-    /// In milliseconds: the time to the first token or, without streaming, to the end; and the time for each token.
+    /// In milliseconds: the time to the first token or, without streaming, to the end; and the time
+    /// for each token.
     pub fn latencies(self, request: &Request) -> [Option<f64>; 2] {
         let is_streamed = request.measured.first_token_us.is_some();
-        let first_us =
-            if is_streamed { self.first_token_us } else { request.measured.end_us.and(self.end_us) };
-        let decode_us =
-            self.end_us.zip(first_us).filter(|_| is_streamed && request.measured.end_us.is_some());
+        let first_us = if is_streamed {
+            self.first_token_us
+        } else {
+            request.measured.end_us.and(self.end_us)
+        };
+        let decode_us = self
+            .end_us
+            .zip(first_us)
+            .filter(|_| is_streamed && request.measured.end_us.is_some());
         let per_token = decode_us
             .filter(|_| request.output_tokens > 1)
             .map(|(end, first)| (end - first) as f64 / f64::from(request.output_tokens - 1));
@@ -70,17 +76,29 @@ impl Observed {
         let mut unsent = self.concurrency.unwrap_or(usize::MAX).min(requests.len())..requests.len();
         let mut front_end = FrontEnd::default();
         let mut send = |index: usize, sent_us| {
-            Reverse((front_end.pass(&settings.costs, sent_us, requests[index].prompt_tokens), index, sent_us))
+            Reverse((
+                front_end.pass(&settings.costs, sent_us, requests[index].prompt_tokens),
+                index,
+                sent_us,
+            ))
         };
-        let mut on_their_way: BinaryHeap<_> =
-            (0..unsent.start).map(|index| send(index, requests[index].sent_us)).collect();
+        let mut on_their_way: BinaryHeap<_> = (0..unsent.start)
+            .map(|index| send(index, requests[index].sent_us))
+            .collect();
         let mut now_us = 0;
         loop {
-            while let Some(&Reverse((_, index, sent_us))) =
-                on_their_way.peek().filter(|Reverse((at_us, ..))| *at_us <= now_us)
+            while let Some(&Reverse((_, index, sent_us))) = on_their_way
+                .peek()
+                .filter(|Reverse((at_us, ..))| *at_us <= now_us)
             {
                 on_their_way.pop();
-                let Request { prompt_tokens, output_tokens, sequences, ref blocks, .. } = requests[index];
+                let Request {
+                    prompt_tokens,
+                    output_tokens,
+                    sequences,
+                    ref blocks,
+                    ..
+                } = requests[index];
                 let job = Job {
                     client: (index, Some(sent_us)),
                     prompt_tokens,
@@ -91,7 +109,9 @@ impl Observed {
                 let _ = engine.submit_sequences(job, sequences, (index, None));
             }
             let Some(end_us) = engine.begin_step(now_us) else {
-                let Some(Reverse((at_us, ..))) = on_their_way.peek() else { return modelled };
+                let Some(Reverse((at_us, ..))) = on_their_way.peek() else {
+                    return modelled;
+                };
                 now_us = *at_us;
                 continue;
             };
@@ -102,12 +122,18 @@ impl Observed {
                     Event::Prefilled(served) => return modelled[served.job.client.0].load = load,
                     Event::Finished(served) => served,
                 };
-                let (index, Some(sent_us)) = served.job.client else { return };
+                let (index, Some(sent_us)) = served.job.client else {
+                    return;
+                };
                 let times = Times {
                     first_token_us: served.first_token_us.map(|us| us - sent_us),
                     end_us: Some(now_us - sent_us),
                 };
-                modelled[index] = Modelled { times, cached_tokens: served.cached_tokens, ..modelled[index] };
+                modelled[index] = Modelled {
+                    times,
+                    cached_tokens: served.cached_tokens,
+                    ..modelled[index]
+                };
                 on_their_way.extend(unsent.next().map(|next| send(next, now_us)));
             });
         }
@@ -117,13 +143,21 @@ impl Observed {
     pub fn most_running(&self, amount: impl Fn(&Request) -> u32) -> u64 {
         let mut changes = Vec::new();
         for request in &self.requests {
-            let Times { first_token_us: Some(first_us), end_us: Some(end_us) } = request.measured else {
+            let Times {
+                first_token_us: Some(first_us),
+                end_us: Some(end_us),
+            } = request.measured
+            else {
                 continue;
             };
-            // The step that ends one request may give the next its first token a moment earlier at the client.
+            // The step that ends one request may give the next its first token a moment earlier at
+            // the client.
             let early_us = (end_us - first_us) / i64::from(2 * request.output_tokens.max(1));
             changes.push((request.sent_us + first_us, i64::from(amount(request))));
-            changes.push((request.sent_us + end_us - early_us, -i64::from(amount(request))));
+            changes.push((
+                request.sent_us + end_us - early_us,
+                -i64::from(amount(request)),
+            ));
         }
         changes.sort_unstable();
         let sums = changes.iter().scan(0, |sum, (_, change)| {

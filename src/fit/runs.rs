@@ -14,8 +14,8 @@ const MOST_FAILURES: f64 = 0.1;
 const STEPS_FOR_A_REQUEST: f64 = 12.0;
 const STEPS_FOR_A_BLOCK: f64 = 2.0;
 const FEWEST_REQUESTS: usize = 60;
-/// Only a request that ends before the last one is sent can be timed. A deep queue may take so many times the steps
-/// before so many have.
+/// Only a request that ends before the last one is sent can be timed. A deep queue may take so many
+/// times the steps before so many have.
 const FEWEST_ENDED: usize = 30;
 const STEPS_FOR_A_QUEUE: f64 = 10.0;
 /// A reply that was cut has a time per token only if it has so many.
@@ -42,7 +42,11 @@ fn request_of(row: &Row, start_us: i64) -> Option<Request> {
         sent_us: row.arrival.0 + lag_us - start_us,
         prompt_tokens,
         output_tokens: generated.max(1),
-        sequences: if row.shape.api.generates() { row.served_sequences() } else { 1 },
+        sequences: if row.shape.api.generates() {
+            row.served_sequences()
+        } else {
+            1
+        },
         blocks,
         measured: Times {
             first_token_us: served.ttft_us.map(|us| us - lag_us),
@@ -68,22 +72,33 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
     let mut earliest_ends_us = BinaryHeap::new();
     // The places of the requests whose replies came whole, and so with their counts.
     let mut completed = Vec::new();
-    for row in table.rows.iter().filter(|row| row.served.e2e_us.is_some() || row.failed()) {
+    for row in table
+        .rows
+        .iter()
+        .filter(|row| row.served.e2e_us.is_some() || row.failed())
+    {
         if row.run.predicted {
             return Err(refuse(
-                "it is a prediction, and a model is fitted to measurements. Give a run of `tailgate replay`"
+                "it is a prediction, and a model is fitted to measurements. Give a run of \
+                 `tailgate replay`"
                     .into(),
             ));
         }
         let last_sent_us = requests.last().map(|request| request.sent_us);
         let have_enough_ended = earliest_ends_us.peek().copied() <= last_sent_us;
-        let limit = if have_enough_ended { most_steps } else { most_steps * STEPS_FOR_A_QUEUE };
+        let limit = if have_enough_ended {
+            most_steps
+        } else {
+            most_steps * STEPS_FOR_A_QUEUE
+        };
         if steps > limit && requests.len() >= FEWEST_REQUESTS {
             is_whole = false;
             break;
         }
         failed += usize::from(row.failed());
-        let Some(request) = request_of(&row, start_us).filter(|_| !row.failed()) else { continue };
+        let Some(request) = request_of(&row, start_us).filter(|_| !row.failed()) else {
+            continue;
+        };
         let took_us = row.served.e2e_us.unwrap_or(0).max(1);
         let alone_us = (request.sent_us + took_us - busy_until_us).clamp(0, took_us);
         busy_until_us = busy_until_us.max(request.sent_us + took_us);
@@ -94,33 +109,55 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
         if earliest_ends_us.len() > FEWEST_ENDED {
             earliest_ends_us.pop();
         }
-        completed.extend((row.served.outcome != Some(Outcome::Cancelled)).then_some(requests.len()));
+        completed
+            .extend((row.served.outcome != Some(Outcome::Cancelled)).then_some(requests.len()));
         requests.push(request);
     }
     let failures = share(failed, failed + requests.len());
     if failures > MOST_FAILURES {
         return Err(refuse(format!(
-            "{} of its first {} requests failed, so their times say little about the server. Mend the server or lower the load, and run again",
+            "{} of its first {} requests failed, so their times say little about the server. Mend \
+             the server or lower the load, and run again",
             percent(failures),
             count(failed + requests.len())
         )));
     }
     if requests.is_empty() {
-        return Err(refuse("it has no latencies. Give a run of `tailgate replay`, or a recording".into()));
+        return Err(refuse(
+            "it has no latencies. Give a run of `tailgate replay`, or a recording".into(),
+        ));
     }
-    // vLLM and Dynamo give a cached count only when it is not zero. Without the misses any cache would fit.
-    if requests.iter().filter_map(|request| request.cached_tokens).min() > Some(0) {
-        completed.into_iter().for_each(|place| _ = requests[place].cached_tokens.get_or_insert(0));
+    // vLLM and Dynamo give a cached count only when it is not zero. Without the misses any cache
+    // would fit.
+    if requests
+        .iter()
+        .filter_map(|request| request.cached_tokens)
+        .min()
+        > Some(0)
+    {
+        completed
+            .into_iter()
+            .for_each(|place| _ = requests[place].cached_tokens.get_or_insert(0));
     }
     requests.sort_by_key(|request| request.sent_us);
     // These met requests that are left out.
-    let last_us = if is_whole { i64::MAX } else { requests[requests.len() - 1].sent_us };
-    for Request { sent_us, measured, .. } in &mut requests {
+    let last_us = if is_whole {
+        i64::MAX
+    } else {
+        requests[requests.len() - 1].sent_us
+    };
+    for Request {
+        sent_us, measured, ..
+    } in &mut requests
+    {
         let is_in_time = |us: &i64| *sent_us + us <= last_us;
         *measured = Times {
             first_token_us: measured.first_token_us.filter(is_in_time),
             end_us: measured.end_us.filter(is_in_time),
         };
     }
-    Ok(Observed { requests, concurrency })
+    Ok(Observed {
+        requests,
+        concurrency,
+    })
 }

@@ -1,4 +1,5 @@
-//! Finds the costs and the limits with which the modelled server serves some runs as the real one did.
+//! Finds the costs and the limits with which the modelled server serves some runs as the real one
+//! did.
 
 use std::ops::Range;
 
@@ -12,7 +13,14 @@ use crate::sim::model::costs::Costs;
 
 pub const PARAMETERS: usize = 15;
 /// The quantiles of a run that the model must match, each as the mean over some ranks.
-const BANDS: [Range<f64>; 6] = [0.02..0.2, 0.2..0.45, 0.45..0.7, 0.7..0.88, 0.88..0.93, 0.93..0.975];
+const BANDS: [Range<f64>; 6] = [
+    0.02..0.2,
+    0.2..0.45,
+    0.45..0.7,
+    0.7..0.88,
+    0.88..0.93,
+    0.93..0.975,
+];
 /// The last band holds the p95, which SLOs are mostly about.
 const TAIL_WEIGHT: f64 = 3.0;
 const LARGE_ERROR: f64 = 0.05;
@@ -50,7 +58,13 @@ pub struct Fitted {
 
 impl Fitted {
     fn with_each(&self, settings: Vec<Settings>) -> Vec<Self> {
-        settings.into_iter().map(|settings| Self { settings, ..self.clone() }).collect()
+        settings
+            .into_iter()
+            .map(|settings| Self {
+                settings,
+                ..self.clone()
+            })
+            .collect()
     }
 }
 
@@ -97,17 +111,27 @@ fn first_guess(runs: &[Observed]) -> [f64; PARAMETERS] {
     type Figure<'a> = &'a dyn Fn(&Request, [Option<f64>; 2]) -> Option<f64>;
     let low = |value: Figure| {
         let requests = runs.iter().flat_map(|run| &run.requests);
-        let mut values: Vec<f64> =
-            requests.filter_map(|request| value(request, request.measured.latencies(request))).collect();
+        let mut values: Vec<f64> = requests
+            .filter_map(|request| value(request, request.measured.latencies(request)))
+            .collect();
         values.sort_by(f64::total_cmp);
         values.get(values.len() / 20).copied()
     };
-    let of_whole_replies = || low(&|request, [whole, _]| Some(whole? / f64::from(request.output_tokens)));
-    let step = 0.8 * low(&|_, [_, per_token]| per_token).or_else(of_whole_replies).unwrap_or(10.0);
-    let uncached =
-        |request: &Request| request.prompt_tokens.saturating_sub(request.cached_tokens.unwrap_or(0)).max(1);
-    let prefill =
-        0.7 * low(&|request, [first, _]| Some(first? * 1e3 / f64::from(uncached(request)))).unwrap_or(50.0);
+    let of_whole_replies =
+        || low(&|request, [whole, _]| Some(whole? / f64::from(request.output_tokens)));
+    let step = 0.8
+        * low(&|_, [_, per_token]| per_token)
+            .or_else(of_whole_replies)
+            .unwrap_or(10.0);
+    let uncached = |request: &Request| {
+        request
+            .prompt_tokens
+            .saturating_sub(request.cached_tokens.unwrap_or(0))
+            .max(1)
+    };
+    let prefill = 0.7
+        * low(&|request, [first, _]| Some(first? * 1e3 / f64::from(uncached(request))))
+            .unwrap_or(50.0);
     let guess = [
         step,
         step / 300.0,
@@ -140,15 +164,18 @@ struct Target {
 impl Target {
     /// `values` has the logarithm of each member's latency.
     fn figures_of(&self, mut values: Vec<f64>) -> Vec<f64> {
-        let mean = |values: &mut dyn Iterator<Item = f64>, count: usize| values.sum::<f64>() / count as f64;
+        let mean = |values: &mut dyn Iterator<Item = f64>, count: usize| {
+            values.sum::<f64>() / count as f64
+        };
         let of_group = |group: &Vec<usize>| {
             GROUP_WEIGHT * mean(&mut group.iter().map(|place| values[*place]), group.len())
         };
         let mut figures: Vec<f64> = self.groups.iter().map(of_group).collect();
         values.sort_unstable_by(f64::total_cmp);
         let rank = |q: f64| (q * values.len() as f64) as usize;
-        let bands =
-            BANDS.iter().map(|band| &values[rank(band.start)..rank(band.end).max(rank(band.start) + 1)]);
+        let bands = BANDS
+            .iter()
+            .map(|band| &values[rank(band.start)..rank(band.end).max(rank(band.start) + 1)]);
         figures.extend(bands.map(|band| mean(&mut band.iter().copied(), band.len())));
         *figures.last_mut().expect("there are bands") *= TAIL_WEIGHT;
         figures
@@ -162,7 +189,8 @@ pub struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// Every request is load, but only the measurements of those that `counts` are fitted. It gets their places.
+    /// Every request is load, but only the measurements of those that `counts` are fitted. It gets
+    /// their places.
     pub fn new(runs: &'a [Observed], counts: impl Fn(usize, &Observed) -> bool) -> Self {
         let mut targets = Vec::new();
         for (run, metric) in (0..runs.len()).flat_map(|run| [(run, 0), (run, 1)]) {
@@ -177,28 +205,55 @@ impl<'a> Search<'a> {
             let in_time: Vec<usize> = (0..members.len()).collect();
             let mut by_length = in_time.clone();
             by_length.sort_by_key(|place| requests[members[*place]].prompt_tokens);
-            let groups = [in_time, by_length]
-                .into_iter()
-                .flat_map(|order| Vec::from_iter(order.chunks(order.len().div_ceil(GROUPS)).map(Vec::from)));
-            let values = members.iter().filter_map(|place| value(*place)).map(f64::ln).collect();
-            let mut target = Target { run, metric, groups: groups.collect(), members, figures: Vec::new() };
+            let groups = [in_time, by_length].into_iter().flat_map(|order| {
+                Vec::from_iter(order.chunks(order.len().div_ceil(GROUPS)).map(Vec::from))
+            });
+            let values = members
+                .iter()
+                .filter_map(|place| value(*place))
+                .map(f64::ln)
+                .collect();
+            let mut target = Target {
+                run,
+                metric,
+                groups: groups.collect(),
+                members,
+                figures: Vec::new(),
+            };
             target.figures = target.figures_of(values);
             targets.push(target);
         }
-        Self { runs, targets, guess: first_guess(runs) }
+        Self {
+            runs,
+            targets,
+            guess: first_guess(runs),
+        }
     }
 
     fn residuals(&self, settings: &Settings, parameters: &[f64; PARAMETERS]) -> Vec<f64> {
-        let settings = Settings { costs: costs(parameters), ..settings.clone() };
-        let modelled: Vec<Vec<Modelled>> = self.runs.iter().map(|run| run.replay(&settings)).collect();
+        let settings = Settings {
+            costs: costs(parameters),
+            ..settings.clone()
+        };
+        let modelled: Vec<Vec<Modelled>> =
+            self.runs.iter().map(|run| run.replay(&settings)).collect();
         let mut residuals = Vec::new();
         for target in &self.targets {
             let value = |place: &usize| {
-                modelled[target.run][*place].times.latencies(&self.runs[target.run].requests[*place])
-                    [target.metric]
+                modelled[target.run][*place]
+                    .times
+                    .latencies(&self.runs[target.run].requests[*place])[target.metric]
             };
-            let figures = target.figures_of(target.members.iter().filter_map(value).map(f64::ln).collect());
-            // A large error counts less than its square, so that what the model lacks does not bend the rest.
+            let figures = target.figures_of(
+                target
+                    .members
+                    .iter()
+                    .filter_map(value)
+                    .map(f64::ln)
+                    .collect(),
+            );
+            // A large error counts less than its square, so that what the model lacks does not bend
+            // the rest.
             let tempered = |error: f64| error / (1.0 + (error / LARGE_ERROR).powi(2)).powf(0.25);
             residuals.extend(
                 figures
@@ -213,22 +268,38 @@ impl<'a> Search<'a> {
                 .zip(&modelled)
                 .map(|(run, modelled)| CACHE_WEIGHT * cached_share_error(run, modelled)),
         );
-        residuals
-            .extend(parameters.iter().zip(&self.guess).map(|(value, guess)| PRIOR_WEIGHT * (value - guess)));
+        residuals.extend(
+            parameters
+                .iter()
+                .zip(&self.guess)
+                .map(|(value, guess)| PRIOR_WEIGHT * (value - guess)),
+        );
         residuals
     }
 
     pub fn refine(&self, from: &Fitted, rounds: usize) -> Fitted {
-        let (parameters, loss) =
-            minimise(from.parameters, rounds, |parameters| self.residuals(&from.settings, parameters));
-        Fitted { settings: Settings { costs: costs(&parameters), ..from.settings.clone() }, parameters, loss }
+        let (parameters, loss) = minimise(from.parameters, rounds, |parameters| {
+            self.residuals(&from.settings, parameters)
+        });
+        Fitted {
+            settings: Settings {
+                costs: costs(&parameters),
+                ..from.settings.clone()
+            },
+            parameters,
+            loss,
+        }
     }
 
     /// The best that some starts lead to, if it has less than `gain` times the loss so far.
     fn best_of(&self, so_far: &Fitted, starts: Vec<Fitted>, rounds: usize, gain: f64) -> Fitted {
-        let tried: Vec<Fitted> = starts.par_iter().map(|start| self.refine(start, rounds)).collect();
+        let tried: Vec<Fitted> = starts
+            .par_iter()
+            .map(|start| self.refine(start, rounds))
+            .collect();
         let best = tried.into_iter().min_by(|a, b| a.loss.total_cmp(&b.loss));
-        best.filter(|best| best.loss < gain * so_far.loss).unwrap_or(so_far.clone())
+        best.filter(|best| best.loss < gain * so_far.loss)
+            .unwrap_or(so_far.clone())
     }
 
     pub fn run(&self, known: Known) -> Fitted {
@@ -237,65 +308,114 @@ impl<'a> Search<'a> {
             batch_tokens: known.batch_tokens.unwrap_or(BATCH_TOKENS[0]),
             kv_tokens: known.kv_tokens,
             block_tokens: known.block_tokens.unwrap_or(1),
-            cache_tokens: if known.prefix_caching == Some(false) { 0 } else { u64::MAX },
+            cache_tokens: if known.prefix_caching == Some(false) {
+                0
+            } else {
+                u64::MAX
+            },
             ..Settings::exact()
         };
-        let start = Fitted { settings, parameters: self.guess, loss: f64::MAX };
+        let start = Fitted {
+            settings,
+            parameters: self.guess,
+            loss: f64::MAX,
+        };
         let mut best = self.refine(&start, 10);
         // A limit changes which costs fit, so each is tried from the first guess.
-        best = self.best_of(&best, start.with_each(self.limits(&best.settings, known)), 10, GAIN_FOR_A_LIMIT);
+        best = self.best_of(
+            &best,
+            start.with_each(self.limits(&best.settings, known)),
+            10,
+            GAIN_FOR_A_LIMIT,
+        );
         let changed = self.caches(&best.settings, known);
         best = self.best_of(&best, best.with_each(changed), 2, GAIN_FOR_A_LIMIT);
-        let batches = BATCH_TOKENS[1..].iter().filter(|_| known.batch_tokens.is_none());
-        let changed =
-            batches.map(|tokens| Settings { batch_tokens: *tokens, ..best.settings.clone() }).collect();
+        let batches = BATCH_TOKENS[1..]
+            .iter()
+            .filter(|_| known.batch_tokens.is_none());
+        let changed = batches
+            .map(|tokens| Settings {
+                batch_tokens: *tokens,
+                ..best.settings.clone()
+            })
+            .collect();
         best = self.best_of(&best, best.with_each(changed), 8, GAIN_FOR_A_LIMIT);
         let shaken = |start: u64| {
             let shake = |place: usize| 2.0 * seed::fraction(seed::mix(start, place as u64)) - 1.0;
             let parameters = std::array::from_fn(|place| {
                 (best.parameters[place] + self.guess[place]) / 2.0 + shake(place)
             });
-            Fitted { parameters, ..best.clone() }
+            Fitted {
+                parameters,
+                ..best.clone()
+            }
         };
         let starts = (1..STARTS).map(shaken).chain([best.clone()]).collect();
         self.best_of(&best, starts, 16, 1.0)
     }
 
-    /// A server that held requests back ran as many as it could: by their number, or by their tokens.
+    /// A server that held requests back ran as many as it could: by their number, or by their
+    /// tokens.
     fn limits(&self, settings: &Settings, known: Known) -> Vec<Settings> {
         let most = |amount: fn(&Request) -> u32| {
-            self.runs.iter().map(|run| run.most_running(amount)).max().filter(|most| *most > 0)
+            self.runs
+                .iter()
+                .map(|run| run.most_running(amount))
+                .max()
+                .filter(|most| *most > 0)
         };
         let slots = most(|_| 1).filter(|_| known.max_running.is_none());
         let tokens = most(|request| request.prompt_tokens + request.output_tokens)
             .filter(|_| known.kv_tokens.is_none());
-        let by_number = slots.map(|slots| Settings { slots: slots as usize, ..settings.clone() });
-        let by_tokens =
-            tokens.map(|tokens| Settings { kv_tokens: Some(tokens * 19 / 20), ..settings.clone() });
+        let by_number = slots.map(|slots| Settings {
+            slots: slots as usize,
+            ..settings.clone()
+        });
+        let by_tokens = tokens.map(|tokens| Settings {
+            kv_tokens: Some(tokens * 19 / 20),
+            ..settings.clone()
+        });
         by_number.into_iter().chain(by_tokens).collect()
     }
 
     /// No prefix cache, or one that forgets.
     fn caches(&self, settings: &Settings, known: Known) -> Vec<Settings> {
         let requests = || self.runs.iter().flat_map(|run| &run.requests);
-        if known.prefix_caching == Some(false) || requests().all(|request| request.blocks.is_empty()) {
+        if known.prefix_caching == Some(false)
+            || requests().all(|request| request.blocks.is_empty())
+        {
             return Vec::new();
         }
-        let all_tokens: u64 = requests().map(|request| u64::from(request.prompt_tokens)).sum();
-        let sizes = (1..8).map(|halvings| all_tokens >> halvings).filter(|_| known.kv_tokens.is_none());
+        let all_tokens: u64 = requests()
+            .map(|request| u64::from(request.prompt_tokens))
+            .sum();
+        let sizes = (1..8)
+            .map(|halvings| all_tokens >> halvings)
+            .filter(|_| known.kv_tokens.is_none());
         let sizes = sizes.chain(known.prefix_caching.is_none().then_some(0));
-        sizes.map(|cache_tokens| Settings { cache_tokens, ..settings.clone() }).collect()
+        sizes
+            .map(|cache_tokens| Settings {
+                cache_tokens,
+                ..settings.clone()
+            })
+            .collect()
     }
 }
 
 /// The model's cached share less the server's, over the requests for which the server gave a count.
 pub fn cached_share_error(run: &Observed, modelled: &[Modelled]) -> f64 {
-    let counted = run.requests.iter().zip(modelled).filter_map(|(request, modelled)| {
-        Some((
-            f64::from(modelled.cached_tokens) - f64::from(request.cached_tokens?),
-            f64::from(request.prompt_tokens),
-        ))
+    let counted = run
+        .requests
+        .iter()
+        .zip(modelled)
+        .filter_map(|(request, modelled)| {
+            Some((
+                f64::from(modelled.cached_tokens) - f64::from(request.cached_tokens?),
+                f64::from(request.prompt_tokens),
+            ))
+        });
+    let (error, tokens) = counted.fold((0.0, 0.0), |sums, (error, tokens)| {
+        (sums.0 + error, sums.1 + tokens)
     });
-    let (error, tokens) = counted.fold((0.0, 0.0), |sums, (error, tokens)| (sums.0 + error, sums.1 + tokens));
     error / f64::max(tokens, 1.0)
 }

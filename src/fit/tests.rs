@@ -12,49 +12,97 @@ use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
 use crate::trace::{Outcome, Row};
 
 fn run(requests: usize, pace: Pace) -> Table {
-    let classes =
-        vec![ClassSpec::new("chat", 1.0, Lengths::log_normal(600, 0.7), Lengths::log_normal(40, 0.5))];
-    let trace = Spec { requests, rate: 4.0, arrivals: Arrivals::POISSON, classes, seed: 0 }.table().unwrap();
+    let classes = vec![ClassSpec::new(
+        "chat",
+        1.0,
+        Lengths::log_normal(600, 0.7),
+        Lengths::log_normal(40, 0.5),
+    )];
+    let trace = Spec {
+        requests,
+        rate: 4.0,
+        arrivals: Arrivals::POISSON,
+        classes,
+        seed: 0,
+    }
+    .table()
+    .unwrap();
     let server = Settings {
         slots: 12,
         batch_tokens: 512,
         costs: Costs::plain(20.0, 0.5, 80.0),
         ..Settings::default()
     };
-    let schedule = Schedule::new(Arc::new(trace), Load { pace, ..Load::default() }).unwrap();
+    let schedule = Schedule::new(
+        Arc::new(trace),
+        Load {
+            pace,
+            ..Load::default()
+        },
+    )
+    .unwrap();
     virtual_time::run(&schedule, StopConditions::default(), server)
 }
 
 #[test]
 fn a_moderate_and_a_saturating_run_give_the_servers_limits_and_costs() {
     let model = fit(&[run(300, Pace::Speed(1.0)), run(300, Pace::Concurrency(40))]).unwrap();
-    assert_eq!((model.limits.max_running, model.limits.batch_tokens), (Some(12), 512), "{model:?}");
+    assert_eq!(
+        (model.limits.max_running, model.limits.batch_tokens),
+        (Some(12), 512),
+        "{model:?}"
+    );
     // The server takes 26 ms for a step of twelve requests, and 40 ms more with 500 prompt tokens.
-    let full =
-        Batch { requests: 12, context_tokens: 8000, prefill_tokens: 500, prefill_attention: 250_000.0 };
+    let full = Batch {
+        requests: 12,
+        context_tokens: 8000,
+        prefill_tokens: 500,
+        prefill_attention: 250_000.0,
+    };
     let [decode_ms, prefill_ms] = model.costs.of_step_ms(&full);
-    assert!((25.0..27.0).contains(&decode_ms) && (38.0..43.0).contains(&prefill_ms), "{model:?}");
-    assert!(model.held_out_error.ttft < 0.08 && model.held_out_error.tpot < Some(0.05), "{model:?}");
+    assert!(
+        (25.0..27.0).contains(&decode_ms) && (38.0..43.0).contains(&prefill_ms),
+        "{model:?}"
+    );
+    assert!(
+        model.held_out_error.ttft < 0.08 && model.held_out_error.tpot < Some(0.05),
+        "{model:?}"
+    );
 }
 
 #[test]
 fn too_few_requests_a_failing_server_and_a_prediction_are_refused() {
     let changed = |change: fn(&mut Row)| {
         let run = run(100, Pace::Speed(1.0));
-        run.with_rows(run.rows.iter().map(|mut row| (change(&mut row), row).1).collect())
+        run.with_rows(
+            run.rows
+                .iter()
+                .map(|mut row| (change(&mut row), row).1)
+                .collect(),
+        )
     };
     for (table, message) in [
         (run(20, Pace::Speed(1.0)), "a fit needs 40"),
         (
             changed(|row| {
-                row.served.outcome = Some(if row.id % 2 == 0 { Outcome::Ok } else { Outcome::Timeout })
+                row.served.outcome = Some(if row.id % 2 == 0 {
+                    Outcome::Ok
+                } else {
+                    Outcome::Timeout
+                })
             }),
             "failed",
         ),
-        (changed(|row| row.run.predicted = true), "it is a prediction"),
+        (
+            changed(|row| row.run.predicted = true),
+            "it is a prediction",
+        ),
         (changed(|row| row.served.e2e_us = None), "no latencies"),
     ] {
-        assert!(fit(&[table]).unwrap_err().to_string().contains(message), "{message}");
+        assert!(
+            fit(&[table]).unwrap_err().to_string().contains(message),
+            "{message}"
+        );
     }
 }
 
@@ -65,29 +113,62 @@ fn a_server_that_reports_only_its_cache_hits_has_missed_in_the_other_requests() 
         row.served.cached_tokens = (place == 1).then_some(1);
         row
     };
-    let observed = runs::observed(&run.with_rows(run.rows.iter().enumerate().map(only_hits).collect()), 1e9);
-    let counts = observed.unwrap().requests.into_iter().map(|request| request.cached_tokens).take(3);
+    let observed = runs::observed(
+        &run.with_rows(run.rows.iter().enumerate().map(only_hits).collect()),
+        1e9,
+    );
+    let counts = observed
+        .unwrap()
+        .requests
+        .into_iter()
+        .map(|request| request.cached_tokens)
+        .take(3);
     assert_eq!(Vec::from_iter(counts), [Some(0), Some(1), Some(0)]);
 }
 
 #[test]
 fn a_deep_queue_is_followed_until_some_of_its_requests_have_ended() {
     let observed = runs::observed(&run(900, Pace::Concurrency(300)), 2000.0).unwrap();
-    let timed = observed.requests.iter().filter(|request| request.measured.end_us.is_some()).count();
-    assert!(timed >= 30 && observed.requests.len() < 400, "{timed} of {}", observed.requests.len());
+    let timed = observed
+        .requests
+        .iter()
+        .filter(|request| request.measured.end_us.is_some())
+        .count();
+    assert!(
+        timed >= 30 && observed.requests.len() < 400,
+        "{timed} of {}",
+        observed.requests.len()
+    );
 }
 
 #[test]
 fn hits_beyond_the_published_cache_are_unexplained_and_those_of_a_chat_template_are_not() {
     let class = ClassSpec::new("chat", 1.0, Lengths::fixed(100), Lengths::fixed(4));
-    let classes = vec![ClassSpec { prefix_tokens: 1000, prefixes: 20, ..class }];
-    let trace =
-        Spec { requests: 200, rate: 4.0, arrivals: Arrivals::POISSON, classes, seed: 0 }.table().unwrap();
+    let classes = vec![ClassSpec {
+        prefix_tokens: 1000,
+        prefixes: 20,
+        ..class
+    }];
+    let trace = Spec {
+        requests: 200,
+        rate: 4.0,
+        arrivals: Arrivals::POISSON,
+        classes,
+        seed: 0,
+    }
+    .table()
+    .unwrap();
     let schedule = Schedule::new(Arc::new(trace), Load::default()).unwrap();
     let with_prefixes = virtual_time::run(&schedule, StopConditions::default(), Settings::exact());
     let has_more_hits = |run: &Table, kv_tokens| {
-        own_error(&[runs::observed(run, 1e9).unwrap()], &Settings { kv_tokens, ..Settings::exact() })
-            .has_more_hits
+        own_error(
+            &[runs::observed(run, 1e9).unwrap()],
+            &Settings {
+                kv_tokens,
+                ..Settings::exact()
+            },
+        )
+        .has_more_hits
     };
     assert!(has_more_hits(&with_prefixes, Some(4000)) && !has_more_hits(&with_prefixes, None));
 
@@ -96,7 +177,10 @@ fn hits_beyond_the_published_cache_are_unexplained_and_those_of_a_chat_template_
         row.served.cached_tokens = row.served.input_tokens.map(|tokens| tokens / 2);
         row
     };
-    assert!(!has_more_hits(&plain.with_rows(plain.rows.iter().map(with_template).collect()), Some(4000)));
+    assert!(!has_more_hits(
+        &plain.with_rows(plain.rows.iter().map(with_template).collect()),
+        Some(4000)
+    ));
 }
 
 const STORED: &str = include_str!("../../fixtures/v1/model.json");
@@ -106,11 +190,20 @@ fn a_stored_model_opens_and_a_damaged_or_newer_one_is_refused() {
     assert_eq!(ServerModel::parse(STORED, "").unwrap().settings().slots, 64);
     for (from, to, message) in [
         ("\"step_ms\": ", "\"step_ms\": -", "`step_ms` has a value"),
-        ("\"batch_tokens\": 2048", "\"batch_tokens\": 0", "`batch_tokens` has a value"),
+        (
+            "\"batch_tokens\": 2048",
+            "\"batch_tokens\": 0",
+            "`batch_tokens` has a value",
+        ),
         ("\"overlap\"", "\"overlaps\"", "no whole model"),
         ("\"model_version\": 1", "\"model_version\": 2", "pgrade"),
     ] {
-        assert!(ServerModel::parse(&STORED.replace(from, to), "").unwrap_err().contains(message), "{to}");
+        assert!(
+            ServerModel::parse(&STORED.replace(from, to), "")
+                .unwrap_err()
+                .contains(message),
+            "{to}"
+        );
     }
 }
 

@@ -1,4 +1,5 @@
-//! A bad record stops the import or, on request, is left out and counted. Either way the user learns its place.
+//! A bad record stops the import or, on request, is left out and counted. Either way the user
+//! learns its place.
 
 use crate::error::{Place, ReadError};
 use crate::trace::Missing;
@@ -14,15 +15,19 @@ pub struct BadRows {
 
 impl BadRows {
     pub fn new(are_skipped: bool) -> Self {
-        Self { are_skipped, count: 0, first: Vec::new() }
+        Self {
+            are_skipped,
+            count: 0,
+            first: Vec::new(),
+        }
     }
 
     pub fn reject(&mut self, place: Place, problem: &str) -> Result<(), ReadError> {
         if !self.are_skipped {
             let noun = place.noun();
-            return Err(
-                place.has(format!("{problem}. Mend the {noun}, or leave such rows out with --skip-bad-rows"))
-            );
+            return Err(place.has(format!(
+                "{problem}. Mend the {noun}, or leave such rows out with --skip-bad-rows"
+            )));
         }
         self.count += 1;
         if self.first.len() < MOST_NAMED {
@@ -33,11 +38,19 @@ impl BadRows {
 
     /// The requests that were left out, for the other rows to count.
     pub fn missing(&self) -> Missing {
-        Missing { dropped_requests: u32::try_from(self.count).unwrap_or(u32::MAX), ..Missing::default() }
+        Missing {
+            dropped_requests: u32::try_from(self.count).unwrap_or(u32::MAX),
+            ..Missing::default()
+        }
     }
 
     pub fn note(&self) -> Option<String> {
-        (self.count > 0)
-            .then(|| format!("left out {}: {}", counted(self.count, "bad row"), self.first.join("; ")))
+        (self.count > 0).then(|| {
+            format!(
+                "left out {}: {}",
+                counted(self.count, "bad row"),
+                self.first.join("; ")
+            )
+        })
     }
 }

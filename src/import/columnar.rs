@@ -22,16 +22,28 @@ pub fn read(reader: &Reader, logs: &mut Logs) -> Result<Found, ReadError> {
             if number == 1 {
                 logs.begin(format);
             }
-            logs.read(&Json::parse_any_size(text.as_bytes()).unwrap_or(Json::Null), Place::Row(number))
+            logs.read(
+                &Json::parse_any_size(text.as_bytes()).unwrap_or(Json::Null),
+                Place::Row(number),
+            )
         })?;
-        return Ok(if reader.row_count() == 0 { super::Import::empty().into() } else { Found::Log });
+        return Ok(if reader.row_count() == 0 {
+            super::Import::empty().into()
+        } else {
+            Found::Log
+        });
     }
     logs.allow_a_table()?;
     let leaves = reader.leaves();
     let names: Vec<String> = leaves.iter().map(|path| path.join(".")).collect();
     let mut importer = Importer::new(&names, logs.hints, Some(DecimalMark::Point), Place::Row)?;
     let used: Vec<bool> = (0..names.len()).map(|index| importer.uses(index)).collect();
-    let wanted = |root: &str| leaves.iter().zip(&used).any(|(path, used)| *used && path[0] == root);
+    let wanted = |root: &str| {
+        leaves
+            .iter()
+            .zip(&used)
+            .any(|(path, used)| *used && path[0] == root)
+    };
     let mut number = 0;
     let bar = progress::bar("reading", reader.row_count());
     for batch in reader.batches(wanted)? {
@@ -39,14 +51,17 @@ pub fn read(reader: &Reader, logs: &mut Logs) -> Result<Found, ReadError> {
         bar.set_position(number);
         let cells_of = |(path, used): (&Vec<String>, &bool)| {
             let root = batch.column_by_name(&path[0]).filter(|_| *used)?;
-            let leaf =
-                path[1..].iter().try_fold(root, |array, name| array.as_struct_opt()?.column_by_name(name));
+            let leaf = path[1..].iter().try_fold(root, |array, name| {
+                array.as_struct_opt()?.column_by_name(name)
+            });
             Some(texts(leaf?))
         };
         let columns: Vec<Option<Vec<String>>> = leaves.iter().zip(&used).map(cells_of).collect();
         for index in 0..batch.num_rows() {
             number += 1;
-            importer.push(number, |column| columns[column].as_ref().map_or("", |cells| &cells[index]))?;
+            importer.push(number, |column| {
+                columns[column].as_ref().map_or("", |cells| &cells[index])
+            })?;
         }
     }
     Ok(importer.finish()?.into())
@@ -59,7 +74,9 @@ pub fn each_as_json(
 ) -> Result<(), ReadError> {
     let mut number = 0;
     for batch in reader.batches(|_| true)? {
-        for row in values(&(std::sync::Arc::new(arrow_array::StructArray::from(batch?)) as ArrayRef)) {
+        for row in
+            values(&(std::sync::Arc::new(arrow_array::StructArray::from(batch?)) as ArrayRef))
+        {
             number += 1;
             visit(number, &row.to_string())?;
         }
@@ -79,26 +96,48 @@ fn texts(array: &ArrayRef) -> Vec<String> {
 fn values(array: &ArrayRef) -> Vec<Value> {
     let rows = 0..array.len();
     let all: Vec<Value> = if let Some(fields) = array.as_struct_opt() {
-        let mut columns: Vec<_> = fields.columns().iter().map(|column| values(column).into_iter()).collect();
+        let mut columns: Vec<_> = fields
+            .columns()
+            .iter()
+            .map(|column| values(column).into_iter())
+            .collect();
         let names = fields.column_names();
-        rows.map(|_| names.iter().copied().zip(columns.iter_mut().flat_map(Iterator::next)).collect())
-            .collect()
+        rows.map(|_| {
+            names
+                .iter()
+                .copied()
+                .zip(columns.iter_mut().flat_map(Iterator::next))
+                .collect()
+        })
+        .collect()
     } else if let Some(lists) = array.as_list_opt::<i32>() {
         rows.map(|row| values(&lists.value(row)).into()).collect()
     } else if let Some(maps) = array.as_map_opt() {
         let object = |entries: arrow_array::StructArray| {
-            texts(entries.column(0)).into_iter().zip(values(entries.column(1))).collect()
+            texts(entries.column(0))
+                .into_iter()
+                .zip(values(entries.column(1)))
+                .collect()
         };
         rows.map(|row| object(maps.value(row))).collect()
     } else if array.data_type().is_nested() {
         vec![Value::Null; array.len()]
     } else if array.data_type().is_numeric() || *array.data_type() == DataType::Boolean {
-        texts(array).iter().map(|text| text.parse().unwrap_or_default()).collect()
+        texts(array)
+            .iter()
+            .map(|text| text.parse().unwrap_or_default())
+            .collect()
     } else {
         texts(array).into_iter().map(Value::String).collect()
     };
     all.into_iter()
         .enumerate()
-        .map(|(row, value)| if array.is_null(row) { Value::Null } else { value })
+        .map(|(row, value)| {
+            if array.is_null(row) {
+                Value::Null
+            } else {
+                value
+            }
+        })
         .collect()
 }

@@ -30,7 +30,8 @@ pub enum Meaning {
     /// Prompt tokens that Anthropic's and Bedrock's input counts leave out.
     CacheRead,
     CacheWrite,
-    /// Tokens written to the cache, under a name that does not say whether the input count holds them.
+    /// Tokens written to the cache, under a name that does not say whether the input count holds
+    /// them.
     Written,
     Reasoning,
     Total,
@@ -128,7 +129,12 @@ const KNOWN: &[(Meaning, &str, &[&str])] = &[
     (
         Meaning::Written,
         "written",
-        &["cachecreationtokens", "cachewritetokens", "usagecachecreationtokens", "usagecachewritetokens"],
+        &[
+            "cachecreationtokens",
+            "cachewritetokens",
+            "usagecachecreationtokens",
+            "usagecachewritetokens",
+        ],
     ),
     (
         Meaning::Reasoning,
@@ -141,23 +147,79 @@ const KNOWN: &[(Meaning, &str, &[&str])] = &[
             "usageoutputtokensdetailsreasoningtokens",
         ],
     ),
-    (Meaning::Total, "total", &["totaltokens", "usagetotaltokens"]),
-    (Meaning::Ttft, "ttft", &["ttft", "timetofirsttoken", "firsttokenlatency"]),
+    (
+        Meaning::Total,
+        "total",
+        &["totaltokens", "usagetotaltokens"],
+    ),
+    (
+        Meaning::Ttft,
+        "ttft",
+        &["ttft", "timetofirsttoken", "firsttokenlatency"],
+    ),
     (
         Meaning::E2e,
         "e2e",
-        &["e2e", "e2elatency", "requestlatency", "totallatency", "totaltime", "latency", "duration"],
+        &[
+            "e2e",
+            "e2elatency",
+            "requestlatency",
+            "totallatency",
+            "totaltime",
+            "latency",
+            "duration",
+        ],
     ),
     (Meaning::Class, "class", &["class", "workload", "logtype"]),
-    (Meaning::Model, "model", &["model", "modelname", "genairequestmodel", "attributesgenairequestmodel"]),
+    (
+        Meaning::Model,
+        "model",
+        &[
+            "model",
+            "modelname",
+            "genairequestmodel",
+            "attributesgenairequestmodel",
+        ],
+    ),
     (Meaning::Stream, "stream", &["stream"]),
-    (Meaning::Session, "session", &["session", "sessionid", "conversationid", "genaiconversationid"]),
+    (
+        Meaning::Session,
+        "session",
+        &[
+            "session",
+            "sessionid",
+            "conversationid",
+            "genaiconversationid",
+        ],
+    ),
     (Meaning::Images, "images", &["numimages"]),
     (Meaning::BlockIds, "hash_ids", &["hashids"]),
-    (Meaning::Key, "id", &["chatid", "messageid", "responseid", "requestid"]),
+    (
+        Meaning::Key,
+        "id",
+        &["chatid", "messageid", "responseid", "requestid"],
+    ),
     (Meaning::ParentKey, "parent", &["parentchatid"]),
-    (Meaning::Status, "status", &["statuscode", "httpstatus", "httpstatuscode", "responsecode", "status"]),
-    (Meaning::Call, "call", &["calltype", "genaioperationname", "attributesgenaioperationname"]),
+    (
+        Meaning::Status,
+        "status",
+        &[
+            "statuscode",
+            "httpstatus",
+            "httpstatuscode",
+            "responsecode",
+            "status",
+        ],
+    ),
+    (
+        Meaning::Call,
+        "call",
+        &[
+            "calltype",
+            "genaioperationname",
+            "attributesgenaioperationname",
+        ],
+    ),
     (
         Meaning::Requests,
         "requests",
@@ -228,7 +290,9 @@ pub struct Columns {
 
 /// Reads one `--column OURS=THEIRS`.
 pub fn parse_mapping(text: &str) -> Result<(String, String), String> {
-    let (ours, theirs) = text.split_once('=').ok_or("expected OURS=THEIRS, such as input=prompt_tokens")?;
+    let (ours, theirs) = text
+        .split_once('=')
+        .ok_or("expected OURS=THEIRS, such as input=prompt_tokens")?;
     let key = plain(ours);
     let known = KNOWN.iter().find(|(_, name, _)| plain(name) == key);
     let names = || KNOWN.iter().map(|(_, name, _)| *name).collect::<Vec<_>>();
@@ -238,7 +302,10 @@ pub fn parse_mapping(text: &str) -> Result<(String, String), String> {
 }
 
 pub fn plain(name: &str) -> String {
-    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+    name.chars()
+        .filter(|c| c.is_alphanumeric())
+        .flat_map(char::to_lowercase)
+        .collect()
 }
 
 /// Splits `timestampms` into `timestamp` and its unit.
@@ -254,17 +321,23 @@ fn without_unit(name: &str) -> impl Iterator<Item = (&str, Option<TimeUnit>)> {
         ("seconds", Some(Seconds)),
         ("sec", Some(Seconds)),
     ];
-    suffixes.into_iter().filter_map(move |(suffix, unit)| Some((name.strip_suffix(suffix)?, unit)))
+    suffixes
+        .into_iter()
+        .filter_map(move |(suffix, unit)| Some((name.strip_suffix(suffix)?, unit)))
 }
 
 pub fn name_of(meaning: Meaning) -> &'static str {
-    KNOWN.iter().find(|(known, ..)| *known == meaning).map_or("", |(_, name, _)| name)
+    KNOWN
+        .iter()
+        .find(|(known, ..)| *known == meaning)
+        .map_or("", |(_, name, _)| name)
 }
 
 /// Splits `took:ms` into a column's name and its unit.
 fn with_stated_unit(theirs: &str) -> (&str, Option<TimeUnit>) {
-    let stated =
-        theirs.rsplit_once(':').and_then(|(name, unit)| Some((name, Some(TimeUnit::parse(unit).ok()?))));
+    let stated = theirs
+        .rsplit_once(':')
+        .and_then(|(name, unit)| Some((name, Some(TimeUnit::parse(unit).ok()?))));
     stated.unwrap_or((theirs, None))
 }
 
@@ -273,24 +346,46 @@ fn find_named(header: &[String], theirs: &str) -> Result<(usize, String), String
     let path = paths::dotted(theirs);
     let exact = header.iter().position(|name| name == theirs);
     let whole = exact.or_else(|| header.iter().position(|name| plain(name) == plain(theirs)));
-    let within =
-        header.iter().enumerate().filter_map(|(index, name)| Some((index, paths::after(name, &path)?)));
-    let found = whole.map(|index| (index, "")).or_else(|| within.min_by_key(|(_, rest)| rest.len()));
-    found.map(|(index, rest)| (index, rest.into())).ok_or_else(|| {
-        format!("--column names `{theirs}`, which is not among its columns: {}", listed(header))
-    })
+    let within = header
+        .iter()
+        .enumerate()
+        .filter_map(|(index, name)| Some((index, paths::after(name, &path)?)));
+    let found = whole
+        .map(|index| (index, ""))
+        .or_else(|| within.min_by_key(|(_, rest)| rest.len()));
+    found
+        .map(|(index, rest)| (index, rest.into()))
+        .ok_or_else(|| {
+            format!(
+                "--column names `{theirs}`, which is not among its columns: {}",
+                listed(header)
+            )
+        })
 }
 
-/// In lower case and without punctuation. A lone `s` is a unit only behind punctuation: `timestamps` has none.
+/// In lower case and without punctuation. A lone `s` is a unit only behind punctuation:
+/// `timestamps` has none.
 fn spelled(name: &str) -> String {
-    let name = name.to_lowercase().replace("(s)", "sec").replace("[s]", "sec");
-    plain(&name.strip_suffix("_s").map_or(name.clone(), |stem| format!("{stem}sec")))
+    let name = name
+        .to_lowercase()
+        .replace("(s)", "sec")
+        .replace("[s]", "sec");
+    plain(
+        &name
+            .strip_suffix("_s")
+            .map_or(name.clone(), |stem| format!("{stem}sec")),
+    )
 }
 
 /// The unit in which a name such as `latency_ms` ends. `status` ends in none.
 fn unit_in_name(name: &str) -> Option<TimeUnit> {
-    let last_word = name.trim_end_matches([')', ']']).rfind(|c: char| !c.is_lowercase());
-    let last_word = spelled(&format!("_{}", name[last_word?..].trim_matches(|c: char| !c.is_alphabetic())));
+    let last_word = name
+        .trim_end_matches([')', ']'])
+        .rfind(|c: char| !c.is_lowercase());
+    let last_word = spelled(&format!(
+        "_{}",
+        name[last_word?..].trim_matches(|c: char| !c.is_alphabetic())
+    ));
     without_unit(&last_word).find_map(|(stem, unit)| unit.filter(|_| stem.is_empty()))
 }
 
@@ -302,16 +397,25 @@ fn suggestion(meaning: Meaning, header: &[String]) -> String {
         _ => &["completion", "output", "generated", "tokensout", "outtok"],
     };
     let may_fit = |name: &&String| {
-        let counts = ["tok", "len", "count", "usage"].iter().any(|word| plain(name).contains(word));
+        let counts = ["tok", "len", "count", "usage"]
+            .iter()
+            .any(|word| plain(name).contains(word));
         is_safe_to_show(name) && !name.contains(' ') && counts != (meaning == Meaning::Time)
     };
     let with_word = |word: &&str| {
-        header.iter().filter(may_fit).filter(|name| plain(name).contains(word)).min_by_key(|name| name.len())
+        header
+            .iter()
+            .filter(may_fit)
+            .filter(|name| plain(name).contains(word))
+            .min_by_key(|name| name.len())
     };
     format!(
         "--column {}={}",
         name_of(meaning),
-        words.iter().find_map(with_word).map_or("NAME", String::as_str)
+        words
+            .iter()
+            .find_map(with_word)
+            .map_or("NAME", String::as_str)
     )
 }
 
@@ -334,9 +438,13 @@ impl Columns {
                     inner_paths.extend((!rest.is_empty()).then_some((*meaning, rest)));
                     Some(index)
                 }
-                None if *meaning == Meaning::Time || is_latency => aliases.iter().find_map(|alias| {
-                    names.iter().position(|name| without_unit(name).any(|(stem, _)| stem == *alias))
-                }),
+                None if *meaning == Meaning::Time || is_latency => {
+                    aliases.iter().find_map(|alias| {
+                        names
+                            .iter()
+                            .position(|name| without_unit(name).any(|(stem, _)| stem == *alias))
+                    })
+                }
                 None => aliases.iter().find_map(|alias| position(alias)),
             };
             if *meaning == Meaning::Time {
@@ -348,7 +456,8 @@ impl Columns {
                     Some(unit) => latency_units.push((*meaning, unit)),
                     None if named.is_some() => {
                         return Err(format!(
-                            "the name `{name}` states no unit. Add s, ms, us or ns, as in --column {flag_name}={name}:ms"
+                            "the name `{name}` states no unit. Add s, ms, us or ns, as in \
+                             --column {flag_name}={name}:ms"
                         ));
                     }
                     None => unused_latencies.extend(found.take().map(|index| (index, *flag_name))),
@@ -365,30 +474,42 @@ impl Columns {
                 None => {}
             }
         }
-        let column_of =
-            |wanted| meanings.iter().find(|(_, meaning)| *meaning == wanted).map(|(index, _)| *index);
+        let column_of = |wanted| {
+            meanings
+                .iter()
+                .find(|(_, meaning)| *meaning == wanted)
+                .map(|(index, _)| *index)
+        };
         let missing: Vec<_> = KNOWN
             .iter()
             .filter(|(meaning, ..)| REQUIRED.contains(meaning) && column_of(*meaning).is_none())
             .collect();
         let (Some(time), []) = (column_of(Meaning::Time), missing.as_slice()) else {
-            let flags: Vec<_> = missing.iter().map(|(meaning, ..)| suggestion(*meaning, header)).collect();
+            let flags: Vec<_> = missing
+                .iter()
+                .map(|(meaning, ..)| suggestion(*meaning, header))
+                .collect();
             return Err(format!(
-                "a trace needs a time and two token counts, and not all were found among its columns ({}). Name them, as in {}. For a log of a known kind, give --input-format",
+                "a trace needs a time and two token counts, and not all were found among its \
+                 columns ({}). Name them, as in {}. For a log of a known kind, give --input-format",
                 listed(header),
                 flags.join(" ")
             ));
         };
         let has = |name| position(name).is_some();
         let family = match () {
-            _ if names[time] == "arrival" && has("inputtokens") && has("outputtokens") => Family::Ours,
+            _ if names[time] == "arrival" && has("inputtokens") && has("outputtokens") => {
+                Family::Ours
+            }
             _ if has("chatid") && has("hashids") => Family::Bailian,
             _ if has("hashids") && has("inputlength") => Family::Mooncake,
             _ if has("contexttokens") => Family::Azure,
             _ if has("requesttokens") && has("responsetokens") => Family::BurstGpt,
             _ => Family::Other,
         };
-        if let (Family::Bailian, None, Some(kind)) = (family, column_of(Meaning::Class), position("type")) {
+        if let (Family::Bailian, None, Some(kind)) =
+            (family, column_of(Meaning::Class), position("type"))
+        {
             meanings.push((kind, Meaning::Class));
         }
         if family == Family::Ours && has("outcome") {
@@ -407,13 +528,16 @@ impl Columns {
                 meanings.extend(unclaimed.map(|index| (index, Meaning::Ours(ours))));
             }
         }
-        let is_time_name =
-            |stem: &str| KNOWN[0].2.contains(&stem) || hints.columns.iter().any(|(ours, _)| ours == "time");
+        let is_time_name = |stem: &str| {
+            KNOWN[0].2.contains(&stem) || hints.columns.iter().any(|(ours, _)| ours == "time")
+        };
         let separated = header[time].contains(|c: char| !c.is_lowercase());
         let named_unit = without_unit(&names[time])
             .find_map(|(stem, unit)| unit.filter(|_| separated && is_time_name(stem)));
         let is_mapped = hints.columns.iter().any(|(ours, _)| ours == "id");
-        let key = meanings.iter().find(|(_, meaning)| *meaning == Meaning::Key);
+        let key = meanings
+            .iter()
+            .find(|(_, meaning)| *meaning == Meaning::Key);
         Ok(Self {
             family,
             named_unit: stated_time_unit.or(named_unit),
@@ -421,35 +545,55 @@ impl Columns {
             latency_units,
             unused_latencies,
             date: position("date").filter(|date| *date != time),
-            key_names_a_request: key.is_some_and(|(index, _)| is_mapped || names[*index] != "chatid"),
-            unused_prefix: ["prefixlen", "prefixlength", "prefixtokens", "sharedprefixlen", "sharedtokens"]
-                .into_iter()
-                .find_map(position),
+            key_names_a_request: key
+                .is_some_and(|(index, _)| is_mapped || names[*index] != "chatid"),
+            unused_prefix: [
+                "prefixlen",
+                "prefixlength",
+                "prefixtokens",
+                "sharedprefixlen",
+                "sharedtokens",
+            ]
+            .into_iter()
+            .find_map(position),
             meanings,
         })
     }
 }
 
-/// The cache's columns beside an input count that is called `input_tokens`, and so leaves them out. One that is
-/// called `prompt_tokens`, or is OpenTelemetry's, holds them already.
+/// The cache's columns beside an input count that is called `input_tokens`, and so leaves them out.
+/// One that is called `prompt_tokens`, or is OpenTelemetry's, holds them already.
 fn cache_columns(names: &[String], meanings: &[(usize, Meaning)]) -> Vec<(usize, Meaning)> {
     const ENDINGS: [(&str, Meaning); 3] = [
         ("cachereadinputtokens", Meaning::CacheRead),
         ("cachecreationinputtokens", Meaning::CacheWrite),
         ("cachewriteinputtokens", Meaning::CacheWrite),
     ];
-    let input =
-        meanings.iter().find(|(_, meaning)| *meaning == Meaning::Input).map(|(index, _)| &names[*index]);
-    let Some(parent) =
-        input.and_then(|name| name.strip_suffix("inputtokens")).filter(|parent| !parent.contains("genai"))
+    let input = meanings
+        .iter()
+        .find(|(_, meaning)| *meaning == Meaning::Input)
+        .map(|(index, _)| &names[*index]);
+    let Some(parent) = input
+        .and_then(|name| name.strip_suffix("inputtokens"))
+        .filter(|parent| !parent.contains("genai"))
     else {
         return Vec::new();
     };
     let beside = |(ending, meaning)| {
-        Some((names.iter().position(|name| name.strip_prefix(parent) == Some(ending))?, meaning))
+        Some((
+            names
+                .iter()
+                .position(|name| name.strip_prefix(parent) == Some(ending))?,
+            meaning,
+        ))
     };
-    let is_unmapped = |(_, meaning): &(&str, Meaning)| meanings.iter().all(|(_, mapped)| mapped != meaning);
-    ENDINGS.into_iter().filter(is_unmapped).filter_map(beside).collect()
+    let is_unmapped =
+        |(_, meaning): &(&str, Meaning)| meanings.iter().all(|(_, mapped)| mapped != meaning);
+    ENDINGS
+        .into_iter()
+        .filter(is_unmapped)
+        .filter_map(beside)
+        .collect()
 }
 
 /// A file without a header has data in its place, and a key of an object may be a user's name.
@@ -464,6 +608,15 @@ fn is_safe_to_show(name: &str) -> bool {
 
 fn listed(header: &[String]) -> String {
     const MOST: usize = 40;
-    let shown = header.iter().take(MOST).map(|name| if is_safe_to_show(name) { name.as_str() } else { "…" });
-    shown.chain((header.len() > MOST).then_some("and more")).collect::<Vec<_>>().join(", ")
+    let shown = header.iter().take(MOST).map(|name| {
+        if is_safe_to_show(name) {
+            name.as_str()
+        } else {
+            "…"
+        }
+    });
+    shown
+        .chain((header.len() > MOST).then_some("and more"))
+        .collect::<Vec<_>>()
+        .join(", ")
 }

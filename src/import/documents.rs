@@ -1,5 +1,6 @@
-//! Splits JSON text into its values, one at a time. A list at the top gives its items, so an export of any size
-//! is never held whole. Only brackets and strings are followed here; a parser checks the rest.
+//! Splits JSON text into its values, one at a time. A list at the top gives its items, so an export
+//! of any size is never held whole. Only brackets and strings are followed here; a parser checks
+//! the rest.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -23,7 +24,10 @@ impl Document {
     /// Mends what Python and JavaScript write, and JSON does not allow.
     pub fn new(line: u64, mut text: Vec<u8>) -> Self {
         json::mend_python_numbers(&mut text);
-        if [b"\\ud", b"\\uD"].iter().any(|start| memchr::memmem::find(&text, *start).is_some()) {
+        if [b"\\ud", b"\\uD"]
+            .iter()
+            .any(|start| memchr::memmem::find(&text, *start).is_some())
+        {
             json::mend_lone_surrogates(&mut text);
         }
         Self { line, text }
@@ -75,7 +79,11 @@ impl Nesting {
 
 impl<R: BufRead> Documents<R> {
     pub fn new(source: R, line: u64) -> Self {
-        Self { source, line, is_in_list: false }
+        Self {
+            source,
+            line,
+            is_in_list: false,
+        }
     }
 
     /// Passes what stands between values, and says whether one follows.
@@ -84,8 +92,9 @@ impl<R: BufRead> Documents<R> {
             match self.source.fill_buf()?.first() {
                 None if self.is_in_list => {
                     self.is_in_list = false;
-                    return Err(Place::Line(self.line)
-                        .has("it is not valid JSON, as its list never ends. Export the file again"));
+                    return Err(Place::Line(self.line).has(
+                        "it is not valid JSON, as its list never ends. Export the file again",
+                    ));
                 }
                 None => return Ok(false),
                 Some(b'\n') => self.line += 1,
@@ -99,7 +108,10 @@ impl<R: BufRead> Documents<R> {
     }
 
     fn read_value(&mut self) -> Result<Document, ReadError> {
-        let mut document = Document { line: self.line, text: Vec::new() };
+        let mut document = Document {
+            line: self.line,
+            text: Vec::new(),
+        };
         let mut nesting = Nesting::default();
         let mut line_start = 0;
         loop {
@@ -129,7 +141,8 @@ impl<R: BufRead> Documents<R> {
             }
             if document.text.len() > MAX_DOCUMENT_MIB << 20 {
                 return Err(
-                    "it is over the limit of 1 GiB for a JSON document. Export it as JSON lines".into()
+                    "it is over the limit of 1 GiB for a JSON document. Export it as JSON lines"
+                        .into(),
                 );
             }
         }
@@ -140,7 +153,9 @@ impl<R: BufRead> Iterator for Documents<R> {
     type Item = Result<Document, ReadError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.skip_to_value().and_then(|has_one| has_one.then(|| self.read_value()).transpose()).transpose()
+        self.skip_to_value()
+            .and_then(|has_one| has_one.then(|| self.read_value()).transpose())
+            .transpose()
     }
 }
 

@@ -22,7 +22,12 @@ use crate::{progress, seed, store};
 const PARQUET_MAGIC: &[u8] = b"PAR1";
 
 /// The rows of a log go to `logs`, and all others to `sink`.
-pub fn read(path: &Path, options: &ReadOptions, logs: &mut Logs, sink: Sink) -> Result<Table<Scanned>> {
+pub fn read(
+    path: &Path,
+    options: &ReadOptions,
+    logs: &mut Logs,
+    sink: Sink,
+) -> Result<Table<Scanned>> {
     let unreadable = |cause: io::Error| Error::unreadable(path, &cause);
     let in_file = |problem| Error::in_file(path, problem);
     let mut stream = store::open(path).map_err(unreadable)?;
@@ -31,18 +36,32 @@ pub fn read(path: &Path, options: &ReadOptions, logs: &mut Logs, sink: Sink) -> 
     }
     let mut stream = Hashed::new(store::decompressed(stream).map_err(unreadable)?);
     let mut magic = Vec::new();
-    stream.by_ref().take(4).read_to_end(&mut magic).map_err(unreadable)?;
+    stream
+        .by_ref()
+        .take(4)
+        .read_to_end(&mut magic)
+        .map_err(unreadable)?;
     let mut whole = magic.as_slice().chain(&mut stream);
     if magic != PARQUET_MAGIC {
         let found = super::text::read_text(store::decoded(whole), logs).map_err(in_file)?;
         return Ok(pass_on(found, stream.finish(), logs, sink));
     }
     let content = match plain_parquet(path) {
-        Some(file) => io::copy(&mut BufReader::with_capacity(1 << 17, &mut whole), &mut io::sink())
-            .and_then(|_| Content::of_file(file)),
+        Some(file) => io::copy(
+            &mut BufReader::with_capacity(1 << 17, &mut whole),
+            &mut io::sink(),
+        )
+        .and_then(|_| Content::of_file(file)),
         None => Content::copied_from(whole),
     };
-    read_parquet(content.map_err(unreadable)?, stream.finish(), options, logs, sink).map_err(in_file)
+    read_parquet(
+        content.map_err(unreadable)?,
+        stream.finish(),
+        options,
+        logs,
+        sink,
+    )
+    .map_err(in_file)
 }
 
 fn read_parquet(
@@ -55,16 +74,30 @@ fn read_parquet(
     let reader = parquet::Reader::new(content)?;
     let manifest = reader.manifest()?;
     if !reader.is_ours() || !options.hints.columns.is_empty() {
-        return Ok(pass_on(columnar::read(&reader, logs)?, checksum, logs, sink));
+        return Ok(pass_on(
+            columnar::read(&reader, logs)?,
+            checksum,
+            logs,
+            sink,
+        ));
     }
     logs.allow_a_table()?;
     let mut rows = Scanned::default();
-    let is_export = reader.column_names().iter().any(|name| name == COLUMN_OF_EXPORTS);
+    let is_export = reader
+        .column_names()
+        .iter()
+        .any(|name| name == COLUMN_OF_EXPORTS);
     reader.scan(seed::of_text(&checksum), options.detail, &mut |row| {
         if !is_export {
-            row.shape.session = row.shape.session.map(|name| options.hints.session_hash(&name.to_string()));
+            row.shape.session = row
+                .shape
+                .session
+                .map(|name| options.hints.session_hash(&name.to_string()));
             let shape = &mut row.shape;
-            for name in [&mut shape.agent_hash, &mut shape.parent_agent_hash].into_iter().flatten() {
+            for name in [&mut shape.agent_hash, &mut shape.parent_agent_hash]
+                .into_iter()
+                .flatten()
+            {
                 *name = options.hints.session_hash(&name.to_string());
             }
             logs.pseudonyms.apply(row);
@@ -73,14 +106,21 @@ fn read_parquet(
         sink(row);
     })?;
     let has_only_a_sample_of_gaps = !options.detail.gaps;
-    Ok(Table { rows, manifest, checksum, has_only_a_sample_of_gaps, ..Table::default() }
-        .with_manifest_from_rows())
+    Ok(Table {
+        rows,
+        manifest,
+        checksum,
+        has_only_a_sample_of_gaps,
+        ..Table::default()
+    }
+    .with_manifest_from_rows())
 }
 
 /// Whether `read` will give the rows in order of arrival. Any fault is left for it to report.
 pub fn is_in_order(path: &Path, options: &ReadOptions) -> bool {
     let check = || {
-        let reader = parquet::Reader::unverified(Content::of_file(plain_parquet(path)?).ok()?).ok()?;
+        let reader =
+            parquet::Reader::unverified(Content::of_file(plain_parquet(path)?).ok()?).ok()?;
         (reader.is_ours() && options.hints.columns.is_empty()).then(|| reader.is_in_order().ok())?
     };
     check().unwrap_or(false)
@@ -92,7 +132,10 @@ fn pass_on(found: Found, checksum: String, logs: &mut Logs, sink: Sink) -> Table
         Found::Log => return logs.end(checksum),
     };
     let source = seed::of_text(&checksum);
-    let mut table = Table { checksum, ..import.table.with_rows(Scanned::default()) };
+    let mut table = Table {
+        checksum,
+        ..import.table.with_rows(Scanned::default())
+    };
     let mut filter = NameFilter::for_imports();
     for mut row in &mut import.table.rows {
         if !import.has_our_names {
@@ -118,20 +161,30 @@ fn make_ids_unique(row: &mut Row, source: u64) {
     row.shape.parent_id = row.shape.parent_id.map(|parent| seed::id(source, parent));
     row.shape.task_start_id = row.shape.task_start_id.map(|start| seed::id(source, start));
     if row.shape.block_tokens.is_some() {
-        row.shape.prefix_hashes.iter_mut().for_each(|hash| *hash = seed::mix(source, *hash));
+        row.shape
+            .prefix_hashes
+            .iter_mut()
+            .for_each(|hash| *hash = seed::mix(source, *hash));
     }
 }
 
 pub fn read_journal(path: &Path, file: impl Read, sink: Sink) -> Result<Table<Scanned>> {
     let mut hashed = Hashed::new(file);
-    let mut reader =
-        journal::Reader::new(BufReader::new(&mut hashed)).map_err(|problem| Error::in_file(path, problem))?;
-    let mut table: Table<Scanned> = Table { manifest: reader.manifest.clone(), ..Table::default() };
-    while let Some(mut row) = reader.next_row().map_err(|cause| Error::unreadable(path, &cause))? {
+    let mut reader = journal::Reader::new(BufReader::new(&mut hashed))
+        .map_err(|problem| Error::in_file(path, problem))?;
+    let mut table: Table<Scanned> = Table {
+        manifest: reader.manifest.clone(),
+        ..Table::default()
+    };
+    while let Some(mut row) = reader
+        .next_row()
+        .map_err(|cause| Error::unreadable(path, &cause))?
+    {
         if row.run.replay_version.is_some() && table.manifest.replay.is_none() {
             return Err(Error::in_file(
                 path,
-                "its first line, which says how much of the run is missing, is damaged. Run it again, with --force",
+                "its first line, which says how much of the run is missing, is damaged. Run it \
+                 again, with --force",
             ));
         }
         table.rows.add(&mut row, &table.manifest);
@@ -139,36 +192,54 @@ pub fn read_journal(path: &Path, file: impl Read, sink: Sink) -> Result<Table<Sc
     }
     let path = path.display();
     if reader.damaged_lines > 0 {
-        table.notes.push(format!("{path}: left out {}", counted(reader.damaged_lines, "damaged line")));
+        table.notes.push(format!(
+            "{path}: left out {}",
+            counted(reader.damaged_lines, "damaged line")
+        ));
     }
     if reader.unknown_lines > 0 {
         let rows = counted(reader.unknown_lines, "row");
-        table.notes.push(format!("{path}: left out {rows} that only a later release of tailgate can read"));
+        table.notes.push(format!(
+            "{path}: left out {rows} that only a later release of tailgate can read"
+        ));
     }
     if reader.partly_read_lines > 0 {
         let rows = counted(reader.partly_read_lines, "row");
-        table.notes.push(format!("{path}: left out a column of {rows} that this release does not know"));
+        table.notes.push(format!(
+            "{path}: left out a column of {rows} that this release does not know"
+        ));
     }
     table.checksum = hashed.finish();
     Ok(table)
 }
 
-/// The file, if it can be read in any order and is not compressed as a whole. A pipe is not opened twice.
+/// The file, if it can be read in any order and is not compressed as a whole. A pipe is not opened
+/// twice.
 fn plain_parquet(path: &Path) -> Option<File> {
     let mut file = File::open(Some(path).filter(|path| path.is_file())?).ok()?;
     let mut magic = [0; 4];
     (file.read_exact(&mut magic).is_ok() && magic == PARQUET_MAGIC).then_some(file)
 }
 
-/// Gives `parse` a file's text and its extension in lower case. It is unpacked, and Parquet becomes JSON lines.
-pub fn parse_as_text<T>(path: &Path, parse: impl FnOnce(&str, &str) -> Result<T, String>) -> Result<T> {
+/// Gives `parse` a file's text and its extension in lower case. It is unpacked, and Parquet becomes
+/// JSON lines.
+pub fn parse_as_text<T>(
+    path: &Path,
+    parse: impl FnOnce(&str, &str) -> Result<T, String>,
+) -> Result<T> {
     let bytes = store::read_whole(path, store::open(path).and_then(store::decompressed))?;
     let name = path.to_string_lossy().to_lowercase();
-    let extension = name.rsplit('.').find(|part| !["gz", "zst"].contains(part)).unwrap_or_default();
+    let extension = name
+        .rsplit('.')
+        .find(|part| !["gz", "zst"].contains(part))
+        .unwrap_or_default();
     let parsed = || {
         if !bytes.starts_with(PARQUET_MAGIC) {
             let text = io::read_to_string(store::decoded(bytes.as_slice()));
-            return Ok(parse(&text.map_err(|_| "this is not text. Save it as UTF-8")?, extension)?);
+            return Ok(parse(
+                &text.map_err(|_| "this is not text. Save it as UTF-8")?,
+                extension,
+            )?);
         }
         let mut lines = String::new();
         columnar::each_as_json(
@@ -183,8 +254,8 @@ pub fn parse_as_text<T>(path: &Path, parse: impl FnOnce(&str, &str) -> Result<T,
     parsed().map_err(|problem: ReadError| Error::in_file(path, problem))
 }
 
-/// Computes a checksum of what is read, so that a pipe needs only one pass. On a processor without SHA
-/// instructions, this library's assembly is much faster than the `sha2` crate.
+/// Computes a checksum of what is read, so that a pipe needs only one pass. On a processor without
+/// SHA instructions, this library's assembly is much faster than the `sha2` crate.
 struct Hashed<R> {
     source: R,
     digest: digest::Context,
@@ -192,7 +263,10 @@ struct Hashed<R> {
 
 impl<R> Hashed<R> {
     fn new(source: R) -> Self {
-        Self { source, digest: digest::Context::new(&digest::SHA256) }
+        Self {
+            source,
+            digest: digest::Context::new(&digest::SHA256),
+        }
     }
 
     fn finish(self) -> String {

@@ -21,24 +21,38 @@ const ONLY_LOGS: [&str; 4] = ["log", "ndjson", "txt", "parquet"];
 
 fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     !store::is_hidden(path)
-        && path.extension().is_some_and(|own| extensions.iter().any(|known| own == *known))
+        && path
+            .extension()
+            .is_some_and(|own| extensions.iter().any(|known| own == *known))
 }
 
 fn may_be_a_log(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let mut extensions = name.split('.').skip(1);
-    !store::is_hidden(path) && extensions.any(|own| TABLES.contains(&own) || ONLY_LOGS.contains(&own))
+    !store::is_hidden(path)
+        && extensions.any(|own| TABLES.contains(&own) || ONLY_LOGS.contains(&own))
 }
 
 /// It may be read while recorders write to it.
-pub fn read(folder: &Path, options: &ReadOptions, logs: &mut Logs, sink: Sink) -> Result<Table<Scanned>> {
-    let list =
-        || store::list(folder).map(BTreeSet::from_iter).map_err(|cause| Error::unreadable(folder, &cause));
+pub fn read(
+    folder: &Path,
+    options: &ReadOptions,
+    logs: &mut Logs,
+    sink: Sink,
+) -> Result<Table<Scanned>> {
+    let list = || {
+        store::list(folder)
+            .map(BTreeSet::from_iter)
+            .map_err(|cause| Error::unreadable(folder, &cause))
+    };
     // A journal becomes Parquet before it is removed. Opening the journals first and listing the
-    // Parquet files afterwards therefore finds every row, and the names tell which were found twice.
+    // Parquet files afterwards therefore finds every row, and the names tell which were found
+    // twice.
     let mut journals = Vec::new();
     for path in list()? {
-        let Some(sealed) = journal::sealed_path(&path) else { continue };
+        let Some(sealed) = journal::sealed_path(&path) else {
+            continue;
+        };
         match store::open(&path) {
             Ok(file) => journals.push((path, sealed, file)),
             Err(cause) if cause.kind() == ErrorKind::NotFound => {}
@@ -46,7 +60,10 @@ pub fn read(folder: &Path, options: &ReadOptions, logs: &mut Logs, sink: Sink) -
         }
     }
     let listed: BTreeSet<PathBuf> = list()?;
-    let files: Vec<_> = listed.iter().filter(|path| has_extension(path, &["parquet"])).collect();
+    let files: Vec<_> = listed
+        .iter()
+        .filter(|path| has_extension(path, &["parquet"]))
+        .collect();
     if files.is_empty() && journals.is_empty() {
         return read_foreign(folder, &listed, options, logs, sink);
     }
@@ -59,11 +76,17 @@ pub fn read(folder: &Path, options: &ReadOptions, logs: &mut Logs, sink: Sink) -
             Err(error) => return Err(error),
         }
     }
-    for (path, _, file) in journals.into_iter().filter(|(_, sealed, _)| !listed.contains(sealed)) {
+    for (path, _, file) in journals
+        .into_iter()
+        .filter(|(_, sealed, _)| !listed.contains(sealed))
+    {
         parts.push(file::read_journal(&path, file, sink)?);
     }
-    let is_our_report =
-        |path: &Path| ["report.csv", "sweep.csv", "plan.csv"].iter().any(|name| path.ends_with(name));
+    let is_our_report = |path: &Path| {
+        ["report.csv", "sweep.csv", "plan.csv"]
+            .iter()
+            .any(|name| path.ends_with(name))
+    };
     let others = listed
         .iter()
         .filter(|path| has_extension(path, &["csv", "jsonl", "gz", "zst"]) && !is_our_report(path));
@@ -71,14 +94,15 @@ pub fn read(folder: &Path, options: &ReadOptions, logs: &mut Logs, sink: Sink) -
     if let others @ 1.. = others.count() {
         let files = counted(others, "other file");
         table.notes.push(format!(
-            "read its Parquet files, and passed over {files}. To read those, name them or move them"
+            "read its Parquet files, and passed over {files}. To read those, name them or move \
+             them"
         ));
     }
     Ok(table)
 }
 
-/// Programs keep settings, scores and large bodies beside their logs. In a folder without logs, a file that is no
-/// trace is an error.
+/// Programs keep settings, scores and large bodies beside their logs. In a folder without logs, a
+/// file that is no trace is an error.
 fn read_foreign(
     folder: &Path,
     at_the_top: &BTreeSet<PathBuf>,
@@ -93,14 +117,25 @@ fn read_foreign(
     let mut parts = Vec::new();
     let mut passed_over = 0;
     let mut refusal = None;
-    for path in at_the_top.iter().chain(&below).filter(|path| may_be_a_log(path)) {
+    for path in at_the_top
+        .iter()
+        .chain(&below)
+        .filter(|path| may_be_a_log(path))
+    {
         logs.takes_only_logs = !(at_the_top.contains(path) && has_extension(path, &TABLES));
         let begun = logs.files();
         match file::read(path, options, logs, sink) {
-            Ok(part) => parts.extend((!logs.takes_only_logs || logs.files() > begun).then_some(part)),
+            Ok(part) => {
+                parts.extend((!logs.takes_only_logs || logs.files() > begun).then_some(part))
+            }
             Err(error) if logs.files() > begun => return Err(error),
             Err(Error::InFile { .. }) if logs.takes_only_logs => passed_over += 1,
-            Err(error @ Error::InFile { problem: ReadError::NoTrace(_), .. }) => {
+            Err(
+                error @ Error::InFile {
+                    problem: ReadError::NoTrace(_),
+                    ..
+                },
+            ) => {
                 passed_over += 1;
                 refusal.get_or_insert(error);
             }
@@ -113,12 +148,16 @@ fn read_foreign(
         if parts.is_empty() {
             let tables = below.iter().filter(|path| has_extension(path, &TABLES));
             return Ok(merge(
-                tables.map(|path| file::read(path, options, logs, sink)).collect::<Result<_>>()?,
+                tables
+                    .map(|path| file::read(path, options, logs, sink))
+                    .collect::<Result<_>>()?,
             ));
         }
     }
     let mut table = merge(parts);
     let files = counted(passed_over, "file");
-    table.notes.extend((passed_over > 0).then(|| format!("passed over {files} in no known log format")));
+    table
+        .notes
+        .extend((passed_over > 0).then(|| format!("passed over {files} in no known log format")));
     Ok(table)
 }

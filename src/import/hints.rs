@@ -28,12 +28,17 @@ pub struct Hints {
 impl Hints {
     /// Without a key, `Pseudonyms` replaces the result before anything is stored.
     pub(super) fn session_hash(&self, name: &str) -> u64 {
-        self.hash_key.as_ref().map_or_else(|| crate::seed::of_text(name), |key| key.of_name(name))
+        self.hash_key
+            .as_ref()
+            .map_or_else(|| crate::seed::of_text(name), |key| key.of_name(name))
     }
 
     /// What the file calls one of our columns, if the user has said.
     pub(super) fn column(&self, ours: &str) -> Option<&str> {
-        self.columns.iter().rfind(|(name, _)| name == ours).map(|(_, theirs)| theirs.as_str())
+        self.columns
+            .iter()
+            .rfind(|(name, _)| name == ours)
+            .map(|(_, theirs)| theirs.as_str())
     }
 }
 
@@ -66,6 +71,11 @@ pub struct ReadOptions {
 
 impl ReadOptions {
     pub fn plain(detail: Detail) -> Self {
-        Self { hints: Hints::default(), detail, classes: Classes::default(), filter: Filter::default() }
+        Self {
+            hints: Hints::default(),
+            detail,
+            classes: Classes::default(),
+            filter: Filter::default(),
+        }
     }
 }

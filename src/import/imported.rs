@@ -15,7 +15,10 @@ pub struct Import {
 
 impl Import {
     pub(super) fn of(format: &str, rows: impl Iterator<Item = Row> + 'static) -> Self {
-        let source = Table { manifest: Manifest::made_by(format), ..Table::<()>::default() };
+        let source = Table {
+            manifest: Manifest::made_by(format),
+            ..Table::<()>::default()
+        };
         Self {
             table: source.with_rows(Box::new(rows) as _),
             has_ids: false,
@@ -45,5 +48,6 @@ impl From<Import> for Found {
 /// Takes each row in turn, and may change it.
 pub type Sink<'a> = &'a mut dyn FnMut(&mut Row);
 
-/// Only tailgate writes a column of this name. A table without it was made by hand, and its sessions may be users' ids.
+/// Only tailgate writes a column of this name. A table without it was made by hand, and its
+/// sessions may be users' ids.
 pub const COLUMN_OF_EXPORTS: &str = "copy";

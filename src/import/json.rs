@@ -1,4 +1,5 @@
-//! JSON lines and JSON documents. Nested objects give dotted column names, such as `usage.prompt_tokens`.
+//! JSON lines and JSON documents. Nested objects give dotted column names, such as
+//! `usage.prompt_tokens`.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -16,7 +17,8 @@ use super::{DecimalMark, InputFormat, limits, paths, weka};
 use crate::error::{Place, ReadError};
 use crate::wire::json::Json;
 
-/// Keys past this many, or nested deeper, are data and not column names. `--column` reaches any depth.
+/// Keys past this many, or nested deeper, are data and not column names. `--column` reaches any
+/// depth.
 const MAX_COLUMNS: usize = 512;
 const MAX_DEPTH: usize = 3;
 /// A refusal lists fields down to this depth.
@@ -35,16 +37,27 @@ fn record_in(line: &[u8]) -> Option<Json<'_>> {
 
 pub fn is_lines_among_text(head: &[u8], logs: &Logs) -> bool {
     let lines = || head.split(|&byte| byte == b'\n');
-    let is_object = |line| serde_json::from_slice::<Object>(line).is_ok_and(|object| !object.is_empty());
-    let starts_a_list = |rest: &[u8]| matches!(rest.trim_ascii_start(), [] | [b'{' | b'[' | b']', ..]);
-    if head.trim_ascii_start().strip_prefix(b"[").is_some_and(starts_a_list) {
+    let is_object =
+        |line| serde_json::from_slice::<Object>(line).is_ok_and(|object| !object.is_empty());
+    let starts_a_list =
+        |rest: &[u8]| matches!(rest.trim_ascii_start(), [] | [b'{' | b'[' | b']', ..]);
+    if head
+        .trim_ascii_start()
+        .strip_prefix(b"[")
+        .is_some_and(starts_a_list)
+    {
         return false;
     }
     lines().take(TITLE_LINES).any(is_object)
-        || lines().filter_map(record_in).any(|record| logs.recognises(&record))
+        || lines()
+            .filter_map(record_in)
+            .any(|record| logs.recognises(&record))
 }
 
-fn lines_from(source: &mut dyn BufRead, first: u64) -> impl Iterator<Item = Result<Document, ReadError>> {
+fn lines_from(
+    source: &mut dyn BufRead,
+    first: u64,
+) -> impl Iterator<Item = Result<Document, ReadError>> {
     let next_line = move |number| {
         let mut line = Vec::new();
         let read = limits::read_line(source, &mut line, number, limits::MAX_JSON_LINE_MIB);
@@ -52,8 +65,11 @@ fn lines_from(source: &mut dyn BufRead, first: u64) -> impl Iterator<Item = Resu
             .map_err(ReadError::from)
             .transpose()
     };
-    let is_no_record = |line: &Document| matches!(line.text.trim_ascii(), [] | [b'#', ..] | [b'/', b'/', ..]);
-    (first..).map_while(next_line).filter(move |line| !line.as_ref().is_ok_and(is_no_record))
+    let is_no_record =
+        |line: &Document| matches!(line.text.trim_ascii(), [] | [b'#', ..] | [b'/', b'/', ..]);
+    (first..)
+        .map_while(next_line)
+        .filter(move |line| !line.as_ref().is_ok_and(is_no_record))
 }
 
 pub fn read_lines(source: &mut dyn BufRead, logs: &mut Logs) -> Result<Found, ReadError> {
@@ -65,7 +81,9 @@ pub fn read(source: &mut dyn BufRead, logs: &mut Logs) -> Result<Found, ReadErro
     let mut text = Vec::new();
     let mut number = 0;
     // A list at the top may be one line of any length, and is never held whole.
-    while text.trim_ascii().is_empty() && source.fill_buf()?.trim_ascii_start().first() != Some(&b'[') {
+    while text.trim_ascii().is_empty()
+        && source.fill_buf()?.trim_ascii_start().first() != Some(&b'[')
+    {
         number += 1;
         if !limits::read_line(source, &mut text, number, limits::MAX_DOCUMENT_LINE_MIB)? {
             break;
@@ -73,7 +91,12 @@ pub fn read(source: &mut dyn BufRead, logs: &mut Logs) -> Result<Found, ReadErro
     }
     let first = Document::new(number, text);
     if first.parse::<Object>().is_ok() {
-        return read_records(&mut [Ok(first)].into_iter().chain(lines_from(source, number + 1)), logs);
+        return read_records(
+            &mut [Ok(first)]
+                .into_iter()
+                .chain(lines_from(source, number + 1)),
+            logs,
+        );
     }
     let mut documents = Documents::new(first.text.as_slice().chain(source), 1).peekable();
     if let Some(Ok(first)) = documents.peek() {
@@ -95,14 +118,19 @@ fn read_records(rest: Records, logs: &mut Logs) -> Result<Found, ReadError> {
     if first.is_empty() {
         return Ok(Import::empty().into());
     }
-    if let Some(format) = first.iter().find_map(|record| logs.detect(&record_in(&record.text)?)) {
+    if let Some(format) = first
+        .iter()
+        .find_map(|record| logs.detect(&record_in(&record.text)?))
+    {
         logs.begin(format);
         return read_log(&mut first.into_iter().map(Ok).chain(rest), format, logs);
     }
     logs.allow_a_table()?;
     let hints = logs.hints;
     let object: Object = first[0].parse().unwrap_or_default();
-    if hints.format.map_or(weka::recognises(&object), |format| format == InputFormat::Weka) {
+    if hints.format.map_or(weka::recognises(&object), |format| {
+        format == InputFormat::Weka
+    }) {
         return Ok(weka::read(first.into_iter().map(Ok).chain(rest), hints)?.into());
     }
     if let ([only], Some(list)) = (first.as_slice(), only_list(&object)) {
@@ -120,8 +148,12 @@ fn read_records(rest: Records, logs: &mut Logs) -> Result<Found, ReadError> {
 
 /// An export often wraps its one list of records in an object.
 fn only_list<'a>(object: &Object<'a>) -> Option<&'a [u8]> {
-    let has_objects = |text: &&[u8]| text.starts_with(b"[") && text[1..].trim_ascii_start().starts_with(b"{");
-    let mut lists = object.values().map(|value| value.get().as_bytes()).filter(has_objects);
+    let has_objects =
+        |text: &&[u8]| text.starts_with(b"[") && text[1..].trim_ascii_start().starts_with(b"{");
+    let mut lists = object
+        .values()
+        .map(|value| value.get().as_bytes())
+        .filter(has_objects);
     lists.next().filter(|_| lists.next().is_none())
 }
 
@@ -145,13 +177,15 @@ fn read_log(records: Records, format: &Format, logs: &mut Logs) -> Result<Found,
 
 fn read_table(first: Vec<Document>, rest: Records, hints: &Hints) -> Result<Import, ReadError> {
     let mut header = Header::of(&first, MAX_DEPTH);
-    let mut importer = match Importer::new(&header.names, hints, Some(DecimalMark::Point), Place::Line) {
-        Ok(importer) => importer,
-        Err(problem) => {
-            let listing = Columns::resolve(&Header::of(&first, LISTED_DEPTH).names, hints).err();
-            return Err(listing.map_or(problem, ReadError::NoTrace));
-        }
-    };
+    let mut importer =
+        match Importer::new(&header.names, hints, Some(DecimalMark::Point), Place::Line) {
+            Ok(importer) => importer,
+            Err(problem) => {
+                let listing =
+                    Columns::resolve(&Header::of(&first, LISTED_DEPTH).names, hints).err();
+                return Err(listing.map_or(problem, ReadError::NoTrace));
+            }
+        };
     for record in first.into_iter().map(Ok).chain(rest) {
         let Document { line, text } = record?;
         let known = header.names.len();
@@ -175,15 +209,26 @@ struct Header {
 
 impl Header {
     fn of(records: &[Document], depth: usize) -> Self {
-        let mut header = Self { names: Vec::new(), positions: HashMap::default(), depth };
-        records.iter().for_each(|record| drop(header.cells(&record.text)));
+        let mut header = Self {
+            names: Vec::new(),
+            positions: HashMap::default(),
+            depth,
+        };
+        records
+            .iter()
+            .for_each(|record| drop(header.cells(&record.text)));
         header
     }
 
     /// A record's values as text, by position. New keys are added to the header.
     fn cells<'a>(&mut self, record: &'a [u8]) -> Option<Vec<Cow<'a, str>>> {
         let mut cells = vec![Cow::Borrowed(""); self.names.len()];
-        self.flatten(serde_json::from_slice(record).ok()?, &mut String::new(), 1, &mut cells);
+        self.flatten(
+            serde_json::from_slice(record).ok()?,
+            &mut String::new(),
+            1,
+            &mut cells,
+        );
         Some(cells)
     }
 
@@ -201,13 +246,20 @@ impl Header {
             let raw = value.get();
             if raw.starts_with('{') && depth < self.depth {
                 path.push('.');
-                self.flatten(serde_json::from_str(raw).unwrap_or_default(), path, depth + 1, cells);
+                self.flatten(
+                    serde_json::from_str(raw).unwrap_or_default(),
+                    path,
+                    depth + 1,
+                    cells,
+                );
                 continue;
             }
             if self.depth == LISTED_DEPTH
                 && depth < self.depth
-                && let Some(item) =
-                    serde_json::from_str::<Vec<Object>>(raw).unwrap_or_default().into_iter().next()
+                && let Some(item) = serde_json::from_str::<Vec<Object>>(raw)
+                    .unwrap_or_default()
+                    .into_iter()
+                    .next()
             {
                 path.push_str(".0.");
                 self.flatten(item, path, depth + 1, cells);

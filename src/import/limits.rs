@@ -12,12 +12,22 @@ pub const MAX_DOCUMENT_MIB: usize = 1024;
 pub const MAX_DOCUMENT_LINE_MIB: usize = 256;
 
 pub fn too_long(line: u64, mib: usize) -> io::Error {
-    let problem = format!("it is over the limit of {mib} MiB for one line. Check that this is a trace");
+    let problem =
+        format!("it is over the limit of {mib} MiB for one line. Check that this is a trace");
     io::Error::other(Place::Line(line).has(problem))
 }
 
 /// Appends line `number` with its newline, and says whether there was one.
-pub fn read_line(source: &mut dyn BufRead, out: &mut Vec<u8>, number: u64, mib: usize) -> io::Result<bool> {
+pub fn read_line(
+    source: &mut dyn BufRead,
+    out: &mut Vec<u8>,
+    number: u64,
+    mib: usize,
+) -> io::Result<bool> {
     let read = io::Read::take(source, (mib << 20) as u64).read_until(b'\n', out)?;
-    if read == mib << 20 && out.last() != Some(&b'\n') { Err(too_long(number, mib)) } else { Ok(read > 0) }
+    if read == mib << 20 && out.last() != Some(&b'\n') {
+        Err(too_long(number, mib))
+    } else {
+        Ok(read > 0)
+    }
 }

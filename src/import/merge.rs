@@ -21,7 +21,11 @@ pub struct Scanned {
 
 impl Scanned {
     pub fn of_log(count: usize) -> Self {
-        Self { count, has_whole_runs: true, ..Self::default() }
+        Self {
+            count,
+            has_whole_runs: true,
+            ..Self::default()
+        }
     }
     /// What a file says only in its manifest goes into the row, where it survives any format.
     pub fn add(&mut self, row: &mut Row, manifest: &Manifest) {
@@ -29,7 +33,8 @@ impl Scanned {
             row.sample_share = manifest.sample.filter(|share| *share > 0.0 && *share < 1.0);
         }
         row.losses.add_if(manifest.failures_unknown, Loss::NoStatus);
-        row.losses.add_if(manifest.arrivals_unknown, Loss::NoArrival);
+        row.losses
+            .add_if(manifest.arrivals_unknown, Loss::NoArrival);
         self.count += 1;
         self.has_whole_runs |= row.run.shard.is_none();
         self.losses = self.losses.and(row.losses);
@@ -40,7 +45,8 @@ impl Scanned {
 }
 
 impl Table<Scanned> {
-    /// Restores what the rows of one file show of a manifest that the file's format, or another program, has dropped.
+    /// Restores what the rows of one file show of a manifest that the file's format, or another
+    /// program, has dropped.
     pub fn with_manifest_from_rows(mut self) -> Self {
         let manifest = &mut self.manifest;
         manifest.failures_unknown |= self.rows.losses.has(Loss::NoStatus);
@@ -73,13 +79,19 @@ pub fn merge(mut parts: Vec<Table<Scanned>>) -> Table<Scanned> {
     merged.manifest.failures_unknown = parts.iter().any(|part| part.manifest.failures_unknown);
     merge_samples(&mut merged, &parts);
     merge_runs(&mut merged, &parts);
-    merged.notes.extend(parts.iter().flat_map(|part| part.notes.clone()));
+    merged
+        .notes
+        .extend(parts.iter().flat_map(|part| part.notes.clone()));
     merged.notes.dedup();
-    let keys: BTreeSet<_> = parts.iter().filter_map(|part| part.manifest.key_fingerprint.as_ref()).collect();
+    let keys: BTreeSet<_> = parts
+        .iter()
+        .filter_map(|part| part.manifest.key_fingerprint.as_ref())
+        .collect();
     if keys.len() > 1 {
         merged.manifest.key_fingerprint = None;
         merged.notes.push(format!(
-            "the files were hashed with {} different keys, so prefixes and conversations that span them are lost. Give every recorder the same --hash-key-file",
+            "the files were hashed with {} different keys, so prefixes and conversations that \
+             span them are lost. Give every recorder the same --hash-key-file",
             keys.len()
         ));
     }
@@ -88,7 +100,10 @@ pub fn merge(mut parts: Vec<Table<Scanned>>) -> Table<Scanned> {
 
 fn merge_samples(merged: &mut Table<Scanned>, parts: &[Table<Scanned>]) {
     // A journal that has no row yet says nothing about the traffic.
-    let mut manifests = parts.iter().filter(|part| part.rows.count > 0).map(|part| &part.manifest);
+    let mut manifests = parts
+        .iter()
+        .filter(|part| part.rows.count > 0)
+        .map(|part| &part.manifest);
     if let Some(first) = manifests.next() {
         let differs = |other: &Manifest| {
             (other.sample.unwrap_or(1.0) / first.sample.unwrap_or(1.0) - 1.0).abs() > SAME_SHARE
@@ -98,13 +113,23 @@ fn merge_samples(merged: &mut Table<Scanned>, parts: &[Table<Scanned>]) {
         merged.manifest.sample = first.sample.filter(|_| !merged.manifest.mixed_samples);
     }
     if merged.manifest.mixed_samples {
-        merged.notes.push("the inputs kept different shares of their traffic, so a sweep of them cannot size a fleet without --peak-rate".into());
+        merged.notes.push(
+            "the inputs kept different shares of their traffic, so a sweep of them cannot size a \
+             fleet without --peak-rate"
+                .into(),
+        );
     }
 }
 
 fn merge_runs(merged: &mut Table<Scanned>, parts: &[Table<Scanned>]) {
-    let Some(replay) = &mut merged.manifest.replay else { return };
-    let records = || parts.iter().filter_map(|part| part.manifest.replay.as_ref());
+    let Some(replay) = &mut merged.manifest.replay else {
+        return;
+    };
+    let records = || {
+        parts
+            .iter()
+            .filter_map(|part| part.manifest.replay.as_ref())
+    };
     replay.planned = records().map(|record| record.planned).sum();
     replay.not_reproduced.clear();
     for (what, requests) in records().flat_map(|record| &record.not_reproduced) {

@@ -1,6 +1,6 @@
-//! Foreign formats. A log or a benchmark's result that is known by its fields has a reader in `logs`. Any other CSV,
-//! JSON or Parquet becomes records of text cells, which one importer turns into rows; `columns` knows what
-//! public traces call things.
+//! Foreign formats. A log or a benchmark's result that is known by its fields has a reader in
+//! `logs`. Any other CSV, JSON or Parquet becomes records of text cells, which one importer turns
+//! into rows; `columns` knows what public traces call things.
 
 mod bad_rows;
 mod columnar;

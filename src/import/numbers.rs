@@ -16,10 +16,16 @@ pub const ONE: Billionths = 1_000_000_000;
 
 /// Reads `text` with `mark` as its decimal mark and the other sign between groups of thousands.
 pub fn decimal(text: &str, mark: DecimalMark) -> Option<Billionths> {
-    let (point, group) = if mark == DecimalMark::Point { ('.', ',') } else { (',', '.') };
+    let (point, group) = if mark == DecimalMark::Point {
+        ('.', ',')
+    } else {
+        (',', '.')
+    };
     let (negative, text) = text
         .strip_prefix(['-', '−'])
-        .map_or((false, text.strip_prefix('+').unwrap_or(text)), |rest| (true, rest));
+        .map_or((false, text.strip_prefix('+').unwrap_or(text)), |rest| {
+            (true, rest)
+        });
     let (text, exponent) = match text.split_once(['e', 'E']) {
         Some((mantissa, exponent)) => (mantissa, exponent.parse::<i8>().ok()?),
         None => (text, 0),
@@ -37,14 +43,24 @@ pub fn decimal(text: &str, mark: DecimalMark) -> Option<Billionths> {
     {
         return None;
     }
-    let mut digits = first.bytes().chain(groups.flat_map(str::bytes)).chain(fraction.bytes()).peekable();
+    let mut digits = first
+        .bytes()
+        .chain(groups.flat_map(str::bytes))
+        .chain(fraction.bytes())
+        .peekable();
     digits.peek()?;
     let mantissa = digits.try_fold(0i128, |value, digit| {
-        value.checked_mul(10)?.checked_add(char::from(digit).to_digit(10)?.into())
+        value
+            .checked_mul(10)?
+            .checked_add(char::from(digit).to_digit(10)?.into())
     })?;
     let shift = 9 + i32::from(exponent) - fraction.len() as i32;
     let scale = 10i128.checked_pow(shift.unsigned_abs())?;
-    let value = if shift >= 0 { mantissa.checked_mul(scale)? } else { mantissa / scale };
+    let value = if shift >= 0 {
+        mantissa.checked_mul(scale)?
+    } else {
+        mantissa / scale
+    };
     Some(if negative { -value } else { value })
 }
 
@@ -52,19 +68,27 @@ pub fn decimal(text: &str, mark: DecimalMark) -> Option<Billionths> {
 pub fn amount(text: &str, mark: Option<DecimalMark>) -> Result<Billionths, String> {
     let reading = |own| decimal(text, own).filter(|_| mark.is_none_or(|known| known == own));
     match (reading(DecimalMark::Point), reading(DecimalMark::Comma)) {
-        (Some(point), Some(comma)) if point != comma => {
-            Err(format!("{} has two readings; say which with --decimal-mark point or comma", form_of(text)))
-        }
-        (point, comma) => point.or(comma).ok_or_else(|| format!("{} is no number", form_of(text))),
+        (Some(point), Some(comma)) if point != comma => Err(format!(
+            "{} has two readings; say which with --decimal-mark point or comma",
+            form_of(text)
+        )),
+        (point, comma) => point
+            .or(comma)
+            .ok_or_else(|| format!("{} is no number", form_of(text))),
     }
 }
 
-/// Reads a count. Where the file's decimal mark is unknown, only one reading may give a whole number.
+/// Reads a count. Where the file's decimal mark is unknown, only one reading may give a whole
+/// number.
 pub fn count(text: &str, mark: Option<DecimalMark>) -> Result<u32, String> {
     if let Ok(count) = text.parse() {
         return Ok(count);
     }
-    let whole = |mark| decimal(text, mark).filter(|value| value % ONE == 0).map(|value| value / ONE);
+    let whole = |mark| {
+        decimal(text, mark)
+            .filter(|value| value % ONE == 0)
+            .map(|value| value / ONE)
+    };
     let value = match (mark, whole(DecimalMark::Point), whole(DecimalMark::Comma)) {
         (None, Some(point), Some(comma)) if point != comma => {
             return Err(format!(
@@ -90,13 +114,19 @@ mod tests {
 
     #[test]
     fn a_count_is_read_in_any_spelling_that_has_one_meaning() {
-        for text in ["4808", "4808.0", "4808,00", "4,808", "4.808", "4 808", "4.808e3", "+4808", "4.808,0"] {
+        for text in [
+            "4808", "4808.0", "4808,00", "4,808", "4.808", "4 808", "4.808e3", "+4808", "4.808,0",
+        ] {
             assert_eq!(count(text, None), Ok(4808), "{text}");
         }
         for text in ["12.5", "-3", "", "1e30", "4,80,8", "twelve", "."] {
             assert!(count(text, None).is_err(), "{text}");
         }
-        assert!(count("12.000", None).unwrap_err().contains("--decimal-mark"));
+        assert!(
+            count("12.000", None)
+                .unwrap_err()
+                .contains("--decimal-mark")
+        );
         assert_eq!(count("12.000", Some(DecimalMark::Comma)), Ok(12_000));
     }
 }

@@ -1,4 +1,5 @@
-//! Opens whatever a command is given as a trace: a file, a folder, or the journal of an unfinished run.
+//! Opens whatever a command is given as a trace: a file, a folder, or the journal of an unfinished
+//! run.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -14,10 +15,9 @@ use super::prefixes::Assumed;
 use super::{file, folder};
 use crate::error::{Error, Result};
 use crate::table::journal;
-use crate::trace::classes;
 use crate::trace::filter::Filter;
 use crate::trace::names::NameFilter;
-use crate::trace::{Names, Row, Rows, RowsBuilder, Table};
+use crate::trace::{Names, Row, Rows, RowsBuilder, Table, classes};
 use crate::{progress, store, units};
 
 pub fn open(path: &Path, options: &ReadOptions) -> Result<Table> {
@@ -35,7 +35,9 @@ pub fn open_all(paths: &[PathBuf], options: &ReadOptions) -> Result<Table> {
         table.rows = without_repeats(&table.rows);
         if table.rows.len() < before {
             let repeats = units::counted(before - table.rows.len(), "row");
-            table.notes.push(format!("kept {repeats} once that several inputs hold"));
+            table
+                .notes
+                .push(format!("kept {repeats} once that several inputs hold"));
         }
     }
     if !options.filter.is_empty() {
@@ -54,10 +56,16 @@ fn apply_filter(table: &mut Table, filter: &Filter) -> Result<()> {
     let flags = filter.spelled();
     if kept.is_empty() {
         let choices = filter.choices(&table.rows);
-        return Err(Error::input(format!("{}: no request matches {flags}. Its {choices}", table.origin)));
+        return Err(Error::input(format!(
+            "{}: no request matches {flags}. Its {choices}",
+            table.origin
+        )));
     }
     let all = units::counted(table.rows.len(), "request");
-    table.notes.push(format!("kept {} of {all} with {flags}", units::count(kept.len())));
+    table.notes.push(format!(
+        "kept {} of {all} with {flags}",
+        units::count(kept.len())
+    ));
     // Another part of the same file is other traffic.
     table.checksum = hex::encode(Sha256::digest(format!("{} {flags}", table.checksum)));
     table.rows = kept;
@@ -77,8 +85,14 @@ fn without_repeats(rows: &Rows) -> Rows {
 }
 
 /// Shows each row to `visit`, in order of arrival. A file of ours that is in order is never copied.
-pub fn scan_in_order(path: &Path, options: &ReadOptions, visit: &mut dyn FnMut(&Row)) -> Result<Table<()>> {
-    if options.hints.shared_prefix.is_none() && options.filter.is_empty() && file::is_in_order(path, options)
+pub fn scan_in_order(
+    path: &Path,
+    options: &ReadOptions,
+    visit: &mut dyn FnMut(&Row),
+) -> Result<Table<()>> {
+    if options.hints.shared_prefix.is_none()
+        && options.filter.is_empty()
+        && file::is_in_order(path, options)
     {
         return Ok(scan(&[path.into()], options, visit)?.with_rows(()));
     }
@@ -89,8 +103,16 @@ pub fn scan_in_order(path: &Path, options: &ReadOptions, visit: &mut dyn FnMut(&
 }
 
 /// Shows each row to `visit`, in the order of its files.
-fn scan(paths: &[PathBuf], options: &ReadOptions, visit: &mut dyn FnMut(&Row)) -> Result<Table<Scanned>> {
-    let origin = paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ");
+fn scan(
+    paths: &[PathBuf],
+    options: &ReadOptions,
+    visit: &mut dyn FnMut(&Row),
+) -> Result<Table<Scanned>> {
+    let origin = paths
+        .iter()
+        .map(|path| path.display().to_string())
+        .collect::<Vec<_>>()
+        .join(", ");
     let _busy = progress::spinner(&origin);
     let mut filter = NameFilter::for_our_tables();
     let mut names = Names::default();
@@ -103,14 +125,21 @@ fn scan(paths: &[PathBuf], options: &ReadOptions, visit: &mut dyn FnMut(&Row)) -
         visit(row);
     };
     let mut logs = Logs::new(&options.hints);
-    let parts = paths.iter().map(|path| scan_one(path, options, &mut logs, sink));
+    let parts = paths
+        .iter()
+        .map(|path| scan_one(path, options, &mut logs, sink));
     let mut table = merge(parts.collect::<Result<_>>()?);
     logs.finish(&mut table, sink);
     table.notes.extend(filter.note());
     Ok(Table { origin, ..table })
 }
 
-fn scan_one(path: &Path, options: &ReadOptions, logs: &mut Logs, sink: Sink) -> Result<Table<Scanned>> {
+fn scan_one(
+    path: &Path,
+    options: &ReadOptions,
+    logs: &mut Logs,
+    sink: Sink,
+) -> Result<Table<Scanned>> {
     let logs_before = logs.files();
     let is_folder = store::is_folder(path).map_err(|cause| Error::unreadable(path, &cause))?;
     let table = match journal_in_place_of(path) {
@@ -123,7 +152,10 @@ fn scan_one(path: &Path, options: &ReadOptions, logs: &mut Logs, sink: Sink) -> 
     }
     if table.rows.count == 0 {
         let problem = match table.manifest.is_unfinished() {
-            true => "the run is incomplete, and none of its requests has ended. Run it again, with --force",
+            true => {
+                "the run is incomplete, and none of its requests has ended. Run it again, with \
+                 --force"
+            }
             false => "it holds no requests. Record some traffic, or check the file's content",
         };
         return Err(Error::in_file(path, problem));
@@ -134,7 +166,11 @@ fn scan_one(path: &Path, options: &ReadOptions, logs: &mut Logs, sink: Sink) -> 
 
 /// The journal that `path` is, or that a run which did not finish has left for it.
 fn journal_in_place_of(path: &Path) -> Option<(PathBuf, File)> {
-    let journal = if journal::sealed_path(path).is_some() { path.into() } else { journal::path_for(path) };
+    let journal = if journal::sealed_path(path).is_some() {
+        path.into()
+    } else {
+        journal::path_for(path)
+    };
     let file = File::open(&journal).ok()?;
     (journal == path || !path.exists()).then_some((journal, file))
 }

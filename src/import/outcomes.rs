@@ -6,8 +6,17 @@ use crate::trace::{Api, Outcome};
 pub const NO_STATUSES: &str = "it does not say which requests failed, so all count as successes";
 
 /// Parts of the words that gateways, providers and gRPC have for a failure.
-const FAILURES: [&str; 9] =
-    ["error", "fail", "ratelimit", "throttl", "internal", "unavailable", "overloaded", "exhausted", "denied"];
+const FAILURES: [&str; 9] = [
+    "error",
+    "fail",
+    "ratelimit",
+    "throttl",
+    "internal",
+    "unavailable",
+    "overloaded",
+    "exhausted",
+    "denied",
+];
 
 /// An HTTP status, or a word for one. `None` if it is neither.
 pub fn of_status(text: &str) -> Option<(Outcome, Option<u16>)> {
@@ -22,7 +31,9 @@ pub fn of_status(text: &str) -> Option<(Outcome, Option<u16>)> {
         };
     }
     let outcome = match plain(text).as_str() {
-        "ok" | "success" | "succeeded" | "successful" | "completed" | "complete" | "done" => Outcome::Ok,
+        "ok" | "success" | "succeeded" | "successful" | "completed" | "complete" | "done" => {
+            Outcome::Ok
+        }
         // OpenTelemetry sets the status only of a span that failed.
         "unset" | "statuscodeunset" | "statuscodeok" | "noerror" => Outcome::Ok,
         "timeout" | "timedout" | "deadlineexceeded" => Outcome::Timeout,
@@ -33,7 +44,8 @@ pub fn of_status(text: &str) -> Option<(Outcome, Option<u16>)> {
     Some((outcome, None))
 }
 
-/// LiteLLM's `call_type`, or OpenTelemetry's operation. `None` for a call that no replay can stand in for.
+/// LiteLLM's `call_type`, or OpenTelemetry's operation. `None` for a call that no replay can stand
+/// in for.
 pub fn api_of_call(text: &str) -> Option<Api> {
     const NO_TEXT: [&str; 10] = [
         "image",

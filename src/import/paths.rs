@@ -11,8 +11,13 @@ pub fn dotted(path: &str) -> String {
 
 /// A string's own text, or any other value as it was written.
 pub fn as_cell(raw: &str) -> Cow<'_, str> {
-    match raw.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
-        Some(text) if text.contains('\\') => serde_json::from_str::<String>(raw).unwrap_or_default().into(),
+    match raw
+        .strip_prefix('"')
+        .and_then(|rest| rest.strip_suffix('"'))
+    {
+        Some(text) if text.contains('\\') => serde_json::from_str::<String>(raw)
+            .unwrap_or_default()
+            .into(),
         text => text.unwrap_or(raw).into(),
     }
 }
@@ -31,7 +36,10 @@ pub fn find(json: &str, path: &str) -> Option<String> {
     if json.trim_start().starts_with('[') {
         let (index, rest) = path.split_once('.').unwrap_or((path, ""));
         let items: Vec<&serde_json::value::RawValue> = serde_json::from_str(json).ok()?;
-        return find(&as_cell(items.get(index.parse::<usize>().ok()?)?.get()), rest);
+        return find(
+            &as_cell(items.get(index.parse::<usize>().ok()?)?.get()),
+            rest,
+        );
     }
     let object: Object = serde_json::from_str(json).ok()?;
     object.iter().find_map(|(key, value)| {
@@ -47,7 +55,13 @@ mod tests {
     #[test]
     fn a_path_passes_through_lists_dotted_keys_and_json_in_strings() {
         let json = r#"{"a": [0, {"b.c": "{\"d\": 18446744073709551615}"}], "a.1": {}}"#;
-        assert_eq!(find(json, &dotted("a[1].b.c.d")).as_deref(), Some("18446744073709551615"));
-        assert_eq!([find(json, "a.2"), find(json, "a.1.b"), find(json, "a.x")], [None, None, None]);
+        assert_eq!(
+            find(json, &dotted("a[1].b.c.d")).as_deref(),
+            Some("18446744073709551615")
+        );
+        assert_eq!(
+            [find(json, "a.2"), find(json, "a.1.b"), find(json, "a.x")],
+            [None, None, None]
+        );
     }
 }

@@ -48,8 +48,9 @@ pub struct Assumed {
     hashes: SpillVec<u64>,
     by_id: SpillMap<Prompt>,
     changed: usize,
-    /// For each model, the prompt whose start the others share. It only grows, so that every replica of a fleet soon holds
-    /// it, and the cached share is the log's whatever the router.
+    /// For each model, the prompt whose start the others share. It only grows, so that every
+    /// replica of a fleet soon holds it, and the cached share is the log's whatever the
+    /// router.
     openings: HashMap<Option<Name>, Prompt>,
 }
 
@@ -66,7 +67,9 @@ impl Assumed {
 
     pub fn apply(&mut self, mut row: Row) -> Row {
         let has_none = row.shape.prefix_hashes.is_empty() && row.shape.api.generates();
-        let Some(tokens) = row.asked_input().filter(|_| has_none) else { return row };
+        let Some(tokens) = row.asked_input().filter(|_| has_none) else {
+            return row;
+        };
         let block = self.prefix.block_tokens();
         let stated = match self.prefix {
             SharedPrefix::Tokens(stated) => stated,
@@ -74,7 +77,10 @@ impl Assumed {
         };
         let stated_blocks = stated.min(tokens) / block;
         let parent = row.shape.parent_id.and_then(|id| self.by_id.get(id));
-        let opening = self.openings.entry(row.shape.model.clone()).or_insert(Zeroable::zeroed());
+        let opening = self
+            .openings
+            .entry(row.shape.model.clone())
+            .or_insert(Zeroable::zeroed());
         let (source, wanted) = match parent {
             // A follow-up resends its parent's prompt, unless it is shorter and so was compacted.
             Some(parent) if parent.tokens <= tokens => (parent, parent.blocks),
@@ -83,19 +89,30 @@ impl Assumed {
         };
         let mut hashes = Vec::new();
         let start = source.start as usize;
-        self.hashes.read(start..start + wanted.min(source.blocks) as usize, &mut hashes);
+        self.hashes.read(
+            start..start + wanted.min(source.blocks) as usize,
+            &mut hashes,
+        );
         let has_session = row.shape.session.is_some() || parent.is_some();
-        let blocks =
-            if has_session || self.prefix == SharedPrefix::Cached { tokens / block } else { stated_blocks };
+        let blocks = if has_session || self.prefix == SharedPrefix::Cached {
+            tokens / block
+        } else {
+            stated_blocks
+        };
         hashes.extend((hashes.len() as u32..blocks).map(|place| seed::mix(row.id, place.into())));
-        let own = Prompt { start: self.hashes.len() as u64, blocks, tokens };
+        let own = Prompt {
+            start: self.hashes.len() as u64,
+            blocks,
+            tokens,
+        };
         self.hashes.extend_from_slice(&hashes);
         self.by_id.insert(row.id, own);
         if parent.is_none() && stated_blocks >= opening.blocks {
             *opening = own;
         }
         if !has_session && blocks > 0 {
-            // Without sessions of their own, rows that hold another's blocks would all count as its follow-ups.
+            // Without sessions of their own, rows that hold another's blocks would all count as its
+            // follow-ups.
             row.shape.session = Some(row.id);
         }
         self.changed += 1;
@@ -114,12 +131,14 @@ impl Assumed {
         match self.prefix {
             SharedPrefix::Tokens(tokens) => {
                 format!(
-                    "assumed for {requests} that all prompts for a model start with the same {} tokens",
+                    "assumed for {requests} that all prompts for a model start with the same {} \
+                     tokens",
                     count(tokens)
                 )
             }
             SharedPrefix::Cached => format!(
-                "assumed for {requests} that a follow-up resends the prompt before it, and that other prompts share their cached tokens"
+                "assumed for {requests} that a follow-up resends the prompt before it, and that \
+                 other prompts share their cached tokens"
             ),
         }
     }

@@ -1,7 +1,8 @@
 //! Replaces the names of sessions, agents and applications where the user has given no key.
 //!
-//! A random key hides a name, but gives other hashes at each reading, and a schedule depends on them. So each name is
-//! known by the id of the first row that had it. That is the same at each reading, and holds nothing of the name.
+//! A random key hides a name, but gives other hashes at each reading, and a schedule depends on
+//! them. So each name is known by the id of the first row that had it. That is the same at each
+//! reading, and holds nothing of the name.
 
 use super::hints::Hints;
 use crate::seed;
@@ -15,12 +16,16 @@ pub struct Pseudonyms {
 
 impl Pseudonyms {
     pub fn new(hints: &Hints) -> Self {
-        Self { by_hash: hints.hash_key.is_none().then(SpillMap::default) }
+        Self {
+            by_hash: hints.hash_key.is_none().then(SpillMap::default),
+        }
     }
 
     /// The row has its final id.
     pub fn apply(&mut self, row: &mut Row) {
-        let Some(by_hash) = &mut self.by_hash else { return };
+        let Some(by_hash) = &mut self.by_hash else {
+            return;
+        };
         let shape = &mut row.shape;
         let names = [
             &mut shape.session,
@@ -30,7 +35,8 @@ impl Pseudonyms {
         ];
         for (name, column) in names.into_iter().zip(0..) {
             let Some(hash) = name else { continue };
-            // A table's sessions may be numbered 1, 2, 3, and the map needs keys that are well mixed.
+            // A table's sessions may be numbered 1, 2, 3, and the map needs keys that are well
+            // mixed.
             let key = seed::mix(0, *hash);
             *hash = by_hash.recall(key).unwrap_or_else(|| {
                 let pseudonym = seed::mix(row.id, column);

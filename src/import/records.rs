@@ -32,8 +32,8 @@ pub struct Importer<'a> {
     /// The meanings whose paths have led to a value.
     found_paths: Vec<Meaning>,
     has_no_statuses: bool,
-    /// Rows that were a further line of an earlier request, were no request for text, or had a status in
-    /// unknown words.
+    /// Rows that were a further line of an earlier request, were no request for text, or had a
+    /// status in unknown words.
     repeated: u64,
     other_calls: u64,
     unknown_statuses: u64,
@@ -55,7 +55,9 @@ struct Extra {
 
 /// What logs write where a request has no id.
 fn is_placeholder(id: &str) -> bool {
-    ["-", "none", "unknown", "undefined"].iter().any(|word| id.eq_ignore_ascii_case(word))
+    ["-", "none", "unknown", "undefined"]
+        .iter()
+        .any(|word| id.eq_ignore_ascii_case(word))
 }
 
 /// A retry, or the next call of an agent, may carry the id of an earlier request.
@@ -67,7 +69,9 @@ fn is_same_request(earlier: &Row, later: &Row) -> bool {
 
 fn is_null(cell: &str) -> bool {
     cell.is_empty()
-        || ["null", "nan", "n/a", "#n/a", "\\N"].iter().any(|word| cell.eq_ignore_ascii_case(word))
+        || ["null", "nan", "n/a", "#n/a", "\\N"]
+            .iter()
+            .any(|word| cell.eq_ignore_ascii_case(word))
 }
 
 impl<'a> Importer<'a> {
@@ -99,16 +103,28 @@ impl<'a> Importer<'a> {
     }
 
     pub fn uses(&self, column: usize) -> bool {
-        self.columns.date == Some(column) || self.columns.meanings.iter().any(|(index, _)| *index == column)
+        self.columns.date == Some(column)
+            || self
+                .columns
+                .meanings
+                .iter()
+                .any(|(index, _)| *index == column)
     }
 
     /// Takes up columns that the first records of a JSON file lacked.
     pub fn extend_header(&mut self, header: &[String]) -> Result<(), String> {
         let mut widened = Columns::resolve(header, self.hints)?;
-        widened
+        widened.meanings.retain(|(_, meaning)| {
+            self.columns
+                .meanings
+                .iter()
+                .all(|(_, known)| known != meaning)
+        });
+        if widened
             .meanings
-            .retain(|(_, meaning)| self.columns.meanings.iter().all(|(_, known)| known != meaning));
-        if widened.meanings.iter().any(|(_, meaning)| *meaning == Meaning::Key) {
+            .iter()
+            .any(|(_, meaning)| *meaning == Meaning::Key)
+        {
             self.columns.key_names_a_request = widened.key_names_a_request;
         }
         self.columns.meanings.extend(widened.meanings);
@@ -117,20 +133,32 @@ impl<'a> Importer<'a> {
         Ok(())
     }
 
-    pub fn push<'c>(&mut self, number: u64, cell: impl Fn(usize) -> &'c str) -> Result<(), ReadError> {
+    pub fn push<'c>(
+        &mut self,
+        number: u64,
+        cell: impl Fn(usize) -> &'c str,
+    ) -> Result<(), ReadError> {
         if let Some(problem) = self.totals(&cell) {
             return Err((self.place)(number).has(problem));
         }
-        self.add(number, cell).or_else(|problem| self.reject(number, &problem))
+        self.add(number, cell)
+            .or_else(|problem| self.reject(number, &problem))
     }
 
     /// A whole day's tokens must not pass for one request's.
     fn totals<'c>(&self, cell: impl Fn(usize) -> &'c str) -> Option<String> {
-        let (index, _) = self.columns.meanings.iter().find(|(_, meaning)| *meaning == Meaning::Requests)?;
-        let requests =
-            numbers::count(cell(*index).trim(), self.decimal_mark).ok().filter(|requests| *requests > 1)?;
+        let (index, _) = self
+            .columns
+            .meanings
+            .iter()
+            .find(|(_, meaning)| *meaning == Meaning::Requests)?;
+        let requests = numbers::count(cell(*index).trim(), self.decimal_mark)
+            .ok()
+            .filter(|requests| *requests > 1)?;
         Some(format!(
-            "column {} says {requests}, so its rows are totals and not requests. Export a row for each request, or make up traffic of that rate and those lengths with `tailgate synth`. If the column means something else, add --column requests=",
+            "column {} says {requests}, so its rows are totals and not requests. Export a row for \
+             each request, or make up traffic of that rate and those lengths with `tailgate \
+             synth`. If the column means something else, add --column requests=",
             self.header[*index].escape_debug()
         ))
     }
@@ -144,15 +172,25 @@ impl<'a> Importer<'a> {
         let mut empty_count = None;
         let mut row = Row {
             id: self.rows.len() as u64,
-            shape: Shape { stream: true, ..Shape::default() },
+            shape: Shape {
+                stream: true,
+                ..Shape::default()
+            },
             ..Row::default()
         };
         let mut stamp = None;
         for position in 0..self.columns.meanings.len() {
             let (index, meaning) = self.columns.meanings[position];
-            let inner_path = self.columns.inner_paths.iter().find(|(own, _)| *own == meaning);
-            let inner = inner_path.map(|(_, path)| paths::find(cell(index), path).unwrap_or_default());
-            if inner.as_ref().is_some_and(|text| !text.is_empty()) && !self.found_paths.contains(&meaning) {
+            let inner_path = self
+                .columns
+                .inner_paths
+                .iter()
+                .find(|(own, _)| *own == meaning);
+            let inner =
+                inner_path.map(|(_, path)| paths::find(cell(index), path).unwrap_or_default());
+            if inner.as_ref().is_some_and(|text| !text.is_empty())
+                && !self.found_paths.contains(&meaning)
+            {
                 self.found_paths.push(meaning);
             }
             let text = inner.as_deref().unwrap_or(cell(index)).trim();
@@ -168,49 +206,90 @@ impl<'a> Importer<'a> {
                 _ if is_null(text) => Ok(()),
                 _ => self.fill(&mut row, &mut extra, meaning, text),
             };
-            read.map_err(|problem| format!("column {}: {problem}", self.header[index].escape_debug()))?;
+            read.map_err(|problem| {
+                format!("column {}: {problem}", self.header[index].escape_debug())
+            })?;
         }
         if extra.is_other_call {
             self.other_calls += 1;
             return Ok(());
         }
-        // A request whose reply came without usage has neither count, or has a status. Any other empty count is a fault.
-        let has_no_usage =
-            row.served.outcome.is_some() || row.served.input_tokens.or(row.served.output_tokens).is_none();
+        // A request whose reply came without usage has neither count, or has a status. Any other
+        // empty count is a fault.
+        let has_no_usage = row.served.outcome.is_some()
+            || row
+                .served
+                .input_tokens
+                .or(row.served.output_tokens)
+                .is_none();
         let has_no_output = !row.shape.api.generates() && row.served.input_tokens.is_some();
         if let Some((index, meaning)) =
             empty_count.filter(|_| !self.has_ids() && !has_no_usage && !has_no_output)
         {
-            let name = self.hints.column(columns::name_of(meaning)).unwrap_or(&self.header[index]);
+            let name = self
+                .hints
+                .column(columns::name_of(meaning))
+                .unwrap_or(&self.header[index]);
             return Err(format!("column {}: it is empty", name.escape_debug()));
         }
         row.shape.stream &= row.shape.api.generates() || self.columns.family == Family::Ours;
-        row.served.input_tokens =
-            row.served.input_tokens.map(|tokens| tokens.saturating_add(extra.through_cache));
-        let through_cache = row.served.cached_tokens.unwrap_or(0).saturating_add(extra.written);
-        if row.served.input_tokens.is_some_and(|input| input < through_cache) && !self.has_ids() {
-            return Err("it has more cached tokens than input tokens, so its input column leaves them out; add them with --column cache_read=NAME,cache_write=NAME".into());
+        row.served.input_tokens = row
+            .served
+            .input_tokens
+            .map(|tokens| tokens.saturating_add(extra.through_cache));
+        let through_cache = row
+            .served
+            .cached_tokens
+            .unwrap_or(0)
+            .saturating_add(extra.written);
+        if row
+            .served
+            .input_tokens
+            .is_some_and(|input| input < through_cache)
+            && !self.has_ids()
+        {
+            return Err(
+                "it has more cached tokens than input tokens, so its input column leaves them \
+                 out; add them with --column cache_read=NAME,cache_write=NAME"
+                    .into(),
+            );
         }
-        if let (Some(input), Some(output), Some(reasoning)) =
-            (row.served.input_tokens, row.served.output_tokens, row.served.reasoning_tokens)
-            && extra.total == Some(input.saturating_add(output).saturating_add(reasoning))
+        if let (Some(input), Some(output), Some(reasoning)) = (
+            row.served.input_tokens,
+            row.served.output_tokens,
+            row.served.reasoning_tokens,
+        ) && extra.total == Some(input.saturating_add(output).saturating_add(reasoning))
         {
             // The total shows that the output's count leaves reasoning out.
             row.served.output_tokens = Some(output.saturating_add(reasoning));
         }
         if self.columns.family == Family::BurstGpt {
             // Its publisher marks failed requests this way.
-            row.served.outcome =
-                Some(if row.served.output_tokens == Some(0) { Outcome::HttpError } else { Outcome::Ok });
+            row.served.outcome = Some(if row.served.output_tokens == Some(0) {
+                Outcome::HttpError
+            } else {
+                Outcome::Ok
+            });
         }
         if self.columns.family != Family::Ours
-            && row.served.ttft_us.zip(row.served.e2e_us).is_some_and(|(first, all)| first > all)
+            && row
+                .served
+                .ttft_us
+                .zip(row.served.e2e_us)
+                .is_some_and(|(first, all)| first > all)
         {
             self.odd_latencies += 1;
             (row.served.ttft_us, row.served.e2e_us) = (None, None);
         }
-        let has_statuses = self.columns.meanings.iter().any(|(_, meaning)| *meaning == Meaning::Status);
-        if !self.columns.latency_units.is_empty() && !has_statuses && self.columns.family != Family::Ours {
+        let has_statuses = self
+            .columns
+            .meanings
+            .iter()
+            .any(|(_, meaning)| *meaning == Meaning::Status);
+        if !self.columns.latency_units.is_empty()
+            && !has_statuses
+            && self.columns.family != Family::Ours
+        {
             // Only the latencies of successes are counted.
             self.has_no_statuses |= row.served.outcome.is_none();
             row.served.outcome.get_or_insert(Outcome::Ok);
@@ -218,7 +297,11 @@ impl<'a> Importer<'a> {
         self.check_block_count(&row)?;
         row.check()?;
         let is_ours = self.columns.family == Family::Ours;
-        let names = if is_ours { NameFilter::for_our_tables() } else { NameFilter::for_imports() };
+        let names = if is_ours {
+            NameFilter::for_our_tables()
+        } else {
+            NameFilter::for_imports()
+        };
         names.disguise(&mut row);
         self.unknown_statuses += u64::from(extra.has_unknown_status);
         if let Some(key) = extra.key.filter(|_| !self.has_ids()) {
@@ -227,13 +310,15 @@ impl<'a> Importer<'a> {
                 && is_same_request(&self.rows.get(earlier as usize), &row)
             {
                 // Its first line has its time, and its last the final counts.
-                self.rows.replace(earlier as usize, &Row { id: earlier, ..row });
+                self.rows
+                    .replace(earlier as usize, &Row { id: earlier, ..row });
                 self.repeated += 1;
                 return Ok(());
             }
             self.id_of_key.insert(key, row.id);
         }
-        self.clock.keep(number, stamp.expect("a time column is required"));
+        self.clock
+            .keep(number, stamp.expect("a time column is required"));
         self.rows.push(&row);
         Ok(())
     }
@@ -247,24 +332,41 @@ impl<'a> Importer<'a> {
     }
 
     fn has_our_column(&self, name: &str) -> bool {
-        let is_it =
-            |meaning: &Meaning| matches!(meaning, Meaning::Ours(column) if COLUMNS[*column].name == name);
-        self.columns.meanings.iter().any(|(_, meaning)| is_it(meaning))
+        let is_it = |meaning: &Meaning| matches!(meaning, Meaning::Ours(column) if COLUMNS[*column].name == name);
+        self.columns
+            .meanings
+            .iter()
+            .any(|(_, meaning)| is_it(meaning))
     }
 
-    fn fill(&mut self, row: &mut Row, extra: &mut Extra, meaning: Meaning, text: &str) -> Result<(), String> {
+    fn fill(
+        &mut self,
+        row: &mut Row,
+        extra: &mut Extra,
+        meaning: Meaning,
+        text: &str,
+    ) -> Result<(), String> {
         let count = || numbers::count(text, self.decimal_mark);
-        let key = || text.strip_suffix(".0").unwrap_or(text).parse().unwrap_or_else(|_| seed::of_text(text));
+        let key = || {
+            text.strip_suffix(".0")
+                .unwrap_or(text)
+                .parse()
+                .unwrap_or_else(|_| seed::of_text(text))
+        };
         // Our CSV puts a quote before a name that a spreadsheet would run.
-        let name =
-            text.strip_prefix('\'').filter(|rest| rest.starts_with(['=', '+', '-', '@'])).unwrap_or(text);
+        let name = text
+            .strip_prefix('\'')
+            .filter(|rest| rest.starts_with(['=', '+', '-', '@']))
+            .unwrap_or(text);
         match meaning {
             Meaning::Time | Meaning::Requests => {}
             Meaning::CacheRead => {
                 row.served.cached_tokens = Some(count()?);
                 extra.through_cache = extra.through_cache.saturating_add(count()?);
             }
-            Meaning::CacheWrite => extra.through_cache = extra.through_cache.saturating_add(count()?),
+            Meaning::CacheWrite => {
+                extra.through_cache = extra.through_cache.saturating_add(count()?)
+            }
             Meaning::Written => extra.written = count()?,
             Meaning::Reasoning => row.served.reasoning_tokens = Some(count()?),
             Meaning::Total => extra.total = count().ok(),
@@ -282,7 +384,10 @@ impl<'a> Importer<'a> {
             Meaning::Stream => row.shape.stream = bool::parse(text)?,
             Meaning::Session if self.is_export() => row.shape.session = Some(u64::parse(text)?),
             Meaning::Session => {
-                row.shape.session = Some(self.hints.session_hash(text.strip_suffix(".0").unwrap_or(text)))
+                row.shape.session = Some(
+                    self.hints
+                        .session_hash(text.strip_suffix(".0").unwrap_or(text)),
+                )
             }
             Meaning::ParentKey if self.is_export() => row.shape.parent_id = Some(u64::parse(text)?),
             Meaning::Key => extra.key = (!is_placeholder(text)).then(key),
@@ -303,8 +408,9 @@ impl<'a> Importer<'a> {
             Meaning::Images => match count()? {
                 0 => {}
                 images @ 1..=MAX_IMAGES => {
-                    row.shape.parts =
-                        std::iter::repeat_n(Part::Image, images as usize).chain([Part::User]).collect();
+                    row.shape.parts = std::iter::repeat_n(Part::Image, images as usize)
+                        .chain([Part::User])
+                        .collect();
                     row.shape.part_bytes = vec![0; row.shape.parts.len()];
                 }
                 images => {
@@ -316,10 +422,15 @@ impl<'a> Importer<'a> {
             Meaning::BlockIds => {
                 let ids: Vec<i64> = crate::trace::field::Field::from_text(text)?;
                 row.shape.prefix_hashes = chained(ids.into_iter().map(|id| id as u64), 0);
-                row.shape.block_tokens =
-                    Some(self.hints.block_tokens.unwrap_or(self.columns.family.block_tokens()));
+                row.shape.block_tokens = Some(
+                    self.hints
+                        .block_tokens
+                        .unwrap_or(self.columns.family.block_tokens()),
+                );
             }
-            Meaning::Ours(column) if COLUMNS[column].name == "id" && !self.is_export() => row.id = key(),
+            Meaning::Ours(column) if COLUMNS[column].name == "id" && !self.is_export() => {
+                row.id = key()
+            }
             Meaning::Ours(column) => (COLUMNS[column].from_text)(text, row)?,
         }
         Ok(())
@@ -327,7 +438,12 @@ impl<'a> Importer<'a> {
 
     /// Logs write -1 or a dash where there is none.
     fn latency(&mut self, meaning: Meaning, text: &str) -> Result<Option<i64>, String> {
-        let Some((_, unit)) = self.columns.latency_units.iter().find(|(own, _)| *own == meaning) else {
+        let Some((_, unit)) = self
+            .columns
+            .latency_units
+            .iter()
+            .find(|(own, _)| *own == meaning)
+        else {
             return Ok(None);
         };
         match numbers::amount(text, self.decimal_mark) {
@@ -357,7 +473,8 @@ impl<'a> Importer<'a> {
             return Ok(());
         }
         Err(format!(
-            "{ids} block ids do not cover {input} tokens in blocks of {block}; give the block size with --block-tokens"
+            "{ids} block ids do not cover {input} tokens in blocks of {block}; give the block \
+             size with --block-tokens"
         ))
     }
 
@@ -366,8 +483,13 @@ impl<'a> Importer<'a> {
         let is_export = self.is_export();
         let leads_nowhere = |(meaning, _): &&(Meaning, String)| !self.found_paths.contains(meaning);
         if let Some((meaning, _)) = self.columns.inner_paths.iter().find(leads_nowhere) {
-            let theirs = self.hints.column(columns::name_of(*meaning)).unwrap_or_default();
-            return Err(format!("--column names `{theirs}`, which no row has. Check the path").into());
+            let theirs = self
+                .hints
+                .column(columns::name_of(*meaning))
+                .unwrap_or_default();
+            return Err(
+                format!("--column names `{theirs}`, which no row has. Check the path").into(),
+            );
         }
         let family_unit = match self.columns.family {
             Family::Bailian | Family::BurstGpt => Some(TimeUnit::Seconds),
@@ -376,9 +498,12 @@ impl<'a> Importer<'a> {
             _ => None,
         };
         let mut notes = Vec::new();
-        let times = self.clock.settle(self.columns.named_unit, family_unit, self.place, &mut notes)?;
+        let times =
+            self.clock
+                .settle(self.columns.named_unit, family_unit, self.place, &mut notes)?;
         if let Some(place) = stray_time(&times).filter(|_| !has_ids) {
-            let problem = "its time is over twenty years from the others, as one that was never set is. Mend or remove it";
+            let problem = "its time is over twenty years from the others, as one that was never \
+                           set is. Mend or remove it";
             return Err((self.place)(self.clock.line_of(place)).has(problem));
         }
         notes.extend(self.bad_rows.note());
@@ -386,7 +511,8 @@ impl<'a> Importer<'a> {
         for (index, ours) in &self.columns.unused_latencies {
             let name = self.header[*index].escape_debug();
             notes.push(format!(
-                "column {name} is not used, as its unit is unknown. Give it, as in --column {ours}={name}:ms"
+                "column {name} is not used, as its unit is unknown. Give it, as in --column \
+                 {ours}={name}:ms"
             ));
         }
         notes.extend(self.has_no_statuses.then(|| outcomes::NO_STATUSES.into()));
@@ -402,9 +528,19 @@ impl<'a> Importer<'a> {
             }
             row
         };
-        let rows = self.rows.finish().drain().zip(times.drain()).enumerate().map(complete);
-        let mut import =
-            Import { has_ids, has_our_names, is_export, ..Import::of(self.columns.family.name(), rows) };
+        let rows = self
+            .rows
+            .finish()
+            .drain()
+            .zip(times.drain())
+            .enumerate()
+            .map(complete);
+        let mut import = Import {
+            has_ids,
+            has_our_names,
+            is_export,
+            ..Import::of(self.columns.family.name(), rows)
+        };
         import.table.notes = notes;
         import.table.manifest.failures_unknown = self.has_no_statuses;
         Ok(import)
@@ -414,11 +550,13 @@ impl<'a> Importer<'a> {
         let counts = [
             (
                 self.odd_latencies,
-                "had a latency that is no number, or a first token after its end, which is left out",
+                "had a latency that is no number, or a first token after its end, which is left \
+                 out",
             ),
             (
                 self.repeated,
-                "repeated the id of an earlier one, so each id has its first time and its last counts",
+                "repeated the id of an earlier one, so each id has its first time and its last \
+                 counts",
             ),
             (
                 self.other_calls,
@@ -429,14 +567,21 @@ impl<'a> Importer<'a> {
                 "had a status that is no HTTP status and no known word, and so no outcome",
             ),
         ];
-        let prefix = self.columns.unused_prefix.filter(|_| self.hints.shared_prefix.is_none()).map(|index| {
-            format!(
-                "column {} is not used, so a replay shares no prefix. Assume one with --shared-prefix TOKENS",
-                self.header[index].escape_debug()
-            )
-        });
+        let prefix = self
+            .columns
+            .unused_prefix
+            .filter(|_| self.hints.shared_prefix.is_none())
+            .map(|index| {
+                format!(
+                    "column {} is not used, so a replay shares no prefix. Assume one with \
+                     --shared-prefix TOKENS",
+                    self.header[index].escape_debug()
+                )
+            });
         let counted = counts.into_iter().filter(|(rows, _)| *rows > 0);
-        counted.map(|(rows, what)| format!("{} {what}", units::counted(rows, "row"))).chain(prefix)
+        counted
+            .map(|(rows, what)| format!("{} {what}", units::counted(rows, "row")))
+            .chain(prefix)
     }
 }
 
@@ -449,7 +594,9 @@ fn stray_time(times_us: &SpillVec<i64>) -> Option<usize> {
         return None;
     }
     let middle = spill::sorted(times_us.iter(), |time| *time).get(times_us.len() / 2);
-    times_us.iter().position(|time| time.abs_diff(middle) > TWENTY_YEARS_US)
+    times_us
+        .iter()
+        .position(|time| time.abs_diff(middle) > TWENTY_YEARS_US)
 }
 
 /// Makes each id stand for the whole prefix up to it. Bailian's ids name a block's content alone.

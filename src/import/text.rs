@@ -19,10 +19,12 @@ pub(super) fn read_text(mut text: impl Read, logs: &mut Logs) -> Result<Found, R
         ));
     }
     if head.contains(&0) {
-        let problem = "this is no trace: it is neither Parquet nor text. If it is UTF-16, save it as UTF-8";
+        let problem =
+            "this is no trace: it is neither Parquet nor text. If it is UTF-16, save it as UTF-8";
         return Err(ReadError::NoTrace(problem.into()));
     }
-    let whole: &mut dyn BufRead = &mut BufReader::with_capacity(1 << 16, head.as_slice().chain(text));
+    let whole: &mut dyn BufRead =
+        &mut BufReader::with_capacity(1 << 16, head.as_slice().chain(text));
     match head.trim_ascii_start() {
         [] => Ok(Import::empty().into()),
         _ if logs.hints.format == Some(InputFormat::Csv) => delimited::read(whole, &head, logs),

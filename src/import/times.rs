@@ -1,5 +1,6 @@
-//! Reads a column of times. A number's unit and a date's order belong to the whole column, so they are
-//! settled after its last cell, and a doubt that remains is an error that names the flag to end it.
+//! Reads a column of times. A number's unit and a date's order belong to the whole column, so they
+//! are settled after its last cell, and a doubt that remains is an error that names the flag to end
+//! it.
 
 use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::{Offset, TimeZone};
@@ -11,8 +12,8 @@ use crate::spill::SpillVec;
 
 const DOUBTFUL_DATE: &str =
     "the date could have its day or its month first. Say which with --date-order dmy or mdy";
-const DENSE_NOTE: &str =
-    "times are read as ms, as this format has them, which makes over 100 requests a second (--time-unit)";
+const DENSE_NOTE: &str = "times are read as ms, as this format has them, which makes over 100 \
+                          requests a second (--time-unit)";
 
 /// A cell under both of its possible readings. They are equal where there is no doubt.
 #[derive(Clone, Copy)]
@@ -20,7 +21,10 @@ pub enum Stamp {
     /// With a decimal point, and with a decimal comma.
     Number([Option<Billionths>; 2]),
     /// In microseconds: day first, and month first.
-    Date { readings: [Option<i64>; 2], zoned: bool },
+    Date {
+        readings: [Option<i64>; 2],
+        zoned: bool,
+    },
 }
 
 pub struct Clock<'a> {
@@ -58,13 +62,15 @@ impl<'a> Clock<'a> {
         }
     }
 
-    /// Reads one cell. `date` is the cell of a separate date column, for a `text` with no date in it.
+    /// Reads one cell. `date` is the cell of a separate date column, for a `text` with no date in
+    /// it.
     pub fn read(&self, text: &str, date: Option<&str>) -> Result<Stamp, String> {
         if text.is_empty() {
             return Err("it is empty".into());
         }
         let number = |mark| {
-            numbers::decimal(text, mark).filter(|_| self.decimal_mark.is_none_or(|known| known == mark))
+            numbers::decimal(text, mark)
+                .filter(|_| self.decimal_mark.is_none_or(|known| known == mark))
         };
         let numbers = [number(DecimalMark::Point), number(DecimalMark::Comma)];
         let stamp = match numbers {
@@ -73,11 +79,17 @@ impl<'a> Clock<'a> {
             _ => Some(Stamp::Number(numbers)),
         };
         match (stamp, &self.first) {
-            (None, _) => {
-                Err(format!("{} is no number and no time such as 2026-01-31 09:00:00", form_of(text)))
-            }
-            (Some(stamp), Some(first)) if std::mem::discriminant(&stamp) != std::mem::discriminant(first) => {
-                Err(format!("{} mixes numbers and dates in one column", form_of(text)))
+            (None, _) => Err(format!(
+                "{} is no number and no time such as 2026-01-31 09:00:00",
+                form_of(text)
+            )),
+            (Some(stamp), Some(first))
+                if std::mem::discriminant(&stamp) != std::mem::discriminant(first) =>
+            {
+                Err(format!(
+                    "{} mixes numbers and dates in one column",
+                    form_of(text)
+                ))
             }
             (Some(stamp), _) => Ok(stamp),
         }
@@ -103,7 +115,10 @@ impl<'a> Clock<'a> {
         if readings[0] != readings[1] {
             self.doubtful.get_or_insert(line);
         }
-        self.kept.push(Kept { line, readings: readings.map(Option::unwrap_or_default) });
+        self.kept.push(Kept {
+            line,
+            readings: readings.map(Option::unwrap_or_default),
+        });
     }
 
     /// The line of the time that was kept at `place`.
@@ -134,37 +149,52 @@ impl<'a> Clock<'a> {
         let has_numbers = matches!(self.first, Some(Stamp::Number(_)));
         let doubt = match has_numbers {
             true => {
-                "the time could have a decimal point or a decimal comma. Say which with --decimal-mark point or comma"
+                "the time could have a decimal point or a decimal comma. Say which with \
+                 --decimal-mark point or comma"
             }
             false => DOUBTFUL_DATE,
         };
         let reading = self.one_reading().map_err(|line| place(line).has(doubt))?;
-        let values = self.kept.iter().map(|Kept { line, readings }| (line, readings[reading]));
+        let values = self
+            .kept
+            .iter()
+            .map(|Kept { line, readings }| (line, readings[reading]));
         if !has_numbers {
             return Ok(values.map(|(_, us)| us as i64).collect());
         }
-        let widen = |[least, most]: [Billionths; 2], (_, value)| [least.min(value), most.max(value)];
-        let ends = values.clone().fold([Billionths::MAX, Billionths::MIN], widen);
-        let unit = self.hints.time_unit.or(named).or_else(|| unit_of_epoch(ends)).or_else(|| {
-            // Whole seconds that are taken for milliseconds give an implausible rate.
-            let extent = ends[1].saturating_sub(ends[0]);
-            let is_dense = extent > 0 && extent < 10 * ONE * self.kept.len() as Billionths;
-            if is_dense && usual == Some(TimeUnit::Milliseconds) {
-                notes.push(DENSE_NOTE.into());
-            }
-            usual
-        });
+        let widen =
+            |[least, most]: [Billionths; 2], (_, value)| [least.min(value), most.max(value)];
+        let ends = values
+            .clone()
+            .fold([Billionths::MAX, Billionths::MIN], widen);
+        let unit = self
+            .hints
+            .time_unit
+            .or(named)
+            .or_else(|| unit_of_epoch(ends))
+            .or_else(|| {
+                // Whole seconds that are taken for milliseconds give an implausible rate.
+                let extent = ends[1].saturating_sub(ends[0]);
+                let is_dense = extent > 0 && extent < 10 * ONE * self.kept.len() as Billionths;
+                if is_dense && usual == Some(TimeUnit::Milliseconds) {
+                    notes.push(DENSE_NOTE.into());
+                }
+                usual
+            });
         let unit = unit.ok_or(
-            "its times are numbers of an unknown unit. Name it with --time-unit s, ms, us, ns or excel",
+            "its times are numbers of an unknown unit. Name it with --time-unit s, ms, us, ns or \
+             excel",
         )?;
         let convert = |(line, value)| {
-            to_micros(value, unit)
-                .ok_or_else(|| place(line).has("the time is outside the years 1 to 9999. Check --time-unit"))
+            to_micros(value, unit).ok_or_else(|| {
+                place(line).has("the time is outside the years 1 to 9999. Check --time-unit")
+            })
         };
         values.map(convert).collect()
     }
 
-    /// The one reading under which every cell makes sense, or the line that shows that there is none or two.
+    /// The one reading under which every cell makes sense, or the line that shows that there is
+    /// none or two.
     fn one_reading(&self) -> Result<usize, u64> {
         match self.lacking {
             [None, None] => self.doubtful.map_or(Ok(0), Err),
@@ -177,10 +207,17 @@ impl<'a> Clock<'a> {
 
 fn stamp_of_date(text: &str, hints: &Hints) -> Option<Stamp> {
     let spelled = Spelled::parse(text)?;
-    let zone =
-        spelled.offset.map(TimeZone::fixed).or_else(|| hints.time_zone.clone()).unwrap_or(TimeZone::UTC);
+    let zone = spelled
+        .offset
+        .map(TimeZone::fixed)
+        .or_else(|| hints.time_zone.clone())
+        .unwrap_or(TimeZone::UTC);
     let instant = |date: Option<Date>| {
-        Some(zone.to_timestamp(DateTime::from_parts(date?, spelled.time)).ok()?.as_microsecond())
+        Some(
+            zone.to_timestamp(DateTime::from_parts(date?, spelled.time))
+                .ok()?
+                .as_microsecond(),
+        )
     };
     let readings = spelled.dates.map(instant);
     let readings = match hints.date_order {
@@ -188,17 +225,27 @@ fn stamp_of_date(text: &str, hints: &Hints) -> Option<Stamp> {
         Some(DateOrder::MonthFirst) => [readings[1]; 2],
         None => readings,
     };
-    (readings != [None, None]).then_some(Stamp::Date { readings, zoned: spelled.offset.is_some() })
+    (readings != [None, None]).then_some(Stamp::Date {
+        readings,
+        zoned: spelled.offset.is_some(),
+    })
 }
 
 /// One date, in microseconds since 1970, where no column can settle a doubt.
 pub fn instant_of_date(text: &str, hints: &Hints) -> Result<i64, String> {
     match stamp_of_date(text, hints) {
-        Some(Stamp::Date { readings: [Some(one), Some(other)], .. }) if one != other => {
-            Err(DOUBTFUL_DATE.into())
-        }
-        Some(Stamp::Date { readings: [Some(us), _] | [_, Some(us)], .. }) => Ok(us),
-        _ => Err(format!("{} is no time such as 2026-01-31 09:00:00", form_of(text))),
+        Some(Stamp::Date {
+            readings: [Some(one), Some(other)],
+            ..
+        }) if one != other => Err(DOUBTFUL_DATE.into()),
+        Some(Stamp::Date {
+            readings: [Some(us), _] | [_, Some(us)],
+            ..
+        }) => Ok(us),
+        _ => Err(format!(
+            "{} is no time such as 2026-01-31 09:00:00",
+            form_of(text)
+        )),
     }
 }
 
@@ -207,11 +254,20 @@ pub fn instant_of_number(value: Billionths, stated: Option<TimeUnit>) -> Option<
     to_micros(value, stated.or_else(|| unit_of_epoch([value; 2]))?)
 }
 
-/// The unit in which the least and the greatest value are dates from 2010 to 2100. At most one can be.
+/// The unit in which the least and the greatest value are dates from 2010 to 2100. At most one can
+/// be.
 fn unit_of_epoch(ends: [Billionths; 2]) -> Option<TimeUnit> {
     let recent = |us: i64| (1_262_304_000_000_000..4_102_444_800_000_000).contains(&us);
-    let units = [TimeUnit::Seconds, TimeUnit::Milliseconds, TimeUnit::Microseconds, TimeUnit::Nanoseconds];
-    units.into_iter().find(|unit| ends.iter().all(|value| to_micros(*value, *unit).is_some_and(recent)))
+    let units = [
+        TimeUnit::Seconds,
+        TimeUnit::Milliseconds,
+        TimeUnit::Microseconds,
+        TimeUnit::Nanoseconds,
+    ];
+    units.into_iter().find(|unit| {
+        ends.iter()
+            .all(|value| to_micros(*value, *unit).is_some_and(recent))
+    })
 }
 
 pub fn to_micros(value: Billionths, unit: TimeUnit) -> Option<i64> {
@@ -223,7 +279,12 @@ pub fn to_micros(value: Billionths, unit: TimeUnit) -> Option<i64> {
         TimeUnit::Microseconds => (value, ONE),
         TimeUnit::Nanoseconds => (value, ONE * 1_000),
     };
-    let us = i64::try_from(value.checked_add(per_microsecond / 2)?.div_euclid(per_microsecond)).ok()?;
+    let us = i64::try_from(
+        value
+            .checked_add(per_microsecond / 2)?
+            .div_euclid(per_microsecond),
+    )
+    .ok()?;
     crate::trace::Time(us).is_valid().then_some(us)
 }
 
@@ -237,54 +298,97 @@ struct Spelled {
 
 impl Spelled {
     fn parse(text: &str) -> Option<Self> {
-        // The clock time starts at the hour before a colon. A web server's log has a colon before that too.
-        let colon = text
-            .match_indices(':')
-            .map(|(at, _)| at)
-            .find(|at| text[..*at].bytes().rev().take_while(u8::is_ascii_digit).count() <= 2)?;
-        let (date, rest) = text.split_at(text[..colon].trim_end_matches(|c: char| c.is_ascii_digit()).len());
-        let (clock, suffix) = rest
-            .split_at(rest.find(|c: char| !c.is_ascii_digit() && !":.,".contains(c)).unwrap_or(rest.len()));
+        // The clock time starts at the hour before a colon. A web server's log has a colon before
+        // that too.
+        let colon = text.match_indices(':').map(|(at, _)| at).find(|at| {
+            text[..*at]
+                .bytes()
+                .rev()
+                .take_while(u8::is_ascii_digit)
+                .count()
+                <= 2
+        })?;
+        let (date, rest) = text.split_at(
+            text[..colon]
+                .trim_end_matches(|c: char| c.is_ascii_digit())
+                .len(),
+        );
+        let (clock, suffix) = rest.split_at(
+            rest.find(|c: char| !c.is_ascii_digit() && !":.,".contains(c))
+                .unwrap_or(rest.len()),
+        );
         let mut fields = clock.splitn(3, ':');
-        let (mut hour, minute): (i8, i8) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
-        let seconds = fields
-            .next()
-            .map_or(Some(0), |seconds| numbers::decimal(&seconds.replace(',', "."), DecimalMark::Point))?;
+        let (mut hour, minute): (i8, i8) =
+            (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        let seconds = fields.next().map_or(Some(0), |seconds| {
+            numbers::decimal(&seconds.replace(',', "."), DecimalMark::Point)
+        })?;
         let suffix = suffix.trim().to_ascii_uppercase();
         let mut zone = suffix.trim_end_matches(']');
-        if let Some((afternoon, rest)) =
-            [("AM", 0), ("PM", 12)].iter().find_map(|(word, hours)| Some((hours, zone.strip_prefix(word)?)))
+        if let Some((afternoon, rest)) = [("AM", 0), ("PM", 12)]
+            .iter()
+            .find_map(|(word, hours)| Some((hours, zone.strip_prefix(word)?)))
         {
             hour = (1..=12).contains(&hour).then_some(hour % 12 + afternoon)?;
             zone = rest.trim();
         }
-        let time = Time::new(hour, minute, i8::try_from(seconds / ONE).ok()?, (seconds % ONE) as i32).ok()?;
-        let offset = if zone.is_empty() { None } else { Some(parse_offset(zone)?) };
-        Some(Self { dates: parse_date(date.trim_end_matches(['T', 't']))?, time, offset })
+        let time = Time::new(
+            hour,
+            minute,
+            i8::try_from(seconds / ONE).ok()?,
+            (seconds % ONE) as i32,
+        )
+        .ok()?;
+        let offset = if zone.is_empty() {
+            None
+        } else {
+            Some(parse_offset(zone)?)
+        };
+        Some(Self {
+            dates: parse_date(date.trim_end_matches(['T', 't']))?,
+            time,
+            offset,
+        })
     }
 }
 
 fn parse_offset(zone: &str) -> Option<Offset> {
-    let zone = zone.trim_start_matches("UTC").trim_start_matches("GMT").trim_end_matches("UTC").trim();
+    let zone = zone
+        .trim_start_matches("UTC")
+        .trim_start_matches("GMT")
+        .trim_end_matches("UTC")
+        .trim();
     if zone.is_empty() || zone == "Z" {
         return Some(Offset::UTC);
     }
-    let (sign, digits) =
-        zone.strip_prefix('+').map(|rest| (1, rest)).or_else(|| Some((-1, zone.strip_prefix('-')?)))?;
+    let (sign, digits) = zone
+        .strip_prefix('+')
+        .map(|rest| (1, rest))
+        .or_else(|| Some((-1, zone.strip_prefix('-')?)))?;
     let number = i32::from(digits.replace(':', "").parse::<u16>().ok()?);
-    let minutes = if digits.len() <= 2 { number * 60 } else { number / 100 * 60 + number % 100 };
+    let minutes = if digits.len() <= 2 {
+        number * 60
+    } else {
+        number / 100 * 60 + number % 100
+    };
     Offset::from_seconds(sign * minutes * 60).ok()
 }
 
 fn parse_date(text: &str) -> Option<[Option<Date>; 2]> {
-    const MONTHS: [&str; 12] =
-        ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
+    const MONTHS: [&str; 12] = [
+        "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec",
+    ];
     let mut named_month = None;
     let mut numbers = Vec::with_capacity(3);
-    for field in text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|field| !field.is_empty()) {
-        let month = MONTHS
-            .iter()
-            .position(|month| field.get(..3).is_some_and(|start| start.eq_ignore_ascii_case(month)));
+    for field in text
+        .split(|c: char| !c.is_ascii_alphanumeric())
+        .filter(|field| !field.is_empty())
+    {
+        let month = MONTHS.iter().position(|month| {
+            field
+                .get(..3)
+                .is_some_and(|start| start.eq_ignore_ascii_case(month))
+        });
         match (field.parse::<i16>(), month) {
             // Go and .NET write the year 0001 for a time that was never set.
             (Ok(number), _) if field.len() > 2 && !(1900..2200).contains(&number) => return None,
@@ -296,8 +400,12 @@ fn parse_date(text: &str) -> Option<[Option<Date>; 2]> {
         }
     }
     let date = |year: i16, month: i16, day: i16| {
-        Date::new(if year < 100 { year + 2000 } else { year }, month.try_into().ok()?, day.try_into().ok()?)
-            .ok()
+        Date::new(
+            if year < 100 { year + 2000 } else { year },
+            month.try_into().ok()?,
+            day.try_into().ok()?,
+        )
+        .ok()
     };
     Some(match (named_month, numbers.as_slice()) {
         (Some(month), &[year @ 100..=9999, day] | &[day, year])

@@ -1,4 +1,5 @@
-//! WEKA's agent traces: one object for each conversation, with sub-agents nested among its requests.
+//! WEKA's agent traces: one object for each conversation, with sub-agents nested among its
+//! requests.
 
 use serde::Deserialize;
 
@@ -53,7 +54,9 @@ pub fn read(
         let conversation: Conversation = document?.parse()?;
         let session = seed::mix(hints.session_hash(&conversation.id), number);
         flattener.conversations = number;
-        flattener.add(&conversation, session, &conversation.requests, 0.0, None).map_err(in_conversation)?;
+        flattener
+            .add(&conversation, session, &conversation.requests, 0.0, None)
+            .map_err(in_conversation)?;
     }
     Ok(Import::of("weka", flattener.rows.finish().drain()))
 }
@@ -67,7 +70,8 @@ struct Flattener {
 }
 
 impl Flattener {
-    /// Adds one agent's requests, each of which waits for the one before it. `spawner` names the agent that started it.
+    /// Adds one agent's requests, each of which waits for the one before it. `spawner` names the
+    /// agent that started it.
     fn add(
         &mut self,
         conversation: &Conversation,
@@ -76,18 +80,30 @@ impl Flattener {
         start: f64,
         spawner: Option<u64>,
     ) -> Result<(), String> {
-        let scope = if conversation.hash_id_scope == "global" { 0 } else { self.conversations };
+        let scope = if conversation.hash_id_scope == "global" {
+            0
+        } else {
+            self.conversations
+        };
         let mut parent_id = None;
         let agent_hash = spawner.map(|_| seed::mix(session, self.rows.len() as u64));
         // The first request of a task that goes on.
         let mut open_task = None;
         for (entry, number) in entries.iter().zip(1..) {
             if let Some(nested) = &entry.requests {
-                self.add(conversation, session, nested, start + entry.t, agent_hash.or(Some(session)))?;
+                self.add(
+                    conversation,
+                    session,
+                    nested,
+                    start + entry.t,
+                    agent_hash.or(Some(session)),
+                )?;
                 continue;
             }
             if entry.input.is_none() || entry.out.is_none() {
-                return Err(format!("request {number}: it lacks `in` or `out`. Mend or remove it"));
+                return Err(format!(
+                    "request {number}: it lacks `in` or `out`. Mend or remove it"
+                ));
             }
             let id = self.rows.len() as u64;
             let made_calls = entry.stop.as_deref() == Some("tool_use");
@@ -118,7 +134,8 @@ impl Flattener {
                 },
                 ..Row::default()
             };
-            row.check().map_err(|problem| format!("request {number}: {problem}"))?;
+            row.check()
+                .map_err(|problem| format!("request {number}: {problem}"))?;
             NameFilter::for_imports().disguise(&mut row);
             self.rows.push(&row);
         }

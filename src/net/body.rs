@@ -1,5 +1,5 @@
-//! The body of a server's reply. Read to its end it frees its connection for reuse; dropped early it
-//! closes it.
+//! The body of a server's reply. Read to its end it frees its connection for reuse; dropped early
+//! it closes it.
 
 use std::io;
 use std::pin::Pin;
@@ -44,7 +44,10 @@ impl ReplyBody {
     pub(super) fn of_http1(receiving: Receiving, headers: &HeaderMap, idle: SharedPool) -> Self {
         let is_stream =
             receiving.length().is_none() || headers.contains_key(hyper::header::TRANSFER_ENCODING);
-        let mut body = Self { source: Source::Http1(receiving, idle), is_stream };
+        let mut body = Self {
+            source: Source::Http1(receiving, idle),
+            is_stream,
+        };
         body.release_if_ended();
         body
     }
@@ -52,20 +55,28 @@ impl ReplyBody {
     pub(super) fn of_http2(incoming: Incoming, stream: Arc<()>) -> Self {
         Self {
             is_stream: incoming.size_hint().exact().is_none(),
-            source: Source::Http2 { incoming, _stream: stream },
+            source: Source::Http2 {
+                incoming,
+                _stream: stream,
+            },
         }
     }
 
     /// After a switch of protocols: the socket, and what was already read of the new protocol.
     pub fn into_tunnel(self) -> Option<(Box<dyn Socket>, Vec<u8>)> {
-        if let Source::Http1(receiving, _) = self.source { Some(receiving.into_tunnel()) } else { None }
+        if let Source::Http1(receiving, _) = self.source {
+            Some(receiving.into_tunnel())
+        } else {
+            None
+        }
     }
 
     fn release_if_ended(&mut self) {
         if !matches!(&self.source, Source::Http1(receiving, _) if receiving.has_ended()) {
             return;
         }
-        let Source::Http1(receiving, idle) = std::mem::replace(&mut self.source, Source::Ended) else {
+        let Source::Http1(receiving, idle) = std::mem::replace(&mut self.source, Source::Ended)
+        else {
             return;
         };
         if let Some(connection) = receiving.finish() {
@@ -85,7 +96,11 @@ impl Body for ReplyBody {
         let frame = match &mut self.source {
             Source::Http1(receiving, _) => ready!(receiving.poll_frame(context)),
             Source::Http2 { incoming, .. } => {
-                ready!(Pin::new(incoming).poll_frame(context).map_err(io::Error::other))
+                ready!(
+                    Pin::new(incoming)
+                        .poll_frame(context)
+                        .map_err(io::Error::other)
+                )
             }
             Source::Ended => None,
         };

@@ -47,8 +47,18 @@ impl Connector {
             config.alpn_protocols = vec![protocol.into()];
             TlsConnector::from(Arc::new(config))
         };
-        let tls = config.map(|config| [offering(config, tls::ALPN_HTTP1), offering(config, tls::ALPN_H2)]);
-        Self { url, tls, timeout, resolved: Default::default() }
+        let tls = config.map(|config| {
+            [
+                offering(config, tls::ALPN_HTTP1),
+                offering(config, tls::ALPN_H2),
+            ]
+        });
+        Self {
+            url,
+            tls,
+            timeout,
+            resolved: Default::default(),
+        }
     }
 
     pub fn timeout(&self) -> Duration {
@@ -60,8 +70,11 @@ impl Connector {
             let stream = self.connect_tcp().await?;
             stream.set_nodelay(true)?;
             super::keep_alive(&stream)?;
-            let Some(connectors) = &self.tls else { return Ok(Box::new(stream) as Box<dyn Socket>) };
-            let name = ServerName::try_from(self.url.host().to_owned()).map_err(io::Error::other)?;
+            let Some(connectors) = &self.tls else {
+                return Ok(Box::new(stream) as Box<dyn Socket>);
+            };
+            let name =
+                ServerName::try_from(self.url.host().to_owned()).map_err(io::Error::other)?;
             Ok(Box::new(Box::pin(connectors[version as usize].connect(name, stream)).await?) as _)
         };
         let connected = tokio::time::timeout(self.timeout, connecting)
@@ -82,7 +95,9 @@ impl Connector {
             match tokio::time::timeout(timeout, TcpStream::connect(address)).await {
                 Ok(Ok(stream)) => return Ok(stream),
                 // `localhost` has an IPv6 address even where IPv6 is off; that is not the news.
-                Ok(Err(cause)) if address.is_ipv6() && failure.raw_os_error().is_some() => drop(cause),
+                Ok(Err(cause)) if address.is_ipv6() && failure.raw_os_error().is_some() => {
+                    drop(cause)
+                }
                 Ok(Err(cause)) => failure = cause,
                 Err(_) => failure = io::ErrorKind::TimedOut.into(),
             }
@@ -92,7 +107,10 @@ impl Connector {
 
     async fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
         let mut resolved = self.resolved.lock().await;
-        if resolved.valid_until.is_none_or(|until| until <= Instant::now()) {
+        if resolved
+            .valid_until
+            .is_none_or(|until| until <= Instant::now())
+        {
             match tokio::net::lookup_host((self.url.host(), self.url.port())).await {
                 Ok(addresses) => resolved.addresses = addresses.collect(),
                 Err(cause) if resolved.addresses.is_empty() => return Err(cause),

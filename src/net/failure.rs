@@ -6,7 +6,8 @@ use std::{fmt, io};
 #[derive(Debug)]
 pub enum Failure {
     Connect(io::Error),
-    /// The connection broke. If it was `reused`, the server may have been closing it and never read the request.
+    /// The connection broke. If it was `reused`, the server may have been closing it and never read
+    /// the request.
     Broken {
         cause: io::Error,
         reused: bool,

@@ -12,7 +12,9 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
 use super::connect::{Connector, HttpVersion};
 use super::pool::MAX_AGE;
-use super::{BUFFER_BYTES, BaseUrl, BoxError, CONNECTION_WINDOW, Failure, ReplyBody, STREAM_WINDOW};
+use super::{
+    BUFFER_BYTES, BaseUrl, BoxError, CONNECTION_WINDOW, Failure, ReplyBody, STREAM_WINDOW,
+};
 
 /// Streams on one HTTP/2 connection, whatever the server allows. With our windows, streams that
 /// nobody reads can then never use up the connection's window and stall the rest.
@@ -29,7 +31,11 @@ struct Connection<B> {
 /// Unlike HTTP/1.1, a server that retires a connection says which requests it has not begun.
 fn was_not_begun(error: &hyper::Error) -> bool {
     super::http2_cause(error).is_some_and(|cause| {
-        let harmless = if cause.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
+        let harmless = if cause.is_go_away() {
+            h2::Reason::NO_ERROR
+        } else {
+            h2::Reason::REFUSED_STREAM
+        };
         cause.is_remote() && cause.reason() == Some(harmless)
     })
 }
@@ -44,7 +50,10 @@ where
     B: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static,
 {
     pub fn new(url: BaseUrl) -> Self {
-        Self { url, open: Vec::new().into() }
+        Self {
+            url,
+            open: Vec::new().into(),
+        }
     }
 
     pub async fn send(
@@ -54,19 +63,24 @@ where
     ) -> Result<Response<ReplyBody>, Failure> {
         self.address(&mut request);
         loop {
-            let (mut sender, stream, reused) = self.stream(connector).await.map_err(Failure::Connect)?;
+            let (mut sender, stream, reused) =
+                self.stream(connector).await.map_err(Failure::Connect)?;
             let mut error = match sender.try_send_request(request).await {
-                Ok(response) => return Ok(response.map(|incoming| ReplyBody::of_http2(incoming, stream))),
+                Ok(response) => {
+                    return Ok(response.map(|incoming| ReplyBody::of_http2(incoming, stream)));
+                }
                 Err(error) => error,
             };
             // It comes back if none of it was written to a connection that turned out to be closed.
-            request = error.take_message().filter(|_| reused).ok_or_else(|| match error.into_error() {
-                cause if cause.is_user() => Failure::Upload,
-                // hyper's own words only: a deeper cause can carry bytes from the peer.
-                cause => Failure::Broken {
-                    cause: io::Error::other(cause.to_string()),
-                    reused: was_not_begun(&cause),
-                },
+            request = error.take_message().filter(|_| reused).ok_or_else(|| {
+                match error.into_error() {
+                    cause if cause.is_user() => Failure::Upload,
+                    // hyper's own words only: a deeper cause can carry bytes from the peer.
+                    cause => Failure::Broken {
+                        cause: io::Error::other(cause.to_string()),
+                        reused: was_not_begun(&cause),
+                    },
+                }
             })?;
         }
     }
@@ -85,16 +99,25 @@ where
         *request.version_mut() = Version::HTTP_2;
     }
 
-    /// At the server's limit on streams, hyper would queue in silence, which would look like latency.
-    /// So streams are counted, and another connection is opened when all are full.
-    async fn stream(&self, connector: &Connector) -> io::Result<(http2::SendRequest<B>, Arc<()>, bool)> {
+    /// At the server's limit on streams, hyper would queue in silence, which would look like
+    /// latency. So streams are counted, and another connection is opened when all are full.
+    async fn stream(
+        &self,
+        connector: &Connector,
+    ) -> io::Result<(http2::SendRequest<B>, Arc<()>, bool)> {
         let asked_at = Instant::now();
         let mut open = self.open.lock().await;
         open.retain(|known| !known.sender.is_closed() && known.opened_at.elapsed() < MAX_AGE);
-        if let Some(free) = open.iter().find(|known| Arc::strong_count(&known.streams) <= known.max_streams) {
+        if let Some(free) = open
+            .iter()
+            .find(|known| Arc::strong_count(&known.streams) <= known.max_streams)
+        {
             return Ok((free.sender.clone(), free.streams.clone(), true));
         }
-        let timeout = connector.timeout().checked_sub(asked_at.elapsed()).ok_or(io::ErrorKind::TimedOut)?;
+        let timeout = connector
+            .timeout()
+            .checked_sub(asked_at.elapsed())
+            .ok_or(io::ErrorKind::TimedOut)?;
         let opened = tokio::time::timeout(timeout, Self::open(connector)).await??;
         let stream = (opened.sender.clone(), opened.streams.clone(), false);
         open.push(opened);
@@ -108,19 +131,29 @@ where
             .initial_max_send_streams(0)
             .max_send_buf_size(BUFFER_BYTES)
             .max_header_list_size(BUFFER_BYTES as u32);
-        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        builder
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW);
         let (sender, mut connection) = builder
             .handshake(TokioIo::new(connector.connect(HttpVersion::Http2).await?))
             .await
             .map_err(io::Error::other)?;
         // hyper gives no signal when the server's settings arrive.
         while connection.current_max_send_streams() == 0 {
-            if tokio::time::timeout(Duration::from_millis(1), &mut connection).await.is_ok() {
+            if tokio::time::timeout(Duration::from_millis(1), &mut connection)
+                .await
+                .is_ok()
+            {
                 return Err(io::Error::other("the server does not speak HTTP/2"));
             }
         }
         let max_streams = connection.current_max_send_streams().min(MAX_STREAMS);
         tokio::spawn(connection);
-        Ok(Connection { sender, max_streams, streams: Arc::new(()), opened_at: Instant::now() })
+        Ok(Connection {
+            sender,
+            max_streams,
+            streams: Arc::new(()),
+            opened_at: Instant::now(),
+        })
     }
 }

@@ -1,4 +1,5 @@
-//! The sockets that clients connect to: our own, shared with a successor, or handed over by systemd.
+//! The sockets that clients connect to: our own, shared with a successor, or handed over by
+//! systemd.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
@@ -16,7 +17,10 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
         _ if text.starts_with(':') => format!("0.0.0.0{text}"),
         _ => text.into(),
     };
-    let found = full.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
+    let found = full
+        .to_socket_addrs()
+        .ok()
+        .and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
     found.ok_or_else(|| "expected an address and a port, such as 127.0.0.1:8080".into())
 }
 
@@ -31,14 +35,22 @@ impl Listeners {
     /// Takes over the sockets that `LISTEN_FDS` announces.
     pub fn with_inherited(reuse_port: bool) -> Self {
         let mut passed = listenfd::ListenFd::from_env();
-        let inherited = (0..passed.len()).filter_map(|place| passed.take_tcp_listener(place).ok()?).collect();
-        Self { reuse_port, inherited }
+        let inherited = (0..passed.len())
+            .filter_map(|place| passed.take_tcp_listener(place).ok()?)
+            .collect();
+        Self {
+            reuse_port,
+            inherited,
+        }
     }
 
     /// An inherited socket with this port, or with any for port 0; else a new one.
     pub fn listen(&mut self, address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
         let has_port = |listener: &TcpListener| {
-            address.port() == 0 || listener.local_addr().is_ok_and(|bound| bound.port() == address.port())
+            address.port() == 0
+                || listener
+                    .local_addr()
+                    .is_ok_and(|bound| bound.port() == address.port())
         };
         let mut open = || {
             let listener = match self.inherited.iter().position(has_port) {
@@ -51,7 +63,9 @@ impl Listeners {
             listener.local_addr().map(|bound| (listener, bound))
         };
         open().map_err(|cause| {
-            Error::input(format!("cannot listen on {address}: {cause}. Choose another address or port"))
+            Error::input(format!(
+                "cannot listen on {address}: {cause}. Choose another address or port"
+            ))
         })
     }
 

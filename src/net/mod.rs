@@ -31,15 +31,19 @@ const CONNECTION_WINDOW: u32 = 257 * STREAM_WINDOW;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// Has the kernel probe a quiet connection, so that a peer which vanished is noticed within two minutes.
+/// Has the kernel probe a quiet connection, so that a peer which vanished is noticed within two
+/// minutes.
 fn keep_alive(socket: &impl std::os::fd::AsFd) -> std::io::Result<()> {
     let seconds = std::time::Duration::from_secs;
-    let probes = socket2::TcpKeepalive::new().with_time(seconds(60)).with_interval(seconds(6));
+    let probes = socket2::TcpKeepalive::new()
+        .with_time(seconds(60))
+        .with_interval(seconds(6));
     socket2::SockRef::from(socket).set_tcp_keepalive(&probes)
 }
 
 fn http2_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a h2::Error> {
-    std::iter::successors(Some(error), |error| error.source()).find_map(|error| error.downcast_ref())
+    std::iter::successors(Some(error), |error| error.source())
+        .find_map(|error| error.downcast_ref())
 }
 
 /// Raises the limit on open files as far as the system allows. It is often 1,024, and every stream
@@ -51,16 +55,24 @@ pub fn raise_file_limit() {
 
 pub fn runtime() -> Result<tokio::runtime::Runtime> {
     raise_file_limit();
-    tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(cannot_start)
+    tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .build()
+        .map_err(cannot_start)
 }
 
 pub fn cannot_start(cause: std::io::Error) -> Error {
-    Error::runtime(format!("cannot start a thread: {cause}. Check the limits on processes and open files"))
+    Error::runtime(format!(
+        "cannot start a thread: {cause}. Check the limits on processes and open files"
+    ))
 }
 
 /// A header's value; empty if it is missing or not text.
 pub fn header(headers: &hyper::HeaderMap, name: impl hyper::header::AsHeaderName) -> &str {
-    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+    headers
+        .get(name)
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default()
 }
 
 /// Whether a header that is a list holds `word`, in any case.

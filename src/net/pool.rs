@@ -1,22 +1,25 @@
-//! Which idle HTTP/1.1 connection is safe to reuse. A request written to a socket that the server is
-//! closing fails, and a proxy may not send it again, so the pool avoids the two known ways to meet one.
+//! Which idle HTTP/1.1 connection is safe to reuse. A request written to a socket that the server
+//! is closing fails, and a proxy may not send it again, so the pool avoids the two known ways to
+//! meet one.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 /// uvicorn and llama.cpp close an idle connection after five seconds.
 const IDLE_LIMIT: Duration = Duration::from_secs(4);
-/// llama.cpp closes the connection after every stream, without saying so. Until a server has been seen
-/// not to, such a connection must stay open this long before it is trusted.
+/// llama.cpp closes the connection after every stream, without saying so. Until a server has been
+/// seen not to, such a connection must stay open this long before it is trusted.
 const PROBATION: Duration = Duration::from_millis(250);
-/// The wait is that long because a server short of CPU may be slow to close. One that has ended this many more streams
-/// meanwhile is not, and opening a connection for each further request would cost more than the request does.
+/// The wait is that long because a server short of CPU may be slow to close. One that has ended
+/// this many more streams meanwhile is not, and opening a connection for each further request would
+/// cost more than the request does.
 const STREAMS_OF_A_QUICK_SERVER: usize = 200;
 const SHORTEST_PROBATION: Duration = Duration::from_millis(25);
 /// A busy connection is retired at this age, so that traffic follows a name that has moved.
 pub const MAX_AGE: Duration = Duration::from_secs(30);
 
-/// After a kept connection has broken under a request, this many requests get new ones. It doubles each time.
+/// After a kept connection has broken under a request, this many requests get new ones. It doubles
+/// each time.
 const FIRST_DISTRUST: u32 = 100;
 const LONGEST_DISTRUST: u32 = 10_000;
 
@@ -36,7 +39,8 @@ pub struct Pool<C> {
     ready: VecDeque<Idle<C>>,
     on_probation: VecDeque<Idle<C>>,
     stays_open_after_streams: bool,
-    /// For how many more requests no connection is kept, and for how many that was so the last time.
+    /// For how many more requests no connection is kept, and for how many that was so the last
+    /// time.
     distrust_left: u32,
     last_distrust: u32,
 }
@@ -54,16 +58,25 @@ impl<C> Default for Pool<C> {
 }
 
 impl<C: Pooled> Pool<C> {
-    /// A client cannot tell a connection that was closed as idle from a request that was dropped. On new
-    /// connections only the second can happen, so for a while none is kept.
+    /// A client cannot tell a connection that was closed as idle from a request that was dropped.
+    /// On new connections only the second can happen, so for a while none is kept.
     pub fn distrust_kept_connections(&mut self) {
         let requests = (self.last_distrust * 2).clamp(FIRST_DISTRUST, LONGEST_DISTRUST);
-        *self = Self { distrust_left: requests, last_distrust: requests, ..Self::default() };
+        *self = Self {
+            distrust_left: requests,
+            last_distrust: requests,
+            ..Self::default()
+        };
     }
 
     /// Takes a connection that was opened ahead of its request.
     pub fn put_new(&mut self, connection: C, now: Instant) {
-        self.ready.push_back(Idle { connection, since: now, after_stream: false, is_new: true });
+        self.ready.push_back(Idle {
+            connection,
+            since: now,
+            after_stream: false,
+            is_new: true,
+        });
     }
 
     /// Takes a connection that has served a request.
@@ -74,7 +87,12 @@ impl<C: Pooled> Pool<C> {
             } else {
                 &mut self.ready
             };
-            queue.push_back(Idle { connection, since: now, after_stream, is_new: false });
+            queue.push_back(Idle {
+                connection,
+                since: now,
+                after_stream,
+                is_new: false,
+            });
         }
     }
 
@@ -85,7 +103,10 @@ impl<C: Pooled> Pool<C> {
         while let Some(mut idle) = self.ready.pop_back() {
             let idle_for = now.duration_since(idle.since);
             let is_fresh = idle.is_new && idle_for < PROBATION;
-            if idle.connection.is_open() && idle_for < IDLE_LIMIT && (is_fresh || self.distrust_left == 0) {
+            if idle.connection.is_open()
+                && idle_for < IDLE_LIMIT
+                && (is_fresh || self.distrust_left == 0)
+            {
                 return Some((idle.connection, !is_fresh));
             }
             self.stays_open_after_streams &= !idle.after_stream;
@@ -95,15 +116,24 @@ impl<C: Pooled> Pool<C> {
 
     /// Ends probations that are over and closes what has been idle too long.
     pub fn sweep(&mut self, now: Instant) {
-        let probation =
-            if self.on_probation.len() > STREAMS_OF_A_QUICK_SERVER { SHORTEST_PROBATION } else { PROBATION };
-        while let Some(mut idle) =
-            self.on_probation.pop_front_if(|idle| now.duration_since(idle.since) >= probation)
+        let probation = if self.on_probation.len() > STREAMS_OF_A_QUICK_SERVER {
+            SHORTEST_PROBATION
+        } else {
+            PROBATION
+        };
+        while let Some(mut idle) = self
+            .on_probation
+            .pop_front_if(|idle| now.duration_since(idle.since) >= probation)
         {
             self.stays_open_after_streams = idle.connection.is_open();
-            self.ready.extend(self.stays_open_after_streams.then_some(idle));
+            self.ready
+                .extend(self.stays_open_after_streams.then_some(idle));
         }
-        while self.ready.pop_front_if(|idle| now.duration_since(idle.since) >= IDLE_LIMIT).is_some() {}
+        while self
+            .ready
+            .pop_front_if(|idle| now.duration_since(idle.since) >= IDLE_LIMIT)
+            .is_some()
+        {}
     }
 
     pub fn ready(&self) -> usize {
@@ -153,12 +183,17 @@ mod tests {
 
     #[test]
     fn a_server_that_ends_hundreds_of_streams_at_once_shows_it_sooner() {
-        for (streams, stays_open, is_reused) in [(300, true, true), (300, false, false), (100, true, false)] {
+        for (streams, stays_open, is_reused) in
+            [(300, true, true), (300, false, false), (100, true, false)]
+        {
             let mut pool = Pool::default();
             let start = Instant::now();
             (0..streams).for_each(|_| pool.put(Fake(stays_open, start), true, start));
             assert!(pool.take(start + Duration::from_millis(10)).is_none());
-            assert_eq!(pool.take(start + Duration::from_millis(30)).is_some(), is_reused);
+            assert_eq!(
+                pool.take(start + Duration::from_millis(30)).is_some(),
+                is_reused
+            );
         }
     }
 

@@ -14,22 +14,27 @@ use crate::error::{Error, Result};
 pub struct Signals(Vec<Signal>);
 
 impl Signals {
-    /// For a command that a person started. A closed terminal stops it too, unless `nohup` said otherwise.
+    /// For a command that a person started. A closed terminal stops it too, unless `nohup` said
+    /// otherwise.
     pub fn of_command() -> Result<Self> {
         let hangup = (!ignores_hangup()).then_some(SIGHUP);
         Self::catch([SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hangup))
     }
 
-    /// For a service that traffic depends on. The signals that ask others to reload, or to reopen their
-    /// logs, do nothing.
+    /// For a service that traffic depends on. The signals that ask others to reload, or to reopen
+    /// their logs, do nothing.
     pub fn of_service() -> Result<Self> {
         [SIGHUP, SIGUSR1, SIGUSR2].into_iter().for_each(ignore);
         Self::catch([SIGINT, SIGTERM, SIGQUIT].into_iter())
     }
 
     fn catch(numbers: impl Iterator<Item = i32>) -> Result<Self> {
-        let caught = numbers.map(|number| signal(SignalKind::from_raw(number))).collect::<Result<_, _>>();
-        caught.map(Self).map_err(|cause| Error::runtime(format!("cannot catch signals: {cause}")))
+        let caught = numbers
+            .map(|number| signal(SignalKind::from_raw(number)))
+            .collect::<Result<_, _>>();
+        caught
+            .map(Self)
+            .map_err(|cause| Error::runtime(format!("cannot catch signals: {cause}")))
     }
 
     pub async fn next(&mut self) {
@@ -37,7 +42,8 @@ impl Signals {
     }
 }
 
-/// Makes a limit on the size of files an error of the write, as a full disk is, and not the process's end.
+/// Makes a limit on the size of files an error of the write, as a full disk is, and not the
+/// process's end.
 pub fn survive_file_size_limit() {
     ignore(SIGXFSZ);
 }
@@ -50,9 +56,12 @@ fn ignore(number: i32) {
 /// Linux says so. Elsewhere the sign is that `nohup` takes standard error off the terminal.
 fn ignores_hangup() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.map_or(!std::io::stderr().is_terminal(), |mask| mask >> (SIGHUP - 1) & 1 == 1)
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.map_or(!std::io::stderr().is_terminal(), |mask| {
+        mask >> (SIGHUP - 1) & 1 == 1
+    })
 }
 
 /// Goes from unset to set, once. Clones share the flag.

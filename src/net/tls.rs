@@ -29,26 +29,41 @@ fn provider() -> Arc<CryptoProvider> {
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let chain = CertificateDer::pem_slice_iter(&store::read(path)?).collect::<Result<Vec<_>, _>>().ok();
+    let chain = CertificateDer::pem_slice_iter(&store::read(path)?)
+        .collect::<Result<Vec<_>, _>>()
+        .ok();
     chain
         .filter(|chain| !chain.is_empty())
         .ok_or_else(|| Error::in_file(path, "it holds no certificate. Give a PEM file"))
 }
 
 fn add_roots(roots: &mut RootCertStore, path: &Path) -> Result<()> {
-    let invalid = |_| Error::in_file(path, "a certificate in it is damaged. Export it again as PEM");
-    certificates(path)?.into_iter().try_for_each(|root| roots.add(root).map_err(invalid))
+    let invalid = |_| {
+        Error::in_file(
+            path,
+            "a certificate in it is damaged. Export it again as PEM",
+        )
+    };
+    certificates(path)?
+        .into_iter()
+        .try_for_each(|root| roots.add(root).map_err(invalid))
 }
 
 impl Identity {
     fn load(&self) -> Result<CertifiedKey> {
         let key = PrivateKeyDer::from_pem_slice(&store::read(&self.key)?).map_err(|_| {
-            Error::in_file(&self.key, "it holds no private key. Give an unencrypted PEM file")
+            Error::in_file(
+                &self.key,
+                "it holds no private key. Give an unencrypted PEM file",
+            )
         })?;
         CertifiedKey::from_der(certificates(&self.cert)?, key, &provider()).map_err(|cause| {
             Error::in_file(
                 &self.key,
-                format!("it is no usable key for {}: {cause}. Give a matching pair", self.cert.display()),
+                format!(
+                    "it is no usable key for {}: {cause}. Give a matching pair",
+                    self.cert.display()
+                ),
             )
         })
     }
@@ -80,7 +95,10 @@ pub struct ListenerCertificate {
 
 impl ListenerCertificate {
     pub fn load(files: Identity) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { current: RwLock::new(Arc::new(files.load()?)), files }))
+        Ok(Arc::new(Self {
+            current: RwLock::new(Arc::new(files.load()?)),
+            files,
+        }))
     }
 
     /// Reads the files again and says whether they changed. On an error the old certificate stays.
@@ -102,7 +120,8 @@ impl ListenerCertificate {
             Some(ca) => {
                 let mut roots = RootCertStore::empty();
                 add_roots(&mut roots, ca)?;
-                let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).build();
+                let verifier =
+                    WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).build();
                 builder.with_client_cert_verifier(
                     verifier.map_err(|cause| Error::in_file(ca, cause.to_string()))?,
                 )

@@ -1,5 +1,5 @@
-//! The address of a server. It holds no userinfo, and shows neither its query nor any part of its path that could be a
-//! key, so it is safe to print and to store.
+//! The address of a server. It holds no userinfo, and shows neither its query nor any part of its
+//! path that could be a key, so it is safe to print and to store.
 
 use std::fmt;
 
@@ -53,16 +53,29 @@ impl BaseUrl {
                 );
             }
         };
-        let authority =
-            uri.authority().filter(|authority| !authority.host().is_empty()).ok_or(ADVICE)?.clone();
+        let authority = uri
+            .authority()
+            .filter(|authority| !authority.host().is_empty())
+            .ok_or(ADVICE)?
+            .clone();
         if authority.as_str().contains('@') {
             return Err("a URL may not hold a user or a password. Send credentials in a header");
         }
-        if authority.as_str() != authority.host() && authority.port_u16().is_none_or(|port| port == 0) {
+        if authority.as_str() != authority.host()
+            && authority.port_u16().is_none_or(|port| port == 0)
+        {
             return Err("expected a port from 1 to 65535");
         }
-        let query = uri.query().filter(|query| !query.is_empty()).map(String::from);
-        Ok(Self { tls, authority, prefix: uri.path().trim_end_matches('/').into(), query })
+        let query = uri
+            .query()
+            .filter(|query| !query.is_empty())
+            .map(String::from);
+        Ok(Self {
+            tls,
+            authority,
+            prefix: uri.path().trim_end_matches('/').into(),
+            query,
+        })
     }
 
     pub fn of_address(address: std::net::SocketAddr) -> Self {
@@ -77,7 +90,9 @@ impl BaseUrl {
         }
         // On their own these could be a gateway's name for a whole server.
         let endpoints = ["/embeddings", "/rerank", "/responses", "/messages"];
-        let before = endpoints.iter().find_map(|endpoint| root.strip_suffix(endpoint));
+        let before = endpoints
+            .iter()
+            .find_map(|endpoint| root.strip_suffix(endpoint));
         root = before
             .filter(|before| before.contains("/deployments/") || ends_in_version(before))
             .unwrap_or(root);
@@ -115,7 +130,8 @@ impl BaseUrl {
     /// Whether its host is `domain` or lies below it.
     pub fn is_in_domain(&self, domain: &str) -> bool {
         let host = self.host().to_ascii_lowercase();
-        host.strip_suffix(domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        host.strip_suffix(domain)
+            .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
     }
 
     /// Whether the two differ at most in spelling, as `localhost:80` and `127.0.0.1` do.
@@ -129,11 +145,14 @@ impl BaseUrl {
     }
 
     pub fn port(&self) -> u16 {
-        self.authority.port_u16().unwrap_or(if self.tls { 443 } else { 80 })
+        self.authority
+            .port_u16()
+            .unwrap_or(if self.tls { 443 } else { 80 })
     }
 
     pub fn host_header(&self) -> HeaderValue {
-        HeaderValue::from_str(self.authority.as_str()).expect("an authority is a valid header value")
+        HeaderValue::from_str(self.authority.as_str())
+            .expect("an authority is a valid header value")
     }
 
     pub fn scheme(&self) -> &'static str {
@@ -144,12 +163,14 @@ impl BaseUrl {
 /// As in `/api/paas/v4` or `/v1beta`.
 fn ends_in_version(path: &str) -> bool {
     let last = path.rsplit('/').next().unwrap_or_default();
-    last.strip_prefix('v').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+    last.strip_prefix('v')
+        .is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
 }
 
 fn is_harmless(segment: &str) -> bool {
-    let version =
-        segment.strip_prefix('v').map(|rest| rest.trim_end_matches("beta").trim_end_matches("alpha"));
+    let version = segment
+        .strip_prefix('v')
+        .map(|rest| rest.trim_end_matches("beta").trim_end_matches("alpha"));
     HARMLESS_SEGMENTS.contains(&segment)
         || version.is_some_and(|number| number.len() == 1 && number.parse::<u8>().is_ok())
 }

@@ -20,7 +20,8 @@ impl Wake for Alarm {
 
 /// Polls `future` only when it was itself woken, and not whenever its task is.
 pub async fn poll_when_woken<T>(future: impl Future<Output = T>) -> T {
-    // A stream that never pauses uses up its task's budget, and must not keep a timeout from firing.
+    // A stream that never pauses uses up its task's budget, and must not keep a timeout from
+    // firing.
     let mut future = pin!(tokio::task::coop::unconstrained(future));
     let mut alarm = None::<Arc<Alarm>>;
     poll_fn(|context| {
@@ -30,8 +31,13 @@ pub async fn poll_when_woken<T>(future: impl Future<Output = T>) -> T {
         if alarm.as_ref().is_some_and(is_set) {
             return Poll::Pending;
         }
-        let fresh = alarm.insert(Arc::new(Alarm { has_rung: false.into(), task: context.waker().clone() }));
-        future.as_mut().poll(&mut Context::from_waker(&fresh.clone().into()))
+        let fresh = alarm.insert(Arc::new(Alarm {
+            has_rung: false.into(),
+            task: context.waker().clone(),
+        }));
+        future
+            .as_mut()
+            .poll(&mut Context::from_waker(&fresh.clone().into()))
     })
     .await
 }

@@ -15,9 +15,15 @@ use crate::net::signal::Flag;
 
 /// Serves until `close` is set.
 pub async fn serve(listener: TcpListener, shared: Arc<Shared>, close: Flag) {
-    let options =
-        ServeOptions { client_timeout: Some(shared.forwarding.client_timeout), tls: None, drain: close };
-    server::serve(listener, options, move |request, _| std::future::ready(answer(&shared, &request))).await;
+    let options = ServeOptions {
+        client_timeout: Some(shared.forwarding.client_timeout),
+        tls: None,
+        drain: close,
+    };
+    server::serve(listener, options, move |request, _| {
+        std::future::ready(answer(&shared, &request))
+    })
+    .await;
 }
 
 fn answer<B>(shared: &Shared, request: &Request<B>) -> Response<Full<Bytes>> {
@@ -30,7 +36,10 @@ fn answer<B>(shared: &Shared, request: &Request<B>) -> Response<Full<Bytes>> {
         (&Method::GET | &Method::HEAD, "/readyz" | "/ready") => (StatusCode::OK, "ready\n"),
         (&Method::GET, "/metrics") => {
             // Counted here, since the uploader may be stuck in a request just when it matters.
-            let waiting = shared.spool.as_deref().map_or(0, |spool| upload::waiting_in(spool).len());
+            let waiting = shared
+                .spool
+                .as_deref()
+                .map_or(0, |spool| upload::waiting_in(spool).len());
             shared.metrics.files_awaiting_upload.set(waiting as i64);
             return whole_response(
                 StatusCode::OK,
@@ -47,10 +56,16 @@ fn answer<B>(shared: &Shared, request: &Request<B>) -> Response<Full<Bytes>> {
             shared.paused.store(paused, Relaxed);
             shared.metrics.paused.set(paused.into());
             tracing::info!(paused, "recording was switched");
-            (StatusCode::OK, if paused { "paused\n" } else { "recording\n" })
+            (
+                StatusCode::OK,
+                if paused { "paused\n" } else { "recording\n" },
+            )
         }
         (_, "/pause" | "/resume") => (StatusCode::METHOD_NOT_ALLOWED, "use POST\n"),
-        _ => (StatusCode::NOT_FOUND, "GET /healthz, /readyz or /metrics; POST /pause or /resume\n"),
+        _ => (
+            StatusCode::NOT_FOUND,
+            "GET /healthz, /readyz or /metrics; POST /pause or /resume\n",
+        ),
     };
     whole_response(status, "text/plain; charset=utf-8", text)
 }

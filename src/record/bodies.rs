@@ -51,8 +51,14 @@ impl Upload {
         let mut holding = shared.budget.holding();
         let mut last = None;
         while last.is_none() {
-            let Some(frame) = self.frame().await else { break };
-            let length = frame.as_ref().ok().and_then(Frame::data_ref).map(|data| body.len() + data.len());
+            let Some(frame) = self.frame().await else {
+                break;
+            };
+            let length = frame
+                .as_ref()
+                .ok()
+                .and_then(Frame::data_ref)
+                .map(|data| body.len() + data.len());
             // Twice the length, since the changed body is a copy.
             match (
                 length.filter(|length| {
@@ -60,14 +66,24 @@ impl Upload {
                 }),
                 frame,
             ) {
-                (Some(_), Ok(frame)) => body.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
+                (Some(_), Ok(frame)) => {
+                    body.extend_from_slice(frame.data_ref().map_or(&[], |data| data))
+                }
                 (_, frame) => last = Some(frame),
             }
         }
-        let changed = last.is_none().then(|| usage_injection::inject(&body)).flatten();
+        let changed = last
+            .is_none()
+            .then(|| usage_injection::inject(&body))
+            .flatten();
         let injected = changed.is_some();
         let whole = Some(changed.unwrap_or(body)).filter(|bytes| !bytes.is_empty());
-        self.read_ahead.extend(whole.map(|bytes| Ok(Frame::data(bytes.into()))).into_iter().chain(last));
+        self.read_ahead.extend(
+            whole
+                .map(|bytes| Ok(Frame::data(bytes.into())))
+                .into_iter()
+                .chain(last),
+        );
         self.holding = Some(holding);
         injected
     }
@@ -91,12 +107,15 @@ fn copy_frame(
         capture.add(data);
     }
     let is_over = data.is_none() || incoming.is_end_stream();
-    capture.take_if(|_| is_over).into_iter().for_each(Capture::complete);
+    capture
+        .take_if(|_| is_over)
+        .into_iter()
+        .for_each(Capture::complete);
     is_over
 }
 
-/// A body that the upstream did not take is read on for a while. Its row then has a shape, and a client
-/// that is still writing gets the answer and not a reset.
+/// A body that the upstream did not take is read on for a while. Its row then has a shape, and a
+/// client that is still writing gets the answer and not a reset.
 impl Drop for Upload {
     fn drop(&mut self) {
         const LINGER: Duration = Duration::from_secs(5);
@@ -105,8 +124,9 @@ impl Drop for Upload {
         {
             let mut capture = self.capture.take();
             runtime.spawn(async move {
-                let reading =
-                    async { while !copy_frame(&incoming.frame().await, &incoming, &mut capture) {} };
+                let reading = async {
+                    while !copy_frame(&incoming.frame().await, &incoming, &mut capture) {}
+                };
                 let _ = tokio::time::timeout(LINGER, reading).await;
             });
         }
@@ -122,7 +142,9 @@ impl Body for Upload {
             return Poll::Ready(Some(frame));
         }
         let this = &mut *self;
-        let Some(incoming) = &mut this.incoming else { return Poll::Ready(None) };
+        let Some(incoming) = &mut this.incoming else {
+            return Poll::Ready(None);
+        };
         let polled = Pin::new(&mut *incoming).poll_frame(context);
         this.wait.note(polled.is_pending(), polled.is_ready());
         let frame = ready!(polled);
@@ -137,9 +159,18 @@ impl Body for Upload {
     }
 
     fn size_hint(&self) -> SizeHint {
-        let lengths = self.read_ahead.iter().map(|frame| Some(frame.as_ref().ok()?.data_ref()?.len() as u64));
-        let rest = self.incoming.as_ref().map_or(Some(0), |incoming| incoming.size_hint().exact());
-        lengths.chain([rest]).sum::<Option<u64>>().map_or_else(SizeHint::new, SizeHint::with_exact)
+        let lengths = self
+            .read_ahead
+            .iter()
+            .map(|frame| Some(frame.as_ref().ok()?.data_ref()?.len() as u64));
+        let rest = self
+            .incoming
+            .as_ref()
+            .map_or(Some(0), |incoming| incoming.size_hint().exact());
+        lengths
+            .chain([rest])
+            .sum::<Option<u64>>()
+            .map_or_else(SizeHint::new, SizeHint::with_exact)
     }
 }
 
@@ -154,7 +185,9 @@ impl Silence {
     /// To be polled whenever the upstream has nothing to give.
     fn poll_too_long(&mut self, context: &mut Context<'_>) -> Poll<()> {
         let deadline = *self.since.get_or_insert_with(Instant::now) + self.timeout;
-        let alarm = self.alarm.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
+        let alarm = self
+            .alarm
+            .get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
         loop {
             ready!(alarm.as_mut().poll(context));
             if alarm.deadline() >= deadline {
@@ -169,7 +202,8 @@ pub struct Download {
     upstream: ReplyBody,
     /// Dropped while still here, it records that the client left.
     tap: Option<Tap>,
-    /// The upstream marks the end of this body only by closing, so its framing cannot show a break.
+    /// The upstream marks the end of this body only by closing, so its framing cannot show a
+    /// break.
     pub ends_by_closing: bool,
     pub usage_filter: Option<Box<UsageFilter>>,
     /// What follows the bytes that the filter still held when the upstream's body ended.
@@ -197,7 +231,11 @@ impl Download {
             usage_filter: None,
             deferred: None,
             wait,
-            silence: Silence { timeout: idle_timeout, since: None, alarm: None },
+            silence: Silence {
+                timeout: idle_timeout,
+                since: None,
+                alarm: None,
+            },
             flushed_before_break: false,
             _open: open,
             _in_flight: in_flight,
@@ -246,13 +284,23 @@ impl Download {
                 },
                 Some(Ok(Err(trailers))) => Some(Ok(trailers)),
                 Some(Err(cause)) => Some(Err(cause.into())),
-                None if self.closed_mid_stream() => Some(Err("the upstream closed mid-stream".into())),
+                None if self.closed_mid_stream() => {
+                    Some(Err("the upstream closed mid-stream".into()))
+                }
                 None => None,
             };
         };
         let broke = matches!(last, Some(Err(_)));
-        self.end(if broke { Ending::ConnectionBroke } else { Ending::BodyEnded });
-        let held = self.usage_filter.take().map(|mut filter| filter.take_rest()).unwrap_or_default();
+        self.end(if broke {
+            Ending::ConnectionBroke
+        } else {
+            Ending::BodyEnded
+        });
+        let held = self
+            .usage_filter
+            .take()
+            .map(|mut filter| filter.take_rest())
+            .unwrap_or_default();
         if held.is_empty() && !broke {
             return Poll::Ready(last);
         }
@@ -267,7 +315,8 @@ impl Body for Download {
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled<BoxError> {
         let polled = match self.deferred.take() {
-            // HTTP/2 drops what it has not yet written when a body fails, so it first gets a turn to write.
+            // HTTP/2 drops what it has not yet written when a body fails, so it first gets a turn
+            // to write.
             Some(Some(Err(cause))) if !std::mem::replace(&mut self.flushed_before_break, true) => {
                 self.deferred = Some(Some(Err(cause)));
                 context.waker().wake_by_ref();
@@ -285,6 +334,10 @@ impl Body for Download {
     }
 
     fn size_hint(&self) -> SizeHint {
-        if self.usage_filter.is_some() { SizeHint::new() } else { self.upstream.size_hint() }
+        if self.usage_filter.is_some() {
+            SizeHint::new()
+        } else {
+            self.upstream.size_hint()
+        }
     }
 }

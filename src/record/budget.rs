@@ -1,4 +1,5 @@
-//! The one bound on memory that the recording holds: copies of bodies, state of replies, queued rows.
+//! The one bound on memory that the recording holds: copies of bodies, state of replies, queued
+//! rows.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -6,7 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub struct Budget {
     free: AtomicUsize,
-    /// Large bodies may not take this last part, so they cannot crowd out the rows of other requests.
+    /// Large bodies may not take this last part, so they cannot crowd out the rows of other
+    /// requests.
     reserved_for_small: usize,
 }
 
@@ -15,11 +17,17 @@ pub const SMALL_BYTES: usize = 256 << 10;
 
 impl Budget {
     pub fn new(bytes: usize) -> Arc<Self> {
-        Arc::new(Self { free: bytes.into(), reserved_for_small: bytes / 8 })
+        Arc::new(Self {
+            free: bytes.into(),
+            reserved_for_small: bytes / 8,
+        })
     }
 
     pub fn holding(self: &Arc<Self>) -> Holding {
-        Holding { budget: self.clone(), bytes: 0 }
+        Holding {
+            budget: self.clone(),
+            bytes: 0,
+        }
     }
 }
 
@@ -32,12 +40,20 @@ pub struct Holding {
 impl Holding {
     /// Makes the share at least `bytes`; false, and no change, if the budget cannot cover that.
     pub fn grow_to(&mut self, bytes: usize) -> bool {
-        let Some(more @ 1..) = bytes.checked_sub(self.bytes) else { return true };
-        let floor = if bytes > SMALL_BYTES { self.budget.reserved_for_small } else { 0 };
+        let Some(more @ 1..) = bytes.checked_sub(self.bytes) else {
+            return true;
+        };
+        let floor = if bytes > SMALL_BYTES {
+            self.budget.reserved_for_small
+        } else {
+            0
+        };
         let granted = self
             .budget
             .free
-            .fetch_update(Relaxed, Relaxed, |free| free.checked_sub(more).filter(|left| *left >= floor))
+            .fetch_update(Relaxed, Relaxed, |free| {
+                free.checked_sub(more).filter(|left| *left >= floor)
+            })
             .is_ok();
         if granted {
             self.bytes = bytes;
@@ -46,7 +62,9 @@ impl Holding {
     }
 
     pub fn release(&mut self) {
-        self.budget.free.fetch_add(std::mem::take(&mut self.bytes), Relaxed);
+        self.budget
+            .free
+            .fetch_add(std::mem::take(&mut self.bytes), Relaxed);
     }
 }
 

@@ -1,5 +1,6 @@
 //! Keeps a recorder's folder: seals journals into Parquet, recovers those of dead recorders, and
-//! removes old files. Sealing can be repeated at any point, so a kill during it loses and doubles nothing.
+//! removes old files. Sealing can be repeated at any point, so a kill during it loses and doubles
+//! nothing.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
@@ -36,13 +37,18 @@ pub fn new_stem() -> String {
 
 /// Whether a recorder named this file. Retention touches no other.
 pub fn is_recorders(path: &Path) -> bool {
-    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    let name = path
+        .file_name()
+        .and_then(|name| name.to_str())
+        .unwrap_or_default();
     let stem = name
         .strip_prefix(STEM_PREFIX)
         .and_then(|rest| rest.strip_suffix(".parquet"))
         .and_then(|stem| stem.split_once("Z-"));
     stem.is_some_and(|(time, unique)| {
-        time.len() == 15 && unique.len() == 12 && unique.bytes().all(|byte| byte.is_ascii_hexdigit())
+        time.len() == 15
+            && unique.len() == 12
+            && unique.bytes().all(|byte| byte.is_ascii_hexdigit())
     })
 }
 
@@ -61,7 +67,8 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// Seals what an earlier recorder left, and then journals as they come, until their sender is gone.
+    /// Seals what an earlier recorder left, and then journals as they come, until their sender is
+    /// gone.
     pub fn keep(&self, journals: &Receiver<Journal>) {
         let mut for_a_later_release = BTreeSet::new();
         self.tidy(&mut for_a_later_release);
@@ -76,14 +83,16 @@ impl Folder {
     }
 
     fn seal_own(&self, journal: &Journal) {
-        // One that has lost its place is still open here, so its rows can go into the folder made anew.
+        // One that has lost its place is still open here, so its rows can go into the folder made
+        // anew.
         let writer = &journal.writer;
         let in_place = writer.is_in_place();
         if let Err(cause) = store::create_folder(&self.path)
             .and_then(|()| seal(&writer.file, &writer.path, journal.missing_at_end))
         {
             tracing::error!(%cause, rows = journal.rows, kept = in_place, "cannot turn a journal into Parquet");
-            self.metrics.dropped(DropReason::Disk, if in_place { 0 } else { journal.rows });
+            self.metrics
+                .dropped(DropReason::Disk, if in_place { 0 } else { journal.rows });
         }
     }
 
@@ -93,7 +102,9 @@ impl Folder {
             .entries()
             .filter(|path| journal::sealed_path(path).is_some_and(|sealed| is_recorders(&sealed)))
         {
-            let Ok(file) = OpenOptions::new().read(true).write(true).open(&path) else { continue };
+            let Ok(file) = OpenOptions::new().read(true).write(true).open(&path) else {
+                continue;
+            };
             // Its writer holds the lock until it has sealed and removed it.
             if !for_a_later_release.contains(&path) && file.try_lock().is_ok() && path.exists() {
                 match seal(&file, &path, Missing::default()) {
@@ -112,7 +123,11 @@ impl Folder {
     }
 
     fn entries(&self) -> impl Iterator<Item = PathBuf> {
-        fs::read_dir(&self.path).into_iter().flatten().flatten().map(|entry| entry.path())
+        fs::read_dir(&self.path)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
     }
 
     fn apply_retention(&self) {
@@ -121,16 +136,23 @@ impl Folder {
             return;
         }
         let described = |path: PathBuf| {
-            fs::metadata(&path).and_then(|found| Ok((found.modified()?, found.len(), path))).ok()
+            fs::metadata(&path)
+                .and_then(|found| Ok((found.modified()?, found.len(), path)))
+                .ok()
         };
-        let mut files: Vec<_> =
-            self.entries().filter(|path| is_recorders(path)).filter_map(described).collect();
+        let mut files: Vec<_> = self
+            .entries()
+            .filter(|path| is_recorders(path))
+            .filter_map(described)
+            .collect();
         files.sort();
         let mut newer_bytes = 0;
         for (modified, length, path) in files.into_iter().rev() {
             // The newest file stays even if it alone is over the size.
-            let too_much = newer_bytes > 0 && bytes.is_some_and(|limit| newer_bytes + length > limit);
-            let too_old = age.is_some_and(|limit| modified.elapsed().is_ok_and(|elapsed| elapsed > limit));
+            let too_much =
+                newer_bytes > 0 && bytes.is_some_and(|limit| newer_bytes + length > limit);
+            let too_old =
+                age.is_some_and(|limit| modified.elapsed().is_ok_and(|elapsed| elapsed > limit));
             newer_bytes += length;
             if (too_much || too_old) && fs::remove_file(&path).is_ok() {
                 tracing::info!(file = %path.display(), "removed by retention");
@@ -151,12 +173,21 @@ fn seal(mut source: &File, path: &Path, missing_at_end: Missing) -> io::Result<u
     };
     let next_row = |reader: &mut journal::Reader<_>| {
         let row = reader.next_row()?;
-        if reader.is_understood() { Ok(row) } else { Err(io::Error::from(io::ErrorKind::Unsupported)) }
+        if reader.is_understood() {
+            Ok(row)
+        } else {
+            Err(io::Error::from(io::ErrorKind::Unsupported))
+        }
     };
     let mut next = next_row(&mut reader)?;
     let mut total = 0;
     if next.is_some() {
-        let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let file = OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&draft)?;
         let written = store::fill_and_sync(&file, |out| {
             let mut writer = parquet::Writer::for_recording(out, &reader.manifest)?;
             while let Some(mut row) = next {
@@ -169,12 +200,17 @@ fn seal(mut source: &File, path: &Path, missing_at_end: Missing) -> io::Result<u
             }
             writer.finish()
         });
-        written.and_then(|()| fs::rename(&draft, &sealed)).inspect_err(|_| drop(fs::remove_file(&draft)))?;
+        written
+            .and_then(|()| fs::rename(&draft, &sealed))
+            .inspect_err(|_| drop(fs::remove_file(&draft)))?;
         // The new name must outlast a power cut before the journal may go.
         File::open(sealed.parent().unwrap_or(Path::new(".")))?.sync_all()?;
     }
     if reader.damaged_lines > 0 {
-        tracing::warn!(lines = reader.damaged_lines, "left damaged lines of a journal out");
+        tracing::warn!(
+            lines = reader.damaged_lines,
+            "left damaged lines of a journal out"
+        );
     }
     match fs::remove_file(path) {
         Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause),
@@ -190,13 +226,19 @@ mod tests {
 
     #[test]
     fn retention_removes_the_oldest_of_our_files_and_nobody_elses() {
-        let by_size = Retention { bytes: Some(250), age: None };
-        let by_age = Retention { bytes: None, age: Some(Duration::from_secs(9000)) };
+        let by_size = Retention {
+            bytes: Some(250),
+            age: None,
+        };
+        let by_age = Retention {
+            bytes: None,
+            age: Some(Duration::from_secs(9000)),
+        };
         for retention in [by_size, by_age] {
             let place = tempfile::tempdir().unwrap();
             let ours = || format!("{}.parquet", new_stem());
-            let paths =
-                [ours(), ours(), ours(), "trace-mine.parquet".into()].map(|name| place.path().join(name));
+            let paths = [ours(), ours(), ours(), "trace-mine.parquet".into()]
+                .map(|name| place.path().join(name));
             for (path, hours) in paths.iter().zip(1..) {
                 fs::write(path, [0; 100]).unwrap();
                 File::open(path)

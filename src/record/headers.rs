@@ -16,19 +16,26 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
-/// The protocol that a message asks or agrees to switch to. A switch to HTTP/2 is not passed on: the
-/// requests inside such a tunnel would escape the recording and the path prefix.
+/// The protocol that a message asks or agrees to switch to. A switch to HTTP/2 is not passed on:
+/// the requests inside such a tunnel would escape the recording and the path prefix.
 pub fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
     let protocol = headers.get(header::UPGRADE)?;
-    (has_token(headers, header::CONNECTION, "upgrade") && !has_token(headers, header::UPGRADE, "h2c"))
-        .then(|| protocol.clone())
+    (has_token(headers, header::CONNECTION, "upgrade")
+        && !has_token(headers, header::UPGRADE, "h2c"))
+    .then(|| protocol.clone())
 }
 
 pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    let named = header_tokens(headers, header::CONNECTION).filter_map(|name| name.parse::<HeaderName>().ok());
-    let present = headers.keys().filter(|name| HOP_BY_HOP.contains(&name.as_str())).cloned();
+    let named = header_tokens(headers, header::CONNECTION)
+        .filter_map(|name| name.parse::<HeaderName>().ok());
+    let present = headers
+        .keys()
+        .filter(|name| HOP_BY_HOP.contains(&name.as_str()))
+        .cloned();
     // With both, the body was framed by the encoding, and the length would lie to the next hop.
-    let stale_length = headers.contains_key(header::TRANSFER_ENCODING).then_some(header::CONTENT_LENGTH);
+    let stale_length = headers
+        .contains_key(header::TRANSFER_ENCODING)
+        .then_some(header::CONTENT_LENGTH);
     for name in named.chain(present).chain(stale_length).collect::<Vec<_>>() {
         headers.remove(name);
     }
@@ -43,7 +50,11 @@ pub fn prepare_request(headers: &mut HeaderMap, from_http2: bool) {
     }
     // HTTP/2 may split the one cookie header that HTTP/1.1 allows.
     if from_http2 && headers.get_all(header::COOKIE).iter().nth(1).is_some() {
-        let crumbs: Vec<&[u8]> = headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+        let crumbs: Vec<&[u8]> = headers
+            .get_all(header::COOKIE)
+            .iter()
+            .map(HeaderValue::as_bytes)
+            .collect();
         if let Ok(joined) = HeaderValue::from_bytes(&crumbs.join(&b"; "[..])) {
             headers.insert(header::COOKIE, joined);
         }

@@ -1,5 +1,5 @@
-//! Turns a request's body into its shape. Small bodies and large ones have a thread each, so that a slow
-//! one holds up no row but those of its kind.
+//! Turns a request's body into its shape. Small bodies and large ones have a thread each, so that a
+//! slow one holds up no row but those of its kind.
 
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
@@ -19,7 +19,8 @@ use crate::{panics, seed};
 
 /// A tokenizer takes a hundred times as long over a text as hashing does.
 const SMALL_BYTES_FOR_A_TOKENIZER: usize = 16 << 10;
-/// Work that has waited this long is counted by estimate, so that its row is still written within a second.
+/// Work that has waited this long is counted by estimate, so that its row is still written within a
+/// second.
 pub const TOKENIZER_DEADLINE: Duration = Duration::from_millis(500);
 /// A large body is counted by estimate after the first wait, and given up after the second.
 const LARGE_TOKENIZER_DEADLINE: Duration = Duration::from_secs(10);
@@ -39,15 +40,22 @@ impl Inspection {
         mut body: Box<RequestBody>,
         known: &mut Histories,
     ) -> Option<Box<RequestBody>> {
-        let small = if self.token_counter.is_some() { SMALL_BYTES_FOR_A_TOKENIZER } else { SMALL_BYTES };
+        let small = if self.token_counter.is_some() {
+            SMALL_BYTES_FOR_A_TOKENIZER
+        } else {
+            SMALL_BYTES
+        };
         let limit = self.shared.forwarding.inspection_limit;
         match unpack(&mut body, small.min(limit)) {
             Ok(()) if body.length() <= small => {
                 body.settle_with(|body| self.shape(body, known, TOKENIZER_DEADLINE))
             }
             Ok(()) => return Some(body),
-            // A small body that unpacks to a large one must not take the memory that is kept for small ones.
-            Err(DropReason::TooLarge) if body.holding.grow_to(SMALL_BYTES + 1) => return Some(body),
+            // A small body that unpacks to a large one must not take the memory that is kept for
+            // small ones.
+            Err(DropReason::TooLarge) if body.holding.grow_to(SMALL_BYTES + 1) => {
+                return Some(body);
+            }
             Err(DropReason::TooLarge) => body.settle(Err(DropReason::Memory)),
             Err(reason) => body.settle(Err(reason)),
         }
@@ -74,9 +82,12 @@ impl Inspection {
         }
     }
 
-    /// Counts with the tokenizer, if there is one, until `is_late` or the recorder's stop says otherwise.
+    /// Counts with the tokenizer, if there is one, until `is_late` or the recorder's stop says
+    /// otherwise.
     pub fn count(&self, text: &str, is_late: impl Fn() -> bool) -> Option<u32> {
-        self.token_counter.as_ref()?.count(text, || is_late() || self.shared.queue.is_in_a_hurry())
+        self.token_counter
+            .as_ref()?
+            .count(text, || is_late() || self.shared.queue.is_in_a_hurry())
     }
 
     fn shape(
@@ -88,18 +99,27 @@ impl Inspection {
         let pieces = Pieces::new(&body.pieces);
         let unnamed = SessionNames::default();
         let names = body.session_names.as_deref().unwrap_or(&unnamed);
-        let envelope = Envelope { api: body.api, path: &body.path, names, key: &self.key };
-        let mut shape = known.scrub(&pieces, envelope).ok_or(DropReason::Unparsable)?;
+        let envelope = Envelope {
+            api: body.api,
+            path: &body.path,
+            names,
+            key: &self.key,
+        };
+        let mut shape = known
+            .scrub(&pieces, envelope)
+            .ok_or(DropReason::Unparsable)?;
         if seed::fraction(shape.conversation) >= self.sample {
             return Err(DropReason::SampledOut);
         }
-        // Where the server will say, the slow count is spared, and the estimate covers a cancellation.
+        // Where the server will say, the slow count is spared, and the estimate covers a
+        // cancellation.
         let (tokens, source) = if shape.usage_expected || self.token_counter.is_none() {
             (shape.estimated_tokens, CountSource::Estimate)
         } else {
             let bytes = pieces.whole();
             let json = Json::parse(&bytes).ok_or(DropReason::Unparsable)?;
-            let request = Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
+            let request =
+                Request::read(body.api, &body.path, &json).ok_or(DropReason::Unparsable)?;
             let is_late = || body.complete_at.elapsed() > tokenizer_deadline;
             tokens::of_prompt(&request, |text| self.count(text, is_late))
         };
@@ -107,21 +127,40 @@ impl Inspection {
         shape.row.served.input_source = Some(source);
         body.holding.release();
         let mut holding = self.shared.budget.holding();
-        let bytes = shape.row.shape.prefix_hashes.capacity() * 8 + shape.row.shape.parts.capacity() * 16;
-        let inspected = |holding| Box::new(Inspected { scrubbed: shape, _holding: holding });
-        if holding.grow_to(bytes) { Ok(inspected(holding)) } else { Err(DropReason::Memory) }
+        let bytes =
+            shape.row.shape.prefix_hashes.capacity() * 8 + shape.row.shape.parts.capacity() * 16;
+        let inspected = |holding| {
+            Box::new(Inspected {
+                scrubbed: shape,
+                _holding: holding,
+            })
+        };
+        if holding.grow_to(bytes) {
+            Ok(inspected(holding))
+        } else {
+            Err(DropReason::Memory)
+        }
     }
 }
 
-/// Undoes the body's encoding if it then has at most `limit` bytes, and charges the budget for them.
+/// Undoes the body's encoding if it then has at most `limit` bytes, and charges the budget for
+/// them.
 fn unpack(body: &mut RequestBody, limit: usize) -> Result<(), DropReason> {
     let reason = |fault| match fault {
         Undecodable::TooLarge => DropReason::TooLarge,
         Undecodable::Damaged => DropReason::Unparsable,
     };
     if let Some(mut decoder) = Decoder::for_encoding(&body.encoding, limit).map_err(reason)? {
-        body.pieces = vec![decoder.decode(&Pieces::new(&body.pieces).whole()).map_err(reason)?.into()];
+        body.pieces = vec![
+            decoder
+                .decode(&Pieces::new(&body.pieces).whole())
+                .map_err(reason)?
+                .into(),
+        ];
         body.encoding.clear();
     }
-    body.holding.grow_to(body.length()).then_some(()).ok_or(DropReason::Memory)
+    body.holding
+        .grow_to(body.length())
+        .then_some(())
+        .ok_or(DropReason::Memory)
 }

@@ -1,5 +1,5 @@
-//! The thread that parses and hashes request bodies, reads the ends of replies and makes rows, away from
-//! the forwarding threads.
+//! The thread that parses and hashes request bodies, reads the ends of replies and makes rows, away
+//! from the forwarding threads.
 
 use std::io;
 use std::sync::Arc;
@@ -20,13 +20,15 @@ use crate::trace::{CountSource, Manifest, Outcome, RequestOption, Row, Shape};
 use crate::wire::estimate;
 use crate::{panics, seed};
 
-/// The inspector looks for work this often. It is never woken for it, which would cost the forwarding
-/// thread a system call for every request.
+/// The inspector looks for work this often. It is never woken for it, which would cost the
+/// forwarding thread a system call for every request.
 const POLL_EVERY: Duration = Duration::from_millis(20);
-/// Finished rows are written this often, also under a backlog. Each write holds its core for a while.
+/// Finished rows are written this often, also under a backlog. Each write holds its core for a
+/// while.
 const FLUSH_EVERY: Duration = Duration::from_millis(100);
 
-/// The longest that the inspector keeps its core from a thread that woke there, unless it is behind.
+/// The longest that the inspector keeps its core from a thread that woke there, unless it is
+/// behind.
 const YIELD_EVERY: Duration = Duration::from_micros(50);
 
 pub struct Inspector {
@@ -50,8 +52,13 @@ impl Inspector {
             sample: Some(options.sample).filter(|share| *share < 1.0),
             ..Manifest::made_by("record")
         };
-        let sink =
-            Sink::start(options.out, manifest, options.rotation, options.retention, shared.metrics.clone())?;
+        let sink = Sink::start(
+            options.out,
+            manifest,
+            options.rotation,
+            options.retention,
+            shared.metrics.clone(),
+        )?;
         let client_classes = NameFilter::for_classes(options.key.clone(), options.pseudonyms);
         let models = NameFilter::for_models(options.key.clone(), options.pseudonyms);
         let inspection = Arc::new(Inspection {
@@ -77,7 +84,9 @@ impl Inspector {
             rows_made: 0,
             has_warned_of_estimates: false,
         };
-        thread::Builder::new().name("inspect".into()).spawn(move || inspector.run(sink, &large))
+        thread::Builder::new()
+            .name("inspect".into())
+            .spawn(move || inspector.run(sink, &large))
     }
 
     fn run(mut self, mut sink: Sink, large: &JoinHandle<()>) {
@@ -93,8 +102,12 @@ impl Inspector {
                     flushed = Instant::now();
                 }
             };
-            let (mut jobs, mut unready): (Vec<_>, Vec<_>) =
-                self.shared.queue.take().into_iter().partition(|job| !job.awaits_body());
+            let (mut jobs, mut unready): (Vec<_>, Vec<_>) = self
+                .shared
+                .queue
+                .take()
+                .into_iter()
+                .partition(|job| !job.awaits_body());
             early.append(&mut unready);
             // At the end every body that will ever come is among `jobs`.
             jobs.extend(early.extract_if(.., |job| is_last || !job.awaits_body()));
@@ -107,8 +120,8 @@ impl Inspector {
                     Some(None) => {}
                     None => tracing::error!("the inspection of a request failed unexpectedly"),
                 }
-                // A thread that woke on this core would otherwise wait out the whole batch. Under a backlog
-                // the inspector needs its full share.
+                // A thread that woke on this core would otherwise wait out the whole batch. Under a
+                // backlog the inspector needs its full share.
                 let now = Instant::now();
                 if now - yielded >= YIELD_EVERY {
                     if now - began < POLL_EVERY {
@@ -134,7 +147,9 @@ impl Inspector {
     fn work(&mut self, job: Job) -> Option<Row> {
         match job {
             Job::Request(body) => {
-                let large = self.inspection.inspect_if_small(body, &mut self.histories)?;
+                let large = self
+                    .inspection
+                    .inspect_if_small(body, &mut self.histories)?;
                 // Without its thread the body is dropped, and its request counts as incomplete.
                 let _ = self.large_bodies.as_ref()?.send(large);
                 None
@@ -149,7 +164,15 @@ impl Inspector {
     }
 
     fn make_row(&mut self, exchange: Exchange) -> Result<Row, DropReason> {
-        let Exchange { arrival, class_header, head_matches, shape, reply, ended_at, .. } = exchange;
+        let Exchange {
+            arrival,
+            class_header,
+            head_matches,
+            shape,
+            reply,
+            ended_at,
+            ..
+        } = exchange;
         let mut slot = shape.lock().map_err(|_| DropReason::Unparsable)?;
         let shape = match std::mem::replace(&mut *slot, Err(DropReason::Incomplete)) {
             Ok(inspected) => inspected.scrubbed,
@@ -163,19 +186,31 @@ impl Inspector {
         let mut observed = reply.read();
         let key = &self.inspection.key;
         let reply_hash = observed.digest.map(|digest| shape.reply_hash(key, &digest));
-        let reply_keys = reply_hash.map(|_| shape.reply_keys(key, &observed.marks)).unwrap_or_default();
+        let reply_keys = reply_hash
+            .map(|_| shape.reply_keys(key, &observed.marks))
+            .unwrap_or_default();
         if let Some(generated) = shape.after_echo(key, &observed.text) {
             observed.estimated_output_tokens = Some(estimate::tokens(generated.trim_start()));
             observed.text = generated.into();
         }
         // An exchange may have waited for its large body, which says nothing about a backlog here.
-        let began = if shape.row.shape.part_bytes.iter().any(|bytes| *bytes > 8 << 10) {
+        let began = if shape
+            .row
+            .shape
+            .part_bytes
+            .iter()
+            .any(|bytes| *bytes > 8 << 10)
+        {
             Instant::now()
         } else {
             ended_at
         };
-        let count = |text| self.inspection.count(text, || began.elapsed() > TOKENIZER_DEADLINE);
-        let needs_count = observed.output_tokens.is_none() && observed.estimated_output_tokens.is_some();
+        let count = |text| {
+            self.inspection
+                .count(text, || began.elapsed() > TOKENIZER_DEADLINE)
+        };
+        let needs_count =
+            observed.output_tokens.is_none() && observed.estimated_output_tokens.is_some();
         let counted = needs_count
             .then(|| {
                 [&observed.text, &observed.reasoning, &observed.other_text]
@@ -188,7 +223,12 @@ impl Inspector {
         let mut row = Row {
             id: seed::id(self.id_source, self.rows_made),
             arrival,
-            shape: Shape { reply_hash, reply_keys, made_calls: observed.marks.made_calls, ..shape.row.shape },
+            shape: Shape {
+                reply_hash,
+                reply_keys,
+                made_calls: observed.marks.made_calls,
+                ..shape.row.shape
+            },
             ..shape.row
         };
         observed.write_to(&mut row);
@@ -199,19 +239,28 @@ impl Inspector {
         if row.has_estimated_counts() && !self.has_warned_of_estimates {
             self.has_warned_of_estimates = true;
             tracing::warn!(
-                "a reply came without usage, so its token counts are estimates, from which no SLO passes and no fleet is sized. Record with --inject-usage"
+                "a reply came without usage, so its token counts are estimates, from which no SLO \
+                 passes and no fleet is sized. Record with --inject-usage"
             );
         }
         let accepted = row.served.outcome == Some(Outcome::Ok);
         // The rules see the real model, which the row may not keep.
         row.shape.model = shape.model.as_deref().map(Into::into);
-        let named = class_header.and_then(|class| self.client_classes.admit(class.trim(), accepted));
+        let named =
+            class_header.and_then(|class| self.client_classes.admit(class.trim(), accepted));
         let class = named.or_else(|| self.shared.classes.of_request(&head_matches, &row));
         row.class = class.unwrap_or_else(|| self.automatic_classes.of(&row));
-        row.shape.model = shape.model.and_then(|model| self.models.admit(&model, accepted));
+        row.shape.model = shape
+            .model
+            .and_then(|model| self.models.admit(&model, accepted));
         if let Some(adapter) = shape.adapter {
             row.shape.adapter = self.models.admit(&adapter, accepted);
-            row.shape.options.extend(row.shape.adapter.is_none().then_some(RequestOption::Adapter));
+            row.shape.options.extend(
+                row.shape
+                    .adapter
+                    .is_none()
+                    .then_some(RequestOption::Adapter),
+            );
         }
         Ok(row)
     }

@@ -1,5 +1,5 @@
-//! The recorder's log. Lines go through a bounded queue to a thread of their own, so that a reader who
-//! has stalled costs counted lines and no traffic.
+//! The recorder's log. Lines go through a bounded queue to a thread of their own, so that a reader
+//! who has stalled costs counted lines and no traffic.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -25,17 +25,23 @@ pub struct Log {
 impl Log {
     pub fn to(mut out: impl Write + Send + 'static) -> io::Result<Self> {
         let (lines, queued) = mpsc::sync_channel::<Vec<u8>>(MAX_QUEUED_LINES);
-        let log = Self { lines, unwritten: Arc::default(), dropped_lines: Counter::default() };
+        let log = Self {
+            lines,
+            unwritten: Arc::default(),
+            dropped_lines: Counter::default(),
+        };
         let unwritten = log.unwritten.clone();
         let dropped_lines = log.dropped_lines.clone();
-        std::thread::Builder::new().name("log".into()).spawn(move || {
-            for line in queued {
-                if out.write_all(&line).is_err() {
-                    dropped_lines.inc();
+        std::thread::Builder::new()
+            .name("log".into())
+            .spawn(move || {
+                for line in queued {
+                    if out.write_all(&line).is_err() {
+                        dropped_lines.inc();
+                    }
+                    unwritten.fetch_sub(1, SeqCst);
                 }
-                unwritten.fetch_sub(1, SeqCst);
-            }
-        })?;
+            })?;
         Ok(log)
     }
 

@@ -99,12 +99,37 @@ impl Metrics {
         };
         let mut registry = Registry::with_prefix("tailgate");
         let known = &mut registry;
-        add(known, "log_lines_dropped", "Log lines that nobody read in time", log_lines_dropped);
+        add(
+            known,
+            "log_lines_dropped",
+            "Log lines that nobody read in time",
+            log_lines_dropped,
+        );
         let metrics = Self {
-            in_flight: add(known, "requests_in_flight", "Requests being forwarded now", Gauge::default()),
-            paused: add(known, "recording_paused", "1 while recording is paused", Gauge::default()),
-            rows_written: add(known, "rows_written", "Rows written to disk", Counter::default()),
-            files_uploaded: add(known, "files_uploaded", "Files moved to object storage", Counter::default()),
+            in_flight: add(
+                known,
+                "requests_in_flight",
+                "Requests being forwarded now",
+                Gauge::default(),
+            ),
+            paused: add(
+                known,
+                "recording_paused",
+                "1 while recording is paused",
+                Gauge::default(),
+            ),
+            rows_written: add(
+                known,
+                "rows_written",
+                "Rows written to disk",
+                Counter::default(),
+            ),
+            files_uploaded: add(
+                known,
+                "files_uploaded",
+                "Files moved to object storage",
+                Counter::default(),
+            ),
             upload_failures: add(
                 known,
                 "upload_failures",
@@ -117,7 +142,12 @@ impl Metrics {
                 "Finished files in the spool",
                 Gauge::default(),
             ),
-            requests: add(known, "requests", "Requests received, recorded or not", Counter::default()),
+            requests: add(
+                known,
+                "requests",
+                "Requests received, recorded or not",
+                Counter::default(),
+            ),
             upstream_failures: add(
                 known,
                 "upstream_failures",
@@ -136,7 +166,12 @@ impl Metrics {
                 "Served requests by the source of their token counts",
                 Family::default(),
             ),
-            outcomes: add(known, "outcomes", "Recorded requests by class and outcome", Family::default()),
+            outcomes: add(
+                known,
+                "outcomes",
+                "Recorded requests by class and outcome",
+                Family::default(),
+            ),
             ttft: add(
                 known,
                 "ttft_seconds",
@@ -155,7 +190,9 @@ impl Metrics {
             registry,
         };
         // An alert on a rate needs the series to exist before the first drop.
-        DropReason::ALL.iter().for_each(|reason| metrics.dropped(*reason, 0));
+        DropReason::ALL
+            .iter()
+            .for_each(|reason| metrics.dropped(*reason, 0));
         metrics
     }
 
@@ -170,19 +207,28 @@ impl Metrics {
         self.upstream_failures.inc();
         let now = Time::now().0;
         self.failure_logged_at
-            .fetch_update(Relaxed, Relaxed, |last| (now - last > LOG_EVERY_US).then_some(now))
+            .fetch_update(Relaxed, Relaxed, |last| {
+                (now - last > LOG_EVERY_US).then_some(now)
+            })
             .is_ok()
     }
 
     pub fn dropped(&self, reason: DropReason, rows: u64) {
-        self.rows_dropped.get_or_create(&label("reason", reason)).inc_by(rows);
+        self.rows_dropped
+            .get_or_create(&label("reason", reason))
+            .inc_by(rows);
         let uncounted = match reason {
             DropReason::Paused | DropReason::Shutdown => &self.uncounted_dropped,
-            DropReason::TooLarge | DropReason::Memory | DropReason::Backlog | DropReason::Websocket => {
-                &self.uncounted_unreadable
-            }
-            // The sink counts what a disk loses. A sample is known by its share, and a request that is broken is no load.
-            DropReason::Disk | DropReason::SampledOut | DropReason::Incomplete | DropReason::Unparsable => {
+            DropReason::TooLarge
+            | DropReason::Memory
+            | DropReason::Backlog
+            | DropReason::Websocket => &self.uncounted_unreadable,
+            // The sink counts what a disk loses. A sample is known by its share, and a request that
+            // is broken is no load.
+            DropReason::Disk
+            | DropReason::SampledOut
+            | DropReason::Incomplete
+            | DropReason::Unparsable => {
                 return;
             }
         };
@@ -194,8 +240,8 @@ impl Metrics {
         self.uncounted_unreadable.fetch_add(1, Relaxed);
     }
 
-    /// Gives the requests that were lost since the last call, for a row to count. A recorder that keeps only a `sample`
-    /// would have kept only that share of them.
+    /// Gives the requests that were lost since the last call, for a row to count. A recorder that
+    /// keeps only a `sample` would have kept only that share of them.
     pub fn take_missing(&self, sample: f64) -> Missing {
         let take = |uncounted: &AtomicU64| {
             let of_sample = (uncounted.load(Relaxed) as f64 * sample).floor();
@@ -211,22 +257,30 @@ impl Metrics {
     }
 
     pub fn observe(&self, row: &Row) {
-        // A rule's name is the operator's own and may hold anything; the encoder does not escape it.
+        // A rule's name is the operator's own and may hold anything; the encoder does not escape
+        // it.
         let class = label("class", row.class.replace(['\\', '"', '\n'], "_"));
         if let Some(outcome) = row.served.outcome {
-            self.outcomes.get_or_create(&[class[0].clone(), ("outcome", outcome.to_string())]).inc();
+            self.outcomes
+                .get_or_create(&[class[0].clone(), ("outcome", outcome.to_string())])
+                .inc();
         }
         if !row.succeeded() {
             return;
         }
-        for (histograms, us) in [(&self.ttft, row.served.ttft_us), (&self.e2e, row.served.e2e_us)] {
+        for (histograms, us) in [
+            (&self.ttft, row.served.ttft_us),
+            (&self.e2e, row.served.e2e_us),
+        ] {
             if let Some(us) = us {
                 histograms.get_or_create(&class).observe(us as f64 / 1e6);
             }
         }
         let [input, output] = [row.served.input_source, row.served.output_source]
             .map(|source| source.unwrap_or(CountSource::Estimate));
-        self.rows_by_source.get_or_create(&label("source", input.max(output))).inc();
+        self.rows_by_source
+            .get_or_create(&label("source", input.max(output)))
+            .inc();
     }
 
     /// Prometheus' classic text format. The library writes OpenMetrics, which differs in naming a
@@ -246,12 +300,22 @@ impl Metrics {
     }
 
     pub fn totals(&self) -> Totals {
-        let dropped = DropReason::ALL
-            .iter()
-            .map(|reason| (reason.word(), self.rows_dropped.get_or_create(&label("reason", reason)).get()));
-        let by_source = CountSource::ALL
-            .iter()
-            .map(|source| (*source, self.rows_by_source.get_or_create(&label("source", source)).get()));
+        let dropped = DropReason::ALL.iter().map(|reason| {
+            (
+                reason.word(),
+                self.rows_dropped
+                    .get_or_create(&label("reason", reason))
+                    .get(),
+            )
+        });
+        let by_source = CountSource::ALL.iter().map(|source| {
+            (
+                *source,
+                self.rows_by_source
+                    .get_or_create(&label("source", source))
+                    .get(),
+            )
+        });
         Totals {
             requests: self.requests.get(),
             rows: self.rows_written.get(),

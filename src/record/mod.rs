@@ -1,10 +1,10 @@
-//! The recorder: a transparent proxy that observes a copy of its traffic and keeps a scrubbed row for
-//! each inference request.
+//! The recorder: a transparent proxy that observes a copy of its traffic and keeps a scrubbed row
+//! for each inference request.
 //!
-//! Forwarding threads (`proxy`, `bodies`, `tap`) never wait for the recording. They hand what they saw
-//! to the `inspector` thread, which scrubs it and appends to a journal (`sink`); a third thread turns
-//! finished journals into Parquet (`folder`), and a fourth may `upload` them. Whatever fails on that side
-//! costs a counted row.
+//! Forwarding threads (`proxy`, `bodies`, `tap`) never wait for the recording. They hand what they
+//! saw to the `inspector` thread, which scrubs it and appends to a journal (`sink`); a third thread
+//! turns finished journals into Parquet (`folder`), and a fourth may `upload` them. Whatever fails
+//! on that side costs a counted row.
 
 mod admin;
 mod bodies;
@@ -50,15 +50,16 @@ pub use upload::Remote;
 use upload::Uploader;
 
 use crate::error::{Error, Result};
+use crate::net;
 use crate::net::listen::Listeners;
 use crate::net::server::ServeOptions;
 use crate::net::signal::Flag;
 use crate::net::tls::ListenerCertificate;
-use crate::net;
 use crate::store::{self, s3};
 
 const CERTIFICATE_CHECK: Duration = Duration::from_secs(1);
-/// After a stop's deadline: how long large bodies are still inspected, and how long the disk then gets.
+/// After a stop's deadline: how long large bodies are still inspected, and how long the disk then
+/// gets.
 const LAST_INSPECTIONS: Duration = Duration::from_millis(750);
 const LAST_WRITES: Duration = Duration::from_secs(3);
 
@@ -75,7 +76,11 @@ pub struct Recorder {
 impl Recorder {
     /// Starts to forward and record. The admin port runs on the caller's runtime.
     pub fn start(options: Options) -> Result<Self> {
-        let certificate = options.listener_identity.clone().map(ListenerCertificate::load).transpose()?;
+        let certificate = options
+            .listener_identity
+            .clone()
+            .map(ListenerCertificate::load)
+            .transpose()?;
         let tls = certificate
             .as_ref()
             .map(|certificate| certificate.acceptor(options.client_ca.as_deref()))
@@ -83,10 +88,15 @@ impl Recorder {
         let mut listeners = Listeners::with_inherited(options.reuse_port);
         let (listener, address) = listeners.listen(options.listen)?;
         proxy::refuse_loop(address, &options.upstream.url)?;
-        let admin = options.admin.map(|address| listeners.listen(address)).transpose()?;
-        // A store that is down must not keep traffic from flowing, so only its settings are checked.
+        let admin = options
+            .admin
+            .map(|address| listeners.listen(address))
+            .transpose()?;
+        // A store that is down must not keep traffic from flowing, so only its settings are
+        // checked.
         if let Some(Remote { folder, .. }) = &options.remote {
-            s3::Object::at(folder).map_err(|cause| Error::of_access("write into", folder, &cause, ""))?;
+            s3::Object::at(folder)
+                .map_err(|cause| Error::of_access("write into", folder, &cause, ""))?;
         }
         match store::claim_folder(&options.out) {
             Err(cause) if options.fail_open => {
@@ -116,9 +126,19 @@ impl Recorder {
         let threads = options.threads;
         let cut = Flag::default();
         // On a shared port, this recorder's "draining" would be taken for its successor's.
-        let close_admin = if options.reuse_port { shared.drain.clone() } else { Flag::default() };
-        let start_uploads = |remote| Uploader::start(options.out.clone(), remote, shared.metrics.clone());
-        let uploader = options.remote.clone().map(start_uploads).transpose().map_err(net::cannot_start)?;
+        let close_admin = if options.reuse_port {
+            shared.drain.clone()
+        } else {
+            Flag::default()
+        };
+        let start_uploads =
+            |remote| Uploader::start(options.out.clone(), remote, shared.metrics.clone());
+        let uploader = options
+            .remote
+            .clone()
+            .map(start_uploads)
+            .transpose()
+            .map_err(net::cannot_start)?;
         let inspector = Inspector::start(options, shared.clone()).map_err(net::cannot_start)?;
         let worker = |_| {
             proxy::start_worker(
@@ -129,26 +149,46 @@ impl Recorder {
                 cut.clone(),
             )
         };
-        let workers = (0..threads).map(worker).collect::<Result<_, _>>().map_err(net::cannot_start)?;
+        let workers = (0..threads)
+            .map(worker)
+            .collect::<Result<_, _>>()
+            .map_err(net::cannot_start)?;
         if let Some(certificate) = certificate {
             tokio::spawn(keep_renewed(certificate));
         }
         let admin_address = admin.as_ref().map(|(_, address)| *address);
         if let Some((listener, _)) = admin {
-            let listener = tokio::net::TcpListener::from_std(listener).map_err(net::cannot_start)?;
+            let listener =
+                tokio::net::TcpListener::from_std(listener).map_err(net::cannot_start)?;
             tokio::spawn(admin::serve(listener, shared.clone(), close_admin));
         }
-        Ok(Self { address, admin_address, shared, cut, workers, inspector, uploader })
+        Ok(Self {
+            address,
+            admin_address,
+            shared,
+            cut,
+            workers,
+            inspector,
+            uploader,
+        })
     }
 
-    /// Stops accepting, and lets requests and their inspection finish for `timeout`, or until `at_once` is
-    /// set. Then it cuts the rest, and writes the rows that it has.
+    /// Stops accepting, and lets requests and their inspection finish for `timeout`, or until
+    /// `at_once` is set. Then it cuts the rest, and writes the rows that it has.
     pub async fn stop(self, timeout: Duration, at_once: Flag) -> Totals {
-        let Self { shared, cut, workers, inspector, uploader, .. } = self;
+        let Self {
+            shared,
+            cut,
+            workers,
+            inspector,
+            uploader,
+            ..
+        } = self;
         shared.drain.set();
         let deadline = tokio::time::Instant::now() + timeout;
         let out_of_time = async || drop(tokio::time::timeout_at(deadline, at_once.wait()).await);
-        let mut drained = spawn_blocking(|| workers.into_iter().for_each(|worker| drop(worker.join())));
+        let mut drained =
+            spawn_blocking(|| workers.into_iter().for_each(|worker| drop(worker.join())));
         if !ends_before(&mut drained, out_of_time()).await {
             tracing::warn!(
                 requests = shared.metrics.in_flight.get(),
@@ -171,7 +211,8 @@ impl Recorder {
         };
         if !ends_before(&mut written, hurry_and_give_up).await {
             tracing::warn!(
-                "the last file is not finished; its journal can be read, and the next start seals it"
+                "the last file is not finished; its journal can be read, and the next start seals \
+                 it"
             );
         }
         if let Some(uploader) = uploader {
@@ -181,7 +222,10 @@ impl Recorder {
     }
 }
 
-async fn ends_before(work: &mut tokio::task::JoinHandle<()>, deadline: impl Future<Output = ()>) -> bool {
+async fn ends_before(
+    work: &mut tokio::task::JoinHandle<()>,
+    deadline: impl Future<Output = ()>,
+) -> bool {
     tokio::select! {
         biased;
         _ = work => true,

@@ -1,5 +1,6 @@
-//! The only strings of a client's that are kept: its class, and its model or adapter. Each is kept only if it
-//! looks like a name, and only so many different ones, so neither can carry text into a trace.
+//! The only strings of a client's that are kept: its class, and its model or adapter. Each is kept
+//! only if it looks like a name, and only so many different ones, so neither can carry text into a
+//! trace.
 
 use std::collections::HashMap;
 
@@ -13,7 +14,8 @@ pub struct NameFilter {
     max_names: usize,
     key: HashKey,
     stores_only_pseudonyms: bool,
-    /// A name that may not be stored gets a pseudonym, so that its requests stay apart from the others.
+    /// A name that may not be stored gets a pseudonym, so that its requests stay apart from the
+    /// others.
     keeps_apart: bool,
     known: HashMap<String, Name>,
     warned: bool,
@@ -43,30 +45,40 @@ impl NameFilter {
         }
     }
 
-    /// The name to store, if any. Requests that the upstream did not accept may fill only half of the
-    /// places, so that strangers cannot use them all up.
+    /// The name to store, if any. Requests that the upstream did not accept may fill only half of
+    /// the places, so that strangers cannot use them all up.
     pub fn admit(&mut self, name: &str, accepted: bool) -> Option<Name> {
         if let Some(known) = self.known.get(name) {
             return Some(known.clone());
         }
-        let has_room = self.known.len() < if accepted { self.max_names } else { self.max_names / 2 };
+        let has_room = self.known.len()
+            < if accepted {
+                self.max_names
+            } else {
+                self.max_names / 2
+            };
         let is_name = (self.is_name)(name);
-        let gets_pseudonym =
-            self.stores_only_pseudonyms || !is_name && self.keeps_apart && accepted && !name.is_empty();
+        let gets_pseudonym = self.stores_only_pseudonyms
+            || !is_name && self.keeps_apart && accepted && !name.is_empty();
         let is_lost = !has_room || !is_name && !self.stores_only_pseudonyms;
         if is_lost && !self.warned {
             self.warned = true;
             tracing::warn!(
                 kind = self.kind,
-                "a name was left out: it is not short and plain, or there are too many (docs/privacy.md)"
+                "a name was left out: it is not short and plain, or there are too many \
+                 (docs/privacy.md)"
             );
         }
         if !has_room || !is_name && !gets_pseudonym {
             return None;
         }
         let stored: Name = if gets_pseudonym {
-            format!("{}-{}", self.kind, hex::encode(&self.key.hash(self.kind, &[name.as_bytes()])[..5]))
-                .into()
+            format!(
+                "{}-{}",
+                self.kind,
+                hex::encode(&self.key.hash(self.kind, &[name.as_bytes()])[..5])
+            )
+            .into()
         } else {
             name.into()
         };
@@ -82,12 +94,25 @@ mod tests {
     #[test]
     fn paths_are_names_of_models_and_prose_addresses_and_keys_get_pseudonyms() {
         let mut models = NameFilter::for_models(HashKey::random(), false);
-        for name in ["meta-llama/Llama-3.1-8B:lora_1", "/models/llama-70b", "./llama.gguf"] {
+        for name in [
+            "meta-llama/Llama-3.1-8B:lora_1",
+            "/models/llama-70b",
+            "./llama.gguf",
+        ] {
             assert_eq!(models.admit(name, true).as_deref(), Some(name));
         }
-        for text in ["two words", "ann@example.com", "sk-abc123", "https://x/y", &"m".repeat(97)] {
+        for text in [
+            "two words",
+            "ann@example.com",
+            "sk-abc123",
+            "https://x/y",
+            &"m".repeat(97),
+        ] {
             assert_eq!(models.admit(text, false), None, "{text}");
-            assert!(models.admit(text, true).unwrap().starts_with("model-"), "{text}");
+            assert!(
+                models.admit(text, true).unwrap().starts_with("model-"),
+                "{text}"
+            );
         }
     }
 
@@ -95,7 +120,9 @@ mod tests {
     fn refused_requests_cannot_use_up_the_names() {
         let mut classes = NameFilter::for_classes(HashKey::random(), false);
         let mut admitted = |prefix, accepted| {
-            (0..100).filter(|n| classes.admit(&format!("{prefix}{n}"), accepted).is_some()).count()
+            (0..100)
+                .filter(|n| classes.admit(&format!("{prefix}{n}"), accepted).is_some())
+                .count()
         };
         assert_eq!([admitted("junk", false), admitted("real", true)], [32, 32]);
     }

@@ -81,7 +81,10 @@ impl Options {
             },
             out,
             remote: None,
-            rotation: Rotation { every: Duration::from_secs(900), bytes: 256 << 20 },
+            rotation: Rotation {
+                every: Duration::from_secs(900),
+                bytes: 256 << 20,
+            },
             retention: Retention::default(),
             key: HashKey::random(),
             classes: Classes::default(),

@@ -33,8 +33,8 @@ struct Proxy {
     tunnels: mpsc::WeakSender<()>,
 }
 
-/// Starts a forwarding thread. Each has its own runtime and upstream connections, so a stream is read
-/// and written on one thread and never wakes another.
+/// Starts a forwarding thread. Each has its own runtime and upstream connections, so a stream is
+/// read and written on one thread and never wakes another.
 pub fn start_worker(
     listener: std::net::TcpListener,
     serving: ServeOptions,
@@ -42,17 +42,25 @@ pub fn start_worker(
     shared: Arc<Shared>,
     cut: Flag,
 ) -> io::Result<JoinHandle<()>> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let listener = {
         let _context = runtime.enter();
         tokio::net::TcpListener::from_std(listener)?
     };
     let work = async move {
         let (tunnels, mut all_closed) = mpsc::channel(1);
-        let proxy =
-            Arc::new(Proxy { shared, upstream: Client::new(&upstream), tunnels: tunnels.downgrade() });
+        let proxy = Arc::new(Proxy {
+            shared,
+            upstream: Client::new(&upstream),
+            tunnels: tunnels.downgrade(),
+        });
         let drained = async {
-            server::serve(listener, serving, move |request, open| proxy.clone().forward(request, open)).await;
+            server::serve(listener, serving, move |request, open| {
+                proxy.clone().forward(request, open)
+            })
+            .await;
             drop(tunnels);
             all_closed.recv().await;
         };
@@ -61,11 +69,13 @@ pub fn start_worker(
             () = cut.wait() => {}
         }
     };
-    thread::Builder::new().name("forward".into()).spawn(move || {
-        runtime.block_on(work);
-        // A name lookup that hangs must not hold up the exit.
-        runtime.shutdown_background();
-    })
+    thread::Builder::new()
+        .name("forward".into())
+        .spawn(move || {
+            runtime.block_on(work);
+            // A name lookup that hangs must not hold up the exit.
+            runtime.shutdown_background();
+        })
 }
 
 /// A recorder that is its own upstream would forward each request to itself until files run out.
@@ -80,27 +90,39 @@ pub fn refuse_loop(listen: SocketAddr, upstream: &BaseUrl) -> Result<()> {
     };
     if upstream.port() == listen.port() && host.is_ok_and(is_us) {
         return Err(Error::input(format!(
-            "--upstream {upstream} is the recorder's own address. Give the server's, or another --listen"
+            "--upstream {upstream} is the recorder's own address. Give the server's, or another \
+             --listen"
         )));
     }
     Ok(())
 }
 
 fn error_reply(status: StatusCode, kind: &str, message: &str) -> Reply {
-    server::whole_response(status, "application/json", wire::error_body(kind, message)).map(Either::Right)
+    server::whole_response(status, "application/json", wire::error_body(kind, message))
+        .map(Either::Right)
 }
 
-/// The path to ask the upstream for. A host in the client's URI is ignored. `None` if the path could
-/// climb out of the upstream's prefix.
+/// The path to ask the upstream for. A host in the client's URI is ignored. `None` if the path
+/// could climb out of the upstream's prefix.
 fn upstream_uri(upstream: &BaseUrl, uri: &Uri) -> Option<Uri> {
     let target = uri.path_and_query()?;
     if upstream.is_bare() || target.path() == "*" {
         return Some(target.clone().into());
     }
-    let decoded =
-        target.path().to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "/");
-    let climbs = decoded.split(['/', '\\', ';']).any(|segment| segment == "..");
-    upstream.request_target(target.as_str()).parse().ok().filter(|_| !climbs)
+    let decoded = target
+        .path()
+        .to_ascii_lowercase()
+        .replace("%2e", ".")
+        .replace("%2f", "/")
+        .replace("%5c", "/");
+    let climbs = decoded
+        .split(['/', '\\', ';'])
+        .any(|segment| segment == "..");
+    upstream
+        .request_target(target.as_str())
+        .parse()
+        .ok()
+        .filter(|_| !climbs)
 }
 
 impl Proxy {
@@ -122,7 +144,8 @@ impl Proxy {
                 "the path is not valid behind this proxy",
             );
         };
-        let upgrade = headers::upgrade(request.headers()).filter(|_| request.version() == Version::HTTP_11);
+        let upgrade =
+            headers::upgrade(request.headers()).filter(|_| request.version() == Version::HTTP_11);
         let tunnels_inference = upgrade.is_some() && wire::may_carry_inference(uri.path());
         let (mut head, body) = request.into_parts();
         let tapped = Tap::begin(shared, &head, uri.path(), body.size_hint().exact());
@@ -132,8 +155,10 @@ impl Proxy {
         headers::prepare_request(&mut head.headers, head.version == Version::HTTP_2);
         if !settings.preserve_host {
             head.headers.remove(header::HOST);
-        } else if let Some(host) =
-            head.uri.authority().and_then(|authority| HeaderValue::from_str(authority.as_str()).ok())
+        } else if let Some(host) = head
+            .uri
+            .authority()
+            .and_then(|authority| HeaderValue::from_str(authority.as_str()).ok())
         {
             head.headers.insert(header::HOST, host);
         }
@@ -142,11 +167,14 @@ impl Proxy {
         }
         head.uri = uri;
         let may_inject = settings.inject_usage
-            && tap.as_ref().is_some_and(|tap| matches!(tap.api(), Api::Chat | Api::Completions))
+            && tap
+                .as_ref()
+                .is_some_and(|tap| matches!(tap.api(), Api::Chat | Api::Completions))
             && !head.headers.contains_key(header::CONTENT_ENCODING);
         let injected = may_inject && upload.inject_usage(shared).await;
         if injected {
-            head.headers.insert(header::CONTENT_LENGTH, upload.size_hint().lower().into());
+            head.headers
+                .insert(header::CONTENT_LENGTH, upload.size_hint().lower().into());
             // The added event could not be taken out of a compressed stream.
             head.headers.remove(header::ACCEPT_ENCODING);
         }
@@ -166,9 +194,17 @@ impl Proxy {
                 (upgrade, headers::upgrade(&head.headers), body.into_tunnel())
             else {
                 let cause = io::Error::other("it switched protocols unasked");
-                return self.failed(Some(Failure::Broken { cause, reused: false }), tap);
+                return self.failed(
+                    Some(Failure::Broken {
+                        cause,
+                        reused: false,
+                    }),
+                    tap,
+                );
             };
-            shared.metrics.dropped(DropReason::Websocket, tunnels_inference.into());
+            shared
+                .metrics
+                .dropped(DropReason::Websocket, tunnels_inference.into());
             let (taker, client) = mpsc::channel(1);
             head.extensions.insert(Takeover(taker));
             let counted_as_open = (in_flight, self.tunnels.upgrade());
@@ -190,9 +226,11 @@ impl Proxy {
             tap.reply_began(&head);
         }
         // Some proxies label a stream as JSON.
-        let is_stream = net::header(&head.headers, header::CONTENT_TYPE).starts_with("text/event-stream")
+        let is_stream = net::header(&head.headers, header::CONTENT_TYPE)
+            .starts_with("text/event-stream")
             || head.status.is_success() && body.size_hint().exact().is_none();
-        let hide_usage = injected && is_stream && !head.headers.contains_key(header::CONTENT_ENCODING);
+        let hide_usage =
+            injected && is_stream && !head.headers.contains_key(header::CONTENT_ENCODING);
         if hide_usage {
             head.headers.remove(header::CONTENT_LENGTH);
         }
@@ -226,8 +264,9 @@ impl Proxy {
             ),
         };
         if self.shared.metrics.upstream_failed() {
-            let cause =
-                failure.map_or("no reply within --upstream-timeout".into(), |failure| failure.to_string());
+            let cause = failure.map_or("no reply within --upstream-timeout".into(), |failure| {
+                failure.to_string()
+            });
             tracing::warn!(upstream = %self.upstream.url(), cause, "the upstream failed a request");
         }
         if let Some(tap) = tap {

@@ -41,7 +41,10 @@ impl RequestBody {
         self.pieces.iter().map(Bytes::len).sum()
     }
 
-    pub fn settle_with(&mut self, inspect: impl FnOnce(&mut Self) -> Result<Box<Inspected>, DropReason>) {
+    pub fn settle_with(
+        &mut self,
+        inspect: impl FnOnce(&mut Self) -> Result<Box<Inspected>, DropReason>,
+    ) {
         let shape = inspect(self);
         self.settle(shape);
     }
@@ -52,17 +55,30 @@ impl RequestBody {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "it lives in a box, and is nearly always the large one")]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it lives in a box, and is nearly always the large one"
+)]
 pub enum Reply {
     Read(Observed),
-    Unread { reader: ReplyReader, last_bytes: Bytes, ending: Ending, at_us: i64 },
+    Unread {
+        reader: ReplyReader,
+        last_bytes: Bytes,
+        ending: Ending,
+        at_us: i64,
+    },
 }
 
 impl Reply {
     pub fn read(self) -> Observed {
         match self {
             Self::Read(observed) => observed,
-            Self::Unread { mut reader, last_bytes, ending, at_us } => {
+            Self::Unread {
+                mut reader,
+                last_bytes,
+                ending,
+                at_us,
+            } => {
                 if !last_bytes.is_empty() {
                     reader.feed(&last_bytes, at_us);
                 }
@@ -109,7 +125,10 @@ pub struct Queue {
 
 impl Queue {
     pub fn push(&self, job: Job) {
-        self.jobs.lock().unwrap_or_else(PoisonError::into_inner).push(job);
+        self.jobs
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(job);
     }
 
     pub fn take(&self) -> Vec<Job> {

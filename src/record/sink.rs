@@ -47,9 +47,15 @@ impl Sink {
         retention: Retention,
         metrics: Arc<Metrics>,
     ) -> io::Result<Self> {
-        let folder = Folder { path: path.clone(), retention, metrics: metrics.clone() };
+        let folder = Folder {
+            path: path.clone(),
+            retention,
+            metrics: metrics.clone(),
+        };
         let (finished, journals) = mpsc::channel();
-        let sealer = thread::Builder::new().name("seal".into()).spawn(move || folder.keep(&journals))?;
+        let sealer = thread::Builder::new()
+            .name("seal".into())
+            .spawn(move || folder.keep(&journals))?;
         Ok(Self {
             folder: path,
             manifest,
@@ -68,7 +74,9 @@ impl Sink {
     }
 
     fn take_missing(&mut self) -> Missing {
-        let mut missing = self.metrics.take_missing(self.manifest.sample.unwrap_or(1.0));
+        let mut missing = self
+            .metrics
+            .take_missing(self.manifest.sample.unwrap_or(1.0));
         missing.add(std::mem::take(&mut self.unwritten));
         missing
     }
@@ -89,12 +97,17 @@ impl Sink {
                 Err(_) => {
                     self.metrics.dropped(DropReason::Disk, self.pending_rows);
                     self.unwritten.add(self.pending_missing);
-                    self.unwritten
-                        .add(Missing { dropped_requests: self.pending_rows as u32, ..Missing::default() });
+                    self.unwritten.add(Missing {
+                        dropped_requests: self.pending_rows as u32,
+                        ..Missing::default()
+                    });
                     self.encoder = journal::Encoder::default();
                 }
             }
-            match (std::mem::replace(&mut self.failing, written.is_err()), written) {
+            match (
+                std::mem::replace(&mut self.failing, written.is_err()),
+                written,
+            ) {
                 (false, Err(cause)) => {
                     tracing::error!(folder = %self.folder.display(), %cause, "cannot write; rows are dropped until the disk is back, and traffic is not affected")
                 }
@@ -107,7 +120,8 @@ impl Sink {
             self.pending_missing = Missing::default();
         }
         let is_due = |journal: &Journal| {
-            journal.writer.length >= self.rotation.bytes || journal.opened.elapsed() >= self.rotation.every
+            journal.writer.length >= self.rotation.bytes
+                || journal.opened.elapsed() >= self.rotation.every
         };
         if self.journal.as_ref().is_some_and(is_due) {
             self.rotate();
@@ -126,9 +140,13 @@ impl Sink {
             Err(_) if journal.rows > 0 => self.rotate(),
             Err(_) => {}
         }
-        // The lines may refer to earlier ones, so they go into the same journal even if its folder is gone. It is still
-        // open, and is sealed into the folder made anew.
-        if self.journal.as_ref().is_some_and(|journal| !journal.writer.is_in_place()) {
+        // The lines may refer to earlier ones, so they go into the same journal even if its folder
+        // is gone. It is still open, and is sealed into the folder made anew.
+        if self
+            .journal
+            .as_ref()
+            .is_some_and(|journal| !journal.writer.is_in_place())
+        {
             self.rotate();
         }
         appended
@@ -137,7 +155,10 @@ impl Sink {
     fn rotate(&mut self) {
         self.encoder = journal::Encoder::default();
         // Without its thread the journal stays on disk, and the next start seals it.
-        let _ = self.journal.take().map(|journal| self.finished.send(journal));
+        let _ = self
+            .journal
+            .take()
+            .map(|journal| self.finished.send(journal));
     }
 
     pub fn close(mut self) {
@@ -154,7 +175,8 @@ impl Sink {
 fn open(folder: &std::path::Path, manifest: &Manifest) -> io::Result<Journal> {
     store::create_folder(folder)?;
     loop {
-        let writer = journal::Writer::create(journal::path_in(folder, &folder::new_stem()), manifest)?;
+        let writer =
+            journal::Writer::create(journal::path_in(folder, &folder::new_stem()), manifest)?;
         // Before the lock, another recorder may have taken the empty file for an abandoned one.
         if writer.is_in_place() {
             return Ok(Journal {

@@ -1,5 +1,5 @@
-//! Observes one inference request on its forwarding thread. Every tap ends exactly once, with a row or
-//! a counted drop, whichever way the request ends.
+//! Observes one inference request on its forwarding thread. Every tap ends exactly once, with a row
+//! or a counted drop, whichever way the request ends.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -89,7 +89,9 @@ impl Tap {
             api,
             arrival: Time::now(),
             started,
-            class_header: text_of(wire::CLASS_HEADER).filter(|class| class.len() <= 256).map(String::from),
+            class_header: text_of(wire::CLASS_HEADER)
+                .filter(|class| class.len() <= 256)
+                .map(String::from),
             head_matches: shared.classes.match_head(head.uri.path(), text_of),
             shape,
             reply: None,
@@ -115,7 +117,13 @@ impl Tap {
     }
 
     pub fn feed(&mut self, bytes: &Bytes, is_last: bool) {
-        let Some(Open { reply: Some(reply), started, holding, last_bytes, .. }) = self.0.as_deref_mut()
+        let Some(Open {
+            reply: Some(reply),
+            started,
+            holding,
+            last_bytes,
+            ..
+        }) = self.0.as_deref_mut()
         else {
             return;
         };
@@ -131,14 +139,18 @@ impl Tap {
         }
     }
 
-    /// The reply's end is read on the inspector's thread, so that the client does not wait for that.
+    /// The reply's end is read on the inspector's thread, so that the client does not wait for
+    /// that.
     pub fn end(mut self, ending: Ending) {
         self.finish(ending, Outcome::Cancelled, None);
     }
 
     /// As `end`, for a caller that must know the outcome now.
     pub fn end_with_outcome(mut self, ending: Ending) -> Option<Outcome> {
-        let (shared, mut exchange) = self.0.take()?.into_exchange(ending, Outcome::Cancelled, None);
+        let (shared, mut exchange) = self
+            .0
+            .take()?
+            .into_exchange(ending, Outcome::Cancelled, None);
         let observed = exchange.reply.read();
         let outcome = observed.outcome;
         exchange.reply = Reply::Read(observed);
@@ -152,8 +164,10 @@ impl Tap {
     }
 
     fn finish(&mut self, ending: Ending, outcome_without_reply: Outcome, status: Option<u16>) {
-        if let Some((shared, exchange)) =
-            self.0.take().map(|open| open.into_exchange(ending, outcome_without_reply, status))
+        if let Some((shared, exchange)) = self
+            .0
+            .take()
+            .map(|open| open.into_exchange(ending, outcome_without_reply, status))
         {
             shared.queue.push(Job::Finished(exchange));
         }
@@ -181,8 +195,16 @@ impl Open {
         } = self;
         let at_us = micros(started.elapsed());
         let reply = match reply {
-            Some(reader) => Reply::Unread { reader, last_bytes, ending, at_us },
-            None => Reply::Read(Observed { status, ..Observed::without_reply(outcome_without_reply, at_us) }),
+            Some(reader) => Reply::Unread {
+                reader,
+                last_bytes,
+                ending,
+                at_us,
+            },
+            None => Reply::Read(Observed {
+                status,
+                ..Observed::without_reply(outcome_without_reply, at_us)
+            }),
         };
         let ended_at = started + from_micros(at_us);
         (
@@ -202,7 +224,11 @@ impl Open {
 
 impl Drop for Tap {
     fn drop(&mut self) {
-        match self.0.as_ref().is_some_and(|open| open.shared.queue.cutting.load(Relaxed)) {
+        match self
+            .0
+            .as_ref()
+            .is_some_and(|open| open.shared.queue.cutting.load(Relaxed))
+        {
             true => self.finish(Ending::ConnectionBroke, Outcome::Truncated, None),
             false => self.finish(Ending::ClientLeft, Outcome::Cancelled, None),
         };
@@ -224,13 +250,21 @@ impl Capture {
         if self.bytes.max(self.length.unwrap_or(0)) > self.shared.forwarding.inspection_limit {
             return self.abandon(DropReason::TooLarge);
         }
-        // The share follows what has really come: a declared length alone must not claim the budget.
-        if !body.holding.grow_to(self.bytes + body.pieces.len() * PIECE_BYTES) {
+        // The share follows what has really come: a declared length alone must not claim the
+        // budget.
+        if !body
+            .holding
+            .grow_to(self.bytes + body.pieces.len() * PIECE_BYTES)
+        {
             return self.abandon(DropReason::Memory);
         }
         // A piece of a larger buffer would keep all of that alive.
         let is_own_buffer = data.len() >= 4096 && data.is_unique();
-        body.pieces.push(if is_own_buffer { data.clone() } else { Bytes::copy_from_slice(data) });
+        body.pieces.push(if is_own_buffer {
+            data.clone()
+        } else {
+            Bytes::copy_from_slice(data)
+        });
     }
 
     fn abandon(&mut self, reason: DropReason) {

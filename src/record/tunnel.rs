@@ -1,4 +1,5 @@
-//! Passes bytes both ways after a switch of protocols, such as to WebSocket. Nothing in them is recorded.
+//! Passes bytes both ways after a switch of protocols, such as to WebSocket. Nothing in them is
+//! recorded.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -17,7 +18,9 @@ pub async fn run(
     already_read: Vec<u8>,
     idle_timeout: Duration,
 ) {
-    let Some(mut client) = client.recv().await else { return };
+    let Some(mut client) = client.recv().await else {
+        return;
+    };
     // Either side may break the tunnel, and the other then sees it closed.
     let mut copying = Box::pin(async move {
         client.write_all(&already_read).await?;
@@ -26,7 +29,8 @@ pub async fn run(
     });
     let moved = Arc::new(Notify::new());
     let on_poll = moved.clone();
-    // In a task of its own it is polled only when a socket wakes it, so each poll is a sign of life.
+    // In a task of its own it is polled only when a socket wakes it, so each poll is a sign of
+    // life.
     let mut task = JoinSet::new();
     task.spawn(poll_fn(move |context| {
         on_poll.notify_one();

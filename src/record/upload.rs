@@ -1,5 +1,6 @@
-//! Moves finished files from the spool to S3, on a thread that nothing else waits for. A file keeps its
-//! name and leaves the spool only once it has arrived, so any step can be repeated after an outage or a kill.
+//! Moves finished files from the spool to S3, on a thread that nothing else waits for. A file keeps
+//! its name and leaves the spool only once it has arrived, so any step can be repeated after an
+//! outage or a kill.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -33,8 +34,11 @@ pub struct Uploader {
 }
 
 pub fn waiting_in(spool: &Path) -> Vec<PathBuf> {
-    let mut files: Vec<_> =
-        store::list(spool).into_iter().flatten().filter(|path| is_recorders(path)).collect();
+    let mut files: Vec<_> = store::list(spool)
+        .into_iter()
+        .flatten()
+        .filter(|path| is_recorders(path))
+        .collect();
     files.sort();
     files
 }
@@ -45,7 +49,8 @@ fn upload(file: &Path, folder: &Path) -> io::Result<()> {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(()),
         content => content?,
     };
-    Object::at(&folder.join(file.file_name().unwrap_or_default()))?.write(content, Existing::Replace)?;
+    Object::at(&folder.join(file.file_name().unwrap_or_default()))?
+        .write(content, Existing::Replace)?;
     fs::remove_file(file).or_else(|cause| if file.exists() { Err(cause) } else { Ok(()) })
 }
 
@@ -66,7 +71,12 @@ impl Uploader {
     pub fn start(spool: PathBuf, remote: Remote, metrics: Arc<Metrics>) -> io::Result<Self> {
         let (closing, closed) = mpsc::channel();
         let (running, ended) = mpsc::channel();
-        let uploader = Self { spool: spool.clone(), timeout: remote.timeout, closing, ended };
+        let uploader = Self {
+            spool: spool.clone(),
+            timeout: remote.timeout,
+            closing,
+            ended,
+        };
         let work = move || {
             let _running = running;
             let mut pause = SHORTEST_PAUSE;
@@ -92,7 +102,10 @@ impl Uploader {
                 is_last = closed.recv_timeout(pause) == Err(RecvTimeoutError::Disconnected);
             }
         };
-        thread::Builder::new().name("upload".into()).spawn(work).map(|_| uploader)
+        thread::Builder::new()
+            .name("upload".into())
+            .spawn(work)
+            .map(|_| uploader)
     }
 
     /// Waits for the last uploads; only briefly once `is_impatient`.
@@ -100,8 +113,11 @@ impl Uploader {
         drop(self.closing);
         let began = Instant::now();
         while self.ended.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {
-            let timeout =
-                if is_impatient() { self.timeout.min(Duration::from_secs(1)) } else { self.timeout };
+            let timeout = if is_impatient() {
+                self.timeout.min(Duration::from_secs(1))
+            } else {
+                self.timeout
+            };
             if began.elapsed() >= timeout {
                 let files = waiting_in(&self.spool).len();
                 let spool = self.spool.display();

@@ -25,13 +25,20 @@ fn bottleneck(bottleneck: &Bottleneck) -> String {
         Constraint::Queue => "a growing queue".into(),
         Constraint::Throughput => format!("{} throughput", bottleneck.class),
         Constraint::Metric(metric) => {
-            format!("{} {}", bottleneck.class, metric.to_string().replace('_', " "))
+            format!(
+                "{} {}",
+                bottleneck.class,
+                metric.to_string().replace('_', " ")
+            )
         }
     }
 }
 
 pub fn steps(sweep: &Sweep) -> Grid {
-    let has_tasks = sweep.steps.iter().any(|step| step.offered_rate.or(step.total.task_p95_ms).is_some());
+    let has_tasks = sweep
+        .steps
+        .iter()
+        .any(|step| step.offered_rate.or(step.total.task_p95_ms).is_some());
     let rows = sweep.steps.iter().map(|step| {
         let why = step
             .bottleneck
@@ -80,10 +87,20 @@ pub fn steps(sweep: &Sweep) -> Grid {
 
 pub fn reasons(sweep: &Sweep) -> Grid {
     let row = |step: &Step| {
-        vec![step.level.into(), status(step), (&step.reason.to_string()).into(), step.runs.join(", ").into()]
+        vec![
+            step.level.into(),
+            status(step),
+            (&step.reason.to_string()).into(),
+            step.runs.join(", ").into(),
+        ]
     };
     Grid::new(
-        [right(sweep.configuration.subject.over), left("result"), left("reason"), left("runs")],
+        [
+            right(sweep.configuration.subject.over),
+            left("result"),
+            left("reason"),
+            left("runs"),
+        ],
         sweep.steps.iter().map(row),
     )
 }
@@ -97,7 +114,9 @@ fn stop_reason(stop: Stop) -> &'static str {
         Stop::MaxSteps => "it reached --max-steps",
         Stop::NothingPassed => "the lowest level did not pass either",
         Stop::ClientLimit => "the client could not send more on time",
-        Stop::Unresolved => "a step could not be judged; a longer trace or --duration gives it more to go on",
+        Stop::Unresolved => {
+            "a step could not be judged; a longer trace or --duration gives it more to go on"
+        }
         Stop::Interrupted => "it was interrupted",
         Stop::Error => "a step ended in an error",
         Stop::ServerGone => "the server went away",
@@ -107,7 +126,11 @@ fn stop_reason(stop: Stop) -> &'static str {
 /// `None` without a price.
 pub fn costs(configuration: &Configuration) -> Option<String> {
     let cost = &configuration.cost;
-    let at_most = if configuration.lower_bound { "at most " } else { "" };
+    let at_most = if configuration.lower_bound {
+        "at most "
+    } else {
+        ""
+    };
     let prices = [
         (cost.cost_per_1000, "1,000 successful requests"),
         (cost.cost_per_million_tokens, "million tokens"),
@@ -120,7 +143,8 @@ pub fn costs(configuration: &Configuration) -> Option<String> {
     let at_full_load = money(cost.cost_per_1000_at_full_load?);
     let basis = match configuration.sizing {
         Some(_) => format!(
-            ". That is the fleet's bill over the trace's work; a replica at full load costs {at_full_load} per 1,000"
+            ". That is the fleet's bill over the trace's work; a replica at full load costs \
+             {at_full_load} per 1,000"
         ),
         None => ", on a replica that is kept this busy".into(),
     };
@@ -130,48 +154,81 @@ pub fn costs(configuration: &Configuration) -> Option<String> {
 /// Labelled lines with the answer.
 pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
     let over = sweep.configuration.subject.over;
-    let at_most = if sweep.configuration.lower_bound { "at most " } else { "" };
+    let at_most = if sweep.configuration.lower_bound {
+        "at most "
+    } else {
+        ""
+    };
     let sizing = sweep.configuration.sizing.as_ref();
     let fleet = sizing.map(|sizing| {
         format!(
-            "{at_most}{} and {} GPU{}{} for a peak of {} requests/s (averaged over --peak-window), with {} headroom and {}",
+            "{at_most}{} and {} GPU{}{} for a peak of {} requests/s (averaged over \
+             --peak-window), with {} headroom and {}",
             counted(sizing.replicas, "replica"),
             sizing.gpus,
             if sizing.gpus == 1.0 { "" } else { "s" },
-            sizing.hourly_cost.map(|cost| format!(", {} an hour,", money(cost))).unwrap_or_default(),
+            sizing
+                .hourly_cost
+                .map(|cost| format!(", {} an hour,", money(cost)))
+                .unwrap_or_default(),
             quantity(sizing.peak_rate),
             percent(sizing.headroom),
             counted(sizing.spares, "spare")
         )
     });
     let knee = sweep.knee.map(|level| {
-        let or_lower = if level == sweep.steps[0].level { ", or lower" } else { "" };
+        let or_lower = if level == sweep.steps[0].level {
+            ", or lower"
+        } else {
+            ""
+        };
         format!("up to {over} {level}{or_lower}; beyond that, latency grows faster than throughput")
     });
-    let passing = sweep.steps.iter().find(|step| Some(step.level) == sweep.configuration.max_passing);
-    let share_sent = passing
-        .and_then(|step| step.share_sent)
-        .map(|share| format!("{} of the trace's tokens, at the highest level that passed", percent(share)));
+    let passing = sweep
+        .steps
+        .iter()
+        .find(|step| Some(step.level) == sweep.configuration.max_passing);
+    let share_sent = passing.and_then(|step| step.share_sent).map(|share| {
+        format!(
+            "{} of the trace's tokens, at the highest level that passed",
+            percent(share)
+        )
+    });
     let lines = [
         ("fleet", fleet),
         ("cost", costs(&sweep.configuration)),
         (
             "limited by",
             sweep.configuration.bottleneck.as_ref().map(|limit| {
-                bottleneck(limit) + &limit.slo.iter().map(|slo| format!(" ({slo})")).collect::<String>()
+                bottleneck(limit)
+                    + &limit
+                        .slo
+                        .iter()
+                        .map(|slo| format!(" ({slo})"))
+                        .collect::<String>()
             }),
         ),
         ("efficient", knee),
         ("sent", share_sent),
-        ("router", sizing.and(sweep.configuration.subject.router.clone())),
+        (
+            "router",
+            sizing.and(sweep.configuration.subject.router.clone()),
+        ),
         ("assuming", sizing.map(|sizing| sizing.assumption.clone())),
-        ("stopped", Some(stop_reason(sweep.configuration.stop_reason).into())),
+        (
+            "stopped",
+            Some(stop_reason(sweep.configuration.stop_reason).into()),
+        ),
     ];
-    lines.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+    lines
+        .into_iter()
+        .filter_map(|(label, text)| Some((label, text?)))
+        .collect()
 }
 
-pub const CONFIGURATIONS_NOTE: &str = "* is the cheapest. The replicas include spares, and the costs are of them all, over the trace's work. The other figures are of one replica under the \
-    most load that it passed, and the latencies are its slowest class's. Costs are in the currency of --hourly-cost.";
+pub const CONFIGURATIONS_NOTE: &str = "* is the cheapest. The replicas include spares, and the costs are of them all, over the \
+     trace's work. The other figures are of one replica under the most load that it passed, and \
+     the latencies are its slowest class's. Costs are in the currency of --hourly-cost.";
 pub const STEPS_NOTE: &str = "Goodput: the requests a second that met every SLO.";
 
 pub fn configurations(choice: &Choice) -> Grid {
@@ -188,16 +245,28 @@ pub fn configurations(choice: &Choice) -> Grid {
             Entry::or_dash(sizing, |sizing| count(sizing.replicas)),
             Entry::or_dash(sizing.and_then(|sizing| sizing.hourly_cost), money),
             Entry::or_dash(configuration.cost.cost_per_1000, money),
-            Entry::or_dash(configuration.slowest_p95_ms.get(&Metric::Ttft).copied(), latency),
-            Entry::or_dash(configuration.slowest_p95_ms.get(&Metric::Tpot).copied(), latency),
-            configuration.max_passing.map_or(Entry::toned("none", Tone::Bad), |level| {
-                format!(
-                    "{} {least}{level}{}",
-                    configuration.subject.over,
-                    if configuration.subject.predicted { " (plan)" } else { "" }
-                )
-                .into()
-            }),
+            Entry::or_dash(
+                configuration.slowest_p95_ms.get(&Metric::Ttft).copied(),
+                latency,
+            ),
+            Entry::or_dash(
+                configuration.slowest_p95_ms.get(&Metric::Tpot).copied(),
+                latency,
+            ),
+            configuration
+                .max_passing
+                .map_or(Entry::toned("none", Tone::Bad), |level| {
+                    format!(
+                        "{} {least}{level}{}",
+                        configuration.subject.over,
+                        if configuration.subject.predicted {
+                            " (plan)"
+                        } else {
+                            ""
+                        }
+                    )
+                    .into()
+                }),
             Entry::or_dash(configuration.requests_per_second, quantity),
             Entry::or_dash(sizing, |sizing| sizing.gpus.to_string()),
             Entry::or_dash(configuration.cost.cost_per_million_tokens, money),

@@ -1,5 +1,5 @@
-//! A line chart as inline SVG. Series differ in dash and marker as well as colour, and every point gives
-//! its value on hover without any script. No two labels overlap.
+//! A line chart as inline SVG. Series differ in dash and marker as well as colour, and every point
+//! gives its value on hover without any script. No two labels overlap.
 
 use maud::{Markup, Render, html};
 use unicode_width::UnicodeWidthStr;
@@ -21,7 +21,10 @@ const CAPITAL_WIDTH: f64 = 10.5;
 const MAX_NAME_WIDTH: usize = 18;
 
 fn text_width(text: &str) -> f64 {
-    let wide = text.chars().filter(|c| c.is_uppercase() || "mw@%…".contains(*c)).count();
+    let wide = text
+        .chars()
+        .filter(|c| c.is_uppercase() || "mw@%…".contains(*c))
+        .count();
     text.width() as f64 * DIGIT_WIDTH + wide as f64 * (CAPITAL_WIDTH - DIGIT_WIDTH)
 }
 
@@ -54,7 +57,12 @@ impl Guide {
             Line::Passing => ("passing", true),
             Line::Efficient => ("efficient", true),
         };
-        Self { look, is_upright, label: printable(label), at }
+        Self {
+            look,
+            is_upright,
+            label: printable(label),
+            at,
+        }
     }
 }
 
@@ -68,15 +76,25 @@ pub struct Series {
 
 impl Series {
     pub fn named(look: &str, points: Vec<Point>) -> Self {
-        Self { look: look.into(), name: None, points }
+        Self {
+            look: look.into(),
+            name: None,
+            points,
+        }
     }
 
     pub fn of(side: Option<Side>, points: Vec<Point>) -> Self {
-        Self::named(&side.map(|side| side.to_string()).unwrap_or_default(), points)
+        Self::named(
+            &side.map(|side| side.to_string()).unwrap_or_default(),
+            points,
+        )
     }
 
     pub fn dot(look: &str, name: &str, point: Point) -> Self {
-        Self { name: Some(printable(name)), ..Self::named(look, vec![point]) }
+        Self {
+            name: Some(printable(name)),
+            ..Self::named(look, vec![point])
+        }
     }
 }
 
@@ -114,14 +132,21 @@ struct DotLabel {
 
 impl Chart {
     pub fn new(title: &str, x: Axis, y: Axis, series: Vec<Series>) -> Self {
-        Self { title: printable(title), x, y, series, guides: Vec::new() }
+        Self {
+            title: printable(title),
+            x,
+            y,
+            series,
+            guides: Vec::new(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
         self.series.iter().all(|series| series.points.is_empty())
     }
 
-    /// Each name takes the first free spot around its dot. A name that finds none shows only on hover.
+    /// Each name takes the first free spot around its dot. A name that finds none shows only on
+    /// hover.
     fn label_dots(&self, x: &Fitted, y: &Fitted, left_edge: f64) -> Vec<DotLabel> {
         let mut dots = Vec::new();
         let mut taken = Vec::new();
@@ -129,7 +154,12 @@ impl Chart {
             if let (Some(name), Some(point)) = (&series.name, series.points.first()) {
                 let (x, y) = (x.pixel(point.x), y.pixel(point.y));
                 dots.push((shortened(name, MAX_NAME_WIDTH), x, y));
-                taken.push(Rectangle { left: x - 3.0, top: y - 3.0, right: x + 3.0, bottom: y + 3.0 });
+                taken.push(Rectangle {
+                    left: x - 3.0,
+                    top: y - 3.0,
+                    right: x + 3.0,
+                    bottom: y + 3.0,
+                });
             }
         }
         let mut labels = Vec::new();
@@ -154,7 +184,11 @@ impl Chart {
             });
             if let Some(area) = free_spot {
                 taken.push(area);
-                labels.push(DotLabel { name, area, is_left_of_dot: area.left < x });
+                labels.push(DotLabel {
+                    name,
+                    area,
+                    is_left_of_dot: area.left < x,
+                });
             }
         }
         labels
@@ -168,19 +202,35 @@ impl Render for Chart {
             return html! {};
         }
         let guides = |is_upright| {
-            self.guides.iter().filter(move |guide| guide.is_upright == is_upright).map(|guide| guide.at)
+            self.guides
+                .iter()
+                .filter(move |guide| guide.is_upright == is_upright)
+                .map(|guide| guide.at)
         };
         let y = Fitted::new(
             self.y.scale,
             points.clone().map(|point| point.y).chain(guides(false)),
             (BOTTOM, TOP),
         );
-        let widest = y.ticks.iter().map(|tick| text_width(&y.scale.show(*tick))).fold(0.0, f64::max);
+        let widest = y
+            .ticks
+            .iter()
+            .map(|tick| text_width(&y.scale.show(*tick)))
+            .fold(0.0, f64::max);
         let left = (widest + 22.0).max(52.0).round();
-        let x = Fitted::new(self.x.scale, points.map(|point| point.x).chain(guides(true)), (left, RIGHT));
+        let x = Fitted::new(
+            self.x.scale,
+            points.map(|point| point.x).chain(guides(true)),
+            (left, RIGHT),
+        );
         let corner = |point: &Point| format!("{},{} ", x.pixel(point.x), y.pixel(point.y));
         let value = |point: &Point| {
-            format!("{}: {} at {}", self.y.label, y.scale.show(point.y), x.scale.show(point.x))
+            format!(
+                "{}: {} at {}",
+                self.y.label,
+                y.scale.show(point.y),
+                x.scale.show(point.x)
+            )
         };
         html! {
             figure {

@@ -9,7 +9,9 @@ use crate::units::{count, counted, percent, share, span};
 const MAX_NAMED: usize = 6;
 
 fn by_class(requests: &BTreeMap<Name, usize>) -> String {
-    let named = requests.iter().map(|(class, requests)| format!("{} of {class}", count(*requests)));
+    let named = requests
+        .iter()
+        .map(|(class, requests)| format!("{} of {class}", count(*requests)));
     wording::listed(named, MAX_NAMED)
 }
 
@@ -21,17 +23,27 @@ pub fn selection(coverage: &Coverage) -> Vec<(&'static str, String)> {
             StretchKind::Peak => "the peak",
             StretchKind::Typical => "a typical stretch",
         };
-        format!("{name} ({} from {})", span(stretch.seconds), span(stretch.from_s))
+        format!(
+            "{name} ({} from {})",
+            span(stretch.seconds),
+            span(stretch.from_s)
+        )
     };
     let mut covered: Vec<String> = coverage.stretches.iter().map(stretch).collect();
     covered.extend(
-        (!coverage.added.is_empty()).then(|| format!("and from elsewhere {}", by_class(&coverage.added))),
+        (!coverage.added.is_empty())
+            .then(|| format!("and from elsewhere {}", by_class(&coverage.added))),
     );
-    let mut covered =
-        format!("{} in each run: {}", counted(coverage.requests, "request"), covered.join(", "));
+    let mut covered = format!(
+        "{} in each run: {}",
+        counted(coverage.requests, "request"),
+        covered.join(", ")
+    );
     if coverage.cache_warming_requests > 0 {
-        covered +=
-            &format!("; first {} to warm the cache", counted(coverage.cache_warming_requests, "request"));
+        covered += &format!(
+            "; first {} to warm the cache",
+            counted(coverage.cache_warming_requests, "request")
+        );
     }
     let rest = coverage.trace_requests - coverage.requests;
     let left_out = [
@@ -55,17 +67,33 @@ pub fn selection(coverage: &Coverage) -> Vec<(&'static str, String)> {
     let left_out: Vec<String> = left_out.into_iter().flatten().collect();
     vec![
         ("covered", covered),
-        ("left out", if left_out.is_empty() { "nothing".into() } else { left_out.join("; ") }),
+        (
+            "left out",
+            if left_out.is_empty() {
+                "nothing".into()
+            } else {
+                left_out.join("; ")
+            },
+        ),
     ]
 }
 
 /// Empty for a report without a budget.
 pub fn facts(report: &Report) -> Vec<(&'static str, String)> {
-    let Some(coverage) = &report.coverage else { return Vec::new() };
-    let capacity = report.cells.iter().find(|cell| cell.metric == Metric::Capacity && cell.ratio.is_some());
+    let Some(coverage) = &report.coverage else {
+        return Vec::new();
+    };
+    let capacity = report
+        .cells
+        .iter()
+        .find(|cell| cell.metric == Metric::Capacity && cell.ratio.is_some());
     let capacity = capacity.map_or("not measured".into(), |cell| {
         let change = cell.describe().replacen("capacity ", "", 1);
-        format!("{change} with {} open: {}", counted(coverage.capacity_concurrency, "request"), cell.status)
+        format!(
+            "{change} with {} open: {}",
+            counted(coverage.capacity_concurrency, "request"),
+            cell.status
+        )
     });
     let time = format!(
         "{} of {}, for {} of runs and {} at full load",
@@ -74,5 +102,10 @@ pub fn facts(report: &Report) -> Vec<(&'static str, String)> {
         counted(coverage.pairs, "pair"),
         coverage.capacity_pairs
     );
-    [vec![("capacity", capacity)], selection(coverage), vec![("time", time)]].concat()
+    [
+        vec![("capacity", capacity)],
+        selection(coverage),
+        vec![("time", time)],
+    ]
+    .concat()
 }

@@ -1,5 +1,6 @@
-//! A report is one long CSV table, whose `record` says what a line is: the verdict, a cell, a figure, an SLO or a caveat.
-//! A sweep has a line for each step and class, and a comparison of sweeps one for each sweep.
+//! A report is one long CSV table, whose `record` says what a line is: the verdict, a cell, a
+//! figure, an SLO or a caveat. A sweep has a line for each step and class, and a comparison of
+//! sweeps one for each sweep.
 
 use serde::Serialize;
 
@@ -45,19 +46,35 @@ fn figures(summary: &Summary) -> Vec<Line> {
             requests: Some(class.requests),
             ..Line::default()
         };
-        let lengths = [("input_tokens", &class.input_tokens), ("output_tokens", &class.output_tokens)]
-            .into_iter()
-            .filter_map(|(name, spread)| Some((name.to_string(), "tokens", spread.as_ref()?)));
-        for (name, unit, spread) in
-            lengths.chain(class.latency_ms.iter().map(|(metric, spread)| (metric.to_string(), "ms", spread)))
-        {
+        let lengths = [
+            ("input_tokens", &class.input_tokens),
+            ("output_tokens", &class.output_tokens),
+        ]
+        .into_iter()
+        .filter_map(|(name, spread)| Some((name.to_string(), "tokens", spread.as_ref()?)));
+        for (name, unit, spread) in lengths.chain(
+            class
+                .latency_ms
+                .iter()
+                .map(|(metric, spread)| (metric.to_string(), "ms", spread)),
+        ) {
             lines.extend(
-                [(0.5, spread.p50), (0.9, spread.p90), (0.95, spread.p95), (0.99, spread.p99)]
-                    .map(|(q, value)| line(&name, Some(q), unit, Some(value))),
+                [
+                    (0.5, spread.p50),
+                    (0.9, spread.p90),
+                    (0.95, spread.p95),
+                    (0.99, spread.p99),
+                ]
+                .map(|(q, value)| line(&name, Some(q), unit, Some(value))),
             );
         }
         for (status, requests) in &class.failures_by_status {
-            lines.push(line(&format!("http_{status}"), None, "requests", Some(*requests as f64)));
+            lines.push(line(
+                &format!("http_{status}"),
+                None,
+                "requests",
+                Some(*requests as f64),
+            ));
         }
         let rates = [
             ("error_rate", "share", class.error_rate),
@@ -121,7 +138,11 @@ pub fn report(report: &Report) -> String {
         note: text(&wording::in_full(caveat)),
         ..Line::default()
     });
-    let figures = report.runs.iter().filter(|_| !report.is_comparison()).flat_map(figures);
+    let figures = report
+        .runs
+        .iter()
+        .filter(|_| !report.is_comparison())
+        .flat_map(figures);
     let quality = report.quality.iter().map(|quality| Line {
         record: "quality",
         unit: "share",
@@ -132,51 +153,107 @@ pub fn report(report: &Report) -> String {
         note: quality.describe(),
         ..Line::default()
     });
-    table(&[], verdict.into_iter().chain(cells).chain(figures).chain(quality).chain(slos).chain(caveats))
+    table(
+        &[],
+        verdict
+            .into_iter()
+            .chain(cells)
+            .chain(figures)
+            .chain(quality)
+            .chain(slos)
+            .chain(caveats),
+    )
 }
 
 pub fn sweep(sweep: &Sweep) -> String {
-    const HEADER: &str = "over,level,status,scheduled_rate,requests_per_second,input_tokens_per_second,\
-        output_tokens_per_second,goodput,error_rate,class,requests,ttft_p95_ms,tpot_p95_ms,e2e_p95_ms,reason,\
-        task_p95_ms,offered_rate";
+    const HEADER: &str = "over,level,status,scheduled_rate,requests_per_second,\
+                          input_tokens_per_second,output_tokens_per_second,goodput,error_rate,\
+                          class,requests,ttft_p95_ms,tpot_p95_ms,e2e_p95_ms,reason,task_p95_ms,\
+                          offered_rate";
     let lines = sweep.steps.iter().flat_map(|step| {
-        [&step.total].into_iter().chain(&step.classes).map(move |class| {
-            let rates =
-                (step.requests_per_second, step.input_tokens_per_second, step.output_tokens_per_second);
-            (
+        [&step.total]
+            .into_iter()
+            .chain(&step.classes)
+            .map(move |class| {
+                let rates = (
+                    step.requests_per_second,
+                    step.input_tokens_per_second,
+                    step.output_tokens_per_second,
+                );
                 (
-                    sweep.configuration.subject.over,
-                    step.level,
-                    step.status,
-                    step.scheduled_rate,
-                    rates,
-                    step.goodput,
-                    step.error_rate,
-                ),
-                (text(&class.class), class.requests, class.ttft_p95_ms, class.tpot_p95_ms, class.e2e_p95_ms),
-                (text(&step.reason.to_string()), class.task_p95_ms, step.offered_rate),
-            )
-        })
+                    (
+                        sweep.configuration.subject.over,
+                        step.level,
+                        step.status,
+                        step.scheduled_rate,
+                        rates,
+                        step.goodput,
+                        step.error_rate,
+                    ),
+                    (
+                        text(&class.class),
+                        class.requests,
+                        class.ttft_p95_ms,
+                        class.tpot_p95_ms,
+                        class.e2e_p95_ms,
+                    ),
+                    (
+                        text(&step.reason.to_string()),
+                        class.task_p95_ms,
+                        step.offered_rate,
+                    ),
+                )
+            })
     });
     table(&HEADER.split(',').collect::<Vec<_>>(), lines)
 }
 
 pub fn plan(plan: &Plan) -> String {
     let lines = plan.curves.iter().flat_map(|point| {
-        let fleet = (&point.router, point.replicas, point.meets_slos, point.cached_share);
+        let fleet = (
+            &point.router,
+            point.replicas,
+            point.meets_slos,
+            point.cached_share,
+        );
         point.slos.iter().map(move |result| {
-            (fleet, text(&result.class), text(&result.slo.to_string()), result.value, result.unit)
+            (
+                fleet,
+                text(&result.class),
+                text(&result.slo.to_string()),
+                result.value,
+                result.unit,
+            )
         })
     });
-    table(&["router", "replicas", "meets_slos", "cached_share", "class", "slo", "predicted", "unit"], lines)
+    table(
+        &[
+            "router",
+            "replicas",
+            "meets_slos",
+            "cached_share",
+            "class",
+            "slo",
+            "predicted",
+            "unit",
+        ],
+        lines,
+    )
 }
 
 pub fn trend(trend: &Trend) -> String {
-    const HEADER: &str = "folder,started,verdict,class,metric,quantile,baseline,candidate,ratio,status";
+    const HEADER: &str =
+        "folder,started,verdict,class,metric,quantile,baseline,candidate,ratio,status";
     let lines = trend.checks.iter().flat_map(|check| {
         check.cells.iter().map(|cell| {
-            let figure =
-                (text(&cell.class), cell.metric, cell.quantile, cell.values(), cell.ratio, cell.status);
+            let figure = (
+                text(&cell.class),
+                cell.metric,
+                cell.quantile,
+                cell.values(),
+                cell.ratio,
+                cell.status,
+            );
             (text(&check.folder), &check.started, check.verdict, figure)
         })
     });
@@ -184,8 +261,8 @@ pub fn trend(trend: &Trend) -> String {
 }
 
 pub fn choice(choice: &Choice) -> String {
-    const HEADER: &str = "name,cheapest,over,max_passing,lower_bound,requests_per_second,cost_per_1000,\
-        cost_per_million_tokens,replicas,gpus,fleet_hourly_cost";
+    const HEADER: &str = "name,cheapest,over,max_passing,lower_bound,requests_per_second,\
+                          cost_per_1000,cost_per_million_tokens,replicas,gpus,fleet_hourly_cost";
     let lines = choice.sweeps.iter().map(|configuration| {
         let sizing = configuration.sizing.as_ref();
         let is_cheapest = choice.cheapest.as_ref() == Some(&configuration.subject.name);
@@ -214,8 +291,14 @@ pub fn choice(choice: &Choice) -> String {
 
 /// Without a `header`, the lines' own fields name the columns.
 fn table(header: &[&str], mut lines: impl Iterator<Item = impl Serialize>) -> String {
-    let mut writer = csv::WriterBuilder::new().has_headers(header.is_empty()).from_writer(Vec::new());
-    let headed = if header.is_empty() { Ok(()) } else { writer.write_record(header) };
+    let mut writer = csv::WriterBuilder::new()
+        .has_headers(header.is_empty())
+        .from_writer(Vec::new());
+    let headed = if header.is_empty() {
+        Ok(())
+    } else {
+        writer.write_record(header)
+    };
     headed
         .and_then(|()| lines.try_for_each(|line| writer.serialize(line)))
         .expect("lines are flat and alike");

@@ -82,7 +82,10 @@ pub struct Document {
 
 impl Document {
     pub fn new(opening: Opening) -> Self {
-        Self { opening, blocks: Vec::new() }
+        Self {
+            opening,
+            blocks: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, block: Block) {
@@ -109,14 +112,30 @@ impl Document {
     }
 
     pub fn add_charts(&mut self, heading: &str, charts: Vec<Chart>, legend: &[String]) {
-        self.add_section_only(ON_THE_PAGE, heading, Block::Charts { charts, legend: legend.into() });
+        self.add_section_only(
+            ON_THE_PAGE,
+            heading,
+            Block::Charts {
+                charts,
+                legend: legend.into(),
+            },
+        );
     }
 
     pub fn add_caveats(&mut self, caveats: &[Caveat], on_screen: usize) {
-        self.add_section("Caveats", Block::Caveats { caveats: caveats.into(), on_screen });
+        self.add_section(
+            "Caveats",
+            Block::Caveats {
+                caveats: caveats.into(),
+                on_screen,
+            },
+        );
     }
 
     pub fn blocks_for(&self, medium: Medium) -> impl Iterator<Item = &Block> {
-        self.blocks.iter().filter(move |(media, _)| media.contains(&medium)).map(|(_, block)| block)
+        self.blocks
+            .iter()
+            .filter(move |(media, _)| media.contains(&medium))
+            .map(|(_, block)| block)
     }
 }

@@ -24,8 +24,12 @@ pub fn json(value: &impl Serialize) -> String {
 pub trait Reportable: Serialize + Sized {
     /// The name of its files in a results folder, without the extension.
     const NAME: &str;
-    const FORMATS: &[FileFormat] =
-        &[FileFormat::Json, FileFormat::Html, FileFormat::Markdown, FileFormat::Csv];
+    const FORMATS: &[FileFormat] = &[
+        FileFormat::Json,
+        FileFormat::Html,
+        FileFormat::Markdown,
+        FileFormat::Csv,
+    ];
 
     fn document(&self) -> Document;
 
@@ -58,14 +62,21 @@ pub trait Reportable: Serialize + Sized {
     }
 
     fn has_file(name: &str) -> bool {
-        Self::FORMATS.iter().any(|format| Self::file_name(*format) == name)
+        Self::FORMATS
+            .iter()
+            .any(|format| Self::file_name(*format) == name)
     }
 }
 
 impl Reportable for Report {
     const NAME: &str = "report";
-    const FORMATS: &[FileFormat] =
-        &[FileFormat::Json, FileFormat::Html, FileFormat::Markdown, FileFormat::Csv, FileFormat::Junit];
+    const FORMATS: &[FileFormat] = &[
+        FileFormat::Json,
+        FileFormat::Html,
+        FileFormat::Markdown,
+        FileFormat::Csv,
+        FileFormat::Junit,
+    ];
 
     fn document(&self) -> Document {
         documents::report(self)

@@ -54,13 +54,19 @@ pub struct Entry {
 
 impl<T: ToString> From<T> for Entry {
     fn from(text: T) -> Self {
-        Self { text: text.to_string(), ..Self::default() }
+        Self {
+            text: text.to_string(),
+            ..Self::default()
+        }
     }
 }
 
 impl Entry {
     pub fn toned(text: impl ToString, tone: impl Into<Tone>) -> Self {
-        Self { tone: tone.into(), ..text.into() }
+        Self {
+            tone: tone.into(),
+            ..text.into()
+        }
     }
 
     pub fn or_dash<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> Self {
@@ -81,12 +87,18 @@ pub struct Column {
 
 /// A column of text.
 pub fn left(heading: impl ToString) -> Column {
-    Column { heading: heading.to_string(), alignment: Alignment::Left }
+    Column {
+        heading: heading.to_string(),
+        alignment: Alignment::Left,
+    }
 }
 
 /// A column of numbers.
 pub fn right(heading: impl ToString) -> Column {
-    Column { heading: heading.to_string(), alignment: Alignment::Right }
+    Column {
+        heading: heading.to_string(),
+        alignment: Alignment::Right,
+    }
 }
 
 /// How many of a table's rows a terminal shows.
@@ -132,22 +144,34 @@ impl Grid {
     }
 
     pub fn on_screen(self, rows: usize) -> Self {
-        Self { screen_rows: ScreenRows::AtMost(rows), ..self }
+        Self {
+            screen_rows: ScreenRows::AtMost(rows),
+            ..self
+        }
     }
 
     pub fn on_rest_of_screen(self) -> Self {
-        Self { screen_rows: ScreenRows::RestOfScreen, ..self }
+        Self {
+            screen_rows: ScreenRows::RestOfScreen,
+            ..self
+        }
     }
 
     pub fn compact(self) -> Self {
-        Self { is_compact: true, ..self }
+        Self {
+            is_compact: true,
+            ..self
+        }
     }
 
     /// Says how many rows are left out, if a format shows at most `max_rows`.
     pub fn footnote(&self, max_rows: usize) -> Option<String> {
         match self.all_rows - self.rows.len().min(max_rows) {
             0 => None,
-            left_out => Some(format!("… and {} (all are in --json)", units::counted(left_out, "more row"))),
+            left_out => Some(format!(
+                "… and {} (all are in --json)",
+                units::counted(left_out, "more row")
+            )),
         }
     }
 }

@@ -69,15 +69,26 @@ pub fn render(report: &Report) -> String {
             message: slo.reason.to_string(),
         }
     }));
-    let [failures, errors, skipped] = ["failure", "error", "skipped"]
-        .map(|result| cases.iter().filter(|case| case.result == Some(result)).count());
+    let [failures, errors, skipped] = ["failure", "error", "skipped"].map(|result| {
+        cases
+            .iter()
+            .filter(|case| case.result == Some(result))
+            .count()
+    });
     let counts = format!(
         r#"name="tailgate" tests="{}" failures="{failures}" errors="{errors}" skipped="{skipped}""#,
         cases.len()
     );
-    let mut xml =
-        format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {counts}>\n<testsuite {counts}>\n");
-    for Case { class, name, result, message } in &cases {
+    let mut xml = format!(
+        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {counts}>\n<testsuite {counts}>\n"
+    );
+    for Case {
+        class,
+        name,
+        result,
+        message,
+    } in &cases
+    {
         let message = escaped(message);
         let inside = result.map_or(format!("<system-out>{message}</system-out>"), |result| {
             format!("<{result} message=\"{message}\"/>")
@@ -91,7 +102,13 @@ pub fn render(report: &Report) -> String {
     let caveats: String = report
         .caveats
         .iter()
-        .map(|caveat| format!("{}: {}\n", caveat.kind(), escaped(&wording::in_full(caveat))))
+        .map(|caveat| {
+            format!(
+                "{}: {}\n",
+                caveat.kind(),
+                escaped(&wording::in_full(caveat))
+            )
+        })
         .collect();
     xml + &format!("<system-out>{caveats}</system-out>\n</testsuite>\n</testsuites>\n")
 }

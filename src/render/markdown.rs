@@ -9,7 +9,11 @@ const MAX_ROWS: usize = 100;
 
 pub fn draw(document: &Document) -> String {
     let opening = &document.opening;
-    let mut text = format!("## tailgate: {}\n\n**{}**\n\n", opening.word, escaped(&opening.answer));
+    let mut text = format!(
+        "## tailgate: {}\n\n**{}**\n\n",
+        opening.word,
+        escaped(&opening.answer)
+    );
     for (label, line) in &opening.lines {
         text += &format!("**{label}:** {}\n\n", escaped(line));
     }
@@ -22,12 +26,16 @@ fn draw_block(block: &Block) -> String {
     match block {
         Block::Heading(text) => format!("### {}\n\n", escaped(text)),
         Block::Subheading(text) => format!("#### {}\n\n", escaped(text)),
-        Block::Paragraph(text) | Block::Note(text) | Block::Command(text) => format!("{}\n\n", escaped(text)),
+        Block::Paragraph(text) | Block::Note(text) | Block::Command(text) => {
+            format!("{}\n\n", escaped(text))
+        }
         Block::Facts(lines) => list(lines.iter().map(|(label, line)| format!("{label}: {line}"))),
         Block::Table(grid) => table(grid),
-        Block::Caveats { caveats, .. } => {
-            list(caveats.iter().map(|caveat| format!("({}) {}", caveat.kind(), wording::in_full(caveat))))
-        }
+        Block::Caveats { caveats, .. } => list(
+            caveats
+                .iter()
+                .map(|caveat| format!("({}) {}", caveat.kind(), wording::in_full(caveat))),
+        ),
         Block::Details { summary, blocks } => {
             let content: String = blocks.iter().map(draw_block).collect();
             format!("<details><summary>{summary}</summary>\n\n{content}</details>\n\n")
@@ -75,10 +83,17 @@ fn table_line(cells: impl Iterator<Item = String>) -> String {
 }
 
 fn table_cell(entry: &Entry) -> String {
-    if entry.tone == Tone::Bad { format!("**{}**", escaped(&entry.text)) } else { escaped(&entry.text) }
+    if entry.tone == Tone::Bad {
+        format!("**{}**", escaped(&entry.text))
+    } else {
+        escaped(&entry.text)
+    }
 }
 
 fn list(items: impl Iterator<Item = String>) -> String {
-    let items: String = items.take(MAX_ROWS).map(|item| format!("- {}\n", escaped(&item))).collect();
+    let items: String = items
+        .take(MAX_ROWS)
+        .map(|item| format!("- {}\n", escaped(&item)))
+        .collect();
     items + "\n"
 }

@@ -1,8 +1,8 @@
 //! Formats results, and computes nothing.
 //!
-//! Each result builds one `Document` in `documents`. The terminal, Markdown and HTML can each draw any document. JSON,
-//! CSV and JUnit are written from the result's fields. Class names, models and labels are users' text, and each
-//! format keeps them text.
+//! Each result builds one `Document` in `documents`. The terminal, Markdown and HTML can each draw
+//! any document. JSON, CSV and JUnit are written from the result's fields. Class names, models and
+//! labels are users' text, and each format keeps them text.
 
 mod axis;
 mod capacity;

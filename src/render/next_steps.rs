@@ -8,7 +8,10 @@ use crate::analysis::{CaveatDetail, Effect, Headline, Metric, Report, TableKind,
 use crate::units::quantity;
 
 fn after_doubt(detail: &CaveatDetail) -> String {
-    format!("This is neither a pass nor a failure. {}.", remedy_or_accept(detail.kind()))
+    format!(
+        "This is neither a pass nor a failure. {}.",
+        remedy_or_accept(detail.kind())
+    )
 }
 
 pub fn after_report(report: &Report) -> String {
@@ -17,10 +20,16 @@ pub fn after_report(report: &Report) -> String {
         Headline::Caveat(detail) => return after_doubt(detail),
         Headline::Predicted(headline) => match &**headline {
             Headline::Caveat(detail) => return after_doubt(detail),
-            Headline::SloMissed(_) => "Try more --replicas, or let `tailgate plan` find how many it takes.",
+            Headline::SloMissed(_) => {
+                "Try more --replicas, or let `tailgate plan` find how many it takes."
+            }
             _ => "Confirm it on a real replica with `tailgate plan --target`.",
         },
-        Headline::NothingAsked => match report.caveats.iter().find(|caveat| caveat.effect != Effect::Note) {
+        Headline::NothingAsked => match report
+            .caveats
+            .iter()
+            .find(|caveat| caveat.effect != Effect::Note)
+        {
             Some(caveat) => {
                 return format!(
                     "Do not rely on these figures: see the lines marked ! below. {}.",
@@ -31,17 +40,21 @@ pub fn after_report(report: &Report) -> String {
                 "Add --slo to hold it to a limit, or let `tailgate plan` find the fleet."
             }
             None if report.runs[0].kind == TableKind::Run => {
-                "Compare it with a run on another server with `tailgate diff`, or add --slo to hold it to a limit."
+                "Compare it with a run on another server with `tailgate diff`, or add --slo to \
+                 hold it to a limit."
             }
             None => {
-                "Test an upgrade on this traffic with `tailgate check`, or size a fleet for it with `tailgate plan`."
+                "Test an upgrade on this traffic with `tailgate check`, or size a fleet for it \
+                 with `tailgate plan`."
             }
         },
         Headline::SlosMet => {
-            "Nothing needs to change at this load. `tailgate sweep` finds how much more a replica can take."
+            "Nothing needs to change at this load. `tailgate sweep` finds how much more a replica \
+             can take."
         }
         Headline::SloMissed(_) if is_comparison => {
-            "Do not roll the candidate out at this load. If the baseline misses the SLO too, add replicas or loosen it."
+            "Do not roll the candidate out at this load. If the baseline misses the SLO too, add \
+             replicas or loosen it."
         }
         Headline::SloMissed(result) if result.slo.metric() == Some(Metric::ErrorRate) => {
             "Look up the failed requests in the server's log."
@@ -50,14 +63,19 @@ pub fn after_report(report: &Report) -> String {
             "Add replicas or loosen the SLO. `tailgate plan` finds how many replicas it takes."
         }
         Headline::Regressed(_) | Headline::LessCapacity(_) => {
-            "Do not roll the candidate out. Fix the cause and run this again, or accept the loss with a higher --tolerance (10% by default)."
+            "Do not roll the candidate out. Fix the cause and run this again, or accept the loss \
+             with a higher --tolerance (10% by default)."
         }
-        Headline::Hung(_) => "Do not roll the candidate out. See its log for why it stopped answering.",
+        Headline::Hung(_) => {
+            "Do not roll the candidate out. See its log for why it stopped answering."
+        }
         Headline::WorseAnswers { .. } => {
-            "Do not roll the candidate out. Ask it the questions that it lost, and read its answers."
+            "Do not roll the candidate out. Ask it the questions that it lost, and read its \
+             answers."
         }
         Headline::NoRegression { .. } if report.runs.len() == 2 => {
-            "Nothing here speaks against the candidate. Before a roll-out, confirm it with the repeated runs of `tailgate check`."
+            "Nothing here speaks against the candidate. Before a roll-out, confirm it with the \
+             repeated runs of `tailgate check`."
         }
         Headline::NoRegression { .. } => {
             "As far as latency and errors on this traffic go, the candidate can be rolled out."
@@ -69,8 +87,12 @@ pub fn after_report(report: &Report) -> String {
 pub fn after_trend(trend: &Trend) -> String {
     match (&trend.headline.answer, trend.verdict) {
         (Headline::Caveat(detail), _) => after_doubt(detail),
-        (_, Verdict::Pass) => "Nothing needs to change. Keep each check's folder, and run this again after the next.".into(),
-        _ => "See below whether the loss came in one step or little by little, and what changed then. To accept it, measure from a later check with --baseline.".into(),
+        (_, Verdict::Pass) => "Nothing needs to change. Keep each check's folder, and run this \
+                               again after the next."
+            .into(),
+        _ => "See below whether the loss came in one step or little by little, and what changed \
+              then. To accept it, measure from a later check with --baseline."
+            .into(),
     }
 }
 
@@ -83,18 +105,25 @@ pub fn after_sweep(sweep: &Sweep) -> String {
             "Sweep higher levels to find the server's limit. Fewer replicas may do."
         }
         SweepEnd::Passed { rate, .. } => {
-            let price =
-                if sweep.configuration.cost.hourly_cost.is_none() { " with --hourly-cost" } else { "" };
+            let price = if sweep.configuration.cost.hourly_cost.is_none() {
+                " with --hourly-cost"
+            } else {
+                ""
+            };
             return format!(
-                "Keep each replica under {} requests/s of such traffic. To find a cheaper set-up, run this on each{price}, and then `tailgate compare`.",
+                "Keep each replica under {} requests/s of such traffic. To find a cheaper set-up, \
+                 run this on each{price}, and then `tailgate compare`.",
                 quantity(*rate)
             );
         }
         SweepEnd::NonePassed { .. } => {
-            "Start from a lower level. If a nearly idle server fails too, loosen the SLO or use faster hardware."
+            "Start from a lower level. If a nearly idle server fails too, loosen the SLO or use \
+             faster hardware."
         }
         SweepEnd::NoneJudged(Some(StepReason::Caveat(detail))) => return after_doubt(detail),
-        SweepEnd::NoneJudged(_) => "Give each level more requests, with a longer trace or --duration.",
+        SweepEnd::NoneJudged(_) => {
+            "Give each level more requests, with a longer trace or --duration."
+        }
     };
     text.into()
 }
@@ -103,18 +132,23 @@ pub fn after_plan(plan: &Plan) -> String {
     let text = match &plan.headline.answer {
         PlanHeadline::Failing(_) => "Look up the failed requests in the server's log.",
         PlanHeadline::Caveat(detail) => return after_doubt(detail),
-        PlanHeadline::NoFleet(_) => "Loosen that SLO, or plan again on faster hardware or a smaller model.",
+        PlanHeadline::NoFleet(_) => {
+            "Loosen that SLO, or plan again on faster hardware or a smaller model."
+        }
         PlanHeadline::Fleet { real_run: None, .. } => {
             "Before you buy, confirm it on one real replica with --target."
         }
-        PlanHeadline::Fleet { real_run: Some(Agreement::Slower | Agreement::Faster), .. } => {
-            "Measure one replica with `tailgate sweep` before you rely on this."
-        }
+        PlanHeadline::Fleet {
+            real_run: Some(Agreement::Slower | Agreement::Faster),
+            ..
+        } => "Measure one replica with `tailgate sweep` before you rely on this.",
         PlanHeadline::Fleet { is_sure: false, .. } => {
-            "Start this fleet, and test it with `tailgate replay --slo` before it takes real traffic. If you cannot test it, add one more replica."
+            "Start this fleet, and test it with `tailgate replay --slo` before it takes real \
+             traffic. If you cannot test it, add one more replica."
         }
         PlanHeadline::Fleet { .. } => {
-            "Start this fleet, and confirm it with `tailgate replay --slo` before it takes real traffic."
+            "Start this fleet, and confirm it with `tailgate replay --slo` before it takes real \
+             traffic."
         }
     };
     text.into()
@@ -123,19 +157,35 @@ pub fn after_plan(plan: &Plan) -> String {
 pub fn after_choice(choice: &Choice) -> String {
     match &choice.headline.answer {
         ChoiceHeadline::Cheapest { .. }
-            if choice.sweeps.iter().any(|configuration| configuration.simulated) =>
+            if choice
+                .sweeps
+                .iter()
+                .any(|configuration| configuration.simulated) =>
         {
-            "A simulated server says nothing about real hardware. Measure real servers before you choose."
+            "A simulated server says nothing about real hardware. Measure real servers before you \
+             choose."
                 .into()
         }
-        ChoiceHeadline::Cheapest { not_pushed: Some(name), .. } => {
-            format!("Sweep {name} at higher levels before you decide, since it may turn out cheaper.")
+        ChoiceHeadline::Cheapest {
+            not_pushed: Some(name),
+            ..
+        } => {
+            format!(
+                "Sweep {name} at higher levels before you decide, since it may turn out cheaper."
+            )
         }
-        ChoiceHeadline::Cheapest { names, .. } if names.len() > 1 => "Choose between them by latency.".into(),
+        ChoiceHeadline::Cheapest { names, .. } if names.len() > 1 => {
+            "Choose between them by latency.".into()
+        }
         ChoiceHeadline::Cheapest { names, .. } => {
-            format!("Choose {}, unless lower latency is worth more to you than the SLOs say.", names[0])
+            format!(
+                "Choose {}, unless lower latency is worth more to you than the SLOs say.",
+                names[0]
+            )
         }
-        ChoiceHeadline::NonePassed => "Sweep lower levels, loosen the SLOs, or try faster hardware.".into(),
+        ChoiceHeadline::NonePassed => {
+            "Sweep lower levels, loosen the SLOs, or try faster hardware.".into()
+        }
         ChoiceHeadline::Caveat(CaveatDetail::UnfinishedSweep(name)) => {
             format!("Finish the sweep of {name} with --resume.")
         }

@@ -1,5 +1,5 @@
-//! The top of every report, in every format that people read: the answer, what was compared, on which traffic, and what
-//! to do next.
+//! The top of every report, in every format that people read: the answer, what was compared, on
+//! which traffic, and what to do next.
 
 use super::document::{Facts, Opening};
 use super::grid::verdict_word;
@@ -19,13 +19,28 @@ fn with_verdict(
     lines: Facts,
     next: String,
 ) -> Opening {
-    let word = if verdict == Verdict::Pass { if_found } else { verdict_word(verdict) };
-    Opening { word, verdict: Some(verdict), answer: answer.to_string(), lines, next }
+    let word = if verdict == Verdict::Pass {
+        if_found
+    } else {
+        verdict_word(verdict)
+    };
+    Opening {
+        word,
+        verdict: Some(verdict),
+        answer: answer.to_string(),
+        lines,
+        next,
+    }
 }
 
 /// The server that a run was made on, or else its file.
 fn server(run: &Summary) -> String {
-    let Some(record) = run.manifest.replay.as_ref().filter(|record| !record.target.is_empty()) else {
+    let Some(record) = run
+        .manifest
+        .replay
+        .as_ref()
+        .filter(|record| !record.target.is_empty())
+    else {
         return run.source.clone();
     };
     let program = match (record.server.simulated, &record.server.version) {
@@ -33,13 +48,24 @@ fn server(run: &Summary) -> String {
         (false, Some(version)) => Some(format!("{} {version}", record.server.dialect)),
         (false, None) => None,
     };
-    let labels = record.labels.iter().map(|(label, value)| format!("{label}={value}"));
+    let labels = record
+        .labels
+        .iter()
+        .map(|(label, value)| format!("{label}={value}"));
     let details = wording::listed(program.into_iter().chain(labels), 4);
-    if details.is_empty() { record.target.clone() } else { format!("{} ({details})", record.target) }
+    if details.is_empty() {
+        record.target.clone()
+    } else {
+        format!("{} ({details})", record.target)
+    }
 }
 
 fn replayed_trace(run: &Summary) -> Option<&str> {
-    run.manifest.replay.as_ref().map(|record| record.trace.as_str()).filter(|trace| !trace.is_empty())
+    run.manifest
+        .replay
+        .as_ref()
+        .map(|record| record.trace.as_str())
+        .filter(|trace| !trace.is_empty())
 }
 
 fn traffic(run: &Summary) -> String {
@@ -48,8 +74,14 @@ fn traffic(run: &Summary) -> String {
     } else {
         format!("{} classes", count(run.classes.len()))
     };
-    let source = replayed_trace(run).map(|trace| format!(", from {trace}")).unwrap_or_default();
-    format!("{} in {classes} over {}{source}", counted(run.rows, "request"), span(run.duration_s))
+    let source = replayed_trace(run)
+        .map(|trace| format!(", from {trace}"))
+        .unwrap_or_default();
+    format!(
+        "{} in {classes} over {}{source}",
+        counted(run.rows, "request"),
+        span(run.duration_s)
+    )
 }
 
 fn slos(slos: impl IntoIterator<Item = impl ToString>) -> String {
@@ -61,44 +93,86 @@ fn slos(slos: impl IntoIterator<Item = impl ToString>) -> String {
 
 pub fn report(report: &Report) -> Opening {
     let run = &report.runs[0];
-    let mut lines = if report.is_comparison() { comparison(report) } else { one_table(report) };
+    let mut lines = if report.is_comparison() {
+        comparison(report)
+    } else {
+        one_table(report)
+    };
     if let Some(quality) = &report.quality {
         lines.push(("Quality", sections::quality(quality)));
     }
     let next = next_steps::after_report(report);
     if let Some(verdict) = report.verdict {
-        let missed = report.slos.iter().filter(|result| result.status == SloStatus::Missed).count();
+        let missed = report
+            .slos
+            .iter()
+            .filter(|result| result.status == SloStatus::Missed)
+            .count();
         let others = match report.headline.answer {
-            Headline::SloMissed(_) if missed > 1 => format!("; the table has {} more missed", missed - 1),
+            Headline::SloMissed(_) if missed > 1 => {
+                format!("; the table has {} more missed", missed - 1)
+            }
             _ => String::new(),
         };
-        return with_verdict(verdict, "PASS", format!("{}{others}", report.headline), lines, next);
+        return with_verdict(
+            verdict,
+            "PASS",
+            format!("{}{others}", report.headline),
+            lines,
+            next,
+        );
     }
-    let word = if report.predictions.is_some() { "PREDICTION" } else { "REPORT" };
-    Opening { word, verdict: None, answer: figures(run), lines, next }
+    let word = if report.predictions.is_some() {
+        "PREDICTION"
+    } else {
+        "REPORT"
+    };
+    Opening {
+        word,
+        verdict: None,
+        answer: figures(run),
+        lines,
+        next,
+    }
 }
 
 fn comparison(report: &Report) -> Vec<(&'static str, String)> {
     let runs = |side| report.runs.iter().filter(move |run| run.side == Some(side));
-    let BySide { baseline, candidate } =
-        BySide::from_fn(|side| runs(side).next().map(server).unwrap_or_default());
+    let BySide {
+        baseline,
+        candidate,
+    } = BySide::from_fn(|side| runs(side).next().map(server).unwrap_or_default());
     let counts = BySide::from_fn(|side| runs(side).count());
     let repeats = if counts.baseline == counts.candidate {
         format!("{} of each", counted(counts.baseline, "run"))
     } else {
-        format!("{} against {}", counted(counts.candidate, "run"), counts.baseline)
+        format!(
+            "{} against {}",
+            counted(counts.candidate, "run"),
+            counts.baseline
+        )
     };
     let mut lines = vec![
-        ("Compared", format!("candidate {candidate} with baseline {baseline}, {repeats}")),
+        (
+            "Compared",
+            format!("candidate {candidate} with baseline {baseline}, {repeats}"),
+        ),
         ("Traffic", traffic(&report.runs[0])),
     ];
     if let Some(explanation) = report.explanations.first() {
-        let ids: Vec<String> =
-            explanation.worst_requests.iter().take(2).map(|request| request.id.to_string()).collect();
+        let ids: Vec<String> = explanation
+            .worst_requests
+            .iter()
+            .take(2)
+            .map(|request| request.id.to_string())
+            .collect();
         let ids = if ids.is_empty() {
             String::new()
         } else {
-            format!(". The requests that lost most have the ids {}", ids.join(" and "))
+            format!(
+                ". The requests that lost most have the ids {}",
+                ids.join(" and ")
+            )
         };
         lines.push(("Why", format!("{}{ids}", explanation.summary)));
     }
@@ -109,24 +183,38 @@ fn one_table(report: &Report) -> Vec<(&'static str, String)> {
     let run = &report.runs[0];
     let (label, mut subject) = match run.kind {
         TableKind::Prediction => ("Modelled", server(run)),
-        TableKind::Run if server(run) != run.source => {
-            ("Measured", format!("{}, stored in {}", server(run), run.source))
-        }
+        TableKind::Run if server(run) != run.source => (
+            "Measured",
+            format!("{}, stored in {}", server(run), run.source),
+        ),
         _ => ("Read", run.source.clone()),
     };
     if !report.slos.is_empty() {
-        subject += &format!(", against {}", slos(report.slos.iter().map(|result| &result.slo)));
+        subject += &format!(
+            ", against {}",
+            slos(report.slos.iter().map(|result| &result.slo))
+        );
     }
-    let source = replayed_trace(run).map(|trace| format!("From {trace}. ")).unwrap_or_default();
-    vec![(label, subject), ("Traffic", source + &sections::contents(run))]
+    let source = replayed_trace(run)
+        .map(|trace| format!("From {trace}. "))
+        .unwrap_or_default();
+    vec![
+        (label, subject),
+        ("Traffic", source + &sections::contents(run)),
+    ]
 }
 
 /// The answer where no SLO was given: the few figures that say most.
 fn figures(run: &Summary) -> String {
     let p95 = |metric| Some(latency(run.total.latency_ms.get(&metric)?.p95));
-    let waits = [("a first token", Metric::Ttft), ("the whole reply", Metric::E2e)];
-    let waits: Vec<String> =
-        waits.iter().filter_map(|(what, metric)| Some(format!("{what} within {}", p95(*metric)?))).collect();
+    let waits = [
+        ("a first token", Metric::Ttft),
+        ("the whole reply", Metric::E2e),
+    ];
+    let waits: Vec<String> = waits
+        .iter()
+        .filter_map(|(what, metric)| Some(format!("{what} within {}", p95(*metric)?)))
+        .collect();
     let requests = counted(run.total.requests, "request");
     let knows_failures = !run.manifest.failures_unknown && run.kind != TableKind::Prediction;
     let failed = match run.total.error_rate {
@@ -135,21 +223,33 @@ fn figures(run: &Summary) -> String {
     };
     if run.kind == TableKind::Prediction && waits.is_empty() {
         format!(
-            "the model declines to predict {requests} as a whole, as they lie too far from what it has seen"
+            "the model declines to predict {requests} as a whole, as they lie too far from what \
+             it has seen"
         )
     } else if run.kind == TableKind::Prediction {
-        format!("a model expects 95% of {requests} to get {}", waits.join(" and "))
+        format!(
+            "a model expects 95% of {requests} to get {}",
+            waits.join(" and ")
+        )
     } else if waits.is_empty() {
         format!("{requests} with their lengths and arrival times, and no latencies{failed}")
     } else {
-        format!("{requests}{failed}; of those that succeeded, 95% got {}", waits.join(" and "))
+        format!(
+            "{requests}{failed}; of those that succeeded, 95% got {}",
+            waits.join(" and ")
+        )
     }
 }
 
 pub fn trend(trend: &Trend) -> Opening {
     let latest = trend.latest();
-    let since = trend.failing_since.iter().filter(|folder| **folder != latest.folder);
-    let since: String = since.map(|folder| format!("; every check since {folder} fails too")).collect();
+    let since = trend
+        .failing_since
+        .iter()
+        .filter(|folder| **folder != latest.folder);
+    let since: String = since
+        .map(|folder| format!("; every check since {folder} fails too"))
+        .collect();
     let pinned = &latest.baseline;
     let files = wording::listed(&trend.baseline, 1);
     let its_server = Some(server(pinned)).filter(|server| *server != pinned.source);
@@ -157,14 +257,22 @@ pub fn trend(trend: &Trend) -> Opening {
         "the candidate of each of {} with one fixed baseline: {files}, measured on {}{}",
         counted(trend.checks.len(), "check"),
         super::trend::date(&pinned.first_arrival),
-        its_server.map(|server| format!(" at {server}")).unwrap_or_default(),
+        its_server
+            .map(|server| format!(" at {server}"))
+            .unwrap_or_default(),
     );
     let lines = vec![("Compared", compared), ("Traffic", traffic(pinned))];
     let answer = format!(
         "in the latest check, {}, against the fixed baseline: {}{since}",
         latest.folder, trend.headline
     );
-    with_verdict(trend.verdict, "PASS", answer, lines, next_steps::after_trend(trend))
+    with_verdict(
+        trend.verdict,
+        "PASS",
+        answer,
+        lines,
+        next_steps::after_trend(trend),
+    )
 }
 
 pub fn sweep(sweep: &Sweep) -> Opening {
@@ -182,7 +290,13 @@ pub fn sweep(sweep: &Sweep) -> Opening {
         format!(", against {}", slos(&sweep.configuration.slos))
     };
     let lines = vec![
-        ("Measured", format!("one replica, {}, at {levels} of {}{limits}", sweep.setup.target, subject.over)),
+        (
+            "Measured",
+            format!(
+                "one replica, {}, at {levels} of {}{limits}",
+                sweep.setup.target, subject.over
+            ),
+        ),
         ("Traffic", format!("{}; {level}", subject.trace)),
     ];
     with_verdict(
@@ -200,23 +314,41 @@ pub fn plan(plan: &Plan) -> Opening {
         (
             "Compared",
             format!(
-                "fleets of several sizes, in a simulation that was fitted to one replica, against {}",
+                "fleets of several sizes, in a simulation that was fitted to one replica, against \
+                 {}",
                 slos(&configuration.slos)
             ),
         ),
         ("Traffic", super::plan::traffic(plan)),
     ];
-    with_verdict(configuration.verdict, "PLAN", &plan.headline, lines, next_steps::after_plan(plan))
+    with_verdict(
+        configuration.verdict,
+        "PLAN",
+        &plan.headline,
+        lines,
+        next_steps::after_plan(plan),
+    )
 }
 
 pub fn choice(choice: &Choice) -> Opening {
     let first = &choice.sweeps[0];
     let name = |configuration: &Configuration| {
-        format!("{}{}", configuration.subject.name, if configuration.simulated { " (simulated)" } else { "" })
+        format!(
+            "{}{}",
+            configuration.subject.name,
+            if configuration.simulated {
+                " (simulated)"
+            } else {
+                ""
+            }
+        )
     };
     let mut names = wording::listed(choice.sweeps.iter().map(name), 6);
     if !first.slos.is_empty()
-        && choice.sweeps.iter().all(|configuration| configuration.has_the_slos_of(first))
+        && choice
+            .sweeps
+            .iter()
+            .all(|configuration| configuration.has_the_slos_of(first))
     {
         names += &format!(", each at the most traffic that met {}", slos(&first.slos));
     }
@@ -224,9 +356,19 @@ pub fn choice(choice: &Choice) -> Opening {
         .sweeps
         .iter()
         .all(|configuration| configuration.subject.trace_checksum == first.subject.trace_checksum);
-    let traffic = if is_same { first.subject.trace.clone() } else { "not the same for all".into() };
+    let traffic = if is_same {
+        first.subject.trace.clone()
+    } else {
+        "not the same for all".into()
+    };
     let lines = vec![("Compared", names), ("Traffic", traffic)];
-    with_verdict(choice.verdict, "CHEAPEST", &choice.headline, lines, next_steps::after_choice(choice))
+    with_verdict(
+        choice.verdict,
+        "CHEAPEST",
+        &choice.headline,
+        lines,
+        next_steps::after_choice(choice),
+    )
 }
 
 pub fn model(model: &ServerModel) -> Opening {
@@ -235,8 +377,17 @@ pub fn model(model: &ServerModel) -> Opening {
         "a model of this server, whose TTFT was off by {} on requests that the fit had not seen",
         percent(error.ttft)
     );
-    let traffic =
-        format!("{} in {}", counted(model.seen.requests, "request"), counted(model.seen.runs, "run"));
+    let traffic = format!(
+        "{} in {}",
+        counted(model.seen.requests, "request"),
+        counted(model.seen.runs, "run")
+    );
     let next = "Give the model's file to `tailgate predict --server` or `tailgate plan --server`.";
-    Opening { word: "MODEL", verdict: None, answer, lines: vec![("Traffic", traffic)], next: next.into() }
+    Opening {
+        word: "MODEL",
+        verdict: None,
+        answer,
+        lines: vec![("Traffic", traffic)],
+        next: next.into(),
+    }
 }

@@ -13,27 +13,51 @@ const MAX_CHARTS: usize = 24;
 
 fn with_interval(ms: Option<f64>, interval_ms: Option<[f64; 2]>) -> Entry {
     match ms.zip(interval_ms) {
-        Some((ms, [low, high])) => format!("{} ({}–{})", latency(ms), latency(low), latency(high)).into(),
+        Some((ms, [low, high])) => {
+            format!("{} ({}–{})", latency(ms), latency(low), latency(high)).into()
+        }
         None => Entry::toned("no prediction", Tone::Warning),
     }
 }
 
 pub fn predictions(predictions: &[Prediction]) -> Grid {
-    let rows = predictions.chunk_by(|a, b| (&a.class, a.metric) == (&b.class, b.metric)).map(|own| {
-        let shown = own.iter().filter(|prediction| prediction.quantile != 0.9);
-        let figures = shown.map(|prediction| with_interval(prediction.ms, prediction.interval_ms));
-        [(&own[0].class).into(), own[0].metric.label().into()].into_iter().chain(figures).collect()
-    });
+    let rows = predictions
+        .chunk_by(|a, b| (&a.class, a.metric) == (&b.class, b.metric))
+        .map(|own| {
+            let shown = own.iter().filter(|prediction| prediction.quantile != 0.9);
+            let figures =
+                shown.map(|prediction| with_interval(prediction.ms, prediction.interval_ms));
+            [(&own[0].class).into(), own[0].metric.label().into()]
+                .into_iter()
+                .chain(figures)
+                .collect()
+        });
     Grid::new(
-        [left("class"), left("predicted"), right("p50 (90% interval)"), right("p95"), right("p99")],
+        [
+            left("class"),
+            left("predicted"),
+            right("p50 (90% interval)"),
+            right("p95"),
+            right("p99"),
+        ],
         rows,
     )
 }
 
 pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
-    let ServerModel { costs, limits, held_out_error: error, seen, .. } = model;
+    let ServerModel {
+        costs,
+        limits,
+        held_out_error: error,
+        seen,
+        ..
+    } = model;
     let limit = |field: &str, value: Option<u64>, unit: &str| {
-        let source = if model.published.iter().any(|name| name == field) { "published" } else { "inferred" };
+        let source = if model.published.iter().any(|name| name == field) {
+            "published"
+        } else {
+            "inferred"
+        };
         value.map_or(format!("no limit on {unit} was met"), |value| {
             format!("{} {unit} ({source})", count(value))
         })
@@ -44,9 +68,15 @@ pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
         Some(tokens) => format!("about {} tokens", count(tokens)),
         None => "on".into(),
     };
-    let errors = [("TTFT", Some(error.ttft)), ("TPOT", error.tpot), ("cached share", error.cached_share)];
-    let errors: Vec<String> =
-        errors.iter().filter_map(|(name, error)| Some(format!("{name} {}", percent((*error)?)))).collect();
+    let errors = [
+        ("TTFT", Some(error.ttft)),
+        ("TPOT", error.tpot),
+        ("cached share", error.cached_share),
+    ];
+    let errors: Vec<String> = errors
+        .iter()
+        .filter_map(|(name, error)| Some(format!("{name} {}", percent((*error)?))))
+        .collect();
     let range = |[least, most]: [u32; 2]| format!("{} to {}", count(least), count(most));
     vec![
         (
@@ -58,12 +88,23 @@ pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
                 latency(costs.per_1000_prefill_tokens_ms)
             ),
         ),
-        ("delay", latency(costs.delay_ms + costs.random_delay_ms + costs.front_end_ms)),
+        (
+            "delay",
+            latency(costs.delay_ms + costs.random_delay_ms + costs.front_end_ms),
+        ),
         (
             "limits",
             [
-                limit("max_running", limits.max_running.map(u64::from), "running requests"),
-                limit("batch_tokens", Some(limits.batch_tokens.into()), "tokens a step"),
+                limit(
+                    "max_running",
+                    limits.max_running.map(u64::from),
+                    "running requests",
+                ),
+                limit(
+                    "batch_tokens",
+                    Some(limits.batch_tokens.into()),
+                    "tokens a step",
+                ),
                 limit("kv_tokens", limits.kv_tokens, "KV tokens"),
             ]
             .join("; "),
@@ -71,7 +112,11 @@ pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
         ("cache", cache),
         (
             "error",
-            format!("{}, on {} that were held out", errors.join(", "), counted(error.requests, "request")),
+            format!(
+                "{}, on {} that were held out",
+                errors.join(", "),
+                counted(error.requests, "request")
+            ),
         ),
         (
             "seen",
@@ -118,45 +163,74 @@ pub fn facts(plan: &Plan) -> Vec<(&'static str, String)> {
         let mean = f64::from(hourly.iter().sum::<u32>()) / hourly.len() as f64;
         lines.push((
             "by hour",
-            format!("{least} to {most} replicas before spares, {} on average", quantity(mean)),
+            format!(
+                "{least} to {most} replicas before spares, {} on average",
+                quantity(mean)
+            ),
         ));
     }
     if let Some(error) = plan.fit_error {
-        lines.push(("fit", format!("the model is off by {} on its own runs", percent(error))));
+        lines.push((
+            "fit",
+            format!("the model is off by {} on its own runs", percent(error)),
+        ));
     }
     lines
 }
 
-pub const FLEETS_NOTE: &str = "These are best guesses, without spares. A plan takes one more replica where the model's error could \
-    turn that into a miss. Choose the router with --router.";
+pub const FLEETS_NOTE: &str = "These are best guesses, without spares. A plan takes one more \
+                               replica where the model's error could turn that into a miss. \
+                               Choose the router with --router.";
 
 /// A row for each size of fleet, and a column for each router.
 pub fn fleets(plan: &Plan) -> Grid {
-    let routers: BTreeSet<&str> = plan.curves.iter().map(|point| point.router.as_str()).collect();
-    let mut sizes: BTreeMap<u32, BTreeMap<&str, &CurvePoint>> = BTreeMap::new();
-    plan.curves
+    let routers: BTreeSet<&str> = plan
+        .curves
         .iter()
-        .for_each(|point| _ = sizes.entry(point.replicas).or_default().insert(&point.router, point));
+        .map(|point| point.router.as_str())
+        .collect();
+    let mut sizes: BTreeMap<u32, BTreeMap<&str, &CurvePoint>> = BTreeMap::new();
+    plan.curves.iter().for_each(|point| {
+        _ = sizes
+            .entry(point.replicas)
+            .or_default()
+            .insert(&point.router, point)
+    });
     let entry = |point: &&CurvePoint| {
         let cached = point
             .cached_share
             .filter(|share| *share > 0.0)
             .map(|share| format!(", {} cached", percent(share)));
-        let (word, tone) = if point.meets_slos { ("meets SLOs", Tone::Good) } else { ("misses", Tone::Bad) };
+        let (word, tone) = if point.meets_slos {
+            ("meets SLOs", Tone::Good)
+        } else {
+            ("misses", Tone::Bad)
+        };
         Entry::toned(format!("{word}{}", cached.unwrap_or_default()), tone)
     };
     let rows = sizes.iter().map(|(replicas, points)| {
-        [count(*replicas).into()].into_iter().chain(points.values().map(entry)).collect()
+        [count(*replicas).into()]
+            .into_iter()
+            .chain(points.values().map(entry))
+            .collect()
     });
     Grid::new(
-        [right("replicas")].into_iter().chain(routers.iter().map(|router| left(format!("{router} router")))),
+        [right("replicas")].into_iter().chain(
+            routers
+                .iter()
+                .map(|router| left(format!("{router} router"))),
+        ),
         rows,
     )
 }
 
 pub fn confirmations(plan: &Plan) -> Grid {
     let rows = plan.confirmations.iter().map(|found| {
-        let tone = if found.agreement() == Agreement::Agrees { Tone::Plain } else { Tone::Warning };
+        let tone = if found.agreement() == Agreement::Agrees {
+            Tone::Plain
+        } else {
+            Tone::Warning
+        };
         vec![
             (&found.class).into(),
             format!("{} p95", found.metric.label()).into(),
@@ -164,7 +238,15 @@ pub fn confirmations(plan: &Plan) -> Grid {
             with_interval(found.predicted_ms, found.interval_ms),
         ]
     });
-    Grid::new([left("class"), left("on one real replica"), right("measured"), right("predicted")], rows)
+    Grid::new(
+        [
+            left("class"),
+            left("on one real replica"),
+            right("measured"),
+            right("predicted"),
+        ],
+        rows,
+    )
 }
 
 pub fn tails(plan: &Plan) -> Vec<Chart> {
@@ -178,33 +260,55 @@ pub fn tails(plan: &Plan) -> Vec<Chart> {
                     .slos
                     .iter()
                     .find(|result| (&result.slo, &result.class) == (&own.slo, &own.class))?;
-                Some(Point { x: point.replicas.into(), y: result.value? })
+                Some(Point {
+                    x: point.replicas.into(),
+                    y: result.value?,
+                })
             };
             Series::named(&points[0].router, points.iter().filter_map(point).collect())
         };
-        let mut series: Vec<Series> =
-            plan.curves.chunk_by(|a, b| a.router == b.router).map(of_router).collect();
+        let mut series: Vec<Series> = plan
+            .curves
+            .chunk_by(|a, b| a.router == b.router)
+            .map(of_router)
+            .collect();
         let measured = plan.confirmations.iter().filter(|found| {
-            found.class == own.class && found.metric == metric && (found.quantile - quantile).abs() < 1e-9
+            found.class == own.class
+                && found.metric == metric
+                && (found.quantile - quantile).abs() < 1e-9
         });
         series.push(Series::named(
             "measured",
-            measured.map(|found| Point { x: found.replicas.into(), y: found.measured_ms }).collect(),
+            measured
+                .map(|found| Point {
+                    x: found.replicas.into(),
+                    y: found.measured_ms,
+                })
+                .collect(),
         ));
-        let title = format!("{} · {} p{}", own.class, metric.label(), (quantile * 1e3).round() / 10.0);
+        let title = format!(
+            "{} · {} p{}",
+            own.class,
+            metric.label(),
+            (quantile * 1e3).round() / 10.0
+        );
         let y = Axis::new(&format!("{} (ms)", metric.label()), Scale::Logarithmic);
         let guides = vec![Guide::new(Line::Limit, &own.slo.to_string(), own.limit)];
-        Some(Chart { guides, ..Chart::new(&title, Axis::new("replicas", Scale::Whole), y, series) })
+        Some(Chart {
+            guides,
+            ..Chart::new(&title, Axis::new("replicas", Scale::Whole), y, series)
+        })
     });
     charts.collect()
 }
 
 pub fn hours(plan: &Plan) -> Vec<Chart> {
-    let points = plan
-        .hours
-        .iter()
-        .zip(0u32..)
-        .filter_map(|(hour, place)| Some(Point { x: place.into(), y: hour.replicas?.into() }));
+    let points = plan.hours.iter().zip(0u32..).filter_map(|(hour, place)| {
+        Some(Point {
+            x: place.into(),
+            y: hour.replicas?.into(),
+        })
+    });
     let x = Axis::new("hours with traffic, from the first", Scale::Whole);
     let chart = Chart::new(
         "Replicas, before spares",
@@ -212,5 +316,9 @@ pub fn hours(plan: &Plan) -> Vec<Chart> {
         Axis::new("replicas", Scale::Linear),
         vec![Series::named("", points.collect())],
     );
-    if plan.hours.len() > 1 { vec![chart] } else { Vec::new() }
+    if plan.hours.len() > 1 {
+        vec![chart]
+    } else {
+        Vec::new()
+    }
 }

@@ -1,4 +1,5 @@
-//! Labelled lines about one run: how it kept to its plan, what its server saw, and how to repeat it.
+//! Labelled lines about one run: how it kept to its plan, what its server saw, and how to repeat
+//! it.
 
 use super::document::Facts;
 use crate::analysis::{Audit, ServerMetrics, Summary, TableKind};
@@ -7,10 +8,15 @@ use crate::units::{count, counted, latency, percent, quantity};
 
 /// How a run kept to its plan. Any other table has no such lines.
 pub fn audit(summary: &Summary) -> Facts {
-    let (TableKind::Run, Some(audit)) = (summary.kind, &summary.audit) else { return Vec::new() };
+    let (TableKind::Run, Some(audit)) = (summary.kind, &summary.audit) else {
+        return Vec::new();
+    };
     let record = summary.manifest.replay.as_ref();
     let mut lines = vec![("requests", requests(audit))];
-    for (label, tokens) in [("prompts", &audit.input_tokens), ("outputs", &audit.output_tokens)] {
+    for (label, tokens) in [
+        ("prompts", &audit.input_tokens),
+        ("outputs", &audit.output_tokens),
+    ] {
         if tokens.requests == 0 {
             continue;
         }
@@ -22,7 +28,10 @@ pub fn audit(summary: &Summary) -> Facts {
             count(tokens.requests)
         );
         if tokens.exact < tokens.requests {
-            text += &format!(", the rest within {}", counted(tokens.largest_difference, "token"));
+            text += &format!(
+                ", the rest within {}",
+                counted(tokens.largest_difference, "token")
+            );
         }
         lines.push((label, text));
     }
@@ -75,7 +84,11 @@ fn cache(audit: &Audit, record: Option<&ReplayRecord>) -> String {
     let hits = if let (Some(expected), Some(reported)) =
         (audit.expected_cached_share, audit.reported_cached_share)
     {
-        format!("{} of prompt tokens expected, {} reported", percent(expected), percent(reported))
+        format!(
+            "{} of prompt tokens expected, {} reported",
+            percent(expected),
+            percent(reported)
+        )
     } else if record.is_some_and(|record| record.server.cache_count.is_some()) {
         "hits unknown".into()
     } else {
@@ -85,21 +98,33 @@ fn cache(audit: &Audit, record: Option<&ReplayRecord>) -> String {
         None => "",
         Some(CacheState::KeptSalt) => " (the same words as earlier runs with this --salt)",
         Some(CacheState::ServerReset) => " (the server's cache was emptied first)",
-        Some(CacheState::FreshSalt | CacheState::Unknown) => " (new words, so the cache started cold)",
+        Some(CacheState::FreshSalt | CacheState::Unknown) => {
+            " (new words, so the cache started cold)"
+        }
     };
     hits + start
 }
 
 fn ending(record: &ReplayRecord) -> String {
-    const STOP_FLAGS: [&str; 4] = ["max-error-rate", "max-errors", "max-in-flight", "max-queue-growth"];
+    const STOP_FLAGS: [&str; 4] = [
+        "max-error-rate",
+        "max-errors",
+        "max-in-flight",
+        "max-queue-growth",
+    ];
     let end = match record.ended_by {
         None => record.ended.to_string(),
         Some(EndedBy::Trace) => format!("{} with the trace", record.ended),
         Some(cause) => format!("{} by {cause}", record.ended),
     };
-    let conditions =
-        STOP_FLAGS.iter().filter_map(|flag| Some(format!("--{flag} {}", record.flags.get(*flag)?)));
-    format!("{}; stop conditions: {}", end.replace('_', " "), Vec::from_iter(conditions).join(" "))
+    let conditions = STOP_FLAGS
+        .iter()
+        .filter_map(|flag| Some(format!("--{flag} {}", record.flags.get(*flag)?)));
+    format!(
+        "{}; stop conditions: {}",
+        end.replace('_', " "),
+        Vec::from_iter(conditions).join(" ")
+    )
 }
 
 /// The shell command that repeats a run.
@@ -108,9 +133,20 @@ pub fn command(summary: &Summary) -> Option<String> {
     if summary.kind == TableKind::Prediction {
         return None;
     }
-    let flags: Vec<String> = record.flags.keys().map(|flag| format!("--{flag}")).collect();
-    let mut words =
-        vec!["tailgate", "replay", &record.trace, "--target", &record.target, "--out", "RUN.parquet"];
+    let flags: Vec<String> = record
+        .flags
+        .keys()
+        .map(|flag| format!("--{flag}"))
+        .collect();
+    let mut words = vec![
+        "tailgate",
+        "replay",
+        &record.trace,
+        "--target",
+        &record.target,
+        "--out",
+        "RUN.parquet",
+    ];
     for (flag, value) in flags.iter().zip(record.flags.values()) {
         words.push(flag);
         if !value.is_empty() {
@@ -130,22 +166,41 @@ pub fn command(summary: &Summary) -> Option<String> {
 
 /// What a table is, and what it was measured on.
 pub fn provenance(summary: &Summary) -> Facts {
-    let mut lines = vec![("file", summary.source.clone()), ("first arrival", summary.first_arrival.clone())];
-    let Some(record) = &summary.manifest.replay else { return lines };
+    let mut lines = vec![
+        ("file", summary.source.clone()),
+        ("first arrival", summary.first_arrival.clone()),
+    ];
+    let Some(record) = &summary.manifest.replay else {
+        return lines;
+    };
     if summary.kind == TableKind::Prediction {
         lines.push(("predicted on", record.target.clone()));
         return lines;
     }
-    let version = record.server.version.as_deref().unwrap_or("(version unknown)");
+    let version = record
+        .server
+        .version
+        .as_deref()
+        .unwrap_or("(version unknown)");
     lines.extend([
         ("trace SHA-256", record.trace_checksum.clone()),
         ("server", format!("{} {version}", record.server.dialect)),
         ("models", record.models.join(", ")),
         ("salt", record.salt.clone()),
-        ("client", format!("tailgate {} on {}", summary.manifest.tailgate_version, record.client_host)),
+        (
+            "client",
+            format!(
+                "tailgate {} on {}",
+                summary.manifest.tailgate_version, record.client_host
+            ),
+        ),
     ]);
     if !record.labels.is_empty() {
-        let labels: Vec<_> = record.labels.iter().map(|(label, value)| format!("{label}={value}")).collect();
+        let labels: Vec<_> = record
+            .labels
+            .iter()
+            .map(|(label, value)| format!("{label}={value}"))
+            .collect();
         lines.push(("labels", labels.join(", ")));
     }
     lines
@@ -155,7 +210,10 @@ fn server(seen: &ServerMetrics) -> impl Iterator<Item = (&'static str, String)> 
     type Figure = (&'static str, Option<f64>, fn(f64) -> String);
     let whole = |value: f64| count(value as u64);
     let listed = |figures: &[Figure]| -> Vec<String> {
-        figures.iter().filter_map(|(name, value, show)| Some(format!("{name} {}", show((*value)?)))).collect()
+        figures
+            .iter()
+            .filter_map(|(name, value, show)| Some(format!("{name} {}", show((*value)?))))
+            .collect()
     };
     let engine = listed(&[
         ("mean running", seen.mean_running, quantity),
@@ -171,12 +229,25 @@ fn server(seen: &ServerMetrics) -> impl Iterator<Item = (&'static str, String)> 
         ("peak MiB", seen.peak_gpu_memory_mib, whole),
         ("mean watts", seen.mean_gpu_power_watts, quantity),
     ]);
-    let counts = seen
-        .tallies()
-        .map(|(what, tally)| format!("{what} {} (tailgate {})", whole(tally.server), whole(tally.client)));
-    let little = (seen.concurrency)
-        .map(|open| format!("open requests {} (tailgate {})", quantity(open.server), quantity(open.client)));
-    let lines = [("server", engine), ("GPUs", gpus), ("it counted", counts.chain(little).collect())];
+    let counts = seen.tallies().map(|(what, tally)| {
+        format!(
+            "{what} {} (tailgate {})",
+            whole(tally.server),
+            whole(tally.client)
+        )
+    });
+    let little = (seen.concurrency).map(|open| {
+        format!(
+            "open requests {} (tailgate {})",
+            quantity(open.server),
+            quantity(open.client)
+        )
+    });
+    let lines = [
+        ("server", engine),
+        ("GPUs", gpus),
+        ("it counted", counts.chain(little).collect()),
+    ];
     lines
         .into_iter()
         .filter(|(_, figures)| !figures.is_empty())

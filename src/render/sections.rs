@@ -12,7 +12,8 @@ pub const LEGEND: &str =
     "▲ worse, ▼ better, ? not sure. Shown: the worst percentile that has enough requests.";
 
 pub const MARKS: &str = "▲ worse, ▼ better, ? not sure";
-pub const TERMS: &str = "TTFT: time to first token. TPOT: time per later token. E2E: whole request.";
+pub const TERMS: &str =
+    "TTFT: time to first token. TPOT: time per later token. E2E: whole request.";
 
 fn mark(status: Status) -> &'static str {
     match status {
@@ -25,27 +26,52 @@ fn mark(status: Status) -> &'static str {
 
 /// A change in a cell's own terms: a ratio, or for the error rate a difference in points.
 fn shown_change(cell: &Cell, value: f64) -> String {
-    if cell.metric == Metric::ErrorRate { format!("{:+.1} pt", value * 100.0) } else { change(value) }
+    if cell.metric == Metric::ErrorRate {
+        format!("{:+.1} pt", value * 100.0)
+    } else {
+        change(value)
+    }
 }
 
 fn change_of(cell: &Cell) -> Option<String> {
     cell.ratio
-        .or(cell.candidate_rate.zip(cell.baseline_rate).map(|(candidate, baseline)| candidate - baseline))
+        .or(cell
+            .candidate_rate
+            .zip(cell.baseline_rate)
+            .map(|(candidate, baseline)| candidate - baseline))
         .map(|value| shown_change(cell, value))
 }
 
 fn interval_of(cell: &Cell) -> Option<String> {
-    cell.interval.map(|[low, high]| format!("{} to {}", shown_change(cell, low), shown_change(cell, high)))
+    cell.interval.map(|[low, high]| {
+        format!(
+            "{} to {}",
+            shown_change(cell, low),
+            shown_change(cell, high)
+        )
+    })
 }
 
 fn detectable_of(cell: &Cell) -> Option<String> {
-    cell.detectable
-        .map(|smallest| shown_change(cell, smallest + f64::from(u8::from(cell.metric != Metric::ErrorRate))))
+    cell.detectable.map(|smallest| {
+        shown_change(
+            cell,
+            smallest + f64::from(u8::from(cell.metric != Metric::ErrorRate)),
+        )
+    })
 }
 
 pub fn reason_of(cell: &Cell) -> String {
-    match cell.requests_needed.filter(|_| cell.status == Status::Unknown) {
-        Some(needed) => format!("{} (has {}, needs {})", cell.reason, count(cell.requests), count(needed)),
+    match cell
+        .requests_needed
+        .filter(|_| cell.status == Status::Unknown)
+    {
+        Some(needed) => format!(
+            "{} (has {}, needs {})",
+            cell.reason,
+            count(cell.requests),
+            count(needed)
+        ),
         None => cell.reason.to_string(),
     }
 }
@@ -53,12 +79,19 @@ pub fn reason_of(cell: &Cell) -> String {
 /// The cells of each class; those that got worse first, then the larger.
 pub fn cells_by_class(report: &Report) -> Vec<Vec<&Cell>> {
     let mut classes: BTreeMap<&str, Vec<&Cell>> = BTreeMap::new();
-    for cell in report.cells.iter().filter(|cell| cell.metric != Metric::Capacity) {
+    for cell in report
+        .cells
+        .iter()
+        .filter(|cell| cell.metric != Metric::Capacity)
+    {
         classes.entry(&cell.class).or_default().push(cell);
     }
     let mut classes: Vec<_> = classes.into_values().collect();
     classes.sort_by_key(|cells| {
-        (cells.iter().all(|cell| cell.status != Status::Regressed), std::cmp::Reverse(requests_in(cells)))
+        (
+            cells.iter().all(|cell| cell.status != Status::Regressed),
+            std::cmp::Reverse(requests_in(cells)),
+        )
     });
     classes
 }
@@ -75,7 +108,11 @@ pub fn cell_entry(cell: &Cell, prefix: &str) -> Entry {
         reason_of(cell)
     );
     Entry {
-        text: format!("{prefix}{}{}", change_of(cell).unwrap_or("–".into()), mark(cell.status)),
+        text: format!(
+            "{prefix}{}{}",
+            change_of(cell).unwrap_or("–".into()),
+            mark(cell.status)
+        ),
         tone: cell.status.into(),
         detail: Some(detail),
     }
@@ -83,22 +120,35 @@ pub fn cell_entry(cell: &Cell, prefix: &str) -> Entry {
 
 /// A row for each class and a column for each metric, with the quantile that has the most to say.
 pub fn overview(report: &Report) -> Grid {
-    let metrics: Vec<Metric> = compared_latencies(report).chain([Metric::ErrorRate]).collect();
+    let metrics: Vec<Metric> = compared_latencies(report)
+        .chain([Metric::ErrorRate])
+        .collect();
     let rows = cells_by_class(report).into_iter().map(|cells| {
         let telling = |metric| {
             let weight = |cell: &&&Cell| {
                 (
                     cell.status == Status::Regressed,
                     cell.requests_needed.is_none(),
-                    cell.requests_needed.map_or(cell.ratio.unwrap_or(0.0), |needed| -(needed as f64)),
+                    cell.requests_needed
+                        .map_or(cell.ratio.unwrap_or(0.0), |needed| -(needed as f64)),
                 )
             };
             let cell = cells
                 .iter()
                 .filter(|cell| cell.metric == metric)
-                .max_by(|a, b| weight(a).partial_cmp(&weight(b)).unwrap_or(std::cmp::Ordering::Equal));
+                .max_by(|a, b| {
+                    weight(a)
+                        .partial_cmp(&weight(b))
+                        .unwrap_or(std::cmp::Ordering::Equal)
+                });
             cell.map_or("–".into(), |cell| {
-                cell_entry(cell, &cell.quantile.map(|q| format!("p{} ", q * 100.0)).unwrap_or_default())
+                cell_entry(
+                    cell,
+                    &cell
+                        .quantile
+                        .map(|q| format!("p{} ", q * 100.0))
+                        .unwrap_or_default(),
+                )
             })
         };
         [(&cells[0].class).into(), count(requests_in(&cells)).into()]
@@ -106,15 +156,26 @@ pub fn overview(report: &Report) -> Grid {
             .chain(metrics.iter().copied().map(telling))
             .collect()
     });
-    let headings = metrics
-        .iter()
-        .map(|metric| left(if *metric == Metric::ErrorRate { "errors" } else { metric.label() }));
-    Grid::new([left("class"), right("requests")].into_iter().chain(headings), rows)
+    let headings = metrics.iter().map(|metric| {
+        left(if *metric == Metric::ErrorRate {
+            "errors"
+        } else {
+            metric.label()
+        })
+    });
+    Grid::new(
+        [left("class"), right("requests")]
+            .into_iter()
+            .chain(headings),
+        rows,
+    )
 }
 
 fn compared_latencies(report: &Report) -> impl Iterator<Item = Metric> {
     let has_tasks = report.cells.iter().any(|cell| cell.metric == Metric::Task);
-    Metric::PAIRED.into_iter().filter(move |metric| *metric != Metric::Task || has_tasks)
+    Metric::PAIRED
+        .into_iter()
+        .filter(move |metric| *metric != Metric::Task || has_tasks)
 }
 
 /// As `overview`, with every quantile.
@@ -136,9 +197,18 @@ pub fn full_grid(report: &Report) -> Grid {
             .collect()
     });
     let heading = |(metric, q): &(Metric, Option<f64>)| {
-        right(format!("{}{}", metric.label(), q.map(|q| format!(" p{}", q * 100.0)).unwrap_or_default()))
+        right(format!(
+            "{}{}",
+            metric.label(),
+            q.map(|q| format!(" p{}", q * 100.0)).unwrap_or_default()
+        ))
     };
-    Grid::new([left("class"), right("requests")].into_iter().chain(columns.iter().map(heading)), rows)
+    Grid::new(
+        [left("class"), right("requests")]
+            .into_iter()
+            .chain(columns.iter().map(heading)),
+        rows,
+    )
 }
 
 fn cell_row(cell: &Cell) -> Vec<Entry> {
@@ -166,8 +236,16 @@ fn cell_columns() -> Vec<Column> {
 
 /// The regressed cells, worst first. Without any, the tail's own figures.
 pub fn notable_cells(report: &Report) -> Grid {
-    let mut cells: Vec<&Cell> = report.cells.iter().filter(|cell| cell.status == Status::Regressed).collect();
-    cells.sort_by(|a, b| b.ratio.unwrap_or(f64::MAX).total_cmp(&a.ratio.unwrap_or(f64::MAX)));
+    let mut cells: Vec<&Cell> = report
+        .cells
+        .iter()
+        .filter(|cell| cell.status == Status::Regressed)
+        .collect();
+    cells.sort_by(|a, b| {
+        b.ratio
+            .unwrap_or(f64::MAX)
+            .total_cmp(&a.ratio.unwrap_or(f64::MAX))
+    });
     if cells.is_empty() {
         cells = cells_by_class(report)
             .into_iter()
@@ -191,14 +269,23 @@ pub fn all_cells(report: &Report) -> Grid {
         cell_row(cell).into_iter().chain(more).collect()
     };
     Grid::new(
-        cell_columns().into_iter().chain([right("smallest detectable loss"), left("status"), left("why")]),
+        cell_columns().into_iter().chain([
+            right("smallest detectable loss"),
+            left("status"),
+            left("why"),
+        ]),
         cells_by_class(report).into_iter().flatten().map(row),
     )
 }
 
 pub fn slos(report: &Report) -> Grid {
     let mut results: Vec<_> = report.slos.iter().collect();
-    results.sort_by_key(|result| (result.status != SloStatus::Missed, result.status == SloStatus::Met));
+    results.sort_by_key(|result| {
+        (
+            result.status != SloStatus::Missed,
+            result.status == SloStatus::Met,
+        )
+    });
     let rows = results.iter().map(|result| {
         vec![
             (&result.slo).into(),
@@ -207,7 +294,10 @@ pub fn slos(report: &Report) -> Grid {
             (&result.reason).into(),
         ]
     });
-    Grid::new([left("SLO"), left("class"), left("result"), left("reason")], rows)
+    Grid::new(
+        [left("SLO"), left("class"), left("result"), left("reason")],
+        rows,
+    )
 }
 
 pub fn goodput(report: &Report) -> Option<String> {
@@ -231,8 +321,10 @@ pub fn slices(explanation: &Explanation) -> Grid {
     ];
     let rows = groups.into_iter().flat_map(|(group, slices)| {
         slices.iter().map(move |slice| {
-            let ratio =
-                Entry::or_dash(Some(slice.ratio).filter(|_| explanation.metric != Metric::ErrorRate), change);
+            let ratio = Entry::or_dash(
+                Some(slice.ratio).filter(|_| explanation.metric != Metric::ErrorRate),
+                change,
+            );
             vec![
                 group.into(),
                 (&slice.label).into(),
@@ -265,10 +357,14 @@ pub fn worst_requests(explanation: &Explanation) -> Grid {
             Entry::or_dash(request.baseline_ms, latency),
             Entry::or_dash(candidate, |text| text),
         ];
-        [request.id.into(), request.copy.into(), span(request.at_s).into()]
-            .into_iter()
-            .chain(figures)
-            .collect()
+        [
+            request.id.into(),
+            request.copy.into(),
+            span(request.at_s).into(),
+        ]
+        .into_iter()
+        .chain(figures)
+        .collect()
     });
     Grid::new(
         [
@@ -295,13 +391,21 @@ pub fn contents(summary: &Summary) -> String {
         })
         .unwrap_or_default();
     let warmup = if summary.warmup_rows > 0 {
-        format!(" {} are warm-up, and left out below.", count(summary.warmup_rows))
+        format!(
+            " {} are warm-up, and left out below.",
+            count(summary.warmup_rows)
+        )
     } else {
         String::new()
     };
     let reuse = summary
         .ideal_prefix_reuse
-        .map(|share| format!("; a perfect prefix cache would hold {} of the input", percent(share)))
+        .map(|share| {
+            format!(
+                "; a perfect prefix cache would hold {} of the input",
+                percent(share)
+            )
+        })
         .unwrap_or_default();
     let tokens = format!(
         "{} tokens in, {} out{reuse}.",
@@ -310,17 +414,26 @@ pub fn contents(summary: &Summary) -> String {
     );
     let linked = summary.follow_ups.map_or(String::new(), |found| {
         let share = percent(crate::units::share(found.linked, found.requests));
-        format!(" {share} of {} were linked to the turn before.", counted(found.requests, "follow-up"))
+        format!(
+            " {share} of {} were linked to the turn before.",
+            counted(found.requests, "follow-up")
+        )
     });
     let mut models: Vec<_> = summary.models.iter().collect();
     models.sort_by_key(|(_, requests)| std::cmp::Reverse(**requests));
     let with_share = |(model, requests): (&crate::trace::Name, &usize)| {
-        format!("{model} ({})", percent(crate::units::share(*requests, summary.rows)))
+        format!(
+            "{model} ({})",
+            percent(crate::units::share(*requests, summary.rows))
+        )
     };
     let models = match models[..] {
         [] => String::new(),
         [(model, _)] => format!(" The model is {model}."),
-        _ => format!(" The models are {}.", wording::listed(models.into_iter().map(with_share), 8)),
+        _ => format!(
+            " The models are {}.",
+            wording::listed(models.into_iter().map(with_share), 8)
+        ),
     };
     format!(
         "A {} of {} over {}{rate}.{warmup} {tokens}{linked}{models}",
@@ -333,15 +446,23 @@ pub fn contents(summary: &Summary) -> String {
 pub fn lengths(summary: &Summary) -> Grid {
     let rows = summary.with_total().into_iter().map(|class| {
         let tokens = |spread: &Option<Distribution>| {
-            [|s: &Distribution| s.p50, |s: &Distribution| s.p95, |s: &Distribution| s.max]
-                .map(|at| Entry::or_dash(spread.as_ref(), |spread| count(at(spread).round() as u64)))
+            [
+                |s: &Distribution| s.p50,
+                |s: &Distribution| s.p95,
+                |s: &Distribution| s.max,
+            ]
+            .map(|at| Entry::or_dash(spread.as_ref(), |spread| count(at(spread).round() as u64)))
         };
         let share = percent(crate::units::share(class.requests, summary.total.requests));
-        [(&class.class).into(), count(class.requests).into(), share.into()]
-            .into_iter()
-            .chain(tokens(&class.input_tokens))
-            .chain(tokens(&class.output_tokens))
-            .collect()
+        [
+            (&class.class).into(),
+            count(class.requests).into(),
+            share.into(),
+        ]
+        .into_iter()
+        .chain(tokens(&class.input_tokens))
+        .chain(tokens(&class.output_tokens))
+        .collect()
     });
     Grid::new(
         [
@@ -365,16 +486,35 @@ pub fn latencies(summary: &Summary) -> Grid {
             .latency_ms
             .iter()
             .map(|(metric, spread)| (metric.label(), spread))
-            .chain(class.wait_ms.iter().map(|spread| ("wait for turn before", spread)));
+            .chain(
+                class
+                    .wait_ms
+                    .iter()
+                    .map(|spread| ("wait for turn before", spread)),
+            );
         spreads.enumerate().map(|(place, (name, spread))| {
-            let figures = [spread.p50, spread.p90, spread.p95, spread.p99].map(|ms| latency(ms).into());
-            [if place == 0 { &class.class } else { "" }.into(), name.into()]
-                .into_iter()
-                .chain(figures)
-                .collect()
+            let figures =
+                [spread.p50, spread.p90, spread.p95, spread.p99].map(|ms| latency(ms).into());
+            [
+                if place == 0 { &class.class } else { "" }.into(),
+                name.into(),
+            ]
+            .into_iter()
+            .chain(figures)
+            .collect()
         })
     });
-    Grid::new([left("class"), left("metric"), right("p50"), right("p90"), right("p95"), right("p99")], rows)
+    Grid::new(
+        [
+            left("class"),
+            left("metric"),
+            right("p50"),
+            right("p90"),
+            right("p95"),
+            right("p99"),
+        ],
+        rows,
+    )
 }
 
 pub fn outcomes(summary: &Summary) -> Grid {
@@ -390,7 +530,11 @@ pub fn outcomes(summary: &Summary) -> Grid {
                 Entry::or_dash(class.cached_share, percent),
                 count(class.ok).into(),
                 count(class.cancelled).into(),
-                if class.failures.is_empty() { "0".into() } else { Entry::toned(&class.failed, Tone::Bad) },
+                if class.failures.is_empty() {
+                    "0".into()
+                } else {
+                    Entry::toned(&class.failed, Tone::Bad)
+                },
             ]
         });
     Grid::new(

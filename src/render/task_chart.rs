@@ -15,8 +15,13 @@ const MAX_LANES: usize = 12;
 
 /// All are drawn to one scale.
 pub fn draw_all(timelines: &[TaskTimeline]) -> Markup {
-    let Some(last) = timelines.last() else { return html! {} };
-    let longest_ms = timelines.iter().map(|timeline| timeline.ms).fold(1e-3, f64::max);
+    let Some(last) = timelines.last() else {
+        return html! {};
+    };
+    let longest_ms = timelines
+        .iter()
+        .map(|timeline| timeline.ms)
+        .fold(1e-3, f64::max);
     html! {
 
         p.aside {
@@ -31,8 +36,10 @@ pub fn draw_all(timelines: &[TaskTimeline]) -> Markup {
 fn lanes(timeline: &TaskTimeline) -> Vec<usize> {
     let mut free_from_ms = [0.0; MAX_LANES];
     let place = |(start_ms, end_ms): (f64, f64)| {
-        let lane =
-            free_from_ms.iter().position(|free_ms| *free_ms <= start_ms + 1e-3).unwrap_or(MAX_LANES - 1);
+        let lane = free_from_ms
+            .iter()
+            .position(|free_ms| *free_ms <= start_ms + 1e-3)
+            .unwrap_or(MAX_LANES - 1);
         free_from_ms[lane] = end_ms;
         lane
     };
@@ -45,8 +52,15 @@ fn lanes(timeline: &TaskTimeline) -> Vec<usize> {
 }
 
 fn draw(timeline: &TaskTimeline, pixels_per_ms: f64) -> Markup {
-    let side = timeline.side.map(|side| side.to_string()).unwrap_or_default();
-    let caption = format!("{side} {}, {}", latency(timeline.ms), counted(timeline.requests.len(), "request"));
+    let side = timeline
+        .side
+        .map(|side| side.to_string())
+        .unwrap_or_default();
+    let caption = format!(
+        "{side} {}, {}",
+        latency(timeline.ms),
+        counted(timeline.requests.len(), "request")
+    );
     let lanes = lanes(timeline);
     let height = lanes.iter().max().map_or(1, |last| last + 1) as f64 * LANE_HEIGHT;
     let pixels = |ms: f64| (ms * pixels_per_ms * 10.0).round() / 10.0;

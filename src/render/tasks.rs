@@ -35,20 +35,38 @@ pub fn tasks(summary: &Summary) -> Grid {
 }
 
 pub fn cached_by_turn(summary: &Summary) -> Grid {
-    let groups: BTreeMap<u32, Option<u32>> =
-        summary.total.cached_by_turn.iter().map(|group| (group.from_turn, group.to_turn)).collect();
-    let rows =
-        summary.with_total().into_iter().filter(|class| !class.cached_by_turn.is_empty()).map(|class| {
+    let groups: BTreeMap<u32, Option<u32>> = summary
+        .total
+        .cached_by_turn
+        .iter()
+        .map(|group| (group.from_turn, group.to_turn))
+        .collect();
+    let rows = summary
+        .with_total()
+        .into_iter()
+        .filter(|class| !class.cached_by_turn.is_empty())
+        .map(|class| {
             let entry = |from: &u32| {
-                let group = class.cached_by_turn.iter().find(|group| group.from_turn == *from);
+                let group = class
+                    .cached_by_turn
+                    .iter()
+                    .find(|group| group.from_turn == *from);
                 Entry::or_dash(group, |group| percent(group.cached_share))
             };
-            [(&class.class).into()].into_iter().chain(groups.keys().map(entry)).collect()
+            [(&class.class).into()]
+                .into_iter()
+                .chain(groups.keys().map(entry))
+                .collect()
         });
     let heading = |(from, to): (&u32, &Option<u32>)| match to {
         Some(to) if to == from => right(format!("turn {from}")),
         Some(to) => right(format!("{from}–{to}")),
         None => right(format!("{from}+")),
     };
-    Grid::new([left("cached share")].into_iter().chain(groups.iter().map(heading)), rows)
+    Grid::new(
+        [left("cached share")]
+            .into_iter()
+            .chain(groups.iter().map(heading)),
+        rows,
+    )
 }

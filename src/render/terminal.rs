@@ -30,7 +30,11 @@ pub fn draw(document: &Document, style: Style) -> String {
     // That pass counts the one blank line that stands in place of the table.
     let spare_rows = (SCREEN_LINES + 1).saturating_sub(lines_without_it + LINES_AROUND_A_TABLE);
     let screen = Screen::of(document, style, spare_rows);
-    screen.lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()
+    screen
+        .lines
+        .iter()
+        .map(|line| format!("{}\n", line.trim_end()))
+        .collect()
 }
 
 struct Screen {
@@ -46,7 +50,10 @@ struct ShownColumn {
 
 impl Screen {
     fn of(document: &Document, style: Style, spare_rows: usize) -> Self {
-        let mut screen = Self { style, lines: Vec::new() };
+        let mut screen = Self {
+            style,
+            lines: Vec::new(),
+        };
         let opening = &document.opening;
         let tone = opening.verdict.map(Tone::from).unwrap_or_default();
         screen.labelled(&format!("{}  ", opening.word), tone, &opening.answer);
@@ -109,9 +116,14 @@ impl Screen {
     fn labelled(&mut self, label: &str, tone: Tone, text: &str) {
         let width = self.style.width.saturating_sub(label.width()).max(10);
         // A flag or a class's name must not break at its hyphen.
-        let options = textwrap::Options::new(width).word_splitter(textwrap::WordSplitter::NoHyphenation);
+        let options =
+            textwrap::Options::new(width).word_splitter(textwrap::WordSplitter::NoHyphenation);
         for (index, line) in textwrap::wrap(&printable(text), options).iter().enumerate() {
-            let margin = if index == 0 { self.paint(label, tone) } else { " ".repeat(label.width()) };
+            let margin = if index == 0 {
+                self.paint(label, tone)
+            } else {
+                " ".repeat(label.width())
+            };
             self.lines.push(margin + line);
         }
     }
@@ -120,14 +132,22 @@ impl Screen {
         if max_rows == 0 {
             return;
         }
-        let headings: Vec<Entry> = grid.columns.iter().map(|column| Entry::from(&column.heading)).collect();
+        let headings: Vec<Entry> = grid
+            .columns
+            .iter()
+            .map(|column| Entry::from(&column.heading))
+            .collect();
         let mut rows = vec![&headings];
         rows.extend(grid.rows.iter().take(max_rows));
         let columns = self.columns_that_fit(grid, &rows);
         self.blank_line();
         for row in rows {
             let cells = columns.iter().map(|column| {
-                self.table_cell(&row[column.index], column.width, grid.columns[column.index].alignment)
+                self.table_cell(
+                    &row[column.index],
+                    column.width,
+                    grid.columns[column.index].alignment,
+                )
             });
             self.lines.push(Vec::from_iter(cells).join(COLUMN_GAP));
         }
@@ -136,12 +156,20 @@ impl Screen {
         }
     }
 
-    /// A time series loses its oldest columns first. Then long names are cut, and then the last columns go.
+    /// A time series loses its oldest columns first. Then long names are cut, and then the last
+    /// columns go.
     fn columns_that_fit(&self, grid: &Grid, rows: &[&Vec<Entry>]) -> Vec<ShownColumn> {
         let mut columns = Vec::new();
         for index in 0..grid.columns.len() {
-            let width = rows.iter().map(|row| printable(&row[index].text).width()).max().unwrap_or(0);
-            columns.push(ShownColumn { index, width: width.min(self.style.width) });
+            let width = rows
+                .iter()
+                .map(|row| printable(&row[index].text).width())
+                .max()
+                .unwrap_or(0);
+            columns.push(ShownColumn {
+                index,
+                width: width.min(self.style.width),
+            });
         }
         while columns.len() > 1 {
             let gaps = COLUMN_GAP.len() * (columns.len() - 1);
@@ -154,7 +182,10 @@ impl Screen {
                 columns.remove(oldest);
                 continue;
             }
-            let widest = columns.iter_mut().max_by_key(|column| column.width).expect("there are columns");
+            let widest = columns
+                .iter_mut()
+                .max_by_key(|column| column.width)
+                .expect("there are columns");
             if widest.width > MIN_CUT_COLUMN {
                 widest.width -= 1;
             } else {
@@ -187,7 +218,8 @@ impl Screen {
             }
         }
         if !others.is_empty() {
-            let mut names: Vec<String> = others.iter().map(|caveat| name_of(caveat.kind())).collect();
+            let mut names: Vec<String> =
+                others.iter().map(|caveat| name_of(caveat.kind())).collect();
             names.dedup();
             let text = format!(
                 "{} in --json and --html: {}.",
@@ -208,9 +240,12 @@ impl Screen {
             .collect();
         if means.len() > 1 {
             let highest = means.iter().copied().fold(0.0, f64::max);
-            let bars: String =
-                means.iter().map(|rate| BARS[(rate / highest * 8.0).ceil() as usize]).collect();
-            self.lines.push(format!("rate {bars} 0–{}/s", quantity(highest)));
+            let bars: String = means
+                .iter()
+                .map(|rate| BARS[(rate / highest * 8.0).ceil() as usize])
+                .collect();
+            self.lines
+                .push(format!("rate {bars} 0–{}/s", quantity(highest)));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The replay engine: reissues a trace's requests at the same cost to a server, and measures them.
 //!
-//! A `Workload` is a trace with a schedule. `Probed::connect` is the pre-flight, which learns a server's
-//! templates. Together they give a `Replay`, which can run any number of times.
+//! A `Workload` is a trace with a schedule. `Probed::connect` is the pre-flight, which learns a
+//! server's templates. Together they give a `Replay`, which can run any number of times.
 
 mod plan;
 mod preflight;
@@ -52,9 +52,20 @@ pub struct Probed {
 
 impl Probed {
     pub async fn connect(options: TargetOptions, workload: &Workload) -> Result<Self> {
-        let recorded: BTreeSet<&str> =
-            workload.schedule.trace.rows.contents().models.iter().map(|model| &**model).collect();
-        if let Some(unknown) = options.model_map.keys().find(|name| !recorded.contains(name.as_str())) {
+        let recorded: BTreeSet<&str> = workload
+            .schedule
+            .trace
+            .rows
+            .contents()
+            .models
+            .iter()
+            .map(|model| &**model)
+            .collect();
+        if let Some(unknown) = options
+            .model_map
+            .keys()
+            .find(|name| !recorded.contains(name.as_str()))
+        {
             let known: Vec<_> = recorded.into_iter().collect();
             return Err(Error::input(format!(
                 "--model maps a model that the trace lacks: {}",
@@ -77,10 +88,16 @@ impl Probed {
         }
         let mut templates = Templates::new();
         for ((model, api), (needs, keys)) in needs {
-            let template = Arc::new(calibrate::calibrate(&target, &server, &model, api, &needs).await?);
+            let template =
+                Arc::new(calibrate::calibrate(&target, &server, &model, api, &needs).await?);
             templates.extend(keys.into_iter().map(|key| (key, template.clone())));
         }
-        Ok(Self { target: Arc::new(target), server: Arc::new(server), templates, needs: needs_of(workload) })
+        Ok(Self {
+            target: Arc::new(target),
+            server: Arc::new(server),
+            templates,
+            needs: needs_of(workload),
+        })
     }
 
     /// The part of a run's record that says which server this is.
@@ -90,19 +107,28 @@ impl Probed {
 
     /// Whether the pre-flight has measured all that another workload uses.
     pub fn covers(&self, workload: &Workload) -> bool {
-        needs_of(workload)
-            .iter()
-            .all(|(key, needs)| self.needs.get(key).is_some_and(|measured| measured.covers(needs)))
+        needs_of(workload).iter().all(|(key, needs)| {
+            self.needs
+                .get(key)
+                .is_some_and(|measured| measured.covers(needs))
+        })
     }
 
     /// Applies the user's choice to the requests that this server's context cannot hold.
     pub fn fit(&self, workload: &mut Workload, overflow: Overflow) -> Result<()> {
-        workload.fit_context(&self.templates, overflow, &self.target.client.url().to_string())
+        workload.fit_context(
+            &self.templates,
+            overflow,
+            &self.target.client.url().to_string(),
+        )
     }
 
     /// Sends the load, from now on, through a proxy in front of the server that was probed.
     pub fn reroute(&mut self, connection: ClientOptions) {
-        self.target = Arc::new(Target::new(TargetOptions { connection, ..self.target.options.clone() }));
+        self.target = Arc::new(Target::new(TargetOptions {
+            connection,
+            ..self.target.options.clone()
+        }));
     }
 
     /// The same server without `ignore_eos` and `min_tokens`; `None` if it gets neither as it is.
@@ -110,16 +136,22 @@ impl Probed {
         let is_forced = |template: &Arc<template::Template>| {
             template.api.generates() && (template.fields.ignore_eos || template.fields.min_tokens)
         };
-        let templates =
-            self.templates.iter().map(|(key, template)| (key.clone(), Arc::new(template.unforced())));
-        self.templates
-            .values()
-            .any(is_forced)
-            .then(|| Self { templates: templates.collect(), ..self.clone() })
+        let templates = self
+            .templates
+            .iter()
+            .map(|(key, template)| (key.clone(), Arc::new(template.unforced())));
+        self.templates.values().any(is_forced).then(|| Self {
+            templates: templates.collect(),
+            ..self.clone()
+        })
     }
 
     pub fn plan(self, workload: Workload) -> Replay {
-        Replay::new(Plan::new(workload, self.templates, &self.target.options), self.target, self.server)
+        Replay::new(
+            Plan::new(workload, self.templates, &self.target.options),
+            self.target,
+            self.server,
+        )
     }
 
     /// Waits until the server has finished what an earlier run left it. False if it stays busy.
@@ -143,7 +175,10 @@ impl Probed {
     pub async fn sign_of_replicas(&self) -> Option<ReplicaSign> {
         let mut scraper = telemetry::Scraper::new(&self.target.options, self.server.dialect);
         scraper.read_repeatedly().await;
-        let record = ReplayRecord { telemetry: scraper.finish(Time::now()), ..self.identity() };
+        let record = ReplayRecord {
+            telemetry: scraper.finish(Time::now()),
+            ..self.identity()
+        };
         if let Some(sign) = record.sign_of_replicas() {
             return Some(sign);
         }
@@ -156,33 +191,57 @@ impl Probed {
     }
 
     pub async fn has_other_users(&self) -> bool {
-        telemetry::Scraper::new(&self.target.options, self.server.dialect).sees_work().await
+        telemetry::Scraper::new(&self.target.options, self.server.dialect)
+            .sees_work()
+            .await
     }
 
-    /// Asks the model that the most generating requests go to. For each question: right, wrong or no answer.
-    pub async fn answer(&self, eval_set: &EvalSet, workload: &Workload) -> Result<Vec<Option<bool>>> {
+    /// Asks the model that the most generating requests go to. For each question: right, wrong or
+    /// no answer.
+    pub async fn answer(
+        &self,
+        eval_set: &EvalSet,
+        workload: &Workload,
+    ) -> Result<Vec<Option<bool>>> {
         let mut requests = BTreeMap::<_, usize>::new();
-        for (_, row, _) in workload.schedule.sendable().filter(|(_, row, _)| row.shape.api.generates()) {
+        for (_, row, _) in workload
+            .schedule
+            .sendable()
+            .filter(|(_, row, _)| row.shape.api.generates())
+        {
             *requests.entry(workload.template_key(&row)).or_default() += 1;
         }
-        let (key, _) = requests.iter().max_by_key(|(_, requests)| **requests).ok_or_else(|| {
-            Error::input(
-                "the trace has no request that generates text, so no model to ask. Leave out --quality",
-            )
-        })?;
+        let (key, _) = requests
+            .iter()
+            .max_by_key(|(_, requests)| **requests)
+            .ok_or_else(|| {
+                Error::input(
+                    "the trace has no request that generates text, so no model to ask. Leave out \
+                     --quality",
+                )
+            })?;
         Ok(eval_set.ask(&self.target, &self.templates[key]).await)
     }
 }
 
 fn identity(target: &Target, server: &Server, templates: &Templates) -> ReplayRecord {
-    let models: BTreeSet<String> = templates.values().map(|template| template.model.to_string()).collect();
+    let models: BTreeSet<String> = templates
+        .values()
+        .map(|template| template.model.to_string())
+        .collect();
     ReplayRecord {
         target: target.client.url().to_string(),
         server: ServerIdentity {
             dialect: server.dialect.to_string(),
             version: server.version.clone(),
-            context_tokens: templates.values().filter_map(|template| template.limits.context).min(),
-            cache_count: templates.values().filter_map(|template| template.cache_count).min(),
+            context_tokens: templates
+                .values()
+                .filter_map(|template| template.limits.context)
+                .min(),
+            cache_count: templates
+                .values()
+                .filter_map(|template| template.cache_count)
+                .min(),
             simulated: server.dialect == Dialect::Sim,
             settings: server.settings.clone(),
         },
@@ -195,14 +254,23 @@ fn needs_of(workload: &Workload) -> BTreeMap<TemplateKey, Needs> {
     let mut needs: BTreeMap<_, Needs> = BTreeMap::new();
     let add_need = need_adder(workload);
     for (_, row, demand) in workload.schedule.sendable() {
-        add_need(needs.entry(workload.template_key(&row)).or_default(), &row, demand);
+        add_need(
+            needs.entry(workload.template_key(&row)).or_default(),
+            &row,
+            demand,
+        );
     }
     needs
 }
 
 /// The user's own prompts bring roles that no row shows.
 fn need_adder(workload: &Workload) -> impl Fn(&mut Needs, &Row, Demand) + use<> {
-    let has = |role| workload.own_prompts.as_ref().is_some_and(|prompts| prompts.has_role(role));
+    let has = |role| {
+        workload
+            .own_prompts
+            .as_ref()
+            .is_some_and(|prompts| prompts.has_role(role))
+    };
     let system = has(Part::System);
     let turns = has(Part::Assistant);
     move |needs, row, demand| {

@@ -1,5 +1,5 @@
-//! What is settled about a workload on one server before its first request: the length of every shared block,
-//! and what cannot be reissued as it was recorded.
+//! What is settled about a workload on one server before its first request: the length of every
+//! shared block, and what cannot be reissued as it was recorded.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -32,10 +32,18 @@ impl Plan {
     pub fn new(workload: Workload, templates: Templates, options: &TargetOptions) -> Self {
         let mut common_losses = Losses::default();
         let folds = |template: &Arc<Template>| !template.takes_system || !template.takes_assistant;
-        common_losses
-            .add_if(workload.own_prompts.is_some() && templates.values().any(folds), Loss::FoldedRoles);
-        let recorded: BTreeSet<_> = templates.keys().filter_map(|(model, _)| model.as_deref()).collect();
-        let unmapped = recorded.iter().filter(|model| !options.model_map.contains_key(**model)).count();
+        common_losses.add_if(
+            workload.own_prompts.is_some() && templates.values().any(folds),
+            Loss::FoldedRoles,
+        );
+        let recorded: BTreeSet<_> = templates
+            .keys()
+            .filter_map(|(model, _)| model.as_deref())
+            .collect();
+        let unmapped = recorded
+            .iter()
+            .filter(|model| !options.model_map.contains_key(**model))
+            .count();
         common_losses.add_if(options.model.is_some() && unmapped > 1, Loss::ModelsMerged);
         let mut plan = Self {
             common_losses,
@@ -58,8 +66,9 @@ impl Plan {
         let schedule = &self.workload.schedule;
         let mut links = schedule.links.cursor();
         let mut lengths = Lengths::default();
-        for (index, row, demand) in
-            schedule.sendable().filter(|(_, row, _)| !row.shape.prefix_hashes.is_empty())
+        for (index, row, demand) in schedule
+            .sendable()
+            .filter(|(_, row, _)| !row.shape.prefix_hashes.is_empty())
         {
             let layout = Layout::of(&row, self.template(&row));
             lengths.add(index, &row, &layout, demand.input, links.get(index).session);
@@ -71,22 +80,41 @@ impl Plan {
         let schedule = &self.workload.schedule;
         let mut links = schedule.links.cursor();
         let mut carried = SpillMap::default();
-        for (index, row, demand) in
-            schedule.sendable().filter(|(_, row, _)| !row.shape.prefix_hashes.is_empty())
+        for (index, row, demand) in schedule
+            .sendable()
+            .filter(|(_, row, _)| !row.shape.prefix_hashes.is_empty())
         {
-            let Some(parent) = links.get(index).parent.get() else { continue };
-            let Some(hash) = schedule.trace.rows.get(parent).shape.reply_hash else { continue };
+            let Some(parent) = links.get(index).parent.get() else {
+                continue;
+            };
+            let Some(hash) = schedule.trace.rows.get(parent).shape.reply_hash else {
+                continue;
+            };
             let layout = Layout::of(&row, self.template(&row));
             let placed = self.lengths.place(&layout, demand.input);
             let starts = [hash, prefix::with_reasoning(hash)];
-            let from_reply =
-                layout.blocks.iter().zip(&placed).skip_while(|(block, _)| !starts.contains(&block.hash));
-            let mut reply = from_reply.take_while(|(block, _)| block.role == Part::Assistant).peekable();
-            let Some(&(first, _)) = reply.peek() else { continue };
+            let from_reply = layout
+                .blocks
+                .iter()
+                .zip(&placed)
+                .skip_while(|(block, _)| !starts.contains(&block.hash));
+            let mut reply = from_reply
+                .take_while(|(block, _)| block.role == Part::Assistant)
+                .peekable();
+            let Some(&(first, _)) = reply.peek() else {
+                continue;
+            };
             let tokens = reply.map(|(_, placed)| placed.end - placed.start).sum();
             if tokens > 0 {
                 let has_reasoning = first.is_reasoning.into();
-                carried.insert(parent as u64, Carried { hash: first.hash, tokens, has_reasoning });
+                carried.insert(
+                    parent as u64,
+                    Carried {
+                        hash: first.hash,
+                        tokens,
+                        has_reasoning,
+                    },
+                );
             }
         }
         carried
@@ -98,12 +126,18 @@ impl Plan {
         let mut counts: BTreeMap<&str, u64> = BTreeMap::new();
         for (entry, demand) in schedule.planned() {
             let row = rows.get(entry.row);
-            let losses = row.all_losses().and(demand.losses).and(self.losses_of(&row));
+            let losses = row
+                .all_losses()
+                .and(demand.losses)
+                .and(self.losses_of(&row));
             for loss in losses.iter().filter(|loss| loss.is_not_reissued()) {
                 *counts.entry(loss.description()).or_default() += 1;
             }
         }
-        counts.into_iter().map(|(what, requests)| (what.into(), requests)).collect()
+        counts
+            .into_iter()
+            .map(|(what, requests)| (what.into(), requests))
+            .collect()
     }
 
     /// For a row that is sent.
@@ -117,7 +151,10 @@ impl Plan {
 
     /// `None` if no follow-up waits for the entry's reply.
     pub fn carried(&self, entry: &Entry) -> Option<Carried> {
-        entry.last_child.get().and_then(|_| self.carried.get(entry.row as u64))
+        entry
+            .last_child
+            .get()
+            .and_then(|_| self.carried.get(entry.row as u64))
     }
 
     /// The run's row for an entry, under this server's model and API, with no measurement yet.

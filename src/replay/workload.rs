@@ -39,15 +39,27 @@ impl Workload {
     }
 
     pub fn template_key(&self, row: &Row) -> TemplateKey {
-        (row.shape.model.clone(), self.api.filter(|_| row.shape.api.generates()).unwrap_or(row.shape.api))
+        (
+            row.shape.model.clone(),
+            self.api
+                .filter(|_| row.shape.api.generates())
+                .unwrap_or(row.shape.api),
+        )
     }
 
     pub fn own_prompts_for(&self, row: &Row) -> Option<&OwnPrompts> {
-        self.own_prompts.as_deref().filter(|_| row.shape.api.generates())
+        self.own_prompts
+            .as_deref()
+            .filter(|_| row.shape.api.generates())
     }
 
     /// Deals with the requests that a server's context cannot hold.
-    pub fn fit_context(&mut self, templates: &Templates, choice: Overflow, server: &str) -> Result<()> {
+    pub fn fit_context(
+        &mut self,
+        templates: &Templates,
+        choice: Overflow,
+        server: &str,
+    ) -> Result<()> {
         let mut sendable = 0usize;
         let mut over = 0usize;
         let mut longest = None;
@@ -62,14 +74,17 @@ impl Workload {
                 }
             }
         }
-        let Some((prompt, whole, limits)) = longest else { return Ok(()) };
+        let Some((prompt, whole, limits)) = longest else {
+            return Ok(());
+        };
         if choice == Overflow::Stop || choice == Overflow::Skip && over == sendable {
             let (what, limit, needed) = match limits.prompt.filter(|limit| prompt > *limit) {
                 Some(limit) => ("limit on prompts", limit, prompt),
                 None => ("context", limits.context.unwrap_or(0), whole),
             };
             return Err(Error::input(format!(
-                "{} of {} do not fit the {what} of {server} ({} tokens); the longest needs {}. No load was sent. Raise the server's {what}, or choose --on-overflow skip or clamp",
+                "{} of {} do not fit the {what} of {server} ({} tokens); the longest needs {}. No \
+                 load was sent. Raise the server's {what}, or choose --on-overflow skip or clamp",
                 units::count(over),
                 units::counted(sendable, "request"),
                 units::count(limit),

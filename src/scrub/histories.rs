@@ -1,5 +1,6 @@
-//! Remembers how far the bodies of recent requests were scrubbed. An agent sends its whole history with each turn, byte
-//! for byte, so the messages that an earlier body also began with are cut out before the body is parsed. No text is kept.
+//! Remembers how far the bodies of recent requests were scrubbed. An agent sends its whole history
+//! with each turn, byte for byte, so the messages that an earlier body also began with are cut out
+//! before the body is parsed. No text is kept.
 
 use std::borrow::Cow;
 
@@ -30,7 +31,10 @@ impl<'a> Pieces<'a> {
             *end += piece.len();
             Some(*end)
         };
-        Self { pieces, ends: pieces.iter().scan(0, running_sum).collect() }
+        Self {
+            pieces,
+            ends: pieces.iter().scan(0, running_sum).collect(),
+        }
     }
 
     fn length(&self) -> usize {
@@ -45,7 +49,9 @@ impl<'a> Pieces<'a> {
             .map(|(piece, end)| (piece, end - piece.len()));
         starts
             .take_while(move |(_, start)| *start < to)
-            .map(move |(piece, start)| &piece[from.saturating_sub(start)..piece.len().min(to - start)])
+            .map(move |(piece, start)| {
+                &piece[from.saturating_sub(start)..piece.len().min(to - start)]
+            })
     }
 
     /// Copies only what lies in several pieces.
@@ -85,7 +91,11 @@ pub struct Histories {
 
 impl Default for Histories {
     fn default() -> Self {
-        Self { seed: rand::random(), known: Recent::default(), parts: KnownParts::default() }
+        Self {
+            seed: rand::random(),
+            known: Recent::default(),
+            parts: KnownParts::default(),
+        }
     }
 }
 
@@ -111,24 +121,59 @@ impl Histories {
             0
         };
         let next_digest = |digest: &mut u128, chunk: usize| {
-            *digest = chained(*digest, &body.range(chunk * CHUNK_BYTES, (chunk + 1) * CHUNK_BYTES));
+            *digest = chained(
+                *digest,
+                &body.range(chunk * CHUNK_BYTES, (chunk + 1) * CHUNK_BYTES),
+            );
             Some(*digest)
         };
-        let digests: Vec<u128> = (0..chunks).scan(self.seed ^ envelope.api as u128, next_digest).collect();
-        let digest_of_rest = |end: usize| chained(self.seed, &body.range(end - end % CHUNK_BYTES, end));
-        let known = digests.iter().rev().find_map(|digest| self.known.take(*digest));
-        let known =
-            known.filter(|known| known.end < body.length() && digest_of_rest(known.end) == known.rest);
-        let resumed = known.and_then(|Known { first, end, history, .. }| {
-            let shortened =
-                body.slices(0, first).chain(body.slices(end, body.length())).collect::<Vec<_>>().concat();
-            scrub(&shortened, Some((first, end, history)), envelope, &mut self.parts)
-        });
-        let (scrubbed, next) = resumed.or_else(|| scrub(&body.whole(), None, envelope, &mut self.parts))?;
+        let digests: Vec<u128> = (0..chunks)
+            .scan(self.seed ^ envelope.api as u128, next_digest)
+            .collect();
+        let digest_of_rest =
+            |end: usize| chained(self.seed, &body.range(end - end % CHUNK_BYTES, end));
+        let known = digests
+            .iter()
+            .rev()
+            .find_map(|digest| self.known.take(*digest));
+        let known = known
+            .filter(|known| known.end < body.length() && digest_of_rest(known.end) == known.rest);
+        let resumed = known.and_then(
+            |Known {
+                 first,
+                 end,
+                 history,
+                 ..
+             }| {
+                let shortened = body
+                    .slices(0, first)
+                    .chain(body.slices(end, body.length()))
+                    .collect::<Vec<_>>()
+                    .concat();
+                scrub(
+                    &shortened,
+                    Some((first, end, history)),
+                    envelope,
+                    &mut self.parts,
+                )
+            },
+        );
+        let (scrubbed, next) =
+            resumed.or_else(|| scrub(&body.whole(), None, envelope, &mut self.parts))?;
         if let Some((first, end, history)) = next
-            && let Some(digest) = (end / CHUNK_BYTES).checked_sub(1).and_then(|last| digests.get(last))
+            && let Some(digest) = (end / CHUNK_BYTES)
+                .checked_sub(1)
+                .and_then(|last| digests.get(last))
         {
-            self.known.put(*digest, Known { first, end, rest: digest_of_rest(end), history });
+            self.known.put(
+                *digest,
+                Known {
+                    first,
+                    end,
+                    rest: digest_of_rest(end),
+                    history,
+                },
+            );
         }
         Some(scrubbed)
     }
@@ -144,18 +189,26 @@ fn scrub(
     envelope: Envelope,
     known: &mut KnownParts,
 ) -> Option<(Scrubbed, Option<Stretch>)> {
-    let list = if envelope.api == Api::Responses { "input" } else { "messages" };
+    let list = if envelope.api == Api::Responses {
+        "input"
+    } else {
+        "messages"
+    };
     let (json, starts) = Json::parse_noting_items(bytes, list)?;
     let request = Request::read(envelope.api, envelope.path, &json)?;
     // JSON lets a later field of the same name replace the list.
-    if cut_out.as_ref().is_some_and(|(first, ..)| starts.first() != Some(first)) {
+    if cut_out
+        .as_ref()
+        .is_some_and(|(first, ..)| starts.first() != Some(first))
+    {
         return None;
     }
     let missing = cut_out.as_ref().map_or(0, |(first, end, _)| end - first);
     let earlier = cut_out.map(|(.., history)| history);
     let (scrubbed, next) = Scrubbed::after(earlier, &request, envelope.names, envelope.key, known)?;
-    let next =
-        next.and_then(|(message, history)| Some((*starts.first()?, starts.get(message)? + missing, history)));
+    let next = next.and_then(|(message, history)| {
+        Some((*starts.first()?, starts.get(message)? + missing, history))
+    });
     Some((scrubbed, next))
 }
 
@@ -166,21 +219,28 @@ mod tests {
 
     use super::*;
 
-    /// The messages that clients add to a history, with every kind that changes how others are read.
+    /// The messages that clients add to a history, with every kind that changes how others are
+    /// read.
     fn message(api: Api, kind: usize, number: usize) -> Value {
         let text = format!("{number} \"é\"\n").repeat(400);
         let id = format!("call_{number:024}");
         match (api, kind) {
             (_, 0) => json!({"role": "user", "content": text}),
             (_, 1 | 2) => json!({"role": "assistant", "content": text}),
-            (_, 3) => json!({"role": "system", "content": "x-anthropic-billing-header: 1\nBe brief."}),
+            (_, 3) => {
+                json!({"role": "system", "content": "x-anthropic-billing-header: 1\nBe brief."})
+            }
             (_, 4) => {
                 json!({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "AAAA"}}]})
             }
             (Api::Responses, 5) => json!({"type": "reasoning", "summary": [{"text": text}]}),
             (Api::Responses, 6) => json!({"type": "additional_tools", "tools": [{"name": id}]}),
-            (Api::Responses, 7) => json!({"type": "function_call", "call_id": id, "arguments": text}),
-            (Api::Responses, _) => json!({"type": "function_call_output", "call_id": id, "output": text}),
+            (Api::Responses, 7) => {
+                json!({"type": "function_call", "call_id": id, "arguments": text})
+            }
+            (Api::Responses, _) => {
+                json!({"type": "function_call_output", "call_id": id, "output": text})
+            }
             (_, 5..8) => {
                 json!({"role": "assistant", "content": [{"type": "thinking", "thinking": text}, {"type": "tool_use", "id": id}]})
             }
@@ -192,13 +252,28 @@ mod tests {
     }
 
     fn body(api: Api, messages: &[Value], tool: &str) -> Vec<Bytes> {
-        let list = if api == Api::Responses { "input" } else { "messages" };
-        let text = format!(r#"{{"{list}": {}, "tools": [{{"name": "{tool}"}}]}}"#, json!(messages));
-        text.as_bytes().chunks(5000).map(Bytes::copy_from_slice).collect()
+        let list = if api == Api::Responses {
+            "input"
+        } else {
+            "messages"
+        };
+        let text = format!(
+            r#"{{"{list}": {}, "tools": [{{"name": "{tool}"}}]}}"#,
+            json!(messages)
+        );
+        text.as_bytes()
+            .chunks(5000)
+            .map(Bytes::copy_from_slice)
+            .collect()
     }
 
     fn scrubbed(histories: &mut Histories, api: Api, body: &[Bytes]) -> Scrubbed {
-        let envelope = Envelope { api, path: "", names: &SessionNames::default(), key: &HashKey::of(b"k") };
+        let envelope = Envelope {
+            api,
+            path: "",
+            names: &SessionNames::default(),
+            key: &HashKey::of(b"k"),
+        };
         histories.scrub(&Pieces::new(body), envelope).unwrap()
     }
 
@@ -227,11 +302,20 @@ mod tests {
     #[test]
     fn the_history_of_the_turn_before_is_not_hashed_again() {
         let mut histories = Histories::default();
-        let messages: Vec<Value> =
-            (0..23).map(|number| message(Api::Chat, [9, 7][number % 2], number)).collect();
-        scrubbed(&mut histories, Api::Chat, &body(Api::Chat, &messages[..21], "read"));
+        let messages: Vec<Value> = (0..23)
+            .map(|number| message(Api::Chat, [9, 7][number % 2], number))
+            .collect();
+        scrubbed(
+            &mut histories,
+            Api::Chat,
+            &body(Api::Chat, &messages[..21], "read"),
+        );
         histories.parts = KnownParts::default();
-        scrubbed(&mut histories, Api::Chat, &body(Api::Chat, &messages, "read"));
+        scrubbed(
+            &mut histories,
+            Api::Chat,
+            &body(Api::Chat, &messages, "read"),
+        );
         // The tools, and three pairs of a call and its result.
         assert_eq!(histories.parts.count(), 7);
     }

@@ -28,7 +28,8 @@ impl HashKey {
         let bytes = store::read(path)?;
         if bytes.trim_ascii().len() < MIN_KEY_BYTES {
             let problem = format!(
-                "a key of under {MIN_KEY_BYTES} bytes could be guessed. Make one with `openssl rand -hex 32`"
+                "a key of under {MIN_KEY_BYTES} bytes could be guessed. Make one with `openssl \
+                 rand -hex 32`"
             );
             return Err(Error::in_file(path, problem));
         }
@@ -47,8 +48,16 @@ impl HashKey {
 
     pub(super) fn of(key: &[u8]) -> Self {
         let mac: Hmac<Sha256> = Hmac::new_from_slice(key).expect("HMAC takes a key of any length");
-        let derived: Link = mac.clone().chain_update(b"links\0").finalize().into_bytes().into();
-        Self { mac, keyed: Keyed::new(derived.first_chunk().expect("half of it is enough")) }
+        let derived: Link = mac
+            .clone()
+            .chain_update(b"links\0")
+            .finalize()
+            .into_bytes()
+            .into();
+        Self {
+            mac,
+            keyed: Keyed::new(derived.first_chunk().expect("half of it is enough")),
+        }
     }
 
     /// `purpose` is a fixed word that keeps the hashes of different things apart.
@@ -56,10 +65,14 @@ impl HashKey {
         self.hash_in(&mut Vec::new(), purpose, pieces)
     }
 
-    /// Joins the message in `scratch` first, since SHA instructions are quickest on many blocks at once.
+    /// Joins the message in `scratch` first, since SHA instructions are quickest on many blocks at
+    /// once.
     pub(super) fn hash_in(&self, scratch: &mut Vec<u8>, purpose: &str, pieces: &[&[u8]]) -> Link {
         scratch.clear();
-        [purpose.as_bytes(), &[0]].iter().chain(pieces).for_each(|piece| scratch.extend_from_slice(piece));
+        [purpose.as_bytes(), &[0]]
+            .iter()
+            .chain(pieces)
+            .for_each(|piece| scratch.extend_from_slice(piece));
         let mut mac = self.mac.clone();
         mac.update(scratch);
         mac.finalize().into_bytes().into()
@@ -73,7 +86,9 @@ impl HashKey {
 pub(super) type Link = [u8; 32];
 
 pub(super) fn shortened(link: &Link) -> u64 {
-    link.iter().take(8).fold(0, |hash, &byte| hash << 8 | u64::from(byte))
+    link.iter()
+        .take(8)
+        .fold(0, |hash, &byte| hash << 8 | u64::from(byte))
 }
 
 /// Makes the chained hashes of one part's blocks.
@@ -86,7 +101,9 @@ pub(super) struct Chain<'a> {
 
 impl Chain<'_> {
     pub(super) fn extend(&mut self, purpose: &str, content: &[u8]) -> u64 {
-        self.link = self.key.hash_in(&mut self.scratch, purpose, &[&self.link, content]);
+        self.link = self
+            .key
+            .hash_in(&mut self.scratch, purpose, &[&self.link, content]);
         shortened(&self.link)
     }
 

@@ -1,5 +1,6 @@
-//! Remembers what the parts of recent prompts came to. Many prompts share their tools and system prompt, and finding a
-//! part here takes a small share of the time that decoding and hashing it does. No text is kept.
+//! Remembers what the parts of recent prompts came to. Many prompts share their tools and system
+//! prompt, and finding a part here takes a small share of the time that decoding and hashing it
+//! does. No text is kept.
 
 use twox_hash::XxHash3_128;
 
@@ -35,7 +36,8 @@ impl KnownParts {
     pub fn count(&self) -> usize {
         self.0.count()
     }
-    /// `before` is the chain up to the part. It depends on the key, so a client cannot work out two texts that collide.
+    /// `before` is the chain up to the part. It depends on the key, so a client cannot work out two
+    /// texts that collide.
     pub fn get_or(
         &mut self,
         before: &Link,
@@ -48,8 +50,13 @@ impl KnownParts {
 
 fn identity(before: &Link, part: &PromptPart) -> u128 {
     let seed = super::key::shortened(before);
-    let digest =
-        |text: &str| if text.is_empty() { 0 } else { XxHash3_128::oneshot_with_seed(seed, text.as_bytes()) };
+    let digest = |text: &str| {
+        if text.is_empty() {
+            0
+        } else {
+            XxHash3_128::oneshot_with_seed(seed, text.as_bytes())
+        }
+    };
     let (text, text_has_escapes) = part.text.spelling();
     let (reasoning, reasoning_has_escapes) = part.reasoning.spelling();
     let token_ids = part.token_ids.map_or(0, |ids| u128::from(ids) + 1);
@@ -58,6 +65,13 @@ fn identity(before: &Link, part: &PromptPart) -> u128 {
         | u128::from(text_has_escapes) << 1
         | u128::from(reasoning_has_escapes);
     let [first, second]: [u128; 2] = bytemuck::cast(*before);
-    let all = [first, second, form, digest(text), digest(&part.calls), digest(reasoning)];
+    let all = [
+        first,
+        second,
+        form,
+        digest(text),
+        digest(&part.calls),
+        digest(reasoning),
+    ];
     XxHash3_128::oneshot(bytemuck::bytes_of(&all))
 }

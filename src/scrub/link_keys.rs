@@ -1,6 +1,6 @@
-//! The keys by which a follow-up finds its parent. A reply and the prompt that holds it get the same keys, each of
-//! which survives other edits of the client's. They are kept apart from the prefix hashes, since those edits do
-//! cost cache hits.
+//! The keys by which a follow-up finds its parent. A reply and the prompt that holds it get the
+//! same keys, each of which survives other edits of the client's. They are kept apart from the
+//! prefix hashes, since those edits do cost cache hits.
 
 use std::hash::{Hash, Hasher};
 
@@ -15,7 +15,8 @@ use crate::wire::{PromptPart, Request};
 /// A shorter message and reply, such as "thanks" and "You are welcome", occur in any conversation.
 const TELLING_BYTES: usize = 48;
 
-/// A keyed hash for short inputs. A request needs several, and an HMAC for each would show in the recorder's CPU.
+/// A keyed hash for short inputs. A request needs several, and an HMAC for each would show in the
+/// recorder's CPU.
 #[derive(Clone, Copy)]
 pub struct Keyed(SipHasher24);
 
@@ -24,12 +25,15 @@ impl Keyed {
         Self(SipHasher24::new_with_key(secret))
     }
 
-    /// `purpose` is a fixed word. The top bit stays clear, for programs that have only signed integers.
+    /// `purpose` is a fixed word. The top bit stays clear, for programs that have only signed
+    /// integers.
     pub fn hash(self, purpose: &str, numbers: &[u64], bytes: &[u8]) -> u64 {
         let mut hasher = self.0;
         hasher.write(purpose.as_bytes());
         0u8.hash(&mut hasher);
-        numbers.iter().for_each(|number| hasher.write(&number.to_le_bytes()));
+        numbers
+            .iter()
+            .for_each(|number| hasher.write(&number.to_le_bytes()));
         hasher.write(bytes);
         hasher.finish() >> 1
     }
@@ -40,7 +44,9 @@ impl Keyed {
 
     /// `None` for a request with no tools and no system prompt.
     pub fn of_application(self, parts: &[PartDigest]) -> Option<u64> {
-        let opening = parts.iter().take_while(|part| matches!(part.kind, Part::Tools | Part::System));
+        let opening = parts
+            .iter()
+            .take_while(|part| matches!(part.kind, Part::Tools | Part::System));
         Some(self.hash("application", &[digest(opening)?], &[]))
     }
 }
@@ -55,7 +61,11 @@ pub struct PartDigest {
 
 impl PartDigest {
     pub fn of(part: &PromptPart) -> Self {
-        Self { kind: part.kind, text: XxHash3_64::oneshot(part.text.as_bytes()), bytes: part.text.len() }
+        Self {
+            kind: part.kind,
+            text: XxHash3_64::oneshot(part.text.as_bytes()),
+            bytes: part.text.len(),
+        }
     }
 }
 
@@ -79,14 +89,23 @@ pub struct Context {
 }
 
 impl Context {
-    /// `earlier` is that of the parts before these. Either it holds a reply, or these begin with one.
-    pub fn new(earlier: Option<&Self>, parts: &[PartDigest], whole: u64, agent: Option<u64>) -> Self {
+    /// `earlier` is that of the parts before these. Either it holds a reply, or these begin with
+    /// one.
+    pub fn new(
+        earlier: Option<&Self>,
+        parts: &[PartDigest],
+        whole: u64,
+        agent: Option<u64>,
+    ) -> Self {
         let before_replies = parts.iter().take_while(|part| part.kind != Part::Assistant);
-        let opening =
-            || digest(before_replies.filter(|part| part.kind == Part::User || part.kind.is_media()));
+        let opening = || {
+            digest(before_replies.filter(|part| part.kind == Part::User || part.kind.is_media()))
+        };
         let opening = earlier.map_or_else(|| opening().unwrap_or(0), |earlier| earlier.opening);
         let earlier = earlier.copied().unwrap_or_default();
-        let last = parts.iter().rfind(|part| matches!(part.kind, Part::User | Part::ToolResult));
+        let last = parts
+            .iter()
+            .rfind(|part| matches!(part.kind, Part::User | Part::ToolResult));
         Self {
             agent: agent.unwrap_or(0),
             whole,
@@ -94,7 +113,10 @@ impl Context {
             last: digest(last.into_iter()).unwrap_or(earlier.last),
             last_bytes: last.map_or(earlier.last_bytes, |last| last.bytes),
             replies: earlier.replies
-                + parts.iter().filter(|part| part.kind == Part::Assistant).count() as u64,
+                + parts
+                    .iter()
+                    .filter(|part| part.kind == Part::Assistant)
+                    .count() as u64,
         }
     }
 
@@ -102,23 +124,47 @@ impl Context {
     pub fn reply_keys(&self, keyed: Keyed, reply: &ReplyMarks) -> Vec<u64> {
         let ids = reply.call_ids.iter().map(String::as_str);
         let mut keys = keys_of_ids(keyed, reply.response_id.as_deref(), ids);
-        self.add_keys(keyed, reply.call_ids.first().map(String::as_str), reply, &mut keys);
+        self.add_keys(
+            keyed,
+            reply.call_ids.first().map(String::as_str),
+            reply,
+            &mut keys,
+        );
         keys
     }
 
-    /// Each of these has some of the conversation in it, so that strangers who get the same reply stay apart.
-    fn add_keys(&self, keyed: Keyed, call_id: Option<&str>, marks: &ReplyMarks, keys: &mut Vec<u64>) {
+    /// Each of these has some of the conversation in it, so that strangers who get the same reply
+    /// stay apart.
+    fn add_keys(
+        &self,
+        keyed: Keyed,
+        call_id: Option<&str>,
+        marks: &ReplyMarks,
+        keys: &mut Vec<u64>,
+    ) {
         let tail = marks.tail();
         let checksum = marks.checksum.into();
         let counted_id = call_id.filter(|id| !looks_random(id));
         let reply = counted_id.map_or(tail, str::as_bytes);
         keys.extend([
             keyed.hash("unchanged", &[self.agent, self.whole], reply),
-            keyed.hash("middle dropped", &[self.agent, self.opening, self.last], reply),
-            keyed.hash("results cleared", &[self.agent, self.opening, self.replies], reply),
+            keyed.hash(
+                "middle dropped",
+                &[self.agent, self.opening, self.last],
+                reply,
+            ),
+            keyed.hash(
+                "results cleared",
+                &[self.agent, self.opening, self.replies],
+                reply,
+            ),
         ]);
         if counted_id.is_some() {
-            keys.push(keyed.hash("arguments kept", &[self.agent, self.opening, checksum], reply));
+            keys.push(keyed.hash(
+                "arguments kept",
+                &[self.agent, self.opening, checksum],
+                reply,
+            ));
         }
         if call_id.is_none() && !tail.is_empty() && self.last_bytes + tail.len() >= TELLING_BYTES {
             // Many replies end with the same offer of help, so here all of the reply must agree.
@@ -127,20 +173,37 @@ impl Context {
     }
 }
 
-/// The place of the latest reply in a prompt. A last part that is the assistant's is the start of the one to come.
+/// The place of the latest reply in a prompt. A last part that is the assistant's is the start of
+/// the one to come.
 pub fn latest_reply(parts: &[PromptPart]) -> Option<usize> {
-    parts.split_last()?.1.iter().rposition(|part| part.kind == Part::Assistant)
+    parts
+        .split_last()?
+        .1
+        .iter()
+        .rposition(|part| part.kind == Part::Assistant)
 }
 
 /// `before_reply` is the context of the request's latest reply, if it holds one.
-pub fn parent_keys(keyed: Keyed, request: &Request, before_reply: Option<(usize, Context)>) -> Vec<u64> {
+pub fn parent_keys(
+    keyed: Keyed,
+    request: &Request,
+    before_reply: Option<(usize, Context)>,
+) -> Vec<u64> {
     let Some((place, context)) = before_reply else {
         // The server holds the calls, and only their results name them.
-        let answered = request.parts.iter().rev().flat_map(|part| part.call_ids.iter().copied());
+        let answered = request
+            .parts
+            .iter()
+            .rev()
+            .flat_map(|part| part.call_ids.iter().copied());
         return keys_of_ids(keyed, request.previous_response_id, answered);
     };
     let reply = &request.parts[place];
-    let mut keys = keys_of_ids(keyed, request.previous_response_id, reply.call_ids.iter().copied());
+    let mut keys = keys_of_ids(
+        keyed,
+        request.previous_response_id,
+        reply.call_ids.iter().copied(),
+    );
     context.add_keys(
         keyed,
         reply.call_ids.first().copied(),
@@ -157,14 +220,21 @@ fn keys_of_ids<'a>(
 ) -> Vec<u64> {
     let of_calls = call_ids.take(MAX_CALL_IDS).filter(|id| looks_random(id));
     let of_response = response_id.map(|id| keyed.hash("response", &[], id.as_bytes()));
-    of_response.into_iter().chain(of_calls.map(|id| keyed.hash("call", &[], id.as_bytes()))).collect()
+    of_response
+        .into_iter()
+        .chain(of_calls.map(|id| keyed.hash("call", &[], id.as_bytes())))
+        .collect()
 }
 
-/// False for an id that other conversations may have too, such as `call_0` or Kimi's `functions.read:3`.
+/// False for an id that other conversations may have too, such as `call_0` or Kimi's
+/// `functions.read:3`.
 fn looks_random(id: &str) -> bool {
     let is_random = |word: &str| {
         let digits = word.bytes().filter(u8::is_ascii_digit).count();
         word.len() >= 20 || word.len() >= 8 && digits >= 2 && word.len() - digits >= 2
     };
-    !id.contains(':') && id.split(|c: char| !c.is_ascii_alphanumeric()).any(is_random)
+    !id.contains(':')
+        && id
+            .split(|c: char| !c.is_ascii_alphanumeric())
+            .any(is_random)
 }

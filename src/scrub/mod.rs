@@ -1,5 +1,6 @@
-//! The allow-list. A row gets from a request what `Scrubbed::of` copies, and nothing else: counts, flags,
-//! fixed words and keyed hashes. The model's name waits beside the row for a filter of names to judge it.
+//! The allow-list. A row gets from a request what `Scrubbed::of` copies, and nothing else: counts,
+//! flags, fixed words and keyed hashes. The model's name waits beside the row for a filter of names
+//! to judge it.
 
 mod histories;
 mod key;
@@ -32,7 +33,12 @@ const IMAGE_HEADER_CHARS: usize = 128 << 10;
 /// A reply and a medium are hashed whole, into their first block.
 fn hash_part(key: &HashKey, link: Link, part: &PromptPart) -> HashedPart {
     let scratch = Vec::with_capacity(2 * BLOCK_BYTES as usize);
-    let mut chain = Chain { key, link, hashes: Vec::new(), scratch };
+    let mut chain = Chain {
+        key,
+        link,
+        hashes: Vec::new(),
+        scratch,
+    };
     let (mut reasoning_bytes, mut image_size) = (None, None);
     let bytes = if part.kind.is_media() {
         let (bytes, size) = measure_medium(&part.text);
@@ -41,11 +47,15 @@ fn hash_part(key: &HashKey, link: Link, part: &PromptPart) -> HashedPart {
     } else if part.kind == Part::Assistant {
         let digest = ReplyDigest::of(&part.text, &part.calls);
         if !part.reasoning.is_empty() {
-            // Its first block is named after the reply, so that a replay knows whose reasoning it is.
+            // Its first block is named after the reply, so that a replay knows whose reasoning it
+            // is.
             let reply_hash = chain.extend(Part::Assistant.word(), &digest);
             let reasoning = part.reasoning.as_bytes();
-            reasoning_bytes =
-                Some(chain.add_blocks(Part::Reasoning, reasoning.len(), &Sha256::digest(reasoning)));
+            reasoning_bytes = Some(chain.add_blocks(
+                Part::Reasoning,
+                reasoning.len(),
+                &Sha256::digest(reasoning),
+            ));
             chain.hashes[0] = prefix::with_reasoning(reply_hash);
         }
         chain.add_blocks(part.kind, part.text.len() + part.calls.len(), &digest)
@@ -88,8 +98,15 @@ impl Layout {
     ) {
         for part in &parts[digests.len()..] {
             let hashed = known.get_or(&self.link, part, || hash_part(key, self.link, part));
-            self.parts.extend(hashed.reasoning_bytes.map(|_| Part::Reasoning).into_iter().chain([part.kind]));
-            self.part_bytes.extend(hashed.reasoning_bytes.into_iter().chain([hashed.bytes]));
+            self.parts.extend(
+                hashed
+                    .reasoning_bytes
+                    .map(|_| Part::Reasoning)
+                    .into_iter()
+                    .chain([part.kind]),
+            );
+            self.part_bytes
+                .extend(hashed.reasoning_bytes.into_iter().chain([hashed.bytes]));
             self.prefix_hashes.extend_from_slice(&hashed.hashes);
             self.image_sizes.extend(hashed.image_size);
             self.estimated_tokens += hashed.estimated_tokens;
@@ -107,7 +124,8 @@ struct History {
     layout: Layout,
     context: Context,
     application_hash: Option<u64>,
-    /// The chain before the first message. The model, the tools and the system prompt may stand after the messages.
+    /// The chain before the first message. The model, the tools and the system prompt may stand
+    /// after the messages.
     before_messages: Link,
     /// A later message of the user's drops the reasoning in these.
     has_later_user: bool,
@@ -115,7 +133,12 @@ struct History {
 
 impl History {
     fn heap_bytes(&self) -> usize {
-        let Layout { prefix_hashes, parts, image_sizes, .. } = &self.layout;
+        let Layout {
+            prefix_hashes,
+            parts,
+            image_sizes,
+            ..
+        } = &self.layout;
         8 * (prefix_hashes.len() + parts.len() + image_sizes.len())
     }
 }
@@ -131,20 +154,28 @@ pub struct Scrubbed {
     pub adapter: Option<String>,
     /// The length and the hash of a prompt that the reply may start with.
     echo: Option<(usize, Link)>,
-    /// What every turn of a conversation shares: its session's name, or else the hash up to the end of the first
-    /// user message.
+    /// What every turn of a conversation shares: its session's name, or else the hash up to the
+    /// end of the first user message.
     pub conversation: u64,
     end_of_prompt: Link,
     context: Option<Context>,
 }
 
 impl Scrubbed {
-    pub fn of(request: &Request, names: &SessionNames, key: &HashKey, known: &mut KnownParts) -> Self {
-        Self::after(None, request, names, key, known).expect("only a history can fail to fit").0
+    pub fn of(
+        request: &Request,
+        names: &SessionNames,
+        key: &HashKey,
+        known: &mut KnownParts,
+    ) -> Self {
+        Self::after(None, request, names, key, known)
+            .expect("only a history can fail to fit")
+            .0
     }
 
-    /// `request` lacks the messages of the `earlier` history, and the result is `None` if that does not fit before the
-    /// rest. Also gives a history for the next turn, and the number of the message that follows it.
+    /// `request` lacks the messages of the `earlier` history, and the result is `None` if that does
+    /// not fit before the rest. Also gives a history for the next turn, and the number of the
+    /// message that follows it.
     fn after(
         earlier: Option<History>,
         request: &Request,
@@ -177,24 +208,37 @@ impl Scrubbed {
         // A server keeps a cache for each model and salt, so other ones must share no hash.
         let model = request.model.unwrap_or_default();
         let salt = request.cache_salt.unwrap_or_default();
-        let mut link =
-            key.hash("seed", &[&(model.len() as u64).to_le_bytes(), model.as_bytes(), salt.as_bytes()]);
+        let mut link = key.hash(
+            "seed",
+            &[
+                &(model.len() as u64).to_le_bytes(),
+                model.as_bytes(),
+                salt.as_bytes(),
+            ],
+        );
         if let Some(adapter) = request.adapter {
             link = key.hash("adapter", &[&link, adapter.as_bytes()]);
         }
         let parts = &request.parts[..];
-        let has_user_from = |place: usize| parts[place..].iter().any(|part| part.kind == Part::User);
+        let has_user_from =
+            |place: usize| parts[place..].iter().any(|part| part.kind == Part::User);
         let latest_reply = link_keys::latest_reply(parts);
-        let first = request.first_part_of_messages().min(latest_reply.unwrap_or(usize::MAX));
-        let mut layout = Layout { link, ..Layout::default() };
+        let first = request
+            .first_part_of_messages()
+            .min(latest_reply.unwrap_or(usize::MAX));
+        let mut layout = Layout {
+            link,
+            ..Layout::default()
+        };
         let mut digests = Vec::with_capacity(parts.len());
         layout.add(&parts[..first], &mut digests, key, known);
         let before_messages = layout.link;
         let (mut earlier_context, mut earlier_application) = (None, None);
         if let Some(earlier) = earlier {
-            let goes_on_with_a_reply = parts.get(first)?.kind == Part::Assistant && latest_reply.is_some();
-            let fits =
-                earlier.before_messages == before_messages && earlier.has_later_user == has_user_from(first);
+            let goes_on_with_a_reply =
+                parts.get(first)?.kind == Part::Assistant && latest_reply.is_some();
+            let fits = earlier.before_messages == before_messages
+                && earlier.has_later_user == has_user_from(first);
             (goes_on_with_a_reply && fits).then_some(())?;
             layout = earlier.layout;
             earlier_context = Some(earlier.context);
@@ -204,8 +248,9 @@ impl Scrubbed {
         let context = |digests: &[PartDigest], link: &Link| {
             Context::new(earlier_context.as_ref(), digests, shortened(link), agent)
         };
-        let application =
-            |digests: &[PartDigest]| earlier_application.unwrap_or_else(|| key.keyed.of_application(digests));
+        let application = |digests: &[PartDigest]| {
+            earlier_application.unwrap_or_else(|| key.keyed.of_application(digests))
+        };
         let next = request.settled_history().map(|(message, place)| {
             layout.add(&parts[..place], &mut digests, key, known);
             let history = History {
@@ -223,25 +268,45 @@ impl Scrubbed {
         });
         layout.add(parts, &mut digests, key, known);
         row.shape.application_hash = application(&digests);
-        let Layout { link, conversation, .. } = layout;
-        (row.shape.image_widths, row.shape.image_heights) =
-            layout.image_sizes.into_iter().map(<(u32, u32)>::from).unzip();
+        let Layout {
+            link, conversation, ..
+        } = layout;
+        (row.shape.image_widths, row.shape.image_heights) = layout
+            .image_sizes
+            .into_iter()
+            .map(<(u32, u32)>::from)
+            .unzip();
         row.shape.parts = layout.parts;
         row.shape.part_bytes = layout.part_bytes;
         row.shape.prefix_hashes = layout.prefix_hashes;
         row.shape.parent_keys = link_keys::parent_keys(key.keyed, request, before_reply);
         // A sub-agent that has a session of its own belongs to the one that started it.
-        let spawning_session = row.shape.parent_agent_hash.filter(|_| row.shape.agent_hash.is_none());
-        let conversation = spawning_session.or(row.shape.session).map(|name| name << 1).or(conversation);
-        let model = request.model.filter(|model| model.len() <= 256).map(String::from);
+        let spawning_session = row
+            .shape
+            .parent_agent_hash
+            .filter(|_| row.shape.agent_hash.is_none());
+        let conversation = spawning_session
+            .or(row.shape.session)
+            .map(|name| name << 1)
+            .or(conversation);
+        let model = request
+            .model
+            .filter(|model| model.len() <= 256)
+            .map(String::from);
         let may_echo = matches!(request.api, Api::TritonGenerate | Api::TgiGenerate);
-        let prompt = request.parts.last().filter(|_| may_echo).map(|part| part.text.as_bytes());
+        let prompt = request
+            .parts
+            .last()
+            .filter(|_| may_echo)
+            .map(|part| part.text.as_bytes());
         let scrubbed = Self {
             usage_expected: request.usage_expected,
             estimated_tokens: tokens::with_template(request, layout.estimated_tokens),
             row,
             model,
-            adapter: request.adapter.map(|name| name[..name.floor_char_boundary(256)].into()),
+            adapter: request
+                .adapter
+                .map(|name| name[..name.floor_char_boundary(256)].into()),
             echo: prompt.map(|prompt| (prompt.len(), key.hash("echo", &[prompt]))),
             conversation: conversation.unwrap_or(shortened(&link)),
             end_of_prompt: link,
@@ -250,7 +315,8 @@ impl Scrubbed {
         Some((scrubbed, next))
     }
 
-    /// What follows the prompt in a reply that starts with it, as Triton's does unless told otherwise.
+    /// What follows the prompt in a reply that starts with it, as Triton's does unless told
+    /// otherwise.
     pub fn after_echo<'a>(&self, key: &HashKey, reply: &'a str) -> Option<&'a str> {
         let (length, hash) = self.echo?;
         let (start, rest) = reply.split_at_checked(length)?;
@@ -258,7 +324,10 @@ impl Scrubbed {
     }
 
     pub fn reply_keys(&self, key: &HashKey, reply: &ReplyMarks) -> Vec<u64> {
-        self.context.as_ref().map(|context| context.reply_keys(key.keyed, reply)).unwrap_or_default()
+        self.context
+            .as_ref()
+            .map(|context| context.reply_keys(key.keyed, reply))
+            .unwrap_or_default()
     }
 
     /// The hash that the first block of this reply will have in the prompt of a follow-up.
@@ -270,16 +339,25 @@ impl Scrubbed {
 /// The size of a medium that the request holds, and zero for one that it links to: a URL is never
 /// fetched. Also gives an image's width and height, or zeros.
 fn measure_medium(text: &str) -> (usize, [u32; 2]) {
-    let base64 =
-        if text.starts_with("data:") { text.split_once(',').map(|(_, data)| data) } else { Some(text) };
+    let base64 = if text.starts_with("data:") {
+        text.split_once(',').map(|(_, data)| data)
+    } else {
+        Some(text)
+    };
     let header = base64.and_then(|data| {
         let start = &data.as_bytes()[..data.len().min(IMAGE_HEADER_CHARS) / 4 * 4];
         base64::engine::general_purpose::STANDARD.decode(start).ok()
     });
-    let size = header.as_deref().and_then(|header| imagesize::blob_size(header).ok());
-    let bytes =
-        base64.filter(|_| header.is_some()).map_or(0, |data| data.trim_end_matches('=').len() * 3 / 4);
-    (bytes, size.map_or([0; 2], |size| [size.width as u32, size.height as u32]))
+    let size = header
+        .as_deref()
+        .and_then(|header| imagesize::blob_size(header).ok());
+    let bytes = base64
+        .filter(|_| header.is_some())
+        .map_or(0, |data| data.trim_end_matches('=').len() * 3 / 4);
+    (
+        bytes,
+        size.map_or([0; 2], |size| [size.width as u32, size.height as u32]),
+    )
 }
 
 #[cfg(test)]
@@ -312,9 +390,19 @@ mod tests {
     #[test]
     fn hashes_agree_exactly_as_far_as_prompts_do_under_one_key_model_and_salt() {
         let system = "s".repeat(600);
-        let base = shape_with(b"k", chat("m", &[&system, "one"])).row.shape.prefix_hashes;
+        let base = shape_with(b"k", chat("m", &[&system, "one"]))
+            .row
+            .shape
+            .prefix_hashes;
         let shared = |key, body| {
-            shape_with(key, body).row.shape.prefix_hashes.iter().zip(&base).filter(|(a, b)| a == b).count()
+            shape_with(key, body)
+                .row
+                .shape
+                .prefix_hashes
+                .iter()
+                .zip(&base)
+                .filter(|(a, b)| a == b)
+                .count()
         };
         assert_eq!(base.len(), 4);
         assert_eq!(shared(b"k", chat("m", &[&system, "two"])), 3);
@@ -363,13 +451,27 @@ mod tests {
                 15753933759171238678
             ]
         );
-        assert_eq!(shape.parent_keys, [4593942441764232799, 5114703231479109680, 8807464813279672000]);
+        assert_eq!(
+            shape.parent_keys,
+            [
+                4593942441764232799,
+                5114703231479109680,
+                8807464813279672000
+            ]
+        );
     }
 
     #[test]
     fn a_hash_is_the_plain_hmac_so_traces_of_any_release_link() {
-        let plain = HashKey::of(b"k").mac.chain_update(b"more\0linkblock").finalize().into_bytes();
-        assert_eq!(HashKey::of(b"k").hash("more", &[b"link", b"block"]), <Link>::from(plain));
+        let plain = HashKey::of(b"k")
+            .mac
+            .chain_update(b"more\0linkblock")
+            .finalize()
+            .into_bytes();
+        assert_eq!(
+            HashKey::of(b"k").hash("more", &[b"link", b"block"]),
+            <Link>::from(plain)
+        );
     }
 
     #[test]
@@ -377,7 +479,10 @@ mod tests {
         let first = shape_with(b"k", chat("m", &["s", "hi"]));
         let second = shape_with(b"k", chat("m", &["s", "hi", "Hello there.", "more"]));
         assert_eq!(
-            first.reply_hash(&HashKey::of(b"k"), &ReplyDigest::of("\nHello there. \n", "")),
+            first.reply_hash(
+                &HashKey::of(b"k"),
+                &ReplyDigest::of("\nHello there. \n", "")
+            ),
             second.row.shape.prefix_hashes[2]
         );
         assert_eq!(first.conversation, second.conversation);
@@ -385,13 +490,27 @@ mod tests {
 
     #[test]
     fn an_image_leaves_its_size_and_a_linked_one_only_its_presence() {
-        let gif = base64::engine::general_purpose::STANDARD.encode(b"GIF89a\x40\x01\xf0\x00\x00\x00\x00\x00");
-        let images = [format!("data:image/gif;base64,{gif}"), "https://example.com/a.png".into()];
-        let content: Value =
-            images.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}})).collect();
-        let row = shape_with(b"k", json!({"messages": [{"role": "user", "content": content}]})).row;
+        let gif = base64::engine::general_purpose::STANDARD
+            .encode(b"GIF89a\x40\x01\xf0\x00\x00\x00\x00\x00");
+        let images = [
+            format!("data:image/gif;base64,{gif}"),
+            "https://example.com/a.png".into(),
+        ];
+        let content: Value = images
+            .iter()
+            .map(|url| json!({"type": "image_url", "image_url": {"url": url}}))
+            .collect();
+        let row = shape_with(
+            b"k",
+            json!({"messages": [{"role": "user", "content": content}]}),
+        )
+        .row;
         assert_eq!(
-            (row.shape.part_bytes, row.shape.image_widths, row.shape.image_heights),
+            (
+                row.shape.part_bytes,
+                row.shape.image_widths,
+                row.shape.image_heights
+            ),
             (vec![14, 0], vec![320, 0], vec![240, 0])
         );
     }

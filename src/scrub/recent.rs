@@ -17,7 +17,11 @@ pub struct Recent<V> {
 
 impl<V> Default for Recent<V> {
     fn default() -> Self {
-        Self { newer: HashMap::default(), newer_bytes: 0, older: HashMap::default() }
+        Self {
+            newer: HashMap::default(),
+            newer_bytes: 0,
+            older: HashMap::default(),
+        }
     }
 }
 
@@ -46,7 +50,10 @@ impl<V: HeapBytes> Recent<V> {
     }
 
     pub fn take(&mut self, key: u128) -> Option<V> {
-        let newer = self.newer.remove(&key).inspect(|value| self.newer_bytes -= bytes_of(value));
+        let newer = self
+            .newer
+            .remove(&key)
+            .inspect(|value| self.newer_bytes -= bytes_of(value));
         newer.or_else(|| self.older.remove(&key))
     }
 

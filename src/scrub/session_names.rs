@@ -1,4 +1,5 @@
-//! The headers in which agents name their sessions and sub-agents. The names are only ever stored as keyed hashes.
+//! The headers in which agents name their sessions and sub-agents. The names are only ever stored
+//! as keyed hashes.
 
 use hyper::HeaderMap;
 use hyper::header::HeaderName;
@@ -33,24 +34,41 @@ impl SessionNames {
     pub fn of(headers: &HeaderMap, own: Option<&HeaderName>) -> Option<Box<Self>> {
         // One pass over the names spares most requests a dozen lookups.
         let may_name = |name: &HeaderName| {
-            Some(name) == own || ["-id", "_id", "-affinity"].iter().any(|end| name.as_str().ends_with(end))
+            Some(name) == own
+                || ["-id", "_id", "-affinity"]
+                    .iter()
+                    .any(|end| name.as_str().ends_with(end))
         };
         if !headers.keys().any(may_name) {
             return None;
         }
         let value = |name: &str| {
-            let value = headers.get(name).filter(|value| (1..=MAX_ID_BYTES).contains(&value.len()))?;
+            let value = headers
+                .get(name)
+                .filter(|value| (1..=MAX_ID_BYTES).contains(&value.len()))?;
             Some(String::from_utf8_lossy(value.as_bytes()).into_owned())
         };
         let first = |names: &[&str]| names.iter().find_map(|name| value(name));
         let thread = first(&THREAD);
-        let session =
-            own.and_then(|own| value(own.as_str())).or_else(|| first(&SESSION)).or(thread.clone())?;
+        let session = own
+            .and_then(|own| value(own.as_str()))
+            .or_else(|| first(&SESSION))
+            .or(thread.clone())?;
         let within_session = |name| Some(format!("{session}\n{}", value(name)?));
         let (agent, parent) = match within_session(AGENT) {
-            Some(agent) => (Some(agent), within_session(PARENT_AGENT).or(Some(session.clone()))),
-            None => (thread.filter(|thread| *thread != session), first(&PARENT_THREAD)),
+            Some(agent) => (
+                Some(agent),
+                within_session(PARENT_AGENT).or(Some(session.clone())),
+            ),
+            None => (
+                thread.filter(|thread| *thread != session),
+                first(&PARENT_THREAD),
+            ),
         };
-        Some(Box::new(Self { session: Some(session), agent, parent }))
+        Some(Box::new(Self {
+            session: Some(session),
+            agent,
+            parent,
+        }))
     }
 }

@@ -19,12 +19,25 @@ pub struct TokenCounter(tokenizers::Tokenizer);
 impl TokenCounter {
     /// Takes a `tokenizer.json`, or the model's folder that holds one.
     pub fn read(path: &Path) -> Result<Self> {
-        let path = if path.is_dir() { path.join("tokenizer.json") } else { path.to_owned() };
+        let path = if path.is_dir() {
+            path.join("tokenizer.json")
+        } else {
+            path.to_owned()
+        };
         let bytes = crate::store::read(&path)?;
-        let load = || str::from_utf8(&bytes).ok()?.parse::<tokenizers::Tokenizer>().ok();
+        let load = || {
+            str::from_utf8(&bytes)
+                .ok()?
+                .parse::<tokenizers::Tokenizer>()
+                .ok()
+        };
         let loaded = crate::panics::contained(load).flatten();
-        let mut tokenizer = loaded
-            .ok_or_else(|| Error::in_file(&path, "this is no tokenizer. Give the model's tokenizer.json"))?;
+        let mut tokenizer = loaded.ok_or_else(|| {
+            Error::in_file(
+                &path,
+                "this is no tokenizer. Give the model's tokenizer.json",
+            )
+        })?;
         tokenizer
             .with_padding(None)
             .with_truncation(None)
@@ -43,7 +56,10 @@ impl TokenCounter {
             let end = if limit == text.len() {
                 limit
             } else {
-                text[..limit].rfind(' ').filter(|space| *space > 0).unwrap_or(limit)
+                text[..limit]
+                    .rfind(' ')
+                    .filter(|space| *space > 0)
+                    .unwrap_or(limit)
             };
             tokens += self.0.encode_fast(&text[..end], false).ok()?.len();
             text = &text[end..];
@@ -55,12 +71,20 @@ impl TokenCounter {
 /// What `count` does not count is estimated.
 pub fn of_prompt(request: &Request, count: impl Fn(&str) -> Option<u32>) -> (u32, CountSource) {
     let mut source = CountSource::Tokenizer;
-    let of_parts = request.parts.iter().map(|part| of_part(part, &count, &mut source)).sum();
+    let of_parts = request
+        .parts
+        .iter()
+        .map(|part| of_part(part, &count, &mut source))
+        .sum();
     (with_template(request, of_parts), source)
 }
 
 /// `source` is changed if any of the part had to be estimated.
-pub fn of_part(part: &PromptPart, count: impl Fn(&str) -> Option<u32>, source: &mut CountSource) -> u64 {
+pub fn of_part(
+    part: &PromptPart,
+    count: impl Fn(&str) -> Option<u32>,
+    source: &mut CountSource,
+) -> u64 {
     let mut counted = |text: &str| {
         count(text).unwrap_or_else(|| {
             *source = CountSource::Estimate;
@@ -76,11 +100,18 @@ pub fn of_part(part: &PromptPart, count: impl Fn(&str) -> Option<u32>, source: &
         }
         None => counted(&part.text) + counted(&part.calls) + counted(&part.reasoning),
     };
-    let is_message = matches!(part.kind, Part::System | Part::User | Part::Assistant | Part::ToolResult);
+    let is_message = matches!(
+        part.kind,
+        Part::System | Part::User | Part::Assistant | Part::ToolResult
+    );
     u64::from(content) + if is_message { TEMPLATE_PER_MESSAGE } else { 0 }
 }
 
 pub fn with_template(request: &Request, of_parts: u64) -> u32 {
-    let once = if request.api.has_messages() { TEMPLATE_ONCE } else { 0 };
+    let once = if request.api.has_messages() {
+        TEMPLATE_ONCE
+    } else {
+        0
+    };
     (of_parts + once).min(MAX_TOKENS.into()) as u32
 }

@@ -1,5 +1,5 @@
-//! A simulated inference server. `engine` is its scheduler and knows no clock; `live` runs it in real
-//! time behind HTTP, and `virtual_time` runs a whole trace through it in an instant.
+//! A simulated inference server. `engine` is its scheduler and knows no clock; `live` runs it in
+//! real time behind HTTP, and `virtual_time` runs a whole trace through it in an instant.
 //!
 //! It predicts nothing about a real server unless its settings were fitted to one.
 
@@ -80,7 +80,11 @@ impl Default for Settings {
 impl Settings {
     /// Without noise, and without a limit on the queue.
     pub fn exact() -> Self {
-        Self { noise: 0.0, max_queue: usize::MAX, ..Self::default() }
+        Self {
+            noise: 0.0,
+            max_queue: usize::MAX,
+            ..Self::default()
+        }
     }
 }
 

@@ -15,7 +15,10 @@ pub const PAGE_BYTES: usize = 64 << 10;
 static IS_MEASURING: AtomicBool = AtomicBool::new(false);
 /// Without it, as under a read-only root, everything stays in memory.
 static FILE: LazyLock<io::Result<File>> = LazyLock::new(tempfile::tempfile);
-static SPACE: Mutex<Space> = Mutex::new(Space { pages: 0, free: Vec::new() });
+static SPACE: Mutex<Space> = Mutex::new(Space {
+    pages: 0,
+    free: Vec::new(),
+});
 
 struct Space {
     pages: u32,
@@ -34,13 +37,16 @@ fn fail(cause: &io::Error) -> ! {
 
 /// Runs `work`, and turns a failure of the temporary file into its error.
 pub fn guard<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| match payload.downcast::<DiskFailure>() {
-        Ok(failure) => Err(Error::runtime(format!(
-            "cannot keep a large table in {}: {}. Free some space there, or set TMPDIR to a folder that has more",
-            std::env::temp_dir().display(),
-            failure.0
-        ))),
-        Err(other) => panic::resume_unwind(other),
+    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
+        match payload.downcast::<DiskFailure>() {
+            Ok(failure) => Err(Error::runtime(format!(
+                "cannot keep a large table in {}: {}. Free some space there, or set TMPDIR to a \
+                 folder that has more",
+                std::env::temp_dir().display(),
+                failure.0
+            ))),
+            Err(other) => panic::resume_unwind(other),
+        }
     })
 }
 
@@ -65,11 +71,15 @@ impl Page {
     }
 
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {
-        file().read_exact_at(bytes, self.position(offset)).unwrap_or_else(|cause| fail(&cause));
+        file()
+            .read_exact_at(bytes, self.position(offset))
+            .unwrap_or_else(|cause| fail(&cause));
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) {
-        file().write_all_at(bytes, self.position(offset)).unwrap_or_else(|cause| fail(&cause));
+        file()
+            .write_all_at(bytes, self.position(offset))
+            .unwrap_or_else(|cause| fail(&cause));
     }
 
     fn position(&self, offset: usize) -> u64 {
@@ -83,8 +93,8 @@ impl Drop for Page {
     }
 }
 
-/// Opens the file, before connections take every descriptor. From now on what the disk cannot take stays in memory,
-/// since a measurement is worth more than that.
+/// Opens the file, before connections take every descriptor. From now on what the disk cannot take
+/// stays in memory, since a measurement is worth more than that.
 pub fn prepare_for_a_run() {
     LazyLock::force(&FILE);
     IS_MEASURING.store(true, Relaxed);

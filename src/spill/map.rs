@@ -1,5 +1,5 @@
-//! A map from hashes to small values. Recent entries are in a hash table, and older ones in sorted files that
-//! are merged as they grow (a log-structured merge tree).
+//! A map from hashes to small values. Recent entries are in a hash table, and older ones in sorted
+//! files that are merged as they grow (a log-structured merge tree).
 
 use bytemuck::Pod;
 use foldhash::HashMap;
@@ -36,7 +36,10 @@ impl<V> Default for SpillMap<V> {
 /// A key's word in the filter, and its bits there.
 fn in_filter(key: u64) -> (usize, u64) {
     let hash = seed::mix(0, key);
-    (hash as usize % FILTER_WORDS, 1 << (hash >> 58) | 1 << (hash >> 52 & 63))
+    (
+        hash as usize % FILTER_WORDS,
+        1 << (hash >> 58) | 1 << (hash >> 52 & 63),
+    )
 }
 
 impl<V: Pod> SpillMap<V> {
@@ -48,15 +51,19 @@ impl<V: Pod> SpillMap<V> {
     }
 
     pub fn get(&self, key: u64) -> Option<V> {
-        self.recent.get(&key).copied().or_else(|| self.get_older(key))
-    }
-
-    /// As `get`, and brings the entry back into memory. One that all rows use would otherwise sink the deepest.
-    pub fn recall(&mut self, key: u64) -> Option<V> {
         self.recent
             .get(&key)
             .copied()
-            .or_else(|| self.get_older(key).inspect(|value| self.insert(key, *value)))
+            .or_else(|| self.get_older(key))
+    }
+
+    /// As `get`, and brings the entry back into memory. One that all rows use would otherwise sink
+    /// the deepest.
+    pub fn recall(&mut self, key: u64) -> Option<V> {
+        self.recent.get(&key).copied().or_else(|| {
+            self.get_older(key)
+                .inspect(|value| self.insert(key, *value))
+        })
     }
 
     fn get_older(&self, key: u64) -> Option<V> {
@@ -76,7 +83,10 @@ impl<V: Pod> SpillMap<V> {
             newest.push(key, self.recent[&key]);
         }
         self.recent.clear();
-        while let Some(older) = self.older.pop_if(|older| older.keys.len() <= 2 * newest.keys.len()) {
+        while let Some(older) = self
+            .older
+            .pop_if(|older| older.keys.len() <= 2 * newest.keys.len())
+        {
             newest = older.merged_with(newest);
         }
         self.older.push(newest);
@@ -92,7 +102,11 @@ struct Sorted<V> {
 
 impl<V: Pod> Sorted<V> {
     fn new() -> Self {
-        Self { keys: SpillVec::with_memory(0), values: SpillVec::with_memory(0), firsts: Vec::new() }
+        Self {
+            keys: SpillVec::with_memory(0),
+            values: SpillVec::with_memory(0),
+            firsts: Vec::new(),
+        }
     }
 
     fn push(&mut self, key: u64, value: V) {
@@ -104,9 +118,14 @@ impl<V: Pod> Sorted<V> {
     }
 
     fn get(&self, key: u64) -> Option<V> {
-        let start = self.firsts.partition_point(|first| *first <= key).checked_sub(1)? * KEYS_PER_READ;
+        let start = self
+            .firsts
+            .partition_point(|first| *first <= key)
+            .checked_sub(1)?
+            * KEYS_PER_READ;
         let mut keys = Vec::new();
-        self.keys.read(start..self.keys.len().min(start + KEYS_PER_READ), &mut keys);
+        self.keys
+            .read(start..self.keys.len().min(start + KEYS_PER_READ), &mut keys);
         Some(self.values.get(start + keys.binary_search(&key).ok()?))
     }
 
@@ -134,7 +153,10 @@ mod tests {
 
     #[test]
     fn it_holds_what_a_hash_map_holds() {
-        let mut map = SpillMap { most_recent: 300, ..SpillMap::default() };
+        let mut map = SpillMap {
+            most_recent: 300,
+            ..SpillMap::default()
+        };
         let mut plain = HashMap::default();
         let mut rng = seed::rng(1);
         for value in 0..60_000u32 {

@@ -10,7 +10,10 @@ use super::vec::SpillVec;
 
 const STRETCH_BYTES: usize = 8 << 20;
 
-pub fn sorted<T: Pod, K: Ord>(items: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> SpillVec<T> {
+pub fn sorted<T: Pod, K: Ord>(
+    items: impl Iterator<Item = T>,
+    key: impl Fn(&T) -> K,
+) -> SpillVec<T> {
     sorted_in_stretches(items, key, STRETCH_BYTES / size_of::<T>())
 }
 
@@ -27,7 +30,10 @@ fn sorted_in_stretches<T: Pod, K: Ord>(
         stretch.clear();
         stretch.extend(items.by_ref().take(length));
         stretch.sort_by_key(&key);
-        if list.last().is_some_and(|last| key(&last) > key(&stretch[0])) {
+        if list
+            .last()
+            .is_some_and(|last| key(&last) > key(&stretch[0]))
+        {
             starts.push(list.len());
         }
         list.extend_from_slice(&stretch);
@@ -37,7 +43,10 @@ fn sorted_in_stretches<T: Pod, K: Ord>(
         return list;
     }
     starts.push(list.len());
-    let mut sources: Vec<_> = starts.windows(2).map(|ends| list.range(ends[0]..ends[1]).peekable()).collect();
+    let mut sources: Vec<_> = starts
+        .windows(2)
+        .map(|ends| list.range(ends[0]..ends[1]).peekable())
+        .collect();
     let first_key = |source: usize| Reverse((key(&list.get(starts[source])), source));
     let mut next: BinaryHeap<_> = (0..sources.len()).map(first_key).collect();
     let mut merged = SpillVec::default();

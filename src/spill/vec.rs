@@ -33,7 +33,12 @@ impl<T: Pod> SpillVec<T> {
 
     pub fn with_memory(bytes: usize) -> Self {
         let most_in_memory = (bytes / PAGE_BYTES).max(1);
-        Self { on_disk: Vec::new(), in_memory: VecDeque::new(), most_in_memory, len: 0 }
+        Self {
+            on_disk: Vec::new(),
+            in_memory: VecDeque::new(),
+            most_in_memory,
+            len: 0,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -64,7 +69,9 @@ impl<T: Pod> SpillVec<T> {
         if self.len.is_multiple_of(Self::PER_PAGE) {
             self.add_page();
         }
-        self.in_memory.back_mut().expect("the last page is always in memory")
+        self.in_memory
+            .back_mut()
+            .expect("the last page is always in memory")
     }
 
     fn add_page(&mut self) {
@@ -82,10 +89,15 @@ impl<T: Pod> SpillVec<T> {
     }
 
     /// Splits a range at the ends of pages: each piece has its page, and its place within that.
-    fn pieces(range: Range<usize>) -> impl DoubleEndedIterator<Item = (usize, Range<usize>)> + Clone {
+    fn pieces(
+        range: Range<usize>,
+    ) -> impl DoubleEndedIterator<Item = (usize, Range<usize>)> + Clone {
         (range.start / Self::PER_PAGE..range.end.div_ceil(Self::PER_PAGE)).map(move |page| {
             let first = page * Self::PER_PAGE;
-            (page, range.start.saturating_sub(first)..(range.end - first).min(Self::PER_PAGE))
+            (
+                page,
+                range.start.saturating_sub(first)..(range.end - first).min(Self::PER_PAGE),
+            )
         })
     }
 
@@ -98,7 +110,8 @@ impl<T: Pod> SpillVec<T> {
         Cow::Owned(items)
     }
 
-    /// Costs a system call if the item is on disk. A `Cursor` saves that for items that lie close together.
+    /// Costs a system call if the item is on disk. A `Cursor` saves that for items that lie close
+    /// together.
     pub fn get(&self, index: usize) -> T {
         let within = index % Self::PER_PAGE;
         self.piece(index / Self::PER_PAGE, within..within + 1)[0]
@@ -118,7 +131,8 @@ impl<T: Pod> SpillVec<T> {
 
     /// Appends a range of items to `out`.
     pub fn read(&self, range: Range<usize>, out: &mut Vec<T>) {
-        Self::pieces(range).for_each(|(page, within)| out.extend_from_slice(&self.piece(page, within)));
+        Self::pieces(range)
+            .for_each(|(page, within)| out.extend_from_slice(&self.piece(page, within)));
     }
 
     pub fn write(&mut self, start: usize, mut items: &[T]) {
@@ -150,17 +164,27 @@ impl<T: Pod> SpillVec<T> {
             page.read(0, cast_slice_mut(&mut items));
             items
         };
-        self.on_disk.into_iter().map(read).chain(self.in_memory).flatten()
+        self.on_disk
+            .into_iter()
+            .map(read)
+            .chain(self.in_memory)
+            .flatten()
     }
 
     pub fn cursor(&self) -> Cursor<'_, T> {
-        Cursor { list: self, parts: Vec::new() }
+        Cursor {
+            list: self,
+            parts: Vec::new(),
+        }
     }
 }
 
 impl SpillVec<u8> {
     pub fn reader(&self) -> impl io::Read {
-        Reader { cursor: self.cursor(), position: 0 }
+        Reader {
+            cursor: self.cursor(),
+            position: 0,
+        }
     }
 }
 
@@ -229,12 +253,16 @@ impl<T: Pod> Cursor<'_, T> {
         if let Some(page) = (index / per_page).checked_sub(self.list.on_disk.len()) {
             return &self.list.in_memory[page][index % per_page..];
         }
-        self.parts.resize(REMEMBERED_PARTS, (usize::MAX, Cow::Borrowed(&[])));
+        self.parts
+            .resize(REMEMBERED_PARTS, (usize::MAX, Cow::Borrowed(&[])));
         let number = index / per_part;
         let part = &mut self.parts[number % REMEMBERED_PARTS];
         if part.0 != number {
             let start = number * per_part % per_page;
-            *part = (number, self.list.piece(index / per_page, start..start + per_part));
+            *part = (
+                number,
+                self.list.piece(index / per_page, start..start + per_part),
+            );
         }
         &part.1[index % per_part..]
     }

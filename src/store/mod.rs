@@ -24,21 +24,35 @@ pub fn open(path: &Path) -> io::Result<Box<dyn Read>> {
     if path == Path::new("-") {
         return Ok(Box::new(io::stdin()));
     }
-    Ok(if is_remote(path) { Box::new(Object::at(path)?.reader()?) } else { Box::new(File::open(path)?) })
+    Ok(if is_remote(path) {
+        Box::new(Object::at(path)?.reader()?)
+    } else {
+        Box::new(File::open(path)?)
+    })
 }
 
 pub fn exists(path: &Path) -> io::Result<bool> {
-    if is_remote(path) { Object::at(path)?.exists() } else { path.try_exists() }
+    if is_remote(path) {
+        Object::at(path)?.exists()
+    } else {
+        path.try_exists()
+    }
 }
 
 /// Removing what is not there is no error.
 pub fn remove(path: &Path) -> Result<()> {
-    let removed =
-        if is_remote(path) { Object::at(path).and_then(|at| at.remove()) } else { fs::remove_file(path) };
+    let removed = if is_remote(path) {
+        Object::at(path).and_then(|at| at.remove())
+    } else {
+        fs::remove_file(path)
+    };
     match removed {
-        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-            Err(Error::of_access("remove", path, &cause, "Choose another folder"))
-        }
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::of_access(
+            "remove",
+            path,
+            &cause,
+            "Choose another folder",
+        )),
         _ => Ok(()),
     }
 }
@@ -62,13 +76,19 @@ pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
         return Object::at(folder)?.list();
     }
     let entries = fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));
-    entries.filter(|path: &io::Result<PathBuf>| !path.as_ref().is_ok_and(|path| path.is_dir())).collect()
+    entries
+        .filter(|path: &io::Result<PathBuf>| !path.as_ref().is_ok_and(|path| path.is_dir()))
+        .collect()
 }
 
-/// The files in the subfolders of a folder, at any depth. Hidden folders and links to folders are passed over.
+/// The files in the subfolders of a folder, at any depth. Hidden folders and links to folders are
+/// passed over.
 pub fn list_below(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
-    for subfolder in subfolders(folder)?.into_iter().filter(|path| !is_hidden(path)) {
+    for subfolder in subfolders(folder)?
+        .into_iter()
+        .filter(|path| !is_hidden(path))
+    {
         files.extend(list(&subfolder)?);
         files.extend(list_below(&subfolder)?);
     }
@@ -80,19 +100,24 @@ fn subfolders(folder: &Path) -> io::Result<Vec<PathBuf>> {
         return Object::at(folder)?.prefixes();
     }
     let entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
-    let folders = entries.iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let folders = entries
+        .iter()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     Ok(folders.map(fs::DirEntry::path).collect())
 }
 
 pub fn is_hidden(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+    path.file_name()
+        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
 /// Makes sure that files can be created in a folder, whatever it already holds.
 pub fn claim_folder(path: &Path) -> Result<()> {
     let tried = match is_remote(path) {
         true => Object::at(path).and_then(Object::try_writing),
-        false => create_folder(path).and_then(|()| tempfile::tempfile_in(path)).map(drop),
+        false => create_folder(path)
+            .and_then(|()| tempfile::tempfile_in(path))
+            .map(drop),
     };
     tried.map_err(|cause| Error::of_access("write into", path, &cause, "Choose a writable folder"))
 }
@@ -121,14 +146,20 @@ pub fn read_whole(path: &Path, file: io::Result<Box<dyn Read>>) -> Result<Vec<u8
     let mut bytes = Vec::new();
     let read = file.and_then(|file| file.take(MAX_WHOLE_BYTES + 1).read_to_end(&mut bytes));
     if read.map_err(|cause| Error::unreadable(path, &cause))? as u64 > MAX_WHOLE_BYTES {
-        return Err(Error::in_file(path, "it is over the limit of 1 GiB. Give a smaller file"));
+        return Err(Error::in_file(
+            path,
+            "it is over the limit of 1 GiB. Give a smaller file",
+        ));
     }
     Ok(bytes)
 }
 
 /// Turns UTF-8 or UTF-16, with or without a byte-order mark, into plain UTF-8.
 pub fn decoded(bytes: impl io::Read) -> impl io::Read {
-    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+    encoding_rs_io::DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(bytes)
 }
 
 /// Unpacks gzip and zstd, and passes anything else on.
@@ -141,10 +172,18 @@ pub fn decompressed(file: Box<dyn Read>) -> io::Result<Box<dyn Read>> {
     })
 }
 
-/// Gives `parse` a file's text and its extension in lower case, and names the file in any complaint.
-pub fn parse_text<T>(path: &Path, parse: impl FnOnce(&str, &str) -> Result<T, String>) -> Result<T> {
+/// Gives `parse` a file's text and its extension in lower case, and names the file in any
+/// complaint.
+pub fn parse_text<T>(
+    path: &Path,
+    parse: impl FnOnce(&str, &str) -> Result<T, String>,
+) -> Result<T> {
     let text = io::read_to_string(decoded(read(path)?.as_slice()))
         .map_err(|_| Error::in_file(path, "this is not text. Save it as UTF-8"))?;
-    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    let extension = path
+        .extension()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .to_lowercase();
     parse(&text, &extension).map_err(|problem| Error::in_file(path, problem))
 }

@@ -34,7 +34,8 @@ impl Compression {
 
 type Fill<'a> = &'a dyn Fn(&mut (dyn Write + Send)) -> io::Result<()>;
 
-/// A path that was found writable before the work began, so that a typo does not cost an hour's run.
+/// A path that was found writable before the work began, so that a typo does not cost an hour's
+/// run.
 #[derive(Clone, Debug)]
 pub struct Output {
     path: PathBuf,
@@ -43,27 +44,44 @@ pub struct Output {
 
 impl Output {
     pub fn claim(path: &Path, existing: Existing) -> Result<Self> {
-        let output = Self { path: path.to_owned(), existing };
+        let output = Self {
+            path: path.to_owned(),
+            existing,
+        };
         if output.is_stdout() {
             return Ok(output);
         }
         if path.is_dir() || ends_with_slash(path) {
-            return Err(Error::in_file(path, "this is a folder. Give the name of a file to write"));
+            return Err(Error::in_file(
+                path,
+                "this is a folder. Give the name of a file to write",
+            ));
         }
         let cannot = |cause| Error::of_access("create", path, &cause, "Choose a writable folder");
         let found = path.symlink_metadata().ok();
         let exists = found.is_some()
-            || is_remote(path) && Object::at(path).and_then(|at| at.exists()).map_err(cannot)?;
+            || is_remote(path)
+                && Object::at(path)
+                    .and_then(|at| at.exists())
+                    .map_err(cannot)?;
         if exists && existing == Existing::Keep {
-            return Err(Error::in_file(path, "already exists. Choose another name, or add --force"));
+            return Err(Error::in_file(
+                path,
+                "already exists. Choose another name, or add --force",
+            ));
         }
         if found.is_some_and(|found| !found.is_file()) {
-            return Err(Error::in_file(path, "this is not a plain file. Choose another name"));
+            return Err(Error::in_file(
+                path,
+                "this is not a plain file. Choose another name",
+            ));
         }
         let folder = output.folder();
         let tried = match is_remote(path) {
             true => Object::at(folder).and_then(Object::try_writing),
-            false => create_folder(folder).and_then(|()| tempfile::tempfile_in(folder)).map(drop),
+            false => create_folder(folder)
+                .and_then(|()| tempfile::tempfile_in(folder))
+                .map(drop),
         };
         tried.map_err(cannot).map(|()| output)
     }
@@ -72,9 +90,14 @@ impl Output {
         &self.path
     }
 
-    /// As `claim`. Not even `--force` lets a command write over one of its inputs, or two results into one file.
+    /// As `claim`. Not even `--force` lets a command write over one of its inputs, or two results
+    /// into one file.
     pub fn claim_apart_from(others: &[PathBuf], path: &Path, existing: Existing) -> Result<Self> {
-        let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+        let resolved = |path: &Path| {
+            path.canonicalize()
+                .or_else(|_| std::path::absolute(path))
+                .ok()
+        };
         if path != Path::new("-") && others.iter().any(|other| resolved(other) == resolved(path)) {
             return Err(Error::in_file(
                 path,
@@ -88,8 +111,8 @@ impl Output {
         self.existing
     }
 
-    /// With `--force`, removes the earlier file at once, so that it is not taken for the result of work that
-    /// is then cut short.
+    /// With `--force`, removes the earlier file at once, so that it is not taken for the result of
+    /// work that is then cut short.
     pub fn remove_earlier(&self) -> Result<()> {
         if self.existing == Existing::Keep || self.is_stdout() {
             return Ok(());
@@ -100,7 +123,11 @@ impl Output {
                 remove(&entry.path())?;
             }
         }
-        if super::exists(&self.path).unwrap_or(false) { remove(&self.path) } else { Ok(()) }
+        if super::exists(&self.path).unwrap_or(false) {
+            remove(&self.path)
+        } else {
+            Ok(())
+        }
     }
 
     /// A digest stands for the name, which may be as long as a name can be.
@@ -114,16 +141,20 @@ impl Output {
     }
 
     fn folder(&self) -> &Path {
-        self.path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+        self.path
+            .parent()
+            .filter(|folder| !folder.as_os_str().is_empty())
+            .unwrap_or(Path::new("."))
     }
 
-    /// What cannot be put in its place is kept in `TMPDIR`, since it may be an hour's measurement. `fill` is
-    /// then called a second time.
+    /// What cannot be put in its place is kept in `TMPDIR`, since it may be an hour's measurement.
+    /// `fill` is then called a second time.
     pub fn write(&self, fill: impl Fn(&mut (dyn Write + Send)) -> io::Result<()>) -> Result<()> {
         let fill = |out: &mut (dyn Write + Send)| match Compression::of_path(&self.path) {
             None => fill(out),
             Some(Compression::Gzip) => {
-                let mut packed = BufWriter::new(flate2::write::GzEncoder::new(out, Default::default()));
+                let mut packed =
+                    BufWriter::new(flate2::write::GzEncoder::new(out, Default::default()));
                 fill(&mut packed).and_then(|()| packed.into_inner()?.finish().map(drop))
             }
             Some(Compression::Zstd) => {
@@ -142,39 +173,56 @@ impl Output {
         if is_remote(&self.path) {
             let mut draft = SpillVec::default();
             fill(&mut draft).map_err(failed)?;
-            let uploaded =
-                Object::at(&self.path).and_then(|object| object.write(draft.reader(), self.existing));
+            let uploaded = Object::at(&self.path)
+                .and_then(|object| object.write(draft.reader(), self.existing));
             return uploaded.map_err(|cause| self.keep_elsewhere(&cause, &fill));
         }
-        let draft = tempfile::Builder::new().prefix(&self.draft_prefix()).tempfile_in(self.folder());
+        let draft = tempfile::Builder::new()
+            .prefix(&self.draft_prefix())
+            .tempfile_in(self.folder());
         let draft = draft.and_then(|draft| fill_and_sync(draft.as_file(), fill).map(|()| draft));
         let draft = draft.map_err(|cause| self.keep_elsewhere(&cause, &fill))?;
         let placed = match self.existing {
             Existing::Keep => draft.persist_noclobber(&self.path),
             Existing::Replace => draft.persist(&self.path),
         };
-        placed.map(drop).map_err(|refusal| match refusal.file.keep() {
-            Ok((_, kept)) => Error::runtime(format!(
-                "cannot write {}: {}. The result is kept in {}",
-                self.path.display(),
-                refusal.error,
-                kept.display()
-            )),
-            Err(_) => failed(refusal.error),
-        })
+        placed
+            .map(drop)
+            .map_err(|refusal| match refusal.file.keep() {
+                Ok((_, kept)) => Error::runtime(format!(
+                    "cannot write {}: {}. The result is kept in {}",
+                    self.path.display(),
+                    refusal.error,
+                    kept.display()
+                )),
+                Err(_) => failed(refusal.error),
+            })
     }
 
     fn keep_elsewhere(&self, cause: &io::Error, fill: Fill) -> Error {
         let keep = || {
             let name = format!("-{}", self.path.file_name().unwrap_or_default().display());
-            let file = tempfile::Builder::new().prefix("tailgate-").suffix(&name).tempfile()?;
+            let file = tempfile::Builder::new()
+                .prefix("tailgate-")
+                .suffix(&name)
+                .tempfile()?;
             fill_and_sync(file.as_file(), fill)?;
-            Ok(format!("The result is kept in {}", file.keep()?.1.display()))
+            Ok(format!(
+                "The result is kept in {}",
+                file.keep()?.1.display()
+            ))
         };
         let kept = keep().unwrap_or_else(|cause: io::Error| {
-            format!("Nor could it be kept in TMPDIR: {}. Check the free space of both", plainly(&cause))
+            format!(
+                "Nor could it be kept in TMPDIR: {}. Check the free space of both",
+                plainly(&cause)
+            )
         });
-        Error::runtime(format!("cannot write {}: {}. {kept}", self.path.display(), plainly(cause)))
+        Error::runtime(format!(
+            "cannot write {}: {}. {kept}",
+            self.path.display(),
+            plainly(cause)
+        ))
     }
 
     pub fn write_text(&self, text: &str) -> Result<()> {
@@ -211,21 +259,30 @@ impl OutputFolder {
             ));
         }
         claim_folder(path)?;
-        Ok(Self { path: path.to_owned(), existing })
+        Ok(Self {
+            path: path.to_owned(),
+            existing,
+        })
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// With `--force`, removes what an earlier command left, so that no old run or verdict stands among the
-    /// new. Files that `is_ours` does not name stay, and so do the command's own `inputs`.
+    /// With `--force`, removes what an earlier command left, so that no old run or verdict stands
+    /// among the new. Files that `is_ours` does not name stay, and so do the command's own
+    /// `inputs`.
     pub fn remove_earlier(&self, is_ours: impl Fn(&str) -> bool, inputs: &[PathBuf]) -> Result<()> {
         let resolved = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
         let files = list(&self.path).map_err(|cause| Error::unreadable(&self.path, &cause))?;
         for file in files.iter().filter(|_| self.existing == Existing::Replace) {
             let is_input = inputs.iter().any(|input| resolved(input) == resolved(file));
-            if !is_input && file.file_name().and_then(|name| name.to_str()).is_some_and(&is_ours) {
+            if !is_input
+                && file
+                    .file_name()
+                    .and_then(|name| name.to_str())
+                    .is_some_and(&is_ours)
+            {
                 remove(file)?;
             }
         }
@@ -233,7 +290,10 @@ impl OutputFolder {
     }
 
     pub fn file(&self, name: &str) -> Output {
-        Output { path: self.path.join(name), existing: self.existing }
+        Output {
+            path: self.path.join(name),
+            existing: self.existing,
+        }
     }
 }
 
@@ -249,6 +309,9 @@ mod tests {
         fs::write(&path, "theirs").unwrap();
         let message = output.write_text("ours").unwrap_err().to_string();
         assert_eq!(fs::read_to_string(&path).unwrap(), "theirs");
-        assert_eq!(fs::read_to_string(message.rsplit_once("kept in ").unwrap().1).unwrap(), "ours");
+        assert_eq!(
+            fs::read_to_string(message.rsplit_once("kept in ").unwrap().1).unwrap(),
+            "ours"
+        );
     }
 }

@@ -18,13 +18,15 @@ use tokio::runtime::Runtime;
 use super::existing::Existing;
 
 const SCHEME: &str = "s3://";
-/// A larger object moves in parts, so that memory stays small and no request outlasts its time limit. S3 takes
-/// 10,000 of them.
+/// A larger object moves in parts, so that memory stays small and no request outlasts its time
+/// limit. S3 takes 10,000 of them.
 const PART_BYTES: u64 = 16 << 20;
 const REQUEST_TIMEOUT: &str = "120s";
 
 pub fn is_remote(path: &Path) -> bool {
-    path.as_os_str().as_encoded_bytes().starts_with(SCHEME.as_bytes())
+    path.as_os_str()
+        .as_encoded_bytes()
+        .starts_with(SCHEME.as_bytes())
 }
 
 /// An object, or the objects under one prefix.
@@ -39,15 +41,29 @@ impl Object {
     pub fn at(path: &Path) -> io::Result<Self> {
         static BUCKETS: Mutex<BTreeMap<String, Arc<AmazonS3>>> = Mutex::new(BTreeMap::new());
         let invalid = || io::Error::other("expected s3://BUCKET/KEY");
-        let rest = path.to_str().and_then(|text| text.strip_prefix(SCHEME)).ok_or_else(invalid)?;
+        let rest = path
+            .to_str()
+            .and_then(|text| text.strip_prefix(SCHEME))
+            .ok_or_else(invalid)?;
         let (name, key) = rest.split_once('/').unwrap_or((rest, ""));
-        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c)) {
+        if name.is_empty()
+            || !name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c))
+        {
             return Err(invalid());
         }
         let mut buckets = BUCKETS.lock().unwrap_or_else(PoisonError::into_inner);
-        let bucket = buckets.get(name).cloned().map_or_else(|| connect(name).map(Arc::new), Ok)?;
+        let bucket = buckets
+            .get(name)
+            .cloned()
+            .map_or_else(|| connect(name).map(Arc::new), Ok)?;
         buckets.insert(name.into(), bucket.clone());
-        Ok(Self { bucket, bucket_name: name.into(), key: Key::parse(key).map_err(|_| invalid())? })
+        Ok(Self {
+            bucket,
+            bucket_name: name.into(),
+            key: Key::parse(key).map_err(|_| invalid())?,
+        })
     }
 
     /// Runs a request on a thread of its own, so that the caller may be inside a runtime or not.
@@ -65,8 +81,14 @@ impl Object {
         });
         let request = request(self.bucket.clone(), self.key.clone());
         let (answer, answered) = mpsc::channel();
-        RUNTIME.as_ref().map_err(io::Error::kind)?.spawn(async move { answer.send(request.await).is_ok() });
-        answered.recv().map_err(io::Error::other)?.map_err(|error| explained(&error))
+        RUNTIME
+            .as_ref()
+            .map_err(io::Error::kind)?
+            .spawn(async move { answer.send(request.await).is_ok() });
+        answered
+            .recv()
+            .map_err(io::Error::other)?
+            .map_err(|error| explained(&error))
     }
 
     /// Some stores answer for a prefix as if it were an empty object.
@@ -82,14 +104,25 @@ impl Object {
 
     pub fn reader(self) -> io::Result<ObjectReader> {
         let found = self.call(async |bucket, key| bucket.head(&key).await)?;
-        Ok(ObjectReader { object: self, unread: 0..found.size, version: found.e_tag, part: Bytes::new() })
+        Ok(ObjectReader {
+            object: self,
+            unread: 0..found.size,
+            version: found.e_tag,
+            part: Bytes::new(),
+        })
     }
 
     /// The objects right under this prefix.
     pub fn list(&self) -> io::Result<Vec<PathBuf>> {
-        let listed = self.call(async |bucket, key| bucket.list_with_delimiter(Some(&key)).await)?.objects;
-        let objects = listed.into_iter().filter(|object| object.location != self.key);
-        Ok(objects.map(|object| format!("{SCHEME}{}/{}", self.bucket_name, object.location).into()).collect())
+        let listed = self
+            .call(async |bucket, key| bucket.list_with_delimiter(Some(&key)).await)?
+            .objects;
+        let objects = listed
+            .into_iter()
+            .filter(|object| object.location != self.key);
+        Ok(objects
+            .map(|object| format!("{SCHEME}{}/{}", self.bucket_name, object.location).into())
+            .collect())
     }
 
     /// The prefixes right under this one.
@@ -102,11 +135,18 @@ impl Object {
     /// The object appears whole or not at all.
     pub fn write(&self, mut source: impl Read, existing: Existing) -> io::Result<()> {
         if existing == Existing::Keep && self.exists()? {
-            return Err(io::Error::new(ErrorKind::AlreadyExists, "it exists already"));
+            return Err(io::Error::new(
+                ErrorKind::AlreadyExists,
+                "it exists already",
+            ));
         }
         let mut next_part = || {
             let mut part = Vec::new();
-            source.by_ref().take(PART_BYTES).read_to_end(&mut part).map(|_| Bytes::from(part))
+            source
+                .by_ref()
+                .take(PART_BYTES)
+                .read_to_end(&mut part)
+                .map(|_| Bytes::from(part))
         };
         let content = next_part()?;
         if content.len() as u64 == PART_BYTES {
@@ -114,8 +154,15 @@ impl Object {
         }
         let sent = content.clone();
         let written = self.call(async move |bucket, key| {
-            let mode = if existing == Existing::Keep { PutMode::Create } else { PutMode::Overwrite };
-            match bucket.put_opts(&key, content.clone().into(), mode.into()).await {
+            let mode = if existing == Existing::Keep {
+                PutMode::Create
+            } else {
+                PutMode::Overwrite
+            };
+            match bucket
+                .put_opts(&key, content.clone().into(), mode.into())
+                .await
+            {
                 // A store without conditional writes; the look above has to do.
                 Err(error) if existing == Existing::Keep && lacks_conditional_writes(&error) => {
                     bucket.put(&key, content.into()).await
@@ -125,13 +172,15 @@ impl Object {
             .map(drop)
         });
         match written {
-            // A try that was stored but answered with an error makes the next try find our own object.
+            // A try that was stored but answered with an error makes the next try find our own
+            // object.
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists && self.holds(&sent) => Ok(()),
             written => written,
         }
     }
 
-    /// For an object that was not there a moment ago. Its size decides if the store does not give its content back.
+    /// For an object that was not there a moment ago. Its size decides if the store does not give
+    /// its content back.
     fn holds(&self, content: &Bytes) -> bool {
         let length = content.len() as u64;
         let found = self.call(async |bucket, key| bucket.head(&key).await);
@@ -161,13 +210,19 @@ impl Object {
                 }
             }
         }
-        self.call(async move |_, _| upload.complete().await).map(drop)
+        self.call(async move |_, _| upload.complete().await)
+            .map(drop)
     }
 
-    /// Shows that objects can be written under this prefix. Readers pass over hidden names, so a policy
-    /// that forbids deleting does no harm.
+    /// Shows that objects can be written under this prefix. Readers pass over hidden names, so a
+    /// policy that forbids deleting does no harm.
     pub fn try_writing(self) -> io::Result<()> {
-        let probe = Self { key: self.key.join(format!(".tailgate-{:016x}", rand::random::<u64>())), ..self };
+        let probe = Self {
+            key: self
+                .key
+                .join(format!(".tailgate-{:016x}", rand::random::<u64>())),
+            ..self
+        };
         probe.write(&b"\n"[..], Existing::Keep)?;
         let _ = probe.remove();
         Ok(())
@@ -191,9 +246,12 @@ impl Read for ObjectReader {
         if self.part.is_empty() && !self.unread.is_empty() {
             let range = self.unread.start..self.unread.end.min(self.unread.start + PART_BYTES);
             self.unread.start = range.end;
-            let options = GetOptions::new().with_range(Some(range)).with_if_match(self.version.clone());
-            let read =
-                self.object.call(async |bucket, key| bucket.get_opts(&key, options).await?.bytes().await);
+            let options = GetOptions::new()
+                .with_range(Some(range))
+                .with_if_match(self.version.clone());
+            let read = self
+                .object
+                .call(async |bucket, key| bucket.get_opts(&key, options).await?.bytes().await);
             self.part = read.map_err(|cause| match cause.kind() {
                 ErrorKind::AlreadyExists => io::Error::other("it was replaced while it was read"),
                 _ => cause,
@@ -204,7 +262,10 @@ impl Read for ObjectReader {
 }
 
 fn status_of(error: &object_store::Error) -> Option<u16> {
-    error.to_string().split_once("status code: ").and_then(|(_, rest)| rest.get(..3)?.parse().ok())
+    error
+        .to_string()
+        .split_once("status code: ")
+        .and_then(|(_, rest)| rest.get(..3)?.parse().ok())
 }
 
 fn lacks_conditional_writes(error: &object_store::Error) -> bool {
@@ -212,17 +273,22 @@ fn lacks_conditional_writes(error: &object_store::Error) -> bool {
         || matches!(status_of(error), Some(400 | 405 | 501))
 }
 
-/// The library asks the machine's own role whenever the variables name no whole source of credentials. Only
-/// AWS itself would take that role, and half a source is a mistake.
+/// The library asks the machine's own role whenever the variables name no whole source of
+/// credentials. Only AWS itself would take that role, and half a source is a mistake.
 fn check_credentials(variable: impl Fn(&str) -> Option<String>) -> Result<(), String> {
     const PAIRS: [[&str; 2]; 3] = [
         ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"],
         ["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"],
-        ["AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"],
+        [
+            "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+            "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+        ],
     ];
     let is_set = |name: &str| variable(name).is_some();
     let is_true = |name| variable(name).is_some_and(|value| value.eq_ignore_ascii_case("true"));
-    let has_source = PAIRS.iter().any(|pair| pair.iter().all(|name| is_set(name)))
+    let has_source = PAIRS
+        .iter()
+        .any(|pair| pair.iter().all(|name| is_set(name)))
         || is_set("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
         || is_true("AWS_SKIP_SIGNATURE");
     if has_source {
@@ -231,7 +297,9 @@ fn check_credentials(variable: impl Fn(&str) -> Option<String>) -> Result<(), St
     if let Some([given, missing]) = PAIRS.iter().find(|[first, _]| is_set(first)) {
         return Err(format!("{given} is set, but {missing} is not"));
     }
-    let has_endpoint = ["AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"].into_iter().any(is_set);
+    let has_endpoint = ["AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"]
+        .into_iter()
+        .any(is_set);
     if has_endpoint || is_true("AWS_EC2_METADATA_DISABLED") {
         Err("there are no credentials".into())
     } else {
@@ -254,23 +322,33 @@ fn client_options() -> io::Result<ClientOptions> {
     let Some(bundle) = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty()) else {
         return Ok(options);
     };
-    let roots = std::fs::read(bundle).ok().and_then(|pem| Certificate::from_pem_bundle(&pem).ok());
+    let roots = std::fs::read(bundle)
+        .ok()
+        .and_then(|pem| Certificate::from_pem_bundle(&pem).ok());
     let roots = roots
         .filter(|roots| !roots.is_empty())
         .ok_or_else(|| io::Error::other("AWS_CA_BUNDLE names no readable PEM file"))?;
-    Ok(roots.into_iter().fold(options, ClientOptions::with_root_certificate))
+    Ok(roots
+        .into_iter()
+        .fold(options, ClientOptions::with_root_certificate))
 }
 
 fn connect(bucket: &str) -> io::Result<AmazonS3> {
-    let builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_client_options(client_options()?);
-    let endpoint =
-        builder.get_config_value(&Setting::S3Endpoint).or(builder.get_config_value(&Setting::Endpoint));
+    let builder = AmazonS3Builder::from_env()
+        .with_bucket_name(bucket)
+        .with_client_options(client_options()?);
+    let endpoint = builder
+        .get_config_value(&Setting::S3Endpoint)
+        .or(builder.get_config_value(&Setting::Endpoint));
     check_credentials(|name| std::env::var(name).ok()).map_err(io::Error::other)?;
     let is_url = |url: &String| {
-        url.parse::<hyper::Uri>().is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")))
+        url.parse::<hyper::Uri>()
+            .is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")))
     };
     if !endpoint.as_ref().is_none_or(is_url) {
-        return Err(io::Error::other("the endpoint is not a URL such as https://store.example:9000"));
+        return Err(io::Error::other(
+            "the endpoint is not a URL such as https://store.example:9000",
+        ));
     }
     let timeout = std::env::var("AWS_TIMEOUT").unwrap_or(REQUEST_TIMEOUT.into());
     builder
@@ -285,32 +363,51 @@ fn connect(bucket: &str) -> io::Result<AmazonS3> {
         .map_err(|_| io::Error::other("the AWS variables are incomplete or not valid"))
 }
 
-/// Only fixed words are passed on: a store's own answer may repeat the signed request, token and all.
+/// Only fixed words are passed on: a store's own answer may repeat the signed request, token and
+/// all.
 fn explained(error: &object_store::Error) -> io::Error {
     use object_store::Error::*;
     let said = error.to_string();
-    let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| {
+        error.source()
+    });
     let (kind, words) = match (error, status_of(error)) {
-        (_, None) if causes.any(|cause| cause.to_string().contains("invalid peer certificate")) => (
-            ErrorKind::InvalidInput,
-            "the store's certificate is not trusted; name its CA with AWS_CA_BUNDLE".into(),
-        ),
-        _ if said.contains("NoSuchBucket") => (ErrorKind::InvalidInput, "there is no such bucket".into()),
-        (NotFound { .. }, _) | (_, Some(404)) => {
-            (ErrorKind::NotFound, "there is no such bucket or object".into())
+        (_, None) if causes.any(|cause| cause.to_string().contains("invalid peer certificate")) => {
+            (
+                ErrorKind::InvalidInput,
+                "the store's certificate is not trusted; name its CA with AWS_CA_BUNDLE".into(),
+            )
         }
+        _ if said.contains("NoSuchBucket") => {
+            (ErrorKind::InvalidInput, "there is no such bucket".into())
+        }
+        (NotFound { .. }, _) | (_, Some(404)) => (
+            ErrorKind::NotFound,
+            "there is no such bucket or object".into(),
+        ),
         (AlreadyExists { .. } | Precondition { .. }, _) => {
             (ErrorKind::AlreadyExists, "it exists already".into())
         }
-        (PermissionDenied { .. } | Unauthenticated { .. }, _) | (_, Some(401 | 403)) => {
-            (ErrorKind::PermissionDenied, "the store denies access".into())
-        }
-        _ if said.contains("redirect") => (ErrorKind::InvalidInput, "the bucket is in another region".into()),
-        (_, Some(status @ ..500)) => (ErrorKind::InvalidInput, format!("the store answers HTTP {status}")),
-        (_, Some(status)) => (ErrorKind::NotConnected, format!("the store answers HTTP {status}")),
-        (_, None) => {
-            (ErrorKind::NotConnected, "the store, or the source of credentials, does not answer".into())
-        }
+        (PermissionDenied { .. } | Unauthenticated { .. }, _) | (_, Some(401 | 403)) => (
+            ErrorKind::PermissionDenied,
+            "the store denies access".into(),
+        ),
+        _ if said.contains("redirect") => (
+            ErrorKind::InvalidInput,
+            "the bucket is in another region".into(),
+        ),
+        (_, Some(status @ ..500)) => (
+            ErrorKind::InvalidInput,
+            format!("the store answers HTTP {status}"),
+        ),
+        (_, Some(status)) => (
+            ErrorKind::NotConnected,
+            format!("the store answers HTTP {status}"),
+        ),
+        (_, None) => (
+            ErrorKind::NotConnected,
+            "the store, or the source of credentials, does not answer".into(),
+        ),
     };
     io::Error::new(kind, words)
 }
@@ -319,14 +416,30 @@ fn explained(error: &object_store::Error) -> io::Error {
 mod tests {
     #[test]
     fn half_a_source_of_credentials_is_named_and_never_leads_to_the_machines_role() {
-        let check =
-            |set: &[&str]| super::check_credentials(|name| set.contains(&name).then(|| "true".into()));
-        assert!(check(&["AWS_WEB_IDENTITY_TOKEN_FILE"]).unwrap_err().ends_with("AWS_ROLE_ARN is not"));
+        let check = |set: &[&str]| {
+            super::check_credentials(|name| set.contains(&name).then(|| "true".into()))
+        };
         assert!(
-            check(&["AWS_CONTAINER_CREDENTIALS_FULL_URI"]).unwrap_err().contains("AUTHORIZATION_TOKEN_FILE")
+            check(&["AWS_WEB_IDENTITY_TOKEN_FILE"])
+                .unwrap_err()
+                .ends_with("AWS_ROLE_ARN is not")
         );
-        assert!(check(&["AWS_ENDPOINT_URL"]).is_err() && check(&["AWS_EC2_METADATA_DISABLED"]).is_err());
-        assert_eq!(check(&["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN", "AWS_ENDPOINT_URL"]), Ok(()));
+        assert!(
+            check(&["AWS_CONTAINER_CREDENTIALS_FULL_URI"])
+                .unwrap_err()
+                .contains("AUTHORIZATION_TOKEN_FILE")
+        );
+        assert!(
+            check(&["AWS_ENDPOINT_URL"]).is_err() && check(&["AWS_EC2_METADATA_DISABLED"]).is_err()
+        );
+        assert_eq!(
+            check(&[
+                "AWS_WEB_IDENTITY_TOKEN_FILE",
+                "AWS_ROLE_ARN",
+                "AWS_ENDPOINT_URL"
+            ]),
+            Ok(())
+        );
         assert_eq!(check(&[]), Ok(()));
     }
 }

@@ -12,13 +12,22 @@ pub struct TomlFile<'a>(pub &'a str);
 impl TomlFile<'_> {
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, String> {
         toml::from_str(self.0).map_err(|error| {
-            let problem = with_nearest_name(error.message()).unwrap_or(error.message().trim().into());
+            let problem =
+                with_nearest_name(error.message()).unwrap_or(error.message().trim().into());
             self.at(error.span().map_or(0, |span| span.start), problem)
         })
     }
 
     pub fn at(&self, offset: usize, problem: impl Display) -> String {
-        format!("line {}: {problem}", self.0.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1)
+        format!(
+            "line {}: {problem}",
+            self.0
+                .bytes()
+                .take(offset)
+                .filter(|byte| *byte == b'\n')
+                .count()
+                + 1
+        )
     }
 
     pub fn value<V, T, E: Display>(
@@ -34,7 +43,10 @@ impl TomlFile<'_> {
         value: &Option<Spanned<V>>,
         read: impl FnOnce(&V) -> Result<T, E>,
     ) -> Result<Option<T>, String> {
-        value.as_ref().map(|value| self.value(value, read)).transpose()
+        value
+            .as_ref()
+            .map(|value| self.value(value, read))
+            .transpose()
     }
 }
 
@@ -43,5 +55,9 @@ fn with_nearest_name(message: &str) -> Option<String> {
     let (what, rest) = message.strip_prefix("unknown ")?.split_once(' ')?;
     let names: Vec<&str> = rest.split('`').skip(1).step_by(2).collect();
     let (given, valid) = names.split_first()?;
-    Some(unknown_name(if what == "field" { "key" } else { "value" }, given, valid))
+    Some(unknown_name(
+        if what == "field" { "key" } else { "value" },
+        given,
+        valid,
+    ))
 }

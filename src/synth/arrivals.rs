@@ -24,7 +24,10 @@ pub struct Arrivals {
 }
 
 impl Arrivals {
-    pub const POISSON: Self = Self { burstiness: 1.0, ramp_to: None };
+    pub const POISSON: Self = Self {
+        burstiness: 1.0,
+        ramp_to: None,
+    };
 
     /// These arrivals, with whatever the user chose in their place.
     pub fn with(
@@ -35,14 +38,21 @@ impl Arrivals {
     ) -> Result<Self, &'static str> {
         let burstiness = match (process, burstiness) {
             (None | Some(Process::Bursty), Some(given)) if (0.01..=20.0).contains(&given) => given,
-            (None | Some(Process::Bursty), Some(_)) => return Err("burstiness goes from 0.01 to 20"),
-            (Some(_), Some(_)) => return Err("burstiness goes with bursty arrivals. Leave one of them out"),
+            (None | Some(Process::Bursty), Some(_)) => {
+                return Err("burstiness goes from 0.01 to 20");
+            }
+            (Some(_), Some(_)) => {
+                return Err("burstiness goes with bursty arrivals. Leave one of them out");
+            }
             (Some(Process::Constant), None) => 0.0,
             (Some(Process::Poisson), None) => 1.0,
             (Some(Process::Bursty), None) => USUAL_BURSTINESS,
             (None, None) => self.burstiness,
         };
-        Ok(Self { burstiness, ramp_to: ramp_to.or(self.ramp_to) })
+        Ok(Self {
+            burstiness,
+            ramp_to: ramp_to.or(self.ramp_to),
+        })
     }
 
     pub fn mean_rate(self, rate: f64) -> f64 {
@@ -51,7 +61,9 @@ impl Arrivals {
 
     /// The seconds that `requests` requests take up, when the share `done` of all has arrived.
     pub fn gap(self, rate: f64, requests: f64, done: f64, rng: &mut ChaCha8Rng) -> f64 {
-        let now = self.ramp_to.map_or(rate, |end| (rate * rate + (end * end - rate * rate) * done).sqrt());
+        let now = self.ramp_to.map_or(rate, |end| {
+            (rate * rate + (end * end - rate * rate) * done).sqrt()
+        });
         let shape = self.burstiness.powi(-2);
         match Gamma::new(shape, requests / now / shape) {
             Ok(gaps) if self.burstiness > 0.0 => gaps.sample(rng),

@@ -8,7 +8,8 @@ use crate::error::unknown_name;
 use crate::trace::MAX_TOKENS;
 
 const KEYS: [&str; 6] = ["min", "max", "mean", "stdev", "median", "sigma"];
-const FORMS: &str = "expected a length such as 512, 100..900, mean=512,stdev=100 or median=512,sigma=0.6";
+const FORMS: &str =
+    "expected a length such as 512, 100..900, mean=512,stdev=100 or median=512,sigma=0.6";
 /// Without bounds of its own, a distribution is cut at this many deviations.
 const WIDEST: f64 = 3.0;
 
@@ -28,22 +29,42 @@ pub struct Lengths {
 
 impl Lengths {
     pub const fn fixed(length: u32) -> Self {
-        Self { form: Form::Even, min: length, max: length }
+        Self {
+            form: Form::Even,
+            min: length,
+            max: length,
+        }
     }
 
     /// `sigma` is the standard deviation of the logarithm.
     pub fn log_normal(median: u32, sigma: f64) -> Self {
-        Self::bounded(Form::LogNormal { median: median.into(), sigma }, None, None)
+        Self::bounded(
+            Form::LogNormal {
+                median: median.into(),
+                sigma,
+            },
+            None,
+            None,
+        )
     }
 
     fn bounded(form: Form, min: Option<f64>, max: Option<f64>) -> Self {
         let whole = |value: f64| (value.round() as u32).clamp(1, MAX_TOKENS);
         let min = whole(min.unwrap_or(form.at(-WIDEST)));
-        Self { form, min, max: whole(max.unwrap_or(form.at(WIDEST))) }
+        Self {
+            form,
+            min,
+            max: whole(max.unwrap_or(form.at(WIDEST))),
+        }
     }
 
     pub fn parse(text: &str) -> Result<Self, String> {
-        let number = |text: &str| text.trim().replace('_', "").parse::<f64>().map_err(|_| FORMS.to_string());
+        let number = |text: &str| {
+            text.trim()
+                .replace('_', "")
+                .parse::<f64>()
+                .map_err(|_| FORMS.to_string())
+        };
         if text.contains('=') {
             let pairs = text.split(',').map(|pair| {
                 let (key, value) = pair.split_once('=').ok_or(FORMS)?;
@@ -51,7 +72,9 @@ impl Lengths {
             });
             return Self::of_keys(&pairs.collect::<Result<Vec<_>, String>>()?);
         }
-        let range = text.split_once("..").or(text.split_once('-').filter(|(min, _)| !min.is_empty()));
+        let range = text
+            .split_once("..")
+            .or(text.split_once('-').filter(|(min, _)| !min.is_empty()));
         let (min, max) = range.unwrap_or((text, text));
         Self::of_keys(&[("min", number(min)?), ("max", number(max)?)])
     }
@@ -64,25 +87,37 @@ impl Lengths {
                 return Err(unknown_name("key", key, &KEYS));
             }
             if !(least..=f64::from(MAX_TOKENS)).contains(&value) || whole && value.fract() != 0.0 {
-                return Err(format!("{value} is out of range. Give a number from {least} to {MAX_TOKENS}"));
+                return Err(format!(
+                    "{value} is out of range. Give a number from {least} to {MAX_TOKENS}"
+                ));
             }
         }
-        let [min, max, mean, stdev, median, sigma] =
-            KEYS.map(|wanted| given.iter().rfind(|(key, _)| *key == wanted).map(|(_, value)| *value));
+        let [min, max, mean, stdev, median, sigma] = KEYS.map(|wanted| {
+            given
+                .iter()
+                .rfind(|(key, _)| *key == wanted)
+                .map(|(_, value)| *value)
+        });
         if let Some((min, max)) = min.zip(max).filter(|(min, max)| min > max) {
             return Err(format!("min ({min}) is above max ({max}). Swap them"));
         }
         let form = match (mean, stdev, median, sigma) {
             (None, None, None, None) if min.is_some() && max.is_some() => Form::Even,
             (Some(mean), Some(stdev), None, None) => Form::Normal { mean, stdev },
-            (None, None, Some(median), Some(sigma)) if sigma <= 5.0 => Form::LogNormal { median, sigma },
+            (None, None, Some(median), Some(sigma)) if sigma <= 5.0 => {
+                Form::LogNormal { median, sigma }
+            }
             (None, None, Some(_), Some(_)) => {
-                return Err("sigma is the deviation of the logarithm, such as 0.6. Give at most 5".into());
+                return Err(
+                    "sigma is the deviation of the logarithm, such as 0.6. Give at most 5".into(),
+                );
             }
             _ => return Err("give min and max, mean and stdev, or median and sigma".into()),
         };
         match mean.or(median) {
-            Some(centre) if min.is_some_and(|min| centre < min) || max.is_some_and(|max| centre > max) => {
+            Some(centre)
+                if min.is_some_and(|min| centre < min) || max.is_some_and(|max| centre > max) =>
+            {
                 Err(format!("{centre} lies outside min and max. Widen them"))
             }
             _ => Ok(Self::bounded(form, min, max)),
@@ -99,7 +134,10 @@ impl Lengths {
         }
         // Bounds and rounding leave no closed form.
         let mut rng = crate::seed::rng(0);
-        (0..10_000).map(|_| f64::from(self.draw(&mut rng))).sum::<f64>() / 1e4
+        (0..10_000)
+            .map(|_| f64::from(self.draw(&mut rng)))
+            .sum::<f64>()
+            / 1e4
     }
 
     pub fn draw(self, rng: &mut ChaCha8Rng) -> u32 {
@@ -139,8 +177,15 @@ mod tests {
             let lengths = Lengths::parse(text).unwrap();
             let mut rng = crate::seed::rng(1);
             let drawn: Vec<u32> = (0..20_000).map(|_| lengths.draw(&mut rng)).collect();
-            assert_eq!((drawn.iter().min(), drawn.iter().max()), (Some(&min), Some(&max)), "{text}");
-            assert!((f64::from(drawn.iter().sum::<u32>()) / 2e4 / mean - 1.0).abs() < 0.01, "{text}");
+            assert_eq!(
+                (drawn.iter().min(), drawn.iter().max()),
+                (Some(&min), Some(&max)),
+                "{text}"
+            );
+            assert!(
+                (f64::from(drawn.iter().sum::<u32>()) / 2e4 / mean - 1.0).abs() < 0.01,
+                "{text}"
+            );
         }
     }
 

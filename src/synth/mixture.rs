@@ -53,33 +53,53 @@ pub const DEFAULT_THINK_TIME: Duration = Duration::from_secs(10);
 
 /// A value as it would be typed after a flag.
 fn typed(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), String::from)
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), String::from)
 }
 
 fn lengths(value: &Value) -> Result<Lengths, String> {
-    let Some(table) = value.as_table() else { return Lengths::parse(&typed(value)) };
-    let number = |value: &Value| value.as_float().or(value.as_integer().map(|whole| whole as f64));
-    let keys = table.iter().map(|(key, value)| Some((key.as_str(), number(value)?)));
-    Lengths::of_keys(&keys.collect::<Option<Vec<_>>>().ok_or("expected numbers, without quotes")?)
+    let Some(table) = value.as_table() else {
+        return Lengths::parse(&typed(value));
+    };
+    let number = |value: &Value| {
+        value
+            .as_float()
+            .or(value.as_integer().map(|whole| whole as f64))
+    };
+    let keys = table
+        .iter()
+        .map(|(key, value)| Some((key.as_str(), number(value)?)));
+    Lengths::of_keys(
+        &keys
+            .collect::<Option<Vec<_>>>()
+            .ok_or("expected numbers, without quotes")?,
+    )
 }
 
 fn class(toml: &TomlFile, class: &Class) -> Result<ClassSpec, String> {
     let weight = toml.optional(&class.weight, |weight| {
-        Some(*weight).filter(|weight| (0.0..=1e12).contains(weight)).ok_or("a weight is zero or more")
+        Some(*weight)
+            .filter(|weight| (0.0..=1e12).contains(weight))
+            .ok_or("a weight is zero or more")
     })?;
     let input = toml.value(&class.input_tokens, lengths)?;
     let output = toml.value(&class.output_tokens, lengths)?;
     let usual = ClassSpec::new(class.name.trim(), weight.unwrap_or(1.0), input, output);
-    let think_time = toml.optional(&class.think_time, |time| units::parse_duration(&typed(time)))?;
+    let think_time = toml.optional(&class.think_time, |time| {
+        units::parse_duration(&typed(time))
+    })?;
     let tool_time = toml.optional(&class.tool_time, |time| match think_time {
         Some(_) => Err("turns are a person's or an agent's. Keep think_time or tool_time".into()),
         None => units::parse_duration(&typed(time)),
     })?;
-    let cancel = toml.optional(&class.cancel, |share| match units::parse_share(&typed(share))? {
-        share if share > 0.0 && class.stream == Some(false) => {
-            Err("only a stream can be cancelled".to_string())
+    let cancel = toml.optional(&class.cancel, |share| {
+        match units::parse_share(&typed(share))? {
+            share if share > 0.0 && class.stream == Some(false) => {
+                Err("only a stream can be cancelled".to_string())
+            }
+            share => Ok(share),
         }
-        share => Ok(share),
     })?;
     Ok(ClassSpec {
         prefix_tokens: class.prefix_tokens.unwrap_or(0),
@@ -100,17 +120,29 @@ pub fn parse(text: &str) -> Result<Mixture, String> {
     let mut classes: Vec<ClassSpec> = Vec::new();
     for given in &file.class {
         let class = class(&toml, given.as_ref())?;
-        toml.value(given, |_| match classes.iter().any(|earlier| earlier.name == class.name) {
-            true => Err("an earlier class has this name. Rename one".into()),
-            false if class.name.is_empty() => Err("a class needs a name".into()),
-            false => class.check(),
+        toml.value(given, |_| {
+            match classes.iter().any(|earlier| earlier.name == class.name) {
+                true => Err("an earlier class has this name. Rename one".into()),
+                false if class.name.is_empty() => Err("a class needs a name".into()),
+                false => class.check(),
+            }
         })?;
         classes.push(class);
     }
-    let first = file.class.first().ok_or("it has no class. Add a [[class]] with a name and its lengths")?;
+    let first = file
+        .class
+        .first()
+        .ok_or("it has no class. Add a [[class]] with a name and its lengths")?;
     if classes.iter().all(|class| class.weight == 0.0) {
-        let place = first.as_ref().weight.as_ref().map_or(first.span(), Spanned::span);
-        return Err(toml.at(place.start, "every weight is zero. Give a class a weight above zero"));
+        let place = first
+            .as_ref()
+            .weight
+            .as_ref()
+            .map_or(first.span(), Spanned::span);
+        return Err(toml.at(
+            place.start,
+            "every weight is zero. Give a class a weight above zero",
+        ));
     }
     let rate = |rate: &f64| units::parse_positive(&rate.to_string());
     let process = toml.optional(&file.arrivals, |word| Process::parse(word))?;
@@ -120,7 +152,11 @@ pub fn parse(text: &str) -> Result<Mixture, String> {
         Some(arrivals) => arrivals,
         None => Arrivals::POISSON.with(process, None, ramp_to)?,
     };
-    let some = |requests: &usize| Some(*requests).filter(|count| *count > 0).ok_or("expected at least 1");
+    let some = |requests: &usize| {
+        Some(*requests)
+            .filter(|count| *count > 0)
+            .ok_or("expected at least 1")
+    };
     Ok(Mixture {
         requests: toml.optional(&file.requests, some)?,
         rate: toml.optional(&file.rate, rate)?,

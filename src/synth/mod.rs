@@ -1,4 +1,5 @@
-//! Makes a trace from a description of its traffic. The same description and seed give the same rows.
+//! Makes a trace from a description of its traffic. The same description and seed give the same
+//! rows.
 
 mod arrivals;
 mod lengths;
@@ -11,8 +12,8 @@ use rand::rngs::ChaCha8Rng;
 
 use crate::trace::block_size::{BLOCK_BYTES, blocks_in};
 use crate::trace::{
-    MAX_REQUESTS, MAX_TOKENS, Manifest, Measurement, Name, Outcome, Part, Row, Rows, RowsBuilder, Shape,
-    Table, Time,
+    MAX_REQUESTS, MAX_TOKENS, Manifest, Measurement, Name, Outcome, Part, Row, Rows, RowsBuilder,
+    Shape, Table, Time,
 };
 use crate::{seed, units};
 
@@ -21,8 +22,8 @@ const BYTES_PER_TOKEN: u32 = 4;
 const TOKENS_PER_BLOCK: u32 = BLOCK_BYTES / BYTES_PER_TOKEN;
 /// Prefix hashes of 8 bytes each, in all rows together.
 const MAX_BLOCKS: f64 = 1e9;
-/// An agent's turns are planned as if a reply took this long, and this long for each token. A replay goes by
-/// its server's real times.
+/// An agent's turns are planned as if a reply took this long, and this long for each token. A
+/// replay goes by its server's real times.
 const PLANNED_TTFT_SECONDS: f64 = 0.3;
 const PLANNED_TOKEN_SECONDS: f64 = 0.025;
 const YEAR_SECONDS: f64 = 366.0 * 86_400.0;
@@ -32,7 +33,8 @@ pub struct ClassSpec {
     pub name: Name,
     /// Its share of the conversations, relative to the other classes.
     pub weight: f64,
-    /// The length of a system prompt that its requests share, and how many different ones there are.
+    /// The length of a system prompt that its requests share, and how many different ones there
+    /// are.
     pub prefix_tokens: u32,
     pub prefixes: u32,
     pub tools: u32,
@@ -42,8 +44,8 @@ pub struct ClassSpec {
     pub turns: Lengths,
     /// From one turn's arrival to the next.
     pub think_seconds: f64,
-    /// Makes each conversation one task of an agent: every turn after the first brings a tool's result, on average
-    /// this long after the reply that called the tool.
+    /// Makes each conversation one task of an agent: every turn after the first brings a tool's
+    /// result, on average this long after the reply that called the tool.
     pub tool_seconds: Option<f64>,
     /// The share of replies that the client hangs up on.
     pub cancel: f64,
@@ -106,7 +108,11 @@ pub struct Spec {
 impl Spec {
     /// The mean of `value` over the conversations.
     fn mean(&self, value: impl Fn(&ClassSpec) -> f64) -> f64 {
-        self.classes.iter().map(|class| class.weight * value(class)).sum::<f64>() / self.total_weight()
+        self.classes
+            .iter()
+            .map(|class| class.weight * value(class))
+            .sum::<f64>()
+            / self.total_weight()
     }
 
     fn total_weight(&self) -> f64 {
@@ -118,13 +124,16 @@ impl Spec {
         self.classes.iter().try_for_each(ClassSpec::check)?;
         let hashed = |class: &ClassSpec| match class.shares_text() {
             true => {
-                class.conversation_tokens(Lengths::mean) / f64::from(TOKENS_PER_BLOCK) + class.turns.mean()
+                class.conversation_tokens(Lengths::mean) / f64::from(TOKENS_PER_BLOCK)
+                    + class.turns.mean()
             }
             false => 0.0,
         };
         if self.requests > MAX_REQUESTS || self.requests as f64 * self.mean(hashed) > MAX_BLOCKS {
             let requests = units::counted(self.requests, "request");
-            return Err(format!("{requests} of these lengths are too many to hold. Ask for fewer"));
+            return Err(format!(
+                "{requests} of these lengths are too many to hold. Ask for fewer"
+            ));
         }
         let talking = |class: &ClassSpec| {
             class.tool_seconds.unwrap_or(class.think_seconds) * f64::from(class.turns.max())
@@ -134,23 +143,38 @@ impl Spec {
             return Err("the trace would last over a year. Raise the rate".into());
         }
         let rows = generate(self);
-        let checksum = rows.iter().next().map(|row| format!("{:016x}", row.id)).unwrap_or_default();
+        let checksum = rows
+            .iter()
+            .next()
+            .map(|row| format!("{:016x}", row.id))
+            .unwrap_or_default();
         let manifest = Manifest::made_by("synth");
-        Ok(Table { rows, manifest, origin: "synthetic".into(), checksum, ..Table::default() })
+        Ok(Table {
+            rows,
+            manifest,
+            origin: "synthetic".into(),
+            checksum,
+            ..Table::default()
+        })
     }
 }
 
 pub fn generate(spec: &Spec) -> Rows {
     // Ids follow from the content, so that runs of two different traces never pair.
     let source = without_ids(spec).fold(spec.seed, |state, row| {
-        let tokens =
-            [row.served.input_tokens, row.served.output_tokens].map(|tokens| tokens.unwrap_or(0).into());
-        tokens.into_iter().fold(seed::mix(state, row.arrival.0 as u64), seed::mix)
+        let tokens = [row.served.input_tokens, row.served.output_tokens]
+            .map(|tokens| tokens.unwrap_or(0).into());
+        tokens
+            .into_iter()
+            .fold(seed::mix(state, row.arrival.0 as u64), seed::mix)
     });
     let mut rows = RowsBuilder::default();
-    without_ids(spec)
-        .zip(0..)
-        .for_each(|(row, index)| rows.push(&Row { id: seed::id(source, index), ..row }));
+    without_ids(spec).zip(0..).for_each(|(row, index)| {
+        rows.push(&Row {
+            id: seed::id(source, index),
+            ..row
+        })
+    });
     rows.finish()
 }
 
@@ -168,20 +192,38 @@ fn without_ids(spec: &Spec) -> impl Iterator<Item = Row> {
             pick < 0.0
         });
         let mut rows = Vec::new();
-        add_conversation(picked.unwrap_or(&spec.classes[0]), start, &mut rng, &mut rows);
+        add_conversation(
+            picked.unwrap_or(&spec.classes[0]),
+            start,
+            &mut rng,
+            &mut rows,
+        );
         made += rows.len();
-        start +=
-            spec.arrivals.gap(spec.rate, mean_turns, units::share(made, spec.requests).min(1.0), &mut rng);
+        start += spec.arrivals.gap(
+            spec.rate,
+            mean_turns,
+            units::share(made, spec.requests).min(1.0),
+            &mut rng,
+        );
         rows
     };
-    std::iter::repeat_with(conversation).flatten().take(spec.requests)
+    std::iter::repeat_with(conversation)
+        .flatten()
+        .take(spec.requests)
 }
 
 fn add_conversation(class: &ClassSpec, start: f64, rng: &mut ChaCha8Rng, rows: &mut Vec<Row>) {
     let mut row = Row {
         class: class.name.clone(),
-        shape: Shape { stream: class.stream, tools: class.tools, ..Shape::default() },
-        served: Measurement { input_tokens: Some(0), ..Measurement::default() },
+        shape: Shape {
+            stream: class.stream,
+            tools: class.tools,
+            ..Shape::default()
+        },
+        served: Measurement {
+            input_tokens: Some(0),
+            ..Measurement::default()
+        },
         ..Row::default()
     };
     let extend = |row: &mut Row, part, tokens: u32, content| {
@@ -192,25 +234,50 @@ fn add_conversation(class: &ClassSpec, start: f64, rng: &mut ChaCha8Rng, rows: &
     };
     let shared = seed::of_text(&class.name);
     if class.tools > 0 {
-        extend(&mut row, Part::Tools, class.tools * TOKENS_PER_BLOCK, shared);
+        extend(
+            &mut row,
+            Part::Tools,
+            class.tools * TOKENS_PER_BLOCK,
+            shared,
+        );
     }
     if class.prefix_tokens > 0 {
-        let which = if class.prefixes > 1 { rng.random_range(0..class.prefixes) } else { 0 };
-        extend(&mut row, Part::System, class.prefix_tokens, shared.wrapping_add(which.into()));
+        let which = if class.prefixes > 1 {
+            rng.random_range(0..class.prefixes)
+        } else {
+            0
+        };
+        extend(
+            &mut row,
+            Part::System,
+            class.prefix_tokens,
+            shared.wrapping_add(which.into()),
+        );
     }
     let turns = class.turns.draw(rng);
     let mut reply_end = start;
     for turn in 0..turns {
-        let tool_seconds =
-            class.tool_seconds.filter(|_| turn > 0).map(|mean| mean * rng.sample::<f64, _>(rand_distr::Exp1));
-        let seconds =
-            tool_seconds.map_or(start + f64::from(turn) * class.think_seconds, |tool| reply_end + tool);
-        let part = if tool_seconds.is_some() { Part::ToolResult } else { Part::User };
+        let tool_seconds = class
+            .tool_seconds
+            .filter(|_| turn > 0)
+            .map(|mean| mean * rng.sample::<f64, _>(rand_distr::Exp1));
+        let seconds = tool_seconds.map_or(start + f64::from(turn) * class.think_seconds, |tool| {
+            reply_end + tool
+        });
+        let part = if tool_seconds.is_some() {
+            Part::ToolResult
+        } else {
+            Part::User
+        };
         extend(&mut row, part, class.input.draw(rng), rng.random());
         let whole = class.output.draw(rng);
         let prompt = row.clone();
         let cancelled = class.cancel > 0.0 && rng.random_bool(class.cancel);
-        let output = if cancelled { rng.random_range(1..=whole) } else { whole };
+        let output = if cancelled {
+            rng.random_range(1..=whole)
+        } else {
+            whole
+        };
         extend(&mut row, Part::Assistant, output, rng.random());
         reply_end = seconds + PLANNED_TTFT_SECONDS + PLANNED_TOKEN_SECONDS * f64::from(output);
         rows.push(Row {
@@ -218,7 +285,11 @@ fn add_conversation(class: &ClassSpec, start: f64, rng: &mut ChaCha8Rng, rows: &
             shape: Shape {
                 delay_us: tool_seconds.map(|seconds| (seconds * 1e6).round() as i64),
                 made_calls: class.tool_seconds.is_some() && turn + 1 < turns,
-                reply_hash: row.shape.prefix_hashes.get(prompt.shape.prefix_hashes.len()).copied(),
+                reply_hash: row
+                    .shape
+                    .prefix_hashes
+                    .get(prompt.shape.prefix_hashes.len())
+                    .copied(),
                 ..prompt.shape
             },
             served: Measurement {
@@ -235,9 +306,10 @@ fn add_part(row: &mut Row, part: Part, tokens: u32, content: u64) {
     row.shape.parts.push(part);
     row.shape.part_bytes.push(tokens * BYTES_PER_TOKEN);
     for _ in 0..blocks_in(part, tokens * BYTES_PER_TOKEN) {
-        row.shape
-            .prefix_hashes
-            .push(seed::mix(row.shape.prefix_hashes.last().copied().unwrap_or(0), content));
+        row.shape.prefix_hashes.push(seed::mix(
+            row.shape.prefix_hashes.last().copied().unwrap_or(0),
+            content,
+        ));
     }
 }
 
@@ -257,25 +329,52 @@ mod tests {
     }
 
     fn spec(arrivals: Arrivals, classes: Vec<ClassSpec>) -> Spec {
-        Spec { requests: 20_000, rate: 100.0, arrivals, classes, seed: 1 }
+        Spec {
+            requests: 20_000,
+            rate: 100.0,
+            arrivals,
+            classes,
+            seed: 1,
+        }
     }
 
     #[test]
     fn gaps_have_the_mean_and_the_variation_asked_for() {
         for burstiness in [0.0, 1.0, 2.0] {
-            let rows = generate(&spec(Arrivals { burstiness, ramp_to: None }, vec![plain()]));
-            let gaps = || rows.windows(2).map(|two| (two[1].arrival.0 - two[0].arrival.0) as f64 / 1e4);
+            let rows = generate(&spec(
+                Arrivals {
+                    burstiness,
+                    ramp_to: None,
+                },
+                vec![plain()],
+            ));
+            let gaps = || {
+                rows.windows(2)
+                    .map(|two| (two[1].arrival.0 - two[0].arrival.0) as f64 / 1e4)
+            };
             let mean = gaps().sum::<f64>() / 2e4;
             let deviation = (gaps().map(|gap| (gap - mean).powi(2)).sum::<f64>() / 2e4).sqrt();
-            assert!((mean - 1.0).abs() < 0.04 && (deviation - burstiness).abs() < 0.1, "{mean} {deviation}");
+            assert!(
+                (mean - 1.0).abs() < 0.04 && (deviation - burstiness).abs() < 0.1,
+                "{mean} {deviation}"
+            );
         }
     }
 
     #[test]
     fn a_ramp_rises_evenly_with_time() {
-        let rows = generate(&spec(Arrivals { burstiness: 0.0, ramp_to: Some(300.0) }, vec![plain()]));
+        let rows = generate(&spec(
+            Arrivals {
+                burstiness: 0.0,
+                ramp_to: Some(300.0),
+            },
+            vec![plain()],
+        ));
         for (second, rate) in [(0, 101), (50, 201), (98, 297)] {
-            let arrived = rows.iter().filter(|row| row.arrival.0 / 1_000_000 == second).count();
+            let arrived = rows
+                .iter()
+                .filter(|row| row.arrival.0 / 1_000_000 == second)
+                .count();
             assert!(arrived.abs_diff(rate) <= 1, "{second}: {arrived}");
         }
     }
@@ -291,22 +390,51 @@ mod tests {
             cancel: 0.1,
             ..plain()
         };
-        let never = ClassSpec { name: "never".into(), weight: 0.0, ..plain() };
-        let rows =
-            generate(&spec(Arrivals::POISSON, vec![ClassSpec { weight: 3.0, ..plain() }, never, talk]));
+        let never = ClassSpec {
+            name: "never".into(),
+            weight: 0.0,
+            ..plain()
+        };
+        let rows = generate(&spec(
+            Arrivals::POISSON,
+            vec![
+                ClassSpec {
+                    weight: 3.0,
+                    ..plain()
+                },
+                never,
+                talk,
+            ],
+        ));
         let talks = || rows.iter().filter(|row| &*row.class == "talk");
-        assert!((9_500..10_500).contains(&talks().count()) && rows.iter().all(|row| &*row.class != "never"));
-        assert_eq!(talks().map(|row| row.shape.prefix_hashes[0]).collect::<HashSet<_>>().len(), 3);
+        assert!(
+            (9_500..10_500).contains(&talks().count())
+                && rows.iter().all(|row| &*row.class != "never")
+        );
+        assert_eq!(
+            talks()
+                .map(|row| row.shape.prefix_hashes[0])
+                .collect::<HashSet<_>>()
+                .len(),
+            3
+        );
         assert!((900..1100).contains(&talks().filter(|row| row.served.outcome.is_some()).count()));
-        let links: Vec<_> = sessions::link(&rows.iter().cloned().collect()).iter().collect();
-        let follow_ups =
-            || rows.iter().zip(&links).filter_map(|(row, link)| Some((row, &rows[link.parent.get()?])));
+        let links: Vec<_> = sessions::link(&rows.iter().cloned().collect())
+            .iter()
+            .collect();
+        let follow_ups = || {
+            rows.iter()
+                .zip(&links)
+                .filter_map(|(row, link)| Some((row, &rows[link.parent.get()?])))
+        };
         assert!(follow_ups().count().abs_diff(talks().count() * 2 / 3) <= 1);
         for (row, parent) in follow_ups() {
             assert!((row.arrival.0 - parent.arrival.0).abs_diff(2_000_000) <= 1);
             assert_eq!(
                 row.served.input_tokens,
-                Some(parent.served.input_tokens.unwrap() + parent.served.output_tokens.unwrap() + 10)
+                Some(
+                    parent.served.input_tokens.unwrap() + parent.served.output_tokens.unwrap() + 10
+                )
             );
         }
     }

@@ -1,7 +1,8 @@
-//! A CRC-32 of a whole Parquet file, kept in its footer. The Parquet library writes no checksums of pages, and a
-//! damaged page often decodes to other numbers.
+//! A CRC-32 of a whole Parquet file, kept in its footer. The Parquet library writes no checksums of
+//! pages, and a damaged page often decodes to other numbers.
 //!
-//! It stands in `created_by`. A program that rewrites the file replaces that, while it may copy other metadata.
+//! It stands in `created_by`. A program that rewrites the file replaces that, while it may copy
+//! other metadata.
 
 use std::io::{self, Write};
 
@@ -17,7 +18,10 @@ const BLANK: &str = "00000000";
 const TAIL_BYTES: usize = 4 << 10;
 
 pub fn created_by() -> String {
-    format!("tailgate version {}{LABEL}{BLANK})", env!("CARGO_PKG_VERSION"))
+    format!(
+        "tailgate version {}{LABEL}{BLANK})",
+        env!("CARGO_PKG_VERSION")
+    )
 }
 
 fn digits_in(tail: &mut [u8]) -> Option<&mut [u8]> {
@@ -34,12 +38,16 @@ pub struct Checksummed<W> {
 
 impl<W: Write> Checksummed<W> {
     pub fn new(out: W) -> Self {
-        Self { out, crc: crc32fast::Hasher::new(), tail: Vec::new() }
+        Self {
+            out,
+            crc: crc32fast::Hasher::new(),
+            tail: Vec::new(),
+        }
     }
 
     pub fn finish(mut self) -> io::Result<()> {
-        let digits =
-            digits_in(&mut self.tail).ok_or(io::Error::other("the footer has no place for a checksum"))?;
+        let digits = digits_in(&mut self.tail)
+            .ok_or(io::Error::other("the footer has no place for a checksum"))?;
         digits.copy_from_slice(format!("{:08x}", self.crc.finalize()).as_bytes());
         self.out.write_all(&self.tail)
     }
@@ -65,7 +73,9 @@ pub fn verify(content: &Content) -> Result<(), ReadError> {
     let tail_start = content.length().saturating_sub(TAIL_BYTES as u64);
     let mut tail = vec![0; (content.length() - tail_start) as usize];
     content.read_at(tail_start, &mut tail)?;
-    let Some(digits) = digits_in(&mut tail) else { return Ok(()) };
+    let Some(digits) = digits_in(&mut tail) else {
+        return Ok(());
+    };
     let stored = digits.to_vec();
     digits.copy_from_slice(BLANK.as_bytes());
     let mut crc = crc32fast::Hasher::new();
@@ -76,5 +86,9 @@ pub fn verify(content: &Content) -> Result<(), ReadError> {
         crc.update(&buffer);
     }
     crc.update(&tail);
-    if format!("{:08x}", crc.finalize()).as_bytes() == stored { Ok(()) } else { Err(ReadError::Damaged) }
+    if format!("{:08x}", crc.finalize()).as_bytes() == stored {
+        Ok(())
+    } else {
+        Err(ReadError::Damaged)
+    }
 }

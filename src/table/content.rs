@@ -20,7 +20,8 @@ pub struct Content {
 
 enum Source {
     File(File),
-    /// Another program's file may hold prompts, so its copy is encrypted with a key that only this process has.
+    /// Another program's file may hold prompts, so its copy is encrypted with a key that only this
+    /// process has.
     Copy {
         bytes: SpillVec<u8>,
         key: [u8; 32],
@@ -34,12 +35,18 @@ fn apply_key(key: [u8; 32], position: u64, bytes: &mut [u8]) {
     let skipped = (position % 4) as usize;
     let mut stream = vec![0; skipped + bytes.len()];
     cipher.fill_bytes(&mut stream);
-    bytes.iter_mut().zip(&stream[skipped..]).for_each(|(byte, mask)| *byte ^= mask);
+    bytes
+        .iter_mut()
+        .zip(&stream[skipped..])
+        .for_each(|(byte, mask)| *byte ^= mask);
 }
 
 impl Content {
     pub fn of_file(file: File) -> io::Result<Self> {
-        Ok(Self { length: file.metadata()?.len(), source: Arc::new(Source::File(file)) })
+        Ok(Self {
+            length: file.metadata()?.len(),
+            source: Arc::new(Source::File(file)),
+        })
     }
 
     /// For a pipe, an archive or an object in S3.
@@ -52,7 +59,10 @@ impl Content {
             bytes.extend_from_slice(&piece);
             piece.clear();
         }
-        Ok(Self { length: bytes.len() as u64, source: Arc::new(Source::Copy { bytes, key }) })
+        Ok(Self {
+            length: bytes.len() as u64,
+            source: Arc::new(Source::Copy { bytes, key }),
+        })
     }
 
     pub fn length(&self) -> u64 {
@@ -61,7 +71,11 @@ impl Content {
 
     fn check_range(&self, start: u64, length: usize) -> io::Result<()> {
         let fits = start.saturating_add(length as u64) <= self.length;
-        if fits { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+        if fits {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::UnexpectedEof.into())
+        }
     }
 
     pub fn read_at(&self, start: u64, out: &mut [u8]) -> io::Result<()> {
@@ -86,8 +100,13 @@ pub struct Rest {
 
 impl Read for Rest {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let length = self.content.length.saturating_sub(self.position).min(out.len() as u64);
-        self.content.read_at(self.position, &mut out[..length as usize])?;
+        let length = self
+            .content
+            .length
+            .saturating_sub(self.position)
+            .min(out.len() as u64);
+        self.content
+            .read_at(self.position, &mut out[..length as usize])?;
         self.position += length;
         Ok(length as usize)
     }
@@ -104,7 +123,13 @@ impl ChunkReader for Content {
 
     fn get_read(&self, position: u64) -> parquet::errors::Result<Self::T> {
         // Only the header of a page is read this way.
-        Ok(BufReader::with_capacity(1 << 10, Rest { content: self.clone(), position }))
+        Ok(BufReader::with_capacity(
+            1 << 10,
+            Rest {
+                content: self.clone(),
+                position,
+            },
+        ))
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {

@@ -9,16 +9,19 @@ pub struct Detail {
 }
 
 impl Detail {
-    pub const ALL: Self = Self { gaps: true, prefix_hashes: true };
+    pub const ALL: Self = Self {
+        gaps: true,
+        prefix_hashes: true,
+    };
 
     pub fn includes(self, column: &str) -> bool {
         match column {
             "gaps_us" => self.gaps,
             // What only a replay or a copy has a use for goes with the hashes.
             "prefix_hashes" | "part_bytes" | "image_widths" | "image_heights" | "reply_hash"
-            | "block_tokens" | "parent_id" | "structured" | "reasoning_tokens" | "first_text_us"
-            | "adapter" | "base64" | "dimensions" | "reply_keys" | "parent_keys" | "agent_hash"
-            | "parent_agent_hash" => self.prefix_hashes,
+            | "block_tokens" | "parent_id" | "structured" | "reasoning_tokens"
+            | "first_text_us" | "adapter" | "base64" | "dimensions" | "reply_keys"
+            | "parent_keys" | "agent_hash" | "parent_agent_hash" => self.prefix_hashes,
             _ => true,
         }
     }

@@ -31,18 +31,29 @@ impl Format {
     /// The format that a file's name promises, under any compression.
     pub fn of_path(path: &Path) -> Result<Self> {
         const NOT_WRITTEN: [&str; 16] = [
-            "arrow", "avro", "bz2", "db", "duckdb", "feather", "lz4", "orc", "sqlite", "tar", "tgz", "txt",
-            "xls", "xlsx", "xz", "zip",
+            "arrow", "avro", "bz2", "db", "duckdb", "feather", "lz4", "orc", "sqlite", "tar",
+            "tgz", "txt", "xls", "xlsx", "xz", "zip",
         ];
-        let inner = if Compression::of_path(path).is_some() { path.with_extension("") } else { path.into() };
-        match inner.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+        let inner = if Compression::of_path(path).is_some() {
+            path.with_extension("")
+        } else {
+            path.into()
+        };
+        match inner
+            .extension()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .to_lowercase()
+            .as_str()
+        {
             "csv" => Ok(Self::Csv),
             "tsv" | "tab" => Ok(Self::Tsv),
             "jsonl" | "ndjson" | "json" => Ok(Self::Jsonl),
             other if NOT_WRITTEN.contains(&other) => Err(Error::in_file(
                 path,
                 format!(
-                    "tailgate writes no .{other}. End the name in .parquet, .csv, .tsv or .jsonl, with .gz or .zst if you like"
+                    "tailgate writes no .{other}. End the name in .parquet, .csv, .tsv or .jsonl, \
+                     with .gz or .zst if you like"
                 ),
             )),
             _ => Ok(Self::Parquet),
@@ -70,8 +81,14 @@ pub fn write(table: &Table, format: Format, out: &mut (dyn Write + Send)) -> io:
     }
 }
 
-fn write_csv(rows: impl Iterator<Item = Row>, separator: u8, out: &mut dyn Write) -> io::Result<()> {
-    let mut csv = csv::WriterBuilder::new().delimiter(separator).from_writer(out);
+fn write_csv(
+    rows: impl Iterator<Item = Row>,
+    separator: u8,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let mut csv = csv::WriterBuilder::new()
+        .delimiter(separator)
+        .from_writer(out);
     csv.write_record(COLUMNS.iter().map(|column| column.name))?;
     for row in rows {
         csv.write_record(COLUMNS.iter().map(|column| match (column.to_json)(&row) {
@@ -102,7 +119,11 @@ fn write_jsonl(rows: impl Iterator<Item = Row>, out: &mut dyn Write) -> io::Resu
 
 /// Writes what every peer accepts: sorted times from zero, small dense ids, and exactly one id for
 /// each started block.
-fn write_mooncake(rows: impl Iterator<Item = Row>, format: Format, out: &mut dyn Write) -> io::Result<()> {
+fn write_mooncake(
+    rows: impl Iterator<Item = Row>,
+    format: Format,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let mut start = None;
     let mut dense_ids = SpillMap::default();
     let mut next_id = 0;
@@ -139,7 +160,11 @@ fn block_keys(row: &Row, input: u32) -> impl Iterator<Item = (u64, u32)> {
     let total: u64 = blocks.iter().map(|block| u64::from(block.size)).sum();
     // Token counts differ a little between requests with the same text, so a recording's positions
     // are taken at a fixed four bytes a token: equal prefixes then get equal keys.
-    let size_per_token = if row.shape.block_tokens.is_some() { 1 } else { 4 };
+    let size_per_token = if row.shape.block_tokens.is_some() {
+        1
+    } else {
+        4
+    };
     let mut next = 0;
     let mut covered = 0u64;
     let own = seed::mix(row.id, row.copy.into());

@@ -1,5 +1,6 @@
-//! The form in which a recorder or a replay keeps rows until they become Parquet: a header on the first line,
-//! then a row of JSON on each. A line counts only with its newline, so a kill tears at most the last.
+//! The form in which a recorder or a replay keeps rows until they become Parquet: a header on the
+//! first line, then a row of JSON on each. A line counts only with its newline, so a kill tears at
+//! most the last.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufRead};
@@ -15,7 +16,8 @@ use crate::error::{ReadError, excerpt};
 use crate::trace::{COLUMNS, FORMAT_VERSION, Manifest, Missing, Row};
 
 const EXTENSION: &str = "journal";
-/// How the line of a long prompt begins. A release that lacks this field leaves the journal unsealed.
+/// How the line of a long prompt begins. A release that lacks this field leaves the journal
+/// unsealed.
 const REPEAT_FIELD: &[u8] = br#"{"layout":"#;
 
 /// A journal is hidden, so that `*.parquet` and other programs see finished files only.
@@ -26,13 +28,20 @@ pub fn path_in(folder: &Path, stem: &str) -> PathBuf {
 /// The journal that becomes the file at `path`.
 pub fn path_for(path: &Path) -> PathBuf {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let stem = name.strip_suffix(".parquet").map_or_else(|| format!("{name}.other"), String::from);
+    let stem = name
+        .strip_suffix(".parquet")
+        .map_or_else(|| format!("{name}.other"), String::from);
     path_in(path.parent().unwrap_or(Path::new("")), &stem)
 }
 
 /// The Parquet file that the journal at `path` becomes; `None` if `path` is no journal.
 pub fn sealed_path(path: &Path) -> Option<PathBuf> {
-    let stem = path.file_name()?.to_str()?.strip_prefix('.')?.strip_suffix(EXTENSION)?.strip_suffix('.')?;
+    let stem = path
+        .file_name()?
+        .to_str()?
+        .strip_prefix('.')?
+        .strip_suffix(EXTENSION)?
+        .strip_suffix('.')?;
     Some(path.with_file_name(format!("{stem}.parquet")))
 }
 
@@ -45,22 +54,33 @@ fn encode_line(line: &impl Serialize, out: &mut Vec<u8>) {
     out.push(b'\n');
 }
 
-/// Makes the lines of one journal. A line may refer to earlier ones, so after a failed write a new encoder is needed.
+/// Makes the lines of one journal. A line may refer to earlier ones, so after a failed write a new
+/// encoder is needed.
 #[derive(Default)]
 pub struct Encoder(Shortener);
 
 impl Encoder {
     /// `row` is as it was afterwards.
     pub fn add(&mut self, row: &mut Row, out: &mut Vec<u8>) {
-        let Some(repeat) = self.0.shorten(&row.shape) else { return encode_line(row, out) };
+        let Some(repeat) = self.0.shorten(&row.shape) else {
+            return encode_line(row, out);
+        };
         out.extend_from_slice(REPEAT_FIELD);
         encode(&repeat, out);
         let shape = &mut row.shape;
-        let layout = (take(&mut shape.parts), take(&mut shape.part_bytes), take(&mut shape.prefix_hashes));
+        let layout = (
+            take(&mut shape.parts),
+            take(&mut shape.part_bytes),
+            take(&mut shape.prefix_hashes),
+        );
         let brace = out.len();
         encode_line(row, out);
         out[brace] = b',';
-        (row.shape.parts, row.shape.part_bytes, row.shape.prefix_hashes) = layout;
+        (
+            row.shape.parts,
+            row.shape.part_bytes,
+            row.shape.prefix_hashes,
+        ) = layout;
     }
 }
 
@@ -71,7 +91,8 @@ struct Header<'a> {
     manifest: &'a Manifest,
 }
 
-/// A journal is locked for as long as it is in use, which tells a live one from one whose writer died.
+/// A journal is locked for as long as it is in use, which tells a live one from one whose writer
+/// died.
 pub struct Writer {
     pub file: File,
     pub path: PathBuf,
@@ -80,10 +101,25 @@ pub struct Writer {
 
 impl Writer {
     pub fn create(path: PathBuf, manifest: &Manifest) -> io::Result<Self> {
-        let file = OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
-        let mut writer = Self { file, path, length: 0 };
+        let file = OpenOptions::new()
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&path)?;
+        let mut writer = Self {
+            file,
+            path,
+            length: 0,
+        };
         let mut header = Vec::new();
-        encode_line(&Header { format_version: FORMAT_VERSION, manifest }, &mut header);
+        encode_line(
+            &Header {
+                format_version: FORMAT_VERSION,
+                manifest,
+            },
+            &mut header,
+        );
         let begun = writer.file.lock().and_then(|()| writer.append(&header));
         begun.inspect_err(|_| drop(fs::remove_file(&writer.path)))?;
         Ok(writer)
@@ -91,14 +127,17 @@ impl Writer {
 
     /// Whether its path still leads to it. The folder may have been removed, moved or unmounted.
     pub fn is_in_place(&self) -> bool {
-        let identity = |found: io::Result<fs::Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
+        let identity =
+            |found: io::Result<fs::Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
         identity(fs::metadata(&self.path))
             .is_some_and(|at_path| Some(at_path) == identity(self.file.metadata()))
     }
 
     /// All of `lines` is written, or none.
     pub fn append(&mut self, lines: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(lines, self.length).inspect_err(|_| drop(self.file.set_len(self.length)))?;
+        self.file
+            .write_all_at(lines, self.length)
+            .inspect_err(|_| drop(self.file.set_len(self.length)))?;
         self.length += lines.len() as u64;
         Ok(())
     }
@@ -123,9 +162,15 @@ impl<R: BufRead> Reader<R> {
         source.read_until(b'\n', &mut line)?;
         let header: Value = serde_json::from_slice(&line).unwrap_or_default();
         // The journals of the first release name no version.
-        let is_known =
-            |version: &&Value| version.as_u64().is_some_and(|version| version <= FORMAT_VERSION.into());
-        if let Some(version) = header.get("format_version").filter(|version| !is_known(version)) {
+        let is_known = |version: &&Value| {
+            version
+                .as_u64()
+                .is_some_and(|version| version <= FORMAT_VERSION.into())
+        };
+        if let Some(version) = header
+            .get("format_version")
+            .filter(|version| !is_known(version))
+        {
             return Err(ReadError::NewerFormat {
                 found: excerpt(&version.to_string()),
                 known: FORMAT_VERSION,
@@ -153,11 +198,18 @@ impl<R: BufRead> Reader<R> {
                 return Ok(None);
             }
             let repeat = self.take_repeat();
-            if let Some(mut row) = serde_json::from_slice::<Row>(&self.line).ok().or_else(|| self.salvage()) {
+            if let Some(mut row) = serde_json::from_slice::<Row>(&self.line)
+                .ok()
+                .or_else(|| self.salvage())
+            {
                 // If the start of its layout was on a damaged line, the row keeps all but that.
                 repeat.and_then(|repeat| self.expander.expand(repeat, &mut row.shape));
-                let dropped_requests = (self.damaged_lines + self.unknown_lines - left_out_before) as u32;
-                row.missing.add(Missing { dropped_requests, ..Missing::default() });
+                let dropped_requests =
+                    (self.damaged_lines + self.unknown_lines - left_out_before) as u32;
+                row.missing.add(Missing {
+                    dropped_requests,
+                    ..Missing::default()
+                });
                 return Ok(Some(row));
             }
         }
@@ -165,7 +217,8 @@ impl<R: BufRead> Reader<R> {
 
     /// Leaves the line as that of a row without its layout.
     fn take_repeat(&mut self) -> Option<Repeat> {
-        let mut values = Deserializer::from_slice(self.line.strip_prefix(REPEAT_FIELD)?).into_iter();
+        let mut values =
+            Deserializer::from_slice(self.line.strip_prefix(REPEAT_FIELD)?).into_iter();
         let repeat = values.next()?.ok()?;
         let comma = REPEAT_FIELD.len() + values.byte_offset();
         self.line.splice(..=comma, *b"{");
@@ -201,7 +254,10 @@ mod tests {
     fn turns(rounds: u64) -> Vec<Row> {
         let row = |number: u64| {
             let (agent, turn) = (number % 40, number / 40);
-            let mut row = Row { id: number, ..full_row() };
+            let mut row = Row {
+                id: number,
+                ..full_row()
+            };
             row.shape.parts = vec![crate::trace::Part::User; 150 + turn as usize];
             row.shape.part_bytes = vec![2560; 150 + turn as usize];
             let hash = |block| crate::seed::mix(if block < 100 { 99 } else { agent }, block);
@@ -218,7 +274,10 @@ mod tests {
             encoder.add(&mut row.clone(), &mut line);
             line
         };
-        [b"{}\n".to_vec()].into_iter().chain(rows.iter().map(line)).collect()
+        [b"{}\n".to_vec()]
+            .into_iter()
+            .chain(rows.iter().map(line))
+            .collect()
     }
 
     fn read(lines: &[Vec<u8>]) -> Vec<Row> {
@@ -242,7 +301,11 @@ mod tests {
             row.shape.prefix_hashes = (number << 20..).take(50_000).collect();
         }
         let lines = lines_of(&rows);
-        assert!(lines.iter().any(|line| line.starts_with(br#"{"layout":{"clear":true"#)));
+        assert!(
+            lines
+                .iter()
+                .any(|line| line.starts_with(br#"{"layout":{"clear":true"#))
+        );
         assert_eq!(read(&lines), rows);
     }
 
@@ -265,7 +328,11 @@ mod tests {
         (0..3).for_each(|_| encode_line(&full_row(), &mut journal));
         for length in 0..=journal.len() {
             let cut = &journal[..length];
-            let whole_rows = cut.iter().filter(|&&byte| byte == b'\n').count().saturating_sub(1);
+            let whole_rows = cut
+                .iter()
+                .filter(|&&byte| byte == b'\n')
+                .count()
+                .saturating_sub(1);
             let mut reader = Reader::new(cut).unwrap();
             let rows: Vec<Row> = std::iter::from_fn(|| reader.next_row().unwrap()).collect();
             assert_eq!(rows, vec![full_row(); whole_rows]);

@@ -24,21 +24,26 @@ use crate::{progress, seed};
 
 const VERSION_KEY: &str = "tailgate.format_version";
 const MANIFEST_KEY: &str = "tailgate.manifest";
-/// Columns are filled in one after the other, so a batch of rows should stay in the processor's cache.
+/// Columns are filled in one after the other, so a batch of rows should stay in the processor's
+/// cache.
 const BATCH_ROWS: usize = 512;
 /// Rows with long lists make shorter batches, of about this many items.
 const BATCH_ITEMS: usize = 1 << 18;
 /// A reader and a writer each hold a page of every column.
 const PAGE_BYTES: usize = 256 << 10;
-/// Pages are compressed one by one. An agent's history shrinks to almost nothing where the turn before is in the same
-/// page, and all the other agents' turns lie between the two.
+/// Pages are compressed one by one. An agent's history shrinks to almost nothing where the turn
+/// before is in the same page, and all the other agents' turns lie between the two.
 const RECORDED_HASH_PAGE_BYTES: usize = 8 << 20;
 /// A row group is held in memory until it is written.
 const ROW_GROUP_BYTES: usize = 16 << 20;
 
 pub fn schema() -> SchemaRef {
     let field = |column: &Column| {
-        Field::new(column.name, (column.to_arrow)(&[]).data_type().clone(), column.nullable)
+        Field::new(
+            column.name,
+            (column.to_arrow)(&[]).data_type().clone(),
+            column.nullable,
+        )
     };
     Arc::new(Schema::new(COLUMNS.iter().map(field).collect::<Vec<_>>()))
 }
@@ -61,7 +66,8 @@ impl<W: Write + Send> Writer<W> {
     }
 
     fn with_hash_pages_of(bytes: usize, out: W, manifest: &Manifest) -> io::Result<Self> {
-        let items_of = |list: &str| ColumnPath::new([list, "list", "item"].map(String::from).into());
+        let items_of =
+            |list: &str| ColumnPath::new([list, "list", "item"].map(String::from).into());
         let metadata = vec![
             KeyValue::new(VERSION_KEY.into(), FORMAT_VERSION.to_string()),
             KeyValue::new(MANIFEST_KEY.into(), serde_json::to_string(manifest)?),
@@ -97,15 +103,23 @@ impl<W: Write + Send> Writer<W> {
         for path in lists.into_iter().chain(scalars) {
             properties = properties.set_column_dictionary_enabled(path, false);
         }
-        let options =
-            ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
+        let options = ArrowWriterOptions::new()
+            .with_properties(properties.build())
+            .with_skip_arrow_metadata(true);
         let schema = schema();
-        let arrow = ArrowWriter::try_new_with_options(Checksummed::new(out), schema.clone(), options)?;
-        Ok(Self { arrow, schema, batch: Vec::new(), batch_items: 0 })
+        let arrow =
+            ArrowWriter::try_new_with_options(Checksummed::new(out), schema.clone(), options)?;
+        Ok(Self {
+            arrow,
+            schema,
+            batch: Vec::new(),
+            batch_items: 0,
+        })
     }
 
     pub fn push(&mut self, row: Row) -> io::Result<()> {
-        self.batch_items += row.shape.prefix_hashes.len() + row.shape.parts.len() + row.served.gaps_us.len();
+        self.batch_items +=
+            row.shape.prefix_hashes.len() + row.shape.parts.len() + row.served.gaps_us.len();
         self.batch.push(row);
         if self.batch.len() >= BATCH_ROWS || self.batch_items >= BATCH_ITEMS {
             self.write_batch()
@@ -115,10 +129,14 @@ impl<W: Write + Send> Writer<W> {
     }
 
     fn write_batch(&mut self) -> io::Result<()> {
-        let arrays = COLUMNS.iter().map(|column| (column.to_arrow)(&self.batch)).collect();
+        let arrays = COLUMNS
+            .iter()
+            .map(|column| (column.to_arrow)(&self.batch))
+            .collect();
         self.batch.clear();
         self.batch_items = 0;
-        self.arrow.write(&RecordBatch::try_new(self.schema.clone(), arrays).map_err(io::Error::other)?)?;
+        self.arrow
+            .write(&RecordBatch::try_new(self.schema.clone(), arrays).map_err(io::Error::other)?)?;
         if self.arrow.in_progress_size() > ROW_GROUP_BYTES {
             self.arrow.flush()?;
         }
@@ -149,7 +167,9 @@ pub struct Reader {
 
 /// Runs a step of the Parquet library, which panics on some kinds of damage.
 fn guarded<T, E>(step: impl FnOnce() -> Result<T, E>) -> Result<T, ReadError> {
-    crate::panics::contained(step).and_then(Result::ok).ok_or(ReadError::Damaged)
+    crate::panics::contained(step)
+        .and_then(Result::ok)
+        .ok_or(ReadError::Damaged)
 }
 
 impl Reader {
@@ -161,13 +181,18 @@ impl Reader {
     /// For a first look, which `new` will follow.
     pub fn unverified(content: Content) -> Result<Self, ReadError> {
         let written = guarded(|| ArrowReaderMetadata::load(&content, ArrowReaderOptions::new()))?;
-        let with = |options| guarded(|| ArrowReaderMetadata::try_new(written.metadata().clone(), options));
-        // Parquet's own types leave fewer Arrow spellings of one thing to handle, but only Arrow's metadata
-        // holds the unit of a duration.
+        let with =
+            |options| guarded(|| ArrowReaderMetadata::try_new(written.metadata().clone(), options));
+        // Parquet's own types leave fewer Arrow spellings of one thing to handle, but only Arrow's
+        // metadata holds the unit of a duration.
         let mut footer = with(ArrowReaderOptions::new().with_skip_arrow_metadata(true))?;
         let is_duration = |field: &FieldRef| matches!(field.data_type(), DataType::Duration(_));
         if written.schema().fields().iter().any(is_duration) {
-            let pairs = written.schema().fields().iter().zip(footer.schema().fields());
+            let pairs = written
+                .schema()
+                .fields()
+                .iter()
+                .zip(footer.schema().fields());
             let fields: Fields = pairs
                 .map(|(written, plain)| if is_duration(written) { written } else { plain })
                 .cloned()
@@ -178,7 +203,12 @@ impl Reader {
     }
 
     pub fn column_names(&self) -> Vec<String> {
-        self.footer.schema().fields().iter().map(|field| field.name().clone()).collect()
+        self.footer
+            .schema()
+            .fields()
+            .iter()
+            .map(|field| field.name().clone())
+            .collect()
     }
 
     /// The path of each column, with the fields of a struct in place of it.
@@ -188,31 +218,61 @@ impl Reader {
                 DataType::Struct(fields) => fields.iter().flat_map(|field| below(field)).collect(),
                 _ => vec![Vec::new()],
             };
-            paths.iter_mut().for_each(|path| path.insert(0, field.name().clone()));
+            paths
+                .iter_mut()
+                .for_each(|path| path.insert(0, field.name().clone()));
             paths
         }
-        self.footer.schema().fields().iter().flat_map(|field| below(field)).collect()
+        self.footer
+            .schema()
+            .fields()
+            .iter()
+            .flat_map(|field| below(field))
+            .collect()
     }
 
     /// Whether the file has the three columns that make it our table, under our names.
     pub fn is_ours(&self) -> bool {
-        let kind = |name| self.footer.schema().field_with_name(name).ok().map(Field::data_type);
+        let kind = |name| {
+            self.footer
+                .schema()
+                .field_with_name(name)
+                .ok()
+                .map(Field::data_type)
+        };
         matches!(kind("arrival"), Some(DataType::Timestamp(..)))
             && kind("input_tokens").is_some()
             && kind("output_tokens").is_some()
     }
 
     fn metadata(&self, key: &str) -> Option<&str> {
-        let pairs = self.footer.metadata().file_metadata().key_value_metadata()?;
+        let pairs = self
+            .footer
+            .metadata()
+            .file_metadata()
+            .key_value_metadata()?;
         pairs.iter().find(|pair| pair.key == key)?.value.as_deref()
     }
 
     pub fn manifest(&self) -> Result<Manifest, ReadError> {
-        let is_known = |version: &str| version.parse().is_ok_and(|version: u32| version <= FORMAT_VERSION);
-        if let Some(version) = self.metadata(VERSION_KEY).filter(|version| !is_known(version)) {
-            return Err(ReadError::NewerFormat { found: excerpt(version), known: FORMAT_VERSION });
+        let is_known = |version: &str| {
+            version
+                .parse()
+                .is_ok_and(|version: u32| version <= FORMAT_VERSION)
+        };
+        if let Some(version) = self
+            .metadata(VERSION_KEY)
+            .filter(|version| !is_known(version))
+        {
+            return Err(ReadError::NewerFormat {
+                found: excerpt(version),
+                known: FORMAT_VERSION,
+            });
         }
-        Ok(self.metadata(MANIFEST_KEY).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default())
+        Ok(self
+            .metadata(MANIFEST_KEY)
+            .and_then(|json| serde_json::from_str(json).ok())
+            .unwrap_or_default())
     }
 
     /// The batches of the columns that `wanted` picks by name.
@@ -220,18 +280,37 @@ impl Reader {
         &self,
         wanted: F,
     ) -> Result<impl Iterator<Item = Result<RecordBatch, ReadError>> + use<F>, ReadError> {
-        let roots =
-            self.footer.schema().fields().iter().enumerate().filter(|(_, field)| wanted(field.name()));
-        let mask = ProjectionMask::roots(self.footer.parquet_schema(), roots.map(|(index, _)| index));
-        let builder =
-            ParquetRecordBatchReaderBuilder::new_with_metadata(self.content.clone(), self.footer.clone());
-        let mut batches = guarded(|| builder.with_projection(mask).with_batch_size(BATCH_ROWS).build())?;
-        Ok(std::iter::from_fn(move || guarded(|| batches.next().transpose()).transpose()))
+        let roots = self
+            .footer
+            .schema()
+            .fields()
+            .iter()
+            .enumerate()
+            .filter(|(_, field)| wanted(field.name()));
+        let mask =
+            ProjectionMask::roots(self.footer.parquet_schema(), roots.map(|(index, _)| index));
+        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(
+            self.content.clone(),
+            self.footer.clone(),
+        );
+        let mut batches = guarded(|| {
+            builder
+                .with_projection(mask)
+                .with_batch_size(BATCH_ROWS)
+                .build()
+        })?;
+        Ok(std::iter::from_fn(move || {
+            guarded(|| batches.next().transpose()).transpose()
+        }))
     }
 
     /// As the footer has it.
     pub fn row_count(&self) -> u64 {
-        self.footer.metadata().file_metadata().num_rows().unsigned_abs()
+        self.footer
+            .metadata()
+            .file_metadata()
+            .num_rows()
+            .unsigned_abs()
     }
 
     /// Whether our table's rows are in order of arrival.
@@ -239,7 +318,10 @@ impl Reader {
         let mut latest = i64::MIN;
         for batch in self.batches(|name| name == "arrival")? {
             let batch = batch?;
-            let mut times = any_type::micros(batch.column(0)).unwrap_or_default().into_iter().flatten();
+            let mut times = any_type::micros(batch.column(0))
+                .unwrap_or_default()
+                .into_iter()
+                .flatten();
             if !times.all(|time| std::mem::replace(&mut latest, time) <= time) {
                 return Ok(false);
             }
@@ -254,7 +336,8 @@ impl Reader {
         detail: Detail,
         visit: &mut dyn FnMut(&mut Row),
     ) -> Result<(), ReadError> {
-        let wanted = |name: &str| detail.includes(name) && COLUMNS.iter().any(|column| column.name == name);
+        let wanted =
+            |name: &str| detail.includes(name) && COLUMNS.iter().any(|column| column.name == name);
         let mut gaps = self.batches(|name| name == "gaps_us")?;
         let bar = progress::bar("reading", self.row_count());
         let mut blank = Row::default();
@@ -265,7 +348,10 @@ impl Reader {
             let batch = batch?;
             let end = first + batch.num_rows() as u64;
             rows.clear();
-            rows.extend((first..end).map(|index| Row { id: seed::id(source, index), ..blank.clone() }));
+            rows.extend((first..end).map(|index| Row {
+                id: seed::id(source, index),
+                ..blank.clone()
+            }));
             fill(&mut rows, &batch, first)?;
             if !detail.gaps
                 && first < GAP_SAMPLE_ROWS as u64
@@ -274,7 +360,11 @@ impl Reader {
                 fill(&mut rows, &gaps?, first)?;
             }
             for (row, number) in rows.iter_mut().zip(first + 1..) {
-                let checked = if detail.prefix_hashes { row.check() } else { row.check_values() };
+                let checked = if detail.prefix_hashes {
+                    row.check()
+                } else {
+                    row.check_values()
+                };
                 checked.map_err(|problem| Place::Row(number).has(problem))?;
                 visit(row);
             }
@@ -282,14 +372,20 @@ impl Reader {
             bar.set_position(end);
         }
         // Damage to a page's header can end a column early.
-        if first == self.row_count() { Ok(()) } else { Err(ReadError::Damaged) }
+        if first == self.row_count() {
+            Ok(())
+        } else {
+            Err(ReadError::Damaged)
+        }
     }
 }
 
 /// `first` is the number of rows before these.
 fn fill(rows: &mut [Row], batch: &RecordBatch, first: u64) -> Result<(), ReadError> {
     for (field, array) in batch.schema_ref().fields().iter().zip(batch.columns()) {
-        let Some(column) = COLUMNS.iter().find(|column| column.name == field.name()) else { continue };
+        let Some(column) = COLUMNS.iter().find(|column| column.name == field.name()) else {
+            continue;
+        };
         let nulls = array.nulls().filter(|_| column.name == "arrival");
         if let Some(gap) = nulls.and_then(|nulls| nulls.iter().position(|is_set| !is_set)) {
             return Err(format!(
@@ -299,7 +395,11 @@ fn fill(rows: &mut [Row], batch: &RecordBatch, first: u64) -> Result<(), ReadErr
             .into());
         }
         (column.from_arrow)(array, rows).map_err(|problem| {
-            format!("column {}, from row {}: {problem}. Mend or drop the column", column.name, first + 1)
+            format!(
+                "column {}, from row {}: {problem}. Mend or drop the column",
+                column.name,
+                first + 1
+            )
         })?;
     }
     Ok(())
@@ -330,9 +430,17 @@ pub mod tests {
         ];
         let mut row = Row::default();
         for (column, number) in COLUMNS.iter().zip(100..) {
-            let own = texts.iter().filter(|(name, _)| *name == column.name).map(|(_, text)| text.to_string());
-            let mut candidates = own.chain([number.to_string(), "true".into(), format!("[{number}, 7]")]);
-            assert!(candidates.any(|text| (column.from_text)(&text, &mut row).is_ok()), "{}", column.name);
+            let own = texts
+                .iter()
+                .filter(|(name, _)| *name == column.name)
+                .map(|(_, text)| text.to_string());
+            let mut candidates =
+                own.chain([number.to_string(), "true".into(), format!("[{number}, 7]")]);
+            assert!(
+                candidates.any(|text| (column.from_text)(&text, &mut row).is_ok()),
+                "{}",
+                column.name
+            );
         }
         row
     }
@@ -369,11 +477,20 @@ pub mod tests {
 
     #[test]
     fn rows_and_manifest_come_back_unchanged() {
-        let rows = [full_row(), Row { class: "x".into(), ..Row::default() }];
+        let rows = [
+            full_row(),
+            Row {
+                class: "x".into(),
+                ..Row::default()
+            },
+        ];
         let file = file_of(&rows);
         assert_eq!(opened(&file).unwrap().manifest().unwrap().made_by, "test");
         assert_eq!(rows_in(&file).unwrap(), rows);
-        assert_eq!(crate::trace::Rows::from_iter([full_row()]).get(0), full_row());
+        assert_eq!(
+            crate::trace::Rows::from_iter([full_row()]).get(0),
+            full_row()
+        );
     }
 
     #[test]
@@ -381,11 +498,25 @@ pub mod tests {
         let rows = foreign(Arc::new(Float64Array::from(vec![12.0, f64::NAN]))).unwrap();
         let seen: Vec<_> = rows
             .iter()
-            .map(|row| (row.arrival.0, row.served.input_tokens, row.served.output_tokens))
+            .map(|row| {
+                (
+                    row.arrival.0,
+                    row.served.input_tokens,
+                    row.served.output_tokens,
+                )
+            })
             .collect();
         assert_eq!(seen, [(1, Some(12), Some(1)), (2_000, None, Some(2))]);
-        assert!(foreign(Arc::new(Int64Array::from(vec![1, -1]))).unwrap_err().contains("input_tokens"));
-        assert!(foreign(Arc::new(Int64Array::from(vec![1, 1_000_000_000]))).unwrap_err().contains("row 2"));
+        assert!(
+            foreign(Arc::new(Int64Array::from(vec![1, -1])))
+                .unwrap_err()
+                .contains("input_tokens")
+        );
+        assert!(
+            foreign(Arc::new(Int64Array::from(vec![1, 1_000_000_000])))
+                .unwrap_err()
+                .contains("row 2")
+        );
     }
 
     #[test]
@@ -397,7 +528,14 @@ pub mod tests {
             let mut copy = file.clone();
             copy[place] ^= 1 << (place % 7);
             let is_harmless = (label..label + 13).contains(&place);
-            assert_eq!(rows_in(&copy), if is_harmless { Ok(rows.to_vec()) } else { Err(ReadError::Damaged) });
+            assert_eq!(
+                rows_in(&copy),
+                if is_harmless {
+                    Ok(rows.to_vec())
+                } else {
+                    Err(ReadError::Damaged)
+                }
+            );
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Keeps a journal from writing an agent's whole history again with each turn. The layout of a long prompt is written
-//! as the start of an earlier one, and what follows that.
+//! Keeps a journal from writing an agent's whole history again with each turn. The layout of a long
+//! prompt is written as the start of an earlier one, and what follows that.
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
@@ -10,7 +10,8 @@ use crate::trace::{Part, Shape};
 const FEWEST_HASHES: usize = 64;
 /// An earlier prompt is found by every so-manyth of its hashes.
 const STRIDE: usize = 16;
-/// Writer and reader each hold at most about this many hashes: the histories of 600 agents with 400 KB each.
+/// Writer and reader each hold at most about this many hashes: the histories of 600 agents with 400
+/// KB each.
 const MOST_HASHES: usize = 1 << 20;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -42,7 +43,10 @@ struct Start {
 }
 
 fn common<T: PartialEq>(one: &[T], other: &[T]) -> usize {
-    one.iter().zip(other).take_while(|(one, other)| one == other).count()
+    one.iter()
+        .zip(other)
+        .take_while(|(one, other)| one == other)
+        .count()
 }
 
 #[derive(Default)]
@@ -71,8 +75,10 @@ impl Shortener {
             .rev()
             .find_map(|hash| self.start_in(*self.slot_by_hash.get(hash)?, shape));
         let (parts, known) = start.map_or((0, 0), |start| (start.parts, start.hashes));
-        // A later turn takes the place of the one before. Agents that share only a system prompt each keep their own.
-        let continued = start.filter(|start| known * 10 >= self.slots[start.slot].prefix_hashes.len() * 9);
+        // A later turn takes the place of the one before. Agents that share only a system prompt
+        // each keep their own.
+        let continued =
+            start.filter(|start| known * 10 >= self.slots[start.slot].prefix_hashes.len() * 9);
         let slot = continued.map_or(self.slots.len(), |start| start.slot);
         if continued.is_none() {
             self.slots.push(Layout::default());
@@ -89,14 +95,25 @@ impl Shortener {
             part_bytes: shape.part_bytes[parts..].into(),
             prefix_hashes: hashes[known..].into(),
         };
-        Some(Repeat { clear, slot, start, rest })
+        Some(Repeat {
+            clear,
+            slot,
+            start,
+            rest,
+        })
     }
 
     fn start_in(&self, slot: usize, shape: &Shape) -> Option<Start> {
         let earlier = &self.slots[slot];
         let hashes = common(&earlier.prefix_hashes, &shape.prefix_hashes);
-        let parts = common(&earlier.parts, &shape.parts).min(common(&earlier.part_bytes, &shape.part_bytes));
-        Some(Start { slot, parts, hashes, last_hash: shape.prefix_hashes[hashes.checked_sub(1)?] })
+        let parts = common(&earlier.parts, &shape.parts)
+            .min(common(&earlier.part_bytes, &shape.part_bytes));
+        Some(Start {
+            slot,
+            parts,
+            hashes,
+            last_hash: shape.prefix_hashes[hashes.checked_sub(1)?],
+        })
     }
 }
 
@@ -106,8 +123,18 @@ pub struct Expander {
 }
 
 impl Expander {
-    /// Gives `shape` its layout. `None`, and no layout, if that starts with one which was on a damaged line.
-    pub fn expand(&mut self, Repeat { clear, slot, start, rest }: Repeat, shape: &mut Shape) -> Option<()> {
+    /// Gives `shape` its layout. `None`, and no layout, if that starts with one which was on a
+    /// damaged line.
+    pub fn expand(
+        &mut self,
+        Repeat {
+            clear,
+            slot,
+            start,
+            rest,
+        }: Repeat,
+        shape: &mut Shape,
+    ) -> Option<()> {
         if clear {
             self.slots.clear();
         }

@@ -15,17 +15,20 @@ use crate::trace::{Manifest, Table};
 pub struct RunFile(Output);
 
 impl RunFile {
-    /// Refuses a name that an unfinished run has, as `Output::claim` does one that a finished run has.
+    /// Refuses a name that an unfinished run has, as `Output::claim` does one that a finished run
+    /// has.
     pub fn claim(output: Output) -> Result<Self> {
         let path = output.path();
         Format::of_path(path)?;
         match File::open(journal::path_for(path)) {
-            Ok(journal) if journal.try_lock_shared().is_err() => {
-                Err(Error::in_file(path, "another run is writing it. Choose another name"))
-            }
+            Ok(journal) if journal.try_lock_shared().is_err() => Err(Error::in_file(
+                path,
+                "another run is writing it. Choose another name",
+            )),
             Ok(_) if output.existing() == Existing::Keep => Err(Error::in_file(
                 path,
-                "an unfinished run has this name, and `tailgate report` reads it. Choose another name, or add --force",
+                "an unfinished run has this name, and `tailgate report` reads it. Choose another \
+                 name, or add --force",
             )),
             _ => Ok(Self(output)),
         }
@@ -35,8 +38,8 @@ impl RunFile {
         self.0.path()
     }
 
-    /// Removes the run that `--force` replaces, which after a kill would pass for this one, and opens the
-    /// journal. S3 has none, since an object cannot grow.
+    /// Removes the run that `--force` replaces, which after a kill would pass for this one, and
+    /// opens the journal. S3 has none, since an object cannot grow.
     pub fn begin(&self, manifest: &Manifest) -> Result<Option<journal::Writer>> {
         self.0.remove_earlier()?;
         if is_remote(self.path()) {
@@ -48,7 +51,9 @@ impl RunFile {
             }
             journal::Writer::create(journal::path_for(self.path()), manifest)
         };
-        create().map(Some).map_err(|cause| Error::unwritable(self.path(), cause))
+        create()
+            .map(Some)
+            .map_err(|cause| Error::unwritable(self.path(), cause))
     }
 
     /// The journal stays if the file cannot be written.

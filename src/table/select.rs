@@ -19,11 +19,21 @@ pub enum Bound {
 
 impl Bound {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let in_utc = || jiff::tz::TimeZone::UTC.to_timestamp(text.parse().ok()?).ok();
-        let time = Time::parse(text).ok().or_else(|| Some(Time(in_utc()?.as_microsecond())));
-        time.map(Self::At).or_else(|| units::parse_duration(text).ok().map(Self::AfterStart)).ok_or_else(
-            || "expected a time such as 2026-01-31T09:00:00Z, or an offset from the start such as 10m".into(),
-        )
+        let in_utc = || {
+            jiff::tz::TimeZone::UTC
+                .to_timestamp(text.parse().ok()?)
+                .ok()
+        };
+        let time = Time::parse(text)
+            .ok()
+            .or_else(|| Some(Time(in_utc()?.as_microsecond())));
+        time.map(Self::At)
+            .or_else(|| units::parse_duration(text).ok().map(Self::AfterStart))
+            .ok_or_else(|| {
+                "expected a time such as 2026-01-31T09:00:00Z, or an offset from the start such as \
+                 10m"
+                .into()
+            })
     }
 
     fn time(self, start: Time) -> Time {
@@ -37,9 +47,14 @@ impl Bound {
 /// Keeps what arrives from `since` up to, but not including, `until`.
 pub fn between(rows: &Rows, since: Option<Bound>, until: Option<Bound>) -> Rows {
     let start = rows.arrivals().next().unwrap_or_default();
-    let rows_before = |bound: Bound| rows.arrivals().take_while(|time| *time < bound.time(start)).count();
+    let rows_before = |bound: Bound| {
+        rows.arrivals()
+            .take_while(|time| *time < bound.time(start))
+            .count()
+    };
     let first = since.map_or(0, rows_before);
-    rows.range(first..until.map_or(rows.len(), rows_before).max(first)).collect()
+    rows.range(first..until.map_or(rows.len(), rows_before).max(first))
+        .collect()
 }
 
 /// Keeps whole sessions, about `share` of the work, and gives the share that they really are.
@@ -51,21 +66,31 @@ pub fn sample(rows: &Rows, share: f64, seed: u64) -> (Rows, f64) {
     let share = work(&kept).share_of(work(rows));
     let marked = |row: Row| {
         let of_all_traffic = row.sample_share.unwrap_or(1.0) * share;
-        Row { sample_share: (of_all_traffic > 0.0 && of_all_traffic < 1.0).then_some(of_all_traffic), ..row }
+        Row {
+            sample_share: (of_all_traffic > 0.0 && of_all_traffic < 1.0).then_some(of_all_traffic),
+            ..row
+        }
     };
     (kept.iter().map(marked).collect(), share)
 }
 
-/// Fills in each row's session, parent and task. A session that has no name is known by its first request's `id`.
+/// Fills in each row's session, parent and task. A session that has no name is known by its first
+/// request's `id`.
 pub fn with_sessions(rows: &Rows) -> Rows {
     let links = sessions::link(rows);
     let mut names: SpillMap<u64> = SpillMap::default();
     let mut ids: SpillVec<u64> = SpillVec::default();
     let fill_in = |(mut row, link): (Row, Link)| {
-        let name = names.recall(link.session).unwrap_or(row.shape.session.unwrap_or(row.id));
+        let name = names
+            .recall(link.session)
+            .unwrap_or(row.shape.session.unwrap_or(row.id));
         names.insert(link.session, name);
         row.shape.session.get_or_insert(name);
-        row.shape.parent_id = link.parent.get().map(|parent| ids.get(parent)).or(row.shape.parent_id);
+        row.shape.parent_id = link
+            .parent
+            .get()
+            .map(|parent| ids.get(parent))
+            .or(row.shape.parent_id);
         row.shape.task_start_id = Some(link.task_start_id);
         ids.push(row.id);
         row
@@ -87,22 +112,33 @@ pub fn peak(rows: &Rows, length: Duration, by: Busy) -> Rows {
     let mut cache = IdealCache::default();
     let uncached = |row: Row| {
         let reused = cache.serve(&row);
-        row.asked_input().unwrap_or(0).saturating_sub(row.served.cached_tokens.unwrap_or(reused))
+        row.asked_input()
+            .unwrap_or(0)
+            .saturating_sub(row.served.cached_tokens.unwrap_or(reused))
     };
     let weights: SpillVec<u32> = match by {
         Busy::Requests => std::iter::repeat_n(1, rows.len()).collect(),
-        Busy::Output => rows.iter().map(|row| row.asked_output().unwrap_or(0)).collect(),
+        Busy::Output => rows
+            .iter()
+            .map(|row| row.asked_output().unwrap_or(0))
+            .collect(),
         Busy::Prefill => rows.iter().map(uncached).collect(),
     };
     drop(cache);
-    let requests = rows.arrivals().map(|time| time.0).zip(weights.iter().map(f64::from));
+    let requests = rows
+        .arrivals()
+        .map(|time| time.0)
+        .zip(weights.iter().map(f64::from));
     let busiest = window::busiest(requests, units::micros(length)).requests;
     // The true peak may be among the requests that are missing, wherever they are.
-    rows.sharing_missing().skip(busiest.start).take(busiest.len()).collect()
+    rows.sharing_missing()
+        .skip(busiest.start)
+        .take(busiest.len())
+        .collect()
 }
 
-/// Spreads rows that share a timestamp evenly over the clock tick that follows it, and never past the
-/// next timestamp, so their order stays.
+/// Spreads rows that share a timestamp evenly over the clock tick that follows it, and never past
+/// the next timestamp, so their order stays.
 pub fn spread(rows: &Rows, tick: Duration) -> Rows {
     let mut arrivals = rows.arrivals().peekable();
     let ties = std::iter::from_fn(|| {
@@ -112,7 +148,10 @@ pub fn spread(rows: &Rows, tick: Duration) -> Rows {
         let width = i128::from(units::micros(tick).min(room_us));
         Some((0..size).map(move |place| Time(start.0 + (width * place / size) as i64)))
     });
-    rows.iter().zip(ties.flatten()).map(|(row, arrival)| Row { arrival, ..row }).collect()
+    rows.iter()
+        .zip(ties.flatten())
+        .map(|(row, arrival)| Row { arrival, ..row })
+        .collect()
 }
 
 #[cfg(test)]
@@ -159,9 +198,16 @@ mod tests {
 
     #[test]
     fn a_sample_keeps_sessions_whole() {
-        let in_session = |row: Row| Row { shape: Shape { session: Some(row.id % 1000), ..row.shape }, ..row };
+        let in_session = |row: Row| Row {
+            shape: Shape {
+                session: Some(row.id % 1000),
+                ..row.shape
+            },
+            ..row
+        };
         let (rows, _) = sample(&at(&[0; 3000]).iter().map(in_session).collect(), 0.25, 0);
-        let sessions: std::collections::HashSet<_> = rows.iter().map(|row| row.shape.session).collect();
+        let sessions: std::collections::HashSet<_> =
+            rows.iter().map(|row| row.shape.session).collect();
         assert_eq!(rows.len(), sessions.len() * 3);
         assert!((200..300).contains(&sessions.len()));
     }
@@ -170,7 +216,9 @@ mod tests {
     fn ties_spread_up_to_the_next_timestamp() {
         let rows = spread(&at(&[0, 0, 1, 1, 9]), Duration::from_secs(3));
         assert_eq!(
-            rows.iter().map(|row| row.arrival.0 / 1000).collect::<Vec<_>>(),
+            rows.iter()
+                .map(|row| row.arrival.0 / 1000)
+                .collect::<Vec<_>>(),
             [0, 500, 1000, 2500, 9000]
         );
     }

@@ -1,14 +1,15 @@
 //! Reads an Arrow column whose type is not the one that we write.
 //!
-//! Arrow's own casts cover every pair of its types, which would add a tenth to the binary and to its build.
-//! Parquet has few types, and we want only numbers and text.
+//! Arrow's own casts cover every pair of its types, which would add a tenth to the binary and to
+//! its build. Parquet has few types, and we want only numbers and text.
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{
     ArrowTimestampType, Date32Type, Decimal128Type, Decimal256Type, DurationMicrosecondType,
     DurationMillisecondType, DurationNanosecondType, DurationSecondType, Float16Type, Float32Type,
     Float64Type, Time32MillisecondType, Time64MicrosecondType, Time64NanosecondType,
-    TimestampMicrosecondType, TimestampMillisecondType, TimestampNanosecondType, TimestampSecondType,
+    TimestampMicrosecondType, TimestampMillisecondType, TimestampNanosecondType,
+    TimestampSecondType,
 };
 use arrow_array::{Array, ArrowPrimitiveType, downcast_integer_array};
 use arrow_schema::{DataType, TimeUnit};
@@ -17,11 +18,22 @@ use arrow_schema::{DataType, TimeUnit};
 pub fn micros(array: &dyn Array) -> Option<Vec<Option<i64>>> {
     use DataType::*;
     use TimeUnit::*;
-    fn scaled<T: ArrowPrimitiveType<Native = i64>>(array: &dyn Array, nanos: i64) -> Vec<Option<i64>> {
+    fn scaled<T: ArrowPrimitiveType<Native = i64>>(
+        array: &dyn Array,
+        nanos: i64,
+    ) -> Vec<Option<i64>> {
         let scale = |ticks: i64| {
-            if nanos == 1 { ticks.div_euclid(1_000) } else { ticks.saturating_mul(nanos / 1_000) }
+            if nanos == 1 {
+                ticks.div_euclid(1_000)
+            } else {
+                ticks.saturating_mul(nanos / 1_000)
+            }
         };
-        array.as_primitive::<T>().iter().map(|ticks| ticks.map(scale)).collect()
+        array
+            .as_primitive::<T>()
+            .iter()
+            .map(|ticks| ticks.map(scale))
+            .collect()
     }
     Some(match array.data_type() {
         Timestamp(Second, _) => scaled::<TimestampSecondType>(array, 1_000_000_000),
@@ -39,12 +51,16 @@ pub fn micros(array: &dyn Array) -> Option<Vec<Option<i64>>> {
 /// Whether the column is of floats, and has one so large that its last digits were lost.
 pub fn has_rounded_floats(array: &dyn Array) -> bool {
     match array.data_type() {
-        DataType::Float64 => {
-            array.as_primitive::<Float64Type>().iter().flatten().any(|number| number.abs() > 2f64.powi(53))
-        }
-        DataType::Float32 => {
-            array.as_primitive::<Float32Type>().iter().flatten().any(|number| number.abs() > 2f32.powi(24))
-        }
+        DataType::Float64 => array
+            .as_primitive::<Float64Type>()
+            .iter()
+            .flatten()
+            .any(|number| number.abs() > 2f64.powi(53)),
+        DataType::Float32 => array
+            .as_primitive::<Float32Type>()
+            .iter()
+            .flatten()
+            .any(|number| number.abs() > 2f32.powi(24)),
         _ => false,
     }
 }
@@ -53,8 +69,13 @@ pub fn has_rounded_floats(array: &dyn Array) -> bool {
 pub fn whole_numbers(array: &dyn Array) -> Option<Vec<Option<i128>>> {
     // pandas stores an integer column that has gaps as floats, with NaN in the gaps.
     let rounded = |number: f64| (!number.is_nan()).then(|| number.round() as i128);
-    let parsed =
-        |text: String| text.trim().parse().map(Some).or_else(|_| text.trim().parse().map(rounded)).ok();
+    let parsed = |text: String| {
+        text.trim()
+            .parse()
+            .map(Some)
+            .or_else(|_| text.trim().parse().map(rounded))
+            .ok()
+    };
     Some(downcast_integer_array!(
         array => array.iter().map(|number| number.map(i128::from)).collect(),
         DataType::Float64 => array.as_primitive::<Float64Type>().iter().map(|number| rounded(number?)).collect(),
@@ -64,12 +85,15 @@ pub fn whole_numbers(array: &dyn Array) -> Option<Vec<Option<i128>>> {
     ))
 }
 
-/// Each value as a CSV file would spell it; `None` for a type that has no such spelling, such as a list.
+/// Each value as a CSV file would spell it; `None` for a type that has no such spelling, such as a
+/// list.
 pub fn texts(array: &dyn Array) -> Option<Vec<Option<String>>> {
     use DataType::*;
     use TimeUnit::*;
     let each = |text: &dyn Fn(usize) -> Option<String>| {
-        (0..array.len()).map(|row| array.is_valid(row).then(|| text(row))?).collect::<Vec<_>>()
+        (0..array.len())
+            .map(|row| array.is_valid(row).then(|| text(row))?)
+            .collect::<Vec<_>>()
     };
     let spelled = |value: &dyn std::fmt::Debug| Some(format!("{value:?}"));
     let lossy = |bytes: &[u8]| Some(String::from_utf8_lossy(bytes).into_owned());
@@ -108,7 +132,11 @@ pub fn texts(array: &dyn Array) -> Option<Vec<Option<String>>> {
 /// With a zone, the instant is stored in UTC whatever the zone's name.
 fn timestamp<T: ArrowTimestampType>(array: &dyn Array, row: usize) -> Option<String> {
     let times = array.as_primitive::<T>();
-    Some(format!("{:?}{}", times.value_as_datetime(row)?, times.timezone().map_or("", |_| "Z")))
+    Some(format!(
+        "{:?}{}",
+        times.value_as_datetime(row)?,
+        times.timezone().map_or("", |_| "Z")
+    ))
 }
 
 #[cfg(test)]
@@ -122,12 +150,22 @@ mod tests {
 
     #[test]
     fn numbers_are_read_from_each_type_that_other_programs_store_them_in() {
-        let decimals =
-            Decimal128Array::from(vec![Some(1_200), None]).with_precision_and_scale(38, 2).unwrap();
+        let decimals = Decimal128Array::from(vec![Some(1_200), None])
+            .with_precision_and_scale(38, 2)
+            .unwrap();
         assert_eq!(whole_numbers(&decimals), Some(vec![Some(12), None]));
-        assert_eq!(whole_numbers(&Float32Array::from(vec![11.6, f32::NAN])), Some(vec![Some(12), None]));
-        assert_eq!(whole_numbers(&DurationMillisecondArray::from(vec![12])), Some(vec![Some(12_000)]));
-        assert_eq!(whole_numbers(&UInt64Array::from(vec![u64::MAX])), Some(vec![Some(u64::MAX.into())]));
+        assert_eq!(
+            whole_numbers(&Float32Array::from(vec![11.6, f32::NAN])),
+            Some(vec![Some(12), None])
+        );
+        assert_eq!(
+            whole_numbers(&DurationMillisecondArray::from(vec![12])),
+            Some(vec![Some(12_000)])
+        );
+        assert_eq!(
+            whole_numbers(&UInt64Array::from(vec![u64::MAX])),
+            Some(vec![Some(u64::MAX.into())])
+        );
         assert_eq!(
             whole_numbers(&StringArray::from(vec!["18446744073709551615"])),
             Some(vec![Some(u64::MAX.into())])
@@ -139,7 +177,10 @@ mod tests {
     #[test]
     fn a_time_names_utc_only_if_its_column_has_a_zone() {
         let times = TimestampMillisecondArray::from(vec![1_700_000_000_500]);
-        assert_eq!(texts(&times), Some(vec![Some("2023-11-14T22:13:20.500".into())]));
+        assert_eq!(
+            texts(&times),
+            Some(vec![Some("2023-11-14T22:13:20.500".into())])
+        );
         assert_eq!(
             texts(&times.with_timezone("Asia/Tokyo")),
             Some(vec![Some("2023-11-14T22:13:20.500Z".into())])

@@ -6,5 +6,9 @@ use super::Part;
 pub const BLOCK_BYTES: u32 = 256;
 
 pub fn blocks_in(part: Part, bytes: u32) -> usize {
-    if part.is_media() { 1 } else { bytes.div_ceil(BLOCK_BYTES).max(1) as usize }
+    if part.is_media() {
+        1
+    } else {
+        bytes.div_ceil(BLOCK_BYTES).max(1) as usize
+    }
 }

@@ -11,7 +11,8 @@ use crate::keyword::keywords;
 const MEDIUM_FROM: u32 = 1_000;
 const LONG_FROM: u32 = 8_000;
 
-/// Some clients put the date or a folder into their system prompt, and each would be an application.
+/// Some clients put the date or a folder into their system prompt, and each would be an
+/// application.
 const MAX_APPLICATIONS: usize = 64;
 
 keywords! {
@@ -32,18 +33,28 @@ pub struct Automatic {
 
 impl Automatic {
     pub fn new(by: ClassBy) -> Self {
-        Self { by, shapes: Names::default(), applications: HashMap::new() }
+        Self {
+            by,
+            shapes: Names::default(),
+            applications: HashMap::new(),
+        }
     }
 
-    /// A request without tools and a system prompt is classed by its shape, as are further applications.
+    /// A request without tools and a system prompt is classed by its shape, as are further
+    /// applications.
     pub fn of(&mut self, row: &Row) -> Name {
-        let has_room =
-            |hash: &u64| self.applications.len() < MAX_APPLICATIONS || self.applications.contains_key(hash);
-        let application = (self.by == ClassBy::Application).then(|| row.shape.application()).flatten();
+        let has_room = |hash: &u64| {
+            self.applications.len() < MAX_APPLICATIONS || self.applications.contains_key(hash)
+        };
+        let application = (self.by == ClassBy::Application)
+            .then(|| row.shape.application())
+            .flatten();
         match application.filter(has_room) {
-            Some(hash) => {
-                self.applications.entry(hash).or_insert_with(|| application_name(hash).into()).clone()
-            }
+            Some(hash) => self
+                .applications
+                .entry(hash)
+                .or_insert_with(|| application_name(hash).into())
+                .clone(),
             None => self.shapes.get(&automatic(row)),
         }
     }
@@ -65,7 +76,8 @@ pub fn kind(row: &Row) -> &'static str {
     }
 }
 
-/// A class from what a person would tell requests apart by: `chat-short`, `tools-long`, `embeddings`.
+/// A class from what a person would tell requests apart by: `chat-short`, `tools-long`,
+/// `embeddings`.
 pub fn automatic(row: &Row) -> String {
     let kind = kind(row);
     if !row.shape.api.generates() {
@@ -86,10 +98,13 @@ pub fn with_model(class: &str, model: &str) -> Name {
 
 /// Whether `class` is the one that the user has named, or its part for one model.
 pub fn includes(named: &str, class: &str) -> bool {
-    class.strip_prefix(named).is_some_and(|rest| rest.is_empty() || rest.starts_with('@'))
+    class
+        .strip_prefix(named)
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with('@'))
 }
 
-/// Finds the classes that hold several models. Pooled, a small model's loss would hide behind a large one's latency.
+/// Finds the classes that hold several models. Pooled, a small model's loss would hide behind a
+/// large one's latency.
 #[derive(Default)]
 pub struct ModelSplit {
     first_models: HashMap<Name, Name>,
@@ -148,11 +163,20 @@ impl Rule {
         }
         let ranges = [
             ("input_tokens", self.min_input_tokens, self.max_input_tokens),
-            ("output_tokens", self.min_output_tokens, self.max_output_tokens),
+            (
+                "output_tokens",
+                self.min_output_tokens,
+                self.max_output_tokens,
+            ),
             ("turn", self.min_turn, self.max_turn),
         ];
-        match ranges.iter().find(|(_, min, max)| min.zip(*max).is_some_and(|(min, max)| min > max)) {
-            Some((key, ..)) => Err(format!("min_{key} is above max_{key}, so nothing can match. Swap them")),
+        match ranges
+            .iter()
+            .find(|(_, min, max)| min.zip(*max).is_some_and(|(min, max)| min > max))
+        {
+            Some((key, ..)) => Err(format!(
+                "min_{key} is above max_{key}, so nothing can match. Swap them"
+            )),
             None => Ok(()),
         }
     }
@@ -166,20 +190,39 @@ impl Rule {
             min.is_none_or(|min| tokens.is_some_and(|tokens| tokens >= min))
                 && max.is_none_or(|max| tokens.is_some_and(|tokens| tokens <= max))
         };
-        let turn = 1 + row.shape.parts.iter().filter(|part| **part == Part::Assistant).count() as u32;
+        let turn = 1 + row
+            .shape
+            .parts
+            .iter()
+            .filter(|part| **part == Part::Assistant)
+            .count() as u32;
         let is_application = |name: &String| {
-            row.shape.application().is_some_and(|hash| matches(name, &application_name(hash)))
+            row.shape
+                .application()
+                .is_some_and(|hash| matches(name, &application_name(hash)))
         };
-        self.model
-            .as_deref()
-            .is_none_or(|pattern| row.shape.model.as_deref().is_some_and(|model| matches(pattern, model)))
-            && self.api.is_none_or(|api| api == row.shape.api)
-            && self.tools.is_none_or(|tools| tools == (row.shape.tools > 0))
+        self.model.as_deref().is_none_or(|pattern| {
+            row.shape
+                .model
+                .as_deref()
+                .is_some_and(|model| matches(pattern, model))
+        }) && self.api.is_none_or(|api| api == row.shape.api)
+            && self
+                .tools
+                .is_none_or(|tools| tools == (row.shape.tools > 0))
             && self.application.as_ref().is_none_or(is_application)
             && self.stream.is_none_or(|stream| stream == row.shape.stream)
             && within(Some(turn), self.min_turn, self.max_turn)
-            && within(row.asked_input(), self.min_input_tokens, self.max_input_tokens)
-            && within(row.asked_output(), self.min_output_tokens, self.max_output_tokens)
+            && within(
+                row.asked_input(),
+                self.min_input_tokens,
+                self.max_input_tokens,
+            )
+            && within(
+                row.asked_output(),
+                self.min_output_tokens,
+                self.max_output_tokens,
+            )
     }
 }
 
@@ -187,18 +230,24 @@ impl Rule {
 #[derive(Clone, Debug, Default)]
 pub struct Classes(pub Vec<Rule>);
 
-/// For each rule, whether its header and path conditions held. It is all that outlives the request head.
+/// For each rule, whether its header and path conditions held. It is all that outlives the request
+/// head.
 #[derive(Debug, Default)]
 pub struct HeadMatches(Vec<bool>);
 
 impl Classes {
-    pub fn match_head<'a>(&self, path: &str, header: impl Fn(&str) -> Option<&'a str>) -> HeadMatches {
+    pub fn match_head<'a>(
+        &self,
+        path: &str,
+        header: impl Fn(&str) -> Option<&'a str>,
+    ) -> HeadMatches {
         let holds = |rule: &Rule| {
-            rule.path.as_deref().is_none_or(|pattern| matches(pattern, path))
-                && rule
-                    .header
-                    .iter()
-                    .all(|(name, pattern)| header(name).is_some_and(|value| matches(pattern, value)))
+            rule.path
+                .as_deref()
+                .is_none_or(|pattern| matches(pattern, path))
+                && rule.header.iter().all(|(name, pattern)| {
+                    header(name).is_some_and(|value| matches(pattern, value))
+                })
         };
         HeadMatches(self.0.iter().map(holds).collect())
     }
@@ -210,27 +259,39 @@ impl Classes {
             .map(|(rule, _)| rule.name.clone())
     }
 
-    /// Applies the rules to a stored row, which keeps its class if it matches none. Headers and paths
-    /// are not stored, so a rule that needs one holds only the rows that already bear its name.
+    /// Applies the rules to a stored row, which keeps its class if it matches none. Headers and
+    /// paths are not stored, so a rule that needs one holds only the rows that already bear its
+    /// name.
     pub fn reclass(&self, row: &mut Row) {
-        let applies = |rule: &&Rule| (!rule.needs_head() || rule.name == row.class) && rule.matches_row(row);
+        let applies =
+            |rule: &&Rule| (!rule.needs_head() || rule.name == row.class) && rule.matches_row(row);
         if let Some(rule) = self.0.iter().find(applies) {
             row.class = rule.name.clone();
         }
     }
 
     pub fn needing_head(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().filter(|rule| rule.needs_head()).map(|rule| &*rule.name)
+        self.0
+            .iter()
+            .filter(|rule| rule.needs_head())
+            .map(|rule| &*rule.name)
     }
 }
 
 /// Matches a pattern in which `*` stands for any text.
 pub(super) fn matches(pattern: &str, text: &str) -> bool {
-    let Some((head, tail)) = pattern.split_once('*') else { return pattern == text };
+    let Some((head, tail)) = pattern.split_once('*') else {
+        return pattern == text;
+    };
     let (middle, last) = tail.rsplit_once('*').unwrap_or(("", tail));
-    let inner = text.strip_prefix(head).and_then(|rest| rest.strip_suffix(last));
+    let inner = text
+        .strip_prefix(head)
+        .and_then(|rest| rest.strip_suffix(last));
     inner.is_some_and(|inner| {
-        middle.split('*').try_fold(inner, |rest, piece| Some(rest.split_once(piece)?.1)).is_some()
+        middle
+            .split('*')
+            .try_fold(inner, |rest, piece| Some(rest.split_once(piece)?.1))
+            .is_some()
     })
 }
 
@@ -251,19 +312,30 @@ mod tests {
     #[test]
     fn the_first_rule_whose_every_condition_holds_names_the_class() {
         let row = Row {
-            shape: Shape { model: Some("llama-70b-fp8".into()), tools: 1, ..Shape::default() },
-            served: Measurement { input_tokens: Some(2000), ..Measurement::default() },
+            shape: Shape {
+                model: Some("llama-70b-fp8".into()),
+                tools: 1,
+                ..Shape::default()
+            },
+            served: Measurement {
+                input_tokens: Some(2000),
+                ..Measurement::default()
+            },
             ..Row::default()
         };
-        let class =
-            |team, row: &Row| rules().of_request(&rules().match_head("/v1/chat/completions", |_| team), row);
+        let class = |team, row: &Row| {
+            rules().of_request(&rules().match_head("/v1/chat/completions", |_| team), row)
+        };
         assert_eq!(class(Some("search-eu"), &row).as_deref(), Some("search"));
         assert_eq!(class(Some("ads"), &row).as_deref(), Some("rag"));
         assert_eq!(
             class(
                 None,
                 &Row {
-                    served: Measurement { input_tokens: Some(1999), ..row.served.clone() },
+                    served: Measurement {
+                        input_tokens: Some(1999),
+                        ..row.served.clone()
+                    },
                     ..row.clone()
                 }
             )
@@ -277,20 +349,33 @@ mod tests {
     fn reclassing_keeps_what_only_the_request_head_could_tell() {
         let row = |class: &str, tools| Row {
             class: class.into(),
-            shape: Shape { tools, ..Shape::default() },
+            shape: Shape {
+                tools,
+                ..Shape::default()
+            },
             ..Row::default()
         };
         let mut rows = [row("search", 1), row("old", 1), row("old", 0)];
         rows.iter_mut().for_each(|row| rules().reclass(row));
-        assert_eq!(rows.map(|row| row.class.to_string()), ["search", "agent", "old"]);
+        assert_eq!(
+            rows.map(|row| row.class.to_string()),
+            ["search", "agent", "old"]
+        );
     }
 
     #[test]
     fn automatic_classes_follow_api_tools_and_size() {
         let class = |api, tools, tokens| {
             automatic(&Row {
-                shape: Shape { api, tools, ..Shape::default() },
-                served: Measurement { input_tokens: Some(tokens), ..Measurement::default() },
+                shape: Shape {
+                    api,
+                    tools,
+                    ..Shape::default()
+                },
+                served: Measurement {
+                    input_tokens: Some(tokens),
+                    ..Measurement::default()
+                },
                 ..Row::default()
             })
         };

@@ -1,5 +1,6 @@
-//! The row as a flat table. The list below is the only definition of the columns and their order. Parquet,
-//! CSV, JSON lines and the journal all follow it, and `docs/privacy.md` is tested against it.
+//! The row as a flat table. The list below is the only definition of the columns and their order.
+//! Parquet, CSV, JSON lines and the journal all follow it, and `docs/privacy.md` is tested against
+//! it.
 
 use std::borrow::Cow;
 use std::fmt;

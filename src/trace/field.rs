@@ -1,7 +1,8 @@
 //! How each type of value in a row is written to and read from Arrow, text and JSON.
 //!
-//! Reading is generous about types, since other programs rewrite our files (any integer width, floats
-//! for nullable integers, any time unit), and strict about values: nothing is truncated or wrapped.
+//! Reading is generous about types, since other programs rewrite our files (any integer width,
+//! floats for nullable integers, any time unit), and strict about values: nothing is truncated or
+//! wrapped.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -9,8 +10,8 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Int64Type, UInt16Type, UInt32Type, UInt64Type};
 use arrow_array::{
-    Array, ArrayRef, ArrowPrimitiveType, BooleanArray, Float64Array, ListArray, PrimitiveArray, StringArray,
-    TimestampMicrosecondArray,
+    Array, ArrayRef, ArrowPrimitiveType, BooleanArray, Float64Array, ListArray, PrimitiveArray,
+    StringArray, TimestampMicrosecondArray,
 };
 use arrow_buffer::OffsetBuffer;
 use arrow_schema::DataType;
@@ -30,8 +31,8 @@ pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-const ROUNDED: &str = "its 64-bit numbers were turned into floats, which rounds them. \
-    In pandas, read the original again with dtype_backend=\"pyarrow\"";
+const ROUNDED: &str = "its 64-bit numbers were turned into floats, which rounds them. In pandas, \
+                       read the original again with dtype_backend=\"pyarrow\"";
 const NULL_IN_LIST: &str = "a list holds a null";
 
 /// A single value. Columns hold it plain, optional or in lists.
@@ -47,7 +48,10 @@ pub trait Scalar: Clone + Serialize + 'static {
 
     /// The items of a column of lists.
     fn items(array: &ArrayRef) -> Result<Vec<Self>, String> {
-        Self::values(array)?.into_iter().collect::<Option<_>>().ok_or(NULL_IN_LIST.into())
+        Self::values(array)?
+            .into_iter()
+            .collect::<Option<_>>()
+            .ok_or(NULL_IN_LIST.into())
     }
 
     fn json(&self) -> Value {
@@ -60,7 +64,10 @@ pub trait Field: Sized + 'static {
     const NULLABLE: bool;
     fn to_arrow<'a>(values: impl Iterator<Item = &'a Self>) -> ArrayRef;
     /// Fills `slots` from `array`. A null leaves its slot as it is.
-    fn from_arrow<'a>(array: &ArrayRef, slots: impl Iterator<Item = &'a mut Self>) -> Result<(), String>;
+    fn from_arrow<'a>(
+        array: &ArrayRef,
+        slots: impl Iterator<Item = &'a mut Self>,
+    ) -> Result<(), String>;
     fn from_text(text: &str) -> Result<Self, String>;
     fn to_json(&self) -> Value;
 }
@@ -72,7 +79,10 @@ impl<T: Scalar> Field for T {
         T::array(values.map(Some))
     }
 
-    fn from_arrow<'a>(array: &ArrayRef, slots: impl Iterator<Item = &'a mut Self>) -> Result<(), String> {
+    fn from_arrow<'a>(
+        array: &ArrayRef,
+        slots: impl Iterator<Item = &'a mut Self>,
+    ) -> Result<(), String> {
         for (slot, value) in slots.zip(T::values(array)?) {
             if let Some(value) = value {
                 *slot = value;
@@ -97,9 +107,14 @@ impl<T: Scalar> Field for Option<T> {
         T::array(values.map(Option::as_ref))
     }
 
-    fn from_arrow<'a>(array: &ArrayRef, slots: impl Iterator<Item = &'a mut Self>) -> Result<(), String> {
+    fn from_arrow<'a>(
+        array: &ArrayRef,
+        slots: impl Iterator<Item = &'a mut Self>,
+    ) -> Result<(), String> {
         if array.null_count() < array.len() {
-            slots.zip(T::values(array)?).for_each(|(slot, value)| *slot = value);
+            slots
+                .zip(T::values(array)?)
+                .for_each(|(slot, value)| *slot = value);
         }
         Ok(())
     }
@@ -128,14 +143,21 @@ impl<T: Scalar> Field for Vec<T> {
         ))
     }
 
-    fn from_arrow<'a>(array: &ArrayRef, slots: impl Iterator<Item = &'a mut Self>) -> Result<(), String> {
+    fn from_arrow<'a>(
+        array: &ArrayRef,
+        slots: impl Iterator<Item = &'a mut Self>,
+    ) -> Result<(), String> {
         if array.logical_null_count() == array.len() {
             return Ok(());
         }
         let lists = array.as_list_opt::<i32>().ok_or("expected lists")?;
         let offsets = lists.value_offsets();
         let first = offsets[0] as usize;
-        let items = T::items(&lists.values().slice(first, offsets[offsets.len() - 1] as usize - first))?;
+        let items = T::items(
+            &lists
+                .values()
+                .slice(first, offsets[offsets.len() - 1] as usize - first),
+        )?;
         for (slot, bounds) in slots.zip(offsets.windows(2)) {
             *slot = items[bounds[0] as usize - first..bounds[1] as usize - first].to_vec();
         }
@@ -143,10 +165,17 @@ impl<T: Scalar> Field for Vec<T> {
     }
 
     fn from_text(text: &str) -> Result<Self, String> {
-        let inner = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
-        let inner = inner.ok_or_else(|| format!("{} is not a list such as [1, 2]", form_of(text)))?;
-        let items = inner.split([',', ' ', '\n', '\r', '\t']).filter(|item| !item.is_empty());
-        items.map(|item| T::parse(item.trim_matches(['"', '\'']))).collect()
+        let inner = text
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'));
+        let inner =
+            inner.ok_or_else(|| format!("{} is not a list such as [1, 2]", form_of(text)))?;
+        let items = inner
+            .split([',', ' ', '\n', '\r', '\t'])
+            .filter(|item| !item.is_empty());
+        items
+            .map(|item| T::parse(item.trim_matches(['"', '\''])))
+            .collect()
     }
 
     fn to_json(&self) -> Value {
@@ -156,7 +185,10 @@ impl<T: Scalar> Field for Vec<T> {
 
 /// The value itself is not quoted, since it could be text from a prompt.
 fn misfit(array: &dyn Array, wanted: &DataType) -> String {
-    format!("it has type {} and holds a value that is no {wanted}", array.data_type())
+    format!(
+        "it has type {} and holds a value that is no {wanted}",
+        array.data_type()
+    )
 }
 
 fn integers<A: ArrowPrimitiveType<Native: TryFrom<i128>>>(
@@ -166,8 +198,17 @@ fn integers<A: ArrowPrimitiveType<Native: TryFrom<i128>>>(
         return Err(ROUNDED.into());
     }
     let narrowed = |number: Option<i128>| number.map(A::Native::try_from).transpose().ok();
-    let converted = || any_type::whole_numbers(array)?.into_iter().map(narrowed).collect();
-    array.as_primitive_opt().cloned().or_else(converted).ok_or_else(|| misfit(array, &A::DATA_TYPE))
+    let converted = || {
+        any_type::whole_numbers(array)?
+            .into_iter()
+            .map(narrowed)
+            .collect()
+    };
+    array
+        .as_primitive_opt()
+        .cloned()
+        .or_else(converted)
+        .ok_or_else(|| misfit(array, &A::DATA_TYPE))
 }
 
 fn texts<T: Clone>(
@@ -175,17 +216,22 @@ fn texts<T: Clone>(
     mut read: impl FnMut(&str) -> Result<T, String>,
 ) -> Result<Vec<Option<T>>, String> {
     let converted = || any_type::texts(array).map(StringArray::from);
-    let strings =
-        array.as_string_opt().cloned().or_else(converted).ok_or_else(|| misfit(array, &DataType::Utf8))?;
+    let strings = array
+        .as_string_opt()
+        .cloned()
+        .or_else(converted)
+        .ok_or_else(|| misfit(array, &DataType::Utf8))?;
     let mut values = Vec::with_capacity(strings.len());
     // A column has few different texts, and reading one costs more than finding it here.
     let mut known: Vec<(&str, T)> = Vec::new();
-    for text in strings.iter().map(|text| text.filter(|text| !text.is_empty())) {
+    for text in strings
+        .iter()
+        .map(|text| text.filter(|text| !text.is_empty()))
+    {
         let value = |text| match known.iter().find(|(known, _)| *known == text) {
             Some((_, value)) => Ok(value.clone()),
-            None => {
-                read(text).inspect(|value| known.extend((known.len() < 8).then(|| (text, value.clone()))))
-            }
+            None => read(text)
+                .inspect(|value| known.extend((known.len() < 8).then(|| (text, value.clone())))),
         };
         values.push(text.map(value).transpose()?);
     }
@@ -244,7 +290,16 @@ macro_rules! keyword_scalars {
         }
     )*};
 }
-keyword_scalars!(Api, Loss, Outcome, CountSource, Reason, Part, ToolChoice, RequestOption);
+keyword_scalars!(
+    Api,
+    Loss,
+    Outcome,
+    CountSource,
+    Reason,
+    Part,
+    ToolChoice,
+    RequestOption
+);
 
 impl Scalar for f64 {
     fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {
@@ -254,11 +309,16 @@ impl Scalar for f64 {
     /// pandas has NaN in place of a null.
     fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
         let numbers = texts(array, Self::parse)?;
-        Ok(numbers.into_iter().map(|number| number.filter(|number| !number.is_nan())).collect())
+        Ok(numbers
+            .into_iter()
+            .map(|number| number.filter(|number| !number.is_nan()))
+            .collect())
     }
 
     fn parse(text: &str) -> Result<Self, String> {
-        text.replace(',', ".").parse().map_err(|_| format!("{} is no number", form_of(text)))
+        text.replace(',', ".")
+            .parse()
+            .map_err(|_| format!("{} is no number", form_of(text)))
     }
 }
 
@@ -323,14 +383,20 @@ impl Scalar for Time {
 
     fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
         let is_time = matches!(array.data_type(), DataType::Timestamp(..));
-        let times = any_type::micros(array).filter(|_| is_time).ok_or("expected timestamps")?;
+        let times = any_type::micros(array)
+            .filter(|_| is_time)
+            .ok_or("expected timestamps")?;
         Ok(times.into_iter().map(|us| us.map(Self)).collect())
     }
 
     fn parse(text: &str) -> Result<Self, String> {
         let time = text.parse::<jiff::Timestamp>();
-        time.map(|time| Self(time.as_microsecond()))
-            .map_err(|_| format!("{} is not a time such as 2026-01-31T09:00:00Z", form_of(text)))
+        time.map(|time| Self(time.as_microsecond())).map_err(|_| {
+            format!(
+                "{} is not a time such as 2026-01-31T09:00:00Z",
+                form_of(text)
+            )
+        })
     }
 
     fn json(&self) -> Value {
@@ -346,10 +412,15 @@ impl Field for Losses {
         Field::to_arrow(lists.iter())
     }
 
-    fn from_arrow<'a>(array: &ArrayRef, slots: impl Iterator<Item = &'a mut Self>) -> Result<(), String> {
+    fn from_arrow<'a>(
+        array: &ArrayRef,
+        slots: impl Iterator<Item = &'a mut Self>,
+    ) -> Result<(), String> {
         let mut lists: Vec<Vec<Loss>> = vec![Vec::new(); array.len()];
         Field::from_arrow(array, lists.iter_mut())?;
-        slots.zip(lists).for_each(|(slot, list)| *slot = list.into());
+        slots
+            .zip(lists)
+            .for_each(|(slot, list)| *slot = list.into());
         Ok(())
     }
 

@@ -17,16 +17,28 @@ pub struct Condition {
 }
 
 fn holds_words(column: &&Column) -> bool {
-    matches!((column.to_arrow)(&[]).data_type(), DataType::Utf8 | DataType::Boolean)
+    matches!(
+        (column.to_arrow)(&[]).data_type(),
+        DataType::Utf8 | DataType::Boolean
+    )
 }
 
 impl Condition {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let (name, pattern) = text.split_once('=').ok_or("expected COLUMN=GLOB, such as model=llama-*")?;
+        let (name, pattern) = text
+            .split_once('=')
+            .ok_or("expected COLUMN=GLOB, such as model=llama-*")?;
         let columns = || COLUMNS.iter().filter(holds_words);
         match columns().find(|column| column.name.eq_ignore_ascii_case(name.trim())) {
-            Some(column) => Ok(Self { column, pattern: pattern.into() }),
-            None => Err(unknown_name("column", name, &Vec::from_iter(columns().map(|column| column.name)))),
+            Some(column) => Ok(Self {
+                column,
+                pattern: pattern.into(),
+            }),
+            None => Err(unknown_name(
+                "column",
+                name,
+                &Vec::from_iter(columns().map(|column| column.name)),
+            )),
         }
     }
 
@@ -40,12 +52,18 @@ impl Condition {
 
     /// An empty pattern matches the rows that have no value.
     fn holds(&self, row: &Row) -> bool {
-        let Some(value) = self.value(row) else { return self.pattern.is_empty() };
+        let Some(value) = self.value(row) else {
+            return self.pattern.is_empty();
+        };
         if self.column.name != "class" {
             return matches(&self.pattern, &value);
         }
         // A report calls a class by its model too, if it has several.
-        let with_model = row.shape.model.as_ref().map(|model| classes::with_model(&value, model));
+        let with_model = row
+            .shape
+            .model
+            .as_ref()
+            .map(|model| classes::with_model(&value, model));
         matches(&self.pattern, &value)
             || classes::includes(&self.pattern, &value)
             || with_model.is_some_and(|name| *name == self.pattern)
@@ -63,15 +81,19 @@ impl Filter {
 
     pub fn keeps(&self, row: &Row) -> bool {
         let is_met = |wanted: &Condition| {
-            self.0.iter().any(|condition| condition.column.name == wanted.column.name && condition.holds(row))
+            self.0.iter().any(|condition| {
+                condition.column.name == wanted.column.name && condition.holds(row)
+            })
         };
         self.0.iter().all(is_met)
     }
 
     /// As flags, in an order that does not depend on how they were given.
     pub fn spelled(&self) -> String {
-        let flags =
-            self.0.iter().map(|condition| format!("--where {}={}", condition.column.name, condition.pattern));
+        let flags = self
+            .0
+            .iter()
+            .map(|condition| format!("--where {}={}", condition.column.name, condition.pattern));
         Vec::from_iter(BTreeSet::from_iter(flags)).join(" ")
     }
 
@@ -79,9 +101,16 @@ impl Filter {
     pub fn choices(&self, rows: &Rows) -> String {
         const MOST: usize = 12;
         let of_column = |condition: &Condition| {
-            let values: BTreeSet<String> = rows.iter().filter_map(|row| condition.value(&row)).collect();
+            let values: BTreeSet<String> = rows
+                .iter()
+                .filter_map(|row| condition.value(&row))
+                .collect();
             let values = Vec::from_iter(values.into_iter().take(MOST));
-            let values = if values.is_empty() { "no value".into() } else { values.join(", ") };
+            let values = if values.is_empty() {
+                "no value".into()
+            } else {
+                values.join(", ")
+            };
             format!("{} has {values}", condition.column.name)
         };
         Vec::from_iter(BTreeSet::from_iter(self.0.iter().map(of_column))).join("; ")

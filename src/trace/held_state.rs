@@ -1,5 +1,5 @@
-//! Spells out the prompts of which a server held the start, as with `previous_response_id`. A replay can then
-//! send them whole, and its server caches what the recorded one had kept.
+//! Spells out the prompts of which a server held the start, as with `previous_response_id`. A
+//! replay can then send them whole, and its server caches what the recorded one had kept.
 
 use super::block_size::blocks_in;
 use super::sessions::{Link, Relation};
@@ -23,7 +23,8 @@ pub fn spell_out(rows: &Rows, links: &SpillVec<Link>) -> Rows {
     whole.finish()
 }
 
-/// The parent's prompt and reply, and then what is new in `own`. Its tools and instructions repeat the parent's.
+/// The parent's prompt and reply, and then what is new in `own`. Its tools and instructions repeat
+/// the parent's.
 fn after(parent: &Row, own: &Shape) -> Option<Shape> {
     let before = Some(&parent.shape).filter(|before| !before.server_state)?;
     let reply_hash = before.reply_hash?;
@@ -31,13 +32,28 @@ fn after(parent: &Row, own: &Shape) -> Option<Shape> {
     let repeated_blocks = own.blocks_in_first(repeated);
     let reply_bytes = parent.asked_output()?.saturating_mul(BYTES_PER_TOKEN);
     let mut hashes = before.prefix_hashes.clone();
-    let rest_of_reply =
-        (1..blocks_in(Part::Assistant, reply_bytes) as u64).map(|place| seed::mix(reply_hash, place));
+    let rest_of_reply = (1..blocks_in(Part::Assistant, reply_bytes) as u64)
+        .map(|place| seed::mix(reply_hash, place));
     hashes.extend([reply_hash].into_iter().chain(rest_of_reply));
-    hashes.extend(own.prefix_hashes.get(repeated_blocks..)?.iter().map(|hash| seed::mix(reply_hash, *hash)));
+    hashes.extend(
+        own.prefix_hashes
+            .get(repeated_blocks..)?
+            .iter()
+            .map(|hash| seed::mix(reply_hash, *hash)),
+    );
     Some(Shape {
-        parts: [&before.parts, &[Part::Assistant][..], &own.parts[repeated..]].concat(),
-        part_bytes: [&before.part_bytes, &[reply_bytes][..], own.part_bytes.get(repeated..)?].concat(),
+        parts: [
+            &before.parts,
+            &[Part::Assistant][..],
+            &own.parts[repeated..],
+        ]
+        .concat(),
+        part_bytes: [
+            &before.part_bytes,
+            &[reply_bytes][..],
+            own.part_bytes.get(repeated..)?,
+        ]
+        .concat(),
         image_widths: [&before.image_widths[..], &own.image_widths].concat(),
         image_heights: [&before.image_heights[..], &own.image_heights].concat(),
         prefix_hashes: hashes,

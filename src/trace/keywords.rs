@@ -29,7 +29,10 @@ impl Api {
 
     /// Whether the prompt is a list of messages that a chat template wraps.
     pub fn has_messages(self) -> bool {
-        matches!(self, Self::Chat | Self::Responses | Self::Messages | Self::OllamaChat)
+        matches!(
+            self,
+            Self::Chat | Self::Responses | Self::Messages | Self::OllamaChat
+        )
     }
 }
 

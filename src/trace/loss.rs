@@ -1,5 +1,6 @@
-//! What was lost between production and a row: dropped, estimated, cut, or not reissued. Each stage notes its losses in
-//! the rows that they touch, so they survive every format and every cut of a table.
+//! What was lost between production and a row: dropped, estimated, cut, or not reissued. Each stage
+//! notes its losses in the rows that they touch, so they survive every format and every cut of a
+//! table.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +13,8 @@ pub enum Harm {
     None,
     /// The answer holds for less than all of the traffic, and its headline says for what.
     Scope,
-    /// Both sides of a comparison get the same work, but an SLO or a fleet meets less load than production has.
+    /// Both sides of a comparison get the same work, but an SLO or a fleet meets less load than
+    /// production has.
     Load,
     /// Work of some kind is never sent, so nothing can be said of it.
     Work,
@@ -118,10 +120,14 @@ impl Loss {
         self >= Self::Logprobs || self == Self::Clamped
     }
 
-    /// Whether a release that does not fill it in sends other requests, or sends them at other times.
+    /// Whether a release that does not fill it in sends other requests, or sends them at other
+    /// times.
     pub fn changes_the_load(self) -> bool {
         use Loss::*;
-        matches!(self, SpreadTime | CoarseTime | FilledLengths | Refused | AssumedPrefix | AssumedTools)
+        matches!(
+            self,
+            SpreadTime | CoarseTime | FilledLengths | Refused | AssumedPrefix | AssumedTools
+        )
     }
 }
 
@@ -167,7 +173,11 @@ impl Losses {
     }
 
     pub fn iter(self) -> impl Iterator<Item = Loss> {
-        let all = if self == Self::default() { &[] } else { Loss::ALL };
+        let all = if self == Self::default() {
+            &[]
+        } else {
+            Loss::ALL
+        };
         all.iter().copied().filter(move |loss| self.has(*loss))
     }
 }
@@ -204,7 +214,9 @@ pub struct Missing {
 impl Missing {
     pub fn add(&mut self, other: Self) {
         self.dropped_requests = self.dropped_requests.saturating_add(other.dropped_requests);
-        self.unreadable_requests = self.unreadable_requests.saturating_add(other.unreadable_requests);
+        self.unreadable_requests = self
+            .unreadable_requests
+            .saturating_add(other.unreadable_requests);
     }
 
     /// The part of the row at `index`, where these are shared evenly among so many `rows`.

@@ -80,11 +80,17 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn made_by(maker: &str) -> Self {
-        Self { made_by: maker.into(), tailgate_version: env!("CARGO_PKG_VERSION").into(), ..Self::default() }
+        Self {
+            made_by: maker.into(),
+            tailgate_version: env!("CARGO_PKG_VERSION").into(),
+            ..Self::default()
+        }
     }
 
     pub fn is_unfinished(&self) -> bool {
-        self.replay.as_ref().is_some_and(|record| record.ended == RunEnd::Unfinished)
+        self.replay
+            .as_ref()
+            .is_some_and(|record| record.ended == RunEnd::Unfinished)
     }
 
     /// Whether it is of a run that was ended from outside: by a signal, a kill or a full disk.
@@ -160,12 +166,19 @@ impl ReplayRecord {
         if let Some(replicas) = self.setting(Setting::Replicas) {
             return Some(ReplicaSign::Published(replicas as u32));
         }
-        self.telemetry.as_ref()?.several_servers.then_some(ReplicaSign::Counters)
+        self.telemetry
+            .as_ref()?
+            .several_servers
+            .then_some(ReplicaSign::Counters)
     }
     /// As the server's own route or its page of metrics gave it.
     pub fn setting(&self, setting: Setting) -> Option<f64> {
         let name = setting.to_string();
-        self.server.settings.get(&name).or_else(|| self.telemetry.as_ref()?.settings.get(&name)).copied()
+        self.server
+            .settings
+            .get(&name)
+            .or_else(|| self.telemetry.as_ref()?.settings.get(&name))
+            .copied()
     }
 }
 
@@ -177,7 +190,8 @@ pub struct ServerIdentity {
     pub context_tokens: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub simulated: bool,
-    /// Set if the pre-flight showed that its cached tokens are no prefix hits. The rows then have none.
+    /// Set if the pre-flight showed that its cached tokens are no prefix hits. The rows then have
+    /// none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_count: Option<CacheCount>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]

@@ -35,8 +35,8 @@ pub use manifest::{
 };
 pub use name::Name;
 pub use row::{
-    MAX_REQUESTS, MAX_TOKENS, Measurement, REPLAY_VERSION, Row, RunInfo, Shape, VERSION_BEFORE_TASKS,
-    key_in_copy,
+    MAX_REQUESTS, MAX_TOKENS, Measurement, REPLAY_VERSION, Row, RunInfo, Shape,
+    VERSION_BEFORE_TASKS, key_in_copy,
 };
 pub use rows::{RowCursor, Rows, RowsBuilder};
 pub use table::{GAP_SAMPLE_ROWS, Table};

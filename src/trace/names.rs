@@ -1,4 +1,5 @@
-//! Which strings may be stored as a class or a model. Anything else could be a prompt, a user or a key.
+//! Which strings may be stored as a class or a model. Anything else could be a prompt, a user or a
+//! key.
 
 use std::borrow::Cow;
 
@@ -10,7 +11,9 @@ use crate::units::counted;
 
 pub const MAX_CLASS_BYTES: usize = 48;
 pub const MAX_MODEL_BYTES: usize = 96;
-const KEY_PREFIXES: [&str; 9] = ["sk-", "sk_", "hf_", "ghp_", "gsk_", "xai-", "nvapi-", "AIza", "eyJ"];
+const KEY_PREFIXES: [&str; 9] = [
+    "sk-", "sk_", "hf_", "ghp_", "gsk_", "xai-", "nvapi-", "AIza", "eyJ",
+];
 
 pub fn looks_like_a_key(text: &str) -> bool {
     KEY_PREFIXES.iter().any(|prefix| text.starts_with(prefix))
@@ -18,7 +21,11 @@ pub fn looks_like_a_key(text: &str) -> bool {
 
 /// Keeps a spreadsheet from running a text as a formula.
 pub fn spreadsheet_safe(text: &str) -> Cow<'_, str> {
-    if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}").into() } else { text.into() }
+    if text.starts_with(['=', '+', '-', '@', '\t', '\r']) {
+        format!("'{text}").into()
+    } else {
+        text.into()
+    }
 }
 
 /// The rule for what a client or a server sends.
@@ -31,7 +38,9 @@ pub fn looks_like_a_label(text: &str, max_bytes: usize) -> bool {
     const MAX_WORDS: usize = 3;
     text.len() <= max_bytes
         && text.starts_with(char::is_alphanumeric)
-        && text.chars().all(|c| c.is_alphanumeric() || "._-:/ ".contains(c))
+        && text
+            .chars()
+            .all(|c| c.is_alphanumeric() || "._-:/ ".contains(c))
         && !text.contains("://")
         && text.split(' ').count() <= MAX_WORDS
         && !text.split(' ').any(looks_like_a_key)
@@ -42,11 +51,13 @@ fn looks_like_a_model(text: &str) -> bool {
     let name = text.trim_start_matches(['.', '/']);
     let name = name.strip_prefix('@').unwrap_or(name).replace('+', "-");
     let (name, version) = name.split_once('@').unwrap_or((&name, ""));
-    let is_version = version.chars().all(|c| c.is_ascii_digit()) || ["latest", "default"].contains(&version);
+    let is_version =
+        version.chars().all(|c| c.is_ascii_digit()) || ["latest", "default"].contains(&version);
     is_version && text.len() <= MAX_MODEL_BYTES && looks_like_a_label(name, MAX_MODEL_BYTES)
 }
 
-/// The rule for a model that a client or a server sends. A path into someone's home folder has their name.
+/// The rule for a model that a client or a server sends. A path into someone's home folder has
+/// their name.
 pub fn looks_like_a_sent_model(text: &str) -> bool {
     let is_in_a_home = text.starts_with("/home/") || text.starts_with("/Users/");
     text.is_ascii() && !text.contains(' ') && !is_in_a_home && looks_like_a_model(text)
@@ -100,32 +111,48 @@ impl NameFilter {
         if let Some(model) = &model {
             let number = self.numbered_models.len() + 1;
             let numbered = self.numbered_models.entry(model.clone());
-            row.shape.model = Some(numbered.or_insert_with(|| format!("model-{number}").into()).clone());
+            row.shape.model = Some(
+                numbered
+                    .or_insert_with(|| format!("model-{number}").into())
+                    .clone(),
+            );
         }
         let renames = !row.class.is_empty() && !(self.is_class)(&row.class);
         if renames {
             let number = self.numbered.len() + 1;
             let numbered = self.numbered.entry(row.class.clone());
-            row.class = numbered.or_insert_with(|| format!("class-{number}").into()).clone();
+            row.class = numbered
+                .or_insert_with(|| format!("class-{number}").into())
+                .clone();
         }
         self.changed_rows += usize::from(renames || model.is_some());
     }
 
-    /// For a row that waits in the temporary file before `apply` sees it. A name that will not stay becomes a
-    /// digest, which every filter takes for a key.
+    /// For a row that waits in the temporary file before `apply` sees it. A name that will not stay
+    /// becomes a digest, which every filter takes for a key.
     pub fn disguise(&self, row: &mut Row) {
-        let digest = |name: &str| Name::from(format!("{}{:x}", KEY_PREFIXES[0], seed::of_text(name)));
+        let digest =
+            |name: &str| Name::from(format!("{}{:x}", KEY_PREFIXES[0], seed::of_text(name)));
         if !row.class.is_empty() && !(self.is_class)(&row.class) {
             row.class = digest(&row.class);
         }
-        if let Some(model) = row.shape.model.as_mut().filter(|model| !(self.is_model)(model)) {
+        if let Some(model) = row
+            .shape
+            .model
+            .as_mut()
+            .filter(|model| !(self.is_model)(model))
+        {
             *model = digest(model);
         }
     }
 
     pub fn note(&self) -> Option<String> {
         let rows = counted(self.changed_rows, "row");
-        (self.changed_rows > 0)
-            .then(|| format!("the names in {rows} {}, so such a class or model is numbered", self.fault))
+        (self.changed_rows > 0).then(|| {
+            format!(
+                "the names in {rows} {}, so such a class or model is numbered",
+                self.fault
+            )
+        })
     }
 }

@@ -1,5 +1,5 @@
-//! The bytes in which a row's values wait in a spilled table. They never outlive the process, so they are no
-//! format.
+//! The bytes in which a row's values wait in a spilled table. They never outlive the process, so
+//! they are no format.
 
 use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
 use super::loss::Losses;
@@ -20,7 +20,9 @@ pub trait Packed: Sized {
 }
 
 fn take<'a>(bytes: &mut &'a [u8], length: usize) -> &'a [u8] {
-    bytes.split_off(..length).expect("this process packed the row")
+    bytes
+        .split_off(..length)
+        .expect("this process packed the row")
 }
 
 macro_rules! packed_integers {
@@ -57,7 +59,15 @@ macro_rules! packed_keywords {
         }
     )*};
 }
-packed_keywords!(Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice);
+packed_keywords!(
+    Api,
+    CountSource,
+    Outcome,
+    Part,
+    Reason,
+    RequestOption,
+    ToolChoice
+);
 
 impl Packed for bool {
     fn is_blank(&self) -> bool {
@@ -101,7 +111,9 @@ impl Packed for Name {
 
     fn unpack(bytes: &mut &[u8]) -> Self {
         let length = u32::unpack(bytes) as usize;
-        str::from_utf8(take(bytes, length)).expect("it was packed from a text").into()
+        str::from_utf8(take(bytes, length))
+            .expect("it was packed from a text")
+            .into()
     }
 }
 

@@ -1,7 +1,8 @@
 //! Numbers the distinct blocks of a trace's prompts, in the order in which they first appear.
 //!
-//! Hashes are chained, so the blocks that are new with a prompt are all at its end. They are kept as one branch,
-//! and only a branch's first hash is looked up. An agent's turn repeats thousands of blocks and adds one branch.
+//! Hashes are chained, so the blocks that are new with a prompt are all at its end. They are kept
+//! as one branch, and only a branch's first hash is looked up. An agent's turn repeats thousands of
+//! blocks and adds one branch.
 
 use std::ops::Range;
 
@@ -60,7 +61,11 @@ impl PrefixTree {
     }
 }
 
-fn follow(hashes: &[u64], stored: &SpillVec<u64>, mut branch_at: impl FnMut(u64) -> Option<Branch>) -> Path {
+fn follow(
+    hashes: &[u64],
+    stored: &SpillVec<u64>,
+    mut branch_at: impl FnMut(u64) -> Option<Branch>,
+) -> Path {
     let mut path = Path::default();
     while let Some(branch) = hashes.get(path.known).and_then(|hash| branch_at(*hash)) {
         let rest = &hashes[path.known..];
@@ -71,7 +76,10 @@ fn follow(hashes: &[u64], stored: &SpillVec<u64>, mut branch_at: impl FnMut(u64)
             length
         } else {
             let theirs = stored.range(first..first + length.min(rest.len()));
-            theirs.zip(rest).take_while(|(theirs, ours)| theirs == *ours).count()
+            theirs
+                .zip(rest)
+                .take_while(|(theirs, ours)| theirs == *ours)
+                .count()
         };
         path.blocks.push(first..first + shared);
         path.known += shared;

@@ -13,7 +13,8 @@ pub const MAX_TOKENS: u32 = 50_000_000;
 /// The most requests that one run, or one made-up trace, may have.
 pub const MAX_REQUESTS: usize = 50_000_000;
 
-/// How this release samples and times a replay. The first release, whose runs have no such column, is 1.
+/// How this release samples and times a replay. The first release, whose runs have no such column,
+/// is 1.
 pub const REPLAY_VERSION: u16 = 3;
 /// Runs up to this version have no tool times, and so no times of tasks.
 pub const VERSION_BEFORE_TASKS: u16 = 2;
@@ -65,19 +66,22 @@ pub struct Shape {
     pub image_heights: Vec<u32>,
     /// One chained hash for each block of the prompt.
     pub prefix_hashes: Vec<u64>,
-    /// Set where blocks are a fixed number of tokens, as in public traces; else they follow `parts`.
+    /// Set where blocks are a fixed number of tokens, as in public traces; else they follow
+    /// `parts`.
     pub block_tokens: Option<u32>,
     /// The block hash at which this reply starts in the prompt of a follow-up.
     pub reply_hash: Option<u64>,
     pub session: Option<u64>,
     pub parent_id: Option<u64>,
 
-    /// Keyed hashes by which a follow-up can name this reply, and those by which this prompt names its parent's.
+    /// Keyed hashes by which a follow-up can name this reply, and those by which this prompt names
+    /// its parent's.
     pub reply_keys: Vec<u64>,
     pub parent_keys: Vec<u64>,
     /// The reply called a tool.
     pub made_calls: bool,
-    /// The keyed names of an agent within its session, and of the agent or the session that started it.
+    /// The keyed names of an agent within its session, and of the agent or the session that
+    /// started it.
     pub agent_hash: Option<u64>,
     pub parent_agent_hash: Option<u64>,
     /// Equal for requests with the same tools and system prompt.
@@ -91,7 +95,10 @@ pub struct Shape {
 impl Shape {
     /// How many parts at the start are tools or system prompts.
     pub fn opening_parts(&self) -> usize {
-        self.parts.iter().take_while(|part| matches!(part, Part::Tools | Part::System)).count()
+        self.parts
+            .iter()
+            .take_while(|part| matches!(part, Part::Tools | Part::System))
+            .count()
     }
 
     pub fn blocks_in_first(&self, parts: usize) -> usize {
@@ -103,10 +110,12 @@ impl Shape {
             .sum()
     }
 
-    /// Without its own column, the hash at the end of the tools and the system prompt stands for it.
+    /// Without its own column, the hash at the end of the tools and the system prompt stands for
+    /// it.
     pub fn application(&self) -> Option<u64> {
         let last_block = || self.blocks_in_first(self.opening_parts()).checked_sub(1);
-        self.application_hash.or_else(|| self.prefix_hashes.get(last_block()?).copied())
+        self.application_hash
+            .or_else(|| self.prefix_hashes.get(last_block()?).copied())
     }
 }
 
@@ -165,7 +174,8 @@ pub struct RunInfo {
     /// How long after the agreed start its process began.
     pub start_lag_ms: Option<u32>,
     pub replay_version: Option<u16>,
-    /// In a run of sessions: its turn, from 1, and in a task's first request how many requests the task has.
+    /// In a run of sessions: its turn, from 1, and in a task's first request how many requests the
+    /// task has.
     pub session_turn: Option<u32>,
     pub task_requests: Option<u32>,
     /// Its times come from a model of a server.
@@ -183,7 +193,8 @@ impl Row {
         (self.id, self.copy)
     }
 
-    /// The prompt's length as the workload has it: what was planned, in a run; else what was served.
+    /// The prompt's length as the workload has it: what was planned, in a run; else what was
+    /// served.
     pub fn asked_input(&self) -> Option<u32> {
         self.run.planned_input_tokens.or(self.served.input_tokens)
     }
@@ -194,29 +205,55 @@ impl Row {
 
     /// How many sequences the server generates for this request.
     pub fn sequences(&self) -> u32 {
-        let prompts = self.shape.parts.iter().filter(|part| **part == Part::Input).count().max(1);
-        self.shape.n.unwrap_or(1).max(1).saturating_mul(prompts as u32)
+        let prompts = self
+            .shape
+            .parts
+            .iter()
+            .filter(|part| **part == Part::Input)
+            .count()
+            .max(1);
+        self.shape
+            .n
+            .unwrap_or(1)
+            .max(1)
+            .saturating_mul(prompts as u32)
     }
 
     /// How many sequences its output tokens belong to.
     pub fn served_sequences(&self) -> u32 {
-        self.served.served_choices.unwrap_or_else(|| self.sequences()).max(1)
+        self.served
+            .served_choices
+            .unwrap_or_else(|| self.sequences())
+            .max(1)
     }
 
     /// Whether it has tools, and no part of its prompt says how large they are.
     pub fn lacks_size_of_tools(&self) -> bool {
-        self.shape.tools > 0 && self.shape.api.has_messages() && !self.shape.parts.contains(&Part::Tools)
+        self.shape.tools > 0
+            && self.shape.api.has_messages()
+            && !self.shape.parts.contains(&Part::Tools)
     }
 
     /// Whether the prompt shows that a request came before it.
     pub fn has_history(&self) -> bool {
-        let before_last = self.shape.parts.split_last().map_or(&[][..], |(_, before)| before);
-        before_last.contains(&Part::Assistant) || !self.shape.parent_keys.is_empty() || self.answers_calls()
+        let before_last = self
+            .shape
+            .parts
+            .split_last()
+            .map_or(&[][..], |(_, before)| before);
+        before_last.contains(&Part::Assistant)
+            || !self.shape.parent_keys.is_empty()
+            || self.answers_calls()
     }
 
     /// Whether a tool's result follows the latest reply. Clients may add a reminder after it.
     pub fn answers_calls(&self) -> bool {
-        let mut latest = self.shape.parts.iter().rev().take_while(|part| **part != Part::Assistant);
+        let mut latest = self
+            .shape
+            .parts
+            .iter()
+            .rev()
+            .take_while(|part| **part != Part::Assistant);
         latest.any(|part| *part == Part::ToolResult)
     }
 
@@ -235,22 +272,27 @@ impl Row {
     pub fn succeeded(&self) -> bool {
         match self.served.outcome {
             Some(Outcome::Ok) => true,
-            Some(Outcome::Cancelled) => self.run.reason.is_none() && !self.cancelled_before_output(),
+            Some(Outcome::Cancelled) => {
+                self.run.reason.is_none() && !self.cancelled_before_output()
+            }
             _ => false,
         }
     }
 
     /// A stream that ended well without any output, as when a parser swallows all of it.
     pub fn showed_nothing(&self) -> bool {
-        let is_timed_stream = self.shape.stream && self.shape.api.generates() && self.served.e2e_us.is_some();
+        let is_timed_stream =
+            self.shape.stream && self.shape.api.generates() && self.served.e2e_us.is_some();
         is_timed_stream && self.succeeded() && self.served.ttft_us.is_none()
     }
 
     /// The cached tokens, unless the server claimed more than the prompt has.
     pub fn possible_cached_tokens(&self) -> Option<u32> {
-        self.served
-            .cached_tokens
-            .filter(|cached| self.served.input_tokens.is_none_or(|input| *cached <= input))
+        self.served.cached_tokens.filter(|cached| {
+            self.served
+                .input_tokens
+                .is_none_or(|input| *cached <= input)
+        })
     }
 
     /// Whether the row counts towards latencies, error rates and verdicts.
@@ -260,7 +302,9 @@ impl Row {
 
     pub fn check(&self) -> Result<(), String> {
         if self.shape.parts.len() != self.shape.part_bytes.len() {
-            return Err("parts and part_bytes differ in length. Keep both columns or drop both".into());
+            return Err(
+                "parts and part_bytes differ in length. Keep both columns or drop both".into(),
+            );
         }
         self.check_values()
     }
@@ -278,7 +322,8 @@ impl Row {
         for (column, tokens) in counts {
             if let Some(tokens) = tokens.filter(|tokens| *tokens > MAX_TOKENS) {
                 return Err(format!(
-                    "{column} is {tokens}, over the limit of {MAX_TOKENS} for one request. Check that the column counts tokens"
+                    "{column} is {tokens}, over the limit of {MAX_TOKENS} for one request. Check \
+                     that the column counts tokens"
                 ));
             }
         }
@@ -292,12 +337,18 @@ impl Row {
         ];
         for (column, us) in times {
             if let Some(us) = us.filter(|us| !(0..YEAR_US).contains(us)) {
-                return Err(format!("{column} is {us}, which no request can take. Mend or remove the row"));
+                return Err(format!(
+                    "{column} is {us}, which no request can take. Mend or remove the row"
+                ));
             }
         }
-        if self.sample_share.is_some_and(|share| !(share > 0.0 && share <= 1.0)) {
+        if self
+            .sample_share
+            .is_some_and(|share| !(share > 0.0 && share <= 1.0))
+        {
             return Err(
-                "sample_share is not above 0 and at most 1. Give the share that was kept, or leave it empty"
+                "sample_share is not above 0 and at most 1. Give the share that was kept, or \
+                 leave it empty"
                     .into(),
             );
         }
@@ -305,7 +356,9 @@ impl Row {
             return Err("block_tokens is 0. Give the tokens in a block, or leave it empty".into());
         }
         if !self.arrival.is_valid() {
-            return Err("the time is outside the years 1 to 9999. Check its unit (--time-unit)".into());
+            return Err(
+                "the time is outside the years 1 to 9999. Check its unit (--time-unit)".into(),
+            );
         }
         Ok(())
     }

@@ -12,7 +12,9 @@ impl Row {
             return self
                 .losses
                 .iter()
-                .filter(|loss| matches!(loss, Loss::RefusedUnsent | Loss::NoStatus | Loss::NoArrival))
+                .filter(|loss| {
+                    matches!(loss, Loss::RefusedUnsent | Loss::NoStatus | Loss::NoArrival)
+                })
                 .collect();
         }
         let shape = &self.shape;
@@ -29,15 +31,27 @@ impl Row {
             });
         }
         for part in &shape.parts {
-            losses.add_if(matches!(part, Part::Audio | Part::Video | Part::File), Loss::Media);
+            losses.add_if(
+                matches!(part, Part::Audio | Part::Video | Part::File),
+                Loss::Media,
+            );
             losses.add_if(*part == Part::Unknown, Loss::UnknownItems);
         }
-        losses.add_if(shape.tools > 0 && shape.tool_choice == Some(ToolChoice::Required), Loss::RequiredCall);
+        losses.add_if(
+            shape.tools > 0 && shape.tool_choice == Some(ToolChoice::Required),
+            Loss::RequiredCall,
+        );
         losses.add_if(shape.reasoning, Loss::ReasoningOptions);
         losses.add_if(shape.server_state, Loss::ServerState);
         losses.add_if(self.sample_share.is_some(), Loss::Sample);
-        losses.add_if(self.run.reason == Some(Reason::NoTokenCounts), Loss::NoCounts);
-        losses.add_if(self.run.reason == Some(Reason::OverContext), Loss::OverContext);
+        losses.add_if(
+            self.run.reason == Some(Reason::NoTokenCounts),
+            Loss::NoCounts,
+        );
+        losses.add_if(
+            self.run.reason == Some(Reason::OverContext),
+            Loss::OverContext,
+        );
         losses
     }
 
@@ -48,7 +62,10 @@ impl Row {
         self.run.planned_input_tokens.is_none()
             && self.run.planned_output_tokens.is_none()
             && has_no_output
-            && self.run.reason.is_none_or(|reason| reason == Reason::SourceFailed)
+            && self
+                .run
+                .reason
+                .is_none_or(|reason| reason == Reason::SourceFailed)
     }
 
     /// Whether it was served whole, and a count of it is only an estimate.
@@ -59,7 +76,8 @@ impl Row {
 
     /// The losses that a run inherits when it sends this row.
     pub fn losses_when_sent(&self) -> Losses {
-        let stays = |loss: &Loss| !loss.is_of_server() && !matches!(loss, Loss::NoStatus | Loss::NoArrival);
+        let stays =
+            |loss: &Loss| !loss.is_of_server() && !matches!(loss, Loss::NoStatus | Loss::NoArrival);
         let mut losses: Losses = self.losses.iter().filter(stays).collect();
         // A run is sent again as it was planned, whatever its server counted.
         if self.run.planned_output_tokens.is_some() {
@@ -68,9 +86,14 @@ impl Row {
         let is_unchecked = self.has_estimated_counts() && !losses.has(Loss::CheckedEstimates);
         losses.add_if(is_unchecked, Loss::EstimatedCounts);
         let is_by_tokenizer = self.served.output_source == Some(CountSource::Tokenizer);
-        losses.add_if(is_by_tokenizer && self.served.outcome == Some(Outcome::Ok), Loss::TokenizerCounts);
-        // A made-up trace has no outcomes and no counts from a server, and there is nothing that it could lack.
-        let was_observed = self.served.outcome == Some(Outcome::Ok) || self.served.input_source.is_some();
+        losses.add_if(
+            is_by_tokenizer && self.served.outcome == Some(Outcome::Ok),
+            Loss::TokenizerCounts,
+        );
+        // A made-up trace has no outcomes and no counts from a server, and there is nothing that it
+        // could lack.
+        let was_observed =
+            self.served.outcome == Some(Outcome::Ok) || self.served.input_source.is_some();
         if was_observed && self.shape.api.generates() && self.shape.parts.is_empty() {
             losses.add(Loss::NoBody);
             losses.add_if(

@@ -1,4 +1,5 @@
-//! Any number of rows, in order of arrival. They may come in any order, and only their places are sorted.
+//! Any number of rows, in order of arrival. They may come in any order, and only their places are
+//! sorted.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -50,16 +51,26 @@ impl Contents {
         if !self.classes.contains(&row.class) {
             self.classes.insert(row.class.clone());
         }
-        if let Some(model) = row.shape.model.as_ref().filter(|model| !self.models.contains(*model)) {
+        if let Some(model) = row
+            .shape
+            .model
+            .as_ref()
+            .filter(|model| !self.models.contains(*model))
+        {
             self.models.insert(model.clone());
         }
         self.highest_copy = self.highest_copy.max(row.copy);
         let shape = &row.shape;
-        self.may_have_parents |= shape.parent_id.or(shape.reply_hash).or(shape.parent_agent_hash).is_some()
+        self.may_have_parents |= shape
+            .parent_id
+            .or(shape.reply_hash)
+            .or(shape.parent_agent_hash)
+            .is_some()
             || !shape.reply_keys.is_empty();
         self.missing.add(row.missing);
         self.has_server_state |= shape.server_state;
-        self.has_signs_of_sessions |= shape.session.is_some() || shape.parts.contains(&Part::ToolResult);
+        self.has_signs_of_sessions |=
+            shape.session.is_some() || shape.parts.contains(&Part::ToolResult);
         self.has_hashes |= !row.shape.prefix_hashes.is_empty();
     }
 }
@@ -108,29 +119,41 @@ impl Rows {
         self.places.range(range).map(move |place| cursor.at(place))
     }
 
-    /// The rows, with the count of missing requests shared evenly among them. Any part of them then has its share.
+    /// The rows, with the count of missing requests shared evenly among them. Any part of them then
+    /// has its share.
     pub fn sharing_missing(&self) -> impl Iterator<Item = Row> + Clone {
         let missing = self.contents.missing;
-        self.iter()
-            .enumerate()
-            .map(move |(index, row)| Row { missing: missing.part_of_row(index, self.len()), ..row })
+        self.iter().enumerate().map(move |(index, row)| Row {
+            missing: missing.part_of_row(index, self.len()),
+            ..row
+        })
     }
 
-    /// The rows that `keeps` picks. They get their share of the missing requests, which could be of any kind.
+    /// The rows that `keeps` picks. They get their share of the missing requests, which could be of
+    /// any kind.
     pub fn filtered(&self, mut keeps: impl FnMut(&Row) -> bool) -> Self {
         let kept: Self = self.iter().filter(|row| keeps(row)).collect();
         if self.contents.missing == Missing::default() {
             return kept;
         }
         let missing = |index| self.contents.missing.part_of_row(index, self.len());
-        kept.iter().enumerate().map(|(index, row)| Row { missing: missing(index), ..row }).collect()
+        kept.iter()
+            .enumerate()
+            .map(|(index, row)| Row {
+                missing: missing(index),
+                ..row
+            })
+            .collect()
     }
 
     /// For a caller that must own its iterator.
     pub fn drain(self) -> impl Iterator<Item = Row> {
         const AT_A_TIME: usize = 256;
         let starts = (0..self.len()).step_by(AT_A_TIME);
-        starts.flat_map(move |start| self.range(start..self.len().min(start + AT_A_TIME)).collect::<Vec<_>>())
+        starts.flat_map(move |start| {
+            self.range(start..self.len().min(start + AT_A_TIME))
+                .collect::<Vec<_>>()
+        })
     }
 
     pub fn arrivals(&self) -> impl DoubleEndedIterator<Item = Time> + Clone {
@@ -138,7 +161,11 @@ impl Rows {
     }
 
     pub fn cursor(&self) -> RowCursor<'_> {
-        RowCursor { places: self.places.cursor(), bytes: self.bytes.cursor(), packed: Vec::new() }
+        RowCursor {
+            places: self.places.cursor(),
+            bytes: self.bytes.cursor(),
+            packed: Vec::new(),
+        }
     }
 }
 
@@ -201,12 +228,22 @@ impl RowsBuilder {
         let start = self.rows.bytes.len() as u64;
         self.rows.bytes.extend_from_slice(&self.packed);
         self.rows.contents.add(row);
-        Place { arrival_us: row.arrival.0, rank, length: self.packed.len() as u32, start }
+        Place {
+            arrival_us: row.arrival.0,
+            rank,
+            length: self.packed.len() as u32,
+            start,
+        }
     }
 
     pub fn finish(self) -> Rows {
-        let places = spill::sorted(self.rows.places.drain(), |place| (place.arrival_us, place.rank));
-        Rows { places, ..self.rows }
+        let places = spill::sorted(self.rows.places.drain(), |place| {
+            (place.arrival_us, place.rank)
+        });
+        Rows {
+            places,
+            ..self.rows
+        }
     }
 }
 

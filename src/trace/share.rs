@@ -1,8 +1,10 @@
-//! Picks a share of a trace that looks like the whole: whole sessions, balanced by class, work and time.
+//! Picks a share of a trace that looks like the whole: whole sessions, balanced by class, work and
+//! time.
 //!
-//! Sessions differ in size a hundredfold, so a draw by chance may send a third or twice the work that was
-//! asked for. Here each class takes its large sessions first, evenly along the trace, and smaller ones make
-//! up for what those were over or under. Nothing depends on how sessions are numbered.
+//! Sessions differ in size a hundredfold, so a draw by chance may send a third or twice the work
+//! that was asked for. Here each class takes its large sessions first, evenly along the trace, and
+//! smaller ones make up for what those were over or under. Nothing depends on how sessions are
+//! numbered.
 
 use std::collections::BTreeMap;
 
@@ -44,11 +46,19 @@ impl Work {
             .map(|(part, whole)| part / whole);
         let shares: Vec<f64> = shares.collect();
         // Requests count only where there are no tokens.
-        shares.iter().skip(1).copied().reduce(f64::min).or(shares.first().copied()).unwrap_or(0.0)
+        shares
+            .iter()
+            .skip(1)
+            .copied()
+            .reduce(f64::min)
+            .or(shares.first().copied())
+            .unwrap_or(0.0)
     }
 
     fn combine(self, other: Self, each: impl Fn(f64, f64) -> f64) -> Self {
-        Self(std::array::from_fn(|measure| each(self.0[measure], other.0[measure])))
+        Self(std::array::from_fn(|measure| {
+            each(self.0[measure], other.0[measure])
+        }))
     }
 
     fn plus(self, other: Self, times: f64) -> Self {
@@ -56,7 +66,10 @@ impl Work {
     }
 
     fn over(self, whole: Self) -> Self {
-        self.combine(whole, |part, whole| if whole > 0.0 { part / whole } else { 0.0 })
+        self.combine(
+            whole,
+            |part, whole| if whole > 0.0 { part / whole } else { 0.0 },
+        )
     }
 
     fn dot(self, other: Self) -> f64 {
@@ -103,9 +116,14 @@ pub fn pick(rows: &Rows, links: &SpillVec<Link>, share: f64, seed: u64) -> Vec<b
     // The largest class goes last, since it can best make up for the rounding in the others.
     let mut classes: Vec<Vec<u32>> = classes.into_values().collect();
     classes.sort_by_key(Vec::len);
-    classes.into_iter().for_each(|members| picker.pick_from_class(members, share));
+    classes
+        .into_iter()
+        .for_each(|members| picker.pick_from_class(members, share));
     picker.pick_at_least_one(&sessions);
-    place_of_row.iter().map(|place| picker.picked[place as usize]).collect()
+    place_of_row
+        .iter()
+        .map(|place| picker.picked[place as usize])
+        .collect()
 }
 
 struct Picker<'a> {
@@ -118,26 +136,40 @@ struct Picker<'a> {
 
 impl Picker<'_> {
     fn pick_from_class(&mut self, members: Vec<u32>, share: f64) {
-        let mut left: Work = members.iter().map(|session| self.sessions.get(*session as usize)).sum();
+        let mut left: Work = members
+            .iter()
+            .map(|session| self.sessions.get(*session as usize))
+            .sum();
         self.owed = self.owed.plus(left, share);
-        // Within a class its requests, prompts and outputs weigh the same, whichever it has the most of.
+        // Within a class its requests, prompts and outputs weigh the same, whichever it has the
+        // most of.
         let of_class = left;
         let mut by_magnitude: BTreeMap<i32, Vec<u32>> = BTreeMap::new();
         for session in members {
-            let magnitude = self.sessions.get(session as usize).over(of_class).size().log2().floor() as i32;
+            let magnitude = self
+                .sessions
+                .get(session as usize)
+                .over(of_class)
+                .size()
+                .log2()
+                .floor() as i32;
             by_magnitude.entry(magnitude).or_default().push(session);
         }
         for alike in by_magnitude.into_values().rev() {
-            let rates = self.owed.over(left).combine(left, |rate, _| rate.clamp(0.0, 1.0));
+            let rates = self
+                .owed
+                .over(left)
+                .combine(left, |rate, _| rate.clamp(0.0, 1.0));
             let mut behind = Work::default();
             for session in alike.into_iter().map(|session| session as usize) {
                 let work = self.sessions.get(session);
                 left = left.plus(work, -1.0);
                 behind = behind.plus(work.combine(rates, |work, rate| work * rate), 1.0);
-                // A threshold by chance keeps traffic that takes turns from always giving the same turn.
+                // A threshold by chance keeps traffic that takes turns from always giving the same
+                // turn.
                 let weighed = work.over(of_class);
-                let is_due =
-                    behind.over(of_class).dot(weighed) > self.rng.random::<f64>() * weighed.dot(weighed);
+                let is_due = behind.over(of_class).dot(weighed)
+                    > self.rng.random::<f64>() * weighed.dot(weighed);
                 let is_too_large = work.size() > 2.0 * self.owed.size();
                 if is_due && !is_too_large {
                     self.picked[session] = true;
@@ -149,12 +181,20 @@ impl Picker<'_> {
     }
 
     fn pick_at_least_one(&mut self, sessions: &SpillVec<Work>) {
-        let with_tokens = || sessions.iter().enumerate().filter(|(_, work)| work.0[1] > 0.0);
+        let with_tokens = || {
+            sessions
+                .iter()
+                .enumerate()
+                .filter(|(_, work)| work.0[1] > 0.0)
+        };
         if with_tokens().any(|(session, _)| self.picked[session]) {
             return;
         }
         let smallest = with_tokens().min_by(|(_, a), (_, b)| a.size().total_cmp(&b.size()));
-        if let Some(picked) = self.picked.get_mut(smallest.map_or(0, |(session, _)| session)) {
+        if let Some(picked) = self
+            .picked
+            .get_mut(smallest.map_or(0, |(session, _)| session))
+        {
             *picked = true;
         }
     }
@@ -171,11 +211,16 @@ mod tests {
     fn picked(rows: &[Row], share: f64, seed: u64) -> Vec<&Row> {
         let table: Rows = rows.iter().cloned().collect();
         let picks = pick(&table, &sessions::link(&table), share, seed);
-        rows.iter().zip(picks).filter_map(|(row, is_picked)| is_picked.then_some(row)).collect()
+        rows.iter()
+            .zip(picks)
+            .filter_map(|(row, is_picked)| is_picked.then_some(row))
+            .collect()
     }
 
     fn output<'a>(rows: impl IntoIterator<Item = &'a &'a Row>) -> u32 {
-        rows.into_iter().map(|row| row.served.output_tokens.unwrap()).sum()
+        rows.into_iter()
+            .map(|row| row.served.output_tokens.unwrap())
+            .sum()
     }
 
     /// Four conversations of 40 requests of 40 tokens, and 36 of 10 of 10: 10,000 output tokens.
@@ -184,7 +229,10 @@ mod tests {
             let size = if number.is_multiple_of(10) { 40 } else { 10 };
             (0..size).map(move |turn| Row {
                 arrival: Time(i64::from(turn) * 6_000_000 / i64::from(size) + number as i64),
-                shape: Shape { session: Some(first_number + number), ..Shape::default() },
+                shape: Shape {
+                    session: Some(first_number + number),
+                    ..Shape::default()
+                },
                 served: Measurement {
                     input_tokens: Some(50),
                     output_tokens: Some(size),
@@ -215,7 +263,11 @@ mod tests {
         let lengths = Lengths::log_normal;
         let talk = ClassSpec::new("talk", 10.0, lengths(100, 1.0), lengths(100, 1.0));
         let classes = vec![
-            ClassSpec { turns: Lengths::parse("1..6").unwrap(), think_seconds: 1.0, ..talk },
+            ClassSpec {
+                turns: Lengths::parse("1..6").unwrap(),
+                think_seconds: 1.0,
+                ..talk
+            },
             ClassSpec::new("rare", 2.0, lengths(4000, 0.5), lengths(20, 0.5)),
         ];
         let rows = synth::generate(&Spec {
@@ -230,7 +282,8 @@ mod tests {
         for seed in 0..10 {
             let part = picked(&rows, 0.2, seed);
             let share_where = |holds: &dyn Fn(&&&Row) -> bool| {
-                f64::from(output(part.iter().filter(holds))) / f64::from(output(all.iter().filter(holds)))
+                f64::from(output(part.iter().filter(holds)))
+                    / f64::from(output(all.iter().filter(holds)))
             };
             assert!((share_where(&|_| true) - 0.2).abs() < 0.002);
             assert!((share_where(&|row| &*row.class == "rare") - 0.2).abs() < 0.01);

@@ -14,19 +14,25 @@ pub struct Table<R = Rows> {
     pub checksum: String,
     /// What the reader assumed or left out, for the user to see.
     pub notes: Vec<String>,
-    /// Set in the process that has just run one shard, where the others are not missing but elsewhere.
+    /// Set in the process that has just run one shard, where the others are not missing but
+    /// elsewhere.
     pub is_own_shard: bool,
     /// Only the first `GAP_SAMPLE_ROWS` rows have their gaps.
     pub has_only_a_sample_of_gaps: bool,
 }
 
-/// These first rows have their gaps whatever else is read, since they show how the server cuts its chunks.
+/// These first rows have their gaps whatever else is read, since they show how the server cuts its
+/// chunks.
 pub const GAP_SAMPLE_ROWS: usize = 2048;
 
 #[cfg(test)]
 impl Table {
     pub fn new(rows: impl IntoIterator<Item = super::Row>, manifest: Manifest) -> Self {
-        Self { rows: rows.into_iter().collect(), manifest, ..Self::default() }
+        Self {
+            rows: rows.into_iter().collect(),
+            manifest,
+            ..Self::default()
+        }
     }
 }
 

@@ -52,7 +52,8 @@ keywords! {
     }
 }
 
-/// By the name of each `Setting`, so that one which a later release adds spoils no file. A switch is 0 or 1.
+/// By the name of each `Setting`, so that one which a later release adds spoils no file. A switch
+/// is 0 or 1.
 pub type Settings = BTreeMap<String, f64>;
 
 impl Signal {

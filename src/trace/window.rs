@@ -25,7 +25,11 @@ pub fn busiest(requests: impl Iterator<Item = (i64, f64)> + Clone, length_us: i6
             end += 1;
         }
         if start == 0 || weight > best.weight {
-            best = Window { requests: start..end, start_us, weight };
+            best = Window {
+                requests: start..end,
+                start_us,
+                weight,
+            };
         }
         weight -= first_weight;
     }
@@ -34,7 +38,9 @@ pub fn busiest(requests: impl Iterator<Item = (i64, f64)> + Clone, length_us: i6
 
 /// The most requests that arrive within one window.
 pub fn peak_requests(arrivals_us: impl Iterator<Item = i64> + Clone, length_us: i64) -> usize {
-    busiest(arrivals_us.map(|time_us| (time_us, 1.0)), length_us).requests.len()
+    busiest(arrivals_us.map(|time_us| (time_us, 1.0)), length_us)
+        .requests
+        .len()
 }
 
 /// The tokens of a whole trace. A request's work is measured against these, so that prompts and
@@ -65,7 +71,14 @@ mod tests {
     #[test]
     fn a_window_includes_its_start_and_not_its_end_and_the_earliest_wins_a_tie() {
         let requests = [(0, 1.0), (10, 2.0), (15, 1.0), (20, 1.0), (40, 3.0)];
-        assert_eq!(busiest(requests.into_iter(), 10), Window { requests: 1..3, start_us: 10, weight: 3.0 });
+        assert_eq!(
+            busiest(requests.into_iter(), 10),
+            Window {
+                requests: 1..3,
+                start_us: 10,
+                weight: 3.0
+            }
+        );
         assert_eq!(peak_requests([5, 5, 6, 7].into_iter(), 2), 3);
         assert_eq!(peak_requests([].into_iter(), 2), 0);
     }

@@ -18,14 +18,25 @@ const FIELDS: ServerFields = ServerFields {
 
 #[test]
 fn a_history_with_calls_and_reasoning_reads_back_from_every_api_as_it_was_written() {
-    let written =
-        [(User, "ask"), (Reasoning, "think"), (Assistant, "say"), (ToolResult, "one"), (ToolResult, "two")];
+    let written = [
+        (User, "ask"),
+        (Reasoning, "think"),
+        (Assistant, "say"),
+        (ToolResult, "one"),
+        (ToolResult, "two"),
+    ];
     for api in [Api::Chat, Api::Responses, Api::Messages, Api::OllamaChat] {
-        let messages = written.map(|(role, text)| Message { role, pieces: vec![Piece::Text(text.into())] });
+        let messages = written.map(|(role, text)| Message {
+            role,
+            pieces: vec![Piece::Text(text.into())],
+        });
         let body = Outgoing::plain(api, "m", FIELDS, messages.into(), 16).into_body(&Map::new());
         let json = Json::parse(&body).unwrap();
         let parts = Request::read(api, "", &json).unwrap().parts;
-        let read: Vec<_> = parts.iter().map(|part| (part.kind, &*part.reasoning, &*part.text)).collect();
+        let read: Vec<_> = parts
+            .iter()
+            .map(|part| (part.kind, &*part.reasoning, &*part.text))
+            .collect();
         assert_eq!(
             read,
             [
@@ -42,8 +53,19 @@ fn a_history_with_calls_and_reasoning_reads_back_from_every_api_as_it_was_writte
 
 /// The events come 10 µs apart, from 10 µs on.
 fn observe(api: Api, events: &[Value]) -> Observed {
-    let head = ReplyHead { status: 200, content_type: "text/event-stream", content_encoding: "" };
-    let mut reader = ReplyReader::new(api, &head, Keep { digest: true, ..Keep::default() });
+    let head = ReplyHead {
+        status: 200,
+        content_type: "text/event-stream",
+        content_encoding: "",
+    };
+    let mut reader = ReplyReader::new(
+        api,
+        &head,
+        Keep {
+            digest: true,
+            ..Keep::default()
+        },
+    );
     for (event, place) in events.iter().zip(1..) {
         reader.feed(format!("data: {event}\n\n").as_bytes(), 10 * place);
     }
@@ -62,21 +84,38 @@ fn a_reply_that_is_only_a_custom_call_lasts_until_its_last_delta() {
         json!({"type": "response.completed", "response": {}}),
     ];
     let seen = observe(Api::Responses, &events);
-    assert_eq!((seen.first_output_us, seen.last_output_us, seen.unknown_output), (Some(20), Some(40), false));
+    assert_eq!(
+        (
+            seen.first_output_us,
+            seen.last_output_us,
+            seen.unknown_output
+        ),
+        (Some(20), Some(40), false)
+    );
 }
 
 #[test]
 fn an_unknown_delta_is_output_and_is_marked() {
     let cases = [
-        (Api::Responses, json!({"type": "response.hologram.delta", "delta": "x"})),
+        (
+            Api::Responses,
+            json!({"type": "response.hologram.delta", "delta": "x"}),
+        ),
         (
             Api::Messages,
             json!({"type": "content_block_delta", "delta": {"type": "hologram_delta", "hologram": "x"}}),
         ),
-        (Api::Chat, json!({"choices": [{"delta": {"hologram": "x"}}]})),
+        (
+            Api::Chat,
+            json!({"choices": [{"delta": {"hologram": "x"}}]}),
+        ),
     ];
     for (api, event) in cases {
         let seen = observe(api, &[event]);
-        assert_eq!((seen.first_output_us, seen.unknown_output), (Some(10), true), "{api}");
+        assert_eq!(
+            (seen.first_output_us, seen.unknown_output),
+            (Some(10), true),
+            "{api}"
+        );
     }
 }

@@ -10,8 +10,8 @@ const TAIL_BYTES: usize = 64;
 /// Some clients remove all up to this from a reply. The opening tag may be part of the template.
 const END_OF_REASONING: &[u8] = b"</think>";
 const WINDOW_BYTES: usize = TAIL_BYTES + END_OF_REASONING.len();
-/// A client sends every call back, so the first few are enough. One that puts each result right after its call needs
-/// the last.
+/// A client sends every call back, so the first few are enough. One that puts each result right
+/// after its call needs the last.
 pub const MAX_CALL_IDS: usize = 4;
 pub const MAX_ID_BYTES: usize = 256;
 
@@ -23,7 +23,8 @@ pub struct ReplyMarks {
     pub made_calls: bool,
     /// The last bytes of the text, without white space.
     window: Vec<u8>,
-    /// Of the text and the calls. It does not depend on the order of their bytes, and so not on that of arguments.
+    /// Of the text and the calls. It does not depend on the order of their bytes, and so not on
+    /// that of arguments.
     pub checksum: u32,
 }
 
@@ -31,23 +32,30 @@ impl ReplyMarks {
     /// For a reply that came back in a prompt.
     pub fn of(text: &str, calls: &str) -> Self {
         let mut marks = Self::default();
-        text.split_whitespace().for_each(|word| marks.add_word(word));
+        text.split_whitespace()
+            .for_each(|word| marks.add_word(word));
         let mut escape = Escape::Outside;
-        calls.bytes().filter(|byte| escape.is_plain(*byte)).for_each(|byte| marks.add_to_checksum(byte));
+        calls
+            .bytes()
+            .filter(|byte| escape.is_plain(*byte))
+            .for_each(|byte| marks.add_to_checksum(byte));
         marks
     }
 
     fn add_to_checksum(&mut self, byte: u8) {
-        self.checksum =
-            self.checksum.wrapping_add(u32::from(byte).wrapping_mul(0x9e37_79b1).wrapping_pow(3) >> 8);
+        self.checksum = self
+            .checksum
+            .wrapping_add(u32::from(byte).wrapping_mul(0x9e37_79b1).wrapping_pow(3) >> 8);
     }
 
     fn add_word(&mut self, word: &str) {
         word.bytes().for_each(|byte| self.add_to_checksum(byte));
         let word = &word.as_bytes()[word.len().saturating_sub(WINDOW_BYTES)..];
         if self.window.len() + word.len() > self.window.capacity() {
-            self.window.drain(..self.window.len().saturating_sub(WINDOW_BYTES));
-            self.window.reserve_exact(2 * WINDOW_BYTES - self.window.len());
+            self.window
+                .drain(..self.window.len().saturating_sub(WINDOW_BYTES));
+            self.window
+                .reserve_exact(2 * WINDOW_BYTES - self.window.len());
         }
         self.window.extend_from_slice(word);
     }
@@ -102,7 +110,8 @@ pub struct ReplyDigest {
 impl ReplyDigest {
     pub fn of(text: &str, calls: &str) -> [u8; 32] {
         let mut digest = Self::default();
-        text.split_whitespace().for_each(|word| digest.text.update(word));
+        text.split_whitespace()
+            .for_each(|word| digest.text.update(word));
         digest.add_call(calls);
         digest.finish()
     }
@@ -115,8 +124,8 @@ impl ReplyDigest {
         }
     }
 
-    /// Only plain letters and digits count. They are all that stays the same when a client parses the
-    /// arguments and writes them again.
+    /// Only plain letters and digits count. They are all that stays the same when a client parses
+    /// the arguments and writes them again.
     pub fn add_call(&mut self, json: &str) {
         self.marks.made_calls = true;
         for byte in json.bytes().filter(|byte| self.escape.is_plain(*byte)) {
@@ -126,6 +135,9 @@ impl ReplyDigest {
     }
 
     pub fn finish(self) -> [u8; 32] {
-        self.text.chain_update(self.calls.finalize()).finalize().into()
+        self.text
+            .chain_update(self.calls.finalize())
+            .finalize()
+            .into()
     }
 }

@@ -1,5 +1,5 @@
-//! Estimates a text's tokens without a vocabulary, from its runs of letters, digits, punctuation and
-//! white space. The weights are a least-squares fit to the Llama 3, Mistral Tekken and SmolLM2
+//! Estimates a text's tokens without a vocabulary, from its runs of letters, digits, punctuation
+//! and white space. The weights are a least-squares fit to the Llama 3, Mistral Tekken and SmolLM2
 //! tokenizers on prose, Markdown, code and JSON.
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -23,7 +23,11 @@ const WINDOWS: usize = SAMPLE_BYTES / WINDOW_BYTES;
 /// A byte's class, and the hundredths of a token that it adds.
 const fn step(previous: Class, byte: u8) -> (Class, u8) {
     use Class::{Digit, Foreign, Layout, Lower, Punctuation, Space, Upper};
-    let letter = if byte.is_ascii_lowercase() { Lower } else { Upper };
+    let letter = if byte.is_ascii_lowercase() {
+        Lower
+    } else {
+        Upper
+    };
     match (previous, byte) {
         (Lower, b'A'..=b'Z') => (Upper, 158),
         (Lower | Upper | Foreign, b'a'..=b'z' | b'A'..=b'Z') => (letter, 7),
@@ -72,7 +76,10 @@ impl Estimator {
 
     fn with_byte(self, byte: u8) -> Self {
         let (previous, cost) = STEPS[self.previous as usize][usize::from(byte)];
-        Self { previous, hundredths: self.hundredths + u64::from(cost) }
+        Self {
+            previous,
+            hundredths: self.hundredths + u64::from(cost),
+        }
     }
 
     pub fn unrounded_tokens(&self) -> f64 {
@@ -93,13 +100,20 @@ pub fn tokens(text: &str) -> u32 {
     }
     let stretch = text.len() / WINDOWS;
     let windows: [&[u8; WINDOW_BYTES]; WINDOWS] = std::array::from_fn(|place| {
-        text.as_bytes()[place * stretch..].first_chunk().expect("a stretch is as long as a window, or longer")
+        text.as_bytes()[place * stretch..]
+            .first_chunk()
+            .expect("a stretch is as long as a window, or longer")
     });
     // A window's first byte only sets the class, since what went before it is unknown.
     let mut classes = windows.map(|window| estimator.with_byte(window[0]).previous);
     let mut sampled = 0;
     // A few side by side, as each byte waits for the one before it in its own window only.
-    for (classes, windows) in classes.as_chunks_mut::<4>().0.iter_mut().zip(windows.as_chunks::<4>().0) {
+    for (classes, windows) in classes
+        .as_chunks_mut::<4>()
+        .0
+        .iter_mut()
+        .zip(windows.as_chunks::<4>().0)
+    {
         for offset in 1..WINDOW_BYTES {
             for (class, window) in classes.iter_mut().zip(windows) {
                 let (next, cost) = STEPS[*class as usize][usize::from(window[offset])];
@@ -118,10 +132,16 @@ mod tests {
 
     #[test]
     fn a_sample_of_a_long_text_agrees_with_reading_all_of_it() {
-        for text in [include_str!("../../docs/recording.md"), include_str!("reply/progress.rs")] {
+        for text in [
+            include_str!("../../docs/recording.md"),
+            include_str!("reply/progress.rs"),
+        ] {
             let mut whole = Estimator::default();
             whole.add(text);
-            assert!(text.len() > SAMPLE_BYTES && tokens(text).abs_diff(whole.tokens()) < whole.tokens() / 10);
+            assert!(
+                text.len() > SAMPLE_BYTES
+                    && tokens(text).abs_diff(whole.tokens()) < whole.tokens() / 10
+            );
         }
     }
 }

@@ -7,7 +7,8 @@ use crate::trace::{Api, Part, ToolChoice};
 /// The fields on which servers of one API differ. Some reject a field that they do not know.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ServerFields {
-    /// What stands between the server's URL and the routes of OpenAI's and Anthropic's APIs: `/v1` or nothing.
+    /// What stands between the server's URL and the routes of OpenAI's and Anthropic's APIs: `/v1`
+    /// or nothing.
     pub version_path: &'static str,
     pub chat_cap_field: &'static str,
     pub include_usage: bool,
@@ -29,8 +30,8 @@ pub struct Message {
     pub pieces: Vec<Piece>,
 }
 
-/// The first of the tools that a request defines. Every call is of it, with no arguments: a reply's words go as its
-/// text, which is what the server generated and has cached.
+/// The first of the tools that a request defines. Every call is of it, with no arguments: a reply's
+/// words go as its text, which is what the server generated and has cached.
 pub(super) const CALLED_TOOL: &str = "tool_000";
 
 /// A message with what its neighbours add to it.
@@ -71,16 +72,27 @@ impl Message {
     pub(super) fn images(&self) -> Vec<String> {
         self.pieces
             .iter()
-            .filter_map(|piece| if let Piece::Png(base64) = piece { Some(base64.clone()) } else { None })
+            .filter_map(|piece| {
+                if let Piece::Png(base64) = piece {
+                    Some(base64.clone())
+                } else {
+                    None
+                }
+            })
             .collect()
     }
 
     pub fn into_text(self) -> String {
-        let texts = self
-            .pieces
-            .into_iter()
-            .filter_map(|piece| if let Piece::Text(text) = piece { Some(text) } else { None });
-        texts.reduce(|joined, text| joined + " " + &text).unwrap_or_default()
+        let texts = self.pieces.into_iter().filter_map(|piece| {
+            if let Piece::Text(text) = piece {
+                Some(text)
+            } else {
+                None
+            }
+        });
+        texts
+            .reduce(|joined, text| joined + " " + &text)
+            .unwrap_or_default()
     }
 
     /// Plain text where that will do, since not every server takes a list of blocks.
@@ -134,8 +146,17 @@ impl<'a> Outgoing<'a> {
             Api::SglangGenerate => "/generate".into(),
             Api::TgiGenerate => format!("/generate{streaming}"),
             Api::TritonGenerate => {
-                let safe = |c: char| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '_' };
-                format!("/v2/models/{}/generate{streaming}", self.model.chars().map(safe).collect::<String>())
+                let safe = |c: char| {
+                    if c.is_ascii_alphanumeric() || "-_.".contains(c) {
+                        c
+                    } else {
+                        '_'
+                    }
+                };
+                format!(
+                    "/v2/models/{}/generate{streaming}",
+                    self.model.chars().map(safe).collect::<String>()
+                )
             }
         }
     }
@@ -183,7 +204,12 @@ impl<'a> Outgoing<'a> {
                 }
                 _ => {}
             }
-            turns.push(Turn { message, reasoning: reasoning.take(), calls: Vec::new(), answers });
+            turns.push(Turn {
+                message,
+                reasoning: reasoning.take(),
+                calls: Vec::new(),
+                answers,
+            });
         }
         turns.into_iter()
     }
@@ -191,7 +217,11 @@ impl<'a> Outgoing<'a> {
     /// The prompt of an API without messages: a text, or a list of them.
     pub(super) fn take_inputs(&mut self) -> Value {
         let mut texts: Vec<String> = self.take_messages().map(Message::into_text).collect();
-        if texts.len() == 1 { texts.remove(0).into() } else { texts.into() }
+        if texts.len() == 1 {
+            texts.remove(0).into()
+        } else {
+            texts.into()
+        }
     }
 
     pub(super) fn force_length(&self, fields: &mut Value) {
@@ -200,7 +230,11 @@ impl<'a> Outgoing<'a> {
         }
         // `ignore_eos` alone lets end tokens through as empty chunks, which nobody can time.
         if self.server.min_tokens && !self.structured {
-            let field = if self.api == Api::SglangGenerate { "min_new_tokens" } else { "min_tokens" };
+            let field = if self.api == Api::SglangGenerate {
+                "min_new_tokens"
+            } else {
+                "min_tokens"
+            };
             fields[field] = self.max_tokens.into();
         }
     }
@@ -222,12 +256,16 @@ impl<'a> Outgoing<'a> {
 
     /// A required call would end the reply after a few tokens, so it is offered and not demanded.
     pub(super) fn tool_choice(&self) -> &'static str {
-        if self.tool_choice == Some(ToolChoice::None) { "none" } else { "auto" }
+        if self.tool_choice == Some(ToolChoice::None) {
+            "none"
+        } else {
+            "auto"
+        }
     }
 
     /// A grammar that cannot be finished within `max_tokens`, since a finished one ends the reply.
-    /// An item takes at least two tokens. Sizes are rounded so that few grammars need compiling, and
-    /// capped at what llama.cpp accepts.
+    /// An item takes at least two tokens. Sizes are rounded so that few grammars need compiling,
+    /// and capped at what llama.cpp accepts.
     pub(super) fn schema(&self) -> Option<Value> {
         let items = (self.max_tokens / 2 + 1).next_power_of_two().min(1024);
         let numbers = json!({"type": "array", "items": {"type": "integer"}, "minItems": items});
@@ -237,7 +275,9 @@ impl<'a> Outgoing<'a> {
 }
 
 fn merge(body: &mut Value, extra: &Map<String, Value>) {
-    let Some(fields) = body.as_object_mut() else { return };
+    let Some(fields) = body.as_object_mut() else {
+        return;
+    };
     for (key, value) in extra {
         match (fields.get_mut(key), value) {
             (_, Value::Null) => drop(fields.remove(key)),

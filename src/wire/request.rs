@@ -1,5 +1,5 @@
-//! A request as the server sees it, in any API. It borrows the private text of the body and must not
-//! outlive the inspection: only what `scrub` copies from it is ever stored.
+//! A request as the server sees it, in any API. It borrows the private text of the body and must
+//! not outlive the inspection: only what `scrub` copies from it is ever stored.
 
 use std::borrow::Cow;
 
@@ -8,7 +8,15 @@ use crate::trace::{Api, Part, RequestOption, ToolChoice};
 
 /// The fields that ask for each option.
 const OPTION_FIELDS: [(RequestOption, &[&str]); 5] = [
-    (RequestOption::Logprobs, &["logprobs", "top_logprobs", "prompt_logprobs", "return_logprob"]),
+    (
+        RequestOption::Logprobs,
+        &[
+            "logprobs",
+            "top_logprobs",
+            "prompt_logprobs",
+            "return_logprob",
+        ],
+    ),
     (RequestOption::Priority, &["priority"]),
     (RequestOption::BeamSearch, &["use_beam_search"]),
     (RequestOption::PredictedOutput, &["prediction"]),
@@ -67,11 +75,19 @@ impl<'a> Request<'a> {
             model: body["model"].text(),
             stream: body["stream"].flag().unwrap_or(false),
             usage_expected: true,
-            cache_salt: body["cache_salt"].or(&body["extra_key"]).or(&body["nvext"]["cache_salt"]).text(),
+            cache_salt: body["cache_salt"]
+                .or(&body["extra_key"])
+                .or(&body["nvext"]["cache_salt"])
+                .text(),
             ..Self::default()
         };
         let adapters = &body["lora_path"];
-        request.adapter = adapters.items().first().unwrap_or(adapters).text().filter(|name| !name.is_empty());
+        request.adapter = adapters
+            .items()
+            .first()
+            .unwrap_or(adapters)
+            .text()
+            .filter(|name| !name.is_empty());
         request.read_options(body);
         request
     }
@@ -87,9 +103,10 @@ impl<'a> Request<'a> {
             let option = match &**name {
                 // llama.cpp, TGI and Triton name adapters in ways that a replay does not.
                 "lora" | "adapter_id" | "lora_name" => Some(RequestOption::Adapter),
-                name => {
-                    OPTION_FIELDS.iter().find(|(_, names)| names.contains(&name)).map(|(option, _)| *option)
-                }
+                name => OPTION_FIELDS
+                    .iter()
+                    .find(|(_, names)| names.contains(&name))
+                    .map(|(option, _)| *option),
             };
             if let Some(option) = option.filter(|option| is_on && !self.options.contains(option)) {
                 self.options.push(option);
@@ -105,12 +122,16 @@ impl<'a> Request<'a> {
         self.message_starts.first().copied().unwrap_or(0)
     }
 
-    /// The message and the part that begin the last reply but one. What comes before is read the same without the rest,
-    /// and the next turn is likely to repeat it: clients move their marks for caching among later messages only.
+    /// The message and the part that begin the last reply but one. What comes before is read the
+    /// same without the rest, and the next turn is likely to repeat it: clients move their
+    /// marks for caching among later messages only.
     pub fn settled_history(&self) -> Option<(usize, usize)> {
         let is_reply = |place: &usize| self.parts[*place].kind == Part::Assistant;
         let place = (0..self.parts.len()).rev().filter(is_reply).nth(1)?;
-        let message = self.message_starts.iter().position(|start| *start == place)?;
+        let message = self
+            .message_starts
+            .iter()
+            .position(|start| *start == place)?;
         (!self.messages_are_entangled).then_some((message, place))
     }
 

@@ -10,11 +10,26 @@ use crate::trace::Api;
 /// However `bytes` is cut into reads of `step` bytes, a reply reads the same.
 pub fn check_reply(selector: u8, step: usize, bytes: &[u8]) {
     let api = Api::ALL[usize::from(selector) % Api::ALL.len()];
-    let content_type =
-        ["text/event-stream", "application/x-ndjson", "application/json"][usize::from(selector / 16) % 3];
+    let content_type = [
+        "text/event-stream",
+        "application/x-ndjson",
+        "application/json",
+    ][usize::from(selector / 16) % 3];
     let read = |step: usize| {
-        let head = ReplyHead { status: 200, content_type, content_encoding: "" };
-        let mut reader = ReplyReader::new(api, &head, Keep { digest: true, text: true, model: true });
+        let head = ReplyHead {
+            status: 200,
+            content_type,
+            content_encoding: "",
+        };
+        let mut reader = ReplyReader::new(
+            api,
+            &head,
+            Keep {
+                digest: true,
+                text: true,
+                model: true,
+            },
+        );
         let mut framer = Framer::new(Syntax::ServerSentEvents);
         let mut filter = UsageFilter::default();
         let mut events = Vec::new();
@@ -43,7 +58,13 @@ pub fn check_request(selector: u8, bytes: &[u8]) {
             request
                 .parts
                 .iter()
-                .map(|part| (part.kind, part.text.to_string(), super::estimate::tokens(&part.text)))
+                .map(|part| {
+                    (
+                        part.kind,
+                        part.text.to_string(),
+                        super::estimate::tokens(&part.text),
+                    )
+                })
                 .collect::<Vec<_>>(),
         )
     };

@@ -14,10 +14,14 @@ use crate::trace::{Outcome, Part, Shape};
 
 const SSE: &str = "text/event-stream; charset=utf-8";
 const DONE: &str = "data: [DONE]\n\n";
-const USAGE: &str = "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":9,\"completion_tokens\":2}}\n\n";
+const USAGE: &str =
+    "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":9,\"completion_tokens\":2}}\n\n";
 
 fn delta(delta: Value) -> String {
-    format!("data: {}\n\n", json!({"choices": [{"index": 0, "delta": delta}]}))
+    format!(
+        "data: {}\n\n",
+        json!({"choices": [{"index": 0, "delta": delta}]})
+    )
 }
 
 fn token(text: &str) -> String {
@@ -33,10 +37,21 @@ fn read_as(
 ) -> Observed {
     let mut reader = ReplyReader::new(
         api,
-        &ReplyHead { status: 200, content_type, content_encoding },
-        Keep { digest: true, text: true, model: true },
+        &ReplyHead {
+            status: 200,
+            content_type,
+            content_encoding,
+        },
+        Keep {
+            digest: true,
+            text: true,
+            model: true,
+        },
     );
-    pieces.iter().zip(0..).for_each(|(piece, place)| reader.feed(piece.as_ref(), place * 100));
+    pieces
+        .iter()
+        .zip(0..)
+        .for_each(|(piece, place)| reader.feed(piece.as_ref(), place * 100));
     reader.finish(ending, 10_000)
 }
 
@@ -56,8 +71,14 @@ fn role_chunks_comments_and_usage_are_not_tokens() {
         USAGE,
         DONE,
     ]);
-    assert_eq!((seen.outcome, seen.first_output_us, seen.end_us), (Some(Outcome::Ok), Some(300), 500));
-    assert_eq!((seen.gaps_us, seen.input_tokens, seen.output_tokens), (vec![200], Some(9), Some(2)));
+    assert_eq!(
+        (seen.outcome, seen.first_output_us, seen.end_us),
+        (Some(Outcome::Ok), Some(300), 500)
+    );
+    assert_eq!(
+        (seen.gaps_us, seen.input_tokens, seen.output_tokens),
+        (vec![200], Some(9), Some(2))
+    );
 }
 
 #[test]
@@ -97,11 +118,17 @@ fn tool_calls_are_output_and_digest_as_they_come_back_in_a_prompt() {
 #[test]
 fn arguments_digest_the_same_however_they_are_escaped_or_split() {
     for streamed in [r#"{"a": "x\ny \u00e9 \\n \"q\""}"#, ""] {
-        let sent_back = Json::parse(if streamed.is_empty() { "{}" } else { streamed }.as_bytes()).unwrap();
+        let sent_back =
+            Json::parse(if streamed.is_empty() { "{}" } else { streamed }.as_bytes()).unwrap();
         for split in 0..=streamed.len() {
             let mut digest = ReplyDigest::default();
-            ["find", &streamed[..split], &streamed[split..]].iter().for_each(|piece| digest.add_call(piece));
-            assert_eq!(digest.finish(), ReplyDigest::of("", &format!("find{sent_back}")));
+            ["find", &streamed[..split], &streamed[split..]]
+                .iter()
+                .for_each(|piece| digest.add_call(piece));
+            assert_eq!(
+                digest.finish(),
+                ReplyDigest::of("", &format!("find{sent_back}"))
+            );
         }
     }
 }
@@ -109,10 +136,21 @@ fn arguments_digest_the_same_however_they_are_escaped_or_split() {
 #[test]
 fn a_stream_that_breaks_between_two_choices_is_truncated() {
     for (n, outcome) in [(1, Outcome::Ok), (2, Outcome::Truncated)] {
-        let mut row =
-            crate::trace::Row { shape: Shape { n: Some(n), ..Shape::default() }, ..Default::default() };
+        let mut row = crate::trace::Row {
+            shape: Shape {
+                n: Some(n),
+                ..Shape::default()
+            },
+            ..Default::default()
+        };
         let first = "data: {\"choices\":[{\"text\":\"a\",\"finish_reason\":\"stop\"}]}\n\n";
-        read_as(Api::Completions, [SSE, ""], &[first], Ending::ConnectionBroke).write_to(&mut row);
+        read_as(
+            Api::Completions,
+            [SSE, ""],
+            &[first],
+            Ending::ConnectionBroke,
+        )
+        .write_to(&mut row);
         assert_eq!(row.served.outcome, Some(outcome));
     }
 }
@@ -121,7 +159,10 @@ fn a_stream_that_breaks_between_two_choices_is_truncated() {
 fn half_a_character_does_not_make_a_prompt_unreadable() {
     let mut bytes = br#""\ud83d\ude00 \ud83d \\ud83d \ude00""#.to_vec();
     json::mend_lone_surrogates(&mut bytes);
-    assert_eq!(Json::parse(&bytes).unwrap().text(), Some("😀 \u{fffd} \\ud83d \u{fffd}"));
+    assert_eq!(
+        Json::parse(&bytes).unwrap().text(),
+        Some("😀 \u{fffd} \\ud83d \u{fffd}")
+    );
 }
 
 #[test]
@@ -151,19 +192,32 @@ fn every_spelling_and_every_split_of_a_stream_reads_the_same() {
 
 #[test]
 fn usage_is_read_beside_a_choice_too() {
-    let last = "data: {\"choices\":[{\"delta\":{},\"finish_reason\":\"length\"}],\"usage\":{\"prompt_tokens\":9,\"completion_tokens\":1}}\n\n";
+    let last = "data: {\"choices\":[{\"delta\":{},\"finish_reason\":\"length\"}],\"usage\":{\"\
+                prompt_tokens\":9,\"completion_tokens\":1}}\n\n";
     let seen = chat(&[&token("a"), last]);
-    assert_eq!((seen.outcome, seen.output_tokens, seen.end_us), (Some(Outcome::Ok), Some(1), 0));
+    assert_eq!(
+        (seen.outcome, seen.output_tokens, seen.end_us),
+        (Some(Outcome::Ok), Some(1), 0)
+    );
 }
 
 #[test]
 fn a_usage_that_counts_only_one_of_several_choices_is_noticed() {
     for (reported, exact, estimated) in [(8, Some(8), 8), (4, None, 8)] {
         let choices = [0, 1].map(|index| json!({"index": index, "text": "four short plain words"}));
-        let body = json!({"choices": choices, "usage": {"completion_tokens": reported}}).to_string();
-        let seen = read_as(Api::Completions, ["application/json", ""], &[body], Ending::BodyEnded);
+        let body =
+            json!({"choices": choices, "usage": {"completion_tokens": reported}}).to_string();
+        let seen = read_as(
+            Api::Completions,
+            ["application/json", ""],
+            &[body],
+            Ending::BodyEnded,
+        );
         assert_eq!(
-            (seen.output_tokens, seen.output_tokens.or(seen.estimated_output_tokens)),
+            (
+                seen.output_tokens,
+                seen.output_tokens.or(seen.estimated_output_tokens)
+            ),
             (exact, Some(estimated))
         );
     }
@@ -172,7 +226,14 @@ fn a_usage_that_counts_only_one_of_several_choices_is_noticed() {
 #[test]
 fn an_error_inside_a_200_is_a_failure() {
     let error = "data: {\"error\":{\"message\":\"x\"}}\n\n";
-    let document = |body: &str| read_as(Api::Chat, ["application/json", ""], &[body], Ending::BodyEnded);
+    let document = |body: &str| {
+        read_as(
+            Api::Chat,
+            ["application/json", ""],
+            &[body],
+            Ending::BodyEnded,
+        )
+    };
     for seen in [
         chat(&[error]),
         chat(&[&token("a"), error, DONE]),
@@ -188,11 +249,20 @@ fn an_error_inside_a_200_is_a_failure() {
 fn how_a_stream_stops_decides_its_outcome_unless_all_output_was_there() {
     use Ending::*;
     use Outcome::*;
-    for (ending, outcome) in
-        [(BodyEnded, Truncated), (ConnectionBroke, Truncated), (ClientLeft, Cancelled), (TimedOut, Timeout)]
-    {
-        assert_eq!(read_as(Api::Chat, [SSE, ""], &[token("a")], ending).outcome, Some(outcome));
-        assert_eq!(read_as(Api::Chat, [SSE, ""], &[token("a"), DONE.into()], ending).outcome, Some(Ok));
+    for (ending, outcome) in [
+        (BodyEnded, Truncated),
+        (ConnectionBroke, Truncated),
+        (ClientLeft, Cancelled),
+        (TimedOut, Timeout),
+    ] {
+        assert_eq!(
+            read_as(Api::Chat, [SSE, ""], &[token("a")], ending).outcome,
+            Some(outcome)
+        );
+        assert_eq!(
+            read_as(Api::Chat, [SSE, ""], &[token("a"), DONE.into()], ending).outcome,
+            Some(Ok)
+        );
     }
 }
 
@@ -200,21 +270,30 @@ fn how_a_stream_stops_decides_its_outcome_unless_all_output_was_there() {
 fn a_compressed_stream_is_read_event_by_event_and_a_bomb_is_not() {
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), Default::default());
     let pieces = [token("a"), token("b"), USAGE.into(), DONE.into()].map(|event| {
-        gzip.write_all(event.as_bytes()).and_then(|()| gzip.flush()).unwrap();
+        gzip.write_all(event.as_bytes())
+            .and_then(|()| gzip.flush())
+            .unwrap();
         std::mem::take(gzip.get_mut())
     });
     let seen = read_as(Api::Chat, [SSE, "gzip"], &pieces, Ending::BodyEnded);
     assert_eq!((seen.gaps_us, seen.output_tokens), (vec![100], Some(2)));
     let bomb = zstd::encode_all(&vec![b' '; 64 << 20][..], 1).unwrap();
     let seen = read_as(Api::Chat, [SSE, "zstd"], &[bomb], Ending::BodyEnded);
-    assert_eq!((seen.outcome, seen.estimated_output_tokens), (Some(Outcome::Ok), None));
+    assert_eq!(
+        (seen.outcome, seen.estimated_output_tokens),
+        (Some(Outcome::Ok), None)
+    );
 }
 
 #[test]
 fn a_huge_document_is_not_held_and_still_gives_its_usage() {
     let mut reader = ReplyReader::new(
         Api::Embeddings,
-        &ReplyHead { status: 200, content_type: "application/json", content_encoding: "" },
+        &ReplyHead {
+            status: 200,
+            content_type: "application/json",
+            content_encoding: "",
+        },
         Keep::default(),
     );
     reader.feed(br#"{"data":[{"embedding":["#, 0);
@@ -233,22 +312,58 @@ fn native_streams_give_their_tokens_and_counts() {
         )
     };
     let cases = [
-        (Api::OllamaChat, "application/x-ndjson", vec![
-            "{\"message\":{\"content\":\"a\"}}\n".into(),
-            "{\"message\":{\"content\":\" b\"},\"done\":true,\"prompt_eval_count\":7,\"eval_count\":2}\n".into(),
-        ], Some(7)),
-        (Api::TgiGenerate, SSE, vec![
-            "data:{\"token\":{\"text\":\"a\"},\"generated_text\":null}\n\n".into(),
-            "data:{\"token\":{\"text\":\" b\"},\"generated_text\":\"a b\",\"details\":{\"generated_tokens\":2,\"input_length\":7}}\n\n".into(),
-        ], Some(7)),
-        (Api::SglangGenerate, SSE, vec![sglang("a", 1, Value::Null), sglang("a b", 2, json!({"type": "length"}))], Some(7)),
-        (Api::TritonGenerate, SSE, vec!["data: {\"text_output\":\"a\"}\n\n".into(), "data: {\"text_output\":\" b\"}\n\n".into()], None),
+        (
+            Api::OllamaChat,
+            "application/x-ndjson",
+            vec![
+                "{\"message\":{\"content\":\"a\"}}\n".into(),
+                "{\"message\":{\"content\":\" \
+                 b\"},\"done\":true,\"prompt_eval_count\":7,\"eval_count\":2}\n"
+                    .into(),
+            ],
+            Some(7),
+        ),
+        (
+            Api::TgiGenerate,
+            SSE,
+            vec![
+                "data:{\"token\":{\"text\":\"a\"},\"generated_text\":null}\n\n".into(),
+                "data:{\"token\":{\"text\":\" b\"},\"generated_text\":\"a \
+                 b\",\"details\":{\"generated_tokens\":2,\"input_length\":7}}\n\n"
+                    .into(),
+            ],
+            Some(7),
+        ),
+        (
+            Api::SglangGenerate,
+            SSE,
+            vec![
+                sglang("a", 1, Value::Null),
+                sglang("a b", 2, json!({"type": "length"})),
+            ],
+            Some(7),
+        ),
+        (
+            Api::TritonGenerate,
+            SSE,
+            vec![
+                "data: {\"text_output\":\"a\"}\n\n".into(),
+                "data: {\"text_output\":\" b\"}\n\n".into(),
+            ],
+            None,
+        ),
     ];
     for (api, content_type, pieces, input) in cases {
         let seen = read_as(api, [content_type, ""], &pieces, Ending::BodyEnded);
         let output = seen.output_tokens.or(seen.estimated_output_tokens);
         assert_eq!(
-            (seen.outcome, &*seen.text, seen.gaps_us, seen.input_tokens, output),
+            (
+                seen.outcome,
+                &*seen.text,
+                seen.gaps_us,
+                seen.input_tokens,
+                output
+            ),
             (Some(Outcome::Ok), "a b", vec![100], input, Some(2)),
             "{api}"
         );
@@ -258,7 +373,10 @@ fn native_streams_give_their_tokens_and_counts() {
 #[test]
 fn what_we_write_in_any_api_reads_back_as_the_same_shape() {
     for &api in Api::ALL {
-        let text = |role| Message { role, pieces: vec![Piece::Text("some words".into())] };
+        let text = |role| Message {
+            role,
+            pieces: vec![Piece::Text("some words".into())],
+        };
         let parts = match api {
             Api::Rerank => vec![Part::Query, Part::Input, Part::Input],
             _ if !api.generates() => vec![Part::Input; 2],
@@ -276,7 +394,12 @@ fn what_we_write_in_any_api_reads_back_as_the_same_shape() {
         let tools = vec!["words".to_string(); if rich { 2 } else { 0 }];
         let messages = parts.iter().copied().map(text).collect();
         let plain = Outgoing::plain(api, "m", server, messages, 33);
-        let outgoing = Outgoing { stream: api.generates(), structured: rich, tools, ..plain };
+        let outgoing = Outgoing {
+            stream: api.generates(),
+            structured: rich,
+            tools,
+            ..plain
+        };
         let path = outgoing.path();
         let bytes = outgoing.into_body(&Default::default());
         let body = Json::parse(&bytes).unwrap();
@@ -285,9 +408,17 @@ fn what_we_write_in_any_api_reads_back_as_the_same_shape() {
             (read.api, read.stream, read.max_tokens),
             (api, api.generates(), api.generates().then_some(33))
         );
-        assert_eq!((read.tools, read.structured), (if rich { 2 } else { 0 }, rich), "{api}");
         assert_eq!(
-            read.parts.iter().map(|part| part.kind).filter(|kind| *kind != Part::Tools).collect::<Vec<_>>(),
+            (read.tools, read.structured),
+            (if rich { 2 } else { 0 }, rich),
+            "{api}"
+        );
+        assert_eq!(
+            read.parts
+                .iter()
+                .map(|part| part.kind)
+                .filter(|kind| *kind != Part::Tools)
+                .collect::<Vec<_>>(),
             parts,
             "{api}"
         );
@@ -296,7 +427,10 @@ fn what_we_write_in_any_api_reads_back_as_the_same_shape() {
 
 #[test]
 fn only_inference_routes_are_recognised() {
-    assert_eq!(api_of("/openai/deployments/x/chat/completions"), Some(Api::Chat));
+    assert_eq!(
+        api_of("/openai/deployments/x/chat/completions"),
+        Some(Api::Chat)
+    );
     for path in [
         "/v1/models",
         "/v1/messages/count_tokens",
@@ -311,7 +445,8 @@ fn only_inference_routes_are_recognised() {
 
 #[test]
 fn injection_changes_one_field_and_the_filter_removes_one_event() {
-    let injected = |body: &str| inject(body.as_bytes()).map(|bytes| String::from_utf8(bytes).unwrap());
+    let injected =
+        |body: &str| inject(body.as_bytes()).map(|bytes| String::from_utf8(bytes).unwrap());
     assert_eq!(
         injected(r#" { "stream": true }"#).unwrap(),
         r#" {"stream_options":{"include_usage":true}, "stream": true }"#
@@ -320,24 +455,38 @@ fn injection_changes_one_field_and_the_filter_removes_one_event() {
         injected(r#"{"stream":true,"stream_options": null }"#).unwrap(),
         r#"{"stream":true,"stream_options": {"include_usage":true} }"#
     );
-    for unchanged in
-        [r#"{"stream":false}"#, r#"{"stream":true,"stream_options":{"include_usage":true}}"#, "[", ""]
-    {
+    for unchanged in [
+        r#"{"stream":false}"#,
+        r#"{"stream":true,"stream_options":{"include_usage":true}}"#,
+        "[",
+        "",
+    ] {
         assert_eq!(injected(unchanged), None);
     }
-    let with_choice = "data: {\"choices\":[{\"text\":\"\",\"finish_reason\":\"stop\"}],\"usage\":{\"prompt_tokens\":1}}\n\n";
+    let with_choice = "data: {\"choices\":[{\"text\":\"\",\"finish_reason\":\"stop\"}],\"usage\":\
+                       {\"prompt_tokens\":1}}\n\n";
     assert_eq!(
-        UsageFilter::default()
-            .filter(USAGE.replace("[]", r#"[{"index":0,"delta":{"content":null}}]"#).as_bytes()),
+        UsageFilter::default().filter(
+            USAGE
+                .replace("[]", r#"[{"index":0,"delta":{"content":null}}]"#)
+                .as_bytes()
+        ),
         b""
     );
     for newline in ["\n", "\r\n"] {
-        let [stream, expected] = [USAGE, ""]
-            .map(|usage| [":\n\n", &token("a"), with_choice, usage, DONE].concat().replace('\n', newline));
+        let [stream, expected] = [USAGE, ""].map(|usage| {
+            [":\n\n", &token("a"), with_choice, usage, DONE]
+                .concat()
+                .replace('\n', newline)
+        });
         for step in 1..=stream.len() {
             let mut filter = UsageFilter::default();
             assert_eq!(
-                stream.as_bytes().chunks(step).flat_map(|piece| filter.filter(piece)).collect::<Vec<_>>(),
+                stream
+                    .as_bytes()
+                    .chunks(step)
+                    .flat_map(|piece| filter.filter(piece))
+                    .collect::<Vec<_>>(),
                 expected.as_bytes()
             );
         }

@@ -1,5 +1,5 @@
-//! A server's own token counts. Gateways fill in zeros for what they do not know, and some servers give an
-//! estimate first, so the last count that is not zero stands.
+//! A server's own token counts. Gateways fill in zeros for what they do not know, and some servers
+//! give an estimate first, so the last count that is not zero stands.
 
 use super::json::Json;
 
@@ -16,16 +16,25 @@ pub struct Usage {
 
 impl Usage {
     pub fn of(input: &Json, output: &Json) -> Self {
-        Self { input: input.count(), output: output.count(), ..Self::default() }
+        Self {
+            input: input.count(),
+            output: output.count(),
+            ..Self::default()
+        }
     }
 
     /// Some servers leave reasoning out of the output's count, which their total then shows.
     pub fn with_total(self, total: &Json) -> Self {
-        let (Some(input), Some(output), Some(reasoning)) = (self.input, self.output, self.reasoning) else {
+        let (Some(input), Some(output), Some(reasoning)) =
+            (self.input, self.output, self.reasoning)
+        else {
             return self;
         };
         let is_apart = total.count() == Some(input + output + reasoning);
-        Self { output: Some(if is_apart { output + reasoning } else { output }), ..self }
+        Self {
+            output: Some(if is_apart { output + reasoning } else { output }),
+            ..self
+        }
     }
 
     /// These counts, brought up to date by those of a later event.

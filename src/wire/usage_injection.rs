@@ -1,4 +1,5 @@
-//! Asks a server for the `usage` that the client did not ask for, and hides the answer from the client.
+//! Asks a server for the `usage` that the client did not ask for, and hides the answer from the
+//! client.
 
 use std::collections::HashMap;
 
@@ -16,11 +17,17 @@ pub fn inject(body: &[u8]) -> Option<Vec<u8>> {
     let Some(options) = fields.get("stream_options") else {
         let inside = memchr::memchr(b'{', body)? + 1;
         return Some(
-            [&body[..inside], br#""stream_options":{"include_usage":true},"#, &body[inside..]].concat(),
+            [
+                &body[..inside],
+                br#""stream_options":{"include_usage":true},"#,
+                &body[inside..],
+            ]
+            .concat(),
         );
     };
-    let mut changed =
-        serde_json::from_str::<Option<serde_json::Map<_, _>>>(options.get()).ok()?.unwrap_or_default();
+    let mut changed = serde_json::from_str::<Option<serde_json::Map<_, _>>>(options.get())
+        .ok()?
+        .unwrap_or_default();
     // With `continuous_usage_stats` the change would show in every event.
     if changed.insert("include_usage".into(), true.into()) == Some(true.into())
         || changed.contains_key("continuous_usage_stats")
@@ -28,7 +35,14 @@ pub fn inject(body: &[u8]) -> Option<Vec<u8>> {
         return None;
     }
     let start = options.get().as_ptr().addr() - body.as_ptr().addr();
-    Some([&body[..start], &serde_json::to_vec(&changed).ok()?, &body[start + options.get().len()..]].concat())
+    Some(
+        [
+            &body[..start],
+            &serde_json::to_vec(&changed).ok()?,
+            &body[start + options.get().len()..],
+        ]
+        .concat(),
+    )
 }
 
 /// An event that grows past this is no usage event, and is let through unexamined.
@@ -59,7 +73,8 @@ impl UsageFilter {
         let mut passed = Vec::with_capacity(bytes.len());
         for line in bytes.split_inclusive(|&byte| byte == b'\n' || byte == b'\r') {
             let mut is_usage = false;
-            self.framer.feed(line, |event| is_usage = holds_only_usage(event));
+            self.framer
+                .feed(line, |event| is_usage = holds_only_usage(event));
             if std::mem::take(&mut self.remove_line_feed) && line == b"\n" {
                 continue;
             }
@@ -92,7 +107,9 @@ fn holds_only_usage(event: &[u8]) -> bool {
 /// Some gateways send their usage beside an empty choice.
 fn says_nothing(value: &Json) -> bool {
     match value {
-        Json::Object(fields) => fields.iter().all(|(name, value)| name == "index" || says_nothing(value)),
+        Json::Object(fields) => fields
+            .iter()
+            .all(|(name, value)| name == "index" || says_nothing(value)),
         Json::List(items) => items.is_empty(),
         other => other.flattened().is_empty(),
     }

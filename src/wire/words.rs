@@ -1,5 +1,5 @@
-//! The words that prompts are made of. Each is one token, with and without a space before it, in every
-//! vocabulary that `tests/real/test_vocabulary.py` checks, so a text of n words is n tokens.
+//! The words that prompts are made of. Each is one token, with and without a space before it, in
+//! every vocabulary that `tests/real/test_vocabulary.py` checks, so a text of n words is n tokens.
 
 use std::sync::LazyLock;
 

@@ -55,12 +55,21 @@ impl Steps<'_> {
         }
         if table.rows.is_empty() {
             return Err(Error::input(format!(
-                "none of the {} is left, so nothing was written. Widen --since, --until or --sample",
+                "none of the {} is left, so nothing was written. Widen --since, --until or \
+                 --sample",
                 counted(read, "request")
             )));
         }
-        let Manifest { made_by, tailgate_version, .. } = Manifest::made_by("convert");
-        table.manifest = Manifest { made_by, tailgate_version, ..table.manifest };
+        let Manifest {
+            made_by,
+            tailgate_version,
+            ..
+        } = Manifest::made_by("convert");
+        table.manifest = Manifest {
+            made_by,
+            tailgate_version,
+            ..table.manifest
+        };
         Ok(table)
     }
 
@@ -78,21 +87,34 @@ impl Steps<'_> {
         }
         for class in self.rules.needing_head() {
             table.notes.push(format!(
-                "the rule for {class} tests a header or a path, which a trace lacks; it keeps only the rows that had that class"
+                "the rule for {class} tests a header or a path, which a trace lacks; it keeps \
+                 only the rows that had that class"
             ));
         }
     }
 
     fn of_classes(&self, rows: &Rows) -> Result<Rows> {
-        let present: Vec<&str> = rows.contents().classes.iter().map(|class| &**class).collect();
+        let present: Vec<&str> = rows
+            .contents()
+            .classes
+            .iter()
+            .map(|class| &**class)
+            .collect();
         if let Some(unknown) = self
             .only_classes
             .iter()
             .find(|named| !present.iter().any(|class| classes::includes(named, class)))
         {
-            return Err(Error::input(format!("--class: {}", unknown_name("class", unknown, &present))));
+            return Err(Error::input(format!(
+                "--class: {}",
+                unknown_name("class", unknown, &present)
+            )));
         }
-        Ok(rows.filtered(|row| self.only_classes.iter().any(|class| classes::includes(class, &row.class))))
+        Ok(rows.filtered(|row| {
+            self.only_classes
+                .iter()
+                .any(|class| classes::includes(class, &row.class))
+        }))
     }
 
     fn fit_format(&self, table: &mut Table) {
@@ -109,26 +131,41 @@ impl Steps<'_> {
                 "left out {requests} without input or output tokens, which {format} cannot hold"
             ));
         }
-        if table.manifest.is_unfinished() && format != Format::Parquet && format.holds(&Row::default()) {
-            table.rows = table.rows.iter().chain(mark_of_interruption(&table.rows)).collect();
+        if table.manifest.is_unfinished()
+            && format != Format::Parquet
+            && format.holds(&Row::default())
+        {
+            table.rows = table
+                .rows
+                .iter()
+                .chain(mark_of_interruption(&table.rows))
+                .collect();
             table.notes.push(format!(
-                "this run is incomplete. Since {format} has no manifest to say so, a last row that was skipped as interrupted stands for the missing requests"
+                "this run is incomplete. Since {format} has no manifest to say so, a last row \
+                 that was skipped as interrupted stands for the missing requests"
             ));
         }
         let is_for_peers = !format.holds(&Row::default());
         if let Some(share) = table.manifest.sample.filter(|_| is_for_peers) {
             table.notes.push(format!(
-        "{format} cannot hold the fact that this is {} of the traffic, so whatever reads it takes it for the whole",
-        percent(share)
-    ));
+                "{format} cannot hold the fact that this is {} of the traffic, so whatever reads \
+                 it takes it for the whole",
+                percent(share)
+            ));
         }
     }
 }
 
-/// Without it, the requests that had ended would pass for a whole run, and the slowest are not among them.
+/// Without it, the requests that had ended would pass for a whole run, and the slowest are not
+/// among them.
 fn mark_of_interruption(rows: &Rows) -> Option<Row> {
     let last = rows.get(rows.len().checked_sub(1)?);
-    let mut mark = Row { id: !last.id, arrival: last.arrival, class: last.class, ..Row::default() };
+    let mut mark = Row {
+        id: !last.id,
+        arrival: last.arrival,
+        class: last.class,
+        ..Row::default()
+    };
     mark.served.outcome = Some(Outcome::Skipped);
     mark.run.reason = Some(Reason::Interrupted);
     Some(mark)

@@ -39,7 +39,10 @@ fn traffic() -> Spec {
             think_seconds: 2.5,
             ..ClassSpec::new("chat", 3.0, lengths(60, 0.6), lengths(24, 0.4))
         },
-        ClassSpec { prefix_tokens: 400, ..ClassSpec::new("rag", 3.0, lengths(900, 0.4), lengths(20, 0.4)) },
+        ClassSpec {
+            prefix_tokens: 400,
+            ..ClassSpec::new("rag", 3.0, lengths(900, 0.4), lengths(20, 0.4))
+        },
         ClassSpec {
             prefix_tokens: 300,
             tools: 6,
@@ -49,7 +52,10 @@ fn traffic() -> Spec {
     Spec {
         requests: 560,
         rate: 80.0,
-        arrivals: Arrivals { burstiness: 1.2, ramp_to: None },
+        arrivals: Arrivals {
+            burstiness: 1.2,
+            ramp_to: None,
+        },
         classes,
         seed: 1,
     }
@@ -57,7 +63,12 @@ fn traffic() -> Spec {
 
 /// Steps are long enough that a busy laptop's jitter stays well inside the tolerance.
 fn server(faults: Faults) -> Settings {
-    Settings { slots: 512, costs: Costs::plain(35.0, 0.02, 10.0), faults, ..Settings::default() }
+    Settings {
+        slots: 512,
+        costs: Costs::plain(35.0, 0.02, 10.0),
+        faults,
+        ..Settings::default()
+    }
 }
 
 fn loopback() -> SocketAddr {
@@ -94,13 +105,20 @@ async fn record_and_replay(
 ) -> Result<[Measured; 2]> {
     let probe = async |sim: &Sim, trace: Arc<Table>| {
         let workload = Workload::new(trace, Load::default())?;
-        let mut server = RealServer::new(TargetOptions::new(client_of(sim.address)?), watcher, interrupt);
+        let mut server = RealServer::new(
+            TargetOptions::new(client_of(sim.address)?),
+            watcher,
+            interrupt,
+        );
         server.probe(&workload).await?;
         Ok::<_, Error>((server, workload))
     };
     let stopped = || {
         if interrupt.is_set() {
-            Err(Error::runtime(format!("interrupted. What was measured is in {}", out.path().display())))
+            Err(Error::runtime(format!(
+                "interrupted. What was measured is in {}",
+                out.path().display()
+            )))
         } else {
             Ok(())
         }
@@ -114,18 +132,30 @@ async fn record_and_replay(
             store::remove(&file)?;
         }
     }
-    let mut options = record::Options::new(loopback(), client_of(production.address)?, folder.clone());
-    let spool = s3::is_remote(&folder).then(tempfile::tempdir).transpose().map_err(Error::runtime)?;
+    let mut options =
+        record::Options::new(loopback(), client_of(production.address)?, folder.clone());
+    let spool = s3::is_remote(&folder)
+        .then(tempfile::tempdir)
+        .transpose()
+        .map_err(Error::runtime)?;
     if let Some(spool) = &spool {
         options.out = spool.path().into();
-        options.remote = Some(Remote { folder: folder.clone(), timeout: Duration::from_secs(30) });
+        options.remote = Some(Remote {
+            folder: folder.clone(),
+            timeout: Duration::from_secs(30),
+        });
     }
     let recorder = Recorder::start(options)?;
-    let (mut clients, workload) =
-        probe(&production, Arc::new(traffic().table().map_err(Error::input)?)).await?;
+    let (mut clients, workload) = probe(
+        &production,
+        Arc::new(traffic().table().map_err(Error::input)?),
+    )
+    .await?;
     clients.reroute(client_of(recorder.address)?);
     clients.plan(workload);
-    clients.run(&RunOptions::default(), "   record", None).await?;
+    clients
+        .run(&RunOptions::default(), "   record", None)
+        .await?;
     let totals = recorder.stop(Duration::from_secs(5), Flag::default()).await;
     stopped()?;
     let recorded = Arc::new(import::open(&folder, &ReadOptions::plain(Detail::ALL))?);
@@ -134,9 +164,16 @@ async fn record_and_replay(
         units::counted(totals.rows, "request")
     ));
 
-    let slow_with_tools = Faults { tools_delay: Duration::from_millis(250), ..Faults::default() };
+    let slow_with_tools = Faults {
+        tools_delay: Duration::from_millis(250),
+        ..Faults::default()
+    };
     let sides = [
-        ("baseline", Faults::default(), "2. It is replayed on a baseline: the same server, freshly started."),
+        (
+            "baseline",
+            Faults::default(),
+            "2. It is replayed on a baseline: the same server, freshly started.",
+        ),
         (
             "candidate",
             slow_with_tools,
@@ -146,11 +183,25 @@ async fn record_and_replay(
     let mut runs = Vec::new();
     for (seed, (side, faults, story)) in (1..).zip(sides) {
         watcher.say(story);
-        let sim = Sim::start(loopback(), Settings { seed, ..server(faults) })?;
+        let sim = Sim::start(
+            loopback(),
+            Settings {
+                seed,
+                ..server(faults)
+            },
+        )?;
         let (mut server, workload) = probe(&sim, recorded.clone()).await?;
         server.plan(workload);
         let file = RunFile::claim(out.file(&format!("{side}.parquet")))?;
-        runs.push(run_and_store(&server, &RunOptions::default(), &format!("   {side}"), &file).await?);
+        runs.push(
+            run_and_store(
+                &server,
+                &RunOptions::default(),
+                &format!("   {side}"),
+                &file,
+            )
+            .await?,
+        );
         stopped()?;
     }
     Ok(runs.try_into().ok().expect("there are two sides"))
@@ -159,14 +210,20 @@ async fn record_and_replay(
 /// Fits a model to the baseline's run, and plans for three times the recorded traffic.
 fn plan(out: &OutputFolder, watcher: &dyn Watcher) -> Result<Plan> {
     watcher.say(
-        "5. A model is fitted to the baseline's run. How many replicas would three times this traffic need?",
+        "5. A model is fitted to the baseline's run. How many replicas would three times this \
+         traffic need?",
     );
     let open = |name: &str| import::open(&out.path().join(name), &ReadOptions::plain(Detail::ALL));
     let model = fit::fit(&[open("baseline.parquet")?])?;
-    out.file(MODEL_FILE).write_text(&crate::render::json(&model))?;
+    out.file(MODEL_FILE)
+        .write_text(&crate::render::json(&model))?;
     let trace = open("trace")?;
-    let slos = ["ttft:p95<250ms", "tpot:p95<80ms"].map(|slo| Slo::parse(slo).expect("it is an SLO"));
-    let criteria = Criteria { slos: slos.into(), ..Criteria::default() };
+    let slos =
+        ["ttft:p95<250ms", "tpot:p95<80ms"].map(|slo| Slo::parse(slo).expect("it is an SLO"));
+    let criteria = Criteria {
+        slos: slos.into(),
+        ..Criteria::default()
+    };
     let subject = Subject {
         name: "demo".into(),
         over: Over::Load,
@@ -180,9 +237,15 @@ fn plan(out: &OutputFolder, watcher: &dyn Watcher) -> Result<Plan> {
         subject,
         trace: &trace,
         overflow: Overflow::Stop,
-        load: Load { factor: 3.0, ..Load::default() },
+        load: Load {
+            factor: 3.0,
+            ..Load::default()
+        },
         router: Router::Prefix,
-        fleet: Fleet { hourly_cost: Some(4.0), ..Fleet::default() },
+        fleet: Fleet {
+            hourly_cost: Some(4.0),
+            ..Fleet::default()
+        },
         criteria: &criteria,
         modelled: criteria.clone(),
         watcher,

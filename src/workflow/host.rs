@@ -21,14 +21,14 @@ pub const DEFAULT_READY_TIMEOUT: Duration = Duration::from_secs(600);
 const POLL_EVERY: Duration = Duration::from_millis(200);
 /// The longest wait for one ready command, and for the port of a stopped server to close.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// Every process of a start or a ready command inherits this variable. It shows which processes are ours after they
-/// have left their process group, as under `timeout` or `setsid`.
+/// Every process of a start or a ready command inherits this variable. It shows which processes are
+/// ours after they have left their process group, as under `timeout` or `setsid`.
 const MARK: &str = "TAILGATE_STARTED";
 
-/// Stops the server when its standard input closes, which it does however tailgate ends, even by SIGKILL. `$1` is the
-/// user's stop command, which gets a minute, and `$2` is the mark as a line of an environment. The first line of the
-/// input is the server's process group. At the end the watchdog kills its own group, which has only its timer and what
-/// the stop command left.
+/// Stops the server when its standard input closes, which it does however tailgate ends, even by
+/// SIGKILL. `$1` is the user's stop command, which gets a minute, and `$2` is the mark as a line of
+/// an environment. The first line of the input is the server's process group. At the end the
+/// watchdog kills its own group, which has only its timer and what the stop command left.
 const WATCHDOG: &str = r#"
 mark=$2
 marked() { grep -lzxF -e "$mark" /proc/[0-9]*/environ 2>/dev/null | cut -d/ -f3; }
@@ -72,10 +72,14 @@ pub struct Started {
 impl Host {
     /// A command cannot write to S3, so there its output is dropped.
     pub fn logging_to(self, log: Option<PathBuf>) -> Self {
-        Self { log: log.filter(|path| !is_remote(path)), ..self }
+        Self {
+            log: log.filter(|path| !is_remote(path)),
+            ..self
+        }
     }
 
-    /// Starts the server that `runner` talks to, and waits until it is ready. Messages call it `name`.
+    /// Starts the server that `runner` talks to, and waits until it is ready. Messages call it
+    /// `name`.
     pub(super) async fn start(
         &self,
         name: &str,
@@ -85,28 +89,39 @@ impl Host {
         let prefix = &self.name_prefix;
         if runner.readiness().await? != Readiness::Absent {
             return Err(Error::runtime(format!(
-                "a server already answers at the {name}'s URL, and would be measured in its place. Stop that server, or leave out {prefix}start"
+                "a server already answers at the {name}'s URL, and would be measured in its \
+                 place. Stop that server, or leave out {prefix}start"
             )));
         }
         watcher.say(&format!("{name}: starting"));
         let began = Instant::now();
-        let started =
-            self.spawn().map_err(|cause| Error::runtime(format!("cannot run the start command: {cause}")))?;
-        let see_log =
-            self.log.as_ref().map(|log| format!(" Its output is in {}.", log.display())).unwrap_or_default();
+        let started = self
+            .spawn()
+            .map_err(|cause| Error::runtime(format!("cannot run the start command: {cause}")))?;
+        let see_log = self
+            .log
+            .as_ref()
+            .map(|log| format!(" Its output is in {}.", log.display()))
+            .unwrap_or_default();
         while runner.readiness().await? != Readiness::Ready || !self.says_ready(&started).await {
             if let Some(status) = started.failure() {
-                return Err(Error::runtime(format!("{prefix}start failed ({status}).{see_log}")));
+                return Err(Error::runtime(format!(
+                    "{prefix}start failed ({status}).{see_log}"
+                )));
             }
             if began.elapsed() > self.timeout {
                 return Err(Error::runtime(format!(
-                    "the {name} was not ready after {}. Check its URL, or raise --ready-timeout or its ready_timeout.{see_log}",
+                    "the {name} was not ready after {}. Check its URL, or raise --ready-timeout \
+                     or its ready_timeout.{see_log}",
                     span(self.timeout.as_secs_f64())
                 )));
             }
             tokio::time::sleep(POLL_EVERY).await;
         }
-        watcher.say(&format!("{name}: ready after {}", span(began.elapsed().as_secs_f64())));
+        watcher.say(&format!(
+            "{name}: ready after {}",
+            span(began.elapsed().as_secs_f64())
+        ));
         Ok(started)
     }
 
@@ -124,7 +139,8 @@ impl Host {
         while runner.is_listening().await {
             if began.elapsed() > PATIENCE {
                 return Err(Error::runtime(format!(
-                    "the {name} still answers, though it was stopped. Stop it by hand, and give {}stop a command that does",
+                    "the {name} still answers, though it was stopped. Stop it by hand, and give \
+                     {}stop a command that does",
                     self.name_prefix
                 )));
             }
@@ -133,11 +149,16 @@ impl Host {
         Ok(())
     }
 
-    /// A command runs in a process group of its own, so that Ctrl-C reaches only tailgate, which then stops things in order.
+    /// A command runs in a process group of its own, so that Ctrl-C reaches only tailgate, which
+    /// then stops things in order.
     fn shell(&self, script: &str) -> std::io::Result<Command> {
         let output = || match &self.log {
             Some(path) => {
-                let log = File::options().create(true).append(true).mode(0o600).open(path)?;
+                let log = File::options()
+                    .create(true)
+                    .append(true)
+                    .mode(0o600)
+                    .open(path)?;
                 // A server may print its keys, and the file may be one that an earlier check left.
                 log.set_permissions(Permissions::from_mode(0o600))?;
                 Ok::<_, std::io::Error>(Stdio::from(log))
@@ -158,8 +179,16 @@ impl Host {
         let stop = self.stop.as_deref().unwrap_or_default();
         let mark = format!("{:016x}", rand::random::<u64>());
         let arguments = ["sh", stop, &format!("{MARK}={mark}")];
-        let watchdog = self.shell(WATCHDOG)?.args(arguments).stdin(Stdio::piped()).spawn()?;
-        let started = Started { watchdog, mark, exit: Arc::default() };
+        let watchdog = self
+            .shell(WATCHDOG)?
+            .args(arguments)
+            .stdin(Stdio::piped())
+            .spawn()?;
+        let started = Started {
+            watchdog,
+            mark,
+            exit: Arc::default(),
+        };
         let mut server = self.shell(&self.start)?.env(MARK, &started.mark).spawn()?;
         let mut input = started.watchdog.stdin.as_ref().expect("it is piped");
         std::io::Write::write_all(&mut input, format!("{}\n", server.id()).as_bytes())?;
@@ -171,8 +200,14 @@ impl Host {
 
     /// True also if there is no command to ask.
     async fn says_ready(&self, started: &Started) -> bool {
-        let Some(ready) = &self.ready else { return true };
-        let spawn = |command| tokio::process::Command::from(command).env(MARK, &started.mark).spawn();
+        let Some(ready) = &self.ready else {
+            return true;
+        };
+        let spawn = |command| {
+            tokio::process::Command::from(command)
+                .env(MARK, &started.mark)
+                .spawn()
+        };
         let Ok(mut child) = self.shell(ready).and_then(spawn) else {
             return false;
         };

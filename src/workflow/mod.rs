@@ -1,4 +1,5 @@
-//! What the commands do. `command` has the steps of each larger command, from its options to its result.
+//! What the commands do. `command` has the steps of each larger command, from its options to its
+//! result.
 
 pub mod check;
 pub mod command;

@@ -26,7 +26,10 @@ pub fn outline(schedule: &Schedule) -> Vec<String> {
             ", duration {}, mean rate {}/s, peak rate {}/s",
             span(seconds),
             quantity(requests as f64 / seconds.max(1.0)),
-            count(window::peak_requests(schedule.planned().map(|(entry, _)| entry.scheduled_us), 1_000_000))
+            count(window::peak_requests(
+                schedule.planned().map(|(entry, _)| entry.scheduled_us),
+                1_000_000
+            ))
         ),
     };
     let mut lines = vec![
@@ -40,17 +43,26 @@ pub fn outline(schedule: &Schedule) -> Vec<String> {
     ];
     if schedule.load.factor.fract() != 0.0 {
         let whole: Work = schedule.trace.rows.iter().map(|row| Work::of(&row)).sum();
-        let sent: Work =
-            schedule.planned().map(|(_, demand)| Work::of_request(demand.input, demand.output)).sum();
-        lines.push(format!("whole sessions with {} of the trace's work", percent(sent.share_of(whole))));
+        let sent: Work = schedule
+            .planned()
+            .map(|(_, demand)| Work::of_request(demand.input, demand.output))
+            .sum();
+        lines.push(format!(
+            "whole sessions with {} of the trace's work",
+            percent(sent.share_of(whole))
+        ));
     }
     if requests < schedule.entries.len() {
-        lines.push(format!("{} more will be skipped", count(schedule.entries.len() - requests)));
+        lines.push(format!(
+            "{} more will be skipped",
+            count(schedule.entries.len() - requests)
+        ));
     }
     lines
 }
 
-/// Names the losses that will withhold a pass before any load is sent, so that the user can stop and fix them.
+/// Names the losses that will withhold a pass before any load is sent, so that the user can stop
+/// and fix them.
 pub fn warn_of_losses(schedule: &Schedule, criteria: &Criteria, watcher: &dyn Watcher) {
     let mut tally = LossTally::default();
     let mut rows = schedule.trace.rows.cursor();
@@ -63,10 +75,19 @@ pub fn warn_of_losses(schedule: &Schedule, criteria: &Criteria, watcher: &dyn Wa
         further.add_if(row.sample_share.is_some(), Loss::Sample);
         tally.add_unsent(&row, further);
     }
-    let claim = if criteria.slos.is_empty() { Claim::Comparison } else { Claim::Load };
-    for caveat in analysis::decide::<()>(Vec::new(), tally.caveats(claim), &criteria.accepted).caveats {
+    let claim = if criteria.slos.is_empty() {
+        Claim::Comparison
+    } else {
+        Claim::Load
+    };
+    for caveat in
+        analysis::decide::<()>(Vec::new(), tally.caveats(claim), &criteria.accepted).caveats
+    {
         if caveat.effect != Effect::Note {
-            watcher.say(&format!("note: there can be no pass: {}", wording::in_full_with_kind(&caveat)));
+            watcher.say(&format!(
+                "note: there can be no pass: {}",
+                wording::in_full_with_kind(&caveat)
+            ));
         }
     }
 }

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use super::check::selection;
 use super::unmodelled::{self, Unmodelled};
 use crate::analysis::{
-    self, CaveatDetail, ClassSummary, Criteria, Evidence, Measured, Report, SamplesBuilder, quantile,
+    self, CaveatDetail, ClassSummary, Criteria, Evidence, Measured, Report, SamplesBuilder,
+    quantile,
 };
 use crate::dispatch::{Demand, Schedule, StopConditions};
 use crate::fit::{Extrapolation, OperatingPoint, SPEED_ERROR, ServerModel};
@@ -24,7 +25,8 @@ pub struct Predictor<'a> {
 pub struct Likely {
     run: Table,
     pub measured: Measured,
-    /// The median and the p95 of the requests that ran at once on a replica, and the p95 of their tokens.
+    /// The median and the p95 of the requests that ran at once on a replica, and the p95 of their
+    /// tokens.
     pub running: [u32; 2],
     tokens_in_use: u32,
 }
@@ -43,22 +45,43 @@ fn measured(run: &Table) -> Measured {
 impl Likely {
     /// A class for which `report` declines keeps its requests and gets no times.
     pub fn into_table(self, report: &Report) -> Table {
-        let declined = Vec::from_iter(report.predictions.iter().flatten().filter(|found| found.ms.is_none()));
+        let declined = Vec::from_iter(
+            report
+                .predictions
+                .iter()
+                .flatten()
+                .filter(|found| found.ms.is_none()),
+        );
         let stored = |mut row: Row| {
-            if declined.iter().any(|found| classes::includes(&row.class, &found.class)) {
-                let Measurement { input_tokens, output_tokens, .. } = row.served;
-                row.served = Measurement { input_tokens, output_tokens, ..Measurement::default() };
+            if declined
+                .iter()
+                .any(|found| classes::includes(&row.class, &found.class))
+            {
+                let Measurement {
+                    input_tokens,
+                    output_tokens,
+                    ..
+                } = row.served;
+                row.served = Measurement {
+                    input_tokens,
+                    output_tokens,
+                    ..Measurement::default()
+                };
             }
             marked(row)
         };
-        self.run.with_rows(self.run.rows.iter().map(stored).collect())
+        self.run
+            .with_rows(self.run.rows.iter().map(stored).collect())
     }
 
     fn operating_point(&self, class: &ClassSummary) -> OperatingPoint {
         OperatingPoint {
             running: self.running,
             tokens_in_use: self.tokens_in_use,
-            prompt_tokens: class.input_tokens.as_ref().map_or(0, |tokens| tokens.p95 as u32),
+            prompt_tokens: class
+                .input_tokens
+                .as_ref()
+                .map_or(0, |tokens| tokens.p95 as u32),
             cached_share: class.cached_share.unwrap_or(0.0),
         }
     }
@@ -66,16 +89,24 @@ impl Likely {
 
 impl Predictor<'_> {
     fn run(&self, speed: f64) -> ModelledRun {
-        let conditions = StopConditions { max_in_flight: usize::MAX, ..StopConditions::default() };
+        let conditions = StopConditions {
+            max_in_flight: usize::MAX,
+            ..StopConditions::default()
+        };
         let mut run = virtual_time::run_fleet(
             self.schedule,
             conditions,
-            &Settings { speed, ..self.model.settings() },
+            &Settings {
+                speed,
+                ..self.model.settings()
+            },
             self.fleet,
         );
         let Fleet { replicas, router } = self.fleet;
-        let fleet =
-            format!("{} behind a {router} router", crate::units::counted(replicas, "modelled replica"));
+        let fleet = format!(
+            "{} behind a {router} router",
+            crate::units::counted(replicas, "modelled replica")
+        );
         run.table.origin = format!("{} on {fleet}", self.schedule.trace.origin);
         run.table.manifest.made_by = "predict".into();
         if let Some(record) = &mut run.table.manifest.replay {
@@ -98,28 +129,52 @@ impl Predictor<'_> {
         }
     }
 
-    /// The sessions that the router starts on its busiest replica. Behind a router that follows prefixes they share
-    /// more than a sample of the traffic does.
+    /// The sessions that the router starts on its busiest replica. Behind a router that follows
+    /// prefixes they share more than a sample of the traffic does.
     pub fn busiest_share(&self) -> Schedule {
         let mut replica_of_session = HashMap::new();
         let mut shares: BTreeMap<u16, Vec<usize>> = BTreeMap::new();
-        for (index, (entry, route)) in self.schedule.entries.iter().zip(self.run(1.0).routes).enumerate() {
+        for (index, (entry, route)) in self
+            .schedule
+            .entries
+            .iter()
+            .zip(self.run(1.0).routes)
+            .enumerate()
+        {
             let Some(route) = route else { continue };
             let session = (self.schedule.links.get(entry.row).session, entry.clone);
-            shares.entry(*replica_of_session.entry(session).or_insert(route)).or_default().push(index);
+            shares
+                .entry(*replica_of_session.entry(session).or_insert(route))
+                .or_default()
+                .push(index);
         }
-        selection::only(self.schedule, &shares.into_values().max_by_key(Vec::len).unwrap_or_default())
+        selection::only(
+            self.schedule,
+            &shares
+                .into_values()
+                .max_by_key(Vec::len)
+                .unwrap_or_default(),
+        )
     }
 
     pub fn evidence(&self, criteria: &Criteria) -> (Evidence, Likely) {
         let at_speed = |speed| measured(&self.run(speed).table);
         let (likely, (faster, slower)) = rayon::join(
             || self.likely(),
-            || rayon::join(|| at_speed(1.0 + SPEED_ERROR), || at_speed(1.0 / (1.0 + SPEED_ERROR))),
+            || {
+                rayon::join(
+                    || at_speed(1.0 + SPEED_ERROR),
+                    || at_speed(1.0 / (1.0 + SPEED_ERROR)),
+                )
+            },
         );
         let reach = |class: &ClassSummary| {
             let operating_point = likely.operating_point(class);
-            let note = |Extrapolation { is_too_far, concurrency, prompt_tokens }| {
+            let note = |Extrapolation {
+                            is_too_far,
+                            concurrency,
+                            prompt_tokens,
+                        }| {
                 CaveatDetail::Unseen {
                     class: class.class.clone(),
                     is_declined: is_too_far,
@@ -128,9 +183,15 @@ impl Predictor<'_> {
                 }
                 .note()
             };
-            (self.model.widths(operating_point), self.model.extrapolation(operating_point).map(note))
+            (
+                self.model.widths(operating_point),
+                self.model.extrapolation(operating_point).map(note),
+            )
         };
-        (analysis::predicted_evidence([&likely.measured, &faster, &slower], criteria, &reach), likely)
+        (
+            analysis::predicted_evidence([&likely.measured, &faster, &slower], criteria, &reach),
+            likely,
+        )
     }
 }
 
@@ -143,9 +204,17 @@ pub fn predict(
 ) -> (Report, Likely) {
     let unmodelled = Unmodelled::of(&schedule.trace, Some(model));
     schedule.change_demands(|row, demand| {
-        Ok(Demand { losses: demand.losses.and(unmodelled.losses_of(row)), ..demand })
+        Ok(Demand {
+            losses: demand.losses.and(unmodelled.losses_of(row)),
+            ..demand
+        })
     });
-    let (mut evidence, likely) = Predictor { model, schedule: &schedule, fleet }.evidence(criteria);
+    let (mut evidence, likely) = Predictor {
+        model,
+        schedule: &schedule,
+        fleet,
+    }
+    .evidence(criteria);
     evidence.caveats.extend(unmodelled::doubts_about(model));
     (evidence.decide(), likely)
 }

@@ -15,13 +15,20 @@ pub fn measured(path: &Path, options: &ReadOptions) -> Result<Measured> {
 }
 
 pub fn each(paths: &[PathBuf], options: &ReadOptions) -> Result<Vec<Measured>> {
-    // The results are gathered in order first, so that the error is always that of the first bad file.
-    let results: Vec<_> = paths.par_iter().map(|path| measured(path, options)).collect();
+    // The results are gathered in order first, so that the error is always that of the first bad
+    // file.
+    let results: Vec<_> = paths
+        .par_iter()
+        .map(|path| measured(path, options))
+        .collect();
     results.into_iter().collect()
 }
 
 pub fn sides(paths: &BySide<Vec<PathBuf>>, options: &ReadOptions) -> Result<BySide<Vec<Measured>>> {
     let mut baseline = each(&[&paths.baseline[..], &paths.candidate].concat(), options)?;
     let candidate = baseline.split_off(paths.baseline.len());
-    Ok(BySide { baseline, candidate })
+    Ok(BySide {
+        baseline,
+        candidate,
+    })
 }

@@ -19,7 +19,10 @@ impl ReportPaths {
         let mut reports = Reports::default();
         let mut taken = others.to_vec();
         for (format, path) in &self.files {
-            reports.0.push((*format, Output::claim_apart_from(&taken, path, self.existing)?));
+            reports.0.push((
+                *format,
+                Output::claim_apart_from(&taken, path, self.existing)?,
+            ));
             taken.push(path.clone());
         }
         Ok(reports)
@@ -34,9 +37,12 @@ impl Reports {
         self.0.iter().map(|(_, output)| output.clone()).collect()
     }
 
-    /// Call this before long work. If the command is killed, an earlier report must not pass for its result.
+    /// Call this before long work. If the command is killed, an earlier report must not pass for
+    /// its result.
     pub fn remove_earlier(&self) -> Result<()> {
-        self.0.iter().try_for_each(|(_, output)| output.remove_earlier())
+        self.0
+            .iter()
+            .try_for_each(|(_, output)| output.remove_earlier())
     }
 
     /// Shows the result, unless one of its files goes to standard output, and writes the files.

@@ -1,5 +1,5 @@
-//! The folder of a `check`, a `sweep` or a `plan`. It remembers what its runs were made with, so that `--resume` can
-//! keep them and never mixes them with runs of something else.
+//! The folder of a `check`, a `sweep` or a `plan`. It remembers what its runs were made with, so
+//! that `--resume` can keep them and never mixes them with runs of something else.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -23,7 +23,8 @@ use crate::units::latency;
 
 const SETTINGS_FILE: &str = ".settings.json";
 
-/// A server whose tokens take this many times longer or shorter than before, and so much more or less, is another one.
+/// A server whose tokens take this many times longer or shorter than before, and so much more or
+/// less, is another one.
 const OTHER_SPEED: f64 = 1.5;
 const OTHER_TOKEN_MS: f64 = 2.0;
 /// A first token also waits for a connection and a front end, so it varies more.
@@ -42,8 +43,8 @@ keywords! {
 impl FolderCommand {
     /// Whether the command gives a file in its folder this name.
     fn writes(self, name: &str) -> bool {
-        let name =
-            journal::sealed_path(Path::new(name)).map_or(name.into(), |file| file.display().to_string());
+        let name = journal::sealed_path(Path::new(name))
+            .map_or(name.into(), |file| file.display().to_string());
         match self {
             Self::Check => Report::has_file(&name) || is_run_of_check(&name),
             Self::Sweep => Sweep::has_file(&name) || is_run_of_sweep(&name),
@@ -52,7 +53,8 @@ impl FolderCommand {
     }
 }
 
-/// All that the runs of one folder have in common. It holds no header, URL or prompt but as a short digest.
+/// All that the runs of one folder have in common. It holds no header, URL or prompt but as a short
+/// digest.
 #[derive(Serialize, Deserialize)]
 pub struct Settings {
     format_version: u32,
@@ -72,7 +74,10 @@ impl Settings {
         inputs: impl IntoIterator<Item = (&'static str, String)>,
         flags: BTreeMap<String, String>,
     ) -> Self {
-        let inputs = inputs.into_iter().map(|(name, checksum)| (name.into(), checksum)).collect();
+        let inputs = inputs
+            .into_iter()
+            .map(|(name, checksum)| (name.into(), checksum))
+            .collect();
         let started = Some(Time::now());
         Self {
             format_version: FORMAT_VERSION,
@@ -91,10 +96,15 @@ impl Settings {
 
     fn difference_from(&self, earlier: &Self) -> Option<String> {
         let first_unequal = |[now, then]: [&BTreeMap<String, String>; 2]| {
-            now.keys().chain(then.keys()).find(|name| now.get(*name) != then.get(*name)).cloned()
+            now.keys()
+                .chain(then.keys())
+                .find(|name| now.get(*name) != then.get(*name))
+                .cloned()
         };
         if self.replay_version != earlier.replay_version {
-            return Some("another release of tailgate, which times requests differently, made them".into());
+            return Some(
+                "another release of tailgate, which times requests differently, made them".into(),
+            );
         }
         if let Some(name) = first_unequal([&self.flags, &earlier.flags]) {
             let spelled = |settings: &Self| match settings.flags.get(&name) {
@@ -107,7 +117,8 @@ impl Settings {
                 spelled(self)
             ));
         }
-        first_unequal([&self.inputs, &earlier.inputs]).map(|input| format!("the {input} differs from theirs"))
+        first_unequal([&self.inputs, &earlier.inputs])
+            .map(|input| format!("the {input} differs from theirs"))
     }
 }
 
@@ -126,7 +137,8 @@ pub struct ServerNow {
     pub warm_up: WarmUp,
 }
 
-/// It changes nothing that an earlier command left until `begin` is called, which is after the pre-flight.
+/// It changes nothing that an earlier command left until `begin` is called, which is after the
+/// pre-flight.
 pub struct ResultsFolder {
     files: OutputFolder,
     settings: Settings,
@@ -145,24 +157,37 @@ pub struct ResultsFolder {
 
 /// Whether `check` gives a file in its folder this name.
 fn is_run_of_check(name: &str) -> bool {
-    is_numbered_run(name.strip_prefix("capacity-").unwrap_or(name), ["baseline-", "candidate-"])
+    is_numbered_run(
+        name.strip_prefix("capacity-").unwrap_or(name),
+        ["baseline-", "candidate-"],
+    )
 }
 
 fn is_numbered_run(name: &str, prefixes: [&str; 2]) -> bool {
-    prefixes.iter().any(|prefix| run_number(name, prefix).is_some())
+    prefixes
+        .iter()
+        .any(|prefix| run_number(name, prefix).is_some())
 }
 
 /// The 2 of `baseline-2.parquet`.
 pub fn run_number(name: &str, prefix: &str) -> Option<u16> {
-    name.strip_prefix(prefix)?.strip_suffix(".parquet")?.parse().ok()
+    name.strip_prefix(prefix)?
+        .strip_suffix(".parquet")?
+        .parse()
+        .ok()
 }
 
 /// Whether `sweep` gives a file in its folder this name.
 fn is_run_of_sweep(name: &str) -> bool {
-    let stem = name.strip_prefix("run-").and_then(|name| name.strip_suffix(".parquet")).unwrap_or_default();
+    let stem = name
+        .strip_prefix("run-")
+        .and_then(|name| name.strip_suffix(".parquet"))
+        .unwrap_or_default();
     match stem.splitn(3, '-').collect::<Vec<_>>()[..] {
         [number, over, level] => {
-            number.parse::<u32>().is_ok() && Over::parse(over).is_ok() && level.parse::<f64>().is_ok()
+            number.parse::<u32>().is_ok()
+                && Over::parse(over).is_ok()
+                && level.parse::<f64>().is_ok()
         }
         _ => false,
     }
@@ -175,16 +200,23 @@ fn is_run_of_plan(name: &str) -> bool {
 
 /// When the check that made a folder was begun, if the folder says.
 pub fn started(folder: &Path) -> Option<Time> {
-    Settings::stored_in(folder).filter(|settings| settings.command == FolderCommand::Check)?.started
+    Settings::stored_in(folder)
+        .filter(|settings| settings.command == FolderCommand::Check)?
+        .started
 }
 
 /// For a command that writes a folder of another kind.
 pub fn refuse_if_claimed(folder: &Path) -> Result<()> {
-    Settings::stored_in(folder).map_or(Ok(()), |settings| Err(of_other_command(folder, settings.command)))
+    Settings::stored_in(folder).map_or(Ok(()), |settings| {
+        Err(of_other_command(folder, settings.command))
+    })
 }
 
 fn of_other_command(folder: &Path, command: FolderCommand) -> Error {
-    Error::in_file(folder, format!("it holds the results of `tailgate {command}`. Choose another folder"))
+    Error::in_file(
+        folder,
+        format!("it holds the results of `tailgate {command}`. Choose another folder"),
+    )
 }
 
 impl ResultsFolder {
@@ -196,9 +228,14 @@ impl ResultsFolder {
         reports: Vec<Output>,
     ) -> Result<Self> {
         let files_there = store::list(path).unwrap_or_default();
-        let names = || files_there.iter().filter_map(|file| file.file_name()?.to_str());
-        let has_runs_of =
-            |command: &FolderCommand| names().any(|name| name.ends_with(".parquet") && command.writes(name));
+        let names = || {
+            files_there
+                .iter()
+                .filter_map(|file| file.file_name()?.to_str())
+        };
+        let has_runs_of = |command: &FolderCommand| {
+            names().any(|name| name.ends_with(".parquet") && command.writes(name))
+        };
         let owner = Settings::stored_in(path).map(|stored| stored.command);
         let owner = owner.or_else(|| FolderCommand::ALL.iter().copied().find(has_runs_of));
         if let Some(other) = owner.filter(|owner| *owner != settings.command) {
@@ -208,23 +245,31 @@ impl ResultsFolder {
         let has_settings = match store::exists(&stored) {
             Ok(exists) => exists,
             // A folder that only seems empty must not be started anew.
-            Err(cause) if earlier == Earlier::Resume => return Err(Error::unreadable(&stored, &cause)),
+            Err(cause) if earlier == Earlier::Resume => {
+                return Err(Error::unreadable(&stored, &cause));
+            }
             Err(_) => false,
         };
         let is_resumed = earlier == Earlier::Resume && has_settings;
         if is_resumed
-            && let Some(difference) = settings.difference_from(&store::parse_text(&stored, parse_settings)?)
+            && let Some(difference) =
+                settings.difference_from(&store::parse_text(&stored, parse_settings)?)
         {
             return Err(cannot_resume(path, &difference));
         }
-        if !is_resumed && earlier != Earlier::Replace && OutputFolder::is_occupied(path, SETTINGS_FILE) {
+        if !is_resumed
+            && earlier != Earlier::Replace
+            && OutputFolder::is_occupied(path, SETTINGS_FILE)
+        {
             return Err(match earlier {
-                Earlier::Resume => {
-                    cannot_resume(path, &format!("it has no {SETTINGS_FILE} to say what they were made with"))
-                }
+                Earlier::Resume => cannot_resume(
+                    path,
+                    &format!("it has no {SETTINGS_FILE} to say what they were made with"),
+                ),
                 _ if has_settings => Error::in_file(
                     path,
-                    "already exists and is not empty. Choose another folder, or add --force to start anew, or --resume to keep its finished runs",
+                    "already exists and is not empty. Choose another folder, or add --force to \
+                     start anew, or --resume to keep its finished runs",
                 ),
                 _ => Error::in_file(
                     path,
@@ -234,13 +279,21 @@ impl ResultsFolder {
         }
         let files = OutputFolder::claim(path, Existing::Replace)?;
         let lock = File::open(path).ok();
-        if lock.as_ref().is_some_and(|folder| matches!(folder.try_lock(), Err(TryLockError::WouldBlock))) {
-            return Err(Error::in_file(path, "another command is writing to it. Choose another folder"));
+        if lock
+            .as_ref()
+            .is_some_and(|folder| matches!(folder.try_lock(), Err(TryLockError::WouldBlock)))
+        {
+            return Err(Error::in_file(
+                path,
+                "another command is writing to it. Choose another folder",
+            ));
         }
         let replaces_results =
             earlier == Earlier::Replace && names().any(|name| settings.command.writes(name));
         if !is_resumed && !replaces_results {
-            files.file(SETTINGS_FILE).write_text(&crate::render::json(&settings))?;
+            files
+                .file(SETTINGS_FILE)
+                .write_text(&crate::render::json(&settings))?;
         }
         Ok(Self {
             files,
@@ -259,8 +312,8 @@ impl ResultsFolder {
         self.files.path()
     }
 
-    /// Gives the folder to write into. The first call removes what `--force` replaces, so that no earlier result stands
-    /// among the new ones.
+    /// Gives the folder to write into. The first call removes what `--force` replaces, so that no
+    /// earlier result stands among the new ones.
     pub fn begin(&self) -> Result<&OutputFolder> {
         if self.has_begun.replace(true) {
             return Ok(&self.files);
@@ -270,7 +323,9 @@ impl ResultsFolder {
         self.files.remove_earlier(is_removed, &self.inputs)?;
         if !self.is_resumed {
             self.reports.iter().try_for_each(Output::remove_earlier)?;
-            self.files.file(SETTINGS_FILE).write_text(&crate::render::json(&self.settings))?;
+            self.files
+                .file(SETTINGS_FILE)
+                .write_text(&crate::render::json(&self.settings))?;
         }
         Ok(&self.files)
     }
@@ -278,7 +333,11 @@ impl ResultsFolder {
     pub fn run_file(&self, name: &str) -> Result<RunFile> {
         self.begin()?;
         let may_replace = self.is_resumed || self.earlier == Earlier::Replace;
-        let existing = if may_replace { Existing::Replace } else { Existing::Keep };
+        let existing = if may_replace {
+            Existing::Replace
+        } else {
+            Existing::Keep
+        };
         RunFile::claim(Output::claim(&self.files.path().join(name), existing)?)
     }
 
@@ -289,11 +348,12 @@ impl ResultsFolder {
     /// Whether an earlier command has left a run of this name, which `--resume` may keep.
     fn has_earlier_run(&self, name: &str) -> Result<bool> {
         let path = self.files.path().join(name);
-        Ok(self.is_resumed && store::exists(&path).map_err(|cause| Error::unreadable(&path, &cause))?)
+        Ok(self.is_resumed
+            && store::exists(&path).map_err(|cause| Error::unreadable(&path, &cause))?)
     }
 
-    /// The run of this name, if an earlier command made it to its end on a server that stayed up. It is an error if that
-    /// was another server than the one that is there now.
+    /// The run of this name, if an earlier command made it to its end on a server that stayed up.
+    /// It is an error if that was another server than the one that is there now.
     pub fn finished_run(
         &self,
         name: &str,
@@ -305,10 +365,15 @@ impl ResultsFolder {
         }
         let path = self.files.path().join(name);
         let run = read::measured(&path, &ReadOptions::plain(Detail::ALL)).inspect_err(|_| {
-            watcher.say(&format!("{name} cannot be kept. If you remove it, --resume makes it again"))
+            watcher.say(&format!(
+                "{name} cannot be kept. If you remove it, --resume makes it again"
+            ))
         })?;
         let Some(record) = &run.manifest.replay else {
-            return Err(cannot_resume(self.files.path(), &format!("{name} is not a run of tailgate")));
+            return Err(cannot_resume(
+                self.files.path(),
+                &format!("{name} is not a run of tailgate"),
+            ));
         };
         // Only a check's watch for overload stops a run on its queue without a flag that says so.
         let was_overloaded =
@@ -336,7 +401,8 @@ impl ServerNow {
             return Some(descriptions);
         }
         for setting in Setting::ALL {
-            if let (Some(then), Some(now)) = (earlier.setting(*setting), self.record.setting(*setting))
+            if let (Some(then), Some(now)) =
+                (earlier.setting(*setting), self.record.setting(*setting))
                 && (now - then).abs() > SETTING_NOISE * then
             {
                 return Some([then, now].map(|value| format!("one whose {setting} is {value}")));
@@ -349,22 +415,43 @@ impl ServerNow {
             ]);
         };
         let times = [
-            ("a token", then.token_ms.zip(self.warm_up.token_ms), OTHER_TOKEN_MS),
-            ("to a first token", then.first_token_ms.zip(self.warm_up.first_token_ms), OTHER_FIRST_TOKEN_MS),
+            (
+                "a token",
+                then.token_ms.zip(self.warm_up.token_ms),
+                OTHER_TOKEN_MS,
+            ),
+            (
+                "to a first token",
+                then.first_token_ms.zip(self.warm_up.first_token_ms),
+                OTHER_FIRST_TOKEN_MS,
+            ),
         ];
         times.into_iter().find_map(|(what, both, least_ms)| {
             let (then_ms, now_ms) = both?;
             let differs = then_ms.max(now_ms) > OTHER_SPEED * then_ms.min(now_ms)
                 && (now_ms - then_ms).abs() > least_ms;
-            differs.then(|| [then_ms, now_ms].map(|ms| format!("one that takes {} {what}", latency(ms))))
+            differs.then(|| {
+                [then_ms, now_ms].map(|ms| format!("one that takes {} {what}", latency(ms)))
+            })
         })
     }
 }
 
 fn describe_server(record: &ReplayRecord) -> String {
-    let version = record.server.version.as_deref().unwrap_or("of unknown version");
-    let context = record.server.context_tokens.map_or("unknown".into(), |tokens| tokens.to_string());
-    format!("{} {version} with {} (context {context})", record.server.dialect, record.models.join(", "))
+    let version = record
+        .server
+        .version
+        .as_deref()
+        .unwrap_or("of unknown version");
+    let context = record
+        .server
+        .context_tokens
+        .map_or("unknown".into(), |tokens| tokens.to_string());
+    format!(
+        "{} {version} with {} (context {context})",
+        record.server.dialect,
+        record.models.join(", ")
+    )
 }
 
 fn parse_settings(text: &str, _: &str) -> Result<Settings, String> {
@@ -384,7 +471,8 @@ fn cannot_resume(folder: &Path, reason: &str) -> Error {
     Error::in_file(
         folder,
         format!(
-            "its runs cannot be resumed: {reason}. Repeat the first command on the same servers, or start anew with --force in place of --resume"
+            "its runs cannot be resumed: {reason}. Repeat the first command on the same servers, \
+             or start anew with --force in place of --resume"
         ),
     )
 }

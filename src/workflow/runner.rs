@@ -60,7 +60,14 @@ pub struct RealServer<'a> {
 
 impl<'a> RealServer<'a> {
     pub fn new(target: TargetOptions, watcher: &'a dyn Watcher, interrupt: &'a Flag) -> Self {
-        Self { target, watcher, interrupt, probed: None, replay: None, warm_up: Cell::new(None) }
+        Self {
+            target,
+            watcher,
+            interrupt,
+            probed: None,
+            replay: None,
+            warm_up: Cell::new(None),
+        }
     }
 
     fn probed(&self) -> &Probed {
@@ -73,7 +80,9 @@ impl<'a> RealServer<'a> {
 
     /// Sends the load, from now on, through a proxy in front of the server that was probed.
     pub fn reroute(&mut self, connection: crate::net::ClientOptions) {
-        self.probed.iter_mut().for_each(|probed| probed.reroute(connection.clone()));
+        self.probed
+            .iter_mut()
+            .for_each(|probed| probed.reroute(connection.clone()));
     }
 
     /// Waits for a step that has measured nothing yet, unless the user interrupts it.
@@ -93,35 +102,71 @@ impl<'a> RealServer<'a> {
     ) -> Result<Table> {
         let live = Arc::new(Live::default());
         let _display = self.watcher.watch(name, live.clone());
-        // Connections may use up every file that this process can open, and the run must still be stored.
+        // Connections may use up every file that this process can open, and the run must still be
+        // stored.
         let _spare_files = [(); 4].map(|()| std::fs::File::open("/dev/null"));
         spill::prepare_for_a_run();
         let run = replay.run(options, out, live, self.interrupt).await?;
-        if run.manifest.replay.as_ref().is_some_and(|record| record.ended_by == Some(EndedBy::Disk)) {
+        if run
+            .manifest
+            .replay
+            .as_ref()
+            .is_some_and(|record| record.ended_by == Some(EndedBy::Disk))
+        {
             self.watcher.say(
-                "error: the run was stopped, since the disk could take no more of it. Free some space there",
+                "error: the run was stopped, since the disk could take no more of it. Free some \
+                 space there",
             );
         }
         Ok(run)
     }
 
-    async fn send_first_few(&self, server: &Probed, workload: &Workload, name: &str) -> Result<Measured> {
+    async fn send_first_few(
+        &self,
+        server: &Probed,
+        workload: &Workload,
+        name: &str,
+    ) -> Result<Measured> {
         const REQUESTS: usize = 8;
-        let first_few = Workload { schedule: workload.schedule.first_few(REQUESTS), ..workload.clone() };
-        let run =
-            self.run_watched(&server.clone().plan(first_few), &RunOptions::default(), name, None).await?;
+        let first_few = Workload {
+            schedule: workload.schedule.first_few(REQUESTS),
+            ..workload.clone()
+        };
+        let run = self
+            .run_watched(
+                &server.clone().plan(first_few),
+                &RunOptions::default(),
+                name,
+                None,
+            )
+            .await?;
         let measured = Measured::of(&run);
         self.warm_up.set(Some(run));
-        if self.interrupt.is_set() { Err(Error::Interrupted) } else { Ok(measured) }
+        if self.interrupt.is_set() {
+            Err(Error::Interrupted)
+        } else {
+            Ok(measured)
+        }
     }
 }
 
-/// The least of each, since the first requests also load kernels. Without streams a token's time includes a share of the prefill.
+/// The least of each, since the first requests also load kernels. Without streams a token's time
+/// includes a share of the prefill.
 fn times_of(run: &Measured) -> WarmUp {
-    let least = |metric: Metric| run.rows.iter().filter_map(|row| metric.of(&row)).reduce(f64::min);
+    let least = |metric: Metric| {
+        run.rows
+            .iter()
+            .filter_map(|row| metric.of(&row))
+            .reduce(f64::min)
+    };
     let of_whole_replies = || {
-        let replies = run.rows.iter().filter(|row| row.succeeded && row.output_tokens > Some(1));
-        replies.filter_map(|row| Some(Metric::E2e.of(&row)? / f64::from(row.output_tokens?))).reduce(f64::min)
+        let replies = run
+            .rows
+            .iter()
+            .filter(|row| row.succeeded && row.output_tokens > Some(1));
+        replies
+            .filter_map(|row| Some(Metric::E2e.of(&row)? / f64::from(row.output_tokens?)))
+            .reduce(f64::min)
     };
     WarmUp {
         first_token_ms: least(Metric::Ttft).or_else(|| least(Metric::E2e)),
@@ -131,8 +176,15 @@ fn times_of(run: &Measured) -> WarmUp {
 
 impl Runner for RealServer<'_> {
     async fn probe(&mut self, workload: &Workload) -> Result<()> {
-        if !self.probed.as_ref().is_some_and(|probed| probed.covers(workload)) {
-            self.probed = Some(self.interruptible(Probed::connect(self.target.clone(), workload)).await??);
+        if !self
+            .probed
+            .as_ref()
+            .is_some_and(|probed| probed.covers(workload))
+        {
+            self.probed = Some(
+                self.interruptible(Probed::connect(self.target.clone(), workload))
+                    .await??,
+            );
         }
         Ok(())
     }
@@ -145,21 +197,33 @@ impl Runner for RealServer<'_> {
         self.probed().fit(workload, overflow)
     }
 
-    /// Sends a few requests that count for nothing. A server loads weights and compiles kernels on its first.
-    /// One that fails them only under `ignore_eos` no longer gets that, and one that fails them all is an error.
+    /// Sends a few requests that count for nothing. A server loads weights and compiles kernels on
+    /// its first. One that fails them only under `ignore_eos` no longer gets that, and one that
+    /// fails them all is an error.
     async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<WarmUp> {
         let run = self.send_first_few(self.probed(), workload, name).await?;
         if let Some(gone) = analysis::server_gone(&run) {
-            return Err(Error::runtime(format!("{name}: {}. {}", gone.detail, wording::remedy(gone.kind()))));
+            return Err(Error::runtime(format!(
+                "{name}: {}. {}",
+                gone.detail,
+                wording::remedy(gone.kind())
+            )));
         }
         let failures = Failures::of(run.rows.iter());
-        let may_be_from_forcing = run.rows.count(|row| row.failed && matches!(row.status, Some(200 | 500)));
+        let may_be_from_forcing = run
+            .rows
+            .count(|row| row.failed && matches!(row.status, Some(200 | 500)));
         if may_be_from_forcing * 2 > run.rows.len()
             && let Some(unforced) = self.probed().unforced()
-            && !self.send_first_few(&unforced, workload, name).await?.rows.any(|row| row.failed)
+            && !self
+                .send_first_few(&unforced, workload, name)
+                .await?
+                .rows
+                .any(|row| row.failed)
         {
             self.watcher.say(&format!(
-                "{name}: replies fail under ignore_eos ({failures}) and not without it, so it is left out"
+                "{name}: replies fail under ignore_eos ({failures}) and not without it, so it is \
+                 left out"
             ));
             self.probed = Some(unforced);
             return Ok(WarmUp::default());
@@ -167,7 +231,8 @@ impl Runner for RealServer<'_> {
         // A request or two that fail may be the finding that the run is for.
         if failures.total() == run.rows.len() && run.rows.len() > 2 {
             return Err(Error::runtime(format!(
-                "{name}: every request failed ({failures}), though the server serves small ones, so no load was sent. Its log will say why"
+                "{name}: every request failed ({failures}), though the server serves small ones, \
+                 so no load was sent. Its log will say why"
             )));
         }
         Ok(times_of(&run))
@@ -181,7 +246,8 @@ impl Runner for RealServer<'_> {
         if self.interrupt.is_set() {
             return Err(Error::Interrupted);
         }
-        self.interruptible(replay::readiness(self.target.clone())).await
+        self.interruptible(replay::readiness(self.target.clone()))
+            .await
     }
 
     async fn is_listening(&self) -> bool {
@@ -202,20 +268,27 @@ impl Runner for RealServer<'_> {
     }
 
     async fn await_idle(&self, last_run: LastRun) -> Result<()> {
-        if !self.interruptible(self.probed().await_idle(last_run)).await? {
-            self.watcher.say("the server is still busy, though none of our requests is open");
+        if !self
+            .interruptible(self.probed().await_idle(last_run))
+            .await?
+        {
+            self.watcher
+                .say("the server is still busy, though none of our requests is open");
         }
         Ok(())
     }
 
     async fn answer(&self, eval_set: &EvalSet, workload: &Workload) -> Result<Vec<Option<bool>>> {
-        self.interruptible(self.probed().answer(eval_set, workload)).await?
+        self.interruptible(self.probed().answer(eval_set, workload))
+            .await?
     }
 
     fn plan(&mut self, workload: Workload) -> Vec<String> {
         // Two plans of a large trace need not be held at once.
         self.replay = None;
-        self.replay.insert(self.probed().clone().plan(workload)).findings()
+        self.replay
+            .insert(self.probed().clone().plan(workload))
+            .findings()
     }
 
     async fn run(&self, options: &RunOptions, name: &str, out: Option<&RunFile>) -> Result<Table> {
@@ -229,8 +302,8 @@ pub async fn refuse_other_users(runner: &impl Runner, criteria: &Criteria) -> Re
         return Ok(());
     }
     Err(Error::runtime(format!(
-        "there can be no verdict: the metrics of {} show someone else's requests, so it gets no load. \
-         Take it out of service, or load it anyway with --accept {}",
+        "there can be no verdict: the metrics of {} show someone else's requests, so it gets no \
+         load. Take it out of service, or load it anyway with --accept {}",
         runner.identity().target,
         CaveatKind::ForeignTraffic
     )))

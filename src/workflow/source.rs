@@ -10,8 +10,8 @@ use crate::replay::{OwnPrompts, Workload};
 use crate::synth::{Arrivals, ClassSpec, Spec};
 use crate::trace::{Api, Loss, Outcome, Row, Table};
 
-/// Without a limit, made-up requests last this long in an open loop, and fill each slot of a closed one
-/// this often. They are never too few for a p95.
+/// Without a limit, made-up requests last this long in an open loop, and fill each slot of a closed
+/// one this often. They are never too few for a p95.
 const DEFAULT_SECONDS: f64 = 30.0;
 const DEFAULT_PER_SLOT: usize = 8;
 const FEWEST: usize = 40;
@@ -67,10 +67,14 @@ impl Source {
         let (is_streamed, is_wanted): (bool, &dyn Fn(&Row) -> bool) = match &streaming {
             Streaming::All => (true, &could_stream),
             Streaming::For(slos) => (false, &|row| {
-                could_stream(row) && slos.iter().any(|slo| slo.needs_streams() && slo.covers(&row.class))
+                could_stream(row)
+                    && slos
+                        .iter()
+                        .any(|slo| slo.needs_streams() && slo.covers(&row.class))
             }),
         };
-        let may_change = !matches!(streaming, Streaming::For(slos) if !slos.iter().any(Slo::needs_streams));
+        let may_change =
+            !matches!(streaming, Streaming::For(slos) if !slos.iter().any(Slo::needs_streams));
         if may_change && trace.rows.iter().any(|row| is_wanted(&row)) {
             let stream = |mut row: Row| {
                 if is_wanted(&row) {
@@ -81,29 +85,50 @@ impl Source {
             };
             trace.rows = trace.rows.iter().map(stream).collect();
         }
-        Self { requests: Requests::Trace(reshaped(trace, prompts.as_deref())), prompts, api, is_streamed }
+        Self {
+            requests: Requests::Trace(reshaped(trace, prompts.as_deref())),
+            prompts,
+            api,
+            is_streamed,
+        }
     }
 
     pub fn made_up(class: ClassSpec, prompts: Option<Arc<OwnPrompts>>, api: Option<Api>) -> Self {
-        Self { requests: Requests::MadeUp(class), prompts, api, is_streamed: false }
+        Self {
+            requests: Requests::MadeUp(class),
+            prompts,
+            api,
+            is_streamed: false,
+        }
     }
 
     pub fn trace(&self) -> Option<&Table> {
-        if let Requests::Trace(trace) = &self.requests { Some(trace) } else { None }
+        if let Requests::Trace(trace) = &self.requests {
+            Some(trace)
+        } else {
+            None
+        }
     }
 
     /// The trace, or enough made-up requests to stand for all.
     pub fn typical(&self) -> Result<Arc<Table>> {
-        self.table(&Load { limit: Some(1000), ..Load::default() })
+        self.table(&Load {
+            limit: Some(1000),
+            ..Load::default()
+        })
     }
 
     /// Equal for the same traffic, at any level of load.
     pub fn checksum(&self) -> String {
         let requests = match &self.requests {
             Requests::Trace(trace) => trace.checksum.clone(),
-            Requests::MadeUp(class) => format!("{:016x}", crate::seed::of_text(&format!("{class:?}"))),
+            Requests::MadeUp(class) => {
+                format!("{:016x}", crate::seed::of_text(&format!("{class:?}")))
+            }
         };
-        self.prompts.iter().fold(requests, |requests, prompts| format!("{requests}+{}", prompts.checksum))
+        self.prompts.iter().fold(requests, |requests, prompts| {
+            format!("{requests}+{}", prompts.checksum)
+        })
     }
 
     pub fn workload(&self, load: Load) -> Result<Workload> {
@@ -123,23 +148,33 @@ impl Source {
         };
         let spec = Spec {
             requests: load.limit.unwrap_or_else(|| usual_requests(load)),
-            rate: if let Pace::Rate(rate) = load.pace { rate } else { 1.0 },
+            rate: if let Pace::Rate(rate) = load.pace {
+                rate
+            } else {
+                1.0
+            },
             arrivals: Arrivals::default(),
             classes: vec![class.clone()],
             seed: 0,
         };
-        Ok(reshaped(spec.table().map_err(Error::input)?, self.prompts.as_deref()))
+        Ok(reshaped(
+            spec.table().map_err(Error::input)?,
+            self.prompts.as_deref(),
+        ))
     }
 }
 
 fn usual_requests(load: &Load) -> usize {
     let seconds = load.duration.map(|duration| duration.as_secs_f64());
     match (load.pace, seconds) {
-        (Pace::Rate(rate), Some(seconds)) => (load.arrivals.mean_rate(rate) * seconds).ceil() as usize,
-        (Pace::Rate(rate), None) => FEWEST.max((load.arrivals.mean_rate(rate) * DEFAULT_SECONDS) as usize),
-        (_, Some(seconds)) => FEWEST.max((seconds * AMPLE_RATE).min(AMPLE_MOST) as usize),
-        (_, None) => {
-            (load.concurrency().unwrap_or(1) as usize * DEFAULT_PER_SLOT).clamp(FEWEST, MOST_IN_A_CLOSED_LOOP)
+        (Pace::Rate(rate), Some(seconds)) => {
+            (load.arrivals.mean_rate(rate) * seconds).ceil() as usize
         }
+        (Pace::Rate(rate), None) => {
+            FEWEST.max((load.arrivals.mean_rate(rate) * DEFAULT_SECONDS) as usize)
+        }
+        (_, Some(seconds)) => FEWEST.max((seconds * AMPLE_RATE).min(AMPLE_MOST) as usize),
+        (_, None) => (load.concurrency().unwrap_or(1) as usize * DEFAULT_PER_SLOT)
+            .clamp(FEWEST, MOST_IN_A_CLOSED_LOOP),
     }
 }

@@ -1,5 +1,5 @@
-//! How often the verdict is right, on the simulated server in virtual time. `docs/statistics.md` holds
-//! the table that `cargo test --lib whole_study -- --ignored --nocapture` prints.
+//! How often the verdict is right, on the simulated server in virtual time. `docs/statistics.md`
+//! holds the table that `cargo test --lib whole_study -- --ignored --nocapture` prints.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -43,17 +43,37 @@ fn in_bursts(mut rows: Vec<Row>, seed: u64) -> Vec<Row> {
     rows
 }
 
-fn traffic(Scenario { setup, requests, .. }: Scenario, seed: u64) -> Vec<Row> {
+fn traffic(
+    Scenario {
+        setup, requests, ..
+    }: Scenario,
+    seed: u64,
+) -> Vec<Row> {
     let lengths = Lengths::log_normal;
     let classes = vec![
         ClassSpec::new("chat", 6.0, lengths(200, 0.8), lengths(120, 0.7)),
-        ClassSpec { prefix_tokens: 1000, ..ClassSpec::new("rag", 2.5, lengths(2500, 0.5), lengths(80, 0.5)) },
+        ClassSpec {
+            prefix_tokens: 1000,
+            ..ClassSpec::new("rag", 2.5, lengths(2500, 0.5), lengths(80, 0.5))
+        },
         ClassSpec::new("code", 1.5, lengths(1200, 0.7), lengths(25, 0.6)),
     ];
-    let spec =
-        Spec { requests, rate: RATE, arrivals: Arrivals { burstiness: 2.0, ramp_to: None }, classes, seed };
+    let spec = Spec {
+        requests,
+        rate: RATE,
+        arrivals: Arrivals {
+            burstiness: 2.0,
+            ramp_to: None,
+        },
+        classes,
+        seed,
+    };
     let rows = synth::generate(&spec).iter().collect();
-    if matches!(setup, Setup::Queueing { .. }) { in_bursts(rows, seed) } else { rows }
+    if matches!(setup, Setup::Queueing { .. }) {
+        in_bursts(rows, seed)
+    } else {
+        rows
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -77,13 +97,26 @@ const IDENTICAL: Scenario = Scenario {
     setup: Setup::Long,
     requests: REQUESTS,
 };
-const DRIFTING: Scenario = Scenario { name: "identical, 3% drift between runs", drift: 0.03, ..IDENTICAL };
-const PREFILL: Scenario =
-    Scenario { name: "prefill +30%", fault: |server, _| server.faults.prefill_factor = 1.3, ..IDENTICAL };
-const DECODE_25: Scenario =
-    Scenario { name: "decode +25%", fault: |server, _| server.faults.decode_factor = 1.25, ..IDENTICAL };
-const DECODE_15: Scenario =
-    Scenario { name: "decode +15%", fault: |server, _| server.faults.decode_factor = 1.15, ..IDENTICAL };
+const DRIFTING: Scenario = Scenario {
+    name: "identical, 3% drift between runs",
+    drift: 0.03,
+    ..IDENTICAL
+};
+const PREFILL: Scenario = Scenario {
+    name: "prefill +30%",
+    fault: |server, _| server.faults.prefill_factor = 1.3,
+    ..IDENTICAL
+};
+const DECODE_25: Scenario = Scenario {
+    name: "decode +25%",
+    fault: |server, _| server.faults.decode_factor = 1.25,
+    ..IDENTICAL
+};
+const DECODE_15: Scenario = Scenario {
+    name: "decode +15%",
+    fault: |server, _| server.faults.decode_factor = 1.15,
+    ..IDENTICAL
+};
 const BAD_20_S: Scenario = Scenario {
     name: "20 s at a quarter speed",
     fault: |server, seed| slow(server, seed, 20, 4.0),
@@ -92,12 +125,19 @@ const BAD_20_S: Scenario = Scenario {
 const STALLS: Scenario = Scenario {
     name: "ten times as many stalls",
     fault: |server, _| {
-        server.faults.stalls = server.faults.stalls.map(|(every, length)| (every / 10, length))
+        server.faults.stalls = server
+            .faults
+            .stalls
+            .map(|(every, length)| (every / 10, length))
     },
     ..IDENTICAL
 };
 const NEVER_PASS: [Scenario; 3] = [
-    Scenario { name: "sheds its slowest tenth", edit: shed_slowest_tenth, ..IDENTICAL },
+    Scenario {
+        name: "sheds its slowest tenth",
+        edit: shed_slowest_tenth,
+        ..IDENTICAL
+    },
     Scenario {
         name: "stops at 90% of each reply",
         fault: |server, _| server.faults.stop_at = 0.9,
@@ -110,35 +150,62 @@ const NEVER_PASS: [Scenario; 3] = [
     },
 ];
 const NO_VERDICT: [Scenario; 3] = [
-    Scenario { name: "a late client", edit: send_late, ..IDENTICAL },
-    Scenario { name: "half the rows missing", edit: |rows| rows.retain(|row| row.id % 2 == 0), ..IDENTICAL },
-    Scenario { name: "five requests", edit: |rows| rows.truncate(5), both: true, ..DECODE_25 },
+    Scenario {
+        name: "a late client",
+        edit: send_late,
+        ..IDENTICAL
+    },
+    Scenario {
+        name: "half the rows missing",
+        edit: |rows| rows.retain(|row| row.id % 2 == 0),
+        ..IDENTICAL
+    },
+    Scenario {
+        name: "five requests",
+        edit: |rows| rows.truncate(5),
+        both: true,
+        ..DECODE_25
+    },
 ];
 
 const RANDOM_TENTH: Scenario = Scenario {
     name: "a random tenth with three times the TTFT",
     edit: |rows| {
         // Its latencies differ from run to run, and so do the requests that this picks.
-        let is_hit =
-            |row: &&mut Row| seed::fraction(seed::mix(row.id, row.served.e2e_us.unwrap() as u64)) < 0.1;
-        rows.iter_mut().filter(is_hit).for_each(|row| start_later(row, 3.0));
+        let is_hit = |row: &&mut Row| {
+            seed::fraction(seed::mix(row.id, row.served.e2e_us.unwrap() as u64)) < 0.1
+        };
+        rows.iter_mut()
+            .filter(is_hit)
+            .for_each(|row| start_later(row, 3.0));
     },
     ..IDENTICAL
 };
-const PEAK_LOSS: Scenario =
-    Scenario { name: "a loss only at the peak: 18 slots", fault: |server, _| server.slots = 18, ..IDENTICAL };
+const PEAK_LOSS: Scenario = Scenario {
+    name: "a loss only at the peak: 18 slots",
+    fault: |server, _| server.slots = 18,
+    ..IDENTICAL
+};
 const WORSE_TAIL: Scenario = Scenario {
     name: "the smallest class's p95 +25%, in its slowest tenth alone",
     edit: |rows| {
-        let mut own: Vec<&mut Row> = rows.iter_mut().filter(|row| &*row.class == "code").collect();
+        let mut own: Vec<&mut Row> = rows
+            .iter_mut()
+            .filter(|row| &*row.class == "code")
+            .collect();
         own.sort_by_key(|row| std::cmp::Reverse(row.served.ttft_us));
         let tenth = own.len().div_ceil(10);
-        own[..tenth].iter_mut().for_each(|row| start_later(row, 1.25));
+        own[..tenth]
+            .iter_mut()
+            .for_each(|row| start_later(row, 1.25));
     },
     ..IDENTICAL
 };
-const SLIGHTLY_SLOWER: Scenario =
-    Scenario { name: "decode +7%", fault: |server, _| server.faults.decode_factor = 1.07, ..IDENTICAL };
+const SLIGHTLY_SLOWER: Scenario = Scenario {
+    name: "decode +7%",
+    fault: |server, _| server.faults.decode_factor = 1.07,
+    ..IDENTICAL
+};
 const SETUPS: [Setup; 4] = [
     Setup::Light { stalls: false },
     Setup::Light { stalls: true },
@@ -148,7 +215,12 @@ const SETUPS: [Setup; 4] = [
 
 impl Scenario {
     fn on(self, setup: Setup, requests: usize) -> Self {
-        Self { setup, requests, drift: 0.03, ..self }
+        Self {
+            setup,
+            requests,
+            drift: 0.03,
+            ..self
+        }
     }
 }
 
@@ -195,11 +267,18 @@ fn trial(scenario: Scenario, pairs: u64, number: u64) -> Report {
                 stalls.then(|| STALL.mul_f64(1.0 + 4.0 * seed::fraction(seed)))
             }
         };
-        let faults = Faults { stalls: stall.map(|length| (STALL_EVERY, length)), ..Faults::default() };
+        let faults = Faults {
+            stalls: stall.map(|length| (STALL_EVERY, length)),
+            ..Faults::default()
+        };
         let mut server = Settings {
             seed,
             speed: (scenario.drift * drift).exp(),
-            slots: if matches!(scenario.setup, Setup::Queueing { .. }) { 24 } else { 64 },
+            slots: if matches!(scenario.setup, Setup::Queueing { .. }) {
+                24
+            } else {
+                64
+            },
             faults,
             ..Settings::default()
         };
@@ -212,8 +291,11 @@ fn trial(scenario: Scenario, pairs: u64, number: u64) -> Report {
         }
         Measured::of(&Table::new(rows, Manifest::default()))
     };
-    let [baselines, candidates] = [false, true]
-        .map(|is_candidate| (0..pairs).map(|repeat| run(is_candidate, repeat)).collect::<Vec<_>>());
+    let [baselines, candidates] = [false, true].map(|is_candidate| {
+        (0..pairs)
+            .map(|repeat| run(is_candidate, repeat))
+            .collect::<Vec<_>>()
+    });
     analysis::diff(&baselines, &candidates, &Criteria::default()).unwrap()
 }
 
@@ -241,8 +323,12 @@ fn count_verdicts(trials: std::ops::Range<u64>, trial: impl Fn(u64) -> Report + 
         let other = scope.spawn(|| half(1));
         [half(0), other.join().unwrap()].concat()
     });
-    [Verdict::Pass, Verdict::Fail, Verdict::Inconclusive]
-        .map(|wanted| verdicts.iter().filter(|verdict| **verdict == wanted).count() as u64)
+    [Verdict::Pass, Verdict::Fail, Verdict::Inconclusive].map(|wanted| {
+        verdicts
+            .iter()
+            .filter(|verdict| **verdict == wanted)
+            .count() as u64
+    })
 }
 
 /// The rules were tuned on trials below 1,000.
@@ -260,18 +346,27 @@ fn percents(counts: [u64; 3]) -> [f64; 3] {
 #[ignore = "takes about ten minutes; prints a table of docs/statistics.md"]
 fn whole_study_of_hard_servers() {
     type Bounds = [RangeInclusive<f64>; 2];
-    let (alike, fails, never_passes): (Bounds, Bounds, Bounds) =
-        ([85.0..=100.0, 0.0..=2.0], [0.0..=20.0, 80.0..=100.0], [0.0..=5.0, 0.0..=100.0]);
+    let (alike, fails, never_passes): (Bounds, Bounds, Bounds) = (
+        [85.0..=100.0, 0.0..=2.0],
+        [0.0..=20.0, 80.0..=100.0],
+        [0.0..=5.0, 0.0..=100.0],
+    );
     let mut rows = vec![(IDENTICAL, 600, alike)];
-    rows.extend([DECODE_15, STALLS, RANDOM_TENTH, PEAK_LOSS].map(|scenario| (scenario, 600, fails.clone())));
+    rows.extend(
+        [DECODE_15, STALLS, RANDOM_TENTH, PEAK_LOSS].map(|scenario| (scenario, 600, fails.clone())),
+    );
     // The bound aims at 5% for exactly this loss, and 200 trials scatter around that.
     rows.extend([60, 200, 600].map(|requests| (WORSE_TAIL, requests, [0.0..=8.0, 0.0..=100.0])));
-    rows.extend([(RANDOM_TENTH, 200, never_passes), (SLIGHTLY_SLOWER, 600, [0.0..=100.0, 0.0..=100.0])]);
+    rows.extend([
+        (RANDOM_TENTH, 200, never_passes),
+        (SLIGHTLY_SLOWER, 600, [0.0..=100.0, 0.0..=100.0]),
+    ]);
     rows.retain(|(scenario, ..)| {
         std::env::var("STUDY_ONLY").map_or(true, |part| scenario.name.contains(&part))
     });
     println!(
-        "| pass / fail, in % | requests | light | with stalls | queueing | with stalls |\n|---|--:|--:|--:|--:|--:|"
+        "| pass / fail, in % | requests | light | with stalls | queueing | with stalls \
+         |\n|---|--:|--:|--:|--:|--:|"
     );
     let mut broken = Vec::new();
     for (scenario, requests, [passes, failures]) in rows {
@@ -280,11 +375,16 @@ fn whole_study_of_hard_servers() {
                 return String::new();
             }
             let [passed, failed, _] = percents(tally(scenario.on(setup, requests), 3, trials()));
-            broken
-                .extend((!passes.contains(&passed) || !failures.contains(&failed)).then_some(scenario.name));
+            broken.extend(
+                (!passes.contains(&passed) || !failures.contains(&failed)).then_some(scenario.name),
+            );
             format!("{passed} / {failed}")
         });
-        println!("| {} | {requests} | {} |", scenario.name, entries.join(" | "));
+        println!(
+            "| {} | {requests} | {} |",
+            scenario.name,
+            entries.join(" | ")
+        );
     }
     assert!(broken.is_empty(), "out of bounds: {broken:?}");
 }
@@ -304,11 +404,19 @@ fn whole_study_of_a_budget() {
             let (place, runs_left) = (tempfile::tempdir().unwrap(), std::cell::Cell::new(u32::MAX));
             let hour = hours[number as usize / 2 % hours.len()].clone();
             let check = tests::within_four_minutes(place.path(), hour, number, change, &runs_left);
-            tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(check).unwrap()
+            tokio::runtime::Builder::new_current_thread()
+                .build()
+                .unwrap()
+                .block_on(check)
+                .unwrap()
         });
         let [passed, failed, open] = percents(counts);
         println!("| {name} | {passed}% | {failed}% | {open}% |");
-        assert!(if name == "identical" { failed <= 2.0 } else { passed <= 5.0 });
+        assert!(if name == "identical" {
+            failed <= 2.0
+        } else {
+            passed <= 5.0
+        });
     }
 }
 
@@ -319,13 +427,20 @@ fn on_a_queueing_server_with_stalls_twins_pass_and_losses_in_the_tail_fail() {
     assert!(passed >= 17 && failed <= 1, "{passed} {failed}");
     for scenario in [RANDOM_TENTH, PEAK_LOSS] {
         let [passed, failed, _] = verdicts(scenario);
-        assert!(passed == 0 && failed >= 16, "{}: {passed} {failed}", scenario.name);
+        assert!(
+            passed == 0 && failed >= 16,
+            "{}: {passed} {failed}",
+            scenario.name
+        );
     }
 }
 
 /// For each scenario, the percentage of trials with three pairs in which a verdict may come.
 fn bounds() -> Vec<(Scenario, Verdict, RangeInclusive<f64>)> {
-    let mut bounds = vec![(IDENTICAL, Verdict::Pass, 98.0..=100.0), (DRIFTING, Verdict::Fail, 0.0..=2.0)];
+    let mut bounds = vec![
+        (IDENTICAL, Verdict::Pass, 98.0..=100.0),
+        (DRIFTING, Verdict::Fail, 0.0..=2.0),
+    ];
     let slower = [PREFILL, DECODE_25, DECODE_15, BAD_20_S, STALLS];
     bounds.extend(slower.map(|scenario| (scenario, Verdict::Fail, 95.0..=100.0)));
     bounds.extend(NEVER_PASS.map(|scenario| (scenario, Verdict::Pass, 0.0..=0.0)));
@@ -337,18 +452,26 @@ fn bounds() -> Vec<(Scenario, Verdict, RangeInclusive<f64>)> {
 #[ignore = "takes about ten minutes; prints the table of docs/statistics.md"]
 fn whole_study_of_long_runs() {
     println!(
-        "| candidate | one pair: pass | fail | no verdict | three pairs: pass | fail | no verdict |\n|---|--:|--:|--:|--:|--:|--:|"
+        "| candidate | one pair: pass | fail | no verdict | three pairs: pass | fail | no verdict \
+         |\n|---|--:|--:|--:|--:|--:|--:|"
     );
     let mut broken = Vec::new();
     for (scenario, verdict, allowed) in bounds() {
         let percents = [1, 3].map(|pairs| percents(tally(scenario, pairs, trials())));
-        let shares: Vec<_> = percents.iter().flatten().map(|percent| format!("{percent}%")).collect();
+        let shares: Vec<_> = percents
+            .iter()
+            .flatten()
+            .map(|percent| format!("{percent}%"))
+            .collect();
         println!("| {} | {} |", scenario.name, shares.join(" | "));
         if !allowed.contains(&percents[1][verdict as usize]) {
             broken.push(scenario.name);
         }
     }
-    assert!(broken.is_empty(), "out of bounds with three pairs: {broken:?}");
+    assert!(
+        broken.is_empty(),
+        "out of bounds with three pairs: {broken:?}"
+    );
 }
 
 #[test]
@@ -359,8 +482,14 @@ fn identical_servers_pass_and_drift_seldom_fails_three_pairs() {
 
 #[test]
 fn slower_servers_fail_and_the_cause_is_named() {
-    let few_slots = Scenario { fault: |server, _| server.slots = 24, ..IDENTICAL };
-    let no_cache = Scenario { fault: |server, _| server.cache_tokens = 0, ..IDENTICAL };
+    let few_slots = Scenario {
+        fault: |server, _| server.slots = 24,
+        ..IDENTICAL
+    };
+    let no_cache = Scenario {
+        fault: |server, _| server.cache_tokens = 0,
+        ..IDENTICAL
+    };
     for (scenario, cause) in [
         (PREFILL, "prefill"),
         (DECODE_25, "decode"),
@@ -370,8 +499,11 @@ fn slower_servers_fail_and_the_cause_is_named() {
         (no_cache, "lost_cache_hits"),
     ] {
         let report = trial(scenario, 1, 0);
-        let causes: Vec<_> =
-            report.explanations.iter().map(|explanation| explanation.cause.to_string()).collect();
+        let causes: Vec<_> = report
+            .explanations
+            .iter()
+            .map(|explanation| explanation.cause.to_string())
+            .collect();
         assert!(
             report.verdict == Some(Verdict::Fail) && causes.iter().any(|found| found == cause),
             "{cause}: {causes:?}, {}",
@@ -383,7 +515,12 @@ fn slower_servers_fail_and_the_cause_is_named() {
 #[test]
 fn doing_less_never_passes_and_a_bad_measurement_gives_no_verdict() {
     for scenario in NEVER_PASS {
-        assert_eq!(tally(scenario, 1, 0..2)[Verdict::Pass as usize], 0, "{}", scenario.name);
+        assert_eq!(
+            tally(scenario, 1, 0..2)[Verdict::Pass as usize],
+            0,
+            "{}",
+            scenario.name
+        );
     }
     for scenario in NO_VERDICT {
         assert_eq!(tally(scenario, 1, 0..2), [0, 0, 2], "{}", scenario.name);

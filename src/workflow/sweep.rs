@@ -6,7 +6,9 @@ use super::Watcher;
 use super::results_folder::{ResultsFolder, ServerNow};
 use super::runner::{Runner, refuse_other_users, run_and_store};
 use super::source::Source;
-use crate::analysis::capacity::{Cause, Fleet, Over, Search, Setup, Step, Stop, Subject, Sweep, Traffic};
+use crate::analysis::capacity::{
+    Cause, Fleet, Over, Search, Setup, Step, Stop, Subject, Sweep, Traffic,
+};
 use crate::analysis::{Criteria, Measured};
 use crate::dispatch::{Load, Overflow, Pace, Schedule};
 use crate::error::{Error, Result};
@@ -16,7 +18,8 @@ use crate::replay::{LastRun, RunOptions, Workload};
 use crate::sim::model::router::Router;
 use crate::trace::WarmUp;
 
-/// A closed loop does not say what share of the traffic it is, so it is taken for one replica of a large fleet.
+/// A closed loop does not say what share of the traffic it is, so it is taken for one replica of a
+/// large fleet.
 const LARGE_FLEET: u32 = 1024;
 const DEFAULT_QUEUE_GROWTH: Duration = Duration::from_secs(30);
 
@@ -29,7 +32,8 @@ pub struct Sweeper<'a> {
     pub load: Load,
     pub options: RunOptions,
     pub overflow: Overflow,
-    /// What the trace tells is filled in: the size of a request, and the peak rate unless that is given.
+    /// What the trace tells is filled in: the size of a request, and the peak rate unless that is
+    /// given.
     pub fleet: Fleet,
     pub peak_window: Duration,
     pub criteria: &'a Criteria,
@@ -52,7 +56,10 @@ struct Bench<R> {
 impl Sweeper<'_> {
     /// An error after the first step ends the sweep and loses nothing.
     pub async fn run(mut self, runner: impl Runner) -> Result<Sweep> {
-        self.options.stop_conditions.max_queue_growth.get_or_insert(DEFAULT_QUEUE_GROWTH);
+        self.options
+            .stop_conditions
+            .max_queue_growth
+            .get_or_insert(DEFAULT_QUEUE_GROWTH);
         let traffic = Traffic::of(&*self.source.typical()?);
         self.fleet = match self.source.trace() {
             Some(_) => traffic.describe(self.fleet, self.peak_window, 1.0),
@@ -65,7 +72,11 @@ impl Sweeper<'_> {
             warm_up: None,
             has_measured: false,
             // The command that is resumed may have been killed with requests open.
-            last_run: if self.out.is_resumed() { LastRun::Cut } else { LastRun::Completed },
+            last_run: if self.out.is_resumed() {
+                LastRun::Cut
+            } else {
+                LastRun::Completed
+            },
             too_small: Vec::new(),
         };
         let mut steps: Vec<Step> = Vec::new();
@@ -86,18 +97,23 @@ impl Sweeper<'_> {
                 }
                 Err(error) if steps.is_empty() => return Err(error),
                 Err(error) => {
-                    self.watcher.say(&format!("error: at {over} {level}: {error}"));
+                    self.watcher
+                        .say(&format!("error: at {over} {level}: {error}"));
                     break Stop::Error;
                 }
             };
-            self.watcher.say(&format!("{over} {level}: {}, {}", step.status, step.reason));
+            self.watcher
+                .say(&format!("{over} {level}: {}, {}", step.status, step.reason));
             if let Some(place) = steps.iter().position(|earlier| earlier.level == level) {
                 step.bear_no_more_than(&steps.remove(place));
             }
             steps.push(step);
             // Even a kill keeps the finished steps.
             let so_far = self.conclude(&bench.runner, &steps, Stop::Running);
-            self.out.begin()?.file(&Sweep::file_name(FileFormat::Json)).write_text(&render::json(&so_far))?;
+            self.out
+                .begin()?
+                .file(&Sweep::file_name(FileFormat::Json))
+                .write_text(&render::json(&so_far))?;
         };
         Ok(self.conclude(&bench.runner, &steps, stop))
     }
@@ -112,17 +128,23 @@ impl Sweeper<'_> {
     }
 
     async fn run_once(&self, level: f64, bench: &mut Bench<impl Runner>) -> Result<Step> {
-        let earlier = bench.too_small.extract_if(.., |(own_level, _)| *own_level == level);
+        let earlier = bench
+            .too_small
+            .extract_if(.., |(own_level, _)| *own_level == level);
         let mut runs: Vec<Measured> = earlier.map(|(_, run)| run).collect();
-        let mut workload =
-            self.source.workload(Load { draw: runs.len() as u64, ..self.load_at(level, &bench.traffic) })?;
+        let mut workload = self.source.workload(Load {
+            draw: runs.len() as u64,
+            ..self.load_at(level, &bench.traffic)
+        })?;
         if bench.has_measured {
             bench.runner.await_idle(bench.last_run).await?;
         }
         // More sessions may bring a model, or a kind of message, that the pre-flight has not seen.
         bench.runner.probe(&workload).await?;
         bench.runner.fit(&mut workload, self.overflow)?;
-        let (peak_rate, share_sent) = self.traffic_sent(&workload.schedule, &bench.traffic).unzip();
+        let (peak_rate, share_sent) = self
+            .traffic_sent(&workload.schedule, &bench.traffic)
+            .unzip();
         bench.runs += 1;
         let file = format!("run-{:02}-{}-{level}.parquet", bench.runs, self.search.over);
         let is_first = bench.warm_up.is_none();
@@ -131,8 +153,10 @@ impl Sweeper<'_> {
             bench.warm_up = Some(bench.runner.warm_up(&workload, "warm-up").await?);
             bench.runner.await_idle(bench.last_run).await?;
         }
-        let server =
-            ServerNow { record: bench.runner.identity(), warm_up: bench.warm_up.unwrap_or_default() };
+        let server = ServerNow {
+            record: bench.runner.identity(),
+            warm_up: bench.warm_up.unwrap_or_default(),
+        };
         let run = match self.out.finished_run(&file, &server, self.watcher)? {
             Some(run) => run,
             None => self.measure(level, workload, &file, bench).await?,
@@ -140,7 +164,9 @@ impl Sweeper<'_> {
         runs.push(run);
         let mut step = Step::of(level, &runs, self.criteria);
         if step.cause == Some(Cause::TooFew) {
-            bench.too_small.extend(runs.into_iter().map(|run| (level, run)));
+            bench
+                .too_small
+                .extend(runs.into_iter().map(|run| (level, run)));
         }
         step.peak_rate = peak_rate;
         step.share_sent = share_sent;
@@ -154,19 +180,35 @@ impl Sweeper<'_> {
         file: &str,
         bench: &mut Bench<impl Runner>,
     ) -> Result<Measured> {
-        let mut salt = self.options.salt.as_ref().map(|salt| format!("{salt}-{}", bench.runs));
+        let mut salt = self
+            .options
+            .salt
+            .as_ref()
+            .map(|salt| format!("{salt}-{}", bench.runs));
         if !bench.has_measured {
             bench.has_measured = true;
             // The attempt that was cut short has left this salt's prompts in the server's cache.
             salt = salt.filter(|_| !self.out.is_resumed());
         }
         bench.runner.plan(workload);
-        let options = RunOptions { salt, warm_up: bench.warm_up, ..self.options.clone() };
+        let options = RunOptions {
+            salt,
+            warm_up: bench.warm_up,
+            ..self.options.clone()
+        };
         let name = format!("{} {level}", self.search.over);
         let run = run_and_store(&bench.runner, &options, &name, &self.out.run_file(file)?).await?;
         let has_cut_requests = run.rows.any(|row| row.has_lag && row.reason.is_some());
-        bench.last_run = if has_cut_requests { LastRun::Cut } else { LastRun::Completed };
-        if run.manifest.was_cut_short() { Err(Error::Interrupted) } else { Ok(run) }
+        bench.last_run = if has_cut_requests {
+            LastRun::Cut
+        } else {
+            LastRun::Completed
+        };
+        if run.manifest.was_cut_short() {
+            Err(Error::Interrupted)
+        } else {
+            Ok(run)
+        }
     }
 
     fn load_at(&self, level: f64, traffic: &Traffic) -> Load {
@@ -178,39 +220,70 @@ impl Sweeper<'_> {
             Over::Concurrency => load.pace = Pace::Concurrency(level as u32),
         }
         // The fleet is sized for all of the traffic, whatever share of it the trace is.
-        Load { allows_for_sample: true, scattered_over: self.replicas_at(&load, traffic), ..load }
+        Load {
+            allows_for_sample: true,
+            scattered_over: self.replicas_at(&load, traffic),
+            ..load
+        }
     }
 
-    /// Over how many replicas the router scatters a conversation, in the fleet in which each replica has this load.
+    /// Over how many replicas the router scatters a conversation, in the fleet in which each
+    /// replica has this load.
     fn replicas_at(&self, load: &Load, traffic: &Traffic) -> u32 {
-        let Some(peak_rate) = self.fleet.peak_rate.filter(|_| self.router != Router::Prefix) else {
+        let Some(peak_rate) = self
+            .fleet
+            .peak_rate
+            .filter(|_| self.router != Router::Prefix)
+        else {
             return 1;
         };
-        let sample = self.source.trace().and_then(|trace| trace.manifest.sample).unwrap_or(1.0);
+        let sample = self
+            .source
+            .trace()
+            .and_then(|trace| trace.manifest.sample)
+            .unwrap_or(1.0);
         let rate = match load.pace {
             Pace::Speed(speed) => {
-                traffic.peak_rate(self.peak_window).unwrap_or(peak_rate) * sample * load.factor * speed
+                traffic.peak_rate(self.peak_window).unwrap_or(peak_rate)
+                    * sample
+                    * load.factor
+                    * speed
             }
             Pace::Rate(rate) => rate,
             Pace::Concurrency(_) => return LARGE_FLEET,
         };
-        let replicas =
-            self.fleet.sizing(rate, true).map_or(1, |sizing| sizing.replicas - u64::from(sizing.spares));
+        let replicas = self
+            .fleet
+            .sizing(rate, true)
+            .map_or(1, |sizing| sizing.replicas - u64::from(sizing.spares));
         replicas.min(LARGE_FLEET.into()) as u32
     }
 
-    /// Where the trace keeps its own times: the peak rate that a step amounts to, and its share of the work.
+    /// Where the trace keeps its own times: the peak rate that a step amounts to, and its share of
+    /// the work.
     fn traffic_sent(&self, schedule: &Schedule, traffic: &Traffic) -> Option<(f64, f64)> {
-        let Pace::Speed(speed) = schedule.load.pace else { return None };
+        let Pace::Speed(speed) = schedule.load.pace else {
+            return None;
+        };
         let (stretch, share) = schedule.coverage()?;
-        Some((traffic.peak_of_stretch(stretch, self.peak_window)? * share * speed, share))
+        Some((
+            traffic.peak_of_stretch(stretch, self.peak_window)? * share * speed,
+            share,
+        ))
     }
 
     fn conclude(&self, runner: &impl Runner, steps: &[Step], stop: Stop) -> Sweep {
         let over = self.search.over;
-        let subject = subject(self.name.clone(), self.source, &self.load, over, self.router);
+        let subject = subject(
+            self.name.clone(),
+            self.source,
+            &self.load,
+            over,
+            self.router,
+        );
         let setup = Setup {
-            drops_bursts: self.source.trace().is_some() && matches!(over, Over::Rate | Over::Concurrency),
+            drops_bursts: self.source.trace().is_some()
+                && matches!(over, Over::Rate | Over::Concurrency),
             target: runner.identity().target,
             labels: self.options.labels.clone(),
         };
@@ -222,7 +295,9 @@ pub fn subject(name: String, source: &Source, load: &Load, over: Over, router: R
     Subject {
         name,
         over,
-        trace: source.trace().map_or("synthetic".into(), |trace| trace.origin.clone()),
+        trace: source
+            .trace()
+            .map_or("synthetic".into(), |trace| trace.origin.clone()),
         trace_checksum: source.checksum(),
         pacing: pacing(source, load, over),
         router: Some(router.to_string()),
@@ -238,9 +313,15 @@ fn pacing(source: &Source, load: &Load, over: Over) -> String {
         Over::Concurrency => "a closed loop".into(),
     }];
     parts.extend(load.max_gap.map(|gap| format!("gaps of at most {gap:?}")));
-    parts.extend(load.max_pause.map(|pause| format!("pauses of at most {pause:?}")));
+    parts.extend(
+        load.max_pause
+            .map(|pause| format!("pauses of at most {pause:?}")),
+    );
     parts.extend(source.is_streamed.then(|| "every reply streamed".into()));
-    parts.extend(load.ignore_dependencies.then(|| "turns that do not wait".into()));
+    parts.extend(
+        load.ignore_dependencies
+            .then(|| "turns that do not wait".into()),
+    );
     parts.extend(source.api.map(|api| format!("as {api}")));
     parts.join(", ")
 }

@@ -71,7 +71,10 @@ impl Runner for Modelled<'_> {
     }
 
     async fn warm_up(&mut self, _: &Workload, _: &str) -> Result<WarmUp> {
-        Ok(WarmUp { token_ms: Some(self.settings.costs.step_ms), ..WarmUp::default() })
+        Ok(WarmUp {
+            token_ms: Some(self.settings.costs.step_ms),
+            ..WarmUp::default()
+        })
     }
 
     async fn readiness(&self) -> Result<Readiness> {
@@ -110,19 +113,36 @@ impl Runner for Modelled<'_> {
     }
 
     async fn run(&self, options: &RunOptions, name: &str, _: Option<&RunFile>) -> Result<Table> {
-        self.runs_left.set(self.runs_left.get().checked_sub(1).ok_or(Error::Interrupted)?);
+        self.runs_left.set(
+            self.runs_left
+                .get()
+                .checked_sub(1)
+                .ok_or(Error::Interrupted)?,
+        );
         let schedule = &self.workload.as_ref().unwrap().schedule;
         let seed = seed::mix(self.settings.seed, seed::of_text(name));
         let deviation: f64 = StandardNormal.sample(&mut seed::rng(seed));
-        let settings = Settings { seed, speed: (self.drift * deviation).exp(), ..self.settings.clone() };
+        let settings = Settings {
+            seed,
+            speed: (self.drift * deviation).exp(),
+            ..self.settings.clone()
+        };
         let mut run = virtual_time::run(schedule, options.conditions(), settings);
-        let end_us = run.rows.iter().filter_map(|row| Some(row.arrival.0 + row.served.e2e_us?)).max();
-        self.clock.set(self.clock.get() + from_micros(end_us.unwrap_or(0)));
+        let end_us = run
+            .rows
+            .iter()
+            .filter_map(|row| Some(row.arrival.0 + row.served.e2e_us?))
+            .max();
+        self.clock
+            .set(self.clock.get() + from_micros(end_us.unwrap_or(0)));
         let record = run.manifest.replay.as_mut().unwrap();
         // Without noise, repeats would be the same file.
         record.salt = name.into();
         record.warm_up = options.warm_up;
-        record.server.settings.insert("max_running".into(), self.settings.slots as f64);
+        record
+            .server
+            .settings
+            .insert("max_running".into(), self.settings.slots as f64);
         Ok(run)
     }
 }
@@ -135,13 +155,30 @@ fn server(slowdown: u32, runs_left: &Cell<u32>) -> Modelled<'_> {
         costs: Costs::plain(10.0 * f64::from(slowdown), 0.0, 0.0),
         ..Settings::default()
     };
-    Modelled { settings, workload: None, runs_left, clock: Rc::default(), drift: 0.0 }
+    Modelled {
+        settings,
+        workload: None,
+        runs_left,
+        clock: Rc::default(),
+        drift: 0.0,
+    }
 }
 
 /// Ten requests a second for a minute.
 fn source() -> Source {
-    let classes = vec![ClassSpec::new("chat", 1.0, Lengths::fixed(100), Lengths::fixed(10))];
-    let spec = Spec { requests: 600, rate: 10.0, arrivals: Arrivals::default(), classes, seed: 0 };
+    let classes = vec![ClassSpec::new(
+        "chat",
+        1.0,
+        Lengths::fixed(100),
+        Lengths::fixed(10),
+    )];
+    let spec = Spec {
+        requests: 600,
+        rate: 10.0,
+        arrivals: Arrivals::default(),
+        classes,
+        seed: 0,
+    };
     Source::of_trace(spec.table().unwrap(), None, None, Streaming::For(&[]))
 }
 
@@ -175,14 +212,24 @@ fn check_of<'a>(
         criteria,
         watcher: &Silent,
     };
-    Check { workload, servers, allows_overload: false, out }
+    Check {
+        workload,
+        servers,
+        allows_overload: false,
+        out,
+    }
 }
 
 async fn check(path: &Path, slowdown: u32, runs_left: &Cell<u32>) -> Result<Report> {
     let sides = [server(1, runs_left), server(slowdown, runs_left)];
-    check_of(source().workload(Load::default())?, sides, &Criteria::default(), &folder(path))
-        .run(Repeats(3), Vec::new())
-        .await
+    check_of(
+        source().workload(Load::default())?,
+        sides,
+        &Criteria::default(),
+        &folder(path),
+    )
+    .run(Repeats(3), Vec::new())
+    .await
 }
 
 /// An hour of eight requests a second, with a rare class and conversations.
@@ -190,11 +237,21 @@ pub(super) fn an_hour(seed: u64) -> Workload {
     let lengths = Lengths::log_normal;
     let chat = ClassSpec::new("chat", 6.0, lengths(200, 0.8), lengths(120, 0.7));
     let classes = vec![
-        ClassSpec { turns: Lengths::fixed(2), prefix_tokens: 200, ..chat },
+        ClassSpec {
+            turns: Lengths::fixed(2),
+            prefix_tokens: 200,
+            ..chat
+        },
         ClassSpec::new("rag", 4.0, lengths(2000, 0.5), lengths(80, 0.5)),
         ClassSpec::new("rare", 0.2, lengths(1200, 0.7), lengths(25, 0.6)),
     ];
-    let spec = Spec { requests: 28_800, rate: 8.0, arrivals: Arrivals::POISSON, classes, seed };
+    let spec = Spec {
+        requests: 28_800,
+        rate: 8.0,
+        arrivals: Arrivals::POISSON,
+        classes,
+        seed,
+    };
     Source::of_trace(spec.table().unwrap(), None, None, Streaming::For(&[]))
         .workload(Load::default())
         .unwrap()
@@ -212,7 +269,12 @@ pub(super) async fn within_four_minutes(
     let excerpt = Excerpt::of(&workload.schedule, total, u32::MAX, &Criteria::default());
     workload.schedule = excerpt.whole_replies.clone();
     let clock = Rc::<Cell<Duration>>::default();
-    let baseline = Settings { slots: 64, costs: Costs::plain(8.0, 0.02, 8.0), seed, ..Settings::default() };
+    let baseline = Settings {
+        slots: 64,
+        costs: Costs::plain(8.0, 0.02, 8.0),
+        seed,
+        ..Settings::default()
+    };
     let mut candidate = baseline.clone();
     change(&mut candidate);
     let sides = [baseline, candidate].map(|settings| Modelled {
@@ -225,7 +287,9 @@ pub(super) async fn within_four_minutes(
     let (criteria, out) = (Criteria::default(), folder(path));
     let elapsed = || clock.get();
     let budget = Budget::new(total, false, &elapsed);
-    check_of(workload, sides, &criteria, &out).run(WithinBudget::new(budget, excerpt), Vec::new()).await
+    check_of(workload, sides, &criteria, &out)
+        .run(WithinBudget::new(budget, excerpt), Vec::new())
+        .await
 }
 
 pub(super) fn forty_percent_slower(server: &mut Settings) {
@@ -242,17 +306,33 @@ async fn a_budget_of_four_minutes_judges_an_hour() {
     let hour = an_hour(0);
     let check = async |change| {
         let place = tempfile::tempdir().unwrap();
-        let report =
-            within_four_minutes(place.path(), hour.clone(), 0, change, &Cell::new(99)).await.unwrap();
-        (report.verdict.unwrap(), report.coverage.clone().unwrap(), report)
+        let report = within_four_minutes(place.path(), hour.clone(), 0, change, &Cell::new(99))
+            .await
+            .unwrap();
+        (
+            report.verdict.unwrap(),
+            report.coverage.clone().unwrap(),
+            report,
+        )
     };
     let (verdict, coverage, report) = check(|_| {}).await;
-    assert_eq!((verdict, coverage.capacity_pairs > 0), (Verdict::Pass, true), "{}", report.headline);
-    assert!(coverage.took_s < 240.0 && coverage.cache_warming_requests > 0, "{coverage:?}");
+    assert_eq!(
+        (verdict, coverage.capacity_pairs > 0),
+        (Verdict::Pass, true),
+        "{}",
+        report.headline
+    );
+    assert!(
+        coverage.took_s < 240.0 && coverage.cache_warming_requests > 0,
+        "{coverage:?}"
+    );
     assert!(report.cells.iter().all(|cell| cell.requests >= 30));
 
     let (verdict, coverage, _) = check(forty_percent_slower).await;
-    assert!(verdict == Verdict::Fail && coverage.took_s < 120.0, "{coverage:?}");
+    assert!(
+        verdict == Verdict::Fail && coverage.took_s < 120.0,
+        "{coverage:?}"
+    );
 
     let (verdict, _, report) = check(a_quarter_less_capacity).await;
     let capacity = report.cells.last().unwrap();
@@ -260,7 +340,12 @@ async fn a_budget_of_four_minutes_judges_an_hour() {
         (verdict, capacity.metric, capacity.status),
         (Verdict::Fail, Metric::Capacity, Status::Regressed)
     );
-    assert!(report.explanations[0].summary.to_string().contains("running requests 64 → 45"));
+    assert!(
+        report.explanations[0]
+            .summary
+            .to_string()
+            .contains("running requests 64 → 45")
+    );
 }
 
 #[tokio::test]
@@ -271,18 +356,29 @@ async fn what_a_budget_sends_does_not_depend_on_the_speed_of_its_baseline() {
         let mut workload = an_hour(0);
         let excerpt = Excerpt::of(&workload.schedule, total, u32::MAX, &Criteria::default());
         workload.schedule = excerpt.whole_replies.clone();
-        let settings = Settings { costs: Costs::plain(step_ms, 0.0, 0.0), ..Settings::default() };
-        let sides = [(); 2].map(|()| Modelled { settings: settings.clone(), ..server(1, &runs_left) });
+        let settings = Settings {
+            costs: Costs::plain(step_ms, 0.0, 0.0),
+            ..Settings::default()
+        };
+        let sides = [(); 2].map(|()| Modelled {
+            settings: settings.clone(),
+            ..server(1, &runs_left)
+        });
         let (criteria, out) = (Criteria::default(), folder(place.path()));
         let budget = Budget::new(total, false, &|| Duration::ZERO);
         let check = check_of(workload, sides, &criteria, &out);
         assert!(matches!(
-            check.run(WithinBudget::new(budget, excerpt), Vec::new()).await,
+            check
+                .run(WithinBudget::new(budget, excerpt), Vec::new())
+                .await,
             Err(Error::Interrupted)
         ));
         let options = crate::import::ReadOptions::plain(crate::table::Detail::ALL);
         let run = crate::import::open(&place.path().join("baseline-1.parquet"), &options).unwrap();
-        run.rows.iter().map(|row| (row.id, row.run.planned_output_tokens)).collect::<BTreeMap<_, _>>()
+        run.rows
+            .iter()
+            .map(|row| (row.id, row.run.planned_output_tokens))
+            .collect::<BTreeMap<_, _>>()
     };
     assert_eq!(planned(5.0).await, planned(20.0).await);
 }
@@ -293,21 +389,36 @@ async fn a_check_within_a_budget_can_be_resumed() {
     let check = async |runs| {
         let runs_left = Cell::new(runs);
         (
-            within_four_minutes(place.path(), an_hour(0), 0, forty_percent_slower, &runs_left).await,
+            within_four_minutes(
+                place.path(),
+                an_hour(0),
+                0,
+                forty_percent_slower,
+                &runs_left,
+            )
+            .await,
             runs_left.get(),
         )
     };
     assert!(matches!(check(6).await.0, Err(Error::Interrupted)));
     // The one run that is missing has its cache warmed first.
     let (report, runs_left) = check(2).await;
-    assert_eq!((report.unwrap().verdict, runs_left), (Some(Verdict::Fail), 0));
+    assert_eq!(
+        (report.unwrap().verdict, runs_left),
+        (Some(Verdict::Fail), 0)
+    );
 }
 
 #[tokio::test]
 async fn a_fleets_trace_is_named_as_too_much_in_the_first_run_and_its_share_passes() {
     let check = async |factor| {
         let (place, runs_left) = (tempfile::tempdir().unwrap(), Cell::new(6));
-        let workload = source().workload(Load { factor, ..Load::default() }).unwrap();
+        let workload = source()
+            .workload(Load {
+                factor,
+                ..Load::default()
+            })
+            .unwrap();
         let sides = [server(10, &runs_left), server(10, &runs_left)];
         let clock = sides[0].clock.clone();
         let report = check_of(workload, sides, &Criteria::default(), &folder(place.path()))
@@ -318,7 +429,10 @@ async fn a_fleets_trace_is_named_as_too_much_in_the_first_run_and_its_share_pass
     };
     // Ten requests a second meet a server of four.
     let (report, runs_left, took) = check(1.0).await;
-    assert_eq!((report.caveats[0].kind(), runs_left), (CaveatKind::BaselineOverloaded, 5));
+    assert_eq!(
+        (report.caveats[0].kind(), runs_left),
+        (CaveatKind::BaselineOverloaded, 5)
+    );
     assert!(
         took < Duration::from_secs(40) && report.headline.to_string().contains("1/4"),
         "{}",
@@ -331,14 +445,27 @@ async fn sweep(path: &Path, runs_left: &Cell<u32>) -> Sweep {
     let sweeper = Sweeper {
         name: "test".into(),
         router: Router::RoundRobin,
-        search: Search { over: Over::Speed, levels: Vec::new(), start: 1.0, max_level: 100.0, max_steps: 20 },
+        search: Search {
+            over: Over::Speed,
+            levels: Vec::new(),
+            start: 1.0,
+            max_level: 100.0,
+            max_steps: 20,
+        },
         source: &source(),
         load: Load::default(),
         options: RunOptions::default(),
         overflow: Overflow::Stop,
-        fleet: Fleet { gpus_per_replica: 1.0, peak_rate: Some(100.0), ..Fleet::default() },
+        fleet: Fleet {
+            gpus_per_replica: 1.0,
+            peak_rate: Some(100.0),
+            ..Fleet::default()
+        },
         peak_window: Duration::from_secs(10),
-        criteria: &Criteria { slos: vec![Slo::parse("ttft:p95<100ms").unwrap()], ..Criteria::default() },
+        criteria: &Criteria {
+            slos: vec![Slo::parse("ttft:p95<100ms").unwrap()],
+            ..Criteria::default()
+        },
         out: &folder(path),
         watcher: &Silent,
     };
@@ -348,7 +475,9 @@ async fn sweep(path: &Path, runs_left: &Cell<u32>) -> Sweep {
 #[tokio::test]
 async fn a_check_passes_a_twin_and_fails_a_server_at_half_the_speed() {
     for (slowdown, verdict) in [(1, Verdict::Pass), (2, Verdict::Fail)] {
-        let report = check(tempfile::tempdir().unwrap().path(), slowdown, &Cell::new(6)).await.unwrap();
+        let report = check(tempfile::tempdir().unwrap().path(), slowdown, &Cell::new(6))
+            .await
+            .unwrap();
         assert_eq!(report.verdict, Some(verdict), "{}", report.headline);
     }
 }
@@ -356,10 +485,16 @@ async fn a_check_passes_a_twin_and_fails_a_server_at_half_the_speed() {
 #[tokio::test]
 async fn a_check_that_is_resumed_makes_only_the_runs_that_are_missing() {
     let place = tempfile::tempdir().unwrap();
-    assert!(matches!(check(place.path(), 2, &Cell::new(4)).await, Err(Error::Interrupted)));
+    assert!(matches!(
+        check(place.path(), 2, &Cell::new(4)).await,
+        Err(Error::Interrupted)
+    ));
     let runs_left = Cell::new(6);
     let report = check(place.path(), 2, &runs_left).await.unwrap();
-    assert_eq!((report.verdict, report.runs.len(), runs_left.get()), (Some(Verdict::Fail), 6, 4));
+    assert_eq!(
+        (report.verdict, report.runs.len(), runs_left.get()),
+        (Some(Verdict::Fail), 6, 4)
+    );
 }
 
 #[tokio::test]
@@ -372,8 +507,17 @@ async fn a_sweep_finds_the_capacity_and_the_same_when_it_is_resumed_after_every_
 
     let in_parts = place.path().join("parts");
     for _ in 1..100 - runs_left.get() {
-        assert_eq!(sweep(&in_parts, &Cell::new(1)).await.configuration.stop_reason, Stop::Interrupted);
+        assert_eq!(
+            sweep(&in_parts, &Cell::new(1))
+                .await
+                .configuration
+                .stop_reason,
+            Stop::Interrupted
+        );
     }
     let resumed = sweep(&in_parts, &Cell::new(1)).await;
-    assert_eq!(crate::render::json(&resumed).replace("/parts/", "/whole/"), crate::render::json(&whole));
+    assert_eq!(
+        crate::render::json(&resumed).replace("/parts/", "/whole/"),
+        crate::render::json(&whole)
+    );
 }

@@ -62,7 +62,11 @@ impl TrafficOptions {
                 for note in &trace.notes {
                     watcher.say(&format!("note: {note}"));
                 }
-                let streaming = if self.streams_all { Streaming::All } else { Streaming::For(slos) };
+                let streaming = if self.streams_all {
+                    Streaming::All
+                } else {
+                    Streaming::For(slos)
+                };
                 Source::of_trace(trace, prompts, self.api, streaming)
             }
             TrafficOrigin::MadeUp(class) => {
@@ -85,16 +89,25 @@ impl TrafficOptions {
         if self.is_load_given {
             return load;
         }
-        let Some(share) = source.trace().and_then(|trace| trace.manifest.sample) else { return load };
+        let Some(share) = source.trace().and_then(|trace| trace.manifest.sample) else {
+            return load;
+        };
         watcher.say(&format!(
-            "note: the trace is a sample of {}, so its sessions are multiplied to stand for all of the traffic. --load 1 sends it as it is",
+            "note: the trace is a sample of {}, so its sessions are multiplied to stand for all \
+             of the traffic. --load 1 sends it as it is",
             percent(share)
         ));
-        Load { factor: load.factor / share, allows_for_sample: true, ..load }
+        Load {
+            factor: load.factor / share,
+            allows_for_sample: true,
+            ..load
+        }
     }
 
     fn read_prompts(&self, watcher: &dyn Watcher) -> Result<Option<Arc<OwnPrompts>>> {
-        let Some(path) = &self.prompts else { return Ok(None) };
+        let Some(path) = &self.prompts else {
+            return Ok(None);
+        };
         if self.overflow == Overflow::Clamp {
             return Err(Error::input(
                 "your own prompts are never cut. Use --on-overflow skip in place of clamp",

@@ -15,8 +15,12 @@ fn runs_in(folder: &Path, side: Side) -> Result<Vec<PathBuf>> {
 
 fn runs_named(folder: &Path, prefix: &str) -> Result<Vec<PathBuf>> {
     let files = store::list(folder).map_err(|cause| Error::unreadable(folder, &cause))?;
-    let numbered =
-        |file: PathBuf| Some((results_folder::run_number(file.file_name()?.to_str()?, prefix)?, file));
+    let numbered = |file: PathBuf| {
+        Some((
+            results_folder::run_number(file.file_name()?.to_str()?, prefix)?,
+            file,
+        ))
+    };
     let mut runs: Vec<_> = files.into_iter().filter_map(numbered).collect();
     runs.sort();
     Ok(runs.into_iter().map(|(_, file)| file).collect())
@@ -33,13 +37,19 @@ fn hang_in(folder: &Path, pinned: &[Measured], options: &ReadOptions) -> Result<
             let path = runs_named(folder, &format!("{kind}{side}-"))?.pop();
             path.map(|path| read::measured(&path, options)).transpose()
         };
-        let Some(run) = last(Side::Candidate)?.filter(|run| analysis::hang(run, &[]).is_some()) else {
+        let Some(run) = last(Side::Candidate)?.filter(|run| analysis::hang(run, &[]).is_some())
+        else {
             continue;
         };
         let baseline = last(Side::Baseline)?;
-        if let Some(hang) =
-            analysis::hang(&run, if baseline.is_some() { baseline.as_slice() } else { pinned })
-        {
+        if let Some(hang) = analysis::hang(
+            &run,
+            if baseline.is_some() {
+                baseline.as_slice()
+            } else {
+                pinned
+            },
+        ) {
             return Ok(Some(hang));
         }
     }
@@ -49,7 +59,10 @@ fn hang_in(folder: &Path, pinned: &[Measured], options: &ReadOptions) -> Result<
 /// Leaves out a run that a signal or the end of a budget has cut short.
 fn finished(runs: Vec<PathBuf>, options: &ReadOptions) -> Result<Vec<PathBuf>> {
     // Only a side's last run can have been cut.
-    let last = runs.last().map(|path| read::measured(path, options)).transpose()?;
+    let last = runs
+        .last()
+        .map(|path| read::measured(path, options))
+        .transpose()?;
     let cut = usize::from(last.is_some_and(|run| run.manifest.was_cut_short()));
     Ok(runs[..runs.len() - cut].into())
 }
@@ -64,17 +77,34 @@ struct StoredCheck {
 
 impl StoredCheck {
     fn read(folder: &Path, options: &ReadOptions) -> Result<Self> {
-        let of_side = |side| if is_folder(folder)? { runs_in(folder, side) } else { Ok(Vec::new()) };
-        let runs = of_side(Side::Candidate)?;
-        let started_us = match runs.first().or(of_side(Side::Baseline)?.first()) {
-            Some(run) => read::measured(run, options)?.rows.first().map(|row| row.arrival.0),
-            None => {
-                let problem =
-                    "it has no candidate-1.parquet. Give the whole folders that `tailgate check --out` wrote";
-                Some(results_folder::started(folder).ok_or_else(|| Error::in_file(folder, problem))?.0)
+        let of_side = |side| {
+            if is_folder(folder)? {
+                runs_in(folder, side)
+            } else {
+                Ok(Vec::new())
             }
         };
-        Ok(Self { started_us, folder: folder.into(), runs: finished(runs, options)? })
+        let runs = of_side(Side::Candidate)?;
+        let started_us = match runs.first().or(of_side(Side::Baseline)?.first()) {
+            Some(run) => read::measured(run, options)?
+                .rows
+                .first()
+                .map(|row| row.arrival.0),
+            None => {
+                let problem = "it has no candidate-1.parquet. Give the whole folders that \
+                               `tailgate check --out` wrote";
+                Some(
+                    results_folder::started(folder)
+                        .ok_or_else(|| Error::in_file(folder, problem))?
+                        .0,
+                )
+            }
+        };
+        Ok(Self {
+            started_us,
+            folder: folder.into(),
+            runs: finished(runs, options)?,
+        })
     }
 }
 
@@ -85,7 +115,8 @@ pub struct Series {
 }
 
 impl Series {
-    /// `baseline` has runs, or checks whose baseline's runs are meant. Without any, the oldest check's are pinned.
+    /// `baseline` has runs, or checks whose baseline's runs are meant. Without any, the oldest
+    /// check's are pinned.
     pub fn find(
         folders: &[PathBuf],
         baseline: &[PathBuf],
@@ -101,7 +132,8 @@ impl Series {
         let latest = dated.last().expect("a folder is required");
         if latest.runs.is_empty() {
             return Err(Error::runtime(format!(
-                "there can be no verdict: {} is the latest check, and its candidate finished no run. Finish it with `tailgate check --resume`, or leave it out",
+                "there can be no verdict: {} is the latest check, and its candidate finished no \
+                 run. Finish it with `tailgate check --resume`, or leave it out",
                 latest.folder.display()
             )));
         }
@@ -111,7 +143,10 @@ impl Series {
                 aborted.folder.display()
             ));
         }
-        let mut checks: Vec<_> = dated.into_iter().map(|check| (check.folder, check.runs)).collect();
+        let mut checks: Vec<_> = dated
+            .into_iter()
+            .map(|check| (check.folder, check.runs))
+            .collect();
         let mut pinned = Vec::new();
         for path in baseline {
             let runs = if is_folder(path)? {
@@ -133,7 +168,8 @@ impl Series {
         if pinned.is_empty() && checks.len() > 1 {
             let (oldest, runs) = checks.remove(0);
             watcher.say(&format!(
-                "note: {} has no runs of a baseline, so its candidate is pinned. --baseline pins other runs",
+                "note: {} has no runs of a baseline, so its candidate is pinned. --baseline pins \
+                 other runs",
                 oldest.display()
             ));
             pinned = runs;
@@ -148,7 +184,12 @@ impl Series {
     }
 
     pub fn files(&self) -> Vec<PathBuf> {
-        self.checks.iter().flat_map(|(_, runs)| runs).chain(&self.pinned).cloned().collect()
+        self.checks
+            .iter()
+            .flat_map(|(_, runs)| runs)
+            .chain(&self.pinned)
+            .cloned()
+            .collect()
     }
 
     /// Holds the runs of only one check at a time, beside the pinned ones.
@@ -158,12 +199,18 @@ impl Series {
         for (place, (folder, runs)) in self.checks.iter().enumerate() {
             let runs = read::each(runs, options)?;
             // Runs that are compared with themselves would pass, whatever they show.
-            if runs.iter().all(|run| pinned.iter().all(|own| own.checksum != run.checksum)) {
+            if runs
+                .iter()
+                .all(|run| pinned.iter().all(|own| own.checksum != run.checksum))
+            {
                 let mut evidence = analysis::compare_runs(&pinned, &runs, criteria, 1.0)?;
                 if let Some(hang) = hang_in(folder, &pinned, options)? {
                     evidence.add_hang(hang);
                 }
-                checks.push(TrendCheck::of(folder.display().to_string(), evidence.decide()));
+                checks.push(TrendCheck::of(
+                    folder.display().to_string(),
+                    evidence.decide(),
+                ));
             } else if place + 1 == self.checks.len() {
                 return Err(Error::in_file(
                     folder,
@@ -171,6 +218,9 @@ impl Series {
                 ));
             }
         }
-        Ok(Trend::of(pinned.iter().map(|run| run.origin.clone()).collect(), checks))
+        Ok(Trend::of(
+            pinned.iter().map(|run| run.origin.clone()).collect(),
+            checks,
+        ))
     }
 }

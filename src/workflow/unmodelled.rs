@@ -19,7 +19,13 @@ pub struct Unmodelled {
 
 /// The prompt and the reply of its longest sequence.
 fn tokens_of(row: &Row) -> u64 {
-    let prompts = row.shape.parts.iter().filter(|part| **part == Part::Input).count().max(1) as u32;
+    let prompts = row
+        .shape
+        .parts
+        .iter()
+        .filter(|part| **part == Part::Input)
+        .count()
+        .max(1) as u32;
     u64::from(row.asked_input().unwrap_or(0) / prompts)
         + u64::from(row.asked_output().unwrap_or(0) / row.sequences())
 }
@@ -42,37 +48,61 @@ impl Unmodelled {
             .flatten()
             .min();
         Self {
-            main_model: requests.into_iter().max_by_key(|(_, requests)| *requests).map(|(name, _)| name),
+            main_model: requests
+                .into_iter()
+                .max_by_key(|(_, requests)| *requests)
+                .map(|(name, _)| name),
             most_tokens: limits,
             has_seen_extra_costs: model.is_none_or(|model| model.seen.extra_costs),
         }
     }
 
     pub fn losses_of(&self, row: &Row) -> Losses {
-        let is_for_other =
-            self.main_model.as_ref().zip(row.shape.model.as_ref()).is_some_and(|(main, own)| main != own);
+        let is_for_other = self
+            .main_model
+            .as_ref()
+            .zip(row.shape.model.as_ref())
+            .is_some_and(|(main, own)| main != own);
         let mut losses = Losses::default();
-        losses.add_if(Demand::of(row) == Err(Reason::NoTokenCounts), Loss::NoCounts);
+        losses.add_if(
+            Demand::of(row) == Err(Reason::NoTokenCounts),
+            Loss::NoCounts,
+        );
         losses.add_if(is_for_other, Loss::OtherModel);
-        losses.add_if(self.most_tokens.is_some_and(|most| tokens_of(row) > most), Loss::OverContext);
-        losses.add_if(!self.has_seen_extra_costs && fit::has_extra_cost(row), Loss::NotModelled);
+        losses.add_if(
+            self.most_tokens.is_some_and(|most| tokens_of(row) > most),
+            Loss::OverContext,
+        );
+        losses.add_if(
+            !self.has_seen_extra_costs && fit::has_extra_cost(row),
+            Loss::NotModelled,
+        );
         losses
     }
 }
 
 /// Looks at the whole trace, where a real run meets only a few minutes of it.
-pub fn refuse_over_context(trace: &Table, context_tokens: Option<u32>, overflow: Overflow) -> Result<()> {
-    let Some(context) = context_tokens.filter(|_| overflow == Overflow::Stop) else { return Ok(()) };
+pub fn refuse_over_context(
+    trace: &Table,
+    context_tokens: Option<u32>,
+    overflow: Overflow,
+) -> Result<()> {
+    let Some(context) = context_tokens.filter(|_| overflow == Overflow::Stop) else {
+        return Ok(());
+    };
     let over = trace
         .rows
         .iter()
         .filter(|row| !row.is_never_sent())
         .map(|row| tokens_of(&row))
         .filter(|tokens| *tokens > context.into());
-    match over.fold((0usize, 0), |(requests, longest), tokens| (requests + 1, tokens.max(longest))) {
+    match over.fold((0usize, 0), |(requests, longest), tokens| {
+        (requests + 1, tokens.max(longest))
+    }) {
         (0, _) => Ok(()),
         (requests, longest) => Err(Error::input(format!(
-            "{} of {} do not fit the server's context ({} tokens); the longest needs {}. Raise the server's context, or choose --on-overflow skip or clamp",
+            "{} of {} do not fit the server's context ({} tokens); the longest needs {}. Raise \
+             the server's context, or choose --on-overflow skip or clamp",
             count(requests),
             counted(trace.rows.len(), "request"),
             count(context),
@@ -82,10 +112,17 @@ pub fn refuse_over_context(trace: &Table, context_tokens: Option<u32>, overflow:
 }
 
 pub fn doubts_about(model: &ServerModel) -> Vec<Caveat> {
-    let poor_fit = CaveatDetail::PoorFit { error: model.fit_error(), by_cache: model.misses_cache_hits() };
+    let poor_fit = CaveatDetail::PoorFit {
+        error: model.fit_error(),
+        by_cache: model.misses_cache_hits(),
+    };
     let findings = [
         model.several_replicas.map(CaveatDetail::SeveralReplicas),
         (!model.explains_its_runs()).then_some(poor_fit),
     ];
-    findings.into_iter().flatten().map(CaveatDetail::no_verdict).collect()
+    findings
+        .into_iter()
+        .flatten()
+        .map(CaveatDetail::no_verdict)
+        .collect()
 }

@@ -7,7 +7,10 @@ fn send(recorder: &Process, requests: usize) {
 }
 
 fn only_parquet(place: &Place) -> bool {
-    place.list("trace").iter().all(|name| name.ends_with(".parquet"))
+    place
+        .list("trace")
+        .iter()
+        .all(|name| name.ends_with(".parquet"))
 }
 
 #[test]
@@ -42,8 +45,11 @@ fn two_recorders_share_a_folder_that_can_be_read_while_they_rotate() {
     }
     send(&first, 5);
     drop([first.stop(), second.stop()]);
-    let ids: std::collections::HashSet<_> =
-        place.rows("trace").iter().map(|row| row["id"].as_u64()).collect();
+    let ids: std::collections::HashSet<_> = place
+        .rows("trace")
+        .iter()
+        .map(|row| row["id"].as_u64())
+        .collect();
     assert!(ids.len() == 110 && only_parquet(&place) && place.list("trace").len() >= 11);
     assert!(place.ok("report trace").contains("--hash-key-file"));
 }
@@ -53,7 +59,9 @@ fn time_rotates_a_file_and_no_traffic_makes_none() {
     let place = Place::new();
     let recorder = place.recorder(&Upstream::streaming(), "--rotate-every 50ms");
     send(&recorder, 1);
-    wait_until("a file is sealed", || only_parquet(&place) && place.list("trace").len() == 1);
+    wait_until("a file is sealed", || {
+        only_parquet(&place) && place.list("trace").len() == 1
+    });
     recorder.stop();
     assert_eq!(place.list("trace").len(), 1);
 }
@@ -84,10 +92,20 @@ fn a_write_that_fails_half_way_leaves_whole_rows_and_counts_the_rest() {
         Upstream::streaming()
     );
     // A limit on the size of files fails writes as a full disk does.
-    let recorder = place.spawn("trap '' XFSZ; ulimit -f 64;", &line).listening();
+    let recorder = place
+        .spawn("trap '' XFSZ; ulimit -f 64;", &line)
+        .listening();
     send(&recorder, 600);
     let log = recorder.stop();
-    let dropped: usize = log.rsplit_once("dropped: ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
+    let dropped: usize = log
+        .rsplit_once("dropped: ")
+        .unwrap()
+        .1
+        .split(' ')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
     assert!(dropped > 0 && log.contains("traffic is not affected"));
     assert_eq!(place.rows("trace").len() + dropped, 600);
 }
@@ -107,9 +125,18 @@ fn an_object_that_was_stored_and_answered_with_an_error_is_known_as_our_own() {
             ("HEAD", _) => (404, 0),
             _ => (200, 0),
         };
-        peer.send(format!("HTTP/1.1 {status} X\r\netag: \"1\"\r\nlast-modified: Thu, 31 Dec 2026 09:00:00 GMT\r\ncontent-length: {length}\r\n\r\n"));
+        peer.send(format!(
+            "HTTP/1.1 {status} X\r\netag: \"1\"\r\nlast-modified: Thu, 31 Dec 2026 09:00:00 \
+             GMT\r\ncontent-length: {length}\r\n\r\n"
+        ));
     });
-    let variables =
-        format!("export AWS_ENDPOINT_URL={url} AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b AWS_REGION=r;");
-    place.run_with(&variables, "convert trace.parquet --out s3://bucket/t.parquet").assert(0, &[]);
+    let variables = format!(
+        "export AWS_ENDPOINT_URL={url} AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b AWS_REGION=r;"
+    );
+    place
+        .run_with(
+            &variables,
+            "convert trace.parquet --out s3://bucket/t.parquet",
+        )
+        .assert(0, &[]);
 }

@@ -1,5 +1,5 @@
-//! A chat server that a test gives one habit. Otherwise it lists `m`, takes a word as a token, ends its
-//! replies after 12 tokens unless `ignore_eos` forces more, and reports exact usage.
+//! A chat server that a test gives one habit. Otherwise it lists `m`, takes a word as a token, ends
+//! its replies after 12 tokens unless `ignore_eos` forces more, and reports exact usage.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -16,7 +16,8 @@ pub struct Call<'a> {
     pub request: &'a Message,
     pub body: Value,
     pub path: &'a str,
-    /// Its place among the requests of the load, from 1; zero for the pre-flight's and for any other.
+    /// Its place among the requests of the load, from 1; zero for the pre-flight's and for any
+    /// other.
     pub number: usize,
     peer: &'a mut Peer,
 }
@@ -31,19 +32,33 @@ impl Call<'_> {
     }
 
     pub fn prompt_tokens(&self) -> u64 {
-        self.body["messages"].as_array().unwrap().iter().map(|message| words(&message["content"])).sum()
+        self.body["messages"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|message| words(&message["content"]))
+            .sum()
     }
 
     pub fn has_role(&self, role: &str) -> bool {
-        self.body["messages"].as_array().is_some_and(|all| all.iter().any(|message| message["role"] == role))
+        self.body["messages"]
+            .as_array()
+            .is_some_and(|all| all.iter().any(|message| message["role"] == role))
     }
 
     pub fn cap(&self) -> u64 {
-        self.body["max_tokens"].as_u64().or(self.body["max_completion_tokens"].as_u64()).unwrap()
+        self.body["max_tokens"]
+            .as_u64()
+            .or(self.body["max_completion_tokens"].as_u64())
+            .unwrap()
     }
 
     pub fn output_tokens(&self) -> u64 {
-        if self.body["ignore_eos"] == true { self.cap() } else { self.cap().min(NATURAL_END) }
+        if self.body["ignore_eos"] == true {
+            self.cap()
+        } else {
+            self.cap().min(NATURAL_END)
+        }
     }
 
     pub fn send(&mut self, bytes: impl AsRef<[u8]>) {
@@ -57,11 +72,21 @@ impl Call<'_> {
     /// `more` adds to the usage, or replaces a part of it.
     pub fn stream(&mut self, tokens: u64, more: Value) {
         let mut usage = json!({"completion_tokens": tokens});
-        usage["prompt_tokens"] =
-            if more["prompt_tokens"].is_null() { self.prompt_tokens().into() } else { Value::Null };
-        usage.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap_or_default());
+        usage["prompt_tokens"] = if more["prompt_tokens"].is_null() {
+            self.prompt_tokens().into()
+        } else {
+            Value::Null
+        };
+        usage
+            .as_object_mut()
+            .unwrap()
+            .extend(more.as_object().cloned().unwrap_or_default());
         let last = json!({"choices": [{"delta": {}, "finish_reason": "length"}], "usage": usage});
-        self.peer.send_stream(&[&TOKEN.repeat(tokens as usize), &format!("data: {last}\n\n"), DONE]);
+        self.peer.send_stream(&[
+            &TOKEN.repeat(tokens as usize),
+            &format!("data: {last}\n\n"),
+            DONE,
+        ]);
     }
 
     /// Sends tokens until the client leaves.
@@ -94,16 +119,28 @@ pub struct Fake {
 }
 
 fn is_load(request: &Message) -> bool {
-    request.header("x-tailgate-class").is_some_and(|class| class != "tailgate-preflight")
+    request
+        .header("x-tailgate-class")
+        .is_some_and(|class| class != "tailgate-preflight")
 }
 
 impl Fake {
     pub fn start(habit: impl Fn(&mut Call) + Send + Sync + 'static) -> Self {
         let (habit, count) = (Arc::new(habit), Arc::new(AtomicUsize::new(0)));
         let (url, requests) = Upstream::serving(move |request, peer| {
-            let number = if is_load(request) { count.fetch_add(1, SeqCst) + 1 } else { 0 };
+            let number = if is_load(request) {
+                count.fetch_add(1, SeqCst) + 1
+            } else {
+                0
+            };
             let path = request.first_line.split(' ').nth(1).unwrap();
-            habit(&mut Call { request, body: request.json(), path, number, peer });
+            habit(&mut Call {
+                request,
+                body: request.json(),
+                path,
+                number,
+                peer,
+            });
         });
         Self { url, requests }
     }
@@ -114,6 +151,10 @@ impl Fake {
 
     /// The bodies of the load since the last call.
     pub fn load(&self) -> Vec<Value> {
-        self.requests.try_iter().filter(is_load).map(|request| request.json()).collect()
+        self.requests
+            .try_iter()
+            .filter(is_load)
+            .map(|request| request.json())
+            .collect()
     }
 }

@@ -1,4 +1,5 @@
-//! A plan counts all of the traffic's work, names no fleet from a model that it cannot trust, and has one price.
+//! A plan counts all of the traffic's work, names no fleet from a model that it cannot trust, and
+//! has one price.
 
 use serde_json::{Value, json};
 
@@ -9,15 +10,24 @@ use crate::support::{INPUT, OUTPUT, Place, Ran, envoy_log, repository};
 fn with_model(edit: impl Fn(&mut Value)) -> Place {
     let place = Place::new();
     let mut model: Value =
-        serde_json::from_slice(&std::fs::read(repository("fixtures/v1/model.json")).unwrap()).unwrap();
+        serde_json::from_slice(&std::fs::read(repository("fixtures/v1/model.json")).unwrap())
+            .unwrap();
     edit(&mut model);
     place.write("model.json", model.to_string());
     place
 }
 
 fn plan(place: &Place, trace: &str, flags: &str) -> Ran {
-    let slo = if flags.contains("--slo") { "" } else { "--slo 'ttft:p95<1s'" };
-    let out = if flags.contains("--out") { "" } else { "--out plan" };
+    let slo = if flags.contains("--slo") {
+        ""
+    } else {
+        "--slo 'ttft:p95<1s'"
+    };
+    let out = if flags.contains("--out") {
+        ""
+    } else {
+        "--out plan"
+    };
     place.run(&format!(
         "plan {trace} --server model.json --hourly-cost 4 {slo} {out} --force --json - {flags}"
     ))
@@ -32,14 +42,24 @@ fn plan_of_log(edit: impl Fn(u64, &mut Value), flags: &str) -> Ran {
 
 #[track_caller]
 fn replicas(ran: &Ran) -> u64 {
-    ran.json()["sizing"]["replicas"].as_u64().unwrap_or_else(|| panic!("{}", ran.json()["headline"]))
+    ran.json()["sizing"]["replicas"]
+        .as_u64()
+        .unwrap_or_else(|| panic!("{}", ran.json()["headline"]))
 }
 
 #[track_caller]
 fn assert_no_fleet(ran: &Ran, kind: &str) {
     let plan = ran.json();
-    assert_eq!((ran.code, &plan["caveats"][0]["kind"]), (3, &json!(kind)), "{}", plan["headline"]);
-    assert_eq!((&plan["sizing"], &plan["curves"]), (&Value::Null, &json!([])));
+    assert_eq!(
+        (ran.code, &plan["caveats"][0]["kind"]),
+        (3, &json!(kind)),
+        "{}",
+        plan["headline"]
+    );
+    assert_eq!(
+        (&plan["sizing"], &plan["curves"]),
+        (&Value::Null, &json!([]))
+    );
 }
 
 #[test]
@@ -47,8 +67,15 @@ fn the_form_of_a_log_changes_the_fleet_by_one_replica_at_most() {
     let whole = replicas(&plan_of_log(|_, _| {}, ""));
     type Edit = fn(u64, &mut Value);
     let forms: [Edit; 3] = [
-        |_, line| line["start_time"] = json!(format!("{}Z", &line["start_time"].as_str().unwrap()[..19])),
-        |_, line| line["start_time"] = json!(format!("{}:00Z", &line["start_time"].as_str().unwrap()[..16])),
+        |_, line| {
+            line["start_time"] = json!(format!("{}Z", &line["start_time"].as_str().unwrap()[..19]))
+        },
+        |_, line| {
+            line["start_time"] = json!(format!(
+                "{}:00Z",
+                &line["start_time"].as_str().unwrap()[..16]
+            ))
+        },
         |number, line| {
             if number % 10 < 7 {
                 (line[INPUT], line[OUTPUT]) = (Value::Null, Value::Null);
@@ -64,19 +91,27 @@ fn the_form_of_a_log_changes_the_fleet_by_one_replica_at_most() {
 fn cached_counts_shrink_a_fleet_and_refusals_give_two() {
     let whole = replicas(&plan_of_log(|_, _| {}, ""));
     assert!(
-        replicas(&plan_of_log(|_, line| line["gen_ai.usage.cached_input_tokens"] = json!(664), ""))
-            <= whole / 2 + 1
+        replicas(&plan_of_log(
+            |_, line| line["gen_ai.usage.cached_input_tokens"] = json!(664),
+            ""
+        )) <= whole / 2 + 1
     );
 
     let refuse = |number: u64, line: &mut Value| {
         if number % 10 < 7 {
-            (line["response_code"], line[INPUT], line[OUTPUT]) = (json!(429), Value::Null, Value::Null);
+            (line["response_code"], line[INPUT], line[OUTPUT]) =
+                (json!(429), Value::Null, Value::Null);
         }
     };
     let ran = plan_of_log(refuse, "");
     ran.assert(0, &["if the refused requests were only retries"]);
     assert_eq!(replicas(&ran), whole);
-    assert!(ran.json()["sizing"]["replicas_without_refused"].as_u64().unwrap() <= whole / 2 + 1);
+    assert!(
+        ran.json()["sizing"]["replicas_without_refused"]
+            .as_u64()
+            .unwrap()
+            <= whole / 2 + 1
+    );
 }
 
 #[test]
@@ -109,16 +144,22 @@ fn every_choice_is_work_and_an_estimate_sizes_no_fleet() {
         plan(&place, "t.jsonl", "--spares 0")
     };
     let one = replicas(&fleet(|_, _| {}));
-    let eight = replicas(&fleet(|_, row| (row["n"], row["output_tokens"]) = (json!(8), json!(3200))));
+    let eight = replicas(&fleet(|_, row| {
+        (row["n"], row["output_tokens"]) = (json!(8), json!(3200))
+    }));
     assert!(one <= 2 && eight >= 8, "{one} and {eight}");
-    assert_no_fleet(&fleet(|_, row| row["output_source"] = json!("estimate")), "estimated_counts");
+    assert_no_fleet(
+        &fleet(|_, row| row["output_source"] = json!("estimate")),
+        "estimated_counts",
+    );
 }
 
 #[test]
 fn requests_that_cannot_fit_are_found_in_any_part_of_the_trace() {
     let long_in_a_quiet_hour = |id: u64, row: &mut Value| {
         if id >= 1000 {
-            (row["arrival"], row["input_tokens"]) = (json!(1_800_003_600_000 + id * 60_007), json!(3900));
+            (row["arrival"], row["input_tokens"]) =
+                (json!(1_800_003_600_000 + id * 60_007), json!(3900));
         }
     };
     let place = with_model(|model| model["context_tokens"] = json!(4096));
@@ -161,12 +202,15 @@ fn several_replicas_behind_one_address_get_no_load() {
     let ranks = Fake::start(|call| match call.path {
         "/metrics" => call.send(crate::mock::reply(
             200,
-            "vllm:num_requests_running{engine=\"0\"} 0\nvllm:num_requests_running{engine=\"1\"} 0\n",
+            "vllm:num_requests_running{engine=\"0\"} 0\nvllm:num_requests_running{engine=\"1\"} \
+             0\n",
         )),
         _ => call.as_usual(),
     });
-    let ran = place
-        .run(&format!("plan trace.parquet --target {} --slo 'ttft:p95<1s' --out plan --json -", ranks.url));
+    let ran = place.run(&format!(
+        "plan trace.parquet --target {} --slo 'ttft:p95<1s' --out plan --json -",
+        ranks.url
+    ));
     assert_no_fleet(&ran, "several_replicas");
     assert_eq!(ranks.load().len(), 0);
 }
@@ -178,13 +222,24 @@ fn a_rare_class_is_judged_over_the_whole_trace() {
     write_table(&place, 24_000, 500, |id, row| {
         row["output_tokens"] = json!(10);
         if id % 300 == 0 {
-            (row["class"], row["input_tokens"]) =
-                (json!("rare"), json!(if id % 12_000 == 300 { 3900 } else { 1000 }));
+            (row["class"], row["input_tokens"]) = (
+                json!("rare"),
+                json!(if id % 12_000 == 300 { 3900 } else { 1000 }),
+            );
         }
     });
-    let ran = plan(&place, "t.jsonl", "--slo 'ttft:p95<350ms' --slo 'all/ttft:p99<350ms'");
+    let ran = plan(
+        &place,
+        "t.jsonl",
+        "--slo 'ttft:p95<350ms' --slo 'all/ttft:p99<350ms'",
+    );
     let results = ran.json()["slo_results"].take();
-    let of_rare = results.as_array().unwrap().iter().find(|result| result["class"] == "rare").unwrap();
+    let of_rare = results
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|result| result["class"] == "rare")
+        .unwrap();
     assert!(
         ran.code == 0 && of_rare["status"] == "met" && of_rare["requests"].as_u64() >= Some(80),
         "{of_rare}"
@@ -202,7 +257,10 @@ fn the_price_is_the_fleets_bill_over_the_traces_work() {
     });
     let plan = plan(&place, "t.jsonl", "").json();
     let bill = plan["sizing"]["hourly_cost"].as_f64().unwrap();
-    assert!((plan["cost_per_1000"].as_f64().unwrap() * 1.79 / bill - 1.0).abs() < 0.01, "{plan}");
+    assert!(
+        (plan["cost_per_1000"].as_f64().unwrap() * 1.79 / bill - 1.0).abs() < 0.01,
+        "{plan}"
+    );
     assert!(plan["cost_per_1000_at_full_load"].as_f64().unwrap() < bill / 1.79 / 30.0);
 }
 
@@ -213,14 +271,19 @@ fn plans_compare_only_for_the_same_need_however_their_slos_are_spelt() {
     plan(&place, "t.jsonl", "--slo 'ttft:p95<500ms' --out a");
     plan(&place, "t.jsonl", "--slo 'ttft:p95<0.5s' --out b");
     plan(&place, "t.jsonl", "--slo 'ttft:p95<500ms' --out c --load 2");
-    place.run("compare a b").assert(0, &["a tie between a and b"]);
+    place
+        .run("compare a b")
+        .assert(0, &["a tie between a and b"]);
     place.run("compare a c").assert(3, &["c had other load"]);
 }
 
 #[test]
 fn a_sweep_shares_a_conversations_history_only_behind_a_router_that_follows_it() {
     let place = Place::new();
-    place.ok("synth --requests 400 --rate 200 --turns 4 --think-time 10ms --input-tokens 300 --output-tokens 2 --out t.parquet");
+    place.ok(
+        "synth --requests 400 --rate 200 --turns 4 --think-time 10ms --input-tokens 300 \
+         --output-tokens 2 --out t.parquet",
+    );
     let cached_share = |router: &str| {
         let sim = place.sim("--speed 100");
         let flags = format!("--levels 0.1 --slo 'ttft:p50<9s' --router {router} --out {router}");
@@ -236,10 +299,16 @@ fn a_sweep_shares_a_conversations_history_only_behind_a_router_that_follows_it()
 fn requests_that_no_server_would_serve_withhold_no_fleet() {
     let mistaken = |number: u64, line: &mut Value| match number % 100 {
         0 => {
-            (line["response_code"], line["gen_ai.request.model"], line[OUTPUT]) =
-                (json!(404), json!("typo"), Value::Null)
+            (
+                line["response_code"],
+                line["gen_ai.request.model"],
+                line[OUTPUT],
+            ) = (json!(404), json!("typo"), Value::Null)
         }
-        1 => (line["response_code"], line[INPUT], line[OUTPUT]) = (json!(400), json!(900_000), Value::Null),
+        1 => {
+            (line["response_code"], line[INPUT], line[OUTPUT]) =
+                (json!(400), json!(900_000), Value::Null)
+        }
         _ => {}
     };
     plan_of_log(mistaken, "").assert(0, &["replicas"]);

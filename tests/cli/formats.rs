@@ -21,7 +21,9 @@ fn public_traces() -> Option<(PathBuf, Value)> {
 
 #[test]
 fn public_traces_match_their_published_figures() {
-    let Some((folder, facts)) = public_traces() else { return };
+    let Some((folder, facts)) = public_traces() else {
+        return;
+    };
     for (name, facts) in facts["files"].as_object().unwrap() {
         let seen = Place::new().summary(&format!("'{}'", folder.join(name).display()));
         let counts = [
@@ -32,12 +34,19 @@ fn public_traces_match_their_published_figures() {
         ];
         assert_eq!(
             counts,
-            [&facts["rows"], &facts["input_tokens"], &facts["output_tokens"], &facts["format"]],
+            [
+                &facts["rows"],
+                &facts["input_tokens"],
+                &facts["output_tokens"],
+                &facts["format"]
+            ],
             "{name}"
         );
         for figure in ["duration_s", "ideal_prefix_reuse"] {
             assert!(
-                (seen[figure].as_f64().unwrap_or(-1.0) - facts[figure].as_f64().unwrap_or(-1.0)).abs() < 1e-6,
+                (seen[figure].as_f64().unwrap_or(-1.0) - facts[figure].as_f64().unwrap_or(-1.0))
+                    .abs()
+                    < 1e-6,
                 "{name}: {figure} is {}",
                 seen[figure]
             );
@@ -47,7 +56,9 @@ fn public_traces_match_their_published_figures() {
 
 #[test]
 fn public_traces_replay_directly_with_exact_lengths_and_their_reuse() {
-    let (Some((folder, _)), place) = (public_traces(), Place::new()) else { return };
+    let (Some((folder, _)), place) = (public_traces(), Place::new()) else {
+        return;
+    };
     let sim = place.sim("--speed 1000");
     for name in [
         "mooncake-conversation.jsonl",
@@ -63,7 +74,10 @@ fn public_traces_replay_directly_with_exact_lengths_and_their_reuse() {
         )["runs"][0]
             .take();
         assert_eq!(
-            (&run["audit"]["input_tokens"]["exact"], &run["audit"]["output_tokens"]["exact"]),
+            (
+                &run["audit"]["input_tokens"]["exact"],
+                &run["audit"]["output_tokens"]["exact"]
+            ),
             (&run["rows"], &run["rows"]),
             "{name}"
         );
@@ -79,11 +93,15 @@ fn public_traces_replay_directly_with_exact_lengths_and_their_reuse() {
 fn encodings_and_compression_are_told_by_content() {
     let (place, clean) = (
         Place::new(),
-        "time,prompt_tokens,completion_tokens\n2026-01-05 09:00:02,30,4\n2026-01-05 09:00:01,10,2\n",
+        "time,prompt_tokens,completion_tokens\n2026-01-05 09:00:02,30,4\n2026-01-05 \
+         09:00:01,10,2\n",
     );
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), Default::default());
     gzip.write_all(clean.as_bytes()).unwrap();
-    let utf16: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> = format!("\u{feff}{clean}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     for bytes in [
         format!("\u{feff}{clean}").into_bytes(),
         utf16,
@@ -91,7 +109,10 @@ fn encodings_and_compression_are_told_by_content() {
         zstd::encode_all(clean.as_bytes(), 0).unwrap(),
     ] {
         place.write("no-extension", bytes);
-        assert_eq!(column(&place.rows("no-extension"), "input_tokens"), json!([10, 30]));
+        assert_eq!(
+            column(&place.rows("no-extension"), "input_tokens"),
+            json!([10, 30])
+        );
     }
 }
 
@@ -114,36 +135,64 @@ fn a_mooncake_export_keeps_reuse_in_both_time_units() {
             .map(|line| serde_json::from_str(line).unwrap())
             .collect::<Vec<Value>>()
     };
-    assert_eq!(column(&exported("mooncake"), "timestamp"), json!([0, 1250, 2000]));
-    assert_eq!(column(&exported("mooncake-seconds"), "timestamp"), json!([0.0, 1.25, 2.0]));
-    assert_eq!(column(&exported("mooncake"), "hash_ids"), json!([[0, 1, 2], [0, 1, 3], [4]]));
+    assert_eq!(
+        column(&exported("mooncake"), "timestamp"),
+        json!([0, 1250, 2000])
+    );
+    assert_eq!(
+        column(&exported("mooncake-seconds"), "timestamp"),
+        json!([0.0, 1.25, 2.0])
+    );
+    assert_eq!(
+        column(&exported("mooncake"), "hash_ids"),
+        json!([[0, 1, 2], [0, 1, 3], [4]])
+    );
 }
 
 #[test]
 fn convert_merges_cuts_and_keeps_ids() {
     let place = Place::new();
-    place.write("a.csv", "time_s,isl,osl,class\n0,1,1,x\n10,2,1,y\n11,3,1,x\n50,4,1,x\n");
+    place.write(
+        "a.csv",
+        "time_s,isl,osl,class\n0,1,1,x\n10,2,1,y\n11,3,1,x\n50,4,1,x\n",
+    );
     place.write("b.csv", "time_s,isl,osl,class\n12,5,1,x\n");
     place.ok("convert a.csv b.csv a.csv --out all.parquet");
     let kept = |flags: &str| column(&place.rows(&format!("all.parquet {flags}")), "input_tokens");
     assert_eq!(
-        [kept(""), kept("--peak 5s"), kept("--since 11s --until 50s"), kept("--class y")],
-        [json!([1, 2, 3, 5, 4]), json!([2, 3, 5]), json!([3, 5]), json!([2])]
+        [
+            kept(""),
+            kept("--peak 5s"),
+            kept("--since 11s --until 50s"),
+            kept("--class y")
+        ],
+        [
+            json!([1, 2, 3, 5, 4]),
+            json!([2, 3, 5]),
+            json!([3, 5]),
+            json!([2])
+        ]
     );
-    assert_eq!(place.rows("all.parquet")[3]["id"], place.rows("b.csv")[0]["id"]);
+    assert_eq!(
+        place.rows("all.parquet")[3]["id"],
+        place.rows("b.csv")[0]["id"]
+    );
 }
 
 #[test]
 fn files_of_format_version_1_open_whole() {
     let (place, folder) = (Place::new(), repository("fixtures/v1"));
-    let [trace, journal, run] =
-        ["trace.parquet", "unsealed", "run.parquet"].map(|name| format!("'{}'", folder.join(name).display()));
+    let [trace, journal, run] = ["trace.parquet", "unsealed", "run.parquet"]
+        .map(|name| format!("'{}'", folder.join(name).display()));
     let rows = place.rows(&trace);
     assert_eq!(
         (column(&rows, "input_tokens"), column(&rows, "api")),
         (json!([105, 123, 5]), json!(["chat", "chat", "embeddings"]))
     );
-    assert_eq!((&rows[0]["reply_hash"], &rows), (&rows[1]["prefix_hashes"][4], &place.rows(&journal)));
+    assert_eq!(
+        (&rows[0]["reply_hash"], &rows),
+        (&rows[1]["prefix_hashes"][4], &place.rows(&journal))
+    );
     assert_eq!(column(&place.rows(&run), "id"), column(&rows, "id"));
     assert_eq!(place.summary(&run)["audit"]["planned"], 3);
     let shards = place.summary(&format!("'{}'", folder.join("shards").display()));
@@ -152,17 +201,25 @@ fn files_of_format_version_1_open_whole() {
         "{shards}"
     );
     assert!(
-        place.ok(&format!("compare '{}'", folder.join("sweep.json").display())).contains("concurrency ≥4")
+        place
+            .ok(&format!(
+                "compare '{}'",
+                folder.join("sweep.json").display()
+            ))
+            .contains("concurrency ≥4")
     );
 }
 
 #[test]
 fn peers_results_give_their_own_figures_and_no_verdict() {
     let place = Place::new();
-    // TTFT as each tool's own summary has it. GuideLLM's median is defined otherwise, so there it is the mean.
-    for (name, requests, tokens, ttft_ms) in
-        [("vllm.json", 4, 26, 24.161), ("guidellm.json", 3, 18, 19.635), ("aiperf.jsonl", 4, 26, 18.944)]
-    {
+    // TTFT as each tool's own summary has it. GuideLLM's median is defined otherwise, so there it
+    // is the mean.
+    for (name, requests, tokens, ttft_ms) in [
+        ("vllm.json", 4, 26, 24.161),
+        ("guidellm.json", 3, 18, 19.635),
+        ("aiperf.jsonl", 4, 26, 18.944),
+    ] {
         let file = format!("'{}'", repository("fixtures/peers").join(name).display());
         let total = place.summary(&file)["total"].take();
         assert_eq!(
@@ -171,17 +228,26 @@ fn peers_results_give_their_own_figures_and_no_verdict() {
             "{name}"
         );
         assert!(
-            (total["latency_ms"]["ttft"][if name == "guidellm.json" { "mean" } else { "p50" }]
-                .as_f64()
-                .unwrap()
+            (total["latency_ms"]["ttft"][if name == "guidellm.json" {
+                "mean"
+            } else {
+                "p50"
+            }]
+            .as_f64()
+            .unwrap()
                 - ttft_ms)
                 .abs()
                 < 0.002,
             "{name}: {total}"
         );
-        let compared =
-            place.run(&format!("diff {file} '{}'", repository("fixtures/v1/run.parquet").display()));
-        assert!(compared.code == 3 && compared.out.contains("TTFT p95"), "{compared:?}");
+        let compared = place.run(&format!(
+            "diff {file} '{}'",
+            repository("fixtures/v1/run.parquet").display()
+        ));
+        assert!(
+            compared.code == 3 && compared.out.contains("TTFT p95"),
+            "{compared:?}"
+        );
     }
 }
 
@@ -190,9 +256,15 @@ fn a_killed_check_of_format_1_is_read_and_its_settings_are_understood() {
     let (place, (url, _port)) = (Place::new(), crate::mock::refusing());
     std::fs::create_dir(place.path("c")).unwrap();
     for name in [".settings.json", ".baseline-1.journal"] {
-        std::fs::copy(repository("fixtures/v1/killed-check").join(name), place.path("c").join(name)).unwrap();
+        std::fs::copy(
+            repository("fixtures/v1/killed-check").join(name),
+            place.path("c").join(name),
+        )
+        .unwrap();
     }
-    place.run("report c/baseline-1.parquet").assert(0, &["incomplete"]);
+    place
+        .run("report c/baseline-1.parquet")
+        .assert(0, &["incomplete"]);
     place.small_trace(4, "");
     let line = format!("check trace.parquet --baseline {url} --candidate {url}/b --out c --resume");
     place.run(&line).assert(2, &["another release of tailgate"]);
@@ -200,9 +272,21 @@ fn a_killed_check_of_format_1_is_read_and_its_settings_are_understood() {
 
 #[test]
 fn a_stored_journal_whose_lines_refer_to_earlier_ones_opens_whole() {
-    let rows = Place::new().rows(&format!("'{}'", repository("fixtures/v1/repeats").display()));
-    let hashes: Vec<&Vec<_>> = rows.iter().map(|row| row["prefix_hashes"].as_array().unwrap()).collect();
-    assert_eq!(hashes.iter().map(|hashes| hashes.len()).collect::<Vec<_>>(), [70, 72, 74]);
+    let rows = Place::new().rows(&format!(
+        "'{}'",
+        repository("fixtures/v1/repeats").display()
+    ));
+    let hashes: Vec<&Vec<_>> = rows
+        .iter()
+        .map(|row| row["prefix_hashes"].as_array().unwrap())
+        .collect();
+    assert_eq!(
+        hashes.iter().map(|hashes| hashes.len()).collect::<Vec<_>>(),
+        [70, 72, 74]
+    );
     assert!(hashes[2].starts_with(hashes[1]) && hashes[1].starts_with(hashes[0]));
-    assert_eq!(rows[2]["parts"], json!(["user", "assistant", "user", "assistant", "user"]));
+    assert_eq!(
+        rows[2]["parts"],
+        json!(["user", "assistant", "user", "assistant", "user"])
+    );
 }

@@ -13,10 +13,14 @@ fn a_loss_only_at_the_peak_fails_in_short_runs_on_dynamo() {
     let runs = runs.display();
     let place = Place::new();
     place
-        .run(&format!("diff --baseline {runs}/baseline-* --candidate {runs}/candidate-*"))
+        .run(&format!(
+            "diff --baseline {runs}/baseline-* --candidate {runs}/candidate-*"
+        ))
         .assert(1, &["chat", "TTFT p95"]);
     let twins = format!("diff --baseline {runs}/baseline-[12]* --candidate {runs}/baseline-3*");
-    place.run(&twins).assert(3, &["too few requests to judge: a class needs 60"]);
+    place
+        .run(&twins)
+        .assert(3, &["too few requests to judge: a class needs 60"]);
 }
 
 #[test]
@@ -25,16 +29,27 @@ fn one_pair_of_real_gpu_runs_passes_on_another_host_and_fails_on_half_the_gpus()
     let folder = std::env::var_os("TAILGATE_GPU_RUNS").map_or_else(usual, PathBuf::from);
     if !folder.is_dir() {
         // Written past the test harness, which would hide it.
-        return std::io::stderr().write_all(b"SKIPPED: TAILGATE_GPU_RUNS names no folder\n").unwrap();
+        return std::io::stderr()
+            .write_all(b"SKIPPED: TAILGATE_GPU_RUNS names no folder\n")
+            .unwrap();
     }
     let place = Place::new();
-    for (rate, seed) in [1, 2, 3, 4, 5, 6, 8].into_iter().flat_map(|rate| [(rate, 2), (rate, 3)]) {
-        let run =
-            |setup: &str| format!("{}/a40-7b-{setup}/rate-{rate}-seed-{seed}.parquet", folder.display());
+    for (rate, seed) in [1, 2, 3, 4, 5, 6, 8]
+        .into_iter()
+        .flat_map(|rate| [(rate, 2), (rate, 3)])
+    {
+        let run = |setup: &str| {
+            format!(
+                "{}/a40-7b-{setup}/rate-{rate}-seed-{seed}.parquet",
+                folder.display()
+            )
+        };
         place
             .run(&format!("diff {} {}", run("tp1"), run("tp1-other-host")))
             .assert(0, &["p95 latency rose by more than"]);
-        place.run(&format!("diff {} {}", run("tp2"), run("tp1"))).assert(1, &["got worse"]);
+        place
+            .run(&format!("diff {} {}", run("tp2"), run("tp1")))
+            .assert(1, &["got worse"]);
     }
 }
 
@@ -45,16 +60,29 @@ fn a_dry_run_gives_the_plan_and_its_time_and_writes_nothing() {
     place
         .run("check trace.parquet --dry-run --replicas 4")
         .assert(0, &["900 requests", "6 runs take at least"]);
-    let words = ["the peak", "a typical stretch", "left out", "nothing takes over 4"];
-    place.run("check trace.parquet --dry-run --budget 4m --out check").assert(0, &words);
-    place.run("check trace.parquet --dry-run --budget 4s").assert(2, &["at least 20s"]);
+    let words = [
+        "the peak",
+        "a typical stretch",
+        "left out",
+        "nothing takes over 4",
+    ];
+    place
+        .run("check trace.parquet --dry-run --budget 4m --out check")
+        .assert(0, &words);
+    place
+        .run("check trace.parquet --dry-run --budget 4s")
+        .assert(2, &["at least 20s"]);
     assert_eq!(place.list("."), ["trace.parquet"]);
 }
 
 /// A check whose sides take turns on one port.
 fn on_one_port(place: &Place, requests: u32, candidate: &str) -> (String, String) {
     place.small_trace(requests, "");
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let address = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .to_string();
     let sim = format!("{} sim --listen {address}", env!("CARGO_BIN_EXE_tailgate"));
     let check = format!(
         "check trace.parquet --concurrency 8 --out check --baseline http://{address} --candidate http://{address} \
@@ -71,7 +99,11 @@ fn two_builds_take_turns_on_one_port_with_a_start_for_each_pair() {
     let report = place.run(&format!("{check} --json -")).json();
     assert_eq!(place.read("events"), "old\nstop\nnew\nold\nstop\nnew\n");
     assert_eq!(report["runs"].as_array().unwrap().len(), 6);
-    assert!(report["caveats"].to_string().contains("running requests 128 → 2"));
+    assert!(
+        report["caveats"]
+            .to_string()
+            .contains("running requests 128 → 2")
+    );
     assert!(TcpStream::connect(address).is_err());
     assert!(!place.read("check/.settings.json").contains("echo"));
 }
@@ -85,7 +117,9 @@ fn a_server_that_a_check_started_is_stopped_however_the_check_ends() {
         check.wait_for("baseline: ready");
         check.signal(signal);
         check.finish();
-        wait_until("the server has gone", || TcpStream::connect(&address).is_err());
+        wait_until("the server has gone", || {
+            TcpStream::connect(&address).is_err()
+        });
         assert_eq!(place.read("events"), "old\nstop\n");
     }
 }
@@ -96,10 +130,16 @@ fn a_start_that_fails_or_finds_its_port_taken_is_named() {
     place.small_trace(20, "");
     let sim = place.sim("");
     let check = |url: &str| {
-        place.run(&format!("check trace.parquet --out check --force --baseline {url} --candidate {url} --baseline-start 'exit 7'"))
+        place.run(&format!(
+            "check trace.parquet --out check --force --baseline {url} --candidate {url} \
+             --baseline-start 'exit 7'"
+        ))
     };
     check(&sim.url).assert(3, &["a server already answers"]);
-    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let closed = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap();
     check(&format!("http://{closed}")).assert(3, &["--baseline-start failed", "7", "baseline.log"]);
 }
 
@@ -111,7 +151,9 @@ fn a_server_that_left_its_process_group_is_stopped_too() {
     check.wait_for("baseline: ready");
     check.signal("KILL");
     check.finish();
-    wait_until("the server has gone", || TcpStream::connect(&address).is_err());
+    wait_until("the server has gone", || {
+        TcpStream::connect(&address).is_err()
+    });
 }
 
 #[test]
@@ -136,8 +178,15 @@ fn a_candidate_that_hangs_fails_within_its_budget() {
             call.as_usual();
         }
     });
-    let sides = format!("--baseline {} --candidate {}", Fake::plain().url, hanging.url);
+    let sides = format!(
+        "--baseline {} --candidate {}",
+        Fake::plain().url,
+        hanging.url
+    );
     place
-        .run_punctually("", &format!("check trace.parquet {sides} --budget 20s --out c --force"))
+        .run_punctually(
+            "",
+            &format!("check trace.parquet {sides} --budget 20s --out c --force"),
+        )
         .assert(1, &["candidate: the server hung"]);
 }

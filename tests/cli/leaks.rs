@@ -16,16 +16,28 @@ fn a_vendors_key_goes_to_no_other_host_unless_it_is_named() {
     place.small_trace(2, "");
     let server = Fake::start(|call| match call.request.header("authorization") {
         Some("Bearer zebra") => call.as_usual(),
-        other => call
-            .answer(if other.or(call.request.header("x-api-key")).is_none() { 401 } else { 400 }, json!({})),
+        other => call.answer(
+            if other.or(call.request.header("x-api-key")).is_none() {
+                401
+            } else {
+                400
+            },
+            json!({}),
+        ),
     });
-    let line = format!("replay trace.parquet --target {} --concurrency 1 --out run.parquet", server.url);
+    let line = format!(
+        "replay trace.parquet --target {} --concurrency 1 --out run.parquet",
+        server.url
+    );
     for variable in ["OPENAI_API_KEY", "ANTHROPIC_API_KEY"] {
         place
             .run_with(&format!("export {variable}=zebra;"), &line)
             .assert(3, &["HTTP 401", variable, "--api-key-env"]);
     }
-    place.run_with("export OPENAI_API_KEY=zebra;", &format!("{line} --api-key-env OPENAI_API_KEY"));
+    place.run_with(
+        "export OPENAI_API_KEY=zebra;",
+        &format!("{line} --api-key-env OPENAI_API_KEY"),
+    );
     assert_eq!(server.load().len(), 2);
 }
 
@@ -35,7 +47,9 @@ fn a_logs_hashes_differ_at_each_reading_and_its_ids_do_not() {
     let log = format!("'{}'", repository("fixtures/logs/bedrock.jsonl").display());
     let [first, second] = [(); 2].map(|()| place.rows(&log));
     let hashes = |rows: &[Value]| -> HashSet<Value> {
-        rows.iter().flat_map(|row| row["prefix_hashes"].as_array().unwrap().clone()).collect()
+        rows.iter()
+            .flat_map(|row| row["prefix_hashes"].as_array().unwrap().clone())
+            .collect()
     };
     assert!(!hashes(&first).is_empty() && hashes(&first).is_disjoint(&hashes(&second)));
     assert_eq!(column(&first, "id"), column(&second, "id"));
@@ -46,14 +60,18 @@ fn a_sessions_name_is_stored_only_under_a_key() {
     let place = Place::new();
     place.write(
         "log.csv",
-        "time_s,input_tokens,output_tokens,session_id\n0,9,9,4915112345678\n1,9,9,ann\n2,9,9,4915112345678\n",
+        "time_s,input_tokens,output_tokens,session_id\n0,9,9,4915112345678\n1,9,9,ann\n2,9,9,\
+         4915112345678\n",
     );
     place.write("one", "1".repeat(64));
     place.write("other", "2".repeat(64));
     let sessions = ["", "--hash-key-file one", "--hash-key-file other"]
         .map(|key| column(&place.rows(&format!("log.csv {key}")), "session"));
     for found in &sessions {
-        assert!(found[0] == found[2] && found[0] != found[1] && found[0] != 4_915_112_345_678u64, "{found}");
+        assert!(
+            found[0] == found[2] && found[0] != found[1] && found[0] != 4_915_112_345_678u64,
+            "{found}"
+        );
     }
     assert!(sessions[1][0] != sessions[2][0] && sessions[1][1] != sessions[2][1]);
 }
@@ -61,7 +79,11 @@ fn a_sessions_name_is_stored_only_under_a_key() {
 #[test]
 fn the_refusal_of_a_file_without_a_header_quotes_none_of_it() {
     let place = Place::new();
-    place.write("log.csv", "2026-01-05T09:00:00Z,zebra,sk-zebra0123456789,120,40\n2026-01-05T09:00:01Z,zebra,sk-zebra0123456789,99,12\n");
+    place.write(
+        "log.csv",
+        "2026-01-05T09:00:00Z,zebra,sk-zebra0123456789,120,40\n2026-01-05T09:00:01Z,zebra,\
+         sk-zebra0123456789,99,12\n",
+    );
     let ran = place.run("report log.csv");
     assert!(ran.code == 2 && !ran.err.contains("zebra"), "{ran:?}");
 }
@@ -77,13 +99,18 @@ fn a_secret_in_a_path_reaches_no_file_and_a_servers_log_is_its_owners() {
         })
     };
     let (baseline, candidate) = (behind_a_path(), behind_a_path());
-    let sides =
-        format!("--baseline {}/zebra0123/v1 --candidate {}/zebra0123/v1", baseline.url, candidate.url);
-    let ran = place.run(&format!("check trace.parquet {sides} --concurrency 1 --repeats 1 --out c"));
+    let sides = format!(
+        "--baseline {}/zebra0123/v1 --candidate {}/zebra0123/v1",
+        baseline.url, candidate.url
+    );
+    let ran = place.run(&format!(
+        "check trace.parquet {sides} --concurrency 1 --repeats 1 --out c"
+    ));
     assert!(place.read("c/report.md").contains("/…") && !(ran.out + &ran.err).contains("zebra"));
     for name in place.list("c") {
         assert!(
-            !String::from_utf8_lossy(&std::fs::read(place.path("c").join(&name)).unwrap()).contains("zebra"),
+            !String::from_utf8_lossy(&std::fs::read(place.path("c").join(&name)).unwrap())
+                .contains("zebra"),
             "{name}"
         );
     }
@@ -93,7 +120,14 @@ fn a_secret_in_a_path_reaches_no_file_and_a_servers_log_is_its_owners() {
         "check trace.parquet --baseline {} --baseline-start 'exit 1' --candidate {} --out d",
         closed.0, candidate.url
     ));
-    assert_eq!(std::fs::metadata(place.path("d/baseline.log")).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        std::fs::metadata(place.path("d/baseline.log"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777,
+        0o600
+    );
 }
 
 #[test]
@@ -115,7 +149,10 @@ fn a_replica_in_service_gets_no_load_unless_that_is_accepted() {
     let commands = [
         format!("plan trace.parquet --target {} --out plan", server.url),
         format!("sweep trace.parquet --target {} --out sweep", server.url),
-        format!("check trace.parquet --baseline {} --candidate {} --out check", other.url, server.url),
+        format!(
+            "check trace.parquet --baseline {} --candidate {} --out check",
+            other.url, server.url
+        ),
     ];
     for command in &commands {
         place
@@ -123,7 +160,10 @@ fn a_replica_in_service_gets_no_load_unless_that_is_accepted() {
             .assert(3, &["someone else's requests", "--accept foreign_traffic"]);
     }
     assert_eq!(server.load().len(), 0);
-    place.run(&format!("{} --force --repeats 1 --accept foreign_traffic", commands[2]));
+    place.run(&format!(
+        "{} --force --repeats 1 --accept foreign_traffic",
+        commands[2]
+    ));
     assert!(server.load().len() >= 4);
 }
 
@@ -132,7 +172,10 @@ fn ids_that_were_rounded_to_floats_are_refused_with_the_remedy() {
     let place = Place::new();
     place.write(
         "t.csv",
-        "arrival,input_tokens,output_tokens,reply_hash\n2026-01-05T09:00:00Z,9,9,1.6204274601196636e+19\n",
+        "arrival,input_tokens,output_tokens,reply_hash\n2026-01-05T09:00:00Z,9,9,1.\
+         6204274601196636e+19\n",
     );
-    place.run("report t.csv").assert(2, &["reply_hash", "dtype_backend"]);
+    place
+        .run("report t.csv")
+        .assert(2, &["reply_hash", "dtype_backend"]);
 }

@@ -1,4 +1,5 @@
-//! An answer accounts for what was left out: it is reproduced, filled in, or withholds the claims that it could change.
+//! An answer accounts for what was left out: it is reproduced, filled in, or withholds the claims
+//! that it could change.
 
 use serde_json::{Value, json};
 
@@ -39,17 +40,34 @@ fn work_that_is_not_reissued_withholds_a_pass_from_two_percent_of_a_class() {
         .assert(0, &["PASS", "not reproduced in 3 requests (1.0% of rag)"]);
 
     let place = with_logprobs(50);
-    place.run("diff a.jsonl bb.jsonl").assert(3, &["(4.0% of rag): logprobs", "--accept not_reproduced"]);
-    let report = place.run("diff a.jsonl bb.jsonl --accept not_reproduced --json -").json();
-    assert!(report["headline"].as_str().unwrap().ends_with("; accepted: not_reproduced"), "{report}");
+    place
+        .run("diff a.jsonl bb.jsonl")
+        .assert(3, &["(4.0% of rag): logprobs", "--accept not_reproduced"]);
+    let report = place
+        .run("diff a.jsonl bb.jsonl --accept not_reproduced --json -")
+        .json();
+    assert!(
+        report["headline"]
+            .as_str()
+            .unwrap()
+            .ends_with("; accepted: not_reproduced"),
+        "{report}"
+    );
     let caveat = &report["caveats"][0];
-    assert_eq!((&report["verdict"], &caveat["accepted"]), (&json!("pass"), &json!(true)));
+    assert_eq!(
+        (&report["verdict"], &caveat["accepted"]),
+        (&json!("pass"), &json!(true))
+    );
     assert_eq!(
         caveat["lost"],
         json!({"loss": "logprobs", "requests": 12, "share": 0.02, "classes": {"rag": 0.04}})
     );
-    place.run("diff a.jsonl bb.jsonl --accept sample").assert(3, &["logprobs"]);
-    place.run("diff a.jsonl bb.jsonl --accept unpaired").assert(2, &["cannot be accepted"]);
+    place
+        .run("diff a.jsonl bb.jsonl --accept sample")
+        .assert(3, &["logprobs"]);
+    place
+        .run("diff a.jsonl bb.jsonl --accept unpaired")
+        .assert(2, &["cannot be accepted"]);
 }
 
 #[test]
@@ -72,19 +90,29 @@ fn missing_load_narrows_a_comparison_and_withholds_an_slo_in_any_format() {
     type Edit = fn(u64, &mut Value);
     let cases: [(Edit, &str); 3] = [
         (|_, row| row["sample_share"] = json!(0.1), "sample"),
-        (|id, row| row["dropped_requests"] = json!(u64::from(id == 300) * 3000), "dropped_rows"),
-        (|_, row| row["losses"] = json!(["estimated_counts"]), "estimated_counts"),
+        (
+            |id, row| row["dropped_requests"] = json!(u64::from(id == 300) * 3000),
+            "dropped_rows",
+        ),
+        (
+            |_, row| row["losses"] = json!(["estimated_counts"]),
+            "estimated_counts",
+        ),
     ];
     for (edit, kind) in cases {
         let place = both_sides(edit);
-        place.run("diff a.jsonl bb.jsonl").assert(0, &["PASS", "this was tested with"]);
+        place
+            .run("diff a.jsonl bb.jsonl")
+            .assert(0, &["PASS", "this was tested with"]);
         place.ok("convert a.jsonl --out a.parquet");
         place.ok("convert a.parquet --since 10s --out a.csv");
         for table in ["a.jsonl", "a.parquet", "a.csv"] {
             place
                 .run(&format!("report {table} --slo 'ttft:p95<1s'"))
                 .assert(3, &[&format!("--accept {kind}")]);
-            place.run(&format!("report {table} --slo 'ttft:p95<1ms'")).assert(1, &["misses"]);
+            place
+                .run(&format!("report {table} --slo 'ttft:p95<1ms'"))
+                .assert(1, &["misses"]);
         }
     }
 }
@@ -95,17 +123,29 @@ fn one_of_two_models_that_got_slower_fails_and_can_be_selected() {
     for (name, slowdown) in [("a.jsonl", 1), ("bb.jsonl", 3)] {
         write_run(&place, name, |id: u64, row| {
             let is_small = id % 10 < 3;
-            let ttft = if is_small { (20_000 + id) * slowdown } else { 200_000 + id * 1000 };
+            let ttft = if is_small {
+                (20_000 + id) * slowdown
+            } else {
+                200_000 + id * 1000
+            };
             row["class"] = json!("chat");
             row["model"] = json!(if is_small { "small" } else { "big" });
             row["ttft_us"] = json!(ttft);
             row["e2e_us"] = json!(ttft + 900_000);
         });
     }
-    place.run("diff a.jsonl bb.jsonl").assert(1, &["chat@small got worse"]);
-    place.run("diff a.jsonl bb.jsonl --where model=big").assert(0, &["PASS"]);
-    place.run("report a.jsonl").assert(0, &["The models are big (70.0%), small (30.0%)"]);
-    place.run("report bb.jsonl --slo 'chat/ttft:p95<100ms'").assert(1, &["chat@big misses"]);
+    place
+        .run("diff a.jsonl bb.jsonl")
+        .assert(1, &["chat@small got worse"]);
+    place
+        .run("diff a.jsonl bb.jsonl --where model=big")
+        .assert(0, &["PASS"]);
+    place
+        .run("report a.jsonl")
+        .assert(0, &["The models are big (70.0%), small (30.0%)"]);
+    place
+        .run("report bb.jsonl --slo 'chat/ttft:p95<100ms'")
+        .assert(1, &["chat@big misses"]);
     place
         .run("report bb.jsonl --slo 'chat@small/ttft:p95<100ms' --slo 'all/ttft:p25<100ms'")
         .assert(0, &["PASS"]);
@@ -120,7 +160,9 @@ fn among_several_models_none_is_guessed_and_none_is_merged_unsaid() {
         _ => call.answer(404, json!({})),
     });
     place.small_trace(2, "");
-    place.replay_serially(&server.url, "").assert(2, &["lists first, second", "--model"]);
+    place
+        .replay_serially(&server.url, "")
+        .assert(2, &["lists first, second", "--model"]);
 
     place.write_rows(
         "three.log",
@@ -155,11 +197,16 @@ fn the_recorder_keeps_a_models_path_and_counts_the_rows_that_it_dropped() {
     let recorder = place.recorder(&server.url, "--inspection-limit 1KiB");
     for words in [1, 1000, 1000, 1] {
         let body = json!({"model": "/models/llama-70b", "stream": true, "max_tokens": 2, "messages": [{"role": "user", "content": "word ".repeat(words)}]});
-        recorder.connect().exchange(crate::mock::chat("", body.to_string()));
+        recorder
+            .connect()
+            .exchange(crate::mock::chat("", body.to_string()));
     }
     recorder.stop();
     place.ok("convert trace --out trace.csv");
-    assert_eq!(column(&place.rows("trace.csv"), "model"), json!(["/models/llama-70b", "/models/llama-70b"]));
+    assert_eq!(
+        column(&place.rows("trace.csv"), "model"),
+        json!(["/models/llama-70b", "/models/llama-70b"])
+    );
     place
         .run("report trace.csv --slo 'errors<50%'")
         .assert(3, &["2 requests (50.0% of all): they have no row"]);
@@ -176,17 +223,29 @@ fn tools_of_unknown_size_are_sent_and_tpot_counts_the_choices_that_came() {
                 tools.to_string().split_whitespace().count() as u64
                     + 9 * tools.as_array().unwrap().len() as u64
             });
-            call.stream(call.output_tokens(), json!({"prompt_tokens": call.prompt_tokens() + tools}));
+            call.stream(
+                call.output_tokens(),
+                json!({"prompt_tokens": call.prompt_tokens() + tools}),
+            );
         }
         _ => call.as_usual(),
     });
-    place.run(&format!("replay in.jsonl --target {} --concurrency 1 --out run.parquet", counts_tools.url));
-    assert_eq!(counts_tools.load()[0]["tools"].as_array().map(Vec::len), Some(2));
+    place.run(&format!(
+        "replay in.jsonl --target {} --concurrency 1 --out run.parquet",
+        counts_tools.url
+    ));
+    assert_eq!(
+        counts_tools.load()[0]["tools"].as_array().map(Vec::len),
+        Some(2)
+    );
 
     write_run(&place, "a.jsonl", |_, row| {
         (row["n"], row["served_choices"], row["output_tokens"]) = (json!(4), json!(1), json!(101));
     });
-    assert_eq!(place.summary("a.jsonl")["total"]["latency_ms"]["tpot"]["p50"], 9.0);
+    assert_eq!(
+        place.summary("a.jsonl")["total"]["latency_ms"]["tpot"]["p50"],
+        9.0
+    );
 }
 
 #[test]
@@ -196,21 +255,33 @@ fn an_slo_on_first_tokens_does_not_leave_out_a_class_that_does_not_stream() {
             (row["stream"], row["ttft_us"]) = (json!(false), Value::Null);
         }
     });
-    place.run("report a.jsonl --slo 'ttft:p95<500ms'").assert(3, &["cannot be judged for rag"]);
-    place.run("report a.jsonl --slo 'ttft:p95<2s'").assert(0, &["PASS"]);
+    place
+        .run("report a.jsonl --slo 'ttft:p95<500ms'")
+        .assert(3, &["cannot be judged for rag"]);
+    place
+        .run("report a.jsonl --slo 'ttft:p95<2s'")
+        .assert(0, &["PASS"]);
 
     let server = Fake::plain();
     place.run(&format!(
-        "replay a.jsonl --target {} --limit 4 --concurrency 1 --slo 'ttft:p95<1s' --out run.parquet",
+        "replay a.jsonl --target {} --limit 4 --concurrency 1 --slo 'ttft:p95<1s' --out \
+         run.parquet",
         server.url
     ));
-    assert_eq!(column(&server.load(), "stream"), json!([true, true, true, true]));
+    assert_eq!(
+        column(&server.load(), "stream"),
+        json!([true, true, true, true])
+    );
 }
 
 #[test]
 fn an_slo_that_cannot_be_judged_is_refused_at_the_start() {
     let place = both_sides(|_, _| {});
-    std::fs::copy(repository("fixtures/v1/model.json"), place.path("model.json")).unwrap();
+    std::fs::copy(
+        repository("fixtures/v1/model.json"),
+        place.path("model.json"),
+    )
+    .unwrap();
     let commands = [
         "check a.jsonl --dry-run --budget 1m --slo 'throughput>5'",
         "sweep a.jsonl --target http://127.0.0.1:1 --out s --slo 'output_tokens>5'",
@@ -218,7 +289,9 @@ fn an_slo_that_cannot_be_judged_is_refused_at_the_start() {
         "predict a.jsonl --server model.json --slo 'itl:p99<1s'",
     ];
     for command in commands {
-        place.run(&format!("{command} --slo 'ttft:p95<1s'")).assert(2, &["cannot be judged here"]);
+        place
+            .run(&format!("{command} --slo 'ttft:p95<1s'"))
+            .assert(2, &["cannot be judged here"]);
     }
 }
 
@@ -232,7 +305,10 @@ fn the_order_of_slos_changes_neither_the_verdict_nor_its_reason() {
     });
     let [latency, errors] = ["--slo 'ttft:p50<1ms'", "--slo 'errors<0.5%'"];
     let judge = |slos: String| place.run(&format!("diff a.jsonl bb.jsonl {slos} --json -"));
-    let (one, other) = (judge(format!("{latency} {errors}")), judge(format!("{errors} {latency}")));
+    let (one, other) = (
+        judge(format!("{latency} {errors}")),
+        judge(format!("{errors} {latency}")),
+    );
     assert_eq!((one.code, other.code), (1, 1));
     assert_eq!(one.json()["headline"], other.json()["headline"]);
     judge(latency.into()).assert(3, &["on parts of the trace that are busier"]);
@@ -247,10 +323,14 @@ fn a_sample_is_scaled_up_for_an_slo_and_rows_without_counts_are_sent() {
         }
     };
     place.write_rows("gaps.log", envoy_log(1000, 10, without_counts));
-    place.run("replay gaps.log --dry-run").assert(0, &["1,000 requests", "700,000 tokens in"]);
+    place
+        .run("replay gaps.log --dry-run")
+        .assert(0, &["1,000 requests", "700,000 tokens in"]);
     place.write_rows("all.log", envoy_log(1000, 10, |_, _| {}));
     place.ok("convert all.log --sample 10% --out tenth.csv");
-    place.run("replay tenth.csv --dry-run --slo 'ttft:p95<1s'").assert(0, &["1,000 requests"]);
+    place
+        .run("replay tenth.csv --dry-run --slo 'ttft:p95<1s'")
+        .assert(0, &["1,000 requests"]);
     place
         .run("check tenth.csv --dry-run --slo 'ttft:p95<1s' --load 1")
         .assert(0, &["there can be no pass", "only a sample"]);
@@ -261,7 +341,11 @@ fn a_task_that_ends_on_a_tool_call_meets_no_slo() {
     let ending_on = |made_calls: bool| {
         let place = Place::new();
         let turn = |id: u64| {
-            let parts = if id.is_multiple_of(2) { vec!["user"] } else { vec!["user", "assistant", "tool"] };
+            let parts = if id.is_multiple_of(2) {
+                vec!["user"]
+            } else {
+                vec!["user", "assistant", "tool"]
+            };
             json!({
                 "id": id, "arrival": 1_800_000_000_000 + id * 2000, "input_tokens": 100, "output_tokens": 20, "outcome": "ok",
                 "e2e_us": 1_000_000, "session": id / 2, "parent_id": (id % 2 == 1).then(|| id - 1), "made_calls": id.is_multiple_of(2) || made_calls,
@@ -280,9 +364,13 @@ fn one_server_is_not_compared_with_itself() {
     let (place, server) = (Place::new(), Fake::plain());
     place.small_trace(2, "");
     let sides = format!("--baseline {0} --candidate {0}/v1/", server.url);
-    place.run(&format!("check trace.parquet {sides} --out c")).assert(2, &["are one server"]);
     place
-        .run(&format!("check trace.parquet {sides} --candidate-model m --out d"))
+        .run(&format!("check trace.parquet {sides} --out c"))
+        .assert(2, &["are one server"]);
+    place
+        .run(&format!(
+            "check trace.parquet {sides} --candidate-model m --out d"
+        ))
         .assert(2, &["are one server"]);
     assert!(server.load().is_empty());
 }
@@ -302,7 +390,9 @@ fn runs_under_different_loads_get_no_verdict_for_the_requests_that_they_share() 
             server.url
         ));
     }
-    place.run("diff all.parquet part.parquet --where model=a").assert(3, &["met different loads"]);
+    place
+        .run("diff all.parquet part.parquet --where model=a")
+        .assert(3, &["met different loads"]);
 }
 
 #[test]
@@ -310,11 +400,18 @@ fn a_budget_keeps_long_replies_whole_up_to_the_p95_or_says_that_there_can_be_no_
     let place = Place::new();
     place.write_rows(
         "t.log",
-        envoy_log(6000, 6, |number, line| line[OUTPUT] = json!(if number % 10 == 0 { 1000 } else { 20 })),
+        envoy_log(6000, 6, |number, line| {
+            line[OUTPUT] = json!(if number % 10 == 0 { 1000 } else { 20 })
+        }),
     );
     let whole = place.run("check t.log --dry-run --budget 3m");
-    assert!(!whole.out.contains("ends of replies") && !whole.err.contains("no pass"), "{whole:?}");
-    place.run("check t.log --dry-run --budget 30s").assert(0, &["there can be no pass", "(cut_replies)"]);
+    assert!(
+        !whole.out.contains("ends of replies") && !whole.err.contains("no pass"),
+        "{whole:?}"
+    );
+    place
+        .run("check t.log --dry-run --budget 30s")
+        .assert(0, &["there can be no pass", "(cut_replies)"]);
 }
 
 #[test]
@@ -325,7 +422,8 @@ fn no_fixture_log_with_counts_has_a_loss_that_withholds_a_pass() {
         .map(|entry| entry.unwrap().path())
         .chain([repository("examples/gateway.log")])
     {
-        // The few rows of a fixture are too few to pass, or to give lengths to those that lack them.
+        // The few rows of a fixture are too few to pass, or to give lengths to those that lack
+        // them.
         let rows = place.rows(&format!("'{}'", log.display()));
         let copy = |number: usize| {
             let mut row = rows[number % rows.len()].clone();
@@ -334,7 +432,10 @@ fn no_fixture_log_with_counts_has_a_loss_that_withholds_a_pass() {
         };
         place.write_rows("many.jsonl", (0..200).map(copy));
         let ran = place.run("check many.jsonl --dry-run --rate 10 --slo 'ttft:p95<1s'");
-        assert!(ran.code == 0 && !ran.err.contains("no pass"), "{log:?}: {ran:?}");
+        assert!(
+            ran.code == 0 && !ran.err.contains("no pass"),
+            "{log:?}: {ran:?}"
+        );
     }
 }
 
@@ -353,7 +454,13 @@ fn a_logs_empty_cells_are_unknown_and_no_misses() {
             (0..400).map(line).collect::<String>()
         ),
     );
-    place.run("report log.csv --slo 'ttft:p95<500ms'").assert(3, &["cannot be judged"]);
-    place.run("report log.csv --slo 'ttft:p95<2s'").assert(0, &["PASS"]);
-    place.run("replay log.csv --dry-run").assert(0, &["400 requests", "360,000 tokens in"]);
+    place
+        .run("report log.csv --slo 'ttft:p95<500ms'")
+        .assert(3, &["cannot be judged"]);
+    place
+        .run("report log.csv --slo 'ttft:p95<2s'")
+        .assert(0, &["PASS"]);
+    place
+        .run("replay log.csv --dry-run")
+        .assert(0, &["400 requests", "360,000 tokens in"]);
 }

@@ -6,7 +6,8 @@ use std::sync::mpsc::{self, Receiver};
 
 use crate::support::TIMEOUT;
 
-pub const CHAT: &str = r#"{"model":"m","stream":true,"messages":[{"role":"user","content":"hello"}]}"#;
+pub const CHAT: &str =
+    r#"{"model":"m","stream":true,"messages":[{"role":"user","content":"hello"}]}"#;
 pub const STREAM_HEAD: &str =
     "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
 pub const TOKEN: &str = "data: {\"choices\":[{\"delta\":{\"content\":\" word\"}}]}\n\n";
@@ -47,7 +48,9 @@ pub struct Message {
 
 impl Message {
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
+        self.headers
+            .iter()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
     }
 
     pub fn status(&self) -> u16 {
@@ -67,7 +70,10 @@ pub struct Peer(pub BufReader<TcpStream>);
 
 impl Peer {
     fn new(stream: TcpStream) -> Self {
-        stream.set_read_timeout(Some(TIMEOUT)).and_then(|()| stream.set_nodelay(true)).unwrap();
+        stream
+            .set_read_timeout(Some(TIMEOUT))
+            .and_then(|()| stream.set_nodelay(true))
+            .unwrap();
         Self(BufReader::new(stream))
     }
 
@@ -82,16 +88,29 @@ impl Peer {
     }
 
     pub fn send_chunk(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
-        self.send([format!("{:x}\r\n", bytes.as_ref().len()).as_bytes(), bytes.as_ref(), b"\r\n"].concat())
+        self.send(
+            [
+                format!("{:x}\r\n", bytes.as_ref().len()).as_bytes(),
+                bytes.as_ref(),
+                b"\r\n",
+            ]
+            .concat(),
+        )
     }
 
     pub fn send_stream(&mut self, events: &[&str]) {
-        self.send(STREAM_HEAD).send_chunk(events.concat()).send_chunk("");
+        self.send(STREAM_HEAD)
+            .send_chunk(events.concat())
+            .send_chunk("");
     }
 
     fn line(&mut self) -> Option<String> {
         let mut line = String::new();
-        self.0.read_line(&mut line).ok().filter(|length| *length > 0).map(|_| line.trim_end().into())
+        self.0
+            .read_line(&mut line)
+            .ok()
+            .filter(|length| *length > 0)
+            .map(|_| line.trim_end().into())
     }
 
     fn fields(&mut self) -> Vec<String> {
@@ -106,7 +125,11 @@ impl Peer {
     }
 
     pub fn head(&mut self) -> Option<Message> {
-        Some(Message { first_line: self.line()?, headers: self.fields(), ..Message::default() })
+        Some(Message {
+            first_line: self.line()?,
+            headers: self.fields(),
+            ..Message::default()
+        })
     }
 
     pub fn bytes(&mut self, length: usize) -> Option<Vec<u8>> {
@@ -116,14 +139,22 @@ impl Peer {
 
     pub fn chunk(&mut self) -> Option<Vec<u8>> {
         let length = usize::from_str_radix(&self.line()?, 16).unwrap();
-        self.bytes(length).filter(|_| length == 0 || self.line().is_some())
+        self.bytes(length)
+            .filter(|_| length == 0 || self.line().is_some())
     }
 
     pub fn body_of(&mut self, mut message: Message) -> Message {
         if message.header("transfer-encoding").is_none() {
-            let body =
-                self.bytes(message.header("content-length").map_or(0, |length| length.parse().unwrap()));
-            return Message { whole: body.is_some(), body: body.unwrap_or_default(), ..message };
+            let body = self.bytes(
+                message
+                    .header("content-length")
+                    .map_or(0, |length| length.parse().unwrap()),
+            );
+            return Message {
+                whole: body.is_some(),
+                body: body.unwrap_or_default(),
+                ..message
+            };
         }
         while let Some(chunk) = self.chunk() {
             if chunk.is_empty() {
@@ -146,8 +177,10 @@ impl Peer {
 
     /// Waits for the other side to close; false if it never does.
     pub fn is_closed(&mut self) -> bool {
-        std::io::copy(&mut self.0, &mut std::io::sink())
-            .map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |_| true)
+        std::io::copy(&mut self.0, &mut std::io::sink()).map_or_else(
+            |error| error.kind() == std::io::ErrorKind::ConnectionReset,
+            |_| true,
+        )
     }
 }
 
@@ -159,10 +192,14 @@ pub struct Upstream {
 
 impl Upstream {
     pub fn new() -> Self {
-        let (listener, (sender, connections)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+        let (listener, (sender, connections)) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
         let url = format!("http://{}", listener.local_addr().unwrap());
         std::thread::spawn(move || {
-            listener.incoming().flatten().try_for_each(|stream| sender.send(Peer::new(stream)).map_err(drop))
+            listener
+                .incoming()
+                .flatten()
+                .try_for_each(|stream| sender.send(Peer::new(stream)).map_err(drop))
         });
         Self { url, connections }
     }

@@ -8,7 +8,8 @@ use crate::support::{Place, repository};
 fn with_fixtures() -> Place {
     let place = Place::new();
     for release in ["v1", "v0.1.0"] {
-        std::os::unix::fs::symlink(repository("fixtures").join(release), place.path(release)).unwrap();
+        std::os::unix::fs::symlink(repository("fixtures").join(release), place.path(release))
+            .unwrap();
     }
     place
 }
@@ -39,9 +40,13 @@ fn every_kind_of_file_that_version_0_1_0_wrote_opens_whole() {
             && !trend.to_string().contains("older_release")
     );
     for result in ["sweep", "plan"] {
-        place.run(&format!("compare v0.1.0/{result}")).assert(0, &["per 1,000 requests at full load"]);
+        place
+            .run(&format!("compare v0.1.0/{result}"))
+            .assert(0, &["per 1,000 requests at full load"]);
     }
-    place.run("predict v0.1.0/trace.parquet --server v0.1.0/plan/model.json").assert(0, &["PREDICTION"]);
+    place
+        .run("predict v0.1.0/trace.parquet --server v0.1.0/plan/model.json")
+        .assert(0, &["PREDICTION"]);
 }
 
 #[test]
@@ -55,7 +60,10 @@ fn a_run_that_was_sent_differently_gets_no_verdict_before_anything_is_sent() {
         ("v1/half-load/trace.parquet", "v1/half-load/run.parquet"),
     ] {
         place
-            .run(&format!("check {trace} --baseline {run} --candidate {} --out c", server.url))
+            .run(&format!(
+                "check {trace} --baseline {run} --candidate {} --out c",
+                server.url
+            ))
             .assert(3, &["no verdict", "older release"]);
     }
     assert!(server.load().is_empty());

@@ -8,7 +8,10 @@ fn recording_pauses_and_resumes_from_the_admin_port_only() {
     let place = Place::new();
     let recorder = place.recorder(&Upstream::streaming(), "");
     let mut client = recorder.connect();
-    assert_eq!(client.exchange(post("/pause", "", "")).text(), [TOKEN, DONE].concat());
+    assert_eq!(
+        client.exchange(post("/pause", "", "")).text(),
+        [TOKEN, DONE].concat()
+    );
     assert_eq!(
         [
             recorder.ask_admin("GET /pause").0,
@@ -34,24 +37,32 @@ fn recording_pauses_and_resumes_from_the_admin_port_only() {
 #[test]
 fn flags_come_from_the_environment_logs_are_json_and_ctrl_c_flushes() {
     let place = Place::new();
-    let variables =
-        format!("LISTEN=0 ADMIN=0 UPSTREAM={} OUT=trace LOG_FORMAT=json PSEUDONYMS=1", Upstream::streaming());
-    let exports: String =
-        variables.split(' ').map(|variable| format!("export TAILGATE_{variable}; ")).collect();
+    let variables = format!(
+        "LISTEN=0 ADMIN=0 UPSTREAM={} OUT=trace LOG_FORMAT=json PSEUDONYMS=1",
+        Upstream::streaming()
+    );
+    let exports: String = variables
+        .split(' ')
+        .map(|variable| format!("export TAILGATE_{variable}; "))
+        .collect();
     let recorder = place.spawn(&exports, "record").listening();
     recorder.connect().exchange(chat("", CHAT));
     recorder.signal("INT");
     let (code, log) = recorder.finish();
     assert!(
         code == Some(0)
-            && log.lines().all(|line| serde_json::from_str::<Value>(line).unwrap()["level"].is_string())
+            && log
+                .lines()
+                .all(|line| serde_json::from_str::<Value>(line).unwrap()["level"].is_string())
             && log.contains(r#""level":"WARN","message":"a reply came without usage"#),
         "{log}"
     );
     assert_ne!(place.rows("trace")[0]["model"], "m");
     let help = place.ok("record --help");
     assert_eq!(
-        help.lines().filter(|line| line.starts_with("      --")).count(),
+        help.lines()
+            .filter(|line| line.starts_with("      --"))
+            .count(),
         help.matches("[env:").count()
     );
 }
@@ -68,6 +79,9 @@ fn the_demo_runs_to_its_end_and_leaves_its_files() {
         .iter()
         .find(|cell| cell["class"] == "agent" && cell["metric"] == "ttft")
         .unwrap();
-    assert!(agent["ratio"].as_f64().unwrap() > 1.5 && report["verdict"] == "fail", "{ran:?}");
+    assert!(
+        agent["ratio"].as_f64().unwrap() > 1.5 && report["verdict"] == "fail",
+        "{ran:?}"
+    );
     assert_eq!(place.rows("tailgate-demo/trace").len(), 560);
 }

@@ -7,48 +7,90 @@ use serde_json::{Value, json};
 
 use crate::support::{Place, repository};
 
-/// Sixty requests a second for a minute. A replica of the stored model reads about ten of their prompts a second.
+/// Sixty requests a second for a minute. A replica of the stored model reads about ten of their
+/// prompts a second.
 fn with_a_model() -> Place {
     let place = Place::new();
-    std::fs::copy(repository("fixtures/v1/model.json"), place.path("model.json")).unwrap();
-    place.ok("synth --requests 3600 --rate 60 --input-tokens 700 --output-tokens 50 --out trace.parquet");
+    std::fs::copy(
+        repository("fixtures/v1/model.json"),
+        place.path("model.json"),
+    )
+    .unwrap();
+    place.ok(
+        "synth --requests 3600 --rate 60 --input-tokens 700 --output-tokens 50 --out trace.parquet",
+    );
     place
 }
 
 fn p95(report: &Value, metric: &str) -> Value {
     let is_it = |found: &&Value| found["metric"] == metric && found["quantile"] == 0.95;
-    report["predictions"].as_array().unwrap().iter().find(is_it).unwrap().clone()
+    report["predictions"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(is_it)
+        .unwrap()
+        .clone()
 }
 
 #[test]
 fn a_prediction_has_intervals_and_never_gates_as_a_measurement() {
     let place = with_a_model();
     let predict = |flags: &str| {
-        place.run(&format!("predict trace.parquet --server model.json --slo 'ttft:p95<1s' {flags}"))
+        place.run(&format!(
+            "predict trace.parquet --server model.json --slo 'ttft:p95<1s' {flags}"
+        ))
     };
     predict("--replicas 3").assert(1, &["as predicted, not measured"]);
     let ran = predict("--replicas 12 --out run.parquet --json -");
     let ttft = p95(&ran.json(), "ttft");
-    let [low, likely, high] =
-        [&ttft["interval_ms"][0], &ttft["ms"], &ttft["interval_ms"][1]].map(|ms| ms.as_f64().unwrap());
-    assert!(ran.code == 0 && 95.0 < likely && low < likely && likely < high && high < 200.0, "{ttft}");
-    assert!(place.rows("run.parquet").iter().all(|row| row["predicted"] == true));
-    place.run("report run.parquet").assert(0, &["A prediction of", "were not measured"]);
-    place.run("report run.parquet --slo 'ttft:p95<1s'").assert(3, &["were not measured"]);
-    place.run("diff run.parquet run.parquet").assert(3, &["were not measured"]);
-    place.run("fit run.parquet --out again.json").assert(2, &["it is a prediction"]);
+    let [low, likely, high] = [
+        &ttft["interval_ms"][0],
+        &ttft["ms"],
+        &ttft["interval_ms"][1],
+    ]
+    .map(|ms| ms.as_f64().unwrap());
+    assert!(
+        ran.code == 0 && 95.0 < likely && low < likely && likely < high && high < 200.0,
+        "{ttft}"
+    );
+    assert!(
+        place
+            .rows("run.parquet")
+            .iter()
+            .all(|row| row["predicted"] == true)
+    );
+    place
+        .run("report run.parquet")
+        .assert(0, &["A prediction of", "were not measured"]);
+    place
+        .run("report run.parquet --slo 'ttft:p95<1s'")
+        .assert(3, &["were not measured"]);
+    place
+        .run("diff run.parquet run.parquet")
+        .assert(3, &["were not measured"]);
+    place
+        .run("fit run.parquet --out again.json")
+        .assert(2, &["it is a prediction"]);
 }
 
 #[test]
 fn far_outside_what_was_seen_the_model_declines_and_names_a_run() {
     let place = with_a_model();
     place.ok("synth --requests 50 --rate 0.1 --input-tokens 60000 --out long.parquet");
-    let ran =
-        place.run("predict long.parquet --server model.json --slo 'ttft:p95<1h' --json - --out run.parquet");
-    assert_eq!(place.summary("run.parquet")["total"]["latency_ms"], json!({}));
+    let ran = place.run(
+        "predict long.parquet --server model.json --slo 'ttft:p95<1h' --json - --out run.parquet",
+    );
+    assert_eq!(
+        place.summary("run.parquet")["total"]["latency_ms"],
+        json!({})
+    );
     ran.assert(3, &["--input-tokens 60000"]);
     assert_eq!(p95(&ran.json(), "ttft")["ms"], Value::Null);
-    assert_eq!((&ran.json()["slos"][0]["attainment"], &ran.json()["goodput"]), (&Value::Null, &json!([])));
+    assert_eq!(
+        (&ran.json()["slos"][0]["attainment"], &ran.json()["goodput"]),
+        (&Value::Null, &json!([]))
+    );
 }
 
 #[test]
@@ -56,20 +98,34 @@ fn a_plan_names_a_fleet_that_the_model_passes_and_two_fewer_do_not() {
     let place = with_a_model();
     let plan = |out: &str, flags: &str| {
         place.run(&format!(
-            "plan trace.parquet --server model.json --headroom 0 --spares 0 --out {out} --json - {flags}"
+            "plan trace.parquet --server model.json --headroom 0 --spares 0 --out {out} --json - \
+             {flags}"
         ))
     };
     let slo = "--slo 'ttft:p95<400ms'";
-    let replicas =
-        plan("cheap", &format!("{slo} --hourly-cost 2")).json()["sizing"]["replicas"].as_u64().unwrap();
+    let replicas = plan("cheap", &format!("{slo} --hourly-cost 2")).json()["sizing"]["replicas"]
+        .as_u64()
+        .unwrap();
     let predict = |replicas| {
-        place.run(&format!("predict trace.parquet --server model.json --replicas {replicas} {slo}")).code
+        place
+            .run(&format!(
+                "predict trace.parquet --server model.json --replicas {replicas} {slo}"
+            ))
+            .code
     };
     assert_eq!([predict(replicas), predict(replicas - 2)], [0, 1]);
-    let doubled = plan("doubled", &format!("{slo} --load 2")).json()["sizing"]["replicas"].as_u64().unwrap();
-    assert!((2 * replicas - 3..=2 * replicas + 1).contains(&doubled), "{replicas} {doubled}");
+    let doubled = plan("doubled", &format!("{slo} --load 2")).json()["sizing"]["replicas"]
+        .as_u64()
+        .unwrap();
+    assert!(
+        (2 * replicas - 3..=2 * replicas + 1).contains(&doubled),
+        "{replicas} {doubled}"
+    );
     plan("dear", &format!("{slo} --hourly-cost 3"));
-    assert_eq!(place.run("compare dear cheap --json -").json()["cheapest"], "cheap");
+    assert_eq!(
+        place.run("compare dear cheap --json -").json()["cheapest"],
+        "cheap"
+    );
     plan("never", "--slo 'ttft:p95<10ms'").assert(1, &["no number of replicas will do"]);
 }
 
@@ -81,30 +137,47 @@ fn a_plan_probes_a_server_and_reads_the_limits_that_it_publishes() {
     place.run(&format!("plan trace.parquet --target {} {flags}", sim.url));
     let model: Value = serde_json::from_str(&place.read("plan/model.json")).unwrap();
     assert_eq!(
-        (&model["limits"]["max_running"], &model["limits"]["kv_tokens"]),
+        (
+            &model["limits"]["max_running"],
+            &model["limits"]["kv_tokens"]
+        ),
         (&json!(64), &json!(400_000))
     );
     assert!(
-        place.path("plan/confirmation-1.parquet").exists() && place.read("plan/plan.html").contains("<svg")
+        place.path("plan/confirmation-1.parquet").exists()
+            && place.read("plan/plan.html").contains("<svg")
     );
 }
 
 #[test]
 fn a_fit_to_two_real_gpu_runs_predicts_a_third() {
-    let folder =
-        std::env::var_os("TAILGATE_GPU_RUNS").map_or_else(|| repository("../shared/gpu-runs"), PathBuf::from);
+    let folder = std::env::var_os("TAILGATE_GPU_RUNS")
+        .map_or_else(|| repository("../shared/gpu-runs"), PathBuf::from);
     if !folder.is_dir() {
         // Written past the test harness, which would hide it.
-        return std::io::stderr().write_all(b"SKIPPED: TAILGATE_GPU_RUNS names no folder\n").unwrap();
+        return std::io::stderr()
+            .write_all(b"SKIPPED: TAILGATE_GPU_RUNS names no folder\n")
+            .unwrap();
     }
     let run = |name: &str| format!("{}/a40-7b-tp1/rate-{name}.parquet", folder.display());
     let place = Place::new();
-    place.ok(&format!("fit {} {} --out model.json", run("4-seed-1"), run("inf-seed-1")));
-    let predicted = place.run(&format!("predict {} --server model.json --json -", run("6-seed-2"))).json();
+    place.ok(&format!(
+        "fit {} {} --out model.json",
+        run("4-seed-1"),
+        run("inf-seed-1")
+    ));
+    let predicted = place
+        .run(&format!(
+            "predict {} --server model.json --json -",
+            run("6-seed-2")
+        ))
+        .json();
     let measured = place.summary(&run("6-seed-2"));
     for metric in ["ttft", "tpot"] {
         let ratio = p95(&predicted, metric)["ms"].as_f64().unwrap()
-            / measured["total"]["latency_ms"][metric]["p95"].as_f64().unwrap();
+            / measured["total"]["latency_ms"][metric]["p95"]
+                .as_f64()
+                .unwrap();
         assert!((0.9..1.1).contains(&ratio), "{metric}: {ratio}");
     }
 }
@@ -113,11 +186,16 @@ fn a_fit_to_two_real_gpu_runs_predicts_a_third() {
 fn plan_with_later(count: u32, gap_s: f64, input_tokens: u32) -> (Place, crate::support::Ran) {
     let place = with_a_model();
     let steady = (0..1200).map(|row| format!("{},500,100\n", f64::from(row) / 2.0));
-    let later = (0..count).map(|row| format!("{},{input_tokens},20\n", 3600.0 + f64::from(row) * gap_s));
+    let later =
+        (0..count).map(|row| format!("{},{input_tokens},20\n", 3600.0 + f64::from(row) * gap_s));
     let rows: String = steady.chain(later).collect();
-    std::fs::write(place.path("day.csv"), format!("time_s,input_tokens,output_tokens\n{rows}")).unwrap();
-    let ran =
-        place.run("plan day.csv --server model.json --slo 'ttft:p95<1s' --spares 0 --out plan --json -");
+    std::fs::write(
+        place.path("day.csv"),
+        format!("time_s,input_tokens,output_tokens\n{rows}"),
+    )
+    .unwrap();
+    let ran = place
+        .run("plan day.csv --server model.json --slo 'ttft:p95<1s' --spares 0 --out plan --json -");
     (place, ran)
 }
 
@@ -125,7 +203,8 @@ fn plan_with_later(count: u32, gap_s: f64, input_tokens: u32) -> (Place, crate::
 fn a_plan_bears_a_burst_outside_the_busiest_ten_minutes() {
     let (place, ran) = plan_with_later(800, 0.02, 500);
     let replicas = &ran.json()["sizing"]["replicas"];
-    let whole = format!("predict day.csv --server model.json --slo 'ttft:p95<1s' --replicas {replicas}");
+    let whole =
+        format!("predict day.csv --server model.json --slo 'ttft:p95<1s' --replicas {replicas}");
     assert_eq!([ran.code, place.run(&whole).code], [0, 0]);
     place
         .run("plan day.csv --server model.json --slo 'ttft:p95<1s' --limit 9 --out cut")
@@ -134,7 +213,11 @@ fn a_plan_bears_a_burst_outside_the_busiest_ten_minutes() {
 
 #[test]
 fn a_plan_judges_a_class_that_is_absent_from_the_peak() {
-    plan_with_later(30, 20.0, 15_000).1.assert(1, &["no number of replicas will do"]);
+    plan_with_later(30, 20.0, 15_000)
+        .1
+        .assert(1, &["no number of replicas will do"]);
     // Far beyond the prompts that were seen, a miss is as unknown as a pass.
-    plan_with_later(30, 20.0, 60_000).1.assert(3, &["--input-tokens 60000"]);
+    plan_with_later(30, 20.0, 60_000)
+        .1
+        .assert(3, &["--input-tokens 60000"]);
 }

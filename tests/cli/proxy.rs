@@ -34,7 +34,8 @@ fn outcomes(place: &Place, recorder: Process) -> Value {
 #[test]
 fn end_to_end_headers_pass_and_hop_by_hop_ones_do_not() {
     let (_place, upstream, recorder) = set_up("");
-    let hops = "Connection: x-hop, keep-alive\r\nX-Hop: 1\r\nKeep-Alive: timeout=5\r\nProxy-Authorization: a\r\nProxy-Authenticate: b\r\n";
+    let hops = "Connection: x-hop, keep-alive\r\nX-Hop: 1\r\nKeep-Alive: \
+                timeout=5\r\nProxy-Authorization: a\r\nProxy-Authenticate: b\r\n";
     let mut client = recorder.connect();
     client.send(post(
         "/other/a%2Fb?q=1&r",
@@ -46,7 +47,13 @@ fn end_to_end_headers_pass_and_hop_by_hop_ones_do_not() {
     let host = format!("host: {}", &upstream.url[7..]);
     assert_eq!(
         request.headers,
-        ["authorization: Bearer k", "content-length: 2", &host, "x-two: 1", "x-two: 2"]
+        [
+            "authorization: Bearer k",
+            "content-length: 2",
+            &host,
+            "x-two: 1",
+            "x-two: 2"
+        ]
     );
     assert_eq!(
         (&*request.first_line, &*request.body),
@@ -57,8 +64,14 @@ fn end_to_end_headers_pass_and_hop_by_hop_ones_do_not() {
     ));
     let mut reply = client.message().unwrap();
     reply.headers.sort();
-    assert_eq!(reply.headers, ["content-length: 1", "set-cookie: a", "set-cookie: b"]);
-    assert_eq!((&*reply.first_line, &*reply.body), ("HTTP/1.1 418 Odd", &b"x"[..]));
+    assert_eq!(
+        reply.headers,
+        ["content-length: 1", "set-cookie: a", "set-cookie: b"]
+    );
+    assert_eq!(
+        (&*reply.first_line, &*reply.body),
+        ("HTTP/1.1 418 Odd", &b"x"[..])
+    );
 }
 
 #[test]
@@ -77,8 +90,9 @@ fn each_event_and_comment_is_forwarded_before_the_next_exists() {
 #[test]
 fn a_broken_upstream_stream_reaches_the_client_broken_after_all_its_bytes() {
     let (place, upstream, recorder) = set_up("");
-    let close_delimited =
-        format!("HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n\r\n{TOKEN}");
+    let close_delimited = format!(
+        "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n\r\n{TOKEN}"
+    );
     for cut in [
         format!("{STREAM_HEAD}{:x}\r\n{TOKEN}\r\n", TOKEN.len()),
         close_delimited.clone(),
@@ -88,9 +102,15 @@ fn a_broken_upstream_stream_reaches_the_client_broken_after_all_its_bytes() {
         client.send(chat("", CHAT));
         upstream.next_request().0.send(cut);
         let reply = client.message().unwrap();
-        assert_eq!((reply.whole, reply.text().trim_end_matches("data: {")), (false, TOKEN));
+        assert_eq!(
+            (reply.whole, reply.text().trim_end_matches("data: {")),
+            (false, TOKEN)
+        );
     }
-    assert_eq!(outcomes(&place, recorder), json!(["truncated", "truncated", "truncated"]));
+    assert_eq!(
+        outcomes(&place, recorder),
+        json!(["truncated", "truncated", "truncated"])
+    );
 }
 
 #[test]
@@ -104,7 +124,10 @@ fn a_client_that_leaves_closes_the_upstream_before_and_after_the_first_byte() {
     let (client, _, mut server) = mid_stream(&recorder, &upstream);
     drop(client);
     assert!(server.is_closed());
-    assert_eq!(outcomes(&place, recorder), json!(["cancelled", "cancelled"]));
+    assert_eq!(
+        outcomes(&place, recorder),
+        json!(["cancelled", "cancelled"])
+    );
     assert_eq!(column(&place.rows("trace"), "output_tokens"), json!([0, 1]));
 }
 
@@ -153,7 +176,10 @@ fn a_server_that_closes_after_every_stream_fails_no_request() {
 #[test]
 fn an_absent_upstream_gives_502_and_a_silent_one_504_in_openais_form() {
     let (place, silent, (absent, _port)) = (Place::new(), Upstream::new(), refusing());
-    for (url, flags, status) in [(&absent, "", 502), (&silent.url, "--upstream-timeout 100ms", 504)] {
+    for (url, flags, status) in [
+        (&absent, "", 502),
+        (&silent.url, "--upstream-timeout 100ms", 504),
+    ] {
         let recorder = place.recorder(url, flags);
         let reply = recorder.connect().exchange(chat("", CHAT));
         assert!(
@@ -164,19 +190,31 @@ fn an_absent_upstream_gives_502_and_a_silent_one_504_in_openais_form() {
         );
         recorder.stop();
     }
-    assert_eq!(column(&place.rows("trace"), "outcome"), json!(["connect_error", "timeout"]));
+    assert_eq!(
+        column(&place.rows("trace"), "outcome"),
+        json!(["connect_error", "timeout"])
+    );
 }
 
 #[test]
 fn uploads_stream_with_expect_and_trailers_pass_both_ways() {
     let (_place, upstream, recorder) = set_up("");
     let mut client = recorder.connect();
-    client.send("PUT /v1/files HTTP/1.1\r\nhost: x\r\nexpect: 100-continue\r\nte: trailers\r\ntrailer: x-sum\r\ntransfer-encoding: chunked\r\n\r\n");
+    client.send(
+        "PUT /v1/files HTTP/1.1\r\nhost: x\r\nexpect: 100-continue\r\nte: trailers\r\ntrailer: \
+         x-sum\r\ntransfer-encoding: chunked\r\n\r\n",
+    );
     assert_eq!(client.head().unwrap().status(), 100);
     client.send_chunk("first");
     let mut server = upstream.accept();
     let head = server.head().unwrap();
-    assert_eq!(server.send("HTTP/1.1 100 Continue\r\n\r\n").chunk().unwrap(), b"first");
+    assert_eq!(
+        server
+            .send("HTTP/1.1 100 Continue\r\n\r\n")
+            .chunk()
+            .unwrap(),
+        b"first"
+    );
     client.send("0\r\nx-sum: 1\r\n\r\n");
     assert_eq!(server.body_of(head).header("x-sum"), Some("1"));
     server
@@ -190,12 +228,16 @@ fn uploads_stream_with_expect_and_trailers_pass_both_ways() {
 #[test]
 fn an_upgrade_is_forwarded_and_tunnelled_only_after_a_101() {
     let (_place, upstream, recorder) = set_up("");
-    let upgrade = "GET /v1/realtime HTTP/1.1\r\nhost: x\r\nconnection: Upgrade\r\nupgrade: websocket\r\nsec-websocket-key: k\r\n\r\n";
+    let upgrade = "GET /v1/realtime HTTP/1.1\r\nhost: x\r\nconnection: Upgrade\r\nupgrade: \
+                   websocket\r\nsec-websocket-key: k\r\n\r\n";
     let mut refused = recorder.connect();
     refused.send(upgrade);
     let (mut server, request) = upstream.next_request();
     assert_eq!(
-        (request.header("upgrade"), request.header("sec-websocket-key")),
+        (
+            request.header("upgrade"),
+            request.header("sec-websocket-key")
+        ),
         (Some("websocket"), Some("k"))
     );
     server.send(reply(403, ""));
@@ -207,8 +249,14 @@ fn an_upgrade_is_forwarded_and_tunnelled_only_after_a_101() {
     let mut client = recorder.connect();
     client.send(upgrade);
     let (mut server, _) = upstream.next_request();
-    server.send("HTTP/1.1 101 Switching Protocols\r\nconnection: Upgrade\r\nupgrade: websocket\r\n\r\nhello");
-    assert_eq!((client.head().unwrap().status(), client.bytes(5).unwrap()), (101, b"hello".into()));
+    server.send(
+        "HTTP/1.1 101 Switching Protocols\r\nconnection: Upgrade\r\nupgrade: \
+         websocket\r\n\r\nhello",
+    );
+    assert_eq!(
+        (client.head().unwrap().status(), client.bytes(5).unwrap()),
+        (101, b"hello".into())
+    );
     client.send(b"\x81\x00");
     assert_eq!(server.bytes(2).unwrap(), b"\x81\x00");
     drop(client);
@@ -219,9 +267,16 @@ fn an_upgrade_is_forwarded_and_tunnelled_only_after_a_101() {
 fn a_client_that_does_not_read_stops_the_upstream_read() {
     let (_place, upstream, recorder) = set_up("");
     let (_client, _, mut server) = mid_stream(&recorder, &upstream);
-    let (socket, megabyte) = (server.0.get_mut(), [b"100000\r\n", &[b'\n'; 1 << 20][..], b"\r\n"].concat());
-    socket.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
-    let taken = (0..256).take_while(|_| socket.write_all(&megabyte).is_ok()).count();
+    let (socket, megabyte) = (
+        server.0.get_mut(),
+        [b"100000\r\n", &[b'\n'; 1 << 20][..], b"\r\n"].concat(),
+    );
+    socket
+        .set_write_timeout(Some(Duration::from_millis(500)))
+        .unwrap();
+    let taken = (0..256)
+        .take_while(|_| socket.write_all(&megabyte).is_ok())
+        .count();
     assert!(taken < 128, "the proxy took {taken} MiB");
 }
 
@@ -229,9 +284,11 @@ fn a_client_that_does_not_read_stops_the_upstream_read() {
 fn idle_and_slow_clients_time_out_but_not_one_that_waits_for_the_model() {
     let (_place, upstream, recorder) = set_up("--client-timeout 400ms");
     let (mut patient, head, mut server) = mid_stream(&recorder, &upstream);
-    for start in
-        ["", "POST /v1/chat", "POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\n{"]
-    {
+    for start in [
+        "",
+        "POST /v1/chat",
+        "POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\n{",
+    ] {
         assert!(recorder.connect().send(start).is_closed(), "{start}");
     }
     server.send_chunk(DONE).send_chunk("");
@@ -240,14 +297,26 @@ fn idle_and_slow_clients_time_out_but_not_one_that_waits_for_the_model() {
 
 #[test]
 fn it_connects_only_to_its_upstream_and_stays_under_the_prefix() {
-    let (place, other, (url, requests)) =
-        (Place::new(), Upstream::new(), Upstream::serving(|_, peer| _ = peer.send(reply(200, "{}"))));
+    let (place, other, (url, requests)) = (
+        Place::new(),
+        Upstream::new(),
+        Upstream::serving(|_, peer| _ = peer.send(reply(200, "{}"))),
+    );
     let recorder = place.recorder(&format!("{url}/base/"), "");
     let status = |line: String| {
-        recorder.connect().exchange(format!("{line} HTTP/1.1\r\nhost: {}\r\n\r\n", &other.url[7..])).status()
+        recorder
+            .connect()
+            .exchange(format!(
+                "{line} HTTP/1.1\r\nhost: {}\r\n\r\n",
+                &other.url[7..]
+            ))
+            .status()
     };
     assert_eq!(status(format!("GET {}/x?y", other.url)), 200);
-    assert_eq!(requests.recv().unwrap().first_line, "GET /base/x?y HTTP/1.1");
+    assert_eq!(
+        requests.recv().unwrap().first_line,
+        "GET /base/x?y HTTP/1.1"
+    );
     assert_eq!(status(format!("CONNECT {}", &other.url[7..])), 405);
     assert_eq!(
         ["/../admin", "/a/%2E%2e/%2e%2e%2fadmin"].map(|path| status(format!("GET {path}"))),
@@ -268,7 +337,10 @@ fn sigterm_stops_accepting_lets_streams_finish_and_cuts_them_at_the_deadline() {
                 std::net::TcpStream::connect(&recorder.url[7..]).is_err()
             });
             assert_eq!(
-                (recorder.ask_admin("GET /readyz").0, recorder.ask_admin("GET /healthz").0),
+                (
+                    recorder.ask_admin("GET /readyz").0,
+                    recorder.ask_admin("GET /healthz").0
+                ),
                 (503, 200)
             );
             server.send_chunk(DONE).send_chunk("");
@@ -315,16 +387,25 @@ fn an_upload_goes_on_while_its_early_reply_is_not_read_and_smuggles_no_header_in
     let recorder = place.recorder(&upstream.url, "");
     let mut client = recorder.connect();
     client
-        .send("PUT /file HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\ntrailer: x-sum, host\r\n\r\n")
+        .send(
+            "PUT /file HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\ntrailer: x-sum, \
+             host\r\n\r\n",
+        )
         .send_chunk("a");
     let mut server = upstream.accept();
     let head = server.head().unwrap();
-    let mut replying = Peer(std::io::BufReader::new(server.0.get_ref().try_clone().unwrap()));
+    let mut replying = Peer(std::io::BufReader::new(
+        server.0.get_ref().try_clone().unwrap(),
+    ));
     replying.send(STREAM_HEAD);
     let reply = client.head().unwrap();
     std::thread::scope(|scope| {
         // More than the sockets hold, in both directions.
-        scope.spawn(|| (0..CHUNKS).fold(&mut replying, |peer, _| peer.send_chunk(&megabyte)).send_chunk(""));
+        scope.spawn(|| {
+            (0..CHUNKS)
+                .fold(&mut replying, |peer, _| peer.send_chunk(&megabyte))
+                .send_chunk("")
+        });
         let received = scope.spawn(|| server.body_of(head));
         (0..CHUNKS)
             .fold(&mut client, |peer, _| peer.send_chunk(&megabyte))
@@ -332,7 +413,12 @@ fn an_upload_goes_on_while_its_early_reply_is_not_read_and_smuggles_no_header_in
         let request = received.join().unwrap();
         assert!(request.whole && request.body.len() == 1 + (CHUNKS << 20));
         assert_eq!(request.headers.last().unwrap(), "x-sum: 1");
-        assert!(!request.headers.iter().any(|line| line == "host: y" || line.starts_with("x-other")));
+        assert!(
+            !request
+                .headers
+                .iter()
+                .any(|line| line == "host: y" || line.starts_with("x-other"))
+        );
         assert_eq!(client.body_of(reply).body.len(), CHUNKS << 20);
     });
 }
@@ -342,8 +428,14 @@ fn a_reply_with_a_doubtful_length_or_bytes_after_its_end_never_reaches_another_r
     let (place, upstream) = (Place::new(), Upstream::new());
     let recorder = place.recorder(&upstream.url, "--threads 1");
     let answers = [
-        ("HTTP/1.1 103 Hints\r\n\r\n".to_string() + &reply(200, "one") + &reply(200, "stray"), 200),
-        ("HTTP/1.1 200 OK\r\ncontent-length: 1\r\ncontent-length: 2\r\n\r\nab".into(), 502),
+        (
+            "HTTP/1.1 103 Hints\r\n\r\n".to_string() + &reply(200, "one") + &reply(200, "stray"),
+            200,
+        ),
+        (
+            "HTTP/1.1 200 OK\r\ncontent-length: 1\r\ncontent-length: 2\r\n\r\nab".into(),
+            502,
+        ),
         ("HTTP/1.1 100 Continue\r\n\r\n".repeat(99), 502),
         (reply(200, "one"), 200),
     ];
@@ -354,6 +446,9 @@ fn a_reply_with_a_doubtful_length_or_bytes_after_its_end_never_reaches_another_r
         let (mut server, _) = upstream.next_request();
         server.send(answer);
         let got = client.message().unwrap();
-        assert!(got.status() == status && (status != 200 || got.text() == "one"), "{got:?}");
+        assert!(
+            got.status() == status && (status != 200 || got.text() == "one"),
+            "{got:?}"
+        );
     }
 }

@@ -19,25 +19,47 @@ fn exit_codes_and_json_keep_the_contract() {
     let place = Place::new();
     write_run(&place, "old", &["chat", "rag"], "");
     write_run(&place, "new", &["chat", "rag"], "rag");
-    place.write("half", place.read("new").lines().take(600).collect::<Vec<_>>().join("\n"));
-    place.write("criteria.toml", "slos = ['chat/ttft:p95<100ms']\n[tolerances]\nrag = '300%'\n");
+    place.write(
+        "half",
+        place
+            .read("new")
+            .lines()
+            .take(600)
+            .collect::<Vec<_>>()
+            .join("\n"),
+    );
+    place.write(
+        "criteria.toml",
+        "slos = ['chat/ttft:p95<100ms']\n[tolerances]\nrag = '300%'\n",
+    );
     let cases = [
         ("old old", 0, "pass"),
         ("old new", 1, "fail"),
         ("old half", 3, "inconclusive"),
         ("old new --config criteria.toml", 0, "pass"),
-        ("old new --config criteria.toml --slo 'ttft:p95<100ms'", 1, "fail"),
+        (
+            "old new --config criteria.toml --slo 'ttft:p95<100ms'",
+            1,
+            "fail",
+        ),
     ];
     for (line, code, verdict) in cases {
         let ran = place.run(&format!("diff {line} --json -"));
         assert_eq!(
-            (ran.code, &serde_json::from_str::<Value>(&ran.out).unwrap()["verdict"]),
+            (
+                ran.code,
+                &serde_json::from_str::<Value>(&ran.out).unwrap()["verdict"]
+            ),
             (code, &json!(verdict)),
             "{line}"
         );
     }
-    let report: Value =
-        serde_json::from_str(&place.run("diff --baseline old --candidate new --json -").out).unwrap();
+    let report: Value = serde_json::from_str(
+        &place
+            .run("diff --baseline old --candidate new --json -")
+            .out,
+    )
+    .unwrap();
     let cell = |metric: &str| {
         report["cells"]
             .as_array()
@@ -47,12 +69,18 @@ fn exit_codes_and_json_keep_the_contract() {
             .unwrap()
     };
     assert_eq!(
-        (&cell("ttft")["quantile"], &cell("ttft")["status"], &cell("tpot")["status"]),
+        (
+            &cell("ttft")["quantile"],
+            &cell("ttft")["status"],
+            &cell("tpot")["status"]
+        ),
         (&json!(0.5), &json!("regressed"), &json!("unchanged"))
     );
     assert!(
         cell("ttft")["candidate_ms"].as_f64() > Some(200.0)
-            && ["quantile", "baseline_ms"].iter().all(|field| cell("error_rate")[field].is_null())
+            && ["quantile", "baseline_ms"]
+                .iter()
+                .all(|field| cell("error_rate")[field].is_null())
     );
     assert_eq!(
         [
@@ -69,7 +97,9 @@ fn a_hostile_class_name_stays_text_in_every_format() {
     write_run(&place, "old", &classes, "");
     write_run(&place, "new", &classes, "<script>");
     for command in ["diff old new", "report new --slo 'ttft:p95<100ms'"] {
-        let ran = place.run(&format!("{command} --force --html h --markdown m --junit x --csv c"));
+        let ran = place.run(&format!(
+            "{command} --force --html h --markdown m --junit x --csv c"
+        ));
         assert!(ran.code == 1 && !ran.out.contains('\u{1b}'), "{ran:?}");
         for text in ["h", "m", "x"].map(|file| place.read(file)) {
             assert!(
@@ -81,32 +111,55 @@ fn a_hostile_class_name_stays_text_in_every_format() {
         }
         assert!(place.read("m").contains(r"a\|b") && !place.read("m").contains("a|b"));
         let csv = place.read("c");
-        let records: Vec<_> =
-            csv::Reader::from_reader(csv.as_bytes()).records().map(Result::unwrap).collect();
+        let records: Vec<_> = csv::Reader::from_reader(csv.as_bytes())
+            .records()
+            .map(Result::unwrap)
+            .collect();
         assert!(
             records.iter().any(|record| &record[1] == "'=1+1")
-                && records.iter().flatten().all(|field| !field.starts_with('='))
+                && records
+                    .iter()
+                    .flatten()
+                    .all(|field| !field.starts_with('='))
         );
     }
 }
 
 #[test]
 fn a_diff_fits_one_screen_leads_with_who_is_hurt_and_survives_a_closed_pipe() {
-    let (place, classes) = (Place::new(), ["chat", "rag", "a-class-with-a-name-that-goes-on-and-on"]);
+    let (place, classes) = (
+        Place::new(),
+        ["chat", "rag", "a-class-with-a-name-that-goes-on-and-on"],
+    );
     write_run(&place, "old", &classes, "");
     write_run(&place, "new", &classes, "rag");
     let shown = place.run_with("export COLUMNS=80;", "diff old new").out;
-    assert!(shown.starts_with("FAIL  rag got worse: TTFT") && shown.lines().count() <= 24, "{shown}");
+    assert!(
+        shown.starts_with("FAIL  rag got worse: TTFT") && shown.lines().count() <= 24,
+        "{shown}"
+    );
     for width in [80, 40] {
         let shown = ["diff old new", "report new"]
-            .map(|line| place.run_with(&format!("export COLUMNS={width};"), line).out)
+            .map(|line| {
+                place
+                    .run_with(&format!("export COLUMNS={width};"), line)
+                    .out
+            })
             .concat();
-        assert!(shown.lines().all(|line| line.chars().count() <= width), "{shown}");
+        assert!(
+            shown.lines().all(|line| line.chars().count() <= width),
+            "{shown}"
+        );
     }
     for line in ["diff old new", "diff old new --json -"] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
-        let ended = place.command("", line).stdout(writer).stderr(Stdio::piped()).output().unwrap();
+        let ended = place
+            .command("", line)
+            .stdout(writer)
+            .stderr(Stdio::piped())
+            .output()
+            .unwrap();
         assert_eq!((ended.status.code(), ended.stderr), (Some(1), Vec::new()));
     }
 }

@@ -38,10 +38,14 @@ impl Ran {
         serde_json::from_str(&self.out).unwrap_or_else(|_| panic!("{self:?}"))
     }
 
-    /// Fails unless it exited with `code` and said each of `phrases`, however its lines were wrapped.
+    /// Fails unless it exited with `code` and said each of `phrases`, however its lines were
+    /// wrapped.
     #[track_caller]
     pub fn assert(&self, code: i32, phrases: &[&str]) {
-        let said = format!("{} {}", self.out, self.err).split_whitespace().collect::<Vec<_>>().join(" ");
+        let said = format!("{} {}", self.out, self.err)
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ");
         assert!(
             self.code == code && phrases.iter().all(|phrase| said.contains(phrase)),
             "{}\n{}\n{}",
@@ -69,7 +73,12 @@ impl Place {
     }
 
     pub fn write_rows(&self, name: &str, rows: impl IntoIterator<Item = Value>) {
-        self.write(name, rows.into_iter().map(|row| format!("{row}\n")).collect::<String>());
+        self.write(
+            name,
+            rows.into_iter()
+                .map(|row| format!("{row}\n"))
+                .collect::<String>(),
+        );
     }
 
     pub fn read(&self, name: &str) -> String {
@@ -78,22 +87,35 @@ impl Place {
 
     pub fn list(&self, folder: &str) -> Vec<String> {
         let entries = std::fs::read_dir(self.path(folder)).into_iter().flatten();
-        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+        entries
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+            .collect()
     }
 
     /// `line` is split as a shell would, and `limits` runs in that shell first.
     pub fn command(&self, limits: &str, line: &str) -> Command {
         let mut command = Command::new("sh");
-        command.args(["-c", &format!("{limits} exec \"$0\" {line}"), env!("CARGO_BIN_EXE_tailgate")]);
-        command.current_dir(self.0.path()).env_clear().stdin(Stdio::null());
+        command.args([
+            "-c",
+            &format!("{limits} exec \"$0\" {line}"),
+            env!("CARGO_BIN_EXE_tailgate"),
+        ]);
+        command
+            .current_dir(self.0.path())
+            .env_clear()
+            .stdin(Stdio::null());
         command
     }
 
     pub fn run_with(&self, limits: &str, line: &str) -> Ran {
         let output = self.command(limits, line).output().unwrap();
-        let [out, err] =
-            [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        Ran { code: output.status.code().unwrap(), out, err }
+        let [out, err] = [output.stdout, output.stderr]
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Ran {
+            code: output.status.code().unwrap(),
+            out,
+            err,
+        }
     }
 
     pub fn run(&self, line: &str) -> Ran {
@@ -117,28 +139,34 @@ impl Place {
 
     /// Writes `trace.parquet`: requests of 120 tokens in and 40 out, 200 a second.
     pub fn small_trace(&self, requests: u32, flags: &str) {
-        self.ok(&format!("synth --requests {requests} --rate 200 --input-tokens 120 --output-tokens 40 --out trace.parquet {flags}"));
+        self.ok(&format!(
+            "synth --requests {requests} --rate 200 --input-tokens 120 --output-tokens 40 --out \
+             trace.parquet {flags}"
+        ));
     }
 
     /// Replays `trace.parquet` one request at a time, so that a busy machine changes no outcome.
     pub fn replay_serially(&self, url: &str, flags: &str) -> Ran {
         self.run(&format!(
-            "replay trace.parquet --target '{url}' --concurrency 1 --out run.parquet --force {flags}"
+            "replay trace.parquet --target '{url}' --concurrency 1 --out run.parquet --force \
+             {flags}"
         ))
     }
 
     /// The summary of one table.
     pub fn summary(&self, table: &str) -> Value {
-        serde_json::from_str::<Value>(&self.ok(&format!("report {table} --json -"))).unwrap()["runs"][0]
+        serde_json::from_str::<Value>(&self.ok(&format!("report {table} --json -"))).unwrap()
+            ["runs"][0]
             .take()
     }
 
-    /// Replays into `run.parquet` and gives the report. It is for tests of what was sent, to servers that count
-    /// their requests. Tests of verdicts use `run_punctually`.
+    /// Replays into `run.parquet` and gives the report. It is for tests of what was sent, to
+    /// servers that count their requests. Tests of verdicts use `run_punctually`.
     #[track_caller]
     pub fn replay(&self, trace: &str, url: &str, flags: &str) -> Value {
-        let ran =
-            self.run(&format!("replay {trace} --target {url} --out run.parquet --force --json - {flags}"));
+        let ran = self.run(&format!(
+            "replay {trace} --target {url} --out run.parquet --force --json - {flags}"
+        ));
         let report: Value = serde_json::from_str(&ran.out).unwrap_or_else(|_| panic!("{ran:?}"));
         let grave: Vec<_> = report["caveats"]
             .as_array()
@@ -147,28 +175,52 @@ impl Place {
             .filter(|caveat| caveat["effect"] != "note")
             .collect();
         assert_eq!(ran.code, if grave.is_empty() { 0 } else { 3 });
-        assert!(grave.iter().all(|caveat| caveat["kind"] == "client_lag"), "{grave:?}");
+        assert!(
+            grave.iter().all(|caveat| caveat["kind"] == "client_lag"),
+            "{grave:?}"
+        );
         report
     }
 
-    /// For a command that sends load and can be repeated. A busy machine may make its client late, and it is then
-    /// run again; one that is always late fails the test.
+    /// For a command that sends load and can be repeated. A busy machine may make its client late,
+    /// and it is then run again; one that is always late fails the test.
     #[track_caller]
     pub fn run_punctually(&self, limits: &str, line: &str) -> Ran {
         let attempts = (0..10).map(|_| self.run_with(limits, line));
-        let was_late =
-            |ran: &Ran| ran.out.split_whitespace().collect::<Vec<_>>().join(" ").contains("sent late");
-        attempts.into_iter().find(|ran| !was_late(ran)).expect("the client was late ten times in a row")
+        let was_late = |ran: &Ran| {
+            ran.out
+                .split_whitespace()
+                .collect::<Vec<_>>()
+                .join(" ")
+                .contains("sent late")
+        };
+        attempts
+            .into_iter()
+            .find(|ran| !was_late(ran))
+            .expect("the client was late ten times in a row")
     }
 
     pub fn spawn(&self, limits: &str, line: &str) -> Process {
-        let mut child =
-            self.command(limits, line).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = self
+            .command(limits, line)
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let (stderr, (sender, lines)) = (child.stderr.take().unwrap(), mpsc::channel());
         std::thread::spawn(move || {
-            BufReader::new(stderr).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+            BufReader::new(stderr)
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|line| sender.send(line))
         });
-        Process { child, lines, log: String::new(), url: String::new(), admin: String::new() }
+        Process {
+            child,
+            lines,
+            log: String::new(),
+            url: String::new(),
+            admin: String::new(),
+        }
     }
 
     pub fn sim(&self, flags: &str) -> Process {
@@ -182,7 +234,8 @@ impl Place {
         self.spawn(
             "",
             &format!(
-                "record --listen 127.0.0.1:0 --admin 127.0.0.1:0 --upstream {upstream} --out trace {flags}"
+                "record --listen 127.0.0.1:0 --admin 127.0.0.1:0 --upstream {upstream} --out \
+                 trace {flags}"
             ),
         )
         .listening()
@@ -199,15 +252,20 @@ pub struct Process {
 
 impl Process {
     pub fn listening(mut self) -> Self {
-        (self.url, self.admin) = (self.address_after("listening on "), self.address_after("admin on "));
+        (self.url, self.admin) = (
+            self.address_after("listening on "),
+            self.address_after("admin on "),
+        );
         self
     }
 
     /// Waits for a line of the log that holds `text`, and gives what follows that.
     pub fn wait_for(&mut self, text: &str) -> String {
         loop {
-            let line =
-                self.lines.recv_timeout(TIMEOUT).unwrap_or_else(|_| panic!("no `{text}` in:\n{}", self.log));
+            let line = self
+                .lines
+                .recv_timeout(TIMEOUT)
+                .unwrap_or_else(|_| panic!("no `{text}` in:\n{}", self.log));
             self.log += &format!("{line}\n");
             if let Some((_, rest)) = line.split_once(text) {
                 return rest.into();
@@ -224,14 +282,17 @@ impl Process {
     }
 
     pub fn ask_admin(&self, request_line: &str) -> (u16, String) {
-        let reply =
-            Peer::connect(&self.admin).exchange(format!("{request_line} HTTP/1.1\r\nhost: x\r\n\r\n"));
+        let reply = Peer::connect(&self.admin)
+            .exchange(format!("{request_line} HTTP/1.1\r\nhost: x\r\n\r\n"));
         (reply.status(), reply.text())
     }
 
     pub fn wait_for_metric(&self, line: &str) {
         wait_until(line, || {
-            self.ask_admin("GET /metrics").1.lines().any(|found| found == format!("tailgate_{line}"))
+            self.ask_admin("GET /metrics")
+                .1
+                .lines()
+                .any(|found| found == format!("tailgate_{line}"))
         });
     }
 
@@ -247,9 +308,14 @@ impl Process {
 
     /// Its exit code and its whole log.
     pub fn finish(mut self) -> (Option<i32>, String) {
-        wait_until("the process ends", || self.child.try_wait().unwrap().is_some());
+        wait_until("the process ends", || {
+            self.child.try_wait().unwrap().is_some()
+        });
         self.log.extend(self.lines.iter().map(|line| line + "\n"));
-        (self.child.wait().unwrap().code(), std::mem::take(&mut self.log))
+        (
+            self.child.wait().unwrap().code(),
+            std::mem::take(&mut self.log),
+        )
     }
 
     pub fn stop(self) -> String {
@@ -271,8 +337,13 @@ pub fn column(rows: &[Value], name: &str) -> Value {
     rows.iter().map(|row| row[name].clone()).collect()
 }
 
-/// Lines of Envoy AI Gateway's access log, `rate` a second at even gaps. `edit` gets each line's number.
-pub fn envoy_log(requests: u64, rate: u64, edit: impl Fn(u64, &mut Value)) -> impl Iterator<Item = Value> {
+/// Lines of Envoy AI Gateway's access log, `rate` a second at even gaps. `edit` gets each line's
+/// number.
+pub fn envoy_log(
+    requests: u64,
+    rate: u64,
+    edit: impl Fn(u64, &mut Value),
+) -> impl Iterator<Item = Value> {
     (0..requests).map(move |number| {
         let time = jiff::Timestamp::from_millisecond((1_767_603_600_007 + number * 1000 / rate) as i64).unwrap();
         let mut line = serde_json::json!({

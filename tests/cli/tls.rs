@@ -8,7 +8,9 @@ use crate::support::{Place, column};
 fn issue(place: &Place, name: &str) {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(rcgen::DnType::CommonName, name);
+    authority
+        .distinguished_name
+        .push(rcgen::DnType::CommonName, name);
     let (issuer, key) = (
         CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap(),
         KeyPair::generate().unwrap(),
@@ -25,30 +27,48 @@ fn issue(place: &Place, name: &str) {
 #[test]
 fn both_http_versions_work_over_mutual_tls_on_both_sides() {
     let place = Place::new();
-    ["server", "client"].iter().for_each(|name| issue(&place, name));
+    ["server", "client"]
+        .iter()
+        .for_each(|name| issue(&place, name));
     // More at once than one HTTP/2 connection may carry.
-    place.write("in.csv", format!("time_s,isl,osl\n{}", "0,40,3\n".repeat(300)));
+    place.write(
+        "in.csv",
+        format!("time_s,isl,osl\n{}", "0,40,3\n".repeat(300)),
+    );
     let sim = place.sim("--slots 300");
     let serve = "--tls-cert server.pem --tls-key server.key --tls-client-ca client-ca.pem";
     let inner = place.recorder(&sim.url, &format!("{serve} --sample 0 --upstream-http2"));
     for (upstream_version, client_version) in [("--upstream-http2", ""), ("", "--http2")] {
         let trust = format!(
-            "--upstream-ca server-ca.pem --upstream-cert client.pem --upstream-key client.key {upstream_version}"
+            "--upstream-ca server-ca.pem --upstream-cert client.pem --upstream-key client.key \
+             {upstream_version}"
         );
-        let outer = place.recorder(&inner.url.replace("127.0.0.1", "localhost"), &format!("{serve} {trust}"));
+        let outer = place.recorder(
+            &inner.url.replace("127.0.0.1", "localhost"),
+            &format!("{serve} {trust}"),
+        );
         let report = place.replay(
             "in.csv",
             &outer.url,
             &format!(
-                "--ca-cert server-ca.pem --client-cert client.pem --client-key client.key {client_version}"
+                "--ca-cert server-ca.pem --client-cert client.pem --client-key client.key \
+                 {client_version}"
             ),
         );
         assert_eq!(
-            (&report["runs"][0]["total"]["ok"], &report["runs"][0]["audit"]["output_tokens"]["exact"]),
+            (
+                &report["runs"][0]["total"]["ok"],
+                &report["runs"][0]["audit"]["output_tokens"]["exact"]
+            ),
             (&json!(300), &json!(300))
         );
         assert_eq!(
-            place.run(&format!("replay in.csv --target {} --out x --ca-cert server-ca.pem", outer.url)).code,
+            place
+                .run(&format!(
+                    "replay in.csv --target {} --out x --ca-cert server-ca.pem",
+                    outer.url
+                ))
+                .code,
             3
         );
         outer.stop();
@@ -71,8 +91,14 @@ fn an_unknown_ca_is_refused_and_a_renewed_certificate_is_served_without_a_restar
     place.write("in.csv", "time_s,isl,osl\n0,40,3\n");
     let sim = place.sim("--speed 100");
     let mut recorder = place.recorder(&sim.url, "--tls-cert old.pem --tls-key old.key");
-    let refused = place.run(&format!("replay in.csv --target {} --out x --ca-cert new-ca.pem", recorder.url));
-    assert!(refused.code == 3 && refused.err.contains("--ca-cert"), "{refused:?}");
+    let refused = place.run(&format!(
+        "replay in.csv --target {} --out x --ca-cert new-ca.pem",
+        recorder.url
+    ));
+    assert!(
+        refused.code == 3 && refused.err.contains("--ca-cert"),
+        "{refused:?}"
+    );
     place.write("old.key", place.read("new.key"));
     recorder.wait_for("still serving the old certificate");
     place.replay("in.csv", &recorder.url, "--ca-cert old-ca.pem");
@@ -83,14 +109,19 @@ fn an_unknown_ca_is_refused_and_a_renewed_certificate_is_served_without_a_restar
         "export SSL_CERT_FILE=new-ca.pem;",
         &format!("replay in.csv --target {} --out y", recorder.url),
     );
-    assert!(by_system_roots.out.contains("1 of 1 exact"), "{by_system_roots:?}");
+    assert!(
+        by_system_roots.out.contains("1 of 1 exact"),
+        "{by_system_roots:?}"
+    );
 }
 
 /// Passes each connection on to `url` after a pause, as a distant server's handshake would take.
 fn far_away(url: &str) -> String {
     use std::net::{Shutdown, TcpListener, TcpStream};
-    let (listener, address) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), url.rsplit('/').next().unwrap().to_string());
+    let (listener, address) = (
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        url.rsplit('/').next().unwrap().to_string(),
+    );
     let own = format!("https://{}", listener.local_addr().unwrap());
     let pass = |mut from: &TcpStream, mut to: &TcpStream| {
         drop(std::io::copy(&mut from, &mut to).map(|_| to.shutdown(Shutdown::Write)))
@@ -115,12 +146,21 @@ fn far_away(url: &str) -> String {
 fn slow_handshakes_do_not_keep_a_run_from_starting() {
     let place = Place::new();
     issue(&place, "server");
-    let server = place.recorder(&Fake::plain().url, "--tls-cert server.pem --tls-key server.key");
+    let server = place.recorder(
+        &Fake::plain().url,
+        "--tls-cert server.pem --tls-key server.key",
+    );
     let line = format!(
         "replay --target {} --ca-cert server-ca.pem --concurrency 128 --requests 128",
         far_away(&server.url)
     );
-    assert!(place.spawn("", &line).finish().1.contains("128/128 sent, 0 errors"));
+    assert!(
+        place
+            .spawn("", &line)
+            .finish()
+            .1
+            .contains("128/128 sent, 0 errors")
+    );
 }
 
 #[test]
@@ -133,13 +173,19 @@ fn a_store_with_a_private_ca_and_no_conditional_writes_takes_a_file() {
         _ => call.send("HTTP/1.1 404 X\r\ncontent-length: 0\r\n\r\n"),
     });
     let front = place.recorder(&store.url, "--tls-cert server.pem --tls-key server.key");
-    let access = format!("export AWS_ENDPOINT_URL={} AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b", front.url);
+    let access = format!(
+        "export AWS_ENDPOINT_URL={} AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b",
+        front.url
+    );
     let write = |more: &str| {
-        place
-            .run_with(&format!("{access} {more};"), "synth --requests 1 --rate 1 --out s3://bucket/t.parquet")
+        place.run_with(
+            &format!("{access} {more};"),
+            "synth --requests 1 --rate 1 --out s3://bucket/t.parquet",
+        )
     };
     write("AWS_CA_BUNDLE=server-ca.pem").assert(0, &["wrote 1 request"]);
-    write("AWS_CA_BUNDLE=server-ca.pem AWS_CONDITIONAL_PUT=disabled").assert(0, &["wrote 1 request"]);
+    write("AWS_CA_BUNDLE=server-ca.pem AWS_CONDITIONAL_PUT=disabled")
+        .assert(0, &["wrote 1 request"]);
     issue(&place, "other");
     write("AWS_CA_BUNDLE=other-ca.pem").assert(2, &["certificate is not trusted"]);
 }

@@ -15,7 +15,9 @@ fn write_check(place: &Place, folder: &str, weeks: [i32; 2], first_id: usize) {
                        "outcome": "ok", "lag_us": 50, "ttft_us": ttft, "e2e_us": ttft + 900_000})
             }));
             std::fs::create_dir_all(place.path(folder)).unwrap();
-            place.ok(&format!("convert run.jsonl --out {folder}/{side}-{repeat}.parquet"));
+            place.ok(&format!(
+                "convert run.jsonl --out {folder}/{side}-{repeat}.parquet"
+            ));
         }
     }
 }
@@ -23,18 +25,26 @@ fn write_check(place: &Place, folder: &str, weeks: [i32; 2], first_id: usize) {
 /// The names sort otherwise than the dates do.
 fn four_weeks() -> Place {
     let place = Place::new();
-    (1..=4).for_each(|week| write_check(&place, &format!("week-{}", week + 7), [week - 1, week], 0));
+    (1..=4)
+        .for_each(|week| write_check(&place, &format!("week-{}", week + 7), [week - 1, week], 0));
     place
 }
 
 #[test]
 fn four_percent_a_week_passes_each_gate_and_fails_the_trend() {
     let place = four_weeks();
-    place.run("diff --baseline week-11/b* --candidate week-11/c*").assert(0, &["PASS"]);
+    place
+        .run("diff --baseline week-11/b* --candidate week-11/c*")
+        .assert(0, &["PASS"]);
     let ran = place.run("trend week-* --html trend.html --csv trend.csv --markdown trend.md");
     ran.assert(
         1,
-        &["FAIL in the latest check, week-11", "rag got worse", "rag TTFT p95", "+10% +4% +8% +12% ▲ +17% ▲"],
+        &[
+            "FAIL in the latest check, week-11",
+            "rag got worse",
+            "rag TTFT p95",
+            "+10% +4% +8% +12% ▲ +17% ▲",
+        ],
     );
     assert!(
         place.read("trend.html").contains("rag · TTFT p95")
@@ -48,10 +58,18 @@ fn four_percent_a_week_passes_each_gate_and_fails_the_trend() {
     );
     let trend = place.run("trend week-* --json -").json();
     let checks = trend["checks"].as_array().unwrap();
-    assert_eq!(column(checks, "folder"), json!(["week-8", "week-9", "week-10", "week-11"]));
-    assert_eq!(column(checks, "verdict"), json!(["pass", "pass", "fail", "fail"]));
+    assert_eq!(
+        column(checks, "folder"),
+        json!(["week-8", "week-9", "week-10", "week-11"])
+    );
+    assert_eq!(
+        column(checks, "verdict"),
+        json!(["pass", "pass", "fail", "fail"])
+    );
     assert_eq!(trend["failing_since"], "week-10");
-    place.run("trend week-* --tolerance 25%").assert(0, &["PASS"]);
+    place
+        .run("trend week-* --tolerance 25%")
+        .assert(0, &["PASS"]);
     place
         .run("trend week-10 week-11 --baseline week-10")
         .assert(0, &["week-10/baseline-1.parquet", "+4% +8%"]);
@@ -62,8 +80,12 @@ fn a_check_of_other_traffic_gives_no_verdict_and_no_figure() {
     let place = Place::new();
     write_check(&place, "first", [0, 1], 0);
     write_check(&place, "other", [1, 9], 5000);
-    place.run("trend first other").assert(3, &["no request in common", "+4% –"]);
-    place.run("trend first .").assert(2, &["no candidate-1.parquet", "tailgate check"]);
+    place
+        .run("trend first other")
+        .assert(3, &["no request in common", "+4% –"]);
+    place
+        .run("trend first .")
+        .assert(2, &["no candidate-1.parquet", "tailgate check"]);
 }
 
 #[test]
@@ -74,11 +96,16 @@ fn where_the_oldest_check_had_a_stored_baseline_its_candidate_is_pinned() {
     (1..=3).for_each(|repeat| {
         std::fs::remove_file(place.path(&format!("first/baseline-{repeat}.parquet"))).unwrap()
     });
-    place.run("trend first second").assert(0, &["so its candidate is pinned", "first/candidate-1.parquet"]);
+    place.run("trend first second").assert(
+        0,
+        &["so its candidate is pinned", "first/candidate-1.parquet"],
+    );
     place
         .run("trend first second --baseline second/candidate-1.parquet")
         .assert(2, &["its own runs are pinned"]);
-    place.run("trend first").assert(2, &["Name them with --baseline"]);
+    place
+        .run("trend first")
+        .assert(2, &["Name them with --baseline"]);
 }
 
 #[test]
@@ -90,9 +117,13 @@ fn an_aborted_check_is_left_out_unless_it_is_the_latest() {
         })
     };
     abort("week-9");
-    place.run("trend week-*").assert(1, &["week-9 is left out", "rag got worse"]);
+    place
+        .run("trend week-*")
+        .assert(1, &["week-9 is left out", "rag got worse"]);
     abort("week-11");
-    place.run("trend week-*").assert(3, &["week-11 is the latest check"]);
+    place
+        .run("trend week-*")
+        .assert(3, &["week-11 is the latest check"]);
 }
 
 #[test]

@@ -22,15 +22,27 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(socket: TcpStream) -> Self {
-        Self { socket, partial: Vec::new(), arrival: Duration::ZERO, unsent: Vec::new(), stream: None }
+        Self {
+            socket,
+            partial: Vec::new(),
+            arrival: Duration::ZERO,
+            unsent: Vec::new(),
+            stream: None,
+        }
     }
 
     /// Reads what there is, and gives a request with its time of arrival once it is whole.
     pub fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<(Request, Duration)>> {
         loop {
             // A read bears the stamp of its last segment, so a request's first read is a short one.
-            let room = if self.partial.is_empty() { 16 << 10 } else { buffer.len() };
-            let Some((length, stamp)) = self.read(&mut buffer[..room])? else { return Ok(None) };
+            let room = if self.partial.is_empty() {
+                16 << 10
+            } else {
+                buffer.len()
+            };
+            let Some((length, stamp)) = self.read(&mut buffer[..room])? else {
+                return Ok(None);
+            };
             if self.partial.is_empty() {
                 self.arrival = stamp;
             }
@@ -44,9 +56,16 @@ impl Connection {
 
     /// The kernel's stamp says when the bytes came, however late this thread gets to them.
     fn read(&self, buffer: &mut [u8]) -> io::Result<Option<(usize, Duration)>> {
-        let (mut slices, mut control) = ([IoSliceMut::new(buffer)], nix::cmsg_space!(nix::libc::timespec));
-        let received =
-            recvmsg::<()>(self.socket.as_raw_fd(), &mut slices, Some(&mut control), MsgFlags::empty());
+        let (mut slices, mut control) = (
+            [IoSliceMut::new(buffer)],
+            nix::cmsg_space!(nix::libc::timespec),
+        );
+        let received = recvmsg::<()>(
+            self.socket.as_raw_fd(),
+            &mut slices,
+            Some(&mut control),
+            MsgFlags::empty(),
+        );
         let message = match received {
             Err(Errno::EAGAIN) => return Ok(None),
             Ok(message) if message.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
@@ -60,7 +79,11 @@ impl Connection {
     }
 
     pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let written = if self.unsent.is_empty() { write_some(&self.socket, bytes)? } else { 0 };
+        let written = if self.unsent.is_empty() {
+            write_some(&self.socket, bytes)?
+        } else {
+            0
+        };
         self.unsent.extend_from_slice(&bytes[written..]);
         Ok(())
     }

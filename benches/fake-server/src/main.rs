@@ -74,7 +74,8 @@ struct Server {
 }
 
 fn main() -> io::Result<()> {
-    let options = Options::parse(std::env::args().skip(1)).ok_or_else(|| io::Error::other(USAGE))?;
+    let options =
+        Options::parse(std::env::args().skip(1)).ok_or_else(|| io::Error::other(USAGE))?;
     let mut listener = TcpListener::bind((Ipv4Addr::LOCALHOST, options.port).into())?;
     listen(&listener, Backlog::MAXALLOWABLE)?;
     // Accepted sockets inherit this, so bytes that come before the accept are stamped too.
@@ -83,15 +84,23 @@ fn main() -> io::Result<()> {
     let timer = TimerFd::new(ClockId::CLOCK_REALTIME, TimerFlags::TFD_NONBLOCK)?;
 
     let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(256));
-    poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
-    poll.registry().register(&mut SourceFd(&timer.as_fd().as_raw_fd()), TIMER, Interest::READABLE)?;
+    poll.registry()
+        .register(&mut listener, LISTENER, Interest::READABLE)?;
+    poll.registry().register(
+        &mut SourceFd(&timer.as_fd().as_raw_fd()),
+        TIMER,
+        Interest::READABLE,
+    )?;
     let mut server = Server::new(options);
     let mut armed = None;
     loop {
         let next = server.write_what_is_due();
         let overdue = next.is_some_and(|due| due <= now());
         if let Some(due) = next.filter(|_| !overdue && next != armed) {
-            timer.set(Expiration::OneShot(due.into()), TimerSetTimeFlags::TFD_TIMER_ABSTIME)?;
+            timer.set(
+                Expiration::OneShot(due.into()),
+                TimerSetTimeFlags::TFD_TIMER_ABSTIME,
+            )?;
             armed = next;
         }
         match poll.poll(&mut events, overdue.then_some(Duration::ZERO)) {
@@ -102,7 +111,10 @@ fn main() -> io::Result<()> {
             match event.token() {
                 TIMER => armed = None,
                 LISTENER => server.accept(&listener, &poll)?,
-                token if event.is_read_closed() || server.attend(token, event.is_readable()).is_err() => {
+                token
+                    if event.is_read_closed()
+                        || server.attend(token, event.is_readable()).is_err() =>
+                {
                     server.connections.remove(&token);
                 }
                 _ => {}
@@ -138,22 +150,28 @@ impl Server {
                 self.last_token,
                 Interest::READABLE | Interest::WRITABLE,
             )?;
-            self.connections.insert(self.last_token, Connection::new(socket));
+            self.connections
+                .insert(self.last_token, Connection::new(socket));
         }
     }
 
     fn attend(&mut self, token: Token, readable: bool) -> io::Result<()> {
-        let Some(connection) = self.connections.get_mut(&token) else { return Ok(()) };
+        let Some(connection) = self.connections.get_mut(&token) else {
+            return Ok(());
+        };
         connection.flush()?;
         if !readable {
             return Ok(());
         }
-        let Some((request, arrival)) = connection.receive(&mut self.incoming)? else { return Ok(()) };
+        let Some((request, arrival)) = connection.receive(&mut self.incoming)? else {
+            return Ok(());
+        };
         match request {
             Request::Generate(ask) => {
                 self.streams_begun += 1;
                 connection.stream = Some(Stream::new(self.streams_begun, ask, arrival));
-                self.deadlines.push(Reverse((arrival + self.options.ttft, token)));
+                self.deadlines
+                    .push(Reverse((arrival + self.options.ttft, token)));
                 connection.send(reply::STREAM_HEAD)
             }
             Request::Models => connection.send(&reply::whole("200 OK", MODELS.as_bytes())),
@@ -180,16 +198,25 @@ impl Server {
     }
 
     fn write_token(&mut self, token: Token, due: Duration) -> io::Result<()> {
-        let Some(connection) = self.connections.get_mut(&token) else { return Ok(()) };
-        let Some(mut stream) = connection.stream.take() else { return Ok(()) };
+        let Some(connection) = self.connections.get_mut(&token) else {
+            return Ok(());
+        };
+        let Some(mut stream) = connection.stream.take() else {
+            return Ok(());
+        };
         let first_token = *stream.first_token.get_or_insert_with(now);
         stream.step(&mut self.outgoing, |event| connection.send(event))?;
         if !stream.is_finished() {
-            let gap = if stream.ask.is_probe { self.options.gap.min(PROBE_GAP) } else { self.options.gap };
+            let gap = if stream.ask.is_probe {
+                self.options.gap.min(PROBE_GAP)
+            } else {
+                self.options.gap
+            };
             connection.stream = Some(stream);
             self.deadlines.push(Reverse((due + gap, token)));
         } else if !stream.ask.is_probe {
-            let [arrival, first_token, end] = [stream.arrival, first_token, now()].map(|at| at.as_nanos());
+            let [arrival, first_token, end] =
+                [stream.arrival, first_token, now()].map(|at| at.as_nanos());
             let (prompt, output) = (stream.ask.prompt_tokens, stream.ask.output_tokens);
             writeln!(self.log, "{arrival} {first_token} {end} {prompt} {output}")?;
         }

@@ -11,14 +11,16 @@ pub const STREAM_HEAD: &[u8] =
 const STREAM_END: &[u8] = b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n";
 const ROLE: &str = r#"[{"index":0,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}],"prompt_token_ids":null,"prompt_text":null"#;
 const WORDS: [&str; 23] = [
-    "the", "river", "runs", "past", "a", "quiet", "village", "where", "people", "still", "build", "small",
-    "boats", "of", "wood", "and", "carry", "them", "down", "to", "water", "every", "morning",
+    "the", "river", "runs", "past", "a", "quiet", "village", "where", "people", "still", "build",
+    "small", "boats", "of", "wood", "and", "carry", "them", "down", "to", "water", "every",
+    "morning",
 ];
 
 pub fn whole(status: &str, body: &[u8]) -> Vec<u8> {
     let length = body.len();
-    let head =
-        format!("HTTP/1.1 {status}\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n");
+    let head = format!(
+        "HTTP/1.1 {status}\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n"
+    );
     [head.as_bytes(), body].concat()
 }
 
@@ -42,7 +44,14 @@ impl Stream {
         let opening = format!(
             r#"data: {{"id":"{prefix}-{serial:016x}","object":"{object}","created":{created},"model":"m","choices":"#
         );
-        Self { ask, arrival, first_token: None, opening, first_word: serial as usize, tokens_sent: 0 }
+        Self {
+            ask,
+            arrival,
+            first_token: None,
+            opening,
+            first_word: serial as usize,
+            tokens_sent: 0,
+        }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -60,10 +69,20 @@ impl Stream {
         }
         self.tokens_sent += 1;
         let word = WORDS[(self.first_word + self.tokens_sent) % WORDS.len()];
-        let finish = if self.is_finished() { r#""length""# } else { "null" };
+        let finish = if self.is_finished() {
+            r#""length""#
+        } else {
+            "null"
+        };
         let (before, after) = match self.ask.api {
-            Api::Chat => (r#"[{"index":0,"delta":{"content":" "#, r#""},"logprobs":null,"finish_reason":"#),
-            Api::Completions => (r#"[{"index":0,"text":" "#, r#"","logprobs":null,"finish_reason":"#),
+            Api::Chat => (
+                r#"[{"index":0,"delta":{"content":" "#,
+                r#""},"logprobs":null,"finish_reason":"#,
+            ),
+            Api::Completions => (
+                r#"[{"index":0,"text":" "#,
+                r#"","logprobs":null,"finish_reason":"#,
+            ),
         };
         let closing = match self.ask.api {
             Api::Chat if self.is_finished() => r#","stop_reason":null,"token_ids":null}]"#,
@@ -88,10 +107,17 @@ impl Stream {
 
     /// One event as one HTTP chunk.
     fn event<'a>(&self, buffer: &'a mut Vec<u8>, pieces: &[&str]) -> io::Result<&'a [u8]> {
-        let pieces = || [self.opening.as_str()].into_iter().chain(pieces.iter().copied()).chain(["}\n\n"]);
+        let pieces = || {
+            [self.opening.as_str()]
+                .into_iter()
+                .chain(pieces.iter().copied())
+                .chain(["}\n\n"])
+        };
         buffer.clear();
         write!(buffer, "{:x}\r\n", pieces().map(str::len).sum::<usize>())?;
-        pieces().chain(["\r\n"]).for_each(|piece| buffer.extend_from_slice(piece.as_bytes()));
+        pieces()
+            .chain(["\r\n"])
+            .for_each(|piece| buffer.extend_from_slice(piece.as_bytes()));
         Ok(buffer)
     }
 }

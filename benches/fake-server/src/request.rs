@@ -39,17 +39,29 @@ impl Request {
             return Ok(None);
         };
         let header = |name: &str| {
-            head.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name)).map(|found| found.value)
+            head.headers
+                .iter()
+                .find(|header| header.name.eq_ignore_ascii_case(name))
+                .map(|found| found.value)
         };
         if header("transfer-encoding").is_some() {
             return Err(io::Error::other("a body needs a content-length"));
         }
-        let length = header("content-length").and_then(leading_number).unwrap_or(0);
-        let Some(body) = bytes[start..].get(..length) else { return Ok(None) };
+        let length = header("content-length")
+            .and_then(leading_number)
+            .unwrap_or(0);
+        let Some(body) = bytes[start..].get(..length) else {
+            return Ok(None);
+        };
         let generate = |api| {
             let is_probe = header("x-tailgate-class") == Some(b"tailgate-preflight");
             let (prompt_tokens, output_tokens) = (prompt_tokens(body), output_tokens(body));
-            Self::Generate(Ask { api, prompt_tokens, output_tokens, is_probe })
+            Self::Generate(Ask {
+                api,
+                prompt_tokens,
+                output_tokens,
+                is_probe,
+            })
         };
         Ok(Some(match head.path {
             Some("/v1/chat/completions") => generate(Api::Chat),
@@ -63,7 +75,10 @@ impl Request {
 }
 
 fn leading_number(bytes: &[u8]) -> Option<usize> {
-    let digits = bytes.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    let digits = bytes
+        .iter()
+        .take_while(|byte| byte.is_ascii_digit())
+        .count();
     str::from_utf8(&bytes[..digits]).ok()?.parse().ok()
 }
 
@@ -73,13 +88,18 @@ fn values<'a>(body: &'a [u8], key: &'a str) -> impl Iterator<Item = &'a [u8]> {
 }
 
 fn output_tokens(body: &[u8]) -> usize {
-    let mut caps = values(body, r#""max_tokens":"#).chain(values(body, r#""max_completion_tokens":"#));
-    caps.find_map(leading_number).unwrap_or(DEFAULT_OUTPUT_TOKENS).max(1)
+    let mut caps =
+        values(body, r#""max_tokens":"#).chain(values(body, r#""max_completion_tokens":"#));
+    caps.find_map(leading_number)
+        .unwrap_or(DEFAULT_OUTPUT_TOKENS)
+        .max(1)
 }
 
 /// A token is a word of a message or of a prompt, or an element of a prompt of token ids.
 fn prompt_tokens(body: &[u8]) -> usize {
-    let texts = [r#""content":"#, r#""text":"#, r#""prompt":"#].into_iter().flat_map(|key| values(body, key));
+    let texts = [r#""content":"#, r#""text":"#, r#""prompt":"#]
+        .into_iter()
+        .flat_map(|key| values(body, key));
     let tokens = |value: &[u8]| match value {
         [b'"', rest @ ..] => {
             let text = string_contents(rest).trim_ascii();
@@ -94,6 +114,14 @@ fn prompt_tokens(body: &[u8]) -> usize {
 }
 
 fn string_contents(rest: &[u8]) -> &[u8] {
-    let closes = |at: &usize| rest[..*at].iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 0;
+    let closes = |at: &usize| {
+        rest[..*at]
+            .iter()
+            .rev()
+            .take_while(|byte| **byte == b'\\')
+            .count()
+            % 2
+            == 0
+    };
     &rest[..memchr_iter(b'"', rest).find(closes).unwrap_or(0)]
 }

@@ -54,20 +54,32 @@ struct StoredPrediction {
 impl StoredDetails {
     /// Gives a stored offer what only a comparison shows of it.
     pub fn complete(&self, configuration: &mut Configuration) {
-        configuration.simulated =
-            self.caveats.iter().any(|caveat| caveat.kind == CaveatKind::Simulated.to_string());
+        configuration.simulated = self
+            .caveats
+            .iter()
+            .any(|caveat| caveat.kind == CaveatKind::Simulated.to_string());
         configuration.slowest_p95_ms = self.of_slowest_class(configuration.max_passing);
         // A result without this field has the cost at full load in place of the fleet's.
         if configuration.cost.cost_per_1000_at_full_load.is_none() {
-            let Cost { hourly_cost, cost_per_1000, .. } = configuration.cost;
-            configuration.cost =
-                Cost { hourly_cost, cost_per_1000_at_full_load: cost_per_1000, ..Cost::default() };
+            let Cost {
+                hourly_cost,
+                cost_per_1000,
+                ..
+            } = configuration.cost;
+            configuration.cost = Cost {
+                hourly_cost,
+                cost_per_1000_at_full_load: cost_per_1000,
+                ..Cost::default()
+            };
         }
     }
 
     fn of_slowest_class(&self, level: Option<f64>) -> BTreeMap<Metric, f64> {
-        let classes =
-            self.steps.iter().filter(|step| Some(step.level) == level).flat_map(|step| &step.classes);
+        let classes = self
+            .steps
+            .iter()
+            .filter(|step| Some(step.level) == level)
+            .flat_map(|step| &step.classes);
         let measured = classes.flat_map(|class| {
             [
                 (Metric::Ttft, class.ttft_p95_ms),
@@ -75,12 +87,17 @@ impl StoredDetails {
                 (Metric::E2e, class.e2e_p95_ms),
             ]
         });
-        let tails =
-            self.predictions.iter().filter(|prediction| prediction.quantile == TAIL && level.is_some());
+        let tails = self
+            .predictions
+            .iter()
+            .filter(|prediction| prediction.quantile == TAIL && level.is_some());
         let all = measured.chain(tails.map(|prediction| (prediction.metric, prediction.ms)));
         let mut slowest = BTreeMap::new();
         for (metric, ms) in all.filter_map(|(metric, ms)| Some((metric, ms?))) {
-            slowest.entry(metric).and_modify(|most: &mut f64| *most = most.max(ms)).or_insert(ms);
+            slowest
+                .entry(metric)
+                .and_modify(|most: &mut f64| *most = most.max(ms))
+                .or_insert(ms);
         }
         slowest
     }
@@ -101,7 +118,12 @@ pub struct Choice {
 
 #[derive(Clone, Debug)]
 pub enum ChoiceHeadline {
-    Cheapest { names: Vec<String>, fleet_cost: Option<f64>, cost: Cost, not_pushed: Option<String> },
+    Cheapest {
+        names: Vec<String>,
+        fleet_cost: Option<f64>,
+        cost: Cost,
+        not_pushed: Option<String>,
+    },
     NonePassed,
     Caveat(CaveatDetail),
 }
@@ -112,33 +134,57 @@ impl Choice {
             || self.tied.contains(&configuration.subject.name)
     }
     pub fn of(sweeps: Vec<Configuration>, accepted: &[CaveatKind]) -> Self {
-        let passing: Vec<&Configuration> =
-            sweeps.iter().filter(|configuration| configuration.max_passing.is_some()).collect();
-        let by_fleet = passing
+        let passing: Vec<&Configuration> = sweeps
             .iter()
-            .all(|configuration| configuration.sizing.is_some() && has_same_need(configuration, passing[0]));
+            .filter(|configuration| configuration.max_passing.is_some())
+            .collect();
+        let by_fleet = passing.iter().all(|configuration| {
+            configuration.sizing.is_some() && has_same_need(configuration, passing[0])
+        });
         let price = |configuration: &Configuration| {
-            let fleet =
-                configuration.sizing.as_ref().filter(|_| by_fleet).and_then(|sizing| sizing.hourly_cost);
-            (fleet, configuration.cost.cost_per_1000_at_full_load.unwrap_or(f64::MAX))
+            let fleet = configuration
+                .sizing
+                .as_ref()
+                .filter(|_| by_fleet)
+                .and_then(|sizing| sizing.hourly_cost);
+            (
+                fleet,
+                configuration
+                    .cost
+                    .cost_per_1000_at_full_load
+                    .unwrap_or(f64::MAX),
+            )
         };
         // Replicas come whole, so the fleet's cost decides, and then the room that it has left.
-        let best = passing
-            .iter()
-            .min_by(|a, b| price(a).partial_cmp(&price(b)).unwrap_or(std::cmp::Ordering::Equal));
+        let best = passing.iter().min_by(|a, b| {
+            price(a)
+                .partial_cmp(&price(b))
+                .unwrap_or(std::cmp::Ordering::Equal)
+        });
 
         let mut failures = Vec::new();
         let mut caveats = differences(&sweeps, &passing);
         match best {
             Some(best) => caveats.extend(doubts_about(best, &passing)),
-            None if sweeps.iter().all(|configuration| configuration.verdict == Verdict::Fail) => {
-                failures.push(Failure { reason: (), severity: 0.0, doubt: None })
+            None if sweeps
+                .iter()
+                .all(|configuration| configuration.verdict == Verdict::Fail) =>
+            {
+                failures.push(Failure {
+                    reason: (),
+                    severity: 0.0,
+                    doubt: None,
+                })
             }
             None => caveats.push(CaveatDetail::NoLevelPassed.no_pass()),
         }
         let mut decision = decide(failures, caveats, accepted);
         let overruled = &mut decision.conditions.accepted;
-        overruled.extend(passing.iter().flat_map(|configuration| &configuration.accepted));
+        overruled.extend(
+            passing
+                .iter()
+                .flat_map(|configuration| &configuration.accepted),
+        );
         overruled.sort();
         overruled.dedup();
 
@@ -161,11 +207,19 @@ impl Choice {
                 );
                 let is_open = |configuration: &&Configuration| {
                     (configuration.subject.name != best.subject.name || tied.len() > 1)
-                        && (configuration.lower_bound || configuration.verdict == Verdict::Inconclusive)
+                        && (configuration.lower_bound
+                            || configuration.verdict == Verdict::Inconclusive)
                 };
-                let not_pushed =
-                    sweeps.iter().find(is_open).map(|configuration| configuration.subject.name.clone());
-                ChoiceHeadline::Cheapest { names: tied.clone(), fleet_cost, cost: best.cost, not_pushed }
+                let not_pushed = sweeps
+                    .iter()
+                    .find(is_open)
+                    .map(|configuration| configuration.subject.name.clone());
+                ChoiceHeadline::Cheapest {
+                    names: tied.clone(),
+                    fleet_cost,
+                    cost: best.cost,
+                    not_pushed,
+                }
             }
             (Answer::Withheld(detail), _) if detail != CaveatDetail::NoLevelPassed => {
                 ChoiceHeadline::Caveat(detail)
@@ -173,7 +227,10 @@ impl Choice {
             _ => ChoiceHeadline::NonePassed,
         };
         let cheapest = if tied.len() == 1 { tied.pop() } else { None };
-        let headline = Qualified { answer, conditions: decision.conditions };
+        let headline = Qualified {
+            answer,
+            conditions: decision.conditions,
+        };
         Self {
             schema_version: SCHEMA_VERSION,
             verdict,
@@ -200,14 +257,21 @@ fn has_same_need(configuration: &Configuration, other: &Configuration) -> bool {
 
 fn differences(sweeps: &[Configuration], passing: &[&Configuration]) -> Vec<Caveat> {
     let unlike = |other: &Configuration, what, first: &Configuration| {
-        CaveatDetail::Unlike { name: other.subject.name.clone(), what, first: first.subject.name.clone() }
-            .no_verdict()
+        CaveatDetail::Unlike {
+            name: other.subject.name.clone(),
+            what,
+            first: first.subject.name.clone(),
+        }
+        .no_verdict()
     };
     let mut caveats = Vec::new();
     for other in sweeps {
         let first = &sweeps[0];
         let differences = [
-            ("traffic", other.subject.trace_checksum != first.subject.trace_checksum),
+            (
+                "traffic",
+                other.subject.trace_checksum != first.subject.trace_checksum,
+            ),
             ("SLOs", !other.has_the_slos_of(first)),
             ("pacing", other.subject.pacing != first.subject.pacing),
             (
@@ -216,18 +280,26 @@ fn differences(sweeps: &[Configuration], passing: &[&Configuration]) -> Vec<Cave
             ),
         ];
         caveats.extend(
-            differences.iter().find(|(_, differs)| *differs).map(|(what, _)| unlike(other, *what, first)),
+            differences
+                .iter()
+                .find(|(_, differs)| *differs)
+                .map(|(what, _)| unlike(other, *what, first)),
         );
     }
     if caveats.is_empty() {
-        let for_other_need = passing.iter().filter(|other| !has_same_need(other, passing[0]));
-        caveats.extend(for_other_need.map(|other| unlike(other, "load, headroom or spares", passing[0])));
+        let for_other_need = passing
+            .iter()
+            .filter(|other| !has_same_need(other, passing[0]));
+        caveats.extend(
+            for_other_need.map(|other| unlike(other, "load, headroom or spares", passing[0])),
+        );
     }
-    let unpriced =
-        passing.iter().filter(|configuration| configuration.cost.cost_per_1000_at_full_load.is_none());
-    caveats.extend(
-        unpriced.map(|configuration| CaveatDetail::Unpriced(configuration.subject.name.clone()).no_verdict()),
-    );
+    let unpriced = passing
+        .iter()
+        .filter(|configuration| configuration.cost.cost_per_1000_at_full_load.is_none());
+    caveats.extend(unpriced.map(|configuration| {
+        CaveatDetail::Unpriced(configuration.subject.name.clone()).no_verdict()
+    }));
     caveats
 }
 
@@ -236,7 +308,15 @@ fn doubts_about(best: &Configuration, passing: &[&Configuration]) -> Option<Cave
     let did_more =
         |other: &&&Configuration| best.work_share < other.work_share.map(|share| share * SAME_WORK);
     match passing.iter().find(did_more) {
-        Some(other) => Some(CaveatDetail::Lighter { name, than: other.subject.name.clone() }.no_pass()),
-        None => (best.verdict != Verdict::Pass).then(|| CaveatDetail::UnfinishedSweep(name).no_pass()),
+        Some(other) => Some(
+            CaveatDetail::Lighter {
+                name,
+                than: other.subject.name.clone(),
+            }
+            .no_pass(),
+        ),
+        None => {
+            (best.verdict != Verdict::Pass).then(|| CaveatDetail::UnfinishedSweep(name).no_pass())
+        }
     }
 }

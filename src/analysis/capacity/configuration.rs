@@ -1,4 +1,5 @@
-//! What a sweep and a plan both answer: the load that one replica bears, the fleet for the traffic, and its price.
+//! What a sweep and a plan both answer: the load that one replica bears, the fleet for the traffic,
+//! and its price.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -81,7 +82,10 @@ impl Configuration {
             requests_per_second: None,
             work_share: None,
             bottleneck: None,
-            cost: Cost { hourly_cost, ..Cost::default() },
+            cost: Cost {
+                hourly_cost,
+                ..Cost::default()
+            },
             sizing: None,
             slowest_p95_ms: BTreeMap::new(),
             simulated: false,

@@ -1,4 +1,5 @@
-//! How many replicas the peak of the traffic needs, and what that fleet costs for the traffic's work.
+//! How many replicas the peak of the traffic needs, and what that fleet costs for the traffic's
+//! work.
 
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +20,8 @@ pub struct Fleet {
     pub peak_rate: Option<f64>,
     /// The mean rate of the requests that are served, as a share of the peak rate.
     pub mean_over_peak: f64,
-    /// The peak without the requests that were refused in the trace, as a share of the peak with them.
+    /// The peak without the requests that were refused in the trace, as a share of the peak with
+    /// them.
     pub served_over_peak: f64,
     /// The trace joins samples of different shares, so its peak is unknown.
     pub mixed_samples: bool,
@@ -44,7 +46,8 @@ impl Default for Fleet {
     }
 }
 
-/// The fleet's bill over the traffic's work. Where no fleet is sized, it is that of one replica at its limit.
+/// The fleet's bill over the traffic's work. Where no fleet is sized, it is that of one replica at
+/// its limit.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Cost {
     /// Of one replica.
@@ -64,7 +67,8 @@ pub struct Sizing {
     pub peak_rate: f64,
     /// The peak rate that one replica bore.
     pub replica_rate: f64,
-    /// It is that of the passing step's own busiest stretch, and not its mean. False in an older sweep.
+    /// It is that of the passing step's own busiest stretch, and not its mean. False in an older
+    /// sweep.
     #[serde(default)]
     pub peak_to_peak: bool,
     pub headroom: f64,
@@ -103,25 +107,38 @@ impl Fleet {
             output_tokens: self.mean_tokens.output * rate,
         }
     }
-    /// The size of a step's requests over the whole traffic's, in prompt or in output, whichever is less.
-    /// A limit, a clamp or a fraction of the load may have left the heavy ones out.
+    /// The size of a step's requests over the whole traffic's, in prompt or in output, whichever is
+    /// less. A limit, a clamp or a fraction of the load may have left the heavy ones out.
     pub fn work_share(&self, step: &Step) -> f64 {
         let served = [step.input_tokens_per_second, step.output_tokens_per_second];
         let sizes = served
             .into_iter()
             .zip([self.mean_tokens.input, self.mean_tokens.output])
             .filter(|(_, whole)| *whole > 0.0);
-        sizes.map(|(tokens, whole)| tokens / step.requests_per_second / whole).fold(1.0, f64::min)
+        sizes
+            .map(|(tokens, whole)| tokens / step.requests_per_second / whole)
+            .fold(1.0, f64::min)
     }
 
     /// `full_load` is what one replica serves at its limit.
     pub fn cost(&self, sizing: Option<&Sizing>, full_load: Throughput) -> Cost {
-        let (bill, Throughput { requests, input_tokens, output_tokens }) = match sizing {
-            Some(sizing) => (sizing.hourly_cost, self.throughput_at(sizing.peak_rate * self.mean_over_peak)),
+        let (
+            bill,
+            Throughput {
+                requests,
+                input_tokens,
+                output_tokens,
+            },
+        ) = match sizing {
+            Some(sizing) => (
+                sizing.hourly_cost,
+                self.throughput_at(sizing.peak_rate * self.mean_over_peak),
+            ),
             None => (self.hourly_cost, full_load),
         };
         let per = |bill: Option<f64>, units: f64, a_second: f64| {
-            bill.filter(|_| a_second > 0.0).map(|bill| bill / (a_second * 3600.0) * units)
+            bill.filter(|_| a_second > 0.0)
+                .map(|bill| bill / (a_second * 3600.0) * units)
         };
         Cost {
             hourly_cost: self.hourly_cost,
@@ -137,7 +154,10 @@ impl Fleet {
         let peak_rate = self.peak_rate.filter(|_| replica_rate > 0.0)?;
         // A rounding error must not add a replica to a share that divides the whole.
         let for_rate = |rate: f64| {
-            (rate * (1.0 + self.headroom) / replica_rate - 1e-6).ceil().max(1.0) + f64::from(self.spares)
+            (rate * (1.0 + self.headroom) / replica_rate - 1e-6)
+                .ceil()
+                .max(1.0)
+                + f64::from(self.spares)
         };
         let replicas = for_rate(peak_rate);
         let without_refused =
@@ -157,7 +177,12 @@ impl Fleet {
     }
 
     pub fn sizing_at(&self, best: &Step) -> Option<Sizing> {
-        let lighter = Some(self.work_share(best)).filter(|share| *share < SAME_WORK).unwrap_or(1.0);
-        self.sizing(best.peak_rate.unwrap_or(best.requests_per_second * lighter), best.peak_rate.is_some())
+        let lighter = Some(self.work_share(best))
+            .filter(|share| *share < SAME_WORK)
+            .unwrap_or(1.0);
+        self.sizing(
+            best.peak_rate.unwrap_or(best.requests_per_second * lighter),
+            best.peak_rate.is_some(),
+        )
     }
 }

@@ -34,7 +34,8 @@ pub enum PlanHeadline {
         is_sure: bool,
         /// `None` without a real run.
         real_run: Option<Agreement>,
-        /// With the spares: the fleet if the requests that were refused in the trace were only retries.
+        /// With the spares: the fleet if the requests that were refused in the trace were only
+        /// retries.
         without_refused: Option<u64>,
     },
     /// Even a replica that is idle misses it.
@@ -82,10 +83,18 @@ pub struct Confirmation {
 impl Confirmation {
     /// The bound is fixed, since a worse fit has a wider interval and would agree more easily.
     pub fn agreement(&self) -> Agreement {
-        let Some(predicted_ms) = self.predicted_ms else { return Agreement::Slower };
-        let small_ms =
-            self.limit_ms.map_or(0.0, |ms| ms * SMALL_BESIDE_THE_LIMIT).max(self.metric.floor_ms());
-        let bound = if self.is_over_its_limit() { AGREEMENT_OVER_THE_LIMIT } else { AGREEMENT };
+        let Some(predicted_ms) = self.predicted_ms else {
+            return Agreement::Slower;
+        };
+        let small_ms = self
+            .limit_ms
+            .map_or(0.0, |ms| ms * SMALL_BESIDE_THE_LIMIT)
+            .max(self.metric.floor_ms());
+        let bound = if self.is_over_its_limit() {
+            AGREEMENT_OVER_THE_LIMIT
+        } else {
+            AGREEMENT
+        };
         if (self.measured_ms - predicted_ms).abs() <= small_ms {
             Agreement::Agrees
         } else if self.measured_ms > predicted_ms * bound {

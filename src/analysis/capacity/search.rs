@@ -44,9 +44,13 @@ pub struct Search {
 fn floor_and_ceiling(steps: &[Step]) -> (Option<&Step>, Option<&Step>) {
     let by_level = |a: &&Step, b: &&Step| a.level.total_cmp(&b.level);
     // With too few requests a step shows nothing, but a heavier one may have enough.
-    let is_borne = |step: &&Step| step.status == StepStatus::Pass || step.cause == Some(Cause::TooFew);
+    let is_borne =
+        |step: &&Step| step.status == StepStatus::Pass || step.cause == Some(Cause::TooFew);
     let ceiling = steps.iter().filter(|step| !is_borne(step)).min_by(by_level);
-    let floor = steps.iter().filter(|step| ceiling.is_none_or(|top| step.level < top.level)).max_by(by_level);
+    let floor = steps
+        .iter()
+        .filter(|step| ceiling.is_none_or(|top| step.level < top.level))
+        .max_by(by_level);
     (floor, ceiling)
 }
 
@@ -60,27 +64,41 @@ impl Search {
         }
     }
 
-    /// The level that decides the capacity, if it had too few requests and the trace has more to give.
+    /// The level that decides the capacity, if it had too few requests and the trace has more to
+    /// give.
     pub fn needs_another_share(&self, steps: &[Step]) -> Option<f64> {
         let floor = floor_and_ceiling(steps).0?;
-        let shares_left = floor.runs.len() < MAX_SHARES && floor.level * (floor.runs.len() as f64) < 1.0;
-        (self.over == Over::Load && floor.cause == Some(Cause::TooFew) && shares_left).then_some(floor.level)
+        let shares_left =
+            floor.runs.len() < MAX_SHARES && floor.level * (floor.runs.len() as f64) < 1.0;
+        (self.over == Over::Load && floor.cause == Some(Cause::TooFew) && shares_left)
+            .then_some(floor.level)
     }
 
     /// `steps` are in the order in which they ran.
     pub fn next(&self, steps: &[Step]) -> Result<f64, Stop> {
-        if steps.last().is_some_and(|step| step.cause == Some(Cause::ServerGone)) {
+        if steps
+            .last()
+            .is_some_and(|step| step.cause == Some(Cause::ServerGone))
+        {
             return Err(Stop::ServerGone);
         }
         if !self.levels.is_empty() {
-            return self.levels.get(steps.len()).copied().ok_or(Stop::LevelsDone);
+            return self
+                .levels
+                .get(steps.len())
+                .copied()
+                .ok_or(Stop::LevelsDone);
         }
-        let Some(last) = steps.last() else { return Ok(self.start) };
+        let Some(last) = steps.last() else {
+            return Ok(self.start);
+        };
         let (floor, ceiling) = floor_and_ceiling(steps);
         let stays_too_few = matches!(steps, [.., before, last] if last.cause == Some(Cause::TooFew)
             && before.cause == last.cause && last.total.requests == before.total.requests);
         let (level, or_else) = match (floor, ceiling) {
-            _ if stays_too_few || last.cause == Some(Cause::Untrusted) => return Err(Stop::Unresolved),
+            _ if stays_too_few || last.cause == Some(Cause::Untrusted) => {
+                return Err(Stop::Unresolved);
+            }
             (_, None) => ((last.level * 2.0).min(self.max_level), Stop::MaxLevel),
             (None, Some(top)) if top.level / 2.0 < self.start * SEARCH_FLOOR => {
                 return Err(Stop::NothingPassed);
@@ -89,7 +107,9 @@ impl Search {
             (Some(bottom), Some(top)) => {
                 let stop = match top.status {
                     StepStatus::ClientLimited => Stop::ClientLimit,
-                    _ if top.bounds_capacity() && bottom.status == StepStatus::Pass => Stop::Converged,
+                    _ if top.bounds_capacity() && bottom.status == StepStatus::Pass => {
+                        Stop::Converged
+                    }
                     _ => Stop::Unresolved,
                 };
                 if top.level <= bottom.level * SEARCH_PRECISION {
@@ -98,7 +118,11 @@ impl Search {
                 (self.rounded((bottom.level * top.level).sqrt()), stop)
             }
         };
-        let level = if self.over == Over::Concurrency { level.floor().max(1.0) } else { level };
+        let level = if self.over == Over::Concurrency {
+            level.floor().max(1.0)
+        } else {
+            level
+        };
         match () {
             _ if steps.iter().any(|step| step.level == level) => Err(or_else),
             _ if steps.len() >= self.max_steps => Err(Stop::MaxSteps),

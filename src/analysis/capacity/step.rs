@@ -97,7 +97,10 @@ impl Bottleneck {
     pub fn of_slo(result: &SloResult) -> Self {
         Self {
             class: result.class.clone(),
-            metric: result.slo.metric().map_or(Constraint::Throughput, Constraint::Metric),
+            metric: result
+                .slo
+                .metric()
+                .map_or(Constraint::Throughput, Constraint::Metric),
             slo: Some(result.slo.to_string()),
         }
     }
@@ -147,7 +150,8 @@ pub struct Step {
     /// Where turns followed their tool times: the rate at which requests became due.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offered_rate: Option<f64>,
-    /// Where the trace's own times were kept: the peak rate of traffic like it that this step amounts to.
+    /// Where the trace's own times were kept: the peak rate of traffic like it that this step
+    /// amounts to.
     pub peak_rate: Option<f64>,
     /// There, the work that was sent, as a share of the trace's own in the same stretch.
     pub share_sent: Option<f64>,
@@ -178,17 +182,31 @@ impl Step {
         let run = &runs[runs.len() - 1];
         // A light load may hold no request of a small class. Its SLO is then unknown, and no error.
         let mut evidence = Evidence::of_tables(runs, criteria, Claim::Nothing);
-        evidence.caveats.retain(|caveat| !matches!(caveat.detail, CaveatDetail::Lost(_)));
+        evidence
+            .caveats
+            .retain(|caveat| !matches!(caveat.detail, CaveatDetail::Lost(_)));
         // Such a step shows neither what the server bears nor what it does not.
-        evidence.caveats.extend(evidence.other_users().map(CaveatDetail::no_verdict));
+        evidence
+            .caveats
+            .extend(evidence.other_users().map(CaveatDetail::no_verdict));
         let report = evidence.decide();
         let summary = &report.runs[0];
         let offered = summary.audit.as_ref().and_then(|audit| audit.load);
         let timed = Timed::of(&run.rows, offered);
         let total = &summary.total;
         let served_share = timed.as_ref().map(|timed| timed.served_share);
-        let Judgement { status, cause, reason, bottleneck } = judge(run, &report, criteria, timed.as_ref());
-        let missed = || report.slos.iter().filter(|result| result.status == SloStatus::Missed);
+        let Judgement {
+            status,
+            cause,
+            reason,
+            bottleneck,
+        } = judge(run, &report, criteria, timed.as_ref());
+        let missed = || {
+            report
+                .slos
+                .iter()
+                .filter(|result| result.status == SloStatus::Missed)
+        };
         Self {
             level,
             status,
@@ -211,7 +229,10 @@ impl Step {
             requests_per_second: total.requests_per_second.unwrap_or(0.0),
             input_tokens_per_second: total.input_tokens_per_second.unwrap_or(0.0),
             output_tokens_per_second: total.output_tokens_per_second.unwrap_or(0.0),
-            goodput: report.goodput.last().map_or(0.0, |all| all.requests_per_second),
+            goodput: report
+                .goodput
+                .last()
+                .map_or(0.0, |all| all.requests_per_second),
             error_rate: total.error_rate,
             e2e_mean_ms: total.latency_ms.get(&Metric::E2e).map(|spread| spread.mean),
             total: ClassFigures::of(total),
@@ -223,7 +244,8 @@ impl Step {
         }
     }
 
-    /// Shares of one size differ a little in their work, and only the lightest is sure to have been borne.
+    /// Shares of one size differ a little in their work, and only the lightest is sure to have been
+    /// borne.
     pub fn bear_no_more_than(&mut self, earlier: &Self) {
         if earlier.share_sent < self.share_sent {
             self.share_sent = earlier.share_sent;
@@ -236,14 +258,21 @@ impl Step {
         self.is_close
     }
 
-    /// Two runs of one level. They decide it if they agree, or if only one counts and that one is clear.
+    /// Two runs of one level. They decide it if they agree, or if only one counts and that one is
+    /// clear.
     pub fn with_repeat(self, repeat: Self) -> Self {
         let runs = [&self.runs[..], &repeat.runs].concat();
         let only_repeat_counts = self.status == StepStatus::ClientLimited && !repeat.is_close;
-        if self.status == repeat.status || only_repeat_counts || repeat.cause == Some(Cause::ServerGone) {
+        if self.status == repeat.status
+            || only_repeat_counts
+            || repeat.cause == Some(Cause::ServerGone)
+        {
             return Self { runs, ..repeat };
         }
-        let reason = StepReason::TooClose { first: self.status, repeat: repeat.status };
+        let reason = StepReason::TooClose {
+            first: self.status,
+            repeat: repeat.status,
+        };
         let bottleneck = repeat.bottleneck.clone().or(self.bottleneck);
         Self {
             runs,
@@ -257,7 +286,8 @@ impl Step {
 
     /// Whether it shows that the server's capacity is no higher.
     pub fn bounds_capacity(&self) -> bool {
-        self.status == StepStatus::Fail || self.cause == Some(Cause::TooClose) && self.bottleneck.is_some()
+        self.status == StepStatus::Fail
+            || self.cause == Some(Cause::TooClose) && self.bottleneck.is_some()
     }
 }
 
@@ -271,19 +301,41 @@ struct Judgement {
 
 impl Judgement {
     fn unresolved(cause: Cause, reason: StepReason) -> Self {
-        let status = if cause == Cause::Client { StepStatus::ClientLimited } else { StepStatus::Unresolved };
-        Self { status, cause: Some(cause), reason, bottleneck: None }
+        let status = if cause == Cause::Client {
+            StepStatus::ClientLimited
+        } else {
+            StepStatus::Unresolved
+        };
+        Self {
+            status,
+            cause: Some(cause),
+            reason,
+            bottleneck: None,
+        }
     }
 
     fn failed(cause: Cause, reason: StepReason, class: &Name, metric: Constraint) -> Self {
-        let bottleneck = Bottleneck { class: class.clone(), metric, slo: None };
-        Self { status: StepStatus::Fail, cause: Some(cause), reason, bottleneck: Some(bottleneck) }
+        let bottleneck = Bottleneck {
+            class: class.clone(),
+            metric,
+            slo: None,
+        };
+        Self {
+            status: StepStatus::Fail,
+            cause: Some(cause),
+            reason,
+            bottleneck: Some(bottleneck),
+        }
     }
 }
 
 fn judge(run: &Measured, report: &Report, criteria: &Criteria, timed: Option<&Timed>) -> Judgement {
-    let pass =
-        Judgement { status: StepStatus::Pass, cause: None, reason: StepReason::SlosMet, bottleneck: None };
+    let pass = Judgement {
+        status: StepStatus::Pass,
+        cause: None,
+        reason: StepReason::SlosMet,
+        bottleneck: None,
+    };
     invalid_measurement(report)
         .or_else(|| missed_slo(report))
         .or_else(|| too_many_errors(run, report, criteria))
@@ -293,7 +345,10 @@ fn judge(run: &Measured, report: &Report, criteria: &Criteria, timed: Option<&Ti
 }
 
 fn blocking_caveats(report: &Report) -> impl Iterator<Item = &Caveat> {
-    report.caveats.iter().filter(|caveat| caveat.effect != Effect::Note)
+    report
+        .caveats
+        .iter()
+        .filter(|caveat| caveat.effect != Effect::Note)
 }
 
 /// The step says nothing of the server's capacity, whatever its figures are.
@@ -305,19 +360,32 @@ fn invalid_measurement(report: &Report) -> Option<Judgement> {
         CaveatKind::ForeignTraffic => Some(Cause::Untrusted),
         _ => None,
     };
-    [Cause::ServerGone, Cause::Client, Cause::Untrusted].into_iter().find_map(|cause| {
-        let caveat = blocking_caveats(report).find(|caveat| cause_of(caveat) == Some(cause))?;
-        Some(Judgement::unresolved(cause, StepReason::Caveat(caveat.detail.clone())))
-    })
+    [Cause::ServerGone, Cause::Client, Cause::Untrusted]
+        .into_iter()
+        .find_map(|cause| {
+            let caveat = blocking_caveats(report).find(|caveat| cause_of(caveat) == Some(cause))?;
+            Some(Judgement::unresolved(
+                cause,
+                StepReason::Caveat(caveat.detail.clone()),
+            ))
+        })
 }
 
 fn missed_slo(report: &Report) -> Option<Judgement> {
-    let missed = report.slos.iter().filter(|result| result.status == SloStatus::Missed);
+    let missed = report
+        .slos
+        .iter()
+        .filter(|result| result.status == SloStatus::Missed);
     let worst = missed.max_by(|a, b| a.strain().total_cmp(&b.strain()))?;
     let mut bottleneck = Bottleneck::of_slo(worst);
     // Where failed requests fill the percentile, the latency is not to blame.
-    let class = report.runs[0].classes.iter().find(|class| class.class == worst.class);
-    if worst.value.is_none() && class.and_then(|class| class.error_rate) > worst.slo.allowed_misses() {
+    let class = report.runs[0]
+        .classes
+        .iter()
+        .find(|class| class.class == worst.class);
+    if worst.value.is_none()
+        && class.and_then(|class| class.error_rate) > worst.slo.allowed_misses()
+    {
         bottleneck.metric = Constraint::Metric(Metric::ErrorRate);
     }
     Some(Judgement {
@@ -331,19 +399,35 @@ fn missed_slo(report: &Report) -> Option<Judgement> {
 fn too_many_errors(run: &Measured, report: &Report, criteria: &Criteria) -> Option<Judgement> {
     let failed = |class: Option<Name>, summary: &ClassSummary| {
         let rate = summary.error_rate.unwrap_or(0.0);
-        let reason = StepReason::Errors { class, rate, failures: summary.failed.clone() };
-        Judgement::failed(Cause::Errors, reason, &summary.class, Constraint::Metric(Metric::ErrorRate))
+        let reason = StepReason::Errors {
+            class,
+            rate,
+            failures: summary.failed.clone(),
+        };
+        Judgement::failed(
+            Cause::Errors,
+            reason,
+            &summary.class,
+            Constraint::Metric(Metric::ErrorRate),
+        )
     };
     let summary = &report.runs[0];
     let was_stopped = run.rows.any(|row| row.reason == Some(Reason::ErrorStop));
-    if was_stopped || blocking_caveats(report).any(|caveat| caveat.kind() == CaveatKind::MostlyFailed) {
+    if was_stopped
+        || blocking_caveats(report).any(|caveat| caveat.kind() == CaveatKind::MostlyFailed)
+    {
         return Some(failed(None, &summary.total));
     }
     let has_error_slo = |class: &str| {
-        criteria.slos.iter().any(|slo| slo.metric() == Some(Metric::ErrorRate) && slo.covers(class))
+        criteria
+            .slos
+            .iter()
+            .any(|slo| slo.metric() == Some(Metric::ErrorRate) && slo.covers(class))
     };
     let class = summary.classes.iter().find(|class| {
-        class.error_rate > Some(DEFAULT_ERRORS) && class.failed.total() > 1 && !has_error_slo(&class.class)
+        class.error_rate > Some(DEFAULT_ERRORS)
+            && class.failed.total() > 1
+            && !has_error_slo(&class.class)
     })?;
     Some(failed(Some(class.class.clone()), class))
 }
@@ -351,7 +435,12 @@ fn too_many_errors(run: &Measured, report: &Report, criteria: &Criteria) -> Opti
 fn fell_behind(run: &Measured, report: &Report, timed: Option<&Timed>) -> Option<Judgement> {
     let all = &report.runs[0].total.class;
     if run.rows.any(|row| row.reason == Some(Reason::QueueStop)) {
-        return Some(Judgement::failed(Cause::Queue, StepReason::QueueGrew, all, Constraint::Queue));
+        return Some(Judgement::failed(
+            Cause::Queue,
+            StepReason::QueueGrew,
+            all,
+            Constraint::Queue,
+        ));
     }
     let served = timed?.served_share;
     if served < KEPT_UP {
@@ -365,37 +454,63 @@ fn fell_behind(run: &Measured, report: &Report, timed: Option<&Timed>) -> Option
     None
 }
 
-fn too_little_evidence(run: &Measured, report: &Report, timed: Option<&Timed>) -> Option<Judgement> {
+fn too_little_evidence(
+    run: &Measured,
+    report: &Report,
+    timed: Option<&Timed>,
+) -> Option<Judgement> {
     if let Some(caveat) =
         blocking_caveats(report).min_by_key(|caveat| caveat.kind() == CaveatKind::TooFewSamples)
     {
-        let cause = if caveat.kind() == CaveatKind::TooFewSamples { Cause::TooFew } else { Cause::Untrusted };
-        return Some(Judgement::unresolved(cause, StepReason::Caveat(caveat.detail.clone())));
+        let cause = if caveat.kind() == CaveatKind::TooFewSamples {
+            Cause::TooFew
+        } else {
+            Cause::Untrusted
+        };
+        return Some(Judgement::unresolved(
+            cause,
+            StepReason::Caveat(caveat.detail.clone()),
+        ));
     }
     let total = &report.runs[0].total;
-    let median_s = total.latency_ms.get(&Metric::E2e).map_or(0.0, |spread| spread.p50 / 1e3);
+    let median_s = total
+        .latency_ms
+        .get(&Metric::E2e)
+        .map_or(0.0, |spread| spread.p50 / 1e3);
     let generations = match timed {
         Some(timed) => timed.seconds / median_s.max(1e-6),
-        None => share(total.requests, run.rows.first().and_then(|row| row.concurrency).unwrap_or(1)),
+        None => share(
+            total.requests,
+            run.rows
+                .first()
+                .and_then(|row| row.concurrency)
+                .unwrap_or(1),
+        ),
     };
     if generations < LEAST_GENERATIONS {
-        return Some(Judgement::unresolved(Cause::TooShort, StepReason::TooShort { median_s }));
+        return Some(Judgement::unresolved(
+            Cause::TooShort,
+            StepReason::TooShort { median_s },
+        ));
     }
     None
 }
 
 fn is_close(result: &SloResult) -> bool {
     let allowed = result.slo.allowed_misses();
-    let (Some(value), Some(attainment), Some(allowed)) = (result.value, result.attainment, allowed) else {
+    let (Some(value), Some(attainment), Some(allowed)) = (result.value, result.attainment, allowed)
+    else {
         return false;
     };
     let requests = result.requests;
     let distance = (value / result.limit - 1.0).abs();
     let misses = ((1.0 - attainment) * requests as f64).round() as usize;
     let by_chance = || {
-        binomial_tail(misses, requests, allowed) > 0.05 && binomial_tail(misses + 1, requests, allowed) < 0.95
+        binomial_tail(misses, requests, allowed) > 0.05
+            && binomial_tail(misses + 1, requests, allowed) < 0.95
     };
-    result.status != SloStatus::Unknown && (distance <= CLOSE || distance <= CLOSE_BY_CHANCE && by_chance())
+    result.status != SloStatus::Unknown
+        && (distance <= CLOSE || distance <= CLOSE_BY_CHANCE && by_chance())
 }
 
 /// The measured requests of an open loop.
@@ -407,14 +522,15 @@ struct Timed {
 
 impl Timed {
     fn of(rows: &Samples, offered: Option<OfferedLoad>) -> Option<Self> {
-        let load = rows
-            .iter()
-            .filter(|row| !row.warmup && row.concurrency.is_none() && row.planned_output_tokens.is_some());
+        let load = rows.iter().filter(|row| {
+            !row.warmup && row.concurrency.is_none() && row.planned_output_tokens.is_some()
+        });
         let scheduled = || load.clone().map(|row| row.scheduled_us());
         let end_us = scheduled().max()?;
         let requests = load.clone().count();
-        // A slow server sheds load in two ways. It postpones follow-ups past the end of the schedule, and it
-        // lets a queue grow or a batch swell, so that late requests take longer than early ones.
+        // A slow server sheds load in two ways. It postpones follow-ups past the end of the
+        // schedule, and it lets a queue grow or a batch swell, so that late requests take
+        // longer than early ones.
         let postponed = load.clone().filter(|row| row.arrival.0 > end_us).count();
         Some(Self {
             requests,

@@ -80,7 +80,8 @@ pub struct Sweep {
     pub headline: Qualified<SweepHeadline>,
     #[serde(flatten)]
     pub configuration: Configuration,
-    /// The level with the most throughput for its latency; beyond it, latency grows faster than throughput.
+    /// The level with the most throughput for its latency; beyond it, latency grows faster than
+    /// throughput.
     pub knee: Option<f64>,
     #[serde(flatten)]
     pub setup: Setup,
@@ -105,9 +106,14 @@ impl Sweep {
         let over = subject.over;
         let bound = steps.iter().find(|step| step.bounds_capacity());
         let is_below = |step: &&Step| bound.is_none_or(|bound| step.level < bound.level);
-        let best = steps.iter().filter(is_below).rfind(|step| step.status == StepStatus::Pass);
+        let best = steps
+            .iter()
+            .filter(is_below)
+            .rfind(|step| step.status == StepStatus::Pass);
         // A server that died may have been failing before, and no fleet can be built of it.
-        let fatal = steps.iter().find(|step| step.cause == Some(Cause::ServerGone));
+        let fatal = steps
+            .iter()
+            .find(|step| step.cause == Some(Cause::ServerGone));
         let best = best.filter(|_| fatal.is_none());
         let end = end_of(&steps, best, bound, fatal);
 
@@ -119,14 +125,23 @@ impl Sweep {
             doubts(&steps, best, bound, over),
         ]
         .concat();
-        caveats.extend(best.or(steps.last()).iter().flat_map(|step| step.losses.caveats(Claim::Load)));
-        caveats
-            .extend(is_unfinished.then(|| CaveatDetail::UnfinishedSweep(subject.name.clone()).no_verdict()));
+        caveats.extend(
+            best.or(steps.last())
+                .iter()
+                .flat_map(|step| step.losses.caveats(Claim::Load)),
+        );
+        caveats.extend(
+            is_unfinished.then(|| CaveatDetail::UnfinishedSweep(subject.name.clone()).no_verdict()),
+        );
         let mut failures = Vec::new();
         match end {
-            SweepEnd::NonePassed { undecided: None, .. } => {
-                failures.push(Failure { reason: (), severity: 0.0, doubt: None })
-            }
+            SweepEnd::NonePassed {
+                undecided: None, ..
+            } => failures.push(Failure {
+                reason: (),
+                severity: 0.0,
+                doubt: None,
+            }),
             _ if best.is_none() => caveats.push(CaveatDetail::NoLevelPassed.no_pass()),
             _ => {}
         }
@@ -145,7 +160,11 @@ impl Sweep {
         let is_withholding = |caveat: &&Caveat| {
             caveat.effect == Effect::NoPass && matches!(decision.answer, Answer::Withheld(_))
         };
-        let withheld_by = decision.caveats.iter().find(is_withholding).filter(|_| best.is_some());
+        let withheld_by = decision
+            .caveats
+            .iter()
+            .find(is_withholding)
+            .filter(|_| best.is_some());
         if let (Some(best), None) = (best, withheld_by) {
             configuration.max_passing = Some(best.level);
             configuration.lower_bound = bound.is_none();
@@ -168,12 +187,24 @@ impl Sweep {
             cost_per_1000: configuration.cost.cost_per_1000,
         };
         let limit = |slo: &Slo| {
-            let class = slo.class.as_deref().filter(|_| slo.pooled_as().is_none()).map(Name::from);
-            Some(Limit { slo: slo.to_string(), class, metric: slo.metric()?, ms: slo.limit_ms()? })
+            let class = slo
+                .class
+                .as_deref()
+                .filter(|_| slo.pooled_as().is_none())
+                .map(Name::from);
+            Some(Limit {
+                slo: slo.to_string(),
+                class,
+                metric: slo.metric()?,
+                ms: slo.limit_ms()?,
+            })
         };
         Self {
             schema_version: SCHEMA_VERSION,
-            headline: Qualified { answer, conditions: decision.conditions },
+            headline: Qualified {
+                answer,
+                conditions: decision.conditions,
+            },
             configuration,
             knee: knee(&steps),
             setup,
@@ -184,45 +215,74 @@ impl Sweep {
     }
 }
 
-fn end_of(steps: &[Step], best: Option<&Step>, bound: Option<&Step>, fatal: Option<&Step>) -> SweepEnd {
-    let judged = |step: &Step| Judged { level: step.level, reason: step.reason.clone() };
+fn end_of(
+    steps: &[Step],
+    best: Option<&Step>,
+    bound: Option<&Step>,
+    fatal: Option<&Step>,
+) -> SweepEnd {
+    let judged = |step: &Step| Judged {
+        level: step.level,
+        reason: step.reason.clone(),
+    };
     let undecided = steps.iter().find(|step| step.status != StepStatus::Fail);
     match (fatal, best, bound) {
         (Some(step), ..) => SweepEnd::ServerGone(judged(step)),
-        (_, Some(best), _) => {
-            SweepEnd::Passed { level: best.level, rate: best.requests_per_second, bound: bound.map(judged) }
-        }
-        (.., Some(bound)) if bound.status == StepStatus::Fail => {
-            SweepEnd::NonePassed { lowest: judged(bound), undecided: undecided.map(judged).map(Box::new) }
-        }
+        (_, Some(best), _) => SweepEnd::Passed {
+            level: best.level,
+            rate: best.requests_per_second,
+            bound: bound.map(judged),
+        },
+        (.., Some(bound)) if bound.status == StepStatus::Fail => SweepEnd::NonePassed {
+            lowest: judged(bound),
+            undecided: undecided.map(judged).map(Box::new),
+        },
         _ => SweepEnd::NoneJudged(steps.last().map(|step| step.reason.clone())),
     }
 }
 
-/// Kleinrock's power, throughput over latency, peaks at the knee. One that still rises has none yet.
+/// Kleinrock's power, throughput over latency, peaks at the knee. One that still rises has none
+/// yet.
 fn knee(steps: &[Step]) -> Option<f64> {
-    let counted = steps.iter().filter(|step| step.status != StepStatus::ClientLimited);
-    let powers: Vec<(f64, f64)> =
-        counted.filter_map(|step| Some((step.level, step.requests_per_second / step.e2e_mean_ms?))).collect();
-    let (place, (level, _)) = powers.iter().enumerate().max_by(|(_, a), (_, b)| a.1.total_cmp(&b.1))?;
+    let counted = steps
+        .iter()
+        .filter(|step| step.status != StepStatus::ClientLimited);
+    let powers: Vec<(f64, f64)> = counted
+        .filter_map(|step| Some((step.level, step.requests_per_second / step.e2e_mean_ms?)))
+        .collect();
+    let (place, (level, _)) = powers
+        .iter()
+        .enumerate()
+        .max_by(|(_, a), (_, b)| a.1.total_cmp(&b.1))?;
     (place + 1 < powers.len()).then_some(*level)
 }
 
 fn unknown_peak(fleet: &Fleet) -> Vec<Caveat> {
     Vec::from_iter(
-        (fleet.mixed_samples && fleet.peak_rate.is_none()).then(|| CaveatDetail::MixedSamples.note()),
+        (fleet.mixed_samples && fleet.peak_rate.is_none())
+            .then(|| CaveatDetail::MixedSamples.note()),
     )
 }
 
 /// Where the passing step was easier than the traffic itself.
-fn unlike_traffic(setup: &Setup, over: Over, best: Option<&Step>, work_share: Option<f64>) -> Vec<Caveat> {
+fn unlike_traffic(
+    setup: &Setup,
+    over: Over,
+    best: Option<&Step>,
+    work_share: Option<f64>,
+) -> Vec<Caveat> {
     let Some(best) = best else { return Vec::new() };
     let caveats = [
-        setup.drops_bursts.then(|| CaveatDetail::BurstsReplaced { over: over.word() }.narrowing()),
+        setup
+            .drops_bursts
+            .then(|| CaveatDetail::BurstsReplaced { over: over.word() }.narrowing()),
         work_share
             .filter(|share| *share < SAME_WORK)
             .map(|share| CaveatDetail::LighterRequests { share }.note()),
-        narrowing_to(slo::without_latency_slo(best.classes.iter().map(|class| &class.class), &best.slos)),
+        narrowing_to(slo::without_latency_slo(
+            best.classes.iter().map(|class| &class.class),
+            &best.slos,
+        )),
     ];
     caveats.into_iter().flatten().collect()
 }
@@ -233,31 +293,53 @@ fn doubts(steps: &[Step], best: Option<&Step>, bound: Option<&Step>, over: Over)
     for step in steps {
         let level = step.level;
         match step.status {
-            StepStatus::ClientLimited => caveats.push(CaveatDetail::ClientLimited { over, level }.note()),
+            StepStatus::ClientLimited => {
+                caveats.push(CaveatDetail::ClientLimited { over, level }.note())
+            }
             StepStatus::Pass if bound.is_some_and(|bound| bound.level < level) => {
                 caveats.push(CaveatDetail::PassedAboveAFailure { over, level }.note());
             }
             _ => {}
         }
         // What disturbed any step may have moved the result.
-        let foreign = step.caveats.iter().filter(|caveat| caveat.kind() == CaveatKind::ForeignTraffic);
+        let foreign = step
+            .caveats
+            .iter()
+            .filter(|caveat| caveat.kind() == CaveatKind::ForeignTraffic);
         caveats.extend(foreign.map(|caveat| {
             // A step that it spoilt has not passed, so it withholds nothing from the others.
-            let detail = CaveatDetail::AtLevel { over, level, detail: Box::new(caveat.detail.clone()) };
-            Caveat { detail, effect: Effect::Note, ..*caveat }
+            let detail = CaveatDetail::AtLevel {
+                over,
+                level,
+                detail: Box::new(caveat.detail.clone()),
+            };
+            Caveat {
+                detail,
+                effect: Effect::Note,
+                ..*caveat
+            }
         }));
     }
-    let Some(telling) = best.or(steps.last()) else { return caveats };
+    let Some(telling) = best.or(steps.last()) else {
+        return caveats;
+    };
     let slower_s = telling.total.e2e_p95_ms.unwrap_or(0.0) / 1e3;
-    caveats
-        .extend((best.is_some() && telling.duration_s < STEADY_GENERATIONS * slower_s).then(|| {
-            CaveatDetail::ShortStep { step_s: telling.duration_s, request_s: slower_s }.narrowing()
-        }));
+    caveats.extend(
+        (best.is_some() && telling.duration_s < STEADY_GENERATIONS * slower_s).then(|| {
+            CaveatDetail::ShortStep {
+                step_s: telling.duration_s,
+                request_s: slower_s,
+            }
+            .narrowing()
+        }),
+    );
     let own = telling.caveats.iter().filter(|caveat| {
-        caveat.kind() != CaveatKind::ForeignTraffic && !matches!(caveat.detail, CaveatDetail::NoLatencySlo(_))
+        caveat.kind() != CaveatKind::ForeignTraffic
+            && !matches!(caveat.detail, CaveatDetail::NoLatencySlo(_))
     });
     caveats.extend(
-        own.filter(|caveat| caveat.effect == Effect::Note || best.is_none() && bound.is_none()).cloned(),
+        own.filter(|caveat| caveat.effect == Effect::Note || best.is_none() && bound.is_none())
+            .cloned(),
     );
     caveats
 }

@@ -1,4 +1,5 @@
-//! When a trace's requests come and how large they are, as far as the size of a fleet depends on it.
+//! When a trace's requests come and how large they are, as far as the size of a fleet depends on
+//! it.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -42,7 +43,8 @@ impl Measure {
 #[derive(Default)]
 pub struct Traffic {
     requests: SpillVec<Arrival>,
-    /// The share of all traffic that the trace is. It is `None` if the trace joins different shares.
+    /// The share of all traffic that the trace is. It is `None` if the trace joins different
+    /// shares.
     sample: Option<f64>,
     mean_tokens: Tokens,
     /// How many of the requests ask for any work.
@@ -66,17 +68,31 @@ impl Traffic {
                 total.input += f64::from(input_tokens);
                 total.output += f64::from(output_tokens);
             }
-            traffic.requests.push(Arrival { time_us: row.arrival.0, input_tokens, output_tokens });
+            traffic.requests.push(Arrival {
+                time_us: row.arrival.0,
+                input_tokens,
+                output_tokens,
+            });
         }
         let served = traffic.served.max(1) as f64;
-        traffic.mean_tokens = Tokens { input: total.input / served, output: total.output / served };
+        traffic.mean_tokens = Tokens {
+            input: total.input / served,
+            output: total.output / served,
+        };
         if !trace.manifest.mixed_samples {
-            traffic.sample = Some(trace.manifest.sample.filter(|share| *share > 0.0).unwrap_or(1.0));
+            traffic.sample = Some(
+                trace
+                    .manifest
+                    .sample
+                    .filter(|share| *share > 0.0)
+                    .unwrap_or(1.0),
+            );
         }
         traffic
     }
 
-    /// Fills in what the traffic tells. `scale` multiplies its rate, unless `fleet` has a peak rate already.
+    /// Fills in what the traffic tells. `scale` multiplies its rate, unless `fleet` has a peak rate
+    /// already.
     pub fn describe(&self, fleet: Fleet, window: Duration, scale: f64) -> Fleet {
         let all = 0..self.requests.len();
         let peak = self.busiest_rate(all.clone(), window, Measure::Requests);
@@ -85,8 +101,12 @@ impl Traffic {
             .map(|rate| rate * share(self.served, all.len()));
         let arrivals_us = self.requests.iter().map(|request| request.time_us);
         Fleet {
-            peak_rate: fleet.peak_rate.or(self.peak_rate(window).map(|rate| rate * scale)),
-            mean_over_peak: mean.zip(peak).map_or(1.0, |(mean, peak)| (mean / peak).min(1.0)),
+            peak_rate: fleet
+                .peak_rate
+                .or(self.peak_rate(window).map(|rate| rate * scale)),
+            mean_over_peak: mean
+                .zip(peak)
+                .map_or(1.0, |(mean, peak)| (mean / peak).min(1.0)),
             served_over_peak: share(
                 window::peak_requests(self.unrefused_us.iter(), micros(window)),
                 window::peak_requests(arrivals_us, micros(window)),
@@ -98,7 +118,10 @@ impl Traffic {
 
     /// For requests that are made up, and so have no rate.
     pub fn with_sizes(&self, fleet: Fleet) -> Fleet {
-        Fleet { mean_tokens: self.mean_tokens, ..fleet }
+        Fleet {
+            mean_tokens: self.mean_tokens,
+            ..fleet
+        }
     }
 
     /// The rate of the busiest `window`, of all traffic if the trace is only a sample.
@@ -106,10 +129,13 @@ impl Traffic {
         Some(self.busiest_rate(0..self.requests.len(), window, Measure::Requests)? / self.sample?)
     }
 
-    /// The highest rate of some rows within one window, or over all of them if they span less than a window.
+    /// The highest rate of some rows within one window, or over all of them if they span less than
+    /// a window.
     fn busiest_rate(&self, rows: Range<usize>, window: Duration, measure: Measure) -> Option<f64> {
-        let requests =
-            self.requests.range(rows.clone()).map(|request| (request.time_us, measure.of(request)));
+        let requests = self
+            .requests
+            .range(rows.clone())
+            .map(|request| (request.time_us, measure.of(request)));
         let (first_us, _) = requests.clone().next()?;
         let (last_us, _) = requests.clone().next_back()?;
         let length_us = last_us - first_us;
@@ -126,15 +152,20 @@ impl Traffic {
 
     /// The request rate that a replica has sustained if it passes these rows of the trace.
     ///
-    /// The rows may lack the trace's peak in requests, in prompt tokens or in output tokens. If they reach 100%, 60% and
-    /// 90% of those three peaks, they count as 60% of the peak rate.
+    /// The rows may lack the trace's peak in requests, in prompt tokens or in output tokens. If
+    /// they reach 100%, 60% and 90% of those three peaks, they count as 60% of the peak rate.
     pub fn peak_of_stretch(&self, rows: Range<usize>, window: Duration) -> Option<f64> {
         let peak_of_trace = |measure| self.busiest_rate(0..self.requests.len(), window, measure);
         let mut least_share = f64::INFINITY;
-        for measure in [Measure::Requests, Measure::InputTokens, Measure::OutputTokens] {
+        for measure in [
+            Measure::Requests,
+            Measure::InputTokens,
+            Measure::OutputTokens,
+        ] {
             let peak = peak_of_trace(measure)?;
             if peak > 0.0 {
-                least_share = least_share.min(self.busiest_rate(rows.clone(), window, measure)? / peak);
+                least_share =
+                    least_share.min(self.busiest_rate(rows.clone(), window, measure)? / peak);
             }
         }
         Some(peak_of_trace(Measure::Requests)? * least_share)

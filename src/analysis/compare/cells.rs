@@ -10,19 +10,29 @@ use crate::analysis::stats::permutation_test::{self, Votes};
 use crate::analysis::tolerance::Tolerance;
 use crate::trace::Name;
 
-/// Both sides' values of a metric, pair by pair. A failure has the slowest value seen on either side.
+/// Both sides' values of a metric, pair by pair. A failure has the slowest value seen on either
+/// side.
 fn values(pairs: &Pairs, metric: Metric) -> Option<[Vec<f64>; 2]> {
     let mut sides = [(); 2].map(|()| Vec::with_capacity(pairs.len()));
     pairs.iter().for_each(|pair| {
-        if let Some((before, after)) =
-            metric.ranking_failures(&pair.baseline).zip(metric.ranking_failures(&pair.candidate))
+        if let Some((before, after)) = metric
+            .ranking_failures(&pair.baseline)
+            .zip(metric.ranking_failures(&pair.candidate))
         {
             sides[0].push(before);
             sides[1].push(after);
         }
     });
-    let slowest = sides.iter().flatten().copied().filter(|value| value.is_finite()).reduce(f64::max)?;
-    sides.iter_mut().flatten().for_each(|value| *value = value.min(slowest));
+    let slowest = sides
+        .iter()
+        .flatten()
+        .copied()
+        .filter(|value| value.is_finite())
+        .reduce(f64::max)?;
+    sides
+        .iter_mut()
+        .flatten()
+        .for_each(|value| *value = value.min(slowest));
     Some(sides)
 }
 
@@ -36,8 +46,9 @@ struct Evidence {
 pub fn judge(pairing: &Pairing, tolerances: &[Tolerance]) -> Vec<Cell> {
     let mut evidence = Vec::new();
     for (class, pairs) in &pairing.classes {
-        for metric in
-            Metric::PAIRED.into_iter().filter(|metric| *metric != Metric::Task || pairs.have_tasks(class))
+        for metric in Metric::PAIRED
+            .into_iter()
+            .filter(|metric| *metric != Metric::Task || pairs.have_tasks(class))
         {
             evidence.extend(
                 values(pairs, metric)
@@ -46,15 +57,19 @@ pub fn judge(pairing: &Pairing, tolerances: &[Tolerance]) -> Vec<Cell> {
             );
         }
     }
-    let tallies: Vec<Votes> =
-        evidence.iter().flat_map(|evidence| evidence.slower.into_iter().flatten()).collect();
+    let tallies: Vec<Votes> = evidence
+        .iter()
+        .flat_map(|evidence| evidence.slower.into_iter().flatten())
+        .collect();
     let critical = permutation_test::critical_score(&tallies);
-    let mut cells: Vec<Cell> = evidence.into_iter().map(|evidence| weigh(evidence, critical)).collect();
+    let mut cells: Vec<Cell> = evidence
+        .into_iter()
+        .map(|evidence| weigh(evidence, critical))
+        .collect();
     cells.extend(
-        pairing
-            .classes
-            .iter()
-            .map(|(class, pairs)| error_rate::judge(class, pairs, pairing.classes.len(), tolerances)),
+        pairing.classes.iter().map(|(class, pairs)| {
+            error_rate::judge(class, pairs, pairing.classes.len(), tolerances)
+        }),
     );
     cells
 }
@@ -66,8 +81,8 @@ fn gather(
     [baseline, candidate]: &[Vec<f64>; 2],
     tolerances: &[Tolerance],
 ) -> [Evidence; 3] {
-    let more_pauses =
-        metric == Metric::Stall && stalls::pauses_more_often(pairs, Tolerance::of(tolerances, class, metric));
+    let more_pauses = metric == Metric::Stall
+        && stalls::pauses_more_often(pairs, Tolerance::of(tolerances, class, metric));
     let ranked = [Ranked::new(baseline), Ranked::new(candidate)];
     let pairs = baseline.len();
     QUANTILES.map(|q| {
@@ -85,8 +100,11 @@ fn gather(
         let [Some(before), Some(after)] = cell.values() else {
             unreachable!("a metric is gathered only if it has values")
         };
-        cell.bound =
-            cell.ratio.zip(cell.interval).filter(|_| q == TAIL && metric != Metric::Stall).map(bound_in);
+        cell.bound = cell
+            .ratio
+            .zip(cell.interval)
+            .filter(|_| q == TAIL && metric != Metric::Stall)
+            .map(bound_in);
         let beyond = |limit: f64| candidate.iter().filter(|value| **value > limit).count();
         let has_outliers = || {
             beyond(before * OUTLIER) >= 2.max(pairs / 50)
@@ -97,35 +115,64 @@ fn gather(
             Some(_) => cell.is_far_over(before, after, OUTLIER) && (q == 0.5 || has_outliers()),
         };
         let slower = tested.then(|| Votes::tally(baseline, candidate, allowance, q));
-        let faster =
-            (tested && cell.past_tolerance().1).then(|| Votes::tally(candidate, baseline, allowance, q));
-        Evidence { cell, slower, faster, more_pauses }
+        let faster = (tested && cell.past_tolerance().1)
+            .then(|| Votes::tally(candidate, baseline, allowance, q));
+        Evidence {
+            cell,
+            slower,
+            faster,
+            more_pauses,
+        }
     })
 }
 
 /// An interval leaves 2.5% above it, and a bound 5%.
 fn bound_in((ratio, [_, high]): (f64, [f64; 2])) -> Bound {
-    Bound { likely: ratio, at_most: ratio * (high / ratio).max(1.0).powf(1.645 / 1.96), from_drift: 1.0 }
+    Bound {
+        likely: ratio,
+        at_most: ratio * (high / ratio).max(1.0).powf(1.645 / 1.96),
+        from_drift: 1.0,
+    }
 }
 
-fn weigh(Evidence { mut cell, slower, faster, more_pauses }: Evidence, critical: f64) -> Cell {
-    let [Some(baseline), Some(candidate)] = cell.values() else { return cell };
+fn weigh(
+    Evidence {
+        mut cell,
+        slower,
+        faster,
+        more_pauses,
+    }: Evidence,
+    critical: f64,
+) -> Cell {
+    let [Some(baseline), Some(candidate)] = cell.values() else {
+        return cell;
+    };
     let well_sampled = cell.requests_needed.is_none();
     let confirmation = |tallies: Option<[Votes; 2]>, fast, slow| match tallies {
-        Some(tallies) if tallies.iter().any(|votes| votes.score() > critical) => Some(Basis::PermutationTest),
+        Some(tallies) if tallies.iter().any(|votes| votes.score() > critical) => {
+            Some(Basis::PermutationTest)
+        }
         _ => (well_sampled && cell.is_far_over(fast, slow, GUARD)).then_some(Basis::FarOver),
     };
     let worse = confirmation(slower, baseline, candidate);
     let better = confirmation(faster, candidate, baseline);
     cell.settle(worse.or(more_pauses.then_some(Basis::MorePauses)), better);
-    cell.detectable = cell.interval.filter(|_| slower.is_some()).map(|[low, high]| {
-        // A 95% interval is 3.92 standard errors wide.
-        let by_test = (1.0 + cell.tolerance / 2.0) * (critical * (high / low).ln() / 3.92).exp() - 1.0;
-        let by_guard = if well_sampled && cell.metric != Metric::Stall { GUARD - 1.0 } else { f64::INFINITY };
-        by_test
-            .min(by_guard)
-            .max(cell.tolerance)
-            .max(interval::ratio(baseline, baseline + cell.metric.floor_ms()) - 1.0)
-    });
+    cell.detectable = cell
+        .interval
+        .filter(|_| slower.is_some())
+        .map(|[low, high]| {
+            // A 95% interval is 3.92 standard errors wide.
+            let by_test =
+                (1.0 + cell.tolerance / 2.0) * (critical * (high / low).ln() / 3.92).exp() - 1.0;
+            let by_guard = if well_sampled && cell.metric != Metric::Stall {
+                GUARD - 1.0
+            } else {
+                f64::INFINITY
+            };
+            by_test
+                .min(by_guard)
+                .max(cell.tolerance)
+                .max(interval::ratio(baseline, baseline + cell.metric.floor_ms()) - 1.0)
+        });
     cell
 }

@@ -21,14 +21,22 @@ pub fn material_loss(cell: &Cell) -> f64 {
 }
 
 fn is_beyond(cell: &Cell, ratio: f64, loss: f64) -> bool {
-    cell.baseline_ms.is_some_and(|ms| cell.exceeds(ms, ms * ratio, loss))
+    cell.baseline_ms
+        .is_some_and(|ms| cell.exceeds(ms, ms * ratio, loss))
 }
 
 /// Marks the cells that stand in the way of a pass, each with the traffic that would settle it.
 pub fn mark_doubts(cells: &mut [Cell], runs_a_side: usize) {
-    for cell in cells.iter_mut().filter(|cell| !matches!(cell.status, Status::Regressed | Status::Improved)) {
-        cell.bound = cell.bound.filter(|_| cell.requests >= requests_needed(runs_a_side));
-        let open = cell.bound.filter(|bound| is_beyond(cell, bound.at_most, material_loss(cell)));
+    for cell in cells
+        .iter_mut()
+        .filter(|cell| !matches!(cell.status, Status::Regressed | Status::Improved))
+    {
+        cell.bound = cell
+            .bound
+            .filter(|_| cell.requests >= requests_needed(runs_a_side));
+        let open = cell
+            .bound
+            .filter(|bound| is_beyond(cell, bound.at_most, material_loss(cell)));
         if open.is_some() && !cell.suspect {
             cell.reason = Basis::NotRuledOut;
         }
@@ -36,7 +44,9 @@ pub fn mark_doubts(cells: &mut [Cell], runs_a_side: usize) {
             cell.suspect = true;
             cell.status = Status::Unknown;
             let for_class = requests_needed(runs_a_side) as f64 / cell.requests.max(1) as f64;
-            let times = open.map_or(0.0, |bound| traffic_to_settle(cell, bound)).max(for_class);
+            let times = open
+                .map_or(0.0, |bound| traffic_to_settle(cell, bound))
+                .max(for_class);
             cell.traffic_needed = Some(times.ceil().clamp(2.0, MOST_TRAFFIC_NEEDED));
         }
     }
@@ -50,72 +60,124 @@ fn traffic_to_settle(cell: &Cell, bound: Bound) -> f64 {
 }
 
 fn small_classes(cells: &[Cell], runs_a_side: usize) -> impl Iterator<Item = &Cell> {
-    cells
-        .iter()
-        .filter(move |cell| cell.metric == Metric::ErrorRate && cell.requests < requests_needed(runs_a_side))
+    cells.iter().filter(move |cell| {
+        cell.metric == Metric::ErrorRate && cell.requests < requests_needed(runs_a_side)
+    })
 }
 
 /// What the cells could not see.
 pub fn limits_of(cells: &[Cell], runs_a_side: usize) -> Vec<Caveat> {
-    let all: usize =
-        cells.iter().filter(|cell| cell.metric == Metric::ErrorRate).map(|cell| cell.requests).sum();
-    let classes: Vec<_> =
-        small_classes(cells, runs_a_side).map(|cell| (cell.class.clone(), cell.requests)).collect();
+    let all: usize = cells
+        .iter()
+        .filter(|cell| cell.metric == Metric::ErrorRate)
+        .map(|cell| cell.requests)
+        .sum();
+    let classes: Vec<_> = small_classes(cells, runs_a_side)
+        .map(|cell| (cell.class.clone(), cell.requests))
+        .collect();
     let mut caveats = Vec::new();
     if !classes.is_empty() || all == 0 {
         let blocks = all == 0
-            || share(classes.iter().map(|(_, requests)| requests).sum::<usize>(), all) > UNJUDGED_SHARE;
-        let detail = CaveatDetail::SmallClasses { classes, needed: requests_needed(runs_a_side) };
+            || share(
+                classes.iter().map(|(_, requests)| requests).sum::<usize>(),
+                all,
+            ) > UNJUDGED_SHARE;
+        let detail = CaveatDetail::SmallClasses {
+            classes,
+            needed: requests_needed(runs_a_side),
+        };
         caveats.push(detail.with(if blocks { Effect::NoPass } else { Effect::Note }));
     }
-    let unknown = || cells.iter().filter(|cell| cell.status == Status::Unknown && cell.requests >= MIN_PAIRS);
-    let thin = unknown().filter(|cell| cell.requests_needed.is_some()).count();
+    let unknown = || {
+        cells
+            .iter()
+            .filter(|cell| cell.status == Status::Unknown && cell.requests >= MIN_PAIRS)
+    };
+    let thin = unknown()
+        .filter(|cell| cell.requests_needed.is_some())
+        .count();
     caveats.extend((thin > 0).then(|| CaveatDetail::ThinCells(thin).note()));
     if cells.iter().any(|cell| cell.status == Status::Regressed) {
         return caveats;
     }
-    let by_ratio = |a: &&Cell, b: &&Cell| a.ratio.unwrap_or(f64::MAX).total_cmp(&b.ratio.unwrap_or(f64::MAX));
+    let by_ratio = |a: &&Cell, b: &&Cell| {
+        a.ratio
+            .unwrap_or(f64::MAX)
+            .total_cmp(&b.ratio.unwrap_or(f64::MAX))
+    };
     let suspects = || cells.iter().filter(|cell| cell.suspect);
     let suspect = suspects().max_by(by_ratio).map(|cell| {
         // All of them must be settled.
-        let traffic_needed = suspects().filter_map(|cell| cell.traffic_needed).reduce(f64::max);
-        (Effect::NoPass, Cell { traffic_needed, ..cell.clone() })
+        let traffic_needed = suspects()
+            .filter_map(|cell| cell.traffic_needed)
+            .reduce(f64::max);
+        (
+            Effect::NoPass,
+            Cell {
+                traffic_needed,
+                ..cell.clone()
+            },
+        )
     });
-    let over = unknown()
-        .filter(|cell| cell.past_tolerance().0 && (cell.requests_needed.is_none() || cell.ratio > Some(2.0)));
-    let doubt = suspect.or(over.max_by(by_ratio).map(|cell| (Effect::Note, cell.clone())));
-    caveats.extend(doubt.map(|(effect, cell)| CaveatDetail::Unconfirmed(Box::new(cell)).with(effect)));
+    let over = unknown().filter(|cell| {
+        cell.past_tolerance().0 && (cell.requests_needed.is_none() || cell.ratio > Some(2.0))
+    });
+    let doubt = suspect.or(over
+        .max_by(by_ratio)
+        .map(|cell| (Effect::Note, cell.clone())));
+    caveats
+        .extend(doubt.map(|(effect, cell)| CaveatDetail::Unconfirmed(Box::new(cell)).with(effect)));
     caveats.extend(
-        set_aside_as_drift(cells).map(|cell| CaveatDetail::TakenAsDrift(Box::new(cell.clone())).note()),
+        set_aside_as_drift(cells)
+            .map(|cell| CaveatDetail::TakenAsDrift(Box::new(cell.clone())).note()),
     );
     caveats
 }
 
-/// A tail that would stand in the way of a pass, had the candidate's runs not been a little slower by chance.
+/// A tail that would stand in the way of a pass, had the candidate's runs not been a little slower
+/// by chance.
 fn set_aside_as_drift(cells: &[Cell]) -> Option<&Cell> {
     let counts = |cell: &&Cell| {
         let with_drift = cell.bound.map(|bound| bound.at_most * bound.from_drift);
         !cell.suspect && with_drift.is_some_and(|ratio| is_beyond(cell, ratio, material_loss(cell)))
     };
-    cells.iter().filter(counts).max_by(|a, b| a.ratio.unwrap_or(0.0).total_cmp(&b.ratio.unwrap_or(0.0)))
+    cells
+        .iter()
+        .filter(counts)
+        .max_by(|a, b| a.ratio.unwrap_or(0.0).total_cmp(&b.ratio.unwrap_or(0.0)))
 }
 
 pub fn pass_headline(cells: &[Cell], runs_a_side: usize) -> Headline {
-    let bounded = cells.iter().filter_map(|cell| Some((cell, cell.bound?.at_most)));
+    let bounded = cells
+        .iter()
+        .filter_map(|cell| Some((cell, cell.bound?.at_most)));
     // A ratio means nothing within the noise floor.
-    let weight = |(cell, at_most): &(&Cell, f64)| if is_beyond(cell, *at_most, 0.0) { *at_most } else { 0.0 };
+    let weight = |(cell, at_most): &(&Cell, f64)| {
+        if is_beyond(cell, *at_most, 0.0) {
+            *at_most
+        } else {
+            0.0
+        }
+    };
     let least_known = bounded.max_by(|a, b| weight(a).total_cmp(&weight(b)));
-    let least_known =
-        least_known.map(|found| (Box::new(found.0.clone()), weight(&found).max(1.0 + found.0.tolerance)));
+    let least_known = least_known.map(|found| {
+        (
+            Box::new(found.0.clone()),
+            weight(&found).max(1.0 + found.0.tolerance),
+        )
+    });
     let claimed = least_known.as_ref().map_or(f64::MAX, |(_, ratio)| *ratio);
     let seems_worse = |cell: &Cell| {
-        let as_measured =
-            cell.bound.map(|bound| (bound.at_most * bound.from_drift).max(cell.ratio.unwrap_or(0.0)));
+        let as_measured = cell
+            .bound
+            .map(|bound| (bound.at_most * bound.from_drift).max(cell.ratio.unwrap_or(0.0)));
         as_measured.is_some_and(|ratio| is_beyond(cell, ratio, claimed - 1.0 + 0.005))
     };
     Headline::NoRegression {
         least_known,
         apart_from_chance: cells.iter().any(seems_worse),
-        unjudged: small_classes(cells, runs_a_side).map(|cell| cell.class.clone()).collect(),
+        unjudged: small_classes(cells, runs_a_side)
+            .map(|cell| cell.class.clone())
+            .collect(),
     }
 }

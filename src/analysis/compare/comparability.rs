@@ -21,27 +21,44 @@ struct Work {
     tokens: [[f64; 2]; 2],
     /// Those of them that lack a measurement on one side only.
     lopsided: usize,
-    /// Those that showed output on the baseline and none on the candidate, less those that did the opposite.
+    /// Those that showed output on the baseline and none on the candidate, less those that did the
+    /// opposite.
     newly_blank: isize,
     baseline_failures: Failures,
 }
 
 impl Work {
-    fn add(&mut self, Pair { baseline, candidate }: &Pair) {
-        let measurements =
-            |row: &Sample| (row.ttft_us.is_some(), row.input_tokens.is_some(), row.output_tokens.is_some());
+    fn add(
+        &mut self,
+        Pair {
+            baseline,
+            candidate,
+        }: &Pair,
+    ) {
+        let measurements = |row: &Sample| {
+            (
+                row.ttft_us.is_some(),
+                row.input_tokens.is_some(),
+                row.output_tokens.is_some(),
+            )
+        };
         self.baseline_failures.add(baseline, 1);
         if !baseline.succeeded || !candidate.succeeded {
             return;
         }
         self.served += 1;
         self.lopsided += usize::from(measurements(baseline) != measurements(candidate));
-        self.newly_blank += isize::from(candidate.showed_nothing) - isize::from(baseline.showed_nothing);
+        self.newly_blank +=
+            isize::from(candidate.showed_nothing) - isize::from(baseline.showed_nothing);
         let counts = [
             baseline.input_tokens.zip(candidate.input_tokens),
             baseline.output_tokens.zip(candidate.output_tokens),
         ];
-        for (sums, (before, after)) in self.tokens.iter_mut().zip(counts.map(Option::unwrap_or_default)) {
+        for (sums, (before, after)) in self
+            .tokens
+            .iter_mut()
+            .zip(counts.map(Option::unwrap_or_default))
+        {
             sums[0] += f64::from(before);
             sums[1] += f64::from(after);
         }
@@ -58,14 +75,24 @@ impl Work {
                 });
             }
         }
-        let hides_a_tail = self.newly_blank > 2 && share(self.newly_blank, self.served) > TOLERATED_SHARE;
-        if hides_a_tail || self.lopsided > 1 && share(self.lopsided, self.served) > 5.0 * TOLERATED_SHARE {
-            findings.push(CaveatDetail::MeasuredOnOneSide { class: class.clone(), requests: self.lopsided });
+        let hides_a_tail =
+            self.newly_blank > 2 && share(self.newly_blank, self.served) > TOLERATED_SHARE;
+        if hides_a_tail
+            || self.lopsided > 1 && share(self.lopsided, self.served) > 5.0 * TOLERATED_SHARE
+        {
+            findings.push(CaveatDetail::MeasuredOnOneSide {
+                class: class.clone(),
+                requests: self.lopsided,
+            });
         }
         let failures = self.baseline_failures;
         let share = share(failures.total(), pairs);
         if failures.total() > 1 && share > BASELINE_FAILURES {
-            findings.push(CaveatDetail::BaselineFailing { class: class.clone(), share, failures });
+            findings.push(CaveatDetail::BaselineFailing {
+                class: class.clone(),
+                share,
+                failures,
+            });
         }
         findings.into_iter().map(CaveatDetail::no_pass).collect()
     }
@@ -89,7 +116,8 @@ pub fn of_work(pairing: &Pairing) -> Vec<Caveat> {
     caveats
 }
 
-/// A gateway that falls back to a smaller model answers faster, and says so only in the name in its replies.
+/// A gateway that falls back to a smaller model answers faster, and says so only in the name in its
+/// replies.
 #[derive(Default)]
 struct Models<'a> {
     baseline: BTreeSet<&'a Name>,
@@ -103,10 +131,13 @@ struct Models<'a> {
 impl<'a> Models<'a> {
     fn add(&mut self, pair: &Pair<'a>) {
         let [baseline, candidate] = [pair.baseline.category, pair.candidate.category];
-        let (Some(before), Some(after)) = (&baseline.served_model, &candidate.served_model) else { return };
+        let (Some(before), Some(after)) = (&baseline.served_model, &candidate.served_model) else {
+            return;
+        };
         if baseline.model == candidate.model {
             self.pairs += 1;
-            self.left_its_model += usize::from(before != after && Some(before) == baseline.model.as_ref());
+            self.left_its_model +=
+                usize::from(before != after && Some(before) == baseline.model.as_ref());
             self.baseline.insert(before);
             self.candidate.insert(after);
             self.asked.extend(&baseline.model);
@@ -114,14 +145,25 @@ impl<'a> Models<'a> {
     }
 
     fn doubt(self) -> Option<Caveat> {
-        // An alias that leads to one other model on each side is how many gateways and llama.cpp show an upgrade.
+        // An alias that leads to one other model on each side is how many gateways and llama.cpp
+        // show an upgrade.
         let falls_back = share(self.left_its_model, self.pairs) > TOLERATED_SHARE
             || self.candidate.len() > self.baseline.len();
-        let effect = if falls_back { Effect::NoPass } else { Effect::Note };
+        let effect = if falls_back {
+            Effect::NoPass
+        } else {
+            Effect::Note
+        };
         let [baseline, candidate, asked] = [self.baseline, self.candidate, self.asked]
             .map(|names| Vec::from_iter(names.into_iter().cloned()));
-        (baseline != candidate)
-            .then(|| CaveatDetail::ModelsDiffer { baseline, candidate, asked }.with(effect))
+        (baseline != candidate).then(|| {
+            CaveatDetail::ModelsDiffer {
+                baseline,
+                candidate,
+                asked,
+            }
+            .with(effect)
+        })
     }
 }
 
@@ -133,21 +175,37 @@ pub struct Caches {
 }
 
 impl Caches {
-    pub fn add(&mut self, Pair { baseline, candidate }: &Pair) {
+    pub fn add(
+        &mut self,
+        Pair {
+            baseline,
+            candidate,
+        }: &Pair,
+    ) {
         self.baseline.add(baseline, baseline.cached_tokens);
         self.candidate.add(candidate, candidate.cached_tokens);
-        self.possible.add(candidate, candidate.expected_cached_tokens);
+        self.possible
+            .add(candidate, candidate.expected_cached_tokens);
     }
 
     fn doubt(self) -> Option<Caveat> {
         let baseline = self.baseline.share()?;
         let candidate = self.candidate.share()?;
-        // A better cache may reach what the trace allows. More than that was left over from an earlier run.
+        // A better cache may reach what the trace allows. More than that was left over from an
+        // earlier run.
         let possible = self.possible.share().unwrap_or(baseline);
-        let effect =
-            if candidate > baseline.max(possible) + CACHE_ADVANTAGE { Effect::NoPass } else { Effect::Note };
-        ((candidate - baseline).abs() > CACHE_NOTE)
-            .then(|| CaveatDetail::CacheDiffers { baseline, candidate }.with(effect))
+        let effect = if candidate > baseline.max(possible) + CACHE_ADVANTAGE {
+            Effect::NoPass
+        } else {
+            Effect::Note
+        };
+        ((candidate - baseline).abs() > CACHE_NOTE).then(|| {
+            CaveatDetail::CacheDiffers {
+                baseline,
+                candidate,
+            }
+            .with(effect)
+        })
     }
 }
 
@@ -155,9 +213,15 @@ fn was_filled_in(row: &Category) -> bool {
     row.losses.change_the_load()
 }
 
-/// What a release changed in how requests are sent or timed must never pass for the candidate's doing.
+/// What a release changed in how requests are sent or timed must never pass for the candidate's
+/// doing.
 pub fn of_releases(baselines: &[Measured], candidates: &[Measured]) -> Option<Caveat> {
-    let runs = || baselines.iter().chain(candidates).filter(|run| run.is_run());
+    let runs = || {
+        baselines
+            .iter()
+            .chain(candidates)
+            .filter(|run| run.is_run())
+    };
     let oldest = runs().min_by_key(|run| run.replay_version())?;
     let is_newer = |run: &Measured| run.replay_version() != oldest.replay_version();
     let is_filled_in =
@@ -165,18 +229,30 @@ pub fn of_releases(baselines: &[Measured], candidates: &[Measured]) -> Option<Ca
     let older = if runs().any(is_newer) {
         oldest
     } else {
-        runs().find(|run| !run.rows.any(was_filled_in)).filter(|_| runs().any(is_filled_in))?
+        runs()
+            .find(|run| !run.rows.any(was_filled_in))
+            .filter(|_| runs().any(is_filled_in))?
     };
-    Some(CaveatDetail::OlderRelease { origin: older.origin.clone() }.no_verdict())
+    Some(
+        CaveatDetail::OlderRelease {
+            origin: older.origin.clone(),
+        }
+        .no_verdict(),
+    )
 }
 
 /// One caveat for each thing that the two sides' manifests say differently.
 pub fn of_manifests(baselines: &[Measured], candidates: &[Measured]) -> Vec<Caveat> {
-    let (Some(baseline), Some(candidate)) = (facts(baselines), facts(candidates)) else { return Vec::new() };
-    let listed = |values: Option<&BTreeSet<String>>| values.into_iter().flatten().cloned().collect();
+    let (Some(baseline), Some(candidate)) = (facts(baselines), facts(candidates)) else {
+        return Vec::new();
+    };
+    let listed =
+        |values: Option<&BTreeSet<String>>| values.into_iter().flatten().cloned().collect();
     let names: BTreeSet<&String> = baseline.keys().chain(candidate.keys()).collect();
-    let differing =
-        names.into_iter().filter(|name| baseline.get(*name) != candidate.get(*name)).map(|name| {
+    let differing = names
+        .into_iter()
+        .filter(|name| baseline.get(*name) != candidate.get(*name))
+        .map(|name| {
             CaveatDetail::ManifestDiffers {
                 name: name.clone(),
                 baseline: listed(baseline.get(name)),
@@ -187,7 +263,13 @@ pub fn of_manifests(baselines: &[Measured], candidates: &[Measured]) -> Vec<Cave
     let mut caveats: Vec<Caveat> = differing.collect();
     let (baseline, candidate) = (cache_states(baselines), cache_states(candidates));
     if baseline != candidate {
-        caveats.push(CaveatDetail::CacheStateDiffers { baseline, candidate }.note());
+        caveats.push(
+            CaveatDetail::CacheStateDiffers {
+                baseline,
+                candidate,
+            }
+            .note(),
+        );
     }
     let records: Vec<_> = baselines
         .iter()
@@ -195,7 +277,10 @@ pub fn of_manifests(baselines: &[Measured], candidates: &[Measured]) -> Vec<Cave
         .filter_map(|run| run.manifest.replay.as_ref())
         .filter(|record| record.cache_state == CacheState::KeptSalt)
         .collect();
-    let distinct: BTreeSet<_> = records.iter().map(|record| (&record.target, &record.salt)).collect();
+    let distinct: BTreeSet<_> = records
+        .iter()
+        .map(|record| (&record.target, &record.salt))
+        .collect();
     if distinct.len() < records.len() {
         caveats.push(CaveatDetail::SharedSalt.note());
     }
@@ -203,7 +288,9 @@ pub fn of_manifests(baselines: &[Measured], candidates: &[Measured]) -> Vec<Cave
 }
 
 fn cache_states(runs: &[Measured]) -> BTreeSet<CacheState> {
-    runs.iter().filter_map(|run| Some(run.manifest.replay.as_ref()?.cache_state)).collect()
+    runs.iter()
+        .filter_map(|run| Some(run.manifest.replay.as_ref()?.cache_state))
+        .collect()
 }
 
 fn facts(runs: &[Measured]) -> Option<BTreeMap<String, BTreeSet<String>>> {
@@ -213,18 +300,43 @@ fn facts(runs: &[Measured]) -> Option<BTreeMap<String, BTreeSet<String>>> {
         let fixed = [
             ("model", record.models.join(", ")),
             ("server", record.server.dialect.clone()),
-            ("server version", record.server.version.clone().unwrap_or("unknown".into())),
-            ("context", record.server.context_tokens.map_or("unknown".into(), |tokens| tokens.to_string())),
-            ("trace checksum", record.trace_checksum.chars().take(12).collect()),
+            (
+                "server version",
+                record.server.version.clone().unwrap_or("unknown".into()),
+            ),
+            (
+                "context",
+                record
+                    .server
+                    .context_tokens
+                    .map_or("unknown".into(), |tokens| tokens.to_string()),
+            ),
+            (
+                "trace checksum",
+                record.trace_checksum.chars().take(12).collect(),
+            ),
             ("client host", record.client_host.clone()),
             ("tailgate version", run.manifest.tailgate_version.clone()),
         ];
         let flags = record.flags.iter().map(|(flag, value)| {
-            (format!("--{flag}"), if value.is_empty() { "set".into() } else { value.clone() })
+            (
+                format!("--{flag}"),
+                if value.is_empty() {
+                    "set".into()
+                } else {
+                    value.clone()
+                },
+            )
         });
-        let labels = record.labels.iter().map(|(label, value)| (format!("label {label}"), value.clone()));
-        for (name, value) in
-            fixed.into_iter().map(|(name, value)| (name.to_string(), value)).chain(flags).chain(labels)
+        let labels = record
+            .labels
+            .iter()
+            .map(|(label, value)| (format!("label {label}"), value.clone()));
+        for (name, value) in fixed
+            .into_iter()
+            .map(|(name, value)| (name.to_string(), value))
+            .chain(flags)
+            .chain(labels)
         {
             facts.entry(name).or_default().insert(value);
         }
@@ -235,11 +347,21 @@ fn facts(runs: &[Measured]) -> Option<BTreeMap<String, BTreeSet<String>>> {
 /// A filter may leave the same rows of two runs, though their servers bore different loads.
 pub fn of_loads(baselines: &[Measured], candidates: &[Measured]) -> Option<Caveat> {
     let planned = |run: &Measured| {
-        run.manifest.replay.as_ref().map(|record| record.planned).filter(|planned| *planned > 0)
+        run.manifest
+            .replay
+            .as_ref()
+            .map(|record| record.planned)
+            .filter(|planned| *planned > 0)
     };
     let [baseline, candidate] = [planned(&baselines[0])?, planned(&candidates[0])?];
     let is_filtered =
         baselines[0].rows.len() as u64 != baseline || candidates[0].rows.len() as u64 != candidate;
     let differ = share(baseline.abs_diff(candidate), baseline) > TOLERATED_SHARE;
-    (is_filtered && differ).then(|| CaveatDetail::OtherLoad { baseline, candidate }.no_verdict())
+    (is_filtered && differ).then(|| {
+        CaveatDetail::OtherLoad {
+            baseline,
+            candidate,
+        }
+        .no_verdict()
+    })
 }

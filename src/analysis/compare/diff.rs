@@ -28,7 +28,11 @@ use crate::error::{Error, Result};
 const MAX_EXPLAINED: usize = 8;
 
 /// Runs are paired in the order given. If one side has fewer, its runs are used again.
-pub fn diff(baselines: &[Measured], candidates: &[Measured], criteria: &Criteria) -> Result<Report> {
+pub fn diff(
+    baselines: &[Measured],
+    candidates: &[Measured],
+    criteria: &Criteria,
+) -> Result<Report> {
     Ok(compare_runs(baselines, candidates, criteria, 1.0)?.decide())
 }
 
@@ -39,15 +43,26 @@ pub fn compare_runs(
     criteria: &Criteria,
     alarm_share: f64,
 ) -> Result<Evidence> {
-    let claim = if criteria.slos.is_empty() { Claim::Comparison } else { Claim::Load };
+    let claim = if criteria.slos.is_empty() {
+        Claim::Comparison
+    } else {
+        Claim::Load
+    };
     let runs_a_side = baselines.len().min(candidates.len());
-    let categories = baselines.iter().chain(candidates).flat_map(|run| run.rows.categories());
+    let categories = baselines
+        .iter()
+        .chain(candidates)
+        .flat_map(|run| run.rows.categories());
     criteria.check_classes(categories.map(|(category, _)| &category.class))?;
     for runs in [baselines, candidates] {
         let mut seen = BTreeSet::new();
-        if let Some(twice) = runs.iter().find(|run| !run.checksum.is_empty() && !seen.insert(&run.checksum)) {
+        if let Some(twice) = runs
+            .iter()
+            .find(|run| !run.checksum.is_empty() && !seen.insert(&run.checksum))
+        {
             return Err(Error::input(format!(
-                "{}: this run is given twice for one side, which would pass for a repeat. Give each run once",
+                "{}: this run is given twice for one side, which would pass for a repeat. Give \
+                 each run once",
                 twice.origin
             )));
         }
@@ -59,44 +74,73 @@ pub fn compare_runs(
         .collect();
 
     let describe = || {
-        let summaries: Vec<_> = tables.par_iter().map(|(side, run)| Summary::of(run, Some(*side))).collect();
+        let summaries: Vec<_> = tables
+            .par_iter()
+            .map(|(side, run)| Summary::of(run, Some(*side)))
+            .collect();
         (own_doubts(&tables, &summaries, claim), summaries)
     };
-    let ((doubts, summaries), (mut cells, mut caveats, pairings)) =
-        rayon::join(describe, || compare(baselines, candidates, criteria, alarm_share));
+    let ((doubts, summaries), (mut cells, mut caveats, pairings)) = rayon::join(describe, || {
+        compare(baselines, candidates, criteria, alarm_share)
+    });
     caveats.extend(comparability::of_releases(baselines, candidates));
     caveats.extend(comparability::of_loads(baselines, candidates));
     let chunks = ChunkChange::of(baselines, candidates);
     caveats.extend(chunks.map(ChunkChange::caveat));
-    let is_faster = |cell: &&mut Cell| cell.metric == Metric::Tpot && cell.status == Status::Improved;
-    for cell in cells.iter_mut().filter(is_faster).filter(|_| chunks.is_some_and(ChunkChange::has_grown)) {
+    let is_faster =
+        |cell: &&mut Cell| cell.metric == Metric::Tpot && cell.status == Status::Improved;
+    for cell in cells
+        .iter_mut()
+        .filter(is_faster)
+        .filter(|_| chunks.is_some_and(ChunkChange::has_grown))
+    {
         cell.status = Status::Unknown;
         cell.reason = Basis::LargerChunks;
     }
     caveats.extend(doubts);
     let servers = |side| {
-        summaries.iter().filter(move |run| run.side == Some(side)).filter_map(|run| run.server.as_ref())
+        summaries
+            .iter()
+            .filter(move |run| run.side == Some(side))
+            .filter_map(|run| run.server.as_ref())
     };
-    // A baseline that shared its server flatters the candidate. A candidate that did may fail for no fault of its own.
-    let other_users = |side| servers(side).find_map(ServerMetrics::other_users).map(Box::new);
-    caveats.extend(other_users(Side::Baseline).map(|detail| CaveatDetail::UnfairBaseline(detail).no_pass()));
+    // A baseline that shared its server flatters the candidate. A candidate that did may fail for
+    // no fault of its own.
+    let other_users = |side| {
+        servers(side)
+            .find_map(ServerMetrics::other_users)
+            .map(Box::new)
+    };
     caveats.extend(
-        other_users(Side::Candidate)
-            .map(|detail| CaveatDetail::OfSide { side: Side::Candidate, origin: None, detail }.no_verdict()),
+        other_users(Side::Baseline).map(|detail| CaveatDetail::UnfairBaseline(detail).no_pass()),
     );
+    caveats.extend(other_users(Side::Candidate).map(|detail| {
+        CaveatDetail::OfSide {
+            side: Side::Candidate,
+            origin: None,
+            detail,
+        }
+        .no_verdict()
+    }));
     let server_changes = server_metrics::changes(
         &servers(Side::Baseline).collect::<Vec<_>>(),
         &servers(Side::Candidate).collect::<Vec<_>>(),
     );
     caveats.extend(comparability::of_manifests(baselines, candidates));
     let setting_changes = settings::changes(&baselines[0], &candidates[0]);
-    caveats.extend(setting_changes.iter().map(|change| CaveatDetail::SettingDiffers(*change).note()));
+    caveats.extend(
+        setting_changes
+            .iter()
+            .map(|change| CaveatDetail::SettingDiffers(*change).note()),
+    );
     caveats.extend(overload::overload(&baselines[0]).map(CaveatDetail::narrowing));
     if pairings.is_empty() {
         cells = unpaired_cells(&summaries[0], &summaries[baselines.len()], criteria);
     }
     if pairings.is_empty() || evidence::rules_out_a_verdict(&caveats, &criteria.accepted) {
-        cells.iter_mut().for_each(|cell| (cell.status, cell.reason) = (Status::Unknown, Basis::NoVerdict));
+        cells
+            .iter_mut()
+            .for_each(|cell| (cell.status, cell.reason) = (Status::Unknown, Basis::NoVerdict));
     } else {
         claim::mark_doubts(&mut cells, runs_a_side);
         caveats.extend(claim::limits_of(&cells, runs_a_side));
@@ -106,14 +150,31 @@ pub fn compare_runs(
 
     let worst_cells = worst_cell_of_each_class(&cells);
     let larger_chunks = chunks.filter(|chunks| chunks.has_grown());
-    let explain =
-        |worst| explain::explain(worst, &pairings, larger_chunks, &server_changes, &setting_changes);
-    let explanations: Vec<Explanation> = worst_cells.iter().take(MAX_EXPLAINED).map(explain).collect();
-    let first_pair = [(Some(Side::Baseline), &baselines[0]), (Some(Side::Candidate), &candidates[0])];
+    let explain = |worst| {
+        explain::explain(
+            worst,
+            &pairings,
+            larger_chunks,
+            &server_changes,
+            &setting_changes,
+        )
+    };
+    let explanations: Vec<Explanation> = worst_cells
+        .iter()
+        .take(MAX_EXPLAINED)
+        .map(explain)
+        .collect();
+    let first_pair = [
+        (Some(Side::Baseline), &baselines[0]),
+        (Some(Side::Candidate), &candidates[0]),
+    ];
     let slowest_task = TaskTimeline::of_slowest(&first_pair);
     let mut evidence = Evidence::new(summaries, candidates, criteria, caveats);
     if let Some(worst) = worst_cells.first() {
-        let regressed: Vec<&Cell> = cells.iter().filter(|cell| cell.status == Status::Regressed).collect();
+        let regressed: Vec<&Cell> = cells
+            .iter()
+            .filter(|cell| cell.status == Status::Regressed)
+            .collect();
         let doubt = match &pairings[..] {
             [pairing] => drift::could_explain(pairing, &regressed, worst),
             _ => None,
@@ -134,40 +195,72 @@ fn compare<'a>(
     alarm_share: f64,
 ) -> (Vec<Cell>, Vec<Caveat>, Vec<Pairing<'a>>) {
     let refuse = |detail: CaveatDetail| (Vec::new(), vec![detail.no_verdict()], Vec::new());
-    if let Some(other) = baselines.iter().chain(candidates).find(|table| !table.is_run()) {
-        return refuse(CaveatDetail::NotARun { origin: other.origin.clone() });
+    if let Some(other) = baselines
+        .iter()
+        .chain(candidates)
+        .find(|table| !table.is_run())
+    {
+        return refuse(CaveatDetail::NotARun {
+            origin: other.origin.clone(),
+        });
     }
     let pair = |(baseline, candidate): (&'a Measured, &'a Measured)| {
-        pairing::pair(Sides { baseline: &baseline.rows, candidate: &candidate.rows })
+        pairing::pair(Sides {
+            baseline: &baseline.rows,
+            candidate: &candidate.rows,
+        })
     };
-    let runs =
-        baselines.iter().cycle().zip(candidates.iter().cycle()).take(baselines.len().max(candidates.len()));
+    let runs = baselines
+        .iter()
+        .cycle()
+        .zip(candidates.iter().cycle())
+        .take(baselines.len().max(candidates.len()));
     let Some(pairings) = runs.map(pair).collect::<Option<Vec<_>>>() else {
         return refuse(CaveatDetail::Unpaired);
     };
     let mut caveats: Vec<Caveat> = Vec::new();
     for pairing in &pairings {
-        add_new_kinds(&mut caveats, [pairing.caveats.clone(), comparability::of_work(pairing)].concat());
+        add_new_kinds(
+            &mut caveats,
+            [pairing.caveats.clone(), comparability::of_work(pairing)].concat(),
+        );
     }
     // Pairs that each agree within themselves may still be of different traces or speeds.
     for later in &baselines[1..] {
-        let alike = pair((&baselines[0], later))
-            .is_some_and(|pairing| pairing.caveats.iter().all(|caveat| caveat.effect != Effect::NoVerdict));
+        let alike = pair((&baselines[0], later)).is_some_and(|pairing| {
+            pairing
+                .caveats
+                .iter()
+                .all(|caveat| caveat.effect != Effect::NoVerdict)
+        });
         if !alike {
-            let detail =
-                CaveatDetail::NoRepeat { origin: later.origin.clone(), of: baselines[0].origin.clone() };
+            let detail = CaveatDetail::NoRepeat {
+                origin: later.origin.clone(),
+                of: baselines[0].origin.clone(),
+            };
             caveats.push(detail.no_verdict());
         }
     }
-    let judged = pairings.par_iter().map(|pairing| cells::judge(pairing, &criteria.tolerances)).collect();
+    let judged = pairings
+        .par_iter()
+        .map(|pairing| cells::judge(pairing, &criteria.tolerances))
+        .collect();
     let runs = [baselines.len(), candidates.len()];
-    (repeats::combine(judged, &pairings, runs, alarm_share, &criteria.tolerances), caveats, pairings)
+    (
+        repeats::combine(judged, &pairings, runs, alarm_share, &criteria.tolerances),
+        caveats,
+        pairings,
+    )
 }
 
 /// Each run's own caveats, said once if they hold for all runs and else with the run's name.
 fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary], claim: Claim) -> Vec<Caveat> {
     let of_run = |((_, table), summary): (&(Side, &Measured), &Summary)| {
-        [trust::doubts(table, summary), LossTally::of(&table.rows).caveats(claim)].concat()
+        [
+            trust::doubts(table, summary),
+            LossTally::of(&table.rows).caveats(claim),
+        ]
+        .concat()
     };
     let doubts: Vec<Vec<Caveat>> = tables.par_iter().zip(summaries).map(of_run).collect();
     let mut caveats = Vec::new();
@@ -187,8 +280,11 @@ fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary], claim: Claim)
             };
             if is_lost || !(has_repeats && is_note && caveats.iter().any(says_the_same)) {
                 let origin = (has_repeats && !is_note && !is_lost).then(|| table.origin.clone());
-                let detail =
-                    CaveatDetail::OfSide { side: *side, origin, detail: Box::new(caveat.detail.clone()) };
+                let detail = CaveatDetail::OfSide {
+                    side: *side,
+                    origin,
+                    detail: Box::new(caveat.detail.clone()),
+                };
                 caveats.push(Caveat { detail, ..*caveat });
             }
         }
@@ -198,18 +294,37 @@ fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary], claim: Claim)
 
 /// Worst first. Failures come before latencies, which they also raise.
 fn worst_cell_of_each_class(cells: &[Cell]) -> Vec<Cell> {
-    let mut regressed: Vec<&Cell> = cells.iter().filter(|cell| cell.status == Status::Regressed).collect();
-    let severity = |cell: &Cell| (cell.requests_needed.is_none(), cell.ratio.unwrap_or(f64::MAX));
-    regressed.sort_by(|a, b| severity(b).partial_cmp(&severity(a)).unwrap_or(std::cmp::Ordering::Equal));
+    let mut regressed: Vec<&Cell> = cells
+        .iter()
+        .filter(|cell| cell.status == Status::Regressed)
+        .collect();
+    let severity = |cell: &Cell| {
+        (
+            cell.requests_needed.is_none(),
+            cell.ratio.unwrap_or(f64::MAX),
+        )
+    };
+    regressed.sort_by(|a, b| {
+        severity(b)
+            .partial_cmp(&severity(a))
+            .unwrap_or(std::cmp::Ordering::Equal)
+    });
     let mut seen = BTreeSet::new();
     regressed.retain(|cell| seen.insert(&cell.class));
     regressed.into_iter().cloned().collect()
 }
 
 fn unpaired_cells(baseline: &Summary, candidate: &Summary, criteria: &Criteria) -> Vec<Cell> {
-    let theirs: BTreeMap<_, _> = candidate.classes.iter().map(|class| (&class.class, class)).collect();
-    let mut both: Vec<[&ClassSummary; 2]> =
-        baseline.classes.iter().filter_map(|class| Some([class, *theirs.get(&class.class)?])).collect();
+    let theirs: BTreeMap<_, _> = candidate
+        .classes
+        .iter()
+        .map(|class| (&class.class, class))
+        .collect();
+    let mut both: Vec<[&ClassSummary; 2]> = baseline
+        .classes
+        .iter()
+        .filter_map(|class| Some([class, *theirs.get(&class.class)?]))
+        .collect();
     if both.len() < baseline.classes.len().max(candidate.classes.len()) {
         both.push([&baseline.total, &candidate.total]);
     }
@@ -222,12 +337,20 @@ fn unpaired_cells(baseline: &Summary, candidate: &Summary, criteria: &Criteria) 
             .flat_map(|metric| QUANTILES.into_iter().enumerate().map(move |q| (metric, q)))
         {
             let values = sides.map(|side| {
-                side.latency_ms.get(&metric).map(|spread| [spread.p50, spread.p95, spread.p99][place])
+                side.latency_ms
+                    .get(&metric)
+                    .map(|spread| [spread.p50, spread.p95, spread.p99][place])
             });
-            cells.extend(
-                (values != [None; 2])
-                    .then(|| Cell::new(class, metric, Some(q), values, requests, &criteria.tolerances)),
-            );
+            cells.extend((values != [None; 2]).then(|| {
+                Cell::new(
+                    class,
+                    metric,
+                    Some(q),
+                    values,
+                    requests,
+                    &criteria.tolerances,
+                )
+            }));
         }
         cells.push(Cell::new(
             class,

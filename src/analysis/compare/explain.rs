@@ -180,7 +180,9 @@ impl Case<'_> {
 
     fn cache_state(&self) -> Option<Subset> {
         let row = self.pair.baseline;
-        Some(Subset::CachedOnBaseline(row.cached_tokens? >= row.input_tokens?.div_ceil(2)))
+        Some(Subset::CachedOnBaseline(
+            row.cached_tokens? >= row.input_tokens?.div_ceil(2),
+        ))
     }
 }
 
@@ -194,16 +196,35 @@ pub fn explain(
 ) -> Explanation {
     let metric = worst.metric;
     let timed_pairs = pairings.iter().flat_map(|pairing| {
-        let firsts = pairing.classes.values().filter_map(|pairs| pairs.iter().next());
-        let start_us = firsts.map(|pair| pair.baseline.scheduled_us()).min().unwrap_or(0);
-        let pairs = pairing.classes.get(&worst.class).into_iter().flat_map(|pairs| pairs.iter());
+        let firsts = pairing
+            .classes
+            .values()
+            .filter_map(|pairs| pairs.iter().next());
+        let start_us = firsts
+            .map(|pair| pair.baseline.scheduled_us())
+            .min()
+            .unwrap_or(0);
+        let pairs = pairing
+            .classes
+            .get(&worst.class)
+            .into_iter()
+            .flat_map(|pairs| pairs.iter());
         pairs.map(move |pair| (pair, pair.baseline.scheduled_us() - start_us))
     });
     let value = |row: &Sample| {
-        if metric == Metric::ErrorRate { Some(f64::from(u8::from(row.failed))) } else { metric.of(row) }
+        if metric == Metric::ErrorRate {
+            Some(f64::from(u8::from(row.failed)))
+        } else {
+            metric.of(row)
+        }
     };
     let cases = timed_pairs.clone().filter_map(|(pair, at_us)| {
-        Some(Case { pair, at_us, baseline: value(&pair.baseline)?, candidate: value(&pair.candidate)? })
+        Some(Case {
+            pair,
+            at_us,
+            baseline: value(&pair.baseline)?,
+            candidate: value(&pair.candidate)?,
+        })
     });
     let width_us = window_us(cases.clone().map(|case| case.at_us).max().unwrap_or(0));
     let mut sums: [Sums; 3] = Default::default();
@@ -214,21 +235,39 @@ pub fn explain(
         let subsets = [
             case.prompt_length(),
             case.cache_state(),
-            Some(Subset::Time { from_us, to_us: from_us + width_us }),
+            Some(Subset::Time {
+                from_us,
+                to_us: from_us + width_us,
+            }),
         ];
-        sums.iter_mut().zip(subsets).for_each(|(sums, subset)| sums.add(subset, &case));
+        sums.iter_mut()
+            .zip(subsets)
+            .for_each(|(sums, subset)| sums.add(subset, &case));
         requests += 1;
         keep_if_among_the_worst(&mut worst_cases, case);
     });
     let [by_prompt_length, by_cache, by_time] = sums.map(Sums::slices);
-    let pattern = pattern(metric, timed_pairs.map(|(pair, _)| pair), &by_time, larger_chunks);
-    let heaviest = by_prompt_length.iter().max_by(|a, b| a.share_of_added.total_cmp(&b.share_of_added));
+    let pattern = pattern(
+        metric,
+        timed_pairs.map(|(pair, _)| pair),
+        &by_time,
+        larger_chunks,
+    );
+    let heaviest = by_prompt_length
+        .iter()
+        .max_by(|a, b| a.share_of_added.total_cmp(&b.share_of_added));
     let stands_out = |slice: &&Slice| {
         let its_due = slice.requests as f64 / f64::from(requests);
         by_prompt_length.len() > 1 && slice.share_of_added > (1.2 * its_due).max(0.5)
     };
-    let mostly_in = heaviest.filter(stands_out).map(|slice| (slice.label, slice.share_of_added));
-    let shown = if metric == Metric::ErrorRate { Metric::E2e } else { metric };
+    let mostly_in = heaviest
+        .filter(stands_out)
+        .map(|slice| (slice.label, slice.share_of_added));
+    let shown = if metric == Metric::ErrorRate {
+        Metric::E2e
+    } else {
+        metric
+    };
     let describe = |Case { pair, at_us, .. }| WorstRequest {
         id: pair.baseline.id,
         copy: pair.baseline.copy,
@@ -251,7 +290,10 @@ pub fn explain(
 
 fn window_us(length_us: i64) -> i64 {
     let round = [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600].map(|seconds| seconds * 1_000_000);
-    round.into_iter().find(|width| length_us / width < MAX_WINDOWS).unwrap_or(length_us / MAX_WINDOWS + 1)
+    round
+        .into_iter()
+        .find(|width| length_us / width < MAX_WINDOWS)
+        .unwrap_or(length_us / MAX_WINDOWS + 1)
 }
 
 /// `worst` has the slowest first, and only one case of a request, though each repeat has its own.
@@ -260,7 +302,9 @@ fn keep_if_among_the_worst<'a>(worst: &mut Vec<Case<'a>>, case: Case<'a>) {
     let key = case.pair.baseline.key();
     if case.added() > 0.0
         && place < WORST_REQUESTS
-        && worst[..place].iter().all(|kept| kept.pair.baseline.key() != key)
+        && worst[..place]
+            .iter()
+            .all(|kept| kept.pair.baseline.key() != key)
     {
         worst.retain(|kept| kept.pair.baseline.key() != key);
         worst.insert(place, case);
@@ -282,8 +326,11 @@ impl Sums {
     }
 
     fn slices(self) -> Vec<Slice> {
-        let all_added: f64 =
-            self.0.values().map(|(_, baseline, candidate)| (candidate - baseline).max(0.0)).sum();
+        let all_added: f64 = self
+            .0
+            .values()
+            .map(|(_, baseline, candidate)| (candidate - baseline).max(0.0))
+            .sum();
         let slice = |(label, (requests, baseline, candidate)): (Subset, (usize, f64, f64))| Slice {
             label,
             requests,
@@ -297,11 +344,21 @@ impl Sums {
 /// Two neighbouring windows that hold nearly all of the regression.
 fn episode(by_time: &[Slice]) -> Option<Pattern> {
     let share_of = |two: &[Slice]| two[0].share_of_added + two[1].share_of_added;
-    let two = by_time.windows(2).max_by(|a, b| share_of(a).total_cmp(&share_of(b)))?;
-    let first = if two[0].share_of_added < 0.1 { &two[1] } else { &two[0] };
-    let Subset::Time { from_us, .. } = first.label else { return None };
-    (by_time.len() >= 5 && share_of(two) > EPISODE_SHARE)
-        .then(|| Pattern::Episode { share: share_of(two), start_us: from_us })
+    let two = by_time
+        .windows(2)
+        .max_by(|a, b| share_of(a).total_cmp(&share_of(b)))?;
+    let first = if two[0].share_of_added < 0.1 {
+        &two[1]
+    } else {
+        &two[0]
+    };
+    let Subset::Time { from_us, .. } = first.label else {
+        return None;
+    };
+    (by_time.len() >= 5 && share_of(two) > EPISODE_SHARE).then(|| Pattern::Episode {
+        share: share_of(two),
+        start_us: from_us,
+    })
 }
 
 fn pattern<'a>(
@@ -321,14 +378,19 @@ fn pattern<'a>(
         return Pattern::LostCacheHits { before, after };
     }
     let shift = |metric: Metric, q| {
-        let values =
-            pairs.clone().filter_map(|pair| metric.of(&pair.baseline).zip(metric.of(&pair.candidate)));
+        let values = pairs
+            .clone()
+            .filter_map(|pair| metric.of(&pair.baseline).zip(metric.of(&pair.candidate)));
         let (mut baseline, mut candidate): (Vec<f64>, Vec<f64>) = values.unzip();
-        let quantiles = quantile::of_unsorted(&mut baseline, q).zip(quantile::of_unsorted(&mut candidate, q));
+        let quantiles =
+            quantile::of_unsorted(&mut baseline, q).zip(quantile::of_unsorted(&mut candidate, q));
         quantiles.map_or(1.0, |(baseline, candidate)| ratio(baseline, candidate))
     };
     if let Some(chunks) = larger_chunks.filter(|_| shift(Metric::E2e, 0.5) < REAL_SHIFT) {
-        return Pattern::LargerChunks { before: chunks.baseline, after: chunks.candidate };
+        return Pattern::LargerChunks {
+            before: chunks.baseline,
+            after: chunks.candidate,
+        };
     }
     let first_token = shift(Metric::Ttft, UNDISTURBED);
     let decode = shift(Metric::Tpot, UNDISTURBED);
@@ -349,7 +411,9 @@ fn pattern<'a>(
     let slow_start = shift(Metric::Ttft, 0.95);
     match () {
         _ if metric == Metric::Stall && usual_stall < REAL_SHIFT => Pattern::Stalls,
-        _ if slow_start > REAL_SHIFT && shift(Metric::Tpot, 0.95) < slow_start / 1.2 => Pattern::Queueing,
+        _ if slow_start > REAL_SHIFT && shift(Metric::Tpot, 0.95) < slow_start / 1.2 => {
+            Pattern::Queueing
+        }
         _ if usual_stall > REAL_SHIFT => Pattern::PrefillOfOthers,
         _ => Pattern::Unclear,
     }
@@ -360,10 +424,13 @@ impl SettingChange {
     pub fn could_explain(&self, pattern: &Pattern, server_changes: &[ServerChange]) -> bool {
         let is_lower = self.after < self.before;
         let lost_hits = matches!(pattern, Pattern::LostCacheHits { .. });
-        let waits = matches!(pattern, Pattern::Queueing | Pattern::Episode { .. } | Pattern::LessCapacity);
-        let preempts = server_changes
-            .iter()
-            .any(|change| matches!(change.figure, ServerFigure::Preemptions) && change.after > change.before);
+        let waits = matches!(
+            pattern,
+            Pattern::Queueing | Pattern::Episode { .. } | Pattern::LessCapacity
+        );
+        let preempts = server_changes.iter().any(|change| {
+            matches!(change.figure, ServerFigure::Preemptions) && change.after > change.before
+        });
         match self.setting {
             Setting::MaxRunning | Setting::Replicas => is_lower && waits,
             Setting::KvBlocks | Setting::KvTokens => is_lower && (waits || lost_hits || preempts),

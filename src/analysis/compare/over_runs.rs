@@ -43,14 +43,22 @@ impl<'a> OverRuns<'a> {
         let runs_a_side = Some(runs[0].min(runs[1])).filter(|runs| *runs > 1)?;
         let classes: BTreeSet<&Name> = pairings[0].classes.keys().collect();
         let drift_in = |metric| {
-            let aligned = classes.iter().filter_map(|class| align(pairings, runs, class, metric));
+            let aligned = classes
+                .iter()
+                .filter_map(|class| align(pairings, runs, class, metric));
             let values: Vec<Repeated> = aligned.map(|aligned| aligned.values).collect();
             let requests: usize = values.iter().map(|class| class.typical[0].len()).sum();
             Drift::of(&values).filter(|_| requests >= MIN_PAIRS || metric == Metric::E2e)
         };
         let drift = drift_in(Metric::Tpot).or_else(|| drift_in(Metric::E2e))?;
         let requests: usize = pairings[0].classes.values().map(|pairs| pairs.len()).sum();
-        Some(Self { pairings, runs, drift, alarm_share, observations: requests * runs_a_side })
+        Some(Self {
+            pairings,
+            runs,
+            drift,
+            alarm_share,
+            observations: requests * runs_a_side,
+        })
     }
 
     pub fn evidence(&'a self, class: &str, metric: Metric) -> Option<Evidence<'a>> {
@@ -75,15 +83,27 @@ impl<'a> OverRuns<'a> {
 impl Evidence<'_> {
     /// `runs` has the cell's value in each run of each side.
     pub fn weigh(&self, cell: &Cell, q: f64, runs: &[Vec<f64>; 2]) -> Weighed {
-        let OverRuns { drift, alarm_share, .. } = self.over_runs;
+        let OverRuns {
+            drift, alarm_share, ..
+        } = self.over_runs;
         let estimate = self.values.estimate(q, drift);
-        let Estimate { change, slope, at_best, .. } = estimate;
+        let Estimate {
+            change,
+            slope,
+            at_best,
+            ..
+        } = estimate;
         let slowness = drift.between_sides;
-        let from_drift =
-            SLOPE_ERROR * slope * slowness.value.min(slowness.margin(DRIFT_ALARMS * alarm_share)).max(0.0);
+        let from_drift = SLOPE_ERROR
+            * slope
+            * slowness
+                .value
+                .min(slowness.margin(DRIFT_ALARMS * alarm_share))
+                .max(0.0);
         let limit = cell.tolerance.ln_1p();
-        let [best_before, best_after] =
-            runs.each_ref().map(|runs| runs.iter().copied().fold(f64::MAX, f64::min));
+        let [best_before, best_after] = runs
+            .each_ref()
+            .map(|runs| runs.iter().copied().fold(f64::MAX, f64::min));
         let is_over = cell.past_tolerance().0;
         let are_apart = runs[0].iter().all(|before| *before < best_after);
         let baseline_ms = cell.baseline_ms.unwrap_or(0.0);
@@ -94,7 +114,11 @@ impl Evidence<'_> {
         let is_slower = are_apart
             && change.value > limit.max(2.0 * change.standard_error)
             && self.over_runs.is_slower(cell.tolerance);
-        let alarms = if cell.metric == Metric::Stall { STALL_ALARMS } else { SLOWDOWN_ALARMS };
+        let alarms = if cell.metric == Metric::Stall {
+            STALL_ALARMS
+        } else {
+            SLOWDOWN_ALARMS
+        };
         let slows_more_often = q > 0.5 && self.slowdowns.chance_beyond_drift < alarms * alarm_share;
         let confirmation = [
             (is_consistent, Basis::SameRequests),
@@ -103,7 +127,8 @@ impl Evidence<'_> {
         ]
         .into_iter()
         .find_map(|(holds, basis)| holds.then_some(basis));
-        let is_tested = cell.requests >= MIN_PAIRS && cell.requests as f64 * (1.0 - q) >= LEAST_BEYOND;
+        let is_tested =
+            cell.requests >= MIN_PAIRS && cell.requests as f64 * (1.0 - q) >= LEAST_BEYOND;
         let seems_slower = q == 0.5
             && cell.metric != Metric::Stall
             && slowness.value > (SEEMS_SLOWER * limit).max(slowness.standard_error);
@@ -118,11 +143,16 @@ impl Evidence<'_> {
         }
     }
 
-    /// A short run cannot confirm a fault that strikes at random, so there less evidence withholds a pass.
+    /// A short run cannot confirm a fault that strikes at random, so there less evidence withholds
+    /// a pass.
     fn may_slow_more_often(&self, is_over: bool) -> bool {
         let shortness = AMPLE_OBSERVATIONS / self.over_runs.observations as f64;
         let level = (SLOWDOWN_DOUBT * shortness.powi(2)).clamp(SLOWDOWN_DOUBT, 0.51);
-        let Slowdowns { chance, chance_beyond_drift, has_episode } = self.slowdowns;
+        let Slowdowns {
+            chance,
+            chance_beyond_drift,
+            has_episode,
+        } = self.slowdowns;
         if is_over {
             has_episode || chance < level || chance_beyond_drift < 2.0 * SLOWDOWN_DOUBT
         } else {
@@ -131,15 +161,24 @@ impl Evidence<'_> {
     }
 
     fn bound(&self, cell: &Cell, estimate: &Estimate) -> Bound {
-        let Estimate { mut change, slope, in_slowest, .. } = *estimate;
+        let Estimate {
+            mut change,
+            slope,
+            in_slowest,
+            ..
+        } = *estimate;
         let slowness = self.over_runs.drift.between_sides;
-        let is_drift = slowness.value.abs() < (MOST_DRIFT * cell.tolerance).min(slowness.margin(DRIFT_DOUBT));
+        let is_drift =
+            slowness.value.abs() < (MOST_DRIFT * cell.tolerance).min(slowness.margin(DRIFT_DOUBT));
         // Few requests place the quantile only roughly, so a loss anywhere beyond it counts.
         if cell.requests < ROUGHLY_PLACED {
             change.value = change.value.max(in_slowest);
         }
-        let from_drift =
-            if is_drift { (slope * slowness.value).min(material_loss(cell).ln_1p()) } else { 0.0 };
+        let from_drift = if is_drift {
+            (slope * slowness.value).min(material_loss(cell).ln_1p())
+        } else {
+            0.0
+        };
         // A check that looks again and again must not pass by luck at last.
         let false_passes = FALSE_PASSES * (2.0 * self.over_runs.alarm_share).clamp(0.3, 1.0);
         if !is_drift {

@@ -7,7 +7,9 @@ use foldhash::HashMap;
 
 use crate::analysis::caveat::{Caveat, Effect};
 use crate::analysis::caveat_detail::CaveatDetail;
-use crate::analysis::policy::{MISSING_IN_A_CLASS, MOST_SKIPPED, SCHEDULE_SLACK_US, TOLERATED_SHARE};
+use crate::analysis::policy::{
+    MISSING_IN_A_CLASS, MOST_SKIPPED, SCHEDULE_SLACK_US, TOLERATED_SHARE,
+};
 use crate::analysis::sample::{Category, Sample, Stored};
 use crate::analysis::samples::Samples;
 use crate::spill::SpillVec;
@@ -33,7 +35,10 @@ pub struct Sides<'a> {
 impl<'a> Sides<'a> {
     #[inline(always)]
     fn read(self, [baseline, candidate]: [Stored; 2]) -> Pair<'a> {
-        Pair { baseline: self.baseline.read(baseline), candidate: self.candidate.read(candidate) }
+        Pair {
+            baseline: self.baseline.read(baseline),
+            candidate: self.candidate.read(candidate),
+        }
     }
 }
 
@@ -87,30 +92,49 @@ struct Matches<'a> {
     both_skipped: usize,
 }
 
-fn find_matches(Sides { baseline, candidate }: Sides<'_>) -> Matches<'_> {
+fn find_matches(
+    Sides {
+        baseline,
+        candidate,
+    }: Sides<'_>,
+) -> Matches<'_> {
     // Runs of one schedule are mostly in one order, and then need no index.
     let by_key = LazyCell::new(|| {
-        let mut keys: Vec<_> =
-            candidate.iter().zip(0u32..).map(|(row, place)| (row.id, row.copy, place)).collect();
+        let mut keys: Vec<_> = candidate
+            .iter()
+            .zip(0u32..)
+            .map(|(row, place)| (row.id, row.copy, place))
+            .collect();
         keys.sort_unstable();
         keys
     });
     let place_of = |key: (u64, u32)| {
         let after = by_key.partition_point(|(id, copy, _)| (*id, *copy) <= key);
-        by_key[..after].last().filter(|(id, copy, _)| (*id, *copy) == key).map(|(.., place)| *place as usize)
+        by_key[..after]
+            .last()
+            .filter(|(id, copy, _)| (*id, *copy) == key)
+            .map(|(.., place)| *place as usize)
     };
-    let is_left_out =
-        |row: &Sample| row.warmup || row.cancelled_before_output && row.planned_output_tokens.is_some();
+    let is_left_out = |row: &Sample| {
+        row.warmup || row.cancelled_before_output && row.planned_output_tokens.is_some()
+    };
     let mut cursor = candidate.stored().cursor();
-    let mut at = |place: usize| (place < candidate.len()).then(|| (place, candidate.read(cursor.get(place))));
-    let mut matches = Matches { all: Vec::with_capacity(baseline.len()), ..Matches::default() };
+    let mut at = |place: usize| {
+        (place < candidate.len()).then(|| (place, candidate.read(cursor.get(place))))
+    };
+    let mut matches = Matches {
+        all: Vec::with_capacity(baseline.len()),
+        ..Matches::default()
+    };
     baseline.iter().enumerate().for_each(|(place, row)| {
         let opposite = at(place).filter(|(_, other)| other.key() == row.key());
         let found = opposite.or_else(|| at(place_of(row.key())?));
         if let Some((other_place, other)) = found {
             let counts = !is_left_out(&row) && !is_left_out(&other);
-            matches.measured_on_one_side += usize::from(counts && measured(&row) != measured(&other));
-            matches.both_skipped += usize::from([row.outcome, other.outcome] == [Some(Outcome::Skipped); 2]);
+            matches.measured_on_one_side +=
+                usize::from(counts && measured(&row) != measured(&other));
+            matches.both_skipped +=
+                usize::from([row.outcome, other.outcome] == [Some(Outcome::Skipped); 2]);
             matches.all.push(Match {
                 scheduled_us: row.scheduled_us(),
                 shift_us: other.scheduled_us() - row.scheduled_us(),
@@ -122,7 +146,9 @@ fn find_matches(Sides { baseline, candidate }: Sides<'_>) -> Matches<'_> {
             *matches.wanted.entry(&row.category.class).or_default() += 1;
         }
     });
-    matches.all.sort_unstable_by_key(|found| (found.scheduled_us, found.places));
+    matches
+        .all
+        .sort_unstable_by_key(|found| (found.scheduled_us, found.places));
     matches
 }
 
@@ -130,17 +156,28 @@ fn find_matches(Sides { baseline, candidate }: Sides<'_>) -> Matches<'_> {
 pub fn pair(sides: Sides<'_>) -> Option<Pairing<'_>> {
     let matches = find_matches(sides);
     let mut cursors = [sides.baseline, sides.candidate].map(|side| side.stored().cursor());
-    let mut fetch = |found: &Match| [0, 1].map(|side| cursors[side].get(found.places[side] as usize));
+    let mut fetch =
+        |found: &Match| [0, 1].map(|side| cursors[side].get(found.places[side] as usize));
     let first = sides.read(fetch(matches.all.first()?));
     let mut caveats = Vec::from_iter(differing_schedules(first, &matches.all));
     caveats.extend(gaps_in_the_match(sides, &matches));
 
     let memory = MEMORY / matches.wanted.len().max(1);
-    let no_pairs = || Pairs { sides, stored: SpillVec::with_memory(memory), by_failure: Default::default() };
-    let mut classes: BTreeMap<Name, Pairs> =
-        matches.wanted.keys().map(|class| ((*class).clone(), no_pairs())).collect();
+    let no_pairs = || Pairs {
+        sides,
+        stored: SpillVec::with_memory(memory),
+        by_failure: Default::default(),
+    };
+    let mut classes: BTreeMap<Name, Pairs> = matches
+        .wanted
+        .keys()
+        .map(|class| ((*class).clone(), no_pairs()))
+        .collect();
     for stored in matches.all.iter().map(fetch) {
-        let Pair { baseline, candidate } = sides.read(stored);
+        let Pair {
+            baseline,
+            candidate,
+        } = sides.read(stored);
         if measured(&baseline) && measured(&candidate) {
             let pairs = classes.get_mut(&baseline.class).expect("listed above");
             pairs.by_failure[usize::from(baseline.failed)][usize::from(candidate.failed)] += 1;
@@ -152,18 +189,34 @@ pub fn pair(sides: Sides<'_>) -> Option<Pairing<'_>> {
         let missing = expected.saturating_sub(pairs.len());
         if missing > 1 && share(missing, expected) > MISSING_IN_A_CLASS {
             caveats.push(
-                CaveatDetail::ClassThinned { class: class.clone(), compared: pairs.len(), of: expected }
-                    .no_pass(),
+                CaveatDetail::ClassThinned {
+                    class: class.clone(),
+                    compared: pairs.len(),
+                    of: expected,
+                }
+                .no_pass(),
             );
         }
     }
     Some(Pairing { classes, caveats })
 }
 
-fn gaps_in_the_match(Sides { baseline, candidate }: Sides, matches: &Matches) -> Vec<Caveat> {
+fn gaps_in_the_match(
+    Sides {
+        baseline,
+        candidate,
+    }: Sides,
+    matches: &Matches,
+) -> Vec<Caveat> {
     let matched = matches.all.len();
     let rows = baseline.len() + candidate.len() - matched;
-    let effect = |lost| if share(lost, rows) > TOLERATED_SHARE { Effect::NoVerdict } else { Effect::Note };
+    let effect = |lost| {
+        if share(lost, rows) > TOLERATED_SHARE {
+            Effect::NoVerdict
+        } else {
+            Effect::Note
+        }
+    };
     let mut caveats = Vec::new();
     if rows > matched {
         let lacking = CaveatDetail::RowsLacking {
@@ -175,12 +228,20 @@ fn gaps_in_the_match(Sides { baseline, candidate }: Sides, matches: &Matches) ->
     }
     // A run that was stopped says so itself, and why.
     let was_stopped = |row: &Category| {
-        matches!(row.reason, Some(Reason::ErrorStop | Reason::QueueStop | Reason::Interrupted))
+        matches!(
+            row.reason,
+            Some(Reason::ErrorStop | Reason::QueueStop | Reason::Interrupted)
+        )
     };
     let requests = matches.measured_on_one_side;
     if requests > 0 && !baseline.any(was_stopped) && !candidate.any(was_stopped) {
-        caveats
-            .push(CaveatDetail::OneSided { requests, share: share(requests, rows) }.with(effect(requests)));
+        caveats.push(
+            CaveatDetail::OneSided {
+                requests,
+                share: share(requests, rows),
+            }
+            .with(effect(requests)),
+        );
     }
     let share = share(matches.both_skipped, rows);
     caveats.extend((share > MOST_SKIPPED).then(|| CaveatDetail::BothSkipped { share }.no_pass()));
@@ -197,9 +258,19 @@ fn differing_schedules(first: Pair, matches: &[Match]) -> Option<Caveat> {
     }
     let mut shifts: Vec<i64> = matches.iter().map(|found| found.shift_us).collect();
     let usual = *shifts.select_nth_unstable(matches.len() / 2).1;
-    let off = || shifts.iter().map(|shift| (shift - usual).abs()).filter(|off| *off > SCHEDULE_SLACK_US);
+    let off = || {
+        shifts
+            .iter()
+            .map(|shift| (shift - usual).abs())
+            .filter(|off| *off > SCHEDULE_SLACK_US)
+    };
     if share(off().count(), matches.len()) <= TOLERATED_SHARE {
         return None;
     }
-    Some(CaveatDetail::OtherSchedule { apart_ms: off().max()? as f64 / 1e3 }.no_verdict())
+    Some(
+        CaveatDetail::OtherSchedule {
+            apart_ms: off().max()? as f64 / 1e3,
+        }
+        .no_verdict(),
+    )
 }

@@ -25,10 +25,14 @@ pub struct Quality {
 
 impl Quality {
     /// For each side and question: right, wrong or no answer.
-    pub fn of(places: &[String], [baseline, candidate]: [&[Option<bool>]; 2], tolerance: f64) -> Self {
+    pub fn of(
+        places: &[String],
+        [baseline, candidate]: [&[Option<bool>]; 2],
+        tolerance: f64,
+    ) -> Self {
         let is_right = |answer: &Option<bool>| *answer == Some(true);
-        let [baseline_passed, candidate_passed] =
-            [baseline, candidate].map(|answers| answers.iter().filter(|answer| is_right(answer)).count());
+        let [baseline_passed, candidate_passed] = [baseline, candidate]
+            .map(|answers| answers.iter().filter(|answer| is_right(answer)).count());
         let questions = places.len();
         let baseline_unanswered = baseline.iter().filter(|answer| answer.is_none()).count();
         let fall = share(baseline_passed.saturating_sub(candidate_passed), questions);
@@ -74,9 +78,18 @@ mod tests {
         let status = |before: [_; 2], after: [_; 2], tolerance| {
             Quality::of(&places, [&before, &after], tolerance).status
         };
-        assert_eq!(status([right, right], [right, None], 0.0), Status::Regressed);
-        assert_eq!(status([right, right], [right, wrong], 0.5), Status::Unchanged);
-        assert_eq!(status([right, wrong], [wrong, right], 0.0), Status::Unchanged);
+        assert_eq!(
+            status([right, right], [right, None], 0.0),
+            Status::Regressed
+        );
+        assert_eq!(
+            status([right, right], [right, wrong], 0.5),
+            Status::Unchanged
+        );
+        assert_eq!(
+            status([right, wrong], [wrong, right], 0.0),
+            Status::Unchanged
+        );
         assert_eq!(status([right, None], [right, wrong], 0.0), Status::Unknown);
         assert_eq!(status([wrong, wrong], [wrong, wrong], 0.0), Status::Unknown);
     }

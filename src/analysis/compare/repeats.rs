@@ -1,5 +1,5 @@
-//! The rule for several pairs of runs. Within one pair, drift between runs looks exactly like a change
-//! in the server; only repeats tell the two apart.
+//! The rule for several pairs of runs. Within one pair, drift between runs looks exactly like a
+//! change in the server; only repeats tell the two apart.
 
 use std::collections::BTreeMap;
 
@@ -26,8 +26,13 @@ pub fn combine(
     }
     let mut by_metric: BTreeMap<_, BTreeMap<_, Vec<Cell>>> = BTreeMap::new();
     for cell in pairs.into_iter().flatten() {
-        let by_quantile = by_metric.entry((cell.class.clone(), cell.metric)).or_default();
-        by_quantile.entry(cell.quantile.map(f64::to_bits)).or_default().push(cell);
+        let by_quantile = by_metric
+            .entry((cell.class.clone(), cell.metric))
+            .or_default();
+        by_quantile
+            .entry(cell.quantile.map(f64::to_bits))
+            .or_default()
+            .push(cell);
     }
     let over_runs = OverRuns::new(pairings, runs, alarm_share);
     let mut merged = Vec::new();
@@ -47,8 +52,8 @@ fn mean(values: &[f64]) -> Option<f64> {
     (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
 }
 
-/// A fault that strikes one run in three, such as a collapse, shows in no median. Nor does one that strikes each run at
-/// another time. Neither may pass as a rare stall.
+/// A fault that strikes one run in three, such as a collapse, shows in no median. Nor does one that
+/// strikes each run at another time. Neither may pass as a rare stall.
 fn has_bad_runs(cell: &Cell, [baseline, candidate]: &[Vec<f64>; 2], from_drift: f64) -> bool {
     let worst_before = baseline.iter().copied().fold(0.0, f64::max);
     let is_bad = |after: &f64| {
@@ -59,11 +64,20 @@ fn has_bad_runs(cell: &Cell, [baseline, candidate]: &[Vec<f64>; 2], from_drift: 
     candidate.iter().any(is_bad) || candidate.iter().all(is_worse) && cell.requests_needed.is_none()
 }
 
-fn merge(cells: &[Cell], evidence: Option<&Evidence>, runs_a_side: usize, tolerances: &[Tolerance]) -> Cell {
+fn merge(
+    cells: &[Cell],
+    evidence: Option<&Evidence>,
+    runs_a_side: usize,
+    tolerances: &[Tolerance],
+) -> Cell {
     let first = &cells[0];
     let is_rate = cells[0].metric == Metric::ErrorRate;
-    let [baseline, candidate] =
-        [0, 1].map(|side| cells.iter().filter_map(|cell| cell.values()[side]).collect::<Vec<f64>>());
+    let [baseline, candidate] = [0, 1].map(|side| {
+        cells
+            .iter()
+            .filter_map(|cell| cell.values()[side])
+            .collect::<Vec<f64>>()
+    });
     let requests = cells.iter().map(|cell| cell.requests).min().unwrap_or(0);
     let mut merged = Cell::new(
         &first.class,
@@ -73,10 +87,13 @@ fn merge(cells: &[Cell], evidence: Option<&Evidence>, runs_a_side: usize, tolera
         requests,
         tolerances,
     );
-    let in_most =
-        |holds: &dyn Fn(&Cell) -> bool| cells.iter().filter(|cell| holds(cell)).count() * 2 > cells.len();
+    let in_most = |holds: &dyn Fn(&Cell) -> bool| {
+        cells.iter().filter(|cell| holds(cell)).count() * 2 > cells.len()
+    };
     let runs = [baseline.clone(), candidate.clone()];
-    let weighed = evidence.zip(merged.quantile).map(|(evidence, q)| evidence.weigh(&merged, q, &runs));
+    let weighed = evidence
+        .zip(merged.quantile)
+        .map(|(evidence, q)| evidence.weigh(&merged, q, &runs));
     let from_drift = weighed.as_ref().map_or(1.0, |weighed| weighed.from_drift);
     let confirmation = |status, fast: &[f64], slow: &[f64]| {
         let slowest_fast = fast.iter().copied().reduce(f64::max)? * from_drift;
@@ -99,7 +116,8 @@ fn merge(cells: &[Cell], evidence: Option<&Evidence>, runs_a_side: usize, tolera
     let is_bad = |cell: &Cell| cell.suspect || cell.status == Status::Regressed;
     let is_far_off = |cell: &Cell| match cell.values() {
         [Some(before), Some(after)] => {
-            is_rate && cell.status == Status::Regressed || !is_rate && cell.is_far_over(before, after, 2.0)
+            is_rate && cell.status == Status::Regressed
+                || !is_rate && cell.is_far_over(before, after, 2.0)
         }
         _ => false,
     };
@@ -112,7 +130,8 @@ fn merge(cells: &[Cell], evidence: Option<&Evidence>, runs_a_side: usize, tolera
     merged.bound = bounds.max_by(|a, b| a.at_most.total_cmp(&b.at_most));
     if let Some(weighed) = weighed {
         let is_open = !matches!(merged.status, Status::Regressed | Status::Improved);
-        merged.suspect = is_open && (weighed.is_suspect || has_bad_runs(&merged, &runs, from_drift));
+        merged.suspect =
+            is_open && (weighed.is_suspect || has_bad_runs(&merged, &runs, from_drift));
         merged.bound = weighed.bound;
     }
 
@@ -120,23 +139,39 @@ fn merge(cells: &[Cell], evidence: Option<&Evidence>, runs_a_side: usize, tolera
     let changes: Vec<f64> = cells
         .iter()
         .filter_map(|cell| {
-            if is_rate { Some(cell.candidate_rate? - cell.baseline_rate?) } else { cell.ratio.map(f64::ln) }
+            if is_rate {
+                Some(cell.candidate_rate? - cell.baseline_rate?)
+            } else {
+                cell.ratio.map(f64::ln)
+            }
         })
         .collect();
     if let (Some(centre), freedom @ 1..) = (mean(&changes), changes.len().saturating_sub(1)) {
-        let deviation =
-            (changes.iter().map(|change| (change - centre).powi(2)).sum::<f64>() / freedom as f64).sqrt();
+        let deviation = (changes
+            .iter()
+            .map(|change| (change - centre).powi(2))
+            .sum::<f64>()
+            / freedom as f64)
+            .sqrt();
         let t = StudentsT::new(0.0, 1.0, freedom as f64)
             .expect("there is a degree of freedom")
             .inverse_cdf(0.975);
         let margin = t * deviation / (changes.len() as f64).sqrt();
         let around = merged.ratio.map_or(centre, f64::ln);
-        merged.interval = Some(
-            [around - margin, around + margin]
-                .map(|change| if is_rate { change.clamp(-1.0, 1.0) } else { change.min(20.0).exp() }),
-        );
+        merged.interval = Some([around - margin, around + margin].map(|change| {
+            if is_rate {
+                change.clamp(-1.0, 1.0)
+            } else {
+                change.min(20.0).exp()
+            }
+        }));
         // The runs of the two sides must part, so their scatter adds to what one pair can see.
-        let in_one_pair = mean(&cells.iter().filter_map(|cell| cell.detectable).collect::<Vec<_>>());
+        let in_one_pair = mean(
+            &cells
+                .iter()
+                .filter_map(|cell| cell.detectable)
+                .collect::<Vec<_>>(),
+        );
         merged.detectable = in_one_pair.map(|change| {
             if is_rate {
                 change

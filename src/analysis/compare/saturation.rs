@@ -5,15 +5,20 @@ use statrs::statistics::Statistics;
 use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::cell::{Basis, Cell, Status};
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::{CAPACITY_ALARMS, FILLING_UP, MIN_SATURATED_REQUESTS, WAITING_WHEN_FULL};
+use crate::analysis::policy::{
+    CAPACITY_ALARMS, FILLING_UP, MIN_SATURATED_REQUESTS, WAITING_WHEN_FULL,
+};
 use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::Measured;
 use crate::analysis::stats::difference::Difference;
 use crate::analysis::tolerance::Tolerance;
 
-/// How much of a request had been served by a time. One that the end of the run cut counts with the tokens that it got.
+/// How much of a request had been served by a time. One that the end of the run cut counts with the
+/// tokens that it got.
 fn progress(row: &Sample, time_us: i64) -> f64 {
-    let Some(end_us) = row.end_us().filter(|_| !row.failed) else { return 0.0 };
+    let Some(end_us) = row.end_us().filter(|_| !row.failed) else {
+        return 0.0;
+    };
     let whole = match row.output_tokens.zip(row.planned_output_tokens) {
         Some((served, planned)) if planned > 0 => (f64::from(served) / f64::from(planned)).min(1.0),
         _ => f64::from(u8::from(row.succeeded)),
@@ -26,14 +31,21 @@ fn progress(row: &Sample, time_us: i64) -> f64 {
 fn capacity(run: &Measured) -> Option<f64> {
     let sent = || run.rows.iter().filter(|row| row.lag_us.is_some());
     let finished = run.rows.count(|row| row.succeeded);
-    let were_running = run.rows.count(|row| row.has_ttft && !row.succeeded && !row.failed);
+    let were_running = run
+        .rows
+        .count(|row| row.has_ttft && !row.succeeded && !row.failed);
     let first_us = sent().next()?.arrival.0;
     // A request goes whenever one ends, so until the last was sent the server had them all.
     let until_us = sent().next_back()?.arrival.0;
     // Requests end in waves, so the count must begin as it ends: just after one.
     let filled_us = first_us + ((until_us - first_us) as f64 * FILLING_UP) as i64;
-    let from_us = sent().map(|row| row.arrival.0).take_while(|us| *us <= filled_us).last()?;
-    let served: f64 = sent().map(|row| progress(&row, until_us) - progress(&row, from_us)).sum();
+    let from_us = sent()
+        .map(|row| row.arrival.0)
+        .take_while(|us| *us <= filled_us)
+        .last()?;
+    let served: f64 = sent()
+        .map(|row| progress(&row, until_us) - progress(&row, from_us))
+        .sum();
     let is_steady =
         finished >= MIN_SATURATED_REQUESTS.max(were_running) && until_us > from_us && served > 0.0;
     is_steady.then(|| served * 1e6 / (until_us - from_us) as f64)
@@ -42,28 +54,61 @@ fn capacity(run: &Measured) -> Option<f64> {
 /// Says so if a server ran every request that it was given at once.
 pub fn never_full(run: &Measured) -> Option<CaveatDetail> {
     let was_cut = |row: &Category| row.has_lag && row.stream && row.reason.is_some();
-    let (open, waiting) = (run.rows.count(was_cut), run.rows.count(|row| was_cut(row) && !row.has_ttft));
+    let (open, waiting) = (
+        run.rows.count(was_cut),
+        run.rows.count(|row| was_cut(row) && !row.has_ttft),
+    );
     ((waiting as f64) < WAITING_WHEN_FULL * open as f64).then(|| CaveatDetail::NeverFull {
-        open: run.rows.first().and_then(|row| row.concurrency).unwrap_or(0),
+        open: run
+            .rows
+            .first()
+            .and_then(|row| row.concurrency)
+            .unwrap_or(0),
     })
 }
 
 /// `sides` have the same number of runs, which may be none.
 pub fn capacity_cell(sides: [&[Measured]; 2], tolerances: &[Tolerance]) -> Cell {
-    let rates = sides.map(|runs| runs.iter().map(capacity).collect::<Option<Vec<f64>>>().unwrap_or_default());
-    let logarithms = rates.each_ref().map(|rates| Vec::from_iter(rates.iter().map(|rate| rate.ln())));
-    let means = logarithms.each_ref().map(|runs| (!runs.is_empty()).then(|| runs.mean().exp()));
-    let requests = sides[1].iter().map(|run| run.rows.count(|row| row.succeeded)).sum();
-    let mut cell = Cell::new(&"all".into(), Metric::Capacity, None, means, requests, tolerances);
+    let rates = sides.map(|runs| {
+        runs.iter()
+            .map(capacity)
+            .collect::<Option<Vec<f64>>>()
+            .unwrap_or_default()
+    });
+    let logarithms = rates
+        .each_ref()
+        .map(|rates| Vec::from_iter(rates.iter().map(|rate| rate.ln())));
+    let means = logarithms
+        .each_ref()
+        .map(|runs| (!runs.is_empty()).then(|| runs.mean().exp()));
+    let requests = sides[1]
+        .iter()
+        .map(|run| run.rows.count(|row| row.succeeded))
+        .sum();
+    let mut cell = Cell::new(
+        &"all".into(),
+        Metric::Capacity,
+        None,
+        means,
+        requests,
+        tolerances,
+    );
     cell.requests_needed = None;
-    let Some(ratio) = cell.ratio else { return Cell { reason: Basis::NotSaturated, ..cell } };
+    let Some(ratio) = cell.ratio else {
+        return Cell {
+            reason: Basis::NotSaturated,
+            ..cell
+        };
+    };
     let loss = 1.0 - ratio;
     let difference = (rates[0].len() > 1).then(|| Difference::of(&logarithms));
-    cell.interval =
-        difference.map(|found| [-1.0, 1.0].map(|sign| (found.value + sign * found.margin(0.025)).exp()));
-    let is_confirmed = difference.is_some_and(|found| found.value.abs() > found.margin(CAPACITY_ALARMS));
-    let is_ruled_out = difference
-        .is_some_and(|found| (found.value - found.standard_error).exp() > 1.0 - 2.0 * cell.tolerance);
+    cell.interval = difference
+        .map(|found| [-1.0, 1.0].map(|sign| (found.value + sign * found.margin(0.025)).exp()));
+    let is_confirmed =
+        difference.is_some_and(|found| found.value.abs() > found.margin(CAPACITY_ALARMS));
+    let is_ruled_out = difference.is_some_and(|found| {
+        (found.value - found.standard_error).exp() > 1.0 - 2.0 * cell.tolerance
+    });
     (cell.status, cell.reason) = match () {
         _ if loss > cell.tolerance && is_confirmed => (Status::Regressed, Basis::Saturated),
         _ if loss < -cell.tolerance && is_confirmed => (Status::Improved, Basis::Saturated),

@@ -16,7 +16,12 @@ pub fn changes(baseline: &Measured, candidate: &Measured) -> Vec<SettingChange> 
     let change = |setting: &Setting| {
         let [before, after] =
             [baseline, candidate].map(|run| run.manifest.replay.as_ref()?.setting(*setting));
-        Some(SettingChange { setting: *setting, before: before?, after: after? }).filter(|_| before != after)
+        Some(SettingChange {
+            setting: *setting,
+            before: before?,
+            after: after?,
+        })
+        .filter(|_| before != after)
     };
     Setting::ALL.iter().filter_map(change).collect()
 }

@@ -1,12 +1,14 @@
-//! Counts the pauses of a server. One pause hits every request in flight, so a tail of stalled requests
-//! is only a few events, and quantiles and blocks both waste them. Counted as events, they can be tested.
+//! Counts the pauses of a server. One pause hits every request in flight, so a tail of stalled
+//! requests is only a few events, and quantiles and blocks both waste them. Counted as events, they
+//! can be tested.
 
 use super::pairing::Pairs;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{PAUSE, PAUSE_FALSE_ALARMS};
 use crate::analysis::stats::quantile::{self, binomial_tail};
 
-/// The fewest pauses that would account for stalled requests, each given by its end and its first output.
+/// The fewest pauses that would account for stalled requests, each given by its end and its first
+/// output.
 pub fn pauses(mut lives: Vec<(i64, i64)>) -> usize {
     lives.sort_unstable();
     let mut last_pause = i64::MIN;
@@ -21,7 +23,11 @@ pub fn pauses(mut lives: Vec<(i64, i64)>) -> usize {
 /// Whether the candidate pauses more often than chance and the tolerance allow.
 pub fn pauses_more_often(pairs: &Pairs, tolerance: f64) -> bool {
     let usual = quantile::of_unsorted(
-        &mut Vec::from_iter(pairs.iter().filter_map(|pair| Metric::Stall.of(&pair.baseline))),
+        &mut Vec::from_iter(
+            pairs
+                .iter()
+                .filter_map(|pair| Metric::Stall.of(&pair.baseline)),
+        ),
         0.5,
     );
     let Some(threshold) = usual.map(|ms| (PAUSE * ms).max(ms + Metric::Stall.floor_ms())) else {

@@ -63,9 +63,10 @@ impl Latencies {
     /// How many requests the metric speaks of, or how many tasks, and how many of those failed.
     fn population(&self, metric: Metric, counts: &Counts) -> (usize, usize) {
         match metric {
-            Metric::Task => {
-                (self.values.len() + self.hidden, self.values.iter().filter(|ms| ms.is_infinite()).count())
-            }
+            Metric::Task => (
+                self.values.len() + self.hidden,
+                self.values.iter().filter(|ms| ms.is_infinite()).count(),
+            ),
             _ => (counts.requests, counts.failures.total()),
         }
     }
@@ -78,13 +79,16 @@ pub fn judge(slos: &[Slo], runs: &[Measured]) -> (Vec<SloResult>, Vec<Goodput>) 
     }
     let mut all = Counts::default();
     let classes = by_class(
-        runs.iter().flat_map(|run| run.rows.iter()).filter(|row| row.scored),
+        runs.iter()
+            .flat_map(|run| run.rows.iter())
+            .filter(|row| row.scored),
         |class: &mut Counts, row| {
             let is_good = row.succeeded && slos.iter().all(|slo| is_within_limit(slo, row));
             for counts in [class, &mut all] {
                 counts.requests += 1;
                 counts.failures.add(row, 1);
-                counts.output_tokens += f64::from(row.output_tokens.filter(|_| row.succeeded).unwrap_or(0));
+                counts.output_tokens +=
+                    f64::from(row.output_tokens.filter(|_| row.succeeded).unwrap_or(0));
                 counts.good += usize::from(is_good);
             }
         },
@@ -94,22 +98,32 @@ pub fn judge(slos: &[Slo], runs: &[Measured]) -> (Vec<SloResult>, Vec<Goodput>) 
     for slo in slos {
         let mut own = judge_one(slo, runs, &classes, seconds);
         let is_unknown = |result: &SloResult| result.status == SloStatus::Unknown;
-        let unknown: usize =
-            own.iter().filter(|result| is_unknown(result)).map(|result| result.requests).sum();
-        let too_much_unknown =
-            share(unknown, own.iter().map(|result| result.requests).sum::<usize>()) > MINOR_SHARE;
+        let unknown: usize = own
+            .iter()
+            .filter(|result| is_unknown(result))
+            .map(|result| result.requests)
+            .sum();
+        let too_much_unknown = share(
+            unknown,
+            own.iter().map(|result| result.requests).sum::<usize>(),
+        ) > MINOR_SHARE;
         for result in own.iter_mut().filter(|result| is_unknown(result)) {
             result.blocks_pass = too_much_unknown || result.attainment < Some(1.0);
         }
-        results.extend(if own.is_empty() { vec![unmeasured(slo)] } else { own });
+        results.extend(if own.is_empty() {
+            vec![unmeasured(slo)]
+        } else {
+            own
+        });
     }
-    let goodput =
-        classes.into_iter().chain([("all".into(), all)]).filter(|_| seconds > 0.0).map(|(class, counts)| {
-            Goodput {
-                class,
-                attainment: share(counts.good, counts.requests),
-                requests_per_second: counts.good as f64 / seconds,
-            }
+    let goodput = classes
+        .into_iter()
+        .chain([("all".into(), all)])
+        .filter(|_| seconds > 0.0)
+        .map(|(class, counts)| Goodput {
+            class,
+            attainment: share(counts.good, counts.requests),
+            requests_per_second: counts.good as f64 / seconds,
         });
     (results, goodput.collect())
 }
@@ -126,14 +140,21 @@ fn is_within_limit(slo: &Slo, row: &Sample) -> bool {
 }
 
 /// Leaves out a class to which the objective does not apply, as TTFT does not to embeddings.
-fn judge_one(slo: &Slo, runs: &[Measured], classes: &BTreeMap<Name, Counts>, seconds: f64) -> Vec<SloResult> {
+fn judge_one(
+    slo: &Slo,
+    runs: &[Measured],
+    classes: &BTreeMap<Name, Counts>,
+    seconds: f64,
+) -> Vec<SloResult> {
     let mut latencies = match slo.objective {
         Objective::Latency { metric, ms, .. } => gather(slo, metric, ms, runs),
         _ => BTreeMap::new(),
     };
     let mut groups: BTreeMap<Name, (Counts, Latencies, Vec<&Name>)> = BTreeMap::new();
     for (class, counts) in classes.iter().filter(|(class, _)| slo.covers(class)) {
-        let group = groups.entry(slo.pooled_as().map_or(class.clone(), Name::from)).or_default();
+        let group = groups
+            .entry(slo.pooled_as().map_or(class.clone(), Name::from))
+            .or_default();
         group.0.merge(counts);
         group.1.merge(latencies.remove(class).unwrap_or_default());
         group.2.push(class);
@@ -143,16 +164,27 @@ fn judge_one(slo: &Slo, runs: &[Measured], classes: &BTreeMap<Name, Counts>, sec
         let counts = &counts;
         let mut requests = counts.requests;
         let result = match slo.objective {
-            Objective::Requests(limit) => {
-                judge_rate(slo, (counts.requests - counts.failures.total()) as f64, seconds, limit)
-            }
+            Objective::Requests(limit) => judge_rate(
+                slo,
+                (counts.requests - counts.failures.total()) as f64,
+                seconds,
+                limit,
+            ),
             Objective::OutputTokens(limit) => judge_rate(slo, counts.output_tokens, seconds, limit),
             Objective::Errors(limit) => judge_errors(slo, counts, limit),
-            Objective::Latency { metric, quantile, ms } => {
+            Objective::Latency {
+                metric,
+                quantile,
+                ms,
+            } => {
                 let gaps = runs
                     .iter()
                     .filter(|_| metric == Metric::Itl)
-                    .flat_map(|run| members.iter().filter_map(|class| run.rows.gaps_us.get(*class)));
+                    .flat_map(|run| {
+                        members
+                            .iter()
+                            .filter_map(|class| run.rows.gaps_us.get(*class))
+                    });
                 let population = own.population(metric, counts);
                 requests = population.0;
                 judge_latency(
@@ -165,9 +197,17 @@ fn judge_one(slo: &Slo, runs: &[Measured], classes: &BTreeMap<Name, Counts>, sec
                 )?
             }
         };
-        Some(SloResult { class, requests, ..result })
+        Some(SloResult {
+            class,
+            requests,
+            ..result
+        })
     };
-    groups.into_iter().filter(|_| slo.metric().is_some() || seconds > 0.0).filter_map(judge_group).collect()
+    groups
+        .into_iter()
+        .filter(|_| slo.metric().is_some() || seconds > 0.0)
+        .filter_map(judge_group)
+        .collect()
 }
 
 /// The most that a metric of streams can have been for a reply that came whole.
@@ -175,14 +215,23 @@ fn most_if_streamed(metric: Metric, row: &Sample) -> Option<f64> {
     let whole_ms = Metric::E2e.of(row)?;
     match metric {
         Metric::Ttft | Metric::Stall => Some(whole_ms),
-        Metric::Tpot => Some(whole_ms / (f64::from(row.output_tokens? / row.sequences) - 1.0).max(1.0)),
+        Metric::Tpot => {
+            Some(whole_ms / (f64::from(row.output_tokens? / row.sequences) - 1.0).max(1.0))
+        }
         _ => None,
     }
 }
 
-fn gather(slo: &Slo, metric: Metric, limit_ms: f64, runs: &[Measured]) -> BTreeMap<Name, Latencies> {
-    let rows =
-        runs.iter().flat_map(|run| run.rows.iter()).filter(|row| !row.warmup && slo.covers(&row.class));
+fn gather(
+    slo: &Slo,
+    metric: Metric,
+    limit_ms: f64,
+    runs: &[Measured],
+) -> BTreeMap<Name, Latencies> {
+    let rows = runs
+        .iter()
+        .flat_map(|run| run.rows.iter())
+        .filter(|row| !row.warmup && slo.covers(&row.class));
     let saw_streams = runs.iter().all(Measured::shows_its_streams);
     by_class(rows, |class: &mut Latencies, row| {
         // A log leaves the time of the first token empty where a reply did not stream.
@@ -190,8 +239,12 @@ fn gather(slo: &Slo, metric: Metric, limit_ms: f64, runs: &[Measured]) -> BTreeM
         class.values.extend(metric.ranking_failures(row));
         if row.reason.is_none() && row.cancelled_before_output {
             let applies = metric == Metric::E2e || metric == Metric::Ttft && row.stream;
-            class.gave_up +=
-                usize::from(applies && row.e2e_us.is_some_and(|us| !slo.within(us as f64 / 1e3, limit_ms)));
+            class.gave_up += usize::from(
+                applies
+                    && row
+                        .e2e_us
+                        .is_some_and(|us| !slo.within(us as f64 / 1e3, limit_ms)),
+            );
         }
         if !row.succeeded {
             return;
@@ -215,23 +268,48 @@ fn judge_rate(slo: &Slo, amount: f64, seconds: f64, limit: f64) -> SloResult {
     let value = amount / seconds.max(1e-6);
     let blank = unmeasured(slo);
     SloResult {
-        status: if slo.within(limit, value) { SloStatus::Met } else { SloStatus::Missed },
+        status: if slo.within(limit, value) {
+            SloStatus::Met
+        } else {
+            SloStatus::Missed
+        },
         value: Some(value),
-        reason: SloReason { figure: SloFigure::Rate { value, unit: blank.unit }, ..blank.reason.clone() },
+        reason: SloReason {
+            figure: SloFigure::Rate {
+                value,
+                unit: blank.unit,
+            },
+            ..blank.reason.clone()
+        },
         blocks_pass: false,
         ..blank
     }
 }
 
-fn judge_errors(slo: &Slo, Counts { requests, failures, .. }: &Counts, limit: f64) -> SloResult {
+fn judge_errors(
+    slo: &Slo,
+    Counts {
+        requests, failures, ..
+    }: &Counts,
+    limit: f64,
+) -> SloResult {
     let rate = share(failures.total(), *requests);
-    let (status, requests_needed) = decide(slo.within(rate, limit), failures.total(), *requests, limit);
-    let figure = SloFigure::Errors { rate, requests: *requests, failures: failures.clone() };
+    let (status, requests_needed) =
+        decide(slo.within(rate, limit), failures.total(), *requests, limit);
+    let figure = SloFigure::Errors {
+        rate,
+        requests: *requests,
+        failures: failures.clone(),
+    };
     SloResult {
         status,
         value: Some(rate),
         attainment: Some(1.0 - rate),
-        reason: SloReason { figure, requests_needed, counts: "request" },
+        reason: SloReason {
+            figure,
+            requests_needed,
+            counts: "request",
+        },
         blocks_pass: false,
         ..unmeasured(slo)
     }
@@ -245,7 +323,13 @@ fn judge_latency(
     latencies: Latencies,
     gaps_us: &Counted,
 ) -> Option<SloResult> {
-    let Latencies { mut values, has_a_value, blank, hidden, gave_up } = latencies;
+    let Latencies {
+        mut values,
+        has_a_value,
+        blank,
+        hidden,
+        gave_up,
+    } = latencies;
     if blank + hidden > 0 && !has_a_value {
         return Some(unmeasured(slo));
     }
@@ -254,7 +338,11 @@ fn judge_latency(
     values.sort_unstable_by(f64::total_cmp);
     let gap_ms = |us: u32| f64::from(us) / 1e3;
     let measured = gaps_us.len() + values.len();
-    let at_rank = |rank| gaps_us.at_rank(rank).map_or_else(|| values[rank - gaps_us.len()], gap_ms);
+    let at_rank = |rank| {
+        gaps_us
+            .at_rank(rank)
+            .map_or_else(|| values[rank - gaps_us.len()], gap_ms)
+    };
     let within = gaps_us.count_while(|us| slo.within(gap_ms(us), limit_ms))
         + values.partition_point(|ms| slo.within(*ms, limit_ms));
     // Among thousands of gaps, or among requests that have no such value, failures would vanish.
@@ -263,9 +351,17 @@ fn judge_latency(
     let allowed = 1.0 - q + 1e-9;
     let is_failing = share(failed, requests) > allowed;
     let value = quantile::at_rank(measured, q, at_rank).or(is_failing.then_some(f64::INFINITY))?;
-    let (misses, among) = if is_failing { (failed, requests) } else { (measured - within, measured) };
-    let (mut status, requests_needed) =
-        decide(slo.within(value, limit_ms) && !is_failing, misses, among, 1.0 - q);
+    let (misses, among) = if is_failing {
+        (failed, requests)
+    } else {
+        (measured - within, measured)
+    };
+    let (mut status, requests_needed) = decide(
+        slo.within(value, limit_ms) && !is_failing,
+        misses,
+        among,
+        1.0 - q,
+    );
     let hidden_share = share(hidden, requests);
     let attainment = share(within, measured) * (1.0 - hidden_share);
     if status == SloStatus::Met && hidden > 0 && 1.0 - attainment > allowed {
@@ -278,7 +374,12 @@ fn judge_latency(
         value,
         attainment: Some(attainment),
         reason: SloReason {
-            figure: SloFigure::Latency { ms: value, failures, attainment, hidden_share },
+            figure: SloFigure::Latency {
+                ms: value,
+                failures,
+                attainment,
+                hidden_share,
+            },
             requests_needed,
             counts: counted_by(slo),
         },
@@ -288,7 +389,11 @@ fn judge_latency(
 }
 
 fn counted_by(slo: &Slo) -> &'static str {
-    if slo.metric() == Some(Metric::Task) { "task" } else { "request" }
+    if slo.metric() == Some(Metric::Task) {
+        "task"
+    } else {
+        "request"
+    }
 }
 
 fn unmeasured(slo: &Slo) -> SloResult {
@@ -308,15 +413,24 @@ fn unmeasured(slo: &Slo) -> SloResult {
         unit,
         requests: 0,
         attainment: None,
-        reason: SloReason { figure: SloFigure::Unmeasured, requests_needed: None, counts: counted_by(slo) },
+        reason: SloReason {
+            figure: SloFigure::Unmeasured,
+            requests_needed: None,
+            counts: counted_by(slo),
+        },
         blocks_pass: true,
     }
 }
 
-/// An objective that allows a share of misses needs enough requests for one miss to be allowed. With
-/// fewer, only misses that are too many to be chance decide it; else this also gives the number needed.
+/// An objective that allows a share of misses needs enough requests for one miss to be allowed.
+/// With fewer, only misses that are too many to be chance decide it; else this also gives the
+/// number needed.
 fn decide(holds: bool, misses: usize, count: usize, allowed: f64) -> (SloStatus, Option<usize>) {
-    let needed = if allowed > 0.0 { (1.0 / allowed).round() as usize } else { 1 };
+    let needed = if allowed > 0.0 {
+        (1.0 / allowed).round() as usize
+    } else {
+        1
+    };
     match (holds, count >= needed) {
         (true, true) => (SloStatus::Met, None),
         (false, enough) if enough || binomial_tail(misses, count, allowed) < SLO_FALSE_ALARMS => {

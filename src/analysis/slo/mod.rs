@@ -1,7 +1,7 @@
 //! Absolute objectives, such as `ttft:p95<500ms`, `rag/errors<1%` or `throughput>20`.
 //!
-//! One without a class holds for every class on its own, so a large class cannot hide a small one. Only a
-//! rate, and an objective for the class `all`, is taken over all traffic.
+//! One without a class holds for every class on its own, so a large class cannot hide a small one.
+//! Only a rate, and an objective for the class `all`, is taken over all traffic.
 
 mod judge;
 mod objective;

@@ -7,13 +7,27 @@ use crate::trace::classes;
 use crate::units;
 
 pub const ALL_CLASSES: &str = "all";
-const NAMES: [&str; 9] =
-    ["ttft", "tpot", "itl", "e2e", "stall", "task", "errors", "throughput", "output_tokens"];
-const FORMS: &str = "expected a form such as ttft:p95<500ms, rag/e2e:p99<8s, errors<1% or throughput>20";
+const NAMES: [&str; 9] = [
+    "ttft",
+    "tpot",
+    "itl",
+    "e2e",
+    "stall",
+    "task",
+    "errors",
+    "throughput",
+    "output_tokens",
+];
+const FORMS: &str =
+    "expected a form such as ttft:p95<500ms, rag/e2e:p99<8s, errors<1% or throughput>20";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Objective {
-    Latency { metric: Metric, quantile: f64, ms: f64 },
+    Latency {
+        metric: Metric,
+        quantile: f64,
+        ms: f64,
+    },
     Errors(f64),
     Requests(f64),
     OutputTokens(f64),
@@ -33,13 +47,19 @@ impl Slo {
         let at = text.rfind(['<', '>']).ok_or(FORMS)?;
         let subject = text[..at].trim();
         let below = text[at..].starts_with('<');
-        let (inclusive, limit) =
-            text[at + 1..].strip_prefix('=').map_or((false, &text[at + 1..]), |limit| (true, limit));
+        let (inclusive, limit) = text[at + 1..]
+            .strip_prefix('=')
+            .map_or((false, &text[at + 1..]), |limit| (true, limit));
         let (class, subject) = subject
             .rsplit_once('/')
-            .map_or((None, subject), |(class, subject)| (Some(class.into()), subject));
-        let (name, percentile) =
-            subject.split_once(':').map_or((subject, None), |(name, percentile)| (name, Some(percentile)));
+            .map_or((None, subject), |(class, subject)| {
+                (Some(class.into()), subject)
+            });
+        let (name, percentile) = subject
+            .split_once(':')
+            .map_or((subject, None), |(name, percentile)| {
+                (name, Some(percentile))
+            });
         let rate = || {
             units::parse_positive(
                 limit
@@ -81,32 +101,59 @@ impl Slo {
                 }
             },
         };
-        Ok(Self { text: text.trim().into(), class, objective, inclusive })
+        Ok(Self {
+            text: text.trim().into(),
+            class,
+            objective,
+            inclusive,
+        })
     }
 
     /// What a class may fail if no SLO says.
     pub fn default_errors() -> Self {
         let text = format!("errors<{}%", DEFAULT_ERRORS * 100.0);
-        Self { text, class: None, objective: Objective::Errors(DEFAULT_ERRORS), inclusive: false }
+        Self {
+            text,
+            class: None,
+            objective: Objective::Errors(DEFAULT_ERRORS),
+            inclusive: false,
+        }
     }
 
     pub fn needs_gaps(&self) -> bool {
-        matches!(self.objective, Objective::Latency { metric: Metric::Itl, .. })
+        matches!(
+            self.objective,
+            Objective::Latency {
+                metric: Metric::Itl,
+                ..
+            }
+        )
     }
 
     /// Whether only a reply that streams has its metric.
     pub fn needs_streams(&self) -> bool {
-        matches!(self.metric(), Some(Metric::Ttft | Metric::Tpot | Metric::Itl | Metric::Stall))
+        matches!(
+            self.metric(),
+            Some(Metric::Ttft | Metric::Tpot | Metric::Itl | Metric::Stall)
+        )
     }
 
     /// Whether its figure is computed from the number of output tokens.
     pub fn counts_tokens(&self) -> bool {
-        matches!(self.objective, Objective::OutputTokens(_) | Objective::Latency { metric: Metric::Tpot, .. })
+        matches!(
+            self.objective,
+            Objective::OutputTokens(_)
+                | Objective::Latency {
+                    metric: Metric::Tpot,
+                    ..
+                }
+        )
     }
 
     /// Whether both ask the same, as `500ms` and `0.5s` do.
     pub fn means_the_same(&self, other: &Self) -> bool {
-        (&self.class, self.objective, self.inclusive) == (&other.class, other.objective, other.inclusive)
+        (&self.class, self.objective, self.inclusive)
+            == (&other.class, other.objective, other.inclusive)
     }
 
     /// The one name under which its classes are judged, if they are judged together.
@@ -134,7 +181,11 @@ impl Slo {
     }
 
     pub fn limit_ms(&self) -> Option<f64> {
-        if let Objective::Latency { ms, .. } = self.objective { Some(ms) } else { None }
+        if let Objective::Latency { ms, .. } = self.objective {
+            Some(ms)
+        } else {
+            None
+        }
     }
 
     /// The share of requests that may be over the limit.
@@ -147,7 +198,9 @@ impl Slo {
     }
 
     pub fn covers(&self, class: &str) -> bool {
-        self.class.as_deref().is_none_or(|own| own == ALL_CLASSES || classes::includes(own, class))
+        self.class
+            .as_deref()
+            .is_none_or(|own| own == ALL_CLASSES || classes::includes(own, class))
     }
 
     pub(super) fn within(&self, smaller: f64, larger: f64) -> bool {

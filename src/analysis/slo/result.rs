@@ -30,7 +30,8 @@ pub enum SloFigure {
         requests: usize,
         failures: Failures,
     },
-    /// Without `ms`, failures reach the quantile or, without those too, requests that showed no output do.
+    /// Without `ms`, failures reach the quantile or, without those too, requests that showed no
+    /// output do.
     Latency {
         ms: Option<f64>,
         failures: Option<Failures>,
@@ -85,8 +86,15 @@ impl SloResult {
 }
 
 /// Those of the `classes` that have no result on a latency.
-pub fn without_latency_slo<'a>(classes: impl Iterator<Item = &'a Name>, results: &[SloResult]) -> Vec<Name> {
-    let of_latency = || results.iter().filter(|result| result.slo.limit_ms().is_some());
+pub fn without_latency_slo<'a>(
+    classes: impl Iterator<Item = &'a Name>,
+    results: &[SloResult],
+) -> Vec<Name> {
+    let of_latency = || {
+        results
+            .iter()
+            .filter(|result| result.slo.limit_ms().is_some())
+    };
     let has_limit = |class: &&Name| {
         of_latency().any(|result| result.class == **class || result.slo.pooled_as().is_some())
     };

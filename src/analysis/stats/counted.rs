@@ -1,4 +1,5 @@
-//! Whole numbers, kept as the count of each. A week has billions of gaps between tokens, and few different ones.
+//! Whole numbers, kept as the count of each. A week has billions of gaps between tokens, and few
+//! different ones.
 
 /// Each value in rising order, with the number of values up to and including it.
 #[derive(Default)]
@@ -21,7 +22,9 @@ impl FromIterator<(u32, u64)> for Counted {
 impl Counted {
     pub fn counts(&self) -> impl Iterator<Item = (u32, u64)> {
         let mut before = 0;
-        self.0.iter().map(move |&(value, up_to)| (value, up_to - std::mem::replace(&mut before, up_to)))
+        self.0
+            .iter()
+            .map(move |&(value, up_to)| (value, up_to - std::mem::replace(&mut before, up_to)))
     }
 
     pub fn len(&self) -> usize {
@@ -35,11 +38,17 @@ impl Counted {
     }
 
     pub fn at_rank(&self, rank: usize) -> Option<u32> {
-        Some(self.0.get(self.0.partition_point(|(_, up_to)| *up_to <= rank as u64))?.0)
+        Some(
+            self.0
+                .get(self.0.partition_point(|(_, up_to)| *up_to <= rank as u64))?
+                .0,
+        )
     }
 
     pub fn sum(&self) -> f64 {
-        self.counts().map(|(value, count)| f64::from(value) * count as f64).sum()
+        self.counts()
+            .map(|(value, count)| f64::from(value) * count as f64)
+            .sum()
     }
 }
 

@@ -12,8 +12,8 @@ pub struct Difference {
 }
 
 impl Difference {
-    /// Each group has at least two values. Their variance is pooled, as in Student's t-test: between identical servers it is
-    /// the same on both sides.
+    /// Each group has at least two values. Their variance is pooled, as in Student's t-test:
+    /// between identical servers it is the same on both sides.
     pub fn of([first, second]: &[Vec<f64>; 2]) -> Self {
         let squares = |group: &[f64]| group.variance() * (group.len() - 1) as f64;
         let freedom = (first.len() + second.len() - 2) as f64;
@@ -38,7 +38,10 @@ mod tests {
     fn a_margin_equals_that_of_a_table() {
         let difference = super::Difference::of(&[vec![1.0, 2.0, 3.0], vec![5.0, 6.0, 7.0]]);
         // The standard error is √(2/3), and t(0.95, 4) is 2.132.
-        assert_eq!((difference.value, (difference.margin(0.05) * 1e3).round()), (4.0, 1741.0));
+        assert_eq!(
+            (difference.value, (difference.margin(0.05) * 1e3).round()),
+            (4.0, 1741.0)
+        );
     }
 
     #[test]
@@ -46,11 +49,15 @@ mod tests {
         use rand_distr::{Distribution, StandardNormal};
         let mut rng = crate::seed::rng(1);
         let mut is_alarm = || {
-            let sides = [3, 10].map(|runs| StandardNormal.sample_iter(&mut rng).take(runs).collect());
+            let sides =
+                [3, 10].map(|runs| StandardNormal.sample_iter(&mut rng).take(runs).collect());
             let difference = super::Difference::of(&sides);
             difference.value > difference.margin(0.002)
         };
         let alarms = (0..20_000).filter(|_| is_alarm()).count();
-        assert!((25..=60).contains(&alarms), "{alarms} where 40 are expected");
+        assert!(
+            (25..=60).contains(&alarms),
+            "{alarms} where 40 are expected"
+        );
     }
 }

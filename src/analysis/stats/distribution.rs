@@ -6,8 +6,10 @@ use super::counted::Counted;
 use super::quantile::{self, Selection};
 
 /// In rising order. They include those of a `Distribution`.
-const TAIL: [f64; 17] =
-    [0.0, 0.1, 0.25, 0.5, 0.65, 0.75, 0.85, 0.9, 0.925, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998, 0.999, 1.0];
+const TAIL: [f64; 17] = [
+    0.0, 0.1, 0.25, 0.5, 0.65, 0.75, 0.85, 0.9, 0.925, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998, 0.999,
+    1.0,
+];
 const USUAL: [f64; 5] = [0.5, 0.9, 0.95, 0.99, 1.0];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,14 +46,36 @@ impl Distribution {
 
     pub fn of_counted(values: &Counted, unit: f64) -> Option<Self> {
         let value = |rank| values.at_rank(rank).map_or(f64::INFINITY, f64::from);
-        Self::new(values.len(), values.sum(), unit, |q| quantile::at_rank(values.len(), q, value))
+        Self::new(values.len(), values.sum(), unit, |q| {
+            quantile::at_rank(values.len(), q, value)
+        })
     }
 
-    fn new(count: usize, sum: f64, unit: f64, mut quantile: impl FnMut(f64) -> Option<f64>) -> Option<Self> {
-        let points = TAIL.iter().map(|&x| Some(Point { x, y: quantile(x)? / unit }));
+    fn new(
+        count: usize,
+        sum: f64,
+        unit: f64,
+        mut quantile: impl FnMut(f64) -> Option<f64>,
+    ) -> Option<Self> {
+        let points = TAIL.iter().map(|&x| {
+            Some(Point {
+                x,
+                y: quantile(x)? / unit,
+            })
+        });
         let mut tail: Vec<Point> = points.collect::<Option<_>>()?;
-        let [p50, p90, p95, p99, max] = USUAL.map(|q| tail[tail.partition_point(|point| point.x < q)].y);
+        let [p50, p90, p95, p99, max] =
+            USUAL.map(|q| tail[tail.partition_point(|point| point.x < q)].y);
         tail.retain(|point| count as f64 * (1.0 - point.x) >= 1.0);
-        Some(Self { count, mean: sum / unit / count as f64, p50, p90, p95, p99, max, tail })
+        Some(Self {
+            count,
+            mean: sum / unit / count as f64,
+            p50,
+            p90,
+            p95,
+            p99,
+            max,
+            tail,
+        })
     }
 }

@@ -7,7 +7,8 @@ use super::quantile::{self, quantile};
 use crate::seed;
 
 const RESAMPLES: usize = 200;
-/// Running counts are kept this many values apart, so a resampled quantile costs a search and no sort.
+/// Running counts are kept this many values apart, so a resampled quantile costs a search and no
+/// sort.
 const STRIDE: usize = 32;
 
 type Weights = [usize; BLOCKS];
@@ -22,7 +23,9 @@ pub struct Ranked {
 
 impl Ranked {
     pub fn new(in_schedule_order: &[f64]) -> Self {
-        let label = |(index, value): (usize, &f64)| (*value, block_of(index, in_schedule_order.len()) as u8);
+        let label = |(index, value): (usize, &f64)| {
+            (*value, block_of(index, in_schedule_order.len()) as u8)
+        };
         let mut values: Vec<_> = in_schedule_order.iter().enumerate().map(label).collect();
         // No latency is negative, so their bits are in their order, and compare faster.
         values.sort_unstable_by_key(|(value, _)| value.to_bits());
@@ -30,9 +33,15 @@ impl Ranked {
         let mut counts = [0; BLOCKS];
         for stride in values.chunks(STRIDE) {
             counts_before.push(counts);
-            stride.iter().for_each(|(_, block)| counts[usize::from(*block)] += 1);
+            stride
+                .iter()
+                .for_each(|(_, block)| counts[usize::from(*block)] += 1);
         }
-        Self { values, counts_before, block_sizes: counts }
+        Self {
+            values,
+            counts_before,
+            block_sizes: counts,
+        }
     }
 
     pub fn quantile(&self, q: f64) -> Option<f64> {
@@ -42,10 +51,17 @@ impl Ranked {
     /// The quantile of a sample in which each block stands as often as its weight.
     fn weighted_quantile(&self, q: f64, weights: &Weights) -> Option<f64> {
         let weighed = |counts: &[u32; BLOCKS]| {
-            counts.iter().zip(weights).map(|(count, weight)| *count as usize * weight).sum::<usize>()
+            counts
+                .iter()
+                .zip(weights)
+                .map(|(count, weight)| *count as usize * weight)
+                .sum::<usize>()
         };
         quantile::at_rank(weighed(&self.block_sizes), q, |rank| {
-            let stride = self.counts_before.partition_point(|counts| weighed(counts) <= rank) - 1;
+            let stride = self
+                .counts_before
+                .partition_point(|counts| weighed(counts) <= rank)
+                - 1;
             let mut passed = weighed(&self.counts_before[stride]);
             let reached = self.values[stride * STRIDE..].iter().find(|(_, block)| {
                 passed += weights[usize::from(*block)];
@@ -69,7 +85,10 @@ pub fn ratio_interval(baseline: &Ranked, candidate: &Ranked, q: f64) -> Option<[
     let ratios = quantile::sorted((0..RESAMPLES).filter_map(|_| {
         let mut weights = [0; BLOCKS];
         (0..BLOCKS).for_each(|_| weights[rng.random_range(0..BLOCKS)] += 1);
-        Some(ratio(baseline.weighted_quantile(q, &weights)?, candidate.weighted_quantile(q, &weights)?))
+        Some(ratio(
+            baseline.weighted_quantile(q, &weights)?,
+            candidate.weighted_quantile(q, &weights)?,
+        ))
     }));
     Some([quantile(&ratios, 0.025)?, quantile(&ratios, 0.975)?])
 }
@@ -90,7 +109,10 @@ mod tests {
                 .flat_map(|(index, value)| vec![*value; weights[block_of(index, length)]]);
             let plain = quantile::sorted(written_out);
             for q in [0.0, 0.5, 0.99, 1.0] {
-                assert_eq!(Ranked::new(&values).weighted_quantile(q, &weights), quantile(&plain, q));
+                assert_eq!(
+                    Ranked::new(&values).weighted_quantile(q, &weights),
+                    quantile(&plain, q)
+                );
             }
         }
     }

@@ -1,5 +1,6 @@
-//! A permutation test on blocks. Neighbouring requests share a queue, so the unit of evidence is a block of the
-//! schedule, not a request. If the sides were alike, swapping them within any block would change nothing.
+//! A permutation test on blocks. Neighbouring requests share a queue, so the unit of evidence is a
+//! block of the schedule, not a request. If the sides were alike, swapping them within any block
+//! would change nothing.
 //!
 //! Each block casts a net vote, and swapping it flips the vote's sign. Votes are counts and not
 //! latencies, so a large effect cannot inflate its own null as it would a difference of quantiles.
@@ -23,9 +24,10 @@ pub fn block_of(index: usize, pairs: usize) -> usize {
 pub struct Votes([f64; BLOCKS]);
 
 impl Votes {
-    /// Two tallies for the claim that `slow` is over `allowance` times `fast` at quantile `q`. The first
-    /// asks which side has more requests beyond the pooled quantile. The second asks which side was
-    /// slower, request by request, which sees a plain shift even among widely spread requests.
+    /// Two tallies for the claim that `slow` is over `allowance` times `fast` at quantile `q`. The
+    /// first asks which side has more requests beyond the pooled quantile. The second asks
+    /// which side was slower, request by request, which sees a plain shift even among widely
+    /// spread requests.
     pub fn tally(fast: &[f64], slow: &[f64], allowance: f64, q: f64) -> [Self; 2] {
         let lowered = || slow.iter().map(|value| value / allowance);
         let mut pooled: Vec<f64> = fast.iter().copied().chain(lowered()).collect();
@@ -41,7 +43,12 @@ impl Votes {
             }
         }
         tallies.map(|votes| {
-            let length = votes.iter().map(|vote| vote * vote).sum::<f64>().sqrt().max(1.0);
+            let length = votes
+                .iter()
+                .map(|vote| vote * vote)
+                .sum::<f64>()
+                .sqrt()
+                .max(1.0);
             Self(votes.map(|vote| vote / length))
         })
     }
@@ -55,7 +62,13 @@ impl Votes {
         self.0
             .iter()
             .enumerate()
-            .map(|(block, vote)| if swapped >> block & 1 == 1 { -vote } else { *vote })
+            .map(|(block, vote)| {
+                if swapped >> block & 1 == 1 {
+                    -vote
+                } else {
+                    *vote
+                }
+            })
             .sum()
     }
 }
@@ -65,7 +78,10 @@ pub fn critical_score(tallies: &[Votes]) -> f64 {
     let mut rng = seed::rng(0);
     let highest = (0..SWAPS).map(|_| {
         let swapped = rng.random();
-        tallies.iter().map(|votes| votes.score_swapped(swapped)).fold(0.0, f64::max)
+        tallies
+            .iter()
+            .map(|votes| votes.score_swapped(swapped))
+            .fold(0.0, f64::max)
     });
     // The margin keeps a score that only ties from passing by a rounding error.
     quantile(&quantile::sorted(highest), 1.0 - FALSE_ALARMS).unwrap_or(0.0) + 1e-9

@@ -20,7 +20,11 @@ pub fn at_rank(count: usize, q: f64, mut value: impl FnMut(usize) -> f64) -> Opt
     let low = value(position.floor() as usize);
     let high = value(position.ceil() as usize);
     // The test also keeps infinity from being subtracted from itself.
-    Some(if low == high { low } else { low + (high - low) * position.fract() })
+    Some(if low == high {
+        low
+    } else {
+        low + (high - low) * position.fract()
+    })
 }
 
 /// Gives quantiles in rising order without a sort: each one sets aside all that lies below it.
@@ -38,7 +42,8 @@ impl<'a> Selection<'a> {
     pub fn next_quantile(&mut self, q: f64) -> Option<f64> {
         at_rank(self.values.len(), q, |rank| {
             if rank >= self.settled {
-                self.values[self.settled..].select_nth_unstable_by(rank - self.settled, f64::total_cmp);
+                self.values[self.settled..]
+                    .select_nth_unstable_by(rank - self.settled, f64::total_cmp);
                 self.settled = rank + 1;
             }
             self.values[rank]
@@ -57,7 +62,9 @@ pub fn well_sampled_from(q: f64) -> usize {
 
 /// The chance of at least `k` successes in `n` trials that each succeed with chance `p`.
 pub fn binomial_tail(k: usize, n: usize, p: f64) -> f64 {
-    let Some(fewer) = k.checked_sub(1) else { return 1.0 };
+    let Some(fewer) = k.checked_sub(1) else {
+        return 1.0;
+    };
     Binomial::new(p.clamp(0.0, 1.0), n as u64).map_or(1.0, |trials| trials.sf(fewer as u64))
 }
 
@@ -69,11 +76,24 @@ mod tests {
     fn quantiles_equal_numpys() {
         // numpy.quantile([3, 1, 4, 1, 5, 9, 2, 6], [0, .5, .9, .95, .99, 1])
         let values = sorted([3.0, 1.0, 4.0, 1.0, 5.0, 9.0, 2.0, 6.0].into_iter());
-        for (q, expected) in [(0.0, 1.0), (0.5, 3.5), (0.9, 6.9), (0.95, 7.95), (0.99, 8.79), (1.0, 9.0)] {
-            assert!((quantile(&values, q).unwrap() - expected).abs() < 1e-12, "{q}");
+        for (q, expected) in [
+            (0.0, 1.0),
+            (0.5, 3.5),
+            (0.9, 6.9),
+            (0.95, 7.95),
+            (0.99, 8.79),
+            (1.0, 9.0),
+        ] {
+            assert!(
+                (quantile(&values, q).unwrap() - expected).abs() < 1e-12,
+                "{q}"
+            );
         }
         assert_eq!(quantile(&[], 0.5), None);
-        assert_eq!(quantile(&[1.0, f64::INFINITY, f64::INFINITY], 0.9), Some(f64::INFINITY));
+        assert_eq!(
+            quantile(&[1.0, f64::INFINITY, f64::INFINITY], 0.9),
+            Some(f64::INFINITY)
+        );
     }
 
     proptest::proptest! {

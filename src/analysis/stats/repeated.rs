@@ -1,17 +1,20 @@
-//! Compares a quantile where the same requests met each side several times. Changes are logarithms of ratios.
+//! Compares a quantile where the same requests met each side several times. Changes are logarithms
+//! of ratios.
 //!
-//! Two things move a run's tail by chance. A rare stall hits some requests in one run, and their other runs show that.
-//! And each run has a speed of its own, which a queue magnifies; all requests together measure that speed well.
+//! Two things move a run's tail by chance. A rare stall hits some requests in one run, and their
+//! other runs show that. And each run has a speed of its own, which a queue magnifies; all requests
+//! together measure that speed well.
 
 use statrs::statistics::Statistics;
 
 use super::difference::Difference;
 use super::quantile::{self, quantile};
 
-/// How strongly a quantile may be taken to follow a run's speed. Few runs measure that only roughly.
+/// How strongly a quantile may be taken to follow a run's speed. Few runs measure that only
+/// roughly.
 const SLOPES: [f64; 2] = [0.5, 15.0];
-/// A quantile is averaged over the ranks that lie so many of its standard errors away. They lean towards the tail,
-/// so that a loss which starts just below the quantile counts in full.
+/// A quantile is averaged over the ranks that lie so many of its standard errors away. They lean
+/// towards the tail, so that a loss which starts just below the quantile counts in full.
 const RANKS: [f64; 5] = [-1.0, 0.0, 0.5, 1.0, 1.5];
 /// The requests within this of a quantile show how it follows the speed.
 const NEIGHBOURS: f64 = 0.05;
@@ -58,7 +61,11 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 /// The mean logarithm at some quantiles, which rise.
 fn level(mut values: Vec<f64>, quantiles: &[f64]) -> f64 {
     values.sort_unstable_by(f64::total_cmp);
-    quantiles.iter().filter_map(|q| quantile(&values, q.clamp(0.0, 1.0))).map(f64::ln).mean()
+    quantiles
+        .iter()
+        .filter_map(|q| quantile(&values, q.clamp(0.0, 1.0)))
+        .map(f64::ln)
+        .mean()
 }
 
 impl Drift {
@@ -68,33 +75,56 @@ impl Drift {
         let slowness = [0, 1].map(|side| {
             let of_run = |run: usize| {
                 median(classes.iter().flat_map(|class| {
-                    let usual = class.typical[0].iter().zip(&class.typical[1]).map(|(a, b)| (a * b).sqrt());
-                    class.sides[side][run].iter().zip(usual).map(|(value, usual)| (value / usual).ln())
+                    let usual = class.typical[0]
+                        .iter()
+                        .zip(&class.typical[1])
+                        .map(|(a, b)| (a * b).sqrt());
+                    class.sides[side][run]
+                        .iter()
+                        .zip(usual)
+                        .map(|(value, usual)| (value / usual).ln())
                 }))
             };
             Vec::from_iter((0..first.sides[side].len()).map(of_run))
         });
         let between_sides = Difference::of(&slowness);
-        let offsets = slowness.map(|runs| runs.iter().map(|run| run - runs.as_slice().mean()).collect());
-        Some(Self { offsets, between_sides })
+        let offsets = slowness.map(|runs| {
+            runs.iter()
+                .map(|run| run - runs.as_slice().mean())
+                .collect()
+        });
+        Some(Self {
+            offsets,
+            between_sides,
+        })
     }
 }
 
 impl Repeated {
     pub fn new(sides: [Vec<Vec<f64>>; 2]) -> Self {
-        Self { typical: sides.each_ref().map(|runs| by_request(runs, 0.5)), sides }
+        Self {
+            typical: sides.each_ref().map(|runs| by_request(runs, 0.5)),
+            sides,
+        }
     }
 
     pub fn estimate(&self, q: f64, drift: &Drift) -> Estimate {
         let rank_error = (q * (1.0 - q) / self.typical[0].len() as f64).sqrt();
         let ranks = RANKS.map(|errors| q + errors * rank_error);
-        let slope = self.slope([q - NEIGHBOURS - rank_error, q + NEIGHBOURS + rank_error], drift);
+        let slope = self.slope(
+            [q - NEIGHBOURS - rank_error, q + NEIGHBOURS + rank_error],
+            drift,
+        );
         let [(before, usual_before, _), (after, usual_after, best_after)] = [0, 1].map(|side| {
             let at_mean_speed = |(run, offset): (&Vec<f64>, &f64)| {
                 let factor = (-slope * offset).exp();
                 Vec::from_iter(run.iter().map(|value| value * factor))
             };
-            let runs: Vec<_> = self.sides[side].iter().zip(&drift.offsets[side]).map(at_mean_speed).collect();
+            let runs: Vec<_> = self.sides[side]
+                .iter()
+                .zip(&drift.offsets[side])
+                .map(at_mean_speed)
+                .collect();
             let usual = by_request(&runs, 0.5);
             let best = by_request(&runs, 0.0);
             // A value counts as far above its request's median as the best one is below it.
@@ -116,23 +146,37 @@ impl Repeated {
         }
     }
 
-    /// The weighted median of the slopes between any two runs of one side, for the requests between two quantiles.
+    /// The weighted median of the slopes between any two runs of one side, for the requests between
+    /// two quantiles.
     fn slope(&self, between: [f64; 2], drift: &Drift) -> f64 {
-        let sizes: Vec<f64> = self.typical[0].iter().zip(&self.typical[1]).map(|(a, b)| a * b).collect();
+        let sizes: Vec<f64> = self.typical[0]
+            .iter()
+            .zip(&self.typical[1])
+            .map(|(a, b)| a * b)
+            .collect();
         let sorted = quantile::sorted(sizes.iter().copied());
         let [low, high] = between.map(|q| quantile(&sorted, q.clamp(0.0, 1.0)).unwrap_or(0.0));
-        let near: Vec<usize> =
-            (0..sizes.len()).filter(|request| (low..=high).contains(&sizes[*request])).collect();
+        let near: Vec<usize> = (0..sizes.len())
+            .filter(|request| (low..=high).contains(&sizes[*request]))
+            .collect();
         let mut slopes = Vec::new();
         for ((runs, typical), offsets) in self.sides.iter().zip(&self.typical).zip(&drift.offsets) {
-            let of_run =
-                |run: &Vec<f64>| median(near.iter().map(|request| (run[*request] / typical[*request]).ln()));
-            let points: Vec<(f64, f64)> = offsets.iter().copied().zip(runs.iter().map(of_run)).collect();
+            let of_run = |run: &Vec<f64>| {
+                median(
+                    near.iter()
+                        .map(|request| (run[*request] / typical[*request]).ln()),
+                )
+            };
+            let points: Vec<(f64, f64)> = offsets
+                .iter()
+                .copied()
+                .zip(runs.iter().map(of_run))
+                .collect();
             for (place, (x, y)) in points.iter().enumerate() {
                 let others = points[..place].iter().filter(|(other_x, _)| other_x != x);
-                slopes.extend(
-                    others.map(|(other_x, other_y)| ((y - other_y) / (x - other_x), (x - other_x).abs())),
-                );
+                slopes.extend(others.map(|(other_x, other_y)| {
+                    ((y - other_y) / (x - other_x), (x - other_x).abs())
+                }));
             }
         }
         slopes.sort_by(|a, b| a.0.total_cmp(&b.0));

@@ -44,7 +44,9 @@ pub struct Fit {
 
 impl Fit {
     fn add(&mut self, asked: Option<u32>, served: Option<u32>, source: Option<CountSource>) {
-        if let (Some(asked), Some(served), None | Some(CountSource::Usage)) = (asked, served, source) {
+        if let (Some(asked), Some(served), None | Some(CountSource::Usage)) =
+            (asked, served, source)
+        {
             self.requests += 1;
             self.exact += usize::from(asked == served);
             self.asked += u64::from(asked);
@@ -62,8 +64,10 @@ impl Audit {
             match category.outcome {
                 None => {}
                 Some(Outcome::Skipped) => {
-                    *audit.skipped.entry(category.reason.map_or("unknown", Keyword::word)).or_default() +=
-                        number;
+                    *audit
+                        .skipped
+                        .entry(category.reason.map_or("unknown", Keyword::word))
+                        .or_default() += number;
                 }
                 Some(_) => audit.sent += number,
             }
@@ -76,8 +80,16 @@ impl Audit {
         let mut reported = CachedShare::default();
         rows.iter().for_each(|row| {
             if row.outcome == Some(Outcome::Ok) {
-                audit.input_tokens.add(row.planned_input_tokens, row.input_tokens, row.input_source);
-                audit.output_tokens.add(row.planned_output_tokens, row.output_tokens, row.output_source);
+                audit.input_tokens.add(
+                    row.planned_input_tokens,
+                    row.input_tokens,
+                    row.input_source,
+                );
+                audit.output_tokens.add(
+                    row.planned_output_tokens,
+                    row.output_tokens,
+                    row.output_source,
+                );
             }
             expected.add(&row, row.expected_cached_tokens);
             reported.add(&row, row.cached_tokens);

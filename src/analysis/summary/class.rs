@@ -1,5 +1,5 @@
-//! The figures of each class and of all together. Quantiles are found for one column at a time, so that memory
-//! holds one number for each row.
+//! The figures of each class and of all together. Quantiles are found for one column at a time, so
+//! that memory holds one number for each row.
 
 use std::collections::BTreeMap;
 
@@ -91,7 +91,8 @@ impl Counts {
     /// All but the distributions.
     fn summary(&self, class: Name, seconds: Option<f64>) -> ClassSummary {
         let outcomes = Outcome::ALL.iter().copied().zip(self.outcomes);
-        let has_outcomes = share(self.outcomes.iter().sum::<usize>(), self.requests) >= 1.0 - TOLERATED_SHARE;
+        let has_outcomes =
+            share(self.outcomes.iter().sum::<usize>(), self.requests) >= 1.0 - TOLERATED_SHARE;
         let per_second = |amount: u64| Some(amount as f64 / seconds?);
         ClassSummary {
             class,
@@ -99,8 +100,11 @@ impl Counts {
             ok: self.outcomes[Outcome::Ok as usize],
             cancelled: self.outcomes[Outcome::Cancelled as usize],
             skipped: self.outcomes[Outcome::Skipped as usize],
-            error_rate: (self.scored > 0 && has_outcomes).then(|| share(self.failed.total(), self.scored)),
-            failures: outcomes.filter(|(outcome, count)| outcome.is_failure() && *count > 0).collect(),
+            error_rate: (self.scored > 0 && has_outcomes)
+                .then(|| share(self.failed.total(), self.scored)),
+            failures: outcomes
+                .filter(|(outcome, count)| outcome.is_failure() && *count > 0)
+                .collect(),
             failures_by_status: self.failed.by_status(),
             failed: self.failed.clone(),
             total_input_tokens: self.input_tokens,
@@ -121,14 +125,21 @@ fn distributions(
     value: impl Fn(&Sample) -> Option<f64>,
 ) -> Vec<Option<Distribution>> {
     let mut sum = 0.0;
-    let classes = by_class(rows.iter().filter(|row| !row.warmup), |values: &mut Vec<f64>, row| {
-        values.extend(value(row).inspect(|value| sum += value));
-    });
+    let classes = by_class(
+        rows.iter().filter(|row| !row.warmup),
+        |values: &mut Vec<f64>, row| {
+            values.extend(value(row).inspect(|value| sum += value));
+        },
+    );
     let mut found = Vec::new();
     let mut all = Vec::new();
     for mut values in classes.into_values() {
         found.push(Distribution::of(&mut values, unit));
-        if all.is_empty() { all = values } else { all.append(&mut values) }
+        if all.is_empty() {
+            all = values
+        } else {
+            all.append(&mut values)
+        }
     }
     found.push(match found.as_slice() {
         [only] => only.clone(),
@@ -140,15 +151,19 @@ fn distributions(
 /// The total, and the classes by name. Rates are over `seconds`.
 pub fn summarise(rows: &Samples, seconds: Option<f64>) -> (ClassSummary, Vec<ClassSummary>) {
     let mut total = Counts::default();
-    let mut counts =
-        Vec::from_iter(by_class(rows.iter().filter(|row| !row.warmup), |class: &mut Counts, row| {
+    let mut counts = Vec::from_iter(by_class(
+        rows.iter().filter(|row| !row.warmup),
+        |class: &mut Counts, row| {
             class.add(row);
             total.add(row);
-        }));
+        },
+    ));
     let has_waits = total.has_waits;
     counts.push(("all".into(), total));
-    let mut summaries: Vec<_> =
-        counts.iter().map(|(class, counts)| counts.summary(class.clone(), seconds)).collect();
+    let mut summaries: Vec<_> = counts
+        .iter()
+        .map(|(class, counts)| counts.summary(class.clone(), seconds))
+        .collect();
 
     let inputs = distributions(rows, 1.0, |row| row.input_tokens.map(f64::from));
     let outputs = distributions(rows, 1.0, |row| row.output_tokens.map(f64::from));
@@ -156,13 +171,24 @@ pub fn summarise(rows: &Samples, seconds: Option<f64>) -> (ClassSummary, Vec<Cla
         summary.input_tokens = input;
         summary.output_tokens = output;
     }
-    let has_tasks = rows.tasks.classes.values().any(|totals| totals.has_long_tasks);
-    for metric in Metric::PAIRED.into_iter().filter(|metric| *metric != Metric::Task || has_tasks) {
+    let has_tasks = rows
+        .tasks
+        .classes
+        .values()
+        .any(|totals| totals.has_long_tasks);
+    for metric in Metric::PAIRED
+        .into_iter()
+        .filter(|metric| *metric != Metric::Task || has_tasks)
+    {
         let value = |row: &Sample| {
-            metric.of(row).filter(|_| metric != Metric::Task || rows.tasks.matter_in(&row.class))
+            metric
+                .of(row)
+                .filter(|_| metric != Metric::Task || rows.tasks.matter_in(&row.class))
         };
         for (summary, found) in summaries.iter_mut().zip(distributions(rows, 1.0, value)) {
-            summary.latency_ms.extend(found.map(|found| (metric, found)));
+            summary
+                .latency_ms
+                .extend(found.map(|found| (metric, found)));
         }
     }
     if has_waits {
@@ -173,12 +199,19 @@ pub fn summarise(rows: &Samples, seconds: Option<f64>) -> (ClassSummary, Vec<Cla
     }
 
     let add_gaps = |summary: &mut ClassSummary, gaps_us: &Counted| {
-        summary.latency_ms.extend(Distribution::of_counted(gaps_us, 1e3).map(|found| (Metric::Itl, found)));
+        summary
+            .latency_ms
+            .extend(Distribution::of_counted(gaps_us, 1e3).map(|found| (Metric::Itl, found)));
     };
     let mut total = summaries.pop().unwrap_or_default();
-    add_gaps(&mut total, &rows.gaps_us.values().flat_map(Counted::counts).collect());
+    add_gaps(
+        &mut total,
+        &rows.gaps_us.values().flat_map(Counted::counts).collect(),
+    );
     for summary in &mut summaries {
-        rows.gaps_us.get(&summary.class).inspect(|gaps_us| add_gaps(summary, gaps_us));
+        rows.gaps_us
+            .get(&summary.class)
+            .inspect(|gaps_us| add_gaps(summary, gaps_us));
     }
     add_tasks(rows, &mut total, &mut summaries);
     (total, summaries)
@@ -189,7 +222,9 @@ fn add_tasks(rows: &Samples, total: &mut ClassSummary, classes: &mut [ClassSumma
     let mut all = TaskTotals::default();
     let mut with_tasks = TaskTotals::default();
     for summary in classes {
-        let Some(totals) = rows.tasks.classes.get(&summary.class) else { continue };
+        let Some(totals) = rows.tasks.classes.get(&summary.class) else {
+            continue;
+        };
         summary.tasks = TaskSummary::of(totals);
         summary.cached_by_turn = TurnFigures::of(totals);
         all.merge(totals);

@@ -1,4 +1,5 @@
-//! The load that a run really offered. A turn waits for the one before it, so a slow server slows its own load.
+//! The load that a run really offered. A turn waits for the one before it, so a slow server slows
+//! its own load.
 
 use serde::Serialize;
 
@@ -7,11 +8,12 @@ use crate::units::share;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct OfferedLoad {
-    /// Requests a second, from the first to the last: as the trace has them, and as they became due.
+    /// Requests a second, from the first to the last: as the trace has them, and as they became
+    /// due.
     pub planned_rate: f64,
     pub offered_rate: f64,
-    /// One less the share of all requests that were overdue at the worst moment. A server may catch up after the
-    /// peak, but it has then not borne the peak.
+    /// One less the share of all requests that were overdue at the worst moment. A server may
+    /// catch up after the peak, but it has then not borne the peak.
     pub offered_share: f64,
 }
 
@@ -21,7 +23,9 @@ impl OfferedLoad {
         if !rows.any(|row| row.has_delay) {
             return None;
         }
-        let load = rows.iter().filter(|row| !row.warmup && row.planned_output_tokens.is_some());
+        let load = rows
+            .iter()
+            .filter(|row| !row.warmup && row.planned_output_tokens.is_some());
         let mut planned: Vec<i64> = load.clone().map(|row| row.scheduled_us()).collect();
         planned.sort_unstable();
         let due = load.map(|row| row.arrival.0);

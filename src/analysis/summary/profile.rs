@@ -46,7 +46,9 @@ struct Bin {
 
 /// `place` gives each row's bin, if it has one.
 fn bins(rows: &Samples, count: usize, place: impl Fn(&Sample) -> Option<usize>) -> Vec<Bin> {
-    let mut bins: Vec<(Bin, [Vec<f64>; 2])> = std::iter::repeat_with(Default::default).take(count).collect();
+    let mut bins: Vec<(Bin, [Vec<f64>; 2])> = std::iter::repeat_with(Default::default)
+        .take(count)
+        .collect();
     rows.iter().for_each(|row| {
         if let Some((bin, [ttft_ms, e2e_ms])) = place(&row).and_then(|place| bins.get_mut(place)) {
             bin.requests += 1;
@@ -56,18 +58,30 @@ fn bins(rows: &Samples, count: usize, place: impl Fn(&Sample) -> Option<usize>) 
         }
     });
     let with_p95s = |(bin, values): (Bin, [Vec<f64>; 2])| {
-        let [ttft_p95_ms, e2e_p95_ms] = values.map(|mut values| quantile::of_unsorted(&mut values, 0.95));
-        Bin { ttft_p95_ms, e2e_p95_ms, ..bin }
+        let [ttft_p95_ms, e2e_p95_ms] =
+            values.map(|mut values| quantile::of_unsorted(&mut values, 0.95));
+        Bin {
+            ttft_p95_ms,
+            e2e_p95_ms,
+            ..bin
+        }
     };
     bins.into_iter().map(with_p95s).collect()
 }
 
 impl Profile {
     pub fn of(rows: &Samples) -> Self {
-        let [first, last] = [rows.first(), rows.last()].map(|row| row.map_or(0, |row| row.arrival.0));
-        let count = if last > first { (rows.len() / ROWS_PER_WINDOW).clamp(1, MAX_WINDOWS) } else { 0 };
+        let [first, last] =
+            [rows.first(), rows.last()].map(|row| row.map_or(0, |row| row.arrival.0));
+        let count = if last > first {
+            (rows.len() / ROWS_PER_WINDOW).clamp(1, MAX_WINDOWS)
+        } else {
+            0
+        };
         let width = (last - first) / count.max(1) as i64 + 1;
-        let windows = bins(rows, count, |row| Some(((row.arrival.0 - first) / width) as usize));
+        let windows = bins(rows, count, |row| {
+            Some(((row.arrival.0 - first) / width) as usize)
+        });
         let power_of_two =
             |row: &Sample| Some(row.asked_input().filter(|_| !row.warmup)?.max(1).ilog2() as usize);
         let lengths = bins(rows, u32::BITS as usize, power_of_two);
@@ -78,13 +92,19 @@ impl Profile {
             ttft_p95_ms: bin.ttft_p95_ms,
             e2e_p95_ms: bin.e2e_p95_ms,
         });
-        let filled = lengths.into_iter().zip(0..).filter(|(bin, _)| bin.requests > 0);
+        let filled = lengths
+            .into_iter()
+            .zip(0..)
+            .filter(|(bin, _)| bin.requests > 0);
         let by_prompt_length = filled.map(|(bin, power)| LengthBucket {
             from_tokens: 1 << power,
             requests: bin.requests,
             ttft_p95_ms: bin.ttft_p95_ms,
             e2e_p95_ms: bin.e2e_p95_ms,
         });
-        Self { timeline: timeline.collect(), by_prompt_length: by_prompt_length.collect() }
+        Self {
+            timeline: timeline.collect(),
+            by_prompt_length: by_prompt_length.collect(),
+        }
     }
 }

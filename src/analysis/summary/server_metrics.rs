@@ -12,7 +12,8 @@ use crate::analysis::samples::{Measured, Samples};
 use crate::keyword::Keyword;
 use crate::trace::{Engine, Outcome, Signal, Telemetry};
 
-/// A request that its client left may have run on this far past its planned end, or to this usual cap.
+/// A request that its client left may have run on this far past its planned end, or to this usual
+/// cap.
 const RAN_ON_TOKENS: u32 = 32;
 const UNREAD_TOKENS: u32 = 1024;
 
@@ -63,7 +64,10 @@ fn mean(values: &[f64]) -> Option<f64> {
 fn most_output(row: &Sample) -> u32 {
     match (row.outcome, row.planned_output_tokens.unwrap_or(0)) {
         (Some(Outcome::Ok), planned) => row.output_tokens.unwrap_or(0).max(planned),
-        (_, 0) => row.max_tokens.unwrap_or(UNREAD_TOKENS).saturating_mul(row.sequences),
+        (_, 0) => row
+            .max_tokens
+            .unwrap_or(UNREAD_TOKENS)
+            .saturating_mul(row.sequences),
         (_, planned) => planned.saturating_add(RAN_ON_TOKENS.saturating_mul(row.sequences)),
     }
 }
@@ -74,33 +78,57 @@ fn most_input(row: &Sample, engine: Option<Engine>) -> (u32, u32) {
     let prompt = row.input_tokens.unwrap_or(u32::MAX);
     let choices = row.n.unwrap_or(1).max(1);
     let runs = choices + u32::from(engine == Some(Engine::Sglang) && choices > 1);
-    let requeues = if engine == Some(Engine::Tgi) { most_output(row) / TGI_REQUEUE_TOKENS } else { 0 };
-    let resent_output = TGI_REQUEUE_TOKENS.saturating_mul(requeues.saturating_mul(requeues + 1) / 2);
+    let requeues = if engine == Some(Engine::Tgi) {
+        most_output(row) / TGI_REQUEUE_TOKENS
+    } else {
+        0
+    };
+    let resent_output =
+        TGI_REQUEUE_TOKENS.saturating_mul(requeues.saturating_mul(requeues + 1) / 2);
     let tries = 1 + u32::from(row.resent);
     let requests = (row.sequences / choices).saturating_mul(runs + requeues);
-    let tokens = prompt.saturating_mul(runs + requeues).saturating_add(resent_output);
+    let tokens = prompt
+        .saturating_mul(runs + requeues)
+        .saturating_add(resent_output);
     (requests.saturating_mul(tries), tokens.saturating_mul(tries))
 }
 
 impl ServerMetrics {
     pub fn of(run: &Measured) -> Option<Self> {
         let record = run.manifest.replay.as_ref()?;
-        let telemetry = record.telemetry.as_ref().filter(|telemetry| !telemetry.series.is_empty())?;
+        let telemetry = record
+            .telemetry
+            .as_ref()
+            .filter(|telemetry| !telemetry.series.is_empty())?;
         let sent = || run.rows.iter().filter(|row| row.lag_us.is_some());
-        let sum =
-            |amount: &dyn Fn(&Sample) -> u32| sent().map(|row| amount(&row)).map(f64::from).sum::<f64>();
+        let sum = |amount: &dyn Fn(&Sample) -> u32| {
+            sent().map(|row| amount(&row)).map(f64::from).sum::<f64>()
+        };
         let peak = |gauge| during(telemetry, gauge).into_iter().reduce(f64::max);
         let average = |gauge| mean(&during(telemetry, gauge));
         let each_ms = |seconds| Some(telemetry.total(seconds)? * 1e3 / sum(&|_| 1).max(1.0));
-        // The counts can be compared only if the rows are all that were sent while the server counted.
-        let is_whole = record.planned == run.rows.len() as u64 && !run.rows.any(|row| row.shard.is_some());
-        let counted = |counter| telemetry.total(counter).filter(|_| is_whole && !telemetry.counter_was_reset);
-        let tally = |counter, client| Some(Tally { server: counted(counter)?, client });
+        // The counts can be compared only if the rows are all that were sent while the server
+        // counted.
+        let is_whole =
+            record.planned == run.rows.len() as u64 && !run.rows.any(|row| row.shard.is_some());
+        let counted = |counter| {
+            telemetry
+                .total(counter)
+                .filter(|_| is_whole && !telemetry.counter_was_reset)
+        };
+        let tally = |counter, client| {
+            Some(Tally {
+                server: counted(counter)?,
+                client,
+            })
+        };
         let beyond = |counter, most: f64, slack: f64| {
             counted(counter).map(|server| (server - most - slack).max(0.0) / server.max(1.0))
         };
         // An older run names no engine.
-        let engine = telemetry.engine.or_else(|| Engine::parse(&record.server.dialect).ok());
+        let engine = telemetry
+            .engine
+            .or_else(|| Engine::parse(&record.server.dialect).ok());
         let counts_cached = engine != Some(Engine::LlamaCpp);
         let counted_input = |row: &Sample| {
             row.input_tokens
@@ -109,7 +137,11 @@ impl ServerMetrics {
         };
         let foreign = [
             beyond(Signal::Requests, sum(&|row| most_input(row, engine).0), 2.0),
-            beyond(Signal::PromptTokens, sum(&|row| most_input(row, engine).1), 256.0),
+            beyond(
+                Signal::PromptTokens,
+                sum(&|row| most_input(row, engine).1),
+                256.0,
+            ),
             beyond(Signal::OutputTokens, sum(&most_output), 32.0),
         ];
         let hits = telemetry.total(Signal::PrefixHits);
@@ -130,9 +162,15 @@ impl ServerMetrics {
             mean_gpu_use: average(Signal::GpuUse),
             peak_gpu_memory_mib: peak(Signal::GpuMemoryMib),
             mean_gpu_power_watts: average(Signal::GpuPowerWatts),
-            requests: tally(Signal::Requests, sum(&|row| (row.outcome == Some(Outcome::Ok)).into())),
+            requests: tally(
+                Signal::Requests,
+                sum(&|row| (row.outcome == Some(Outcome::Ok)).into()),
+            ),
             prompt_tokens: tally(Signal::PromptTokens, sum(&counted_input)),
-            output_tokens: tally(Signal::OutputTokens, sum(&|row| row.output_tokens.unwrap_or(0))),
+            output_tokens: tally(
+                Signal::OutputTokens,
+                sum(&|row| row.output_tokens.unwrap_or(0)),
+            ),
             concurrency: littles_law(&run.rows, telemetry).filter(|_| is_whole),
             foreign_share: foreign.into_iter().flatten().reduce(f64::max),
         })
@@ -143,7 +181,12 @@ impl ServerMetrics {
         let (what, Tally { server, client }) = self.tallies().max_by(|(_, a), (_, b)| {
             (a.server / a.client.max(1.0)).total_cmp(&(b.server / b.client.max(1.0)))
         })?;
-        Some(CaveatDetail::ForeignTraffic { share, what, server, client })
+        Some(CaveatDetail::ForeignTraffic {
+            share,
+            what,
+            server,
+            client,
+        })
     }
 
     pub fn tallies(&self) -> impl Iterator<Item = (&'static str, Tally)> {
@@ -158,33 +201,46 @@ impl ServerMetrics {
 
     pub fn doubts(&self) -> impl Iterator<Item = Caveat> {
         let is_short = |tally: &Tally| tally.server < LEAST_COUNTED_SHARE * tally.client - 2.0;
-        let is_off =
-            |tally: &Tally| (tally.server - tally.client).abs() > (CONCURRENCY_NOISE * tally.client).max(1.0);
+        let is_off = |tally: &Tally| {
+            (tally.server - tally.client).abs() > (CONCURRENCY_NOISE * tally.client).max(1.0)
+        };
         let foreign = self.foreign_traffic();
         let short = self
             .requests
             .filter(is_short)
             .map(|Tally { server, client }| CaveatDetail::FewerCounted { server, client });
-        let unexplained = self.concurrency.filter(is_off).filter(|_| foreign.is_none() && short.is_none());
-        let off =
-            unexplained.map(|Tally { server, client }| CaveatDetail::OtherConcurrency { server, client });
-        [foreign, short, off].into_iter().flatten().map(CaveatDetail::note)
+        let unexplained = self
+            .concurrency
+            .filter(is_off)
+            .filter(|_| foreign.is_none() && short.is_none());
+        let off = unexplained
+            .map(|Tally { server, client }| CaveatDetail::OtherConcurrency { server, client });
+        [foreign, short, off]
+            .into_iter()
+            .flatten()
+            .map(CaveatDetail::note)
     }
 
     /// Says so if the server did enough of someone else's work to be slowed by it.
     pub fn other_users(&self) -> Option<CaveatDetail> {
-        self.foreign_traffic().filter(|_| self.foreign_share > Some(FOREIGN_HANDICAP))
+        self.foreign_traffic()
+            .filter(|_| self.foreign_share > Some(FOREIGN_HANDICAP))
     }
 }
 
 fn littles_law(rows: &Samples, telemetry: &Telemetry) -> Option<Tally> {
-    let running =
-        Some(during(telemetry, Signal::Running)).filter(|readings| readings.len() >= MIN_READINGS)?;
+    let running = Some(during(telemetry, Signal::Running))
+        .filter(|readings| readings.len() >= MIN_READINGS)?;
     let server = mean(&running)? + mean(&during(telemetry, Signal::Waiting)).unwrap_or(0.0);
-    let lives =
-        || rows.iter().filter_map(|row| Some((row.arrival.0 + row.lag_us?, row.arrival.0 + row.e2e_us?)));
+    let lives = || {
+        rows.iter()
+            .filter_map(|row| Some((row.arrival.0 + row.lag_us?, row.arrival.0 + row.e2e_us?)))
+    };
     let span = lives().map(|(_, end)| end).max()? - lives().map(|(start, _)| start).min()?;
-    let client = lives().map(|(start, end)| (end - start) as f64).sum::<f64>() / span.max(1) as f64;
+    let client = lives()
+        .map(|(start, end)| (end - start) as f64)
+        .sum::<f64>()
+        / span.max(1) as f64;
     Some(Tally { server, client })
 }
 
@@ -217,14 +273,28 @@ pub fn changes(baselines: &[&ServerMetrics], candidates: &[&ServerMetrics]) -> V
         (ServerFigure::PrefixHits, |seen| seen.prefix_hit_share, 0.05),
         (ServerFigure::KvCacheUse, |seen| seen.peak_kv_cache_use, 0.1),
         (ServerFigure::GpuUse, |seen| seen.mean_gpu_use, 0.1),
-        (ServerFigure::GpuWatts, |seen| seen.mean_gpu_power_watts, 20.0),
+        (
+            ServerFigure::GpuWatts,
+            |seen| seen.mean_gpu_power_watts,
+            20.0,
+        ),
     ];
     let change = |(figure, value, least): Figure| {
-        let of =
-            |side: &[&ServerMetrics]| mean(&side.iter().filter_map(|seen| value(seen)).collect::<Vec<_>>());
+        let of = |side: &[&ServerMetrics]| {
+            mean(
+                &side
+                    .iter()
+                    .filter_map(|seen| value(seen))
+                    .collect::<Vec<_>>(),
+            )
+        };
         let before = of(baselines)?;
         let after = of(candidates)?;
-        ((after - before).abs() >= least.max(0.2 * before)).then_some(ServerChange { figure, before, after })
+        ((after - before).abs() >= least.max(0.2 * before)).then_some(ServerChange {
+            figure,
+            before,
+            after,
+        })
     };
     figures.into_iter().filter_map(change).collect()
 }
@@ -235,7 +305,8 @@ mod tests {
     use crate::analysis::CaveatKind;
     use crate::trace::{Manifest, Measurement, ReplayRecord, Row, RunInfo, Shape, Table, Time};
 
-    /// Ten requests a second for 20 s, of half a second each, and a server that claims these figures.
+    /// Ten requests a second for 20 s, of half a second each, and a server that claims these
+    /// figures.
     fn doubts(requests: f64, running: f64, counter_was_reset: bool) -> Vec<CaveatKind> {
         let row = |tenth: i64| Row {
             arrival: Time(tenth * 100_000),
@@ -244,46 +315,95 @@ mod tests {
                 e2e_us: Some(500_000),
                 ..Measurement::default()
             },
-            run: RunInfo { lag_us: Some(0), ..RunInfo::default() },
+            run: RunInfo {
+                lag_us: Some(0),
+                ..RunInfo::default()
+            },
             ..Row::default()
         };
         let series = [
             (Signal::Requests, vec![(0.0, 0.0), (21.0, requests)]),
-            (Signal::Running, (0..22).map(|second| (second.into(), running)).collect()),
+            (
+                Signal::Running,
+                (0..22).map(|second| (second.into(), running)).collect(),
+            ),
         ];
-        let telemetry = Telemetry { series: series.into(), counter_was_reset, ..Telemetry::default() };
-        let replay = ReplayRecord { planned: 200, telemetry: Some(telemetry), ..ReplayRecord::default() };
-        let run = Table::new((0..200).map(row), Manifest { replay: Some(replay), ..Manifest::default() });
-        ServerMetrics::of(&Measured::of(&run)).unwrap().doubts().map(|caveat| caveat.kind()).collect()
+        let telemetry = Telemetry {
+            series: series.into(),
+            counter_was_reset,
+            ..Telemetry::default()
+        };
+        let replay = ReplayRecord {
+            planned: 200,
+            telemetry: Some(telemetry),
+            ..ReplayRecord::default()
+        };
+        let run = Table::new(
+            (0..200).map(row),
+            Manifest {
+                replay: Some(replay),
+                ..Manifest::default()
+            },
+        );
+        ServerMetrics::of(&Measured::of(&run))
+            .unwrap()
+            .doubts()
+            .map(|caveat| caveat.kind())
+            .collect()
     }
 
     #[test]
     fn an_engines_own_way_of_counting_is_nobody_elses_traffic() {
-        // 100 requests of 200 tokens. SGLang runs each three times for two choices, and TGI queues each again
-        // with 1,024 tokens of its output.
-        for (engine, n, requests, prompt_tokens) in
-            [(Engine::Sglang, 2, 300.0, 60_000.0), (Engine::Tgi, 1, 100.0, 142_400.0)]
-        {
+        // 100 requests of 200 tokens. SGLang runs each three times for two choices, and TGI queues
+        // each again with 1,024 tokens of its output.
+        for (engine, n, requests, prompt_tokens) in [
+            (Engine::Sglang, 2, 300.0, 60_000.0),
+            (Engine::Tgi, 1, 100.0, 142_400.0),
+        ] {
             let row = Row {
-                shape: Shape { n: Some(n), ..Shape::default() },
+                shape: Shape {
+                    n: Some(n),
+                    ..Shape::default()
+                },
                 served: Measurement {
                     outcome: Some(Outcome::Ok),
                     input_tokens: Some(200),
                     output_tokens: Some(1100),
                     ..Measurement::default()
                 },
-                run: RunInfo { lag_us: Some(0), ..RunInfo::default() },
+                run: RunInfo {
+                    lag_us: Some(0),
+                    ..RunInfo::default()
+                },
                 ..Row::default()
             };
             let series = [
                 (Signal::Requests, vec![(9.0, requests)]),
                 (Signal::PromptTokens, vec![(9.0, prompt_tokens)]),
             ];
-            let telemetry = Telemetry { series: series.into(), engine: Some(engine), ..Telemetry::default() };
-            let replay =
-                Some(ReplayRecord { planned: 100, telemetry: Some(telemetry), ..ReplayRecord::default() });
-            let run = Table::new(vec![row; 100], Manifest { replay, ..Manifest::default() });
-            assert_eq!(ServerMetrics::of(&Measured::of(&run)).unwrap().foreign_share, Some(0.0));
+            let telemetry = Telemetry {
+                series: series.into(),
+                engine: Some(engine),
+                ..Telemetry::default()
+            };
+            let replay = Some(ReplayRecord {
+                planned: 100,
+                telemetry: Some(telemetry),
+                ..ReplayRecord::default()
+            });
+            let run = Table::new(
+                vec![row; 100],
+                Manifest {
+                    replay,
+                    ..Manifest::default()
+                },
+            );
+            assert_eq!(
+                ServerMetrics::of(&Measured::of(&run))
+                    .unwrap()
+                    .foreign_share,
+                Some(0.0)
+            );
         }
     }
 
@@ -291,8 +411,16 @@ mod tests {
     fn the_server_is_believed_only_as_far_as_its_counts_and_littles_law_agree() {
         assert_eq!(doubts(201.0, 5.0, false), []);
         assert_eq!(doubts(220.0, 5.5, false), [CaveatKind::ForeignTraffic]);
-        assert_eq!(doubts(100.0, 2.5, false), [CaveatKind::CountsDiffer], "one replica of two");
-        assert_eq!(doubts(200.0, 2.0, false), [CaveatKind::CountsDiffer], "requests wait in a gateway");
+        assert_eq!(
+            doubts(100.0, 2.5, false),
+            [CaveatKind::CountsDiffer],
+            "one replica of two"
+        );
+        assert_eq!(
+            doubts(200.0, 2.0, false),
+            [CaveatKind::CountsDiffer],
+            "requests wait in a gateway"
+        );
         assert_eq!(doubts(9000.0, 5.0, true), [], "a reset spoils the count");
     }
 }

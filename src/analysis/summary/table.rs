@@ -1,5 +1,5 @@
-//! What one table holds and, where it was served, how it went. Latencies here are those of the requests
-//! that succeeded, with the failures counted beside them; warm-up rows count for nothing.
+//! What one table holds and, where it was served, how it went. Latencies here are those of the
+//! requests that succeeded, with the failures counted beside them; warm-up rows count for nothing.
 
 use std::collections::BTreeMap;
 
@@ -56,7 +56,8 @@ pub struct Summary {
     pub mean_rate: Option<f64>,
     /// The most requests that arrived within one second.
     pub peak_rate: usize,
-    /// The share of prompt tokens that a cache which forgets nothing would hold from earlier prompts.
+    /// The share of prompt tokens that a cache which forgets nothing would hold from earlier
+    /// prompts.
     pub ideal_prefix_reuse: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub follow_ups: Option<FollowUps>,
@@ -77,13 +78,21 @@ impl Summary {
     pub fn with_total(&self) -> Vec<&ClassSummary> {
         let mut classes: Vec<_> = self.classes.iter().collect();
         classes.sort_by_key(|class| std::cmp::Reverse(class.requests));
-        (classes.len() > 1).then_some(&self.total).into_iter().chain(classes).collect()
+        (classes.len() > 1)
+            .then_some(&self.total)
+            .into_iter()
+            .chain(classes)
+            .collect()
     }
     pub fn of(table: &Measured, side: Option<Side>) -> Self {
         let all = &table.rows;
         let seconds = served_seconds(table);
         let (mut total, mut classes) = summarise(all, seconds);
-        for class in classes.iter_mut().chain([&mut total]).filter(|_| table.has_only_a_sample_of_gaps) {
+        for class in classes
+            .iter_mut()
+            .chain([&mut total])
+            .filter(|_| table.has_only_a_sample_of_gaps)
+        {
             class.latency_ms.remove(&Metric::Itl);
         }
         let mut models: BTreeMap<Name, usize> = BTreeMap::new();
@@ -108,8 +117,10 @@ impl Summary {
             mean_rate: (duration_s > 0.0).then(|| all.len() as f64 / duration_s),
             peak_rate: window::peak_requests(all.iter().map(|row| row.arrival.0), 1_000_000),
             ideal_prefix_reuse: all.ideal_reuse,
-            follow_ups: (all.tasks.follow_ups > 0)
-                .then_some(FollowUps { requests: all.tasks.follow_ups, linked: all.tasks.linked }),
+            follow_ups: (all.tasks.follow_ups > 0).then_some(FollowUps {
+                requests: all.tasks.follow_ups,
+                linked: all.tasks.linked,
+            }),
             models,
             total,
             classes,

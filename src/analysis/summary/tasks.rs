@@ -26,13 +26,18 @@ pub struct TaskSummary {
 impl TaskSummary {
     pub fn of(totals: &TaskTotals) -> Option<Self> {
         let timed = totals.by_requests.values().sum::<u64>() as usize;
-        let turns = totals.by_requests.iter().map(|(requests, tasks)| (*requests, *tasks)).collect();
+        let turns = totals
+            .by_requests
+            .iter()
+            .map(|(requests, tasks)| (*requests, *tasks))
+            .collect();
         totals.has_long_tasks.then(|| Self {
             tasks: timed + totals.failed + totals.unmeasured,
             failed: totals.failed,
             unmeasured: totals.unmeasured,
             turns_per_task: Distribution::of_counted(&turns, 1.0),
-            server_share: (totals.took_us > 0).then(|| totals.on_server_us as f64 / totals.took_us as f64),
+            server_share: (totals.took_us > 0)
+                .then(|| totals.on_server_us as f64 / totals.took_us as f64),
         })
     }
 }
@@ -57,8 +62,17 @@ impl TurnFigures {
                 cached_share: share(cached, input),
             })
         };
-        let groups: Vec<Self> = totals.by_turn.iter().enumerate().filter_map(of_group).collect();
-        if groups.iter().any(|group| group.from_turn > 1) { groups } else { Vec::new() }
+        let groups: Vec<Self> = totals
+            .by_turn
+            .iter()
+            .enumerate()
+            .filter_map(of_group)
+            .collect();
+        if groups.iter().any(|group| group.from_turn > 1) {
+            groups
+        } else {
+            Vec::new()
+        }
     }
 }
 
@@ -92,10 +106,16 @@ pub struct TimedRequest {
 impl TaskTimeline {
     /// The slowest task of the last table, in each table that has it.
     pub fn of_slowest(tables: &[(Option<Side>, &Measured)]) -> Vec<Self> {
-        let Some((_, task)) = tables.last().and_then(|(_, table)| table.rows.tasks.slowest) else {
+        let Some((_, task)) = tables
+            .last()
+            .and_then(|(_, table)| table.rows.tasks.slowest)
+        else {
             return Vec::new();
         };
-        tables.iter().filter_map(|(side, table)| Self::of(table, task, *side)).collect()
+        tables
+            .iter()
+            .filter_map(|(side, table)| Self::of(table, task, *side))
+            .collect()
     }
 
     fn of(table: &Measured, task: u64, side: Option<Side>) -> Option<Self> {

@@ -1,6 +1,8 @@
-//! How a server cuts its output into chunks. That changes TTFT and gaps with no change in its speed.
+//! How a server cuts its output into chunks. That changes TTFT and gaps with no change in its
+//! speed.
 //!
-//! It is a habit of the server, so the first rows of a run show it, and a diff reads no other row's gaps.
+//! It is a habit of the server, so the first rows of a run show it, and a diff reads no other row's
+//! gaps.
 
 use crate::analysis::caveat::Caveat;
 use crate::analysis::caveat_detail::CaveatDetail;
@@ -12,7 +14,13 @@ use crate::units::share;
 
 /// A gateway that buffers delivers many chunks at once and then nothing, or all of them at the end.
 pub fn bursts(table: &Measured) -> Option<Caveat> {
-    let streams = || table.rows.first_streams.iter().filter(|stream| stream.gaps >= 4);
+    let streams = || {
+        table
+            .rows
+            .first_streams
+            .iter()
+            .filter(|stream| stream.gaps >= 4)
+    };
     let in_bursts = |stream: &&Chunks| {
         stream.longest_wait_us > Some(BUFFER_PAUSE_US) && stream.tiny_gaps * 3 > stream.gaps * 2
     };
@@ -22,20 +30,32 @@ pub fn bursts(table: &Measured) -> Option<Caveat> {
 
 /// An SLO on the pace of tokens is not met by a server that only hides its pace.
 pub fn hidden_pace(run: &Measured, slos: &[Slo]) -> Option<Caveat> {
-    let slo = slos.iter().find(|slo| matches!(slo.metric(), Some(Metric::Tpot | Metric::Itl)))?;
+    let slo = slos
+        .iter()
+        .find(|slo| matches!(slo.metric(), Some(Metric::Tpot | Metric::Itl)))?;
     // Such a table does not say how much of each reply came with its first chunk.
-    let spreads_first_chunk = run.rows.first_streams.iter().all(|stream| !stream.has_first_chunk_tokens)
+    let spreads_first_chunk = run
+        .rows
+        .first_streams
+        .iter()
+        .all(|stream| !stream.has_first_chunk_tokens)
         && slo.metric() == Some(Metric::Tpot)
         && tokens_per_chunk(std::slice::from_ref(run)) > Some(2.0 * CHUNKS_CHANGED);
-    (bursts(run).is_some() || spreads_first_chunk)
-        .then(|| CaveatDetail::HiddenPace { slo: slo.to_string() }.no_pass())
+    (bursts(run).is_some() || spreads_first_chunk).then(|| {
+        CaveatDetail::HiddenPace {
+            slo: slo.to_string(),
+        }
+        .no_pass()
+    })
 }
 
 fn tokens_per_chunk(runs: &[Measured]) -> Option<f64> {
     let streams = || runs.iter().flat_map(|run| &run.rows.first_streams);
     streams().find(|stream| stream.gaps > 0 || stream.has_first_chunk_tokens)?;
     let tokens: u64 = streams().map(|stream| u64::from(stream.tokens)).sum();
-    let chunks: usize = streams().map(|stream| 1 + stream.gaps - stream.tiny_gaps).sum();
+    let chunks: usize = streams()
+        .map(|stream| 1 + stream.gaps - stream.tiny_gaps)
+        .sum();
     (tokens > 0).then(|| share(tokens, chunks))
 }
 
@@ -50,8 +70,10 @@ impl ChunkChange {
     pub fn of(baselines: &[Measured], candidates: &[Measured]) -> Option<Self> {
         let baseline = tokens_per_chunk(baselines)?;
         let candidate = tokens_per_chunk(candidates)?;
-        (baseline.max(candidate) >= CHUNKS_CHANGED * baseline.min(candidate))
-            .then_some(Self { baseline, candidate })
+        (baseline.max(candidate) >= CHUNKS_CHANGED * baseline.min(candidate)).then_some(Self {
+            baseline,
+            candidate,
+        })
     }
 
     pub fn has_grown(self) -> bool {
@@ -59,6 +81,10 @@ impl ChunkChange {
     }
 
     pub fn caveat(self) -> Caveat {
-        CaveatDetail::ChunkSize { baseline: self.baseline, candidate: self.candidate }.note()
+        CaveatDetail::ChunkSize {
+            baseline: self.baseline,
+            candidate: self.candidate,
+        }
+        .note()
     }
 }

@@ -15,11 +15,18 @@ fn was_cut(row: &Sample) -> bool {
     row.has_lag && row.reason.is_some() && !row.failed
 }
 
-/// The longest time in which requests were open and none got anything, and the last such time if the run ended in it.
+/// The longest time in which requests were open and none got anything, and the last such time if
+/// the run ended in it.
 fn silences_us(run: &Measured) -> (i64, i64) {
-    // Each is a time, with the change in the requests that are open and in those that are getting output.
+    // Each is a time, with the change in the requests that are open and in those that are getting
+    // output.
     let mut changes: Vec<(i64, i32, i32)> = Vec::new();
-    let cut_us = run.rows.iter().filter(was_cut).filter_map(|row| row.end_us()).min();
+    let cut_us = run
+        .rows
+        .iter()
+        .filter(was_cut)
+        .filter_map(|row| row.end_us())
+        .min();
     for row in run.rows.iter().filter(|row| row.has_lag) {
         let Some(end_us) = row.end_us() else { continue };
         let first_us = row.ttft_us.map(|us| row.arrival.0 + us);
@@ -27,7 +34,10 @@ fn silences_us(run: &Measured) -> (i64, i64) {
         if !was_cut(&row) {
             changes.extend([(first_us.unwrap_or(end_us), 0, 1), (end_us + 1, -1, -1)]);
         } else if let Some(first_us) = first_us {
-            changes.extend([(first_us, 0, 1), (run.rows.last_output_us.max(first_us) + 1, 0, -1)]);
+            changes.extend([
+                (first_us, 0, 1),
+                (run.rows.last_output_us.max(first_us) + 1, 0, -1),
+            ]);
         }
     }
     changes.sort_unstable();
@@ -44,14 +54,20 @@ fn silences_us(run: &Measured) -> (i64, i64) {
             longest_us = longest_us.max(time_us - since_us);
         }
     }
-    let last_us = cut_us.zip(silent_since).map_or(0, |(cut_us, since_us)| cut_us - since_us);
+    let last_us = cut_us
+        .zip(silent_since)
+        .map_or(0, |(cut_us, since_us)| cut_us - since_us);
     (longest_us.max(last_us), last_us)
 }
 
-/// `others` are the other side's runs of the same requests. A long prefill, or a reply that does not stream, is silent
-/// there too.
+/// `others` are the other side's runs of the same requests. A long prefill, or a reply that does
+/// not stream, is silent there too.
 pub fn hang(run: &Measured, others: &[Measured]) -> Option<Hang> {
-    let usual_us = others.iter().map(|other| silences_us(other).0).max().unwrap_or(0);
+    let usual_us = others
+        .iter()
+        .map(|other| silences_us(other).0)
+        .max()
+        .unwrap_or(0);
     let (_, silence_us) = silences_us(run);
     (silence_us > LEAST_HANG_US.max(HANG_OVER_SILENCE * usual_us)).then(|| Hang {
         silence_s: silence_us as f64 / 1e6,

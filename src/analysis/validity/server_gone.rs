@@ -12,7 +12,12 @@ use crate::trace::Outcome;
 pub fn server_gone(run: &Measured) -> Option<Caveat> {
     let record = run.manifest.replay.as_ref();
     let results = || run.rows.iter().filter(|row| row.failed || row.succeeded);
-    let unanswered = || results().rev().take_while(|row| row.outcome == Some(Outcome::ConnectError)).count();
+    let unanswered = || {
+        results()
+            .rev()
+            .take_while(|row| row.outcome == Some(Outcome::ConnectError))
+            .count()
+    };
     let is_gone = match record.and_then(|record| record.serving_afterwards) {
         Some(is_serving) => !is_serving,
         None => unanswered() >= UNANSWERED_AT_THE_END,
@@ -22,7 +27,10 @@ pub fn server_gone(run: &Measured) -> Option<Caveat> {
     }
     let start_us = run.rows.first()?.arrival.0;
     let end_us = |row: &Sample| row.end_us().unwrap_or(row.arrival.0);
-    let last_served_us = results().filter(|row| row.succeeded).map(|row| end_us(&row)).max();
+    let last_served_us = results()
+        .filter(|row| row.succeeded)
+        .map(|row| end_us(&row))
+        .max();
     let detail = CaveatDetail::ServerGone {
         target: record.map(|record| record.target.clone()),
         after_s: last_served_us.map(|us| (us - start_us) as f64 / 1e6),

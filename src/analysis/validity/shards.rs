@@ -18,22 +18,36 @@ struct Part {
 
 pub fn doubts(run: &Measured) -> Option<Caveat> {
     let had_a_start = |row: &Category| row.shard.is_some() || row.start_lag_ms.is_some();
-    run.rows.categories().find(|(category, _)| had_a_start(category))?;
+    run.rows
+        .categories()
+        .find(|(category, _)| had_a_start(category))?;
     let mut parts: BTreeMap<_, Part> = BTreeMap::new();
     for row in run.rows.iter().filter(|row| had_a_start(row)) {
-        let part = parts.entry((row.shards, row.shard, row.shard_group)).or_default();
+        let part = parts
+            .entry((row.shards, row.shard, row.shard_group))
+            .or_default();
         part.keys.push(key_in_copy(row.id, row.copy));
         part.start_lag_ms = part.start_lag_ms.max(row.start_lag_ms.unwrap_or(0));
     }
-    parts.values_mut().for_each(|part| part.keys.sort_unstable());
+    parts
+        .values_mut()
+        .for_each(|part| part.keys.sort_unstable());
     let mut groups: BTreeMap<_, usize> = BTreeMap::new();
-    parts.keys().for_each(|(shards, _, group)| *groups.entry((*shards, *group)).or_default() += 1);
-    let usual = groups.into_iter().max_by_key(|(_, members)| *members).map(|(group, _)| group);
+    parts
+        .keys()
+        .for_each(|(shards, _, group)| *groups.entry((*shards, *group)).or_default() += 1);
+    let usual = groups
+        .into_iter()
+        .max_by_key(|(_, members)| *members)
+        .map(|(group, _)| group);
 
     let mut faults = Vec::new();
     for (&(shards, shard, group), part) in &parts {
         let name = shard.zip(shards);
-        let times = parts.keys().filter(|other| (other.0, other.1) == (shards, shard)).count();
+        let times = parts
+            .keys()
+            .filter(|other| (other.0, other.1) == (shards, shard))
+            .count();
         if shard.is_some() && (times > 1 || part.keys.windows(2).any(|two| two[0] == two[1])) {
             faults.push(ShardFault::Twice(name));
         } else if Some((shards, group)) != usual {
@@ -44,11 +58,18 @@ pub fn doubts(run: &Measured) -> Option<Caveat> {
         }
     }
     if let Some((Some(count), _)) = usual.filter(|_| !run.is_own_shard) {
-        let present: BTreeSet<_> =
-            parts.keys().filter(|part| part.0 == Some(count)).filter_map(|part| part.1).collect();
+        let present: BTreeSet<_> = parts
+            .keys()
+            .filter(|part| part.0 == Some(count))
+            .filter_map(|part| part.1)
+            .collect();
         let missing = (0..count).filter(|index| !present.contains(index));
         faults.extend(missing.map(|index| ShardFault::Missing(Some((index, count)))));
-        faults.extend(run.rows.any(|row| row.shard.is_none()).then_some(ShardFault::StrayRun));
+        faults.extend(
+            run.rows
+                .any(|row| row.shard.is_none())
+                .then_some(ShardFault::StrayRun),
+        );
     }
     faults.dedup();
     (!faults.is_empty()).then(|| CaveatDetail::Shards(faults).no_verdict())
@@ -74,13 +95,24 @@ mod tests {
                 ..Row::default()
             };
             let run = Measured::of(&Table::new(parts.iter().map(row), Manifest::default()));
-            doubts(&run).map(|caveat| caveat.detail.to_string()).unwrap_or_default()
+            doubts(&run)
+                .map(|caveat| caveat.detail.to_string())
+                .unwrap_or_default()
         };
         assert_eq!(said(&[(0, 7, 0), (1, 7, 0), (2, 7, 0)]), "");
         assert_eq!(said(&[(0, 7, 0), (2, 7, 0)]), "shard 1/3 is missing");
-        assert_eq!(said(&[(0, 7, 0), (1, 7, 0), (2, 7, 0), (2, 7, 0)]), "shard 2/3 is there twice");
-        assert_eq!(said(&[(0, 7, 0), (1, 7, 0), (2, 7, 0), (2, 8, 0)]), "shard 2/3 is there twice");
-        assert_eq!(said(&[(0, 7, 1500), (1, 7, 0), (2, 7, 0)]), "shard 0/3 started 1.5 s late");
+        assert_eq!(
+            said(&[(0, 7, 0), (1, 7, 0), (2, 7, 0), (2, 7, 0)]),
+            "shard 2/3 is there twice"
+        );
+        assert_eq!(
+            said(&[(0, 7, 0), (1, 7, 0), (2, 7, 0), (2, 8, 0)]),
+            "shard 2/3 is there twice"
+        );
+        assert_eq!(
+            said(&[(0, 7, 1500), (1, 7, 0), (2, 7, 0)]),
+            "shard 0/3 started 1.5 s late"
+        );
         assert!(said(&[(0, 8, 0), (1, 7, 0), (2, 7, 0)]).starts_with("shard 0/3 had another"));
     }
 }

@@ -14,28 +14,54 @@ pub fn of(table: &Measured, slos: &[Slo]) -> Vec<Caveat> {
 
     if on(Metric::ErrorRate).is_some() && table.manifest.failures_unknown {
         let requests = table.rows.len();
-        caveats.push(CaveatDetail::UnknownOutcomes { requests, of: requests }.no_pass());
+        caveats.push(
+            CaveatDetail::UnknownOutcomes {
+                requests,
+                of: requests,
+            }
+            .no_pass(),
+        );
     }
     if let Some(slo) = on(Metric::Task) {
-        caveats.extend(
-            has_shortened_tools(table)
-                .then(|| CaveatDetail::ShortenedTools { slo: slo.to_string() }.no_pass()),
-        );
-        let has_tasks = table.rows.tasks.classes.values().any(|class| class.has_long_tasks);
+        caveats.extend(has_shortened_tools(table).then(|| {
+            CaveatDetail::ShortenedTools {
+                slo: slo.to_string(),
+            }
+            .no_pass()
+        }));
+        let has_tasks = table
+            .rows
+            .tasks
+            .classes
+            .values()
+            .any(|class| class.has_long_tasks);
         caveats.extend((!has_tasks).then(|| CaveatDetail::NoTasks.narrowing()));
         caveats.extend(trust::few_links(&table.rows).map(CaveatDetail::no_pass));
-        caveats.extend(table.rows.tasks.have_unknown_ends().then(|| CaveatDetail::UnknownTaskEnds.no_pass()));
+        caveats.extend(
+            table
+                .rows
+                .tasks
+                .have_unknown_ends()
+                .then(|| CaveatDetail::UnknownTaskEnds.no_pass()),
+        );
     }
     // A run's estimates are held against the tokens that it asked for.
     if !table.is_run() && slos.iter().any(Slo::counts_tokens) {
         let share = trust::estimated_share(&table.rows);
-        caveats.extend((share >= LOST_OF_A_CLASS).then(|| CaveatDetail::EstimatedCounts { share }.no_pass()));
+        caveats.extend(
+            (share >= LOST_OF_A_CLASS).then(|| CaveatDetail::EstimatedCounts { share }.no_pass()),
+        );
     }
     caveats
 }
 
 fn has_shortened_tools(run: &Measured) -> bool {
-    let Some(record) = &run.manifest.replay else { return false };
-    let speed = record.flags.get("speed").and_then(|speed| speed.parse::<f64>().ok());
+    let Some(record) = &run.manifest.replay else {
+        return false;
+    };
+    let speed = record
+        .flags
+        .get("speed")
+        .and_then(|speed| speed.parse::<f64>().ok());
     (speed > Some(1.0) || record.flags.contains_key("max-gap")) && run.rows.any(|row| row.has_delay)
 }

@@ -24,24 +24,34 @@ impl Metric {
     pub fn definition(self) -> &'static str {
         match self {
             Self::Ttft => {
-                "Time to first token: from when a request was due to its first content, reasoning or tool delta. Streamed requests only."
+                "Time to first token: from when a request was due to its first content, reasoning \
+                 or tool delta. Streamed requests only."
             }
             Self::Tpot => {
-                "Time per output token: from the first output to the end of generation, divided by the tokens that came after the first chunk."
+                "Time per output token: from the first output to the end of generation, divided by \
+                 the tokens that came after the first chunk."
             }
-            Self::Itl => "Inter-token latency: every gap between two chunks of output, pooled over requests.",
+            Self::Itl => {
+                "Inter-token latency: every gap between two chunks of output, pooled over requests."
+            }
             Self::E2e => {
-                "End to end: from when a request was due until the server had generated all of its reply."
+                "End to end: from when a request was due until the server had generated all of its \
+                 reply."
             }
             Self::Task => {
-                "From when a task's first request was due to the end of its last, with its tools' time. A person's turn starts a new task."
+                "From when a task's first request was due to the end of its last, with its tools' \
+                 time. A person's turn starts a new task."
             }
-            Self::Capacity => "The requests a second that a server completes while it always has more to do.",
+            Self::Capacity => {
+                "The requests a second that a server completes while it always has more to do."
+            }
             Self::Stall => {
-                "The longest wait for the next output of one request, the wait before its end included."
+                "The longest wait for the next output of one request, the wait before its end \
+                 included."
             }
             Self::ErrorRate => {
-                "The share of requests that ended in an HTTP error, an error event, a broken stream, a timeout or no connection."
+                "The share of requests that ended in an HTTP error, an error event, a broken \
+                 stream, a timeout or no connection."
             }
         }
     }
@@ -50,8 +60,9 @@ impl Metric {
 impl Cell {
     /// `TTFT p95`, or `error rate`.
     pub fn name(&self) -> String {
-        self.quantile
-            .map_or(self.metric.label().into(), |q| format!("{} p{}", self.metric.label(), q * 100.0))
+        self.quantile.map_or(self.metric.label().into(), |q| {
+            format!("{} p{}", self.metric.label(), q * 100.0)
+        })
     }
 
     pub fn shown_values(&self) -> [String; 2] {
@@ -68,7 +79,9 @@ impl Cell {
         format!(
             "{} {baseline} → {candidate}{}",
             self.name(),
-            self.ratio.map(|ratio| format!(" ({})", change(ratio))).unwrap_or_default()
+            self.ratio
+                .map(|ratio| format!(" ({})", change(ratio)))
+                .unwrap_or_default()
         )
     }
 }
@@ -77,14 +90,19 @@ impl Quality {
     pub fn describe(&self) -> String {
         let mut lost: Vec<String> = self.lost.iter().take(MAX_NAMED).cloned().collect();
         lost.extend(
-            (self.lost.len() > MAX_NAMED).then(|| format!("{} more", count(self.lost.len() - MAX_NAMED))),
+            (self.lost.len() > MAX_NAMED)
+                .then(|| format!("{} more", count(self.lost.len() - MAX_NAMED))),
         );
         format!(
             "right answers {} → {} of {}{}",
             percent(self.baseline_rate),
             percent(self.candidate_rate),
             counted(self.questions, "question"),
-            if lost.is_empty() { String::new() } else { format!("; lost: {}", lost.join(", ")) }
+            if lost.is_empty() {
+                String::new()
+            } else {
+                format!("; lost: {}", lost.join(", "))
+            }
         )
     }
 }
@@ -98,7 +116,9 @@ impl fmt::Display for Basis {
             Self::McNemar => "confirmed by McNemar's test",
             Self::McNemarOverPairs => "confirmed by McNemar's test over all pairs",
             Self::MostPairs => "confirmed in most pairs, and the sides' runs do not overlap",
-            Self::EveryRun => "enough requests, and every run is far from every run of the other side",
+            Self::EveryRun => {
+                "enough requests, and every run is far from every run of the other side"
+            }
             Self::SameRequests => "the same requests are slower in every run",
             Self::SlowerRuns => "the candidate's runs are slower than noise between runs explains",
             Self::MoreSlowdowns => "requests are slowed more often than chance explains",

@@ -14,10 +14,24 @@ impl Display for Lost {
         let shares = match classes[..] {
             _ if self.share >= 1.0 => "all".into(),
             [] => format!("{} of all", percent(self.share)),
-            _ => listed(classes.iter().map(|(class, share)| format!("{} of {class}", percent(**share))), 3),
+            _ => listed(
+                classes
+                    .iter()
+                    .map(|(class, share)| format!("{} of {class}", percent(**share))),
+                3,
+            ),
         };
-        let start = if self.loss.is_not_reissued() { "not reproduced in " } else { "" };
-        write!(out, "{start}{} ({shares}): {}", counted(self.requests, "request"), self.loss.description())
+        let start = if self.loss.is_not_reissued() {
+            "not reproduced in "
+        } else {
+            ""
+        };
+        write!(
+            out,
+            "{start}{} ({shares}): {}",
+            counted(self.requests, "request"),
+            self.loss.description()
+        )
     }
 }
 
@@ -48,7 +62,10 @@ fn condition(detail: &CaveatDetail) -> String {
         CaveatDetail::ShortStep { .. } => "in short steps",
         CaveatDetail::NoOutput { .. } => "with streams that showed no output",
         CaveatDetail::SloUndecided(result) => {
-            return format!("with too few requests of {} for {}", result.class, result.slo);
+            return format!(
+                "with too few requests of {} for {}",
+                result.class, result.slo
+            );
         }
         CaveatDetail::NoLatencySlo(classes) => {
             return format!("with no limit on the latency of {}", listed(classes, 2));
@@ -76,7 +93,11 @@ impl<H: Display> Display for Qualified<H> {
             write!(out, "; this was tested {}", listed(conditions, 4))?;
         }
         if !self.conditions.accepted.is_empty() {
-            write!(out, "; accepted: {}", listed(&self.conditions.accepted, usize::MAX))?;
+            write!(
+                out,
+                "; accepted: {}",
+                listed(&self.conditions.accepted, usize::MAX)
+            )?;
         }
         Ok(())
     }

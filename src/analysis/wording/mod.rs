@@ -57,13 +57,20 @@ pub fn in_full(caveat: &Caveat) -> String {
 
 /// The same, with the kind that `--accept` takes if the caveat withholds anything.
 pub fn in_full_with_kind(caveat: &Caveat) -> String {
-    let kind = if caveat.effect == Effect::Note { String::new() } else { format!("({}) ", caveat.kind()) };
+    let kind = if caveat.effect == Effect::Note {
+        String::new()
+    } else {
+        format!("({}) ", caveat.kind())
+    };
     kind + &in_full(caveat)
 }
 
 pub fn remedy_or_accept(kind: CaveatKind) -> String {
     match CaveatKind::parse_acceptable(&kind.to_string()) {
-        Ok(_) => format!("{}. To get the answer anyway, add --accept {kind}", remedy(kind)),
+        Ok(_) => format!(
+            "{}. To get the answer anyway, add --accept {kind}",
+            remedy(kind)
+        ),
         Err(_) => remedy(kind).into(),
     }
 }

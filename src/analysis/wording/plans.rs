@@ -11,7 +11,8 @@ impl Display for PlanHeadline {
             Self::Caveat(detail) => detail.fmt(out),
             Self::NoFleet(missed) => write!(
                 out,
-                "no number of replicas will do: the model predicts that {} misses {} even on idle ones ({})",
+                "no number of replicas will do: the model predicts that {} misses {} even on idle \
+                 ones ({})",
                 missed.class, missed.slo, missed.reason
             ),
             Self::Failing(missed) => write!(
@@ -29,17 +30,28 @@ impl Display for PlanHeadline {
                 real_run,
                 without_refused,
             } => {
-                write!(out, "{}", counted(u64::from(*replicas) + u64::from(*spares), "replica"))?;
+                write!(
+                    out,
+                    "{}",
+                    counted(u64::from(*replicas) + u64::from(*spares), "replica")
+                )?;
                 if *spares > 0 {
                     write!(out, " ({replicas} needed and {spares} spare)")?;
                 }
                 write!(out, " behind a {router} router")?;
                 hourly_cost.map_or(Ok(()), |cost| write!(out, ", at {} an hour", money(cost)))?;
                 if let Some(fewer) = without_refused {
-                    write!(out, ", or {fewer} if the refused requests were only retries")?;
+                    write!(
+                        out,
+                        ", or {fewer} if the refused requests were only retries"
+                    )?;
                 }
                 if let Some(result) = deciding {
-                    write!(out, "; the tightest SLO is {} for {}", result.slo, result.class)?;
+                    write!(
+                        out,
+                        "; the tightest SLO is {} for {}",
+                        result.slo, result.class
+                    )?;
                     if let (Some(ms), Some([low, high])) = (result.value, result.interval_ms) {
                         write!(
                             out,
@@ -60,7 +72,9 @@ impl Display for PlanHeadline {
                     Some(Agreement::Faster) => {
                         "a real run on one replica was faster than predicted, so fewer may do"
                     }
-                    Some(Agreement::Slower) => "a real run on one replica was slower than predicted",
+                    Some(Agreement::Slower) => {
+                        "a real run on one replica was slower than predicted"
+                    }
                     None => "no real run has confirmed it",
                 };
                 write!(out, "; this {sureness}; {confirmation}")

@@ -7,16 +7,24 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
         CaveatKind::ClientLag => {
             "Give the client free cores on a machine of its own, or lower --speed or --load"
         }
-        CaveatKind::ClientLimit => "Raise `ulimit -n` and net.ipv4.ip_local_port_range on the client",
+        CaveatKind::ClientLimit => {
+            "Raise `ulimit -n` and net.ipv4.ip_local_port_range on the client"
+        }
         CaveatKind::Incomplete => "Remove the cause and run it again to its end",
         CaveatKind::MissingRows => {
-            "Use whole runs of one trace with the same flags, and in a closed loop --limit, not --duration"
+            "Use whole runs of one trace with the same flags, and in a closed loop --limit, not \
+             --duration"
         }
-        CaveatKind::DuplicateRows => "Give repeats as separate files after --baseline and --candidate",
+        CaveatKind::DuplicateRows => {
+            "Give repeats as separate files after --baseline and --candidate"
+        }
         CaveatKind::Skipped => {
-            "See a run's `reason` column; the server's context and --max-in-flight decide what cannot be sent"
+            "See a run's `reason` column; the server's context and --max-in-flight decide what \
+             cannot be sent"
         }
-        CaveatKind::NotARun => "Replay one trace on both servers with `tailgate replay` or `tailgate check`",
+        CaveatKind::NotARun => {
+            "Replay one trace on both servers with `tailgate replay` or `tailgate check`"
+        }
         CaveatKind::Unpaired | CaveatKind::ScheduleDiffers => {
             "Replay the same trace with the same --speed and --load on both"
         }
@@ -41,9 +49,12 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
             "Probe one replica that has no other traffic, or measure it with `tailgate sweep`"
         }
         CaveatKind::NoCounts => "Use a source that has token counts, or record with --inject-usage",
-        CaveatKind::DroppedRows => "Mend the source or the recorder's limits, and take the trace again",
+        CaveatKind::DroppedRows => {
+            "Mend the source or the recorder's limits, and take the trace again"
+        }
         CaveatKind::Sample => {
-            "For an SLO, replay each side with that --slo and no --load or --speed, which scales the sample up"
+            "For an SLO, replay each side with that --slo and no --load or --speed, which scales \
+             the sample up"
         }
         CaveatKind::CoarseTimes => "Use a log with times to the second or finer",
         CaveatKind::CutReplies => "Give a larger --budget, or none, for whole replies",
@@ -51,7 +62,9 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
         CaveatKind::NotInTrace => "Record the traffic with `tailgate record` to test with them",
         CaveatKind::Unlike => "Sweep or plan each with the same trace, flags and SLOs",
         CaveatKind::NoPrice => "Run it again with --hourly-cost, the price of one replica",
-        CaveatKind::Unresolved => "Give each level more requests, with a longer trace or --duration",
+        CaveatKind::Unresolved => {
+            "Give each level more requests, with a longer trace or --duration"
+        }
         CaveatKind::WithinInterval => "Add a replica, or measure this load",
         CaveatKind::NotConfirmed => {
             "Check that the replica has no other traffic, or measure it with `tailgate sweep`"
@@ -62,7 +75,9 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
         }
         CaveatKind::OnePair => "Run each side three times, as `tailgate check` does by default",
         CaveatKind::MostlyFailed => "See the failures by kind, and the server's log",
-        CaveatKind::BaselineFailing => "See the baseline's log; if it is overloaded, lower the load",
+        CaveatKind::BaselineFailing => {
+            "See the baseline's log; if it is overloaded, lower the load"
+        }
         CaveatKind::ServerGone => "See that server's log, start it again, and repeat the run",
         CaveatKind::Resent => {
             "Let the server keep idle connections for 5 s, and see its log for dropped requests"
@@ -74,13 +89,16 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
             "Check the servers' stream intervals, and any parser or gateway that holds text back"
         }
         CaveatKind::ModelDiffers => {
-            "Look for a fallback in the gateway; if the change is meant, ask for that model by its own name"
+            "Look for a fallback in the gateway; if the change is meant, ask for that model by its \
+             own name"
         }
         CaveatKind::OlderRelease => "Replay the baseline again with this release",
         CaveatKind::UnknownOutcomes => {
             "Give every row a status, or leave the column out with --column status="
         }
-        CaveatKind::MixedSamples => "Give the peak with --peak-rate, or sweep inputs that kept one share",
+        CaveatKind::MixedSamples => {
+            "Give the peak with --peak-rate, or sweep inputs that kept one share"
+        }
         CaveatKind::TokensDiffer | CaveatKind::TokensOffPlan => {
             "Check that the server honours ignore_eos and has the context for the trace"
         }
@@ -92,11 +110,15 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
         }
         CaveatKind::Waits => "Use --ignore-dependencies to keep the load fixed",
         CaveatKind::LoadFellBehind => {
-            "Judge by the task metric; the other latencies were measured under less load than the trace has"
+            "Judge by the task metric; the other latencies were measured under less load than the \
+             trace has"
         }
-        CaveatKind::ShortenedTools => "Add load with --load, and shorten people's pauses with --max-pause",
+        CaveatKind::ShortenedTools => {
+            "Add load with --load, and shorten people's pauses with --max-pause"
+        }
         CaveatKind::FewLinks => {
-            "Record for longer than a session lasts, and name the client's session header with `record --session-header`"
+            "Record for longer than a session lasts, and name the client's session header with \
+             `record --session-header`"
         }
         CaveatKind::UnknownContent => {
             "Expect their times and token counts to be right, and their layout to be approximate"
@@ -108,7 +130,8 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
         CaveatKind::ManifestDiffers => "Check that this is the change you meant to test",
         CaveatKind::Simulated => "Replay on a real server before you decide anything",
         CaveatKind::Shards => {
-            "Give every shard the same flags, an empty folder and a --start-at that leaves time to start"
+            "Give every shard the same flags, an empty folder and a --start-at that leaves time to \
+             start"
         }
         CaveatKind::Telemetry => {
             "Turn the server's metrics on, name their page with --metrics-url, or add --no-metrics"
@@ -120,7 +143,9 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
             "Look for a gateway that queues requests, or replicas that the metrics leave out"
         }
         CaveatKind::Quality => "Check the questions against the baseline by hand",
-        CaveatKind::Unsteady => "Use a longer trace or --duration, so that each step reaches a steady state",
+        CaveatKind::Unsteady => {
+            "Use a longer trace or --duration, so that each step reaches a steady state"
+        }
         CaveatKind::Unrepresentative => {
             "Sweep a whole trace over load, with an SLO that every class can meet or miss"
         }

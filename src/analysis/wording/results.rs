@@ -4,8 +4,8 @@ use std::fmt::{self, Display, Formatter};
 
 use super::list::listed;
 use crate::analysis::{
-    CaveatDetail, Diagnosis, Headline, Pattern, ServerChange, ServerFigure, SettingChange, SloFigure,
-    SloReason, Subset,
+    CaveatDetail, Diagnosis, Headline, Pattern, ServerChange, ServerFigure, SettingChange,
+    SloFigure, SloReason, Subset,
 };
 use crate::trace::Setting;
 use crate::units::{change, count, counted, latency, percent, quantity, span};
@@ -18,26 +18,47 @@ impl Display for Headline {
             Self::Predicted(headline) => write!(out, "as predicted, not measured: {headline}"),
             Self::SlosMet => write!(out, "every SLO that could be judged is met"),
             Self::SloMissed(result) => {
-                write!(out, "{} misses {}: {}", result.class, result.slo, result.reason)
+                write!(
+                    out,
+                    "{} misses {}: {}",
+                    result.class, result.slo, result.reason
+                )
             }
             Self::Regressed(cells) => {
                 let names = listed(cells.iter().map(|cell| &cell.class), 4);
                 let worst = &cells[0];
-                let whose =
-                    if cells.len() > 1 { format!(", {} the most", worst.class) } else { String::new() };
+                let whose = if cells.len() > 1 {
+                    format!(", {} the most", worst.class)
+                } else {
+                    String::new()
+                };
                 write!(out, "{names} got worse{whose}: {}", worst.describe())
             }
             Self::Hung(hang) => write!(out, "candidate: {}", CaveatDetail::Hung(*hang)),
             Self::LessCapacity(cell) => {
-                write!(out, "the candidate serves less at full load: {}", cell.describe())
+                write!(
+                    out,
+                    "the candidate serves less at full load: {}",
+                    cell.describe()
+                )
             }
-            Self::NoRegression { least_known, apart_from_chance, unjudged } => {
+            Self::NoRegression {
+                least_known,
+                apart_from_chance,
+                unjudged,
+            } => {
                 write!(out, "no regression found")?;
                 if let Some((_, ratio)) = least_known {
                     let loss = ((ratio - 1.0) * 100.0 - 1e-6).ceil();
-                    write!(out, "; with 95% confidence, no class's p95 latency rose by more than {loss}%")?;
+                    write!(
+                        out,
+                        "; with 95% confidence, no class's p95 latency rose by more than {loss}%"
+                    )?;
                     if *apart_from_chance {
-                        write!(out, ", once rare pauses and noise between runs are left out")?;
+                        write!(
+                            out,
+                            ", once rare pauses and noise between runs are left out"
+                        )?;
                     }
                 }
                 if !unjudged.is_empty() {
@@ -46,7 +67,9 @@ impl Display for Headline {
                 Ok(())
             }
             Self::WorseAnswers { quality, after } => {
-                after.iter().try_for_each(|first| write!(out, "{first}; "))?;
+                after
+                    .iter()
+                    .try_for_each(|first| write!(out, "{first}; "))?;
                 write!(out, "the candidate answers worse: {}", quality.describe())
             }
         }
@@ -59,38 +82,67 @@ impl Display for SloReason {
             SloFigure::Unmeasured => write!(out, "no {} has this measurement", self.counts)?,
             SloFigure::Declined => write!(out, "the model has seen nothing like this load")?,
             SloFigure::Rate { value, unit } => write!(out, "{} {unit}", quantity(*value))?,
-            SloFigure::Errors { rate, requests, failures } => {
-                write!(out, "{} of {} failed", percent(*rate), counted(*requests, "request"))?;
+            SloFigure::Errors {
+                rate,
+                requests,
+                failures,
+            } => {
+                write!(
+                    out,
+                    "{} of {} failed",
+                    percent(*rate),
+                    counted(*requests, "request")
+                )?;
                 if failures.total() > 0 {
                     write!(out, " ({failures})")?;
                 }
             }
-            SloFigure::Latency { ms, failures, attainment, hidden_share } => {
+            SloFigure::Latency {
+                ms,
+                failures,
+                attainment,
+                hidden_share,
+            } => {
                 match (ms, failures) {
                     (Some(ms), _) => write!(out, "{}", latency(*ms))?,
                     (None, Some(failures)) => {
                         write!(out, "failed requests ({failures}) reach this percentile")?
                     }
-                    (None, None) => write!(out, "requests that showed no output reach this percentile")?,
+                    (None, None) => {
+                        write!(out, "requests that showed no output reach this percentile")?
+                    }
                 }
                 write!(out, "; {} stayed within the limit", percent(*attainment))?;
                 if *hidden_share > 0.0 {
-                    write!(out, ", and {} without this measurement", percent(*hidden_share))?;
+                    write!(
+                        out,
+                        ", and {} without this measurement",
+                        percent(*hidden_share)
+                    )?;
                 }
             }
         }
-        self.requests_needed.map_or(Ok(()), |needed| write!(out, "; needs {}", counted(needed, self.counts)))
+        self.requests_needed.map_or(Ok(()), |needed| {
+            write!(out, "; needs {}", counted(needed, self.counts))
+        })
     }
 }
 
 impl Display for Subset {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::PromptTokens { least, most } => write!(out, "{}–{} tokens", count(least), count(most)),
+            Self::PromptTokens { least, most } => {
+                write!(out, "{}–{} tokens", count(least), count(most))
+            }
             Self::CachedOnBaseline(true) => write!(out, "cached on the baseline"),
             Self::CachedOnBaseline(false) => write!(out, "not cached on the baseline"),
             Self::Time { from_us, to_us } => {
-                write!(out, "{} to {}", span(from_us as f64 / 1e6), span(to_us as f64 / 1e6))
+                write!(
+                    out,
+                    "{} to {}",
+                    span(from_us as f64 / 1e6),
+                    span(to_us as f64 / 1e6)
+                )
             }
         }
     }
@@ -100,26 +152,69 @@ impl Display for Diagnosis {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         let pattern = match &self.pattern {
             Pattern::Errors(failures) => format!("requests fail: {failures}"),
-            Pattern::LostCacheHits { before, after } => format!("looks like lost cache hits: {} of prompt tokens were cached, now {}", percent(*before), percent(*after)),
-            Pattern::LargerChunks { before, after } => format!("looks like larger chunks: tokens per chunk went from {} to {}, and replies take no longer", quantity(*before), quantity(*after)),
-            Pattern::Prefill { ratio } => format!("looks like prefill, or other work before the first token: even the quickest requests have TTFT {}", change(*ratio)),
-            Pattern::Decode { ratio } => format!("looks like decode: even the quickest requests have TPOT {}", change(*ratio)),
-            Pattern::Episode { share, start_us } => format!("looks like a brief slowdown: {} of the added time falls shortly after {}", percent(*share), span(*start_us as f64 / 1e6)),
-            Pattern::Stalls => "looks like stalls: most requests are as fast as before, and some pause".into(),
-            Pattern::Queueing => "looks like queueing: the quickest requests are unchanged, and the rest wait longer to start".into(),
-            Pattern::PrefillOfOthers => "looks like the prefill of other requests: the quickest are unchanged, and the rest pause longer".into(),
+            Pattern::LostCacheHits { before, after } => format!(
+                "looks like lost cache hits: {} of prompt tokens were cached, now {}",
+                percent(*before),
+                percent(*after)
+            ),
+            Pattern::LargerChunks { before, after } => format!(
+                "looks like larger chunks: tokens per chunk went from {} to {}, and replies take \
+                 no longer",
+                quantity(*before),
+                quantity(*after)
+            ),
+            Pattern::Prefill { ratio } => format!(
+                "looks like prefill, or other work before the first token: even the quickest \
+                 requests have TTFT {}",
+                change(*ratio)
+            ),
+            Pattern::Decode { ratio } => format!(
+                "looks like decode: even the quickest requests have TPOT {}",
+                change(*ratio)
+            ),
+            Pattern::Episode { share, start_us } => format!(
+                "looks like a brief slowdown: {} of the added time falls shortly after {}",
+                percent(*share),
+                span(*start_us as f64 / 1e6)
+            ),
+            Pattern::Stalls => {
+                "looks like stalls: most requests are as fast as before, and some pause".into()
+            }
+            Pattern::Queueing => "looks like queueing: the quickest requests are unchanged, and \
+                                  the rest wait longer to start"
+                .into(),
+            Pattern::PrefillOfOthers => "looks like the prefill of other requests: the quickest \
+                                         are unchanged, and the rest pause longer"
+                .into(),
             Pattern::LessCapacity => "the loss shows only when the server is full".into(),
             Pattern::Unclear => "no single cause stands out".into(),
         };
         out.write_str(&pattern)?;
         if let Some((prompts, share)) = self.mostly_in {
-            write!(out, "; prompts of {prompts} carry {} of the added time", percent(share))?;
+            write!(
+                out,
+                "; prompts of {prompts} carry {} of the added time",
+                percent(share)
+            )?;
         }
         if !self.settings.is_empty() {
-            write!(out, "; a changed setting could explain it: {}", listed(&self.settings, 3))?;
+            write!(
+                out,
+                "; a changed setting could explain it: {}",
+                listed(&self.settings, 3)
+            )?;
         }
-        let changes: Vec<String> = self.server_changes.iter().take(3).map(ToString::to_string).collect();
-        if changes.is_empty() { Ok(()) } else { write!(out, "; the server reports {}", changes.join(", ")) }
+        let changes: Vec<String> = self
+            .server_changes
+            .iter()
+            .take(3)
+            .map(ToString::to_string)
+            .collect();
+        if changes.is_empty() {
+            Ok(())
+        } else {
+            write!(out, "; the server reports {}", changes.join(", "))
+        }
     }
 }
 

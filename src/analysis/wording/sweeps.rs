@@ -11,9 +11,17 @@ impl Display for StepReason {
             Self::SlosMet => write!(out, "every SLO is met"),
             Self::Caveat(detail) => detail.fmt(out),
             Self::SloMissed(result) => {
-                write!(out, "{} misses {}: {}", result.class, result.slo, result.reason)
+                write!(
+                    out,
+                    "{} misses {}: {}",
+                    result.class, result.slo, result.reason
+                )
             }
-            Self::Errors { class, rate, failures } => {
+            Self::Errors {
+                class,
+                rate,
+                failures,
+            } => {
                 write!(
                     out,
                     "{} of {} failed ({failures})",
@@ -23,13 +31,24 @@ impl Display for StepReason {
             }
             Self::QueueGrew => write!(out, "the queue kept growing"),
             Self::FellBehind { served } => {
-                write!(out, "the server kept up with {} of the scheduled rate", percent(*served))
+                write!(
+                    out,
+                    "the server kept up with {} of the scheduled rate",
+                    percent(*served)
+                )
             }
             Self::TooShort { median_s } => {
-                write!(out, "too short to show a sustained load, as one request takes {}", span(*median_s))
+                write!(
+                    out,
+                    "too short to show a sustained load, as one request takes {}",
+                    span(*median_s)
+                )
             }
             Self::TooClose { first, repeat } => {
-                write!(out, "too close to call: one run gave {first} and the next {repeat}")
+                write!(
+                    out,
+                    "too close to call: one run gave {first} and the next {repeat}"
+                )
             }
         }
     }
@@ -45,9 +64,17 @@ impl Display for SweepHeadline {
             SweepEnd::ServerGone(step) => write!(out, "at {over} {}, {}", step.level, step.reason),
             SweepEnd::Withheld(detail) => detail.fmt(out),
             SweepEnd::Passed { level, rate, bound } => {
-                let [at_most, at_least] = if bound.is_none() { ["at most ", "at least "] } else { [""; 2] };
+                let [at_most, at_least] = if bound.is_none() {
+                    ["at most ", "at least "]
+                } else {
+                    [""; 2]
+                };
                 if let Some(sizing) = &self.sizing {
-                    write!(out, "the peak needs {at_most}{}", counted(sizing.replicas, "replica"))?;
+                    write!(
+                        out,
+                        "the peak needs {at_most}{}",
+                        counted(sizing.replicas, "replica")
+                    )?;
                     if sizing.spares > 0 {
                         write!(out, " ({} of them spare)", sizing.spares)?;
                     }
@@ -56,11 +83,18 @@ impl Display for SweepHeadline {
                         .iter()
                         .try_for_each(|cost| write!(out, ", at {} an hour", money(*cost)))?;
                     if let Some(fewer) = sizing.replicas_without_refused {
-                        write!(out, ", or {fewer} if the refused requests were only retries")?;
+                        write!(
+                            out,
+                            ", or {fewer} if the refused requests were only retries"
+                        )?;
                     }
                     write!(out, "; ")?;
                 }
-                write!(out, "one replica serves {at_least}{} requests/s ({over} {level})", quantity(*rate))?;
+                write!(
+                    out,
+                    "one replica serves {at_least}{} requests/s ({over} {level})",
+                    quantity(*rate)
+                )?;
                 if let Some(cost) = self.cost_per_1000.filter(|_| self.sizing.is_none()) {
                     write!(out, ", at {at_most}{} per 1,000 requests", money(cost))?;
                 }
@@ -70,11 +104,19 @@ impl Display for SweepHeadline {
                 }
             }
             SweepEnd::NonePassed { lowest, undecided } => {
-                write!(out, "no level passed; at {over} {}, {}", lowest.level, lowest.reason)?;
-                undecided.iter().try_for_each(|step| write!(out, "; at {}, {}", step.level, step.reason))
+                write!(
+                    out,
+                    "no level passed; at {over} {}, {}",
+                    lowest.level, lowest.reason
+                )?;
+                undecided
+                    .iter()
+                    .try_for_each(|step| write!(out, "; at {}, {}", step.level, step.reason))
             }
             SweepEnd::NoneJudged(Some(reason)) => write!(out, "no level could be judged: {reason}"),
-            SweepEnd::NoneJudged(None) => write!(out, "no level could be judged: no step was finished"),
+            SweepEnd::NoneJudged(None) => {
+                write!(out, "no level could be judged: no step was finished")
+            }
         }
     }
 }
@@ -84,21 +126,30 @@ impl Display for ChoiceHeadline {
         match self {
             Self::Caveat(detail) => detail.fmt(out),
             Self::NonePassed => write!(out, "none passed at any level"),
-            Self::Cheapest { names, fleet_cost, cost, not_pushed } => {
+            Self::Cheapest {
+                names,
+                fleet_cost,
+                cost,
+                not_pushed,
+            } => {
                 match names.as_slice() {
                     [name] => write!(out, "{name} is the cheapest that passes: ")?,
                     _ => write!(out, "a tie between {}: ", names.join(" and "))?,
                 }
-                fleet_cost
-                    .iter()
-                    .try_for_each(|cost| write!(out, "{} an hour for the peak, and ", money(*cost)))?;
+                fleet_cost.iter().try_for_each(|cost| {
+                    write!(out, "{} an hour for the peak, and ", money(*cost))
+                })?;
                 match (cost.cost_per_1000, cost.cost_per_1000_at_full_load) {
                     (Some(cost), _) => write!(out, "{} per 1,000 requests", money(cost))?,
-                    (None, cost) => {
-                        write!(out, "{} per 1,000 requests at full load", money(cost.unwrap_or(0.0)))?
-                    }
+                    (None, cost) => write!(
+                        out,
+                        "{} per 1,000 requests at full load",
+                        money(cost.unwrap_or(0.0))
+                    )?,
                 }
-                not_pushed.iter().try_for_each(|name| write!(out, "; {name} was not pushed to its limit"))
+                not_pushed
+                    .iter()
+                    .try_for_each(|name| write!(out, "; {name} was not pushed to its limit"))
             }
         }
     }

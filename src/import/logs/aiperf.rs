@@ -40,11 +40,16 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     };
     let row = rows.checked(Row {
         arrival: Time(
-            metadata.any(&START).micros(TimeUnit::Nanoseconds).ok_or("it has no `request_start_ns`")?,
+            metadata
+                .any(&START)
+                .micros(TimeUnit::Nanoseconds)
+                .ok_or("it has no `request_start_ns`")?,
         ),
         class: class_of_benchmark(None),
         served: Measurement {
-            input_tokens: metric(&["input_sequence_length", "isl", "error_isl"]).get("value").count(),
+            input_tokens: metric(&["input_sequence_length", "isl", "error_isl"])
+                .get("value")
+                .count(),
             output_tokens: metric(&["output_sequence_length", "osl", "output_token_count"])
                 .get("value")
                 .count(),
@@ -59,7 +64,10 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
             ..Measurement::default()
         },
         run: RunInfo {
-            warmup: metadata.get("benchmark_phase").text().is_some_and(|phase| phase != "profiling"),
+            warmup: metadata
+                .get("benchmark_phase")
+                .text()
+                .is_some_and(|phase| phase != "profiling"),
             ..RunInfo::default()
         },
         ..Row::default()

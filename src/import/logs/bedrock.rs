@@ -15,47 +15,87 @@ pub const FORMAT: Format = Format::new(
     || Box::new(read),
 );
 
-const OPERATIONS: [&str; 4] = ["InvokeModel", "InvokeModelWithResponseStream", "Converse", "ConverseStream"];
+const OPERATIONS: [&str; 4] = [
+    "InvokeModel",
+    "InvokeModelWithResponseStream",
+    "Converse",
+    "ConverseStream",
+];
 
 fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     let (input, output) = (record.get("input"), record.get("output"));
     let operation = record.get("operation").text();
     let has_failed = record.get("errorCode").is_set();
-    let [body, reply] = [input.get("inputBodyJson"), output.get("outputBodyJson")].map(Field::parsed);
+    let [body, reply] =
+        [input.get("inputBodyJson"), output.get("outputBodyJson")].map(Field::parsed);
     let reply = reply.field();
     let last = reply.items().next_back().unwrap_or(reply);
     let metrics = last.get("amazon-bedrock-invocationMetrics");
-    let usage =
-        reply.get("usage").or(reply.at(0).get("message").get("usage")).or(last.get("metadata").get("usage"));
+    let usage = reply
+        .get("usage")
+        .or(reply.at(0).get("message").get("usage"))
+        .or(last.get("metadata").get("usage"));
     let count = |names: &[&'static str]| {
-        input.any(names).or(record.any(names)).or(metrics.any(names)).or(usage.any(names)).count()
+        input
+            .any(names)
+            .or(record.any(names))
+            .or(metrics.any(names))
+            .or(usage.any(names))
+            .count()
     };
     let fresh = count(&["inputTokenCount", "inputTokens", "input_tokens"]);
     if operation.is_some_and(|name| !OPERATIONS.contains(&name)) || fresh.is_none() && !has_failed {
         rows.leave_out("calls for no text, such as for an image");
         return Ok(());
     }
-    let cached_tokens =
-        count(&["cacheReadInputTokenCount", "cacheReadInputTokens", "cache_read_input_tokens"]);
-    let written =
-        count(&["cacheWriteInputTokenCount", "cacheWriteInputTokens", "cache_creation_input_tokens"]);
+    let cached_tokens = count(&[
+        "cacheReadInputTokenCount",
+        "cacheReadInputTokens",
+        "cache_read_input_tokens",
+    ]);
+    let written = count(&[
+        "cacheWriteInputTokenCount",
+        "cacheWriteInputTokens",
+        "cache_creation_input_tokens",
+    ]);
     // An ARN holds the account's number before the model's name.
-    let model = record.get("modelId").text().and_then(|id| id.rsplit('/').next());
+    let model = record
+        .get("modelId")
+        .text()
+        .and_then(|id| id.rsplit('/').next());
     let labels = record.get("requestMetadata");
     let stop = last.any(&["stopReason", "stop_reason"]);
     rows.push(Logged {
         id: record.get("requestId").text(),
         arrival_us: record.get("timestamp").instant(),
-        api: if model.is_some_and(|name| name.contains("embed")) { Api::Embeddings } else { Api::Chat },
+        api: if model.is_some_and(|name| name.contains("embed")) {
+            Api::Embeddings
+        } else {
+            Api::Chat
+        },
         model,
         stream: operation.map(|name| name.ends_with("Stream")),
-        names: Logged::session(labels.any(&["session_id", "sessionId", "session", "conversation_id"]).text()),
+        names: Logged::session(
+            labels
+                .any(&["session_id", "sessionId", "session", "conversation_id"])
+                .text(),
+        ),
         prompt: Some(Prompt::new(body.field().json(), reply.json())),
         made_calls: stop.is("tool_use"),
         served: Measurement {
-            outcome: Some(if has_failed { Outcome::HttpError } else { Outcome::Ok }),
-            input_tokens: [fresh, cached_tokens, written].into_iter().flatten().reduce(u32::saturating_add),
-            output_tokens: output.get("outputTokenCount").or(metrics.get("outputTokenCount")).count(),
+            outcome: Some(if has_failed {
+                Outcome::HttpError
+            } else {
+                Outcome::Ok
+            }),
+            input_tokens: [fresh, cached_tokens, written]
+                .into_iter()
+                .flatten()
+                .reduce(u32::saturating_add),
+            output_tokens: output
+                .get("outputTokenCount")
+                .or(metrics.get("outputTokenCount"))
+                .count(),
             cached_tokens,
             ttft_us: metrics.get("firstByteLatency").micros(Milliseconds),
             e2e_us: (metrics.get("invocationLatency").or(last

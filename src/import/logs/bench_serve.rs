@@ -1,5 +1,5 @@
-//! Results of `vllm bench serve`, and of SGLang's `bench_serving`, which began as its copy. Only times and counts
-//! are read.
+//! Results of `vllm bench serve`, and of SGLang's `bench_serving`, which began as its copy. Only
+//! times and counts are read.
 //!
 //! No benchmark says when a request was due, so their rows have no lag and can give no verdict.
 
@@ -12,9 +12,12 @@ use crate::trace::{Measurement, Name, Outcome, Row, Shape, Time};
 
 pub const OF_VLLM: Format = Format {
     is_benchmark: true,
-    ..Format::new(InputFormat::VllmBench, "a result of vllm bench serve", recognises, || {
-        Box::<Runs>::default()
-    })
+    ..Format::new(
+        InputFormat::VllmBench,
+        "a result of vllm bench serve",
+        recognises,
+        || Box::<Runs>::default(),
+    )
 };
 pub const OF_SGLANG: Format = Format {
     name: InputFormat::SglangBench,
@@ -23,7 +26,8 @@ pub const OF_SGLANG: Format = Format {
     ..OF_VLLM
 };
 
-const NO_ARRIVALS: &str = "it does not say when its requests were sent, so they are spread evenly over its duration. A replay needs --rate or --concurrency";
+const NO_ARRIVALS: &str = "it does not say when its requests were sent, so they are spread evenly \
+                           over its duration. A replay needs --rate or --concurrency";
 
 fn recognises(run: Field) -> bool {
     run.has(&["ttfts"]) || run.has(&["request_throughput", "completed"])
@@ -46,14 +50,23 @@ struct Runs {
 impl Runs {
     fn release_first(&mut self, rows: &mut Builder) {
         let class = class_of_benchmark((self.count > 1).then_some(1));
-        self.first.drain(..).for_each(|row| rows.add(Row { class: class.clone(), ..row }, None));
+        self.first.drain(..).for_each(|row| {
+            rows.add(
+                Row {
+                    class: class.clone(),
+                    ..row
+                },
+                None,
+            )
+        });
     }
 
-    /// The last request ends with the run, so that the throughput is the one that the tool reported.
+    /// The last request ends with the run, so that the throughput is the one that the tool
+    /// reported.
     fn spread(&mut self, run: Field, requests: &mut [Row]) -> Result<(), String> {
         let duration_us = run.get("duration").micros(Seconds);
-        let duration_us =
-            duration_us.ok_or("it has neither `start_times` nor `duration`. Save the results again")?;
+        let duration_us = duration_us
+            .ok_or("it has neither `start_times` nor `duration`. Save the results again")?;
         let gaps = requests.len().saturating_sub(1).max(1) as f64;
         for (place, row) in requests.iter_mut().enumerate() {
             let room_us = (duration_us - row.served.e2e_us.unwrap_or(0)).max(0);
@@ -66,19 +79,31 @@ impl Runs {
 
 fn request(run: Field, index: usize) -> Row {
     let own = |list| run.get(list).at(index);
-    let has_failed = own("errors").json().text().is_some_and(|error| !error.is_empty());
+    let has_failed = own("errors")
+        .json()
+        .text()
+        .is_some_and(|error| !error.is_empty());
     let ttft_us = own("ttfts").micros(Seconds).filter(|_| !has_failed);
-    let gaps_us: Vec<u32> =
-        own("itls").items().filter_map(|gap| gap.micros(Seconds)?.try_into().ok()).collect();
+    let gaps_us: Vec<u32> = own("itls")
+        .items()
+        .filter_map(|gap| gap.micros(Seconds)?.try_into().ok())
+        .collect();
     let summed = ttft_us.map(|ttft| ttft + gaps_us.iter().map(|gap| i64::from(*gap)).sum::<i64>());
     Row {
         arrival: Time(own("start_times").micros(Seconds).unwrap_or(0)),
-        shape: Shape { model: run.get("model_id").text().map(Into::into), ..Shape::default() },
+        shape: Shape {
+            model: run.get("model_id").text().map(Into::into),
+            ..Shape::default()
+        },
         served: Measurement {
             input_tokens: own("input_lens").count(),
             output_tokens: own("output_lens").count(),
             cached_tokens: own("cached_tokens").count(),
-            outcome: Some(if has_failed { Outcome::HttpError } else { Outcome::Ok }),
+            outcome: Some(if has_failed {
+                Outcome::HttpError
+            } else {
+                Outcome::Ok
+            }),
             ttft_us,
             e2e_us: own("latencies").micros(Seconds).or(summed),
             gaps_us,
@@ -92,10 +117,15 @@ impl Reader for Runs {
     fn read(&mut self, run: Field, rows: &mut Builder) -> Result<(), String> {
         let count = run.get("ttfts").items().len();
         if count == 0 {
-            return Err("this result has no per-request data. Run vLLM's benchmark with --save-detailed, or SGLang's with --output-details".into());
+            return Err(
+                "this result has no per-request data. Run vLLM's benchmark with --save-detailed, \
+                 or SGLang's with --output-details"
+                    .into(),
+            );
         }
         let checked = |index| {
-            rows.checked(request(run, index)).map_err(|problem| format!("request {}: {problem}", index + 1))
+            rows.checked(request(run, index))
+                .map_err(|problem| format!("request {}: {problem}", index + 1))
         };
         let mut requests = (0..count).map(checked).collect::<Result<Vec<_>, _>>()?;
         if run.get("start_times").items().len() < count {
@@ -110,7 +140,15 @@ impl Reader for Runs {
         }
         self.release_first(rows);
         let class = class_of_benchmark(Some(self.count));
-        requests.into_iter().for_each(|row| rows.add(Row { class: class.clone(), ..row }, None));
+        requests.into_iter().for_each(|row| {
+            rows.add(
+                Row {
+                    class: class.clone(),
+                    ..row
+                },
+                None,
+            )
+        });
         Ok(())
     }
 

@@ -29,7 +29,10 @@ pub struct Logged<'a> {
 
 impl Logged<'_> {
     pub fn session(name: Option<&str>) -> SessionNames {
-        SessionNames { session: name.map(String::from), ..SessionNames::default() }
+        SessionNames {
+            session: name.map(String::from),
+            ..SessionNames::default()
+        }
     }
 
     /// The time from its arrival to a later moment.
@@ -55,7 +58,11 @@ pub struct Builder {
 impl Builder {
     pub fn new(reading: Rc<Reading>) -> Self {
         Self {
-            key: reading.hints.hash_key.clone().unwrap_or_else(HashKey::random),
+            key: reading
+                .hints
+                .hash_key
+                .clone()
+                .unwrap_or_else(HashKey::random),
             reading,
             format: InputFormat::Json,
             rows: RowsBuilder::default(),
@@ -96,7 +103,9 @@ impl Builder {
     }
 
     pub fn push(&mut self, logged: Logged) -> Result<(), String> {
-        let identity = logged.id.map(|id| Identity::new(seed::of_text(id), self.format));
+        let identity = logged
+            .id
+            .map(|id| Identity::new(seed::of_text(id), self.format));
         let row = self.row_of(logged)?;
         self.add(row, identity);
         Ok(())
@@ -107,7 +116,9 @@ impl Builder {
         self.reading.take_problem()?;
         let arrival = Time(logged.arrival_us.ok_or("it has no time")?);
         let [class, session, model] = self.labels.clone();
-        let model = model.as_deref().map_or(logged.model, |name| Some(name).filter(|name| !name.is_empty()));
+        let model = model.as_deref().map_or(logged.model, |name| {
+            Some(name).filter(|name| !name.is_empty())
+        });
         if let Some(session) = &session {
             logged.names.session = Some(session.clone()).filter(|name| !name.is_empty());
         }
@@ -132,9 +143,16 @@ impl Builder {
         shape.model = model.map(|model| self.names.get(model));
         shape.made_calls |= logged.made_calls;
         self.tally.knows_streams |= logged.stream.is_some() || served.ttft_us.is_some();
-        let is_streamed = logged.stream.unwrap_or(shape.stream || served.ttft_us.is_some());
+        let is_streamed = logged
+            .stream
+            .unwrap_or(shape.stream || served.ttft_us.is_some());
         shape.stream = is_streamed && logged.api.generates();
-        let mut row = Row { arrival, shape, served, ..Row::default() };
+        let mut row = Row {
+            arrival,
+            shape,
+            served,
+            ..Row::default()
+        };
         if let (None, Some([input, output])) = (row.served.input_tokens, estimate) {
             (row.served.input_tokens, row.served.input_source) =
                 (input, input.map(|_| CountSource::Estimate));
@@ -151,13 +169,21 @@ impl Builder {
     }
 
     /// Undoes the habits of gateways: zeros for what is unknown, and counts that leave a part out.
-    fn completed(&mut self, mut served: Measurement, api: Api, stream: Option<bool>) -> Measurement {
+    fn completed(
+        &mut self,
+        mut served: Measurement,
+        api: Api,
+        stream: Option<bool>,
+    ) -> Measurement {
         self.tally.has_no_statuses |= served.outcome.is_none();
         served.outcome.get_or_insert(Outcome::Ok);
         if served.cached_tokens > served.input_tokens && served.input_tokens.is_some() {
-            self.tally.say("some input counts left the cached tokens out, which were added to them");
-            served.input_tokens =
-                served.input_tokens.zip(served.cached_tokens).map(|(own, cached)| own.saturating_add(cached));
+            self.tally
+                .say("some input counts left the cached tokens out, which were added to them");
+            served.input_tokens = served
+                .input_tokens
+                .zip(served.cached_tokens)
+                .map(|(own, cached)| own.saturating_add(cached));
         }
         if served.input_tokens.is_none_or(|tokens| tokens == 0) {
             (served.input_tokens, served.cached_tokens) = (None, None);
@@ -168,9 +194,12 @@ impl Builder {
         served.reasoning_tokens = served.reasoning_tokens.min(served.output_tokens);
         served.input_source = served.input_tokens.map(|_| CountSource::Usage);
         served.output_source = served.output_tokens.map(|_| CountSource::Usage);
-        let is_possible = |us: &i64| *us > 0 && served.e2e_us.is_none_or(|whole| *us <= whole + 1000);
-        served.ttft_us =
-            served.ttft_us.filter(is_possible).filter(|_| stream != Some(false) && api.generates());
+        let is_possible =
+            |us: &i64| *us > 0 && served.e2e_us.is_none_or(|whole| *us <= whole + 1000);
+        served.ttft_us = served
+            .ttft_us
+            .filter(is_possible)
+            .filter(|_| stream != Some(false) && api.generates());
         served
     }
 

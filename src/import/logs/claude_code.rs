@@ -20,18 +20,24 @@ pub const FORMAT: Format = Format {
         InputFormat::ClaudeCode,
         "Claude Code's session log",
         |line| {
-            line.get("sessionId").is_set() && line.get("type").is_set() && line.has(&["uuid", "parentUuid"])
+            line.get("sessionId").is_set()
+                && line.get("type").is_set()
+                && line.has(&["uuid", "parentUuid"])
                 || is_bookkeeping(line)
         },
         || Box::<Session>::default(),
     )
 };
 
-pub const SESSION_LOG: &str = "arrivals and latencies are estimated from the times of the log's lines. Each turn is taken to resend the prompt before it, and a session's first to share its cached tokens";
+pub const SESSION_LOG: &str = "arrivals and latencies are estimated from the times of the log's \
+                               lines. Each turn is taken to resend the prompt before it, and a \
+                               session's first to share its cached tokens";
 
 fn is_bookkeeping(line: Field) -> bool {
     let kinds = ["api-request", "queue-operation", "file-history-snapshot"];
-    line.get("type").text().is_some_and(|own| kinds.iter().any(|kind| own.starts_with(kind)))
+    line.get("type")
+        .text()
+        .is_some_and(|own| kinds.iter().any(|kind| own.starts_with(kind)))
         || line.get("leafUuid").is_set()
 }
 
@@ -60,10 +66,17 @@ fn close(thread: &mut Thread, rows: &mut Builder) {
 }
 
 fn counts(usage: Field) -> Measurement {
-    let [fresh, read, written] = ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"]
-        .map(|name| usage.get(name).count());
+    let [fresh, read, written] = [
+        "input_tokens",
+        "cache_read_input_tokens",
+        "cache_creation_input_tokens",
+    ]
+    .map(|name| usage.get(name).count());
     Measurement {
-        input_tokens: [fresh, read, written].into_iter().flatten().reduce(u32::saturating_add),
+        input_tokens: [fresh, read, written]
+            .into_iter()
+            .flatten()
+            .reduce(u32::saturating_add),
         output_tokens: usage.get("output_tokens").count(),
         cached_tokens: read,
         ..Measurement::default()
@@ -78,8 +91,12 @@ impl Session {
             return 0;
         }
         let of_parent = || self.thread_of_line.get(hash("parentUuid")?);
-        let thread = hash("agentId").or_else(of_parent).or(hash("uuid")).unwrap_or(1);
-        self.thread_of_line.insert(hash("uuid").unwrap_or(0), thread);
+        let thread = hash("agentId")
+            .or_else(of_parent)
+            .or(hash("uuid"))
+            .unwrap_or(1);
+        self.thread_of_line
+            .insert(hash("uuid").unwrap_or(0), thread);
         thread
     }
 }
@@ -91,7 +108,11 @@ impl Reader for Session {
         let number = self.thread_of(line);
         let thread = self.threads.entry(number).or_default();
         let Some(time_us) = line.get("timestamp").instant() else {
-            return if kind.is("assistant") { Err("it has no time".into()) } else { Ok(()) };
+            return if kind.is("assistant") {
+                Err("it has no time".into())
+            } else {
+                Ok(())
+            };
         };
         if let Some(id) = hash(line.get("id")).filter(|_| kind.is("api-request")) {
             self.sent_us.insert(id, time_us);
@@ -100,7 +121,10 @@ impl Reader for Session {
             thread.ready_us = thread.ready_us.max(Some(time_us));
         }
         let has_failed = line.get("isApiErrorMessage").flag() == Some(true);
-        let model = message.get("model").text().filter(|name| *name != "<synthetic>");
+        let model = message
+            .get("model")
+            .text()
+            .filter(|name| *name != "<synthetic>");
         if !kind.is("assistant") {
             return Ok(());
         } else if model.is_none() && !has_failed {
@@ -108,10 +132,17 @@ impl Reader for Session {
             return Ok(());
         }
         let id = hash(message.get("id").or(line.get("uuid"))).unwrap_or(0);
-        let earlier = thread.open.as_ref().filter(|(open, _)| *open == id).map(|(_, row)| row);
+        let earlier = thread
+            .open
+            .as_ref()
+            .filter(|(open, _)| *open == id)
+            .map(|(_, row)| row);
         let sent_us = hash(line.get("requestRef")).and_then(|id| self.sent_us.get(id));
-        let arrival_us =
-            earlier.map(|row| row.arrival.0).or(sent_us).or(thread.ready_us).filter(|us| *us <= time_us);
+        let arrival_us = earlier
+            .map(|row| row.arrival.0)
+            .or(sent_us)
+            .or(thread.ready_us)
+            .filter(|us| *us <= time_us);
         let session = line.get("sessionId").text().unwrap_or_default();
         let is_sub_agent = number != 0;
         let mut row = rows.row_of(Logged {
@@ -123,27 +154,49 @@ impl Reader for Session {
                 agent: is_sub_agent.then(|| format!("{session}\n{number}")),
                 parent: is_sub_agent.then(|| session.into()),
             },
-            made_calls: message.get("content").items().any(|block| block.get("type").is("tool_use")),
+            made_calls: message
+                .get("content")
+                .items()
+                .any(|block| block.get("type").is("tool_use")),
             served: Measurement {
-                outcome: Some(if has_failed { Outcome::HttpError } else { Outcome::Ok }),
+                outcome: Some(if has_failed {
+                    Outcome::HttpError
+                } else {
+                    Outcome::Ok
+                }),
                 e2e_us: Logged::until(arrival_us, Some(time_us)).filter(|us| *us > 0),
                 ..counts(message.get("usage"))
             },
             ..Logged::default()
         })?;
         let shown = |block: &Json| estimate::tokens(&block["text"].or(&block["input"]).flattened());
-        let is_understated =
-            |tokens| message.json()["content"].items().iter().map(shown).sum::<u32>() > 3 * tokens + 20;
+        let is_understated = |tokens| {
+            message.json()["content"]
+                .items()
+                .iter()
+                .map(shown)
+                .sum::<u32>()
+                > 3 * tokens + 20
+        };
         if !message.get("stop_reason").is_set()
-            && row.served.output_tokens.is_some_and(|tokens| tokens < 10 && is_understated(tokens))
+            && row
+                .served
+                .output_tokens
+                .is_some_and(|tokens| tokens < 10 && is_understated(tokens))
         {
-            rows.tally.say("some lines count far fewer output tokens than their text has, so a replay's replies may be too short");
+            rows.tally.say(
+                "some lines count far fewer output tokens than their text has, so a replay's \
+                 replies may be too short",
+            );
         }
         match earlier {
             Some(earlier) => {
                 row.shape.made_calls |= earlier.shape.made_calls;
                 if earlier.served.output_tokens > row.served.output_tokens {
-                    row.served = Measurement { e2e_us: row.served.e2e_us, ..earlier.served.clone() };
+                    row.served = Measurement {
+                        e2e_us: row.served.e2e_us,
+                        ..earlier.served.clone()
+                    };
                 }
             }
             None => close(thread, rows),
@@ -154,6 +207,8 @@ impl Reader for Session {
     }
 
     fn end(&mut self, rows: &mut Builder) {
-        self.threads.values_mut().for_each(|thread| close(thread, rows));
+        self.threads
+            .values_mut()
+            .for_each(|thread| close(thread, rows));
     }
 }

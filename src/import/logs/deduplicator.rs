@@ -1,4 +1,5 @@
-//! Makes one row of a request that was logged more than once: in two files, or by a client, a gateway and a server.
+//! Makes one row of a request that was logged more than once: in two files, or by a client, a
+//! gateway and a server.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -23,16 +24,29 @@ pub struct Identity {
 
 impl Identity {
     pub fn new(id: u64, format: InputFormat) -> Self {
-        Self { id, witness: format as u32, is_server: false, is_unique: false, span: None }
+        Self {
+            id,
+            witness: format as u32,
+            is_server: false,
+            is_unique: false,
+            span: None,
+        }
     }
 
     /// No other request has this id, whatever the times say.
     pub fn unique(id: u64, format: InputFormat) -> Self {
-        Self { is_unique: true, ..Self::new(id, format) }
+        Self {
+            is_unique: true,
+            ..Self::new(id, format)
+        }
     }
 
     pub fn in_span(self, span: Option<u64>, is_server: bool) -> Self {
-        Self { span, is_server, ..self }
+        Self {
+            span,
+            is_server,
+            ..self
+        }
     }
 }
 
@@ -55,9 +69,14 @@ pub struct Deduplicator {
 
 /// Whether the prompts of two rows can be the same.
 fn may_be_the_same(one: &Row, other: &Row) -> bool {
-    let counted =
-        |row: &Row| row.served.input_tokens.filter(|_| row.served.input_source == Some(CountSource::Usage));
-    counted(one).zip(counted(other)).is_none_or(|(one, other)| one == other)
+    let counted = |row: &Row| {
+        row.served
+            .input_tokens
+            .filter(|_| row.served.input_source == Some(CountSource::Usage))
+    };
+    counted(one)
+        .zip(counted(other))
+        .is_none_or(|(one, other)| one == other)
 }
 
 /// Whether a span with other counts can be the total of an inner one and its siblings.
@@ -71,10 +90,13 @@ fn may_sum_up(outer: &Row, inner: &Row) -> bool {
 fn complete(row: &mut Row, other: &Row) {
     let own = std::mem::take(&mut row.shape);
     let model = other.shape.model.clone().or(own.model.clone());
-    let knows_less =
-        own.prefix_hashes.is_empty() && (own.model.is_none() || !other.shape.prefix_hashes.is_empty());
-    let (mut shape, lesser) =
-        if knows_less { (other.shape.clone(), own) } else { (own, other.shape.clone()) };
+    let knows_less = own.prefix_hashes.is_empty()
+        && (own.model.is_none() || !other.shape.prefix_hashes.is_empty());
+    let (mut shape, lesser) = if knows_less {
+        (other.shape.clone(), own)
+    } else {
+        (own, other.shape.clone())
+    };
     shape.model = model;
     shape.session = shape.session.or(lesser.session);
     shape.made_calls |= lesser.made_calls;
@@ -90,7 +112,9 @@ fn complete(row: &mut Row, other: &Row) {
     served.cached_tokens = served.cached_tokens.or(theirs.cached_tokens);
     served.reasoning_tokens = served.reasoning_tokens.or(theirs.reasoning_tokens);
     if served.ttft_us.is_none() && row.shape.stream {
-        let since_own_start = theirs.ttft_us.map(|us| other.arrival.0 + us - row.arrival.0);
+        let since_own_start = theirs
+            .ttft_us
+            .map(|us| other.arrival.0 + us - row.arrival.0);
         served.ttft_us = since_own_start.filter(|us| *us > 0 && Some(*us) <= served.e2e_us);
     }
 }
@@ -106,32 +130,57 @@ impl Deduplicator {
         let is_the_same = |(seen, earlier): &(Seen, Row)| {
             let apart_us = (earlier.arrival.0 - row.arrival.0).abs();
             let longest_us = earlier.served.e2e_us.max(row.served.e2e_us).unwrap_or(0);
-            let most_us = if seen.witness == witness { 1000 } else { longest_us + CLOCK_SKEW_US };
+            let most_us = if seen.witness == witness {
+                1000
+            } else {
+                longest_us + CLOCK_SKEW_US
+            };
             may_be_the_same(earlier, &row) && (identity.is_unique || apart_us < most_us)
         };
-        let earlier = self.by_id.get(identity.id).map(|seen| (seen, rows.get(seen.row as usize)));
+        let earlier = self
+            .by_id
+            .get(identity.id)
+            .map(|seen| (seen, rows.get(seen.row as usize)));
         let index = match earlier.filter(is_the_same) {
             Some((seen, mut earlier)) => {
-                // Of two witnesses the one nearer to the server has the better times; of one, the fuller record.
+                // Of two witnesses the one nearer to the server has the better times; of one, the
+                // fuller record.
                 let is_better = match seen.witness == witness {
                     true => row.served.output_tokens > earlier.served.output_tokens,
-                    false => identity.is_server || seen.witness % 2 == 0 && row.arrival > earlier.arrival,
+                    false => {
+                        identity.is_server || seen.witness % 2 == 0 && row.arrival > earlier.arrival
+                    }
                 };
                 if is_better {
                     std::mem::swap(&mut row, &mut earlier);
                 }
                 complete(&mut earlier, &row);
-                rows.replace(seen.row as usize, &Row { id: seen.row.into(), ..earlier });
+                rows.replace(
+                    seen.row as usize,
+                    &Row {
+                        id: seen.row.into(),
+                        ..earlier
+                    },
+                );
                 self.repeats += 1;
                 seen.row
             }
             None => {
                 rows.push(&row);
-                self.by_id.insert(identity.id, Seen { row: row.id as u32, witness });
+                self.by_id.insert(
+                    identity.id,
+                    Seen {
+                        row: row.id as u32,
+                        witness,
+                    },
+                );
                 row.id as u32
             }
         };
-        if let Some(span) = identity.span.filter(|span| self.row_of_span.get(*span).is_none()) {
+        if let Some(span) = identity
+            .span
+            .filter(|span| self.row_of_span.get(*span).is_none())
+        {
             self.row_of_span.insert(span, index);
             self.spans.push(span);
         }
@@ -146,11 +195,14 @@ impl Deduplicator {
             .filter(move |row| *row != own)
     }
 
-    /// Keeps the innermost span of each request, so a retry is a row of its own. Gives the number of repeats.
+    /// Keeps the innermost span of each request, so a retry is a row of its own. Gives the number
+    /// of repeats.
     pub fn finish(self, rows: &mut RowsBuilder) -> usize {
         let mut outer: SpillVec<u32> = SpillVec::default();
         for span in self.spans.iter() {
-            let Some(own) = self.row_of_span.get(span) else { continue };
+            let Some(own) = self.row_of_span.get(span) else {
+                continue;
+            };
             for caller in self.callers(span, own) {
                 let (mut row, calling) = (rows.get(own as usize), rows.get(caller as usize));
                 let has_failed = row.served.outcome != Some(Outcome::Ok);
@@ -159,8 +211,10 @@ impl Deduplicator {
                     complete(&mut row, &calling);
                     if has_failed {
                         // The reply that its caller got was a later attempt's.
-                        row.served =
-                            crate::trace::Measurement { input_tokens: row.served.input_tokens, ..served };
+                        row.served = crate::trace::Measurement {
+                            input_tokens: row.served.input_tokens,
+                            ..served
+                        };
                         (row.shape.reply_hash, row.shape.reply_keys) = (None, Vec::new());
                     }
                 } else if !may_sum_up(&calling, &row) {
@@ -177,7 +231,14 @@ impl Deduplicator {
         for caller in outer.iter() {
             let row = rows.get(caller as usize);
             repeats += usize::from(row.id != MERGED);
-            rows.replace(caller as usize, &Row { id: MERGED, arrival: row.arrival, ..Row::default() });
+            rows.replace(
+                caller as usize,
+                &Row {
+                    id: MERGED,
+                    arrival: row.arrival,
+                    ..Row::default()
+                },
+            );
         }
         repeats
     }

@@ -13,7 +13,8 @@ use crate::wire::json::Json;
 
 pub const FORMAT: Format = Format {
     caveat: Some(
-        "Dynamo leaves out requests with images or several choices, and its KV router only predicts cached tokens",
+        "Dynamo leaves out requests with images or several choices, and its KV router only \
+         predicts cached tokens",
     ),
     ..Format::new(
         InputFormat::Dynamo,
@@ -42,10 +43,18 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     let mut row = rows.row_of(Logged {
         arrival_us: request.get("request_received_ms").micros(Milliseconds),
         model: request.get("model").text(),
-        names: SessionNames { session: name("session_id"), agent: None, parent: name("parent_session_id") },
-        made_calls: finish.get("finish_reason").is("tool_calls") || finish.get("tool_calls").at(0).is_set(),
+        names: SessionNames {
+            session: name("session_id"),
+            agent: None,
+            parent: name("parent_session_id"),
+        },
+        made_calls: finish.get("finish_reason").is("tool_calls")
+            || finish.get("tool_calls").at(0).is_set(),
         served: Measurement {
-            input_tokens: replay.get("input_length").or(request.get("input_tokens")).count(),
+            input_tokens: replay
+                .get("input_length")
+                .or(request.get("input_tokens"))
+                .count(),
             output_tokens: request.get("output_tokens").count(),
             cached_tokens: request.get("cached_tokens").count(),
             ttft_us: request.get("ttft_ms").micros(Milliseconds),
@@ -55,13 +64,23 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
         ..Logged::default()
     })?;
     row.shape.stream = true;
-    if let Some(block_tokens) = replay.get("trace_block_size").count().filter(|tokens| *tokens > 0) {
+    if let Some(block_tokens) = replay
+        .get("trace_block_size")
+        .count()
+        .filter(|tokens| *tokens > 0)
+    {
         // A float keeps 53 bits of a hash, which tell blocks apart well enough.
         let bits = |hash: &Json| {
-            if let Json::Number(hash) = hash { hash.to_bits() } else { seed::of_text(hash.text_or_empty()) }
+            if let Json::Number(hash) = hash {
+                hash.to_bits()
+            } else {
+                seed::of_text(hash.text_or_empty())
+            }
         };
         let hashes = replay.json()["input_sequence_hashes"].items().iter();
-        row.shape.prefix_hashes = hashes.map(|hash| rows.key().of_foreign_hash(bits(hash))).collect();
+        row.shape.prefix_hashes = hashes
+            .map(|hash| rows.key().of_foreign_hash(bits(hash)))
+            .collect();
         row.shape.block_tokens = Some(block_tokens);
     }
     let id = request.get("request_id").text().map(seed::of_text);

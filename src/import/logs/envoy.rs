@@ -12,7 +12,9 @@ use crate::wire;
 pub const FORMAT: Format = Format::new(
     InputFormat::Envoy,
     "Envoy AI Gateway's access log",
-    |record| record.has(&["start_time", "response_code"]) && MODEL.iter().any(|name| record.has(&[name])),
+    |record| {
+        record.has(&["start_time", "response_code"]) && MODEL.iter().any(|name| record.has(&[name]))
+    },
     || Box::new(read),
 );
 
@@ -40,16 +42,19 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
         rows.leave_out("requests to no model");
         return Ok(());
     };
-    let path = record.any(&["x-envoy-origin-path", "path", "request.path"]).text().unwrap_or_default();
+    let path = record
+        .any(&["x-envoy-origin-path", "path", "request.path"])
+        .text()
+        .unwrap_or_default();
     let path = path.split('?').next().unwrap_or_default();
     let Some(api) = wire::api_of(path).or(outcomes::api_of_call(path).and(Some(Api::Chat))) else {
         rows.leave_out("calls for no text, such as for an image");
         return Ok(());
     };
     let ending_in = |word: &str| {
-        let found = record
-            .fields()
-            .find(|(name, field)| name.contains(word) && field.is_set() && !name.contains("creation"));
+        let found = record.fields().find(|(name, field)| {
+            name.contains(word) && field.is_set() && !name.contains("creation")
+        });
         found.map_or(record.get(""), |(_, field)| field)
     };
     let (outcome, status) = outcome(record);

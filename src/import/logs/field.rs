@@ -1,5 +1,5 @@
-//! A value in a log's record, whether it came as JSON or as the text of a cell. What is missing is `None`. What is
-//! there and unreadable is `None` too, and makes its record a bad row.
+//! A value in a log's record, whether it came as JSON or as the text of a cell. What is missing is
+//! `None`. What is there and unreadable is `None` too, and makes its record a bad row.
 
 use std::cell::Cell;
 
@@ -18,7 +18,11 @@ pub struct Reading {
 
 impl Reading {
     pub fn new(hints: Hints) -> Self {
-        Self { hints, decimal_mark: Cell::new(None), problem: Cell::new(None) }
+        Self {
+            hints,
+            decimal_mark: Cell::new(None),
+            problem: Cell::new(None),
+        }
     }
 
     /// The first problem with a field since the last call.
@@ -43,21 +47,29 @@ pub struct Parsed<'a> {
 
 impl Parsed<'_> {
     pub fn field(&self) -> Field<'_> {
-        self.json.as_ref().map_or(self.field, |json| self.field.with(json))
+        self.json
+            .as_ref()
+            .map_or(self.field, |json| self.field.with(json))
     }
 }
 
 /// `startTime`, `start_time` and `Start Time` are one name.
 fn is_same_name(one: &str, other: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = u8> {
-        name.bytes().filter(u8::is_ascii_alphanumeric).map(|byte| byte.to_ascii_lowercase())
+        name.bytes()
+            .filter(u8::is_ascii_alphanumeric)
+            .map(|byte| byte.to_ascii_lowercase())
     }
     letters(one).eq(letters(other))
 }
 
 impl<'a> Field<'a> {
     pub fn new(value: &'a Json<'a>, reading: &'a Reading) -> Self {
-        Self { value, name: "", reading }
+        Self {
+            value,
+            name: "",
+            reading,
+        }
     }
 
     /// Another value of the same record.
@@ -70,17 +82,29 @@ impl<'a> Field<'a> {
     }
 
     pub fn get(self, name: &'static str) -> Self {
-        Self { value: &self.value[name], name, ..self }
+        Self {
+            value: &self.value[name],
+            name,
+            ..self
+        }
     }
 
     /// The first of these fields that is set.
     pub fn any(self, names: &[&'static str]) -> Self {
-        names.iter().map(|name| self.get(name)).find(|field| field.is_set()).unwrap_or(self.with(&Json::Null))
+        names
+            .iter()
+            .map(|name| self.get(name))
+            .find(|field| field.is_set())
+            .unwrap_or(self.with(&Json::Null))
     }
 
     /// As `get`, for a name that exports spell in their own ways.
     pub fn column(self, name: &'static str) -> Self {
-        Self { value: self.find_column(name).unwrap_or(&Json::Null), name, ..self }
+        Self {
+            value: self.find_column(name).unwrap_or(&Json::Null),
+            name,
+            ..self
+        }
     }
 
     /// Whether it has all of these columns, even if they are empty.
@@ -90,7 +114,9 @@ impl<'a> Field<'a> {
 
     fn find_column(self, name: &str) -> Option<&'a Json<'a>> {
         let exact = self.value.fields().find(|(own, _)| *own == name);
-        exact.or_else(|| self.value.fields().find(|(own, _)| is_same_name(own, name))).map(|(_, value)| value)
+        exact
+            .or_else(|| self.value.fields().find(|(own, _)| is_same_name(own, name)))
+            .map(|(_, value)| value)
     }
 
     /// The value at a path that the user has given.
@@ -101,8 +127,14 @@ impl<'a> Field<'a> {
         let parsed = self.parsed();
         let own = parsed.field();
         let (index, rest) = path.split_once('.').unwrap_or((path, ""));
-        let in_list = index.parse().ok().and_then(|index| own.at(index).text_at(rest));
-        in_list.or_else(|| own.fields().find_map(|(name, field)| field.text_at(paths::after(name, path)?)))
+        let in_list = index
+            .parse()
+            .ok()
+            .and_then(|index| own.at(index).text_at(rest));
+        in_list.or_else(|| {
+            own.fields()
+                .find_map(|(name, field)| field.text_at(paths::after(name, path)?))
+        })
     }
 
     pub fn at(self, index: usize) -> Self {
@@ -114,7 +146,9 @@ impl<'a> Field<'a> {
     }
 
     pub fn fields(self) -> impl Iterator<Item = (&'a str, Self)> {
-        self.value.fields().map(move |(name, value)| (name, self.with(value)))
+        self.value
+            .fields()
+            .map(move |(name, value)| (name, self.with(value)))
     }
 
     pub fn or(self, other: Self) -> Self {
@@ -136,7 +170,10 @@ impl<'a> Field<'a> {
 
     pub fn parsed(self) -> Parsed<'a> {
         let text = self.text().filter(|text| text.starts_with(['{', '[']));
-        Parsed { field: self, json: text.and_then(|text| Json::parse_any_size(text.as_bytes())) }
+        Parsed {
+            field: self,
+            json: text.and_then(|text| Json::parse_any_size(text.as_bytes())),
+        }
     }
 
     pub fn text(self) -> Option<&'a str> {
@@ -144,21 +181,25 @@ impl<'a> Field<'a> {
     }
 
     pub fn is(self, word: &str) -> bool {
-        self.text().is_some_and(|text| text.eq_ignore_ascii_case(word))
+        self.text()
+            .is_some_and(|text| text.eq_ignore_ascii_case(word))
     }
 
     fn unless_bad<T>(self, read: Result<T, String>) -> Option<T> {
         let note = |problem| {
             let first = self.reading.problem.take();
-            self.reading.problem.set(first.or(Some(format!("field {}: {problem}", self.name))));
+            self.reading
+                .problem
+                .set(first.or(Some(format!("field {}: {problem}", self.name))));
         };
         read.map_err(note).ok()
     }
 
     pub fn flag(self) -> Option<bool> {
-        self.value
-            .flag()
-            .or_else(|| self.is_set().then(|| self.unless_bad(bool::parse(self.value.flattened().trim())))?)
+        self.value.flag().or_else(|| {
+            self.is_set()
+                .then(|| self.unless_bad(bool::parse(self.value.flattened().trim())))?
+        })
     }
 
     pub fn count(self) -> Option<u32> {
@@ -167,8 +208,10 @@ impl<'a> Field<'a> {
                 Some(*number as u32)
             }
             _ if !self.is_set() => None,
-            Json::Number(_) | Json::Text(_) => self
-                .unless_bad(numbers::count(self.value.flattened().trim(), self.reading.decimal_mark.get())),
+            Json::Number(_) | Json::Text(_) => self.unless_bad(numbers::count(
+                self.value.flattened().trim(),
+                self.reading.decimal_mark.get(),
+            )),
             _ => self.unless_bad(Err("it is not a whole number".into())),
         }
     }
@@ -177,9 +220,13 @@ impl<'a> Field<'a> {
         match self.value {
             // Apart, since the product of a time and a billion has more digits than a float.
             Json::Number(number) => Some(
-                (number.trunc() as i64 as Billionths) * ONE + (number.fract() * 1e9).round() as Billionths,
+                (number.trunc() as i64 as Billionths) * ONE
+                    + (number.fract() * 1e9).round() as Billionths,
             ),
-            _ => self.unless_bad(numbers::amount(self.text()?, self.reading.decimal_mark.get())),
+            _ => self.unless_bad(numbers::amount(
+                self.text()?,
+                self.reading.decimal_mark.get(),
+            )),
         }
     }
 
@@ -196,7 +243,9 @@ impl<'a> Field<'a> {
             None => {
                 let amount = self.amount().filter(|amount| *amount != 0)?;
                 let problem = "it is no Unix time; give its unit with --time-unit";
-                self.unless_bad(times::instant_of_number(amount, hints.time_unit).ok_or(problem.into()))
+                self.unless_bad(
+                    times::instant_of_number(amount, hints.time_unit).ok_or(problem.into()),
+                )
             }
         };
         us.filter(|us| *us != 0)

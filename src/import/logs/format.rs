@@ -30,7 +30,14 @@ impl Format {
         recognises: fn(Field) -> bool,
         reader: fn() -> Box<dyn Reader>,
     ) -> Self {
-        Self { name, title, recognises, reader, caveat: None, is_benchmark: false }
+        Self {
+            name,
+            title,
+            recognises,
+            reader,
+            caveat: None,
+            is_benchmark: false,
+        }
     }
 }
 

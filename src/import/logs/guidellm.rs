@@ -19,8 +19,11 @@ pub const FORMAT: Format = Format {
 };
 
 /// What GuideLLM calls incomplete, it cut short itself when its time ran out.
-const LISTS: [(&str, Outcome); 3] =
-    [("successful", Outcome::Ok), ("incomplete", Outcome::Skipped), ("errored", Outcome::HttpError)];
+const LISTS: [(&str, Outcome); 3] = [
+    ("successful", Outcome::Ok),
+    ("incomplete", Outcome::Skipped),
+    ("errored", Outcome::HttpError),
+];
 
 fn read(report: Field, rows: &mut Builder) -> Result<(), String> {
     let benchmarks = report.get("benchmarks").items();
@@ -30,18 +33,31 @@ fn read(report: Field, rows: &mut Builder) -> Result<(), String> {
         let class = class_of_benchmark((!is_alone).then_some(place));
         for (list, outcome) in LISTS {
             let requests = benchmark.get("requests").get(list).items();
-            let totals = benchmark.get("metrics").get("request_totals").or(benchmark.get("request_totals"));
-            if let Some(unsaved @ 1..) =
-                totals.get(list).count().map(|all| (all as usize).saturating_sub(requests.len()))
+            let totals = benchmark
+                .get("metrics")
+                .get("request_totals")
+                .or(benchmark.get("request_totals"));
+            if let Some(unsaved @ 1..) = totals
+                .get(list)
+                .count()
+                .map(|all| (all as usize).saturating_sub(requests.len()))
             {
-                rows.tally.leave_out_many("requests that GuideLLM counted and did not save", unsaved);
+                rows.tally
+                    .leave_out_many("requests that GuideLLM counted and did not save", unsaved);
                 rows.tally.unsaved.dropped_requests += unsaved as u32;
             }
             for request in requests {
                 number += 1;
-                let row = row_of(request, outcome)
-                    .and_then(|row| rows.checked(Row { class: class.clone(), ..row }));
-                rows.add(row.map_err(|problem| format!("request {number}: {problem}"))?, None);
+                let row = row_of(request, outcome).and_then(|row| {
+                    rows.checked(Row {
+                        class: class.clone(),
+                        ..row
+                    })
+                });
+                rows.add(
+                    row.map_err(|problem| format!("request {number}: {problem}"))?,
+                    None,
+                );
             }
         }
     }
@@ -49,21 +65,32 @@ fn read(report: Field, rows: &mut Builder) -> Result<(), String> {
 }
 
 fn row_of(request: Field, outcome: Outcome) -> Result<Row, String> {
-    let (timings, scheduler) = (request.get("info").get("timings"), request.get("scheduler_info"));
+    let (timings, scheduler) = (
+        request.get("info").get("timings"),
+        request.get("scheduler_info"),
+    );
     let start = timings
         .any(&["request_start", "targeted_start", "queued"])
         .or(request.any(&["start_time", "request_start_time"]));
-    let start_us = start.or(scheduler.any(&["request_start", "targeted_start_time"])).micros(Seconds);
-    let last_us = timings.get("last_token_iteration").or(request.get("last_token_time")).micros(Seconds);
+    let start_us = start
+        .or(scheduler.any(&["request_start", "targeted_start_time"]))
+        .micros(Seconds);
+    let last_us = timings
+        .get("last_token_iteration")
+        .or(request.get("last_token_time"))
+        .micros(Seconds);
     Ok(Row {
-        arrival: Time(start_us.ok_or("it has no `request_start` or `start_time`. Save the results again")?),
+        arrival: Time(
+            start_us.ok_or("it has no `request_start` or `start_time`. Save the results again")?,
+        ),
         served: Measurement {
             input_tokens: request.get("prompt_tokens").json().count(),
             output_tokens: request.get("output_tokens").json().count(),
             outcome: Some(outcome),
             ttft_us: request.get("time_to_first_token_ms").micros(Milliseconds),
             // Its latency runs to the end of the stream; ours to the last token.
-            e2e_us: Logged::until(start_us, last_us).or(request.get("request_latency").micros(Seconds)),
+            e2e_us: Logged::until(start_us, last_us)
+                .or(request.get("request_latency").micros(Seconds)),
             ..Measurement::default()
         },
         ..Row::default()

@@ -19,28 +19,46 @@ pub const FORMAT: Format = Format::new(
     || Box::new(read),
 );
 
-/// The counts do not overlap: `input` leaves out `input_cached_tokens`. Some senders break that rule, which their
-/// total then shows.
+/// The counts do not overlap: `input` leaves out `input_cached_tokens`. Some senders break that
+/// rule, which their total then shows.
 fn counts(usage: Field) -> Measurement {
     // The older API could also count characters or seconds.
     if usage.get("unit").is_set() && !usage.get("unit").is("tokens") {
         return Measurement::default();
     }
     let sum = |is_wanted: &dyn Fn(&str) -> bool| {
-        let wanted =
-            usage.fields().filter(|(name, _)| is_wanted(name) && !name.to_lowercase().contains("cost"));
-        wanted.filter_map(|(_, count)| count.count()).reduce(u32::saturating_add)
+        let wanted = usage
+            .fields()
+            .filter(|(name, _)| is_wanted(name) && !name.to_lowercase().contains("cost"));
+        wanted
+            .filter_map(|(_, count)| count.count())
+            .reduce(u32::saturating_add)
     };
     let is_output = |name: &str| {
-        ["output", "completion", "reasoning", "candidates", "thoughts"].iter().any(|word| name.contains(word))
+        [
+            "output",
+            "completion",
+            "reasoning",
+            "candidates",
+            "thoughts",
+        ]
+        .iter()
+        .any(|word| name.contains(word))
     };
-    let is_input =
-        |name: &str| !is_output(name) && ["input", "prompt", "cache"].iter().any(|word| name.contains(word));
-    let [plain_input, plain_output] =
-        [["input", "prompt_tokens", "input_tokens"], ["output", "completion_tokens", "output_tokens"]]
-            .map(|names| usage.any(&names).count());
-    let cached_tokens =
-        sum(&|name| name.contains("cache") && !name.contains("creation") && !name.contains("write"));
+    let is_input = |name: &str| {
+        !is_output(name)
+            && ["input", "prompt", "cache"]
+                .iter()
+                .any(|word| name.contains(word))
+    };
+    let [plain_input, plain_output] = [
+        ["input", "prompt_tokens", "input_tokens"],
+        ["output", "completion_tokens", "output_tokens"],
+    ]
+    .map(|names| usage.any(&names).count());
+    let cached_tokens = sum(&|name| {
+        name.contains("cache") && !name.contains("creation") && !name.contains("write")
+    });
     let total = usage.any(&["total", "total_tokens"]).count();
     let overlaps = total.is_some()
         && total == plain_input.map(|input| input.saturating_add(plain_output.unwrap_or(0)))
@@ -52,7 +70,11 @@ fn counts(usage: Field) -> Measurement {
         } else {
             sum(&is_input)
         }),
-        output_tokens: if overlaps { plain_output } else { sum(&is_output) },
+        output_tokens: if overlaps {
+            plain_output
+        } else {
+            sum(&is_output)
+        },
         cached_tokens,
         reasoning_tokens: sum(&|name| name.contains("reasoning")),
         ..Measurement::default()
@@ -73,11 +95,23 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
         rows.leave_out("generations that had not ended");
         return Ok(());
     }
-    let [usage, input, output, tools, parameters] =
-        ["usage_details", "input", "output", "tool_definitions", "model_parameters"]
-            .map(|name| record.column(name).parsed());
-    let usage = if usage.field().fields().next().is_some() { usage.field() } else { record.get("usage") };
-    let model = record.column("provided_model_name").or(record.column("model")).text();
+    let [usage, input, output, tools, parameters] = [
+        "usage_details",
+        "input",
+        "output",
+        "tool_definitions",
+        "model_parameters",
+    ]
+    .map(|name| record.column(name).parsed());
+    let usage = if usage.field().fields().next().is_some() {
+        usage.field()
+    } else {
+        record.get("usage")
+    };
+    let model = record
+        .column("provided_model_name")
+        .or(record.column("model"))
+        .text();
     let arrival_us = record.column("start_time").instant();
     let row = rows.row_of(Logged {
         arrival_us,
@@ -93,9 +127,18 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
             parameters: parameters.field().json(),
             ..Prompt::new(input.field().json(), output.field().json())
         }),
-        made_calls: record.column("tool_call_names").parsed().field().at(0).is_set(),
+        made_calls: record
+            .column("tool_call_names")
+            .parsed()
+            .field()
+            .at(0)
+            .is_set(),
         served: Measurement {
-            outcome: Some(if has_failed { Outcome::HttpError } else { Outcome::Ok }),
+            outcome: Some(if has_failed {
+                Outcome::HttpError
+            } else {
+                Outcome::Ok
+            }),
             ttft_us: Logged::until(arrival_us, record.column("completion_start_time").instant()),
             e2e_us: Logged::until(arrival_us, end_us),
             ..counts(usage)
@@ -103,7 +146,12 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
         ..Logged::default()
     })?;
     // A framework and the client under it may each report one request.
-    own.zip(parent).into_iter().for_each(|(own, parent)| rows.deduplicator.nest(own, parent));
-    rows.add(row, own.map(|id| Identity::new(id, InputFormat::Langfuse).in_span(own, false)));
+    own.zip(parent)
+        .into_iter()
+        .for_each(|(own, parent)| rows.deduplicator.nest(own, parent));
+    rows.add(
+        row,
+        own.map(|id| Identity::new(id, InputFormat::Langfuse).in_span(own, false)),
+    );
     Ok(())
 }

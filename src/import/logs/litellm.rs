@@ -1,4 +1,5 @@
-//! LiteLLM's logging payloads and its spend table. The table has the payload's fields, with objects as JSON text.
+//! LiteLLM's logging payloads and its spend table. The table has the payload's fields, with objects
+//! as JSON text.
 
 use super::builder::{Builder, Logged};
 use super::field::Field;
@@ -20,46 +21,73 @@ pub const FORMAT: Format = Format::new(
 
 fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     let id = record.column("id").or(record.column("request_id")).text();
-    if record.column("cache_hit").flag() == Some(true) || id.is_some_and(|id| id.contains("_cache_hit")) {
+    if record.column("cache_hit").flag() == Some(true)
+        || id.is_some_and(|id| id.contains("_cache_hit"))
+    {
         rows.leave_out("hits in the gateway's own cache");
         return Ok(());
     }
     let input_tokens = record.column("prompt_tokens").count();
     let has_failed = record.column("status").is("failure");
     let call = record.column("call_type").text().unwrap_or_default();
-    let is_for_text =
-        ["completion", "embedding", "rerank", "messages"].iter().any(|word| call.contains(word))
-            || ["responses", "aresponses", ""].contains(&call)
-            || input_tokens > Some(0) && ["pass", "generate_content"].iter().any(|word| call.contains(word));
+    let is_for_text = ["completion", "embedding", "rerank", "messages"]
+        .iter()
+        .any(|word| call.contains(word))
+        || ["responses", "aresponses", ""].contains(&call)
+        || input_tokens > Some(0)
+            && ["pass", "generate_content"]
+                .iter()
+                .any(|word| call.contains(word));
     let Some(api) = outcomes::api_of_call(call).filter(|_| is_for_text) else {
         rows.leave_out("calls for no text, such as for an image");
         return Ok(());
     };
     let [metadata, body, messages, response] =
-        ["metadata", "proxy_server_request", "messages", "response"].map(|name| record.column(name).parsed());
+        ["metadata", "proxy_server_request", "messages", "response"]
+            .map(|name| record.column(name).parsed());
     let (metadata, body, response) = (metadata.field(), body.field(), response.field());
     let body = body.get("body").or(body);
     let has_body = body.fields().next().is_some();
     let parameters = record.get("model_parameters");
-    let usage = metadata.any(&["usage_object", "additional_usage_values"]).or(response.get("usage"));
+    let usage = metadata
+        .any(&["usage_object", "additional_usage_values"])
+        .or(response.get("usage"));
     let arrival_us = record.column("startTime").instant();
     let e2e_us = Logged::until(arrival_us, record.column("endTime").instant());
     // A reply that had no first token gets its end in that place.
     let first_us = Logged::until(arrival_us, record.column("completionStartTime").instant());
     let ttft_us = first_us.filter(|us| Some(*us) != e2e_us);
-    let stream = record.get("stream").or(parameters.get("stream")).or(body.get("stream")).flag();
-    let error = record.get("error_information").or(metadata.get("error_information"));
-    let status = outcomes::of_status(&error.get("error_code").json().flattened()).filter(|_| has_failed);
-    // The table makes up a session for a request that names none, which would keep a conversation's turns apart.
-    let named = body.get("litellm_session_id").or(body.get("metadata").get("session_id"));
-    let session = if has_body { named } else { record.column("session_id") };
+    let stream = record
+        .get("stream")
+        .or(parameters.get("stream"))
+        .or(body.get("stream"))
+        .flag();
+    let error = record
+        .get("error_information")
+        .or(metadata.get("error_information"));
+    let status =
+        outcomes::of_status(&error.get("error_code").json().flattened()).filter(|_| has_failed);
+    // The table makes up a session for a request that names none, which would keep a conversation's
+    // turns apart.
+    let named = body
+        .get("litellm_session_id")
+        .or(body.get("metadata").get("session_id"));
+    let session = if has_body {
+        named
+    } else {
+        record.column("session_id")
+    };
     let content = if has_body { body } else { messages.field() };
     rows.push(Logged {
         id,
         arrival_us,
         api,
-        model: record.column("model_group").or(record.column("model")).text(),
-        stream: stream.or((first_us.is_some() || has_body).then_some(ttft_us.is_some() && !has_body)),
+        model: record
+            .column("model_group")
+            .or(record.column("model"))
+            .text(),
+        stream: stream
+            .or((first_us.is_some() || has_body).then_some(ttft_us.is_some() && !has_body)),
         names: Logged::session(session.text()),
         prompt: Some(Prompt {
             parameters: parameters.json(),

@@ -1,5 +1,6 @@
-//! Logs and benchmarks' results that are known by their fields. Each format is one file with a `Reader`, which
-//! tells one `Builder` what each record says. All the files of a command go through the same builder.
+//! Logs and benchmarks' results that are known by their fields. Each format is one file with a
+//! `Reader`, which tells one `Builder` what each record says. All the files of a command go through
+//! the same builder.
 
 mod aiperf;
 mod bedrock;
@@ -69,7 +70,8 @@ static FORMATS: [Format; 14] = [
 /// What `--column` may pick from any field of a known log.
 const LABELS: [&str; 3] = ["class", "session", "model"];
 
-/// The fields in which APIs and log collectors wrap records: as a list, as an object or as JSON text.
+/// The fields in which APIs and log collectors wrap records: as a list, as an object or as JSON
+/// text.
 const WRAPPERS: [&str; 10] = [
     "data",
     "logEvents",
@@ -91,9 +93,17 @@ fn each_record(format: &Format, value: Field, depth: usize, visit: &mut dyn FnMu
         return true;
     }
     let mut has_any = false;
-    for wrapped in WRAPPERS.iter().filter(|_| depth < DEEPEST_WRAPPING).map(|name| value.get(name).parsed()) {
+    for wrapped in WRAPPERS
+        .iter()
+        .filter(|_| depth < DEEPEST_WRAPPING)
+        .map(|name| value.get(name).parsed())
+    {
         let wrapped = wrapped.field();
-        for inner in wrapped.items().chain([wrapped]).filter(|inner| inner.json().is_object()) {
+        for inner in wrapped
+            .items()
+            .chain([wrapped])
+            .filter(|inner| inner.json().is_object())
+        {
             has_any |= each_record(format, inner, depth + 1, visit);
         }
     }
@@ -153,15 +163,21 @@ impl<'a> Logs<'a> {
     }
 
     fn has_own_columns(&self) -> bool {
-        self.hints.columns.iter().any(|(ours, _)| !LABELS.contains(&&**ours))
+        self.hints
+            .columns
+            .iter()
+            .any(|(ours, _)| !LABELS.contains(&&**ours))
     }
 
-    /// The formats that the flags leave open. A user who names the columns wants the file read by them.
+    /// The formats that the flags leave open. A user who names the columns wants the file read by
+    /// them.
     fn candidates(&self) -> impl Iterator<Item = &'static Format> {
         let has_own_columns = self.has_own_columns();
-        FORMATS
-            .iter()
-            .filter(move |format| self.hints.format.map_or(!has_own_columns, |name| name == format.name))
+        FORMATS.iter().filter(move |format| {
+            self.hints
+                .format
+                .map_or(!has_own_columns, |name| name == format.name)
+        })
     }
 
     fn recognised(&self, record: &Json) -> Option<&'static Format> {
@@ -180,7 +196,11 @@ impl<'a> Logs<'a> {
     /// The format of a file that holds this record.
     pub fn detect(&self, record: &Json) -> Option<&'static Format> {
         let is_forced = self.hints.format.is_some() && !self.takes_only_logs;
-        if is_forced { self.candidates().next() } else { self.recognised(record) }
+        if is_forced {
+            self.candidates().next()
+        } else {
+            self.recognised(record)
+        }
     }
 
     pub fn recognises_header(&self, header: &[String]) -> bool {
@@ -192,18 +212,26 @@ impl<'a> Logs<'a> {
     }
 
     pub fn begin(&mut self, format: &'static Format) {
-        self.files.push(File { format, first_row: self.rows.len(), source: 0 });
+        self.files.push(File {
+            format,
+            first_row: self.rows.len(),
+            source: 0,
+        });
         self.reader = Some((format.reader)());
         self.rows.begin(format.name);
         self.take_decimal_mark(Some(DecimalMark::Point));
     }
 
     pub fn take_decimal_mark(&mut self, mark: Option<DecimalMark>) {
-        self.reading.decimal_mark.set(self.hints.decimal_mark.or(mark));
+        self.reading
+            .decimal_mark
+            .set(self.hints.decimal_mark.or(mark));
     }
 
     pub fn read(&mut self, record: &Json, place: Place) -> Result<(), ReadError> {
-        let (Some(file), Some(reader)) = (self.files.last(), &mut self.reader) else { return Ok(()) };
+        let (Some(file), Some(reader)) = (self.files.last(), &mut self.reader) else {
+            return Ok(());
+        };
         let record = Field::new(record, &self.reading);
         let mut problem = None;
         let mut read = |record: Field| {
@@ -213,7 +241,9 @@ impl<'a> Logs<'a> {
             });
             self.rows.label_next(labels);
             let read = reader.read(record, &mut self.rows);
-            problem = problem.take().or(self.reading.take_problem().and(read).err());
+            problem = problem
+                .take()
+                .or(self.reading.take_problem().and(read).err());
         };
         if !each_record(file.format, record, 0, &mut read) {
             if self.hints.format.is_some() {
@@ -224,7 +254,9 @@ impl<'a> Logs<'a> {
         }
         match problem {
             // A benchmark's whole result is one record, so leaving it out is no remedy.
-            Some(problem) if file.format.is_benchmark && file.format.name != InputFormat::AiPerf => {
+            Some(problem)
+                if file.format.is_benchmark && file.format.name != InputFormat::AiPerf =>
+            {
                 Err(problem.into())
             }
             Some(problem) => self.reject(place, &problem),
@@ -243,17 +275,31 @@ impl<'a> Logs<'a> {
     /// Ends the file that was begun, and gives what is known of it without its rows.
     pub fn end(&mut self, checksum: String) -> Table<Scanned> {
         let file = self.files.last_mut().expect("a log was begun");
-        self.reader.take().into_iter().for_each(|mut reader| reader.end(&mut self.rows));
+        self.reader
+            .take()
+            .into_iter()
+            .for_each(|mut reader| reader.end(&mut self.rows));
         file.source = seed::of_text(&checksum);
         let rows = Scanned::of_log(self.rows.take_count());
-        Table { rows, checksum, manifest: Manifest::made_by(file.format.name.word()), ..Table::default() }
+        Table {
+            rows,
+            checksum,
+            manifest: Manifest::made_by(file.format.name.word()),
+            ..Table::default()
+        }
     }
 
     pub fn why_empty(&self) -> String {
         let title = self.files.last().map_or("a log", |file| file.format.title);
-        let left_out = self.rows.tally.left_out().map(|note| format!(", and {note}")).unwrap_or_default();
+        let left_out = self
+            .rows
+            .tally
+            .left_out()
+            .map(|note| format!(", and {note}"))
+            .unwrap_or_default();
         format!(
-            "it holds no requests: it was read as {title}{left_out}. If it is something else, give --input-format"
+            "it holds no requests: it was read as {title}{left_out}. If it is something else, \
+             give --input-format"
         )
     }
 
@@ -261,17 +307,27 @@ impl<'a> Logs<'a> {
     pub fn finish(self, table: &mut Table<Scanned>, sink: Sink) {
         if let (Some(format), None) = (self.overruled.get(), self.hints.format) {
             table.notes.push(format!(
-                "it looks like {}, and --column has it read by its columns alone, so its prompts are lost and repeats may count",
+                "it looks like {}, and --column has it read by its columns alone, so its prompts \
+                 are lost and repeats may count",
                 format.title
             ));
         } else if self.has_own_columns() && !self.files.is_empty() {
-            table
-                .notes
-                .push("with this --input-format, --column can name only class, session and model".into());
+            table.notes.push(
+                "with this --input-format, --column can name only class, session and model".into(),
+            );
         }
-        let Self { files, rows, hints, bad_rows, mut pseudonyms, .. } = self;
-        let formats: Vec<_> =
-            FORMATS.iter().filter(|own| files.iter().any(|file| file.format.name == own.name)).collect();
+        let Self {
+            files,
+            rows,
+            hints,
+            bad_rows,
+            mut pseudonyms,
+            ..
+        } = self;
+        let formats: Vec<_> = FORMATS
+            .iter()
+            .filter(|own| files.iter().any(|file| file.format.name == own.name))
+            .collect();
         if formats.is_empty() {
             return;
         }
@@ -280,8 +336,10 @@ impl<'a> Logs<'a> {
         let has_whole_seconds = || rows.arrivals().all(|time| time.0 % 1_000_000 == 0);
         if has(InputFormat::Bedrock) && has_whole_seconds() {
             rows = select::spread(&rows, std::time::Duration::from_secs(1));
-            tally
-                .say("its times are whole seconds, so the requests of each second are spread evenly over it");
+            tally.say(
+                "its times are whole seconds, so the requests of each second are spread evenly \
+                 over it",
+            );
         }
         let mut turns = Turns::default();
         let mut histories = Assumed::new(SharedPrefix::Cached);
@@ -295,11 +353,16 @@ impl<'a> Logs<'a> {
         };
         for (index, row) in rows.drain().filter(|row| row.id != MERGED).enumerate() {
             let file = &files[files.partition_point(|file| file.first_row as u64 <= row.id) - 1];
-            let mut row = Row { id: seed::id(file.source, row.id - file.first_row as u64), ..row };
+            let mut row = Row {
+                id: seed::id(file.source, row.id - file.first_row as u64),
+                ..row
+            };
             pseudonyms.apply(&mut row);
             turns.link(&mut row);
-            if matches!(file.format.name, InputFormat::ClaudeCode | InputFormat::Codex)
-                && hints.shared_prefix.is_none()
+            if matches!(
+                file.format.name,
+                InputFormat::ClaudeCode | InputFormat::Codex
+            ) && hints.shared_prefix.is_none()
             {
                 row = histories.apply(row);
             }
@@ -313,14 +376,28 @@ impl<'a> Logs<'a> {
             sink(&mut row);
         }
         tally.mark(&mut table.manifest);
-        let logs = formats.iter().filter(|format| !format.is_benchmark || !tally.is_silent());
+        let logs = formats
+            .iter()
+            .filter(|format| !format.is_benchmark || !tally.is_silent());
         let of_format = |format: &&Format| {
-            let count = files.iter().filter(|file| file.format.name == format.name).count();
-            let what = if count > 1 { units::counted(count, "file") + " " } else { String::new() };
-            [Some(format!("read {what}as {}", format.title)), format.caveat.map(String::from)]
+            let count = files
+                .iter()
+                .filter(|file| file.format.name == format.name)
+                .count();
+            let what = if count > 1 {
+                units::counted(count, "file") + " "
+            } else {
+                String::new()
+            };
+            [
+                Some(format!("read {what}as {}", format.title)),
+                format.caveat.map(String::from),
+            ]
         };
         let notes = logs.flat_map(of_format).flatten().chain(bad_rows.note());
-        let notes = notes.chain(tally.notes(hints.shared_prefix.is_some())).chain(filter.note());
+        let notes = notes
+            .chain(tally.notes(hints.shared_prefix.is_some()))
+            .chain(filter.note());
         table.notes.splice(..0, notes);
     }
 }

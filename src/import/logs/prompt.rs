@@ -9,8 +9,16 @@ use crate::wire::json::{Json, Text};
 use crate::wire::{PromptPart, Request, estimate};
 
 /// The fields in which a body has its prompt.
-const CONTENT_FIELDS: [&str; 8] =
-    ["messages", "input", "prompt", "text", "input_ids", "inputText", "contents", "documents"];
+const CONTENT_FIELDS: [&str; 8] = [
+    "messages",
+    "input",
+    "prompt",
+    "text",
+    "input_ids",
+    "inputText",
+    "contents",
+    "documents",
+];
 /// A chat template adds fewer tokens than this to a short prompt.
 const TEMPLATE_TOKENS: u32 = 100;
 /// LiteLLM's table cuts the middle out of a long string, and says how much.
@@ -31,7 +39,13 @@ pub struct Prompt<'a> {
 
 impl<'a> Prompt<'a> {
     pub fn new(content: &'a Json<'a>, reply: &'a Json<'a>) -> Self {
-        Self { content, reply, parameters: &Json::Null, system: &Json::Null, tools: &Json::Null }
+        Self {
+            content,
+            reply,
+            parameters: &Json::Null,
+            system: &Json::Null,
+            tools: &Json::Null,
+        }
     }
 
     fn named(&self, name: &str) -> &'a Json<'a> {
@@ -39,12 +53,19 @@ impl<'a> Prompt<'a> {
     }
 
     fn tools(&self) -> Json<'a> {
-        let lists = [self.named("tools"), &self.content["toolConfig"]["tools"], self.tools];
+        let lists = [
+            self.named("tools"),
+            &self.content["toolConfig"]["tools"],
+            self.tools,
+        ];
         match lists.into_iter().find(|tools| !tools.items().is_empty()) {
             Some(tools) => tools.borrowed(),
             // Langfuse has an object of tools by their names.
             None => Json::List(
-                self.tools.fields().map(|(name, tool)| Json::object([(name, tool.borrowed())])).collect(),
+                self.tools
+                    .fields()
+                    .map(|(name, tool)| Json::object([(name, tool.borrowed())]))
+                    .collect(),
             ),
         }
     }
@@ -52,34 +73,62 @@ impl<'a> Prompt<'a> {
     /// A body for `Request::read`, and the API in whose form it is.
     fn body(&self, api: Api, model: Option<&'a str>) -> Option<(Api, Json<'a>)> {
         let is_body = self.content.is_object() && self.content["role"].is_null();
-        let is_filled =
-            |value: &&Json| value.text().is_some_and(|text| !text.is_empty()) || !value.items().is_empty();
-        let content = match is_body {
-            true => CONTENT_FIELDS.iter().map(|name| &self.content[name]).find(is_filled)?,
-            false => Some(self.content).filter(|content| is_filled(content) || content.is_object())?,
+        let is_filled = |value: &&Json| {
+            value.text().is_some_and(|text| !text.is_empty()) || !value.items().is_empty()
         };
-        let items = if let Json::List(items) = content { &items[..] } else { std::slice::from_ref(content) };
-        let system = self.system.or(self.named("system")).or(self.named("instructions"));
+        let content = match is_body {
+            true => CONTENT_FIELDS
+                .iter()
+                .map(|name| &self.content[name])
+                .find(is_filled)?,
+            false => {
+                Some(self.content).filter(|content| is_filled(content) || content.is_object())?
+            }
+        };
+        let items = if let Json::List(items) = content {
+            &items[..]
+        } else {
+            std::slice::from_ref(content)
+        };
+        let system = self
+            .system
+            .or(self.named("system"))
+            .or(self.named("instructions"));
         let is_of_responses = |item: &Json| item["role"].is_null() && item["type"].text().is_some();
         let (form, name, content) = match api {
             Api::Completions if items.len() == 1 && items[0].is_object() => {
                 (api, "prompt", items[0]["content"].borrowed())
             }
             Api::Completions if !items[0].is_object() => (api, "prompt", content.borrowed()),
-            _ if !api.generates() => {
-                (api, if items[0]["role"].is_null() { "input" } else { "messages" }, content.borrowed())
-            }
+            _ if !api.generates() => (
+                api,
+                if items[0]["role"].is_null() {
+                    "input"
+                } else {
+                    "messages"
+                },
+                content.borrowed(),
+            ),
             _ if items.iter().any(is_of_responses) => (Api::Responses, "input", content.borrowed()),
             _ => {
-                let opening =
-                    Json::object([("role", "system".into()), ("content", messages::content(system))]);
-                let all = [opening].into_iter().chain(items.iter().map(messages::message));
+                let opening = Json::object([
+                    ("role", "system".into()),
+                    ("content", messages::content(system)),
+                ]);
+                let all = [opening]
+                    .into_iter()
+                    .chain(items.iter().map(messages::message));
                 (Api::Chat, "messages", Json::List(all.collect()))
             }
         };
-        let is_parameter =
-            |(name, _): &(&str, &Json)| !CONTENT_FIELDS.contains(name) && !["tools", "system"].contains(name);
-        let others = self.parameters.fields().chain(self.content.fields()).filter(is_parameter);
+        let is_parameter = |(name, _): &(&str, &Json)| {
+            !CONTENT_FIELDS.contains(name) && !["tools", "system"].contains(name)
+        };
+        let others = self
+            .parameters
+            .fields()
+            .chain(self.content.fields())
+            .filter(is_parameter);
         let own = [
             (name, content),
             ("model", model.map_or(Json::Null, Json::from)),
@@ -87,10 +136,19 @@ impl<'a> Prompt<'a> {
             ("instructions", system.borrowed()),
             (
                 "max_tokens",
-                self.named("max_tokens").or(&self.content["inferenceConfig"]["maxTokens"]).borrowed(),
+                self.named("max_tokens")
+                    .or(&self.content["inferenceConfig"]["maxTokens"])
+                    .borrowed(),
             ),
         ];
-        Some((form, Json::object(others.map(|(name, value)| (name, value.borrowed())).chain(own))))
+        Some((
+            form,
+            Json::object(
+                others
+                    .map(|(name, value)| (name, value.borrowed()))
+                    .chain(own),
+            ),
+        ))
     }
 }
 
@@ -101,7 +159,10 @@ fn is_redacted(part: &PromptPart) -> bool {
     }
     let is_marked = part.text.starts_with(['<', '[', '(', '_', '*']) || !part.text.contains(' ');
     let says_so = |word| part.text.to_ascii_lowercase().contains(word);
-    is_marked && ["redact", "mask", "hidden", "omitted", "filtered", "***"].into_iter().any(says_so)
+    is_marked
+        && ["redact", "mask", "hidden", "omitted", "filtered", "***"]
+            .into_iter()
+            .any(says_so)
 }
 
 /// Fills what was cut with text of its length, which is equal only where all that is left is equal.
@@ -109,7 +170,8 @@ fn restore(text: &mut Text, room: &mut usize) -> Option<()> {
     if memchr::memmem::find(text.spelling().0.as_bytes(), CUT_START.as_bytes()).is_none() {
         return Some(());
     }
-    let filler = format!("{:05x} ", seed::of_text(text) >> 44) + &format!("{:016x} ", seed::of_text(text));
+    let filler =
+        format!("{:05x} ", seed::of_text(text) >> 44) + &format!("{:016x} ", seed::of_text(text));
     let mut pieces = text.split(CUT_START);
     let mut whole = String::from(pieces.next()?);
     for piece in pieces {
@@ -125,14 +187,20 @@ fn restore(text: &mut Text, room: &mut usize) -> Option<()> {
 fn read<'a>(form: Api, body: &'a Json) -> Option<Request<'a>> {
     let mut request =
         Request::read(form, "", body).filter(|request| !request.parts.iter().any(is_redacted))?;
-    request.parts.iter().find(|part| !part.text.is_empty() || !part.calls.is_empty())?;
+    request
+        .parts
+        .iter()
+        .find(|part| !part.text.is_empty() || !part.calls.is_empty())?;
     let mut room = MOST_RESTORED_BYTES;
-    request.parts.iter_mut().try_for_each(|part| restore(&mut part.text, &mut room))?;
+    request
+        .parts
+        .iter_mut()
+        .try_for_each(|part| restore(&mut part.text, &mut room))?;
     Some(request)
 }
 
-/// The shape of the request, and estimates of its input and output tokens. A prompt that the log has only a part of
-/// leaves no hashes, since the rest may differ.
+/// The shape of the request, and estimates of its input and output tokens. A prompt that the log
+/// has only a part of leaves no hashes, since the rest may differ.
 pub fn scrub(
     prompt: &Prompt,
     api: Api,
@@ -146,34 +214,60 @@ pub fn scrub(
     let request = read(form, &body)?;
     let mut scrubbed = Scrubbed::of(&request, names, key, known);
     let estimate = scrubbed.estimated_tokens;
-    let holds_the_rest = request.server_state || request.parts.iter().any(|part| part.kind.is_media());
-    if !holds_the_rest && input_tokens > Some(estimate.saturating_mul(2).saturating_add(TEMPLATE_TOKENS)) {
-        let Request { tools, tool_choice, max_tokens, structured, stream, .. } = request;
+    let holds_the_rest =
+        request.server_state || request.parts.iter().any(|part| part.kind.is_media());
+    if !holds_the_rest
+        && input_tokens > Some(estimate.saturating_mul(2).saturating_add(TEMPLATE_TOKENS))
+    {
+        let Request {
+            tools,
+            tool_choice,
+            max_tokens,
+            structured,
+            stream,
+            ..
+        } = request;
         return Some((
-            Shape { tools, tool_choice, max_tokens, structured, stream, ..Shape::default() },
+            Shape {
+                tools,
+                tool_choice,
+                max_tokens,
+                structured,
+                stream,
+                ..Shape::default()
+            },
             None,
         ));
     }
 
     let output = &prompt.reply["output"];
     let (form, body) = match output.items() {
-        [] => (Api::Chat, Json::object([("messages", Json::List(vec![messages::reply(prompt.reply)]))])),
+        [] => (
+            Api::Chat,
+            Json::object([("messages", Json::List(vec![messages::reply(prompt.reply)]))]),
+        ),
         _ => (Api::Responses, Json::object([("input", output.borrowed())])),
     };
-    let replied = read(form, &body).filter(|_| api.generates()).and_then(|mut reply| reply.parts.pop());
-    let Some(reply) =
-        replied.filter(|part| part.kind == Part::Assistant && part.text.len() + part.calls.len() > 0)
+    let replied = read(form, &body)
+        .filter(|_| api.generates())
+        .and_then(|mut reply| reply.parts.pop());
+    let Some(reply) = replied
+        .filter(|part| part.kind == Part::Assistant && part.text.len() + part.calls.len() > 0)
     else {
         return Some((scrubbed.row.shape, Some([Some(estimate), None])));
     };
     let mut marks = ReplyMarks::of(&reply.text, &reply.calls);
     reply.call_ids.iter().for_each(|id| marks.add_call_id(id));
-    marks.response_id = prompt.reply["id"].text().filter(|_| form == Api::Responses).map(String::from);
+    marks.response_id = prompt.reply["id"]
+        .text()
+        .filter(|_| form == Api::Responses)
+        .map(String::from);
     scrubbed.row.shape.reply_hash =
         Some(scrubbed.reply_hash(key, &ReplyDigest::of(&reply.text, &reply.calls)));
     scrubbed.row.shape.reply_keys = scrubbed.reply_keys(key, &marks);
     scrubbed.row.shape.made_calls = !reply.calls.is_empty();
-    let output =
-        input_tokens.is_none().then(|| estimate::tokens(&reply.text) + estimate::tokens(&reply.calls));
+    let output = input_tokens
+        .is_none()
+        .then(|| estimate::tokens(&reply.text) + estimate::tokens(&reply.calls));
     Some((scrubbed.row.shape, Some([Some(estimate), output])))
 }

@@ -21,7 +21,8 @@ pub const FORMAT: Format = Format::new(
 );
 
 fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
-    let [body, finish] = ["request_parameters", "finish_reason"].map(|name| record.column(name).parsed());
+    let [body, finish] =
+        ["request_parameters", "finish_reason"].map(|name| record.column(name).parsed());
     let (body, finish) = (body.field(), finish.field());
     let id = record.column("id").or(body.get("rid")).text();
     if id.is_some_and(|id| id.starts_with("HEALTH_CHECK")) {
@@ -30,16 +31,22 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     }
     let e2e_us = record.column("e2e_latency").micros(Seconds);
     let end_us = record.column("request_finished_ts").instant();
-    let arrival_us =
-        record.column("request_received_ts").instant().or(end_us.zip(e2e_us).map(|(end, took)| end - took));
+    let arrival_us = record
+        .column("request_received_ts")
+        .instant()
+        .or(end_us.zip(e2e_us).map(|(end, took)| end - took));
     if arrival_us.is_none() {
-        return Err("it has no arrival time, which SGLang writes only with --enable-metrics".into());
+        return Err(
+            "it has no arrival time, which SGLang writes only with --enable-metrics".into(),
+        );
     }
     // An abort with a status is the server's, and one without is the client's.
     let status = outcomes::of_status(&finish.get("status_code").json().flattened());
     let aborted = status.map_or(Outcome::Cancelled, |(outcome, _)| outcome);
-    let parameters =
-        Json::object([("max_tokens", body.json()["sampling_params"]["max_new_tokens"].borrowed())]);
+    let parameters = Json::object([(
+        "max_tokens",
+        body.json()["sampling_params"]["max_new_tokens"].borrowed(),
+    )]);
     rows.push(Logged {
         id,
         arrival_us,
@@ -50,10 +57,22 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
             Api::Embeddings
         },
         stream: body.get("stream").flag(),
-        names: Logged::session(body.get("session_params").get("id").or(body.get("conversation_id")).text()),
-        prompt: Some(Prompt { parameters: &parameters, ..Prompt::new(body.json(), &Json::Null) }),
+        names: Logged::session(
+            body.get("session_params")
+                .get("id")
+                .or(body.get("conversation_id"))
+                .text(),
+        ),
+        prompt: Some(Prompt {
+            parameters: &parameters,
+            ..Prompt::new(body.json(), &Json::Null)
+        }),
         served: Measurement {
-            outcome: Some(if finish.get("type").or(finish).is("abort") { aborted } else { Outcome::Ok }),
+            outcome: Some(if finish.get("type").or(finish).is("abort") {
+                aborted
+            } else {
+                Outcome::Ok
+            }),
             status: status.and_then(|(_, status)| status),
             input_tokens: record.column("prompt_tokens").count(),
             output_tokens: record.column("completion_tokens").count(),

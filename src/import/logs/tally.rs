@@ -53,7 +53,12 @@ impl Tally {
             return;
         }
         self.requests += 1;
-        self.without_counts += usize::from(row.served.input_tokens.zip(row.served.output_tokens).is_none());
+        self.without_counts += usize::from(
+            row.served
+                .input_tokens
+                .zip(row.served.output_tokens)
+                .is_none(),
+        );
         self.unstreamed += usize::from(!row.shape.stream && row.shape.api.generates());
         self.with_ttft += usize::from(row.served.ttft_us.is_some());
         if row.shape.prefix_hashes.is_empty()
@@ -75,19 +80,29 @@ impl Tally {
     }
 
     pub fn left_out(&self) -> Option<String> {
-        let kinds: Vec<_> =
-            self.left_out.iter().map(|(what, number)| format!("{what} ({})", count(*number))).collect();
+        let kinds: Vec<_> = self
+            .left_out
+            .iter()
+            .map(|(what, number)| format!("{what} ({})", count(*number)))
+            .collect();
         (!kinds.is_empty()).then(|| format!("left out {}", kinds.join(", ")))
     }
 
     fn lacks_prompts(&self) -> String {
-        let requests = format!("{} of {}", count(self.without_prompts), counted(self.requests, "request"));
+        let requests = format!(
+            "{} of {}",
+            count(self.without_prompts),
+            counted(self.requests, "request")
+        );
         match self.unshared_tokens {
             [0, _] => format!(
-                "the log lacks all or part of the prompt of {requests}, so a replay shares no prefix among them and may be slower than the real traffic. Assume a prefix with --shared-prefix TOKENS"
+                "the log lacks all or part of the prompt of {requests}, so a replay shares no \
+                 prefix among them and may be slower than the real traffic. Assume a prefix with \
+                 --shared-prefix TOKENS"
             ),
             [cached, all] => format!(
-                "the log lacks all or part of the prompt of {requests}. It counts {} of their tokens as cached, so a replay shares those",
+                "the log lacks all or part of the prompt of {requests}. It counts {} of their \
+                 tokens as cached, so a replay shares those",
                 percent(share(cached, all))
             ),
         }
@@ -97,20 +112,27 @@ impl Tally {
         let has_no_ttft = self.requests > 0 && self.with_ttft == 0;
         let no_ttft = match self.knows_streams {
             true if self.unstreamed > 0 => {
-                "the log has no times to the first token. With --stream a replay measures them for every request"
+                "the log has no times to the first token. With --stream a replay measures them for \
+                 every request"
             }
             true => "the log has no times to the first token, which a replay measures",
             false => {
-                "the log has no times to the first token, and does not say which requests streamed, so a replay streams all"
+                "the log has no times to the first token, and does not say which requests \
+                 streamed, so a replay streams all"
             }
         };
         let notes = [
             self.left_out(),
-            (self.repeats > 0)
-                .then(|| format!("merged {} that repeated a request", counted(self.repeats, "record"))),
+            (self.repeats > 0).then(|| {
+                format!(
+                    "merged {} that repeated a request",
+                    counted(self.repeats, "record")
+                )
+            }),
             (self.without_counts > 0).then(|| {
                 format!(
-                    "the log has no token counts for {}, so a replay gives them those of requests like them",
+                    "the log has no token counts for {}, so a replay gives them those of requests \
+                     like them",
                     counted(self.without_counts, "request")
                 )
             }),
@@ -118,6 +140,9 @@ impl Tally {
             has_no_ttft.then(|| no_ttft.into()),
             self.has_no_statuses.then(|| NO_STATUSES.into()),
         ];
-        notes.into_iter().flatten().chain(self.said.iter().map(|note| (*note).into()))
+        notes
+            .into_iter()
+            .flatten()
+            .chain(self.said.iter().map(|note| (*note).into()))
     }
 }

@@ -1,4 +1,5 @@
-//! Our client beside hyper's: both must read the same from any answer, and ours must be the cheaper.
+//! Our client beside hyper's: both must read the same from any answer, and ours must be the
+//! cheaper.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -19,11 +20,16 @@ use crate::net::Socket;
 type Read = Option<(u16, Vec<u8>)>;
 
 fn request() -> Request<Full<Bytes>> {
-    Request::post("/").header("host", "x").body(Full::from("{}")).unwrap()
+    Request::post("/")
+        .header("host", "x")
+        .body(Full::from("{}"))
+        .unwrap()
 }
 
 async fn with_ours(socket: impl Socket + 'static, mut take: impl FnMut(&[u8])) -> Option<u16> {
-    let (head, mut receiving) = ask(Connection::new(Box::new(socket)), Sending::new(request())).await.ok()?;
+    let (head, mut receiving) = ask(Connection::new(Box::new(socket)), Sending::new(request()))
+        .await
+        .ok()?;
     while let Some(frame) = std::future::poll_fn(|context| receiving.poll_frame(context)).await {
         take(&frame.ok()?.into_data().unwrap_or_default());
     }
@@ -31,7 +37,9 @@ async fn with_ours(socket: impl Socket + 'static, mut take: impl FnMut(&[u8])) -
 }
 
 async fn with_hypers(socket: impl Socket + 'static, mut take: impl FnMut(&[u8])) -> Option<u16> {
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await.ok()?;
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket))
+        .await
+        .ok()?;
     tokio::spawn(connection);
     let (head, mut body) = sender.send_request(request()).await.ok()?.into_parts();
     while let Some(frame) = body.frame().await {
@@ -55,10 +63,17 @@ fn read_by_both(answer: &[u8], step: usize) -> [Read; 2] {
         });
         let mut body = Vec::new();
         let take = |bytes: &[u8]| body.extend_from_slice(bytes);
-        let status = if is_ours { with_ours(client, take).await } else { with_hypers(client, take).await };
+        let status = if is_ours {
+            with_ours(client, take).await
+        } else {
+            with_hypers(client, take).await
+        };
         Some((status?, body))
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .unwrap();
     [true, false].map(|is_ours| runtime.block_on(read(is_ours)))
 }
 
@@ -112,16 +127,23 @@ const EVENTS: usize = 200;
 
 /// Streams an event every 50 ms to each client, on a thread of its own.
 fn serve_streams() -> std::net::SocketAddr {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
     let address = listener.local_addr().unwrap();
     let stream = async |mut socket: TcpStream| {
         socket.set_nodelay(true)?;
         read_request(&mut socket).await;
-        socket.write_all(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n").await?;
+        socket
+            .write_all(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")
+            .await?;
         for _ in 0..EVENTS {
             tokio::time::sleep(Duration::from_millis(50)).await;
-            socket.write_all(format!("c8\r\n{:200}\r\n", "").as_bytes()).await?;
+            socket
+                .write_all(format!("c8\r\n{:200}\r\n", "").as_bytes())
+                .await?;
         }
         socket.write_all(b"0\r\n\r\n").await
     };
@@ -137,7 +159,14 @@ fn serve_streams() -> std::net::SocketAddr {
 
 fn figure(file: &str, after: &str) -> f64 {
     let text = std::fs::read_to_string(file).unwrap();
-    text.split_once(after).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    text.split_once(after)
+        .unwrap()
+        .1
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 /// Reads all streams with one client, and prints what that cost this process.
@@ -168,9 +197,17 @@ fn cost_beside_hyper() {
     let address = serve_streams().to_string();
     for client in ["ours", "hyper", "hyper", "ours", "ours", "hyper"] {
         let mut process = Command::new(std::env::current_exe().unwrap());
-        process.args(["cost_of_one_client", "--ignored", "--nocapture"]).stdout(Stdio::piped());
-        let output = process.env("STREAMS_AT", &address).env("CLIENT", client).output().unwrap();
-        let mut lines = BufReader::new(&output.stdout[..]).lines().map_while(Result::ok);
+        process
+            .args(["cost_of_one_client", "--ignored", "--nocapture"])
+            .stdout(Stdio::piped());
+        let output = process
+            .env("STREAMS_AT", &address)
+            .env("CLIENT", client)
+            .output()
+            .unwrap();
+        let mut lines = BufReader::new(&output.stdout[..])
+            .lines()
+            .map_while(Result::ok);
         println!("{}", lines.find(|line| line.starts_with(client)).unwrap());
     }
 }

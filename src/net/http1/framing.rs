@@ -1,4 +1,5 @@
-//! Where a message's body ends, and what of the bytes on the wire is the body (RFC 9112, sections 6 and 7).
+//! Where a message's body ends, and what of the bytes on the wire is the body (RFC 9112, sections 6
+//! and 7).
 
 use hyper::HeaderMap;
 use hyper::header::{HeaderName, HeaderValue};
@@ -33,14 +34,23 @@ impl Framing {
 
     /// The bytes still to come, if that is known.
     pub fn length(&self) -> Option<u64> {
-        if let Self::Length(left) = self { Some(*left) } else { None }
+        if let Self::Length(left) = self {
+            Some(*left)
+        } else {
+            None
+        }
     }
 
     /// Adds the body's bytes in `input` to `body`, and gives what follows its end.
-    pub fn feed<'a>(&mut self, mut input: &'a [u8], body: &mut Vec<u8>) -> Result<&'a [u8], Malformed> {
+    pub fn feed<'a>(
+        &mut self,
+        mut input: &'a [u8],
+        body: &mut Vec<u8>,
+    ) -> Result<&'a [u8], Malformed> {
         while !input.is_empty() && !self.has_ended() {
             let mut take = |most: u64| {
-                let taken = input.split_off(..input.len().min(most.try_into().unwrap_or(usize::MAX)));
+                let taken =
+                    input.split_off(..input.len().min(most.try_into().unwrap_or(usize::MAX)));
                 body.extend_from_slice(taken.unwrap_or_default());
                 most - taken.map_or(0, |taken| taken.len() as u64)
             };
@@ -58,8 +68,11 @@ impl Framing {
                 },
                 Self::ChunkSize(held) => {
                     let line = next_line(&mut input);
-                    let line =
-                        if held.is_empty() && line.ends_with(b"\n") { line } else { hold(held, line)? };
+                    let line = if held.is_empty() && line.ends_with(b"\n") {
+                        line
+                    } else {
+                        hold(held, line)?
+                    };
                     match httparse::parse_chunk_size(line) {
                         _ if !line.ends_with(b"\n") => continue,
                         _ if !line[0].is_ascii_hexdigit() => return Err(Malformed),
@@ -85,13 +98,20 @@ impl Framing {
 
 /// Up to and with the next line feed, or all if there is none.
 fn next_line<'a>(input: &mut &'a [u8]) -> &'a [u8] {
-    let end = input.iter().position(|byte| *byte == b'\n').map_or(input.len(), |at| at + 1);
+    let end = input
+        .iter()
+        .position(|byte| *byte == b'\n')
+        .map_or(input.len(), |at| at + 1);
     input.split_off(..end).unwrap_or_default()
 }
 
 fn hold<'a>(held: &'a mut Vec<u8>, more: &[u8]) -> Result<&'a [u8], Malformed> {
     held.extend_from_slice(more);
-    if held.len() > BUFFER_BYTES { Err(Malformed) } else { Ok(held) }
+    if held.len() > BUFFER_BYTES {
+        Err(Malformed)
+    } else {
+        Ok(held)
+    }
 }
 
 fn trailers(block: &[u8]) -> Result<HeaderMap, Malformed> {
@@ -107,7 +127,10 @@ pub fn header_map(fields: &[httparse::Header]) -> Result<HeaderMap, Malformed> {
     let mut map = HeaderMap::with_capacity(fields.len());
     for field in fields {
         let name = HeaderName::from_bytes(field.name.as_bytes()).map_err(|_| Malformed)?;
-        map.append(name, HeaderValue::from_bytes(field.value).map_err(|_| Malformed)?);
+        map.append(
+            name,
+            HeaderValue::from_bytes(field.value).map_err(|_| Malformed)?,
+        );
     }
     Ok(map)
 }

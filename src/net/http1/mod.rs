@@ -1,8 +1,8 @@
 //! The client's side of an HTTP/1.1 connection, driven by whoever waits for the reply.
 //!
-//! hyper's needs a task for each connection, hands every chunk over through a channel, and keeps buffers
-//! that a stream leaves idle nearly all the time. Here an event is one read into a buffer that the whole
-//! thread shares, and no second task is woken.
+//! hyper's needs a task for each connection, hands every chunk over through a channel, and keeps
+//! buffers that a stream leaves idle nearly all the time. Here an event is one read into a buffer
+//! that the whole thread shares, and no second task is woken.
 
 #[cfg(test)]
 mod against_hyper;
@@ -34,7 +34,8 @@ use super::pool::Pooled;
 pub const READ_BYTES: usize = 64 << 10;
 /// Heads such as `100 Continue`, before the real one.
 const MAX_INTERIM_HEADS: usize = 16;
-/// A server that has answered in full, and keeps the connection, gets this long to take the rest of the request.
+/// A server that has answered in full, and keeps the connection, gets this long to take the rest of
+/// the request.
 const LINGER: Duration = Duration::from_secs(30);
 
 pub struct Connection {
@@ -44,7 +45,10 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(socket: Box<dyn Socket>) -> Self {
-        Self { socket, opened_at: Instant::now() }
+        Self {
+            socket,
+            opened_at: Instant::now(),
+        }
     }
 
     /// Gives `take` the bytes of one read; none if the server has closed.
@@ -67,7 +71,9 @@ pub fn poll_read<T>(
     thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]));
     BUFFER.with_borrow_mut(|buffer| {
         let mut buffer = ReadBuf::new(&mut buffer[..most]);
-        Pin::new(socket).poll_read(context, &mut buffer).map_ok(|()| take(buffer.filled()))
+        Pin::new(socket)
+            .poll_read(context, &mut buffer)
+            .map_ok(|()| take(buffer.filled()))
     })
 }
 
@@ -75,7 +81,9 @@ impl Pooled for Connection {
     /// An idle connection has nothing to read, not even its end.
     fn is_open(&mut self) -> bool {
         let reading = pin!(tokio::task::coop::unconstrained(self.socket.read_u8()));
-        reading.poll(&mut Context::from_waker(Waker::noop())).is_pending()
+        reading
+            .poll(&mut Context::from_waker(Waker::noop()))
+            .is_pending()
     }
 
     fn opened_at(&self) -> Instant {
@@ -102,7 +110,10 @@ impl From<Malformed> for io::Error {
 }
 
 fn closed_early() -> io::Error {
-    io::Error::new(ErrorKind::UnexpectedEof, "the connection closed before the answer was complete")
+    io::Error::new(
+        ErrorKind::UnexpectedEof,
+        "the connection closed before the answer was complete",
+    )
 }
 
 /// Writes a request until the head of its reply is there.
@@ -119,8 +130,9 @@ where
     let mut wire = Vec::new();
     let mut interim_heads = 0;
     let head = poll_fn(|context| {
-        if let Some(Poll::Ready(sent)) =
-            sending.as_mut().map(|sending| sending.poll(&mut connection.socket, context))
+        if let Some(Poll::Ready(sent)) = sending
+            .as_mut()
+            .map(|sending| sending.poll(&mut connection.socket, context))
         {
             if matches!(sent, Err(Unsent::BodyBroke)) {
                 return Poll::Ready(Err(Broke::Upload));
@@ -157,10 +169,20 @@ where
     let mut body = Vec::with_capacity(wire.len());
     let left_over = receiving.framing.feed(&wire, &mut body).map(<[u8]>::len);
     receiving.note(left_over, body);
-    Ok((head, if let Some(sending) = sending { receiving.while_sending(sending) } else { receiving }))
+    Ok((
+        head,
+        if let Some(sending) = sending {
+            receiving.while_sending(sending)
+        } else {
+            receiving
+        },
+    ))
 }
 
-fn take_head(wire: &mut Vec<u8>, interim_heads: &mut usize) -> Result<Option<response::Parts>, Malformed> {
+fn take_head(
+    wire: &mut Vec<u8>,
+    interim_heads: &mut usize,
+) -> Result<Option<response::Parts>, Malformed> {
     while let Some((head, length)) = head::read_reply(wire)? {
         if length > BUFFER_BYTES || *interim_heads > MAX_INTERIM_HEADS {
             return Err(Malformed);
@@ -171,7 +193,11 @@ fn take_head(wire: &mut Vec<u8>, interim_heads: &mut usize) -> Result<Option<res
         }
         *interim_heads += 1;
     }
-    if wire.len() > BUFFER_BYTES { Err(Malformed) } else { Ok(None) }
+    if wire.len() > BUFFER_BYTES {
+        Err(Malformed)
+    } else {
+        Ok(None)
+    }
 }
 
 /// The task that writes the rest of a request which was answered early. Dropping this ends it.
@@ -203,11 +229,17 @@ impl Receiving {
         let (reading, mut writing) = tokio::io::split(self.connection.socket);
         self.connection.socket = Box::new(tokio::io::join(reading, tokio::io::sink()));
         let upload = tokio::spawn(async move {
-            if poll_fn(|context| sending.poll(&mut writing, context)).await.is_err() {
+            if poll_fn(|context| sending.poll(&mut writing, context))
+                .await
+                .is_err()
+            {
                 let _ = writing.shutdown().await;
             }
         });
-        Self { upload: Upload(Some(upload.abort_handle())), ..self }
+        Self {
+            upload: Upload(Some(upload.abort_handle())),
+            ..self
+        }
     }
 
     fn note(&mut self, left_over: Result<usize, Malformed>, body: Vec<u8>) {
@@ -217,20 +249,25 @@ impl Receiving {
     }
 
     /// All that one read brought is one frame. What came before a fault is handed on before it.
-    pub fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+    pub fn poll_frame(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         while self.held.is_empty() {
             if self.is_malformed {
                 return Poll::Ready(Some(Err(Malformed.into())));
             }
             if self.framing.has_ended() {
-                let Framing::Trailed(fields) = std::mem::replace(&mut self.framing, Framing::ENDED) else {
+                let Framing::Trailed(fields) = std::mem::replace(&mut self.framing, Framing::ENDED)
+                else {
                     return Poll::Ready(None);
                 };
                 return Poll::Ready(Some(Ok(Frame::trailers(*fields))));
             }
             let unframe = |wire: &[u8]| {
                 let mut body = Vec::with_capacity(wire.len());
-                (!wire.is_empty()).then(|| (self.framing.feed(wire, &mut body).map(<[u8]>::len), body))
+                (!wire.is_empty())
+                    .then(|| (self.framing.feed(wire, &mut body).map(<[u8]>::len), body))
             };
             match ready!(self.connection.poll_read(context, unframe))? {
                 Some((left_over, body)) => self.note(left_over, body),
@@ -239,7 +276,9 @@ impl Receiving {
             }
         }
         // Without spare room, `Bytes` needs no second allocation.
-        Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.held).into_boxed_slice().into()))))
+        Poll::Ready(Some(Ok(Frame::data(
+            std::mem::take(&mut self.held).into_boxed_slice().into(),
+        ))))
     }
 
     /// Whether all of the reply has been handed on.
@@ -249,12 +288,19 @@ impl Receiving {
 
     /// The bytes still to be handed on, if the reply declared its length.
     pub fn length(&self) -> Option<u64> {
-        self.framing.length().map(|left| left + self.held.len() as u64)
+        self.framing
+            .length()
+            .map(|left| left + self.held.len() as u64)
     }
 
     /// Ends a reply that has ended, and gives its connection if that can serve another request.
     pub fn finish(self) -> Option<Connection> {
-        let Self { connection, upload, is_reusable, .. } = self;
+        let Self {
+            connection,
+            upload,
+            is_reusable,
+            ..
+        } = self;
         if is_reusable && upload.0.is_some() {
             tokio::spawn(async move {
                 tokio::time::sleep(LINGER).await;

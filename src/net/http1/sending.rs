@@ -18,7 +18,8 @@ use crate::net::{has_token, header_tokens};
 /// No more of the body is taken while this much is unwritten.
 const GATHERED_BYTES: usize = 64 << 10;
 const MAX_SLICES: usize = 16;
-/// A server that merges trailers into headers would let these overrule what was checked in the head.
+/// A server that merges trailers into headers would let these overrule what was checked in the
+/// head.
 const NEVER_TRAILERS: [&str; 16] = [
     "authorization",
     "cache-control",
@@ -40,12 +41,16 @@ const NEVER_TRAILERS: [&str; 16] = [
 
 /// The trailers that may be sent after a head with these fields.
 pub fn trailers_declared_in(fields: &HeaderMap) -> Vec<HeaderName> {
-    let names = header_tokens(fields, header::TRAILER).filter_map(|name| name.parse::<HeaderName>().ok());
-    names.filter(|name| !NEVER_TRAILERS.contains(&name.as_str())).collect()
+    let names =
+        header_tokens(fields, header::TRAILER).filter_map(|name| name.parse::<HeaderName>().ok());
+    names
+        .filter(|name| !NEVER_TRAILERS.contains(&name.as_str()))
+        .collect()
 }
 
 pub enum Unsent {
-    /// The server has closed. It may have refused a large request early, and its answer may still be read.
+    /// The server has closed. It may have refused a large request early, and its answer may still
+    /// be read.
     SocketClosed,
     BodyBroke,
 }
@@ -65,7 +70,11 @@ pub struct Sending<B> {
 impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
     pub fn new(request: Request<B>) -> Self {
         let (head, body) = request.into_parts();
-        let missing = if body.is_end_stream() { Some(0) } else { body.size_hint().exact() };
+        let missing = if body.is_end_stream() {
+            Some(0)
+        } else {
+            body.size_hint().exact()
+        };
 
         Self {
             body: Some(body),
@@ -78,13 +87,15 @@ impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
         }
     }
 
-    /// The rest of a small body has mostly arrived already, and one more turn brings it into the first write.
+    /// The rest of a small body has mostly arrived already, and one more turn brings it into the
+    /// first write.
     pub async fn gather_small_body(&mut self) -> Result<(), Unsent> {
         let mut has_waited = false;
         poll_fn(|context| {
             self.gather(context)?;
-            let is_nearly_whole =
-                self.missing.is_some_and(|missing| (1..GATHERED_BYTES as u64).contains(&missing));
+            let is_nearly_whole = self
+                .missing
+                .is_some_and(|missing| (1..GATHERED_BYTES as u64).contains(&missing));
             if !is_nearly_whole || std::mem::replace(&mut has_waited, true) {
                 return Poll::Ready(Ok(()));
             }
@@ -103,14 +114,24 @@ impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
             && self.unwritten_bytes() < GATHERED_BYTES
             && let Some(body) = &mut self.body
         {
-            let polled =
-                if body.is_end_stream() { Poll::Ready(None) } else { Pin::new(body).poll_frame(context) };
+            let polled = if body.is_end_stream() {
+                Poll::Ready(None)
+            } else {
+                Pin::new(body).poll_frame(context)
+            };
             let Poll::Ready(frame) = polled else { break };
-            match (frame.transpose().map_err(|_| Unsent::BodyBroke)?.map(Frame::into_data), &mut self.missing)
-            {
+            match (
+                frame
+                    .transpose()
+                    .map_err(|_| Unsent::BodyBroke)?
+                    .map(Frame::into_data),
+                &mut self.missing,
+            ) {
                 (Some(Ok(data)), _) if data.is_empty() => {}
                 (Some(Ok(data)), Some(missing)) => {
-                    *missing = missing.checked_sub(data.len() as u64).ok_or(Unsent::BodyBroke)?;
+                    *missing = missing
+                        .checked_sub(data.len() as u64)
+                        .ok_or(Unsent::BodyBroke)?;
                     self.unwritten.push_back(data);
                 }
                 (Some(Ok(data)), None) => {
@@ -123,8 +144,12 @@ impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
                 (_, Some(0)) => self.body = None,
                 (_, Some(_)) => return Err(Unsent::BodyBroke),
                 (last, None) => {
-                    let trailers = last.and_then(|last| last.err()?.into_trailers().ok()).unwrap_or_default();
-                    let declared = trailers.iter().filter(|(name, _)| self.declared_trailers.contains(name));
+                    let trailers = last
+                        .and_then(|last| last.err()?.into_trailers().ok())
+                        .unwrap_or_default();
+                    let declared = trailers
+                        .iter()
+                        .filter(|(name, _)| self.declared_trailers.contains(name));
                     let mut end = b"0\r\n".to_vec();
                     head::write_fields(declared, &mut end);
                     self.unwritten.push_back(end.into());
@@ -143,18 +168,32 @@ impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
         loop {
             self.gather(context)?;
             if self.unwritten.is_empty() {
-                ready!(Pin::new(&mut *socket).poll_flush(context)).map_err(|_| Unsent::SocketClosed)?;
-                return if self.body.is_none() { Poll::Ready(Ok(())) } else { Poll::Pending };
+                ready!(Pin::new(&mut *socket).poll_flush(context))
+                    .map_err(|_| Unsent::SocketClosed)?;
+                return if self.body.is_none() {
+                    Poll::Ready(Ok(()))
+                } else {
+                    Poll::Pending
+                };
             }
             let mut slices = [IoSlice::new(&[]); MAX_SLICES];
-            slices.iter_mut().zip(&self.unwritten).for_each(|(slice, bytes)| *slice = IoSlice::new(bytes));
+            slices
+                .iter_mut()
+                .zip(&self.unwritten)
+                .for_each(|(slice, bytes)| *slice = IoSlice::new(bytes));
             let filled = &slices[..self.unwritten.len().min(MAX_SLICES)];
             let written = ready!(Pin::new(&mut *socket).poll_write_vectored(context, filled));
-            let mut written = written.ok().filter(|bytes| *bytes > 0).ok_or(Unsent::SocketClosed)?;
+            let mut written = written
+                .ok()
+                .filter(|bytes| *bytes > 0)
+                .ok_or(Unsent::SocketClosed)?;
             while let Some(whole) = self.unwritten.pop_front_if(|bytes| bytes.len() <= written) {
                 written -= whole.len();
             }
-            self.unwritten.iter_mut().take(1).for_each(|partly| partly.advance(written));
+            self.unwritten
+                .iter_mut()
+                .take(1)
+                .for_each(|partly| partly.advance(written));
         }
     }
 }

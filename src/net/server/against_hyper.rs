@@ -1,5 +1,5 @@
-//! Our HTTP/1 server beside hyper's. Where they disagree on what the requests in some bytes are, a request could be
-//! smuggled past a proxy that stands before us.
+//! Our HTTP/1 server beside hyper's. Where they disagree on what the requests in some bytes are, a
+//! request could be smuggled past a proxy that stands before us.
 
 use std::convert::Infallible;
 use std::sync::atomic::AtomicBool;
@@ -23,7 +23,9 @@ type Seen = Vec<(String, Bytes)>;
 async fn note<B: Body>(request: Request<B>, seen: Arc<Mutex<Seen>>) -> Response<Full<Bytes>> {
     let line = format!("{} {}", request.method(), request.uri());
     let body = request.into_body().collect().await.ok();
-    seen.lock().unwrap().extend(body.map(|body| (line, body.to_bytes())));
+    seen.lock()
+        .unwrap()
+        .extend(body.map(|body| (line, body.to_bytes())));
     Response::new(Full::from("fine"))
 }
 
@@ -36,11 +38,21 @@ fn served(is_ours: bool, wire: &[u8], step: usize) -> (Seen, String) {
     let serving = async {
         if is_ours {
             let handler = |request| note(request, seen.clone());
-            drop(Connection::new(Box::new(socket)).serve(handler, &AtomicBool::new(false)).await);
+            drop(
+                Connection::new(Box::new(socket))
+                    .serve(handler, &AtomicBool::new(false))
+                    .await,
+            );
         } else {
-            let service = service_fn(async |request| Ok::<_, Infallible>(note(request, seen.clone()).await));
+            let service =
+                service_fn(async |request| Ok::<_, Infallible>(note(request, seen.clone()).await));
             let mut server = hyper::server::conn::http1::Builder::new();
-            drop(server.auto_date_header(false).serve_connection(TokioIo::new(socket), service).await);
+            drop(
+                server
+                    .auto_date_header(false)
+                    .serve_connection(TokioIo::new(socket), service)
+                    .await,
+            );
         }
     };
     let asking = async move {
@@ -48,11 +60,17 @@ fn served(is_ours: bool, wire: &[u8], step: usize) -> (Seen, String) {
         // The clock is virtual, so this ends when the server has nothing left to do.
         tokio::time::sleep(Duration::from_secs(1)).await;
     };
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
     let mut written = String::new();
-    runtime
-        .block_on(async { tokio::join!(serving, asking, answers.read_to_string(&mut written)).2.unwrap() });
+    runtime.block_on(async {
+        tokio::join!(serving, asking, answers.read_to_string(&mut written))
+            .2
+            .unwrap()
+    });
     (seen.lock().unwrap().clone(), written)
 }
 
@@ -75,7 +93,11 @@ prop_compose! {
 }
 
 fn statuses(written: &str) -> Vec<&str> {
-    written.split("HTTP/1.").skip(1).map(|reply| &reply[..5]).collect()
+    written
+        .split("HTTP/1.")
+        .skip(1)
+        .map(|reply| &reply[..5])
+        .collect()
 }
 
 proptest! {
@@ -115,35 +137,59 @@ fn a_request_whose_end_is_in_doubt_is_refused_and_nothing_after_it_is_read() {
         ("content-length: 0, 0\r\n", "1 400"),
         ("content-length : 0\r\n", "1 400"),
         ("transfer-encoding: chunked, gzip\r\n", "1 400"),
-        ("transfer-encoding: chunked\r\ntransfer-encoding: \u{e9}\r\n", "1 400"),
+        (
+            "transfer-encoding: chunked\r\ntransfer-encoding: \u{e9}\r\n",
+            "1 400",
+        ),
         ("a: b\r\n transfer-encoding: chunked\r\n", "1 400"),
         (&many_fields, "1 431"),
         (&long_field, "1 431"),
     ];
     for (fields, status) in cases {
-        let wire = format!("POST /first HTTP/1.1\r\n{fields}\r\n0\r\n\r\nGET /second HTTP/1.1\r\n\r\n");
+        let wire =
+            format!("POST /first HTTP/1.1\r\n{fields}\r\n0\r\n\r\nGET /second HTTP/1.1\r\n\r\n");
         let (seen, written) = served(true, wire.as_bytes(), 4096);
-        assert_eq!((seen.len(), statuses(&written)), (0, vec![status]), "{fields:.60}");
+        assert_eq!(
+            (seen.len(), statuses(&written)),
+            (0, vec![status]),
+            "{fields:.60}"
+        );
     }
     let both = b"POST /a HTTP/1.1\r\ncontent-length: 3\r\ntransfer-encoding: chunked\r\n\r\n0\r\n\r\nGET /b HTTP/1.1\r\n\r\n";
-    assert_eq!(served(true, both, 4096).0, [("POST /a".into(), Bytes::new())]);
+    assert_eq!(
+        served(true, both, 4096).0,
+        [("POST /a".into(), Bytes::new())]
+    );
 }
 
 #[test]
 fn a_body_that_nobody_reads_does_not_cost_the_next_request_and_a_204_has_no_length() {
     let (mut client, socket) = tokio::io::duplex(1 << 20);
     let handler = async |_| {
-        Response::builder().status(204).header("content-length", 5).body(Full::<Bytes>::default()).unwrap()
+        Response::builder()
+            .status(204)
+            .header("content-length", 5)
+            .body(Full::<Bytes>::default())
+            .unwrap()
     };
     let mut written = String::new();
-    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
-        let wire = format!(
-            "POST / HTTP/1.1\r\ncontent-length: 20000\r\n\r\n{}GET / HTTP/1.0\r\n\r\n",
-            "a".repeat(20_000)
-        );
-        client.write_all(wire.as_bytes()).await.unwrap();
-        Connection::new(Box::new(socket)).serve(handler, &AtomicBool::new(false)).await.unwrap();
-        client.read_to_string(&mut written).await.unwrap();
-    });
-    assert_eq!(written, "HTTP/1.1 204 No Content\r\n\r\nHTTP/1.0 204 No Content\r\n\r\n");
+    tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap()
+        .block_on(async {
+            let wire = format!(
+                "POST / HTTP/1.1\r\ncontent-length: 20000\r\n\r\n{}GET / HTTP/1.0\r\n\r\n",
+                "a".repeat(20_000)
+            );
+            client.write_all(wire.as_bytes()).await.unwrap();
+            Connection::new(Box::new(socket))
+                .serve(handler, &AtomicBool::new(false))
+                .await
+                .unwrap();
+            client.read_to_string(&mut written).await.unwrap();
+        });
+    assert_eq!(
+        written,
+        "HTTP/1.1 204 No Content\r\n\r\nHTTP/1.0 204 No Content\r\n\r\n"
+    );
 }

@@ -1,5 +1,5 @@
-//! The body of a client's request. Over HTTP/1 whoever polls it reads the socket, so it takes no buffer and no
-//! second task.
+//! The body of a client's request. Over HTTP/1 whoever polls it reads the socket, so it takes no
+//! buffer and no second task.
 
 use std::io;
 use std::pin::{Pin, pin};
@@ -17,7 +17,8 @@ use crate::net::http1::{READ_BYTES, poll_read};
 /// The most of a long body that one read takes.
 const LARGEST_PIECE: u64 = 256 << 10;
 
-/// What a connection's task shares with the body of its current request, which another task may hold.
+/// What a connection's task shares with the body of its current request, which another task may
+/// hold.
 pub(super) struct Inbound {
     pub socket: Box<dyn Socket>,
     /// Read, and not yet used.
@@ -66,14 +67,17 @@ impl SharedInbound {
 type Polled = Poll<Option<io::Result<Frame<Bytes>>>>;
 
 impl Inbound {
-    /// Adds one read to `held`. The end of the stream is an error, since it is never what a reader waits for.
+    /// Adds one read to `held`. The end of the stream is an error, since it is never what a reader
+    /// waits for.
     pub fn poll_fill(&mut self, context: &mut Context<'_>, most: usize) -> Poll<io::Result<()>> {
         let held = &mut self.held;
         let keep = |bytes: &[u8]| (held.extend_from_slice(bytes), bytes.len()).1;
-        Poll::Ready(match ready!(poll_read(&mut self.socket, context, most, keep))? {
-            0 => Err(io::ErrorKind::UnexpectedEof.into()),
-            _ => Ok(()),
-        })
+        Poll::Ready(
+            match ready!(poll_read(&mut self.socket, context, most, keep))? {
+                0 => Err(io::ErrorKind::UnexpectedEof.into()),
+                _ => Ok(()),
+            },
+        )
     }
 
     /// As `poll_fill`, but spares a long body the copy out of the thread's buffer.
@@ -83,20 +87,30 @@ impl Inbound {
             return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
         }
         // Whoever keeps the piece would keep its spare room too.
-        self.held = if piece.len() * 3 > piece.capacity() * 2 { piece } else { BytesMut::from(&piece[..]) };
+        self.held = if piece.len() * 3 > piece.capacity() * 2 {
+            piece
+        } else {
+            BytesMut::from(&piece[..])
+        };
         Poll::Ready(Ok(()))
     }
 
     /// Frees the memory with the last byte, so that a quiet connection holds none.
     pub fn consume(&mut self, bytes: usize) {
-        if bytes == self.held.len() { self.held = BytesMut::new() } else { self.held.advance(bytes) }
+        if bytes == self.held.len() {
+            self.held = BytesMut::new()
+        } else {
+            self.held.advance(bytes)
+        }
     }
 
     pub fn poll_body(&mut self, context: &mut Context<'_>) -> Polled {
         while !self.framing.has_ended() {
             match self.framing.length() {
                 _ if !self.held.is_empty() => {}
-                Some(left) if left > READ_BYTES as u64 => ready!(self.poll_long_piece(context, left))?,
+                Some(left) if left > READ_BYTES as u64 => {
+                    ready!(self.poll_long_piece(context, left))?
+                }
                 _ => ready!(self.poll_fill(context, READ_BYTES))?,
             }
             let data = match &mut self.framing {
@@ -106,7 +120,10 @@ impl Inbound {
                 }
                 framing => {
                     let mut data = Vec::new();
-                    let left_over = framing.feed(&self.held, &mut data).map_err(io::Error::from)?.len();
+                    let left_over = framing
+                        .feed(&self.held, &mut data)
+                        .map_err(io::Error::from)?
+                        .len();
                     self.consume(self.held.len() - left_over);
                     data.into_boxed_slice().into()
                 }
@@ -123,7 +140,10 @@ impl Inbound {
 
     /// `running` is the task that calls, which needs no waking.
     fn wake_connection(&self, running: &Waker) {
-        self.connection_task.iter().filter(|task| !task.will_wake(running)).for_each(Waker::wake_by_ref);
+        self.connection_task
+            .iter()
+            .filter(|task| !task.will_wake(running))
+            .for_each(Waker::wake_by_ref);
     }
 }
 
@@ -145,7 +165,10 @@ impl ClientBody {
         Self(if missing == Some(0) {
             Source::Ended
         } else {
-            Source::Http1 { inbound: inbound.clone(), missing }
+            Source::Http1 {
+                inbound: inbound.clone(),
+                missing,
+            }
         })
     }
 
@@ -172,7 +195,9 @@ impl Body for ClientBody {
         let (mut inbound, missing) = match &mut self.0 {
             Source::Http1 { inbound, missing } => (inbound.lock(), missing),
             Source::Http2(incoming) => {
-                return Pin::new(incoming).poll_frame(context).map_err(io::Error::other);
+                return Pin::new(incoming)
+                    .poll_frame(context)
+                    .map_err(io::Error::other);
             }
             Source::Ended => return Poll::Ready(None),
         };
@@ -205,7 +230,9 @@ impl Body for ClientBody {
 
     fn size_hint(&self) -> SizeHint {
         match &self.0 {
-            Source::Http1 { missing, .. } => missing.map_or_else(SizeHint::new, SizeHint::with_exact),
+            Source::Http1 { missing, .. } => {
+                missing.map_or_else(SizeHint::new, SizeHint::with_exact)
+            }
             Source::Http2(incoming) => incoming.size_hint(),
             Source::Ended => SizeHint::with_exact(0),
         }

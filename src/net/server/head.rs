@@ -44,10 +44,15 @@ pub fn read_request(wire: &[u8]) -> Result<Option<RequestHead>, StatusCode> {
         Ok(_) | Err(httparse::Error::TooManyHeaders) => return Err(TOO_LARGE),
         Err(_) => return Err(StatusCode::BAD_REQUEST),
     };
-    if parsed.path.is_some_and(|target| target.len() > MAX_TARGET_BYTES) {
+    if parsed
+        .path
+        .is_some_and(|target| target.len() > MAX_TARGET_BYTES)
+    {
         return Err(StatusCode::URI_TOO_LONG);
     }
-    understand(&parsed, bytes).map(Some).ok_or(StatusCode::BAD_REQUEST)
+    understand(&parsed, bytes)
+        .map(Some)
+        .ok_or(StatusCode::BAD_REQUEST)
 }
 
 fn understand(parsed: &httparse::Request, bytes: usize) -> Option<RequestHead> {
@@ -55,12 +60,18 @@ fn understand(parsed: &httparse::Request, bytes: usize) -> Option<RequestHead> {
     let is_http10 = parsed.version? == 0;
     parts.method = parsed.method?.parse().ok()?;
     parts.uri = parsed.path?.parse().ok()?;
-    parts.version = if is_http10 { Version::HTTP_10 } else { Version::HTTP_11 };
+    parts.version = if is_http10 {
+        Version::HTTP_10
+    } else {
+        Version::HTTP_11
+    };
     parts.headers = header_map(parsed.headers).ok()?;
     let fields = &mut parts.headers;
     let framing = framing(fields, is_http10)?;
-    // A proxy before us may have gone by the length, and so take other bytes for the next request than we do.
-    let is_doubtful = framing == Framing::CHUNKED && fields.remove(header::CONTENT_LENGTH).is_some();
+    // A proxy before us may have gone by the length, and so take other bytes for the next request
+    // than we do.
+    let is_doubtful =
+        framing == Framing::CHUNKED && fields.remove(header::CONTENT_LENGTH).is_some();
     let asks = |word| has_token(fields, header::CONNECTION, word);
     let terms = Terms {
         is_http10,
@@ -69,20 +80,37 @@ fn understand(parsed: &httparse::Request, bytes: usize) -> Option<RequestHead> {
         stays_open: !is_doubtful && !asks("close") && (!is_http10 || asks("keep-alive")),
     };
     let expects_continue = !is_http10 && has_token(fields, header::EXPECT, "100-continue");
-    Some(RequestHead { parts, bytes, framing, expects_continue, terms })
+    Some(RequestHead {
+        parts,
+        bytes,
+        framing,
+        expects_continue,
+        terms,
+    })
 }
 
 /// `None` where two readers could disagree on where the body ends.
 fn framing(fields: &HeaderMap, is_http10: bool) -> Option<Framing> {
-    let number =
-        |value: &HeaderValue| value.to_str().ok().filter(|text| !text.starts_with('+'))?.parse::<u64>().ok();
+    let number = |value: &HeaderValue| {
+        value
+            .to_str()
+            .ok()
+            .filter(|text| !text.starts_with('+'))?
+            .parse::<u64>()
+            .ok()
+    };
     let mut lengths = fields.get_all(header::CONTENT_LENGTH).iter().map(number);
-    let length =
-        lengths.next().unwrap_or(Some(0)).filter(|first| lengths.all(|other| other == Some(*first)))?;
+    let length = lengths
+        .next()
+        .unwrap_or(Some(0))
+        .filter(|first| lengths.all(|other| other == Some(*first)))?;
     if !fields.contains_key(header::TRANSFER_ENCODING) {
         return Some(Framing::Length(length));
     }
-    let is_text = fields.get_all(header::TRANSFER_ENCODING).iter().all(|value| value.to_str().is_ok());
+    let is_text = fields
+        .get_all(header::TRANSFER_ENCODING)
+        .iter()
+        .all(|value| value.to_str().is_ok());
     let last = header_tokens(fields, header::TRANSFER_ENCODING).last()?;
     (is_text && !is_http10 && last.eq_ignore_ascii_case("chunked")).then_some(Framing::CHUNKED)
 }
@@ -96,7 +124,8 @@ pub enum Encoding {
     UntilClosed,
 }
 
-/// The framing is set here from the body's true `length`, so no header can disagree with what is sent.
+/// The framing is set here from the body's true `length`, so no header can disagree with what is
+/// sent.
 pub fn write_reply(
     mut head: response::Parts,
     length: Option<u64>,
@@ -123,7 +152,10 @@ pub fn write_reply(
                 terms.stays_open = false;
                 Encoding::UntilClosed
             } else {
-                fields.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+                fields.insert(
+                    header::TRANSFER_ENCODING,
+                    HeaderValue::from_static("chunked"),
+                );
                 Encoding::Chunked(if terms.takes_trailers {
                     trailers_declared_in(fields)
                 } else {
@@ -133,14 +165,35 @@ pub fn write_reply(
         }
     };
     if terms.stays_open == terms.is_http10 && head.status != StatusCode::SWITCHING_PROTOCOLS {
-        let word = if terms.stays_open { "keep-alive" } else { "close" };
+        let word = if terms.stays_open {
+            "keep-alive"
+        } else {
+            "close"
+        };
         fields.insert(header::CONNECTION, HeaderValue::from_static(word));
     }
-    let version = if terms.is_http10 { b"HTTP/1.0 " } else { b"HTTP/1.1 " };
-    let usual_reason = head.status.canonical_reason().unwrap_or_default().as_bytes();
-    let reason = head.extensions.get::<ReasonPhrase>().map_or(usual_reason, ReasonPhrase::as_bytes);
+    let version = if terms.is_http10 {
+        b"HTTP/1.0 "
+    } else {
+        b"HTTP/1.1 "
+    };
+    let usual_reason = head
+        .status
+        .canonical_reason()
+        .unwrap_or_default()
+        .as_bytes();
+    let reason = head
+        .extensions
+        .get::<ReasonPhrase>()
+        .map_or(usual_reason, ReasonPhrase::as_bytes);
     out.reserve(1024);
-    for piece in [version, head.status.as_str().as_bytes(), b" ", reason, b"\r\n"] {
+    for piece in [
+        version,
+        head.status.as_str().as_bytes(),
+        b" ",
+        reason,
+        b"\r\n",
+    ] {
         out.extend_from_slice(piece);
     }
     write_fields(fields.iter(), out);

@@ -1,7 +1,8 @@
 //! The server's side of an HTTP/1 connection.
 //!
-//! hyper's keeps 16 KiB of buffers for each connection, which a stream leaves idle nearly all the time. Here a
-//! connection holds only the bytes that are on their way. `against_hyper` checks that both read requests alike.
+//! hyper's keeps 16 KiB of buffers for each connection, which a stream leaves idle nearly all the
+//! time. Here a connection holds only the bytes that are on their way. `against_hyper` checks that
+//! both read requests alike.
 
 use std::future::poll_fn;
 use std::io::{self, Cursor, Write};
@@ -22,14 +23,16 @@ use crate::net::http1::READ_BYTES;
 use crate::net::http1::head::write_fields;
 use crate::net::{BUFFER_BYTES, Socket};
 
-/// A burst of new connections leaves its bodies with the kernel until there is somewhere to send them.
+/// A burst of new connections leaves its bodies with the kernel until there is somewhere to send
+/// them.
 const FIRST_READ: usize = 1 << 10;
 /// No more of a reply is taken while this much is unwritten.
 const GATHERED_BYTES: usize = 64 << 10;
 const MOST_UNWANTED_READS: usize = 4;
 const HTTP2_GREETING: &[u8] = b"PRI * HTTP/2";
 
-/// Put among the extensions of a `101` reply, it gets the client's socket once that reply is written.
+/// Put among the extensions of a `101` reply, it gets the client's socket once that reply is
+/// written.
 #[derive(Clone)]
 pub struct Takeover(pub mpsc::Sender<Box<dyn Socket>>);
 
@@ -44,7 +47,12 @@ pub struct Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         drop(self.take_socket());
-        self.inbound.lock().body_task.take().into_iter().for_each(Waker::wake);
+        self.inbound
+            .lock()
+            .body_task
+            .take()
+            .into_iter()
+            .for_each(Waker::wake);
     }
 }
 
@@ -61,11 +69,16 @@ enum Next {
 
 impl Connection {
     pub fn new(socket: Box<dyn Socket>) -> Self {
-        Self { inbound: SharedInbound::new(socket), unwritten: Vec::new(), needs_flush: false, is_new: true }
+        Self {
+            inbound: SharedInbound::new(socket),
+            unwritten: Vec::new(),
+            needs_flush: false,
+            is_new: true,
+        }
     }
 
-    /// Serves until the client leaves, or `closing` is set and no request is open. Gives the socket back if the client
-    /// speaks HTTP/2. Whoever sets `closing` must poll this again.
+    /// Serves until the client leaves, or `closing` is set and no request is open. Gives the socket
+    /// back if the client speaks HTTP/2. Whoever sets `closing` must poll this again.
     pub async fn serve<F, B>(
         &mut self,
         handler: impl Fn(Request<ClientBody>) -> F,
@@ -76,12 +89,18 @@ impl Connection {
         B: Body<Data = Bytes> + Unpin,
     {
         loop {
-            // Boxed, so that the memory for a request is freed when the reply's head is there and the long part begins.
-            let (reply, stays_open, takeover) = match Box::pin(self.begin_reply(&handler, closing)).await? {
-                Begun::Reply { reply, stays_open, takeover } => (reply, stays_open, takeover),
-                Begun::Http2 => return Ok(Some(self.take_socket())),
-                Begun::Nothing => break,
-            };
+            // Boxed, so that the memory for a request is freed when the reply's head is there and
+            // the long part begins.
+            let (reply, stays_open, takeover) =
+                match Box::pin(self.begin_reply(&handler, closing)).await? {
+                    Begun::Reply {
+                        reply,
+                        stays_open,
+                        takeover,
+                    } => (reply, stays_open, takeover),
+                    Begun::Http2 => return Ok(Some(self.take_socket())),
+                    Begun::Nothing => break,
+                };
             let mut reply = Some(reply);
             poll_fn(|context| self.poll_reply(&mut reply, context)).await?;
             if let Some(Takeover(taker)) = takeover {
@@ -129,10 +148,21 @@ impl Connection {
         let (mut parts, body) = answer.await?.into_parts();
         self.inbound.lock().go_on = Continue::NotOwed;
         terms.stays_open &= !closing.load(Relaxed);
-        let takeover = parts.extensions.remove().filter(|_| parts.status == StatusCode::SWITCHING_PROTOCOLS);
-        let length = if body.is_end_stream() { Some(0) } else { body.size_hint().exact() };
+        let takeover = parts
+            .extensions
+            .remove()
+            .filter(|_| parts.status == StatusCode::SWITCHING_PROTOCOLS);
+        let length = if body.is_end_stream() {
+            Some(0)
+        } else {
+            body.size_hint().exact()
+        };
         let encoding = head::write_reply(parts, length, &mut terms, &mut self.unwritten);
-        Ok(Begun::Reply { reply: (body, encoding), stays_open: terms.stays_open, takeover })
+        Ok(Begun::Reply {
+            reply: (body, encoding),
+            stays_open: terms.stays_open,
+            takeover,
+        })
     }
 
     /// `searched` is how many of the held bytes are known to hold no whole head.
@@ -144,16 +174,27 @@ impl Connection {
     ) -> Poll<Next> {
         let mut inbound = self.inbound.lock();
         let head = loop {
-            let empty_lines = inbound.held.iter().take_while(|byte| b"\r\n".contains(byte)).count();
+            let empty_lines = inbound
+                .held
+                .iter()
+                .take_while(|byte| b"\r\n".contains(byte))
+                .count();
             inbound.consume(empty_lines);
             let held = &inbound.held;
-            // A head that comes a byte at a time is parsed once for each line, and not for each byte.
+            // A head that comes a byte at a time is parsed once for each line, and not for each
+            // byte.
             let is_worth_parsing =
                 *searched == 0 || held[*searched..].contains(&b'\n') || held.len() > BUFFER_BYTES;
-            match if is_worth_parsing { head::read_request(held) } else { Ok(None) } {
+            match if is_worth_parsing {
+                head::read_request(held)
+            } else {
+                Ok(None)
+            } {
                 Ok(Some(head)) => break head,
                 Ok(None) => *searched = held.len(),
-                Err(_) if self.is_new && held.starts_with(HTTP2_GREETING) => return Poll::Ready(Next::Http2),
+                Err(_) if self.is_new && held.starts_with(HTTP2_GREETING) => {
+                    return Poll::Ready(Next::Http2);
+                }
                 Err(status) => return Poll::Ready(Next::Refusal(status)),
             }
             match inbound.poll_fill(context, if self.is_new { FIRST_READ } else { READ_BYTES }) {
@@ -166,10 +207,17 @@ impl Connection {
         inbound.consume(head.bytes);
         let body = ClientBody::of_http1(&self.inbound, &head.framing);
         inbound.body_is_open = !body.is_end_stream();
-        inbound.go_on = if head.expects_continue { Continue::WhenWanted } else { Continue::NotOwed };
+        inbound.go_on = if head.expects_continue {
+            Continue::WhenWanted
+        } else {
+            Continue::NotOwed
+        };
         inbound.framing = head.framing;
         inbound.connection_task = Some(context.waker().clone());
-        Poll::Ready(Next::Request(Request::from_parts(head.parts, body), head.terms))
+        Poll::Ready(Next::Request(
+            Request::from_parts(head.parts, body),
+            head.terms,
+        ))
     }
 
     /// Ready only if the connection fails.
@@ -177,7 +225,8 @@ impl Connection {
         let mut inbound = self.inbound.lock();
         if inbound.go_on == Continue::Due {
             inbound.go_on = Continue::NotOwed;
-            self.unwritten.extend_from_slice(b"HTTP/1.1 100 Continue\r\n\r\n");
+            self.unwritten
+                .extend_from_slice(b"HTTP/1.1 100 Continue\r\n\r\n");
         }
         drop(inbound);
         match self.poll_flush(context) {
@@ -189,9 +238,10 @@ impl Connection {
     /// A client that leaves must end the work on its request at once, and not at our next write.
     fn poll_client_left(&self, context: &mut Context<'_>) -> Poll<io::Error> {
         let mut inbound = self.inbound.lock();
-        // Until the body has ended its reader has the socket. A next request that came early waits its turn.
-        // Some clients send an empty line after a body.
-        let is_blank = |held: &[u8]| held.len() <= 4 && held.iter().all(|byte| b"\r\n".contains(byte));
+        // Until the body has ended its reader has the socket. A next request that came early waits
+        // its turn. Some clients send an empty line after a body.
+        let is_blank =
+            |held: &[u8]| held.len() <= 4 && held.iter().all(|byte| b"\r\n".contains(byte));
         while !inbound.body_is_open && inbound.framing.has_ended() && is_blank(&inbound.held) {
             if let Err(cause) = ready!(inbound.poll_fill(context, READ_BYTES)) {
                 return Poll::Ready(cause);
@@ -231,7 +281,9 @@ impl Connection {
                 _ if body.is_end_stream() => None,
                 _ if self.unwritten.len() >= GATHERED_BYTES => return Ok(true),
                 _ => match Pin::new(body).poll_frame(context) {
-                    Poll::Ready(frame) => frame.transpose().map_err(|_| io::ErrorKind::BrokenPipe)?,
+                    Poll::Ready(frame) => {
+                        frame.transpose().map_err(|_| io::ErrorKind::BrokenPipe)?
+                    }
                     Poll::Pending => break,
                 },
             };
@@ -260,7 +312,8 @@ impl Connection {
         Poll::Ready(Ok(()))
     }
 
-    /// Waits for whoever still reads the request's body. False if it is not known where the next request begins.
+    /// Waits for whoever still reads the request's body. False if it is not known where the next
+    /// request begins.
     fn poll_end_of_request(&self, context: &mut Context<'_>) -> Poll<bool> {
         let mut inbound = self.inbound.lock();
         if inbound.body_is_open {
@@ -286,18 +339,29 @@ impl Connection {
             return socket;
         }
         let (reading, writing) = tokio::io::split(socket);
-        Box::new(tokio::io::join(Cursor::new(std::mem::take(&mut inbound.held)).chain(reading), writing))
+        Box::new(tokio::io::join(
+            Cursor::new(std::mem::take(&mut inbound.held)).chain(reading),
+            writing,
+        ))
     }
 }
 
 enum Begun<B> {
-    Reply { reply: (B, Encoding), stays_open: bool, takeover: Option<Takeover> },
+    Reply {
+        reply: (B, Encoding),
+        stays_open: bool,
+        takeover: Option<Takeover>,
+    },
     Http2,
     Nothing,
 }
 
 /// Adds a frame to `out`, and says whether the body is over. `None` is its end.
-fn encode(frame: Option<Frame<Bytes>>, encoding: &mut Encoding, out: &mut Vec<u8>) -> io::Result<bool> {
+fn encode(
+    frame: Option<Frame<Bytes>>,
+    encoding: &mut Encoding,
+    out: &mut Vec<u8>,
+) -> io::Result<bool> {
     let wrong_length = || io::Error::other("the body is not as long as it said");
     match (frame.map(Frame::into_data), encoding) {
         (Some(Ok(data)), _) if data.is_empty() => {}
@@ -308,14 +372,21 @@ fn encode(frame: Option<Frame<Bytes>>, encoding: &mut Encoding, out: &mut Vec<u8
             out.extend_from_slice(b"\r\n");
         }
         (Some(Ok(data)), Encoding::Length(left)) => {
-            *left = left.checked_sub(data.len() as u64).ok_or_else(wrong_length)?;
+            *left = left
+                .checked_sub(data.len() as u64)
+                .ok_or_else(wrong_length)?;
             out.extend_from_slice(&data);
         }
         (Some(Ok(data)), Encoding::UntilClosed) => out.extend_from_slice(&data),
         (last, Encoding::Chunked(declared)) => {
-            let trailers = last.and_then(|last| last.err()?.into_trailers().ok()).unwrap_or_default();
+            let trailers = last
+                .and_then(|last| last.err()?.into_trailers().ok())
+                .unwrap_or_default();
             out.extend_from_slice(b"0\r\n");
-            write_fields(trailers.iter().filter(|(name, _)| declared.contains(name)), out);
+            write_fields(
+                trailers.iter().filter(|(name, _)| declared.contains(name)),
+                out,
+            );
             return Ok(true);
         }
         (_, Encoding::Length(0) | Encoding::UntilClosed) => return Ok(true),

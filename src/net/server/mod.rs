@@ -42,12 +42,14 @@ pub fn whole_response(
 ) -> Response<Full<Bytes>> {
     let mut response = Response::new(Full::new(body.into()));
     *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }
 
-/// Tells a connection that waits for its client from one that waits for us. Only the first times out:
-/// a model may think for minutes.
+/// Tells a connection that waits for its client from one that waits for us. Only the first times
+/// out: a model may think for minutes.
 #[derive(Default)]
 pub struct Activity {
     requests: AtomicUsize,
@@ -72,7 +74,10 @@ impl OpenRequest {
     }
 
     pub fn client_wait(&self) -> ClientWait {
-        ClientWait { activity: self.0.clone(), waiting: false }
+        ClientWait {
+            activity: self.0.clone(),
+            waiting: false,
+        }
     }
 }
 
@@ -90,7 +95,9 @@ impl ClientWait {
             (true, false) => drop(self.activity.waits_for_client.fetch_sub(1, Relaxed)),
             _ => {}
         }
-        self.activity.progress.fetch_add(moved_bytes.into(), Relaxed);
+        self.activity
+            .progress
+            .fetch_add(moved_bytes.into(), Relaxed);
     }
 }
 
@@ -153,7 +160,10 @@ where
     // Closing the socket would reset the connections that wait in its queue.
     if let Ok(listener) = listener.into_std() {
         while let Ok((stream, _)) = listener.accept() {
-            if let Ok(stream) = stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream)) {
+            if let Ok(stream) = stream
+                .set_nonblocking(true)
+                .and_then(|()| TcpStream::from_std(stream))
+            {
                 connections.spawn(serve_connection(stream, options.clone(), handler.clone()));
             }
         }
@@ -188,13 +198,24 @@ where
     let mut connection = http1::Connection::new(socket);
     let serving = pin!(connection.serve(&handler, &closing));
     // A client that breaks its connection is no error of ours, and its request has its own outcome.
-    let served = until_stalled(serving, stalled.as_mut(), draining, |_| closing.store(true, Relaxed)).await;
+    let served = until_stalled(serving, stalled.as_mut(), draining, |_| {
+        closing.store(true, Relaxed)
+    })
+    .await;
     if let Some(Ok(Some(socket))) = served {
-        Box::pin(serve_http2(socket, handler, stalled, &options.drain, &activity)).await;
+        Box::pin(serve_http2(
+            socket,
+            handler,
+            stalled,
+            &options.drain,
+            &activity,
+        ))
+        .await;
     }
 }
 
-/// Runs a connection to its end, or until its client has stalled. `close` asks it to end after its open requests.
+/// Runs a connection to its end, or until its client has stalled. `close` asks it to end after its
+/// open requests.
 async fn until_stalled<C: Future>(
     mut connection: Pin<&mut C>,
     mut stalled: Pin<&mut impl Future>,
@@ -230,7 +251,8 @@ async fn serve_http2<F, B>(
     B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     let service = service_fn(|request: Request<Incoming>| {
-        // Boxed, so that its memory is freed when the reply's head is there and the long part begins.
+        // Boxed, so that its memory is freed when the reply's head is there and the long part
+        // begins.
         let response = Box::pin(handler(request.map(ClientBody::of_http2)));
         async move { Ok::<_, Infallible>(response.await) }
     });
@@ -238,7 +260,8 @@ async fn serve_http2<F, B>(
     builder
         .auto_date_header(false)
         .max_concurrent_streams(MAX_STREAMS)
-        // A gateway may cancel all of its requests at once, and hyper's 20 would cut the healthy ones.
+        // A gateway may cancel all of its requests at once, and hyper's 20 would cut the healthy
+        // ones.
         .max_pending_accept_reset_streams(MAX_STREAMS as usize)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
@@ -246,8 +269,13 @@ async fn serve_http2<F, B>(
         .max_header_list_size(BUFFER_BYTES as u32);
     let connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
     let draining = pin!(draining(drain, activity));
-    if let Some(Err(error)) =
-        until_stalled(connection, stalled, draining, http2::Connection::graceful_shutdown).await
+    if let Some(Err(error)) = until_stalled(
+        connection,
+        stalled,
+        draining,
+        http2::Connection::graceful_shutdown,
+    )
+    .await
     {
         log_flood(&error);
     }
@@ -267,7 +295,8 @@ fn log_flood(error: &hyper::Error) {
     let cause = super::http2_cause(error).filter(|cause| cause.is_library());
     if cause.and_then(h2::Error::reason) == Some(h2::Reason::ENHANCE_YOUR_CALM) {
         tracing::warn!(
-            "closed an HTTP/2 connection whose client reset more than {MAX_STREAMS} streams at once"
+            "closed an HTTP/2 connection whose client reset more than {MAX_STREAMS} streams at \
+             once"
         );
     }
 }

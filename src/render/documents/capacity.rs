@@ -9,7 +9,11 @@ pub fn sweep(sweep: &Sweep) -> Document {
     let mut document = Document::new(opening::sweep(sweep));
     document.add(Block::Facts(capacity::findings(sweep)));
     document.add(Block::Table(capacity::steps(sweep)));
-    document.add(Block::Note(format!("{} {}", sections::TERMS, capacity::STEPS_NOTE)));
+    document.add(Block::Note(format!(
+        "{} {}",
+        sections::TERMS,
+        capacity::STEPS_NOTE
+    )));
     document.add(Block::Details {
         summary: "Each step's reason and files",
         blocks: vec![Block::Table(capacity::reasons(sweep))],
@@ -18,7 +22,8 @@ pub fn sweep(sweep: &Sweep) -> Document {
     document.add_charts("Throughput", sweep_plots::throughput(sweep), &[]);
     document.add_charts("Latency by class", sweep_plots::latencies(sweep), &[]);
     document.add_charts("As the server saw it", sweep_plots::server(sweep), &[]);
-    let note = "The charts show successful requests, and leave out steps at which the client was the limit.";
+    let note = "The charts show successful requests, and leave out steps at which the client was \
+                the limit.";
     document.add_only(ON_THE_PAGE, Block::Note(note.into()));
 
     let subject = &sweep.configuration.subject;
@@ -26,7 +31,10 @@ pub fn sweep(sweep: &Sweep) -> Document {
         ("name", subject.name.clone()),
         ("trace", subject.trace.clone()),
         ("target", sweep.setup.target.clone()),
-        ("SLOs", Vec::from_iter(sweep.configuration.slos.clone()).join(", ")),
+        (
+            "SLOs",
+            Vec::from_iter(sweep.configuration.slos.clone()).join(", "),
+        ),
     ];
     for (label, value) in &sweep.setup.labels {
         setup.push(("label", format!("{label}={value}")));
@@ -38,22 +46,38 @@ pub fn sweep(sweep: &Sweep) -> Document {
 pub fn plan(plan: &Plan) -> Document {
     let mut document = Document::new(opening::plan(plan));
     if !plan.curves.is_empty() {
-        document.add_section("Fleets, by replicas and router", Block::Table(render::plan::fleets(plan)));
+        document.add_section(
+            "Fleets, by replicas and router",
+            Block::Table(render::plan::fleets(plan)),
+        );
         document.add(Block::Note(render::plan::FLEETS_NOTE.into()));
     }
-    document.add_section("The real run", Block::Table(render::plan::confirmations(plan).on_screen(12)));
+    document.add_section(
+        "The real run",
+        Block::Table(render::plan::confirmations(plan).on_screen(12)),
+    );
     document.add(Block::Facts(render::plan::facts(plan)));
     document.add_caveats(&plan.caveats, 4);
 
     let tails = render::plan::tails(plan);
     if !tails.is_empty() {
-        let routers =
-            plan.curves.chunk_by(|a, b| a.router == b.router).map(|points| points[0].router.clone());
-        document.add_charts("Each class's latency, by replicas and router", tails, &Vec::from_iter(routers));
+        let routers = plan
+            .curves
+            .chunk_by(|a, b| a.router == b.router)
+            .map(|points| points[0].router.clone());
+        document.add_charts(
+            "Each class's latency, by replicas and router",
+            tails,
+            &Vec::from_iter(routers),
+        );
         let note = format!(
-            "Lines are predicted. A ring is measured: one replica under its share of the load behind a {} router. \
-             The vertical scale is logarithmic.",
-            plan.configuration.subject.router.as_deref().unwrap_or_default()
+            "Lines are predicted. A ring is measured: one replica under its share of the load \
+             behind a {} router. The vertical scale is logarithmic.",
+            plan.configuration
+                .subject
+                .router
+                .as_deref()
+                .unwrap_or_default()
         );
         document.add_only(ON_THE_PAGE, Block::Note(note));
     }
@@ -69,7 +93,11 @@ pub fn choice(choice: &Choice) -> Document {
     document.add(Block::Note(capacity::CONFIGURATIONS_NOTE.into()));
     document.add_only(IN_FILES, Block::Note(sections::TERMS.into()));
     let charts = sweep_plots::cost_against_latency(choice);
-    document.add_charts("Cost against latency: lower and further left is better", charts, &[]);
+    document.add_charts(
+        "Cost against latency: lower and further left is better",
+        charts,
+        &[],
+    );
     document
 }
 

@@ -18,14 +18,22 @@ pub fn report(report: &Report) -> Document {
         add_comparison(&mut document, report);
         add_slos(&mut document, report, sections::slos(report).on_screen(4));
         // A comparison fits one screen, which has room for two or three caveats.
-        let blocking = report.caveats.iter().filter(|caveat| caveat.effect != Effect::Note).count();
+        let blocking = report
+            .caveats
+            .iter()
+            .filter(|caveat| caveat.effect != Effect::Note)
+            .count();
         document.add_caveats(&report.caveats, blocking.clamp(2, 3));
     } else {
         add_figures(&mut document, report);
         add_slos(&mut document, report, sections::slos(report));
         document.add_caveats(&report.caveats, usize::MAX);
     }
-    document.add_section_only(ON_THE_PAGE, "The slowest task", Block::Timelines(report.slowest_task.clone()));
+    document.add_section_only(
+        ON_THE_PAGE,
+        "The slowest task",
+        Block::Timelines(report.slowest_task.clone()),
+    );
     add_charts(&mut document, report);
     add_runs(&mut document, report);
     add_definitions(&mut document, report);
@@ -34,19 +42,38 @@ pub fn report(report: &Report) -> Document {
 
 fn add_comparison(document: &mut Document, report: &Report) {
     document.add(Block::Heading("Change by class and metric".into()));
-    document.add_only(IN_BRIEF, Block::Table(sections::overview(report).on_screen(8)));
+    document.add_only(
+        IN_BRIEF,
+        Block::Table(sections::overview(report).on_screen(8)),
+    );
     document.add_only(IN_BRIEF, Block::Note(sections::LEGEND.into()));
     document.add_only(IN_BRIEF, Block::Note(sections::TERMS.into()));
-    document
-        .add_only(IN_BRIEF, Block::Table(sections::notable_cells(report).at_most(12).on_rest_of_screen()));
-    document.add_only(ON_THE_PAGE, Block::Table(sections::full_grid(report).at_most(MAX_CLASSES).compact()));
-    let note = format!("{}. {} Point at a figure for its values.", sections::MARKS, sections::TERMS);
+    document.add_only(
+        IN_BRIEF,
+        Block::Table(
+            sections::notable_cells(report)
+                .at_most(12)
+                .on_rest_of_screen(),
+        ),
+    );
+    document.add_only(
+        ON_THE_PAGE,
+        Block::Table(sections::full_grid(report).at_most(MAX_CLASSES).compact()),
+    );
+    let note = format!(
+        "{}. {} Point at a figure for its values.",
+        sections::MARKS,
+        sections::TERMS
+    );
     document.add_only(ON_THE_PAGE, Block::Note(note));
     document.add(Block::Details {
         summary: "Every figure, with its 95% interval",
         blocks: vec![Block::Table(sections::all_cells(report))],
     });
-    document.add_section("Capacity, and what the budget covered", Block::Facts(coverage::facts(report)));
+    document.add_section(
+        "Capacity, and what the budget covered",
+        Block::Facts(coverage::facts(report)),
+    );
 
     if !report.explanations.is_empty() {
         document.add_only(IN_FILES, Block::Heading("Why".into()));
@@ -61,7 +88,10 @@ fn add_comparison(document: &mut Document, report: &Report) {
             ];
             document.add_only(
                 ON_THE_PAGE,
-                Block::Details { summary: "Which requests lost the most time", blocks },
+                Block::Details {
+                    summary: "Which requests lost the most time",
+                    blocks,
+                },
             );
         }
     }
@@ -69,18 +99,29 @@ fn add_comparison(document: &mut Document, report: &Report) {
 
 fn add_figures(document: &mut Document, report: &Report) {
     let run = &report.runs[0];
-    document
-        .add(Block::Rates(run.profile.timeline.iter().map(|window| window.requests_per_second).collect()));
+    document.add(Block::Rates(
+        run.profile
+            .timeline
+            .iter()
+            .map(|window| window.requests_per_second)
+            .collect(),
+    ));
     document.add_section("Lengths in tokens", Block::Table(sections::lengths(run)));
     match &report.predictions {
         Some(predictions) => {
-            document.add_section("Predicted, not measured", Block::Table(plan::predictions(predictions)));
+            document.add_section(
+                "Predicted, not measured",
+                Block::Table(plan::predictions(predictions)),
+            );
         }
         None => document.add_section("Latencies", Block::Table(sections::latencies(run))),
     }
     document.add(Block::Table(tasks::tasks(run)));
     document.add(Block::Table(tasks::cached_by_turn(run)));
-    document.add_section("Throughput and failures", Block::Table(sections::outcomes(run)));
+    document.add_section(
+        "Throughput and failures",
+        Block::Table(sections::outcomes(run)),
+    );
     if !run.total.latency_ms.is_empty() {
         let note = format!(
             "{} ITL: each gap between chunks. Worst stall: a request's longest gap.",
@@ -102,13 +143,19 @@ fn add_charts(document: &mut Document, report: &Report) {
     let mut legend = Vec::new();
     let classes: Vec<&str> = if report.is_comparison() {
         legend.extend(Side::BOTH.map(|side| side.to_string()));
-        sections::cells_by_class(report).iter().map(|cells| &*cells[0].class).collect()
+        sections::cells_by_class(report)
+            .iter()
+            .map(|cells| &*cells[0].class)
+            .collect()
     } else {
         let mut by_size: Vec<_> = report.runs[0].classes.iter().collect();
         by_size.sort_by_key(|class| Reverse(class.requests));
         by_size.iter().map(|class| &*class.class).collect()
     };
-    let tails = classes.iter().take(MAX_CHARTED_CLASSES).flat_map(|class| plots::tails(report, class));
+    let tails = classes
+        .iter()
+        .take(MAX_CHARTED_CLASSES)
+        .flat_map(|class| plots::tails(report, class));
     document.add_charts("Latency by percentile", tails.collect(), &legend);
     if classes.len() > MAX_CHARTED_CLASSES {
         let note = format!(
@@ -118,7 +165,11 @@ fn add_charts(document: &mut Document, report: &Report) {
         document.add_only(ON_THE_PAGE, Block::Note(note));
     }
     document.add_charts("Over time", plots::over_time(report), &legend);
-    document.add_charts("Over time, as the server saw it", plots::server_over_time(report), &legend);
+    document.add_charts(
+        "Over time, as the server saw it",
+        plots::server_over_time(report),
+        &legend,
+    );
     document.add_charts("By prompt length", plots::by_prompt_length(report), &legend);
 }
 
@@ -127,7 +178,10 @@ fn add_runs(document: &mut Document, report: &Report) {
     document.add_only(ON_THE_PAGE, Block::Heading("How to reproduce".into()));
     for (index, run) in report.runs.iter().enumerate() {
         if let Some(side) = run.side {
-            document.add_only(ON_THE_PAGE, Block::Subheading(format!("{side}: {}", run.source)));
+            document.add_only(
+                ON_THE_PAGE,
+                Block::Subheading(format!("{side}: {}", run.source)),
+            );
         }
         if let Some(command) = run_facts::command(run) {
             document.add_only(ON_THE_PAGE, Block::Command(command));
@@ -149,7 +203,10 @@ fn figures_of_run(run: &Summary) -> Block {
         Block::Table(sections::outcomes(run).at_most(MAX_CLASSES)),
         Block::Facts(run_facts::audit(run)),
     ];
-    Block::Details { summary: "This run's lengths, latencies, throughput and failures", blocks }
+    Block::Details {
+        summary: "This run's lengths, latencies, throughput and failures",
+        blocks,
+    }
 }
 
 fn add_definitions(document: &mut Document, report: &Report) {
@@ -158,8 +215,12 @@ fn add_definitions(document: &mut Document, report: &Report) {
         metrics.retain(|metric| *metric != Metric::Task);
     }
     metrics.push(Metric::ErrorRate);
-    let definitions = metrics.iter().map(|metric| (metric.label(), metric.definition().into())).collect();
+    let definitions = metrics
+        .iter()
+        .map(|metric| (metric.label(), metric.definition().into()))
+        .collect();
     document.add_section_only(ON_THE_PAGE, "Definitions", Block::Facts(definitions));
-    let note = "In a comparison and against an SLO, a failed request ranks as the slowest. Quantiles interpolate linearly.";
+    let note = "In a comparison and against an SLO, a failed request ranks as the slowest. \
+                Quantiles interpolate linearly.";
     document.add_only(ON_THE_PAGE, Block::Note(note.into()));
 }

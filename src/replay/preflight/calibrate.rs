@@ -17,7 +17,8 @@ use crate::trace::{Api, CacheCount, Name, Part, Row};
 use crate::wire::outgoing::{Outgoing, Piece};
 use crate::wire::{Observed, words};
 
-/// The words that the vocabulary is tried on: every fourth of the list, and all if those do not fit.
+/// The words that the vocabulary is tried on: every fourth of the list, and all if those do not
+/// fit.
 const VOCABULARY_SAMPLE: u32 = 128;
 /// Of adapters and of embedding dimensions. The rest are not reissued, and the run says so.
 const MAX_VALUE_PROBES: usize = 512;
@@ -50,25 +51,42 @@ impl Needs {
         self.adapters.extend(row.shape.adapter.clone());
         self.dimensions.extend(row.shape.dimensions);
         self.base64 |= row.shape.base64;
-        self.longest_output = self.longest_output.max(demand.output.div_ceil(row.sequences()));
+        self.longest_output = self
+            .longest_output
+            .max(demand.output.div_ceil(row.sequences()));
         if !row.shape.api.generates() {
             let bytes = || row.shape.part_bytes.iter().copied().map(u64::from);
-            let longest =
-                (u64::from(demand.input) * bytes().max().unwrap_or(1)).div_ceil(bytes().sum::<u64>().max(1));
+            let longest = (u64::from(demand.input) * bytes().max().unwrap_or(1))
+                .div_ceil(bytes().sum::<u64>().max(1));
             self.longest_input = self.longest_input.max(longest as u32);
         }
         self.system |= row.shape.tools > 0 || row.shape.parts.contains(&Part::System);
         self.turns |= row.shape.parts.contains(&Part::Assistant)
-            || row.shape.parts.iter().filter(|part| **part == Part::Input).nth(1).is_some();
+            || row
+                .shape
+                .parts
+                .iter()
+                .filter(|part| **part == Part::Input)
+                .nth(1)
+                .is_some();
         self.tools |= row.shape.tools > 0;
         self.reasoning |= row.shape.parts.contains(&Part::Reasoning);
         self.structured |= row.shape.structured;
         self.n |= row.shape.n > Some(1);
         self.streams |= row.shape.stream;
         let size = |sizes: &[u32], index: usize| sizes.get(index).copied().unwrap_or(0);
-        let images = row.shape.parts.iter().filter(|part| **part == Part::Image).enumerate();
+        let images = row
+            .shape
+            .parts
+            .iter()
+            .filter(|part| **part == Part::Image)
+            .enumerate();
         self.images.extend(images.map(|(index, _)| {
-            Image::new(size(&row.shape.image_widths, index), size(&row.shape.image_heights, index), 0)
+            Image::new(
+                size(&row.shape.image_widths, index),
+                size(&row.shape.image_heights, index),
+                0,
+            )
         }));
     }
 }
@@ -95,11 +113,18 @@ pub async fn calibrate(
     needs: &Needs,
 ) -> Result<Template> {
     let template = Template::unmeasured(model, api, server.dialect.field_choices("/v1")[0]);
-    let mut prober = Prober { target, server, template, stream: needs.streams && api.generates() };
+    let mut prober = Prober {
+        target,
+        server,
+        template,
+        stream: needs.streams && api.generates(),
+    };
     let first = prober.agree_on_fields().await?;
     prober.template.limits = server.limits_of(target, model).await;
     if api.generates() {
-        prober.probe_output_lengths(&first, needs.longest_output).await;
+        prober
+            .probe_output_lengths(&first, needs.longest_output)
+            .await;
     }
     prober.measure(needs).await?;
     prober.try_options(needs).await?;
@@ -108,8 +133,14 @@ pub async fn calibrate(
     }
     let mut template = prober.template;
     if needs.turns && api.has_messages() {
-        let counted =
-            target.count_tokens(server.dialect, model, words::word(0), Duration::from_secs(5)).await;
+        let counted = target
+            .count_tokens(
+                server.dialect,
+                model,
+                words::word(0),
+                Duration::from_secs(5),
+            )
+            .await;
         template.tokenize_offset = counted.map(|tokens| tokens.saturating_sub(1));
     }
     Ok(template)
@@ -117,7 +148,10 @@ pub async fn calibrate(
 
 impl Prober<'_> {
     /// The reply to the plain probe after `change`; `None` if the server refuses it.
-    async fn reply_to<'a>(&'a self, change: impl FnOnce(&mut Outgoing<'a>)) -> Result<Option<Observed>> {
+    async fn reply_to<'a>(
+        &'a self,
+        change: impl FnOnce(&mut Outgoing<'a>),
+    ) -> Result<Option<Observed>> {
         let mut request = self.plain(text(SHORT));
         change(&mut request);
         let ended = self.send(request).await?;
@@ -126,28 +160,42 @@ impl Prober<'_> {
         }
         // It was the change that failed only if the server still serves the probe without it.
         let control = self.send(self.plain(text(SHORT))).await?;
-        if control.is_ok() { Ok(None) } else { Err(self.refusal(&control)) }
+        if control.is_ok() {
+            Ok(None)
+        } else {
+            Err(self.refusal(&control))
+        }
     }
 
     /// Its prompt tokens; zero if the server gives no count.
-    pub(super) async fn tokens<'a>(&'a self, change: impl FnOnce(&mut Outgoing<'a>)) -> Result<Option<i64>> {
-        Ok(self.reply_to(change).await?.map(|observed| observed.input_tokens.map_or(0, i64::from)))
+    pub(super) async fn tokens<'a>(
+        &'a self,
+        change: impl FnOnce(&mut Outgoing<'a>),
+    ) -> Result<Option<i64>> {
+        Ok(self
+            .reply_to(change)
+            .await?
+            .map(|observed| observed.input_tokens.map_or(0, i64::from)))
     }
 
     async fn takes<'a>(&'a self, change: impl FnOnce(&mut Outgoing<'a>)) -> Result<bool> {
         Ok(self.reply_to(change).await?.is_some())
     }
 
-    /// The prompt tokens with a message of `role` before the user's; `None` if the server refuses it, or if
-    /// its template drops it, so that more words make no more tokens.
+    /// The prompt tokens with a message of `role` before the user's; `None` if the server refuses
+    /// it, or if its template drops it, so that more words make no more tokens.
     async fn tokens_with_role(&self, role: Part) -> Result<Option<i64>> {
         let with_words = |words| {
             move |probe: &mut Outgoing| match role {
                 Part::System => probe.messages.insert(0, message(role, text(words))),
-                _ => probe.messages.extend([message(role, text(words)), message(Part::User, text(SHORT))]),
+                _ => probe
+                    .messages
+                    .extend([message(role, text(words)), message(Part::User, text(SHORT))]),
             }
         };
-        let Some(tokens) = self.tokens(with_words(SHORT)).await? else { return Ok(None) };
+        let Some(tokens) = self.tokens(with_words(SHORT)).await? else {
+            return Ok(None);
+        };
         let is_dropped = tokens > 0 && self.tokens(with_words(4 * SHORT)).await? == Some(tokens);
         Ok((!is_dropped).then_some(tokens))
     }
@@ -159,27 +207,39 @@ impl Prober<'_> {
             }
         }
         if !self.template.adapters.is_empty() {
-            self.template.takes_any_adapter =
-                self.takes(|probe| probe.adapter = Some("tailgate-no-such-adapter")).await?;
+            self.template.takes_any_adapter = self
+                .takes(|probe| probe.adapter = Some("tailgate-no-such-adapter"))
+                .await?;
         }
         for &dimensions in needs.dimensions.iter().take(MAX_VALUE_PROBES) {
-            if self.takes(|probe| probe.dimensions = Some(dimensions)).await? {
+            if self
+                .takes(|probe| probe.dimensions = Some(dimensions))
+                .await?
+            {
                 self.template.dimensions.insert(dimensions);
             }
         }
-        self.template.takes_base64 = needs.base64 && self.takes(|probe| probe.base64 = true).await?;
+        self.template.takes_base64 =
+            needs.base64 && self.takes(|probe| probe.base64 = true).await?;
         Ok(())
     }
 
-    /// The longest input that a server takes, if it does not say and refuses the trace's longest. These
-    /// probes are cheap, since nothing is generated.
+    /// The longest input that a server takes, if it does not say and refuses the trace's longest.
+    /// These probes are cheap, since nothing is generated.
     async fn find_input_limit(&self, longest: u32) -> Result<Option<u32>> {
-        let around =
-            self.template.base.max(0) as u32 + if self.template.api == Api::Rerank { SHORT } else { 0 };
+        let around = self.template.base.max(0) as u32
+            + if self.template.api == Api::Rerank {
+                SHORT
+            } else {
+                0
+            };
         let fits = async |tokens: u32| {
-            let input =
-                message(Part::User, text(self.template.words_in(tokens.saturating_sub(around)).max(1)));
-            self.takes(|probe| *probe.messages.last_mut().expect("a probe has an input") = input).await
+            let input = message(
+                Part::User,
+                text(self.template.words_in(tokens.saturating_sub(around)).max(1)),
+            );
+            self.takes(|probe| *probe.messages.last_mut().expect("a probe has an input") = input)
+                .await
         };
         let mut taken = around + SHORT;
         let mut refused = longest.min(MAX_INPUT_PROBE);
@@ -188,7 +248,11 @@ impl Prober<'_> {
         }
         while refused - taken > 1 {
             let middle = taken.midpoint(refused);
-            *if fits(middle).await? { &mut taken } else { &mut refused } = middle;
+            *if fits(middle).await? {
+                &mut taken
+            } else {
+                &mut refused
+            } = middle;
         }
         Ok(Some(taken))
     }
@@ -200,10 +264,14 @@ impl Prober<'_> {
         if self.template.calibrated {
             self.fit_vocabulary(plain).await?;
         }
-        let short =
-            if plain > 0 { (f64::from(SHORT) * self.template.tokens_per_word).round() as i64 } else { 0 };
+        let short = if plain > 0 {
+            (f64::from(SHORT) * self.template.tokens_per_word).round() as i64
+        } else {
+            0
+        };
         // A probe's overhead over the plain one, given how many more messages of words it has.
-        let added = |tokens: Option<i64>, more: i64| tokens.map(|tokens| tokens - plain - more * short);
+        let added =
+            |tokens: Option<i64>, more: i64| tokens.map(|tokens| tokens - plain - more * short);
         let words_per_input = if api == Api::Rerank { 2 } else { 1 };
         self.template.base = plain - words_per_input * short;
 
@@ -217,12 +285,21 @@ impl Prober<'_> {
             self.template.takes_assistant = tokens.is_some();
             self.template.per_turn = added(tokens, 2).unwrap_or(0);
         } else if needs.turns {
-            let tokens = self.tokens(|probe| probe.messages.push(message(Part::Input, text(SHORT)))).await?;
+            let tokens = self
+                .tokens(|probe| probe.messages.push(message(Part::Input, text(SHORT))))
+                .await?;
             self.template.per_turn = added(tokens, words_per_input).unwrap_or(0);
         }
         if needs.tools && api.has_messages() {
-            let one = added(self.tokens(|probe| probe.tools = vec![text(SHORT)]).await?, 1);
-            let three = added(self.tokens(|probe| probe.tools = vec![text(SHORT); 3]).await?, 3);
+            let one = added(
+                self.tokens(|probe| probe.tools = vec![text(SHORT)]).await?,
+                1,
+            );
+            let three = added(
+                self.tokens(|probe| probe.tools = vec![text(SHORT); 3])
+                    .await?,
+                3,
+            );
             let per_tool = one.zip(three).map(|(one, three)| (three - one) / 2);
             self.template.tools = one
                 .zip(per_tool)
@@ -236,44 +313,69 @@ impl Prober<'_> {
             self.template.reasoning = self.measure_reasoning().await?;
         }
         if needs.structured && self.template.structured.is_some() {
-            self.template.structured = added(self.tokens(|probe| probe.structured = true).await?, 0);
+            self.template.structured =
+                added(self.tokens(|probe| probe.structured = true).await?, 0);
         }
         if needs.n && self.template.takes_n {
             self.template.takes_n = self.takes(|probe| probe.n = 2).await?;
         }
-        let mut images: Vec<Image> = needs.images.iter().copied().filter(|_| api.has_messages()).collect();
+        let mut images: Vec<Image> = needs
+            .images
+            .iter()
+            .copied()
+            .filter(|_| api.has_messages())
+            .collect();
         images.sort_by_key(|image| image.area());
         let probes = images.len().min(MAX_IMAGE_PROBES);
-        for image in (0..probes).map(|probe| images[probe * (images.len() - 1) / (probes - 1).max(1)]) {
+        for image in
+            (0..probes).map(|probe| images[probe * (images.len() - 1) / (probes - 1).max(1)])
+        {
             let with_image = self
-                .tokens(|probe| probe.messages[0].pieces.push(Piece::Png(image.base64_png(rand::random()))))
+                .tokens(|probe| {
+                    probe.messages[0]
+                        .pieces
+                        .push(Piece::Png(image.base64_png(rand::random())))
+                })
                 .await?;
-            let Some(tokens) = added(with_image, 0).filter(|tokens| *tokens > 0 || plain == 0) else { break };
+            let Some(tokens) = added(with_image, 0).filter(|tokens| *tokens > 0 || plain == 0)
+            else {
+                break;
+            };
             self.template.image_tokens.insert(image.area(), tokens);
         }
         Ok(())
     }
 
-    /// Finds the tokens that a word takes on average. Words go in batches that any context holds, and in an
-    /// order that was never sent, so these probes also test the server's count of cached tokens.
+    /// Finds the tokens that a word takes on average. Words go in batches that any context holds,
+    /// and in an order that was never sent, so these probes also test the server's count of
+    /// cached tokens.
     async fn fit_vocabulary(&mut self, plain: i64) -> Result<()> {
         let batches = words::COUNT as u64 / u64::from(VOCABULARY_SAMPLE);
         let mut tokens = 0;
         let mut sent = 0;
         for batch in 0..batches {
-            let mut sample: Vec<_> =
-                (0..u64::from(VOCABULARY_SAMPLE)).map(|place| words::word(place * batches + batch)).collect();
+            let mut sample: Vec<_> = (0..u64::from(VOCABULARY_SAMPLE))
+                .map(|place| words::word(place * batches + batch))
+                .collect();
             sample.shuffle(&mut rand::rng());
             let replace = |probe: &mut Outgoing| {
                 let last = probe.messages.len() - 1;
                 probe.messages[last] = message(Part::User, sample.join(" "));
             };
-            let Some(reply) = self.reply_to(replace).await? else { break };
-            let Some(served) = reply.input_tokens.map(i64::from).filter(|served| *served > plain) else {
+            let Some(reply) = self.reply_to(replace).await? else {
+                break;
+            };
+            let Some(served) = reply
+                .input_tokens
+                .map(i64::from)
+                .filter(|served| *served > plain)
+            else {
                 break;
             };
             match reply.cached_tokens.map_or(0, i64::from) {
-                cached if cached > served => self.template.cache_count = Some(CacheCount::OverThePrompt),
+                cached if cached > served => {
+                    self.template.cache_count = Some(CacheCount::OverThePrompt)
+                }
                 cached if cached > plain.midpoint(served) => {
                     self.template.cache_count = Some(CacheCount::NotPrefixHits)
                 }
@@ -285,7 +387,11 @@ impl Prober<'_> {
                 break;
             }
         }
-        self.template.tokens_per_word = if sent == 0 { 1.0 } else { tokens as f64 / sent as f64 };
+        self.template.tokens_per_word = if sent == 0 {
+            1.0
+        } else {
+            tokens as f64 / sent as f64
+        };
         Ok(())
     }
 }

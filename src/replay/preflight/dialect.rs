@@ -1,5 +1,5 @@
-//! What differs between servers that speak the same API, and how each is recognised. A name only says which
-//! routes to ask, and what to try first: a gateway may carry any name.
+//! What differs between servers that speak the same API, and how each is recognised. A name only
+//! says which routes to ask, and what to try first: a gateway may carry any name.
 
 use serde_json::{Value, json};
 
@@ -57,8 +57,13 @@ impl Dialect {
 
     /// The newest route first.
     pub fn info_routes(self) -> Vec<InfoRoute> {
-        let plain =
-            |path| InfoRoute { path, signs: &[], version: "/version", context: None, max_prompt: &[] };
+        let plain = |path| InfoRoute {
+            path,
+            signs: &[],
+            version: "/version",
+            context: None,
+            max_prompt: &[],
+        };
         let sglang = |path| InfoRoute {
             signs: &["/router_manager", "/max_req_input_len"],
             max_prompt: &["/max_req_input_len"],
@@ -83,7 +88,8 @@ impl Dialect {
         }
     }
 
-    /// The sets of fields to try, best first. A gateway in front may refuse what the server would take.
+    /// The sets of fields to try, best first. A gateway in front may refuse what the server would
+    /// take.
     pub fn field_choices(self, version_path: &'static str) -> Vec<ServerFields> {
         let mut cap_fields = ["max_tokens", "max_completion_tokens"];
         if self == Self::OpenAi {
@@ -92,7 +98,9 @@ impl Dialect {
         let mut choices = Vec::new();
         for include_usage in [true, false] {
             for chat_cap_field in cap_fields {
-                for (ignore_eos, min_tokens) in [(true, true), (true, false), (false, true), (false, false)] {
+                for (ignore_eos, min_tokens) in
+                    [(true, true), (true, false), (false, true), (false, false)]
+                {
                     choices.push(ServerFields {
                         version_path,
                         chat_cap_field,
@@ -111,9 +119,10 @@ impl Dialect {
     /// The route and body that count a text's tokens.
     pub fn tokenize_request(self, model: &str, text: &str) -> Option<(&'static str, Value)> {
         Some(match self {
-            Self::Vllm | Self::Sglang | Self::Sim => {
-                ("/tokenize", json!({"model": model, "prompt": text, "add_special_tokens": false}))
-            }
+            Self::Vllm | Self::Sglang | Self::Sim => (
+                "/tokenize",
+                json!({"model": model, "prompt": text, "add_special_tokens": false}),
+            ),
             Self::LlamaCpp => ("/tokenize", json!({"model": model, "content": text})),
             Self::TensorRtLlm => ("/_internal/tokenize", json!({"prompt": text})),
             Self::Tgi => ("/tokenize", json!({"inputs": text})),

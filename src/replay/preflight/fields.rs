@@ -1,5 +1,5 @@
-//! The pre-flight's second step: finds the path and the fields that a server takes, and whether they make
-//! it generate a set number of tokens. Each is tried, whatever the server is called.
+//! The pre-flight's second step: finds the path and the fields that a server takes, and whether
+//! they make it generate a set number of tokens. Each is tried, whatever the server is called.
 
 use std::time::Duration;
 
@@ -14,8 +14,9 @@ use crate::wire::outgoing::{Outgoing, ServerFields};
 
 /// Its answer ends long before any cap, unless the server is made to go on.
 const QUESTION: &str = "Answer with one word: is ice cold?";
-/// A model may think aloud before that word, so the probe of lengths asks for this many tokens. It asks for
-/// fewer only if they would take long and no request needs them, and for more if they come quickly and one does.
+/// A model may think aloud before that word, so the probe of lengths asks for this many tokens. It
+/// asks for fewer only if they would take long and no request needs them, and for more if they come
+/// quickly and one does.
 const USUAL_CAP: u32 = 128;
 const HIGHEST_CAP: u32 = 1024;
 const PROBE_TIME: Duration = Duration::from_millis(1500);
@@ -30,8 +31,10 @@ fn is_refused(ended: &Ended) -> bool {
 
 /// An error in the server, which some give for a field that they do not know.
 fn broke(ended: &Ended) -> bool {
-    matches!(ended.observed.outcome, Some(Outcome::StreamError | Outcome::Truncated))
-        || ended.observed.status == Some(500)
+    matches!(
+        ended.observed.outcome,
+        Some(Outcome::StreamError | Outcome::Truncated)
+    ) || ended.observed.status == Some(500)
 }
 
 fn judge(observed: &Observed, cap: u32) -> OutputLengths {
@@ -46,7 +49,10 @@ fn judge(observed: &Observed, cap: u32) -> OutputLengths {
 
 impl Prober<'_> {
     fn question(&self, max_tokens: u32) -> Outgoing<'_> {
-        Outgoing { max_tokens, ..self.plain(QUESTION.into()) }
+        Outgoing {
+            max_tokens,
+            ..self.plain(QUESTION.into())
+        }
     }
 
     /// Settles the template's fields, and gives the reply that they got.
@@ -64,12 +70,19 @@ impl Prober<'_> {
             }
         }
         // The path that exists has the more telling answer.
-        let telling = refusals.iter().find(|ended| !matches!(ended.observed.status, Some(404 | 405)));
+        let telling = refusals
+            .iter()
+            .find(|ended| !matches!(ended.observed.status, Some(404 | 405)));
         Err(self.refusal(telling.unwrap_or(&refusals[0])))
     }
 
     async fn best_fields_under(&mut self, version_path: &'static str) -> Result<Ended> {
-        let mut choices = self.server.dialect.field_choices(version_path).into_iter().peekable();
+        let mut choices = self
+            .server
+            .dialect
+            .field_choices(version_path)
+            .into_iter()
+            .peekable();
         while let Some(fields) = choices.next() {
             self.template.fields = fields;
             let ended = self.send(self.question(SMALL_CAP)).await?;
@@ -81,14 +94,16 @@ impl Prober<'_> {
         unreachable!("every dialect has fields to try")
     }
 
-    /// `first` is the reply to the small probe, and `longest` the most output that a request asks for.
+    /// `first` is the reply to the small probe, and `longest` the most output that a request asks
+    /// for.
     pub async fn probe_output_lengths(&mut self, first: &Observed, longest: u32) {
         let mut lengths = judge(first, SMALL_CAP);
         if lengths == OutputLengths::OverTheCap {
             lengths = self.try_other_cap_field().await;
         }
         let cap = self.cap_for_probe(first, longest);
-        if cap > SMALL_CAP && matches!(lengths, OutputLengths::Exact(_) | OutputLengths::Uncounted) {
+        if cap > SMALL_CAP && matches!(lengths, OutputLengths::Exact(_) | OutputLengths::Uncounted)
+        {
             lengths = self.lengths_at(cap).await.unwrap_or(lengths);
         }
         self.template.output_lengths = lengths;
@@ -100,24 +115,38 @@ impl Prober<'_> {
             let tokens = micros(time).saturating_mul(SMALL_CAP.into()) / decode_us.max(1);
             tokens.min(HIGHEST_CAP.into()) as u32
         };
-        let wanted = longest.min(USUAL_CAP).max(tokens_in(PROBE_TIME).min(longest.max(USUAL_CAP)));
-        let time_left = self.target.options.timeout.saturating_sub(from_micros(first.end_us));
+        let wanted = longest
+            .min(USUAL_CAP)
+            .max(tokens_in(PROBE_TIME).min(longest.max(USUAL_CAP)));
+        let time_left = self
+            .target
+            .options
+            .timeout
+            .saturating_sub(from_micros(first.end_us));
         let room = self
             .template
             .limits
             .context
             .map(|context| context.saturating_sub(first.input_tokens.unwrap_or(64)));
-        wanted.min(tokens_in(time_left / 2)).min(room.unwrap_or(u32::MAX))
+        wanted
+            .min(tokens_in(time_left / 2))
+            .min(room.unwrap_or(u32::MAX))
     }
 
     async fn try_other_cap_field(&mut self) -> OutputLengths {
         let agreed = self.template.fields;
-        let other =
-            if agreed.chat_cap_field == "max_tokens" { "max_completion_tokens" } else { "max_tokens" };
+        let other = if agreed.chat_cap_field == "max_tokens" {
+            "max_completion_tokens"
+        } else {
+            "max_tokens"
+        };
         self.template.fields.chat_cap_field = other;
         let ended = self.try_sending(self.question(SMALL_CAP)).await;
-        let lengths =
-            if ended.is_ok() { judge(&ended.observed, SMALL_CAP) } else { OutputLengths::OverTheCap };
+        let lengths = if ended.is_ok() {
+            judge(&ended.observed, SMALL_CAP)
+        } else {
+            OutputLengths::OverTheCap
+        };
         if lengths == OutputLengths::OverTheCap {
             self.template.fields = agreed;
         }

@@ -32,31 +32,51 @@ pub fn text(count: u32) -> String {
 }
 
 pub fn message(role: Part, text: String) -> Message {
-    Message { role, pieces: vec![Piece::Text(text)] }
+    Message {
+        role,
+        pieces: vec![Piece::Text(text)],
+    }
 }
 
 impl Prober<'_> {
     pub fn plain(&self, user_text: String) -> Outgoing<'_> {
-        let Template { api, model, fields, .. } = &self.template;
+        let Template {
+            api, model, fields, ..
+        } = &self.template;
         let query = (*api == Api::Rerank).then(|| message(Part::Query, text(SHORT)));
-        let messages = query.into_iter().chain([message(Part::User, user_text)]).collect();
+        let messages = query
+            .into_iter()
+            .chain([message(Part::User, user_text)])
+            .collect();
         let cap = if *api == Api::Responses { SMALL_CAP } else { 2 };
-        Outgoing { stream: self.stream, ..Outgoing::plain(*api, model, *fields, messages, cap) }
+        Outgoing {
+            stream: self.stream,
+            ..Outgoing::plain(*api, model, *fields, messages, cap)
+        }
     }
 
     /// Sends a probe however the server takes it.
     pub async fn try_sending(&self, request: Outgoing<'_>) -> Ended {
         let cap = request.max_tokens * request.n;
-        let mut message =
-            target::Message::post(request.path(), request.into_body(&self.target.options.extra_body));
+        let mut message = target::Message::post(
+            request.path(),
+            request.into_body(&self.target.options.extra_body),
+        );
         // A recorder in front of the server then keeps probes apart from the traffic.
         message.class = Some(HeaderValue::from_static("tailgate-preflight"));
-        Exchange { api: self.template.api, message, cap, cancel: None, keep_text: false }
-            .run_untimed(self.target)
-            .await
+        Exchange {
+            api: self.template.api,
+            message,
+            cap,
+            cancel: None,
+            keep_text: false,
+        }
+        .run_untimed(self.target)
+        .await
     }
 
-    /// Sends a probe until the server serves or refuses it. One that stays busy or silent has done neither.
+    /// Sends a probe until the server serves or refuses it. One that stays busy or silent has done
+    /// neither.
     pub async fn send(&self, request: Outgoing<'_>) -> Result<Ended> {
         let ended = self.try_sending(request).await;
         match &ended.failure {
@@ -79,9 +99,12 @@ impl Prober<'_> {
             (outcome, _) => outcome.unwrap_or(Outcome::Timeout).to_string(),
         };
         let remedy = match observed.status {
-            Some(400 | 404 | 422) if !listed.is_empty() && !listed.iter().any(|name| **name == **model) => {
+            Some(400 | 404 | 422)
+                if !listed.is_empty() && !listed.iter().any(|name| **name == **model) =>
+            {
                 format!(
-                    "It lists {}. Keep one model's requests with --where model=NAME, and send them to another with --model NAME or --model RECORDED=NAME",
+                    "It lists {}. Keep one model's requests with --where model=NAME, and send \
+                     them to another with --model NAME or --model RECORDED=NAME",
                     self.server.some_models()
                 )
             }
@@ -89,8 +112,12 @@ impl Prober<'_> {
             Some(404 | 405 | 501) if api.generates() => {
                 "Check the URL's path, or reissue in another API with --api".into()
             }
-            Some(404 | 405 | 501) => "Keep the requests that it serves with --where api=NAME".into(),
-            _ if ended.is_busy() => "It stayed busy, or is still loading; try again when it is ready".into(),
+            Some(404 | 405 | 501) => {
+                "Keep the requests that it serves with --where api=NAME".into()
+            }
+            _ if ended.is_busy() => {
+                "It stayed busy, or is still loading; try again when it is ready".into()
+            }
             _ => "Its log will say why; --dialect and --extra-body change what is sent".into(),
         };
         Error::runtime(format!(

@@ -20,25 +20,45 @@ pub async fn count(target: &Target, server: &Server, template: &Template) -> Opt
     {
         return Some(ReplicaSign::Published(workers));
     }
-    let prober = Prober { target, server, template: template.clone(), stream: true };
-    // One late hit may be a cache that was slow to store a prompt, so a second prompt must show the same.
-    let first = sends_before_a_hit(&prober).await.filter(|sends| *sends > 1)?;
-    let second = sends_before_a_hit(&prober).await.filter(|sends| *sends > 1)?;
+    let prober = Prober {
+        target,
+        server,
+        template: template.clone(),
+        stream: true,
+    };
+    // One late hit may be a cache that was slow to store a prompt, so a second prompt must show the
+    // same.
+    let first = sends_before_a_hit(&prober)
+        .await
+        .filter(|sends| *sends > 1)?;
+    let second = sends_before_a_hit(&prober)
+        .await
+        .filter(|sends| *sends > 1)?;
     Some(ReplicaSign::Caches(first.max(second)))
 }
 
-/// Dynamo's frontend lists each worker's endpoints. A frontend with several models also lists the others' workers.
+/// Dynamo's frontend lists each worker's endpoints. A frontend with several models also lists the
+/// others' workers.
 async fn dynamo_workers(target: &Target, model: &str) -> Option<u32> {
-    let health = target.ask_optional(&Message::get("/health"), Duration::from_secs(5)).await?;
-    let listing = target.ask_optional(&Message::get("/v1/models"), Duration::from_secs(5)).await?;
-    let serves_only_it = listing["data"].as_array()?.iter().all(|entry| entry["id"] == model);
-    let workers =
-        health["instances"].as_array()?.iter().filter(|instance| instance["endpoint"] == "generate");
+    let health = target
+        .ask_optional(&Message::get("/health"), Duration::from_secs(5))
+        .await?;
+    let listing = target
+        .ask_optional(&Message::get("/v1/models"), Duration::from_secs(5))
+        .await?;
+    let serves_only_it = listing["data"]
+        .as_array()?
+        .iter()
+        .all(|entry| entry["id"] == model);
+    let workers = health["instances"]
+        .as_array()?
+        .iter()
+        .filter(|instance| instance["endpoint"] == "generate");
     serves_only_it.then(|| workers.count() as u32)
 }
 
-/// Sends one prompt again and again. One replica has it cached the second time, and each further one misses it once.
-/// `None` if the server never counts it as cached.
+/// Sends one prompt again and again. One replica has it cached the second time, and each further
+/// one misses it once. `None` if the server never counts it as cached.
 async fn sends_before_a_hit(prober: &Prober<'_>) -> Option<u32> {
     let prompt = probe::text(PROMPT_WORDS);
     for misses in 0..MOST_SENDS {

@@ -16,8 +16,14 @@ use crate::trace::{Setting, Settings};
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The names that servers give a model's context length in `/v1/models`.
 const CONTEXT_FIELDS: [&str; 3] = ["/max_model_len", "/context_window", "/meta/n_ctx"];
-const PROXY_VARIABLES: [&str; 6] =
-    ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
+const PROXY_VARIABLES: [&str; 6] = [
+    "HTTPS_PROXY",
+    "https_proxy",
+    "HTTP_PROXY",
+    "http_proxy",
+    "ALL_PROXY",
+    "all_proxy",
+];
 
 pub struct Server {
     pub dialect: Dialect,
@@ -38,10 +44,14 @@ pub struct Server {
 /// An adapter has the limits of its base model.
 fn limits_of(entry: &Value, entries: &[Value]) -> Limits {
     let own = |entry: &Value| Limits {
-        context: CONTEXT_FIELDS.iter().find_map(|field| tokens_at(entry, field)),
+        context: CONTEXT_FIELDS
+            .iter()
+            .find_map(|field| tokens_at(entry, field)),
         prompt: tokens_at(entry, "/max_input_tokens"),
     };
-    let base = entries.iter().find(|other| entry["parent"].is_string() && other["id"] == entry["parent"]);
+    let base = entries
+        .iter()
+        .find(|other| entry["parent"].is_string() && other["id"] == entry["parent"]);
     own(entry).or(base.map(own).unwrap_or_default())
 }
 
@@ -49,16 +59,25 @@ fn base_models(entries: &[Value]) -> Vec<String> {
     let mut roots = BTreeSet::new();
     let is_base = |entry: &&Value| {
         !entry["parent"].is_string()
-            && entry["root"].as_str().is_none_or(|root| roots.insert(root.to_owned()))
+            && entry["root"]
+                .as_str()
+                .is_none_or(|root| roots.insert(root.to_owned()))
     };
-    entries.iter().filter(is_base).filter_map(|entry| Some(entry["id"].as_str()?.into())).collect()
+    entries
+        .iter()
+        .filter(is_base)
+        .filter_map(|entry| Some(entry["id"].as_str()?.into()))
+        .collect()
 }
 
 fn tokens_at(answer: &Value, pointer: &str) -> Option<u32> {
-    u32::try_from(answer.pointer(pointer)?.as_u64()?).ok().filter(|tokens| *tokens > 0)
+    u32::try_from(answer.pointer(pointer)?.as_u64()?)
+        .ok()
+        .filter(|tokens| *tokens > 0)
 }
 
-/// From the routes of llama.cpp, SGLang and TGI. Those also hold keys and paths, so only these numbers are kept.
+/// From the routes of llama.cpp, SGLang and TGI. Those also hold keys and paths, so only these
+/// numbers are kept.
 fn settings_in(info: &Value) -> Settings {
     const FIELDS: [(Setting, &str); 8] = [
         (Setting::MaxRunning, "/total_slots"),
@@ -70,12 +89,20 @@ fn settings_in(info: &Value) -> Settings {
         (Setting::KvTokens, "/max_batch_total_tokens"),
         (Setting::BlockTokens, "/page_size"),
     ];
-    let numbers = FIELDS.iter().filter_map(|(setting, field)| Some((*setting, tokens_at(info, field)?)));
-    let caching =
-        info["disable_radix_cache"].as_bool().map(|is_off| (Setting::PrefixCaching, u32::from(!is_off)));
-    let ranks =
-        tokens_at(info, "/dp_size").filter(|ranks| *ranks > 1).map(|ranks| (Setting::Replicas, ranks));
-    numbers.chain(caching).chain(ranks).map(|(setting, value)| (setting.to_string(), value.into())).collect()
+    let numbers = FIELDS
+        .iter()
+        .filter_map(|(setting, field)| Some((*setting, tokens_at(info, field)?)));
+    let caching = info["disable_radix_cache"]
+        .as_bool()
+        .map(|is_off| (Setting::PrefixCaching, u32::from(!is_off)));
+    let ranks = tokens_at(info, "/dp_size")
+        .filter(|ranks| *ranks > 1)
+        .map(|ranks| (Setting::Replicas, ranks));
+    numbers
+        .chain(caching)
+        .chain(ranks)
+        .map(|(setting, value)| (setting.to_string(), value.into()))
+        .collect()
 }
 
 /// How far a server that is being started or stopped has come.
@@ -89,11 +116,18 @@ pub enum Readiness {
 /// A server that is loading answers 5xx, or lists no model yet.
 pub async fn readiness(target: &Target) -> Readiness {
     for version_path in target.client.url().version_paths() {
-        match target.ask(&Message::get(&format!("{version_path}/models")), Duration::from_secs(2)).await {
+        match target
+            .ask(
+                &Message::get(&format!("{version_path}/models")),
+                Duration::from_secs(2),
+            )
+            .await
+        {
             Err(_) => return Readiness::Absent,
             Ok((StatusCode::NOT_FOUND, _)) => {}
             Ok((status, listing))
-                if status.is_server_error() || listing["data"].as_array().is_some_and(Vec::is_empty) =>
+                if status.is_server_error()
+                    || listing["data"].as_array().is_some_and(Vec::is_empty) =>
             {
                 return Readiness::Loading;
             }
@@ -113,9 +147,11 @@ pub fn unreachable(target: &Target, failure: &Failure) -> Error {
         }
         _ => "Check that the server is running and that the URL is right",
     };
-    let proxy =
-        PROXY_VARIABLES.iter().find(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
-    let hint = proxy.map(|name| format!(". {name} is set, but tailgate connects directly and uses no proxy"));
+    let proxy = PROXY_VARIABLES
+        .iter()
+        .find(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
+    let hint = proxy
+        .map(|name| format!(". {name} is set, but tailgate connects directly and uses no proxy"));
     Error::runtime(format!(
         "cannot reach {}: {cause}. {remedy}{}",
         target.client.url(),
@@ -130,14 +166,19 @@ pub fn unauthorised(target: &Target, status: u16) -> Error {
     } else {
         format!("Put its API key in {variable}")
     };
-    let is_withheld = |name: &&str| target.options.api_key.is_none() && std::env::var_os(name).is_some();
+    let is_withheld =
+        |name: &&str| target.options.api_key.is_none() && std::env::var_os(name).is_some();
     let withheld = VENDOR_KEYS.iter().map(|(_, name)| *name).find(is_withheld);
     let withheld = withheld.map(|name| {
-    format!(". {name} is set, but goes only to its vendor's own HTTPS host, unless you give --api-key-env {name}")
-});
+        format!(
+            ". {name} is set, but goes only to its vendor's own HTTPS host, unless you give \
+             --api-key-env {name}"
+        )
+    });
     let withheld = withheld.unwrap_or_default();
     Error::runtime(format!(
-        "{} refuses us (HTTP {status}). {remedy}, or name another variable with --api-key-env{withheld}",
+        "{} refuses us (HTTP {status}). {remedy}, or name another variable with \
+         --api-key-env{withheld}",
         target.client.url()
     ))
 }
@@ -147,7 +188,9 @@ impl Server {
         let mut entries = Vec::new();
         let mut hides_models = false;
         for version_path in target.client.url().version_paths() {
-            let asked = target.ask(&Message::get(&format!("{version_path}/models")), TIMEOUT).await;
+            let asked = target
+                .ask(&Message::get(&format!("{version_path}/models")), TIMEOUT)
+                .await;
             let (status, mut listing) = asked.map_err(|failure| unreachable(target, &failure))?;
             // The key may be limited to inference; the first probe will tell.
             hides_models |= status == StatusCode::UNAUTHORIZED;
@@ -156,15 +199,24 @@ impl Server {
                 break;
             }
         }
-        let recognised = target.options.dialect.or_else(|| Dialect::of_model_entry(entries.first()?));
-        let named = || entries.iter().filter_map(|entry| Some((entry["id"].as_str()?.to_string(), entry)));
+        let recognised = target
+            .options
+            .dialect
+            .or_else(|| Dialect::of_model_entry(entries.first()?));
+        let named = || {
+            entries
+                .iter()
+                .filter_map(|entry| Some((entry["id"].as_str()?.to_string(), entry)))
+        };
         let mut server = Self {
             dialect: recognised.unwrap_or(Dialect::Generic),
             version: None,
             models: named().map(|(id, _)| id).collect(),
             base_models: base_models(&entries),
             hides_models,
-            listed: named().map(|(id, entry)| (id, limits_of(entry, &entries))).collect(),
+            listed: named()
+                .map(|(id, entry)| (id, limits_of(entry, &entries)))
+                .collect(),
             of_server: Limits::default(),
             slots: 0,
             settings: Settings::new(),
@@ -173,8 +225,13 @@ impl Server {
         Ok(server)
     }
 
-    /// The model for a request that names none. `recorded` are those that the trace's other requests name.
-    pub fn model_for_unnamed<'a>(&'a self, target: &Target, recorded: &BTreeSet<&'a str>) -> Result<&'a str> {
+    /// The model for a request that names none. `recorded` are those that the trace's other
+    /// requests name.
+    pub fn model_for_unnamed<'a>(
+        &'a self,
+        target: &Target,
+        recorded: &BTreeSet<&'a str>,
+    ) -> Result<&'a str> {
         let url = target.client.url();
         if let [only] = &self.base_models[..] {
             return Ok(only);
@@ -189,37 +246,66 @@ impl Server {
         }
         if self.hides_models {
             let refusal = unauthorised(target, 401);
-            return Err(Error::runtime(format!("{refusal}. If the key cannot list models, give --model")));
+            return Err(Error::runtime(format!(
+                "{refusal}. If the key cannot list models, give --model"
+            )));
         }
-        let listed = if self.models.is_empty() { "none".into() } else { self.some_models() };
-        let leave_out =
-            if recorded.is_empty() { "" } else { ", or leave those requests out with --where 'model=*'" };
+        let listed = if self.models.is_empty() {
+            "none".into()
+        } else {
+            self.some_models()
+        };
+        let leave_out = if recorded.is_empty() {
+            ""
+        } else {
+            ", or leave those requests out with --where 'model=*'"
+        };
         Err(Error::input(format!(
-            "the trace names no model for some or all requests, and {url} lists {listed}. Give one with --model{leave_out}"
+            "the trace names no model for some or all requests, and {url} lists {listed}. Give \
+             one with --model{leave_out}"
         )))
     }
 
     fn listed_name(&self, name: &str) -> Option<&str> {
-        self.models.iter().map(String::as_str).find(|listed| *listed == name)
+        self.models
+            .iter()
+            .map(String::as_str)
+            .find(|listed| *listed == name)
     }
 
     /// The first few that it lists, for a message.
     pub fn some_models(&self) -> String {
-        self.models[..self.models.len().min(8)].join(", ").escape_debug().to_string()
+        self.models[..self.models.len().min(8)]
+            .join(", ")
+            .escape_debug()
+            .to_string()
     }
 
     async fn ask_about_itself(&mut self, target: &Target, recognised: Option<Dialect>) {
-        for dialect in recognised.map_or(Dialect::KNOWN_BY_ROUTE.to_vec(), |dialect| vec![dialect]) {
+        for dialect in recognised.map_or(Dialect::KNOWN_BY_ROUTE.to_vec(), |dialect| vec![dialect])
+        {
             for route in dialect.info_routes() {
-                let info = target.ask_optional(&Message::get(route.path), TIMEOUT).await.unwrap_or_default();
+                let info = target
+                    .ask_optional(&Message::get(route.path), TIMEOUT)
+                    .await
+                    .unwrap_or_default();
                 let version = info.pointer(route.version).and_then(Value::as_str);
-                if version.is_none() && route.signs.iter().all(|sign| info.pointer(sign).is_none()) {
+                if version.is_none() && route.signs.iter().all(|sign| info.pointer(sign).is_none())
+                {
                     continue;
                 }
                 self.dialect = dialect;
-                self.version =
-                    version.map(|version| version.chars().filter(|c| !c.is_control()).take(64).collect());
-                let prompt = route.max_prompt.iter().find_map(|field| tokens_at(&info, field));
+                self.version = version.map(|version| {
+                    version
+                        .chars()
+                        .filter(|c| !c.is_control())
+                        .take(64)
+                        .collect()
+                });
+                let prompt = route
+                    .max_prompt
+                    .iter()
+                    .find_map(|field| tokens_at(&info, field));
                 self.of_server = Limits {
                     context: route.context.and_then(|field| tokens_at(&info, field)),
                     prompt: prompt.map(|tokens| tokens - dialect.prompt_margin()),
@@ -233,40 +319,61 @@ impl Server {
 
     /// How many tokens a request for `model` may have, as far as that can be known.
     pub async fn limits_of(&self, target: &Target, model: &str) -> Limits {
-        // Some servers answer to any name. That tells the limits only if all of their models have the same.
+        // Some servers answer to any name. That tells the limits only if all of their models have
+        // the same.
         let first = self.listed.values().next();
         let of_any = first.filter(|first| self.listed.values().all(|other| other == *first));
-        let listed = self.listed.get(model).or(of_any).copied().unwrap_or_default();
-        let Limits { mut context, prompt } = listed.or(self.of_server);
+        let listed = self
+            .listed
+            .get(model)
+            .or(of_any)
+            .copied()
+            .unwrap_or_default();
+        let Limits {
+            mut context,
+            prompt,
+        } = listed.or(self.of_server);
         if self.dialect == Dialect::Ollama {
             // Ollama tells only for a model that is loaded, which the probes have seen to.
-            let loaded = target.ask_optional(&Message::get("/api/ps"), TIMEOUT).await.unwrap_or_default();
+            let loaded = target
+                .ask_optional(&Message::get("/api/ps"), TIMEOUT)
+                .await
+                .unwrap_or_default();
             let is_it = |entry: &&Value| {
-                entry["name"]
-                    .as_str()
-                    .is_some_and(|name| name == model || name.strip_suffix(":latest") == Some(model))
+                entry["name"].as_str().is_some_and(|name| {
+                    name == model || name.strip_suffix(":latest") == Some(model)
+                })
             };
             context = loaded["models"]
                 .as_array()
                 .and_then(|models| tokens_at(models.iter().find(is_it)?, "/context_length"));
         }
         let context = context.map(|tokens| tokens - self.dialect.context_margin());
-        Limits { context: target.options.context_tokens.or(context), prompt }
+        Limits {
+            context: target.options.context_tokens.or(context),
+            prompt,
+        }
     }
 
     pub async fn reset_cache(&self, target: &Target) -> Result<()> {
         let (paths, needs): (Vec<String>, _) = match self.dialect {
-            Dialect::Vllm | Dialect::Sim => {
-                (vec!["/reset_prefix_cache".into()], "it is idle and was started with VLLM_SERVER_DEV_MODE=1")
-            }
+            Dialect::Vllm | Dialect::Sim => (
+                vec!["/reset_prefix_cache".into()],
+                "it is idle and was started with VLLM_SERVER_DEV_MODE=1",
+            ),
             Dialect::Sglang => (vec!["/flush_cache?timeout=5".into()], "it is idle"),
             Dialect::LlamaCpp => {
-                let slots = (0..self.slots.max(1)).map(|slot| format!("/slots/{slot}?action=erase"));
-                (slots.collect(), "it was started with --slot-save-path and --cache-ram 0")
+                let slots =
+                    (0..self.slots.max(1)).map(|slot| format!("/slots/{slot}?action=erase"));
+                (
+                    slots.collect(),
+                    "it was started with --slot-save-path and --cache-ram 0",
+                )
             }
             other => {
                 return Err(Error::input(format!(
-                    "{other} has no route that empties its cache. Leave out --reset-cache: a fresh salt has the same effect"
+                    "{other} has no route that empties its cache. Leave out --reset-cache: a \
+                     fresh salt has the same effect"
                 )));
             }
         };

@@ -16,7 +16,10 @@ pub struct Limits {
 
 impl Limits {
     pub fn or(self, other: Self) -> Self {
-        Self { context: self.context.or(other.context), prompt: self.prompt.or(other.prompt) }
+        Self {
+            context: self.context.or(other.context),
+            prompt: self.prompt.or(other.prompt),
+        }
     }
 
     /// The longest prompt that leaves room for `reply`.
@@ -68,12 +71,14 @@ pub struct Template {
     pub base: i64,
     /// For a system message. Negative where it replaces a default one.
     pub system: i64,
-    /// False where the template refuses the role or drops its messages. Their text then goes as the user's.
+    /// False where the template refuses the role or drops its messages. Their text then goes as
+    /// the user's.
     pub takes_system: bool,
     pub takes_assistant: bool,
     /// For each further exchange of assistant and user, or each further input.
     pub per_turn: i64,
-    /// Once and for each tool; `None` if the server refuses tools or leaves them out of the prompt.
+    /// Once and for each tool; `None` if the server refuses tools or leaves them out of the
+    /// prompt.
     pub tools: Option<(i64, i64)>,
     /// `None` if tool results go as the user's text.
     pub tool_steps: Option<ToolSteps>,
@@ -114,8 +119,9 @@ impl Template {
             tools: api.has_messages().then_some((0, 0)),
             tool_steps: None,
             reasoning: None,
-            structured: (api.has_messages() || matches!(api, Api::Completions | Api::OllamaGenerate))
-                .then_some(0),
+            structured: (api.has_messages()
+                || matches!(api, Api::Completions | Api::OllamaGenerate))
+            .then_some(0),
             takes_n: matches!(api, Api::Chat | Api::Completions | Api::SglangGenerate),
             image_tokens: BTreeMap::new(),
             limits: Limits::default(),
@@ -129,12 +135,17 @@ impl Template {
 
     /// Whether the server reads the row's inputs apart, and not as one prompt.
     pub fn sends_batch(&self, row: &Row) -> bool {
-        !self.api.generates() || self.api == Api::Completions && row.shape.parts.contains(&Part::Input)
+        !self.api.generates()
+            || self.api == Api::Completions && row.shape.parts.contains(&Part::Input)
     }
 
     /// How many prompts the server finds in the row.
     pub fn prompts_in(&self, row: &Row) -> u32 {
-        let inputs = row.shape.parts.iter().filter(|part| **part == Part::Input && self.sends_batch(row));
+        let inputs = row
+            .shape
+            .parts
+            .iter()
+            .filter(|part| **part == Part::Input && self.sends_batch(row));
         inputs.count().max(1) as u32
     }
 
@@ -143,8 +154,16 @@ impl Template {
         if !self.api.generates() {
             return self.clone();
         }
-        let fields = ServerFields { ignore_eos: false, min_tokens: false, ..self.fields };
-        Self { fields, output_lengths: OutputLengths::FailWhenForced, ..self.clone() }
+        let fields = ServerFields {
+            ignore_eos: false,
+            min_tokens: false,
+            ..self.fields
+        };
+        Self {
+            fields,
+            output_lengths: OutputLengths::FailWhenForced,
+            ..self.clone()
+        }
     }
 
     /// How many words make the first `tokens` tokens of a prompt.
@@ -155,7 +174,10 @@ impl Template {
     /// Interpolated between the sizes that were probed.
     pub fn tokens_of(&self, image: Image) -> i64 {
         let area = image.area();
-        match (self.image_tokens.range(..=area).next_back(), self.image_tokens.range(area..).next()) {
+        match (
+            self.image_tokens.range(..=area).next_back(),
+            self.image_tokens.range(area..).next(),
+        ) {
             (Some((&small, &low)), Some((&large, &high))) if small < large => {
                 low + (high - low) * (area - small) as i64 / (large - small) as i64
             }

@@ -4,28 +4,34 @@ use crate::dispatch::{Cancel, Demand};
 use crate::replay::preflight::template::{OutputLengths, Template};
 use crate::trace::{Api, Loss, Losses, Part, Row};
 
-/// A request that will be cancelled asks for this much more than it will read, so that the server is
-/// still generating when the client leaves.
+/// A request that will be cancelled asks for this much more than it will read, so that the server
+/// is still generating when the client leaves.
 const CANCEL_HEADROOM: u32 = 32;
 /// The cap of a request that is cancelled by time, where the trace has none.
 const UNREAD_TOKENS: u32 = 1024;
 
 impl Demand {
-    /// The prompt and the reply of each of the row's sequences. The inputs of a batch can be evened out, as
-    /// a recording knows only their sum in tokens.
+    /// The prompt and the reply of each of the row's sequences. The inputs of a batch can be evened
+    /// out, as a recording knows only their sum in tokens.
     pub fn sequence_tokens(&self, row: &Row, template: &Template) -> (u32, u32) {
-        (self.input.div_ceil(template.prompts_in(row)), self.output.div_ceil(row.sequences()))
+        (
+            self.input.div_ceil(template.prompts_in(row)),
+            self.output.div_ceil(row.sequences()),
+        )
     }
 
     /// The longest that each of the row's prompts may be on this server.
     pub fn prompt_limit(&self, row: &Row, template: &Template) -> Option<u32> {
         let (_, reply) = self.sequence_tokens(row, template);
-        template.limits.longest_prompt(reply.max(row.shape.api.generates().into()))
+        template
+            .limits
+            .longest_prompt(reply.max(row.shape.api.generates().into()))
     }
 
     pub fn overflows(&self, row: &Row, template: &Template) -> bool {
         let (prompt, _) = self.sequence_tokens(row, template);
-        self.prompt_limit(row, template).is_some_and(|limit| prompt > limit)
+        self.prompt_limit(row, template)
+            .is_some_and(|limit| prompt > limit)
     }
 
     /// Shortens the prompt first, and the reply only where it would take over half of the context.
@@ -34,9 +40,12 @@ impl Demand {
         let prompt = prompt.min(template.limits.prompt.unwrap_or(u32::MAX));
         let context = template.limits.context.unwrap_or(u32::MAX);
         let kept_reply = reply.min((context / 2).max(context.saturating_sub(prompt)));
-        let kept_prompt =
-            prompt.min(context.saturating_sub(kept_reply.max(row.shape.api.generates().into()))).max(1);
-        self.input = self.input.min(kept_prompt.saturating_mul(template.prompts_in(row)));
+        let kept_prompt = prompt
+            .min(context.saturating_sub(kept_reply.max(row.shape.api.generates().into())))
+            .max(1);
+        self.input = self
+            .input
+            .min(kept_prompt.saturating_mul(template.prompts_in(row)));
         self.output = self.output.min(kept_reply.saturating_mul(row.sequences()));
         if let Some(Cancel::AfterTokens(tokens)) = &mut self.cancel {
             *tokens = self.output;
@@ -54,7 +63,12 @@ impl Demand {
         };
         let (prompt, _) = self.sequence_tokens(row, template);
         wanted
-            .min(template.limits.context.map_or(u32::MAX, |context| context.saturating_sub(prompt)))
+            .min(
+                template
+                    .limits
+                    .context
+                    .map_or(u32::MAX, |context| context.saturating_sub(prompt)),
+            )
             .max(exact)
     }
 }
@@ -63,29 +77,76 @@ impl Demand {
 pub fn losses_on(template: &Template, row: &Row) -> Losses {
     let shape = &row.shape;
     let has = |part| shape.parts.contains(&part);
-    let sends_adapter = shape.adapter.as_ref().is_some_and(|name| template.adapters.contains(name));
-    let refuses_dimensions = shape.dimensions.is_some_and(|size| !template.dimensions.contains(&size));
+    let sends_adapter = shape
+        .adapter
+        .as_ref()
+        .is_some_and(|name| template.adapters.contains(name));
+    let refuses_dimensions = shape
+        .dimensions
+        .is_some_and(|size| !template.dimensions.contains(&size));
     let takes_results = template.tool_steps.is_some() && has(Part::Assistant);
-    let is_batch = shape.parts.iter().filter(|part| **part == Part::Input).count() > 1;
+    let is_batch = shape
+        .parts
+        .iter()
+        .filter(|part| **part == Part::Input)
+        .count()
+        > 1;
     let losses = [
-        (template.output_lengths == OutputLengths::EndEarly, Loss::EndsEarly),
-        (template.output_lengths == OutputLengths::OverTheCap, Loss::OverTheCap),
-        (template.output_lengths == OutputLengths::FailWhenForced, Loss::FailsWhenForced),
-        (has(Part::System) && !template.takes_system, Loss::FoldedSystem),
-        (has(Part::Assistant) && !template.takes_assistant, Loss::FoldedReplies),
+        (
+            template.output_lengths == OutputLengths::EndEarly,
+            Loss::EndsEarly,
+        ),
+        (
+            template.output_lengths == OutputLengths::OverTheCap,
+            Loss::OverTheCap,
+        ),
+        (
+            template.output_lengths == OutputLengths::FailWhenForced,
+            Loss::FailsWhenForced,
+        ),
+        (
+            has(Part::System) && !template.takes_system,
+            Loss::FoldedSystem,
+        ),
+        (
+            has(Part::Assistant) && !template.takes_assistant,
+            Loss::FoldedReplies,
+        ),
         (shape.adapter.is_some() && !sends_adapter, Loss::Adapter),
-        (sends_adapter && template.takes_any_adapter, Loss::MaybeAdapter),
+        (
+            sends_adapter && template.takes_any_adapter,
+            Loss::MaybeAdapter,
+        ),
         (shape.base64 && !template.takes_base64, Loss::Base64),
         (refuses_dimensions, Loss::Dimensions),
         (!template.calibrated, Loss::Uncalibrated),
         (template.tokens_per_word != 1.0, Loss::SplitWords),
-        (shape.tools > 0 && template.tools.is_none(), Loss::ToolsAsText),
+        (
+            shape.tools > 0 && template.tools.is_none(),
+            Loss::ToolsAsText,
+        ),
         (has(Part::ToolResult) && !takes_results, Loss::ResultsAsText),
-        (has(Part::Reasoning) && template.reasoning.is_none(), Loss::FoldedReasoning),
-        (has(Part::Image) && template.image_tokens.is_empty(), Loss::ImagesAsText),
-        (shape.structured && template.structured.is_none(), Loss::Structured),
+        (
+            has(Part::Reasoning) && template.reasoning.is_none(),
+            Loss::FoldedReasoning,
+        ),
+        (
+            has(Part::Image) && template.image_tokens.is_empty(),
+            Loss::ImagesAsText,
+        ),
+        (
+            shape.structured && template.structured.is_none(),
+            Loss::Structured,
+        ),
         (shape.n > Some(1) && !template.takes_n, Loss::Choices),
-        (is_batch && shape.api.generates() && template.api != Api::Completions, Loss::Batch),
+        (
+            is_batch && shape.api.generates() && template.api != Api::Completions,
+            Loss::Batch,
+        ),
     ];
-    losses.into_iter().filter(|(applies, _)| *applies).map(|(_, loss)| loss).collect()
+    losses
+        .into_iter()
+        .filter(|(applies, _)| *applies)
+        .map(|(_, loss)| loss)
+        .collect()
 }

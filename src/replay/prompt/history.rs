@@ -43,11 +43,15 @@ impl History {
     }
 
     pub fn reply(&self, hash: u64) -> Option<&Generated> {
-        self.0.iter().find(|(known, _)| *known == hash).map(|(_, reply)| &**reply)
+        self.0
+            .iter()
+            .find(|(known, _)| *known == hash)
+            .map(|(_, reply)| &**reply)
     }
 }
 
-/// Generated text does not always read back as the tokens that made it, so the server counts it where it can.
+/// Generated text does not always read back as the tokens that made it, so the server counts it
+/// where it can.
 pub struct Tokenizer<'a> {
     pub target: &'a Target,
     pub dialect: Dialect,
@@ -59,40 +63,57 @@ impl Tokenizer<'_> {
     pub async fn fit_reply(&self, row: &Row, generated: Generated, carried: Carried) -> Generated {
         let Row { served, run, .. } = row;
         let planned = i64::from(carried.tokens);
-        // What this prompt was over or under, its follow-up would be too; the reply makes up for it.
-        let drift =
-            i64::from(served.input_tokens.unwrap_or(0)) - i64::from(run.planned_input_tokens.unwrap_or(0));
+        // What this prompt was over or under, its follow-up would be too; the reply makes up for
+        // it.
+        let drift = i64::from(served.input_tokens.unwrap_or(0))
+            - i64::from(run.planned_input_tokens.unwrap_or(0));
         let mut wanted = (planned - drift.clamp(-planned / 2, planned / 2)) as u32;
         let all = served.output_tokens.unwrap_or(0) / row.sequences();
         let mut thought = served.reasoning_tokens.unwrap_or(0) / row.sequences();
         let mut reasoning = String::new();
         if carried.has_reasoning != 0 && generated.reasoning.trim().is_empty() {
-            // Made-up reasoning would stand before all that this server has cached, so the text takes its place.
+            // Made-up reasoning would stand before all that this server has cached, so the text
+            // takes its place.
             wanted = wanted.saturating_add_signed(self.template.reasoning.unwrap_or(0) as i32);
         } else if carried.has_reasoning != 0 {
             let bytes = generated.reasoning.len() + generated.text.len();
             let by_bytes = (all as usize * generated.reasoning.len() / bytes) as u32;
             thought = served.reasoning_tokens.map_or(by_bytes, |_| thought);
             let tokens;
-            (reasoning, tokens) = self.cut(generated.reasoning, thought, wanted.saturating_sub(1)).await;
+            (reasoning, tokens) = self
+                .cut(generated.reasoning, thought, wanted.saturating_sub(1))
+                .await;
             wanted = wanted.saturating_sub(tokens);
         }
-        let (mut text, tokens) = self.cut(generated.text, all.saturating_sub(thought), wanted).await;
-        let missing = if text.is_empty() { wanted.max(1) } else { wanted.saturating_sub(tokens) };
+        let (mut text, tokens) = self
+            .cut(generated.text, all.saturating_sub(thought), wanted)
+            .await;
+        let missing = if text.is_empty() {
+            wanted.max(1)
+        } else {
+            wanted.saturating_sub(tokens)
+        };
         let seed = crate::seed::of_text(&text);
         words::append(&mut text, seed, self.template.words_in(missing));
         Generated { reasoning, text }
     }
 
-    /// At most `wanted` tokens of a text, and how many those are. Without a count, `served` is taken on trust.
+    /// At most `wanted` tokens of a text, and how many those are. Without a count, `served` is
+    /// taken on trust.
     async fn cut(&self, mut text: String, served: u32, wanted: u32) -> (String, u32) {
         let mut tokens = served;
         for attempt in 0..4 {
             text.truncate(text.trim_end().len());
             if let Some(offset) = self.template.tokenize_offset.filter(|_| !text.is_empty()) {
-                let counted =
-                    self.target.count_tokens(self.dialect, &self.template.model, &text, COUNT_TIMEOUT);
-                tokens = counted.await.map_or(tokens, |counted| counted.saturating_sub(offset));
+                let counted = self.target.count_tokens(
+                    self.dialect,
+                    &self.template.model,
+                    &text,
+                    COUNT_TIMEOUT,
+                );
+                tokens = counted
+                    .await
+                    .map_or(tokens, |counted| counted.saturating_sub(offset));
             }
             if tokens <= wanted {
                 break;

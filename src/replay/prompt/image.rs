@@ -1,5 +1,5 @@
-//! Stand-in images: a PNG with the recorded dimensions and file size, and pixels that depend on a seed,
-//! so that a server's image cache is hit exactly where it was in the trace.
+//! Stand-in images: a PNG with the recorded dimensions and file size, and pixels that depend on a
+//! seed, so that a server's image cache is hit exactly where it was in the trace.
 
 use std::io::Write;
 
@@ -21,8 +21,18 @@ pub struct Image {
 
 impl Image {
     pub fn new(width: u32, height: u32, bytes: u32) -> Self {
-        let side = |pixels| if pixels == 0 { DEFAULT_SIDE } else { MAX_SIDE.min(pixels) };
-        Self { width: side(width), height: side(height), bytes: bytes.min(MAX_BYTES) }
+        let side = |pixels| {
+            if pixels == 0 {
+                DEFAULT_SIDE
+            } else {
+                MAX_SIDE.min(pixels)
+            }
+        };
+        Self {
+            width: side(width),
+            height: side(height),
+            bytes: bytes.min(MAX_BYTES),
+        }
     }
 
     pub fn area(self) -> u64 {
@@ -30,19 +40,34 @@ impl Image {
     }
 
     pub fn base64_png(self, seed: u64) -> String {
-        // One bit a pixel keeps this quick; a server expands any image to RGB before it does any work.
-        let pixels = seed.to_le_bytes().into_iter().cycle().take(self.width.div_ceil(8) as usize);
+        // One bit a pixel keeps this quick; a server expands any image to RGB before it does any
+        // work.
+        let pixels = seed
+            .to_le_bytes()
+            .into_iter()
+            .cycle()
+            .take(self.width.div_ceil(8) as usize);
         let line: Vec<u8> = [0].into_iter().chain(pixels).collect();
         let mut encoder = ZlibEncoder::new(Vec::new(), Compression::fast());
-        let compressed =
-            (0..self.height).try_for_each(|_| encoder.write_all(&line)).and_then(|()| encoder.finish());
+        let compressed = (0..self.height)
+            .try_for_each(|_| encoder.write_all(&line))
+            .and_then(|()| encoder.finish());
         let mut png = b"\x89PNG\r\n\x1a\n".to_vec();
         add_chunk(
             &mut png,
             b"IHDR",
-            &[&self.width.to_be_bytes()[..], &self.height.to_be_bytes(), &[1, 0, 0, 0, 0]].concat(),
+            &[
+                &self.width.to_be_bytes()[..],
+                &self.height.to_be_bytes(),
+                &[1, 0, 0, 0, 0],
+            ]
+            .concat(),
         );
-        add_chunk(&mut png, b"IDAT", &compressed.expect("memory takes any write"));
+        add_chunk(
+            &mut png,
+            b"IDAT",
+            &compressed.expect("memory takes any write"),
+        );
         // A private chunk, which decoders skip, brings the file to its size.
         if let Some(padding) = (self.bytes as usize).checked_sub(png.len() + 24) {
             add_chunk(&mut png, b"paDd", &vec![0; padding]);
@@ -56,7 +81,12 @@ fn add_chunk(png: &mut Vec<u8>, kind: &[u8; 4], data: &[u8]) {
     let mut crc = Crc::new();
     crc.update(kind);
     crc.update(data);
-    for piece in [&(data.len() as u32).to_be_bytes(), kind, data, &crc.sum().to_be_bytes()] {
+    for piece in [
+        &(data.len() as u32).to_be_bytes(),
+        kind,
+        data,
+        &crc.sum().to_be_bytes(),
+    ] {
         png.extend_from_slice(piece);
     }
 }

@@ -1,9 +1,11 @@
-//! Fixes, once for the whole trace, where each hashed block ends in tokens. A block is then the same
-//! words in every request and shard that shares it, and each request's own tail takes up the rounding.
+//! Fixes, once for the whole trace, where each hashed block ends in tokens. A block is then the
+//! same words in every request and shard that shares it, and each request's own tail takes up the
+//! rounding.
 //!
 //! A recording knows a prompt's bytes block by block but its tokens only in total. So a block ends
 //! where the requests that hold it say on average, or exactly where that is known: at the end of an
-//! earlier prompt, and after that prompt's reply. It never ends later than its shortest request allows.
+//! earlier prompt, and after that prompt's reply. It never ends later than its shortest request
+//! allows.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -88,12 +90,17 @@ impl Placed {
         let mut end = 0;
         let place = |tokens| {
             end += tokens;
-            Self { start: end - tokens, end, ..Self::default() }
+            Self {
+                start: end - tokens,
+                end,
+                ..Self::default()
+            }
         };
         tokens.into_iter().map(place).collect()
     }
 
-    /// The blocks of a row that shares nothing, so that the whole trace's lengths need not know of it.
+    /// The blocks of a row that shares nothing, so that the whole trace's lengths need not know of
+    /// it.
     pub fn alone(row: &Row, layout: &Layout, input: u32) -> Vec<Self> {
         let mut estimates = vec![Estimate::new(0, 0); layout.blocks.len()];
         measure(&mut estimates, row, layout, input, |_| None);
@@ -106,31 +113,39 @@ fn hashes(layout: &Layout) -> Vec<u64> {
 }
 
 impl Lengths {
-    /// Takes in a row; rows come in order of arrival. `input` is below the row's own if it was clamped.
+    /// Takes in a row; rows come in order of arrival. `input` is below the row's own if it was
+    /// clamped.
     pub fn add(&mut self, index: usize, row: &Row, layout: &Layout, input: u32, session: u64) {
         let path = self.tree.add(&hashes(layout), index);
         for _ in path.known..layout.blocks.len() {
             self.estimates.push(Estimate::new(index, session));
         }
         let mut estimates = Vec::with_capacity(layout.blocks.len());
-        path.blocks.iter().for_each(|numbers| self.estimates.read(numbers.clone(), &mut estimates));
+        path.blocks
+            .iter()
+            .for_each(|numbers| self.estimates.read(numbers.clone(), &mut estimates));
         for estimate in &mut estimates {
             estimate.in_several_sessions |= u32::from(estimate.first_session != session as u32);
         }
-        measure(&mut estimates, row, layout, input, |hash| self.replies.get(hash));
+        measure(&mut estimates, row, layout, input, |hash| {
+            self.replies.get(hash)
+        });
         let mut unwritten = estimates.as_slice();
         for numbers in path.blocks {
             let (own, rest) = unwritten.split_at(numbers.len());
             self.estimates.write(numbers.start, own);
             unwritten = rest;
         }
-        if let (Some(hash), Some(output), None) =
-            (row.shape.reply_hash, row.asked_output(), row.shape.block_tokens)
-        {
+        if let (Some(hash), Some(output), None) = (
+            row.shape.reply_hash,
+            row.asked_output(),
+            row.shape.block_tokens,
+        ) {
             let visible = output.saturating_sub(row.served.reasoning_tokens.unwrap_or(0));
             self.replies.insert(hash, visible / row.sequences());
             if row.shape.made_calls {
-                self.replies.insert(prefix::with_reasoning(hash), output / row.sequences());
+                self.replies
+                    .insert(prefix::with_reasoning(hash), output / row.sequences());
             }
         }
     }
@@ -158,7 +173,9 @@ fn measure(
     let mut words_needed_later = blocks.iter().filter(|block| block.needs_word).count() as u32;
     for (block, estimate) in blocks.iter().zip(&mut *estimates) {
         words_needed_later -= u32::from(block.needs_word);
-        estimate.latest_end = estimate.latest_end.min(budget.saturating_sub(words_needed_later));
+        estimate.latest_end = estimate
+            .latest_end
+            .min(budget.saturating_sub(words_needed_later));
     }
     if row.shape.block_tokens.is_some() && !row.shape.prefix_hashes.is_empty() {
         // The template's opening is shared by all, and takes the place of the first tokens.
@@ -173,25 +190,50 @@ fn measure(
     let mut from_the_end = estimates.iter().enumerate().rev();
     let known = from_the_end.find_map(|(index, estimate)| Some((index + 1, estimate.exact_end()?)));
     let (mut next, mut start) = known.unwrap_or((0, 0));
-    if let Some(reported) = blocks.get(next).filter(|_| next > 0).and_then(|block| reply_tokens(block.hash)) {
-        let reply =
-            next..next + blocks[next..].iter().take_while(|block| block.role == Part::Assistant).count();
+    if let Some(reported) = blocks
+        .get(next)
+        .filter(|_| next > 0)
+        .and_then(|block| reply_tokens(block.hash))
+    {
+        let reply = next..next
+            + blocks[next..]
+                .iter()
+                .take_while(|block| block.role == Part::Assistant)
+                .count();
         let bytes: u32 = blocks[reply.clone()].iter().map(|block| block.size).sum();
         // Far more tokens than the text could have means reasoning that the server did not report.
-        let tokens = if reported > bytes + 8 { bytes.div_ceil(4) } else { reported };
+        let tokens = if reported > bytes + 8 {
+            bytes.div_ceil(4)
+        } else {
+            reported
+        };
         if !reply.is_empty() {
-            spread(&mut estimates[reply.clone()], &blocks[reply.clone()], start, start + tokens);
+            spread(
+                &mut estimates[reply.clone()],
+                &blocks[reply.clone()],
+                start,
+                start + tokens,
+            );
             next = reply.end;
             start += tokens;
         }
     }
     let natural_end = layout.budget(row.asked_input().unwrap_or(input));
-    spread(&mut estimates[next..], &blocks[next..], start, natural_end.max(start));
+    spread(
+        &mut estimates[next..],
+        &blocks[next..],
+        start,
+        natural_end.max(start),
+    );
 }
 
 /// Shares the tokens from `start` to `end` among some blocks by their bytes.
 fn spread(estimates: &mut [Estimate], blocks: &[PromptBlock], start: u32, end: u32) {
-    let total: f64 = blocks.iter().map(|block| f64::from(block.size)).sum::<f64>().max(1.0);
+    let total: f64 = blocks
+        .iter()
+        .map(|block| f64::from(block.size))
+        .sum::<f64>()
+        .max(1.0);
     let mut so_far = 0.0;
     for (block, estimate) in blocks.iter().zip(&mut *estimates) {
         so_far += f64::from(block.size);
@@ -199,7 +241,8 @@ fn spread(estimates: &mut [Estimate], blocks: &[PromptBlock], start: u32, end: u
         // The more of a prompt a prefix is, the better that prompt measures it.
         let weight = (share * share).max(1e-9);
         estimate.weight += weight as f32;
-        estimate.weighted_end += (weight * (f64::from(start) + share * f64::from(end - start))) as f32;
+        estimate.weighted_end +=
+            (weight * (f64::from(start) + share * f64::from(end - start))) as f32;
     }
     if let Some(last) = estimates.last_mut() {
         last.fix(end);

@@ -1,5 +1,5 @@
-//! Builds requests ahead of their time, on a thread of its own, and only so far ahead: memory follows
-//! the requests about to be sent, not the trace.
+//! Builds requests ahead of their time, on a thread of its own, and only so far ahead: memory
+//! follows the requests about to be sent, not the trace.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -80,12 +80,15 @@ impl<'a> Builder<'a> {
         deliver: impl Fn(Request, Box<Ready>),
     ) {
         loop {
-            let wait =
-                self.next(micros(start.elapsed())).map(|(request, ready)| deliver(request, ready)).err();
+            let wait = self
+                .next(micros(start.elapsed()))
+                .map(|(request, ready)| deliver(request, ready))
+                .err();
             match parents.recv_timeout(wait.unwrap_or_default()) {
                 Ok(first) => {
                     for parent in [first].into_iter().chain(parents.try_iter()) {
-                        self.feed.on_end(&parent.entry, parent.times, &parent.history);
+                        self.feed
+                            .on_end(&parent.entry, parent.times, &parent.history);
                     }
                 }
                 Err(RecvTimeoutError::Timeout) => {}
@@ -120,7 +123,9 @@ impl<'a> Builder<'a> {
     fn build(&mut self, request: &Request, history: History) -> Ready {
         let Request { entry, demand, .. } = request;
         let recorded = self.rows.get(entry.row);
-        let built = self.prompts.build(self.plan, entry, &recorded, *demand, &history);
+        let built = self
+            .prompts
+            .build(self.plan, entry, &recorded, *demand, &history);
         let template = self.plan.template(&recorded).clone();
         let mut row = Box::new(self.plan.blank_row(entry, recorded, Some(*demand)));
         row.run.expected_cached_tokens = built.expected_cached_tokens;

@@ -1,4 +1,5 @@
-//! A server that is only busy has refused nothing. Outside a timed run, tailgate waits and asks again.
+//! A server that is only busy has refused nothing. Outside a timed run, tailgate waits and asks
+//! again.
 
 use std::time::{Duration, Instant};
 
@@ -19,11 +20,16 @@ pub fn is_busy(status: u16) -> bool {
 pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let said = header(headers, "retry-after");
     let until_date = || {
-        let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(said).ok()?;
+        let date = jiff::fmt::rfc2822::DateTimeParser::new()
+            .parse_timestamp(said)
+            .ok()?;
         Some((date.as_microsecond() - crate::trace::Time::now().0) as f64 / 1e6)
     };
     let millis = header(headers, "retry-after-ms").parse::<f64>().ok();
-    let seconds = millis.map(|ms| ms / 1e3).or(said.parse().ok()).or_else(until_date)?;
+    let seconds = millis
+        .map(|ms| ms / 1e3)
+        .or(said.parse().ok())
+        .or_else(until_date)?;
     Duration::try_from_secs_f64(seconds.clamp(0.0, 86_400.0)).ok()
 }
 
@@ -34,12 +40,19 @@ pub struct Backoff {
 
 impl Backoff {
     pub fn new() -> Self {
-        Self { began: Instant::now(), pause: FIRST_PAUSE }
+        Self {
+            began: Instant::now(),
+            pause: FIRST_PAUSE,
+        }
     }
 
     /// Waits for the next try; false if that would be past the deadline.
     pub async fn wait(&mut self, told: Option<Duration>) -> bool {
-        let deadline = if told.is_some() { TOLD_DEADLINE } else { UNTOLD_DEADLINE };
+        let deadline = if told.is_some() {
+            TOLD_DEADLINE
+        } else {
+            UNTOLD_DEADLINE
+        };
         let pause = told.unwrap_or_default().max(self.pause);
         if self.began.elapsed() + pause > deadline {
             return false;

@@ -13,8 +13,8 @@ use crate::trace::{Api, Outcome, Reason};
 use crate::units::micros;
 use crate::wire::{Ending, Keep, Observed, ReplyHead, ReplyReader};
 
-/// A reply is cut when it has this many times its cap, and this many tokens more. An estimate of its length,
-/// or a server that ends a little late, never comes near that.
+/// A reply is cut when it has this many times its cap, and this many tokens more. An estimate of
+/// its length, or a server that ends a little late, never comes near that.
 const ENDLESS_FACTOR: u32 = 4;
 const ENDLESS_MARGIN: u32 = 512;
 
@@ -58,14 +58,17 @@ impl Ended {
 }
 
 impl Exchange {
-    /// For a request outside any timed run. A flaky server is a finding for the run itself, so this sends it
-    /// until it is answered or refused, or the server has been busy for too long.
+    /// For a request outside any timed run. A flaky server is a finding for the run itself, so this
+    /// sends it until it is answered or refused, or the server has been busy for too long.
     pub async fn run_untimed(self, target: &Target) -> Ended {
         const MAX_CHANCE_FAILURES: u32 = 7;
         let mut backoff = Backoff::new();
         let mut failures = 0;
         loop {
-            let ended = self.clone().run(target, Instant::now(), &Flag::default(), ()).await;
+            let ended = self
+                .clone()
+                .run(target, Instant::now(), &Flag::default(), ())
+                .await;
             if ended.is_busy() && backoff.wait(ended.retry_after).await {
                 continue;
             }
@@ -78,35 +81,60 @@ impl Exchange {
     }
 
     /// `in_queue` is dropped at the first output.
-    pub async fn run(self, target: &Target, due: Instant, stop: &Flag, in_queue: impl Send) -> Ended {
-        let Self { api, message, cap, cancel, keep_text } = self;
-        let most_tokens = cap.saturating_mul(ENDLESS_FACTOR).saturating_add(ENDLESS_MARGIN);
+    pub async fn run(
+        self,
+        target: &Target,
+        due: Instant,
+        stop: &Flag,
+        in_queue: impl Send,
+    ) -> Ended {
+        let Self {
+            api,
+            message,
+            cap,
+            cancel,
+            keep_text,
+        } = self;
+        let most_tokens = cap
+            .saturating_mul(ENDLESS_FACTOR)
+            .saturating_add(ENDLESS_MARGIN);
         let mut resent = false;
         let mut retry_after = None;
         let (timeout, ending_when_out_of_time) = match cancel {
-            Some(Cancel::After(wait)) if wait < target.options.timeout => (wait, Ending::ClientLeft),
+            Some(Cancel::After(wait)) if wait < target.options.timeout => {
+                (wait, Ending::ClientLeft)
+            }
             _ => (target.options.timeout, Ending::TimedOut),
         };
         let mut reader = None;
         let mut in_queue = Some(in_queue);
         let transfer = async {
-            let (head, mut body) = Box::pin(target.send(&message, &mut resent)).await?.into_parts();
+            let (head, mut body) = Box::pin(target.send(&message, &mut resent))
+                .await?
+                .into_parts();
             drop(message);
             let reader = reader.insert(ReplyReader::new(
                 api,
                 &ReplyHead::of(&head),
-                Keep { digest: false, text: keep_text, model: true },
+                Keep {
+                    digest: false,
+                    text: keep_text,
+                    model: true,
+                },
             ));
             if !head.status.is_success() {
                 retry_after = busy::retry_after(&head.headers);
             }
             drop(head);
             while let Some(frame) = body.frame().await {
-                let Ok(frame) = frame else { return Ok(Ending::ConnectionBroke) };
+                let Ok(frame) = frame else {
+                    return Ok(Ending::ConnectionBroke);
+                };
                 let data = frame.into_data().unwrap_or_default();
                 let now_us = micros(due.elapsed());
                 if let Some(Cancel::AfterTokens(tokens)) = cancel {
-                    // One read may bring several events, and those past the last wanted one must not count.
+                    // One read may bring several events, and those past the last wanted one must
+                    // not count.
                     for line in data.split_inclusive(|byte| *byte == b'\n') {
                         reader.feed(line, now_us);
                         if reader.tokens_so_far() >= tokens {
@@ -143,11 +171,21 @@ impl Exchange {
             (_, Err(_)) => Observed::without_reply(Outcome::ConnectError, now_us),
         };
         // A reply that was complete when the stop came is a result like any other.
-        let reason =
-            reason.filter(|_| matches!(observed.outcome, Some(Outcome::Cancelled | Outcome::Skipped)));
-        let is_endless =
-            matches!(transferred, Ok(Ending::Endless)) && observed.outcome == Some(Outcome::StreamError);
+        let reason = reason.filter(|_| {
+            matches!(
+                observed.outcome,
+                Some(Outcome::Cancelled | Outcome::Skipped)
+            )
+        });
+        let is_endless = matches!(transferred, Ok(Ending::Endless))
+            && observed.outcome == Some(Outcome::StreamError);
         let reason = reason.or(is_endless.then_some(Reason::EndlessReply));
-        Ended { observed, reason, failure: transferred.err(), resent, retry_after }
+        Ended {
+            observed,
+            reason,
+            failure: transferred.err(),
+            resent,
+            retry_after,
+        }
     }
 }

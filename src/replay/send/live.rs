@@ -18,10 +18,13 @@ pub struct Progress {
 impl Progress {
     /// To the end of the schedule or, where there is none, at the pace so far.
     pub fn time_left(&self) -> Duration {
-        let elapsed = self.started.map_or(Duration::ZERO, |started| started.elapsed());
+        let elapsed = self
+            .started
+            .map_or(Duration::ZERO, |started| started.elapsed());
         match self.scheduled.checked_sub(elapsed) {
             Some(left) => left,
-            None => elapsed.mul_f64(self.planned.saturating_sub(self.sent) as f64 / self.sent.max(1) as f64),
+            None => elapsed
+                .mul_f64(self.planned.saturating_sub(self.sent) as f64 / self.sent.max(1) as f64),
         }
     }
 }

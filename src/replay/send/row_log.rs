@@ -19,14 +19,17 @@ pub struct RowLog {
     pub failure: Option<io::Error>,
 }
 
-/// Runs until the sender is gone; unpark the thread then. Each row comes with its place in the schedule.
-/// `has_failed` is set if the journal takes no more.
+/// Runs until the sender is gone; unpark the thread then. Each row comes with its place in the
+/// schedule. `has_failed` is set if the journal takes no more.
 pub fn run(
     ended: &Receiver<(usize, Box<Row>)>,
     mut journal: Option<journal::Writer>,
     has_failed: &Flag,
 ) -> RowLog {
-    let mut log = RowLog { rows: RowsBuilder::default(), failure: None };
+    let mut log = RowLog {
+        rows: RowsBuilder::default(),
+        failure: None,
+    };
     let mut batch = Vec::new();
     let mut lines = Vec::new();
     let mut encoder = journal::Encoder::default();
@@ -41,8 +44,8 @@ pub fn run(
             }
         }
         batch.extend(ended.try_iter().take(BATCH_ROWS - 1));
-        // The send loop, if it woke on this core, would otherwise wait out the whole batch. Under a backlog this
-        // thread needs its full share.
+        // The send loop, if it woke on this core, would otherwise wait out the whole batch. Under a
+        // backlog this thread needs its full share.
         let began = Instant::now();
         let give_way = || {
             if began.elapsed() < FLUSH_EVERY {

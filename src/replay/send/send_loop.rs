@@ -1,5 +1,6 @@
-//! The one send loop: the dispatcher in real time. It runs on a thread of its own, whose timer is finer than the
-//! runtime's, and does nothing but start requests when they are due and pass their rows on.
+//! The one send loop: the dispatcher in real time. It runs on a thread of its own, whose timer is
+//! finer than the runtime's, and does nothing but start requests when they are due and pass their
+//! rows on.
 
 use std::panic::resume_unwind;
 use std::sync::Arc;
@@ -22,7 +23,9 @@ use crate::replay::preflight::template::Template;
 use crate::replay::prompt::build::Prompts;
 use crate::replay::prompt::history::{Carried, Generated, History, Tokenizer};
 use crate::table::journal;
-use crate::trace::{CountSource, EndedBy, Outcome, Reason, ReplayRecord, Row, Rows, RunEnd, Time, names};
+use crate::trace::{
+    CountSource, EndedBy, Outcome, Reason, ReplayRecord, Row, Rows, RunEnd, Time, names,
+};
 use crate::units::{from_micros, micros};
 
 /// How soon an interruption is noticed.
@@ -56,7 +59,12 @@ pub struct Sent {
 
 enum Event {
     Built(Request, Box<Ready>),
-    Ended { request: Request, row: Box<Row>, history: History, at_us: i64 },
+    Ended {
+        request: Request,
+        row: Box<Row>,
+        history: History,
+        at_us: i64,
+    },
 }
 
 struct SendLoop<'a> {
@@ -89,7 +97,12 @@ pub fn run(context: Context, prompts: Prompts, journal: Option<journal::Writer>)
     let mut live = context.live.lock();
     live.started = Some(start);
     live.planned = dispatcher.unfinished();
-    live.scheduled = from_micros(schedule.entries.last().map_or(0, |entry| entry.scheduled_us));
+    live.scheduled = from_micros(
+        schedule
+            .entries
+            .last()
+            .map_or(0, |entry| entry.scheduled_us),
+    );
     // A closed loop has no times of its own, but it ends with its duration.
     if schedule.load.cuts_at_its_end {
         live.scheduled = schedule.load.duration.unwrap_or_default();
@@ -126,13 +139,17 @@ pub fn run(context: Context, prompts: Prompts, journal: Option<journal::Writer>)
         };
         let dispatcher = send_loop.run(&inbox, must_stop);
         logging.thread().unpark();
-        let log: RowLog =
-            building.join().and(logging.join()).unwrap_or_else(|failure| resume_unwind(failure));
+        let log: RowLog = building
+            .join()
+            .and(logging.join())
+            .unwrap_or_else(|failure| resume_unwind(failure));
         (dispatcher, log)
     });
     let mut recorded = schedule.trace.rows.cursor();
     for (index, entry, demand, reason) in dispatcher.unsent() {
-        let mut row = context.plan.blank_row(&entry, recorded.get(entry.row), demand);
+        let mut row = context
+            .plan
+            .blank_row(&entry, recorded.get(entry.row), demand);
         context.skip(&mut row, &entry, start_time, reason);
         log.rows.push_ranked(&row, index as u32);
     }
@@ -140,15 +157,19 @@ pub fn run(context: Context, prompts: Prompts, journal: Option<journal::Writer>)
     if log.failure.is_some() && record.ended == RunEnd::Interrupted {
         record.ended_by = Some(EndedBy::Disk);
     }
-    Sent { rows: log.rows.finish(), started: start_time, record }
+    Sent {
+        rows: log.rows.finish(),
+        started: start_time,
+        record,
+    }
 }
 
 impl Context {
     fn open_connections(&self, connections: usize) {
         // This must not make a shard miss its start.
-        let timeout = self
-            .start_at
-            .map_or(Duration::MAX, |agreed| from_micros(agreed.0 - Time::now().0 - WARM_AHEAD_US));
+        let timeout = self.start_at.map_or(Duration::MAX, |agreed| {
+            from_micros(agreed.0 - Time::now().0 - WARM_AHEAD_US)
+        });
         self.runtime.block_on(async {
             tokio::select! {
                 _ = tokio::time::timeout(timeout, self.target.client.warm(connections)) => {}
@@ -161,7 +182,9 @@ impl Context {
     fn await_start(&self) -> (Instant, Time) {
         let now = Instant::now();
         let now_time = Time::now();
-        let start_time = self.start_at.map_or(now_time, |agreed| agreed.max(now_time));
+        let start_time = self
+            .start_at
+            .map_or(now_time, |agreed| agreed.max(now_time));
         let start = now + from_micros(start_time.0 - now_time.0);
         std::thread::sleep(start.saturating_duration_since(Instant::now()));
         (start, start_time)
@@ -170,7 +193,8 @@ impl Context {
     /// Puts into a row what a reader needs to tell whether shards made one whole run, on time.
     fn mark_start(&self, row: &mut Row, start: Time) {
         let Some(agreed) = self.start_at else { return };
-        row.run.start_lag_ms = Some(u32::try_from((start.0 - agreed.0 + 999) / 1000).unwrap_or(u32::MAX));
+        row.run.start_lag_ms =
+            Some(u32::try_from((start.0 - agreed.0 + 999) / 1000).unwrap_or(u32::MAX));
         if let Some(shard) = self.plan.workload.schedule.load.shard {
             row.run.shard = Some(shard.index);
             row.run.shards = Some(shard.count);
@@ -183,7 +207,8 @@ impl Context {
         self.mark_start(row, start);
     }
 
-    /// Adds a row's reply to the history of its conversation, at the length that the follow-up plans for.
+    /// Adds a row's reply to the history of its conversation, at the length that the follow-up
+    /// plans for.
     async fn with_reply(
         &self,
         history: History,
@@ -192,8 +217,15 @@ impl Context {
         carried: Carried,
         template: &Template,
     ) -> History {
-        let tokenizer = Tokenizer { target: &self.target, dialect: self.dialect, template };
-        history.with(carried.hash, tokenizer.fit_reply(row, generated, carried).await)
+        let tokenizer = Tokenizer {
+            target: &self.target,
+            dialect: self.dialect,
+            template,
+        };
+        history.with(
+            carried.hash,
+            tokenizer.fit_reply(row, generated, carried).await,
+        )
     }
 }
 
@@ -202,16 +234,28 @@ impl<'a> SendLoop<'a> {
         micros(self.start.elapsed())
     }
 
-    fn run(mut self, inbox: &Receiver<Event>, must_stop: impl Fn() -> bool) -> Dispatcher<'a, Box<Ready>> {
+    fn run(
+        mut self,
+        inbox: &Receiver<Event>,
+        must_stop: impl Fn() -> bool,
+    ) -> Dispatcher<'a, Box<Ready>> {
         loop {
             if must_stop() {
                 self.dispatcher.stop(Reason::Interrupted);
             }
             let now_us = self.now_us();
-            match self.dispatcher.poll(now_us, Arc::strong_count(&self.in_queue) - 1) {
+            match self
+                .dispatcher
+                .poll(now_us, Arc::strong_count(&self.in_queue) - 1)
+            {
                 Action::Send(request, ready) => self.send(request, *ready),
                 Action::Skip(request, mut ready) => {
-                    self.context.skip(&mut ready.row, &request.entry, self.start_time, Reason::InFlightCap);
+                    self.context.skip(
+                        &mut ready.row,
+                        &request.entry,
+                        self.start_time,
+                        Reason::InFlightCap,
+                    );
                     self.pass_on(&request, ready.row, ready.history, EndTimes::at(now_us));
                 }
                 Action::Wait(until_us) => self.wait(inbox, until_us),
@@ -224,22 +268,50 @@ impl<'a> SendLoop<'a> {
         if self.dispatcher.is_stopped() {
             self.stop.set();
         }
-        if until_us.is_some() && self.context.plan.workload.schedule.load.concurrency().is_none() {
+        if until_us.is_some()
+            && self
+                .context
+                .plan
+                .workload
+                .schedule
+                .load
+                .concurrency()
+                .is_none()
+        {
             self.warm_connections();
         }
-        let sleep = until_us
-            .map_or(LONGEST_SLEEP, |until_us| from_micros(until_us - self.now_us()).min(LONGEST_SLEEP));
+        let sleep = until_us.map_or(LONGEST_SLEEP, |until_us| {
+            from_micros(until_us - self.now_us()).min(LONGEST_SLEEP)
+        });
         match inbox.recv_timeout(sleep) {
             Ok(Event::Built(request, ready)) => self.dispatcher.offer(request, ready),
-            Ok(Event::Ended { request, mut row, history, at_us }) => {
+            Ok(Event::Ended {
+                request,
+                mut row,
+                history,
+                at_us,
+            }) => {
                 self.dispatcher.on_end(at_us, &mut row);
                 let mut live = self.context.live.lock();
                 live.in_flight = self.dispatcher.in_flight();
                 live.errors += usize::from(row.failed());
-                row.served.ttft_us.inspect(|us| live.ttft_us.saturating_record(us.unsigned_abs()));
+                row.served
+                    .ttft_us
+                    .inspect(|us| live.ttft_us.saturating_record(us.unsigned_abs()));
                 drop(live);
-                let reply_us = row.served.e2e_us.map_or(at_us, |e2e_us| request.due_us + e2e_us);
-                self.pass_on(&request, row, history, EndTimes { reply_us, ready_us: at_us });
+                let reply_us = row
+                    .served
+                    .e2e_us
+                    .map_or(at_us, |e2e_us| request.due_us + e2e_us);
+                self.pass_on(
+                    &request,
+                    row,
+                    history,
+                    EndTimes {
+                        reply_us,
+                        ready_us: at_us,
+                    },
+                );
             }
             Err(_) => {}
         }
@@ -247,19 +319,32 @@ impl<'a> SendLoop<'a> {
 
     fn warm_connections(&mut self) {
         let now_us = self.now_us();
-        let is_warming = self.warming.as_ref().is_some_and(|task| !task.is_finished());
+        let is_warming = self
+            .warming
+            .as_ref()
+            .is_some_and(|task| !task.is_finished());
         if is_warming || now_us - self.warmed_at_us < WARM_AHEAD_US / 4 {
             return;
         }
         self.warmed_at_us = now_us;
         let soon = self.dispatcher.starting_before(now_us + WARM_AHEAD_US);
         let target = self.context.target.clone();
-        self.warming =
-            (soon > 0).then(|| self.context.runtime.spawn(async move { target.client.warm(soon).await }));
+        self.warming = (soon > 0).then(|| {
+            self.context
+                .runtime
+                .spawn(async move { target.client.warm(soon).await })
+        });
     }
 
     fn send(&mut self, request: Request, ready: Ready) {
-        let Ready { exchange, mut row, template, mut history, carried, .. } = ready;
+        let Ready {
+            exchange,
+            mut row,
+            template,
+            mut history,
+            carried,
+            ..
+        } = ready;
         self.context.plan.workload.schedule.set_due(
             &mut row,
             &request.entry,
@@ -267,7 +352,10 @@ impl<'a> SendLoop<'a> {
             request.due_us,
         );
         self.context.mark_start(&mut row, self.start_time);
-        let has_time = self.dispatcher.next_due_us().is_none_or(|next_us| next_us > self.now_us());
+        let has_time = self
+            .dispatcher
+            .next_due_us()
+            .is_none_or(|next_us| next_us > self.now_us());
         let writes_here = has_time && exchange.message.body.len() <= SMALL_BODY_BYTES;
         let context = self.context.clone();
         let events = self.events.clone();
@@ -284,13 +372,25 @@ impl<'a> SendLoop<'a> {
             };
             write_result(&mut row, ended, lag_us, &template);
             if let Some(carried) = carried.filter(|_| !stop.is_set()) {
-                history = Box::pin(context.with_reply(history, &row, generated, carried, &template)).await;
+                history =
+                    Box::pin(context.with_reply(history, &row, generated, carried, &template))
+                        .await;
             }
-            let _ = events.send(Event::Ended { request, row, history, at_us: micros(start.elapsed()) });
+            let _ = events.send(Event::Ended {
+                request,
+                row,
+                history,
+                at_us: micros(start.elapsed()),
+            });
         });
         // Waking another thread to write it is the larger part of a request's lag.
         let _inside = self.context.runtime.enter();
-        if !writes_here || task.as_mut().poll(&mut task::Context::from_waker(Waker::noop())).is_pending() {
+        if !writes_here
+            || task
+                .as_mut()
+                .poll(&mut task::Context::from_waker(Waker::noop()))
+                .is_pending()
+        {
             self.context.runtime.spawn(task);
         }
         let mut live = self.context.live.lock();
@@ -302,13 +402,22 @@ impl<'a> SendLoop<'a> {
     fn pass_on(&mut self, request: &Request, row: Box<Row>, history: History, times: EndTimes) {
         let _ = self.rows.send((request.index, row));
         if request.entry.is_waited_for() {
-            let _ = self.parents.send(EndedParent { entry: request.entry, history, times });
+            let _ = self.parents.send(EndedParent {
+                entry: request.entry,
+                history,
+                times,
+            });
         }
     }
 }
 
 fn write_result(row: &mut Row, ended: Ended, lag_us: i64, template: &Template) {
-    let Ended { observed, reason, resent, .. } = ended;
+    let Ended {
+        observed,
+        reason,
+        resent,
+        ..
+    } = ended;
     row.run.reason = reason;
     if observed.outcome != Some(Outcome::Skipped) {
         row.run.lag_us = Some(lag_us);
@@ -317,7 +426,11 @@ fn write_result(row: &mut Row, ended: Ended, lag_us: i64, template: &Template) {
         row.served.input_source = Some(CountSource::Estimate);
         // The name is nearly always the one that was asked for, and is then shared.
         let named = |name: &str| {
-            if name == &*template.model { template.model.clone() } else { names::of_served_model(name) }
+            if name == &*template.model {
+                template.model.clone()
+            } else {
+                names::of_served_model(name)
+            }
         };
         row.served.served_model = observed.model.as_deref().map(named);
         observed.write_to(row);

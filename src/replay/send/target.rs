@@ -19,9 +19,12 @@ use crate::replay::Dialect;
 pub const SESSION_HEADER: &str = "x-session-id";
 /// The variable whose key goes to any server under test.
 pub const OWN_KEY: &str = "TAILGATE_API_KEY";
-/// Each vendor's domain and variable. Such a variable is often set for other programs, so its key goes nowhere else.
-pub const VENDOR_KEYS: [(&str, &str); 2] =
-    [("api.openai.com", "OPENAI_API_KEY"), ("api.anthropic.com", "ANTHROPIC_API_KEY")];
+/// Each vendor's domain and variable. Such a variable is often set for other programs, so its key
+/// goes nowhere else.
+pub const VENDOR_KEYS: [(&str, &str); 2] = [
+    ("api.openai.com", "OPENAI_API_KEY"),
+    ("api.anthropic.com", "ANTHROPIC_API_KEY"),
+];
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// A connection that breaks later than this was not closed as idle: the server failed the request.
 const STALE_WITHIN: Duration = Duration::from_secs(1);
@@ -96,29 +99,47 @@ pub struct Message {
 
 impl Message {
     pub fn post(path: impl Into<String>, body: impl Into<Bytes>) -> Self {
-        Self { method: Method::POST, path: path.into(), class: None, session: None, body: body.into() }
+        Self {
+            method: Method::POST,
+            path: path.into(),
+            class: None,
+            session: None,
+            body: body.into(),
+        }
     }
 
     pub fn get(path: &str) -> Self {
-        Self { method: Method::GET, ..Self::post(path, Bytes::new()) }
+        Self {
+            method: Method::GET,
+            ..Self::post(path, Bytes::new())
+        }
     }
 }
 
 impl Target {
     pub fn new(options: TargetOptions) -> Self {
-        Self { client: Client::new(&options.connection), options }
+        Self {
+            client: Client::new(&options.connection),
+            options,
+        }
     }
 
     /// Sets `resent` if it took a second try.
-    pub async fn send(&self, message: &Message, resent: &mut bool) -> Result<Response<ReplyBody>, Failure> {
+    pub async fn send(
+        &self,
+        message: &Message,
+        resent: &mut bool,
+    ) -> Result<Response<ReplyBody>, Failure> {
         let began = Instant::now();
         match self.client.send(self.request(message)).await {
-            // The server may have closed an idle socket as we wrote to it. Our requests have no effect worth
-            // protecting, and the time lost still counts towards the latency. Or it dropped the request,
-            // which the new connections of the next ones will show.
-            Err(Failure::Broken { reused: true, cause })
-                if cause.kind() != ErrorKind::InvalidData && began.elapsed() < STALE_WITHIN =>
-            {
+            // The server may have closed an idle socket as we wrote to it. Our requests have no
+            // effect worth protecting, and the time lost still counts towards the
+            // latency. Or it dropped the request, which the new connections of the next
+            // ones will show.
+            Err(Failure::Broken {
+                reused: true,
+                cause,
+            }) if cause.kind() != ErrorKind::InvalidData && began.elapsed() < STALE_WITHIN => {
                 *resent = true;
                 self.client.distrust_kept_connections();
                 self.client.send(self.request(message)).await
@@ -137,7 +158,10 @@ impl Target {
             .parse()
             .expect("a valid prefix and one of our paths");
         let headers = request.headers_mut();
-        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(
+            header::CONTENT_TYPE,
+            HeaderValue::from_static("application/json"),
+        );
         headers.insert(
             header::USER_AGENT,
             HeaderValue::from_static(concat!("tailgate/", env!("CARGO_PKG_VERSION"))),
@@ -146,7 +170,9 @@ impl Target {
             headers.insert(crate::wire::CLASS_HEADER, class.clone());
         }
         if let (Some(name), Some(session)) = (&self.options.session_header, message.session) {
-            let value = format!("tailgate-{session:016x}").try_into().expect("it is ASCII");
+            let value = format!("tailgate-{session:016x}")
+                .try_into()
+                .expect("it is ASCII");
             headers.insert(name, value);
         }
         let anthropic =
@@ -172,8 +198,13 @@ impl Target {
         request
     }
 
-    /// Asks a short question, again if the server is busy or drops it. The answer is null if it is not JSON.
-    pub async fn ask(&self, message: &Message, timeout: Duration) -> Result<(StatusCode, Value), Failure> {
+    /// Asks a short question, again if the server is busy or drops it. The answer is null if it is
+    /// not JSON.
+    pub async fn ask(
+        &self,
+        message: &Message,
+        timeout: Duration,
+    ) -> Result<(StatusCode, Value), Failure> {
         const MAX_DROPS: u32 = 3;
         let mut backoff = Backoff::new();
         let mut drops = 0;
@@ -184,7 +215,10 @@ impl Target {
                 Ok((head, bytes)) => {
                     let is_busy = busy::is_busy(head.status.as_u16());
                     if !is_busy || !backoff.wait(busy::retry_after(&head.headers)).await {
-                        return Ok((head.status, serde_json::from_slice(&bytes).unwrap_or_default()));
+                        return Ok((
+                            head.status,
+                            serde_json::from_slice(&bytes).unwrap_or_default(),
+                        ));
                     }
                 }
             }
@@ -213,7 +247,10 @@ impl Target {
 
     /// The answer of a route that the server need not have. `timeout` covers every try.
     pub async fn ask_optional(&self, message: &Message, timeout: Duration) -> Option<Value> {
-        let (status, answer) = tokio::time::timeout(timeout, self.ask(message, timeout)).await.ok()?.ok()?;
+        let (status, answer) = tokio::time::timeout(timeout, self.ask(message, timeout))
+            .await
+            .ok()?
+            .ok()?;
         status.is_success().then_some(answer)
     }
 
@@ -225,7 +262,9 @@ impl Target {
         timeout: Duration,
     ) -> Option<u32> {
         let (path, body) = dialect.tokenize_request(model, text)?;
-        let answer = self.ask_optional(&Message::post(path, body.to_string()), timeout).await?;
+        let answer = self
+            .ask_optional(&Message::post(path, body.to_string()), timeout)
+            .await?;
         answer["tokens"]
             .as_array()
             .or(answer.as_array())
@@ -246,6 +285,11 @@ pub struct TelemetryOptions {
 
 impl Default for TelemetryOptions {
     fn default() -> Self {
-        Self { of_server: true, server_page: None, gpu_page: None, every: Duration::from_secs(1) }
+        Self {
+            of_server: true,
+            server_page: None,
+            gpu_page: None,
+            every: Duration::from_secs(1),
+        }
     }
 }

@@ -1,5 +1,5 @@
-//! Reads a server's Prometheus metrics, and its GPUs', during a run. It asks only the target and the
-//! addresses that the user gave, and nothing here can fail a run.
+//! Reads a server's Prometheus metrics, and its GPUs', during a run. It asks only the target and
+//! the addresses that the user gave, and nothing here can fail a run.
 
 mod names;
 mod readings;
@@ -22,10 +22,12 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 const SETTLE: Duration = Duration::from_millis(50);
 /// An endpoint that has never answered is left alone after this many tries.
 const HOPELESS: u64 = 3;
-/// A balancer that takes its replicas in turn shows in this many more readings, however short the run.
+/// A balancer that takes its replicas in turn shows in this many more readings, however short the
+/// run.
 const CONFIRMING_READS: u32 = 4;
 
-/// A server that should be idle is read this often, and at most so many times while it says that requests are open.
+/// A server that should be idle is read this often, and at most so many times while it says that
+/// requests are open.
 const WATCH_EVERY: Duration = Duration::from_millis(400);
 const LEAST_WATCHED: u32 = 3;
 const MOST_WATCHED: u32 = 15;
@@ -42,7 +44,13 @@ struct Endpoint {
 impl Endpoint {
     fn new(options: TargetOptions, path: &'static str) -> Self {
         let server = Target::new(options);
-        Self { server, path, readings: Readings::default(), failures: 0, last_failure: String::new() }
+        Self {
+            server,
+            path,
+            readings: Readings::default(),
+            failures: 0,
+            last_failure: String::new(),
+        }
     }
 
     /// The target's key and headers go to the target's own address, and to no other.
@@ -56,7 +64,14 @@ impl Endpoint {
         } else {
             TargetOptions::new(page.clone())
         };
-        Self::new(options, if theirs.prefix.is_empty() { "/metrics" } else { "" })
+        Self::new(
+            options,
+            if theirs.prefix.is_empty() {
+                "/metrics"
+            } else {
+                ""
+            },
+        )
     }
 
     async fn read(&mut self) {
@@ -66,7 +81,11 @@ impl Endpoint {
         let asked = Time::now();
         self.last_failure = match self.server.fetch(&Message::get(self.path), TIMEOUT).await {
             Ok((head, _)) if !head.status.is_success() => format!("HTTP {}", head.status.as_u16()),
-            Ok((_, page)) if self.readings.add(asked.0 as f64 / 1e6, &String::from_utf8_lossy(&page)) => {
+            Ok((_, page))
+                if self
+                    .readings
+                    .add(asked.0 as f64 / 1e6, &String::from_utf8_lossy(&page)) =>
+            {
                 return;
             }
             Ok(_) => "it has no metric that tailgate knows".into(),
@@ -79,7 +98,9 @@ impl Endpoint {
     async fn confirm_one_server(&mut self) {
         for _ in 0..CONFIRMING_READS {
             let server = Target::new(self.server.options.clone());
-            let Ok((_, page)) = server.fetch(&Message::get(self.path), TIMEOUT).await else { return };
+            let Ok((_, page)) = server.fetch(&Message::get(self.path), TIMEOUT).await else {
+                return;
+            };
             self.readings.confirm(&String::from_utf8_lossy(&page));
         }
     }
@@ -90,16 +111,20 @@ impl Endpoint {
         let failed = match (self.readings.pages, self.failures) {
             (_, 0) => None,
             (0, _) => Some(format!("{url} gave no metrics ({cause})")),
-            (pages, failures) => {
-                Some(format!("{url} failed {failures} of {} ({cause})", counted(pages + failures, "time")))
-            }
+            (pages, failures) => Some(format!(
+                "{url} failed {failures} of {} ({cause})",
+                counted(pages + failures, "time")
+            )),
         };
         let fell = match self.readings.falls {
             _ if self.readings.is_of_several_servers => Some(format!(
-                "the counters of {url} rise and fall, as those of several replicas behind a balancer do, so no figure is given; name one replica's page with --metrics-url"
+                "the counters of {url} rise and fall, as those of several replicas behind a \
+                 balancer do, so no figure is given; name one replica's page with --metrics-url"
             )),
             0 => None,
-            _ => Some(format!("a counter of {url} was reset, so its totals may be short")),
+            _ => Some(format!(
+                "a counter of {url} was reset, so its totals may be short"
+            )),
         };
         failed.into_iter().chain(fell)
     }
@@ -116,14 +141,24 @@ impl Scraper {
         let server = match &options.server_page {
             _ if !options.of_server => None,
             Some(page) => Some(Endpoint::of_page(page, target)),
-            None => dialect.metrics_path().map(|path| Endpoint::new(target.clone(), path)),
+            None => dialect
+                .metrics_path()
+                .map(|path| Endpoint::new(target.clone(), path)),
         };
-        let gpus = options.gpu_page.as_ref().map(|page| Endpoint::of_page(page, target));
-        Self { endpoints: server.into_iter().chain(gpus).collect(), every: options.every }
+        let gpus = options
+            .gpu_page
+            .as_ref()
+            .map(|page| Endpoint::of_page(page, target));
+        Self {
+            endpoints: server.into_iter().chain(gpus).collect(),
+            every: options.every,
+        }
     }
 
     pub fn expect_models(&mut self, models: Vec<Name>) {
-        self.endpoints.iter_mut().for_each(|endpoint| endpoint.readings.models.clone_from(&models));
+        self.endpoints
+            .iter_mut()
+            .for_each(|endpoint| endpoint.readings.models.clone_from(&models));
     }
 
     pub async fn read(&mut self) {
@@ -133,7 +168,11 @@ impl Scraper {
     /// Reads often enough to show whether the pages are those of one server.
     pub async fn read_repeatedly(&mut self) {
         self.read().await;
-        for endpoint in self.endpoints.iter_mut().filter(|endpoint| endpoint.readings.has_counters()) {
+        for endpoint in self
+            .endpoints
+            .iter_mut()
+            .filter(|endpoint| endpoint.readings.has_counters())
+        {
             endpoint.confirm_one_server().await;
         }
     }
@@ -156,7 +195,8 @@ impl Scraper {
         join_all(self.endpoints.iter_mut().map(follow)).await;
     }
 
-    /// Waits until the server says that it is idle, and gives whether it did; `None` if it cannot say.
+    /// Waits until the server says that it is idle, and gives whether it did; `None` if it cannot
+    /// say.
     pub async fn await_idle(mut self, timeout: Duration) -> Option<bool> {
         let server = self.endpoints.first_mut()?;
         let began = Instant::now();
@@ -167,14 +207,21 @@ impl Scraper {
                 return Some(is_idle);
             }
             // llama.cpp notices a closed connection only when it is left alone for a second.
-            tokio::time::sleep(if began.elapsed() < 4 * SETTLE { SETTLE } else { TIMEOUT }).await;
+            tokio::time::sleep(if began.elapsed() < 4 * SETTLE {
+                SETTLE
+            } else {
+                TIMEOUT
+            })
+            .await;
         }
     }
 
-    /// Whether the server serves anyone while we send nothing. Only its counters can prove that, since some servers leave
-    /// a gauge at its last value when they fall idle.
+    /// Whether the server serves anyone while we send nothing. Only its counters can prove that,
+    /// since some servers leave a gauge at its last value when they fall idle.
     pub async fn sees_work(mut self) -> bool {
-        let Some(server) = self.endpoints.first_mut() else { return false };
+        let Some(server) = self.endpoints.first_mut() else {
+            return false;
+        };
         tokio::time::sleep(4 * SETTLE).await;
         for reading in 1..=MOST_WATCHED {
             server.read().await;
@@ -183,7 +230,8 @@ impl Scraper {
                 return false;
             }
             if readings.has_counted_work() {
-                // The pages of several replicas behind a balancer also differ from one reading to the next.
+                // The pages of several replicas behind a balancer also differ from one reading to
+                // the next.
                 server.confirm_one_server().await;
                 return !server.readings.is_of_several_servers;
             }
@@ -203,7 +251,9 @@ impl Scraper {
             telemetry.counter_was_reset |= endpoint.readings.falls > 0;
             telemetry.several_servers |= endpoint.readings.is_of_several_servers;
             telemetry.engine = telemetry.engine.or(endpoint.readings.engine);
-            telemetry.settings.extend(endpoint.readings.settings.clone());
+            telemetry
+                .settings
+                .extend(endpoint.readings.settings.clone());
             telemetry.series.extend(endpoint.readings.into_series());
         }
         for (seconds, _) in telemetry.series.values_mut().flatten() {

@@ -3,7 +3,8 @@
 use crate::trace::Signal::{self, *};
 use crate::trace::{Engine, Setting};
 
-/// Of a signal's names the first that a page has counts. Some versions of vLLM give an old and a new one.
+/// Of a signal's names the first that a page has counts. Some versions of vLLM give an old and a
+/// new one.
 pub const NAMES: [(Signal, &[&str]); 15] = [
     (
         Running,
@@ -90,7 +91,13 @@ pub const NAMES: [(Signal, &[&str]); 15] = [
             "sglang:prompt_tokens_total",
         ],
     ),
-    (Preemptions, &["vllm:num_preemptions_total", "sglang:num_retracted_requests_total"]),
+    (
+        Preemptions,
+        &[
+            "vllm:num_preemptions_total",
+            "sglang:num_retracted_requests_total",
+        ],
+    ),
     (
         QueueSeconds,
         &[
@@ -101,18 +108,52 @@ pub const NAMES: [(Signal, &[&str]); 15] = [
             TRITON_QUEUE_MICROS,
         ],
     ),
-    (PrefillSeconds, &["vllm:request_prefill_time_seconds_sum", "llamacpp:prompt_seconds_total"]),
+    (
+        PrefillSeconds,
+        &[
+            "vllm:request_prefill_time_seconds_sum",
+            "llamacpp:prompt_seconds_total",
+        ],
+    ),
 ];
 
 /// Settings that are the value of a metric or, with a second name, of one of its labels.
 pub const SETTINGS: [(Setting, &str, Option<&str>); 10] = [
-    (Setting::KvBlocks, "vllm:cache_config_info", Some("num_gpu_blocks")),
-    (Setting::BlockTokens, "vllm:cache_config_info", Some("block_size")),
-    (Setting::PrefixCaching, "vllm:cache_config_info", Some("enable_prefix_caching")),
-    (Setting::KvBlocks, "dynamo_frontend_model_total_kv_blocks", None),
-    (Setting::BlockTokens, "dynamo_frontend_model_kv_cache_block_size", None),
-    (Setting::MaxRunning, "dynamo_frontend_model_max_num_seqs", None),
-    (Setting::BatchTokens, "dynamo_frontend_model_max_num_batched_tokens", None),
+    (
+        Setting::KvBlocks,
+        "vllm:cache_config_info",
+        Some("num_gpu_blocks"),
+    ),
+    (
+        Setting::BlockTokens,
+        "vllm:cache_config_info",
+        Some("block_size"),
+    ),
+    (
+        Setting::PrefixCaching,
+        "vllm:cache_config_info",
+        Some("enable_prefix_caching"),
+    ),
+    (
+        Setting::KvBlocks,
+        "dynamo_frontend_model_total_kv_blocks",
+        None,
+    ),
+    (
+        Setting::BlockTokens,
+        "dynamo_frontend_model_kv_cache_block_size",
+        None,
+    ),
+    (
+        Setting::MaxRunning,
+        "dynamo_frontend_model_max_num_seqs",
+        None,
+    ),
+    (
+        Setting::BatchTokens,
+        "dynamo_frontend_model_max_num_batched_tokens",
+        None,
+    ),
     (Setting::MaxRunning, "tailgate_sim_slots", None),
     (Setting::BatchTokens, "tailgate_sim_batch_tokens", None),
     (Setting::KvTokens, "tailgate_sim_cache_tokens", None),
@@ -128,7 +169,8 @@ pub const ENGINES: [(&str, Engine); 3] = [
 /// The processes that one model is split over, each of which repeats the figures of all.
 pub const RANK_LABELS: [&str; 4] = ["tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank"];
 
-/// Labels that tell apart workers or data-parallel ranks, each of which has a batch and a cache of its own.
+/// Labels that tell apart workers or data-parallel ranks, each of which has a batch and a cache of
+/// its own.
 pub const REPLICA_LABELS: [&str; 3] = ["worker_id", "dp_rank", "engine"];
 
 /// An ensemble raises it for each model that a request passes through.

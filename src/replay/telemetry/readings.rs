@@ -1,4 +1,5 @@
-//! Turns the successive pages of one Prometheus endpoint into signals. No label is kept beyond the run.
+//! Turns the successive pages of one Prometheus endpoint into signals. No label is kept beyond the
+//! run.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -11,10 +12,17 @@ const MAX_POINTS: usize = 480;
 /// The samples of a page in Prometheus' text format: by name, each one's labels and value.
 fn samples(page: &str) -> HashMap<&str, Vec<(&str, f64)>> {
     let mut samples: HashMap<_, Vec<_>> = HashMap::new();
-    for line in page.lines().map(str::trim).filter(|line| !line.starts_with('#')) {
+    for line in page
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.starts_with('#'))
+    {
         let (name, rest) = line.split_at(line.find(['{', ' ', '\t']).unwrap_or(line.len()));
         let (labels, rest) = rest.split_at(end_of_labels(rest));
-        let value = rest.split_whitespace().next().and_then(|value| value.parse::<f64>().ok());
+        let value = rest
+            .split_whitespace()
+            .next()
+            .and_then(|value| value.parse::<f64>().ok());
         // DCGM gives a value near the largest integer for one that it could not read.
         if let Some(value) = value.filter(|value| (0.0..1e18).contains(value)) {
             samples.entry(name).or_default().push((labels, value));
@@ -31,15 +39,24 @@ fn end_of_labels(text: &str) -> usize {
         escaped = byte == b'\\' && !escaped;
         byte == b'}' && !quoted
     };
-    if text.starts_with('{') { text.bytes().position(closes).map_or(text.len(), |end| end + 1) } else { 0 }
+    if text.starts_with('{') {
+        text.bytes()
+            .position(closes)
+            .map_or(text.len(), |end| end + 1)
+    } else {
+        0
+    }
 }
 
 /// Each `name="value"` of a sample.
 fn label_pairs(labels: &str) -> impl Iterator<Item = (&str, &str)> {
-    labels.trim_matches(['{', '}']).split("\",").filter_map(|pair| {
-        let (name, value) = pair.split_once('=')?;
-        Some((name.trim(), value.trim().trim_matches('"')))
-    })
+    labels
+        .trim_matches(['{', '}'])
+        .split("\",")
+        .filter_map(|pair| {
+            let (name, value) = pair.split_once('=')?;
+            Some((name.trim(), value.trim().trim_matches('"')))
+        })
 }
 
 /// One sample for each group that differs only in its ranks.
@@ -47,8 +64,12 @@ fn without_repeats(samples: &[(&str, f64)]) -> BTreeMap<String, f64> {
     let mut groups = BTreeMap::new();
     for &(labels, value) in samples {
         let kept = label_pairs(labels).filter(|(name, _)| !names::RANK_LABELS.contains(name));
-        let highest =
-            groups.entry(kept.map(|(name, value)| format!("{name}={value},")).collect()).or_insert(value);
+        let highest = groups
+            .entry(
+                kept.map(|(name, value)| format!("{name}={value},"))
+                    .collect(),
+            )
+            .or_insert(value);
         *highest = value.max(*highest);
     }
     groups
@@ -56,30 +77,46 @@ fn without_repeats(samples: &[(&str, f64)]) -> BTreeMap<String, f64> {
 
 /// A setting in which the page's models or workers differ is left out.
 fn settings_in(page: &HashMap<&str, Vec<(&str, f64)>>) -> Settings {
-    let found = names::SETTINGS.iter().filter_map(|(setting, metric, label)| {
-        let value_of = |(labels, value): &(&str, f64)| {
-            let Some(label) = label else { return Some(*value) };
-            match label_pairs(labels).find(|(name, _)| name == label)?.1 {
-                "True" => Some(1.0),
-                "False" => Some(0.0),
-                number => number.parse::<u32>().ok().map(f64::from),
-            }
-        };
-        let mut values = page.get(metric)?.iter().map(value_of);
-        let first = values.next()??;
-        values.all(|other| other == Some(first)).then(|| (setting.to_string(), first))
-    });
+    let found = names::SETTINGS
+        .iter()
+        .filter_map(|(setting, metric, label)| {
+            let value_of = |(labels, value): &(&str, f64)| {
+                let Some(label) = label else {
+                    return Some(*value);
+                };
+                match label_pairs(labels).find(|(name, _)| name == label)?.1 {
+                    "True" => Some(1.0),
+                    "False" => Some(0.0),
+                    number => number.parse::<u32>().ok().map(f64::from),
+                }
+            };
+            let mut values = page.get(metric)?.iter().map(value_of);
+            let first = values.next()??;
+            values
+                .all(|other| other == Some(first))
+                .then(|| (setting.to_string(), first))
+        });
     let replicas = replicas_in(page);
-    found.chain((replicas > 1).then(|| (Setting::Replicas.to_string(), replicas as f64))).collect()
+    found
+        .chain((replicas > 1).then(|| (Setting::Replicas.to_string(), replicas as f64)))
+        .collect()
 }
 
 fn replicas_in(page: &HashMap<&str, Vec<(&str, f64)>>) -> usize {
     let of_metric = |samples: &Vec<(&str, f64)>| {
         let replica = |(labels, _): &(&str, f64)| {
-            let pairs = label_pairs(labels).filter(|(name, _)| names::REPLICA_LABELS.contains(name));
-            pairs.map(|(_, value)| format!("{value},")).collect::<String>()
+            let pairs =
+                label_pairs(labels).filter(|(name, _)| names::REPLICA_LABELS.contains(name));
+            pairs
+                .map(|(_, value)| format!("{value},"))
+                .collect::<String>()
         };
-        samples.iter().map(replica).filter(|name| !name.is_empty()).collect::<BTreeSet<_>>().len()
+        samples
+            .iter()
+            .map(replica)
+            .filter(|name| !name.is_empty())
+            .collect::<BTreeSet<_>>()
+            .len()
     };
     page.values().map(of_metric).max().unwrap_or(0)
 }
@@ -117,18 +154,24 @@ impl Readings {
                     has_fallen |= self.has_fallen(signal, &series);
                     self.count(signal, series, names::scale(name))
                 }
-                Signal::KvCacheUse | Signal::GpuUse => sum * names::scale(name) / series.len() as f64,
+                Signal::KvCacheUse | Signal::GpuUse => {
+                    sum * names::scale(name) / series.len() as f64
+                }
                 _ => sum,
             };
             values.insert(signal, value);
         }
         self.falls += u32::from(has_fallen);
         self.is_of_several_servers |= self.falls > 1;
-        let engine = names::ENGINES.iter().find(|(name, _)| samples.contains_key(name));
+        let engine = names::ENGINES
+            .iter()
+            .find(|(name, _)| samples.contains_key(name));
         self.engine = engine.map(|(_, engine)| *engine).or(self.engine);
         if samples.contains_key(names::DYNAMO_IN_FLIGHT) {
             let waiting = values.get(&Signal::Waiting).copied().unwrap_or(0.0);
-            values.entry(Signal::Running).and_modify(|running| *running = (*running - waiting).max(0.0));
+            values
+                .entry(Signal::Running)
+                .and_modify(|running| *running = (*running - waiting).max(0.0));
         }
         if values.is_empty() {
             return false;
@@ -136,18 +179,24 @@ impl Readings {
         for (signal, value) in values {
             self.latest.insert(signal, (at_seconds, value));
             if self.pages.trailing_zeros() >= self.halvings {
-                self.series.entry(signal).or_default().push((at_seconds, value));
+                self.series
+                    .entry(signal)
+                    .or_default()
+                    .push((at_seconds, value));
             }
         }
         self.pages += 1;
         if self.series.values().any(|points| points.len() > MAX_POINTS) {
             self.halvings += 1;
-            self.series.values_mut().for_each(|points| *points = points.iter().copied().step_by(2).collect());
+            self.series
+                .values_mut()
+                .for_each(|points| *points = points.iter().copied().step_by(2).collect());
         }
         true
     }
 
-    /// Takes a page that was read right after the last, only to see whether it is the same server's.
+    /// Takes a page that was read right after the last, only to see whether it is the same
+    /// server's.
     pub fn confirm(&mut self, page: &str) {
         for (signal, _, series) in self.signals_in(&samples(page)) {
             if signal.is_counter() {
@@ -160,7 +209,11 @@ impl Readings {
     /// Whether the server has counted a request or a token since the first page.
     pub fn has_counted_work(&self) -> bool {
         let counters = [Signal::Requests, Signal::PromptTokens, Signal::OutputTokens];
-        counters.iter().any(|counter| self.latest.get(counter).is_some_and(|(_, gained)| *gained > 0.0))
+        counters.iter().any(|counter| {
+            self.latest
+                .get(counter)
+                .is_some_and(|(_, gained)| *gained > 0.0)
+        })
     }
 
     pub fn has_counters(&self) -> bool {
@@ -173,11 +226,14 @@ impl Readings {
         page: &HashMap<&str, Vec<(&str, f64)>>,
     ) -> Vec<(Signal, &'static str, BTreeMap<String, f64>)> {
         let is_asked = |(labels, _): &(&str, f64)| {
-            label_pairs(labels)
-                .any(|(name, value)| name == "model" && self.models.iter().any(|model| **model == *value))
+            label_pairs(labels).any(|(name, value)| {
+                name == "model" && self.models.iter().any(|model| **model == *value)
+            })
         };
         let found = NAMES.iter().filter_map(|(signal, names)| {
-            let (name, mut samples) = names.iter().find_map(|name| Some((*name, page.get(name)?.clone())))?;
+            let (name, mut samples) = names
+                .iter()
+                .find_map(|name| Some((*name, page.get(name)?.clone())))?;
             if name == names::TRITON_REQUESTS && samples.len() > 1 {
                 samples.retain(is_asked);
             }
@@ -209,9 +265,11 @@ impl Readings {
 
     /// The requests in the server now, if it says.
     pub fn open_requests(&self) -> Option<f64> {
-        let open =
-            [Signal::Running, Signal::Waiting].into_iter().filter_map(|signal| self.latest.get(&signal));
-        open.map(|(_, requests)| *requests).reduce(|running, waiting| running + waiting)
+        let open = [Signal::Running, Signal::Waiting]
+            .into_iter()
+            .filter_map(|signal| self.latest.get(&signal));
+        open.map(|(_, requests)| *requests)
+            .reduce(|running, waiting| running + waiting)
     }
 
     pub fn into_series(mut self) -> BTreeMap<Signal, Vec<(f64, f64)>> {
@@ -234,7 +292,10 @@ mod tests {
 
     fn last_of(pages: &[&str]) -> BTreeMap<Signal, f64> {
         let mut readings = Readings::default();
-        pages.iter().zip(0..).for_each(|(page, at)| assert!(readings.add(f64::from(at), page)));
+        pages
+            .iter()
+            .zip(0..)
+            .for_each(|(page, at)| assert!(readings.add(f64::from(at), page)));
         readings
             .into_series()
             .into_iter()
@@ -246,26 +307,45 @@ mod tests {
     fn the_pages_of_real_servers_are_read() {
         let vllm = last_of(&[include_str!("../../../fixtures/metrics/vllm.txt")]);
         let llama = last_of(&[include_str!("../../../fixtures/metrics/llama.txt")]);
-        for signal in [Signal::Running, Signal::Waiting, Signal::PromptTokens, Signal::OutputTokens] {
-            assert!(vllm.contains_key(&signal) && llama.contains_key(&signal), "{signal}");
+        for signal in [
+            Signal::Running,
+            Signal::Waiting,
+            Signal::PromptTokens,
+            Signal::OutputTokens,
+        ] {
+            assert!(
+                vllm.contains_key(&signal) && llama.contains_key(&signal),
+                "{signal}"
+            );
         }
-        assert!(vllm.contains_key(&Signal::KvCacheUse) && llama.contains_key(&Signal::PrefillSeconds));
+        assert!(
+            vllm.contains_key(&Signal::KvCacheUse) && llama.contains_key(&Signal::PrefillSeconds)
+        );
     }
 
     #[test]
     fn settings_are_read_from_labels_and_from_values_unless_workers_differ() {
-        let page = "vllm:cache_config_info{block_size=\"16\",enable_prefix_caching=\"False\",num_gpu_blocks=\"None\"} 1.0\n\
-                    dynamo_frontend_model_max_num_seqs{model=\"a\"} 64\n\
-                    dynamo_frontend_model_total_kv_blocks{model=\"a\"} 1\ndynamo_frontend_model_total_kv_blocks{model=\"b\"} 2";
-        let expected = [("block_tokens", 16.0), ("max_running", 64.0), ("prefix_caching", 0.0)];
-        assert_eq!(settings_in(&samples(page)), expected.map(|(name, value)| (name.into(), value)).into());
+        let page = "vllm:cache_config_info{block_size=\"16\",enable_prefix_caching=\"False\",\
+                    num_gpu_blocks=\"None\"} 1.0\ndynamo_frontend_model_max_num_seqs{model=\"a\"} \
+                    64\ndynamo_frontend_model_total_kv_blocks{model=\"a\"} \
+                    1\ndynamo_frontend_model_total_kv_blocks{model=\"b\"} 2";
+        let expected = [
+            ("block_tokens", 16.0),
+            ("max_running", 64.0),
+            ("prefix_caching", 0.0),
+        ];
+        assert_eq!(
+            settings_in(&samples(page)),
+            expected.map(|(name, value)| (name.into(), value)).into()
+        );
     }
 
     #[test]
     fn a_counter_survives_one_workers_restart_and_a_late_first_appearance() {
         let seen = last_of(&[
             "tgi_request_success{w=\"a\"} 100\ntgi_request_success{w=\"b\"} 50",
-            "tgi_request_success{w=\"a\"} 110\ntgi_request_success{w=\"b\"} 3\ntgi_request_success{w=\"c\"} 2",
+            "tgi_request_success{w=\"a\"} 110\ntgi_request_success{w=\"b\"} \
+             3\ntgi_request_success{w=\"c\"} 2",
         ]);
         assert_eq!(seen[&Signal::Requests], 15.0);
     }
@@ -274,39 +354,65 @@ mod tests {
     fn names_are_not_added_up_shares_are_averaged_and_units_agree() {
         let page = |queued| {
             format!(
-                "vllm:kv_cache_usage_perc 0.5\nvllm:gpu_cache_usage_perc 0.5\n\
-                 DCGM_FI_DEV_GPU_UTIL{{gpu=\"0\",name=\"a \\\"}} 7\"}} 100 1700000000\nDCGM_FI_DEV_GPU_UTIL{{gpu=\"1\"}} 50\n\
-                 DCGM_FI_DEV_POWER_USAGE{{gpu=\"0\"}} 300\nDCGM_FI_DEV_POWER_USAGE{{gpu=\"1\"}} 2e2\nDCGM_FI_DEV_FB_USED NaN\n\
-                 dynamo_frontend_inflight_requests 9\ndynamo_frontend_queued_requests 4\nnv_inference_queue_duration_us {queued}"
+                "vllm:kv_cache_usage_perc 0.5\nvllm:gpu_cache_usage_perc \
+                 0.5\nDCGM_FI_DEV_GPU_UTIL{{gpu=\"0\",name=\"a \\\"}} 7\"}} 100 \
+                 1700000000\nDCGM_FI_DEV_GPU_UTIL{{gpu=\"1\"}} \
+                 50\nDCGM_FI_DEV_POWER_USAGE{{gpu=\"0\"}} \
+                 300\nDCGM_FI_DEV_POWER_USAGE{{gpu=\"1\"}} 2e2\nDCGM_FI_DEV_FB_USED \
+                 NaN\ndynamo_frontend_inflight_requests 9\ndynamo_frontend_queued_requests \
+                 4\nnv_inference_queue_duration_us {queued}"
             )
         };
-        let seen: Vec<f64> = last_of(&[&page(0), &page(2_000_000)]).into_values().collect();
+        let seen: Vec<f64> = last_of(&[&page(0), &page(2_000_000)])
+            .into_values()
+            .collect();
         assert_eq!(seen, [5.0, 4.0, 0.5, 0.75, 500.0, 2.0]);
     }
 
     #[test]
     fn ranks_that_repeat_a_figure_count_once_for_each_data_parallel_group() {
-        let line =
-            |rank| format!("sglang:num_running_reqs{{dp_rank=\"{}\",tp_rank=\"{rank}\"}} 4\n", rank / 4);
-        assert_eq!(last_of(&[&(0..8).map(line).collect::<String>()])[&Signal::Running], 8.0);
+        let line = |rank| {
+            format!(
+                "sglang:num_running_reqs{{dp_rank=\"{}\",tp_rank=\"{rank}\"}} 4\n",
+                rank / 4
+            )
+        };
+        assert_eq!(
+            last_of(&[&(0..8).map(line).collect::<String>()])[&Signal::Running],
+            8.0
+        );
     }
 
     #[test]
     fn an_ensemble_counts_a_request_once() {
-        let mut readings = Readings { models: vec!["ensemble".into()], ..Readings::default() };
+        let mut readings = Readings {
+            models: vec!["ensemble".into()],
+            ..Readings::default()
+        };
         for requests in [0, 40] {
             let line = |model| {
-                format!("nv_inference_request_success{{model=\"{model}\",version=\"1\"}} {requests}\n")
+                format!(
+                    "nv_inference_request_success{{model=\"{model}\",version=\"1\"}} {requests}\n"
+                )
             };
-            readings.add(0.0, &["preprocessing", "ensemble", "tensorrt_llm"].map(line).concat());
+            readings.add(
+                0.0,
+                &["preprocessing", "ensemble", "tensorrt_llm"]
+                    .map(line)
+                    .concat(),
+            );
         }
-        assert_eq!(readings.into_series()[&Signal::Requests].last(), Some(&(0.0, 40.0)));
+        assert_eq!(
+            readings.into_series()[&Signal::Requests].last(),
+            Some(&(0.0, 40.0))
+        );
     }
 
     #[test]
     fn a_long_run_keeps_few_points_and_its_exact_total() {
         let mut readings = Readings::default();
-        (0..5000).for_each(|at| _ = readings.add(f64::from(at), &format!("tgi_request_success {at}")));
+        (0..5000)
+            .for_each(|at| _ = readings.add(f64::from(at), &format!("tgi_request_success {at}")));
         let points = &readings.into_series()[&Signal::Requests];
         assert!((MAX_POINTS / 2..=MAX_POINTS + 1).contains(&points.len()));
         assert_eq!(points.last(), Some(&(4999.0, 4999.0)));

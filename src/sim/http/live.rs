@@ -11,8 +11,8 @@ use crate::sim::model::engine::{Engine, Event, Job};
 use crate::sim::model::metrics::Metrics;
 use crate::units::{from_micros, micros};
 
-/// Each message is one more token, and says how much of the prompt was cached. A client that is refused
-/// sees its channel closed with none.
+/// Each message is one more token, and says how much of the prompt was cached. A client that is
+/// refused sees its channel closed with none.
 pub type Tokens = UnboundedSender<u32>;
 
 pub enum Command {
@@ -43,13 +43,16 @@ pub fn start(settings: Settings, metrics: Arc<Mutex<Metrics>>) -> std::io::Resul
                     *metrics = engine.metrics();
                 }
                 let Some(end_us) = step else { break };
-                // Steps follow each other on their own clock, so a late wake does not add up; but after
-                // a long pause of this process they do not race to catch up.
-                now = from_micros(end_us).max(start.elapsed().saturating_sub(Duration::from_millis(20)));
+                // Steps follow each other on their own clock, so a late wake does not add up; but
+                // after a long pause of this process they do not race to catch up.
+                now = from_micros(end_us)
+                    .max(start.elapsed().saturating_sub(Duration::from_millis(20)));
                 std::thread::sleep(now.saturating_sub(start.elapsed()));
                 // A client that has its last token must find its request counted.
                 let mut metrics = metrics.lock().unwrap_or_else(PoisonError::into_inner);
-                engine.decoding().for_each(|served| _ = served.job.client.send(served.cached_tokens));
+                engine
+                    .decoding()
+                    .for_each(|served| _ = served.job.client.send(served.cached_tokens));
                 engine.end_step(|event| {
                     if let Event::Prefilled(served) = event {
                         _ = served.job.client.send(served.cached_tokens)

@@ -32,7 +32,11 @@ pub fn word_of(reply_seed: u64, place: u32) -> &'static str {
 
 impl Reply {
     fn usage(&self) -> Value {
-        let output = if self.api.generates() { self.output_tokens * self.results } else { 0 };
+        let output = if self.api.generates() {
+            self.output_tokens * self.results
+        } else {
+            0
+        };
         json!({
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": output,
@@ -47,7 +51,11 @@ impl Reply {
 
     /// The fields that open every document and event, without the closing brace.
     fn opening(&self, chat_object: &str) -> String {
-        let object = if self.api == Api::Chat { chat_object } else { "text_completion" };
+        let object = if self.api == Api::Chat {
+            chat_object
+        } else {
+            "text_completion"
+        };
         let created = jiff::Timestamp::now().as_second();
         format!(
             r#"{{"id":"sim-{:016x}","object":"{object}","created":{created},"model":{},"system_fingerprint":"simulated""#,
@@ -57,9 +65,12 @@ impl Reply {
     }
 
     pub fn whole(&self) -> String {
-        let text =
-            (0..self.output_tokens).map(|place| word_of(self.seed, place)).collect::<Vec<_>>().join(" ");
-        let results = |result: &dyn Fn(u32) -> Value| (0..self.results).map(result).collect::<Value>();
+        let text = (0..self.output_tokens)
+            .map(|place| word_of(self.seed, place))
+            .collect::<Vec<_>>()
+            .join(" ");
+        let results =
+            |result: &dyn Fn(u32) -> Value| (0..self.results).map(result).collect::<Value>();
         let score = |index: u32| seed::fraction(seed::mix(self.seed, index.into()));
         let choices = match self.api {
             Api::Embeddings => {
@@ -70,17 +81,23 @@ impl Reply {
                     .to_string();
             }
             Api::Rerank => {
-                let scores = results(&|index| json!({"index": index, "relevance_score": score(index)}));
-                return json!({"model": self.model, "results": scores, "usage": self.usage()}).to_string();
+                let scores =
+                    results(&|index| json!({"index": index, "relevance_score": score(index)}));
+                return json!({"model": self.model, "results": scores, "usage": self.usage()})
+                    .to_string();
             }
             Api::Chat => results(
                 &|index| json!({"index": index, "message": {"role": "assistant", "content": text}, "finish_reason": self.finish_reason()}),
             ),
-            _ => {
-                results(&|index| json!({"index": index, "text": text, "finish_reason": self.finish_reason()}))
-            }
+            _ => results(
+                &|index| json!({"index": index, "text": text, "finish_reason": self.finish_reason()}),
+            ),
         };
-        format!(r#"{},"choices":{choices},"usage":{}}}"#, self.opening("chat.completion"), self.usage())
+        format!(
+            r#"{},"choices":{choices},"usage":{}}}"#,
+            self.opening("chat.completion"),
+            self.usage()
+        )
     }
 }
 
@@ -118,26 +135,42 @@ impl Stream {
         let mut events = String::with_capacity(256);
         let mut event = |index: u32, output: &str, finish: &str| {
             events += &format!(
-                "data: {opening},\"choices\":[{{\"index\":{index},{output},\"finish_reason\":{finish}}}]}}\n\n"
+                "data: {opening},\"choices\":[{{\"index\":{index},{output},\"finish_reason\":\
+                 {finish}}}]}}\n\n"
             );
         };
         let space = if self.written == 0 { "" } else { " " };
         let word = word_of(reply.seed, self.written);
         self.written += 1;
         let is_last = self.written == reply.output_tokens;
-        let finish = if is_last { format!("\"{}\"", reply.finish_reason()) } else { "null".into() };
+        let finish = if is_last {
+            format!("\"{}\"", reply.finish_reason())
+        } else {
+            "null".into()
+        };
         for index in 0..reply.results {
             if reply.api != Api::Chat {
                 event(index, &format!(r#""text":"{space}{word}""#), &finish);
                 continue;
             }
             if self.written == 1 {
-                event(index, r#""delta":{"role":"assistant","content":""}"#, "null");
+                event(
+                    index,
+                    r#""delta":{"role":"assistant","content":""}"#,
+                    "null",
+                );
             }
-            event(index, &format!(r#""delta":{{"content":"{space}{word}"}}"#), &finish);
+            event(
+                index,
+                &format!(r#""delta":{{"content":"{space}{word}"}}"#),
+                &finish,
+            );
         }
         if is_last && self.include_usage {
-            events += &format!("data: {opening},\"choices\":[],\"usage\":{}}}\n\n", reply.usage());
+            events += &format!(
+                "data: {opening},\"choices\":[],\"usage\":{}}}\n\n",
+                reply.usage()
+            );
         }
         events + if is_last { "data: [DONE]\n\n" } else { "" }
     }

@@ -42,7 +42,8 @@ pub struct Sim {
 impl Sim {
     pub fn start(listen: SocketAddr, settings: Settings) -> Result<Self> {
         let (listener, address) = Listeners::default().listen(listen)?;
-        let listener = tokio::net::TcpListener::from_std(listener).map_err(crate::net::cannot_start)?;
+        let listener =
+            tokio::net::TcpListener::from_std(listener).map_err(crate::net::cannot_start)?;
         let metrics = Arc::<Mutex<Metrics>>::default();
         let commands = live::start(settings.clone(), metrics.clone()).map_err(net::cannot_start)?;
         let routes = Arc::new(Routes {
@@ -55,7 +56,10 @@ impl Sim {
         let serving = server::serve(listener, ServeOptions::default(), move |request, _| {
             routes.clone().answer(request)
         });
-        Ok(Self { address, task: tokio::spawn(serving).abort_handle() })
+        Ok(Self {
+            address,
+            task: tokio::spawn(serving).abort_handle(),
+        })
     }
 }
 
@@ -93,13 +97,20 @@ fn refusal(status: StatusCode, kind: &str, message: &str) -> Answer {
 impl Routes {
     async fn answer(self: Arc<Self>, request: hyper::Request<server::ClientBody>) -> Answer {
         let mut answer = self.route(request).await;
-        answer.headers_mut().insert(header::SERVER, HeaderValue::from_static("tailgate-sim (simulated)"));
+        answer.headers_mut().insert(
+            header::SERVER,
+            HeaderValue::from_static("tailgate-sim (simulated)"),
+        );
         answer
     }
 
     async fn route(&self, request: hyper::Request<server::ClientBody>) -> Answer {
         let (head, body) = request.into_parts();
-        let Ok(body) = Limited::new(body, MAX_BODY_BYTES).collect().await.map(|body| body.to_bytes()) else {
+        let Ok(body) = Limited::new(body, MAX_BODY_BYTES)
+            .collect()
+            .await
+            .map(|body| body.to_bytes())
+        else {
             return refusal(
                 StatusCode::PAYLOAD_TOO_LARGE,
                 "invalid_request_error",
@@ -109,14 +120,26 @@ impl Routes {
         let path = head.uri.path();
         let settings = &self.settings;
         let key = net::header(&head.headers, header::AUTHORIZATION).strip_prefix("Bearer ");
-        if path != "/health" && settings.api_key.as_deref().is_some_and(|expected| key != Some(expected)) {
-            return refusal(StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is missing or wrong");
+        if path != "/health"
+            && settings
+                .api_key
+                .as_deref()
+                .is_some_and(|expected| key != Some(expected))
+        {
+            return refusal(
+                StatusCode::UNAUTHORIZED,
+                "invalid_api_key",
+                "the API key is missing or wrong",
+            );
         }
         let answer: Value = match (&head.method, path, wire::api_of(path)) {
             (&Method::GET, "/health", _) => json!({"status": "ok", "simulated": true}),
             (&Method::GET, "/metrics", _) => {
-                let page =
-                    self.metrics.lock().map(|metrics| metrics.text(&self.settings)).unwrap_or_default();
+                let page = self
+                    .metrics
+                    .lock()
+                    .map(|metrics| metrics.text(&self.settings))
+                    .unwrap_or_default();
                 return server::whole_response(StatusCode::OK, "text/plain; version=0.0.4", page)
                     .map(Either::Right);
             }
@@ -158,28 +181,49 @@ impl Routes {
     fn accept(&self, api: Api, body: &[u8]) -> Result<Accepted, (&'static str, String)> {
         let invalid = |message: &str| ("invalid_request_error", message.to_string());
         let json = Json::parse(body).ok_or_else(|| invalid("the body is not JSON"))?;
-        let request = Request::read(api, "", &json).ok_or_else(|| invalid("the request has no prompt"))?;
-        if request.max_tokens == Some(0) || request.n.is_some_and(|n| !(1..=MAX_CHOICES).contains(&n)) {
-            return Err(invalid("max_tokens must be at least 1, and n from 1 to 128"));
+        let request =
+            Request::read(api, "", &json).ok_or_else(|| invalid("the request has no prompt"))?;
+        if request.max_tokens == Some(0)
+            || request.n.is_some_and(|n| !(1..=MAX_CHOICES).contains(&n))
+        {
+            return Err(invalid(
+                "max_tokens must be at least 1, and n from 1 to 128",
+            ));
         }
-        let Settings { context_tokens, max_token_bytes, .. } = self.settings;
+        let Settings {
+            context_tokens,
+            max_token_bytes,
+            ..
+        } = self.settings;
         let mut tokens = Tokens::of_prompt(&request, max_token_bytes);
         let prompt_tokens = tokens.count.max(1);
         let reply_seed = seed::mix(self.settings.seed, tokens.digest());
-        let inputs = request.parts.iter().filter(|part| part.kind == Part::Input).count().max(1) as u32;
+        let inputs = request
+            .parts
+            .iter()
+            .filter(|part| part.kind == Part::Input)
+            .count()
+            .max(1) as u32;
         let room = context_tokens.saturating_sub(prompt_tokens / inputs);
         if room == 0 {
             return Err((
                 "context_length_exceeded",
-                format!("the prompt has {prompt_tokens} tokens and the context holds {context_tokens}"),
+                format!(
+                    "the prompt has {prompt_tokens} tokens and the context holds {context_tokens}"
+                ),
             ));
         }
         let cap = request.max_tokens.unwrap_or(room).min(room);
-        let natural =
-            if json["ignore_eos"].flag() == Some(true) { cap } else { (8 + reply_seed % 120) as u32 }
-                .max(json["min_tokens"].count().unwrap_or(0));
+        let natural = if json["ignore_eos"].flag() == Some(true) {
+            cap
+        } else {
+            (8 + reply_seed % 120) as u32
+        }
+        .max(json["min_tokens"].count().unwrap_or(0));
         let output_tokens = if api.generates() {
-            (f64::from(natural.min(cap)) * self.settings.faults.stop_at).ceil().max(1.0) as u32
+            (f64::from(natural.min(cap)) * self.settings.faults.stop_at)
+                .ceil()
+                .max(1.0) as u32
         } else {
             1
         };
@@ -207,11 +251,24 @@ impl Routes {
     }
 
     async fn serve(&self, accepted: Accepted) -> Answer {
-        let Accepted { mut reply, blocks, stream, include_usage, has_tools } = accepted;
+        let Accepted {
+            mut reply,
+            blocks,
+            stream,
+            include_usage,
+            has_tools,
+        } = accepted;
         let faults = &self.settings.faults;
-        let luck = seed::fraction(seed::mix(self.settings.seed, self.requests.fetch_add(1, Relaxed)));
+        let luck = seed::fraction(seed::mix(
+            self.settings.seed,
+            self.requests.fetch_add(1, Relaxed),
+        ));
         if luck < faults.error_rate {
-            return refusal(StatusCode::INTERNAL_SERVER_ERROR, "server_error", "a simulated fault");
+            return refusal(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                "server_error",
+                "a simulated fault",
+            );
         }
         if has_tools && !faults.tools_delay.is_zero() {
             tokio::time::sleep(faults.tools_delay).await;
@@ -231,7 +288,11 @@ impl Routes {
             blocks,
         }));
         let Some(cached_tokens) = tokens.recv().await else {
-            return refusal(StatusCode::SERVICE_UNAVAILABLE, "overloaded_error", "the queue is full");
+            return refusal(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "overloaded_error",
+                "the queue is full",
+            );
         };
         reply.cached_tokens = cached_tokens;
         if !stream {
@@ -240,8 +301,16 @@ impl Routes {
         }
         let break_after =
             (luck < faults.error_rate + faults.truncate_rate).then_some(reply.output_tokens / 2);
-        let mut answer = Response::new(Either::Left(Stream::new(reply, tokens, include_usage, break_after)));
-        answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+        let mut answer = Response::new(Either::Left(Stream::new(
+            reply,
+            tokens,
+            include_usage,
+            break_after,
+        )));
+        answer.headers_mut().insert(
+            header::CONTENT_TYPE,
+            HeaderValue::from_static("text/event-stream"),
+        );
         answer
     }
 }

@@ -23,7 +23,10 @@ pub struct Tokens {
 
 impl Tokens {
     pub fn new(max_token_bytes: usize) -> Self {
-        Self { max_token_bytes, ..Self::default() }
+        Self {
+            max_token_bytes,
+            ..Self::default()
+        }
     }
 
     /// The prompt, up to where the reply begins.
@@ -53,9 +56,15 @@ impl Tokens {
         self.add_marks(part.kind.word(), if templated { OPENING_TOKENS } else { 0 });
         self.add_text(&part.reasoning);
         match part.token_ids {
-            Some(_) => part.text.as_bytes().chunks(4).for_each(|id| self.add_token(id)),
+            Some(_) => part
+                .text
+                .as_bytes()
+                .chunks(4)
+                .for_each(|id| self.add_token(id)),
             // Quotes part the words of a tool's definition from the JSON around them.
-            None if part.kind == Part::Tools => part.text.split('"').for_each(|piece| self.add_text(piece)),
+            None if part.kind == Part::Tools => {
+                part.text.split('"').for_each(|piece| self.add_text(piece))
+            }
             None => self.add_text(&part.text),
         }
         self.add_text(&part.calls);
@@ -75,14 +84,21 @@ impl Tokens {
     }
 
     fn add_token(&mut self, token: &[u8]) {
-        self.push(token.iter().fold(0, |hash: u64, &byte| hash.rotate_left(8) ^ u64::from(byte)));
+        self.push(
+            token
+                .iter()
+                .fold(0, |hash: u64, &byte| hash.rotate_left(8) ^ u64::from(byte)),
+        );
     }
 
     fn push(&mut self, token: u64) {
         self.state = seed::mix(self.state, token);
         self.count = self.count.saturating_add(1);
         if self.count.is_multiple_of(BLOCK_TOKENS) {
-            self.blocks.push(Block { hash: self.state, end: self.count });
+            self.blocks.push(Block {
+                hash: self.state,
+                end: self.count,
+            });
         }
     }
 }

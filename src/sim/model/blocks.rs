@@ -6,8 +6,9 @@ use super::cache::Block;
 use crate::seed;
 use crate::trace::{Part, Row, prefix};
 
-/// Within a part, only the blocks whose numbers have so many significant bits end a cache block. Prompts nearly always
-/// part ways between two messages, and a long history has thousands of blocks.
+/// Within a part, only the blocks whose numbers have so many significant bits end a cache block.
+/// Prompts nearly always part ways between two messages, and a long history has thousands of
+/// blocks.
 const SIGNIFICANT_BITS: u32 = 4;
 
 /// With `reply_tokens`, a follow-up that holds the reply finds it in the cache too.
@@ -16,16 +17,28 @@ pub fn blocks_of(row: &Row, prompt_tokens: u32, reply_tokens: Option<u32>) -> Ar
     let in_tokens = row.shape.block_tokens.is_some();
     let all: u64 = hashed.iter().map(|block| u64::from(block.size)).sum();
     // A clone has the tools and the system prompt of its original, and the rest is its own.
-    let common = if in_tokens { 1 } else { row.shape.blocks_in_first(row.shape.opening_parts()) };
-    let salted =
-        |hash: u64, place: usize| if place < common { hash } else { seed::mix(hash, row.copy.into()) };
+    let common = if in_tokens {
+        1
+    } else {
+        row.shape.blocks_in_first(row.shape.opening_parts())
+    };
+    let salted = |hash: u64, place: usize| {
+        if place < common {
+            hash
+        } else {
+            seed::mix(hash, row.copy.into())
+        }
+    };
     let mut blocks: Vec<Block> = Vec::new();
     let mut so_far = 0;
     let mut place = 0;
     let mut reply_start = None;
     for part in hashed.chunk_by(|a, b| a.part == b.part) {
-        let is_reply =
-            !in_tokens && matches!(row.shape.parts[part[0].part], Part::Assistant | Part::Reasoning);
+        let is_reply = !in_tokens
+            && matches!(
+                row.shape.parts[part[0].part],
+                Part::Assistant | Part::Reasoning
+            );
         // A reply is one block, under the hash that its own request knows.
         if is_reply && reply_start.is_some() {
             blocks.pop();
@@ -33,7 +46,11 @@ pub fn blocks_of(row: &Row, prompt_tokens: u32, reply_tokens: Option<u32>) -> Ar
         reply_start = reply_start.or(Some(part[0].hash)).filter(|_| is_reply);
         for (block, number) in part.iter().zip(1u32..) {
             so_far += u64::from(block.size);
-            let end = if in_tokens { so_far } else { so_far * u64::from(prompt_tokens) / all.max(1) };
+            let end = if in_tokens {
+                so_far
+            } else {
+                so_far * u64::from(prompt_tokens) / all.max(1)
+            };
             let is_round = number.ilog2() - number.trailing_zeros() < SIGNIFICANT_BITS;
             if in_tokens || number as usize == part.len() || is_round && !is_reply {
                 blocks.push(Block {
@@ -44,13 +61,21 @@ pub fn blocks_of(row: &Row, prompt_tokens: u32, reply_tokens: Option<u32>) -> Ar
             place += 1;
         }
     }
-    if let (Some(hash), Some(tokens), false) =
-        (row.shape.reply_hash, reply_tokens, in_tokens || blocks.is_empty())
-    {
+    if let (Some(hash), Some(tokens), false) = (
+        row.shape.reply_hash,
+        reply_tokens,
+        in_tokens || blocks.is_empty(),
+    ) {
         let thinks = row.shape.made_calls && row.shape.parts.contains(&Part::Reasoning);
-        let hash = if thinks { prefix::with_reasoning(hash) } else { hash };
-        blocks
-            .push(Block { hash: salted(hash, usize::MAX), end: prompt_tokens.saturating_add(tokens.max(1)) });
+        let hash = if thinks {
+            prefix::with_reasoning(hash)
+        } else {
+            hash
+        };
+        blocks.push(Block {
+            hash: salted(hash, usize::MAX),
+            end: prompt_tokens.saturating_add(tokens.max(1)),
+        });
     }
     blocks.into()
 }

@@ -1,5 +1,5 @@
-//! The KV cache of a modelled server. Requests share the blocks of a common prefix. A block that none of them uses
-//! stays until its room is needed, the least recently used first.
+//! The KV cache of a modelled server. Requests share the blocks of a common prefix. A block that
+//! none of them uses stays until its room is needed, the least recently used first.
 
 use std::collections::VecDeque;
 
@@ -9,7 +9,8 @@ use foldhash::HashMap;
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
     pub hash: u64,
-    /// In tokens from the start of the prompt. A trace knows this only roughly, so the first request to say counts.
+    /// In tokens from the start of the prompt. A trace knows this only roughly, so the first
+    /// request to say counts.
     pub end: u32,
 }
 
@@ -31,7 +32,8 @@ pub struct KvCache {
     unused_tokens: u64,
 }
 
-/// How many leading tokens of a prompt are in the cache, and how many of those a running request uses.
+/// How many leading tokens of a prompt are in the cache, and how many of those a running request
+/// uses.
 #[derive(Clone, Copy, Default)]
 pub struct Held {
     pub tokens: u32,
@@ -42,10 +44,17 @@ impl KvCache {
     pub fn held(&self, blocks: &[Block]) -> Held {
         // A block never outlasts those before it, so the held ones come first.
         let end_of = |holds: fn(&Stored) -> bool| {
-            let count = blocks.partition_point(|block| self.blocks.get(&block.hash).is_some_and(holds));
-            blocks[..count].last().and_then(|last| self.blocks.get(&last.hash)).map_or(0, |stored| stored.end)
+            let count =
+                blocks.partition_point(|block| self.blocks.get(&block.hash).is_some_and(holds));
+            blocks[..count]
+                .last()
+                .and_then(|last| self.blocks.get(&last.hash))
+                .map_or(0, |stored| stored.end)
         };
-        Held { tokens: end_of(|_| true), in_use: end_of(|stored| stored.users > 0) }
+        Held {
+            tokens: end_of(|_| true),
+            in_use: end_of(|stored| stored.users > 0),
+        }
     }
 
     /// Takes blocks into use that follow `start` tokens, and gives the token at which they end.
@@ -55,7 +64,12 @@ impl KvCache {
             let stored = self.blocks.entry(block.hash).or_insert_with(|| {
                 let tokens = block.end.saturating_sub(end);
                 self.unused_tokens += u64::from(tokens);
-                Stored { end: end + tokens, tokens, users: 0, released: 0 }
+                Stored {
+                    end: end + tokens,
+                    tokens,
+                    users: 0,
+                    released: 0,
+                }
             });
             if stored.users == 0 {
                 self.unused_tokens -= u64::from(stored.tokens);
@@ -70,7 +84,9 @@ impl KvCache {
     /// The end of a prompt goes first, since its start is more often shared.
     pub fn release(&mut self, blocks: impl DoubleEndedIterator<Item = Block>) {
         for block in blocks.rev() {
-            let Some(stored) = self.blocks.get_mut(&block.hash) else { continue };
+            let Some(stored) = self.blocks.get_mut(&block.hash) else {
+                continue;
+            };
             stored.users -= 1;
             if stored.users == 0 {
                 self.releases += 1;
@@ -82,7 +98,9 @@ impl KvCache {
         }
         if self.unused.len() > 2 * self.blocks.len() + 1024 {
             self.unused.retain(|(hash, released)| {
-                self.blocks.get(hash).is_some_and(|stored| stored.released == *released)
+                self.blocks
+                    .get(hash)
+                    .is_some_and(|stored| stored.released == *released)
             });
         }
     }
@@ -92,8 +110,10 @@ impl KvCache {
         while self.used_tokens + self.unused_tokens > tokens
             && let Some((hash, released)) = self.unused.pop_front()
         {
-            if let Some(stored) =
-                self.blocks.get(&hash).filter(|stored| stored.users == 0 && stored.released == released)
+            if let Some(stored) = self
+                .blocks
+                .get(&hash)
+                .filter(|stored| stored.users == 0 && stored.released == released)
             {
                 self.unused_tokens -= u64::from(stored.tokens);
                 self.blocks.remove(&hash);

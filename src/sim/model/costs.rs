@@ -22,15 +22,15 @@ pub struct Costs {
     /// Reading the weights, which every step does.
     pub step_ms: f64,
     pub per_request_ms: f64,
-    /// What a large batch adds at most, and the batch that adds half of that. Larger batches read more of the experts
-    /// of a mixture, until they read all.
+    /// What a large batch adds at most, and the batch that adds half of that. Larger batches read
+    /// more of the experts of a mixture, until they read all.
     pub full_batch_ms: f64,
     pub half_batch_tokens: f64,
     pub per_1000_context_tokens_ms: f64,
     /// What a step adds if it has any prefill.
     pub prefill_step_ms: f64,
-    /// What it adds for the context of the requests that decode beside the prefill. Such a step cannot use the attention
-    /// kernel that is made for decoding.
+    /// What it adds for the context of the requests that decode beside the prefill. Such a step
+    /// cannot use the attention kernel that is made for decoding.
     #[serde(default)]
     pub per_1000_context_tokens_beside_prefill_ms: f64,
     pub per_1000_prefill_tokens_ms: f64,
@@ -50,14 +50,26 @@ pub struct Costs {
 
 impl Costs {
     pub fn plain(step_ms: f64, per_request_ms: f64, per_1000_prefill_tokens_ms: f64) -> Self {
-        Self { step_ms, per_request_ms, per_1000_prefill_tokens_ms, ..Self::default() }
+        Self {
+            step_ms,
+            per_request_ms,
+            per_1000_prefill_tokens_ms,
+            ..Self::default()
+        }
     }
 
     /// To four digits, for people to read.
     pub fn rounded(self) -> Self {
         let mut fields = serde_json::to_value(self).expect("costs are numbers");
-        for value in fields.as_object_mut().into_iter().flat_map(|fields| fields.values_mut()) {
-            *value = format!("{:.3e}", value.as_f64().unwrap_or(0.0)).parse::<f64>().unwrap_or(0.0).into();
+        for value in fields
+            .as_object_mut()
+            .into_iter()
+            .flat_map(|fields| fields.values_mut())
+        {
+            *value = format!("{:.3e}", value.as_f64().unwrap_or(0.0))
+                .parse::<f64>()
+                .unwrap_or(0.0)
+                .into();
         }
         serde_json::from_value(fields).unwrap_or(self)
     }
@@ -65,7 +77,8 @@ impl Costs {
     /// The part for decoding, and the part that prefill adds.
     pub fn of_step_ms(&self, batch: &Batch) -> [f64; 2] {
         let tokens = f64::from(batch.requests + batch.prefill_tokens);
-        let weights = self.step_ms + self.full_batch_ms * tokens / (tokens + self.half_batch_tokens);
+        let weights =
+            self.step_ms + self.full_batch_ms * tokens / (tokens + self.half_batch_tokens);
         let decode = weights
             + self.per_request_ms * f64::from(batch.requests)
             + self.per_1000_context_tokens_ms * batch.context_tokens as f64 / 1e3;
@@ -74,10 +87,12 @@ impl Costs {
         }
         let arithmetic = self.per_1000_prefill_tokens_ms * f64::from(batch.prefill_tokens) / 1e3;
         let attention = self.per_million_attended_tokens_ms * batch.prefill_attention / 1e6;
-        let beside = self.per_1000_context_tokens_beside_prefill_ms * batch.context_tokens as f64 / 1e3;
+        let beside =
+            self.per_1000_context_tokens_beside_prefill_ms * batch.context_tokens as f64 / 1e3;
         [
             decode,
-            self.prefill_step_ms + beside + arithmetic + attention - self.overlap * arithmetic.min(weights),
+            self.prefill_step_ms + beside + arithmetic + attention
+                - self.overlap * arithmetic.min(weights),
         ]
     }
 }
@@ -94,7 +109,8 @@ impl FrontEnd {
     pub fn pass(&mut self, costs: &Costs, sent_us: i64, prompt_tokens: u32) -> i64 {
         self.requests += 1;
         self.busy_until_us = self.busy_until_us.max(sent_us) + (costs.front_end_ms * 1e3) as i64;
-        let random_ms = -costs.random_delay_ms * (1.0 - seed::fraction(seed::mix(0, self.requests))).ln();
+        let random_ms =
+            -costs.random_delay_ms * (1.0 - seed::fraction(seed::mix(0, self.requests))).ln();
         let delay_ms = costs.delay_ms
             + costs.delay_per_1000_prompt_tokens_ms * f64::from(prompt_tokens) / 1e3
             + random_ms;

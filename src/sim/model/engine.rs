@@ -1,7 +1,9 @@
-//! Continuous batching. Each step gives every decoding request one token and spends the rest of a budget on prompts,
-//! first come first served, so a long prompt slows its neighbours as it does on a real server.
+//! Continuous batching. Each step gives every decoding request one token and spends the rest of a
+//! budget on prompts, first come first served, so a long prompt slows its neighbours as it does on
+//! a real server.
 //!
-//! A step takes the same time to compute however many requests decode, since each one's last step is known.
+//! A step takes the same time to compute however many requests decode, since each one's last step
+//! is known.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -49,7 +51,9 @@ impl<C> Served<C> {
     }
 
     fn unshared_tokens(&self) -> u64 {
-        self.context_tokens().saturating_sub(self.tokens_in_blocks).into()
+        self.context_tokens()
+            .saturating_sub(self.tokens_in_blocks)
+            .into()
     }
 }
 
@@ -115,7 +119,10 @@ impl<C> Engine<C> {
 
     /// The requests that run, and the tokens that they hold.
     pub fn load(&self) -> [u32; 2] {
-        [self.running() as u32, self.tokens_in_use().min(u32::MAX.into()) as u32]
+        [
+            self.running() as u32,
+            self.tokens_in_use().min(u32::MAX.into()) as u32,
+        ]
     }
 
     fn open_requests(&self) -> usize {
@@ -123,7 +130,11 @@ impl<C> Engine<C> {
     }
 
     pub fn metrics(&self) -> Metrics {
-        Metrics { running: self.running(), waiting: self.waiting.len(), ..self.counted }
+        Metrics {
+            running: self.running(),
+            waiting: self.waiting.len(),
+            ..self.counted
+        }
     }
 
     pub fn forget_prefixes(&mut self) {
@@ -148,7 +159,9 @@ impl<C> Engine<C> {
 
     fn prompt_blocks<'a>(&self, job: &'a Job<C>) -> &'a [Block] {
         let is_on = self.settings.cache_tokens > 0;
-        &job.blocks[..job.blocks.partition_point(|block| is_on && block.end <= job.prompt_tokens)]
+        &job.blocks[..job
+            .blocks
+            .partition_point(|block| is_on && block.end <= job.prompt_tokens)]
     }
 
     /// Gives the job back if the queue is full.
@@ -156,8 +169,9 @@ impl<C> Engine<C> {
         if self.open_requests() >= self.settings.slots.saturating_add(self.settings.max_queue) {
             return Err(job);
         }
-        let unread_tokens =
-            job.prompt_tokens.saturating_sub(self.cache.held(self.prompt_blocks(&job)).tokens);
+        let unread_tokens = job
+            .prompt_tokens
+            .saturating_sub(self.cache.held(self.prompt_blocks(&job)).tokens);
         self.unread_tokens += u64::from(unread_tokens);
         self.waiting_tokens += u64::from(unread_tokens);
         self.waiting.push_back(Served {
@@ -176,9 +190,15 @@ impl<C> Engine<C> {
         Ok(())
     }
 
-    /// For a request with several choices or prompts. Each further sequence takes a place in the batch under the name of
-    /// `further`, and has no prompt of its own to read. They go first, so that `job` ends when all have.
-    pub fn submit_sequences(&mut self, job: Job<C>, sequences: u32, further: C) -> Result<(), Job<C>>
+    /// For a request with several choices or prompts. Each further sequence takes a place in the
+    /// batch under the name of `further`, and has no prompt of its own to read. They go first,
+    /// so that `job` ends when all have.
+    pub fn submit_sequences(
+        &mut self,
+        job: Job<C>,
+        sequences: u32,
+        further: C,
+    ) -> Result<(), Job<C>>
     where
         C: Clone,
     {
@@ -199,22 +219,39 @@ impl<C> Engine<C> {
 
     /// Takes out the requests whose clients have left.
     pub fn cancel(&mut self, has_left: impl Fn(&C) -> bool) -> Vec<Served<C>> {
-        let decoding: Vec<_> =
-            self.decoding.extract_if(.., |_, served| has_left(&served.job.client)).collect();
-        let mut left: Vec<_> = decoding.into_iter().map(|(_, served)| self.stop_decoding(served)).collect();
-        while let Some(place) = self.prefilling.iter().position(|served| has_left(&served.job.client)) {
+        let decoding: Vec<_> = self
+            .decoding
+            .extract_if(.., |_, served| has_left(&served.job.client))
+            .collect();
+        let mut left: Vec<_> = decoding
+            .into_iter()
+            .map(|(_, served)| self.stop_decoding(served))
+            .collect();
+        while let Some(place) = self
+            .prefilling
+            .iter()
+            .position(|served| has_left(&served.job.client))
+        {
             left.extend(self.prefilling.remove(place));
         }
         left.iter_mut().for_each(|served| self.release(served));
-        while let Some(place) = self.waiting.iter().rposition(|served| has_left(&served.job.client)) {
+        while let Some(place) = self
+            .waiting
+            .iter()
+            .rposition(|served| has_left(&served.job.client))
+        {
             self.waiting_tokens -= u64::from(self.waiting[place].unread_tokens);
             left.extend(self.waiting.remove(place));
         }
-        self.unread_tokens -= left.iter().map(|served| u64::from(served.unread_tokens)).sum::<u64>();
+        self.unread_tokens -= left
+            .iter()
+            .map(|served| u64::from(served.unread_tokens))
+            .sum::<u64>();
         left
     }
 
-    /// The requests to which the step that is under way gives a token, but for those whose prompts it finishes.
+    /// The requests to which the step that is under way gives a token, but for those whose prompts
+    /// it finishes.
     pub fn decoding(&self) -> impl Iterator<Item = &Served<C>> {
         self.decoding.values()
     }
@@ -222,15 +259,23 @@ impl<C> Engine<C> {
     /// Starts a step, and says when it ends; `None` if there is nothing to do.
     pub fn begin_step(&mut self, now_us: i64) -> Option<i64> {
         let was_preempted = self.make_room_to_decode();
-        let mut batch = Batch { context_tokens: self.decoding_tokens, ..Batch::default() };
-        let mut budget = self.settings.batch_tokens.saturating_sub(self.decoding.len() as u32).max(1);
+        let mut batch = Batch {
+            context_tokens: self.decoding_tokens,
+            ..Batch::default()
+        };
+        let mut budget = self
+            .settings
+            .batch_tokens
+            .saturating_sub(self.decoding.len() as u32)
+            .max(1);
         let mut place = 0;
         while budget > 0 && (place < self.prefilling.len() || !was_preempted && self.admit()) {
             let served = &mut self.prefilling[place];
             let read = served.unread_tokens.min(budget);
             let before = served.context_tokens() - served.unread_tokens;
             batch.prefill_tokens += read;
-            batch.prefill_attention += f64::from(read) * (f64::from(before) + f64::from(read) / 2.0);
+            batch.prefill_attention +=
+                f64::from(read) * (f64::from(before) + f64::from(read) / 2.0);
             served.unread_tokens -= read;
             budget -= read;
             place += 1;
@@ -240,10 +285,14 @@ impl<C> Engine<C> {
             return None;
         }
         self.unread_tokens -= u64::from(batch.prefill_tokens);
-        let Settings { cache_tokens, kv_tokens, .. } = self.settings;
-        self.cache.shrink_to(
-            kv_tokens.map_or(cache_tokens, |all| all.saturating_sub(self.unshared_tokens).min(cache_tokens)),
-        );
+        let Settings {
+            cache_tokens,
+            kv_tokens,
+            ..
+        } = self.settings;
+        self.cache.shrink_to(kv_tokens.map_or(cache_tokens, |all| {
+            all.saturating_sub(self.unshared_tokens).min(cache_tokens)
+        }));
         self.batch = batch;
         self.step_length_us = self.step_us(now_us);
         self.step_ends_us = now_us + self.step_length_us;
@@ -251,15 +300,26 @@ impl<C> Engine<C> {
     }
 
     fn step_us(&mut self, now_us: i64) -> i64 {
-        let Settings { noise, speed, ref faults, ref costs, .. } = self.settings;
+        let Settings {
+            noise,
+            speed,
+            ref faults,
+            ref costs,
+            ..
+        } = self.settings;
         let [decode_ms, prefill_ms] = costs.of_step_ms(&self.batch);
         let mut seconds =
             (decode_ms * faults.decode_factor + prefill_ms * faults.prefill_factor) / (1e3 * speed);
         if let Some((from, length, factor)) = faults.slowdown {
-            seconds *= if (from..from + length).contains(&from_micros(now_us)) { factor } else { 1.0 };
+            seconds *= if (from..from + length).contains(&from_micros(now_us)) {
+                factor
+            } else {
+                1.0
+            };
         }
         seconds *= 1.0
-            + costs.wander * (2.0 * seed::fraction(seed::mix(self.settings.seed, now_us as u64 >> 20)) - 1.0);
+            + costs.wander
+                * (2.0 * seed::fraction(seed::mix(self.settings.seed, now_us as u64 >> 20)) - 1.0);
         if noise > 0.0 {
             let deviation: f64 = StandardNormal.sample(&mut self.rng);
             seconds *= (noise * deviation).exp();
@@ -270,7 +330,9 @@ impl<C> Engine<C> {
     }
 
     fn stall_us(&mut self, now_us: i64) -> i64 {
-        let Some((every, length)) = self.settings.faults.stalls else { return 0 };
+        let Some((every, length)) = self.settings.faults.stalls else {
+            return 0;
+        };
         let now = from_micros(now_us);
         let is_due = self.next_stall.is_some_and(|at| at <= now);
         if is_due || self.next_stall.is_none() {
@@ -287,12 +349,17 @@ impl<C> Engine<C> {
     }
 
     fn admit(&mut self) -> bool {
-        let Some(next) = self.waiting.front().filter(|_| self.running() < self.settings.slots) else {
+        let Some(next) = self
+            .waiting
+            .front()
+            .filter(|_| self.running() < self.settings.slots)
+        else {
             return false;
         };
         let blocks = self.prompt_blocks(&next.job);
         let held = self.cache.held(blocks);
-        if self.running() > 0 && !self.has_room_for(next.context_tokens().saturating_sub(held.in_use).into())
+        if self.running() > 0
+            && !self.has_room_for(next.context_tokens().saturating_sub(held.in_use).into())
         {
             return false;
         }
@@ -301,8 +368,10 @@ impl<C> Engine<C> {
         // The last token is always computed, since the first output comes from it.
         let whole_blocks = held.tokens / self.settings.block_tokens * self.settings.block_tokens;
         let cached_tokens = whole_blocks.min(served.job.prompt_tokens.saturating_sub(1));
-        served.tokens_in_blocks =
-            self.cache.acquire(&served.job.blocks[..blocks_in_use], 0).min(served.job.prompt_tokens);
+        served.tokens_in_blocks = self
+            .cache
+            .acquire(&served.job.blocks[..blocks_in_use], 0)
+            .min(served.job.prompt_tokens);
         served.blocks_in_use = blocks_in_use;
         self.waiting_tokens -= u64::from(served.unread_tokens);
         self.unread_tokens -= u64::from(served.unread_tokens);
@@ -320,13 +389,17 @@ impl<C> Engine<C> {
         true
     }
 
-    /// While the cache is full, the latest request goes back to the head of the queue, and is computed again later.
+    /// While the cache is full, the latest request goes back to the head of the queue, and is
+    /// computed again later.
     fn make_room_to_decode(&mut self) -> bool {
         let running = self.running();
         while self.running() > 1 && !self.has_room_for(0) {
             let mut latest = self.prefilling.pop_back().unwrap_or_else(|| {
-                let key =
-                    *self.decoding.keys().max_by_key(|(_, admission)| *admission).expect("two are running");
+                let key = *self
+                    .decoding
+                    .keys()
+                    .max_by_key(|(_, admission)| *admission)
+                    .expect("two are running");
                 let served = self.decoding.remove(&key).expect("it was found");
                 self.stop_decoding(served)
             });
@@ -341,15 +414,19 @@ impl<C> Engine<C> {
     /// Brings a request that leaves `decoding` up to date.
     fn stop_decoding(&mut self, mut served: Served<C>) -> Served<C> {
         served.generated += (self.steps - served.since_step) as u32;
-        let since = self.longest_steps.partition_point(|(step, _)| *step <= served.since_step);
-        served.longest_gap_us =
-            served.longest_gap_us.max(self.longest_steps.get(since).map_or(0, |(_, us)| *us));
+        let since = self
+            .longest_steps
+            .partition_point(|(step, _)| *step <= served.since_step);
+        served.longest_gap_us = served
+            .longest_gap_us
+            .max(self.longest_steps.get(since).map_or(0, |(_, us)| *us));
         served.last_token_us = self.step_ends_us;
         self.decoding_tokens -= u64::from(served.context_tokens());
         served
     }
 
-    /// All of its context stays in the cache until it is evicted, also what no later request can share.
+    /// All of its context stays in the cache until it is evicted, also what no later request can
+    /// share.
     fn release(&mut self, served: &mut Served<C>) {
         self.unshared_tokens -= served.unshared_tokens();
         if self.settings.cache_tokens == 0 {
@@ -357,26 +434,38 @@ impl<C> Engine<C> {
         }
         let context = served.context_tokens();
         let blocks = &served.job.blocks;
-        let (in_use, of_reply) =
-            blocks[..blocks.partition_point(|block| block.end <= context)].split_at(served.blocks_in_use);
-        let rest =
-            self.settings.kv_tokens.map(|_| Block { hash: seed::mix(served.admission, 0), end: context });
+        let (in_use, of_reply) = blocks[..blocks.partition_point(|block| block.end <= context)]
+            .split_at(served.blocks_in_use);
+        let rest = self.settings.kv_tokens.map(|_| Block {
+            hash: seed::mix(served.admission, 0),
+            end: context,
+        });
         let end = self.cache.acquire(of_reply, served.tokens_in_blocks);
         self.cache.acquire(rest.as_slice(), end);
-        self.cache.release(in_use.iter().chain(of_reply).copied().chain(rest));
+        self.cache
+            .release(in_use.iter().chain(of_reply).copied().chain(rest));
     }
 
     pub fn end_step(&mut self, mut on_event: impl FnMut(Event<C>)) {
         self.steps += 1;
-        while self.longest_steps.pop_if(|(_, earlier_us)| *earlier_us <= self.step_length_us).is_some() {}
+        while self
+            .longest_steps
+            .pop_if(|(_, earlier_us)| *earlier_us <= self.step_length_us)
+            .is_some()
+        {}
         self.longest_steps.push((self.steps, self.step_length_us));
         let decoded = self.decoding.len() as u64;
         self.decoding_tokens += decoded;
         self.unshared_tokens += decoded;
         self.counted.output_tokens += decoded;
-        while let Some(mut served) = self.prefilling.pop_front_if(|served| served.unread_tokens == 0) {
+        while let Some(mut served) = self
+            .prefilling
+            .pop_front_if(|served| served.unread_tokens == 0)
+        {
             if served.first_token_us.is_some() {
-                served.longest_gap_us = served.longest_gap_us.max(self.step_ends_us - served.last_token_us);
+                served.longest_gap_us = served
+                    .longest_gap_us
+                    .max(self.step_ends_us - served.last_token_us);
             }
             served.first_token_us.get_or_insert(self.step_ends_us);
             served.generated += 1;
@@ -385,10 +474,15 @@ impl<C> Engine<C> {
             self.counted.output_tokens += 1;
             self.decoding_tokens += u64::from(served.context_tokens());
             on_event(Event::Prefilled(&served));
-            let last_step = self.steps + u64::from(served.job.output_tokens.saturating_sub(served.generated));
+            let last_step =
+                self.steps + u64::from(served.job.output_tokens.saturating_sub(served.generated));
             self.decoding.insert((last_step, served.admission), served);
         }
-        while let Some(entry) = self.decoding.first_entry().filter(|entry| entry.key().0 <= self.steps) {
+        while let Some(entry) = self
+            .decoding
+            .first_entry()
+            .filter(|entry| entry.key().0 <= self.steps)
+        {
             let finished = entry.remove();
             let mut served = self.stop_decoding(finished);
             self.release(&mut served);

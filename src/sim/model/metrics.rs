@@ -32,9 +32,14 @@ impl Metrics {
         let published = [
             ("slots", settings.slots as u64),
             ("batch_tokens", settings.batch_tokens.into()),
-            ("cache_tokens", settings.kv_tokens.unwrap_or(settings.cache_tokens)),
+            (
+                "cache_tokens",
+                settings.kv_tokens.unwrap_or(settings.cache_tokens),
+            ),
         ];
-        let counted = values.iter().map(|(name, value)| format!("vllm:{name} {value}\n"));
+        let counted = values
+            .iter()
+            .map(|(name, value)| format!("vllm:{name} {value}\n"));
         counted
             .chain(
                 published

@@ -1,5 +1,5 @@
-//! The dispatcher in virtual time: runs a schedule through some engines behind a router, with no clock and no sockets,
-//! and gives the run that a perfect client would have recorded.
+//! The dispatcher in virtual time: runs a schedule through some engines behind a router, with no
+//! clock and no sockets, and gives the run that a perfect client would have recorded.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -10,7 +10,9 @@ use super::blocks::blocks_of;
 use super::costs::FrontEnd;
 use super::engine::{Engine, Event, Job, Served};
 use super::router::{Fleet, Router};
-use crate::dispatch::{Action, Cancel, Dispatcher, EndTimes, Feed, Request, Schedule, StopConditions};
+use crate::dispatch::{
+    Action, Cancel, Dispatcher, EndTimes, Feed, Request, Schedule, StopConditions,
+};
 use crate::seed;
 use crate::sim::Settings;
 use crate::trace::{CountSource, Outcome, Reason, Row, RowCursor, RowsBuilder, Table, Time};
@@ -18,7 +20,8 @@ use crate::units::micros;
 
 pub struct ModelledRun {
     pub table: Table,
-    /// For each request, when its prompt had been read: the requests that ran on its replica, and their tokens.
+    /// For each request, when its prompt had been read: the requests that ran on its replica, and
+    /// their tokens.
     pub loads: Vec<[u32; 2]>,
     /// For each entry of the schedule, the replica that it was sent to.
     pub routes: Vec<Option<u16>>,
@@ -85,7 +88,11 @@ pub fn run_fleet(
 ) -> ModelledRun {
     let replica = |number: u64| Replica {
         engine: Engine::new(Settings {
-            seed: if number == 0 { settings.seed } else { seed::mix(settings.seed, number) },
+            seed: if number == 0 {
+                settings.seed
+            } else {
+                seed::mix(settings.seed, number)
+            },
             ..settings.clone()
         }),
         front_end: FrontEnd::default(),
@@ -119,13 +126,30 @@ pub fn run_fleet(
     }
     let mut record = run.dispatcher.record();
     record.server.simulated = true;
-    let table = Table { rows: run.rows.finish(), manifest: schedule.manifest(record), ..Table::default() };
-    ModelledRun { table, loads: run.loads, routes: run.routes }
+    let table = Table {
+        rows: run.rows.finish(),
+        manifest: schedule.manifest(record),
+        ..Table::default()
+    };
+    ModelledRun {
+        table,
+        loads: run.loads,
+        routes: run.routes,
+    }
 }
 
 #[cfg(test)]
 pub fn run(schedule: &Schedule, conditions: StopConditions, settings: Settings) -> Table {
-    run_fleet(schedule, conditions, &settings, Fleet { replicas: 1, router: Router::RoundRobin }).table
+    run_fleet(
+        schedule,
+        conditions,
+        &settings,
+        Fleet {
+            replicas: 1,
+            router: Router::RoundRobin,
+        },
+    )
+    .table
 }
 
 /// The rows of a trace that is replayed as it is.
@@ -133,7 +157,10 @@ pub fn run(schedule: &Schedule, conditions: StopConditions, settings: Settings) 
 pub fn replay(trace: &[Row], settings: Settings) -> Vec<Row> {
     let trace = Table::new(trace.iter().cloned(), Default::default()).into();
     let schedule = Schedule::new(trace, Default::default()).expect("the trace can be replayed");
-    run(&schedule, StopConditions::default(), settings).rows.iter().collect()
+    run(&schedule, StopConditions::default(), settings)
+        .rows
+        .iter()
+        .collect()
 }
 
 impl Run<'_> {
@@ -151,7 +178,8 @@ impl Run<'_> {
             Action::Send(request, ()) => self.send(request),
             Action::Skip(request, ()) => {
                 let mut row = self.blank_row(&request);
-                self.schedule.skip(&mut row, &request.entry, Time(0), Reason::InFlightCap);
+                self.schedule
+                    .skip(&mut row, &request.entry, Time(0), Reason::InFlightCap);
                 self.keep(&request, &row);
             }
             Action::Wait(_) if self.dispatcher.is_stopped() => self.hang_up_on_all(),
@@ -162,7 +190,11 @@ impl Run<'_> {
     }
 
     fn blank_row(&mut self, request: &Request) -> Row {
-        self.schedule.blank_row(&request.entry, self.recorded.get(request.entry.row), Some(request.demand))
+        self.schedule.blank_row(
+            &request.entry,
+            self.recorded.get(request.entry.row),
+            Some(request.demand),
+        )
     }
 
     fn route(&mut self, job: &Job<usize>) -> usize {
@@ -170,33 +202,44 @@ impl Run<'_> {
             Router::RoundRobin => 0,
             Router::LeastLoaded => replica.open as u64,
             Router::Prefix => {
-                replica.engine.routing_load() + replica.arriving_load + replica.engine.routing_load_of(job)
+                replica.engine.routing_load()
+                    + replica.arriving_load
+                    + replica.engine.routing_load_of(job)
             }
         };
         // Equal replicas take turns.
         let count = self.replicas.len();
-        let in_turn = (0..if self.router == Router::RoundRobin { 1 } else { count })
+        let in_turn = (0..if self.router == Router::RoundRobin {
+            1
+        } else {
+            count
+        })
             .map(|place| (self.routed + place) % count);
-        let chosen =
-            in_turn.min_by_key(|replica| load(&self.replicas[*replica])).expect("a fleet has a replica");
+        let chosen = in_turn
+            .min_by_key(|replica| load(&self.replicas[*replica]))
+            .expect("a fleet has a replica");
         self.routed += 1;
         chosen
     }
 
     fn send(&mut self, request: Request) {
         let mut row = self.blank_row(&request);
-        self.schedule.set_due(&mut row, &request.entry, Time(0), request.due_us);
+        self.schedule
+            .set_due(&mut row, &request.entry, Time(0), request.due_us);
         row.run.lag_us = Some(0);
         row.served.input_tokens = Some(request.demand.input);
         row.served.input_source = Some(CountSource::Usage);
         row.served.output_source = Some(CountSource::Usage);
         let output_tokens = match request.demand.cancel {
             Some(Cancel::After(wait)) => {
-                self.clock_events
-                    .push(Reverse((request.due_us + micros(wait), ClockEvent::ClientLeaves(request.index))));
+                self.clock_events.push(Reverse((
+                    request.due_us + micros(wait),
+                    ClockEvent::ClientLeaves(request.index),
+                )));
                 u32::MAX
             }
-            _ => (f64::from(request.demand.output.div_ceil(row.sequences())) * self.settings.faults.stop_at)
+            _ => (f64::from(request.demand.output.div_ceil(row.sequences()))
+                * self.settings.faults.stop_at)
                 .ceil() as u32,
         };
         let blocks = blocks_of(
@@ -204,25 +247,47 @@ impl Run<'_> {
             request.demand.input,
             Some(output_tokens).filter(|_| request.demand.cancel.is_none()),
         );
-        let job = Job { client: request.index, prompt_tokens: request.demand.input, output_tokens, blocks };
+        let job = Job {
+            client: request.index,
+            prompt_tokens: request.demand.input,
+            output_tokens,
+            blocks,
+        };
         let replica = self.route(&job);
         self.routes[request.index] = Some(replica as u16);
         let chosen = &mut self.replicas[replica];
         chosen.open += 1;
         let routing_load = chosen.engine.routing_load_of(&job);
         chosen.arriving_load += routing_load;
-        let queued_us = chosen.front_end.pass(&self.settings.costs, self.now_us, job.prompt_tokens);
-        self.clock_events.push(Reverse((queued_us, ClockEvent::Queued(request.index))));
-        self.open.insert(request.index, Open { request, row, replica, job: Some(job), routing_load });
+        let queued_us = chosen
+            .front_end
+            .pass(&self.settings.costs, self.now_us, job.prompt_tokens);
+        self.clock_events
+            .push(Reverse((queued_us, ClockEvent::Queued(request.index))));
+        self.open.insert(
+            request.index,
+            Open {
+                request,
+                row,
+                replica,
+                job: Some(job),
+                routing_load,
+            },
+        );
         self.queued += 1;
     }
 
     /// Lets the time pass until the dispatcher has something to do.
     fn wait(&mut self, next_due_us: Option<i64>) {
-        let others =
-            [self.feed.peek().map(|request| request.due_us), self.schedule.load.duration.map(micros)];
-        let until_us =
-            next_due_us.into_iter().chain(others.into_iter().flatten()).filter(|us| *us > self.now_us).min();
+        let others = [
+            self.feed.peek().map(|request| request.due_us),
+            self.schedule.load.duration.map(micros),
+        ];
+        let until_us = next_due_us
+            .into_iter()
+            .chain(others.into_iter().flatten())
+            .filter(|us| *us > self.now_us)
+            .min();
         let open = self.open.len();
         while self.open.len() == open {
             let Some(&Reverse((at_us, clock_event))) = self
@@ -238,7 +303,9 @@ impl Run<'_> {
             match clock_event {
                 ClockEvent::Queued(index) => self.queue(index),
                 ClockEvent::ClientLeaves(index) => match self.open.get(&index) {
-                    Some(Open { job: None, replica, .. }) => self.replicas[*replica].leaving.push(index),
+                    Some(Open {
+                        job: None, replica, ..
+                    }) => self.replicas[*replica].leaving.push(index),
                     Some(_) => self.end(index, None, Outcome::Cancelled, None),
                     None => {}
                 },
@@ -256,29 +323,46 @@ impl Run<'_> {
     }
 
     fn queue(&mut self, index: usize) {
-        let Some((job, replica)) = self.take_job(index) else { return };
+        let Some((job, replica)) = self.take_job(index) else {
+            return;
+        };
         let row = &self.open[&index].row;
-        let sequences = if row.shape.api.generates() { row.sequences() } else { 1 };
-        if self.replicas[replica].engine.submit_sequences(job, sequences, index | FURTHER_SEQUENCE).is_err() {
+        let sequences = if row.shape.api.generates() {
+            row.sequences()
+        } else {
+            1
+        };
+        if self.replicas[replica]
+            .engine
+            .submit_sequences(job, sequences, index | FURTHER_SEQUENCE)
+            .is_err()
+        {
             self.end(index, None, Outcome::HttpError, None);
         } else if !std::mem::replace(&mut self.replicas[replica].is_busy, true) {
-            self.clock_events.push(Reverse((self.now_us, ClockEvent::StepBegins(replica))));
+            self.clock_events
+                .push(Reverse((self.now_us, ClockEvent::StepBegins(replica))));
         }
     }
 
     fn begin_step(&mut self, replica: usize) {
         match self.replicas[replica].engine.begin_step(self.now_us) {
-            Some(end_us) => self.clock_events.push(Reverse((end_us, ClockEvent::StepEnds(replica)))),
+            Some(end_us) => self
+                .clock_events
+                .push(Reverse((end_us, ClockEvent::StepEnds(replica)))),
             None => self.replicas[replica].is_busy = false,
         }
     }
 
     fn end_step(&mut self, replica: usize) {
-        let Replica { engine, leaving, .. } = &mut self.replicas[replica];
+        let Replica {
+            engine, leaving, ..
+        } = &mut self.replicas[replica];
         let load = engine.load();
         let mut finished = Vec::new();
         engine.end_step(|event| match event {
-            Event::Prefilled(served) if served.generated == 1 && served.job.client < FURTHER_SEQUENCE => {
+            Event::Prefilled(served)
+                if served.generated == 1 && served.job.client < FURTHER_SEQUENCE =>
+            {
                 self.queued -= 1;
                 self.loads.push(load);
             }
@@ -303,33 +387,62 @@ impl Run<'_> {
             self.end(index, Some(served), outcome, None);
         }
         // What is sent in answer to those may still join the next step.
-        self.clock_events.push(Reverse((self.now_us, ClockEvent::StepBegins(replica))));
+        self.clock_events
+            .push(Reverse((self.now_us, ClockEvent::StepBegins(replica))));
     }
 
     fn hang_up_on_all(&mut self) {
-        let served: Vec<_> =
-            self.replicas.iter_mut().flat_map(|replica| replica.engine.cancel(|_| true)).collect();
-        let mut served: HashMap<usize, _> =
-            served.into_iter().map(|served| (served.job.client, served)).collect();
+        let served: Vec<_> = self
+            .replicas
+            .iter_mut()
+            .flat_map(|replica| replica.engine.cancel(|_| true))
+            .collect();
+        let mut served: HashMap<usize, _> = served
+            .into_iter()
+            .map(|served| (served.job.client, served))
+            .collect();
         let mut indexes = Vec::from_iter(self.open.keys().copied());
         indexes.sort_unstable();
         for index in indexes {
-            self.end(index, served.remove(&index), Outcome::Cancelled, Some(Reason::Interrupted));
+            self.end(
+                index,
+                served.remove(&index),
+                Outcome::Cancelled,
+                Some(Reason::Interrupted),
+            );
         }
     }
 
-    fn end(&mut self, index: usize, served: Option<Served<usize>>, outcome: Outcome, reason: Option<Reason>) {
+    fn end(
+        &mut self,
+        index: usize,
+        served: Option<Served<usize>>,
+        outcome: Outcome,
+        reason: Option<Reason>,
+    ) {
         self.take_job(index);
-        let Open { request, mut row, replica, .. } = self.open.remove(&index).expect("it is open");
+        let Open {
+            request,
+            mut row,
+            replica,
+            ..
+        } = self.open.remove(&index).expect("it is open");
         self.replicas[replica].open -= 1;
         match served.filter(|served| served.generated > 0) {
             Some(served) => {
                 let generates = row.shape.api.generates();
                 let streams = generates && row.shape.stream;
-                row.served.ttft_us = served.first_token_us.filter(|_| streams).map(|us| us - request.due_us);
-                row.served.max_gap_us = (streams && served.generated > 1).then_some(served.longest_gap_us);
-                row.served.output_tokens =
-                    Some(if generates { served.generated.saturating_mul(row.sequences()) } else { 0 });
+                row.served.ttft_us = served
+                    .first_token_us
+                    .filter(|_| streams)
+                    .map(|us| us - request.due_us);
+                row.served.max_gap_us =
+                    (streams && served.generated > 1).then_some(served.longest_gap_us);
+                row.served.output_tokens = Some(if generates {
+                    served.generated.saturating_mul(row.sequences())
+                } else {
+                    0
+                });
                 row.served.cached_tokens = Some(served.cached_tokens);
             }
             None => self.queued -= 1,
@@ -343,7 +456,8 @@ impl Run<'_> {
 
     fn keep(&mut self, request: &Request, row: &Row) {
         self.rows.push_ranked(row, request.index as u32);
-        self.feed.on_end(&request.entry, EndTimes::at(self.now_us), &());
+        self.feed
+            .on_end(&request.entry, EndTimes::at(self.now_us), &());
     }
 }
 
@@ -359,7 +473,10 @@ mod tests {
     fn request(at_ms: i64, input: u32, output: u32) -> Row {
         Row {
             arrival: Time(at_ms * 1000),
-            shape: Shape { stream: true, ..Shape::default() },
+            shape: Shape {
+                stream: true,
+                ..Shape::default()
+            },
             served: Measurement {
                 input_tokens: Some(input),
                 output_tokens: Some(output),
@@ -370,7 +487,11 @@ mod tests {
     }
 
     fn exact() -> Settings {
-        Settings { noise: 0.0, costs: Costs::plain(10.0, 0.0, 100.0), ..Settings::default() }
+        Settings {
+            noise: 0.0,
+            costs: Costs::plain(10.0, 0.0, 100.0),
+            ..Settings::default()
+        }
     }
 
     fn millis(us: Option<i64>) -> i64 {
@@ -396,38 +517,68 @@ mod tests {
     fn requests_queue_for_a_slot_and_a_full_queue_refuses() {
         let rows = replay(
             &[request(0, 100, 5), request(0, 100, 5), request(0, 100, 5)],
-            Settings { slots: 1, max_queue: 1, ..exact() },
+            Settings {
+                slots: 1,
+                max_queue: 1,
+                ..exact()
+            },
         );
-        assert_eq!([rows[0].served.ttft_us, rows[1].served.ttft_us].map(millis), [20, 80]);
+        assert_eq!(
+            [rows[0].served.ttft_us, rows[1].served.ttft_us].map(millis),
+            [20, 80]
+        );
         assert_eq!(rows[2].served.outcome, Some(Outcome::HttpError));
     }
 
     #[test]
     fn a_follow_up_waits_for_its_parent_or_for_the_turn_before_one_that_is_not_sent() {
         let turn = |id: u64, at_ms| {
-            let mut row = Row { id, ..request(at_ms, 100, 10) };
+            let mut row = Row {
+                id,
+                ..request(at_ms, 100, 10)
+            };
             row.shape.parent_id = id.checked_sub(1);
             row
         };
         let mut trace = [turn(0, 0), turn(1, 5), turn(2, 10), turn(3, 900)];
         trace[1].served.input_tokens = None;
         let rows = replay(&trace, exact());
-        assert_eq!(rows.iter().map(|row| millis(Some(row.arrival.0))).collect::<Vec<_>>(), [0, 5, 110, 900]);
+        assert_eq!(
+            rows.iter()
+                .map(|row| millis(Some(row.arrival.0)))
+                .collect::<Vec<_>>(),
+            [0, 5, 110, 900]
+        );
         assert_eq!(rows[1].run.reason, Some(Reason::NoTokenCounts));
     }
 
     #[test]
     fn a_closed_loop_sends_as_slots_come_free_and_ends_with_its_duration() {
-        let trace = Arc::new(Table::new(vec![request(0, 100, 10); 9], Manifest::default()));
+        let trace = Arc::new(Table::new(
+            vec![request(0, 100, 10); 9],
+            Manifest::default(),
+        ));
         let load = Load {
             pace: crate::dispatch::Pace::Concurrency(1),
             duration: Some(Duration::from_millis(300)),
             ..Load::default()
         };
-        let run = run(&Schedule::new(trace, load).unwrap(), StopConditions::default(), exact());
-        assert_eq!(run.rows.iter().map(|row| millis(Some(row.arrival.0))).collect::<Vec<_>>(), [0, 110, 220]);
+        let run = run(
+            &Schedule::new(trace, load).unwrap(),
+            StopConditions::default(),
+            exact(),
+        );
         assert_eq!(
-            run.manifest.replay.map(|record| (record.ended, record.planned)),
+            run.rows
+                .iter()
+                .map(|row| millis(Some(row.arrival.0)))
+                .collect::<Vec<_>>(),
+            [0, 110, 220]
+        );
+        assert_eq!(
+            run.manifest
+                .replay
+                .map(|record| (record.ended, record.planned)),
             Some((crate::trace::RunEnd::Duration, 3))
         );
     }
@@ -444,7 +595,11 @@ mod tests {
         };
         let rows = replay(&[shared(0, 2), shared(1000, 3)], exact());
         assert_eq!(
-            (rows[1].served.cached_tokens, millis(rows[0].served.ttft_us), millis(rows[1].served.ttft_us)),
+            (
+                rows[1].served.cached_tokens,
+                millis(rows[0].served.ttft_us),
+                millis(rows[1].served.ttft_us)
+            ),
             (Some(160), 42, 26)
         );
     }
@@ -453,11 +608,21 @@ mod tests {
     fn a_full_kv_cache_preempts_the_latest_request_which_is_then_computed_again() {
         let rows = replay(
             &[request(0, 100, 60), request(0, 100, 60)],
-            Settings { kv_tokens: Some(260), cache_tokens: 0, ..exact() },
+            Settings {
+                kv_tokens: Some(260),
+                cache_tokens: 0,
+                ..exact()
+            },
         );
-        // Both have 30 tokens after 320 ms. The second then waits for 30 steps, and reads 130 tokens again.
+        // Both have 30 tokens after 320 ms. The second then waits for 30 steps, and reads 130
+        // tokens again.
         assert_eq!(
-            [rows[0].served.e2e_us, rows[1].served.max_gap_us, rows[1].served.e2e_us].map(millis),
+            [
+                rows[0].served.e2e_us,
+                rows[1].served.max_gap_us,
+                rows[1].served.e2e_us
+            ]
+            .map(millis),
             [620, 323, 933]
         );
     }
@@ -470,11 +635,24 @@ mod tests {
             row.shape.session = Some(at_ms as u64);
             row
         };
-        // The first is still decoding, and the second has not been queued, when the third is routed.
-        let trace = Arc::new(Table::new([row(0), row(250), row(251)], Manifest::default()));
+        // The first is still decoding, and the second has not been queued, when the third is
+        // routed.
+        let trace = Arc::new(Table::new(
+            [row(0), row(250), row(251)],
+            Manifest::default(),
+        ));
         let schedule = Schedule::new(trace, Load::default()).unwrap();
-        let slow = Settings { costs: Costs { delay_ms: 100.0, ..exact().costs }, ..exact() };
-        let fleet = Fleet { replicas: 2, router: Router::Prefix };
+        let slow = Settings {
+            costs: Costs {
+                delay_ms: 100.0,
+                ..exact().costs
+            },
+            ..exact()
+        };
+        let fleet = Fleet {
+            replicas: 2,
+            router: Router::Prefix,
+        };
         let run = run_fleet(&schedule, StopConditions::default(), &slow, fleet);
         assert_eq!(run.table.rows.get(2).served.cached_tokens, Some(1000));
     }
@@ -487,22 +665,36 @@ mod tests {
             row.shape.prefix_hashes = vec![prefix, at_ms as u64 + 9];
             row
         };
-        let trace =
-            Arc::new(Table::new([row(0, 1), row(1000, 2), row(2000, 3), row(3000, 1)], Manifest::default()));
+        let trace = Arc::new(Table::new(
+            [row(0, 1), row(1000, 2), row(2000, 3), row(3000, 1)],
+            Manifest::default(),
+        ));
         let schedule = Schedule::new(trace, Load::default()).unwrap();
         let cached = |replicas, router, kv_tokens| {
             let run = run_fleet(
                 &schedule,
                 StopConditions::default(),
-                &Settings { kv_tokens, ..exact() },
+                &Settings {
+                    kv_tokens,
+                    ..exact()
+                },
                 Fleet { replicas, router },
             );
             run.table.rows.get(3).served.cached_tokens.unwrap()
         };
         assert_eq!(
-            [cached(1, Router::RoundRobin, Some(1000)), cached(1, Router::RoundRobin, Some(450))],
+            [
+                cached(1, Router::RoundRobin, Some(1000)),
+                cached(1, Router::RoundRobin, Some(450))
+            ],
             [100, 0]
         );
-        assert_eq!([cached(2, Router::RoundRobin, None), cached(2, Router::Prefix, None)], [0, 100]);
+        assert_eq!(
+            [
+                cached(2, Router::RoundRobin, None),
+                cached(2, Router::Prefix, None)
+            ],
+            [0, 100]
+        );
     }
 }

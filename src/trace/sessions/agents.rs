@@ -1,5 +1,5 @@
-//! Follows agents by the names that their clients give them: across a compacted history, out to sub-agents
-//! and back.
+//! Follows agents by the names that their clients give them: across a compacted history, out to
+//! sub-agents and back.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -32,11 +32,20 @@ pub struct Agents {
 }
 
 pub fn name_of(row: &Row) -> Option<u64> {
-    Some(key_in_copy(row.shape.agent_hash.or(row.shape.session)?, row.copy))
+    Some(key_in_copy(
+        row.shape.agent_hash.or(row.shape.session)?,
+        row.copy,
+    ))
 }
 
 impl Agents {
-    pub fn add(&mut self, index: usize, row: &Row, own: &Earlier, parent: Option<(usize, Relation)>) {
+    pub fn add(
+        &mut self,
+        index: usize,
+        row: &Row,
+        own: &Earlier,
+        parent: Option<(usize, Relation)>,
+    ) {
         if own.agent == 0 || gave_no_reply(row) {
             return;
         }
@@ -51,23 +60,35 @@ impl Agents {
         if !borrows_its_name && (!is_aside || self.latest.get(own.agent).is_none()) {
             self.latest.insert(own.agent, index);
         }
-        let Some(mut sub_agent) = self.sub_agents.get(own.thread.into()) else { return };
+        let Some(mut sub_agent) = self.sub_agents.get(own.thread.into()) else {
+            return;
+        };
         sub_agent.latest = index as u32;
         self.list(own.thread, sub_agent);
     }
 
     /// Notes that the request at `index` starts a sub-agent.
     pub fn spawn(&mut self, index: usize, spawner: usize, spawners_thread: u32) {
-        let sub_agent =
-            SubAgent { spawner: spawner as u32, spawners_thread, latest: index as u32, ..SubAgent::zeroed() };
+        let sub_agent = SubAgent {
+            spawner: spawner as u32,
+            spawners_thread,
+            latest: index as u32,
+            ..SubAgent::zeroed()
+        };
         self.sub_agents.insert(index as u64, sub_agent);
     }
 
     fn list(&mut self, thread: u32, mut sub_agent: SubAgent) {
         if sub_agent.is_listed == 0 {
             sub_agent.is_listed = 1;
-            sub_agent.next = self.lists.get(sub_agent.spawners_thread.into()).unwrap_or_default();
-            self.lists.insert(sub_agent.spawners_thread.into(), Some(thread as usize).into());
+            sub_agent.next = self
+                .lists
+                .get(sub_agent.spawners_thread.into())
+                .unwrap_or_default();
+            self.lists.insert(
+                sub_agent.spawners_thread.into(),
+                Some(thread as usize).into(),
+            );
         }
         self.sub_agents.insert(thread.into(), sub_agent);
     }
@@ -79,10 +100,19 @@ impl Agents {
         earlier: &SpillVec<Earlier>,
         links: &SpillVec<Link>,
     ) -> Option<usize> {
-        let latest = self.latest.get(key_in_copy(row.shape.parent_agent_hash?, row.copy))?;
+        let latest = self
+            .latest
+            .get(key_in_copy(row.shape.parent_agent_hash?, row.copy))?;
         // An agent that does not wait for its sub-agents may have sent its next request already.
         let has_spoken = earlier.get(latest).first_output_us <= row.arrival.0;
-        Some(links.get(latest).parent.get().filter(|_| !has_spoken).unwrap_or(latest))
+        Some(
+            links
+                .get(latest)
+                .parent
+                .get()
+                .filter(|_| !has_spoken)
+                .unwrap_or(latest),
+        )
     }
 
     /// For a row that holds no reply which the table has.
@@ -111,22 +141,34 @@ impl Agents {
             let caller = earlier.get(*index);
             caller.made_calls != 0 && caller.is_followed == 0 && caller.first_output_us <= now_us
         };
-        if let Some(caller) = latest.filter(is_running_tools).filter(|_| of_application != latest) {
+        if let Some(caller) = latest
+            .filter(is_running_tools)
+            .filter(|_| of_application != latest)
+        {
             return Some((caller, Relation::Spawner));
         }
-        Some((of_application.filter(|index| earlier.get(*index).has_ended_by(now_us))?, Relation::Session))
+        Some((
+            of_application.filter(|index| earlier.get(*index).has_ended_by(now_us))?,
+            Relation::Session,
+        ))
     }
 
     /// The requests of sub-agents that a row has waited for, beside its parent.
     pub fn join(&mut self, row: &Row, parent: usize, earlier: &SpillVec<Earlier>) -> Vec<usize> {
         let thread = u64::from(earlier.get(parent).thread);
-        let Some(mut next) = self.lists.get(thread).and_then(OptionalIndex::get) else { return Vec::new() };
+        let Some(mut next) = self.lists.get(thread).and_then(OptionalIndex::get) else {
+            return Vec::new();
+        };
         self.lists.insert(thread, OptionalIndex::default());
         let mut joined = Vec::new();
         while let Some(listed) = self.sub_agents.get(next as u64) {
-            let unlisted = SubAgent { is_listed: 0, ..listed };
+            let unlisted = SubAgent {
+                is_listed: 0,
+                ..listed
+            };
             let latest = earlier.get(listed.latest as usize);
-            // One that works on in the background is between two requests, and nobody waits for that.
+            // One that works on in the background is between two requests, and nobody waits for
+            // that.
             let is_done = latest.made_calls == 0 || listed.spawner as usize == parent;
             if latest.has_ended_by(row.arrival.0) {
                 joined.extend(is_done.then_some(listed.latest as usize));
@@ -134,7 +176,9 @@ impl Agents {
             } else {
                 self.list(next as u32, unlisted);
             }
-            let Some(following) = listed.next.get() else { break };
+            let Some(following) = listed.next.get() else {
+                break;
+            };
             next = following;
         }
         joined

@@ -1,5 +1,5 @@
-//! Finds the conversations, sub-agents and tasks in a table. The recorder keeps no sessions: they follow from
-//! the hashes in its rows.
+//! Finds the conversations, sub-agents and tasks in a table. The recorder keeps no sessions: they
+//! follow from the hashes in its rows.
 
 mod agents;
 mod link;
@@ -25,13 +25,16 @@ const QUICKER_THAN_A_PERSON_US: i64 = 1_000_000;
 
 /// A link for each row.
 pub fn link(rows: &Rows) -> SpillVec<Link> {
-    let mut linker = Linker { histories: Some(PrefixTree::default()), ..Linker::default() };
+    let mut linker = Linker {
+        histories: Some(PrefixTree::default()),
+        ..Linker::default()
+    };
     rows.iter().for_each(|row| _ = linker.add(&row));
     linker.links
 }
 
-/// Takes rows in order of arrival. The default leaves out the sessions that only block hashes show, which have
-/// no parents and no tasks.
+/// Takes rows in order of arrival. The default leaves out the sessions that only block hashes show,
+/// which have no parents and no tasks.
 #[derive(Default)]
 pub struct Linker {
     links: SpillVec<Link>,
@@ -90,9 +93,14 @@ impl Linker {
         let replied_to = self.replies.latest_in(row, &self.earlier);
         let found = match replied_to {
             Some((_, Relation::Reply)) => replied_to,
-            _ => self.agents.parent_of(row, &self.earlier, &self.links).or(replied_to),
+            _ => self
+                .agents
+                .parent_of(row, &self.earlier, &self.links)
+                .or(replied_to),
         };
-        let named = self.named_parent(row).filter(|named| found.is_none_or(|(parent, _)| parent != *named));
+        let named = self
+            .named_parent(row)
+            .filter(|named| found.is_none_or(|(parent, _)| parent != *named));
         let (parent, relation) = named.map(|named| (named, Relation::Reply)).or(found)?;
         // A sub-agent that is taken up again belongs to the task that does so.
         if self.earlier.get(parent).is_joined != 0
@@ -104,21 +112,38 @@ impl Linker {
         // A sub-agent may begin with a copy of its spawner's history.
         let is_new_sub_agent = row.shape.parent_agent_hash.is_some()
             && agents::name_of(row) != Some(self.earlier.get(parent).agent);
-        Some((parent, if is_new_sub_agent { Relation::Spawner } else { relation }))
+        Some((
+            parent,
+            if is_new_sub_agent {
+                Relation::Spawner
+            } else {
+                relation
+            },
+        ))
     }
 
     fn named_parent(&mut self, row: &Row) -> Option<usize> {
         let key = key_in_copy(row.shape.parent_id?, row.copy);
         let by_id = self.by_id.get_or_insert_with(|| {
             let mut by_id = SpillMap::default();
-            self.earlier.iter().enumerate().for_each(|(index, earlier)| by_id.insert(earlier.key, index));
+            self.earlier
+                .iter()
+                .enumerate()
+                .for_each(|(index, earlier)| by_id.insert(earlier.key, index));
             by_id
         });
         by_id.get(key)
     }
 
     /// Fills in all that a row takes from its parent.
-    fn follow(&mut self, row: &Row, parent: usize, relation: Relation, link: &mut Link, own: &mut Earlier) {
+    fn follow(
+        &mut self,
+        row: &Row,
+        parent: usize,
+        relation: Relation,
+        link: &mut Link,
+        own: &mut Earlier,
+    ) {
         let index = self.links.len();
         let before = self.earlier.get(parent);
         let parents_link = self.links.get(parent);
@@ -141,40 +166,79 @@ impl Linker {
         }
         // A request that failed is sent again, and that one takes the results.
         if relation != Relation::Spawner && !gave_no_reply(row) {
-            self.earlier.set(parent, Earlier { is_followed: 1, ..before });
+            self.earlier.set(
+                parent,
+                Earlier {
+                    is_followed: 1,
+                    ..before
+                },
+            );
             for joined in self.agents.join(row, parent, &self.earlier) {
-                self.links.set(joined, Link { joined_by: Some(index).into(), ..self.links.get(joined) });
+                self.links.set(
+                    joined,
+                    Link {
+                        joined_by: Some(index).into(),
+                        ..self.links.get(joined)
+                    },
+                );
                 let last = self.earlier.get(joined);
-                self.earlier.set(joined, Earlier { is_joined: 1, ..last });
+                self.earlier.set(
+                    joined,
+                    Earlier {
+                        is_joined: 1,
+                        ..last
+                    },
+                );
                 last_end_us = last_end_us.max(last.end_us);
             }
         }
-        let recorded_us = (before.end_us != UNKNOWN_US).then(|| (row.arrival.0 - last_end_us).max(0));
+        let recorded_us =
+            (before.end_us != UNKNOWN_US).then(|| (row.arrival.0 - last_end_us).max(0));
         link.delay_us = row.shape.delay_us.or(recorded_us).unwrap_or(UNKNOWN_US);
         if continues_task(row, link, &before) {
             let start = parents_link.task_start as usize;
             let first = self.links.get(start);
-            self.links.set(start, Link { task_requests: first.task_requests + 1, ..first });
+            self.links.set(
+                start,
+                Link {
+                    task_requests: first.task_requests + 1,
+                    ..first
+                },
+            );
             link.task_start = parents_link.task_start;
             link.task_start_id = parents_link.task_start_id;
             link.task_requests = 0;
         }
     }
 
-    /// Public traces often have block hashes and no sessions. There a row continues an earlier one if it
-    /// holds that row's last full block, and that block was new with it.
+    /// Public traces often have block hashes and no sessions. There a row continues an earlier one
+    /// if it holds that row's last full block, and that block was new with it.
     fn continued_by(&mut self, index: usize, row: &Row) -> Option<usize> {
-        let block_tokens =
-            row.shape.block_tokens.filter(|tokens| *tokens > 0 && row.shape.session.is_none())?;
-        let full = row.shape.prefix_hashes.len().min((row.asked_input()? / block_tokens) as usize);
-        let path = self.histories.as_mut()?.add(&row.shape.prefix_hashes[..full], index);
+        let block_tokens = row
+            .shape
+            .block_tokens
+            .filter(|tokens| *tokens > 0 && row.shape.session.is_none())?;
+        let full = row
+            .shape
+            .prefix_hashes
+            .len()
+            .min((row.asked_input()? / block_tokens) as usize);
+        let path = self
+            .histories
+            .as_mut()?
+            .add(&row.shape.prefix_hashes[..full], index);
         // A first block alone is a system prompt, not a history.
         path.extends.filter(|_| path.known > 1)
     }
 }
 
 fn history_of(row: &Row) -> u32 {
-    let replies = row.shape.parts.iter().filter(|part| **part == Part::Assistant).count() as u32;
+    let replies = row
+        .shape
+        .parts
+        .iter()
+        .filter(|part| **part == Part::Assistant)
+        .count() as u32;
     replies.max(row.has_history().into())
 }
 
@@ -188,7 +252,9 @@ fn continues_task(row: &Row, link: &Link, parent: &Earlier) -> bool {
         _ if row.answers_calls() || parent.is_of_sub_agent != 0 => true,
         // The client has replaced its history by a summary.
         _ if history_of(row) < parent.history => {
-            let is_at_once = link.delay_us().is_some_and(|us| us < QUICKER_THAN_A_PERSON_US);
+            let is_at_once = link
+                .delay_us()
+                .is_some_and(|us| us < QUICKER_THAN_A_PERSON_US);
             let starts_anew = link.relation() == Relation::Session && !row.has_history();
             is_at_once || parent.made_calls != 0 && starts_anew
         }

@@ -35,13 +35,28 @@ impl Replies {
                 self.earlier.push(candidate);
                 self.earlier.len() - 1
             });
-            latest.insert(key, Candidate { row: index as u32, earlier: earlier.into() });
+            latest.insert(
+                key,
+                Candidate {
+                    row: index as u32,
+                    earlier: earlier.into(),
+                },
+            );
         };
-        row.shape.reply_keys.iter().for_each(|key| add(&mut self.by_key, *key));
-        row.shape.reply_hash.inspect(|hash| add(&mut self.by_hash, *hash));
+        row.shape
+            .reply_keys
+            .iter()
+            .for_each(|key| add(&mut self.by_key, *key));
+        row.shape
+            .reply_hash
+            .inspect(|hash| add(&mut self.by_hash, *hash));
     }
 
-    pub fn latest_in(&mut self, row: &Row, earlier: &SpillVec<Earlier>) -> Option<(usize, Relation)> {
+    pub fn latest_in(
+        &mut self,
+        row: &Row,
+        earlier: &SpillVec<Earlier>,
+    ) -> Option<(usize, Relation)> {
         if let Some(parent) = self.by_keys(row, earlier) {
             return Some((parent, Relation::Reply));
         }
@@ -56,9 +71,12 @@ impl Replies {
         let mut fits: BTreeMap<usize, (bool, u32)> = BTreeMap::new();
         for (place, key) in row.shape.parent_keys.iter().enumerate() {
             let before = |candidate: &Candidate| Some(self.earlier.get(candidate.earlier.get()?));
-            let candidates = std::iter::successors(self.by_key.get(key_in_copy(*key, row.copy)), before);
+            let candidates =
+                std::iter::successors(self.by_key.get(key_in_copy(*key, row.copy)), before);
             for candidate in candidates.take(MOST_CANDIDATES) {
-                fits.entry(candidate.row as usize).or_insert((place == 0, 0)).1 += 1;
+                fits.entry(candidate.row as usize)
+                    .or_insert((place == 0, 0))
+                    .1 += 1;
             }
             if place == 0 && fits.len() == 1 {
                 break;
@@ -68,14 +86,27 @@ impl Replies {
             let candidate = earlier.get(index);
             let is_same_application = Some(candidate.application) == row.shape.application_hash;
             let has_ended = candidate.has_ended_by(row.arrival.0);
-            ((is_surest, has_ended, is_same_application, candidate.is_followed == 0, keys), index)
+            (
+                (
+                    is_surest,
+                    has_ended,
+                    is_same_application,
+                    candidate.is_followed == 0,
+                    keys,
+                ),
+                index,
+            )
         };
         let ranked: Vec<_> = fits.into_iter().map(rank).collect();
         let &(best, parent) = ranked.iter().max()?;
         // Between two conversations that are the same so far, either choice is right.
         let is_twin = |index: usize| earlier.get(index).reply == earlier.get(parent).reply;
         let (is_surest, ..) = best;
-        (is_surest || ranked.iter().all(|(rank, index)| *rank < best || is_twin(*index))).then_some(parent)
+        (is_surest
+            || ranked
+                .iter()
+                .all(|(rank, index)| *rank < best || is_twin(*index)))
+        .then_some(parent)
     }
 
     /// For a prompt that holds an earlier prompt and its reply unchanged.
@@ -85,18 +116,28 @@ impl Replies {
             return None;
         }
         let blocks = prefix::blocks(row);
-        let mut replies = blocks.iter().rev().filter(|block| parts.get(block.part) == Some(&Part::Assistant));
-        let (block, parent) =
-            replies.find_map(|block| Some((block, self.by_hash.get(key_in_copy(block.hash, row.copy))?)))?;
+        let mut replies = blocks
+            .iter()
+            .rev()
+            .filter(|block| parts.get(block.part) == Some(&Part::Assistant));
+        let (block, parent) = replies.find_map(|block| {
+            Some((block, self.by_hash.get(key_in_copy(block.hash, row.copy))?))
+        })?;
         // Identical conversations have identical hashes. Each follow-up takes another of the
         // candidates, so that they do not all merge into one session.
         if let Some(twin) = parent.earlier.get() {
-            self.by_hash.insert(key_in_copy(block.hash, row.copy), self.earlier.get(twin));
+            self.by_hash
+                .insert(key_in_copy(block.hash, row.copy), self.earlier.get(twin));
         }
         // A last part that is the assistant's is the start of the reply to come.
-        let later = parts[..parts.len() - 1].get(block.part + 1..).unwrap_or_default();
-        let relation =
-            if later.contains(&Part::Assistant) { Relation::EarlierReply } else { Relation::Reply };
+        let later = parts[..parts.len() - 1]
+            .get(block.part + 1..)
+            .unwrap_or_default();
+        let relation = if later.contains(&Part::Assistant) {
+            Relation::EarlierReply
+        } else {
+            Relation::Reply
+        };
         Some((parent.row as usize, relation))
     }
 }

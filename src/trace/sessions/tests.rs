@@ -2,11 +2,17 @@ use super::*;
 use crate::trace::{Measurement, Part, Shape, Time};
 
 fn link(rows: &[Row]) -> Vec<Link> {
-    super::link(&rows.iter().cloned().collect()).iter().collect()
+    super::link(&rows.iter().cloned().collect())
+        .iter()
+        .collect()
 }
 
 fn turn(id: u64, hashes: &[u64], reply: u64) -> Row {
-    let parts: Vec<_> = [Part::User, Part::Assistant].into_iter().cycle().take(hashes.len()).collect();
+    let parts: Vec<_> = [Part::User, Part::Assistant]
+        .into_iter()
+        .cycle()
+        .take(hashes.len())
+        .collect();
     Row {
         id,
         shape: Shape {
@@ -30,7 +36,10 @@ fn a_follow_up_links_to_the_row_whose_prompt_and_reply_it_holds() {
         turn(5, &[1, 7, 8], 0),
     ]);
     assert_eq!(
-        links.iter().map(|link| link.parent.get()).collect::<Vec<_>>(),
+        links
+            .iter()
+            .map(|link| link.parent.get())
+            .collect::<Vec<_>>(),
         [None, None, Some(0), Some(2), None]
     );
     assert_eq!(links[3].session, links[0].session);
@@ -39,7 +48,12 @@ fn a_follow_up_links_to_the_row_whose_prompt_and_reply_it_holds() {
 
 #[test]
 fn identical_conversations_stay_apart() {
-    let links = link(&[turn(1, &[1], 2), turn(2, &[1], 2), turn(3, &[1, 2, 3], 4), turn(4, &[1, 2, 3], 4)]);
+    let links = link(&[
+        turn(1, &[1], 2),
+        turn(2, &[1], 2),
+        turn(3, &[1, 2, 3], 4),
+        turn(4, &[1, 2, 3], 4),
+    ]);
     assert_ne!(links[2].session, links[3].session);
 }
 
@@ -47,14 +61,31 @@ fn identical_conversations_stay_apart() {
 fn a_shared_system_prompt_alone_makes_no_session_in_a_public_trace() {
     let row = |id, hashes: &[u64]| Row {
         id,
-        shape: Shape { block_tokens: Some(10), prefix_hashes: hashes.into(), ..Shape::default() },
-        served: Measurement { input_tokens: Some(hashes.len() as u32 * 10 - 5), ..Measurement::default() },
+        shape: Shape {
+            block_tokens: Some(10),
+            prefix_hashes: hashes.into(),
+            ..Shape::default()
+        },
+        served: Measurement {
+            input_tokens: Some(hashes.len() as u32 * 10 - 5),
+            ..Measurement::default()
+        },
         ..Row::default()
     };
-    let links = link(&[row(1, &[0, 1]), row(2, &[0, 2, 3]), row(3, &[0, 2, 4, 5]), row(4, &[0, 6, 7])]);
+    let links = link(&[
+        row(1, &[0, 1]),
+        row(2, &[0, 2, 3]),
+        row(3, &[0, 2, 4, 5]),
+        row(4, &[0, 6, 7]),
+    ]);
     let sessions: Vec<_> = links
         .iter()
-        .map(|link| links.iter().position(|other| other.session == link.session).unwrap())
+        .map(|link| {
+            links
+                .iter()
+                .position(|other| other.session == link.session)
+                .unwrap()
+        })
         .collect();
     assert_eq!(sessions, [0, 1, 1, 3]);
     assert!(links.iter().all(|link| link.parent.get().is_none()));
@@ -75,7 +106,10 @@ fn request(id: u64, at_s: i64, parts: &[Part], parent: Option<u64>) -> Row {
             parent_keys: parent.into_iter().collect(),
             ..Shape::default()
         },
-        served: Measurement { e2e_us: Some(1_000_000), ..Measurement::default() },
+        served: Measurement {
+            e2e_us: Some(1_000_000),
+            ..Measurement::default()
+        },
         ..Row::default()
     }
 }
@@ -107,8 +141,10 @@ fn tool_results_continue_a_task_and_a_person_starts_one() {
         request(12, 65, PERSON, Some(11)),
         request(13, 66, RESULTS, Some(12)),
     ]);
-    let found: Vec<_> =
-        links.iter().map(|link| (link.task_start_id, link.task_requests, link.turn)).collect();
+    let found: Vec<_> = links
+        .iter()
+        .map(|link| (link.task_start_id, link.task_requests, link.turn))
+        .collect();
     assert_eq!(found, [(10, 2, 1), (10, 0, 2), (12, 2, 3), (12, 0, 4)]);
     let delays: Vec<_> = links.iter().map(Link::delay_us).collect();
     assert_eq!(delays, [None, Some(3_000_000), Some(60_000_000), Some(0)]);
@@ -126,7 +162,10 @@ fn sub_agents_fan_out_and_the_next_turn_waits_for_all_of_them() {
     assert_eq!(parents(&links), [None, Some(0), Some(0), Some(1), Some(0)]);
     let joined: Vec<_> = links.iter().map(|link| link.joined_by.get()).collect();
     assert_eq!(joined, [None, None, Some(4), Some(4), None]);
-    assert_eq!((links[4].delay_us(), links[0].task_requests), (Some(2_000_000), 5));
+    assert_eq!(
+        (links[4].delay_us(), links[0].task_requests),
+        (Some(2_000_000), 5)
+    );
 }
 
 #[test]
@@ -139,8 +178,14 @@ fn a_sub_agent_in_the_background_is_waited_for_only_when_it_is_done() {
         of_sub_agent(1, last_of(request(14, 5, RESULTS, Some(12)))),
         request(15, 7, RESULTS, Some(13)),
     ]);
-    assert_eq!(parents(&links), [None, Some(0), Some(0), Some(1), Some(2), Some(3)]);
-    assert_eq!([links[2].joined_by.get(), links[4].joined_by.get()], [None, Some(5)]);
+    assert_eq!(
+        parents(&links),
+        [None, Some(0), Some(0), Some(1), Some(2), Some(3)]
+    );
+    assert_eq!(
+        [links[2].joined_by.get(), links[4].joined_by.get()],
+        [None, Some(5)]
+    );
 }
 
 #[test]
@@ -162,17 +207,24 @@ fn a_compacted_history_stays_in_its_task_and_a_request_for_a_title_stays_out() {
 
 #[test]
 fn a_key_that_every_reply_has_gives_way_to_one_that_tells_them_apart() {
-    let mut rows =
-        [request(10, 0, FIRST, None), request(11, 0, FIRST, None), request(12, 2, RESULTS, Some(10))];
-    rows.iter_mut().for_each(|row| row.shape.reply_keys.insert(0, 99));
+    let mut rows = [
+        request(10, 0, FIRST, None),
+        request(11, 0, FIRST, None),
+        request(12, 2, RESULTS, Some(10)),
+    ];
+    rows.iter_mut()
+        .for_each(|row| row.shape.reply_keys.insert(0, 99));
     rows[2].shape.parent_keys.insert(0, 99);
     assert_eq!(parents(&link(&rows)), [None, None, Some(0)]);
 }
 
 #[test]
 fn a_reply_that_fits_two_different_conversations_equally_well_joins_neither() {
-    let mut rows =
-        [request(10, 0, FIRST, None), request(11, 0, FIRST, None), request(12, 2, RESULTS, Some(77))];
+    let mut rows = [
+        request(10, 0, FIRST, None),
+        request(11, 0, FIRST, None),
+        request(12, 2, RESULTS, Some(77)),
+    ];
     for row in &mut rows {
         row.shape.session = None;
         row.shape.reply_keys.push(99);
@@ -192,13 +244,22 @@ fn a_sub_agent_that_is_taken_up_again_belongs_to_the_later_task() {
         request(13, 60, PERSON, Some(12)),
         of_sub_agent(1, last_of(request(14, 62, PERSON, Some(11)))),
     ]);
-    assert_eq!(links.iter().map(|link| link.task_start_id).collect::<Vec<_>>(), [10, 10, 10, 13, 13]);
+    assert_eq!(
+        links
+            .iter()
+            .map(|link| link.task_start_id)
+            .collect::<Vec<_>>(),
+        [10, 10, 10, 13, 13]
+    );
 }
 
 #[test]
 fn single_calls_under_one_session_name_are_tasks_of_their_own() {
-    let links =
-        link(&[request(10, 0, FIRST, None), request(11, 1, FIRST, None), request(12, 5, FIRST, None)]);
+    let links = link(&[
+        request(10, 0, FIRST, None),
+        request(11, 1, FIRST, None),
+        request(12, 5, FIRST, None),
+    ]);
     assert!(links.iter().all(|link| link.task_requests == 1));
 }
 

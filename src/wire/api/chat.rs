@@ -43,11 +43,15 @@ const KNOWN_DELTA_FIELDS: [&str; 15] = [
 ];
 
 pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
-    request.max_tokens = body["max_completion_tokens"].or(&body["max_tokens"]).or(&body["n_predict"]).count();
+    request.max_tokens = body["max_completion_tokens"]
+        .or(&body["max_tokens"])
+        .or(&body["n_predict"])
+        .count();
     request.n = body["n"].count();
-    request.usage_expected = !request.stream || body["stream_options"]["include_usage"].flag() == Some(true);
-    request.structured =
-        constrains(&body["response_format"]) || GRAMMAR_FIELDS.iter().any(|field| !body[field].is_null());
+    request.usage_expected =
+        !request.stream || body["stream_options"]["include_usage"].flag() == Some(true);
+    request.structured = constrains(&body["response_format"])
+        || GRAMMAR_FIELDS.iter().any(|field| !body[field].is_null());
     let reasoning = [
         &body["reasoning_effort"],
         &body["reasoning"],
@@ -77,7 +81,10 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
                 .or(&delta["audio"]["transcript"])
                 .text_or_empty(),
         );
-        delta["content"].items().iter().for_each(|part| read_content_part(part, progress));
+        delta["content"]
+            .items()
+            .iter()
+            .for_each(|part| read_content_part(part, progress));
         for call in delta["tool_calls"].items() {
             progress.call_id(call["id"].text());
             read_call(call["function"].or(&call["custom"]), progress);
@@ -102,8 +109,13 @@ fn read_call(function: &Json, progress: &mut Progress) {
 
 /// The chunk that names the role may come before any work, so nothing in it counts.
 fn read_unknown(delta: &Json, progress: &mut Progress) {
-    let (Json::Object(fields), Json::Null) = (delta, &delta["role"]) else { return };
-    for (_, value) in fields.iter().filter(|(name, _)| !KNOWN_DELTA_FIELDS.contains(&&**name)) {
+    let (Json::Object(fields), Json::Null) = (delta, &delta["role"]) else {
+        return;
+    };
+    for (_, value) in fields
+        .iter()
+        .filter(|(name, _)| !KNOWN_DELTA_FIELDS.contains(&&**name))
+    {
         let has_fields = matches!(value, Json::Object(fields) if !fields.is_empty());
         if has_fields || value.text().is_some() || !value.items().is_empty() {
             progress.unknown(&value.flattened());
@@ -133,23 +145,40 @@ fn read_content_part(part: &Json, progress: &mut Progress) {
     progress.text(part["text"].or(&part["refusal"]).or(part).text_or_empty());
 }
 
-/// The text of a chunk that has nothing else to say: `read_reply` would only pass it on, for choice 0.
+/// The text of a chunk that has nothing else to say: `read_reply` would only pass it on, for choice
+/// 0.
 pub fn lone_text<'a>(event: &'a Json) -> Option<&'a str> {
-    let [choice] = event["choices"].items() else { return None };
+    let [choice] = event["choices"].items() else {
+        return None;
+    };
     let delta = &choice["delta"];
-    let others = ["reasoning", "reasoning_content", "reasoning_details", "tool_calls", "function_call"]
-        .map(|field| &delta[field]);
+    let others = [
+        "reasoning",
+        "reasoning_content",
+        "reasoning_details",
+        "tool_calls",
+        "function_call",
+    ]
+    .map(|field| &delta[field]);
     let is_lone = choice["index"].count().unwrap_or(0) == 0
         && others
             .into_iter()
-            .chain([&choice["message"], &choice["finish_reason"], &event["usage"]])
+            .chain([
+                &choice["message"],
+                &choice["finish_reason"],
+                &event["usage"],
+            ])
             .all(Json::is_null);
-    delta["content"].or(&choice["text"]).text().filter(|_| is_lone)
+    delta["content"]
+        .or(&choice["text"])
+        .text()
+        .filter(|_| is_lone)
 }
 
 pub fn read_usage(usage: &Json, progress: &mut Progress) {
     if usage.is_object() {
-        let reasoning = usage["completion_tokens_details"]["reasoning_tokens"].or(&usage["reasoning_tokens"]);
+        let reasoning =
+            usage["completion_tokens_details"]["reasoning_tokens"].or(&usage["reasoning_tokens"]);
         let counts = Usage {
             cached: usage["prompt_tokens_details"]["cached_tokens"].count(),
             reasoning: reasoning.count(),
@@ -168,9 +197,10 @@ pub fn write_request(mut request: Outgoing) -> Value {
         body["messages"] = request.take_turns().map(write_message).collect();
         body[request.server.chat_cap_field] = request.max_tokens.into();
     }
-    if let Some(tools) = request
-        .tool_definitions(|definition| json!({"type": "function", "function": definition}), "parameters")
-    {
+    if let Some(tools) = request.tool_definitions(
+        |definition| json!({"type": "function", "function": definition}),
+        "parameters",
+    ) {
         body["tools"] = tools;
         body["tool_choice"] = request.tool_choice().into();
     }
@@ -188,7 +218,14 @@ pub fn write_request(mut request: Outgoing) -> Value {
     body
 }
 
-fn write_message(Turn { message, reasoning, calls, answers }: Turn) -> Value {
+fn write_message(
+    Turn {
+        message,
+        reasoning,
+        calls,
+        answers,
+    }: Turn,
+) -> Value {
     let mut written = message.write(|piece| match piece {
         Piece::Text(text) => json!({"type": "text", "text": text}),
         Piece::Png(base64) => json!({"type": "image_url", "image_url": {"url": data_url(&base64)}}),
@@ -199,8 +236,7 @@ fn write_message(Turn { message, reasoning, calls, answers }: Turn) -> Value {
         written["reasoning_content"] = reasoning.into();
     }
     if !calls.is_empty() {
-        let call =
-            |id| json!({"id": id, "type": "function", "function": {"name": CALLED_TOOL, "arguments": "{}"}});
+        let call = |id| json!({"id": id, "type": "function", "function": {"name": CALLED_TOOL, "arguments": "{}"}});
         written["tool_calls"] = calls.into_iter().map(call).collect();
     }
     if let Some(id) = answers {

@@ -44,7 +44,11 @@ impl<'a> Request<'a> {
             Some(_) => ToolChoice::Required,
         });
         // Servers merge all the tools of a request, wherever they stand in it.
-        if self.parts.first().is_none_or(|first| first.kind != Part::Tools) {
+        if self
+            .parts
+            .first()
+            .is_none_or(|first| first.kind != Part::Tools)
+        {
             self.push(Part::Tools, "");
             self.parts.rotate_right(1);
         }
@@ -60,7 +64,10 @@ impl<'a> Request<'a> {
         for block in content.items() {
             let source = &block["source"];
             let mut media = |kind, value: &'a Json| {
-                let data = value["url"].or(&value["data"]).or(&value["file_data"]).or(value);
+                let data = value["url"]
+                    .or(&value["data"])
+                    .or(&value["file_data"])
+                    .or(value);
                 self.push(kind, data.lazily_flattened());
             };
             match block["type"].text_or_empty() {
@@ -74,12 +81,16 @@ impl<'a> Request<'a> {
                 "document" if source["type"].text() == Some("text") => {
                     self.add_text(role, source["data"].text_or_empty(), first_part)
                 }
-                "file" | "input_file" | "document" => media(Part::File, block["file"].or(source).or(block)),
+                "file" | "input_file" | "document" => {
+                    media(Part::File, block["file"].or(source).or(block))
+                }
                 "tool_use" | "server_tool_use" | "mcp_tool_use" => {
                     self.add_call(&block["id"], &block["name"], &block["input"])
                 }
                 "tool_result" => self.read_result(&block["tool_use_id"], &block["content"]),
-                "thinking" | "redacted_thinking" => self.add_reasoning(block["thinking"].or(&block["data"])),
+                "thinking" | "redacted_thinking" => {
+                    self.add_reasoning(block["thinking"].or(&block["data"]))
+                }
                 _ => match block["text"].or(&block["refusal"]).or(block).lazy_text() {
                     Some(text) => self.add_text(role, text, first_part),
                     None => self.push(Part::Unknown, block.flattened()),
@@ -102,8 +113,8 @@ impl<'a> Request<'a> {
         self.parts[first_part].call_ids.extend(call_id.text());
     }
 
-    /// Adds to the open part of this message. One reply may come back as several assistant items, and
-    /// must still be one part, or its hash would not match.
+    /// Adds to the open part of this message. One reply may come back as several assistant items,
+    /// and must still be one part, or its hash would not match.
     fn add_text(&mut self, role: Part, text: impl Into<Text<'a>>, first_part: usize) {
         let mut text = text.into();
         if role == Part::System && text.starts_with(BILLING_STAMP) {
@@ -111,13 +122,21 @@ impl<'a> Request<'a> {
             if !self.options.contains(&RequestOption::BillingStamp) {
                 self.options.push(RequestOption::BillingStamp);
             }
-            text = text.split_once('\n').map_or("", |(_, rest)| rest).to_owned().into();
+            text = text
+                .split_once('\n')
+                .map_or("", |(_, rest)| rest)
+                .to_owned()
+                .into();
             if text.is_empty() {
                 return;
             }
         }
         let in_this_message = self.parts.len() > first_part || role == Part::Assistant;
-        match self.parts.last_mut().filter(|open| open.kind == role && in_this_message) {
+        match self
+            .parts
+            .last_mut()
+            .filter(|open| open.kind == role && in_this_message)
+        {
             Some(open) => open.text.append(text),
             None => self.push(role, text),
         }
@@ -130,10 +149,17 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// Templates keep the reasoning of the current loop of tool calls, and drop all before the user's last message.
+    /// Templates keep the reasoning of the current loop of tool calls, and drop all before the
+    /// user's last message.
     pub fn drop_earlier_reasoning(&mut self) {
-        let last_user = self.parts.iter().rposition(|part| part.kind == Part::User).unwrap_or(0);
-        self.parts[..last_user].iter_mut().for_each(|part| part.reasoning = "".into());
+        let last_user = self
+            .parts
+            .iter()
+            .rposition(|part| part.kind == Part::User)
+            .unwrap_or(0);
+        self.parts[..last_user]
+            .iter_mut()
+            .for_each(|part| part.reasoning = "".into());
     }
 
     pub fn add_call(&mut self, id: &'a Json, name: &Json, arguments: &Json) {
@@ -160,7 +186,9 @@ impl<'a> Request<'a> {
 
     fn read_reply(&mut self, message: &'a Json) {
         self.read_content(Part::Assistant, &message["content"]);
-        let reasoning = message["reasoning_content"].or(&message["reasoning"]).or(&message["thinking"]);
+        let reasoning = message["reasoning_content"]
+            .or(&message["reasoning"])
+            .or(&message["thinking"]);
         if reasoning.lazy_text().is_some_and(|text| !text.is_empty()) {
             self.add_reasoning(reasoning);
         } else {
@@ -170,7 +198,11 @@ impl<'a> Request<'a> {
         }
         for call in message["tool_calls"].items() {
             let function = call["function"].or(&call["custom"]);
-            self.add_call(&call["id"], &function["name"], function["arguments"].or(&function["input"]));
+            self.add_call(
+                &call["id"],
+                &function["name"],
+                function["arguments"].or(&function["input"]),
+            );
         }
         let function = &message["function_call"];
         if function.is_object() {
@@ -189,7 +221,9 @@ impl<'a> Request<'a> {
         match input.items() {
             [] | [Json::Number(_), ..] => self.add_input(input, single),
             [only] => self.add_input(only, single),
-            several => several.iter().for_each(|input| self.add_input(input, Part::Input)),
+            several => several
+                .iter()
+                .for_each(|input| self.add_input(input, Part::Input)),
         }
     }
 
@@ -198,8 +232,14 @@ impl<'a> Request<'a> {
             self.push(kind, text);
         } else if let ids @ [_, ..] = input.items() {
             // Four characters an id, which is also about what a token of text takes.
-            let digits = |id: u32| [21, 14, 7, 0].map(|shift| char::from((id >> shift) as u8 & 0x7f));
-            self.push(kind, ids.iter().flat_map(|id| digits(id.count().unwrap_or(0))).collect::<String>());
+            let digits =
+                |id: u32| [21, 14, 7, 0].map(|shift| char::from((id >> shift) as u8 & 0x7f));
+            self.push(
+                kind,
+                ids.iter()
+                    .flat_map(|id| digits(id.count().unwrap_or(0)))
+                    .collect::<String>(),
+            );
             if let Some(part) = self.parts.last_mut() {
                 part.token_ids = Some(ids.len() as u32);
             }

@@ -11,7 +11,9 @@ use crate::wire::usage::Usage;
 
 pub fn read_request<'a>(path: &'a str, body: &'a Json, request: &mut Request<'a>) {
     if request.api == Api::TritonGenerate {
-        request.model = path.split_once("/v2/models/").and_then(|(_, rest)| rest.split('/').next());
+        request.model = path
+            .split_once("/v2/models/")
+            .and_then(|(_, rest)| rest.split('/').next());
     } else if body["inputs"].is_null() {
         request.api = Api::SglangGenerate;
     }
@@ -20,11 +22,14 @@ pub fn read_request<'a>(path: &'a str, body: &'a Json, request: &mut Request<'a>
         request.usage_expected = false;
     }
     let parameters = body["parameters"].or(&body["sampling_params"]);
-    request.max_tokens =
-        parameters["max_new_tokens"].or(&parameters["max_tokens"]).or(&body["max_tokens"]).count();
+    request.max_tokens = parameters["max_new_tokens"]
+        .or(&parameters["max_tokens"])
+        .or(&body["max_tokens"])
+        .count();
     request.n = parameters["n"].or(&parameters["best_of"]).count();
-    request.structured =
-        ["grammar", "json_schema", "regex", "ebnf"].iter().any(|field| !parameters[field].is_null());
+    request.structured = ["grammar", "json_schema", "regex", "ebnf"]
+        .iter()
+        .any(|field| !parameters[field].is_null());
     request.read_options(parameters);
     request.read_images(&body["image_data"]);
     let prompt = ["text_input", "text", "input_ids", "prompt"]
@@ -43,7 +48,10 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
         // SGLang repeats the whole text so far in every event.
         progress.cumulative_text(event["text"].text_or_empty());
         let cached = meta["cached_tokens"].count();
-        progress.usage(Usage { cached, ..Usage::of(&meta["prompt_tokens"], &meta["completion_tokens"]) });
+        progress.usage(Usage {
+            cached,
+            ..Usage::of(&meta["prompt_tokens"], &meta["completion_tokens"])
+        });
         match meta["finish_reason"]["type"].text() {
             None => {}
             Some("abort") => progress.fail(),
@@ -54,8 +62,15 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
         progress.text(text);
         progress.may_end_here();
     } else {
-        progress.text(event["token"]["text"].or(&event["generated_text"]).text_or_empty());
-        progress.usage(Usage::of(&details["input_length"], &details["generated_tokens"]));
+        progress.text(
+            event["token"]["text"]
+                .or(&event["generated_text"])
+                .text_or_empty(),
+        );
+        progress.usage(Usage::of(
+            &details["input_length"],
+            &details["generated_tokens"],
+        ));
         if !event["generated_text"].is_null() {
             progress.finish();
         }
@@ -64,11 +79,14 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
 
 /// A reply to several prompts has a result, with its own counts, for each.
 fn read_batch(batch: &[Json], progress: &mut Progress) {
-    batch.iter().filter(|result| result.is_object()).for_each(|result| read_reply(result, progress));
+    batch
+        .iter()
+        .filter(|result| result.is_object())
+        .for_each(|result| read_reply(result, progress));
     let total = |field| {
-        batch
-            .iter()
-            .try_fold(0u32, |sum, result| Some(sum.saturating_add(result["meta_info"][field].count()?)))
+        batch.iter().try_fold(0u32, |sum, result| {
+            Some(sum.saturating_add(result["meta_info"][field].count()?))
+        })
     };
     progress.usage(Usage {
         input: total("prompt_tokens"),

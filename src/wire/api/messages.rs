@@ -43,8 +43,15 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
         "content_block_delta" => read_block(&event["delta"], progress),
         "message_stop" => progress.finish(),
         _ => {
-            event["content"].items().iter().for_each(|block| read_block(block, progress));
-            read_usage(&event["usage"], event["usage"]["output_tokens"].count(), progress);
+            event["content"]
+                .items()
+                .iter()
+                .for_each(|block| read_block(block, progress));
+            read_usage(
+                &event["usage"],
+                event["usage"]["output_tokens"].count(),
+                progress,
+            );
             if !event["delta"]["stop_reason"].is_null() {
                 progress.stop_generating();
             }
@@ -71,18 +78,29 @@ fn read_block(block: &Json, progress: &mut Progress) {
 
 /// This API leaves what was read from or written to the cache out of `input_tokens`.
 fn read_usage(usage: &Json, output: Option<u32>, progress: &mut Progress) {
-    let [fresh, read, written] = ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"]
-        .map(|field| usage[field].count());
+    let [fresh, read, written] = [
+        "input_tokens",
+        "cache_read_input_tokens",
+        "cache_creation_input_tokens",
+    ]
+    .map(|field| usage[field].count());
     let earlier = progress.usage_so_far();
     let names_cache = read > Some(0) || written > Some(0);
     if names_cache {
         progress.cache_writes = written.unwrap_or(0);
     }
-    // A later event may repeat `input_tokens` and leave the cache's share out, or give the whole prompt.
-    let through_cache = if names_cache { read } else { earlier.cached }.unwrap_or(0) + progress.cache_writes;
+    // A later event may repeat `input_tokens` and leave the cache's share out, or give the whole
+    // prompt.
+    let through_cache =
+        if names_cache { read } else { earlier.cached }.unwrap_or(0) + progress.cache_writes;
     let is_news = |fresh: &u32| names_cache || *fresh > 0 && Some(*fresh) != earlier.input;
     let input = fresh.filter(is_news).map(|fresh| fresh + through_cache);
-    progress.usage(Usage { input, output, cached: read, reasoning: None });
+    progress.usage(Usage {
+        input,
+        output,
+        cached: read,
+        reasoning: None,
+    });
 }
 
 fn write_block(piece: Piece) -> Value {
@@ -97,24 +115,39 @@ fn write_block(piece: Piece) -> Value {
 /// The results of a reply's calls, and what the user adds to them, are one message of the user's.
 fn write_messages(turns: Vec<Turn>) -> Vec<Value> {
     let mut messages: Vec<Value> = Vec::new();
-    for Turn { message, reasoning, calls, answers } in turns {
-        let role = if message.role == Part::Assistant { Part::Assistant } else { Part::User };
-        let open = messages.last_mut().filter(|last| last["role"] == json!(role));
+    for Turn {
+        message,
+        reasoning,
+        calls,
+        answers,
+    } in turns
+    {
+        let role = if message.role == Part::Assistant {
+            Part::Assistant
+        } else {
+            Part::User
+        };
+        let open = messages
+            .last_mut()
+            .filter(|last| last["role"] == json!(role));
         let open = open.and_then(|last| last["content"].as_array_mut());
         if open.is_none() && reasoning.is_none() && calls.is_empty() && answers.is_none() {
             messages.push(message.write(write_block));
             continue;
         }
-        let thinking = reasoning.map(|text| json!({"type": "thinking", "thinking": text, "signature": ""}));
+        let thinking =
+            reasoning.map(|text| json!({"type": "thinking", "thinking": text, "signature": ""}));
         let mut blocks = Vec::from_iter(thinking);
         match answers {
-            Some(id) => {
-                blocks.push(json!({"type": "tool_result", "tool_use_id": id, "content": message.into_text()}))
-            }
+            Some(id) => blocks.push(
+                json!({"type": "tool_result", "tool_use_id": id, "content": message.into_text()}),
+            ),
             None => blocks.extend(message.pieces.into_iter().map(write_block)),
         }
         blocks.extend(
-            calls.iter().map(|id| json!({"type": "tool_use", "id": id, "name": CALLED_TOOL, "input": {}})),
+            calls
+                .iter()
+                .map(|id| json!({"type": "tool_use", "id": id, "name": CALLED_TOOL, "input": {}})),
         );
         match open {
             Some(open) => open.append(&mut blocks),
@@ -127,8 +160,9 @@ fn write_messages(turns: Vec<Turn>) -> Vec<Value> {
 pub fn write_request(mut request: Outgoing) -> Value {
     let mut body =
         json!({"model": request.model, "stream": request.stream, "max_tokens": request.max_tokens});
-    let (system, turns): (Vec<_>, Vec<_>) =
-        request.take_turns().partition(|turn| turn.message.role == Part::System);
+    let (system, turns): (Vec<_>, Vec<_>) = request
+        .take_turns()
+        .partition(|turn| turn.message.role == Part::System);
     if let Some(system) = system.into_iter().next() {
         body["system"] = system.message.into_text().into();
     }

@@ -24,7 +24,9 @@ impl<'a> Request<'a> {
             Api::Responses => responses::read_request(body, &mut request),
             Api::Messages => messages::read_request(body, &mut request),
             Api::OllamaChat | Api::OllamaGenerate => ollama::read_request(body, &mut request),
-            Api::Embeddings | Api::OllamaEmbed | Api::Rerank => pooling::read_request(body, &mut request),
+            Api::Embeddings | Api::OllamaEmbed | Api::Rerank => {
+                pooling::read_request(body, &mut request)
+            }
             Api::TgiGenerate | Api::SglangGenerate | Api::TritonGenerate => {
                 generate::read_request(path, body, &mut request)
             }

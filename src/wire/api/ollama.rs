@@ -45,9 +45,10 @@ pub fn write_request(mut request: Outgoing) -> Value {
     } else {
         body["prompt"] = request.take_inputs();
     }
-    if let Some(tools) = request
-        .tool_definitions(|definition| json!({"type": "function", "function": definition}), "parameters")
-    {
+    if let Some(tools) = request.tool_definitions(
+        |definition| json!({"type": "function", "function": definition}),
+        "parameters",
+    ) {
         body["tools"] = tools;
     }
     if let Some(schema) = request.schema() {
@@ -56,7 +57,14 @@ pub fn write_request(mut request: Outgoing) -> Value {
     body
 }
 
-fn write_message(Turn { message, reasoning, calls, .. }: Turn) -> Value {
+fn write_message(
+    Turn {
+        message,
+        reasoning,
+        calls,
+        ..
+    }: Turn,
+) -> Value {
     let mut written =
         json!({"role": message.role, "images": message.images(), "content": message.into_text()});
     if let Some(reasoning) = reasoning {

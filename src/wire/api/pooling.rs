@@ -16,15 +16,23 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
     request.read_inputs(&body["query"], Part::Query);
     request.read_messages(&body["messages"]);
     request.read_inputs(
-        body["input"].or(&body["documents"]).or(&body["texts"]).or(&body["prompt"]),
+        body["input"]
+            .or(&body["documents"])
+            .or(&body["texts"])
+            .or(&body["prompt"]),
         Part::Input,
     );
 }
 
 pub fn read_reply(event: &Json, progress: &mut Progress) {
     let usage = &event["usage"];
-    let input = usage["prompt_tokens"].or(&usage["total_tokens"]).or(&event["prompt_eval_count"]);
-    progress.usage(Usage { input: input.count(), ..Usage::default() });
+    let input = usage["prompt_tokens"]
+        .or(&usage["total_tokens"])
+        .or(&event["prompt_eval_count"]);
+    progress.usage(Usage {
+        input: input.count(),
+        ..Usage::default()
+    });
 }
 
 pub fn write_request(mut request: Outgoing) -> Value {

@@ -14,10 +14,14 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
     request.max_tokens = body["max_output_tokens"].count();
     request.structured = constrains(&body["text"]["format"]);
     request.reasoning = asks_for_reasoning(&body["reasoning"]);
-    request.server_state =
-        ["previous_response_id", "conversation", "prompt"].iter().any(|field| !body[field].is_null());
+    request.server_state = ["previous_response_id", "conversation", "prompt"]
+        .iter()
+        .any(|field| !body[field].is_null());
     request.previous_response_id = body["previous_response_id"].text();
-    request.session = body["conversation"]["id"].or(&body["conversation"]).text().map(Into::into);
+    request.session = body["conversation"]["id"]
+        .or(&body["conversation"])
+        .text()
+        .map(Into::into);
     request.read_tools(&body["tools"], &body["tool_choice"]);
     request.read_content(Part::System, &body["instructions"]);
     if body["input"].text().is_some() {
@@ -35,7 +39,9 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
                 }
                 texts.for_each(|text| request.add_reasoning(text));
             }
-            Some("item_reference") => (request.server_state, request.messages_are_entangled) = (true, true),
+            Some("item_reference") => {
+                (request.server_state, request.messages_are_entangled) = (true, true)
+            }
             Some(kind) if kind.ends_with("_call") => {
                 request.add_call(&item["call_id"], &item["name"], input_of(item))
             }
@@ -49,17 +55,28 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
 
 /// What a call gives its tool. Each kind of tool has its own field for that.
 fn input_of<'a, 'b>(call: &'a Json<'b>) -> &'a Json<'b> {
-    call["arguments"].or(&call["input"]).or(&call["action"]).or(&call["operation"]).or(&call["code"])
+    call["arguments"]
+        .or(&call["input"])
+        .or(&call["action"])
+        .or(&call["operation"])
+        .or(&call["code"])
 }
 
 /// The texts of a reasoning item: the reasoning itself, or else its summary.
 fn reasoning_of<'a, 'b>(item: &'a Json<'b>) -> impl Iterator<Item = &'a Json<'b>> {
-    let blocks = if item["content"].items().is_empty() { &item["summary"] } else { &item["content"] };
+    let blocks = if item["content"].items().is_empty() {
+        &item["summary"]
+    } else {
+        &item["content"]
+    };
     blocks.items().iter().map(|block| &block["text"])
 }
 
 pub fn read_reply(event: &Json, progress: &mut Progress) {
-    let Some(kind) = event["type"].text().map(|kind| kind.trim_start_matches("response.")) else {
+    let Some(kind) = event["type"]
+        .text()
+        .map(|kind| kind.trim_start_matches("response."))
+    else {
         return read_ending(event, progress);
     };
     let bit = 1 << (event["output_index"].count().unwrap_or(0) % u64::BITS);
@@ -94,7 +111,9 @@ fn read_delta(kind: &str, delta: &str, progress: &mut Progress) {
     match kind {
         "output_text" | "refusal" => progress.text(delta),
         "reasoning" | "reasoning_text" | "reasoning_summary_text" => progress.reasoning(delta),
-        "function_call_arguments" | "custom_tool_call_input" | "mcp_call_arguments" => progress.call(delta),
+        "function_call_arguments" | "custom_tool_call_input" | "mcp_call_arguments" => {
+            progress.call(delta)
+        }
         _ => progress.unknown(delta),
     }
 }
@@ -108,7 +127,9 @@ fn read_content(item: &Json, progress: &mut Progress) {
     match item["type"].text_or_empty() {
         "message" => {
             let blocks = item["content"].items().iter();
-            blocks.for_each(|block| progress.text(block["text"].or(&block["refusal"]).text_or_empty()));
+            blocks.for_each(|block| {
+                progress.text(block["text"].or(&block["refusal"]).text_or_empty())
+            });
         }
         "reasoning" => reasoning_of(item).for_each(|text| progress.reasoning(text.text_or_empty())),
         kind if kind.ends_with("_call") => progress.call(&input_of(item).flattened()),
@@ -132,12 +153,26 @@ fn read_ending(response: &Json, progress: &mut Progress) {
         ..Usage::of(&usage["input_tokens"], &usage["output_tokens"])
     };
     progress.usage(counts.with_total(&usage["total_tokens"]));
-    if response["status"].text() == Some("failed") { progress.fail() } else { progress.finish() }
+    if response["status"].text() == Some("failed") {
+        progress.fail()
+    } else {
+        progress.finish()
+    }
 }
 
-fn write_items(Turn { message, reasoning, calls, answers }: Turn, place: usize) -> Vec<Value> {
+fn write_items(
+    Turn {
+        message,
+        reasoning,
+        calls,
+        answers,
+    }: Turn,
+    place: usize,
+) -> Vec<Value> {
     if let Some(id) = answers {
-        return vec![json!({"type": "function_call_output", "call_id": id, "output": message.into_text()})];
+        return vec![
+            json!({"type": "function_call_output", "call_id": id, "output": message.into_text()}),
+        ];
     }
     let block = |piece| match piece {
         Piece::Text(text) => json!({"type": "input_text", "text": text}),
@@ -152,12 +187,20 @@ fn write_items(Turn { message, reasoning, calls, answers }: Turn, place: usize) 
         json!({"type": "reasoning", "id": format!("rs_{place}"), "summary": [], "content": content})
     };
     let call = |id| json!({"type": "function_call", "call_id": id, "name": CALLED_TOOL, "arguments": "{}"});
-    reasoning.map(thought).into_iter().chain([message]).chain(calls.into_iter().map(call)).collect()
+    reasoning
+        .map(thought)
+        .into_iter()
+        .chain([message])
+        .chain(calls.into_iter().map(call))
+        .collect()
 }
 
 pub fn write_request(mut request: Outgoing) -> Value {
-    let input: Value =
-        request.take_turns().enumerate().flat_map(|(place, turn)| write_items(turn, place)).collect();
+    let input: Value = request
+        .take_turns()
+        .enumerate()
+        .flat_map(|(place, turn)| write_items(turn, place))
+        .collect();
     let mut body = json!({"model": request.model, "stream": request.stream, "max_output_tokens": request.max_tokens, "store": false});
     body["input"] = input;
     let function = |mut definition: Value| {
@@ -169,8 +212,7 @@ pub fn write_request(mut request: Outgoing) -> Value {
         body["tool_choice"] = request.tool_choice().into();
     }
     if let Some(schema) = request.schema() {
-        body["text"] =
-            json!({"format": {"type": "json_schema", "name": "answer", "schema": schema, "strict": false}});
+        body["text"] = json!({"format": {"type": "json_schema", "name": "answer", "schema": schema, "strict": false}});
     }
     request.force_length(&mut body);
     body

@@ -1,5 +1,5 @@
-//! A JSON tree that borrows its strings and forgives wrong types: asking for what is not there gives
-//! nothing. Servers and clients disagree on too many details for fixed structs, and unlike
+//! A JSON tree that borrows its strings and forgives wrong types: asking for what is not there
+//! gives nothing. Servers and clients disagree on too many details for fixed structs, and unlike
 //! `serde_json::Value` this copies no prompt and has a bound on its size.
 
 mod parser;
@@ -25,7 +25,11 @@ impl<'a> Json<'a> {
 
     /// Also gives the byte at which each item of the outermost object's list `name` starts.
     pub fn parse_noting_items(bytes: &'a [u8], name: &str) -> Option<(Self, Vec<usize>)> {
-        parser::parse_noting_items(simdutf8::basic::from_utf8(bytes).ok()?, MAX_VALUES, Some(name))
+        parser::parse_noting_items(
+            simdutf8::basic::from_utf8(bytes).ok()?,
+            MAX_VALUES,
+            Some(name),
+        )
     }
 
     /// For a file, whose reader has bounded its size.
@@ -38,7 +42,12 @@ impl<'a> Json<'a> {
     }
 
     pub fn object(fields: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
-        Self::Object(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
+        Self::Object(
+            fields
+                .into_iter()
+                .map(|(name, value)| (name.into(), value))
+                .collect(),
+        )
     }
 
     /// A copy that borrows its strings.
@@ -49,12 +58,18 @@ impl<'a> Json<'a> {
             Self::Number(number) => Json::Number(*number),
             Self::Text(_) | Self::LongText(_) => self.text_or_empty().into(),
             Self::List(items) => Json::List(items.iter().map(Self::borrowed).collect()),
-            Self::Object(_) => Json::object(self.fields().map(|(name, value)| (name, value.borrowed()))),
+            Self::Object(_) => {
+                Json::object(self.fields().map(|(name, value)| (name, value.borrowed())))
+            }
         }
     }
 
     pub fn fields(&self) -> impl Iterator<Item = (&str, &Self)> {
-        let fields = if let Self::Object(fields) = self { &fields[..] } else { &[] };
+        let fields = if let Self::Object(fields) = self {
+            &fields[..]
+        } else {
+            &[]
+        };
         fields.iter().map(|(name, value)| (&**name, value))
     }
 
@@ -81,7 +96,11 @@ impl<'a> Json<'a> {
 
     /// As `text`, but a long one is not decoded yet.
     pub fn lazy_text(&self) -> Option<Text<'_>> {
-        if let Self::LongText(long) = self { Some(Text::Long(long)) } else { self.text().map(Text::from) }
+        if let Self::LongText(long) = self {
+            Some(Text::Long(long))
+        } else {
+            self.text().map(Text::from)
+        }
     }
 
     /// As `flattened`, but a long string is not decoded yet.
@@ -94,13 +113,19 @@ impl<'a> Json<'a> {
     }
 
     pub fn flag(&self) -> Option<bool> {
-        if let Self::Bool(flag) = self { Some(*flag) } else { None }
+        if let Self::Bool(flag) = self {
+            Some(*flag)
+        } else {
+            None
+        }
     }
 
     /// A number that can be a count of tokens.
     pub fn count(&self) -> Option<u32> {
         match self {
-            Self::Number(number) if (0.0..=f64::from(crate::trace::MAX_TOKENS)).contains(number) => {
+            Self::Number(number)
+                if (0.0..=f64::from(crate::trace::MAX_TOKENS)).contains(number) =>
+            {
                 Some(*number as u32)
             }
             _ => None,
@@ -108,7 +133,11 @@ impl<'a> Json<'a> {
     }
 
     pub fn items(&self) -> &[Self] {
-        if let Self::List(items) = self { items } else { &[] }
+        if let Self::List(items) = self {
+            items
+        } else {
+            &[]
+        }
     }
 
     /// A string's own text, or any other value as compact JSON; nothing for null.
@@ -121,20 +150,24 @@ impl<'a> Json<'a> {
     }
 }
 
-/// Replaces the half of a character that JavaScript leaves when it cuts a string. Servers take it, and
-/// serde_json does not.
+/// Replaces the half of a character that JavaScript leaves when it cuts a string. Servers take it,
+/// and serde_json does not.
 pub fn mend_lone_surrogates(bytes: &mut [u8]) {
     let unit_at = |bytes: &[u8], at: usize| {
         let digits = bytes.get(at..at + 6)?.strip_prefix(b"\\u")?;
         u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
     };
     let mut next = 0;
-    while let Some(at) =
-        bytes.get(next..).and_then(|rest| memchr::memchr(b'\\', rest)).map(|found| next + found)
+    while let Some(at) = bytes
+        .get(next..)
+        .and_then(|rest| memchr::memchr(b'\\', rest))
+        .map(|found| next + found)
     {
         next = at + 2;
         match unit_at(bytes, at) {
-            Some(0xd800..0xdc00) if matches!(unit_at(bytes, at + 6), Some(0xdc00..0xe000)) => next = at + 12,
+            Some(0xd800..0xdc00) if matches!(unit_at(bytes, at + 6), Some(0xdc00..0xe000)) => {
+                next = at + 12
+            }
             Some(0xd800..0xe000) => bytes[at + 2..at + 6].copy_from_slice(b"fffd"),
             _ => {}
         }
@@ -152,10 +185,18 @@ pub fn mend_python_numbers(text: &mut Vec<u8>) {
     let mut rest = text.as_slice();
     let mut is_in_string = false;
     while let Some(&byte) = rest.first() {
-        let word = WORDS.iter().find(|word| !is_in_string && rest.starts_with(word));
-        let length = word.map_or(if byte == b'\\' { 2.min(rest.len()) } else { 1 }, |word| word.len());
+        let word = WORDS
+            .iter()
+            .find(|word| !is_in_string && rest.starts_with(word));
+        let length = word.map_or(if byte == b'\\' { 2.min(rest.len()) } else { 1 }, |word| {
+            word.len()
+        });
         is_in_string ^= byte == b'"';
-        mended.extend_from_slice(if word.is_some() { b"null" } else { &rest[..length] });
+        mended.extend_from_slice(if word.is_some() {
+            b"null"
+        } else {
+            &rest[..length]
+        });
         rest = &rest[length..];
     }
     *text = mended;
@@ -171,20 +212,27 @@ impl<'a> Index<&str> for Json<'a> {
     type Output = Self;
 
     fn index(&self, key: &str) -> &Self {
-        let Self::Object(fields) = self else { return &Json::Null };
-        fields.iter().rfind(|(name, _)| name == key).map_or(&Json::Null, |(_, value)| value)
+        let Self::Object(fields) = self else {
+            return &Json::Null;
+        };
+        fields
+            .iter()
+            .rfind(|(name, _)| name == key)
+            .map_or(&Json::Null, |(_, value)| value)
     }
 }
 
-/// Compact, and the same however the sender spaced or escaped it. Of strings only backslashes are escaped,
-/// since the text is only hashed and measured.
+/// Compact, and the same however the sender spaced or escaped it. Of strings only backslashes are
+/// escaped, since the text is only hashed and measured.
 impl fmt::Display for Json<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let separator = |place| if place == 0 { "" } else { "," };
         match self {
             Self::Null => out.write_str("null"),
             Self::Bool(flag) => write!(out, "{flag}"),
-            Self::Number(number) if number.abs() < 1e15 && (number.abs() > 1e-6 || *number == 0.0) => {
+            Self::Number(number)
+                if number.abs() < 1e15 && (number.abs() > 1e-6 || *number == 0.0) =>
+            {
                 write!(out, "{number}")
             }
             Self::Number(number) => write!(out, "{number:e}"),

@@ -1,5 +1,5 @@
-//! Reads JSON into a tree. serde_json decodes every string that it passes, which for an agent's history would take
-//! longer than all the rest of recording it.
+//! Reads JSON into a tree. serde_json decodes every string that it passes, which for an agent's
+//! history would take longer than all the rest of recording it.
 
 use std::borrow::Cow;
 
@@ -20,10 +20,18 @@ pub fn parse_noting_items<'a>(
     most_values: usize,
     list: Option<&str>,
 ) -> Option<(Json<'a>, Vec<usize>)> {
-    let mut parser =
-        Parser { text, place: 0, values_left: most_values, noted_list: list, item_starts: Vec::new() };
+    let mut parser = Parser {
+        text,
+        place: 0,
+        values_left: most_values,
+        noted_list: list,
+        item_starts: Vec::new(),
+    };
     let json = parser.value(MAX_DEPTH)?;
-    parser.peek().is_none().then_some((json, parser.item_starts))
+    parser
+        .peek()
+        .is_none()
+        .then_some((json, parser.item_starts))
 }
 
 struct Parser<'a, 'n> {
@@ -60,11 +68,17 @@ impl<'a> Parser<'a, '_> {
         match self.peek()? {
             b'"' if let Some(text) = self.plain_string() => Some(Json::Text(text.into())),
             b'"' => match self.spelling()? {
-                long if long.len() >= LONG_BYTES => Some(Json::LongText(Box::new(LongText::new(long)))),
+                long if long.len() >= LONG_BYTES => {
+                    Some(Json::LongText(Box::new(LongText::new(long))))
+                }
                 short => decoded(short).map(Json::Text),
             },
-            b'[' => self.sequence(b']', |parser| parser.value(depth_left.checked_sub(1)?)).map(Json::List),
-            b'{' => self.sequence(b'}', |parser| parser.field(depth_left.checked_sub(1)?)).map(Json::Object),
+            b'[' => self
+                .sequence(b']', |parser| parser.value(depth_left.checked_sub(1)?))
+                .map(Json::List),
+            b'{' => self
+                .sequence(b'}', |parser| parser.field(depth_left.checked_sub(1)?))
+                .map(Json::Object),
             b'n' => self.word("null", Json::Null),
             b't' => self.word("true", Json::Bool(true)),
             b'f' => self.word("false", Json::Bool(false)),
@@ -72,7 +86,11 @@ impl<'a> Parser<'a, '_> {
         }
     }
 
-    fn sequence<T>(&mut self, closing: u8, item: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+    fn sequence<T>(
+        &mut self,
+        closing: u8,
+        item: impl Fn(&mut Self) -> Option<T>,
+    ) -> Option<Vec<T>> {
         self.place += 1;
         // Enough for most objects, which then never grow.
         let mut items = Vec::with_capacity(if closing == b'}' { 6 } else { 0 });
@@ -88,7 +106,10 @@ impl<'a> Parser<'a, '_> {
     fn field(&mut self, depth_left: usize) -> Option<(Cow<'a, str>, Json<'a>)> {
         self.values_left = self.values_left.checked_sub(1)?;
         self.peek()?;
-        let name = self.plain_string().map(Cow::Borrowed).or_else(|| decoded(self.spelling()?))?;
+        let name = self
+            .plain_string()
+            .map(Cow::Borrowed)
+            .or_else(|| decoded(self.spelling()?))?;
         self.take(b':').then_some(())?;
         if depth_left == MAX_DEPTH - 1 && self.noted_list == Some(&name) {
             self.item_starts.clear();
@@ -105,7 +126,9 @@ impl<'a> Parser<'a, '_> {
     }
 
     fn word(&mut self, word: &str, value: Json<'a>) -> Option<Json<'a>> {
-        self.rest().starts_with(word.as_bytes()).then(|| self.place += word.len())?;
+        self.rest()
+            .starts_with(word.as_bytes())
+            .then(|| self.place += word.len())?;
         Some(value)
     }
 
@@ -125,14 +148,21 @@ impl<'a> Parser<'a, '_> {
     #[inline]
     fn plain_string(&mut self) -> Option<&'a str> {
         const ONES: u64 = u64::MAX / 255;
-        let below = |word: u64, byte: u8| word.wrapping_sub(ONES * u64::from(byte)) & !word & (ONES << 7);
+        let below =
+            |word: u64, byte: u8| word.wrapping_sub(ONES * u64::from(byte)) & !word & (ONES << 7);
         let equal = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
         let rest = self.rest().strip_prefix(b"\"")?;
-        let length = rest.as_chunks().0.iter().take(8).enumerate().find_map(|(place, word)| {
-            let word = u64::from_le_bytes(*word);
-            let stops = equal(word, b'"') | equal(word, b'\\') | below(word, b' ');
-            (stops != 0).then(|| place * 8 + stops.trailing_zeros() as usize / 8)
-        })?;
+        let length = rest
+            .as_chunks()
+            .0
+            .iter()
+            .take(8)
+            .enumerate()
+            .find_map(|(place, word)| {
+                let word = u64::from_le_bytes(*word);
+                let stops = equal(word, b'"') | equal(word, b'\\') | below(word, b' ');
+                (stops != 0).then(|| place * 8 + stops.trailing_zeros() as usize / 8)
+            })?;
         let start = self.place + 1;
         (rest[length] == b'"').then(|| self.place = start + length + 1)?;
         Some(&self.text[start..start + length])
@@ -142,8 +172,15 @@ impl<'a> Parser<'a, '_> {
     fn spelling(&mut self) -> Option<&'a str> {
         self.take(b'"').then_some(())?;
         let rest = self.rest();
-        let is_escaped =
-            |quote: usize| rest[..quote].iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 1;
+        let is_escaped = |quote: usize| {
+            rest[..quote]
+                .iter()
+                .rev()
+                .take_while(|byte| **byte == b'\\')
+                .count()
+                % 2
+                == 1
+        };
         let length = memchr::memchr_iter(b'"', rest).find(|quote| !is_escaped(*quote))?;
         let spelling = &self.text[self.place..][..length];
         self.place += length + 1;
@@ -153,11 +190,18 @@ impl<'a> Parser<'a, '_> {
 
 fn decoded(spelling: &str) -> Option<Cow<'_, str>> {
     // Without an early exit the compiler looks at many bytes at once.
-    let any = |is_it: fn(u8) -> bool| spelling.bytes().fold(false, |found, byte| found | is_it(byte));
+    let any = |is_it: fn(u8) -> bool| {
+        spelling
+            .bytes()
+            .fold(false, |found, byte| found | is_it(byte))
+    };
     if !any(|byte| byte < b' ' || byte == b'\\') {
         return Some(spelling.into());
     }
-    unescape(spelling).ok().filter(|_| !any(|byte| byte < b' ')).map(Cow::Owned)
+    unescape(spelling)
+        .ok()
+        .filter(|_| !any(|byte| byte < b' '))
+        .map(Cow::Owned)
 }
 
 #[cfg(test)]
@@ -171,31 +215,44 @@ mod tests {
         match theirs {
             Value::Null => ours.is_null(),
             Value::Bool(flag) => ours.flag() == Some(*flag),
-            Value::Number(number) => matches!(ours, Json::Number(ours) if Some(*ours) == number.as_f64()),
+            Value::Number(number) => {
+                matches!(ours, Json::Number(ours) if Some(*ours) == number.as_f64())
+            }
             Value::String(text) => ours.text() == Some(text),
             Value::Array(items) => {
                 matches!(ours, Json::List(ours) if ours.len() == items.len())
-                    && ours.items().iter().zip(items).all(|(ours, theirs)| is_same(ours, theirs))
+                    && ours
+                        .items()
+                        .iter()
+                        .zip(items)
+                        .all(|(ours, theirs)| is_same(ours, theirs))
             }
             Value::Object(fields) => {
                 ours.is_object()
                     && ours.fields().all(|(name, _)| fields.contains_key(name))
-                    && fields.iter().all(|(name, value)| is_same(&ours[&**name], value))
+                    && fields
+                        .iter()
+                        .all(|(name, value)| is_same(&ours[&**name], value))
             }
         }
     }
 
     fn document(repeats: usize) -> impl Strategy<Value = String> {
-        let string =
-            format!(r#""([a é😀]|\\[nrtbf/"\\]|\\u00[0-9a-fA-F]{{2}}|\\ud83d\\ude00){{0,{repeats}}}""#);
+        let string = format!(
+            r#""([a é😀]|\\[nrtbf/"\\]|\\u00[0-9a-fA-F]{{2}}|\\ud83d\\ude00){{0,{repeats}}}""#
+        );
         let number = r"-?(0|[1-9][0-9]{0,22})(\.[0-9]{1,20})?([eE][-+]?[0-9]{1,2})?";
         let leaf =
-            prop::string::string_regex(&format!("[ \n]?(null|true|false|{number}|{string}) ?")).unwrap();
+            prop::string::string_regex(&format!("[ \n]?(null|true|false|{number}|{string}) ?"))
+                .unwrap();
         leaf.prop_recursive(3, 12, 3, |inner| {
-            let field = ("[ab]", inner.clone()).prop_map(|(name, value)| format!("\"{name}\" :{value}"));
+            let field =
+                ("[ab]", inner.clone()).prop_map(|(name, value)| format!("\"{name}\" :{value}"));
             prop_oneof![
-                prop::collection::vec(inner, 0..3).prop_map(|items| format!("[{}]", items.join(","))),
-                prop::collection::vec(field, 0..3).prop_map(|fields| format!("{{ {}}}", fields.join(", "))),
+                prop::collection::vec(inner, 0..3)
+                    .prop_map(|items| format!("[{}]", items.join(","))),
+                prop::collection::vec(field, 0..3)
+                    .prop_map(|fields| format!("{{ {}}}", fields.join(", "))),
             ]
         })
     }
@@ -225,6 +282,9 @@ mod tests {
     #[test]
     fn deep_nesting_is_refused_and_half_a_character_is_replaced() {
         assert!(parse(&"[".repeat(1_000_000), usize::MAX).is_none());
-        assert_eq!(parse(r#""\ud83d\ud83d\ude00\ude00a""#, 9).unwrap().text(), Some("\u{fffd}😀\u{fffd}a"));
+        assert_eq!(
+            parse(r#""\ud83d\ud83d\ude00\ude00a""#, 9).unwrap().text(),
+            Some("\u{fffd}😀\u{fffd}a")
+        );
     }
 }

@@ -1,5 +1,5 @@
-//! A long JSON string is decoded only when its text is needed. Most of an agent's prompt is known from its last turn,
-//! and most of a log's text is never read.
+//! A long JSON string is decoded only when its text is needed. Most of an agent's prompt is known
+//! from its last turn, and most of a log's text is never read.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -15,24 +15,36 @@ pub struct LongText<'a> {
 
 impl<'a> LongText<'a> {
     pub fn new(spelling: &'a str) -> Self {
-        Self { spelling, decoded: OnceCell::new() }
+        Self {
+            spelling,
+            decoded: OnceCell::new(),
+        }
     }
 
     /// It is too late to refuse the document, so an escape that JSON lacks stays as it is.
     pub fn text(&self) -> &str {
-        let decode =
-            || self.spelling.contains('\\').then(|| unescape(self.spelling).unwrap_or_else(|text| text));
-        self.decoded.get_or_init(decode).as_deref().unwrap_or(self.spelling)
+        let decode = || {
+            self.spelling
+                .contains('\\')
+                .then(|| unescape(self.spelling).unwrap_or_else(|text| text))
+        };
+        self.decoded
+            .get_or_init(decode)
+            .as_deref()
+            .unwrap_or(self.spelling)
     }
 }
 
-/// The text that `spelling` stands for, as an error if it has an escape that JSON lacks. The half of a character
-/// that JavaScript leaves when it cuts a string becomes U+FFFD, since servers take it.
+/// The text that `spelling` stands for, as an error if it has an escape that JSON lacks. The half
+/// of a character that JavaScript leaves when it cuts a string becomes U+FFFD, since servers take
+/// it.
 pub fn unescape(spelling: &str) -> Result<String, String> {
     let bytes = spelling.as_bytes();
     let unit_at = |at: usize| {
         let digits = bytes.get(at..at + 6)?.strip_prefix(b"\\u")?;
-        digits.iter().try_fold(0, |unit, digit| Some(unit << 4 | char::from(*digit).to_digit(16)? as u16))
+        digits.iter().try_fold(0, |unit, digit| {
+            Some(unit << 4 | char::from(*digit).to_digit(16)? as u16)
+        })
     };
     let mut text = String::with_capacity(spelling.len());
     let mut is_valid = true;
@@ -72,7 +84,8 @@ pub enum Text<'a> {
 }
 
 impl Text<'_> {
-    /// What tells it from other texts without decoding it, and whether that is still in JSON's escapes.
+    /// What tells it from other texts without decoding it, and whether that is still in JSON's
+    /// escapes.
     pub fn spelling(&self) -> (&str, bool) {
         match self {
             Self::Plain(text) => (text, false),

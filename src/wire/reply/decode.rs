@@ -46,15 +46,24 @@ pub enum Undecodable {
 impl Decoder {
     /// `None` for a body that is not encoded.
     pub fn for_encoding(encoding: &str, limit: usize) -> Result<Option<Self>, Undecodable> {
-        let out = Capped { bytes: Vec::new(), limit, has_overflowed: false };
+        let out = Capped {
+            bytes: Vec::new(),
+            limit,
+            has_overflowed: false,
+        };
         let codec = match encoding.trim().to_ascii_lowercase().as_str() {
             "" | "identity" => return Ok(None),
             "gzip" | "x-gzip" => Codec::Gzip(MultiGzDecoder::new(out)),
             "deflate" => Codec::Deflate(ZlibDecoder::new(out)),
-            "br" => Codec::Brotli(Box::new(brotli_decompressor::DecompressorWriter::new(out, 4096))),
+            "br" => Codec::Brotli(Box::new(brotli_decompressor::DecompressorWriter::new(
+                out, 4096,
+            ))),
             "zstd" => {
-                let mut decoder = zstd::stream::write::Decoder::new(out).map_err(|_| Undecodable::Damaged)?;
-                decoder.window_log_max(ZSTD_WINDOW_LOG).map_err(|_| Undecodable::Damaged)?;
+                let mut decoder =
+                    zstd::stream::write::Decoder::new(out).map_err(|_| Undecodable::Damaged)?;
+                decoder
+                    .window_log_max(ZSTD_WINDOW_LOG)
+                    .map_err(|_| Undecodable::Damaged)?;
                 Codec::Zstd(decoder)
             }
             _ => return Err(Undecodable::Damaged),
@@ -87,9 +96,11 @@ impl Decoder {
             Codec::Gzip(decoder) => drain(decoder, piece, MultiGzDecoder::get_mut),
             Codec::Deflate(decoder) => drain(decoder, piece, ZlibDecoder::get_mut),
             Codec::Zstd(decoder) => drain(decoder, piece, zstd::stream::write::Decoder::get_mut),
-            Codec::Brotli(decoder) => {
-                drain(&mut **decoder, piece, brotli_decompressor::DecompressorWriter::get_mut)
-            }
+            Codec::Brotli(decoder) => drain(
+                &mut **decoder,
+                piece,
+                brotli_decompressor::DecompressorWriter::get_mut,
+            ),
         }
     }
 }

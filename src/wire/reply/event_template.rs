@@ -1,5 +1,5 @@
-//! Most events of a stream are the one before with another word in it. Once one has been parsed, the
-//! rest are recognised by their bytes, with no tree and no allocation.
+//! Most events of a stream are the one before with another word in it. Once one has been parsed,
+//! the rest are recognised by their bytes, with no tree and no allocation.
 
 /// A longer event is seldom repeated, and each open stream would hold it.
 const MAX_BYTES: usize = 1024;
@@ -12,7 +12,8 @@ pub struct EventTemplate {
 }
 
 impl EventTemplate {
-    /// `text` is a string of the parsed `event`. One that had escapes does not lie within it, and is of no use.
+    /// `text` is a string of the parsed `event`. One that had escapes does not lie within it, and
+    /// is of no use.
     pub fn learn(&mut self, event: &[u8], text: &str) {
         let gap = text.as_ptr().addr().wrapping_sub(event.as_ptr().addr());
         if gap < event.len() && event.len() <= MAX_BYTES {
@@ -27,8 +28,15 @@ impl EventTemplate {
     /// That string's content in `event`, if all else is the same and it has no escapes.
     pub fn text_of<'a>(&self, event: &'a [u8]) -> Option<&'a str> {
         let (before, after) = self.around.split_at(self.gap);
-        let text = event.strip_prefix(before)?.strip_suffix(after).filter(|_| self.gap > 0)?;
-        str::from_utf8(text).ok().filter(|_| !text.iter().any(|byte| matches!(byte, b'"' | b'\\' | ..b' ')))
+        let text = event
+            .strip_prefix(before)?
+            .strip_suffix(after)
+            .filter(|_| self.gap > 0)?;
+        str::from_utf8(text).ok().filter(|_| {
+            !text
+                .iter()
+                .any(|byte| matches!(byte, b'"' | b'\\' | ..b' '))
+        })
     }
 
     pub fn buffered_bytes(&self) -> usize {

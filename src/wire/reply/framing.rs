@@ -51,7 +51,9 @@ impl Framer {
                 bytes = &bytes[1..];
                 continue;
             }
-            let Some(end) = memchr::memchr2(b'\n', b'\r', bytes) else { return self.hold(bytes) };
+            let Some(end) = memchr::memchr2(b'\n', b'\r', bytes) else {
+                return self.hold(bytes);
+            };
             let (line, rest) = bytes.split_at(end);
             self.after_carriage_return = rest[0] == b'\r';
             bytes = &rest[1..];
@@ -97,7 +99,10 @@ impl Framer {
         match self.syntax {
             Syntax::JsonLines => Some(line).filter(|line| !line.is_empty()),
             Syntax::ServerSentEvents => {
-                let data = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).strip_prefix(b"data:")?;
+                let data = line
+                    .strip_prefix(b"\xef\xbb\xbf")
+                    .unwrap_or(line)
+                    .strip_prefix(b"data:")?;
                 Some(data.strip_prefix(b" ").unwrap_or(data))
             }
         }

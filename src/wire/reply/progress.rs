@@ -1,5 +1,5 @@
-//! What a reply has shown so far. Each API's reader reports to it in the same terms, so first token,
-//! gaps and counts mean the same everywhere.
+//! What a reply has shown so far. Each API's reader reports to it in the same terms, so first
+//! token, gaps and counts mean the same everywhere.
 
 use super::timing::Shown;
 use crate::trace::{CountSource, MAX_TOKENS, Outcome, Row};
@@ -23,7 +23,8 @@ pub struct Keep {
 pub struct Observed {
     pub outcome: Option<Outcome>,
     pub status: Option<u16>,
-    /// The stream broke off after this many whole choices. If more were asked for, this is its outcome.
+    /// The stream broke off after this many whole choices. If more were asked for, this is its
+    /// outcome.
     pub cut_after_choices: Option<(u32, Outcome)>,
     pub first_output_us: Option<i64>,
     pub first_text_us: Option<i64>,
@@ -57,7 +58,12 @@ pub struct Observed {
 impl Observed {
     /// A request that ended before any reply began.
     pub fn without_reply(outcome: Outcome, at_us: i64) -> Self {
-        Self { outcome: Some(outcome), end_us: at_us, estimated_output_tokens: Some(0), ..Self::default() }
+        Self {
+            outcome: Some(outcome),
+            end_us: at_us,
+            estimated_output_tokens: Some(0),
+            ..Self::default()
+        }
     }
 
     /// Puts the observations into `row`. Its input count stays as it is where the server gave none.
@@ -72,10 +78,14 @@ impl Observed {
                 _ if !row.shape.api.generates() => (Some(0), row.served.input_source),
                 (None, estimate) => (estimate, estimate.map(|_| CountSource::Estimate)),
             };
-        let cut = self.cut_after_choices.filter(|(choices, _)| *choices < row.sequences());
+        let cut = self
+            .cut_after_choices
+            .filter(|(choices, _)| *choices < row.sequences());
         row.served.outcome = cut.map(|(_, outcome)| outcome).or(self.outcome);
-        let has_fewer = row.served.outcome == Some(Outcome::Ok) && self.choices.max(1) < row.sequences();
-        row.served.served_choices = (has_fewer && row.shape.api.generates()).then_some(self.choices.max(1));
+        let has_fewer =
+            row.served.outcome == Some(Outcome::Ok) && self.choices.max(1) < row.sequences();
+        row.served.served_choices =
+            (has_fewer && row.shape.api.generates()).then_some(self.choices.max(1));
         row.served.status = self.status;
         row.served.unknown_output = self.unknown_output;
         row.served.cached_tokens = self.cached_tokens;
@@ -97,7 +107,8 @@ pub struct Progress {
     usage: Usage,
     /// The Messages API gives the tokens written to the cache apart, and perhaps only once.
     pub cache_writes: u32,
-    /// The items of a Responses stream that have begun, and those that have had a delta, a bit for each.
+    /// The items of a Responses stream that have begun, and those that have had a delta, a bit for
+    /// each.
     pub items_begun: u64,
     pub items_streamed: u64,
     digest: Option<ReplyDigest>,
@@ -123,7 +134,11 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(keep: Keep) -> Self {
-        Self { keep, digest: keep.digest.then(ReplyDigest::default), ..Self::default() }
+        Self {
+            keep,
+            digest: keep.digest.then(ReplyDigest::default),
+            ..Self::default()
+        }
     }
 
     /// Runs `read` as one event that arrived at `now_us`.
@@ -146,7 +161,9 @@ impl Progress {
             let gap = now_us - previous;
             self.seen.max_gap_us = self.seen.max_gap_us.max(Some(gap));
             if self.seen.gaps_us.len() < MAX_GAPS {
-                self.seen.gaps_us.push(u32::try_from(gap).unwrap_or(u32::MAX));
+                self.seen
+                    .gaps_us
+                    .push(u32::try_from(gap).unwrap_or(u32::MAX));
             }
         }
     }
@@ -164,9 +181,18 @@ impl Progress {
         self.event_had_output = true;
         self.event_had_first_choice |= self.choice == 0;
         // A space before the first word is part of that word's token.
-        self.estimator.add(if self.chunks == 0 { text.strip_prefix(' ').unwrap_or(text) } else { text });
+        self.estimator.add(if self.chunks == 0 {
+            text.strip_prefix(' ').unwrap_or(text)
+        } else {
+            text
+        });
         if self.keep.text {
-            if self.choice == 0 { kept_in(&mut self.seen) } else { &mut self.seen.other_text }.push_str(text);
+            if self.choice == 0 {
+                kept_in(&mut self.seen)
+            } else {
+                &mut self.seen.other_text
+            }
+            .push_str(text);
         }
         true
     }
@@ -182,7 +208,10 @@ impl Progress {
 
     /// Takes all the text so far, or, from a server set to send increments, one increment.
     pub fn cumulative_text(&mut self, text: &str) {
-        match text.get(self.cumulative_bytes..).filter(|new| !new.is_empty()) {
+        match text
+            .get(self.cumulative_bytes..)
+            .filter(|new| !new.is_empty())
+        {
             Some(new) => self.text(new),
             None if text.len() == self.cumulative_bytes && text.len() > 16 => return,
             None => self.text(text),
@@ -195,9 +224,11 @@ impl Progress {
     }
 
     pub fn call(&mut self, text: &str) {
-        if let (true, 0, Some(digest)) =
-            (self.output(text, |seen| &mut seen.other_text), self.choice, &mut self.digest)
-        {
+        if let (true, 0, Some(digest)) = (
+            self.output(text, |seen| &mut seen.other_text),
+            self.choice,
+            &mut self.digest,
+        ) {
             digest.add_call(text);
         }
     }
@@ -209,7 +240,9 @@ impl Progress {
     }
 
     pub fn response_id(&mut self, id: Option<&str>) {
-        if let (Some(id), Some(digest)) = (id.filter(|id| id.len() <= MAX_ID_BYTES), &mut self.digest) {
+        if let (Some(id), Some(digest)) =
+            (id.filter(|id| id.len() <= MAX_ID_BYTES), &mut self.digest)
+        {
             digest.marks.response_id = Some(id.into());
         }
     }
@@ -291,18 +324,32 @@ impl Progress {
     /// A chunk is one token on most servers. Where the text is clearly longer, they are batched.
     pub fn estimated_tokens(&self) -> u32 {
         let from_text = self.estimator.tokens();
-        if u64::from(from_text) * 2 > u64::from(self.chunks) * 3 + 8 { from_text } else { self.chunks }
+        if u64::from(from_text) * 2 > u64::from(self.chunks) * 3 + 8 {
+            from_text
+        } else {
+            self.chunks
+        }
     }
 
     pub fn buffered_bytes(&self) -> usize {
-        let Observed { gaps_us, text, reasoning, other_text, .. } = &self.seen;
+        let Observed {
+            gaps_us,
+            text,
+            reasoning,
+            other_text,
+            ..
+        } = &self.seen;
         gaps_us.capacity() * 4 + text.capacity() + reasoning.capacity() + other_text.capacity()
     }
 
     /// Times a stream that showed something. `stopped_us` is when its transfer stopped.
     fn time_stream(&mut self, outcome: Outcome, stopped_us: i64) -> Option<()> {
         let choices = self.choices_started.max(1);
-        let hidden_reasoning = self.usage.reasoning.filter(|_| !self.showed_reasoning).unwrap_or(0);
+        let hidden_reasoning = self
+            .usage
+            .reasoning
+            .filter(|_| !self.showed_reasoning)
+            .unwrap_or(0);
         let shown = Shown {
             chunks: self.chunks.div_ceil(choices),
             gaps_us: &self.seen.gaps_us,
@@ -315,7 +362,11 @@ impl Progress {
             tokens: self.seen.output_tokens.map(|tokens| tokens / choices),
             hidden_reasoning: hidden_reasoning.min(self.seen.output_tokens.unwrap_or(0)) / choices,
         };
-        let end_us = if outcome == Outcome::Ok { shown.end_us() } else { stopped_us };
+        let end_us = if outcome == Outcome::Ok {
+            shown.end_us()
+        } else {
+            stopped_us
+        };
         let last_gap_us = Some(shown.last_gap_us(end_us)).filter(|us| *us > 0);
         self.seen.first_chunk_tokens = Some(shown.first_chunk_tokens(end_us));
         self.seen.max_gap_us = self.seen.max_gap_us.max(last_gap_us);
@@ -325,27 +376,39 @@ impl Progress {
 
     /// `stopped_us` is when the transfer stopped.
     pub fn into_observed(mut self, outcome: Outcome, streamed: bool, stopped_us: i64) -> Observed {
-        let estimate = if streamed { self.estimated_tokens() } else { self.estimator.tokens() };
+        let estimate = if streamed {
+            self.estimated_tokens()
+        } else {
+            self.estimator.tokens()
+        };
         let seen = &mut self.seen;
         seen.outcome = Some(outcome);
         seen.end_us = stopped_us;
         seen.choices = self.choices_started;
         seen.estimated_output_tokens = Some(estimate);
         seen.input_tokens = self.usage.input;
-        seen.output_tokens = self.usage.output.filter(|tokens| *tokens > 0 || self.chunks == 0);
+        seen.output_tokens = self
+            .usage
+            .output
+            .filter(|tokens| *tokens > 0 || self.chunks == 0);
         seen.cached_tokens = self.usage.cached;
         seen.reasoning_tokens = self.usage.reasoning;
-        // llama.cpp's usage counts one of several choices, which shows in far more text than tokens.
-        if let Some(one) = seen
-            .output_tokens
-            .take_if(|tokens| self.choices_started > 1 && u64::from(estimate) * 2 >= u64::from(*tokens) * 3)
-        {
-            seen.estimated_output_tokens = Some(one.saturating_mul(self.choices_started).min(MAX_TOKENS));
+        // llama.cpp's usage counts one of several choices, which shows in far more text than
+        // tokens.
+        if let Some(one) = seen.output_tokens.take_if(|tokens| {
+            self.choices_started > 1 && u64::from(estimate) * 2 >= u64::from(*tokens) * 3
+        }) {
+            seen.estimated_output_tokens =
+                Some(one.saturating_mul(self.choices_started).min(MAX_TOKENS));
         }
         if let Some(digest) = &mut self.digest {
             seen.marks = std::mem::take(&mut digest.marks);
         }
-        seen.digest = self.digest.take().filter(|_| self.chunks > 0).map(ReplyDigest::finish);
+        seen.digest = self
+            .digest
+            .take()
+            .filter(|_| self.chunks > 0)
+            .map(ReplyDigest::finish);
         if !streamed {
             seen.first_output_us = None;
             seen.first_text_us = None;

@@ -1,5 +1,5 @@
-//! Reads a reply as its bytes pass, and says how it ended. Times are microseconds since the request's
-//! arrival, given by the caller.
+//! Reads a reply as its bytes pass, and says how it ended. Times are microseconds since the
+//! request's arrival, given by the caller.
 
 use super::decode::Decoder;
 use super::event_template::EventTemplate;
@@ -9,8 +9,9 @@ use crate::trace::{Api, Outcome};
 use crate::wire::api::{chat, generate, messages, ollama, pooling, responses};
 use crate::wire::json::Json;
 
-/// A reply that is one JSON document is copied up to this size, which is some 250,000 tokens of text.
-/// Of a longer one, such as a batch of embeddings, only the end is kept, where servers put `usage`.
+/// A reply that is one JSON document is copied up to this size, which is some 250,000 tokens of
+/// text. Of a longer one, such as a batch of embeddings, only the end is kept, where servers put
+/// `usage`.
 const MAX_DOCUMENT_BYTES: usize = 1 << 20;
 const TAIL_BYTES: usize = 8 << 10;
 /// How much of a body's start decides whether it is a stream.
@@ -49,7 +50,10 @@ impl Body {
     fn of(syntax: Option<Syntax>) -> Self {
         match syntax {
             Some(syntax) => Self::Stream(Framer::new(syntax)),
-            None => Self::Document { bytes: Vec::new(), whole: true },
+            None => Self::Document {
+                bytes: Vec::new(),
+                whole: true,
+            },
         }
     }
 }
@@ -68,15 +72,26 @@ pub struct ReplyReader {
 
 impl ReplyReader {
     pub fn new(api: Api, head: &ReplyHead, keep: Keep) -> Self {
-        let media_type = head.content_type.split(';').next().unwrap_or_default().trim();
+        let media_type = head
+            .content_type
+            .split(';')
+            .next()
+            .unwrap_or_default()
+            .trim();
         let decoder = Decoder::for_encoding(head.content_encoding, MAX_EVENT_BYTES);
         let labelled = match () {
-            _ if media_type.eq_ignore_ascii_case("text/event-stream") => Some(Syntax::ServerSentEvents),
+            _ if media_type.eq_ignore_ascii_case("text/event-stream") => {
+                Some(Syntax::ServerSentEvents)
+            }
             _ if media_type.ends_with("ndjson") => Some(Syntax::JsonLines),
             _ => None,
         };
         let is_readable = (200..300).contains(&head.status) && decoder.is_ok();
-        let body = if is_readable { Body::Undecided(Vec::new()) } else { Body::Unread };
+        let body = if is_readable {
+            Body::Undecided(Vec::new())
+        } else {
+            Body::Unread
+        };
         Self {
             labelled,
             api,
@@ -116,21 +131,29 @@ impl ReplyReader {
                     None => self.body = Body::Undecided(whole.to_vec()),
                 }
             }
-            Body::Stream(framer) => framer.feed(piece, |event| match self.event_template.text_of(event) {
-                Some(text) => self.progress.event(now_us, |progress| progress.text(text)),
-                None => {
-                    _ = read_event(
-                        self.api,
-                        event,
-                        now_us,
-                        &mut self.progress,
-                        Some(&mut self.event_template),
-                    )
-                }
-            }),
+            Body::Stream(framer) => {
+                framer.feed(piece, |event| match self.event_template.text_of(event) {
+                    Some(text) => self.progress.event(now_us, |progress| progress.text(text)),
+                    None => {
+                        _ = read_event(
+                            self.api,
+                            event,
+                            now_us,
+                            &mut self.progress,
+                            Some(&mut self.event_template),
+                        )
+                    }
+                })
+            }
             Body::Document { bytes, whole } => {
                 bytes.extend_from_slice(piece);
-                if bytes.len() > if *whole { MAX_DOCUMENT_BYTES } else { TAIL_BYTES } {
+                if bytes.len()
+                    > if *whole {
+                        MAX_DOCUMENT_BYTES
+                    } else {
+                        TAIL_BYTES
+                    }
+                {
                     *bytes = bytes[bytes.len() - TAIL_BYTES..].to_vec();
                     *whole = false;
                 }
@@ -145,17 +168,24 @@ impl ReplyReader {
         const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
         let is_cut = start.len() < SNIFF_BYTES;
         let start = &start[..start.len().min(SNIFF_BYTES)];
-        let text = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(start).trim_ascii_start();
+        let text = start
+            .strip_prefix(BYTE_ORDER_MARK)
+            .unwrap_or(start)
+            .trim_ascii_start();
         let may_begin_event = EVENT_STARTS.iter().any(|field| field.starts_with(text));
         let is_json = text.starts_with(b"{") || text.starts_with(b"[");
         let syntax = match self.labelled {
-            _ if EVENT_STARTS.iter().any(|field| text.starts_with(field)) => Some(Syntax::ServerSentEvents),
+            _ if EVENT_STARTS.iter().any(|field| text.starts_with(field)) => {
+                Some(Syntax::ServerSentEvents)
+            }
             _ if is_cut && (may_begin_event || BYTE_ORDER_MARK.starts_with(start)) => return None,
             Some(Syntax::JsonLines) => self.labelled,
             _ if is_json && matches!(self.api, Api::OllamaChat | Api::OllamaGenerate) => {
                 let line_end = memchr::memchr(b'\n', text).or((!is_cut).then_some(0))?;
                 let first = Json::parse(&text[..line_end]);
-                first.is_some_and(|first| first["done"].flag() == Some(false)).then_some(Syntax::JsonLines)
+                first
+                    .is_some_and(|first| first["done"].flag() == Some(false))
+                    .then_some(Syntax::JsonLines)
             }
             _ if is_json => None,
             labelled => labelled,
@@ -176,7 +206,8 @@ impl ReplyReader {
             Body::Undecided(bytes) | Body::Document { bytes, .. } => bytes.capacity(),
             Body::Unread => 0,
         };
-        body + self.progress.buffered_bytes() + self.decoder.as_ref().map_or(0, Decoder::state_bytes)
+        body + self.progress.buffered_bytes()
+            + self.decoder.as_ref().map_or(0, Decoder::state_bytes)
     }
 
     fn is_stream(&self) -> bool {
@@ -187,13 +218,18 @@ impl ReplyReader {
         self.progress.estimated_tokens()
     }
 
-    /// Whether generated text has gone past `tokens`. What cannot be counted as it comes, or is only white
-    /// space, is judged by its size.
+    /// Whether generated text has gone past `tokens`. What cannot be counted as it comes, or is
+    /// only white space, is judged by its size.
     pub fn is_longer_than(&self, tokens: u32) -> bool {
         /// Enough for a token with the probabilities of its alternatives.
         const BYTES_PER_TOKEN: u64 = 4 << 10;
-        let bytes = if self.is_stream() { self.progress.buffered_bytes() as u64 } else { self.fed_bytes };
-        self.api.generates() && (self.tokens_so_far() > tokens || bytes > u64::from(tokens) * BYTES_PER_TOKEN)
+        let bytes = if self.is_stream() {
+            self.progress.buffered_bytes() as u64
+        } else {
+            self.fed_bytes
+        };
+        self.api.generates()
+            && (self.tokens_so_far() > tokens || bytes > u64::from(tokens) * BYTES_PER_TOKEN)
     }
 
     pub fn finish(mut self, ending: Ending, now_us: i64) -> Observed {
@@ -208,15 +244,23 @@ impl ReplyReader {
         let mut readable = true;
         let mut malformed = false;
         match &mut self.body {
-            Body::Stream(framer) => {
-                framer.finish(|event| _ = read_event(self.api, event, now_us, &mut self.progress, None))
-            }
+            Body::Stream(framer) => framer
+                .finish(|event| _ = read_event(self.api, event, now_us, &mut self.progress, None)),
             Body::Document { bytes, whole: true } => {
                 readable = read_event(self.api, bytes, now_us, &mut self.progress, None);
                 malformed = clean && !readable;
             }
-            Body::Document { bytes, whole: false } => {
-                read_event(self.api, &counts_in_tail(bytes), now_us, &mut self.progress, None);
+            Body::Document {
+                bytes,
+                whole: false,
+            } => {
+                read_event(
+                    self.api,
+                    &counts_in_tail(bytes),
+                    now_us,
+                    &mut self.progress,
+                    None,
+                );
                 readable = false;
             }
             Body::Undecided(_) | Body::Unread => readable = false,
@@ -232,10 +276,15 @@ impl ReplyReader {
             Ending::Endless => Outcome::StreamError,
             Ending::BodyEnded | Ending::ConnectionBroke => Outcome::Truncated,
         };
-        let unless_more_choices = self.progress.choices_without_end_marker().filter(|_| streamed && !clean);
+        let unless_more_choices = self
+            .progress
+            .choices_without_end_marker()
+            .filter(|_| streamed && !clean);
         let outcome = match () {
             _ if !(200..300).contains(&self.status) => Outcome::HttpError,
-            _ if self.progress.has_failed() || malformed || ending == Ending::Endless => Outcome::StreamError,
+            _ if self.progress.has_failed() || malformed || ending == Ending::Endless => {
+                Outcome::StreamError
+            }
             // Clients read on until the end marker, so they would have hung too.
             _ if ending == Ending::TimedOut && unless_more_choices.is_some() => Outcome::Timeout,
             // A client may hang up, and a server may too, once all the output is there.
@@ -244,10 +293,12 @@ impl ReplyReader {
         };
         let mut observed = self.progress.into_observed(outcome, streamed, now_us);
         observed.status = Some(self.status);
-        observed.cut_after_choices =
-            unless_more_choices.filter(|_| outcome == Outcome::Ok).map(|choices| (choices, if_incomplete));
-        observed.estimated_output_tokens =
-            observed.estimated_output_tokens.filter(|_| readable || outcome == Outcome::HttpError);
+        observed.cut_after_choices = unless_more_choices
+            .filter(|_| outcome == Outcome::Ok)
+            .map(|choices| (choices, if_incomplete));
+        observed.estimated_output_tokens = observed
+            .estimated_output_tokens
+            .filter(|_| readable || outcome == Outcome::HttpError);
         observed
     }
 }
@@ -264,12 +315,19 @@ fn read_event(
         progress.event(now_us, Progress::finish);
         return true;
     }
-    let Some(event) = Json::parse(payload) else { return false };
+    let Some(event) = Json::parse(payload) else {
+        return false;
+    };
     let is_error = !event["error"].is_null()
         || event["object"].text() == Some("error")
         || event["type"].text() == Some("error");
     if progress.lacks_model() {
-        progress.model(event["model"].or(&event["message"]["model"]).or(&event["response"]["model"]).text());
+        progress.model(
+            event["model"]
+                .or(&event["message"]["model"])
+                .or(&event["response"]["model"])
+                .text(),
+        );
     }
     progress.event(now_us, |progress| match api {
         _ if is_error => progress.fail(),
@@ -282,7 +340,9 @@ fn read_event(
             generate::read_reply(&event, progress)
         }
     });
-    if let (Api::Chat | Api::Completions, false, Some(event_template)) = (api, is_error, event_template) {
+    if let (Api::Chat | Api::Completions, false, Some(event_template)) =
+        (api, is_error, event_template)
+    {
         chat::lone_text(&event).inspect(|text| event_template.learn(payload, text));
     }
     true
@@ -293,16 +353,26 @@ fn counts_in_tail(tail: &[u8]) -> Vec<u8> {
     let value_of = |key: &str| {
         let start = memchr::memmem::rfind(tail, format!("\"{key}\":").as_bytes())? + key.len() + 3;
         let mut parser = serde_json::Deserializer::from_slice(&tail[start..]);
-        Some((key.to_string(), serde::Deserialize::deserialize(&mut parser).ok()?))
+        Some((
+            key.to_string(),
+            serde::Deserialize::deserialize(&mut parser).ok()?,
+        ))
     };
-    let counts: serde_json::Map<_, _> =
-        ["usage", "prompt_eval_count"].into_iter().filter_map(value_of).collect();
+    let counts: serde_json::Map<_, _> = ["usage", "prompt_eval_count"]
+        .into_iter()
+        .filter_map(value_of)
+        .collect();
     serde_json::Value::Object(counts).to_string().into_bytes()
 }
 
 impl<'a> ReplyHead<'a> {
     pub fn of(head: &'a hyper::http::response::Parts) -> Self {
-        let text = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let text = |name| {
+            head.headers
+                .get(name)
+                .and_then(|value| value.to_str().ok())
+                .unwrap_or_default()
+        };
         Self {
             status: head.status.as_u16(),
             content_type: text("content-type"),

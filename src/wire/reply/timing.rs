@@ -1,5 +1,5 @@
-//! When a server did the work that a stream shows only in part. A parser may swallow tokens, reasoning
-//! may be hidden, and one chunk may hold many tokens.
+//! When a server did the work that a stream shows only in part. A parser may swallow tokens,
+//! reasoning may be hidden, and one chunk may hold many tokens.
 
 /// Chunks this close together may have been written at once.
 const AT_ONCE_US: u32 = 1_000;
@@ -31,34 +31,44 @@ impl Shown<'_> {
 
     /// When the server had sent both its finish reason and its count.
     fn closed_us(&self) -> i64 {
-        self.counted_us.max(self.finished_us).unwrap_or(0).max(self.last_output_us)
+        self.counted_us
+            .max(self.finished_us)
+            .unwrap_or(0)
+            .max(self.last_output_us)
     }
 
     fn mean_gap_us(&self) -> f64 {
         self.all_gaps_us() / self.gaps_us.len().max(1) as f64
     }
 
-    /// Hidden reasoning comes before the answer, unless the stream ends in a silence that can hold it. A parser
-    /// counts the tokens that it swallows there as reasoning.
+    /// Hidden reasoning comes before the answer, unless the stream ends in a silence that can hold
+    /// it. A parser counts the tokens that it swallows there as reasoning.
     fn reasoning_before(&self) -> u32 {
         let silence_us = (self.closed_us() - self.last_output_us) as f64;
         let needed_us = f64::from(self.hidden_reasoning) * self.mean_gap_us();
-        if silence_us > (needed_us / 2.0).max(AT_ONCE_US.into()) { 0 } else { self.hidden_reasoning }
+        if silence_us > (needed_us / 2.0).max(AT_ONCE_US.into()) {
+            0
+        } else {
+            self.hidden_reasoning
+        }
     }
 
     /// The tokens that should have been in the chunks.
     fn streamed_tokens(&self) -> f64 {
-        self.tokens
-            .map_or(self.shown_tokens(), |tokens| tokens.saturating_sub(self.reasoning_before()).into())
+        self.tokens.map_or(self.shown_tokens(), |tokens| {
+            tokens.saturating_sub(self.reasoning_before()).into()
+        })
     }
 
-    /// Whether the chunks hold clearly fewer tokens than were generated. An estimate from text is rough, so a
-    /// narrow difference counts only if each chunk is one token and the wait for the first can hold the rest.
+    /// Whether the chunks hold clearly fewer tokens than were generated. An estimate from text is
+    /// rough, so a narrow difference counts only if each chunk is one token and the wait for
+    /// the first can hold the rest.
     fn has_unseen_tokens(&self) -> bool {
         let shown = self.shown_tokens();
         let streamed = self.streamed_tokens();
         let has_single_tokens = self.text_tokens <= 1.1 * f64::from(self.chunks);
-        let fit_before = self.first_output_us as f64 >= 0.8 * (streamed - shown) * self.mean_gap_us();
+        let fit_before =
+            self.first_output_us as f64 >= 0.8 * (streamed - shown) * self.mean_gap_us();
         shown * 2.0 < streamed || has_single_tokens && fit_before && shown < 0.8 * streamed
     }
 
@@ -74,28 +84,38 @@ impl Shown<'_> {
         }
     }
 
-    /// The least that the longest wait for a token was after the last output. A user waits for the finish
-    /// reason even where `end_us` shows that the work was done.
+    /// The least that the longest wait for a token was after the last output. A user waits for the
+    /// finish reason even where `end_us` shows that the work was done.
     pub fn last_gap_us(&self, end_us: i64) -> i64 {
         let unseen = (self.streamed_tokens() - self.shown_tokens()).max(1.0);
         let silence_us = end_us.max(self.finished_us.unwrap_or(0)) - self.last_output_us;
         (silence_us as f64 / unseen) as i64
     }
 
-    /// The tokens that had been generated when the first output came. Spreading them over the time after
-    /// it would make a server that sends large chunks look fast.
+    /// The tokens that had been generated when the first output came. Spreading them over the time
+    /// after it would make a server that sends large chunks look fast.
     pub fn first_chunk_tokens(&self, end_us: i64) -> u32 {
         let streamed = self.streamed_tokens();
-        let in_chunks = if self.has_unseen_tokens() { self.shown_tokens() } else { streamed };
+        let in_chunks = if self.has_unseen_tokens() {
+            self.shown_tokens()
+        } else {
+            streamed
+        };
         let in_first = if f64::from(self.chunks) >= 0.8 * in_chunks {
             1.0
         } else {
-            let by_share = in_chunks * self.first_text_tokens / self.text_tokens.max(f64::MIN_POSITIVE);
+            let by_share =
+                in_chunks * self.first_text_tokens / self.text_tokens.max(f64::MIN_POSITIVE);
             by_share.min(1.5 * self.first_text_tokens).max(1.0)
         };
-        let in_each_later = (in_chunks - in_first).max(0.0) / f64::from(self.chunks.saturating_sub(1).max(1));
+        let in_each_later =
+            (in_chunks - in_first).max(0.0) / f64::from(self.chunks.saturating_sub(1).max(1));
         let with_first = in_first + in_each_later * self.chunks_with_first() as f64;
-        let unseen_before = if self.has_long_silence(end_us) { 0.0 } else { streamed - in_chunks };
+        let unseen_before = if self.has_long_silence(end_us) {
+            0.0
+        } else {
+            streamed - in_chunks
+        };
         self.reasoning_before() + (unseen_before + with_first).round() as u32
     }
 
@@ -112,8 +132,14 @@ impl Shown<'_> {
 
     fn has_long_silence(&self, end_us: i64) -> bool {
         let last_us = (end_us - self.last_output_us) as f64;
-        let longest_us = self.gaps_us.iter().copied().map(f64::from).fold(last_us, f64::max);
-        let others_us = (self.all_gaps_us() + last_us - longest_us) / self.gaps_us.len().max(1) as f64;
+        let longest_us = self
+            .gaps_us
+            .iter()
+            .copied()
+            .map(f64::from)
+            .fold(last_us, f64::max);
+        let others_us =
+            (self.all_gaps_us() + last_us - longest_us) / self.gaps_us.len().max(1) as f64;
         longest_us > (LONG_SILENCE * others_us).max(AT_ONCE_US.into())
     }
 }

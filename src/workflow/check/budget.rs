@@ -1,5 +1,6 @@
-//! The policy of a check within a budget of time. It asks for short pairs, analyses the data after each, and stops as
-//! soon as the answer is certain. If the latencies pass, it asks for pairs at saturation.
+//! The policy of a check within a budget of time. It asks for short pairs, analyses the data after
+//! each, and stops as soon as the answer is certain. If the latencies pass, it asks for pairs at
+//! saturation.
 
 use std::time::Duration;
 
@@ -16,7 +17,8 @@ use crate::replay::Workload;
 use crate::trace::Row;
 use crate::units::{counted, span};
 
-/// The share of the budget that one run at saturation takes. Three latency pairs and two such pairs leave a fifth.
+/// The share of the budget that one run at saturation takes. Three latency pairs and two such pairs
+/// leave a fifth.
 const SATURATION: f64 = 0.08;
 /// A pass takes three pairs of latency runs.
 const PAIRS_TO_PASS: usize = 3;
@@ -25,7 +27,8 @@ const PAIRS_TO_FAIL: usize = 2;
 const MAX_PAIRS: usize = 8;
 const MAX_CAPACITY_PAIRS: usize = 4;
 const CACHE_WARMING_SLOTS: u32 = 8;
-/// If requests of rare classes make up more of a run than this, an overload may be of our making, and not the trace's.
+/// If requests of rare classes make up more of a run than this, an overload may be of our making,
+/// and not the trace's.
 const MAX_ADDED_SHARE: f64 = 0.25;
 pub const LEAST_BUDGET: Duration = Duration::from_secs(20);
 
@@ -40,7 +43,11 @@ pub struct Budget<'a> {
 impl<'a> Budget<'a> {
     pub fn new(total: Duration, stops_servers: bool, elapsed: &'a dyn Fn() -> Duration) -> Self {
         let reserve = Duration::from_secs(if stops_servers { 35 } else { 5 });
-        Self { total, deadline: total - reserve.min(total / 8), elapsed }
+        Self {
+            total,
+            deadline: total - reserve.min(total / 8),
+            elapsed,
+        }
     }
 }
 
@@ -63,7 +70,8 @@ pub fn outline(coverage: &Coverage) -> Vec<String> {
             counted(coverage.capacity_concurrency, "request")
         ),
         format!(
-            "time: a clear regression shows after about {}, a pass after {}, and nothing takes over {}",
+            "time: a clear regression shows after about {}, a pass after {}, and nothing takes \
+             over {}",
             time(4.0 * run),
             time(6.0 * run + 2.0 * SATURATION),
             time(1.0)
@@ -96,12 +104,17 @@ impl<'a> WithinBudget<'a> {
 
     /// The pairs that could still change the answer, the most needed first.
     fn wanted_pairs(&self, runs: &Runs, criteria: &Criteria) -> Vec<RunKind> {
-        let Some(evidence) = &self.evidence else { return vec![RunKind::Latency] };
+        let Some(evidence) = &self.evidence else {
+            return vec![RunKind::Latency];
+        };
         let report = evidence.clone().decide();
         let capacity = capacity_cell(runs, criteria);
         let pairs = runs.pairs(RunKind::Latency);
-        let has_regressed =
-            pairs >= PAIRS_TO_FAIL && report.cells.iter().any(|cell| cell.status == Status::Regressed);
+        let has_regressed = pairs >= PAIRS_TO_FAIL
+            && report
+                .cells
+                .iter()
+                .any(|cell| cell.status == Status::Regressed);
         if evidence.rules_out_a_verdict() || has_regressed || capacity.status == Status::Regressed {
             return Vec::new();
         }
@@ -111,16 +124,16 @@ impl<'a> WithinBudget<'a> {
 
         let mut wanted = Vec::new();
         let capacity_pairs = runs.pairs(RunKind::Capacity);
-        // A cell without a ratio means that the runs were too short for the server, and another would be too.
-        let may_settle =
-            capacity_pairs == 0 || (capacity.ratio.is_some() && capacity_pairs < MAX_CAPACITY_PAIRS);
+        // A cell without a ratio means that the runs were too short for the server, and another
+        // would be too.
+        let may_settle = capacity_pairs == 0
+            || (capacity.ratio.is_some() && capacity_pairs < MAX_CAPACITY_PAIRS);
         if capacity.status == Status::Unknown && may_settle {
             wanted.push(RunKind::Capacity);
         }
-        let is_unsettled = report
-            .caveats
-            .iter()
-            .any(|caveat| caveat.effect == Effect::NoPass && caveat.kind() == CaveatKind::Unconfirmed);
+        let is_unsettled = report.caveats.iter().any(|caveat| {
+            caveat.effect == Effect::NoPass && caveat.kind() == CaveatKind::Unconfirmed
+        });
         if is_unsettled && pairs < MAX_PAIRS {
             wanted.push(RunKind::Latency);
         }
@@ -130,7 +143,9 @@ impl<'a> WithinBudget<'a> {
     fn expected_time(&self, kind: RunKind) -> Duration {
         match kind {
             RunKind::Latency => self.last_latency_pair,
-            RunKind::Capacity => self.last_capacity_pair.max(self.budget.total.mul_f64(2.0 * SATURATION)),
+            RunKind::Capacity => self
+                .last_capacity_pair
+                .max(self.budget.total.mul_f64(2.0 * SATURATION)),
         }
     }
 
@@ -140,9 +155,14 @@ impl<'a> WithinBudget<'a> {
             let run = runs.warm_ups[side].take_if(|run| run.manifest.was_cut_short())?;
             Some((side, run))
         });
-        let Some((side, run)) = runs.cut_run.take().or(cut_warm_up) else { return Ok(()) };
+        let Some((side, run)) = runs.cut_run.take().or(cut_warm_up) else {
+            return Ok(());
+        };
         let other = side.other();
-        let other_runs = if run.rows.any(|row| row.concurrency > Some(CACHE_WARMING_SLOTS)) {
+        let other_runs = if run
+            .rows
+            .any(|row| row.concurrency > Some(CACHE_WARMING_SLOTS))
+        {
             &runs.capacity[other]
         } else if runs.latency[other].is_empty() {
             runs.warm_ups[other].as_slice()
@@ -153,10 +173,20 @@ impl<'a> WithinBudget<'a> {
         if other_runs.is_empty() {
             return Ok(());
         }
-        let Some(hang) = analysis::hang(&run, other_runs) else { return Ok(()) };
+        let Some(hang) = analysis::hang(&run, other_runs) else {
+            return Ok(());
+        };
         if self.evidence.is_none() && side == Side::Candidate {
-            let without_slos = Criteria { accepted: criteria.accepted.clone(), ..Criteria::default() };
-            self.evidence = Some(analysis::compare_runs(other_runs, &[run], &without_slos, 1.0)?);
+            let without_slos = Criteria {
+                accepted: criteria.accepted.clone(),
+                ..Criteria::default()
+            };
+            self.evidence = Some(analysis::compare_runs(
+                other_runs,
+                &[run],
+                &without_slos,
+                1.0,
+            )?);
         }
         runs.hang = Some((side, hang));
         Ok(())
@@ -175,7 +205,8 @@ impl<'a> WithinBudget<'a> {
             "the candidate had finished the run that the baseline did".into()
         };
         Error::runtime(format!(
-            "the budget of {} ended before {step}. Give a larger --budget, or less load with --replicas",
+            "the budget of {} ended before {step}. Give a larger --budget, or less load with \
+             --replicas",
             span(self.budget.total.as_secs_f64()),
         ))
     }
@@ -184,13 +215,23 @@ impl<'a> WithinBudget<'a> {
 impl Policy for WithinBudget<'_> {
     fn workloads(&self, workload: &Workload) -> Workloads {
         let excerpt = &self.excerpt;
-        let closed_loop = |slots| Load { pace: Pace::Concurrency(slots), ..Load::default() };
+        let closed_loop = |slots| Load {
+            pace: Pace::Concurrency(slots),
+            ..Load::default()
+        };
 
-        // The latency run and the cache warming plan the same rows, so that a shared block has the same words in both.
+        // The latency run and the cache warming plan the same rows, so that a shared block has the
+        // same words in both.
         let schedule = excerpt.cut(&workload.schedule);
-        let entries = schedule.entries.iter().chain(excerpt.cache_warming.iter().copied());
+        let entries = schedule
+            .entries
+            .iter()
+            .chain(excerpt.cache_warming.iter().copied());
         let rows = entries.map(|entry| entry.row).collect();
-        let latency = Workload { schedule: schedule.sending_only(&rows), ..workload.clone() };
+        let latency = Workload {
+            schedule: schedule.sending_only(&rows),
+            ..workload.clone()
+        };
 
         let mut cache_warming = with_output_of_at_most(&latency, 1);
         cache_warming.schedule.load = closed_loop(CACHE_WARMING_SLOTS);
@@ -226,7 +267,9 @@ impl Policy for WithinBudget<'_> {
     fn next_pair(&mut self, runs: &Runs, criteria: &Criteria) -> Option<RunKind> {
         let wanted = self.wanted_pairs(runs, criteria);
         self.pair_began = (self.budget.elapsed)();
-        wanted.into_iter().find(|kind| self.pair_began + self.expected_time(*kind) < self.budget.deadline)
+        wanted
+            .into_iter()
+            .find(|kind| self.pair_began + self.expected_time(*kind) < self.budget.deadline)
     }
 
     fn run_name(&self, side: Side, number: usize) -> String {
@@ -241,8 +284,12 @@ impl Policy for WithinBudget<'_> {
         }
         self.last_latency_pair = took;
         let share = analysis::alarm_share(runs.latency.baseline.len());
-        self.evidence =
-            Some(analysis::compare_runs(&runs.latency.baseline, &runs.latency.candidate, criteria, share)?);
+        self.evidence = Some(analysis::compare_runs(
+            &runs.latency.baseline,
+            &runs.latency.candidate,
+            criteria,
+            share,
+        )?);
         Ok(())
     }
 
@@ -252,9 +299,16 @@ impl Policy for WithinBudget<'_> {
 
     fn evidence(mut self, mut runs: Runs, criteria: &Criteria) -> Result<Evidence> {
         self.look_at_cut_run(&mut runs, criteria)?;
-        let Some(mut evidence) = self.evidence.take() else { return Err(self.nothing_to_compare(&runs)) };
+        let Some(mut evidence) = self.evidence.take() else {
+            return Err(self.nothing_to_compare(&runs));
+        };
         evidence.caveats.extend(runs.server_gone.take());
-        if let Some(never_full) = runs.capacity.baseline.first().and_then(analysis::never_full) {
+        if let Some(never_full) = runs
+            .capacity
+            .baseline
+            .first()
+            .and_then(analysis::never_full)
+        {
             evidence.caveats.push(never_full.note());
         }
         let pairs = runs.pairs(RunKind::Latency);
@@ -262,15 +316,26 @@ impl Policy for WithinBudget<'_> {
             Some((Side::Candidate, hang)) => evidence.add_hang(hang),
             Some((side, hang)) => {
                 let detail = Box::new(CaveatDetail::Hung(hang));
-                evidence.caveats.push(CaveatDetail::OfSide { side, origin: None, detail }.no_pass());
+                evidence.caveats.push(
+                    CaveatDetail::OfSide {
+                        side,
+                        origin: None,
+                        detail,
+                    }
+                    .no_pass(),
+                );
             }
             None => {
                 let too_few_pairs = effect_of_too_few_pairs(&evidence, pairs);
                 evidence.add_capacity(capacity_cell(&runs, criteria));
                 if let Some(effect) = too_few_pairs {
-                    evidence
-                        .caveats
-                        .push(CaveatDetail::TooFewPairs { pairs, needed: PAIRS_TO_PASS }.with(effect));
+                    evidence.caveats.push(
+                        CaveatDetail::TooFewPairs {
+                            pairs,
+                            needed: PAIRS_TO_PASS,
+                        }
+                        .with(effect),
+                    );
                 }
             }
         }
@@ -299,7 +364,10 @@ fn effect_of_too_few_pairs(evidence: &Evidence, pairs: usize) -> Option<Effect> 
 fn capacity_cell(runs: &Runs, criteria: &Criteria) -> Cell {
     let pairs = runs.pairs(RunKind::Capacity);
     analysis::capacity_cell(
-        [&runs.capacity.baseline[..pairs], &runs.capacity.candidate[..pairs]],
+        [
+            &runs.capacity.baseline[..pairs],
+            &runs.capacity.candidate[..pairs],
+        ],
         &criteria.tolerances,
     )
 }
@@ -307,7 +375,11 @@ fn capacity_cell(runs: &Runs, criteria: &Criteria) -> Cell {
 /// Each sequence of a request still gets one token.
 fn with_output_of_at_most(workload: &Workload, tokens: u32) -> Workload {
     let mut schedule = workload.schedule.clone();
-    schedule
-        .change_demands(|row: &Row, demand| Ok(demand.with_output_of_at_most(tokens.max(row.sequences()))));
-    Workload { schedule, ..workload.clone() }
+    schedule.change_demands(|row: &Row, demand| {
+        Ok(demand.with_output_of_at_most(tokens.max(row.sequences())))
+    });
+    Workload {
+        schedule,
+        ..workload.clone()
+    }
 }

@@ -1,5 +1,5 @@
-//! What a check within a budget sends. It follows from the trace and the flags alone, so that checks of different days
-//! can be compared.
+//! What a check within a budget sends. It follows from the trace and the flags alone, so that
+//! checks of different days can be compared.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -16,16 +16,19 @@ pub const ARRIVALS: f64 = 0.055;
 pub const LAST_TOKENS: f64 = 0.025;
 /// A reply is cut only if it would outlast its run at this usual time for a token.
 const DEFAULT_TOKEN_US: f64 = 25_000.0;
-/// Not even a server that needs only this long for a token could run a longer reply in a sixth of the budget.
+/// Not even a server that needs only this long for a token could run a longer reply in a sixth of
+/// the budget.
 const QUICK_TOKEN_US: f64 = 10_000.0;
 const LONGEST_RUN: f64 = 1.0 / 6.0;
-/// Replies up to this quantile of their class's lengths run whole. It is the quantile that a pass speaks of.
+/// Replies up to this quantile of their class's lengths run whole. It is the quantile that a pass
+/// speaks of.
 const WHOLE_UP_TO: f64 = 0.95;
 /// No reply is cut below this, which is also the length of a warm-up's.
 pub const FEWEST_TOKENS: u32 = 16;
 
 pub struct Excerpt {
-    /// Its entries are those of a run. Its trace has only the rows that are needed, also for the other two lists.
+    /// Its entries are those of a run. Its trace has only the rows that are needed, also for the
+    /// other two lists.
     pub whole_replies: Schedule,
     /// `whole_replies`, with the longest replies cut.
     pub latency: Schedule,
@@ -39,13 +42,23 @@ pub struct Excerpt {
 
 impl Excerpt {
     pub fn of(trace: &Schedule, budget: Duration, most_open: u32, criteria: &Criteria) -> Self {
-        let Selection { schedule, cache_warming, saturating, mut coverage } =
-            selection::select(trace, micros(budget.mul_f64(ARRIVALS)), most_open);
+        let Selection {
+            schedule,
+            cache_warming,
+            saturating,
+            mut coverage,
+        } = selection::select(trace, micros(budget.mul_f64(ARRIVALS)), most_open);
         coverage.budget_s = budget.as_secs_f64();
-        let needs_whole_replies =
-            criteria.slos.iter().any(|slo| matches!(slo.metric(), Some(Metric::E2e | Metric::Task)));
+        let needs_whole_replies = criteria
+            .slos
+            .iter()
+            .any(|slo| matches!(slo.metric(), Some(Metric::E2e | Metric::Task)));
         let mut excerpt = Self {
-            caps: if needs_whole_replies { HashMap::new() } else { caps(&schedule, budget) },
+            caps: if needs_whole_replies {
+                HashMap::new()
+            } else {
+                caps(&schedule, budget)
+            },
             is_part: coverage.requests < coverage.trace_requests,
             latency: schedule.clone(),
             whole_replies: schedule,
@@ -55,9 +68,14 @@ impl Excerpt {
         };
         excerpt.latency = excerpt.cut(&excerpt.whole_replies);
         let output = |schedule: &Schedule| {
-            schedule.planned().map(|(_, demand)| f64::from(demand.output)).sum::<f64>().max(1.0)
+            schedule
+                .planned()
+                .map(|(_, demand)| f64::from(demand.output))
+                .sum::<f64>()
+                .max(1.0)
         };
-        excerpt.coverage.output_cut = 1.0 - output(&excerpt.latency) / output(&excerpt.whole_replies);
+        excerpt.coverage.output_cut =
+            1.0 - output(&excerpt.latency) / output(&excerpt.whole_replies);
         excerpt
     }
 
@@ -66,8 +84,10 @@ impl Excerpt {
         let mut schedule = whole_replies.clone();
         schedule.change_demands(|row, mut demand| {
             demand.losses.add_if(self.is_part, Loss::Excerpt);
-            if let Some(&(tokens, loss)) =
-                self.caps.get(&row.id).filter(|(tokens, _)| *tokens < demand.output)
+            if let Some(&(tokens, loss)) = self
+                .caps
+                .get(&row.id)
+                .filter(|(tokens, _)| *tokens < demand.output)
             {
                 demand = demand.with_output_of_at_most(tokens);
                 demand.losses.add(loss);
@@ -78,29 +98,42 @@ impl Excerpt {
     }
 }
 
-/// What is cut would have been generated after the last request's arrival, so the load until then is the trace's.
+/// What is cut would have been generated after the last request's arrival, so the load until then
+/// is the trace's.
 fn caps(schedule: &Schedule, budget: Duration) -> HashMap<u64, (u32, Loss)> {
-    let requests =
-        || schedule.planned().map(|(entry, demand)| (schedule.trace.rows.get(entry.row), entry, demand));
+    let requests = || {
+        schedule
+            .planned()
+            .map(|(entry, demand)| (schedule.trace.rows.get(entry.row), entry, demand))
+    };
     let mut lengths: BTreeMap<Name, Vec<f64>> = BTreeMap::new();
     for (row, _, demand) in requests() {
         let tokens = demand.output.div_ceil(row.sequences());
         lengths.entry(row.class).or_default().push(tokens.into());
     }
     let tail = |(class, mut lengths): (Name, Vec<f64>)| {
-        (class, quantile::of_unsorted(&mut lengths, WHOLE_UP_TO).unwrap_or(0.0).ceil())
+        (
+            class,
+            quantile::of_unsorted(&mut lengths, WHOLE_UP_TO)
+                .unwrap_or(0.0)
+                .ceil(),
+        )
     };
     let tails: BTreeMap<Name, f64> = lengths.into_iter().map(tail).collect();
 
     let longest = micros(budget.mul_f64(LONGEST_RUN)) as f64 / QUICK_TOKEN_US;
     let end_us = micros(budget.mul_f64(ARRIVALS + LAST_TOKENS));
     let cap = |(row, entry, _): (Row, Entry, _)| {
-        let in_time = ((end_us - entry.scheduled_us) as f64 / DEFAULT_TOKEN_US).max(FEWEST_TOKENS.into());
+        let in_time =
+            ((end_us - entry.scheduled_us) as f64 / DEFAULT_TOKEN_US).max(FEWEST_TOKENS.into());
         let (tokens, loss) = match tails[&row.class] {
             tail if tail <= longest => (in_time.max(tail), Loss::CutTail),
             _ => (in_time, Loss::CutReply),
         };
-        (row.id, ((tokens as u32).saturating_mul(row.sequences()), loss))
+        (
+            row.id,
+            ((tokens as u32).saturating_mul(row.sequences()), loss),
+        )
     };
     requests().map(cap).collect()
 }

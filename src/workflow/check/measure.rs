@@ -1,4 +1,5 @@
-//! The loop of a check. It asks a policy for the next pair of runs, and makes them one side at a time.
+//! The loop of a check. It asks a policy for the next pair of runs, and makes them one side at a
+//! time.
 
 use std::time::Duration;
 
@@ -39,8 +40,8 @@ enum Next {
     Overloaded(Box<Report>),
 }
 
-/// Gives baseline, candidate, candidate, baseline, and so on. A machine that drifts one way then favours neither side,
-/// and servers that take turns are restarted only once a pair.
+/// Gives baseline, candidate, candidate, baseline, and so on. A machine that drifts one way then
+/// favours neither side, and servers that take turns are restarted only once a pair.
 fn order_in_pair(mut sides: Vec<Side>, pair: usize) -> Vec<Side> {
     if pair % 2 == 1 {
         sides.reverse();
@@ -49,7 +50,11 @@ fn order_in_pair(mut sides: Vec<Side>, pair: usize) -> Vec<Side> {
 }
 
 impl<R: Runner> Check<'_, R> {
-    pub async fn run(mut self, mut policy: impl Policy, stored_baselines: Vec<Measured>) -> Result<Report> {
+    pub async fn run(
+        mut self,
+        mut policy: impl Policy,
+        stored_baselines: Vec<Measured>,
+    ) -> Result<Report> {
         let mut runs = Runs::default();
         runs.latency.baseline = stored_baselines;
         let ending = self.measure(&mut policy, &mut runs).await;
@@ -69,11 +74,15 @@ impl<R: Runner> Check<'_, R> {
     }
 
     async fn measure(&mut self, policy: &mut impl Policy, runs: &mut Runs) -> Result<Next> {
-        self.servers.probe_first(&mut self.workload, self.out.replaces_results).await?;
+        self.servers
+            .probe_first(&mut self.workload, self.out.replaces_results)
+            .await?;
         let workloads = policy.workloads(&self.workload);
         // A server that fails its warm-up should do so before the other has spent time on a run.
         for side in self.servers.up_at_the_start() {
-            self.servers.prepare(side, &self.workload, &workloads).await?;
+            self.servers
+                .prepare(side, &self.workload, &workloads)
+                .await?;
         }
         let mut pairs = 0;
         while let Some(kind) = policy.next_pair(runs, self.servers.criteria) {
@@ -104,17 +113,34 @@ impl<R: Runner> Check<'_, R> {
         Ok(Next::Stop)
     }
 
-    fn request(&self, policy: &impl Policy, kind: RunKind, side: Side, number: usize) -> RunRequest {
+    fn request(
+        &self,
+        policy: &impl Policy,
+        kind: RunKind,
+        side: Side,
+        number: usize,
+    ) -> RunRequest {
         let name = match kind {
             RunKind::Latency => policy.run_name(side, number),
             RunKind::Capacity => format!("{side} at saturation {number}"),
         };
         let is_first = kind == RunKind::Latency && side == Side::Baseline && number == 1;
-        let overload_after = if is_first && !self.allows_overload { policy.overload_after() } else { None };
-        RunRequest { kind, side, name, file: kind.file_name(side, number), overload_after }
+        let overload_after = if is_first && !self.allows_overload {
+            policy.overload_after()
+        } else {
+            None
+        };
+        RunRequest {
+            kind,
+            side,
+            name,
+            file: kind.file_name(side, number),
+            overload_after,
+        }
     }
 
-    /// Under `--resume`, a run of the earlier command is kept once its server has been seen to be the same.
+    /// Under `--resume`, a run of the earlier command is kept once its server has been seen to be
+    /// the same.
     async fn keep_or_make(
         &mut self,
         request: &RunRequest,
@@ -123,27 +149,40 @@ impl<R: Runner> Check<'_, R> {
     ) -> Result<Measured> {
         let side = request.side;
         if self.servers.get(side).seen.is_none() {
-            self.servers.prepare(side, &self.workload, workloads).await?;
+            self.servers
+                .prepare(side, &self.workload, workloads)
+                .await?;
         }
         if let Some(server) = &self.servers.get(side).seen
-            && let Some(run) = self.out.finished_run(&request.file, server, self.servers.watcher)?
+            && let Some(run) = self
+                .out
+                .finished_run(&request.file, server, self.servers.watcher)?
         {
             return Ok(run);
         }
-        self.servers.prepare(side, &self.workload, workloads).await?;
+        self.servers
+            .prepare(side, &self.workload, workloads)
+            .await?;
         let options = self.options(request, workloads, runs).await?;
         let server = self.servers.get_mut(side);
         server.plan(request.kind, workloads);
-        let run = run_and_store(&server.runner, &options, &request.name, &self.out.run_file(&request.file)?)
-            .await?;
+        let run = run_and_store(
+            &server.runner,
+            &options,
+            &request.name,
+            &self.out.run_file(&request.file)?,
+        )
+        .await?;
         if run.manifest.was_cut_short() {
             runs.cut_run = Some((side, run));
             return Err(Error::runtime(format!(
-                "interrupted. The runs so far are in {}; `tailgate diff` compares any of them, and --resume goes on from there",
+                "interrupted. The runs so far are in {}; `tailgate diff` compares any of them, \
+                 and --resume goes on from there",
                 self.out.path().display()
             )));
         }
-        // A run at saturation leaves work behind. A silent server may have hung, so it is not waited for yet.
+        // A run at saturation leaves work behind. A silent server may have hung, so it is not
+        // waited for yet.
         if request.kind == RunKind::Capacity && !ended_in_silence(&run) {
             server.runner.await_idle(LastRun::Cut).await?;
         }
@@ -169,7 +208,11 @@ impl<R: Runner> Check<'_, R> {
         }
         if let Some(cache_warming) = &workloads.cache_warming {
             options.warmed_salt = Some(format!("{:016x}", rand::random::<u64>()));
-            let run = self.servers.get_mut(side).warm_cache(cache_warming, &options).await?;
+            let run = self
+                .servers
+                .get_mut(side)
+                .warm_cache(cache_warming, &options)
+                .await?;
             if run.manifest.was_cut_short() {
                 runs.cut_run = Some((side, Measured::of(&run)));
                 return Err(Error::Interrupted);
@@ -179,7 +222,12 @@ impl<R: Runner> Check<'_, R> {
         Ok(options)
     }
 
-    fn add_latency_run(&self, request: &RunRequest, run: Measured, runs: &mut Runs) -> Result<Next> {
+    fn add_latency_run(
+        &self,
+        request: &RunRequest,
+        run: Measured,
+        runs: &mut Runs,
+    ) -> Result<Next> {
         let server_gone = analysis::server_gone(&run);
         if request.overload_after.is_some()
             && server_gone.is_none()
@@ -194,7 +242,9 @@ impl<R: Runner> Check<'_, R> {
         runs.latency[request.side].push(run);
         let cause = match (server_gone, ended) {
             (Some(caveat), _) => caveat.detail.to_string(),
-            (None, Some(RunEnd::ErrorStop | RunEnd::QueueStop)) => "the run was stopped early".into(),
+            (None, Some(RunEnd::ErrorStop | RunEnd::QueueStop)) => {
+                "the run was stopped early".into()
+            }
             (None, _) => return Ok(Next::Continue),
         };
         let name = &request.name;
@@ -203,7 +253,9 @@ impl<R: Runner> Check<'_, R> {
                 "{name}: {cause}. `tailgate report {origin}` shows its failures"
             )));
         }
-        self.servers.watcher.say(&format!("{name}: {cause}. No further run is made."));
+        self.servers
+            .watcher
+            .say(&format!("{name}: {cause}. No further run is made."));
         Ok(Next::Stop)
     }
 
@@ -216,7 +268,11 @@ impl<R: Runner> Check<'_, R> {
                 return Ok(Next::Stop);
             }
             if ended_in_silence(run) && !self.servers.take_turns() {
-                self.servers.get(side).runner.await_idle(LastRun::Cut).await?;
+                self.servers
+                    .get(side)
+                    .runner
+                    .await_idle(LastRun::Cut)
+                    .await?;
             }
         }
         Ok(Next::Continue)
@@ -228,18 +284,28 @@ fn add_capacity_run(side: Side, run: Measured, runs: &mut Runs) -> Next {
         && !ended_in_silence(&run)
     {
         let origin = Some("at saturation".into());
-        runs.server_gone =
-            Some(CaveatDetail::OfSide { side, origin, detail: Box::new(caveat.detail) }.no_pass());
+        runs.server_gone = Some(
+            CaveatDetail::OfSide {
+                side,
+                origin,
+                detail: Box::new(caveat.detail),
+            }
+            .no_pass(),
+        );
         return Next::Stop;
     }
     runs.capacity[side].push(run);
     Next::Continue
 }
 
-/// A reply that does not stream looks like a request that waits, so many of them would look like a growing queue.
+/// A reply that does not stream looks like a request that waits, so many of them would look like a
+/// growing queue.
 fn mostly_streams(workload: &Workload) -> bool {
     let first_requests = workload.schedule.sendable().take(1000);
-    first_requests.filter(|(_, row, _)| !row.shape.stream).count() < 100
+    first_requests
+        .filter(|(_, row, _)| !row.shape.stream)
+        .count()
+        < 100
 }
 
 #[cfg(test)]
@@ -249,7 +315,14 @@ mod tests {
     #[test]
     fn sides_take_turns_at_going_first() {
         use Side::{Baseline, Candidate};
-        let order: Vec<Side> = (0..3).flat_map(|pair| order_in_pair(Side::BOTH.into(), pair)).collect();
-        assert_eq!(order, [Baseline, Candidate, Candidate, Baseline, Baseline, Candidate]);
+        let order: Vec<Side> = (0..3)
+            .flat_map(|pair| order_in_pair(Side::BOTH.into(), pair))
+            .collect();
+        assert_eq!(
+            order,
+            [
+                Baseline, Candidate, Candidate, Baseline, Baseline, Candidate
+            ]
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! A policy says which pair of runs a check makes next, and what the runs show in the end. It does no I/O.
+//! A policy says which pair of runs a check makes next, and what the runs show in the end. It does
+//! no I/O.
 
 use std::time::Duration;
 
@@ -27,7 +28,8 @@ pub trait Policy {
     /// `workload` has been fitted to the servers' contexts.
     fn workloads(&self, workload: &Workload) -> Workloads;
 
-    /// How long the baseline's queue may grow in its first run. With `None`, overload is not looked for.
+    /// How long the baseline's queue may grow in its first run. With `None`, overload is not looked
+    /// for.
     fn overload_after(&self) -> Option<Duration>;
 
     /// With `None`, the check ends.
@@ -56,11 +58,20 @@ impl Repeats {
     /// The plan and its time, in lines. `sides` is the number of servers that are run.
     pub fn outline(&self, schedule: &Schedule, sides: usize) -> Vec<String> {
         let runs = self.0 * sides;
-        let mut lines: Vec<_> = outline(schedule).iter().map(|line| format!("each run: {line}")).collect();
-        let seconds = schedule.entries.last().map_or(0.0, |entry| entry.scheduled_us as f64 / 1e6);
+        let mut lines: Vec<_> = outline(schedule)
+            .iter()
+            .map(|line| format!("each run: {line}"))
+            .collect();
+        let seconds = schedule
+            .entries
+            .last()
+            .map_or(0.0, |entry| entry.scheduled_us as f64 / 1e6);
         let time = match schedule.load.concurrency() {
             Some(_) => "as long as the servers need".into(),
-            None => format!("at least {}; --budget sets a limit", span(seconds * runs as f64)),
+            None => format!(
+                "at least {}; --budget sets a limit",
+                span(seconds * runs as f64)
+            ),
         };
         lines.push(format!("time: {} take {time}", counted(runs, "run")));
         lines
@@ -82,7 +93,11 @@ impl Policy for Repeats {
     }
 
     fn next_pair(&mut self, runs: &Runs, _: &Criteria) -> Option<RunKind> {
-        if runs.latency.candidate.len() < self.0 { Some(RunKind::Latency) } else { None }
+        if runs.latency.candidate.len() < self.0 {
+            Some(RunKind::Latency)
+        } else {
+            None
+        }
     }
 
     fn run_name(&self, side: Side, number: usize) -> String {
@@ -90,6 +105,11 @@ impl Policy for Repeats {
     }
 
     fn evidence(self, runs: Runs, criteria: &Criteria) -> Result<Evidence> {
-        analysis::compare_runs(&runs.latency.baseline, &runs.latency.candidate, criteria, 1.0)
+        analysis::compare_runs(
+            &runs.latency.baseline,
+            &runs.latency.candidate,
+            criteria,
+            1.0,
+        )
     }
 }

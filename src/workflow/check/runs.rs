@@ -50,7 +50,8 @@ impl Runs {
     }
 }
 
-/// Whether the run ended in seconds without any output. That is a hang only if the other side had no such silence.
+/// Whether the run ended in seconds without any output. That is a hang only if the other side had
+/// no such silence.
 pub fn ended_in_silence(run: &Measured) -> bool {
     analysis::hang(run, &[]).is_some()
 }

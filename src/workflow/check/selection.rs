@@ -1,5 +1,5 @@
-//! Picks what a check within a budget sends of its trace: the peak, a typical stretch, enough of each class, the
-//! requests that warm the cache for those, and the requests that saturate a server.
+//! Picks what a check within a budget sends of its trace: the peak, a typical stretch, enough of
+//! each class, the requests that warm the cache for those, and the requests that saturate a server.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
@@ -10,7 +10,8 @@ use crate::spill::SpillVec;
 use crate::trace::Name;
 use crate::trace::window::{self, TokenTotals};
 
-/// Of a run's length. The typical stretch has the rest, partly before the peak so that the server is not empty then.
+/// Of a run's length. The typical stretch has the rest, partly before the peak so that the server
+/// is not empty then.
 const PEAK_SHARE: f64 = 0.55;
 const BEFORE_THE_PEAK: f64 = 0.25;
 /// A class needs 20 requests to be judged. This leaves a margin.
@@ -29,7 +30,8 @@ const POOL_REQUESTS: u64 = 20_000;
 const POOL_TOKENS: u64 = 40_000_000;
 
 pub struct Selection {
-    /// Its entries are those of a run. Its trace has only the rows that are needed, also for the other two lists.
+    /// Its entries are those of a run. Its trace has only the rows that are needed, also for the
+    /// other two lists.
     pub schedule: Schedule,
     pub cache_warming: Vec<Entry>,
     pub saturating: Vec<Entry>,
@@ -47,17 +49,36 @@ type Picks = BTreeMap<usize, (i64, Option<usize>)>;
 
 /// `length_us` is the time in which a run's requests arrive.
 pub fn select(schedule: &Schedule, length_us: i64, most_open: u32) -> Selection {
-    let trace_us = schedule.entries.last().map_or(0, |entry| entry.scheduled_us);
+    let trace_us = schedule
+        .entries
+        .last()
+        .map_or(0, |entry| entry.scheduled_us);
     let pieces = if trace_us < length_us {
-        vec![Piece { times_us: 0..length_us, at_us: 0 }]
+        vec![Piece {
+            times_us: 0..length_us,
+            at_us: 0,
+        }]
     } else {
         pieces(schedule, length_us)
     };
     let mut picks = Picks::new();
-    for (index, (entry, _)) in schedule.iter().enumerate().filter(|(_, (_, demand))| demand.is_ok()) {
-        if let Some(place) = pieces.iter().position(|piece| piece.times_us.contains(&entry.scheduled_us)) {
+    for (index, (entry, _)) in schedule
+        .iter()
+        .enumerate()
+        .filter(|(_, (_, demand))| demand.is_ok())
+    {
+        if let Some(place) = pieces
+            .iter()
+            .position(|piece| piece.times_us.contains(&entry.scheduled_us))
+        {
             let piece = &pieces[place];
-            picks.insert(index, (piece.at_us + entry.scheduled_us - piece.times_us.start, Some(place)));
+            picks.insert(
+                index,
+                (
+                    piece.at_us + entry.scheduled_us - piece.times_us.start,
+                    Some(place),
+                ),
+            );
         }
     }
     let mut coverage = Coverage {
@@ -71,7 +92,10 @@ pub fn select(schedule: &Schedule, length_us: i64, most_open: u32) -> Selection 
         stretches: stretches(&pieces, &picks, trace_us),
         ..Coverage::default()
     };
-    let first_typical = picks.iter().min_by_key(|(_, (at_us, _))| *at_us).map_or(0, |(index, _)| *index);
+    let first_typical = picks
+        .iter()
+        .min_by_key(|(_, (at_us, _))| *at_us)
+        .map_or(0, |(index, _)| *index);
     add_rare_classes(schedule, length_us, &mut picks, &mut coverage);
     let mut cache_warming = cache_warming(schedule, &picks);
     let (mut saturating, concurrency) = saturating(schedule, first_typical, most_open);
@@ -79,9 +103,15 @@ pub fn select(schedule: &Schedule, length_us: i64, most_open: u32) -> Selection 
     coverage.requests = entries.len();
     coverage.cache_warming_requests = cache_warming.len();
     coverage.capacity_concurrency = concurrency;
-    let mut schedule = schedule.with_only_rows_of([&mut entries, &mut cache_warming, &mut saturating]);
+    let mut schedule =
+        schedule.with_only_rows_of([&mut entries, &mut cache_warming, &mut saturating]);
     schedule.set_entries(&entries);
-    Selection { schedule, cache_warming, saturating, coverage }
+    Selection {
+        schedule,
+        cache_warming,
+        saturating,
+        coverage,
+    }
 }
 
 /// The typical stretch before the peak, the peak, and the rest of the typical stretch.
@@ -93,14 +123,21 @@ fn pieces(schedule: &Schedule, length_us: i64) -> Vec<Piece> {
     for (_, demand) in schedule.planned() {
         totals.add(demand.input, demand.output);
     }
-    let work = schedule
-        .planned()
-        .map(|(entry, demand)| (entry.scheduled_us, totals.work_of(demand.input, demand.output)));
+    let work = schedule.planned().map(|(entry, demand)| {
+        (
+            entry.scheduled_us,
+            totals.work_of(demand.input, demand.output),
+        )
+    });
     let peak_start_us = window::busiest(work.clone(), peak_us).start_us;
     let peak = peak_start_us..peak_start_us + peak_us;
 
     let mut windows: BTreeMap<i64, f64> = BTreeMap::new();
-    work.for_each(|(time_us, own)| *windows.entry(time_us / typical_us * typical_us).or_default() += own);
+    work.for_each(|(time_us, own)| {
+        *windows
+            .entry(time_us / typical_us * typical_us)
+            .or_default() += own
+    });
     let mut windows = Vec::from_iter(windows);
     windows.retain(|(start_us, _)| start_us + typical_us <= peak.start || *start_us >= peak.end);
     windows.sort_by(|a, b| a.1.total_cmp(&b.1));
@@ -112,9 +149,18 @@ fn pieces(schedule: &Schedule, length_us: i64) -> Vec<Piece> {
     });
     let start_us = typical.map_or(peak.end, |(start_us, _)| *start_us);
     vec![
-        Piece { times_us: start_us..start_us + before_us, at_us: 0 },
-        Piece { times_us: peak, at_us: before_us },
-        Piece { times_us: start_us + before_us..start_us + typical_us, at_us: before_us + peak_us },
+        Piece {
+            times_us: start_us..start_us + before_us,
+            at_us: 0,
+        },
+        Piece {
+            times_us: peak,
+            at_us: before_us,
+        },
+        Piece {
+            times_us: start_us + before_us..start_us + typical_us,
+            at_us: before_us + peak_us,
+        },
     ]
 }
 
@@ -131,21 +177,40 @@ fn stretches(pieces: &[Piece], picks: &Picks, trace_us: i64) -> Vec<Stretch> {
     match pieces {
         [before, peak, after] => vec![
             stretch(StretchKind::Peak, peak.times_us.clone(), &[1]),
-            stretch(StretchKind::Typical, before.times_us.start..after.times_us.end, &[0, 2]),
+            stretch(
+                StretchKind::Typical,
+                before.times_us.start..after.times_us.end,
+                &[0, 2],
+            ),
         ],
         _ => vec![stretch(StretchKind::Whole, 0..trace_us, &[0])],
     }
 }
 
-/// Adds requests from all over the trace, evenly along the run. Larger classes have the first claim on the room.
-fn add_rare_classes(schedule: &Schedule, length_us: i64, picks: &mut Picks, coverage: &mut Coverage) {
+/// Adds requests from all over the trace, evenly along the run. Larger classes have the first claim
+/// on the room.
+fn add_rare_classes(
+    schedule: &Schedule,
+    length_us: i64,
+    picks: &mut Picks,
+    coverage: &mut Coverage,
+) {
     let mut rows = schedule.trace.rows.cursor();
     // For each class: how many of its entries are picked, and the others.
     let mut classes: BTreeMap<Name, (usize, SpillVec<usize>)> = BTreeMap::new();
-    for (index, (entry, _)) in schedule.iter().enumerate().filter(|(_, (_, demand))| demand.is_ok()) {
-        let (picked, others) =
-            classes.entry(rows.get(entry.row).class).or_insert_with(|| (0, SpillVec::with_memory(1 << 18)));
-        if picks.contains_key(&index) { *picked += 1 } else { others.push(index) }
+    for (index, (entry, _)) in schedule
+        .iter()
+        .enumerate()
+        .filter(|(_, (_, demand))| demand.is_ok())
+    {
+        let (picked, others) = classes
+            .entry(rows.get(entry.row).class)
+            .or_insert_with(|| (0, SpillVec::with_memory(1 << 18)));
+        if picks.contains_key(&index) {
+            *picked += 1
+        } else {
+            others.push(index)
+        }
     }
     let mut classes = Vec::from_iter(classes);
     classes.sort_by_key(|(_, (picked, others))| std::cmp::Reverse(picked + others.len()));
@@ -155,18 +220,25 @@ fn add_rare_classes(schedule: &Schedule, length_us: i64, picks: &mut Picks, cove
     for (class, (picked, others)) in classes {
         let wanted = in_a_class.saturating_sub(picked).min(others.len());
         if wanted > room {
-            coverage.classes_left_out.extend((picked == 0).then_some((class, others.len())));
+            coverage
+                .classes_left_out
+                .extend((picked == 0).then_some((class, others.len())));
         } else if wanted > 0 {
             room -= wanted;
             let places = (0..wanted).map(|number| (number as f64 + 0.5) / wanted as f64);
-            added.extend(places.map(|place| (place, others.get((place * others.len() as f64) as usize))));
+            added.extend(
+                places.map(|place| (place, others.get((place * others.len() as f64) as usize))),
+            );
             coverage.added.insert(class, wanted);
         }
     }
     added.sort_by(|a, b| a.0.total_cmp(&b.0));
     let gap_us = length_us / added.len().max(1) as i64;
     picks.extend(
-        added.iter().zip(0..).map(|((_, index), number)| (*index, (number * gap_us + gap_us / 2, None))),
+        added
+            .iter()
+            .zip(0..)
+            .map(|((_, index), number)| (*index, (number * gap_us + gap_us / 2, None))),
     );
 }
 
@@ -181,16 +253,29 @@ pub fn only(schedule: &Schedule, indexes: &[usize]) -> Schedule {
 
 /// A turn waits for its parent only if both are from one piece.
 fn entries_of(schedule: &Schedule, picks: &Picks) -> Vec<Entry> {
-    let mut in_order: Vec<_> = picks.iter().map(|(index, (at_us, piece))| (*at_us, *index, *piece)).collect();
+    let mut in_order: Vec<_> = picks
+        .iter()
+        .map(|(index, (at_us, piece))| (*at_us, *index, *piece))
+        .collect();
     in_order.sort_unstable();
     let first_us = in_order.first().map_or(0, |(at_us, ..)| *at_us);
-    let places: HashMap<usize, usize> = in_order.iter().map(|(_, index, _)| *index).zip(0..).collect();
+    let places: HashMap<usize, usize> = in_order
+        .iter()
+        .map(|(_, index, _)| *index)
+        .zip(0..)
+        .collect();
     let entry = |&(at_us, index, piece): &(i64, usize, Option<usize>)| {
         let mut entry = schedule.entries.get(index);
-        let is_of_piece =
-            |other: &usize| piece.is_some() && picks.get(other).is_some_and(|(_, own)| *own == piece);
+        let is_of_piece = |other: &usize| {
+            piece.is_some() && picks.get(other).is_some_and(|(_, own)| *own == piece)
+        };
         entry.scheduled_us = at_us - first_us;
-        entry.parent = entry.parent.get().filter(is_of_piece).map(|parent| places[&parent]).into();
+        entry.parent = entry
+            .parent
+            .get()
+            .filter(is_of_piece)
+            .map(|parent| places[&parent])
+            .into();
         entry.set_delay(entry.parent.get().and(entry.delay_us()));
         entry.joined_by = piece.and(entry.joined_by.get()).into();
         entry
@@ -198,30 +283,50 @@ fn entries_of(schedule: &Schedule, picks: &Picks) -> Vec<Entry> {
     in_order.iter().map(entry).collect()
 }
 
-/// For each picked request, the latest earlier one that held the longest of its prefixes, unless that is picked too.
+/// For each picked request, the latest earlier one that held the longest of its prefixes, unless
+/// that is picked too.
 fn cache_warming(schedule: &Schedule, picks: &Picks) -> Vec<Entry> {
     let mut rows = schedule.trace.rows.cursor();
     let mut hashes_of = |entry: &Entry| {
         let hashes = rows.get(entry.row).shape.prefix_hashes;
         Vec::from_iter(hashes.into_iter().map(|hash| (hash, entry.clone)))
     };
-    // For each block of a picked prompt: the latest entry that held it, and whether one that is sent did.
+    // For each block of a picked prompt: the latest entry that held it, and whether one that is
+    // sent did.
     let mut blocks: HashMap<(u64, u32), (Option<usize>, bool)> = HashMap::new();
     for index in picks.keys() {
-        blocks.extend(hashes_of(&schedule.entries.get(*index)).into_iter().map(|hash| (hash, (None, false))));
+        blocks.extend(
+            hashes_of(&schedule.entries.get(*index))
+                .into_iter()
+                .map(|hash| (hash, (None, false))),
+        );
     }
-    let end = picks.keys().next_back().filter(|_| !blocks.is_empty()).map_or(0, |last| last + 1);
+    let end = picks
+        .keys()
+        .next_back()
+        .filter(|_| !blocks.is_empty())
+        .map_or(0, |last| last + 1);
     let mut warming = BTreeSet::new();
-    for (index, (entry, _)) in schedule.iter().enumerate().take(end).filter(|(_, (_, demand))| demand.is_ok())
+    for (index, (entry, _)) in schedule
+        .iter()
+        .enumerate()
+        .take(end)
+        .filter(|(_, (_, demand))| demand.is_ok())
     {
         let hashes = hashes_of(&entry);
         let is_picked = picks.contains_key(&index);
         if is_picked {
-            let longest = hashes.iter().rev().map(|hash| blocks[hash]).find(|(holder, _)| holder.is_some());
+            let longest = hashes
+                .iter()
+                .rev()
+                .map(|hash| blocks[hash])
+                .find(|(holder, _)| holder.is_some());
             warming.extend(longest.and_then(|(holder, is_sent)| holder.filter(|_| !is_sent)));
         }
         for hash in hashes {
-            let Some((holder, is_sent)) = blocks.get_mut(&hash) else { break };
+            let Some((holder, is_sent)) = blocks.get_mut(&hash) else {
+                break;
+            };
             *holder = Some(index);
             *is_sent |= is_picked;
         }
@@ -233,20 +338,32 @@ fn cache_warming(schedule: &Schedule, picks: &Picks) -> Vec<Entry> {
         .collect()
 }
 
-/// The trace's requests in order from `start`, round and round as new clones; and how many to keep open.
+/// The trace's requests in order from `start`, round and round as new clones; and how many to keep
+/// open.
 fn saturating(schedule: &Schedule, start: usize, most_open: u32) -> (Vec<Entry>, u32) {
     let (requests, tokens) = schedule
         .planned()
-        .fold((0, 0), |(requests, tokens), (_, demand)| (requests + 1, tokens + u64::from(demand.input)));
+        .fold((0, 0), |(requests, tokens), (_, demand)| {
+            (requests + 1, tokens + u64::from(demand.input))
+        });
     let mean_tokens = (tokens / requests.max(1)).max(1);
-    let open =
-        (SATURATING_TOKENS / mean_tokens).clamp(MIN_OPEN_REQUESTS, MAX_OPEN_REQUESTS).min(most_open.into());
+    let open = (SATURATING_TOKENS / mean_tokens)
+        .clamp(MIN_OPEN_REQUESTS, MAX_OPEN_REQUESTS)
+        .min(most_open.into());
     let size = (POOL_TOKENS / mean_tokens).clamp(4 * open, POOL_REQUESTS);
     let clones = schedule.load.factor.ceil() as u32;
     let round = |number: u32| {
-        let sent =
-            schedule.iter().skip(if number == 0 { start } else { 0 }).filter(|(_, demand)| demand.is_ok());
+        let sent = schedule
+            .iter()
+            .skip(if number == 0 { start } else { 0 })
+            .filter(|(_, demand)| demand.is_ok());
         sent.map(move |(entry, _)| Entry::alone(entry.row, entry.clone + number * clones))
     };
-    ((0..size as u32).flat_map(round).take(size as usize).collect(), open as u32)
+    (
+        (0..size as u32)
+            .flat_map(round)
+            .take(size as usize)
+            .collect(),
+        open as u32,
+    )
 }

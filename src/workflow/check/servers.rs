@@ -1,4 +1,5 @@
-//! The servers of a check, and all that each needs before a run: a start, a pre-flight and a warm-up.
+//! The servers of a check, and all that each needs before a run: a start, a pre-flight and a
+//! warm-up.
 
 use super::policy::Workloads;
 use super::runs::RunKind;
@@ -31,7 +32,8 @@ pub struct Server<R> {
     stage: Stage,
     /// The workload is known to fit this server's context.
     is_context_checked: bool,
-    /// The kind of run that the runner has planned. A plan of a large trace takes long, so it is kept.
+    /// The kind of run that the runner has planned. A plan of a large trace takes long, so it is
+    /// kept.
     planned: Option<RunKind>,
     /// What the server was when it was last warmed up. It may have been stopped since.
     pub seen: Option<ServerNow>,
@@ -62,7 +64,10 @@ impl<R: Runner> Server<R> {
         }
         let workload = match kind {
             RunKind::Latency => &workloads.latency,
-            RunKind::Capacity => workloads.capacity.as_ref().expect("the policy has asked for such a run"),
+            RunKind::Capacity => workloads
+                .capacity
+                .as_ref()
+                .expect("the policy has asked for such a run"),
         };
         self.planned = Some(kind);
         self.runner.plan(workload.clone())
@@ -71,24 +76,32 @@ impl<R: Runner> Server<R> {
     pub async fn warm_cache(&mut self, workload: &Workload, options: &RunOptions) -> Result<Table> {
         self.planned = None;
         self.runner.plan(workload.clone());
-        self.runner.run(options, &format!("{} cache warm-up", self.side), None).await
+        self.runner
+            .run(options, &format!("{} cache warm-up", self.side), None)
+            .await
     }
 
     async fn start(&mut self, watcher: &dyn Watcher) -> Result<()> {
         if let Some(host) = &self.host
             && self.started.is_none()
         {
-            self.started = Some(host.start(&self.side.to_string(), &self.runner, watcher).await?);
+            self.started = Some(
+                host.start(&self.side.to_string(), &self.runner, watcher)
+                    .await?,
+            );
         }
         Ok(())
     }
 
     async fn stop(&mut self, watcher: &dyn Watcher) -> Result<()> {
-        let (Some(host), Some(started)) = (&self.host, self.started.take()) else { return Ok(()) };
+        let (Some(host), Some(started)) = (&self.host, self.started.take()) else {
+            return Ok(());
+        };
         self.runner.forget();
         self.stage = Stage::Unprobed;
         self.planned = None;
-        host.stop(started, &self.side.to_string(), &self.runner, watcher).await
+        host.stop(started, &self.side.to_string(), &self.runner, watcher)
+            .await
     }
 
     /// Both sides must get the same requests, so a server that is started late may not change any.
@@ -100,7 +113,8 @@ impl<R: Runner> Server<R> {
         self.runner.fit(&mut fitted, overflow)?;
         if tokens_in(&fitted.schedule) != tokens_in(&workload.schedule) {
             return Err(Error::input(format!(
-                "the {}'s context is shorter than that of the runs so far. Give the shorter one with --context, and start anew",
+                "the {}'s context is shorter than that of the runs so far. Give the shorter one \
+                 with --context, and start anew",
                 self.side
             )));
         }
@@ -110,7 +124,10 @@ impl<R: Runner> Server<R> {
 }
 
 fn tokens_in(schedule: &Schedule) -> u64 {
-    schedule.sendable().map(|(.., demand)| u64::from(demand.input) + u64::from(demand.output)).sum()
+    schedule
+        .sendable()
+        .map(|(.., demand)| u64::from(demand.input) + u64::from(demand.output))
+        .sum()
 }
 
 /// The questions of `--quality`.
@@ -133,40 +150,61 @@ pub struct Servers<'a, R> {
 
 pub fn one_server() -> Error {
     Error::input(
-        "--baseline and --candidate are one server, which would be compared with itself. Give two URLs, \
-         or tell the sides apart with their start commands, or their own models, headers or keys",
+        "--baseline and --candidate are one server, which would be compared with itself. Give two \
+         URLs, or tell the sides apart with their start commands, or their own models, headers or \
+         keys",
     )
 }
 
 impl<R: Runner> Servers<'_, R> {
     /// The sides that have a server.
     pub fn present(&self) -> Vec<Side> {
-        Side::BOTH.into_iter().filter(|side| self.sides[*side].is_some()).collect()
+        Side::BOTH
+            .into_iter()
+            .filter(|side| self.sides[*side].is_some())
+            .collect()
     }
 
     pub fn get(&self, side: Side) -> &Server<R> {
-        self.sides[side].as_ref().expect("only a side with a server is run")
+        self.sides[side]
+            .as_ref()
+            .expect("only a side with a server is run")
     }
 
     pub fn get_mut(&mut self, side: Side) -> &mut Server<R> {
-        self.sides[side].as_mut().expect("only a side with a server is run")
+        self.sides[side]
+            .as_mut()
+            .expect("only a side with a server is run")
     }
 
     /// Whether only one of them runs at a time.
     pub fn take_turns(&self) -> bool {
-        Side::BOTH.iter().all(|side| self.sides[*side].as_ref().is_some_and(|server| server.host.is_some()))
+        Side::BOTH.iter().all(|side| {
+            self.sides[*side]
+                .as_ref()
+                .is_some_and(|server| server.host.is_some())
+        })
     }
 
     /// The sides whose servers can be up together before the first run.
     pub fn up_at_the_start(&self) -> Vec<Side> {
-        if self.take_turns() { vec![Side::Baseline] } else { self.present() }
+        if self.take_turns() {
+            vec![Side::Baseline]
+        } else {
+            self.present()
+        }
     }
 
-    /// Probes the servers that are up at the start. What either context cannot hold is changed for both sides, so that
-    /// they get the same requests.
+    /// Probes the servers that are up at the start. What either context cannot hold is changed for
+    /// both sides, so that they get the same requests.
     ///
-    /// If earlier results are about to be replaced, servers that take turns are both tried first, the baseline last.
-    pub async fn probe_first(&mut self, workload: &mut Workload, replaces_results: bool) -> Result<()> {
+    /// If earlier results are about to be replaced, servers that take turns are both tried first,
+    /// the baseline last.
+    pub async fn probe_first(
+        &mut self,
+        workload: &mut Workload,
+        replaces_results: bool,
+    ) -> Result<()> {
         let mut sides = self.up_at_the_start();
         if self.take_turns() && replaces_results {
             sides.insert(0, Side::Candidate);
@@ -184,8 +222,10 @@ impl<R: Runner> Servers<'_, R> {
             return Err(one_server());
         }
         // Looking for other users takes seconds, so it is done on both servers at once.
-        let looks =
-            self.present().into_iter().map(|side| refuse_other_users(&self.get(side).runner, self.criteria));
+        let looks = self
+            .present()
+            .into_iter()
+            .map(|side| refuse_other_users(&self.get(side).runner, self.criteria));
         futures_util::future::try_join_all(looks).await?;
         Ok(())
     }
@@ -208,24 +248,40 @@ impl<R: Runner> Servers<'_, R> {
         Ok(())
     }
 
-    /// Makes a server ready for runs, if it is not. `workload` has every request that any run may send.
-    pub async fn prepare(&mut self, side: Side, workload: &Workload, workloads: &Workloads) -> Result<()> {
+    /// Makes a server ready for runs, if it is not. `workload` has every request that any run may
+    /// send.
+    pub async fn prepare(
+        &mut self,
+        side: Side,
+        workload: &Workload,
+        workloads: &Workloads,
+    ) -> Result<()> {
         self.probe(side, workload).await?;
-        let server = self.sides[side].as_mut().expect("only a side with a server is run");
+        let server = self.sides[side]
+            .as_mut()
+            .expect("only a side with a server is run");
         server.check_context(workload, self.overflow)?;
         if server.stage == Stage::Warm {
             return Ok(());
         }
         server.stage = Stage::WarmingUp;
-        let warm_up = server.runner.warm_up(&workloads.warm_up, &format!("{side} warm-up")).await?;
+        let warm_up = server
+            .runner
+            .warm_up(&workloads.warm_up, &format!("{side} warm-up"))
+            .await?;
         server.stage = Stage::Warm;
         server.options.warm_up = Some(warm_up);
-        server.seen = Some(ServerNow { record: server.runner.identity(), warm_up });
+        server.seen = Some(ServerNow {
+            record: server.runner.identity(),
+            warm_up,
+        });
         if let Some(questions) = &self.questions
             && server.answers.is_none()
         {
-            self.watcher
-                .say(&format!("{side}: asking {}", counted(questions.set.places().len(), "question")));
+            self.watcher.say(&format!(
+                "{side}: asking {}",
+                counted(questions.set.places().len(), "question")
+            ));
             server.answers = Some(server.runner.answer(&questions.set, workload).await?);
         }
         for line in server.plan(RunKind::Latency, workloads) {
@@ -244,7 +300,8 @@ impl<R: Runner> Servers<'_, R> {
         }
     }
 
-    /// The first side that was asked for its pre-flight or its first warm-up, and has not finished it.
+    /// The first side that was asked for its pre-flight or its first warm-up, and has not finished
+    /// it.
     pub fn unprepared(&self) -> Option<Side> {
         self.present().into_iter().find(|side| {
             let server = self.get(*side);
@@ -261,6 +318,10 @@ impl<R: Runner> Servers<'_, R> {
         let questions = self.questions.as_ref()?;
         let baseline = self.sides.baseline.as_ref()?.answers.as_ref()?;
         let candidate = self.sides.candidate.as_ref()?.answers.as_ref()?;
-        Some(Quality::of(&questions.set.places(), [baseline, candidate], questions.tolerance))
+        Some(Quality::of(
+            &questions.set.places(),
+            [baseline, candidate],
+            questions.tolerance,
+        ))
     }
 }

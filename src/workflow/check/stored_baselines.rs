@@ -1,4 +1,5 @@
-//! Checks, before anything is sent, that a stored baseline can be compared with the candidate's runs.
+//! Checks, before anything is sent, that a stored baseline can be compared with the candidate's
+//! runs.
 
 use crate::analysis::Measured;
 use crate::dispatch::Schedule;
@@ -14,16 +15,23 @@ fn span_us(times_us: impl Iterator<Item = i64> + Clone) -> i64 {
 pub fn refuse_unpaired(stored: &[Measured], schedule: &Schedule) -> Result<()> {
     stored.iter().try_for_each(|run| comparable(run, schedule))
 }
-/// Whether the run was made before the gaps in its trace were filled in, so that it had other requests or other times.
+/// Whether the run was made before the gaps in its trace were filled in, so that it had other
+/// requests or other times.
 fn lacks_what_is_filled_in(stored: &Measured, schedule: &Schedule) -> bool {
     let mut rows = schedule.trace.rows.cursor();
-    let filled_in =
-        schedule.entries.iter().filter(|entry| rows.get(entry.row).losses.change_the_load()).count();
+    let filled_in = schedule
+        .entries
+        .iter()
+        .filter(|entry| rows.get(entry.row).losses.change_the_load())
+        .count();
     filled_in > schedule.entries.len() / 100 && !stored.rows.any(|row| row.losses.change_the_load())
 }
 
 fn comparable(stored: &Measured, schedule: &Schedule) -> Result<()> {
-    let sent = stored.rows.iter().filter(|row| row.planned_input_tokens.is_some() || row.lag_us.is_some());
+    let sent = stored
+        .rows
+        .iter()
+        .filter(|row| row.planned_input_tokens.is_some() || row.lag_us.is_some());
     let mut ids: SpillMap<u8> = SpillMap::default();
     sent.clone().for_each(|row| ids.insert(row.id, 0));
     let stored_us = span_us(sent.clone().map(|row| row.scheduled_us()));
@@ -35,11 +43,16 @@ fn comparable(stored: &Measured, schedule: &Schedule) -> Result<()> {
         "it is a prediction, and was not measured"
     } else if stored.manifest.is_unfinished() {
         "it is an incomplete run"
-    } else if !schedule.sendable().any(|(_, row, _)| ids.get(row.id).is_some()) {
+    } else if !schedule
+        .sendable()
+        .any(|(_, row, _)| ids.get(row.id).is_some())
+    {
         "it is a run of another trace"
-    } else if stored.replay_version() != REPLAY_VERSION || lacks_what_is_filled_in(stored, schedule) {
+    } else if stored.replay_version() != REPLAY_VERSION || lacks_what_is_filled_in(stored, schedule)
+    {
         return Err(Error::runtime(format!(
-            "there can be no verdict: {} was sent or timed as an older release did it. Replay the baseline again with this release",
+            "there can be no verdict: {} was sent or timed as an older release did it. Replay the \
+             baseline again with this release",
             stored.origin
         )));
     } else if is_open_loop && (stored_us - planned_us).abs() > planned_us / 100 + 5_000
@@ -50,7 +63,8 @@ fn comparable(stored: &Measured, schedule: &Schedule) -> Result<()> {
         return Ok(());
     };
     Err(Error::input(format!(
-        "{}: {problem}. Give baseline runs of this trace, and the --speed, --load and limits that they were made with",
+        "{}: {problem}. Give baseline runs of this trace, and the --speed, --load and limits that \
+         they were made with",
         stored.origin
     )))
 }

@@ -60,12 +60,23 @@ impl CheckCommand {
         Ok(self.prepare(watcher)?.outline)
     }
 
-    pub async fn run(mut self, out: &FolderOptions, watcher: &dyn Watcher) -> Result<Option<Verdict>> {
+    pub async fn run(
+        mut self,
+        out: &FolderOptions,
+        watcher: &dyn Watcher,
+    ) -> Result<Option<Verdict>> {
         let began = Instant::now();
         let prepared = self.prepare(watcher)?;
         let checksums = vec![
             ("trace", prepared.trace_checksum),
-            ("stored baseline", prepared.stored_baselines.iter().map(|run| run.checksum.as_str()).collect()),
+            (
+                "stored baseline",
+                prepared
+                    .stored_baselines
+                    .iter()
+                    .map(|run| run.checksum.as_str())
+                    .collect(),
+            ),
         ];
         let inputs = [self.traffic.inputs(), self.stored_baselines.clone()].concat();
         let (folder, reports) = out.claim(FolderCommand::Check, checksums, &inputs)?;
@@ -75,9 +86,18 @@ impl CheckCommand {
         let starts_servers = self.starts_servers();
         let share_an_address = self.share_an_address();
         let sides = BySide::from_fn(|side| {
-            let ServerSetup { target, options, host } = self.servers[side].take()?;
+            let ServerSetup {
+                target,
+                options,
+                host,
+            } = self.servers[side].take()?;
             let host = host.map(|host| host.logging_to(Some(out.path.join(format!("{side}.log")))));
-            Some(Server::new(side, RealServer::new(target, watcher, &interrupt), options, host))
+            Some(Server::new(
+                side,
+                RealServer::new(target, watcher, &interrupt),
+                options,
+                host,
+            ))
         });
         let check = Check {
             workload: prepared.workload,
@@ -90,20 +110,32 @@ impl CheckCommand {
                 watcher,
             },
             allows_overload: self.allows_overload
-                || self.criteria.accepted.contains(&CaveatKind::BaselineOverloaded),
+                || self
+                    .criteria
+                    .accepted
+                    .contains(&CaveatKind::BaselineOverloaded),
             out: &folder,
         };
         let report = match self.length {
-            Length::Repeats(repeats) => check.run(Repeats(repeats), prepared.stored_baselines).await?,
+            Length::Repeats(repeats) => {
+                check
+                    .run(Repeats(repeats), prepared.stored_baselines)
+                    .await?
+            }
             Length::Budget(total) => {
                 let elapsed = || began.elapsed();
                 let budget = Budget::new(total, starts_servers, &elapsed);
                 interrupt.set_at(began + budget.deadline);
                 let excerpt = prepared.excerpt.expect("a budget has an excerpt");
-                check.run(WithinBudget::new(budget, excerpt), Vec::new()).await?
+                check
+                    .run(WithinBudget::new(budget, excerpt), Vec::new())
+                    .await?
             }
         };
-        watcher.say(&format!("The runs and reports are in {}; open report.html there.", out.path.display()));
+        watcher.say(&format!(
+            "The runs and reports are in {}; open report.html there.",
+            out.path.display()
+        ));
         reports.deliver_into(folder.begin()?, &report, watcher)?;
         Ok(report.verdict)
     }
@@ -113,21 +145,37 @@ impl CheckCommand {
         let mut questions = None;
         if let Some(path) = &self.quality_file {
             let set = import::parse_as_text(path, EvalSet::parse)?;
-            questions = Some(Questions { set, tolerance: self.quality_tolerance });
+            questions = Some(Questions {
+                set,
+                tolerance: self.quality_tolerance,
+            });
         }
         let stored = read::each(&self.stored_baselines, &self.read_runs)?;
 
         // The candidate is sent as a stored baseline was, whatever the SLOs would have asked for.
-        let baseline_had = |loss| stored.iter().all(|run| run.rows.any(|row| row.losses.has(loss)));
-        let slos = if baseline_had(Loss::Streamed) { &self.criteria.slos[..] } else { &[] };
-        let source = self.traffic.open_streaming_for(slos, &self.criteria, watcher)?;
+        let baseline_had = |loss| {
+            stored
+                .iter()
+                .all(|run| run.rows.any(|row| row.losses.has(loss)))
+        };
+        let slos = if baseline_had(Loss::Streamed) {
+            &self.criteria.slos[..]
+        } else {
+            &[]
+        };
+        let source = self
+            .traffic
+            .open_streaming_for(slos, &self.criteria, watcher)?;
         let scales_up = if stored.is_empty() {
             self.traffic.needs_full_load(&self.criteria)
         } else {
             baseline_had(Loss::ScaledUp)
         };
-        let load =
-            if scales_up { self.traffic.full_load(&source, watcher) } else { self.traffic.load.clone() };
+        let load = if scales_up {
+            self.traffic.full_load(&source, watcher)
+        } else {
+            self.traffic.load.clone()
+        };
         let mut workload = source.workload(load)?;
         stored_baselines::refuse_unpaired(&stored, &workload.schedule)?;
 
@@ -138,7 +186,12 @@ impl CheckCommand {
                 (Repeats(repeats).outline(&workload.schedule, sides), None)
             }
             Length::Budget(total) => {
-                let excerpt = Excerpt::of(&workload.schedule, total, self.max_in_flight, &self.criteria);
+                let excerpt = Excerpt::of(
+                    &workload.schedule,
+                    total,
+                    self.max_in_flight,
+                    &self.criteria,
+                );
                 warn_of_losses(&excerpt.latency, &self.criteria, watcher);
                 workload.schedule = excerpt.whole_replies.clone();
                 (budget::outline(&excerpt.coverage), Some(excerpt))
@@ -157,23 +210,29 @@ impl CheckCommand {
     fn refuse_contradictions(&self) -> Result<()> {
         let has_budget = matches!(self.length, Length::Budget(_));
         if has_budget {
-            self.criteria
-                .refuse_throughput("the parts of the trace that --budget sends do not have its rate")?;
+            self.criteria.refuse_throughput(
+                "the parts of the trace that --budget sends do not have its rate",
+            )?;
         }
         if !self.stored_baselines.is_empty() && has_budget {
             return Err(Error::input("--budget runs the baseline. Give its URL"));
         }
         if !self.stored_baselines.is_empty() && self.quality_file.is_some() {
-            return Err(Error::input("--quality asks both servers. Give the baseline's URL"));
+            return Err(Error::input(
+                "--quality asks both servers. Give the baseline's URL",
+            ));
         }
         let load = &self.traffic.load;
         if load.concurrency().is_some() && load.duration.is_some() {
             return Err(Error::input(
-                "with --concurrency and --duration each side would serve other requests. Use --limit in place of --duration",
+                "with --concurrency and --duration each side would serve other requests. Use \
+                 --limit in place of --duration",
             ));
         }
         let models = BySide::from_fn(|side| {
-            self.servers[side].as_ref().map(|server| (&server.target.model, &server.target.model_map))
+            self.servers[side]
+                .as_ref()
+                .map(|server| (&server.target.model, &server.target.model_map))
         });
         if self.share_an_address() && models.baseline == models.candidate {
             return Err(servers::one_server());
@@ -182,12 +241,20 @@ impl CheckCommand {
     }
 
     fn starts_servers(&self) -> bool {
-        Side::BOTH.iter().any(|side| self.servers[*side].as_ref().is_some_and(|server| server.host.is_some()))
+        Side::BOTH.iter().any(|side| {
+            self.servers[*side]
+                .as_ref()
+                .is_some_and(|server| server.host.is_some())
+        })
     }
 
     /// Whether only the models that they are asked for can tell the two sides apart.
     fn share_an_address(&self) -> bool {
-        let BySide { baseline: Some(baseline), candidate: Some(candidate) } = &self.servers else {
+        let BySide {
+            baseline: Some(baseline),
+            candidate: Some(candidate),
+        } = &self.servers
+        else {
             return false;
         };
         !self.starts_servers() && baseline.target.reaches_same_server(&candidate.target)

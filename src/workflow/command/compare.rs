@@ -16,11 +16,17 @@ pub fn run(
     reports: &ReportPaths,
     watcher: &dyn Watcher,
 ) -> Result<Verdict> {
-    let files = paths.iter().map(|path| result_file(path)).collect::<Result<Vec<_>>>()?;
+    let files = paths
+        .iter()
+        .map(|path| result_file(path))
+        .collect::<Result<Vec<_>>>()?;
     let mut configurations: Vec<Configuration> = Vec::new();
     for (path, file) in paths.iter().zip(&files) {
         let mut configuration = store::parse_text(file, |text, _| parse_result(text))?;
-        if configurations.iter().any(|earlier| earlier.subject.name == configuration.subject.name) {
+        if configurations
+            .iter()
+            .any(|earlier| earlier.subject.name == configuration.subject.name)
+        {
             configuration.subject.name = path.display().to_string();
         }
         configurations.push(configuration);
@@ -41,8 +47,8 @@ fn result_file(path: &Path) -> Result<PathBuf> {
         return Ok(sweep);
     }
     if store::exists(&sweep).unwrap_or(false) {
-        let problem =
-            "it has the results of both a plan and a sweep. Give the JSON file of the one that you mean";
+        let problem = "it has the results of both a plan and a sweep. Give the JSON file of the \
+                       one that you mean";
         return Err(Error::in_file(path, problem));
     }
     Ok(plan)
@@ -51,7 +57,8 @@ fn result_file(path: &Path) -> Result<PathBuf> {
 fn parse_result(text: &str) -> Result<Configuration, String> {
     let explain = |error: serde_json::Error| {
         format!(
-            "line {}: this is not the result of a sweep. Give a folder that `tailgate sweep` or `tailgate plan` wrote",
+            "line {}: this is not the result of a sweep. Give a folder that `tailgate sweep` or \
+             `tailgate plan` wrote",
             error.line()
         )
     };

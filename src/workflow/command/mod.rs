@@ -1,4 +1,5 @@
-//! The steps of each larger command: claim its outputs, open its inputs, do the work, and deliver the result.
+//! The steps of each larger command: claim its outputs, open its inputs, do the work, and deliver
+//! the result.
 
 pub mod check;
 pub mod compare;

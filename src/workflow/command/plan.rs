@@ -24,7 +24,10 @@ const PREFLIGHT_REQUESTS: usize = 100;
 /// Where the model of a replica comes from.
 pub enum ModelOrigin {
     File(PathBuf),
-    Probes { server: Box<ServerSetup>, probe_time: Duration },
+    Probes {
+        server: Box<ServerSetup>,
+        probe_time: Duration,
+    },
 }
 
 pub struct PlanCommand {
@@ -39,7 +42,8 @@ pub struct PlanCommand {
 
 impl PlanCommand {
     pub async fn run(self, watcher: &dyn Watcher) -> Result<Verdict> {
-        self.criteria.refuse_throughput("the trace sets the throughput")?;
+        self.criteria
+            .refuse_throughput("the trace sets the throughput")?;
         let mut inputs = self.traffic.inputs();
         if let ModelOrigin::File(path) = &self.model {
             self.criteria.refuse_unmodelled()?;
@@ -78,20 +82,27 @@ impl PlanCommand {
             ModelOrigin::Probes { server, probe_time } => {
                 let (out, reports) = claim_folder()?;
                 let interrupt = Flag::set_by_signal()?;
-                let (runner, _started) =
-                    server.start(Some(out.path().join("server.log")), watcher, &interrupt).await?;
+                let (runner, _started) = server
+                    .start(Some(out.path().join("server.log")), watcher, &interrupt)
+                    .await?;
                 let replica = Replica {
                     runner,
                     options: server.options.clone(),
                     overflow: self.traffic.overflow,
-                    workload: source.workload(Load { limit: Some(PREFLIGHT_REQUESTS), ..load })?,
+                    workload: source.workload(Load {
+                        limit: Some(PREFLIGHT_REQUESTS),
+                        ..load
+                    })?,
                     probe_time: *probe_time,
                     out: &out,
                 };
                 (planner.with_replica(replica).await?, out, reports)
             }
         };
-        watcher.say(&format!("The plan is in {}; open plan.html there.", out.path().display()));
+        watcher.say(&format!(
+            "The plan is in {}; open plan.html there.",
+            out.path().display()
+        ));
         reports.deliver_into(out.begin()?, &plan, watcher)?;
         Ok(plan.configuration.verdict)
     }

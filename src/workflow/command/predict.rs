@@ -37,7 +37,9 @@ impl PredictCommand {
         let reports = self.reports.claim(&taken)?;
 
         let source = self.traffic.open(&self.criteria, watcher)?;
-        let schedule = source.workload(self.traffic.full_load(&source, watcher))?.schedule;
+        let schedule = source
+            .workload(self.traffic.full_load(&source, watcher))?
+            .schedule;
         refuse_over_context(&schedule.trace, model.context_tokens, self.traffic.overflow)?;
         let spinner = progress::spinner("predicting");
         let (report, likely) = predict(&model, schedule, self.fleet, &self.criteria);

@@ -38,11 +38,16 @@ impl ReplayCommand {
         let workload = self.workload(watcher)?;
 
         let interrupt = Flag::set_by_signal()?;
-        let log = run_file.as_ref().map(|file| file.path().with_extension("server.log"));
+        let log = run_file
+            .as_ref()
+            .map(|file| file.path().with_extension("server.log"));
         let (mut runner, started) = server.start(log, watcher, &interrupt).await?;
-        self.prepare(&mut runner, workload, &server.options, watcher).await?;
+        self.prepare(&mut runner, workload, &server.options, watcher)
+            .await?;
         reports.remove_earlier()?;
-        let mut run = runner.run(&server.options, "replay", run_file.as_ref()).await?;
+        let mut run = runner
+            .run(&server.options, "replay", run_file.as_ref())
+            .await?;
         drop(runner);
 
         // What was measured is shown even if the disk cannot take it.
@@ -52,7 +57,8 @@ impl ReplayCommand {
         let report = analysis::report(&run, &self.criteria)?;
         let delivered = reports.deliver(&report, watcher);
         stored.and(delivered)?;
-        // Without an SLO there is no verdict, but the exit code still says whether the run can be trusted.
+        // Without an SLO there is no verdict, but the exit code still says whether the run can be
+        // trusted.
         if report.verdict.is_none() && (report.is_in_doubt() || !run.is_run()) {
             return Ok(Some(Verdict::Inconclusive));
         }
@@ -71,9 +77,9 @@ impl ReplayCommand {
     fn claim_run_file(&self) -> Result<Option<RunFile>> {
         let Some(mut path) = self.out.clone() else {
             return match self.traffic.origin {
-                TrafficOrigin::Trace(_) => {
-                    Err(Error::input("where should the run go? Give --out run.parquet"))
-                }
+                TrafficOrigin::Trace(_) => Err(Error::input(
+                    "where should the run go? Give --out run.parquet",
+                )),
                 TrafficOrigin::MadeUp(_) => Ok(None),
             };
         };
@@ -101,10 +107,16 @@ impl ReplayCommand {
         }
         let identity = runner.identity();
         let version = identity.server.version.unwrap_or_default();
-        let mut lines = vec![format!("{} is {} {version}", identity.target, identity.server.dialect)];
+        let mut lines = vec![format!(
+            "{} is {} {version}",
+            identity.target, identity.server.dialect
+        )];
         lines.extend(runner.plan(workload));
         for (what, requests) in runner.replay().not_reproduced() {
-            lines.push(format!("not reproduced in {}: {what}", counted(*requests, "request")));
+            lines.push(format!(
+                "not reproduced in {}: {what}",
+                counted(*requests, "request")
+            ));
         }
         lines.extend(outline);
         if let Some(start) = options.start_at {

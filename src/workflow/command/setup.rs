@@ -23,7 +23,8 @@ pub struct ServerSetup {
 }
 
 impl ServerSetup {
-    /// For a command with one server. If the server has a start command, it runs until `Started` is dropped.
+    /// For a command with one server. If the server has a start command, it runs until `Started` is
+    /// dropped.
     pub(super) async fn start<'a>(
         &self,
         log: Option<PathBuf>,
@@ -32,7 +33,11 @@ impl ServerSetup {
     ) -> Result<(RealServer<'a>, Option<Started>)> {
         let runner = RealServer::new(self.target.clone(), watcher, interrupt);
         let started = match self.host.clone() {
-            Some(host) => Some(host.logging_to(log).start("target", &runner, watcher).await?),
+            Some(host) => Some(
+                host.logging_to(log)
+                    .start("target", &runner, watcher)
+                    .await?,
+            ),
             None => None,
         };
         Ok((runner, started))
@@ -60,16 +65,30 @@ impl FolderOptions {
         checksums.push(("--config file", self.config_checksum.clone()));
         let reports = self.reports.claim(inputs)?;
         let settings = Settings::new(command, checksums, self.flags.clone());
-        let folder = ResultsFolder::claim(&self.path, self.earlier, settings, inputs, reports.outputs())?;
+        let folder = ResultsFolder::claim(
+            &self.path,
+            self.earlier,
+            settings,
+            inputs,
+            reports.outputs(),
+        )?;
         Ok((folder, reports))
     }
 
     pub(super) fn name(&self) -> String {
-        self.path.file_name().unwrap_or(self.path.as_os_str()).to_string_lossy().into()
+        self.path
+            .file_name()
+            .unwrap_or(self.path.as_os_str())
+            .to_string_lossy()
+            .into()
     }
 }
 
-pub(super) fn claim_run_file(path: &Path, existing: Existing, inputs: &[PathBuf]) -> Result<RunFile> {
+pub(super) fn claim_run_file(
+    path: &Path,
+    existing: Existing,
+    inputs: &[PathBuf],
+) -> Result<RunFile> {
     // This refuses a name whose extension is of no known format.
     Format::of_path(path)?;
     let out = Output::claim_apart_from(inputs, path, existing)?;

@@ -52,21 +52,35 @@ impl SearchOptions {
 impl SweepCommand {
     pub async fn run(self, watcher: &dyn Watcher) -> Result<Verdict> {
         let search = self.search()?;
-        self.criteria.refuse_throughput("throughput is what a sweep finds")?;
+        self.criteria
+            .refuse_throughput("throughput is what a sweep finds")?;
         if self.criteria.slos.is_empty() {
             return Err(Error::input(
-                "a sweep needs an SLO on a latency or on errors. Give one, such as --slo 'ttft:p95<500ms'",
+                "a sweep needs an SLO on a latency or on errors. Give one, such as --slo \
+                 'ttft:p95<500ms'",
             ));
         }
         let source = self.traffic.open(&self.criteria, watcher)?;
         let checksums = vec![("trace", source.checksum())];
-        let (out, reports) = self.out.claim(FolderCommand::Sweep, checksums, &self.traffic.inputs())?;
-        let every_request = Load { allows_for_sample: true, pace: Pace::Rate(1.0), ..Load::default() };
-        warn_of_losses(&source.workload(every_request)?.schedule, &self.criteria, watcher);
+        let (out, reports) =
+            self.out
+                .claim(FolderCommand::Sweep, checksums, &self.traffic.inputs())?;
+        let every_request = Load {
+            allows_for_sample: true,
+            pace: Pace::Rate(1.0),
+            ..Load::default()
+        };
+        warn_of_losses(
+            &source.workload(every_request)?.schedule,
+            &self.criteria,
+            watcher,
+        );
 
         let interrupt = Flag::set_by_signal()?;
-        let (runner, started) =
-            self.server.start(Some(out.path().join("server.log")), watcher, &interrupt).await?;
+        let (runner, started) = self
+            .server
+            .start(Some(out.path().join("server.log")), watcher, &interrupt)
+            .await?;
         let sweeper = Sweeper {
             name: self.name.unwrap_or_else(|| self.out.name()),
             router: self.router,
@@ -83,7 +97,10 @@ impl SweepCommand {
         };
         let sweep = sweeper.run(runner).await?;
         drop(started);
-        watcher.say(&format!("The runs and results are in {}; open sweep.html there.", out.path().display()));
+        watcher.say(&format!(
+            "The runs and results are in {}; open sweep.html there.",
+            out.path().display()
+        ));
         reports.deliver_into(out.begin()?, &sweep, watcher)?;
         Ok(sweep.configuration.verdict)
     }
@@ -98,7 +115,9 @@ impl SweepCommand {
         }
         let start = match (over, self.search.pace) {
             (Over::Load, None | Some(Pace::Speed(_))) => self.traffic.load.factor,
-            (Over::Speed, Some(Pace::Speed(start))) | (Over::Rate, Some(Pace::Rate(start))) => start,
+            (Over::Speed, Some(Pace::Speed(start))) | (Over::Rate, Some(Pace::Rate(start))) => {
+                start
+            }
             (Over::Concurrency, Some(Pace::Concurrency(slots))) => slots.into(),
             (_, None) => 1.0,
             _ => {
@@ -124,6 +143,12 @@ impl SweepCommand {
             }
         }
         let max_level = self.search.max_level.unwrap_or(highest);
-        Ok(Search { over, levels, start: start.min(max_level), max_level, max_steps: self.search.max_steps })
+        Ok(Search {
+            over,
+            levels,
+            start: start.min(max_level),
+            max_level,
+            max_steps: self.search.max_steps,
+        })
     }
 }

@@ -1,5 +1,5 @@
-//! Gives a request that has no token counts, or that was refused, the lengths of a served request like it. It was
-//! demand all the same.
+//! Gives a request that has no token counts, or that was refused, the lengths of a served request
+//! like it. It was demand all the same.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,7 +10,8 @@ use crate::trace::{Loss, Measurement, Name, Outcome, Reason, Row, Rows, classes}
 /// Fewer served requests than this say too little about lengths, unless even fewer lack theirs.
 const FEWEST_DONORS: usize = 20;
 const MOST_DONORS: usize = 1024;
-/// A prompt that is sent again this soon is the same demand. A later request of the same session need not be.
+/// A prompt that is sent again this soon is the same demand. A later request of the same session
+/// need not be.
 const RETRIED_WITHIN_US: i64 = 60_000_000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,7 +22,10 @@ enum Lack {
 }
 
 fn has_zero_output(row: &Row) -> bool {
-    let is_served = row.served.outcome.is_none_or(|outcome| outcome == Outcome::Ok);
+    let is_served = row
+        .served
+        .outcome
+        .is_none_or(|outcome| outcome == Outcome::Ok);
     is_served && row.shape.api.generates() && row.served.output_tokens == Some(0) && !is_of_run(row)
 }
 
@@ -44,8 +48,10 @@ fn without_zero_counts(mut row: Row) -> Row {
 
 fn lack_of(row: &Row) -> Option<Lack> {
     // A request that is malformed, or has no right to be served, would be no load on any server.
-    let is_clients_fault =
-        row.served.status.is_some_and(|status| (400..500).contains(&status) && ![408, 429].contains(&status));
+    let is_clients_fault = row
+        .served
+        .status
+        .is_some_and(|status| (400..500).contains(&status) && ![408, 429].contains(&status));
     match Demand::of(row) {
         _ if is_of_run(row) => None,
         Err(Reason::SourceFailed) if row.failed() && !is_clients_fault => Some(Lack::Refused),
@@ -112,8 +118,9 @@ impl Donors {
         for (index, row) in rows.iter().map(without_zero_counts).enumerate() {
             let lack = lack_of(&row);
             if let Some(key) = row.shape.prefix_hashes.last().copied() {
-                let earlier =
-                    refused.remove(&key).filter(|(_, time_us)| row.arrival.0 - time_us < RETRIED_WITHIN_US);
+                let earlier = refused
+                    .remove(&key)
+                    .filter(|(_, time_us)| row.arrival.0 - time_us < RETRIED_WITHIN_US);
                 donors.retried.extend(earlier.map(|(index, _)| index));
                 if lack == Some(Lack::Refused) {
                     refused.insert(key, (index, row.arrival.0));
@@ -123,7 +130,10 @@ impl Donors {
                 groups_of(&row)
                     .into_iter()
                     .for_each(|group| donors.groups.entry(group).or_default().lacking += 1);
-            } else if row.served.outcome.is_none_or(|outcome| outcome == Outcome::Ok)
+            } else if row
+                .served
+                .outcome
+                .is_none_or(|outcome| outcome == Outcome::Ok)
                 && !has_zero_output(&row)
             {
                 donors.add(&row);
@@ -150,8 +160,9 @@ impl Donors {
             // This is reservoir sampling, with a draw that follows from the count.
             if members.donors.len() < MOST_DONORS {
                 members.donors.push(donor);
-            } else if let Some(slot) =
-                members.donors.get_mut((seed::mix(0, members.served) % members.served) as usize)
+            } else if let Some(slot) = members
+                .donors
+                .get_mut((seed::mix(0, members.served) % members.served) as usize)
             {
                 *slot = donor;
             }
@@ -161,14 +172,21 @@ impl Donors {
     fn donor_for(&self, index: usize, row: &Row) -> Option<&Donor> {
         let has_enough =
             |members: &&Members| members.donors.len() >= FEWEST_DONORS.min(members.lacking).max(1);
-        let members = groups_of(row).iter().filter_map(|group| self.groups.get(group)).find(has_enough)?;
+        let members = groups_of(row)
+            .iter()
+            .filter_map(|group| self.groups.get(group))
+            .find(has_enough)?;
         (self.served >= FEWEST_DONORS).then(|| members.pick(index))
     }
 
-    /// An empty reply is taken for a missing count only in a class whose other replies are not empty.
+    /// An empty reply is taken for a missing count only in a class whose other replies are not
+    /// empty.
     fn complete_zero_output(&self, index: usize, mut row: Row) -> Row {
         let [class, ..] = groups_of(&row);
-        if let Some(members) = self.groups.get(&class).filter(|members| members.donors.len() >= FEWEST_DONORS)
+        if let Some(members) = self
+            .groups
+            .get(&class)
+            .filter(|members| members.donors.len() >= FEWEST_DONORS)
         {
             row.served.output_tokens = Some(members.pick(index).output_tokens);
             row.losses.add(Loss::FilledLengths);
@@ -182,9 +200,15 @@ impl Donors {
         if has_zero_output(&row) && row.served.input_tokens.is_some() {
             return self.complete_zero_output(index, row);
         }
-        let Some(lack) = lack_of(&row).filter(|_| !self.retried.contains(&index)) else { return row };
+        let Some(lack) = lack_of(&row).filter(|_| !self.retried.contains(&index)) else {
+            return row;
+        };
         let Some(donor) = self.donor_for(index, &row) else {
-            row.losses.add(if lack == Lack::Refused { Loss::RefusedUnsent } else { Loss::NoCounts });
+            row.losses.add(if lack == Lack::Refused {
+                Loss::RefusedUnsent
+            } else {
+                Loss::NoCounts
+            });
             return row;
         };
         if row.served.input_tokens.is_none() {
@@ -195,12 +219,21 @@ impl Donors {
             row.served.cached_tokens = donor.cached_tokens;
         }
         row.shape.model = row.shape.model.or_else(|| donor.model.clone());
-        row.losses.add_if(donor.has_estimated_counts, Loss::EstimatedCounts);
+        row.losses
+            .add_if(donor.has_estimated_counts, Loss::EstimatedCounts);
         if lack == Lack::Refused {
             // A log cannot tell whether a request without a reply would have streamed.
             row.shape.stream |= donor.stream && row.shape.parts.is_empty();
-            let Measurement { input_tokens, cached_tokens, .. } = row.served;
-            row.served = Measurement { input_tokens, cached_tokens, ..Measurement::default() };
+            let Measurement {
+                input_tokens,
+                cached_tokens,
+                ..
+            } = row.served;
+            row.served = Measurement {
+                input_tokens,
+                cached_tokens,
+                ..Measurement::default()
+            };
             row.losses.add(Loss::Refused);
         } else {
             row.losses.add(Loss::FilledLengths);
@@ -214,5 +247,7 @@ impl Donors {
 
 /// A run holds what was sent, and so needs nothing filled in when it is replayed again.
 pub(super) fn is_of_run(row: &Row) -> bool {
-    row.run.replay_version.is_some() || row.run.planned_input_tokens.is_some() || row.run.reason.is_some()
+    row.run.replay_version.is_some()
+        || row.run.planned_input_tokens.is_some()
+        || row.run.reason.is_some()
 }

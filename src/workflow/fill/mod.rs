@@ -1,5 +1,6 @@
-//! Fills in, from a trace itself, what its source did not tell, before the trace is sent or modelled. What is filled in
-//! depends on the trace alone, and each row that is changed says so in its losses.
+//! Fills in, from a trace itself, what its source did not tell, before the trace is sent or
+//! modelled. What is filled in depends on the trace alone, and each row that is changed says so in
+//! its losses.
 
 mod lengths;
 #[cfg(test)]
@@ -14,8 +15,9 @@ use crate::import::{Assumed, SharedPrefix};
 use crate::trace::classes::ModelSplit;
 use crate::trace::{Loss, Missing, Name, Outcome, Row, Rows};
 
-/// So many requests with exact counts can vouch for the estimates of their class and model, if the means are within this
-/// factor. A server that hides its reasoning has estimates that are a fraction of the truth.
+/// So many requests with exact counts can vouch for the estimates of their class and model, if the
+/// means are within this factor. A server that hides its reasoning has estimates that are a
+/// fraction of the truth.
 const FEWEST_EXACT: u64 = 20;
 const AGREEMENT: f64 = 1.25;
 
@@ -68,10 +70,15 @@ impl Survey {
             survey.lacks_cached_prefixes |= row.shape.prefix_hashes.is_empty()
                 && row.served.cached_tokens >= Some(SharedPrefix::Cached.block_tokens());
             if row.served.outcome == Some(Outcome::Ok) && row.shape.api.generates() {
-                let of_class =
-                    survey.outputs.entry((row.class.clone(), row.shape.model.clone())).or_default();
-                let outputs =
-                    if row.has_estimated_counts() { &mut of_class.estimated } else { &mut of_class.exact };
+                let of_class = survey
+                    .outputs
+                    .entry((row.class.clone(), row.shape.model.clone()))
+                    .or_default();
+                let outputs = if row.has_estimated_counts() {
+                    &mut of_class.estimated
+                } else {
+                    &mut of_class.exact
+                };
                 outputs.requests += u64::from(row.served.output_tokens.is_some());
                 outputs.tokens += u64::from(row.served.output_tokens.unwrap_or(0));
             }
@@ -87,7 +94,11 @@ pub fn fill(mut rows: Rows) -> Rows {
     let mut survey = Survey::of(&rows);
     if survey.lacks_lengths {
         let donors = Donors::of(&rows);
-        rows = rows.iter().enumerate().map(|(index, row)| donors.complete(index, row)).collect();
+        rows = rows
+            .iter()
+            .enumerate()
+            .map(|(index, row)| donors.complete(index, row))
+            .collect();
         survey = Survey::of(&rows);
     }
     let changes_rows = survey.split.splits_any()
@@ -105,9 +116,17 @@ pub fn fill(mut rows: Rows) -> Rows {
             .get(&(row.class.clone(), row.shape.model.clone()))
             .is_some_and(OutputsOfClass::vouches);
         row.class = survey.split.class_of(&row.class, row.shape.model.as_ref());
-        row.losses.add_if(row.lacks_size_of_tools(), Loss::AssumedTools);
-        row.losses.add_if(row.has_estimated_counts() && is_vouched_for, Loss::CheckedEstimates);
-        if survey.lacks_cached_prefixes && !is_of_run(&row) { prefixes.apply(row) } else { row }
+        row.losses
+            .add_if(row.lacks_size_of_tools(), Loss::AssumedTools);
+        row.losses.add_if(
+            row.has_estimated_counts() && is_vouched_for,
+            Loss::CheckedEstimates,
+        );
+        if survey.lacks_cached_prefixes && !is_of_run(&row) {
+            prefixes.apply(row)
+        } else {
+            row
+        }
     };
     rows.sharing_missing().map(complete).collect()
 }

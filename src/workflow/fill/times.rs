@@ -1,4 +1,5 @@
-//! Spreads requests over the tick of a coarse clock. Sent as they are, a minute's requests would all come at once.
+//! Spreads requests over the tick of a coarse clock. Sent as they are, a minute's requests would
+//! all come at once.
 
 use rand::RngExt;
 
@@ -8,9 +9,16 @@ use crate::trace::{Loss, Row, Rows, Time};
 
 const SECOND_US: i64 = 1_000_000;
 const MINUTE_US: i64 = 60 * SECOND_US;
-/// What clocks count in, the largest first. Requests within a finer tick than these are as good as simultaneous.
-const UNITS_US: [i64; 6] =
-    [24 * 60 * MINUTE_US, 60 * MINUTE_US, MINUTE_US, SECOND_US, SECOND_US / 10, SECOND_US / 100];
+/// What clocks count in, the largest first. Requests within a finer tick than these are as good as
+/// simultaneous.
+const UNITS_US: [i64; 6] = [
+    24 * 60 * MINUTE_US,
+    60 * MINUTE_US,
+    MINUTE_US,
+    SECOND_US,
+    SECOND_US / 10,
+    SECOND_US / 100,
+];
 /// With fewer different times, a common divisor may be chance.
 const FEWEST_TICKS: usize = 5;
 /// Fewer requests that share their time change no load.
@@ -18,11 +26,14 @@ const FEWEST_TIED: usize = 10;
 const LEAST_TIED_SHARE: f64 = 0.02;
 /// So few rows with finer times, as from a mended line, say nothing about the clock of the rest.
 const MOST_STRAY_SHARE: f64 = 0.02;
-/// Whole minutes with this many times the requests of other seconds may come from a second, coarser clock.
+/// Whole minutes with this many times the requests of other seconds may come from a second, coarser
+/// clock.
 const CROWDED: f64 = 10.0;
-/// Times before this are offsets from a start. A made-up trace may have all its requests at one of those.
+/// Times before this are offsets from a start. A made-up trace may have all its requests at one of
+/// those.
 const FIRST_DATE_US: i64 = 1_000_000_000 * SECOND_US;
-/// Random arrivals have counts whose variance is their mean. With under this share of that, the traffic is regular.
+/// Random arrivals have counts whose variance is their mean. With under this share of that, the
+/// traffic is regular.
 const REGULAR_DISPERSION: f64 = 0.25;
 
 /// Each different time, with its number of requests.
@@ -30,12 +41,19 @@ fn ticks(rows: &Rows) -> impl Iterator<Item = (i64, usize)> {
     let mut arrivals = rows.arrivals().peekable();
     std::iter::from_fn(move || {
         let time = arrivals.next()?;
-        Some((time.0, 1 + std::iter::from_fn(|| arrivals.next_if_eq(&time)).count()))
+        Some((
+            time.0,
+            1 + std::iter::from_fn(|| arrivals.next_if_eq(&time)).count(),
+        ))
     })
 }
 
 fn greatest_common_divisor(a: i64, b: i64) -> i64 {
-    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+    if b == 0 {
+        a
+    } else {
+        greatest_common_divisor(b, a % b)
+    }
 }
 
 struct Clock {
@@ -49,24 +67,34 @@ struct Clock {
 }
 
 impl Clock {
-    /// `None` if the clock is fine enough. A table may join the rows of a coarse clock with those of a fine one.
+    /// `None` if the clock is fine enough. A table may join the rows of a coarse clock with those
+    /// of a fine one.
     fn of(rows: &Rows) -> Option<Self> {
         let on_grid = |grid_us: i64| ticks(rows).filter(move |(time_us, _)| time_us % grid_us == 0);
-        let requests_on = |grid_us| on_grid(grid_us).map(|(_, requests)| requests).sum::<usize>();
+        let requests_on = |grid_us| {
+            on_grid(grid_us)
+                .map(|(_, requests)| requests)
+                .sum::<usize>()
+        };
         let of_a_part = |grid_us: i64| {
             let off_grid = rows.len() - requests_on(grid_us);
             if off_grid as f64 <= MOST_STRAY_SHARE * rows.len() as f64 {
                 return Self::on_grid(rows, grid_us);
             }
-            // A clock that shows fractions of a second never sees a real crowd at exactly a whole one.
+            // A clock that shows fractions of a second never sees a real crowd at exactly a whole
+            // one.
             let is_rest_fine = (rows.len() - requests_on(SECOND_US)) * 2 > off_grid;
-            let crowds = on_grid(grid_us).filter(|(_, requests)| *requests >= FEWEST_TIED).count();
+            let crowds = on_grid(grid_us)
+                .filter(|(_, requests)| *requests >= FEWEST_TIED)
+                .count();
             let is_mixed = is_rest_fine
                 && crowds > 2
                 && (grid_us == SECOND_US || requests_on(grid_us) * 2 > requests_on(SECOND_US));
             Self::on_grid(rows, grid_us).filter(|clock| is_mixed && !clock.is_regular)
         };
-        of_a_part(MINUTE_US).or_else(|| Self::on_grid(rows, 1)).or_else(|| of_a_part(SECOND_US))
+        of_a_part(MINUTE_US)
+            .or_else(|| Self::on_grid(rows, 1))
+            .or_else(|| of_a_part(SECOND_US))
     }
 
     fn on_grid(rows: &Rows, grid_us: i64) -> Option<Self> {
@@ -76,7 +104,8 @@ impl Clock {
         let mut tied = 0;
         let mut squared_changes = 0.0;
         let mut previous: Option<(i64, usize)> = None;
-        // The first and the last tick may be only partly in the trace, so their counts are left out.
+        // The first and the last tick may be only partly in the trace, so their counts are left
+        // out.
         let mut last_change = 0.0;
         for (time_us, requests) in ticks(rows).filter(|(time_us, _)| time_us % grid_us == 0) {
             all += requests;
@@ -94,18 +123,29 @@ impl Clock {
             tied += if requests > 1 { requests } else { 0 };
             previous = Some((time_us, requests));
         }
-        if different < 2 || tied < FEWEST_TIED || (tied as f64) < LEAST_TIED_SHARE * rows.len() as f64 {
+        if different < 2
+            || tied < FEWEST_TIED
+            || (tied as f64) < LEAST_TIED_SHARE * rows.len() as f64
+        {
             return None;
         }
         let mean = all as f64 / different as f64;
         let variance = squared_changes / (2 * (different.max(4) - 3)) as f64;
         let is_regular = different >= FEWEST_TICKS && variance < REGULAR_DISPERSION * mean;
-        let unit_us = UNITS_US.into_iter().find(|unit_us| step_us % unit_us == 0)?;
-        // Equal batches at a fixed interval are a scheduled job's bursts, and not the buckets of a clock.
-        // Nor are there crowds at a few whole minutes with nobody in the minutes between.
-        let has_buckets =
-            !is_regular && (different >= FEWEST_TICKS || unit_us >= MINUTE_US && mean >= FEWEST_TIED as f64);
-        Some(Self { grid_us, mean, tick_us: if has_buckets { step_us } else { unit_us }, is_regular })
+        let unit_us = UNITS_US
+            .into_iter()
+            .find(|unit_us| step_us % unit_us == 0)?;
+        // Equal batches at a fixed interval are a scheduled job's bursts, and not the buckets of a
+        // clock. Nor are there crowds at a few whole minutes with nobody in the minutes
+        // between.
+        let has_buckets = !is_regular
+            && (different >= FEWEST_TICKS || unit_us >= MINUTE_US && mean >= FEWEST_TIED as f64);
+        Some(Self {
+            grid_us,
+            mean,
+            tick_us: if has_buckets { step_us } else { unit_us },
+            is_regular,
+        })
     }
 
     /// Rising times within the tick that starts at `start_us`.
@@ -117,7 +157,10 @@ impl Clock {
         };
         let mut offsets_us = Vec::from_iter((0..requests).map(offset_us));
         offsets_us.sort_unstable();
-        offsets_us.into_iter().map(|offset_us| start_us + offset_us).collect()
+        offsets_us
+            .into_iter()
+            .map(|offset_us| start_us + offset_us)
+            .collect()
     }
 }
 
@@ -127,16 +170,25 @@ pub fn spread(rows: &Rows) -> Option<Rows> {
     if is_of_run(&rows.get(0)) {
         return None;
     }
-    if first == last && rows.len() >= FEWEST_TIED && first.0 >= FIRST_DATE_US && first.0 % SECOND_US == 0 {
+    if first == last
+        && rows.len() >= FEWEST_TIED
+        && first.0 >= FIRST_DATE_US
+        && first.0 % SECOND_US == 0
+    {
         // One tick does not show how long it is.
-        return Some(rows.iter().map(|row| marked(row, Loss::CoarseTime)).collect());
+        return Some(
+            rows.iter()
+                .map(|row| marked(row, Loss::CoarseTime))
+                .collect(),
+        );
     }
     let clock = Clock::of(rows)?;
     // A job that runs every minute looks the same, so such crowds stay where they are.
     let may_be_two_clocks = |minutes: Clock| {
         minutes.tick_us == MINUTE_US && !minutes.is_regular && minutes.mean > CROWDED * clock.mean
     };
-    let loss = if clock.tick_us > MINUTE_US || Clock::on_grid(rows, MINUTE_US).is_some_and(may_be_two_clocks)
+    let loss = if clock.tick_us > MINUTE_US
+        || Clock::on_grid(rows, MINUTE_US).is_some_and(may_be_two_clocks)
     {
         Loss::CoarseTime
     } else {
@@ -144,7 +196,13 @@ pub fn spread(rows: &Rows) -> Option<Rows> {
     };
     let times = ticks(rows).flat_map(|(start_us, requests)| clock.times_within(start_us, requests));
     let moved = |(row, time_us): (Row, i64)| match row.arrival.0 % clock.grid_us {
-        0 => marked(Row { arrival: Time(time_us), ..row }, loss),
+        0 => marked(
+            Row {
+                arrival: Time(time_us),
+                ..row
+            },
+            loss,
+        ),
         _ => row,
     };
     Some(rows.iter().zip(times).map(moved).collect())

@@ -20,7 +20,8 @@ use crate::{progress, units};
 /// The fleet is sized for the trace's busiest stretch of this length, after a warm-up.
 const PEAK: Duration = Duration::from_secs(600);
 const WARM_UP: Duration = Duration::from_secs(300);
-/// A class that is too rare for any such stretch is judged on this many times the requests that it needs.
+/// A class that is too rare for any such stretch is judged on this many times the requests that it
+/// needs.
 const OF_A_RARE_CLASS: usize = 5;
 /// A curve has the fleets of so many times the replicas that are named.
 const CURVE: [f64; 7] = [0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0];
@@ -35,13 +36,19 @@ pub struct Demand<'a> {
     pub peak: Schedule,
     /// The classes that are judged in a stretch.
     judged: Judged,
-    /// The classes of which no stretch has enough, and their requests from all over the trace among their neighbours.
+    /// The classes of which no stretch has enough, and their requests from all over the trace
+    /// among their neighbours.
     rare: Option<(Judged, Schedule)>,
 }
 
 pub enum Found {
-    /// `fewest` is what the model's own figures allow. `replicas` has a margin, and the report is of that fleet.
-    Fleet { fewest: u32, replicas: u32, report: Box<Report> },
+    /// `fewest` is what the model's own figures allow. `replicas` has a margin, and the report is
+    /// of that fleet.
+    Fleet {
+        fewest: u32,
+        replicas: u32,
+        report: Box<Report>,
+    },
     /// The largest fleet that was tried.
     None(CurvePoint, Box<Report>),
 }
@@ -50,32 +57,57 @@ impl<'a> Planner<'a> {
     pub(super) fn demand(&self) -> Result<Demand<'a>> {
         if self.trace.manifest.mixed_samples {
             return Err(Error::input(format!(
-                "{}: it joins samples of different shares, so its peak is unknown. Plan from inputs that kept one share",
+                "{}: it joins samples of different shares, so its peak is unknown. Plan from \
+                 inputs that kept one share",
                 self.trace.origin
             )));
         }
         let profile = LoadProfile::of(self.trace);
         let window = profile.busiest(0..self.trace.rows.len(), PEAK);
-        let sample = self.trace.manifest.sample.filter(|share| *share > 0.0).unwrap_or(1.0);
+        let sample = self
+            .trace
+            .manifest
+            .sample
+            .filter(|share| *share > 0.0)
+            .unwrap_or(1.0);
         let factor = self.load.factor * (1.0 + self.fleet.headroom) / sample;
-        let load = Load { factor, allows_for_sample: true, ..self.load.clone() };
+        let load = Load {
+            factor,
+            allows_for_sample: true,
+            ..self.load.clone()
+        };
 
         let class_peaks = profile.class_peaks(PEAK);
         let is_whole = window.rows.len() == self.trace.rows.len();
         let wanted_if_rare = |(class, peak): &(Name, Window)| {
             let needed = self.requests_needed(class);
             // Copies of one request are no more evidence about its class than the request is.
-            let is_rare = (profile.requests_of(class, peak) as f64 * factor.min(1.0)) < needed as f64;
+            let is_rare =
+                (profile.requests_of(class, peak) as f64 * factor.min(1.0)) < needed as f64;
             (is_rare && !is_whole).then(|| (class.clone(), needed * OF_A_RARE_CLASS))
         };
         let wanted: Vec<(Name, usize)> = class_peaks.iter().filter_map(wanted_if_rare).collect();
         let names: Vec<Name> = wanted.iter().map(|(class, _)| class.clone()).collect();
-        let rare = profile.around(&wanted, &load).map(|schedule| (Judged::Only(names.clone()), schedule));
+        let rare = profile
+            .around(&wanted, &load)
+            .map(|schedule| (Judged::Only(names.clone()), schedule));
 
-        let of_all = [window.clone()].into_iter().chain(profile.peaks(PEAK)).map(|window| (None, window));
-        let peaks =
-            of_all.chain(class_peaks.into_iter().map(|(class, window)| (Some(class), window))).collect();
-        let judged = if is_whole { Judged::All } else { Judged::FrequentExcept(names) };
+        let of_all = [window.clone()]
+            .into_iter()
+            .chain(profile.peaks(PEAK))
+            .map(|window| (None, window));
+        let peaks = of_all
+            .chain(
+                class_peaks
+                    .into_iter()
+                    .map(|(class, window)| (Some(class), window)),
+            )
+            .collect();
+        let judged = if is_whole {
+            Judged::All
+        } else {
+            Judged::FrequentExcept(names)
+        };
         Ok(Demand {
             peak: profile.schedule(&window, WARM_UP, &load)?,
             profile,
@@ -89,8 +121,14 @@ impl<'a> Planner<'a> {
 
     /// The fewest requests among which each SLO of the class allows a miss.
     fn requests_needed(&self, class: &str) -> usize {
-        let own = self.modelled.slos.iter().filter(|slo| slo.covers(class) && slo.pooled_as().is_none());
-        own.filter_map(|slo| Some((1.0 / slo.allowed_misses()?).round() as usize)).max().unwrap_or(0)
+        let own = self
+            .modelled
+            .slos
+            .iter()
+            .filter(|slo| slo.covers(class) && slo.pooled_as().is_none());
+        own.filter_map(|slo| Some((1.0 / slo.allowed_misses()?).round() as usize))
+            .max()
+            .unwrap_or(0)
     }
 
     fn search<'s>(
@@ -120,7 +158,9 @@ impl<'a> Planner<'a> {
                 continue;
             }
             // A small --load can leave a quiet stretch without requests.
-            let Ok(schedule) = demand.profile.schedule(&window, WARM_UP, &demand.load) else { continue };
+            let Ok(schedule) = demand.profile.schedule(&window, WARM_UP, &demand.load) else {
+                continue;
+            };
             let search = self.search(model, &schedule, &demand.judged);
             if search.point(fewest).meets_slos {
                 continue;
@@ -128,7 +168,14 @@ impl<'a> Planner<'a> {
             match search.fewest(fewest) {
                 Ok(needed) => fewest = needed,
                 // A few long requests in a quiet stretch do not show that the trace misses.
-                Err(largest) if largest.slos.iter().all(|own| own.status != SloStatus::Missed) => continue,
+                Err(largest)
+                    if largest
+                        .slos
+                        .iter()
+                        .all(|own| own.status != SloStatus::Missed) =>
+                {
+                    continue;
+                }
                 Err(largest) => return none(&search, largest),
             }
             (demand.window, demand.peak) = (window, schedule);
@@ -141,33 +188,63 @@ impl<'a> Planner<'a> {
             }
         }
 
-        let (replicas, mut report) = self.search(model, &demand.peak, &demand.judged).safe(fewest);
+        let (replicas, mut report) = self
+            .search(model, &demand.peak, &demand.judged)
+            .safe(fewest);
         self.judge_elsewhere(model, demand, replicas, &mut report);
-        Found::Fleet { fewest, replicas, report: Box::new(report) }
+        Found::Fleet {
+            fewest,
+            replicas,
+            report: Box::new(report),
+        }
     }
 
-    /// A class with too few requests in the peak is judged in its own busiest stretch or, if it is rare, over the trace.
-    fn judge_elsewhere(&self, model: &ServerModel, demand: &Demand, replicas: u32, report: &mut Report) {
-        let Judged::FrequentExcept(rare) = &demand.judged else { return };
+    /// A class with too few requests in the peak is judged in its own busiest stretch or, if it is
+    /// rare, over the trace.
+    fn judge_elsewhere(
+        &self,
+        model: &ServerModel,
+        demand: &Demand,
+        replicas: u32,
+        report: &mut Report,
+    ) {
+        let Judged::FrequentExcept(rare) = &demand.judged else {
+            return;
+        };
         if let Some((judged, schedule)) = &demand.rare {
             let own = self.search(model, schedule, judged).report(replicas);
             rare.iter().for_each(|class| take_over(report, class, &own));
         }
         for (class, window) in &demand.peaks {
-            let Some(class) = class.as_ref().filter(|class| !rare.contains(class)) else { continue };
+            let Some(class) = class.as_ref().filter(|class| !rare.contains(class)) else {
+                continue;
+            };
             let is_judged = |result: &SloResult| result.class == *class && !result.has_too_few();
             if report.slos.iter().any(is_judged) || self.requests_needed(class) == 0 {
                 continue;
             }
             if let Ok(schedule) = demand.profile.schedule(window, WARM_UP, &demand.load) {
-                take_over(report, class, &self.search(model, &schedule, &demand.judged).report(replicas));
+                take_over(
+                    report,
+                    class,
+                    &self
+                        .search(model, &schedule, &demand.judged)
+                        .report(replicas),
+                );
             }
         }
     }
 
-    pub(super) fn curves(&self, model: &ServerModel, demand: &Demand, replicas: u32) -> Vec<CurvePoint> {
-        let mut sizes: Vec<u32> =
-            CURVE.iter().map(|times| (times * f64::from(replicas)).round() as u32).collect();
+    pub(super) fn curves(
+        &self,
+        model: &ServerModel,
+        demand: &Demand,
+        replicas: u32,
+    ) -> Vec<CurvePoint> {
+        let mut sizes: Vec<u32> = CURVE
+            .iter()
+            .map(|times| (times * f64::from(replicas)).round() as u32)
+            .collect();
         sizes.extend([replicas - 1, replicas + 1, replicas + 2]);
         sizes.retain(|size| *size > 0);
         sizes.sort_unstable();
@@ -179,12 +256,15 @@ impl<'a> Planner<'a> {
             if point.meets_slos
                 && let Some((judged, schedule)) = &demand.rare
             {
-                point.meets_slos =
-                    Search::new(model, schedule, criteria, router, judged).point(replicas).meets_slos;
+                point.meets_slos = Search::new(model, schedule, criteria, router, judged)
+                    .point(replicas)
+                    .meets_slos;
             }
             point
         };
-        let fleets = Router::ALL.par_iter().flat_map(|router| sizes.par_iter().map(|size| (*router, *size)));
+        let fleets = Router::ALL
+            .par_iter()
+            .flat_map(|router| sizes.par_iter().map(|size| (*router, *size)));
         fleets.map(point).collect()
     }
 
@@ -201,17 +281,32 @@ impl<'a> Planner<'a> {
         let (criteria, router) = (&self.modelled, self.router);
         let of_hour = |(start, rows): &(crate::trace::Time, std::ops::Range<usize>)| {
             let window = demand.profile.busiest(rows.clone(), PEAK);
-            let guess = (f64::from(fewest) * window.work / demand.window.work).round().max(1.0) as u32;
+            let guess = (f64::from(fewest) * window.work / demand.window.work)
+                .round()
+                .max(1.0) as u32;
             let needed = || {
-                let schedule = demand.profile.schedule(&window, WARM_UP / 2, &demand.load).ok()?;
+                let schedule = demand
+                    .profile
+                    .schedule(&window, WARM_UP / 2, &demand.load)
+                    .ok()?;
                 Some(
-                    Search::new(model, &schedule, criteria, router, &demand.judged).fewest(guess).ok()?
+                    Search::new(model, &schedule, criteria, router, &demand.judged)
+                        .fewest(guess)
+                        .ok()?
                         + replicas
                         - fewest,
                 )
             };
-            let replicas = if hours.len() == 1 { Some(replicas) } else { needed() };
-            Hour { start: units::timestamp(start.0), requests: rows.len(), replicas }
+            let replicas = if hours.len() == 1 {
+                Some(replicas)
+            } else {
+                needed()
+            };
+            Hour {
+                start: units::timestamp(start.0),
+                requests: rows.len(),
+                replicas,
+            }
         };
         hours.par_iter().map(of_hour).collect()
     }
@@ -224,12 +319,24 @@ fn take_over(report: &mut Report, class: &str, other: &Report) {
         own.extend(other.iter().filter(|item| is_of_class(item)).cloned());
     }
     let is_meant = |own: &Name| classes::includes(class, own);
-    replace(&mut report.slos, &other.slos, |result| is_meant(&result.class));
-    let predictions = other.predictions.as_deref().unwrap_or_default();
-    replace(report.predictions.get_or_insert_default(), predictions, |found| is_meant(&found.class));
-    replace(&mut report.caveats, &other.caveats, |caveat: &Caveat| match &caveat.detail {
-        CaveatDetail::Unseen { class, .. } | CaveatDetail::WithinInterval { class, .. } => is_meant(class),
-        CaveatDetail::SloUndecided(result) => is_meant(&result.class),
-        _ => false,
+    replace(&mut report.slos, &other.slos, |result| {
+        is_meant(&result.class)
     });
+    let predictions = other.predictions.as_deref().unwrap_or_default();
+    replace(
+        report.predictions.get_or_insert_default(),
+        predictions,
+        |found| is_meant(&found.class),
+    );
+    replace(
+        &mut report.caveats,
+        &other.caveats,
+        |caveat: &Caveat| match &caveat.detail {
+            CaveatDetail::Unseen { class, .. } | CaveatDetail::WithinInterval { class, .. } => {
+                is_meant(class)
+            }
+            CaveatDetail::SloUndecided(result) => is_meant(&result.class),
+            _ => false,
+        },
+    );
 }

@@ -17,7 +17,8 @@ use crate::workflow::runner::{Runner, refuse_other_users};
 
 /// Nearly alone, and in a moderate batch. The last probe saturates the server.
 const SLOTS: [u32; 2] = [2, 12];
-/// Probes that complete fewer requests than this are made once more, for twice as long, until they have so many.
+/// Probes that complete fewer requests than this are made once more, for twice as long, until they
+/// have so many.
 const FEWEST_PROBED: usize = 80;
 /// A class's tail is held against the model only with so many requests.
 const FEWEST_TO_CONFIRM: usize = 20;
@@ -34,15 +35,24 @@ pub struct Replica<'a, R> {
 
 impl<R: Runner> Replica<'_, R> {
     async fn prepare(&mut self, schedule: Schedule) -> Result<Workload> {
-        let mut workload = Workload { schedule, ..self.workload.clone() };
+        let mut workload = Workload {
+            schedule,
+            ..self.workload.clone()
+        };
         self.runner.probe(&workload).await?;
         self.runner.fit(&mut workload, self.overflow)?;
         Ok(workload)
     }
 
     async fn run(&mut self, workload: Workload, name: &str) -> Result<Table> {
-        let file = self.out.run_file(&format!("{}.parquet", name.replace(' ', "-")))?;
-        let last_run = if workload.schedule.load.cuts_at_its_end { LastRun::Cut } else { LastRun::Completed };
+        let file = self
+            .out
+            .run_file(&format!("{}.parquet", name.replace(' ', "-")))?;
+        let last_run = if workload.schedule.load.cuts_at_its_end {
+            LastRun::Cut
+        } else {
+            LastRun::Completed
+        };
         self.runner.plan(workload);
         let mut run = self.runner.run(&self.options, name, Some(&file)).await?;
         file.store(&mut run)?;
@@ -50,7 +60,10 @@ impl<R: Runner> Replica<'_, R> {
             return Err(Error::Interrupted);
         }
         if let Some(gone) = analysis::server_gone(&Measured::of(&run)) {
-            return Err(Error::runtime(format!("{name}: {}. See its log", gone.detail)));
+            return Err(Error::runtime(format!(
+                "{name}: {}. See its log",
+                gone.detail
+            )));
         }
         self.runner.await_idle(last_run).await?;
         Ok(run)
@@ -66,8 +79,12 @@ impl<R: Runner> Replica<'_, R> {
     /// Closed loops of the peak's own requests, each of which ends at its time.
     pub async fn probe(&mut self, peak: &Schedule) -> Result<Vec<Table>> {
         let most_open = self.options.stop_conditions.max_in_flight as u32;
-        let selection::Selection { mut schedule, saturating, coverage, .. } =
-            selection::select(peak, i64::MAX, most_open);
+        let selection::Selection {
+            mut schedule,
+            saturating,
+            coverage,
+            ..
+        } = selection::select(peak, i64::MAX, most_open);
         schedule.set_entries(&saturating);
         let mut workload = self.prepare(schedule).await?;
         self.runner.warm_up(&workload, "warm-up").await?;
@@ -75,17 +92,28 @@ impl<R: Runner> Replica<'_, R> {
         let round = SLOTS.into_iter().chain([coverage.capacity_concurrency]);
         // The fullest completes the most requests, so it is the first to be repeated.
         for (slots, number) in round.clone().chain(round.rev()).zip(1..) {
-            let completed = runs.iter().flat_map(|run| run.rows.iter()).filter(|row| row.succeeded()).count();
+            let completed = runs
+                .iter()
+                .flat_map(|run| run.rows.iter())
+                .filter(|row| row.succeeded())
+                .count();
             if number >= 4 && completed >= FEWEST_PROBED {
                 break;
             }
             workload.schedule.load = Load {
                 pace: Pace::Concurrency(slots.min(most_open)),
-                duration: Some(if number < 4 { self.probe_time } else { self.probe_time * 2 }),
+                duration: Some(if number < 4 {
+                    self.probe_time
+                } else {
+                    self.probe_time * 2
+                }),
                 cuts_at_its_end: true,
                 ..Load::default()
             };
-            runs.push(self.run(workload.clone(), &format!("probe {number}")).await?);
+            runs.push(
+                self.run(workload.clone(), &format!("probe {number}"))
+                    .await?,
+            );
         }
         Ok(runs)
     }
@@ -94,11 +122,16 @@ impl<R: Runner> Replica<'_, R> {
     pub async fn confirm(&mut self, share: Schedule, number: usize) -> Result<(Table, Schedule)> {
         let workload = self.prepare(share).await?;
         let sent = workload.schedule.clone();
-        Ok((self.run(workload, &format!("confirmation {number}")).await?, sent))
+        Ok((
+            self.run(workload, &format!("confirmation {number}"))
+                .await?,
+            sent,
+        ))
     }
 }
 
-/// Each class's tail in a real run, beside the model's for the same schedule; and whether it had clearly more cache hits.
+/// Each class's tail in a real run, beside the model's for the same schedule; and whether it had
+/// clearly more cache hits.
 pub fn compare(
     model: &ServerModel,
     run: &Table,
@@ -106,8 +139,14 @@ pub fn compare(
     replicas: u32,
     criteria: &Criteria,
 ) -> Result<(Vec<Confirmation>, bool)> {
-    let predictor =
-        Predictor { model, schedule: sent, fleet: Fleet { replicas: 1, router: Router::RoundRobin } };
+    let predictor = Predictor {
+        model,
+        schedule: sent,
+        fleet: Fleet {
+            replicas: 1,
+            router: Router::RoundRobin,
+        },
+    };
     let predicted = predictor.evidence(&Criteria::default()).0.decide();
     let predictions = predicted.predictions.unwrap_or_default();
     let measured = analysis::report(&Measured::of(run), &Criteria::default())?;
@@ -115,9 +154,14 @@ pub fn compare(
         .into_iter()
         .filter(|prediction| prediction.quantile == 0.95 && prediction.metric != Metric::Task);
     let beside = tails.filter_map(|prediction| {
-        let class = measured.runs[0].classes.iter().find(|class| class.class == prediction.class)?;
-        let spread =
-            class.latency_ms.get(&prediction.metric).filter(|spread| spread.count >= FEWEST_TO_CONFIRM)?;
+        let class = measured.runs[0]
+            .classes
+            .iter()
+            .find(|class| class.class == prediction.class)?;
+        let spread = class
+            .latency_ms
+            .get(&prediction.metric)
+            .filter(|spread| spread.count >= FEWEST_TO_CONFIRM)?;
         let own = criteria
             .slos
             .iter()
@@ -136,10 +180,14 @@ pub fn compare(
     });
     // Hits beyond what the prompts share are the chat template's.
     let (real, modelled) = (&measured.runs[0], &predicted.runs[0]);
-    let real_share =
-        real.total.cached_share.zip(real.ideal_prefix_reuse).map(|(cached, most)| cached.min(most));
-    let cached_shares =
-        real_share.zip(modelled.total.cached_share).filter(|_| model.limits.prefix_cache_tokens.is_none());
+    let real_share = real
+        .total
+        .cached_share
+        .zip(real.ideal_prefix_reuse)
+        .map(|(cached, most)| cached.min(most));
+    let cached_shares = real_share
+        .zip(modelled.total.cached_share)
+        .filter(|_| model.limits.prefix_cache_tokens.is_none());
     Ok((
         beside.collect(),
         cached_shares.is_some_and(|(measured, modelled)| has_more_hits(measured, modelled)),

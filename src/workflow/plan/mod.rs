@@ -34,25 +34,34 @@ const CONFIRMATION_PROBES: u32 = 3;
 const MOST_CONFIRMATIONS: usize = 2;
 
 impl Planner<'_> {
-    /// What the whole trace has lost, what a model would leave out of it, and what speaks against that model.
+    /// What the whole trace has lost, what a model would leave out of it, and what speaks against
+    /// that model.
     fn doubts(&self, model: Option<&ServerModel>) -> Vec<Caveat> {
         let unmodelled = Unmodelled::of(self.trace, model);
         let mut tally = LossTally::default();
-        self.trace.rows.iter().for_each(|row| tally.add_unsent(&row, unmodelled.losses_of(&row)));
-        [tally.caveats(Claim::Load), model.map(unmodelled::doubts_about).unwrap_or_default()].concat()
+        self.trace
+            .rows
+            .iter()
+            .for_each(|row| tally.add_unsent(&row, unmodelled.losses_of(&row)));
+        [
+            tally.caveats(Claim::Load),
+            model.map(unmodelled::doubts_about).unwrap_or_default(),
+        ]
+        .concat()
     }
 
     /// Whether these caveats leave no fleet to be named, whatever a search would find.
     fn rule_out_a_fleet(&self, caveats: &[Caveat]) -> bool {
-        analysis::decide::<()>(Vec::new(), caveats.into(), &self.criteria.accepted).verdict() != Verdict::Pass
+        analysis::decide::<()>(Vec::new(), caveats.into(), &self.criteria.accepted).verdict()
+            != Verdict::Pass
     }
 
     /// Needs no server.
     pub fn with_model(&self, model: &ServerModel) -> Result<Plan> {
         let mut demand = self.demand()?;
         unmodelled::refuse_over_context(self.trace, model.context_tokens, self.overflow)?;
-        let found =
-            (!self.rule_out_a_fleet(&self.doubts(Some(model)))).then(|| self.find_fleet(model, &mut demand));
+        let found = (!self.rule_out_a_fleet(&self.doubts(Some(model))))
+            .then(|| self.find_fleet(model, &mut demand));
         self.conclude(Some(model), &demand, found, Measurements::default())
     }
 
@@ -65,7 +74,9 @@ impl Planner<'_> {
             self.overflow,
         )?;
         let mut measured = Measurements::default();
-        measured.caveats.extend(sign.map(|sign| CaveatDetail::SeveralReplicas(sign).no_verdict()));
+        measured
+            .caveats
+            .extend(sign.map(|sign| CaveatDetail::SeveralReplicas(sign).no_verdict()));
         let is_ruled_out = |model: Option<&ServerModel>, measured: &Measurements| {
             self.rule_out_a_fleet(&[self.doubts(model), measured.caveats.clone()].concat())
         };
@@ -74,7 +85,8 @@ impl Planner<'_> {
         }
 
         let mut runs = replica.probe(&demand.peak).await?;
-        runs.iter().for_each(|run| measured.add_doubts(&Measured::of(run)));
+        runs.iter()
+            .for_each(|run| measured.add_doubts(&Measured::of(run)));
         if is_ruled_out(None, &measured) {
             return self.conclude(None, &demand, None, measured);
         }
@@ -83,27 +95,42 @@ impl Planner<'_> {
             (!is_ruled_out(Some(&model), &measured)).then(|| self.find_fleet(&model, &mut demand));
 
         for number in 1..=MOST_CONFIRMATIONS {
-            let Some(Found::Fleet { replicas, .. }) = found else { break };
+            let Some(Found::Fleet { replicas, .. }) = found else {
+                break;
+            };
             self.watcher.say(&format!(
                 "the model says {}; sending one replica's share",
                 counted(replicas, "replica")
             ));
-            let share = self.share(&model, &demand, replicas, replica.probe_time * CONFIRMATION_PROBES)?;
+            let share = self.share(
+                &model,
+                &demand,
+                replicas,
+                replica.probe_time * CONFIRMATION_PROBES,
+            )?;
             let (run, sent) = replica.confirm(share, number).await?;
             let (confirmations, has_more_hits) =
                 measure::compare(&model, &run, &sent, replicas, &self.modelled)?;
             measured.confirmations = confirmations;
             measured.add_confirming_run(&Measured::of(&run), self.criteria);
-            let agreement = measured.confirmations.iter().map(Confirmation::agreement).max();
+            let agreement = measured
+                .confirmations
+                .iter()
+                .map(Confirmation::agreement)
+                .max();
             if agreement <= Some(Agreement::Agrees) && !has_more_hits {
                 break;
             }
-            self.watcher.say("that run disagrees with the model, which is fitted again with it");
+            self.watcher
+                .say("that run disagrees with the model, which is fitted again with it");
             runs.push(run);
             model = self.fit(&runs, sign, &replica)?;
-            found = (!is_ruled_out(Some(&model), &measured)).then(|| self.find_fleet(&model, &mut demand));
-            // A run cannot confirm a model that was fitted to it, so a slower one calls for another.
-            let is_unchanged = matches!(found, Some(Found::Fleet { replicas: now, .. }) if now == replicas);
+            found = (!is_ruled_out(Some(&model), &measured))
+                .then(|| self.find_fleet(&model, &mut demand));
+            // A run cannot confirm a model that was fitted to it, so a slower one calls for
+            // another.
+            let is_unchanged =
+                matches!(found, Some(Found::Fleet { replicas: now, .. }) if now == replicas);
             if agreement != Some(Agreement::Slower) && is_unchanged {
                 break;
             }
@@ -119,16 +146,31 @@ impl Planner<'_> {
         replicas: u32,
         length: Duration,
     ) -> Result<Schedule> {
-        let window = demand.profile.busiest(demand.window.rows.clone(), length.mul_f64(demand.load.speed()));
+        let window = demand.profile.busiest(
+            demand.window.rows.clone(),
+            length.mul_f64(demand.load.speed()),
+        );
         let schedule = |factor| {
-            let load = Load { factor, duration: Some(length), ..demand.load.clone() };
+            let load = Load {
+                factor,
+                duration: Some(length),
+                ..demand.load.clone()
+            };
             demand.profile.schedule(&window, Duration::ZERO, &load)
         };
         if self.router != Router::Prefix {
             return schedule(demand.load.factor / f64::from(replicas));
         }
-        let fleet = router::Fleet { replicas, router: self.router };
-        Ok(Predictor { model, schedule: &schedule(demand.load.factor)?, fleet }.busiest_share())
+        let fleet = router::Fleet {
+            replicas,
+            router: self.router,
+        };
+        Ok(Predictor {
+            model,
+            schedule: &schedule(demand.load.factor)?,
+            fleet,
+        }
+        .busiest_share())
     }
 
     fn fit(
@@ -139,12 +181,21 @@ impl Planner<'_> {
     ) -> Result<ServerModel> {
         let _busy = progress::spinner("fitting");
         // The runs are the plan's own, so what is wrong with them is no bad input.
-        let mut model = fit::fit_anyway(runs)
-            .map_err(|error| Error::runtime(format!("{error}. A longer --probe-time gives more requests")))?;
+        let mut model = fit::fit_anyway(runs).map_err(|error| {
+            Error::runtime(format!(
+                "{error}. A longer --probe-time gives more requests"
+            ))
+        })?;
         model.several_replicas = model.several_replicas.or(sign);
-        replica.out.begin()?.file(MODEL_FILE).write_text(&crate::render::json(&model))?;
-        self.watcher
-            .say(&format!("fitted: the model is off by {} on its own runs", percent(model.fit_error())));
+        replica
+            .out
+            .begin()?
+            .file(MODEL_FILE)
+            .write_text(&crate::render::json(&model))?;
+        self.watcher.say(&format!(
+            "fitted: the model is off by {} on its own runs",
+            percent(model.fit_error())
+        ));
         Ok(model)
     }
 }

@@ -57,16 +57,29 @@ impl<'a> LoadProfile<'a> {
         let mut rows = SpillVec::default();
         let mut totals = TokenTotals::default();
         for row in trace.rows.iter() {
-            let class = classes.iter().position(|class| *class == row.class).unwrap_or(classes.len());
+            let class = classes
+                .iter()
+                .position(|class| *class == row.class)
+                .unwrap_or(classes.len());
             if class == classes.len() {
                 classes.push(row.class.clone());
             }
             let input_tokens = row.asked_input().unwrap_or(0);
             let output_tokens = row.asked_output().unwrap_or(0);
             totals.add(input_tokens, output_tokens);
-            rows.push(Arrival { time_us: row.arrival.0, input_tokens, output_tokens, class });
+            rows.push(Arrival {
+                time_us: row.arrival.0,
+                input_tokens,
+                output_tokens,
+                class,
+            });
         }
-        Self { trace, rows, classes, totals }
+        Self {
+            trace,
+            rows,
+            classes,
+            totals,
+        }
     }
 
     /// From the trace's start.
@@ -85,25 +98,44 @@ impl<'a> LoadProfile<'a> {
     }
 
     fn window(&self, rows: Range<usize>) -> Window {
-        Window { work: self.rows.range(rows.clone()).map(|row| self.work(row)).sum(), rows }
+        Window {
+            work: self
+                .rows
+                .range(rows.clone())
+                .map(|row| self.work(row))
+                .sum(),
+            rows,
+        }
     }
 
     /// Each class's busiest `length`, with the other classes' rows of that time.
     pub fn class_peaks(&self, length: Duration) -> Vec<(Name, Window)> {
-        let peak = |class| self.window(self.busiest_of(0..self.rows.len(), length, Some(class)).rows);
+        let peak = |class| {
+            self.window(
+                self.busiest_of(0..self.rows.len(), length, Some(class))
+                    .rows,
+            )
+        };
         self.classes.iter().cloned().zip((0..).map(peak)).collect()
     }
 
-    /// The stretches of about `length` that may need the most replicas: those around bursts, and each hour's busiest.
+    /// The stretches of about `length` that may need the most replicas: those around bursts, and
+    /// each hour's busiest.
     pub fn peaks(&self, length: Duration) -> Vec<Window> {
         let (all, half_us) = (0..self.rows.len(), crate::units::micros(length) / 2);
         let around = |burst: Duration| {
             let first = self.busiest(all.clone(), burst).rows.start;
-            let is_near = |row: &Arrival| (row.time_us - self.rows.get(first).time_us).abs() <= half_us;
+            let is_near =
+                |row: &Arrival| (row.time_us - self.rows.get(first).time_us).abs() <= half_us;
             let before = self.rows.range(0..first).rev().take_while(is_near).count();
-            self.window(first - before..first + self.rows.range(first..all.end).take_while(is_near).count())
+            self.window(
+                first - before..first + self.rows.range(first..all.end).take_while(is_near).count(),
+            )
         };
-        let hourly = self.hours().into_iter().map(|(_, rows)| self.busiest(rows, length));
+        let hourly = self
+            .hours()
+            .into_iter()
+            .map(|(_, rows)| self.busiest(rows, length));
         BURSTS.into_iter().map(around).chain(hourly).collect()
     }
 
@@ -115,11 +147,17 @@ impl<'a> LoadProfile<'a> {
         });
         let span_us = self.rows.get(among.end - 1).time_us - self.rows.get(among.start).time_us;
         if span_us < length_us * 3 / 2 {
-            return Window { work: requests.map(|(_, work)| work).sum(), rows: among };
+            return Window {
+                work: requests.map(|(_, work)| work).sum(),
+                rows: among,
+            };
         }
         let busiest = window::busiest(requests, length_us);
         let rows = among.start + busiest.requests.start..among.start + busiest.requests.end;
-        Window { rows, work: busiest.weight }
+        Window {
+            rows,
+            work: busiest.weight,
+        }
     }
 
     /// The places of a class's rows among some.
@@ -136,8 +174,9 @@ impl<'a> LoadProfile<'a> {
         self.places_of(class, window.rows.clone()).count()
     }
 
-    /// Up to so many requests of each class, from all over the trace, each among its neighbours. The stretches follow one
-    /// another without the time between them. `None` if that leaves nothing to send.
+    /// Up to so many requests of each class, from all over the trace, each among its neighbours.
+    /// The stretches follow one another without the time between them. `None` if that leaves
+    /// nothing to send.
     pub fn around(&self, wanted: &[(Name, usize)], load: &Load) -> Option<Schedule> {
         let mut picked = BTreeSet::new();
         for (class, most) in wanted {
@@ -164,13 +203,17 @@ impl<'a> LoadProfile<'a> {
                 .take_while(|row| row.time_us - time_us <= NEIGHBOURS_AFTER_US);
             let stretch = (place - earlier.count()).max(end)..(place + later.count()).max(end);
             if stretch.start > end {
-                // The wait before the stretch's first request is kept, so that the load stays as it was.
-                skipped_us +=
-                    self.rows.get(stretch.start - 1).time_us - self.rows.get(end.saturating_sub(1)).time_us;
+                // The wait before the stretch's first request is kept, so that the load stays as it
+                // was.
+                skipped_us += self.rows.get(stretch.start - 1).time_us
+                    - self.rows.get(end.saturating_sub(1)).time_us;
             }
             end = stretch.end;
             for row in self.trace.rows.range(stretch) {
-                rows.push(&Row { arrival: Time(row.arrival.0 - skipped_us), ..row });
+                rows.push(&Row {
+                    arrival: Time(row.arrival.0 - skipped_us),
+                    ..row
+                });
             }
         }
         let rows = Some(rows.finish()).filter(|rows| !rows.is_empty())?;
@@ -190,18 +233,26 @@ impl<'a> LoadProfile<'a> {
         hours
     }
 
-    /// The window's rows, after up to `lead` of those before them as a warm-up, which fills the caches.
+    /// The window's rows, after up to `lead` of those before them as a warm-up, which fills the
+    /// caches.
     pub fn schedule(&self, window: &Window, lead: Duration, load: &Load) -> Result<Schedule> {
         let opens_us = self.rows.get(window.rows.start).time_us;
-        let earlier = self
-            .rows
-            .range(0..window.rows.start)
-            .rev()
-            .take_while(|Arrival { time_us, .. }| opens_us - time_us < crate::units::micros(lead));
+        let earlier =
+            self.rows.range(0..window.rows.start).rev().take_while(
+                |Arrival { time_us, .. }| opens_us - time_us < crate::units::micros(lead),
+            );
         let first = window.rows.start - earlier.count();
 
         let warmup = from_micros(opens_us - self.rows.get(first).time_us).div_f64(load.speed());
-        let table = self.trace.with_rows(self.trace.rows.range(first..window.rows.end).collect());
-        Schedule::new(Arc::new(table), Load { warmup, ..load.clone() })
+        let table = self
+            .trace
+            .with_rows(self.trace.rows.range(first..window.rows.end).collect());
+        Schedule::new(
+            Arc::new(table),
+            Load {
+                warmup,
+                ..load.clone()
+            },
+        )
     }
 }

@@ -23,7 +23,11 @@ pub enum Judged {
 
 impl Judged {
     fn includes(&self, result: &SloResult) -> bool {
-        let is_among = |names: &[Name]| names.iter().any(|name| classes::includes(name, &result.class));
+        let is_among = |names: &[Name]| {
+            names
+                .iter()
+                .any(|name| classes::includes(name, &result.class))
+        };
         match self {
             Self::All => true,
             Self::FrequentExcept(_) if result.slo.pooled_as().is_some() => true,
@@ -61,14 +65,24 @@ impl<'a> Search<'a> {
         router: Router,
         judged: &'a Judged,
     ) -> Self {
-        Self { judged, model, schedule, criteria, router, tried: RefCell::default() }
+        Self {
+            judged,
+            model,
+            schedule,
+            criteria,
+            router,
+            tried: RefCell::default(),
+        }
     }
 
     fn predictor(&self, replicas: u32) -> Predictor<'a> {
         Predictor {
             model: self.model,
             schedule: self.schedule,
-            fleet: Fleet { replicas, router: self.router },
+            fleet: Fleet {
+                replicas,
+                router: self.router,
+            },
         }
     }
 
@@ -81,7 +95,13 @@ impl<'a> Search<'a> {
             let meets_slos = slos.iter().all(is_met);
             let cached_share = likely.measured.cached_share();
             (
-                CurvePoint { router: self.router.to_string(), replicas, meets_slos, cached_share, slos },
+                CurvePoint {
+                    router: self.router.to_string(),
+                    replicas,
+                    meets_slos,
+                    cached_share,
+                    slos,
+                },
                 likely.running[1] <= 1,
             )
         });
@@ -103,8 +123,11 @@ impl<'a> Search<'a> {
         let (mut misses, mut enough) = (guess, guess);
         let mut stride = 1;
         while !meets(enough) {
-            // A rare class can still wait on replicas that are mostly idle, so the largest fleet has the last word.
-            let largest = MOST_REPLICAS.min(self.schedule.entries.len() as u32).max(enough);
+            // A rare class can still wait on replicas that are mostly idle, so the largest fleet
+            // has the last word.
+            let largest = MOST_REPLICAS
+                .min(self.schedule.entries.len() as u32)
+                .max(enough);
             let is_idle = self.try_out(enough).1;
             if (is_idle && enough > 1 || enough == largest) && !meets(largest) {
                 return Err(self.point(largest));
@@ -120,16 +143,24 @@ impl<'a> Search<'a> {
         }
         while enough - misses > 1 {
             let middle = misses.midpoint(enough);
-            if meets(middle) { enough = middle } else { misses = middle }
+            if meets(middle) {
+                enough = middle
+            } else {
+                misses = middle
+            }
         }
         Ok(enough)
     }
 
-    /// A fleet that meets the SLOs only by luck, or within the model's error, gets one replica more.
+    /// A fleet that meets the SLOs only by luck, or within the model's error, gets one replica
+    /// more.
     pub fn safe(&self, fewest: u32) -> (u32, Report) {
-        let lucky =
-            |replicas: &u32| !self.point(*replicas).meets_slos || !self.point(replicas + 1).meets_slos;
-        let mut replicas = (fewest..fewest + 4).find(|replicas| !lucky(replicas)).unwrap_or(fewest);
+        let lucky = |replicas: &u32| {
+            !self.point(*replicas).meets_slos || !self.point(replicas + 1).meets_slos
+        };
+        let mut replicas = (fewest..fewest + 4)
+            .find(|replicas| !lucky(replicas))
+            .unwrap_or(fewest);
         let mut report = self.report(replicas);
         if !is_sure(&report) && replicas == fewest {
             replicas += 1;
@@ -144,5 +175,9 @@ pub fn is_sure(report: &Report) -> bool {
         .slos
         .iter()
         .filter(|result| result.requests > 0)
-        .all(|result| result.interval_ms.is_some_and(|[_, high]| high <= result.limit))
+        .all(|result| {
+            result
+                .interval_ms
+                .is_some_and(|[_, high]| high <= result.limit)
+        })
 }

@@ -13,8 +13,16 @@ use crate::trace::{Outcome, Scalar};
 use crate::wire::outgoing::{Outgoing, ServerFields};
 
 const EXPECTATIONS: [&str; 3] = ["contains", "regex", "json"];
-const OTHER_KEYS: [&str; 8] =
-    ["messages", "conversations", "system", "context", "id", "name", "note", "class"];
+const OTHER_KEYS: [&str; 8] = [
+    "messages",
+    "conversations",
+    "system",
+    "context",
+    "id",
+    "name",
+    "note",
+    "class",
+];
 const USUAL_CAP: u32 = 256;
 
 struct Question {
@@ -27,29 +35,45 @@ struct Question {
 }
 
 fn text_of(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), String::from)
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), String::from)
 }
 
 impl Question {
     fn of(record: &Record) -> Result<Self, String> {
         // A misspelt expectation would otherwise be met by any answer.
         let known = [&EXPECTATIONS[..], &PROMPT_NAMES, &LENGTH_NAMES, &OTHER_KEYS].concat();
-        if let Some(unknown) = record.fields.keys().find(|key| !known.contains(&key.as_str())) {
+        if let Some(unknown) = record
+            .fields
+            .keys()
+            .find(|key| !known.contains(&key.as_str()))
+        {
             return Err(unknown_name("key", unknown, &known));
         }
         let [contains, pattern, json] = EXPECTATIONS.map(|name| record.fields.get(name));
-        let contains =
-            contains.map_or(&[][..], |one| one.as_array().map_or(std::slice::from_ref(one), Vec::as_slice));
+        let contains = contains.map_or(&[][..], |one| {
+            one.as_array()
+                .map_or(std::slice::from_ref(one), Vec::as_slice)
+        });
         let question = Self {
             place: record.place.clone(),
             prompt: Prompt::of(record)?,
-            contains: contains.iter().map(|text| text_of(text).trim().to_lowercase()).collect(),
-            pattern: (pattern.map(|pattern| Regex::new(text_of(pattern).trim())).transpose()).map_err(
-                |_| "its regex is not valid. Mend it; look-around and back-references are not supported",
-            )?,
-            wants_json: (json.map(|flag| bool::parse(text_of(flag).trim())).transpose())
-                .map_err(|_| "`json` is true or false")?
-                .unwrap_or(false),
+            contains: contains
+                .iter()
+                .map(|text| text_of(text).trim().to_lowercase())
+                .collect(),
+            pattern: (pattern
+                .map(|pattern| Regex::new(text_of(pattern).trim()))
+                .transpose())
+            .map_err(|_| {
+                "its regex is not valid. Mend it; look-around and back-references are not supported"
+            })?,
+            wants_json: (json
+                .map(|flag| bool::parse(text_of(flag).trim()))
+                .transpose())
+            .map_err(|_| "`json` is true or false")?
+            .unwrap_or(false),
         };
         if question.contains.iter().all(String::is_empty)
             && question.pattern.is_none()
@@ -63,19 +87,37 @@ impl Question {
     fn accepts(&self, answer: &str) -> bool {
         let (answer, lower) = (answer.trim(), answer.to_lowercase());
         self.contains.iter().all(|text| lower.contains(text))
-            && self.pattern.as_ref().is_none_or(|pattern| pattern.is_match(answer))
+            && self
+                .pattern
+                .as_ref()
+                .is_none_or(|pattern| pattern.is_match(answer))
             && (!self.wants_json || serde_json::from_str::<serde::de::IgnoredAny>(answer).is_ok())
     }
 
     /// Whether the answer is right; `None` if none came.
-    async fn ask(&self, target: &Target, template: &Template, extra: &Map<String, Value>) -> Option<bool> {
-        let fields = ServerFields { ignore_eos: false, min_tokens: false, ..template.fields };
+    async fn ask(
+        &self,
+        target: &Target,
+        template: &Template,
+        extra: &Map<String, Value>,
+    ) -> Option<bool> {
+        let fields = ServerFields {
+            ignore_eos: false,
+            min_tokens: false,
+            ..template.fields
+        };
         let cap = self.prompt.output_tokens.unwrap_or(USUAL_CAP);
         let messages = self.prompt.spelled(template, String::new());
         let request = Outgoing::plain(template.api, &template.model, fields, messages, cap);
         let mut message = target::Message::post(request.path(), request.into_body(extra));
         message.class = Some(hyper::header::HeaderValue::from_static("tailgate-quality"));
-        let exchange = Exchange { api: template.api, message, cap, cancel: None, keep_text: true };
+        let exchange = Exchange {
+            api: template.api,
+            message,
+            cap,
+            cancel: None,
+            keep_text: true,
+        };
         let observed = exchange.run_untimed(target).await.observed;
         (observed.outcome == Some(Outcome::Ok)).then(|| self.accepts(&observed.text))
     }
@@ -90,10 +132,17 @@ impl EvalSet {
 
     /// Where each question stands in its file.
     pub fn places(&self) -> Vec<String> {
-        self.0.iter().map(|question| question.place.clone()).collect()
+        self.0
+            .iter()
+            .map(|question| question.place.clone())
+            .collect()
     }
 
-    pub(in crate::replay) async fn ask(&self, target: &Target, template: &Template) -> Vec<Option<bool>> {
+    pub(in crate::replay) async fn ask(
+        &self,
+        target: &Target,
+        template: &Template,
+    ) -> Vec<Option<bool>> {
         // Chance must not decide a verdict.
         let mut extra = Map::from_iter([("temperature".into(), 0.into())]);
         extra.extend(target.options.extra_body.clone());
@@ -114,19 +163,36 @@ mod tests {
     fn an_answer_must_meet_every_expectation_given() {
         let text = r#"{"prompt": "p", "contains": ["PARIS", 42], "regex": "^\\{", "json": true}"#;
         let question = &EvalSet::parse(text, "jsonl").unwrap().0[0];
-        let answers = [" {\"Paris\": 42}\n", "{\"Paris\": 41}", "[\"Paris\", 42]", "{\"Paris\": 42"];
-        assert_eq!(answers.map(|answer| question.accepts(answer)), [true, false, false, false]);
+        let answers = [
+            " {\"Paris\": 42}\n",
+            "{\"Paris\": 41}",
+            "[\"Paris\", 42]",
+            "{\"Paris\": 42",
+        ];
+        assert_eq!(
+            answers.map(|answer| question.accepts(answer)),
+            [true, false, false, false]
+        );
     }
 
     #[test]
     fn a_question_that_any_answer_would_pass_is_refused() {
         assert!(EvalSet::parse("prompt, regex\np, ^a", "").unwrap().0[0].accepts("a"));
         for (text, expected) in [
-            (r#"{"prompt": "p", "contain": "x", "json": true}"#, "did you mean `contains`"),
-            (r#"{"prompt": "p", "contains": [""], "json": false}"#, "line 1: it expects nothing"),
+            (
+                r#"{"prompt": "p", "contain": "x", "json": true}"#,
+                "did you mean `contains`",
+            ),
+            (
+                r#"{"prompt": "p", "contains": [""], "json": false}"#,
+                "line 1: it expects nothing",
+            ),
             ("prompt,regex\np,(", "line 2: its regex"),
         ] {
-            assert!(EvalSet::parse(text, "").err().unwrap().contains(expected), "{text}");
+            assert!(
+                EvalSet::parse(text, "").err().unwrap().contains(expected),
+                "{text}"
+            );
         }
     }
 }

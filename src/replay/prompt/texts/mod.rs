@@ -34,13 +34,23 @@ struct Prompt {
 impl Prompt {
     fn of(record: &Record) -> Result<Self, String> {
         let mut messages = match record.first_of(&["messages", "conversations"]) {
-            Some(Value::Array(messages)) => messages.iter().map(message).collect::<Option<Vec<_>>>().ok_or(
-                "a message needs a role (system, user or assistant) and a content that is text. Mend or remove it",
-            )?,
+            Some(Value::Array(messages)) => messages
+                .iter()
+                .map(message)
+                .collect::<Option<Vec<_>>>()
+                .ok_or(
+                    "a message needs a role (system, user or assistant) and a content that is \
+                     text. Mend or remove it",
+                )?,
             _ => {
-                let text = text_of(record).ok_or("it has no prompt. Give it a `prompt` that is text, or `messages`")?;
+                let text = text_of(record)
+                    .ok_or("it has no prompt. Give it a `prompt` that is text, or `messages`")?;
                 let system = record.first_of(&["system"]).and_then(Value::as_str);
-                system.map(|text| (Part::System, text.into())).into_iter().chain([(Part::User, text)]).collect()
+                system
+                    .map(|text| (Part::System, text.into()))
+                    .into_iter()
+                    .chain([(Part::User, text)])
+                    .collect()
             }
         };
         // A logged conversation ends with the reply, which is the server's to give.
@@ -49,12 +59,19 @@ impl Prompt {
             return Err("it has no message of the user. Mend or remove it".into());
         }
         let output_tokens = record.first_of(&LENGTH_NAMES).map(|count| {
-            let number = count.as_f64().or_else(|| count.as_str()?.trim().parse().ok());
+            let number = count
+                .as_f64()
+                .or_else(|| count.as_str()?.trim().parse().ok());
             number
-                .filter(|tokens| tokens.fract() == 0.0 && (1.0..=f64::from(MAX_TOKENS)).contains(tokens))
+                .filter(|tokens| {
+                    tokens.fract() == 0.0 && (1.0..=f64::from(MAX_TOKENS)).contains(tokens)
+                })
                 .ok_or("its output length is no whole number above zero. Mend or remove it")
         });
-        Ok(Self { messages, output_tokens: output_tokens.transpose()?.map(|tokens| tokens as u32) })
+        Ok(Self {
+            messages,
+            output_tokens: output_tokens.transpose()?.map(|tokens| tokens as u32),
+        })
     }
 
     /// The messages for a template, after `opening`.
@@ -68,25 +85,42 @@ impl Prompt {
             };
             let role = if is_folded { Part::User } else { *role };
             let joins = !template.takes_system || !template.takes_assistant;
-            match texts.last_mut().filter(|(before, _)| joins && *before == role) {
+            match texts
+                .last_mut()
+                .filter(|(before, _)| joins && *before == role)
+            {
                 Some((_, before)) => *before += &format!("\n\n{text}"),
                 None => texts.push((role, text.clone())),
             }
         }
         if !template.api.has_messages() {
-            let whole = texts.into_iter().map(|(_, text)| text).collect::<Vec<_>>().join("\n\n");
+            let whole = texts
+                .into_iter()
+                .map(|(_, text)| text)
+                .collect::<Vec<_>>()
+                .join("\n\n");
             texts = vec![(Part::Prompt, whole)];
         }
         texts[0].1.insert_str(0, &opening);
-        texts.into_iter().map(|(role, text)| Message { role, pieces: vec![Piece::Text(text)] }).collect()
+        texts
+            .into_iter()
+            .map(|(role, text)| Message {
+                role,
+                pieces: vec![Piece::Text(text)],
+            })
+            .collect()
     }
 }
 
 /// Datasets often keep a task and its material in separate fields, which together are the prompt.
 fn text_of(record: &Record) -> Option<String> {
     let text = |name: &&str| record.fields.get(*name)?.as_str();
-    let pieces: Vec<&str> = ["instruction", "context", "input", "question"].iter().filter_map(text).collect();
-    let joined = (!pieces.is_empty() && !record.fields.contains_key("prompt")).then(|| pieces.join("\n\n"));
+    let pieces: Vec<&str> = ["instruction", "context", "input", "question"]
+        .iter()
+        .filter_map(text)
+        .collect();
+    let joined =
+        (!pieces.is_empty() && !record.fields.contains_key("prompt")).then(|| pieces.join("\n\n"));
     joined.or_else(|| PROMPT_NAMES.iter().find_map(text).map(String::from))
 }
 
@@ -99,9 +133,11 @@ fn message(message: &Value) -> Option<(Part, String)> {
         _ => return None,
     };
     let text = match &message["content"] {
-        Value::Array(blocks) => {
-            blocks.iter().map(|block| block["text"].as_str()).collect::<Option<Vec<_>>>()?.join("\n")
-        }
+        Value::Array(blocks) => blocks
+            .iter()
+            .map(|block| block["text"].as_str())
+            .collect::<Option<Vec<_>>>()?
+            .join("\n"),
         content => content.as_str().or(message["value"].as_str())?.into(),
     };
     Some((role, text))
@@ -117,9 +153,9 @@ fn read_all<T>(
     let mut good = Vec::new();
     let mut left_out = 0;
     for record in records::read(text, extension)? {
-        match record
-            .and_then(|record| read(&record).map_err(|problem| format!("{}: {problem}", record.place)))
-        {
+        match record.and_then(|record| {
+            read(&record).map_err(|problem| format!("{}: {problem}", record.place))
+        }) {
             Ok(item) => good.push(item),
             Err(_) if skips_bad_rows => left_out += 1,
             Err(problem) => return Err(problem),
@@ -142,7 +178,11 @@ pub struct OwnPrompts {
 impl OwnPrompts {
     pub fn parse(text: &str, extension: &str, skips_bad_rows: bool) -> Result<Self, String> {
         let (prompts, left_out) = read_all(text, extension, skips_bad_rows, Prompt::of)?;
-        Ok(Self { prompts, left_out, checksum: hex::encode(&Sha256::digest(text)[..6]) })
+        Ok(Self {
+            prompts,
+            left_out,
+            checksum: hex::encode(&Sha256::digest(text)[..6]),
+        })
     }
 
     pub fn count(&self) -> usize {
@@ -150,16 +190,24 @@ impl OwnPrompts {
     }
 
     pub fn has_role(&self, role: Part) -> bool {
-        self.prompts.iter().flat_map(|prompt| &prompt.messages).any(|(own, _)| *own == role)
+        self.prompts
+            .iter()
+            .flat_map(|prompt| &prompt.messages)
+            .any(|(own, _)| *own == role)
     }
 
-    /// Leaves each generating row its time, class and output, and gives it about its prompt's length.
+    /// Leaves each generating row its time, class and output, and gives it about its prompt's
+    /// length.
     pub fn reshape(&self, rows: &Rows) -> Rows {
         let reshape = |(row, prompt): (Row, &Prompt)| {
             if !row.shape.api.generates() {
                 return row;
             }
-            let estimated = prompt.messages.iter().map(|(_, text)| estimate::tokens(text)).sum::<u32>();
+            let estimated = prompt
+                .messages
+                .iter()
+                .map(|(_, text)| estimate::tokens(text))
+                .sum::<u32>();
             let input_tokens = Some(estimated.saturating_add(SALT_WORDS).min(MAX_TOKENS));
             let served = Measurement {
                 input_tokens,
@@ -173,16 +221,40 @@ impl OwnPrompts {
                 reason: row.run.reason,
                 ..RunInfo::default()
             };
-            let Shape { api, model, stream, adapter, .. } = row.shape;
-            Row { shape: Shape { api, model, stream, adapter, ..Shape::default() }, served, run, ..row }
+            let Shape {
+                api,
+                model,
+                stream,
+                adapter,
+                ..
+            } = row.shape;
+            Row {
+                shape: Shape {
+                    api,
+                    model,
+                    stream,
+                    adapter,
+                    ..Shape::default()
+                },
+                served,
+                run,
+                ..row
+            }
         };
-        rows.iter().zip(self.prompts.iter().cycle()).map(reshape).collect()
+        rows.iter()
+            .zip(self.prompts.iter().cycle())
+            .map(reshape)
+            .collect()
     }
 
     /// The messages of a trace's row. A prompt that comes round again opens with other words.
     pub fn messages(&self, row: usize, template: &Template, salt: u64) -> Vec<Message> {
         let mut opening = String::new();
-        words::append(&mut opening, seed::mix(salt, (row / self.count()) as u64), SALT_WORDS);
+        words::append(
+            &mut opening,
+            seed::mix(salt, (row / self.count()) as u64),
+            SALT_WORDS,
+        );
         self.prompts[row % self.count()].spelled(template, opening + "\n")
     }
 }
@@ -198,7 +270,10 @@ mod tests {
             r#"{"question": "b", "context": "a", "output_tokens_count": "9", "max_tokens": 16384}"#,
             r#"{"messages": [{"role": "user", "content": [{"text": "a\n"}, {"text": "b"}]}], "max_completion_tokens": 9}"#,
         ];
-        for prompt in OwnPrompts::parse(&records.join("\n"), "", false).unwrap().prompts {
+        for prompt in OwnPrompts::parse(&records.join("\n"), "", false)
+            .unwrap()
+            .prompts
+        {
             assert_eq!(
                 (prompt.messages, prompt.output_tokens),
                 (vec![(Part::User, "a\n\nb".into())], Some(9))

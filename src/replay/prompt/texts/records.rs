@@ -7,8 +7,15 @@ use crate::error::excerpt;
 use crate::wire::json;
 
 /// What a field or a column that holds the prompt may be called.
-pub const PROMPT_NAMES: [&str; 7] =
-    ["prompt", "text", "text_input", "question", "instruction", "input", "content"];
+pub const PROMPT_NAMES: [&str; 7] = [
+    "prompt",
+    "text",
+    "text_input",
+    "question",
+    "instruction",
+    "input",
+    "content",
+];
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// How many rows of title may stand above a header.
 const TITLE_ROWS: usize = 10;
@@ -21,15 +28,26 @@ pub struct Record {
 }
 
 fn name_of(text: &str) -> String {
-    text.trim().trim_matches('"').to_lowercase().replace([' ', '-'], "_")
+    text.trim()
+        .trim_matches('"')
+        .to_lowercase()
+        .replace([' ', '-'], "_")
 }
 
 impl Record {
     fn new(place: String, fields: impl IntoIterator<Item = (String, Value)>) -> Self {
-        let is_filled =
-            |value: &Value| value.as_str().map_or(!value.is_null(), |text| !text.trim().is_empty());
+        let is_filled = |value: &Value| {
+            value
+                .as_str()
+                .map_or(!value.is_null(), |text| !text.trim().is_empty())
+        };
         let filled = fields.into_iter().filter(|(_, value)| is_filled(value));
-        Self { place, fields: filled.map(|(name, value)| (name_of(&name), value)).collect() }
+        Self {
+            place,
+            fields: filled
+                .map(|(name, value)| (name_of(&name), value))
+                .collect(),
+        }
     }
 
     fn of_json(place: String, value: Value) -> Self {
@@ -63,20 +81,33 @@ fn items_of(whole: Value) -> Option<Vec<Value>> {
     };
     let is_prompt =
         |name: &str| PROMPT_NAMES.contains(&name) || ["messages", "conversations"].contains(&name);
-    let mut lists = fields.values().filter_map(Value::as_array).filter(|items| !items.is_empty());
+    let mut lists = fields
+        .values()
+        .filter_map(Value::as_array)
+        .filter(|items| !items.is_empty());
     let only_list = lists
         .next()
         .filter(|_| lists.next().is_none() && !fields.keys().any(|name| is_prompt(&name_of(name))));
-    only_list.cloned().or_else(|| Some(vec![Value::Object(fields.clone())]))
+    only_list
+        .cloned()
+        .or_else(|| Some(vec![Value::Object(fields.clone())]))
 }
 
 /// `extension` decides only what the content leaves open.
 pub fn read(text: &str, extension: &str) -> Result<Vec<Found>, String> {
-    let text = if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") };
+    let text = if text.contains('\n') {
+        text.replace("\r\n", "\n")
+    } else {
+        text.replace('\r', "\n")
+    };
     if text.contains('\0') {
         return Err("this is not text. Save it as UTF-8".into());
     }
-    let lines = || text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+    let lines = || {
+        text.lines()
+            .zip(1..)
+            .filter(|(line, _)| !line.trim().is_empty())
+    };
     let is_object = |line: &str| parse_json(line).is_ok_and(|value| value.is_object());
     if let Some(items) = parse_json(&text).ok().and_then(items_of) {
         let is_one_line = items.len() == 1 && lines().count() == 1;
@@ -93,7 +124,8 @@ pub fn read(text: &str, extension: &str) -> Result<Vec<Found>, String> {
         let record = |(line, number): (&str, u64)| match parse_json(line) {
             Ok(value) => Ok(Record::of_json(format!("line {number}"), value)),
             Err(error) => Err(format!(
-                "line {number}: this is not JSON from column {}. Give one object on each line, or one list",
+                "line {number}: this is not JSON from column {}. Give one object on each line, or \
+                 one list",
                 error.column()
             )),
         };
@@ -105,7 +137,10 @@ pub fn read(text: &str, extension: &str) -> Result<Vec<Found>, String> {
     let is_table = ["csv", "tsv"].contains(&extension);
     match find_header(&text, if is_table { TITLE_ROWS } else { 1 }) {
         Some((separator, position)) => read_table(&text, separator, position),
-        None if is_table => Err(format!("no column is called {}. Add a header", PROMPT_NAMES.join(", "))),
+        None if is_table => Err(format!(
+            "no column is called {}. Add a header",
+            PROMPT_NAMES.join(", ")
+        )),
         None => Ok(lines()
             .map(|(line, number)| Ok(Record::of_json(format!("line {number}"), line.into())))
             .collect()),
@@ -114,23 +149,38 @@ pub fn read(text: &str, extension: &str) -> Result<Vec<Found>, String> {
 
 fn rows(text: &str, separator: u8) -> impl Iterator<Item = csv::StringRecord> {
     let mut builder = csv::ReaderBuilder::new();
-    builder.delimiter(separator).has_headers(false).flexible(true);
-    builder.from_reader(text.as_bytes()).into_records().map_while(Result::ok)
+    builder
+        .delimiter(separator)
+        .has_headers(false)
+        .flexible(true);
+    builder
+        .from_reader(text.as_bytes())
+        .into_records()
+        .map_while(Result::ok)
 }
 
 /// The separator that gives the widest header with a prompt column, and that header's position.
 fn find_header(text: &str, within_rows: usize) -> Option<(u8, usize)> {
     let header_by = |separator| {
-        let names_prompt =
-            |row: &csv::StringRecord| row.iter().any(|name| PROMPT_NAMES.contains(&&*name_of(name)));
-        let filled = |row: &csv::StringRecord| row.iter().filter(|cell| !cell.trim().is_empty()).count();
+        let names_prompt = |row: &csv::StringRecord| {
+            row.iter()
+                .any(|name| PROMPT_NAMES.contains(&&*name_of(name)))
+        };
+        let filled =
+            |row: &csv::StringRecord| row.iter().filter(|cell| !cell.trim().is_empty()).count();
         let first: Vec<_> = rows(text, separator).take(within_rows).collect();
         let position = first.iter().position(names_prompt)?;
         // Under a row as full as itself it is data that happens to hold such a word.
-        let is_header = first[..position].iter().all(|title| filled(title) < filled(&first[position]).max(2));
+        let is_header = first[..position]
+            .iter()
+            .all(|title| filled(title) < filled(&first[position]).max(2));
         is_header.then_some((first[position].len(), separator, position))
     };
-    let widest = SEPARATORS.into_iter().rev().filter_map(header_by).max_by_key(|(width, ..)| *width)?;
+    let widest = SEPARATORS
+        .into_iter()
+        .rev()
+        .filter_map(header_by)
+        .max_by_key(|(width, ..)| *width)?;
     // A lone column has no separator, so its commas are text.
     Some((if widest.0 == 1 { 0 } else { widest.1 }, widest.2))
 }
@@ -139,7 +189,11 @@ fn read_table(text: &str, separator: u8, header_position: usize) -> Result<Vec<F
     let mut rows = rows(text, separator).skip(header_position).peekable();
     let header = rows.next().unwrap_or_default();
     let mut records = Vec::new();
-    let mut names: Vec<String> = header.iter().map(name_of).filter(|name| !name.is_empty()).collect();
+    let mut names: Vec<String> = header
+        .iter()
+        .map(name_of)
+        .filter(|name| !name.is_empty())
+        .collect();
     names.sort();
     if let Some([twice, _]) = names.array_windows().find(|[name, next]| name == next) {
         return Err(format!(
@@ -148,22 +202,37 @@ fn read_table(text: &str, separator: u8, header_position: usize) -> Result<Vec<F
         ));
     }
     while let Some(row) = rows.next() {
-        let start_of =
-            |row: &csv::StringRecord| row.position().map_or((0, 0), |at| (at.byte() as usize, at.line()));
+        let start_of = |row: &csv::StringRecord| {
+            row.position()
+                .map_or((0, 0), |at| (at.byte() as usize, at.line()))
+        };
         let (start, line) = start_of(&row);
         let end = rows.peek().map_or(text.len(), |next| start_of(next).0);
         let raw = text.get(start..end).unwrap_or_default();
-        let place = format!("line {}", line as usize + raw.len() - raw.trim_start_matches('\n').len());
-        let filled = row.iter().collect::<Vec<_>>().iter().rposition(|cell| !cell.trim().is_empty());
+        let place = format!(
+            "line {}",
+            line as usize + raw.len() - raw.trim_start_matches('\n').len()
+        );
+        let filled = row
+            .iter()
+            .collect::<Vec<_>>()
+            .iter()
+            .rposition(|cell| !cell.trim().is_empty());
         if row.iter().any(|cell| cell.contains('\n')) && raw.matches('"').count() % 2 == 1 {
-            return Err(format!("{place}: a quote is not closed. Close or remove it"));
+            return Err(format!(
+                "{place}: a quote is not closed. Close or remove it"
+            ));
         }
         if filled.is_some_and(|last| last >= header.len()) {
             records.push(Err(format!(
-                "{place}: it has more fields than the header. Put quotes around the prompt, with no space before them"
+                "{place}: it has more fields than the header. Put quotes around the prompt, with \
+                 no space before them"
             )));
         } else if filled.is_some() && row != header {
-            let cells = header.iter().zip(&row).map(|(name, cell)| (name.into(), cell.into()));
+            let cells = header
+                .iter()
+                .zip(&row)
+                .map(|(name, cell)| (name.into(), cell.into()));
             records.push(Ok(Record::new(place, cells)));
         }
     }
@@ -184,19 +253,34 @@ mod tests {
     fn every_way_of_saving_gives_the_same_prompts() {
         let files = [
             ("one, two\n\nthree\n", "txt"),
-            ("{\"prompt\": \"one, two\"}\r\n\r\n{\"Text\": \"three\"}", "txt"),
+            (
+                "{\"prompt\": \"one, two\"}\r\n\r\n{\"Text\": \"three\"}",
+                "txt",
+            ),
             ("[\"one, two\",\n {\"question\": \"three\"}]", "json"),
             ("Prompt\none, two\nthree", "csv"),
             ("id|prompt\n1|one, two\n2|three", "csv"),
-            ("# saved\n{\"prompt\": \"one, two\", \"cost\": NaN}\n{\"prompt\": \"three\"}", "jsonl"),
-            ("{\"errors\": [], \"data\": [\n{\"prompt\": \"one, two\"},\n{\"prompt\": \"three\"}]}", "json"),
+            (
+                "# saved\n{\"prompt\": \"one, two\", \"cost\": NaN}\n{\"prompt\": \"three\"}",
+                "jsonl",
+            ),
+            (
+                "{\"errors\": [], \"data\": [\n{\"prompt\": \"one, two\"},\n{\"prompt\": \
+                 \"three\"}]}",
+                "json",
+            ),
             ("id,prompt\r1,\"one, two\"\r,\r2,three\r", ""),
-            ("Our prompts;\n\nID;Prompt\n1;one, two\nID;Prompt\n2;three;\n", "csv"),
+            (
+                "Our prompts;\n\nID;Prompt\n1;one, two\nID;Prompt\n2;three;\n",
+                "csv",
+            ),
         ];
         for (text, extension) in files {
             let records = read(text, extension).unwrap();
-            let prompts: Vec<_> =
-                records.iter().filter_map(|record| record.first_of(&PROMPT_NAMES)).collect();
+            let prompts: Vec<_> = records
+                .iter()
+                .filter_map(|record| record.first_of(&PROMPT_NAMES))
+                .collect();
             assert_eq!(prompts, ["one, two", "three"], "{text:?}");
         }
     }
@@ -213,7 +297,10 @@ mod tests {
         ];
         for (text, expected) in files {
             let message = read(text, "csv").err().unwrap();
-            assert!(message.contains(expected) && !message.contains("secret"), "{message}");
+            assert!(
+                message.contains(expected) && !message.contains("secret"),
+                "{message}"
+            );
         }
     }
 
