@@ -17,20 +17,26 @@ impl Signals {
     /// For a command that a person started. A closed terminal stops it too, unless `nohup` said
     /// otherwise.
     pub fn of_command() -> Result<Self> {
-        let hangup = (!ignores_hangup()).then_some(SIGHUP);
-        Self::catch([SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hangup))
+        if ignores_hangup() {
+            Self::catch(&[SIGINT, SIGTERM, SIGQUIT])
+        } else {
+            Self::catch(&[SIGINT, SIGTERM, SIGQUIT, SIGHUP])
+        }
     }
 
     /// For a service that traffic depends on. The signals that ask others to reload, or to reopen
     /// their logs, do nothing.
     pub fn of_service() -> Result<Self> {
-        [SIGHUP, SIGUSR1, SIGUSR2].into_iter().for_each(ignore);
-        Self::catch([SIGINT, SIGTERM, SIGQUIT].into_iter())
+        for number in [SIGHUP, SIGUSR1, SIGUSR2] {
+            ignore(number);
+        }
+        Self::catch(&[SIGINT, SIGTERM, SIGQUIT])
     }
 
-    fn catch(numbers: impl Iterator<Item = i32>) -> Result<Self> {
+    fn catch(numbers: &[i32]) -> Result<Self> {
         let caught = numbers
-            .map(|number| signal(SignalKind::from_raw(number)))
+            .iter()
+            .map(|number| signal(SignalKind::from_raw(*number)))
             .collect::<Result<_, _>>();
         caught
             .map(Self)

@@ -7,7 +7,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
-use prometheus_client::registry::Registry;
+use prometheus_client::registry::{Metric, Registry};
 
 use crate::keyword::{Keyword, keywords};
 use crate::trace::{CountSource, Missing, Row, Time};
@@ -29,10 +29,12 @@ keywords! {
         Shutdown = "shutdown",
         /// A connection on an inference route that became a tunnel. It may carry any number of requests.
         Websocket = "websocket",
+        /// The recorder had no file or port left for a connection to the upstream.
+        NoSocket = "no_socket",
     }
 }
 
-/// A failing upstream is logged at most this often.
+/// Failed requests are logged at most this often.
 const LOG_EVERY_US: i64 = 5_000_000;
 
 type Labels<const N: usize> = [(&'static str, String); N];
@@ -47,7 +49,7 @@ pub struct Metrics {
     pub upload_failures: Counter,
     pub files_awaiting_upload: Gauge,
     requests: Counter,
-    upstream_failures: Counter,
+    pub upstream_failures: Counter,
     rows_dropped: Family<Labels<1>, Counter>,
     rows_by_source: Family<Labels<1>, Counter>,
     outcomes: Family<Labels<2>, Counter>,
@@ -80,119 +82,70 @@ fn label(name: &'static str, value: impl ToString) -> Labels<1> {
     [(name, value.to_string())]
 }
 
+/// Makes each metric and registers it in one step.
+struct Builder(Registry);
+
+impl Builder {
+    fn add<M: Metric + Clone + Default>(&mut self, name: &str, help: &str) -> M {
+        let metric = M::default();
+        self.0.register(name, help, metric.clone());
+        metric
+    }
+
+    /// The buckets go from 5 ms to about 11 minutes, in steps of √2.
+    fn add_latencies(&mut self, name: &str, help: &str) -> Latencies {
+        let latencies = Latencies::new_with_constructor(|| {
+            Histogram::new(exponential_buckets(0.005, std::f64::consts::SQRT_2, 35))
+        });
+        self.0.register(name, help, latencies.clone());
+        latencies
+    }
+}
+
 impl Metrics {
     pub fn new(log_lines_dropped: Counter) -> Self {
-        fn add<M: prometheus_client::registry::Metric + Clone>(
-            registry: &mut Registry,
-            name: &str,
-            help: &str,
-            metric: M,
-        ) -> M {
-            registry.register(name, help, metric.clone());
-            metric
-        }
-        // From 5 ms to about 11 minutes, in steps of √2.
-        let latencies = || {
-            Latencies::new_with_constructor(|| {
-                Histogram::new(exponential_buckets(0.005, std::f64::consts::SQRT_2, 35))
-            })
-        };
         let mut registry = Registry::with_prefix("tailgate");
-        let known = &mut registry;
-        add(
-            known,
+        registry.register(
             "log_lines_dropped",
             "Log lines that nobody read in time",
             log_lines_dropped,
         );
+        let mut all = Builder(registry);
         let metrics = Self {
-            in_flight: add(
-                known,
-                "requests_in_flight",
-                "Requests being forwarded now",
-                Gauge::default(),
-            ),
-            paused: add(
-                known,
-                "recording_paused",
-                "1 while recording is paused",
-                Gauge::default(),
-            ),
-            rows_written: add(
-                known,
-                "rows_written",
-                "Rows written to disk",
-                Counter::default(),
-            ),
-            files_uploaded: add(
-                known,
-                "files_uploaded",
-                "Files moved to object storage",
-                Counter::default(),
-            ),
-            upload_failures: add(
-                known,
-                "upload_failures",
-                "Attempts to upload that failed",
-                Counter::default(),
-            ),
-            files_awaiting_upload: add(
-                known,
-                "files_awaiting_upload",
-                "Finished files in the spool",
-                Gauge::default(),
-            ),
-            requests: add(
-                known,
-                "requests",
-                "Requests received, recorded or not",
-                Counter::default(),
-            ),
-            upstream_failures: add(
-                known,
+            in_flight: all.add("requests_in_flight", "Requests being forwarded now"),
+            paused: all.add("recording_paused", "1 while recording is paused"),
+            rows_written: all.add("rows_written", "Rows written to disk"),
+            files_uploaded: all.add("files_uploaded", "Files moved to object storage"),
+            upload_failures: all.add("upload_failures", "Attempts to upload that failed"),
+            files_awaiting_upload: all.add("files_awaiting_upload", "Finished files in the spool"),
+            requests: all.add("requests", "Requests received, recorded or not"),
+            upstream_failures: all.add(
                 "upstream_failures",
                 "Requests answered with 502 or 504 by the recorder",
-                Counter::default(),
             ),
-            rows_dropped: add(
-                known,
-                "rows_dropped",
-                "Inference requests that have no row",
-                Family::default(),
-            ),
-            rows_by_source: add(
-                known,
+            rows_dropped: all.add("rows_dropped", "Inference requests that have no row"),
+            rows_by_source: all.add(
                 "rows_counted",
                 "Served requests by the source of their token counts",
-                Family::default(),
             ),
-            outcomes: add(
-                known,
-                "outcomes",
-                "Recorded requests by class and outcome",
-                Family::default(),
-            ),
-            ttft: add(
-                known,
+            outcomes: all.add("outcomes", "Recorded requests by class and outcome"),
+            ttft: all.add_latencies(
                 "ttft_seconds",
                 "Time from a request's arrival to its first output",
-                latencies(),
             ),
-            e2e: add(
-                known,
+            e2e: all.add_latencies(
                 "e2e_seconds",
                 "Time from a request's arrival to the end of its reply",
-                latencies(),
             ),
             failure_logged_at: AtomicI64::new(0),
             uncounted_dropped: AtomicU64::new(0),
             uncounted_unreadable: AtomicU64::new(0),
-            registry,
+            registry: all.0,
         };
         // An alert on a rate needs the series to exist before the first drop.
-        DropReason::ALL
-            .iter()
-            .for_each(|reason| metrics.dropped(*reason, 0));
+        for reason in DropReason::ALL {
+            metrics.dropped(*reason, 0);
+        }
         metrics
     }
 
@@ -202,9 +155,7 @@ impl Metrics {
         InFlight(self.in_flight.clone())
     }
 
-    /// Counts a failure, and says whether it is time to log one.
-    pub fn upstream_failed(&self) -> bool {
-        self.upstream_failures.inc();
+    pub fn is_time_to_log_failure(&self) -> bool {
         let now = Time::now().0;
         self.failure_logged_at
             .fetch_update(Relaxed, Relaxed, |last| {
@@ -218,7 +169,9 @@ impl Metrics {
             .get_or_create(&label("reason", reason))
             .inc_by(rows);
         let uncounted = match reason {
-            DropReason::Paused | DropReason::Shutdown => &self.uncounted_dropped,
+            DropReason::Paused | DropReason::Shutdown | DropReason::NoSocket => {
+                &self.uncounted_dropped
+            }
             DropReason::TooLarge
             | DropReason::Memory
             | DropReason::Backlog

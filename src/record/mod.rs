@@ -7,7 +7,7 @@
 //! on that side costs a counted row.
 
 mod admin;
-mod bodies;
+
 mod budget;
 mod folder;
 mod headers;
@@ -23,6 +23,8 @@ mod metrics;
 mod names;
 mod proxy;
 mod queue;
+mod reply_body;
+mod request_body;
 
 mod sink;
 mod tap;

@@ -1,5 +1,6 @@
 //! Forwards one request and its reply. Nothing here waits for the recording, or fails when it does.
 
+use std::fmt::Display;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -7,24 +8,29 @@ use std::thread::{self, JoinHandle};
 
 use bytes::Bytes;
 use http_body_util::{Either, Full};
-use hyper::body::Body;
+use hyper::body::{Body, Incoming};
 use hyper::header::{self, HeaderValue};
+use hyper::http::request;
+use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 use tokio::sync::mpsc;
 
-use super::bodies::{Download, Upload};
-use super::metrics::DropReason;
+use super::metrics::{DropReason, InFlight};
+use super::reply_body::Download;
+use super::request_body::Upload;
 use super::shared::Shared;
 use super::tap::Tap;
 use super::{headers, tunnel};
 use crate::error::{Error, Result};
-use crate::net::server::{self, ClientBody, OpenRequest, ServeOptions, Takeover};
+use crate::net::server::{self, OpenRequest, ServeOptions};
 use crate::net::signal::Flag;
-use crate::net::{self, BaseUrl, Client, ClientOptions, Failure};
+use crate::net::{self, BaseUrl, Client, ClientOptions, Failure, ReplyBody};
 use crate::trace::{Api, Outcome};
 use crate::wire;
 
 type Reply = Response<Either<Download, Full<Bytes>>>;
+
+const INVALID_REQUEST: &str = "invalid_request_error";
 
 struct Proxy {
     shared: Arc<Shared>,
@@ -86,7 +92,8 @@ pub fn refuse_loop(listen: SocketAddr, upstream: &BaseUrl) -> Result<()> {
         upstream.host().parse()
     };
     let is_us = |ip: IpAddr| {
-        ip == listen.ip() || ip.is_unspecified() || listen.ip().is_unspecified() && ip.is_loopback()
+        let listens_everywhere = listen.ip().is_unspecified();
+        ip == listen.ip() || ip.is_unspecified() || (listens_everywhere && ip.is_loopback())
     };
     if upstream.port() == listen.port() && host.is_ok_and(is_us) {
         return Err(Error::input(format!(
@@ -118,160 +125,210 @@ fn upstream_uri(upstream: &BaseUrl, uri: &Uri) -> Option<Uri> {
     let climbs = decoded
         .split(['/', '\\', ';'])
         .any(|segment| segment == "..");
-    upstream
-        .request_target(target.as_str())
-        .parse()
-        .ok()
-        .filter(|_| !climbs)
+    if climbs {
+        return None;
+    }
+    upstream.request_target(target.as_str()).parse().ok()
+}
+
+/// What is kept of a request while it waits for the upstream's reply.
+struct Pending {
+    tap: Option<Tap>,
+    open: OpenRequest,
+    in_flight: InFlight,
+    /// Set if the client asked to switch protocols.
+    upgrade: Option<Upgrade>,
+    /// The upstream was asked for usage that the client did not ask for.
+    is_usage_injected: bool,
+}
+
+struct Upgrade {
+    client: OnUpgrade,
+    may_carry_inference: bool,
 }
 
 impl Proxy {
-    async fn forward(self: Arc<Self>, request: Request<ClientBody>, open: OpenRequest) -> Reply {
+    async fn forward(self: Arc<Self>, mut request: Request<Incoming>, open: OpenRequest) -> Reply {
         let shared = &self.shared;
-        let settings = self.shared.forwarding;
         let in_flight = shared.metrics.begin_request();
         if request.method() == Method::CONNECT {
-            return error_reply(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "invalid_request_error",
-                "tailgate does not tunnel to other hosts",
-            );
+            let message = "tailgate does not tunnel to other hosts";
+            return error_reply(StatusCode::METHOD_NOT_ALLOWED, INVALID_REQUEST, message);
         }
         let Some(uri) = upstream_uri(self.upstream.url(), request.uri()) else {
-            return error_reply(
-                StatusCode::BAD_REQUEST,
-                "invalid_request_error",
-                "the path is not valid behind this proxy",
-            );
+            let message = "the path is not valid behind this proxy";
+            return error_reply(StatusCode::BAD_REQUEST, INVALID_REQUEST, message);
         };
-        let upgrade =
+        let protocol =
             headers::upgrade(request.headers()).filter(|_| request.version() == Version::HTTP_11);
-        let tunnels_inference = upgrade.is_some() && wire::may_carry_inference(uri.path());
+        let upgrade = protocol.is_some().then(|| Upgrade {
+            client: hyper::upgrade::on(&mut request),
+            may_carry_inference: wire::may_carry_inference(uri.path()),
+        });
         let (mut head, body) = request.into_parts();
-        let tapped = Tap::begin(shared, &head, uri.path(), body.size_hint().exact());
-        let (mut tap, capture) = tapped.unzip();
+        let (tap, capture) =
+            Tap::begin(shared, &head, uri.path(), body.size_hint().exact()).unzip();
         let mut upload = Upload::new(body, capture, open.client_wait());
+        self.readdress(&mut head, uri, protocol);
 
-        headers::prepare_request(&mut head.headers, head.version == Version::HTTP_2);
-        if !settings.preserve_host {
-            head.headers.remove(header::HOST);
-        } else if let Some(host) = head
-            .uri
-            .authority()
-            .and_then(|authority| HeaderValue::from_str(authority.as_str()).ok())
-        {
-            head.headers.insert(header::HOST, host);
-        }
-        if let Some(protocol) = &upgrade {
-            headers::set_upgrade(&mut head.headers, protocol.clone());
-        }
-        head.uri = uri;
-        let may_inject = settings.inject_usage
-            && tap
-                .as_ref()
-                .is_some_and(|tap| matches!(tap.api(), Api::Chat | Api::Completions))
+        let api = tap.as_ref().map(Tap::api);
+        let may_inject = shared.forwarding.inject_usage
+            && matches!(api, Some(Api::Chat | Api::Completions))
             && !head.headers.contains_key(header::CONTENT_ENCODING);
-        let injected = may_inject && upload.inject_usage(shared).await;
-        if injected {
-            head.headers
-                .insert(header::CONTENT_LENGTH, upload.size_hint().lower().into());
+        let is_usage_injected = may_inject && upload.inject_usage(shared).await;
+        if is_usage_injected {
+            let length = upload.size_hint().lower();
+            head.headers.insert(header::CONTENT_LENGTH, length.into());
             // The added event could not be taken out of a compressed stream.
             head.headers.remove(header::ACCEPT_ENCODING);
         }
 
-        let sent = tokio::time::timeout(
-            settings.upstream_timeout,
-            self.upstream.send(Request::from_parts(head, upload)),
-        )
-        .await;
-        let (mut head, body) = match sent {
-            Ok(Ok(response)) => response.into_parts(),
-            Ok(Err(failure)) => return self.failed(Some(failure), tap),
-            Err(_) => return self.failed(None, tap),
+        let pending = Pending {
+            tap,
+            open,
+            in_flight,
+            upgrade,
+            is_usage_injected,
         };
-        if head.status == StatusCode::SWITCHING_PROTOCOLS {
-            let (Some(_), Some(protocol), Some((upstream, already_read))) =
-                (upgrade, headers::upgrade(&head.headers), body.into_tunnel())
-            else {
-                let cause = io::Error::other("it switched protocols unasked");
-                return self.failed(
-                    Some(Failure::Broken {
-                        cause,
-                        reused: false,
-                    }),
-                    tap,
-                );
-            };
-            shared
-                .metrics
-                .dropped(DropReason::Websocket, tunnels_inference.into());
-            let (taker, client) = mpsc::channel(1);
-            head.extensions.insert(Takeover(taker));
-            let counted_as_open = (in_flight, self.tunnels.upgrade());
-            tokio::spawn(async move {
-                tunnel::run(client, upstream, already_read, settings.idle_timeout).await;
-                drop(counted_as_open);
-            });
-            headers::remove_hop_by_hop(&mut head.headers);
-            headers::set_upgrade(&mut head.headers, protocol);
-            return Response::from_parts(head, Either::Right(Full::default()));
+        let sending = self.upstream.send(Request::from_parts(head, upload));
+        match tokio::time::timeout(shared.forwarding.upstream_timeout, sending).await {
+            Ok(Ok(reply)) if reply.status() == StatusCode::SWITCHING_PROTOCOLS => {
+                self.open_tunnel(reply, pending)
+            }
+            Ok(Ok(reply)) => self.pass_reply(reply, pending),
+            Ok(Err(failure)) => self.failed(&failure, pending.tap),
+            Err(_) => self.timed_out("no reply within --upstream-timeout", pending.tap),
         }
+    }
 
+    /// Turns the head of the client's request into the head that the upstream gets.
+    fn readdress(&self, head: &mut request::Parts, uri: Uri, upgrade_to: Option<HeaderValue>) {
+        headers::prepare_request(&mut head.headers, head.version == Version::HTTP_2);
+        if !self.shared.forwarding.preserve_host {
+            head.headers.remove(header::HOST);
+        } else if let Some(authority) = head.uri.authority()
+            && let Ok(host) = HeaderValue::from_str(authority.as_str())
+        {
+            head.headers.insert(header::HOST, host);
+        }
+        if let Some(protocol) = upgrade_to {
+            headers::set_upgrade(&mut head.headers, protocol);
+        }
+        head.uri = uri;
+    }
+
+    fn pass_reply(&self, reply: Response<ReplyBody>, mut pending: Pending) -> Reply {
+        let (mut head, body) = reply.into_parts();
+        let has_length = body.size_hint().exact().is_some();
         let ends_by_closing = head.version < Version::HTTP_2
-            && body.size_hint().exact().is_none()
+            && !has_length
             && !head.headers.contains_key(header::TRANSFER_ENCODING);
         headers::remove_hop_by_hop(&mut head.headers);
         head.version = Version::HTTP_11;
-        if let Some(tap) = &mut tap {
+        if let Some(tap) = &mut pending.tap {
             tap.reply_began(&head);
         }
-        // Some proxies label a stream as JSON.
-        let is_stream = net::header(&head.headers, header::CONTENT_TYPE)
-            .starts_with("text/event-stream")
-            || head.status.is_success() && body.size_hint().exact().is_none();
-        let hide_usage =
-            injected && is_stream && !head.headers.contains_key(header::CONTENT_ENCODING);
-        if hide_usage {
+        // Some proxies label a stream as JSON, so a success of unknown length counts as one too.
+        let content_type = net::header(&head.headers, header::CONTENT_TYPE);
+        let is_stream = content_type.starts_with("text/event-stream")
+            || (head.status.is_success() && !has_length);
+        let hides_usage = pending.is_usage_injected
+            && is_stream
+            && !head.headers.contains_key(header::CONTENT_ENCODING);
+        if hides_usage || head.status == StatusCode::NO_CONTENT {
             head.headers.remove(header::CONTENT_LENGTH);
         }
-        let mut download = Download::new(body, tap, open, in_flight, settings.idle_timeout);
+        let idle_timeout = self.shared.forwarding.idle_timeout;
+        let mut download = Download::new(
+            body,
+            pending.tap,
+            pending.open,
+            pending.in_flight,
+            idle_timeout,
+        );
         download.ends_by_closing = ends_by_closing;
-        download.usage_filter = hide_usage.then(Box::default);
+        download.usage_filter = hides_usage.then(Box::default);
         Response::from_parts(head, Either::Left(download))
     }
 
-    /// Answers for an upstream that did not. `None` is our own time limit.
-    fn failed(&self, failure: Option<Failure>, tap: Option<Tap>) -> Reply {
-        let (status, outcome, kind, message) = match &failure {
-            Some(Failure::Upload) => {
-                return error_reply(
-                    StatusCode::BAD_REQUEST,
-                    "invalid_request_error",
-                    "the request's body broke off",
-                );
-            }
-            Some(failure) if !failure.is_timeout() => (
-                StatusCode::BAD_GATEWAY,
-                Outcome::ConnectError,
-                "upstream_error",
-                "the upstream server could not be reached, or closed the connection",
-            ),
-            _ => (
-                StatusCode::GATEWAY_TIMEOUT,
-                Outcome::Timeout,
-                "upstream_timeout",
-                "the upstream server did not answer in time",
-            ),
+    fn open_tunnel(&self, reply: Response<ReplyBody>, pending: Pending) -> Reply {
+        let (mut head, body) = reply.into_parts();
+        let protocol = headers::upgrade(&head.headers);
+        let (Some(upgrade), Some(protocol), Some((upstream, already_read))) =
+            (pending.upgrade, protocol, body.into_tunnel())
+        else {
+            return self.unreachable("it switched protocols unasked", pending.tap);
         };
-        if self.shared.metrics.upstream_failed() {
-            let cause = failure.map_or("no reply within --upstream-timeout".into(), |failure| {
-                failure.to_string()
-            });
+        if upgrade.may_carry_inference {
+            self.shared.metrics.dropped(DropReason::Websocket, 1);
+        }
+        let idle_timeout = self.shared.forwarding.idle_timeout;
+        let counted_as_open = (pending.in_flight, self.tunnels.upgrade());
+        tokio::spawn(async move {
+            tunnel::run(upgrade.client, upstream, already_read, idle_timeout).await;
+            drop(counted_as_open);
+        });
+        headers::remove_hop_by_hop(&mut head.headers);
+        headers::set_upgrade(&mut head.headers, protocol);
+        Response::from_parts(head, Either::Right(Full::default()))
+    }
+
+    /// Answers a request that got no reply from the upstream.
+    fn failed(&self, failure: &Failure, tap: Option<Tap>) -> Reply {
+        if matches!(failure, Failure::Upload) {
+            let message = "the request's body broke off";
+            error_reply(StatusCode::BAD_REQUEST, INVALID_REQUEST, message)
+        } else if failure.is_our_limit() {
+            self.out_of_sockets(failure, tap)
+        } else if failure.is_timeout() {
+            self.timed_out(failure, tap)
+        } else {
+            self.unreachable(failure, tap)
+        }
+    }
+
+    /// The upstream is not to blame, so the request gets no row that says it failed there.
+    fn out_of_sockets(&self, cause: &Failure, tap: Option<Tap>) -> Reply {
+        if self.shared.metrics.is_time_to_log_failure() {
+            let advice = "the recorder ran out of files or ports; raise `ulimit -n`";
+            tracing::warn!(%cause, "{advice}");
+        }
+        if let Some(tap) = tap {
+            tap.abandon(DropReason::NoSocket);
+        }
+        let message = "the proxy has run out of files or ports";
+        error_reply(StatusCode::SERVICE_UNAVAILABLE, "proxy_error", message)
+    }
+
+    fn timed_out(&self, cause: impl Display, tap: Option<Tap>) -> Reply {
+        let status = StatusCode::GATEWAY_TIMEOUT;
+        self.blame_upstream(cause, tap, Outcome::Timeout, status);
+        let message = "the upstream server did not answer in time";
+        error_reply(status, "upstream_timeout", message)
+    }
+
+    fn unreachable(&self, cause: impl Display, tap: Option<Tap>) -> Reply {
+        let status = StatusCode::BAD_GATEWAY;
+        self.blame_upstream(cause, tap, Outcome::ConnectError, status);
+        let message = "the upstream server could not be reached, or closed the connection";
+        error_reply(status, "upstream_error", message)
+    }
+
+    fn blame_upstream(
+        &self,
+        cause: impl Display,
+        tap: Option<Tap>,
+        outcome: Outcome,
+        status: StatusCode,
+    ) {
+        let metrics = &self.shared.metrics;
+        metrics.upstream_failures.inc();
+        if metrics.is_time_to_log_failure() {
+            let cause = cause.to_string();
             tracing::warn!(upstream = %self.upstream.url(), cause, "the upstream failed a request");
         }
         if let Some(tap) = tap {
             tap.failed(outcome, status);
         }
-        error_reply(status, kind, message)
     }
 }

@@ -52,13 +52,12 @@ impl Tap {
     ) -> Option<(Self, Capture)> {
         let api = wire::api_of(path).filter(|_| head.method == Method::POST)?;
         let mut holding = shared.budget.holding();
-        let refusal = if shared.paused.load(Relaxed) {
-            Some(DropReason::Paused)
-        } else {
-            (!holding.grow_to(ROW_BYTES)).then_some(DropReason::Memory)
-        };
-        if let Some(reason) = refusal {
-            shared.metrics.dropped(reason, 1);
+        if shared.paused.load(Relaxed) {
+            shared.metrics.dropped(DropReason::Paused, 1);
+            return None;
+        }
+        if !holding.grow_to(ROW_BYTES) {
+            shared.metrics.dropped(DropReason::Memory, 1);
             return None;
         }
         let text_of = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
@@ -163,12 +162,16 @@ impl Tap {
         self.finish(Ending::ConnectionBroke, outcome, Some(status.as_u16()));
     }
 
+    /// Counts the request as dropped, and writes no row for it.
+    pub fn abandon(mut self, reason: DropReason) {
+        if let Some(open) = self.0.take() {
+            open.shared.metrics.dropped(reason, 1);
+        }
+    }
+
     fn finish(&mut self, ending: Ending, outcome_without_reply: Outcome, status: Option<u16>) {
-        if let Some((shared, exchange)) = self
-            .0
-            .take()
-            .map(|open| open.into_exchange(ending, outcome_without_reply, status))
-        {
+        if let Some(open) = self.0.take() {
+            let (shared, exchange) = open.into_exchange(ending, outcome_without_reply, status);
             shared.queue.push(Job::Finished(exchange));
         }
     }
@@ -224,14 +227,12 @@ impl Open {
 
 impl Drop for Tap {
     fn drop(&mut self) {
-        match self
-            .0
-            .as_ref()
-            .is_some_and(|open| open.shared.queue.cutting.load(Relaxed))
-        {
-            true => self.finish(Ending::ConnectionBroke, Outcome::Truncated, None),
-            false => self.finish(Ending::ClientLeft, Outcome::Cancelled, None),
-        };
+        let Some(open) = &self.0 else { return };
+        if open.shared.queue.cutting.load(Relaxed) {
+            self.finish(Ending::ConnectionBroke, Outcome::Truncated, None);
+        } else {
+            self.finish(Ending::ClientLeft, Outcome::Cancelled, None);
+        }
     }
 }
 

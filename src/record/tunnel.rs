@@ -5,20 +5,22 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use crate::net::Socket;
 
 /// Ends when either side closes, or when nothing has passed for `idle_timeout`.
 pub async fn run(
-    mut client: mpsc::Receiver<Box<dyn Socket>>,
+    client: OnUpgrade,
     mut upstream: Box<dyn Socket>,
     already_read: Vec<u8>,
     idle_timeout: Duration,
 ) {
-    let Some(mut client) = client.recv().await else {
+    let Ok(mut client) = client.await.map(TokioIo::new) else {
         return;
     };
     // Either side may break the tunnel, and the other then sees it closed.
@@ -36,8 +38,14 @@ pub async fn run(
         on_poll.notify_one();
         copying.as_mut().poll(context)
     }));
+    let idle = async {
+        while tokio::time::timeout(idle_timeout, moved.notified())
+            .await
+            .is_ok()
+        {}
+    };
     tokio::select! {
         _ = task.join_next() => {}
-        () = async { while tokio::time::timeout(idle_timeout, moved.notified()).await.is_ok() {} } => {}
+        () = idle => {}
     }
 }

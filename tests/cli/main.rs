@@ -9,6 +9,7 @@ mod durability;
 mod fake;
 mod fleets;
 mod formats;
+mod framing;
 mod gate;
 mod leaks;
 mod log_formats;

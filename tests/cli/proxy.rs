@@ -436,7 +436,6 @@ fn a_reply_with_a_doubtful_length_or_bytes_after_its_end_never_reaches_another_r
             "HTTP/1.1 200 OK\r\ncontent-length: 1\r\ncontent-length: 2\r\n\r\nab".into(),
             502,
         ),
-        ("HTTP/1.1 100 Continue\r\n\r\n".repeat(99), 502),
         (reply(200, "one"), 200),
     ];
     let mut client = recorder.connect();

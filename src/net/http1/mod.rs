@@ -6,8 +6,8 @@
 
 #[cfg(test)]
 mod against_hyper;
-pub mod framing;
-pub mod head;
+mod framing;
+mod head;
 mod sending;
 
 use std::cell::RefCell;
@@ -22,8 +22,8 @@ use framing::{Framing, Malformed};
 use hyper::StatusCode;
 use hyper::body::{Body, Frame};
 use hyper::http::response;
+pub use sending::Sending;
 use sending::Unsent;
-pub use sending::{Sending, trailers_declared_in};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::task::AbortHandle;
 
@@ -31,9 +31,8 @@ use super::BUFFER_BYTES;
 use super::connect::Socket;
 use super::pool::Pooled;
 
-pub const READ_BYTES: usize = 64 << 10;
-/// Heads such as `100 Continue`, before the real one.
-const MAX_INTERIM_HEADS: usize = 16;
+const READ_BYTES: usize = 64 << 10;
+
 /// A server that has answered in full, and keeps the connection, gets this long to take the rest of
 /// the request.
 const LINGER: Duration = Duration::from_secs(30);
@@ -57,24 +56,13 @@ impl Connection {
         context: &mut Context<'_>,
         take: impl FnOnce(&[u8]) -> T,
     ) -> Poll<io::Result<T>> {
-        poll_read(&mut self.socket, context, READ_BYTES, take)
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]));
+        BUFFER.with_borrow_mut(|buffer| {
+            let mut buffer = ReadBuf::new(buffer);
+            ready!(Pin::new(&mut self.socket).poll_read(context, &mut buffer))?;
+            Poll::Ready(Ok(take(buffer.filled())))
+        })
     }
-}
-
-/// Reads at most so many bytes into the thread's buffer, and shows them to `take`.
-pub fn poll_read<T>(
-    socket: &mut Box<dyn Socket>,
-    context: &mut Context<'_>,
-    most: usize,
-    take: impl FnOnce(&[u8]) -> T,
-) -> Poll<io::Result<T>> {
-    thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]));
-    BUFFER.with_borrow_mut(|buffer| {
-        let mut buffer = ReadBuf::new(&mut buffer[..most]);
-        Pin::new(socket)
-            .poll_read(context, &mut buffer)
-            .map_ok(|()| take(buffer.filled()))
-    })
 }
 
 impl Pooled for Connection {
@@ -128,11 +116,10 @@ where
     let mut is_reusable = !sending.asks_close;
     let mut sending = Some(sending);
     let mut wire = Vec::new();
-    let mut interim_heads = 0;
+
     let head = poll_fn(|context| {
-        if let Some(Poll::Ready(sent)) = sending
-            .as_mut()
-            .map(|sending| sending.poll(&mut connection.socket, context))
+        if let Some(request) = &mut sending
+            && let Poll::Ready(sent) = request.poll(&mut connection.socket, context)
         {
             if matches!(sent, Err(Unsent::BodyBroke)) {
                 return Poll::Ready(Err(Broke::Upload));
@@ -146,7 +133,7 @@ where
             if wire.len() == before {
                 return Poll::Ready(Err(closed_early().into()));
             }
-            if let Some(head) = take_head(&mut wire, &mut interim_heads).map_err(io::Error::from)? {
+            if let Some(head) = take_head(&mut wire).map_err(io::Error::from)? {
                 return Poll::Ready(Ok(head));
             }
         }
@@ -168,31 +155,28 @@ where
     }
     let mut body = Vec::with_capacity(wire.len());
     let left_over = receiving.framing.feed(&wire, &mut body).map(<[u8]>::len);
-    receiving.note(left_over, body);
-    Ok((
-        head,
-        if let Some(sending) = sending {
-            receiving.while_sending(sending)
-        } else {
-            receiving
-        },
-    ))
+    receiving.hold(left_over, body);
+    if let Some(sending) = sending {
+        receiving = receiving.while_sending(sending);
+    }
+    Ok((head, receiving))
 }
 
-fn take_head(
-    wire: &mut Vec<u8>,
-    interim_heads: &mut usize,
-) -> Result<Option<response::Parts>, Malformed> {
-    while let Some((head, length)) = head::read_reply(wire)? {
-        if length > BUFFER_BYTES || *interim_heads > MAX_INTERIM_HEADS {
+/// Takes the reply's final head out of `wire`, and skips interim ones such as `102 Processing`. A
+/// server may send any number of those while it works, and the caller's timeout bounds the wait.
+fn take_head(wire: &mut Vec<u8>) -> Result<Option<response::Parts>, Malformed> {
+    let mut used = 0;
+    while let Some((head, length)) = head::read_reply(&wire[used..])? {
+        if length > BUFFER_BYTES {
             return Err(Malformed);
         }
-        wire.drain(..length);
+        used += length;
         if head.status == StatusCode::SWITCHING_PROTOCOLS || !head.status.is_informational() {
+            wire.drain(..used);
             return Ok(Some(head));
         }
-        *interim_heads += 1;
     }
+    wire.drain(..used);
     if wire.len() > BUFFER_BYTES {
         Err(Malformed)
     } else {
@@ -205,7 +189,9 @@ struct Upload(Option<AbortHandle>);
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        self.0.iter().for_each(AbortHandle::abort);
+        if let Some(task) = &self.0 {
+            task.abort();
+        }
     }
 }
 
@@ -242,7 +228,8 @@ impl Receiving {
         }
     }
 
-    fn note(&mut self, left_over: Result<usize, Malformed>, body: Vec<u8>) {
+    /// Keeps what one read brought of the body. `left_over` counts the bytes after the body's end.
+    fn hold(&mut self, left_over: Result<usize, Malformed>, body: Vec<u8>) {
         self.held = body;
         self.is_malformed = left_over.is_err();
         self.is_reusable &= left_over == Ok(0);
@@ -265,12 +252,15 @@ impl Receiving {
                 return Poll::Ready(Some(Ok(Frame::trailers(*fields))));
             }
             let unframe = |wire: &[u8]| {
+                if wire.is_empty() {
+                    return None;
+                }
                 let mut body = Vec::with_capacity(wire.len());
-                (!wire.is_empty())
-                    .then(|| (self.framing.feed(wire, &mut body).map(<[u8]>::len), body))
+                let left_over = self.framing.feed(wire, &mut body).map(<[u8]>::len);
+                Some((left_over, body))
             };
             match ready!(self.connection.poll_read(context, unframe))? {
-                Some((left_over, body)) => self.note(left_over, body),
+                Some((left_over, body)) => self.hold(left_over, body),
                 None if self.framing == Framing::UntilClosed => self.framing = Framing::ENDED,
                 None => return Poll::Ready(Some(Err(closed_early()))),
             }

@@ -40,7 +40,7 @@ const NEVER_TRAILERS: [&str; 16] = [
 ];
 
 /// The trailers that may be sent after a head with these fields.
-pub fn trailers_declared_in(fields: &HeaderMap) -> Vec<HeaderName> {
+fn trailers_declared_in(fields: &HeaderMap) -> Vec<HeaderName> {
     let names =
         header_tokens(fields, header::TRAILER).filter_map(|name| name.parse::<HeaderName>().ok());
     names
@@ -96,9 +96,10 @@ impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
             let is_nearly_whole = self
                 .missing
                 .is_some_and(|missing| (1..GATHERED_BYTES as u64).contains(&missing));
-            if !is_nearly_whole || std::mem::replace(&mut has_waited, true) {
+            if !is_nearly_whole || has_waited {
                 return Poll::Ready(Ok(()));
             }
+            has_waited = true;
             context.waker().wake_by_ref();
             Poll::Pending
         })
@@ -120,43 +121,50 @@ impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
                 Pin::new(body).poll_frame(context)
             };
             let Poll::Ready(frame) = polled else { break };
-            match (
-                frame
-                    .transpose()
-                    .map_err(|_| Unsent::BodyBroke)?
-                    .map(Frame::into_data),
-                &mut self.missing,
-            ) {
-                (Some(Ok(data)), _) if data.is_empty() => {}
-                (Some(Ok(data)), Some(missing)) => {
-                    *missing = missing
-                        .checked_sub(data.len() as u64)
-                        .ok_or(Unsent::BodyBroke)?;
-                    self.unwritten.push_back(data);
+            let frame = frame.transpose().map_err(|_| Unsent::BodyBroke)?;
+            match frame.map(Frame::into_data) {
+                Some(Ok(data)) => self.add_data(data)?,
+                Some(Err(trailers)) => {
+                    self.add_end(&trailers.into_trailers().unwrap_or_default())?
                 }
-                (Some(Ok(data)), None) => {
-                    self.unwritten.extend([
-                        format!("{:x}\r\n", data.len()).into(),
-                        data,
-                        Bytes::from_static(b"\r\n"),
-                    ]);
-                }
-                (_, Some(0)) => self.body = None,
-                (_, Some(_)) => return Err(Unsent::BodyBroke),
-                (last, None) => {
-                    let trailers = last
-                        .and_then(|last| last.err()?.into_trailers().ok())
-                        .unwrap_or_default();
-                    let declared = trailers
-                        .iter()
-                        .filter(|(name, _)| self.declared_trailers.contains(name));
-                    let mut end = b"0\r\n".to_vec();
-                    head::write_fields(declared, &mut end);
-                    self.unwritten.push_back(end.into());
-                    self.body = None;
-                }
+                None => self.add_end(&HeaderMap::new())?,
             }
         }
+        Ok(())
+    }
+
+    fn add_data(&mut self, data: Bytes) -> Result<(), Unsent> {
+        // An empty chunk would end the body.
+        if data.is_empty() {
+            return Ok(());
+        }
+        if let Some(missing) = &mut self.missing {
+            *missing = missing
+                .checked_sub(data.len() as u64)
+                .ok_or(Unsent::BodyBroke)?;
+            self.unwritten.push_back(data);
+        } else {
+            let size_line = format!("{:x}\r\n", data.len());
+            self.unwritten
+                .extend([size_line.into(), data, Bytes::from_static(b"\r\n")]);
+        }
+        Ok(())
+    }
+
+    fn add_end(&mut self, trailers: &HeaderMap) -> Result<(), Unsent> {
+        match self.missing {
+            Some(0) => {}
+            Some(_) => return Err(Unsent::BodyBroke),
+            None => {
+                let declared = trailers
+                    .iter()
+                    .filter(|(name, _)| self.declared_trailers.contains(name));
+                let mut end = b"0\r\n".to_vec();
+                head::write_fields(declared, &mut end);
+                self.unwritten.push_back(end.into());
+            }
+        }
+        self.body = None;
         Ok(())
     }
 
@@ -177,10 +185,9 @@ impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
                 };
             }
             let mut slices = [IoSlice::new(&[]); MAX_SLICES];
-            slices
-                .iter_mut()
-                .zip(&self.unwritten)
-                .for_each(|(slice, bytes)| *slice = IoSlice::new(bytes));
+            for (slice, bytes) in slices.iter_mut().zip(&self.unwritten) {
+                *slice = IoSlice::new(bytes);
+            }
             let filled = &slices[..self.unwritten.len().min(MAX_SLICES)];
             let written = ready!(Pin::new(&mut *socket).poll_write_vectored(context, filled));
             let mut written = written
@@ -190,10 +197,9 @@ impl<B: Body<Data = Bytes> + Unpin> Sending<B> {
             while let Some(whole) = self.unwritten.pop_front_if(|bytes| bytes.len() <= written) {
                 written -= whole.len();
             }
-            self.unwritten
-                .iter_mut()
-                .take(1)
-                .for_each(|partly| partly.advance(written));
+            if let Some(partly_written) = self.unwritten.front_mut() {
+                partly_written.advance(written);
+            }
         }
     }
 }

@@ -95,7 +95,7 @@ fn refusal(status: StatusCode, kind: &str, message: &str) -> Answer {
 }
 
 impl Routes {
-    async fn answer(self: Arc<Self>, request: hyper::Request<server::ClientBody>) -> Answer {
+    async fn answer(self: Arc<Self>, request: hyper::Request<hyper::body::Incoming>) -> Answer {
         let mut answer = self.route(request).await;
         answer.headers_mut().insert(
             header::SERVER,
@@ -104,7 +104,7 @@ impl Routes {
         answer
     }
 
-    async fn route(&self, request: hyper::Request<server::ClientBody>) -> Answer {
+    async fn route(&self, request: hyper::Request<hyper::body::Incoming>) -> Answer {
         let (head, body) = request.into_parts();
         let Ok(body) = Limited::new(body, MAX_BODY_BYTES)
             .collect()
