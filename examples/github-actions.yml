@@ -11,17 +11,18 @@ permissions:
   contents: read
   pull-requests: write
 
-# Two checks at once would measure each other.
-concurrency: tail-latency
-
 jobs:
   no-regression:
-    runs-on: self-hosted
+    # Two checks at once would measure each other. Set TAILGATE_RUNNER to a label that exactly one
+    # self-hosted runner has: it takes one job at a time, and the others wait.
+    # If several runners must share the label, add `concurrency: {group: tail-latency, queue: max}`.
+    # Without `queue: max`, a third pull request would cancel the second one's waiting check.
+    runs-on: ${{ vars.TAILGATE_RUNNER }}
     timeout-minutes: 120
     outputs:
       exit_code: ${{ steps.check.outputs.exit_code }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - name: Replay on both servers
         id: check
         env:
@@ -44,7 +45,7 @@ jobs:
             printf '## tailgate: NO VERDICT\n\nThe check did not finish. Its log says why.\n' >verdict.md
           cat verdict.md >>"$GITHUB_STEP_SUMMARY"
           gh pr comment "$PULL_REQUEST" --body-file verdict.md --edit-last --create-if-none
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: tail-latency

@@ -26,7 +26,7 @@ jobs:
     env:
       TARGET: ${{ matrix.target }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
       - name: Build with the minimum Rust version
@@ -53,7 +53,7 @@ jobs:
           "$binary" man --out "$name/man"
           scripts/third-party-licences.sh "$TARGET" >"$name/THIRD-PARTY-LICENSES"
           tar -czf "dist/$name.tar.gz" "$name"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: ${{ matrix.target }}
           path: dist
@@ -70,7 +70,7 @@ jobs:
     env:
       ARCHITECTURE: ${{ matrix.architecture }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
       - name: Build the image, run its demo, and save it for `docker load`
@@ -80,7 +80,7 @@ jobs:
           docker run --rm --workdir /tmp "$image" demo
           mkdir dist
           docker save "$image" | gzip >"dist/tailgate-$GITHUB_REF_NAME-image-$ARCHITECTURE.tar.gz"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: image-${{ matrix.architecture }}
           path: dist
@@ -93,7 +93,7 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           merge-multiple: true
       - name: Publish a draft with checksums
