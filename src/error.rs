@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// A flag is wrong, and the caller can mend it.
+    /// A flag is wrong, and the caller can fix it.
     #[error("{0}")]
     Input(String),
     #[error("{}: {problem}", path.display())]
@@ -42,7 +42,7 @@ pub enum ReadError {
     CutShort(String),
     #[error("{0}: {1}")]
     At(Place, String),
-    /// It is in no format that has requests. A folder of logs may hold such files too.
+    /// The file is in no format that has requests. A folder of logs may hold such files too.
     #[error("{0}")]
     NoTrace(String),
     /// A fault of the file as a whole.
@@ -50,7 +50,7 @@ pub enum ReadError {
     Whole(String),
 }
 
-/// A place that a person can find in a file. Each counts from 1.
+/// A location that a person can find in a file. Lines and rows count from 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Place {
     Line(u64),
@@ -125,7 +125,8 @@ impl Error {
         ))
     }
 
-    /// A path that could not be used. `remedy` is for one on a disk.
+    /// The error for a path that could not be used. `remedy` applies to a local path, since a path
+    /// in S3 gets its own advice.
     pub fn of_access(
         verb: &'static str,
         path: &Path,
@@ -147,7 +148,7 @@ impl Error {
         }
     }
 
-    /// Whether the caller can mend it by changing a flag or a file.
+    /// Whether the caller can fix the error by changing a flag or a file.
     pub fn is_bad_input(&self) -> bool {
         match self {
             Self::Input(_) | Self::InFile { .. } => true,

@@ -13,10 +13,10 @@ thread_local! {
 pub fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
     static QUIET_HOOK: Once = Once::new();
     QUIET_HOOK.call_once(|| {
-        let usual = panic::take_hook();
+        let previous_hook = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
             if !CONTAINED.get() {
-                usual(info);
+                previous_hook(info);
             }
         }));
     });

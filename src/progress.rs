@@ -18,7 +18,7 @@ fn shown(bar: ProgressBar, template: &str, what: &str) -> ProgressBar {
     )
 }
 
-/// For work of a known amount, in any unit.
+/// A bar for work of a known amount, in any unit.
 pub fn bar(what: &str, amount: u64) -> ProgressBar {
     shown(
         ProgressBar::new(amount),
@@ -27,7 +27,7 @@ pub fn bar(what: &str, amount: u64) -> ProgressBar {
     )
 }
 
-/// For work of an unknown amount.
+/// A spinner for work of an unknown amount.
 pub fn spinner(what: &str) -> ProgressBar {
     let bar = shown(
         ProgressBar::new_spinner(),
@@ -40,7 +40,7 @@ pub fn spinner(what: &str) -> ProgressBar {
     bar
 }
 
-/// For work that words its own progress.
+/// A line of text for work that describes its own progress.
 pub fn line() -> ProgressBar {
     shown(ProgressBar::no_length(), "{wide_msg}", "")
 }

@@ -77,7 +77,7 @@ pub fn micros(duration: Duration) -> i64 {
     i64::try_from(duration.as_micros()).unwrap_or(i64::MAX)
 }
 
-/// A negative time is no time.
+/// Converts microseconds to a duration. A negative number gives zero.
 pub fn from_micros(us: i64) -> Duration {
     Duration::from_micros(us.max(0).unsigned_abs())
 }
@@ -109,8 +109,8 @@ pub fn span(seconds: f64) -> String {
 pub fn count(number: impl TryInto<u64>) -> String {
     let digits = number.try_into().unwrap_or(0).to_string();
     let mut grouped = String::new();
-    for (place, digit) in digits.chars().enumerate() {
-        if place > 0 && (digits.len() - place) % 3 == 0 {
+    for (index, digit) in digits.chars().enumerate() {
+        if index > 0 && (digits.len() - index) % 3 == 0 {
             grouped.push(',');
         }
         grouped.push(digit);

@@ -1,6 +1,7 @@
-//! A bad record stops the import or, on request, is left out and counted. Either way the user
-//! learns its place.
+//! A bad record stops the import or, on request, is left out and counted. Either way the user is
+//! told its line or row.
 
+use super::hints::Hints;
 use crate::error::{Place, ReadError};
 use crate::trace::Missing;
 use crate::units::counted;
@@ -14,9 +15,9 @@ pub struct BadRows {
 }
 
 impl BadRows {
-    pub fn new(are_skipped: bool) -> Self {
+    pub fn new(hints: &Hints) -> Self {
         Self {
-            are_skipped,
+            are_skipped: hints.skip_bad_rows,
             count: 0,
             first: Vec::new(),
         }
@@ -36,7 +37,7 @@ impl BadRows {
         Ok(())
     }
 
-    /// The requests that were left out, for the other rows to count.
+    /// The number of requests that were left out. The remaining rows carry this count.
     pub fn missing(&self) -> Missing {
         Missing {
             dropped_requests: u32::try_from(self.count).unwrap_or(u32::MAX),

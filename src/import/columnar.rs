@@ -50,7 +50,10 @@ pub fn read(reader: &Reader, logs: &mut Logs) -> Result<Found, ReadError> {
         let batch = batch?;
         bar.set_position(number);
         let cells_of = |(path, used): (&Vec<String>, &bool)| {
-            let root = batch.column_by_name(&path[0]).filter(|_| *used)?;
+            if !used {
+                return None;
+            }
+            let root = batch.column_by_name(&path[0])?;
             let leaf = path[1..].iter().try_fold(root, |array, name| {
                 array.as_struct_opt()?.column_by_name(name)
             });
@@ -84,7 +87,7 @@ pub fn each_as_json(
     Ok(())
 }
 
-/// A null is empty, and a nested value is JSON.
+/// Each value of a column as text. A null is empty, and a nested value is JSON.
 fn texts(array: &ArrayRef) -> Vec<String> {
     if array.data_type().is_nested() {
         return values(array).iter().map(Value::to_string).collect();

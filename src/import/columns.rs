@@ -273,7 +273,7 @@ pub struct Columns {
     pub family: Family,
     /// Positions in the file, with their meanings.
     pub meanings: Vec<(usize, Meaning)>,
-    /// For a meaning that lies within the JSON of its cell, the path there.
+    /// For each value that is nested in the JSON of its cell, the path to it.
     pub inner_paths: Vec<(Meaning, String)>,
     pub latency_units: Vec<(Meaning, TimeUnit)>,
     /// Columns of latencies whose unit is unknown, and our names for them.
@@ -282,9 +282,11 @@ pub struct Columns {
     pub named_unit: Option<TimeUnit>,
     /// A column of dates that goes before a time column of clock times.
     pub date: Option<usize>,
-    /// Rows with the same `Key` are one request. A `chat_id` may be a whole conversation's.
+    /// Whether rows with the same `Key` are one request. They are not with `chat_id`, which may
+    /// name a whole conversation.
     pub key_names_a_request: bool,
-    /// A column of prompt tokens that requests share. A row cannot say with whom.
+    /// A column that counts shared prompt tokens. It is not used, because it does not say which
+    /// requests share them.
     pub unused_prefix: Option<usize>,
 }
 
@@ -350,10 +352,10 @@ fn find_named(header: &[String], theirs: &str) -> Result<(usize, String), String
         .iter()
         .enumerate()
         .filter_map(|(index, name)| Some((index, paths::after(name, &path)?)));
-    let found = whole
+    let column = whole
         .map(|index| (index, ""))
         .or_else(|| within.min_by_key(|(_, rest)| rest.len()));
-    found
+    column
         .map(|(index, rest)| (index, rest.into()))
         .ok_or_else(|| {
             format!(
@@ -363,8 +365,8 @@ fn find_named(header: &[String], theirs: &str) -> Result<(usize, String), String
         })
 }
 
-/// In lower case and without punctuation. A lone `s` is a unit only behind punctuation:
-/// `timestamps` has none.
+/// A column's name in lower case and without punctuation. A lone `s` counts as a unit only after
+/// punctuation, so that `timestamps` has no unit.
 fn spelled(name: &str) -> String {
     let name = name
         .to_lowercase()
@@ -377,7 +379,8 @@ fn spelled(name: &str) -> String {
     )
 }
 
-/// The unit in which a name such as `latency_ms` ends. `status` ends in none.
+/// The unit at the end of a name such as `latency_ms`. The unit must be a word of its own, so
+/// `status` has none.
 fn unit_in_name(name: &str) -> Option<TimeUnit> {
     let last_word = name
         .trim_end_matches([')', ']'])
@@ -386,7 +389,7 @@ fn unit_in_name(name: &str) -> Option<TimeUnit> {
         "_{}",
         name[last_word?..].trim_matches(|c: char| !c.is_alphabetic())
     ));
-    without_unit(&last_word).find_map(|(stem, unit)| unit.filter(|_| stem.is_empty()))
+    without_unit(&last_word).find_map(|(stem, unit)| if stem.is_empty() { unit } else { None })
 }
 
 /// The flag for a column that was not found, with the likeliest of the file's names.
@@ -419,61 +422,125 @@ fn suggestion(meaning: Meaning, header: &[String]) -> String {
     )
 }
 
+/// The columns that `--column` or a known name gives a meaning. See `Columns` for the fields.
+#[derive(Default)]
+struct Matches {
+    meanings: Vec<(usize, Meaning)>,
+    inner_paths: Vec<(Meaning, String)>,
+    latency_units: Vec<(Meaning, TimeUnit)>,
+    unused_latencies: Vec<(usize, &'static str)>,
+    stated_time_unit: Option<TimeUnit>,
+}
+
+/// Finds a column for each meaning. `names` is `header` in the form that `spelled` gives.
+fn match_columns(header: &[String], names: &[String], hints: &Hints) -> Result<Matches, String> {
+    let position = |name: &str| names.iter().position(|known| known == name);
+    let mut matches = Matches::default();
+    for (meaning, flag_name, aliases) in KNOWN {
+        let is_latency = matches!(meaning, Meaning::Ttft | Meaning::E2e);
+        let named = hints.column(flag_name).map(with_stated_unit);
+        let column = match named {
+            Some(("", _)) => None,
+            Some((theirs, _)) => {
+                let (index, rest) = find_named(header, theirs)?;
+                if !rest.is_empty() {
+                    matches.inner_paths.push((*meaning, rest));
+                }
+                Some(index)
+            }
+            None if *meaning == Meaning::Time || is_latency => aliases.iter().find_map(|alias| {
+                names
+                    .iter()
+                    .position(|name| without_unit(name).any(|(stem, _)| stem == *alias))
+            }),
+            None => aliases.iter().find_map(|alias| position(alias)),
+        };
+        if *meaning == Meaning::Time {
+            matches.stated_time_unit = named.and_then(|(_, unit)| unit);
+        }
+        let Some(index) = column else { continue };
+        if is_latency {
+            let (name, stated) = named.unwrap_or((&header[index], None));
+            match stated.or_else(|| unit_in_name(name)) {
+                Some(unit) => matches.latency_units.push((*meaning, unit)),
+                None if named.is_some() => {
+                    return Err(format!(
+                        "the name `{name}` states no unit. Add s, ms, us or ns, as in \
+                             --column {flag_name}={name}:ms"
+                    ));
+                }
+                None => {
+                    matches.unused_latencies.push((index, *flag_name));
+                    continue;
+                }
+            }
+        }
+        if header.iter().filter(|name| **name == header[index]).count() > 1 {
+            return Err(format!(
+                "two columns are named {}. Rename or remove one",
+                excerpt(&header[index])
+            ));
+        }
+        matches.meanings.push((index, *meaning));
+    }
+    Ok(matches)
+}
+
+/// Tells which public trace a file is from its column names and the name of its time column.
+fn family_of(names: &[String], time_name: &str) -> Family {
+    let has = |name: &str| names.iter().any(|known| known == name);
+    if time_name == "arrival" && has("inputtokens") && has("outputtokens") {
+        Family::Ours
+    } else if has("chatid") && has("hashids") {
+        Family::Bailian
+    } else if has("hashids") && has("inputlength") {
+        Family::Mooncake
+    } else if has("contexttokens") {
+        Family::Azure
+    } else if has("requesttokens") && has("responsetokens") {
+        Family::BurstGpt
+    } else {
+        Family::Other
+    }
+}
+
+/// Maps each column that has no meaning yet to the entry of `COLUMNS` with the same name.
+fn add_our_columns(names: &[String], meanings: &mut Vec<(usize, Meaning)>) {
+    for (ours, column) in COLUMNS.iter().enumerate() {
+        let wanted = plain(column.name);
+        if let Some(index) = names.iter().position(|name| *name == wanted)
+            && meanings.iter().all(|(taken, _)| *taken != index)
+        {
+            meanings.push((index, Meaning::Ours(ours)));
+        }
+    }
+}
+
+/// The unit in which the time column's name ends, as in `timestamp_ms`.
+fn unit_of_time_column(name: &str, hints: &Hints) -> Option<TimeUnit> {
+    if name.chars().all(char::is_lowercase) {
+        return None;
+    }
+    let is_mapped = hints.column("time").is_some();
+    without_unit(&spelled(name))
+        .filter(|(stem, _)| is_mapped || KNOWN[0].2.contains(stem))
+        .find_map(|(_, unit)| unit)
+}
+
+const PREFIX_NAMES: [&str; 5] = [
+    "prefixlen",
+    "prefixlength",
+    "prefixtokens",
+    "sharedprefixlen",
+    "sharedtokens",
+];
+
 impl Columns {
     pub fn resolve(header: &[String], hints: &Hints) -> Result<Self, String> {
         let names: Vec<String> = header.iter().map(|name| spelled(name)).collect();
-        let mut inner_paths = Vec::new();
-        let mut latency_units = Vec::new();
-        let mut unused_latencies = Vec::new();
-        let mut stated_time_unit = None;
         let position = |name: &str| names.iter().position(|known| known == name);
-        let mut meanings = Vec::new();
-        for (meaning, flag_name, aliases) in KNOWN {
-            let is_latency = matches!(meaning, Meaning::Ttft | Meaning::E2e);
-            let named = hints.column(flag_name).map(with_stated_unit);
-            let mut found = match named {
-                Some(("", _)) => None,
-                Some((theirs, _)) => {
-                    let (index, rest) = find_named(header, theirs)?;
-                    inner_paths.extend((!rest.is_empty()).then_some((*meaning, rest)));
-                    Some(index)
-                }
-                None if *meaning == Meaning::Time || is_latency => {
-                    aliases.iter().find_map(|alias| {
-                        names
-                            .iter()
-                            .position(|name| without_unit(name).any(|(stem, _)| stem == *alias))
-                    })
-                }
-                None => aliases.iter().find_map(|alias| position(alias)),
-            };
-            if *meaning == Meaning::Time {
-                stated_time_unit = named.and_then(|(_, unit)| unit);
-            }
-            if let Some(index) = found.filter(|_| is_latency) {
-                let (name, stated) = named.unwrap_or((&header[index], None));
-                match stated.or_else(|| unit_in_name(name)) {
-                    Some(unit) => latency_units.push((*meaning, unit)),
-                    None if named.is_some() => {
-                        return Err(format!(
-                            "the name `{name}` states no unit. Add s, ms, us or ns, as in \
-                             --column {flag_name}={name}:ms"
-                        ));
-                    }
-                    None => unused_latencies.extend(found.take().map(|index| (index, *flag_name))),
-                }
-            }
-            match found {
-                Some(index) if header.iter().filter(|name| **name == header[index]).count() > 1 => {
-                    return Err(format!(
-                        "two columns are named {}. Rename or remove one",
-                        excerpt(&header[index])
-                    ));
-                }
-                Some(index) => meanings.push((index, *meaning)),
-                None => {}
-            }
-        }
+        let matches = match_columns(header, &names, hints)?;
+        let mut meanings = matches.meanings;
         let column_of = |wanted| {
             meanings
                 .iter()
@@ -496,24 +563,14 @@ impl Columns {
                 flags.join(" ")
             ));
         };
-        let has = |name| position(name).is_some();
-        let family = match () {
-            _ if names[time] == "arrival" && has("inputtokens") && has("outputtokens") => {
-                Family::Ours
-            }
-            _ if has("chatid") && has("hashids") => Family::Bailian,
-            _ if has("hashids") && has("inputlength") => Family::Mooncake,
-            _ if has("contexttokens") => Family::Azure,
-            _ if has("requesttokens") && has("responsetokens") => Family::BurstGpt,
-            _ => Family::Other,
-        };
+        let family = family_of(&names, &names[time]);
         if let (Family::Bailian, None, Some(kind)) =
             (family, column_of(Meaning::Class), position("type"))
         {
             meanings.push((kind, Meaning::Class));
         }
-        if family == Family::Ours && has("outcome") {
-            // Our own outcome says more than a status does.
+        if family == Family::Ours && position("outcome").is_some() {
+            // The `outcome` column of tailgate's own table says more than a status does.
             meanings.retain(|(_, meaning)| *meaning != Meaning::Status);
         }
         if family == Family::Ours {
@@ -522,47 +579,30 @@ impl Columns {
         }
         meanings.extend(cache_columns(&names, &meanings));
         if family == Family::Ours {
-            for (ours, column) in COLUMNS.iter().enumerate() {
-                let unclaimed = position(&plain(column.name))
-                    .filter(|index| meanings.iter().all(|(taken, _)| taken != index));
-                meanings.extend(unclaimed.map(|index| (index, Meaning::Ours(ours))));
-            }
+            add_our_columns(&names, &mut meanings);
         }
-        let is_time_name = |stem: &str| {
-            KNOWN[0].2.contains(&stem) || hints.columns.iter().any(|(ours, _)| ours == "time")
-        };
-        let separated = header[time].contains(|c: char| !c.is_lowercase());
-        let named_unit = without_unit(&names[time])
-            .find_map(|(stem, unit)| unit.filter(|_| separated && is_time_name(stem)));
-        let is_mapped = hints.columns.iter().any(|(ours, _)| ours == "id");
+        let named_unit = unit_of_time_column(&header[time], hints);
+        let is_mapped = hints.column("id").is_some();
         let key = meanings
             .iter()
             .find(|(_, meaning)| *meaning == Meaning::Key);
         Ok(Self {
             family,
-            named_unit: stated_time_unit.or(named_unit),
-            inner_paths,
-            latency_units,
-            unused_latencies,
+            named_unit: matches.stated_time_unit.or(named_unit),
+            inner_paths: matches.inner_paths,
+            latency_units: matches.latency_units,
+            unused_latencies: matches.unused_latencies,
             date: position("date").filter(|date| *date != time),
             key_names_a_request: key
                 .is_some_and(|(index, _)| is_mapped || names[*index] != "chatid"),
-            unused_prefix: [
-                "prefixlen",
-                "prefixlength",
-                "prefixtokens",
-                "sharedprefixlen",
-                "sharedtokens",
-            ]
-            .into_iter()
-            .find_map(position),
+            unused_prefix: PREFIX_NAMES.into_iter().find_map(position),
             meanings,
         })
     }
 }
 
-/// The cache's columns beside an input count that is called `input_tokens`, and so leaves them out.
-/// One that is called `prompt_tokens`, or is OpenTelemetry's, holds them already.
+/// Finds the cache's columns beside an input count called `input_tokens`, which leaves cached
+/// tokens out. A count called `prompt_tokens`, or OpenTelemetry's, includes them already.
 fn cache_columns(names: &[String], meanings: &[(usize, Meaning)]) -> Vec<(usize, Meaning)> {
     const ENDINGS: [(&str, Meaning); 3] = [
         ("cachereadinputtokens", Meaning::CacheRead),
@@ -596,7 +636,8 @@ fn cache_columns(names: &[String], meanings: &[(usize, Meaning)]) -> Vec<(usize,
         .collect()
 }
 
-/// A file without a header has data in its place, and a key of an object may be a user's name.
+/// Whether a message may show a column's name. A name can be private: a file without a header has
+/// data in its first row, and a JSON key may be a user's name.
 fn is_safe_to_show(name: &str) -> bool {
     let is_short = |part: &str| part.len() <= 30 && !part.split(' ').any(looks_like_a_key);
     let is_plain = |c: char| c.is_alphanumeric() || " _-.:/()[]".contains(c);
@@ -608,15 +649,19 @@ fn is_safe_to_show(name: &str) -> bool {
 
 fn listed(header: &[String]) -> String {
     const MOST: usize = 40;
-    let shown = header.iter().take(MOST).map(|name| {
-        if is_safe_to_show(name) {
-            name.as_str()
-        } else {
-            "…"
-        }
-    });
-    shown
-        .chain((header.len() > MOST).then_some("and more"))
-        .collect::<Vec<_>>()
-        .join(", ")
+    let mut shown: Vec<&str> = header
+        .iter()
+        .take(MOST)
+        .map(|name| {
+            if is_safe_to_show(name) {
+                name.as_str()
+            } else {
+                "…"
+            }
+        })
+        .collect();
+    if header.len() > MOST {
+        shown.push("and more");
+    }
+    shown.join(", ")
 }

@@ -1,4 +1,4 @@
-//! CSV and its relatives: finds the separator and the header, wherever a title has pushed it.
+//! Reads CSV and its relatives. The separator is detected, and the header may stand below a title.
 
 use std::io::BufRead;
 
@@ -37,8 +37,8 @@ fn texts(record: &ByteRecord) -> Vec<String> {
 const NO_HEADER: &str = "it has no header row that names a time and two token counts. Add one as \
                          its first line, such as time,input_tokens,output_tokens";
 
-/// A message may list a header's cells, and never a row of data. A header has no number, and stands
-/// above some.
+/// Whether a row has no numbers and stands above a row with some. A message may list the cells of a
+/// header, but must never list a row of data.
 fn looks_like_a_header(row: &[String], below: &[Vec<String>]) -> bool {
     let is_number = |cell: &&String| {
         cell.starts_with(|c: char| c.is_ascii_digit())
@@ -64,8 +64,10 @@ fn find_header(head: &[u8], logs: &Logs) -> Result<(u8, usize, Vec<String>), Str
             .collect();
         for (position, header) in rows.iter().cloned().enumerate().take(TITLE_ROWS) {
             let width = header.iter().filter(|name| !name.is_empty()).count();
+            if logs.recognises_header(&header) {
+                return Ok((separator, position, header));
+            }
             match Columns::resolve(&header, logs.hints) {
-                _ if logs.recognises_header(&header) => return Ok((separator, position, header)),
                 Ok(_) => return Ok((separator, position, header)),
                 Err(problem)
                     if width >= 2 && widest.as_ref().is_none_or(|(best, _)| width > *best) =>
@@ -197,14 +199,14 @@ fn swallows_rows(cell: &[u8], separator: u8, width: usize) -> bool {
         && further.all(|line| memchr::memchr_iter(separator, line).count() + 1 == width)
 }
 
-/// Hands out one line at a time and counts them. The CSV reader's own count is of the start of any
+/// Hands out one line at a time and counts the lines. The CSV reader's own count points at any
 /// blank lines before a record, and is one short after CRLF.
 struct LineCounter<'a> {
     source: &'a mut dyn BufRead,
     lines: u64,
     last_byte: u8,
-    /// Read since the last record ended. A quote that is not closed makes one record of all that
-    /// follows.
+    /// The bytes read since the last record ended. They are limited, because an unclosed quote
+    /// makes one record of the rest of the file.
     record_bytes: usize,
 }
 

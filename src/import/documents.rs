@@ -21,7 +21,8 @@ pub struct Document {
 }
 
 impl Document {
-    /// Mends what Python and JavaScript write, and JSON does not allow.
+    /// Repairs what Python and JavaScript write but JSON does not allow, such as `NaN` and lone
+    /// surrogates.
     pub fn new(line: u64, mut text: Vec<u8>) -> Self {
         json::mend_python_numbers(&mut text);
         if [b"\\ud", b"\\uD"]
@@ -32,7 +33,7 @@ impl Document {
         }
         Self { line, text }
     }
-    /// Describes a parser's complaint without its message, which may quote the input.
+    /// Parses the document. The error leaves out the parser's message, which may quote the input.
     pub fn parse<'a, T: serde::Deserialize<'a>>(&'a self) -> Result<T, ReadError> {
         serde_json::from_slice(&self.text).map_err(|error| {
             let what = if error.is_data() {
@@ -52,7 +53,7 @@ pub struct Documents<R> {
     is_in_list: bool,
 }
 
-/// How far into a value the text so far is.
+/// The brackets and the string that are open in the text read so far.
 #[derive(Default)]
 struct Nesting {
     depth: usize,
@@ -86,7 +87,7 @@ impl<R: BufRead> Documents<R> {
         }
     }
 
-    /// Passes what stands between values, and says whether one follows.
+    /// Skips whitespace, commas and the outer list's brackets, and says whether a value follows.
     fn skip_to_value(&mut self) -> Result<bool, ReadError> {
         loop {
             match self.source.fill_buf()?.first() {
@@ -153,9 +154,11 @@ impl<R: BufRead> Iterator for Documents<R> {
     type Item = Result<Document, ReadError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.skip_to_value()
-            .and_then(|has_one| has_one.then(|| self.read_value()).transpose())
-            .transpose()
+        match self.skip_to_value() {
+            Ok(true) => Some(self.read_value()),
+            Ok(false) => None,
+            Err(problem) => Some(Err(problem)),
+        }
     }
 }
 
@@ -171,12 +174,19 @@ mod tests {
     proptest! {
         #![proptest_config(crate::testing::seeded(256))]
         #[test]
-        fn a_list_gives_the_items_that_a_parser_finds(texts in prop::collection::vec(r#"[\[\]{}",\\ a\n]{0,6}"#, 0..5), buffer in 1..9usize) {
-            let items: Vec<Value> = texts.iter().flat_map(|text| [json!({text: [text, {}]}), json!(text), json!(1)]).collect();
+        fn a_list_gives_the_items_that_a_parser_finds(
+            texts in prop::collection::vec(r#"[\[\]{}",\\ a\n]{0,6}"#, 0..5),
+            buffer in 1..9usize,
+        ) {
+            let items: Vec<Value> = texts
+                .iter()
+                .flat_map(|text| [json!({text: [text, {}]}), json!(text), json!(1)])
+                .collect();
             let text = serde_json::to_string_pretty(&items).unwrap();
             let documents = Documents::new(BufReader::with_capacity(buffer, text.as_bytes()), 1);
-            let found: Vec<Value> = documents.map(|document| document.unwrap().parse().unwrap()).collect();
-            prop_assert_eq!(found, items);
+            let parsed: Vec<Value> =
+                documents.map(|document| document.unwrap().parse().unwrap()).collect();
+            prop_assert_eq!(parsed, items);
         }
     }
 }

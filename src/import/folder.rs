@@ -16,24 +16,25 @@ use crate::trace::Table;
 use crate::units::counted;
 
 const TABLES: [&str; 6] = ["csv", "tsv", "json", "jsonl", "gz", "zst"];
-/// A rotated log has a number or a date after its extension.
+/// Extensions of files that are read only if they are logs. A rotated log has a number or a date
+/// after its extension.
 const ONLY_LOGS: [&str; 4] = ["log", "ndjson", "txt", "parquet"];
 
 fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     !store::is_hidden(path)
         && path
             .extension()
-            .is_some_and(|own| extensions.iter().any(|known| own == *known))
+            .is_some_and(|extension| extensions.iter().any(|known| extension == *known))
 }
 
 fn may_be_a_log(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let mut extensions = name.split('.').skip(1);
     !store::is_hidden(path)
-        && extensions.any(|own| TABLES.contains(&own) || ONLY_LOGS.contains(&own))
+        && extensions.any(|extension| TABLES.contains(&extension) || ONLY_LOGS.contains(&extension))
 }
 
-/// It may be read while recorders write to it.
+/// Reads a folder, which recorders may be writing to at the same time.
 pub fn read(
     folder: &Path,
     options: &ReadOptions,
@@ -71,7 +72,7 @@ pub fn read(
     for path in files {
         match file::read(path, options, logs, sink) {
             Ok(part) => parts.push(part),
-            // Retention removed it since the listing.
+            // The recorder's retention removed the file after it was listed.
             Err(Error::NoAccess { .. }) if !list()?.contains(path) => {}
             Err(error) => return Err(error),
         }
@@ -101,8 +102,9 @@ pub fn read(
     Ok(table)
 }
 
-/// Programs keep settings, scores and large bodies beside their logs. In a folder without logs, a
-/// file that is no trace is an error.
+/// Reads a folder that no recorder wrote. Files that are no trace are passed over, because programs
+/// keep settings, scores and large bodies beside their logs. In a folder without logs such a file
+/// is an error.
 fn read_foreign(
     folder: &Path,
     at_the_top: &BTreeSet<PathBuf>,
@@ -111,7 +113,8 @@ fn read_foreign(
     sink: Sink,
 ) -> Result<Table<Scanned>> {
     let mut below = store::list_below(folder).map_err(|cause| Error::unreadable(folder, &cause))?;
-    // A sub-agent's log lies deeper than its parent's, and may repeat it.
+    // Shallow files are read first, because a sub-agent's log lies deeper than its parent's and may
+    // repeat it.
     below.sort_by_cached_key(|path| (path.components().count(), path.clone()));
     let logs_before = logs.files();
     let mut parts = Vec::new();
@@ -126,7 +129,9 @@ fn read_foreign(
         let begun = logs.files();
         match file::read(path, options, logs, sink) {
             Ok(part) => {
-                parts.extend((!logs.takes_only_logs || logs.files() > begun).then_some(part))
+                if !logs.takes_only_logs || logs.files() > begun {
+                    parts.push(part);
+                }
             }
             Err(error) if logs.files() > begun => return Err(error),
             Err(Error::InFile { .. }) if logs.takes_only_logs => passed_over += 1,
@@ -144,7 +149,9 @@ fn read_foreign(
     }
     logs.takes_only_logs = false;
     if logs.files() == logs_before {
-        refusal.map_or(Ok(()), Err)?;
+        if let Some(refusal) = refusal {
+            return Err(refusal);
+        }
         if parts.is_empty() {
             let tables = below.iter().filter(|path| has_extension(path, &TABLES));
             return Ok(merge(
@@ -155,9 +162,11 @@ fn read_foreign(
         }
     }
     let mut table = merge(parts);
-    let files = counted(passed_over, "file");
-    table
-        .notes
-        .extend((passed_over > 0).then(|| format!("passed over {files} in no known log format")));
+    if passed_over > 0 {
+        let files = counted(passed_over, "file");
+        table
+            .notes
+            .push(format!("passed over {files} in no known log format"));
+    }
     Ok(table)
 }

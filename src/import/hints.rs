@@ -9,7 +9,7 @@ use crate::table::Detail;
 use crate::trace::classes::Classes;
 use crate::trace::filter::Filter;
 
-/// What the user says about a file whose content leaves a doubt.
+/// The flags that tell how to read a file where its content alone does not.
 #[derive(Clone, Default)]
 pub struct Hints {
     pub format: Option<InputFormat>,
@@ -26,7 +26,8 @@ pub struct Hints {
 }
 
 impl Hints {
-    /// Without a key, `Pseudonyms` replaces the result before anything is stored.
+    /// Hashes a session's name. Without a key the hash is not secret, so `Pseudonyms` replaces it
+    /// before anything is stored.
     pub(super) fn session_hash(&self, name: &str) -> u64 {
         self.hash_key
             .as_ref()

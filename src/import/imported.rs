@@ -3,13 +3,15 @@
 use crate::trace::{Manifest, Row, Table};
 
 pub struct Import {
-    /// Its rows come in the order of the file, or of arrival.
+    /// The table, with its rows in the order of the file or of arrival.
     pub table: Table<Box<dyn Iterator<Item = Row>>>,
-    /// The file is an export of ours and brings its own ids. Otherwise they count rows from zero.
+    /// Whether the file brings its own ids, as tailgate's exports do. Otherwise the ids count rows
+    /// from zero.
     pub has_ids: bool,
-    /// Its columns have our names, so its classes may be called whatever a user's rules say.
+    /// Whether the columns have tailgate's names. If so, a class may have any name that a user's
+    /// rules give.
     pub has_our_names: bool,
-    /// It is a whole export of ours, whose sessions are hashes already.
+    /// Whether the file is a whole export of tailgate's, whose sessions are hashes already.
     pub is_export: bool,
 }
 
@@ -35,7 +37,8 @@ impl Import {
 /// What a file turned out to be.
 pub(super) enum Found {
     Table(Box<Import>),
-    /// Its requests wait in `Logs` for those of other files, which may tell of the same ones.
+    /// A known log. Its requests wait in `Logs` until all files are read, since other files may
+    /// repeat them.
     Log,
 }
 

@@ -17,20 +17,22 @@ use super::{DecimalMark, InputFormat, limits, paths, weka};
 use crate::error::{Place, ReadError};
 use crate::wire::json::Json;
 
-/// Keys past this many, or nested deeper, are data and not column names. `--column` reaches any
-/// depth.
+/// Keys beyond `MAX_COLUMNS`, or deeper than `MAX_DEPTH`, are taken for data and not for column
+/// names. `--column` reaches any depth.
 const MAX_COLUMNS: usize = 512;
 const MAX_DEPTH: usize = 3;
-/// A refusal lists fields down to this depth.
+/// The error for a file that is no trace lists its fields down to this depth.
 const LISTED_DEPTH: usize = 8;
-/// The first records give the format and the header: so many, or as many as fit.
+/// The format and the header are detected from this many records, or from as many as fit in
+/// `HEADER_BYTES`.
 const HEADER_RECORDS: usize = 200;
 const HEADER_BYTES: usize = 16 << 20;
 const TITLE_LINES: usize = 5;
 
 type Records<'a> = &'a mut dyn Iterator<Item = Result<Document, ReadError>>;
 
-/// A program's output may have other lines, and a time or a name before each record.
+/// The JSON record in a line. A program's output may have a time or a name before each record, and
+/// lines without any.
 fn record_in(line: &[u8]) -> Option<Json<'_>> {
     Json::parse_any_size(&line[memchr::memchr(b'{', line)?..])
 }
@@ -146,7 +148,8 @@ fn read_records(rest: Records, logs: &mut Logs) -> Result<Found, ReadError> {
     Ok(read_table(first, rest, hints)?.into())
 }
 
-/// An export often wraps its one list of records in an object.
+/// The object's only list of objects, if it has exactly one. An export often wraps its records in
+/// this way.
 fn only_list<'a>(object: &Object<'a>) -> Option<&'a [u8]> {
     let has_objects =
         |text: &&[u8]| text.starts_with(b"[") && text[1..].trim_ascii_start().starts_with(b"{");
@@ -154,7 +157,10 @@ fn only_list<'a>(object: &Object<'a>) -> Option<&'a [u8]> {
         .values()
         .map(|value| value.get().as_bytes())
         .filter(has_objects);
-    lists.next().filter(|_| lists.next().is_none())
+    match (lists.next(), lists.next()) {
+        (Some(only), None) => Some(only),
+        _ => None,
+    }
 }
 
 fn read_log(records: Records, format: &Format, logs: &mut Logs) -> Result<Found, ReadError> {
@@ -214,9 +220,9 @@ impl Header {
             positions: HashMap::default(),
             depth,
         };
-        records
-            .iter()
-            .for_each(|record| drop(header.cells(&record.text)));
+        for record in records {
+            header.cells(&record.text);
+        }
         header
     }
 

@@ -6,7 +6,8 @@ use sha2::{Digest, Sha256};
 
 use crate::trace::{Loss, Losses, Manifest, Row, RunEnd, Table};
 
-/// Samples of one size differ by about this much in the share of the work that they hold.
+/// Two sample shares count as the same within this relative tolerance, since samples of one size
+/// differ by about 2% in the work that they hold.
 const SAME_SHARE: f64 = 0.02;
 
 /// What is remembered of rows that have been passed on.
@@ -27,7 +28,8 @@ impl Scanned {
             ..Self::default()
         }
     }
-    /// What a file says only in its manifest goes into the row, where it survives any format.
+    /// Counts a row, and copies into it what only the manifest says, so that this survives formats
+    /// without a manifest.
     pub fn add(&mut self, row: &mut Row, manifest: &Manifest) {
         if row.sample_share.is_none() {
             row.sample_share = manifest.sample.filter(|share| *share > 0.0 && *share < 1.0);
@@ -110,7 +112,11 @@ fn merge_samples(merged: &mut Table<Scanned>, parts: &[Table<Scanned>]) {
         };
         merged.manifest.mixed_samples =
             first.mixed_samples || manifests.any(|other| other.mixed_samples || differs(other));
-        merged.manifest.sample = first.sample.filter(|_| !merged.manifest.mixed_samples);
+        merged.manifest.sample = if merged.manifest.mixed_samples {
+            None
+        } else {
+            first.sample
+        };
     }
     if merged.manifest.mixed_samples {
         merged.notes.push(
@@ -139,7 +145,8 @@ fn merge_runs(merged: &mut Table<Scanned>, parts: &[Table<Scanned>]) {
         replay.ended = RunEnd::Unfinished;
         replay.ended_by = None;
     }
-    // Shards saw one server. The readings of separate runs do not add up.
+    // Telemetry is kept for shards, which saw one server. The readings of separate runs do not add
+    // up.
     if merged.rows.has_whole_runs {
         replay.telemetry = None;
     }

@@ -64,15 +64,25 @@ pub fn decimal(text: &str, mark: DecimalMark) -> Option<Billionths> {
     Some(if negative { -value } else { value })
 }
 
+/// Reads `text` with a decimal point and with a decimal comma. A known mark rules out the other.
+pub fn readings(text: &str, known: Option<DecimalMark>) -> [Option<Billionths>; 2] {
+    [DecimalMark::Point, DecimalMark::Comma].map(|mark| {
+        if known.is_none_or(|known| known == mark) {
+            decimal(text, mark)
+        } else {
+            None
+        }
+    })
+}
+
 /// Reads any number. Where the file's decimal mark is unknown, only one reading may be possible.
 pub fn amount(text: &str, mark: Option<DecimalMark>) -> Result<Billionths, String> {
-    let reading = |own| decimal(text, own).filter(|_| mark.is_none_or(|known| known == own));
-    match (reading(DecimalMark::Point), reading(DecimalMark::Comma)) {
-        (Some(point), Some(comma)) if point != comma => Err(format!(
+    match readings(text, mark) {
+        [Some(point), Some(comma)] if point != comma => Err(format!(
             "{} has two readings; say which with --decimal-mark point or comma",
             form_of(text)
         )),
-        (point, comma) => point
+        [point, comma] => point
             .or(comma)
             .ok_or_else(|| format!("{} is no number", form_of(text))),
     }

@@ -18,7 +18,7 @@ const FAILURES: [&str; 9] = [
     "denied",
 ];
 
-/// An HTTP status, or a word for one. `None` if it is neither.
+/// The outcome that an HTTP status, or a word for one, stands for. `None` if the text is neither.
 pub fn of_status(text: &str) -> Option<(Outcome, Option<u16>)> {
     let number = text.split(' ').next()?;
     if let Ok(status) = number.strip_suffix(".0").unwrap_or(number).parse::<u16>() {
@@ -44,8 +44,8 @@ pub fn of_status(text: &str) -> Option<(Outcome, Option<u16>)> {
     Some((outcome, None))
 }
 
-/// LiteLLM's `call_type`, or OpenTelemetry's operation. `None` for a call that no replay can stand
-/// in for.
+/// The API that LiteLLM's `call_type` or OpenTelemetry's operation names. `None` for a call that a
+/// replay cannot reproduce, such as for an image.
 pub fn api_of_call(text: &str) -> Option<Api> {
     const NO_TEXT: [&str; 10] = [
         "image",
@@ -61,13 +61,16 @@ pub fn api_of_call(text: &str) -> Option<Api> {
     ];
     let name = plain(text);
     let has = |word| name.contains(word);
-    Some(match () {
-        _ if NO_TEXT.into_iter().any(has) => return None,
-        _ if has("embedding") => Api::Embeddings,
-        _ if has("rerank") => Api::Rerank,
-        _ if has("textcompletion") => Api::Completions,
-        _ if has("responses") => Api::Responses,
-        _ if has("messages") => Api::Messages,
-        _ => Api::Chat,
-    })
+    if NO_TEXT.into_iter().any(has) {
+        return None;
+    }
+    let apis = [
+        ("embedding", Api::Embeddings),
+        ("rerank", Api::Rerank),
+        ("textcompletion", Api::Completions),
+        ("responses", Api::Responses),
+        ("messages", Api::Messages),
+    ];
+    let named = apis.into_iter().find(|(word, _)| has(*word));
+    Some(named.map_or(Api::Chat, |(_, api)| api))
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::documents::Object;
 
-/// A path may also be spelled `choices[0].usage`.
+/// Rewrites a path such as `choices[0].usage` as `choices.0.usage`.
 pub fn dotted(path: &str) -> String {
     path.replace('[', ".").replace(']', "")
 }
@@ -28,7 +28,7 @@ pub fn after<'a>(name: &str, path: &'a str) -> Option<&'a str> {
     rest.strip_prefix('.').or(rest.is_empty().then_some(rest))
 }
 
-/// A key may hold dots itself, and a string may hold further JSON.
+/// The value at `path`, as text. A key may hold dots itself, and a string may hold further JSON.
 pub fn find(json: &str, path: &str) -> Option<String> {
     if path.is_empty() {
         return Some(json.into());

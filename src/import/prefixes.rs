@@ -10,9 +10,9 @@ use crate::units::{count, counted};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SharedPrefix {
-    /// Every prompt for one model starts with the same so many tokens.
+    /// All prompts for one model share a prefix of this many tokens.
     Tokens(u32),
-    /// A prompt starts as earlier ones do for as many tokens as were cached.
+    /// Each prompt shares as many tokens with earlier ones as the log counts as cached.
     Cached,
 }
 
@@ -27,7 +27,8 @@ impl SharedPrefix {
         }
     }
 
-    /// A stated prefix is often short, and a history may be very long.
+    /// The size of the made-up blocks. A stated prefix is often short and needs small blocks, while
+    /// a cached history may be very long.
     pub fn block_tokens(self) -> u32 {
         if self == Self::Cached { 64 } else { 16 }
     }
@@ -42,7 +43,7 @@ struct Prompt {
     tokens: u32,
 }
 
-/// Takes rows in order of arrival.
+/// Gives rows the prefix hashes that an assumption implies. Rows must come in order of arrival.
 pub struct Assumed {
     prefix: SharedPrefix,
     hashes: SpillVec<u64>,
@@ -66,8 +67,10 @@ impl Assumed {
     }
 
     pub fn apply(&mut self, mut row: Row) -> Row {
-        let has_none = row.shape.prefix_hashes.is_empty() && row.shape.api.generates();
-        let Some(tokens) = row.asked_input().filter(|_| has_none) else {
+        if !row.shape.prefix_hashes.is_empty() || !row.shape.api.generates() {
+            return row;
+        }
+        let Some(tokens) = row.asked_input() else {
             return row;
         };
         let block = self.prefix.block_tokens();
@@ -99,20 +102,20 @@ impl Assumed {
         } else {
             stated_blocks
         };
-        hashes.extend((hashes.len() as u32..blocks).map(|place| seed::mix(row.id, place.into())));
-        let own = Prompt {
+        hashes.extend((hashes.len() as u32..blocks).map(|index| seed::mix(row.id, index.into())));
+        let prompt = Prompt {
             start: self.hashes.len() as u64,
             blocks,
             tokens,
         };
         self.hashes.extend_from_slice(&hashes);
-        self.by_id.insert(row.id, own);
+        self.by_id.insert(row.id, prompt);
         if parent.is_none() && stated_blocks >= opening.blocks {
-            *opening = own;
+            *opening = prompt;
         }
         if !has_session && blocks > 0 {
-            // Without sessions of their own, rows that hold another's blocks would all count as its
-            // follow-ups.
+            // The row gets a session of its own. Otherwise all rows that hold another's blocks
+            // would count as its follow-ups.
             row.shape.session = Some(row.id);
         }
         self.changed += 1;

@@ -21,7 +21,7 @@ impl Pseudonyms {
         }
     }
 
-    /// The row has its final id.
+    /// Replaces the names in a row, which must have its final id already.
     pub fn apply(&mut self, row: &mut Row) {
         let Some(by_hash) = &mut self.by_hash else {
             return;

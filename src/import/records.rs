@@ -5,7 +5,7 @@ use super::columns::{self, Columns, Family, Meaning};
 use super::hints::{Hints, TimeUnit};
 use super::imported::{COLUMN_OF_EXPORTS, Import};
 use super::numbers::{self, DecimalMark};
-use super::times::Clock;
+use super::times::{Clock, Stamp};
 use super::{outcomes, paths, times};
 use crate::error::{Place, ReadError, form_of};
 use crate::spill::{self, SpillMap, SpillVec};
@@ -13,7 +13,7 @@ use crate::trace::names::NameFilter;
 use crate::trace::{COLUMNS, Names, Outcome, Part, Row, RowsBuilder, Scalar, Shape, Time};
 use crate::{seed, units};
 
-/// No real request carries more, and each costs memory.
+/// The most images in one request. No real request has more, and each costs memory.
 const MAX_IMAGES: u32 = 10_000;
 
 pub struct Importer<'a> {
@@ -21,19 +21,20 @@ pub struct Importer<'a> {
     columns: Columns,
     hints: &'a Hints,
     decimal_mark: Option<DecimalMark>,
-    /// A line or a row, whichever a person can find in this kind of file.
+    /// Turns a record's number into a line or a row, whichever a person can find in this kind of
+    /// file.
     place: fn(u64) -> Place,
     clock: Clock<'a>,
-    /// They get their times at the end, when the whole column is known.
+    /// The rows so far. They get their times at the end, when the whole time column is known.
     rows: RowsBuilder,
     names: Names,
     id_of_key: SpillMap<u64>,
     bad_rows: BadRows,
     /// The meanings whose paths have led to a value.
-    found_paths: Vec<Meaning>,
+    resolved_paths: Vec<Meaning>,
     has_no_statuses: bool,
-    /// Rows that were a further line of an earlier request, were no request for text, or had a
-    /// status in unknown words.
+    /// The number of rows that repeated an earlier request. This count and the next three end up in
+    /// notes.
     repeated: u64,
     other_calls: u64,
     unknown_statuses: u64,
@@ -43,6 +44,9 @@ pub struct Importer<'a> {
 /// What a record says beside its row.
 #[derive(Default)]
 struct Extra {
+    stamp: Option<Stamp>,
+    /// The first column of input or output tokens whose cell is empty.
+    empty_count: Option<(usize, Meaning)>,
     key: Option<u64>,
     is_other_call: bool,
     has_unknown_status: bool,
@@ -53,18 +57,33 @@ struct Extra {
     total: Option<u32>,
 }
 
-/// What logs write where a request has no id.
+/// Whether the text is one that logs write for a request without an id.
 fn is_placeholder(id: &str) -> bool {
     ["-", "none", "unknown", "undefined"]
         .iter()
         .any(|word| id.eq_ignore_ascii_case(word))
 }
 
-/// A retry, or the next call of an agent, may carry the id of an earlier request.
+/// Whether two rows with the same id are one request. A retry, or an agent's next call, may reuse
+/// the id of an earlier request.
 fn is_same_request(earlier: &Row, later: &Row) -> bool {
     earlier.served.input_tokens == later.served.input_tokens
         && earlier.served.outcome == later.served.outcome
         && !earlier.failed()
+}
+
+fn set_images(shape: &mut Shape, images: u32) -> Result<(), String> {
+    if images > MAX_IMAGES {
+        return Err(format!(
+            "{images} images are over the limit of {MAX_IMAGES} for one request"
+        ));
+    }
+    if images > 0 {
+        shape.parts = vec![Part::Image; images as usize];
+        shape.parts.push(Part::User);
+        shape.part_bytes = vec![0; shape.parts.len()];
+    }
+    Ok(())
 }
 
 fn is_null(cell: &str) -> bool {
@@ -92,8 +111,8 @@ impl<'a> Importer<'a> {
             rows: RowsBuilder::default(),
             names: Names::default(),
             id_of_key: SpillMap::default(),
-            bad_rows: BadRows::new(hints.skip_bad_rows),
-            found_paths: Vec::new(),
+            bad_rows: BadRows::new(hints),
+            resolved_paths: Vec::new(),
             has_no_statuses: false,
             repeated: 0,
             other_calls: 0,
@@ -145,7 +164,8 @@ impl<'a> Importer<'a> {
             .or_else(|problem| self.reject(number, &problem))
     }
 
-    /// A whole day's tokens must not pass for one request's.
+    /// The error for a row that sums up several requests, whose tokens must not pass for those of
+    /// one request.
     fn totals<'c>(&self, cell: impl Fn(usize) -> &'c str) -> Option<String> {
         let (index, _) = self
             .columns
@@ -167,9 +187,8 @@ impl<'a> Importer<'a> {
         self.bad_rows.reject((self.place)(number), problem)
     }
 
-    fn add<'c>(&mut self, number: u64, cell: impl Fn(usize) -> &'c str) -> Result<(), String> {
+    fn read_cells<'c>(&mut self, cell: impl Fn(usize) -> &'c str) -> Result<(Row, Extra), String> {
         let mut extra = Extra::default();
-        let mut empty_count = None;
         let mut row = Row {
             id: self.rows.len() as u64,
             shape: Shape {
@@ -178,29 +197,30 @@ impl<'a> Importer<'a> {
             },
             ..Row::default()
         };
-        let mut stamp = None;
         for position in 0..self.columns.meanings.len() {
             let (index, meaning) = self.columns.meanings[position];
             let inner_path = self
                 .columns
                 .inner_paths
                 .iter()
-                .find(|(own, _)| *own == meaning);
+                .find(|(known, _)| *known == meaning);
             let inner =
                 inner_path.map(|(_, path)| paths::find(cell(index), path).unwrap_or_default());
             if inner.as_ref().is_some_and(|text| !text.is_empty())
-                && !self.found_paths.contains(&meaning)
+                && !self.resolved_paths.contains(&meaning)
             {
-                self.found_paths.push(meaning);
+                self.resolved_paths.push(meaning);
             }
             let text = inner.as_deref().unwrap_or(cell(index)).trim();
             let read = match meaning {
                 Meaning::Time => {
                     let date = self.columns.date.map(|date| cell(date).trim());
-                    self.clock.read(text, date).map(|read| stamp = Some(read))
+                    self.clock
+                        .read(text, date)
+                        .map(|stamp| extra.stamp = Some(stamp))
                 }
                 Meaning::Input | Meaning::Output if is_null(text) => {
-                    empty_count.get_or_insert((index, meaning));
+                    extra.empty_count.get_or_insert((index, meaning));
                     Ok(())
                 }
                 _ if is_null(text) => Ok(()),
@@ -210,10 +230,11 @@ impl<'a> Importer<'a> {
                 format!("column {}: {problem}", self.header[index].escape_debug())
             })?;
         }
-        if extra.is_other_call {
-            self.other_calls += 1;
-            return Ok(());
-        }
+        Ok((row, extra))
+    }
+
+    /// Checks a row's token counts, and adds what its input and output columns leave out.
+    fn complete_counts(&self, row: &mut Row, extra: &Extra) -> Result<(), String> {
         // A request whose reply came without usage has neither count, or has a status. Any other
         // empty count is a fault.
         let has_no_usage = row.served.outcome.is_some()
@@ -223,8 +244,10 @@ impl<'a> Importer<'a> {
                 .or(row.served.output_tokens)
                 .is_none();
         let has_no_output = !row.shape.api.generates() && row.served.input_tokens.is_some();
-        if let Some((index, meaning)) =
-            empty_count.filter(|_| !self.has_ids() && !has_no_usage && !has_no_output)
+        if let Some((index, meaning)) = extra.empty_count
+            && !self.has_ids()
+            && !has_no_usage
+            && !has_no_output
         {
             let name = self
                 .hints
@@ -232,7 +255,6 @@ impl<'a> Importer<'a> {
                 .unwrap_or(&self.header[index]);
             return Err(format!("column {}: it is empty", name.escape_debug()));
         }
-        row.shape.stream &= row.shape.api.generates() || self.columns.family == Family::Ours;
         row.served.input_tokens = row
             .served
             .input_tokens
@@ -263,8 +285,13 @@ impl<'a> Importer<'a> {
             // The total shows that the output's count leaves reasoning out.
             row.served.output_tokens = Some(output.saturating_add(reasoning));
         }
+        Ok(())
+    }
+
+    /// Fills in an outcome that the file only implies, and drops latencies that cannot be right.
+    fn complete_outcome(&mut self, row: &mut Row) {
         if self.columns.family == Family::BurstGpt {
-            // Its publisher marks failed requests this way.
+            // BurstGPT marks a failed request by zero output tokens.
             row.served.outcome = Some(if row.served.output_tokens == Some(0) {
                 Outcome::HttpError
             } else {
@@ -290,13 +317,25 @@ impl<'a> Importer<'a> {
             && !has_statuses
             && self.columns.family != Family::Ours
         {
-            // Only the latencies of successes are counted.
+            // A row without a status counts as a success, because otherwise its latency would be
+            // ignored.
             self.has_no_statuses |= row.served.outcome.is_none();
             row.served.outcome.get_or_insert(Outcome::Ok);
         }
+    }
+
+    fn add<'c>(&mut self, number: u64, cell: impl Fn(usize) -> &'c str) -> Result<(), String> {
+        let (mut row, extra) = self.read_cells(cell)?;
+        if extra.is_other_call {
+            self.other_calls += 1;
+            return Ok(());
+        }
+        let is_ours = self.columns.family == Family::Ours;
+        row.shape.stream &= row.shape.api.generates() || is_ours;
+        self.complete_counts(&mut row, &extra)?;
+        self.complete_outcome(&mut row);
         self.check_block_count(&row)?;
         row.check()?;
-        let is_ours = self.columns.family == Family::Ours;
         let names = if is_ours {
             NameFilter::for_our_tables()
         } else {
@@ -304,12 +343,14 @@ impl<'a> Importer<'a> {
         };
         names.disguise(&mut row);
         self.unknown_statuses += u64::from(extra.has_unknown_status);
-        if let Some(key) = extra.key.filter(|_| !self.has_ids()) {
+        if let Some(key) = extra.key
+            && !self.has_ids()
+        {
             if self.columns.key_names_a_request
                 && let Some(earlier) = self.id_of_key.get(key)
                 && is_same_request(&self.rows.get(earlier as usize), &row)
             {
-                // Its first line has its time, and its last the final counts.
+                // A request takes its time from its first line and its counts from its last.
                 self.rows
                     .replace(earlier as usize, &Row { id: earlier, ..row });
                 self.repeated += 1;
@@ -318,7 +359,7 @@ impl<'a> Importer<'a> {
             self.id_of_key.insert(key, row.id);
         }
         self.clock
-            .keep(number, stamp.expect("a time column is required"));
+            .keep(number, extra.stamp.expect("a time column is required"));
         self.rows.push(&row);
         Ok(())
     }
@@ -332,11 +373,13 @@ impl<'a> Importer<'a> {
     }
 
     fn has_our_column(&self, name: &str) -> bool {
-        let is_it = |meaning: &Meaning| matches!(meaning, Meaning::Ours(column) if COLUMNS[*column].name == name);
         self.columns
             .meanings
             .iter()
-            .any(|(_, meaning)| is_it(meaning))
+            .any(|(_, meaning)| match meaning {
+                Meaning::Ours(column) => COLUMNS[*column].name == name,
+                _ => false,
+            })
     }
 
     fn fill(
@@ -384,10 +427,8 @@ impl<'a> Importer<'a> {
             Meaning::Stream => row.shape.stream = bool::parse(text)?,
             Meaning::Session if self.is_export() => row.shape.session = Some(u64::parse(text)?),
             Meaning::Session => {
-                row.shape.session = Some(
-                    self.hints
-                        .session_hash(text.strip_suffix(".0").unwrap_or(text)),
-                )
+                let session = text.strip_suffix(".0").unwrap_or(text);
+                row.shape.session = Some(self.hints.session_hash(session));
             }
             Meaning::ParentKey if self.is_export() => row.shape.parent_id = Some(u64::parse(text)?),
             Meaning::Key => extra.key = (!is_placeholder(text)).then(key),
@@ -397,7 +438,7 @@ impl<'a> Importer<'a> {
                     row.served.outcome = Some(outcome);
                     row.served.status = status;
                 }
-                None if self.hints.columns.iter().any(|(ours, _)| ours == "status") => {
+                None if self.hints.column("status").is_some() => {
                     return Err(format!(
                         "{} is no HTTP status, and no word such as success or failure",
                         form_of(text)
@@ -405,28 +446,12 @@ impl<'a> Importer<'a> {
                 }
                 None => extra.has_unknown_status = true,
             },
-            Meaning::Images => match count()? {
-                0 => {}
-                images @ 1..=MAX_IMAGES => {
-                    row.shape.parts = std::iter::repeat_n(Part::Image, images as usize)
-                        .chain([Part::User])
-                        .collect();
-                    row.shape.part_bytes = vec![0; row.shape.parts.len()];
-                }
-                images => {
-                    return Err(format!(
-                        "{images} images are over the limit of {MAX_IMAGES} for one request"
-                    ));
-                }
-            },
+            Meaning::Images => set_images(&mut row.shape, count()?)?,
             Meaning::BlockIds => {
                 let ids: Vec<i64> = crate::trace::field::Field::from_text(text)?;
                 row.shape.prefix_hashes = chained(ids.into_iter().map(|id| id as u64), 0);
-                row.shape.block_tokens = Some(
-                    self.hints
-                        .block_tokens
-                        .unwrap_or(self.columns.family.block_tokens()),
-                );
+                let of_family = self.columns.family.block_tokens();
+                row.shape.block_tokens = self.hints.block_tokens.or(Some(of_family));
             }
             Meaning::Ours(column) if COLUMNS[column].name == "id" && !self.is_export() => {
                 row.id = key()
@@ -436,18 +461,19 @@ impl<'a> Importer<'a> {
         Ok(())
     }
 
-    /// Logs write -1 or a dash where there is none.
+    /// Reads a latency in microseconds. Logs write -1 or a dash where there is none.
     fn latency(&mut self, meaning: Meaning, text: &str) -> Result<Option<i64>, String> {
         let Some((_, unit)) = self
             .columns
             .latency_units
             .iter()
-            .find(|(own, _)| *own == meaning)
+            .find(|(known, _)| *known == meaning)
         else {
             return Ok(None);
         };
         match numbers::amount(text, self.decimal_mark) {
-            Ok(amount) => Ok(times::to_micros(amount, *unit).filter(|_| amount >= 0)),
+            Ok(..0) => Ok(None),
+            Ok(amount) => Ok(times::to_micros(amount, *unit)),
             Err(_) if is_placeholder(text) => Ok(None),
             Err(problem) if self.hints.column(columns::name_of(meaning)).is_some() => Err(problem),
             Err(_) => {
@@ -457,7 +483,8 @@ impl<'a> Importer<'a> {
         }
     }
 
-    /// A wrong block size would silently change how much of each prompt is shared.
+    /// Checks that the block ids cover the prompt. A wrong block size would silently change how
+    /// much of each prompt is shared.
     fn check_block_count(&self, row: &Row) -> Result<(), String> {
         let (Some(block), Some(input), ids @ 1..) = (
             row.shape.block_tokens.filter(|tokens| *tokens > 0),
@@ -481,7 +508,8 @@ impl<'a> Importer<'a> {
     pub fn finish(self) -> Result<Import, ReadError> {
         let has_ids = self.has_ids();
         let is_export = self.is_export();
-        let leads_nowhere = |(meaning, _): &&(Meaning, String)| !self.found_paths.contains(meaning);
+        let leads_nowhere =
+            |(meaning, _): &&(Meaning, String)| !self.resolved_paths.contains(meaning);
         if let Some((meaning, _)) = self.columns.inner_paths.iter().find(leads_nowhere) {
             let theirs = self
                 .hints
@@ -493,7 +521,8 @@ impl<'a> Importer<'a> {
         }
         let family_unit = match self.columns.family {
             Family::Bailian | Family::BurstGpt => Some(TimeUnit::Seconds),
-            // Published files count whole milliseconds; the copies that peers read count seconds.
+            // Mooncake's published files count whole milliseconds. The copies that other benchmarks
+            // use count seconds, with fractions.
             Family::Mooncake if !self.clock.has_fractions() => Some(TimeUnit::Milliseconds),
             _ => None,
         };
@@ -501,10 +530,10 @@ impl<'a> Importer<'a> {
         let times =
             self.clock
                 .settle(self.columns.named_unit, family_unit, self.place, &mut notes)?;
-        if let Some(place) = stray_time(&times).filter(|_| !has_ids) {
+        if !has_ids && let Some(index) = stray_time(&times) {
             let problem = "its time is over twenty years from the others, as one that was never \
                            set is. Mend or remove it";
-            return Err((self.place)(self.clock.line_of(place)).has(problem));
+            return Err((self.place)(self.clock.line_of(index)).has(problem));
         }
         notes.extend(self.bad_rows.note());
         notes.extend(self.notes());
@@ -515,7 +544,9 @@ impl<'a> Importer<'a> {
                  {ours}={name}:ms"
             ));
         }
-        notes.extend(self.has_no_statuses.then(|| outcomes::NO_STATUSES.into()));
+        if self.has_no_statuses {
+            notes.push(outcomes::NO_STATUSES.into());
+        }
         let has_our_names = self.columns.family == Family::Ours;
         let id_of_key = self.id_of_key;
         let missing = self.bad_rows.missing();
@@ -546,7 +577,7 @@ impl<'a> Importer<'a> {
         Ok(import)
     }
 
-    fn notes(&self) -> impl Iterator<Item = String> + use<> {
+    fn notes(&self) -> Vec<String> {
         let counts = [
             (
                 self.odd_latencies,
@@ -567,25 +598,26 @@ impl<'a> Importer<'a> {
                 "had a status that is no HTTP status and no known word, and so no outcome",
             ),
         ];
-        let prefix = self
-            .columns
-            .unused_prefix
-            .filter(|_| self.hints.shared_prefix.is_none())
-            .map(|index| {
-                format!(
-                    "column {} is not used, so a replay shares no prefix. Assume one with \
-                     --shared-prefix TOKENS",
-                    self.header[index].escape_debug()
-                )
-            });
-        let counted = counts.into_iter().filter(|(rows, _)| *rows > 0);
-        counted
-            .map(|(rows, what)| format!("{} {what}", units::counted(rows, "row")))
-            .chain(prefix)
+        let mut notes = Vec::new();
+        for (rows, what) in counts {
+            if rows > 0 {
+                notes.push(format!("{} {what}", units::counted(rows, "row")));
+            }
+        }
+        if let Some(index) = self.columns.unused_prefix
+            && self.hints.shared_prefix.is_none()
+        {
+            notes.push(format!(
+                "column {} is not used, so a replay shares no prefix. Assume one with \
+                 --shared-prefix TOKENS",
+                self.header[index].escape_debug()
+            ));
+        }
+        notes
     }
 }
 
-/// The place of a time that lies far from the middle one.
+/// The index of the first time that is over twenty years from the median.
 fn stray_time(times_us: &SpillVec<i64>) -> Option<usize> {
     const TWENTY_YEARS_US: u64 = 20 * 366 * 86_400_000_000;
     let earliest = times_us.iter().min()?;

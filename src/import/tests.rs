@@ -166,9 +166,8 @@ fn an_error_does_not_quote_prose() {
 #[test]
 fn bailian_ids_are_chained_and_its_turns_linked() {
     let line = |id, parent, ids| {
-        format!(
-            r#"{{"chat_id":{id},"parent_chat_id":{parent},"timestamp":{id}.5,"input_length":32,"output_length":1,"type":"text","hash_ids":{ids}}}"#
-        )
+        let turn = format!(r#""chat_id":{id},"parent_chat_id":{parent},"timestamp":{id}.5"#);
+        format!(r#"{{{turn},"input_length":32,"output_length":1,"type":"text","hash_ids":{ids}}}"#)
     };
     let rows = read(
         &[
@@ -253,18 +252,31 @@ proptest! {
     #![proptest_config(seeded(500))]
 
     #[test]
-    fn any_cells_give_rows_or_a_message(time in "[0-9:./ ,TZ+eé-]{0,30}", count in "[0-9.,eE -]{0,45}") {
+    fn any_cells_give_rows_or_a_message(
+        time in "[0-9:./ ,TZ+eé-]{0,30}",
+        count in "[0-9.,eE -]{0,45}",
+    ) {
         match read(&format!("time;isl;osl\n{time};{count};1\n")) {
             Ok(rows) => prop_assert!(rows.iter().all(|row| row.check().is_ok())),
-            Err(problem) => prop_assert!(problem.contains("line 2") || problem.contains("--time-unit"), "{problem}"),
+            Err(problem) => prop_assert!(
+                problem.contains("line 2") || problem.contains("--time-unit"),
+                "{problem}"
+            ),
         }
     }
 
     #[test]
-    fn any_instant_is_read_to_the_microsecond(us in 1_300_000_000_000_000i64..4_000_000_000_000_000, hours in -12i8..=12) {
-        let zoned = jiff::ZonedDateTime::new(jiff::Timestamp::from_microsecond(us).unwrap(), jiff::tz::TimeZone::fixed(jiff::tz::offset(hours)));
-        for spelled in [zoned.strftime("%F %T%.f%:z").to_string(), format!("{}.{:06}", us / 1_000_000, us % 1_000_000), us.to_string()] {
-            prop_assert_eq!(read(&format!("time,isl,osl\n{spelled},1,1")).unwrap()[0].arrival.0, us);
+    fn any_instant_is_read_to_the_microsecond(
+        us in 1_300_000_000_000_000i64..4_000_000_000_000_000,
+        hours in -12i8..=12,
+    ) {
+        let zone = jiff::tz::TimeZone::fixed(jiff::tz::offset(hours));
+        let zoned = jiff::ZonedDateTime::new(jiff::Timestamp::from_microsecond(us).unwrap(), zone);
+        let date = zoned.strftime("%F %T%.f%:z").to_string();
+        let seconds = format!("{}.{:06}", us / 1_000_000, us % 1_000_000);
+        for spelled in [date, seconds, us.to_string()] {
+            let rows = read(&format!("time,isl,osl\n{spelled},1,1")).unwrap();
+            prop_assert_eq!(rows[0].arrival.0, us);
         }
     }
 }

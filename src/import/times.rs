@@ -1,6 +1,6 @@
-//! Reads a column of times. A number's unit and a date's order belong to the whole column, so they
-//! are settled after its last cell, and a doubt that remains is an error that names the flag to end
-//! it.
+//! Reads a column of times. A number's unit and a date's order hold for the whole column, so they
+//! are settled after its last cell. An ambiguity that remains is an error that names the flag which
+//! resolves it.
 
 use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::{Offset, TimeZone};
@@ -10,17 +10,19 @@ use super::numbers::{self, Billionths, DecimalMark, ONE};
 use crate::error::{Place, ReadError, form_of};
 use crate::spill::SpillVec;
 
-const DOUBTFUL_DATE: &str =
+const AMBIGUOUS_DATE: &str =
     "the date could have its day or its month first. Say which with --date-order dmy or mdy";
+const AMBIGUOUS_NUMBER: &str = "the time could have a decimal point or a decimal comma. Say which \
+                                with --decimal-mark point or comma";
 const DENSE_NOTE: &str = "times are read as ms, as this format has them, which makes over 100 \
                           requests a second (--time-unit)";
 
-/// A cell under both of its possible readings. They are equal where there is no doubt.
+/// A cell under both of its possible readings. They are equal unless the cell is ambiguous.
 #[derive(Clone, Copy)]
 pub enum Stamp {
-    /// With a decimal point, and with a decimal comma.
+    /// A number, read with a decimal point and with a decimal comma.
     Number([Option<Billionths>; 2]),
-    /// In microseconds: day first, and month first.
+    /// A date in microseconds, read with the day first and with the month first.
     Date {
         readings: [Option<i64>; 2],
         zoned: bool,
@@ -35,9 +37,9 @@ pub struct Clock<'a> {
     /// For each reading, the first line that has none.
     lacking: [Option<u64>; 2],
     /// The first line whose readings differ.
-    doubtful: Option<u64>,
-    /// The first date without a zone, and the first with one.
-    zoned_lines: [Option<u64>; 2],
+    first_ambiguous_line: Option<u64>,
+    first_line_with_zone: Option<u64>,
+    first_line_without_zone: Option<u64>,
     has_fractions: bool,
 }
 
@@ -56,8 +58,9 @@ impl<'a> Clock<'a> {
             first: None,
             kept: SpillVec::default(),
             lacking: [None; 2],
-            doubtful: None,
-            zoned_lines: [None; 2],
+            first_ambiguous_line: None,
+            first_line_with_zone: None,
+            first_line_without_zone: None,
             has_fractions: false,
         }
     }
@@ -68,11 +71,7 @@ impl<'a> Clock<'a> {
         if text.is_empty() {
             return Err("it is empty".into());
         }
-        let number = |mark| {
-            numbers::decimal(text, mark)
-                .filter(|_| self.decimal_mark.is_none_or(|known| known == mark))
-        };
-        let numbers = [number(DecimalMark::Point), number(DecimalMark::Comma)];
+        let numbers = numbers::readings(text, self.decimal_mark);
         let stamp = match numbers {
             [None, None] => stamp_of_date(text, self.hints)
                 .or_else(|| stamp_of_date(&format!("{} {text}", date?), self.hints)),
@@ -103,7 +102,11 @@ impl<'a> Clock<'a> {
                 readings
             }
             Stamp::Date { readings, zoned } => {
-                self.zoned_lines[usize::from(zoned)].get_or_insert(line);
+                if zoned {
+                    self.first_line_with_zone.get_or_insert(line);
+                } else {
+                    self.first_line_without_zone.get_or_insert(line);
+                }
                 readings.map(|reading| reading.map(i128::from))
             }
         };
@@ -113,7 +116,7 @@ impl<'a> Clock<'a> {
             }
         }
         if readings[0] != readings[1] {
-            self.doubtful.get_or_insert(line);
+            self.first_ambiguous_line.get_or_insert(line);
         }
         self.kept.push(Kept {
             line,
@@ -121,9 +124,9 @@ impl<'a> Clock<'a> {
         });
     }
 
-    /// The line of the time that was kept at `place`.
-    pub fn line_of(&self, place: usize) -> u64 {
-        self.kept.get(place).line
+    /// The line of the time that was kept at `index`.
+    pub fn line_of(&self, index: usize) -> u64 {
+        self.kept.get(index).line
     }
 
     pub fn has_fractions(&self) -> bool {
@@ -134,11 +137,14 @@ impl<'a> Clock<'a> {
     pub fn settle(
         &self,
         named: Option<TimeUnit>,
-        usual: Option<TimeUnit>,
+        default_unit: Option<TimeUnit>,
         place: fn(u64) -> Place,
         notes: &mut Vec<String>,
     ) -> Result<SpillVec<i64>, ReadError> {
-        if let ([Some(without), Some(with)], None) = (self.zoned_lines, &self.hints.time_zone) {
+        if self.hints.time_zone.is_none()
+            && let Some(with) = self.first_line_with_zone
+            && let Some(without) = self.first_line_without_zone
+        {
             let problem = format!(
                 "{} has a time zone and {} has none. Give the zone of such times with --time-zone",
                 place(with),
@@ -147,14 +153,14 @@ impl<'a> Clock<'a> {
             return Err(problem.into());
         }
         let has_numbers = matches!(self.first, Some(Stamp::Number(_)));
-        let doubt = match has_numbers {
-            true => {
-                "the time could have a decimal point or a decimal comma. Say which with \
-                 --decimal-mark point or comma"
-            }
-            false => DOUBTFUL_DATE,
+        let ambiguity = if has_numbers {
+            AMBIGUOUS_NUMBER
+        } else {
+            AMBIGUOUS_DATE
         };
-        let reading = self.one_reading().map_err(|line| place(line).has(doubt))?;
+        let reading = self
+            .one_reading()
+            .map_err(|line| place(line).has(ambiguity))?;
         let values = self
             .kept
             .iter()
@@ -162,24 +168,24 @@ impl<'a> Clock<'a> {
         if !has_numbers {
             return Ok(values.map(|(_, us)| us as i64).collect());
         }
-        let widen =
-            |[least, most]: [Billionths; 2], (_, value)| [least.min(value), most.max(value)];
-        let ends = values
-            .clone()
-            .fold([Billionths::MAX, Billionths::MIN], widen);
+        let (mut least, mut most) = (Billionths::MAX, Billionths::MIN);
+        for (_, value) in values.clone() {
+            least = least.min(value);
+            most = most.max(value);
+        }
         let unit = self
             .hints
             .time_unit
             .or(named)
-            .or_else(|| unit_of_epoch(ends))
+            .or_else(|| unit_of_epoch(&[least, most]))
             .or_else(|| {
                 // Whole seconds that are taken for milliseconds give an implausible rate.
-                let extent = ends[1].saturating_sub(ends[0]);
+                let extent = most.saturating_sub(least);
                 let is_dense = extent > 0 && extent < 10 * ONE * self.kept.len() as Billionths;
-                if is_dense && usual == Some(TimeUnit::Milliseconds) {
+                if is_dense && default_unit == Some(TimeUnit::Milliseconds) {
                     notes.push(DENSE_NOTE.into());
                 }
-                usual
+                default_unit
             });
         let unit = unit.ok_or(
             "its times are numbers of an unknown unit. Name it with --time-unit s, ms, us, ns or \
@@ -197,7 +203,7 @@ impl<'a> Clock<'a> {
     /// none or two.
     fn one_reading(&self) -> Result<usize, u64> {
         match self.lacking {
-            [None, None] => self.doubtful.map_or(Ok(0), Err),
+            [None, None] => self.first_ambiguous_line.map_or(Ok(0), Err),
             [None, Some(_)] => Ok(0),
             [Some(_), None] => Ok(1),
             [Some(first), Some(second)] => Err(first.max(second)),
@@ -219,11 +225,11 @@ fn stamp_of_date(text: &str, hints: &Hints) -> Option<Stamp> {
                 .as_microsecond(),
         )
     };
-    let readings = spelled.dates.map(instant);
+    let [day_first, month_first] = spelled.dates.map(instant);
     let readings = match hints.date_order {
-        Some(DateOrder::DayFirst) => [readings[0]; 2],
-        Some(DateOrder::MonthFirst) => [readings[1]; 2],
-        None => readings,
+        Some(DateOrder::DayFirst) => [day_first; 2],
+        Some(DateOrder::MonthFirst) => [month_first; 2],
+        None => [day_first, month_first],
     };
     (readings != [None, None]).then_some(Stamp::Date {
         readings,
@@ -231,13 +237,14 @@ fn stamp_of_date(text: &str, hints: &Hints) -> Option<Stamp> {
     })
 }
 
-/// One date, in microseconds since 1970, where no column can settle a doubt.
+/// Reads a single date, in microseconds since 1970. An ambiguous date is an error, since there is
+/// no column to settle it.
 pub fn instant_of_date(text: &str, hints: &Hints) -> Result<i64, String> {
     match stamp_of_date(text, hints) {
         Some(Stamp::Date {
             readings: [Some(one), Some(other)],
             ..
-        }) if one != other => Err(DOUBTFUL_DATE.into()),
+        }) if one != other => Err(AMBIGUOUS_DATE.into()),
         Some(Stamp::Date {
             readings: [Some(us), _] | [_, Some(us)],
             ..
@@ -251,12 +258,11 @@ pub fn instant_of_date(text: &str, hints: &Hints) -> Result<i64, String> {
 
 /// One Unix time, whose size shows its unit.
 pub fn instant_of_number(value: Billionths, stated: Option<TimeUnit>) -> Option<i64> {
-    to_micros(value, stated.or_else(|| unit_of_epoch([value; 2]))?)
+    to_micros(value, stated.or_else(|| unit_of_epoch(&[value]))?)
 }
 
-/// The unit in which the least and the greatest value are dates from 2010 to 2100. At most one can
-/// be.
-fn unit_of_epoch(ends: [Billionths; 2]) -> Option<TimeUnit> {
+/// The unit in which all of `values` are dates from 2010 to 2100. At most one unit can fit.
+fn unit_of_epoch(values: &[Billionths]) -> Option<TimeUnit> {
     let recent = |us: i64| (1_262_304_000_000_000..4_102_444_800_000_000).contains(&us);
     let units = [
         TimeUnit::Seconds,
@@ -265,7 +271,8 @@ fn unit_of_epoch(ends: [Billionths; 2]) -> Option<TimeUnit> {
         TimeUnit::Nanoseconds,
     ];
     units.into_iter().find(|unit| {
-        ends.iter()
+        values
+            .iter()
             .all(|value| to_micros(*value, *unit).is_some_and(recent))
     })
 }
@@ -290,7 +297,7 @@ pub fn to_micros(value: Billionths, unit: TimeUnit) -> Option<i64> {
 
 /// A date and a clock time, taken apart.
 struct Spelled {
-    /// Day first, and month first.
+    /// The date, read with the day first and with the month first.
     dates: [Option<Date>; 2],
     time: Time,
     offset: Option<Offset>,
@@ -329,7 +336,10 @@ impl Spelled {
             .iter()
             .find_map(|(word, hours)| Some((hours, zone.strip_prefix(word)?)))
         {
-            hour = (1..=12).contains(&hour).then_some(hour % 12 + afternoon)?;
+            if !(1..=12).contains(&hour) {
+                return None;
+            }
+            hour = hour % 12 + afternoon;
             zone = rest.trim();
         }
         let time = Time::new(

@@ -63,7 +63,7 @@ pub fn read(
 
 #[derive(Default)]
 struct Flattener {
-    /// How many have been begun.
+    /// How many conversations have been begun.
     conversations: u64,
     rows: RowsBuilder,
     names: Names,
@@ -87,7 +87,7 @@ impl Flattener {
         };
         let mut parent_id = None;
         let agent_hash = spawner.map(|_| seed::mix(session, self.rows.len() as u64));
-        // The first request of a task that goes on.
+        // The first request of the task that is still open, if there is one.
         let mut open_task = None;
         for (entry, number) in entries.iter().zip(1..) {
             if let Some(nested) = &entry.requests {
@@ -107,7 +107,7 @@ impl Flattener {
             }
             let id = self.rows.len() as u64;
             let made_calls = entry.stop.as_deref() == Some("tool_use");
-            let task_start_id = open_task.filter(|_| spawner.is_none());
+            let task_start_id = if spawner.is_none() { open_task } else { None };
             open_task = made_calls.then(|| open_task.unwrap_or(id));
             let mut row = Row {
                 id,

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 pub const PAGE_BYTES: usize = 64 << 10;
 
 static IS_MEASURING: AtomicBool = AtomicBool::new(false);
-/// Without it, as under a read-only root, everything stays in memory.
+/// The temporary file. If it cannot be made, as under a read-only root, everything stays in memory.
 static FILE: LazyLock<io::Result<File>> = LazyLock::new(tempfile::tempfile);
 static SPACE: Mutex<Space> = Mutex::new(Space {
     pages: 0,
@@ -54,7 +54,7 @@ pub fn guard<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 pub struct Page(u32);
 
 impl Page {
-    /// `None` if the bytes must stay in memory.
+    /// Writes the bytes to a free page. `None` if they must stay in memory.
     pub fn holding(bytes: &[u8]) -> Option<Self> {
         let file = FILE.as_ref().ok()?;
         let mut space = space();
@@ -93,8 +93,8 @@ impl Drop for Page {
     }
 }
 
-/// Opens the file, before connections take every descriptor. From now on what the disk cannot take
-/// stays in memory, since a measurement is worth more than that.
+/// Opens the file before connections take every descriptor. From then on, data that the disk cannot
+/// take stays in memory, because that is better than losing a measurement.
 pub fn prepare_for_a_run() {
     LazyLock::force(&FILE);
     IS_MEASURING.store(true, Relaxed);

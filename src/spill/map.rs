@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::vec::SpillVec;
 use crate::seed;
 
-/// What fits a hash table of 2^18 slots.
+/// The most entries to keep in memory: as many as fit a hash table of 2^18 slots.
 const RECENT_ENTRIES: usize = 229_000;
 /// A lookup on disk reads this many keys.
 const KEYS_PER_READ: usize = 128;
@@ -17,7 +17,7 @@ const FILTER_WORDS: usize = 2 << 20;
 pub struct SpillMap<V> {
     recent: HashMap<u64, V>,
     most_recent: usize,
-    /// The oldest first. Each is over twice as long as the next.
+    /// The sorted runs on disk, oldest first. Each is over twice as long as the next.
     older: Vec<Sorted<V>>,
     filter: Vec<u64>,
 }
@@ -57,8 +57,8 @@ impl<V: Pod> SpillMap<V> {
             .or_else(|| self.get_older(key))
     }
 
-    /// As `get`, and brings the entry back into memory. One that all rows use would otherwise sink
-    /// the deepest.
+    /// As `get`, but also brings the entry back into memory. An entry that all rows use would
+    /// otherwise end up in the oldest run, which is searched last.
     pub fn recall(&mut self, key: u64) -> Option<V> {
         self.recent.get(&key).copied().or_else(|| {
             self.get_older(key)
@@ -68,7 +68,9 @@ impl<V: Pod> SpillMap<V> {
 
     fn get_older(&self, key: u64) -> Option<V> {
         let (word, bits) = in_filter(key);
-        self.filter.get(word).filter(|word| *word & bits == bits)?;
+        if self.filter.get(word)? & bits != bits {
+            return None;
+        }
         self.older.iter().rev().find_map(|sorted| sorted.get(key))
     }
 
@@ -96,7 +98,7 @@ impl<V: Pod> SpillMap<V> {
 struct Sorted<V> {
     keys: SpillVec<u64>,
     values: SpillVec<V>,
-    /// The first key of each read.
+    /// The first key of each group of `KEYS_PER_READ` keys.
     firsts: Vec<u64>,
 }
 

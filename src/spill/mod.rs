@@ -1,5 +1,5 @@
-//! Collections whose size does not show in memory. Each keeps its latest items there and the rest
-//! in one temporary file, which a small table never opens.
+//! Collections whose memory use does not grow with their size. Each keeps its latest items in
+//! memory and the rest in one temporary file, which a small table never opens.
 //!
 //! They stand in for `Vec` and `HashMap`, so like those they return no errors. A disk that fails
 //! unwinds to `guard`, as memory that runs out would end the process.

@@ -1,4 +1,4 @@
-//! A stable sort of any number of items: stretches are sorted in memory, and then merged.
+//! A stable sort of any number of items: chunks are sorted in memory, and then merged.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -8,37 +8,34 @@ use bytemuck::Pod;
 
 use super::vec::SpillVec;
 
-const STRETCH_BYTES: usize = 8 << 20;
+const CHUNK_BYTES: usize = 8 << 20;
 
 pub fn sorted<T: Pod, K: Ord>(
     items: impl Iterator<Item = T>,
     key: impl Fn(&T) -> K,
 ) -> SpillVec<T> {
-    sorted_in_stretches(items, key, STRETCH_BYTES / size_of::<T>())
+    sorted_in_chunks(items, key, CHUNK_BYTES / size_of::<T>())
 }
 
-fn sorted_in_stretches<T: Pod, K: Ord>(
+fn sorted_in_chunks<T: Pod, K: Ord>(
     items: impl Iterator<Item = T>,
     key: impl Fn(&T) -> K,
     length: usize,
 ) -> SpillVec<T> {
     let mut items = items.peekable();
     let mut list = SpillVec::default();
-    let mut stretch = Vec::new();
+    let mut chunk = Vec::new();
     let mut starts = vec![0];
     while items.peek().is_some() {
-        stretch.clear();
-        stretch.extend(items.by_ref().take(length));
-        stretch.sort_by_key(&key);
-        if list
-            .last()
-            .is_some_and(|last| key(&last) > key(&stretch[0]))
-        {
+        chunk.clear();
+        chunk.extend(items.by_ref().take(length));
+        chunk.sort_by_key(&key);
+        if list.last().is_some_and(|last| key(&last) > key(&chunk[0])) {
             starts.push(list.len());
         }
-        list.extend_from_slice(&stretch);
+        list.extend_from_slice(&chunk);
     }
-    drop(stretch);
+    drop(chunk);
     if starts.len() == 1 {
         return list;
     }
@@ -68,8 +65,11 @@ mod tests {
     proptest! {
         #![proptest_config(crate::testing::seeded(128))]
         #[test]
-        fn it_gives_what_a_stable_sort_does(mut items in prop::collection::vec([0..9u32, 0..999], 0..200), length in 1..50usize) {
-            let sorted = super::sorted_in_stretches(items.iter().copied(), |item| item[0], length);
+        fn it_gives_what_a_stable_sort_does(
+            mut items in prop::collection::vec([0..9u32, 0..999], 0..200),
+            length in 1..50usize,
+        ) {
+            let sorted = super::sorted_in_chunks(items.iter().copied(), |item| item[0], length);
             items.sort_by_key(|item| item[0]);
             prop_assert!(sorted.iter().eq(items));
         }

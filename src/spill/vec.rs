@@ -9,7 +9,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut, zeroed_vec};
 
 use super::file::{PAGE_BYTES, Page};
 
-const USUAL_MEMORY: usize = 2 << 20;
+const DEFAULT_MEMORY: usize = 2 << 20;
 /// A cursor reads this part of a page at a time, and remembers this many parts.
 const PARTS_PER_PAGE: usize = 8;
 const REMEMBERED_PARTS: usize = 251;
@@ -23,7 +23,7 @@ pub struct SpillVec<T> {
 
 impl<T: Pod> Default for SpillVec<T> {
     fn default() -> Self {
-        Self::with_memory(USUAL_MEMORY)
+        Self::with_memory(DEFAULT_MEMORY)
     }
 }
 
@@ -88,8 +88,8 @@ impl<T: Pod> SpillVec<T> {
         self.in_memory.push_back(page);
     }
 
-    /// Splits a range at the ends of pages: each piece has its page, and its place within that.
-    fn pieces(
+    /// Splits a range of items into each page that it touches and the range within that page.
+    fn split_at_pages(
         range: Range<usize>,
     ) -> impl DoubleEndedIterator<Item = (usize, Range<usize>)> + Clone {
         (range.start / Self::PER_PAGE..range.end.div_ceil(Self::PER_PAGE)).map(move |page| {
@@ -101,7 +101,7 @@ impl<T: Pod> SpillVec<T> {
         })
     }
 
-    fn piece(&self, page: usize, within: Range<usize>) -> Cow<'_, [T]> {
+    fn items_in_page(&self, page: usize, within: Range<usize>) -> Cow<'_, [T]> {
         let Some(on_disk) = self.on_disk.get(page) else {
             return Cow::Borrowed(&self.in_memory[page - self.on_disk.len()][within]);
         };
@@ -110,11 +110,11 @@ impl<T: Pod> SpillVec<T> {
         Cow::Owned(items)
     }
 
-    /// Costs a system call if the item is on disk. A `Cursor` saves that for items that lie close
-    /// together.
+    /// The item at `index`, which costs a system call if it is on disk. A `Cursor` saves that for
+    /// items that lie close together.
     pub fn get(&self, index: usize) -> T {
         let within = index % Self::PER_PAGE;
-        self.piece(index / Self::PER_PAGE, within..within + 1)[0]
+        self.items_in_page(index / Self::PER_PAGE, within..within + 1)[0]
     }
 
     pub fn first(&self) -> Option<T> {
@@ -131,12 +131,12 @@ impl<T: Pod> SpillVec<T> {
 
     /// Appends a range of items to `out`.
     pub fn read(&self, range: Range<usize>, out: &mut Vec<T>) {
-        Self::pieces(range)
-            .for_each(|(page, within)| out.extend_from_slice(&self.piece(page, within)));
+        Self::split_at_pages(range)
+            .for_each(|(page, within)| out.extend_from_slice(&self.items_in_page(page, within)));
     }
 
     pub fn write(&mut self, start: usize, mut items: &[T]) {
-        for (page, within) in Self::pieces(start..start + items.len()) {
+        for (page, within) in Self::split_at_pages(start..start + items.len()) {
             let (fitting, rest) = items.split_at(within.len());
             match self.on_disk.get(page) {
                 Some(on_disk) => on_disk.write(within.start * size_of::<T>(), cast_slice(fitting)),
@@ -151,13 +151,13 @@ impl<T: Pod> SpillVec<T> {
     }
 
     pub fn range(&self, range: Range<usize>) -> impl DoubleEndedIterator<Item = T> + Clone {
-        Self::pieces(range).flat_map(|(page, within)| {
-            let items = self.piece(page, within);
+        Self::split_at_pages(range).flat_map(|(page, within)| {
+            let items = self.items_in_page(page, within);
             (0..items.len()).map(move |index| items[index])
         })
     }
 
-    /// Gives back the disk that the items took as they are passed.
+    /// Iterates over the items, and frees each page on disk once it is read.
     pub fn drain(self) -> impl Iterator<Item = T> {
         let read = |page: Page| {
             let mut items: Vec<T> = zeroed_vec(Self::PER_PAGE);
@@ -223,11 +223,12 @@ impl<T: Pod> FromIterator<T> for SpillVec<T> {
     }
 }
 
-/// Reads in any order, and fast if that is about the list's own order or a merge of a few such.
+/// Reads items by index. It is fast if the order is roughly the list's own, or interleaves a few
+/// such orders.
 #[derive(Clone)]
 pub struct Cursor<'a, T: Pod> {
     list: &'a SpillVec<T>,
-    /// Each with its number among the parts of the list.
+    /// The cached parts, each with its number among the parts of the list.
     parts: Vec<(usize, Cow<'a, [T]>)>,
 }
 
@@ -261,7 +262,8 @@ impl<T: Pod> Cursor<'_, T> {
             let start = number * per_part % per_page;
             *part = (
                 number,
-                self.list.piece(index / per_page, start..start + per_part),
+                self.list
+                    .items_in_page(index / per_page, start..start + per_part),
             );
         }
         &part.1[index % per_part..]
@@ -278,7 +280,8 @@ mod tests {
         #![proptest_config(crate::testing::seeded(24))]
         #[test]
         fn it_holds_what_a_vec_holds(len in 1..20_000usize, from in 0.0..1.0, to in 0.0..1.0) {
-            let mut plain: Vec<[u64; 3]> = (0..len as u64).map(|number| [number, 1, !number]).collect();
+            let mut plain: Vec<[u64; 3]> =
+                (0..len as u64).map(|number| [number, 1, !number]).collect();
             let mut list = SpillVec::with_memory(2 * PAGE_BYTES);
             list.push(plain[0]);
             list.extend_from_slice(&plain[1..]);

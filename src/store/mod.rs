@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 /// The limit on a file that is read whole.
 const MAX_WHOLE_BYTES: u64 = 1 << 30;
 
-/// `-` is standard input.
+/// Opens a file or an object for reading. `-` is standard input.
 pub fn open(path: &Path) -> io::Result<Box<dyn Read>> {
     if path == Path::new("-") {
         return Ok(Box::new(io::stdin()));
@@ -39,7 +39,7 @@ pub fn exists(path: &Path) -> io::Result<bool> {
     }
 }
 
-/// Removing what is not there is no error.
+/// Removes a file or an object. It is no error if there is none.
 pub fn remove(path: &Path) -> Result<()> {
     let removed = if is_remote(path) {
         Object::at(path).and_then(|at| at.remove())
@@ -61,7 +61,7 @@ pub fn ends_with_slash(path: &Path) -> bool {
     path.as_os_str().as_encoded_bytes().ends_with(b"/")
 }
 
-/// In S3 a folder is a prefix that some object has.
+/// Whether the path is a folder. In S3 that is a prefix which some object has.
 pub fn is_folder(path: &Path) -> io::Result<bool> {
     if !is_remote(path) {
         return Ok(path.is_dir());
@@ -113,13 +113,16 @@ pub fn is_hidden(path: &Path) -> bool {
 
 /// Makes sure that files can be created in a folder, whatever it already holds.
 pub fn claim_folder(path: &Path) -> Result<()> {
-    let tried = match is_remote(path) {
-        true => Object::at(path).and_then(Object::try_writing),
-        false => create_folder(path)
-            .and_then(|()| tempfile::tempfile_in(path))
-            .map(drop),
-    };
-    tried.map_err(|cause| Error::of_access("write into", path, &cause, "Choose a writable folder"))
+    try_writing_in(path)
+        .map_err(|cause| Error::of_access("write into", path, &cause, "Choose a writable folder"))
+}
+
+fn try_writing_in(folder: &Path) -> io::Result<()> {
+    if is_remote(folder) {
+        return Object::at(folder)?.try_writing();
+    }
+    create_folder(folder)?;
+    tempfile::tempfile_in(folder).map(drop)
 }
 
 pub fn create_folder(path: &Path) -> io::Result<()> {

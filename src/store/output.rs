@@ -58,8 +58,8 @@ impl Output {
             ));
         }
         let cannot = |cause| Error::of_access("create", path, &cause, "Choose a writable folder");
-        let found = path.symlink_metadata().ok();
-        let exists = found.is_some()
+        let metadata = path.symlink_metadata().ok();
+        let exists = metadata.is_some()
             || is_remote(path)
                 && Object::at(path)
                     .and_then(|at| at.exists())
@@ -70,20 +70,22 @@ impl Output {
                 "already exists. Choose another name, or add --force",
             ));
         }
-        if found.is_some_and(|found| !found.is_file()) {
+        if metadata.is_some_and(|metadata| !metadata.is_file()) {
             return Err(Error::in_file(
                 path,
                 "this is not a plain file. Choose another name",
             ));
         }
         let folder = output.folder();
-        let tried = match is_remote(path) {
-            true => Object::at(folder).and_then(Object::try_writing),
-            false => create_folder(folder)
+        let tried = if is_remote(path) {
+            Object::at(folder).and_then(Object::try_writing)
+        } else {
+            create_folder(folder)
                 .and_then(|()| tempfile::tempfile_in(folder))
-                .map(drop),
+                .map(drop)
         };
-        tried.map_err(cannot).map(|()| output)
+        tried.map_err(cannot)?;
+        Ok(output)
     }
 
     pub fn path(&self) -> &Path {
@@ -130,7 +132,8 @@ impl Output {
         }
     }
 
-    /// A digest stands for the name, which may be as long as a name can be.
+    /// The start of the name of this output's drafts. It holds a digest of the file's name, since
+    /// the name itself may already have the greatest length allowed.
     fn draft_prefix(&self) -> String {
         let name = self.path.file_name().unwrap_or_default().to_string_lossy();
         format!("{DRAFT_PREFIX}{:08x}-", seed::of_text(&name) as u32)
@@ -147,8 +150,8 @@ impl Output {
             .unwrap_or(Path::new("."))
     }
 
-    /// What cannot be put in its place is kept in `TMPDIR`, since it may be an hour's measurement.
-    /// `fill` is then called a second time.
+    /// Writes the file through `fill`. If that fails, `fill` is called again to keep the result in
+    /// `TMPDIR`, since it may be an hour's measurement.
     pub fn write(&self, fill: impl Fn(&mut (dyn Write + Send)) -> io::Result<()>) -> Result<()> {
         let fill = |out: &mut (dyn Write + Send)| match Compression::of_path(&self.path) {
             None => fill(out),
@@ -230,7 +233,7 @@ impl Output {
     }
 }
 
-/// The Parquet library wraps the disk's error in a word of its own.
+/// The error's text without the prefix that the Parquet library adds.
 fn plainly(cause: &io::Error) -> String {
     cause.to_string().trim_start_matches("External: ").into()
 }
@@ -242,12 +245,13 @@ pub struct OutputFolder {
 }
 
 impl OutputFolder {
-    /// Whether it holds anything but the file called `except`.
+    /// Whether the folder holds anything but the file called `except`.
     pub fn is_occupied(path: &Path, except: &str) -> bool {
-        match is_remote(path) {
-            true => list(path).is_ok_and(|objects| objects.iter().any(|object| !is_hidden(object))),
-            false => fs::read_dir(path)
-                .is_ok_and(|entries| entries.flatten().any(|entry| entry.file_name() != except)),
+        if is_remote(path) {
+            list(path).is_ok_and(|objects| objects.iter().any(|object| !is_hidden(object)))
+        } else {
+            fs::read_dir(path)
+                .is_ok_and(|entries| entries.flatten().any(|entry| entry.file_name() != except))
         }
     }
 
@@ -275,7 +279,10 @@ impl OutputFolder {
     pub fn remove_earlier(&self, is_ours: impl Fn(&str) -> bool, inputs: &[PathBuf]) -> Result<()> {
         let resolved = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
         let files = list(&self.path).map_err(|cause| Error::unreadable(&self.path, &cause))?;
-        for file in files.iter().filter(|_| self.existing == Existing::Replace) {
+        if self.existing == Existing::Keep {
+            return Ok(());
+        }
+        for file in &files {
             let is_input = inputs.iter().any(|input| resolved(input) == resolved(file));
             if !is_input
                 && file

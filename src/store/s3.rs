@@ -18,8 +18,8 @@ use tokio::runtime::Runtime;
 use super::existing::Existing;
 
 const SCHEME: &str = "s3://";
-/// A larger object moves in parts, so that memory stays small and no request outlasts its time
-/// limit. S3 takes 10,000 of them.
+/// An object of this size or more moves in parts, so that memory stays small and no request
+/// outlasts its time limit. S3 takes up to 10,000 parts.
 const PART_BYTES: u64 = 16 << 20;
 const REQUEST_TIMEOUT: &str = "120s";
 
@@ -37,7 +37,7 @@ pub struct Object {
 }
 
 impl Object {
-    /// Contacts nothing.
+    /// The object that an `s3://` path names. No request is sent yet.
     pub fn at(path: &Path) -> io::Result<Self> {
         static BUCKETS: Mutex<BTreeMap<String, Arc<AmazonS3>>> = Mutex::new(BTreeMap::new());
         let invalid = || io::Error::other("expected s3://BUCKET/KEY");
@@ -91,23 +91,24 @@ impl Object {
             .map_err(|error| explained(&error))
     }
 
-    /// Some stores answer for a prefix as if it were an empty object.
+    /// Whether the object exists. An empty one does not count, because some stores answer for a
+    /// prefix as if it were an empty object.
     pub fn exists(&self) -> io::Result<bool> {
         if self.key.as_ref().is_empty() {
             return Ok(false);
         }
         match self.call(async |bucket, key| bucket.head(&key).await) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(false),
-            found => Ok(found?.size > 0),
+            metadata => Ok(metadata?.size > 0),
         }
     }
 
     pub fn reader(self) -> io::Result<ObjectReader> {
-        let found = self.call(async |bucket, key| bucket.head(&key).await)?;
+        let metadata = self.call(async |bucket, key| bucket.head(&key).await)?;
         Ok(ObjectReader {
             object: self,
-            unread: 0..found.size,
-            version: found.e_tag,
+            unread: 0..metadata.size,
+            version: metadata.e_tag,
             part: Bytes::new(),
         })
     }
@@ -132,7 +133,7 @@ impl Object {
         Ok(listed.common_prefixes.into_iter().map(path).collect())
     }
 
-    /// The object appears whole or not at all.
+    /// Uploads the object, which appears whole or not at all.
     pub fn write(&self, mut source: impl Read, existing: Existing) -> io::Result<()> {
         if existing == Existing::Keep && self.exists()? {
             return Err(io::Error::new(
@@ -163,7 +164,8 @@ impl Object {
                 .put_opts(&key, content.clone().into(), mode.into())
                 .await
             {
-                // A store without conditional writes; the look above has to do.
+                // The store has no conditional writes, so the earlier check that the object does
+                // not exist has to suffice.
                 Err(error) if existing == Existing::Keep && lacks_conditional_writes(&error) => {
                     bucket.put(&key, content.into()).await
                 }
@@ -172,19 +174,19 @@ impl Object {
             .map(drop)
         });
         match written {
-            // A try that was stored but answered with an error makes the next try find our own
-            // object.
+            // If an attempt was stored but answered with an error, the retry finds the object that
+            // this call wrote.
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists && self.holds(&sent) => Ok(()),
             written => written,
         }
     }
 
-    /// For an object that was not there a moment ago. Its size decides if the store does not give
-    /// its content back.
+    /// Whether an object that has just appeared holds `content`. Its size decides if the store does
+    /// not allow reading it.
     fn holds(&self, content: &Bytes) -> bool {
         let length = content.len() as u64;
-        let found = self.call(async |bucket, key| bucket.head(&key).await);
-        if !found.is_ok_and(|found| found.size == length) {
+        let metadata = self.call(async |bucket, key| bucket.head(&key).await);
+        if !metadata.is_ok_and(|metadata| metadata.size == length) {
             return false;
         }
         match self.call(async move |bucket, key| bucket.get_range(&key, 0..length).await) {
@@ -204,7 +206,7 @@ impl Object {
             match self.call(|_, _| sending).and_then(|()| next_part()) {
                 Ok(next) => part = next,
                 Err(cause) => {
-                    // The store would keep the parts so far, and charge for them.
+                    // Without an abort, the store would keep the parts so far and charge for them.
                     let _ = self.call(async move |_, _| upload.abort().await);
                     return Err(cause);
                 }
@@ -236,7 +238,7 @@ impl Object {
 pub struct ObjectReader {
     object: Object,
     unread: std::ops::Range<u64>,
-    /// Keeps the parts of an object that is replaced meanwhile from being mixed.
+    /// The object's ETag. Each read requires it, so that parts of two versions are never mixed.
     version: Option<String>,
     part: Bytes,
 }
@@ -273,8 +275,8 @@ fn lacks_conditional_writes(error: &object_store::Error) -> bool {
         || matches!(status_of(error), Some(400 | 405 | 501))
 }
 
-/// The library asks the machine's own role whenever the variables name no whole source of
-/// credentials. Only AWS itself would take that role, and half a source is a mistake.
+/// Refuses incomplete credentials. The library would fall back to the machine's own role, which
+/// only AWS itself accepts, and half a pair of variables is a mistake anyway.
 fn check_credentials(variable: impl Fn(&str) -> Option<String>) -> Result<(), String> {
     const PAIRS: [[&str; 2]; 3] = [
         ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"],
@@ -309,7 +311,8 @@ fn check_credentials(variable: impl Fn(&str) -> Option<String>) -> Result<(), St
 
 fn client_options() -> io::Result<ClientOptions> {
     let mut options = ClientOptions::new();
-    // The library reads these itself only into options of its own.
+    // The library ignores the `AWS_` client settings once it is given options, so they are copied
+    // here.
     for (name, value) in std::env::vars_os() {
         let setting = name
             .to_str()
@@ -363,8 +366,8 @@ fn connect(bucket: &str) -> io::Result<AmazonS3> {
         .map_err(|_| io::Error::other("the AWS variables are incomplete or not valid"))
 }
 
-/// Only fixed words are passed on: a store's own answer may repeat the signed request, token and
-/// all.
+/// Describes a store's error in fixed words, because the store's own answer may repeat the signed
+/// request with its token.
 fn explained(error: &object_store::Error) -> io::Error {
     use object_store::Error::*;
     let said = error.to_string();

@@ -50,7 +50,8 @@ impl TomlFile<'_> {
     }
 }
 
-/// serde lists the valid names in backticks, after the unknown one, and suggests none.
+/// Rewords serde's message about an unknown name so that it suggests the nearest valid one. serde
+/// lists the names in backticks, the unknown one first.
 fn with_nearest_name(message: &str) -> Option<String> {
     let (what, rest) = message.strip_prefix("unknown ")?.split_once(' ')?;
     let names: Vec<&str> = rest.split('`').skip(1).step_by(2).collect();

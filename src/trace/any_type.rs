@@ -5,11 +5,11 @@
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{
-    ArrowTimestampType, Date32Type, Decimal128Type, Decimal256Type, DurationMicrosecondType,
-    DurationMillisecondType, DurationNanosecondType, DurationSecondType, Float16Type, Float32Type,
-    Float64Type, Time32MillisecondType, Time64MicrosecondType, Time64NanosecondType,
-    TimestampMicrosecondType, TimestampMillisecondType, TimestampNanosecondType,
-    TimestampSecondType,
+    ArrowTemporalType, ArrowTimestampType, Date32Type, Decimal128Type, Decimal256Type, DecimalType,
+    DurationMicrosecondType, DurationMillisecondType, DurationNanosecondType, DurationSecondType,
+    Float16Type, Float32Type, Float64Type, Time32MillisecondType, Time64MicrosecondType,
+    Time64NanosecondType, TimestampMicrosecondType, TimestampMillisecondType,
+    TimestampNanosecondType, TimestampSecondType,
 };
 use arrow_array::{Array, ArrowPrimitiveType, downcast_integer_array};
 use arrow_schema::{DataType, TimeUnit};
@@ -65,7 +65,8 @@ pub fn has_rounded_floats(array: &dyn Array) -> bool {
     }
 }
 
-/// A duration counts in microseconds, and a fraction is rounded. `None` if a value is no number.
+/// A column as whole numbers. A duration counts in microseconds, and a fraction is rounded. `None`
+/// if a value is no number.
 pub fn whole_numbers(array: &dyn Array) -> Option<Vec<Option<i128>>> {
     // pandas stores an integer column that has gaps as floats, with NaN in the gaps.
     let rounded = |number: f64| (!number.is_nan()).then(|| number.round() as i128);
@@ -78,10 +79,16 @@ pub fn whole_numbers(array: &dyn Array) -> Option<Vec<Option<i128>>> {
     };
     Some(downcast_integer_array!(
         array => array.iter().map(|number| number.map(i128::from)).collect(),
-        DataType::Float64 => array.as_primitive::<Float64Type>().iter().map(|number| rounded(number?)).collect(),
+        DataType::Float64 => {
+            let floats = array.as_primitive::<Float64Type>();
+            floats.iter().map(|number| rounded(number?)).collect()
+        }
         DataType::Boolean => array.as_boolean().iter().map(|flag| flag.map(i128::from)).collect(),
-        DataType::Duration(_) => micros(array)?.into_iter().map(|micros| micros.map(i128::from)).collect(),
-        _ => texts(array)?.into_iter().map(|text| text.map_or(Some(None), parsed)).collect::<Option<_>>()?,
+        DataType::Duration(_) => micros(array)?.into_iter().map(|us| us.map(i128::from)).collect(),
+        _ => {
+            let texts = texts(array)?.into_iter();
+            texts.map(|text| text.map_or(Some(None), parsed)).collect::<Option<_>>()?
+        }
     ))
 }
 
@@ -92,7 +99,7 @@ pub fn texts(array: &dyn Array) -> Option<Vec<Option<String>>> {
     use TimeUnit::*;
     let each = |text: &dyn Fn(usize) -> Option<String>| {
         (0..array.len())
-            .map(|row| array.is_valid(row).then(|| text(row))?)
+            .map(|row| if array.is_valid(row) { text(row) } else { None })
             .collect::<Vec<_>>()
     };
     let spelled = |value: &dyn std::fmt::Debug| Some(format!("{value:?}"));
@@ -104,19 +111,20 @@ pub fn texts(array: &dyn Array) -> Option<Vec<Option<String>>> {
         Utf8 => each(&|row| Some(array.as_string::<i32>().value(row).into())),
         // ClickHouse, and so Langfuse, may write its strings without saying that they are text.
         Binary => each(&|row| lossy(array.as_binary::<i32>().value(row))),
-        // Such as a UUID.
+        // Bytes of a fixed size, such as a UUID, are written in hexadecimal.
         FixedSizeBinary(_) => each(&|row| {
-            Some(array.as_fixed_size_binary().value(row).iter().map(|byte| format!("{byte:02x}")).collect())
+            let bytes = array.as_fixed_size_binary().value(row);
+            Some(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
         }),
         Float16 => each(&|row| spelled(&array.as_primitive::<Float16Type>().value(row))),
         Float32 => each(&|row| spelled(&array.as_primitive::<Float32Type>().value(row))),
         Float64 => each(&|row| spelled(&array.as_primitive::<Float64Type>().value(row))),
-        Decimal128(..) => each(&|row| Some(array.as_primitive::<Decimal128Type>().value_as_string(row))),
-        Decimal256(..) => each(&|row| Some(array.as_primitive::<Decimal256Type>().value_as_string(row))),
+        Decimal128(..) => each(&|row| decimal::<Decimal128Type>(array, row)),
+        Decimal256(..) => each(&|row| decimal::<Decimal256Type>(array, row)),
         Date32 => each(&|row| spelled(&array.as_primitive::<Date32Type>().value_as_date(row)?)),
-        Time32(Millisecond) => each(&|row| spelled(&array.as_primitive::<Time32MillisecondType>().value_as_time(row)?)),
-        Time64(Microsecond) => each(&|row| spelled(&array.as_primitive::<Time64MicrosecondType>().value_as_time(row)?)),
-        Time64(Nanosecond) => each(&|row| spelled(&array.as_primitive::<Time64NanosecondType>().value_as_time(row)?)),
+        Time32(Millisecond) => each(&|row| clock_time::<Time32MillisecondType>(array, row)),
+        Time64(Microsecond) => each(&|row| clock_time::<Time64MicrosecondType>(array, row)),
+        Time64(Nanosecond) => each(&|row| clock_time::<Time64NanosecondType>(array, row)),
         Timestamp(Second, _) => each(&|row| timestamp::<TimestampSecondType>(array, row)),
         Timestamp(Millisecond, _) => each(&|row| timestamp::<TimestampMillisecondType>(array, row)),
         Timestamp(Microsecond, _) => each(&|row| timestamp::<TimestampMicrosecondType>(array, row)),
@@ -129,7 +137,20 @@ pub fn texts(array: &dyn Array) -> Option<Vec<Option<String>>> {
     ))
 }
 
-/// With a zone, the instant is stored in UTC whatever the zone's name.
+fn decimal<T: DecimalType>(array: &dyn Array, row: usize) -> Option<String> {
+    Some(array.as_primitive::<T>().value_as_string(row))
+}
+
+fn clock_time<T: ArrowTemporalType>(array: &dyn Array, row: usize) -> Option<String>
+where
+    i64: From<T::Native>,
+{
+    let time = array.as_primitive::<T>().value_as_time(row)?;
+    Some(format!("{time:?}"))
+}
+
+/// A timestamp as text. One with a zone ends in `Z`, because Arrow stores it in UTC whatever the
+/// zone's name.
 fn timestamp<T: ArrowTimestampType>(array: &dyn Array, row: usize) -> Option<String> {
     let times = array.as_primitive::<T>();
     Some(format!(

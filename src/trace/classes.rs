@@ -11,8 +11,8 @@ use crate::keyword::keywords;
 const MEDIUM_FROM: u32 = 1_000;
 const LONG_FROM: u32 = 8_000;
 
-/// Some clients put the date or a folder into their system prompt, and each would be an
-/// application.
+/// The most applications that get a class. Some clients put the date or a folder into their system
+/// prompt, and each variant would count as an application.
 const MAX_APPLICATIONS: usize = 64;
 
 keywords! {
@@ -40,15 +40,16 @@ impl Automatic {
         }
     }
 
-    /// A request without tools and a system prompt is classed by its shape, as are further
-    /// applications.
+    /// The class of a row. It goes by the row's shape if the row has no tools and no system prompt,
+    /// or if `MAX_APPLICATIONS` is reached.
     pub fn of(&mut self, row: &Row) -> Name {
         let has_room = |hash: &u64| {
             self.applications.len() < MAX_APPLICATIONS || self.applications.contains_key(hash)
         };
-        let application = (self.by == ClassBy::Application)
-            .then(|| row.shape.application())
-            .flatten();
+        let application = match self.by {
+            ClassBy::Application => row.shape.application(),
+            ClassBy::Shape => None,
+        };
         match application.filter(has_room) {
             Some(hash) => self
                 .applications
@@ -64,7 +65,7 @@ fn application_name(hash: u64) -> String {
     format!("app-{:08x}", hash >> 32)
 }
 
-/// What kind of request it is, whatever its length.
+/// The kind of a request, whatever its length.
 pub fn kind(row: &Row) -> &'static str {
     match row.shape.api {
         Api::Embeddings | Api::OllamaEmbed => "embeddings",
@@ -103,8 +104,8 @@ pub fn includes(named: &str, class: &str) -> bool {
         .is_some_and(|rest| rest.is_empty() || rest.starts_with('@'))
 }
 
-/// Finds the classes that hold several models. Pooled, a small model's loss would hide behind a
-/// large one's latency.
+/// Finds the classes that hold several models. If those were pooled, a large model's latency would
+/// hide a small model's regression.
 #[derive(Default)]
 pub struct ModelSplit {
     first_models: HashMap<Name, Name>,
@@ -147,7 +148,7 @@ pub struct Rule {
     tools: Option<bool>,
     application: Option<String>,
     stream: Option<bool>,
-    /// One more than the replies that the prompt holds.
+    /// The least turn. A request's turn is one more than the number of replies in its prompt.
     min_turn: Option<u32>,
     max_turn: Option<u32>,
     min_input_tokens: Option<u32>,
@@ -230,8 +231,8 @@ impl Rule {
 #[derive(Clone, Debug, Default)]
 pub struct Classes(pub Vec<Rule>);
 
-/// For each rule, whether its header and path conditions held. It is all that outlives the request
-/// head.
+/// For each rule, whether its header and path conditions held. Nothing else is kept of the
+/// request's head.
 #[derive(Debug, Default)]
 pub struct HeadMatches(Vec<bool>);
 
@@ -260,7 +261,7 @@ impl Classes {
     }
 
     /// Applies the rules to a stored row, which keeps its class if it matches none. Headers and
-    /// paths are not stored, so a rule that needs one holds only the rows that already bear its
+    /// paths are not stored, so a rule that needs one matches only the rows that already have its
     /// name.
     pub fn reclass(&self, row: &mut Row) {
         let applies =
@@ -290,7 +291,7 @@ pub(super) fn matches(pattern: &str, text: &str) -> bool {
     inner.is_some_and(|inner| {
         middle
             .split('*')
-            .try_fold(inner, |rest, piece| Some(rest.split_once(piece)?.1))
+            .try_fold(inner, |rest, literal| Some(rest.split_once(literal)?.1))
             .is_some()
     })
 }

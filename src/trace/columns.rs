@@ -33,12 +33,14 @@ macro_rules! columns {
             name: stringify!($name),
             nullable: is_nullable(|row| &row$(.$group)?.$name),
             to_arrow: |rows| Field::to_arrow(rows.iter().map(|row| &row$(.$group)?.$name)),
-            from_arrow: |array, rows| Field::from_arrow(array, rows.iter_mut().map(|row| &mut row$(.$group)?.$name)),
+            from_arrow: |array, rows| {
+                Field::from_arrow(array, rows.iter_mut().map(|row| &mut row$(.$group)?.$name))
+            },
             from_text: |text, row| Field::from_text(text).map(|value| row$(.$group)?.$name = value),
             to_json: |row| row$(.$group)?.$name.to_json(),
         },)*];
 
-        /// As a line of a journal, which leaves out what is empty.
+        /// Writes a row as a line of a journal, without the columns that are empty.
         impl Serialize for Row {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 let mut object = serializer.serialize_map(None)?;
@@ -49,7 +51,11 @@ macro_rules! columns {
             }
         }
 
-        fn read_value<'a, A: MapAccess<'a>>(object: &mut A, name: &str, row: &mut Row) -> Result<(), A::Error> {
+        fn read_value<'a, A: MapAccess<'a>>(
+            object: &mut A,
+            name: &str,
+            row: &mut Row,
+        ) -> Result<(), A::Error> {
             match name {
                 $(stringify!($name) => row$(.$group)?.$name = object.next_value()?,)*
                 _ => return Err(A::Error::custom("unknown column")),
@@ -70,7 +76,9 @@ macro_rules! columns {
                 let mut row = Self::default();
                 while let Some(&number) = bytes.split_off_first() {
                     match number {
-                        $(_ if number == Number::$name as u8 => row$(.$group)?.$name = Packed::unpack(&mut bytes),)*
+                        $(_ if number == Number::$name as u8 => {
+                            row$(.$group)?.$name = Packed::unpack(&mut bytes);
+                        })*
                         _ => unreachable!("this process packed the row"),
                     }
                 }

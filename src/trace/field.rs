@@ -183,7 +183,8 @@ impl<T: Scalar> Field for Vec<T> {
     }
 }
 
-/// The value itself is not quoted, since it could be text from a prompt.
+/// The error for a value of the wrong type. The value is not quoted, since it could be text from a
+/// prompt.
 fn misfit(array: &dyn Array, wanted: &DataType) -> String {
     format!(
         "it has type {} and holds a value that is no {wanted}",
@@ -222,7 +223,8 @@ fn texts<T: Clone>(
         .or_else(converted)
         .ok_or_else(|| misfit(array, &DataType::Utf8))?;
     let mut values = Vec::with_capacity(strings.len());
-    // A column has few different texts, and reading one costs more than finding it here.
+    // Parsed texts are cached, because a column has few different ones and parsing costs more than
+    // a search.
     let mut known: Vec<(&str, T)> = Vec::new();
     for text in strings
         .iter()
@@ -230,8 +232,11 @@ fn texts<T: Clone>(
     {
         let value = |text| match known.iter().find(|(known, _)| *known == text) {
             Some((_, value)) => Ok(value.clone()),
-            None => read(text)
-                .inspect(|value| known.extend((known.len() < 8).then(|| (text, value.clone())))),
+            None => read(text).inspect(|value| {
+                if known.len() < 8 {
+                    known.push((text, value.clone()));
+                }
+            }),
         };
         values.push(text.map(value).transpose()?);
     }
@@ -256,7 +261,10 @@ macro_rules! integer_scalars {
 
             fn items(array: &ArrayRef) -> Result<Vec<Self>, String> {
                 let items = integers::<$arrow>(array)?;
-                if items.null_count() > 0 { Err(NULL_IN_LIST.into()) } else { Ok(items.values().to_vec()) }
+                if items.null_count() > 0 {
+                    return Err(NULL_IN_LIST.into());
+                }
+                Ok(items.values().to_vec())
             }
 
             fn parse(text: &str) -> Result<Self, String> {
@@ -265,7 +273,8 @@ if is_float && text.parse::<f64>().is_ok_and(|number| number.abs() > 2f64.powi(5
     return Err(ROUNDED.into());
 }
 text.strip_suffix(".0").unwrap_or(text).parse().map_err(|_| {
-                    format!("{} is not a whole number from {} to {}", form_of(text), Self::MIN, Self::MAX)
+                    let form = form_of(text);
+                    format!("{form} is not a whole number from {} to {}", Self::MIN, Self::MAX)
                 })
             }
         }
@@ -277,7 +286,8 @@ macro_rules! keyword_scalars {
     ($($word:ty),*) => {$(
         impl Scalar for $word {
             fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {
-                Arc::new(values.map(|value| value.map(|value| value.word())).collect::<StringArray>())
+                let words = values.map(|value| value.map(|value| value.word()));
+                Arc::new(words.collect::<StringArray>())
             }
 
             fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
@@ -382,10 +392,11 @@ impl Scalar for Time {
     }
 
     fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
-        let is_time = matches!(array.data_type(), DataType::Timestamp(..));
-        let times = any_type::micros(array)
-            .filter(|_| is_time)
-            .ok_or("expected timestamps")?;
+        let times = match array.data_type() {
+            DataType::Timestamp(..) => any_type::micros(array),
+            _ => None,
+        };
+        let times = times.ok_or("expected timestamps")?;
         Ok(times.into_iter().map(|us| us.map(Self)).collect())
     }
 

@@ -50,7 +50,7 @@ impl Condition {
         }
     }
 
-    /// An empty pattern matches the rows that have no value.
+    /// Whether a row meets the condition. An empty pattern matches the rows that have no value.
     fn holds(&self, row: &Row) -> bool {
         let Some(value) = self.value(row) else {
             return self.pattern.is_empty();
@@ -58,7 +58,7 @@ impl Condition {
         if self.column.name != "class" {
             return matches(&self.pattern, &value);
         }
-        // A report calls a class by its model too, if it has several.
+        // A report names a class with several models as `class@model`, so that name matches too.
         let with_model = row
             .shape
             .model
@@ -88,7 +88,7 @@ impl Filter {
         self.0.iter().all(is_met)
     }
 
-    /// As flags, in an order that does not depend on how they were given.
+    /// The filter as `--where` flags, in an order that does not depend on how they were given.
     pub fn spelled(&self) -> String {
         let flags = self
             .0

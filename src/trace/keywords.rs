@@ -80,7 +80,7 @@ keywords! {
 }
 
 keywords! {
-    /// One stretch of a prompt.
+    /// One part of a prompt.
     Part, "part" {
         Tools = "tools",
         System = "system",
@@ -96,7 +96,8 @@ keywords! {
         Audio = "audio",
         Video = "video",
         File = "file",
-        /// What the assistant thought before the reply that follows, sent back within a loop of tool calls.
+        /// What the assistant thought before the reply that follows, sent back within a loop of
+        /// tool calls.
         Reasoning = "reasoning",
         /// An item or a block of a kind that this release does not know.
         Unknown = "unknown",

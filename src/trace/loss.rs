@@ -9,7 +9,7 @@ use crate::keyword::{Keyword, keywords};
 /// What a loss could change.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Harm {
-    /// Nothing: it was filled in, or it costs a server the same.
+    /// The loss changes nothing: the gap was filled in, or the server does the same work.
     None,
     /// The answer holds for less than all of the traffic, and its headline says for what.
     Scope,
@@ -38,79 +38,112 @@ macro_rules! losses {
 }
 
 losses! {
-    // Of the source.
+    // Losses in the source of the trace.
     Dropped = "dropped", Load, "the recorder or the import dropped them, and they have no row";
-    Unreadable = "unreadable", Work, "they have no row, as they were too large or in a form that cannot be read";
+    Unreadable = "unreadable", Work,
+        "they have no row, as they were too large or in a form that cannot be read";
     Sample = "sample", Load, "they are only a sample of the traffic, and the rest was not sent";
-    EstimatedCounts = "estimated_counts", Load, "the trace's token counts are estimates, which miss hidden reasoning";
-    CheckedEstimates = "checked_estimates", Scope, "the trace's token counts are estimates, which agree with its exact ones";
-    TokenizerCounts = "tokenizer_counts", Scope, "a tokenizer counted the visible output, which misses hidden reasoning";
-    NoCounts = "no_counts", Work, "skipped, as the trace has no token counts for them or for requests like them";
-    NoPrompt = "no_prompt", Scope, "the trace has no prompts and no cached counts, so no prefix is shared";
+    EstimatedCounts = "estimated_counts", Load,
+        "the trace's token counts are estimates, which miss hidden reasoning";
+    CheckedEstimates = "checked_estimates", Scope,
+        "the trace's token counts are estimates, which agree with its exact ones";
+    TokenizerCounts = "tokenizer_counts", Scope,
+        "a tokenizer counted the visible output, which misses hidden reasoning";
+    NoCounts = "no_counts", Work,
+        "skipped, as the trace has no token counts for them or for requests like them";
+    NoPrompt = "no_prompt", Scope,
+        "the trace has no prompts and no cached counts, so no prefix is shared";
     NoBody = "no_body", Scope, "the trace does not show their options, so none is sent";
     NoStatus = "no_status", None, "the source has no statuses";
     NoArrival = "no_arrival", None, "the source has no arrival times";
     StatedPrefix = "stated_prefix", Scope, "their shared prefixes are assumed, and were not seen";
 
-    // Of filling a trace in.
-    SpreadTime = "spread_time", None, "they share their time with others, and were spread over the tick of the clock";
+    // Losses from filling in what a trace lacks.
+    SpreadTime = "spread_time", None,
+        "they share their time with others, and were spread over the tick of the clock";
     CoarseTime = "coarse_time", Load, "their clock is too coarse to show the peak";
-    FilledLengths = "filled_lengths", None, "they have no token counts, and took those of requests like them";
-    Refused = "refused", Scope, "they were refused in the trace, and count as demand with the lengths of requests like them";
-    RefusedUnsent = "refused_unsent", Load, "they were refused in the trace, and too few were served to give them lengths";
-    AssumedPrefix = "assumed_prefix", Scope, "they have no prompts, and share as many tokens as the trace counts as cached";
-    AssumedTools = "assumed_tools", None, "the size of their tools is unknown, so tools of a usual size are sent";
+    FilledLengths = "filled_lengths", None,
+        "they have no token counts, and took those of requests like them";
+    Refused = "refused", Scope,
+        "they were refused in the trace, and count as demand with the lengths of requests like \
+         them";
+    RefusedUnsent = "refused_unsent", Load,
+        "they were refused in the trace, and too few were served to give them lengths";
+    AssumedPrefix = "assumed_prefix", Scope,
+        "they have no prompts, and share as many tokens as the trace counts as cached";
+    AssumedTools = "assumed_tools", None,
+        "the size of their tools is unknown, so tools of a usual size are sent";
     ScaledUp = "scaled_up", None, "they are a sample, which was scaled up to all of the traffic";
-    Streamed = "streamed", Scope, "they were not streamed in the trace, and are now, as an SLO is on the times of tokens";
+    Streamed = "streamed", Scope,
+        "they were not streamed in the trace, and are now, as an SLO is on the times of tokens";
 
-    // Of a budget, a context and a model.
+    // Losses to a time budget, a context limit or a model of a server.
     Excerpt = "excerpt", Scope, "they are the peak and a typical part of a longer trace";
     CutTail = "cut_tail", None, "their replies were cut, beyond the p95 of their class's lengths";
-    CutReply = "cut_reply", Work, "their replies were cut, as the budget has no room for the long replies of their class";
+    CutReply = "cut_reply", Work,
+        "their replies were cut, as the budget has no room for the long replies of their class";
     OverContext = "over_context", Work, "they do not fit the server's context or its KV cache";
     Clamped = "clamped", Work, "cut to fit the context";
-    OtherModel = "other_model", Work, "they are for another model than most are, and one pool of replicas serves one model";
-    NotModelled = "not_modelled", Work, "they have images, a grammar or an adapter, whose cost the model lacks";
+    OtherModel = "other_model", Work,
+        "they are for another model than most are, and one pool of replicas serves one model";
+    NotModelled = "not_modelled", Work,
+        "they have images, a grammar or an adapter, whose cost the model lacks";
 
-    // Of what a request asked for.
+    // Options of a request that are not reissued.
     Logprobs = "logprobs", Work, "logprobs";
     Priority = "priority", Work, "priority";
     BeamSearch = "beam_search", Work, "beam search";
     PredictedOutput = "predicted_output", Work, "predicted output";
-    Truncation = "truncation", Work, "truncation of the prompt: it is sent as long as it was served";
+    Truncation = "truncation", Work,
+        "truncation of the prompt: it is sent as long as it was served";
     UnnamedAdapter = "unnamed_adapter", Work, "the LoRA adapter: the trace does not have its name";
     RequiredCall = "required_call", Work, "a required tool call, sent as optional";
-    ReasoningOptions = "reasoning_options", Work, "reasoning options: the same tokens are generated without them";
+    ReasoningOptions = "reasoning_options", Work,
+        "reasoning options: the same tokens are generated without them";
     Media = "media", Work, "audio, video or files, sent as text";
     ServerState = "server_state", Work, "state held by the server, sent as an unshared prompt";
-    BillingStamp = "billing_stamp", Load, "Claude Code's billing stamp: a server that keeps it in the prompt caches less than this run shows";
+    BillingStamp = "billing_stamp", Load,
+        "Claude Code's billing stamp: a server that keeps it in the prompt caches less than this \
+         run shows";
     UnknownItems = "unknown_items", None, "items of an unknown kind, sent as text";
 
-    // Of one server. A run's own counts show what a length that cannot be forced has lost.
+    // Losses that one server causes. Lengths that cannot be forced do no harm here, because the
+    // run's own counts show their effect.
     ModelsMerged = "models_merged", Work, "the model: --model sends the traffic of several to one";
-    EndsEarly = "ends_early", None, "output length: the server cannot be made to generate a set number of tokens";
+    EndsEarly = "ends_early", None,
+        "output length: the server cannot be made to generate a set number of tokens";
     OverTheCap = "over_the_cap", None, "output length: the server generates past the cap";
-    FailsWhenForced = "fails_when_forced", None, "output length: the server fails long replies under ignore_eos, so that is left out";
-    Uncalibrated = "uncalibrated", Scope, "prompt length: the server reports no token counts to calibrate against";
-    SplitWords = "split_words", None, "prompt length: right on average only, as the server's vocabulary splits some words";
-    FoldedSystem = "folded_system", None, "the system message, folded into the user's: the server refuses or drops it";
-    FoldedReplies = "folded_replies", None, "earlier replies, folded into the user's message: the server refuses or drops them";
-    FoldedRoles = "folded_roles", None, "roles that the server refuses or drops, folded into the user's message";
-    FoldedReasoning = "folded_reasoning", None, "earlier reasoning, sent as part of its reply: the server refuses or drops it";
+    FailsWhenForced = "fails_when_forced", None,
+        "output length: the server fails long replies under ignore_eos, so that is left out";
+    Uncalibrated = "uncalibrated", Scope,
+        "prompt length: the server reports no token counts to calibrate against";
+    SplitWords = "split_words", None,
+        "prompt length: right on average only, as the server's vocabulary splits some words";
+    FoldedSystem = "folded_system", None,
+        "the system message, folded into the user's: the server refuses or drops it";
+    FoldedReplies = "folded_replies", None,
+        "earlier replies, folded into the user's message: the server refuses or drops them";
+    FoldedRoles = "folded_roles", None,
+        "roles that the server refuses or drops, folded into the user's message";
+    FoldedReasoning = "folded_reasoning", None,
+        "earlier reasoning, sent as part of its reply: the server refuses or drops it";
     ResultsAsText = "results_as_text", None, "tool results, sent as user text";
-    ToolsAsText = "tools_as_text", Work, "tool definitions, sent as text: the server refuses or ignores tools";
+    ToolsAsText = "tools_as_text", Work,
+        "tool definitions, sent as text: the server refuses or ignores tools";
     ImagesAsText = "images_as_text", Work, "images, sent as text: the server takes none";
     Structured = "structured", Work, "structured output: the server refuses a schema";
     Choices = "choices", Work, "several choices, sent as one long one: the server refuses `n`";
     Batch = "batch", Work, "a batch of prompts, sent as one";
     Adapter = "adapter", Work, "the LoRA adapter (lora_path): the server refuses it";
-    MaybeAdapter = "maybe_adapter", Work, "perhaps the LoRA adapter: lora_path is sent, but the server also takes one that cannot exist";
+    MaybeAdapter = "maybe_adapter", Work,
+        "perhaps the LoRA adapter: lora_path is sent, but the server also takes one that cannot \
+         exist";
     Base64 = "base64", Work, "encoding_format: the server refuses base64";
     Dimensions = "dimensions", Work, "dimensions: the server refuses them";
 }
 
 impl Loss {
-    /// Whether it follows from one server, so that it ends when a run is replayed on another.
+    /// Whether one server causes the loss, so that it ends when a run is replayed on another.
     pub fn is_of_server(self) -> bool {
         self >= Self::ModelsMerged
     }
@@ -120,8 +153,8 @@ impl Loss {
         self >= Self::Logprobs || self == Self::Clamped
     }
 
-    /// Whether a release that does not fill it in sends other requests, or sends them at other
-    /// times.
+    /// Whether the loss marks something filled in that changes the load, so that a release without
+    /// that step sends other requests or sends them at other times.
     pub fn changes_the_load(self) -> bool {
         use Loss::*;
         matches!(
@@ -205,9 +238,10 @@ impl From<Losses> for Vec<Loss> {
 /// Requests that have no row. They are counted in a row near them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Missing {
-    /// Lost whatever they were: to a full disk, a pause or a damaged line.
+    /// Requests lost regardless of their content: to a full disk, a pause or a damaged line.
     pub dropped_requests: u32,
-    /// Lost for what they were, such as too large, so that the rest is not like them.
+    /// Requests lost because of their content, such as its size. The remaining rows do not
+    /// represent them.
     pub unreadable_requests: u32,
 }
 
@@ -219,7 +253,8 @@ impl Missing {
             .saturating_add(other.unreadable_requests);
     }
 
-    /// The part of the row at `index`, where these are shared evenly among so many `rows`.
+    /// The part of these counts that the row at `index` carries when they are spread evenly over
+    /// `rows` rows.
     pub fn part_of_row(self, index: usize, rows: usize) -> Self {
         let part = |all: u32| {
             let up_to = |index: usize| u64::from(all) * index as u64 / rows.max(1) as u64;

@@ -68,10 +68,10 @@ pub struct Manifest {
     /// The table joins inputs that kept different shares, so no one figure scales it up.
     #[serde(skip_serializing_if = "is_default")]
     pub mixed_samples: bool,
-    /// Its source did not say when requests were sent, so they are spread evenly.
+    /// The source did not say when requests were sent, so they are spread evenly.
     #[serde(skip_serializing_if = "is_default")]
     pub arrivals_unknown: bool,
-    /// Its source has latencies and no statuses, so every request counts as a success.
+    /// The source has latencies and no statuses, so every request counts as a success.
     #[serde(skip_serializing_if = "is_default")]
     pub failures_unknown: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -93,7 +93,7 @@ impl Manifest {
             .is_some_and(|record| record.ended == RunEnd::Unfinished)
     }
 
-    /// Whether it is of a run that was ended from outside: by a signal, a kill or a full disk.
+    /// Whether the file is a run that was ended from outside: by a signal, a kill or a full disk.
     pub fn was_cut_short(&self) -> bool {
         self.replay
             .as_ref()
@@ -126,7 +126,8 @@ pub struct ReplayRecord {
     pub ended: RunEnd,
     /// What could not be reissued as recorded, with the number of requests that each touches.
     pub not_reproduced: BTreeMap<String, u64>,
-    /// The rows carry those losses too. A run of release 0.1.0 has them only here.
+    /// Whether the rows also carry the losses in `not_reproduced`. A run of release 0.1.0 has them
+    /// only in its manifest.
     #[serde(skip_serializing_if = "is_default")]
     pub losses_in_rows: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -144,7 +145,7 @@ pub struct ReplayRecord {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct WarmUp {
-    /// Without a stream it is the time to the whole reply.
+    /// The time to the first token, or to the whole reply if it was not streamed.
     pub first_token_ms: Option<f64>,
     pub token_ms: Option<f64>,
 }
@@ -157,7 +158,7 @@ pub enum ReplicaSign {
     Published(u32),
     /// One prompt missed the cache so many times before it was found there.
     Caches(u32),
-    /// Its counters rise and fall, or count only a part of the requests.
+    /// The server's counters rise and fall, or count only a part of the requests.
     Counters,
 }
 
@@ -171,7 +172,7 @@ impl ReplayRecord {
             .several_servers
             .then_some(ReplicaSign::Counters)
     }
-    /// As the server's own route or its page of metrics gave it.
+    /// A setting of the server, as its own route or its page of metrics gave it.
     pub fn setting(&self, setting: Setting) -> Option<f64> {
         let name = setting.to_string();
         self.server
@@ -190,8 +191,8 @@ pub struct ServerIdentity {
     pub context_tokens: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub simulated: bool,
-    /// Set if the pre-flight showed that its cached tokens are no prefix hits. The rows then have
-    /// none.
+    /// Set if the pre-flight showed that the server's cached tokens are not prefix hits. The rows
+    /// then have no cached counts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_count: Option<CacheCount>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]

@@ -15,6 +15,10 @@ const KEY_PREFIXES: [&str; 9] = [
     "sk-", "sk_", "hf_", "ghp_", "gsk_", "xai-", "nvapi-", "AIza", "eyJ",
 ];
 
+/// Starts the digest that `NameFilter::disguise` puts in place of a rejected name. No real name has
+/// a NUL byte.
+const REJECTED_MARKER: &str = "\0rejected:";
+
 pub fn looks_like_a_key(text: &str) -> bool {
     KEY_PREFIXES.iter().any(|prefix| text.starts_with(prefix))
 }
@@ -28,12 +32,13 @@ pub fn spreadsheet_safe(text: &str) -> Cow<'_, str> {
     }
 }
 
-/// The rule for what a client or a server sends.
+/// Whether a name that a client or a server sent may be stored.
 pub fn looks_like_a_name(text: &str, max_bytes: usize) -> bool {
     text.is_ascii() && !text.contains(' ') && looks_like_a_label(text, max_bytes)
 }
 
-/// The rule for a column of a file, where a class may be called `API log` or `Übersetzung`.
+/// Whether a name in a column of a file may be stored. There a class may be called `API log` or
+/// `Übersetzung`.
 pub fn looks_like_a_label(text: &str, max_bytes: usize) -> bool {
     const MAX_WORDS: usize = 3;
     text.len() <= max_bytes
@@ -46,7 +51,8 @@ pub fn looks_like_a_label(text: &str, max_bytes: usize) -> bool {
         && !text.split(' ').any(looks_like_a_key)
 }
 
-/// A model may also be a path, as vLLM names one, or have a version after `@`, as Vertex AI's have.
+/// Whether a model's name may be stored. It may be a path, as in vLLM, or have a version after `@`,
+/// as in Vertex AI.
 fn looks_like_a_model(text: &str) -> bool {
     let name = text.trim_start_matches(['.', '/']);
     let name = name.strip_prefix('@').unwrap_or(name).replace('+', "-");
@@ -56,14 +62,15 @@ fn looks_like_a_model(text: &str) -> bool {
     is_version && text.len() <= MAX_MODEL_BYTES && looks_like_a_label(name, MAX_MODEL_BYTES)
 }
 
-/// The rule for a model that a client or a server sends. A path into someone's home folder has
-/// their name.
+/// Whether a model's name that a client or a server sent may be stored. A path into a home folder
+/// may not, since it has a person's name.
 pub fn looks_like_a_sent_model(text: &str) -> bool {
     let is_in_a_home = text.starts_with("/home/") || text.starts_with("/Users/");
     text.is_ascii() && !text.contains(' ') && !is_in_a_home && looks_like_a_model(text)
 }
 
-/// The name under which a server answered. One that is no name still has to be told from another.
+/// The name to store for the model that answered. A name that may not be stored becomes a digest,
+/// so that two such models stay distinct.
 pub fn of_served_model(text: &str) -> Name {
     if looks_like_a_sent_model(text) {
         text.into()
@@ -72,7 +79,8 @@ pub fn of_served_model(text: &str) -> Name {
     }
 }
 
-/// Numbers the classes and the models whose names may not stay, so that they stay apart.
+/// Replaces the names of classes and models that may not be stored by numbers, so that they stay
+/// distinct.
 pub struct NameFilter {
     fault: &'static str,
     is_class: fn(&str) -> bool,
@@ -83,7 +91,7 @@ pub struct NameFilter {
 }
 
 impl NameFilter {
-    /// For another program's file, whose columns may hold anything.
+    /// The filter for another program's file, whose columns may hold anything.
     pub fn for_imports() -> Self {
         Self {
             fault: "are not short and plain",
@@ -93,7 +101,8 @@ impl NameFilter {
         }
     }
 
-    /// In our own table a class may be called whatever the user's rules say.
+    /// The filter for tailgate's own tables. It rejects only keys, since a class may have any name
+    /// that the user's rules give.
     pub fn for_our_tables() -> Self {
         let is_no_key = |name: &str| !looks_like_a_key(name);
         Self {
@@ -106,8 +115,16 @@ impl NameFilter {
         }
     }
 
+    fn rejects_class(&self, class: &str) -> bool {
+        class.starts_with(REJECTED_MARKER) || !class.is_empty() && !(self.is_class)(class)
+    }
+
+    fn rejects_model(&self, model: &str) -> bool {
+        model.starts_with(REJECTED_MARKER) || !(self.is_model)(model)
+    }
+
     pub fn apply(&mut self, row: &mut Row) {
-        let model = row.shape.model.take_if(|model| !(self.is_model)(model));
+        let model = row.shape.model.take_if(|model| self.rejects_model(model));
         if let Some(model) = &model {
             let number = self.numbered_models.len() + 1;
             let numbered = self.numbered_models.entry(model.clone());
@@ -117,7 +134,7 @@ impl NameFilter {
                     .clone(),
             );
         }
-        let renames = !row.class.is_empty() && !(self.is_class)(&row.class);
+        let renames = self.rejects_class(&row.class);
         if renames {
             let number = self.numbered.len() + 1;
             let numbered = self.numbered.entry(row.class.clone());
@@ -128,19 +145,15 @@ impl NameFilter {
         self.changed_rows += usize::from(renames || model.is_some());
     }
 
-    /// For a row that waits in the temporary file before `apply` sees it. A name that will not stay
-    /// becomes a digest, which every filter takes for a key.
+    /// Replaces rejected names by marked digests, so that they never reach the temporary file in
+    /// which a row waits for `apply`. Every filter rejects the marker.
     pub fn disguise(&self, row: &mut Row) {
-        let digest =
-            |name: &str| Name::from(format!("{}{:x}", KEY_PREFIXES[0], seed::of_text(name)));
-        if !row.class.is_empty() && !(self.is_class)(&row.class) {
+        let digest = |name: &str| Name::from(format!("{REJECTED_MARKER}{:x}", seed::of_text(name)));
+        if self.rejects_class(&row.class) {
             row.class = digest(&row.class);
         }
-        if let Some(model) = row
-            .shape
-            .model
-            .as_mut()
-            .filter(|model| !(self.is_model)(model))
+        if let Some(model) = &mut row.shape.model
+            && self.rejects_model(model)
         {
             *model = digest(model);
         }

@@ -1,5 +1,5 @@
-//! The bytes in which a row's values wait in a spilled table. They never outlive the process, so
-//! they are no format.
+//! Packs a row's values into bytes for a spilled table. The bytes never outlive the process, so
+//! their layout is free to change.
 
 use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
 use super::loss::Losses;
@@ -15,7 +15,7 @@ pub trait Packed: Sized {
 
     fn pack(&self, out: &mut Vec<u8>);
 
-    /// Takes its bytes off the start of `bytes`.
+    /// Reads a value, and removes its bytes from the start of `bytes`.
     fn unpack(bytes: &mut &[u8]) -> Self;
 }
 
@@ -123,7 +123,9 @@ impl<T: Packed> Packed for Option<T> {
     }
 
     fn pack(&self, out: &mut Vec<u8>) {
-        self.iter().for_each(|value| value.pack(out));
+        if let Some(value) = self {
+            value.pack(out);
+        }
     }
 
     fn unpack(bytes: &mut &[u8]) -> Self {

@@ -11,12 +11,12 @@ pub struct Block {
     pub hash: u64,
     /// The index in `row.parts`; zero where blocks are counted in tokens.
     pub part: usize,
-    /// Its share of the prompt: bytes of text in a recording, tokens in an import.
+    /// The block's size: bytes of text in a recording, tokens in an import.
     pub size: u32,
 }
 
-/// Where a reply starts in a follow-up that sends its reasoning back too. `reply_hash` is where it
-/// starts in one that does not.
+/// The block hash at which a reply starts in a follow-up that also sends its reasoning back.
+/// `reply_hash` is that hash in a follow-up that does not.
 pub fn with_reasoning(reply_hash: u64) -> u64 {
     crate::seed::mix(reply_hash, 1)
 }

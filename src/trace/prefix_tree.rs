@@ -21,20 +21,20 @@ struct Branch {
 
 #[derive(Default)]
 pub struct PrefixTree {
-    /// By their first hashes.
+    /// The branches, keyed by their first hashes.
     branches: SpillMap<Branch>,
-    /// By the blocks' numbers.
+    /// The hash of each block, indexed by its number.
     hashes: SpillVec<u64>,
 }
 
 /// A prompt's way through the tree.
 #[derive(Default)]
 pub struct Path {
-    /// The numbers of its blocks, in order.
+    /// The numbers of the prompt's blocks, in order.
     pub blocks: Vec<Range<usize>>,
-    /// How many of them an earlier prompt had.
+    /// How many of the blocks an earlier prompt had.
     pub known: usize,
-    /// The row with which the last of those was new, if its prompt ended there.
+    /// The row that added the last known block, if that row's prompt ended there.
     pub extends: Option<usize>,
 }
 
@@ -98,17 +98,23 @@ mod tests {
     proptest! {
         #![proptest_config(crate::testing::seeded(256))]
         #[test]
-        fn it_numbers_blocks_as_a_list_of_all_hashes_does(prompts in prop::collection::vec(prop::collection::vec(0..2u64, 0..7), 1..30)) {
+        fn it_numbers_blocks_as_a_list_of_all_hashes_does(
+            prompts in prop::collection::vec(prop::collection::vec(0..2u64, 0..7), 1..30),
+        ) {
             let mut tree = PrefixTree::default();
             let mut seen: Vec<u64> = Vec::new();
             for prompt in prompts {
-                let hashes: Vec<u64> = (1..=prompt.len()).map(|end| prompt[..end].iter().copied().fold(7, seed::mix)).collect();
-                let new: Vec<u64> = hashes.iter().copied().filter(|hash| !seen.contains(hash)).collect();
+                let hashes: Vec<u64> = (1..=prompt.len())
+                    .map(|end| prompt[..end].iter().copied().fold(7, seed::mix))
+                    .collect();
+                let new: Vec<u64> =
+                    hashes.iter().copied().filter(|hash| !seen.contains(hash)).collect();
                 seen.extend(&new);
                 let path = tree.add(&hashes, 0);
                 prop_assert_eq!(path.known, hashes.len() - new.len());
                 prop_assert_eq!(&path.blocks, &tree.find(&hashes).blocks);
-                prop_assert!(path.blocks.into_iter().flatten().map(|number| seen[number]).eq(hashes));
+                let numbers = path.blocks.into_iter().flatten();
+                prop_assert!(numbers.map(|number| seen[number]).eq(hashes));
             }
         }
     }

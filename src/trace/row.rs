@@ -13,8 +13,7 @@ pub const MAX_TOKENS: u32 = 50_000_000;
 /// The most requests that one run, or one made-up trace, may have.
 pub const MAX_REQUESTS: usize = 50_000_000;
 
-/// How this release samples and times a replay. The first release, whose runs have no such column,
-/// is 1.
+/// The version of how a replay samples and times requests. A run without this column has version 1.
 pub const REPLAY_VERSION: u16 = 3;
 /// Runs up to this version have no tool times, and so no times of tasks.
 pub const VERSION_BEFORE_TASKS: u16 = 2;
@@ -30,7 +29,7 @@ pub struct Row {
     pub served: Measurement,
     pub run: RunInfo,
     pub losses: Losses,
-    /// The share of the traffic that its table kept, if that is a sample.
+    /// The share of the traffic that the row's table kept, if the table is a sample.
     pub sample_share: Option<f64>,
     pub missing: Missing,
 }
@@ -66,8 +65,8 @@ pub struct Shape {
     pub image_heights: Vec<u32>,
     /// One chained hash for each block of the prompt.
     pub prefix_hashes: Vec<u64>,
-    /// Set where blocks are a fixed number of tokens, as in public traces; else they follow
-    /// `parts`.
+    /// The tokens in each block, where that is fixed as in public traces. Otherwise the blocks
+    /// follow `parts`.
     pub block_tokens: Option<u32>,
     /// The block hash at which this reply starts in the prompt of a follow-up.
     pub reply_hash: Option<u64>,
@@ -84,11 +83,12 @@ pub struct Shape {
     /// started it.
     pub agent_hash: Option<u64>,
     pub parent_agent_hash: Option<u64>,
-    /// Equal for requests with the same tools and system prompt.
+    /// A hash that is equal for requests with the same tools and system prompt.
     pub application_hash: Option<u64>,
-    /// From the end of its parents, where that does not follow from the table's times.
+    /// The time from the end of the request's parents, where that does not follow from the table's
+    /// times.
     pub delay_us: Option<i64>,
-    /// The `id` of its task's first request.
+    /// The `id` of the first request of this request's task.
     pub task_start_id: Option<u64>,
 }
 
@@ -110,8 +110,8 @@ impl Shape {
             .sum()
     }
 
-    /// Without its own column, the hash at the end of the tools and the system prompt stands for
-    /// it.
+    /// The hash of the request's application. Without `application_hash`, the prefix hash at the
+    /// end of the tools and the system prompt stands in.
     pub fn application(&self) -> Option<u64> {
         let last_block = || self.blocks_in_first(self.opening_parts()).checked_sub(1);
         self.application_hash
@@ -135,9 +135,10 @@ pub struct Measurement {
     pub output_source: Option<CountSource>,
 
     pub ttft_us: Option<i64>,
-    /// To the first text that a user sees, which reasoning delays.
+    /// The time to the first text that a user sees, which reasoning delays.
     pub first_text_us: Option<i64>,
-    /// To the last output that a stream showed. The server may have generated on unseen.
+    /// The time to the last output that a stream showed. The server may have generated more that it
+    /// did not show.
     pub last_output_us: Option<i64>,
     pub e2e_us: Option<i64>,
     /// The tokens of the first choice that had been generated when the first output came.
@@ -159,26 +160,27 @@ pub struct RunInfo {
     pub expected_cached_tokens: Option<u32>,
     pub reason: Option<Reason>,
     pub lag_us: Option<i64>,
-    /// How much later than planned its parents made it due. Negative where they made it earlier.
+    /// How much later than planned the request was due because of its parents. Negative if they
+    /// made it earlier.
     pub wait_us: Option<i64>,
     pub warmup: bool,
-    /// It was sent a second time, since a kept connection closed under it.
+    /// The request was sent a second time, because a reused connection closed under it.
     pub resent: bool,
-    /// In a closed loop: its number of slots.
+    /// The number of slots, in a closed loop.
     pub concurrency: Option<u32>,
     /// In a run that several processes shared: which one sent this, and of how many.
     pub shard: Option<u16>,
     pub shards: Option<u16>,
-    /// Equal for shards that agreed on the trace, the load, the salt and the start.
+    /// A hash that is equal for shards that agreed on the trace, the load, the salt and the start.
     pub shard_group: Option<u32>,
-    /// How long after the agreed start its process began.
+    /// How long after the agreed start the shard's process began.
     pub start_lag_ms: Option<u32>,
     pub replay_version: Option<u16>,
-    /// In a run of sessions: its turn, from 1, and in a task's first request how many requests the
-    /// task has.
+    /// The request's turn, from 1, in a run of sessions. In a task's first request, `task_requests`
+    /// is how many requests the task has.
     pub session_turn: Option<u32>,
     pub task_requests: Option<u32>,
-    /// Its times come from a model of a server.
+    /// The row's times come from a model of a server.
     pub predicted: bool,
 }
 
@@ -188,7 +190,7 @@ pub fn key_in_copy(id: u64, copy: u32) -> u64 {
 }
 
 impl Row {
-    /// What rows of two runs pair on.
+    /// The key by which the rows of two runs are paired.
     pub fn key(&self) -> (u64, u32) {
         (self.id, self.copy)
     }
@@ -219,7 +221,7 @@ impl Row {
             .saturating_mul(prompts as u32)
     }
 
-    /// How many sequences its output tokens belong to.
+    /// How many sequences the row's output tokens belong to.
     pub fn served_sequences(&self) -> u32 {
         self.served
             .served_choices
@@ -227,7 +229,7 @@ impl Row {
             .max(1)
     }
 
-    /// Whether it has tools, and no part of its prompt says how large they are.
+    /// Whether the request has tools, and no part of its prompt says how large they are.
     pub fn lacks_size_of_tools(&self) -> bool {
         self.shape.tools > 0
             && self.shape.api.has_messages()
@@ -261,14 +263,16 @@ impl Row {
         self.served.outcome.is_some_and(Outcome::is_failure)
     }
 
-    /// The client left before any output, so the row says nothing about the server's speed.
+    /// Whether the client left before any output, so that the row says nothing about the server's
+    /// speed.
     pub fn cancelled_before_output(&self) -> bool {
         self.served.outcome == Some(Outcome::Cancelled)
             && self.served.ttft_us.is_none()
             && self.asked_output().unwrap_or(0) == 0
     }
 
-    /// The server did all that was asked. A client that left after some output got what it wanted.
+    /// Whether the server did all that was asked. A client that left after some output got what it
+    /// wanted.
     pub fn succeeded(&self) -> bool {
         match self.served.outcome {
             Some(Outcome::Ok) => true,
@@ -279,7 +283,7 @@ impl Row {
         }
     }
 
-    /// A stream that ended well without any output, as when a parser swallows all of it.
+    /// Whether a stream ended well without any output, as when a parser swallows all of it.
     pub fn showed_nothing(&self) -> bool {
         let is_timed_stream =
             self.shape.stream && self.shape.api.generates() && self.served.e2e_us.is_some();
@@ -320,7 +324,9 @@ impl Row {
             ("planned_output_tokens", self.run.planned_output_tokens),
         ];
         for (column, tokens) in counts {
-            if let Some(tokens) = tokens.filter(|tokens| *tokens > MAX_TOKENS) {
+            if let Some(tokens) = tokens
+                && tokens > MAX_TOKENS
+            {
                 return Err(format!(
                     "{column} is {tokens}, over the limit of {MAX_TOKENS} for one request. Check \
                      that the column counts tokens"
@@ -336,7 +342,9 @@ impl Row {
             ("delay_us", self.shape.delay_us),
         ];
         for (column, us) in times {
-            if let Some(us) = us.filter(|us| !(0..YEAR_US).contains(us)) {
+            if let Some(us) = us
+                && !(0..YEAR_US).contains(&us)
+            {
                 return Err(format!(
                     "{column} is {us}, which no request can take. Mend or remove the row"
                 ));

@@ -6,7 +6,7 @@ use super::row::Row;
 use crate::trace::Loss;
 
 impl Row {
-    /// The losses in its column, and those that its other columns show.
+    /// The losses in the row's `losses` column, and those that its other columns show.
     pub fn all_losses(&self) -> Losses {
         if self.is_never_sent() {
             return self
@@ -55,7 +55,8 @@ impl Row {
         losses
     }
 
-    /// Whether it failed in the trace before any output, and so is no work for a replay or a model.
+    /// Whether the request failed in the trace before any output, and so is no work for a replay or
+    /// a model.
     pub fn is_never_sent(&self) -> bool {
         let has_no_output = self.served.outcome == Some(Outcome::Skipped)
             || self.failed() && self.served.output_tokens.unwrap_or(0) == 0;
@@ -68,7 +69,7 @@ impl Row {
                 .is_none_or(|reason| reason == Reason::SourceFailed)
     }
 
-    /// Whether it was served whole, and a count of it is only an estimate.
+    /// Whether the request was served whole, and one of its token counts is only an estimate.
     pub fn has_estimated_counts(&self) -> bool {
         let sources = [self.served.input_source, self.served.output_source];
         self.served.outcome == Some(Outcome::Ok) && sources.contains(&Some(CountSource::Estimate))
@@ -90,8 +91,8 @@ impl Row {
             is_by_tokenizer && self.served.outcome == Some(Outcome::Ok),
             Loss::TokenizerCounts,
         );
-        // A made-up trace has no outcomes and no counts from a server, and there is nothing that it
-        // could lack.
+        // A synthetic trace has no outcomes and no counts from a server. It never had bodies, so it
+        // has not lost them.
         let was_observed =
             self.served.outcome == Some(Outcome::Ok) || self.served.input_source.is_some();
         if was_observed && self.shape.api.generates() && self.shape.parts.is_empty() {

@@ -1,5 +1,5 @@
-//! Any number of rows, in order of arrival. They may come in any order, and only their places are
-//! sorted.
+//! Any number of rows, in order of arrival. Rows may be added in any order, and only their small
+//! index entries are sorted.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -13,12 +13,12 @@ use super::row::Row;
 use super::time::Time;
 use crate::spill::{self, Cursor, SpillVec};
 
-/// Tables of some 50,000 rows stay off the disk.
+/// The memory for packed rows. It keeps tables of some 50,000 rows off the disk.
 const MEMORY: usize = 8 << 20;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Place {
+struct Entry {
     arrival_us: i64,
     /// Orders rows that arrive together.
     rank: u32,
@@ -26,7 +26,7 @@ struct Place {
     start: u64,
 }
 
-impl Place {
+impl Entry {
     fn bytes(self) -> Range<usize> {
         self.start as usize..self.start as usize + self.length as usize
     }
@@ -40,7 +40,7 @@ pub struct Contents {
     pub highest_copy: u32,
     pub has_hashes: bool,
     pub has_server_state: bool,
-    /// A session's name, or a tool's result.
+    /// Whether some row has a session's name or a tool's result.
     pub has_signs_of_sessions: bool,
     pub may_have_parents: bool,
     pub missing: Missing,
@@ -51,11 +51,8 @@ impl Contents {
         if !self.classes.contains(&row.class) {
             self.classes.insert(row.class.clone());
         }
-        if let Some(model) = row
-            .shape
-            .model
-            .as_ref()
-            .filter(|model| !self.models.contains(*model))
+        if let Some(model) = &row.shape.model
+            && !self.models.contains(model)
         {
             self.models.insert(model.clone());
         }
@@ -76,7 +73,7 @@ impl Contents {
 }
 
 pub struct Rows {
-    places: SpillVec<Place>,
+    entries: SpillVec<Entry>,
     bytes: SpillVec<u8>,
     contents: Contents,
 }
@@ -84,7 +81,7 @@ pub struct Rows {
 impl Default for Rows {
     fn default() -> Self {
         Self {
-            places: SpillVec::default(),
+            entries: SpillVec::default(),
             bytes: SpillVec::with_memory(MEMORY),
             contents: Contents::default(),
         }
@@ -93,11 +90,11 @@ impl Default for Rows {
 
 impl Rows {
     pub fn len(&self) -> usize {
-        self.places.len()
+        self.entries.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.places.is_empty()
+        self.entries.is_empty()
     }
 
     pub fn contents(&self) -> &Contents {
@@ -106,7 +103,7 @@ impl Rows {
 
     pub fn get(&self, index: usize) -> Row {
         let mut bytes = Vec::new();
-        self.bytes.read(self.places.get(index).bytes(), &mut bytes);
+        self.bytes.read(self.entries.get(index).bytes(), &mut bytes);
         Row::unpack(&bytes)
     }
 
@@ -116,7 +113,7 @@ impl Rows {
 
     pub fn range(&self, range: Range<usize>) -> impl Iterator<Item = Row> + Clone {
         let mut cursor = self.cursor();
-        self.places.range(range).map(move |place| cursor.at(place))
+        self.entries.range(range).map(move |entry| cursor.at(entry))
     }
 
     /// The rows, with the count of missing requests shared evenly among them. Any part of them then
@@ -146,7 +143,7 @@ impl Rows {
             .collect()
     }
 
-    /// For a caller that must own its iterator.
+    /// As `iter`, for a caller that must own its iterator.
     pub fn drain(self) -> impl Iterator<Item = Row> {
         const AT_A_TIME: usize = 256;
         let starts = (0..self.len()).step_by(AT_A_TIME);
@@ -157,35 +154,35 @@ impl Rows {
     }
 
     pub fn arrivals(&self) -> impl DoubleEndedIterator<Item = Time> + Clone {
-        self.places.iter().map(|place| Time(place.arrival_us))
+        self.entries.iter().map(|entry| Time(entry.arrival_us))
     }
 
     pub fn cursor(&self) -> RowCursor<'_> {
         RowCursor {
-            places: self.places.cursor(),
+            entries: self.entries.cursor(),
             bytes: self.bytes.cursor(),
             packed: Vec::new(),
         }
     }
 }
 
-/// Reads rows by their index, and fast if they lie close together.
+/// Reads rows by their index. It is fast if they lie close together.
 #[derive(Clone)]
 pub struct RowCursor<'a> {
-    places: Cursor<'a, Place>,
+    entries: Cursor<'a, Entry>,
     bytes: Cursor<'a, u8>,
     packed: Vec<u8>,
 }
 
 impl RowCursor<'_> {
     pub fn get(&mut self, index: usize) -> Row {
-        let place = self.places.get(index);
-        self.at(place)
+        let entry = self.entries.get(index);
+        self.at(entry)
     }
 
-    fn at(&mut self, place: Place) -> Row {
+    fn at(&mut self, entry: Entry) -> Row {
         self.packed.clear();
-        self.bytes.read(place.bytes(), &mut self.packed);
+        self.bytes.read(entry.bytes(), &mut self.packed);
         Row::unpack(&self.packed)
     }
 }
@@ -206,29 +203,29 @@ impl RowsBuilder {
         self.rows.get(index)
     }
 
-    /// Rows that arrive together keep the order in which they are pushed.
+    /// Adds a row. Rows that arrive together keep the order in which they are pushed.
     pub fn push(&mut self, row: &Row) {
         self.push_ranked(row, 0);
     }
 
-    /// Rows that arrive together are ordered by `rank`.
+    /// Adds a row. Rows that arrive together are ordered by `rank`.
     pub fn push_ranked(&mut self, row: &Row, rank: u32) {
-        let place = self.store(row, rank);
-        self.rows.places.push(place);
+        let entry = self.store(row, rank);
+        self.rows.entries.push(entry);
     }
 
     pub fn replace(&mut self, index: usize, row: &Row) {
-        let place = self.store(row, 0);
-        self.rows.places.set(index, place);
+        let entry = self.store(row, 0);
+        self.rows.entries.set(index, entry);
     }
 
-    fn store(&mut self, row: &Row, rank: u32) -> Place {
+    fn store(&mut self, row: &Row, rank: u32) -> Entry {
         self.packed.clear();
         row.pack(&mut self.packed);
         let start = self.rows.bytes.len() as u64;
         self.rows.bytes.extend_from_slice(&self.packed);
         self.rows.contents.add(row);
-        Place {
+        Entry {
             arrival_us: row.arrival.0,
             rank,
             length: self.packed.len() as u32,
@@ -237,11 +234,11 @@ impl RowsBuilder {
     }
 
     pub fn finish(self) -> Rows {
-        let places = spill::sorted(self.rows.places.drain(), |place| {
-            (place.arrival_us, place.rank)
+        let entries = spill::sorted(self.rows.entries.drain(), |entry| {
+            (entry.arrival_us, entry.rank)
         });
         Rows {
-            places,
+            entries,
             ..self.rows
         }
     }

@@ -20,15 +20,24 @@ use crate::spill::{Cursor, SpillMap, SpillVec};
 
 /// Requests, prompt tokens and output tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(transparent)]
-pub struct Work([f64; 3]);
+#[repr(C)]
+pub struct Work {
+    requests: f64,
+    input_tokens: f64,
+    output_tokens: f64,
+}
 
 impl Work {
     pub fn of_request(input: u32, output: u32) -> Self {
-        Self([1.0, input.into(), output.into()])
+        Self {
+            requests: 1.0,
+            input_tokens: input.into(),
+            output_tokens: output.into(),
+        }
     }
 
-    /// A request that failed before any output is never replayed, and is no work.
+    /// The work of a row. A request that failed before any output is never replayed, so its tokens
+    /// do not count.
     pub fn of(row: &Row) -> Self {
         match (row.asked_input(), row.asked_output().unwrap_or(0)) {
             (Some(input), output) if output > 0 || !row.failed() => Self::of_request(input, output),
@@ -36,33 +45,29 @@ impl Work {
         }
     }
 
-    /// Its share of `whole`, in prompt or in output tokens, whichever is less.
+    /// This work's share of `whole`, in prompt or in output tokens, whichever is less.
     pub fn share_of(self, whole: Self) -> f64 {
-        let shares = self
-            .0
-            .into_iter()
-            .zip(whole.0)
-            .filter(|(_, whole)| *whole > 0.0)
-            .map(|(part, whole)| part / whole);
-        let shares: Vec<f64> = shares.collect();
-        // Requests count only where there are no tokens.
-        shares
-            .iter()
-            .skip(1)
-            .copied()
-            .reduce(f64::min)
-            .or(shares.first().copied())
-            .unwrap_or(0.0)
+        let share = |part: f64, whole: f64| (whole > 0.0).then(|| part / whole);
+        let input = share(self.input_tokens, whole.input_tokens);
+        let output = share(self.output_tokens, whole.output_tokens);
+        match (input, output) {
+            (Some(input), Some(output)) => input.min(output),
+            (Some(only), None) | (None, Some(only)) => only,
+            // Requests count only where there are no tokens.
+            (None, None) => share(self.requests, whole.requests).unwrap_or(0.0),
+        }
     }
 
     fn combine(self, other: Self, each: impl Fn(f64, f64) -> f64) -> Self {
-        Self(std::array::from_fn(|measure| {
-            each(self.0[measure], other.0[measure])
-        }))
+        Self {
+            requests: each(self.requests, other.requests),
+            input_tokens: each(self.input_tokens, other.input_tokens),
+            output_tokens: each(self.output_tokens, other.output_tokens),
+        }
     }
 
     fn plus(self, other: Self, times: f64) -> Self {
-        self.combine(other, |own, other| own + times * other)
+        self.combine(other, |value, other| value + times * other)
     }
 
     fn over(self, whole: Self) -> Self {
@@ -77,7 +82,7 @@ impl Work {
     }
 
     fn size(self) -> f64 {
-        self.0.iter().sum()
+        self.requests + self.input_tokens + self.output_tokens
     }
 }
 
@@ -90,22 +95,27 @@ impl std::iter::Sum for Work {
 /// For each row, whether it is in the share. At least one is picked.
 pub fn pick(rows: &Rows, links: &SpillVec<Link>, share: f64, seed: u64) -> Vec<bool> {
     let whole: Work = rows.iter().map(|row| Work::of(&row)).sum();
-    let mut places: SpillMap<u32> = SpillMap::default();
-    let mut place_of_row: SpillVec<u32> = SpillVec::default();
-    // In the order in which they start, each as a share of the whole.
+    let mut session_indexes: SpillMap<u32> = SpillMap::default();
+    let mut session_of_row: SpillVec<u32> = SpillVec::default();
+    // The work of each session as a share of the whole, in the order in which the sessions start.
     let mut sessions: SpillVec<Work> = SpillVec::default();
     let mut classes: BTreeMap<Name, Vec<u32>> = BTreeMap::new();
     for (row, link) in rows.iter().zip(links.iter()) {
         let work = Work::of(&row).over(whole);
-        let place = places.recall(link.session).unwrap_or(sessions.len() as u32);
-        if place as usize == sessions.len() {
-            places.insert(link.session, place);
-            classes.entry(row.class).or_default().push(place);
+        let session = session_indexes
+            .recall(link.session)
+            .unwrap_or(sessions.len() as u32);
+        if session as usize == sessions.len() {
+            session_indexes.insert(link.session, session);
+            classes.entry(row.class).or_default().push(session);
             sessions.push(work);
         } else {
-            sessions.set(place as usize, sessions.get(place as usize).plus(work, 1.0));
+            sessions.set(
+                session as usize,
+                sessions.get(session as usize).plus(work, 1.0),
+            );
         }
-        place_of_row.push(place);
+        session_of_row.push(session);
     }
     let mut picker = Picker {
         picked: vec![false; sessions.len()],
@@ -120,9 +130,9 @@ pub fn pick(rows: &Rows, links: &SpillVec<Link>, share: f64, seed: u64) -> Vec<b
         .into_iter()
         .for_each(|members| picker.pick_from_class(members, share));
     picker.pick_at_least_one(&sessions);
-    place_of_row
+    session_of_row
         .iter()
-        .map(|place| picker.picked[place as usize])
+        .map(|session| picker.picked[session as usize])
         .collect()
 }
 
@@ -165,8 +175,8 @@ impl Picker<'_> {
                 let work = self.sessions.get(session);
                 left = left.plus(work, -1.0);
                 behind = behind.plus(work.combine(rates, |work, rate| work * rate), 1.0);
-                // A threshold by chance keeps traffic that takes turns from always giving the same
-                // turn.
+                // The threshold is random, so that traffic which alternates between kinds does not
+                // always give the same kind.
                 let weighed = work.over(of_class);
                 let is_due = behind.over(of_class).dot(weighed)
                     > self.rng.random::<f64>() * weighed.dot(weighed);
@@ -185,7 +195,7 @@ impl Picker<'_> {
             sessions
                 .iter()
                 .enumerate()
-                .filter(|(_, work)| work.0[1] > 0.0)
+                .filter(|(_, work)| work.input_tokens > 0.0)
         };
         if with_tokens().any(|(session, _)| self.picked[session]) {
             return;

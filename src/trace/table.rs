@@ -14,15 +14,15 @@ pub struct Table<R = Rows> {
     pub checksum: String,
     /// What the reader assumed or left out, for the user to see.
     pub notes: Vec<String>,
-    /// Set in the process that has just run one shard, where the others are not missing but
-    /// elsewhere.
+    /// Set in the process that has just run one shard. The other shards are then not missing, but
+    /// held by other processes.
     pub is_own_shard: bool,
     /// Only the first `GAP_SAMPLE_ROWS` rows have their gaps.
     pub has_only_a_sample_of_gaps: bool,
 }
 
-/// These first rows have their gaps whatever else is read, since they show how the server cuts its
-/// chunks.
+/// This many first rows keep their gaps even if gaps are not asked for, since they show how the
+/// server cuts its chunks.
 pub const GAP_SAMPLE_ROWS: usize = 2048;
 
 #[cfg(test)]

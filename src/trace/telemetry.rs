@@ -27,13 +27,15 @@ keywords! {
 }
 
 keywords! {
-    /// An engine whose counters differ from the usual: a request, its whole prompt and its output, once each.
+    /// An engine whose counters differ from the default, which counts a request, its whole prompt
+    /// and its output once each.
     Engine, "engine" {
-        /// It leaves cached tokens out of its prompts.
+        /// llama.cpp leaves cached tokens out of its count of prompt tokens.
         LlamaCpp = "llama.cpp",
-        /// For several choices it first runs the prompt alone, and counts that too.
+        /// For several choices, SGLang first runs the prompt alone and counts that too.
         Sglang = "sglang",
-        /// It queues a long reply again every 1,024 tokens, and counts all so far as a prompt.
+        /// TGI queues a long reply again every 1,024 tokens, and counts all tokens so far as a
+        /// prompt.
         Tgi = "tgi",
     }
 }
@@ -47,13 +49,14 @@ keywords! {
         KvTokens = "kv_tokens",
         BlockTokens = "block_tokens",
         PrefixCaching = "prefix_caching",
-        /// The workers or data-parallel ranks behind the address. It is set only if there are several.
+        /// The workers or data-parallel ranks behind the address. It is set only if there are
+        /// several.
         Replicas = "replicas",
     }
 }
 
-/// By the name of each `Setting`, so that one which a later release adds spoils no file. A switch
-/// is 0 or 1.
+/// A server's settings, keyed by name so that a file with a later release's `Setting` still reads.
+/// A switch is 0 or 1.
 pub type Settings = BTreeMap<String, f64>;
 
 impl Signal {
@@ -71,7 +74,7 @@ pub struct Telemetry {
     /// The counters rose and fell, as those of several replicas behind a balancer do.
     #[serde(skip_serializing_if = "super::field::is_default")]
     pub several_servers: bool,
-    /// As the names of its metrics show.
+    /// The engine, as the names of its metrics show.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub engine: Option<Engine>,
     /// What kept an endpoint from being read, in words.

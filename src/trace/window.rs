@@ -11,8 +11,9 @@ pub struct Window {
     pub weight: f64,
 }
 
-/// Each request is its arrival and its weight, in order of arrival. A window includes its start and
-/// not its end. Of several equally busy windows, the earliest is returned.
+/// Finds the window with the most weight. Each request is its arrival and its weight, in order of
+/// arrival. A window includes its start and not its end. Of equally busy windows, the earliest is
+/// returned.
 pub fn busiest(requests: impl Iterator<Item = (i64, f64)> + Clone, length_us: i64) -> Window {
     let length_us = length_us.max(1);
     let mut ahead = requests.clone().peekable();

@@ -22,6 +22,19 @@ const OPERATIONS: [&str; 4] = [
     "ConverseStream",
 ];
 
+/// The latency in the last event of a reply, where InvokeModel or Converse puts it.
+fn latency_us(event: Field) -> Option<i64> {
+    let of_invoke = event
+        .get("amazon-bedrock-invocationMetrics")
+        .get("invocationLatency");
+    let of_converse = event
+        .get("metadata")
+        .or(event)
+        .get("metrics")
+        .get("latencyMs");
+    of_invoke.or(of_converse).micros(Milliseconds)
+}
+
 fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     let (input, output) = (record.get("input"), record.get("output"));
     let operation = record.get("operation").text();
@@ -98,12 +111,7 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
                 .count(),
             cached_tokens,
             ttft_us: metrics.get("firstByteLatency").micros(Milliseconds),
-            e2e_us: (metrics.get("invocationLatency").or(last
-                .get("metadata")
-                .or(last)
-                .get("metrics")
-                .get("latencyMs")))
-            .micros(Milliseconds),
+            e2e_us: latency_us(last),
             ..Measurement::default()
         },
     })

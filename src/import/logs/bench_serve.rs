@@ -33,7 +33,8 @@ fn recognises(run: Field) -> bool {
     run.has(&["ttfts"]) || run.has(&["request_throughput", "completed"])
 }
 
-/// Several benchmarks in one file ran at different loads, so each becomes a class.
+/// The class of a benchmark's requests. Several benchmarks in one file ran at different loads, so
+/// each gets its own class.
 pub fn class_of_benchmark(number: Option<usize>) -> Name {
     number.map_or("all".into(), |number| format!("benchmark-{number}").into())
 }
@@ -41,36 +42,32 @@ pub fn class_of_benchmark(number: Option<usize>) -> Name {
 #[derive(Default)]
 struct Runs {
     count: usize,
-    /// The first run waits until it is known whether it is the only one.
+    /// The rows of the first run. They are held back because their class depends on whether another
+    /// run follows.
     first: Vec<Row>,
-    /// When the runs that have no times of their own have all ended.
+    /// The time at which the latest run without start times ended. The next such run starts then.
     end_us: i64,
 }
 
 impl Runs {
     fn release_first(&mut self, rows: &mut Builder) {
         let class = class_of_benchmark((self.count > 1).then_some(1));
-        self.first.drain(..).for_each(|row| {
-            rows.add(
-                Row {
-                    class: class.clone(),
-                    ..row
-                },
-                None,
-            )
-        });
+        for mut row in self.first.drain(..) {
+            row.class = class.clone();
+            rows.add(row, None);
+        }
     }
 
-    /// The last request ends with the run, so that the throughput is the one that the tool
-    /// reported.
+    /// Spreads requests without start times evenly over the run. The last one ends with the run, so
+    /// that the throughput is the one that the benchmark reported.
     fn spread(&mut self, run: Field, requests: &mut [Row]) -> Result<(), String> {
         let duration_us = run.get("duration").micros(Seconds);
         let duration_us = duration_us
             .ok_or("it has neither `start_times` nor `duration`. Save the results again")?;
         let gaps = requests.len().saturating_sub(1).max(1) as f64;
-        for (place, row) in requests.iter_mut().enumerate() {
+        for (index, row) in requests.iter_mut().enumerate() {
             let room_us = (duration_us - row.served.e2e_us.unwrap_or(0)).max(0);
-            row.arrival = Time(self.end_us + (room_us as f64 * place as f64 / gaps) as i64);
+            row.arrival = Time(self.end_us + (room_us as f64 * index as f64 / gaps) as i64);
         }
         self.end_us = self.end_us.saturating_add(duration_us);
         Ok(())
@@ -78,34 +75,35 @@ impl Runs {
 }
 
 fn request(run: Field, index: usize) -> Row {
-    let own = |list| run.get(list).at(index);
-    let has_failed = own("errors")
+    let entry_in = |list| run.get(list).at(index);
+    let has_failed = entry_in("errors")
         .json()
         .text()
         .is_some_and(|error| !error.is_empty());
-    let ttft_us = own("ttfts").micros(Seconds).filter(|_| !has_failed);
-    let gaps_us: Vec<u32> = own("itls")
+    let ttft_us = entry_in("ttfts").micros(Seconds);
+    let ttft_us = if has_failed { None } else { ttft_us };
+    let gaps_us: Vec<u32> = entry_in("itls")
         .items()
         .filter_map(|gap| gap.micros(Seconds)?.try_into().ok())
         .collect();
     let summed = ttft_us.map(|ttft| ttft + gaps_us.iter().map(|gap| i64::from(*gap)).sum::<i64>());
     Row {
-        arrival: Time(own("start_times").micros(Seconds).unwrap_or(0)),
+        arrival: Time(entry_in("start_times").micros(Seconds).unwrap_or(0)),
         shape: Shape {
             model: run.get("model_id").text().map(Into::into),
             ..Shape::default()
         },
         served: Measurement {
-            input_tokens: own("input_lens").count(),
-            output_tokens: own("output_lens").count(),
-            cached_tokens: own("cached_tokens").count(),
+            input_tokens: entry_in("input_lens").count(),
+            output_tokens: entry_in("output_lens").count(),
+            cached_tokens: entry_in("cached_tokens").count(),
             outcome: Some(if has_failed {
                 Outcome::HttpError
             } else {
                 Outcome::Ok
             }),
             ttft_us,
-            e2e_us: own("latencies").micros(Seconds).or(summed),
+            e2e_us: entry_in("latencies").micros(Seconds).or(summed),
             gaps_us,
             ..Measurement::default()
         },
@@ -140,15 +138,10 @@ impl Reader for Runs {
         }
         self.release_first(rows);
         let class = class_of_benchmark(Some(self.count));
-        requests.into_iter().for_each(|row| {
-            rows.add(
-                Row {
-                    class: class.clone(),
-                    ..row
-                },
-                None,
-            )
-        });
+        for mut row in requests {
+            row.class = class.clone();
+            rows.add(row, None);
+        }
         Ok(())
     }
 

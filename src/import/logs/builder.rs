@@ -23,7 +23,7 @@ pub struct Logged<'a> {
     pub names: SessionNames,
     pub prompt: Option<Prompt<'a>>,
     pub made_calls: bool,
-    /// Without an outcome it counts as a success, and the user is told so.
+    /// A request without an outcome counts as a success, and the user is told so.
     pub served: Measurement,
 }
 
@@ -35,10 +35,19 @@ impl Logged<'_> {
         }
     }
 
-    /// The time from its arrival to a later moment.
+    /// The time from a request's arrival to a later moment. `None` if that is unknown or negative.
     pub fn until(arrival_us: Option<i64>, later_us: Option<i64>) -> Option<i64> {
-        Some(later_us? - arrival_us?).filter(|us| *us >= 0)
+        let us = later_us? - arrival_us?;
+        (us >= 0).then_some(us)
     }
+}
+
+/// The values that `--column` picks from a record. `None` where the user has named no field.
+#[derive(Clone, Default)]
+pub struct Labels {
+    pub class: Option<String>,
+    pub session: Option<String>,
+    pub model: Option<String>,
 }
 
 pub struct Builder {
@@ -49,7 +58,7 @@ pub struct Builder {
     rows: RowsBuilder,
     names: Names,
     /// What `--column` names in the record that is being read.
-    labels: [Option<String>; 3],
+    labels: Labels,
     count: usize,
     pub deduplicator: Deduplicator,
     pub tally: Tally,
@@ -87,17 +96,18 @@ impl Builder {
         self.format = format;
     }
 
-    /// In the order of `LABELS`.
-    pub fn label_next(&mut self, labels: [Option<String>; 3]) {
+    /// Sets the labels for the requests of the next record.
+    pub fn label_next(&mut self, labels: Labels) {
         self.labels = labels;
     }
 
-    /// How many requests it was told of since the last call, repeats included.
+    /// How many requests were added since the last call, repeats included.
     pub fn take_count(&mut self) -> usize {
         std::mem::take(&mut self.count)
     }
 
-    /// `what` follows a count in a list, as in "3 cache hits".
+    /// Counts a record that gives no row. `what` names such records in a note, as in "health
+    /// checks".
     pub fn leave_out(&mut self, what: &'static str) {
         self.tally.leave_out(what);
     }
@@ -111,16 +121,22 @@ impl Builder {
         Ok(())
     }
 
-    /// For a reader that has more to put into the row before `add`.
+    /// Builds the row without adding it, for a reader that has more to put into it before `add`.
     pub fn row_of(&mut self, mut logged: Logged) -> Result<Row, String> {
         self.reading.take_problem()?;
         let arrival = Time(logged.arrival_us.ok_or("it has no time")?);
-        let [class, session, model] = self.labels.clone();
-        let model = model.as_deref().map_or(logged.model, |name| {
-            Some(name).filter(|name| !name.is_empty())
-        });
-        if let Some(session) = &session {
-            logged.names.session = Some(session.clone()).filter(|name| !name.is_empty());
+        let Labels {
+            class,
+            session,
+            model,
+        } = self.labels.clone();
+        let model = match model.as_deref() {
+            None => logged.model,
+            Some("") => None,
+            name => name,
+        };
+        if let Some(session) = session {
+            logged.names.session = (!session.is_empty()).then_some(session);
         }
         let served = self.completed(logged.served, logged.api, logged.stream);
         let scrubbed = logged.prompt.and_then(|prompt| {
@@ -153,12 +169,14 @@ impl Builder {
             served,
             ..Row::default()
         };
-        if let (None, Some([input, output])) = (row.served.input_tokens, estimate) {
-            (row.served.input_tokens, row.served.input_source) =
-                (input, input.map(|_| CountSource::Estimate));
+        if row.served.input_tokens.is_none()
+            && let Some(estimate) = estimate
+        {
+            row.served.input_tokens = Some(estimate.input_tokens);
+            row.served.input_source = Some(CountSource::Estimate);
             if row.served.output_tokens.is_none() {
-                (row.served.output_tokens, row.served.output_source) =
-                    (output, output.map(|_| CountSource::Estimate));
+                row.served.output_tokens = estimate.output_tokens;
+                row.served.output_source = estimate.output_tokens.map(|_| CountSource::Estimate);
             }
         }
         if let Some(class) = &class {
@@ -168,7 +186,8 @@ impl Builder {
         Ok(row)
     }
 
-    /// Undoes the habits of gateways: zeros for what is unknown, and counts that leave a part out.
+    /// Corrects two habits of gateways: they write zero for what is unknown, and leave cached
+    /// tokens out of the input count.
     fn completed(
         &mut self,
         mut served: Measurement,
@@ -183,7 +202,7 @@ impl Builder {
             served.input_tokens = served
                 .input_tokens
                 .zip(served.cached_tokens)
-                .map(|(own, cached)| own.saturating_add(cached));
+                .map(|(uncached, cached)| uncached.saturating_add(cached));
         }
         if served.input_tokens.is_none_or(|tokens| tokens == 0) {
             (served.input_tokens, served.cached_tokens) = (None, None);
@@ -196,14 +215,16 @@ impl Builder {
         served.output_source = served.output_tokens.map(|_| CountSource::Usage);
         let is_possible =
             |us: &i64| *us > 0 && served.e2e_us.is_none_or(|whole| *us <= whole + 1000);
-        served.ttft_us = served
-            .ttft_us
-            .filter(is_possible)
-            .filter(|_| stream != Some(false) && api.generates());
+        let may_stream = stream != Some(false) && api.generates();
+        served.ttft_us = if may_stream {
+            served.ttft_us.filter(is_possible)
+        } else {
+            None
+        };
         served
     }
 
-    /// For a benchmark's request, whose figures are taken as they are.
+    /// Completes and checks a benchmark's row, whose figures need no correction.
     pub fn checked(&mut self, mut row: Row) -> Result<Row, String> {
         self.reading.take_problem()?;
         row.shape.stream = row.served.ttft_us.is_some() || row.failed();
@@ -222,7 +243,7 @@ impl Builder {
         }
     }
 
-    /// The rows have their numbers for ids.
+    /// Returns all rows and the tally. Each row's id is its index in the order of adding.
     pub fn finish(mut self) -> (Rows, Tally) {
         self.tally.repeats = self.deduplicator.finish(&mut self.rows);
         self.tally.key_fingerprint = Some(self.key.fingerprint());

@@ -37,14 +37,14 @@ fn is_bookkeeping(line: Field) -> bool {
     let kinds = ["api-request", "queue-operation", "file-history-snapshot"];
     line.get("type")
         .text()
-        .is_some_and(|own| kinds.iter().any(|kind| own.starts_with(kind)))
+        .is_some_and(|name| kinds.iter().any(|kind| name.starts_with(kind)))
         || line.get("leafUuid").is_set()
 }
 
 /// The main agent or a sub-agent. Older logs have all of them in one file.
 #[derive(Default)]
 struct Thread {
-    /// When it last had something to send.
+    /// The time at which the agent last had something to send.
     ready_us: Option<i64>,
     /// The reply whose lines are being read, by its id.
     open: Option<(u64, Row)>,
@@ -54,7 +54,7 @@ struct Thread {
 struct Session {
     threads: BTreeMap<u64, Thread>,
     thread_of_line: SpillMap<u64>,
-    /// Newer logs note when each request was sent.
+    /// The time at which each request was sent, by its id. Only newer logs have it.
     sent_us: SpillMap<i64>,
 }
 
@@ -83,8 +83,44 @@ fn counts(usage: Field) -> Measurement {
     }
 }
 
+/// Whether an unfinished message counts far fewer output tokens than its text has.
+fn is_understated(message: Field, output_tokens: u32) -> bool {
+    if message.get("stop_reason").is_set() || output_tokens >= 10 {
+        return false;
+    }
+    let tokens_in = |block: &Json| estimate::tokens(&block["text"].or(&block["input"]).flattened());
+    let shown: u32 = message.json()["content"]
+        .items()
+        .iter()
+        .map(tokens_in)
+        .sum();
+    shown > 3 * output_tokens + 20
+}
+
+/// Keeps the tool calls and the larger counts of an earlier line of the same reply.
+fn merge_earlier_line(row: &mut Row, earlier: &Row) {
+    row.shape.made_calls |= earlier.shape.made_calls;
+    if earlier.served.output_tokens > row.served.output_tokens {
+        row.served = Measurement {
+            e2e_us: row.served.e2e_us,
+            ..earlier.served.clone()
+        };
+    }
+}
+
+/// The names of a line's session and, in any thread but zero, of its sub-agent.
+fn names_of(line: Field, thread: u64) -> SessionNames {
+    let session = line.get("sessionId").text().unwrap_or_default();
+    let is_sub_agent = thread != 0;
+    SessionNames {
+        session: Some(session.into()),
+        agent: is_sub_agent.then(|| format!("{session}\n{thread}")),
+        parent: is_sub_agent.then(|| session.into()),
+    }
+}
+
 impl Session {
-    /// Zero for the main agent.
+    /// The number of the thread that a line belongs to. The main agent's is zero.
     fn thread_of(&mut self, line: Field) -> u64 {
         let hash = |name| line.get(name).text().map(seed::of_text);
         if line.get("isSidechain").flag() != Some(true) {
@@ -108,13 +144,14 @@ impl Reader for Session {
         let number = self.thread_of(line);
         let thread = self.threads.entry(number).or_default();
         let Some(time_us) = line.get("timestamp").instant() else {
-            return if kind.is("assistant") {
-                Err("it has no time".into())
-            } else {
-                Ok(())
-            };
+            if kind.is("assistant") {
+                return Err("it has no time".into());
+            }
+            return Ok(());
         };
-        if let Some(id) = hash(line.get("id")).filter(|_| kind.is("api-request")) {
+        if kind.is("api-request")
+            && let Some(id) = hash(line.get("id"))
+        {
             self.sent_us.insert(id, time_us);
         }
         if kind.is("user") {
@@ -143,17 +180,11 @@ impl Reader for Session {
             .or(sent_us)
             .or(thread.ready_us)
             .filter(|us| *us <= time_us);
-        let session = line.get("sessionId").text().unwrap_or_default();
-        let is_sub_agent = number != 0;
         let mut row = rows.row_of(Logged {
             arrival_us: arrival_us.or(Some(time_us)),
             model,
             stream: Some(true),
-            names: SessionNames {
-                session: Some(session.into()),
-                agent: is_sub_agent.then(|| format!("{session}\n{number}")),
-                parent: is_sub_agent.then(|| session.into()),
-            },
+            names: names_of(line, number),
             made_calls: message
                 .get("content")
                 .items()
@@ -169,20 +200,10 @@ impl Reader for Session {
             },
             ..Logged::default()
         })?;
-        let shown = |block: &Json| estimate::tokens(&block["text"].or(&block["input"]).flattened());
-        let is_understated = |tokens| {
-            message.json()["content"]
-                .items()
-                .iter()
-                .map(shown)
-                .sum::<u32>()
-                > 3 * tokens + 20
-        };
-        if !message.get("stop_reason").is_set()
-            && row
-                .served
-                .output_tokens
-                .is_some_and(|tokens| tokens < 10 && is_understated(tokens))
+        if row
+            .served
+            .output_tokens
+            .is_some_and(|tokens| is_understated(message, tokens))
         {
             rows.tally.say(
                 "some lines count far fewer output tokens than their text has, so a replay's \
@@ -190,15 +211,7 @@ impl Reader for Session {
             );
         }
         match earlier {
-            Some(earlier) => {
-                row.shape.made_calls |= earlier.shape.made_calls;
-                if earlier.served.output_tokens > row.served.output_tokens {
-                    row.served = Measurement {
-                        e2e_us: row.served.e2e_us,
-                        ..earlier.served.clone()
-                    };
-                }
-            }
+            Some(earlier) => merge_earlier_line(&mut row, earlier),
             None => close(thread, rows),
         }
         thread.ready_us = thread.ready_us.max(Some(time_us));

@@ -21,12 +21,14 @@ pub const FORMAT: Format = Format {
     )
 };
 
-const COUNTS: [&str; 4] = [
-    "input_tokens",
-    "output_tokens",
-    "cached_input_tokens",
-    "reasoning_output_tokens",
-];
+/// The tokens that a session has used so far.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    input: u64,
+    output: u64,
+    cached: u64,
+    reasoning: u64,
+}
 /// A parent's lines are copied into a sub-agent's log in less time than any reply takes.
 const COPY_GAP_US: i64 = 100_000;
 
@@ -50,11 +52,13 @@ struct Reply {
 
 #[derive(Default)]
 struct Session {
-    /// Its own name, and that of the session which started it or from which it was forked.
+    /// The session's name. `parent` names the session that started it, and `origin` that one or the
+    /// session from which it was forked.
     name: Option<String>,
     parent: Option<String>,
     origin: Option<String>,
-    /// While the copy of a parent's lines goes on: the time of the latest.
+    /// The time of the latest line that was copied from the parent's log. `None` once the copy has
+    /// ended.
     copy_us: Option<i64>,
     model: Option<String>,
     ready_us: Option<i64>,
@@ -63,7 +67,7 @@ struct Session {
     counts_come_first: bool,
     /// The latest count had no items before it, and nothing has been sent since.
     awaits_items: bool,
-    totals: [u64; 4],
+    totals: Totals,
     latest: Option<(u64, Row)>,
 }
 
@@ -89,9 +93,9 @@ impl Session {
             self.awaits_items = false;
         } else if self.counts_come_first || self.awaits_items {
             self.counts_come_first = true;
-            self.latest
-                .iter_mut()
-                .for_each(|(_, row)| row.shape.made_calls |= is_call);
+            if let Some((_, row)) = &mut self.latest {
+                row.shape.made_calls |= is_call;
+            }
         } else {
             let reply = self.reply.get_or_insert(Reply {
                 sent_us: self.ready_us,
@@ -104,7 +108,8 @@ impl Session {
     }
 
     fn take_count(&mut self, info: Field, time_us: i64, rows: &mut Builder) -> Result<(), String> {
-        // A long session's totals pass the limit on one request's count.
+        // `Field::count` cannot read totals, because a long session passes its limit for one
+        // request.
         let total = |name| {
             if let Json::Number(total) = info.json()["total_token_usage"][name] {
                 total as u64
@@ -112,9 +117,15 @@ impl Session {
                 0
             }
         };
-        let totals = COUNTS.map(total);
+        let totals = Totals {
+            input: total("input_tokens"),
+            output: total("output_tokens"),
+            cached: total("cached_input_tokens"),
+            reasoning: total("reasoning_output_tokens"),
+        };
         let before = std::mem::replace(&mut self.totals, totals);
-        if totals[..2] == before[..2] || totals[0] == 0 {
+        let is_unchanged = totals.input == before.input && totals.output == before.output;
+        if is_unchanged || totals.input == 0 {
             return Ok(());
         }
         let reply = self.reply.take();
@@ -128,13 +139,10 @@ impl Session {
             end_us: time_us,
             made_calls: false,
         });
-        let [input_tokens, output_tokens, cached_tokens, reasoning_tokens] =
-            std::array::from_fn(|place| {
-                info.get("last_token_usage")
-                    .get(COUNTS[place])
-                    .count()
-                    .or_else(|| totals[place].checked_sub(before[place])?.try_into().ok())
-            });
+        let count = |name, total: u64, total_before: u64| {
+            let stated = info.get("last_token_usage").get(name).count();
+            stated.or_else(|| total.checked_sub(total_before)?.try_into().ok())
+        };
         self.ready_us = self.ready_us.max(Some(reply.end_us));
         let row = rows.row_of(Logged {
             arrival_us: reply.sent_us.or(Some(reply.end_us)),
@@ -147,10 +155,14 @@ impl Session {
             },
             made_calls: reply.made_calls,
             served: Measurement {
-                input_tokens,
-                output_tokens,
-                cached_tokens,
-                reasoning_tokens,
+                input_tokens: count("input_tokens", totals.input, before.input),
+                output_tokens: count("output_tokens", totals.output, before.output),
+                cached_tokens: count("cached_input_tokens", totals.cached, before.cached),
+                reasoning_tokens: count(
+                    "reasoning_output_tokens",
+                    totals.reasoning,
+                    before.reasoning,
+                ),
                 e2e_us: Logged::until(reply.sent_us, Some(reply.end_us)),
                 ..Measurement::default()
             },
@@ -158,7 +170,8 @@ impl Session {
         })?;
         self.end(rows);
         let name = seed::of_text(self.name.as_deref().unwrap_or_default());
-        self.latest = Some((totals.into_iter().fold(name, seed::mix), row));
+        let counts = [totals.input, totals.output, totals.cached, totals.reasoning];
+        self.latest = Some((counts.into_iter().fold(name, seed::mix), row));
         Ok(())
     }
 }
@@ -175,12 +188,13 @@ impl Reader for Session {
             "session_meta" if self.name.is_none() => self.begin(payload, time_us),
             "turn_context" => self.model = payload.get("model").text().map(String::from),
             "response_item" => self.take_item(payload, time_us),
-            "token_usage_record" => self
-                .reply
-                .iter_mut()
-                .for_each(|reply| reply.end_us = time_us),
+            "token_usage_record" => {
+                if let Some(reply) = &mut self.reply {
+                    reply.end_us = time_us;
+                }
+            }
             "event_msg" if payload.get("type").is("user_message") => {
-                // What came of a turn that was interrupted has no count.
+                // An interrupted turn has no token count, so its partial reply is dropped.
                 self.reply = None;
                 self.awaits_items = false;
                 self.ready_us = Some(time_us);

@@ -9,14 +9,14 @@ use crate::trace::{CountSource, Outcome, Row, RowsBuilder};
 
 /// The clocks of two machines, and what each takes for a request's start, differ by less than this.
 const CLOCK_SKEW_US: i64 = 5_000_000;
-/// Spans of HTTP clients and servers lie between those of one request.
+/// The most ancestors to search for a caller. Spans of HTTP clients and servers lie between the
+/// spans of one request.
 const MOST_SPANS_BETWEEN: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Identity {
     id: u64,
-    /// Who saw it. Records of one witness are the same request only if they start together.
-    witness: u32,
+    format: InputFormat,
     is_server: bool,
     is_unique: bool,
     span: Option<u64>,
@@ -26,14 +26,14 @@ impl Identity {
     pub fn new(id: u64, format: InputFormat) -> Self {
         Self {
             id,
-            witness: format as u32,
+            format,
             is_server: false,
             is_unique: false,
             span: None,
         }
     }
 
-    /// No other request has this id, whatever the times say.
+    /// The identity of a record whose id no other request has, so that its time need not match.
     pub fn unique(id: u64, format: InputFormat) -> Self {
         Self {
             is_unique: true,
@@ -41,10 +41,14 @@ impl Identity {
         }
     }
 
-    pub fn in_span(self, span: Option<u64>, is_server: bool) -> Self {
+    pub fn in_span(self, span: Option<u64>) -> Self {
+        Self { span, ..self }
+    }
+
+    /// Marks a record that the model's server wrote, and not a client or a gateway.
+    pub fn by_server(self) -> Self {
         Self {
-            span,
-            is_server,
+            is_server: true,
             ..self
         }
     }
@@ -54,7 +58,16 @@ impl Identity {
 #[repr(C)]
 struct Seen {
     row: u32,
-    witness: u32,
+    source: Source,
+}
+
+/// Who logged a request. Two records of one source are the same request only if they start
+/// together.
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+struct Source {
+    format: u16,
+    is_server: u16,
 }
 
 #[derive(Default)]
@@ -69,10 +82,9 @@ pub struct Deduplicator {
 
 /// Whether the prompts of two rows can be the same.
 fn may_be_the_same(one: &Row, other: &Row) -> bool {
-    let counted = |row: &Row| {
-        row.served
-            .input_tokens
-            .filter(|_| row.served.input_source == Some(CountSource::Usage))
+    let counted = |row: &Row| match row.served.input_source {
+        Some(CountSource::Usage) => row.served.input_tokens,
+        _ => None,
     };
     counted(one)
         .zip(counted(other))
@@ -86,16 +98,16 @@ fn may_sum_up(outer: &Row, inner: &Row) -> bool {
         && inner.served.input_tokens <= outer.served.input_tokens.map(|tokens| tokens + tokens / 10)
 }
 
-/// Gives a row what only another witness knows. Its own times stay.
+/// Fills in what only the other record of the same request knows. The row keeps its own times.
 fn complete(row: &mut Row, other: &Row) {
-    let own = std::mem::take(&mut row.shape);
-    let model = other.shape.model.clone().or(own.model.clone());
-    let knows_less = own.prefix_hashes.is_empty()
-        && (own.model.is_none() || !other.shape.prefix_hashes.is_empty());
+    let current = std::mem::take(&mut row.shape);
+    let model = other.shape.model.clone().or(current.model.clone());
+    let knows_less = current.prefix_hashes.is_empty()
+        && (current.model.is_none() || !other.shape.prefix_hashes.is_empty());
     let (mut shape, lesser) = if knows_less {
-        (other.shape.clone(), own)
+        (other.shape.clone(), current)
     } else {
-        (own, other.shape.clone())
+        (current, other.shape.clone())
     };
     shape.model = model;
     shape.session = shape.session.or(lesser.session);
@@ -126,11 +138,14 @@ impl Deduplicator {
     }
 
     pub fn add(&mut self, mut row: Row, identity: Identity, rows: &mut RowsBuilder) {
-        let witness = identity.witness * 2 + u32::from(identity.is_server);
+        let source = Source {
+            format: identity.format as u16,
+            is_server: identity.is_server.into(),
+        };
         let is_the_same = |(seen, earlier): &(Seen, Row)| {
             let apart_us = (earlier.arrival.0 - row.arrival.0).abs();
             let longest_us = earlier.served.e2e_us.max(row.served.e2e_us).unwrap_or(0);
-            let most_us = if seen.witness == witness {
+            let most_us = if seen.source == source {
                 1000
             } else {
                 longest_us + CLOCK_SKEW_US
@@ -143,13 +158,13 @@ impl Deduplicator {
             .map(|seen| (seen, rows.get(seen.row as usize)));
         let index = match earlier.filter(is_the_same) {
             Some((seen, mut earlier)) => {
-                // Of two witnesses the one nearer to the server has the better times; of one, the
-                // fuller record.
-                let is_better = match seen.witness == witness {
-                    true => row.served.output_tokens > earlier.served.output_tokens,
-                    false => {
-                        identity.is_server || seen.witness % 2 == 0 && row.arrival > earlier.arrival
-                    }
+                // Of two sources, the one nearer to the server has the better times. Of two records
+                // from one source, the fuller one is better.
+                let is_better = if seen.source == source {
+                    row.served.output_tokens > earlier.served.output_tokens
+                } else {
+                    identity.is_server
+                        || seen.source.is_server == 0 && row.arrival > earlier.arrival
                 };
                 if is_better {
                     std::mem::swap(&mut row, &mut earlier);
@@ -171,15 +186,14 @@ impl Deduplicator {
                     identity.id,
                     Seen {
                         row: row.id as u32,
-                        witness,
+                        source,
                     },
                 );
                 row.id as u32
             }
         };
-        if let Some(span) = identity
-            .span
-            .filter(|span| self.row_of_span.get(*span).is_none())
+        if let Some(span) = identity.span
+            && self.row_of_span.get(span).is_none()
         {
             self.row_of_span.insert(span, index);
             self.spans.push(span);
@@ -187,12 +201,12 @@ impl Deduplicator {
     }
 
     /// The rows of the requests that passed this one on, the nearest first.
-    fn callers(&self, span: u64, own: u32) -> impl Iterator<Item = u32> {
+    fn callers(&self, span: u64, inner: u32) -> impl Iterator<Item = u32> {
         let above = std::iter::successors(self.parents.get(span), |span| self.parents.get(*span));
         above
             .take(MOST_SPANS_BETWEEN)
             .filter_map(|span| self.row_of_span.get(span))
-            .filter(move |row| *row != own)
+            .filter(move |row| *row != inner)
     }
 
     /// Keeps the innermost span of each request, so a retry is a row of its own. Gives the number
@@ -200,17 +214,18 @@ impl Deduplicator {
     pub fn finish(self, rows: &mut RowsBuilder) -> usize {
         let mut outer: SpillVec<u32> = SpillVec::default();
         for span in self.spans.iter() {
-            let Some(own) = self.row_of_span.get(span) else {
+            let Some(inner) = self.row_of_span.get(span) else {
                 continue;
             };
-            for caller in self.callers(span, own) {
-                let (mut row, calling) = (rows.get(own as usize), rows.get(caller as usize));
+            for caller in self.callers(span, inner) {
+                let (mut row, calling) = (rows.get(inner as usize), rows.get(caller as usize));
                 let has_failed = row.served.outcome != Some(Outcome::Ok);
                 if may_be_the_same(&row, &calling) {
                     let served = row.served.clone();
                     complete(&mut row, &calling);
                     if has_failed {
-                        // The reply that its caller got was a later attempt's.
+                        // This attempt failed, so the reply that the caller got belongs to a later
+                        // attempt.
                         row.served = crate::trace::Measurement {
                             input_tokens: row.served.input_tokens,
                             ..served
@@ -223,7 +238,7 @@ impl Deduplicator {
                     row.shape.model = row.shape.model.or(calling.shape.model);
                     row.shape.session = row.shape.session.or(calling.shape.session);
                 }
-                rows.replace(own as usize, &row);
+                rows.replace(inner as usize, &row);
                 outer.push(caller);
             }
         }

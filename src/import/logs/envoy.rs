@@ -20,18 +20,25 @@ pub const FORMAT: Format = Format::new(
 
 const MODEL: [&str; 2] = ["gen_ai.request.model", "genai_model_name"];
 
-/// A stream that broke off has the status 200, and only its flags tell.
+/// How a request ended, and its status. A stream that broke off has the status 200, so the response
+/// flags are checked too.
 fn outcome(record: Field) -> (Option<Outcome>, Option<u16>) {
     let flags = record.column("response_flags").text().unwrap_or_default();
     let has_flag = |wanted: &[&str]| flags.split(',').any(|flag| wanted.contains(&flag));
     let code = record.column("response_code").count();
     let status = code.and_then(|code| outcomes::of_status(&code.to_string()));
-    let outcome = match status {
-        _ if has_flag(&["DC", "DR"]) => Some(Outcome::Cancelled),
-        _ if has_flag(&["UT", "SI", "DT", "UMSDR"]) => Some(Outcome::Timeout),
-        Some((Outcome::Ok, _)) if has_flag(&["UC", "UR", "UPE", "LR"]) => Some(Outcome::Truncated),
-        Some((outcome, _)) => Some(outcome),
-        None => code.map(|_| Outcome::ConnectError),
+    let outcome = if has_flag(&["DC", "DR"]) {
+        Some(Outcome::Cancelled)
+    } else if has_flag(&["UT", "SI", "DT", "UMSDR"]) {
+        Some(Outcome::Timeout)
+    } else {
+        match status {
+            Some((Outcome::Ok, _)) if has_flag(&["UC", "UR", "UPE", "LR"]) => {
+                Some(Outcome::Truncated)
+            }
+            Some((outcome, _)) => Some(outcome),
+            None => code.map(|_| Outcome::ConnectError),
+        }
     };
     (outcome, status.and_then(|(_, status)| status))
 }
@@ -52,10 +59,10 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
         return Ok(());
     };
     let ending_in = |word: &str| {
-        let found = record.fields().find(|(name, field)| {
+        let matching = record.fields().find(|(name, field)| {
             name.contains(word) && field.is_set() && !name.contains("creation")
         });
-        found.map_or(record.get(""), |(_, field)| field)
+        matching.map_or(record.get(""), |(_, field)| field)
     };
     let (outcome, status) = outcome(record);
     rows.push(Logged {

@@ -34,7 +34,8 @@ impl Reading {
 #[derive(Clone, Copy)]
 pub struct Field<'a> {
     value: &'a Json<'a>,
-    /// The name by which a reader asked for it, so never the log's own text.
+    /// The name by which a reader asked for the field. Messages may show it, since it is never the
+    /// log's own text.
     name: &'static str,
     reading: &'a Reading,
 }
@@ -107,15 +108,15 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// Whether it has all of these columns, even if they are empty.
+    /// Whether the record has all of these columns, even if they are empty.
     pub fn has(self, names: &[&str]) -> bool {
         names.iter().all(|name| self.find_column(name).is_some())
     }
 
     fn find_column(self, name: &str) -> Option<&'a Json<'a>> {
-        let exact = self.value.fields().find(|(own, _)| *own == name);
+        let exact = self.value.fields().find(|(key, _)| *key == name);
         exact
-            .or_else(|| self.value.fields().find(|(own, _)| is_same_name(own, name)))
+            .or_else(|| self.value.fields().find(|(key, _)| is_same_name(key, name)))
             .map(|(_, value)| value)
     }
 
@@ -125,14 +126,15 @@ impl<'a> Field<'a> {
             return self.is_set().then(|| self.value.flattened().into());
         }
         let parsed = self.parsed();
-        let own = parsed.field();
+        let container = parsed.field();
         let (index, rest) = path.split_once('.').unwrap_or((path, ""));
         let in_list = index
             .parse()
             .ok()
-            .and_then(|index| own.at(index).text_at(rest));
+            .and_then(|index| container.at(index).text_at(rest));
         in_list.or_else(|| {
-            own.fields()
+            container
+                .fields()
                 .find_map(|(name, field)| field.text_at(paths::after(name, path)?))
         })
     }
@@ -177,7 +179,8 @@ impl<'a> Field<'a> {
     }
 
     pub fn text(self) -> Option<&'a str> {
-        self.value.text().filter(|_| self.is_set()).map(str::trim)
+        let text = self.value.text()?;
+        self.is_set().then(|| text.trim())
     }
 
     pub fn is(self, word: &str) -> bool {
@@ -196,10 +199,10 @@ impl<'a> Field<'a> {
     }
 
     pub fn flag(self) -> Option<bool> {
-        self.value.flag().or_else(|| {
-            self.is_set()
-                .then(|| self.unless_bad(bool::parse(self.value.flattened().trim())))?
-        })
+        match self.value.flag() {
+            None if self.is_set() => self.unless_bad(bool::parse(self.value.flattened().trim())),
+            flag => flag,
+        }
     }
 
     pub fn count(self) -> Option<u32> {
@@ -218,7 +221,8 @@ impl<'a> Field<'a> {
 
     fn amount(self) -> Option<Billionths> {
         match self.value {
-            // Apart, since the product of a time and a billion has more digits than a float.
+            // The whole part and the fraction are scaled separately, since a Unix time in
+            // billionths has more digits than a float holds.
             Json::Number(number) => Some(
                 (number.trunc() as i64 as Billionths) * ONE
                     + (number.fract() * 1e9).round() as Billionths,

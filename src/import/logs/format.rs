@@ -8,17 +8,17 @@ use crate::import::input_format::InputFormat;
 pub trait Reader {
     fn read(&mut self, record: Field, rows: &mut Builder) -> Result<(), String>;
 
-    /// Gives what it has held back.
+    /// Adds the rows that the reader has held back, at the end of a file.
     fn end(&mut self, _rows: &mut Builder) {}
 }
 
 pub struct Format {
     pub name: InputFormat,
-    /// Follows "read as".
+    /// The format's name in a note, after the words "read as".
     pub title: &'static str,
     pub recognises: fn(Field) -> bool,
     pub reader: fn() -> Box<dyn Reader>,
-    /// What every log of this kind leaves in doubt.
+    /// A caveat that holds for every log of this format.
     pub caveat: Option<&'static str>,
     pub is_benchmark: bool,
 }
@@ -41,7 +41,8 @@ impl Format {
     }
 }
 
-/// Most formats have a request in each record, and need no memory.
+/// A plain function serves as a reader, because most formats have one request in each record and
+/// need no state.
 impl<F: Fn(Field, &mut Builder) -> Result<(), String>> Reader for F {
     fn read(&mut self, record: Field, rows: &mut Builder) -> Result<(), String> {
         self(record, rows)

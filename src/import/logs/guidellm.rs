@@ -18,7 +18,8 @@ pub const FORMAT: Format = Format {
     )
 };
 
-/// What GuideLLM calls incomplete, it cut short itself when its time ran out.
+/// GuideLLM's lists of requests. An incomplete request counts as skipped, because GuideLLM cut it
+/// short itself when its time ran out.
 const LISTS: [(&str, Outcome); 3] = [
     ("successful", Outcome::Ok),
     ("incomplete", Outcome::Skipped),
@@ -29,8 +30,8 @@ fn read(report: Field, rows: &mut Builder) -> Result<(), String> {
     let benchmarks = report.get("benchmarks").items();
     let is_alone = benchmarks.len() == 1;
     let mut number = 0;
-    for (benchmark, place) in benchmarks.zip(1..) {
-        let class = class_of_benchmark((!is_alone).then_some(place));
+    for (benchmark, ordinal) in benchmarks.zip(1..) {
+        let class = class_of_benchmark((!is_alone).then_some(ordinal));
         for (list, outcome) in LISTS {
             let requests = benchmark.get("requests").get(list).items();
             let totals = benchmark
@@ -88,7 +89,8 @@ fn row_of(request: Field, outcome: Outcome) -> Result<Row, String> {
             output_tokens: request.get("output_tokens").json().count(),
             outcome: Some(outcome),
             ttft_us: request.get("time_to_first_token_ms").micros(Milliseconds),
-            // Its latency runs to the end of the stream; ours to the last token.
+            // GuideLLM's latency runs to the end of the stream and tailgate's to the last token, so
+            // the last token's time is preferred.
             e2e_us: Logged::until(start_us, last_us)
                 .or(request.get("request_latency").micros(Seconds)),
             ..Measurement::default()

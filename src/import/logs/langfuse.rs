@@ -19,8 +19,8 @@ pub const FORMAT: Format = Format::new(
     || Box::new(read),
 );
 
-/// The counts do not overlap: `input` leaves out `input_cached_tokens`. Some senders break that
-/// rule, which their total then shows.
+/// Reads the token counts, which should not overlap: `input` leaves out `input_cached_tokens`. Some
+/// senders break that rule, and their total then shows it.
 fn counts(usage: Field) -> Measurement {
     // The older API could also count characters or seconds.
     if usage.get("unit").is_set() && !usage.get("unit").is("tokens") {
@@ -64,7 +64,8 @@ fn counts(usage: Field) -> Measurement {
         && total == plain_input.map(|input| input.saturating_add(plain_output.unwrap_or(0)))
         && plain_input >= cached_tokens;
     Measurement {
-        // Gemini's own count, like the plain one of such a sender, is of the whole prompt.
+        // Gemini's `prompt_token_count` covers the whole prompt, and so does the plain count where
+        // the counts overlap.
         input_tokens: usage.get("prompt_token_count").count().or(if overlaps {
             plain_input
         } else {
@@ -83,7 +84,7 @@ fn counts(usage: Field) -> Measurement {
 
 fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     let kind = record.column("type");
-    let [own, parent] =
+    let [span, parent] =
         ["id", "parent_observation_id"].map(|name| record.column(name).text().map(seed::of_text));
     if !kind.is("generation") && !kind.is("embedding") {
         rows.leave_out("observations that are no generation");
@@ -146,12 +147,12 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
         ..Logged::default()
     })?;
     // A framework and the client under it may each report one request.
-    own.zip(parent)
-        .into_iter()
-        .for_each(|(own, parent)| rows.deduplicator.nest(own, parent));
+    if let (Some(span), Some(parent)) = (span, parent) {
+        rows.deduplicator.nest(span, parent);
+    }
     rows.add(
         row,
-        own.map(|id| Identity::new(id, InputFormat::Langfuse).in_span(own, false)),
+        span.map(|id| Identity::new(id, InputFormat::Langfuse).in_span(span)),
     );
     Ok(())
 }

@@ -7,7 +7,7 @@ use super::format::Format;
 use super::prompt::Prompt;
 use crate::import::input_format::InputFormat;
 use crate::import::outcomes;
-use crate::trace::{Measurement, Outcome};
+use crate::trace::{Api, Measurement, Outcome};
 
 pub const FORMAT: Format = Format::new(
     InputFormat::LiteLlm,
@@ -18,6 +18,51 @@ pub const FORMAT: Format = Format::new(
     },
     || Box::new(read),
 );
+
+/// The API of a `call_type`, or `None` for a call that has no text.
+fn api_of(call: &str, input_tokens: Option<u32>) -> Option<Api> {
+    let has_any = |words: &[&str]| words.iter().any(|word| call.contains(word));
+    let is_for_text = has_any(&["completion", "embedding", "rerank", "messages"])
+        || ["responses", "aresponses", ""].contains(&call)
+        || input_tokens > Some(0) && has_any(&["pass", "generate_content"]);
+    if is_for_text {
+        outcomes::api_of_call(call)
+    } else {
+        None
+    }
+}
+
+/// Reads the outcome, and the counts other than the prompt's.
+fn measurement(record: Field, metadata: Field, response: Field) -> Measurement {
+    let usage = metadata
+        .any(&["usage_object", "additional_usage_values"])
+        .or(response.get("usage"));
+    let (outcome, status) = if record.column("status").is("failure") {
+        let error = record
+            .get("error_information")
+            .or(metadata.get("error_information"));
+        match outcomes::of_status(&error.get("error_code").json().flattened()) {
+            Some((Outcome::Ok, status)) => (Some(Outcome::HttpError), status),
+            Some((outcome, status)) => (Some(outcome), status),
+            None => (Some(Outcome::HttpError), None),
+        }
+    } else {
+        (record.has(&["status"]).then_some(Outcome::Ok), None)
+    };
+    let input_details = usage.any(&["prompt_tokens_details", "input_tokens_details"]);
+    let output_details = usage.any(&["completion_tokens_details", "output_tokens_details"]);
+    Measurement {
+        outcome,
+        status,
+        output_tokens: record.column("completion_tokens").count(),
+        cached_tokens: input_details
+            .get("cached_tokens")
+            .or(usage.get("cache_read_input_tokens"))
+            .count(),
+        reasoning_tokens: output_details.get("reasoning_tokens").count(),
+        ..Measurement::default()
+    }
+}
 
 fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     let id = record.column("id").or(record.column("request_id")).text();
@@ -30,15 +75,7 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     let input_tokens = record.column("prompt_tokens").count();
     let has_failed = record.column("status").is("failure");
     let call = record.column("call_type").text().unwrap_or_default();
-    let is_for_text = ["completion", "embedding", "rerank", "messages"]
-        .iter()
-        .any(|word| call.contains(word))
-        || ["responses", "aresponses", ""].contains(&call)
-        || input_tokens > Some(0)
-            && ["pass", "generate_content"]
-                .iter()
-                .any(|word| call.contains(word));
-    let Some(api) = outcomes::api_of_call(call).filter(|_| is_for_text) else {
+    let Some(api) = api_of(call, input_tokens) else {
         rows.leave_out("calls for no text, such as for an image");
         return Ok(());
     };
@@ -49,12 +86,9 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     let body = body.get("body").or(body);
     let has_body = body.fields().next().is_some();
     let parameters = record.get("model_parameters");
-    let usage = metadata
-        .any(&["usage_object", "additional_usage_values"])
-        .or(response.get("usage"));
     let arrival_us = record.column("startTime").instant();
     let e2e_us = Logged::until(arrival_us, record.column("endTime").instant());
-    // A reply that had no first token gets its end in that place.
+    // LiteLLM writes the end time here for a reply that had no first token.
     let first_us = Logged::until(arrival_us, record.column("completionStartTime").instant());
     let ttft_us = first_us.filter(|us| Some(*us) != e2e_us);
     let stream = record
@@ -62,13 +96,8 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
         .or(parameters.get("stream"))
         .or(body.get("stream"))
         .flag();
-    let error = record
-        .get("error_information")
-        .or(metadata.get("error_information"));
-    let status =
-        outcomes::of_status(&error.get("error_code").json().flattened()).filter(|_| has_failed);
-    // The table makes up a session for a request that names none, which would keep a conversation's
-    // turns apart.
+    // The spend table makes up a session for a request that names none. That would keep a
+    // conversation's turns apart, so the body is preferred.
     let named = body
         .get("litellm_session_id")
         .or(body.get("metadata").get("session_id"));
@@ -95,26 +124,10 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
         }),
         made_calls: false,
         served: Measurement {
-            outcome: match status {
-                Some((outcome, _)) if outcome != Outcome::Ok => Some(outcome),
-                _ if has_failed => Some(Outcome::HttpError),
-                _ => record.has(&["status"]).then_some(Outcome::Ok),
-            },
-            status: status.and_then(|(_, status)| status),
             input_tokens,
-            output_tokens: record.column("completion_tokens").count(),
-            cached_tokens: (usage
-                .any(&["prompt_tokens_details", "input_tokens_details"])
-                .get("cached_tokens"))
-            .or(usage.get("cache_read_input_tokens"))
-            .count(),
-            reasoning_tokens: usage
-                .any(&["completion_tokens_details", "output_tokens_details"])
-                .get("reasoning_tokens")
-                .count(),
-            ttft_us: ttft_us.filter(|_| !has_failed),
+            ttft_us: if has_failed { None } else { ttft_us },
             e2e_us,
-            ..Measurement::default()
+            ..measurement(record, metadata, response)
         },
     })
 }

@@ -7,7 +7,8 @@ fn typed<'a, const N: usize>(kind: &'a str, fields: [(&'a str, Json<'a>); N]) ->
     Json::object([("type", kind.into())].into_iter().chain(fields))
 }
 
-/// `None` for what is no part of the prompt.
+/// Rewrites one part of a message as a content block. `None` for a marker that is no part of the
+/// prompt.
 fn block<'a>(part: &'a Json) -> Option<Json<'a>> {
     let call = |id: &'a Json, name: &'a Json, input: &'a Json| {
         typed(
@@ -85,7 +86,7 @@ pub fn reply<'a>(reply: &'a Json) -> Json<'a> {
     let of_assistant = |content| Json::object([("role", "assistant".into()), ("content", content)]);
     if first["type"].text() == Some("message_start") {
         return of_assistant(Json::List(
-            reply.items().iter().filter_map(piece_of_stream).collect(),
+            reply.items().iter().filter_map(block_of_event).collect(),
         ));
     }
     match (message(inner), inner.text().or(inner["text"].text())) {
@@ -98,8 +99,9 @@ pub fn reply<'a>(reply: &'a Json) -> Json<'a> {
     }
 }
 
-/// The names and arguments of calls are hashed run together, so each piece can pass for a call.
-fn piece_of_stream<'a>(event: &'a Json) -> Option<Json<'a>> {
+/// The content block in an event of Anthropic's stream. The names and arguments of tool calls are
+/// hashed as one text, so each fragment can stand as a call of its own.
+fn block_of_event<'a>(event: &'a Json) -> Option<Json<'a>> {
     let (start, delta) = (&event["content_block"], &event["delta"]);
     match start["type"].or(&delta["type"]).text()? {
         "text_delta" => Some(delta["text"].borrowed()),

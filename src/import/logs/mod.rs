@@ -27,11 +27,12 @@ mod turns;
 use std::cell::Cell;
 use std::rc::Rc;
 
-use builder::Builder;
+use builder::{Builder, Labels};
 use deduplicator::MERGED;
 use field::{Field, Reading};
 pub use format::Format;
 use format::Reader;
+use tally::Tally;
 use turns::Turns;
 
 use super::bad_rows::BadRows;
@@ -92,12 +93,12 @@ fn each_record(format: &Format, value: Field, depth: usize, visit: &mut dyn FnMu
         visit(value);
         return true;
     }
+    if depth >= DEEPEST_WRAPPING {
+        return false;
+    }
     let mut has_any = false;
-    for wrapped in WRAPPERS
-        .iter()
-        .filter(|_| depth < DEEPEST_WRAPPING)
-        .map(|name| value.get(name).parsed())
-    {
+    for name in WRAPPERS {
+        let wrapped = value.get(name).parsed();
         let wrapped = wrapped.field();
         for inner in wrapped
             .items()
@@ -112,9 +113,9 @@ fn each_record(format: &Format, value: Field, depth: usize, visit: &mut dyn FnMu
 
 struct File {
     format: &'static Format,
-    /// Its first row among those of all files.
+    /// The index of the file's first row among the rows of all files.
     first_row: usize,
-    /// What its ids derive from.
+    /// The hash of the file's checksum, from which its rows' ids derive.
     source: u64,
 }
 
@@ -122,7 +123,7 @@ pub struct Logs<'a> {
     pub hints: &'a Hints,
     /// Set while a file is read that may be anything, and is wanted only if it is a log.
     pub takes_only_logs: bool,
-    /// For the rows of all files of the command, logs and tables alike.
+    /// The pseudonyms that the rows of all files share, logs and tables alike.
     pub pseudonyms: Pseudonyms,
     reading: Rc<Reading>,
     rows: Builder,
@@ -145,7 +146,7 @@ impl<'a> Logs<'a> {
             files: Vec::new(),
             reader: None,
             overruled: Cell::new(None),
-            bad_rows: BadRows::new(hints.skip_bad_rows),
+            bad_rows: BadRows::new(hints),
         }
     }
 
@@ -169,8 +170,8 @@ impl<'a> Logs<'a> {
             .any(|(ours, _)| !LABELS.contains(&&**ours))
     }
 
-    /// The formats that the flags leave open. A user who names the columns wants the file read by
-    /// them.
+    /// The formats that the flags allow. If the user names columns other than labels and no format,
+    /// there is none, so that the file is read by those columns.
     fn candidates(&self) -> impl Iterator<Item = &'static Format> {
         let has_own_columns = self.has_own_columns();
         FORMATS.iter().filter(move |format| {
@@ -235,11 +236,15 @@ impl<'a> Logs<'a> {
         let record = Field::new(record, &self.reading);
         let mut problem = None;
         let mut read = |record: Field| {
-            let labels = LABELS.map(|ours| {
+            let label = |ours| {
                 let path = paths::dotted(self.hints.column(ours)?);
                 Some(record.text_at(&path).unwrap_or_default())
+            };
+            self.rows.label_next(Labels {
+                class: label("class"),
+                session: label("session"),
+                model: label("model"),
             });
-            self.rows.label_next(labels);
             let read = reader.read(record, &mut self.rows);
             problem = problem
                 .take()
@@ -275,10 +280,9 @@ impl<'a> Logs<'a> {
     /// Ends the file that was begun, and gives what is known of it without its rows.
     pub fn end(&mut self, checksum: String) -> Table<Scanned> {
         let file = self.files.last_mut().expect("a log was begun");
-        self.reader
-            .take()
-            .into_iter()
-            .for_each(|mut reader| reader.end(&mut self.rows));
+        if let Some(mut reader) = self.reader.take() {
+            reader.end(&mut self.rows);
+        }
         file.source = seed::of_text(&checksum);
         let rows = Scanned::of_log(self.rows.take_count());
         Table {
@@ -303,19 +307,24 @@ impl<'a> Logs<'a> {
         )
     }
 
+    /// Tells the user where `--column` and a known format are at odds.
+    fn note_on_columns(&self) -> Option<String> {
+        if let (Some(format), None) = (self.overruled.get(), self.hints.format) {
+            Some(format!(
+                "it looks like {}, and --column has it read by its columns alone, so its prompts \
+             are lost and repeats may count",
+                format.title
+            ))
+        } else if self.has_own_columns() && !self.files.is_empty() {
+            Some("with this --input-format, --column can name only class, session and model".into())
+        } else {
+            None
+        }
+    }
+
     /// Gives `sink` the rows of all the logs, and says in `table` what was understood.
     pub fn finish(self, table: &mut Table<Scanned>, sink: Sink) {
-        if let (Some(format), None) = (self.overruled.get(), self.hints.format) {
-            table.notes.push(format!(
-                "it looks like {}, and --column has it read by its columns alone, so its prompts \
-                 are lost and repeats may count",
-                format.title
-            ));
-        } else if self.has_own_columns() && !self.files.is_empty() {
-            table.notes.push(
-                "with this --input-format, --column can name only class, session and model".into(),
-            );
-        }
+        table.notes.extend(self.note_on_columns());
         let Self {
             files,
             rows,
@@ -324,14 +333,10 @@ impl<'a> Logs<'a> {
             mut pseudonyms,
             ..
         } = self;
-        let formats: Vec<_> = FORMATS
-            .iter()
-            .filter(|own| files.iter().any(|file| file.format.name == own.name))
-            .collect();
-        if formats.is_empty() {
+        if files.is_empty() {
             return;
         }
-        let has = |name| formats.iter().any(|format| format.name == name);
+        let has = |name| files.iter().any(|file| file.format.name == name);
         let (mut rows, mut tally) = rows.finish();
         let has_whole_seconds = || rows.arrivals().all(|time| time.0 % 1_000_000 == 0);
         if has(InputFormat::Bedrock) && has_whole_seconds() {
@@ -376,30 +381,34 @@ impl<'a> Logs<'a> {
             sink(&mut row);
         }
         tally.mark(&mut table.manifest);
-        let logs = formats
-            .iter()
-            .filter(|format| !format.is_benchmark || !tally.is_silent());
-        let of_format = |format: &&Format| {
-            let count = files
-                .iter()
-                .filter(|file| file.format.name == format.name)
-                .count();
-            let what = if count > 1 {
-                units::counted(count, "file") + " "
-            } else {
-                String::new()
-            };
-            [
-                Some(format!("read {what}as {}", format.title)),
-                format.caveat.map(String::from),
-            ]
-        };
-        let notes = logs.flat_map(of_format).flatten().chain(bad_rows.note());
-        let notes = notes
-            .chain(tally.notes(hints.shared_prefix.is_some()))
-            .chain(filter.note());
+        let mut notes = notes_on_formats(&files, &tally);
+        notes.extend(bad_rows.note());
+        notes.extend(tally.notes(hints.shared_prefix));
+        notes.extend(filter.note());
         table.notes.splice(..0, notes);
     }
+}
+
+/// Says which formats were read, each with its caveat. A benchmark with nothing to add gets no
+/// note.
+fn notes_on_formats(files: &[File], tally: &Tally) -> Vec<String> {
+    let mut notes = Vec::new();
+    for format in &FORMATS {
+        let count = files
+            .iter()
+            .filter(|file| file.format.name == format.name)
+            .count();
+        if count == 0 || format.is_benchmark && tally.is_silent() {
+            continue;
+        }
+        notes.push(if count == 1 {
+            format!("read as {}", format.title)
+        } else {
+            format!("read {} as {}", units::counted(count, "file"), format.title)
+        });
+        notes.extend(format.caveat.map(String::from));
+    }
+    notes
 }
 
 fn blank_record(header: &[String]) -> Json<'_> {

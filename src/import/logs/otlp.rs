@@ -12,7 +12,7 @@ use crate::import::TimeUnit::{Nanoseconds, Seconds};
 use crate::import::input_format::InputFormat;
 use crate::import::outcomes;
 use crate::seed;
-use crate::trace::{Api, Measurement, Outcome};
+use crate::trace::{Api, Measurement, Outcome, Row};
 use crate::wire::json::Json;
 
 pub const FORMAT: Format = Format::new(
@@ -22,7 +22,8 @@ pub const FORMAT: Format = Format::new(
     || Box::new(read),
 );
 
-/// The last of each is OpenInference's.
+/// The names of attributes, in order of preference. The last name in `INPUT`, `OUTPUT` and `MODEL`
+/// is OpenInference's.
 const INPUT: [&str; 3] = [
     "gen_ai.usage.input_tokens",
     "gen_ai.usage.prompt_tokens",
@@ -44,6 +45,19 @@ const CACHED: [&str; 4] = [
     "gen_ai.usage.cached_tokens",
     "gen_ai.usage.input_tokens.cached",
 ];
+const REASONING: [&str; 2] = [
+    "gen_ai.usage.reasoning.output_tokens",
+    "gen_ai.usage.reasoning_tokens",
+];
+const STREAM: [&str; 3] = [
+    "gen_ai.request.stream",
+    "llm.is_streaming",
+    "gen_ai.is_streaming",
+];
+const TTFT: [&str; 2] = [
+    "gen_ai.response.time_to_first_chunk",
+    "gen_ai.latency.time_to_first_token",
+];
 const WRITTEN: [&str; 3] = [
     "gen_ai.usage.cache_creation.input_tokens",
     "gen_ai.usage.cache_creation_input_tokens",
@@ -55,9 +69,10 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
         .column("resourceSpans")
         .or(record.get("batches"))
         .items();
-    let scopes = resources.flat_map(|own| {
-        own.column("scopeSpans")
-            .or(own.column("instrumentationLibrarySpans"))
+    let scopes = resources.flat_map(|resource| {
+        resource
+            .column("scopeSpans")
+            .or(resource.column("instrumentationLibrarySpans"))
             .items()
     });
     // One bad span must not cost the others of its batch.
@@ -73,17 +88,18 @@ fn plain<'a>(typed: &'a Json) -> Json<'a> {
         Some(("arrayValue", list)) => {
             Json::List(list["values"].items().iter().map(plain).collect())
         }
-        Some(("kvlistValue", pairs)) => attributes(pairs["values"].items().iter()),
+        Some(("kvlistValue", pairs)) => object_of(pairs["values"].items().iter()),
         Some((_, value)) => value.borrowed(),
         None => Json::Null,
     }
 }
 
-fn attributes<'a>(pairs: impl Iterator<Item = &'a Json<'a>>) -> Json<'a> {
+fn object_of<'a>(pairs: impl Iterator<Item = &'a Json<'a>>) -> Json<'a> {
     Json::object(pairs.map(|pair| (pair["key"].text_or_empty(), plain(&pair["value"]))))
 }
 
-/// Older libraries flatten messages into `gen_ai.prompt.0.role` and the like.
+/// Rebuilds a list of messages that an older library has flattened into `gen_ai.prompt.0.role` and
+/// the like.
 fn numbered<'a>(
     fields: impl Iterator<Item = (&'a str, &'a Json<'a>)>,
     prefix: &str,
@@ -111,20 +127,20 @@ fn numbered<'a>(
             let id = Json::Text(call["id"].text_or_empty().to_owned().into());
             Json::object([("id", id), ("function", call)])
         });
-        let own = fields.iter().map(|(name, value)| (*name, value.borrowed()));
-        Json::object(own.chain([("tool_calls", Json::List(calls.collect()))]))
+        let fields = fields.iter().map(|(name, value)| (*name, value.borrowed()));
+        Json::object(fields.chain([("tool_calls", Json::List(calls.collect()))]))
     };
     items.into_values().map(item).collect()
 }
 
-/// `None` for a span that is no request to a model.
-fn api_of(span: Field, own: Field, has_failed: bool) -> Option<Api> {
-    match own
+/// The API that a span called. `None` for a span that is no request to a model.
+fn api_of(span: Field, attributes: Field) -> Option<Api> {
+    match attributes
         .any(&["gen_ai.operation.name", "llm.request.type"])
         .text()
     {
         Some(operation) => {
-            let is_request = [
+            let request_words = [
                 "chat",
                 "completion",
                 "generate",
@@ -133,15 +149,18 @@ fn api_of(span: Field, own: Field, has_failed: bool) -> Option<Api> {
                 "messages",
                 "rerank",
             ];
-            outcomes::api_of_call(operation)
-                .filter(|_| is_request.iter().any(|word| operation.contains(word)))
+            if request_words.iter().any(|word| operation.contains(word)) {
+                outcomes::api_of_call(operation)
+            } else {
+                None
+            }
         }
         None => {
             // A workflow's span may carry the totals of its requests, but it names no model.
-            let has_model = own.any(&MODEL).is_set();
-            let is_request = own.any(&INPUT).is_set()
-                && (has_model || own.get("gen_ai.latency.e2e").is_set())
-                || has_failed && has_model;
+            let has_model = attributes.any(&MODEL).is_set();
+            let is_request = attributes.any(&INPUT).is_set()
+                && (has_model || attributes.get("gen_ai.latency.e2e").is_set())
+                || has_failed(span, attributes) && has_model;
             (is_request || span.get("name").is("llm_request")).then_some(Api::Chat)
         }
     }
@@ -155,30 +174,64 @@ fn read_span(span: Field, rows: &mut Builder) -> Result<(), String> {
         .get("events")
         .items()
         .flat_map(|event| event.json()["attributes"].items());
-    let own = attributes(of_events.chain(span.json()["attributes"].items()));
-    let own = span.with(&own);
-    let code = span.get("status").get("code");
-    let has_failed = matches!(&*code.json().flattened(), "2" | "STATUS_CODE_ERROR")
-        || own.get("error.type").is_set();
-    let api = api_of(span, own, has_failed);
-    // What a tool or an agent asks of a model is a request of its own.
-    if let (Some(own_key), Some(parent)) = (key_of("spanId"), key_of("parentSpanId"))
+    let attributes = object_of(of_events.chain(span.json()["attributes"].items()));
+    let attributes = span.with(&attributes);
+    let api = api_of(span, attributes);
+    // The spans of tools and agents are not nested, because what they ask of a model is a request
+    // of its own.
+    if let (Some(key), Some(parent)) = (key_of("spanId"), key_of("parentSpanId"))
         && (api.is_some()
-            || !own
+            || !attributes
                 .any(&["gen_ai.operation.name", "gen_ai.tool.name"])
                 .is_set())
     {
-        rows.deduplicator.nest(own_key, parent);
+        rows.deduplicator.nest(key, parent);
     }
     let Some(api) = api else {
         rows.leave_out("spans that are no request to a model");
         return Ok(());
     };
+    let row = row_of(span, attributes, api, rows)?;
+    let id = attributes
+        .any(&["gen_ai.response.id", "gen_ai.request.id"])
+        .text()
+        .map(seed::of_text);
+    let mut identity = id
+        .or(key_of("spanId"))
+        .map(|id| Identity::new(id, InputFormat::Otlp).in_span(key_of("spanId")));
+    if attributes.get("gen_ai.latency.e2e").is_set() || span.get("name").is("llm_request") {
+        rows.tally
+            .say("a server writes no span for a request that failed or whose client left");
+        identity = identity.map(Identity::by_server);
+    }
+    rows.add(row, identity);
+    Ok(())
+}
+
+fn has_failed(span: Field, attributes: Field) -> bool {
+    let code = span.get("status").get("code");
+    matches!(&*code.json().flattened(), "2" | "STATUS_CODE_ERROR")
+        || attributes.get("error.type").is_set()
+}
+
+/// How the request ended, with the HTTP status of a failure.
+fn outcome(span: Field, attributes: Field) -> (Outcome, Option<u16>) {
+    if !has_failed(span, attributes) {
+        return (Outcome::Ok, None);
+    }
+    let status = attributes.any(&["http.response.status_code", "error.type"]);
+    match outcomes::of_status(&status.json().flattened()) {
+        None | Some((Outcome::Ok, _)) => (Outcome::HttpError, None),
+        Some(failure) => failure,
+    }
+}
+
+fn row_of(span: Field, attributes: Field, api: Api, rows: &mut Builder) -> Result<Row, String> {
     let [input, output, system, tools] = [
-        own.any(&["gen_ai.input.messages", "gen_ai.prompt"]),
-        own.any(&["gen_ai.output.messages", "gen_ai.completion"]),
-        own.get("gen_ai.system_instructions"),
-        own.get("gen_ai.tool.definitions"),
+        attributes.any(&["gen_ai.input.messages", "gen_ai.prompt"]),
+        attributes.any(&["gen_ai.output.messages", "gen_ai.completion"]),
+        attributes.get("gen_ai.system_instructions"),
+        attributes.get("gen_ai.tool.definitions"),
     ]
     .map(Field::parsed);
     let [old_input, old_output, old_tools] = [
@@ -186,8 +239,8 @@ fn read_span(span: Field, rows: &mut Builder) -> Result<(), String> {
         "gen_ai.completion.",
         "llm.request.functions.",
     ]
-    .map(|prefix| Json::List(numbered(own.json().fields(), prefix)));
-    let most_tokens = own.get("gen_ai.request.max_tokens").count();
+    .map(|prefix| Json::List(numbered(attributes.json().fields(), prefix)));
+    let most_tokens = attributes.get("gen_ai.request.max_tokens").count();
     let parameters =
         Json::object(most_tokens.map(|tokens| ("max_tokens", Json::Number(tokens.into()))));
     let arrival_us = span
@@ -195,12 +248,12 @@ fn read_span(span: Field, rows: &mut Builder) -> Result<(), String> {
         .micros(Nanoseconds)
         .filter(|us| *us > 0);
     let end_us = span.column("endTimeUnixNano").micros(Nanoseconds);
-    let is_server = own.get("gen_ai.latency.e2e").is_set() || span.get("name").is("llm_request");
-    let cached_tokens = own.any(&CACHED).count();
-    // Some libraries pass Anthropic's count on, which leaves the cache's share out.
+    let cached_tokens = attributes.any(&CACHED).count();
+    // Some libraries pass on Anthropic's input count, which leaves out the tokens read from and
+    // written to the cache.
     let through_cache = cached_tokens
         .unwrap_or(0)
-        .saturating_add(own.any(&WRITTEN).count().unwrap_or(0));
+        .saturating_add(attributes.any(&WRITTEN).count().unwrap_or(0));
     let whole = |tokens: u32| {
         if tokens < through_cache {
             tokens.saturating_add(through_cache)
@@ -208,26 +261,22 @@ fn read_span(span: Field, rows: &mut Builder) -> Result<(), String> {
             tokens
         }
     };
-    let status = own
-        .any(&["http.response.status_code", "error.type"])
+    let (outcome, status) = outcome(span, attributes);
+    let reasons = attributes
+        .get("gen_ai.response.finish_reasons")
         .json()
         .flattened();
-    let failure =
-        outcomes::of_status(&status).filter(|(outcome, _)| has_failed && *outcome != Outcome::Ok);
-    let reasons = own.get("gen_ai.response.finish_reasons").json().flattened();
-    let row = rows.row_of(Logged {
+    rows.row_of(Logged {
         id: None,
         arrival_us,
         api,
-        model: own.any(&MODEL).text(),
-        stream: own
-            .any(&[
-                "gen_ai.request.stream",
-                "llm.is_streaming",
-                "gen_ai.is_streaming",
-            ])
-            .flag(),
-        names: Logged::session(own.any(&["gen_ai.conversation.id", "session.id"]).text()),
+        model: attributes.any(&MODEL).text(),
+        stream: attributes.any(&STREAM).flag(),
+        names: Logged::session(
+            attributes
+                .any(&["gen_ai.conversation.id", "session.id"])
+                .text(),
+        ),
         prompt: Some(Prompt {
             content: input.field().json().or(&old_input),
             reply: output.field().json().or(&old_output),
@@ -237,48 +286,18 @@ fn read_span(span: Field, rows: &mut Builder) -> Result<(), String> {
         }),
         made_calls: reasons.contains("tool_"),
         served: Measurement {
-            outcome: Some(failure.map_or(
-                if has_failed {
-                    Outcome::HttpError
-                } else {
-                    Outcome::Ok
-                },
-                |own| own.0,
-            )),
-            status: failure.and_then(|(_, status)| status),
-            input_tokens: own.any(&INPUT).count().map(whole),
-            output_tokens: own.any(&OUTPUT).count(),
+            outcome: Some(outcome),
+            status,
+            input_tokens: attributes.any(&INPUT).count().map(whole),
+            output_tokens: attributes.any(&OUTPUT).count(),
             cached_tokens,
-            reasoning_tokens: own
-                .any(&[
-                    "gen_ai.usage.reasoning.output_tokens",
-                    "gen_ai.usage.reasoning_tokens",
-                ])
-                .count(),
-            ttft_us: own
-                .any(&[
-                    "gen_ai.response.time_to_first_chunk",
-                    "gen_ai.latency.time_to_first_token",
-                ])
-                .micros(Seconds),
-            e2e_us: own
+            reasoning_tokens: attributes.any(&REASONING).count(),
+            ttft_us: attributes.any(&TTFT).micros(Seconds),
+            e2e_us: attributes
                 .get("gen_ai.latency.e2e")
                 .micros(Seconds)
                 .or(Logged::until(arrival_us, end_us)),
             ..Measurement::default()
         },
-    })?;
-    if is_server {
-        rows.tally
-            .say("a server writes no span for a request that failed or whose client left");
-    }
-    let id = own
-        .any(&["gen_ai.response.id", "gen_ai.request.id"])
-        .text()
-        .map(seed::of_text);
-    let identity = id
-        .or(key_of("spanId"))
-        .map(|id| Identity::new(id, InputFormat::Otlp).in_span(key_of("spanId"), is_server));
-    rows.add(row, identity);
-    Ok(())
+    })
 }

@@ -26,7 +26,7 @@ const CUT_START: &str = "... (litellm_truncated skipped ";
 const CUT_END: &str = ") ...";
 const MOST_RESTORED_BYTES: usize = 32 << 20;
 
-/// Each is null if the log lacks it.
+/// The logged parts of a request and its reply. A field is null if the log lacks it.
 #[derive(Clone, Copy)]
 pub struct Prompt<'a> {
     /// A list of messages, a text, or the whole body of the request.
@@ -76,14 +76,15 @@ impl<'a> Prompt<'a> {
         let is_filled = |value: &&Json| {
             value.text().is_some_and(|text| !text.is_empty()) || !value.items().is_empty()
         };
-        let content = match is_body {
-            true => CONTENT_FIELDS
+        let content = if is_body {
+            CONTENT_FIELDS
                 .iter()
                 .map(|name| &self.content[name])
-                .find(is_filled)?,
-            false => {
-                Some(self.content).filter(|content| is_filled(content) || content.is_object())?
-            }
+                .find(is_filled)?
+        } else if is_filled(&self.content) || self.content.is_object() {
+            self.content
+        } else {
+            return None;
         };
         let items = if let Json::List(items) = content {
             &items[..]
@@ -129,7 +130,7 @@ impl<'a> Prompt<'a> {
             .fields()
             .chain(self.content.fields())
             .filter(is_parameter);
-        let own = [
+        let replacements = [
             (name, content),
             ("model", model.map_or(Json::Null, Json::from)),
             ("tools", self.tools()),
@@ -146,13 +147,14 @@ impl<'a> Prompt<'a> {
             Json::object(
                 others
                     .map(|(name, value)| (name, value.borrowed()))
-                    .chain(own),
+                    .chain(replacements),
             ),
         ))
     }
 }
 
-/// Hashing a placeholder would make all prompts share it.
+/// Whether the text is a placeholder such as `[REDACTED]`. Hashing it would make all prompts seem
+/// to share a prefix.
 fn is_redacted(part: &PromptPart) -> bool {
     if part.text.spelling().0.len() >= 64 {
         return false;
@@ -165,20 +167,21 @@ fn is_redacted(part: &PromptPart) -> bool {
             .any(says_so)
 }
 
-/// Fills what was cut with text of its length, which is equal only where all that is left is equal.
+/// Replaces what LiteLLM cut out by filler of the same length. The filler derives from the
+/// remaining text, so two texts are equal afterwards only if they were equal before.
 fn restore(text: &mut Text, room: &mut usize) -> Option<()> {
     if memchr::memmem::find(text.spelling().0.as_bytes(), CUT_START.as_bytes()).is_none() {
         return Some(());
     }
     let filler =
         format!("{:05x} ", seed::of_text(text) >> 44) + &format!("{:016x} ", seed::of_text(text));
-    let mut pieces = text.split(CUT_START);
-    let mut whole = String::from(pieces.next()?);
-    for piece in pieces {
-        let length: usize = piece.split(' ').next()?.parse().ok()?;
+    let mut segments = text.split(CUT_START);
+    let mut whole = String::from(segments.next()?);
+    for segment in segments {
+        let length: usize = segment.split(' ').next()?.parse().ok()?;
         *room = room.checked_sub(length)?;
         whole.extend(filler.chars().chain(" of the".chars().cycle()).take(length));
-        whole.push_str(piece.split_once(CUT_END)?.1);
+        whole.push_str(segment.split_once(CUT_END)?.1);
     }
     *text = whole.into();
     Some(())
@@ -187,20 +190,28 @@ fn restore(text: &mut Text, room: &mut usize) -> Option<()> {
 fn read<'a>(form: Api, body: &'a Json) -> Option<Request<'a>> {
     let mut request =
         Request::read(form, "", body).filter(|request| !request.parts.iter().any(is_redacted))?;
-    request
+    if request
         .parts
         .iter()
-        .find(|part| !part.text.is_empty() || !part.calls.is_empty())?;
+        .all(|part| part.text.is_empty() && part.calls.is_empty())
+    {
+        return None;
+    }
     let mut room = MOST_RESTORED_BYTES;
-    request
-        .parts
-        .iter_mut()
-        .try_for_each(|part| restore(&mut part.text, &mut room))?;
+    for part in &mut request.parts {
+        restore(&mut part.text, &mut room)?;
+    }
     Some(request)
 }
 
-/// The shape of the request, and estimates of its input and output tokens. A prompt that the log
-/// has only a part of leaves no hashes, since the rest may differ.
+/// Token counts that are estimated from the text, for a log that has none.
+pub struct Estimate {
+    pub input_tokens: u32,
+    pub output_tokens: Option<u32>,
+}
+
+/// The shape of the request, and estimates of its input and output tokens. A prompt that was logged
+/// only in part gets no hashes, since the rest may differ.
 pub fn scrub(
     prompt: &Prompt,
     api: Api,
@@ -209,16 +220,21 @@ pub fn scrub(
     key: &HashKey,
     known: &mut KnownParts,
     input_tokens: Option<u32>,
-) -> Option<(Shape, Option<[Option<u32>; 2]>)> {
+) -> Option<(Shape, Option<Estimate>)> {
     let (form, body) = prompt.body(api, model)?;
     let request = read(form, &body)?;
     let mut scrubbed = Scrubbed::of(&request, names, key, known);
-    let estimate = scrubbed.estimated_tokens;
+    let mut estimate = Estimate {
+        input_tokens: scrubbed.estimated_tokens,
+        output_tokens: None,
+    };
+    let most_tokens = estimate
+        .input_tokens
+        .saturating_mul(2)
+        .saturating_add(TEMPLATE_TOKENS);
     let holds_the_rest =
         request.server_state || request.parts.iter().any(|part| part.kind.is_media());
-    if !holds_the_rest
-        && input_tokens > Some(estimate.saturating_mul(2).saturating_add(TEMPLATE_TOKENS))
-    {
+    if !holds_the_rest && input_tokens > Some(most_tokens) {
         let Request {
             tools,
             tool_choice,
@@ -248,26 +264,29 @@ pub fn scrub(
         ),
         _ => (Api::Responses, Json::object([("input", output.borrowed())])),
     };
-    let replied = read(form, &body)
-        .filter(|_| api.generates())
-        .and_then(|mut reply| reply.parts.pop());
+    let replied = if api.generates() {
+        read(form, &body).and_then(|mut reply| reply.parts.pop())
+    } else {
+        None
+    };
     let Some(reply) = replied
         .filter(|part| part.kind == Part::Assistant && part.text.len() + part.calls.len() > 0)
     else {
-        return Some((scrubbed.row.shape, Some([Some(estimate), None])));
+        return Some((scrubbed.row.shape, Some(estimate)));
     };
     let mut marks = ReplyMarks::of(&reply.text, &reply.calls);
     reply.call_ids.iter().for_each(|id| marks.add_call_id(id));
-    marks.response_id = prompt.reply["id"]
-        .text()
-        .filter(|_| form == Api::Responses)
-        .map(String::from);
+    marks.response_id = match form {
+        Api::Responses => prompt.reply["id"].text().map(String::from),
+        _ => None,
+    };
     scrubbed.row.shape.reply_hash =
         Some(scrubbed.reply_hash(key, &ReplyDigest::of(&reply.text, &reply.calls)));
     scrubbed.row.shape.reply_keys = scrubbed.reply_keys(key, &marks);
     scrubbed.row.shape.made_calls = !reply.calls.is_empty();
-    let output = input_tokens
-        .is_none()
-        .then(|| estimate::tokens(&reply.text) + estimate::tokens(&reply.calls));
-    Some((scrubbed.row.shape, Some([Some(estimate), output])))
+    if input_tokens.is_none() {
+        estimate.output_tokens =
+            Some(estimate::tokens(&reply.text) + estimate::tokens(&reply.calls));
+    }
+    Some((scrubbed.row.shape, Some(estimate)))
 }

@@ -50,7 +50,8 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     rows.push(Logged {
         id,
         arrival_us,
-        // The text has been through the chat template already.
+        // The logged text has been through the chat template already, so a chat request counts as a
+        // completion.
         api: if record.has(&["completion_tokens"]) || finish.get("type").is("abort") {
             Api::Completions
         } else {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::import::outcomes::NO_STATUSES;
+use crate::import::prefixes::SharedPrefix;
 use crate::trace::{Manifest, Missing, Row};
 use crate::units::{count, counted, percent, share};
 
@@ -18,14 +19,15 @@ pub struct Tally {
     pub has_no_arrivals: bool,
     pub key_fingerprint: Option<String>,
     has_hashes: bool,
-    /// Of the requests that succeeded.
+    /// The requests that succeeded. The counts below are of these requests too.
     requests: usize,
     without_counts: usize,
     without_prompts: usize,
     with_ttft: usize,
     unstreamed: usize,
-    /// The cached tokens and all tokens of the prompts that the log lacks.
-    unshared_tokens: [u64; 2],
+    /// The tokens of the prompts that the log lacks, and how many of them it counts as cached.
+    tokens_without_prompts: u64,
+    cached_without_prompts: u64,
 }
 
 impl Tally {
@@ -45,7 +47,7 @@ impl Tally {
         self.left_out.is_empty() && self.said.is_empty()
     }
 
-    /// Takes in a finished row, and gives it what only the whole log shows.
+    /// Counts a finished row, and marks it as streamed if the whole log says nothing about streams.
     pub fn complete(&mut self, row: &mut Row) {
         row.shape.stream |= !self.knows_streams && row.shape.api.generates();
         self.has_hashes |= !row.shape.prefix_hashes.is_empty();
@@ -66,8 +68,8 @@ impl Tally {
             && row.served.input_tokens.is_some()
         {
             self.without_prompts += 1;
-            self.unshared_tokens[0] += u64::from(row.served.cached_tokens.unwrap_or(0));
-            self.unshared_tokens[1] += u64::from(row.served.input_tokens.unwrap_or(0));
+            self.cached_without_prompts += u64::from(row.served.cached_tokens.unwrap_or(0));
+            self.tokens_without_prompts += u64::from(row.served.input_tokens.unwrap_or(0));
         }
     }
 
@@ -94,55 +96,55 @@ impl Tally {
             count(self.without_prompts),
             counted(self.requests, "request")
         );
-        match self.unshared_tokens {
-            [0, _] => format!(
+        match self.cached_without_prompts {
+            0 => format!(
                 "the log lacks all or part of the prompt of {requests}, so a replay shares no \
                  prefix among them and may be slower than the real traffic. Assume a prefix with \
                  --shared-prefix TOKENS"
             ),
-            [cached, all] => format!(
+            cached => format!(
                 "the log lacks all or part of the prompt of {requests}. It counts {} of their \
                  tokens as cached, so a replay shares those",
-                percent(share(cached, all))
+                percent(share(cached, self.tokens_without_prompts))
             ),
         }
     }
 
-    pub fn notes(&self, assumes_a_prefix: bool) -> impl Iterator<Item = String> {
-        let has_no_ttft = self.requests > 0 && self.with_ttft == 0;
-        let no_ttft = match self.knows_streams {
-            true if self.unstreamed > 0 => {
-                "the log has no times to the first token. With --stream a replay measures them for \
-                 every request"
-            }
-            true => "the log has no times to the first token, which a replay measures",
-            false => {
-                "the log has no times to the first token, and does not say which requests \
-                 streamed, so a replay streams all"
-            }
-        };
-        let notes = [
-            self.left_out(),
-            (self.repeats > 0).then(|| {
-                format!(
-                    "merged {} that repeated a request",
-                    counted(self.repeats, "record")
-                )
-            }),
-            (self.without_counts > 0).then(|| {
-                format!(
-                    "the log has no token counts for {}, so a replay gives them those of requests \
-                     like them",
-                    counted(self.without_counts, "request")
-                )
-            }),
-            (self.without_prompts > 0 && !assumes_a_prefix).then(|| self.lacks_prompts()),
-            has_no_ttft.then(|| no_ttft.into()),
-            self.has_no_statuses.then(|| NO_STATUSES.into()),
-        ];
+    fn lacks_ttft(&self) -> &'static str {
+        if !self.knows_streams {
+            "the log has no times to the first token, and does not say which requests streamed, \
+             so a replay streams all"
+        } else if self.unstreamed > 0 {
+            "the log has no times to the first token. With --stream a replay measures them for \
+             every request"
+        } else {
+            "the log has no times to the first token, which a replay measures"
+        }
+    }
+
+    pub fn notes(&self, assumed_prefix: Option<SharedPrefix>) -> Vec<String> {
+        let mut notes = Vec::from_iter(self.left_out());
+        if self.repeats > 0 {
+            let records = counted(self.repeats, "record");
+            notes.push(format!("merged {records} that repeated a request"));
+        }
+        if self.without_counts > 0 {
+            notes.push(format!(
+                "the log has no token counts for {}, so a replay gives them those of requests \
+                 like them",
+                counted(self.without_counts, "request")
+            ));
+        }
+        if self.without_prompts > 0 && assumed_prefix.is_none() {
+            notes.push(self.lacks_prompts());
+        }
+        if self.requests > 0 && self.with_ttft == 0 {
+            notes.push(self.lacks_ttft().into());
+        }
+        if self.has_no_statuses {
+            notes.push(NO_STATUSES.into());
+        }
+        notes.extend(self.said.iter().map(|note| note.to_string()));
         notes
-            .into_iter()
-            .flatten()
-            .chain(self.said.iter().map(|note| (*note).into()))
     }
 }

@@ -16,7 +16,7 @@ struct Turn {
     made_calls: u32,
 }
 
-/// Takes rows in order of arrival.
+/// The latest turn of each agent. Rows must be linked in order of arrival.
 #[derive(Default)]
 pub struct Turns {
     latest: SpillMap<Turn>,
@@ -25,14 +25,17 @@ pub struct Turns {
 impl Turns {
     pub fn link(&mut self, row: &mut Row) {
         let has_messages = !row.shape.parts.is_empty();
-        let agent = row.shape.agent_hash.or(row.shape.session);
-        let Some(agent) = agent.filter(|_| !has_messages && row.shape.api.generates()) else {
+        if has_messages || !row.shape.api.generates() {
+            return;
+        }
+        let Some(agent) = row.shape.agent_hash.or(row.shape.session) else {
             return;
         };
         let input_tokens = row.served.input_tokens.unwrap_or(0);
         let before = self.latest.get(agent);
         let is_running_tools = before.is_some_and(|before| before.made_calls != 0);
-        // Clients ask for titles and the like under a session's name.
+        // A much shorter prompt during a tool loop is no turn: clients ask for titles and the like
+        // under a session's name.
         if is_running_tools
             && !row.shape.made_calls
             && before.is_some_and(|before| input_tokens < before.input_tokens / 2)
@@ -46,21 +49,24 @@ impl Turns {
                 && (is_running_tools || input_tokens > before.input_tokens)
         };
         let parent = before.filter(follows);
-        let task_start_id = parent
-            .filter(|_| is_running_tools)
-            .map(|parent| parent.task_start_id);
+        let task_start_id = if is_running_tools {
+            parent.map(|parent| parent.task_start_id)
+        } else {
+            None
+        };
         row.shape.parent_id = parent.map(|parent| parent.id);
         // A sub-agent's task is that of the agent which started it.
-        row.shape.task_start_id = task_start_id.filter(|_| row.shape.parent_agent_hash.is_none());
+        let is_sub_agent = row.shape.parent_agent_hash.is_some();
+        row.shape.task_start_id = if is_sub_agent { None } else { task_start_id };
         if !row.failed() {
-            let own = Turn {
+            let turn = Turn {
                 id: row.id,
                 task_start_id: task_start_id.unwrap_or(row.id),
                 end_us: row.arrival.0 + row.served.e2e_us.unwrap_or(0),
                 input_tokens,
                 made_calls: row.shape.made_calls.into(),
             };
-            self.latest.insert(agent, own);
+            self.latest.insert(agent, turn);
         }
     }
 }

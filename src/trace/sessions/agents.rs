@@ -11,21 +11,22 @@ use crate::trace::{Row, key_in_copy};
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct SubAgent {
-    /// The request that started it, and that request's thread.
+    /// The request that started the sub-agent, and that request's thread.
     spawner: u32,
     spawners_thread: u32,
     latest: u32,
-    /// The next of those that the spawner's thread has not waited for yet.
+    /// The next sub-agent that the spawner's thread has not waited for yet.
     next: OptionalIndex,
     is_listed: u32,
 }
 
-/// A thread is one agent's chain of requests, and is known by the index of its first.
+/// The agents seen so far. A thread is one agent's chain of requests, and is known by the index of
+/// its first request.
 #[derive(Default)]
 pub struct Agents {
     /// The latest request of each agent, and of each agent with each application.
     latest: SpillMap<usize>,
-    /// By their threads.
+    /// The sub-agents, keyed by their threads.
     sub_agents: SpillMap<SubAgent>,
     /// For each thread, the first of the sub-agents that it has not waited for yet.
     lists: SpillMap<OptionalIndex>,
@@ -43,28 +44,30 @@ impl Agents {
         &mut self,
         index: usize,
         row: &Row,
-        own: &Earlier,
+        current: &Earlier,
         parent: Option<(usize, Relation)>,
     ) {
-        if own.agent == 0 || gave_no_reply(row) {
+        if current.agent == 0 || gave_no_reply(row) {
             return;
         }
-        for application in [own.application, row.shape.application_hash.unwrap_or(0)] {
-            self.latest.insert(seed::mix(own.agent, application), index);
+        for application in [current.application, row.shape.application_hash.unwrap_or(0)] {
+            self.latest
+                .insert(seed::mix(current.agent, application), index);
         }
         // Clients also ask for titles and the like under a session's name, without tools.
         let is_aside = parent.is_none_or(|(_, relation)| relation == Relation::Session)
             && row.shape.tools == 0
             && !row.shape.made_calls;
-        let borrows_its_name = own.is_of_sub_agent != 0 && row.shape.parent_agent_hash.is_none();
-        if !borrows_its_name && (!is_aside || self.latest.get(own.agent).is_none()) {
-            self.latest.insert(own.agent, index);
+        let borrows_its_name =
+            current.is_of_sub_agent != 0 && row.shape.parent_agent_hash.is_none();
+        if !borrows_its_name && (!is_aside || self.latest.get(current.agent).is_none()) {
+            self.latest.insert(current.agent, index);
         }
-        let Some(mut sub_agent) = self.sub_agents.get(own.thread.into()) else {
+        let Some(mut sub_agent) = self.sub_agents.get(current.thread.into()) else {
             return;
         };
         sub_agent.latest = index as u32;
-        self.list(own.thread, sub_agent);
+        self.list(current.thread, sub_agent);
     }
 
     /// Notes that the request at `index` starts a sub-agent.
@@ -105,17 +108,13 @@ impl Agents {
             .get(key_in_copy(row.shape.parent_agent_hash?, row.copy))?;
         // An agent that does not wait for its sub-agents may have sent its next request already.
         let has_spoken = earlier.get(latest).first_output_us <= row.arrival.0;
-        Some(
-            links
-                .get(latest)
-                .parent
-                .get()
-                .filter(|_| !has_spoken)
-                .unwrap_or(latest),
-        )
+        if has_spoken {
+            return Some(latest);
+        }
+        Some(links.get(latest).parent.get().unwrap_or(latest))
     }
 
-    /// For a row that holds no reply which the table has.
+    /// Finds a parent by the agent's name, for a row that holds none of the table's replies.
     pub fn parent_of(
         &self,
         row: &Row,
@@ -128,7 +127,8 @@ impl Agents {
         if latest.is_none() && row.shape.parent_agent_hash.is_some() {
             return Some((self.spawner_of(row, earlier, links)?, Relation::Spawner));
         }
-        // The session of a log may be any user's, or a whole day's.
+        // A row without keys comes from a log, where a session's name proves nothing: it may cover
+        // a user's whole day.
         if row.shape.reply_keys.is_empty() && row.shape.parent_keys.is_empty() {
             return None;
         }
@@ -141,9 +141,9 @@ impl Agents {
             let caller = earlier.get(*index);
             caller.made_calls != 0 && caller.is_followed == 0 && caller.first_output_us <= now_us
         };
-        if let Some(caller) = latest
-            .filter(is_running_tools)
-            .filter(|_| of_application != latest)
+        if of_application != latest
+            && let Some(caller) = latest
+            && is_running_tools(&caller)
         {
             return Some((caller, Relation::Spawner));
         }
@@ -167,11 +167,13 @@ impl Agents {
                 ..listed
             };
             let latest = earlier.get(listed.latest as usize);
-            // One that works on in the background is between two requests, and nobody waits for
-            // that.
+            // A sub-agent that works on in the background is only between two requests, and nobody
+            // waits for it.
             let is_done = latest.made_calls == 0 || listed.spawner as usize == parent;
             if latest.has_ended_by(row.arrival.0) {
-                joined.extend(is_done.then_some(listed.latest as usize));
+                if is_done {
+                    joined.push(listed.latest as usize);
+                }
                 self.sub_agents.insert(next as u64, unlisted);
             } else {
                 self.list(next as u32, unlisted);

@@ -20,7 +20,8 @@ use super::rows::Rows;
 use crate::seed;
 use crate::spill::{SpillMap, SpillVec};
 
-/// No person answers this soon, so a client that does has only compacted its history.
+/// No person answers within a second, so a shortened prompt that comes this soon is the client
+/// compacting its history.
 const QUICKER_THAN_A_PERSON_US: i64 = 1_000_000;
 
 /// A link for each row.
@@ -29,17 +30,20 @@ pub fn link(rows: &Rows) -> SpillVec<Link> {
         histories: Some(PrefixTree::default()),
         ..Linker::default()
     };
-    rows.iter().for_each(|row| _ = linker.add(&row));
+    for row in rows.iter() {
+        linker.add(&row);
+    }
     linker.links
 }
 
-/// Takes rows in order of arrival. The default leaves out the sessions that only block hashes show,
-/// which have no parents and no tasks.
+/// Links rows, which must come in order of arrival. The default linker leaves out the sessions that
+/// only block hashes show, which have no parents and no tasks.
 #[derive(Default)]
 pub struct Linker {
     links: SpillVec<Link>,
     earlier: SpillVec<Earlier>,
-    /// Made when the first row names its parent. Most tables have none that does.
+    /// The index of each row by its id. It is built when the first row names its parent, since most
+    /// tables have no such row.
     by_id: Option<SpillMap<usize>>,
     replies: Replies,
     agents: Agents,
@@ -47,10 +51,10 @@ pub struct Linker {
 }
 
 impl Linker {
-    /// Later rows may still change the link's `joined_by` and `task_requests`.
+    /// Links the next row. Later rows may still change the link's `joined_by` and `task_requests`.
     pub fn add(&mut self, row: &Row) -> Link {
         let index = self.links.len();
-        let found = self.find_parent(row);
+        let parent_match = self.find_parent(row);
         let mut link = Link {
             session: seed::mix(row.shape.session.unwrap_or(row.id), row.copy.into()),
             task_start_id: row.id,
@@ -61,7 +65,7 @@ impl Linker {
             ..Link::zeroed()
         };
         let after = |us: Option<i64>| us.map_or(UNKNOWN_US, |us| row.arrival.0 + us);
-        let mut own = Earlier {
+        let mut current = Earlier {
             key: key_in_copy(row.id, row.copy),
             first_output_us: after(row.served.ttft_us.or(row.served.e2e_us)),
             end_us: after(row.served.e2e_us),
@@ -73,25 +77,25 @@ impl Linker {
             history: history_of(row),
             ..Earlier::zeroed()
         };
-        if let Some((parent, relation)) = found {
-            self.follow(row, parent, relation, &mut link, &mut own);
+        if let Some((parent, relation)) = parent_match {
+            self.follow(row, parent, relation, &mut link, &mut current);
         } else if let Some(continued) = self.continued_by(index, row) {
             link.session = self.links.get(continued).session;
             link.continues_a_session = 1;
         }
         if let Some(by_id) = &mut self.by_id {
-            by_id.insert(own.key, index);
+            by_id.insert(current.key, index);
         }
         self.replies.add(index, row);
-        self.agents.add(index, row, &own, found);
-        self.earlier.push(own);
+        self.agents.add(index, row, &current, parent_match);
+        self.earlier.push(current);
         self.links.push(link);
         link
     }
 
     fn find_parent(&mut self, row: &Row) -> Option<(usize, Relation)> {
         let replied_to = self.replies.latest_in(row, &self.earlier);
-        let found = match replied_to {
+        let parent_match = match replied_to {
             Some((_, Relation::Reply)) => replied_to,
             _ => self
                 .agents
@@ -100,9 +104,11 @@ impl Linker {
         };
         let named = self
             .named_parent(row)
-            .filter(|named| found.is_none_or(|(parent, _)| parent != *named));
-        let (parent, relation) = named.map(|named| (named, Relation::Reply)).or(found)?;
-        // A sub-agent that is taken up again belongs to the task that does so.
+            .filter(|named| parent_match.is_none_or(|(parent, _)| parent != *named));
+        let (parent, relation) = named
+            .map(|named| (named, Relation::Reply))
+            .or(parent_match)?;
+        // A sub-agent that is resumed belongs to the task that resumes it.
         if self.earlier.get(parent).is_joined != 0
             && !row.answers_calls()
             && let Some(spawner) = self.agents.spawner_of(row, &self.earlier, &self.links)
@@ -142,7 +148,7 @@ impl Linker {
         parent: usize,
         relation: Relation,
         link: &mut Link,
-        own: &mut Earlier,
+        current: &mut Earlier,
     ) {
         let index = self.links.len();
         let before = self.earlier.get(parent);
@@ -156,15 +162,16 @@ impl Linker {
         }
         let mut last_end_us = before.end_us;
         if relation == Relation::Spawner {
-            own.is_of_sub_agent = 1;
+            current.is_of_sub_agent = 1;
             self.agents.spawn(index, parent, before.thread);
         } else {
             link.turn = parents_link.turn + 1;
-            own.thread = before.thread;
-            own.application = before.application;
-            own.is_of_sub_agent = before.is_of_sub_agent;
+            current.thread = before.thread;
+            current.application = before.application;
+            current.is_of_sub_agent = before.is_of_sub_agent;
         }
-        // A request that failed is sent again, and that one takes the results.
+        // A failed request joins no sub-agents, because it is sent again and the retry takes their
+        // results.
         if relation != Relation::Spawner && !gave_no_reply(row) {
             self.earlier.set(
                 parent,
@@ -211,13 +218,14 @@ impl Linker {
         }
     }
 
-    /// Public traces often have block hashes and no sessions. There a row continues an earlier one
-    /// if it holds that row's last full block, and that block was new with it.
+    /// The earlier row that this one continues, in a trace with block hashes and no sessions. A row
+    /// continues another if it holds the other's last full block, and that block was new with the
+    /// other.
     fn continued_by(&mut self, index: usize, row: &Row) -> Option<usize> {
-        let block_tokens = row
-            .shape
-            .block_tokens
-            .filter(|tokens| *tokens > 0 && row.shape.session.is_none())?;
+        let block_tokens = row.shape.block_tokens?;
+        if block_tokens == 0 || row.shape.session.is_some() {
+            return None;
+        }
         let full = row
             .shape
             .prefix_hashes
@@ -228,7 +236,7 @@ impl Linker {
             .as_mut()?
             .add(&row.shape.prefix_hashes[..full], index);
         // A first block alone is a system prompt, not a history.
-        path.extends.filter(|_| path.known > 1)
+        if path.known > 1 { path.extends } else { None }
     }
 }
 
@@ -242,7 +250,7 @@ fn history_of(row: &Row) -> u32 {
     replies.max(row.has_history().into())
 }
 
-/// False for a person's turn.
+/// Whether the row belongs to its parent's task. A person's turn starts a new task.
 fn continues_task(row: &Row, link: &Link, parent: &Earlier) -> bool {
     if let Some(start) = row.shape.task_start_id {
         return start != row.id;

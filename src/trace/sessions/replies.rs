@@ -15,8 +15,19 @@ const MOST_CANDIDATES: usize = 64;
 #[repr(C)]
 struct Candidate {
     row: u32,
-    /// The one before it that has the same key.
+    /// The previous candidate with the same key.
     earlier: OptionalIndex,
+}
+
+/// How well an earlier row fits as a parent. The fields compare in the order of their weight.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    /// The row has the first of the follow-up's keys, which is the surest.
+    has_surest_key: bool,
+    has_ended: bool,
+    is_same_application: bool,
+    has_no_follow_up: bool,
+    matching_keys: u32,
 }
 
 #[derive(Default)]
@@ -43,13 +54,12 @@ impl Replies {
                 },
             );
         };
-        row.shape
-            .reply_keys
-            .iter()
-            .for_each(|key| add(&mut self.by_key, *key));
-        row.shape
-            .reply_hash
-            .inspect(|hash| add(&mut self.by_hash, *hash));
+        for key in &row.shape.reply_keys {
+            add(&mut self.by_key, *key);
+        }
+        if let Some(hash) = row.shape.reply_hash {
+            add(&mut self.by_hash, hash);
+        }
     }
 
     pub fn latest_in(
@@ -60,56 +70,46 @@ impl Replies {
         if let Some(parent) = self.by_keys(row, earlier) {
             return Some((parent, Relation::Reply));
         }
-        // The hashes of prompts know no session names, and strangers may have said the same.
+        // A row with a session's name and keys is not matched by hashes. They ignore the name, and
+        // another user may have said the same.
         let is_named = row.shape.session.is_some() && !row.shape.parent_keys.is_empty();
         if is_named { None } else { self.by_hashes(row) }
     }
 
-    /// `None` also if several replies fit equally well, since a guess could join strangers.
+    /// Finds the parent by the row's `parent_keys`. `None` also if several replies fit equally
+    /// well, since a guess could join unrelated conversations.
     fn by_keys(&self, row: &Row, earlier: &SpillVec<Earlier>) -> Option<usize> {
-        // For each row: whether the surest key fits it, and how many keys do.
-        let mut fits: BTreeMap<usize, (bool, u32)> = BTreeMap::new();
-        for (place, key) in row.shape.parent_keys.iter().enumerate() {
+        let mut ranks: BTreeMap<usize, Rank> = BTreeMap::new();
+        for (key_index, key) in row.shape.parent_keys.iter().enumerate() {
             let before = |candidate: &Candidate| Some(self.earlier.get(candidate.earlier.get()?));
             let candidates =
                 std::iter::successors(self.by_key.get(key_in_copy(*key, row.copy)), before);
             for candidate in candidates.take(MOST_CANDIDATES) {
-                fits.entry(candidate.row as usize)
-                    .or_insert((place == 0, 0))
-                    .1 += 1;
+                let rank = ranks.entry(candidate.row as usize).or_default();
+                rank.has_surest_key |= key_index == 0;
+                rank.matching_keys += 1;
             }
-            if place == 0 && fits.len() == 1 {
+            if key_index == 0 && ranks.len() == 1 {
                 break;
             }
         }
-        let rank = |(index, (is_surest, keys)): (usize, (bool, u32))| {
-            let candidate = earlier.get(index);
-            let is_same_application = Some(candidate.application) == row.shape.application_hash;
-            let has_ended = candidate.has_ended_by(row.arrival.0);
-            (
-                (
-                    is_surest,
-                    has_ended,
-                    is_same_application,
-                    candidate.is_followed == 0,
-                    keys,
-                ),
-                index,
-            )
-        };
-        let ranked: Vec<_> = fits.into_iter().map(rank).collect();
-        let &(best, parent) = ranked.iter().max()?;
+        for (index, rank) in &mut ranks {
+            let candidate = earlier.get(*index);
+            rank.has_ended = candidate.has_ended_by(row.arrival.0);
+            rank.is_same_application = Some(candidate.application) == row.shape.application_hash;
+            rank.has_no_follow_up = candidate.is_followed == 0;
+        }
+        let (best, parent) = ranks.iter().map(|(index, rank)| (*rank, *index)).max()?;
         // Between two conversations that are the same so far, either choice is right.
         let is_twin = |index: usize| earlier.get(index).reply == earlier.get(parent).reply;
-        let (is_surest, ..) = best;
-        (is_surest
-            || ranked
+        let is_certain = best.has_surest_key
+            || ranks
                 .iter()
-                .all(|(rank, index)| *rank < best || is_twin(*index)))
-        .then_some(parent)
+                .all(|(index, rank)| *rank < best || is_twin(*index));
+        is_certain.then_some(parent)
     }
 
-    /// For a prompt that holds an earlier prompt and its reply unchanged.
+    /// Finds the parent of a prompt that holds an earlier prompt and its reply unchanged.
     fn by_hashes(&mut self, row: &Row) -> Option<(usize, Relation)> {
         let parts = &row.shape.parts;
         if !parts.contains(&Part::Assistant) {

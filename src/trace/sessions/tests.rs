@@ -141,11 +141,11 @@ fn tool_results_continue_a_task_and_a_person_starts_one() {
         request(12, 65, PERSON, Some(11)),
         request(13, 66, RESULTS, Some(12)),
     ]);
-    let found: Vec<_> = links
+    let summary: Vec<_> = links
         .iter()
         .map(|link| (link.task_start_id, link.task_requests, link.turn))
         .collect();
-    assert_eq!(found, [(10, 2, 1), (10, 0, 2), (12, 2, 3), (12, 0, 4)]);
+    assert_eq!(summary, [(10, 2, 1), (10, 0, 2), (12, 2, 3), (12, 0, 4)]);
     let delays: Vec<_> = links.iter().map(Link::delay_us).collect();
     assert_eq!(delays, [None, Some(3_000_000), Some(60_000_000), Some(0)]);
 }
