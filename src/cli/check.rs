@@ -26,8 +26,10 @@ use crate::workflow::traffic::TrafficOrigin;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tailgate check traces/ --baseline http://old:8000 --candidate http://new:8000 --out check/
-  tailgate check traces/ --baseline http://old:8000 --candidate http://new:8000 --out check/ --budget 10m --replicas 8
-  tailgate check traces/ --baseline old-1.parquet old-2.parquet old-3.parquet --candidate http://new:8000 --out check/")]
+  tailgate check traces/ --baseline http://old:8000 --candidate http://new:8000 --out check/ \
+      --budget 10m --replicas 8
+  tailgate check traces/ --baseline old-1.parquet old-2.parquet old-3.parquet --candidate \
+      http://new:8000 --out check/")]
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log
     trace: PathBuf,
@@ -42,7 +44,12 @@ pub struct Args {
     out: Option<PathBuf>,
     /// End within this time, whatever the trace's length: send its peak, a typical stretch and
     /// enough of each class, stop once the answer is certain, and compare capacity too
-    #[arg(long, value_name = "DURATION", value_parser = parse_budget, conflicts_with_all = ["repeats", "concurrency", "as_fast_as_possible", "warmup"])]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_budget,
+        conflicts_with_all = ["repeats", "concurrency", "as_fast_as_possible", "warmup"]
+    )]
     budget: Option<Duration>,
     /// Print the plan and its time; send and write nothing
     #[arg(long)]
@@ -53,7 +60,12 @@ pub struct Args {
     #[command(flatten)]
     resume: Resume,
     /// Runs on each side
-    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=100))]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 3,
+        value_parser = clap::value_parser!(u16).range(1..=100)
+    )]
     repeats: u16,
     #[command(flatten)]
     comparison: ComparisonArgs,
@@ -62,7 +74,14 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = "Criteria")]
     quality: Option<PathBuf>,
     /// The share of those prompts that the candidate may lose
-    #[arg(long, value_name = "SHARE", value_parser = parse_share, default_value = "0", requires = "quality", help_heading = "Criteria")]
+    #[arg(
+        long,
+        value_name = "SHARE",
+        value_parser = parse_share,
+        default_value = "0",
+        requires = "quality",
+        help_heading = "Criteria"
+    )]
     quality_tolerance: f64,
     #[command(flatten)]
     traffic: TrafficArgs,
@@ -236,12 +255,13 @@ impl Args {
         Ok(Some(setup))
     }
 
-    /// The baseline's URL or its name in `config`. It is `None` if the baseline is stored runs.
+    /// The baseline's URL or its name in `config`, or `None` if the baseline is stored runs.
     fn baseline_address(&self, config: &Config) -> Result<Option<&str>> {
         let is_path = |text: &str| is_remote(Path::new(text)) || Path::new(text).exists();
         match self.baseline.as_slice() {
             [name] if config.servers.contains_key(name) => Ok(Some(name)),
-            // With servers in the file, a word that is no file is a misspelt name.
+            // If the config file lists servers, a word that names no file is taken for a misspelt
+            // server name.
             [name]
                 if !config.servers.is_empty() && !name.contains(['.', '/']) && !is_path(name) =>
             {

@@ -31,7 +31,7 @@ pub struct Config {
     pub classes: Classes,
     pub criteria: Criteria,
     pub servers: BTreeMap<String, NamedServer>,
-    /// Of the file, if there is one.
+    /// The checksum of the config file, if there is one.
     pub checksum: String,
 }
 
@@ -91,7 +91,13 @@ pub struct CriteriaArgs {
 #[derive(clap::Args)]
 pub struct AcceptArgs {
     /// Give the answer in spite of caveats of this kind, and say so in its headline; repeatable
-    #[arg(long = "accept", value_name = "KIND", value_parser = CaveatKind::parse_acceptable, value_delimiter = ',', help_heading = "Criteria")]
+    #[arg(
+        long = "accept",
+        value_name = "KIND",
+        value_parser = CaveatKind::parse_acceptable,
+        value_delimiter = ',',
+        help_heading = "Criteria"
+    )]
     pub kinds: Vec<CaveatKind>,
 }
 

@@ -30,8 +30,8 @@ pub fn print_lines(lines: &[String]) {
     }
 }
 
-/// A CI runner obeys a line that starts with `::`, or holds `##[` or `##vso[`, and a class may be
-/// called so.
+/// Defuses CI commands in `text`. A CI runner obeys a line that starts with `::`, or holds `##[` or
+/// `##vso[`, and a class's name may contain those.
 fn without_ci_commands(text: &str) -> String {
     let text = text
         .replace("##[", "#\u{fffd}[")
@@ -46,7 +46,7 @@ fn without_ci_commands(text: &str) -> String {
     text.split_inclusive('\n').map(defuse).collect()
 }
 
-/// For a script that tailgate made from its own flags.
+/// Prints without escaping. Only use this for a script that tailgate made from its flags.
 pub fn print_verbatim(text: &[u8]) {
     let _ = io::stdout().write_all(text);
 }
@@ -139,7 +139,7 @@ fn progress_line(name: &str, live: &Live) -> String {
     )
 }
 
-/// Draws the last line when dropped.
+/// A progress display, which draws its last line when it is dropped.
 struct Display(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Drop for Display {

@@ -64,7 +64,13 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
     peak: Option<Duration>,
     /// What makes a window busy: requests, prefill (uncached prompt tokens) or output
-    #[arg(long, value_name = "MEASURE", value_parser = Busy::parse, default_value = "requests", requires = "peak")]
+    #[arg(
+        long,
+        value_name = "MEASURE",
+        value_parser = Busy::parse,
+        default_value = "requests",
+        requires = "peak"
+    )]
     peak_by: Busy,
     /// Fill in the columns session, parent_id and task_start_id, for DuckDB and the like
     #[arg(long)]
@@ -96,10 +102,9 @@ pub fn run(args: &Args) -> Result<Exit> {
     };
     let table = steps.apply(table)?;
     out.write(|file| export::write(&table, format, file))?;
-    table
-        .notes
-        .iter()
-        .for_each(|note| console::say(&format!("note: {note}")));
+    for note in &table.notes {
+        console::say(&format!("note: {note}"));
+    }
     console::say(&format!(
         "wrote {} of {} to {}",
         count(table.rows.len()),

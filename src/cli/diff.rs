@@ -16,7 +16,11 @@ use crate::workflow::read;
   tailgate diff --baseline old-*.parquet --candidate new-*.parquet --slo 'ttft:p95<500ms'")]
 pub struct Args {
     /// The baseline's run
-    #[arg(value_name = "BASELINE", required_unless_present = "baseline", conflicts_with_all = ["baseline", "candidate"])]
+    #[arg(
+        value_name = "BASELINE",
+        required_unless_present = "baseline",
+        conflicts_with_all = ["baseline", "candidate"]
+    )]
     one_baseline: Option<PathBuf>,
     /// The candidate's run
     #[arg(value_name = "CANDIDATE", required_unless_present = "baseline")]

@@ -9,7 +9,7 @@ use clap::parser::ValueSource;
 use crate::error::{Error, Result};
 use crate::seed;
 
-/// These flags may differ when a command is resumed. `--config` and `--prompts` are compared by
+/// The flags that may differ when a command is resumed. `--config` and `--prompts` are compared by
 /// their content, and the questions of `--quality` are asked anew.
 const NOT_COMPARED: [&str; 14] = [
     "accept",
@@ -89,7 +89,7 @@ impl GivenFlags {
         self.0.iter().any(|flag| flag.name == name)
     }
 
-    /// An error if one of these flags was given. `reason` completes the words "--flag has no
+    /// Fails if one of the named flags was given. `reason` completes the words "--flag has no
     /// effect".
     pub fn refuse(&self, names: &[&str], reason: &str) -> Result<()> {
         self.refuse_if(|flag| names.contains(&flag.name.as_str()), reason)

@@ -22,12 +22,18 @@ pub const READING: &str = "Reading other formats";
 pub struct WhereArgs {
     /// Keep only the requests whose model, class, api or other word or flag matches, as in
     /// model='llama-*'. Repeated for one column it takes any of the patterns
-    #[arg(long = "where", value_name = "COLUMN=GLOB", value_parser = Condition::parse, help_heading = SELECTING)]
+    #[arg(
+        long = "where",
+        value_name = "COLUMN=GLOB",
+        value_parser = Condition::parse,
+        help_heading = SELECTING
+    )]
     conditions: Vec<Condition>,
 }
 
 impl WhereArgs {
-    /// A condition may be on any column, so all are then read.
+    /// Adds the selection to `options`. A condition may be on any column, so all columns are then
+    /// read.
     pub fn applied_to(&self, mut options: ReadOptions) -> ReadOptions {
         options.detail.prefix_hashes |= !self.conditions.is_empty();
         ReadOptions {
@@ -57,7 +63,12 @@ pub struct ReadArgs {
     /// Names a column or a path, as in input=usage.0.prompt or ttft=wait:ms. Ours are time, input,
     /// output, cached, ttft, e2e, status, class, model, stream, session, id …; repeatable.
     /// With nothing after the =, no column has that meaning
-    #[arg(long, value_name = "OURS=THEIRS", value_delimiter = ',', value_parser = import::parse_mapping)]
+    #[arg(
+        long,
+        value_name = "OURS=THEIRS",
+        value_delimiter = ',',
+        value_parser = import::parse_mapping
+    )]
     column: Vec<(String, String)>,
     /// The unit of numeric times: s, ms, us, ns or excel
     #[arg(long, value_name = "UNIT", value_parser = TimeUnit::parse)]
@@ -88,8 +99,8 @@ fn parse_zone(text: &str) -> Result<TimeZone, &'static str> {
 }
 
 impl ReadArgs {
-    /// For runs that are compared. Gaps are most of their bytes, and only an SLO on them needs them
-    /// there.
+    /// The options for reading runs that are compared. The gaps between tokens are most of a run's
+    /// bytes, so they are read only if an SLO limits them.
     pub fn options_to_compare(&self, config: &Config) -> ReadOptions {
         self.options(
             Detail {

@@ -85,7 +85,7 @@ impl TrafficArgs {
         }
     }
 
-    /// For a command that was given no trace, and so makes its requests up.
+    /// Refuses the flags that need a trace. Call this in a command that makes its requests up.
     pub fn refuse_flags_for_a_trace(&self, given: &GivenFlags) -> Result<()> {
         if self.speed.is_some() {
             return Err(Error::input(
@@ -112,13 +112,23 @@ pub struct PaceArgs {
     #[command(flatten)]
     arrivals: ArrivalArgs,
     /// Keep this many requests open, in place of the trace's times
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), group = "pace")]
+    #[arg(
+        long,
+        value_name = "N",
+        value_parser = clap::value_parser!(u32).range(1..),
+        group = "pace"
+    )]
     pub concurrency: Option<u32>,
     /// Keep as many open as --max-in-flight allows
     #[arg(long, visible_alias = "asap", group = "pace")]
     as_fast_as_possible: bool,
     /// Send only the first N requests
-    #[arg(long, visible_alias = "requests", value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(
+        long,
+        visible_alias = "requests",
+        value_name = "N",
+        value_parser = clap::value_parser!(u64).range(1..)
+    )]
     limit: Option<u64>,
     /// Start no request after this time
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
@@ -141,7 +151,7 @@ impl PaceArgs {
         }
     }
 
-    /// If no flag sets the pace, `options` keep theirs.
+    /// Applies the flags to `options`, which keep their pace if no flag sets one.
     pub fn apply(
         &self,
         options: &mut TrafficOptions,
@@ -187,7 +197,12 @@ pub struct SendArgs {
     #[arg(long)]
     reset_cache: bool,
     /// Skip a request that is due while this many are open
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), default_value_t = StopConditions::default().max_in_flight as u32)]
+    #[arg(
+        long,
+        value_name = "N",
+        value_parser = clap::value_parser!(u32).range(1..),
+        default_value_t = StopConditions::default().max_in_flight as u32
+    )]
     pub max_in_flight: u32,
     /// Stop at this many failures [default: stop at 50 refused connections or timeouts in a row]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
@@ -232,7 +247,13 @@ fn parse_generating_api(text: &str) -> Result<Api, String> {
 #[derive(clap::Args)]
 pub struct ReplicaArgs {
     /// The trace is that of a fleet of N: send one replica's share, in whole sessions
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), conflicts_with_all = ["rate", "concurrency", "as_fast_as_possible"], help_heading = "Load")]
+    #[arg(
+        long,
+        value_name = "N",
+        value_parser = clap::value_parser!(u32).range(1..),
+        conflicts_with_all = ["rate", "concurrency", "as_fast_as_possible"],
+        help_heading = "Load"
+    )]
     replicas: Option<u32>,
 }
 

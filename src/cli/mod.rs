@@ -99,7 +99,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitC
     let (cli, matches) = match parsed {
         Ok(parsed) => parsed,
         Err(usage) => {
-            // A closed pipe is the reader's choice.
+            // A write error is ignored, since the reader may have closed the pipe on purpose.
             let _ = usage.print();
             return ExitCode::from(if usage.use_stderr() {
                 Exit::BadInput
@@ -108,7 +108,8 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitC
             } as u8);
         }
     };
-    // On a thread of its own, since the caller may be inside a runtime, where no other can start.
+    // The command runs on a new thread, since the caller may be inside a runtime, where no other
+    // runtime can start.
     let ended = std::thread::scope(|scope| {
         scope
             .spawn(|| spill::guard(|| dispatch(cli.command, &matches)))

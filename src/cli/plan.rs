@@ -19,7 +19,8 @@ use crate::workflow::traffic::TrafficOrigin;
 /// Find how many replicas a trace needs, from a few minutes on one of them or from a model of it
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  tailgate plan traces/ --target http://localhost:8000 --slo 'ttft:p95<1s' --hourly-cost 4.2 --out h100/
+  tailgate plan traces/ --target http://localhost:8000 --slo 'ttft:p95<1s' --hourly-cost 4.2 \
+      --out h100/
   tailgate plan traces/ --server h100/model.json --slo 'ttft:p95<1s' --load 2 --out doubled/")]
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log
@@ -34,7 +35,12 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
     /// The length of each of three probes; the run that confirms takes three times this
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "20s")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_positive_duration,
+        default_value = "20s"
+    )]
     probe_time: Duration,
     /// What `tailgate compare` calls this plan [default: the name of --out]
     #[arg(long)]

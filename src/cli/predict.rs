@@ -9,7 +9,7 @@ use super::outputs::VerdictArgs;
 use crate::dispatch::StopConditions;
 use crate::error::Result;
 use crate::keyword::Keyword;
-use crate::sim::model::router::{Fleet, Router};
+use crate::sim::model::router::{ModelledFleet, Router};
 use crate::workflow::command::predict::PredictCommand;
 use crate::workflow::traffic::TrafficOrigin;
 
@@ -26,7 +26,12 @@ pub struct Args {
     #[arg(long, value_name = "MODEL.json")]
     server: PathBuf,
     /// The size of the fleet
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=4096))]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 1,
+        value_parser = clap::value_parser!(u32).range(1..=4096)
+    )]
     replicas: u32,
     /// round-robin, least-loaded or prefix
     #[arg(long, value_parser = Router::parse, default_value = "round-robin")]
@@ -62,7 +67,7 @@ pub fn run(args: Args) -> Result<Exit> {
     let command = PredictCommand {
         traffic,
         model_file: args.server,
-        fleet: Fleet {
+        fleet: ModelledFleet {
             replicas: args.replicas,
             router: args.router,
         },

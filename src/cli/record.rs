@@ -30,7 +30,8 @@ use crate::units::{
 /// Forward traffic unchanged, and keep the scrubbed shape and timing of each request
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  tailgate record --listen 127.0.0.1:8080 --upstream http://localhost:8000 --out traces/"
+    after_help = "Example:\n  tailgate record --listen 127.0.0.1:8080 --upstream \
+      http://localhost:8000 --out traces/"
 )]
 pub struct Args {
     /// The address that clients connect to; port 0 picks a free one
@@ -59,11 +60,22 @@ pub struct Args {
     classes: Option<PathBuf>,
     /// Class the other requests by shape (their kind and length), or by application (their tools
     /// and system prompt)
-    #[arg(long, value_name = "WHAT", value_parser = ClassBy::parse, default_value = "shape", help_heading = "What is recorded")]
+    #[arg(
+        long,
+        value_name = "WHAT",
+        value_parser = ClassBy::parse,
+        default_value = "shape",
+        help_heading = "What is recorded"
+    )]
     class_by: ClassBy,
     /// A header that names each request's session; those of Claude Code, Codex and opencode are
     /// read anyway
-    #[arg(long, value_name = "NAME", value_parser = super::target::parse_session_header, help_heading = "What is recorded")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_parser = super::target::parse_session_header,
+        help_heading = "What is recorded"
+    )]
     session_header: Option<hyper::header::HeaderName>,
     /// The key of the prefix hashes, which replicas and restarts must share [default: a random
     /// one]
@@ -73,7 +85,13 @@ pub struct Args {
     #[arg(long, help_heading = "What is recorded")]
     pseudonyms: bool,
     /// Record this share of conversations, each whole
-    #[arg(long, value_name = "SHARE", value_parser = parse_share, default_value = "100%", help_heading = "What is recorded")]
+    #[arg(
+        long,
+        value_name = "SHARE",
+        value_parser = parse_share,
+        default_value = "100%",
+        help_heading = "What is recorded"
+    )]
     sample: f64,
     /// Ask for usage on streams whose client did not, and hide it from the client
     #[arg(long, help_heading = "What is recorded")]
@@ -83,13 +101,23 @@ pub struct Args {
     tokenizer: Option<PathBuf>,
 
     /// Start a new file this often [default: 15m]
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Files")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_positive_duration,
+        help_heading = "Files"
+    )]
     rotate_every: Option<Duration>,
     /// Start a new file after this much journal [default: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Files")]
     rotate_size: Option<u64>,
     /// Remove recorded files older than this
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Files")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_positive_duration,
+        help_heading = "Files"
+    )]
     retain_for: Option<Duration>,
     /// Remove the oldest recorded files beyond this total
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Files")]
@@ -102,7 +130,13 @@ pub struct Args {
     #[arg(long, help_heading = "Files")]
     fail_open: bool,
     /// After the drain, wait this long for the last uploads
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "10s", help_heading = "Files")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_duration,
+        default_value = "10s",
+        help_heading = "Files"
+    )]
     upload_timeout: Duration,
 
     /// Let a successor listen on both ports while this recorder drains, so that a restart refuses
@@ -160,20 +194,47 @@ pub struct Args {
     preserve_host: bool,
 
     /// Give a connection to the upstream up after this long
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "10s", help_heading = "Limits")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_positive_duration,
+        default_value = "10s",
+        help_heading = "Limits"
+    )]
     connect_timeout: Duration,
     /// Answer 504 if the upstream has not begun its reply after this long [default: 1h]
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Limits")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_positive_duration,
+        help_heading = "Limits"
+    )]
     upstream_timeout: Option<Duration>,
     /// Cut a reply that has begun, or a WebSocket, when it has been idle for this long [default:
     /// 1h]
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Limits")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_positive_duration,
+        help_heading = "Limits"
+    )]
     upstream_idle_timeout: Option<Duration>,
     /// Close a connection whose client neither sends nor reads for this long [default: 75s]
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Limits")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_positive_duration,
+        help_heading = "Limits"
+    )]
     client_timeout: Option<Duration>,
     /// On SIGTERM, let open requests and their inspection finish for this long
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "25s", help_heading = "Limits")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_duration,
+        default_value = "25s",
+        help_heading = "Limits"
+    )]
     drain_timeout: Duration,
     /// A larger request is forwarded and not recorded [default: 64MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Limits")]
@@ -182,7 +243,12 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Limits")]
     inspection_memory: Option<u64>,
     /// Forwarding threads [default: the cores, at most 4]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256), help_heading = "Limits")]
+    #[arg(
+        long,
+        value_name = "N",
+        value_parser = clap::value_parser!(u16).range(1..=256),
+        help_heading = "Limits"
+    )]
     threads: Option<u16>,
 }
 
@@ -194,15 +260,15 @@ enum LogFormat {
 
 impl Args {
     fn destination(&self) -> Result<(PathBuf, Option<Remote>)> {
-        // Named after its destination, so that a restart finds it and another recorder's files stay
-        // apart.
-        let usual = || {
+        // The spool is named after its destination, so that a restart finds it and another
+        // recorder's files stay apart.
+        let default_spool = || {
             format!(
                 "tailgate-spool-{:08x}",
                 seed::of_text(self.out.to_string_lossy().trim_end_matches('/')) >> 32
             )
         };
-        let spool = self.spool.clone().unwrap_or_else(|| usual().into());
+        let spool = self.spool.clone().unwrap_or_else(|| default_spool().into());
         match (
             is_remote(&self.out),
             self.retain_for.is_some() || self.retain_size.is_some(),
@@ -241,7 +307,7 @@ impl Args {
             HttpVersion::Http1
         };
         let (out, remote) = self.destination()?;
-        let usual = Options::new(self.listen, upstream, out);
+        let defaults = Options::new(self.listen, upstream, out);
         Ok(Options {
             remote,
             reuse_port: self.reuse_port,
@@ -249,26 +315,26 @@ impl Args {
             admin: self.admin,
             listener_identity: identity(&self.tls_cert, &self.tls_key),
             client_ca: self.tls_client_ca.clone(),
-            threads: self.threads.map_or(usual.threads, usize::from),
+            threads: self.threads.map_or(defaults.threads, usize::from),
             forwarding: Forwarding {
                 inject_usage: self.inject_usage,
                 preserve_host: self.preserve_host,
                 inspection_limit: self
                     .inspection_limit
-                    .map_or(usual.forwarding.inspection_limit, |bytes| bytes as usize),
+                    .map_or(defaults.forwarding.inspection_limit, |bytes| bytes as usize),
                 client_timeout: self
                     .client_timeout
-                    .unwrap_or(usual.forwarding.client_timeout),
+                    .unwrap_or(defaults.forwarding.client_timeout),
                 upstream_timeout: self
                     .upstream_timeout
-                    .unwrap_or(usual.forwarding.upstream_timeout),
+                    .unwrap_or(defaults.forwarding.upstream_timeout),
                 idle_timeout: self
                     .upstream_idle_timeout
-                    .unwrap_or(usual.forwarding.idle_timeout),
+                    .unwrap_or(defaults.forwarding.idle_timeout),
             },
             rotation: Rotation {
-                every: self.rotate_every.unwrap_or(usual.rotation.every),
-                bytes: self.rotate_size.unwrap_or(usual.rotation.bytes),
+                every: self.rotate_every.unwrap_or(defaults.rotation.every),
+                bytes: self.rotate_size.unwrap_or(defaults.rotation.bytes),
             },
             retention: Retention {
                 age: self.retain_for,
@@ -277,7 +343,7 @@ impl Args {
             key: self
                 .hash_key_file
                 .as_deref()
-                .map_or(Ok(usual.key), HashKey::read)?,
+                .map_or(Ok(defaults.key), HashKey::read)?,
             classes: Config::read(self.classes.as_deref())?.classes,
             class_by: self.class_by,
             session_header: self.session_header.clone(),
@@ -290,12 +356,12 @@ impl Args {
                 .transpose()?,
             inspection_memory: self
                 .inspection_memory
-                .map_or(usual.inspection_memory, |bytes| bytes as usize),
-            ..usual
+                .map_or(defaults.inspection_memory, |bytes| bytes as usize),
+            ..defaults
         })
     }
 
-    /// Only our own lines are logged, at any level: a library's may quote headers.
+    /// Logs only tailgate's lines, at any level, because a library's lines may quote headers.
     fn start_logging(&self, log: Log) {
         let lines = tracing_subscriber::fmt::layer()
             .with_writer(move || log.clone())
@@ -338,7 +404,12 @@ async fn record(args: &Args, mut signals: Signals, log: Log) -> Result<Exit> {
     } else {
         "http"
     };
-    tracing::info!(%upstream, out = %args.out.display(), "listening on {scheme}://{}", recorder.address);
+    tracing::info!(
+        %upstream,
+        out = %args.out.display(),
+        "listening on {scheme}://{}",
+        recorder.address
+    );
     if let Some(admin) = recorder.admin_address {
         tracing::info!("admin on http://{admin}");
     }

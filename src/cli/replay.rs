@@ -12,18 +12,19 @@ use super::shape::ShapeArgs;
 use super::target::ServerArgs;
 use crate::dispatch::{Pace, Shard};
 use crate::error::Result;
-use crate::keyword::Keyword;
+
 use crate::trace::{Scalar, Time};
 use crate::workflow::command::replay::ReplayCommand;
 
-/// Made-up requests have no times of their own.
+/// Made-up requests have no recorded times, so by default a closed loop of this size sends them.
 const DEFAULT_CONCURRENCY: u32 = 8;
 
 /// Reissue a trace's requests against a server, and store what was measured
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tailgate replay traces/ --target http://localhost:8000 --out baseline.parquet --speed 2
-  tailgate replay --target http://localhost:8000 --input-tokens 512 --output-tokens 128 --concurrency 16")]
+  tailgate replay --target http://localhost:8000 --input-tokens 512 --output-tokens 128 \
+      --concurrency 16")]
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log [default: made-up requests, 8
     /// at a time]
@@ -41,7 +42,13 @@ pub struct Args {
     dry_run: bool,
     /// Send this part of the sessions: 0/3 to 2/3, or auto/3 to take the index from
     /// JOB_COMPLETION_INDEX
-    #[arg(long, value_name = "I/N", value_parser = parse_shard, requires_all = ["salt", "start_at", "out"], help_heading = "Shards")]
+    #[arg(
+        long,
+        value_name = "I/N",
+        value_parser = parse_shard,
+        requires_all = ["salt", "start_at", "out"],
+        help_heading = "Shards"
+    )]
     shard: Option<Shard>,
     /// Send the first request at this time, such as 2026-01-31T09:00:00Z
     #[arg(long, value_name = "TIME", value_parser = Time::parse, help_heading = "Shards")]

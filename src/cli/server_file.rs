@@ -29,7 +29,7 @@ pub struct ServerTable {
 /// What a table of `--config`, or the flags for one side of a check, say about one server.
 #[derive(Clone, Default)]
 pub struct ServerDescription {
-    /// Each is spelled as for `--model`.
+    /// The server's models, each spelled as for `--model`.
     pub models: Vec<String>,
     pub api_key_env: Option<String>,
     pub headers: Vec<String>,
@@ -40,7 +40,7 @@ pub struct ServerDescription {
 }
 
 impl ServerDescription {
-    /// Where both say something about the same thing, `other` wins.
+    /// Merges two descriptions. Where both set the same thing, `other` wins.
     pub fn overridden_by(self, other: Self) -> Self {
         Self {
             models: [self.models, other.models].concat(),

@@ -26,7 +26,12 @@ pub struct ShapeArgs {
     #[arg(long, value_name = "TOKENS")]
     prefix_tokens: Option<u32>,
     /// How many different system prompts there are [default: 1]
-    #[arg(long, value_name = "N", requires = "prefix_tokens", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(
+        long,
+        value_name = "N",
+        requires = "prefix_tokens",
+        value_parser = clap::value_parser!(u32).range(1..)
+    )]
     prefixes: Option<u32>,
     /// Turns in a conversation, such as 3 or 1..5; each adds --input-tokens to the history
     /// [default: 1]
@@ -51,14 +56,14 @@ impl ShapeArgs {
     pub fn class(&self) -> ClassSpec {
         let input = self.input_tokens.unwrap_or(Lengths::fixed(256));
         let output = self.output_tokens.unwrap_or(Lengths::fixed(64));
-        let usual = ClassSpec::new("synthetic", 1.0, input, output);
+        let defaults = ClassSpec::new("synthetic", 1.0, input, output);
         ClassSpec {
             prefix_tokens: self.prefix_tokens.unwrap_or(0),
-            prefixes: self.prefixes.unwrap_or(usual.prefixes),
-            turns: self.turns.unwrap_or(usual.turns),
+            prefixes: self.prefixes.unwrap_or(defaults.prefixes),
+            turns: self.turns.unwrap_or(defaults.turns),
             think_seconds: self.think_time.unwrap_or(DEFAULT_THINK_TIME).as_secs_f64(),
             cancel: self.cancel.unwrap_or(0.0),
-            ..usual
+            ..defaults
         }
     }
 }
@@ -79,8 +84,8 @@ pub struct ArrivalArgs {
 }
 
 impl ArrivalArgs {
-    pub fn over(&self, usual: Arrivals) -> Result<Arrivals> {
-        usual
+    pub fn over(&self, defaults: Arrivals) -> Result<Arrivals> {
+        defaults
             .with(self.arrivals, self.burstiness, self.ramp_to)
             .map_err(Error::input)
     }

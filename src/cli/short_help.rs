@@ -1,7 +1,7 @@
 //! Picks the flags that `-h` shows. `--help` shows them all.
 
-/// For each command with many flags, those that a first use needs. With `-h` itself they are at
-/// most 16.
+/// The flags that `-h` shows for each command with many flags: those that a first use needs. There
+/// are at most 16, counting `-h` itself.
 const MAIN_FLAGS: [(&str, &str); 12] = [
     (
         "record",

@@ -16,16 +16,34 @@ use crate::units::{parse_duration, parse_positive, parse_positive_duration, pars
 /// Serve a simulated model: continuous batching, a prefix cache, and faults on demand
 #[derive(clap::Args)]
 #[command(
-    after_help = "It runs no language model. Without --server it predicts nothing about a real server.
+    after_help = "It runs no language model. Without --server it predicts nothing about a real \
+      server.
 
 Example:\n  tailgate sim --listen 127.0.0.1:8001 --decode-factor 1.3"
 )]
 pub struct Args {
     /// The address to serve on; port 0 picks a free one
-    #[arg(long, value_name = "ADDR", value_parser = parse_address, default_value = "127.0.0.1:8000")]
+    #[arg(
+        long,
+        value_name = "ADDR",
+        value_parser = parse_address,
+        default_value = "127.0.0.1:8000"
+    )]
     listen: SocketAddr,
     /// Take the costs and limits from a model that `tailgate fit` wrote
-    #[arg(long, value_name = "MODEL.json", conflicts_with_all = ["slots", "batch_tokens", "prefill_per_token", "step", "step_per_request", "noise", "cache_tokens"])]
+    #[arg(
+        long,
+        value_name = "MODEL.json",
+        conflicts_with_all = [
+            "slots",
+            "batch_tokens",
+            "prefill_per_token",
+            "step",
+            "step_per_request",
+            "noise",
+            "cache_tokens",
+        ]
+    )]
     server: Option<PathBuf>,
     /// The name that it lists; it answers to any
     #[arg(long, value_name = "NAME", default_value_t = Settings::default().model)]
@@ -40,16 +58,31 @@ pub struct Args {
     #[arg(long, value_name = "X", value_parser = parse_positive, default_value = "1")]
     speed: f64,
     /// The context length
-    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(2..=10_000_000), default_value_t = Settings::default().context_tokens)]
+    #[arg(
+        long,
+        value_name = "TOKENS",
+        value_parser = clap::value_parser!(u32).range(2..=10_000_000),
+        default_value_t = Settings::default().context_tokens
+    )]
     context: u32,
     /// Requests that run at once
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), default_value_t = Settings::default().slots as u32)]
+    #[arg(
+        long,
+        value_name = "N",
+        value_parser = clap::value_parser!(u32).range(1..),
+        default_value_t = Settings::default().slots as u32
+    )]
     slots: u32,
     /// Requests that may wait; more get a 503
     #[arg(long, value_name = "N", default_value_t = Settings::default().max_queue as u32)]
     max_queue: u32,
     /// Prompt tokens that one step takes on
-    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(1..), default_value_t = Settings::default().batch_tokens)]
+    #[arg(
+        long,
+        value_name = "TOKENS",
+        value_parser = clap::value_parser!(u32).range(1..),
+        default_value_t = Settings::default().batch_tokens
+    )]
     batch_tokens: u32,
     /// What a prompt token costs [default: 25us]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
@@ -61,13 +94,23 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     step_per_request: Option<Duration>,
     /// How much steps vary
-    #[arg(long, value_name = "SHARE", value_parser = parse_share, default_value_t = Settings::default().noise)]
+    #[arg(
+        long,
+        value_name = "SHARE",
+        value_parser = parse_share,
+        default_value_t = Settings::default().noise
+    )]
     noise: f64,
     /// The size of the prefix cache; 0 turns it off
     #[arg(long, value_name = "TOKENS", default_value_t = Settings::default().cache_tokens)]
     cache_tokens: u64,
     /// Split longer words into several tokens
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..), default_value_t = Settings::default().max_token_bytes as u8)]
+    #[arg(
+        long,
+        value_name = "N",
+        value_parser = clap::value_parser!(u8).range(1..),
+        default_value_t = Settings::default().max_token_bytes as u8
+    )]
     max_token_bytes: u8,
     #[command(flatten)]
     faults: FaultArgs,
@@ -89,16 +132,34 @@ struct FaultArgs {
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
     stall_every: Option<Duration>,
     /// The length of a stall
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "300ms", requires = "stall_every")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_duration,
+        default_value = "300ms",
+        requires = "stall_every"
+    )]
     stall_for: Duration,
     /// Slow down once, this long after the first request
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     slow_after: Option<Duration>,
     /// The length of the slowdown
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "20s", requires = "slow_after")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_duration,
+        default_value = "20s",
+        requires = "slow_after"
+    )]
     slow_for: Duration,
     /// How many times slower it is meanwhile
-    #[arg(long, value_name = "X", value_parser = parse_positive, default_value = "4", requires = "slow_after")]
+    #[arg(
+        long,
+        value_name = "X",
+        value_parser = parse_positive,
+        default_value = "4",
+        requires = "slow_after"
+    )]
     slow_factor: f64,
     /// Answer this share of requests with a 500
     #[arg(long, value_name = "SHARE", value_parser = parse_share, default_value = "0")]
@@ -112,7 +173,7 @@ struct FaultArgs {
 }
 
 pub async fn run(args: Args) -> Result<Exit> {
-    let usual = Settings::default();
+    let defaults = Settings::default();
     let &FaultArgs {
         prefill_factor,
         decode_factor,
@@ -140,13 +201,13 @@ pub async fn run(args: Args) -> Result<Exit> {
         max_queue: args.max_queue as usize,
         batch_tokens: args.batch_tokens,
         costs: Costs::plain(
-            ms(args.step).unwrap_or(usual.costs.step_ms),
-            ms(args.step_per_request).unwrap_or(usual.costs.per_request_ms),
+            ms(args.step).unwrap_or(defaults.costs.step_ms),
+            ms(args.step_per_request).unwrap_or(defaults.costs.per_request_ms),
             ms(args.prefill_per_token)
-                .map_or(usual.costs.per_1000_prefill_tokens_ms, |ms| ms * 1e3),
+                .map_or(defaults.costs.per_1000_prefill_tokens_ms, |ms| ms * 1e3),
         ),
-        kv_tokens: usual.kv_tokens,
-        block_tokens: usual.block_tokens,
+        kv_tokens: defaults.kv_tokens,
+        block_tokens: defaults.block_tokens,
         noise: args.noise,
         cache_tokens: args.cache_tokens,
         max_token_bytes: args.max_token_bytes.into(),

@@ -25,8 +25,10 @@ use crate::workflow::command::sweep::{SearchOptions, SweepCommand};
     after_help = "A search starts at the value of the flag that it varies, or at 1.
 
 Examples:
-  tailgate sweep peak.parquet --target http://localhost:8000 --slo 'ttft:p95<500ms' --hourly-cost 4.2 --out h100/
-  tailgate sweep --target http://localhost:8000 --slo 'e2e:p95<10s' --over concurrency --levels 1,4,16 --out first/"
+  tailgate sweep peak.parquet --target http://localhost:8000 --slo 'ttft:p95<500ms' \
+      --hourly-cost 4.2 --out h100/
+  tailgate sweep --target http://localhost:8000 --slo 'e2e:p95<10s' --over concurrency --levels \
+      1,4,16 --out first/"
 )]
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log [default: made-up requests]
@@ -47,13 +49,32 @@ pub struct Args {
     #[arg(long, value_name = "FLAG", value_parser = Over::parse, help_heading = "Search")]
     over: Option<Over>,
     /// Try these levels, in place of a search
-    #[arg(long, value_name = "X,X", value_delimiter = ',', value_parser = parse_positive, help_heading = "Search")]
+    #[arg(
+        long,
+        value_name = "X,X",
+        value_delimiter = ',',
+        value_parser = parse_positive,
+        help_heading = "Search"
+    )]
     levels: Vec<f64>,
     /// Search no higher
-    #[arg(long, value_name = "X", value_parser = parse_positive, conflicts_with = "levels", help_heading = "Search")]
+    #[arg(
+        long,
+        value_name = "X",
+        value_parser = parse_positive,
+        conflicts_with = "levels",
+        help_heading = "Search"
+    )]
     max_level: Option<f64>,
     /// Search no more levels than this
-    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..), conflicts_with = "levels", help_heading = "Search")]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 20,
+        value_parser = clap::value_parser!(u16).range(1..),
+        conflicts_with = "levels",
+        help_heading = "Search"
+    )]
     max_steps: u16,
     #[command(flatten)]
     criteria: CriteriaArgs,
@@ -81,7 +102,12 @@ pub struct Args {
 #[command(next_help_heading = "Cost and fleet")]
 struct PeakArgs {
     /// The peak is the trace's busiest stretch of this length
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "1m")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_positive_duration,
+        default_value = "1m"
+    )]
     peak_window: Duration,
     /// Size the fleet for this many requests a second, in place of the trace's peak
     #[arg(long, value_name = "R", value_parser = parse_positive)]
@@ -105,7 +131,7 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
         .traffic
         .options(args.shape.or_trace(args.file), &args.read, &config);
     if over == Over::Rate {
-        // The flags that shape a rate then need no --rate.
+        // Any rate is set here, so that the flags that shape a rate are accepted without --rate.
         traffic.load.pace = Pace::Rate(1.0);
     }
     traffic.api = args.sending.api;

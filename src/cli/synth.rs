@@ -20,7 +20,8 @@ const DEFAULT_TOOLS: u16 = 8;
 /// Make up a trace, from flags or from a mixture of classes
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  tailgate synth --requests 1000 --rate 5 --input-tokens 200..2000 --output-tokens 128 --out trace.parquet
+  tailgate synth --requests 1000 --rate 5 --input-tokens 200..2000 --output-tokens 128 --out \
+      trace.parquet
   tailgate synth examples/mixtures/rag.toml --duration 10m --out rag.parquet")]
 pub struct Args {
     /// A TOML file of classes; --requests, --rate, --seed and the arrival flags replace its own
@@ -38,7 +39,12 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     requests: Option<u64>,
     /// As many requests as arrive in this time on average
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, conflicts_with = "requests")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_positive_duration,
+        conflicts_with = "requests"
+    )]
     duration: Option<Duration>,
     /// Requests a second, on average
     #[arg(long, value_name = "R", value_parser = parse_positive)]
@@ -52,7 +58,13 @@ pub struct Args {
     shape: ShapeArgs,
     /// Make each conversation an agent's task: later turns are tool results, which take this long
     /// on average
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "turns", conflicts_with_all = ["file", "think_time"])]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_duration,
+        requires = "turns",
+        conflicts_with_all = ["file", "think_time"]
+    )]
     tool_time: Option<Duration>,
     /// Tool definitions in each request, of 64 tokens each [default: 0, or 8 with --tool-time]
     #[arg(long, value_name = "N", conflicts_with = "file")]

@@ -37,7 +37,12 @@ pub struct ServerArgs {
     #[arg(long, value_name = "NAME: VALUE")]
     header: Vec<String>,
     /// Send each session's made-up name in this header, so that a router keeps it on one replica
-    #[arg(long, value_name = "NAME", value_parser = parse_session_header, default_value = SESSION_HEADER)]
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_parser = parse_session_header,
+        default_value = SESSION_HEADER
+    )]
     session_header: HeaderName,
     /// Send no session names
     #[arg(long, conflicts_with = "session_header")]
@@ -53,10 +58,20 @@ pub struct ServerArgs {
     #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(2..))]
     context: Option<u32>,
     /// Give a request up after this long
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "10m")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_positive_duration,
+        default_value = "10m"
+    )]
     timeout: Duration,
     /// Give a connection up after this long
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "10s")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_positive_duration,
+        default_value = "10s"
+    )]
     connect_timeout: Duration,
     /// Use HTTP/2
     #[arg(long)]
@@ -81,7 +96,13 @@ pub struct ServerArgs {
     #[arg(long, value_name = "URL", help_heading = SERVER_METRICS)]
     dcgm_url: Option<String>,
     /// Read both this often
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, default_value = "1s", help_heading = SERVER_METRICS)]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        value_parser = parse_positive_duration,
+        default_value = "1s",
+        help_heading = SERVER_METRICS
+    )]
     metrics_every: Duration,
     /// Do not read the server's page
     #[arg(long, conflicts_with = "metrics_url", help_heading = SERVER_METRICS)]
@@ -273,13 +294,14 @@ fn api_key(named: Option<&str>, url: &BaseUrl) -> Result<(String, Option<String>
     let vendors = VENDOR_KEYS
         .iter()
         .find(|(domain, _)| url.tls && url.is_in_domain(domain));
-    let usual = match vendors {
+    let default_variable = match vendors {
         Some((_, variable)) if read(OWN_KEY).is_none() => variable,
         _ => OWN_KEY,
     };
-    let variable = named.unwrap_or(usual);
+    let variable = named.unwrap_or(default_variable);
     match read(variable) {
-        // The name is not repeated: it may be a key that was given in its place.
+        // The message does not repeat the variable's name, since the user may have typed the key
+        // itself.
         None if named.is_some() => Err(Error::input(
             "--api-key-env, or a server's api_key_env, names a variable that is not set. Give the \
              name of one that holds the key",

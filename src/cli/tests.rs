@@ -110,7 +110,7 @@ fn every_message_that_the_manual_explains_is_one_of_ours() {
         .filter_map(|line| line.strip_prefix("| `")?.split('`').next())
         .collect();
     assert!(messages.len() > 20);
-    for piece in messages.iter().flat_map(|message| message.split('…')) {
-        assert!(code.contains(piece.trim()), "{piece}");
+    for fragment in messages.iter().flat_map(|message| message.split('…')) {
+        assert!(code.contains(fragment.trim()), "{fragment}");
     }
 }

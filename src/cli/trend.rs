@@ -14,7 +14,8 @@ use crate::workflow::trend::Series;
 /// Compare a series of checks with one pinned baseline, to catch small losses that add up
 #[derive(clap::Args)]
 #[command(
-    after_help = "The verdict and the exit code are those of the latest check against the pinned baseline.
+    after_help = "The verdict and the exit code are those of the latest check against the pinned \
+      baseline.
 
 Examples:
   tailgate trend checks/* --html trend.html

@@ -27,10 +27,10 @@ keywords! {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Demand {
     pub input: u32,
-    /// Of all sequences together.
+    /// The output tokens of all sequences together.
     pub output: u32,
     pub cancel: Option<Cancel>,
-    /// What it asks less than its row has.
+    /// How the request that is sent falls short of its row.
     pub losses: Losses,
 }
 
@@ -49,7 +49,7 @@ impl Demand {
     }
 
     pub fn of(row: &Row) -> Result<Self, Reason> {
-        // In a run the planned counts stand for the workload, whatever became of the request.
+        // A row of a run is replayed with its planned counts, whatever became of the request.
         let planned = row.run.planned_input_tokens.is_some();
         if !planned
             && (row.served.outcome == Some(Outcome::Skipped)
@@ -88,11 +88,11 @@ impl Demand {
 pub struct StoredDemand {
     input: u32,
     output: u32,
-    /// In tokens or microseconds, as `kind` says.
+    /// When the client hangs up, in tokens or microseconds, as `kind` says.
     cancel_after: i64,
     losses: Losses,
     kind: u32,
-    /// Its place among all reasons.
+    /// The index of the reason in the list of all reasons.
     reason: u32,
 }
 

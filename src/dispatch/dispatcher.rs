@@ -14,8 +14,8 @@ use super::stop::{ErrorCount, QueueWatch, StopConditions};
 use crate::trace::{EndedBy, Reason, ReplayRecord, Row, RunEnd};
 use crate::units::micros;
 
-/// A closed loop opens its slots this far apart. All at once, they would wait for each other in the
-/// client.
+/// A closed loop opens its slots this far apart. If all opened at once, their requests would wait
+/// for each other in the client.
 const SLOT_SPACING_US: i64 = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,18 +28,18 @@ pub enum End {
 
 pub enum Action<T> {
     Send(Request, T),
-    /// It is due while too many requests are open.
+    /// The request is due while too many others are open.
     Skip(Request, T),
-    /// Until this time, or with none until something happens.
+    /// Wait until this time or, if there is none, until something happens.
     Wait(Option<i64>),
     Done,
 }
 
-/// `T` is whatever the caller has prepared for a request.
+/// Decides when each request is sent. `T` is whatever the caller has prepared for a request.
 pub struct Dispatcher<'a, T> {
     schedule: &'a Schedule,
     conditions: StopConditions,
-    /// In the order in which they will be sent.
+    /// The offered requests, in the order in which they will be sent.
     waiting: BTreeMap<(i64, usize), (Request, T)>,
     /// In a closed loop, when each free slot became free or will open, the earliest first.
     free_slots: Option<VecDeque<i64>>,
@@ -55,11 +55,11 @@ pub struct Dispatcher<'a, T> {
 
 impl<'a, T> Dispatcher<'a, T> {
     pub fn new(schedule: &'a Schedule, conditions: StopConditions) -> Self {
-        let own_slots = |all| schedule.load.shard.map_or(all, |shard| shard.slots(all)) as usize;
+        let shard_slots = |all| schedule.load.shard.map_or(all, |shard| shard.slots(all)) as usize;
         let slots = schedule
             .load
             .concurrency()
-            .map(|all| own_slots(all).min(schedule.entries.len()));
+            .map(|all| shard_slots(all).min(schedule.entries.len()));
         Self {
             schedule,
             conditions,
@@ -73,10 +73,11 @@ impl<'a, T> Dispatcher<'a, T> {
             unfinished: schedule.planned().count(),
             in_flight: 0,
             errors: ErrorCount::default(),
-            queue_watch: conditions
-                .max_queue_growth
-                .filter(|_| slots.is_none())
-                .map(QueueWatch::new),
+            queue_watch: if slots.is_none() {
+                conditions.max_queue_growth.map(QueueWatch::new)
+            } else {
+                None
+            },
             end: End::Finished,
             stopped_by: None,
         }
@@ -87,7 +88,7 @@ impl<'a, T> Dispatcher<'a, T> {
             .insert(self.schedule.sending_order(&request), (request, prepared));
     }
 
-    /// `queued` is the number of open requests that have had no output yet.
+    /// Says what to do next. `queued` is the number of open requests that have had no output yet.
     pub fn poll(&mut self, now_us: i64, queued: usize) -> Action<T> {
         if self
             .queue_watch
@@ -140,7 +141,7 @@ impl<'a, T> Dispatcher<'a, T> {
         }
     }
 
-    /// How many more requests can be open at `time_us`, of those that were offered.
+    /// How many of the offered requests can be started by `time_us`.
     pub fn starting_before(&self, time_us: i64) -> usize {
         let due = self
             .free_slots
@@ -149,7 +150,8 @@ impl<'a, T> Dispatcher<'a, T> {
         due.min(self.conditions.max_in_flight.saturating_sub(self.in_flight))
     }
 
-    /// Takes in a request that has ended. One that a stop cut short is given the stop's reason.
+    /// Records that a request has ended. A request that a stop cut short is given the stop's
+    /// reason.
     pub fn on_end(&mut self, at_us: i64, row: &mut Row) {
         self.in_flight -= 1;
         self.unfinished -= 1;
@@ -161,7 +163,7 @@ impl<'a, T> Dispatcher<'a, T> {
         }
         self.errors.add(row);
         let may_stop = self.unfinished > 0 && !self.is_stopped();
-        if let Some(condition) = self.errors.trips(&self.conditions).filter(|_| may_stop) {
+        if may_stop && let Some(condition) = self.errors.trips(&self.conditions) {
             self.stopped_by = Some(condition);
             self.stop(Reason::ErrorStop);
         }
@@ -173,7 +175,7 @@ impl<'a, T> Dispatcher<'a, T> {
         }
     }
 
-    /// If so, the caller cuts the requests that are open.
+    /// Once the run is stopped, the caller must cut the requests that are open.
     pub fn is_stopped(&self) -> bool {
         matches!(self.end, End::Stopped(_))
             || self.end == End::Duration && self.schedule.load.cuts_at_its_end
@@ -191,8 +193,8 @@ impl<'a, T> Dispatcher<'a, T> {
         self.unfinished
     }
 
-    /// At the end: the entries that belong to the run and have not come out, each with its index
-    /// and its reason.
+    /// The entries that belong to the run and were neither sent nor skipped, each with its index
+    /// and its reason. Call this when the run is over.
     pub fn unsent(&self) -> impl Iterator<Item = (usize, Entry, Option<Demand>, Reason)> {
         let left = self
             .schedule
@@ -207,7 +209,7 @@ impl<'a, T> Dispatcher<'a, T> {
         })
     }
 
-    /// At the end: the part of a run's record that says how it ended.
+    /// The part of a run's record that says how the run ended. Call this when the run is over.
     pub fn record(&self) -> ReplayRecord {
         let (ended, ended_by) = match self.end {
             End::Finished => (RunEnd::Finished, Some(self.schedule.ends_by)),

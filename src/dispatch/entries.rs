@@ -3,6 +3,8 @@
 
 use std::time::Duration;
 
+use bytemuck::{Pod, Zeroable};
+
 use super::entry::Entry;
 use super::load::{Load, Pace};
 use crate::error::{Error, Result};
@@ -18,7 +20,7 @@ use crate::units::{self, micros};
 const MAX_CLONE_SHIFT_US: i64 = 60_000_000;
 const YEAR_US: i64 = 366 * 86_400_000_000;
 
-/// The entries in order, and what they end with: `trace`, `limit` or `duration`.
+/// The entries in order, and whether the trace, the limit or the duration ends them.
 pub fn entries(
     rows: &Rows,
     links: &SpillVec<Link>,
@@ -111,32 +113,43 @@ fn offsets(rows: &Rows, max_gap: Option<Duration>) -> impl Iterator<Item = i64> 
     })
 }
 
-/// A link's delay, if that is known, with a person's pause no longer than `max_pause`.
+/// A link's delay, if that is known. A person's pause is cut to at most `max_pause`.
 fn capped_delay_us(link: &Link, max_pause: Option<Duration>) -> Option<i64> {
-    let longest_us = max_pause
-        .filter(|_| link.starts_task())
-        .map_or(i64::MAX, micros);
-    Some(link.delay_us()?.min(longest_us))
+    let delay_us = link.delay_us()?;
+    match max_pause {
+        Some(max_pause) if link.starts_task() => Some(delay_us.min(micros(max_pause))),
+        _ => Some(delay_us),
+    }
 }
 
-/// Brings the rest of a session forward by what is cut from each of its pauses.
+/// A row's time before and after the pauses of its session were shortened.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct MovedTime {
+    before_us: i64,
+    after_us: i64,
+}
+
+/// Shortens each pause to `max_pause`, and moves the rest of its session forward by as much.
 fn with_short_pauses(
     times: impl Iterator<Item = (i64, Link)>,
     max_pause: Option<Duration>,
 ) -> impl Iterator<Item = (i64, Link)> {
-    // Each row's time before and after.
-    let mut moved: SpillVec<[i64; 2]> = SpillVec::default();
+    let mut moved: SpillVec<MovedTime> = SpillVec::default();
     times.map(move |(before_us, link)| {
         if max_pause.is_none() {
             return (before_us, link);
         }
         let after_us = link.parent.get().map_or(before_us, |parent| {
-            let [parent_before_us, parent_after_us] = moved.get(parent);
+            let parent = moved.get(parent);
             let cut_us =
                 link.delay_us().unwrap_or(0) - capped_delay_us(&link, max_pause).unwrap_or(0);
-            parent_after_us + (before_us - parent_before_us - cut_us).max(0)
+            parent.after_us + (before_us - parent.before_us - cut_us).max(0)
         });
-        moved.push([before_us, after_us]);
+        moved.push(MovedTime {
+            before_us,
+            after_us,
+        });
         (after_us, link)
     })
 }
@@ -172,25 +185,40 @@ fn paced(all: SpillVec<Entry>, load: &Load) -> impl Iterator<Item = Entry> {
         })
 }
 
+/// What a follow-up needs to know about the entry that it follows.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct EarlierEntry {
+    index: u64,
+    scheduled_us: i64,
+}
+
 fn with_parents(
     entries: impl Iterator<Item = Entry>,
     links: &SpillVec<Link>,
     load: &Load,
 ) -> SpillVec<Entry> {
     let mut links = links.cursor();
-    // The index and the scheduled time of each entry so far.
-    let mut earlier: SpillMap<[i64; 2]> = SpillMap::default();
+    let mut earlier: SpillMap<EarlierEntry> = SpillMap::default();
     let link_one = |(index, mut entry): (usize, Entry)| {
         let link = links.get(entry.row);
         let key = |row: usize| key_in_copy(row as u64, entry.clone);
         let parent = link.parent.get().and_then(|row| earlier.get(key(row)));
-        earlier.insert(key(entry.row), [index as i64, entry.scheduled_us]);
-        entry.parent = parent.map(|[index, _]| index as usize).into();
+        earlier.insert(
+            key(entry.row),
+            EarlierEntry {
+                index: index as u64,
+                scheduled_us: entry.scheduled_us,
+            },
+        );
+        entry.parent = parent.map(|parent| parent.index as usize).into();
         entry.joined_by = link.joined_by;
-        if let (Some([_, parent_us]), Pace::Speed(speed)) = (parent, load.pace) {
-            // Where `max_gap` has shortened the time between the two, it shortens the delay too.
-            let scaled =
-                |us: i64| ((us as f64 / speed).round() as i64).min(entry.scheduled_us - parent_us);
+        if let (Some(parent), Pace::Speed(speed)) = (parent, load.pace) {
+            // Where `max_gap` has shortened the time between a parent and its follow-up, it
+            // shortens the delay too.
+            let scaled = |us: i64| {
+                ((us as f64 / speed).round() as i64).min(entry.scheduled_us - parent.scheduled_us)
+            };
             entry.set_delay(capped_delay_us(&link, load.max_pause).map(scaled));
         }
         entry

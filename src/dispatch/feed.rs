@@ -10,7 +10,7 @@ use super::schedule::Schedule;
 pub struct EndTimes {
     /// When the reply ended.
     pub reply_us: i64,
-    /// When it had been fitted into its conversation, so that a follow-up could be built.
+    /// When the reply had been added to its conversation, so that a follow-up could be built.
     pub ready_us: i64,
 }
 
@@ -33,19 +33,21 @@ impl EndTimes {
 /// A follow-up that waits for sub-agents as well as for its parent.
 #[derive(Default)]
 struct Join<T> {
-    /// Its index and entry, and what its parent left it, once that has ended.
+    /// The follow-up's index and entry, and what its parent left it. `None` until the parent has
+    /// ended.
     follow_up: Option<(usize, Entry, T)>,
     sub_agents_ended: usize,
     last_end: EndTimes,
 }
 
-/// `T` is what a parent leaves to its follow-ups.
+/// Yields a schedule's requests as their parents end. `T` is what a parent leaves to its
+/// follow-ups.
 pub struct Feed<'a, T> {
     schedule: &'a Schedule,
     first_turns: Peekable<Box<dyn Iterator<Item = Request> + Send + 'a>>,
-    /// In the order in which they are sent.
+    /// The released follow-ups, in the order in which they are sent.
     follow_ups: BTreeMap<(i64, usize), (Request, T)>,
-    /// By the row and the clone of the follow-up.
+    /// The joins, keyed by the row and the clone of the follow-up.
     joins: HashMap<(usize, u32), Join<T>>,
 }
 
@@ -86,7 +88,8 @@ impl<'a, T: Clone + Default> Feed<'a, T> {
         follow_up.or_else(|| Some((self.first_turns.next()?, T::default())))
     }
 
-    /// Takes in a request that has ended, and releases the follow-ups that waited for it last.
+    /// Records that a request has ended, and releases the follow-ups that now wait for nothing
+    /// else.
     pub fn on_end(&mut self, ended: &Entry, times: EndTimes, inherited: &T) {
         let mut next = ended.last_child.get();
         while let Some(index) = next {

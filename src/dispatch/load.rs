@@ -7,7 +7,7 @@ use crate::synth::Arrivals;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pace {
-    /// The recorded gaps, divided by this.
+    /// The recorded gaps are divided by this speed.
     Speed(f64),
     /// Requests a second, spaced as `Load::arrivals` says.
     Rate(f64),
@@ -25,17 +25,18 @@ pub struct Load {
     pub max_pause: Option<Duration>,
     pub limit: Option<usize>,
     pub duration: Option<Duration>,
-    /// A closed loop hangs up on its open requests when its duration is over.
+    /// Whether a closed loop hangs up on its open requests when its duration is over.
     pub cuts_at_its_end: bool,
     pub warmup: Duration,
     pub ignore_dependencies: bool,
     pub shard: Option<Shard>,
-    /// Another number picks other sessions for a fractional load.
+    /// Each value of `draw` picks different sessions for a fractional load.
     pub draw: u64,
-    /// The trace may be a sample, and `factor`, or whoever sizes the fleet, allows for that.
+    /// Whether `factor`, or the code that sizes the fleet, already allows for a trace that is a
+    /// sample.
     pub allows_for_sample: bool,
-    /// A router that ignores sessions scatters their turns over this many replicas, of which the
-    /// server is one.
+    /// A router that ignores sessions scatters their turns over this many replicas. The server
+    /// under test is one of them.
     pub scattered_over: u32,
 }
 
@@ -61,8 +62,8 @@ impl Default for Load {
 }
 
 impl Load {
-    /// How many seconds of the trace pass in one of the run. It is 1 where the trace's times are
-    /// not kept.
+    /// How many seconds of the trace pass in one second of the run. The speed is 1 where the
+    /// trace's times are not kept.
     pub fn speed(&self) -> f64 {
         if let Pace::Speed(speed) = self.pace {
             speed
@@ -72,13 +73,13 @@ impl Load {
     }
 
     /// The share of all traffic that a run stands for, if its trace is a sample with this `share`
-    /// and the run is one too.
+    /// and the load does not make up for that.
     pub fn remaining_share(&self, share: f64) -> Option<f64> {
         let Pace::Speed(speed) = self.pace else {
             return None;
         };
         let sent = share * (self.factor * speed).max(1.0);
-        // A sample holds its share of the work only roughly.
+        // A sample holds its share of the work only roughly, so 95% counts as all of the traffic.
         (!self.allows_for_sample && sent < 0.95).then_some(sent)
     }
 

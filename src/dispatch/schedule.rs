@@ -22,22 +22,22 @@ use crate::trace::{
 };
 use crate::units::micros;
 
-/// Cheap to clone.
+/// What a run sends, and when. A schedule is cheap to clone.
 #[derive(Clone)]
 pub struct Schedule {
     pub trace: Arc<Table>,
     pub load: Load,
-    /// Of this shard, if there are several.
+    /// If there are several shards, only the entries of this one.
     pub entries: Arc<SpillVec<Entry>>,
-    /// What the entries end with: `trace`, `limit` or `duration`.
+    /// Whether the trace, the limit or the duration ends the entries.
     pub ends_by: EndedBy,
-    /// For each row.
+    /// Each row's link to its session.
     pub links: Arc<SpillVec<Link>>,
     /// Whether the trace has conversations or agents, and the run follows them.
     pub has_sessions: bool,
-    /// For each row, of all shards.
+    /// Each row's demand, whichever shard sends it.
     demands: Arc<SpillVec<StoredDemand>>,
-    /// If it has only some rows of a trace: the index that each had there.
+    /// If the schedule has only some rows of a trace, the index that each row had in that trace.
     earlier_indexes: Arc<[usize]>,
 }
 
@@ -78,16 +78,19 @@ impl Schedule {
         }
         if let Some(shard) = load.shard {
             let mut demands = demands.cursor();
-            let own = shard.select(&entries, &links, |entry| demands.get(entry.row).is_sent());
+            let selected = shard.select(&entries, &links, |entry| demands.get(entry.row).is_sent());
             let has_slots = load
                 .concurrency()
                 .is_none_or(|slots| slots >= shard.count.into());
-            entries = own.filter(|_| has_slots).ok_or_else(|| {
-                Error::input(
-                    "there are too few sessions, or slots, for every shard to have one. Use fewer \
-                     shards",
-                )
-            })?;
+            entries = match selected {
+                Some(selected) if has_slots => selected,
+                _ => {
+                    return Err(Error::input(
+                        "there are too few sessions, or slots, for every shard to have one. Use \
+                         fewer shards",
+                    ));
+                }
+            };
         }
         let entries = Arc::new(with_children(entries.drain(), &demands));
         Ok(Self {
@@ -125,7 +128,7 @@ impl Schedule {
         sent.map(move |(index, demand)| (index, rows.get(index), demand))
     }
 
-    /// Asks for something else in the rows that are sent, or for nothing.
+    /// Lets the caller change the demand of each row that is sent, or skip the row.
     pub fn change_demands(
         &mut self,
         mut change: impl FnMut(&Row, Demand) -> Result<Demand, Reason>,
@@ -225,7 +228,7 @@ impl Schedule {
         self.entries = Arc::new(with_children(entries.iter().copied(), &self.demands));
     }
 
-    /// No other row is planned for. Its entries must have no other.
+    /// A schedule that plans only for `rows`. No entry may refer to any other row.
     pub fn sending_only(&self, rows: &BTreeSet<usize>) -> Self {
         let demand = |(row, demand)| {
             if rows.contains(&row) {
@@ -240,16 +243,16 @@ impl Schedule {
         }
     }
 
-    /// The part of the trace that is measured: from the first row to the last, and the work that is
-    /// sent for them as a share of theirs. Clones make that more than one.
+    /// The range of the trace's rows that is measured, and the work that is sent for them as a
+    /// share of their recorded work. With clones the share can be above one.
     pub fn coverage(&self) -> Option<(Range<usize>, f64)> {
         let warmup_us = micros(self.load.warmup);
         let measured = self
             .iter()
             .filter(|(entry, _)| entry.scheduled_us >= warmup_us);
         let rows = measured.clone().map(|(entry, _)| entry.row);
-        // Where nothing cut the schedule, the sessions at its ends may only have been left out of a
-        // share.
+        // Without a cut, the range extends to the trace's ends, since the sessions there may be
+        // missing only because the load is a fraction.
         let first = if warmup_us == 0 {
             0
         } else {
@@ -288,7 +291,8 @@ impl Schedule {
             Loss::ScaledUp,
         );
         if !matches!(self.load.pace, Pace::Speed(_)) && !self.load.allows_for_sample {
-            // The trace's times are replaced, and no fleet is sized by them.
+            // A coarse clock matters less here: the trace's times are replaced, and no fleet is
+            // sized by them.
             losses = losses
                 .iter()
                 .map(|loss| {
@@ -380,7 +384,7 @@ fn with_children(
 ) -> SpillVec<Entry> {
     let mut demands = demands.cursor();
     let mut chained: SpillVec<Entry> = SpillVec::default();
-    // How many sub-agents that are sent each follow-up waits for.
+    // For each follow-up, the number of its sub-agents that are sent.
     let mut joins: SpillMap<u16> = SpillMap::default();
     for mut entry in entries {
         entry.last_child = OptionalIndex::default();
@@ -398,18 +402,14 @@ fn with_children(
         entry.joins = joins
             .get(key_in_copy(entry.row as u64, entry.clone))
             .unwrap_or(0);
-        if let Some(row) = entry
-            .joined_by
-            .get()
-            .filter(|_| demands.get(entry.row).is_sent())
+        if let Some(row) = entry.joined_by.get()
+            && demands.get(entry.row).is_sent()
         {
             let key = key_in_copy(row as u64, entry.clone);
             joins.insert(key, joins.get(key).unwrap_or(0).saturating_add(1));
         }
-        if let Some(index) = entry
-            .parent
-            .get()
-            .filter(|_| demands.get(entry.row).is_sent())
+        if let Some(index) = entry.parent.get()
+            && demands.get(entry.row).is_sent()
         {
             let mut parent = chained.get(index);
             entry.earlier_sibling =

@@ -1,7 +1,9 @@
-//! One process's part of a replay that several share. Each plans the whole and keeps its own
-//! sessions, so they need no coordinator.
+//! One process's part of a replay that several share. Each process plans the whole replay and keeps
+//! the sessions that fall to it.
 
 use std::fmt;
+
+use bytemuck::{Pod, Zeroable};
 
 use super::entry::Entry;
 use crate::seed;
@@ -18,6 +20,14 @@ impl fmt::Display for Shard {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}/{}", self.index, self.count)
     }
+}
+
+/// The shard that sends an entry.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Assignment {
+    shard: u32,
+    index_in_shard: u32,
 }
 
 impl Shard {
@@ -37,12 +47,12 @@ impl Shard {
         }
     }
 
-    /// Its part of a closed loop's slots.
+    /// This shard's part of a closed loop's slots.
     pub fn slots(self, all: u32) -> u32 {
         all / u32::from(self.count) + u32::from(u32::from(self.index) < all % u32::from(self.count))
     }
 
-    /// Its entries; `None` if any shard would have nothing to send.
+    /// This shard's entries, or `None` if any shard would have nothing to send.
     pub fn select(
         self,
         entries: &SpillVec<Entry>,
@@ -50,30 +60,31 @@ impl Shard {
         mut is_sent: impl FnMut(&Entry) -> bool,
     ) -> Option<SpillVec<Entry>> {
         let mut links = links.cursor();
-        // For each entry, its shard and its place among that shard's.
-        let mut homes: SpillVec<[u32; 2]> = SpillVec::default();
+        let mut assignments: SpillVec<Assignment> = SpillVec::default();
         let mut sizes = vec![0; self.count.into()];
         let mut sends = vec![false; self.count.into()];
-        let mut own = SpillVec::default();
+        let mut selected = SpillVec::default();
         for mut entry in entries.iter() {
             let by_session = seed::mix(
                 links.get(entry.row).session ^ u64::from(self.count),
                 entry.clone.into(),
             );
-            let parent = entry.parent.get().map(|parent| homes.get(parent));
-            let shard = parent.map_or(
-                (by_session % u64::from(self.count)) as usize,
-                |[shard, _]| shard as usize,
-            );
-            homes.push([shard as u32, sizes[shard]]);
+            let parent = entry.parent.get().map(|parent| assignments.get(parent));
+            let shard = parent.map_or((by_session % u64::from(self.count)) as usize, |parent| {
+                parent.shard as usize
+            });
+            assignments.push(Assignment {
+                shard: shard as u32,
+                index_in_shard: sizes[shard],
+            });
             sizes[shard] += 1;
             sends[shard] |= is_sent(&entry);
             if shard == usize::from(self.index) {
-                entry.parent = parent.map(|[_, place]| place as usize).into();
-                own.push(entry);
+                entry.parent = parent.map(|parent| parent.index_in_shard as usize).into();
+                selected.push(entry);
             }
         }
-        sends.iter().all(|sends| *sends).then_some(own)
+        sends.iter().all(|sends| *sends).then_some(selected)
     }
 }
 

@@ -81,7 +81,7 @@ pub struct QueueWatch {
     slice_us: i64,
     slice: i64,
     lowest: usize,
-    /// Of the slices so far that each rose over the one before.
+    /// The lowest queue of each of the latest slices, for as long as it rose from slice to slice.
     rising: Vec<usize>,
 }
 
@@ -102,9 +102,11 @@ impl QueueWatch {
     /// Takes the number of requests that wait for their first output, and says whether to stop.
     pub fn trips(&mut self, now_us: i64, waiting: usize) -> bool {
         self.lowest = self.lowest.min(waiting);
-        if std::mem::replace(&mut self.slice, now_us / self.slice_us) == self.slice {
+        let slice = now_us / self.slice_us;
+        if slice == self.slice {
             return false;
         }
+        self.slice = slice;
         let lowest = std::mem::replace(&mut self.lowest, waiting);
         if self.rising.last().is_some_and(|before| lowest <= *before) {
             self.rising.clear();

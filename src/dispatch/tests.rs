@@ -8,7 +8,7 @@ use crate::trace::{Manifest, Measurement, Outcome, Part, Row, Shape, Table, Time
 
 const SECOND_US: i64 = 1_000_000;
 
-/// It took one second when it was recorded, and its prompt ended in `last`.
+/// A row that took one second when it was recorded, and whose prompt ended in `last`.
 fn turn(id: u64, at_s: i64, parent_id: Option<u64>, last: Part) -> Row {
     Row {
         id,

@@ -6,9 +6,9 @@ const LEAST_LOGARITHMIC: f64 = 0.01;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scale {
-    /// From zero.
+    /// An axis that starts at zero.
     Linear,
-    /// In whole steps, from near the lowest value.
+    /// An axis in whole steps, which starts near the lowest value.
     Whole,
     Doubling,
     Logarithmic,
@@ -18,7 +18,7 @@ pub enum Scale {
 
 #[derive(Clone)]
 pub struct Axis {
-    /// With its unit.
+    /// The label includes the unit.
     pub label: String,
     pub scale: Scale,
 }
@@ -53,20 +53,24 @@ impl Scale {
     /// Round values whose first and last are the ends of the axis.
     fn ticks(self, lowest: f64, highest: f64) -> Vec<f64> {
         let up_to_highest = |all: &mut dyn Iterator<Item = f64>| {
+            let mut ticks = Vec::new();
             let mut previous = f64::NEG_INFINITY;
-            all.enumerate()
-                .take_while(|(place, tick)| {
-                    std::mem::replace(&mut previous, *tick) < highest || *place < 2
-                })
-                .map(|(_, tick)| tick)
-                .collect()
+            for tick in all {
+                let is_needed = previous < highest || ticks.len() < 2;
+                if !is_needed {
+                    break;
+                }
+                ticks.push(tick);
+                previous = tick;
+            }
+            ticks
         };
         match self {
             Self::Tail => up_to_highest(&mut [0.0, 0.5, 0.9, 0.99, 0.999].into_iter()),
             Self::Doubling => {
                 let step = ((highest / lowest.max(1.0)).log2() / 5.0).ceil().max(1.0);
                 up_to_highest(
-                    &mut (0..).map(|place| lowest.max(1.0) * (step * f64::from(place)).exp2()),
+                    &mut (0..).map(|index| lowest.max(1.0) * (step * f64::from(index)).exp2()),
                 )
             }
             Self::Logarithmic => {
@@ -83,12 +87,12 @@ impl Scale {
             }
             Self::Linear => {
                 let step = round_step(if highest > 0.0 { highest / 4.0 } else { 1.0 });
-                up_to_highest(&mut (0..).map(|place| step * f64::from(place)))
+                up_to_highest(&mut (0..).map(|index| step * f64::from(index)))
             }
             Self::Whole => {
                 let step = round_step(((highest - lowest) / 4.0).max(1.0));
                 up_to_highest(
-                    &mut (0..).map(|place| step * ((lowest / step).floor() + f64::from(place))),
+                    &mut (0..).map(|index| step * ((lowest / step).floor() + f64::from(index))),
                 )
             }
         }
@@ -105,7 +109,7 @@ fn round_step(rough: f64) -> f64 {
         * magnitude
 }
 
-/// An axis fitted to its values and to a stretch of the picture.
+/// An axis fitted to its values and to a range of pixels.
 pub struct Fitted {
     pub scale: Scale,
     pub ticks: Vec<f64>,

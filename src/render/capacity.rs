@@ -123,7 +123,7 @@ fn stop_reason(stop: Stop) -> &'static str {
     }
 }
 
-/// `None` without a price.
+/// The costs in words, or `None` without a price.
 pub fn costs(configuration: &Configuration) -> Option<String> {
     let cost = &configuration.cost;
     let at_most = if configuration.lower_bound {
@@ -152,7 +152,7 @@ pub fn costs(configuration: &Configuration) -> Option<String> {
 }
 
 /// Labelled lines with the answer.
-pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
+pub fn answer_lines(sweep: &Sweep) -> Vec<(&'static str, String)> {
     let over = sweep.configuration.subject.over;
     let at_most = if sweep.configuration.lower_bound {
         "at most "
@@ -226,9 +226,10 @@ pub fn findings(sweep: &Sweep) -> Vec<(&'static str, String)> {
         .collect()
 }
 
-pub const CONFIGURATIONS_NOTE: &str = "* is the cheapest. The replicas include spares, and the costs are of them all, over the \
-     trace's work. The other figures are of one replica under the most load that it passed, and \
-     the latencies are its slowest class's. Costs are in the currency of --hourly-cost.";
+pub const CONFIGURATIONS_NOTE: &str = "* is the cheapest. The replicas include spares, and the \
+     costs are of them all, over the trace's work. The other figures are of one replica under the \
+     most load that it passed, and the latencies are its slowest class's. Costs are in the \
+     currency of --hourly-cost.";
 pub const STEPS_NOTE: &str = "Goodput: the requests a second that met every SLO.";
 
 pub fn configurations(choice: &Choice) -> Grid {

@@ -14,7 +14,7 @@ const HEIGHT: f64 = 204.0;
 const RIGHT: f64 = WIDTH - 20.0;
 const TOP: f64 = 8.0;
 const BOTTOM: f64 = HEIGHT - 42.0;
-/// The page cannot measure its text, so these allow for a wide font.
+/// The page cannot measure its text, so the sizes of text allow for a wide font.
 const LINE_HEIGHT: f64 = 14.0;
 const DIGIT_WIDTH: f64 = 6.8;
 const CAPITAL_WIDTH: f64 = 10.5;
@@ -42,8 +42,8 @@ pub enum Line {
 
 /// A line across the chart. Its label goes below the chart, since lines may lie close together.
 pub struct Guide {
-    /// The style sheet has a look for each.
-    look: &'static str,
+    /// The style sheet has a class for each kind of line.
+    css_class: &'static str,
     is_upright: bool,
     label: String,
     at: f64,
@@ -51,14 +51,14 @@ pub struct Guide {
 
 impl Guide {
     pub fn new(line: Line, label: &str, at: f64) -> Self {
-        let (look, is_upright) = match line {
+        let (css_class, is_upright) = match line {
             Line::Limit => ("limit", false),
             Line::Baseline => ("pinned", false),
             Line::Passing => ("passing", true),
             Line::Efficient => ("efficient", true),
         };
         Self {
-            look,
+            css_class,
             is_upright,
             label: printable(label),
             at,
@@ -67,17 +67,17 @@ impl Guide {
 }
 
 pub struct Series {
-    /// The style sheet has a look for each side and router.
-    look: String,
-    /// Written beside its first point, where there is room.
+    /// The style sheet has a class for each side and router.
+    css_class: String,
+    /// The name is written beside the first point, if there is room.
     name: Option<String>,
     pub points: Vec<Point>,
 }
 
 impl Series {
-    pub fn named(look: &str, points: Vec<Point>) -> Self {
+    pub fn named(css_class: &str, points: Vec<Point>) -> Self {
         Self {
-            look: look.into(),
+            css_class: css_class.into(),
             name: None,
             points,
         }
@@ -90,10 +90,10 @@ impl Series {
         )
     }
 
-    pub fn dot(look: &str, name: &str, point: Point) -> Self {
+    pub fn dot(css_class: &str, name: &str, point: Point) -> Self {
         Self {
             name: Some(printable(name)),
-            ..Self::named(look, vec![point])
+            ..Self::named(css_class, vec![point])
         }
     }
 }
@@ -121,6 +121,12 @@ impl Rectangle {
             && self.top < other.bottom
             && other.top < self.bottom
     }
+}
+
+struct Layout {
+    x: Fitted,
+    y: Fitted,
+    left: f64,
 }
 
 /// The name of a dot, and where it is written.
@@ -193,14 +199,11 @@ impl Chart {
         }
         labels
     }
-}
 
-impl Render for Chart {
-    fn render(&self) -> Markup {
+    /// Fits both axes to the data. The x axis starts at `left`, which leaves room for the labels of
+    /// the y axis.
+    fn layout(&self) -> Layout {
         let points = self.series.iter().flat_map(|series| &series.points);
-        if self.is_empty() {
-            return html! {};
-        }
         let guides = |is_upright| {
             self.guides
                 .iter()
@@ -223,6 +226,16 @@ impl Render for Chart {
             points.map(|point| point.x).chain(guides(true)),
             (left, RIGHT),
         );
+        Layout { x, y, left }
+    }
+}
+
+impl Render for Chart {
+    fn render(&self) -> Markup {
+        if self.is_empty() {
+            return html! {};
+        }
+        let Layout { x, y, left } = self.layout();
         let corner = |point: &Point| format!("{},{} ", x.pixel(point.x), y.pixel(point.y));
         let value = |point: &Point| {
             format!(
@@ -244,20 +257,25 @@ impl Render for Chart {
                         text x=(x.pixel(tick)) y=(BOTTOM + 18.0) { (x.scale.show(tick)) }
                     }
                     text x=((left + RIGHT) / 2.0) y=(HEIGHT - 6.0) { (self.x.label) }
-                    text transform={ "translate(10 " ((TOP + BOTTOM) / 2.0) ") rotate(-90)" } { (self.y.label) }
+                    text transform={ "translate(10 " ((TOP + BOTTOM) / 2.0) ") rotate(-90)" } {
+                        (self.y.label)
+                    }
                     @for guide in &self.guides {
-                        @let [x1, x2, y1, y2] = match guide.is_upright {
-                            true => [x.pixel(guide.at), x.pixel(guide.at), TOP, BOTTOM],
-                            false => [left, RIGHT, y.pixel(guide.at), y.pixel(guide.at)],
+                        @let [x1, x2, y1, y2] = if guide.is_upright {
+                            [x.pixel(guide.at), x.pixel(guide.at), TOP, BOTTOM]
+                        } else {
+                            [left, RIGHT, y.pixel(guide.at), y.pixel(guide.at)]
                         };
-                        line class={ "guide " (guide.look) } x1=(x1) x2=(x2) y1=(y1) y2=(y2) {}
+                        line class={ "guide " (guide.css_class) } x1=(x1) x2=(x2) y1=(y1) y2=(y2) {}
                     }
                     @for series in &self.series {
-                        g class={ "series " (series.look) } {
-                            polyline points=(series.points.iter().map(corner).collect::<String>()) {}
+                        g class={ "series " (series.css_class) } {
+                            @let corners: String = series.points.iter().map(corner).collect();
+                            @let name = series.name.as_ref().unwrap_or(&series.css_class);
+                            polyline points=(corners) {}
                             @for point in &series.points {
                                 circle cx=(x.pixel(point.x)) cy=(y.pixel(point.y)) r="2" {
-                                    title { (series.name.as_ref().unwrap_or(&series.look)) " " (value(point)) }
+                                    title { (name) " " (value(point)) }
                                 }
                             }
                         }
@@ -270,7 +288,7 @@ impl Render for Chart {
                 }
                 @if !self.guides.is_empty() {
                     p.guides { @for guide in &self.guides {
-                        span { span class={ "key guide " (guide.look) } {} " " (guide.label) }
+                        span { span class={ "key guide " (guide.css_class) } {} " " (guide.label) }
                     } }
                 }
             }

@@ -30,10 +30,9 @@ pub fn selection(coverage: &Coverage) -> Vec<(&'static str, String)> {
         )
     };
     let mut covered: Vec<String> = coverage.stretches.iter().map(stretch).collect();
-    covered.extend(
-        (!coverage.added.is_empty())
-            .then(|| format!("and from elsewhere {}", by_class(&coverage.added))),
-    );
+    if !coverage.added.is_empty() {
+        covered.push(format!("and from elsewhere {}", by_class(&coverage.added)));
+    }
     let mut covered = format!(
         "{} in each run: {}",
         counted(coverage.requests, "request"),
@@ -78,7 +77,7 @@ pub fn selection(coverage: &Coverage) -> Vec<(&'static str, String)> {
     ]
 }
 
-/// Empty for a report without a budget.
+/// The lines that say what a check within a budget covered. Any other report has none.
 pub fn facts(report: &Report) -> Vec<(&'static str, String)> {
     let Some(coverage) = &report.coverage else {
         return Vec::new();

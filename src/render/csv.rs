@@ -138,11 +138,12 @@ pub fn report(report: &Report) -> String {
         note: text(&wording::in_full(caveat)),
         ..Line::default()
     });
-    let figures = report
-        .runs
-        .iter()
-        .filter(|_| !report.is_comparison())
-        .flat_map(figures);
+    let listed_runs = if report.is_comparison() {
+        &[]
+    } else {
+        &report.runs[..]
+    };
+    let figures = listed_runs.iter().flat_map(figures);
     let quality = report.quality.iter().map(|quality| Line {
         record: "quality",
         unit: "share",
@@ -289,7 +290,7 @@ pub fn choice(choice: &Choice) -> String {
     table(&HEADER.split(',').collect::<Vec<_>>(), lines)
 }
 
-/// Without a `header`, the lines' own fields name the columns.
+/// Writes the lines as CSV. Without a `header`, the lines' field names head the columns.
 fn table(header: &[&str], mut lines: impl Iterator<Item = impl Serialize>) -> String {
     let mut writer = csv::WriterBuilder::new()
         .has_headers(header.is_empty())

@@ -1,9 +1,9 @@
-//! A table of text, which the terminal, Markdown and HTML each draw in their own way.
+//! A table of text, which the terminal, Markdown and HTML can each draw.
 
 use crate::analysis::{SloStatus, Status, Verdict};
 use crate::units;
 
-/// Always doubled by a word or a mark, so nothing depends on colour.
+/// The colour of an entry. A word or a mark always says the same, so nothing depends on colour.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Tone {
     #[default]
@@ -48,7 +48,7 @@ impl From<SloStatus> for Tone {
 pub struct Entry {
     pub text: String,
     pub tone: Tone,
-    /// Shown on hover, where there is such a thing.
+    /// Text that is shown on hover, in the formats that have hovering.
     pub detail: Option<String>,
 }
 
@@ -106,7 +106,7 @@ pub fn right(heading: impl ToString) -> Column {
 pub enum ScreenRows {
     All,
     AtMost(usize),
-    /// As many as fit on one screen beside the rest of the document.
+    /// As many rows as fit on one screen beside the rest of the document.
     RestOfScreen,
 }
 
@@ -116,7 +116,7 @@ pub struct Grid {
     pub screen_rows: ScreenRows,
     /// The columns from this index on are a time series, with the oldest first.
     pub first_time_column: Option<usize>,
-    /// It has so many columns that the page sets it tighter.
+    /// Whether the table has so many columns that the page sets it tighter.
     pub is_compact: bool,
     /// The number of rows before any were cut.
     all_rows: usize,

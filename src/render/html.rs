@@ -115,11 +115,11 @@ fn caveat(caveat: &Caveat) -> Markup {
 /// Sets the commands between backticks, and the flags, as code.
 fn advice(text: &str) -> Markup {
     html! {
-        @for (index, piece) in printable(text).split('`').enumerate() {
+        @for (index, segment) in printable(text).split('`').enumerate() {
             @if index % 2 == 1 {
-                code { (piece) }
+                code { (segment) }
             } @else {
-                @for word in piece.split_inclusive(' ') { (word_or_flag(word)) }
+                @for word in segment.split_inclusive(' ') { (word_or_flag(word)) }
             }
         }
     }

@@ -9,7 +9,7 @@ use crate::analysis::{Report, SloStatus, Status, Verdict, wording};
 struct Case {
     class: String,
     name: String,
-    /// The element that says why it did not pass.
+    /// The name of the element that says why the case did not pass.
     result: Option<&'static str>,
     message: String,
 }
@@ -27,8 +27,24 @@ fn result_of(status: Status) -> Option<&'static str> {
     }
 }
 
-pub fn render(report: &Report) -> String {
-    // No verdict is an error, so that a CI which reads only this file does not show green.
+impl Case {
+    fn to_xml(&self) -> String {
+        let message = escaped(&self.message);
+        let inside = match self.result {
+            Some(result) => format!("<{result} message=\"{message}\"/>"),
+            None => format!("<system-out>{message}</system-out>"),
+        };
+        format!(
+            "<testcase classname=\"{}\" name=\"{}\">{inside}</testcase>\n",
+            escaped(&self.class),
+            escaped(&self.name)
+        )
+    }
+}
+
+fn cases(report: &Report) -> Vec<Case> {
+    // A missing verdict counts as an error, so that a CI which reads only this file does not show
+    // green.
     let result = match report.verdict {
         Some(Verdict::Fail) => Some("failure"),
         Some(Verdict::Inconclusive) => Some("error"),
@@ -69,6 +85,11 @@ pub fn render(report: &Report) -> String {
             message: slo.reason.to_string(),
         }
     }));
+    cases
+}
+
+pub fn render(report: &Report) -> String {
+    let cases = cases(report);
     let [failures, errors, skipped] = ["failure", "error", "skipped"].map(|result| {
         cases
             .iter()
@@ -82,22 +103,8 @@ pub fn render(report: &Report) -> String {
     let mut xml = format!(
         "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {counts}>\n<testsuite {counts}>\n"
     );
-    for Case {
-        class,
-        name,
-        result,
-        message,
-    } in &cases
-    {
-        let message = escaped(message);
-        let inside = result.map_or(format!("<system-out>{message}</system-out>"), |result| {
-            format!("<{result} message=\"{message}\"/>")
-        });
-        xml += &format!(
-            "<testcase classname=\"{}\" name=\"{}\">{inside}</testcase>\n",
-            escaped(class),
-            escaped(name)
-        );
+    for case in &cases {
+        xml += &case.to_xml();
     }
     let caveats: String = report
         .caveats

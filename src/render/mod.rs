@@ -11,6 +11,7 @@ pub mod coverage;
 mod csv;
 mod document;
 mod documents;
+mod explanation;
 mod files;
 mod grid;
 mod html;
@@ -22,9 +23,9 @@ mod plan;
 mod plots;
 mod run_facts;
 mod sections;
+mod summary;
 mod sweep_plots;
 mod task_chart;
-
 mod tasks;
 pub mod terminal;
 mod text;

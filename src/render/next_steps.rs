@@ -7,7 +7,7 @@ use crate::analysis::wording::{remedy, remedy_or_accept};
 use crate::analysis::{CaveatDetail, Effect, Headline, Metric, Report, TableKind, Trend, Verdict};
 use crate::units::quantity;
 
-fn after_doubt(detail: &CaveatDetail) -> String {
+fn after_caveat(detail: &CaveatDetail) -> String {
     format!(
         "This is neither a pass nor a failure. {}.",
         remedy_or_accept(detail.kind())
@@ -17,9 +17,9 @@ fn after_doubt(detail: &CaveatDetail) -> String {
 pub fn after_report(report: &Report) -> String {
     let is_comparison = report.is_comparison();
     let text = match &report.headline.answer {
-        Headline::Caveat(detail) => return after_doubt(detail),
+        Headline::Caveat(detail) => return after_caveat(detail),
         Headline::Predicted(headline) => match &**headline {
-            Headline::Caveat(detail) => return after_doubt(detail),
+            Headline::Caveat(detail) => return after_caveat(detail),
             Headline::SloMissed(_) => {
                 "Try more --replicas, or let `tailgate plan` find how many it takes."
             }
@@ -86,7 +86,7 @@ pub fn after_report(report: &Report) -> String {
 
 pub fn after_trend(trend: &Trend) -> String {
     match (&trend.headline.answer, trend.verdict) {
-        (Headline::Caveat(detail), _) => after_doubt(detail),
+        (Headline::Caveat(detail), _) => after_caveat(detail),
         (_, Verdict::Pass) => "Nothing needs to change. Keep each check's folder, and run this \
                                again after the next."
             .into(),
@@ -99,7 +99,7 @@ pub fn after_trend(trend: &Trend) -> String {
 pub fn after_sweep(sweep: &Sweep) -> String {
     let text = match &sweep.headline.end {
         SweepEnd::ServerGone(_) => "See the server's log, start it again, and repeat the sweep.",
-        SweepEnd::Withheld(detail) => return after_doubt(detail),
+        SweepEnd::Withheld(detail) => return after_caveat(detail),
         _ if sweep.headline.is_unfinished => "Repeat the command with --resume to finish it.",
         SweepEnd::Passed { bound: None, .. } => {
             "Sweep higher levels to find the server's limit. Fewer replicas may do."
@@ -120,7 +120,7 @@ pub fn after_sweep(sweep: &Sweep) -> String {
             "Start from a lower level. If a nearly idle server fails too, loosen the SLO or use \
              faster hardware."
         }
-        SweepEnd::NoneJudged(Some(StepReason::Caveat(detail))) => return after_doubt(detail),
+        SweepEnd::NoneJudged(Some(StepReason::Caveat(detail))) => return after_caveat(detail),
         SweepEnd::NoneJudged(_) => {
             "Give each level more requests, with a longer trace or --duration."
         }
@@ -131,7 +131,7 @@ pub fn after_sweep(sweep: &Sweep) -> String {
 pub fn after_plan(plan: &Plan) -> String {
     let text = match &plan.headline.answer {
         PlanHeadline::Failing(_) => "Look up the failed requests in the server's log.",
-        PlanHeadline::Caveat(detail) => return after_doubt(detail),
+        PlanHeadline::Caveat(detail) => return after_caveat(detail),
         PlanHeadline::NoFleet(_) => {
             "Loosen that SLO, or plan again on faster hardware or a smaller model."
         }
@@ -189,6 +189,6 @@ pub fn after_choice(choice: &Choice) -> String {
         ChoiceHeadline::Caveat(CaveatDetail::UnfinishedSweep(name)) => {
             format!("Finish the sweep of {name} with --resume.")
         }
-        ChoiceHeadline::Caveat(detail) => after_doubt(detail),
+        ChoiceHeadline::Caveat(detail) => after_caveat(detail),
     }
 }

@@ -3,7 +3,7 @@
 
 use super::document::{Facts, Opening};
 use super::grid::verdict_word;
-use super::{next_steps, sections};
+use super::{next_steps, sections, summary};
 use crate::analysis::capacity::{Choice, Configuration, Over, Plan, Sweep};
 use crate::analysis::{
     BySide, Headline, Metric, Report, SloStatus, Summary, TableKind, Trend, Verdict, wording,
@@ -11,16 +11,16 @@ use crate::analysis::{
 use crate::fit::ServerModel;
 use crate::units::{count, counted, latency, percent, span};
 
-/// For a command that looks for something and tests nothing, `if_found` stands in place of PASS.
+/// A command that searches and tests nothing shows `success_word` instead of PASS.
 fn with_verdict(
     verdict: Verdict,
-    if_found: &'static str,
+    success_word: &'static str,
     answer: impl ToString,
     lines: Facts,
     next: String,
 ) -> Opening {
     let word = if verdict == Verdict::Pass {
-        if_found
+        success_word
     } else {
         verdict_word(verdict)
     };
@@ -200,7 +200,7 @@ fn one_table(report: &Report) -> Vec<(&'static str, String)> {
         .unwrap_or_default();
     vec![
         (label, subject),
-        ("Traffic", source + &sections::contents(run)),
+        ("Traffic", source + &summary::contents(run)),
     ]
 }
 
@@ -252,14 +252,17 @@ pub fn trend(trend: &Trend) -> Opening {
         .collect();
     let pinned = &latest.baseline;
     let files = wording::listed(&trend.baseline, 1);
-    let its_server = Some(server(pinned)).filter(|server| *server != pinned.source);
+    let pinned_server = server(pinned);
+    let at_server = if pinned_server == pinned.source {
+        String::new()
+    } else {
+        format!(" at {pinned_server}")
+    };
     let compared = format!(
         "the candidate of each of {} with one fixed baseline: {files}, measured on {}{}",
         counted(trend.checks.len(), "check"),
         super::trend::date(&pinned.first_arrival),
-        its_server
-            .map(|server| format!(" at {server}"))
-            .unwrap_or_default(),
+        at_server,
     );
     let lines = vec![("Compared", compared), ("Traffic", traffic(pinned))];
     let answer = format!(

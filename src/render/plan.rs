@@ -23,14 +23,19 @@ fn with_interval(ms: Option<f64>, interval_ms: Option<[f64; 2]>) -> Entry {
 pub fn predictions(predictions: &[Prediction]) -> Grid {
     let rows = predictions
         .chunk_by(|a, b| (&a.class, a.metric) == (&b.class, b.metric))
-        .map(|own| {
-            let shown = own.iter().filter(|prediction| prediction.quantile != 0.9);
+        .map(|quantiles| {
+            let shown = quantiles
+                .iter()
+                .filter(|prediction| prediction.quantile != 0.9);
             let figures =
                 shown.map(|prediction| with_interval(prediction.ms, prediction.interval_ms));
-            [(&own[0].class).into(), own[0].metric.label().into()]
-                .into_iter()
-                .chain(figures)
-                .collect()
+            [
+                (&quantiles[0].class).into(),
+                quantiles[0].metric.label().into(),
+            ]
+            .into_iter()
+            .chain(figures)
+            .collect()
         });
     Grid::new(
         [
@@ -44,14 +49,8 @@ pub fn predictions(predictions: &[Prediction]) -> Grid {
     )
 }
 
-pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
-    let ServerModel {
-        costs,
-        limits,
-        held_out_error: error,
-        seen,
-        ..
-    } = model;
+/// The server's limits, each with whether the server published it.
+fn model_limits(model: &ServerModel) -> String {
     let limit = |field: &str, value: Option<u64>, unit: &str| {
         let source = if model.published.iter().any(|name| name == field) {
             "published"
@@ -62,12 +61,41 @@ pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
             format!("{} {unit} ({source})", count(value))
         })
     };
-    let cache = match limits.prefix_cache_tokens {
-        _ if !seen.shared_prefixes => "no run shared a prefix, so it is assumed to work".into(),
+    let limits = &model.limits;
+    [
+        limit(
+            "max_running",
+            limits.max_running.map(u64::from),
+            "running requests",
+        ),
+        limit(
+            "batch_tokens",
+            Some(limits.batch_tokens.into()),
+            "tokens a step",
+        ),
+        limit("kv_tokens", limits.kv_tokens, "KV tokens"),
+    ]
+    .join("; ")
+}
+
+fn model_cache(model: &ServerModel) -> String {
+    if !model.seen.shared_prefixes {
+        return "no run shared a prefix, so it is assumed to work".into();
+    }
+    match model.limits.prefix_cache_tokens {
         Some(0) => "off".into(),
         Some(tokens) => format!("about {} tokens", count(tokens)),
         None => "on".into(),
-    };
+    }
+}
+
+pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
+    let ServerModel {
+        costs,
+        held_out_error: error,
+        seen,
+        ..
+    } = model;
     let errors = [
         ("TTFT", Some(error.ttft)),
         ("TPOT", error.tpot),
@@ -92,24 +120,8 @@ pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
             "delay",
             latency(costs.delay_ms + costs.random_delay_ms + costs.front_end_ms),
         ),
-        (
-            "limits",
-            [
-                limit(
-                    "max_running",
-                    limits.max_running.map(u64::from),
-                    "running requests",
-                ),
-                limit(
-                    "batch_tokens",
-                    Some(limits.batch_tokens.into()),
-                    "tokens a step",
-                ),
-                limit("kv_tokens", limits.kv_tokens, "KV tokens"),
-            ]
-            .join("; "),
-        ),
-        ("cache", cache),
+        ("limits", model_limits(model)),
+        ("cache", model_cache(model)),
         (
             "error",
             format!(
@@ -190,12 +202,12 @@ pub fn fleets(plan: &Plan) -> Grid {
         .map(|point| point.router.as_str())
         .collect();
     let mut sizes: BTreeMap<u32, BTreeMap<&str, &CurvePoint>> = BTreeMap::new();
-    plan.curves.iter().for_each(|point| {
-        _ = sizes
+    for point in &plan.curves {
+        sizes
             .entry(point.replicas)
             .or_default()
-            .insert(&point.router, point)
-    });
+            .insert(&point.router, point);
+    }
     let entry = |point: &&CurvePoint| {
         let cached = point
             .cached_share
@@ -225,17 +237,17 @@ pub fn fleets(plan: &Plan) -> Grid {
 }
 
 pub fn confirmations(plan: &Plan) -> Grid {
-    let rows = plan.confirmations.iter().map(|found| {
-        let tone = if found.agreement() == Agreement::Agrees {
+    let rows = plan.confirmations.iter().map(|confirmation| {
+        let tone = if confirmation.agreement() == Agreement::Agrees {
             Tone::Plain
         } else {
             Tone::Warning
         };
         vec![
-            (&found.class).into(),
-            format!("{} p95", found.metric.label()).into(),
-            Entry::toned(latency(found.measured_ms), tone),
-            with_interval(found.predicted_ms, found.interval_ms),
+            (&confirmation.class).into(),
+            format!("{} p95", confirmation.metric.label()).into(),
+            Entry::toned(latency(confirmation.measured_ms), tone),
+            with_interval(confirmation.predicted_ms, confirmation.interval_ms),
         ]
     });
     Grid::new(
@@ -251,15 +263,14 @@ pub fn confirmations(plan: &Plan) -> Grid {
 
 pub fn tails(plan: &Plan) -> Vec<Chart> {
     let results = plan.curves.iter().take(1).flat_map(|point| &point.slos);
-    let charts = results.take(MAX_CHARTS).filter_map(|own| {
-        let metric = own.slo.metric()?;
-        let quantile = 1.0 - own.slo.allowed_misses()?;
+    let charts = results.take(MAX_CHARTS).filter_map(|shown_result| {
+        let metric = shown_result.slo.metric()?;
+        let quantile = 1.0 - shown_result.slo.allowed_misses()?;
         let of_router = |points: &[CurvePoint]| {
             let point = |point: &CurvePoint| {
-                let result = point
-                    .slos
-                    .iter()
-                    .find(|result| (&result.slo, &result.class) == (&own.slo, &own.class))?;
+                let result = point.slos.iter().find(|result| {
+                    (&result.slo, &result.class) == (&shown_result.slo, &shown_result.class)
+                })?;
                 Some(Point {
                     x: point.replicas.into(),
                     y: result.value?,
@@ -272,28 +283,32 @@ pub fn tails(plan: &Plan) -> Vec<Chart> {
             .chunk_by(|a, b| a.router == b.router)
             .map(of_router)
             .collect();
-        let measured = plan.confirmations.iter().filter(|found| {
-            found.class == own.class
-                && found.metric == metric
-                && (found.quantile - quantile).abs() < 1e-9
+        let measured = plan.confirmations.iter().filter(|confirmation| {
+            confirmation.class == shown_result.class
+                && confirmation.metric == metric
+                && (confirmation.quantile - quantile).abs() < 1e-9
         });
         series.push(Series::named(
             "measured",
             measured
-                .map(|found| Point {
-                    x: found.replicas.into(),
-                    y: found.measured_ms,
+                .map(|confirmation| Point {
+                    x: confirmation.replicas.into(),
+                    y: confirmation.measured_ms,
                 })
                 .collect(),
         ));
         let title = format!(
             "{} · {} p{}",
-            own.class,
+            shown_result.class,
             metric.label(),
             (quantile * 1e3).round() / 10.0
         );
         let y = Axis::new(&format!("{} (ms)", metric.label()), Scale::Logarithmic);
-        let guides = vec![Guide::new(Line::Limit, &own.slo.to_string(), own.limit)];
+        let guides = vec![Guide::new(
+            Line::Limit,
+            &shown_result.slo.to_string(),
+            shown_result.limit,
+        )];
         Some(Chart {
             guides,
             ..Chart::new(&title, Axis::new("replicas", Scale::Whole), y, series)
@@ -303,9 +318,9 @@ pub fn tails(plan: &Plan) -> Vec<Chart> {
 }
 
 pub fn hours(plan: &Plan) -> Vec<Chart> {
-    let points = plan.hours.iter().zip(0u32..).filter_map(|(hour, place)| {
+    let points = plan.hours.iter().zip(0u32..).filter_map(|(hour, index)| {
         Some(Point {
-            x: place.into(),
+            x: index.into(),
             y: hour.replicas?.into(),
         })
     });

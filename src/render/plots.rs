@@ -4,7 +4,7 @@ use super::chart::{Axis, Chart, Scale, Series};
 use crate::analysis::{LengthBucket, Metric, Point, Report, Side, Summary, Window};
 use crate::trace::{Signal, Telemetry};
 
-/// With more runs of a side than this, the charts show the first; the tables count them all.
+/// The charts show at most this many runs of each side. The tables count all runs.
 const RUNS_A_SIDE: usize = 3;
 /// Readings of the server are averaged down to this many points.
 const MAX_READINGS: usize = 60;
@@ -36,7 +36,7 @@ pub fn tails(report: &Report, class: &str) -> Vec<Chart> {
         let tail = |run: &Summary| {
             run.classes
                 .iter()
-                .find(|own| *own.class == *class)?
+                .find(|summary| *summary.class == *class)?
                 .latency_ms
                 .get(&metric)
                 .map(|values| values.tail.clone())
@@ -103,7 +103,7 @@ pub fn over_time(report: &Report) -> Vec<Chart> {
     charts
 }
 
-/// A gauge's mean in each stretch of the run, or what a counter gained there each second.
+/// A gauge's mean in each window of the run, or what a counter gained per second in it.
 fn readings(telemetry: &Telemetry, signal: Signal) -> Vec<Point> {
     let points = telemetry.points(signal);
     let width = points.len().div_ceil(MAX_READINGS).max(1);
@@ -120,13 +120,13 @@ fn readings(telemetry: &Telemetry, signal: Signal) -> Vec<Point> {
             .collect();
     }
     let ends: Vec<_> = points.iter().step_by(width).collect();
-    // The last reading follows the run's end at once, and over so short a time one request is a
-    // spike.
-    let usual = ends.last().map_or(0.0, |last| last.0) / ends.len().max(1) as f64;
-    let stretches = ends
+    // Short intervals are dropped. The last reading follows the run's end at once, and over so
+    // short a time one request looks like a spike.
+    let mean_interval = ends.last().map_or(0.0, |last| last.0) / ends.len().max(1) as f64;
+    let intervals = ends
         .windows(2)
-        .filter(|two| two[1].0 - two[0].0 > usual / 2.0);
-    stretches
+        .filter(|two| two[1].0 - two[0].0 > mean_interval / 2.0);
+    intervals
         .map(|two| Point {
             x: two[1].0,
             y: (two[1].1 - two[0].1) / (two[1].0 - two[0].0),

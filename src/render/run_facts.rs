@@ -6,7 +6,7 @@ use crate::analysis::{Audit, ServerMetrics, Summary, TableKind};
 use crate::trace::{CacheState, EndedBy, ReplayRecord};
 use crate::units::{count, counted, latency, percent, quantity};
 
-/// How a run kept to its plan. Any other table has no such lines.
+/// The lines that say how well a run kept to its plan. A table that is no run has none.
 pub fn audit(summary: &Summary) -> Facts {
     let (TableKind::Run, Some(audit)) = (summary.kind, &summary.audit) else {
         return Vec::new();

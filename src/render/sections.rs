@@ -1,12 +1,10 @@
-//! The tables and lines of a report, in words, for every format that people read.
+//! The tables of a report's cells and SLOs.
 
 use std::collections::BTreeMap;
 
-use super::grid::{Column, Entry, Grid, Tone, left, right};
-use crate::analysis::{
-    Cell, Distribution, Explanation, Metric, Quality, Report, SloStatus, Status, Summary, wording,
-};
-use crate::units::{change, count, counted, latency, percent, quantity, span};
+use super::grid::{Column, Entry, Grid, left, right};
+use crate::analysis::{Cell, Metric, Quality, Report, SloStatus, Status};
+use crate::units::{change, count, percent, quantity};
 
 pub const LEGEND: &str =
     "▲ worse, ▼ better, ? not sure. Shown: the worst percentile that has enough requests.";
@@ -24,7 +22,7 @@ fn mark(status: Status) -> &'static str {
     }
 }
 
-/// A change in a cell's own terms: a ratio, or for the error rate a difference in points.
+/// A change in the cell's unit: a ratio, or for the error rate a difference in points.
 fn shown_change(cell: &Cell, value: f64) -> String {
     if cell.metric == Metric::ErrorRate {
         format!("{:+.1} pt", value * 100.0)
@@ -62,21 +60,18 @@ fn detectable_of(cell: &Cell) -> Option<String> {
 }
 
 pub fn reason_of(cell: &Cell) -> String {
-    match cell
-        .requests_needed
-        .filter(|_| cell.status == Status::Unknown)
-    {
-        Some(needed) => format!(
+    match cell.requests_needed {
+        Some(needed) if cell.status == Status::Unknown => format!(
             "{} (has {}, needs {})",
             cell.reason,
             count(cell.requests),
             count(needed)
         ),
-        None => cell.reason.to_string(),
+        _ => cell.reason.to_string(),
     }
 }
 
-/// The cells of each class; those that got worse first, then the larger.
+/// The cells of each class. Classes that regressed come first, then the larger ones.
 pub fn cells_by_class(report: &Report) -> Vec<Vec<&Cell>> {
     let mut classes: BTreeMap<&str, Vec<&Cell>> = BTreeMap::new();
     for cell in report
@@ -234,7 +229,7 @@ fn cell_columns() -> Vec<Column> {
     ]
 }
 
-/// The regressed cells, worst first. Without any, the tail's own figures.
+/// The regressed cells, worst first. If none regressed, the cells of the tail.
 pub fn notable_cells(report: &Report) -> Grid {
     let mut cells: Vec<&Cell> = report
         .cells
@@ -311,242 +306,4 @@ pub fn goodput(report: &Report) -> Option<String> {
 
 pub fn quality(quality: &Quality) -> String {
     format!("{}: {}.", quality.status, quality.describe())
-}
-
-pub fn slices(explanation: &Explanation) -> Grid {
-    let groups = [
-        ("prompt", &explanation.by_prompt_length),
-        ("cache", &explanation.by_cache),
-        ("time", &explanation.by_time),
-    ];
-    let rows = groups.into_iter().flat_map(|(group, slices)| {
-        slices.iter().map(move |slice| {
-            let ratio = Entry::or_dash(
-                Some(slice.ratio).filter(|_| explanation.metric != Metric::ErrorRate),
-                change,
-            );
-            vec![
-                group.into(),
-                (&slice.label).into(),
-                count(slice.requests).into(),
-                ratio,
-                percent(slice.share_of_added).into(),
-            ]
-        })
-    });
-    Grid::new(
-        [
-            left("by"),
-            left("slice"),
-            right("requests"),
-            right(format!("mean {}", explanation.metric.label())),
-            right("share of the added time"),
-        ],
-        rows,
-    )
-}
-
-pub fn worst_requests(explanation: &Explanation) -> Grid {
-    let rows = explanation.worst_requests.iter().map(|request| {
-        let candidate = request
-            .candidate_ms
-            .map(latency)
-            .or(request.candidate_outcome.map(|outcome| outcome.to_string()));
-        let figures = [
-            Entry::or_dash(request.input_tokens, count),
-            Entry::or_dash(request.baseline_ms, latency),
-            Entry::or_dash(candidate, |text| text),
-        ];
-        [
-            request.id.into(),
-            request.copy.into(),
-            span(request.at_s).into(),
-        ]
-        .into_iter()
-        .chain(figures)
-        .collect()
-    });
-    Grid::new(
-        [
-            left("id"),
-            right("copy"),
-            right("at"),
-            right("prompt tokens"),
-            right("baseline"),
-            right("candidate"),
-        ],
-        rows,
-    )
-}
-
-pub fn contents(summary: &Summary) -> String {
-    let rate = summary
-        .mean_rate
-        .map(|rate| {
-            format!(
-                ", {} a second on average and {} in the busiest",
-                quantity(rate),
-                count(summary.peak_rate)
-            )
-        })
-        .unwrap_or_default();
-    let warmup = if summary.warmup_rows > 0 {
-        format!(
-            " {} are warm-up, and left out below.",
-            count(summary.warmup_rows)
-        )
-    } else {
-        String::new()
-    };
-    let reuse = summary
-        .ideal_prefix_reuse
-        .map(|share| {
-            format!(
-                "; a perfect prefix cache would hold {} of the input",
-                percent(share)
-            )
-        })
-        .unwrap_or_default();
-    let tokens = format!(
-        "{} tokens in, {} out{reuse}.",
-        count(summary.total.total_input_tokens),
-        count(summary.total.total_output_tokens)
-    );
-    let linked = summary.follow_ups.map_or(String::new(), |found| {
-        let share = percent(crate::units::share(found.linked, found.requests));
-        format!(
-            " {share} of {} were linked to the turn before.",
-            counted(found.requests, "follow-up")
-        )
-    });
-    let mut models: Vec<_> = summary.models.iter().collect();
-    models.sort_by_key(|(_, requests)| std::cmp::Reverse(**requests));
-    let with_share = |(model, requests): (&crate::trace::Name, &usize)| {
-        format!(
-            "{model} ({})",
-            percent(crate::units::share(*requests, summary.rows))
-        )
-    };
-    let models = match models[..] {
-        [] => String::new(),
-        [(model, _)] => format!(" The model is {model}."),
-        _ => format!(
-            " The models are {}.",
-            wording::listed(models.into_iter().map(with_share), 8)
-        ),
-    };
-    format!(
-        "A {} of {} over {}{rate}.{warmup} {tokens}{linked}{models}",
-        summary.kind,
-        counted(summary.rows, "request"),
-        span(summary.duration_s)
-    )
-}
-
-pub fn lengths(summary: &Summary) -> Grid {
-    let rows = summary.with_total().into_iter().map(|class| {
-        let tokens = |spread: &Option<Distribution>| {
-            [
-                |s: &Distribution| s.p50,
-                |s: &Distribution| s.p95,
-                |s: &Distribution| s.max,
-            ]
-            .map(|at| Entry::or_dash(spread.as_ref(), |spread| count(at(spread).round() as u64)))
-        };
-        let share = percent(crate::units::share(class.requests, summary.total.requests));
-        [
-            (&class.class).into(),
-            count(class.requests).into(),
-            share.into(),
-        ]
-        .into_iter()
-        .chain(tokens(&class.input_tokens))
-        .chain(tokens(&class.output_tokens))
-        .collect()
-    });
-    Grid::new(
-        [
-            left("class"),
-            right("requests"),
-            right("share"),
-            right("tokens in p50"),
-            right("p95"),
-            right("max"),
-            right("out p50"),
-            right("p95"),
-            right("max"),
-        ],
-        rows,
-    )
-}
-
-pub fn latencies(summary: &Summary) -> Grid {
-    let rows = summary.with_total().into_iter().flat_map(|class| {
-        let spreads = class
-            .latency_ms
-            .iter()
-            .map(|(metric, spread)| (metric.label(), spread))
-            .chain(
-                class
-                    .wait_ms
-                    .iter()
-                    .map(|spread| ("wait for turn before", spread)),
-            );
-        spreads.enumerate().map(|(place, (name, spread))| {
-            let figures =
-                [spread.p50, spread.p90, spread.p95, spread.p99].map(|ms| latency(ms).into());
-            [
-                if place == 0 { &class.class } else { "" }.into(),
-                name.into(),
-            ]
-            .into_iter()
-            .chain(figures)
-            .collect()
-        })
-    });
-    Grid::new(
-        [
-            left("class"),
-            left("metric"),
-            right("p50"),
-            right("p90"),
-            right("p95"),
-            right("p99"),
-        ],
-        rows,
-    )
-}
-
-pub fn outcomes(summary: &Summary) -> Grid {
-    let rows = summary
-        .with_total()
-        .into_iter()
-        .filter(|class| class.error_rate.is_some() || class.cancelled + class.skipped > 0)
-        .map(|class| {
-            vec![
-                (&class.class).into(),
-                Entry::or_dash(class.requests_per_second, quantity),
-                Entry::or_dash(class.output_tokens_per_second, quantity),
-                Entry::or_dash(class.cached_share, percent),
-                count(class.ok).into(),
-                count(class.cancelled).into(),
-                if class.failures.is_empty() {
-                    "0".into()
-                } else {
-                    Entry::toned(&class.failed, Tone::Bad)
-                },
-            ]
-        });
-    Grid::new(
-        [
-            left("class"),
-            right("done/s"),
-            right("out tok/s"),
-            right("cached"),
-            right("ok"),
-            right("cancelled"),
-            left("failed"),
-        ],
-        rows,
-    )
 }

@@ -73,17 +73,18 @@ pub fn latencies(sweep: &Sweep) -> Vec<Chart> {
     ];
     let of = |name: &str, metric: Metric, figure: Figure| {
         let limits = sweep.limits.iter().filter(|limit| {
-            limit.metric == metric && limit.class.as_deref().is_none_or(|own| own == name)
+            limit.metric == metric && limit.class.as_deref().is_none_or(|class| class == name)
         });
         let title = format!("{name} · {} p95", metric.label());
         let unit = format!("{} (ms)", metric.label());
         let mut chart = chart(sweep, &title, &unit, |step| {
-            figure(step.classes.iter().find(|own| *own.class == *name)?)
+            figure(step.classes.iter().find(|class| *class.class == *name)?)
         });
         chart
             .guides
             .extend(limits.map(|limit| Guide::new(Line::Limit, &limit.slo, limit.ms)));
-        // An overloaded step is a hundred times slower than the rest, and would flatten them.
+        // The scale is logarithmic, since an overloaded step is a hundred times slower than the
+        // rest and would flatten them.
         chart.y.scale = Scale::Logarithmic;
         chart
     };
@@ -120,7 +121,7 @@ pub fn server(sweep: &Sweep) -> Vec<Chart> {
         .into()
 }
 
-/// A dot for each set-up. The cost is the one by which the cheapest was chosen.
+/// A dot for each configuration. The cost is the one by which the cheapest was chosen.
 pub fn cost_against_latency(choice: &Choice) -> Vec<Chart> {
     let is_by_fleet = matches!(
         choice.headline.answer,

@@ -10,10 +10,10 @@ const WIDTH: f64 = 1000.0;
 
 const LANE_HEIGHT: f64 = 14.0;
 
-/// Requests that overlap get lanes of their own, up to this many.
+/// Requests that overlap are drawn in separate lanes, up to this many.
 const MAX_LANES: usize = 12;
 
-/// All are drawn to one scale.
+/// Draws all timelines to one scale.
 pub fn draw_all(timelines: &[TaskTimeline]) -> Markup {
     let Some(last) = timelines.last() else {
         return html! {};
@@ -25,8 +25,9 @@ pub fn draw_all(timelines: &[TaskTimeline]) -> Markup {
     html! {
 
         p.aside {
-            "Class " (printable(&last.class)) ", from request " (last.id) ". Each bar is a request, pale until its "
-            "first token. The gaps are the tools' time. Point at a bar for its times."
+            "Class " (printable(&last.class)) ", from request " (last.id) ". "
+            "Each bar is a request, pale until its first token. The gaps are the tools' time. "
+            "Point at a bar for its times."
         }
         @for timeline in timelines { (draw(timeline, WIDTH / longest_ms)) }
     }
@@ -35,7 +36,7 @@ pub fn draw_all(timelines: &[TaskTimeline]) -> Markup {
 /// The first lane that is free when each request starts.
 fn lanes(timeline: &TaskTimeline) -> Vec<usize> {
     let mut free_from_ms = [0.0; MAX_LANES];
-    let place = |(start_ms, end_ms): (f64, f64)| {
+    let lane_for = |(start_ms, end_ms): (f64, f64)| {
         let lane = free_from_ms
             .iter()
             .position(|free_ms| *free_ms <= start_ms + 1e-3)
@@ -47,7 +48,7 @@ fn lanes(timeline: &TaskTimeline) -> Vec<usize> {
         .requests
         .iter()
         .map(|request| (request.start_ms, request.start_ms + request.e2e_ms))
-        .map(place)
+        .map(lane_for)
         .collect()
 }
 
@@ -68,7 +69,8 @@ fn draw(timeline: &TaskTimeline, pixels_per_ms: f64) -> Markup {
         figure class={ "timeline " (side) } {
             figcaption { (caption.trim()) }
             svg viewBox={ "0 0 " (WIDTH) " " (height) } role="img" aria-label=(caption.trim()) {
-                line.rule x1="0" x2=(pixels(timeline.ms)) y1=(LANE_HEIGHT / 2.0 - 1.0) y2=(LANE_HEIGHT / 2.0 - 1.0) {}
+                @let rule_y = LANE_HEIGHT / 2.0 - 1.0;
+                line.rule x1="0" x2=(pixels(timeline.ms)) y1=(rule_y) y2=(rule_y) {}
                 @for (request, lane) in timeline.requests.iter().zip(lanes) {
                     @let waiting_ms = request.ttft_ms.unwrap_or(request.e2e_ms);
                     @let y = lane as f64 * LANE_HEIGHT;
@@ -81,7 +83,8 @@ fn draw(timeline: &TaskTimeline, pixels_per_ms: f64) -> Markup {
                         rect.waiting x=(pixels(request.start_ms)) y=(y)
                             width=(pixels(request.e2e_ms).max(0.5)) height=(LANE_HEIGHT - 2.0) {}
                         rect x=(pixels(request.start_ms + waiting_ms)) y=(y)
-                            width=(pixels((request.e2e_ms - waiting_ms).max(0.0))) height=(LANE_HEIGHT - 2.0) {}
+                            width=(pixels((request.e2e_ms - waiting_ms).max(0.0)))
+                            height=(LANE_HEIGHT - 2.0) {}
                     }
                 }
             }

@@ -12,7 +12,7 @@ pub fn date(timestamp: &str) -> &str {
     timestamp.split('T').next().unwrap_or_default()
 }
 
-/// The place of the first check among the latest `most`.
+/// The index of the first check among the latest `most`.
 fn first_shown(trend: &Trend, most: usize) -> usize {
     trend.checks.len().saturating_sub(most)
 }

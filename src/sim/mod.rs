@@ -1,7 +1,7 @@
 //! A simulated inference server. `engine` is its scheduler and knows no clock; `live` runs it in
 //! real time behind HTTP, and `virtual_time` runs a whole trace through it in an instant.
 //!
-//! It predicts nothing about a real server unless its settings were fitted to one.
+//! The simulator predicts nothing about a real server unless its settings were fitted to one.
 
 mod http;
 pub mod model;
@@ -21,7 +21,7 @@ pub struct Settings {
     pub slots: usize,
     /// A request that finds this many waiting is refused.
     pub max_queue: usize,
-    /// Tokens that one step takes on.
+    /// The most tokens that one step processes.
     pub batch_tokens: u32,
     pub costs: Costs,
     /// The standard deviation of a step's duration, relative to it.
@@ -34,7 +34,7 @@ pub struct Settings {
     pub block_tokens: u32,
     /// A word longer than this is several tokens.
     pub max_token_bytes: usize,
-    /// Divides every duration.
+    /// Every duration is divided by this speed.
     pub speed: f64,
     pub faults: Faults,
 }
@@ -43,7 +43,7 @@ pub struct Settings {
 pub struct Faults {
     pub prefill_factor: f64,
     pub decode_factor: f64,
-    /// Before a request with tools is queued, as if its grammar were being compiled.
+    /// The delay before a request with tools is queued, as if its grammar were being compiled.
     pub tools_delay: Duration,
     /// The mean time between stalls, and the length of each.
     pub stalls: Option<(Duration, Duration)>,

@@ -5,7 +5,7 @@ use rand_distr::{Distribution, Gamma};
 
 use crate::keyword::keywords;
 
-const USUAL_BURSTINESS: f64 = 2.0;
+const DEFAULT_BURSTINESS: f64 = 2.0;
 
 keywords! {
     Process, "kind of arrivals" {
@@ -19,7 +19,7 @@ keywords! {
 pub struct Arrivals {
     /// The gaps' standard deviation over their mean: 0 is constant, 1 is Poisson, more is bursty.
     pub burstiness: f64,
-    /// The rate at the end. It changes evenly with time.
+    /// The rate at the end of a ramp. The rate changes evenly with time.
     pub ramp_to: Option<f64>,
 }
 
@@ -29,7 +29,7 @@ impl Arrivals {
         ramp_to: None,
     };
 
-    /// These arrivals, with whatever the user chose in their place.
+    /// These arrivals, overridden by whatever the user chose.
     pub fn with(
         self,
         process: Option<Process>,
@@ -46,7 +46,7 @@ impl Arrivals {
             }
             (Some(Process::Constant), None) => 0.0,
             (Some(Process::Poisson), None) => 1.0,
-            (Some(Process::Bursty), None) => USUAL_BURSTINESS,
+            (Some(Process::Bursty), None) => DEFAULT_BURSTINESS,
             (None, None) => self.burstiness,
         };
         Ok(Self {

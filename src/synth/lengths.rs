@@ -10,7 +10,7 @@ use crate::trace::MAX_TOKENS;
 const KEYS: [&str; 6] = ["min", "max", "mean", "stdev", "median", "sigma"];
 const FORMS: &str =
     "expected a length such as 512, 100..900, mean=512,stdev=100 or median=512,sigma=0.6";
-/// Without bounds of its own, a distribution is cut at this many deviations.
+/// A distribution without explicit bounds is cut at this many standard deviations.
 const WIDEST: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -132,7 +132,7 @@ impl Lengths {
         if self.form == Form::Even {
             return f64::midpoint(self.min.into(), self.max.into());
         }
-        // Bounds and rounding leave no closed form.
+        // The mean is sampled, since bounds and rounding leave no closed form.
         let mut rng = crate::seed::rng(0);
         (0..10_000)
             .map(|_| f64::from(self.draw(&mut rng)))

@@ -40,7 +40,7 @@ struct Class {
     stream: Option<bool>,
 }
 
-/// What a file settles. Flags may replace all but its classes.
+/// What a mixture file sets. Flags may replace all of it but the classes.
 pub struct Mixture {
     pub requests: Option<usize>,
     pub rate: Option<f64>,
@@ -79,13 +79,15 @@ fn lengths(value: &Value) -> Result<Lengths, String> {
 
 fn class(toml: &TomlFile, class: &Class) -> Result<ClassSpec, String> {
     let weight = toml.optional(&class.weight, |weight| {
-        Some(*weight)
-            .filter(|weight| (0.0..=1e12).contains(weight))
-            .ok_or("a weight is zero or more")
+        if (0.0..=1e12).contains(weight) {
+            Ok(*weight)
+        } else {
+            Err("a weight is zero or more")
+        }
     })?;
     let input = toml.value(&class.input_tokens, lengths)?;
     let output = toml.value(&class.output_tokens, lengths)?;
-    let usual = ClassSpec::new(class.name.trim(), weight.unwrap_or(1.0), input, output);
+    let defaults = ClassSpec::new(class.name.trim(), weight.unwrap_or(1.0), input, output);
     let think_time = toml.optional(&class.think_time, |time| {
         units::parse_duration(&typed(time))
     })?;
@@ -103,14 +105,16 @@ fn class(toml: &TomlFile, class: &Class) -> Result<ClassSpec, String> {
     })?;
     Ok(ClassSpec {
         prefix_tokens: class.prefix_tokens.unwrap_or(0),
-        prefixes: class.prefixes.map_or(usual.prefixes, u32::from),
+        prefixes: class.prefixes.map_or(defaults.prefixes, u32::from),
         tools: class.tools.unwrap_or(0).into(),
-        turns: toml.optional(&class.turns, lengths)?.unwrap_or(usual.turns),
+        turns: toml
+            .optional(&class.turns, lengths)?
+            .unwrap_or(defaults.turns),
         think_seconds: think_time.unwrap_or(DEFAULT_THINK_TIME).as_secs_f64(),
         tool_seconds: tool_time.map(|time| time.as_secs_f64()),
         cancel: cancel.unwrap_or(0.0),
         stream: class.stream.unwrap_or(true),
-        ..usual
+        ..defaults
     })
 }
 
@@ -121,10 +125,12 @@ pub fn parse(text: &str) -> Result<Mixture, String> {
     for given in &file.class {
         let class = class(&toml, given.as_ref())?;
         toml.value(given, |_| {
-            match classes.iter().any(|earlier| earlier.name == class.name) {
-                true => Err("an earlier class has this name. Rename one".into()),
-                false if class.name.is_empty() => Err("a class needs a name".into()),
-                false => class.check(),
+            if classes.iter().any(|earlier| earlier.name == class.name) {
+                Err("an earlier class has this name. Rename one".into())
+            } else if class.name.is_empty() {
+                Err("a class needs a name".into())
+            } else {
+                class.check()
             }
         })?;
         classes.push(class);
@@ -134,13 +140,13 @@ pub fn parse(text: &str) -> Result<Mixture, String> {
         .first()
         .ok_or("it has no class. Add a [[class]] with a name and its lengths")?;
     if classes.iter().all(|class| class.weight == 0.0) {
-        let place = first
+        let span = first
             .as_ref()
             .weight
             .as_ref()
             .map_or(first.span(), Spanned::span);
         return Err(toml.at(
-            place.start,
+            span.start,
             "every weight is zero. Give a class a weight above zero",
         ));
     }
@@ -152,13 +158,15 @@ pub fn parse(text: &str) -> Result<Mixture, String> {
         Some(arrivals) => arrivals,
         None => Arrivals::POISSON.with(process, None, ramp_to)?,
     };
-    let some = |requests: &usize| {
-        Some(*requests)
-            .filter(|count| *count > 0)
-            .ok_or("expected at least 1")
+    let at_least_one = |requests: &usize| {
+        if *requests > 0 {
+            Ok(*requests)
+        } else {
+            Err("expected at least 1")
+        }
     };
     Ok(Mixture {
-        requests: toml.optional(&file.requests, some)?,
+        requests: toml.optional(&file.requests, at_least_one)?,
         rate: toml.optional(&file.rate, rate)?,
         arrivals,
         seed: file.seed,

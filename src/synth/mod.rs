@@ -20,10 +20,10 @@ use crate::{seed, units};
 /// A made-up prompt has this many bytes for each token, so that it is laid out like a recorded one.
 const BYTES_PER_TOKEN: u32 = 4;
 const TOKENS_PER_BLOCK: u32 = BLOCK_BYTES / BYTES_PER_TOKEN;
-/// Prefix hashes of 8 bytes each, in all rows together.
+/// The most prefix hashes, of 8 bytes each, that all rows together may have.
 const MAX_BLOCKS: f64 = 1e9;
-/// An agent's turns are planned as if a reply took this long, and this long for each token. A
-/// replay goes by its server's real times.
+/// An agent's turns are planned as if a reply took this long to its first token, and
+/// `PLANNED_TOKEN_SECONDS` for each token. A replay goes by its server's real times.
 const PLANNED_TTFT_SECONDS: f64 = 0.3;
 const PLANNED_TOKEN_SECONDS: f64 = 0.025;
 const YEAR_SECONDS: f64 = 366.0 * 86_400.0;
@@ -31,7 +31,7 @@ const YEAR_SECONDS: f64 = 366.0 * 86_400.0;
 #[derive(Clone, Debug)]
 pub struct ClassSpec {
     pub name: Name,
-    /// Its share of the conversations, relative to the other classes.
+    /// The class's share of the conversations, relative to the other classes.
     pub weight: f64,
     /// The length of a system prompt that its requests share, and how many different ones there
     /// are.
@@ -42,7 +42,7 @@ pub struct ClassSpec {
     pub input: Lengths,
     pub output: Lengths,
     pub turns: Lengths,
-    /// From one turn's arrival to the next.
+    /// The time from one turn's arrival to the next.
     pub think_seconds: f64,
     /// Makes each conversation one task of an agent: every turn after the first brings a tool's
     /// result, on average this long after the reply that called the tool.
@@ -81,6 +81,21 @@ impl ClassSpec {
             + length(self.turns) * (length(self.input) + length(self.output))
     }
 
+    /// How many prefix hashes a row needs at the end of a conversation of mean length.
+    fn mean_hashed_blocks(&self) -> f64 {
+        if !self.shares_text() {
+            return 0.0;
+        }
+        self.conversation_tokens(Lengths::mean) / f64::from(TOKENS_PER_BLOCK) + self.turns.mean()
+    }
+
+    fn extend_prompt(&self, row: &mut Row, part: Part, tokens: u32, content: u64) {
+        row.served.input_tokens = row.served.input_tokens.map(|so_far| so_far + tokens);
+        if self.shares_text() {
+            add_part(row, part, tokens, content);
+        }
+    }
+
     pub fn check(&self) -> Result<(), String> {
         if self.turns.max() > 1000 {
             return Err("a conversation has at most 1,000 turns. Lower turns".into());
@@ -99,7 +114,7 @@ pub struct Spec {
     pub requests: usize,
     /// Requests a second, on average; in a ramp, at its start.
     pub rate: f64,
-    /// Of conversations.
+    /// How conversations arrive.
     pub arrivals: Arrivals,
     pub classes: Vec<ClassSpec>,
     pub seed: u64,
@@ -122,14 +137,8 @@ impl Spec {
     /// The trace, unless it would be too large to hold or too long to replay.
     pub fn table(&self) -> Result<Table, String> {
         self.classes.iter().try_for_each(ClassSpec::check)?;
-        let hashed = |class: &ClassSpec| match class.shares_text() {
-            true => {
-                class.conversation_tokens(Lengths::mean) / f64::from(TOKENS_PER_BLOCK)
-                    + class.turns.mean()
-            }
-            false => 0.0,
-        };
-        if self.requests > MAX_REQUESTS || self.requests as f64 * self.mean(hashed) > MAX_BLOCKS {
+        let blocks = self.requests as f64 * self.mean(ClassSpec::mean_hashed_blocks);
+        if self.requests > MAX_REQUESTS || blocks > MAX_BLOCKS {
             let requests = units::counted(self.requests, "request");
             return Err(format!(
                 "{requests} of these lengths are too many to hold. Ask for fewer"
@@ -169,12 +178,12 @@ pub fn generate(spec: &Spec) -> Rows {
             .fold(seed::mix(state, row.arrival.0 as u64), seed::mix)
     });
     let mut rows = RowsBuilder::default();
-    without_ids(spec).zip(0..).for_each(|(row, index)| {
+    for (row, index) in without_ids(spec).zip(0..) {
         rows.push(&Row {
             id: seed::id(source, index),
             ..row
-        })
-    });
+        });
+    }
     rows.finish()
 }
 
@@ -212,7 +221,8 @@ fn without_ids(spec: &Spec) -> impl Iterator<Item = Row> {
         .take(spec.requests)
 }
 
-fn add_conversation(class: &ClassSpec, start: f64, rng: &mut ChaCha8Rng, rows: &mut Vec<Row>) {
+/// A row whose prompt has only the tools and the system prompt that a conversation starts with.
+fn opening_row(class: &ClassSpec, rng: &mut ChaCha8Rng) -> Row {
     let mut row = Row {
         class: class.name.clone(),
         shape: Shape {
@@ -226,15 +236,10 @@ fn add_conversation(class: &ClassSpec, start: f64, rng: &mut ChaCha8Rng, rows: &
         },
         ..Row::default()
     };
-    let extend = |row: &mut Row, part, tokens: u32, content| {
-        row.served.input_tokens = row.served.input_tokens.map(|so_far| so_far + tokens);
-        if class.shares_text() {
-            add_part(row, part, tokens, content);
-        }
-    };
+
     let shared = seed::of_text(&class.name);
     if class.tools > 0 {
-        extend(
+        class.extend_prompt(
             &mut row,
             Part::Tools,
             class.tools * TOKENS_PER_BLOCK,
@@ -247,29 +252,30 @@ fn add_conversation(class: &ClassSpec, start: f64, rng: &mut ChaCha8Rng, rows: &
         } else {
             0
         };
-        extend(
+        class.extend_prompt(
             &mut row,
             Part::System,
             class.prefix_tokens,
             shared.wrapping_add(which.into()),
         );
     }
+    row
+}
+
+fn add_conversation(class: &ClassSpec, start: f64, rng: &mut ChaCha8Rng, rows: &mut Vec<Row>) {
+    let mut row = opening_row(class, rng);
     let turns = class.turns.draw(rng);
     let mut reply_end = start;
     for turn in 0..turns {
-        let tool_seconds = class
-            .tool_seconds
-            .filter(|_| turn > 0)
-            .map(|mean| mean * rng.sample::<f64, _>(rand_distr::Exp1));
-        let seconds = tool_seconds.map_or(start + f64::from(turn) * class.think_seconds, |tool| {
-            reply_end + tool
-        });
-        let part = if tool_seconds.is_some() {
-            Part::ToolResult
-        } else {
-            Part::User
+        let tool_seconds = match class.tool_seconds {
+            Some(mean) if turn > 0 => Some(mean * rng.sample::<f64, _>(rand_distr::Exp1)),
+            _ => None,
         };
-        extend(&mut row, part, class.input.draw(rng), rng.random());
+        let (seconds, part) = match tool_seconds {
+            Some(tool_seconds) => (reply_end + tool_seconds, Part::ToolResult),
+            None => (start + f64::from(turn) * class.think_seconds, Part::User),
+        };
+        class.extend_prompt(&mut row, part, class.input.draw(rng), rng.random());
         let whole = class.output.draw(rng);
         let prompt = row.clone();
         let cancelled = class.cancel > 0.0 && rng.random_bool(class.cancel);
@@ -278,7 +284,7 @@ fn add_conversation(class: &ClassSpec, start: f64, rng: &mut ChaCha8Rng, rows: &
         } else {
             whole
         };
-        extend(&mut row, Part::Assistant, output, rng.random());
+        class.extend_prompt(&mut row, Part::Assistant, output, rng.random());
         reply_end = seconds + PLANNED_TTFT_SECONDS + PLANNED_TOKEN_SECONDS * f64::from(output);
         rows.push(Row {
             arrival: Time((seconds * 1e6).round() as i64),

@@ -10,7 +10,7 @@ use crate::trace::classes::{self, Automatic, ClassBy, Classes};
 use crate::trace::{Manifest, Outcome, Reason, Row, Rows, Table};
 use crate::units::{counted, percent};
 
-/// In the order in which they apply.
+/// The steps of a conversion, in the order in which they apply.
 pub struct Steps<'a> {
     pub spread: Option<Duration>,
     pub since: Option<Bound>,
@@ -18,7 +18,7 @@ pub struct Steps<'a> {
     pub rules: &'a Classes,
     pub class_by: Option<ClassBy>,
     pub only_classes: &'a [String],
-    /// The share, and its seed.
+    /// The share to sample, and the seed of the draw.
     pub sample: Option<(f64, u64)>,
     pub peak: Option<(Duration, Busy)>,
     pub writes_sessions: bool,
@@ -43,8 +43,8 @@ impl Steps<'_> {
             let (rows, kept) = select::sample(&table.rows, share, seed);
             table.rows = rows;
             let of_all_traffic = kept * table.manifest.sample.unwrap_or(1.0);
-            table.manifest.sample =
-                Some(of_all_traffic).filter(|share| *share < 1.0 && !table.manifest.mixed_samples);
+            let is_one_sample = of_all_traffic < 1.0 && !table.manifest.mixed_samples;
+            table.manifest.sample = is_one_sample.then_some(of_all_traffic);
         }
         if let Some((window, by)) = self.peak {
             table.rows = select::peak(&table.rows, window, by);
@@ -146,7 +146,7 @@ impl Steps<'_> {
             ));
         }
         let is_for_peers = !format.holds(&Row::default());
-        if let Some(share) = table.manifest.sample.filter(|_| is_for_peers) {
+        if is_for_peers && let Some(share) = table.manifest.sample {
             table.notes.push(format!(
                 "{format} cannot hold the fact that this is {} of the traffic, so whatever reads \
                  it takes it for the whole",
@@ -156,8 +156,8 @@ impl Steps<'_> {
     }
 }
 
-/// Without it, the requests that had ended would pass for a whole run, and the slowest are not
-/// among them.
+/// A row that marks the run as interrupted. Without that mark, the requests that had ended would
+/// pass for a whole run, although the slowest are not among them.
 fn mark_of_interruption(rows: &Rows) -> Option<Row> {
     let last = rows.get(rows.len().checked_sub(1)?);
     let mut mark = Row {

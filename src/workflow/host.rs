@@ -51,26 +51,26 @@ kill -s KILL 0
 pub struct Host {
     /// What the user's names for these commands start with, as `--baseline-` or `server.old.` do.
     pub name_prefix: String,
-    /// It may run until it is stopped, or return once the server is on its way.
+    /// The start command may run until it is stopped, or return once the server is on its way.
     pub start: String,
     pub stop: Option<String>,
-    /// Succeeds once the server is ready.
+    /// A command that succeeds once the server is ready.
     pub ready: Option<String>,
     pub timeout: Duration,
-    /// Takes the output of the start, stop and ready commands.
+    /// The file that takes the output of the start, stop and ready commands.
     pub log: Option<PathBuf>,
 }
 
-/// Stops its server when it is dropped.
+/// A server that tailgate started, which is stopped when this is dropped.
 pub struct Started {
     watchdog: Child,
-    /// The value of `MARK` in its processes.
+    /// The value of `MARK` in the server's processes.
     mark: String,
     exit: Arc<OnceLock<ExitStatus>>,
 }
 
 impl Host {
-    /// A command cannot write to S3, so there its output is dropped.
+    /// Sets the log file. A command cannot write to S3, so for a log in S3 its output is dropped.
     pub fn logging_to(self, log: Option<PathBuf>) -> Self {
         Self {
             log: log.filter(|path| !is_remote(path)),
@@ -159,7 +159,8 @@ impl Host {
                     .append(true)
                     .mode(0o600)
                     .open(path)?;
-                // A server may print its keys, and the file may be one that an earlier check left.
+                // Only the owner may read the log, since a server may print its keys. The file may
+                // be one that an earlier check left with another mode.
                 log.set_permissions(Permissions::from_mode(0o600))?;
                 Ok::<_, std::io::Error>(Stdio::from(log))
             }
@@ -192,13 +193,13 @@ impl Host {
         let mut server = self.shell(&self.start)?.env(MARK, &started.mark).spawn()?;
         let mut input = started.watchdog.stdin.as_ref().expect("it is piped");
         std::io::Write::write_all(&mut input, format!("{}\n", server.id()).as_bytes())?;
-        // Until it is waited for, a process that has ended still counts as in its group.
+        // A process that has ended still counts as in its group until it is waited for.
         let exit = started.exit.clone();
         std::thread::spawn(move || server.wait().map(|status| exit.set(status)));
         Ok(started)
     }
 
-    /// True also if there is no command to ask.
+    /// Whether the ready command succeeds. Without a ready command, the answer is yes.
     async fn says_ready(&self, started: &Started) -> bool {
         let Some(ready) = &self.ready else {
             return true;
@@ -231,7 +232,7 @@ impl Started {
 
 impl Drop for Started {
     fn drop(&mut self) {
-        // Waiting closes its standard input first.
+        // Waiting for the watchdog first closes its standard input, which makes it stop the server.
         let _ = self.watchdog.wait();
     }
 }

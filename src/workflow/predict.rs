@@ -11,22 +11,21 @@ use crate::analysis::{
 use crate::dispatch::{Demand, Schedule, StopConditions};
 use crate::fit::{Extrapolation, OperatingPoint, SPEED_ERROR, ServerModel};
 use crate::sim::Settings;
-use crate::sim::model::router::Fleet;
+use crate::sim::model::router::ModelledFleet;
 use crate::sim::model::virtual_time::{self, ModelledRun};
 use crate::trace::{Measurement, Row, Table, classes};
 
 pub struct Predictor<'a> {
     pub model: &'a ServerModel,
     pub schedule: &'a Schedule,
-    pub fleet: Fleet,
+    pub fleet: ModelledFleet,
 }
 
-/// A run at the model's own speed.
+/// A run at the speed that the model finds most likely.
 pub struct Likely {
     run: Table,
     pub measured: Measured,
-    /// The median and the p95 of the requests that ran at once on a replica, and the p95 of their
-    /// tokens.
+    /// The median and the p95 of the number of requests that ran at once on a replica.
     pub running: [u32; 2],
     tokens_in_use: u32,
 }
@@ -38,24 +37,27 @@ fn marked(mut row: Row) -> Row {
 
 fn measured(run: &Table) -> Measured {
     let mut builder = SamplesBuilder::default();
-    run.rows.iter().for_each(|row| builder.push(&marked(row)));
+    for row in run.rows.iter() {
+        builder.push(&marked(row));
+    }
     run.with_rows(builder.finish())
 }
 
 impl Likely {
-    /// A class for which `report` declines keeps its requests and gets no times.
+    /// The run as a table. A class for which `report` has no prediction keeps its requests and gets
+    /// no times.
     pub fn into_table(self, report: &Report) -> Table {
         let declined = Vec::from_iter(
             report
                 .predictions
                 .iter()
                 .flatten()
-                .filter(|found| found.ms.is_none()),
+                .filter(|prediction| prediction.ms.is_none()),
         );
         let stored = |mut row: Row| {
             if declined
                 .iter()
-                .any(|found| classes::includes(&row.class, &found.class))
+                .any(|prediction| classes::includes(&row.class, &prediction.class))
             {
                 let Measurement {
                     input_tokens,
@@ -102,7 +104,7 @@ impl Predictor<'_> {
             },
             self.fleet,
         );
-        let Fleet { replicas, router } = self.fleet;
+        let ModelledFleet { replicas, router } = self.fleet;
         let fleet = format!(
             "{} behind a {router} router",
             crate::units::counted(replicas, "modelled replica")
@@ -168,7 +170,7 @@ impl Predictor<'_> {
                 )
             },
         );
-        let reach = |class: &ClassSummary| {
+        let uncertainty = |class: &ClassSummary| {
             let operating_point = likely.operating_point(class);
             let note = |Extrapolation {
                             is_too_far,
@@ -189,17 +191,21 @@ impl Predictor<'_> {
             )
         };
         (
-            analysis::predicted_evidence([&likely.measured, &faster, &slower], criteria, &reach),
+            analysis::predicted_evidence(
+                [&likely.measured, &faster, &slower],
+                criteria,
+                &uncertainty,
+            ),
             likely,
         )
     }
 }
 
-/// The prediction, with all that the model leaves out of the schedule.
+/// The prediction, with caveats for all that the model leaves out of the schedule.
 pub fn predict(
     model: &ServerModel,
     mut schedule: Schedule,
-    fleet: Fleet,
+    fleet: ModelledFleet,
     criteria: &Criteria,
 ) -> (Report, Likely) {
     let unmodelled = Unmodelled::of(&schedule.trace, Some(model));
@@ -215,6 +221,6 @@ pub fn predict(
         fleet,
     }
     .evidence(criteria);
-    evidence.caveats.extend(unmodelled::doubts_about(model));
+    evidence.caveats.extend(unmodelled::caveats_about(model));
     (evidence.decide(), likely)
 }

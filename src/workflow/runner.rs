@@ -24,11 +24,12 @@ pub trait Runner {
     /// Applies the user's choice to the requests that the server's context cannot hold.
     fn fit(&self, workload: &mut Workload, overflow: Overflow) -> Result<()>;
     async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<WarmUp>;
-    /// The run of its last warm-up, which may have been interrupted.
+    /// The run of the last warm-up, which may have been interrupted.
     fn take_warm_up(&mut self) -> Option<Measured>;
-    /// For a server that is being started or stopped. It may be asked before `probe`.
+    /// Whether a server that is being started or stopped is ready. This may be called before
+    /// `probe`.
     async fn readiness(&self) -> Result<Readiness>;
-    /// For a server that is being stopped. It answers after an interruption too.
+    /// Whether a server that is being stopped still listens. This works after an interruption too.
     async fn is_listening(&self) -> bool;
 
     /// Whether the server's metrics show requests that are not ours. None of ours may be open.
@@ -36,16 +37,17 @@ pub trait Runner {
 
     /// A sign that the address leads to several replicas, if there is one.
     async fn sign_of_replicas(&self) -> Result<Option<ReplicaSign>>;
-    /// The server was stopped, and must be probed again.
+    /// Forgets what is known of a server that was stopped, so that it is probed again.
     fn forget(&mut self);
     /// Waits for the server to finish what an earlier run left it.
     async fn await_idle(&self, last_run: LastRun) -> Result<()>;
 
     /// For each question: right, wrong or no answer.
     async fn answer(&self, eval_set: &EvalSet, workload: &Workload) -> Result<Vec<Option<bool>>>;
-    /// Sets the workload of the runs that follow, and says what was found out about the server.
+    /// Sets the workload of the runs that follow, and returns lines that describe the server.
     fn plan(&mut self, workload: Workload) -> Vec<String>;
-    /// An interrupted run is a run too. Storing it in `out` is left to the caller.
+    /// Makes a run, and returns it even if it was interrupted. Storing it in `out` is left to the
+    /// caller.
     async fn run(&self, options: &RunOptions, name: &str, out: Option<&RunFile>) -> Result<Table>;
 }
 
@@ -80,9 +82,9 @@ impl<'a> RealServer<'a> {
 
     /// Sends the load, from now on, through a proxy in front of the server that was probed.
     pub fn reroute(&mut self, connection: crate::net::ClientOptions) {
-        self.probed
-            .iter_mut()
-            .for_each(|probed| probed.reroute(connection.clone()));
+        if let Some(probed) = &mut self.probed {
+            probed.reroute(connection);
+        }
     }
 
     /// Waits for a step that has measured nothing yet, unless the user interrupts it.
@@ -102,8 +104,8 @@ impl<'a> RealServer<'a> {
     ) -> Result<Table> {
         let live = Arc::new(Live::default());
         let _display = self.watcher.watch(name, live.clone());
-        // Connections may use up every file that this process can open, and the run must still be
-        // stored.
+        // A few files are held open, since connections may use up all others and the run must still
+        // be stored.
         let _spare_files = [(); 4].map(|()| std::fs::File::open("/dev/null"));
         spill::prepare_for_a_run();
         let run = replay.run(options, out, live, self.interrupt).await?;
@@ -150,8 +152,8 @@ impl<'a> RealServer<'a> {
     }
 }
 
-/// The least of each, since the first requests also load kernels. Without streams a token's time
-/// includes a share of the prefill.
+/// The shortest time to a first token and for a token, since the first requests also load kernels.
+/// Without streams a token's time includes a share of the prefill.
 fn times_of(run: &Measured) -> WarmUp {
     let least = |metric: Metric| {
         run.rows
@@ -197,9 +199,9 @@ impl Runner for RealServer<'_> {
         self.probed().fit(workload, overflow)
     }
 
-    /// Sends a few requests that count for nothing. A server loads weights and compiles kernels on
-    /// its first. One that fails them only under `ignore_eos` no longer gets that, and one that
-    /// fails them all is an error.
+    /// Sends a few requests that are not measured, since a server loads weights and compiles
+    /// kernels on its first requests. If they fail only under `ignore_eos`, that option is dropped.
+    /// If they all fail without it too, that is an error.
     async fn warm_up(&mut self, workload: &Workload, name: &str) -> Result<WarmUp> {
         let run = self.send_first_few(self.probed(), workload, name).await?;
         if let Some(gone) = analysis::server_gone(&run) {
@@ -228,7 +230,8 @@ impl Runner for RealServer<'_> {
             self.probed = Some(unforced);
             return Ok(WarmUp::default());
         }
-        // A request or two that fail may be the finding that the run is for.
+        // The failure of a request or two is no error here, since it may be what the run is meant
+        // to show.
         if failures.total() == run.rows.len() && run.rows.len() > 2 {
             return Err(Error::runtime(format!(
                 "{name}: every request failed ({failures}), though the server serves small ones, \
@@ -284,7 +287,7 @@ impl Runner for RealServer<'_> {
     }
 
     fn plan(&mut self, workload: Workload) -> Vec<String> {
-        // Two plans of a large trace need not be held at once.
+        // The old plan is dropped first, so that two plans of a large trace are not held at once.
         self.replay = None;
         self.replay
             .insert(self.probed().clone().plan(workload))
@@ -296,7 +299,8 @@ impl Runner for RealServer<'_> {
     }
 }
 
-/// Load would slow a server's real users, and their requests would spoil the measurement.
+/// Fails if the server has other users. Load would slow them, and their requests would spoil the
+/// measurement.
 pub async fn refuse_other_users(runner: &impl Runner, criteria: &Criteria) -> Result<()> {
     if criteria.accepted.contains(&CaveatKind::ForeignTraffic) || !runner.has_other_users().await? {
         return Ok(());

@@ -10,10 +10,11 @@ use crate::replay::{OwnPrompts, Workload};
 use crate::synth::{Arrivals, ClassSpec, Spec};
 use crate::trace::{Api, Loss, Outcome, Row, Table};
 
-/// Without a limit, made-up requests last this long in an open loop, and fill each slot of a closed
-/// one this often. They are never too few for a p95.
+/// Without a limit, made-up requests last this long in an open loop.
 const DEFAULT_SECONDS: f64 = 30.0;
+/// Without a limit, made-up requests fill each slot of a closed loop this often.
 const DEFAULT_PER_SLOT: usize = 8;
+/// A default number of requests is never too small for a p95.
 const FEWEST: usize = 40;
 const MOST_IN_A_CLOSED_LOOP: usize = 4096;
 /// A closed loop with a duration has this many requests to draw on for each second.
@@ -40,7 +41,8 @@ fn reshaped(mut trace: Table, prompts: Option<&OwnPrompts>) -> Arc<Table> {
     Arc::new(trace)
 }
 
-/// A client that left before a whole reply came is known only by its time, which it must keep.
+/// Whether a request may be changed to stream. A client that left before a whole reply came is
+/// known only by the time at which it left, and the replay must keep that time.
 fn could_stream(row: &Row) -> bool {
     !row.shape.stream
         && row.shape.api.generates()
@@ -52,7 +54,7 @@ fn could_stream(row: &Row) -> bool {
 #[derive(Clone, Copy)]
 pub enum Streaming<'a> {
     All,
-    /// Those that one of these SLOs could not be judged without.
+    /// The replies without whose streams one of these SLOs could not be judged.
     For(&'a [Slo]),
 }
 
@@ -118,7 +120,7 @@ impl Source {
         })
     }
 
-    /// Equal for the same traffic, at any level of load.
+    /// A checksum that is equal for the same traffic, at any level of load.
     pub fn checksum(&self) -> String {
         let requests = match &self.requests {
             Requests::Trace(trace) => trace.checksum.clone(),
@@ -147,7 +149,7 @@ impl Source {
             Requests::MadeUp(class) => class,
         };
         let spec = Spec {
-            requests: load.limit.unwrap_or_else(|| usual_requests(load)),
+            requests: load.limit.unwrap_or_else(|| default_requests(load)),
             rate: if let Pace::Rate(rate) = load.pace {
                 rate
             } else {
@@ -164,7 +166,7 @@ impl Source {
     }
 }
 
-fn usual_requests(load: &Load) -> usize {
+fn default_requests(load: &Load) -> usize {
     let seconds = load.duration.map(|duration| duration.as_secs_f64());
     match (load.pace, seconds) {
         (Pace::Rate(rate), Some(seconds)) => {

@@ -28,12 +28,12 @@ pub struct Sweeper<'a> {
     pub router: Router,
     pub search: Search,
     pub source: &'a Source,
-    /// The search replaces the part that it varies.
+    /// The search replaces the part of this load that it varies.
     pub load: Load,
     pub options: RunOptions,
     pub overflow: Overflow,
-    /// What the trace tells is filled in: the size of a request, and the peak rate unless that is
-    /// given.
+    /// The fleet, with the size of a request from the trace, and the trace's peak rate unless one
+    /// was given.
     pub fleet: Fleet,
     pub peak_window: Duration,
     pub criteria: &'a Criteria,
@@ -54,7 +54,7 @@ struct Bench<R> {
 }
 
 impl Sweeper<'_> {
-    /// An error after the first step ends the sweep and loses nothing.
+    /// Runs the sweep. An error after the first step ends the sweep and keeps the finished steps.
     pub async fn run(mut self, runner: impl Runner) -> Result<Sweep> {
         self.options
             .stop_conditions
@@ -104,11 +104,11 @@ impl Sweeper<'_> {
             };
             self.watcher
                 .say(&format!("{over} {level}: {}, {}", step.status, step.reason));
-            if let Some(place) = steps.iter().position(|earlier| earlier.level == level) {
-                step.bear_no_more_than(&steps.remove(place));
+            if let Some(index) = steps.iter().position(|earlier| earlier.level == level) {
+                step.bear_no_more_than(&steps.remove(index));
             }
             steps.push(step);
-            // Even a kill keeps the finished steps.
+            // The result is written after each step, so that even a kill keeps the finished steps.
             let so_far = self.conclude(&bench.runner, &steps, Stop::Running);
             self.out
                 .begin()?
@@ -130,7 +130,7 @@ impl Sweeper<'_> {
     async fn run_once(&self, level: f64, bench: &mut Bench<impl Runner>) -> Result<Step> {
         let earlier = bench
             .too_small
-            .extract_if(.., |(own_level, _)| *own_level == level);
+            .extract_if(.., |(kept_level, _)| *kept_level == level);
         let mut runs: Vec<Measured> = earlier.map(|(_, run)| run).collect();
         let mut workload = self.source.workload(Load {
             draw: runs.len() as u64,
@@ -188,7 +188,9 @@ impl Sweeper<'_> {
         if !bench.has_measured {
             bench.has_measured = true;
             // The attempt that was cut short has left this salt's prompts in the server's cache.
-            salt = salt.filter(|_| !self.out.is_resumed());
+            if self.out.is_resumed() {
+                salt = None;
+            }
         }
         bench.runner.plan(workload);
         let options = RunOptions {
@@ -230,11 +232,10 @@ impl Sweeper<'_> {
     /// Over how many replicas the router scatters a conversation, in the fleet in which each
     /// replica has this load.
     fn replicas_at(&self, load: &Load, traffic: &Traffic) -> u32 {
-        let Some(peak_rate) = self
-            .fleet
-            .peak_rate
-            .filter(|_| self.router != Router::Prefix)
-        else {
+        if self.router == Router::Prefix {
+            return 1;
+        }
+        let Some(peak_rate) = self.fleet.peak_rate else {
             return 1;
         };
         let sample = self
@@ -259,15 +260,15 @@ impl Sweeper<'_> {
         replicas.min(LARGE_FLEET.into()) as u32
     }
 
-    /// Where the trace keeps its own times: the peak rate that a step amounts to, and its share of
-    /// the work.
+    /// The peak rate that a step amounts to, and its share of the work. `None` unless the run keeps
+    /// the trace's times.
     fn traffic_sent(&self, schedule: &Schedule, traffic: &Traffic) -> Option<(f64, f64)> {
         let Pace::Speed(speed) = schedule.load.pace else {
             return None;
         };
-        let (stretch, share) = schedule.coverage()?;
+        let (rows, share) = schedule.coverage()?;
         Some((
-            traffic.peak_of_stretch(stretch, self.peak_window)? * share * speed,
+            traffic.peak_of_stretch(rows, self.peak_window)? * share * speed,
             share,
         ))
     }
@@ -317,11 +318,12 @@ fn pacing(source: &Source, load: &Load, over: Over) -> String {
         load.max_pause
             .map(|pause| format!("pauses of at most {pause:?}")),
     );
-    parts.extend(source.is_streamed.then(|| "every reply streamed".into()));
-    parts.extend(
-        load.ignore_dependencies
-            .then(|| "turns that do not wait".into()),
-    );
+    if source.is_streamed {
+        parts.push("every reply streamed".into());
+    }
+    if load.ignore_dependencies {
+        parts.push("turns that do not wait".into());
+    }
     parts.extend(source.api.map(|api| format!("as {api}")));
     parts.join(", ")
 }

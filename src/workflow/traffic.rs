@@ -27,9 +27,9 @@ pub struct TrafficOptions {
     pub streams_all: bool,
     pub overflow: Overflow,
     pub load: Load,
-    /// The user has set the load or the pace, so a sample is never scaled up.
+    /// Whether the user has set the load or the pace, in which case a sample is never scaled up.
     pub is_load_given: bool,
-    /// `load` is one replica's share of a fleet's traffic.
+    /// Whether `load` is one replica's share of a fleet's traffic.
     pub is_share_of_fleet: bool,
 }
 

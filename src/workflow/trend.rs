@@ -115,8 +115,8 @@ pub struct Series {
 }
 
 impl Series {
-    /// `baseline` has runs, or checks whose baseline's runs are meant. Without any, the oldest
-    /// check's are pinned.
+    /// Each path in `baseline` is a run, or a check whose baseline's runs are meant. If `baseline`
+    /// is empty, the oldest check's baseline is pinned.
     pub fn find(
         folders: &[PathBuf],
         baseline: &[PathBuf],
@@ -192,17 +192,18 @@ impl Series {
             .collect()
     }
 
-    /// Holds the runs of only one check at a time, beside the pinned ones.
+    /// Judges each check against the pinned runs. Only one check's runs are in memory at a time.
     pub fn judge(&self, criteria: &Criteria, options: &ReadOptions) -> Result<Trend> {
         let pinned: Vec<Measured> = read::each(&self.pinned, options)?;
         let mut checks = Vec::new();
-        for (place, (folder, runs)) in self.checks.iter().enumerate() {
+        for (index, (folder, runs)) in self.checks.iter().enumerate() {
             let runs = read::each(runs, options)?;
             // Runs that are compared with themselves would pass, whatever they show.
-            if runs
-                .iter()
-                .all(|run| pinned.iter().all(|own| own.checksum != run.checksum))
-            {
+            if runs.iter().all(|run| {
+                pinned
+                    .iter()
+                    .all(|baseline_run| baseline_run.checksum != run.checksum)
+            }) {
                 let mut evidence = analysis::compare_runs(&pinned, &runs, criteria, 1.0)?;
                 if let Some(hang) = hang_in(folder, &pinned, options)? {
                     evidence.add_hang(hang);
@@ -211,7 +212,7 @@ impl Series {
                     folder.display().to_string(),
                     evidence.decide(),
                 ));
-            } else if place + 1 == self.checks.len() {
+            } else if index + 1 == self.checks.len() {
                 return Err(Error::in_file(
                     folder,
                     "this is the latest check, and its own runs are pinned. Add a later check",

@@ -12,12 +12,12 @@ use crate::units::{count, counted};
 pub struct Unmodelled {
     /// The model that most requests are for.
     main_model: Option<Name>,
-    /// The most that one request may have, by the context or by the KV cache.
+    /// The most tokens that one request may have, by the context or by the KV cache.
     most_tokens: Option<u64>,
     has_seen_extra_costs: bool,
 }
 
-/// The prompt and the reply of its longest sequence.
+/// The tokens of a request's prompt and reply, in its longest sequence.
 fn tokens_of(row: &Row) -> u64 {
     let prompts = row
         .shape
@@ -31,7 +31,7 @@ fn tokens_of(row: &Row) -> u64 {
 }
 
 impl Unmodelled {
-    /// Without a `model`, it has only what every model leaves out.
+    /// Without a `model`, the result has only what every model leaves out.
     pub fn of(trace: &Table, model: Option<&ServerModel>) -> Self {
         let mut requests: BTreeMap<Name, usize> = BTreeMap::new();
         if trace.rows.contents().models.len() > 1 {
@@ -62,7 +62,7 @@ impl Unmodelled {
             .main_model
             .as_ref()
             .zip(row.shape.model.as_ref())
-            .is_some_and(|(main, own)| main != own);
+            .is_some_and(|(main, asked)| main != asked);
         let mut losses = Losses::default();
         losses.add_if(
             Demand::of(row) == Err(Reason::NoTokenCounts),
@@ -81,13 +81,17 @@ impl Unmodelled {
     }
 }
 
-/// Looks at the whole trace, where a real run meets only a few minutes of it.
+/// Fails if any request of the trace is longer than the context. A real run would meet only a few
+/// minutes of the trace, and could miss that request.
 pub fn refuse_over_context(
     trace: &Table,
     context_tokens: Option<u32>,
     overflow: Overflow,
 ) -> Result<()> {
-    let Some(context) = context_tokens.filter(|_| overflow == Overflow::Stop) else {
+    if overflow != Overflow::Stop {
+        return Ok(());
+    }
+    let Some(context) = context_tokens else {
         return Ok(());
     };
     let over = trace
@@ -111,18 +115,17 @@ pub fn refuse_over_context(
     }
 }
 
-pub fn doubts_about(model: &ServerModel) -> Vec<Caveat> {
-    let poor_fit = CaveatDetail::PoorFit {
-        error: model.fit_error(),
-        by_cache: model.misses_cache_hits(),
-    };
-    let findings = [
-        model.several_replicas.map(CaveatDetail::SeveralReplicas),
-        (!model.explains_its_runs()).then_some(poor_fit),
-    ];
-    findings
-        .into_iter()
-        .flatten()
-        .map(CaveatDetail::no_verdict)
-        .collect()
+pub fn caveats_about(model: &ServerModel) -> Vec<Caveat> {
+    let mut caveats = Vec::new();
+    if let Some(sign) = model.several_replicas {
+        caveats.push(CaveatDetail::SeveralReplicas(sign).no_verdict());
+    }
+    if !model.explains_its_runs() {
+        let poor_fit = CaveatDetail::PoorFit {
+            error: model.fit_error(),
+            by_cache: model.misses_cache_hits(),
+        };
+        caveats.push(poor_fit.no_verdict());
+    }
+    caveats
 }

@@ -7,7 +7,7 @@ use crate::render::{self, capacity, opening, sections, sweep_plots};
 
 pub fn sweep(sweep: &Sweep) -> Document {
     let mut document = Document::new(opening::sweep(sweep));
-    document.add(Block::Facts(capacity::findings(sweep)));
+    document.add(Block::Facts(capacity::answer_lines(sweep)));
     document.add(Block::Table(capacity::steps(sweep)));
     document.add(Block::Note(format!(
         "{} {}",

@@ -5,7 +5,9 @@ use std::cmp::Reverse;
 use crate::analysis::{Effect, Metric, Report, Side, Summary};
 use crate::render::document::{Block, Document, IN_BRIEF, IN_FILES, ON_THE_PAGE};
 use crate::render::grid::Grid;
-use crate::render::{coverage, opening, plan, plots, run_facts, sections, tasks};
+use crate::render::{
+    coverage, explanation, opening, plan, plots, run_facts, sections, summary, tasks,
+};
 
 // These limits keep the page small, however many classes and runs there are.
 const MAX_CLASSES: usize = 64;
@@ -83,8 +85,8 @@ fn add_comparison(document: &mut Document, report: &Report) {
         document.add_only(IN_FILES, Block::Paragraph(text));
         if explanation.metric != Metric::Capacity {
             let blocks = vec![
-                Block::Table(sections::slices(explanation)),
-                Block::Table(sections::worst_requests(explanation)),
+                Block::Table(explanation::slices(explanation)),
+                Block::Table(explanation::worst_requests(explanation)),
             ];
             document.add_only(
                 ON_THE_PAGE,
@@ -106,7 +108,7 @@ fn add_figures(document: &mut Document, report: &Report) {
             .map(|window| window.requests_per_second)
             .collect(),
     ));
-    document.add_section("Lengths in tokens", Block::Table(sections::lengths(run)));
+    document.add_section("Lengths in tokens", Block::Table(summary::lengths(run)));
     match &report.predictions {
         Some(predictions) => {
             document.add_section(
@@ -114,13 +116,13 @@ fn add_figures(document: &mut Document, report: &Report) {
                 Block::Table(plan::predictions(predictions)),
             );
         }
-        None => document.add_section("Latencies", Block::Table(sections::latencies(run))),
+        None => document.add_section("Latencies", Block::Table(summary::latencies(run))),
     }
     document.add(Block::Table(tasks::tasks(run)));
     document.add(Block::Table(tasks::cached_by_turn(run)));
     document.add_section(
         "Throughput and failures",
-        Block::Table(sections::outcomes(run)),
+        Block::Table(summary::outcomes(run)),
     );
     if !run.total.latency_ms.is_empty() {
         let note = format!(
@@ -195,12 +197,12 @@ fn add_runs(document: &mut Document, report: &Report) {
 
 fn figures_of_run(run: &Summary) -> Block {
     let blocks = vec![
-        Block::Paragraph(sections::contents(run)),
-        Block::Table(sections::lengths(run).at_most(MAX_CLASSES)),
-        Block::Table(sections::latencies(run)),
+        Block::Paragraph(summary::contents(run)),
+        Block::Table(summary::lengths(run).at_most(MAX_CLASSES)),
+        Block::Table(summary::latencies(run)),
         Block::Table(tasks::tasks(run).at_most(MAX_CLASSES)),
         Block::Table(tasks::cached_by_turn(run).at_most(MAX_CLASSES)),
-        Block::Table(sections::outcomes(run).at_most(MAX_CLASSES)),
+        Block::Table(summary::outcomes(run).at_most(MAX_CLASSES)),
         Block::Facts(run_facts::audit(run)),
     ];
     Block::Details {

@@ -1,4 +1,4 @@
-//! Runs the engine against the real clock, on a thread of its own.
+//! Runs the engine against the real clock, on a separate thread.
 
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -20,7 +20,7 @@ pub enum Command {
     ResetCache,
 }
 
-/// The thread ends when the sender is gone and its work is done.
+/// Starts the engine's thread, which ends when the sender is gone and the work is done.
 pub fn start(settings: Settings, metrics: Arc<Mutex<Metrics>>) -> std::io::Result<Sender<Command>> {
     let (commands, inbox) = mpsc::channel();
     let mut engine = Engine::new(settings);
@@ -43,12 +43,14 @@ pub fn start(settings: Settings, metrics: Arc<Mutex<Metrics>>) -> std::io::Resul
                     *metrics = engine.metrics();
                 }
                 let Some(end_us) = step else { break };
-                // Steps follow each other on their own clock, so a late wake does not add up; but
-                // after a long pause of this process they do not race to catch up.
+                // Each step starts at the planned end of the last one, so that late wake-ups do not
+                // add up. After a long pause of this process, though, the steps do not race to
+                // catch up.
                 now = from_micros(end_us)
                     .max(start.elapsed().saturating_sub(Duration::from_millis(20)));
                 std::thread::sleep(now.saturating_sub(start.elapsed()));
-                // A client that has its last token must find its request counted.
+                // The metrics are locked first, so that a client that has its last token finds its
+                // request counted.
                 let mut metrics = metrics.lock().unwrap_or_else(PoisonError::into_inner);
                 engine
                     .decoding()

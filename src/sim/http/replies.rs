@@ -15,19 +15,19 @@ use crate::wire::words;
 pub struct Reply {
     pub api: Api,
     pub model: String,
-    /// Decides the words.
+    /// The seed decides the reply's words.
     pub seed: u64,
     pub prompt_tokens: u32,
     pub cached_tokens: u32,
-    /// Of each choice; for an API that generates nothing, unused.
+    /// The tokens of each choice. An API that generates nothing does not use this.
     pub output_tokens: u32,
-    /// Choices, or vectors or scores.
+    /// The number of choices, vectors or scores.
     pub results: u32,
     pub hit_cap: bool,
 }
 
-pub fn word_of(reply_seed: u64, place: u32) -> &'static str {
-    words::word(seed::mix(reply_seed, place.into()))
+pub fn word_of(reply_seed: u64, index: u32) -> &'static str {
+    words::word(seed::mix(reply_seed, index.into()))
 }
 
 impl Reply {
@@ -57,28 +57,34 @@ impl Reply {
             "text_completion"
         };
         let created = jiff::Timestamp::now().as_second();
-        format!(
-            r#"{{"id":"sim-{:016x}","object":"{object}","created":{created},"model":{},"system_fingerprint":"simulated""#,
-            self.seed,
-            json!(self.model)
-        )
+        let id = format!("sim-{:016x}", self.seed);
+        let model = json!(self.model);
+        format!(r#"{{"id":"{id}","object":"{object}","created":{created},"model":{model},"#)
+            + r#""system_fingerprint":"simulated""#
     }
 
     pub fn whole(&self) -> String {
         let text = (0..self.output_tokens)
-            .map(|place| word_of(self.seed, place))
+            .map(|index| word_of(self.seed, index))
             .collect::<Vec<_>>()
             .join(" ");
         let results =
             |result: &dyn Fn(u32) -> Value| (0..self.results).map(result).collect::<Value>();
         let score = |index: u32| seed::fraction(seed::mix(self.seed, index.into()));
+        let finish_reason = self.finish_reason();
         let choices = match self.api {
             Api::Embeddings => {
-                let data = results(
-                    &|index| json!({"object": "embedding", "index": index, "embedding": [score(index), 0.0, 0.0, 1.0]}),
-                );
-                return json!({"object": "list", "model": self.model, "data": data, "usage": self.usage()})
-                    .to_string();
+                let data = results(&|index| {
+                    let embedding = [score(index), 0.0, 0.0, 1.0];
+                    json!({"object": "embedding", "index": index, "embedding": embedding})
+                });
+                let list = json!({
+                    "object": "list",
+                    "model": self.model,
+                    "data": data,
+                    "usage": self.usage(),
+                });
+                return list.to_string();
             }
             Api::Rerank => {
                 let scores =
@@ -86,11 +92,12 @@ impl Reply {
                 return json!({"model": self.model, "results": scores, "usage": self.usage()})
                     .to_string();
             }
-            Api::Chat => results(
-                &|index| json!({"index": index, "message": {"role": "assistant", "content": text}, "finish_reason": self.finish_reason()}),
-            ),
+            Api::Chat => results(&|index| {
+                let message = json!({"role": "assistant", "content": text});
+                json!({"index": index, "message": message, "finish_reason": finish_reason})
+            }),
             _ => results(
-                &|index| json!({"index": index, "text": text, "finish_reason": self.finish_reason()}),
+                &|index| json!({"index": index, "text": text, "finish_reason": finish_reason}),
             ),
         };
         format!(
@@ -187,9 +194,9 @@ impl Body for Stream {
         if self.written == self.reply.output_tokens {
             return Poll::Ready(None);
         }
-        if !std::mem::take(&mut self.has_first) && ready!(self.tokens.poll_recv(context)).is_none()
-            || self.break_after == Some(self.written)
-        {
+        let has_token = self.has_first || ready!(self.tokens.poll_recv(context)).is_some();
+        self.has_first = false;
+        if !has_token || self.break_after == Some(self.written) {
             return Poll::Ready(Some(Err("a simulated break")));
         }
         Poll::Ready(Some(Ok(Frame::data(self.next_events().into()))))

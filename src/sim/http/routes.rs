@@ -33,7 +33,7 @@ const MAX_CHOICES: u32 = 128;
 
 type Answer = Response<Either<Stream, Full<Bytes>>>;
 
-/// Serves until it is dropped.
+/// A simulated server, which serves until it is dropped.
 pub struct Sim {
     pub address: SocketAddr,
     task: tokio::task::AbortHandle,
@@ -147,7 +147,14 @@ impl Routes {
                 json!({"version": concat!(env!("CARGO_PKG_VERSION"), " (simulated)")})
             }
             (&Method::GET, "/v1/models", _) => {
-                json!({"object": "list", "data": [{"id": settings.model, "object": "model", "created": 0, "owned_by": "tailgate-sim", "max_model_len": settings.context_tokens}]})
+                let model = json!({
+                    "id": settings.model,
+                    "object": "model",
+                    "created": 0,
+                    "owned_by": "tailgate-sim",
+                    "max_model_len": settings.context_tokens,
+                });
+                json!({"object": "list", "data": [model]})
             }
             (&Method::POST, "/tokenize", _) => {
                 let mut tokens = Tokens::new(settings.max_token_bytes);
@@ -228,7 +235,7 @@ impl Routes {
             1
         };
         if api.generates() {
-            (0..output_tokens).for_each(|place| tokens.add_text(word_of(reply_seed, place)));
+            (0..output_tokens).for_each(|index| tokens.add_text(word_of(reply_seed, index)));
         }
         let model = request.model.unwrap_or(&self.settings.model).into();
         let results = request.n.unwrap_or(1) * inputs;

@@ -35,8 +35,19 @@ impl Tokens {
         tokens.state = seed::of_text(&format!("{:?}", (request.model, request.cache_salt)));
         for (index, part) in request.parts.iter().enumerate() {
             // Text on both sides of an image is one message.
-            let continues = matches!(&request.parts[..index], [.., text, medium] if medium.kind.is_media() && text.kind == part.kind);
-            tokens.add_part(part, request.api.has_messages() && !continues);
+            let continues = match &request.parts[..index] {
+                [.., text, medium] => medium.kind.is_media() && text.kind == part.kind,
+                _ => false,
+            };
+            if part.kind.is_media() {
+                tokens.add_marks(&part.text, TOKENS_PER_MEDIUM);
+            } else if request.api.has_messages() && !continues {
+                tokens.add_marks(part.kind.word(), OPENING_TOKENS);
+                tokens.add_part(part);
+                tokens.add_marks("end", CLOSING_TOKENS);
+            } else {
+                tokens.add_part(part);
+            }
         }
         if request.api.has_messages() {
             tokens.add_marks(Part::Assistant.word(), OPENING_TOKENS);
@@ -44,16 +55,12 @@ impl Tokens {
         tokens
     }
 
-    /// Stands for all the tokens so far.
+    /// A hash of all the tokens so far.
     pub fn digest(&self) -> u64 {
         self.state
     }
 
-    fn add_part(&mut self, part: &PromptPart, templated: bool) {
-        if part.kind.is_media() {
-            return self.add_marks(&part.text, TOKENS_PER_MEDIUM);
-        }
-        self.add_marks(part.kind.word(), if templated { OPENING_TOKENS } else { 0 });
+    fn add_part(&mut self, part: &PromptPart) {
         self.add_text(&part.reasoning);
         match part.token_ids {
             Some(_) => part
@@ -61,14 +68,15 @@ impl Tokens {
                 .as_bytes()
                 .chunks(4)
                 .for_each(|id| self.add_token(id)),
-            // Quotes part the words of a tool's definition from the JSON around them.
-            None if part.kind == Part::Tools => {
-                part.text.split('"').for_each(|piece| self.add_text(piece))
-            }
+            // Splitting at quotes separates the words of a tool's definition from the JSON around
+            // them.
+            None if part.kind == Part::Tools => part
+                .text
+                .split('"')
+                .for_each(|segment| self.add_text(segment)),
             None => self.add_text(&part.text),
         }
         self.add_text(&part.calls);
-        self.add_marks("end", if templated { CLOSING_TOKENS } else { 0 });
     }
 
     pub fn add_text(&mut self, text: &str) {
@@ -80,7 +88,9 @@ impl Tokens {
 
     fn add_marks(&mut self, name: &str, count: u64) {
         let mark = seed::of_text(name);
-        (0..count).for_each(|place| self.push(seed::mix(mark, place)));
+        for index in 0..count {
+            self.push(seed::mix(mark, index));
+        }
     }
 
     fn add_token(&mut self, token: &[u8]) {

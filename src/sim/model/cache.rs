@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-/// Its hash covers all of the text up to its end.
+/// A block of a prompt. Its hash covers all of the text up to the block's end.
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
     pub hash: u64,
-    /// In tokens from the start of the prompt. A trace knows this only roughly, so the first
-    /// request to say counts.
+    /// Where the block ends, in tokens from the start of the prompt. A trace knows this only
+    /// roughly, so the cache keeps the first value that it is given.
     pub end: u32,
 }
 
@@ -18,14 +18,15 @@ struct Stored {
     end: u32,
     tokens: u32,
     users: u32,
-    /// Its latest place in the queue of unused blocks.
+    /// The block's latest position in the queue of unused blocks.
     released: u64,
 }
 
 #[derive(Default)]
 pub struct KvCache {
     blocks: HashMap<u64, Stored>,
-    /// The oldest first. An entry is void if its block has been used again since.
+    /// The unused blocks, the oldest first. An entry is void if its block has been used again
+    /// since.
     unused: VecDeque<(u64, u64)>,
     releases: u64,
     pub used_tokens: u64,
@@ -57,7 +58,8 @@ impl KvCache {
         }
     }
 
-    /// Takes blocks into use that follow `start` tokens, and gives the token at which they end.
+    /// Takes into use the blocks that follow `start` tokens, and returns the token at which they
+    /// end.
     pub fn acquire(&mut self, blocks: &[Block], start: u32) -> u32 {
         let mut end = start;
         for block in blocks {
@@ -81,7 +83,8 @@ impl KvCache {
         end
     }
 
-    /// The end of a prompt goes first, since its start is more often shared.
+    /// Releases blocks so that the end of a prompt is evicted first, since its start is more often
+    /// shared.
     pub fn release(&mut self, blocks: impl DoubleEndedIterator<Item = Block>) {
         for block in blocks.rev() {
             let Some(stored) = self.blocks.get_mut(&block.hash) else {

@@ -8,28 +8,28 @@ use crate::seed;
 #[derive(Clone, Copy, Default)]
 pub struct Batch {
     pub requests: u32,
-    /// The prompts and replies so far of the requests that decode.
+    /// The tokens so far, of prompts and replies, in the requests that decode.
     pub context_tokens: u64,
     pub prefill_tokens: u32,
-    /// Each of those times the tokens before it, to which it attends.
+    /// The sum, over the prefill tokens, of the earlier tokens to which each attends.
     pub prefill_attention: f64,
 }
 
-/// All times are in milliseconds.
+/// What a server's work costs. All times are in milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Costs {
-    /// Reading the weights, which every step does.
+    /// The time to read the weights, which every step does.
     pub step_ms: f64,
     pub per_request_ms: f64,
-    /// What a large batch adds at most, and the batch that adds half of that. Larger batches read
-    /// more of the experts of a mixture, until they read all.
+    /// The most that a large batch adds to a step. A batch of `half_batch_tokens` adds half of
+    /// that. Larger batches read more of the experts of a mixture, until they read all.
     pub full_batch_ms: f64,
     pub half_batch_tokens: f64,
     pub per_1000_context_tokens_ms: f64,
     /// What a step adds if it has any prefill.
     pub prefill_step_ms: f64,
-    /// What it adds for the context of the requests that decode beside the prefill. Such a step
+    /// What a step with prefill adds for the context of the requests that decode in it. Such a step
     /// cannot use the attention kernel that is made for decoding.
     #[serde(default)]
     pub per_1000_context_tokens_beside_prefill_ms: f64,
@@ -39,12 +39,12 @@ pub struct Costs {
     pub overlap: f64,
     /// The share by which the server's speed wanders from second to second.
     pub wander: f64,
-    /// Before a request is queued: the network, the template and the tokenizer.
+    /// The delay before a request is queued, for the network, the template and the tokenizer.
     pub delay_ms: f64,
     pub delay_per_1000_prompt_tokens_ms: f64,
     /// The mean of a further, exponential delay.
     pub random_delay_ms: f64,
-    /// The front end takes requests in one at a time, and this long for each.
+    /// The front end takes requests in one at a time, and needs this long for each.
     pub front_end_ms: f64,
 }
 
@@ -58,7 +58,7 @@ impl Costs {
         }
     }
 
-    /// To four digits, for people to read.
+    /// Rounds every cost to four digits, for people to read.
     pub fn rounded(self) -> Self {
         let mut fields = serde_json::to_value(self).expect("costs are numbers");
         for value in fields
@@ -74,7 +74,7 @@ impl Costs {
         serde_json::from_value(fields).unwrap_or(self)
     }
 
-    /// The part for decoding, and the part that prefill adds.
+    /// A step's time for decoding, and the time that prefill adds to it.
     pub fn of_step_ms(&self, batch: &Batch) -> [f64; 2] {
         let tokens = f64::from(batch.requests + batch.prefill_tokens);
         let weights =
@@ -97,7 +97,7 @@ impl Costs {
     }
 }
 
-/// What a request passes before it is queued.
+/// The part of a server that a request passes before it is queued.
 #[derive(Default)]
 pub struct FrontEnd {
     busy_until_us: i64,
@@ -105,7 +105,7 @@ pub struct FrontEnd {
 }
 
 impl FrontEnd {
-    /// When a request reaches the queue. Requests come in the order in which they are sent.
+    /// Returns when a request reaches the queue. Call this in the order in which requests are sent.
     pub fn pass(&mut self, costs: &Costs, sent_us: i64, prompt_tokens: u32) -> i64 {
         self.requests += 1;
         self.busy_until_us = self.busy_until_us.max(sent_us) + (costs.front_end_ms * 1e3) as i64;

@@ -24,7 +24,7 @@ pub struct Job<C> {
     pub client: C,
     pub prompt_tokens: u32,
     pub output_tokens: u32,
-    /// Those of the prompt, and then those that the reply completes.
+    /// The blocks of the prompt, and then those that the reply completes.
     pub blocks: Arc<[Block]>,
 }
 
@@ -36,11 +36,11 @@ pub struct Served<C> {
     pub first_token_us: Option<i64>,
     pub longest_gap_us: i64,
     last_token_us: i64,
-    /// Once it decodes: the step at which `generated` was last brought up to date.
+    /// While the job decodes, the step at which `generated` was last brought up to date.
     since_step: u64,
     unread_tokens: u32,
-    /// The blocks that it uses, and the tokens of its context that are in them.
     blocks_in_use: usize,
+    /// The tokens of the job's context that are in the blocks that it uses.
     tokens_in_blocks: u32,
     admission: u64,
 }
@@ -58,7 +58,7 @@ impl<C> Served<C> {
 }
 
 pub enum Event<'a, C> {
-    /// Its prompt is read, which gives it a token. Each later step gives it another.
+    /// The job's prompt is read, which gives it a token. Each later step gives it another.
     Prefilled(&'a Served<C>),
     Finished(Served<C>),
 }
@@ -68,18 +68,18 @@ pub struct Engine<C> {
     rng: ChaCha8Rng,
     waiting: VecDeque<Served<C>>,
     prefilling: VecDeque<Served<C>>,
-    /// By their last steps.
+    /// The jobs that decode, ordered by the step in which each ends.
     decoding: BTreeMap<(u64, u64), Served<C>>,
     cache: KvCache,
-    /// Of the running requests: the tokens that are in no block.
+    /// The tokens of the running requests that are in no block.
     unshared_tokens: u64,
-    /// The tokens still to read, of the waiting requests too.
+    /// The prompt tokens that are still to be read, including those of the waiting requests.
     unread_tokens: u64,
     waiting_tokens: u64,
     decoding_tokens: u64,
     steps: u64,
     admissions: u64,
-    /// Each step that was longer than all since, with its length.
+    /// Each step that was longer than all later ones, with its length.
     longest_steps: Vec<(u64, i64)>,
     step_length_us: i64,
     step_ends_us: i64,
@@ -146,7 +146,7 @@ impl<C> Engine<C> {
         self.unread_tokens + self.tokens_in_use() + self.waiting_tokens
     }
 
-    /// What a job would add to that.
+    /// What a job would add to `routing_load`.
     pub fn routing_load_of(&self, job: &Job<C>) -> u64 {
         let held = self.cache.held(self.prompt_blocks(job));
         let new = |held: u32| u64::from(job.prompt_tokens.saturating_sub(held));
@@ -164,7 +164,7 @@ impl<C> Engine<C> {
             .partition_point(|block| is_on && block.end <= job.prompt_tokens)]
     }
 
-    /// Gives the job back if the queue is full.
+    /// Queues a job, or gives it back if the queue is full.
     pub fn submit(&mut self, job: Job<C>) -> Result<(), Job<C>> {
         if self.open_requests() >= self.settings.slots.saturating_add(self.settings.max_queue) {
             return Err(job);
@@ -190,9 +190,9 @@ impl<C> Engine<C> {
         Ok(())
     }
 
-    /// For a request with several choices or prompts. Each further sequence takes a place in the
-    /// batch under the name of `further`, and has no prompt of its own to read. They go first,
-    /// so that `job` ends when all have.
+    /// Queues a request with several choices or prompts. Each further sequence takes a slot in the
+    /// batch with `further` as its client, and has no prompt to read. The further sequences go
+    /// first, so that `job` ends last.
     pub fn submit_sequences(
         &mut self,
         job: Job<C>,
@@ -227,21 +227,23 @@ impl<C> Engine<C> {
             .into_iter()
             .map(|(_, served)| self.stop_decoding(served))
             .collect();
-        while let Some(place) = self
+        while let Some(index) = self
             .prefilling
             .iter()
             .position(|served| has_left(&served.job.client))
         {
-            left.extend(self.prefilling.remove(place));
+            left.extend(self.prefilling.remove(index));
         }
-        left.iter_mut().for_each(|served| self.release(served));
-        while let Some(place) = self
+        for served in &mut left {
+            self.release(served);
+        }
+        while let Some(index) = self
             .waiting
             .iter()
             .rposition(|served| has_left(&served.job.client))
         {
-            self.waiting_tokens -= u64::from(self.waiting[place].unread_tokens);
-            left.extend(self.waiting.remove(place));
+            self.waiting_tokens -= u64::from(self.waiting[index].unread_tokens);
+            left.extend(self.waiting.remove(index));
         }
         self.unread_tokens -= left
             .iter()
@@ -250,8 +252,8 @@ impl<C> Engine<C> {
         left
     }
 
-    /// The requests to which the step that is under way gives a token, but for those whose prompts
-    /// it finishes.
+    /// The requests to which the current step gives a token, except those whose prompts it
+    /// finishes.
     pub fn decoding(&self) -> impl Iterator<Item = &Served<C>> {
         self.decoding.values()
     }
@@ -268,9 +270,9 @@ impl<C> Engine<C> {
             .batch_tokens
             .saturating_sub(self.decoding.len() as u32)
             .max(1);
-        let mut place = 0;
-        while budget > 0 && (place < self.prefilling.len() || !was_preempted && self.admit()) {
-            let served = &mut self.prefilling[place];
+        let mut index = 0;
+        while budget > 0 && (index < self.prefilling.len() || !was_preempted && self.admit()) {
+            let served = &mut self.prefilling[index];
             let read = served.unread_tokens.min(budget);
             let before = served.context_tokens() - served.unread_tokens;
             batch.prefill_tokens += read;
@@ -278,7 +280,7 @@ impl<C> Engine<C> {
                 f64::from(read) * (f64::from(before) + f64::from(read) / 2.0);
             served.unread_tokens -= read;
             budget -= read;
-            place += 1;
+            index += 1;
         }
         batch.requests = self.running() as u32;
         if batch.requests == 0 {
@@ -349,11 +351,10 @@ impl<C> Engine<C> {
     }
 
     fn admit(&mut self) -> bool {
-        let Some(next) = self
-            .waiting
-            .front()
-            .filter(|_| self.running() < self.settings.slots)
-        else {
+        if self.running() >= self.settings.slots {
+            return false;
+        }
+        let Some(next) = self.waiting.front() else {
             return false;
         };
         let blocks = self.prompt_blocks(&next.job);
@@ -425,8 +426,8 @@ impl<C> Engine<C> {
         served
     }
 
-    /// All of its context stays in the cache until it is evicted, also what no later request can
-    /// share.
+    /// Frees a job's blocks. All of its context stays in the cache until it is evicted, even the
+    /// part that no later request can share.
     fn release(&mut self, served: &mut Served<C>) {
         self.unshared_tokens -= served.unshared_tokens();
         if self.settings.cache_tokens == 0 {

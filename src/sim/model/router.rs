@@ -5,15 +5,16 @@ use crate::keyword::keywords;
 keywords! {
     Router, "router" {
         RoundRobin = "round-robin",
-        /// To the replica with the fewest open requests.
+        /// Sends a request to the replica with the fewest open requests.
         LeastLoaded = "least-loaded",
-        /// To the replica with the least to prefill and to hold, once its cache is counted, as Dynamo's KV router does.
+        /// Sends a request to the replica with the least to prefill and to hold, once its cache is
+        /// counted, as Dynamo's KV router does.
         Prefix = "prefix",
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Fleet {
+pub struct ModelledFleet {
     pub replicas: u32,
     pub router: Router,
 }

@@ -150,7 +150,7 @@ impl<'a> WithinBudget<'a> {
     }
 
     /// The run that the end of the budget has cut may have been slow, or its server may have hung.
-    fn look_at_cut_run(&mut self, runs: &mut Runs, criteria: &Criteria) -> Result<()> {
+    fn analyse_cut_run(&mut self, runs: &mut Runs, criteria: &Criteria) -> Result<()> {
         let cut_warm_up = Side::BOTH.into_iter().find_map(|side| {
             let run = runs.warm_ups[side].take_if(|run| run.manifest.was_cut_short())?;
             Some((side, run))
@@ -298,7 +298,7 @@ impl Policy for WithinBudget<'_> {
     }
 
     fn evidence(mut self, mut runs: Runs, criteria: &Criteria) -> Result<Evidence> {
-        self.look_at_cut_run(&mut runs, criteria)?;
+        self.analyse_cut_run(&mut runs, criteria)?;
         let Some(mut evidence) = self.evidence.take() else {
             return Err(self.nothing_to_compare(&runs));
         };

@@ -14,21 +14,21 @@ use crate::units::micros;
 pub const ARRIVALS: f64 = 0.055;
 /// The share of the budget that a run has for its last tokens, after its last request has arrived.
 pub const LAST_TOKENS: f64 = 0.025;
-/// A reply is cut only if it would outlast its run at this usual time for a token.
+/// A reply is cut only if it would outlast its run at this typical time for a token.
 const DEFAULT_TOKEN_US: f64 = 25_000.0;
-/// Not even a server that needs only this long for a token could run a longer reply in a sixth of
-/// the budget.
+/// The time for a token on a quick server. A class's tail runs whole only if that server could
+/// finish such a reply in a sixth of the budget.
 const QUICK_TOKEN_US: f64 = 10_000.0;
 const LONGEST_RUN: f64 = 1.0 / 6.0;
-/// Replies up to this quantile of their class's lengths run whole. It is the quantile that a pass
-/// speaks of.
+/// Replies up to this quantile of their class's lengths run whole, since a pass is a claim about
+/// this quantile.
 const WHOLE_UP_TO: f64 = 0.95;
-/// No reply is cut below this, which is also the length of a warm-up's.
+/// No reply is cut below this length, which is also the length of a warm-up's replies.
 pub const FEWEST_TOKENS: u32 = 16;
 
 pub struct Excerpt {
-    /// Its entries are those of a run. Its trace has only the rows that are needed, also for the
-    /// other two lists.
+    /// The schedule of one run. Its trace has only the rows that the run, the cache warming and the
+    /// saturating requests need.
     pub whole_replies: Schedule,
     /// `whole_replies`, with the longest replies cut.
     pub latency: Schedule,
@@ -79,7 +79,8 @@ impl Excerpt {
         excerpt
     }
 
-    /// `whole_replies` may have been fitted to a context since.
+    /// Applies the caps to `whole_replies`, which may have been fitted to a context since the
+    /// excerpt was made.
     pub fn cut(&self, whole_replies: &Schedule) -> Schedule {
         let mut schedule = whole_replies.clone();
         schedule.change_demands(|row, mut demand| {
@@ -98,8 +99,8 @@ impl Excerpt {
     }
 }
 
-/// What is cut would have been generated after the last request's arrival, so the load until then
-/// is the trace's.
+/// Caps the longest replies. The tokens that are cut would have been generated after the last
+/// request's arrival, so the load until then is the trace's.
 fn caps(schedule: &Schedule, budget: Duration) -> HashMap<u64, (u32, Loss)> {
     let requests = || {
         schedule

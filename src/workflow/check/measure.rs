@@ -27,7 +27,7 @@ struct RunRequest {
     side: Side,
     name: String,
     file: String,
-    /// It is set for the one run that is watched for overload.
+    /// `Some` only for the one run that is watched for overload.
     overload_after: Option<Duration>,
 }
 
@@ -75,7 +75,7 @@ impl<R: Runner> Check<'_, R> {
 
     async fn measure(&mut self, policy: &mut impl Policy, runs: &mut Runs) -> Result<Next> {
         self.servers
-            .probe_first(&mut self.workload, self.out.replaces_results)
+            .probe_first(&mut self.workload, self.out)
             .await?;
         let workloads = policy.workloads(&self.workload);
         // A server that fails its warm-up should do so before the other has spent time on a run.
@@ -102,7 +102,7 @@ impl<R: Runner> Check<'_, R> {
                 return Ok(next);
             }
             if kind == RunKind::Capacity && matches!(next, Next::Continue) {
-                next = self.look_for_hang(runs).await?;
+                next = self.check_for_hang(runs).await?;
             }
             policy.on_pair(kind, runs, self.servers.criteria)?;
             if matches!(next, Next::Stop) {
@@ -260,7 +260,7 @@ impl<R: Runner> Check<'_, R> {
     }
 
     /// After a pair at saturation, each side's silence can be held against the other side's.
-    async fn look_for_hang(&self, runs: &mut Runs) -> Result<Next> {
+    async fn check_for_hang(&self, runs: &mut Runs) -> Result<Next> {
         for side in Side::BOTH {
             let run = runs.capacity[side].last().expect("the pair is complete");
             if let Some(hang) = analysis::hang(run, &runs.capacity[side.other()]) {

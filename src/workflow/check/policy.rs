@@ -17,7 +17,7 @@ pub const OVERLOAD_AFTER: Duration = Duration::from_secs(30);
 /// What is sent in each kind of run.
 pub struct Workloads {
     pub warm_up: Workload,
-    /// It is sent before each latency run, to fill the prefix cache as earlier traffic would have.
+    /// Sent before each latency run, to fill the prefix cache as earlier traffic would have.
     pub cache_warming: Option<Workload>,
     pub latency: Workload,
     /// A policy that never asks for a capacity run has none.

@@ -11,7 +11,7 @@ use crate::trace::Table;
 use crate::units::counted;
 use crate::workflow::Watcher;
 use crate::workflow::host::{Host, Started};
-use crate::workflow::results_folder::ServerNow;
+use crate::workflow::results_folder::{ResultsFolder, ServerNow};
 use crate::workflow::runner::{Runner, refuse_other_users};
 
 /// How far a server has come since it was last started.
@@ -203,10 +203,10 @@ impl<R: Runner> Servers<'_, R> {
     pub async fn probe_first(
         &mut self,
         workload: &mut Workload,
-        replaces_results: bool,
+        out: &ResultsFolder,
     ) -> Result<()> {
         let mut sides = self.up_at_the_start();
-        if self.take_turns() && replaces_results {
+        if self.take_turns() && out.replaces_results {
             sides.insert(0, Side::Candidate);
         }
         for side in sides {
@@ -222,11 +222,11 @@ impl<R: Runner> Servers<'_, R> {
             return Err(one_server());
         }
         // Looking for other users takes seconds, so it is done on both servers at once.
-        let looks = self
+        let probes = self
             .present()
             .into_iter()
             .map(|side| refuse_other_users(&self.get(side).runner, self.criteria));
-        futures_util::future::try_join_all(looks).await?;
+        futures_util::future::try_join_all(probes).await?;
         Ok(())
     }
 

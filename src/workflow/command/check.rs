@@ -80,7 +80,9 @@ impl CheckCommand {
         ];
         let inputs = [self.traffic.inputs(), self.stored_baselines.clone()].concat();
         let (folder, reports) = out.claim(FolderCommand::Check, checksums, &inputs)?;
-        prepared.outline.iter().for_each(|line| watcher.say(line));
+        for line in &prepared.outline {
+            watcher.say(line);
+        }
 
         let interrupt = Flag::set_by_signal()?;
         let starts_servers = self.starts_servers();

@@ -6,7 +6,7 @@ use super::setup::claim_run_file;
 use crate::analysis::{Criteria, Verdict};
 use crate::error::Result;
 use crate::fit::ServerModel;
-use crate::sim::model::router::Fleet;
+use crate::sim::model::router::ModelledFleet;
 use crate::workflow::Watcher;
 use crate::workflow::predict::predict;
 use crate::workflow::reports::ReportPaths;
@@ -17,7 +17,7 @@ use crate::{progress, store};
 pub struct PredictCommand {
     pub traffic: TrafficOptions,
     pub model_file: PathBuf,
-    pub fleet: Fleet,
+    pub fleet: ModelledFleet,
     pub criteria: Criteria,
     pub out: Option<PathBuf>,
     pub reports: ReportPaths,

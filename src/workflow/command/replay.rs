@@ -122,7 +122,9 @@ impl ReplayCommand {
         if let Some(start) = options.start_at {
             lines.push(format!("the run starts at {}", timestamp(start.0)));
         }
-        lines.iter().for_each(|line| watcher.say(line));
+        for line in &lines {
+            watcher.say(line);
+        }
         Ok(())
     }
 }

@@ -7,7 +7,8 @@ use crate::dispatch::Demand;
 use crate::seed;
 use crate::trace::{Loss, Measurement, Name, Outcome, Reason, Row, Rows, classes};
 
-/// Fewer served requests than this say too little about lengths, unless even fewer lack theirs.
+/// Fewer served requests than this say too little about lengths, unless even fewer requests lack
+/// their lengths.
 const FEWEST_DONORS: usize = 20;
 const MOST_DONORS: usize = 1024;
 /// A prompt that is sent again this soon is the same demand. A later request of the same session
@@ -17,7 +18,7 @@ const RETRIED_WITHIN_US: i64 = 60_000_000;
 #[derive(Clone, Copy, PartialEq)]
 enum Lack {
     Counts,
-    /// The server turned it away, or failed, before any output.
+    /// The server turned the request away, or failed, before any output.
     Refused,
 }
 
@@ -68,7 +69,7 @@ enum Group {
     CaveatKind(&'static str),
 }
 
-/// The closest first.
+/// The groups that a row belongs to, the closest first.
 fn groups_of(row: &Row) -> [Group; 3] {
     let kind = classes::kind(row);
     let model = &row.shape.model;
@@ -91,7 +92,7 @@ struct Donor {
 
 #[derive(Default)]
 struct Members {
-    /// An even sample of the `served`.
+    /// An even sample of the group's served requests.
     donors: Vec<Donor>,
     served: u64,
     lacking: usize,
@@ -127,9 +128,9 @@ impl Donors {
                 }
             }
             if lack.is_some() {
-                groups_of(&row)
-                    .into_iter()
-                    .for_each(|group| donors.groups.entry(group).or_default().lacking += 1);
+                for group in groups_of(&row) {
+                    donors.groups.entry(group).or_default().lacking += 1;
+                }
             } else if row
                 .served
                 .outcome
@@ -194,15 +195,18 @@ impl Donors {
         row
     }
 
-    /// `index` is the row's in the trace.
+    /// Fills in the lengths that a row lacks. `index` is the row's index in the trace.
     pub fn complete(&self, index: usize, row: Row) -> Row {
         let mut row = without_zero_counts(row);
         if has_zero_output(&row) && row.served.input_tokens.is_some() {
             return self.complete_zero_output(index, row);
         }
-        let Some(lack) = lack_of(&row).filter(|_| !self.retried.contains(&index)) else {
+        let Some(lack) = lack_of(&row) else {
             return row;
         };
+        if self.retried.contains(&index) {
+            return row;
+        }
         let Some(donor) = self.donor_for(index, &row) else {
             row.losses.add(if lack == Lack::Refused {
                 Loss::RefusedUnsent

@@ -15,9 +15,9 @@ use crate::import::{Assumed, SharedPrefix};
 use crate::trace::classes::ModelSplit;
 use crate::trace::{Loss, Missing, Name, Outcome, Row, Rows};
 
-/// So many requests with exact counts can vouch for the estimates of their class and model, if the
-/// means are within this factor. A server that hides its reasoning has estimates that are a
-/// fraction of the truth.
+/// This many requests with exact counts can vouch for the estimates of their class and model, if
+/// the two means are within a factor of `AGREEMENT`. A server that hides its reasoning has
+/// estimates that are a fraction of the truth.
 const FEWEST_EXACT: u64 = 20;
 const AGREEMENT: f64 = 1.25;
 

@@ -9,8 +9,8 @@ use crate::trace::{Loss, Row, Rows, Time};
 
 const SECOND_US: i64 = 1_000_000;
 const MINUTE_US: i64 = 60 * SECOND_US;
-/// What clocks count in, the largest first. Requests within a finer tick than these are as good as
-/// simultaneous.
+/// The units that clocks count in, the largest first. Requests within a finer tick than these are
+/// as good as simultaneous.
 const UNITS_US: [i64; 6] = [
     24 * 60 * MINUTE_US,
     60 * MINUTE_US,
@@ -19,18 +19,19 @@ const UNITS_US: [i64; 6] = [
     SECOND_US / 10,
     SECOND_US / 100,
 ];
-/// With fewer different times, a common divisor may be chance.
+/// With fewer different times than this, a common divisor may be chance.
 const FEWEST_TICKS: usize = 5;
-/// Fewer requests that share their time change no load.
+/// If fewer requests than this share their times, spreading them would not change the load.
 const FEWEST_TIED: usize = 10;
 const LEAST_TIED_SHARE: f64 = 0.02;
-/// So few rows with finer times, as from a mended line, say nothing about the clock of the rest.
+/// Up to this share of rows may have finer times, as from a repaired line, without saying anything
+/// about the clock of the rest.
 const MOST_STRAY_SHARE: f64 = 0.02;
 /// Whole minutes with this many times the requests of other seconds may come from a second, coarser
 /// clock.
 const CROWDED: f64 = 10.0;
-/// Times before this are offsets from a start. A made-up trace may have all its requests at one of
-/// those.
+/// Times before this are offsets from a start and not dates. A made-up trace may have all its
+/// requests at one offset.
 const FIRST_DATE_US: i64 = 1_000_000_000 * SECOND_US;
 /// Random arrivals have counts whose variance is their mean. With under this share of that, the
 /// traffic is regular.
@@ -57,18 +58,18 @@ fn greatest_common_divisor(a: i64, b: i64) -> i64 {
 }
 
 struct Clock {
-    /// Only the times that are multiples of this are the clock's.
+    /// Only the times that are multiples of this come from this clock.
     grid_us: i64,
     tick_us: i64,
-    /// Each tick has about as many requests as the one before.
+    /// Whether each tick has about as many requests as the one before.
     is_regular: bool,
-    /// The requests in a tick that has any.
+    /// The mean number of requests in the ticks that have any.
     mean: f64,
 }
 
 impl Clock {
-    /// `None` if the clock is fine enough. A table may join the rows of a coarse clock with those
-    /// of a fine one.
+    /// The coarse clock that the rows' times come from, or `None` if the clock is fine enough. A
+    /// table may join the rows of a coarse clock with those of a fine one.
     fn of(rows: &Rows) -> Option<Self> {
         let on_grid = |grid_us: i64| ticks(rows).filter(move |(time_us, _)| time_us % grid_us == 0);
         let requests_on = |grid_us| {
@@ -136,8 +137,8 @@ impl Clock {
             .into_iter()
             .find(|unit_us| step_us % unit_us == 0)?;
         // Equal batches at a fixed interval are a scheduled job's bursts, and not the buckets of a
-        // clock. Nor are there crowds at a few whole minutes with nobody in the minutes
-        // between.
+        // clock. Crowds at a few whole minutes, with nobody in the minutes between, are no buckets
+        // either.
         let has_buckets = !is_regular
             && (different >= FEWEST_TICKS || unit_us >= MINUTE_US && mean >= FEWEST_TIED as f64);
         Some(Self {
@@ -151,9 +152,12 @@ impl Clock {
     /// Rising times within the tick that starts at `start_us`.
     fn times_within(&self, start_us: i64, requests: usize) -> Vec<i64> {
         let mut rng = seed::rng(start_us as u64);
-        let offset_us = |index: usize| match self.is_regular {
-            true => (i128::from(self.tick_us) * index as i128 / requests as i128) as i64,
-            false => rng.random_range(0..self.tick_us),
+        let offset_us = |index: usize| {
+            if self.is_regular {
+                (i128::from(self.tick_us) * index as i128 / requests as i128) as i64
+            } else {
+                rng.random_range(0..self.tick_us)
+            }
         };
         let mut offsets_us = Vec::from_iter((0..requests).map(offset_us));
         offsets_us.sort_unstable();
@@ -164,7 +168,8 @@ impl Clock {
     }
 }
 
-/// `None` if the rows need no change.
+/// Spreads the requests of each coarse tick over that tick. Returns `None` if the rows need no
+/// change.
 pub fn spread(rows: &Rows) -> Option<Rows> {
     let [first, last] = [rows.arrivals().next()?, rows.arrivals().next_back()?];
     if is_of_run(&rows.get(0)) {
@@ -175,7 +180,7 @@ pub fn spread(rows: &Rows) -> Option<Rows> {
         && first.0 >= FIRST_DATE_US
         && first.0 % SECOND_US == 0
     {
-        // One tick does not show how long it is.
+        // A single tick does not show how long a tick is.
         return Some(
             rows.iter()
                 .map(|row| marked(row, Loss::CoarseTime))
@@ -183,7 +188,8 @@ pub fn spread(rows: &Rows) -> Option<Rows> {
         );
     }
     let clock = Clock::of(rows)?;
-    // A job that runs every minute looks the same, so such crowds stay where they are.
+    // A job that runs every minute looks like a second clock, so crowds at whole minutes are not
+    // spread.
     let may_be_two_clocks = |minutes: Clock| {
         minutes.tick_us == MINUTE_US && !minutes.is_regular && minutes.mean > CROWDED * clock.mean
     };

@@ -1,8 +1,8 @@
-//! Turns what a plan has found and measured into its result.
+//! Turns a plan's search and measurements into its result.
 
 use std::time::Duration;
 
-use super::demand::{Demand, Found};
+use super::demand::{PeakDemand, SearchOutcome};
 use super::planner::Planner;
 use super::search::{is_sure, tightest};
 use crate::analysis::capacity::{
@@ -25,25 +25,23 @@ const ASSUMPTION: &str = "every replica is as the model says, and the router is 
 pub struct Measurements {
     pub caveats: Vec<Caveat>,
     pub confirmations: Vec<Confirmation>,
-    /// Of the SLOs that a model cannot judge, in the last run that confirms.
+    /// The results of the SLOs that a model cannot judge, from the last confirming run.
     slos: Vec<SloResult>,
 }
 
 impl Measurements {
-    pub fn add_doubts(&mut self, run: &Measured) {
-        let mut own = analysis::spoils_a_model(run);
-        own.extend(
-            run.manifest
-                .replay
-                .as_ref()
-                .filter(|record| record.server.simulated)
-                .map(|_| CaveatDetail::Simulated.note()),
-        );
-        analysis::add_new_kinds(&mut self.caveats, own);
+    pub fn add_caveats(&mut self, run: &Measured) {
+        let mut caveats = analysis::spoils_a_model(run);
+        if let Some(record) = &run.manifest.replay
+            && record.server.simulated
+        {
+            caveats.push(CaveatDetail::Simulated.note());
+        }
+        analysis::add_new_kinds(&mut self.caveats, caveats);
     }
 
     pub fn add_confirming_run(&mut self, run: &Measured, criteria: &Criteria) {
-        self.add_doubts(run);
+        self.add_caveats(run);
         let mut criteria = criteria.with_slos(|slo| !slo.is_modelled());
         if criteria
             .slos
@@ -53,7 +51,8 @@ impl Measurements {
             criteria.slos.push(Slo::default_errors());
         }
         self.slos = analysis::likely_slos(run, &criteria);
-        // The user did not ask for that limit, so it is shown only if it is missed.
+        // The user did not ask for the default limit on errors, so it is shown only if it is
+        // missed.
         self.slos.retain(|result| {
             result.status == SloStatus::Missed || result.slo != Slo::default_errors()
         });
@@ -61,14 +60,15 @@ impl Measurements {
 
     fn agreement(&self) -> Option<Agreement> {
         // Being quicker than predicted in a figure that no SLO limits changes no fleet.
-        let of = |found: &Confirmation| match found.agreement() {
-            Agreement::Faster if found.limit_ms.is_none() => Agreement::Agrees,
+        let of = |confirmation: &Confirmation| match confirmation.agreement() {
+            Agreement::Faster if confirmation.limit_ms.is_none() => Agreement::Agrees,
             other => other,
         };
         self.confirmations.iter().map(of).max()
     }
 
-    /// More replicas may mend a pace of tokens, but not a replica that fails requests.
+    /// Judges the SLOs that only a real run can. A missed pace of tokens is a caveat, since more
+    /// replicas may fix it. Failed requests are a failure, since more replicas would not.
     fn judge(&self, failures: &mut Vec<Failure<PlanHeadline>>, caveats: &mut Vec<Caveat>) {
         for result in &self.slos {
             let boxed = || Box::new(result.clone());
@@ -81,7 +81,8 @@ impl Measurements {
                     });
                 }
                 SloStatus::Missed => caveats.push(CaveatDetail::MissedOnReplica(boxed()).no_pass()),
-                // One replica's share of a minute is too short for a rare miss, and it had none.
+                // No request missed the SLO, but one replica's share of a minute is too short to
+                // show a rare miss.
                 SloStatus::Unknown if result.attainment == Some(1.0) => {
                     caveats.push(CaveatDetail::SloUndecided(boxed()).narrowing())
                 }
@@ -91,29 +92,30 @@ impl Measurements {
         }
     }
 
-    fn doubt_about(&self, report: &Report) -> Option<Caveat> {
-        let breaks_a_limit = |found: &Confirmation| {
-            found.agreement() == Agreement::Slower && found.is_over_its_limit()
+    fn caveat_if_slower(&self, report: &Report) -> Option<Caveat> {
+        if self.agreement() != Some(Agreement::Slower) {
+            return None;
+        }
+        let breaks_a_limit = |confirmation: &Confirmation| {
+            confirmation.agreement() == Agreement::Slower && confirmation.is_over_its_limit()
         };
-        let is_grave = !is_sure(report) || self.confirmations.iter().any(breaks_a_limit);
-        let caveat = if is_grave {
-            CaveatDetail::NotConfirmed.no_pass()
+        if !is_sure(report) || self.confirmations.iter().any(breaks_a_limit) {
+            Some(CaveatDetail::NotConfirmed.no_pass())
         } else {
-            CaveatDetail::NotConfirmed.note()
-        };
-        (self.agreement() == Some(Agreement::Slower)).then_some(caveat)
+            Some(CaveatDetail::NotConfirmed.note())
+        }
     }
 }
 
-/// The caveats of a modelled stretch. The whole trace's losses stand in place of its own.
+/// The caveats of a modelled window, without its losses, since the plan reports the whole trace's.
 fn caveats_of(report: &Report) -> impl Iterator<Item = Caveat> {
-    let own = report
+    let kept = report
         .caveats
         .iter()
         .filter(|caveat| !matches!(caveat.detail, CaveatDetail::Lost(_)));
-    // Where a limit lies within the model's interval, the fleet gets one more replica, so that is
-    // only a note.
-    own.map(|caveat| {
+    // Where a limit lies within the model's interval, the fleet gets one more replica, so that
+    // caveat is only a note.
+    kept.map(|caveat| {
         if caveat.kind() == CaveatKind::WithinInterval {
             caveat.detail.clone().note()
         } else {
@@ -122,43 +124,75 @@ fn caveats_of(report: &Report) -> impl Iterator<Item = Caveat> {
     })
 }
 
+fn is_same_slo(a: &SloResult, b: &SloResult) -> bool {
+    a.slo == b.slo && a.class == b.class
+}
+
+/// A failure for each SLO that even the largest fleet misses.
+fn failures_of_largest(largest: &CurvePoint, report: &Report) -> Vec<Failure<PlanHeadline>> {
+    report
+        .slos
+        .iter()
+        .filter(|result| result.status == SloStatus::Missed)
+        .filter(|result| largest.slos.iter().any(|other| is_same_slo(other, result)))
+        .map(|result| Failure {
+            reason: PlanHeadline::NoFleet(result.clone()),
+            severity: result.strain(),
+            doubt: None,
+        })
+        .collect()
+}
+
+/// The SLO that gives way first in a smaller fleet, with its result in the fleet that is named.
+fn deciding_slo<'a>(
+    curves: &[CurvePoint],
+    router: &str,
+    replicas: u32,
+    report: &'a Report,
+) -> Option<&'a SloResult> {
+    let too_small = curves
+        .iter()
+        .rfind(|point| point.router == router && !point.meets_slos && point.replicas < replicas);
+    let first = tightest(too_small.map_or(&report.slos, |point| &point.slos))?;
+    report.slos.iter().find(|result| is_same_slo(result, first))
+}
+
 impl Planner<'_> {
-    /// Without `found`, the doubts have ruled out a fleet before any search.
-    pub(super) fn conclude(
+    fn failures_and_caveats(
         &self,
         model: Option<&ServerModel>,
-        demand: &Demand,
-        found: Option<Found>,
-        measured: Measurements,
-    ) -> Result<Plan> {
+        outcome: Option<&SearchOutcome>,
+        measured: &Measurements,
+    ) -> (Vec<Failure<PlanHeadline>>, Vec<Caveat>) {
         let mut failures = Vec::new();
-        let mut caveats = [self.doubts(model), measured.caveats.clone()].concat();
+        let mut caveats = [self.caveats(model), measured.caveats.clone()].concat();
         measured.judge(&mut failures, &mut caveats);
-        match &found {
-            Some(Found::Fleet { report, .. }) => {
-                caveats.extend(caveats_of(report).chain(measured.doubt_about(report)))
-            }
-            Some(Found::None(largest, report)) => {
+        match outcome {
+            Some(SearchOutcome::Fleet { report, .. }) => {
                 caveats.extend(caveats_of(report));
-                let is_missed = |result: &&SloResult| {
-                    let misses_as_likely =
-                        |own: &SloResult| (&own.slo, &own.class) == (&result.slo, &result.class);
-                    result.status == SloStatus::Missed && largest.slos.iter().any(misses_as_likely)
-                };
-                let missed = |result: &SloResult| Failure {
-                    reason: PlanHeadline::NoFleet(result.clone()),
-                    severity: result.strain(),
-                    doubt: None,
-                };
-                failures.extend(report.slos.iter().filter(is_missed).map(missed));
-                caveats.extend(
-                    failures
-                        .is_empty()
-                        .then(|| CaveatDetail::NoLevelPassed.no_pass()),
-                );
+                caveats.extend(measured.caveat_if_slower(report));
+            }
+            Some(SearchOutcome::NoFleet(largest, report)) => {
+                caveats.extend(caveats_of(report));
+                failures.extend(failures_of_largest(largest, report));
+                if failures.is_empty() {
+                    caveats.push(CaveatDetail::NoLevelPassed.no_pass());
+                }
             }
             None => {}
         }
+        (failures, caveats)
+    }
+
+    /// `outcome` is `None` if caveats ruled out a fleet before any search.
+    pub(super) fn conclude(
+        &self,
+        model: Option<&ServerModel>,
+        demand: &PeakDemand,
+        outcome: Option<SearchOutcome>,
+        measured: Measurements,
+    ) -> Result<Plan> {
+        let (failures, caveats) = self.failures_and_caveats(model, outcome.as_ref(), &measured);
         let decision = analysis::decide(failures, caveats, &self.criteria.accepted);
 
         let configuration = Configuration::new(
@@ -186,14 +220,14 @@ impl Planner<'_> {
             confirmations: measured.confirmations.clone(),
             caveats: decision.caveats,
         };
-        if let Some(Found::Fleet { report, .. }) = &found {
+        if let Some(SearchOutcome::Fleet { report, .. }) = &outcome {
             plan.cached_share = report.runs[0].total.cached_share;
             plan.predictions = report.predictions.clone().unwrap_or_default();
             plan.slo_results = [&report.slos[..], &measured.slos].concat();
         }
-        match (decision.answer, found, model) {
+        match (decision.answer, outcome, model) {
             (Answer::Withheld(detail), ..) => plan.headline.answer = PlanHeadline::Caveat(detail),
-            (Answer::Fail(mut reasons), found, _) => {
+            (Answer::Fail(mut reasons), outcome, _) => {
                 plan.headline.answer = reasons.remove(0);
                 plan.configuration.stop_reason = Stop::NothingPassed;
                 if let PlanHeadline::NoFleet(missed) | PlanHeadline::Failing(missed) =
@@ -201,13 +235,13 @@ impl Planner<'_> {
                 {
                     plan.configuration.bottleneck = Some(Bottleneck::of_slo(missed));
                 }
-                if let Some(Found::None(largest, _)) = found {
+                if let Some(SearchOutcome::NoFleet(largest, _)) = outcome {
                     plan.curves = vec![largest];
                 }
             }
             (
                 Answer::Pass,
-                Some(Found::Fleet {
+                Some(SearchOutcome::Fleet {
                     fewest,
                     replicas,
                     report,
@@ -231,26 +265,13 @@ impl Planner<'_> {
         &self,
         plan: &mut Plan,
         model: &ServerModel,
-        demand: &Demand,
+        demand: &PeakDemand,
         replicas: u32,
         report: &Report,
         measured: &Measurements,
     ) -> Result<()> {
         let router = self.router.to_string();
-        let is_too_small = |point: &&CurvePoint| {
-            point.router == router && !point.meets_slos && point.replicas < replicas
-        };
-        let gives_way = plan
-            .curves
-            .iter()
-            .rfind(is_too_small)
-            .map_or(&report.slos, |point| &point.slos);
-        let deciding = tightest(gives_way).and_then(|first| {
-            report
-                .slos
-                .iter()
-                .find(|own| (&own.slo, &own.class) == (&first.slo, &first.class))
-        });
+        let deciding = deciding_slo(&plan.curves, &router, replicas, report);
         if report
             .predictions
             .iter()
@@ -290,11 +311,11 @@ impl Planner<'_> {
             fleet.throughput_at(replica_rate),
         );
 
-        // The share of a larger fleet says nothing of this one's.
+        // A run that had one replica's share of a larger fleet says nothing about this fleet.
         let is_of_this_fleet = measured
             .confirmations
             .first()
-            .is_some_and(|found| found.replicas <= replicas);
+            .is_some_and(|confirmation| confirmation.replicas <= replicas);
         plan.headline.answer = PlanHeadline::Fleet {
             replicas,
             spares: fleet.spares,
@@ -305,16 +326,23 @@ impl Planner<'_> {
                 .and_then(|sizing| sizing.hourly_cost),
             deciding: deciding.cloned(),
             is_sure: is_sure(report),
-            real_run: measured.agreement().filter(|_| is_of_this_fleet),
+            real_run: if is_of_this_fleet {
+                measured.agreement()
+            } else {
+                None
+            },
             without_refused,
         };
         Ok(())
     }
 
-    /// A client that is refused often tries again, so refusals may be the same demand many times
-    /// over.
+    /// The replicas that the trace needs without its refused requests. A client that is refused
+    /// often tries again, so refusals may be the same demand many times over.
     fn fleet_without_refused(&self, model: &ServerModel, plan: &Plan) -> Result<Option<u32>> {
-        let is_of_refusals = |detail: &CaveatDetail| matches!(detail, CaveatDetail::Lost(lost) if lost.loss == Loss::Refused);
+        let is_of_refusals = |detail: &CaveatDetail| match detail {
+            CaveatDetail::Lost(lost) => lost.loss == Loss::Refused,
+            _ => false,
+        };
         if !plan
             .headline
             .conditions
@@ -334,8 +362,8 @@ impl Planner<'_> {
             ..self.clone()
         };
         Ok(match planner.find_fleet(model, &mut planner.demand()?) {
-            Found::Fleet { replicas, .. } => Some(replicas),
-            Found::None(..) => None,
+            SearchOutcome::Fleet { replicas, .. } => Some(replicas),
+            SearchOutcome::NoFleet(..) => None,
         })
     }
 }

@@ -1,4 +1,4 @@
-//! The stretches of a trace that a fleet must bear, and the fewest replicas that bear them all.
+//! The windows of a trace that a fleet must sustain, and the fewest replicas that sustain them all.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::peak::{LoadProfile, Window};
 use super::planner::Planner;
-use super::search::{Judged, Search};
+use super::search::{FleetSearch, JudgedClasses};
 use crate::analysis::capacity::{CurvePoint, Hour};
 use crate::analysis::{Caveat, CaveatDetail, Report, SloResult, SloStatus};
 use crate::dispatch::{Load, Schedule};
@@ -17,44 +17,44 @@ use crate::sim::model::router::Router;
 use crate::trace::{Name, classes};
 use crate::{progress, units};
 
-/// The fleet is sized for the trace's busiest stretch of this length, after a warm-up.
+/// The fleet is sized for the trace's busiest window of this length, after a warm-up.
 const PEAK: Duration = Duration::from_secs(600);
 const WARM_UP: Duration = Duration::from_secs(300);
-/// A class that is too rare for any such stretch is judged on this many times the requests that it
-/// needs.
+/// A class that is too rare to be judged in any window is judged on this many times the requests
+/// that it needs.
 const OF_A_RARE_CLASS: usize = 5;
-/// A curve has the fleets of so many times the replicas that are named.
+/// The sizes of the fleets on a curve, as multiples of the planned fleet.
 const CURVE: [f64; 7] = [0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0];
 
-/// The trace, and the stretch of it that needs the most replicas, with the headroom.
-pub struct Demand<'a> {
+/// The trace, and the window of it that needs the most replicas, with the headroom.
+pub struct PeakDemand<'a> {
     pub profile: LoadProfile<'a>,
-    /// Every stretch that a fleet must bear, and the class for which it was picked.
+    /// Every window that a fleet must sustain, and the class for which it was picked.
     peaks: Vec<(Option<Name>, Window)>,
     pub window: Window,
     pub load: Load,
     pub peak: Schedule,
-    /// The classes that are judged in a stretch.
-    judged: Judged,
-    /// The classes of which no stretch has enough, and their requests from all over the trace
-    /// among their neighbours.
-    rare: Option<(Judged, Schedule)>,
+    /// The classes that are judged in a window.
+    judged: JudgedClasses,
+    /// The classes of which no window has enough, and a schedule of their requests from all over
+    /// the trace, each among its neighbours.
+    rare: Option<(JudgedClasses, Schedule)>,
 }
 
-pub enum Found {
-    /// `fewest` is what the model's own figures allow. `replicas` has a margin, and the report is
-    /// of that fleet.
+pub enum SearchOutcome {
+    /// `fewest` is what the model's best guess allows. `replicas` adds a margin, and the report is
+    /// of the fleet with that margin.
     Fleet {
         fewest: u32,
         replicas: u32,
         report: Box<Report>,
     },
-    /// The largest fleet that was tried.
-    None(CurvePoint, Box<Report>),
+    /// Even the largest fleet that was tried misses an SLO.
+    NoFleet(CurvePoint, Box<Report>),
 }
 
 impl<'a> Planner<'a> {
-    pub(super) fn demand(&self) -> Result<Demand<'a>> {
+    pub(super) fn demand(&self) -> Result<PeakDemand<'a>> {
         if self.trace.manifest.mixed_samples {
             return Err(Error::input(format!(
                 "{}: it joins samples of different shares, so its peak is unknown. Plan from \
@@ -90,7 +90,7 @@ impl<'a> Planner<'a> {
         let names: Vec<Name> = wanted.iter().map(|(class, _)| class.clone()).collect();
         let rare = profile
             .around(&wanted, &load)
-            .map(|schedule| (Judged::Only(names.clone()), schedule));
+            .map(|schedule| (JudgedClasses::Only(names.clone()), schedule));
 
         let of_all = [window.clone()]
             .into_iter()
@@ -104,11 +104,11 @@ impl<'a> Planner<'a> {
             )
             .collect();
         let judged = if is_whole {
-            Judged::All
+            JudgedClasses::All
         } else {
-            Judged::FrequentExcept(names)
+            JudgedClasses::FrequentExcept(names)
         };
-        Ok(Demand {
+        Ok(PeakDemand {
             peak: profile.schedule(&window, WARM_UP, &load)?,
             profile,
             peaks,
@@ -121,12 +121,11 @@ impl<'a> Planner<'a> {
 
     /// The fewest requests among which each SLO of the class allows a miss.
     fn requests_needed(&self, class: &str) -> usize {
-        let own = self
-            .modelled
+        self.modelled
             .slos
             .iter()
-            .filter(|slo| slo.covers(class) && slo.pooled_as().is_none());
-        own.filter_map(|slo| Some((1.0 / slo.allowed_misses()?).round() as usize))
+            .filter(|slo| slo.covers(class) && slo.pooled_as().is_none())
+            .filter_map(|slo| Some((1.0 / slo.allowed_misses()?).round() as usize))
             .max()
             .unwrap_or(0)
     }
@@ -135,17 +134,18 @@ impl<'a> Planner<'a> {
         &'s self,
         model: &'s ServerModel,
         schedule: &'s Schedule,
-        judged: &'s Judged,
-    ) -> Search<'s> {
-        Search::new(model, schedule, &self.modelled, self.router, judged)
+        judged: &'s JudgedClasses,
+    ) -> FleetSearch<'s> {
+        FleetSearch::new(model, schedule, &self.modelled, self.router, judged)
     }
 
-    /// Moves `demand` to the stretch that needs the most replicas.
-    pub(super) fn find_fleet(&self, model: &ServerModel, demand: &mut Demand) -> Found {
+    /// Searches for the smallest fleet, and moves `demand` to the window that needs the most
+    /// replicas.
+    pub(super) fn find_fleet(&self, model: &ServerModel, demand: &mut PeakDemand) -> SearchOutcome {
         let _busy = progress::spinner("searching for the fleet");
-        let none = |search: &Search, largest: CurvePoint| {
+        let none = |search: &FleetSearch, largest: CurvePoint| {
             let report = Box::new(search.report(largest.replicas));
-            Found::None(largest, report)
+            SearchOutcome::NoFleet(largest, report)
         };
         let search = self.search(model, &demand.peak, &demand.judged);
         let mut fewest = match search.fewest(1) {
@@ -157,7 +157,7 @@ impl<'a> Planner<'a> {
             if searched.start <= window.rows.start && window.rows.end <= searched.end {
                 continue;
             }
-            // A small --load can leave a quiet stretch without requests.
+            // A small --load can leave a quiet window without requests.
             let Ok(schedule) = demand.profile.schedule(&window, WARM_UP, &demand.load) else {
                 continue;
             };
@@ -167,12 +167,12 @@ impl<'a> Planner<'a> {
             }
             match search.fewest(fewest) {
                 Ok(needed) => fewest = needed,
-                // A few long requests in a quiet stretch do not show that the trace misses.
+                // A few long requests in a quiet window do not show that the trace misses an SLO.
                 Err(largest)
                     if largest
                         .slos
                         .iter()
-                        .all(|own| own.status != SloStatus::Missed) =>
+                        .all(|result| result.status != SloStatus::Missed) =>
                 {
                     continue;
                 }
@@ -192,28 +192,30 @@ impl<'a> Planner<'a> {
             .search(model, &demand.peak, &demand.judged)
             .safe(fewest);
         self.judge_elsewhere(model, demand, replicas, &mut report);
-        Found::Fleet {
+        SearchOutcome::Fleet {
             fewest,
             replicas,
             report: Box::new(report),
         }
     }
 
-    /// A class with too few requests in the peak is judged in its own busiest stretch or, if it is
-    /// rare, over the trace.
+    /// A class with too few requests in the peak is judged in its busiest window or, if it is rare,
+    /// over the whole trace.
     fn judge_elsewhere(
         &self,
         model: &ServerModel,
-        demand: &Demand,
+        demand: &PeakDemand,
         replicas: u32,
         report: &mut Report,
     ) {
-        let Judged::FrequentExcept(rare) = &demand.judged else {
+        let JudgedClasses::FrequentExcept(rare) = &demand.judged else {
             return;
         };
         if let Some((judged, schedule)) = &demand.rare {
-            let own = self.search(model, schedule, judged).report(replicas);
-            rare.iter().for_each(|class| take_over(report, class, &own));
+            let of_rare = self.search(model, schedule, judged).report(replicas);
+            for class in rare {
+                take_over(report, class, &of_rare);
+            }
         }
         for (class, window) in &demand.peaks {
             let Some(class) = class.as_ref().filter(|class| !rare.contains(class)) else {
@@ -238,7 +240,7 @@ impl<'a> Planner<'a> {
     pub(super) fn curves(
         &self,
         model: &ServerModel,
-        demand: &Demand,
+        demand: &PeakDemand,
         replicas: u32,
     ) -> Vec<CurvePoint> {
         let mut sizes: Vec<u32> = CURVE
@@ -251,12 +253,12 @@ impl<'a> Planner<'a> {
         sizes.dedup();
         let criteria = &self.modelled;
         let point = |(router, replicas): (Router, u32)| {
-            let mut point =
-                Search::new(model, &demand.peak, criteria, router, &demand.judged).point(replicas);
+            let mut point = FleetSearch::new(model, &demand.peak, criteria, router, &demand.judged)
+                .point(replicas);
             if point.meets_slos
                 && let Some((judged, schedule)) = &demand.rare
             {
-                point.meets_slos = Search::new(model, schedule, criteria, router, judged)
+                point.meets_slos = FleetSearch::new(model, schedule, criteria, router, judged)
                     .point(replicas)
                     .meets_slos;
             }
@@ -268,11 +270,11 @@ impl<'a> Planner<'a> {
         fleets.map(point).collect()
     }
 
-    /// Each hour's own peak gets the margin that the whole trace's got.
+    /// The replicas that each hour's peak needs, with the same margin as the whole trace's peak.
     pub(super) fn hours(
         &self,
         model: &ServerModel,
-        demand: &Demand,
+        demand: &PeakDemand,
         fewest: u32,
         replicas: u32,
     ) -> Vec<Hour> {
@@ -290,7 +292,7 @@ impl<'a> Planner<'a> {
                     .schedule(&window, WARM_UP / 2, &demand.load)
                     .ok()?;
                 Some(
-                    Search::new(model, &schedule, criteria, router, &demand.judged)
+                    FleetSearch::new(model, &schedule, criteria, router, &demand.judged)
                         .fewest(guess)
                         .ok()?
                         + replicas
@@ -312,13 +314,13 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// Puts what `other` says of a class in place of what `report` does.
+/// Replaces what `report` says of a class by what `other` says of it.
 fn take_over(report: &mut Report, class: &str, other: &Report) {
-    fn replace<T: Clone>(own: &mut Vec<T>, other: &[T], is_of_class: impl Fn(&T) -> bool) {
-        own.retain(|item| !is_of_class(item));
-        own.extend(other.iter().filter(|item| is_of_class(item)).cloned());
+    fn replace<T: Clone>(items: &mut Vec<T>, other: &[T], is_of_class: impl Fn(&T) -> bool) {
+        items.retain(|item| !is_of_class(item));
+        items.extend(other.iter().filter(|item| is_of_class(item)).cloned());
     }
-    let is_meant = |own: &Name| classes::includes(class, own);
+    let is_meant = |name: &Name| classes::includes(class, name);
     replace(&mut report.slos, &other.slos, |result| {
         is_meant(&result.class)
     });
@@ -326,7 +328,7 @@ fn take_over(report: &mut Report, class: &str, other: &Report) {
     replace(
         report.predictions.get_or_insert_default(),
         predictions,
-        |found| is_meant(&found.class),
+        |prediction| is_meant(&prediction.class),
     );
     replace(
         &mut report.caveats,

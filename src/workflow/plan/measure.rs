@@ -8,26 +8,27 @@ use crate::dispatch::{Load, Overflow, Pace, Schedule};
 use crate::error::{Error, Result};
 use crate::fit::{ServerModel, has_more_hits};
 use crate::replay::{LastRun, RunOptions, Workload};
-use crate::sim::model::router::{Fleet, Router};
+use crate::sim::model::router::{ModelledFleet, Router};
 use crate::trace::{ReplicaSign, Table};
 use crate::workflow::check::selection;
 use crate::workflow::predict::Predictor;
 use crate::workflow::results_folder::ResultsFolder;
 use crate::workflow::runner::{Runner, refuse_other_users};
 
-/// Nearly alone, and in a moderate batch. The last probe saturates the server.
+/// The slots of the first two probes: nearly alone, and in a moderate batch. The last probe
+/// saturates the server.
 const SLOTS: [u32; 2] = [2, 12];
-/// Probes that complete fewer requests than this are made once more, for twice as long, until they
-/// have so many.
+/// If the probes complete fewer requests than this, they are repeated for twice as long, each at
+/// most once, until there are enough.
 const FEWEST_PROBED: usize = 80;
-/// A class's tail is held against the model only with so many requests.
+/// A class's tail is compared with the model only if the class has this many requests.
 const FEWEST_TO_CONFIRM: usize = 20;
 
 pub struct Replica<'a, R> {
     pub runner: R,
     pub options: RunOptions,
     pub overflow: Overflow,
-    /// Says how requests are worded.
+    /// The workload says how requests are worded.
     pub workload: Workload,
     pub probe_time: Duration,
     pub out: &'a ResultsFolder,
@@ -69,14 +70,15 @@ impl<R: Runner> Replica<'_, R> {
         Ok(run)
     }
 
-    /// Sends no load. Gives a sign that the address leads to several replicas, if there is one.
+    /// Checks the server without sending load. Returns a sign that the address leads to several
+    /// replicas, if there is one.
     pub async fn preflight(&mut self, criteria: &Criteria) -> Result<Option<ReplicaSign>> {
         self.runner.probe(&self.workload).await?;
         refuse_other_users(&self.runner, criteria).await?;
         self.runner.sign_of_replicas().await
     }
 
-    /// Closed loops of the peak's own requests, each of which ends at its time.
+    /// Runs closed loops of the peak's requests, each for a fixed time.
     pub async fn probe(&mut self, peak: &Schedule) -> Result<Vec<Table>> {
         let most_open = self.options.stop_conditions.max_in_flight as u32;
         let selection::Selection {
@@ -90,7 +92,8 @@ impl<R: Runner> Replica<'_, R> {
         self.runner.warm_up(&workload, "warm-up").await?;
         let mut runs: Vec<Table> = Vec::new();
         let round = SLOTS.into_iter().chain([coverage.capacity_concurrency]);
-        // The fullest completes the most requests, so it is the first to be repeated.
+        // The probe with the most slots completes the most requests, so it is the first to be
+        // repeated.
         for (slots, number) in round.clone().chain(round.rev()).zip(1..) {
             let completed = runs
                 .iter()
@@ -118,7 +121,8 @@ impl<R: Runner> Replica<'_, R> {
         Ok(runs)
     }
 
-    /// `share` is one replica's of a fleet. Gives the run, and the schedule as it was sent.
+    /// Sends `share`, which is one replica's share of a fleet's traffic. Returns the run, and the
+    /// schedule as it was sent.
     pub async fn confirm(&mut self, share: Schedule, number: usize) -> Result<(Table, Schedule)> {
         let workload = self.prepare(share).await?;
         let sent = workload.schedule.clone();
@@ -130,8 +134,8 @@ impl<R: Runner> Replica<'_, R> {
     }
 }
 
-/// Each class's tail in a real run, beside the model's for the same schedule; and whether it had
-/// clearly more cache hits.
+/// Each class's tail in a real run beside the model's for the same schedule, and whether the real
+/// run had clearly more cache hits.
 pub fn compare(
     model: &ServerModel,
     run: &Table,
@@ -142,7 +146,7 @@ pub fn compare(
     let predictor = Predictor {
         model,
         schedule: sent,
-        fleet: Fleet {
+        fleet: ModelledFleet {
             replicas: 1,
             router: Router::RoundRobin,
         },
@@ -162,12 +166,12 @@ pub fn compare(
             .latency_ms
             .get(&prediction.metric)
             .filter(|spread| spread.count >= FEWEST_TO_CONFIRM)?;
-        let own = criteria
+        let slos = criteria
             .slos
             .iter()
             .filter(|slo| slo.metric() == Some(prediction.metric) && slo.covers(&prediction.class));
         Some(Confirmation {
-            limit_ms: own.filter_map(|slo| slo.limit_ms()).reduce(f64::min),
+            limit_ms: slos.filter_map(|slo| slo.limit_ms()).reduce(f64::min),
             run: run.origin.clone(),
             replicas,
             class: prediction.class,
@@ -178,18 +182,19 @@ pub fn compare(
             interval_ms: prediction.interval_ms,
         })
     });
-    // Hits beyond what the prompts share are the chat template's.
+    // Cache hits beyond what the prompts share come from the chat template, so they are not
+    // counted.
     let (real, modelled) = (&measured.runs[0], &predicted.runs[0]);
     let real_share = real
         .total
         .cached_share
         .zip(real.ideal_prefix_reuse)
         .map(|(cached, most)| cached.min(most));
-    let cached_shares = real_share
-        .zip(modelled.total.cached_share)
-        .filter(|_| model.limits.prefix_cache_tokens.is_none());
-    Ok((
-        beside.collect(),
-        cached_shares.is_some_and(|(measured, modelled)| has_more_hits(measured, modelled)),
-    ))
+    let hits_more = match (real_share, modelled.total.cached_share) {
+        (Some(real), Some(modelled)) => {
+            model.limits.prefix_cache_tokens.is_none() && has_more_hits(real, modelled)
+        }
+        _ => false,
+    };
+    Ok((beside.collect(), hits_more))
 }

@@ -10,11 +10,10 @@ mod search;
 use std::time::Duration;
 
 use conclude::Measurements;
-use demand::{Demand, Found};
+use demand::{PeakDemand, SearchOutcome};
 use measure::Replica;
 pub use planner::Planner;
 
-use super::Watcher;
 use super::predict::Predictor;
 pub use super::results_folder::MODEL_FILE;
 use super::runner::Runner;
@@ -29,23 +28,22 @@ use crate::sim::model::router::{self, Router};
 use crate::trace::{ReplicaSign, Table};
 use crate::units::{counted, percent};
 
-/// A run that confirms lasts this many probes.
+/// A confirming run lasts this many times as long as a probe.
 const CONFIRMATION_PROBES: u32 = 3;
 const MOST_CONFIRMATIONS: usize = 2;
 
 impl Planner<'_> {
-    /// What the whole trace has lost, what a model would leave out of it, and what speaks against
-    /// that model.
-    fn doubts(&self, model: Option<&ServerModel>) -> Vec<Caveat> {
+    /// The caveats that are known before a search: what the whole trace has lost, what a model
+    /// would leave out of it, and what speaks against that model.
+    fn caveats(&self, model: Option<&ServerModel>) -> Vec<Caveat> {
         let unmodelled = Unmodelled::of(self.trace, model);
         let mut tally = LossTally::default();
-        self.trace
-            .rows
-            .iter()
-            .for_each(|row| tally.add_unsent(&row, unmodelled.losses_of(&row)));
+        for row in self.trace.rows.iter() {
+            tally.add_unsent(&row, unmodelled.losses_of(&row));
+        }
         [
             tally.caveats(Claim::Load),
-            model.map(unmodelled::doubts_about).unwrap_or_default(),
+            model.map(unmodelled::caveats_about).unwrap_or_default(),
         ]
         .concat()
     }
@@ -56,13 +54,13 @@ impl Planner<'_> {
             != Verdict::Pass
     }
 
-    /// Needs no server.
+    /// Plans from a stored model, without a server.
     pub fn with_model(&self, model: &ServerModel) -> Result<Plan> {
         let mut demand = self.demand()?;
         unmodelled::refuse_over_context(self.trace, model.context_tokens, self.overflow)?;
-        let found = (!self.rule_out_a_fleet(&self.doubts(Some(model))))
+        let outcome = (!self.rule_out_a_fleet(&self.caveats(Some(model))))
             .then(|| self.find_fleet(model, &mut demand));
-        self.conclude(Some(model), &demand, found, Measurements::default())
+        self.conclude(Some(model), &demand, outcome, Measurements::default())
     }
 
     pub async fn with_replica(&self, mut replica: Replica<'_, impl Runner>) -> Result<Plan> {
@@ -78,24 +76,25 @@ impl Planner<'_> {
             .caveats
             .extend(sign.map(|sign| CaveatDetail::SeveralReplicas(sign).no_verdict()));
         let is_ruled_out = |model: Option<&ServerModel>, measured: &Measurements| {
-            self.rule_out_a_fleet(&[self.doubts(model), measured.caveats.clone()].concat())
+            self.rule_out_a_fleet(&[self.caveats(model), measured.caveats.clone()].concat())
         };
         if is_ruled_out(None, &measured) {
             return self.conclude(None, &demand, None, measured);
         }
 
         let mut runs = replica.probe(&demand.peak).await?;
-        runs.iter()
-            .for_each(|run| measured.add_doubts(&Measured::of(run)));
+        for run in &runs {
+            measured.add_caveats(&Measured::of(run));
+        }
         if is_ruled_out(None, &measured) {
             return self.conclude(None, &demand, None, measured);
         }
         let mut model = self.fit(&runs, sign, &replica)?;
-        let mut found =
+        let mut outcome =
             (!is_ruled_out(Some(&model), &measured)).then(|| self.find_fleet(&model, &mut demand));
 
         for number in 1..=MOST_CONFIRMATIONS {
-            let Some(Found::Fleet { replicas, .. }) = found else {
+            let Some(SearchOutcome::Fleet { replicas, .. }) = outcome else {
                 break;
             };
             self.watcher.say(&format!(
@@ -125,24 +124,26 @@ impl Planner<'_> {
                 .say("that run disagrees with the model, which is fitted again with it");
             runs.push(run);
             model = self.fit(&runs, sign, &replica)?;
-            found = (!is_ruled_out(Some(&model), &measured))
+            outcome = (!is_ruled_out(Some(&model), &measured))
                 .then(|| self.find_fleet(&model, &mut demand));
-            // A run cannot confirm a model that was fitted to it, so a slower one calls for
-            // another.
-            let is_unchanged =
-                matches!(found, Some(Found::Fleet { replicas: now, .. }) if now == replicas);
+            // A run cannot confirm a model that was fitted to it, so a run that was slower than the
+            // model calls for another run.
+            let is_unchanged = match outcome {
+                Some(SearchOutcome::Fleet { replicas: now, .. }) => now == replicas,
+                _ => false,
+            };
             if agreement != Some(Agreement::Slower) && is_unchanged {
                 break;
             }
         }
-        self.conclude(Some(&model), &demand, found, measured)
+        self.conclude(Some(&model), &demand, outcome, measured)
     }
 
     /// What one of `replicas` gets in the busiest `length` of the peak.
     fn share(
         &self,
         model: &ServerModel,
-        demand: &Demand,
+        demand: &PeakDemand,
         replicas: u32,
         length: Duration,
     ) -> Result<Schedule> {
@@ -161,7 +162,7 @@ impl Planner<'_> {
         if self.router != Router::Prefix {
             return schedule(demand.load.factor / f64::from(replicas));
         }
-        let fleet = router::Fleet {
+        let fleet = router::ModelledFleet {
             replicas,
             router: self.router,
         };
@@ -180,7 +181,7 @@ impl Planner<'_> {
         replica: &Replica<impl Runner>,
     ) -> Result<ServerModel> {
         let _busy = progress::spinner("fitting");
-        // The runs are the plan's own, so what is wrong with them is no bad input.
+        // The plan made these runs itself, so a fault in them is not the user's bad input.
         let mut model = fit::fit_anyway(runs).map_err(|error| {
             Error::runtime(format!(
                 "{error}. A longer --probe-time gives more requests"

@@ -1,4 +1,4 @@
-//! Cuts a trace down to its busiest stretches, so that a search need not model the quiet ones.
+//! Cuts a trace down to its busiest windows, so that a search need not model the quiet ones.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -82,13 +82,14 @@ impl<'a> LoadProfile<'a> {
         }
     }
 
-    /// From the trace's start.
+    /// The times of the first and the last of `rows`, in seconds from the trace's start.
     pub fn seconds_of(&self, rows: &Range<usize>) -> [f64; 2] {
         [rows.start, rows.end - 1]
             .map(|row| (self.rows.get(row).time_us - self.rows.get(0).time_us) as f64 / 1e6)
     }
 
-    /// The busiest `length` among some rows; all of them if they are hardly longer.
+    /// The busiest window of this `length` among some rows, or all of the rows if they last hardly
+    /// longer.
     pub fn busiest(&self, among: Range<usize>, length: Duration) -> Window {
         self.busiest_of(among, length, None)
     }
@@ -108,7 +109,7 @@ impl<'a> LoadProfile<'a> {
         }
     }
 
-    /// Each class's busiest `length`, with the other classes' rows of that time.
+    /// Each class's busiest window of this `length`, with the other classes' rows of that time.
     pub fn class_peaks(&self, length: Duration) -> Vec<(Name, Window)> {
         let peak = |class| {
             self.window(
@@ -119,8 +120,8 @@ impl<'a> LoadProfile<'a> {
         self.classes.iter().cloned().zip((0..).map(peak)).collect()
     }
 
-    /// The stretches of about `length` that may need the most replicas: those around bursts, and
-    /// each hour's busiest.
+    /// The windows of about `length` that may need the most replicas: those around bursts, and each
+    /// hour's busiest.
     pub fn peaks(&self, length: Duration) -> Vec<Window> {
         let (all, half_us) = (0..self.rows.len(), crate::units::micros(length) / 2);
         let around = |burst: Duration| {
@@ -160,63 +161,65 @@ impl<'a> LoadProfile<'a> {
         }
     }
 
-    /// The places of a class's rows among some.
-    fn places_of(&self, class: &Name, among: Range<usize>) -> impl Iterator<Item = usize> {
+    /// The indexes of a class's rows within a range.
+    fn indexes_of(&self, class: &Name, among: Range<usize>) -> impl Iterator<Item = usize> {
         let number = self.classes.iter().position(|known| known == class);
         self.rows
             .range(among.clone())
             .zip(among)
             .filter(move |(row, _)| Some(row.class) == number)
-            .map(|(_, place)| place)
+            .map(|(_, index)| index)
     }
 
     pub fn requests_of(&self, class: &Name, window: &Window) -> usize {
-        self.places_of(class, window.rows.clone()).count()
+        self.indexes_of(class, window.rows.clone()).count()
     }
 
-    /// Up to so many requests of each class, from all over the trace, each among its neighbours.
-    /// The stretches follow one another without the time between them. `None` if that leaves
-    /// nothing to send.
+    /// A schedule of up to the wanted number of requests of each class, from all over the trace,
+    /// each among its neighbours. The time between these groups is cut out. Returns `None` if that
+    /// leaves nothing to send.
     pub fn around(&self, wanted: &[(Name, usize)], load: &Load) -> Option<Schedule> {
         let mut picked = BTreeSet::new();
         for (class, most) in wanted {
-            let places: Vec<usize> = self.places_of(class, 0..self.rows.len()).collect();
-            let taken = places.len().min(*most);
-            picked.extend((0..taken).map(|number| places[number * places.len() / taken]));
+            let indexes: Vec<usize> = self.indexes_of(class, 0..self.rows.len()).collect();
+            let taken = indexes.len().min(*most);
+            picked.extend((0..taken).map(|number| indexes[number * indexes.len() / taken]));
         }
         let each = (MOST_NEIGHBOURS / picked.len().max(1)).max(100);
 
         let mut rows = RowsBuilder::default();
         let (mut end, mut skipped_us) = (0, 0);
-        for place in picked {
-            let time_us = self.rows.get(place).time_us;
+        for index in picked {
+            let time_us = self.rows.get(index).time_us;
             let earlier = self
                 .rows
-                .range(0..place)
+                .range(0..index)
                 .rev()
                 .take(each * 6 / 7)
                 .take_while(|row| time_us - row.time_us <= NEIGHBOURS_BEFORE_US);
             let later = self
                 .rows
-                .range(place..self.rows.len())
+                .range(index..self.rows.len())
                 .take(each / 7)
                 .take_while(|row| row.time_us - time_us <= NEIGHBOURS_AFTER_US);
-            let stretch = (place - earlier.count()).max(end)..(place + later.count()).max(end);
-            if stretch.start > end {
-                // The wait before the stretch's first request is kept, so that the load stays as it
-                // was.
-                skipped_us += self.rows.get(stretch.start - 1).time_us
+            let neighbours = (index - earlier.count()).max(end)..(index + later.count()).max(end);
+            if neighbours.start > end {
+                // The wait before the first neighbour is kept, so that the load stays as it was.
+                skipped_us += self.rows.get(neighbours.start - 1).time_us
                     - self.rows.get(end.saturating_sub(1)).time_us;
             }
-            end = stretch.end;
-            for row in self.trace.rows.range(stretch) {
+            end = neighbours.end;
+            for row in self.trace.rows.range(neighbours) {
                 rows.push(&Row {
                     arrival: Time(row.arrival.0 - skipped_us),
                     ..row
                 });
             }
         }
-        let rows = Some(rows.finish()).filter(|rows| !rows.is_empty())?;
+        let rows = rows.finish();
+        if rows.is_empty() {
+            return None;
+        }
         Schedule::new(Arc::new(self.trace.with_rows(rows)), load.clone()).ok()
     }
 

@@ -16,7 +16,7 @@ pub struct Planner<'a> {
     pub router: Router,
     pub fleet: Fleet,
     pub criteria: &'a Criteria,
-    /// Those of the criteria that a model can judge. A real run judges the rest.
+    /// The criteria that a model can judge. A real run judges the rest.
     pub modelled: Criteria,
     pub watcher: &'a dyn Watcher,
 }

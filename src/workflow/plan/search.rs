@@ -1,4 +1,4 @@
-//! Finds, in virtual time, the fewest replicas that meet the SLOs on one stretch of a trace.
+//! Finds, in virtual time, the fewest replicas that meet the SLOs on one window of a trace.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -7,21 +7,21 @@ use crate::analysis::capacity::CurvePoint;
 use crate::analysis::{self, Criteria, Report, SloResult, SloStatus};
 use crate::dispatch::Schedule;
 use crate::fit::ServerModel;
-use crate::sim::model::router::{Fleet, Router};
+use crate::sim::model::router::{ModelledFleet, Router};
 use crate::trace::{Name, classes};
 use crate::workflow::predict::Predictor;
 
 const MOST_REPLICAS: u32 = 4096;
 
-/// The classes that a stretch is judged for. The others are only its load.
-pub enum Judged {
+/// The classes that are judged in a window. The other classes only add load.
+pub enum JudgedClasses {
     All,
-    /// Those that have enough requests in it, apart from these.
+    /// The classes that have enough requests in the window, except the listed ones.
     FrequentExcept(Vec<Name>),
     Only(Vec<Name>),
 }
 
-impl Judged {
+impl JudgedClasses {
     fn includes(&self, result: &SloResult) -> bool {
         let is_among = |names: &[Name]| {
             names
@@ -37,14 +37,21 @@ impl Judged {
     }
 }
 
-pub struct Search<'a> {
-    judged: &'a Judged,
+pub struct FleetSearch<'a> {
+    judged: &'a JudgedClasses,
     model: &'a ServerModel,
     schedule: &'a Schedule,
     criteria: &'a Criteria,
     router: Router,
-    /// Each with whether its replicas were as good as idle.
-    tried: RefCell<BTreeMap<u32, (CurvePoint, bool)>>,
+    /// The fleets that were tried, by their number of replicas.
+    tried: RefCell<BTreeMap<u32, Trial>>,
+}
+
+#[derive(Clone)]
+struct Trial {
+    point: CurvePoint,
+    /// Whether the replicas nearly never ran more than one request at once.
+    is_idle: bool,
 }
 
 /// A class with too few requests to be judged still counts with the value that it has.
@@ -57,13 +64,13 @@ pub fn tightest(slos: &[SloResult]) -> Option<&SloResult> {
     slos.iter().max_by(|a, b| a.strain().total_cmp(&b.strain()))
 }
 
-impl<'a> Search<'a> {
+impl<'a> FleetSearch<'a> {
     pub fn new(
         model: &'a ServerModel,
         schedule: &'a Schedule,
         criteria: &'a Criteria,
         router: Router,
-        judged: &'a Judged,
+        judged: &'a JudgedClasses,
     ) -> Self {
         Self {
             judged,
@@ -79,56 +86,57 @@ impl<'a> Search<'a> {
         Predictor {
             model: self.model,
             schedule: self.schedule,
-            fleet: Fleet {
+            fleet: ModelledFleet {
                 replicas,
                 router: self.router,
             },
         }
     }
 
-    fn try_out(&self, replicas: u32) -> (CurvePoint, bool) {
+    fn try_out(&self, replicas: u32) -> Trial {
         let mut tried = self.tried.borrow_mut();
-        let found = tried.entry(replicas).or_insert_with(|| {
+        let trial = tried.entry(replicas).or_insert_with(|| {
             let likely = self.predictor(replicas).likely();
             let mut slos = analysis::likely_slos(&likely.measured, self.criteria);
             slos.retain(|result| self.judged.includes(result));
             let meets_slos = slos.iter().all(is_met);
             let cached_share = likely.measured.cached_share();
-            (
-                CurvePoint {
+            Trial {
+                point: CurvePoint {
                     router: self.router.to_string(),
                     replicas,
                     meets_slos,
                     cached_share,
                     slos,
                 },
-                likely.running[1] <= 1,
-            )
+                is_idle: likely.running[1] <= 1,
+            }
         });
-        found.clone()
+        trial.clone()
     }
 
     pub fn point(&self, replicas: u32) -> CurvePoint {
-        self.try_out(replicas).0
+        self.try_out(replicas).point
     }
 
     pub fn report(&self, replicas: u32) -> Report {
         self.predictor(replicas).evidence(self.criteria).0.decide()
     }
 
-    /// Starts at `guess`. Without an answer, gives the largest fleet that was tried.
+    /// The fewest replicas that meet the SLOs, searched from `guess`. The error is the largest
+    /// fleet that was tried.
     pub fn fewest(&self, guess: u32) -> Result<u32, CurvePoint> {
         let meets = |replicas| self.point(replicas).meets_slos;
         // Strides double away from the guess, until one fleet misses and a larger one meets.
         let (mut misses, mut enough) = (guess, guess);
         let mut stride = 1;
         while !meets(enough) {
-            // A rare class can still wait on replicas that are mostly idle, so the largest fleet
-            // has the last word.
+            // A rare class can still wait on replicas that are mostly idle, so the search gives up
+            // only after trying the largest fleet.
             let largest = MOST_REPLICAS
                 .min(self.schedule.entries.len() as u32)
                 .max(enough);
-            let is_idle = self.try_out(enough).1;
+            let is_idle = self.try_out(enough).is_idle;
             if (is_idle && enough > 1 || enough == largest) && !meets(largest) {
                 return Err(self.point(largest));
             }

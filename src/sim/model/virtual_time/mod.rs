@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use super::blocks::blocks_of;
 use super::costs::FrontEnd;
 use super::engine::{Engine, Event, Job, Served};
-use super::router::{Fleet, Router};
+use super::router::{ModelledFleet, Router};
 use crate::dispatch::{
     Action, Cancel, Dispatcher, EndTimes, Feed, Request, Schedule, StopConditions,
 };
@@ -20,42 +20,42 @@ use crate::units::micros;
 
 pub struct ModelledRun {
     pub table: Table,
-    /// For each request, when its prompt had been read: the requests that ran on its replica, and
-    /// their tokens.
+    /// For each request, the requests that ran on its replica and their tokens, at the time when
+    /// its prompt had been read.
     pub loads: Vec<[u32; 2]>,
     /// For each entry of the schedule, the replica that it was sent to.
     pub routes: Vec<Option<u16>>,
 }
 
-/// Of two at one time, the one that is listed first happens first.
+/// Of two events at the same time, the variant that is listed first happens first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum ClockEvent {
-    /// These two are of a request, and the others of a replica.
+    /// The first two variants hold the index of a request, and the others that of a replica.
     Queued(usize),
     ClientLeaves(usize),
     StepEnds(usize),
     StepBegins(usize),
 }
 
-/// The index of a request, with this bit set for its further sequences.
+/// A job's client is its request's index, with this bit set for the request's further sequences.
 const FURTHER_SEQUENCE: usize = 1 << (usize::BITS - 1);
 
 struct Open {
     request: Request,
     row: Row,
     replica: usize,
-    /// Until it has passed the front end.
+    /// The job is held here until it has passed the front end.
     job: Option<Job<usize>>,
     routing_load: u64,
 }
 
 struct Replica {
-    /// Its jobs are known by their requests' indexes.
+    /// The engine knows each job by its request's index.
     engine: Engine<usize>,
     front_end: FrontEnd,
     is_busy: bool,
     open: usize,
-    /// Of the requests that it has not queued yet.
+    /// The routing load of the requests that were sent to this replica and are not queued yet.
     arriving_load: u64,
     /// The requests that leave at the end of this step.
     leaving: Vec<usize>,
@@ -84,7 +84,7 @@ pub fn run_fleet(
     schedule: &Schedule,
     conditions: StopConditions,
     settings: &Settings,
-    fleet: Fleet,
+    fleet: ModelledFleet,
 ) -> ModelledRun {
     let replica = |number: u64| Replica {
         engine: Engine::new(Settings {
@@ -144,7 +144,7 @@ pub fn run(schedule: &Schedule, conditions: StopConditions, settings: Settings) 
         schedule,
         conditions,
         &settings,
-        Fleet {
+        ModelledFleet {
             replicas: 1,
             router: Router::RoundRobin,
         },
@@ -164,7 +164,7 @@ pub fn replay(trace: &[Row], settings: Settings) -> Vec<Row> {
 }
 
 impl Run<'_> {
-    /// False when the run is over.
+    /// Does the next thing that is due. Returns false when the run is over.
     fn advance(&mut self) -> bool {
         // A closed loop has everything due at once, so only as much is offered as can be sent.
         while self.feed.peek().is_some_and(|next| {
@@ -207,14 +207,15 @@ impl Run<'_> {
                     + replica.engine.routing_load_of(job)
             }
         };
-        // Equal replicas take turns.
+        // The search starts at the next replica each time, so that equally loaded replicas take
+        // turns.
         let count = self.replicas.len();
         let in_turn = (0..if self.router == Router::RoundRobin {
             1
         } else {
             count
         })
-            .map(|place| (self.routed + place) % count);
+            .map(|offset| (self.routed + offset) % count);
         let chosen = in_turn
             .min_by_key(|replica| load(&self.replicas[*replica]))
             .expect("a fleet has a replica");
@@ -242,11 +243,12 @@ impl Run<'_> {
                 * self.settings.faults.stop_at)
                 .ceil() as u32,
         };
-        let blocks = blocks_of(
-            &row,
-            request.demand.input,
-            Some(output_tokens).filter(|_| request.demand.cancel.is_none()),
-        );
+        let reply_tokens = if request.demand.cancel.is_none() {
+            Some(output_tokens)
+        } else {
+            None
+        };
+        let blocks = blocks_of(&row, request.demand.input, reply_tokens);
         let job = Job {
             client: request.index,
             prompt_tokens: request.demand.input,
@@ -338,7 +340,8 @@ impl Run<'_> {
             .is_err()
         {
             self.end(index, None, Outcome::HttpError, None);
-        } else if !std::mem::replace(&mut self.replicas[replica].is_busy, true) {
+        } else if !self.replicas[replica].is_busy {
+            self.replicas[replica].is_busy = true;
             self.clock_events
                 .push(Reverse((self.now_us, ClockEvent::StepBegins(replica))));
         }
@@ -386,7 +389,8 @@ impl Run<'_> {
             };
             self.end(index, Some(served), outcome, None);
         }
-        // What is sent in answer to those may still join the next step.
+        // The next step is an event, so that requests sent in answer to this step's replies can
+        // still join it.
         self.clock_events
             .push(Reverse((self.now_us, ClockEvent::StepBegins(replica))));
     }
@@ -432,10 +436,11 @@ impl Run<'_> {
             Some(served) => {
                 let generates = row.shape.api.generates();
                 let streams = generates && row.shape.stream;
-                row.served.ttft_us = served
-                    .first_token_us
-                    .filter(|_| streams)
-                    .map(|us| us - request.due_us);
+                row.served.ttft_us = if streams {
+                    served.first_token_us.map(|us| us - request.due_us)
+                } else {
+                    None
+                };
                 row.served.max_gap_us =
                     (streams && served.generated > 1).then_some(served.longest_gap_us);
                 row.served.output_tokens = Some(if generates {
@@ -462,239 +467,4 @@ impl Run<'_> {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-    use std::time::Duration;
-
-    use super::*;
-    use crate::dispatch::Load;
-    use crate::sim::model::costs::Costs;
-    use crate::trace::{Manifest, Measurement, Shape};
-    fn request(at_ms: i64, input: u32, output: u32) -> Row {
-        Row {
-            arrival: Time(at_ms * 1000),
-            shape: Shape {
-                stream: true,
-                ..Shape::default()
-            },
-            served: Measurement {
-                input_tokens: Some(input),
-                output_tokens: Some(output),
-                ..Measurement::default()
-            },
-            ..Row::default()
-        }
-    }
-
-    fn exact() -> Settings {
-        Settings {
-            noise: 0.0,
-            costs: Costs::plain(10.0, 0.0, 100.0),
-            ..Settings::default()
-        }
-    }
-
-    fn millis(us: Option<i64>) -> i64 {
-        (us.unwrap() + 500) / 1000
-    }
-
-    #[test]
-    fn a_new_prompt_joins_the_batch_and_stalls_its_neighbour() {
-        let rows = replay(&[request(0, 100, 10), request(25, 1000, 1)], exact());
-        assert_eq!(
-            [
-                rows[0].served.ttft_us,
-                rows[0].served.max_gap_us,
-                rows[0].served.e2e_us,
-                rows[1].served.ttft_us
-            ]
-            .map(millis),
-            [20, 110, 210, 115]
-        );
-    }
-
-    #[test]
-    fn requests_queue_for_a_slot_and_a_full_queue_refuses() {
-        let rows = replay(
-            &[request(0, 100, 5), request(0, 100, 5), request(0, 100, 5)],
-            Settings {
-                slots: 1,
-                max_queue: 1,
-                ..exact()
-            },
-        );
-        assert_eq!(
-            [rows[0].served.ttft_us, rows[1].served.ttft_us].map(millis),
-            [20, 80]
-        );
-        assert_eq!(rows[2].served.outcome, Some(Outcome::HttpError));
-    }
-
-    #[test]
-    fn a_follow_up_waits_for_its_parent_or_for_the_turn_before_one_that_is_not_sent() {
-        let turn = |id: u64, at_ms| {
-            let mut row = Row {
-                id,
-                ..request(at_ms, 100, 10)
-            };
-            row.shape.parent_id = id.checked_sub(1);
-            row
-        };
-        let mut trace = [turn(0, 0), turn(1, 5), turn(2, 10), turn(3, 900)];
-        trace[1].served.input_tokens = None;
-        let rows = replay(&trace, exact());
-        assert_eq!(
-            rows.iter()
-                .map(|row| millis(Some(row.arrival.0)))
-                .collect::<Vec<_>>(),
-            [0, 5, 110, 900]
-        );
-        assert_eq!(rows[1].run.reason, Some(Reason::NoTokenCounts));
-    }
-
-    #[test]
-    fn a_closed_loop_sends_as_slots_come_free_and_ends_with_its_duration() {
-        let trace = Arc::new(Table::new(
-            vec![request(0, 100, 10); 9],
-            Manifest::default(),
-        ));
-        let load = Load {
-            pace: crate::dispatch::Pace::Concurrency(1),
-            duration: Some(Duration::from_millis(300)),
-            ..Load::default()
-        };
-        let run = run(
-            &Schedule::new(trace, load).unwrap(),
-            StopConditions::default(),
-            exact(),
-        );
-        assert_eq!(
-            run.rows
-                .iter()
-                .map(|row| millis(Some(row.arrival.0)))
-                .collect::<Vec<_>>(),
-            [0, 110, 220]
-        );
-        assert_eq!(
-            run.manifest
-                .replay
-                .map(|record| (record.ended, record.planned)),
-            Some((crate::trace::RunEnd::Duration, 3))
-        );
-    }
-
-    #[test]
-    fn a_cached_prefix_is_not_computed_again() {
-        let shared = |at_ms, last| Row {
-            shape: Shape {
-                block_tokens: Some(160),
-                prefix_hashes: vec![1, last],
-                ..request(at_ms, 320, 1).shape
-            },
-            ..request(at_ms, 320, 1)
-        };
-        let rows = replay(&[shared(0, 2), shared(1000, 3)], exact());
-        assert_eq!(
-            (
-                rows[1].served.cached_tokens,
-                millis(rows[0].served.ttft_us),
-                millis(rows[1].served.ttft_us)
-            ),
-            (Some(160), 42, 26)
-        );
-    }
-
-    #[test]
-    fn a_full_kv_cache_preempts_the_latest_request_which_is_then_computed_again() {
-        let rows = replay(
-            &[request(0, 100, 60), request(0, 100, 60)],
-            Settings {
-                kv_tokens: Some(260),
-                cache_tokens: 0,
-                ..exact()
-            },
-        );
-        // Both have 30 tokens after 320 ms. The second then waits for 30 steps, and reads 130
-        // tokens again.
-        assert_eq!(
-            [
-                rows[0].served.e2e_us,
-                rows[1].served.max_gap_us,
-                rows[1].served.e2e_us
-            ]
-            .map(millis),
-            [620, 323, 933]
-        );
-    }
-
-    #[test]
-    fn a_cached_prompt_on_its_way_to_a_replica_does_not_turn_the_next_away() {
-        let row = |at_ms: i64| {
-            let mut row = request(at_ms, 1100, 9);
-            (row.shape.block_tokens, row.shape.prefix_hashes) = (Some(1000), vec![7]);
-            row.shape.session = Some(at_ms as u64);
-            row
-        };
-        // The first is still decoding, and the second has not been queued, when the third is
-        // routed.
-        let trace = Arc::new(Table::new(
-            [row(0), row(250), row(251)],
-            Manifest::default(),
-        ));
-        let schedule = Schedule::new(trace, Load::default()).unwrap();
-        let slow = Settings {
-            costs: Costs {
-                delay_ms: 100.0,
-                ..exact().costs
-            },
-            ..exact()
-        };
-        let fleet = Fleet {
-            replicas: 2,
-            router: Router::Prefix,
-        };
-        let run = run_fleet(&schedule, StopConditions::default(), &slow, fleet);
-        assert_eq!(run.table.rows.get(2).served.cached_tokens, Some(1000));
-    }
-
-    #[test]
-    fn a_prefix_is_lost_to_eviction_and_to_a_router_that_does_not_know_it() {
-        let row = |at_ms, prefix| {
-            let mut row = request(at_ms, 200, 1);
-            row.shape.block_tokens = Some(100);
-            row.shape.prefix_hashes = vec![prefix, at_ms as u64 + 9];
-            row
-        };
-        let trace = Arc::new(Table::new(
-            [row(0, 1), row(1000, 2), row(2000, 3), row(3000, 1)],
-            Manifest::default(),
-        ));
-        let schedule = Schedule::new(trace, Load::default()).unwrap();
-        let cached = |replicas, router, kv_tokens| {
-            let run = run_fleet(
-                &schedule,
-                StopConditions::default(),
-                &Settings {
-                    kv_tokens,
-                    ..exact()
-                },
-                Fleet { replicas, router },
-            );
-            run.table.rows.get(3).served.cached_tokens.unwrap()
-        };
-        assert_eq!(
-            [
-                cached(1, Router::RoundRobin, Some(1000)),
-                cached(1, Router::RoundRobin, Some(450))
-            ],
-            [100, 0]
-        );
-        assert_eq!(
-            [
-                cached(2, Router::RoundRobin, None),
-                cached(2, Router::Prefix, None)
-            ],
-            [0, 100]
-        );
-    }
-}
+mod tests;

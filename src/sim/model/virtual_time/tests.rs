@@ -1,0 +1,234 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::*;
+use crate::dispatch::Load;
+use crate::sim::model::costs::Costs;
+use crate::trace::{Manifest, Measurement, Shape};
+fn request(at_ms: i64, input: u32, output: u32) -> Row {
+    Row {
+        arrival: Time(at_ms * 1000),
+        shape: Shape {
+            stream: true,
+            ..Shape::default()
+        },
+        served: Measurement {
+            input_tokens: Some(input),
+            output_tokens: Some(output),
+            ..Measurement::default()
+        },
+        ..Row::default()
+    }
+}
+
+fn exact() -> Settings {
+    Settings {
+        noise: 0.0,
+        costs: Costs::plain(10.0, 0.0, 100.0),
+        ..Settings::default()
+    }
+}
+
+fn millis(us: Option<i64>) -> i64 {
+    (us.unwrap() + 500) / 1000
+}
+
+#[test]
+fn a_new_prompt_joins_the_batch_and_stalls_its_neighbour() {
+    let rows = replay(&[request(0, 100, 10), request(25, 1000, 1)], exact());
+    assert_eq!(
+        [
+            rows[0].served.ttft_us,
+            rows[0].served.max_gap_us,
+            rows[0].served.e2e_us,
+            rows[1].served.ttft_us
+        ]
+        .map(millis),
+        [20, 110, 210, 115]
+    );
+}
+
+#[test]
+fn requests_queue_for_a_slot_and_a_full_queue_refuses() {
+    let rows = replay(
+        &[request(0, 100, 5), request(0, 100, 5), request(0, 100, 5)],
+        Settings {
+            slots: 1,
+            max_queue: 1,
+            ..exact()
+        },
+    );
+    assert_eq!(
+        [rows[0].served.ttft_us, rows[1].served.ttft_us].map(millis),
+        [20, 80]
+    );
+    assert_eq!(rows[2].served.outcome, Some(Outcome::HttpError));
+}
+
+#[test]
+fn a_follow_up_waits_for_its_parent_or_for_the_turn_before_one_that_is_not_sent() {
+    let turn = |id: u64, at_ms| {
+        let mut row = Row {
+            id,
+            ..request(at_ms, 100, 10)
+        };
+        row.shape.parent_id = id.checked_sub(1);
+        row
+    };
+    let mut trace = [turn(0, 0), turn(1, 5), turn(2, 10), turn(3, 900)];
+    trace[1].served.input_tokens = None;
+    let rows = replay(&trace, exact());
+    assert_eq!(
+        rows.iter()
+            .map(|row| millis(Some(row.arrival.0)))
+            .collect::<Vec<_>>(),
+        [0, 5, 110, 900]
+    );
+    assert_eq!(rows[1].run.reason, Some(Reason::NoTokenCounts));
+}
+
+#[test]
+fn a_closed_loop_sends_as_slots_come_free_and_ends_with_its_duration() {
+    let trace = Arc::new(Table::new(
+        vec![request(0, 100, 10); 9],
+        Manifest::default(),
+    ));
+    let load = Load {
+        pace: crate::dispatch::Pace::Concurrency(1),
+        duration: Some(Duration::from_millis(300)),
+        ..Load::default()
+    };
+    let run = run(
+        &Schedule::new(trace, load).unwrap(),
+        StopConditions::default(),
+        exact(),
+    );
+    assert_eq!(
+        run.rows
+            .iter()
+            .map(|row| millis(Some(row.arrival.0)))
+            .collect::<Vec<_>>(),
+        [0, 110, 220]
+    );
+    assert_eq!(
+        run.manifest
+            .replay
+            .map(|record| (record.ended, record.planned)),
+        Some((crate::trace::RunEnd::Duration, 3))
+    );
+}
+
+#[test]
+fn a_cached_prefix_is_not_computed_again() {
+    let shared = |at_ms, last| Row {
+        shape: Shape {
+            block_tokens: Some(160),
+            prefix_hashes: vec![1, last],
+            ..request(at_ms, 320, 1).shape
+        },
+        ..request(at_ms, 320, 1)
+    };
+    let rows = replay(&[shared(0, 2), shared(1000, 3)], exact());
+    assert_eq!(
+        (
+            rows[1].served.cached_tokens,
+            millis(rows[0].served.ttft_us),
+            millis(rows[1].served.ttft_us)
+        ),
+        (Some(160), 42, 26)
+    );
+}
+
+#[test]
+fn a_full_kv_cache_preempts_the_latest_request_which_is_then_computed_again() {
+    let rows = replay(
+        &[request(0, 100, 60), request(0, 100, 60)],
+        Settings {
+            kv_tokens: Some(260),
+            cache_tokens: 0,
+            ..exact()
+        },
+    );
+    // Both requests have 30 tokens after 320 ms. The second then waits for 30 steps, and reads 130
+    // tokens again.
+    assert_eq!(
+        [
+            rows[0].served.e2e_us,
+            rows[1].served.max_gap_us,
+            rows[1].served.e2e_us
+        ]
+        .map(millis),
+        [620, 323, 933]
+    );
+}
+
+#[test]
+fn a_cached_prompt_on_its_way_to_a_replica_does_not_turn_the_next_away() {
+    let row = |at_ms: i64| {
+        let mut row = request(at_ms, 1100, 9);
+        (row.shape.block_tokens, row.shape.prefix_hashes) = (Some(1000), vec![7]);
+        row.shape.session = Some(at_ms as u64);
+        row
+    };
+    // When the third request is routed, the first is still decoding and the second has not been
+    // queued.
+    let trace = Arc::new(Table::new(
+        [row(0), row(250), row(251)],
+        Manifest::default(),
+    ));
+    let schedule = Schedule::new(trace, Load::default()).unwrap();
+    let slow = Settings {
+        costs: Costs {
+            delay_ms: 100.0,
+            ..exact().costs
+        },
+        ..exact()
+    };
+    let fleet = ModelledFleet {
+        replicas: 2,
+        router: Router::Prefix,
+    };
+    let run = run_fleet(&schedule, StopConditions::default(), &slow, fleet);
+    assert_eq!(run.table.rows.get(2).served.cached_tokens, Some(1000));
+}
+
+#[test]
+fn a_prefix_is_lost_to_eviction_and_to_a_router_that_does_not_know_it() {
+    let row = |at_ms, prefix| {
+        let mut row = request(at_ms, 200, 1);
+        row.shape.block_tokens = Some(100);
+        row.shape.prefix_hashes = vec![prefix, at_ms as u64 + 9];
+        row
+    };
+    let trace = Arc::new(Table::new(
+        [row(0, 1), row(1000, 2), row(2000, 3), row(3000, 1)],
+        Manifest::default(),
+    ));
+    let schedule = Schedule::new(trace, Load::default()).unwrap();
+    let cached = |replicas, router, kv_tokens| {
+        let run = run_fleet(
+            &schedule,
+            StopConditions::default(),
+            &Settings {
+                kv_tokens,
+                ..exact()
+            },
+            ModelledFleet { replicas, router },
+        );
+        run.table.rows.get(3).served.cached_tokens.unwrap()
+    };
+    assert_eq!(
+        [
+            cached(1, Router::RoundRobin, Some(1000)),
+            cached(1, Router::RoundRobin, Some(450))
+        ],
+        [100, 0]
+    );
+    assert_eq!(
+        [
+            cached(2, Router::RoundRobin, None),
+            cached(2, Router::Prefix, None)
+        ],
+        [0, 100]
+    );
+}
