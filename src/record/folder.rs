@@ -26,7 +26,7 @@ pub struct Retention {
     pub bytes: Option<u64>,
 }
 
-/// Sorts by time, and is unique among recorders that share a folder.
+/// A name for a new file. Names sort by time, and are unique among recorders that share a folder.
 pub fn new_stem() -> String {
     format!(
         "{STEM_PREFIX}{}-{:012x}",
@@ -56,7 +56,7 @@ pub struct Journal {
     pub writer: journal::Writer,
     pub rows: u64,
     pub opened: Instant,
-    /// Requests that were lost after its last row, which then counts them.
+    /// Requests that were lost after the journal's last row. Sealing adds them to that row.
     pub missing_at_end: Missing,
 }
 
@@ -74,7 +74,7 @@ impl Folder {
         self.tidy(&mut for_a_later_release);
         loop {
             match journals.recv_timeout(TIDY_EVERY) {
-                Ok(journal) => self.seal_own(&journal),
+                Ok(journal) => self.seal_finished(&journal),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -82,15 +82,20 @@ impl Folder {
         }
     }
 
-    fn seal_own(&self, journal: &Journal) {
-        // One that has lost its place is still open here, so its rows can go into the folder made
-        // anew.
+    fn seal_finished(&self, journal: &Journal) {
+        // A journal that was moved or removed is still open here, so its rows can go into the
+        // folder once that is created again.
         let writer = &journal.writer;
         let in_place = writer.is_in_place();
         if let Err(cause) = store::create_folder(&self.path)
             .and_then(|()| seal(&writer.file, &writer.path, journal.missing_at_end))
         {
-            tracing::error!(%cause, rows = journal.rows, kept = in_place, "cannot turn a journal into Parquet");
+            tracing::error!(
+                %cause,
+                rows = journal.rows,
+                kept = in_place,
+                "cannot turn a journal into Parquet"
+            );
             self.metrics
                 .dropped(DropReason::Disk, if in_place { 0 } else { journal.rows });
         }
@@ -105,17 +110,24 @@ impl Folder {
             let Ok(file) = OpenOptions::new().read(true).write(true).open(&path) else {
                 continue;
             };
-            // Its writer holds the lock until it has sealed and removed it.
+            // A journal's writer holds the lock until it has sealed and removed the journal.
             if !for_a_later_release.contains(&path) && file.try_lock().is_ok() && path.exists() {
                 match seal(&file, &path, Missing::default()) {
                     Err(cause) if cause.kind() == io::ErrorKind::Unsupported => {
-                        tracing::warn!(journal = %path.display(), "a later release wrote this journal, so it is left as it is");
+                        tracing::warn!(
+                            journal = %path.display(),
+                            "a later release wrote this journal, so it is left as it is"
+                        );
                         for_a_later_release.insert(path);
                     }
                     Ok(0) => {}
                     Ok(rows) => tracing::info!(rows, "recovered the rows of an unfinished journal"),
                     Err(cause) => {
-                        tracing::warn!(journal = %path.display(), %cause, "cannot recover a journal yet")
+                        tracing::warn!(
+                            journal = %path.display(),
+                            %cause,
+                            "cannot recover a journal yet"
+                        );
                     }
                 }
             }
@@ -137,7 +149,7 @@ impl Folder {
         }
         let described = |path: PathBuf| {
             fs::metadata(&path)
-                .and_then(|found| Ok((found.modified()?, found.len(), path)))
+                .and_then(|metadata| Ok((metadata.modified()?, metadata.len(), path)))
                 .ok()
         };
         let mut files: Vec<_> = self
@@ -162,7 +174,7 @@ impl Folder {
 }
 
 /// Writes the journal's rows as Parquet under its name, then removes it. Gives the number of rows.
-/// One that holds anything unknown is `Unsupported`, and stays.
+/// A journal that holds anything unknown gives `Unsupported`, and stays.
 fn seal(mut source: &File, path: &Path, missing_at_end: Missing) -> io::Result<usize> {
     let sealed = journal::sealed_path(path).ok_or(io::ErrorKind::InvalidFilename)?;
     let draft = path.with_extension("draft");
@@ -235,10 +247,10 @@ mod tests {
             age: Some(Duration::from_secs(9000)),
         };
         for retention in [by_size, by_age] {
-            let place = tempfile::tempdir().unwrap();
+            let folder = tempfile::tempdir().unwrap();
             let ours = || format!("{}.parquet", new_stem());
             let paths = [ours(), ours(), ours(), "trace-mine.parquet".into()]
-                .map(|name| place.path().join(name));
+                .map(|name| folder.path().join(name));
             for (path, hours) in paths.iter().zip(1..) {
                 fs::write(path, [0; 100]).unwrap();
                 File::open(path)
@@ -247,7 +259,7 @@ mod tests {
                     .unwrap();
             }
             Folder {
-                path: place.path().into(),
+                path: folder.path().into(),
                 retention,
                 metrics: Arc::new(Metrics::new(Default::default())),
             }

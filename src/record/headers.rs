@@ -32,7 +32,8 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
         .keys()
         .filter(|name| HOP_BY_HOP.contains(&name.as_str()))
         .cloned();
-    // With both, the body was framed by the encoding, and the length would lie to the next hop.
+    // If a message has both an encoding and a length, the encoding framed its body, and the length
+    // would mislead the next hop.
     let stale_length = headers
         .contains_key(header::TRANSFER_ENCODING)
         .then_some(header::CONTENT_LENGTH);

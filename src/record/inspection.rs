@@ -17,13 +17,15 @@ use crate::wire::json::Json;
 use crate::wire::reply::decode::{Decoder, Undecodable};
 use crate::{panics, seed};
 
-/// A tokenizer takes a hundred times as long over a text as hashing does.
+/// A tokenizer takes a hundred times as long over a text as hashing does, so with one a body is
+/// small only up to this size.
 const SMALL_BYTES_FOR_A_TOKENIZER: usize = 16 << 10;
 /// Work that has waited this long is counted by estimate, so that its row is still written within a
 /// second.
 pub const TOKENIZER_DEADLINE: Duration = Duration::from_millis(500);
-/// A large body is counted by estimate after the first wait, and given up after the second.
+/// A large body that has waited this long is counted by estimate.
 const LARGE_TOKENIZER_DEADLINE: Duration = Duration::from_secs(10);
+/// A large body that has waited this long is dropped.
 const LARGE_DEADLINE: Duration = Duration::from_secs(30);
 
 pub struct Inspection {
@@ -34,7 +36,7 @@ pub struct Inspection {
 }
 
 impl Inspection {
-    /// Settles a small body, and gives a large one back.
+    /// Inspects a small body, and gives a large one back.
     pub fn inspect_if_small(
         &self,
         mut body: Box<RequestBody>,
@@ -62,7 +64,7 @@ impl Inspection {
         None
     }
 
-    /// Runs until the sender is gone.
+    /// Inspects large bodies until their sender is gone.
     pub fn inspect_large(&self, bodies: Receiver<Box<RequestBody>>) {
         let mut known = Histories::default();
         for mut body in bodies {
@@ -111,8 +113,8 @@ impl Inspection {
         if seed::fraction(shape.conversation) >= self.sample {
             return Err(DropReason::SampledOut);
         }
-        // Where the server will say, the slow count is spared, and the estimate covers a
-        // cancellation.
+        // If the server will report usage, the slow count is skipped. The estimate remains for a
+        // request that is cancelled first.
         let (tokens, source) = if shape.usage_expected || self.token_counter.is_none() {
             (shape.estimated_tokens, CountSource::Estimate)
         } else {
@@ -129,17 +131,13 @@ impl Inspection {
         let mut holding = self.shared.budget.holding();
         let bytes =
             shape.row.shape.prefix_hashes.capacity() * 8 + shape.row.shape.parts.capacity() * 16;
-        let inspected = |holding| {
-            Box::new(Inspected {
-                scrubbed: shape,
-                _holding: holding,
-            })
-        };
-        if holding.grow_to(bytes) {
-            Ok(inspected(holding))
-        } else {
-            Err(DropReason::Memory)
+        if !holding.grow_to(bytes) {
+            return Err(DropReason::Memory);
         }
+        Ok(Box::new(Inspected {
+            scrubbed: shape,
+            _holding: holding,
+        }))
     }
 }
 
@@ -159,8 +157,9 @@ fn unpack(body: &mut RequestBody, limit: usize) -> Result<(), DropReason> {
         ];
         body.encoding.clear();
     }
-    body.holding
-        .grow_to(body.length())
-        .then_some(())
-        .ok_or(DropReason::Memory)
+    if body.holding.grow_to(body.length()) {
+        Ok(())
+    } else {
+        Err(DropReason::Memory)
+    }
 }

@@ -17,7 +17,7 @@ use super::sink::Sink;
 use crate::scrub::Histories;
 use crate::trace::classes::Automatic;
 use crate::trace::{CountSource, Manifest, Outcome, RequestOption, Row, Shape};
-use crate::wire::estimate;
+use crate::wire::{Observed, estimate};
 use crate::{panics, seed};
 
 /// The inspector looks for work this often. It is never woken for it, which would cost the
@@ -35,7 +35,7 @@ pub struct Inspector {
     histories: Histories,
     shared: Arc<Shared>,
     inspection: Arc<Inspection>,
-    /// To the thread for large bodies; `None` once no more will come.
+    /// The channel to the thread for large bodies; `None` once no more will come.
     large_bodies: Option<Sender<Box<RequestBody>>>,
     client_classes: NameFilter,
     models: NameFilter,
@@ -49,7 +49,7 @@ impl Inspector {
     pub fn start(options: Options, shared: Arc<Shared>) -> io::Result<JoinHandle<()>> {
         let manifest = Manifest {
             key_fingerprint: Some(options.key.fingerprint()),
-            sample: Some(options.sample).filter(|share| *share < 1.0),
+            sample: (options.sample < 1.0).then_some(options.sample),
             ..Manifest::made_by("record")
         };
         let sink = Sink::start(
@@ -91,7 +91,8 @@ impl Inspector {
 
     fn run(mut self, mut sink: Sink, large: &JoinHandle<()>) {
         // Exchanges that ended before their request's body was inspected.
-        let (mut early, mut flushed): (Vec<Job>, _) = (Vec::new(), Instant::now());
+        let mut early: Vec<Job> = Vec::new();
+        let mut flushed = Instant::now();
         loop {
             let closed = self.shared.queue.is_closed();
             let is_last = large.is_finished() && closed;
@@ -150,16 +151,21 @@ impl Inspector {
                 let large = self
                     .inspection
                     .inspect_if_small(body, &mut self.histories)?;
-                // Without its thread the body is dropped, and its request counts as incomplete.
+                // If the thread for large bodies is gone, the body is dropped and its request
+                // counts as incomplete.
                 let _ = self.large_bodies.as_ref()?.send(large);
                 None
             }
-            Job::Finished(exchange) => {
-                let made = self.make_row(*exchange);
-                made.inspect(|row| self.shared.metrics.observe(row))
-                    .map_err(|reason| self.shared.metrics.dropped(reason, 1))
-                    .ok()
-            }
+            Job::Finished(exchange) => match self.make_row(*exchange) {
+                Ok(row) => {
+                    self.shared.metrics.observe(&row);
+                    Some(row)
+                }
+                Err(reason) => {
+                    self.shared.metrics.dropped(reason, 1);
+                    None
+                }
+            },
         }
     }
 
@@ -186,39 +192,16 @@ impl Inspector {
         let mut observed = reply.read();
         let key = &self.inspection.key;
         let reply_hash = observed.digest.map(|digest| shape.reply_hash(key, &digest));
-        let reply_keys = reply_hash
-            .map(|_| shape.reply_keys(key, &observed.marks))
-            .unwrap_or_default();
+        let reply_keys = if reply_hash.is_some() {
+            shape.reply_keys(key, &observed.marks)
+        } else {
+            Vec::new()
+        };
         if let Some(generated) = shape.after_echo(key, &observed.text) {
             observed.estimated_output_tokens = Some(estimate::tokens(generated.trim_start()));
             observed.text = generated.into();
         }
-        // An exchange may have waited for its large body, which says nothing about a backlog here.
-        let began = if shape
-            .row
-            .shape
-            .part_bytes
-            .iter()
-            .any(|bytes| *bytes > 8 << 10)
-        {
-            Instant::now()
-        } else {
-            ended_at
-        };
-        let count = |text| {
-            self.inspection
-                .count(text, || began.elapsed() > TOKENIZER_DEADLINE)
-        };
-        let needs_count =
-            observed.output_tokens.is_none() && observed.estimated_output_tokens.is_some();
-        let counted = needs_count
-            .then(|| {
-                [&observed.text, &observed.reasoning, &observed.other_text]
-                    .into_iter()
-                    .map(|text| count(text))
-                    .sum::<Option<u32>>()
-            })
-            .flatten();
+        let counted = self.count_output(&observed, &shape.row.shape, ended_at);
         self.rows_made += 1;
         let mut row = Row {
             id: seed::id(self.id_source, self.rows_made),
@@ -232,7 +215,9 @@ impl Inspector {
             ..shape.row
         };
         observed.write_to(&mut row);
-        if let Some(tokens) = counted.filter(|_| row.shape.api.generates()) {
+        if let Some(tokens) = counted
+            && row.shape.api.generates()
+        {
             row.served.output_tokens = Some(tokens);
             row.served.output_source = Some(CountSource::Tokenizer);
         }
@@ -255,13 +240,29 @@ impl Inspector {
             .and_then(|model| self.models.admit(&model, accepted));
         if let Some(adapter) = shape.adapter {
             row.shape.adapter = self.models.admit(&adapter, accepted);
-            row.shape.options.extend(
-                row.shape
-                    .adapter
-                    .is_none()
-                    .then_some(RequestOption::Adapter),
-            );
+            if row.shape.adapter.is_none() {
+                row.shape.options.push(RequestOption::Adapter);
+            }
         }
         Ok(row)
+    }
+
+    /// Counts a reply with the tokenizer, if the server gave no count and there is time for it.
+    fn count_output(&self, observed: &Observed, shape: &Shape, ended_at: Instant) -> Option<u32> {
+        if observed.output_tokens.is_some() || observed.estimated_output_tokens.is_none() {
+            return None;
+        }
+        // An exchange may have waited for its large body, which says nothing about a backlog here.
+        let has_large_part = shape.part_bytes.iter().any(|bytes| *bytes > 8 << 10);
+        let began = if has_large_part {
+            Instant::now()
+        } else {
+            ended_at
+        };
+        let is_late = || began.elapsed() > TOKENIZER_DEADLINE;
+        [&observed.text, &observed.reasoning, &observed.other_text]
+            .into_iter()
+            .map(|text| self.inspection.count(text, is_late))
+            .sum()
     }
 }

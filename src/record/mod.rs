@@ -34,17 +34,14 @@ mod upload;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use budget::Budget;
 pub use folder::{Retention, is_recorders};
 use inspector::Inspector;
 pub use log::Log;
-use metrics::Metrics;
 pub use metrics::Totals;
-use queue::Queue;
 pub use sink::Rotation;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
@@ -60,9 +57,9 @@ use crate::net::tls::ListenerCertificate;
 use crate::store::{self, s3};
 
 const CERTIFICATE_CHECK: Duration = Duration::from_secs(1);
-/// After a stop's deadline: how long large bodies are still inspected, and how long the disk then
-/// gets.
+/// How long large bodies are still inspected after a stop's deadline.
 const LAST_INSPECTIONS: Duration = Duration::from_millis(750);
+/// How long a stop waits for the disk after the last inspections.
 const LAST_WRITES: Duration = Duration::from_secs(3);
 
 pub struct Recorder {
@@ -94,31 +91,8 @@ impl Recorder {
             .admin
             .map(|address| listeners.listen(address))
             .transpose()?;
-        // A store that is down must not keep traffic from flowing, so only its settings are
-        // checked.
-        if let Some(Remote { folder, .. }) = &options.remote {
-            s3::Object::at(folder)
-                .map_err(|cause| Error::of_access("write into", folder, &cause, ""))?;
-        }
-        match store::claim_folder(&options.out) {
-            Err(cause) if options.fail_open => {
-                tracing::error!(%cause, "traffic is forwarded, and rows are dropped until the folder can be written");
-            }
-            claimed => claimed?,
-        }
-        let log_lines_dropped = options.log.as_ref().map(|log| log.dropped_lines.clone());
-        let shared = Arc::new(Shared {
-            forwarding: options.forwarding,
-            classes: options.classes.clone(),
-            session_header: options.session_header.clone(),
-            keep_reply_text: options.token_counter.is_some(),
-            spool: options.remote.as_ref().map(|_| options.out.clone()),
-            budget: Budget::new(options.inspection_memory),
-            queue: Queue::default(),
-            metrics: Arc::new(Metrics::new(log_lines_dropped.unwrap_or_default())),
-            paused: AtomicBool::new(false),
-            drain: Flag::default(),
-        });
+        check_storage(&options)?;
+        let shared = Arc::new(Shared::new(&options));
         let serving = ServeOptions {
             tls,
             client_timeout: Some(options.forwarding.client_timeout),
@@ -189,8 +163,11 @@ impl Recorder {
         shared.drain.set();
         let deadline = tokio::time::Instant::now() + timeout;
         let out_of_time = async || drop(tokio::time::timeout_at(deadline, at_once.wait()).await);
-        let mut drained =
-            spawn_blocking(|| workers.into_iter().for_each(|worker| drop(worker.join())));
+        let mut drained = spawn_blocking(|| {
+            for worker in workers {
+                let _ = worker.join();
+            }
+        });
         if !ends_before(&mut drained, out_of_time()).await {
             tracing::warn!(
                 requests = shared.metrics.in_flight.get(),
@@ -221,6 +198,25 @@ impl Recorder {
             let _ = spawn_blocking(move || uploader.finish(|| at_once.is_set())).await;
         }
         shared.metrics.totals()
+    }
+}
+
+/// Checks that rows can be stored, and claims the folder for them.
+fn check_storage(options: &Options) -> Result<()> {
+    // A store that is down must not keep traffic from flowing, so only its settings are checked.
+    if let Some(Remote { folder, .. }) = &options.remote {
+        s3::Object::at(folder)
+            .map_err(|cause| Error::of_access("write into", folder, &cause, ""))?;
+    }
+    match store::claim_folder(&options.out) {
+        Err(cause) if options.fail_open => {
+            tracing::error!(
+                %cause,
+                "traffic is forwarded, and rows are dropped until the folder can be written"
+            );
+            Ok(())
+        }
+        claimed => claimed,
     }
 }
 

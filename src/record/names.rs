@@ -14,8 +14,8 @@ pub struct NameFilter {
     max_names: usize,
     key: HashKey,
     stores_only_pseudonyms: bool,
-    /// A name that may not be stored gets a pseudonym, so that its requests stay apart from the
-    /// others.
+    /// Whether a name that may not be stored gets a pseudonym, so that its requests stay apart from
+    /// the others.
     keeps_apart: bool,
     known: HashMap<String, Name>,
     warned: bool,
@@ -46,7 +46,7 @@ impl NameFilter {
     }
 
     /// The name to store, if any. Requests that the upstream did not accept may fill only half of
-    /// the places, so that strangers cannot use them all up.
+    /// `max_names`, so that strangers cannot use them all up.
     pub fn admit(&mut self, name: &str, accepted: bool) -> Option<Name> {
         if let Some(known) = self.known.get(name) {
             return Some(known.clone());

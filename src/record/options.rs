@@ -30,7 +30,7 @@ pub struct Options {
     pub upstream: ClientOptions,
     pub threads: usize,
     pub forwarding: Forwarding,
-    /// On a disk. With a `remote`, it is only the spool.
+    /// The local folder for the files. With a `remote`, it is only the spool.
     pub out: PathBuf,
     pub remote: Option<Remote>,
     pub rotation: Rotation,
@@ -38,7 +38,7 @@ pub struct Options {
     pub key: HashKey,
     pub classes: Classes,
     pub class_by: ClassBy,
-    /// Names a session, before the headers that known clients send.
+    /// A header that names a session. It takes precedence over the headers that known clients send.
     pub session_header: Option<HeaderName>,
     pub pseudonyms: bool,
     pub sample: f64,
@@ -54,7 +54,7 @@ pub struct Forwarding {
     pub inspection_limit: usize,
     pub client_timeout: Duration,
     pub upstream_timeout: Duration,
-    /// For a reply that has begun, and for a tunnel.
+    /// How long a reply that has begun, or a tunnel, may stay silent.
     pub idle_timeout: Duration,
 }
 

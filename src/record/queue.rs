@@ -24,15 +24,16 @@ pub struct Inspected {
 
 pub struct RequestBody {
     pub api: Api,
-    /// Only for the APIs whose path says something about the request.
+    /// The request's path. It is kept only for the APIs whose path says something about the
+    /// request.
     pub path: String,
     pub encoding: String,
     pub session_names: Option<Box<SessionNames>>,
-    /// As they came, so that forwarding need not copy them.
+    /// The body's chunks as they came, so that forwarding need not copy them.
     pub pieces: Vec<Bytes>,
     pub shape: ShapeSlot,
     pub holding: Holding,
-    /// When its last byte had passed.
+    /// When the body's last byte had passed.
     pub complete_at: Instant,
 }
 
@@ -104,7 +105,8 @@ pub enum Job {
 }
 
 impl Job {
-    /// The body holds the other end of the slot until it is inspected or given up.
+    /// Whether the request's body is still to be inspected. The body holds a clone of the slot
+    /// until it is inspected or given up.
     pub fn awaits_body(&self) -> bool {
         matches!(self, Self::Finished(exchange) if Arc::strong_count(&exchange.shape) > 1)
     }

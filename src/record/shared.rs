@@ -8,7 +8,7 @@ use hyper::header::HeaderName;
 
 use super::budget::Budget;
 use super::metrics::Metrics;
-use super::options::Forwarding;
+use super::options::{Forwarding, Options};
 use super::queue::Queue;
 use crate::net::signal::Flag;
 use crate::trace::classes::Classes;
@@ -26,4 +26,22 @@ pub(super) struct Shared {
     pub metrics: Arc<Metrics>,
     pub paused: AtomicBool,
     pub drain: Flag,
+}
+
+impl Shared {
+    pub fn new(options: &Options) -> Self {
+        let log_lines_dropped = options.log.as_ref().map(|log| log.dropped_lines.clone());
+        Self {
+            forwarding: options.forwarding,
+            classes: options.classes.clone(),
+            session_header: options.session_header.clone(),
+            keep_reply_text: options.token_counter.is_some(),
+            spool: options.remote.is_some().then(|| options.out.clone()),
+            budget: Budget::new(options.inspection_memory),
+            queue: Queue::default(),
+            metrics: Arc::new(Metrics::new(log_lines_dropped.unwrap_or_default())),
+            paused: AtomicBool::new(false),
+            drain: Flag::default(),
+        }
+    }
 }

@@ -17,7 +17,7 @@ use crate::trace::{Manifest, Missing, Row};
 #[derive(Clone, Copy)]
 pub struct Rotation {
     pub every: Duration,
-    /// Of the journal.
+    /// The size of the journal at which a new one begins.
     pub bytes: u64,
 }
 
@@ -32,7 +32,8 @@ pub struct Sink {
     pending_rows: u64,
     /// The missing requests that the pending rows count.
     pending_missing: Missing,
-    /// Those that were lost with a write that failed: its rows, and what they counted.
+    /// The requests that were lost in a failed write: its rows, and the missing requests that they
+    /// counted.
     unwritten: Missing,
     failing: bool,
     finished: mpsc::Sender<Journal>,
@@ -91,10 +92,15 @@ impl Sink {
 
     pub fn flush(&mut self) {
         if self.pending_rows > 0 {
-            let written = self.write_pending();
-            match &written {
-                Ok(()) => drop(self.metrics.rows_written.inc_by(self.pending_rows)),
-                Err(_) => {
+            match self.write_pending() {
+                Ok(()) => {
+                    self.metrics.rows_written.inc_by(self.pending_rows);
+                    if self.failing {
+                        tracing::info!("writing rows again");
+                    }
+                    self.failing = false;
+                }
+                Err(cause) => {
                     self.metrics.dropped(DropReason::Disk, self.pending_rows);
                     self.unwritten.add(self.pending_missing);
                     self.unwritten.add(Missing {
@@ -102,17 +108,16 @@ impl Sink {
                         ..Missing::default()
                     });
                     self.encoder = journal::Encoder::default();
+                    if !self.failing {
+                        tracing::error!(
+                            folder = %self.folder.display(),
+                            %cause,
+                            "cannot write; rows are dropped until the disk is back, and traffic is \
+                             not affected"
+                        );
+                    }
+                    self.failing = true;
                 }
-            }
-            match (
-                std::mem::replace(&mut self.failing, written.is_err()),
-                written,
-            ) {
-                (false, Err(cause)) => {
-                    tracing::error!(folder = %self.folder.display(), %cause, "cannot write; rows are dropped until the disk is back, and traffic is not affected")
-                }
-                (true, Ok(())) => tracing::info!("writing rows again"),
-                _ => {}
             }
             self.pending.clear();
             self.pending.shrink_to(1 << 20);
@@ -141,7 +146,7 @@ impl Sink {
             Err(_) => {}
         }
         // The lines may refer to earlier ones, so they go into the same journal even if its folder
-        // is gone. It is still open, and is sealed into the folder made anew.
+        // is gone. The journal is still open, and sealing creates the folder again.
         if self
             .journal
             .as_ref()
@@ -154,11 +159,10 @@ impl Sink {
 
     fn rotate(&mut self) {
         self.encoder = journal::Encoder::default();
-        // Without its thread the journal stays on disk, and the next start seals it.
-        let _ = self
-            .journal
-            .take()
-            .map(|journal| self.finished.send(journal));
+        // If the sealing thread is gone, the journal stays on disk and the next start seals it.
+        if let Some(journal) = self.journal.take() {
+            let _ = self.finished.send(journal);
+        }
     }
 
     pub fn close(mut self) {

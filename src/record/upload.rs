@@ -27,7 +27,7 @@ pub struct Remote {
 pub struct Uploader {
     spool: PathBuf,
     timeout: Duration,
-    /// Dropped, it tells the thread that no more files will come.
+    /// Dropping this sender tells the thread that no more files will come.
     closing: Sender<()>,
     /// Closes when the thread ends.
     ended: Receiver<()>,
@@ -84,14 +84,20 @@ impl Uploader {
             loop {
                 match upload_all(&spool, &remote.folder, &metrics) {
                     Ok(()) if is_last => return,
-                    Ok(()) if std::mem::replace(&mut pause, SHORTEST_PAUSE) > SHORTEST_PAUSE => {
-                        tracing::info!("uploading again")
+                    Ok(()) => {
+                        if pause > SHORTEST_PAUSE {
+                            tracing::info!("uploading again");
+                        }
+                        pause = SHORTEST_PAUSE;
                     }
-                    Ok(()) => {}
                     Err(cause) => {
                         metrics.upload_failures.inc();
                         if pause == SHORTEST_PAUSE {
-                            tracing::warn!(%cause, "cannot upload; files wait in the spool, and traffic is not affected");
+                            tracing::warn!(
+                                %cause,
+                                "cannot upload; files wait in the spool, and traffic is not \
+                                 affected"
+                            );
                         }
                         pause = LONGEST_PAUSE.min(pause * 2);
                     }
@@ -102,10 +108,8 @@ impl Uploader {
                 is_last = closed.recv_timeout(pause) == Err(RecvTimeoutError::Disconnected);
             }
         };
-        thread::Builder::new()
-            .name("upload".into())
-            .spawn(work)
-            .map(|_| uploader)
+        thread::Builder::new().name("upload".into()).spawn(work)?;
+        Ok(uploader)
     }
 
     /// Waits for the last uploads; only briefly once `is_impatient`.
@@ -121,7 +125,12 @@ impl Uploader {
             if began.elapsed() >= timeout {
                 let files = waiting_in(&self.spool).len();
                 let spool = self.spool.display();
-                return tracing::warn!(files, %spool, "not uploaded yet; a recorder with this spool will upload them");
+                tracing::warn!(
+                    files,
+                    %spool,
+                    "not uploaded yet; a recorder with this spool will upload them"
+                );
+                return;
             }
         }
     }

@@ -82,7 +82,7 @@ impl Probed {
                 None => server.model_for_unnamed(&target, &recorded)?,
             };
             let key = workload.template_key(&row);
-            let (needs, keys) = needs.entry((model.to_string(), key.1)).or_default();
+            let (needs, keys) = needs.entry((model.to_string(), key.api)).or_default();
             add_need(needs, &row, demand);
             keys.insert(key);
         }
@@ -131,7 +131,8 @@ impl Probed {
         }));
     }
 
-    /// The same server without `ignore_eos` and `min_tokens`; `None` if it gets neither as it is.
+    /// Gives a copy that sends neither `ignore_eos` nor `min_tokens`; `None` if neither is sent
+    /// anyway.
     pub fn unforced(&self) -> Option<Self> {
         let is_forced = |template: &Arc<template::Template>| {
             template.api.generates() && (template.fields.ignore_eos || template.fields.min_tokens)
@@ -263,7 +264,8 @@ fn needs_of(workload: &Workload) -> BTreeMap<TemplateKey, Needs> {
     needs
 }
 
-/// The user's own prompts bring roles that no row shows.
+/// Gives a function that adds a row's needs, and the roles in the user's own prompts, which no row
+/// shows.
 fn need_adder(workload: &Workload) -> impl Fn(&mut Needs, &Row, Demand) + use<> {
     let has = |role| {
         workload

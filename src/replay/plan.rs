@@ -20,11 +20,12 @@ pub struct Plan {
     pub workload: Workload,
     pub templates: Templates,
     pub lengths: Lengths,
-    /// For each row whose reply a follow-up holds.
+    /// The slot of each reply that a follow-up holds, by the index of the reply's row.
     carried: SpillMap<Carried>,
     /// What every request loses on this server.
     common_losses: Losses,
-    /// With the number of requests that each touches.
+    /// What cannot be reissued as it was recorded, with the number of requests that each loss
+    /// touches.
     pub not_reproduced: BTreeMap<String, u64>,
 }
 
@@ -38,7 +39,7 @@ impl Plan {
         );
         let recorded: BTreeSet<_> = templates
             .keys()
-            .filter_map(|(model, _)| model.as_deref())
+            .filter_map(|key| key.model.as_deref())
             .collect();
         let unmapped = recorded
             .iter()
@@ -140,7 +141,7 @@ impl Plan {
             .collect()
     }
 
-    /// For a row that is sent.
+    /// What a row that is sent loses on this server.
     fn losses_of(&self, row: &Row) -> Losses {
         losses_on(self.template(row), row).and(self.common_losses)
     }
@@ -149,18 +150,20 @@ impl Plan {
         &self.templates[&self.workload.template_key(row)]
     }
 
-    /// `None` if no follow-up waits for the entry's reply.
+    /// The slot of the entry's reply in its follow-up; `None` if no follow-up waits for the reply.
     pub fn carried(&self, entry: &Entry) -> Option<Carried> {
-        entry
-            .last_child
-            .get()
-            .and_then(|_| self.carried.get(entry.row as u64))
+        entry.last_child.get()?;
+        self.carried.get(entry.row as u64)
     }
 
     /// The run's row for an entry, under this server's model and API, with no measurement yet.
     pub fn blank_row(&self, entry: &Entry, row: Row, demand: Option<Demand>) -> Row {
         let template = self.templates.get(&self.workload.template_key(&row));
-        let losses = demand.map(|_| self.losses_of(&row)).unwrap_or_default();
+        let losses = if demand.is_some() {
+            self.losses_of(&row)
+        } else {
+            Losses::default()
+        };
         let mut row = self.workload.schedule.blank_row(entry, row, demand);
         row.losses = row.losses.and(losses);
         // Only the server knows how long a real text is.

@@ -1,10 +1,9 @@
 //! A planned replay: runs it, with the server's metrics beside it, and writes down how it was run.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
-
-use hyper::header::HeaderName;
 
 use super::plan::Plan;
 use super::preflight::probe::{self, Prober};
@@ -15,31 +14,33 @@ use super::send::send_loop::{self, Context, Sent};
 use super::send::target::{Target, TargetOptions};
 use super::telemetry::Scraper;
 use super::{Live, SESSION_HEADER, Workload};
-use crate::dispatch::{Pace, StopConditions};
+use crate::dispatch::{Load, Pace, StopConditions};
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::table::run_file::RunFile;
 use crate::trace::{CacheState, ReplayRecord, Row, Rows, RunEnd, Table, Time, WarmUp};
 use crate::{seed, units};
 
-/// Long enough to build the first requests and open their connections, and too short for those to
-/// go idle.
+/// A run with a set start prepares this long before it. That is enough to build the first requests
+/// and open their connections, and too short for the connections to go idle.
 const PREPARATION_US: i64 = 2_500_000;
 /// How long the last reading of the metrics may take after an interruption.
 const LAST_READING: Duration = Duration::from_secs(1);
-/// After a run that ended in failures, the server has at least and at most this long to serve a
-/// small request.
-const SIGN_OF_LIFE: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(90)];
+/// After a run that ended in failures, the server has the run's timeout to serve a small request,
+/// but at least this long and at most `MAX_SIGN_OF_LIFE_WAIT`.
+const MIN_SIGN_OF_LIFE_WAIT: Duration = Duration::from_secs(10);
+const MAX_SIGN_OF_LIFE_WAIT: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Debug, Default)]
 pub struct RunOptions {
     pub stop_conditions: StopConditions,
     /// A salt to keep. Without one, each run draws its own and so starts from a cold cache.
     pub salt: Option<String>,
-    /// In place of a salt that the run draws itself: one with which the cache was warmed for it
-    /// alone.
+    /// A salt with which the cache was warmed for this run alone. The run then draws no salt
+    /// itself.
     pub warmed_salt: Option<String>,
-    /// As `max_queue_growth`, where the user has set none. It is no part of the run's flags.
+    /// Stands in for `max_queue_growth` if the user has set none. This is not stored among the
+    /// run's flags.
     pub overload_after: Option<Duration>,
     /// How quick the server was in its warm-up. It is stored with the run.
     pub warm_up: Option<WarmUp>,
@@ -84,35 +85,32 @@ impl Replay {
             } else {
                 "no token counts".into()
             };
+            let mut facts = vec![overhead];
             let limits = template.limits;
-            let context = limits
-                .context
-                .map(|tokens| format!("context {}", units::count(tokens)));
-            let prompt = limits
-                .prompt
-                .map(|tokens| format!("prompts up to {}", units::count(tokens)));
-            let context = context.or(prompt
-                .is_none()
-                .then(|| "context unknown (--context)".into()));
-            let lengths = match template.output_lengths {
-                OutputLengths::None => None,
-                OutputLengths::Exact(tokens) => Some(format!(
+            if let Some(tokens) = limits.context {
+                facts.push(format!("context {}", units::count(tokens)));
+            }
+            if let Some(tokens) = limits.prompt {
+                facts.push(format!("prompts up to {}", units::count(tokens)));
+            }
+            if limits.context.is_none() && limits.prompt.is_none() {
+                facts.push("context unknown (--context)".into());
+            }
+            match template.output_lengths {
+                OutputLengths::None => {}
+                OutputLengths::Exact(tokens) => facts.push(format!(
                     "exact output lengths in a probe of {tokens} tokens"
                 )),
                 OutputLengths::Uncounted => {
-                    Some("output lengths seem forced, but are not counted".into())
+                    facts.push("output lengths seem forced, but are not counted".into())
                 }
-                _ => Some("output lengths cannot be forced".into()),
-            };
-            let found: Vec<String> = [Some(overhead), context, prompt, lengths]
-                .into_iter()
-                .flatten()
-                .collect();
+                _ => facts.push("output lengths cannot be forced".into()),
+            }
             format!(
                 "{} ({}): {}",
                 template.model,
                 template.api,
-                found.join(", ")
+                facts.join(", ")
             )
         };
         self.plan
@@ -152,16 +150,8 @@ impl Replay {
         }
     }
 
-    /// With `out`, the rows go into its journal as they end. Storing the finished run is left to
-    /// the caller.
-    pub async fn run(
-        &self,
-        options: &RunOptions,
-        out: Option<&RunFile>,
-        live: Arc<Live>,
-        interrupt: &Flag,
-    ) -> Result<Table> {
-        let schedule = &self.plan.workload.schedule;
+    /// Empties the server's cache if that is wanted, and waits until shortly before the start.
+    async fn prepare(&self, options: &RunOptions, interrupt: &Flag) -> Result<()> {
         if options.reset_cache {
             tokio::select! {
                 reset = self.server.reset_cache(&self.target) => reset?,
@@ -174,6 +164,31 @@ impl Replay {
                 return Err(Error::Interrupted);
             }
         }
+        Ok(())
+    }
+
+    /// Takes the reading of the server's metrics that the run's counters start from.
+    async fn start_scraper(&self, start_at: Option<Time>) -> Scraper {
+        let mut scraper = Scraper::new(&self.target.options, self.server.dialect);
+        let templates = self.plan.templates.values();
+        scraper.expect_models(templates.map(|template| template.model.clone()).collect());
+        // A slow page of metrics must not make a shard miss its start.
+        let time_left = start_at.map(|start| units::from_micros(start.0 - Time::now().0) / 2);
+        let _ = tokio::time::timeout(time_left.unwrap_or(Duration::MAX), scraper.read()).await;
+        scraper
+    }
+
+    /// Runs the replay. With `out`, the rows go into its journal as they end. Storing the finished
+    /// run is left to the caller.
+    pub async fn run(
+        &self,
+        options: &RunOptions,
+        out: Option<&RunFile>,
+        live: Arc<Live>,
+        interrupt: &Flag,
+    ) -> Result<Table> {
+        let schedule = &self.plan.workload.schedule;
+        self.prepare(options, interrupt).await?;
         let salt = options
             .salt
             .clone()
@@ -195,19 +210,7 @@ impl Replay {
             start_at: options.start_at,
             shard_group: shard_group(options, &schedule.trace.checksum, &before.flags),
         };
-        let mut scraper = Scraper::new(&self.target.options, self.server.dialect);
-        scraper.expect_models(
-            self.plan
-                .templates
-                .values()
-                .map(|template| template.model.clone())
-                .collect(),
-        );
-        // A slow page of metrics must not make a shard miss its start.
-        let time_left = options
-            .start_at
-            .map(|start| units::from_micros(start.0 - Time::now().0) / 2);
-        let _ = tokio::time::timeout(time_left.unwrap_or(Duration::MAX), scraper.read()).await;
+        let mut scraper = self.start_scraper(options.start_at).await;
         let has_ended = Flag::default();
         let sending = async {
             let sent =
@@ -216,25 +219,13 @@ impl Replay {
             has_ended.set();
             sent.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
         };
-        // The page of a server that hangs must not hold up an interruption, or the end of a budget.
-        let following = async {
-            let too_late = async {
-                interrupt.wait().await;
-                tokio::time::sleep(LAST_READING).await;
-            };
-            tokio::select! {
-                () = scraper.follow(&has_ended) => {}
-                () = too_late => {}
-            }
-        };
-        let (
-            Sent {
-                rows,
-                started,
-                record: mut end,
-            },
-            (),
-        ) = tokio::join!(sending, following);
+        let following = follow_metrics(&mut scraper, &has_ended, interrupt);
+        let (sent, ()) = tokio::join!(sending, following);
+        let Sent {
+            rows,
+            started,
+            record: mut end,
+        } = sent;
         let serving_afterwards = tokio::select! {
             biased;
             is_serving = self.is_serving_after(&rows) => is_serving,
@@ -263,7 +254,7 @@ impl Replay {
     }
 
     /// Tells a server that failed under its load from one that is gone. `None` if the run did not
-    /// end in a failure, so that there is no doubt.
+    /// end in a failure, so that the question does not arise.
     async fn is_serving_after(&self, rows: &Rows) -> Option<bool> {
         let end_us = |row: &Row| row.arrival.0 + row.served.e2e_us.unwrap_or(0);
         let mut results = rows.iter().filter(|row| row.failed() || row.succeeded());
@@ -280,8 +271,11 @@ impl Replay {
         let template = templates.find(|known| {
             Some(&known.model) == failed.shape.model.as_ref() && known.api == failed.shape.api
         })?;
-        let [least, most] = SIGN_OF_LIFE;
-        let timeout = self.target.options.timeout.clamp(least, most);
+        let timeout = self
+            .target
+            .options
+            .timeout
+            .clamp(MIN_SIGN_OF_LIFE_WAIT, MAX_SIGN_OF_LIFE_WAIT);
         let target = Target::new(TargetOptions {
             timeout,
             ..self.target.options.clone()
@@ -293,130 +287,122 @@ impl Replay {
             stream: failed.shape.stream,
         };
         let ended = tokio::time::timeout(
-            most,
+            MAX_SIGN_OF_LIFE_WAIT,
             prober.try_sending(prober.plain(probe::text(probe::SHORT))),
         )
         .await;
-        // A server that limits our rate is there.
+        // A server that answers 429 limits our rate, so it is still there.
         Some(ended.is_ok_and(|ended| ended.is_ok() || ended.observed.status == Some(429)))
     }
 
     /// The flags that would repeat the run. Headers are left out, and of body fields only the names
     /// stay.
     fn flags(&self, stop_conditions: &StopConditions) -> BTreeMap<String, String> {
-        let Workload {
-            schedule,
-            api,
-            own_prompts,
-            ..
-        } = &self.plan.workload;
-        let load = &schedule.load;
-        let target = &self.target.options;
-        let session_header = target.session_header.as_ref();
-
-        let seconds = |duration: Duration| format!("{}s", duration.as_secs_f64());
-        let flags = [
-            match load.pace {
-                Pace::Speed(speed) => ("speed", Some(speed.to_string())),
-                Pace::Rate(rate) => ("rate", Some(rate.to_string())),
-                Pace::Concurrency(slots) => ("concurrency", Some(slots.to_string())),
-            },
-            (
-                "burstiness",
-                Some(load.arrivals.burstiness)
-                    .filter(|given| *given > 0.0)
-                    .map(|given| given.to_string()),
-            ),
-            (
-                "ramp-to",
-                load.arrivals.ramp_to.map(|rate| rate.to_string()),
-            ),
-            (
-                "prompts",
-                own_prompts
-                    .as_ref()
-                    .map(|own| format!("<{} with checksum {}>", own.count(), own.checksum)),
-            ),
-            ("load", Some(load.factor.to_string())),
-            ("max-gap", load.max_gap.map(seconds)),
-            ("max-pause", load.max_pause.map(seconds)),
-            ("stream", self.plan.workload.is_streamed.then(String::new)),
-            (
-                "session-header",
-                session_header
-                    .filter(|name| *name != SESSION_HEADER)
-                    .map(HeaderName::to_string),
-            ),
-            (
-                "no-session-header",
-                session_header.is_none().then(String::new),
-            ),
-            ("limit", load.limit.map(|limit| limit.to_string())),
-            ("duration", load.duration.map(seconds)),
-            (
-                "warmup",
-                Some(load.warmup)
-                    .filter(|warmup| !warmup.is_zero())
-                    .map(seconds),
-            ),
-            (
-                "ignore-dependencies",
-                load.ignore_dependencies.then(String::new),
-            ),
-            ("api", api.map(|api| api.to_string())),
-            (
-                "on-overflow",
-                self.plan
-                    .workload
-                    .overflow_applied
-                    .map(|choice| choice.to_string()),
-            ),
-            ("timeout", Some(seconds(target.timeout))),
-            (
-                "http2",
-                (target.connection.version == crate::net::HttpVersion::Http2).then(String::new),
-            ),
-            (
-                "extra-body",
-                (!target.extra_body.is_empty()).then(|| {
-                    format!(
-                        "<{}>",
-                        target
-                            .extra_body
-                            .keys()
-                            .cloned()
-                            .collect::<Vec<_>>()
-                            .join(",")
-                    )
-                }),
-            ),
-            (
-                "max-in-flight",
-                Some(stop_conditions.max_in_flight.to_string()),
-            ),
-            (
-                "max-queue-growth",
-                stop_conditions.max_queue_growth.map(seconds),
-            ),
-            (
-                "max-errors",
-                stop_conditions.max_errors.map(|errors| errors.to_string()),
-            ),
-            (
-                "max-error-rate",
-                stop_conditions
-                    .max_error_rate
-                    .map(|rate| format!("{}%", rate * 100.0)),
-            ),
-        ];
-        flags
-            .into_iter()
-            .filter_map(|(name, value)| Some((name.into(), value?)))
-            .collect()
+        let mut flags = Flags::default();
+        flags.add_load(&self.plan.workload.schedule.load);
+        flags.add_workload(&self.plan.workload);
+        flags.add_target(&self.target.options);
+        flags.add_stop_conditions(stop_conditions);
+        flags.0
     }
 }
 
-/// Equal for shards that agreed on the trace, the load, the salt and the start.
+/// Reads the metrics until the run has ended. The page of a server that hangs must not hold up an
+/// interruption or the end of a budget, so either leaves only `LAST_READING`.
+async fn follow_metrics(scraper: &mut Scraper, has_ended: &Flag, interrupt: &Flag) {
+    let too_late = async {
+        interrupt.wait().await;
+        tokio::time::sleep(LAST_READING).await;
+    };
+    tokio::select! {
+        () = scraper.follow(has_ended) => {}
+        () = too_late => {}
+    }
+}
+
+/// Command-line flags by name. A switch has an empty value.
+#[derive(Default)]
+struct Flags(BTreeMap<String, String>);
+
+impl Flags {
+    fn set(&mut self, name: &str, value: impl Display) {
+        self.0.insert(name.into(), value.to_string());
+    }
+
+    fn set_if_given(&mut self, name: &str, value: Option<impl Display>) {
+        if let Some(value) = value {
+            self.set(name, value);
+        }
+    }
+
+    fn add_load(&mut self, load: &Load) {
+        match load.pace {
+            Pace::Speed(speed) => self.set("speed", speed),
+            Pace::Rate(rate) => self.set("rate", rate),
+            Pace::Concurrency(slots) => self.set("concurrency", slots),
+        }
+        if load.arrivals.burstiness > 0.0 {
+            self.set("burstiness", load.arrivals.burstiness);
+        }
+        self.set_if_given("ramp-to", load.arrivals.ramp_to);
+        self.set("load", load.factor);
+        self.set_if_given("max-gap", load.max_gap.map(seconds));
+        self.set_if_given("max-pause", load.max_pause.map(seconds));
+        self.set_if_given("limit", load.limit);
+        self.set_if_given("duration", load.duration.map(seconds));
+        if !load.warmup.is_zero() {
+            self.set("warmup", seconds(load.warmup));
+        }
+        if load.ignore_dependencies {
+            self.set("ignore-dependencies", "");
+        }
+    }
+
+    fn add_workload(&mut self, workload: &Workload) {
+        if let Some(prompts) = &workload.own_prompts {
+            self.set(
+                "prompts",
+                format!("<{} with checksum {}>", prompts.count(), prompts.checksum),
+            );
+        }
+        if workload.is_streamed {
+            self.set("stream", "");
+        }
+        self.set_if_given("api", workload.api);
+        self.set_if_given("on-overflow", workload.overflow_applied);
+    }
+
+    fn add_target(&mut self, target: &TargetOptions) {
+        match &target.session_header {
+            None => self.set("no-session-header", ""),
+            Some(name) if name != SESSION_HEADER => self.set("session-header", name),
+            Some(_) => {}
+        }
+        self.set("timeout", seconds(target.timeout));
+        if target.connection.version == crate::net::HttpVersion::Http2 {
+            self.set("http2", "");
+        }
+        if !target.extra_body.is_empty() {
+            let names: Vec<_> = target.extra_body.keys().cloned().collect();
+            self.set("extra-body", format!("<{}>", names.join(",")));
+        }
+    }
+
+    fn add_stop_conditions(&mut self, conditions: &StopConditions) {
+        self.set("max-in-flight", conditions.max_in_flight);
+        self.set_if_given("max-queue-growth", conditions.max_queue_growth.map(seconds));
+        self.set_if_given("max-errors", conditions.max_errors);
+        if let Some(rate) = conditions.max_error_rate {
+            self.set("max-error-rate", format!("{}%", rate * 100.0));
+        }
+    }
+}
+
+fn seconds(duration: Duration) -> String {
+    format!("{}s", duration.as_secs_f64())
+}
+
+/// A hash that is equal for shards that agreed on the trace, the load, the salt and the start.
 fn shard_group(options: &RunOptions, checksum: &str, flags: &BTreeMap<String, String>) -> u32 {
     let agreed = serde_json::json!([options.start_at, options.salt, checksum, flags]);
     (seed::of_text(&agreed.to_string()) >> 33) as u32

@@ -11,17 +11,23 @@ use crate::trace::{Api, Name, Reason, Row, Table};
 use crate::units;
 
 /// Rows with the same key are sent with the same template.
-pub type TemplateKey = (Option<Name>, Api);
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TemplateKey {
+    /// The model as it was recorded.
+    pub model: Option<Name>,
+    /// The API in which the rows are reissued.
+    pub api: Api,
+}
 pub type Templates = HashMap<TemplateKey, Arc<Template>>;
 
 #[derive(Clone)]
 pub struct Workload {
     pub schedule: Schedule,
-    /// Reissues generating requests in this API.
+    /// If set, generating requests are reissued in this API.
     pub api: Option<Api>,
-    /// Replies that were recorded whole are streamed.
+    /// Whether replies that were recorded whole are streamed.
     pub is_streamed: bool,
-    /// Sent in place of made-up words, in every generating request.
+    /// Prompts that replace the made-up words in every generating request.
     pub own_prompts: Option<Arc<OwnPrompts>>,
     /// What was done about requests that overflow a context, if there were any.
     pub overflow_applied: Option<Overflow>,
@@ -39,18 +45,22 @@ impl Workload {
     }
 
     pub fn template_key(&self, row: &Row) -> TemplateKey {
-        (
-            row.shape.model.clone(),
-            self.api
-                .filter(|_| row.shape.api.generates())
-                .unwrap_or(row.shape.api),
-        )
+        let api = match self.api {
+            Some(chosen) if row.shape.api.generates() => chosen,
+            _ => row.shape.api,
+        };
+        TemplateKey {
+            model: row.shape.model.clone(),
+            api,
+        }
     }
 
     pub fn own_prompts_for(&self, row: &Row) -> Option<&OwnPrompts> {
-        self.own_prompts
-            .as_deref()
-            .filter(|_| row.shape.api.generates())
+        if row.shape.api.generates() {
+            self.own_prompts.as_deref()
+        } else {
+            None
+        }
     }
 
     /// Deals with the requests that a server's context cannot hold.

@@ -8,8 +8,9 @@ use bytes::Bytes;
 use twox_hash::XxHash3_128;
 
 use super::key::HashKey;
+use super::prompt::History;
 use super::recent::{HeapBytes, Recent};
-use super::{History, KnownParts, Scrubbed, SessionNames};
+use super::{KnownParts, Scrubbed, SessionNames};
 use crate::trace::Api;
 use crate::wire::Request;
 use crate::wire::json::Json;
@@ -67,23 +68,27 @@ impl<'a> Pieces<'a> {
     }
 }
 
-/// The messages from byte `first` of a body up to byte `end`, and what they came to.
-struct Known {
-    first: usize,
+/// The messages from byte `start` of a whole body up to byte `end`, and their hashed history.
+struct Span {
+    start: usize,
     end: usize,
-    /// Of the bytes between the last whole chunk and `end`.
-    rest: u128,
     history: History,
+}
+
+struct Known {
+    span: Span,
+    /// The digest of the bytes between the last whole chunk and the span's end.
+    rest: u128,
 }
 
 impl HeapBytes for Known {
     fn heap_bytes(&self) -> usize {
-        self.history.heap_bytes()
+        self.span.history.heap_bytes()
     }
 }
 
 pub struct Histories {
-    /// Random, so that a client cannot work out two bodies that collide.
+    /// The seed is random, so that a client cannot work out two bodies that collide.
     seed: u128,
     known: Recent<Known>,
     parts: KnownParts,
@@ -113,7 +118,7 @@ fn chained(before: u128, bytes: &[u8]) -> u128 {
 }
 
 impl Histories {
-    /// As `Scrubbed::of` the whole body. `None` if it is no request.
+    /// Gives what `Scrubbed::of` would give for the whole body; `None` if the body is no request.
     pub fn scrub(&mut self, body: &Pieces, envelope: Envelope) -> Option<Scrubbed> {
         let chunks = if body.length() >= SHORTEST_BODY && envelope.api.has_messages() {
             body.length() / CHUNK_BYTES
@@ -136,59 +141,39 @@ impl Histories {
             .iter()
             .rev()
             .find_map(|digest| self.known.take(*digest));
-        let known = known
-            .filter(|known| known.end < body.length() && digest_of_rest(known.end) == known.rest);
-        let resumed = known.and_then(
-            |Known {
-                 first,
-                 end,
-                 history,
-                 ..
-             }| {
-                let shortened = body
-                    .slices(0, first)
-                    .chain(body.slices(end, body.length()))
-                    .collect::<Vec<_>>()
-                    .concat();
-                scrub(
-                    &shortened,
-                    Some((first, end, history)),
-                    envelope,
-                    &mut self.parts,
-                )
-            },
-        );
+        let mut resumed = None;
+        if let Some(Known { span, rest }) = known
+            && span.end < body.length()
+            && digest_of_rest(span.end) == rest
+        {
+            let slices = body
+                .slices(0, span.start)
+                .chain(body.slices(span.end, body.length()));
+            let shortened = slices.collect::<Vec<_>>().concat();
+            resumed = scrub(&shortened, Some(span), envelope, &mut self.parts);
+        }
         let (scrubbed, next) =
             resumed.or_else(|| scrub(&body.whole(), None, envelope, &mut self.parts))?;
-        if let Some((first, end, history)) = next
-            && let Some(digest) = (end / CHUNK_BYTES)
-                .checked_sub(1)
-                .and_then(|last| digests.get(last))
+
+        if let Some(span) = next
+            && let Some(last_chunk) = (span.end / CHUNK_BYTES).checked_sub(1)
+            && let Some(digest) = digests.get(last_chunk)
         {
-            self.known.put(
-                *digest,
-                Known {
-                    first,
-                    end,
-                    rest: digest_of_rest(end),
-                    history,
-                },
-            );
+            let rest = digest_of_rest(span.end);
+            self.known.put(*digest, Known { span, rest });
         }
         Some(scrubbed)
     }
 }
 
-/// Where in a whole body some messages begin and end, and what they came to.
-type Stretch = (usize, usize, History);
-
-/// `bytes` lacks the messages of `cut_out`. Also gives those that the next turn can do without.
+/// Scrubs a body that lacks the messages of `cut_out`. Also gives the messages that can be cut out
+/// of the next turn.
 fn scrub(
     bytes: &[u8],
-    cut_out: Option<Stretch>,
+    cut_out: Option<Span>,
     envelope: Envelope,
     known: &mut KnownParts,
-) -> Option<(Scrubbed, Option<Stretch>)> {
+) -> Option<(Scrubbed, Option<Span>)> {
     let list = if envelope.api == Api::Responses {
         "input"
     } else {
@@ -197,17 +182,20 @@ fn scrub(
     let (json, starts) = Json::parse_noting_items(bytes, list)?;
     let request = Request::read(envelope.api, envelope.path, &json)?;
     // JSON lets a later field of the same name replace the list.
-    if cut_out
-        .as_ref()
-        .is_some_and(|(first, ..)| starts.first() != Some(first))
+    if let Some(span) = &cut_out
+        && starts.first() != Some(&span.start)
     {
         return None;
     }
-    let missing = cut_out.as_ref().map_or(0, |(first, end, _)| end - first);
-    let earlier = cut_out.map(|(.., history)| history);
+    let missing = cut_out.as_ref().map_or(0, |span| span.end - span.start);
+    let earlier = cut_out.map(|span| span.history);
     let (scrubbed, next) = Scrubbed::after(earlier, &request, envelope.names, envelope.key, known)?;
-    let next = next.and_then(|(message, history)| {
-        Some((*starts.first()?, starts.get(message)? + missing, history))
+    let next = next.and_then(|next| {
+        Some(Span {
+            start: *starts.first()?,
+            end: starts.get(next.next_message)? + missing,
+            history: next.history,
+        })
     });
     Some((scrubbed, next))
 }
@@ -231,7 +219,10 @@ mod tests {
                 json!({"role": "system", "content": "x-anthropic-billing-header: 1\nBe brief."})
             }
             (_, 4) => {
-                json!({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "AAAA"}}]})
+                json!({
+                    "role": "user",
+                    "content": [{"type": "image_url", "image_url": {"url": "AAAA"}}],
+                })
             }
             (Api::Responses, 5) => json!({"type": "reasoning", "summary": [{"text": text}]}),
             (Api::Responses, 6) => json!({"type": "additional_tools", "tools": [{"name": id}]}),
@@ -242,10 +233,19 @@ mod tests {
                 json!({"type": "function_call_output", "call_id": id, "output": text})
             }
             (_, 5..8) => {
-                json!({"role": "assistant", "content": [{"type": "thinking", "thinking": text}, {"type": "tool_use", "id": id}]})
+                json!({
+                    "role": "assistant",
+                    "content": [
+                        {"type": "thinking", "thinking": text},
+                        {"type": "tool_use", "id": id},
+                    ],
+                })
             }
             (Api::Messages, _) => {
-                json!({"role": "user", "content": [{"type": "tool_result", "tool_use_id": id, "content": text}]})
+                json!({
+                    "role": "user",
+                    "content": [{"type": "tool_result", "tool_use_id": id, "content": text}],
+                })
             }
             _ => json!({"role": "tool", "tool_call_id": id, "content": text}),
         }
@@ -282,7 +282,10 @@ mod tests {
         #[test]
         fn a_turn_is_scrubbed_alike_with_and_without_the_turns_before(
             api in prop::sample::select(vec![Api::Chat, Api::Messages, Api::Responses]),
-            turns in prop::collection::vec((prop::collection::vec(0..14usize, 1..4), 0..12usize), 12),
+            turns in prop::collection::vec(
+                (prop::collection::vec(0..14usize, 1..4), 0..12usize),
+                12,
+            ),
         ) {
             let mut histories = Histories::default();
             let mut messages = vec![message(api, 0, 0)];
@@ -294,7 +297,8 @@ mod tests {
                 }
                 kinds.iter().for_each(|kind| messages.push(message(api, *kind, messages.len())));
                 let body = body(api, &messages, if edit == 2 { "other" } else { "read" });
-                prop_assert_eq!(scrubbed(&mut histories, api, &body), scrubbed(&mut Histories::default(), api, &body));
+                let fresh = scrubbed(&mut Histories::default(), api, &body);
+                prop_assert_eq!(scrubbed(&mut histories, api, &body), fresh);
             }
         }
     }

@@ -61,18 +61,19 @@ impl HashKey {
     }
 
     /// `purpose` is a fixed word that keeps the hashes of different things apart.
-    pub fn hash(&self, purpose: &str, pieces: &[&[u8]]) -> Link {
-        self.hash_in(&mut Vec::new(), purpose, pieces)
+    pub fn hash(&self, purpose: &str, fields: &[&[u8]]) -> Link {
+        self.hash_in(&mut Vec::new(), purpose, fields)
     }
 
     /// Joins the message in `scratch` first, since SHA instructions are quickest on many blocks at
     /// once.
-    pub(super) fn hash_in(&self, scratch: &mut Vec<u8>, purpose: &str, pieces: &[&[u8]]) -> Link {
+    pub(super) fn hash_in(&self, scratch: &mut Vec<u8>, purpose: &str, fields: &[&[u8]]) -> Link {
         scratch.clear();
-        [purpose.as_bytes(), &[0]]
-            .iter()
-            .chain(pieces)
-            .for_each(|piece| scratch.extend_from_slice(piece));
+        scratch.extend_from_slice(purpose.as_bytes());
+        scratch.push(0);
+        for field in fields {
+            scratch.extend_from_slice(field);
+        }
         let mut mac = self.mac.clone();
         mac.update(scratch);
         mac.finalize().into_bytes().into()
@@ -107,7 +108,8 @@ impl Chain<'_> {
         shortened(&self.link)
     }
 
-    /// Blocks past the end of `content` are hashed as empty. Gives `bytes` as a row holds them.
+    /// Hashes the blocks of a part of `bytes`. Blocks past the end of `content` are hashed as
+    /// empty. Gives `bytes` as a row holds them.
     pub(super) fn add_blocks(&mut self, kind: Part, bytes: usize, content: &[u8]) -> u32 {
         let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
         let mut blocks = content.chunks(BLOCK_BYTES as usize);

@@ -6,18 +6,19 @@ use twox_hash::XxHash3_128;
 
 use super::key::Link;
 use super::link_keys::PartDigest;
+use super::media::ImageSize;
 use super::recent::{HeapBytes, Recent};
 use crate::wire::PromptPart;
 
 /// What one part adds to a row.
 pub struct HashedPart {
-    /// The chain after it.
+    /// The chain after the part.
     pub link: Link,
     pub hashes: Box<[u64]>,
     pub bytes: u32,
     /// A reply's reasoning is a part of its own in the row.
     pub reasoning_bytes: Option<u32>,
-    pub image_size: Option<[u32; 2]>,
+    pub image_size: Option<ImageSize>,
     pub estimated_tokens: u64,
     pub digest: PartDigest,
 }
@@ -36,8 +37,8 @@ impl KnownParts {
     pub fn count(&self) -> usize {
         self.0.count()
     }
-    /// `before` is the chain up to the part. It depends on the key, so a client cannot work out two
-    /// texts that collide.
+    /// Finds a part, or hashes it. `before` is the chain up to the part, and depends on the key, so
+    /// a client cannot work out two texts that collide.
     pub fn get_or(
         &mut self,
         before: &Link,

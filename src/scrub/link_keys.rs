@@ -31,9 +31,9 @@ impl Keyed {
         let mut hasher = self.0;
         hasher.write(purpose.as_bytes());
         0u8.hash(&mut hasher);
-        numbers
-            .iter()
-            .for_each(|number| hasher.write(&number.to_le_bytes()));
+        for number in numbers {
+            hasher.write(&number.to_le_bytes());
+        }
         hasher.write(bytes);
         hasher.finish() >> 1
     }
@@ -51,7 +51,7 @@ impl Keyed {
     }
 }
 
-/// Not keyed, so it is never stored.
+/// A digest of one part's text. It is not keyed, so it is never stored.
 #[derive(Clone, Copy)]
 pub struct PartDigest {
     kind: Part,
@@ -89,8 +89,8 @@ pub struct Context {
 }
 
 impl Context {
-    /// `earlier` is that of the parts before these. Either it holds a reply, or these begin with
-    /// one.
+    /// `earlier` is the context of the parts before `parts`. Either those earlier parts hold a
+    /// reply, or `parts` begins with one.
     pub fn new(
         earlier: Option<&Self>,
         parts: &[PartDigest],
@@ -120,7 +120,7 @@ impl Context {
         }
     }
 
-    /// The surest first.
+    /// The keys of a reply to this prompt, the most reliable first.
     pub fn reply_keys(&self, keyed: Keyed, reply: &ReplyMarks) -> Vec<u64> {
         let ids = reply.call_ids.iter().map(String::as_str);
         let mut keys = keys_of_ids(keyed, reply.response_id.as_deref(), ids);
@@ -133,8 +133,8 @@ impl Context {
         keys
     }
 
-    /// Each of these has some of the conversation in it, so that strangers who get the same reply
-    /// stay apart.
+    /// Adds the keys that depend on a reply's content. Each key also covers some of the
+    /// conversation, so that strangers who get the same reply stay apart.
     fn add_keys(
         &self,
         keyed: Keyed,
@@ -173,8 +173,8 @@ impl Context {
     }
 }
 
-/// The place of the latest reply in a prompt. A last part that is the assistant's is the start of
-/// the one to come.
+/// The index of the latest reply in a prompt. A last part that is the assistant's does not count,
+/// since it only starts the reply to come.
 pub fn latest_reply(parts: &[PromptPart]) -> Option<usize> {
     parts
         .split_last()?
@@ -183,13 +183,14 @@ pub fn latest_reply(parts: &[PromptPart]) -> Option<usize> {
         .rposition(|part| part.kind == Part::Assistant)
 }
 
-/// `before_reply` is the context of the request's latest reply, if it holds one.
+/// The keys by which a request finds its parent. `before_reply` has the index and the context of
+/// the request's latest reply, if it holds one.
 pub fn parent_keys(
     keyed: Keyed,
     request: &Request,
     before_reply: Option<(usize, Context)>,
 ) -> Vec<u64> {
-    let Some((place, context)) = before_reply else {
+    let Some((index, context)) = before_reply else {
         // The server holds the calls, and only their results name them.
         let answered = request
             .parts
@@ -198,7 +199,7 @@ pub fn parent_keys(
             .flat_map(|part| part.call_ids.iter().copied());
         return keys_of_ids(keyed, request.previous_response_id, answered);
     };
-    let reply = &request.parts[place];
+    let reply = &request.parts[index];
     let mut keys = keys_of_ids(
         keyed,
         request.previous_response_id,

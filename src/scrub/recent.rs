@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-/// There are two generations of this size.
+/// The map has two generations, each of about this size.
 const GENERATION_BYTES: usize = 4 << 20;
 
 pub trait HeapBytes {
@@ -25,7 +25,7 @@ impl<V> Default for Recent<V> {
     }
 }
 
-/// With the map's spare room.
+/// The memory that an entry takes, with the map's spare room.
 fn bytes_of<V: HeapBytes>(value: &V) -> usize {
     2 * size_of::<(u128, V)>() + value.heap_bytes()
 }
@@ -50,11 +50,11 @@ impl<V: HeapBytes> Recent<V> {
     }
 
     pub fn take(&mut self, key: u128) -> Option<V> {
-        let newer = self
-            .newer
-            .remove(&key)
-            .inspect(|value| self.newer_bytes -= bytes_of(value));
-        newer.or_else(|| self.older.remove(&key))
+        let Some(value) = self.newer.remove(&key) else {
+            return self.older.remove(&key);
+        };
+        self.newer_bytes -= bytes_of(&value);
+        Some(value)
     }
 
     pub fn put(&mut self, key: u128, value: V) {

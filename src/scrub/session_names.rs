@@ -6,7 +6,8 @@ use hyper::header::HeaderName;
 
 use crate::wire::digest::MAX_ID_BYTES;
 
-/// Each list has the header that counts first. They are Claude Code's, Codex's and opencode's.
+/// The headers that Claude Code, Codex and opencode send. In each list, an earlier header takes
+/// precedence.
 const SESSION: [&str; 6] = [
     "x-claude-code-session-id",
     "session-id",
@@ -30,11 +31,11 @@ pub struct SessionNames {
 }
 
 impl SessionNames {
-    /// `own` is the header that the user named.
-    pub fn of(headers: &HeaderMap, own: Option<&HeaderName>) -> Option<Box<Self>> {
+    /// Reads the names from a request's headers. `user_header` is the header that the user chose.
+    pub fn of(headers: &HeaderMap, user_header: Option<&HeaderName>) -> Option<Box<Self>> {
         // One pass over the names spares most requests a dozen lookups.
         let may_name = |name: &HeaderName| {
-            Some(name) == own
+            Some(name) == user_header
                 || ["-id", "_id", "-affinity"]
                     .iter()
                     .any(|end| name.as_str().ends_with(end))
@@ -50,8 +51,8 @@ impl SessionNames {
         };
         let first = |names: &[&str]| names.iter().find_map(|name| value(name));
         let thread = first(&THREAD);
-        let session = own
-            .and_then(|own| value(own.as_str()))
+        let session = user_header
+            .and_then(|user_header| value(user_header.as_str()))
             .or_else(|| first(&SESSION))
             .or(thread.clone())?;
         let within_session = |name| Some(format!("{session}\n{}", value(name)?));

@@ -11,8 +11,8 @@ const TEMPLATE_PER_MESSAGE: u64 = 5;
 const TEMPLATE_ONCE: u64 = 3;
 /// What common vision models charge for an image of ordinary size. Other media count the same.
 const TOKENS_PER_MEDIUM: u32 = 765;
-/// A tokenizer needs about a hundred times a text's size, so long texts go through it in pieces.
-const PIECE_BYTES: usize = 32 << 10;
+/// A tokenizer needs about a hundred times a text's size, so long texts go through it in chunks.
+const CHUNK_BYTES: usize = 32 << 10;
 
 pub struct TokenCounter(tokenizers::Tokenizer);
 
@@ -45,14 +45,15 @@ impl TokenCounter {
         Ok(Self(tokenizer))
     }
 
-    /// `None` if it fails, or if `gives_up` before it is through.
+    /// Counts a text's tokens; `None` if the tokenizer fails, or if `gives_up` says so before the
+    /// end.
     pub fn count(&self, mut text: &str, gives_up: impl Fn() -> bool) -> Option<u32> {
         let mut tokens = 0;
         while !text.is_empty() {
             if gives_up() {
                 return None;
             }
-            let limit = text.floor_char_boundary(PIECE_BYTES);
+            let limit = text.floor_char_boundary(CHUNK_BYTES);
             let end = if limit == text.len() {
                 limit
             } else {
@@ -68,7 +69,7 @@ impl TokenCounter {
     }
 }
 
-/// What `count` does not count is estimated.
+/// The tokens of a prompt. Any text that `count` does not count is estimated.
 pub fn of_prompt(request: &Request, count: impl Fn(&str) -> Option<u32>) -> (u32, CountSource) {
     let mut source = CountSource::Tokenizer;
     let of_parts = request
@@ -79,7 +80,7 @@ pub fn of_prompt(request: &Request, count: impl Fn(&str) -> Option<u32>) -> (u32
     (with_template(request, of_parts), source)
 }
 
-/// `source` is changed if any of the part had to be estimated.
+/// The tokens of one part. `source` becomes `Estimate` if any of the part had to be estimated.
 pub fn of_part(
     part: &PromptPart,
     count: impl Fn(&str) -> Option<u32>,
@@ -92,7 +93,7 @@ pub fn of_part(
         })
     };
     let content = match part.token_ids {
-        // The source is then that of the empty text: the tokenizer, if there is one.
+        // Counting an empty text adds no token, but sets `source` by whether there is a tokenizer.
         Some(ids) => ids + counted(""),
         None if part.kind.is_media() => {
             *source = CountSource::Estimate;

@@ -4,7 +4,7 @@
 #[derive(Clone, Copy, Debug)]
 pub struct Detail {
     pub gaps: bool,
-    /// With the rest of what a comparison does not read.
+    /// Whether to read the prefix hashes, and the other columns that a comparison does not need.
     pub prefix_hashes: bool,
 }
 

@@ -60,7 +60,8 @@ impl Format {
         }
     }
 
-    /// Whether the format can hold this row. A peer cannot replay a request of no length.
+    /// Whether the format can hold this row. The tools that read Mooncake files cannot replay a
+    /// request of no length.
     pub fn holds(self, row: &Row) -> bool {
         !matches!(self, Self::Mooncake | Self::MooncakeSeconds)
             || row.asked_input().unwrap_or(0) > 0 && row.asked_output().unwrap_or(0) > 0
@@ -103,11 +104,11 @@ fn write_csv(
 
 fn write_jsonl(rows: impl Iterator<Item = Row>, out: &mut dyn Write) -> io::Result<()> {
     for row in rows {
-        for (place, column) in COLUMNS.iter().enumerate() {
+        for (index, column) in COLUMNS.iter().enumerate() {
             write!(
                 out,
                 "{}\"{}\":{}",
-                if place == 0 { '{' } else { ',' },
+                if index == 0 { '{' } else { ',' },
                 column.name,
                 (column.to_json)(&row)
             )?;
@@ -117,8 +118,8 @@ fn write_jsonl(rows: impl Iterator<Item = Row>, out: &mut dyn Write) -> io::Resu
     Ok(())
 }
 
-/// Writes what every peer accepts: sorted times from zero, small dense ids, and exactly one id for
-/// each started block.
+/// Writes what every reader of Mooncake files accepts: sorted times from zero, small dense ids, and
+/// exactly one id for each started block.
 fn write_mooncake(
     rows: impl Iterator<Item = Row>,
     format: Format,
@@ -145,9 +146,10 @@ fn write_mooncake(
         } else {
             json!(offset_us as f64 / 1e6)
         };
+        write!(out, r#"{{"timestamp":{time},"input_length":{input},"#)?;
         writeln!(
             out,
-            r#"{{"timestamp":{time},"input_length":{input},"output_length":{output},"hash_ids":{}}}"#,
+            r#""output_length":{output},"hash_ids":{}}}"#,
             json!(ids)
         )?;
     }
@@ -167,7 +169,7 @@ fn block_keys(row: &Row, input: u32) -> impl Iterator<Item = (u64, u32)> {
     };
     let mut next = 0;
     let mut covered = 0u64;
-    let own = seed::mix(row.id, row.copy.into());
+    let unique_hash = seed::mix(row.id, row.copy.into());
     (1..=input.div_ceil(MOONCAKE_BLOCK_TOKENS)).map(move |number| {
         let end = (number * MOONCAKE_BLOCK_TOKENS).min(input);
         let position = if end == input && row.shape.block_tokens.is_none() {
@@ -180,6 +182,11 @@ fn block_keys(row: &Row, input: u32) -> impl Iterator<Item = (u64, u32)> {
             next += 1;
         }
         let hashed = next > 0 && (covered >= position || row.shape.block_tokens.is_none());
-        (if hashed { blocks[next - 1].hash } else { own }, end)
+        let hash = if hashed {
+            blocks[next - 1].hash
+        } else {
+            unique_hash
+        };
+        (hash, end)
     })
 }

@@ -60,7 +60,7 @@ fn encode_line(line: &impl Serialize, out: &mut Vec<u8>) {
 pub struct Encoder(Shortener);
 
 impl Encoder {
-    /// `row` is as it was afterwards.
+    /// Appends the row's line to `out`. `row` is changed only during the call, which saves a copy.
     pub fn add(&mut self, row: &mut Row, out: &mut Vec<u8>) {
         let Some(repeat) = self.0.shorten(&row.shape) else {
             return encode_line(row, out);
@@ -68,19 +68,15 @@ impl Encoder {
         out.extend_from_slice(REPEAT_FIELD);
         encode(&repeat, out);
         let shape = &mut row.shape;
-        let layout = (
-            take(&mut shape.parts),
-            take(&mut shape.part_bytes),
-            take(&mut shape.prefix_hashes),
-        );
+        let parts = take(&mut shape.parts);
+        let part_bytes = take(&mut shape.part_bytes);
+        let prefix_hashes = take(&mut shape.prefix_hashes);
         let brace = out.len();
         encode_line(row, out);
         out[brace] = b',';
-        (
-            row.shape.parts,
-            row.shape.part_bytes,
-            row.shape.prefix_hashes,
-        ) = layout;
+        row.shape.parts = parts;
+        row.shape.part_bytes = part_bytes;
+        row.shape.prefix_hashes = prefix_hashes;
     }
 }
 
@@ -125,10 +121,11 @@ impl Writer {
         Ok(writer)
     }
 
-    /// Whether its path still leads to it. The folder may have been removed, moved or unmounted.
+    /// Whether the journal's path still leads to the open file. The folder may have been removed,
+    /// moved or unmounted.
     pub fn is_in_place(&self) -> bool {
         let identity =
-            |found: io::Result<fs::Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
+            |metadata: io::Result<fs::Metadata>| metadata.ok().map(|file| (file.dev(), file.ino()));
         identity(fs::metadata(&self.path))
             .is_some_and(|at_path| Some(at_path) == identity(self.file.metadata()))
     }
@@ -188,7 +185,8 @@ impl<R: BufRead> Reader<R> {
         })
     }
 
-    /// The row counts the lines that were left out just before it among its missing requests.
+    /// Reads the next row. The lines that were left out just before the row count among its missing
+    /// requests.
     pub fn next_row(&mut self) -> io::Result<Option<Row>> {
         let left_out_before = self.damaged_lines + self.unknown_lines;
         loop {
@@ -202,8 +200,11 @@ impl<R: BufRead> Reader<R> {
                 .ok()
                 .or_else(|| self.salvage())
             {
-                // If the start of its layout was on a damaged line, the row keeps all but that.
-                repeat.and_then(|repeat| self.expander.expand(repeat, &mut row.shape));
+                // If the row's layout starts with one from a damaged line, the row keeps all but
+                // its layout.
+                if let Some(repeat) = repeat {
+                    self.expander.expand(repeat, &mut row.shape);
+                }
                 let dropped_requests =
                     (self.damaged_lines + self.unknown_lines - left_out_before) as u32;
                 row.missing.add(Missing {
@@ -215,7 +216,7 @@ impl<R: BufRead> Reader<R> {
         }
     }
 
-    /// Leaves the line as that of a row without its layout.
+    /// Takes the shortened layout off the front of the line, which leaves a row without a layout.
     fn take_repeat(&mut self) -> Option<Repeat> {
         let mut values =
             Deserializer::from_slice(self.line.strip_prefix(REPEAT_FIELD)?).into_iter();

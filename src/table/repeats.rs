@@ -8,7 +8,7 @@ use crate::trace::{Part, Shape};
 
 /// A prompt with fewer blocks is written out.
 const FEWEST_HASHES: usize = 64;
-/// An earlier prompt is found by every so-manyth of its hashes.
+/// An earlier prompt is indexed by one in this many of its hashes.
 const STRIDE: usize = 16;
 /// Writer and reader each hold at most about this many hashes: the histories of 600 agents with 400
 /// KB each.
@@ -24,7 +24,7 @@ struct Layout {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Repeat {
-    /// All slots are emptied first.
+    /// Whether all slots are emptied first.
     clear: bool,
     /// Where this layout is kept for later lines.
     slot: usize,
@@ -38,7 +38,7 @@ struct Start {
     slot: usize,
     parts: usize,
     hashes: usize,
-    /// Shows if a damaged line has left something else in the slot.
+    /// The last shared hash, which shows if a damaged line has left another layout in the slot.
     last_hash: u64,
 }
 
@@ -57,7 +57,7 @@ pub struct Shortener {
 }
 
 impl Shortener {
-    /// `None` for a short prompt.
+    /// Gives a shape's layout in terms of an earlier one; `None` for a short prompt.
     pub fn shorten(&mut self, shape: &Shape) -> Option<Repeat> {
         let hashes = &shape.prefix_hashes;
         if !(FEWEST_HASHES..MOST_HASHES).contains(&hashes.len())
@@ -87,7 +87,8 @@ impl Shortener {
         kept.parts.clone_from(&shape.parts);
         kept.part_bytes.clone_from(&shape.part_bytes);
         kept.prefix_hashes.clone_from(hashes);
-        self.hashes_taken += hashes.len() - continued.map_or(0, |_| known);
+        let already_taken = if continued.is_some() { known } else { 0 };
+        self.hashes_taken += hashes.len() - already_taken;
         let marks = hashes.iter().step_by(STRIDE).skip(known.div_ceil(STRIDE));
         self.slot_by_hash.extend(marks.map(|hash| (*hash, slot)));
         let rest = Layout {
@@ -143,7 +144,9 @@ impl Expander {
             Some(start) => {
                 let earlier = self.slots.get(&start.slot)?;
                 let hashes = earlier.prefix_hashes.get(..start.hashes)?;
-                (hashes.last() == Some(&start.last_hash)).then_some(())?;
+                if hashes.last() != Some(&start.last_hash) {
+                    return None;
+                }
                 Layout {
                     parts: [earlier.parts.get(..start.parts)?, &rest.parts].concat(),
                     part_bytes: [earlier.part_bytes.get(..start.parts)?, &rest.part_bytes].concat(),

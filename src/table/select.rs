@@ -146,7 +146,7 @@ pub fn spread(rows: &Rows, tick: Duration) -> Rows {
         let size = 1 + std::iter::from_fn(|| arrivals.next_if_eq(&start)).count() as i128;
         let room_us = arrivals.peek().map_or(i64::MAX, |next| next.0 - start.0);
         let width = i128::from(units::micros(tick).min(room_us));
-        Some((0..size).map(move |place| Time(start.0 + (width * place / size) as i64)))
+        Some((0..size).map(move |index| Time(start.0 + (width * index / size) as i64)))
     });
     rows.iter()
         .zip(ties.flatten())

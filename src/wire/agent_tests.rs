@@ -66,8 +66,8 @@ fn observe(api: Api, events: &[Value]) -> Observed {
             ..Keep::default()
         },
     );
-    for (event, place) in events.iter().zip(1..) {
-        reader.feed(format!("data: {event}\n\n").as_bytes(), 10 * place);
+    for (event, index) in events.iter().zip(1..) {
+        reader.feed(format!("data: {event}\n\n").as_bytes(), 10 * index);
     }
     reader.finish(Ending::BodyEnded, 1000)
 }
@@ -103,7 +103,10 @@ fn an_unknown_delta_is_output_and_is_marked() {
         ),
         (
             Api::Messages,
-            json!({"type": "content_block_delta", "delta": {"type": "hologram_delta", "hologram": "x"}}),
+            json!({
+                "type": "content_block_delta",
+                "delta": {"type": "hologram_delta", "hologram": "x"},
+            }),
         ),
         (
             Api::Chat,

@@ -1,17 +1,18 @@
 //! A digest of a reply that stays the same when a client sends the reply back in its next prompt.
 //! Clients trim the text, drop the reasoning and rewrite the arguments of tool calls.
 //!
-//! It is not keyed, so it is never stored: it only feeds the recorder's keyed chain.
+//! The digest is not keyed, so it is never stored: it only feeds the recorder's keyed chain.
 
 use sha2::{Digest, Sha256};
 
 /// How much of a reply's end tells it from another.
 const TAIL_BYTES: usize = 64;
-/// Some clients remove all up to this from a reply. The opening tag may be part of the template.
+/// Some clients remove all of a reply up to this tag. The opening tag may be part of the template,
+/// so it is not looked for.
 const END_OF_REASONING: &[u8] = b"</think>";
 const WINDOW_BYTES: usize = TAIL_BYTES + END_OF_REASONING.len();
-/// A client sends every call back, so the first few are enough. One that puts each result right
-/// after its call needs the last.
+/// How many ids of calls are kept: the first few and the last. Most clients send every call back,
+/// so the first are enough. A client that puts each result right after its call needs the last.
 pub const MAX_CALL_IDS: usize = 4;
 pub const MAX_ID_BYTES: usize = 256;
 
@@ -23,13 +24,13 @@ pub struct ReplyMarks {
     pub made_calls: bool,
     /// The last bytes of the text, without white space.
     window: Vec<u8>,
-    /// Of the text and the calls. It does not depend on the order of their bytes, and so not on
-    /// that of arguments.
+    /// A checksum of the text and the calls. It ignores the order of their bytes, since clients
+    /// reorder arguments.
     pub checksum: u32,
 }
 
 impl ReplyMarks {
-    /// For a reply that came back in a prompt.
+    /// The marks of a reply that came back in a prompt.
     pub fn of(text: &str, calls: &str) -> Self {
         let mut marks = Self::default();
         text.split_whitespace()

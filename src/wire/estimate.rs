@@ -48,7 +48,8 @@ const fn step(previous: Class, byte: u8) -> (Class, u8) {
     }
 }
 
-/// `step` for every input. Its branches follow the text, so a processor cannot predict them.
+/// A table of `step` for every input. The branches of `step` follow the text, so a processor cannot
+/// predict them.
 static STEPS: [[(Class, u8); 256]; 7] = {
     use Class::{Digit, Foreign, Layout, Lower, Punctuation, Space, Upper};
     let classes = [Space, Layout, Lower, Upper, Digit, Punctuation, Foreign];
@@ -98,16 +99,17 @@ pub fn tokens(text: &str) -> u32 {
         estimator.add(text);
         return estimator.tokens();
     }
-    let stretch = text.len() / WINDOWS;
-    let windows: [&[u8; WINDOW_BYTES]; WINDOWS] = std::array::from_fn(|place| {
-        text.as_bytes()[place * stretch..]
+    let stride = text.len() / WINDOWS;
+    let windows: [&[u8; WINDOW_BYTES]; WINDOWS] = std::array::from_fn(|index| {
+        text.as_bytes()[index * stride..]
             .first_chunk()
-            .expect("a stretch is as long as a window, or longer")
+            .expect("the stride is as long as a window, or longer")
     });
     // A window's first byte only sets the class, since what went before it is unknown.
     let mut classes = windows.map(|window| estimator.with_byte(window[0]).previous);
     let mut sampled = 0;
-    // A few side by side, as each byte waits for the one before it in its own window only.
+    // Four windows are read side by side, which is quicker because each byte waits only for the one
+    // before it in the same window.
     for (classes, windows) in classes
         .as_chunks_mut::<4>()
         .0

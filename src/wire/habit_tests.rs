@@ -47,9 +47,9 @@ fn delta(delta: Value) -> Value {
 /// `count` chunks of `size` words, from `first_ms` on.
 fn chunks(count: i64, size: usize, first_ms: i64, every_ms: i64) -> Events {
     (0..count)
-        .map(|place| {
+        .map(|index| {
             (
-                first_ms + place * every_ms,
+                first_ms + index * every_ms,
                 delta(json!({"content": " word".repeat(size)})),
             )
         })
@@ -227,7 +227,13 @@ fn a_body_is_read_as_what_it_is_whatever_its_content_type() {
 
 #[test]
 fn in_messages_the_last_count_wins_and_zeros_replace_nothing() {
-    let usage = |input, read, output| json!({"input_tokens": input, "cache_read_input_tokens": read, "output_tokens": output});
+    let usage = |input, read, output| {
+        json!({
+            "input_tokens": input,
+            "cache_read_input_tokens": read,
+            "output_tokens": output,
+        })
+    };
     let cases = [
         (
             json!({"input_tokens": 1934}),
@@ -290,7 +296,12 @@ fn a_usage_of_zeros_is_no_count() {
 fn reasoning_is_added_to_the_output_only_where_the_total_shows_it_apart() {
     for (output, total) in [(10, 140), (40, 140)] {
         let details = json!({"reasoning_tokens": 30});
-        let usage = json!({"prompt_tokens": 100, "completion_tokens": output, "total_tokens": total, "completion_tokens_details": details});
+        let usage = json!({
+            "prompt_tokens": 100,
+            "completion_tokens": output,
+            "total_tokens": total,
+            "completion_tokens_details": details,
+        });
         assert_eq!(
             read(Api::Chat, &ended(chunks(10, 1, 0, 1), 10, usage))
                 .served

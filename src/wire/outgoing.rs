@@ -30,16 +30,16 @@ pub struct Message {
     pub pieces: Vec<Piece>,
 }
 
-/// The first of the tools that a request defines. Every call is of it, with no arguments: a reply's
-/// words go as its text, which is what the server generated and has cached.
+/// The first of the tools that a request defines. Every call goes to this tool, with no arguments:
+/// a reply's words go as its text, which is what the server generated and has cached.
 pub(super) const CALLED_TOOL: &str = "tool_000";
 
 /// A message with what its neighbours add to it.
 pub(super) struct Turn {
     pub message: Message,
-    /// From a message of reasoning before it.
+    /// The text of a message of reasoning just before this message.
     pub reasoning: Option<String>,
-    /// An id for each tool result that follows it.
+    /// An id for each tool result that follows the message.
     pub calls: Vec<String>,
     /// In a tool result, the id of its call.
     pub answers: Option<String>,
@@ -51,7 +51,7 @@ pub struct Outgoing<'a> {
     pub model: &'a str,
     pub server: ServerFields,
     pub stream: bool,
-    /// For each sequence.
+    /// The cap on the output of each sequence.
     pub max_tokens: u32,
     pub n: u32,
     pub structured: bool,
@@ -95,7 +95,8 @@ impl Message {
             .unwrap_or_default()
     }
 
-    /// Plain text where that will do, since not every server takes a list of blocks.
+    /// Writes the message with plain text where that will do, since not every server takes a list
+    /// of blocks.
     pub(super) fn write(self, block: impl Fn(Piece) -> Value) -> Value {
         let mut message = json!({"role": self.role});
         message["content"] = match self.pieces.as_slice() {
@@ -247,9 +248,11 @@ impl<'a> Outgoing<'a> {
         let define = |(description, number): (&String, u32)| {
             // Names of one width cost the same tokens whatever their number.
             let name = format!("tool_{number:03}");
-            wrap(
-                json!({"name": name, "description": description, schema_field: {"type": "object", "properties": {}}}),
-            )
+            wrap(json!({
+                "name": name,
+                "description": description,
+                schema_field: {"type": "object", "properties": {}},
+            }))
         };
         (!self.tools.is_empty()).then(|| self.tools.iter().zip(0..).map(define).collect())
     }
@@ -269,8 +272,13 @@ impl<'a> Outgoing<'a> {
     pub(super) fn schema(&self) -> Option<Value> {
         let items = (self.max_tokens / 2 + 1).next_power_of_two().min(1024);
         let numbers = json!({"type": "array", "items": {"type": "integer"}, "minItems": items});
-        self.structured
-            .then(|| json!({"type": "object", "properties": {"numbers": numbers}, "required": ["numbers"]}))
+        self.structured.then(|| {
+            json!({
+                "type": "object",
+                "properties": {"numbers": numbers},
+                "required": ["numbers"],
+            })
+        })
     }
 }
 

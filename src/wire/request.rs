@@ -46,7 +46,8 @@ pub struct Request<'a> {
     pub parts: Vec<PromptPart<'a>>,
     /// For each message, how many parts came before it.
     message_starts: Vec<usize>,
-    /// Some message has changed more than the parts from its own place on.
+    /// Whether some message has changed the parts before it, or the request's other fields. No
+    /// message can then be cut out.
     pub(super) messages_are_entangled: bool,
     pub previous_response_id: Option<&'a str>,
     /// The session that the body names.
@@ -65,6 +66,12 @@ pub struct PromptPart<'a> {
     pub reasoning: Text<'a>,
     /// Set where the client sent token ids and not text.
     pub token_ids: Option<u32>,
+}
+
+/// Where a message starts, as its index among the messages and that of its first part.
+pub struct MessageStart {
+    pub message: usize,
+    pub part: usize,
 }
 
 impl<'a> Request<'a> {
@@ -108,7 +115,10 @@ impl<'a> Request<'a> {
                     .find(|(_, names)| names.contains(&name))
                     .map(|(option, _)| *option),
             };
-            if let Some(option) = option.filter(|option| is_on && !self.options.contains(option)) {
+            if let Some(option) = option
+                && is_on
+                && !self.options.contains(&option)
+            {
                 self.options.push(option);
             }
         }
@@ -122,17 +132,20 @@ impl<'a> Request<'a> {
         self.message_starts.first().copied().unwrap_or(0)
     }
 
-    /// The message and the part that begin the last reply but one. What comes before is read the
-    /// same without the rest, and the next turn is likely to repeat it: clients move their
-    /// marks for caching among later messages only.
-    pub fn settled_history(&self) -> Option<(usize, usize)> {
-        let is_reply = |place: &usize| self.parts[*place].kind == Part::Assistant;
-        let place = (0..self.parts.len()).rev().filter(is_reply).nth(1)?;
+    /// Where the last reply but one starts. The messages before it are read the same without the
+    /// rest. The next turn is likely to repeat them, since clients move their marks for caching
+    /// only among later messages.
+    pub fn settled_history(&self) -> Option<MessageStart> {
+        if self.messages_are_entangled {
+            return None;
+        }
+        let is_reply = |index: &usize| self.parts[*index].kind == Part::Assistant;
+        let part = (0..self.parts.len()).rev().filter(is_reply).nth(1)?;
         let message = self
             .message_starts
             .iter()
-            .position(|start| *start == place)?;
-        (!self.messages_are_entangled).then_some((message, place))
+            .position(|start| *start == part)?;
+        Some(MessageStart { message, part })
     }
 
     /// Whether a message has begun.

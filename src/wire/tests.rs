@@ -51,7 +51,7 @@ fn read_as(
     pieces
         .iter()
         .zip(0..)
-        .for_each(|(piece, place)| reader.feed(piece.as_ref(), place * 100));
+        .for_each(|(chunk, index)| reader.feed(chunk.as_ref(), index * 100));
     reader.finish(ending, 10_000)
 }
 
@@ -109,7 +109,9 @@ fn tool_calls_are_output_and_digest_as_they_come_back_in_a_prompt() {
         DONE,
     ]);
     assert_eq!((seen.first_output_us, seen.gaps_us.len()), (Some(100), 2));
-    let follow_up = br#"{"messages":[{"role":"assistant","content":[{"type":"tool_use","name":"find","input":{"q":1}}]}]}"#;
+    let follow_up = br#"{"messages":[{"role":"assistant","content":[
+        {"type":"tool_use","name":"find","input":{"q":1}}
+    ]}]}"#;
     let body = Json::parse(follow_up).unwrap();
     let part = &Request::read(Api::Messages, "", &body).unwrap().parts[0];
     assert_eq!(seen.digest, Some(ReplyDigest::of(&part.text, &part.calls)));
@@ -167,16 +169,16 @@ fn half_a_character_does_not_make_a_prompt_unreadable() {
 
 #[test]
 fn every_spelling_and_every_split_of_a_stream_reads_the_same() {
-    let usual = [token("é€😀"), token("b"), USAGE.into(), DONE.into()].concat();
+    let typical = [token("é€😀"), token("b"), USAGE.into(), DONE.into()].concat();
     let essentials = |seen: Observed| (seen.outcome, seen.text, seen.output_tokens);
-    let multi_line = usual.replace("{\"choices\"", "{\ndata: \"choices\"");
+    let multi_line = typical.replace("{\"choices\"", "{\ndata: \"choices\"");
     for stream in [
-        usual.replace('\n', "\r\n"),
-        usual.replace('\n', "\r"),
-        usual.replace("data: ", "data:"),
+        typical.replace('\n', "\r\n"),
+        typical.replace('\n', "\r"),
+        typical.replace("data: ", "data:"),
         multi_line,
-        format!("\u{feff}{usual}"),
-        usual.trim_end().into(),
+        format!("\u{feff}{typical}"),
+        typical.trim_end().into(),
     ] {
         for split in 0..stream.len() {
             let (first, second) = stream.as_bytes().split_at(split);
@@ -308,7 +310,14 @@ fn native_streams_give_their_tokens_and_counts() {
     let sglang = |text, tokens, finish: Value| {
         format!(
             "data: {}\n\n",
-            json!({"text": text, "meta_info": {"prompt_tokens": 7, "completion_tokens": tokens, "finish_reason": finish}})
+            json!({
+                "text": text,
+                "meta_info": {
+                    "prompt_tokens": 7,
+                    "completion_tokens": tokens,
+                    "finish_reason": finish,
+                },
+            })
         )
     };
     let cases = [
@@ -505,7 +514,21 @@ proptest! {
     fn any_reply_reads_the_same_however_it_is_split(
         selector: u8,
         step in 1usize..9,
-        bytes in fragments(&["data:", " ", "\n", "\r", "\n\n", ":", "é", "[DONE]", "{}", "\u{feff}", USAGE, "{\"response\":\"x\"}", "{\"choices\":[{\"text\":\"y\"}]}"]),
+        bytes in fragments(&[
+            "data:",
+            " ",
+            "\n",
+            "\r",
+            "\n\n",
+            ":",
+            "é",
+            "[DONE]",
+            "{}",
+            "\u{feff}",
+            USAGE,
+            "{\"response\":\"x\"}",
+            "{\"choices\":[{\"text\":\"y\"}]}",
+        ]),
     ) {
         robustness::check_reply(selector, step, &bytes);
     }
@@ -513,7 +536,15 @@ proptest! {
     #[test]
     fn any_request_is_read_or_refused(
         selector: u8,
-        fields in fragments(&["\"stream\":true,", "\"stream_options\":{},", "\"messages\":[{\"content\":[1,{},\"a\"]},7],", "\"prompt\":[[1],[]],", "\"input\":[{\"type\":\"x_output\"}],", "\"tools\":[0],", "\"n\":-1e99,"]),
+        fields in fragments(&[
+            "\"stream\":true,",
+            "\"stream_options\":{},",
+            "\"messages\":[{\"content\":[1,{},\"a\"]},7],",
+            "\"prompt\":[[1],[]],",
+            "\"input\":[{\"type\":\"x_output\"}],",
+            "\"tools\":[0],",
+            "\"n\":-1e99,",
+        ]),
     ) {
         robustness::check_request(selector, &[b"{", &fields[..], b"\"model\":1}"].concat());
     }

@@ -8,7 +8,7 @@ use super::json::Json;
 pub struct Usage {
     /// The whole prompt, its cached part included.
     pub input: Option<u32>,
-    /// Reasoning included.
+    /// The whole output, its reasoning included.
     pub output: Option<u32>,
     pub cached: Option<u32>,
     pub reasoning: Option<u32>,
@@ -48,7 +48,7 @@ impl Usage {
             _ => earlier.or(later),
         };
         Self {
-            // No prompt is empty.
+            // No prompt is empty, so a count of zero means that the server does not know.
             input: latest(self.input, later.input).filter(|tokens| *tokens > 0),
             output: latest(self.output, later.output),
             cached: latest(self.cached, later.cached),

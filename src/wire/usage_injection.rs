@@ -29,9 +29,11 @@ pub fn inject(body: &[u8]) -> Option<Vec<u8>> {
         .ok()?
         .unwrap_or_default();
     // With `continuous_usage_stats` the change would show in every event.
-    if changed.insert("include_usage".into(), true.into()) == Some(true.into())
-        || changed.contains_key("continuous_usage_stats")
-    {
+    if changed.contains_key("continuous_usage_stats") {
+        return None;
+    }
+    let previous = changed.insert("include_usage".into(), true.into());
+    if previous == Some(true.into()) {
         return None;
     }
     let start = options.get().as_ptr().addr() - body.as_ptr().addr();
@@ -75,7 +77,9 @@ impl UsageFilter {
             let mut is_usage = false;
             self.framer
                 .feed(line, |event| is_usage = holds_only_usage(event));
-            if std::mem::take(&mut self.remove_line_feed) && line == b"\n" {
+            let ends_removed_event = self.remove_line_feed && line == b"\n";
+            self.remove_line_feed = false;
+            if ends_removed_event {
                 continue;
             }
             self.held.extend_from_slice(line);

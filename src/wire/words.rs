@@ -24,12 +24,12 @@ pub fn append(text: &mut String, seed: u64, count: u32) {
     text.reserve(count as usize * 7);
     for first in (0..count).step_by(PER_DRAW as usize) {
         let draw = seed::mix(seed, first.into());
-        for place in 0..PER_DRAW.min(count - first) {
+        for index in 0..PER_DRAW.min(count - first) {
             // Some templates trim a message, so none starts with a space.
             if !text.is_empty() {
                 text.push(' ');
             }
-            text.push_str(words[(draw >> (place * BITS)) as usize % COUNT]);
+            text.push_str(words[(draw >> (index * BITS)) as usize % COUNT]);
         }
     }
 }

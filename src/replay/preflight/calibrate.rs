@@ -8,7 +8,7 @@ use rand::seq::SliceRandom;
 
 use super::probe::{Prober, SHORT, message, text};
 use super::server::Server;
-use super::template::{Limits, Template};
+use super::template::{Limits, Template, ToolOverhead};
 use crate::dispatch::Demand;
 use crate::error::Result;
 use crate::replay::prompt::image::Image;
@@ -17,10 +17,11 @@ use crate::trace::{Api, CacheCount, Name, Part, Row};
 use crate::wire::outgoing::{Outgoing, Piece};
 use crate::wire::{Observed, words};
 
-/// The words that the vocabulary is tried on: every fourth of the list, and all if those do not
-/// fit.
+/// The number of words in one probe of the vocabulary. The first probe has every fourth word of the
+/// list, and the others follow only if those are not one token each.
 const VOCABULARY_SAMPLE: u32 = 128;
-/// Of adapters and of embedding dimensions. The rest are not reissued, and the run says so.
+/// At most this many adapters, and this many embedding dimensions, are probed. The rest are not
+/// reissued, and the run says so.
 const MAX_VALUE_PROBES: usize = 512;
 /// An input longer than this is not sent only to see whether it fits.
 const MAX_INPUT_PROBE: u32 = 65_536;
@@ -42,7 +43,7 @@ pub struct Needs {
     dimensions: BTreeSet<u32>,
     base64: bool,
     longest_output: u32,
-    /// Of one input to embed or rank, by its share of the bytes.
+    /// The tokens of the longest input to embed or rank, estimated from its share of the bytes.
     longest_input: u32,
 }
 
@@ -146,6 +147,22 @@ pub async fn calibrate(
     Ok(template)
 }
 
+/// The tokens of the plain probe, against which every other probe is measured.
+#[derive(Clone, Copy)]
+struct Baseline {
+    /// The tokens of the whole prompt; zero if the server gives no count.
+    plain: i64,
+    /// The tokens of the words in one short message.
+    short: i64,
+}
+
+impl Baseline {
+    /// What the template adds to a probe of `tokens` that has `more_messages` than the plain one.
+    fn overhead(self, tokens: Option<i64>, more_messages: i64) -> Option<i64> {
+        Some(tokens? - self.plain - more_messages * self.short)
+    }
+}
+
 impl Prober<'_> {
     /// The reply to the plain probe after `change`; `None` if the server refuses it.
     async fn reply_to<'a>(
@@ -158,7 +175,7 @@ impl Prober<'_> {
         if ended.is_ok() {
             return Ok(Some(ended.observed));
         }
-        // It was the change that failed only if the server still serves the probe without it.
+        // The change caused the failure only if the server still serves the probe without it.
         let control = self.send(self.plain(text(SHORT))).await?;
         if control.is_ok() {
             Ok(None)
@@ -167,7 +184,8 @@ impl Prober<'_> {
         }
     }
 
-    /// Its prompt tokens; zero if the server gives no count.
+    /// The prompt tokens of the plain probe after `change`. Zero if the server gives no count, and
+    /// `None` if it refuses the probe.
     pub(super) async fn tokens<'a>(
         &'a self,
         change: impl FnOnce(&mut Outgoing<'a>),
@@ -224,8 +242,8 @@ impl Prober<'_> {
         Ok(())
     }
 
-    /// The longest input that a server takes, if it does not say and refuses the trace's longest.
-    /// These probes are cheap, since nothing is generated.
+    /// Searches for the longest input that a server takes; `None` if it takes the trace's longest.
+    /// The probes are cheap, since nothing is generated.
     async fn find_input_limit(&self, longest: u32) -> Result<Option<u32>> {
         let around = self.template.base.max(0) as u32
             + if self.template.api == Api::Rerank {
@@ -248,11 +266,11 @@ impl Prober<'_> {
         }
         while refused - taken > 1 {
             let middle = taken.midpoint(refused);
-            *if fits(middle).await? {
-                &mut taken
+            if fits(middle).await? {
+                taken = middle;
             } else {
-                &mut refused
-            } = middle;
+                refused = middle;
+            }
         }
         Ok(Some(taken))
     }
@@ -269,42 +287,27 @@ impl Prober<'_> {
         } else {
             0
         };
-        // A probe's overhead over the plain one, given how many more messages of words it has.
-        let added =
-            |tokens: Option<i64>, more: i64| tokens.map(|tokens| tokens - plain - more * short);
+        let baseline = Baseline { plain, short };
         let words_per_input = if api == Api::Rerank { 2 } else { 1 };
         self.template.base = plain - words_per_input * short;
 
         if needs.system && api.has_messages() {
             let tokens = self.tokens_with_role(Part::System).await?;
             self.template.takes_system = tokens.is_some();
-            self.template.system = added(tokens, 1).unwrap_or(0);
+            self.template.system = baseline.overhead(tokens, 1).unwrap_or(0);
         }
         if needs.turns && api.has_messages() {
             let tokens = self.tokens_with_role(Part::Assistant).await?;
             self.template.takes_assistant = tokens.is_some();
-            self.template.per_turn = added(tokens, 2).unwrap_or(0);
+            self.template.per_turn = baseline.overhead(tokens, 2).unwrap_or(0);
         } else if needs.turns {
             let tokens = self
                 .tokens(|probe| probe.messages.push(message(Part::Input, text(SHORT))))
                 .await?;
-            self.template.per_turn = added(tokens, words_per_input).unwrap_or(0);
+            self.template.per_turn = baseline.overhead(tokens, words_per_input).unwrap_or(0);
         }
         if needs.tools && api.has_messages() {
-            let one = added(
-                self.tokens(|probe| probe.tools = vec![text(SHORT)]).await?,
-                1,
-            );
-            let three = added(
-                self.tokens(|probe| probe.tools = vec![text(SHORT); 3])
-                    .await?,
-                3,
-            );
-            let per_tool = one.zip(three).map(|(one, three)| (three - one) / 2);
-            self.template.tools = one
-                .zip(per_tool)
-                .filter(|(_, per_tool)| *per_tool >= 0)
-                .map(|(one, per_tool)| (one - per_tool, per_tool));
+            self.template.tools = self.measure_tools(baseline).await?;
         }
         if needs.tool_results && api.has_messages() && self.template.takes_assistant {
             self.template.tool_steps = self.measure_tool_steps().await?;
@@ -313,18 +316,38 @@ impl Prober<'_> {
             self.template.reasoning = self.measure_reasoning().await?;
         }
         if needs.structured && self.template.structured.is_some() {
-            self.template.structured =
-                added(self.tokens(|probe| probe.structured = true).await?, 0);
+            let tokens = self.tokens(|probe| probe.structured = true).await?;
+            self.template.structured = baseline.overhead(tokens, 0);
         }
         if needs.n && self.template.takes_n {
             self.template.takes_n = self.takes(|probe| probe.n = 2).await?;
         }
-        let mut images: Vec<Image> = needs
-            .images
-            .iter()
-            .copied()
-            .filter(|_| api.has_messages())
-            .collect();
+        if api.has_messages() {
+            self.measure_images(needs, baseline).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives `None` if the server refuses tools or leaves them out of the prompt.
+    async fn measure_tools(&self, baseline: Baseline) -> Result<Option<ToolOverhead>> {
+        let one = self.tokens(|probe| probe.tools = vec![text(SHORT)]).await?;
+        let three = self
+            .tokens(|probe| probe.tools = vec![text(SHORT); 3])
+            .await?;
+        let (Some(one), Some(three)) = (baseline.overhead(one, 1), baseline.overhead(three, 3))
+        else {
+            return Ok(None);
+        };
+        let each = (three - one) / 2;
+        Ok((each >= 0).then_some(ToolOverhead {
+            once: one - each,
+            each,
+        }))
+    }
+
+    /// Probes a few of the trace's image sizes, spread evenly from the smallest to the largest.
+    async fn measure_images(&mut self, needs: &Needs, baseline: Baseline) -> Result<()> {
+        let mut images: Vec<Image> = needs.images.iter().copied().collect();
         images.sort_by_key(|image| image.area());
         let probes = images.len().min(MAX_IMAGE_PROBES);
         for image in
@@ -337,10 +360,13 @@ impl Prober<'_> {
                         .push(Piece::Png(image.base64_png(rand::random())))
                 })
                 .await?;
-            let Some(tokens) = added(with_image, 0).filter(|tokens| *tokens > 0 || plain == 0)
-            else {
+            let Some(tokens) = baseline.overhead(with_image, 0) else {
                 break;
             };
+            let is_dropped = baseline.plain != 0 && tokens <= 0;
+            if is_dropped {
+                break;
+            }
             self.template.image_tokens.insert(image.area(), tokens);
         }
         Ok(())
@@ -355,7 +381,7 @@ impl Prober<'_> {
         let mut sent = 0;
         for batch in 0..batches {
             let mut sample: Vec<_> = (0..u64::from(VOCABULARY_SAMPLE))
-                .map(|place| words::word(place * batches + batch))
+                .map(|index| words::word(index * batches + batch))
                 .collect();
             sample.shuffle(&mut rand::rng());
             let replace = |probe: &mut Outgoing| {

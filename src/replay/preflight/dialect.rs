@@ -27,7 +27,8 @@ keywords! {
 /// A route that tells about the server, and JSON pointers into its answer.
 pub struct InfoRoute {
     pub path: &'static str,
-    /// Fields that only this server has. Without any, its version is the sign.
+    /// Fields that only this server has. If there are none, a version in the answer identifies the
+    /// server.
     pub signs: &'static [&'static str],
     pub version: &'static str,
     pub context: Option<&'static str>,
@@ -55,7 +56,7 @@ impl Dialect {
     /// The servers that only a route of their own gives away.
     pub const KNOWN_BY_ROUTE: [Self; 3] = [Self::Tgi, Self::Ollama, Self::Sglang];
 
-    /// The newest route first.
+    /// The routes that tell about this server, the newest first.
     pub fn info_routes(self) -> Vec<InfoRoute> {
         let plain = |path| InfoRoute {
             path,
@@ -111,7 +112,7 @@ impl Dialect {
                 }
             }
         }
-        // These two take any field, and need no `min_tokens`.
+        // llama.cpp and the simulator take any field, and need no `min_tokens`.
         choices.retain(|fields| !fields.min_tokens || !matches!(self, Self::LlamaCpp | Self::Sim));
         choices
     }
@@ -130,7 +131,7 @@ impl Dialect {
         })
     }
 
-    /// Where it serves Prometheus metrics on its own port, if it can.
+    /// The path of the server's Prometheus metrics, if it serves them on its main port.
     pub fn metrics_path(self) -> Option<&'static str> {
         match self {
             Self::Ollama | Self::OpenAi | Self::Anthropic => None,

@@ -12,12 +12,12 @@ use crate::units::{from_micros, micros};
 use crate::wire::Observed;
 use crate::wire::outgoing::{Outgoing, ServerFields};
 
-/// Its answer ends long before any cap, unless the server is made to go on.
+/// The answer to this question ends long before any cap, unless the server is made to go on.
 const QUESTION: &str = "Answer with one word: is ice cold?";
-/// A model may think aloud before that word, so the probe of lengths asks for this many tokens. It
-/// asks for fewer only if they would take long and no request needs them, and for more if they come
-/// quickly and one does.
-const USUAL_CAP: u32 = 128;
+/// A model may think aloud before its one-word answer, so the probe of lengths asks for this many
+/// tokens. The probe asks for fewer only if they would take long and no request needs them, and for
+/// more if they come quickly and a request does.
+const DEFAULT_CAP: u32 = 128;
 const HIGHEST_CAP: u32 = 1024;
 const PROBE_TIME: Duration = Duration::from_millis(1500);
 
@@ -29,7 +29,8 @@ fn is_refused(ended: &Ended) -> bool {
     matches!(ended.observed.status, Some(400 | 422))
 }
 
-/// An error in the server, which some give for a field that they do not know.
+/// Whether the request ended in a server error, which some servers give for a field that they do
+/// not know.
 fn broke(ended: &Ended) -> bool {
     matches!(
         ended.observed.outcome,
@@ -94,8 +95,8 @@ impl Prober<'_> {
         unreachable!("every dialect has fields to try")
     }
 
-    /// `first` is the reply to the small probe, and `longest` the most output that a request asks
-    /// for.
+    /// Finds out whether the server generates exactly as many tokens as it is asked for. `first` is
+    /// the reply to the small probe, and `longest` the most output that a request asks for.
     pub async fn probe_output_lengths(&mut self, first: &Observed, longest: u32) {
         let mut lengths = judge(first, SMALL_CAP);
         if lengths == OutputLengths::OverTheCap {
@@ -116,8 +117,8 @@ impl Prober<'_> {
             tokens.min(HIGHEST_CAP.into()) as u32
         };
         let wanted = longest
-            .min(USUAL_CAP)
-            .max(tokens_in(PROBE_TIME).min(longest.max(USUAL_CAP)));
+            .min(DEFAULT_CAP)
+            .max(tokens_in(PROBE_TIME).min(longest.max(DEFAULT_CAP)));
         let time_left = self
             .target
             .options
@@ -153,7 +154,8 @@ impl Prober<'_> {
         lengths
     }
 
-    /// `None` if the server does not serve so long a reply, forced or not.
+    /// Probes the output length at `cap`; `None` if the server does not serve so long a reply,
+    /// forced or not.
     async fn lengths_at(&mut self, cap: u32) -> Option<OutputLengths> {
         let agreed = self.template.fields;
         let ended = self.try_sending(self.question(cap)).await;

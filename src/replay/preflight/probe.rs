@@ -43,11 +43,11 @@ impl Prober<'_> {
         let Template {
             api, model, fields, ..
         } = &self.template;
-        let query = (*api == Api::Rerank).then(|| message(Part::Query, text(SHORT)));
-        let messages = query
-            .into_iter()
-            .chain([message(Part::User, user_text)])
-            .collect();
+        let mut messages = Vec::new();
+        if *api == Api::Rerank {
+            messages.push(message(Part::Query, text(SHORT)));
+        }
+        messages.push(message(Part::User, user_text));
         let cap = if *api == Api::Responses { SMALL_CAP } else { 2 };
         Outgoing {
             stream: self.stream,
@@ -55,7 +55,7 @@ impl Prober<'_> {
         }
     }
 
-    /// Sends a probe however the server takes it.
+    /// Sends a probe and gives how it ended, even if it failed.
     pub async fn try_sending(&self, request: Outgoing<'_>) -> Ended {
         let cap = request.max_tokens * request.n;
         let mut message = target::Message::post(
@@ -75,8 +75,8 @@ impl Prober<'_> {
         .await
     }
 
-    /// Sends a probe until the server serves or refuses it. One that stays busy or silent has done
-    /// neither.
+    /// Sends a probe until the server serves or refuses it. A server that stays busy or silent has
+    /// done neither, which is an error.
     pub async fn send(&self, request: Outgoing<'_>) -> Result<Ended> {
         let ended = self.try_sending(request).await;
         match &ended.failure {

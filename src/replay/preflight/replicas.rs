@@ -9,9 +9,9 @@ use super::template::Template;
 use crate::replay::send::target::{Message, Target};
 use crate::trace::ReplicaSign;
 
-/// Enough for several blocks of any prefix cache, and little enough for any context.
+/// A prompt of this many words fills several blocks of any prefix cache, and fits any context.
 const PROMPT_WORDS: u32 = 200;
-/// A balancer that takes up to eight replicas in turn is back at the first by then.
+/// A balancer that takes up to eight replicas in turn is back at the first within this many sends.
 const MOST_SENDS: u32 = 10;
 
 pub async fn count(target: &Target, server: &Server, template: &Template) -> Option<ReplicaSign> {

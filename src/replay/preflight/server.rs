@@ -31,19 +31,19 @@ pub struct Server {
     pub models: Vec<String>,
     /// One name for each model that is no adapter and no other name of a model before it.
     base_models: Vec<String>,
-    /// The list of models needs a key that we lack.
+    /// Whether the list of models needs a key that we lack.
     hides_models: bool,
-    /// As the list gives them for each model.
+    /// The limits that the list of models gives for each model.
     listed: BTreeMap<String, Limits>,
-    /// As the server's own route gives them for all.
+    /// The limits that the server's info route gives for all models.
     of_server: Limits,
     slots: u64,
     pub settings: Settings,
 }
 
-/// An adapter has the limits of its base model.
+/// The limits of one listed model. An adapter has the limits of its base model.
 fn limits_of(entry: &Value, entries: &[Value]) -> Limits {
-    let own = |entry: &Value| Limits {
+    let listed = |entry: &Value| Limits {
         context: CONTEXT_FIELDS
             .iter()
             .find_map(|field| tokens_at(entry, field)),
@@ -52,22 +52,22 @@ fn limits_of(entry: &Value, entries: &[Value]) -> Limits {
     let base = entries
         .iter()
         .find(|other| entry["parent"].is_string() && other["id"] == entry["parent"]);
-    own(entry).or(base.map(own).unwrap_or_default())
+    listed(entry).or(base.map(listed).unwrap_or_default())
 }
 
 fn base_models(entries: &[Value]) -> Vec<String> {
     let mut roots = BTreeSet::new();
-    let is_base = |entry: &&Value| {
-        !entry["parent"].is_string()
-            && entry["root"]
-                .as_str()
-                .is_none_or(|root| roots.insert(root.to_owned()))
-    };
-    entries
-        .iter()
-        .filter(is_base)
-        .filter_map(|entry| Some(entry["id"].as_str()?.into()))
-        .collect()
+    let mut models = Vec::new();
+    for entry in entries {
+        if entry["parent"].is_string() {
+            continue;
+        }
+        let is_new_root = entry["root"].as_str().is_none_or(|root| roots.insert(root));
+        if is_new_root && let Some(id) = entry["id"].as_str() {
+            models.push(id.into());
+        }
+    }
+    models
 }
 
 fn tokens_at(answer: &Value, pointer: &str) -> Option<u32> {
@@ -76,8 +76,8 @@ fn tokens_at(answer: &Value, pointer: &str) -> Option<u32> {
         .filter(|tokens| *tokens > 0)
 }
 
-/// From the routes of llama.cpp, SGLang and TGI. Those also hold keys and paths, so only these
-/// numbers are kept.
+/// Reads settings from the info routes of llama.cpp, SGLang and TGI. Their answers also hold keys
+/// and paths, so only the numbers listed here are kept.
 fn settings_in(info: &Value) -> Settings {
     const FIELDS: [(Setting, &str); 8] = [
         (Setting::MaxRunning, "/total_slots"),
@@ -139,13 +139,14 @@ pub async fn readiness(target: &Target) -> Readiness {
 
 pub fn unreachable(target: &Target, failure: &Failure) -> Error {
     let cause = failure.to_string();
-    let remedy = match () {
-        _ if cause.contains("certificate") => "If it has a private CA, name that with --ca-cert",
-        _ if failure.is_our_limit() => "This machine has no free files or ports: raise `ulimit -n`",
-        _ if matches!(failure, Failure::Broken { .. }) || cause.contains("corrupt") => {
-            "Check the port, and whether it is http:// or https://"
-        }
-        _ => "Check that the server is running and that the URL is right",
+    let remedy = if cause.contains("certificate") {
+        "If it has a private CA, name that with --ca-cert"
+    } else if failure.is_our_limit() {
+        "This machine has no free files or ports: raise `ulimit -n`"
+    } else if matches!(failure, Failure::Broken { .. }) || cause.contains("corrupt") {
+        "Check the port, and whether it is http:// or https://"
+    } else {
+        "Check that the server is running and that the URL is right"
     };
     let proxy = PROXY_VARIABLES
         .iter()
@@ -273,7 +274,7 @@ impl Server {
             .find(|listed| *listed == name)
     }
 
-    /// The first few that it lists, for a message.
+    /// The first few models that the server lists, for a message.
     pub fn some_models(&self) -> String {
         self.models[..self.models.len().min(8)]
             .join(", ")
@@ -319,8 +320,8 @@ impl Server {
 
     /// How many tokens a request for `model` may have, as far as that can be known.
     pub async fn limits_of(&self, target: &Target, model: &str) -> Limits {
-        // Some servers answer to any name. That tells the limits only if all of their models have
-        // the same.
+        // Some servers answer to any model's name. The limits for an unlisted name are known only
+        // if all listed models have the same limits.
         let first = self.listed.values().next();
         let of_any = first.filter(|first| self.listed.values().all(|other| other == *first));
         let listed = self
@@ -334,7 +335,7 @@ impl Server {
             prompt,
         } = listed.or(self.of_server);
         if self.dialect == Dialect::Ollama {
-            // Ollama tells only for a model that is loaded, which the probes have seen to.
+            // Ollama gives the context only of a loaded model, and the probes have loaded this one.
             let loaded = target
                 .ask_optional(&Message::get("/api/ps"), TIMEOUT)
                 .await

@@ -9,7 +9,7 @@ use crate::wire::outgoing::ServerFields;
 /// The most tokens that a sequence may have.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Limits {
-    /// Its prompt and its reply together.
+    /// The limit on the prompt and the reply together.
     pub context: Option<u32>,
     pub prompt: Option<u32>,
 }
@@ -34,25 +34,36 @@ impl Limits {
 pub enum OutputLengths {
     /// The API generates nothing.
     None,
-    /// A reply that would have been one word had exactly this many.
+    /// A reply that would have been one word had exactly this many tokens.
     Exact(u32),
-    /// It seemed to have them, but the server gives no count.
+    /// The reply seemed to have the tokens asked for, but the server gives no count.
     Uncounted,
     EndEarly,
     OverTheCap,
-    /// Long replies fail when they are forced, so they are not.
+    /// Long replies fail when their length is forced, so no length is forced.
     FailWhenForced,
+}
+
+/// The tokens that a server adds for the definitions of tools.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ToolOverhead {
+    /// The tokens for a prompt that has any tools.
+    pub once: i64,
+    /// The tokens for each tool.
+    pub each: i64,
 }
 
 /// What a server adds for a reply that calls a tool, with the result.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ToolSteps {
-    /// For a prompt that has any, and for each.
+    /// The tokens for a prompt that has any tool calls.
     pub once: i64,
+    /// The tokens for each reply that calls a tool.
     pub each: i64,
-    /// For each further call and result of one reply; `None` if the server takes only one.
+    /// The tokens for each further call and result of one reply; `None` if the server takes only
+    /// one.
     pub further_result: Option<i64>,
-    /// For a user message after a result; `None` if the server refuses that.
+    /// The tokens for a user message after a result; `None` if the server refuses that.
     pub user_after: Option<i64>,
 }
 
@@ -65,34 +76,33 @@ pub struct Template {
     pub calibrated: bool,
     pub output_lengths: OutputLengths,
     pub cache_count: Option<CacheCount>,
-    /// One, unless the server's vocabulary splits some of our words.
+    /// The tokens in one word: one, unless the server's vocabulary splits some of our words.
     pub tokens_per_word: f64,
-    /// Around a lone user message or input.
+    /// The tokens around a lone user message or input.
     pub base: i64,
-    /// For a system message. Negative where it replaces a default one.
+    /// The tokens for a system message. Negative where the message replaces a default one.
     pub system: i64,
     /// False where the template refuses the role or drops its messages. Their text then goes as
     /// the user's.
     pub takes_system: bool,
     pub takes_assistant: bool,
-    /// For each further exchange of assistant and user, or each further input.
+    /// The tokens for each further exchange of assistant and user, or each further input.
     pub per_turn: i64,
-    /// Once and for each tool; `None` if the server refuses tools or leaves them out of the
-    /// prompt.
-    pub tools: Option<(i64, i64)>,
+    /// `None` if the server refuses tools or leaves them out of the prompt.
+    pub tools: Option<ToolOverhead>,
     /// `None` if tool results go as the user's text.
     pub tool_steps: Option<ToolSteps>,
-    /// Around reasoning that is sent back; `None` if the server refuses or drops it.
+    /// The tokens around reasoning that is sent back; `None` if the server refuses or drops it.
     pub reasoning: Option<i64>,
-    /// `None` if the server refuses a schema.
+    /// The tokens for a schema; `None` if the server refuses one.
     pub structured: Option<i64>,
     pub takes_n: bool,
-    /// By an image's area in pixels; empty if the server takes no images.
+    /// The tokens of an image, by its area in pixels; empty if the server takes no images.
     pub image_tokens: BTreeMap<u64, i64>,
     pub limits: Limits,
     /// The adapters, dimensions and encoding of the trace that the server takes.
     pub adapters: BTreeSet<Name>,
-    /// It also took an adapter that cannot exist.
+    /// Whether the server also took an adapter that cannot exist.
     pub takes_any_adapter: bool,
     pub dimensions: BTreeSet<u32>,
     pub takes_base64: bool,
@@ -116,7 +126,7 @@ impl Template {
             takes_system: true,
             takes_assistant: true,
             per_turn: 0,
-            tools: api.has_messages().then_some((0, 0)),
+            tools: api.has_messages().then(ToolOverhead::default),
             tool_steps: None,
             reasoning: None,
             structured: (api.has_messages()
@@ -141,15 +151,14 @@ impl Template {
 
     /// How many prompts the server finds in the row.
     pub fn prompts_in(&self, row: &Row) -> u32 {
-        let inputs = row
-            .shape
-            .parts
-            .iter()
-            .filter(|part| **part == Part::Input && self.sends_batch(row));
+        if !self.sends_batch(row) {
+            return 1;
+        }
+        let inputs = row.shape.parts.iter().filter(|part| **part == Part::Input);
         inputs.count().max(1) as u32
     }
 
-    /// The same template for a server that fails when it is made to generate on.
+    /// A copy of this template for a server that fails when it is forced to go on generating.
     pub fn unforced(&self) -> Self {
         if !self.api.generates() {
             return self.clone();
@@ -171,7 +180,7 @@ impl Template {
         (f64::from(tokens) / self.tokens_per_word).round() as u32
     }
 
-    /// Interpolated between the sizes that were probed.
+    /// The tokens of an image, interpolated between the sizes that were probed.
     pub fn tokens_of(&self, image: Image) -> i64 {
         let area = image.area();
         match (

@@ -47,7 +47,8 @@ impl Prober<'_> {
         Ok(with.zip(without).map(|(with, without)| with - without))
     }
 
-    /// `None` also if the words of any of the messages do not reach the prompt.
+    /// Like `overhead_after_user`, but also `None` if the words of any message do not reach the
+    /// prompt.
     async fn overhead_if_kept(&self, roles: &[Part]) -> Result<Option<i64>> {
         let Some(short) = self.overhead_after_user(roles, SHORT).await? else {
             return Ok(None);
@@ -67,12 +68,9 @@ impl Prober<'_> {
                 .messages
                 .extend(roles.iter().map(|role| message(*role, text(words))));
             // Some templates write calls only where tools are offered.
-            probe.tools = self
-                .template
-                .tools
-                .map(|_| text(SHORT))
-                .into_iter()
-                .collect();
+            if self.template.tools.is_some() {
+                probe.tools = vec![text(SHORT)];
+            }
         });
         let of_words =
             (roles.len() as f64 * f64::from(words) * self.template.tokens_per_word).round() as i64;

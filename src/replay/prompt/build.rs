@@ -4,7 +4,7 @@ use hyper::header::HeaderValue;
 use serde_json::{Map, Value};
 
 use super::history::{Generated, History};
-use super::layout::Layout;
+use super::layout::{Layout, PromptBlock};
 use super::lengths::Placed;
 use crate::dispatch::{Demand, Entry};
 use crate::replay::plan::Plan;
@@ -23,7 +23,7 @@ pub struct Prompts {
 pub struct Built {
     pub exchange: Exchange,
     pub expected_cached_tokens: Option<u32>,
-    /// For all sequences together, once the cap is divided among them.
+    /// The output of all sequences together, after the cap is divided among them.
     pub planned_output_tokens: u32,
 }
 
@@ -45,33 +45,28 @@ impl Prompts {
     ) -> Built {
         let template = plan.template(row);
         let (mut messages, expected_cached_tokens) = match plan.workload.own_prompts_for(row) {
-            Some(own) => {
+            Some(prompts) => {
                 let index = plan.workload.schedule.index_in_whole_trace(entry.row);
-                (
-                    own.messages(index, template, seed::mix(self.salt, entry.clone.into())),
-                    None,
-                )
+                let salt = seed::mix(self.salt, entry.clone.into());
+                (prompts.messages(index, template, salt), None)
             }
             None => {
                 let (messages, cached) = self.messages(plan, entry, row, demand, history);
                 (messages, Some(cached))
             }
         };
-        let tools = match messages.first() {
-            Some(Message {
-                role: Part::Tools, ..
-            }) => split_evenly(
-                &messages.remove(0).into_text(),
-                row.shape.tools.clamp(1, 1000) as usize,
-            ),
-            _ => Vec::new(),
+        let tools = take_tools(&mut messages, row);
+        let n = if template.takes_n {
+            row.shape.n.unwrap_or(1).max(1)
+        } else {
+            1
         };
-        let n = row.shape.n.filter(|_| template.takes_n).unwrap_or(1).max(1);
-        let sequences = n.saturating_mul(if template.api.has_messages() {
+        let prompts = if template.api.has_messages() {
             1
         } else {
             messages.len() as u32
-        });
+        };
+        let sequences = n.saturating_mul(prompts);
         let request = Outgoing {
             api: template.api,
             model: &template.model,
@@ -102,12 +97,7 @@ impl Prompts {
         };
         let mut message =
             target::Message::post(request.path(), request.into_body(&self.extra_body));
-        // The body names the model, and a recorder in front of the server would not store a class
-        // that does.
-        let class = row.class.split('@').next().unwrap_or_default();
-        message.class = HeaderValue::from_str(class)
-            .ok()
-            .filter(|_| class.is_ascii());
+        message.class = class_header(row);
         message.session = self.session_name(plan, entry, row);
         let keep_text = plan.carried(entry).is_some();
         Built {
@@ -123,16 +113,17 @@ impl Prompts {
         }
     }
 
-    /// It is new with each salt, as the words are, and each clone has its own.
+    /// The made-up name of the request's session. The name changes with each salt, as the words do,
+    /// and differs in each clone.
     fn session_name(&self, plan: &Plan, entry: &Entry, row: &Row) -> Option<u64> {
         let schedule = &plan.workload.schedule;
-        let recorded = row
-            .shape
-            .session
-            .map(|session| key_in_copy(session, row.copy));
-        let session = schedule
-            .has_sessions
-            .then(|| recorded.unwrap_or_else(|| schedule.links.get(entry.row).session))?;
+        if !schedule.has_sessions {
+            return None;
+        }
+        let session = match row.shape.session {
+            Some(recorded) => key_in_copy(recorded, row.copy),
+            None => schedule.links.get(entry.row).session,
+        };
         Some(seed::mix(seed::mix(self.salt, session), entry.clone.into()))
     }
 
@@ -148,15 +139,7 @@ impl Prompts {
         let template = plan.template(row);
         let layout = Layout::of(row, template);
         let hashed = !row.shape.prefix_hashes.is_empty();
-        let of_batch =
-            layout.share_among_inputs(demand.input, demand.prompt_limit(row, template), template);
-        let placed = if let Some(tokens) = of_batch {
-            Placed::in_a_row(tokens)
-        } else if hashed {
-            plan.lengths.place(&layout, demand.input)
-        } else {
-            Placed::alone(row, &layout, demand.input)
-        };
+        let placed = place_blocks(plan, row, &layout, demand);
         let mut messages: Vec<Message> = Vec::new();
         let mut carrying = false;
         let mut still_cached = hashed;
@@ -164,41 +147,42 @@ impl Prompts {
         let mut cached_messages = 0;
         // A turn finds its history cached only if it meets the replica that an earlier turn met.
         let replicas = u64::from(plan.workload.schedule.load.scattered_over);
-        let own = u64::from(entry.clone) | (key_in_copy(row.id, entry.clone) % replicas) << 32;
+        let replica = key_in_copy(row.id, entry.clone) % replicas;
+        let clone_and_replica = u64::from(entry.clone) | replica << 32;
         let trace = seed::of_text(&plan.workload.schedule.trace.checksum);
         for ((block, placed), position) in layout.blocks.iter().zip(placed).zip(0..) {
             // A log's hashes differ from one reading to the next, and shards must still send the
             // same words for a block.
-            let name = match placed.first_row.filter(|_| hashed) {
-                Some(first_row) => seed::mix(seed::mix(trace, first_row as u64), position),
-                None => block.hash,
+            let name = match placed.first_row {
+                Some(first_row) if hashed => {
+                    seed::mix(seed::mix(trace, first_row as u64), position)
+                }
+                _ => block.hash,
             };
-            let seed = seed::mix(
-                seed::mix(self.salt, name),
-                if placed.common { 0 } else { own },
-            );
+            let variant = if placed.common { 0 } else { clone_and_replica };
+            let seed = seed::mix(seed::mix(self.salt, name), variant);
             let role = if block.is_reasoning {
                 Part::Reasoning
             } else {
                 block.role
             };
+            let empty_message = Message {
+                role,
+                pieces: Vec::new(),
+            };
             if block.starts_message {
-                let reply = history
-                    .reply(block.hash)
-                    .filter(|_| block.role == Part::Assistant);
+                let reply = if block.role == Part::Assistant {
+                    history.reply(block.hash)
+                } else {
+                    None
+                };
                 carrying = reply.is_some();
                 match reply {
-                    Some(reply) => messages.extend(carried_messages(reply, block.is_reasoning)),
-                    None => messages.push(Message {
-                        role,
-                        pieces: Vec::new(),
-                    }),
+                    Some(reply) => messages.extend(carried_messages(reply, block)),
+                    None => messages.push(empty_message),
                 }
             } else if !carrying && messages.last().is_some_and(|message| message.role != role) {
-                messages.push(Message {
-                    role,
-                    pieces: Vec::new(),
-                });
+                messages.push(empty_message);
             }
             // A block that sessions have in common is the same in a clone as in its original.
             let was_sent = placed.first_row.is_some_and(|first| first < entry.row)
@@ -208,21 +192,12 @@ impl Prompts {
                 cached = placed.end;
                 cached_messages = messages.len();
             }
-            let pieces = &mut messages
-                .last_mut()
-                .expect("the first block starts a message")
-                .pieces;
-            let count = (template.words_in(placed.end) - template.words_in(placed.start))
-                .max(block.needs_word.into());
-            match (block.image, pieces.last_mut()) {
-                _ if carrying => {}
-                (Some(image), _) => pieces.push(Piece::Png(image.base64_png(seed))),
-                (None, Some(Piece::Text(text))) => words::append(text, seed, count),
-                (None, _) => {
-                    let mut text = String::new();
-                    words::append(&mut text, seed, count.max(1));
-                    pieces.push(Piece::Text(text));
-                }
+            if !carrying {
+                let message = messages
+                    .last_mut()
+                    .expect("the first block starts a message");
+                let words = template.words_in(placed.end) - template.words_in(placed.start);
+                append_block(&mut message.pieces, block, seed, words);
             }
         }
         let cached_overhead = layout.overhead.max(0) as usize * cached_messages / messages.len();
@@ -233,7 +208,56 @@ impl Prompts {
     }
 }
 
-fn carried_messages(reply: &Generated, takes_reasoning: bool) -> Vec<Message> {
+/// Removes the message that holds the tools, and cuts it into a description for each tool.
+fn take_tools(messages: &mut Vec<Message>, row: &Row) -> Vec<String> {
+    if messages
+        .first()
+        .is_none_or(|first| first.role != Part::Tools)
+    {
+        return Vec::new();
+    }
+    let count = row.shape.tools.clamp(1, 1000) as usize;
+    split_evenly(&messages.remove(0).into_text(), count)
+}
+
+/// The row's class without its model. The body names the model already, and a recorder in front of
+/// the server would not store a class that names one.
+fn class_header(row: &Row) -> Option<HeaderValue> {
+    let class = row.class.split('@').next().unwrap_or_default();
+    if !class.is_ascii() {
+        return None;
+    }
+    HeaderValue::from_str(class).ok()
+}
+
+/// Decides where each block of a row's prompt starts and ends, in tokens.
+fn place_blocks(plan: &Plan, row: &Row, layout: &Layout, demand: Demand) -> Vec<Placed> {
+    let template = plan.template(row);
+    let limit = demand.prompt_limit(row, template);
+    if let Some(tokens) = layout.share_among_inputs(demand.input, limit, template) {
+        Placed::in_a_row(tokens)
+    } else if row.shape.prefix_hashes.is_empty() {
+        Placed::alone(row, layout, demand.input)
+    } else {
+        plan.lengths.place(layout, demand.input)
+    }
+}
+
+/// Adds a block's image, or `count` made-up words, to the content of a message.
+fn append_block(pieces: &mut Vec<Piece>, block: &PromptBlock, seed: u64, count: u32) {
+    if let Some(image) = block.image {
+        pieces.push(Piece::Png(image.base64_png(seed)));
+    } else if let Some(Piece::Text(text)) = pieces.last_mut() {
+        words::append(text, seed, count.max(block.needs_word.into()));
+    } else {
+        let mut text = String::new();
+        words::append(&mut text, seed, count.max(1));
+        pieces.push(Piece::Text(text));
+    }
+}
+
+/// The messages that send a generated reply back, in place of the blocks from `first_block` on.
+fn carried_messages(reply: &Generated, first_block: &PromptBlock) -> Vec<Message> {
     let message = |role, text| Message {
         role,
         pieces: vec![Piece::Text(text)],
@@ -241,7 +265,7 @@ fn carried_messages(reply: &Generated, takes_reasoning: bool) -> Vec<Message> {
     let Generated { reasoning, text } = reply;
     if reasoning.is_empty() {
         vec![message(Part::Assistant, text.clone())]
-    } else if takes_reasoning {
+    } else if first_block.is_reasoning {
         vec![
             message(Part::Reasoning, reasoning.clone()),
             message(Part::Assistant, text.clone()),
@@ -251,11 +275,10 @@ fn carried_messages(reply: &Generated, takes_reasoning: bool) -> Vec<Message> {
     }
 }
 
-fn split_evenly(text: &str, pieces: usize) -> Vec<String> {
+fn split_evenly(text: &str, count: usize) -> Vec<String> {
     let words: Vec<&str> = text.split(' ').collect();
-    (0..pieces)
-        .map(|piece| {
-            words[piece * words.len() / pieces..(piece + 1) * words.len() / pieces].join(" ")
-        })
+    let start = |index: usize| index * words.len() / count;
+    (0..count)
+        .map(|index| words[start(index)..start(index + 1)].join(" "))
         .collect()
 }

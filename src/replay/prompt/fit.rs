@@ -73,7 +73,7 @@ impl Demand {
     }
 }
 
-/// Each way in which this server gets the request otherwise than it was recorded.
+/// Lists each way in which the request that this server gets differs from the recorded one.
 pub fn losses_on(template: &Template, row: &Row) -> Losses {
     let shape = &row.shape;
     let has = |part| shape.parts.contains(&part);
@@ -91,62 +91,51 @@ pub fn losses_on(template: &Template, row: &Row) -> Losses {
         .filter(|part| **part == Part::Input)
         .count()
         > 1;
-    let losses = [
-        (
-            template.output_lengths == OutputLengths::EndEarly,
-            Loss::EndsEarly,
-        ),
-        (
-            template.output_lengths == OutputLengths::OverTheCap,
-            Loss::OverTheCap,
-        ),
-        (
-            template.output_lengths == OutputLengths::FailWhenForced,
-            Loss::FailsWhenForced,
-        ),
-        (
-            has(Part::System) && !template.takes_system,
-            Loss::FoldedSystem,
-        ),
-        (
-            has(Part::Assistant) && !template.takes_assistant,
-            Loss::FoldedReplies,
-        ),
-        (shape.adapter.is_some() && !sends_adapter, Loss::Adapter),
-        (
-            sends_adapter && template.takes_any_adapter,
-            Loss::MaybeAdapter,
-        ),
-        (shape.base64 && !template.takes_base64, Loss::Base64),
-        (refuses_dimensions, Loss::Dimensions),
-        (!template.calibrated, Loss::Uncalibrated),
-        (template.tokens_per_word != 1.0, Loss::SplitWords),
-        (
-            shape.tools > 0 && template.tools.is_none(),
-            Loss::ToolsAsText,
-        ),
-        (has(Part::ToolResult) && !takes_results, Loss::ResultsAsText),
-        (
-            has(Part::Reasoning) && template.reasoning.is_none(),
-            Loss::FoldedReasoning,
-        ),
-        (
-            has(Part::Image) && template.image_tokens.is_empty(),
-            Loss::ImagesAsText,
-        ),
-        (
-            shape.structured && template.structured.is_none(),
-            Loss::Structured,
-        ),
-        (shape.n > Some(1) && !template.takes_n, Loss::Choices),
-        (
-            is_batch && shape.api.generates() && template.api != Api::Completions,
-            Loss::Batch,
-        ),
-    ];
+    let mut losses = Losses::default();
+    match template.output_lengths {
+        OutputLengths::EndEarly => losses.add(Loss::EndsEarly),
+        OutputLengths::OverTheCap => losses.add(Loss::OverTheCap),
+        OutputLengths::FailWhenForced => losses.add(Loss::FailsWhenForced),
+        OutputLengths::None | OutputLengths::Exact(_) | OutputLengths::Uncounted => {}
+    }
+    losses.add_if(
+        has(Part::System) && !template.takes_system,
+        Loss::FoldedSystem,
+    );
+    losses.add_if(
+        has(Part::Assistant) && !template.takes_assistant,
+        Loss::FoldedReplies,
+    );
+    losses.add_if(shape.adapter.is_some() && !sends_adapter, Loss::Adapter);
+    losses.add_if(
+        sends_adapter && template.takes_any_adapter,
+        Loss::MaybeAdapter,
+    );
+    losses.add_if(shape.base64 && !template.takes_base64, Loss::Base64);
+    losses.add_if(refuses_dimensions, Loss::Dimensions);
+    losses.add_if(!template.calibrated, Loss::Uncalibrated);
+    losses.add_if(template.tokens_per_word != 1.0, Loss::SplitWords);
+    losses.add_if(
+        shape.tools > 0 && template.tools.is_none(),
+        Loss::ToolsAsText,
+    );
+    losses.add_if(has(Part::ToolResult) && !takes_results, Loss::ResultsAsText);
+    losses.add_if(
+        has(Part::Reasoning) && template.reasoning.is_none(),
+        Loss::FoldedReasoning,
+    );
+    losses.add_if(
+        has(Part::Image) && template.image_tokens.is_empty(),
+        Loss::ImagesAsText,
+    );
+    losses.add_if(
+        shape.structured && template.structured.is_none(),
+        Loss::Structured,
+    );
+    losses.add_if(shape.n > Some(1) && !template.takes_n, Loss::Choices);
+    losses.add_if(
+        is_batch && shape.api.generates() && template.api != Api::Completions,
+        Loss::Batch,
+    );
     losses
-        .into_iter()
-        .filter(|(applies, _)| *applies)
-        .map(|(_, loss)| loss)
-        .collect()
 }

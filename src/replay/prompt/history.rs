@@ -15,11 +15,11 @@ use crate::wire::words;
 /// A follow-up waits at most this long for each count of its parent's reply.
 const COUNT_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// The place that a reply has in its follow-up.
+/// The slot that a reply must fill in the prompt of its follow-up.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Carried {
-    /// Of its first block there.
+    /// The hash of the reply's first block in the follow-up.
     pub hash: u64,
     pub tokens: u32,
     /// Not zero if the follow-up sends reasoning back, which `tokens` then includes.
@@ -32,7 +32,8 @@ pub struct Generated {
     pub text: String,
 }
 
-/// Lives only as long as a turn that needs it is still to come.
+/// The generated replies of one conversation. They are kept only while a turn that needs them is
+/// still to come.
 #[derive(Clone, Default)]
 pub struct History(Vec<(u64, Arc<Generated>)>);
 
@@ -59,12 +60,12 @@ pub struct Tokenizer<'a> {
 }
 
 impl Tokenizer<'_> {
-    /// Cuts or pads the reply to `row` until it fills its place.
+    /// Cuts or pads the reply to `row` to the length that its follow-up plans for.
     pub async fn fit_reply(&self, row: &Row, generated: Generated, carried: Carried) -> Generated {
         let Row { served, run, .. } = row;
         let planned = i64::from(carried.tokens);
-        // What this prompt was over or under, its follow-up would be too; the reply makes up for
-        // it.
+        // If this prompt was longer or shorter than planned, its follow-up would be too, so the
+        // reply makes up for the difference.
         let drift = i64::from(served.input_tokens.unwrap_or(0))
             - i64::from(run.planned_input_tokens.unwrap_or(0));
         let mut wanted = (planned - drift.clamp(-planned / 2, planned / 2)) as u32;
@@ -73,12 +74,13 @@ impl Tokenizer<'_> {
         let mut reasoning = String::new();
         if carried.has_reasoning != 0 && generated.reasoning.trim().is_empty() {
             // Made-up reasoning would stand before all that this server has cached, so the text
-            // takes its place.
+            // gets the reasoning's tokens instead.
             wanted = wanted.saturating_add_signed(self.template.reasoning.unwrap_or(0) as i32);
         } else if carried.has_reasoning != 0 {
-            let bytes = generated.reasoning.len() + generated.text.len();
-            let by_bytes = (all as usize * generated.reasoning.len() / bytes) as u32;
-            thought = served.reasoning_tokens.map_or(by_bytes, |_| thought);
+            if served.reasoning_tokens.is_none() {
+                let bytes = generated.reasoning.len() + generated.text.len();
+                thought = (all as usize * generated.reasoning.len() / bytes) as u32;
+            }
             let tokens;
             (reasoning, tokens) = self
                 .cut(generated.reasoning, thought, wanted.saturating_sub(1))
@@ -98,13 +100,15 @@ impl Tokenizer<'_> {
         Generated { reasoning, text }
     }
 
-    /// At most `wanted` tokens of a text, and how many those are. Without a count, `served` is
-    /// taken on trust.
+    /// Cuts a text to at most `wanted` tokens, and gives how many are left. If the server cannot
+    /// count them, the text is taken to have `served` tokens.
     async fn cut(&self, mut text: String, served: u32, wanted: u32) -> (String, u32) {
         let mut tokens = served;
         for attempt in 0..4 {
             text.truncate(text.trim_end().len());
-            if let Some(offset) = self.template.tokenize_offset.filter(|_| !text.is_empty()) {
+            if let Some(offset) = self.template.tokenize_offset
+                && !text.is_empty()
+            {
                 let counted = self.target.count_tokens(
                     self.dialect,
                     &self.template.model,

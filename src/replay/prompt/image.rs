@@ -7,7 +7,7 @@ use base64::Engine;
 use flate2::write::ZlibEncoder;
 use flate2::{Compression, Crc};
 
-/// For an image that the trace only counts or links to.
+/// The side in pixels of an image that the trace only counts or links to.
 const DEFAULT_SIDE: u32 = 512;
 const MAX_SIDE: u32 = 8192;
 const MAX_BYTES: u32 = 32 << 20;
@@ -81,13 +81,13 @@ fn add_chunk(png: &mut Vec<u8>, kind: &[u8; 4], data: &[u8]) {
     let mut crc = Crc::new();
     crc.update(kind);
     crc.update(data);
-    for piece in [
+    for field in [
         &(data.len() as u32).to_be_bytes(),
         kind,
         data,
         &crc.sum().to_be_bytes(),
     ] {
-        png.extend_from_slice(piece);
+        png.extend_from_slice(field);
     }
 }
 

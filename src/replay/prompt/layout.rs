@@ -5,14 +5,15 @@
 //! user's turn. Parts that break that order join the user's message.
 
 use super::image::Image;
-use crate::replay::preflight::template::Template;
+use crate::replay::preflight::template::{Template, ToolOverhead};
 use crate::seed;
 use crate::trace::{Api, Part, Row, prefix};
 
 /// About the bytes of a tool's definition that are not its description.
 const TOOL_FRAME_BYTES: u64 = 100;
-/// The bytes of a tool's definition where the trace does not say, and about those of a token.
-const USUAL_TOOL_BYTES: u32 = 400;
+/// The bytes of a tool's definition where the trace does not say.
+const DEFAULT_TOOL_BYTES: u32 = 400;
+/// About the bytes of text in one token.
 const TOKEN_BYTES: u32 = 4;
 /// The share of a prompt, in bytes of text, that stands in for a medium which cannot be sent.
 const MEDIUM_AS_TEXT_BYTES: u32 = 2048;
@@ -22,14 +23,14 @@ const MEDIUM_AS_TEXT_BYTES: u32 = 2048;
 pub struct PromptBlock {
     pub role: Part,
     pub starts_message: bool,
-    /// Whether it is the first text of its message, and so must have at least a word.
+    /// Whether the block is the first text of its message, and so must have at least a word.
     pub needs_word: bool,
-    /// It is in the assistant's message, and goes as its reasoning.
+    /// Whether the block is sent as the reasoning of the assistant's message.
     pub is_reasoning: bool,
     pub image: Option<Image>,
-    /// Equal in two rows exactly if their prompts are equal up to its end.
+    /// This hash is equal in two rows exactly if their prompts are equal up to the block's end.
     pub hash: u64,
-    /// Its share of the prompt, as `prefix::Block::size`.
+    /// The block's share of the prompt, in the unit of `prefix::Block::size`.
     pub size: u32,
 }
 
@@ -41,164 +42,232 @@ pub struct Layout {
     pub query_repeats: u32,
 }
 
-impl Layout {
-    pub fn of(row: &Row, template: &Template) -> Self {
-        let own = |index: usize| seed::mix(seed::mix(row.id, row.copy.into()), index as u64);
-        let batched = template.sends_batch(row);
-        // The inputs of a batch are read apart, so one chain over them says nothing about a cache.
-        let mut hashed = if batched && row.shape.block_tokens.is_none() {
-            Vec::new()
-        } else {
-            prefix::blocks(row)
-        };
-        let whole_part = |part, size| prefix::Block {
-            hash: own(part),
-            part,
-            size,
-        };
-        let parts: &[Part] = if row.shape.block_tokens.is_some() && !hashed.is_empty()
-            || row.shape.parts.is_empty()
-        {
-            &[Part::User]
-        } else {
-            &row.shape.parts
-        };
-        if hashed.is_empty() {
-            hashed.extend(parts.iter().enumerate().map(|(index, part)| {
-                whole_part(
-                    index,
-                    if part.is_media() {
-                        0
-                    } else {
-                        row.shape.part_bytes.get(index).copied().unwrap_or(0).max(1)
-                    },
-                )
-            }));
-        } else if row.shape.block_tokens.is_some() {
-            let unhashed =
-                row.asked_input().unwrap_or(0) - hashed.iter().map(|block| block.size).sum::<u32>();
-            hashed.extend((unhashed > 0).then(|| whole_part(0, unhashed)));
-        }
+/// A hash that no other row has, for the block with this index.
+fn unique_hash(row: &Row, index: usize) -> u64 {
+    seed::mix(seed::mix(row.id, row.copy.into()), index as u64)
+}
 
-        let last_user = parts
+/// The parts of a row's prompt, and the blocks that they are cut into. A part without hashes is
+/// one block.
+fn parts_and_blocks(row: &Row, is_batch: bool) -> (&[Part], Vec<prefix::Block>) {
+    let has_token_blocks = row.shape.block_tokens.is_some();
+    // The inputs of a batch are read apart, so one chain over them says nothing about a cache.
+    let mut blocks = if is_batch && !has_token_blocks {
+        Vec::new()
+    } else {
+        prefix::blocks(row)
+    };
+    let parts: &[Part] = if (has_token_blocks && !blocks.is_empty()) || row.shape.parts.is_empty() {
+        &[Part::User]
+    } else {
+        &row.shape.parts
+    };
+    let whole_part = |part, size| prefix::Block {
+        hash: unique_hash(row, part),
+        part,
+        size,
+    };
+
+    if blocks.is_empty() {
+        for (index, part) in parts.iter().enumerate() {
+            let bytes = row.shape.part_bytes.get(index).copied().unwrap_or(0);
+            let size = if part.is_media() { 0 } else { bytes.max(1) };
+            blocks.push(whole_part(index, size));
+        }
+    } else if has_token_blocks {
+        let hashed_tokens: u32 = blocks.iter().map(|block| block.size).sum();
+        let unhashed_tokens = row.asked_input().unwrap_or(0) - hashed_tokens;
+        if unhashed_tokens > 0 {
+            blocks.push(whole_part(0, unhashed_tokens));
+        }
+    }
+    (parts, blocks)
+}
+
+/// Groups a row's blocks into messages, one block at a time.
+struct MessageBuilder<'a> {
+    row: &'a Row,
+    template: &'a Template,
+    parts: &'a [Part],
+    is_batch: bool,
+    /// The index of the last part that is not the assistant's.
+    last_user_part: usize,
+    blocks: Vec<PromptBlock>,
+    /// The index of the part that the previous block came from.
+    previous_part: Option<usize>,
+    images_seen: usize,
+    /// Whether the open message has text yet. Its reasoning counts as a message apart.
+    has_text: bool,
+}
+
+impl<'a> MessageBuilder<'a> {
+    fn build(row: &'a Row, template: &'a Template) -> Vec<PromptBlock> {
+        let is_batch = template.sends_batch(row);
+        let (parts, recorded_blocks) = parts_and_blocks(row, is_batch);
+        let last_user_part = parts
             .iter()
             .rposition(|part| !matches!(part, Part::Assistant | Part::Reasoning))
             .unwrap_or(0);
-        let mut blocks = Vec::<PromptBlock>::with_capacity(hashed.len() + 1);
-        let steps = template.tool_steps;
-        let mut images_seen = 0;
-        let mut has_text = false;
-        let mut previous_part = None;
-        for block in hashed {
-            let part = parts[block.part];
-            let previous = blocks.last().map(|block| block.role);
-            let new_part = previous_part.replace(block.part) != Some(block.part);
-            let role = match (part, previous) {
-                (_, Some(role)) if !new_part => role,
-                _ if batched => Part::Input,
-                _ if !template.api.has_messages() => Part::Prompt,
-                (Part::Tools, None) if template.tools.is_some() => Part::Tools,
-                (Part::Tools | Part::System, None | Some(Part::Tools | Part::System))
-                    if template.takes_system =>
-                {
-                    Part::System
-                }
-                (
-                    Part::Assistant | Part::Reasoning,
-                    Some(Part::User | Part::Assistant | Part::ToolResult),
-                ) if block.part < last_user && template.takes_assistant => Part::Assistant,
-                (Part::ToolResult, Some(Part::Assistant | Part::ToolResult)) if steps.is_some() => {
-                    Part::ToolResult
-                }
-                // As the user's, a reminder would make the template drop the reasoning before it.
-                (Part::System | Part::Unknown, Some(Part::ToolResult)) => Part::ToolResult,
-                (_, Some(Part::ToolResult))
-                    if steps.is_some_and(|steps| steps.user_after.is_none()) =>
-                {
-                    Part::ToolResult
-                }
-                _ => Part::User,
-            };
-            let bytes = row.shape.part_bytes.get(block.part).copied().unwrap_or(0);
-            let is_image = part == Part::Image
-                && !template.image_tokens.is_empty()
-                && role != Part::ToolResult;
-            let image = is_image.then(|| {
-                let side = |sides: &[u32]| sides.get(images_seen).copied().unwrap_or(0);
-                let image = Image::new(
-                    side(&row.shape.image_widths),
-                    side(&row.shape.image_heights),
-                    bytes,
-                );
-                images_seen += 1;
-                image
-            });
-            let size = match role {
-                _ if part.is_media() && image.is_none() => MEDIUM_AS_TEXT_BYTES,
-                // The frame of each definition is part of the overhead already.
-                Part::Tools => {
-                    let described = u64::from(bytes)
-                        .saturating_sub(u64::from(row.shape.tools) * TOOL_FRAME_BYTES);
-                    (u64::from(block.size) * described / u64::from(bytes.max(1))) as u32
-                }
-                _ => block.size,
-            };
-            let is_further_result = part == Part::ToolResult
-                && role == part
-                && steps.is_some_and(|steps| steps.further_result.is_some());
-            let starts_message =
-                previous != Some(role) || new_part && (batched || is_further_result);
-            // Reasoning opens its message, and the text after it needs a word of its own.
-            let after_reasoning = blocks.last().is_some_and(|block| block.is_reasoning);
-            let is_reasoning = part == Part::Reasoning
-                && role == Part::Assistant
-                && (starts_message || after_reasoning);
-            has_text &= is_reasoning || !after_reasoning;
-            has_text &= !starts_message;
-            let needs_word = image.is_none() && !std::mem::replace(&mut has_text, true);
-            blocks.push(PromptBlock {
-                role,
-                starts_message,
-                needs_word,
-                is_reasoning,
-                image,
-                hash: block.hash,
-                size,
-            });
+        let mut builder = Self {
+            row,
+            template,
+            parts,
+            is_batch,
+            last_user_part,
+            blocks: Vec::with_capacity(recorded_blocks.len() + 1),
+            previous_part: None,
+            images_seen: 0,
+            has_text: false,
+        };
+        for block in &recorded_blocks {
+            builder.add(block);
         }
-        // Templates drop the reasoning before the last user message, so there it goes as text.
-        let last_user_block = blocks
+        builder.blocks
+    }
+
+    fn add(&mut self, block: &prefix::Block) {
+        let part = self.parts[block.part];
+        let starts_part = self.previous_part != Some(block.part);
+        self.previous_part = Some(block.part);
+        let previous_role = self.blocks.last().map(|block| block.role);
+        let role = match previous_role {
+            Some(role) if !starts_part => role,
+            _ => self.role_of(block.part, previous_role),
+        };
+
+        let bytes = self
+            .row
+            .shape
+            .part_bytes
+            .get(block.part)
+            .copied()
+            .unwrap_or(0);
+        let takes_image = !self.template.image_tokens.is_empty() && role != Part::ToolResult;
+        let image = if part == Part::Image && takes_image {
+            Some(self.next_image(bytes))
+        } else {
+            None
+        };
+        let size = if part.is_media() && image.is_none() {
+            MEDIUM_AS_TEXT_BYTES
+        } else if role == Part::Tools {
+            // The frame of each definition is part of the overhead already.
+            let frames = u64::from(self.row.shape.tools) * TOOL_FRAME_BYTES;
+            let described = u64::from(bytes).saturating_sub(frames);
+            (u64::from(block.size) * described / u64::from(bytes.max(1))) as u32
+        } else {
+            block.size
+        };
+
+        let is_further_result = part == Part::ToolResult
+            && role == Part::ToolResult
+            && self
+                .template
+                .tool_steps
+                .is_some_and(|steps| steps.further_result.is_some());
+        let starts_message =
+            previous_role != Some(role) || (starts_part && (self.is_batch || is_further_result));
+        // Reasoning opens its message, and the text after it needs a word of its own.
+        let after_reasoning = self.blocks.last().is_some_and(|block| block.is_reasoning);
+        let is_reasoning = part == Part::Reasoning
+            && role == Part::Assistant
+            && (starts_message || after_reasoning);
+        if starts_message || (after_reasoning && !is_reasoning) {
+            self.has_text = false;
+        }
+        let needs_word = image.is_none() && !self.has_text;
+        self.has_text |= image.is_none();
+
+        self.blocks.push(PromptBlock {
+            role,
+            starts_message,
+            needs_word,
+            is_reasoning,
+            image,
+            hash: block.hash,
+            size,
+        });
+    }
+
+    /// The role in which the part at `index` is sent, after a message of role `previous`.
+    fn role_of(&self, index: usize, previous: Option<Part>) -> Part {
+        use Part::{Assistant, Reasoning, System, ToolResult, Tools, Unknown, User};
+
+        let template = self.template;
+        if self.is_batch {
+            return Part::Input;
+        }
+        if !template.api.has_messages() {
+            return Part::Prompt;
+        }
+        let steps = template.tool_steps;
+        let may_be_reply = index < self.last_user_part && template.takes_assistant;
+        let refuses_user_after_result = steps.is_some_and(|steps| steps.user_after.is_none());
+        match (self.parts[index], previous) {
+            (Tools, None) if template.tools.is_some() => Tools,
+            (Tools | System, None | Some(Tools | System)) if template.takes_system => System,
+            (Assistant | Reasoning, Some(User | Assistant | ToolResult)) if may_be_reply => {
+                Assistant
+            }
+            (ToolResult, Some(Assistant | ToolResult)) if steps.is_some() => ToolResult,
+            // A reminder sent as the user's would make the template drop the reasoning before it.
+            (System | Unknown, Some(ToolResult)) => ToolResult,
+            (_, Some(ToolResult)) if refuses_user_after_result => ToolResult,
+            _ => User,
+        }
+    }
+
+    fn next_image(&mut self, bytes: u32) -> Image {
+        let shape = &self.row.shape;
+        let width = shape.image_widths.get(self.images_seen).copied();
+        let height = shape.image_heights.get(self.images_seen).copied();
+        self.images_seen += 1;
+        Image::new(width.unwrap_or(0), height.unwrap_or(0), bytes)
+    }
+}
+
+/// Turns into plain text the reasoning that the server would drop. Templates drop all reasoning
+/// before the last user message, and some take none at all.
+fn send_dropped_reasoning_as_text(blocks: &mut [PromptBlock], template: &Template) {
+    let first_kept = if template.reasoning.is_some() {
+        blocks
             .iter()
             .rposition(|block| block.role == Part::User)
-            .unwrap_or(0);
-        let first_with_reasoning = template.reasoning.map_or(blocks.len(), |_| last_user_block);
-        blocks[..first_with_reasoning]
-            .iter_mut()
-            .for_each(|block| block.is_reasoning = false);
-        let closing_role = match blocks.last() {
-            Some(PromptBlock {
-                role: Part::Tools | Part::System,
-                ..
-            }) => Some(true),
-            Some(PromptBlock { image: Some(_), .. }) => Some(false),
-            _ => None,
-        };
-        // A prompt ends in the user's text, which also takes up any rounding.
-        blocks.extend(closing_role.map(|starts_message| PromptBlock {
+            .unwrap_or(0)
+    } else {
+        blocks.len()
+    };
+    for block in &mut blocks[..first_kept] {
+        block.is_reasoning = false;
+    }
+}
+
+/// Makes a prompt end in the user's text, which also takes up any rounding.
+fn end_with_user_text(blocks: &mut Vec<PromptBlock>, row: &Row) {
+    let Some(last) = blocks.last() else { return };
+    let starts_message = matches!(last.role, Part::Tools | Part::System);
+    if starts_message || last.image.is_some() {
+        blocks.push(PromptBlock {
             role: Part::User,
             starts_message,
             needs_word: true,
             is_reasoning: false,
             image: None,
-            hash: own(usize::MAX),
+            hash: unique_hash(row, usize::MAX),
             size: 1,
-        }));
-        if row.shape.tools > 0
-            && template.tools.is_some()
-            && blocks[0].role != Part::Tools
-            && !batched
-        {
-            add_tools(&mut blocks, row, own(usize::MAX - 1));
+        });
+    }
+}
+
+impl Layout {
+    pub fn of(row: &Row, template: &Template) -> Self {
+        let mut blocks = MessageBuilder::build(row, template);
+        send_dropped_reasoning_as_text(&mut blocks, template);
+        end_with_user_text(&mut blocks, row);
+        let sends_tools =
+            row.shape.tools > 0 && template.tools.is_some() && !template.sends_batch(row);
+        if sends_tools && blocks[0].role != Part::Tools {
+            add_tools(&mut blocks, row);
         }
         Self::with_overhead(blocks, row, template)
     }
@@ -212,18 +281,20 @@ impl Layout {
         };
         let queries = i64::from(template.api == Api::Rerank);
         let further_inputs = (messages(Part::Input) - queries - 1).max(0);
-        let tools = template.tools.map_or(0, |(once, each)| {
+        let tools = template.tools.map_or(0, |ToolOverhead { once, each }| {
             messages(Part::Tools) * (once + each * i64::from(row.shape.tools))
         });
+        let schema = if row.shape.structured {
+            template.structured.unwrap_or(0)
+        } else {
+            0
+        };
         let overhead = template.base
             + messages(Part::System) * template.system
             + further_inputs * template.per_turn
             + overhead_of_turns(&blocks, template)
             + tools
-            + template
-                .structured
-                .filter(|_| row.shape.structured)
-                .unwrap_or(0)
+            + schema
             + blocks
                 .iter()
                 .filter_map(|block| Some(template.tokens_of(block.image?)))
@@ -246,29 +317,29 @@ impl Layout {
         if self.blocks.len() < 2 || self.blocks.iter().any(|block| block.role != Part::Input) {
             return None;
         }
-        let size = |place: usize| u64::from(self.blocks[place].size);
+        let size = |index: usize| u64::from(self.blocks[index].size);
         let mut tokens = vec![0; self.blocks.len()];
         let mut tokens_left = u64::from(self.budget(input));
         let mut bytes_left: u64 = (0..tokens.len()).map(size).sum();
-        // What the longest cannot take passes to the shorter. A rerank's query goes first, since it
-        // is read with every document.
-        let is_query = |place| place == 0 && template.api == Api::Rerank;
+        // The longest inputs go first, so that the tokens they cannot take pass to shorter ones. A
+        // rerank's query goes before all, since it is read with every document.
+        let is_query = |index| index == 0 && template.api == Api::Rerank;
         let mut order: Vec<usize> = (0..tokens.len()).collect();
-        order.sort_by_key(|place| (!is_query(*place), std::cmp::Reverse(size(*place))));
+        order.sort_by_key(|index| (!is_query(*index), std::cmp::Reverse(size(*index))));
         let around = template.base.max(template.per_turn).max(0) as u64;
         let mut most = limit.map_or(u64::MAX, |limit| u64::from(limit).saturating_sub(around));
-        for (done, place) in order.into_iter().enumerate() {
+        for (done, index) in order.into_iter().enumerate() {
             let others = (tokens.len() - done - 1) as u64;
-            let share = (tokens_left * size(place)).div_ceil(bytes_left.max(1));
-            let own = share
+            let share = (tokens_left * size(index)).div_ceil(bytes_left.max(1));
+            let input_tokens = share
                 .min(most)
                 .min(tokens_left.saturating_sub(others))
                 .max(1);
-            tokens[place] = own as u32;
-            tokens_left = tokens_left.saturating_sub(own);
-            bytes_left -= size(place);
-            if is_query(place) {
-                most = most.saturating_sub(own);
+            tokens[index] = input_tokens as u32;
+            tokens_left = tokens_left.saturating_sub(input_tokens);
+            bytes_left -= size(index);
+            if is_query(index) {
+                most = most.saturating_sub(input_tokens);
             }
         }
         Some(tokens)
@@ -278,7 +349,8 @@ impl Layout {
     pub fn budget(&self, input: u32) -> u32 {
         let least = self.blocks.iter().filter(|block| block.needs_word).count() as i64;
         let budget = (i64::from(input) - self.overhead).max(least) as u64;
-        // Of a rerank's tokens, the repeats of its query are not ours to send.
+        // A rerank's tokens count its query once for each document, but the query is sent only
+        // once.
         let sent: u64 = self.blocks.iter().map(|block| u64::from(block.size)).sum();
         let repeated = u64::from(self.query_repeats - 1)
             * self.blocks.first().map_or(0, |query| u64::from(query.size));
@@ -290,27 +362,26 @@ impl Layout {
     }
 }
 
-/// Puts tools before a prompt whose parts have none, though its row does. `own_hash` is one that no
-/// other row has.
-fn add_tools(blocks: &mut Vec<PromptBlock>, row: &Row, own_hash: u64) {
+/// Puts tools before a prompt whose row counts tools but has no part for them.
+fn add_tools(blocks: &mut Vec<PromptBlock>, row: &Row) {
     let tools = u64::from(row.shape.tools);
     let (hash, size) = if row.shape.prefix_hashes.is_empty() {
-        // They take at most half of the prompt. Sizes are only proportions here, so the other
+        // The tools take at most half of the prompt. Sizes are only proportions here, so the other
         // blocks are scaled.
         let whole = u64::from(row.asked_input().unwrap_or(0)) * u64::from(TOKEN_BYTES);
-        let size = (tools * (u64::from(USUAL_TOOL_BYTES) - TOOL_FRAME_BYTES)).min(whole / 2);
+        let size = (tools * (u64::from(DEFAULT_TOOL_BYTES) - TOOL_FRAME_BYTES)).min(whole / 2);
         let before: u64 = blocks.iter().map(|block| u64::from(block.size)).sum();
         for block in blocks.iter_mut() {
             block.size = (u64::from(block.size) * (whole - size) / before.max(1)) as u32;
         }
-        (own_hash, size as u32)
+        (unique_hash(row, usize::MAX - 1), size as u32)
     } else {
-        // Hashed blocks fill the prompt, so these tools have their frames and a word. What follows
-        // them is shared only with prompts that have as many.
+        // Hashed blocks fill the prompt, so the tools get only their frames and one word. The
+        // blocks after them are shared only with prompts that have as many tools.
         if row.shape.block_tokens.is_some() {
-            blocks
-                .iter_mut()
-                .for_each(|block| block.hash = seed::mix(tools, block.hash));
+            for block in blocks.iter_mut() {
+                block.hash = seed::mix(tools, block.hash);
+            }
         }
         (seed::mix(tools, 0), 0)
     };
@@ -330,7 +401,8 @@ fn add_tools(blocks: &mut Vec<PromptBlock>, row: &Row, own_hash: u64) {
 fn overhead_of_turns(blocks: &[PromptBlock], template: &Template) -> i64 {
     let steps = template.tool_steps.unwrap_or_default();
     let starts = || blocks.iter().filter(|block| block.starts_message);
-    let of_message = |(before, own): (&PromptBlock, &PromptBlock)| match (before.role, own.role) {
+    let of_message = |(before, block): (&PromptBlock, &PromptBlock)| match (before.role, block.role)
+    {
         (Part::Assistant, Part::ToolResult) => steps.each,
         (Part::Assistant, _) => template.per_turn,
         (Part::ToolResult, Part::ToolResult) => steps.further_result.unwrap_or(0),
@@ -339,7 +411,7 @@ fn overhead_of_turns(blocks: &[PromptBlock], template: &Template) -> i64 {
     };
     let has_steps = starts().any(|block| block.role == Part::ToolResult);
     starts().zip(starts().skip(1)).map(of_message).sum::<i64>()
-        + i64::from(has_steps) * steps.once
+        + if has_steps { steps.once } else { 0 }
         + starts().filter(|block| block.is_reasoning).count() as i64
             * template.reasoning.unwrap_or(0)
 }

@@ -1,6 +1,6 @@
 //! Fixes, once for the whole trace, where each hashed block ends in tokens. A block is then the
-//! same words in every request and shard that shares it, and each request's own tail takes up the
-//! rounding.
+//! same words in every request and shard that shares it, and each request's unshared tail takes up
+//! the rounding.
 //!
 //! A recording knows a prompt's bytes block by block but its tokens only in total. So a block ends
 //! where the requests that hold it say on average, or exactly where that is known: at the end of an
@@ -14,7 +14,7 @@ use crate::spill::{OptionalIndex, SpillMap, SpillVec};
 use crate::trace::prefix_tree::PrefixTree;
 use crate::trace::{Part, Row, prefix};
 
-/// Holds the histories of some hundreds of open agent sessions.
+/// This much memory holds the histories of some hundreds of open agent sessions.
 const MEMORY: usize = 16 << 20;
 
 /// What the requests that hold a block say about it.
@@ -27,7 +27,7 @@ struct Estimate {
     latest_end: u32,
     first_row: u32,
     first_session: u32,
-    /// Not zero if so.
+    /// Not zero if more than one session holds the block.
     in_several_sessions: u32,
 }
 
@@ -57,7 +57,7 @@ impl Estimate {
 
 pub struct Lengths {
     tree: PrefixTree,
-    /// By the blocks' numbers in the tree.
+    /// One estimate for each block, indexed by the block's number in the tree.
     estimates: SpillVec<Estimate>,
     /// The tokens of each reply, by the hash of its first block: with its reasoning, and without.
     replies: SpillMap<u32>,
@@ -78,14 +78,14 @@ impl Default for Lengths {
 pub struct Placed {
     pub start: u32,
     pub end: u32,
-    /// Whether other sessions hold it too, so that a clone must keep it.
+    /// Whether other sessions hold the block too, so that a clone must keep it.
     pub common: bool,
-    /// The first row of the trace that holds it, if that is known.
+    /// The first row of the trace that holds the block, if that is known.
     pub first_row: Option<usize>,
 }
 
 impl Placed {
-    /// Blocks of these lengths, which no other request shares.
+    /// Places blocks of these lengths one after another. No other request shares them.
     pub fn in_a_row(tokens: Vec<u32>) -> Vec<Self> {
         let mut end = 0;
         let place = |tokens| {
@@ -99,8 +99,7 @@ impl Placed {
         tokens.into_iter().map(place).collect()
     }
 
-    /// The blocks of a row that shares nothing, so that the whole trace's lengths need not know of
-    /// it.
+    /// Places the blocks of a row that shares nothing, and so need not be in `Lengths`.
     pub fn alone(row: &Row, layout: &Layout, input: u32) -> Vec<Self> {
         let mut estimates = vec![Estimate::new(0, 0); layout.blocks.len()];
         measure(&mut estimates, row, layout, input, |_| None);
@@ -113,17 +112,17 @@ fn hashes(layout: &Layout) -> Vec<u64> {
 }
 
 impl Lengths {
-    /// Takes in a row; rows come in order of arrival. `input` is below the row's own if it was
-    /// clamped.
+    /// Adds a row. Rows must come in order of arrival. `input` is less than the recorded length if
+    /// the row was clamped.
     pub fn add(&mut self, index: usize, row: &Row, layout: &Layout, input: u32, session: u64) {
         let path = self.tree.add(&hashes(layout), index);
         for _ in path.known..layout.blocks.len() {
             self.estimates.push(Estimate::new(index, session));
         }
         let mut estimates = Vec::with_capacity(layout.blocks.len());
-        path.blocks
-            .iter()
-            .for_each(|numbers| self.estimates.read(numbers.clone(), &mut estimates));
+        for numbers in &path.blocks {
+            self.estimates.read(numbers.clone(), &mut estimates);
+        }
         for estimate in &mut estimates {
             estimate.in_several_sessions |= u32::from(estimate.first_session != session as u32);
         }
@@ -132,15 +131,14 @@ impl Lengths {
         });
         let mut unwritten = estimates.as_slice();
         for numbers in path.blocks {
-            let (own, rest) = unwritten.split_at(numbers.len());
-            self.estimates.write(numbers.start, own);
+            let (written, rest) = unwritten.split_at(numbers.len());
+            self.estimates.write(numbers.start, written);
             unwritten = rest;
         }
-        if let (Some(hash), Some(output), None) = (
-            row.shape.reply_hash,
-            row.asked_output(),
-            row.shape.block_tokens,
-        ) {
+        if row.shape.block_tokens.is_none()
+            && let Some(hash) = row.shape.reply_hash
+            && let Some(output) = row.asked_output()
+        {
             let visible = output.saturating_sub(row.served.reasoning_tokens.unwrap_or(0));
             self.replies.insert(hash, visible / row.sequences());
             if row.shape.made_calls {
@@ -190,10 +188,9 @@ fn measure(
     let mut from_the_end = estimates.iter().enumerate().rev();
     let known = from_the_end.find_map(|(index, estimate)| Some((index + 1, estimate.exact_end()?)));
     let (mut next, mut start) = known.unwrap_or((0, 0));
-    if let Some(reported) = blocks
-        .get(next)
-        .filter(|_| next > 0)
-        .and_then(|block| reply_tokens(block.hash))
+    if next > 0
+        && let Some(block) = blocks.get(next)
+        && let Some(reported) = reply_tokens(block.hash)
     {
         let reply = next..next
             + blocks[next..]
@@ -249,7 +246,7 @@ fn spread(estimates: &mut [Estimate], blocks: &[PromptBlock], start: u32, end: u
     }
 }
 
-/// The last block runs to the end of the budget.
+/// Places blocks by their estimates. The last block runs to the end of the budget.
 fn place(estimates: &[Estimate], layout: &Layout, input: u32) -> Vec<Placed> {
     let mut end = 0;
     let place_one = |(block, estimate): (&PromptBlock, &Estimate)| {

@@ -17,7 +17,8 @@ use crate::trace::{Row, RowCursor};
 use crate::units::{from_micros, micros};
 
 const LOOKAHEAD_US: i64 = 2_000_000;
-/// What is due this soon is built whatever the memory: it will be in flight in a moment anyway.
+/// A request that is due this soon is built whatever memory that takes, since it will be in flight
+/// in a moment anyway.
 const URGENT_US: i64 = 250_000;
 const MAX_AHEAD_BYTES: usize = 16 << 20;
 /// What a built request counts for beyond its body, so that small ones are bounded too.
@@ -35,7 +36,7 @@ pub struct EndedParent {
 /// All that sending a request takes. The send loop must not wait for the disk to look anything up.
 pub struct Ready {
     pub exchange: Exchange,
-    /// With no times and no measurement yet.
+    /// The request's row, with no times and no measurement yet.
     pub row: Box<Row>,
     pub template: Arc<Template>,
     pub history: History,
@@ -43,12 +44,15 @@ pub struct Ready {
     _ahead: Ahead,
 }
 
-/// Counts as memory spent on a request that is not yet sent.
-struct Ahead(Arc<AtomicUsize>, usize);
+/// Counts a request's bytes in the builder's total until the request is sent and this is dropped.
+struct Ahead {
+    total_bytes: Arc<AtomicUsize>,
+    bytes: usize,
+}
 
 impl Drop for Ahead {
     fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Relaxed);
+        self.total_bytes.fetch_sub(self.bytes, Relaxed);
     }
 }
 
@@ -80,11 +84,14 @@ impl<'a> Builder<'a> {
         deliver: impl Fn(Request, Box<Ready>),
     ) {
         loop {
-            let wait = self
-                .next(micros(start.elapsed()))
-                .map(|(request, ready)| deliver(request, ready))
-                .err();
-            match parents.recv_timeout(wait.unwrap_or_default()) {
+            let wait = match self.next(micros(start.elapsed())) {
+                Ok((request, ready)) => {
+                    deliver(request, ready);
+                    Duration::ZERO
+                }
+                Err(wait) => wait,
+            };
+            match parents.recv_timeout(wait) {
                 Ok(first) => {
                     for parent in [first].into_iter().chain(parents.try_iter()) {
                         self.feed
@@ -138,7 +145,10 @@ impl<'a> Builder<'a> {
             template,
             history,
             carried: self.plan.carried(entry),
-            _ahead: Ahead(self.ahead_bytes.clone(), bytes),
+            _ahead: Ahead {
+                total_bytes: self.ahead_bytes.clone(),
+                bytes,
+            },
         }
     }
 }

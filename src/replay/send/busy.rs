@@ -7,8 +7,9 @@ use hyper::HeaderMap;
 
 use crate::net::header;
 
-/// How long one request is tried again: where the server says when to, and where it does not.
+/// How long a request is tried again if the server says when to try.
 const TOLD_DEADLINE: Duration = Duration::from_secs(65);
+/// How long a request is tried again if the server does not say when to try.
 const UNTOLD_DEADLINE: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 

@@ -1,5 +1,6 @@
 //! Sends one request and reads its reply to the end, or to where its client gave up in the trace.
 
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use http_body_util::BodyExt;
@@ -20,7 +21,7 @@ const ENDLESS_MARGIN: u32 = 512;
 
 #[derive(Clone)]
 pub struct Exchange {
-    /// The most output that it asks for, in all sequences together.
+    /// The most output that the request asks for, in all sequences together.
     pub cap: u32,
     pub api: Api,
     pub message: Message,
@@ -29,9 +30,9 @@ pub struct Exchange {
 }
 
 pub struct Ended {
-    /// Times count from when the request was due.
+    /// What the reply showed. Its times count from when the request was due.
     pub observed: Observed,
-    /// Set if the run or this machine, and not the server, ended it.
+    /// Set if the run or this machine, and not the server, ended the request.
     pub reason: Option<Reason>,
     pub failure: Option<Failure>,
     pub resent: bool,
@@ -47,7 +48,7 @@ impl Ended {
         self.observed.status.is_some_and(busy::is_busy)
     }
 
-    /// Whether it failed in a way that a server may also fail by chance.
+    /// Whether the request failed in a way that can also happen by chance.
     fn may_be_chance(&self) -> bool {
         match (self.observed.outcome, &self.failure) {
             (_, Some(failure)) => matches!(failure, Failure::Broken { .. }),
@@ -58,8 +59,8 @@ impl Ended {
 }
 
 impl Exchange {
-    /// For a request outside any timed run. A flaky server is a finding for the run itself, so this
-    /// sends it until it is answered or refused, or the server has been busy for too long.
+    /// Sends a request outside any timed run, until it is answered or refused, or the server has
+    /// been busy for too long. Reporting a flaky server is left to the run itself.
     pub async fn run_untimed(self, target: &Target) -> Ended {
         const MAX_CHANCE_FAILURES: u32 = 7;
         let mut backoff = Backoff::new();
@@ -80,7 +81,7 @@ impl Exchange {
         }
     }
 
-    /// `in_queue` is dropped at the first output.
+    /// Sends the request once and reads its reply. `in_queue` is dropped at the first output.
     pub async fn run(
         self,
         target: &Target,
@@ -113,15 +114,12 @@ impl Exchange {
                 .await?
                 .into_parts();
             drop(message);
-            let reader = reader.insert(ReplyReader::new(
-                api,
-                &ReplyHead::of(&head),
-                Keep {
-                    digest: false,
-                    text: keep_text,
-                    model: true,
-                },
-            ));
+            let keep = Keep {
+                digest: false,
+                text: keep_text,
+                model: true,
+            };
+            let reader = reader.insert(ReplyReader::new(api, &ReplyHead::of(&head), keep));
             if !head.status.is_success() {
                 retry_after = busy::retry_after(&head.headers);
             }
@@ -131,27 +129,20 @@ impl Exchange {
                     return Ok(Ending::ConnectionBroke);
                 };
                 let data = frame.into_data().unwrap_or_default();
-                let now_us = micros(due.elapsed());
-                if let Some(Cancel::AfterTokens(tokens)) = cancel {
-                    // One read may bring several events, and those past the last wanted one must
-                    // not count.
-                    for line in data.split_inclusive(|byte| *byte == b'\n') {
-                        reader.feed(line, now_us);
-                        if reader.tokens_so_far() >= tokens {
-                            return Ok(Ending::ClientLeft);
-                        }
-                    }
-                } else {
-                    reader.feed(&data, now_us);
+                let fed = feed_until_cancelled(reader, &data, micros(due.elapsed()), cancel);
+                if fed.is_break() {
+                    return Ok(Ending::ClientLeft);
                 }
-                in_queue.take_if(|_| reader.tokens_so_far() > 0);
+                if in_queue.is_some() && reader.tokens_so_far() > 0 {
+                    in_queue = None;
+                }
                 if reader.is_longer_than(most_tokens) {
                     return Ok(Ending::Endless);
                 }
             }
             Ok::<_, Failure>(Ending::BodyEnded)
         };
-        let (transferred, mut reason) = tokio::select! {
+        let (transferred, reason) = tokio::select! {
             biased;
             transferred = transfer => (transferred, None),
             stopped = poll_when_woken(tokio::time::timeout(timeout, stop.wait())) => match stopped {
@@ -159,27 +150,7 @@ impl Exchange {
                 Err(_) => (Ok(ending_when_out_of_time), None),
             },
         };
-        let now_us = micros(due.elapsed());
-        let observed = match (reader, &transferred) {
-            (Some(reader), Ok(ending)) => reader.finish(*ending, now_us),
-            (_, Ok(Ending::ClientLeft)) => Observed::without_reply(Outcome::Cancelled, now_us),
-            (_, Ok(_)) => Observed::without_reply(Outcome::Timeout, now_us),
-            (_, Err(failure)) if failure.is_our_limit() => {
-                reason = Some(Reason::ClientLimit);
-                Observed::without_reply(Outcome::Skipped, now_us)
-            }
-            (_, Err(_)) => Observed::without_reply(Outcome::ConnectError, now_us),
-        };
-        // A reply that was complete when the stop came is a result like any other.
-        let reason = reason.filter(|_| {
-            matches!(
-                observed.outcome,
-                Some(Outcome::Cancelled | Outcome::Skipped)
-            )
-        });
-        let is_endless = matches!(transferred, Ok(Ending::Endless))
-            && observed.outcome == Some(Outcome::StreamError);
-        let reason = reason.or(is_endless.then_some(Reason::EndlessReply));
+        let (observed, reason) = conclude(reader, &transferred, reason, micros(due.elapsed()));
         Ended {
             observed,
             reason,
@@ -188,4 +159,53 @@ impl Exchange {
             retry_after,
         }
     }
+}
+
+/// Feeds `data` to the reader, and breaks at the token where the recorded client left.
+fn feed_until_cancelled(
+    reader: &mut ReplyReader,
+    data: &[u8],
+    now_us: i64,
+    cancel: Option<Cancel>,
+) -> ControlFlow<()> {
+    let Some(Cancel::AfterTokens(tokens)) = cancel else {
+        reader.feed(data, now_us);
+        return ControlFlow::Continue(());
+    };
+    // One read may bring several events, and those past the last wanted one must not count.
+    for line in data.split_inclusive(|byte| *byte == b'\n') {
+        reader.feed(line, now_us);
+        if reader.tokens_so_far() >= tokens {
+            return ControlFlow::Break(());
+        }
+    }
+    ControlFlow::Continue(())
+}
+
+/// What a transfer came to, and the reason if the run or this machine ended it.
+fn conclude(
+    reader: Option<ReplyReader>,
+    transferred: &Result<Ending, Failure>,
+    mut reason: Option<Reason>,
+    now_us: i64,
+) -> (Observed, Option<Reason>) {
+    let observed = match (reader, transferred) {
+        (Some(reader), Ok(ending)) => reader.finish(*ending, now_us),
+        (_, Ok(Ending::ClientLeft)) => Observed::without_reply(Outcome::Cancelled, now_us),
+        (_, Ok(_)) => Observed::without_reply(Outcome::Timeout, now_us),
+        (_, Err(failure)) if failure.is_our_limit() => {
+            reason = Some(Reason::ClientLimit);
+            Observed::without_reply(Outcome::Skipped, now_us)
+        }
+        (_, Err(_)) => Observed::without_reply(Outcome::ConnectError, now_us),
+    };
+    let reason = match observed.outcome {
+        Some(Outcome::Cancelled | Outcome::Skipped) => reason,
+        Some(Outcome::StreamError) if matches!(transferred, Ok(Ending::Endless)) => {
+            Some(Reason::EndlessReply)
+        }
+        // A reply that was complete when the stop came is a result like any other.
+        _ => None,
+    };
+    (observed, reason)
 }

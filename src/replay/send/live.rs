@@ -16,7 +16,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// To the end of the schedule or, where there is none, at the pace so far.
+    /// The time until the schedule ends. Past the schedule, or without one, it is estimated from
+    /// the pace so far.
     pub fn time_left(&self) -> Duration {
         let elapsed = self
             .started

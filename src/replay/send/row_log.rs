@@ -15,11 +15,11 @@ const BATCH_ROWS: usize = 256;
 
 pub struct RowLog {
     pub rows: RowsBuilder,
-    /// Why the journal took no more.
+    /// The error that stopped the journal from taking more rows.
     pub failure: Option<io::Error>,
 }
 
-/// Runs until the sender is gone; unpark the thread then. Each row comes with its place in the
+/// Runs until the sender is gone; unpark the thread then. Each row comes with its index in the
 /// schedule. `has_failed` is set if the journal takes no more.
 pub fn run(
     ended: &Receiver<(usize, Box<Row>)>,

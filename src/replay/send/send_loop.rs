@@ -1,4 +1,4 @@
-//! The one send loop: the dispatcher in real time. It runs on a thread of its own, whose timer is
+//! The one send loop: the dispatcher in real time. It runs on a separate thread, whose timer is
 //! finer than the runtime's, and does nothing but start requests when they are due and pass their
 //! rows on.
 
@@ -46,14 +46,14 @@ pub struct Context {
     pub runtime: Handle,
     /// The time to start at, if that is still to come.
     pub start_at: Option<Time>,
-    /// Equal in shards that agreed on everything.
+    /// A hash that is equal in shards that agreed on the trace, the load, the salt and the start.
     pub shard_group: u32,
 }
 
 pub struct Sent {
     pub rows: Rows,
     pub started: Time,
-    /// Only what it says of the run's end is filled in.
+    /// A record in which only the fields about the run's end are filled in.
     pub record: ReplayRecord,
 }
 
@@ -75,7 +75,7 @@ struct SendLoop<'a> {
     events: Sender<Event>,
     parents: Sender<EndedParent>,
     rows: Sender<(usize, Box<Row>)>,
-    /// Each request holds a clone until its first output.
+    /// Counts the requests that wait in the server: each holds a clone until its first output.
     in_queue: Arc<()>,
     /// Cuts the requests in flight.
     stop: Flag,
@@ -166,7 +166,7 @@ pub fn run(context: Context, prompts: Prompts, journal: Option<journal::Writer>)
 
 impl Context {
     fn open_connections(&self, connections: usize) {
-        // This must not make a shard miss its start.
+        // Opening connections must not make a shard miss its start.
         let timeout = self.start_at.map_or(Duration::MAX, |agreed| {
             from_micros(agreed.0 - Time::now().0 - WARM_AHEAD_US)
         });
@@ -178,7 +178,7 @@ impl Context {
         });
     }
 
-    /// The start of the run on both clocks.
+    /// Waits for the start of the run, and gives it on the monotonic clock and the wall clock.
     fn await_start(&self) -> (Instant, Time) {
         let now = Instant::now();
         let now_time = Time::now();
@@ -295,9 +295,9 @@ impl<'a> SendLoop<'a> {
                 let mut live = self.context.live.lock();
                 live.in_flight = self.dispatcher.in_flight();
                 live.errors += usize::from(row.failed());
-                row.served
-                    .ttft_us
-                    .inspect(|us| live.ttft_us.saturating_record(us.unsigned_abs()));
+                if let Some(ttft_us) = row.served.ttft_us {
+                    live.ttft_us.saturating_record(ttft_us.unsigned_abs());
+                }
                 drop(live);
                 let reply_us = row
                     .served
@@ -371,7 +371,9 @@ impl<'a> SendLoop<'a> {
                 text: std::mem::take(&mut ended.observed.text),
             };
             write_result(&mut row, ended, lag_us, &template);
-            if let Some(carried) = carried.filter(|_| !stop.is_set()) {
+            if let Some(carried) = carried
+                && !stop.is_set()
+            {
                 history =
                     Box::pin(context.with_reply(history, &row, generated, carried, &template))
                         .await;
@@ -383,14 +385,15 @@ impl<'a> SendLoop<'a> {
                 at_us: micros(start.elapsed()),
             });
         });
-        // Waking another thread to write it is the larger part of a request's lag.
+        // Waking another thread to write a request is the larger part of its lag, so a small
+        // request is written on this thread if there is time.
         let _inside = self.context.runtime.enter();
-        if !writes_here
-            || task
-                .as_mut()
-                .poll(&mut task::Context::from_waker(Waker::noop()))
-                .is_pending()
-        {
+        let mut is_done = false;
+        if writes_here {
+            let mut polling = task::Context::from_waker(Waker::noop());
+            is_done = task.as_mut().poll(&mut polling).is_ready();
+        }
+        if !is_done {
             self.context.runtime.spawn(task);
         }
         let mut live = self.context.live.lock();
@@ -398,7 +401,8 @@ impl<'a> SendLoop<'a> {
         live.in_flight = self.dispatcher.in_flight();
     }
 
-    /// If either thread is gone, the run is being stopped.
+    /// Passes an ended request to the row log and the builder. A failed send is ignored, since
+    /// either thread is gone only when the run is being stopped.
     fn pass_on(&mut self, request: &Request, row: Box<Row>, history: History, times: EndTimes) {
         let _ = self.rows.send((request.index, row));
         if request.entry.is_waited_for() {
@@ -424,7 +428,8 @@ fn write_result(row: &mut Row, ended: Ended, lag_us: i64, template: &Template) {
         row.run.resent = resent;
         row.served.input_tokens = row.run.planned_input_tokens;
         row.served.input_source = Some(CountSource::Estimate);
-        // The name is nearly always the one that was asked for, and is then shared.
+        // The served model is nearly always the one that was asked for, whose name can be shared
+        // without a copy.
         let named = |name: &str| {
             if name == &*template.model {
                 template.model.clone()

@@ -15,7 +15,7 @@ use super::busy::{self, Backoff};
 use crate::net::{Client, ClientOptions, Failure, ReplyBody};
 use crate::replay::Dialect;
 
-/// vLLM, Dynamo and most routers read this one.
+/// The header for a session's name that vLLM, Dynamo and most routers read.
 pub const SESSION_HEADER: &str = "x-session-id";
 /// The variable whose key goes to any server under test.
 pub const OWN_KEY: &str = "TAILGATE_API_KEY";
@@ -36,7 +36,7 @@ pub struct TargetOptions {
     /// The variable that the key is read from, for messages.
     pub api_key_variable: String,
     pub headers: HeaderMap,
-    /// Carries each session's made-up name.
+    /// The header that carries each session's made-up name.
     pub session_header: Option<HeaderName>,
     pub extra_body: Map<String, Value>,
     pub dialect: Option<Dialect>,
@@ -66,7 +66,7 @@ impl TargetOptions {
         }
     }
 
-    /// Whether nothing but a model's name could tell the two apart.
+    /// Whether two targets differ in nothing but perhaps a model's name.
     pub fn reaches_same_server(&self, other: &Self) -> bool {
         self.connection.url.is_same_as(&other.connection.url)
             && (&self.api_key, &self.headers) == (&other.api_key, &other.headers)
@@ -124,7 +124,7 @@ impl Target {
         }
     }
 
-    /// Sets `resent` if it took a second try.
+    /// Sends a message, and once more if a kept connection was stale. Sets `resent` in that case.
     pub async fn send(
         &self,
         message: &Message,
@@ -132,10 +132,10 @@ impl Target {
     ) -> Result<Response<ReplyBody>, Failure> {
         let began = Instant::now();
         match self.client.send(self.request(message)).await {
-            // The server may have closed an idle socket as we wrote to it. Our requests have no
-            // effect worth protecting, and the time lost still counts towards the
-            // latency. Or it dropped the request, which the new connections of the next
-            // ones will show.
+            // The server may have closed an idle socket as we wrote to it. Sending again is safe,
+            // since our requests have no effect worth protecting, and the time lost still counts
+            // towards the latency. If the server dropped the request instead, the next requests
+            // will show that, as they take new connections.
             Err(Failure::Broken {
                 reused: true,
                 cause,
@@ -225,7 +225,7 @@ impl Target {
         }
     }
 
-    /// The whole of a short answer; empty if it breaks off or is too long.
+    /// Reads a short answer whole. The body is empty if it breaks off or is too long.
     pub async fn fetch(
         &self,
         message: &Message,
@@ -277,7 +277,7 @@ impl Target {
 pub struct TelemetryOptions {
     /// Whether to read the server's metrics at all.
     pub of_server: bool,
-    /// Their page, if it is not the usual one of the target.
+    /// The page of the server's metrics, if it is not the target's default page.
     pub server_page: Option<ClientOptions>,
     pub gpu_page: Option<ClientOptions>,
     pub every: Duration,

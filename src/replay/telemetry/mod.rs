@@ -26,14 +26,14 @@ const HOPELESS: u64 = 3;
 /// run.
 const CONFIRMING_READS: u32 = 4;
 
-/// A server that should be idle is read this often, and at most so many times while it says that
-/// requests are open.
+/// A server that should be idle is read at this interval: at least `LEAST_WATCHED` times, and up to
+/// `MOST_WATCHED` times while it says that requests are open.
 const WATCH_EVERY: Duration = Duration::from_millis(400);
 const LEAST_WATCHED: u32 = 3;
 const MOST_WATCHED: u32 = 15;
 
 struct Endpoint {
-    /// With connections of its own, so that it takes none that was opened for the load.
+    /// A client with separate connections, so that it takes none that was opened for the load.
     server: Target,
     path: &'static str,
     readings: Readings,
@@ -81,14 +81,14 @@ impl Endpoint {
         let asked = Time::now();
         self.last_failure = match self.server.fetch(&Message::get(self.path), TIMEOUT).await {
             Ok((head, _)) if !head.status.is_success() => format!("HTTP {}", head.status.as_u16()),
-            Ok((_, page))
-                if self
-                    .readings
-                    .add(asked.0 as f64 / 1e6, &String::from_utf8_lossy(&page)) =>
-            {
-                return;
+            Ok((_, page)) => {
+                let page = String::from_utf8_lossy(&page);
+                let has_signal = self.readings.add(asked.0 as f64 / 1e6, &page);
+                if has_signal {
+                    return;
+                }
+                "it has no metric that tailgate knows".into()
             }
-            Ok(_) => "it has no metric that tailgate knows".into(),
             Err(failure) => failure.to_string(),
         };
         self.failures += 1;
@@ -116,15 +116,17 @@ impl Endpoint {
                 counted(pages + failures, "time")
             )),
         };
-        let fell = match self.readings.falls {
-            _ if self.readings.is_of_several_servers => Some(format!(
+        let fell = if self.readings.is_of_several_servers {
+            Some(format!(
                 "the counters of {url} rise and fall, as those of several replicas behind a \
                  balancer do, so no figure is given; name one replica's page with --metrics-url"
-            )),
-            0 => None,
-            _ => Some(format!(
+            ))
+        } else if self.readings.falls > 0 {
+            Some(format!(
                 "a counter of {url} was reset, so its totals may be short"
-            )),
+            ))
+        } else {
+            None
         };
         failed.into_iter().chain(fell)
     }
@@ -138,12 +140,14 @@ pub struct Scraper {
 impl Scraper {
     pub fn new(target: &TargetOptions, dialect: Dialect) -> Self {
         let options = &target.telemetry;
-        let server = match &options.server_page {
-            _ if !options.of_server => None,
-            Some(page) => Some(Endpoint::of_page(page, target)),
-            None => dialect
+        let server = if !options.of_server {
+            None
+        } else if let Some(page) = &options.server_page {
+            Some(Endpoint::of_page(page, target))
+        } else {
+            dialect
                 .metrics_path()
-                .map(|path| Endpoint::new(target.clone(), path)),
+                .map(|path| Endpoint::new(target.clone(), path))
         };
         let gpus = options
             .gpu_page
@@ -156,9 +160,9 @@ impl Scraper {
     }
 
     pub fn expect_models(&mut self, models: Vec<Name>) {
-        self.endpoints
-            .iter_mut()
-            .for_each(|endpoint| endpoint.readings.models.clone_from(&models));
+        for endpoint in &mut self.endpoints {
+            endpoint.readings.models.clone_from(&models);
+        }
     }
 
     pub async fn read(&mut self) {
@@ -243,9 +247,13 @@ impl Scraper {
         false
     }
 
-    /// Times count from `start`. `None` if there was nothing to read.
+    /// Gives all that was read, with times that count from `start`; `None` if there was nothing to
+    /// read.
     pub fn finish(self, start: Time) -> Option<Telemetry> {
-        let mut telemetry = (!self.endpoints.is_empty()).then(Telemetry::default)?;
+        if self.endpoints.is_empty() {
+            return None;
+        }
+        let mut telemetry = Telemetry::default();
         for endpoint in self.endpoints {
             telemetry.problems.extend(endpoint.problems());
             telemetry.counter_was_reset |= endpoint.readings.falls > 0;

@@ -3,8 +3,8 @@
 use crate::trace::Signal::{self, *};
 use crate::trace::{Engine, Setting};
 
-/// Of a signal's names the first that a page has counts. Some versions of vLLM give an old and a
-/// new one.
+/// The names of each signal. Only the first name that a page has counts, since some versions of
+/// vLLM give both an old and a new one.
 pub const NAMES: [(Signal, &[&str]); 15] = [
     (
         Running,
@@ -166,17 +166,18 @@ pub const ENGINES: [(&str, Engine); 3] = [
     ("tgi_request_input_length_sum", Engine::Tgi),
 ];
 
-/// The processes that one model is split over, each of which repeats the figures of all.
+/// Labels that tell apart the processes which one model is split over. Each process repeats the
+/// figures of all.
 pub const RANK_LABELS: [&str; 4] = ["tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank"];
 
 /// Labels that tell apart workers or data-parallel ranks, each of which has a batch and a cache of
 /// its own.
 pub const REPLICA_LABELS: [&str; 3] = ["worker_id", "dp_rank", "engine"];
 
-/// An ensemble raises it for each model that a request passes through.
+/// Triton raises this counter for each model of an ensemble that a request passes through.
 pub const TRITON_REQUESTS: &str = "nv_inference_request_success";
 
-/// It counts the waiting requests too.
+/// Dynamo's gauge of open requests, which includes the waiting ones.
 pub const DYNAMO_IN_FLIGHT: &str = "dynamo_frontend_inflight_requests";
 const GPU_PERCENT: &str = "DCGM_FI_DEV_GPU_UTIL";
 const TRITON_QUEUE_MICROS: &str = "nv_inference_queue_duration_us";

@@ -77,7 +77,7 @@ fn without_repeats(samples: &[(&str, f64)]) -> BTreeMap<String, f64> {
 
 /// A setting in which the page's models or workers differ is left out.
 fn settings_in(page: &HashMap<&str, Vec<(&str, f64)>>) -> Settings {
-    let found = names::SETTINGS
+    let mut settings: Settings = names::SETTINGS
         .iter()
         .filter_map(|(setting, metric, label)| {
             let value_of = |(labels, value): &(&str, f64)| {
@@ -95,11 +95,13 @@ fn settings_in(page: &HashMap<&str, Vec<(&str, f64)>>) -> Settings {
             values
                 .all(|other| other == Some(first))
                 .then(|| (setting.to_string(), first))
-        });
+        })
+        .collect();
     let replicas = replicas_in(page);
-    found
-        .chain((replicas > 1).then(|| (Setting::Replicas.to_string(), replicas as f64)))
-        .collect()
+    if replicas > 1 {
+        settings.insert(Setting::Replicas.to_string(), replicas as f64);
+    }
+    settings
 }
 
 fn replicas_in(page: &HashMap<&str, Vec<(&str, f64)>>) -> usize {
@@ -124,7 +126,7 @@ fn replicas_in(page: &HashMap<&str, Vec<(&str, f64)>>) -> usize {
 #[derive(Default)]
 pub struct Readings {
     pub settings: Settings,
-    /// Those that the run asks for.
+    /// The models that the run asks for.
     pub models: Vec<Name>,
     pub engine: Option<Engine>,
     series: BTreeMap<Signal, Vec<(f64, f64)>>,
@@ -141,7 +143,7 @@ pub struct Readings {
 }
 
 impl Readings {
-    /// False if the page has no signal.
+    /// Adds the signals of a page. Gives false if the page has none.
     pub fn add(&mut self, at_seconds: f64, page: &str) -> bool {
         let samples = samples(page);
         self.settings.extend(settings_in(&samples));
@@ -188,9 +190,9 @@ impl Readings {
         self.pages += 1;
         if self.series.values().any(|points| points.len() > MAX_POINTS) {
             self.halvings += 1;
-            self.series
-                .values_mut()
-                .for_each(|points| *points = points.iter().copied().step_by(2).collect());
+            for points in self.series.values_mut() {
+                *points = points.iter().copied().step_by(2).collect();
+            }
         }
         true
     }
@@ -230,7 +232,7 @@ impl Readings {
                 name == "model" && self.models.iter().any(|model| **model == *value)
             })
         };
-        let found = NAMES.iter().filter_map(|(signal, names)| {
+        let signals = NAMES.iter().filter_map(|(signal, names)| {
             let (name, mut samples) = names
                 .iter()
                 .find_map(|name| Some((*name, page.get(name)?.clone())))?;
@@ -239,7 +241,7 @@ impl Readings {
             }
             (!samples.is_empty()).then(|| (*signal, name, without_repeats(&samples)))
         });
-        found.collect()
+        signals.collect()
     }
 
     fn has_fallen(&self, signal: Signal, series: &BTreeMap<String, f64>) -> bool {
@@ -278,7 +280,9 @@ impl Readings {
         }
         for (signal, last) in self.latest {
             let points = self.series.entry(signal).or_default();
-            points.extend((points.last() != Some(&last)).then_some(last));
+            if points.last() != Some(&last) {
+                points.push(last);
+            }
         }
         self.series
     }
@@ -421,7 +425,9 @@ mod tests {
     proptest! {
         #![proptest_config(crate::testing::seeded(512))]
         #[test]
-        fn any_page_gives_finite_values(page in r#"(tgi_queue_size|[{}"\\é# \n]|[0-9e.+-]{1,4}|Inf){0,24}"#) {
+        fn any_page_gives_finite_values(
+            page in r#"(tgi_queue_size|[{}"\\é# \n]|[0-9e.+-]{1,4}|Inf){0,24}"#,
+        ) {
             let mut readings = Readings::default();
             readings.add(0.0, &page);
             prop_assert!(readings.open_requests().is_none_or(f64::is_finite));

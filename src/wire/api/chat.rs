@@ -81,10 +81,9 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
                 .or(&delta["audio"]["transcript"])
                 .text_or_empty(),
         );
-        delta["content"]
-            .items()
-            .iter()
-            .for_each(|part| read_content_part(part, progress));
+        for part in delta["content"].items() {
+            read_content_part(part, progress);
+        }
         for call in delta["tool_calls"].items() {
             progress.call_id(call["id"].text());
             read_call(call["function"].or(&call["custom"]), progress);
@@ -169,10 +168,10 @@ pub fn lone_text<'a>(event: &'a Json) -> Option<&'a str> {
                 &event["usage"],
             ])
             .all(Json::is_null);
-    delta["content"]
-        .or(&choice["text"])
-        .text()
-        .filter(|_| is_lone)
+    if !is_lone {
+        return None;
+    }
+    delta["content"].or(&choice["text"]).text()
 }
 
 pub fn read_usage(usage: &Json, progress: &mut Progress) {
@@ -231,12 +230,18 @@ fn write_message(
         Piece::Png(base64) => json!({"type": "image_url", "image_url": {"url": data_url(&base64)}}),
     });
     if let Some(reasoning) = reasoning {
-        // Servers read one or the other.
+        // Some servers read `reasoning`, and others `reasoning_content`.
         written["reasoning"] = reasoning.as_str().into();
         written["reasoning_content"] = reasoning.into();
     }
     if !calls.is_empty() {
-        let call = |id| json!({"id": id, "type": "function", "function": {"name": CALLED_TOOL, "arguments": "{}"}});
+        let call = |id| {
+            json!({
+                "id": id,
+                "type": "function",
+                "function": {"name": CALLED_TOOL, "arguments": "{}"},
+            })
+        };
         written["tool_calls"] = calls.into_iter().map(call).collect();
     }
     if let Some(id) = answers {

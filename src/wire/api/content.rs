@@ -1,4 +1,4 @@
-//! Reads the pieces of a prompt that the APIs spell almost alike: content, tools and plain inputs.
+//! Reads the parts of a prompt that the APIs spell almost alike: content, tools and plain inputs.
 
 use crate::trace::{Part, RequestOption, ToolChoice};
 use crate::wire::json::{Json, Text};
@@ -132,13 +132,13 @@ impl<'a> Request<'a> {
             }
         }
         let in_this_message = self.parts.len() > first_part || role == Part::Assistant;
-        match self
-            .parts
-            .last_mut()
-            .filter(|open| open.kind == role && in_this_message)
+        if in_this_message
+            && let Some(open) = self.parts.last_mut()
+            && open.kind == role
         {
-            Some(open) => open.text.append(text),
-            None => self.push(role, text),
+            open.text.append(text);
+        } else {
+            self.push(role, text);
         }
     }
 
@@ -157,9 +157,9 @@ impl<'a> Request<'a> {
             .iter()
             .rposition(|part| part.kind == Part::User)
             .unwrap_or(0);
-        self.parts[..last_user]
-            .iter_mut()
-            .for_each(|part| part.reasoning = "".into());
+        for part in &mut self.parts[..last_user] {
+            part.reasoning = "".into();
+        }
     }
 
     pub fn add_call(&mut self, id: &'a Json, name: &Json, arguments: &Json) {

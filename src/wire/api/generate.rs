@@ -34,7 +34,7 @@ pub fn read_request<'a>(path: &'a str, body: &'a Json, request: &mut Request<'a>
     request.read_images(&body["image_data"]);
     let prompt = ["text_input", "text", "input_ids", "prompt"]
         .iter()
-        .fold(&body["inputs"], |found, field| found.or(&body[field]));
+        .fold(&body["inputs"], |prompt, field| prompt.or(&body[field]));
     request.read_inputs(prompt, Part::Prompt);
 }
 
@@ -101,7 +101,10 @@ pub fn write_request(mut request: Outgoing) -> Value {
     let stream = request.stream;
     match request.api {
         Api::TgiGenerate => {
-            json!({"inputs": prompt, "parameters": {"max_new_tokens": request.max_tokens, "details": true}})
+            json!({
+                "inputs": prompt,
+                "parameters": {"max_new_tokens": request.max_tokens, "details": true},
+            })
         }
         Api::SglangGenerate => {
             let mut parameters = json!({"max_new_tokens": request.max_tokens, "n": request.n});

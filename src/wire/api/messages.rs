@@ -36,17 +36,17 @@ fn session_in(user_id: &str) -> Option<Cow<'_, str>> {
 pub fn read_reply(event: &Json, progress: &mut Progress) {
     match event["type"].text_or_empty() {
         "message_start" => {
-            // Its output count is a placeholder, which must not pass for that of a cancelled reply.
+            // The output count in this event is a placeholder, which must not pass for the count of
+            // a cancelled reply.
             read_usage(&event["message"]["usage"], None, progress);
         }
         "content_block_start" => read_block(&event["content_block"], progress),
         "content_block_delta" => read_block(&event["delta"], progress),
         "message_stop" => progress.finish(),
         _ => {
-            event["content"]
-                .items()
-                .iter()
-                .for_each(|block| read_block(block, progress));
+            for block in event["content"].items() {
+                read_block(block, progress);
+            }
             read_usage(
                 &event["usage"],
                 event["usage"]["output_tokens"].count(),
@@ -78,12 +78,9 @@ fn read_block(block: &Json, progress: &mut Progress) {
 
 /// This API leaves what was read from or written to the cache out of `input_tokens`.
 fn read_usage(usage: &Json, output: Option<u32>, progress: &mut Progress) {
-    let [fresh, read, written] = [
-        "input_tokens",
-        "cache_read_input_tokens",
-        "cache_creation_input_tokens",
-    ]
-    .map(|field| usage[field].count());
+    let fresh = usage["input_tokens"].count();
+    let read = usage["cache_read_input_tokens"].count();
+    let written = usage["cache_creation_input_tokens"].count();
     let earlier = progress.usage_so_far();
     let names_cache = read > Some(0) || written > Some(0);
     if names_cache {
@@ -91,8 +88,8 @@ fn read_usage(usage: &Json, output: Option<u32>, progress: &mut Progress) {
     }
     // A later event may repeat `input_tokens` and leave the cache's share out, or give the whole
     // prompt.
-    let through_cache =
-        if names_cache { read } else { earlier.cached }.unwrap_or(0) + progress.cache_writes;
+    let cache_reads = if names_cache { read } else { earlier.cached };
+    let through_cache = cache_reads.unwrap_or(0) + progress.cache_writes;
     let is_news = |fresh: &u32| names_cache || *fresh > 0 && Some(*fresh) != earlier.input;
     let input = fresh.filter(is_news).map(|fresh| fresh + through_cache);
     progress.usage(Usage {
@@ -107,7 +104,10 @@ fn write_block(piece: Piece) -> Value {
     match piece {
         Piece::Text(text) => json!({"type": "text", "text": text}),
         Piece::Png(base64) => {
-            json!({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": base64}})
+            json!({
+                "type": "image",
+                "source": {"type": "base64", "media_type": "image/png", "data": base64},
+            })
         }
     }
 }

@@ -39,7 +39,11 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
 }
 
 pub fn write_request(mut request: Outgoing) -> Value {
-    let mut body = json!({"model": request.model, "stream": request.stream, "options": {"num_predict": request.max_tokens}});
+    let mut body = json!({
+        "model": request.model,
+        "stream": request.stream,
+        "options": {"num_predict": request.max_tokens},
+    });
     if request.api == Api::OllamaChat {
         body["messages"] = request.take_turns().map(write_message).collect();
     } else {

@@ -40,7 +40,8 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
                 texts.for_each(|text| request.add_reasoning(text));
             }
             Some("item_reference") => {
-                (request.server_state, request.messages_are_entangled) = (true, true)
+                request.server_state = true;
+                request.messages_are_entangled = true;
             }
             Some(kind) if kind.ends_with("_call") => {
                 request.add_call(&item["call_id"], &item["name"], input_of(item))
@@ -82,7 +83,9 @@ pub fn read_reply(event: &Json, progress: &mut Progress) {
     let bit = 1 << (event["output_index"].count().unwrap_or(0) % u64::BITS);
     if let Some(kind) = kind.strip_suffix(".delta") {
         read_delta(kind, &event["delta"].flattened(), progress);
-        progress.items_streamed |= if progress.event_had_output() { bit } else { 0 };
+        if progress.event_had_output() {
+            progress.items_streamed |= bit;
+        }
         return;
     }
     match kind {
@@ -126,10 +129,9 @@ fn read_start(item: &Json, progress: &mut Progress) {
 fn read_content(item: &Json, progress: &mut Progress) {
     match item["type"].text_or_empty() {
         "message" => {
-            let blocks = item["content"].items().iter();
-            blocks.for_each(|block| {
-                progress.text(block["text"].or(&block["refusal"]).text_or_empty())
-            });
+            for block in item["content"].items() {
+                progress.text(block["text"].or(&block["refusal"]).text_or_empty());
+            }
         }
         "reasoning" => reasoning_of(item).for_each(|text| progress.reasoning(text.text_or_empty())),
         kind if kind.ends_with("_call") => progress.call(&input_of(item).flattened()),
@@ -167,7 +169,7 @@ fn write_items(
         calls,
         answers,
     }: Turn,
-    place: usize,
+    index: usize,
 ) -> Vec<Value> {
     if let Some(id) = answers {
         return vec![
@@ -184,9 +186,16 @@ fn write_items(
     message["type"] = "message".into();
     let thought = |text| {
         let content = [json!({"type": "reasoning_text", "text": text})];
-        json!({"type": "reasoning", "id": format!("rs_{place}"), "summary": [], "content": content})
+        json!({"type": "reasoning", "id": format!("rs_{index}"), "summary": [], "content": content})
     };
-    let call = |id| json!({"type": "function_call", "call_id": id, "name": CALLED_TOOL, "arguments": "{}"});
+    let call = |id| {
+        json!({
+            "type": "function_call",
+            "call_id": id,
+            "name": CALLED_TOOL,
+            "arguments": "{}",
+        })
+    };
     reasoning
         .map(thought)
         .into_iter()
@@ -199,9 +208,14 @@ pub fn write_request(mut request: Outgoing) -> Value {
     let input: Value = request
         .take_turns()
         .enumerate()
-        .flat_map(|(place, turn)| write_items(turn, place))
+        .flat_map(|(index, turn)| write_items(turn, index))
         .collect();
-    let mut body = json!({"model": request.model, "stream": request.stream, "max_output_tokens": request.max_tokens, "store": false});
+    let mut body = json!({
+        "model": request.model,
+        "stream": request.stream,
+        "max_output_tokens": request.max_tokens,
+        "store": false,
+    });
     body["input"] = input;
     let function = |mut definition: Value| {
         definition["type"] = "function".into();
@@ -212,7 +226,9 @@ pub fn write_request(mut request: Outgoing) -> Value {
         body["tool_choice"] = request.tool_choice().into();
     }
     if let Some(schema) = request.schema() {
-        body["text"] = json!({"format": {"type": "json_schema", "name": "answer", "schema": schema, "strict": false}});
+        body["text"] = json!({
+            "format": {"type": "json_schema", "name": "answer", "schema": schema, "strict": false},
+        });
     }
     request.force_length(&mut body);
     body

@@ -15,7 +15,7 @@ use memchr::memmem::Finder;
 pub use text::Text;
 pub use value::Json;
 
-/// Enough for a prompt of a million token ids; at most about 100 MB of tree.
+/// This many values hold a prompt of a million token ids, and take at most about 100 MB.
 const MAX_VALUES: usize = 1_200_000;
 
 impl<'a> Json<'a> {
@@ -23,7 +23,8 @@ impl<'a> Json<'a> {
         Self::parse_within(bytes, MAX_VALUES)
     }
 
-    /// Also gives the byte at which each item of the outermost object's list `name` starts.
+    /// Parses `bytes`, and also gives the byte at which each item of the outermost object's list
+    /// `name` starts.
     pub fn parse_noting_items(bytes: &'a [u8], name: &str) -> Option<(Self, Vec<usize>)> {
         parser::parse_noting_items(
             simdutf8::basic::from_utf8(bytes).ok()?,
@@ -32,7 +33,7 @@ impl<'a> Json<'a> {
         )
     }
 
-    /// For a file, whose reader has bounded its size.
+    /// Parses without a limit on values. This is for files, whose readers have bounded their size.
     pub fn parse_any_size(bytes: &'a [u8]) -> Option<Self> {
         Self::parse_within(bytes, usize::MAX)
     }
@@ -140,7 +141,7 @@ impl<'a> Json<'a> {
         }
     }
 
-    /// A string's own text, or any other value as compact JSON; nothing for null.
+    /// A string's text, or any other value as compact JSON; nothing for null.
     pub fn flattened(&self) -> Cow<'_, str> {
         match self {
             Self::Null => "".into(),
@@ -161,7 +162,7 @@ pub fn mend_lone_surrogates(bytes: &mut [u8]) {
     while let Some(at) = bytes
         .get(next..)
         .and_then(|rest| memchr::memchr(b'\\', rest))
-        .map(|found| next + found)
+        .map(|offset| next + offset)
     {
         next = at + 2;
         match unit_at(bytes, at) {
@@ -181,25 +182,27 @@ pub fn mend_python_numbers(text: &mut Vec<u8>) {
     if FINDERS.iter().all(|finder| finder.find(text).is_none()) {
         return;
     }
-    let mut mended = Vec::with_capacity(text.len());
+    let mut repaired = Vec::with_capacity(text.len());
     let mut rest = text.as_slice();
     let mut is_in_string = false;
     while let Some(&byte) = rest.first() {
         let word = WORDS
             .iter()
             .find(|word| !is_in_string && rest.starts_with(word));
-        let length = word.map_or(if byte == b'\\' { 2.min(rest.len()) } else { 1 }, |word| {
-            word.len()
-        });
+        let length = match word {
+            Some(word) => word.len(),
+            None if byte == b'\\' => rest.len().min(2),
+            None => 1,
+        };
         is_in_string ^= byte == b'"';
-        mended.extend_from_slice(if word.is_some() {
+        repaired.extend_from_slice(if word.is_some() {
             b"null"
         } else {
             &rest[..length]
         });
         rest = &rest[length..];
     }
-    *text = mended;
+    *text = repaired;
 }
 
 impl<'a> From<&'a str> for Json<'a> {
@@ -226,7 +229,7 @@ impl<'a> Index<&str> for Json<'a> {
 /// escaped, since the text is only hashed and measured.
 impl fmt::Display for Json<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let separator = |place| if place == 0 { "" } else { "," };
+        let separator = |index| if index == 0 { "" } else { "," };
         match self {
             Self::Null => out.write_str("null"),
             Self::Bool(flag) => write!(out, "{flag}"),
@@ -238,26 +241,27 @@ impl fmt::Display for Json<'_> {
             Self::Number(number) => write!(out, "{number:e}"),
             Self::Text(_) | Self::LongText(_) => {
                 out.write_char('"')?;
-                for (place, piece) in self.text_or_empty().split('\\').enumerate() {
-                    out.write_str(if place == 0 { "" } else { "\\\\" })?;
-                    out.write_str(piece)?;
+                for (index, chunk) in self.text_or_empty().split('\\').enumerate() {
+                    out.write_str(if index == 0 { "" } else { "\\\\" })?;
+                    out.write_str(chunk)?;
                 }
                 out.write_char('"')
             }
             Self::List(items) => {
                 out.write_char('[')?;
-                for (place, item) in items.iter().enumerate() {
-                    out.write_str(separator(place))?;
+                for (index, item) in items.iter().enumerate() {
+                    out.write_str(separator(index))?;
                     item.fmt(out)?;
                 }
                 out.write_char(']')
             }
             Self::Object(fields) => {
                 out.write_char('{')?;
-                for (place, (name, value)) in fields.iter().enumerate() {
-                    [separator(place), "\"", name, "\":"]
-                        .iter()
-                        .try_for_each(|piece| out.write_str(piece))?;
+                for (index, (name, value)) in fields.iter().enumerate() {
+                    out.write_str(separator(index))?;
+                    out.write_char('"')?;
+                    out.write_str(name)?;
+                    out.write_str("\":")?;
                     value.fmt(out)?;
                 }
                 out.write_char('}')

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use super::text::{LongText, unescape};
 use super::value::Json;
 
-/// As serde_json has it. Deeper nesting could overflow the stack.
+/// The limit on nesting, which equals serde_json's. Deeper nesting could overflow the stack.
 const MAX_DEPTH: usize = 127;
 /// A string of this many bytes is checked and decoded only if it is used.
 const LONG_BYTES: usize = 256;
@@ -22,7 +22,7 @@ pub fn parse_noting_items<'a>(
 ) -> Option<(Json<'a>, Vec<usize>)> {
     let mut parser = Parser {
         text,
-        place: 0,
+        offset: 0,
         values_left: most_values,
         noted_list: list,
         item_starts: Vec::new(),
@@ -36,7 +36,7 @@ pub fn parse_noting_items<'a>(
 
 struct Parser<'a, 'n> {
     text: &'a str,
-    place: usize,
+    offset: usize,
     values_left: usize,
     noted_list: Option<&'n str>,
     item_starts: Vec<usize>,
@@ -44,14 +44,14 @@ struct Parser<'a, 'n> {
 
 impl<'a> Parser<'a, '_> {
     fn rest(&self) -> &'a [u8] {
-        &self.text.as_bytes()[self.place..]
+        &self.text.as_bytes()[self.offset..]
     }
 
     /// The next byte that is no white space.
     fn peek(&mut self) -> Option<u8> {
         loop {
-            match *self.text.as_bytes().get(self.place)? {
-                b' ' | b'\n' | b'\r' | b'\t' => self.place += 1,
+            match *self.text.as_bytes().get(self.offset)? {
+                b' ' | b'\n' | b'\r' | b'\t' => self.offset += 1,
                 byte => return Some(byte),
             }
         }
@@ -59,7 +59,9 @@ impl<'a> Parser<'a, '_> {
 
     fn take(&mut self, expected: u8) -> bool {
         let is_there = self.peek() == Some(expected);
-        self.place += usize::from(is_there);
+        if is_there {
+            self.offset += 1;
+        }
         is_there
     }
 
@@ -91,8 +93,8 @@ impl<'a> Parser<'a, '_> {
         closing: u8,
         item: impl Fn(&mut Self) -> Option<T>,
     ) -> Option<Vec<T>> {
-        self.place += 1;
-        // Enough for most objects, which then never grow.
+        self.offset += 1;
+        // Six fields are enough for most objects, whose vectors then never grow.
         let mut items = Vec::with_capacity(if closing == b'}' { 6 } else { 0 });
         while !self.take(closing) {
             if !items.is_empty() && !self.take(b',') {
@@ -110,13 +112,15 @@ impl<'a> Parser<'a, '_> {
             .plain_string()
             .map(Cow::Borrowed)
             .or_else(|| decoded(self.spelling()?))?;
-        self.take(b':').then_some(())?;
+        if !self.take(b':') {
+            return None;
+        }
         if depth_left == MAX_DEPTH - 1 && self.noted_list == Some(&name) {
             self.item_starts.clear();
             if self.peek()? == b'[' {
                 let noted_item = |parser: &mut Self| {
                     parser.peek()?;
-                    parser.item_starts.push(parser.place);
+                    parser.item_starts.push(parser.offset);
                     parser.value(depth_left - 1)
                 };
                 return Some((name, Json::List(self.sequence(b']', noted_item)?)));
@@ -126,18 +130,19 @@ impl<'a> Parser<'a, '_> {
     }
 
     fn word(&mut self, word: &str, value: Json<'a>) -> Option<Json<'a>> {
-        self.rest()
-            .starts_with(word.as_bytes())
-            .then(|| self.place += word.len())?;
+        if !self.rest().starts_with(word.as_bytes()) {
+            return None;
+        }
+        self.offset += word.len();
         Some(value)
     }
 
-    /// serde_json reads it, since hashes depend on how it rounds.
+    /// Reads a number through serde_json, since hashes depend on how that rounds.
     fn number(&mut self) -> Option<f64> {
         let is_part = |byte: &&u8| matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E');
-        let spelling = &self.text[self.place..][..self.rest().iter().take_while(is_part).count()];
-        self.place += spelling.len();
-        // Most are small counts, which need no rounding.
+        let spelling = &self.text[self.offset..][..self.rest().iter().take_while(is_part).count()];
+        self.offset += spelling.len();
+        // Most numbers are small counts, which need no rounding.
         if let (b'1'..=b'9', Ok(count)) = (*spelling.as_bytes().first()?, spelling.parse::<u32>()) {
             return Some(count.into());
         }
@@ -158,19 +163,24 @@ impl<'a> Parser<'a, '_> {
             .iter()
             .take(8)
             .enumerate()
-            .find_map(|(place, word)| {
+            .find_map(|(index, word)| {
                 let word = u64::from_le_bytes(*word);
                 let stops = equal(word, b'"') | equal(word, b'\\') | below(word, b' ');
-                (stops != 0).then(|| place * 8 + stops.trailing_zeros() as usize / 8)
+                (stops != 0).then(|| index * 8 + stops.trailing_zeros() as usize / 8)
             })?;
-        let start = self.place + 1;
-        (rest[length] == b'"').then(|| self.place = start + length + 1)?;
+        let start = self.offset + 1;
+        if rest[length] != b'"' {
+            return None;
+        }
+        self.offset = start + length + 1;
         Some(&self.text[start..start + length])
     }
 
     /// What stands between a string's quotes.
     fn spelling(&mut self) -> Option<&'a str> {
-        self.take(b'"').then_some(())?;
+        if !self.take(b'"') {
+            return None;
+        }
         let rest = self.rest();
         let is_escaped = |quote: usize| {
             rest[..quote]
@@ -182,8 +192,8 @@ impl<'a> Parser<'a, '_> {
                 == 1
         };
         let length = memchr::memchr_iter(b'"', rest).find(|quote| !is_escaped(*quote))?;
-        let spelling = &self.text[self.place..][..length];
-        self.place += length + 1;
+        let spelling = &self.text[self.offset..][..length];
+        self.offset += length + 1;
         Some(spelling)
     }
 }
@@ -193,15 +203,15 @@ fn decoded(spelling: &str) -> Option<Cow<'_, str>> {
     let any = |is_it: fn(u8) -> bool| {
         spelling
             .bytes()
-            .fold(false, |found, byte| found | is_it(byte))
+            .fold(false, |seen, byte| seen | is_it(byte))
     };
     if !any(|byte| byte < b' ' || byte == b'\\') {
         return Some(spelling.into());
     }
-    unescape(spelling)
-        .ok()
-        .filter(|_| !any(|byte| byte < b' '))
-        .map(Cow::Owned)
+    if any(|byte| byte < b' ') {
+        return None;
+    }
+    unescape(spelling).ok().map(Cow::Owned)
 }
 
 #[cfg(test)]
@@ -261,21 +271,23 @@ mod tests {
         #![proptest_config(crate::testing::seeded(1000))]
         #[test]
         fn valid_json_reads_as_serde_json_reads_it(text in document(150)) {
-            prop_assert!(is_same(&parse(&text, 999).unwrap(), &serde_json::from_str(&text).unwrap()));
+            let theirs = serde_json::from_str(&text).unwrap();
+            prop_assert!(is_same(&parse(&text, 999).unwrap(), &theirs));
         }
 
         #[test]
         fn damaged_json_is_refused_when_serde_json_refuses_it(
             text in document(4),
-            place: prop::sample::Index,
+            offset: prop::sample::Index,
             damage in r#"[\[\]{},:"\\0.e\-+\nu]?"#,
             cut in 0..2usize,
         ) {
             let mut letters: Vec<char> = text.replace("\\ud83d\\ude00", "").chars().collect();
-            let place = place.index(letters.len());
-            letters.splice(place..place + cut, damage.chars());
+            let offset = offset.index(letters.len());
+            letters.splice(offset..offset + cut, damage.chars());
             let text = String::from_iter(letters);
-            prop_assert_eq!(parse(&text, 999).is_some(), serde_json::from_str::<Value>(&text).is_ok(), "{}", text);
+            let is_valid = serde_json::from_str::<Value>(&text).is_ok();
+            prop_assert_eq!(parse(&text, 999).is_some(), is_valid, "{}", text);
         }
     }
 

@@ -9,7 +9,7 @@ use std::ops::Deref;
 pub struct LongText<'a> {
     /// What stands between the quotes.
     spelling: &'a str,
-    /// `None` where that is the text already.
+    /// The decoded text; `None` if the spelling has no escapes and so is the text already.
     decoded: OnceCell<Option<String>>,
 }
 
@@ -21,7 +21,8 @@ impl<'a> LongText<'a> {
         }
     }
 
-    /// It is too late to refuse the document, so an escape that JSON lacks stays as it is.
+    /// Decodes the text on first use. An escape that JSON lacks stays as it is, since the document
+    /// was accepted already.
     pub fn text(&self) -> &str {
         let decode = || {
             self.spelling
@@ -84,8 +85,8 @@ pub enum Text<'a> {
 }
 
 impl Text<'_> {
-    /// What tells it from other texts without decoding it, and whether that is still in JSON's
-    /// escapes.
+    /// The text without decoding it, which is enough to tell it from others, and whether it is
+    /// still in JSON's escapes.
     pub fn spelling(&self) -> (&str, bool) {
         match self {
             Self::Plain(text) => (text, false),
@@ -97,11 +98,16 @@ impl Text<'_> {
         self.spelling().0.is_empty()
     }
 
-    /// Copies nothing if this is empty.
+    /// Appends `more`, without a copy if this text is empty.
     pub fn append(&mut self, more: Self) {
+        if more.is_empty() {
+            return;
+        }
+        if self.is_empty() {
+            *self = more;
+            return;
+        }
         match self {
-            _ if more.is_empty() => {}
-            _ if self.is_empty() => *self = more,
             Self::Plain(text) => text.to_mut().push_str(&more),
             Self::Long(long) => *self = [long.text(), &more].concat().into(),
         }

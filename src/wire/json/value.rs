@@ -1,7 +1,6 @@
 //! A JSON value that borrows from the bytes that it was parsed from.
 
 use std::borrow::Cow;
-use std::fmt::Write;
 
 use super::text::LongText;
 

@@ -1,4 +1,4 @@
-//! Undoes a body's `Content-Encoding`, piece by piece, with a cap on what one piece may grow to.
+//! Undoes a body's `Content-Encoding`, chunk by chunk, with a cap on what one chunk may grow to.
 
 use std::io::{self, Write};
 
@@ -38,7 +38,7 @@ pub struct Decoder(Box<Codec>);
 
 #[derive(Debug)]
 pub enum Undecodable {
-    /// Or in an unknown encoding.
+    /// The body is damaged, or in an unknown encoding.
     Damaged,
     TooLarge,
 }
@@ -79,26 +79,26 @@ impl Decoder {
         }
     }
 
-    /// All that `piece` adds to the decoded body.
-    pub fn decode(&mut self, piece: &[u8]) -> Result<Vec<u8>, Undecodable> {
+    /// All that `chunk` adds to the decoded body.
+    pub fn decode(&mut self, chunk: &[u8]) -> Result<Vec<u8>, Undecodable> {
         fn drain<W: Write>(
             decoder: &mut W,
-            piece: &[u8],
+            chunk: &[u8],
             out: fn(&mut W) -> &mut Capped,
         ) -> Result<Vec<u8>, Undecodable> {
-            match decoder.write_all(piece).and_then(|()| decoder.flush()) {
+            match decoder.write_all(chunk).and_then(|()| decoder.flush()) {
                 Ok(()) => Ok(std::mem::take(&mut out(decoder).bytes)),
                 Err(_) if out(decoder).has_overflowed => Err(Undecodable::TooLarge),
                 Err(_) => Err(Undecodable::Damaged),
             }
         }
         match &mut *self.0 {
-            Codec::Gzip(decoder) => drain(decoder, piece, MultiGzDecoder::get_mut),
-            Codec::Deflate(decoder) => drain(decoder, piece, ZlibDecoder::get_mut),
-            Codec::Zstd(decoder) => drain(decoder, piece, zstd::stream::write::Decoder::get_mut),
+            Codec::Gzip(decoder) => drain(decoder, chunk, MultiGzDecoder::get_mut),
+            Codec::Deflate(decoder) => drain(decoder, chunk, ZlibDecoder::get_mut),
+            Codec::Zstd(decoder) => drain(decoder, chunk, zstd::stream::write::Decoder::get_mut),
             Codec::Brotli(decoder) => drain(
                 &mut **decoder,
-                piece,
+                chunk,
                 brotli_decompressor::DecompressorWriter::get_mut,
             ),
         }

@@ -12,8 +12,8 @@ pub struct EventTemplate {
 }
 
 impl EventTemplate {
-    /// `text` is a string of the parsed `event`. One that had escapes does not lie within it, and
-    /// is of no use.
+    /// Remembers `event` around `text`, which is one of its parsed strings. A string that had
+    /// escapes does not lie within the event's bytes, so nothing is learnt from it.
     pub fn learn(&mut self, event: &[u8], text: &str) {
         let gap = text.as_ptr().addr().wrapping_sub(event.as_ptr().addr());
         if gap < event.len() && event.len() <= MAX_BYTES {
@@ -25,18 +25,21 @@ impl EventTemplate {
         }
     }
 
-    /// That string's content in `event`, if all else is the same and it has no escapes.
+    /// The text that `event` has in the template's gap, if all its other bytes match and the text
+    /// has no escapes.
     pub fn text_of<'a>(&self, event: &'a [u8]) -> Option<&'a str> {
+        if self.gap == 0 {
+            return None;
+        }
         let (before, after) = self.around.split_at(self.gap);
-        let text = event
-            .strip_prefix(before)?
-            .strip_suffix(after)
-            .filter(|_| self.gap > 0)?;
-        str::from_utf8(text).ok().filter(|_| {
-            !text
-                .iter()
-                .any(|byte| matches!(byte, b'"' | b'\\' | ..b' '))
-        })
+        let text = event.strip_prefix(before)?.strip_suffix(after)?;
+        if text
+            .iter()
+            .any(|byte| matches!(byte, b'"' | b'\\' | ..b' '))
+        {
+            return None;
+        }
+        str::from_utf8(text).ok()
     }
 
     pub fn buffered_bytes(&self) -> usize {

@@ -47,7 +47,9 @@ impl Framer {
 
     pub fn feed(&mut self, mut bytes: &[u8], mut on_event: impl FnMut(&[u8])) {
         while !bytes.is_empty() {
-            if std::mem::take(&mut self.after_carriage_return) && bytes[0] == b'\n' {
+            let completes_line_break = self.after_carriage_return && bytes[0] == b'\n';
+            self.after_carriage_return = false;
+            if completes_line_break {
                 bytes = &bytes[1..];
                 continue;
             }
@@ -60,11 +62,12 @@ impl Framer {
             if self.in_line {
                 self.hold(line);
                 self.end_held_line(&mut on_event);
-            } else if let (0, Some(data), [b'\n', b'\n', after @ ..]) =
-                (self.data_bytes, self.data_of(line), rest)
+            } else if self.data_bytes == 0
+                && let Some(data) = self.data_of(line)
+                && let [b'\n', b'\n', after @ ..] = rest
                 && line.len() <= MAX_EVENT_BYTES
             {
-                // The usual case, an event of one line within one read, needs no copy.
+                // The common case, an event of one line within one read, needs no copy.
                 on_event(data);
                 bytes = after;
             } else {
@@ -97,7 +100,7 @@ impl Framer {
 
     fn data_of<'a>(&self, line: &'a [u8]) -> Option<&'a [u8]> {
         match self.syntax {
-            Syntax::JsonLines => Some(line).filter(|line| !line.is_empty()),
+            Syntax::JsonLines => (!line.is_empty()).then_some(line),
             Syntax::ServerSentEvents => {
                 let data = line
                     .strip_prefix(b"\xef\xbb\xbf")
@@ -120,7 +123,9 @@ impl Framer {
         if line.is_empty() || self.syntax == Syntax::JsonLines {
             let data = std::mem::take(&mut self.data);
             let length = std::mem::take(&mut self.data_bytes);
-            if let (Some(data), ..=MAX_EVENT_BYTES) = (data.strip_suffix(b"\n"), length) {
+            if length <= MAX_EVENT_BYTES
+                && let Some(data) = data.strip_suffix(b"\n")
+            {
                 on_event(data);
             }
         }

@@ -18,13 +18,20 @@ pub struct Keep {
     pub model: bool,
 }
 
+/// How the body of a reply came.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Delivery {
+    Streamed,
+    Whole,
+}
+
 /// A finished reply, as numbers.
 #[derive(Debug, Default, PartialEq)]
 pub struct Observed {
     pub outcome: Option<Outcome>,
     pub status: Option<u16>,
-    /// The stream broke off after this many whole choices. If more were asked for, this is its
-    /// outcome.
+    /// How many whole choices had come when the stream broke off, and the outcome if the request
+    /// asked for more.
     pub cut_after_choices: Option<(u32, Outcome)>,
     pub first_output_us: Option<i64>,
     pub first_text_us: Option<i64>,
@@ -146,7 +153,8 @@ impl Progress {
         self.now_us = now_us;
         self.choice = 0;
         read(self);
-        if std::mem::take(&mut self.event_had_output) {
+        if self.event_had_output {
+            self.event_had_output = false;
             self.chunks = self.chunks.saturating_add(1);
             if self.seen.first_output_us.is_none() {
                 self.seen.first_output_us = Some(now_us);
@@ -155,16 +163,21 @@ impl Progress {
             self.seen.last_output_us = Some(now_us);
         }
         // The chunks of several choices interleave, so gaps are those of the first.
-        if std::mem::take(&mut self.event_had_first_choice)
-            && let Some(previous) = self.last_first_choice_us.replace(now_us)
-        {
-            let gap = now_us - previous;
-            self.seen.max_gap_us = self.seen.max_gap_us.max(Some(gap));
-            if self.seen.gaps_us.len() < MAX_GAPS {
-                self.seen
-                    .gaps_us
-                    .push(u32::try_from(gap).unwrap_or(u32::MAX));
+        if self.event_had_first_choice {
+            self.event_had_first_choice = false;
+            if let Some(previous_us) = self.last_first_choice_us {
+                self.add_gap(now_us - previous_us);
             }
+            self.last_first_choice_us = Some(now_us);
+        }
+    }
+
+    fn add_gap(&mut self, gap_us: i64) {
+        self.seen.max_gap_us = self.seen.max_gap_us.max(Some(gap_us));
+        if self.seen.gaps_us.len() < MAX_GAPS {
+            self.seen
+                .gaps_us
+                .push(u32::try_from(gap_us).unwrap_or(u32::MAX));
         }
     }
 
@@ -187,12 +200,12 @@ impl Progress {
             text
         });
         if self.keep.text {
-            if self.choice == 0 {
+            let kept = if self.choice == 0 {
                 kept_in(&mut self.seen)
             } else {
                 &mut self.seen.other_text
-            }
-            .push_str(text);
+            };
+            kept.push_str(text);
         }
         true
     }
@@ -200,7 +213,9 @@ impl Progress {
     pub fn text(&mut self, text: &str) {
         if self.output(text, |seen| &mut seen.text) {
             self.seen.first_text_us.get_or_insert(self.now_us);
-            if let (0, Some(digest)) = (self.choice, &mut self.digest) {
+            if self.choice == 0
+                && let Some(digest) = &mut self.digest
+            {
                 digest.add_text(text);
             }
         }
@@ -224,24 +239,28 @@ impl Progress {
     }
 
     pub fn call(&mut self, text: &str) {
-        if let (true, 0, Some(digest)) = (
-            self.output(text, |seen| &mut seen.other_text),
-            self.choice,
-            &mut self.digest,
-        ) {
+        let had_output = self.output(text, |seen| &mut seen.other_text);
+        if had_output
+            && self.choice == 0
+            && let Some(digest) = &mut self.digest
+        {
             digest.add_call(text);
         }
     }
 
     pub fn call_id(&mut self, id: Option<&str>) {
-        if let (Some(id), 0, Some(digest)) = (id, self.choice, &mut self.digest) {
+        if let Some(id) = id
+            && self.choice == 0
+            && let Some(digest) = &mut self.digest
+        {
             digest.marks.add_call_id(id);
         }
     }
 
     pub fn response_id(&mut self, id: Option<&str>) {
-        if let (Some(id), Some(digest)) =
-            (id.filter(|id| id.len() <= MAX_ID_BYTES), &mut self.digest)
+        if let Some(id) = id
+            && id.len() <= MAX_ID_BYTES
+            && let Some(digest) = &mut self.digest
         {
             digest.marks.response_id = Some(id.into());
         }
@@ -345,11 +364,11 @@ impl Progress {
     /// Times a stream that showed something. `stopped_us` is when its transfer stopped.
     fn time_stream(&mut self, outcome: Outcome, stopped_us: i64) -> Option<()> {
         let choices = self.choices_started.max(1);
-        let hidden_reasoning = self
-            .usage
-            .reasoning
-            .filter(|_| !self.showed_reasoning)
-            .unwrap_or(0);
+        let hidden_reasoning = if self.showed_reasoning {
+            0
+        } else {
+            self.usage.reasoning.unwrap_or(0)
+        };
         let shown = Shown {
             chunks: self.chunks.div_ceil(choices),
             gaps_us: &self.seen.gaps_us,
@@ -367,19 +386,25 @@ impl Progress {
         } else {
             stopped_us
         };
-        let last_gap_us = Some(shown.last_gap_us(end_us)).filter(|us| *us > 0);
+        let last_gap_us = shown.last_gap_us(end_us);
         self.seen.first_chunk_tokens = Some(shown.first_chunk_tokens(end_us));
-        self.seen.max_gap_us = self.seen.max_gap_us.max(last_gap_us);
+        if last_gap_us > 0 {
+            self.seen.max_gap_us = self.seen.max_gap_us.max(Some(last_gap_us));
+        }
         self.seen.end_us = end_us;
         Some(())
     }
 
-    /// `stopped_us` is when the transfer stopped.
-    pub fn into_observed(mut self, outcome: Outcome, streamed: bool, stopped_us: i64) -> Observed {
-        let estimate = if streamed {
-            self.estimated_tokens()
-        } else {
-            self.estimator.tokens()
+    /// Sums the reply up. `stopped_us` is when the transfer stopped.
+    pub fn into_observed(
+        mut self,
+        outcome: Outcome,
+        delivery: Delivery,
+        stopped_us: i64,
+    ) -> Observed {
+        let estimate = match delivery {
+            Delivery::Streamed => self.estimated_tokens(),
+            Delivery::Whole => self.estimator.tokens(),
         };
         let seen = &mut self.seen;
         seen.outcome = Some(outcome);
@@ -395,26 +420,29 @@ impl Progress {
         seen.reasoning_tokens = self.usage.reasoning;
         // llama.cpp's usage counts one of several choices, which shows in far more text than
         // tokens.
-        if let Some(one) = seen.output_tokens.take_if(|tokens| {
-            self.choices_started > 1 && u64::from(estimate) * 2 >= u64::from(*tokens) * 3
-        }) {
+        if let Some(one) = seen.output_tokens
+            && self.choices_started > 1
+            && u64::from(estimate) * 2 >= u64::from(one) * 3
+        {
+            seen.output_tokens = None;
             seen.estimated_output_tokens =
                 Some(one.saturating_mul(self.choices_started).min(MAX_TOKENS));
         }
-        if let Some(digest) = &mut self.digest {
+        if let Some(mut digest) = self.digest.take() {
             seen.marks = std::mem::take(&mut digest.marks);
+            if self.chunks > 0 {
+                seen.digest = Some(digest.finish());
+            }
         }
-        seen.digest = self
-            .digest
-            .take()
-            .filter(|_| self.chunks > 0)
-            .map(ReplyDigest::finish);
-        if !streamed {
+        if delivery == Delivery::Whole {
             seen.first_output_us = None;
             seen.first_text_us = None;
             seen.last_output_us = None;
-        } else if self.time_stream(outcome, stopped_us).is_none() && outcome == Outcome::Ok {
-            self.seen.end_us = self.counted_us.max(self.finished_us).unwrap_or(stopped_us);
+        } else {
+            let showed_output = self.time_stream(outcome, stopped_us).is_some();
+            if !showed_output && outcome == Outcome::Ok {
+                self.seen.end_us = self.counted_us.max(self.finished_us).unwrap_or(stopped_us);
+            }
         }
         self.seen
     }

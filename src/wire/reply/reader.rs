@@ -4,7 +4,7 @@
 use super::decode::Decoder;
 use super::event_template::EventTemplate;
 use super::framing::{Framer, MAX_EVENT_BYTES, Syntax};
-use super::progress::{Keep, Observed, Progress};
+use super::progress::{Delivery, Keep, Observed, Progress};
 use crate::trace::{Api, Outcome};
 use crate::wire::api::{chat, generate, messages, ollama, pooling, responses};
 use crate::wire::json::Json;
@@ -30,12 +30,13 @@ pub enum Ending {
     ConnectionBroke,
     ClientLeft,
     TimedOut,
-    /// We cut it, since it went on far past its cap.
+    /// We cut the reply, since it went on far past its cap.
     Endless,
 }
 
 enum Body {
-    /// Its first bytes, while they could still begin either kind. Proxies mislabel both.
+    /// The body's first bytes, while they could still begin a stream or a document. The content
+    /// type cannot decide, since proxies mislabel both.
     Undecided(Vec<u8>),
     Stream(Framer),
     Document {
@@ -61,7 +62,7 @@ impl Body {
 pub struct ReplyReader {
     api: Api,
     status: u16,
-    /// What its content type says, if it is a stream.
+    /// The syntax that the content type names, if it names a stream.
     labelled: Option<Syntax>,
     decoder: Option<Decoder>,
     body: Body,
@@ -79,12 +80,12 @@ impl ReplyReader {
             .unwrap_or_default()
             .trim();
         let decoder = Decoder::for_encoding(head.content_encoding, MAX_EVENT_BYTES);
-        let labelled = match () {
-            _ if media_type.eq_ignore_ascii_case("text/event-stream") => {
-                Some(Syntax::ServerSentEvents)
-            }
-            _ if media_type.ends_with("ndjson") => Some(Syntax::JsonLines),
-            _ => None,
+        let labelled = if media_type.eq_ignore_ascii_case("text/event-stream") {
+            Some(Syntax::ServerSentEvents)
+        } else if media_type.ends_with("ndjson") {
+            Some(Syntax::JsonLines)
+        } else {
+            None
         };
         let is_readable = (200..300).contains(&head.status) && decoder.is_ok();
         let body = if is_readable {
@@ -113,14 +114,14 @@ impl ReplyReader {
         }
     }
 
-    fn feed_decoded(&mut self, piece: &[u8], now_us: i64) {
+    fn feed_decoded(&mut self, chunk: &[u8], now_us: i64) {
         match &mut self.body {
             Body::Undecided(start) => {
                 let mut start = std::mem::take(start);
                 let whole = if start.is_empty() {
-                    piece
+                    chunk
                 } else {
-                    start.extend_from_slice(piece);
+                    start.extend_from_slice(chunk);
                     &start
                 };
                 match self.body_that_starts(whole) {
@@ -132,7 +133,7 @@ impl ReplyReader {
                 }
             }
             Body::Stream(framer) => {
-                framer.feed(piece, |event| match self.event_template.text_of(event) {
+                framer.feed(chunk, |event| match self.event_template.text_of(event) {
                     Some(text) => self.progress.event(now_us, |progress| progress.text(text)),
                     None => {
                         _ = read_event(
@@ -146,14 +147,13 @@ impl ReplyReader {
                 })
             }
             Body::Document { bytes, whole } => {
-                bytes.extend_from_slice(piece);
-                if bytes.len()
-                    > if *whole {
-                        MAX_DOCUMENT_BYTES
-                    } else {
-                        TAIL_BYTES
-                    }
-                {
+                bytes.extend_from_slice(chunk);
+                let limit = if *whole {
+                    MAX_DOCUMENT_BYTES
+                } else {
+                    TAIL_BYTES
+                };
+                if bytes.len() > limit {
                     *bytes = bytes[bytes.len() - TAIL_BYTES..].to_vec();
                     *whole = false;
                 }
@@ -174,21 +174,24 @@ impl ReplyReader {
             .trim_ascii_start();
         let may_begin_event = EVENT_STARTS.iter().any(|field| field.starts_with(text));
         let is_json = text.starts_with(b"{") || text.starts_with(b"[");
-        let syntax = match self.labelled {
-            _ if EVENT_STARTS.iter().any(|field| text.starts_with(field)) => {
-                Some(Syntax::ServerSentEvents)
-            }
-            _ if is_cut && (may_begin_event || BYTE_ORDER_MARK.starts_with(start)) => return None,
-            Some(Syntax::JsonLines) => self.labelled,
-            _ if is_json && matches!(self.api, Api::OllamaChat | Api::OllamaGenerate) => {
-                let line_end = memchr::memchr(b'\n', text).or((!is_cut).then_some(0))?;
-                let first = Json::parse(&text[..line_end]);
-                first
-                    .is_some_and(|first| first["done"].flag() == Some(false))
-                    .then_some(Syntax::JsonLines)
-            }
-            _ if is_json => None,
-            labelled => labelled,
+        let syntax = if EVENT_STARTS.iter().any(|field| text.starts_with(field)) {
+            Some(Syntax::ServerSentEvents)
+        } else if is_cut && (may_begin_event || BYTE_ORDER_MARK.starts_with(start)) {
+            return None;
+        } else if !is_json || self.labelled == Some(Syntax::JsonLines) {
+            self.labelled
+        } else if matches!(self.api, Api::OllamaChat | Api::OllamaGenerate) {
+            let line_end = match memchr::memchr(b'\n', text) {
+                Some(end) => end,
+                None if is_cut => return None,
+                None => 0,
+            };
+            let first = Json::parse(&text[..line_end]);
+            first
+                .is_some_and(|first| first["done"].flag() == Some(false))
+                .then_some(Syntax::JsonLines)
+        } else {
+            None
         };
         Some(Body::of(syntax))
     }
@@ -221,7 +224,7 @@ impl ReplyReader {
     /// Whether generated text has gone past `tokens`. What cannot be counted as it comes, or is
     /// only white space, is judged by its size.
     pub fn is_longer_than(&self, tokens: u32) -> bool {
-        /// Enough for a token with the probabilities of its alternatives.
+        /// This many bytes hold a token with the probabilities of its alternatives.
         const BYTES_PER_TOKEN: u64 = 4 << 10;
         let bytes = if self.is_stream() {
             self.progress.buffered_bytes() as u64
@@ -236,7 +239,7 @@ impl ReplyReader {
         if let Body::Undecided(start) = &mut self.body {
             let start = std::mem::take(start);
             let is_json = start.trim_ascii_start().starts_with(b"{");
-            self.body = Body::of(self.labelled.filter(|_| !is_json));
+            self.body = Body::of(if is_json { None } else { self.labelled });
             self.feed_decoded(&start, now_us);
         }
         let streamed = self.is_stream();
@@ -276,34 +279,43 @@ impl ReplyReader {
             Ending::Endless => Outcome::StreamError,
             Ending::BodyEnded | Ending::ConnectionBroke => Outcome::Truncated,
         };
-        let unless_more_choices = self
-            .progress
-            .choices_without_end_marker()
-            .filter(|_| streamed && !clean);
-        let outcome = match () {
-            _ if !(200..300).contains(&self.status) => Outcome::HttpError,
-            _ if self.progress.has_failed() || malformed || ending == Ending::Endless => {
-                Outcome::StreamError
-            }
-            // Clients read on until the end marker, so they would have hung too.
-            _ if ending == Ending::TimedOut && unless_more_choices.is_some() => Outcome::Timeout,
-            // A client may hang up, and a server may too, once all the output is there.
-            _ if complete => Outcome::Ok,
-            _ => if_incomplete,
+        let unless_more_choices = if streamed && !clean {
+            self.progress.choices_without_end_marker()
+        } else {
+            None
         };
-        let mut observed = self.progress.into_observed(outcome, streamed, now_us);
+        let outcome = if !(200..300).contains(&self.status) {
+            Outcome::HttpError
+        } else if self.progress.has_failed() || malformed || ending == Ending::Endless {
+            Outcome::StreamError
+        } else if ending == Ending::TimedOut && unless_more_choices.is_some() {
+            // Clients read on until the end marker, so they would have hung too.
+            Outcome::Timeout
+        } else if complete {
+            // A client may hang up, and a server may too, once all the output is there.
+            Outcome::Ok
+        } else {
+            if_incomplete
+        };
+        let delivery = if streamed {
+            Delivery::Streamed
+        } else {
+            Delivery::Whole
+        };
+        let mut observed = self.progress.into_observed(outcome, delivery, now_us);
         observed.status = Some(self.status);
-        observed.cut_after_choices = unless_more_choices
-            .filter(|_| outcome == Outcome::Ok)
-            .map(|choices| (choices, if_incomplete));
-        observed.estimated_output_tokens = observed
-            .estimated_output_tokens
-            .filter(|_| readable || outcome == Outcome::HttpError);
+        if outcome == Outcome::Ok {
+            observed.cut_after_choices =
+                unless_more_choices.map(|choices| (choices, if_incomplete));
+        }
+        if !readable && outcome != Outcome::HttpError {
+            observed.estimated_output_tokens = None;
+        }
         observed
     }
 }
 
-/// False if the payload is not JSON.
+/// Reports one event to `progress`. Gives false if the payload is not JSON.
 fn read_event(
     api: Api,
     payload: &[u8],
@@ -340,10 +352,12 @@ fn read_event(
             generate::read_reply(&event, progress)
         }
     });
-    if let (Api::Chat | Api::Completions, false, Some(event_template)) =
-        (api, is_error, event_template)
+    if matches!(api, Api::Chat | Api::Completions)
+        && !is_error
+        && let Some(event_template) = event_template
+        && let Some(text) = chat::lone_text(&event)
     {
-        chat::lone_text(&event).inspect(|text| event_template.learn(payload, text));
+        event_template.learn(payload, text);
     }
     true
 }
@@ -406,13 +420,22 @@ mod tests {
         #[test]
         fn the_event_template_reads_what_the_parser_reads(
             forms in prop::array::uniform2(0..FORMS.len()),
-            events in prop::collection::vec((0..2usize, r#"([ aé\t"]|\\[n"]|","text":"){0,3}"#), 1..8),
+            events in prop::collection::vec(
+                (0..2usize, r#"([ aé\t"]|\\[n"]|","text":"){0,3}"#),
+                1..8,
+            ),
         ) {
-            let head = ReplyHead { status: 200, content_type: "text/event-stream", content_encoding: "" };
+            let head = ReplyHead {
+                status: 200,
+                content_type: "text/event-stream",
+                content_encoding: "",
+            };
+            let keep = Keep { digest: true, text: true, model: true };
             let read = |forgets: bool| {
-                let mut reader = ReplyReader::new(Api::Chat, &head, Keep { digest: true, text: true, model: true });
+                let mut reader = ReplyReader::new(Api::Chat, &head, keep);
                 for ((form, text), at_us) in events.iter().zip(0..) {
-                    reader.feed(format!("data: {}\n\n", FORMS[forms[*form]].replace('@', text)).as_bytes(), at_us * at_us);
+                    let event = FORMS[forms[*form]].replace('@', text);
+                    reader.feed(format!("data: {event}\n\n").as_bytes(), at_us * at_us);
                     if forgets {
                         reader.event_template = EventTemplate::default();
                     }

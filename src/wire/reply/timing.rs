@@ -10,15 +10,17 @@ const LONG_SILENCE: f64 = 3.0;
 pub struct Shown<'a> {
     pub chunks: u32,
     pub gaps_us: &'a [u32],
-    /// Estimated from the text: in all, and in the first chunk.
+    /// The tokens of all the text, by estimate.
     pub text_tokens: f64,
+    /// The tokens of the first chunk, by estimate.
     pub first_text_tokens: f64,
     pub first_output_us: i64,
     pub last_output_us: i64,
-    /// When the server said that it had finished, and when it gave its count.
+    /// When the server said that it had finished.
     pub finished_us: Option<i64>,
+    /// When the server gave its count.
     pub counted_us: Option<i64>,
-    /// As the server counted them.
+    /// The output tokens, as the server counted them.
     pub tokens: Option<u32>,
     /// Reasoning that the server counted and did not stream.
     pub hidden_reasoning: u32,
@@ -41,8 +43,9 @@ impl Shown<'_> {
         self.all_gaps_us() / self.gaps_us.len().max(1) as f64
     }
 
-    /// Hidden reasoning comes before the answer, unless the stream ends in a silence that can hold
-    /// it. A parser counts the tokens that it swallows there as reasoning.
+    /// The hidden reasoning that was generated before the first output. Hidden reasoning comes
+    /// before the answer, unless the stream ends in a silence that can hold it. A parser counts the
+    /// tokens that it swallows there as reasoning.
     fn reasoning_before(&self) -> u32 {
         let silence_us = (self.closed_us() - self.last_output_us) as f64;
         let needed_us = f64::from(self.hidden_reasoning) * self.mean_gap_us();
@@ -84,7 +87,7 @@ impl Shown<'_> {
         }
     }
 
-    /// The least that the longest wait for a token was after the last output. A user waits for the
+    /// A lower bound on the longest wait for a token after the last output. A user waits for the
     /// finish reason even where `end_us` shows that the work was done.
     pub fn last_gap_us(&self, end_us: i64) -> i64 {
         let unseen = (self.streamed_tokens() - self.shown_tokens()).max(1.0);

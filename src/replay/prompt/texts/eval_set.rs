@@ -4,7 +4,7 @@ use regex::Regex;
 use serde_json::{Map, Value};
 
 use super::records::{PROMPT_NAMES, Record};
-use super::{LENGTH_NAMES, Prompt, read_all};
+use super::{BadRows, LENGTH_NAMES, Prompt, read_all};
 use crate::error::unknown_name;
 use crate::replay::preflight::template::Template;
 use crate::replay::send::exchange::Exchange;
@@ -23,12 +23,12 @@ const OTHER_KEYS: [&str; 8] = [
     "note",
     "class",
 ];
-const USUAL_CAP: u32 = 256;
+const DEFAULT_CAP: u32 = 256;
 
 struct Question {
-    place: String,
+    location: String,
     prompt: Prompt,
-    /// In lower case.
+    /// Texts that the answer must contain, in lower case.
     contains: Vec<String>,
     pattern: Option<Regex>,
     wants_json: bool,
@@ -57,7 +57,7 @@ impl Question {
                 .map_or(std::slice::from_ref(one), Vec::as_slice)
         });
         let question = Self {
-            place: record.place.clone(),
+            location: record.location.clone(),
             prompt: Prompt::of(record)?,
             contains: contains
                 .iter()
@@ -106,7 +106,7 @@ impl Question {
             min_tokens: false,
             ..template.fields
         };
-        let cap = self.prompt.output_tokens.unwrap_or(USUAL_CAP);
+        let cap = self.prompt.output_tokens.unwrap_or(DEFAULT_CAP);
         let messages = self.prompt.spelled(template, String::new());
         let request = Outgoing::plain(template.api, &template.model, fields, messages, cap);
         let mut message = target::Message::post(request.path(), request.into_body(extra));
@@ -127,14 +127,15 @@ pub struct EvalSet(Vec<Question>);
 
 impl EvalSet {
     pub fn parse(text: &str, extension: &str) -> Result<Self, String> {
-        read_all(text, extension, false, Question::of).map(|(questions, _)| Self(questions))
+        read_all(text, extension, BadRows::Refuse, Question::of)
+            .map(|(questions, _)| Self(questions))
     }
 
     /// Where each question stands in its file.
     pub fn places(&self) -> Vec<String> {
         self.0
             .iter()
-            .map(|question| question.place.clone())
+            .map(|question| question.location.clone())
             .collect()
     }
 
@@ -143,7 +144,7 @@ impl EvalSet {
         target: &Target,
         template: &Template,
     ) -> Vec<Option<bool>> {
-        // Chance must not decide a verdict.
+        // A temperature of zero keeps chance from deciding a verdict.
         let mut extra = Map::from_iter([("temperature".into(), 0.into())]);
         extra.extend(target.options.extra_body.clone());
         extra.retain(|field, _| !["ignore_eos", "min_tokens"].contains(&field.as_str()));

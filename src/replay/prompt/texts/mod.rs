@@ -13,7 +13,8 @@ use crate::trace::{MAX_TOKENS, Measurement, Part, Row, Rows, RunInfo, Shape};
 use crate::wire::outgoing::{Message, Piece};
 use crate::wire::{estimate, words};
 
-/// Words of nine bits each, which open every prompt of a run so that no earlier run has cached it.
+/// Every prompt of a run opens with this many words of nine bits each, so that no earlier run has
+/// cached it.
 const SALT_WORDS: u32 = 4;
 
 /// What an output length may be called. A true length comes before a cap.
@@ -46,11 +47,10 @@ impl Prompt {
                 let text = text_of(record)
                     .ok_or("it has no prompt. Give it a `prompt` that is text, or `messages`")?;
                 let system = record.first_of(&["system"]).and_then(Value::as_str);
-                system
-                    .map(|text| (Part::System, text.into()))
-                    .into_iter()
-                    .chain([(Part::User, text)])
-                    .collect()
+                match system {
+                    Some(system) => vec![(Part::System, system.into()), (Part::User, text)],
+                    None => vec![(Part::User, text)],
+                }
             }
         };
         // A logged conversation ends with the reply, which is the server's to give.
@@ -74,7 +74,8 @@ impl Prompt {
         })
     }
 
-    /// The messages for a template, after `opening`.
+    /// Gives the prompt's messages in the roles that the template takes, with `opening` before the
+    /// first.
     fn spelled(&self, template: &Template, opening: String) -> Vec<Message> {
         let mut texts: Vec<(Part, String)> = Vec::new();
         for (role, text) in &self.messages {
@@ -85,12 +86,13 @@ impl Prompt {
             };
             let role = if is_folded { Part::User } else { *role };
             let joins = !template.takes_system || !template.takes_assistant;
-            match texts
-                .last_mut()
-                .filter(|(before, _)| joins && *before == role)
+            if joins
+                && let Some((last_role, last_text)) = texts.last_mut()
+                && *last_role == role
             {
-                Some((_, before)) => *before += &format!("\n\n{text}"),
-                None => texts.push((role, text.clone())),
+                *last_text += &format!("\n\n{text}");
+            } else {
+                texts.push((role, text.clone()));
             }
         }
         if !template.api.has_messages() {
@@ -115,13 +117,14 @@ impl Prompt {
 /// Datasets often keep a task and its material in separate fields, which together are the prompt.
 fn text_of(record: &Record) -> Option<String> {
     let text = |name: &&str| record.fields.get(*name)?.as_str();
-    let pieces: Vec<&str> = ["instruction", "context", "input", "question"]
+    let texts: Vec<&str> = ["instruction", "context", "input", "question"]
         .iter()
         .filter_map(text)
         .collect();
-    let joined =
-        (!pieces.is_empty() && !record.fields.contains_key("prompt")).then(|| pieces.join("\n\n"));
-    joined.or_else(|| PROMPT_NAMES.iter().find_map(text).map(String::from))
+    if !texts.is_empty() && !record.fields.contains_key("prompt") {
+        return Some(texts.join("\n\n"));
+    }
+    PROMPT_NAMES.iter().find_map(text).map(String::from)
 }
 
 /// A message in OpenAI's form, or in ShareGPT's.
@@ -143,21 +146,28 @@ fn message(message: &Value) -> Option<(Part, String)> {
     Some((role, text))
 }
 
+/// What to do with a record that cannot be read.
+#[derive(Clone, Copy, PartialEq)]
+enum BadRows {
+    Skip,
+    Refuse,
+}
+
 /// Reads every record of a file with `read`. Also gives how many bad ones were left out.
 fn read_all<T>(
     text: &str,
     extension: &str,
-    skips_bad_rows: bool,
+    bad_rows: BadRows,
     read: impl Fn(&Record) -> Result<T, String>,
 ) -> Result<(Vec<T>, usize), String> {
     let mut good = Vec::new();
     let mut left_out = 0;
     for record in records::read(text, extension)? {
         match record.and_then(|record| {
-            read(&record).map_err(|problem| format!("{}: {problem}", record.place))
+            read(&record).map_err(|problem| format!("{}: {problem}", record.location))
         }) {
             Ok(item) => good.push(item),
-            Err(_) if skips_bad_rows => left_out += 1,
+            Err(_) if bad_rows == BadRows::Skip => left_out += 1,
             Err(problem) => return Err(problem),
         }
     }
@@ -170,14 +180,19 @@ fn read_all<T>(
 /// Prompts that take the place of a trace's made-up ones, in turn.
 pub struct OwnPrompts {
     prompts: Vec<Prompt>,
-    /// Tells two files apart in a manifest.
+    /// A checksum of the file, which tells two files apart in a manifest.
     pub checksum: String,
     pub left_out: usize,
 }
 
 impl OwnPrompts {
     pub fn parse(text: &str, extension: &str, skips_bad_rows: bool) -> Result<Self, String> {
-        let (prompts, left_out) = read_all(text, extension, skips_bad_rows, Prompt::of)?;
+        let bad_rows = if skips_bad_rows {
+            BadRows::Skip
+        } else {
+            BadRows::Refuse
+        };
+        let (prompts, left_out) = read_all(text, extension, bad_rows, Prompt::of)?;
         Ok(Self {
             prompts,
             left_out,
@@ -193,11 +208,11 @@ impl OwnPrompts {
         self.prompts
             .iter()
             .flat_map(|prompt| &prompt.messages)
-            .any(|(own, _)| *own == role)
+            .any(|(message_role, _)| *message_role == role)
     }
 
-    /// Leaves each generating row its time, class and output, and gives it about its prompt's
-    /// length.
+    /// Gives each generating row about the length of its prompt. The row keeps its time, class and
+    /// output.
     pub fn reshape(&self, rows: &Rows) -> Rows {
         let reshape = |(row, prompt): (Row, &Prompt)| {
             if !row.shape.api.generates() {
@@ -268,7 +283,10 @@ mod tests {
         let records = [
             r#"{"instruction": "a", "input": "b", "text": "a b, and the answer", "output_len": 9}"#,
             r#"{"question": "b", "context": "a", "output_tokens_count": "9", "max_tokens": 16384}"#,
-            r#"{"messages": [{"role": "user", "content": [{"text": "a\n"}, {"text": "b"}]}], "max_completion_tokens": 9}"#,
+            concat!(
+                r#"{"messages": [{"role": "user", "content": [{"text": "a\n"}, {"text": "b"}]}], "#,
+                r#""max_completion_tokens": 9}"#
+            ),
         ];
         for prompt in OwnPrompts::parse(&records.join("\n"), "", false)
             .unwrap()

@@ -21,9 +21,9 @@ const SEPARATORS: [u8; 4] = *b",;\t|";
 const TITLE_ROWS: usize = 10;
 
 pub struct Record {
-    /// Such as `line 3`.
-    pub place: String,
-    /// By their names in lower case; empty ones are left out.
+    /// Where the record stands in its file, such as `line 3`.
+    pub location: String,
+    /// The fields that are not empty, by their names in lower case.
     pub fields: Map<String, Value>,
 }
 
@@ -35,7 +35,7 @@ fn name_of(text: &str) -> String {
 }
 
 impl Record {
-    fn new(place: String, fields: impl IntoIterator<Item = (String, Value)>) -> Self {
+    fn new(location: String, fields: impl IntoIterator<Item = (String, Value)>) -> Self {
         let is_filled = |value: &Value| {
             value
                 .as_str()
@@ -43,17 +43,17 @@ impl Record {
         };
         let filled = fields.into_iter().filter(|(_, value)| is_filled(value));
         Self {
-            place,
+            location,
             fields: filled
                 .map(|(name, value)| (name_of(&name), value))
                 .collect(),
         }
     }
 
-    fn of_json(place: String, value: Value) -> Self {
+    fn of_json(location: String, value: Value) -> Self {
         match value {
-            Value::Object(fields) => Self::new(place, fields),
-            other => Self::new(place, [("prompt".into(), other)]),
+            Value::Object(fields) => Self::new(location, fields),
+            other => Self::new(location, [("prompt".into(), other)]),
         }
     }
 
@@ -62,8 +62,8 @@ impl Record {
     }
 }
 
-/// A record, or what is wrong at its place.
-pub type Found = Result<Record, String>;
+/// A record, or a message that says where and why it cannot be read.
+pub type RecordOrProblem = Result<Record, String>;
 
 fn parse_json(text: &str) -> serde_json::Result<Value> {
     let mut bytes = text.as_bytes().to_vec();
@@ -85,16 +85,15 @@ fn items_of(whole: Value) -> Option<Vec<Value>> {
         .values()
         .filter_map(Value::as_array)
         .filter(|items| !items.is_empty());
-    let only_list = lists
-        .next()
-        .filter(|_| lists.next().is_none() && !fields.keys().any(|name| is_prompt(&name_of(name))));
-    only_list
-        .cloned()
-        .or_else(|| Some(vec![Value::Object(fields.clone())]))
+    let has_prompt = fields.keys().any(|name| is_prompt(&name_of(name)));
+    match (lists.next(), lists.next()) {
+        (Some(only_list), None) if !has_prompt => Some(only_list.clone()),
+        _ => Some(vec![Value::Object(fields.clone())]),
+    }
 }
 
-/// `extension` decides only what the content leaves open.
-pub fn read(text: &str, extension: &str) -> Result<Vec<Found>, String> {
+/// Cuts `text` into records. `extension` decides the format only where the content leaves it open.
+pub fn read(text: &str, extension: &str) -> Result<Vec<RecordOrProblem>, String> {
     let text = if text.contains('\n') {
         text.replace("\r\n", "\n")
     } else {
@@ -111,11 +110,11 @@ pub fn read(text: &str, extension: &str) -> Result<Vec<Found>, String> {
     let is_object = |line: &str| parse_json(line).is_ok_and(|value| value.is_object());
     if let Some(items) = parse_json(&text).ok().and_then(items_of) {
         let is_one_line = items.len() == 1 && lines().count() == 1;
-        let place = |number| format!("{} {number}", if is_one_line { "line" } else { "item" });
+        let location = |number| format!("{} {number}", if is_one_line { "line" } else { "item" });
         return Ok(items
             .into_iter()
             .zip(1..)
-            .map(|(item, number)| Ok(Record::of_json(place(number), item)))
+            .map(|(item, number)| Ok(Record::of_json(location(number), item)))
             .collect());
     }
     if ["jsonl", "ndjson", "json"].contains(&extension)
@@ -170,22 +169,27 @@ fn find_header(text: &str, within_rows: usize) -> Option<(u8, usize)> {
             |row: &csv::StringRecord| row.iter().filter(|cell| !cell.trim().is_empty()).count();
         let first: Vec<_> = rows(text, separator).take(within_rows).collect();
         let position = first.iter().position(names_prompt)?;
-        // Under a row as full as itself it is data that happens to hold such a word.
+        // A row that stands under one as full as itself is no header, but data that happens to hold
+        // a column's name.
         let is_header = first[..position]
             .iter()
             .all(|title| filled(title) < filled(&first[position]).max(2));
         is_header.then_some((first[position].len(), separator, position))
     };
-    let widest = SEPARATORS
+    let (width, separator, position) = SEPARATORS
         .into_iter()
         .rev()
         .filter_map(header_by)
         .max_by_key(|(width, ..)| *width)?;
     // A lone column has no separator, so its commas are text.
-    Some((if widest.0 == 1 { 0 } else { widest.1 }, widest.2))
+    Some((if width == 1 { 0 } else { separator }, position))
 }
 
-fn read_table(text: &str, separator: u8, header_position: usize) -> Result<Vec<Found>, String> {
+fn read_table(
+    text: &str,
+    separator: u8,
+    header_position: usize,
+) -> Result<Vec<RecordOrProblem>, String> {
     let mut rows = rows(text, separator).skip(header_position).peekable();
     let header = rows.next().unwrap_or_default();
     let mut records = Vec::new();
@@ -209,7 +213,7 @@ fn read_table(text: &str, separator: u8, header_position: usize) -> Result<Vec<F
         let (start, line) = start_of(&row);
         let end = rows.peek().map_or(text.len(), |next| start_of(next).0);
         let raw = text.get(start..end).unwrap_or_default();
-        let place = format!(
+        let location = format!(
             "line {}",
             line as usize + raw.len() - raw.trim_start_matches('\n').len()
         );
@@ -220,20 +224,20 @@ fn read_table(text: &str, separator: u8, header_position: usize) -> Result<Vec<F
             .rposition(|cell| !cell.trim().is_empty());
         if row.iter().any(|cell| cell.contains('\n')) && raw.matches('"').count() % 2 == 1 {
             return Err(format!(
-                "{place}: a quote is not closed. Close or remove it"
+                "{location}: a quote is not closed. Close or remove it"
             ));
         }
         if filled.is_some_and(|last| last >= header.len()) {
             records.push(Err(format!(
-                "{place}: it has more fields than the header. Put quotes around the prompt, with \
-                 no space before them"
+                "{location}: it has more fields than the header. Put quotes around the prompt, \
+                 with no space before them"
             )));
         } else if filled.is_some() && row != header {
             let cells = header
                 .iter()
                 .zip(&row)
                 .map(|(name, cell)| (name.into(), cell.into()));
-            records.push(Ok(Record::new(place, cells)));
+            records.push(Ok(Record::new(location, cells)));
         }
     }
     Ok(records)
@@ -307,12 +311,18 @@ mod tests {
     proptest! {
         #![proptest_config(crate::testing::seeded(256))]
         #[test]
-        fn what_a_csv_writer_wrote_is_read_back(prompts in prop::collection::vec("é[a ,;\"\n]{0,8}", 1..5)) {
+        fn what_a_csv_writer_wrote_is_read_back(
+            prompts in prop::collection::vec("é[a ,;\"\n]{0,8}", 1..5),
+        ) {
             let mut writer = csv::Writer::from_writer(Vec::new());
             writer.write_record(["n", "prompt"]).unwrap();
             prompts.iter().for_each(|prompt| writer.write_record(["1", prompt]).unwrap());
-            let records = read(str::from_utf8(&writer.into_inner().unwrap()).unwrap(), "csv").unwrap();
-            let read: Vec<_> = records.iter().map(|record| record.fields["prompt"].as_str().unwrap()).collect();
+            let written = writer.into_inner().unwrap();
+            let records = read(str::from_utf8(&written).unwrap(), "csv").unwrap();
+            let read: Vec<_> = records
+                .iter()
+                .map(|record| record.fields["prompt"].as_str().unwrap())
+                .collect();
             prop_assert_eq!(read, prompts);
         }
     }
