@@ -1,4 +1,4 @@
-//! How often the verdict is right, on the simulated server in virtual time. `docs/statistics.md`
+//! How often the verdict is right, on the simulated server in virtual time. `docs/performance.md`
 //! holds the table that `cargo test --lib whole_study -- --ignored --nocapture` prints.
 
 use std::ops::RangeInclusive;
@@ -343,7 +343,7 @@ fn percents(counts: [u64; 3]) -> [f64; 3] {
 }
 
 #[test]
-#[ignore = "takes about ten minutes; prints a table of docs/statistics.md"]
+#[ignore = "takes about ten minutes; prints a table of docs/performance.md"]
 fn whole_study_of_hard_servers() {
     type Bounds = [RangeInclusive<f64>; 2];
     let (alike, fails, never_passes): (Bounds, Bounds, Bounds) = (
@@ -359,7 +359,8 @@ fn whole_study_of_hard_servers() {
     rows.extend([60, 200, 600].map(|requests| (WORSE_TAIL, requests, [0.0..=8.0, 0.0..=100.0])));
     rows.extend([
         (RANDOM_TENTH, 200, never_passes),
-        (SLIGHTLY_SLOWER, 600, [0.0..=100.0, 0.0..=100.0]),
+        // It is within the tolerance but close to it, so it must mostly not fail.
+        (SLIGHTLY_SLOWER, 600, [35.0..=100.0, 0.0..=35.0]),
     ]);
     rows.retain(|(scenario, ..)| {
         std::env::var("STUDY_ONLY").map_or(true, |part| scenario.name.contains(&part))
@@ -375,9 +376,9 @@ fn whole_study_of_hard_servers() {
                 return String::new();
             }
             let [passed, failed, _] = percents(tally(scenario.on(setup, requests), 3, trials()));
-            broken.extend(
-                (!passes.contains(&passed) || !failures.contains(&failed)).then_some(scenario.name),
-            );
+            if !passes.contains(&passed) || !failures.contains(&failed) {
+                broken.push(scenario.name);
+            }
             format!("{passed} / {failed}")
         });
         println!(
@@ -390,7 +391,7 @@ fn whole_study_of_hard_servers() {
 }
 
 #[test]
-#[ignore = "takes a few minutes; prints a table of docs/statistics.md"]
+#[ignore = "takes a few minutes; prints a table of docs/performance.md"]
 fn whole_study_of_a_budget() {
     let hours = [0, 1, 2, 3].map(|number| tests::an_hour(trials().start + number));
     let same: fn(&mut Settings) = |_| {};
@@ -412,11 +413,11 @@ fn whole_study_of_a_budget() {
         });
         let [passed, failed, open] = percents(counts);
         println!("| {name} | {passed}% | {failed}% | {open}% |");
-        assert!(if name == "identical" {
-            failed <= 2.0
+        if name == "identical" {
+            assert!(passed >= 85.0 && failed <= 2.0);
         } else {
-            passed <= 5.0
-        });
+            assert!(passed <= 5.0 && failed >= 90.0);
+        }
     }
 }
 
@@ -449,7 +450,7 @@ fn bounds() -> Vec<(Scenario, Verdict, RangeInclusive<f64>)> {
 }
 
 #[test]
-#[ignore = "takes about ten minutes; prints the table of docs/statistics.md"]
+#[ignore = "takes about ten minutes; prints the table of docs/performance.md"]
 fn whole_study_of_long_runs() {
     println!(
         "| candidate | one pair: pass | fail | no verdict | three pairs: pass | fail | no verdict \

@@ -1,29 +1,13 @@
-use std::io::Write;
-use std::path::PathBuf;
-
 use serde_json::{Value, json};
 
-use crate::support::{Place, column, repository};
-
-/// The public traces are not ours to ship. `docs/testing.md` says where they come from.
-fn public_traces() -> Option<(PathBuf, Value)> {
-    let folder = std::env::var_os("TAILGATE_PUBLIC_TRACES")
-        .map_or_else(|| repository("../shared/traces"), PathBuf::from);
-    let Ok(facts) = std::fs::read(folder.join("facts.json")) else {
-        // Written past the test harness, which would hide it.
-        std::io::stderr()
-            .write_all(format!("SKIPPED: no public traces in {}\n", folder.display()).as_bytes())
-            .unwrap();
-        return None;
-    };
-    Some((folder, serde_json::from_slice(&facts).unwrap()))
-}
+use crate::support::{Place, column, outside_data, repository};
 
 #[test]
+#[ignore = "reads the public traces in TAILGATE_PUBLIC_TRACES"]
 fn public_traces_match_their_published_figures() {
-    let Some((folder, facts)) = public_traces() else {
-        return;
-    };
+    let folder = outside_data("TAILGATE_PUBLIC_TRACES");
+    let facts: Value =
+        serde_json::from_slice(&std::fs::read(folder.join("facts.json")).unwrap()).unwrap();
     for (name, facts) in facts["files"].as_object().unwrap() {
         let seen = Place::new().summary(&format!("'{}'", folder.join(name).display()));
         let counts = [
@@ -55,10 +39,9 @@ fn public_traces_match_their_published_figures() {
 }
 
 #[test]
+#[ignore = "reads the public traces in TAILGATE_PUBLIC_TRACES"]
 fn public_traces_replay_directly_with_exact_lengths_and_their_reuse() {
-    let (Some((folder, _)), place) = (public_traces(), Place::new()) else {
-        return;
-    };
+    let (folder, place) = (outside_data("TAILGATE_PUBLIC_TRACES"), Place::new());
     let sim = place.sim("--speed 1000");
     for name in [
         "mooncake-conversation.jsonl",

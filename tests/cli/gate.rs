@@ -1,11 +1,9 @@
 //! The gate on runs that we did not simulate, its plan, and the servers that it starts.
 
-use std::io::Write;
 use std::net::{TcpListener, TcpStream};
-use std::path::PathBuf;
 
 use crate::fake::Fake;
-use crate::support::{Place, repository, wait_until};
+use crate::support::{ANY_LAG, Place, outside_data, repository, wait_until};
 
 #[test]
 fn a_loss_only_at_the_peak_fails_in_short_runs_on_dynamo() {
@@ -24,15 +22,9 @@ fn a_loss_only_at_the_peak_fails_in_short_runs_on_dynamo() {
 }
 
 #[test]
+#[ignore = "reads the GPU runs in TAILGATE_GPU_RUNS"]
 fn one_pair_of_real_gpu_runs_passes_on_another_host_and_fails_on_half_the_gpus() {
-    let usual = || repository("../shared/gpu-runs");
-    let folder = std::env::var_os("TAILGATE_GPU_RUNS").map_or_else(usual, PathBuf::from);
-    if !folder.is_dir() {
-        // Written past the test harness, which would hide it.
-        return std::io::stderr()
-            .write_all(b"SKIPPED: TAILGATE_GPU_RUNS names no folder\n")
-            .unwrap();
-    }
+    let folder = outside_data("TAILGATE_GPU_RUNS");
     let place = Place::new();
     for (rate, seed) in [1, 2, 3, 4, 5, 6, 8]
         .into_iter()
@@ -96,7 +88,9 @@ fn on_one_port(place: &Place, requests: u32, candidate: &str) -> (String, String
 fn two_builds_take_turns_on_one_port_with_a_start_for_each_pair() {
     let place = Place::new();
     let (check, address) = on_one_port(&place, 24, "--step 1ms --slots 2");
-    let report = place.run(&format!("{check} --json -")).json();
+    let ran = place.run(&format!("{check} {ANY_LAG} --json -"));
+    ran.assert(1, &["got worse"]);
+    let report = ran.json();
     assert_eq!(place.read("events"), "old\nstop\nnew\nold\nstop\nnew\n");
     assert_eq!(report["runs"].as_array().unwrap().len(), 6);
     assert!(
@@ -184,9 +178,70 @@ fn a_candidate_that_hangs_fails_within_its_budget() {
         hanging.url
     );
     place
-        .run_punctually(
-            "",
-            &format!("check trace.parquet {sides} --budget 20s --out c --force"),
-        )
+        .run(&format!(
+            "check trace.parquet {sides} --budget 20s --out c {ANY_LAG}"
+        ))
         .assert(1, &["candidate: the server hung"]);
+}
+
+/// Describes one simulated server for each name, all on one port.
+fn write_servers(place: &Place, servers: &[(&str, &str)]) -> String {
+    let address = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .to_string();
+    let sim = format!("{} sim --listen {address}", env!("CARGO_BIN_EXE_tailgate"));
+    let mut config = String::new();
+    for (name, flags) in servers {
+        config += &format!(
+            "[server.{name}]\nurl = 'http://{address}'\nmodel = 'served'\napi_key_env = 'KEY'\n\
+             labels = {{ release = '{name}' }}\nstop = 'echo stop >>events'\n\
+             start = 'echo {name} >>events; {sim} --model served --api-key secret {flags}'\n"
+        );
+    }
+    place.write("servers.toml", config);
+    address
+}
+
+#[test]
+fn a_server_that_the_config_describes_is_started_asked_and_stopped_by_replay_and_check() {
+    let place = Place::new();
+    place.small_trace(24, "");
+    let address = write_servers(&place, &[("old", "--step 1ms"), ("new", "--step 10ms")]);
+    let run = |line: &str| {
+        let line = format!("{line} --config servers.toml --concurrency 8 {ANY_LAG}");
+        place.run_with("export KEY=secret;", &line)
+    };
+    run("replay trace.parquet --target old --label gpu=L4 --out run.parquet").assert(0, &[]);
+    assert_eq!(place.read("events"), "old\nstop\n");
+    let summary = place.summary("run.parquet");
+    assert_eq!(summary["total"]["ok"], 24);
+    let labels = &summary["manifest"]["labels"];
+    assert_eq!(labels, &serde_json::json!({"release": "old", "gpu": "L4"}));
+
+    run("check trace.parquet --baseline old --candidate new --repeats 1 --out check")
+        .assert(1, &["got worse", "label release differs"]);
+    assert_eq!(place.read("events"), "old\nstop\nold\nstop\nnew\nstop\n");
+    assert!(TcpStream::connect(address).is_err());
+}
+
+#[test]
+fn a_misspelt_server_or_key_of_the_config_is_named_and_nothing_starts() {
+    let place = Place::new();
+    place.small_trace(4, "");
+    write_servers(&place, &[("staging", "")]);
+    let replay = |name: &str| {
+        place.run(&format!(
+            "replay trace.parquet --config servers.toml --target {name}"
+        ))
+    };
+    replay("stagin").assert(2, &["stagin", "staging"]);
+    replay("staging").assert(2, &["api_key_env", "not set"]);
+    place.write(
+        "servers.toml",
+        place.read("servers.toml").replace("labels", "lables"),
+    );
+    replay("staging").assert(2, &["servers.toml", "lables"]);
+    assert!(!place.path("events").exists());
 }

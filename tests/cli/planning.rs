@@ -1,11 +1,8 @@
 //! `fit`, `predict` and `plan`.
 
-use std::io::Write;
-use std::path::PathBuf;
-
 use serde_json::{Value, json};
 
-use crate::support::{Place, repository};
+use crate::support::{ANY_LAG, Place, outside_data, repository};
 
 /// Sixty requests a second for a minute. A replica of the stored model reads about ten of their
 /// prompts a second.
@@ -113,6 +110,8 @@ fn a_plan_names_a_fleet_that_the_model_passes_and_two_fewer_do_not() {
             ))
             .code
     };
+    // By hand: 60 prompts a second, at about ten a replica, keep six replicas busy all the time.
+    assert!((7..=10).contains(&replicas), "{replicas}");
     assert_eq!([predict(replicas), predict(replicas - 2)], [0, 1]);
     let doubled = plan("doubled", &format!("{slo} --load 2")).json()["sizing"]["replicas"]
         .as_u64()
@@ -134,7 +133,11 @@ fn a_plan_probes_a_server_and_reads_the_limits_that_it_publishes() {
     let place = with_a_model();
     let sim = place.sim("--server model.json");
     let flags = "--slo 'ttft:p95<2s' --probe-time 3s --max-in-flight 80 --out plan";
-    place.run(&format!("plan trace.parquet --target {} {flags}", sim.url));
+    let ran = place.run(&format!(
+        "plan trace.parquet --target {} {flags} {ANY_LAG}",
+        sim.url
+    ));
+    ran.assert(0, &["replicas"]);
     let model: Value = serde_json::from_str(&place.read("plan/model.json")).unwrap();
     assert_eq!(
         (
@@ -150,15 +153,9 @@ fn a_plan_probes_a_server_and_reads_the_limits_that_it_publishes() {
 }
 
 #[test]
+#[ignore = "reads the GPU runs in TAILGATE_GPU_RUNS"]
 fn a_fit_to_two_real_gpu_runs_predicts_a_third() {
-    let folder = std::env::var_os("TAILGATE_GPU_RUNS")
-        .map_or_else(|| repository("../shared/gpu-runs"), PathBuf::from);
-    if !folder.is_dir() {
-        // Written past the test harness, which would hide it.
-        return std::io::stderr()
-            .write_all(b"SKIPPED: TAILGATE_GPU_RUNS names no folder\n")
-            .unwrap();
-    }
+    let folder = outside_data("TAILGATE_GPU_RUNS");
     let run = |name: &str| format!("{}/a40-7b-tp1/rate-{name}.parquet", folder.display());
     let place = Place::new();
     place.ok(&format!(

@@ -4,6 +4,7 @@ use std::sync::mpsc::Receiver;
 use serde_json::{Value, json};
 
 use crate::mock::*;
+use crate::support::ANY_LAG;
 use crate::support::{Place, column, wait_until};
 
 fn number(value: &Value) -> f64 {
@@ -630,10 +631,10 @@ fn check_alternates_sides_and_can_take_stored_baselines() {
         place.sim("--step 20ms --decode-factor 5 --model other"),
     );
     let flags = format!(
-        "--candidate {} --repeats 2 --candidate-label gpu=L4 --force",
+        "--candidate {} --repeats 2 --candidate-label gpu=L4 {ANY_LAG}",
         new.url
     );
-    let first = place.run_punctually(
+    let first = place.run_with(
         "export KEY=one;",
         &format!(
             "check in.jsonl --baseline {} --baseline-api-key-env KEY {flags} --out a",
@@ -655,12 +656,9 @@ fn check_alternates_sides_and_can_take_stored_baselines() {
             "baseline 2/2"
         ]
     );
-    let second = place.run_punctually(
-        "",
-        &format!(
-            "check in.jsonl --baseline a/baseline-1.parquet a/baseline-2.parquet {flags} --out b"
-        ),
-    );
+    let second = place.run(&format!(
+        "check in.jsonl --baseline a/baseline-1.parquet a/baseline-2.parquet {flags} --out b"
+    ));
     for (ran, folder) in [(first, "a"), (second, "b")] {
         let report: Value =
             serde_json::from_str(&place.read(&format!("{folder}/report.json"))).unwrap();
@@ -697,13 +695,18 @@ fn a_cancellation_counts_only_its_own_tokens_when_more_come_in_the_same_read() {
 }
 
 #[test]
-fn a_replay_keeps_to_its_schedule() {
+fn each_request_is_due_at_its_recorded_time_and_none_is_sent_early() {
     let place = Place::new();
     place.ok("synth --requests 60 --rate 40 --output-tokens 3 --out trace.parquet");
     let sim = place.sim("--step 50ms");
-    let line = format!(
-        "replay trace.parquet --target {} --slo 'e2e:p50<10s' --out run.parquet --force",
-        sim.url
-    );
-    place.run_punctually("", &line).assert(0, &["PASS"]);
+    let report = place.replay("trace.parquet", &sim.url, "--slo 'e2e:p50<10s'");
+    assert_eq!(report["verdict"], "pass");
+    let offsets = |table: &str| {
+        let time = |row: &Value| row["arrival"].as_str().unwrap().parse().unwrap();
+        let times: Vec<jiff::Timestamp> = place.rows(table).iter().map(time).collect();
+        Vec::from_iter(times.iter().map(|time| time.duration_since(times[0])))
+    };
+    assert_eq!(offsets("run.parquet"), offsets("trace.parquet"));
+    let run = place.rows("run.parquet");
+    assert!(run.iter().all(|row| row["lag_us"].as_i64().unwrap() >= 0));
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use serde_json::{Value, json};
 
 use crate::mock::*;
-use crate::support::{Place, column, wait_until};
+use crate::support::{ANY_LAG, Place, column, wait_until};
 
 fn kinds(report: &Value) -> Vec<Value> {
     serde_json::from_value(column(report["caveats"].as_array().unwrap(), "kind")).unwrap()
@@ -20,14 +20,11 @@ fn the_servers_counts_equal_ours_and_explain_a_queue() {
     let replay = |flags: &str, out: &str| {
         let sim = place.sim(flags);
         place
-            .run_punctually(
-                "",
-                &format!(
-                    "replay trace.parquet --target {} --metrics-every 100ms --out {out} --force \
+            .run(&format!(
+                "replay trace.parquet --target {} --metrics-every 100ms --out {out} {ANY_LAG} \
                      --json -",
-                    sim.url
-                ),
-            )
+                sim.url
+            ))
             .json()
     };
     let report = replay("--step 100ms", "baseline.parquet");
@@ -41,7 +38,10 @@ fn the_servers_counts_equal_ours_and_explain_a_queue() {
     }
     assert!(!kinds(&report).contains(&json!("foreign_traffic")));
     replay("--step 100ms --slots 6", "run.parquet");
-    let diff = place.run("diff baseline.parquet run.parquet --html diff.html");
+    let diff = place.run(&format!(
+        "diff baseline.parquet run.parquet --html diff.html {ANY_LAG}"
+    ));
+    assert_eq!(diff.code, 1, "{diff:?}");
     assert!(place.read("diff.html").contains("as the server saw it"));
     assert!(
         place
@@ -80,11 +80,9 @@ fn someone_elses_traffic_is_found_and_keeps_a_candidate_from_passing_on_it() {
     drop(other);
     std::fs::rename(place.path("run.parquet"), place.path("shared.parquet")).unwrap();
     place.replay("trace.parquet", &place.sim("--step 100ms").url, "");
-    let diff = place.run("diff shared.parquet run.parquet --json -");
-    assert!(
-        diff.code != 0 && diff.out.contains("the baseline is not a fair comparison"),
-        "{diff:?}"
-    );
+    place
+        .run(&format!("diff shared.parquet run.parquet {ANY_LAG}"))
+        .assert(3, &["the baseline is not a fair comparison"]);
 }
 
 #[test]

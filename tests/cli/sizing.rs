@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::fake::Fake;
-use crate::support::Place;
+use crate::support::{ANY_LAG, Place};
 
 /// Any server passes this SLO, so the levels alone decide what was borne.
 fn sweep(place: &Place, trace: &str, flags: &str) -> Value {
@@ -18,7 +18,7 @@ fn sweep(place: &Place, trace: &str, flags: &str) -> Value {
     let criteria = "--slo 'e2e:p50<9s' --headroom 0 --spares 0 --peak-window 1s";
     place
         .run(&format!(
-            "sweep {trace} --target {} {criteria} --out out --force --json - {flags}",
+            "sweep {trace} --target {} {criteria} --out out --force --json - {ANY_LAG} {flags}",
             server.url
         ))
         .json()

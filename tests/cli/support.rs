@@ -13,6 +13,16 @@ use crate::mock::Peer;
 /// Only a failing test ever waits this long.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Tests run side by side, so their clients may be late. This keeps that from changing an answer.
+/// The rule on lag has its own tests, on stored runs.
+pub const ANY_LAG: &str = "--accept client_lag";
+
+/// A folder of data that is not ours to ship. `docs/architecture.md` says where it comes from.
+pub fn outside_data(variable: &str) -> PathBuf {
+    let folder = std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}"));
+    std::path::absolute(folder).unwrap()
+}
+
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
@@ -160,44 +170,14 @@ impl Place {
             .take()
     }
 
-    /// Replays into `run.parquet` and gives the report. It is for tests of what was sent, to
-    /// servers that count their requests. Tests of verdicts use `run_punctually`.
+    /// Replays into `run.parquet`, which must succeed, and gives the report.
     #[track_caller]
     pub fn replay(&self, trace: &str, url: &str, flags: &str) -> Value {
         let ran = self.run(&format!(
-            "replay {trace} --target {url} --out run.parquet --force --json - {flags}"
+            "replay {trace} --target {url} --out run.parquet --force --json - {ANY_LAG} {flags}"
         ));
-        let report: Value = serde_json::from_str(&ran.out).unwrap_or_else(|_| panic!("{ran:?}"));
-        let grave: Vec<_> = report["caveats"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|caveat| caveat["effect"] != "note")
-            .collect();
-        assert_eq!(ran.code, if grave.is_empty() { 0 } else { 3 });
-        assert!(
-            grave.iter().all(|caveat| caveat["kind"] == "client_lag"),
-            "{grave:?}"
-        );
-        report
-    }
-
-    /// For a command that sends load and can be repeated. A busy machine may make its client late,
-    /// and it is then run again; one that is always late fails the test.
-    #[track_caller]
-    pub fn run_punctually(&self, limits: &str, line: &str) -> Ran {
-        let attempts = (0..10).map(|_| self.run_with(limits, line));
-        let was_late = |ran: &Ran| {
-            ran.out
-                .split_whitespace()
-                .collect::<Vec<_>>()
-                .join(" ")
-                .contains("sent late")
-        };
-        attempts
-            .into_iter()
-            .find(|ran| !was_late(ran))
-            .expect("the client was late ten times in a row")
+        assert_eq!(ran.code, 0, "{ran:?}");
+        ran.json()
     }
 
     pub fn spawn(&self, limits: &str, line: &str) -> Process {

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::support::{Place, column};
+use crate::support::{ANY_LAG, Place, column};
 
 /// Four slots, each busy for ten steps of 10 ms: 40 requests a second.
 const SERVER: &str = "--slots 4 --step 10ms --step-per-request 0 --prefill-per-token 0 --noise 0";
@@ -22,7 +22,7 @@ fn a_search_finds_the_slots_prices_them_and_the_cheaper_server_is_named() {
         let ran = place.run(&format!(
             "sweep --target {} --output-tokens 3 --concurrency 4 --requests 24 --slo \
              'e2e:p75<520ms' --hourly-cost {cost} --gpus-per-replica 2 --peak-rate 100 --out \
-             {name} --name '<{name}>'",
+             {name} --name '<{name}>' {ANY_LAG}",
             sim.url
         ));
         assert_eq!(ran.code, 0, "{ran:?}");
@@ -126,7 +126,7 @@ fn an_interrupted_sweep_keeps_its_finished_steps() {
         "",
         &format!(
             "sweep --target {} {SHAPE} --slo 'e2e:p50<5s' --over concurrency --levels 2,3,4 \
-             --duration 3s --out out",
+             --duration 3s --out out {ANY_LAG}",
             sim.url
         ),
     );
@@ -147,7 +147,7 @@ fn a_server_that_fails_its_requests_passes_no_level() {
     let sim = place.sim("--step 100ms --error-rate 25%");
     let ran = place.run(&format!(
         "sweep --target {} --output-tokens 3 --slo 'e2e:p95<9s' --over concurrency --levels 8 \
-         --out out",
+         --out out {ANY_LAG}",
         sim.url
     ));
     let result = stored(&place, "out");
@@ -166,31 +166,34 @@ fn a_replay_says_what_ended_it() {
         "synth --requests 20000 --rate 200 {SHAPE} --out trace.parquet"
     ));
     let cases = [
-        (&sim, "--asap --limit 9", "finished", json!("limit")),
+        (&sim, "--asap --limit 9", 0, "finished", json!("limit")),
         (
             &sim,
             "--rate 20 --duration 500ms",
+            0,
             "finished",
             json!("duration"),
         ),
         (
             &sim,
             "--concurrency 1 --duration 300ms",
+            0,
             "duration",
             Value::Null,
         ),
-        (&failing, "--max-errors 3", "error_stop", json!("errors")),
+        (&failing, "--max-errors 3", 3, "error_stop", json!("errors")),
         (
             &failing,
             "--max-error-rate 5%",
+            3,
             "error_stop",
             json!("error_rate"),
         ),
-        (&sim, "--max-queue-growth 2s", "queue_stop", Value::Null),
+        (&sim, "--max-queue-growth 2s", 3, "queue_stop", Value::Null),
     ];
-    for (server, flags, ended, by) in cases {
+    for (server, flags, code, ended, by) in cases {
         let ran = place.run(&format!(
-            "replay trace.parquet --target {} --out run.parquet --force {flags}",
+            "replay trace.parquet --target {} --out run.parquet --force {ANY_LAG} {flags}",
             server.url
         ));
         let record = &place.summary("run.parquet")["manifest"]["replay"];
@@ -199,7 +202,7 @@ fn a_replay_says_what_ended_it() {
             (&json!(ended), &by),
             "{flags}: {ran:?}"
         );
-        assert!(ran.code == 3 || !ended.ends_with("stop"));
+        assert_eq!(ran.code, code, "{flags}: {ran:?}");
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::mpsc::Receiver;
 use serde_json::{Value, json};
 
 use crate::mock::*;
+use crate::support::ANY_LAG;
 use crate::support::Place;
 
 /// Streams a word, and gives `answer` to whatever is not streamed.
@@ -100,7 +101,9 @@ fn a_candidate_that_answers_worse_fails_the_check() {
             "check trace.parquet --baseline {good} --candidate {candidate} --candidate-header \
              'x-side: new' --repeats 1 --quality questions.csv"
         );
-        let ran = place.run_punctually("", &format!("{line} --out out --force --json - {flags}"));
+        let ran = place.run(&format!(
+            "{line} --out out --force --json - {ANY_LAG} {flags}"
+        ));
         assert!(!ran.out.contains("zebra") && !ran.err.contains("zebra"));
         (ran.code, serde_json::from_str::<Value>(&ran.out).unwrap())
     };

@@ -6,12 +6,16 @@ from support import Store
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes each")
+    parser.addoption("--slow", action="store_true", help="run all tests, and not only the quick ones")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if not item.get_closest_marker("quick")])
+        items[:] = [item for item in items if item.get_closest_marker("quick")]
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("it takes minutes; add --slow")
     if item.get_closest_marker("isolated") and not has_only_loopback():
         pytest.skip("run it inside scripts/isolated.sh")
 
@@ -19,7 +23,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def needs():
     """Skips a test, visibly, if a program is missing."""
-    return lambda name: program(name) or pytest.skip(f"{name} is not installed; run scripts/install-tools.sh")
+    return lambda name: program(name) or pytest.skip(f"{name} is not installed; run scripts/install-tools.sh --slow")
 
 
 @pytest.fixture

@@ -84,7 +84,6 @@ def test_a_replay_on_dynamo_has_the_real_agents_tokens_and_cache_hits_in_each_ap
     assert on_the_slower["tasks"]["tasks"] == 3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("client", CLIENTS)
 def test_a_replay_on_llama_cpp_has_the_real_agents_tokens_and_cache_hits(client, tmp_path):
     template = runpy.run_path(str(ROOT / "scripts/make_dynamo_model.py"))["TEMPLATE"]

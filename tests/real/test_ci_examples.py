@@ -25,6 +25,7 @@ def shell_in(folder, exit_code, word):
 
 
 @pytest.mark.parametrize(("exit_code", "word"), CASES)
+@pytest.mark.quick
 def test_github_gets_a_comment_and_two_checks_that_tell_a_failure_from_no_verdict(exit_code, word, tmp_path):
     shell, jobs = shell_in(tmp_path, exit_code, word), yaml.safe_load((EXAMPLES / "github-actions.yml").read_text())["jobs"]
     check, post = (shell(step["run"]) for step in jobs["no-regression"]["steps"] if "run" in step)
@@ -35,6 +36,7 @@ def test_github_gets_a_comment_and_two_checks_that_tell_a_failure_from_no_verdic
 
 
 @pytest.mark.parametrize(("exit_code", "word"), CASES)
+@pytest.mark.quick
 def test_gitlab_gets_a_comment_and_the_exit_code(exit_code, word, tmp_path):
     shell, job = (
         shell_in(tmp_path, exit_code, word),

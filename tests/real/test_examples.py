@@ -27,10 +27,12 @@ RELEASE = ROOT / ".github/workflows/release.yml"
 PACKAGE = tomllib.loads((ROOT / "Cargo.toml").read_text())["package"]
 
 
+@pytest.mark.quick
 def test_actionlint_accepts_the_workflows(needs):
     run(needs("actionlint"), RELEASE, EXAMPLES / "github-actions.yml")
 
 
+@pytest.mark.quick
 def test_every_dependency_has_an_allowed_licence(needs):
     run(needs("cargo-deny"), "--locked", "check", "licenses", cwd=ROOT)
 
@@ -84,6 +86,7 @@ def test_every_command_has_a_man_page_that_renders(needs, release):
     assert run(TAILGATE, "man").stdout == (release / "man/tailgate.1").read_text()
 
 
+@pytest.mark.quick
 def test_the_docker_context_holds_what_the_build_reads(tmp_path):
     assert f"FROM rust:{PACKAGE['rust-version']}-" in (ROOT / "Dockerfile").read_text()
     for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.M):
@@ -95,6 +98,7 @@ def test_the_docker_context_holds_what_the_build_reads(tmp_path):
             assert (source.parent / included).exists(), included
 
 
+@pytest.mark.quick
 def test_the_queries_agree_with_the_report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with sim("--step", "2ms", "--error-rate", "20%") as server, recorder(server.url, "traces", "--inject-usage") as proxy:

@@ -230,11 +230,7 @@ def test_the_check_jobs_command_stores_its_runs_and_its_verdict(pods, store, tmp
     with sim("--step", "20ms") as baseline, sim("--step", "60ms") as candidate:
         node = Node(tmp_path, store, {"llm-baseline:8000": baseline, "llm-candidate:8000": candidate})
         command = node.command(pod, containers(pod)[0])
-        # A busy machine may make the client late, and such a check has no verdict and is made again.
-        for attempt in range(5):
-            ran = run(*command, *["--force"] * (attempt > 0), check=False)
-            if "sent late" not in ran.stdout:
-                break
+        ran = run(*command, "--accept", "client_lag", check=False)
     assert ran.returncode == 1, ran.stdout + ran.stderr
     folder = f"s3://tailgate/checks/{job_name(pod)}"
     assert json.loads(store.read(f"{folder}/report.json"))["verdict"] == "fail"
@@ -247,9 +243,8 @@ def test_the_indexed_jobs_commands_store_one_run(pods, store, tmp_path):
     with sim("--step", "50ms") as server, ThreadPoolExecutor() as pool:
         node, start = Node(tmp_path, store, {"llm-candidate:8000": server}), time_from_now(5)
         commands = [node.command(pod, containers(pod)[0], START_AT=start) for pod in shards]
-        for ran in pool.map(lambda command: run(*command, check=False), commands):
-            # What is tested is that the rows are stored. Only a busy machine may cost a shard its verdict.
-            assert ran.returncode == (3 if "sent late" in ran.stdout else 0), ran.stdout + ran.stderr
+        for ran in pool.map(lambda command: run(*command, "--accept", "client_lag", check=False), commands):
+            assert ran.returncode == 0, ran.stdout + ran.stderr
     folder = f"s3://tailgate/runs/{job_name(shards[0])}"
     assert store.names(folder) == [f"shard-{index}-of-3.parquet" for index in range(3)]
     report = tailgate("report", folder)[1]

@@ -6,6 +6,7 @@ import shlex
 
 import duckdb
 import openai
+import pytest
 from harness import model_server, recorder, tailgate
 
 SLOWER = shlex.split(os.environ.get("TAILGATE_SLOWER_FLAGS", "-fa off --no-cache-prompt"))
@@ -31,6 +32,7 @@ def talk(client):
     list(client.completions.create(model="smollm2", prompt="One, two, three,", max_tokens=7, stream=True))
 
 
+@pytest.mark.quick
 def test_the_official_clients_traffic_replays_exactly_and_a_slower_server_fails(tmp_path):
     trace, (baseline, again, slower) = tmp_path / "trace", (tmp_path / f"{name}.parquet" for name in "abc")
     with model_server() as server, recorder(server.url, trace, "--inject-usage") as proxy:
@@ -44,7 +46,7 @@ def test_the_official_clients_traffic_replays_exactly_and_a_slower_server_fails(
             print(f"prompts {inputs}\noutputs {outputs}\ncached {cached:.1%}, recorded {original:.1%}")
             assert (outputs["exact"], inputs["requests"]) == (23, 23)
             assert inputs["largest_difference"] <= 3
-            assert cached < 0.95
+            assert original > 0.5 and abs(cached - original) <= 0.01
     with model_server(*SLOWER) as server:
         tailgate("replay", trace, "--target", server.url, "--out", slower)
     code, report = tailgate("diff", baseline, slower)

@@ -21,6 +21,7 @@ def run(tmp_path_factory):
     return folder / "run.parquet"
 
 
+@pytest.mark.quick
 def test_quantiles_equal_numpys(run):
     rows = pd.read_parquet(run).query("outcome == 'ok'")
     samples = {
@@ -35,6 +36,7 @@ def test_quantiles_equal_numpys(run):
         assert [ours[metric][name] for name in ("p50", "p90", "p95", "p99")] == pytest.approx(theirs, rel=1e-12)
 
 
+@pytest.mark.quick
 def test_a_run_that_duckdb_or_pandas_wrote_back_reads_the_same(run, tmp_path):
     duckdb.sql(f"copy (from '{run}' order by id) to '{tmp_path}/duckdb.parquet'")
     duckdb.sql(f"copy (from '{run}') to '{tmp_path}/duckdb.csv'")

@@ -11,6 +11,7 @@ import pytest
 from harness import FILE_LIMIT, chat_body, free_port, get, h2load, recorder, sim
 
 
+@pytest.mark.quick
 def test_8000_streams_at_once_all_succeed_and_all_have_rows(needs, tmp_path):
     needs("h2load")
     if FILE_LIMIT < 17_000:
@@ -27,6 +28,7 @@ def test_8000_streams_at_once_all_succeed_and_all_have_rows(needs, tmp_path):
     assert rows == (8000, "ok", "ok", 8, True)
 
 
+@pytest.mark.quick
 def test_promtool_accepts_the_metrics(needs, tmp_path):
     promtool, admin = needs("promtool"), free_port()
     with sim() as server, recorder(server.url, tmp_path, "--admin", admin) as proxy:

@@ -1,5 +1,6 @@
 """The tutorial's commands, as they are written. They name their ports, so they need a network of their own."""
 
+import json
 import os
 import re
 import signal
@@ -31,3 +32,8 @@ def test_each_command_of_the_tutorial_answers_as_it_says(tmp_path):
         assert int((tmp_path / f"{place}.code").read_text()) == shown.startswith("FAIL"), commands
         # The tutorial has … for what varies from run to run.
         assert re.match(".*".join(map(re.escape, " ".join(shown.split()).split("…"))), " ".join(said.split())), commands
+
+
+def test_the_demo_fails_its_slower_candidate(tmp_path):
+    subprocess.run([TAILGATE, "demo", "--out", tmp_path / "demo"], check=True, capture_output=True)
+    assert json.loads((tmp_path / "demo/report.json").read_text())["verdict"] == "fail"

@@ -58,6 +58,7 @@ def encoders():
     }
 
 
+@pytest.mark.quick
 def test_every_word_is_one_token_at_the_start_and_in_a_text(encoders):
     words = (ROOT / "src/wire/words.txt").read_text().split()
     text = " ".join(random.Random(1).choices(words, k=20_000))

@@ -191,7 +191,7 @@ async fn cost_of_one_client() {
 }
 
 #[test]
-#[ignore = "a benchmark; prints the figures of docs/architecture.md"]
+#[ignore = "a benchmark; prints the figures of docs/performance.md"]
 fn cost_beside_hyper() {
     crate::net::raise_file_limit();
     let address = serve_streams().to_string();
