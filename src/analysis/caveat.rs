@@ -186,6 +186,10 @@ impl CaveatDetail {
         }
     }
 
+    #[expect(
+        clippy::too_many_lines,
+        reason = "a table with the kind of each caveat"
+    )]
     pub fn kind(&self) -> CaveatKind {
         match self {
             Self::OfSide { detail, .. }

@@ -7,6 +7,7 @@ use super::policy::{MIN_PAIRS, STALL_GUARD_MS};
 use super::stats::interval;
 use super::stats::quantile::well_sampled_from;
 use super::tolerance::Tolerance;
+use super::verdict::BySide;
 use crate::keyword::keywords;
 use crate::trace::Name;
 
@@ -63,7 +64,7 @@ pub struct Cell {
     /// For the error rate: the requests that failed only on the baseline, and only on the
     /// candidate.
     #[serde(skip)]
-    pub one_sided_failures: [usize; 2],
+    pub one_sided_failures: BySide<usize>,
 }
 
 impl Cell {
@@ -92,10 +93,12 @@ impl Cell {
             baseline_rate,
             candidate_rate,
             status: Status::Unknown,
-            ratio: values[0]
-                .zip(values[1])
-                .filter(|_| metric != Metric::ErrorRate)
-                .map(|(baseline, candidate)| interval::ratio(baseline, candidate)),
+            ratio: match values {
+                [Some(baseline), Some(candidate)] if metric != Metric::ErrorRate => {
+                    Some(interval::ratio(baseline, candidate))
+                }
+                _ => None,
+            },
             interval: None,
             tolerance: Tolerance::of(tolerances, class, metric),
             detectable: None,
@@ -105,7 +108,7 @@ impl Cell {
             bound: None,
             traffic_needed: None,
             suspect: false,
-            one_sided_failures: [0; 2],
+            one_sided_failures: BySide::default(),
         }
     }
 
@@ -124,26 +127,39 @@ impl Cell {
         interval::ratio(fast, slow) > 1.0 + tolerance && slow - fast > self.metric.floor_ms()
     }
 
-    /// Whether the candidate is past the tolerance: worse, and better.
-    pub fn past_tolerance(&self) -> (bool, bool) {
+    /// Whether the candidate is worse than the baseline by more than the tolerance.
+    pub fn looks_worse(&self) -> bool {
         let [Some(baseline), Some(candidate)] = self.values() else {
-            return (false, false);
+            return false;
         };
-        (
-            self.exceeds(baseline, candidate, self.tolerance),
-            self.exceeds(candidate, baseline, self.tolerance),
-        )
+        self.exceeds(baseline, candidate, self.tolerance)
+    }
+
+    /// Whether the candidate is better than the baseline by more than the tolerance.
+    pub fn looks_better(&self) -> bool {
+        let [Some(baseline), Some(candidate)] = self.values() else {
+            return false;
+        };
+        self.exceeds(candidate, baseline, self.tolerance)
     }
 
     /// Sets the status, given what confirms a change for the worse or for the better, if anything
     /// does.
     pub fn settle(&mut self, worse: Option<Basis>, better: Option<Basis>) {
-        (self.status, self.reason) = match (self.past_tolerance(), worse, better) {
-            ((true, _), Some(evidence), _) => (Status::Regressed, evidence),
-            ((_, true), _, Some(evidence)) => (Status::Improved, evidence),
-            _ if self.requests_needed.is_some() => (Status::Unknown, Basis::TooFew),
-            ((true, _), ..) => (Status::Unknown, Basis::Unconfirmed),
-            _ => (Status::Unchanged, Basis::WithinTolerance),
+        (self.status, self.reason) = if self.looks_worse()
+            && let Some(basis) = worse
+        {
+            (Status::Regressed, basis)
+        } else if self.looks_better()
+            && let Some(basis) = better
+        {
+            (Status::Improved, basis)
+        } else if self.requests_needed.is_some() {
+            (Status::Unknown, Basis::TooFew)
+        } else if self.looks_worse() {
+            (Status::Unknown, Basis::Unconfirmed)
+        } else {
+            (Status::Unchanged, Basis::WithinTolerance)
         };
         self.suspect &= self.status == Status::Unknown;
     }

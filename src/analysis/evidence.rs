@@ -61,12 +61,14 @@ impl Evidence {
     ) -> Self {
         let (slos, goodput) = slo::judge(&criteria.slos, judged);
         let is_asked = !criteria.slos.is_empty() || runs.len() > 1;
-        for run in judged.iter().filter(|_| is_asked) {
-            let mut own: Vec<Caveat> = trust::classes_not_served(run)
-                .chain(trust::classes_served_short(run))
-                .collect();
-            own.extend(slo_limits::of(run, &criteria.slos));
-            add_new_kinds(&mut caveats, own);
+        if is_asked {
+            for run in judged {
+                let mut of_run: Vec<Caveat> = trust::classes_not_served(run)
+                    .chain(trust::classes_served_short(run))
+                    .collect();
+                of_run.extend(slo_limits::of(run, &criteria.slos));
+                add_new_kinds(&mut caveats, of_run);
+            }
         }
         let has_loss = |loss| {
             judged
@@ -104,7 +106,7 @@ impl Evidence {
         let table = &tables[tables.len() - 1];
         let summary = Summary::of(table, None);
         let caveats = [
-            trust::doubts(table, &summary),
+            trust::caveats(table, &summary),
             LossTally::of(&table.rows).caveats(claim),
         ]
         .concat();
@@ -151,7 +153,7 @@ impl Evidence {
     /// Worse answers fail a candidate as a worse tail does.
     pub fn add_quality(&mut self, quality: Option<Quality>) {
         let Some(quality) = quality else { return };
-        self.caveats.extend(quality.doubt());
+        self.caveats.extend(quality.caveat());
         if quality.status == Status::Regressed {
             let reason = Headline::WorseAnswers {
                 quality: quality.clone(),
@@ -236,8 +238,10 @@ impl Evidence {
             .iter()
             .find(|cell| cell.metric == Metric::Capacity)
             .and_then(|cell| cell.candidate_rate);
-        if let Some(capacity) =
-            capacity.filter(|rate| *rate < peak && self.is_excerpt && !self.slos.is_empty())
+        if let Some(capacity) = capacity
+            && capacity < peak
+            && self.is_excerpt
+            && !self.slos.is_empty()
         {
             self.caveats
                 .push(CaveatDetail::PeakOverCapacity { peak, capacity }.no_pass());
@@ -272,7 +276,8 @@ impl Evidence {
                     Some(metric) if metric != Metric::ErrorRate && self.is_excerpt => {
                         Some(CaveatDetail::MissedOnStretches(boxed()))
                     }
-                    _ => self.other_users().filter(|_| self.runs.len() == 1),
+                    _ if self.runs.len() == 1 => self.other_users(),
+                    _ => None,
                 };
                 Failure {
                     reason: Headline::SloMissed(result.clone()),
@@ -288,10 +293,8 @@ impl Evidence {
         let mut caveats: Vec<Caveat> = self.slos.iter().filter_map(undecided_slo).collect();
         let for_every_class =
             |result: &SloResult| result.slo.class.is_none() && result.slo.limit_ms().is_some();
-        if let Some(run) = self
-            .runs
-            .last()
-            .filter(|_| self.slos.iter().any(for_every_class))
+        if let Some(run) = self.runs.last()
+            && self.slos.iter().any(for_every_class)
         {
             let served = run.classes.iter().filter(|class| class.ok > 0);
             let unbound = slo::without_latency_slo(served.map(|class| &class.class), &self.slos);

@@ -22,7 +22,11 @@ impl Failures {
 
     pub fn add(&mut self, category: &Category, rows: usize) {
         if let Some(outcome) = category.outcome.filter(|outcome| outcome.is_failure()) {
-            let status = category.status.filter(|_| outcome == Outcome::HttpError);
+            let status = if outcome == Outcome::HttpError {
+                category.status
+            } else {
+                None
+            };
             *self.0.entry((outcome, status)).or_default() += rows;
         }
     }

@@ -25,18 +25,28 @@ pub enum Claim {
 #[derive(Clone, Copy, Debug, Default)]
 struct Amount {
     requests: u64,
-    /// In prompts and in replies.
-    tokens: [u64; 2],
+    input_tokens: u64,
+    output_tokens: u64,
 }
 
 impl Amount {
     fn plus(self, other: Self) -> Self {
         Self {
             requests: self.requests + other.requests,
-            tokens: [
-                self.tokens[0] + other.tokens[0],
-                self.tokens[1] + other.tokens[1],
-            ],
+            input_tokens: self.input_tokens + other.input_tokens,
+            output_tokens: self.output_tokens + other.output_tokens,
+        }
+    }
+
+    fn total(amounts: &[Self]) -> Self {
+        amounts.iter().copied().fold(Self::default(), Self::plus)
+    }
+
+    fn of_request(input_tokens: Option<u32>, output_tokens: Option<u32>) -> Self {
+        Self {
+            requests: 1,
+            input_tokens: input_tokens.unwrap_or(0).into(),
+            output_tokens: output_tokens.unwrap_or(0).into(),
         }
     }
 }
@@ -70,10 +80,10 @@ impl LossTally {
             tally.add(
                 &row.class,
                 row.losses,
-                [
+                Amount::of_request(
                     row.asked_input(),
                     row.planned_output_tokens.or(row.output_tokens),
-                ],
+                ),
             );
         }
         tally
@@ -94,57 +104,34 @@ impl LossTally {
         } else {
             losses.and(further)
         };
-        self.add(&row.class, losses, [row.asked_input(), row.asked_output()]);
+        self.add(
+            &row.class,
+            losses,
+            Amount::of_request(row.asked_input(), row.asked_output()),
+        );
     }
 
-    fn add(&mut self, class: &Name, losses: Losses, tokens: [Option<u32>; 2]) {
+    fn add(&mut self, class: &Name, losses: Losses, request: Amount) {
         let amount = self
             .classes
             .entry(class.clone())
             .or_default()
             .entry(losses)
             .or_default();
-        *amount = amount.plus(Amount {
-            requests: 1,
-            tokens: tokens.map(|tokens| tokens.unwrap_or(0).into()),
-        });
+        *amount = amount.plus(request);
     }
 
     /// For each class, its requests whose losses `hold`.
     fn amounts(&self, hold: impl Fn(Losses) -> bool) -> Vec<Amount> {
         let of_class = |amounts: &foldhash::HashMap<Losses, Amount>| {
-            let own = amounts.iter().filter(|(losses, _)| hold(**losses));
-            own.fold(Amount::default(), |sum, (_, amount)| sum.plus(*amount))
+            let holding = amounts.iter().filter(|(losses, _)| hold(**losses));
+            holding.fold(Amount::default(), |sum, (_, amount)| sum.plus(*amount))
         };
         self.classes.values().map(of_class).collect()
     }
 
-    pub fn caveats(&self, claim: Claim) -> Vec<Caveat> {
-        let wholes = self.amounts(|_| true);
-        let total = |amounts: &[Amount]| {
-            amounts
-                .iter()
-                .copied()
-                .fold(Amount::default(), Amount::plus)
-        };
-        let whole = total(&wholes);
-        let matters = |parts: &[Amount]| {
-            let in_a_class = parts.iter().zip(&wholes).any(|(part, class)| {
-                class.requests >= MIN_PAIRS as u64
-                    && share(part.requests, class.requests) >= LOST_OF_A_CLASS
-            });
-            let part = total(parts);
-            let shares = [
-                (part.requests, whole.requests),
-                (part.tokens[0], whole.tokens[0]),
-                (part.tokens[1], whole.tokens[1]),
-            ];
-            in_a_class
-                || shares
-                    .into_iter()
-                    .any(|(part, whole)| share(part, whole) >= LOST_OF_THE_WORK)
-        };
-
+    /// The caveats for requests that have no row, beside the `rows` that the table has.
+    fn of_missing_rows(&self, rows: u64, claim: Claim) -> Vec<Caveat> {
         let mut caveats = Vec::new();
         let Missing {
             dropped_requests,
@@ -156,21 +143,39 @@ impl LossTally {
             (Loss::Unreadable, unreadable_requests),
         ] {
             if requests > 0 {
-                let all = whole.requests + all_missing;
+                let all = rows + all_missing;
                 let lost = Lost {
                     loss,
                     requests: requests.into(),
                     share: share(u64::from(requests), all),
                     classes: BTreeMap::new(),
                 };
-                caveats.push(caveat(
-                    lost,
-                    claim,
-                    share(all_missing, all) >= LOST_OF_A_CLASS,
-                ));
+                caveats.push(if share(all_missing, all) >= LOST_OF_A_CLASS {
+                    of_large_loss(lost, claim)
+                } else {
+                    CaveatDetail::Lost(Box::new(lost)).note()
+                });
             }
         }
 
+        caveats
+    }
+
+    pub fn caveats(&self, claim: Claim) -> Vec<Caveat> {
+        let wholes = self.amounts(|_| true);
+        let whole = Amount::total(&wholes);
+        let matters = |parts: &[Amount]| {
+            let in_a_class = parts.iter().zip(&wholes).any(|(part, class)| {
+                class.requests >= MIN_PAIRS as u64
+                    && share(part.requests, class.requests) >= LOST_OF_A_CLASS
+            });
+            let part = Amount::total(parts);
+            in_a_class
+                || share(part.requests, whole.requests) >= LOST_OF_THE_WORK
+                || share(part.input_tokens, whole.input_tokens) >= LOST_OF_THE_WORK
+                || share(part.output_tokens, whole.output_tokens) >= LOST_OF_THE_WORK
+        };
+        let mut caveats = self.of_missing_rows(whole.requests, claim);
         let present = self
             .classes
             .values()
@@ -195,7 +200,7 @@ impl LossTally {
                 .zip(shares)
                 .filter(|(_, share)| *share > 0.0)
                 .collect();
-            let requests = total(&parts).requests;
+            let requests = Amount::total(&parts).requests;
             // Several small losses of one kind of harm add up.
             let is_alike = |other: Loss| {
                 other == loss || other.harm() == loss.harm() && loss.harm() != Harm::Scope
@@ -206,24 +211,28 @@ impl LossTally {
                     is_alike(*other) && !matters(&self.amounts(|losses| losses.has(*other)))
                 })
                 .collect();
-            let together = matters(&self.amounts(|losses| losses.iter().any(|own| small.has(own))));
+            let together =
+                matters(&self.amounts(|losses| losses.iter().any(|other| small.has(other))));
             let lost = Lost {
                 loss,
                 requests,
                 share: share(requests, whole.requests),
                 classes,
             };
-            caveats.push(caveat(lost, claim, matters(&parts) || together));
+            caveats.push(if matters(&parts) || together {
+                of_large_loss(lost, claim)
+            } else {
+                CaveatDetail::Lost(Box::new(lost)).note()
+            });
         }
         caveats
     }
 }
 
-fn caveat(lost: Lost, claim: Claim, matters: bool) -> Caveat {
+fn of_large_loss(lost: Lost, claim: Claim) -> Caveat {
     let loss = lost.loss;
     let detail = CaveatDetail::Lost(Box::new(lost));
     match (claim, loss.harm()) {
-        _ if !matters => detail.note(),
         (Claim::Recorded, _) if matches!(loss, Loss::Dropped | Loss::Unreadable) => {
             detail.with(Effect::NoPass)
         }

@@ -130,7 +130,27 @@ pub const DRIFT_IN_A_BATCH: f64 = 6.0;
 // What confirms one over repeats. Each of the `ALARMS` is the chance of a false one in one test.
 
 /// The candidate's runs are slower as a whole, by so much of the tolerance.
-pub const SLOWER_ALARMS: [(f64, f64); 3] = [(1.0, 0.06), (0.8, 0.015), (0.5, 0.002)];
+pub const SLOWER_ALARMS: [SlowerTest; 3] = [
+    SlowerTest {
+        share_of_tolerance: 1.0,
+        alarms: 0.06,
+    },
+    SlowerTest {
+        share_of_tolerance: 0.8,
+        alarms: 0.015,
+    },
+    SlowerTest {
+        share_of_tolerance: 0.5,
+        alarms: 0.002,
+    },
+];
+
+/// A t-test on the runs' speeds, with the least slowdown that counts and the rate of false alarms.
+pub struct SlowerTest {
+    pub share_of_tolerance: f64,
+    pub alarms: f64,
+}
+
 /// A difference in the sides' speeds may be drift, unless it is less likely than this.
 pub const DRIFT_ALARMS: f64 = 0.004;
 /// A quantile may follow the speed this many times more strongly than the runs show.
@@ -177,15 +197,15 @@ pub const ROUGHLY_PLACED: usize = 100;
 /// A pass takes a difference in the sides' speeds for drift if it is under this share of the
 /// tolerance, and at least so likely.
 pub const MOST_DRIFT: f64 = 0.5;
-pub const DRIFT_DOUBT: f64 = 0.02;
+pub const LEAST_DRIFT_CHANCE: f64 = 0.02;
 /// Runs that are slower by this share of the tolerance keep a median that is over it from passing.
 pub const SEEMS_SLOWER: f64 = 0.84;
 /// More slowdowns withhold a pass if they are less likely than this. With fewer observations the
 /// level rises.
-pub const SLOWDOWN_DOUBT: f64 = 0.01;
+pub const SUSPECT_SLOWDOWNS: f64 = 0.01;
 pub const AMPLE_OBSERVATIONS: f64 = 1800.0;
 /// In short runs three more do so, even where the p95 does not show them.
-pub const SLOWDOWN_DOUBT_IN_SHORT_RUNS: f64 = 0.13;
+pub const SUSPECT_SLOWDOWNS_IN_SHORT_RUNS: f64 = 0.13;
 pub const MOST_TRAFFIC_NEEDED: f64 = 100.0;
 
 // Saturation.

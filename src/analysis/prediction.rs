@@ -18,7 +18,7 @@ const METRICS: [Metric; 4] = [Metric::Ttft, Metric::Tpot, Metric::E2e, Metric::T
 /// For a class: the logarithms of the factors that widen the interval of a first token's time and
 /// of a later one's. They are `None` where the model declines. The caveat says how the class lies
 /// outside what the model has seen.
-pub type Reach<'a> = &'a dyn Fn(&ClassSummary) -> (Option<[f64; 2]>, Option<Caveat>);
+pub type Uncertainty<'a> = &'a dyn Fn(&ClassSummary) -> (Option<[f64; 2]>, Option<Caveat>);
 
 /// `values` are the likely one, and then those of a faster and a slower server.
 fn interval(values: [f64; 3], metric: Metric, [first, later]: [f64; 2]) -> [f64; 2] {
@@ -34,41 +34,82 @@ fn interval(values: [f64; 3], metric: Metric, [first, later]: [f64; 2]) -> [f64;
 }
 
 /// `runs` are the likely one, and then those of a faster and a slower server.
-pub fn predicted_evidence(runs: [&Measured; 3], criteria: &Criteria, reach: Reach) -> Evidence {
-    let widths = |class: &ClassSummary| reach(class).0;
+pub fn predicted_evidence(
+    runs: [&Measured; 3],
+    criteria: &Criteria,
+    uncertainty: Uncertainty,
+) -> Evidence {
     let claim = if criteria.slos.is_empty() {
         Claim::Nothing
     } else {
         Claim::Load
     };
-    let [mut report, faster, slower] =
+    let [mut likely, faster, slower] =
         runs.map(|run| Evidence::of_tables(std::slice::from_ref(run), criteria, claim));
-    let notes: Vec<Caveat> = report.runs[0]
+    let notes: Vec<Caveat> = likely.runs[0]
         .classes
         .iter()
-        .filter_map(|class| reach(class).1)
+        .filter_map(|class| uncertainty(class).1)
         .collect();
-    let all = [&report, &faster, &slower];
+    let all = [&likely, &faster, &slower];
+    let predictions = predictions(all, uncertainty);
+    let intervals: Vec<_> = likely
+        .slos
+        .iter()
+        .map(|result| slo_interval(result, all, uncertainty))
+        .collect();
+    let mut caveats = Vec::new();
+    for (result, interval) in likely.slos.iter_mut().zip(intervals) {
+        match interval {
+            None => {}
+            Some(SloInterval::Declined) => {
+                likely.goodput.clear();
+                caveats.extend(decline(result, &notes));
+            }
+            Some(SloInterval::Ms(interval_ms)) => caveats.extend(set_interval(result, interval_ms)),
+        }
+    }
+    for summary in &mut likely.runs {
+        for class in &mut summary.classes {
+            if uncertainty(class).0.is_none() {
+                class.latency_ms.clear();
+                summary.total.latency_ms.clear();
+            }
+        }
+    }
+    caveats.push(CaveatDetail::Predicted.note());
+    caveats.extend(notes);
+    likely.predictions = Some(predictions);
+    likely
+        .caveats
+        .retain(|caveat| caveat.kind() != CaveatKind::Predicted);
+    likely.caveats.extend(caveats);
+    likely
+}
+
+/// `all` has the likely run first, and then those of a faster and a slower server.
+fn predictions(all: [&Evidence; 3], uncertainty: Uncertainty) -> Vec<Prediction> {
     let mut predictions = Vec::new();
-    for class in &report.runs[0].classes {
+    for class in &all[0].runs[0].classes {
+        let (widths, _) = uncertainty(class);
         for metric in METRICS {
             let spreads = all.map(|report| {
                 report.runs[0]
                     .classes
                     .iter()
-                    .find(|own| own.class == class.class)?
+                    .find(|other| other.class == class.class)?
                     .latency_ms
                     .get(&metric)
             });
             let [Some(likely), faster, slower] = spreads else {
                 continue;
             };
-            for (place, quantile) in [0.5, 0.9, 0.95, 0.99].into_iter().enumerate() {
+            for (index, quantile) in [0.5, 0.9, 0.95, 0.99].into_iter().enumerate() {
                 let at =
-                    |spread: &Distribution| [spread.p50, spread.p90, spread.p95, spread.p99][place];
+                    |spread: &Distribution| [spread.p50, spread.p90, spread.p95, spread.p99][index];
                 let values =
                     [Some(likely), faster, slower].map(|spread| at(spread.unwrap_or(likely)));
-                let interval_ms = widths(class).map(|widths| interval(values, metric, widths));
+                let interval_ms = widths.map(|widths| interval(values, metric, widths));
                 predictions.push(Prediction {
                     class: class.class.clone(),
                     metric,
@@ -79,98 +120,77 @@ pub fn predicted_evidence(runs: [&Measured; 3], criteria: &Criteria, reach: Reac
             }
         }
     }
-    let interval_of = |result: &SloResult| {
-        let metric = result.slo.metric()?;
-        let run = &report.runs[0];
-        let class = run
-            .classes
-            .iter()
-            .chain([&run.total])
-            .find(|class| class.class == result.class)?;
-        let likely = result.value?;
-        let value_in = |report: &Evidence| {
-            report
-                .slos
-                .iter()
-                .find(|own| (&own.slo, &own.class) == (&result.slo, &result.class))?
-                .value
-        };
-        Some(widths(class).map(|widths| {
-            interval(
-                all.map(|report| value_in(report).unwrap_or(likely)),
-                metric,
-                widths,
-            )
-        }))
+    predictions
+}
+
+enum SloInterval {
+    /// The class is too far from what the model has seen.
+    Declined,
+    Ms([f64; 2]),
+}
+
+/// `all` has the likely run first, and `result` is one of that run's.
+fn slo_interval(
+    result: &SloResult,
+    all: [&Evidence; 3],
+    uncertainty: Uncertainty,
+) -> Option<SloInterval> {
+    let metric = result.slo.metric()?;
+    let run = &all[0].runs[0];
+    let class = run
+        .classes
+        .iter()
+        .chain([&run.total])
+        .find(|class| class.class == result.class)?;
+    let likely = result.value?;
+    let (Some(widths), _) = uncertainty(class) else {
+        return Some(SloInterval::Declined);
     };
-    let intervals: Vec<_> = report.slos.iter().map(interval_of).collect();
-    let mut doubts = Vec::new();
-    for (result, interval) in report.slos.iter_mut().zip(intervals) {
-        match interval {
-            Some(None) => {
-                result.status = SloStatus::Unknown;
-                (result.value, result.attainment) = (None, None);
-                result.reason.figure = SloFigure::Declined;
-                report.goodput.clear();
-                let is_cause = |note: &&Caveat| match &note.detail {
-                    CaveatDetail::Unseen {
-                        class, is_declined, ..
-                    } => {
-                        *is_declined
-                            && result.slo.covers(class)
-                            && (*class == result.class || result.slo.pooled_as().is_some())
-                    }
-                    _ => false,
-                };
-                let causes: Vec<Caveat> = notes
-                    .iter()
-                    .filter(is_cause)
-                    .map(|note| note.detail.clone().no_pass())
-                    .collect();
-                result.blocks_pass |= causes.is_empty();
-                doubts.extend(causes);
-            }
-            Some(Some(interval_ms @ [low, high])) => {
-                result.interval_ms = Some(interval_ms);
-                if (low..high).contains(&result.limit) {
-                    result.status = SloStatus::Unknown;
-                    doubts.push(
-                        CaveatDetail::WithinInterval {
-                            slo: result.slo.to_string(),
-                            class: result.class.clone(),
-                            interval_ms,
-                        }
-                        .no_pass(),
-                    );
-                }
-            }
-            None => {}
+    let is_same = |other: &&SloResult| other.slo == result.slo && other.class == result.class;
+    let values = all.map(|evidence| {
+        let same = evidence.slos.iter().find(is_same);
+        same.and_then(|same| same.value).unwrap_or(likely)
+    });
+    Some(SloInterval::Ms(interval(values, metric, widths)))
+}
+
+/// Makes a result unknown, and gives those of the `notes` that say why, now withholding a pass.
+fn decline(result: &mut SloResult, notes: &[Caveat]) -> Vec<Caveat> {
+    result.status = SloStatus::Unknown;
+    result.value = None;
+    result.attainment = None;
+    result.reason.figure = SloFigure::Declined;
+    let mut causes = Vec::new();
+    for note in notes {
+        if let CaveatDetail::Unseen {
+            class,
+            is_declined: true,
+            ..
+        } = &note.detail
+            && result.slo.covers(class)
+            && (*class == result.class || result.slo.pooled_as().is_some())
+        {
+            causes.push(note.detail.clone().no_pass());
         }
     }
-    for summary in &mut report.runs {
-        let declines = summary
-            .classes
-            .iter()
-            .map(|class| widths(class).is_none())
-            .collect::<Vec<_>>();
-        summary
-            .classes
-            .iter_mut()
-            .zip(&declines)
-            .filter(|(_, declines)| **declines)
-            .for_each(|(class, _)| class.latency_ms.clear());
-        if declines.contains(&true) {
-            summary.total.latency_ms.clear();
-        }
+    result.blocks_pass |= causes.is_empty();
+    causes
+}
+
+/// A limit that lies within the interval makes the result unknown, and gives a caveat.
+fn set_interval(result: &mut SloResult, interval_ms: [f64; 2]) -> Option<Caveat> {
+    result.interval_ms = Some(interval_ms);
+    let [low, high] = interval_ms;
+    if !(low..high).contains(&result.limit) {
+        return None;
     }
-    report.predictions = Some(predictions);
-    report
-        .caveats
-        .retain(|caveat| caveat.kind() != CaveatKind::Predicted);
-    report
-        .caveats
-        .extend([doubts, vec![CaveatDetail::Predicted.note()], notes].concat());
-    report
+    result.status = SloStatus::Unknown;
+    let detail = CaveatDetail::WithinInterval {
+        slo: result.slo.to_string(),
+        class: result.class.clone(),
+        interval_ms,
+    };
+    Some(detail.no_pass())
 }
 
 /// The SLOs as they would be judged if a run's figures were exact.

@@ -136,11 +136,54 @@ impl Task {
 pub struct Stored {
     id: u64,
     arrival_us: i64,
-    times_us: [i64; 5],
+    ttft_us: StoredTime,
+    e2e_us: StoredTime,
+    max_gap_us: StoredTime,
+    lag_us: StoredTime,
+    wait_us: StoredTime,
     task: i64,
-    counts: [u32; 8],
+    input_tokens: StoredCount,
+    output_tokens: StoredCount,
+    cached_tokens: StoredCount,
+    first_chunk_tokens: StoredCount,
+    planned_input_tokens: StoredCount,
+    planned_output_tokens: StoredCount,
+    expected_cached_tokens: StoredCount,
+    max_tokens: StoredCount,
     copy: u32,
     pub category: u32,
+}
+
+/// An `Option<i64>` in eight bytes, where `i64::MIN` stands for `None`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+struct StoredTime(i64);
+
+impl StoredTime {
+    fn of(us: Option<i64>) -> Self {
+        Self(us.unwrap_or(i64::MIN))
+    }
+
+    #[inline(always)]
+    fn get(self) -> Option<i64> {
+        (self.0 != i64::MIN).then_some(self.0)
+    }
+}
+
+/// An `Option<u32>` in four bytes, where `u32::MAX` stands for `None`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+struct StoredCount(u32);
+
+impl StoredCount {
+    fn of(count: Option<u32>) -> Self {
+        Self(count.map_or(u32::MAX, |count| count.min(u32::MAX - 1)))
+    }
+
+    #[inline(always)]
+    fn get(self) -> Option<u32> {
+        (self.0 != u32::MAX).then_some(self.0)
+    }
 }
 
 impl Stored {
@@ -151,29 +194,23 @@ impl Stored {
 
     pub fn of(row: &Row, category: u32, task: Task) -> Self {
         let Row { served, run, .. } = row;
-        let times = [
-            served.ttft_us,
-            served.e2e_us,
-            served.max_gap_us,
-            run.lag_us,
-            run.wait_us,
-        ];
-        let counts = [
-            served.input_tokens,
-            served.output_tokens,
-            served.cached_tokens,
-            served.first_chunk_tokens,
-            run.planned_input_tokens,
-            run.planned_output_tokens,
-            run.expected_cached_tokens,
-            row.shape.max_tokens,
-        ];
         Self {
             id: row.id,
             arrival_us: row.arrival.0,
             task: task.stored(),
-            times_us: times.map(|us| us.unwrap_or(i64::MIN)),
-            counts: counts.map(|count| count.map_or(u32::MAX, |count| count.min(u32::MAX - 1))),
+            ttft_us: StoredTime::of(served.ttft_us),
+            e2e_us: StoredTime::of(served.e2e_us),
+            max_gap_us: StoredTime::of(served.max_gap_us),
+            lag_us: StoredTime::of(run.lag_us),
+            wait_us: StoredTime::of(run.wait_us),
+            input_tokens: StoredCount::of(served.input_tokens),
+            output_tokens: StoredCount::of(served.output_tokens),
+            cached_tokens: StoredCount::of(served.cached_tokens),
+            first_chunk_tokens: StoredCount::of(served.first_chunk_tokens),
+            planned_input_tokens: StoredCount::of(run.planned_input_tokens),
+            planned_output_tokens: StoredCount::of(run.planned_output_tokens),
+            expected_cached_tokens: StoredCount::of(run.expected_cached_tokens),
+            max_tokens: StoredCount::of(row.shape.max_tokens),
             copy: row.copy,
             category,
         }
@@ -181,26 +218,27 @@ impl Stored {
 
     #[inline(always)]
     pub fn with(self, category: &Category) -> Sample<'_> {
-        let time = |place: usize| Some(self.times_us[place]).filter(|us| *us != i64::MIN);
-        let count = |place: usize| Some(self.counts[place]).filter(|count| *count != u32::MAX);
         Sample {
             id: self.id,
             copy: self.copy,
             arrival: Time(self.arrival_us),
-            ttft_us: time(0),
-            e2e_us: time(1),
-            max_gap_us: time(2),
-            lag_us: time(3),
-            wait_us: time(4),
+            ttft_us: self.ttft_us.get(),
+            e2e_us: self.e2e_us.get(),
+            max_gap_us: self.max_gap_us.get(),
+            lag_us: self.lag_us.get(),
+            wait_us: self.wait_us.get(),
             task: self.task,
-            input_tokens: count(0),
-            output_tokens: count(1),
-            cached_tokens: count(2).or(category.omits_zero_cache_count.then_some(0)),
-            first_chunk_tokens: count(3),
-            planned_input_tokens: count(4),
-            planned_output_tokens: count(5),
-            expected_cached_tokens: count(6),
-            max_tokens: count(7),
+            input_tokens: self.input_tokens.get(),
+            output_tokens: self.output_tokens.get(),
+            cached_tokens: self
+                .cached_tokens
+                .get()
+                .or(category.omits_zero_cache_count.then_some(0)),
+            first_chunk_tokens: self.first_chunk_tokens.get(),
+            planned_input_tokens: self.planned_input_tokens.get(),
+            planned_output_tokens: self.planned_output_tokens.get(),
+            expected_cached_tokens: self.expected_cached_tokens.get(),
+            max_tokens: self.max_tokens.get(),
             category,
         }
     }

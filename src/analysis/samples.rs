@@ -129,7 +129,8 @@ pub struct CachedShare {
 impl CachedShare {
     /// `cached` is the count of the row that is summed: the reported one, or the expected.
     pub fn add(&mut self, row: &Sample, cached: Option<u32>) {
-        if let (true, Some(cached), Some(input)) = (row.has_cache_count(), cached, row.input_tokens)
+        if row.has_cache_count()
+            && let (Some(cached), Some(input)) = (cached, row.input_tokens)
         {
             self.cached += u64::from(cached);
             self.input += u64::from(input);
@@ -237,11 +238,12 @@ impl SamplesBuilder {
             category.class = split.class_of(&category.class, category.model.as_ref());
         }
         let mut gaps_us: HashMap<Name, HashMap<u32, u64>> = HashMap::default();
-        for ((class, model), own) in self.gaps_us.drain() {
+        for ((class, model), of_model) in self.gaps_us.drain() {
             let counts = gaps_us
                 .entry(split.class_of(&class, model.as_ref()))
                 .or_default();
-            own.into_iter()
+            of_model
+                .into_iter()
                 .for_each(|(gap, number)| *counts.entry(gap).or_default() += number);
         }
         self.samples.gaps_us = gaps_us

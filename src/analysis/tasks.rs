@@ -22,7 +22,7 @@ pub struct Member {
     pub start_us: i64,
     pub end_us: i64,
     /// Among the table's samples.
-    pub place: u32,
+    pub index: u32,
     category: u32,
     /// In a run's first request of a task: how many it should have.
     expected: u32,
@@ -45,11 +45,17 @@ pub struct TaskTotals {
     /// The time in which a request of the task was open.
     pub on_server_us: i64,
     pub has_long_tasks: bool,
-    /// For each group of turns: requests, cached tokens and prompt tokens, where the server gave a
-    /// cached count.
-    pub by_turn: [[u64; 3]; TURN_GROUPS],
-    /// The same where it gave none.
-    uncounted_by_turn: [[u64; 3]; TURN_GROUPS],
+    /// For each group of turns, the requests for which the server gave a cached count.
+    pub by_turn: [TurnTotals; TURN_GROUPS],
+    /// For each group of turns, the requests for which the server gave no cached count.
+    uncounted_by_turn: [TurnTotals; TURN_GROUPS],
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct TurnTotals {
+    pub requests: u64,
+    pub cached_tokens: u64,
+    pub input_tokens: u64,
 }
 
 impl TaskTotals {
@@ -76,12 +82,11 @@ impl TaskTotals {
         self.took_us = self.took_us.saturating_add(other.took_us);
         self.on_server_us = self.on_server_us.saturating_add(other.on_server_us);
         self.has_long_tasks |= other.has_long_tasks;
-        let sums = self
-            .by_turn
-            .as_flattened_mut()
-            .iter_mut()
-            .zip(other.by_turn.as_flattened());
-        sums.for_each(|(own, other)| *own += other);
+        for (sum, turns) in self.by_turn.iter_mut().zip(&other.by_turn) {
+            sum.requests += turns.requests;
+            sum.cached_tokens += turns.cached_tokens;
+            sum.input_tokens += turns.input_tokens;
+        }
     }
 }
 
@@ -140,7 +145,7 @@ pub struct TasksBuilder {
 
 impl TasksBuilder {
     /// Rows come in order of arrival. Gives what is known so far of the task that the row starts.
-    pub fn push(&mut self, row: &Row, place: usize, category: u32) -> Task {
+    pub fn push(&mut self, row: &Row, index: usize, category: u32) -> Task {
         if self.totals.len() <= category as usize {
             self.totals
                 .resize(category as usize + 1, TaskTotals::default());
@@ -172,14 +177,17 @@ impl TasksBuilder {
             row,
             position.as_ref().map_or(1, |position| position.turn),
         );
-        let Some(position) =
-            position.filter(|_| row.run.task_requests != Some(1) || row.answers_calls())
-        else {
-            let task = match row.served.e2e_us {
-                _ if row.failed() => Task::Failed,
-                _ if shape.made_calls => Task::Unmeasured,
-                Some(us) if row.succeeded() => Task::Took(us),
-                _ => Task::None,
+        let stands_alone = row.run.task_requests == Some(1) && !row.answers_calls();
+        let position = if stands_alone { None } else { position };
+        let Some(position) = position else {
+            let task = if row.failed() {
+                Task::Failed
+            } else if shape.made_calls {
+                Task::Unmeasured
+            } else if row.succeeded() {
+                row.served.e2e_us.map_or(Task::None, Task::Took)
+            } else {
+                Task::None
             };
             totals.add(task, 1, row.served.e2e_us.unwrap_or(0));
             return task;
@@ -195,9 +203,13 @@ impl TasksBuilder {
             task: key_in_copy(position.task_start_id, row.copy),
             start_us: row.arrival.0,
             end_us: row.arrival.0 + row.served.e2e_us.unwrap_or(0),
-            place: place as u32,
+            index: index as u32,
             category,
-            expected: row.run.task_requests.filter(|_| is_of_run).unwrap_or(0),
+            expected: if is_of_run {
+                row.run.task_requests.unwrap_or(0)
+            } else {
+                0
+            },
             is_first: position.is_first.into(),
             has_failed: row.failed().into(),
             is_timed: (keeps_time && !was_cut && row.served.e2e_us.is_some()).into(),
@@ -244,27 +256,30 @@ impl TasksBuilder {
         let mut unread = members.iter().peekable();
         while let Some(next) = unread.next() {
             let rest = std::iter::from_fn(|| unread.next_if(|member| member.task == next.task));
-            let own: Vec<Member> = std::iter::once(next).chain(rest).collect();
-            let Some(first) = own
+            let of_task: Vec<Member> = std::iter::once(next).chain(rest).collect();
+            let Some(first) = of_task
                 .iter()
                 .find(|member| member.is_first != 0 && member.is_left_out == 0)
             else {
                 continue;
             };
-            let (task, on_server_us) = measure(first, &own);
-            let requests = own.iter().filter(|member| member.is_left_out == 0).count() as u32;
+            let (task, on_server_us) = measure(first, &of_task);
+            let requests = of_task
+                .iter()
+                .filter(|member| member.is_left_out == 0)
+                .count() as u32;
             self.totals[first.category as usize].add(task, requests, on_server_us);
-            if let (Task::Took(us), true) = (
-                task,
-                requests > 1 && !categories[first.category as usize].0.warmup,
-            ) {
+            if let Task::Took(us) = task
+                && requests > 1
+                && !categories[first.category as usize].0.warmup
+            {
                 self.tasks.slowest = self.tasks.slowest.max(Some((us, first.task)));
             }
-            results.push([first.place.into(), task.stored()]);
+            results.push([first.index.into(), task.stored()]);
         }
         drop(unread);
-        for [place, task] in spill::sorted(results.drain(), |[place, _]| *place).iter() {
-            stored.set(place as usize, stored.get(place as usize).with_task(task));
+        for [index, task] in spill::sorted(results.drain(), |[index, _]| *index).iter() {
+            stored.set(index as usize, stored.get(index as usize).with_task(task));
         }
         for (totals, (category, _)) in self
             .totals
@@ -304,7 +319,10 @@ fn position_in_run(row: &Row) -> Option<Position> {
 }
 
 fn add_turn(totals: &mut TaskTotals, row: &Row, turn: u32) {
-    let Some(input) = row.served.input_tokens.filter(|_| row.succeeded()) else {
+    if !row.succeeded() {
+        return;
+    }
+    let Some(input) = row.served.input_tokens else {
         return;
     };
     let (groups, cached) = match row.served.cached_tokens {
@@ -317,9 +335,10 @@ fn add_turn(totals: &mut TaskTotals, row: &Row, turn: u32) {
         .checked_ilog2()
         .map_or(0, |power| power as usize + 1))
     .min(TURN_GROUPS - 1);
-    for (sum, amount) in groups[group].iter_mut().zip([1, cached, input]) {
-        *sum += u64::from(amount);
-    }
+    let sum = &mut groups[group];
+    sum.requests += 1;
+    sum.cached_tokens += u64::from(cached);
+    sum.input_tokens += u64::from(input);
 }
 
 /// A task's result, and the time in which any of its requests was open. `members` are in order of
@@ -345,10 +364,12 @@ fn measure(first: &Member, members: &[Member]) -> (Task, i64) {
     let is_whole = !ends_on_a_call
         && members.len() >= first.expected as usize
         && sent.all(|member| member.is_timed != 0);
-    let task = match (has_failed, is_whole) {
-        (true, _) => Task::Failed,
-        (_, true) => Task::Took(end_us - first.start_us),
-        _ => Task::Unmeasured,
+    let task = if has_failed {
+        Task::Failed
+    } else if is_whole {
+        Task::Took(end_us - first.start_us)
+    } else {
+        Task::Unmeasured
     };
     (task, on_server_us)
 }

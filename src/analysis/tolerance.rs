@@ -52,7 +52,7 @@ impl Tolerance {
                 .is_none_or(|name| classes::includes(name, class))
                 && known.metric.map_or(!is_rate, |named| named == metric)
         };
-        let found = tolerances.iter().filter(applies).max_by_key(|known| {
+        let most_specific = tolerances.iter().filter(applies).max_by_key(|known| {
             // Of two names that include a class, the longer has its model too.
             let name_length = known.class.as_ref().map_or(0, String::len);
             if means_class(known) {
@@ -61,7 +61,7 @@ impl Tolerance {
                 (name_length, known.metric.is_some())
             }
         });
-        found.map_or(
+        most_specific.map_or(
             if is_rate {
                 ERROR_RATE_TOLERANCE
             } else {

@@ -44,6 +44,10 @@ impl<T> BySide<T> {
             candidate: value_of(Side::Candidate),
         }
     }
+
+    pub(super) fn each<U>(&self, mut convert: impl FnMut(&T) -> U) -> BySide<U> {
+        BySide::from_fn(|side| convert(&self[side]))
+    }
 }
 
 impl<T> Index<Side> for BySide<T> {

@@ -6,7 +6,8 @@ use super::model::ServerModel;
 /// queue magnifies that.
 pub const SPEED_ERROR: f64 = 0.04;
 /// It is then widened by this for what the model lacks: for a first token, and for a later one.
-const FORM_ERRORS: [f64; 2] = [0.06, 0.025];
+const FIRST_TOKEN_FORM_ERROR: f64 = 0.06;
+const LATER_TOKEN_FORM_ERROR: f64 = 0.025;
 /// And by so much of the error on held-out requests.
 const HELD_OUT_WEIGHT: f64 = 0.6;
 /// The few requests that are held out show this much error by chance. What is beyond it is a lack
@@ -39,33 +40,49 @@ pub struct Extrapolation {
     pub prompt_tokens: u32,
 }
 
+/// How many times an operating point is beyond what was seen, in each direction. Each is at least 1.
+struct Ratios {
+    more_requests: f64,
+    fewer_requests: f64,
+    prompt_tokens: f64,
+    tokens_in_use: f64,
+}
+
 impl ServerModel {
-    /// Each as many times what was seen: more requests, fewer requests, longer prompts, and more
-    /// tokens in use.
-    fn ratios(&self, operating_point: OperatingPoint) -> [f64; 4] {
+    fn ratios(&self, operating_point: OperatingPoint) -> Ratios {
         let seen = &self.seen;
-        let over = |own: u32, most: u32| (f64::from(own) / f64::from(most.max(1))).max(1.0);
-        [
-            over(operating_point.running[1], seen.running_requests[1]),
-            over(seen.running_requests[0], operating_point.running[0]),
-            over(operating_point.prompt_tokens, seen.prompt_tokens[1]),
-            over(operating_point.tokens_in_use, seen.most_tokens_in_use),
-        ]
+        let [running_median, running_p95] = operating_point.running;
+        let [fewest_running, most_running] = seen.running_requests;
+        let [_, longest_prompt] = seen.prompt_tokens;
+        let over = |value: u32, most: u32| (f64::from(value) / f64::from(most.max(1))).max(1.0);
+        Ratios {
+            more_requests: over(running_p95, most_running),
+            fewer_requests: over(fewest_running, running_median),
+            prompt_tokens: over(operating_point.prompt_tokens, longest_prompt),
+            tokens_in_use: over(operating_point.tokens_in_use, seen.most_tokens_in_use),
+        }
     }
 
     /// `None` within what was seen, or nearly so.
     pub fn extrapolation(&self, operating_point: OperatingPoint) -> Option<Extrapolation> {
-        let ratios @ [more, fewer, prompt, tokens] = self.ratios(operating_point);
-        ratios
-            .iter()
-            .any(|ratio| *ratio > 1.25)
-            .then_some(Extrapolation {
-                is_too_far: more > MOST_RUNNING
-                    || prompt > MOST_PROMPT
-                    || tokens > MOST_TOKENS_IN_USE,
-                concurrency: operating_point.running[usize::from(fewer <= more.max(tokens))].max(1),
-                prompt_tokens: operating_point.prompt_tokens,
-            })
+        let ratios = self.ratios(operating_point);
+        let busier = ratios.more_requests.max(ratios.tokens_in_use);
+        if busier.max(ratios.fewer_requests).max(ratios.prompt_tokens) <= 1.25 {
+            return None;
+        }
+        let [running_median, running_p95] = operating_point.running;
+        let concurrency = if busier >= ratios.fewer_requests {
+            running_p95
+        } else {
+            running_median
+        };
+        Some(Extrapolation {
+            is_too_far: ratios.more_requests > MOST_RUNNING
+                || ratios.prompt_tokens > MOST_PROMPT
+                || ratios.tokens_in_use > MOST_TOKENS_IN_USE,
+            concurrency: concurrency.max(1),
+            prompt_tokens: operating_point.prompt_tokens,
+        })
     }
 
     /// The logarithm of the factor that widens an interval of a first token's time, and of a later
@@ -73,13 +90,14 @@ impl ServerModel {
     pub fn widths(&self, operating_point: OperatingPoint) -> Option<[f64; 2]> {
         if self
             .extrapolation(operating_point)
-            .is_some_and(|gap| gap.is_too_far)
+            .is_some_and(|extrapolation| extrapolation.is_too_far)
         {
             return None;
         }
-        let [more, fewer, prompt, tokens] = self.ratios(operating_point).map(f64::ln);
-        let distance = (DISTANCE_WEIGHT * more.max(fewer).hypot(prompt))
-            .hypot(TOKENS_DISTANCE_WEIGHT * tokens);
+        let ratios = self.ratios(operating_point);
+        let in_requests = ratios.more_requests.ln().max(ratios.fewer_requests.ln());
+        let distance = (DISTANCE_WEIGHT * in_requests.hypot(ratios.prompt_tokens.ln()))
+            .hypot(TOKENS_DISTANCE_WEIGHT * ratios.tokens_in_use.ln());
         let error = self.held_out_error;
         // Whole replies do not tell prefill from decoding well.
         let unstreamed = if error.tpot.is_none() {
@@ -100,8 +118,8 @@ impl ServerModel {
                 .hypot(unstreamed)
         };
         Some([
-            width(FORM_ERRORS[0], error.ttft).hypot(untried_cache),
-            width(FORM_ERRORS[1], error.tpot.unwrap_or(error.ttft)),
+            width(FIRST_TOKEN_FORM_ERROR, error.ttft).hypot(untried_cache),
+            width(LATER_TOKEN_FORM_ERROR, error.tpot.unwrap_or(error.ttft)),
         ])
     }
 }

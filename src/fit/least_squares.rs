@@ -13,21 +13,19 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 /// Solves a positive definite system whose rows end in their right sides, by Gauss–Jordan
 /// elimination.
 fn solve<const N: usize>(mut rows: [Vec<f64>; N]) -> [f64; N] {
-    for place in 0..N {
-        let pivot = rows[place].clone();
-        for row in rows
-            .iter_mut()
-            .enumerate()
-            .filter(|(other, _)| *other != place)
-            .map(|(_, row)| row)
-        {
-            let factor = row[place] / pivot[place];
+    for index in 0..N {
+        let pivot = rows[index].clone();
+        for (other, row) in rows.iter_mut().enumerate() {
+            if other == index {
+                continue;
+            }
+            let factor = row[index] / pivot[index];
             row.iter_mut()
                 .zip(&pivot)
                 .for_each(|(value, above)| *value -= factor * above);
         }
     }
-    std::array::from_fn(|place| rows[place][N] / rows[place][place])
+    std::array::from_fn(|index| rows[index][N] / rows[index][index])
 }
 
 /// The best parameters that so many rounds find, and their sum of squares.
@@ -36,25 +34,27 @@ pub fn minimise<const N: usize>(
     rounds: usize,
     residuals: impl Fn(&[f64; N]) -> Vec<f64>,
 ) -> ([f64; N], f64) {
-    let mut best = (start, residuals(&start));
+    let mut best = start;
+    let mut best_residuals = residuals(&start);
     let mut rounds_in_vain = 0;
     for round in 0..rounds {
-        let (at, here) = best.clone();
+        let at = best;
+        let here = best_residuals.clone();
         let probe = if round % 2 == 0 { PROBE } else { -PROBE } * f64::from(1 + rounds_in_vain);
-        let slopes: [Vec<f64>; N] = std::array::from_fn(|place| {
+        let slopes: [Vec<f64>; N] = std::array::from_fn(|index| {
             let mut moved = at;
-            moved[place] += probe;
+            moved[index] += probe;
             residuals(&moved)
                 .iter()
                 .zip(&here)
                 .map(|(there, here)| (there - here) / probe)
                 .collect()
         });
-        let normal: [Vec<f64>; N] = slopes.each_ref().map(|own| {
+        let normal: [Vec<f64>; N] = slopes.each_ref().map(|slope| {
             slopes
                 .iter()
-                .map(|other| dot(own, other))
-                .chain([-dot(own, &here)])
+                .map(|other| dot(slope, other))
+                .chain([-dot(slope, &here)])
                 .collect()
         });
         rounds_in_vain += 1;
@@ -62,14 +62,15 @@ pub fn minimise<const N: usize>(
             let mut rows = normal.clone();
             rows.iter_mut()
                 .enumerate()
-                .for_each(|(place, row)| row[place] += damping);
+                .for_each(|(index, row)| row[index] += damping);
             let moves = solve(rows);
-            let tried = std::array::from_fn(|place| {
-                at[place] + moves[place].clamp(-LONGEST_MOVE, LONGEST_MOVE)
+            let tried = std::array::from_fn(|index| {
+                at[index] + moves[index].clamp(-LONGEST_MOVE, LONGEST_MOVE)
             });
             let there = residuals(&tried);
-            if dot(&there, &there) < dot(&best.1, &best.1) {
-                best = (tried, there);
+            if dot(&there, &there) < dot(&best_residuals, &best_residuals) {
+                best = tried;
+                best_residuals = there;
                 rounds_in_vain = 0;
             }
         }
@@ -77,7 +78,7 @@ pub fn minimise<const N: usize>(
             break;
         }
     }
-    (best.0, dot(&best.1, &best.1))
+    (best, dot(&best_residuals, &best_residuals))
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 pub use extrapolation::{Extrapolation, OperatingPoint, SPEED_ERROR};
 use model::{HeldOutError, Limits, MODEL_VERSION, OwnError, Seen};
 pub use model::{ServerModel, has_more_hits};
-use observed::{Modelled, Observed, Request};
+use observed::{Latency, Modelled, Observed, Request};
 use search::{Known, Search, cached_share_error};
 
 use crate::error::{Error, Result};
@@ -31,8 +31,8 @@ const FEWEST_MEASURED: usize = 40;
 const MOST_ERROR: f64 = 1.0;
 
 /// Every fourth of twenty stretches of a run.
-fn is_held_out(place: usize, run: &Observed) -> bool {
-    place * 20 / run.requests.len() % 4 == 2
+fn is_held_out(index: usize, run: &Observed) -> bool {
+    index * 20 / run.requests.len() % 4 == 2
 }
 
 /// Whether a request costs a server more than its tokens do.
@@ -75,7 +75,7 @@ pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
     let measured = runs
         .iter()
         .flat_map(|run| &run.requests)
-        .filter(|request| request.measured.latencies(request)[0].is_some())
+        .filter(|request| request.measured_ms(Latency::First).is_some())
         .count();
     if measured < FEWEST_MEASURED {
         return Err(Error::input(format!(
@@ -85,7 +85,7 @@ pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
             counted(measured, "request")
         )));
     }
-    let without_some = Search::new(&runs, |place, run| !is_held_out(place, run)).run(known);
+    let without_some = Search::new(&runs, |index, run| !is_held_out(index, run)).run(known);
     let held_out_error = error_among(&runs, &without_some.settings, is_held_out);
     let settings = Search::new(&runs, |_, _| true)
         .refine(&without_some, 12)
@@ -147,13 +147,13 @@ fn identity(tables: &[Table]) -> Result<BTreeMap<String, String>> {
         .iter()
         .filter_map(|table| Some((table, table.manifest.replay.as_ref()?)))
     {
-        let own = [
+        let of_run = [
             ("dialect", record.server.dialect.clone()),
             ("version", record.server.version.clone().unwrap_or_default()),
         ];
-        let mut own = own.into_iter().filter(|(_, value)| !value.is_empty());
-        let other_fact =
-            own.find(|(name, value)| facts.entry((*name).into()).or_insert(value.clone()) != value);
+        let mut of_run = of_run.into_iter().filter(|(_, value)| !value.is_empty());
+        let other_fact = of_run
+            .find(|(name, value)| facts.entry((*name).into()).or_insert(value.clone()) != value);
         let mut published = Setting::ALL
             .iter()
             .filter_map(|setting| Some((setting.word(), record.setting(*setting)?)));
@@ -200,7 +200,7 @@ fn own_error(runs: &[Observed], settings: &Settings) -> OwnError {
     let is_over_the_model = |run: &Observed| {
         let (mut measured, mut modelled, mut prompts) = (0u64, 0u64, 0u64);
         let mut requests = 0;
-        for ((request, own), most) in run
+        for ((request, limited), most) in run
             .requests
             .iter()
             .zip(run.replay(settings))
@@ -210,7 +210,7 @@ fn own_error(runs: &[Observed], settings: &Settings) -> OwnError {
                 continue;
             };
             measured += u64::from(cached.min(most.cached_tokens));
-            modelled += u64::from(own.cached_tokens);
+            modelled += u64::from(limited.cached_tokens);
             prompts += u64::from(request.prompt_tokens);
             requests += 1;
         }
@@ -228,7 +228,8 @@ fn error_among(
     settings: &Settings,
     counts: fn(usize, &Observed) -> bool,
 ) -> HeldOutError {
-    let mut errors = [Vec::new(), Vec::new()];
+    let mut ttft_errors = Vec::new();
+    let mut tpot_errors = Vec::new();
     let mut cache_errors = Vec::new();
     let mut requests = 0;
     for run in runs {
@@ -238,22 +239,12 @@ fn error_among(
             .iter()
             .zip(&modelled)
             .enumerate()
-            .filter(|(place, _)| counts(*place, run))
+            .filter(|(index, _)| counts(*index, run))
             .map(|(_, both)| both)
             .collect();
         requests += counted.len();
-        for (metric, errors) in errors.iter_mut().enumerate() {
-            let both = |(request, modelled): &(&Request, &Modelled)| {
-                request.measured.latencies(request)[metric]
-                    .zip(modelled.times.latencies(request)[metric])
-            };
-            let (real, model): (Vec<f64>, Vec<f64>) = counted.iter().filter_map(both).unzip();
-            errors.extend(
-                [0.5, 0.95].iter().filter_map(|q| {
-                    Some((at(model.clone(), *q)? / at(real.clone(), *q)?).ln().abs())
-                }),
-            );
-        }
+        ttft_errors.extend(quantile_errors(&counted, Latency::First));
+        tpot_errors.extend(quantile_errors(&counted, Latency::PerToken));
         if run
             .requests
             .iter()
@@ -268,10 +259,26 @@ fn error_among(
     };
     HeldOutError {
         requests,
-        ttft: mean(&errors[0]).unwrap_or(0.0),
-        tpot: mean(&errors[1]),
+        ttft: mean(&ttft_errors).unwrap_or(0.0),
+        tpot: mean(&tpot_errors),
         cached_share: mean(&cache_errors),
     }
+}
+
+/// How far the model's median and p95 are off, as absolute logarithms of ratios.
+fn quantile_errors(requests: &[(&Request, &Modelled)], latency: Latency) -> Vec<f64> {
+    let (real, model): (Vec<f64>, Vec<f64>) = requests
+        .iter()
+        .filter_map(|(request, modelled)| {
+            request
+                .measured_ms(latency)
+                .zip(modelled.times.latency_ms(latency, request))
+        })
+        .unzip();
+    [0.5, 0.95]
+        .into_iter()
+        .filter_map(|q| Some((at(model.clone(), q)? / at(real.clone(), q)?).ln().abs()))
+        .collect()
 }
 
 fn seen(runs: &[Observed], settings: &Settings) -> Seen {
@@ -281,7 +288,7 @@ fn seen(runs: &[Observed], settings: &Settings) -> Seen {
     let timed = || {
         requests()
             .zip(&modelled)
-            .filter(|(request, _)| request.measured.latencies(request)[0].is_some())
+            .filter(|(request, _)| request.measured_ms(Latency::First).is_some())
     };
     let range = |value: &dyn Fn((&Request, &Modelled)) -> u32| {
         [0.02, 1.0].map(|q| at(timed().map(value).collect(), q).unwrap_or(1))

@@ -16,7 +16,8 @@ const MOST_FIT_ERROR: f64 = 0.4;
 /// A cached share that is further off than this points at the cache.
 const MOST_CACHE_ERROR: f64 = 0.15;
 /// So does one that is this much higher than the model's, in shares and as a factor.
-const MORE_HITS: [f64; 2] = [0.05, 1.5];
+const MORE_HITS_SHARE: f64 = 0.05;
+const MORE_HITS_FACTOR: f64 = 1.5;
 const REMEDY: &str = "Make it again with `tailgate fit`";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -94,7 +95,8 @@ impl Limits {
             max_running: u32::try_from(settings.slots).ok(),
             batch_tokens: settings.batch_tokens,
             kv_tokens: settings.kv_tokens,
-            prefix_cache_tokens: Some(settings.cache_tokens).filter(|tokens| *tokens < u64::MAX),
+            prefix_cache_tokens: (settings.cache_tokens < u64::MAX)
+                .then_some(settings.cache_tokens),
             block_tokens: settings.block_tokens,
         }
     }
@@ -112,22 +114,23 @@ impl ServerModel {
                 error.line()
             )
         };
-        let found = serde_json::from_str::<Version>(text)
+        let version = serde_json::from_str::<Version>(text)
             .map_err(damaged)?
             .model_version;
-        if found > MODEL_VERSION {
+        if version > MODEL_VERSION {
             return Err(ReadError::NewerFormat {
-                found: found.to_string(),
+                found: version.to_string(),
                 known: MODEL_VERSION,
             }
             .to_string());
         }
         let model: Self = serde_json::from_str(text).map_err(damaged)?;
-        model.impossible_field().map_or(Ok(model), |field| {
-            Err(format!(
+        if let Some(field) = model.impossible_field() {
+            return Err(format!(
                 "`{field}` has a value that no server can have. {REMEDY}"
-            ))
-        })
+            ));
+        }
+        Ok(model)
     }
 
     fn impossible_field(&self) -> Option<String> {
@@ -177,11 +180,11 @@ impl ServerModel {
     /// Few replies end within the stretches that are held out, so their TPOT counts only where
     /// nothing better is known.
     pub fn fit_error(&self) -> f64 {
-        let own = self
+        let on_all_requests = self
             .own_error
             .map(|error| error.times)
             .or(self.held_out_error.tpot);
-        self.held_out_error.ttft.max(own.unwrap_or(0.0))
+        self.held_out_error.ttft.max(on_all_requests.unwrap_or(0.0))
     }
 
     pub fn explains_its_runs(&self) -> bool {
@@ -203,7 +206,7 @@ impl ServerModel {
     }
 
     /// Keeps what a model says nothing about, such as the faults.
-    pub fn in_place_of(&self, usual: Settings) -> Settings {
+    pub fn in_place_of(&self, defaults: Settings) -> Settings {
         let Limits {
             max_running,
             batch_tokens,
@@ -220,14 +223,13 @@ impl ServerModel {
             cache_tokens: prefix_cache_tokens.unwrap_or(Settings::default().cache_tokens),
             block_tokens,
             noise: 0.0,
-            ..usual
+            ..defaults
         }
     }
 }
 
 /// Takes two cached shares of the same requests.
 pub fn has_more_hits(measured: f64, modelled: f64) -> bool {
-    let [least, factor] = MORE_HITS;
-    measured - modelled > MOST_CACHE_ERROR
-        || measured - modelled > least && measured > factor * modelled
+    let excess = measured - modelled;
+    excess > MOST_CACHE_ERROR || excess > MORE_HITS_SHARE && measured > MORE_HITS_FACTOR * modelled
 }

@@ -46,24 +46,34 @@ pub struct Modelled {
     pub load: [u32; 2],
 }
 
+/// The two latencies that a model is fitted to.
+#[derive(Clone, Copy)]
+pub enum Latency {
+    /// The time to the first token or, without streaming, to the end.
+    First,
+    PerToken,
+}
+
+impl Request {
+    pub fn measured_ms(&self, latency: Latency) -> Option<f64> {
+        self.measured.latency_ms(latency, self)
+    }
+}
+
 impl Times {
-    /// In milliseconds: the time to the first token or, without streaming, to the end; and the time
-    /// for each token.
-    pub fn latencies(self, request: &Request) -> [Option<f64>; 2] {
+    /// Gives `None` where the real `request` has no such measurement, so that a model is compared only where the server was.
+    pub fn latency_ms(self, latency: Latency, request: &Request) -> Option<f64> {
         let is_streamed = request.measured.first_token_us.is_some();
-        let first_us = if is_streamed {
-            self.first_token_us
-        } else {
-            request.measured.end_us.and(self.end_us)
+        let has_ended = request.measured.end_us.is_some();
+        let us = match latency {
+            Latency::First if is_streamed => self.first_token_us? as f64,
+            Latency::First if has_ended => self.end_us? as f64,
+            Latency::PerToken if is_streamed && has_ended && request.output_tokens > 1 => {
+                (self.end_us? - self.first_token_us?) as f64 / f64::from(request.output_tokens - 1)
+            }
+            _ => return None,
         };
-        let decode_us = self
-            .end_us
-            .zip(first_us)
-            .filter(|_| is_streamed && request.measured.end_us.is_some());
-        let per_token = decode_us
-            .filter(|_| request.output_tokens > 1)
-            .map(|(end, first)| (end - first) as f64 / f64::from(request.output_tokens - 1));
-        [first_us.map(|us| us as f64), per_token].map(|us| us.map(|us| us.max(1.0) / 1e3))
+        Some(us.max(1.0) / 1e3)
     }
 }
 

@@ -31,7 +31,7 @@ fn request_of(row: &Row, start_us: i64) -> Option<Request> {
         _ => true,
     };
     // A closed loop's follow-ups may have gone with stand-ins for the replies.
-    let reply_tokens = Some(generated).filter(|_| row.run.concurrency.is_none());
+    let reply_tokens = row.run.concurrency.is_none().then_some(generated);
     // It only waited until its run was cut, and following its blocks would use up the steps.
     let blocks = if served.outcome == Some(Outcome::Cancelled) && served.ttft_us.is_none() {
         Default::default()
@@ -50,7 +50,11 @@ fn request_of(row: &Row, start_us: i64) -> Option<Request> {
         blocks,
         measured: Times {
             first_token_us: served.ttft_us.map(|us| us - lag_us),
-            end_us: served.e2e_us.filter(|_| is_timed).map(|us| us - lag_us),
+            end_us: if is_timed {
+                served.e2e_us.map(|us| us - lag_us)
+            } else {
+                None
+            },
         },
         cached_tokens: row.possible_cached_tokens(),
     })
@@ -95,8 +99,11 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
             is_whole = false;
             break;
         }
-        failed += usize::from(row.failed());
-        let Some(request) = request_of(&row, start_us).filter(|_| !row.failed()) else {
+        if row.failed() {
+            failed += 1;
+            continue;
+        }
+        let Some(request) = request_of(&row, start_us) else {
             continue;
         };
         let took_us = row.served.e2e_us.unwrap_or(0).max(1);
@@ -109,8 +116,9 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
         if earliest_ends_us.len() > FEWEST_ENDED {
             earliest_ends_us.pop();
         }
-        completed
-            .extend((row.served.outcome != Some(Outcome::Cancelled)).then_some(requests.len()));
+        if row.served.outcome != Some(Outcome::Cancelled) {
+            completed.push(requests.len());
+        }
         requests.push(request);
     }
     let failures = share(failed, failed + requests.len());
@@ -127,28 +135,36 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
             "it has no latencies. Give a run of `tailgate replay`, or a recording".into(),
         ));
     }
-    // vLLM and Dynamo give a cached count only when it is not zero. Without the misses any cache
-    // would fit.
-    if requests
+    fill_omitted_zeros(&mut requests, &completed);
+    requests.sort_by_key(|request| request.sent_us);
+    if !is_whole {
+        forget_times_after_last_sent(&mut requests);
+    }
+    Ok(Observed {
+        requests,
+        concurrency,
+    })
+}
+
+/// vLLM and Dynamo give a cached count only when it is not zero. Without the misses any cache would fit.
+fn fill_omitted_zeros(requests: &mut [Request], completed: &[usize]) {
+    let least_cached = requests
         .iter()
         .filter_map(|request| request.cached_tokens)
-        .min()
-        > Some(0)
-    {
-        completed
-            .into_iter()
-            .for_each(|place| _ = requests[place].cached_tokens.get_or_insert(0));
+        .min();
+    if least_cached > Some(0) {
+        for &index in completed {
+            requests[index].cached_tokens.get_or_insert(0);
+        }
     }
-    requests.sort_by_key(|request| request.sent_us);
-    // These met requests that are left out.
-    let last_us = if is_whole {
-        i64::MAX
-    } else {
-        requests[requests.len() - 1].sent_us
-    };
+}
+
+/// After the last request that is kept was sent, the real server also had requests that the model will not get. Times from then on cannot be compared.
+fn forget_times_after_last_sent(requests: &mut [Request]) {
+    let last_us = requests[requests.len() - 1].sent_us;
     for Request {
         sent_us, measured, ..
-    } in &mut requests
+    } in requests
     {
         let is_in_time = |us: &i64| *sent_us + us <= last_us;
         *measured = Times {
@@ -156,8 +172,4 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
             end_us: measured.end_us.filter(is_in_time),
         };
     }
-    Ok(Observed {
-        requests,
-        concurrency,
-    })
 }

@@ -6,12 +6,12 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::least_squares::minimise;
-use super::observed::{Modelled, Observed, Request};
+use super::observed::{Latency, Modelled, Observed, Request};
 use crate::seed;
 use crate::sim::Settings;
 use crate::sim::model::costs::Costs;
 
-pub const PARAMETERS: usize = 15;
+const PARAMETERS: usize = 15;
 /// The quantiles of a run that the model must match, each as the mean over some ranks.
 const BANDS: [Range<f64>; 6] = [
     0.02..0.2,
@@ -27,7 +27,7 @@ const LARGE_ERROR: f64 = 0.05;
 /// The loss has several valleys, so the last search starts from so many places.
 const STARTS: u64 = 12;
 /// A time per token is measured more exactly than a first token's.
-const METRIC_WEIGHTS: [f64; 2] = [1.0, 2.0];
+const PER_TOKEN_WEIGHT: f64 = 2.0;
 /// Requests are also compared in so many groups: by the length of their prompts, and along the run.
 const GROUPS: usize = 5;
 const GROUP_WEIGHT: f64 = 0.7;
@@ -68,94 +68,101 @@ impl Fitted {
     }
 }
 
-/// Logarithms, so that no cost is negative and each moves by its own scale.
-fn costs(parameters: &[f64; PARAMETERS]) -> Costs {
-    let [
-        step,
-        request,
-        full,
-        half,
-        context,
-        prefill_step,
-        prefill,
-        attention,
-        odds,
-        delay,
-        token_delay,
-        random_delay,
-        front_end,
-        wander,
-        beside_prefill,
-    ] = parameters.map(|value| value.clamp(-20.0, 14.0).exp());
-    Costs {
-        step_ms: step,
-        per_request_ms: request,
-        full_batch_ms: full,
-        half_batch_tokens: half,
-        per_1000_context_tokens_ms: context,
-        prefill_step_ms: prefill_step,
-        per_1000_context_tokens_beside_prefill_ms: beside_prefill,
-        per_1000_prefill_tokens_ms: prefill,
-        per_million_attended_tokens_ms: attention,
-        overlap: odds / (1.0 + odds),
-        delay_ms: delay,
-        delay_per_1000_prompt_tokens_ms: token_delay,
-        random_delay_ms: random_delay,
-        front_end_ms: front_end,
-        wander: wander.min(0.5),
-    }
+/// One cost that the search varies.
+struct Parameter {
+    field: fn(&mut Costs) -> &mut f64,
+    guess: Guess,
 }
 
-/// From the quickest requests, which met the least of any queue or batch.
+/// Where the search for a cost starts.
+enum Guess {
+    Fixed(f64),
+    /// The guessed time of a step, divided by this.
+    StepOver(f64),
+    /// The guessed time to prefill 1,000 tokens, divided by this.
+    PrefillOver(f64),
+}
+
+const fn parameter(field: fn(&mut Costs) -> &mut f64, guess: Guess) -> Parameter {
+    Parameter { field, guess }
+}
+
+const PARAMETER_TABLE: [Parameter; PARAMETERS] = [
+    parameter(|costs| &mut costs.step_ms, Guess::StepOver(1.0)),
+    parameter(|costs| &mut costs.per_request_ms, Guess::StepOver(300.0)),
+    parameter(|costs| &mut costs.full_batch_ms, Guess::StepOver(30.0)),
+    parameter(|costs| &mut costs.half_batch_tokens, Guess::Fixed(4.0)),
+    parameter(
+        |costs| &mut costs.per_1000_context_tokens_ms,
+        Guess::StepOver(400.0),
+    ),
+    parameter(|costs| &mut costs.prefill_step_ms, Guess::StepOver(10.0)),
+    parameter(
+        |costs| &mut costs.per_1000_prefill_tokens_ms,
+        Guess::PrefillOver(1.0),
+    ),
+    parameter(
+        |costs| &mut costs.per_million_attended_tokens_ms,
+        Guess::PrefillOver(50.0),
+    ),
+    parameter(|costs| &mut costs.overlap, Guess::Fixed(1.0)),
+    parameter(|costs| &mut costs.delay_ms, Guess::Fixed(4.0)),
+    parameter(
+        |costs| &mut costs.delay_per_1000_prompt_tokens_ms,
+        Guess::Fixed(3.0),
+    ),
+    parameter(|costs| &mut costs.random_delay_ms, Guess::Fixed(2.0)),
+    parameter(|costs| &mut costs.front_end_ms, Guess::Fixed(0.5)),
+    parameter(|costs| &mut costs.wander, Guess::Fixed(0.05)),
+    parameter(
+        |costs| &mut costs.per_1000_context_tokens_beside_prefill_ms,
+        Guess::StepOver(150.0),
+    ),
+];
+
+/// The search works on logarithms, so that no cost is negative and each moves by its own scale.
+fn costs(logarithms: &[f64; PARAMETERS]) -> Costs {
+    let mut costs = Costs::default();
+    for (parameter, logarithm) in PARAMETER_TABLE.iter().zip(logarithms) {
+        *(parameter.field)(&mut costs) = logarithm.clamp(-20.0, 14.0).exp();
+    }
+    // The overlap is searched as odds, which keeps it a share.
+    costs.overlap /= 1.0 + costs.overlap;
+    costs.wander = costs.wander.min(0.5);
+    costs
+}
+
+/// Guesses from the quickest requests, which met the least of any queue or batch.
 fn first_guess(runs: &[Observed]) -> [f64; PARAMETERS] {
-    type Figure<'a> = &'a dyn Fn(&Request, [Option<f64>; 2]) -> Option<f64>;
-    let low = |value: Figure| {
+    let low = |value: fn(&Request) -> Option<f64>| {
         let requests = runs.iter().flat_map(|run| &run.requests);
-        let mut values: Vec<f64> = requests
-            .filter_map(|request| value(request, request.measured.latencies(request)))
-            .collect();
+        let mut values: Vec<f64> = requests.filter_map(value).collect();
         values.sort_by(f64::total_cmp);
         values.get(values.len() / 20).copied()
     };
-    let of_whole_replies =
-        || low(&|request, [whole, _]| Some(whole? / f64::from(request.output_tokens)));
-    let step = 0.8
-        * low(&|_, [_, per_token]| per_token)
-            .or_else(of_whole_replies)
-            .unwrap_or(10.0);
-    let uncached = |request: &Request| {
-        request
-            .prompt_tokens
-            .saturating_sub(request.cached_tokens.unwrap_or(0))
-            .max(1)
+    let per_output_token = |request: &Request| {
+        Some(request.measured_ms(Latency::First)? / f64::from(request.output_tokens))
     };
-    let prefill = 0.7
-        * low(&|request, [first, _]| Some(first? * 1e3 / f64::from(uncached(request))))
-            .unwrap_or(50.0);
-    let guess = [
-        step,
-        step / 300.0,
-        step / 30.0,
-        4.0,
-        step / 400.0,
-        step / 10.0,
-        prefill,
-        prefill / 50.0,
-        1.0,
-        4.0,
-        3.0,
-        2.0,
-        0.5,
-        0.05,
-        step / 150.0,
-    ];
-    guess.map(f64::ln)
+    let per_1000_uncached = |request: &Request| {
+        let cached = request.cached_tokens.unwrap_or(0);
+        let uncached = request.prompt_tokens.saturating_sub(cached).max(1);
+        Some(request.measured_ms(Latency::First)? * 1e3 / f64::from(uncached))
+    };
+    let per_token = low(|request| request.measured_ms(Latency::PerToken));
+    let step = 0.8 * per_token.or_else(|| low(per_output_token)).unwrap_or(10.0);
+    let prefill = 0.7 * low(per_1000_uncached).unwrap_or(50.0);
+    let guesses = PARAMETER_TABLE.map(|parameter| match parameter.guess {
+        Guess::Fixed(value) => value,
+        Guess::StepOver(divisor) => step / divisor,
+        Guess::PrefillOver(divisor) => prefill / divisor,
+    });
+    guesses.map(f64::ln)
 }
 
 /// One metric of one run: the requests that count, and the groups in which they are compared.
 struct Target {
     run: usize,
-    metric: usize,
+    latency: Latency,
     members: Vec<usize>,
     groups: Vec<Vec<usize>>,
     figures: Vec<f64>,
@@ -168,7 +175,7 @@ impl Target {
             values.sum::<f64>() / count as f64
         };
         let of_group = |group: &Vec<usize>| {
-            GROUP_WEIGHT * mean(&mut group.iter().map(|place| values[*place]), group.len())
+            GROUP_WEIGHT * mean(&mut group.iter().map(|index| values[*index]), group.len())
         };
         let mut figures: Vec<f64> = self.groups.iter().map(of_group).collect();
         values.sort_unstable_by(f64::total_cmp);
@@ -193,29 +200,31 @@ impl<'a> Search<'a> {
     /// their places.
     pub fn new(runs: &'a [Observed], counts: impl Fn(usize, &Observed) -> bool) -> Self {
         let mut targets = Vec::new();
-        for (run, metric) in (0..runs.len()).flat_map(|run| [(run, 0), (run, 1)]) {
+        for (run, latency) in
+            (0..runs.len()).flat_map(|run| [(run, Latency::First), (run, Latency::PerToken)])
+        {
             let requests = &runs[run].requests;
-            let value = |place: usize| requests[place].measured.latencies(&requests[place])[metric];
+            let value = |index: usize| requests[index].measured_ms(latency);
             let members: Vec<usize> = (0..requests.len())
-                .filter(|place| counts(*place, &runs[run]) && value(*place).is_some())
+                .filter(|index| counts(*index, &runs[run]) && value(*index).is_some())
                 .collect();
             if members.len() < GROUPS {
                 continue;
             }
             let in_time: Vec<usize> = (0..members.len()).collect();
             let mut by_length = in_time.clone();
-            by_length.sort_by_key(|place| requests[members[*place]].prompt_tokens);
+            by_length.sort_by_key(|index| requests[members[*index]].prompt_tokens);
             let groups = [in_time, by_length].into_iter().flat_map(|order| {
                 Vec::from_iter(order.chunks(order.len().div_ceil(GROUPS)).map(Vec::from))
             });
             let values = members
                 .iter()
-                .filter_map(|place| value(*place))
+                .filter_map(|index| value(*index))
                 .map(f64::ln)
                 .collect();
             let mut target = Target {
                 run,
-                metric,
+                latency,
                 groups: groups.collect(),
                 members,
                 figures: Vec::new(),
@@ -239,10 +248,10 @@ impl<'a> Search<'a> {
             self.runs.iter().map(|run| run.replay(&settings)).collect();
         let mut residuals = Vec::new();
         for target in &self.targets {
-            let value = |place: &usize| {
-                modelled[target.run][*place]
+            let value = |index: &usize| {
+                modelled[target.run][*index]
                     .times
-                    .latencies(&self.runs[target.run].requests[*place])[target.metric]
+                    .latency_ms(target.latency, &self.runs[target.run].requests[*index])
             };
             let figures = target.figures_of(
                 target
@@ -252,6 +261,10 @@ impl<'a> Search<'a> {
                     .map(f64::ln)
                     .collect(),
             );
+            let weight = match target.latency {
+                Latency::First => 1.0,
+                Latency::PerToken => PER_TOKEN_WEIGHT,
+            };
             // A large error counts less than its square, so that what the model lacks does not bend
             // the rest.
             let tempered = |error: f64| error / (1.0 + (error / LARGE_ERROR).powi(2)).powf(0.25);
@@ -259,7 +272,7 @@ impl<'a> Search<'a> {
                 figures
                     .iter()
                     .zip(&target.figures)
-                    .map(|(model, real)| tempered((model - real) * METRIC_WEIGHTS[target.metric])),
+                    .map(|(model, real)| tempered((model - real) * weight)),
             );
         }
         residuals.extend(
@@ -330,20 +343,20 @@ impl<'a> Search<'a> {
         );
         let changed = self.caches(&best.settings, known);
         best = self.best_of(&best, best.with_each(changed), 2, GAIN_FOR_A_LIMIT);
-        let batches = BATCH_TOKENS[1..]
-            .iter()
-            .filter(|_| known.batch_tokens.is_none());
-        let changed = batches
-            .map(|tokens| Settings {
-                batch_tokens: *tokens,
-                ..best.settings.clone()
-            })
-            .collect();
-        best = self.best_of(&best, best.with_each(changed), 8, GAIN_FOR_A_LIMIT);
+        if known.batch_tokens.is_none() {
+            let changed = BATCH_TOKENS[1..]
+                .iter()
+                .map(|tokens| Settings {
+                    batch_tokens: *tokens,
+                    ..best.settings.clone()
+                })
+                .collect();
+            best = self.best_of(&best, best.with_each(changed), 8, GAIN_FOR_A_LIMIT);
+        }
         let shaken = |start: u64| {
-            let shake = |place: usize| 2.0 * seed::fraction(seed::mix(start, place as u64)) - 1.0;
-            let parameters = std::array::from_fn(|place| {
-                (best.parameters[place] + self.guess[place]) / 2.0 + shake(place)
+            let shake = |index: usize| 2.0 * seed::fraction(seed::mix(start, index as u64)) - 1.0;
+            let parameters = std::array::from_fn(|index| {
+                (best.parameters[index] + self.guess[index]) / 2.0 + shake(index)
             });
             Fitted {
                 parameters,
@@ -364,18 +377,24 @@ impl<'a> Search<'a> {
                 .max()
                 .filter(|most| *most > 0)
         };
-        let slots = most(|_| 1).filter(|_| known.max_running.is_none());
-        let tokens = most(|request| request.prompt_tokens + request.output_tokens)
-            .filter(|_| known.kv_tokens.is_none());
-        let by_number = slots.map(|slots| Settings {
-            slots: slots as usize,
-            ..settings.clone()
-        });
-        let by_tokens = tokens.map(|tokens| Settings {
-            kv_tokens: Some(tokens * 19 / 20),
-            ..settings.clone()
-        });
-        by_number.into_iter().chain(by_tokens).collect()
+        let mut limited = Vec::new();
+        if known.max_running.is_none()
+            && let Some(slots) = most(|_| 1)
+        {
+            limited.push(Settings {
+                slots: slots as usize,
+                ..settings.clone()
+            });
+        }
+        if known.kv_tokens.is_none()
+            && let Some(tokens) = most(|request| request.prompt_tokens + request.output_tokens)
+        {
+            limited.push(Settings {
+                kv_tokens: Some(tokens * 19 / 20),
+                ..settings.clone()
+            });
+        }
+        limited
     }
 
     /// No prefix cache, or one that forgets.
@@ -389,11 +408,15 @@ impl<'a> Search<'a> {
         let all_tokens: u64 = requests()
             .map(|request| u64::from(request.prompt_tokens))
             .sum();
-        let sizes = (1..8)
-            .map(|halvings| all_tokens >> halvings)
-            .filter(|_| known.kv_tokens.is_none());
-        let sizes = sizes.chain(known.prefix_caching.is_none().then_some(0));
+        let mut sizes = Vec::new();
+        if known.kv_tokens.is_none() {
+            sizes.extend((1..8).map(|halvings| all_tokens >> halvings));
+        }
+        if known.prefix_caching.is_none() {
+            sizes.push(0);
+        }
         sizes
+            .into_iter()
             .map(|cache_tokens| Settings {
                 cache_tokens,
                 ..settings.clone()
@@ -404,18 +427,13 @@ impl<'a> Search<'a> {
 
 /// The model's cached share less the server's, over the requests for which the server gave a count.
 pub fn cached_share_error(run: &Observed, modelled: &[Modelled]) -> f64 {
-    let counted = run
-        .requests
-        .iter()
-        .zip(modelled)
-        .filter_map(|(request, modelled)| {
-            Some((
-                f64::from(modelled.cached_tokens) - f64::from(request.cached_tokens?),
-                f64::from(request.prompt_tokens),
-            ))
-        });
-    let (error, tokens) = counted.fold((0.0, 0.0), |sums, (error, tokens)| {
-        (sums.0 + error, sums.1 + tokens)
-    });
+    let mut error = 0.0;
+    let mut tokens = 0.0;
+    for (request, modelled) in run.requests.iter().zip(modelled) {
+        if let Some(cached) = request.cached_tokens {
+            error += f64::from(modelled.cached_tokens) - f64::from(cached);
+            tokens += f64::from(request.prompt_tokens);
+        }
+    }
     error / f64::max(tokens, 1.0)
 }

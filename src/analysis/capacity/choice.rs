@@ -138,34 +138,23 @@ impl Choice {
             .iter()
             .filter(|configuration| configuration.max_passing.is_some())
             .collect();
-        let by_fleet = passing.iter().all(|configuration| {
+        let are_fleets_comparable = passing.iter().all(|configuration| {
             configuration.sizing.is_some() && has_same_need(configuration, passing[0])
         });
-        let price = |configuration: &Configuration| {
-            let fleet = configuration
-                .sizing
-                .as_ref()
-                .filter(|_| by_fleet)
-                .and_then(|sizing| sizing.hourly_cost);
-            (
-                fleet,
-                configuration
-                    .cost
-                    .cost_per_1000_at_full_load
-                    .unwrap_or(f64::MAX),
-            )
+        let price = if are_fleets_comparable {
+            Price::of_fleet
+        } else {
+            Price::of_replica
         };
-        // Replicas come whole, so the fleet's cost decides, and then the room that it has left.
         let best = passing.iter().min_by(|a, b| {
             price(a)
                 .partial_cmp(&price(b))
                 .unwrap_or(std::cmp::Ordering::Equal)
         });
-
         let mut failures = Vec::new();
         let mut caveats = differences(&sweeps, &passing);
         match best {
-            Some(best) => caveats.extend(doubts_about(best, &passing)),
+            Some(best) => caveats.extend(caveat_about(best, &passing)),
             None if sweeps
                 .iter()
                 .all(|configuration| configuration.verdict == Verdict::Fail) =>
@@ -192,33 +181,12 @@ impl Choice {
         let mut tied = Vec::new();
         let answer = match (decision.answer, best) {
             (Answer::Pass, Some(best)) => {
-                let (fleet_cost, at_full_load) = price(best);
-                let costs_the_same = |configuration: &&&Configuration| {
-                    let (own_fleet, own_at_full_load) = price(configuration);
-                    configuration.verdict == best.verdict
-                        && own_fleet == fleet_cost
-                        && own_at_full_load <= at_full_load * SAME_COST
-                };
-                tied.extend(
-                    passing
-                        .iter()
-                        .filter(costs_the_same)
-                        .map(|configuration| configuration.subject.name.clone()),
-                );
-                let is_open = |configuration: &&Configuration| {
-                    (configuration.subject.name != best.subject.name || tied.len() > 1)
-                        && (configuration.lower_bound
-                            || configuration.verdict == Verdict::Inconclusive)
-                };
-                let not_pushed = sweeps
-                    .iter()
-                    .find(is_open)
-                    .map(|configuration| configuration.subject.name.clone());
+                tied = tied_with(best, &passing, price);
                 ChoiceHeadline::Cheapest {
                     names: tied.clone(),
-                    fleet_cost,
+                    fleet_cost: price(best).fleet,
                     cost: best.cost,
-                    not_pushed,
+                    not_pushed: not_pushed(&sweeps, best, &tied),
                 }
             }
             (Answer::Withheld(detail), _) if detail != CaveatDetail::NoLevelPassed => {
@@ -243,15 +211,74 @@ impl Choice {
     }
 }
 
+/// Prices compare field by field. Replicas come whole, so the fleet's cost decides first, and then
+/// the room that the fleet has left.
+#[derive(PartialEq, PartialOrd)]
+struct Price {
+    fleet: Option<f64>,
+    at_full_load: f64,
+}
+
+impl Price {
+    fn of_fleet(configuration: &Configuration) -> Self {
+        let sizing = configuration.sizing.as_ref();
+        Self {
+            fleet: sizing.and_then(|sizing| sizing.hourly_cost),
+            ..Self::of_replica(configuration)
+        }
+    }
+
+    fn of_replica(configuration: &Configuration) -> Self {
+        let at_full_load = configuration.cost.cost_per_1000_at_full_load;
+        Self {
+            fleet: None,
+            at_full_load: at_full_load.unwrap_or(f64::MAX),
+        }
+    }
+}
+
+/// The names of the configurations that cost the same as `best`, which is among them.
+fn tied_with(
+    best: &Configuration,
+    passing: &[&Configuration],
+    price: impl Fn(&Configuration) -> Price,
+) -> Vec<String> {
+    let lowest = price(best);
+    let mut names = Vec::new();
+    for configuration in passing {
+        let Price {
+            fleet,
+            at_full_load,
+        } = price(configuration);
+        if configuration.verdict == best.verdict
+            && fleet == lowest.fleet
+            && at_full_load <= lowest.at_full_load * SAME_COST
+        {
+            names.push(configuration.subject.name.clone());
+        }
+    }
+    names
+}
+
+/// A rival whose limit was not found, so that it may be cheaper than it seems.
+fn not_pushed(sweeps: &[Configuration], best: &Configuration, tied: &[String]) -> Option<String> {
+    let rival = sweeps.iter().find(|configuration| {
+        (configuration.subject.name != best.subject.name || tied.len() > 1)
+            && (configuration.lower_bound || configuration.verdict == Verdict::Inconclusive)
+    })?;
+    Some(rival.subject.name.clone())
+}
+
 /// Whether both fleets were sized for the same peak, headroom and spares, or neither was sized.
 fn has_same_need(configuration: &Configuration, other: &Configuration) -> bool {
     match (&configuration.sizing, &other.sizing) {
-        (Some(own), Some(other)) => {
-            own.peak_rate.max(other.peak_rate) <= own.peak_rate.min(other.peak_rate) * SAME_COST
-                && (own.headroom, own.spares, own.peak_to_peak)
+        (Some(sizing), Some(other)) => {
+            sizing.peak_rate.max(other.peak_rate)
+                <= sizing.peak_rate.min(other.peak_rate) * SAME_COST
+                && (sizing.headroom, sizing.spares, sizing.peak_to_peak)
                     == (other.headroom, other.spares, other.peak_to_peak)
         }
-        (own, other) => own.is_none() && other.is_none(),
+        (sizing, other) => sizing.is_none() && other.is_none(),
     }
 }
 
@@ -279,12 +306,9 @@ fn differences(sweeps: &[Configuration], passing: &[&Configuration]) -> Vec<Cave
                 other.subject.router.is_some() != first.subject.router.is_some(),
             ),
         ];
-        caveats.extend(
-            differences
-                .iter()
-                .find(|(_, differs)| *differs)
-                .map(|(what, _)| unlike(other, *what, first)),
-        );
+        if let Some((what, _)) = differences.into_iter().find(|(_, differs)| *differs) {
+            caveats.push(unlike(other, what, first));
+        }
     }
     if caveats.is_empty() {
         let for_other_need = passing
@@ -303,7 +327,7 @@ fn differences(sweeps: &[Configuration], passing: &[&Configuration]) -> Vec<Cave
     caveats
 }
 
-fn doubts_about(best: &Configuration, passing: &[&Configuration]) -> Option<Caveat> {
+fn caveat_about(best: &Configuration, passing: &[&Configuration]) -> Option<Caveat> {
     let name = best.subject.name.clone();
     let did_more =
         |other: &&&Configuration| best.work_share < other.work_share.map(|share| share * SAME_WORK);

@@ -122,14 +122,7 @@ impl Fleet {
 
     /// `full_load` is what one replica serves at its limit.
     pub fn cost(&self, sizing: Option<&Sizing>, full_load: Throughput) -> Cost {
-        let (
-            bill,
-            Throughput {
-                requests,
-                input_tokens,
-                output_tokens,
-            },
-        ) = match sizing {
+        let (bill, served) = match sizing {
             Some(sizing) => (
                 sizing.hourly_cost,
                 self.throughput_at(sizing.peak_rate * self.mean_over_peak),
@@ -137,21 +130,27 @@ impl Fleet {
             None => (self.hourly_cost, full_load),
         };
         let per = |bill: Option<f64>, units: f64, a_second: f64| {
-            bill.filter(|_| a_second > 0.0)
-                .map(|bill| bill / (a_second * 3600.0) * units)
+            if a_second > 0.0 {
+                Some(bill? / (a_second * 3600.0) * units)
+            } else {
+                None
+            }
         };
         Cost {
             hourly_cost: self.hourly_cost,
-            cost_per_1000: per(bill, 1e3, requests),
-            cost_per_million_tokens: per(bill, 1e6, input_tokens + output_tokens),
-            cost_per_million_output_tokens: per(bill, 1e6, output_tokens),
+            cost_per_1000: per(bill, 1e3, served.requests),
+            cost_per_million_tokens: per(bill, 1e6, served.input_tokens + served.output_tokens),
+            cost_per_million_output_tokens: per(bill, 1e6, served.output_tokens),
             cost_per_1000_at_full_load: per(self.hourly_cost, 1e3, full_load.requests),
         }
     }
 
     /// The fleet for the peak, if one replica bears `replica_rate`.
     pub fn sizing(&self, replica_rate: f64, peak_to_peak: bool) -> Option<Sizing> {
-        let peak_rate = self.peak_rate.filter(|_| replica_rate > 0.0)?;
+        if replica_rate <= 0.0 || replica_rate.is_nan() {
+            return None;
+        }
+        let peak_rate = self.peak_rate?;
         // A rounding error must not add a replica to a share that divides the whole.
         let for_rate = |rate: f64| {
             (rate * (1.0 + self.headroom) / replica_rate - 1e-6)
@@ -160,8 +159,7 @@ impl Fleet {
                 + f64::from(self.spares)
         };
         let replicas = for_rate(peak_rate);
-        let without_refused =
-            Some(for_rate(peak_rate * self.served_over_peak)).filter(|fewer| *fewer < replicas);
+        let without_refused = for_rate(peak_rate * self.served_over_peak);
         Some(Sizing {
             peak_rate,
             replica_rate,
@@ -169,7 +167,8 @@ impl Fleet {
             headroom: self.headroom,
             spares: self.spares,
             replicas: replicas as u64,
-            replicas_without_refused: without_refused.map(|fewer| fewer as u64),
+            replicas_without_refused: (without_refused < replicas)
+                .then_some(without_refused as u64),
             gpus: replicas * self.gpus_per_replica,
             hourly_cost: self.hourly_cost.map(|cost| cost * replicas),
             assumption: ASSUMPTION.into(),
@@ -177,9 +176,12 @@ impl Fleet {
     }
 
     pub fn sizing_at(&self, best: &Step) -> Option<Sizing> {
-        let lighter = Some(self.work_share(best))
-            .filter(|share| *share < SAME_WORK)
-            .unwrap_or(1.0);
+        let work_share = self.work_share(best);
+        let lighter = if work_share < SAME_WORK {
+            work_share
+        } else {
+            1.0
+        };
         self.sizing(
             best.peak_rate.unwrap_or(best.requests_per_second * lighter),
             best.peak_rate.is_some(),

@@ -44,9 +44,12 @@ pub struct Search {
 fn floor_and_ceiling(steps: &[Step]) -> (Option<&Step>, Option<&Step>) {
     let by_level = |a: &&Step, b: &&Step| a.level.total_cmp(&b.level);
     // With too few requests a step shows nothing, but a heavier one may have enough.
-    let is_borne =
+    let is_sustained =
         |step: &&Step| step.status == StepStatus::Pass || step.cause == Some(Cause::TooFew);
-    let ceiling = steps.iter().filter(|step| !is_borne(step)).min_by(by_level);
+    let ceiling = steps
+        .iter()
+        .filter(|step| !is_sustained(step))
+        .min_by(by_level);
     let floor = steps
         .iter()
         .filter(|step| ceiling.is_none_or(|top| step.level < top.level))
@@ -95,10 +98,10 @@ impl Search {
         let (floor, ceiling) = floor_and_ceiling(steps);
         let stays_too_few = matches!(steps, [.., before, last] if last.cause == Some(Cause::TooFew)
             && before.cause == last.cause && last.total.requests == before.total.requests);
+        if stays_too_few || last.cause == Some(Cause::Untrusted) {
+            return Err(Stop::Unresolved);
+        }
         let (level, or_else) = match (floor, ceiling) {
-            _ if stays_too_few || last.cause == Some(Cause::Untrusted) => {
-                return Err(Stop::Unresolved);
-            }
             (_, None) => ((last.level * 2.0).min(self.max_level), Stop::MaxLevel),
             (None, Some(top)) if top.level / 2.0 < self.start * SEARCH_FLOOR => {
                 return Err(Stop::NothingPassed);
@@ -123,10 +126,12 @@ impl Search {
         } else {
             level
         };
-        match () {
-            _ if steps.iter().any(|step| step.level == level) => Err(or_else),
-            _ if steps.len() >= self.max_steps => Err(Stop::MaxSteps),
-            _ => Ok(level),
+        if steps.iter().any(|step| step.level == level) {
+            Err(or_else)
+        } else if steps.len() >= self.max_steps {
+            Err(Stop::MaxSteps)
+        } else {
+            Ok(level)
         }
     }
 }

@@ -11,7 +11,7 @@ use super::step::{Cause, Step, StepReason, StepStatus};
 use crate::analysis::caveat::{Caveat, CaveatKind, Effect};
 use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::criteria::Criteria;
-use crate::analysis::decide::{Answer, Failure, Qualified, decide};
+use crate::analysis::decide::{Answer, Decision, Failure, Qualified, decide};
 use crate::analysis::evidence::narrowing_to;
 use crate::analysis::losses::Claim;
 use crate::analysis::metric::Metric;
@@ -39,6 +39,22 @@ pub struct Limit {
     pub class: Option<Name>,
     pub metric: Metric,
     pub ms: f64,
+}
+
+impl Limit {
+    fn of(slo: &Slo) -> Option<Self> {
+        let class = if slo.pooled_as().is_some() {
+            None
+        } else {
+            slo.class.as_deref().map(Name::from)
+        };
+        Some(Self {
+            slo: slo.to_string(),
+            class,
+            metric: slo.metric()?,
+            ms: slo.limit_ms()?,
+        })
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -106,33 +122,29 @@ impl Sweep {
         let over = subject.over;
         let bound = steps.iter().find(|step| step.bounds_capacity());
         let is_below = |step: &&Step| bound.is_none_or(|bound| step.level < bound.level);
-        let best = steps
-            .iter()
-            .filter(is_below)
-            .rfind(|step| step.status == StepStatus::Pass);
         // A server that died may have been failing before, and no fleet can be built of it.
         let fatal = steps
             .iter()
             .find(|step| step.cause == Some(Cause::ServerGone));
-        let best = best.filter(|_| fatal.is_none());
-        let end = end_of(&steps, best, bound, fatal);
+        let best = if fatal.is_some() {
+            None
+        } else {
+            steps
+                .iter()
+                .filter(is_below)
+                .rfind(|step| step.status == StepStatus::Pass)
+        };
+        let mut end = end_of(&steps, best, bound, fatal);
 
         let is_unfinished = matches!(stop_reason, Stop::Running | Stop::Interrupted | Stop::Error);
-        let work_share = best.map(|best| fleet.work_share(best));
-        let mut caveats = [
-            unlike_traffic(&setup, over, best, work_share),
-            unknown_peak(fleet),
-            doubts(&steps, best, bound, over),
-        ]
-        .concat();
-        caveats.extend(
-            best.or(steps.last())
-                .iter()
-                .flat_map(|step| step.losses.caveats(Claim::Load)),
-        );
-        caveats.extend(
-            is_unfinished.then(|| CaveatDetail::UnfinishedSweep(subject.name.clone()).no_verdict()),
-        );
+        let mut caveats = unlike_traffic(&setup, over, best, fleet);
+        if fleet.mixed_samples && fleet.peak_rate.is_none() {
+            caveats.push(CaveatDetail::MixedSamples.note());
+        }
+        caveats.extend(caveats_of_steps(&steps, best, bound, over));
+        if is_unfinished {
+            caveats.push(CaveatDetail::UnfinishedSweep(subject.name.clone()).no_verdict());
+        }
         let mut failures = Vec::new();
         match end {
             SweepEnd::NonePassed {
@@ -156,48 +168,21 @@ impl Sweep {
         );
         configuration.stop_reason = stop_reason;
         configuration.bottleneck = bound.and_then(|bound| bound.bottleneck.clone());
-        // An unfinished sweep shows what it has found so far.
-        let is_withholding = |caveat: &&Caveat| {
-            caveat.effect == Effect::NoPass && matches!(decision.answer, Answer::Withheld(_))
-        };
-        let withheld_by = decision
-            .caveats
-            .iter()
-            .find(is_withholding)
-            .filter(|_| best.is_some());
-        if let (Some(best), None) = (best, withheld_by) {
-            configuration.max_passing = Some(best.level);
-            configuration.lower_bound = bound.is_none();
-            configuration.requests_per_second = Some(best.requests_per_second);
-            configuration.work_share = work_share;
-            configuration.sizing = fleet.sizing_at(best);
-            let full_load = Throughput {
-                requests: best.requests_per_second,
-                input_tokens: best.input_tokens_per_second,
-                output_tokens: best.output_tokens_per_second,
-            };
-            configuration.cost = fleet.cost(configuration.sizing.as_ref(), full_load);
+        if let Some(best) = best {
+            match withholding_caveat(&decision) {
+                Some(caveat) => end = SweepEnd::Withheld(caveat.detail.clone()),
+                None => {
+                    set_capacity(&mut configuration, best, fleet);
+                    configuration.lower_bound = bound.is_none();
+                }
+            }
         }
-
         let answer = SweepHeadline {
             over,
-            end: withheld_by.map_or(end, |caveat| SweepEnd::Withheld(caveat.detail.clone())),
+            end,
             is_unfinished,
             sizing: configuration.sizing.clone(),
             cost_per_1000: configuration.cost.cost_per_1000,
-        };
-        let limit = |slo: &Slo| {
-            let class = slo
-                .class
-                .as_deref()
-                .filter(|_| slo.pooled_as().is_none())
-                .map(Name::from);
-            Some(Limit {
-                slo: slo.to_string(),
-                class,
-                metric: slo.metric()?,
-                ms: slo.limit_ms()?,
-            })
         };
         Self {
             schema_version: SCHEMA_VERSION,
@@ -209,10 +194,36 @@ impl Sweep {
             knee: knee(&steps),
             setup,
             caveats: decision.caveats,
-            limits: criteria.slos.iter().filter_map(limit).collect(),
+            limits: criteria.slos.iter().filter_map(Limit::of).collect(),
             steps,
         }
     }
+}
+
+/// The caveat that keeps a passing level from being reported. Being unfinished is not one, so an
+/// unfinished sweep shows what it has found so far.
+fn withholding_caveat(decision: &Decision<()>) -> Option<&Caveat> {
+    if !matches!(decision.answer, Answer::Withheld(_)) {
+        return None;
+    }
+    decision
+        .caveats
+        .iter()
+        .find(|caveat| caveat.effect == Effect::NoPass)
+}
+
+/// Fills in the load, the fleet and the cost that follow from the highest passing step.
+fn set_capacity(configuration: &mut Configuration, best: &Step, fleet: &Fleet) {
+    configuration.max_passing = Some(best.level);
+    configuration.requests_per_second = Some(best.requests_per_second);
+    configuration.work_share = Some(fleet.work_share(best));
+    configuration.sizing = fleet.sizing_at(best);
+    let full_load = Throughput {
+        requests: best.requests_per_second,
+        input_tokens: best.input_tokens_per_second,
+        output_tokens: best.output_tokens_per_second,
+    };
+    configuration.cost = fleet.cost(configuration.sizing.as_ref(), full_load);
 }
 
 fn end_of(
@@ -250,44 +261,35 @@ fn knee(steps: &[Step]) -> Option<f64> {
     let powers: Vec<(f64, f64)> = counted
         .filter_map(|step| Some((step.level, step.requests_per_second / step.e2e_mean_ms?)))
         .collect();
-    let (place, (level, _)) = powers
+    let (index, (level, _)) = powers
         .iter()
         .enumerate()
         .max_by(|(_, a), (_, b)| a.1.total_cmp(&b.1))?;
-    (place + 1 < powers.len()).then_some(*level)
-}
-
-fn unknown_peak(fleet: &Fleet) -> Vec<Caveat> {
-    Vec::from_iter(
-        (fleet.mixed_samples && fleet.peak_rate.is_none())
-            .then(|| CaveatDetail::MixedSamples.note()),
-    )
+    (index + 1 < powers.len()).then_some(*level)
 }
 
 /// Where the passing step was easier than the traffic itself.
-fn unlike_traffic(
-    setup: &Setup,
-    over: Over,
-    best: Option<&Step>,
-    work_share: Option<f64>,
-) -> Vec<Caveat> {
+fn unlike_traffic(setup: &Setup, over: Over, best: Option<&Step>, fleet: &Fleet) -> Vec<Caveat> {
     let Some(best) = best else { return Vec::new() };
-    let caveats = [
-        setup
-            .drops_bursts
-            .then(|| CaveatDetail::BurstsReplaced { over: over.word() }.narrowing()),
-        work_share
-            .filter(|share| *share < SAME_WORK)
-            .map(|share| CaveatDetail::LighterRequests { share }.note()),
-        narrowing_to(slo::without_latency_slo(
-            best.classes.iter().map(|class| &class.class),
-            &best.slos,
-        )),
-    ];
-    caveats.into_iter().flatten().collect()
+    let mut caveats = Vec::new();
+    if setup.drops_bursts {
+        caveats.push(CaveatDetail::BurstsReplaced { over: over.word() }.narrowing());
+    }
+    let share = fleet.work_share(best);
+    if share < SAME_WORK {
+        caveats.push(CaveatDetail::LighterRequests { share }.note());
+    }
+    let classes = best.classes.iter().map(|class| &class.class);
+    caveats.extend(narrowing_to(slo::without_latency_slo(classes, &best.slos)));
+    caveats
 }
 
-fn doubts(steps: &[Step], best: Option<&Step>, bound: Option<&Step>, over: Over) -> Vec<Caveat> {
+fn caveats_of_steps(
+    steps: &[Step],
+    best: Option<&Step>,
+    bound: Option<&Step>,
+    over: Over,
+) -> Vec<Caveat> {
     let mut caveats = Vec::new();
     let over = over.word();
     for step in steps {
@@ -320,26 +322,26 @@ fn doubts(steps: &[Step], best: Option<&Step>, bound: Option<&Step>, over: Over)
             }
         }));
     }
-    let Some(telling) = best.or(steps.last()) else {
+    let Some(decisive) = best.or(steps.last()) else {
         return caveats;
     };
-    let slower_s = telling.total.e2e_p95_ms.unwrap_or(0.0) / 1e3;
-    caveats.extend(
-        (best.is_some() && telling.duration_s < STEADY_GENERATIONS * slower_s).then(|| {
-            CaveatDetail::ShortStep {
-                step_s: telling.duration_s,
-                request_s: slower_s,
-            }
-            .narrowing()
-        }),
-    );
-    let own = telling.caveats.iter().filter(|caveat| {
+    let slower_s = decisive.total.e2e_p95_ms.unwrap_or(0.0) / 1e3;
+    if best.is_some() && decisive.duration_s < STEADY_GENERATIONS * slower_s {
+        let detail = CaveatDetail::ShortStep {
+            step_s: decisive.duration_s,
+            request_s: slower_s,
+        };
+        caveats.push(detail.narrowing());
+    }
+    let of_step = decisive.caveats.iter().filter(|caveat| {
         caveat.kind() != CaveatKind::ForeignTraffic
             && !matches!(caveat.detail, CaveatDetail::NoLatencySlo(_))
     });
     caveats.extend(
-        own.filter(|caveat| caveat.effect == Effect::Note || best.is_none() && bound.is_none())
+        of_step
+            .filter(|caveat| caveat.effect == Effect::Note || best.is_none() && bound.is_none())
             .cloned(),
     );
+    caveats.extend(decisive.losses.caveats(Claim::Load));
     caveats
 }

@@ -7,6 +7,7 @@ use crate::analysis::metric::Metric;
 use crate::analysis::sample::Sample;
 use crate::analysis::stats::interval::RESOLUTION_MS;
 use crate::analysis::stats::repeated::Repeated;
+use crate::analysis::verdict::{BySide, Side};
 
 /// The requests of one class that have a value of one metric in every run, in the order of the
 /// schedule.
@@ -14,75 +15,80 @@ pub struct Aligned {
     /// A failure has the slowest value seen.
     pub values: Repeated,
     /// For each side, run and request: from when to when its value was in the making.
-    pub spans_us: [Vec<Vec<[i64; 2]>>; 2],
+    pub spans: BySide<Vec<Vec<Span>>>,
 }
 
-fn span_us(row: &Sample, metric: Metric) -> [i64; 2] {
+#[derive(Clone, Copy, Default)]
+pub struct Span {
+    pub start_us: i64,
+    pub end_us: i64,
+}
+
+fn span(row: &Sample, metric: Metric) -> Span {
     let first_output_us = row.arrival.0 + row.ttft_us.unwrap_or(0);
     let end_us = row.end_us().unwrap_or(first_output_us);
-    match metric {
-        Metric::Ttft => [row.arrival.0, first_output_us],
-        Metric::Stall => [first_output_us, end_us],
-        _ => [row.arrival.0, end_us],
-    }
+    let (start_us, end_us) = match metric {
+        Metric::Ttft => (row.arrival.0, first_output_us),
+        Metric::Stall => (first_output_us, end_us),
+        _ => (row.arrival.0, end_us),
+    };
+    Span { start_us, end_us }
 }
 
 /// `runs` is the number on each side. The side with fewer has its runs again in the later pairings.
 pub fn align(
     pairings: &[Pairing],
-    runs: [usize; 2],
+    runs: BySide<usize>,
     class: &str,
     metric: Metric,
 ) -> Option<Aligned> {
     let first = pairings[0].classes.get(class)?;
-    let places: HashMap<(u64, u32), usize> = first
+    let indices: HashMap<(u64, u32), usize> = first
         .iter()
         .map(|pair| pair.baseline.key())
         .zip(0..)
         .collect();
-    let mut values = runs.map(|runs| vec![vec![f64::NAN; first.len()]; runs]);
-    let mut spans_us = runs.map(|runs| vec![vec![[0; 2]; first.len()]; runs]);
+    let mut values = runs.each(|runs| vec![vec![f64::NAN; first.len()]; *runs]);
+    let mut spans = runs.each(|runs| vec![vec![Span::default(); first.len()]; *runs]);
     for (run, pairing) in pairings.iter().enumerate() {
         for pair in pairing.classes.get(class)?.iter() {
-            let Some(&place) = places.get(&pair.baseline.key()) else {
+            let Some(&index) = indices.get(&pair.baseline.key()) else {
                 continue;
             };
-            for (side, row) in [pair.baseline, pair.candidate]
-                .iter()
-                .enumerate()
-                .filter(|(side, _)| run < runs[*side])
+            for (side, row) in Side::BOTH
+                .into_iter()
+                .zip([&pair.baseline, &pair.candidate])
             {
-                values[side][run][place] = metric.ranking_failures(row).unwrap_or(f64::NAN);
-                spans_us[side][run][place] = span_us(row, metric);
+                if run < runs[side] {
+                    values[side][run][index] = metric.ranking_failures(row).unwrap_or(f64::NAN);
+                    spans[side][run][index] = span(row, metric);
+                }
             }
         }
     }
+    let all_runs = || values.baseline.iter().chain(&values.candidate);
     let is_whole: Vec<bool> = (0..first.len())
-        .map(|place| values.iter().flatten().all(|run| !run[place].is_nan()))
+        .map(|index| all_runs().all(|run| !run[index].is_nan()))
         .collect();
-    values
-        .iter_mut()
-        .flatten()
-        .for_each(|run| keep_where(run, &is_whole));
-    spans_us
-        .iter_mut()
-        .flatten()
-        .for_each(|run| keep_where(run, &is_whole));
-    let slowest = values
-        .iter()
-        .flatten()
-        .flatten()
+    for side in Side::BOTH {
+        for run in 0..runs[side] {
+            keep_where(&mut values[side][run], &is_whole);
+            keep_where(&mut spans[side][run], &is_whole);
+        }
+    }
+    let all_values = values.baseline.iter().chain(&values.candidate).flatten();
+    let slowest = all_values
         .copied()
         .filter(|value| value.is_finite())
         .reduce(f64::max)?;
-    values
-        .iter_mut()
-        .flatten()
-        .flatten()
-        .for_each(|value| *value = value.min(slowest).max(RESOLUTION_MS));
+    for side in Side::BOTH {
+        for value in values[side].iter_mut().flatten() {
+            *value = value.min(slowest).max(RESOLUTION_MS);
+        }
+    }
     Some(Aligned {
         values: Repeated::new(values),
-        spans_us,
+        spans,
     })
 }
 

@@ -46,15 +46,13 @@ struct Evidence {
 pub fn judge(pairing: &Pairing, tolerances: &[Tolerance]) -> Vec<Cell> {
     let mut evidence = Vec::new();
     for (class, pairs) in &pairing.classes {
-        for metric in Metric::PAIRED
-            .into_iter()
-            .filter(|metric| *metric != Metric::Task || pairs.have_tasks(class))
-        {
-            evidence.extend(
-                values(pairs, metric)
-                    .into_iter()
-                    .flat_map(|sides| gather(class, metric, pairs, &sides, tolerances)),
-            );
+        for metric in Metric::PAIRED {
+            if metric == Metric::Task && !pairs.have_tasks(class) {
+                continue;
+            }
+            if let Some(sides) = values(pairs, metric) {
+                evidence.extend(gather(class, metric, pairs, &sides, tolerances));
+            }
         }
     }
     let tallies: Vec<Votes> = evidence
@@ -83,28 +81,29 @@ fn gather(
 ) -> [Evidence; 3] {
     let more_pauses = metric == Metric::Stall
         && stalls::pauses_more_often(pairs, Tolerance::of(tolerances, class, metric));
-    let ranked = [Ranked::new(baseline), Ranked::new(candidate)];
+    let ranked_baseline = Ranked::new(baseline);
+    let ranked_candidate = Ranked::new(candidate);
     let pairs = baseline.len();
     QUANTILES.map(|q| {
         let mut cell = Cell::new(
             class,
             metric,
             Some(q),
-            [ranked[0].quantile(q), ranked[1].quantile(q)],
+            [ranked_baseline.quantile(q), ranked_candidate.quantile(q)],
             pairs,
             tolerances,
         );
         let tested = pairs >= MIN_PAIRS;
         let allowance = 1.0 + cell.tolerance / 2.0;
-        cell.interval = interval::ratio_interval(&ranked[0], &ranked[1], q).filter(|_| pairs > 1);
+        if pairs > 1 {
+            cell.interval = interval::ratio_interval(&ranked_baseline, &ranked_candidate, q);
+        }
         let [Some(before), Some(after)] = cell.values() else {
             unreachable!("a metric is gathered only if it has values")
         };
-        cell.bound = cell
-            .ratio
-            .zip(cell.interval)
-            .filter(|_| q == TAIL && metric != Metric::Stall)
-            .map(bound_in);
+        if q == TAIL && metric != Metric::Stall {
+            cell.bound = cell.ratio.zip(cell.interval).map(bound_in);
+        }
         let beyond = |limit: f64| candidate.iter().filter(|value| **value > limit).count();
         let has_outliers = || {
             beyond(before * OUTLIER) >= 2.max(pairs / 50)
@@ -115,7 +114,7 @@ fn gather(
             Some(_) => cell.is_far_over(before, after, OUTLIER) && (q == 0.5 || has_outliers()),
         };
         let slower = tested.then(|| Votes::tally(baseline, candidate, allowance, q));
-        let faster = (tested && cell.past_tolerance().1)
+        let faster = (tested && cell.looks_better())
             .then(|| Votes::tally(candidate, baseline, allowance, q));
         Evidence {
             cell,
@@ -152,27 +151,25 @@ fn weigh(
         Some(tallies) if tallies.iter().any(|votes| votes.score() > critical) => {
             Some(Basis::PermutationTest)
         }
-        _ => (well_sampled && cell.is_far_over(fast, slow, GUARD)).then_some(Basis::FarOver),
+        _ if well_sampled && cell.is_far_over(fast, slow, GUARD) => Some(Basis::FarOver),
+        _ => None,
     };
     let worse = confirmation(slower, baseline, candidate);
     let better = confirmation(faster, candidate, baseline);
     cell.settle(worse.or(more_pauses.then_some(Basis::MorePauses)), better);
-    cell.detectable = cell
-        .interval
-        .filter(|_| slower.is_some())
-        .map(|[low, high]| {
-            // A 95% interval is 3.92 standard errors wide.
-            let by_test =
-                (1.0 + cell.tolerance / 2.0) * (critical * (high / low).ln() / 3.92).exp() - 1.0;
-            let by_guard = if well_sampled && cell.metric != Metric::Stall {
-                GUARD - 1.0
-            } else {
-                f64::INFINITY
-            };
-            by_test
-                .min(by_guard)
-                .max(cell.tolerance)
-                .max(interval::ratio(baseline, baseline + cell.metric.floor_ms()) - 1.0)
-        });
+    if slower.is_some()
+        && let Some([low, high]) = cell.interval
+    {
+        // A 95% interval is 3.92 standard errors wide.
+        let by_test =
+            (1.0 + cell.tolerance / 2.0) * (critical * (high / low).ln() / 3.92).exp() - 1.0;
+        let by_guard = if well_sampled && cell.metric != Metric::Stall {
+            GUARD - 1.0
+        } else {
+            f64::INFINITY
+        };
+        let by_floor = interval::ratio(baseline, baseline + cell.metric.floor_ms()) - 1.0;
+        cell.detectable = Some(by_test.min(by_guard).max(cell.tolerance).max(by_floor));
+    }
     cell
 }

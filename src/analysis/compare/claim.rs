@@ -26,14 +26,14 @@ fn is_beyond(cell: &Cell, ratio: f64, loss: f64) -> bool {
 }
 
 /// Marks the cells that stand in the way of a pass, each with the traffic that would settle it.
-pub fn mark_doubts(cells: &mut [Cell], runs_a_side: usize) {
+pub fn mark_suspects(cells: &mut [Cell], runs_a_side: usize) {
     for cell in cells
         .iter_mut()
         .filter(|cell| !matches!(cell.status, Status::Regressed | Status::Improved))
     {
-        cell.bound = cell
-            .bound
-            .filter(|_| cell.requests >= requests_needed(runs_a_side));
+        if cell.requests < requests_needed(runs_a_side) {
+            cell.bound = None;
+        }
         let open = cell
             .bound
             .filter(|bound| is_beyond(cell, bound.at_most, material_loss(cell)));
@@ -96,7 +96,9 @@ pub fn limits_of(cells: &[Cell], runs_a_side: usize) -> Vec<Caveat> {
     let thin = unknown()
         .filter(|cell| cell.requests_needed.is_some())
         .count();
-    caveats.extend((thin > 0).then(|| CaveatDetail::ThinCells(thin).note()));
+    if thin > 0 {
+        caveats.push(CaveatDetail::ThinCells(thin).note());
+    }
     if cells.iter().any(|cell| cell.status == Status::Regressed) {
         return caveats;
     }
@@ -106,31 +108,25 @@ pub fn limits_of(cells: &[Cell], runs_a_side: usize) -> Vec<Caveat> {
             .total_cmp(&b.ratio.unwrap_or(f64::MAX))
     };
     let suspects = || cells.iter().filter(|cell| cell.suspect);
-    let suspect = suspects().max_by(by_ratio).map(|cell| {
-        // All of them must be settled.
+    let over = unknown().filter(|cell| {
+        cell.looks_worse() && (cell.requests_needed.is_none() || cell.ratio > Some(2.0))
+    });
+    if let Some(worst) = suspects().max_by(by_ratio) {
+        // A pass needs every suspect cell settled, so the advice is the most that any of them needs.
         let traffic_needed = suspects()
             .filter_map(|cell| cell.traffic_needed)
             .reduce(f64::max);
-        (
-            Effect::NoPass,
-            Cell {
-                traffic_needed,
-                ..cell.clone()
-            },
-        )
-    });
-    let over = unknown().filter(|cell| {
-        cell.past_tolerance().0 && (cell.requests_needed.is_none() || cell.ratio > Some(2.0))
-    });
-    let doubt = suspect.or(over
-        .max_by(by_ratio)
-        .map(|cell| (Effect::Note, cell.clone())));
-    caveats
-        .extend(doubt.map(|(effect, cell)| CaveatDetail::Unconfirmed(Box::new(cell)).with(effect)));
-    caveats.extend(
-        set_aside_as_drift(cells)
-            .map(|cell| CaveatDetail::TakenAsDrift(Box::new(cell.clone())).note()),
-    );
+        let cell = Cell {
+            traffic_needed,
+            ..worst.clone()
+        };
+        caveats.push(CaveatDetail::Unconfirmed(Box::new(cell)).no_pass());
+    } else if let Some(worst) = over.max_by(by_ratio) {
+        caveats.push(CaveatDetail::Unconfirmed(Box::new(worst.clone())).note());
+    }
+    if let Some(cell) = set_aside_as_drift(cells) {
+        caveats.push(CaveatDetail::TakenAsDrift(Box::new(cell.clone())).note());
+    }
     caveats
 }
 
@@ -160,11 +156,9 @@ pub fn pass_headline(cells: &[Cell], runs_a_side: usize) -> Headline {
         }
     };
     let least_known = bounded.max_by(|a, b| weight(a).total_cmp(&weight(b)));
-    let least_known = least_known.map(|found| {
-        (
-            Box::new(found.0.clone()),
-            weight(&found).max(1.0 + found.0.tolerance),
-        )
+    let least_known = least_known.map(|(cell, at_most)| {
+        let ratio = weight(&(cell, at_most)).max(1.0 + cell.tolerance);
+        (Box::new(cell.clone()), ratio)
     });
     let claimed = least_known.as_ref().map_or(f64::MAX, |(_, ratio)| *ratio);
     let seems_worse = |cell: &Cell| {

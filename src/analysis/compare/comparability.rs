@@ -11,15 +11,17 @@ use crate::analysis::policy::{
 };
 use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::{CachedShare, Measured};
+use crate::analysis::verdict::BySide;
 use crate::trace::{CacheState, Name};
 use crate::units::share;
 
 #[derive(Default)]
 struct Work {
-    /// The pairs that succeeded on both sides, and their prompt and output tokens on each.
+    /// The pairs that succeeded on both sides. The token sums are over these pairs.
     served: usize,
-    tokens: [[f64; 2]; 2],
-    /// Those of them that lack a measurement on one side only.
+    input_tokens: BySide<f64>,
+    output_tokens: BySide<f64>,
+    /// The served pairs that lack a measurement on one side only.
     lopsided: usize,
     /// Those that showed output on the baseline and none on the candidate, less those that did the
     /// opposite.
@@ -50,25 +52,32 @@ impl Work {
         self.lopsided += usize::from(measurements(baseline) != measurements(candidate));
         self.newly_blank +=
             isize::from(candidate.showed_nothing) - isize::from(baseline.showed_nothing);
-        let counts = [
-            baseline.input_tokens.zip(candidate.input_tokens),
-            baseline.output_tokens.zip(candidate.output_tokens),
-        ];
-        for (sums, (before, after)) in self
-            .tokens
-            .iter_mut()
-            .zip(counts.map(Option::unwrap_or_default))
-        {
-            sums[0] += f64::from(before);
-            sums[1] += f64::from(after);
+        if let (Some(before), Some(after)) = (baseline.input_tokens, candidate.input_tokens) {
+            self.input_tokens.baseline += f64::from(before);
+            self.input_tokens.candidate += f64::from(after);
+        }
+        if let (Some(before), Some(after)) = (baseline.output_tokens, candidate.output_tokens) {
+            self.output_tokens.baseline += f64::from(before);
+            self.output_tokens.candidate += f64::from(after);
         }
     }
 
-    fn doubts(self, class: &Name, pairs: usize) -> Vec<Caveat> {
-        let mut findings = Vec::new();
-        for (what, [baseline, candidate]) in ["prompt", "output"].into_iter().zip(self.tokens) {
+    fn caveats(self, class: &Name, pairs: usize) -> Vec<Caveat> {
+        let mut details = Vec::new();
+        let tokens = [
+            ("prompt", self.input_tokens),
+            ("output", self.output_tokens),
+        ];
+        for (
+            what,
+            BySide {
+                baseline,
+                candidate,
+            },
+        ) in tokens
+        {
             if (candidate - baseline).abs() > TOKEN_TOLERANCE * baseline {
-                findings.push(CaveatDetail::TokensDiffer {
+                details.push(CaveatDetail::TokensDiffer {
                     class: class.clone(),
                     what,
                     ratio: candidate / baseline.max(1.0),
@@ -80,7 +89,7 @@ impl Work {
         if hides_a_tail
             || self.lopsided > 1 && share(self.lopsided, self.served) > 5.0 * TOLERATED_SHARE
         {
-            findings.push(CaveatDetail::MeasuredOnOneSide {
+            details.push(CaveatDetail::MeasuredOnOneSide {
                 class: class.clone(),
                 requests: self.lopsided,
             });
@@ -88,13 +97,13 @@ impl Work {
         let failures = self.baseline_failures;
         let share = share(failures.total(), pairs);
         if failures.total() > 1 && share > BASELINE_FAILURES {
-            findings.push(CaveatDetail::BaselineFailing {
+            details.push(CaveatDetail::BaselineFailing {
                 class: class.clone(),
                 share,
                 failures,
             });
         }
-        findings.into_iter().map(CaveatDetail::no_pass).collect()
+        details.into_iter().map(CaveatDetail::no_pass).collect()
     }
 }
 
@@ -109,10 +118,10 @@ pub fn of_work(pairing: &Pairing) -> Vec<Caveat> {
             caches.add(&pair);
             models.add(&pair);
         });
-        caveats.extend(work.doubts(class, pairs.len()));
+        caveats.extend(work.caveats(class, pairs.len()));
     }
-    caveats.extend(caches.doubt());
-    caveats.extend(models.doubt());
+    caveats.extend(caches.caveat());
+    caveats.extend(models.caveat());
     caveats
 }
 
@@ -144,7 +153,7 @@ impl<'a> Models<'a> {
         }
     }
 
-    fn doubt(self) -> Option<Caveat> {
+    fn caveat(self) -> Option<Caveat> {
         // An alias that leads to one other model on each side is how many gateways and llama.cpp
         // show an upgrade.
         let falls_back = share(self.left_its_model, self.pairs) > TOLERATED_SHARE
@@ -188,7 +197,7 @@ impl Caches {
             .add(candidate, candidate.expected_cached_tokens);
     }
 
-    fn doubt(self) -> Option<Caveat> {
+    fn caveat(self) -> Option<Caveat> {
         let baseline = self.baseline.share()?;
         let candidate = self.candidate.share()?;
         // A better cache may reach what the trace allows. More than that was left over from an
@@ -228,10 +237,10 @@ pub fn of_releases(baselines: &[Measured], candidates: &[Measured]) -> Option<Ca
         |run: &Measured| share(run.rows.count(was_filled_in), run.rows.len()) > TOLERATED_SHARE;
     let older = if runs().any(is_newer) {
         oldest
+    } else if runs().any(is_filled_in) {
+        runs().find(|run| !run.rows.any(was_filled_in))?
     } else {
-        runs()
-            .find(|run| !run.rows.any(was_filled_in))
-            .filter(|_| runs().any(is_filled_in))?
+        return None;
     };
     Some(
         CaveatDetail::OlderRelease {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rayon::prelude::*;
 
-use super::explain::{self, Explanation};
+use super::explain::explain;
 use super::pairing::{self, Pairing, Sides};
 use super::{cells, claim, comparability, drift, repeats, settings};
 use crate::analysis::caveat::{Caveat, Effect, add_new_kinds};
@@ -22,7 +22,7 @@ use crate::analysis::summary::table::Summary;
 use crate::analysis::summary::tasks::TaskTimeline;
 use crate::analysis::validity::delivery::ChunkChange;
 use crate::analysis::validity::{overload, trust};
-use crate::analysis::verdict::Side;
+use crate::analysis::verdict::{BySide, Side};
 use crate::error::{Error, Result};
 
 const MAX_EXPLAINED: usize = 8;
@@ -54,19 +54,8 @@ pub fn compare_runs(
         .chain(candidates)
         .flat_map(|run| run.rows.categories());
     criteria.check_classes(categories.map(|(category, _)| &category.class))?;
-    for runs in [baselines, candidates] {
-        let mut seen = BTreeSet::new();
-        if let Some(twice) = runs
-            .iter()
-            .find(|run| !run.checksum.is_empty() && !seen.insert(&run.checksum))
-        {
-            return Err(Error::input(format!(
-                "{}: this run is given twice for one side, which would pass for a repeat. Give \
-                 each run once",
-                twice.origin
-            )));
-        }
-    }
+    refuse_duplicates(baselines)?;
+    refuse_duplicates(candidates)?;
     let tables: Vec<(Side, &Measured)> = baselines
         .iter()
         .map(|run| (Side::Baseline, run))
@@ -78,114 +67,127 @@ pub fn compare_runs(
             .par_iter()
             .map(|(side, run)| Summary::of(run, Some(*side)))
             .collect();
-        (own_doubts(&tables, &summaries, claim), summaries)
+        (caveats_of_runs(&tables, &summaries, claim), summaries)
     };
-    let ((doubts, summaries), (mut cells, mut caveats, pairings)) = rayon::join(describe, || {
-        compare(baselines, candidates, criteria, alarm_share)
-    });
+    let ((of_each_run, summaries), (mut cells, mut caveats, pairings)) =
+        rayon::join(describe, || {
+            compare(baselines, candidates, criteria, alarm_share)
+        });
     caveats.extend(comparability::of_releases(baselines, candidates));
     caveats.extend(comparability::of_loads(baselines, candidates));
     let chunks = ChunkChange::of(baselines, candidates);
     caveats.extend(chunks.map(ChunkChange::caveat));
-    let is_faster =
-        |cell: &&mut Cell| cell.metric == Metric::Tpot && cell.status == Status::Improved;
-    for cell in cells
-        .iter_mut()
-        .filter(is_faster)
-        .filter(|_| chunks.is_some_and(ChunkChange::has_grown))
-    {
-        cell.status = Status::Unknown;
-        cell.reason = Basis::LargerChunks;
+    let larger_chunks = chunks.filter(|chunks| chunks.has_grown());
+    if larger_chunks.is_some() {
+        withdraw_faster_tpot(&mut cells);
     }
-    caveats.extend(doubts);
-    let servers = |side| {
-        summaries
-            .iter()
-            .filter(move |run| run.side == Some(side))
-            .filter_map(|run| run.server.as_ref())
-    };
-    // A baseline that shared its server flatters the candidate. A candidate that did may fail for
-    // no fault of its own.
-    let other_users = |side| {
-        servers(side)
-            .find_map(ServerMetrics::other_users)
-            .map(Box::new)
-    };
-    caveats.extend(
-        other_users(Side::Baseline).map(|detail| CaveatDetail::UnfairBaseline(detail).no_pass()),
-    );
-    caveats.extend(other_users(Side::Candidate).map(|detail| {
-        CaveatDetail::OfSide {
-            side: Side::Candidate,
-            origin: None,
-            detail,
-        }
-        .no_verdict()
-    }));
-    let server_changes = server_metrics::changes(
-        &servers(Side::Baseline).collect::<Vec<_>>(),
-        &servers(Side::Candidate).collect::<Vec<_>>(),
-    );
+    caveats.extend(of_each_run);
+    let servers = BySide::from_fn(|side| server_metrics_of(&summaries, side));
+    caveats.extend(shared_servers(&servers));
+    let server_changes = server_metrics::changes(&servers.baseline, &servers.candidate);
     caveats.extend(comparability::of_manifests(baselines, candidates));
     let setting_changes = settings::changes(&baselines[0], &candidates[0]);
-    caveats.extend(
-        setting_changes
-            .iter()
-            .map(|change| CaveatDetail::SettingDiffers(*change).note()),
-    );
+    for change in &setting_changes {
+        caveats.push(CaveatDetail::SettingDiffers(*change).note());
+    }
     caveats.extend(overload::overload(&baselines[0]).map(CaveatDetail::narrowing));
     if pairings.is_empty() {
         cells = unpaired_cells(&summaries[0], &summaries[baselines.len()], criteria);
     }
     if pairings.is_empty() || evidence::rules_out_a_verdict(&caveats, &criteria.accepted) {
-        cells
-            .iter_mut()
-            .for_each(|cell| (cell.status, cell.reason) = (Status::Unknown, Basis::NoVerdict));
+        for cell in &mut cells {
+            cell.status = Status::Unknown;
+            cell.reason = Basis::NoVerdict;
+        }
     } else {
-        claim::mark_doubts(&mut cells, runs_a_side);
+        claim::mark_suspects(&mut cells, runs_a_side);
         caveats.extend(claim::limits_of(&cells, runs_a_side));
-        caveats.extend((runs_a_side == 1).then(|| CaveatDetail::OnePair.note()));
+        if runs_a_side == 1 {
+            caveats.push(CaveatDetail::OnePair.note());
+        }
     }
     cells.sort_by(|a, b| (&a.class, a.metric).cmp(&(&b.class, b.metric)));
 
     let worst_cells = worst_cell_of_each_class(&cells);
-    let larger_chunks = chunks.filter(|chunks| chunks.has_grown());
-    let explain = |worst| {
-        explain::explain(
+    let mut evidence = Evidence::new(summaries, candidates, criteria, caveats);
+    for worst in worst_cells.iter().take(MAX_EXPLAINED) {
+        let explanation = explain(
             worst,
             &pairings,
             larger_chunks,
             &server_changes,
             &setting_changes,
-        )
-    };
-    let explanations: Vec<Explanation> = worst_cells
-        .iter()
-        .take(MAX_EXPLAINED)
-        .map(explain)
-        .collect();
-    let first_pair = [
-        (Some(Side::Baseline), &baselines[0]),
-        (Some(Side::Candidate), &candidates[0]),
-    ];
-    let slowest_task = TaskTimeline::of_slowest(&first_pair);
-    let mut evidence = Evidence::new(summaries, candidates, criteria, caveats);
+        );
+        evidence.explanations.push(explanation);
+    }
     if let Some(worst) = worst_cells.first() {
-        let regressed: Vec<&Cell> = cells
-            .iter()
-            .filter(|cell| cell.status == Status::Regressed)
-            .collect();
-        let doubt = match &pairings[..] {
-            [pairing] => drift::could_explain(pairing, &regressed, worst),
-            _ => None,
-        };
-        evidence.add_regression(worst_cells, doubt);
+        let drift = drift_in_one_pair(&pairings, &cells, worst);
+        evidence.add_regression(worst_cells, drift);
     }
     evidence.claim = claim::pass_headline(&cells, runs_a_side);
     evidence.cells = cells;
-    evidence.explanations = explanations;
-    evidence.slowest_task = slowest_task;
+    evidence.slowest_task = TaskTimeline::of_slowest(
+        &[tables[0], tables[baselines.len()]].map(|(side, run)| (Some(side), run)),
+    );
     Ok(evidence)
+}
+
+fn refuse_duplicates(runs: &[Measured]) -> Result<()> {
+    let mut seen = BTreeSet::new();
+    for run in runs.iter().filter(|run| !run.checksum.is_empty()) {
+        let is_new = seen.insert(&run.checksum);
+        if !is_new {
+            return Err(Error::input(format!(
+                "{}: this run is given twice for one side, which would pass for a repeat. Give \
+                 each run once",
+                run.origin
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Larger chunks may hide the pace of tokens, so a lower TPOT is then no proof of an improvement.
+fn withdraw_faster_tpot(cells: &mut [Cell]) {
+    for cell in cells {
+        if cell.metric == Metric::Tpot && cell.status == Status::Improved {
+            cell.status = Status::Unknown;
+            cell.reason = Basis::LargerChunks;
+        }
+    }
+}
+
+fn server_metrics_of(summaries: &[Summary], side: Side) -> Vec<&ServerMetrics> {
+    let of_side = summaries.iter().filter(|run| run.side == Some(side));
+    of_side.filter_map(|run| run.server.as_ref()).collect()
+}
+
+/// A baseline that shared its server flatters the candidate. A candidate that shared its server may fail through no fault of its own.
+fn shared_servers(servers: &BySide<Vec<&ServerMetrics>>) -> Vec<Caveat> {
+    let other_users = servers.each(|runs| runs.iter().find_map(|run| run.other_users()));
+    let mut caveats = Vec::new();
+    if let Some(detail) = other_users.baseline {
+        caveats.push(CaveatDetail::UnfairBaseline(Box::new(detail)).no_pass());
+    }
+    if let Some(detail) = other_users.candidate {
+        let detail = CaveatDetail::OfSide {
+            side: Side::Candidate,
+            origin: None,
+            detail: Box::new(detail),
+        };
+        caveats.push(detail.no_verdict());
+    }
+    caveats
+}
+
+/// With several pairs the drift is measured, and the cells already allow for it.
+fn drift_in_one_pair(pairings: &[Pairing], cells: &[Cell], worst: &Cell) -> Option<CaveatDetail> {
+    let [pairing] = pairings else { return None };
+    let regressed: Vec<&Cell> = cells
+        .iter()
+        .filter(|cell| cell.status == Status::Regressed)
+        .collect();
+    drift::could_explain(pairing, &regressed, worst)
 }
 
 fn compare<'a>(
@@ -245,7 +247,10 @@ fn compare<'a>(
         .par_iter()
         .map(|pairing| cells::judge(pairing, &criteria.tolerances))
         .collect();
-    let runs = [baselines.len(), candidates.len()];
+    let runs = BySide {
+        baseline: baselines.len(),
+        candidate: candidates.len(),
+    };
     (
         repeats::combine(judged, &pairings, runs, alarm_share, &criteria.tolerances),
         caveats,
@@ -254,19 +259,23 @@ fn compare<'a>(
 }
 
 /// Each run's own caveats, said once if they hold for all runs and else with the run's name.
-fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary], claim: Claim) -> Vec<Caveat> {
+fn caveats_of_runs(
+    tables: &[(Side, &Measured)],
+    summaries: &[Summary],
+    claim: Claim,
+) -> Vec<Caveat> {
     let of_run = |((_, table), summary): (&(Side, &Measured), &Summary)| {
         [
-            trust::doubts(table, summary),
+            trust::caveats(table, summary),
             LossTally::of(&table.rows).caveats(claim),
         ]
         .concat()
     };
-    let doubts: Vec<Vec<Caveat>> = tables.par_iter().zip(summaries).map(of_run).collect();
+    let by_run: Vec<Vec<Caveat>> = tables.par_iter().zip(summaries).map(of_run).collect();
     let mut caveats = Vec::new();
-    for ((side, table), own) in tables.iter().zip(&doubts) {
-        for caveat in own {
-            if doubts.iter().all(|others| others.contains(caveat)) {
+    for ((side, table), of_table) in tables.iter().zip(&by_run) {
+        for caveat in of_table {
+            if by_run.iter().all(|others| others.contains(caveat)) {
                 caveats.push(caveat.clone());
                 continue;
             }
@@ -276,7 +285,7 @@ fn own_doubts(tables: &[(Side, &Measured)], summaries: &[Summary], claim: Claim)
             // Repeats say the same with other figures; once a side is enough for a note.
             let says_the_same = |said: &Caveat| {
                 said.kind() == caveat.kind()
-                    && matches!(said.detail, CaveatDetail::OfSide { side: own, .. } if own == *side)
+                    && matches!(said.detail, CaveatDetail::OfSide { side: said_of, .. } if said_of == *side)
             };
             if is_lost || !(has_repeats && is_note && caveats.iter().any(says_the_same)) {
                 let origin = (has_repeats && !is_note && !is_lost).then(|| table.origin.clone());
@@ -332,25 +341,25 @@ fn unpaired_cells(baseline: &Summary, candidate: &Summary, criteria: &Criteria) 
     for sides in both {
         let class = &sides[0].class;
         let requests = sides[0].requests.min(sides[1].requests);
-        for (metric, (place, q)) in Metric::PAIRED
+        for (metric, (index, q)) in Metric::PAIRED
             .into_iter()
             .flat_map(|metric| QUANTILES.into_iter().enumerate().map(move |q| (metric, q)))
         {
             let values = sides.map(|side| {
                 side.latency_ms
                     .get(&metric)
-                    .map(|spread| [spread.p50, spread.p95, spread.p99][place])
+                    .map(|spread| [spread.p50, spread.p95, spread.p99][index])
             });
-            cells.extend((values != [None; 2]).then(|| {
-                Cell::new(
+            if values != [None; 2] {
+                cells.push(Cell::new(
                     class,
                     metric,
                     Some(q),
                     values,
                     requests,
                     &criteria.tolerances,
-                )
-            }));
+                ));
+            }
         }
         cells.push(Cell::new(
             class,

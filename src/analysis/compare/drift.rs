@@ -51,7 +51,10 @@ pub fn could_explain(pairing: &Pairing, regressed: &[&Cell], worst: &Cell) -> Op
     let pairs = || pairing.classes.values().flat_map(|pairs| pairs.iter());
     let [before, after] =
         undisturbed(pairs(), Metric::Tpot).or_else(|| undisturbed(pairs(), Metric::E2e))?;
-    let slowness = Some(after / before - 1.0).filter(|slowness| RUN_TO_RUN.contains(slowness))?;
+    let slowness = after / before - 1.0;
+    if !RUN_TO_RUN.contains(&slowness) {
+        return None;
+    }
     let most_added_ms = DRIFT_IN_A_BACKLOG * slowness * longest_backlog_ms(pairs());
 
     let is_explained = |cell: &&Cell| {

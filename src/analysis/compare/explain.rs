@@ -195,22 +195,9 @@ pub fn explain(
     setting_changes: &[SettingChange],
 ) -> Explanation {
     let metric = worst.metric;
-    let timed_pairs = pairings.iter().flat_map(|pairing| {
-        let firsts = pairing
-            .classes
-            .values()
-            .filter_map(|pairs| pairs.iter().next());
-        let start_us = firsts
-            .map(|pair| pair.baseline.scheduled_us())
-            .min()
-            .unwrap_or(0);
-        let pairs = pairing
-            .classes
-            .get(&worst.class)
-            .into_iter()
-            .flat_map(|pairs| pairs.iter());
-        pairs.map(move |pair| (pair, pair.baseline.scheduled_us() - start_us))
-    });
+    let timed_pairs = pairings
+        .iter()
+        .flat_map(|pairing| timed_pairs(pairing, &worst.class));
     let value = |row: &Sample| {
         if metric == Metric::ErrorRate {
             Some(f64::from(u8::from(row.failed)))
@@ -227,42 +214,28 @@ pub fn explain(
         })
     });
     let width_us = window_us(cases.clone().map(|case| case.at_us).max().unwrap_or(0));
-    let mut sums: [Sums; 3] = Default::default();
+    let mut by_prompt_length = Sums::default();
+    let mut by_cache = Sums::default();
+    let mut by_time = Sums::default();
     let mut worst_cases = Vec::new();
     let mut requests = 0;
     cases.for_each(|case| {
         let from_us = case.at_us / width_us * width_us;
-        let subsets = [
-            case.prompt_length(),
-            case.cache_state(),
-            Some(Subset::Time {
-                from_us,
-                to_us: from_us + width_us,
-            }),
-        ];
-        sums.iter_mut()
-            .zip(subsets)
-            .for_each(|(sums, subset)| sums.add(subset, &case));
+        let to_us = from_us + width_us;
+        by_prompt_length.add(case.prompt_length(), &case);
+        by_cache.add(case.cache_state(), &case);
+        by_time.add(Some(Subset::Time { from_us, to_us }), &case);
         requests += 1;
         keep_if_among_the_worst(&mut worst_cases, case);
     });
-    let [by_prompt_length, by_cache, by_time] = sums.map(Sums::slices);
+    let by_prompt_length = by_prompt_length.slices();
+    let by_time = by_time.slices();
     let pattern = pattern(
         metric,
         timed_pairs.map(|(pair, _)| pair),
         &by_time,
         larger_chunks,
     );
-    let heaviest = by_prompt_length
-        .iter()
-        .max_by(|a, b| a.share_of_added.total_cmp(&b.share_of_added));
-    let stands_out = |slice: &&Slice| {
-        let its_due = slice.requests as f64 / f64::from(requests);
-        by_prompt_length.len() > 1 && slice.share_of_added > (1.2 * its_due).max(0.5)
-    };
-    let mostly_in = heaviest
-        .filter(stands_out)
-        .map(|slice| (slice.label, slice.share_of_added));
     let shown = if metric == Metric::ErrorRate {
         Metric::E2e
     } else {
@@ -278,14 +251,46 @@ pub fn explain(
         candidate_outcome: pair.candidate.outcome,
     };
     let mut explanation = Explanation::new(worst, pattern, server_changes, setting_changes);
-    explanation.summary.mostly_in = mostly_in;
+    explanation.summary.mostly_in = mostly_in(&by_prompt_length, requests);
     Explanation {
         by_prompt_length,
-        by_cache,
+        by_cache: by_cache.slices(),
         by_time,
         worst_requests: worst_cases.into_iter().map(describe).collect(),
         ..explanation
     }
+}
+
+/// The pairs of a class, each with its scheduled time from the start of the run.
+fn timed_pairs<'a>(
+    pairing: &Pairing<'a>,
+    class: &Name,
+) -> impl Iterator<Item = (Pair<'a>, i64)> + Clone {
+    let firsts = pairing
+        .classes
+        .values()
+        .filter_map(|pairs| pairs.iter().next());
+    let start_us = firsts
+        .map(|pair| pair.baseline.scheduled_us())
+        .min()
+        .unwrap_or(0);
+    let pairs = pairing
+        .classes
+        .get(class)
+        .into_iter()
+        .flat_map(|pairs| pairs.iter());
+    pairs.map(move |pair| (pair, pair.baseline.scheduled_us() - start_us))
+}
+
+/// The slice that has most of the added time, and clearly more than its share of the requests.
+fn mostly_in(slices: &[Slice], requests: u32) -> Option<(Subset, f64)> {
+    let heaviest = slices
+        .iter()
+        .max_by(|a, b| a.share_of_added.total_cmp(&b.share_of_added))?;
+    let share_of_requests = heaviest.requests as f64 / f64::from(requests);
+    let stands_out =
+        slices.len() > 1 && heaviest.share_of_added > (1.2 * share_of_requests).max(0.5);
+    stands_out.then_some((heaviest.label, heaviest.share_of_added))
 }
 
 fn window_us(length_us: i64) -> i64 {
@@ -298,44 +303,53 @@ fn window_us(length_us: i64) -> i64 {
 
 /// `worst` has the slowest first, and only one case of a request, though each repeat has its own.
 fn keep_if_among_the_worst<'a>(worst: &mut Vec<Case<'a>>, case: Case<'a>) {
-    let place = worst.partition_point(|kept| kept.added() >= case.added());
+    let index = worst.partition_point(|kept| kept.added() >= case.added());
     let key = case.pair.baseline.key();
     if case.added() > 0.0
-        && place < WORST_REQUESTS
-        && worst[..place]
+        && index < WORST_REQUESTS
+        && worst[..index]
             .iter()
             .all(|kept| kept.pair.baseline.key() != key)
     {
         worst.retain(|kept| kept.pair.baseline.key() != key);
-        worst.insert(place, case);
+        worst.insert(index, case);
         worst.truncate(WORST_REQUESTS);
     }
 }
 
 /// For each subset, its requests and the sum of each side's values.
 #[derive(Default)]
-struct Sums(BTreeMap<Subset, (usize, f64, f64)>);
+struct Sums(BTreeMap<Subset, Sum>);
+
+#[derive(Default)]
+struct Sum {
+    requests: usize,
+    baseline: f64,
+    candidate: f64,
+}
+
+impl Sum {
+    fn added(&self) -> f64 {
+        (self.candidate - self.baseline).max(0.0)
+    }
+}
 
 impl Sums {
     fn add(&mut self, subset: Option<Subset>, case: &Case) {
         let Some(subset) = subset else { return };
-        let (requests, baseline, candidate) = self.0.entry(subset).or_default();
-        *requests += 1;
-        *baseline += case.baseline;
-        *candidate += case.candidate;
+        let sum = self.0.entry(subset).or_default();
+        sum.requests += 1;
+        sum.baseline += case.baseline;
+        sum.candidate += case.candidate;
     }
 
     fn slices(self) -> Vec<Slice> {
-        let all_added: f64 = self
-            .0
-            .values()
-            .map(|(_, baseline, candidate)| (candidate - baseline).max(0.0))
-            .sum();
-        let slice = |(label, (requests, baseline, candidate)): (Subset, (usize, f64, f64))| Slice {
+        let all_added: f64 = self.0.values().map(Sum::added).sum();
+        let slice = |(label, sum): (Subset, Sum)| Slice {
             label,
-            requests,
-            ratio: ratio(baseline, candidate),
-            share_of_added: (candidate - baseline).max(0.0) / all_added.max(f64::MIN_POSITIVE),
+            requests: sum.requests,
+            ratio: ratio(sum.baseline, sum.candidate),
+            share_of_added: sum.added() / all_added.max(f64::MIN_POSITIVE),
         };
         self.0.into_iter().map(slice).collect()
     }
@@ -386,7 +400,9 @@ fn pattern<'a>(
             quantile::of_unsorted(&mut baseline, q).zip(quantile::of_unsorted(&mut candidate, q));
         quantiles.map_or(1.0, |(baseline, candidate)| ratio(baseline, candidate))
     };
-    if let Some(chunks) = larger_chunks.filter(|_| shift(Metric::E2e, 0.5) < REAL_SHIFT) {
+    if let Some(chunks) = larger_chunks
+        && shift(Metric::E2e, 0.5) < REAL_SHIFT
+    {
         return Pattern::LargerChunks {
             before: chunks.baseline,
             after: chunks.candidate,
@@ -407,15 +423,16 @@ fn pattern<'a>(
     if let Some(episode) = episode(by_time) {
         return episode;
     }
-    let usual_stall = shift(Metric::Stall, 0.5);
+    let median_stall = shift(Metric::Stall, 0.5);
     let slow_start = shift(Metric::Ttft, 0.95);
-    match () {
-        _ if metric == Metric::Stall && usual_stall < REAL_SHIFT => Pattern::Stalls,
-        _ if slow_start > REAL_SHIFT && shift(Metric::Tpot, 0.95) < slow_start / 1.2 => {
-            Pattern::Queueing
-        }
-        _ if usual_stall > REAL_SHIFT => Pattern::PrefillOfOthers,
-        _ => Pattern::Unclear,
+    if metric == Metric::Stall && median_stall < REAL_SHIFT {
+        Pattern::Stalls
+    } else if slow_start > REAL_SHIFT && shift(Metric::Tpot, 0.95) < slow_start / 1.2 {
+        Pattern::Queueing
+    } else if median_stall > REAL_SHIFT {
+        Pattern::PrefillOfOthers
+    } else {
+        Pattern::Unclear
     }
 }
 

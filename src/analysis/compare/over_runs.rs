@@ -10,11 +10,12 @@ use crate::analysis::cell::{Basis, Bound, Cell, TAIL};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::*;
 use crate::analysis::stats::repeated::{Drift, Estimate, Repeated};
+use crate::analysis::verdict::BySide;
 use crate::trace::Name;
 
 pub struct OverRuns<'a> {
     pairings: &'a [Pairing<'a>],
-    runs: [usize; 2],
+    runs: BySide<usize>,
     drift: Drift,
     /// The part of the usual false alarms that this look at the data may use.
     alarm_share: f64,
@@ -39,16 +40,25 @@ pub struct Weighed {
 }
 
 impl<'a> OverRuns<'a> {
-    pub fn new(pairings: &'a [Pairing<'a>], runs: [usize; 2], alarm_share: f64) -> Option<Self> {
-        let runs_a_side = Some(runs[0].min(runs[1])).filter(|runs| *runs > 1)?;
+    pub fn new(pairings: &'a [Pairing<'a>], runs: BySide<usize>, alarm_share: f64) -> Option<Self> {
+        let runs_a_side = runs.baseline.min(runs.candidate);
+        if runs_a_side < 2 {
+            return None;
+        }
         let classes: BTreeSet<&Name> = pairings[0].classes.keys().collect();
         let drift_in = |metric| {
             let aligned = classes
                 .iter()
                 .filter_map(|class| align(pairings, runs, class, metric));
             let values: Vec<Repeated> = aligned.map(|aligned| aligned.values).collect();
-            let requests: usize = values.iter().map(|class| class.typical[0].len()).sum();
-            Drift::of(&values).filter(|_| requests >= MIN_PAIRS || metric == Metric::E2e)
+            let requests: usize = values
+                .iter()
+                .map(|class| class.typical.baseline.len())
+                .sum();
+            if requests < MIN_PAIRS && metric != Metric::E2e {
+                return None;
+            }
+            Drift::of(&values)
         };
         let drift = drift_in(Metric::Tpot).or_else(|| drift_in(Metric::E2e))?;
         let requests: usize = pairings[0].classes.values().map(|pairs| pairs.len()).sum();
@@ -74,15 +84,17 @@ impl<'a> OverRuns<'a> {
     fn is_slower(&self, tolerance: f64) -> bool {
         let slowness = self.drift.between_sides;
         let limit = tolerance.ln_1p();
-        SLOWER_ALARMS.iter().any(|(least, alarms)| {
-            slowness.value > (least * limit).max(slowness.margin(alarms * self.alarm_share))
+        SLOWER_ALARMS.iter().any(|test| {
+            slowness.value
+                > (test.share_of_tolerance * limit)
+                    .max(slowness.margin(test.alarms * self.alarm_share))
         })
     }
 }
 
 impl Evidence<'_> {
     /// `runs` has the cell's value in each run of each side.
-    pub fn weigh(&self, cell: &Cell, q: f64, runs: &[Vec<f64>; 2]) -> Weighed {
+    pub fn weigh(&self, cell: &Cell, q: f64, runs: &BySide<Vec<f64>>) -> Weighed {
         let OverRuns {
             drift, alarm_share, ..
         } = self.over_runs;
@@ -101,11 +113,9 @@ impl Evidence<'_> {
                 .min(slowness.margin(DRIFT_ALARMS * alarm_share))
                 .max(0.0);
         let limit = cell.tolerance.ln_1p();
-        let [best_before, best_after] = runs
-            .each_ref()
-            .map(|runs| runs.iter().copied().fold(f64::MAX, f64::min));
-        let is_over = cell.past_tolerance().0;
-        let are_apart = runs[0].iter().all(|before| *before < best_after);
+        let best = runs.each(|runs| runs.iter().copied().fold(f64::MAX, f64::min));
+        let is_over = cell.looks_worse();
+        let are_apart = runs.baseline.iter().all(|before| *before < best.candidate);
         let baseline_ms = cell.baseline_ms.unwrap_or(0.0);
         let is_over_the_floor = change.value.exp_m1() * baseline_ms > cell.metric.floor_ms();
         let is_consistent = is_over_the_floor
@@ -120,43 +130,48 @@ impl Evidence<'_> {
             SLOWDOWN_ALARMS
         };
         let slows_more_often = q > 0.5 && self.slowdowns.chance_beyond_drift < alarms * alarm_share;
-        let confirmation = [
-            (is_consistent, Basis::SameRequests),
-            (is_slower, Basis::SlowerRuns),
-            (slows_more_often, Basis::MoreSlowdowns),
-        ]
-        .into_iter()
-        .find_map(|(holds, basis)| holds.then_some(basis));
+
         let is_tested =
             cell.requests >= MIN_PAIRS && cell.requests as f64 * (1.0 - q) >= LEAST_BEYOND;
+        let confirmation = if !is_tested {
+            None
+        } else if is_consistent {
+            Some(Basis::SameRequests)
+        } else if is_slower {
+            Some(Basis::SlowerRuns)
+        } else if slows_more_often {
+            Some(Basis::MoreSlowdowns)
+        } else {
+            None
+        };
         let seems_slower = q == 0.5
             && cell.metric != Metric::Stall
             && slowness.value > (SEEMS_SLOWER * limit).max(slowness.standard_error);
-        // A stall in one of the baseline's runs must not hide what the candidate's all show.
-        let may_be_over = is_over || cell.exceeds(best_before, best_after, cell.tolerance);
         Weighed {
-            confirmation: confirmation.filter(|_| is_tested),
+            confirmation,
             from_drift: from_drift.exp(),
             bound: (q == TAIL && cell.metric != Metric::Stall).then(|| self.bound(cell, &estimate)),
             is_suspect: is_over && (seems_slower || is_consistent && q <= TAIL)
-                || q == TAIL && self.may_slow_more_often(may_be_over),
+                || q == TAIL && self.may_slow_more_often(cell, best),
         }
     }
 
     /// A short run cannot confirm a fault that strikes at random, so there less evidence withholds
     /// a pass.
-    fn may_slow_more_often(&self, is_over: bool) -> bool {
+    fn may_slow_more_often(&self, cell: &Cell, best_run: BySide<f64>) -> bool {
         let shortness = AMPLE_OBSERVATIONS / self.over_runs.observations as f64;
-        let level = (SLOWDOWN_DOUBT * shortness.powi(2)).clamp(SLOWDOWN_DOUBT, 0.51);
+        let level = (SUSPECT_SLOWDOWNS * shortness.powi(2)).clamp(SUSPECT_SLOWDOWNS, 0.51);
         let Slowdowns {
             chance,
             chance_beyond_drift,
             has_episode,
         } = self.slowdowns;
-        if is_over {
-            has_episode || chance < level || chance_beyond_drift < 2.0 * SLOWDOWN_DOUBT
+        // A stall in one of the baseline's runs must not hide what all of the candidate's show.
+        if cell.looks_worse() || cell.exceeds(best_run.baseline, best_run.candidate, cell.tolerance)
+        {
+            has_episode || chance < level || chance_beyond_drift < 2.0 * SUSPECT_SLOWDOWNS
         } else {
-            shortness > 2.0 && chance < level.min(SLOWDOWN_DOUBT_IN_SHORT_RUNS)
+            shortness > 2.0 && chance < level.min(SUSPECT_SLOWDOWNS_IN_SHORT_RUNS)
         }
     }
 
@@ -168,8 +183,8 @@ impl Evidence<'_> {
             ..
         } = *estimate;
         let slowness = self.over_runs.drift.between_sides;
-        let is_drift =
-            slowness.value.abs() < (MOST_DRIFT * cell.tolerance).min(slowness.margin(DRIFT_DOUBT));
+        let is_drift = slowness.value.abs()
+            < (MOST_DRIFT * cell.tolerance).min(slowness.margin(LEAST_DRIFT_CHANCE));
         // Few requests place the quantile only roughly, so a loss anywhere beyond it counts.
         if cell.requests < ROUGHLY_PLACED {
             change.value = change.value.max(in_slowest);

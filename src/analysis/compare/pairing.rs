@@ -12,6 +12,7 @@ use crate::analysis::policy::{
 };
 use crate::analysis::sample::{Category, Sample, Stored};
 use crate::analysis::samples::Samples;
+use crate::analysis::verdict::BySide;
 use crate::spill::SpillVec;
 use crate::trace::{Name, Outcome, Reason};
 use crate::units::share;
@@ -46,8 +47,9 @@ impl<'a> Sides<'a> {
 pub struct Pairs<'a> {
     sides: Sides<'a>,
     stored: SpillVec<[Stored; 2]>,
-    /// How many there are, by whether the baseline failed and by whether the candidate did.
-    pub by_failure: [[usize; 2]; 2],
+    /// The pairs that failed only on the baseline, and only on the candidate.
+    pub one_sided_failures: BySide<usize>,
+    pub failures_on_both: usize,
 }
 
 impl<'a> Pairs<'a> {
@@ -79,7 +81,8 @@ struct Match {
     scheduled_us: i64,
     /// How much later the candidate's schedule had it.
     shift_us: i64,
-    places: [u32; 2],
+    baseline_index: u32,
+    candidate_index: u32,
 }
 
 #[derive(Default)]
@@ -103,33 +106,33 @@ fn find_matches(
         let mut keys: Vec<_> = candidate
             .iter()
             .zip(0u32..)
-            .map(|(row, place)| (row.id, row.copy, place))
+            .map(|(row, index)| (row.id, row.copy, index))
             .collect();
         keys.sort_unstable();
         keys
     });
-    let place_of = |key: (u64, u32)| {
+    let index_of = |key: (u64, u32)| {
         let after = by_key.partition_point(|(id, copy, _)| (*id, *copy) <= key);
         by_key[..after]
             .last()
             .filter(|(id, copy, _)| (*id, *copy) == key)
-            .map(|(.., place)| *place as usize)
+            .map(|(.., index)| *index as usize)
     };
     let is_left_out = |row: &Sample| {
         row.warmup || row.cancelled_before_output && row.planned_output_tokens.is_some()
     };
     let mut cursor = candidate.stored().cursor();
-    let mut at = |place: usize| {
-        (place < candidate.len()).then(|| (place, candidate.read(cursor.get(place))))
+    let mut at = |index: usize| {
+        (index < candidate.len()).then(|| (index, candidate.read(cursor.get(index))))
     };
     let mut matches = Matches {
         all: Vec::with_capacity(baseline.len()),
         ..Matches::default()
     };
-    baseline.iter().enumerate().for_each(|(place, row)| {
-        let opposite = at(place).filter(|(_, other)| other.key() == row.key());
-        let found = opposite.or_else(|| at(place_of(row.key())?));
-        if let Some((other_place, other)) = found {
+    baseline.iter().enumerate().for_each(|(index, row)| {
+        let opposite = at(index).filter(|(_, other)| other.key() == row.key());
+        let counterpart = opposite.or_else(|| at(index_of(row.key())?));
+        if let Some((other_index, other)) = counterpart {
             let counts = !is_left_out(&row) && !is_left_out(&other);
             matches.measured_on_one_side +=
                 usize::from(counts && measured(&row) != measured(&other));
@@ -138,26 +141,36 @@ fn find_matches(
             matches.all.push(Match {
                 scheduled_us: row.scheduled_us(),
                 shift_us: other.scheduled_us() - row.scheduled_us(),
-                places: [place as u32, other_place as u32],
+                baseline_index: index as u32,
+                candidate_index: other_index as u32,
             });
         }
         // In a closed loop each side gets through its own number of requests while it warms up.
-        if measured(&row) && !found.is_some_and(|(_, other)| other.warmup) {
+        if measured(&row) && !counterpart.is_some_and(|(_, other)| other.warmup) {
             *matches.wanted.entry(&row.category.class).or_default() += 1;
         }
     });
-    matches
-        .all
-        .sort_unstable_by_key(|found| (found.scheduled_us, found.places));
+    matches.all.sort_unstable_by_key(|matched| {
+        (
+            matched.scheduled_us,
+            matched.baseline_index,
+            matched.candidate_index,
+        )
+    });
     matches
 }
 
 /// `None` if the runs have no request in common.
 pub fn pair(sides: Sides<'_>) -> Option<Pairing<'_>> {
     let matches = find_matches(sides);
-    let mut cursors = [sides.baseline, sides.candidate].map(|side| side.stored().cursor());
-    let mut fetch =
-        |found: &Match| [0, 1].map(|side| cursors[side].get(found.places[side] as usize));
+    let mut baseline_rows = sides.baseline.stored().cursor();
+    let mut candidate_rows = sides.candidate.stored().cursor();
+    let mut fetch = |matched: &Match| {
+        [
+            baseline_rows.get(matched.baseline_index as usize),
+            candidate_rows.get(matched.candidate_index as usize),
+        ]
+    };
     let first = sides.read(fetch(matches.all.first()?));
     let mut caveats = Vec::from_iter(differing_schedules(first, &matches.all));
     caveats.extend(gaps_in_the_match(sides, &matches));
@@ -166,7 +179,8 @@ pub fn pair(sides: Sides<'_>) -> Option<Pairing<'_>> {
     let no_pairs = || Pairs {
         sides,
         stored: SpillVec::with_memory(memory),
-        by_failure: Default::default(),
+        one_sided_failures: BySide::default(),
+        failures_on_both: 0,
     };
     let mut classes: BTreeMap<Name, Pairs> = matches
         .wanted
@@ -180,7 +194,12 @@ pub fn pair(sides: Sides<'_>) -> Option<Pairing<'_>> {
         } = sides.read(stored);
         if measured(&baseline) && measured(&candidate) {
             let pairs = classes.get_mut(&baseline.class).expect("listed above");
-            pairs.by_failure[usize::from(baseline.failed)][usize::from(candidate.failed)] += 1;
+            match (baseline.failed, candidate.failed) {
+                (true, true) => pairs.failures_on_both += 1,
+                (true, false) => pairs.one_sided_failures.baseline += 1,
+                (false, true) => pairs.one_sided_failures.candidate += 1,
+                (false, false) => {}
+            }
             pairs.stored.push(stored);
         }
     }
@@ -244,7 +263,9 @@ fn gaps_in_the_match(
         );
     }
     let share = share(matches.both_skipped, rows);
-    caveats.extend((share > MOST_SKIPPED).then(|| CaveatDetail::BothSkipped { share }.no_pass()));
+    if share > MOST_SKIPPED {
+        caveats.push(CaveatDetail::BothSkipped { share }.no_pass());
+    }
     caveats
 }
 
@@ -256,12 +277,12 @@ fn differing_schedules(first: Pair, matches: &[Match]) -> Option<Caveat> {
     if first.baseline.concurrency.is_some() {
         return None;
     }
-    let mut shifts: Vec<i64> = matches.iter().map(|found| found.shift_us).collect();
-    let usual = *shifts.select_nth_unstable(matches.len() / 2).1;
+    let mut shifts: Vec<i64> = matches.iter().map(|matched| matched.shift_us).collect();
+    let median = *shifts.select_nth_unstable(matches.len() / 2).1;
     let off = || {
         shifts
             .iter()
-            .map(|shift| (shift - usual).abs())
+            .map(|shift| (shift - median).abs())
             .filter(|off| *off > SCHEDULE_SLACK_US)
     };
     if share(off().count(), matches.len()) <= TOLERATED_SHARE {

@@ -26,17 +26,17 @@ pub struct Quality {
 impl Quality {
     /// For each side and question: right, wrong or no answer.
     pub fn of(
-        places: &[String],
+        locations: &[String],
         [baseline, candidate]: [&[Option<bool>]; 2],
         tolerance: f64,
     ) -> Self {
         let is_right = |answer: &Option<bool>| *answer == Some(true);
         let [baseline_passed, candidate_passed] = [baseline, candidate]
             .map(|answers| answers.iter().filter(|answer| is_right(answer)).count());
-        let questions = places.len();
+        let questions = locations.len();
         let baseline_unanswered = baseline.iter().filter(|answer| answer.is_none()).count();
         let fall = share(baseline_passed.saturating_sub(candidate_passed), questions);
-        let answers = places.iter().zip(baseline.iter().zip(candidate));
+        let answers = locations.iter().zip(baseline.iter().zip(candidate));
         Self {
             questions,
             baseline_passed,
@@ -44,20 +44,23 @@ impl Quality {
             baseline_rate: share(baseline_passed, questions),
             candidate_rate: share(candidate_passed, questions),
             tolerance,
-            status: match () {
-                _ if fall > tolerance => Status::Regressed,
-                _ if baseline_unanswered > 0 || baseline_passed == 0 => Status::Unknown,
-                _ if candidate_passed > baseline_passed => Status::Improved,
-                _ => Status::Unchanged,
+            status: if fall > tolerance {
+                Status::Regressed
+            } else if baseline_unanswered > 0 || baseline_passed == 0 {
+                Status::Unknown
+            } else if candidate_passed > baseline_passed {
+                Status::Improved
+            } else {
+                Status::Unchanged
             },
             lost: (answers.filter(|(_, (before, after))| is_right(before) && !is_right(after)))
-                .map(|(place, _)| place.clone())
+                .map(|(location, _)| location.clone())
                 .collect(),
             baseline_unanswered,
         }
     }
 
-    pub fn doubt(&self) -> Option<Caveat> {
+    pub fn caveat(&self) -> Option<Caveat> {
         let detail = match self.baseline_unanswered {
             0 => CaveatDetail::BaselineAlwaysWrong,
             questions => CaveatDetail::BaselineUnanswered { questions },
@@ -74,9 +77,9 @@ mod tests {
     fn a_fall_fails_and_a_baseline_that_sets_no_bar_cannot_pass() {
         let right = Some(true);
         let wrong = Some(false);
-        let places = ["a".to_string(), "b".into()];
+        let locations = ["a".to_string(), "b".into()];
         let status = |before: [_; 2], after: [_; 2], tolerance| {
-            Quality::of(&places, [&before, &after], tolerance).status
+            Quality::of(&locations, [&before, &after], tolerance).status
         };
         assert_eq!(
             status([right, right], [right, None], 0.0),

@@ -12,12 +12,13 @@ use crate::analysis::cell::{Basis, Cell, Status};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{CLEAR_GAP, GUARD, RARE_STALLS_MS};
 use crate::analysis::tolerance::Tolerance;
+use crate::analysis::verdict::BySide;
 
 /// Merges the cells of each pair of runs. `runs` is the number on each side.
 pub fn combine(
     mut pairs: Vec<Vec<Cell>>,
     pairings: &[Pairing],
-    runs: [usize; 2],
+    runs: BySide<usize>,
     alarm_share: f64,
     tolerances: &[Tolerance],
 ) -> Vec<Cell> {
@@ -35,14 +36,17 @@ pub fn combine(
             .push(cell);
     }
     let over_runs = OverRuns::new(pairings, runs, alarm_share);
+    let runs_a_side = runs.baseline.min(runs.candidate);
     let mut merged = Vec::new();
     for ((class, metric), by_quantile) in by_metric {
-        let of_latency = over_runs.as_ref().filter(|_| metric != Metric::ErrorRate);
-        let evidence = of_latency.and_then(|over_runs| over_runs.evidence(&class, metric));
+        let evidence = match &over_runs {
+            Some(over_runs) if metric != Metric::ErrorRate => over_runs.evidence(&class, metric),
+            _ => None,
+        };
         merged.extend(
             by_quantile
                 .values()
-                .map(|cells| merge(cells, evidence.as_ref(), runs[0].min(runs[1]), tolerances)),
+                .map(|cells| merge(cells, evidence.as_ref(), runs_a_side, tolerances)),
         );
     }
     merged
@@ -54,7 +58,14 @@ fn mean(values: &[f64]) -> Option<f64> {
 
 /// A fault that strikes one run in three, such as a collapse, shows in no median. Nor does one that
 /// strikes each run at another time. Neither may pass as a rare stall.
-fn has_bad_runs(cell: &Cell, [baseline, candidate]: &[Vec<f64>; 2], from_drift: f64) -> bool {
+fn has_bad_runs(
+    cell: &Cell,
+    BySide {
+        baseline,
+        candidate,
+    }: &BySide<Vec<f64>>,
+    from_drift: f64,
+) -> bool {
     let worst_before = baseline.iter().copied().fold(0.0, f64::max);
     let is_bad = |after: &f64| {
         cell.is_far_over(worst_before * from_drift, *after, GUARD)
@@ -72,25 +83,20 @@ fn merge(
 ) -> Cell {
     let first = &cells[0];
     let is_rate = cells[0].metric == Metric::ErrorRate;
-    let [baseline, candidate] = [0, 1].map(|side| {
-        cells
-            .iter()
-            .filter_map(|cell| cell.values()[side])
-            .collect::<Vec<f64>>()
-    });
+    let mut runs: BySide<Vec<f64>> = BySide::default();
+    for [baseline, candidate] in cells.iter().map(Cell::values) {
+        runs.baseline.extend(baseline);
+        runs.candidate.extend(candidate);
+    }
     let requests = cells.iter().map(|cell| cell.requests).min().unwrap_or(0);
     let mut merged = Cell::new(
         &first.class,
         first.metric,
         first.quantile,
-        [mean(&baseline), mean(&candidate)],
+        [mean(&runs.baseline), mean(&runs.candidate)],
         requests,
         tolerances,
     );
-    let in_most = |holds: &dyn Fn(&Cell) -> bool| {
-        cells.iter().filter(|cell| holds(cell)).count() * 2 > cells.len()
-    };
-    let runs = [baseline.clone(), candidate.clone()];
     let weighed = evidence
         .zip(merged.quantile)
         .map(|(evidence, q)| evidence.weigh(&merged, q, &runs));
@@ -98,7 +104,7 @@ fn merge(
     let confirmation = |status, fast: &[f64], slow: &[f64]| {
         let slowest_fast = fast.iter().copied().reduce(f64::max)? * from_drift;
         let fastest_slow = slow.iter().copied().reduce(f64::min)?;
-        if in_most(&|cell| cell.status == status)
+        if in_most(cells, |cell| cell.status == status)
             && (is_rate || merged.exceeds(slowest_fast, fastest_slow, merged.tolerance / 2.0))
         {
             return Some(Basis::MostPairs);
@@ -109,20 +115,9 @@ fn merge(
             && merged.is_far_over(slowest_fast, fastest_slow, CLEAR_GAP);
         is_clear.then_some(Basis::EveryRun)
     };
-    let worse = confirmation(Status::Regressed, &baseline, &candidate);
-    let better = confirmation(Status::Improved, &candidate, &baseline);
-
-    // Without evidence request by request, whatever the pairs doubt stays in doubt.
-    let is_bad = |cell: &Cell| cell.suspect || cell.status == Status::Regressed;
-    let is_far_off = |cell: &Cell| match cell.values() {
-        [Some(before), Some(after)] => {
-            is_rate && cell.status == Status::Regressed
-                || !is_rate && cell.is_far_over(before, after, 2.0)
-        }
-        _ => false,
-    };
-    merged.suspect = merged.past_tolerance().0
-        && (in_most(&is_bad) || cells.iter().any(|cell| is_bad(cell) && is_far_off(cell)));
+    let worse = confirmation(Status::Regressed, &runs.baseline, &runs.candidate);
+    let better = confirmation(Status::Improved, &runs.candidate, &runs.baseline);
+    merged.suspect = merged.looks_worse() && pairs_are_suspect(cells);
     let worse = worse.or_else(|| error_rate::confirm_over_repeats(cells));
     let worse = worse.or(weighed.as_ref().and_then(|weighed| weighed.confirmation));
     merged.settle(worse, better);
@@ -135,6 +130,33 @@ fn merge(
         merged.bound = weighed.bound;
     }
 
+    set_interval(&mut merged, cells);
+    merged
+}
+
+fn in_most(cells: &[Cell], holds: impl Fn(&Cell) -> bool) -> bool {
+    cells.iter().filter(|cell| holds(cell)).count() * 2 > cells.len()
+}
+
+/// Without evidence request by request, a cell stays suspect if most pairs suspect it, or if one pair is far off.
+fn pairs_are_suspect(cells: &[Cell]) -> bool {
+    let is_bad = |cell: &Cell| cell.suspect || cell.status == Status::Regressed;
+    let is_far_off = |cell: &Cell| {
+        let [Some(before), Some(after)] = cell.values() else {
+            return false;
+        };
+        if cell.metric == Metric::ErrorRate {
+            cell.status == Status::Regressed
+        } else {
+            cell.is_far_over(before, after, 2.0)
+        }
+    };
+    in_most(cells, is_bad) || cells.iter().any(|cell| is_bad(cell) && is_far_off(cell))
+}
+
+/// Sets Student's t interval over the changes in the pairs, and the smallest detectable change.
+fn set_interval(merged: &mut Cell, cells: &[Cell]) {
+    let is_rate = merged.metric == Metric::ErrorRate;
     // Changes are differences for a rate, and logarithms of ratios for a latency.
     let changes: Vec<f64> = cells
         .iter()
@@ -146,39 +168,30 @@ fn merge(
             }
         })
         .collect();
-    if let (Some(centre), freedom @ 1..) = (mean(&changes), changes.len().saturating_sub(1)) {
-        let deviation = (changes
-            .iter()
-            .map(|change| (change - centre).powi(2))
-            .sum::<f64>()
-            / freedom as f64)
-            .sqrt();
-        let t = StudentsT::new(0.0, 1.0, freedom as f64)
-            .expect("there is a degree of freedom")
-            .inverse_cdf(0.975);
-        let margin = t * deviation / (changes.len() as f64).sqrt();
-        let around = merged.ratio.map_or(centre, f64::ln);
-        merged.interval = Some([around - margin, around + margin].map(|change| {
-            if is_rate {
-                change.clamp(-1.0, 1.0)
-            } else {
-                change.min(20.0).exp()
-            }
-        }));
-        // The runs of the two sides must part, so their scatter adds to what one pair can see.
-        let in_one_pair = mean(
-            &cells
-                .iter()
-                .filter_map(|cell| cell.detectable)
-                .collect::<Vec<_>>(),
-        );
-        merged.detectable = in_one_pair.map(|change| {
-            if is_rate {
-                change
-            } else {
-                change.max((1.0 + merged.tolerance / 2.0) * (1.2 * deviation).exp() - 1.0)
-            }
-        });
-    }
-    merged
+    let (Some(centre), freedom @ 1..) = (mean(&changes), changes.len().saturating_sub(1)) else {
+        return;
+    };
+    let squares: f64 = changes.iter().map(|change| (change - centre).powi(2)).sum();
+    let deviation = (squares / freedom as f64).sqrt();
+    let t = StudentsT::new(0.0, 1.0, freedom as f64)
+        .expect("there is a degree of freedom")
+        .inverse_cdf(0.975);
+    let margin = t * deviation / (changes.len() as f64).sqrt();
+    let around = merged.ratio.map_or(centre, f64::ln);
+    merged.interval = Some([around - margin, around + margin].map(|change| {
+        if is_rate {
+            change.clamp(-1.0, 1.0)
+        } else {
+            change.min(20.0).exp()
+        }
+    }));
+    // The runs of the two sides must not overlap, so their scatter adds to what one pair can see.
+    let in_each_pair: Vec<f64> = cells.iter().filter_map(|cell| cell.detectable).collect();
+    merged.detectable = mean(&in_each_pair).map(|change| {
+        if is_rate {
+            change
+        } else {
+            change.max((1.0 + merged.tolerance / 2.0) * (1.2 * deviation).exp() - 1.0)
+        }
+    });
 }

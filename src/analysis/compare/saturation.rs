@@ -16,7 +16,10 @@ use crate::analysis::tolerance::Tolerance;
 /// How much of a request had been served by a time. One that the end of the run cut counts with the
 /// tokens that it got.
 fn progress(row: &Sample, time_us: i64) -> f64 {
-    let Some(end_us) = row.end_us().filter(|_| !row.failed) else {
+    if row.failed {
+        return 0.0;
+    }
+    let Some(end_us) = row.end_us() else {
         return 0.0;
     };
     let whole = match row.output_tokens.zip(row.planned_output_tokens) {
@@ -102,22 +105,24 @@ pub fn capacity_cell(sides: [&[Measured]; 2], tolerances: &[Tolerance]) -> Cell 
     };
     let loss = 1.0 - ratio;
     let difference = (rates[0].len() > 1).then(|| Difference::of(&logarithms));
-    cell.interval = difference
-        .map(|found| [-1.0, 1.0].map(|sign| (found.value + sign * found.margin(0.025)).exp()));
-    let is_confirmed =
-        difference.is_some_and(|found| found.value.abs() > found.margin(CAPACITY_ALARMS));
-    let is_ruled_out = difference.is_some_and(|found| {
-        (found.value - found.standard_error).exp() > 1.0 - 2.0 * cell.tolerance
+    cell.interval = difference.map(|difference| {
+        [-1.0, 1.0].map(|sign| (difference.value + sign * difference.margin(0.025)).exp())
     });
-    (cell.status, cell.reason) = match () {
-        _ if loss > cell.tolerance && is_confirmed => (Status::Regressed, Basis::Saturated),
-        _ if loss < -cell.tolerance && is_confirmed => (Status::Improved, Basis::Saturated),
-        // One pair cannot measure drift, so it must be well within the tolerance.
-        _ if loss < cell.tolerance / 2.0 && difference.is_none() => {
-            (Status::Unchanged, Basis::WithinTolerance)
-        }
-        _ if loss <= cell.tolerance && is_ruled_out => (Status::Unchanged, Basis::WithinTolerance),
-        _ => (Status::Unknown, Basis::Unconfirmed),
+    let is_confirmed = difference
+        .is_some_and(|difference| difference.value.abs() > difference.margin(CAPACITY_ALARMS));
+    let is_ruled_out = difference.is_some_and(|difference| {
+        (difference.value - difference.standard_error).exp() > 1.0 - 2.0 * cell.tolerance
+    });
+    // One pair cannot measure drift, so its loss must be well within the tolerance.
+    let is_small_in_one_pair = loss < cell.tolerance / 2.0 && difference.is_none();
+    (cell.status, cell.reason) = if loss > cell.tolerance && is_confirmed {
+        (Status::Regressed, Basis::Saturated)
+    } else if loss < -cell.tolerance && is_confirmed {
+        (Status::Improved, Basis::Saturated)
+    } else if is_small_in_one_pair || loss <= cell.tolerance && is_ruled_out {
+        (Status::Unchanged, Basis::WithinTolerance)
+    } else {
+        (Status::Unknown, Basis::Unconfirmed)
     };
     cell
 }

@@ -16,12 +16,14 @@ pub fn changes(baseline: &Measured, candidate: &Measured) -> Vec<SettingChange> 
     let change = |setting: &Setting| {
         let [before, after] =
             [baseline, candidate].map(|run| run.manifest.replay.as_ref()?.setting(*setting));
+        if before == after {
+            return None;
+        }
         Some(SettingChange {
             setting: *setting,
             before: before?,
             after: after?,
         })
-        .filter(|_| before != after)
     };
     Setting::ALL.iter().filter_map(change).collect()
 }

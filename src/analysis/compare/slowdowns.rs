@@ -11,6 +11,7 @@ use crate::analysis::policy::{
 };
 use crate::analysis::stats::quantile::binomial_tail;
 use crate::analysis::stats::repeated::Drift;
+use crate::analysis::verdict::{BySide, Side};
 
 /// The chance that equal servers would give the candidate so many more slowdowns.
 #[derive(Clone, Copy)]
@@ -25,76 +26,74 @@ pub struct Slowdowns {
 
 impl Slowdowns {
     pub fn of(aligned: &Aligned, metric: Metric, drift: &Drift) -> Self {
-        let [before, after] = [0, 1].map(|side| {
+        let longest_ms = BySide::from_fn(|side| {
             (0..drift.offsets[side].len())
                 .map(|run| longest_episode_ms(aligned, metric, side, run))
                 .fold(0.0, f64::max)
         });
-        let mut found = Self {
+        let mut slowdowns = Self {
             chance_beyond_drift: 1.0,
             chance: 1.0,
-            has_episode: after > 2.0 * before,
+            has_episode: longest_ms.candidate > 2.0 * longest_ms.baseline,
         };
         for factor in SLOWDOWN_FACTORS {
-            let counts = [0, 1].map(|side| {
+            let mut counts = BySide::from_fn(|side| {
                 Vec::from_iter(
                     (0..drift.offsets[side].len())
                         .map(|run| count(aligned, metric, side, run, factor)),
                 )
             });
-            found.chance = found.chance.min(chance(&counts, 0.0));
-            let mut counts = counts;
+            slowdowns.chance = slowdowns.chance.min(chance(&counts, 0.0));
+
             // No queue lengthens the gap between two tokens.
             if metric != Metric::Stall {
-                for (counts, offsets) in counts.iter_mut().zip(&drift.offsets) {
-                    counts.remove(
-                        (0..offsets.len())
-                            .max_by(|a, b| offsets[*a].total_cmp(&offsets[*b]))
-                            .unwrap_or(0),
-                    );
+                for side in Side::BOTH {
+                    let offsets = &drift.offsets[side];
+                    let slowest_run =
+                        (0..offsets.len()).max_by(|a, b| offsets[*a].total_cmp(&offsets[*b]));
+                    counts[side].remove(slowest_run.unwrap_or(0));
                 }
             }
-            found.chance_beyond_drift = found
+            slowdowns.chance_beyond_drift = slowdowns
                 .chance_beyond_drift
                 .min(chance(&counts, LATENCY_TOLERANCE));
         }
-        found
+        slowdowns
     }
 }
 
-fn chance(counts: &[Vec<usize>; 2], tolerance: f64) -> f64 {
-    let [before, after] = counts.each_ref().map(|runs| runs.iter().sum::<usize>());
-    let expected = (1.0 + tolerance) * counts[1].len() as f64;
+/// A binomial test of the candidate's share of all slowdowns.
+fn chance(counts: &BySide<Vec<usize>>, tolerance: f64) -> f64 {
+    let totals = counts.each(|runs| runs.iter().sum::<usize>());
+    let expected = (1.0 + tolerance) * counts.candidate.len() as f64;
     binomial_tail(
-        after,
-        before + after,
-        expected / (expected + counts[0].len() as f64),
+        totals.candidate,
+        totals.baseline + totals.candidate,
+        expected / (expected + counts.baseline.len() as f64),
     )
 }
 
 /// A stall slows only the requests that are open, and those that arrive while its backlog lasts. An
 /// episode slows a longer stretch of arrivals than that, and enough of them to reach the tail.
-fn longest_episode_ms(aligned: &Aligned, metric: Metric, side: usize, run: usize) -> f64 {
+fn longest_episode_ms(aligned: &Aligned, metric: Metric, side: Side, run: usize) -> f64 {
     let typical = &aligned.values.typical[side];
-    let (values, spans_us) = (
-        &aligned.values.sides[side][run],
-        &aligned.spans_us[side][run],
-    );
-    let is_slow = |place: &usize| {
-        values[*place] > (typical[*place] * EPISODE_FACTOR).max(typical[*place] + metric.floor_ms())
+    let values = &aligned.values.sides[side][run];
+    let spans = &aligned.spans[side][run];
+    let is_slow = |index: &usize| {
+        values[*index] > (typical[*index] * EPISODE_FACTOR).max(typical[*index] + metric.floor_ms())
     };
     let slow: Vec<usize> = (0..values.len()).filter(is_slow).collect();
-    let length_ms = |places: &[usize]| {
+    let length_ms = |indices: &[usize]| {
         let arrivals_ms =
-            (spans_us[places[places.len() - 1]][0] - spans_us[places[0]][0]) as f64 / 1e3;
+            (spans[indices[indices.len() - 1]].start_us - spans[indices[0]].start_us) as f64 / 1e3;
         // Each was open for at least as long as the stall that it met.
-        let open_ms = places
+        let open_ms = indices
             .iter()
-            .map(|place| (spans_us[*place][1] - spans_us[*place][0]) as f64 / 1e3)
+            .map(|index| (spans[*index].end_us - spans[*index].start_us) as f64 / 1e3)
             .sum::<f64>();
         let is_long =
-            arrivals_ms > RARE_STALLS_MS + EPISODE_OVER_DELAY * open_ms / places.len() as f64;
-        (is_long && places.len() as f64 >= (EPISODE_REQUESTS * values.len() as f64).max(5.0))
+            arrivals_ms > RARE_STALLS_MS + EPISODE_OVER_DELAY * open_ms / indices.len() as f64;
+        (is_long && indices.len() as f64 >= (EPISODE_REQUESTS * values.len() as f64).max(5.0))
             .then_some(arrivals_ms)
     };
     slow.chunk_by(|earlier, later| later - earlier <= 2)
@@ -103,31 +102,30 @@ fn longest_episode_ms(aligned: &Aligned, metric: Metric, side: usize, run: usize
 }
 
 /// Slow requests that overlap or follow one another have one cause, and count once.
-fn count(aligned: &Aligned, metric: Metric, side: usize, run: usize, factor: f64) -> usize {
+fn count(aligned: &Aligned, metric: Metric, side: Side, run: usize, factor: f64) -> usize {
     let values = aligned.values.sides[side][run]
         .iter()
         .zip(&aligned.values.typical[side]);
     let is_slow =
         values.map(|(value, typical)| *value > (typical * factor).max(typical + metric.floor_ms()));
-    let slow = aligned.spans_us[side][run]
+    let slow = aligned.spans[side][run]
         .iter()
         .enumerate()
         .zip(is_slow)
         .filter_map(|(span, is)| is.then_some(span));
     if metric == Metric::Stall {
-        return stalls::pauses(
-            slow.map(|(_, [start_us, end_us])| (*end_us, *start_us))
-                .collect(),
-        );
+        return stalls::pauses(slow.map(|(_, span)| (span.end_us, span.start_us)).collect());
     }
     let mut until_us = i64::MIN;
-    let mut previous = None;
-    let is_new = |(place, [start_us, end_us]): &(usize, &[i64; 2])| {
-        let is_apart =
-            *start_us > until_us && previous != place.checked_sub(1).or(Some(usize::MAX));
-        until_us = until_us.max(*end_us);
-        previous = Some(*place);
-        is_apart
-    };
-    slow.filter(is_new).count()
+    let mut previous: Option<usize> = None;
+    let mut slowdowns = 0;
+    for (index, span) in slow {
+        let follows_previous = previous.is_some_and(|previous| previous + 1 == index);
+        if span.start_us > until_us && !follows_previous {
+            slowdowns += 1;
+        }
+        until_us = until_us.max(span.end_us);
+        previous = Some(index);
+    }
+    slowdowns
 }

@@ -12,17 +12,19 @@ use crate::analysis::stats::quantile::{self, binomial_tail};
 pub fn pauses(mut lives: Vec<(i64, i64)>) -> usize {
     lives.sort_unstable();
     let mut last_pause = i64::MIN;
-    lives.retain(|&(end, start)| {
-        let is_new = start > last_pause;
-        last_pause = if is_new { end } else { last_pause };
-        is_new
-    });
-    lives.len()
+    let mut pauses = 0;
+    for (end, start) in lives {
+        if start > last_pause {
+            last_pause = end;
+            pauses += 1;
+        }
+    }
+    pauses
 }
 
 /// Whether the candidate pauses more often than chance and the tolerance allow.
 pub fn pauses_more_often(pairs: &Pairs, tolerance: f64) -> bool {
-    let usual = quantile::of_unsorted(
+    let median_stall = quantile::of_unsorted(
         &mut Vec::from_iter(
             pairs
                 .iter()
@@ -30,7 +32,8 @@ pub fn pauses_more_often(pairs: &Pairs, tolerance: f64) -> bool {
         ),
         0.5,
     );
-    let Some(threshold) = usual.map(|ms| (PAUSE * ms).max(ms + Metric::Stall.floor_ms())) else {
+    let Some(threshold) = median_stall.map(|ms| (PAUSE * ms).max(ms + Metric::Stall.floor_ms()))
+    else {
         return false;
     };
     let mut stalled = [Vec::new(), Vec::new()];

@@ -72,6 +72,14 @@ impl Latencies {
     }
 }
 
+/// The classes that an SLO judges as one.
+#[derive(Default)]
+struct Group<'a> {
+    classes: Vec<&'a Name>,
+    counts: Counts,
+    latencies: Latencies,
+}
+
 /// Judges the requests of all `runs` together.
 pub fn judge(slos: &[Slo], runs: &[Measured]) -> (Vec<SloResult>, Vec<Goodput>) {
     if slos.is_empty() {
@@ -87,8 +95,9 @@ pub fn judge(slos: &[Slo], runs: &[Measured]) -> (Vec<SloResult>, Vec<Goodput>) 
             for counts in [class, &mut all] {
                 counts.requests += 1;
                 counts.failures.add(row, 1);
-                counts.output_tokens +=
-                    f64::from(row.output_tokens.filter(|_| row.succeeded).unwrap_or(0));
+                if row.succeeded {
+                    counts.output_tokens += f64::from(row.output_tokens.unwrap_or(0));
+                }
                 counts.good += usize::from(is_good);
             }
         },
@@ -96,30 +105,32 @@ pub fn judge(slos: &[Slo], runs: &[Measured]) -> (Vec<SloResult>, Vec<Goodput>) 
     let seconds: f64 = runs.iter().filter_map(served_seconds).sum();
     let mut results = Vec::new();
     for slo in slos {
-        let mut own = judge_one(slo, runs, &classes, seconds);
+        let mut of_slo = judge_one(slo, runs, &classes, seconds);
         let is_unknown = |result: &SloResult| result.status == SloStatus::Unknown;
-        let unknown: usize = own
+        let unknown: usize = of_slo
             .iter()
             .filter(|result| is_unknown(result))
             .map(|result| result.requests)
             .sum();
         let too_much_unknown = share(
             unknown,
-            own.iter().map(|result| result.requests).sum::<usize>(),
+            of_slo.iter().map(|result| result.requests).sum::<usize>(),
         ) > MINOR_SHARE;
-        for result in own.iter_mut().filter(|result| is_unknown(result)) {
+        for result in of_slo.iter_mut().filter(|result| is_unknown(result)) {
             result.blocks_pass = too_much_unknown || result.attainment < Some(1.0);
         }
-        results.extend(if own.is_empty() {
+        results.extend(if of_slo.is_empty() {
             vec![unmeasured(slo)]
         } else {
-            own
+            of_slo
         });
+    }
+    if seconds <= 0.0 {
+        return (results, Vec::new());
     }
     let goodput = classes
         .into_iter()
         .chain([("all".into(), all)])
-        .filter(|_| seconds > 0.0)
         .map(|(class, counts)| Goodput {
             class,
             attainment: share(counts.good, counts.requests),
@@ -146,22 +157,26 @@ fn judge_one(
     classes: &BTreeMap<Name, Counts>,
     seconds: f64,
 ) -> Vec<SloResult> {
+    if slo.metric().is_none() && seconds <= 0.0 {
+        return Vec::new();
+    }
     let mut latencies = match slo.objective {
         Objective::Latency { metric, ms, .. } => gather(slo, metric, ms, runs),
         _ => BTreeMap::new(),
     };
-    let mut groups: BTreeMap<Name, (Counts, Latencies, Vec<&Name>)> = BTreeMap::new();
+    let mut groups: BTreeMap<Name, Group> = BTreeMap::new();
     for (class, counts) in classes.iter().filter(|(class, _)| slo.covers(class)) {
         let group = groups
             .entry(slo.pooled_as().map_or(class.clone(), Name::from))
             .or_default();
-        group.0.merge(counts);
-        group.1.merge(latencies.remove(class).unwrap_or_default());
-        group.2.push(class);
+        group.counts.merge(counts);
+        group
+            .latencies
+            .merge(latencies.remove(class).unwrap_or_default());
+        group.classes.push(class);
     }
-
-    let judge_group = |(class, (counts, own, members)): (Name, (Counts, Latencies, Vec<&Name>))| {
-        let counts = &counts;
+    let judge_group = |(class, group): (Name, Group)| {
+        let counts = &group.counts;
         let mut requests = counts.requests;
         let result = match slo.objective {
             Objective::Requests(limit) => judge_rate(
@@ -177,23 +192,20 @@ fn judge_one(
                 quantile,
                 ms,
             } => {
-                let gaps = runs
-                    .iter()
-                    .filter(|_| metric == Metric::Itl)
-                    .flat_map(|run| {
-                        members
-                            .iter()
-                            .filter_map(|class| run.rows.gaps_us.get(*class))
-                    });
-                let population = own.population(metric, counts);
+                let gaps_us = if metric == Metric::Itl {
+                    pooled_gaps(runs, &group.classes)
+                } else {
+                    Counted::default()
+                };
+                let population = group.latencies.population(metric, counts);
                 requests = population.0;
                 judge_latency(
                     slo,
                     (quantile, ms),
                     population,
                     &counts.failures,
-                    own,
-                    &gaps.flat_map(Counted::counts).collect(),
+                    group.latencies,
+                    &gaps_us,
                 )?
             }
         };
@@ -203,10 +215,17 @@ fn judge_one(
             ..result
         })
     };
-    groups
-        .into_iter()
-        .filter(|_| slo.metric().is_some() || seconds > 0.0)
-        .filter_map(judge_group)
+    groups.into_iter().filter_map(judge_group).collect()
+}
+
+fn pooled_gaps(runs: &[Measured], classes: &[&Name]) -> Counted {
+    runs.iter()
+        .flat_map(|run| {
+            classes
+                .iter()
+                .filter_map(|class| run.rows.gaps_us.get(*class))
+        })
+        .flat_map(Counted::counts)
         .collect()
 }
 
@@ -367,7 +386,7 @@ fn judge_latency(
     if status == SloStatus::Met && hidden > 0 && 1.0 - attainment > allowed {
         status = SloStatus::Unknown;
     }
-    let value = Some(value).filter(|value| value.is_finite() && !is_failing);
+    let value = (value.is_finite() && !is_failing).then_some(value);
     let failures = (never_came <= failed).then(|| failures.clone());
     Some(SloResult {
         status,
@@ -431,11 +450,12 @@ fn decide(holds: bool, misses: usize, count: usize, allowed: f64) -> (SloStatus,
     } else {
         1
     };
-    match (holds, count >= needed) {
-        (true, true) => (SloStatus::Met, None),
-        (false, enough) if enough || binomial_tail(misses, count, allowed) < SLO_FALSE_ALARMS => {
-            (SloStatus::Missed, None)
-        }
-        _ => (SloStatus::Unknown, Some(needed)),
+    let has_enough = count >= needed;
+    if holds && has_enough {
+        (SloStatus::Met, None)
+    } else if !holds && (has_enough || binomial_tail(misses, count, allowed) < SLO_FALSE_ALARMS) {
+        (SloStatus::Missed, None)
+    } else {
+        (SloStatus::Unknown, Some(needed))
     }
 }

@@ -200,7 +200,7 @@ impl Slo {
     pub fn covers(&self, class: &str) -> bool {
         self.class
             .as_deref()
-            .is_none_or(|own| own == ALL_CLASSES || classes::includes(own, class))
+            .is_none_or(|named| named == ALL_CLASSES || classes::includes(named, class))
     }
 
     pub(super) fn within(&self, smaller: f64, larger: f64) -> bool {

@@ -22,9 +22,11 @@ impl FromIterator<(u32, u64)> for Counted {
 impl Counted {
     pub fn counts(&self) -> impl Iterator<Item = (u32, u64)> {
         let mut before = 0;
-        self.0
-            .iter()
-            .map(move |&(value, up_to)| (value, up_to - std::mem::replace(&mut before, up_to)))
+        self.0.iter().map(move |&(value, up_to)| {
+            let count = up_to - before;
+            before = up_to;
+            (value, count)
+        })
     }
 
     pub fn len(&self) -> usize {

@@ -10,7 +10,7 @@ const TAIL: [f64; 17] = [
     0.0, 0.1, 0.25, 0.5, 0.65, 0.75, 0.85, 0.9, 0.925, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998, 0.999,
     1.0,
 ];
-const USUAL: [f64; 5] = [0.5, 0.9, 0.95, 0.99, 1.0];
+const REPORTED: [f64; 5] = [0.5, 0.9, 0.95, 0.99, 1.0];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Point {
@@ -65,7 +65,7 @@ impl Distribution {
         });
         let mut tail: Vec<Point> = points.collect::<Option<_>>()?;
         let [p50, p90, p95, p99, max] =
-            USUAL.map(|q| tail[tail.partition_point(|point| point.x < q)].y);
+            REPORTED.map(|q| tail[tail.partition_point(|point| point.x < q)].y);
         tail.retain(|point| count as f64 * (1.0 - point.x) >= 1.0);
         Some(Self {
             count,

@@ -9,10 +9,11 @@ use statrs::statistics::Statistics;
 
 use super::difference::Difference;
 use super::quantile::{self, quantile};
+use crate::analysis::verdict::{BySide, Side};
 
 /// How strongly a quantile may be taken to follow a run's speed. Few runs measure that only
 /// roughly.
-const SLOPES: [f64; 2] = [0.5, 15.0];
+const SLOPES: std::ops::Range<f64> = 0.5..15.0;
 /// A quantile is averaged over the ranks that lie so many of its standard errors away. They lean
 /// towards the tail, so that a loss which starts just below the quantile counts in full.
 const RANKS: [f64; 5] = [-1.0, 0.0, 0.5, 1.0, 1.5];
@@ -21,15 +22,15 @@ const NEIGHBOURS: f64 = 0.05;
 
 /// For each side and each of its runs, the positive values of the same requests in the same order.
 pub struct Repeated {
-    pub sides: [Vec<Vec<f64>>; 2],
+    pub sides: BySide<Vec<Vec<f64>>>,
     /// For each side, each request's median over the runs.
-    pub typical: [Vec<f64>; 2],
+    pub typical: BySide<Vec<f64>>,
 }
 
 /// How slow each run was as a whole.
 pub struct Drift {
     /// From the mean of its own side.
-    pub offsets: [Vec<f64>; 2],
+    pub offsets: BySide<Vec<f64>>,
     pub between_sides: Difference,
 }
 
@@ -44,12 +45,22 @@ pub struct Estimate {
     pub in_slowest: f64,
 }
 
+/// One side's runs, once each is brought to the side's mean speed.
+struct AtMeanSpeed {
+    /// For each run, the logarithm of its quantile without its stalls.
+    levels: Vec<f64>,
+    /// For each request, its median over the runs.
+    median: Vec<f64>,
+    /// For each request, its lowest value in any run.
+    best: Vec<f64>,
+}
+
 fn by_request(runs: &[Vec<f64>], q: f64) -> Vec<f64> {
-    let mut own = Vec::new();
+    let mut values = Vec::new();
     let of_request = |request: usize| {
-        own.clear();
-        own.extend(runs.iter().map(|run| run[request]));
-        quantile::of_unsorted(&mut own, q)
+        values.clear();
+        values.extend(runs.iter().map(|run| run[request]));
+        quantile::of_unsorted(&mut values, q)
     };
     (0..runs[0].len()).filter_map(of_request).collect()
 }
@@ -72,50 +83,54 @@ impl Drift {
     /// `classes` have a metric that queues hardly change, such as the time per token.
     pub fn of(classes: &[Repeated]) -> Option<Self> {
         let first = classes.first()?;
-        let slowness = [0, 1].map(|side| {
+        let slowness = BySide::from_fn(|side| {
             let of_run = |run: usize| {
                 median(classes.iter().flat_map(|class| {
-                    let usual = class.typical[0]
+                    let median = class
+                        .typical
+                        .baseline
                         .iter()
-                        .zip(&class.typical[1])
+                        .zip(&class.typical.candidate)
                         .map(|(a, b)| (a * b).sqrt());
                     class.sides[side][run]
                         .iter()
-                        .zip(usual)
-                        .map(|(value, usual)| (value / usual).ln())
+                        .zip(median)
+                        .map(|(value, median)| (value / median).ln())
                 }))
             };
             Vec::from_iter((0..first.sides[side].len()).map(of_run))
         });
-        let between_sides = Difference::of(&slowness);
-        let offsets = slowness.map(|runs| {
+        let offsets = slowness.each(|runs| {
             runs.iter()
                 .map(|run| run - runs.as_slice().mean())
                 .collect()
         });
         Some(Self {
             offsets,
-            between_sides,
+            between_sides: Difference::of(&[slowness.baseline, slowness.candidate]),
         })
     }
 }
 
 impl Repeated {
-    pub fn new(sides: [Vec<Vec<f64>>; 2]) -> Self {
+    pub fn new(sides: BySide<Vec<Vec<f64>>>) -> Self {
         Self {
-            typical: sides.each_ref().map(|runs| by_request(runs, 0.5)),
+            typical: sides.each(|runs| by_request(runs, 0.5)),
             sides,
         }
     }
 
     pub fn estimate(&self, q: f64, drift: &Drift) -> Estimate {
-        let rank_error = (q * (1.0 - q) / self.typical[0].len() as f64).sqrt();
+        let rank_error = (q * (1.0 - q) / self.typical.baseline.len() as f64).sqrt();
         let ranks = RANKS.map(|errors| q + errors * rank_error);
         let slope = self.slope(
             [q - NEIGHBOURS - rank_error, q + NEIGHBOURS + rank_error],
             drift,
         );
-        let [(before, usual_before, _), (after, usual_after, best_after)] = [0, 1].map(|side| {
+        let BySide {
+            baseline,
+            candidate,
+        } = BySide::from_fn(|side| {
             let at_mean_speed = |(run, offset): (&Vec<f64>, &f64)| {
                 let factor = (-slope * offset).exp();
                 Vec::from_iter(run.iter().map(|value| value * factor))
@@ -125,33 +140,39 @@ impl Repeated {
                 .zip(&drift.offsets[side])
                 .map(at_mean_speed)
                 .collect();
-            let usual = by_request(&runs, 0.5);
+            let median = by_request(&runs, 0.5);
             let best = by_request(&runs, 0.0);
             // A value counts as far above its request's median as the best one is below it.
             let without_stalls = |mut run: Vec<f64>| {
-                for (value, (usual, best)) in run.iter_mut().zip(usual.iter().zip(&best)) {
-                    *value = value.min(usual * usual / best);
+                for (value, (median, best)) in run.iter_mut().zip(median.iter().zip(&best)) {
+                    *value = value.min(median * median / best);
                 }
                 level(run, &ranks)
             };
             let levels: Vec<f64> = runs.into_iter().map(without_stalls).collect();
-            (levels, usual, best)
+            AtMeanSpeed {
+                levels,
+                median,
+                best,
+            }
         });
         let slowest = [0.95, 0.975, 1.0];
         Estimate {
-            change: Difference::of(&[before, after]),
+            change: Difference::of(&[baseline.levels, candidate.levels]),
             slope,
-            at_best: level(best_after, &ranks) - level(usual_before.clone(), &ranks),
-            in_slowest: level(usual_after, &slowest) - level(usual_before, &slowest),
+            at_best: level(candidate.best, &ranks) - level(baseline.median.clone(), &ranks),
+            in_slowest: level(candidate.median, &slowest) - level(baseline.median, &slowest),
         }
     }
 
     /// The weighted median of the slopes between any two runs of one side, for the requests between
     /// two quantiles.
     fn slope(&self, between: [f64; 2], drift: &Drift) -> f64 {
-        let sizes: Vec<f64> = self.typical[0]
+        let sizes: Vec<f64> = self
+            .typical
+            .baseline
             .iter()
-            .zip(&self.typical[1])
+            .zip(&self.typical.candidate)
             .map(|(a, b)| a * b)
             .collect();
         let sorted = quantile::sorted(sizes.iter().copied());
@@ -160,20 +181,21 @@ impl Repeated {
             .filter(|request| (low..=high).contains(&sizes[*request]))
             .collect();
         let mut slopes = Vec::new();
-        for ((runs, typical), offsets) in self.sides.iter().zip(&self.typical).zip(&drift.offsets) {
+        for side in Side::BOTH {
+            let typical = &self.typical[side];
             let of_run = |run: &Vec<f64>| {
                 median(
                     near.iter()
                         .map(|request| (run[*request] / typical[*request]).ln()),
                 )
             };
-            let points: Vec<(f64, f64)> = offsets
+            let points: Vec<(f64, f64)> = drift.offsets[side]
                 .iter()
                 .copied()
-                .zip(runs.iter().map(of_run))
+                .zip(self.sides[side].iter().map(of_run))
                 .collect();
-            for (place, (x, y)) in points.iter().enumerate() {
-                let others = points[..place].iter().filter(|(other_x, _)| other_x != x);
+            for (index, (x, y)) in points.iter().enumerate() {
+                let others = points[..index].iter().filter(|(other_x, _)| other_x != x);
                 slopes.extend(others.map(|(other_x, other_y)| {
                     ((y - other_y) / (x - other_x), (x - other_x).abs())
                 }));
@@ -185,6 +207,6 @@ impl Repeated {
             weight_left -= weight;
             weight_left <= 0.0
         });
-        middle.map_or(1.0, |(slope, _)| slope.clamp(SLOPES[0], SLOPES[1]))
+        middle.map_or(1.0, |(slope, _)| slope.clamp(SLOPES.start, SLOPES.end))
     }
 }

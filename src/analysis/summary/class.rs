@@ -131,21 +131,21 @@ fn distributions(
             values.extend(value(row).inspect(|value| sum += value));
         },
     );
-    let mut found = Vec::new();
+    let mut distributions = Vec::new();
     let mut all = Vec::new();
     for mut values in classes.into_values() {
-        found.push(Distribution::of(&mut values, unit));
+        distributions.push(Distribution::of(&mut values, unit));
         if all.is_empty() {
             all = values
         } else {
             all.append(&mut values)
         }
     }
-    found.push(match found.as_slice() {
+    distributions.push(match distributions.as_slice() {
         [only] => only.clone(),
         _ => Distribution::with_sum(sum, &mut all, unit),
     });
-    found
+    distributions
 }
 
 /// The total, and the classes by name. Rates are over `seconds`.
@@ -181,27 +181,28 @@ pub fn summarise(rows: &Samples, seconds: Option<f64>) -> (ClassSummary, Vec<Cla
         .filter(|metric| *metric != Metric::Task || has_tasks)
     {
         let value = |row: &Sample| {
-            metric
-                .of(row)
-                .filter(|_| metric != Metric::Task || rows.tasks.matter_in(&row.class))
+            let value = metric.of(row)?;
+            (metric != Metric::Task || rows.tasks.matter_in(&row.class)).then_some(value)
         };
-        for (summary, found) in summaries.iter_mut().zip(distributions(rows, 1.0, value)) {
+        for (summary, distribution) in summaries.iter_mut().zip(distributions(rows, 1.0, value)) {
             summary
                 .latency_ms
-                .extend(found.map(|found| (metric, found)));
+                .extend(distribution.map(|distribution| (metric, distribution)));
         }
     }
     if has_waits {
         let waits = distributions(rows, 1e3, |row| row.postponed_us().map(|us| us as f64));
-        for ((summary, found), (_, counts)) in summaries.iter_mut().zip(waits).zip(&counts) {
-            summary.wait_ms = found.filter(|_| counts.has_waits);
+        for ((summary, distribution), (_, counts)) in summaries.iter_mut().zip(waits).zip(&counts) {
+            if counts.has_waits {
+                summary.wait_ms = distribution;
+            }
         }
     }
 
     let add_gaps = |summary: &mut ClassSummary, gaps_us: &Counted| {
-        summary
-            .latency_ms
-            .extend(Distribution::of_counted(gaps_us, 1e3).map(|found| (Metric::Itl, found)));
+        summary.latency_ms.extend(
+            Distribution::of_counted(gaps_us, 1e3).map(|distribution| (Metric::Itl, distribution)),
+        );
     };
     let mut total = summaries.pop().unwrap_or_default();
     add_gaps(
@@ -209,9 +210,9 @@ pub fn summarise(rows: &Samples, seconds: Option<f64>) -> (ClassSummary, Vec<Cla
         &rows.gaps_us.values().flat_map(Counted::counts).collect(),
     );
     for summary in &mut summaries {
-        rows.gaps_us
-            .get(&summary.class)
-            .inspect(|gaps_us| add_gaps(summary, gaps_us));
+        if let Some(gaps_us) = rows.gaps_us.get(&summary.class) {
+            add_gaps(summary, gaps_us);
+        }
     }
     add_tasks(rows, &mut total, &mut summaries);
     (total, summaries)

@@ -40,33 +40,40 @@ pub struct Profile {
 struct Bin {
     requests: usize,
     failures: usize,
+    ttft_ms: Vec<f64>,
+    e2e_ms: Vec<f64>,
+}
+
+struct BinFigures {
+    requests: usize,
+    failures: usize,
     ttft_p95_ms: Option<f64>,
     e2e_p95_ms: Option<f64>,
 }
 
-/// `place` gives each row's bin, if it has one.
-fn bins(rows: &Samples, count: usize, place: impl Fn(&Sample) -> Option<usize>) -> Vec<Bin> {
-    let mut bins: Vec<(Bin, [Vec<f64>; 2])> = std::iter::repeat_with(Default::default)
-        .take(count)
-        .collect();
+/// `bin_of` gives the index of each row's bin, if it has one.
+fn bins(
+    rows: &Samples,
+    count: usize,
+    bin_of: impl Fn(&Sample) -> Option<usize>,
+) -> Vec<BinFigures> {
+    let mut bins: Vec<Bin> = std::iter::repeat_with(Bin::default).take(count).collect();
     rows.iter().for_each(|row| {
-        if let Some((bin, [ttft_ms, e2e_ms])) = place(&row).and_then(|place| bins.get_mut(place)) {
+        if let Some(bin) = bin_of(&row).and_then(|index| bins.get_mut(index)) {
             bin.requests += 1;
             bin.failures += usize::from(row.failed);
-            ttft_ms.extend(Metric::Ttft.of(&row));
-            e2e_ms.extend(Metric::E2e.of(&row));
+            bin.ttft_ms.extend(Metric::Ttft.of(&row));
+            bin.e2e_ms.extend(Metric::E2e.of(&row));
         }
     });
-    let with_p95s = |(bin, values): (Bin, [Vec<f64>; 2])| {
-        let [ttft_p95_ms, e2e_p95_ms] =
-            values.map(|mut values| quantile::of_unsorted(&mut values, 0.95));
-        Bin {
-            ttft_p95_ms,
-            e2e_p95_ms,
-            ..bin
-        }
-    };
-    bins.into_iter().map(with_p95s).collect()
+    bins.into_iter()
+        .map(|mut bin| BinFigures {
+            requests: bin.requests,
+            failures: bin.failures,
+            ttft_p95_ms: quantile::of_unsorted(&mut bin.ttft_ms, 0.95),
+            e2e_p95_ms: quantile::of_unsorted(&mut bin.e2e_ms, 0.95),
+        })
+        .collect()
 }
 
 impl Profile {
@@ -82,11 +89,15 @@ impl Profile {
         let windows = bins(rows, count, |row| {
             Some(((row.arrival.0 - first) / width) as usize)
         });
-        let power_of_two =
-            |row: &Sample| Some(row.asked_input().filter(|_| !row.warmup)?.max(1).ilog2() as usize);
+        let power_of_two = |row: &Sample| {
+            if row.warmup {
+                return None;
+            }
+            Some(row.asked_input()?.max(1).ilog2() as usize)
+        };
         let lengths = bins(rows, u32::BITS as usize, power_of_two);
-        let timeline = windows.into_iter().zip(0..).map(|(bin, place)| Window {
-            start_s: (place * width) as f64 / 1e6,
+        let timeline = windows.into_iter().zip(0..).map(|(bin, index)| Window {
+            start_s: (index * width) as f64 / 1e6,
             requests_per_second: bin.requests as f64 * 1e6 / width as f64,
             failures: bin.failures,
             ttft_p95_ms: bin.ttft_p95_ms,

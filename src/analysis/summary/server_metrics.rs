@@ -93,6 +93,25 @@ fn most_input(row: &Sample, engine: Option<Engine>) -> (u32, u32) {
     (requests.saturating_mul(tries), tokens.saturating_mul(tries))
 }
 
+/// The prompt tokens that an engine counts for one row. llama.cpp leaves out those that it had cached.
+fn counted_input(row: &Sample, engine: Option<Engine>) -> u32 {
+    let input = row.input_tokens.unwrap_or(0);
+    if engine == Some(Engine::LlamaCpp) {
+        input.saturating_sub(row.cached_tokens.unwrap_or(0))
+    } else {
+        input
+    }
+}
+
+fn prefix_hit_share(telemetry: &Telemetry) -> Option<f64> {
+    let hits = telemetry.total(Signal::PrefixHits)?;
+    let queries = telemetry
+        .total(Signal::PrefixQueries)
+        .or_else(|| Some(hits + telemetry.total(Signal::PrefixMisses)?))?;
+    let share = hits / queries;
+    (queries > 0.0 && share <= 1.0).then_some(share)
+}
+
 impl ServerMetrics {
     pub fn of(run: &Measured) -> Option<Self> {
         let record = run.manifest.replay.as_ref()?;
@@ -106,15 +125,21 @@ impl ServerMetrics {
         };
         let peak = |gauge| during(telemetry, gauge).into_iter().reduce(f64::max);
         let average = |gauge| mean(&during(telemetry, gauge));
-        let each_ms = |seconds| Some(telemetry.total(seconds)? * 1e3 / sum(&|_| 1).max(1.0));
         // The counts can be compared only if the rows are all that were sent while the server
         // counted.
         let is_whole =
             record.planned == run.rows.len() as u64 && !run.rows.any(|row| row.shard.is_some());
+        let each_ms = |seconds| {
+            if !is_whole {
+                return None;
+            }
+            Some(telemetry.total(seconds)? * 1e3 / sum(&|_| 1).max(1.0))
+        };
         let counted = |counter| {
-            telemetry
-                .total(counter)
-                .filter(|_| is_whole && !telemetry.counter_was_reset)
+            if !is_whole || telemetry.counter_was_reset {
+                return None;
+            }
+            telemetry.total(counter)
         };
         let tally = |counter, client| {
             Some(Tally {
@@ -129,12 +154,6 @@ impl ServerMetrics {
         let engine = telemetry
             .engine
             .or_else(|| Engine::parse(&record.server.dialect).ok());
-        let counts_cached = engine != Some(Engine::LlamaCpp);
-        let counted_input = |row: &Sample| {
-            row.input_tokens
-                .unwrap_or(0)
-                .saturating_sub(row.cached_tokens.filter(|_| !counts_cached).unwrap_or(0))
-        };
         let foreign = [
             beyond(Signal::Requests, sum(&|row| most_input(row, engine).0), 2.0),
             beyond(
@@ -144,21 +163,14 @@ impl ServerMetrics {
             ),
             beyond(Signal::OutputTokens, sum(&most_output), 32.0),
         ];
-        let hits = telemetry.total(Signal::PrefixHits);
-        let queries = telemetry
-            .total(Signal::PrefixQueries)
-            .or_else(|| Some(hits? + telemetry.total(Signal::PrefixMisses)?));
         Some(Self {
             mean_running: average(Signal::Running),
             peak_waiting: peak(Signal::Waiting),
             peak_kv_cache_use: peak(Signal::KvCacheUse),
-            prefix_hit_share: hits
-                .zip(queries.filter(|queries| *queries > 0.0))
-                .map(|(hits, queries)| hits / queries)
-                .filter(|share| *share <= 1.0),
+            prefix_hit_share: prefix_hit_share(telemetry),
             preemptions: telemetry.total(Signal::Preemptions),
-            mean_queue_ms: each_ms(Signal::QueueSeconds).filter(|_| is_whole),
-            mean_prefill_ms: each_ms(Signal::PrefillSeconds).filter(|_| is_whole),
+            mean_queue_ms: each_ms(Signal::QueueSeconds),
+            mean_prefill_ms: each_ms(Signal::PrefillSeconds),
             mean_gpu_use: average(Signal::GpuUse),
             peak_gpu_memory_mib: peak(Signal::GpuMemoryMib),
             mean_gpu_power_watts: average(Signal::GpuPowerWatts),
@@ -166,12 +178,16 @@ impl ServerMetrics {
                 Signal::Requests,
                 sum(&|row| (row.outcome == Some(Outcome::Ok)).into()),
             ),
-            prompt_tokens: tally(Signal::PromptTokens, sum(&counted_input)),
+            prompt_tokens: tally(Signal::PromptTokens, sum(&|row| counted_input(row, engine))),
             output_tokens: tally(
                 Signal::OutputTokens,
                 sum(&|row| row.output_tokens.unwrap_or(0)),
             ),
-            concurrency: littles_law(&run.rows, telemetry).filter(|_| is_whole),
+            concurrency: if is_whole {
+                littles_law(&run.rows, telemetry)
+            } else {
+                None
+            },
             foreign_share: foreign.into_iter().flatten().reduce(f64::max),
         })
     }
@@ -199,38 +215,39 @@ impl ServerMetrics {
         .filter_map(|(what, tally)| Some((what, tally?)))
     }
 
-    pub fn doubts(&self) -> impl Iterator<Item = Caveat> {
+    pub fn caveats(&self) -> impl Iterator<Item = Caveat> {
         let is_short = |tally: &Tally| tally.server < LEAST_COUNTED_SHARE * tally.client - 2.0;
         let is_off = |tally: &Tally| {
             (tally.server - tally.client).abs() > (CONCURRENCY_NOISE * tally.client).max(1.0)
         };
-        let foreign = self.foreign_traffic();
-        let short = self
-            .requests
-            .filter(is_short)
-            .map(|Tally { server, client }| CaveatDetail::FewerCounted { server, client });
-        let unexplained = self
-            .concurrency
-            .filter(is_off)
-            .filter(|_| foreign.is_none() && short.is_none());
-        let off = unexplained
-            .map(|Tally { server, client }| CaveatDetail::OtherConcurrency { server, client });
-        [foreign, short, off]
-            .into_iter()
-            .flatten()
-            .map(CaveatDetail::note)
+        let mut details = Vec::from_iter(self.foreign_traffic());
+        if let Some(Tally { server, client }) = self.requests.filter(is_short) {
+            details.push(CaveatDetail::FewerCounted { server, client });
+        }
+        // Foreign traffic or a short count would already explain another concurrency.
+        if details.is_empty()
+            && let Some(Tally { server, client }) = self.concurrency.filter(is_off)
+        {
+            details.push(CaveatDetail::OtherConcurrency { server, client });
+        }
+        details.into_iter().map(CaveatDetail::note)
     }
 
     /// Says so if the server did enough of someone else's work to be slowed by it.
     pub fn other_users(&self) -> Option<CaveatDetail> {
-        self.foreign_traffic()
-            .filter(|_| self.foreign_share > Some(FOREIGN_HANDICAP))
+        if self.foreign_share? > FOREIGN_HANDICAP {
+            self.foreign_traffic()
+        } else {
+            None
+        }
     }
 }
 
 fn littles_law(rows: &Samples, telemetry: &Telemetry) -> Option<Tally> {
-    let running = Some(during(telemetry, Signal::Running))
-        .filter(|readings| readings.len() >= MIN_READINGS)?;
+    let running = during(telemetry, Signal::Running);
+    if running.len() < MIN_READINGS {
+        return None;
+    }
     let server = mean(&running)? + mean(&during(telemetry, Signal::Waiting)).unwrap_or(0.0);
     let lives = || {
         rows.iter()
@@ -307,7 +324,7 @@ mod tests {
 
     /// Ten requests a second for 20 s, of half a second each, and a server that claims these
     /// figures.
-    fn doubts(requests: f64, running: f64, counter_was_reset: bool) -> Vec<CaveatKind> {
+    fn caveats(requests: f64, running: f64, counter_was_reset: bool) -> Vec<CaveatKind> {
         let row = |tenth: i64| Row {
             arrival: Time(tenth * 100_000),
             served: Measurement {
@@ -347,7 +364,7 @@ mod tests {
         );
         ServerMetrics::of(&Measured::of(&run))
             .unwrap()
-            .doubts()
+            .caveats()
             .map(|caveat| caveat.kind())
             .collect()
     }
@@ -409,18 +426,18 @@ mod tests {
 
     #[test]
     fn the_server_is_believed_only_as_far_as_its_counts_and_littles_law_agree() {
-        assert_eq!(doubts(201.0, 5.0, false), []);
-        assert_eq!(doubts(220.0, 5.5, false), [CaveatKind::ForeignTraffic]);
+        assert_eq!(caveats(201.0, 5.0, false), []);
+        assert_eq!(caveats(220.0, 5.5, false), [CaveatKind::ForeignTraffic]);
         assert_eq!(
-            doubts(100.0, 2.5, false),
+            caveats(100.0, 2.5, false),
             [CaveatKind::CountsDiffer],
             "one replica of two"
         );
         assert_eq!(
-            doubts(200.0, 2.0, false),
+            caveats(200.0, 2.0, false),
             [CaveatKind::CountsDiffer],
             "requests wait in a gateway"
         );
-        assert_eq!(doubts(9000.0, 5.0, true), [], "a reset spoils the count");
+        assert_eq!(caveats(9000.0, 5.0, true), [], "a reset spoils the count");
     }
 }

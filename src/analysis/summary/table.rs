@@ -78,22 +78,19 @@ impl Summary {
     pub fn with_total(&self) -> Vec<&ClassSummary> {
         let mut classes: Vec<_> = self.classes.iter().collect();
         classes.sort_by_key(|class| std::cmp::Reverse(class.requests));
-        (classes.len() > 1)
-            .then_some(&self.total)
-            .into_iter()
-            .chain(classes)
-            .collect()
+        if classes.len() > 1 {
+            classes.insert(0, &self.total);
+        }
+        classes
     }
     pub fn of(table: &Measured, side: Option<Side>) -> Self {
         let all = &table.rows;
         let seconds = served_seconds(table);
         let (mut total, mut classes) = summarise(all, seconds);
-        for class in classes
-            .iter_mut()
-            .chain([&mut total])
-            .filter(|_| table.has_only_a_sample_of_gaps)
-        {
-            class.latency_ms.remove(&Metric::Itl);
+        if table.has_only_a_sample_of_gaps {
+            for class in classes.iter_mut().chain([&mut total]) {
+                class.latency_ms.remove(&Metric::Itl);
+            }
         }
         let mut models: BTreeMap<Name, usize> = BTreeMap::new();
         for (category, rows) in all.categories() {

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::analysis::samples::Measured;
 use crate::analysis::stats::distribution::Distribution;
-use crate::analysis::tasks::{TURN_GROUPS, TaskTotals};
+use crate::analysis::tasks::{TURN_GROUPS, TaskTotals, TurnTotals};
 use crate::analysis::verdict::Side;
 use crate::trace::Name;
 use crate::units::share;
@@ -54,12 +54,12 @@ pub struct TurnFigures {
 impl TurnFigures {
     /// Empty unless a turn after the first has a cached count.
     pub fn of(totals: &TaskTotals) -> Vec<Self> {
-        let of_group = |(group, &[requests, cached, input]): (usize, &[u64; 3])| {
-            (requests > 0).then(|| Self {
+        let of_group = |(group, turns): (usize, &TurnTotals)| {
+            (turns.requests > 0).then(|| Self {
                 from_turn: (1 << group) / 2 + 1,
                 to_turn: (group + 1 < TURN_GROUPS).then_some(1 << group),
-                requests,
-                cached_share: share(cached, input),
+                requests: turns.requests,
+                cached_share: share(turns.cached_tokens, turns.input_tokens),
             })
         };
         let groups: Vec<Self> = totals
@@ -120,11 +120,11 @@ impl TaskTimeline {
 
     fn of(table: &Measured, task: u64, side: Option<Side>) -> Option<Self> {
         let members: Vec<_> = table.rows.tasks.members_of(task).collect();
-        let sample = |place: u32| table.rows.read(table.rows.stored().get(place as usize));
-        let first = sample(members.first()?.place);
+        let sample = |index: u32| table.rows.read(table.rows.stored().get(index as usize));
+        let first = sample(members.first()?.index);
         let ms = |us: i64| us as f64 / 1e3;
         let requests = members.iter().take(MAX_DRAWN_REQUESTS).map(|member| {
-            let request = sample(member.place);
+            let request = sample(member.index);
             TimedRequest {
                 start_ms: ms(member.start_us - first.arrival.0),
                 ttft_ms: request.ttft_us.map(ms),

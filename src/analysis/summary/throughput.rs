@@ -12,12 +12,15 @@ pub fn served_seconds(table: &Measured) -> Option<f64> {
     let scored = || table.rows.iter().filter(|row| row.scored);
     let first_us = scored().next()?.arrival.0;
     let last_us = scored().next_back()?.arrival.0;
-    let whole_us = Some((scored().filter_map(|row| row.end_us()).max()? - first_us) as f64)
-        .filter(|us| *us > 0.0)?;
-    let steady = table
-        .is_run()
-        .then(|| steady_rate(&table.rows, first_us, last_us, whole_us))
-        .flatten();
+    let whole_us = (scored().filter_map(|row| row.end_us()).max()? - first_us) as f64;
+    if whole_us <= 0.0 {
+        return None;
+    }
+    let steady = if table.is_run() {
+        steady_rate(&table.rows, first_us, last_us, whole_us)
+    } else {
+        None
+    };
     let Some(per_us) = steady else {
         return Some(whole_us / 1e6);
     };

@@ -15,9 +15,14 @@ fn was_cut(row: &Sample) -> bool {
     row.has_lag && row.reason.is_some() && !row.failed
 }
 
-/// The longest time in which requests were open and none got anything, and the last such time if
-/// the run ended in it.
-fn silences_us(run: &Measured) -> (i64, i64) {
+/// Times in which requests were open and none got any output.
+struct Silences {
+    longest_us: i64,
+    /// The silence in which the run was cut, or zero.
+    last_us: i64,
+}
+
+fn silences(run: &Measured) -> Silences {
     // Each is a time, with the change in the requests that are open and in those that are getting
     // output.
     let mut changes: Vec<(i64, i32, i32)> = Vec::new();
@@ -57,19 +62,22 @@ fn silences_us(run: &Measured) -> (i64, i64) {
     let last_us = cut_us
         .zip(silent_since)
         .map_or(0, |(cut_us, since_us)| cut_us - since_us);
-    (longest_us.max(last_us), last_us)
+    Silences {
+        longest_us: longest_us.max(last_us),
+        last_us,
+    }
 }
 
 /// `others` are the other side's runs of the same requests. A long prefill, or a reply that does
 /// not stream, is silent there too.
 pub fn hang(run: &Measured, others: &[Measured]) -> Option<Hang> {
-    let usual_us = others
+    let longest_elsewhere_us = others
         .iter()
-        .map(|other| silences_us(other).0)
+        .map(|other| silences(other).longest_us)
         .max()
         .unwrap_or(0);
-    let (_, silence_us) = silences_us(run);
-    (silence_us > LEAST_HANG_US.max(HANG_OVER_SILENCE * usual_us)).then(|| Hang {
+    let silence_us = silences(run).last_us;
+    (silence_us > LEAST_HANG_US.max(HANG_OVER_SILENCE * longest_elsewhere_us)).then(|| Hang {
         silence_s: silence_us as f64 / 1e6,
         served: run.rows.count(|row| row.succeeded),
         open: run.rows.iter().filter(was_cut).count(),

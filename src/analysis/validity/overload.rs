@@ -22,7 +22,7 @@ fn share_if_delay_grew<'a>(served: impl Iterator<Item = Sample<'a>> + Clone, lea
         quantile::of_unsorted(&mut Vec::from_iter(values), 0.5)
     };
     // Each as if it had the usual length, so that a change in the mix is not taken for a backlog.
-    let usual_tokens = median(
+    let median_tokens = median(
         &mut served
             .clone()
             .filter_map(|row| row.output_tokens.map(f64::from)),
@@ -30,7 +30,7 @@ fn share_if_delay_grew<'a>(served: impl Iterator<Item = Sample<'a>> + Clone, lea
     .unwrap_or(1.0);
     let delay_ms = |row: &Sample| {
         let start_us = row.postponed_us().unwrap_or(0) + row.ttft_us.or(row.e2e_us)?;
-        Some(start_us as f64 / 1e3 + Metric::Tpot.of(row).unwrap_or(0.0) * (usual_tokens - 1.0))
+        Some(start_us as f64 / 1e3 + Metric::Tpot.of(row).unwrap_or(0.0) * (median_tokens - 1.0))
     };
     let mut delays: Vec<(i64, Option<f64>)> = served
         .map(|row| (row.scheduled_us(), delay_ms(&row)))

@@ -16,11 +16,11 @@ struct Part {
     start_lag_ms: u32,
 }
 
-pub fn doubts(run: &Measured) -> Option<Caveat> {
+pub fn caveats(run: &Measured) -> Option<Caveat> {
     let had_a_start = |row: &Category| row.shard.is_some() || row.start_lag_ms.is_some();
-    run.rows
-        .categories()
-        .find(|(category, _)| had_a_start(category))?;
+    if !run.rows.any(had_a_start) {
+        return None;
+    }
     let mut parts: BTreeMap<_, Part> = BTreeMap::new();
     for row in run.rows.iter().filter(|row| had_a_start(row)) {
         let part = parts
@@ -36,7 +36,7 @@ pub fn doubts(run: &Measured) -> Option<Caveat> {
     parts
         .keys()
         .for_each(|(shards, _, group)| *groups.entry((*shards, *group)).or_default() += 1);
-    let usual = groups
+    let majority = groups
         .into_iter()
         .max_by_key(|(_, members)| *members)
         .map(|(group, _)| group);
@@ -46,30 +46,32 @@ pub fn doubts(run: &Measured) -> Option<Caveat> {
         let name = shard.zip(shards);
         let times = parts
             .keys()
-            .filter(|other| (other.0, other.1) == (shards, shard))
+            .filter(|(other_shards, other_shard, _)| {
+                (*other_shards, *other_shard) == (shards, shard)
+            })
             .count();
         if shard.is_some() && (times > 1 || part.keys.windows(2).any(|two| two[0] == two[1])) {
             faults.push(ShardFault::Twice(name));
-        } else if Some((shards, group)) != usual {
+        } else if Some((shards, group)) != majority {
             faults.push(ShardFault::Foreign(name));
         }
         if part.start_lag_ms > ON_TIME_MS {
             faults.push(ShardFault::Late(name, part.start_lag_ms));
         }
     }
-    if let Some((Some(count), _)) = usual.filter(|_| !run.is_own_shard) {
+    if let Some((Some(count), _)) = majority
+        && !run.is_own_shard
+    {
         let present: BTreeSet<_> = parts
             .keys()
-            .filter(|part| part.0 == Some(count))
-            .filter_map(|part| part.1)
+            .filter(|(shards, ..)| *shards == Some(count))
+            .filter_map(|(_, shard, _)| *shard)
             .collect();
         let missing = (0..count).filter(|index| !present.contains(index));
         faults.extend(missing.map(|index| ShardFault::Missing(Some((index, count)))));
-        faults.extend(
-            run.rows
-                .any(|row| row.shard.is_none())
-                .then_some(ShardFault::StrayRun),
-        );
+        if run.rows.any(|row| row.shard.is_none()) {
+            faults.push(ShardFault::StrayRun);
+        }
     }
     faults.dedup();
     (!faults.is_empty()).then(|| CaveatDetail::Shards(faults).no_verdict())
@@ -95,7 +97,7 @@ mod tests {
                 ..Row::default()
             };
             let run = Measured::of(&Table::new(parts.iter().map(row), Manifest::default()));
-            doubts(&run)
+            caveats(&run)
                 .map(|caveat| caveat.detail.to_string())
                 .unwrap_or_default()
         };

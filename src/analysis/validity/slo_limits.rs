@@ -23,34 +23,30 @@ pub fn of(table: &Measured, slos: &[Slo]) -> Vec<Caveat> {
         );
     }
     if let Some(slo) = on(Metric::Task) {
-        caveats.extend(has_shortened_tools(table).then(|| {
-            CaveatDetail::ShortenedTools {
-                slo: slo.to_string(),
-            }
-            .no_pass()
-        }));
+        if has_shortened_tools(table) {
+            let slo = slo.to_string();
+            caveats.push(CaveatDetail::ShortenedTools { slo }.no_pass());
+        }
         let has_tasks = table
             .rows
             .tasks
             .classes
             .values()
             .any(|class| class.has_long_tasks);
-        caveats.extend((!has_tasks).then(|| CaveatDetail::NoTasks.narrowing()));
+        if !has_tasks {
+            caveats.push(CaveatDetail::NoTasks.narrowing());
+        }
         caveats.extend(trust::few_links(&table.rows).map(CaveatDetail::no_pass));
-        caveats.extend(
-            table
-                .rows
-                .tasks
-                .have_unknown_ends()
-                .then(|| CaveatDetail::UnknownTaskEnds.no_pass()),
-        );
+        if table.rows.tasks.have_unknown_ends() {
+            caveats.push(CaveatDetail::UnknownTaskEnds.no_pass());
+        }
     }
     // A run's estimates are held against the tokens that it asked for.
     if !table.is_run() && slos.iter().any(Slo::counts_tokens) {
         let share = trust::estimated_share(&table.rows);
-        caveats.extend(
-            (share >= LOST_OF_A_CLASS).then(|| CaveatDetail::EstimatedCounts { share }.no_pass()),
-        );
+        if share >= LOST_OF_A_CLASS {
+            caveats.push(CaveatDetail::EstimatedCounts { share }.no_pass());
+        }
     }
     caveats
 }

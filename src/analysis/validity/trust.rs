@@ -27,18 +27,15 @@ use crate::trace::{
 };
 use crate::units::share;
 
-pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
+pub fn caveats(table: &Measured, summary: &Summary) -> Vec<Caveat> {
     let rows = &table.rows;
     let mut caveats: Vec<Caveat> = table
         .notes
         .iter()
         .map(|note| CaveatDetail::Input(note.clone()).note())
         .collect();
-    if let Some(record) = table
-        .manifest
-        .replay
-        .as_ref()
-        .filter(|_| table.manifest.is_unfinished())
+    if let Some(record) = &table.manifest.replay
+        && table.manifest.is_unfinished()
     {
         caveats.push(
             CaveatDetail::Unfinished {
@@ -49,47 +46,15 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
         );
     }
     if let Some(audit) = &summary.audit {
-        let found = [
-            server_gone(table),
-            shards::doubts(table),
-            resends(audit),
-            few_hits(audit),
-            audit
-                .load
-                .filter(|load| load.offered_share < KEPT_UP)
-                .map(|load| {
-                    CaveatDetail::LoadFellBehind {
-                        share: load.offered_share,
-                    }
-                    .note()
-                }),
-            several_models(rows, audit),
-            lag(rows),
-            duplicates(rows),
-            unmeasured(rows),
-            (share(audit.waited, rows.len()) > WAITED_SHARE).then(|| {
-                CaveatDetail::Waits {
-                    requests: audit.waited,
-                }
-                .note()
-            }),
-        ];
-        caveats.extend(found.into_iter().flatten());
-        caveats.extend(not_sent(rows));
-        caveats.extend(off_plan(audit));
-        caveats.extend(rows_off_plan(audit).filter(|_| !table.manifest.is_unfinished()));
+        caveats.extend(of_run(table, audit));
     }
     let is_predicted = rows.any(|row| row.predicted);
-    caveats.extend(is_predicted.then(|| CaveatDetail::Predicted.no_verdict()));
+    if is_predicted {
+        caveats.push(CaveatDetail::Predicted.no_verdict());
+    }
     caveats.extend(unknown_outcomes(rows));
-    caveats.extend(
-        [
-            few_links(rows).map(CaveatDetail::note),
-            unknown_content(rows),
-        ]
-        .into_iter()
-        .flatten(),
-    );
+    caveats.extend(few_links(rows).map(CaveatDetail::note));
+    caveats.extend(unknown_content(rows));
     if let Some(rate) = summary
         .total
         .error_rate
@@ -103,16 +68,10 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
             .no_pass(),
         );
     }
-    caveats.extend(
-        [
-            estimates(rows),
-            delivery::bursts(table),
-            without_output(table),
-            cache_count(table),
-        ]
-        .into_iter()
-        .flatten(),
-    );
+    caveats.extend(estimates(rows));
+    caveats.extend(delivery::bursts(table));
+    caveats.extend(without_output(table));
+    caveats.extend(cache_count(table));
     if let Some(record) = &table.manifest.replay {
         if !record.losses_in_rows {
             caveats.extend(losses_in_manifest(record));
@@ -122,10 +81,39 @@ pub fn doubts(table: &Measured, summary: &Summary) -> Vec<Caveat> {
             .iter()
             .flat_map(|telemetry| &telemetry.problems);
         caveats.extend(problems.map(|problem| CaveatDetail::Telemetry(problem.clone()).note()));
-        caveats.extend(summary.server.iter().flat_map(ServerMetrics::doubts));
-        caveats.extend(
-            (record.server.simulated && !is_predicted).then(|| CaveatDetail::Simulated.note()),
-        );
+        caveats.extend(summary.server.iter().flat_map(ServerMetrics::caveats));
+        if record.server.simulated && !is_predicted {
+            caveats.push(CaveatDetail::Simulated.note());
+        }
+    }
+    caveats
+}
+
+/// The caveats that only a replay can have, since only a replay has a plan to be held to.
+fn of_run(run: &Measured, audit: &Audit) -> Vec<Caveat> {
+    let rows = &run.rows;
+    let mut caveats = Vec::from_iter(server_gone(run));
+    caveats.extend(shards::caveats(run));
+    caveats.extend(resends(audit));
+    caveats.extend(few_hits(audit));
+    if let Some(load) = audit.load
+        && load.offered_share < KEPT_UP
+    {
+        let share = load.offered_share;
+        caveats.push(CaveatDetail::LoadFellBehind { share }.note());
+    }
+    caveats.extend(several_models(rows, audit));
+    caveats.extend(lag(rows));
+    caveats.extend(duplicates(rows));
+    caveats.extend(unmeasured(rows));
+    if share(audit.waited, rows.len()) > WAITED_SHARE {
+        let requests = audit.waited;
+        caveats.push(CaveatDetail::Waits { requests }.note());
+    }
+    caveats.extend(not_sent(rows));
+    caveats.extend(off_plan(audit));
+    if !run.manifest.is_unfinished() {
+        caveats.extend(rows_off_plan(audit));
     }
     caveats
 }
@@ -465,12 +453,11 @@ pub fn spoils_a_model(run: &Measured) -> Vec<Caveat> {
     if let Some(server) = ServerMetrics::of(run) {
         caveats.extend(server.other_users().map(CaveatDetail::no_verdict));
         let counts_a_part = server
-            .doubts()
-            .any(|doubt| matches!(doubt.detail, CaveatDetail::FewerCounted { .. }));
-        caveats.extend(
-            counts_a_part
-                .then(|| CaveatDetail::SeveralReplicas(ReplicaSign::Counters).no_verdict()),
-        );
+            .caveats()
+            .any(|caveat| matches!(caveat.detail, CaveatDetail::FewerCounted { .. }));
+        if counts_a_part {
+            caveats.push(CaveatDetail::SeveralReplicas(ReplicaSign::Counters).no_verdict());
+        }
     }
     caveats
 }

@@ -12,6 +12,10 @@ fn requests(number: usize) -> String {
 }
 
 impl Display for CaveatDetail {
+    #[expect(
+        clippy::too_many_lines,
+        reason = "a table with one message for each caveat"
+    )]
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         let message = match self {
             Self::Input(note) | Self::Telemetry(note) => note.clone(),
@@ -107,7 +111,7 @@ impl Display for CaveatDetail {
                 served,
                 since,
             } => {
-                let place = target
+                let at_target = target
                     .as_ref()
                     .map(|target| format!(" at {target}"))
                     .unwrap_or_default();
@@ -119,7 +123,7 @@ impl Display for CaveatDetail {
                     ),
                     None => "before it had served any request of the run".into(),
                 };
-                format!("the server{place} went away {when}; then came {since}")
+                format!("the server{at_target} went away {when}; then came {since}")
             }
             Self::Unfinished { rows, planned } => format!(
                 "the run is incomplete: it was killed or is still going, and its journal has {} \
@@ -565,8 +569,8 @@ impl Display for CaveatDetail {
 }
 
 fn unconfirmed(cell: &Cell) -> String {
-    let doubt = match cell.bound.filter(|_| cell.reason == Basis::NotRuledOut) {
-        Some(bound) => format!(
+    let message = match cell.bound {
+        Some(bound) if cell.reason == Basis::NotRuledOut => format!(
             "a loss of {:.0}% is not ruled out for {}: {}; {} may be up to {}",
             material_loss(cell) * 100.0,
             cell.class,
@@ -578,7 +582,7 @@ fn unconfirmed(cell: &Cell) -> String {
             },
             change(bound.at_most)
         ),
-        None => format!(
+        _ => format!(
             "{} may have got worse, but it is not confirmed: {}",
             cell.class,
             cell.describe()
@@ -587,7 +591,7 @@ fn unconfirmed(cell: &Cell) -> String {
     let advice = cell
         .traffic_needed
         .map(|times| format!(". About {times}× as much traffic would settle it"));
-    doubt + &advice.unwrap_or_default()
+    message + &advice.unwrap_or_default()
 }
 
 fn not_sent(reason: Option<Reason>, of_all: &str) -> String {
@@ -659,14 +663,16 @@ impl Display for Failures {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         let mut kinds: Vec<_> = self.0.iter().collect();
         kinds.sort_by_key(|(_, requests)| std::cmp::Reverse(**requests));
-        for (place, ((outcome, status), requests)) in kinds.into_iter().enumerate() {
+        for (index, ((outcome, status), requests)) in kinds.into_iter().enumerate() {
             write!(
                 out,
                 "{}{} {outcome}",
-                if place == 0 { "" } else { ", " },
+                if index == 0 { "" } else { ", " },
                 count(*requests)
             )?;
-            status.map_or(Ok(()), |status| write!(out, " {status}"))?;
+            if let Some(status) = status {
+                write!(out, " {status}")?;
+            }
         }
         Ok(())
     }

@@ -89,10 +89,9 @@ impl Cell {
 impl Quality {
     pub fn describe(&self) -> String {
         let mut lost: Vec<String> = self.lost.iter().take(MAX_NAMED).cloned().collect();
-        lost.extend(
-            (self.lost.len() > MAX_NAMED)
-                .then(|| format!("{} more", count(self.lost.len() - MAX_NAMED))),
-        );
+        if self.lost.len() > MAX_NAMED {
+            lost.push(format!("{} more", count(self.lost.len() - MAX_NAMED)));
+        }
         format!(
             "right answers {} → {} of {}{}",
             percent(self.baseline_rate),

@@ -39,7 +39,9 @@ impl Display for PlanHeadline {
                     write!(out, " ({replicas} needed and {spares} spare)")?;
                 }
                 write!(out, " behind a {router} router")?;
-                hourly_cost.map_or(Ok(()), |cost| write!(out, ", at {} an hour", money(cost)))?;
+                if let Some(cost) = hourly_cost {
+                    write!(out, ", at {} an hour", money(*cost))?;
+                }
                 if let Some(fewer) = without_refused {
                     write!(
                         out,

@@ -2,6 +2,10 @@
 
 use crate::analysis::CaveatKind;
 
+#[expect(
+    clippy::too_many_lines,
+    reason = "a table with one remedy for each kind"
+)]
 pub fn remedy(kind: CaveatKind) -> &'static str {
     match kind {
         CaveatKind::ClientLag => {

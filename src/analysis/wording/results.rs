@@ -67,9 +67,9 @@ impl Display for Headline {
                 Ok(())
             }
             Self::WorseAnswers { quality, after } => {
-                after
-                    .iter()
-                    .try_for_each(|first| write!(out, "{first}; "))?;
+                if let Some(first) = after {
+                    write!(out, "{first}; ")?;
+                }
                 write!(out, "the candidate answers worse: {}", quality.describe())
             }
         }
@@ -122,9 +122,10 @@ impl Display for SloReason {
                 }
             }
         }
-        self.requests_needed.map_or(Ok(()), |needed| {
-            write!(out, "; needs {}", counted(needed, self.counts))
-        })
+        if let Some(needed) = self.requests_needed {
+            write!(out, "; needs {}", counted(needed, self.counts))?;
+        }
+        Ok(())
     }
 }
 

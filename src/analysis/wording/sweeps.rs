@@ -78,10 +78,9 @@ impl Display for SweepHeadline {
                     if sizing.spares > 0 {
                         write!(out, " ({} of them spare)", sizing.spares)?;
                     }
-                    sizing
-                        .hourly_cost
-                        .iter()
-                        .try_for_each(|cost| write!(out, ", at {} an hour", money(*cost)))?;
+                    if let Some(cost) = sizing.hourly_cost {
+                        write!(out, ", at {} an hour", money(cost))?;
+                    }
                     if let Some(fewer) = sizing.replicas_without_refused {
                         write!(
                             out,
@@ -95,7 +94,9 @@ impl Display for SweepHeadline {
                     "one replica serves {at_least}{} requests/s ({over} {level})",
                     quantity(*rate)
                 )?;
-                if let Some(cost) = self.cost_per_1000.filter(|_| self.sizing.is_none()) {
+                if let Some(cost) = self.cost_per_1000
+                    && self.sizing.is_none()
+                {
                     write!(out, ", at {at_most}{} per 1,000 requests", money(cost))?;
                 }
                 match bound {
@@ -109,9 +110,10 @@ impl Display for SweepHeadline {
                     "no level passed; at {over} {}, {}",
                     lowest.level, lowest.reason
                 )?;
-                undecided
-                    .iter()
-                    .try_for_each(|step| write!(out, "; at {}, {}", step.level, step.reason))
+                if let Some(step) = undecided {
+                    write!(out, "; at {}, {}", step.level, step.reason)?;
+                }
+                Ok(())
             }
             SweepEnd::NoneJudged(Some(reason)) => write!(out, "no level could be judged: {reason}"),
             SweepEnd::NoneJudged(None) => {
@@ -136,9 +138,9 @@ impl Display for ChoiceHeadline {
                     [name] => write!(out, "{name} is the cheapest that passes: ")?,
                     _ => write!(out, "a tie between {}: ", names.join(" and "))?,
                 }
-                fleet_cost.iter().try_for_each(|cost| {
-                    write!(out, "{} an hour for the peak, and ", money(*cost))
-                })?;
+                if let Some(cost) = fleet_cost {
+                    write!(out, "{} an hour for the peak, and ", money(*cost))?;
+                }
                 match (cost.cost_per_1000, cost.cost_per_1000_at_full_load) {
                     (Some(cost), _) => write!(out, "{} per 1,000 requests", money(cost))?,
                     (None, cost) => write!(
@@ -147,9 +149,10 @@ impl Display for ChoiceHeadline {
                         money(cost.unwrap_or(0.0))
                     )?,
                 }
-                not_pushed
-                    .iter()
-                    .try_for_each(|name| write!(out, "; {name} was not pushed to its limit"))
+                if let Some(name) = not_pushed {
+                    write!(out, "; {name} was not pushed to its limit")?;
+                }
+                Ok(())
             }
         }
     }
