@@ -1,5 +1,5 @@
-//! Doubts about a result. Each has a kind that programs can match, an effect on the verdict, and a
-//! remedy.
+//! The caveats of a result. Each has a kind that programs can match, an effect on the verdict, and
+//! a remedy.
 
 use super::caveat_detail::{CaveatDetail, Lost};
 use crate::keyword::{Keyword, keywords};
@@ -16,7 +16,7 @@ keywords! {
 }
 
 keywords! {
-    /// One that can explain others comes before them.
+    /// A kind that can explain other kinds comes before them.
     CaveatKind, "caveat" {
         ServerGone = "server_gone",
         OlderRelease = "older_release",
@@ -91,7 +91,7 @@ keywords! {
 }
 
 impl CaveatKind {
-    /// For `--accept`. It refuses the kinds that leave nothing to give an answer from.
+    /// Parses a kind for `--accept`, and refuses those that leave nothing to give an answer from.
     pub fn parse_acceptable(text: &str) -> Result<Self, String> {
         match Self::parse(text)? {
             kind @ (Self::NotARun
@@ -139,7 +139,7 @@ pub struct Caveat {
     pub effect: Effect,
     /// The answer holds for less than all of the traffic, and its headline says so.
     pub narrows: bool,
-    /// It is only a note because the user has overruled it.
+    /// The user has overruled this caveat with `--accept`, which made it a note.
     pub is_accepted: bool,
 }
 
@@ -186,10 +186,6 @@ impl CaveatDetail {
         }
     }
 
-    #[expect(
-        clippy::too_many_lines,
-        reason = "a table with the kind of each caveat"
-    )]
     pub fn kind(&self) -> CaveatKind {
         match self {
             Self::OfSide { detail, .. }

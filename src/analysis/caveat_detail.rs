@@ -1,4 +1,4 @@
-//! Everything that can be doubtful about a result, with its facts. `wording` has the sentences.
+//! Every caveat that a result can have, with its facts. `wording` has the sentences.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -172,7 +172,7 @@ pub enum CaveatDetail {
     },
 
     // Of a comparison.
-    /// A finding of one side or, with `origin`, of one of its runs.
+    /// A caveat of one side or, with `origin`, of one of its runs.
     OfSide {
         side: Side,
         origin: Option<String>,
@@ -285,7 +285,7 @@ pub enum CaveatDetail {
     ClassesLeftOut {
         share: f64,
     },
-    /// An SLO was missed on stretches that are busier than the whole trace.
+    /// An SLO was missed in windows that are busier than the whole trace.
     MissedOnStretches(Box<SloResult>),
     ThinCells(usize),
     Unconfirmed(Box<Cell>),
@@ -336,7 +336,8 @@ pub enum CaveatDetail {
     },
 }
 
-/// Each names a shard by its index and their number. A run that is no shard has neither.
+/// What is wrong with a sharded run. A shard is given as its index and the number of shards, or as
+/// `None` for a run that is no shard.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ShardFault {
     Twice(Option<(u16, u16)>),

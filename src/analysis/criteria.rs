@@ -52,9 +52,8 @@ impl Criteria {
         let present: BTreeSet<&str> = present.map(|class| &**class).collect();
         match named.find(|named| !present.iter().any(|class| classes::includes(named, class))) {
             Some(class)
-                if let Some((whole, _)) = class
-                    .split_once('@')
-                    .filter(|(whole, _)| present.contains(whole)) =>
+                if let Some((whole, _)) = class.split_once('@')
+                    && present.contains(whole) =>
             {
                 Err(Error::input(format!(
                     "an SLO or a tolerance names a model of {whole}, which has only one here. \

@@ -12,16 +12,28 @@ use super::verdict::Verdict;
 #[derive(Clone, Debug)]
 pub struct Failure<R> {
     pub reason: R,
-    /// The gravest failure gives the headline.
+    /// The most severe failure gives the headline.
     pub severity: f64,
-    /// Something other than the server that could explain it. It then only withholds a pass.
+    /// Something other than the server that could explain the failure. If it is set, the failure
+    /// only withholds a pass.
     pub doubt: Option<CaveatDetail>,
+}
+
+impl Failure<()> {
+    /// A failure for a command that has only one way to fail.
+    pub(super) fn plain() -> Self {
+        Self {
+            reason: (),
+            severity: 0.0,
+            doubt: None,
+        }
+    }
 }
 
 /// What an answer does not account for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conditions {
-    /// The kinds of caveat that would have withheld it, had the user not accepted them.
+    /// The kinds of caveat that would have withheld the answer, had the user not accepted them.
     pub accepted: Vec<CaveatKind>,
     pub narrowed_by: Vec<CaveatDetail>,
 }
@@ -44,7 +56,7 @@ impl<H> Deref for Qualified<H> {
 #[derive(Debug, PartialEq)]
 pub enum Answer<R> {
     Pass,
-    /// The gravest reason comes first.
+    /// The most severe reason comes first.
     Fail(Vec<R>),
     Withheld(CaveatDetail),
 }
@@ -53,7 +65,7 @@ pub enum Answer<R> {
 pub struct Decision<R> {
     pub answer: Answer<R>,
     pub conditions: Conditions,
-    /// The gravest first.
+    /// The most severe caveat comes first.
     pub caveats: Vec<Caveat>,
 }
 
@@ -130,7 +142,7 @@ pub fn decide<R: Debug>(
     }
 }
 
-/// Each finding is kept once, with its gravest effect.
+/// Each caveat is kept once, with its most severe effect.
 fn most_severe_first(mut caveats: Vec<Caveat>) -> Vec<Caveat> {
     caveats.sort_by_cached_key(|caveat| {
         let facts = format!("{:?}", caveat.detail);

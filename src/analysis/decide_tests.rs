@@ -54,19 +54,27 @@ proptest! {
     #![proptest_config(crate::testing::seeded(2000))]
 
     #[test]
-    fn the_order_of_the_inputs_changes_nothing((one, other) in inputs().prop_flat_map(|inputs| (Just(inputs.clone()), shuffled(inputs)))) {
+    fn the_order_of_the_inputs_changes_nothing(
+        (one, other) in inputs().prop_flat_map(|inputs| (Just(inputs.clone()), shuffled(inputs)))
+    ) {
         prop_assert_eq!(decide(one.0, one.1, &one.2), decide(other.0, other.1, &other.2));
     }
 
     #[test]
-    fn one_more_caveat_or_failure_never_makes_a_pass((failures, caveats, accepted) in inputs(), more in inputs()) {
+    fn one_more_caveat_or_failure_never_makes_a_pass(
+        (failures, caveats, accepted) in inputs(),
+        more in inputs(),
+    ) {
         let before = decide(failures.clone(), caveats.clone(), &accepted).verdict();
-        let after = decide([failures, more.0].concat(), [caveats, more.1].concat(), &accepted).verdict();
+        let failures = [failures, more.0].concat();
+        let after = decide(failures, [caveats, more.1].concat(), &accepted).verdict();
         prop_assert!(before == Verdict::Pass || after != Verdict::Pass);
     }
 
     #[test]
-    fn an_acceptance_that_changes_the_verdict_is_in_the_headline((failures, caveats, accepted) in inputs()) {
+    fn an_acceptance_that_changes_the_verdict_is_in_the_headline(
+        (failures, caveats, accepted) in inputs()
+    ) {
         let without = decide(failures.clone(), caveats.clone(), &[]);
         let with = decide(failures, caveats, &accepted);
         prop_assert!(without.conditions.accepted.is_empty());

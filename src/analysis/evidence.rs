@@ -22,7 +22,8 @@ use super::validity::{slo_limits, trust};
 use crate::error::Result;
 use crate::trace::{Loss, Name};
 
-/// The order in which failures give the headline. A missed SLO has a gravity from 0 to 1.
+/// The severities of failures, of which the highest gives the headline. A missed SLO has a severity
+/// from 0 to 1.
 const HANG: f64 = 3.0;
 const REGRESSION: f64 = 2.0;
 const CAPACITY: f64 = -1.0;
@@ -42,7 +43,7 @@ pub struct Evidence {
     pub(super) claim: Headline,
     quality: Option<Quality>,
     coverage: Option<Coverage>,
-    /// Besides the SLOs that were missed.
+    /// The reasons to fail, other than the SLOs that were missed.
     failures: Vec<Failure<Headline>>,
     /// The judged requests are the busier parts of a trace.
     is_excerpt: bool,
@@ -168,7 +169,7 @@ impl Evidence {
         self.quality = Some(quality);
     }
 
-    /// So does less capacity.
+    /// Less capacity fails a candidate as a worse tail does.
     pub fn add_capacity(&mut self, cell: Cell) {
         if self.rules_out_a_verdict() || self.has_failed() && cell.ratio.is_none() {
             return;
@@ -229,9 +230,11 @@ impl Evidence {
         self.caveats.push(overload.no_verdict());
     }
 
-    /// For runs of only some stretches of a trace. It comes after the capacity.
+    /// Records that the runs had only some windows of the trace. Call it after `add_capacity`,
+    /// whose cell it reads.
     pub fn add_coverage(&mut self, coverage: Coverage) {
-        // Seconds of such a peak may meet an SLO that its minutes would miss.
+        // If the peak is over the capacity, a few seconds of it may meet an SLO that minutes would
+        // miss.
         let peak = coverage.trace_peak_rate;
         let capacity = self
             .cells
@@ -287,8 +290,7 @@ impl Evidence {
             })
     }
 
-    /// The SLOs that could not be judged, and the classes that an SLO for every class does not
-    /// reach.
+    /// The SLOs that could not be judged, and the classes to which no SLO on a latency applies.
     fn unjudged_slos(&self) -> Vec<Caveat> {
         let mut caveats: Vec<Caveat> = self.slos.iter().filter_map(undecided_slo).collect();
         let for_every_class =
@@ -367,7 +369,7 @@ pub(super) fn narrowing_to(without_slo: Vec<Name>) -> Option<Caveat> {
     (!without_slo.is_empty()).then(|| CaveatDetail::NoLatencySlo(without_slo).narrowing())
 }
 
-/// The gravest reason. Worse answers are named beside it, as no figure of latency shows them.
+/// The most severe reason. Worse answers are named beside it, as no figure of latency shows them.
 fn reason_to_fail(mut reasons: Vec<Headline>) -> Headline {
     let most_severe = reasons.remove(0);
     match reasons.pop() {

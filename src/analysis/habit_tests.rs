@@ -37,7 +37,9 @@ fn said(report: &Report, kind: CaveatKind) -> String {
 #[test]
 fn streams_that_show_nothing_miss_an_slo_on_ttft_and_withhold_one_on_pace() {
     let table = run(1000, 1, |row| {
-        row.served.ttft_us = row.served.ttft_us.filter(|_| row.id % 3 != 0)
+        if row.id % 3 == 0 {
+            row.served.ttft_us = None;
+        }
     });
     assert_eq!(judged(&table, "ttft:p95<9s").verdict, Some(Verdict::Fail));
     assert_eq!(
@@ -49,7 +51,9 @@ fn streams_that_show_nothing_miss_an_slo_on_ttft_and_withhold_one_on_pace() {
     assert!(said(&by_e2e, CaveatKind::NoOutput).starts_with("334 streams"));
     assert_no_verdict(
         &against_baseline(1000, |row| {
-            row.served.ttft_us = row.served.ttft_us.filter(|_| row.id % 40 != 0)
+            if row.id % 40 == 0 {
+                row.served.ttft_us = None;
+            }
         }),
         CaveatKind::Unmeasured,
     );

@@ -18,7 +18,7 @@ pub enum Claim {
     Recorded,
     /// That one server is no worse than another. It needs equal work that resembles the trace.
     Comparison,
-    /// That a server or a fleet bears the traffic. It needs all of the load too.
+    /// That a server or a fleet sustains the traffic. It needs all of the load too.
     Load,
 }
 
@@ -181,8 +181,8 @@ impl LossTally {
             .values()
             .flat_map(|amounts| amounts.keys().copied())
             .fold(Losses::default(), Losses::and);
-        // Other caveats say these. A budget's own lines say enough of its excerpt, unless an SLO
-        // rests on that.
+        // These losses have caveats elsewhere. The report of a budget already describes its
+        // excerpt, which needs a caveat only if an SLO rests on it.
         let is_said = |loss: &Loss| {
             matches!(loss, Loss::NoStatus | Loss::NoArrival | Loss::UnknownItems)
                 || *loss == Loss::Excerpt && claim != Claim::Load

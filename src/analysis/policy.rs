@@ -5,131 +5,146 @@
 
 /// The share of rows that may be missing or skipped before a verdict is withheld.
 pub const TOLERATED_SHARE: f64 = 0.01;
-/// Served tokens may be this far off what was asked, or off the other side's.
+/// Served tokens may differ by this share from what was asked, or from the other side's.
 pub const TOKEN_TOLERANCE: f64 = 0.05;
-/// A table with more failures than this cannot pass.
+/// A table in which more than this share of the requests failed cannot pass.
 pub const MOST_FAILURES: f64 = 0.5;
-/// A client's lag up to this is noise.
+/// A client that sends up to this late is within timer noise.
 pub const LAG_NOISE_MS: f64 = 5.0;
-/// Lag matters if it moves a quantile by this share.
+/// The client's lag withholds a verdict if it moves a latency quantile by this share.
 pub const LAG_MOVED_SHARE: f64 = 0.05;
-/// It also matters if it is over this in `LATE_SHARE` of the requests.
+/// A request that the client sent more than this late counts towards `LATE_SHARE`.
 pub const LATE_MS: f64 = 25.0;
+/// The client's lag withholds a verdict if more than this share of the requests went out late.
 pub const LATE_SHARE: f64 = 0.02;
-/// A class of which more than this was skipped is not judged.
+/// A class cannot pass if more than this share of its requests was skipped.
 pub const SPARED_SHARE: f64 = 0.10;
-/// Waits for parents are worth a note in this share of the rows.
+/// A note says so if more than this share of the rows waited for the turn before.
 pub const WAITED_SHARE: f64 = 0.05;
-/// So is a lower share than this of follow-ups whose parent is known, if there are so many
-/// follow-ups.
+/// Tasks look too short if less than this share of the follow-ups has a known parent.
 pub const LINKED_SHARE: f64 = 0.9;
+/// `LINKED_SHARE` applies only to a table with at least this many follow-ups.
 pub const MIN_FOLLOW_UPS: usize = 10;
-/// So is a cached share this far below what the trace allows.
+/// A note says so if the cached share is this far below what the trace allows.
 pub const FEW_HITS: f64 = 0.2;
-/// Without the word of the run itself, this many unanswered requests at its end show a server that
-/// is gone.
+/// If a run does not record whether its server was still up, this many failed connections at its
+/// end show that the server is gone.
 pub const UNANSWERED_AT_THE_END: usize = 10;
-/// A start this late still leaves the schedule as another run's.
+/// A shard that starts up to this late still follows the same schedule as the others.
 pub const ON_TIME_MS: u32 = 5;
-/// Chunks this close together came at once.
+/// Chunks that arrive closer together than this count as one delivery.
 pub const AT_ONCE_US: u32 = 200;
-/// A stream that comes at once shows a buffer if it first waits this long.
+/// A stream whose chunks come at once points to a buffer only if it also pauses this long.
 pub const BUFFER_PAUSE_US: i64 = 20_000;
-/// A change in the tokens of a chunk by this factor is no accident of timing.
+/// If the tokens per chunk change by this factor, the server chunks differently. Less may be an
+/// accident of timing.
 pub const CHUNKS_CHANGED: f64 = 1.5;
 /// The share of the server's work that may be unaccounted for.
 pub const FOREIGN_NOISE: f64 = 0.02;
-/// More foreign work than this slows a server enough to hide a regression, or to make one.
+/// A larger share of foreign work slows a server enough to hide a regression, or to make one.
 pub const FOREIGN_HANDICAP: f64 = 0.05;
 /// A server that counts less than this share of the client's requests is not the only one that
 /// served them.
 pub const LEAST_COUNTED_SHARE: f64 = 0.9;
-/// The server's mean of open requests may be this far from what Little's law gives.
+/// The server's mean of open requests may differ by this share from what Little's law gives.
 pub const CONCURRENCY_NOISE: f64 = 0.25;
-/// Little's law is held against a mean of at least this many readings.
+/// Little's law is checked only against a mean of at least this many readings.
 pub const MIN_READINGS: usize = 10;
-/// The stretch between must be this share of the run.
+/// Throughput is measured between a run's filling up and its draining, but only if that window is
+/// at least this share of the run.
 pub const LEAST_STEADY_SHARE: f64 = 0.4;
 
-/// A loss matters from this share of a class's requests, or of all requests or tokens.
+/// A loss matters if it touches this share of one class's requests.
 pub const LOST_OF_A_CLASS: f64 = 0.02;
+/// A loss matters if it touches this share of all requests, prompt tokens or output tokens.
 pub const LOST_OF_THE_WORK: f64 = 0.05;
-/// A server hangs if it shows nothing for this long, and so many times longer than the other side
-/// ever did.
+/// A server must show nothing for longer than this to count as hung.
 pub const LEAST_HANG_US: i64 = 3_000_000;
+/// A hang must also last this many times the other side's longest silence, since a long prefill is
+/// silent too.
 pub const HANG_OVER_SILENCE: i64 = 3;
 
 // SLOs.
 
-/// A class this small, and too small to judge, is shown as such but does not hold up the rest.
+/// Classes that are too small to judge do not withhold a pass while they have at most this share of
+/// an SLO's requests.
 pub const MINOR_SHARE: f64 = 0.1;
-/// Among too few requests, misses decide an SLO if their chance is below this.
+/// With too few requests, an SLO is missed only if a binomial test of its misses gives a p-value
+/// below this.
 pub const SLO_FALSE_ALARMS: f64 = 0.05;
 
 // Whether two runs can be compared.
 
 /// Two schedules are the same if requests are due within this of each other.
 pub const SCHEDULE_SLACK_US: i64 = 5_000;
-/// A class may lack this share of its pairs. A small one can vanish within the share that the whole
-/// may lose.
+/// A class may lack this share of its pairs. Classes are checked singly, since a small one can
+/// vanish within `TOLERATED_SHARE` of the whole.
 pub const MISSING_IN_A_CLASS: f64 = 0.1;
-/// If both sides skipped more of the trace than this, the rest does not stand for it.
+/// If both sides skipped more than this share of the trace, the rest does not stand for it.
 pub const MOST_SKIPPED: f64 = 0.5;
-/// A baseline that fails more than this is no standard to hold a candidate to.
+/// A baseline that fails more than this share of a class is no standard to hold a candidate to.
 pub const BASELINE_FAILURES: f64 = 0.10;
-/// A difference in the cached share of prompt tokens that is worth a word, and one that spoils a
-/// pass.
+/// A note says so if the sides' cached shares of prompt tokens differ by more than this.
 pub const CACHE_NOTE: f64 = 0.05;
+/// A candidate cannot pass if its cached share is this far above both the baseline's and what the
+/// trace allows, as its cache was then warm from an earlier run.
 pub const CACHE_ADVANTAGE: f64 = 0.10;
 
 // What confirms a regression.
 
+/// By default a latency may get worse by this share.
 pub const LATENCY_TOLERANCE: f64 = 0.10;
-/// In shares of all requests, not relative to the baseline's rate, which is often zero.
+/// By default the error rate may rise by this share of all requests. It is not relative to the
+/// baseline's rate, which is often zero.
 pub const ERROR_RATE_TOLERANCE: f64 = 0.001;
 /// A quantile is well sampled with this many values beyond it.
 pub const BEYOND_A_QUANTILE: f64 = 10.0;
-/// The chance that any cell at all is flagged, if the candidate is slower by half the tolerance.
+/// The family-wise error rate of the max-T permutation test: the chance that any cell at all is
+/// flagged if the candidate is slower by half the tolerance.
 pub const FALSE_ALARMS: f64 = 0.05;
 /// A class with fewer pairs has not even a well-sampled median, and is not tested.
 pub const MIN_PAIRS: usize = 20;
 /// A brief fault lies in too few blocks for the permutation test. A well-sampled cell this many
 /// times slower is flagged without it.
 pub const GUARD: f64 = 2.0;
-/// One chance pause hits every request in flight, so for stalls the guard also wants this much.
+/// One chance pause hits every request in flight, so `GUARD` flags a stall only if it is also
+/// longer by this much.
 pub const STALL_GUARD_MS: f64 = 1000.0;
-/// An under-sampled cell this many times slower keeps the whole from passing, if 2% of its requests
-/// are so slow, or if two are extremely so.
+/// An under-sampled cell that is this many times slower withholds a pass, if it is a median or if
+/// 2% of its requests (and at least two) are that slow.
 pub const OUTLIER: f64 = 2.0;
+/// Two requests that are this many times slower stand in for the 2% that `OUTLIER` asks for.
 pub const EXTREME: f64 = 5.0;
-/// So does an unconfirmed excess of this many tolerances in a well-sampled cell.
+/// A well-sampled cell that is worse by this many tolerances withholds a pass, even unconfirmed.
 pub const LARGE_EXCESS: f64 = 5.0;
 /// A gap this many times the baseline's median worst gap is a pause.
 pub const PAUSE: f64 = 2.5;
-/// Strict, since it is asked of every class, beside the permutation test.
+/// The level of the binomial test on the number of pauses. It is strict because every class is
+/// tested, in addition to the permutation test.
 pub const PAUSE_FALSE_ALARMS: f64 = 0.005;
+/// The level of McNemar's test on failures. It is divided among the classes (Bonferroni).
 pub const ERROR_FALSE_ALARMS: f64 = 0.05;
-/// An unconfirmed rise this far past the tolerance keeps the whole from passing.
+/// An error rate that rises this far past the tolerance withholds a pass, even unconfirmed.
 pub const SUSPECT_RISE: f64 = 0.01;
 /// With three runs a side, a well-sampled cell whose best candidate run is this many times the
 /// worst baseline run is flagged whatever the pairs say.
 pub const CLEAR_GAP: f64 = 1.25;
-/// Classes too small to judge may make up this much of the traffic, and the rest can still pass.
+/// Classes too small to judge may make up this share of the traffic, and the rest can still pass.
 pub const UNJUDGED_SHARE: f64 = 0.10;
 
-/// Two runs of one server may differ in speed by an amount in this range. Less is no difference at
+/// Two runs of one server may differ in speed by a share in this range. Less is no difference at
 /// all.
 pub const RUN_TO_RUN: std::ops::Range<f64> = 0.01..0.07;
-/// A backlog grows by the difference in speed for as long as it lasts, or by up to this many times
-/// that.
+/// While a backlog lasts, a slower run adds up to this many times its slowness to the wait.
 pub const DRIFT_IN_A_BACKLOG: f64 = 2.0;
 /// The fuller batches of a slower server lengthen the gaps between tokens by up to this many times
 /// the difference.
 pub const DRIFT_IN_A_BATCH: f64 = 6.0;
 
-// What confirms one over repeats. Each of the `ALARMS` is the chance of a false one in one test.
+// What confirms a regression over repeats. Each `_ALARMS` is the false-alarm rate of one test.
 
-/// The candidate's runs are slower as a whole, by so much of the tolerance.
+/// The candidate's runs are slower as a whole if any of these tests says so. A smaller slowdown
+/// needs stronger evidence.
 pub const SLOWER_ALARMS: [SlowerTest; 3] = [
     SlowerTest {
         share_of_tolerance: 1.0,
@@ -151,30 +166,38 @@ pub struct SlowerTest {
     pub alarms: f64,
 }
 
-/// A difference in the sides' speeds may be drift, unless it is less likely than this.
+/// A difference in the sides' speeds is put down to drift, up to the size that chance exceeds with
+/// this probability.
 pub const DRIFT_ALARMS: f64 = 0.004;
-/// A quantile may follow the speed this many times more strongly than the runs show.
+/// Few runs measure only roughly how a quantile follows a run's speed, so the allowance for drift
+/// is multiplied by this.
 pub const SLOPE_ERROR: f64 = 2.0;
-/// The same requests are slower in every run.
+/// The level of the t-test that the same requests are slower in every run.
 pub const TAIL_ALARMS: f64 = 0.008;
-/// A request this many times slower than in its side's other runs has met a slowdown.
+/// A request has met a slowdown if it is this many times slower than its median over its side's
+/// runs. Each factor is tested in turn.
 pub const SLOWDOWN_FACTORS: [f64; 3] = [1.3, 2.0, 4.0];
+/// The level of the binomial test that the candidate has more slowdowns.
 pub const SLOWDOWN_ALARMS: f64 = 0.001;
+/// The level that replaces `SLOWDOWN_ALARMS` for the stall metric.
 pub const STALL_ALARMS: f64 = 0.003;
 /// Repeats confirm nothing at a quantile with fewer requests than this beyond it.
 pub const LEAST_BEYOND: f64 = 1.0;
-/// Chance stalls add less than this to a tail. One run that is worse by more keeps the whole from
-/// passing.
+/// Chance stalls add less than this to a tail, so one run that is worse by more withholds a pass.
 pub const RARE_STALLS_MS: f64 = 3000.0;
-/// So does an episode: this share of a class's requests in a row are so many times slower in one
-/// run, and they arrive over so many times longer than each is open.
+/// An episode is a series of slow requests in one run, and withholds a pass. It must hold at least
+/// this share of its class's requests.
 pub const EPISODE_REQUESTS: f64 = 0.04;
+/// A request is part of an episode if it is this many times slower than its median over the runs.
 pub const EPISODE_FACTOR: f64 = 1.5;
+/// An episode's requests must arrive over this many times their mean open time, or one stall could
+/// have slowed them all.
 pub const EPISODE_OVER_DELAY: f64 = 2.5;
+/// The one-sided level of the t-test on the sides' capacities.
 pub const CAPACITY_ALARMS: f64 = 0.025;
 
-/// The part of those false alarms that a check may use when it looks at so many pairs. The parts
-/// add up to one.
+/// Alpha spending: the share of each false-alarm rate that a check may use in its interim analysis
+/// of this many pairs. The shares add up to one.
 pub fn alarm_share(pairs: usize) -> f64 {
     match pairs {
         ..=2 => 0.2,
@@ -185,72 +208,82 @@ pub fn alarm_share(pairs: usize) -> f64 {
 
 // What a pass rules out.
 
-/// A pass rules out a p95 that is worse by the tolerance and this much more, with this chance of
-/// being wrong.
+/// A pass rules out a p95 that is worse by the tolerance and this much more.
 pub const MATERIAL_LOSS: f64 = 0.15;
+/// The chance that a pass is wrong in ruling out `MATERIAL_LOSS`.
 pub const FALSE_PASSES: f64 = 0.05;
-/// Among this many requests, one of the slowest twentieth is almost certain to be.
+/// A class needs this many requests over all runs for a pass to speak for it. Of 60, at least one
+/// is very likely from the slowest 5%.
 pub const MIN_OBSERVATIONS: usize = 60;
-/// With fewer requests than this, the p95 of the traffic may lie anywhere in the slowest twentieth
-/// of the sample.
+/// With fewer requests than this, the traffic's p95 may lie anywhere in the sample's slowest 5%.
 pub const ROUGHLY_PLACED: usize = 100;
-/// A pass takes a difference in the sides' speeds for drift if it is under this share of the
-/// tolerance, and at least so likely.
+/// A pass puts a difference in the sides' speeds down to drift only below this share of the
+/// tolerance.
 pub const MOST_DRIFT: f64 = 0.5;
+/// A pass puts a difference in the sides' speeds down to drift only if chance gives such a
+/// difference with at least this probability.
 pub const LEAST_DRIFT_CHANCE: f64 = 0.02;
-/// Runs that are slower by this share of the tolerance keep a median that is over it from passing.
+/// A median that is over the tolerance withholds a pass if the candidate's runs as a whole are
+/// slower by this share of the tolerance.
 pub const SEEMS_SLOWER: f64 = 0.84;
-/// More slowdowns withhold a pass if they are less likely than this. With fewer observations the
-/// level rises.
+/// More slowdowns on the candidate withhold a pass if their p-value is below this level.
 pub const SUSPECT_SLOWDOWNS: f64 = 0.01;
+/// With fewer requests than this over a side's runs, the level `SUSPECT_SLOWDOWNS` is raised, since
+/// a short run cannot confirm a rare fault.
 pub const AMPLE_OBSERVATIONS: f64 = 1800.0;
-/// In short runs three more do so, even where the p95 does not show them.
+/// In short runs, more slowdowns withhold a pass at this p-value even if the p95 does not show
+/// them. Three slowdowns against none have a p-value of 0.125.
 pub const SUSPECT_SLOWDOWNS_IN_SHORT_RUNS: f64 = 0.13;
+/// The advice on how many times the traffic would settle a cell goes no higher than this.
 pub const MOST_TRAFFIC_NEEDED: f64 = 100.0;
 
 // Saturation.
 
-/// The first part of a run at saturation, in which the server fills up.
+/// This first share of a run at saturation is not measured, as the server is still filling up.
 pub const FILLING_UP: f64 = 0.3;
+/// A run at saturation gives a capacity only if it completed at least this many requests.
 pub const MIN_SATURATED_REQUESTS: usize = 10;
 /// A server is full if this share of its open requests has had no output yet.
 pub const WAITING_WHEN_FULL: f64 = 0.1;
-/// A server is overloaded if it keeps up with less than this share and its delay grows by so much,
-/// or if it sheds so much.
+/// A server is overloaded if it keeps up with less than this share of its scheduled rate.
 pub const OVERLOADED_SHARE: f64 = 0.6;
+/// Falling behind counts as overload only if the delay grows by more than this over the run.
 pub const OVERLOAD_DELAY_MS: f64 = 2000.0;
+/// A server is overloaded if more than this share of its requests is refused or times out.
 pub const SHED_SHARE: f64 = 0.25;
-/// The advice on how far to divide the load leaves this much room.
+/// The advice on how far to divide an overload leaves this factor of room.
 pub const OVERLOAD_HEADROOM: f64 = 1.25;
 
-// What explains one.
+// What explains a regression.
 
 /// The quantile that stands for a request which met no queue and no neighbour.
 pub const UNDISTURBED: f64 = 0.1;
-/// A change in an undisturbed request that counts as one.
+/// A latency must grow by this factor to explain a regression. Less may be drift between runs.
 pub const REAL_SHIFT: f64 = 1.07;
-/// A fall in the cached share of prompt tokens that explains a regression.
+/// The cached share of prompt tokens must fall by more than this to explain a regression.
 pub const LOST_HITS: f64 = 0.05;
 /// Two neighbouring windows with this share of a regression are an episode.
 pub const EPISODE_SHARE: f64 = 0.8;
 
 // Sweeps.
 
-/// A step that is served at less of its scheduled rate than this fails.
+/// A step fails if the server keeps up with less than this share of its scheduled rate.
 pub const KEPT_UP: f64 = 0.95;
-/// What a class may fail if no SLO says.
+/// The share of its requests that a class may fail if no SLO limits its errors.
 pub const DEFAULT_ERRORS: f64 = 0.05;
 /// A delay that grows by less than this over a step is noise.
 pub const LEAST_DRIFT_MS: f64 = 100.0;
 /// A step must last this many median requests, or the server could take it in as one batch.
 pub const LEAST_GENERATIONS: f64 = 2.0;
-/// A value this near its limit is too close to call; the second holds if chance could explain the
-/// rest.
+/// A value within this share of its limit is too close to call, so the step is repeated.
 pub const CLOSE: f64 = 0.02;
+/// A value within this share of its limit is too close to call if chance could explain its number
+/// of misses.
 pub const CLOSE_BY_CHANCE: f64 = 0.10;
-/// The search ends when the highest pass and the lowest failure are this near.
+/// The search ends when the lowest failing level is within this factor of the highest passing one.
 pub const SEARCH_PRECISION: f64 = 1.1;
-/// It goes down to this share of its start. Each halving may double the length of a step.
+/// The search goes no lower than this share of its first level, since each halving may double the
+/// length of a step.
 pub const SEARCH_FLOOR: f64 = 1.0 / 16.0;
 /// The most shares of a trace that one level is given, to have enough requests of each class.
 pub const MAX_SHARES: usize = 4;
@@ -258,14 +291,15 @@ pub const MAX_SHARES: usize = 4;
 pub const STEADY_GENERATIONS: f64 = 10.0;
 /// A step whose requests were smaller than this share of the traffic's did lighter work.
 pub const SAME_WORK: f64 = 0.9;
-/// Two sweeps of one server differ by about this much in the cost of a request.
+/// Two sweeps of one server differ by about this factor in the cost of a request, so less is a tie.
 pub const SAME_COST: f64 = 1.02;
 
 // Plans.
 
-/// A real run agrees with a prediction that is within this factor of it. Over its limit, it must be
-/// within the second.
+/// A real run agrees with a prediction that is within this factor of it.
 pub const AGREEMENT: f64 = 1.5;
+/// A real run that misses its SLO's limit agrees only if it is at most this factor slower than
+/// predicted.
 pub const AGREEMENT_OVER_THE_LIMIT: f64 = 1.25;
-/// A difference of less than this share of the limit is of no consequence.
+/// A real run always agrees with a prediction that is off by less than this share of the limit.
 pub const SMALL_BESIDE_THE_LIMIT: f64 = 0.1;

@@ -15,9 +15,9 @@ use super::summary::class::ClassSummary;
 
 const METRICS: [Metric; 4] = [Metric::Ttft, Metric::Tpot, Metric::E2e, Metric::Task];
 
-/// For a class: the logarithms of the factors that widen the interval of a first token's time and
-/// of a later one's. They are `None` where the model declines. The caveat says how the class lies
-/// outside what the model has seen.
+/// For a class: the logarithms of the factors that widen the intervals of a first token's time and
+/// of a later one's, or `None` where the model declines. The caveat says how the class lies outside
+/// what the model has seen.
 pub type Uncertainty<'a> = &'a dyn Fn(&ClassSummary) -> (Option<[f64; 2]>, Option<Caveat>);
 
 /// `values` are the likely one, and then those of a faster and a slower server.

@@ -25,7 +25,7 @@ pub enum Headline {
     NothingAsked,
     Caveat(CaveatDetail),
     SlosMet,
-    /// By a model.
+    /// The inner headline comes from a model, and was not measured.
     Predicted(Box<Headline>),
     SloMissed(SloResult),
     /// The worst cell of each class that regressed, the worst first.
@@ -39,7 +39,7 @@ pub enum Headline {
         apart_from_chance: bool,
         unjudged: Vec<Name>,
     },
-    /// `after` is a graver reason for the same failure.
+    /// `after` is a more severe reason for the same failure.
     WorseAnswers {
         quality: Quality,
         after: Option<Box<Headline>>,
@@ -55,7 +55,7 @@ pub struct Report {
     pub cells: Vec<Cell>,
     pub slos: Vec<SloResult>,
     pub goodput: Vec<Goodput>,
-    /// The gravest first.
+    /// The most severe caveat comes first.
     pub caveats: Vec<Caveat>,
     pub explanations: Vec<Explanation>,
     /// Null unless `check` was given questions.

@@ -42,7 +42,7 @@ pub struct Category {
     pub has_e2e: bool,
     pub has_gaps: bool,
     pub has_impossible_cache_count: bool,
-    /// Its server gives a cached count only when that is not zero, as vLLM and Dynamo do. Only a
+    /// The server gives a cached count only when that is not zero, as vLLM and Dynamo do. Only a
     /// whole table shows this.
     pub omits_zero_cache_count: bool,
     /// In a run: it was due a set time after its parents ended.
@@ -102,7 +102,7 @@ impl Category {
 /// What became of the task that a request starts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Task {
-    /// It starts none.
+    /// The request starts no task.
     None,
     /// The table has only a part of it, or it was not sent with its tool times.
     Unmeasured,

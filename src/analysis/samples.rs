@@ -209,7 +209,8 @@ impl SamplesBuilder {
         self.samples.stored.push(Stored::of(row, number, task));
     }
 
-    /// Leaving those requests out would leave out every miss, and overstate the cached share.
+    /// Marks the categories whose server leaves out a cached count of zero. Ignoring their requests
+    /// without a count would ignore every miss, and overstate the cached share.
     fn find_omitted_zeros(&mut self) {
         let server = |category: &Category| (category.model.clone(), category.api, category.stream);
         let mut least_of_server: HashMap<_, u32> = HashMap::default();
@@ -274,7 +275,7 @@ impl Measured {
         table.with_rows(builder.finish())
     }
 
-    /// After the warm-up.
+    /// The cached share of the prompt tokens after the warm-up.
     pub fn cached_share(&self) -> Option<f64> {
         let mut cached = CachedShare::default();
         self.rows

@@ -21,7 +21,7 @@ pub struct Member {
     pub task: u64,
     pub start_us: i64,
     pub end_us: i64,
-    /// Among the table's samples.
+    /// The request's index among the table's samples.
     pub index: u32,
     category: u32,
     /// In a run's first request of a task: how many it should have.
@@ -29,7 +29,7 @@ pub struct Member {
     is_first: u8,
     has_failed: u8,
     is_timed: u8,
-    /// It failed when it was recorded, and its client sent it again.
+    /// The request failed when it was recorded, and its client sent it again.
     is_left_out: u8,
     made_calls: u8,
     padding: [u8; 7],

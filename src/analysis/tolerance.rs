@@ -36,8 +36,8 @@ impl Tolerance {
     /// The most specific tolerance that applies; the last, among equally specific ones.
     pub fn of(tolerances: &[Self], class: &str, metric: Metric) -> f64 {
         let is_rate = metric == Metric::ErrorRate;
-        // Before `task` and `capacity` were metrics, `task=20%` could only mean a class, and it
-        // still does there.
+        // `task` and `capacity` may also be names of classes. For a class of that name, `task=20%`
+        // means the class and not the metric.
         let means_class = |known: &Self| {
             let is_newer = matches!(known.metric, Some(Metric::Task | Metric::Capacity));
             is_newer && known.class.is_none() && Metric::named(class).ok() == known.metric

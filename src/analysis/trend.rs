@@ -66,7 +66,7 @@ impl TrendCheck {
 #[derive(Clone, Debug, Serialize)]
 pub struct Trend {
     pub schema_version: u32,
-    /// These two are the latest check's.
+    /// The verdict and the headline are the latest check's.
     pub verdict: Verdict,
     pub headline: Qualified<Headline>,
     /// The folder of the check from which on every one fails.

@@ -5,20 +5,26 @@ use super::model::ServerModel;
 /// An interval first spans the predictions for a server that is this much faster and slower. A
 /// queue magnifies that.
 pub const SPEED_ERROR: f64 = 0.04;
-/// It is then widened by this for what the model lacks: for a first token, and for a later one.
+/// The interval of a first token's time is widened by this for effects that the model lacks.
 const FIRST_TOKEN_FORM_ERROR: f64 = 0.06;
+/// The interval of a later token's time is widened by this for effects that the model lacks.
 const LATER_TOKEN_FORM_ERROR: f64 = 0.025;
-/// And by so much of the error on held-out requests.
+/// An interval is widened by at least this share of the error on held-out requests.
 const HELD_OUT_WEIGHT: f64 = 0.6;
 /// The few requests that are held out show this much error by chance. What is beyond it is a lack
 /// in the model, and a 90% interval spans twice a mean error.
 const ERROR_BY_CHANCE: f64 = 0.06;
-/// And by so much of the logarithm of how far it is outside what was seen.
+/// An interval is widened by this share of the logarithm of how far the running requests and the
+/// prompts are outside what was seen.
 const DISTANCE_WEIGHT: f64 = 0.35;
+/// An interval is widened by this share of the logarithm of how far the tokens in use are above
+/// what was seen.
 const TOKENS_DISTANCE_WEIGHT: f64 = 0.15;
-/// Beyond these many times what was seen, there is no prediction.
+/// There is no prediction beyond this many times the most running requests that were seen.
 const MOST_RUNNING: f64 = 2.0;
+/// There is no prediction beyond this many times the longest prompt that was seen.
 const MOST_PROMPT: f64 = 4.0;
+/// There is no prediction beyond this many times the most tokens that were seen in use.
 const MOST_TOKENS_IN_USE: f64 = 4.0;
 
 /// What a predicted run asked of a replica.
@@ -26,13 +32,13 @@ const MOST_TOKENS_IN_USE: f64 = 4.0;
 pub struct OperatingPoint {
     /// The median and the p95.
     pub running: [u32; 2],
-    /// These two are p95s.
+    /// The tokens in use and the prompt tokens are p95s.
     pub tokens_in_use: u32,
     pub prompt_tokens: u32,
     pub cached_share: f64,
 }
 
-/// The run that would bring a prediction within reach.
+/// A prediction lies outside what its model has seen. A run with these settings would cover it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Extrapolation {
     pub is_too_far: bool,
@@ -40,7 +46,8 @@ pub struct Extrapolation {
     pub prompt_tokens: u32,
 }
 
-/// How many times an operating point is beyond what was seen, in each direction. Each is at least 1.
+/// How many times an operating point is beyond what was seen, in each direction. Each is at least
+/// 1.
 struct Ratios {
     more_requests: f64,
     fewer_requests: f64,

@@ -1,6 +1,7 @@
 //! Levenberg–Marquardt, for residuals that come from a simulation and so are not quite smooth.
 
-/// Wide, so that a derivative sees the trend and not the jitter of single steps.
+/// The step of a finite difference. It is wide, so that a derivative sees the trend and not the
+/// jitter of single steps.
 const PROBE: f64 = 0.06;
 /// No parameter moves further than this at once.
 const LONGEST_MOVE: f64 = 1.0;
@@ -85,11 +86,11 @@ pub fn minimise<const N: usize>(
 mod tests {
     #[test]
     fn it_finds_the_bottom_of_a_curved_valley() {
-        let (found, _) =
+        let (minimum, _) =
             super::minimise([-1.0, 2.0], 60, |[x, y]| vec![1.0 - x, 3.0 * (y - x * x)]);
         assert!(
-            found.iter().all(|value| (value - 1.0).abs() < 0.02),
-            "{found:?}"
+            minimum.iter().all(|value| (value - 1.0).abs() < 0.02),
+            "{minimum:?}"
         );
     }
 }

@@ -26,11 +26,12 @@ use crate::units::{counted, share};
 /// One replay of all runs takes about this many steps, so that the search's thousands of them take
 /// seconds.
 const MOST_STEPS: f64 = 70_000.0;
+/// A fit needs at least this many requests that were timed.
 const FEWEST_MEASURED: usize = 40;
 /// A model whose times are further off than this describes some other server.
 const MOST_ERROR: f64 = 1.0;
 
-/// Every fourth of twenty stretches of a run.
+/// A run is cut into twenty windows, and every fourth is held out.
 fn is_held_out(index: usize, run: &Observed) -> bool {
     index * 20 / run.requests.len() % 4 == 2
 }

@@ -15,8 +15,10 @@ pub const MODEL_VERSION: u32 = 1;
 const MOST_FIT_ERROR: f64 = 0.4;
 /// A cached share that is further off than this points at the cache.
 const MOST_CACHE_ERROR: f64 = 0.15;
-/// So does one that is this much higher than the model's, in shares and as a factor.
+/// A measured cached share also points at the cache if it is this far above the model's, and
+/// `MORE_HITS_FACTOR` times as high.
 const MORE_HITS_SHARE: f64 = 0.05;
+/// See `MORE_HITS_SHARE`. The factor keeps a small error in a high share from counting.
 const MORE_HITS_FACTOR: f64 = 1.5;
 const REMEDY: &str = "Make it again with `tailgate fit`";
 
@@ -177,7 +179,7 @@ impl ServerModel {
             .map(|(name, _)| (*name).into()))
     }
 
-    /// Few replies end within the stretches that are held out, so their TPOT counts only where
+    /// Few replies end within the windows that are held out, so their TPOT counts only where
     /// nothing better is known.
     pub fn fit_error(&self) -> f64 {
         let on_all_requests = self
@@ -228,7 +230,8 @@ impl ServerModel {
     }
 }
 
-/// Takes two cached shares of the same requests.
+/// Whether a server had clearly more cache hits than its model, given both cached shares of the
+/// same requests.
 pub fn has_more_hits(measured: f64, modelled: f64) -> bool {
     let excess = measured - modelled;
     excess > MOST_CACHE_ERROR || excess > MORE_HITS_SHARE && measured > MORE_HITS_FACTOR * modelled

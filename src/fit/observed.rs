@@ -61,7 +61,8 @@ impl Request {
 }
 
 impl Times {
-    /// Gives `None` where the real `request` has no such measurement, so that a model is compared only where the server was.
+    /// Gives `None` where the real `request` has no such measurement, so that a model is compared
+    /// only where the server was.
     pub fn latency_ms(self, latency: Latency, request: &Request) -> Option<f64> {
         let is_streamed = request.measured.first_token_us.is_some();
         let has_ended = request.measured.end_us.is_some();

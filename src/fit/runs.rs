@@ -10,15 +10,18 @@ use crate::units::{count, percent, share};
 
 /// A server that fails more than this is not doing the work that the times would be put down to.
 const MOST_FAILURES: f64 = 0.1;
-/// The work of replaying a request, and each of its blocks, in steps of the engine.
+/// The work of replaying a request, in steps of the engine.
 const STEPS_FOR_A_REQUEST: f64 = 12.0;
+/// The work of following one block of a prompt through the cache, in steps of the engine.
 const STEPS_FOR_A_BLOCK: f64 = 2.0;
+/// A run keeps at least this many requests, however many steps they take.
 const FEWEST_REQUESTS: usize = 60;
-/// Only a request that ends before the last one is sent can be timed. A deep queue may take so many
-/// times the steps before so many have.
+/// Only a request that ends before the last one is sent can be timed, so a run should keep this
+/// many of those.
 const FEWEST_ENDED: usize = 30;
+/// A run with a deep queue may take this many times its steps to reach `FEWEST_ENDED`.
 const STEPS_FOR_A_QUEUE: f64 = 10.0;
-/// A reply that was cut has a time per token only if it has so many.
+/// A reply that was cut has a time per token only if it has at least this many tokens.
 const FEWEST_TOKENS_IF_CUT: u32 = 8;
 
 fn request_of(row: &Row, start_us: i64) -> Option<Request> {
@@ -32,7 +35,8 @@ fn request_of(row: &Row, start_us: i64) -> Option<Request> {
     };
     // A closed loop's follow-ups may have gone with stand-ins for the replies.
     let reply_tokens = row.run.concurrency.is_none().then_some(generated);
-    // It only waited until its run was cut, and following its blocks would use up the steps.
+    // A request that was cut before any output only waited, and following its blocks would use up
+    // the steps.
     let blocks = if served.outcome == Some(Outcome::Cancelled) && served.ttft_us.is_none() {
         Default::default()
     } else {
@@ -74,7 +78,7 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
     let (mut failed, mut steps, mut busy_until_us) = (0usize, 0.0, 0);
     let mut is_whole = true;
     let mut earliest_ends_us = BinaryHeap::new();
-    // The places of the requests whose replies came whole, and so with their counts.
+    // The indices of the requests whose replies came whole, and so with their counts.
     let mut completed = Vec::new();
     for row in table
         .rows
@@ -121,20 +125,7 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
         }
         requests.push(request);
     }
-    let failures = share(failed, failed + requests.len());
-    if failures > MOST_FAILURES {
-        return Err(refuse(format!(
-            "{} of its first {} requests failed, so their times say little about the server. Mend \
-             the server or lower the load, and run again",
-            percent(failures),
-            count(failed + requests.len())
-        )));
-    }
-    if requests.is_empty() {
-        return Err(refuse(
-            "it has no latencies. Give a run of `tailgate replay`, or a recording".into(),
-        ));
-    }
+    check_successes(requests.len(), failed).map_err(refuse)?;
     fill_omitted_zeros(&mut requests, &completed);
     requests.sort_by_key(|request| request.sent_us);
     if !is_whole {
@@ -146,7 +137,24 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
     })
 }
 
-/// vLLM and Dynamo give a cached count only when it is not zero. Without the misses any cache would fit.
+fn check_successes(served: usize, failed: usize) -> Result<(), String> {
+    let failures = share(failed, failed + served);
+    if failures > MOST_FAILURES {
+        return Err(format!(
+            "{} of its first {} requests failed, so their times say little about the server. Mend \
+             the server or lower the load, and run again",
+            percent(failures),
+            count(failed + served)
+        ));
+    }
+    if served == 0 {
+        return Err("it has no latencies. Give a run of `tailgate replay`, or a recording".into());
+    }
+    Ok(())
+}
+
+/// vLLM and Dynamo give a cached count only when it is not zero. Without the misses any cache would
+/// fit.
 fn fill_omitted_zeros(requests: &mut [Request], completed: &[usize]) {
     let least_cached = requests
         .iter()
@@ -159,7 +167,8 @@ fn fill_omitted_zeros(requests: &mut [Request], completed: &[usize]) {
     }
 }
 
-/// After the last request that is kept was sent, the real server also had requests that the model will not get. Times from then on cannot be compared.
+/// After the last request that is kept was sent, the real server also had requests that the model
+/// will not get. Times from then on cannot be compared.
 fn forget_times_after_last_sent(requests: &mut [Request]) {
     let last_us = requests[requests.len() - 1].sent_us;
     for Request {

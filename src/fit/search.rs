@@ -23,20 +23,21 @@ const BANDS: [Range<f64>; 6] = [
 ];
 /// The last band holds the p95, which SLOs are mostly about.
 const TAIL_WEIGHT: f64 = 3.0;
+/// An error in a logarithm beyond this counts less than its square.
 const LARGE_ERROR: f64 = 0.05;
-/// The loss has several valleys, so the last search starts from so many places.
+/// The loss has several local minima, so the last search has this many starting points.
 const STARTS: u64 = 12;
 /// A time per token is measured more exactly than a first token's.
 const PER_TOKEN_WEIGHT: f64 = 2.0;
 /// Requests are also compared in so many groups: by the length of their prompts, and along the run.
 const GROUPS: usize = 5;
 const GROUP_WEIGHT: f64 = 0.7;
-/// The share of cached tokens counts this much.
+/// The weight of the error in a run's cached share, beside the errors in its latencies.
 const CACHE_WEIGHT: f64 = 6.0;
 /// Holds a parameter that the runs say nothing about near its first guess.
 const PRIOR_WEIGHT: f64 = 0.012;
 const BATCH_TOKENS: [u32; 7] = [2048, 8192, 16_384, 4096, 1024, 512, 256];
-/// A limit must explain this much of what is left to be believed.
+/// A limit that the server did not publish is believed only if it cuts the loss to this share.
 const GAIN_FOR_A_LIMIT: f64 = 0.8;
 
 /// What a server has published. The search tries values for the rest.
@@ -196,8 +197,8 @@ pub struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// Every request is load, but only the measurements of those that `counts` are fitted. It gets
-    /// their places.
+    /// Every request is load, but only the measurements of those that `counts` picks are fitted.
+    /// `counts` gets a request's index and its run.
     pub fn new(runs: &'a [Observed], counts: impl Fn(usize, &Observed) -> bool) -> Self {
         let mut targets = Vec::new();
         for (run, latency) in
@@ -397,7 +398,7 @@ impl<'a> Search<'a> {
         limited
     }
 
-    /// No prefix cache, or one that forgets.
+    /// The settings to try for the prefix cache: none at all, or one of several sizes that forget.
     fn caches(&self, settings: &Settings, known: Known) -> Vec<Settings> {
         let requests = || self.runs.iter().flat_map(|run| &run.requests);
         if known.prefix_caching == Some(false)

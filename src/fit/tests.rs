@@ -109,8 +109,8 @@ fn too_few_requests_a_failing_server_and_a_prediction_are_refused() {
 #[test]
 fn a_server_that_reports_only_its_cache_hits_has_missed_in_the_other_requests() {
     let run = run(100, Pace::Speed(1.0));
-    let only_hits = |(place, mut row): (usize, Row)| {
-        row.served.cached_tokens = (place == 1).then_some(1);
+    let only_hits = |(index, mut row): (usize, Row)| {
+        row.served.cached_tokens = (index == 1).then_some(1);
         row
     };
     let observed = runs::observed(

@@ -26,7 +26,7 @@ pub struct StoredDetails {
 
 #[derive(Deserialize)]
 struct StoredCaveat {
-    /// A word, since a later release may have kinds that this one lacks.
+    /// The kind is a string, since a later release may have kinds that this one lacks.
     kind: String,
 }
 
@@ -52,7 +52,7 @@ struct StoredPrediction {
 }
 
 impl StoredDetails {
-    /// Gives a stored offer what only a comparison shows of it.
+    /// Fills in the fields of a stored configuration that only `compare` shows.
     pub fn complete(&self, configuration: &mut Configuration) {
         configuration.simulated = self
             .caveats
@@ -159,11 +159,7 @@ impl Choice {
                 .iter()
                 .all(|configuration| configuration.verdict == Verdict::Fail) =>
             {
-                failures.push(Failure {
-                    reason: (),
-                    severity: 0.0,
-                    doubt: None,
-                })
+                failures.push(Failure::plain())
             }
             None => caveats.push(CaveatDetail::NoLevelPassed.no_pass()),
         }

@@ -1,5 +1,5 @@
-//! What a sweep and a plan both answer: the load that one replica bears, the fleet for the traffic,
-//! and its price.
+//! What a sweep and a plan both answer: the load that one replica sustains, the fleet for the
+//! traffic, and its price.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,12 +22,12 @@ pub struct Subject {
     pub trace: String,
     /// Equal for the same traffic.
     pub trace_checksum: String,
-    /// How it was sent, in words; equal where capacities compare.
+    /// How the traffic was sent, in words. Capacities compare only if this is equal.
     pub pacing: String,
     /// Null in a stored sweep that assumed that each conversation stays on one replica.
     #[serde(default)]
     pub router: Option<String>,
-    /// It is a plan, whose fleet comes from a model.
+    /// Whether this is a plan, whose fleet comes from a model.
     #[serde(default)]
     pub predicted: bool,
 }
@@ -43,12 +43,12 @@ pub struct Configuration {
     pub slos: BTreeSet<String>,
     /// The highest level that passed with no failure below it.
     pub max_passing: Option<f64>,
-    /// Nothing failed above it, so the server may take more.
+    /// No level above `max_passing` failed, so the server may take more.
     pub lower_bound: bool,
     pub stop_reason: Stop,
     /// Successful requests a second at `max_passing`.
     pub requests_per_second: Option<f64>,
-    /// The size of the requests there, as a share of the whole traffic's; at most 1.
+    /// The size of the requests at `max_passing`, as a share of the whole traffic's; at most 1.
     pub work_share: Option<f64>,
     #[serde(rename = "binding")]
     pub bottleneck: Option<Bottleneck>,
@@ -63,7 +63,7 @@ pub struct Configuration {
 }
 
 impl Configuration {
-    /// It names no load and no fleet yet.
+    /// A configuration that has no load and no fleet yet.
     pub fn new(
         subject: Subject,
         slos: &[Slo],

@@ -54,7 +54,8 @@ pub struct Cost {
     pub hourly_cost: Option<f64>,
     /// Per 1,000 successful requests.
     pub cost_per_1000: Option<f64>,
-    /// Prompt and output tokens together, and output tokens alone. Each bears the whole cost.
+    /// Per million prompt and output tokens. This and the cost per output token each divide the
+    /// whole bill.
     pub cost_per_million_tokens: Option<f64>,
     pub cost_per_million_output_tokens: Option<f64>,
     /// On a replica that is always at its limit.
@@ -65,10 +66,9 @@ pub struct Cost {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sizing {
     pub peak_rate: f64,
-    /// The peak rate that one replica bore.
+    /// The peak rate that one replica sustained.
     pub replica_rate: f64,
-    /// It is that of the passing step's own busiest stretch, and not its mean. False in an older
-    /// sweep.
+    /// Whether `replica_rate` is the rate of the passing step's busiest window, and not its mean.
     #[serde(default)]
     pub peak_to_peak: bool,
     pub headroom: f64,
@@ -145,7 +145,7 @@ impl Fleet {
         }
     }
 
-    /// The fleet for the peak, if one replica bears `replica_rate`.
+    /// The fleet for the peak, if one replica sustains `replica_rate`.
     pub fn sizing(&self, replica_rate: f64, peak_to_peak: bool) -> Option<Sizing> {
         if replica_rate <= 0.0 || replica_rate.is_nan() {
             return None;

@@ -38,7 +38,7 @@ pub enum PlanHeadline {
         /// retries.
         without_refused: Option<u64>,
     },
-    /// Even a replica that is idle misses it.
+    /// Even an idle replica misses this SLO.
     NoFleet(SloResult),
     /// The real replica failed more requests than this SLO allows.
     Failing(SloResult),
@@ -67,7 +67,7 @@ pub struct Hour {
 #[derive(Clone, Debug, Serialize)]
 pub struct Confirmation {
     pub run: String,
-    /// The fleet of which it was one replica.
+    /// The size of the fleet for which the run stood as one replica.
     pub replicas: u32,
     pub class: Name,
     pub metric: Metric,
@@ -124,7 +124,8 @@ pub struct Plan {
     pub fit_error: Option<f64>,
     /// The part of the trace that the fleet is sized for, from its start.
     pub peak_s: [f64; 2],
-    /// These three are of the fleet that is named, without its spares.
+    /// The predictions, `slo_results` and `cached_share` are those of the chosen fleet, without its
+    /// spares.
     pub predictions: Vec<Prediction>,
     pub slo_results: Vec<SloResult>,
     pub cached_share: Option<f64>,

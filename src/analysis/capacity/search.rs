@@ -40,7 +40,8 @@ pub struct Search {
     pub max_steps: usize,
 }
 
-/// The lowest step that the server did not bear, and the highest below it.
+/// The floor and the ceiling of the search. The ceiling is the lowest step that the server did not
+/// sustain, and the floor is the highest step below that.
 fn floor_and_ceiling(steps: &[Step]) -> (Option<&Step>, Option<&Step>) {
     let by_level = |a: &&Step, b: &&Step| a.level.total_cmp(&b.level);
     // With too few requests a step shows nothing, but a heavier one may have enough.

@@ -1,4 +1,4 @@
-//! One level of a sweep: its figures, and whether the server bore it.
+//! One level of a sweep: its figures, and whether the server sustained it.
 
 use serde::{Deserialize, Serialize};
 
@@ -153,7 +153,8 @@ pub struct Step {
     /// Where the trace's own times were kept: the peak rate of traffic like it that this step
     /// amounts to.
     pub peak_rate: Option<f64>,
-    /// There, the work that was sent, as a share of the trace's own in the same stretch.
+    /// Where the trace's own times were kept: the work that was sent, as a share of the trace's in
+    /// the same window.
     pub share_sent: Option<f64>,
     /// Of successful requests, as the server sustained them.
     pub requests_per_second: f64,
@@ -171,7 +172,7 @@ pub struct Step {
     pub caveats: Vec<Caveat>,
     #[serde(skip)]
     is_close: bool,
-    /// They are the same at every level, so the sweep weighs them once.
+    /// Losses are the same at every level, so the sweep weighs them once.
     #[serde(skip)]
     pub(super) losses: LossTally,
 }
@@ -185,7 +186,7 @@ impl Step {
         evidence
             .caveats
             .retain(|caveat| !matches!(caveat.detail, CaveatDetail::Lost(_)));
-        // Such a step shows neither what the server bears nor what it does not.
+        // A step that shared its server with other users shows nothing about the server's capacity.
         evidence
             .caveats
             .extend(evidence.other_users().map(CaveatDetail::no_verdict));
@@ -245,7 +246,7 @@ impl Step {
     }
 
     /// Shares of one size differ a little in their work, and only the lightest is sure to have been
-    /// borne.
+    /// sustained.
     pub fn bear_no_more_than(&mut self, earlier: &Self) {
         if earlier.share_sent < self.share_sent {
             self.share_sent = earlier.share_sent;
@@ -284,7 +285,7 @@ impl Step {
         }
     }
 
-    /// Whether it shows that the server's capacity is no higher.
+    /// Whether the step shows that the server's capacity is no higher than its level.
     pub fn bounds_capacity(&self) -> bool {
         self.status == StepStatus::Fail
             || self.cause == Some(Cause::TooClose) && self.bottleneck.is_some()

@@ -121,18 +121,13 @@ impl Sweep {
         steps.sort_by(|a, b| a.level.total_cmp(&b.level));
         let over = subject.over;
         let bound = steps.iter().find(|step| step.bounds_capacity());
-        let is_below = |step: &&Step| bound.is_none_or(|bound| step.level < bound.level);
         // A server that died may have been failing before, and no fleet can be built of it.
         let fatal = steps
             .iter()
             .find(|step| step.cause == Some(Cause::ServerGone));
-        let best = if fatal.is_some() {
-            None
-        } else {
-            steps
-                .iter()
-                .filter(is_below)
-                .rfind(|step| step.status == StepStatus::Pass)
+        let best = match fatal {
+            Some(_) => None,
+            None => highest_pass(&steps, bound),
         };
         let mut end = end_of(&steps, best, bound, fatal);
 
@@ -146,16 +141,13 @@ impl Sweep {
             caveats.push(CaveatDetail::UnfinishedSweep(subject.name.clone()).no_verdict());
         }
         let mut failures = Vec::new();
-        match end {
-            SweepEnd::NonePassed {
-                undecided: None, ..
-            } => failures.push(Failure {
-                reason: (),
-                severity: 0.0,
-                doubt: None,
-            }),
-            _ if best.is_none() => caveats.push(CaveatDetail::NoLevelPassed.no_pass()),
-            _ => {}
+        if let SweepEnd::NonePassed {
+            undecided: None, ..
+        } = end
+        {
+            failures.push(Failure::plain());
+        } else if best.is_none() {
+            caveats.push(CaveatDetail::NoLevelPassed.no_pass());
         }
         let decision = decide(failures, caveats, &criteria.accepted);
 
@@ -198,6 +190,13 @@ impl Sweep {
             steps,
         }
     }
+}
+
+/// `steps` are by rising level. A pass above `bound` does not count.
+fn highest_pass<'a>(steps: &'a [Step], bound: Option<&Step>) -> Option<&'a Step> {
+    steps.iter().rfind(|step| {
+        step.status == StepStatus::Pass && bound.is_none_or(|bound| step.level < bound.level)
+    })
 }
 
 /// The caveat that keeps a passing level from being reported. Being unfinished is not one, so an
@@ -252,8 +251,8 @@ fn end_of(
     }
 }
 
-/// Kleinrock's power, throughput over latency, peaks at the knee. One that still rises has none
-/// yet.
+/// Kleinrock's power, throughput over latency, peaks at the knee. If it still rises at the last
+/// level, there is no knee yet.
 fn knee(steps: &[Step]) -> Option<f64> {
     let counted = steps
         .iter()
@@ -268,7 +267,7 @@ fn knee(steps: &[Step]) -> Option<f64> {
     (index + 1 < powers.len()).then_some(*level)
 }
 
-/// Where the passing step was easier than the traffic itself.
+/// The caveats for the ways in which the passing step was easier than the traffic itself.
 fn unlike_traffic(setup: &Setup, over: Over, best: Option<&Step>, fleet: &Fleet) -> Vec<Caveat> {
     let Some(best) = best else { return Vec::new() };
     let mut caveats = Vec::new();
@@ -309,7 +308,8 @@ fn caveats_of_steps(
             .iter()
             .filter(|caveat| caveat.kind() == CaveatKind::ForeignTraffic);
         caveats.extend(foreign.map(|caveat| {
-            // A step that it spoilt has not passed, so it withholds nothing from the others.
+            // A step that foreign traffic disturbed has not passed, so for the sweep it is only a
+            // note.
             let detail = CaveatDetail::AtLevel {
                 over,
                 level,

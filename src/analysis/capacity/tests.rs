@@ -114,8 +114,8 @@ fn the_search_lands_within_a_tenth_from_above_and_below_even_if_the_slo_is_lax()
         (5, 1.0, "e2e:p95<1h"),
     ] {
         let sweep = search(start, 1e9, slo, |rate| run(rate, slots, 30.0));
-        let found = sweep.configuration.max_passing.unwrap() / (slots as f64 * 10.0);
-        assert!((0.9..1.06).contains(&found), "{found}");
+        let ratio = sweep.configuration.max_passing.unwrap() / (slots as f64 * 10.0);
+        assert!((0.9..1.06).contains(&ratio), "{ratio}");
         assert_eq!(
             (
                 sweep.configuration.stop_reason,
@@ -387,7 +387,7 @@ fn equal_costs_are_a_tie() {
 #[test]
 fn a_real_run_agrees_within_a_fixed_bound_however_wide_the_interval() {
     let agreement = |measured_ms| {
-        let found = Confirmation {
+        let confirmation = Confirmation {
             run: String::new(),
             replicas: 1,
             class: "chat".into(),
@@ -398,7 +398,7 @@ fn a_real_run_agrees_within_a_fixed_bound_however_wide_the_interval() {
             interval_ms: Some([100.0, 5000.0]),
             limit_ms: Some(1000.0),
         };
-        found.agreement()
+        confirmation.agreement()
     };
     assert_eq!(
         [300.0, 600.0, 990.0, 1010.0].map(agreement),

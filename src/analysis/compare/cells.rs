@@ -1,4 +1,5 @@
-//! The rule for one pair of runs, which gives a cell for each class, metric and quantile.
+//! The rule for one pair of runs, which gives a cell for each class, metric and quantile. A max-T
+//! permutation test confirms a change, and a block bootstrap gives its interval.
 
 use super::pairing::{Pairing, Pairs};
 use super::{error_rate, stalls};
@@ -125,7 +126,7 @@ fn gather(
     })
 }
 
-/// An interval leaves 2.5% above it, and a bound 5%.
+/// Turns a two-sided 95% interval into a one-sided 95% bound, by the ratio of their z-scores.
 fn bound_in((ratio, [_, high]): (f64, [f64; 2])) -> Bound {
     Bound {
         likely: ratio,

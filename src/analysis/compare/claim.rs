@@ -52,7 +52,8 @@ pub fn mark_suspects(cells: &mut [Cell], runs_a_side: usize) {
     }
 }
 
-/// A margin shrinks with the root of the traffic, until a loss is either ruled out or confirmed.
+/// How many times the traffic would rule a loss out or confirm it. A margin shrinks with the square
+/// root of the traffic.
 fn traffic_to_settle(cell: &Cell, bound: Bound) -> f64 {
     let to_rule_out = (1.0 + material_loss(cell)) / bound.likely;
     let to_confirm = bound.likely / (1.0 + cell.tolerance);
@@ -65,7 +66,7 @@ fn small_classes(cells: &[Cell], runs_a_side: usize) -> impl Iterator<Item = &Ce
     })
 }
 
-/// What the cells could not see.
+/// The caveats for what the cells had too few requests, or too much noise, to show.
 pub fn limits_of(cells: &[Cell], runs_a_side: usize) -> Vec<Caveat> {
     let all: usize = cells
         .iter()
@@ -112,7 +113,8 @@ pub fn limits_of(cells: &[Cell], runs_a_side: usize) -> Vec<Caveat> {
         cell.looks_worse() && (cell.requests_needed.is_none() || cell.ratio > Some(2.0))
     });
     if let Some(worst) = suspects().max_by(by_ratio) {
-        // A pass needs every suspect cell settled, so the advice is the most that any of them needs.
+        // A pass needs every suspect cell settled, so the advice is the most that any of them
+        // needs.
         let traffic_needed = suspects()
             .filter_map(|cell| cell.traffic_needed)
             .reduce(f64::max);

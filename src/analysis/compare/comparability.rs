@@ -23,8 +23,8 @@ struct Work {
     output_tokens: BySide<f64>,
     /// The served pairs that lack a measurement on one side only.
     lopsided: usize,
-    /// Those that showed output on the baseline and none on the candidate, less those that did the
-    /// opposite.
+    /// The served pairs that showed output only on the baseline, less those that showed it only on
+    /// the candidate.
     newly_blank: isize,
     baseline_failures: Failures,
 }
@@ -353,7 +353,7 @@ fn facts(runs: &[Measured]) -> Option<BTreeMap<String, BTreeSet<String>>> {
     Some(facts)
 }
 
-/// A filter may leave the same rows of two runs, though their servers bore different loads.
+/// A filter may leave the same rows of two runs, though their servers were under different loads.
 pub fn of_loads(baselines: &[Measured], candidates: &[Measured]) -> Option<Caveat> {
     let planned = |run: &Measured| {
         run.manifest

@@ -36,7 +36,8 @@ pub fn diff(
     Ok(compare_runs(baselines, candidates, criteria, 1.0)?.decide())
 }
 
-/// One of several looks at runs as they come in may use only a share of the false alarms.
+/// `alarm_share` is the share of the false-alarm rates that this comparison may spend. It is below
+/// 1 for an interim analysis of runs that are still coming in.
 pub fn compare_runs(
     baselines: &[Measured],
     candidates: &[Measured],
@@ -49,30 +50,17 @@ pub fn compare_runs(
         Claim::Load
     };
     let runs_a_side = baselines.len().min(candidates.len());
-    let categories = baselines
-        .iter()
-        .chain(candidates)
-        .flat_map(|run| run.rows.categories());
-    criteria.check_classes(categories.map(|(category, _)| &category.class))?;
-    refuse_duplicates(baselines)?;
-    refuse_duplicates(candidates)?;
+    check_inputs(baselines, candidates, criteria)?;
     let tables: Vec<(Side, &Measured)> = baselines
         .iter()
         .map(|run| (Side::Baseline, run))
         .chain(candidates.iter().map(|run| (Side::Candidate, run)))
         .collect();
 
-    let describe = || {
-        let summaries: Vec<_> = tables
-            .par_iter()
-            .map(|(side, run)| Summary::of(run, Some(*side)))
-            .collect();
-        (caveats_of_runs(&tables, &summaries, claim), summaries)
-    };
-    let ((of_each_run, summaries), (mut cells, mut caveats, pairings)) =
-        rayon::join(describe, || {
-            compare(baselines, candidates, criteria, alarm_share)
-        });
+    let ((of_each_run, summaries), (mut cells, mut caveats, pairings)) = rayon::join(
+        || describe(&tables, claim),
+        || compare(baselines, candidates, criteria, alarm_share),
+    );
     caveats.extend(comparability::of_releases(baselines, candidates));
     caveats.extend(comparability::of_loads(baselines, candidates));
     let chunks = ChunkChange::of(baselines, candidates);
@@ -86,8 +74,8 @@ pub fn compare_runs(
     caveats.extend(shared_servers(&servers));
     let server_changes = server_metrics::changes(&servers.baseline, &servers.candidate);
     caveats.extend(comparability::of_manifests(baselines, candidates));
-    let setting_changes = settings::changes(&baselines[0], &candidates[0]);
-    for change in &setting_changes {
+    let settings = settings::changes(&baselines[0], &candidates[0]);
+    for change in &settings {
         caveats.push(CaveatDetail::SettingDiffers(*change).note());
     }
     caveats.extend(overload::overload(&baselines[0]).map(CaveatDetail::narrowing));
@@ -110,16 +98,10 @@ pub fn compare_runs(
 
     let worst_cells = worst_cell_of_each_class(&cells);
     let mut evidence = Evidence::new(summaries, candidates, criteria, caveats);
-    for worst in worst_cells.iter().take(MAX_EXPLAINED) {
-        let explanation = explain(
-            worst,
-            &pairings,
-            larger_chunks,
-            &server_changes,
-            &setting_changes,
-        );
-        evidence.explanations.push(explanation);
-    }
+    let explained = worst_cells.iter().take(MAX_EXPLAINED);
+    evidence.explanations = explained
+        .map(|worst| explain(worst, &pairings, larger_chunks, &server_changes, &settings))
+        .collect();
     if let Some(worst) = worst_cells.first() {
         let drift = drift_in_one_pair(&pairings, &cells, worst);
         evidence.add_regression(worst_cells, drift);
@@ -130,6 +112,18 @@ pub fn compare_runs(
         &[tables[0], tables[baselines.len()]].map(|(side, run)| (Some(side), run)),
     );
     Ok(evidence)
+}
+
+fn check_inputs(
+    baselines: &[Measured],
+    candidates: &[Measured],
+    criteria: &Criteria,
+) -> Result<()> {
+    let runs = baselines.iter().chain(candidates);
+    let categories = runs.flat_map(|run| run.rows.categories());
+    criteria.check_classes(categories.map(|(category, _)| &category.class))?;
+    refuse_duplicates(baselines)?;
+    refuse_duplicates(candidates)
 }
 
 fn refuse_duplicates(runs: &[Measured]) -> Result<()> {
@@ -162,7 +156,8 @@ fn server_metrics_of(summaries: &[Summary], side: Side) -> Vec<&ServerMetrics> {
     of_side.filter_map(|run| run.server.as_ref()).collect()
 }
 
-/// A baseline that shared its server flatters the candidate. A candidate that shared its server may fail through no fault of its own.
+/// A baseline that shared its server flatters the candidate. A candidate that shared its server may
+/// fail through no fault of its own.
 fn shared_servers(servers: &BySide<Vec<&ServerMetrics>>) -> Vec<Caveat> {
     let other_users = servers.each(|runs| runs.iter().find_map(|run| run.other_users()));
     let mut caveats = Vec::new();
@@ -258,6 +253,14 @@ fn compare<'a>(
     )
 }
 
+fn describe(tables: &[(Side, &Measured)], claim: Claim) -> (Vec<Caveat>, Vec<Summary>) {
+    let summaries: Vec<_> = tables
+        .par_iter()
+        .map(|(side, run)| Summary::of(run, Some(*side)))
+        .collect();
+    (caveats_of_runs(tables, &summaries, claim), summaries)
+}
+
 /// Each run's own caveats, said once if they hold for all runs and else with the run's name.
 fn caveats_of_runs(
     tables: &[(Side, &Measured)],
@@ -282,10 +285,12 @@ fn caveats_of_runs(
             let has_repeats = tables.len() > 2;
             let is_lost = matches!(caveat.detail, CaveatDetail::Lost(_));
             let is_note = caveat.effect == Effect::Note;
-            // Repeats say the same with other figures; once a side is enough for a note.
+            // Repeats give the same note with other figures, so one note for each side is enough.
             let says_the_same = |said: &Caveat| {
-                said.kind() == caveat.kind()
-                    && matches!(said.detail, CaveatDetail::OfSide { side: said_of, .. } if said_of == *side)
+                let CaveatDetail::OfSide { side: said_of, .. } = said.detail else {
+                    return false;
+                };
+                said_of == *side && said.kind() == caveat.kind()
             };
             if is_lost || !(has_repeats && is_note && caveats.iter().any(says_the_same)) {
                 let origin = (has_repeats && !is_note && !is_lost).then(|| table.origin.clone());

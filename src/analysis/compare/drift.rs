@@ -46,7 +46,7 @@ fn longest_backlog_ms<'a>(pairs: impl Iterator<Item = Pair<'a>>) -> f64 {
     longest_us as f64 / 1e3
 }
 
-/// Gives a finding about the `worst` cell if drift explains all that have `regressed`.
+/// Gives a caveat about the `worst` cell if drift explains all that have `regressed`.
 pub fn could_explain(pairing: &Pairing, regressed: &[&Cell], worst: &Cell) -> Option<CaveatDetail> {
     let pairs = || pairing.classes.values().flat_map(|pairs| pairs.iter());
     let [before, after] =

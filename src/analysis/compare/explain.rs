@@ -91,9 +91,9 @@ pub enum Subset {
 pub struct Slice {
     pub label: Subset,
     pub requests: usize,
-    /// Of the means.
+    /// The candidate's mean over the baseline's.
     pub ratio: f64,
-    /// Its part of all the time, or of all the failures, that the candidate added.
+    /// The slice's share of all the time, or of all the failures, that the candidate added.
     pub share_of_added: f64,
 }
 
@@ -125,7 +125,7 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    /// It has no slices and no requests yet.
+    /// An explanation that has no slices and no requests yet.
     pub fn new(
         cell: &Cell,
         pattern: Pattern,
@@ -157,7 +157,7 @@ impl Explanation {
     }
 }
 
-/// A pair with its place in the run and both values of the metric that is explained.
+/// A pair with its time in the run and both values of the metric that is explained.
 struct Case<'a> {
     pair: Pair<'a>,
     at_us: i64,

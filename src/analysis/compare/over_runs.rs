@@ -17,20 +17,20 @@ pub struct OverRuns<'a> {
     pairings: &'a [Pairing<'a>],
     runs: BySide<usize>,
     drift: Drift,
-    /// The part of the usual false alarms that this look at the data may use.
+    /// The share of the false-alarm rates that this interim analysis may spend.
     alarm_share: f64,
     /// How often a request met each side, over all classes.
     observations: usize,
 }
 
-/// For one class and metric.
+/// What the runs show about one class and metric.
 pub struct Evidence<'a> {
     over_runs: &'a OverRuns<'a>,
     values: Repeated,
     slowdowns: Slowdowns,
 }
 
-/// For one cell.
+/// What the runs show about one cell.
 pub struct Weighed {
     pub confirmation: Option<Basis>,
     /// The factor that drift in the runs' speeds may account for.
@@ -194,7 +194,7 @@ impl Evidence<'_> {
         } else {
             0.0
         };
-        // A check that looks again and again must not pass by luck at last.
+        // Alpha spending applies to passes too, or one of many interim analyses would pass by luck.
         let false_passes = FALSE_PASSES * (2.0 * self.over_runs.alarm_share).clamp(0.3, 1.0);
         if !is_drift {
             change.standard_error = change.standard_error.hypot(slope * slowness.standard_error);

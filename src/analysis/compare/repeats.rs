@@ -138,7 +138,8 @@ fn in_most(cells: &[Cell], holds: impl Fn(&Cell) -> bool) -> bool {
     cells.iter().filter(|cell| holds(cell)).count() * 2 > cells.len()
 }
 
-/// Without evidence request by request, a cell stays suspect if most pairs suspect it, or if one pair is far off.
+/// Without evidence request by request, a cell stays suspect if most pairs suspect it, or if one
+/// pair is far off.
 fn pairs_are_suspect(cells: &[Cell]) -> bool {
     let is_bad = |cell: &Cell| cell.suspect || cell.status == Status::Regressed;
     let is_far_off = |cell: &Cell| {

@@ -54,7 +54,7 @@ fn capacity(run: &Measured) -> Option<f64> {
     is_steady.then(|| served * 1e6 / (until_us - from_us) as f64)
 }
 
-/// Says so if a server ran every request that it was given at once.
+/// Gives a caveat if a server ran all of its open requests at once, and so may have room for more.
 pub fn never_full(run: &Measured) -> Option<CaveatDetail> {
     let was_cut = |row: &Category| row.has_lag && row.stream && row.reason.is_some();
     let (open, waiting) = (

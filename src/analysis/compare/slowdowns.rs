@@ -13,10 +13,11 @@ use crate::analysis::stats::quantile::binomial_tail;
 use crate::analysis::stats::repeated::Drift;
 use crate::analysis::verdict::{BySide, Side};
 
-/// The chance that equal servers would give the candidate so many more slowdowns.
+/// The p-values of the candidate's excess of slowdowns, if the servers were equal.
 #[derive(Clone, Copy)]
 pub struct Slowdowns {
-    /// Without each side's slowest run, in which a queue may have made slowdowns out of drift.
+    /// The p-value without each side's slowest run, in which a queue may have made slowdowns out of
+    /// drift.
     pub chance_beyond_drift: f64,
     pub chance: f64,
     /// A run of the candidate's was slow for longer than a stall could make it, and none of the
@@ -74,7 +75,7 @@ fn chance(counts: &BySide<Vec<usize>>, tolerance: f64) -> f64 {
 }
 
 /// A stall slows only the requests that are open, and those that arrive while its backlog lasts. An
-/// episode slows a longer stretch of arrivals than that, and enough of them to reach the tail.
+/// episode slows a longer window of arrivals than that, and enough of them to reach the tail.
 fn longest_episode_ms(aligned: &Aligned, metric: Metric, side: Side, run: usize) -> f64 {
     let typical = &aligned.values.typical[side];
     let values = &aligned.values.sides[side][run];
@@ -86,7 +87,7 @@ fn longest_episode_ms(aligned: &Aligned, metric: Metric, side: Side, run: usize)
     let length_ms = |indices: &[usize]| {
         let arrivals_ms =
             (spans[indices[indices.len() - 1]].start_us - spans[indices[0]].start_us) as f64 / 1e3;
-        // Each was open for at least as long as the stall that it met.
+        // Each slow request was open for at least as long as the stall that it met.
         let open_ms = indices
             .iter()
             .map(|index| (spans[*index].end_us - spans[*index].start_us) as f64 / 1e3)

@@ -61,11 +61,15 @@ mod tests {
     proptest! {
         #![proptest_config(crate::testing::seeded(128))]
         #[test]
-        fn ranks_are_those_of_the_values_written_out(counts in prop::collection::vec((0..9u32, 1..4u64), 0..20)) {
-            let mut plain: Vec<u32> = counts.iter().flat_map(|(value, count)| vec![*value; *count as usize]).collect();
+        fn ranks_are_those_of_the_values_written_out(
+            counts in prop::collection::vec((0..9u32, 1..4u64), 0..20)
+        ) {
+            let repeated = |(value, count): &(u32, u64)| vec![*value; *count as usize];
+            let mut plain: Vec<u32> = counts.iter().flat_map(repeated).collect();
             plain.sort_unstable();
             let counted: super::Counted = counts.into_iter().collect();
-            prop_assert_eq!(counted.count_while(|value| value < 4), plain.iter().filter(|value| **value < 4).count());
+            let small = plain.iter().filter(|value| **value < 4).count();
+            prop_assert_eq!(counted.count_while(|value| value < 4), small);
             prop_assert!((0..).map_while(|rank| counted.at_rank(rank)).eq(plain));
         }
     }

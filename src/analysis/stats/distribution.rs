@@ -1,11 +1,12 @@
-//! A sample reduced to its mean, its usual quantiles and the shape of its tail.
+//! A sample reduced to its mean, its reported quantiles and the shape of its tail.
 
 use serde::Serialize;
 
 use super::counted::Counted;
 use super::quantile::{self, Selection};
 
-/// In rising order. They include those of a `Distribution`.
+/// The quantiles that give the shape of the tail, in rising order. They include those of
+/// `REPORTED`.
 const TAIL: [f64; 17] = [
     0.0, 0.1, 0.25, 0.5, 0.65, 0.75, 0.85, 0.9, 0.925, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998, 0.999,
     1.0,

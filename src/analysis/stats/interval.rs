@@ -1,4 +1,5 @@
-//! How uncertain a ratio of quantiles is, by resampling whole blocks of the schedule.
+//! A block bootstrap for a ratio of quantiles. It resamples whole blocks of the schedule, since
+//! neighbouring requests share a queue.
 
 use rand::RngExt;
 

@@ -1,6 +1,6 @@
-//! A permutation test on blocks. Neighbouring requests share a queue, so the unit of evidence is a
-//! block of the schedule, not a request. If the sides were alike, swapping them within any block
-//! would change nothing.
+//! A max-T permutation test on blocks. Neighbouring requests share a queue, so the unit of evidence
+//! is a block of the schedule, not a request. If the sides were alike, swapping them within any
+//! block would change nothing.
 //!
 //! Each block casts a net vote, and swapping it flips the vote's sign. Votes are counts and not
 //! latencies, so a large effect cannot inflate its own null as it would a difference of quantiles.
@@ -73,7 +73,8 @@ impl Votes {
     }
 }
 
-/// The score that the highest of all tallies seldom passes when blocks are swapped at random.
+/// The max-T critical value: the highest of all scores exceeds it with probability `FALSE_ALARMS`
+/// when blocks are swapped at random.
 pub fn critical_score(tallies: &[Votes]) -> f64 {
     let mut rng = seed::rng(0);
     let highest = (0..SWAPS).map(|_| {

@@ -99,7 +99,9 @@ mod tests {
     proptest::proptest! {
         #![proptest_config(crate::testing::seeded(256))]
         #[test]
-        fn a_selection_gives_what_a_sort_does(values in proptest::collection::vec(0..50u32, 0..200)) {
+        fn a_selection_gives_what_a_sort_does(
+            values in proptest::collection::vec(0..50u32, 0..200)
+        ) {
             let mut values: Vec<f64> = values.into_iter().map(f64::from).collect();
             let plain = sorted(values.iter().copied());
             let mut selection = Selection::new(&mut values);

@@ -29,7 +29,7 @@ pub struct Repeated {
 
 /// How slow each run was as a whole.
 pub struct Drift {
-    /// From the mean of its own side.
+    /// Each run's slowness, less the mean of its side.
     pub offsets: BySide<Vec<f64>>,
     pub between_sides: Difference,
 }
@@ -165,8 +165,8 @@ impl Repeated {
         }
     }
 
-    /// The weighted median of the slopes between any two runs of one side, for the requests between
-    /// two quantiles.
+    /// A weighted Theil-Sen estimate: the weighted median of the slopes between any two runs of one
+    /// side, for the requests between two quantiles.
     fn slope(&self, between: [f64; 2], drift: &Drift) -> f64 {
         let sizes: Vec<f64> = self
             .typical

@@ -54,7 +54,7 @@ pub struct ClassSummary {
 #[derive(Default)]
 struct Counts {
     requests: usize,
-    /// By the outcome's place in its enum.
+    /// Indexed by `Outcome`.
     outcomes: [usize; Outcome::ALL.len()],
     scored: usize,
     failed: Failures,

@@ -12,8 +12,8 @@ pub struct OfferedLoad {
     /// due.
     pub planned_rate: f64,
     pub offered_rate: f64,
-    /// One less the share of all requests that were overdue at the worst moment. A server may
-    /// catch up after the peak, but it has then not borne the peak.
+    /// One less the share of all requests that were overdue at the worst moment. A server may catch
+    /// up after the peak, but it has then not sustained the peak.
     pub offered_share: f64,
 }
 

@@ -12,9 +12,10 @@ use crate::analysis::samples::{Measured, Samples};
 use crate::keyword::Keyword;
 use crate::trace::{Engine, Outcome, Signal, Telemetry};
 
-/// A request that its client left may have run on this far past its planned end, or to this usual
-/// cap.
+/// A request that its client left may have run on this far past its planned end.
 const RAN_ON_TOKENS: u32 = 32;
+/// A request that its client left, and that had neither a planned end nor a cap, may have run on to
+/// this common default cap.
 const UNREAD_TOKENS: u32 = 1024;
 
 /// One quantity, as each side counted it.
@@ -93,7 +94,8 @@ fn most_input(row: &Sample, engine: Option<Engine>) -> (u32, u32) {
     (requests.saturating_mul(tries), tokens.saturating_mul(tries))
 }
 
-/// The prompt tokens that an engine counts for one row. llama.cpp leaves out those that it had cached.
+/// The prompt tokens that an engine counts for one row. llama.cpp leaves out those that it had
+/// cached.
 fn counted_input(row: &Sample, engine: Option<Engine>) -> u32 {
     let input = row.input_tokens.unwrap_or(0);
     if engine == Some(Engine::LlamaCpp) {
@@ -233,7 +235,7 @@ impl ServerMetrics {
         details.into_iter().map(CaveatDetail::note)
     }
 
-    /// Says so if the server did enough of someone else's work to be slowed by it.
+    /// Gives a caveat if the server did enough of someone else's work to be slowed by it.
     pub fn other_users(&self) -> Option<CaveatDetail> {
         if self.foreign_share? > FOREIGN_HANDICAP {
             self.foreign_traffic()

@@ -16,9 +16,9 @@ const MAX_DRAWN_REQUESTS: usize = 500;
 pub struct TaskSummary {
     pub tasks: usize,
     pub failed: usize,
-    /// Those that the table has only a part of, or that were not sent with their tool times.
+    /// The tasks that the table has only a part of, or that were not sent with their tool times.
     pub unmeasured: usize,
-    /// These two are of the tasks that were timed.
+    /// This and `server_share` count only the tasks that were timed.
     pub turns_per_task: Option<Distribution>,
     pub server_share: Option<f64>,
 }

@@ -1,8 +1,8 @@
 //! How a server cuts its output into chunks. That changes TTFT and gaps with no change in its
 //! speed.
 //!
-//! It is a habit of the server, so the first rows of a run show it, and a diff reads no other row's
-//! gaps.
+//! Chunking is a habit of the server, so the first rows of a run show it, and a diff reads no other
+//! row's gaps.
 
 use crate::analysis::caveat::Caveat;
 use crate::analysis::caveat_detail::CaveatDetail;

@@ -1,4 +1,4 @@
-//! Finds what makes a measurement, or a comparison, doubtful.
+//! Finds the caveats of a measurement or of a comparison.
 
 pub mod delivery;
 pub mod hang;

@@ -21,7 +21,8 @@ fn share_if_delay_grew<'a>(served: impl Iterator<Item = Sample<'a>> + Clone, lea
     let median = |values: &mut dyn Iterator<Item = f64>| {
         quantile::of_unsorted(&mut Vec::from_iter(values), 0.5)
     };
-    // Each as if it had the usual length, so that a change in the mix is not taken for a backlog.
+    // Each delay is taken at the median output length, so that a change in the mix is not taken for
+    // a backlog.
     let median_tokens = median(
         &mut served
             .clone()

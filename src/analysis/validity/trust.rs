@@ -1,5 +1,5 @@
-//! What is doubtful about one table, taken alone. Whatever withholds a verdict from a finished run
-//! is found in its columns, so that it survives a program that drops the manifest.
+//! The caveats of one table, taken alone. Whatever withholds a verdict from a finished run is found
+//! in its columns, so that it survives a program that drops the manifest.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -348,7 +348,7 @@ fn rows_off_plan(audit: &Audit) -> Option<Caveat> {
     )
 }
 
-/// Of the completed requests.
+/// The share of the completed requests whose token counts are estimates.
 pub fn estimated_share(rows: &Samples) -> f64 {
     let is_completed = |row: &Category| row.outcome == Some(Outcome::Ok);
     let is_estimated = |row: &Category| {

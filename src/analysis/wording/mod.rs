@@ -55,7 +55,7 @@ pub fn in_full(caveat: &Caveat) -> String {
     }
 }
 
-/// The same, with the kind that `--accept` takes if the caveat withholds anything.
+/// A caveat with its remedy and, if it withholds anything, with the kind that `--accept` takes.
 pub fn in_full_with_kind(caveat: &Caveat) -> String {
     let kind = if caveat.effect == Effect::Note {
         String::new()
