@@ -228,22 +228,17 @@ fn doing_less_or_hiding_a_measurement_cannot_pass() {
 
 #[test]
 fn a_collapse_in_a_short_run_or_in_a_tiny_class_does_not_pass() {
-    assert_ne!(
-        against_baseline(100, |row| scale(
-            row,
-            if (50..60).contains(&row.id) {
-                30.0
-            } else {
-                1.0
-            }
-        ))
-        .verdict,
-        Some(Verdict::Pass)
-    );
+    let collapse = against_baseline(100, |row| {
+        if (50..60).contains(&row.id) {
+            scale(row, 30.0);
+        }
+    });
+    assert_eq!(collapse.verdict, Some(Verdict::Fail));
     let tiny = |factor| {
         move |row: &mut Row| {
             if row.id.is_multiple_of(200) {
-                (row.class = "rare".into(), scale(row, factor)).1
+                row.class = "rare".into();
+                scale(row, factor);
             }
         }
     };
@@ -431,12 +426,19 @@ fn three_pairs(requests: u64, edit: impl Fn(&mut Row, u64)) -> Verdict {
 
 #[test]
 fn repeats_do_not_wash_out_what_pairs_show() {
-    assert_ne!(
-        three_pairs(1000, |row, repeat| scale(
-            row,
-            if repeat < 2 { 1.9 } else { 1.0 }
-        )),
-        Verdict::Pass
+    let two_slow_runs = three_pairs(1000, |row, repeat| {
+        if repeat < 2 {
+            scale(row, 1.9);
+        }
+    });
+    let one_collapse = three_pairs(300, |row, repeat| {
+        if repeat == 0 && row.id < 30 {
+            scale(row, 100.0);
+        }
+    });
+    assert_eq!(
+        [two_slow_runs, one_collapse],
+        [Verdict::Inconclusive, Verdict::Inconclusive]
     );
     assert_ne!(
         three_pairs(300, |row, repeat| scale(

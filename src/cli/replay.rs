@@ -12,7 +12,6 @@ use super::shape::ShapeArgs;
 use super::target::ServerArgs;
 use crate::dispatch::{Pace, Shard};
 use crate::error::Result;
-
 use crate::trace::{Scalar, Time};
 use crate::workflow::command::replay::ReplayCommand;
 

@@ -10,6 +10,7 @@ use super::imported::Found;
 use super::logs::Logs;
 use super::records::Importer;
 use crate::error::{Place, ReadError};
+use crate::import::imported::Import;
 use crate::progress;
 use crate::table::parquet::Reader;
 use crate::trace::any_type;

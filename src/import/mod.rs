@@ -32,12 +32,7 @@ mod weka;
 pub use columns::parse_mapping;
 pub use file::parse_as_text;
 pub use hints::{DateOrder, Hints, ReadOptions, TimeUnit};
-use imported::{Found, Import};
 pub use logs::InputFormat;
-use logs::Logs;
 pub use numbers::DecimalMark;
 pub use open::{open, open_all, scan_in_order};
 pub use prefixes::{Assumed, SharedPrefix};
-
-use crate::error::ReadError;
-use crate::trace::{Manifest, Row, Table};

@@ -1,10 +1,13 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::error::ReadError;
+use crate::import::imported::{Found, Import};
+use crate::import::logs::Logs;
 use crate::table::export::{self, Format};
 use crate::table::parquet::tests::full_row;
 use crate::testing::seeded;
-use crate::trace::{Outcome, prefix};
+use crate::trace::{Manifest, Outcome, Row, Table, prefix};
 
 const START: i64 = 1_700_158_623_500_000;
 

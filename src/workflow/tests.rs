@@ -384,6 +384,23 @@ async fn what_a_budget_sends_does_not_depend_on_the_speed_of_its_baseline() {
 }
 
 #[tokio::test]
+async fn a_trend_reads_the_folders_of_checks_within_a_budget() {
+    let place = tempfile::tempdir().unwrap();
+    let weeks = ["week-1", "week-2"].map(|name| place.path().join(name));
+    let changes: [fn(&mut Settings); 2] = [|_| {}, forty_percent_slower];
+    for (week, change) in weeks.iter().zip(changes) {
+        within_four_minutes(week, an_hour(0), 0, change, &Cell::new(99))
+            .await
+            .unwrap();
+    }
+    let options = crate::import::ReadOptions::new(crate::table::Detail::ALL);
+    let series = super::trend::Series::find(&weeks, &weeks[..1], &options, &Silent).unwrap();
+    let trend = series.judge(&Criteria::default(), &options).unwrap();
+    let verdicts: Vec<_> = trend.checks.iter().map(|check| check.verdict).collect();
+    assert_eq!(verdicts, [Verdict::Pass, Verdict::Fail]);
+}
+
+#[tokio::test]
 async fn a_check_within_a_budget_can_be_resumed() {
     let place = tempfile::tempdir().unwrap();
     let check = async |runs| {

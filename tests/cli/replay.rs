@@ -4,8 +4,7 @@ use std::sync::mpsc::Receiver;
 use serde_json::{Value, json};
 
 use crate::mock::*;
-use crate::support::ANY_LAG;
-use crate::support::{Place, column, wait_until};
+use crate::support::{ANY_LAG, Place, column, wait_until};
 
 fn number(value: &Value) -> f64 {
     value

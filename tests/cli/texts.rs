@@ -4,8 +4,7 @@ use std::sync::mpsc::Receiver;
 use serde_json::{Value, json};
 
 use crate::mock::*;
-use crate::support::ANY_LAG;
-use crate::support::Place;
+use crate::support::{ANY_LAG, Place};
 
 /// Streams a word, and gives `answer` to whatever is not streamed.
 fn answering(answer: &'static str) -> (String, Receiver<Message>) {
