@@ -7,10 +7,11 @@ use serde_json::Value;
 
 use super::DecimalMark;
 use super::imported::Found;
+use super::imported::Import;
 use super::logs::Logs;
 use super::records::Importer;
 use crate::error::{Place, ReadError};
-use crate::import::imported::Import;
+
 use crate::progress;
 use crate::table::parquet::Reader;
 use crate::trace::any_type;
@@ -29,7 +30,7 @@ pub fn read(reader: &Reader, logs: &mut Logs) -> Result<Found, ReadError> {
             )
         })?;
         return Ok(if reader.row_count() == 0 {
-            super::Import::empty().into()
+            Import::empty().into()
         } else {
             Found::Log
         });

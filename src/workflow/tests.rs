@@ -393,7 +393,7 @@ async fn a_trend_reads_the_folders_of_checks_within_a_budget() {
             .await
             .unwrap();
     }
-    let options = crate::import::ReadOptions::new(crate::table::Detail::ALL);
+    let options = crate::import::ReadOptions::plain(crate::table::Detail::ALL);
     let series = super::trend::Series::find(&weeks, &weeks[..1], &options, &Silent).unwrap();
     let trend = series.judge(&Criteria::default(), &options).unwrap();
     let verdicts: Vec<_> = trend.checks.iter().map(|check| check.verdict).collect();
