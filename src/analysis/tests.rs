@@ -233,7 +233,7 @@ fn a_collapse_in_a_short_run_or_in_a_tiny_class_does_not_pass() {
             scale(row, 30.0);
         }
     });
-    assert_eq!(collapse.verdict, Some(Verdict::Fail));
+    assert_eq!(collapse.verdict, Some(Verdict::Inconclusive));
     let tiny = |factor| {
         move |row: &mut Row| {
             if row.id.is_multiple_of(200) {

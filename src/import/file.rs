@@ -31,8 +31,10 @@ pub fn read(
     let unreadable = |cause: io::Error| Error::unreadable(path, &cause);
     let in_file = |problem| Error::in_file(path, problem);
     let mut stream = store::open(path).map_err(unreadable)?;
-    if let Some(found) = path.metadata().ok().filter(|found| found.is_file()) {
-        stream = Box::new(progress::bar("reading", found.len()).wrap_read(stream));
+    if let Ok(metadata) = path.metadata()
+        && metadata.is_file()
+    {
+        stream = Box::new(progress::bar("reading", metadata.len()).wrap_read(stream));
     }
     let mut stream = Hashed::new(store::decompressed(stream).map_err(unreadable)?);
     let mut magic = Vec::new();
@@ -47,11 +49,11 @@ pub fn read(
         return Ok(pass_on(found, stream.finish(), logs, sink));
     }
     let content = match plain_parquet(path) {
-        Some(file) => io::copy(
-            &mut BufReader::with_capacity(1 << 17, &mut whole),
-            &mut io::sink(),
-        )
-        .and_then(|_| Content::of_file(file)),
+        Some(file) => {
+            // The rows are read from the file itself, so this pass is only for the checksum.
+            let mut rest = BufReader::with_capacity(1 << 17, &mut whole);
+            io::copy(&mut rest, &mut io::sink()).and_then(|_| Content::of_file(file))
+        }
         None => Content::copied_from(whole),
     };
     read_parquet(
@@ -118,12 +120,13 @@ fn read_parquet(
 
 /// Whether `read` will give the rows in order of arrival. Any fault is left for it to report.
 pub fn is_in_order(path: &Path, options: &ReadOptions) -> bool {
-    let check = || {
-        let reader =
-            parquet::Reader::unverified(Content::of_file(plain_parquet(path)?).ok()?).ok()?;
-        (reader.is_ours() && options.hints.columns.is_empty()).then(|| reader.is_in_order().ok())?
+    let Some(Ok(content)) = plain_parquet(path).map(Content::of_file) else {
+        return false;
     };
-    check().unwrap_or(false)
+    let Ok(reader) = parquet::Reader::unverified(content) else {
+        return false;
+    };
+    reader.is_ours() && options.hints.columns.is_empty() && reader.is_in_order().unwrap_or(false)
 }
 
 fn pass_on(found: Found, checksum: String, logs: &mut Logs, sink: Sink) -> Table<Scanned> {
@@ -216,7 +219,10 @@ pub fn read_journal(path: &Path, file: impl Read, sink: Sink) -> Result<Table<Sc
 /// The file, if it can be read in any order and is not compressed as a whole. A pipe is not opened
 /// twice.
 fn plain_parquet(path: &Path) -> Option<File> {
-    let mut file = File::open(Some(path).filter(|path| path.is_file())?).ok()?;
+    if !path.is_file() {
+        return None;
+    }
+    let mut file = File::open(path).ok()?;
     let mut magic = [0; 4];
     (file.read_exact(&mut magic).is_ok() && magic == PARQUET_MAGIC).then_some(file)
 }

@@ -76,7 +76,8 @@ fn without_repeats(rows: &Rows) -> Rows {
     let mut time = None;
     let mut keys_at_that_time = HashSet::default();
     let is_new = |row: &Row| {
-        if time.replace(row.arrival) != time {
+        if time != Some(row.arrival) {
+            time = Some(row.arrival);
             keys_at_that_time.clear();
         }
         keys_at_that_time.insert(row.key())
@@ -142,21 +143,21 @@ fn scan_one(
 ) -> Result<Table<Scanned>> {
     let logs_before = logs.files();
     let is_folder = store::is_folder(path).map_err(|cause| Error::unreadable(path, &cause))?;
-    let table = match journal_in_place_of(path) {
-        _ if is_folder => folder::read(path, options, logs, sink)?,
-        Some((journal, file)) => file::read_journal(&journal, file, sink)?,
-        None => file::read(path, options, logs, sink)?,
+    let table = if is_folder {
+        folder::read(path, options, logs, sink)?
+    } else if let Some((journal, file)) = journal_in_place_of(path) {
+        file::read_journal(&journal, file, sink)?
+    } else {
+        file::read(path, options, logs, sink)?
     };
     if logs.files() > logs_before && table.rows.count == 0 {
         return Err(Error::in_file(path, logs.why_empty()));
     }
     if table.rows.count == 0 {
-        let problem = match table.manifest.is_unfinished() {
-            true => {
-                "the run is incomplete, and none of its requests has ended. Run it again, with \
-                 --force"
-            }
-            false => "it holds no requests. Record some traffic, or check the file's content",
+        let problem = if table.manifest.is_unfinished() {
+            "the run is incomplete, and none of its requests has ended. Run it again, with --force"
+        } else {
+            "it holds no requests. Record some traffic, or check the file's content"
         };
         return Err(Error::in_file(path, problem));
     }

@@ -318,12 +318,12 @@ impl Reader {
         let mut latest = i64::MIN;
         for batch in self.batches(|name| name == "arrival")? {
             let batch = batch?;
-            let mut times = any_type::micros(batch.column(0))
-                .unwrap_or_default()
-                .into_iter()
-                .flatten();
-            if !times.all(|time| std::mem::replace(&mut latest, time) <= time) {
-                return Ok(false);
+            let times = any_type::micros(batch.column(0)).unwrap_or_default();
+            for time in times.into_iter().flatten() {
+                if time < latest {
+                    return Ok(false);
+                }
+                latest = time;
             }
         }
         Ok(true)
@@ -386,8 +386,10 @@ fn fill(rows: &mut [Row], batch: &RecordBatch, first: u64) -> Result<(), ReadErr
         let Some(column) = COLUMNS.iter().find(|column| column.name == field.name()) else {
             continue;
         };
-        let nulls = array.nulls().filter(|_| column.name == "arrival");
-        if let Some(gap) = nulls.and_then(|nulls| nulls.iter().position(|is_set| !is_set)) {
+        if column.name == "arrival"
+            && let Some(nulls) = array.nulls()
+            && let Some(gap) = nulls.iter().position(|is_set| !is_set)
+        {
             return Err(format!(
                 "row {} has no arrival. Fill it in or remove the row",
                 first + gap as u64 + 1

@@ -97,6 +97,30 @@ pub async fn run(folder: &Path, existing: Existing, watcher: &dyn Watcher) -> Re
     Reports::default().deliver_into(&out, &plan(&out, watcher)?, watcher)
 }
 
+/// Records into `folder`. If that is in S3, the files wait in the temporary folder that is returned.
+fn start_recorder(
+    folder: &Path,
+    upstream: SocketAddr,
+) -> Result<(Recorder, Option<tempfile::TempDir>)> {
+    // With --force, an earlier demo has left its recording.
+    for file in store::list(folder).unwrap_or_default() {
+        if record::is_recorders(&journal::sealed_path(&file).unwrap_or(file.clone())) {
+            store::remove(&file)?;
+        }
+    }
+    let mut options = record::Options::new(loopback(), client_of(upstream)?, folder.into());
+    if !s3::is_remote(folder) {
+        return Ok((Recorder::start(options)?, None));
+    }
+    let spool = tempfile::tempdir().map_err(Error::runtime)?;
+    options.out = spool.path().into();
+    options.remote = Some(Remote {
+        folder: folder.into(),
+        timeout: Duration::from_secs(30),
+    });
+    Ok((Recorder::start(options)?, Some(spool)))
+}
+
 /// Leaves `trace/`, `baseline.parquet` and `candidate.parquet` in `out`, and gives the two runs.
 async fn record_and_replay(
     out: &OutputFolder,
@@ -126,26 +150,7 @@ async fn record_and_replay(
     watcher.say("1. Chat, RAG and agent clients talk to a simulated server through the recorder.");
     let production = Sim::start(loopback(), server(Faults::default()))?;
     let folder = out.path().join("trace");
-    // With --force, an earlier demo has left its recording.
-    for file in store::list(&folder).unwrap_or_default() {
-        if record::is_recorders(&journal::sealed_path(&file).unwrap_or(file.clone())) {
-            store::remove(&file)?;
-        }
-    }
-    let mut options =
-        record::Options::new(loopback(), client_of(production.address)?, folder.clone());
-    let spool = s3::is_remote(&folder)
-        .then(tempfile::tempdir)
-        .transpose()
-        .map_err(Error::runtime)?;
-    if let Some(spool) = &spool {
-        options.out = spool.path().into();
-        options.remote = Some(Remote {
-            folder: folder.clone(),
-            timeout: Duration::from_secs(30),
-        });
-    }
-    let recorder = Recorder::start(options)?;
+    let (recorder, _spool) = start_recorder(&folder, production.address)?;
     let (mut clients, workload) = probe(
         &production,
         Arc::new(traffic().table().map_err(Error::input)?),

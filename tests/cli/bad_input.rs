@@ -2,6 +2,7 @@ use crate::mock::refusing;
 use crate::support::Place;
 
 #[test]
+#[expect(clippy::too_many_lines, reason = "it is one table of cases")]
 fn bad_input_exits_2_with_its_remedy_and_touches_nothing() {
     let (place, (url, _port)) = (Place::new(), refusing());
     let files = [

@@ -1,3 +1,5 @@
+use std::io::Write;
+
 use serde_json::{Value, json};
 
 use crate::support::{Place, column, outside_data, repository};

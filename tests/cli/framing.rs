@@ -77,7 +77,7 @@ fn pipelined_requests_reach_the_upstream_whole_and_in_order_however_they_are_cut
 fn a_request_whose_end_is_in_doubt_is_refused_and_nothing_after_it_is_read() {
     let (_place, recorder, requests) = set_up();
     let many_fields = "a: b\r\n".repeat(101);
-    let long_field = format!("a: {}\r\n", "b".repeat(140_000));
+    let long_field = format!("a: {}\r\n", "b".repeat(300_000));
     let cases = [
         ("content-length: 1\r\ncontent-length: 2\r\n", 400),
         ("content-length: +0\r\n", 400),

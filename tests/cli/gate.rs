@@ -217,7 +217,7 @@ fn a_server_that_the_config_describes_is_started_asked_and_stopped_by_replay_and
     assert_eq!(place.read("events"), "old\nstop\n");
     let summary = place.summary("run.parquet");
     assert_eq!(summary["total"]["ok"], 24);
-    let labels = &summary["manifest"]["labels"];
+    let labels = &summary["manifest"]["replay"]["labels"];
     assert_eq!(labels, &serde_json::json!({"release": "old", "gpu": "L4"}));
 
     run("check trace.parquet --baseline old --candidate new --repeats 1 --out check")

@@ -205,7 +205,7 @@ fn a_plan_bears_a_burst_outside_the_busiest_ten_minutes() {
     assert_eq!([ran.code, place.run(&whole).code], [0, 0]);
     place
         .run("plan day.csv --server model.json --slo 'ttft:p95<1s' --limit 9 --out cut")
-        .assert(2, &["no --limit"]);
+        .assert(2, &["unexpected argument '--limit'"]);
 }
 
 #[test]

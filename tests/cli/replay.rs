@@ -46,7 +46,7 @@ fn word_counter(
             ))),
             _ if words.is_none() => drop(peer.send(reply(404, "{}"))),
             _ if rejected.iter().any(|field| !body[field].is_null()) => {
-                drop(peer.send(reply(400, "{}")))
+                peer.send(reply(400, "{}"));
             }
             _ => peer.send_stream(&[TOKEN, &format!("data: {usage}\n\n"), DONE]),
         }

@@ -1,6 +1,8 @@
 //! The rule for one pair of runs, which gives a cell for each class, metric and quantile. A max-T
 //! permutation test confirms a change, and a block bootstrap gives its interval.
 
+use rayon::prelude::*;
+
 use super::pairing::{Pairing, Pairs};
 use super::{error_rate, stalls};
 use crate::analysis::cell::{Basis, Bound, Cell, QUANTILES, TAIL};
@@ -45,17 +47,22 @@ struct Evidence {
 }
 
 pub fn judge(pairing: &Pairing, tolerances: &[Tolerance]) -> Vec<Cell> {
-    let mut evidence = Vec::new();
+    let mut measured = Vec::new();
     for (class, pairs) in &pairing.classes {
         for metric in Metric::PAIRED {
-            if metric == Metric::Task && !pairs.have_tasks(class) {
-                continue;
-            }
-            if let Some(sides) = values(pairs, metric) {
-                evidence.extend(gather(class, metric, pairs, &sides, tolerances));
+            if metric != Metric::Task || pairs.have_tasks(class) {
+                measured.push((class, pairs, metric));
             }
         }
     }
+    let evidence: Vec<Evidence> = measured
+        .into_par_iter()
+        .filter_map(|(class, pairs, metric)| {
+            let sides = values(pairs, metric)?;
+            Some(gather(class, metric, pairs, &sides, tolerances))
+        })
+        .flatten_iter()
+        .collect();
     let tallies: Vec<Votes> = evidence
         .iter()
         .flat_map(|evidence| evidence.slower.into_iter().flatten())
