@@ -18,6 +18,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 TAILGATE = os.environ.get("TAILGATE_BINARY", str(ROOT / "target/release/tailgate"))
+EARLIER_TAILGATE = os.environ.get("TAILGATE_EARLIER_BINARY")
 TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tailgate-real"
 # Takes a port and further flags, and serves the model `smollm2`.
 MODEL_SERVER = os.environ.get("TAILGATE_MODEL_SERVER", str(ROOT / "scripts/llama-server.sh"))
@@ -94,9 +95,9 @@ def sim(*flags: object, port: int = 0) -> Iterator[Server]:
 
 
 @contextmanager
-def recorder(upstream: str, out: Path, *flags: object) -> Iterator[Server]:
+def recorder(upstream: str, out: Path, *flags: object, binary: str = TAILGATE) -> Iterator[Server]:
     port = free_port()
-    with serving([TAILGATE, "record", "--listen", port, "--upstream", upstream, "--out", out, *flags], port) as server:
+    with serving([binary, "record", "--listen", port, "--upstream", upstream, "--out", out, *flags], port) as server:
         yield server
 
 

@@ -1,7 +1,8 @@
 """Runs tailgate and its peers in turn against one fake server, and prints a Markdown table.
 
 Run it on an idle machine, with the Python that `scripts/install-tools.sh --slow` sets up. Missing peers are
-installed. TAILGATE_BINARY names the binary, by default the release build. A missed goal shows in the
+installed. TAILGATE_BINARY names the binary, by default the release build. TAILGATE_EARLIER_BINARY names a
+second build, which is measured beside it in the rows of `record` and `diff`. A missed goal shows in the
 table; the exit code is 1 only if a measurement failed.
 """
 

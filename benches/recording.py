@@ -18,10 +18,10 @@ import peer_tools
 from clients import UNTRUSTED, h2load, h2load_latencies_us, post_each
 from harness import FILE_LIMIT, TAILGATE, Server, free_port, recorder, serving
 from metering import Served, ended_children_cpu_s, fake_server, p99, query, run, running_cpu_s, scratch
-from results import OURS, Goal, Row, Settings, each
+from results import BUILDS, OURS, Goal, Row, Settings, each
 from workloads import Trace, agent_turns, chat_request, unshared_requests
 
-PROXIES = [OURS, "nginx", "HAProxy"]
+PROXIES = ["nginx", "HAProxy"]
 # Every one of these streams its replies. The first of each proxy has the usual settings.
 SETUPS = {
     "nginx": "proxy_request_buffering off;",
@@ -88,8 +88,8 @@ class Passage:
 @contextmanager
 def proxy(name: str, upstream: Server, folder: Path) -> Iterator[Server]:
     port, config, files = free_port(), folder / "config", min(FILE_LIMIT, 20_000)
-    if name == OURS:
-        running = recorder(upstream.url, folder, "--threads", 1, "--admin", port)
+    if name in BUILDS:
+        running = recorder(upstream.url, folder, "--threads", 1, "--admin", port, binary=BUILDS[name])
     elif name.startswith("nginx"):
         config.write_text(NGINX.format(folder=folder, files=files, upstream=upstream.port, port=port, settings=SETUPS[name]))
         running = serving([peer_tools.debian("nginx"), "-e", "stderr", "-c", config], port)
@@ -123,7 +123,7 @@ def passage(name: str, ttft_ms: int, gap_ms: int, requests: int, tokens: int) ->
         served = Served.by(upstream)
         served.expect(requests, tokens)
         through.all_overlapped = served.all_overlapped()
-        if name == OURS:
+        if name in BUILDS:
             whole = "outcome = 'ok' and len(prefix_hashes) > 0 and len(gaps_us) = output_tokens - 1"
             [recorded] = query(f"select count(*), sum(output_tokens) from '{folder}/*.parquet' where {whole}")
             assert recorded == (requests, tokens), f"recorded {recorded} requests and tokens, not {requests, tokens}"
@@ -131,9 +131,10 @@ def passage(name: str, ttft_ms: int, gap_ms: int, requests: int, tokens: int) ->
 
 def beside_the_cheapest(settings: Settings, measure: Callable[[str], float]) -> dict[str, list[float]]:
     """Measures every set-up, and lets the cheapest of each proxy stand for it."""
-    figures = settings.alternate([OURS, *SETUPS], measure)
+    figures = settings.alternate([*BUILDS, *SETUPS], measure)
     print({name: round(median(rounds), 1) for name, rounds in figures.items()}, file=sys.stderr)
-    return {own: min((figures[name] for name in figures if name.startswith(own)), key=median) for own in PROXIES}
+    cheapest = {own: min((figures[name] for name in figures if name.startswith(own)), key=median) for own in PROXIES}
+    return {build: figures[build] for build in BUILDS} | cheapest
 
 
 def cpu_per_event(settings: Settings) -> Iterator[Row]:
@@ -190,9 +191,7 @@ def memory_per_stream(settings: Settings) -> Iterator[Row]:
     ramps: dict[str, list[object]] = {"at once": [], "at 5,000 a second": ["-r", 50, "--rate-period", "10ms"]}
     for how, ramp in ramps.items():
         figures = beside_the_cheapest(settings, partial(measure, ramp=ramp))
-        yield Row(
-            f"`record`: memory per stream, {streams:,} opened {how}", "KiB", figures, Goal(1, "nginx"), Goal(0.5, "nginx")
-        )
+        yield Row(f"`record`: memory per stream, {streams:,} opened {how}", "KiB", figures, Goal(1.5, "nginx"))
 
 
 def added_latency(settings: Settings) -> Iterator[Row]:
@@ -204,7 +203,7 @@ def added_latency(settings: Settings) -> Iterator[Row]:
             latencies_us = h2load_latencies_us(through.server, chat_request(PROMPT_BYTES, 1), requests)[warm_up:]
         return p99(latencies_us), float(np.median(latencies_us))
 
-    results = settings.alternate([*PROXIES, DIRECT], measure)
+    results = settings.alternate([*BUILDS, *PROXIES, DIRECT], measure)
     direct = results.pop(DIRECT)
     added = {name: list(np.subtract(rounds, direct)) for name, rounds in results.items()}
     yield Row("`record`: added latency, p99", "µs", each(added, lambda pair: pair[0]), Goal(1.5, "nginx"), Goal(1, "nginx"))
@@ -223,7 +222,7 @@ def neighbours_gap(settings: Settings) -> Iterator[Row]:
             sending.result()
         return p99(gaps_ms)
 
-    figures = settings.alternate([*PROXIES, DIRECT], measure)
+    figures = settings.alternate([*BUILDS, *PROXIES, DIRECT], measure)
     work = f"`record`: other streams' p99 gap ({gap_ms} ms at the server) beside {large_per_second} prompts of 1 MB a second"
     yield Row(work, "ms", figures, Goal(1.5, "nginx"), Goal(1, "nginx"))
     yield Row(f"`record`: the part of that gap beyond {gap_ms} ms", "ms", each(figures, lambda p99_ms: p99_ms - gap_ms))

@@ -6,9 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from harness import EARLIER_TAILGATE, TAILGATE
+
 T = TypeVar("T")
 
 OURS = "tailgate"
+EARLIER = "the earlier build"
+# The binary of each build that is measured.
+BUILDS = {OURS: TAILGATE} | ({EARLIER: EARLIER_TAILGATE} if EARLIER_TAILGATE else {})
 BEST_PEER = "the best peer"
 HEADER = "| work | tailgate | peers | ratio: median (range) | must reach | aim |\n|---|--:|---|---|---|---|"
 
@@ -53,6 +58,8 @@ class Row:
         peers = [name for name in self.figures if name != OURS]
         goals = [goal for goal in (self.must, self.aim) if goal]
         compared = dict.fromkeys([self.resolve(goal.peer) for goal in goals if goal.peer] or peers[:1])
+        if EARLIER in peers:
+            compared[EARLIER] = None
         return line(
             self.work,
             self.figure(OURS),

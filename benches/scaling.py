@@ -14,7 +14,7 @@ import pyarrow.parquet as pq  # type: ignore[import-untyped]
 from clients import TTFT_MS, UNTRUSTED, Outcome, Work
 from harness import TAILGATE
 from metering import TIMEOUT_S, Cost, Served, fake_server, run, scratch
-from results import OURS, Goal, Row, Settings, each, line, number
+from results import BUILDS, OURS, Goal, Row, Settings, each, line, number
 from workloads import Trace, agent_trace, large_log, large_run
 
 SENDING_S = 2
@@ -30,13 +30,13 @@ from read_parquet(?, filename = true) where outcome = 'ok' group by all
 def diff(settings: Settings) -> Iterator[Row]:
     rows = settings.size(1_000_000, 20_000)
     files = [str(large_run(rows, 1024, 64, side)) for side in range(2)]
-    peaks_mib = []
+    peaks_mib: dict[str, list[float]] = {build: [] for build in BUILDS}
 
     def measure(name: str) -> float:
-        if name == OURS:
-            cost, report = reporting("diff", *files)
+        if name in BUILDS:
+            cost, report = reporting("diff", *files, binary=BUILDS[name])
             assert [side["rows"] for side in json.loads(report)["runs"]] == [rows, rows]
-            peaks_mib.append(cost.peak_mib)
+            peaks_mib[name].append(cost.peak_mib)
             return cost.wall_s
         with duckdb.connect() as database:
             started = time.perf_counter()
@@ -44,14 +44,14 @@ def diff(settings: Settings) -> Iterator[Row]:
             assert sum(group[2] for group in groups) == 2 * rows
             return time.perf_counter() - started
 
-    figures = settings.alternate([OURS, "DuckDB"], measure)
+    figures = settings.alternate([*BUILDS, "DuckDB"], measure)
     yield Row(f"`diff` of {rows:,} rows a side", "s", figures, Goal(3, "DuckDB"))
-    yield Row("`diff`: peak memory of that", "MiB", {OURS: peaks_mib})
+    yield Row("`diff`: peak memory of that", "MiB", peaks_mib)
 
 
-def reporting(*words: object) -> tuple[Cost, str]:
+def reporting(*words: object, binary: str = TAILGATE) -> tuple[Cost, str]:
     with scratch() as folder:
-        cost = run([TAILGATE, *words, "--json", folder / "report.json"]).expect(0)
+        cost = run([binary, *words, "--json", folder / "report.json"]).expect(0)
         return cost, (folder / "report.json").read_text()
 
 

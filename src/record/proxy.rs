@@ -159,8 +159,11 @@ impl Proxy {
             let message = "the path is not valid behind this proxy";
             return error_reply(StatusCode::BAD_REQUEST, INVALID_REQUEST, message);
         };
-        let protocol =
-            headers::upgrade(request.headers()).filter(|_| request.version() == Version::HTTP_11);
+        let protocol = if request.version() == Version::HTTP_11 {
+            headers::upgrade(request.headers())
+        } else {
+            None
+        };
         let upgrade = protocol.is_some().then(|| Upgrade {
             client: hyper::upgrade::on(&mut request),
             may_carry_inference: wire::may_carry_inference(uri.path()),

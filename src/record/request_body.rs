@@ -38,7 +38,11 @@ pub struct Upload {
 impl Upload {
     pub fn new(incoming: Incoming, capture: Option<Capture>, wait: ClientWait) -> Self {
         Self {
-            incoming: Some(incoming).filter(|body| !body.is_end_stream()),
+            incoming: if incoming.is_end_stream() {
+                None
+            } else {
+                Some(incoming)
+            },
             capture,
             wait,
             read_ahead: VecDeque::new(),

@@ -50,7 +50,10 @@ impl Tap {
         path: &str,
         length: Option<u64>,
     ) -> Option<(Self, Capture)> {
-        let api = wire::api_of(path).filter(|_| head.method == Method::POST)?;
+        if head.method != Method::POST {
+            return None;
+        }
+        let api = wire::api_of(path)?;
         let mut holding = shared.budget.holding();
         if shared.paused.load(Relaxed) {
             shared.metrics.dropped(DropReason::Paused, 1);

@@ -111,7 +111,14 @@ pub fn framing(head: &response::Parts, answers_head: bool) -> Result<(Framing, b
     if !has_length {
         return Ok((Framing::UntilClosed, false));
     }
-    let number = |text: &str| text.parse::<u64>().ok().filter(|_| !text.starts_with('+'));
+    // Rust reads a leading plus sign, which HTTP does not allow.
+    let number = |text: &str| {
+        if text.starts_with('+') {
+            None
+        } else {
+            text.parse::<u64>().ok()
+        }
+    };
     let mut lengths = header_tokens(fields, header::CONTENT_LENGTH).map(number);
     let length = lengths
         .next()
