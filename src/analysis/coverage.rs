@@ -1,4 +1,5 @@
-//! What a check within a budget has sent of its trace, and what it has left out.
+//! A check with a time budget may replay only part of its trace. These types record what it sent
+//! and what it left out.
 
 use std::collections::BTreeMap;
 
@@ -15,10 +16,11 @@ keywords! {
     }
 }
 
+/// A time range of the trace that was replayed.
 #[derive(Clone, Debug, Serialize)]
 pub struct Stretch {
     pub kind: StretchKind,
-    /// From the start of the trace.
+    /// When the stretch begins, in seconds from the start of the trace.
     pub from_s: f64,
     pub seconds: f64,
     pub requests: usize,
@@ -30,21 +32,26 @@ pub struct Coverage {
     pub took_s: f64,
     pub trace_requests: usize,
     pub trace_s: f64,
-    /// The requests a second in the trace's busiest minute.
+    /// The requests per second in the trace's busiest minute.
     pub trace_peak_rate: f64,
-    /// In each run.
+    /// The number of requests in each latency run, including those in `added`.
     pub requests: usize,
     pub stretches: Vec<Stretch>,
-    /// The requests from elsewhere in the trace that were added, so that each class has enough.
+    /// For each rare class, how many requests were added from outside the stretches so that it has
+    /// enough to be judged.
     pub added: BTreeMap<Name, usize>,
-    /// The classes for which there was no room, with their requests in the trace.
+    /// The classes of which nothing was sent, because only so many requests may be added. Each has
+    /// its number of requests in the trace.
     pub classes_left_out: BTreeMap<Name, usize>,
-    /// Earlier requests that are sent before each run, for their prefixes.
+    /// How many earlier requests are sent before each run to fill the server's prefix cache.
     pub cache_warming_requests: usize,
-    /// The share of output tokens that would have come after the end of a run.
+    /// The share of output tokens that were cut, because they would have come after the end of a
+    /// run.
     pub output_cut: f64,
+    /// The number of pairs of latency runs. A pair is one baseline run and one candidate run.
     pub pairs: usize,
+    /// The number of pairs of runs that measured capacity.
     pub capacity_pairs: usize,
-    /// The requests that were kept open to measure capacity.
+    /// How many requests were kept in flight at once to measure capacity.
     pub capacity_concurrency: u32,
 }

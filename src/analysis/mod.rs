@@ -1,5 +1,5 @@
-//! From tables to a `Report`, without any I/O. What it finds are typed values, and `wording` has
-//! their sentences.
+//! Turns tables of requests (traces and runs) into a `Report`, without any I/O. Findings are typed
+//! values, and the `wording` module turns them into sentences.
 
 pub use summary::profile::{LengthBucket, Window};
 

@@ -39,6 +39,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Exit> {
     let config = args.comparison.read()?;
+    // The gaps between tokens are a large column, so they are read only if an SLO needs them.
     let detail = Detail {
         gaps: config.criteria.slos.iter().any(Slo::needs_gaps),
         prefix_hashes: false,
@@ -49,6 +50,7 @@ pub fn run(args: &Args) -> Result<Exit> {
     };
     let options = args.selection.applied_to(options);
     let series = Series::find(&args.folders, &args.baseline, &options, &Console)?;
+    // A report path that is unwritable or names an input must fail before the slow comparison.
     let reports = args.reports.paths().claim(&series.files())?;
     let trend = series.judge(&config.criteria, &options)?;
     reports.deliver(&trend, &Console)?;

@@ -16,19 +16,20 @@ use super::{
     BUFFER_BYTES, BaseUrl, BoxError, CONNECTION_WINDOW, Failure, ReplyBody, STREAM_WINDOW,
 };
 
-/// Streams on one HTTP/2 connection, whatever the server allows. With our windows, streams that
-/// nobody reads can then never use up the connection's window and stall the rest.
+/// The most streams on one connection, even if the server allows more. `CONNECTION_WINDOW` is
+/// larger than this many `STREAM_WINDOW`s, so unread streams cannot use it up and stall the rest.
 const MAX_STREAMS: usize = 256;
 
 struct Connection<B> {
     sender: http2::SendRequest<B>,
     max_streams: usize,
-    /// Each open stream holds a clone.
-    streams: Arc<()>,
+    /// Each open stream holds a clone, so the strong count is the number of open streams plus one.
+    stream_counter: Arc<()>,
     opened_at: Instant,
 }
 
-/// Unlike HTTP/1.1, a server that retires a connection says which requests it has not begun.
+/// Whether the server said that it did not process the request, which is then safe to retry. It
+/// says so with a graceful GOAWAY or with REFUSED_STREAM.
 fn was_not_begun(error: &hyper::Error) -> bool {
     super::http2_cause(error).is_some_and(|cause| {
         let harmless = if cause.is_go_away() {
@@ -38,6 +39,19 @@ fn was_not_begun(error: &hyper::Error) -> bool {
         };
         cause.is_remote() && cause.reason() == Some(harmless)
     })
+}
+
+fn failure_of(cause: hyper::Error) -> Failure {
+    if cause.is_user() {
+        return Failure::Upload;
+    }
+    Failure::Broken {
+        // Only hyper's own message is kept, because its source can carry bytes from the peer.
+        cause: io::Error::other(cause.to_string()),
+        // `reused` tells the caller that the server may never have read the request. HTTP/1.1 has
+        // to infer that from the reuse of a connection, but an HTTP/2 server says so.
+        reused: was_not_begun(&cause),
+    }
 }
 
 pub struct Multiplexer<B> {
@@ -61,31 +75,30 @@ where
         connector: &Connector,
         mut request: Request<B>,
     ) -> Result<Response<ReplyBody>, Failure> {
-        self.address(&mut request);
+        self.set_http2_uri(&mut request);
         loop {
-            let (mut sender, stream, reused) =
-                self.stream(connector).await.map_err(Failure::Connect)?;
+            let (mut sender, stream, reused) = self
+                .reserve_stream(connector)
+                .await
+                .map_err(Failure::Connect)?;
             let mut error = match sender.try_send_request(request).await {
                 Ok(response) => {
                     return Ok(response.map(|incoming| ReplyBody::of_http2(incoming, stream)));
                 }
                 Err(error) => error,
             };
-            // It comes back if none of it was written to a connection that turned out to be closed.
-            request = error.take_message().filter(|_| reused).ok_or_else(|| {
-                match error.into_error() {
-                    cause if cause.is_user() => Failure::Upload,
-                    // hyper's own words only: a deeper cause can carry bytes from the peer.
-                    cause => Failure::Broken {
-                        cause: io::Error::other(cause.to_string()),
-                        reused: was_not_begun(&cause),
-                    },
-                }
-            })?;
+            // hyper returns the request if the connection closed before any of it was written. It
+            // is retried only if that connection was reused. Otherwise a server that closes every
+            // new connection would keep this loop going forever.
+            request = match error.take_message() {
+                Some(unsent) if reused => unsent,
+                _ => return Err(failure_of(error.into_error())),
+            };
         }
     }
 
-    fn address(&self, request: &mut Request<B>) {
+    /// HTTP/2 takes the scheme and the host from the URI, so the `Host` header is moved there.
+    fn set_http2_uri(&self, request: &mut Request<B>) {
         let host = request.headers_mut().remove(header::HOST);
         let mut parts = request.uri().clone().into_parts();
         parts.scheme = self.url.scheme().parse().ok();
@@ -101,7 +114,9 @@ where
 
     /// At the server's limit on streams, hyper would queue in silence, which would look like
     /// latency. So streams are counted, and another connection is opened when all are full.
-    async fn stream(
+    ///
+    /// Returns the sender, the guard that counts the stream, and whether the connection is reused.
+    async fn reserve_stream(
         &self,
         connector: &Connector,
     ) -> io::Result<(http2::SendRequest<B>, Arc<()>, bool)> {
@@ -110,16 +125,17 @@ where
         open.retain(|known| !known.sender.is_closed() && known.opened_at.elapsed() < MAX_AGE);
         if let Some(free) = open
             .iter()
-            .find(|known| Arc::strong_count(&known.streams) <= known.max_streams)
+            .find(|known| Arc::strong_count(&known.stream_counter) <= known.max_streams)
         {
-            return Ok((free.sender.clone(), free.streams.clone(), true));
+            return Ok((free.sender.clone(), free.stream_counter.clone(), true));
         }
+        // Other requests hold the lock while they connect, so that wait counts against the timeout.
         let timeout = connector
             .timeout()
             .checked_sub(asked_at.elapsed())
             .ok_or(io::ErrorKind::TimedOut)?;
         let opened = tokio::time::timeout(timeout, Self::open(connector)).await??;
-        let stream = (opened.sender.clone(), opened.streams.clone(), false);
+        let stream = (opened.sender.clone(), opened.stream_counter.clone(), false);
         open.push(opened);
         Ok(stream)
     }
@@ -138,7 +154,8 @@ where
             .handshake(TokioIo::new(connector.connect(HttpVersion::Http2).await?))
             .await
             .map_err(io::Error::other)?;
-        // hyper gives no signal when the server's settings arrive.
+        // hyper gives no signal when the server's SETTINGS arrive. The stream limit was set to
+        // start at zero, so the connection is polled until the server raises it.
         while connection.current_max_send_streams() == 0 {
             if tokio::time::timeout(Duration::from_millis(1), &mut connection)
                 .await
@@ -152,7 +169,7 @@ where
         Ok(Connection {
             sender,
             max_streams,
-            streams: Arc::new(()),
+            stream_counter: Arc::new(()),
             opened_at: Instant::now(),
         })
     }

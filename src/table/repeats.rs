@@ -1,17 +1,21 @@
-//! Keeps a journal from writing an agent's whole history again with each turn. The layout of a long
-//! prompt is written as the start of an earlier one, and what follows that.
+//! Delta encoding of prompt layouts in a journal. A layout is a prompt's parts, their sizes and its
+//! prefix hashes.
+//!
+//! Each turn of an agent repeats its whole history. So a long layout is written as a reference to a
+//! prefix of an earlier one, plus the rest. The writer (`Shortener`) and the reader (`Expander`)
+//! keep the earlier layouts in slots with the same numbers.
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::trace::{Part, Shape};
 
-/// A prompt with fewer blocks is written out.
+/// A prompt with fewer prefix hashes than this is written in full, since little would be saved.
 const FEWEST_HASHES: usize = 64;
 /// An earlier prompt is indexed by one in this many of its hashes.
 const STRIDE: usize = 16;
-/// Writer and reader each hold at most about this many hashes: the histories of 600 agents with 400
-/// KB each.
+/// The slots are emptied after about this many hashes, to bound the memory of writer and reader.
+/// It is enough for the histories of 600 agents with 400 KB each.
 const MOST_HASHES: usize = 1 << 20;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -21,6 +25,7 @@ struct Layout {
     prefix_hashes: Vec<u64>,
 }
 
+/// A layout as it is written on a journal's line.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Repeat {
@@ -32,7 +37,7 @@ pub struct Repeat {
     rest: Layout,
 }
 
-/// How much of the layout in a slot this one starts with.
+/// The prefix that a layout shares with the earlier one in `slot`. `parts` and `hashes` are counts.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Start {
     slot: usize,
@@ -42,7 +47,7 @@ struct Start {
     last_hash: u64,
 }
 
-fn common<T: PartialEq>(one: &[T], other: &[T]) -> usize {
+fn common_prefix_len<T: PartialEq>(one: &[T], other: &[T]) -> usize {
     one.iter()
         .zip(other)
         .take_while(|(one, other)| one == other)
@@ -53,11 +58,12 @@ fn common<T: PartialEq>(one: &[T], other: &[T]) -> usize {
 pub struct Shortener {
     slots: Vec<Layout>,
     slot_by_hash: HashMap<u64, usize>,
-    hashes_taken: usize,
+    hashes_stored: usize,
 }
 
 impl Shortener {
-    /// Gives a shape's layout in terms of an earlier one; `None` for a short prompt.
+    /// Encodes a shape's layout, against an earlier one if they share a prefix. Returns `None` if
+    /// the layout is too short, too long or inconsistent, and must be written in full.
     pub fn shorten(&mut self, shape: &Shape) -> Option<Repeat> {
         let hashes = &shape.prefix_hashes;
         if !(FEWEST_HASHES..MOST_HASHES).contains(&hashes.len())
@@ -65,36 +71,42 @@ impl Shortener {
         {
             return None;
         }
-        let clear = self.hashes_taken > MOST_HASHES;
+        let clear = self.hashes_stored > MOST_HASHES;
         if clear {
             *self = Self::default();
         }
+        // The search runs from the end, because a later hash marks a longer shared prefix.
         let start = hashes
             .iter()
             .step_by(STRIDE)
             .rev()
-            .find_map(|hash| self.start_in(*self.slot_by_hash.get(hash)?, shape));
-        let (parts, known) = start.map_or((0, 0), |start| (start.parts, start.hashes));
-        // A later turn takes the place of the one before. Agents that share only a system prompt
-        // each keep their own.
-        let continued =
-            start.filter(|start| known * 10 >= self.slots[start.slot].prefix_hashes.len() * 9);
-        let slot = continued.map_or(self.slots.len(), |start| start.slot);
-        if continued.is_none() {
-            self.slots.push(Layout::default());
-        }
+            .find_map(|hash| self.prefix_shared_with(*self.slot_by_hash.get(hash)?, shape));
+        let (shared_parts, shared_hashes) =
+            start.map_or((0, 0), |start| (start.parts, start.hashes));
+        // A prompt that repeats at least 90% of an earlier one is taken as its next turn, and
+        // reuses its slot. Agents that share only a system prompt each get their own slot.
+        let (slot, already_stored) = match start {
+            Some(start) if shared_hashes * 10 >= self.slots[start.slot].prefix_hashes.len() * 9 => {
+                (start.slot, shared_hashes)
+            }
+            _ => {
+                self.slots.push(Layout::default());
+                (self.slots.len() - 1, 0)
+            }
+        };
         let kept = &mut self.slots[slot];
         kept.parts.clone_from(&shape.parts);
         kept.part_bytes.clone_from(&shape.part_bytes);
         kept.prefix_hashes.clone_from(hashes);
-        let already_taken = if continued.is_some() { known } else { 0 };
-        self.hashes_taken += hashes.len() - already_taken;
-        let marks = hashes.iter().step_by(STRIDE).skip(known.div_ceil(STRIDE));
-        self.slot_by_hash.extend(marks.map(|hash| (*hash, slot)));
+        self.hashes_stored += hashes.len() - already_stored;
+        // The hashes of the shared prefix were indexed with an earlier layout.
+        let already_indexed = shared_hashes.div_ceil(STRIDE);
+        let to_index = hashes.iter().step_by(STRIDE).skip(already_indexed);
+        self.slot_by_hash.extend(to_index.map(|hash| (*hash, slot)));
         let rest = Layout {
-            parts: shape.parts[parts..].into(),
-            part_bytes: shape.part_bytes[parts..].into(),
-            prefix_hashes: hashes[known..].into(),
+            parts: shape.parts[shared_parts..].into(),
+            part_bytes: shape.part_bytes[shared_parts..].into(),
+            prefix_hashes: hashes[shared_hashes..].into(),
         };
         Some(Repeat {
             clear,
@@ -104,11 +116,11 @@ impl Shortener {
         })
     }
 
-    fn start_in(&self, slot: usize, shape: &Shape) -> Option<Start> {
+    fn prefix_shared_with(&self, slot: usize, shape: &Shape) -> Option<Start> {
         let earlier = &self.slots[slot];
-        let hashes = common(&earlier.prefix_hashes, &shape.prefix_hashes);
-        let parts = common(&earlier.parts, &shape.parts)
-            .min(common(&earlier.part_bytes, &shape.part_bytes));
+        let hashes = common_prefix_len(&earlier.prefix_hashes, &shape.prefix_hashes);
+        let parts = common_prefix_len(&earlier.parts, &shape.parts)
+            .min(common_prefix_len(&earlier.part_bytes, &shape.part_bytes));
         Some(Start {
             slot,
             parts,
@@ -124,8 +136,8 @@ pub struct Expander {
 }
 
 impl Expander {
-    /// Gives `shape` its layout. `None`, and no layout, if that starts with one which was on a
-    /// damaged line.
+    /// Decodes a layout into `shape`. Returns `None` and leaves `shape` unchanged if the layout
+    /// refers to one that was lost on a damaged line of the journal.
     pub fn expand(
         &mut self,
         Repeat {

@@ -1,5 +1,5 @@
-//! What a sweep and a plan both answer: the load that one replica sustains, the fleet for the
-//! traffic, and its price.
+//! The result that a sweep and a plan have in common: the load that one replica sustains, the fleet
+//! that the traffic needs, and its price.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,13 +18,15 @@ use crate::analysis::verdict::Verdict;
 pub struct Subject {
     pub name: String,
     pub over: Over,
+    /// Where the trace came from, or `synthetic` if there was none.
     #[serde(default)]
     pub trace: String,
-    /// Equal for the same traffic.
+    /// Identifies the traffic, so that `compare` can tell if two results used different traffic.
     pub trace_checksum: String,
-    /// How the traffic was sent, in words. Capacities compare only if this is equal.
+    /// How the traffic was sent, in words. Results are comparable only if this is equal.
     pub pacing: String,
-    /// Null in a stored sweep that assumed that each conversation stays on one replica.
+    /// The routing policy that the fleet was sized for. New results always have one. A stored sweep
+    /// without one assumed that each conversation stays on one replica.
     #[serde(default)]
     pub router: Option<String>,
     /// Whether this is a plan, whose fleet comes from a model.
@@ -48,7 +50,8 @@ pub struct Configuration {
     pub stop_reason: Stop,
     /// Successful requests a second at `max_passing`.
     pub requests_per_second: Option<f64>,
-    /// The size of the requests at `max_passing`, as a share of the whole traffic's; at most 1.
+    /// The mean tokens per request at `max_passing`, divided by the mean of the whole traffic. It
+    /// is the lower of the ratios for prompt and for output, and at most 1.
     pub work_share: Option<f64>,
     #[serde(rename = "binding")]
     pub bottleneck: Option<Bottleneck>,
@@ -58,6 +61,7 @@ pub struct Configuration {
     /// Set by `compare`: for each latency, the p95 of the slowest class at `max_passing`.
     #[serde(skip_deserializing, skip_serializing_if = "BTreeMap::is_empty")]
     pub slowest_p95_ms: BTreeMap<Metric, f64>,
+    /// Set by `compare`: whether the result has the caveat that its server was a simulator.
     #[serde(skip)]
     pub simulated: bool,
 }
@@ -92,6 +96,8 @@ impl Configuration {
         }
     }
 
+    /// Whether both have the same SLOs. The texts are parsed, because one SLO can be written in
+    /// several ways.
     pub fn has_the_slos_of(&self, other: &Self) -> bool {
         let is_among = |text: &String, others: &BTreeSet<String>| {
             let mut parsed = others.iter().filter_map(|other| Slo::parse(other).ok());

@@ -1,8 +1,9 @@
 //! The client's side of an HTTP/1.1 connection, driven by whoever waits for the reply.
 //!
-//! hyper's needs a task for each connection, hands every chunk over through a channel, and keeps
-//! buffers that a stream leaves idle nearly all the time. Here an event is one read into a buffer
-//! that the whole thread shares, and no second task is woken.
+//! hyper's client is not used, because it needs a task for each connection, passes every chunk
+//! through a channel, and keeps buffers that a streamed reply leaves idle nearly all the time. Here
+//! a streamed event costs one read into a buffer that the whole thread shares, and no second task
+//! is woken.
 
 #[cfg(test)]
 mod against_hyper;
@@ -50,7 +51,7 @@ impl Connection {
         }
     }
 
-    /// Gives `take` the bytes of one read; none if the server has closed.
+    /// Reads once and passes the bytes to `take`. The slice is empty if the server has closed.
     fn poll_read<T>(
         &mut self,
         context: &mut Context<'_>,
@@ -66,8 +67,10 @@ impl Connection {
 }
 
 impl Pooled for Connection {
-    /// An idle connection has nothing to read, not even its end.
+    /// A read on a healthy idle connection blocks. Data, an error or EOF makes it unusable.
     fn is_open(&mut self) -> bool {
+        // Without `unconstrained`, a task that has used up tokio's cooperative budget would get
+        // `Pending` even from a closed socket.
         let reading = pin!(tokio::task::coop::unconstrained(self.socket.read_u8()));
         reading
             .poll(&mut Context::from_waker(Waker::noop()))
@@ -79,9 +82,10 @@ impl Pooled for Connection {
     }
 }
 
+/// What failed before the head of the reply arrived.
 pub enum Broke {
     Connection(io::Error),
-    /// The body that we were given to send.
+    /// The caller's request body gave an error, so the connection is not at fault.
     Upload,
 }
 
@@ -104,7 +108,8 @@ fn closed_early() -> io::Error {
     )
 }
 
-/// Writes a request until the head of its reply is there.
+/// Sends a request and returns once the head of its reply has arrived. It reads while it writes,
+/// because a server may answer before it has read the whole request.
 pub async fn ask<B>(
     mut connection: Connection,
     sending: Sending<B>,
@@ -112,7 +117,7 @@ pub async fn ask<B>(
 where
     B: Body<Data = Bytes> + Send + Unpin + 'static,
 {
-    let asks_head = sending.asks_head;
+    let is_head_request = sending.asks_head;
     let mut is_reusable = !sending.asks_close;
     let mut sending = Some(sending);
     let mut wire = Vec::new();
@@ -124,6 +129,8 @@ where
             if matches!(sent, Err(Unsent::BodyBroke)) {
                 return Poll::Ready(Err(Broke::Upload));
             }
+            // A failed write is not an error yet. The server may have refused the request early,
+            // and its answer can still be read.
             sending = None;
             is_reusable = is_reusable && sent.is_ok();
         }
@@ -139,7 +146,7 @@ where
         }
     })
     .await?;
-    let (framing, stays_open) = head::framing(&head, asks_head).map_err(io::Error::from)?;
+    let (framing, stays_open) = head::framing(&head, is_head_request).map_err(io::Error::from)?;
     let mut receiving = Receiving {
         connection,
         upload: Upload(None),
@@ -207,7 +214,8 @@ pub struct Receiving {
 }
 
 impl Receiving {
-    /// The request must go on whether or not anyone reads the reply, so here it does get a task.
+    /// Moves the rest of the upload to its own task. The server has answered early, and the upload
+    /// must continue whether or not anyone reads the reply.
     fn while_sending<B: Body<Data = Bytes> + Send + Unpin + 'static>(
         mut self,
         mut sending: Sending<B>,
@@ -228,14 +236,16 @@ impl Receiving {
         }
     }
 
-    /// Keeps what one read brought of the body. `left_over` counts the bytes after the body's end.
+    /// Stores the body bytes of one read. `left_over` counts the bytes after the end of the body.
+    /// No request asked for those, so a connection that has any is not reused.
     fn hold(&mut self, left_over: Result<usize, Malformed>, body: Vec<u8>) {
         self.held = body;
         self.is_malformed = left_over.is_err();
         self.is_reusable &= left_over == Ok(0);
     }
 
-    /// All that one read brought is one frame. What came before a fault is handed on before it.
+    /// Returns the body bytes of one read as one frame. If the body is malformed, the valid bytes
+    /// are returned first, and the error on the next call.
     pub fn poll_frame(
         &mut self,
         context: &mut Context<'_>,
@@ -251,7 +261,7 @@ impl Receiving {
                 };
                 return Poll::Ready(Some(Ok(Frame::trailers(*fields))));
             }
-            let unframe = |wire: &[u8]| {
+            let decode_body = |wire: &[u8]| {
                 if wire.is_empty() {
                     return None;
                 }
@@ -259,13 +269,13 @@ impl Receiving {
                 let left_over = self.framing.feed(wire, &mut body).map(<[u8]>::len);
                 Some((left_over, body))
             };
-            match ready!(self.connection.poll_read(context, unframe))? {
+            match ready!(self.connection.poll_read(context, decode_body))? {
                 Some((left_over, body)) => self.hold(left_over, body),
                 None if self.framing == Framing::UntilClosed => self.framing = Framing::ENDED,
                 None => return Poll::Ready(Some(Err(closed_early()))),
             }
         }
-        // Without spare room, `Bytes` needs no second allocation.
+        // A boxed slice has no spare capacity, so `Bytes` takes it without a second allocation.
         Poll::Ready(Some(Ok(Frame::data(
             std::mem::take(&mut self.held).into_boxed_slice().into(),
         ))))
@@ -283,7 +293,8 @@ impl Receiving {
             .map(|left| left + self.held.len() as u64)
     }
 
-    /// Ends a reply that has ended, and gives its connection if that can serve another request.
+    /// Returns the connection if it can serve another request. Call this only after the whole reply
+    /// has been read.
     pub fn finish(self) -> Option<Connection> {
         let Self {
             connection,
@@ -291,6 +302,7 @@ impl Receiving {
             is_reusable,
             ..
         } = self;
+        // The upload task owns the write half of the socket, so the connection cannot be reused.
         if is_reusable && upload.0.is_some() {
             tokio::spawn(async move {
                 tokio::time::sleep(LINGER).await;
@@ -301,7 +313,8 @@ impl Receiving {
         is_reusable.then_some(connection)
     }
 
-    /// After a switch of protocols: the socket, and what was already read of the new protocol.
+    /// Returns the socket after `101 Switching Protocols`, with the bytes of the new protocol that
+    /// were already read.
     pub fn into_tunnel(self) -> (Box<dyn Socket>, Vec<u8>) {
         (self.connection.socket, self.held)
     }

@@ -1,4 +1,5 @@
-//! The small requests of the pre-flight, and what their refusal means.
+//! Probes are small requests, sent before a replay to learn what the server accepts. This module
+//! builds and sends them, and turns a refusal into an error with advice.
 
 use hyper::header::HeaderValue;
 
@@ -11,20 +12,20 @@ use crate::trace::{Api, Outcome, Part, Reason};
 use crate::wire::outgoing::{Message, Outgoing, Piece};
 use crate::wire::words;
 
-/// The words in each message of a probe.
+/// The number of words in a short message of a probe.
 pub const SHORT: u32 = 4;
-/// OpenAI's Responses API takes no smaller cap.
+/// A low limit on output tokens. It is the lowest that OpenAI's Responses API accepts.
 pub const SMALL_CAP: u32 = 16;
 
 pub struct Prober<'a> {
     pub target: &'a Target,
     pub server: &'a Server,
-    /// What is known so far.
+    /// What the probes so far have learned about how to write a request for this server.
     pub template: Template,
     pub stream: bool,
 }
 
-/// Words that no earlier request had.
+/// Returns `count` random words, so that a probe does not hit the server's prefix cache.
 pub fn text(count: u32) -> String {
     let mut text = String::new();
     words::append(&mut text, rand::random(), count);
@@ -39,6 +40,7 @@ pub fn message(role: Part, text: String) -> Message {
 }
 
 impl Prober<'_> {
+    /// Builds the smallest request of the template's API that carries `user_text`.
     pub fn plain(&self, user_text: String) -> Outgoing<'_> {
         let Template {
             api, model, fields, ..
@@ -55,14 +57,15 @@ impl Prober<'_> {
         }
     }
 
-    /// Sends a probe and gives how it ended, even if it failed.
+    /// Sends a probe and returns how it ended, even if it failed. `run_untimed` retries it while
+    /// the server is busy, and after a failure that may be transient.
     pub async fn try_sending(&self, request: Outgoing<'_>) -> Ended {
         let cap = request.max_tokens * request.n;
         let mut message = target::Message::post(
             request.path(),
             request.into_body(&self.target.options.extra_body),
         );
-        // A recorder in front of the server then keeps probes apart from the traffic.
+        // The class lets a recorder in front of the server tell probes from real traffic.
         message.class = Some(HeaderValue::from_static("tailgate-preflight"));
         Exchange {
             api: self.template.api,
@@ -75,8 +78,9 @@ impl Prober<'_> {
         .await
     }
 
-    /// Sends a probe until the server serves or refuses it. A server that stays busy or silent has
-    /// done neither, which is an error.
+    /// Sends a probe and returns `Ok` if the server served or refused it, since both show what it
+    /// accepts. A server that is unreachable, stays busy or times out shows nothing, so that is an
+    /// error.
     pub async fn send(&self, request: Outgoing<'_>) -> Result<Ended> {
         let ended = self.try_sending(request).await;
         match &ended.failure {
@@ -88,20 +92,21 @@ impl Prober<'_> {
         }
     }
 
+    /// Builds the error for a probe that was not served, with advice on the likeliest cause.
     pub fn refusal(&self, ended: &Ended) -> Error {
         let observed = &ended.observed;
         let listed = &self.server.models;
         let Template { model, api, .. } = &self.template;
-        let what = match (observed.outcome, observed.status) {
+        let lists_only_other_models =
+            !listed.is_empty() && !listed.iter().any(|name| **name == **model);
+        let symptom = match (observed.outcome, observed.status) {
             (_, Some(status @ (401 | 403))) => return server::unauthorised(self.target, status),
             _ if ended.reason == Some(Reason::EndlessReply) => "its reply did not end".into(),
             (Some(Outcome::HttpError), Some(status)) => format!("HTTP {status}"),
             (outcome, _) => outcome.unwrap_or(Outcome::Timeout).to_string(),
         };
         let remedy = match observed.status {
-            Some(400 | 404 | 422)
-                if !listed.is_empty() && !listed.iter().any(|name| **name == **model) =>
-            {
+            Some(400 | 404 | 422) if lists_only_other_models => {
                 format!(
                     "It lists {}. Keep one model's requests with --where model=NAME, and send \
                      them to another with --model NAME or --model RECORDED=NAME",
@@ -121,7 +126,7 @@ impl Prober<'_> {
             _ => "Its log will say why; --dialect and --extra-body change what is sent".into(),
         };
         Error::runtime(format!(
-            "{} does not serve a small {api} request for model `{}` ({what}). {remedy}",
+            "{} does not serve a small {api} request for model `{}` ({symptom}). {remedy}",
             self.target.client.url(),
             model.escape_debug()
         ))

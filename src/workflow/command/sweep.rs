@@ -15,9 +15,10 @@ use crate::workflow::results_folder::FolderCommand;
 use crate::workflow::sweep::Sweeper;
 use crate::workflow::traffic::{TrafficOptions, TrafficOrigin};
 
-const HIGHEST_LEVEL: f64 = 1e9;
+/// Without `--max-level`, the search has no real limit, so this is higher than any server reaches.
+const DEFAULT_MAX_LEVEL: f64 = 1e9;
 
-/// What the user said about the levels to try.
+/// The flags that choose the levels to try. A level is one value of the quantity that `over` names.
 pub struct SearchOptions {
     pub over: Option<Over>,
     pub pace: Option<Pace>,
@@ -39,7 +40,8 @@ pub struct SweepCommand {
 }
 
 impl SearchOptions {
-    /// Without `--over`, a sweep varies the flag that sets the pace, or else the load of its trace.
+    /// Returns the quantity to vary. Without `--over`, that is the concurrency or the rate if the
+    /// user gave one. Otherwise it is the load if there is a trace, and the rate if there is none.
     pub fn over(&self, has_trace: bool) -> Over {
         self.over.unwrap_or(match self.pace {
             Some(Pace::Concurrency(_)) => Over::Concurrency,
@@ -65,6 +67,9 @@ impl SweepCommand {
         let (out, reports) =
             self.out
                 .claim(FolderCommand::Sweep, checksums, &self.traffic.inputs())?;
+        // This schedule is never sent. It shows what a replay would leave out of the real traffic,
+        // so that the user hears of it before the server starts. A sampled trace is acceptable,
+        // because the fleet is sized for all of the traffic.
         let every_request = Load {
             allows_for_sample: true,
             pace: Pace::Rate(1.0),
@@ -77,7 +82,7 @@ impl SweepCommand {
         );
 
         let interrupt = Flag::set_by_signal()?;
-        let (runner, started) = self
+        let (runner, server_guard) = self
             .server
             .start(Some(out.path().join("server.log")), watcher, &interrupt)
             .await?;
@@ -96,7 +101,8 @@ impl SweepCommand {
             watcher,
         };
         let sweep = sweeper.run(runner).await?;
-        drop(started);
+        // This stops the server if tailgate started it, since the reports do not need it.
+        drop(server_guard);
         watcher.say(&format!(
             "The runs and results are in {}; open sweep.html there.",
             out.path().display()
@@ -113,12 +119,13 @@ impl SweepCommand {
                 "--over {over} needs a trace. Give one, or sweep over rate or concurrency"
             )));
         }
+        // The search starts at the user's value for the quantity that it varies.
         let start = match (over, self.search.pace) {
             (Over::Load, None | Some(Pace::Speed(_))) => self.traffic.load.factor,
             (Over::Speed, Some(Pace::Speed(start))) | (Over::Rate, Some(Pace::Rate(start))) => {
                 start
             }
-            (Over::Concurrency, Some(Pace::Concurrency(slots))) => slots.into(),
+            (Over::Concurrency, Some(Pace::Concurrency(start))) => start.into(),
             (_, None) => 1.0,
             _ => {
                 return Err(Error::input(format!(
@@ -129,7 +136,7 @@ impl SweepCommand {
         let mut levels = self.search.levels.clone();
         levels.sort_by(f64::total_cmp);
         levels.dedup();
-        let mut highest = HIGHEST_LEVEL;
+        let mut highest = DEFAULT_MAX_LEVEL;
         if over == Over::Concurrency {
             highest = self.server.options.stop_conditions.max_in_flight as f64;
             if levels

@@ -13,6 +13,7 @@ use crate::trace::{Outcome, Scalar};
 use crate::wire::outgoing::{Outgoing, ServerFields};
 
 const EXPECTATIONS: [&str; 3] = ["contains", "regex", "json"];
+/// The other keys that a row may have. The first four build the prompt, and the rest are ignored.
 const OTHER_KEYS: [&str; 8] = [
     "messages",
     "conversations",
@@ -23,7 +24,8 @@ const OTHER_KEYS: [&str; 8] = [
     "note",
     "class",
 ];
-const DEFAULT_CAP: u32 = 256;
+/// The limit on an answer's tokens if its row gives no output length.
+const DEFAULT_MAX_TOKENS: u32 = 256;
 
 struct Question {
     location: String,
@@ -52,28 +54,31 @@ impl Question {
             return Err(unknown_name("key", unknown, &known));
         }
         let [contains, pattern, json] = EXPECTATIONS.map(|name| record.fields.get(name));
-        let contains = contains.map_or(&[][..], |one| {
-            one.as_array()
-                .map_or(std::slice::from_ref(one), Vec::as_slice)
-        });
+        let contains: &[Value] = match contains {
+            None => &[],
+            Some(Value::Array(texts)) => texts.as_slice(),
+            Some(text) => std::slice::from_ref(text),
+        };
+        let prompt = Prompt::of(record)?;
+        let pattern = pattern.map(|pattern| Regex::new(text_of(pattern).trim()));
+        let pattern = pattern.transpose().map_err(|_| {
+            "its regex is not valid. Mend it; look-around and back-references are not supported"
+        })?;
+        let wants_json = match json {
+            Some(flag) => {
+                bool::parse(text_of(flag).trim()).map_err(|_| "`json` is true or false")?
+            }
+            None => false,
+        };
         let question = Self {
             location: record.location.clone(),
-            prompt: Prompt::of(record)?,
+            prompt,
             contains: contains
                 .iter()
                 .map(|text| text_of(text).trim().to_lowercase())
                 .collect(),
-            pattern: (pattern
-                .map(|pattern| Regex::new(text_of(pattern).trim()))
-                .transpose())
-            .map_err(|_| {
-                "its regex is not valid. Mend it; look-around and back-references are not supported"
-            })?,
-            wants_json: (json
-                .map(|flag| bool::parse(text_of(flag).trim()))
-                .transpose())
-            .map_err(|_| "`json` is true or false")?
-            .unwrap_or(false),
+            pattern,
+            wants_json,
         };
         if question.contains.iter().all(String::is_empty)
             && question.pattern.is_none()
@@ -94,19 +99,20 @@ impl Question {
             && (!self.wants_json || serde_json::from_str::<serde::de::IgnoredAny>(answer).is_ok())
     }
 
-    /// Whether the answer is right; `None` if none came.
+    /// Returns whether the answer is right, or `None` if the request did not succeed.
     async fn ask(
         &self,
         target: &Target,
         template: &Template,
         extra: &Map<String, Value>,
     ) -> Option<bool> {
+        // A replay forces the length of each reply, but an answer must end where the model ends it.
         let fields = ServerFields {
             ignore_eos: false,
             min_tokens: false,
             ..template.fields
         };
-        let cap = self.prompt.output_tokens.unwrap_or(DEFAULT_CAP);
+        let cap = self.prompt.output_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
         let messages = self.prompt.spelled(template, String::new());
         let request = Outgoing::plain(template.api, &template.model, fields, messages, cap);
         let mut message = target::Message::post(request.path(), request.into_body(extra));
@@ -131,7 +137,7 @@ impl EvalSet {
             .map(|(questions, _)| Self(questions))
     }
 
-    /// Where each question stands in its file.
+    /// Returns each question's location in the file, such as `line 3`.
     pub fn places(&self) -> Vec<String> {
         self.0
             .iter()
@@ -147,6 +153,7 @@ impl EvalSet {
         // A temperature of zero keeps chance from deciding a verdict.
         let mut extra = Map::from_iter([("temperature".into(), 0.into())]);
         extra.extend(target.options.extra_body.clone());
+        // `--extra-body` must not force an answer's length, or text would follow the answer.
         extra.retain(|field, _| !["ignore_eos", "min_tokens"].contains(&field.as_str()));
         let mut answers = Vec::new();
         for question in &self.0 {
