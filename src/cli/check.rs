@@ -154,16 +154,16 @@ struct HostArgs {
     #[arg(long, value_name = "COMMAND")]
     candidate_start: Option<String>,
     /// A shell command that stops it; whatever the start command left running then gets SIGTERM
-    #[arg(long, value_name = "COMMAND", requires = "baseline_start")]
+    #[arg(long, value_name = "COMMAND")]
     baseline_stop: Option<String>,
     /// As --baseline-stop
-    #[arg(long, value_name = "COMMAND", requires = "candidate_start")]
+    #[arg(long, value_name = "COMMAND")]
     candidate_stop: Option<String>,
     /// A shell command that succeeds once it is ready, if a list of models does not show that
-    #[arg(long, value_name = "COMMAND", requires = "baseline_start")]
+    #[arg(long, value_name = "COMMAND")]
     baseline_ready: Option<String>,
     /// As --baseline-ready
-    #[arg(long, value_name = "COMMAND", requires = "candidate_start")]
+    #[arg(long, value_name = "COMMAND")]
     candidate_ready: Option<String>,
     /// Give up on a server that is not ready after this long [default: 10m]
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
@@ -182,7 +182,8 @@ fn parse_budget(text: &str) -> Result<Duration, String> {
 }
 
 impl HostArgs {
-    fn of(&self, side: Side) -> Option<Host> {
+    /// Lays the flags of one side over the commands that its table in `--config` gave.
+    fn overriding(&self, side: Side, from_file: Option<Host>) -> Result<Option<Host>> {
         let (start, stop, ready) = match side {
             Side::Baseline => (
                 &self.baseline_start,
@@ -195,14 +196,33 @@ impl HostArgs {
                 &self.candidate_ready,
             ),
         };
-        Some(Host {
-            name_prefix: format!("--{side}-"),
-            start: start.clone()?,
-            stop: stop.clone(),
-            ready: ready.clone(),
-            timeout: DEFAULT_READY_TIMEOUT,
-            log: None,
-        })
+        let mut host = match (start.clone(), from_file) {
+            (None, Some(host)) => host,
+            (Some(start), Some(host)) => Host {
+                name_prefix: format!("--{side}-"),
+                start,
+                ..host
+            },
+            (Some(start), None) => Host {
+                name_prefix: format!("--{side}-"),
+                start,
+                stop: None,
+                ready: None,
+                timeout: DEFAULT_READY_TIMEOUT,
+                log: None,
+            },
+            (None, None) if stop.is_some() || ready.is_some() => {
+                return Err(Error::input(format!(
+                    "--{side}-stop and --{side}-ready go with a start command. Add --{side}-start, \
+                     or leave them out"
+                )));
+            }
+            (None, None) => return Ok(None),
+        };
+        host.stop = stop.clone().or(host.stop);
+        host.ready = ready.clone().or(host.ready);
+        host.timeout = self.ready_timeout.unwrap_or(host.timeout);
+        Ok(Some(host))
     }
 }
 
@@ -210,7 +230,7 @@ impl Args {
     /// What the flags for one side say about its server.
     fn description(&self, side: Side) -> ServerDescription {
         let flags = &self.sides;
-        let host = self.hosts.of(side);
+
         match side {
             Side::Baseline => ServerDescription {
                 models: flags.baseline_model.clone(),
@@ -219,7 +239,7 @@ impl Args {
                 labels: flags.baseline_label.clone(),
                 metrics_url: flags.baseline_metrics_url.clone(),
                 dcgm_url: flags.baseline_dcgm_url.clone(),
-                host,
+                host: None,
             },
             Side::Candidate => ServerDescription {
                 models: flags.candidate_model.clone(),
@@ -228,7 +248,7 @@ impl Args {
                 labels: flags.candidate_label.clone(),
                 metrics_url: flags.candidate_metrics_url.clone(),
                 dcgm_url: flags.candidate_dcgm_url.clone(),
-                host,
+                host: None,
             },
         }
     }
@@ -249,9 +269,7 @@ impl Args {
             &self.sending,
             config,
         )?;
-        if let (Some(host), Some(timeout)) = (&mut setup.host, self.hosts.ready_timeout) {
-            host.timeout = timeout;
-        }
+        setup.host = self.hosts.overriding(side, setup.host)?;
         Ok(Some(setup))
     }
 
@@ -284,7 +302,8 @@ impl Args {
 
 pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
     let config = args.comparison.read()?;
-    args.server.refuse_unused(given)?;
+    args.server.refuse_unused(given, &config)?;
+    super::load::refuse_queue_limit_in_a_closed_loop(given)?;
     let servers = BySide {
         baseline: args.setup(Side::Baseline, args.baseline_address(&config)?, &config)?,
         candidate: args.setup(Side::Candidate, args.candidate.as_deref(), &config)?,
@@ -292,6 +311,7 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
     let mut stored_baselines = Vec::new();
     if servers.baseline.is_none() && !args.baseline.is_empty() {
         given.refuse_prefix("baseline-", "where the baseline is stored runs")?;
+        given.refuse(&["allow-overload"], "where the baseline is stored runs")?;
         stored_baselines.extend(args.baseline.iter().map(PathBuf::from));
     }
     if [&servers.baseline, &servers.candidate]

@@ -30,7 +30,7 @@ const NOT_COMPARED: [&str; 14] = [
 
 /// The kinds of value that are safe to store as they are. Any other could hold a credential or a
 /// text.
-const PLAIN_VALUES: [&str; 17] = [
+const PLAIN_VALUES: [&str; 18] = [
     "API",
     "C",
     "CHOICE",
@@ -48,6 +48,7 @@ const PLAIN_VALUES: [&str; 17] = [
     "SPEC",
     "TOKENS",
     "X",
+    "X,X",
 ];
 
 struct GivenFlag {

@@ -265,3 +265,13 @@ impl ReplicaArgs {
         }
     }
 }
+
+/// Why `--max-queue-growth` has no effect in a closed loop.
+pub const NO_QUEUE: &str = "at a fixed concurrency, where no queue can grow";
+
+pub fn refuse_queue_limit_in_a_closed_loop(given: &GivenFlags) -> Result<()> {
+    if given.has("concurrency") || given.has("as-fast-as-possible") {
+        given.refuse(&["max-queue-growth"], NO_QUEUE)?;
+    }
+    Ok(())
+}

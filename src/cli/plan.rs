@@ -71,7 +71,7 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
             ModelOrigin::File(path)
         }
         None => {
-            args.server.refuse_unused(given)?;
+            args.server.refuse_unused(given, &config)?;
             let address = args.target.expect("--target is required without --server");
             let server = args.server.setup(
                 "--target",

@@ -78,7 +78,8 @@ fn parse_shard(text: &str) -> Result<Shard, &'static str> {
 
 pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
     let config = args.criteria.read()?;
-    args.server.refuse_unused(given)?;
+    args.server.refuse_unused(given, &config)?;
+    super::load::refuse_queue_limit_in_a_closed_loop(given)?;
     let mut traffic =
         args.traffic
             .options(args.shape.or_trace(args.file.clone()), &args.read, &config);

@@ -8,7 +8,7 @@ use crate::units::parse_positive_duration;
 use crate::workflow::host::{DEFAULT_READY_TIMEOUT, Host};
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a [server.NAME] table with a url")]
 pub struct ServerTable {
     url: String,
     model: Option<String>,

@@ -7,7 +7,7 @@ use super::exit::Exit;
 use super::fleet::PriceArgs;
 use super::given::GivenFlags;
 use super::inputs::ReadArgs;
-use super::load::{PaceArgs, SendArgs, TrafficArgs};
+use super::load::{NO_QUEUE, PaceArgs, SendArgs, TrafficArgs};
 use super::outputs::{ReportArgs, Resume};
 use super::server_file::ServerDescription;
 use super::shape::ShapeArgs;
@@ -126,6 +126,7 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
         max_steps: args.max_steps.into(),
     };
     let over = search.over(args.file.is_some());
+    args.server.refuse_unused(given, &config)?;
     refuse_unused(&args, over, given)?;
     let mut traffic = args
         .traffic
@@ -163,7 +164,9 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
 }
 
 fn refuse_unused(args: &Args, over: Over, given: &GivenFlags) -> Result<()> {
-    args.server.refuse_unused(given)?;
+    if over == Over::Concurrency {
+        given.refuse(&["max-queue-growth"], NO_QUEUE)?;
+    }
     if !args.levels.is_empty() {
         given.refuse(&[over.word()], "with --levels, which set it")?;
     }

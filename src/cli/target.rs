@@ -184,7 +184,7 @@ impl ServerArgs {
         })
     }
 
-    pub fn refuse_unused(&self, given: &GivenFlags) -> Result<()> {
+    pub fn refuse_unused(&self, given: &GivenFlags, config: &Config) -> Result<()> {
         if !self.no_metrics {
             return Ok(());
         }
@@ -192,9 +192,10 @@ impl ServerArgs {
             &["baseline-metrics-url", "candidate-metrics-url"],
             "with --no-metrics",
         )?;
-        if ["dcgm-url", "baseline-dcgm-url", "candidate-dcgm-url"]
-            .iter()
-            .any(|flag| given.has(flag))
+        let flags = ["dcgm-url", "baseline-dcgm-url", "candidate-dcgm-url"];
+        let mut described = config.servers.values().map(|server| &server.description);
+        if flags.iter().any(|flag| given.has(flag))
+            || described.any(|server| server.dcgm_url.is_some())
         {
             return Ok(());
         }

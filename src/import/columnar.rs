@@ -6,12 +6,10 @@ use arrow_schema::DataType;
 use serde_json::Value;
 
 use super::DecimalMark;
-use super::imported::Found;
-use super::imported::Import;
+use super::imported::{Found, Import};
 use super::logs::Logs;
 use super::records::Importer;
 use crate::error::{Place, ReadError};
-
 use crate::progress;
 use crate::table::parquet::Reader;
 use crate::trace::any_type;

@@ -165,7 +165,10 @@ where
             http1::ask(connection, sending)
                 .await
                 .map_err(|broke| match broke {
-                    Broke::Connection(cause) => Failure::Broken { cause, reused },
+                    Broke::Connection(cause) => Failure::Broken {
+                        cause,
+                        may_be_unread: reused,
+                    },
                     Broke::Upload => Failure::Upload,
                 })?;
         let body = ReplyBody::of_http1(receiving, &head.headers, self.0.idle.clone());

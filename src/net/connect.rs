@@ -90,19 +90,18 @@ impl Connector {
         let addresses = self.addresses().await?;
         // An address that answers nothing must leave time for the others.
         let timeout = self.timeout / addresses.len().clamp(1, 4) as u32;
-        let mut failure = io::Error::other("the name has no address");
+        let mut failure = None;
         for address in addresses {
             match tokio::time::timeout(timeout, TcpStream::connect(address)).await {
                 Ok(Ok(stream)) => return Ok(stream),
-                // `localhost` has an IPv6 address even where IPv6 is off; that is not the news.
-                Ok(Err(cause)) if address.is_ipv6() && failure.raw_os_error().is_some() => {
-                    drop(cause)
-                }
-                Ok(Err(cause)) => failure = cause,
-                Err(_) => failure = io::ErrorKind::TimedOut.into(),
+                // A name may have an IPv6 address even where IPv6 is off. That error would hide
+                // what went wrong at the addresses before it.
+                Ok(Err(_)) if address.is_ipv6() && failure.is_some() => {}
+                Ok(Err(cause)) => failure = Some(cause),
+                Err(_) => failure = Some(io::ErrorKind::TimedOut.into()),
             }
         }
-        Err(failure)
+        Err(failure.unwrap_or_else(|| io::Error::other("the name has no address")))
     }
 
     async fn addresses(&self) -> io::Result<Vec<SocketAddr>> {

@@ -6,11 +6,11 @@ use std::{fmt, io};
 #[derive(Debug)]
 pub enum Failure {
     Connect(io::Error),
-    /// The connection broke. If it was `reused`, the server may have been closing it and never read
-    /// the request.
+    /// The connection broke.
     Broken {
         cause: io::Error,
-        reused: bool,
+        /// The server may have been closing the connection, and never have read the request.
+        may_be_unread: bool,
     },
     /// The body that we were given to send broke off.
     Upload,

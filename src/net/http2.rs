@@ -48,9 +48,7 @@ fn failure_of(cause: hyper::Error) -> Failure {
     Failure::Broken {
         // Only hyper's own message is kept, because its source can carry bytes from the peer.
         cause: io::Error::other(cause.to_string()),
-        // `reused` tells the caller that the server may never have read the request. HTTP/1.1 has
-        // to infer that from the reuse of a connection, but an HTTP/2 server says so.
-        reused: was_not_begun(&cause),
+        may_be_unread: was_not_begun(&cause),
     }
 }
 

@@ -66,3 +66,15 @@ pub fn set_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
     headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
     headers.insert(header::UPGRADE, protocol);
 }
+
+/// An upstream may give its one length several times. hyper would pass a list on as it is, and
+/// close the connection on a repeated field.
+pub fn merge_repeated_length(headers: &mut HeaderMap) {
+    let mut lengths = header_tokens(headers, header::CONTENT_LENGTH);
+    let first = lengths.next().and_then(|length| length.parse::<u64>().ok());
+    let is_repeated = lengths.next().is_some();
+    drop(lengths);
+    if is_repeated && let Some(length) = first {
+        headers.insert(header::CONTENT_LENGTH, length.into());
+    }
+}

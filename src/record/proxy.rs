@@ -131,6 +131,20 @@ fn upstream_uri(upstream: &BaseUrl, uri: &Uri) -> Option<Uri> {
     upstream.request_target(target.as_str()).parse().ok()
 }
 
+/// Makes a request ask for usage, and says whether it was changed.
+async fn inject_usage(request: &mut Request<Upload>, shared: &Shared) -> bool {
+    let is_compressed = request.headers().contains_key(header::CONTENT_ENCODING);
+    if is_compressed || !request.body_mut().inject_usage(shared).await {
+        return false;
+    }
+    let length = request.body().size_hint().lower();
+    let headers = request.headers_mut();
+    headers.insert(header::CONTENT_LENGTH, length.into());
+    // The added event could not be taken out of a compressed stream.
+    headers.remove(header::ACCEPT_ENCODING);
+    true
+}
+
 /// What is kept of a request while it waits for the upstream's reply.
 struct Pending {
     tap: Option<Tap>,
@@ -142,22 +156,57 @@ struct Pending {
     is_usage_injected: bool,
 }
 
+struct Refusal {
+    status: StatusCode,
+    message: &'static str,
+}
+
 struct Upgrade {
     client: OnUpgrade,
     may_carry_inference: bool,
 }
 
+/// A request that is ready to go to the upstream.
+struct Accepted {
+    request: Request<Upload>,
+    pending: Pending,
+}
+
 impl Proxy {
-    async fn forward(self: Arc<Self>, mut request: Request<Incoming>, open: OpenRequest) -> Reply {
+    /// The request is counted and tapped before the future is first polled. hyper drops the future
+    /// unpolled if the client has already left, and that request must still get its row.
+    fn forward(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        open: OpenRequest,
+    ) -> impl Future<Output = Reply> {
+        let accepted = self.accept(request, open);
+        async move {
+            match accepted {
+                Ok(accepted) => self.ask_upstream(accepted).await,
+                Err(Refusal { status, message }) => error_reply(status, INVALID_REQUEST, message),
+            }
+        }
+    }
+
+    fn accept(
+        &self,
+        mut request: Request<Incoming>,
+        open: OpenRequest,
+    ) -> Result<Box<Accepted>, Refusal> {
         let shared = &self.shared;
         let in_flight = shared.metrics.begin_request();
         if request.method() == Method::CONNECT {
-            let message = "tailgate does not tunnel to other hosts";
-            return error_reply(StatusCode::METHOD_NOT_ALLOWED, INVALID_REQUEST, message);
+            return Err(Refusal {
+                status: StatusCode::METHOD_NOT_ALLOWED,
+                message: "tailgate does not tunnel to other hosts",
+            });
         }
         let Some(uri) = upstream_uri(self.upstream.url(), request.uri()) else {
-            let message = "the path is not valid behind this proxy";
-            return error_reply(StatusCode::BAD_REQUEST, INVALID_REQUEST, message);
+            return Err(Refusal {
+                status: StatusCode::BAD_REQUEST,
+                message: "the path is not valid behind this proxy",
+            });
         };
         let protocol = if request.version() == Version::HTTP_11 {
             headers::upgrade(request.headers())
@@ -171,29 +220,31 @@ impl Proxy {
         let (mut head, body) = request.into_parts();
         let (tap, capture) =
             Tap::begin(shared, &head, uri.path(), body.size_hint().exact()).unzip();
-        let mut upload = Upload::new(body, capture, open.client_wait());
+        let upload = Upload::new(body, capture, open.client_wait());
         self.readdress(&mut head, uri, protocol);
+        Ok(Box::new(Accepted {
+            request: Request::from_parts(head, upload),
+            pending: Pending {
+                tap,
+                open,
+                in_flight,
+                upgrade,
+                is_usage_injected: false,
+            },
+        }))
+    }
 
-        let api = tap.as_ref().map(Tap::api);
-        let may_inject = shared.forwarding.inject_usage
-            && matches!(api, Some(Api::Chat | Api::Completions))
-            && !head.headers.contains_key(header::CONTENT_ENCODING);
-        let is_usage_injected = may_inject && upload.inject_usage(shared).await;
-        if is_usage_injected {
-            let length = upload.size_hint().lower();
-            head.headers.insert(header::CONTENT_LENGTH, length.into());
-            // The added event could not be taken out of a compressed stream.
-            head.headers.remove(header::ACCEPT_ENCODING);
+    async fn ask_upstream(&self, accepted: Box<Accepted>) -> Reply {
+        let shared = &self.shared;
+        let Accepted {
+            mut request,
+            mut pending,
+        } = *{ accepted };
+        let api = pending.tap.as_ref().map(Tap::api);
+        if shared.forwarding.inject_usage && matches!(api, Some(Api::Chat | Api::Completions)) {
+            pending.is_usage_injected = Box::pin(inject_usage(&mut request, shared)).await;
         }
-
-        let pending = Pending {
-            tap,
-            open,
-            in_flight,
-            upgrade,
-            is_usage_injected,
-        };
-        let sending = self.upstream.send(Request::from_parts(head, upload));
+        let sending = self.upstream.send(request);
         match tokio::time::timeout(shared.forwarding.upstream_timeout, sending).await {
             Ok(Ok(reply)) if reply.status() == StatusCode::SWITCHING_PROTOCOLS => {
                 self.open_tunnel(reply, pending)
@@ -227,6 +278,7 @@ impl Proxy {
             && !has_length
             && !head.headers.contains_key(header::TRANSFER_ENCODING);
         headers::remove_hop_by_hop(&mut head.headers);
+        headers::merge_repeated_length(&mut head.headers);
         head.version = Version::HTTP_11;
         if let Some(tap) = &mut pending.tap {
             tap.reply_began(&head);

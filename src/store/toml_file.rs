@@ -12,8 +12,10 @@ pub struct TomlFile<'a>(pub &'a str);
 impl TomlFile<'_> {
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, String> {
         toml::from_str(self.0).map_err(|error| {
-            let problem =
-                with_nearest_name(error.message()).unwrap_or(error.message().trim().into());
+            let message = error.message().trim();
+            let problem = with_nearest_name(message)
+                .or_else(|| without_the_text(message))
+                .unwrap_or(message.into());
             self.at(error.span().map_or(0, |span| span.start), problem)
         })
     }
@@ -48,6 +50,15 @@ impl TomlFile<'_> {
             .map(|value| self.value(value, read))
             .transpose()
     }
+}
+
+/// Rewords serde's message about a misplaced string, which quotes it. It could be a URL with a
+/// password, or a command with a key.
+fn without_the_text(message: &str) -> Option<String> {
+    let (_, expected) = message
+        .strip_prefix("invalid type: string ")?
+        .rsplit_once(", expected ")?;
+    Some(format!("found a string, but expected {expected}"))
 }
 
 /// Rewords serde's message about an unknown name so that it suggests the nearest valid one. serde

@@ -77,7 +77,7 @@ fn pipelined_requests_reach_the_upstream_whole_and_in_order_however_they_are_cut
 fn a_request_whose_end_is_in_doubt_is_refused_and_nothing_after_it_is_read() {
     let (_place, recorder, requests) = set_up();
     let many_fields = "a: b\r\n".repeat(101);
-    let long_field = format!("a: {}\r\n", "b".repeat(300_000));
+    let long_field = format!("a: {}\r\n", "b".repeat(140_000));
     let cases = [
         ("content-length: 1\r\ncontent-length: 2\r\n", 400),
         ("content-length: +0\r\n", 400),
@@ -245,4 +245,46 @@ fn the_recorders_own_lack_of_files_is_not_blamed_on_the_upstream() {
     recorder.wait_for_metric("upstream_failures_total 0");
     recorder.stop();
     assert!(place.rows("trace").is_empty());
+}
+
+#[test]
+fn a_request_whose_client_left_before_it_was_read_gets_its_row() {
+    let (place, recorder, _requests) = set_up();
+    let mut clients = [recorder.connect(), recorder.connect()];
+    clients[0].exchange("GET / HTTP/1.1\r\n\r\n");
+    recorder.signal("STOP");
+    for mut client in clients {
+        client.send(chat("", CHAT));
+    }
+    recorder.signal("CONT");
+    recorder.wait_for_metric("rows_written_total 2");
+    recorder.stop();
+    assert_eq!(
+        column(&place.rows("trace"), "outcome"),
+        serde_json::json!(["cancelled", "cancelled"])
+    );
+}
+
+#[test]
+fn a_length_that_the_upstream_repeats_reaches_the_client_once() {
+    let (place, upstream) = (Place::new(), Upstream::new());
+    let recorder = place.recorder(&upstream.url, "");
+    for fields in [
+        "content-length: 5\r\ncontent-length: 5",
+        "content-length: 5, 5",
+    ] {
+        for (method, body) in [("GET", "hello"), ("HEAD", "")] {
+            let mut client = recorder.connect();
+            client.send(format!("{method} / HTTP/1.1\r\n\r\n"));
+            let (mut server, _) = upstream.next_request();
+            server.send(format!(
+                "HTTP/1.1 200 OK\r\nconnection: close\r\n{fields}\r\n\r\n{body}"
+            ));
+            assert_eq!(
+                client.head().unwrap().headers,
+                ["content-length: 5"],
+                "{method} {fields}"
+            );
+        }
+    }
 }

@@ -126,7 +126,7 @@ fn a_start_that_fails_or_finds_its_port_taken_is_named() {
     let check = |url: &str| {
         place.run(&format!(
             "check trace.parquet --out check --force --baseline {url} --candidate {url} \
-             --baseline-start 'exit 7'"
+             --baseline-start 'exit 7' --candidate-start 'exit 8'"
         ))
     };
     check(&sim.url).assert(3, &["a server already answers"]);
@@ -221,9 +221,113 @@ fn a_server_that_the_config_describes_is_started_asked_and_stopped_by_replay_and
     assert_eq!(labels, &serde_json::json!({"release": "old", "gpu": "L4"}));
 
     run("check trace.parquet --baseline old --candidate new --repeats 1 --out check")
-        .assert(1, &["got worse", "label release differs"]);
+        .assert(1, &["got worse", "release=new", "release=old"]);
     assert_eq!(place.read("events"), "old\nstop\nold\nstop\nnew\nstop\n");
     assert!(TcpStream::connect(address).is_err());
+}
+
+#[test]
+fn a_flag_replaces_one_command_of_a_described_server_and_keeps_the_others() {
+    let place = Place::new();
+    place.small_trace(4, "");
+    write_servers(&place, &[("old", ""), ("new", "")]);
+    let check = |flags: &str| {
+        let sides = "--config servers.toml --baseline old --candidate new";
+        place.run_with(
+            "export KEY=secret;",
+            &format!("check trace.parquet {sides} --out c --force {flags}"),
+        )
+    };
+    check("--baseline-start 'exit 7'").assert(3, &["--baseline-start failed"]);
+    assert_eq!(place.read("events"), "stop\n");
+    place.write("events", "");
+    check("--baseline-ready false --ready-timeout 1s --baseline-stop 'echo halt >>events'")
+        .assert(3, &["not ready"]);
+    assert_eq!(place.read("events"), "old\nhalt\n");
+}
+
+#[test]
+fn a_server_is_not_compared_with_itself_because_it_has_a_start_command() {
+    let place = Place::new();
+    place.small_trace(4, "");
+    let address = write_servers(&place, &[("old", "")]);
+    let one_start =
+        format!("--baseline http://{address} --candidate http://{address} --baseline-start true");
+    for sides in [
+        "--config servers.toml --baseline old --candidate old",
+        &one_start,
+    ] {
+        place
+            .run_with(
+                "export KEY=secret;",
+                &format!("check trace.parquet {sides} --out c"),
+            )
+            .assert(2, &["compared with itself"]);
+    }
+    assert!(!place.path("events").exists());
+}
+
+#[test]
+fn a_url_in_the_wrong_place_of_the_config_is_not_repeated() {
+    let place = Place::new();
+    place.write(
+        "servers.toml",
+        "[server]\nold = 'http://me:zebra@example.com'\n",
+    );
+    let ran = place.run("replay --config servers.toml --target old");
+    ran.assert(
+        2,
+        &["servers.toml", "line 2", "expected a [server.NAME] table"],
+    );
+    assert!(!ran.err.contains("zebra"));
+}
+
+#[test]
+fn a_flag_that_would_be_ignored_is_refused() {
+    let place = Place::new();
+    place.small_trace(4, "");
+    let target = "--target http://127.0.0.1:1";
+    let stored = "--baseline run.parquet --candidate http://127.0.0.1:1 --out c";
+    let cases = [
+        (
+            format!("replay trace.parquet {target} --concurrency 2"),
+            "--max-queue-growth 9s",
+        ),
+        (
+            format!("replay trace.parquet {target} --asap"),
+            "--max-queue-growth 9s",
+        ),
+        (
+            format!("replay trace.parquet {target} --no-metrics"),
+            "--metrics-every 2s",
+        ),
+        (
+            format!("sweep {target} --slo 'e2e:p50<1s' --out s --over concurrency"),
+            "--max-queue-growth 9s",
+        ),
+        (format!("check trace.parquet {stored}"), "--allow-overload"),
+        (
+            format!("check trace.parquet {stored}"),
+            "--baseline-model m",
+        ),
+        (
+            format!("check trace.parquet {stored}"),
+            "--ready-timeout 1s",
+        ),
+        (
+            format!("check trace.parquet {stored}"),
+            "--candidate-stop true",
+        ),
+        (
+            "convert trace.parquet --out copy.parquet".into(),
+            "--peak-by requests",
+        ),
+    ];
+    for (line, flag) in cases {
+        let name = flag.split(' ').next().unwrap();
+        place.run(&format!("{line} {flag}")).assert(2, &[name]);
+    }
+    assert_eq!(place.list("."), ["trace.parquet"]);
 }
 
 #[test]

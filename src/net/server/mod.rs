@@ -4,7 +4,7 @@ mod activity;
 mod socket;
 
 use std::convert::Infallible;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,10 +12,11 @@ use bytes::Bytes;
 use http_body_util::Full;
 use hyper::body::{Body, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use hyper_util::server::conn::auto;
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -23,11 +24,16 @@ use tokio_rustls::TlsAcceptor;
 
 use self::activity::Activity;
 pub use self::activity::{ClientWait, OpenRequest};
+use self::socket::ClientSocket;
 use super::connect::Socket;
 use super::signal::Flag;
 use super::{BUFFER_BYTES, BoxError, CONNECTION_WINDOW, STREAM_WINDOW, poll_when_woken};
 
 const MAX_STREAMS: u32 = 10_000;
+/// The first read of a connection is this small. It shows the protocol and mostly holds the head,
+/// and a burst of new connections leaves its bodies with the kernel until the upstream takes them.
+const FIRST_READ_BYTES: usize = 512;
+const HTTP2_PREFACE_START: &[u8] = b"PRI ";
 /// In a drain, a client that has connected and asked nothing yet gets this long to do so.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 /// Before a connection is cut, hyper gets this long to read what has already arrived on it.
@@ -58,7 +64,7 @@ pub struct ServeOptions {
 /// What all connections of a listener share.
 struct Server<H> {
     options: ServeOptions,
-    http: auto::Builder<TokioExecutor>,
+
     handler: H,
 }
 
@@ -69,11 +75,7 @@ where
     F: Future<Output = Response<B>> + Send + 'static,
     B: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static,
 {
-    let server = Arc::new(Server {
-        options,
-        http: http_settings(),
-        handler,
-    });
+    let server = Arc::new(Server { options, handler });
     let mut connections = JoinSet::new();
     let mut draining = pin!(server.options.drain.wait());
     loop {
@@ -99,13 +101,17 @@ where
     while connections.join_next().await.is_some() {}
 }
 
-fn http_settings() -> auto::Builder<TokioExecutor> {
-    let mut http = auto::Builder::new(TokioExecutor::new());
-    http.http1()
-        .auto_date_header(false)
-        .max_buf_size(BUFFER_BYTES);
-    http.http2()
-        .auto_date_header(false)
+fn http1_settings() -> http1::Builder {
+    let mut http = http1::Builder::new();
+    http.auto_date_header(false)
+        .max_buf_size(BUFFER_BYTES)
+        .max_header_size(BUFFER_BYTES);
+    http
+}
+
+fn http2_settings() -> http2::Builder<TokioExecutor> {
+    let mut http = http2::Builder::new(TokioExecutor::new());
+    http.auto_date_header(false)
         .max_concurrent_streams(MAX_STREAMS)
         // A gateway may cancel all of its requests at once. At hyper's default of 20 resets, that
         // would close the connection and cut the healthy streams on it.
@@ -150,45 +156,92 @@ where
         }
     });
     let mut draining = pin!(draining(&options.drain, &activity));
-    let socket: Box<dyn Socket> = match &options.tls {
-        None => Box::new(socket),
-        Some(acceptor) => tokio::select! {
-            accepted = Box::pin(acceptor.accept(socket)) => match accepted {
-                Ok(stream) => Box::new(stream),
-                Err(cause) => return tracing::debug!(kind = %cause.kind(), "a TLS handshake failed"),
-            },
-            () = &mut client_is_gone => return,
-            () = &mut draining => return,
-        },
+    let opened = tokio::select! {
+        opened = Box::pin(open(socket, options.tls.as_ref())) => opened,
+        () = &mut client_is_gone => return,
+        () = &mut draining => return,
     };
+    let Some(socket) = opened else { return };
+    let is_http2 = socket.buffer().starts_with(HTTP2_PREFACE_START);
     let service = service_fn(|request| {
         // The box frees the handler's memory when the reply's head is there and the stream begins.
         let open = OpenRequest::new(activity.clone());
         let response = Box::pin((server.handler)(request, open));
         async move { Ok::<_, Infallible>(response.await) }
     });
-    let mut connection = pin!(
-        server
-            .http
-            .serve_connection_with_upgrades(TokioIo::new(socket), service)
-    );
-    let interruption = poll_when_woken(async {
-        tokio::select! {
-            () = &mut client_is_gone => Interruption::ClientIsGone,
-            () = &mut draining => Interruption::Drain,
-        }
-    });
-    let interruption = tokio::select! {
-        biased;
-        served = connection.as_mut() => return log_flood(served),
-        interruption = interruption => interruption,
+    let socket = TokioIo::new(socket);
+    let ends = Ends {
+        client_is_gone,
+        draining,
+        activity: &activity,
     };
-    if interruption == Interruption::Drain {
-        connection.as_mut().graceful_shutdown();
-        tokio::select! {
-            served = connection => log_flood(served),
-            () = client_is_gone => {}
-            () = Box::pin(never_asked(&activity)) => {}
+    // Each is boxed, so that a connection takes only the memory of its own protocol.
+    if is_http2 {
+        let connection = Box::pin(http2_settings().serve_connection(socket, service));
+        ends.run(connection, http2::Connection::graceful_shutdown)
+            .await;
+    } else {
+        let connection = Box::pin(
+            http1_settings()
+                .serve_connection(socket, service)
+                .with_upgrades(),
+        );
+        ends.run(connection, http1::UpgradeableConnection::graceful_shutdown)
+            .await;
+    }
+}
+
+/// Makes the TLS handshake, if any, and waits for the client's first bytes.
+async fn open(
+    socket: ClientSocket,
+    tls: Option<&TlsAcceptor>,
+) -> Option<BufReader<Box<dyn Socket>>> {
+    let socket: Box<dyn Socket> = match tls {
+        None => Box::new(socket),
+        Some(acceptor) => match Box::pin(acceptor.accept(socket)).await {
+            Ok(stream) => Box::new(stream),
+            Err(cause) => {
+                tracing::debug!(kind = %cause.kind(), "a TLS handshake failed");
+                return None;
+            }
+        },
+    };
+    let mut socket = BufReader::with_capacity(FIRST_READ_BYTES, socket);
+    socket.fill_buf().await.ok()?;
+    Some(socket)
+}
+
+/// What ends a connection before its client closes it in good order.
+struct Ends<'a, G, D> {
+    client_is_gone: Pin<&'a mut G>,
+    draining: Pin<&'a mut D>,
+    activity: &'a Activity,
+}
+
+impl<G: Future<Output = ()>, D: Future<Output = ()>> Ends<'_, G, D> {
+    /// Runs a connection to its end. In a drain, `close` asks it to end after its open requests.
+    async fn run<C>(mut self, mut connection: Pin<Box<C>>, close: fn(Pin<&mut C>))
+    where
+        C: Future<Output = hyper::Result<()>>,
+    {
+        let interruption = poll_when_woken(async {
+            tokio::select! {
+                () = &mut self.client_is_gone => Interruption::ClientIsGone,
+                () = &mut self.draining => Interruption::Drain,
+            }
+        });
+        let interruption = tokio::select! {
+            biased;
+            served = connection.as_mut() => return log_flood(served),
+            interruption = interruption => interruption,
+        };
+        if interruption == Interruption::Drain {
+            close(connection.as_mut());
+            tokio::select! {
+                served = connection => log_flood(served),
+                () = self.client_is_gone => {}
+                () = Box::pin(never_asked(self.activity)) => {}
+            }
         }
     }
 }
@@ -219,9 +272,9 @@ async fn never_asked(activity: &Activity) {
 
 /// Logs a connection that was closed for too many resets. Any other error is that of a client which
 /// broke its connection, and its request has its own outcome.
-fn log_flood(served: Result<(), BoxError>) {
+fn log_flood(served: hyper::Result<()>) {
     let Err(error) = served else { return };
-    let cause = super::http2_cause(&*error).filter(|cause| cause.is_library());
+    let cause = super::http2_cause(&error).filter(|cause| cause.is_library());
     if cause.and_then(h2::Error::reason) == Some(h2::Reason::ENHANCE_YOUR_CALM) {
         tracing::warn!(
             "closed an HTTP/2 connection whose client reset more than {MAX_STREAMS} streams at \

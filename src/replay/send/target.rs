@@ -137,7 +137,7 @@ impl Target {
             // towards the latency. If the server dropped the request instead, the next requests
             // will show that, as they take new connections.
             Err(Failure::Broken {
-                reused: true,
+                may_be_unread: true,
                 cause,
             }) if cause.kind() != ErrorKind::InvalidData && began.elapsed() < STALE_WITHIN => {
                 *resent = true;

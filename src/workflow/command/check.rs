@@ -259,6 +259,11 @@ impl CheckCommand {
         else {
             return false;
         };
-        !self.starts_servers() && baseline.target.reaches_same_server(&candidate.target)
+        // Two servers can take turns at one address only if each has its own commands.
+        let take_turns = match (&baseline.host, &candidate.host) {
+            (Some(one), Some(other)) => one.name_prefix != other.name_prefix,
+            _ => false,
+        };
+        !take_turns && baseline.target.reaches_same_server(&candidate.target)
     }
 }
