@@ -1,4 +1,4 @@
-//! The thresholds behind every verdict, caveat and capacity. `docs/statistics.md` has the study
+//! The thresholds behind every verdict, caveat and capacity. `docs/performance.md` has the study
 //! that checks them.
 
 // Whether one table can be trusted.

@@ -1,5 +1,5 @@
-//! A simulated inference server. `engine` is its scheduler and knows no clock; `live` runs it in
-//! real time behind HTTP, and `virtual_time` runs a whole trace through it in an instant.
+//! A simulated inference server. `model::engine` is its scheduler and knows no clock. `http`
+//! runs it in real time, and `model::virtual_time` runs a whole trace through it in an instant.
 //!
 //! The simulator predicts nothing about a real server unless its settings were fitted to one.
 
