@@ -24,12 +24,13 @@ use crate::workflow::traffic::TrafficOrigin;
 
 /// Replay a trace on a baseline and a candidate, several times each, and give a verdict
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
-  tailgate check traces/ --baseline http://old:8000 --candidate http://new:8000 --out check/
-  tailgate check traces/ --baseline http://old:8000 --candidate http://new:8000 --out check/ \
-      --budget 10m --replicas 8
-  tailgate check traces/ --baseline old-1.parquet old-2.parquet old-3.parquet --candidate \
-      http://new:8000 --out check/")]
+#[command(after_help = r"Examples:
+  tailgate check traces/ --baseline http://old:8000 \
+      --candidate http://new:8000 --out check/
+  tailgate check traces/ --baseline http://old:8000 \
+      --candidate http://new:8000 --out check/ --budget 10m --replicas 8
+  tailgate check traces/ --baseline old-1.parquet old-2.parquet old-3.parquet \
+      --candidate http://new:8000 --out check/")]
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log
     trace: PathBuf,

@@ -11,9 +11,10 @@ use crate::workflow::read;
 
 /// Compare runs of one trace, class by class, and give a verdict
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
+#[command(after_help = r"Examples:
   tailgate diff baseline.parquet candidate.parquet --html diff.html
-  tailgate diff --baseline old-*.parquet --candidate new-*.parquet --slo 'ttft:p95<500ms'")]
+  tailgate diff --baseline old-*.parquet --candidate new-*.parquet \
+      --slo 'ttft:p95<500ms'")]
 pub struct Args {
     /// The baseline's run
     #[arg(

@@ -10,8 +10,9 @@ use crate::store::Output;
 
 /// Print completions for a shell
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  tailgate completions bash > \
-                        ~/.local/share/bash-completion/completions/tailgate")]
+#[command(after_help = r"Example:
+  tailgate completions bash \
+      > ~/.local/share/bash-completion/completions/tailgate")]
 pub struct CompletionsArgs {
     shell: clap_complete::Shell,
 }

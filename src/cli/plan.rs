@@ -18,10 +18,11 @@ use crate::workflow::traffic::TrafficOrigin;
 
 /// Find how many replicas a trace needs, from a few minutes on one of them or from a model of it
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
-  tailgate plan traces/ --target http://localhost:8000 --slo 'ttft:p95<1s' --hourly-cost 4.2 \
-      --out h100/
-  tailgate plan traces/ --server h100/model.json --slo 'ttft:p95<1s' --load 2 --out doubled/")]
+#[command(after_help = r"Examples:
+  tailgate plan traces/ --target http://localhost:8000 --slo 'ttft:p95<1s' \
+      --hourly-cost 4.2 --out h100/
+  tailgate plan traces/ --server h100/model.json --slo 'ttft:p95<1s' --load 2 \
+      --out doubled/")]
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log
     trace: PathBuf,

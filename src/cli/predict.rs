@@ -15,10 +15,9 @@ use crate::workflow::traffic::TrafficOrigin;
 
 /// Predict a trace's latencies on some replicas of a fitted model, without a server
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  tailgate predict traces/ --server h100.json --replicas 8 --router \
-                  prefix --slo 'ttft:p95<1s'"
-)]
+#[command(after_help = r"Example:
+  tailgate predict traces/ --server h100.json --replicas 8 --router prefix \
+      --slo 'ttft:p95<1s'")]
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log
     trace: PathBuf,

@@ -29,10 +29,9 @@ use crate::units::{
 
 /// Forward traffic unchanged, and keep the scrubbed shape and timing of each request
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  tailgate record --listen 127.0.0.1:8080 --upstream \
-      http://localhost:8000 --out traces/"
-)]
+#[command(after_help = r"Example:
+  tailgate record --listen 127.0.0.1:8080 --upstream http://localhost:8000 \
+      --out traces/")]
 pub struct Args {
     /// The address that clients connect to; port 0 picks a free one
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]

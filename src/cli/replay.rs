@@ -20,10 +20,11 @@ const DEFAULT_CONCURRENCY: u32 = 8;
 
 /// Reissue a trace's requests against a server, and store what was measured
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
-  tailgate replay traces/ --target http://localhost:8000 --out baseline.parquet --speed 2
-  tailgate replay --target http://localhost:8000 --input-tokens 512 --output-tokens 128 \
-      --concurrency 16")]
+#[command(after_help = r"Examples:
+  tailgate replay traces/ --target http://localhost:8000 \
+      --out baseline.parquet --speed 2
+  tailgate replay --target http://localhost:8000 --input-tokens 512 \
+      --output-tokens 128 --concurrency 16")]
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log [default: made-up requests, 8
     /// at a time]

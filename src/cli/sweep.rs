@@ -22,13 +22,13 @@ use crate::workflow::command::sweep::{SearchOptions, SweepCommand};
 /// Find the highest load at which a server meets its SLOs, and what that costs
 #[derive(clap::Args)]
 #[command(
-    after_help = "A search starts at the value of the flag that it varies, or at 1.
+    after_help = r"A search starts at the value of the flag that it varies, or at 1.
 
 Examples:
-  tailgate sweep peak.parquet --target http://localhost:8000 --slo 'ttft:p95<500ms' \
-      --hourly-cost 4.2 --out h100/
-  tailgate sweep --target http://localhost:8000 --slo 'e2e:p95<10s' --over concurrency --levels \
-      1,4,16 --out first/"
+  tailgate sweep peak.parquet --target http://localhost:8000 \
+      --slo 'ttft:p95<500ms' --hourly-cost 4.2 --out h100/
+  tailgate sweep --target http://localhost:8000 --slo 'e2e:p95<10s' \
+      --over concurrency --levels 1,4,16 --out first/"
 )]
 pub struct Args {
     /// A recorder's folder, a Parquet file, a public trace or a log [default: made-up requests]

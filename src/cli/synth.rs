@@ -19,9 +19,9 @@ const DEFAULT_TOOLS: u16 = 8;
 
 /// Make up a trace, from flags or from a mixture of classes
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
-  tailgate synth --requests 1000 --rate 5 --input-tokens 200..2000 --output-tokens 128 --out \
-      trace.parquet
+#[command(after_help = r"Examples:
+  tailgate synth --requests 1000 --rate 5 --input-tokens 200..2000 \
+      --output-tokens 128 --out trace.parquet
   tailgate synth examples/mixtures/rag.toml --duration 10m --out rag.parquet")]
 pub struct Args {
     /// A TOML file of classes; --requests, --rate, --seed and the arrival flags replace its own

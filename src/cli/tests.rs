@@ -36,8 +36,12 @@ fn pages() -> impl Iterator<Item = (PathBuf, String)> {
 fn every_command_is_well_formed_and_has_an_example_that_parses() {
     super::command().debug_assert();
     for command in super::command().get_subcommands() {
+        let examples = command.get_after_help().unwrap().to_string();
+        // A line that the terminal's width made clap wrap could not be pasted into a shell.
+        let mut commands = examples.lines().filter(|line| line.starts_with("  "));
+        assert!(commands.all(|line| line.len() <= 80), "{examples}");
         assert!(
-            check_commands(command.get_after_help().unwrap().to_string().lines()) > 0,
+            check_commands(examples.replace("\\\n", " ").lines()) > 0,
             "{command}"
         );
     }

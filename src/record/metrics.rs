@@ -27,7 +27,7 @@ keywords! {
         Backlog = "backlog",
         /// It still waited for its inspection when the recorder had to stop.
         Shutdown = "shutdown",
-        /// A connection on an inference route that became a tunnel. It may carry any number of requests.
+        /// A connection on an inference route that became a tunnel. It may carry many requests.
         Websocket = "websocket",
         /// The recorder had no file or port left for a connection to the upstream.
         NoSocket = "no_socket",

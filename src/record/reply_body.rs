@@ -148,7 +148,7 @@ impl Download {
         }
     }
 
-    /// Records how the body ended. Bytes that the filter still holds go to the client before `last`.
+    /// Records how the body ended. What the filter still holds goes to the client before `last`.
     fn finish(&mut self, last: Next) -> Next {
         let broke = matches!(last, Some(Err(_)));
         self.end(if broke {

@@ -97,7 +97,7 @@ pub async fn run(folder: &Path, existing: Existing, watcher: &dyn Watcher) -> Re
     Reports::default().deliver_into(&out, &plan(&out, watcher)?, watcher)
 }
 
-/// Records into `folder`. If that is in S3, the files wait in the temporary folder that is returned.
+/// Records into `folder`. If that is in S3, files wait in the temporary folder that is returned.
 fn start_recorder(
     folder: &Path,
     upstream: SocketAddr,
