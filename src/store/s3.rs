@@ -191,7 +191,7 @@ impl Object {
         }
         match self.call(async move |bucket, key| bucket.get_range(&key, 0..length).await) {
             Ok(stored) => stored == content,
-            Err(_) => true,
+            Err(cause) => cause.kind() == ErrorKind::PermissionDenied,
         }
     }
 

@@ -82,7 +82,7 @@ impl PlanCommand {
             ModelOrigin::Probes { server, probe_time } => {
                 let (out, reports) = claim_folder()?;
                 let interrupt = Flag::set_by_signal()?;
-                let (runner, _started) = server
+                let (runner, started) = server
                     .start(Some(out.path().join("server.log")), watcher, &interrupt)
                     .await?;
                 let replica = Replica {
@@ -96,7 +96,9 @@ impl PlanCommand {
                     probe_time: *probe_time,
                     out: &out,
                 };
-                (planner.with_replica(replica).await?, out, reports)
+                let plan = planner.with_replica(replica).await?;
+                server.stop(started, watcher, &interrupt).await;
+                (plan, out, reports)
             }
         };
         watcher.say(&format!(

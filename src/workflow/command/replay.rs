@@ -52,7 +52,7 @@ impl ReplayCommand {
 
         // What was measured is shown even if the disk cannot take it.
         let stored = run_file.map_or(Ok(()), |file| file.store(&mut run));
-        drop(started);
+        server.stop(started, watcher, &interrupt).await;
         let run = Measured::of(&run);
         let report = analysis::report(&run, &self.criteria)?;
         let delivered = reports.deliver(&report, watcher);

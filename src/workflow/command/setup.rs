@@ -42,6 +42,23 @@ impl ServerSetup {
         };
         Ok((runner, started))
     }
+
+    /// Stops the server if `start` started it. One that outlives its stop gets a warning, which
+    /// costs no result.
+    pub(super) async fn stop(
+        &self,
+        started: Option<Started>,
+        watcher: &dyn Watcher,
+        interrupt: &Flag,
+    ) {
+        let (Some(host), Some(started)) = (&self.host, started) else {
+            return;
+        };
+        let runner = RealServer::new(self.target.clone(), watcher, interrupt);
+        if let Err(error) = host.stop(started, "target", &runner, watcher).await {
+            watcher.say(&format!("warning: {error}"));
+        }
+    }
 }
 
 /// Where a `check`, a `sweep` or a `plan` writes.

@@ -82,7 +82,7 @@ impl SweepCommand {
         );
 
         let interrupt = Flag::set_by_signal()?;
-        let (runner, server_guard) = self
+        let (runner, started) = self
             .server
             .start(Some(out.path().join("server.log")), watcher, &interrupt)
             .await?;
@@ -92,7 +92,7 @@ impl SweepCommand {
             search,
             source: &source,
             load: self.traffic.load,
-            options: self.server.options,
+            options: self.server.options.clone(),
             overflow: self.traffic.overflow,
             fleet: self.fleet,
             peak_window: self.peak_window,
@@ -101,8 +101,7 @@ impl SweepCommand {
             watcher,
         };
         let sweep = sweeper.run(runner).await?;
-        // This stops the server if tailgate started it, since the reports do not need it.
-        drop(server_guard);
+        self.server.stop(started, watcher, &interrupt).await;
         watcher.say(&format!(
             "The runs and results are in {}; open sweep.html there.",
             out.path().display()
