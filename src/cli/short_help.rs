@@ -97,6 +97,7 @@ mod tests {
             let help = command.render_help().to_string();
             let flags = help
                 .lines()
+                .take_while(|line| !line.starts_with("Example"))
                 .filter(|line| line.starts_with("      --") || line.starts_with("  -h"))
                 .count();
             assert!(flags <= 16 && help.contains("Example"), "{help}");

@@ -112,6 +112,17 @@ fn a_write_that_fails_half_way_leaves_whole_rows_and_counts_the_rest() {
 
 #[test]
 fn an_object_that_was_stored_and_answered_with_an_error_is_known_as_our_own() {
+    convert_to_a_store_that_fails_once(403).assert(0, &[]);
+}
+
+#[test]
+fn an_object_of_the_same_size_that_fails_to_be_read_is_not_taken_for_our_own() {
+    convert_to_a_store_that_fails_once(400).assert(3, &["it exists already", "is kept in"]);
+}
+
+/// The store keeps the first upload but answers it with an error. It answers a read with
+/// `status_of_reads`.
+fn convert_to_a_store_that_fails_once(status_of_reads: u16) -> crate::support::Ran {
     let place = Place::new();
     place.small_trace(2, "");
     let stored = std::sync::Arc::new(std::sync::Mutex::new(None::<usize>));
@@ -123,6 +134,7 @@ fn an_object_that_was_stored_and_answered_with_an_error_is_known_as_our_own() {
             ("PUT", Some(_)) if is_ours => (412, 0),
             ("HEAD", Some(length)) if is_ours => (200, length),
             ("HEAD", _) => (404, 0),
+            ("GET", _) if is_ours => (status_of_reads, 0),
             _ => (200, 0),
         };
         peer.send(format!(
@@ -131,12 +143,11 @@ fn an_object_that_was_stored_and_answered_with_an_error_is_known_as_our_own() {
         ));
     });
     let variables = format!(
-        "export AWS_ENDPOINT_URL={url} AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b AWS_REGION=r;"
+        "export AWS_ENDPOINT_URL={url} AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b AWS_REGION=r \
+         TMPDIR=.;"
     );
-    place
-        .run_with(
-            &variables,
-            "convert trace.parquet --out s3://bucket/t.parquet",
-        )
-        .assert(0, &[]);
+    place.run_with(
+        &variables,
+        "convert trace.parquet --out s3://bucket/t.parquet",
+    )
 }

@@ -247,6 +247,31 @@ fn a_flag_replaces_one_command_of_a_described_server_and_keeps_the_others() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_replay_warns_of_a_server_that_outlives_its_stop() {
+    let place = Place::new();
+    place.small_trace(4, "");
+    let address = write_servers(&place, &[]);
+    // Like a container, this server is in no process group of ours and has no mark.
+    let start = format!(
+        "env -u TAILGATE_STARTED setsid {} sim --listen {address} & echo $! >pid",
+        env!("CARGO_BIN_EXE_tailgate")
+    );
+    let config = format!("[server.old]\nurl = 'http://{address}'\nstart = '{start}'\n");
+    place.write("servers.toml", config);
+    let ran = place.run(&format!(
+        "replay trace.parquet --target old --config servers.toml --concurrency 4 \
+         --out run.parquet {ANY_LAG}"
+    ));
+    let kill = format!("kill {}", place.read("pid"));
+    std::process::Command::new("sh")
+        .args(["-c", &kill])
+        .status()
+        .unwrap();
+    ran.assert(0, &["still answers, though it was stopped"]);
+}
+
+#[test]
 fn a_server_is_not_compared_with_itself_because_it_has_a_start_command() {
     let place = Place::new();
     place.small_trace(4, "");

@@ -61,6 +61,7 @@ fn flags_come_from_the_environment_logs_are_json_and_ctrl_c_flushes() {
     let help = place.ok("record --help");
     assert_eq!(
         help.lines()
+            .take_while(|line| !line.starts_with("Example"))
             .filter(|line| line.starts_with("      --"))
             .count(),
         help.matches("[env:").count()

@@ -46,7 +46,9 @@ def test_the_official_clients_traffic_replays_exactly_and_a_slower_server_fails(
             print(f"prompts {inputs}\noutputs {outputs}\ncached {cached:.1%}, recorded {original:.1%}")
             assert (outputs["exact"], inputs["requests"]) == (23, 23)
             assert inputs["largest_difference"] <= 3
-            assert original > 0.5 and abs(cached - original) <= 0.01
+            assert original > 0.5 and cached <= original + 0.01
+            # In the second replay, llama.cpp's slots start full, and it may evict one that a later turn needs.
+            assert run == again or cached >= original - 0.01
     with model_server(*SLOWER) as server:
         tailgate("replay", trace, "--target", server.url, "--out", slower)
     code, report = tailgate("diff", baseline, slower)
