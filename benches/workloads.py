@@ -90,8 +90,11 @@ class Trace:
 
     @staticmethod
     def mooncake(requests: int, speed: int) -> "Trace":
+        """Its clock ticks every three seconds, and tailgate would spread each tick's requests. A millisecond apart,
+        they stay a burst for every client."""
         rows = map(json.loads, MOONCAKE.read_text().splitlines()[:requests])
-        return Trace([{**row, "timestamp": round(row["timestamp"] / speed)} for row in rows])
+        ticks = itertools.groupby(rows, lambda row: round(row["timestamp"] / speed))
+        return Trace([{**row, "timestamp": ms + place} for ms, burst in ticks for place, row in enumerate(burst)])
 
     def total(self, field: str) -> int:
         return sum(row[field] for row in self.rows)
