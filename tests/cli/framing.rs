@@ -249,9 +249,14 @@ fn the_recorders_own_lack_of_files_is_not_blamed_on_the_upstream() {
 
 #[test]
 fn a_request_whose_client_left_before_it_was_read_gets_its_row() {
-    let (place, recorder, _requests) = set_up();
+    // This upstream answers no chat, so the outcome is the same however late the signal acts.
+    let (place, upstream) = (Place::new(), Upstream::new());
+    let recorder = place.recorder(&upstream.url, "");
     let mut clients = [recorder.connect(), recorder.connect()];
-    clients[0].exchange("GET / HTTP/1.1\r\n\r\n");
+    clients[0].send("GET / HTTP/1.1\r\n\r\n");
+    let (mut server, _) = upstream.next_request();
+    server.send("HTTP/1.1 204 No Content\r\n\r\n");
+    clients[0].head().unwrap();
     recorder.signal("STOP");
     for mut client in clients {
         client.send(chat("", CHAT));
