@@ -2,7 +2,7 @@
 
 Run it on an idle machine, with the Python that `scripts/install-tools.sh --slow` sets up. Missing peers are
 installed. TAILGATE_BINARY names the binary, by default the release build. TAILGATE_EARLIER_BINARY names a
-second build, which is measured beside it in the rows of `record` and `diff`. A missed goal shows in the
+second build, which is measured beside it in the rows of `record`, `diff` and `report`. A missed goal shows in the
 table; the exit code is 1 only if a measurement failed.
 """
 
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import duckdb
 import peer_tools
+import reading
 import recording
 import replaying
 import scaling
@@ -37,6 +38,8 @@ MEASUREMENTS: dict[str, Callable[[Settings], Iterator[Row | str]]] = {
     "highest-rate": replaying.highest_rate,
     "most-streams": replaying.most_streams,
     "diff": scaling.diff,
+    "read-logs": reading.logs,
+    "read-large-logs": reading.large_logs,
     "scale-tables": scaling.tables,
     "scale-logs": scaling.logs,
     "scale-agents": scaling.agents,

@@ -65,6 +65,11 @@ impl Place {
         }
     }
 
+    pub fn number(self) -> u64 {
+        let (Self::Line(number) | Self::Row(number)) = self;
+        number
+    }
+
     pub fn has(self, problem: impl Display) -> ReadError {
         ReadError::At(self, problem.to_string())
     }
@@ -72,8 +77,7 @@ impl Place {
 
 impl Display for Place {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (Self::Line(number) | Self::Row(number)) = self;
-        write!(out, "{} {number}", self.noun())
+        write!(out, "{} {}", self.noun(), self.number())
     }
 }
 

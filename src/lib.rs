@@ -36,4 +36,6 @@ mod workflow;
 pub use cli::run;
 use error::Error;
 #[cfg(fuzzing)]
+pub use import::robustness::check_file;
+#[cfg(fuzzing)]
 pub use wire::robustness;

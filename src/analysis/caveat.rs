@@ -107,11 +107,12 @@ impl CaveatKind {
 
     fn of_loss(loss: Loss) -> Self {
         match loss {
-            Loss::Dropped | Loss::Unreadable => Self::DroppedRows,
+            Loss::Dropped | Loss::Unreadable | Loss::PassedOver => Self::DroppedRows,
             Loss::Sample => Self::Sample,
-            Loss::EstimatedCounts | Loss::CheckedEstimates | Loss::TokenizerCounts => {
-                Self::EstimatedCounts
-            }
+            Loss::EstimatedCounts
+            | Loss::CheckedEstimates
+            | Loss::TokenizerCounts
+            | Loss::DoubtfulCounts => Self::EstimatedCounts,
             Loss::NoCounts | Loss::RefusedUnsent => Self::NoCounts,
             Loss::NoPrompt | Loss::NoBody | Loss::NoStatus | Loss::NoArrival => Self::NotInTrace,
             Loss::StatedPrefix

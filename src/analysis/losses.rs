@@ -236,6 +236,7 @@ fn of_large_loss(lost: Lost, claim: Claim) -> Caveat {
         (Claim::Recorded, _) if matches!(loss, Loss::Dropped | Loss::Unreadable) => {
             detail.with(Effect::NoPass)
         }
+        (Claim::Recorded, _) if loss == Loss::PassedOver => detail.narrowing(),
         (Claim::Nothing | Claim::Recorded, _) | (_, Harm::None) => detail.note(),
         (_, Harm::Scope) | (Claim::Comparison, Harm::Load) => detail.narrowing(),
         (Claim::Load, Harm::Load) | (_, Harm::Work) => detail.with(Effect::NoPass),

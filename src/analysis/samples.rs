@@ -42,6 +42,8 @@ pub struct Samples {
     pub ideal_reuse: Option<f64>,
     pub tasks: Tasks,
     pub missing: Missing,
+    /// The replicas that the rows name, with the requests of each.
+    pub replicas: BTreeMap<Name, usize>,
     /// When any stream last showed output.
     pub last_output_us: i64,
 }
@@ -202,6 +204,9 @@ impl SamplesBuilder {
         }
         self.asked_tokens += u64::from(row.asked_input().unwrap_or(0));
         self.samples.missing.add(row.missing);
+        if let Some(replica) = &served.replica {
+            *self.samples.replicas.entry(replica.clone()).or_default() += 1;
+        }
         if let Some(us) = served.last_output_us.or(served.ttft_us) {
             self.samples.last_output_us = self.samples.last_output_us.max(row.arrival.0 + us);
         }

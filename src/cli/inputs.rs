@@ -46,9 +46,10 @@ impl WhereArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = READING)]
 pub struct ReadArgs {
-    /// litellm, otlp, langfuse, envoy, dynamo, sglang, bedrock, openrouter, claude-code, codex,
-    /// vllm-bench, sglang-bench, guidellm, aiperf or weka; or csv, jsonl, json or parquet, to
-    /// go by its columns [default: detected]
+    /// litellm, otlp, otel-sdk, jaeger, phoenix, langfuse, envoy, dynamo, sglang, bedrock,
+    /// openrouter, claude-code, codex, opencode, cline, qwen-code, vllm-bench, sglang-bench,
+    /// guidellm, aiperf or weka; or csv, jsonl, json or parquet, to go by its columns [default:
+    /// detected]
     #[arg(long, value_name = "FORMAT", value_parser = InputFormat::parse)]
     input_format: Option<InputFormat>,
     /// For requests whose prompts are unknown: assume that they start with the same TOKENS, or
@@ -61,8 +62,8 @@ pub struct ReadArgs {
     #[arg(long, value_name = "FILE", value_parser = |path: &str| HashKey::read(Path::new(path)))]
     hash_key_file: Option<HashKey>,
     /// Names a column or a path, as in input=usage.0.prompt or ttft=wait:ms. Ours are time, input,
-    /// output, cached, ttft, e2e, status, class, model, stream, session, id …; repeatable.
-    /// With nothing after the =, no column has that meaning
+    /// output, cached, ttft, e2e, status, class, model, replica, stream, session, id …;
+    /// repeatable. With nothing after the =, no column has that meaning
     #[arg(
         long,
         value_name = "OURS=THEIRS",
@@ -73,7 +74,7 @@ pub struct ReadArgs {
     /// The unit of numeric times: s, ms, us, ns or excel
     #[arg(long, value_name = "UNIT", value_parser = TimeUnit::parse)]
     time_unit: Option<TimeUnit>,
-    /// What 01/02/2026 means: dmy or mdy
+    /// What 01/02/26 means: dmy, mdy or ymd
     #[arg(long, value_name = "ORDER", value_parser = DateOrder::parse)]
     date_order: Option<DateOrder>,
     /// The zone of times that name none, such as Europe/Berlin or +02:00 [default: UTC]

@@ -30,11 +30,16 @@ impl BadRows {
                 "{problem}. Mend the {noun}, or leave such rows out with --skip-bad-rows"
             )));
         }
+        self.leave_out(place, problem);
+        Ok(())
+    }
+
+    /// Counts a row that is left out whatever the user has asked for.
+    pub fn leave_out(&mut self, place: Place, problem: &str) {
         self.count += 1;
         if self.first.len() < MOST_NAMED {
             self.first.push(format!("{place}: {problem}"));
         }
-        Ok(())
     }
 
     /// The number of requests that were left out. The remaining rows carry this count.

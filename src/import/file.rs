@@ -6,26 +6,31 @@ use std::path::Path;
 
 use aws_lc_rs::digest;
 
-use super::columnar;
+use super::formats::table::COLUMN_OF_EXPORTS;
 use super::hints::ReadOptions;
-use super::imported::{COLUMN_OF_EXPORTS, Found, Import, Sink};
-use super::logs::Logs;
+use super::importer::Importer;
 use super::merge::Scanned;
+use super::pseudonyms;
+use super::records::columnar;
 use crate::error::{Error, ReadError, Result};
 use crate::table::content::Content;
 use crate::table::{journal, parquet};
-use crate::trace::names::NameFilter;
+
 use crate::trace::{Row, Table};
 use crate::units::counted;
 use crate::{progress, seed, store};
 
 const PARQUET_MAGIC: &[u8] = b"PAR1";
 
-/// The rows of a log go to `logs`, and all others to `sink`.
+/// Takes each row in turn, and may change it.
+pub type Sink<'a> = &'a mut dyn FnMut(&mut Row);
+
+/// The rows of our own Parquet go to `sink`. Those of any other file wait in `importer`, since
+/// further files may repeat them.
 pub fn read(
     path: &Path,
     options: &ReadOptions,
-    logs: &mut Logs,
+    importer: &mut Importer,
     sink: Sink,
 ) -> Result<Table<Scanned>> {
     let unreadable = |cause: io::Error| Error::unreadable(path, &cause);
@@ -45,8 +50,8 @@ pub fn read(
         .map_err(unreadable)?;
     let mut whole = magic.as_slice().chain(&mut stream);
     if magic != PARQUET_MAGIC {
-        let found = super::text::read_text(store::decoded(whole), logs).map_err(in_file)?;
-        return Ok(pass_on(found, stream.finish(), logs, sink));
+        let opened = importer.read_text(store::decoded(whole)).map_err(in_file)?;
+        return importer.end(opened, stream.finish()).map_err(in_file);
     }
     let content = match plain_parquet(path) {
         Some(file) => {
@@ -60,7 +65,7 @@ pub fn read(
         content.map_err(unreadable)?,
         stream.finish(),
         options,
-        logs,
+        importer,
         sink,
     )
     .map_err(in_file)
@@ -70,20 +75,15 @@ fn read_parquet(
     content: Content,
     checksum: String,
     options: &ReadOptions,
-    logs: &mut Logs,
+    importer: &mut Importer,
     sink: Sink,
 ) -> Result<Table<Scanned>, ReadError> {
     let reader = parquet::Reader::new(content)?;
     let manifest = reader.manifest()?;
     if !reader.is_ours() || !options.hints.columns.is_empty() {
-        return Ok(pass_on(
-            columnar::read(&reader, logs)?,
-            checksum,
-            logs,
-            sink,
-        ));
+        let opened = importer.read_parquet(&reader)?;
+        return importer.end(opened, checksum);
     }
-    logs.allow_a_table()?;
     let mut rows = Scanned::default();
     let is_export = reader
         .column_names()
@@ -91,18 +91,19 @@ fn read_parquet(
         .any(|name| name == COLUMN_OF_EXPORTS);
     reader.scan(seed::of_text(&checksum), options.detail, &mut |row| {
         if !is_export {
-            row.shape.session = row
-                .shape
-                .session
-                .map(|name| options.hints.session_hash(&name.to_string()));
             let shape = &mut row.shape;
-            for name in [&mut shape.agent_hash, &mut shape.parent_agent_hash]
-                .into_iter()
-                .flatten()
-            {
-                *name = options.hints.session_hash(&name.to_string());
+            for name in [
+                &mut shape.session,
+                &mut shape.agent_hash,
+                &mut shape.parent_agent_hash,
+            ] {
+                *name = name.map(|name| importer.key.of_name(&name.to_string()));
             }
-            logs.pseudonyms.apply(row);
+            importer.pseudonyms.apply(row);
+        }
+        if let Some(replica) = &mut row.served.replica {
+            *replica = pseudonyms::of_replica(replica, &importer.key);
+            importer.pseudonyms.name_replica(row);
         }
         rows.add(row, &manifest);
         sink(row);
@@ -129,46 +130,14 @@ pub fn is_in_order(path: &Path, options: &ReadOptions) -> bool {
     reader.is_ours() && options.hints.columns.is_empty() && reader.is_in_order().unwrap_or(false)
 }
 
-fn pass_on(found: Found, checksum: String, logs: &mut Logs, sink: Sink) -> Table<Scanned> {
-    let mut import: Import = match found {
-        Found::Table(import) => *import,
-        Found::Log => return logs.end(checksum),
-    };
-    let source = seed::of_text(&checksum);
-    let mut table = Table {
-        checksum,
-        ..import.table.with_rows(Scanned::default())
-    };
-    let mut filter = NameFilter::for_imports();
-    for mut row in &mut import.table.rows {
-        if !import.has_our_names {
-            filter.apply(&mut row);
-        }
-        if !import.has_ids {
-            make_ids_unique(&mut row, source);
-        }
-        if !import.is_export {
-            logs.pseudonyms.apply(&mut row);
-        }
-        table.rows.add(&mut row, &table.manifest);
-        sink(&mut row);
-    }
-    table.notes.extend(filter.note());
-    table.with_manifest_from_rows()
-}
-
-/// Turns the ids that an import gave its rows, which mean something within one file, into ids that
-/// no other source has.
-fn make_ids_unique(row: &mut Row, source: u64) {
-    row.id = seed::id(source, row.id);
-    row.shape.parent_id = row.shape.parent_id.map(|parent| seed::id(source, parent));
-    row.shape.task_start_id = row.shape.task_start_id.map(|start| seed::id(source, start));
-    if row.shape.block_tokens.is_some() {
-        row.shape
-            .prefix_hashes
-            .iter_mut()
-            .for_each(|hash| *hash = seed::mix(source, *hash));
-    }
+/// Whether a file on a disk is a run of ours.
+pub fn is_a_run(path: &Path) -> bool {
+    let reader = || parquet::Reader::unverified(Content::of_file(plain_parquet(path)?).ok()?).ok();
+    reader().is_some_and(|reader| {
+        reader
+            .manifest()
+            .is_ok_and(|manifest| manifest.replay.is_some())
+    })
 }
 
 pub fn read_journal(path: &Path, file: impl Read, sink: Sink) -> Result<Table<Scanned>> {
@@ -247,14 +216,8 @@ pub fn parse_as_text<T>(
                 extension,
             )?);
         }
-        let mut lines = String::new();
-        columnar::each_as_json(
-            &parquet::Reader::new(Content::copied_from(bytes.as_slice())?)?,
-            |_, line| {
-                lines.extend([line, "\n"]);
-                Ok(())
-            },
-        )?;
+        let reader = parquet::Reader::new(Content::copied_from(bytes.as_slice())?)?;
+        let lines: String = columnar::json_lines(&reader, |_| true)?.collect::<Result<_, _>>()?;
         Ok(parse(&lines, "jsonl")?)
     };
     parsed().map_err(|problem: ReadError| Error::in_file(path, problem))

@@ -1,172 +1,293 @@
-//! Reads a folder as one table: a recorder's, or one of logs in any tree of subfolders.
+//! Reads a folder whole, as one table: every file in its tree of subfolders, whatever its name. A
+//! file that gives no rows is named.
 
-use std::collections::BTreeSet;
-use std::io::ErrorKind;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use super::file;
+use super::file::{self, Sink};
 use super::hints::ReadOptions;
-use super::imported::Sink;
-use super::logs::Logs;
+use super::importer::Importer;
 use super::merge::{Scanned, merge};
 use crate::error::{Error, ReadError, Result};
 use crate::store;
 use crate::table::journal;
-use crate::trace::Table;
+use crate::trace::{Loss, Table};
 use crate::units::counted;
 
-const TABLES: [&str; 6] = ["csv", "tsv", "json", "jsonl", "gz", "zst"];
-/// Extensions of files that are read only if they are logs. A rotated log has a number or a date
-/// after its extension.
-const ONLY_LOGS: [&str; 4] = ["log", "ndjson", "txt", "parquet"];
+/// A results folder has this file. Its runs are not traffic.
+const MARK_OF_RESULTS: &str = ".settings.json";
+/// What our commands write beside their tables, in each format.
+const OUR_RESULTS: [&str; 4] = ["report", "sweep", "plan", "model"];
+const MOST_NAMED: usize = 20;
 
-fn has_extension(path: &Path, extensions: &[&str]) -> bool {
-    !store::is_hidden(path)
-        && path
-            .extension()
-            .is_some_and(|extension| extensions.iter().any(|known| extension == *known))
+/// Why a file gave no rows.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Reason {
+    /// It has token counts, in a form that cannot be read without flags.
+    Unreadable,
+    Unknown,
+    NoFile,
+    SideFile,
+    Result,
 }
 
-fn may_be_a_log(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let mut extensions = name.split('.').skip(1);
-    !store::is_hidden(path)
-        && extensions.any(|extension| TABLES.contains(&extension) || ONLY_LOGS.contains(&extension))
+impl Reason {
+    fn words(self) -> &'static str {
+        match self {
+            Self::Unreadable => {
+                "with token counts that cannot be read; `tailgate report FILE` says why"
+            }
+            Self::Unknown => "in no known format",
+            Self::NoFile => "with no content, such as a pipe or a broken link",
+            Self::SideFile => "of the kind that such logs have beside them",
+            Self::Result => "of tailgate's own results",
+        }
+    }
+}
+
+struct Folder<'a> {
+    root: &'a Path,
+    parts: Vec<Table<Scanned>>,
+    /// Each file that was passed over, with the requests that it seems to hold.
+    passed_over: Vec<(PathBuf, Reason, u32)>,
+    /// The error of the likeliest file, for a folder that gives no rows.
+    refusal: Option<(Reason, Error)>,
 }
 
 /// Reads a folder, which recorders may be writing to at the same time.
 pub fn read(
-    folder: &Path,
+    root: &Path,
     options: &ReadOptions,
-    logs: &mut Logs,
+    importer: &mut Importer,
     sink: Sink,
 ) -> Result<Table<Scanned>> {
-    let list = || {
-        store::list(folder)
-            .map(BTreeSet::from_iter)
-            .map_err(|cause| Error::unreadable(folder, &cause))
-    };
     // A journal becomes Parquet before it is removed. Opening the journals first and listing the
     // Parquet files afterwards therefore finds every row, and the names tell which were found
     // twice.
-    let mut journals = Vec::new();
-    for path in list()? {
-        let Some(sealed) = journal::sealed_path(&path) else {
-            continue;
-        };
-        match store::open(&path) {
-            Ok(file) => journals.push((path, sealed, file)),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => {}
-            Err(cause) => return Err(Error::unreadable(&path, &cause)),
-        }
-    }
-    let listed: BTreeSet<PathBuf> = list()?;
-    let files: Vec<_> = listed
-        .iter()
-        .filter(|path| has_extension(path, &["parquet"]))
-        .collect();
-    if files.is_empty() && journals.is_empty() {
-        return read_foreign(folder, &listed, options, logs, sink);
-    }
-    let mut parts = Vec::new();
-    for path in files {
-        match file::read(path, options, logs, sink) {
-            Ok(part) => parts.push(part),
-            // The recorder's retention removed the file after it was listed.
-            Err(Error::NoAccess { .. }) if !list()?.contains(path) => {}
-            Err(error) => return Err(error),
-        }
-    }
-    for (path, _, file) in journals
-        .into_iter()
-        .filter(|(_, sealed, _)| !listed.contains(sealed))
-    {
-        parts.push(file::read_journal(&path, file, sink)?);
-    }
-    let is_our_report = |path: &Path| {
-        ["report.csv", "sweep.csv", "plan.csv"]
-            .iter()
-            .any(|name| path.ends_with(name))
+    let journals = open_journals(&list(root)?)?;
+    let listed = list(root)?;
+    let mut folder = Folder {
+        root,
+        parts: Vec::new(),
+        passed_over: Vec::new(),
+        refusal: None,
     };
-    let others = listed
-        .iter()
-        .filter(|path| has_extension(path, &["csv", "jsonl", "gz", "zst"]) && !is_our_report(path));
-    let mut table = merge(parts);
-    if let others @ 1.. = others.count() {
-        let files = counted(others, "other file");
-        table.notes.push(format!(
-            "read its Parquet files, and passed over {files}. To read those, name them or move \
-             them"
-        ));
+    let results = Vec::from_iter(
+        listed
+            .iter()
+            .filter(|path| path.ends_with(MARK_OF_RESULTS))
+            .filter_map(|path| path.parent()),
+    );
+    let is_in_results = |path: &Path| {
+        results
+            .iter()
+            .any(|results| *results != root && path.starts_with(results))
+    };
+    // Shallow files are read first, because a sub-agent's log lies deeper than its parent's and may
+    // repeat it.
+    let mut files = Vec::from_iter(listed.iter().filter(|path| !store::is_hidden(path)));
+    files.sort_by_key(|path| path.components().count());
+    let (runs, others): (Vec<&PathBuf>, _) = files
+        .into_iter()
+        .partition(|path| is_in_results(path) || file::is_a_run(path));
+    let files_before = importer.formats.len();
+    for path in others {
+        folder.read_file(path, options, importer, sink)?;
     }
+    let journals = journals
+        .into_iter()
+        .filter(|journal| !listed.contains(&journal.sealed) && !is_in_results(&journal.path));
+    for journal in journals {
+        folder
+            .parts
+            .push(file::read_journal(&journal.path, journal.file, sink)?);
+    }
+    // Runs replay traffic, so beside other requests they would count it twice.
+    let has_traffic = folder
+        .parts
+        .iter()
+        .any(|part| part.rows.count > 0 && part.manifest.replay.is_none());
+    for path in runs {
+        if has_traffic || is_in_results(path) {
+            folder.passed_over.push((path.clone(), Reason::Result, 0));
+        } else {
+            folder.read_file(path, options, importer, sink)?;
+        }
+    }
+    (importer.may_force, importer.refused_requests) = (true, None);
+    let has_subfolders = listed.iter().any(|path| path.parent() != Some(root));
+    let has_several_sources = has_subfolders || importer.formats.len() > files_before;
+    if let (Some((_, refusal)), true) = (folder.refusal.take(), folder.parts.is_empty()) {
+        return Err(refusal);
+    }
+    let notes = folder.account_for_the_rest(importer);
+    let mut table = merge(folder.parts);
+    table.rows.has_several_sources = has_several_sources;
+    table.notes.extend(notes);
     Ok(table)
 }
 
-/// Reads a folder that no recorder wrote. Files that are no trace are passed over, because programs
-/// keep settings, scores and large bodies beside their logs. In a folder without logs such a file
-/// is an error.
-fn read_foreign(
-    folder: &Path,
-    at_the_top: &BTreeSet<PathBuf>,
-    options: &ReadOptions,
-    logs: &mut Logs,
-    sink: Sink,
-) -> Result<Table<Scanned>> {
-    let mut below = store::list_below(folder).map_err(|cause| Error::unreadable(folder, &cause))?;
-    // Shallow files are read first, because a sub-agent's log lies deeper than its parent's and may
-    // repeat it.
-    below.sort_by_cached_key(|path| (path.components().count(), path.clone()));
-    let logs_before = logs.files();
-    let mut parts = Vec::new();
-    let mut passed_over = 0;
-    let mut refusal = None;
-    for path in at_the_top
-        .iter()
-        .chain(&below)
-        .filter(|path| may_be_a_log(path))
-    {
-        logs.takes_only_logs = !(at_the_top.contains(path) && has_extension(path, &TABLES));
-        let begun = logs.files();
-        match file::read(path, options, logs, sink) {
+fn list(root: &Path) -> Result<BTreeSet<PathBuf>> {
+    let all = || {
+        Ok(store::list(root)?
+            .into_iter()
+            .chain(store::list_below(root)?)
+            .collect())
+    };
+    all().map_err(|cause| Error::unreadable(root, &cause))
+}
+
+struct Journal {
+    path: PathBuf,
+    /// The Parquet file that it will become.
+    sealed: PathBuf,
+    file: Box<dyn Read>,
+}
+
+fn open_journals(paths: &BTreeSet<PathBuf>) -> Result<Vec<Journal>> {
+    let mut journals = Vec::new();
+    for path in paths {
+        let Some(sealed) = journal::sealed_path(path) else {
+            continue;
+        };
+        match store::open(path) {
+            Ok(file) => journals.push(Journal {
+                path: path.clone(),
+                sealed,
+                file,
+            }),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+            Err(cause) => return Err(Error::unreadable(path, &cause)),
+        }
+    }
+    Ok(journals)
+}
+
+impl Folder<'_> {
+    fn read_file(
+        &mut self,
+        path: &Path,
+        options: &ReadOptions,
+        importer: &mut Importer,
+        sink: Sink,
+    ) -> Result<()> {
+        let has_extension = |known: &[&str]| {
+            path.extension()
+                .is_some_and(|extension| known.iter().any(|known| extension == *known))
+        };
+        let is_our_result = path
+            .file_stem()
+            .is_some_and(|stem| OUR_RESULTS.iter().any(|name| stem == *name));
+        if store::is_special(path) {
+            self.passed_over.push((path.into(), Reason::NoFile, 0));
+            return Ok(());
+        }
+        importer.may_force = path.parent() == Some(self.root)
+            && has_extension(&["csv", "tsv", "json", "jsonl", "gz", "zst"]);
+        importer.refused_requests = Some(0);
+        let files_before = importer.formats.len();
+        let error = match file::read(path, options, importer, sink) {
             Ok(part) => {
-                if !logs.takes_only_logs || logs.files() > begun {
-                    parts.push(part);
+                let is_empty_text = part.manifest.made_by.is_empty() && part.rows.count == 0;
+                self.parts.extend((!is_empty_text).then_some(part));
+                return Ok(());
+            }
+            Err(error) => error,
+        };
+        let requests = importer.refused_requests.unwrap_or(0);
+        let reason = match &error {
+            // The file is a log or a table, and some of its rows have been taken.
+            _ if importer.formats.len() > files_before => return Err(error),
+            // The recorder's retention, or a rotation, removed the file after it was listed.
+            Error::NoAccess { .. } if !store::exists(path).unwrap_or(true) => return Ok(()),
+            Error::InFile {
+                problem: ReadError::NoTrace(_) | ReadError::At(..) | ReadError::Whole(_),
+                ..
+            } if !has_extension(&["parquet"])
+                || matches!(
+                    error,
+                    Error::InFile {
+                        problem: ReadError::NoTrace(_),
+                        ..
+                    }
+                ) =>
+            {
+                if is_our_result {
+                    Reason::Result
+                } else if requests > 0 {
+                    Reason::Unreadable
+                } else {
+                    Reason::Unknown
                 }
             }
-            Err(error) if logs.files() > begun => return Err(error),
-            Err(Error::InFile { .. }) if logs.takes_only_logs => passed_over += 1,
-            Err(
-                error @ Error::InFile {
-                    problem: ReadError::NoTrace(_),
-                    ..
-                },
-            ) => {
-                passed_over += 1;
-                refusal.get_or_insert(error);
+            _ => return Err(error),
+        };
+        self.passed_over.push((path.into(), reason, requests));
+        if reason != Reason::Result
+            && self
+                .refusal
+                .as_ref()
+                .is_none_or(|(likeliest, _)| reason < *likeliest)
+        {
+            self.refusal = Some((reason, error));
+        }
+        Ok(())
+    }
+
+    /// Makes a loss of the files that were passed over, and gives the notes that name them.
+    fn account_for_the_rest(&self, importer: &mut Importer) -> Vec<String> {
+        let side_files = BTreeSet::from_iter(
+            importer
+                .formats
+                .iter()
+                .flatten()
+                .flat_map(|format| format.side_files),
+        );
+        let mut by_reason: BTreeMap<Reason, Vec<String>> = BTreeMap::new();
+        for (path, reason, requests) in &self.passed_over {
+            let whole = format!("/{}", path.display());
+            let is_side_file =
+                *reason <= Reason::Unknown && side_files.iter().any(|part| whole.contains(*part));
+            let reason = if is_side_file {
+                Reason::SideFile
+            } else {
+                *reason
+            };
+            if reason == Reason::Unreadable {
+                let unsaved = &mut importer.collector.tally.unsaved;
+                unsaved.unreadable_requests = unsaved.unreadable_requests.saturating_add(*requests);
             }
-            Err(error) => return Err(error),
+            importer.collector.losses.add_if(
+                matches!(reason, Reason::Unknown | Reason::NoFile),
+                Loss::PassedOver,
+            );
+            let name = path
+                .strip_prefix(self.root)
+                .unwrap_or(path)
+                .to_string_lossy();
+            by_reason
+                .entry(reason)
+                .or_default()
+                .push(name.escape_debug().to_string());
         }
+        let note = |(reason, mut names): (Reason, Vec<String>)| {
+            let files = counted(names.len(), "file");
+            let most = if reason >= Reason::SideFile {
+                3
+            } else {
+                MOST_NAMED
+            };
+            if names.len() > most {
+                names.truncate(most);
+                names.push("and more".into());
+            }
+            format!(
+                "passed over {files} {}: {}",
+                reason.words(),
+                names.join(", ")
+            )
+        };
+        by_reason.into_iter().map(note).collect()
     }
-    logs.takes_only_logs = false;
-    if logs.files() == logs_before {
-        if let Some(refusal) = refusal {
-            return Err(refusal);
-        }
-        if parts.is_empty() {
-            let tables = below.iter().filter(|path| has_extension(path, &TABLES));
-            return Ok(merge(
-                tables
-                    .map(|path| file::read(path, options, logs, sink))
-                    .collect::<Result<_>>()?,
-            ));
-        }
-    }
-    let mut table = merge(parts);
-    if passed_over > 0 {
-        let files = counted(passed_over, "file");
-        table
-            .notes
-            .push(format!("passed over {files} in no known log format"));
-    }
-    Ok(table)
 }

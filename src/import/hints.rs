@@ -1,6 +1,6 @@
 //! What the user says about a file whose content is ambiguous.
 
-use super::logs::InputFormat;
+use super::input_format::InputFormat;
 use super::numbers::DecimalMark;
 use super::prefixes::SharedPrefix;
 use crate::keyword::keywords;
@@ -26,14 +26,6 @@ pub struct Hints {
 }
 
 impl Hints {
-    /// Hashes a session's name. Without a key the hash is not secret, so `Pseudonyms` replaces it
-    /// before anything is stored.
-    pub(super) fn session_hash(&self, name: &str) -> u64 {
-        self.hash_key
-            .as_ref()
-            .map_or_else(|| crate::seed::of_text(name), |key| key.of_name(name))
-    }
-
     /// What the file calls one of our columns, if the user has said.
     pub(super) fn column(&self, ours: &str) -> Option<&str> {
         self.columns
@@ -56,8 +48,9 @@ keywords! {
 
 keywords! {
     DateOrder, "date order" {
-        DayFirst = "dmy",
-        MonthFirst = "mdy",
+        DayMonthYear = "dmy",
+        MonthDayYear = "mdy",
+        YearMonthDay = "ymd",
     }
 }
 

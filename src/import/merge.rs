@@ -14,6 +14,8 @@ const SAME_SHARE: f64 = 0.02;
 #[derive(Default)]
 pub struct Scanned {
     pub count: usize,
+    /// Whether the rows are from a folder that holds more than one recorder's files.
+    pub has_several_sources: bool,
     has_whole_runs: bool,
     losses: Losses,
     /// The least and the greatest share of the traffic that a row's table kept.
@@ -21,13 +23,15 @@ pub struct Scanned {
 }
 
 impl Scanned {
-    pub fn of_log(count: usize) -> Self {
-        Self {
-            count,
-            has_whole_runs: true,
-            ..Self::default()
-        }
+    /// Takes in what is remembered of further rows.
+    pub fn absorb(&mut self, other: &Self) {
+        self.count += other.count;
+        self.has_whole_runs |= other.has_whole_runs;
+        self.losses = self.losses.and(other.losses);
+        let both = self.shares.into_iter().chain(other.shares);
+        self.shares = both.reduce(|one, other| (one.0.min(other.0), one.1.max(other.1)));
     }
+
     /// Counts a row, and copies into it what only the manifest says, so that this survives formats
     /// without a manifest.
     pub fn add(&mut self, row: &mut Row, manifest: &Manifest) {
@@ -72,7 +76,12 @@ pub fn merge(mut parts: Vec<Table<Scanned>>) -> Table<Scanned> {
             has_whole_runs: parts.iter().any(|part| part.rows.has_whole_runs),
             ..Scanned::default()
         },
-        manifest: parts[0].manifest.clone(),
+        manifest: parts
+            .iter()
+            .find(|part| !part.manifest.made_by.is_empty())
+            .unwrap_or(&parts[0])
+            .manifest
+            .clone(),
         checksum: hex::encode(Sha256::digest(checksums.into_iter().collect::<String>())),
         has_only_a_sample_of_gaps: parts.iter().any(|part| part.has_only_a_sample_of_gaps),
         ..Table::default()

@@ -66,6 +66,9 @@ pub fn decimal(text: &str, mark: DecimalMark) -> Option<Billionths> {
 
 /// Reads `text` with a decimal point and with a decimal comma. A known mark rules out the other.
 pub fn readings(text: &str, known: Option<DecimalMark>) -> [Option<Billionths>; 2] {
+    if let Ok(whole) = text.parse::<i64>() {
+        return [Some(Billionths::from(whole) * ONE); 2];
+    }
     [DecimalMark::Point, DecimalMark::Comma].map(|mark| {
         if known.is_none_or(|known| known == mark) {
             decimal(text, mark)
@@ -75,16 +78,19 @@ pub fn readings(text: &str, known: Option<DecimalMark>) -> [Option<Billionths>; 
     })
 }
 
-/// Reads any number. Where the file's decimal mark is unknown, only one reading may be possible.
-pub fn amount(text: &str, mark: Option<DecimalMark>) -> Result<Billionths, String> {
-    match readings(text, mark) {
+/// The number, if it has only one reading. `text` gives its spelling for a message.
+pub fn one_of<'a>(
+    readings: [Option<Billionths>; 2],
+    text: impl Fn() -> std::borrow::Cow<'a, str>,
+) -> Result<Billionths, String> {
+    match readings {
         [Some(point), Some(comma)] if point != comma => Err(format!(
             "{} has two readings; say which with --decimal-mark point or comma",
-            form_of(text)
+            form_of(&text())
         )),
         [point, comma] => point
             .or(comma)
-            .ok_or_else(|| format!("{} is no number", form_of(text))),
+            .ok_or_else(|| format!("{} is no number", form_of(&text()))),
     }
 }
 

@@ -1,13 +1,27 @@
-//! Replaces the names of sessions, agents and applications where the user has given no key.
+//! Replaces the names of sessions, agents, applications and replicas where the user has given no key.
 //!
 //! A random key hides a name, but gives other hashes at each reading, and a schedule depends on
 //! them. So each name is known by the id of the first row that had it. That is the same at each
 //! reading, and holds nothing of the name.
 
 use super::hints::Hints;
+use crate::scrub::HashKey;
 use crate::seed;
 use crate::spill::SpillMap;
-use crate::trace::Row;
+use crate::trace::names::looks_like_a_replica;
+use crate::trace::{Name, Row};
+
+/// Starts the hash that stands for a replica until it is named. No real name has a NUL byte.
+const HIDDEN_REPLICA: char = '\0';
+
+/// A replica's name if that may be stored, and otherwise its hash for `Pseudonyms::name_replica`.
+pub fn of_replica(name: &str, key: &HashKey) -> Name {
+    if looks_like_a_replica(name) {
+        name.into()
+    } else {
+        format!("{HIDDEN_REPLICA}{}", key.of_name(name)).into()
+    }
+}
 
 pub struct Pseudonyms {
     /// `None` if the user has given a key, whose hashes must stay so that separate traces join.
@@ -23,9 +37,6 @@ impl Pseudonyms {
 
     /// Replaces the names in a row, which must have its final id already.
     pub fn apply(&mut self, row: &mut Row) {
-        let Some(by_hash) = &mut self.by_hash else {
-            return;
-        };
         let shape = &mut row.shape;
         let names = [
             &mut shape.session,
@@ -34,15 +45,27 @@ impl Pseudonyms {
             &mut shape.application_hash,
         ];
         for (name, column) in names.into_iter().zip(0..) {
-            let Some(hash) = name else { continue };
-            // A table's sessions may be numbered 1, 2, 3, and the map needs keys that are well
-            // mixed.
-            let key = seed::mix(0, *hash);
-            *hash = by_hash.recall(key).unwrap_or_else(|| {
-                let pseudonym = seed::mix(row.id, column);
-                by_hash.insert(key, pseudonym);
-                pseudonym
-            });
+            *name = name.map(|hash| self.of(hash, seed::mix(row.id, column)));
         }
+    }
+
+    /// Names a replica whose own name may not be stored.
+    pub fn name_replica(&mut self, row: &mut Row) {
+        let replica = row.served.replica.as_deref().unwrap_or_default();
+        if let Some(Ok(hash)) = replica.strip_prefix(HIDDEN_REPLICA).map(str::parse) {
+            let pseudonym = self.of(hash, seed::mix(row.id, u64::MAX));
+            row.served.replica = Some(format!("replica-{:08x}", pseudonym >> 32).into());
+        }
+    }
+
+    /// The pseudonym of a name. A name that has none yet gets `unused`.
+    fn of(&mut self, hash: u64, unused: u64) -> u64 {
+        let Some(by_hash) = &mut self.by_hash else {
+            return hash;
+        };
+        by_hash.recall(hash).unwrap_or_else(|| {
+            by_hash.insert(hash, unused);
+            unused
+        })
     }
 }

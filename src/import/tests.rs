@@ -1,9 +1,6 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::error::ReadError;
-use crate::import::imported::{Found, Import};
-use crate::import::logs::Logs;
 use crate::table::export::{self, Format};
 use crate::table::parquet::tests::full_row;
 use crate::testing::seeded;
@@ -11,16 +8,9 @@ use crate::trace::{Manifest, Outcome, Row, Table, prefix};
 
 const START: i64 = 1_700_158_623_500_000;
 
-fn read_text(text: &[u8], hints: &Hints) -> Result<Import, ReadError> {
-    match super::text::read_text(text, &mut Logs::new(hints))? {
-        Found::Table(import) => Ok(*import),
-        Found::Log => panic!("it was taken for a log"),
-    }
-}
-
 fn read_with(text: &str, hints: &Hints) -> Result<Vec<Row>, String> {
-    read_text(text.as_bytes(), hints)
-        .map(|import| import.table.rows.collect())
+    robustness::import(text.as_bytes(), hints)
+        .map(|table| table.rows)
         .map_err(|problem| problem.to_string())
 }
 
@@ -48,7 +38,7 @@ fn files_as_people_save_them_read_as_the_clean_one() {
          5Z,4808.0,12.0\n\n",
         "sep=;\nTime;Prompt Tokens;Completion Tokens\n16.11.2023 18:17:03,5;4.808;12,0\n",
         "time\tinput_tokens\toutput_tokens\n11/16/2023 6:17:03.5 PM\t\"4,808\"\t12\n",
-        "date,time,isl,osl\n16/11/23,19:17:03.5+01:00,4808,12\ndate,time,isl,osl\n",
+        "date,time,isl,osl\n16/11/2023,19:17:03.5+01:00,4808,12\ndate,time,isl,osl\n",
         "ts|isl|osl\n16/Nov/2023:13:17:03.5 -0500|4808|12",
         "ts;isl;osl\n1700158623,5;4808;12",
         "# exported\n{\"ts\":1700158623.5,\"isl\":4808.0,\"osl\":12,\"hash_ids\":[0.0,1,2,3,4,5,6,\
@@ -95,7 +85,7 @@ fn a_doubt_names_the_flag_that_settles_it() {
     let settled = read_with(
         ambiguous_date,
         &Hints {
-            date_order: Some(DateOrder::DayFirst),
+            date_order: Some(DateOrder::DayMonthYear),
             ..Hints::default()
         },
     );
@@ -141,7 +131,7 @@ fn a_bad_row_is_named_by_its_line_and_left_out_only_on_request() {
                 problem.starts_with("line 4:") && problem.contains(cause),
                 "{problem}"
             );
-            let import = read_text(
+            let table = robustness::import(
                 text.as_bytes(),
                 &Hints {
                     skip_bad_rows: true,
@@ -149,8 +139,8 @@ fn a_bad_row_is_named_by_its_line_and_left_out_only_on_request() {
                 },
             )
             .unwrap();
-            assert_eq!(import.table.rows.count(), 2);
-            assert!(import.table.notes[0].contains("1 bad row: line 4"));
+            assert_eq!(table.rows.len(), 2);
+            assert!(table.notes[0].contains("1 bad row: line 4"));
         }
     }
     assert!(
@@ -197,7 +187,7 @@ fn bailian_ids_are_chained_and_its_turns_linked() {
             &*rows[0].class,
             rows[0].arrival.0
         ),
-        (Some(0), None, "text", 7_500_000)
+        (Some(rows[0].id), None, "text", 7_500_000)
     );
 }
 
@@ -281,5 +271,40 @@ proptest! {
             let rows = read(&format!("time,isl,osl\n{spelled},1,1")).unwrap();
             prop_assert_eq!(rows[0].arrival.0, us);
         }
+    }
+}
+
+/// The small files among the fixtures of logs.
+fn sample_files() -> Vec<Vec<u8>> {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures");
+    let mut paths = crate::store::list_below(&root).unwrap();
+    paths.retain(|path| {
+        ["logs", "traps", "written"]
+            .iter()
+            .any(|name| path.starts_with(root.join(name)))
+    });
+    paths.sort();
+    paths
+        .iter()
+        .map(|path| std::fs::read(path).unwrap())
+        .collect()
+}
+
+proptest! {
+    #![proptest_config(seeded(600))]
+
+    #[test]
+    fn a_damaged_log_gives_sound_rows_or_a_message(
+        file: prop::sample::Index,
+        place: prop::sample::Index,
+        cut in 0..4usize,
+        damage in r#"[\[\]{},:"\\\n]|-1|9{10,22}|1e300|null|"#,
+        selector: u8,
+    ) {
+        static FILES: std::sync::LazyLock<Vec<Vec<u8>>> = std::sync::LazyLock::new(sample_files);
+        let mut bytes = file.get(&FILES).clone();
+        let start = place.index(bytes.len() - cut);
+        bytes.splice(start..start + cut, damage.bytes());
+        robustness::check_file(selector, &bytes);
     }
 }

@@ -2,6 +2,7 @@
 
 use super::grid::{Entry, Grid, Tone, left, right};
 use crate::analysis::{Distribution, Summary, wording};
+use crate::trace::Name;
 use crate::units::{count, counted, latency, percent, quantity, span};
 
 pub fn contents(summary: &Summary) -> String {
@@ -44,28 +45,35 @@ pub fn contents(summary: &Summary) -> String {
             counted(follow_ups.requests, "follow-up")
         )
     });
-    let mut models: Vec<_> = summary.models.iter().collect();
-    models.sort_by_key(|(_, requests)| std::cmp::Reverse(**requests));
-    let with_share = |(model, requests): (&crate::trace::Name, &usize)| {
-        format!(
-            "{model} ({})",
-            percent(crate::units::share(*requests, summary.rows))
-        )
-    };
-    let models = match models[..] {
-        [] => String::new(),
-        [(model, _)] => format!(" The model is {model}."),
-        _ => format!(
-            " The models are {}.",
-            wording::listed(models.into_iter().map(with_share), 8)
-        ),
-    };
+    let models = names_with_shares("model", &summary.models, summary.rows);
+    let replicas = names_with_shares("replica", &summary.replicas, summary.rows);
     format!(
-        "A {} of {} over {}{rate}.{warmup} {tokens}{linked}{models}",
+        "A {} of {} over {}{rate}.{warmup} {tokens}{linked}{models}{replicas}",
         summary.kind,
         counted(summary.rows, "request"),
         span(summary.duration_s)
     )
+}
+
+/// A sentence that lists models or replicas, the busiest first.
+fn names_with_shares(
+    noun: &str,
+    requests_of: &std::collections::BTreeMap<Name, usize>,
+    rows: usize,
+) -> String {
+    let mut names: Vec<_> = requests_of.iter().collect();
+    names.sort_by_key(|(_, requests)| std::cmp::Reverse(**requests));
+    let with_share = |(name, requests): (&Name, &usize)| {
+        format!("{name} ({})", percent(crate::units::share(*requests, rows)))
+    };
+    match names[..] {
+        [] => String::new(),
+        [(name, _)] => format!(" The {noun} is {name}."),
+        _ => format!(
+            " The {noun}s are {}.",
+            wording::listed(names.into_iter().map(with_share), 8)
+        ),
+    }
 }
 
 pub fn lengths(summary: &Summary) -> Grid {

@@ -64,6 +64,12 @@ impl<T: Pod> SpillVec<T> {
         }
     }
 
+    pub fn append(&mut self, other: &Self) {
+        for (page, within) in Self::split_at_pages(0..other.len) {
+            self.extend_from_slice(&other.items_in_page(page, within));
+        }
+    }
+
     #[inline]
     fn page_with_room(&mut self) -> &mut Vec<T> {
         if self.len.is_multiple_of(Self::PER_PAGE) {

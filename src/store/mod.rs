@@ -106,6 +106,11 @@ fn subfolders(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(folders.map(fs::DirEntry::path).collect())
 }
 
+/// Whether a path on a disk is a pipe, a device or a broken link. Opening a pipe may wait for ever.
+pub fn is_special(path: &Path) -> bool {
+    !is_remote(path) && !path.is_file() && path.symlink_metadata().is_ok()
+}
+
 pub fn is_hidden(path: &Path) -> bool {
     path.file_name()
         .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))

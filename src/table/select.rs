@@ -140,18 +140,26 @@ pub fn peak(rows: &Rows, length: Duration, by: Busy) -> Rows {
 /// Spreads rows that share a timestamp evenly over the clock tick that follows it, and never past
 /// the next timestamp, so their order stays.
 pub fn spread(rows: &Rows, tick: Duration) -> Rows {
-    let mut arrivals = rows.arrivals().peekable();
-    let ties = std::iter::from_fn(|| {
+    rows.iter()
+        .zip(spread_times(rows.arrivals(), tick))
+        .map(|(row, arrival)| Row { arrival, ..row })
+        .collect()
+}
+
+/// As `spread`, for times that are in order.
+pub fn spread_times(
+    arrivals: impl Iterator<Item = Time>,
+    tick: Duration,
+) -> impl Iterator<Item = Time> {
+    let mut arrivals = arrivals.peekable();
+    let ties = std::iter::from_fn(move || {
         let start = arrivals.next()?;
         let size = 1 + std::iter::from_fn(|| arrivals.next_if_eq(&start)).count() as i128;
         let room_us = arrivals.peek().map_or(i64::MAX, |next| next.0 - start.0);
         let width = i128::from(units::micros(tick).min(room_us));
         Some((0..size).map(move |index| Time(start.0 + (width * index / size) as i64)))
     });
-    rows.iter()
-        .zip(ties.flatten())
-        .map(|(row, arrival)| Row { arrival, ..row })
-        .collect()
+    ties.flatten()
 }
 
 #[cfg(test)]

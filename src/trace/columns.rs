@@ -65,14 +65,14 @@ macro_rules! columns {
 
         impl Row {
             /// Appends the values that are set, each after the number of its column.
-            pub(super) fn pack(&self, out: &mut Vec<u8>) {
+            pub fn pack(&self, out: &mut Vec<u8>) {
                 $(if !self$(.$group)?.$name.is_blank() {
                     out.push(Number::$name as u8);
                     self$(.$group)?.$name.pack(out);
                 })*
             }
 
-            pub(super) fn unpack(mut bytes: &[u8]) -> Self {
+            pub fn unpack(mut bytes: &[u8]) -> Self {
                 let mut row = Self::default();
                 while let Some(&number) = bytes.split_off_first() {
                     match number {
@@ -166,6 +166,7 @@ columns! {
     sample_share,
     dropped_requests in missing,
     unreadable_requests in missing,
+    replica in served,
 }
 
 impl<'a> Deserialize<'a> for Row {

@@ -42,6 +42,10 @@ losses! {
     Dropped = "dropped", Load, "the recorder or the import dropped them, and they have no row";
     Unreadable = "unreadable", Work,
         "they have no row, as they were too large or in a form that cannot be read";
+    PassedOver = "passed_over", Scope,
+        "files in their folder could not be read, and show no sign of holding requests";
+    DoubtfulCounts = "doubtful_counts", Scope,
+        "the log leaves open whether their token counts are whole, or count some tokens twice";
     Sample = "sample", Load, "they are only a sample of the traffic, and the rest was not sent";
     EstimatedCounts = "estimated_counts", Load,
         "the trace's token counts are estimates, which miss hidden reasoning";

@@ -15,7 +15,7 @@ const KEY_PREFIXES: [&str; 9] = [
     "sk-", "sk_", "hf_", "ghp_", "gsk_", "xai-", "nvapi-", "AIza", "eyJ",
 ];
 
-/// Starts the digest that `NameFilter::disguise` puts in place of a rejected name. No real name has
+/// Starts the digest that `NameFilter` puts in place of a rejected name. No real name has
 /// a NUL byte.
 const REJECTED_MARKER: &str = "\0rejected:";
 
@@ -79,6 +79,23 @@ pub fn of_served_model(text: &str) -> Name {
     }
 }
 
+/// Whether a replica's name may be stored. An address may not, since it maps a private network.
+pub fn looks_like_a_replica(text: &str) -> bool {
+    let is_octet = |part: &&str| part.parse::<u8>().is_ok();
+    let parts = Vec::from_iter(text.split(['-', '_']));
+    // A cloud's hosts have names such as ip-10-0-3-7.
+    let spells_an_address = parts.windows(4).any(|four| four.iter().all(is_octet));
+    looks_like_a_label(text, MAX_MODEL_BYTES) && !text.contains([':', '.']) && !spells_an_address
+}
+
+fn disguised_if(is_rejected: bool, name: &str) -> Name {
+    if is_rejected {
+        format!("{REJECTED_MARKER}{:x}", seed::of_text(name)).into()
+    } else {
+        name.into()
+    }
+}
+
 /// Replaces the names of classes and models that may not be stored by numbers, so that they stay
 /// distinct.
 pub struct NameFilter {
@@ -98,6 +115,15 @@ impl NameFilter {
             is_class: |class| looks_like_a_label(class, MAX_CLASS_BYTES),
             is_model: looks_like_a_model,
             ..Self::for_our_tables()
+        }
+    }
+
+    /// The filter for rows whose rejected names another filter has disguised.
+    pub fn for_disguised_names() -> Self {
+        Self {
+            is_class: |_| true,
+            is_model: |_| true,
+            ..Self::for_imports()
         }
     }
 
@@ -145,18 +171,14 @@ impl NameFilter {
         self.changed_rows += usize::from(renames || model.is_some());
     }
 
-    /// Replaces rejected names by marked digests, so that they never reach the temporary file in
-    /// which a row waits for `apply`. Every filter rejects the marker.
-    pub fn disguise(&self, row: &mut Row) {
-        let digest = |name: &str| Name::from(format!("{REJECTED_MARKER}{:x}", seed::of_text(name)));
-        if self.rejects_class(&row.class) {
-            row.class = digest(&row.class);
-        }
-        if let Some(model) = &mut row.shape.model
-            && self.rejects_model(model)
-        {
-            *model = digest(model);
-        }
+    /// A class's name or, if that is rejected, a marked digest. A rejected name then never reaches
+    /// the temporary file in which its row waits for `apply`. Every filter rejects the marker.
+    pub fn disguised_class(&self, class: &str) -> Name {
+        disguised_if(self.rejects_class(class), class)
+    }
+
+    pub fn disguised_model(&self, model: &str) -> Name {
+        disguised_if(self.rejects_model(model), model)
     }
 
     pub fn note(&self) -> Option<String> {

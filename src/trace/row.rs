@@ -126,6 +126,8 @@ pub struct Measurement {
     pub status: Option<u16>,
     /// In a run: the model that the reply named.
     pub served_model: Option<Name>,
+    /// The replica that served the request, where a log names it.
+    pub replica: Option<Name>,
 
     pub input_tokens: Option<u32>,
     pub output_tokens: Option<u32>,

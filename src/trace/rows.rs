@@ -143,16 +143,6 @@ impl Rows {
             .collect()
     }
 
-    /// As `iter`, for a caller that must own its iterator.
-    pub fn drain(self) -> impl Iterator<Item = Row> {
-        const AT_A_TIME: usize = 256;
-        let starts = (0..self.len()).step_by(AT_A_TIME);
-        starts.flat_map(move |start| {
-            self.range(start..self.len().min(start + AT_A_TIME))
-                .collect::<Vec<_>>()
-        })
-    }
-
     pub fn arrivals(&self) -> impl DoubleEndedIterator<Item = Time> + Clone {
         self.entries.iter().map(|entry| Time(entry.arrival_us))
     }
@@ -212,11 +202,6 @@ impl RowsBuilder {
     pub fn push_ranked(&mut self, row: &Row, rank: u32) {
         let entry = self.store(row, rank);
         self.rows.entries.push(entry);
-    }
-
-    pub fn replace(&mut self, index: usize, row: &Row) {
-        let entry = self.store(row, 0);
-        self.rows.entries.set(index, entry);
     }
 
     fn store(&mut self, row: &Row, rank: u32) -> Entry {

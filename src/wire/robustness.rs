@@ -50,7 +50,7 @@ pub fn check_reply(selector: u8, step: usize, bytes: &[u8]) {
 /// A request is read or refused, and injection changes nothing but its one field.
 pub fn check_request(selector: u8, bytes: &[u8]) {
     let api = Api::ALL[usize::from(selector) % Api::ALL.len()];
-    super::json::mend_lone_surrogates(&mut bytes.to_vec());
+
     let shape = |bytes: &[u8]| {
         let body = Json::parse(bytes)?;
         let request = Request::read(api, "/v2/models/m/generate", &body)?;

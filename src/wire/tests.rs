@@ -159,10 +159,9 @@ fn a_stream_that_breaks_between_two_choices_is_truncated() {
 
 #[test]
 fn half_a_character_does_not_make_a_prompt_unreadable() {
-    let mut bytes = br#""\ud83d\ude00 \ud83d \\ud83d \ude00""#.to_vec();
-    json::mend_lone_surrogates(&mut bytes);
+    let bytes = br#""\ud83d\ude00 \ud83d \\ud83d \ude00""#;
     assert_eq!(
-        Json::parse(&bytes).unwrap().text(),
+        Json::parse(bytes).unwrap().text(),
         Some("😀 \u{fffd} \\ud83d \u{fffd}")
     );
 }

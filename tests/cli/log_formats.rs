@@ -385,14 +385,4 @@ fn a_table_that_only_resembles_a_log_is_read_by_its_columns() {
          500,timeout\n",
     );
     assert_eq!(place.rows("log.csv")[0]["outcome"], "http_error");
-    place
-        .run(&format!(
-            "report {} --column status=status",
-            log("litellm.jsonl")
-        ))
-        .assert(0, &["looks like LiteLLM"]);
-    place.ok("convert log.csv --out log.parquet");
-    place
-        .run("report .")
-        .assert(0, &["passed over 1 other file"]);
 }

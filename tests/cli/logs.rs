@@ -49,9 +49,7 @@ fn a_prompt_holds_what_went_through_the_cache_once() {
         "log.csv",
         "time_s,input_tokens,output_tokens,cached_tokens\n0,15,9,63000\n",
     );
-    place
-        .run("report log.csv")
-        .assert(2, &["line 2", "more cached tokens than input"]);
+    assert_eq!(place.rows("log.csv")[0]["input_tokens"], 63_015);
 }
 
 #[test]
@@ -75,7 +73,7 @@ fn the_lines_of_one_request_are_one_row() {
     );
     place
         .run(&format!("report log.jsonl {flags}"))
-        .assert(0, &["1 row repeated the id"]);
+        .assert(0, &["merged 1 record"]);
     place.write("chats.csv", "time_s,isl,osl,chat_id\n0,9,9,7\n1,9,9,7\n");
     assert_eq!(place.rows("chats.csv").len(), 2, "a chat is many requests");
 }
@@ -104,7 +102,7 @@ fn calls_for_no_text_are_left_out_and_counted() {
     );
     place
         .run("report log.jsonl")
-        .assert(0, &["1 row had no request for text"]);
+        .assert(0, &["such as for an image (1)"]);
 }
 
 #[test]
@@ -255,9 +253,7 @@ fn counts_that_leave_tokens_out_are_completed_or_refused() {
     let header = "time_s,input_tokens,output_tokens,cache_read_tokens,cache_creation_tokens";
     for counts in ["63000,0", "0,63000"] {
         let place = place_with("log.csv", &format!("{header}\n0,15,9,{counts}\n"));
-        place
-            .run("report log.csv")
-            .assert(2, &["line 2", "--column cache_read=NAME"]);
+        assert_eq!(place.rows("log.csv")[0]["input_tokens"], 63_015);
         let flags = "--column cache_read=cache_read_tokens,cache_write=cache_creation_tokens";
         assert_eq!(
             place.rows(&format!("log.csv {flags}"))[0]["input_tokens"],

@@ -63,6 +63,9 @@ pub struct Summary {
     pub follow_ups: Option<FollowUps>,
     /// The models that were asked for, with the requests for each.
     pub models: BTreeMap<Name, usize>,
+    /// The replicas that a log names, with the requests that each served.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub replicas: BTreeMap<Name, usize>,
     pub total: ClassSummary,
     pub classes: Vec<ClassSummary>,
     pub audit: Option<Audit>,
@@ -119,6 +122,7 @@ impl Summary {
                 linked: all.tasks.linked,
             }),
             models,
+            replicas: all.replicas.clone(),
             total,
             classes,
             audit: table.is_run().then(|| Audit::of(table)),

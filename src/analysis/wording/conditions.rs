@@ -45,6 +45,8 @@ fn condition(detail: &CaveatDetail) -> String {
             Loss::NoPrompt => "without shared prefixes",
             Loss::AssumedPrefix | Loss::StatedPrefix => "with assumed prefixes",
             Loss::Excerpt => "on parts of the trace",
+            Loss::PassedOver => "without some files of the folder",
+            Loss::DoubtfulCounts => "with token counts that the log leaves in doubt",
             Loss::NoBody => "without request options",
             Loss::Streamed => "with replies streamed",
             Loss::EstimatedCounts | Loss::CheckedEstimates | Loss::TokenizerCounts => {

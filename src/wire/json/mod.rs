@@ -2,16 +2,15 @@
 //! gives nothing. Servers and clients disagree on too many details for fixed structs, and unlike
 //! `serde_json::Value` this copies no prompt and has a bound on its size.
 
+mod numbers;
 mod parser;
 mod text;
 mod value;
 
+pub use parser::Fault;
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 use std::ops::Index;
-use std::sync::LazyLock;
-
-use memchr::memmem::Finder;
 pub use text::Text;
 pub use value::Json;
 
@@ -20,7 +19,7 @@ const MAX_VALUES: usize = 1_200_000;
 
 impl<'a> Json<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        Self::parse_within(bytes, MAX_VALUES)
+        parser::parse(simdutf8::basic::from_utf8(bytes).ok()?, MAX_VALUES)
     }
 
     /// Parses `bytes`, and also gives the byte at which each item of the outermost object's list
@@ -33,13 +32,9 @@ impl<'a> Json<'a> {
         )
     }
 
-    /// Parses without a limit on values. This is for files, whose readers have bounded their size.
-    pub fn parse_any_size(bytes: &'a [u8]) -> Option<Self> {
-        Self::parse_within(bytes, usize::MAX)
-    }
-
-    fn parse_within(bytes: &'a [u8], most_values: usize) -> Option<Self> {
-        parser::parse(simdutf8::basic::from_utf8(bytes).ok()?, most_values)
+    /// Parses a record of a file. Its tree may take a few times the size of `bytes`.
+    pub fn parse_record(bytes: &'a [u8]) -> Result<Self, Fault> {
+        parser::parse_record(simdutf8::basic::from_utf8(bytes).map_err(|_| Fault::NotUtf8)?)
     }
 
     pub fn object(fields: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
@@ -58,6 +53,8 @@ impl<'a> Json<'a> {
             Self::Bool(flag) => Json::Bool(*flag),
             Self::Number(number) => Json::Number(*number),
             Self::Text(_) | Self::LongText(_) => self.text_or_empty().into(),
+            Self::LongInteger(digits) => Json::LongInteger(Cow::Borrowed(digits)),
+            Self::LongList(list) => Json::LongList(Box::new(numbers::LongList::new(list.spelling))),
             Self::List(items) => Json::List(items.iter().map(Self::borrowed).collect()),
             Self::Object(_) => {
                 Json::object(self.fields().map(|(name, value)| (name, value.borrowed())))
@@ -134,10 +131,22 @@ impl<'a> Json<'a> {
     }
 
     pub fn items(&self) -> &[Self] {
-        if let Self::List(items) = self {
-            items
-        } else {
-            &[]
+        match self {
+            Self::List(items) => items,
+            Self::LongList(list) => list.items(),
+            _ => &[],
+        }
+    }
+
+    pub fn is_list(&self) -> bool {
+        matches!(self, Self::List(_) | Self::LongList(_))
+    }
+
+    /// As `items`, without making a tree of a long list of numbers.
+    pub fn each_item(&self, mut visit: impl FnMut(&Json)) {
+        match self {
+            Self::LongList(list) => list.numbers().for_each(|number| visit(&number)),
+            _ => self.items().iter().for_each(visit),
         }
     }
 
@@ -146,63 +155,10 @@ impl<'a> Json<'a> {
         match self {
             Self::Null => "".into(),
             Self::Text(_) | Self::LongText(_) => self.text_or_empty().into(),
+            Self::LongInteger(digits) => Cow::Borrowed(digits),
             other => other.to_string().into(),
         }
     }
-}
-
-/// Replaces the half of a character that JavaScript leaves when it cuts a string. Servers take it,
-/// and serde_json does not.
-pub fn mend_lone_surrogates(bytes: &mut [u8]) {
-    let unit_at = |bytes: &[u8], at: usize| {
-        let digits = bytes.get(at..at + 6)?.strip_prefix(b"\\u")?;
-        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
-    };
-    let mut next = 0;
-    while let Some(at) = bytes
-        .get(next..)
-        .and_then(|rest| memchr::memchr(b'\\', rest))
-        .map(|offset| next + offset)
-    {
-        next = at + 2;
-        match unit_at(bytes, at) {
-            Some(0xd800..0xdc00) if matches!(unit_at(bytes, at + 6), Some(0xdc00..0xe000)) => {
-                next = at + 12
-            }
-            Some(0xd800..0xe000) => bytes[at + 2..at + 6].copy_from_slice(b"fffd"),
-            _ => {}
-        }
-    }
-}
-
-/// Python writes `NaN` and `Infinity`, which JSON lacks. They become null.
-pub fn mend_python_numbers(text: &mut Vec<u8>) {
-    const WORDS: [&[u8]; 3] = [b"NaN", b"Infinity", b"-Infinity"];
-    static FINDERS: LazyLock<[Finder; 2]> = LazyLock::new(|| [WORDS[0], WORDS[1]].map(Finder::new));
-    if FINDERS.iter().all(|finder| finder.find(text).is_none()) {
-        return;
-    }
-    let mut repaired = Vec::with_capacity(text.len());
-    let mut rest = text.as_slice();
-    let mut is_in_string = false;
-    while let Some(&byte) = rest.first() {
-        let word = WORDS
-            .iter()
-            .find(|word| !is_in_string && rest.starts_with(word));
-        let length = match word {
-            Some(word) => word.len(),
-            None if byte == b'\\' => rest.len().min(2),
-            None => 1,
-        };
-        is_in_string ^= byte == b'"';
-        repaired.extend_from_slice(if word.is_some() {
-            b"null"
-        } else {
-            &rest[..length]
-        });
-        rest = &rest[length..];
-    }
-    *text = repaired;
 }
 
 impl<'a> From<&'a str> for Json<'a> {
@@ -246,6 +202,16 @@ impl fmt::Display for Json<'_> {
                     out.write_str(chunk)?;
                 }
                 out.write_char('"')
+            }
+            Self::LongInteger(digits) => numbers::float(digits)
+                .map_or(Json::Null, Json::Number)
+                .fmt(out),
+            Self::LongList(list) => {
+                out.write_char('[')?;
+                for (index, number) in list.numbers().enumerate() {
+                    write!(out, "{}{number}", separator(index))?;
+                }
+                out.write_char(']')
             }
             Self::List(items) => {
                 out.write_char('[')?;

@@ -3,6 +3,7 @@
 
 use std::borrow::Cow;
 
+use super::numbers::{self, LongList};
 use super::text::{LongText, unescape};
 use super::value::Json;
 
@@ -10,6 +11,44 @@ use super::value::Json;
 const MAX_DEPTH: usize = 127;
 /// A string of this many bytes is checked and decoded only if it is used.
 const LONG_BYTES: usize = 256;
+
+/// A list of numbers of this many bytes is parsed only if it is used.
+const LONG_LIST_BYTES: usize = 1024;
+/// The tree of a file's record may take this many times the record's size, beside `FREE_BYTES`.
+const MOST_GROWTH: usize = 5;
+const FREE_BYTES: usize = 4 << 20;
+
+/// Why the text of a file's record gave no tree.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    NotUtf8,
+    /// The text is no JSON from this byte on.
+    Invalid(usize),
+    /// The text ends within a value.
+    Unfinished,
+    /// A value is whole, and more text follows from this byte on.
+    Followed(usize),
+    /// The tree would take too much memory for a text of this size.
+    TooDense,
+}
+
+/// Parses a record of a file. It may have Python's `NaN` and `Infinity`, which become null.
+pub fn parse_record(text: &str) -> Result<Json<'_>, Fault> {
+    let mut parser = Parser {
+        is_file: true,
+        bytes_left: Some(text.len() * MOST_GROWTH + FREE_BYTES),
+        ..Parser::new(text, usize::MAX)
+    };
+    let json = parser.value(MAX_DEPTH);
+    let is_at_the_end = parser.peek().is_none();
+    match json {
+        Some(json) if is_at_the_end => Ok(json),
+        Some(_) => Err(Fault::Followed(parser.offset)),
+        None if parser.bytes_left.is_none() => Err(Fault::TooDense),
+        None if is_at_the_end => Err(Fault::Unfinished),
+        None => Err(Fault::Invalid(parser.offset)),
+    }
+}
 
 pub fn parse(text: &str, most_values: usize) -> Option<Json<'_>> {
     parse_noting_items(text, most_values, None).map(|(json, _)| json)
@@ -21,11 +60,8 @@ pub fn parse_noting_items<'a>(
     list: Option<&str>,
 ) -> Option<(Json<'a>, Vec<usize>)> {
     let mut parser = Parser {
-        text,
-        offset: 0,
-        values_left: most_values,
         noted_list: list,
-        item_starts: Vec::new(),
+        ..Parser::new(text, most_values)
     };
     let json = parser.value(MAX_DEPTH)?;
     parser
@@ -40,9 +76,31 @@ struct Parser<'a, 'n> {
     values_left: usize,
     noted_list: Option<&'n str>,
     item_starts: Vec<usize>,
+    is_file: bool,
+    /// The memory that the tree may still take. `None` once it has needed more.
+    bytes_left: Option<usize>,
+    /// The fields of the objects that are open. Each object then gets a vector of its exact size.
+    open_fields: Vec<(Cow<'a, str>, Json<'a>)>,
 }
 
 impl<'a> Parser<'a, '_> {
+    fn new(text: &'a str, most_values: usize) -> Self {
+        Self {
+            text,
+            offset: 0,
+            values_left: most_values,
+            noted_list: None,
+            item_starts: Vec::new(),
+            is_file: false,
+            bytes_left: Some(usize::MAX),
+            open_fields: Vec::with_capacity(32),
+        }
+    }
+
+    fn spend(&mut self, bytes: usize) -> Option<()> {
+        self.bytes_left = self.bytes_left?.checked_sub(bytes);
+        self.bytes_left.map(drop)
+    }
     fn rest(&self) -> &'a [u8] {
         &self.text.as_bytes()[self.offset..]
     }
@@ -75,34 +133,68 @@ impl<'a> Parser<'a, '_> {
                 }
                 short => decoded(short).map(Json::Text),
             },
-            b'[' => self
-                .sequence(b']', |parser| parser.value(depth_left.checked_sub(1)?))
-                .map(Json::List),
-            b'{' => self
-                .sequence(b'}', |parser| parser.field(depth_left.checked_sub(1)?))
-                .map(Json::Object),
+            b'[' if let Some(list) = self.long_list() => Some(list),
+            b'[' => self.list(|parser| parser.value(depth_left.checked_sub(1)?)),
+            b'{' => self.object(depth_left.checked_sub(1)?),
             b'n' => self.word("null", Json::Null),
             b't' => self.word("true", Json::Bool(true)),
             b'f' => self.word("false", Json::Bool(false)),
-            _ => self.number().map(Json::Number),
+            b'N' if self.is_file => self.word("NaN", Json::Null),
+            b'I' if self.is_file => self.word("Infinity", Json::Null),
+            b'-' if self.is_file && self.rest().starts_with(b"-I") => {
+                self.word("-Infinity", Json::Null)
+            }
+            _ => self.number(),
         }
     }
 
-    fn sequence<T>(
-        &mut self,
-        closing: u8,
-        item: impl Fn(&mut Self) -> Option<T>,
-    ) -> Option<Vec<T>> {
+    fn list(&mut self, item: impl Fn(&mut Self) -> Option<Json<'a>>) -> Option<Json<'a>> {
         self.offset += 1;
-        // Six fields are enough for most objects, whose vectors then never grow.
-        let mut items = Vec::with_capacity(if closing == b'}' { 6 } else { 0 });
-        while !self.take(closing) {
+        let mut items = Vec::new();
+        while !self.take(b']') {
             if !items.is_empty() && !self.take(b',') {
                 return None;
             }
+            if items.len() == items.capacity() {
+                let more = items.len() / 2 + 2;
+                self.spend(more * size_of::<Json>())?;
+                items.reserve_exact(more);
+            }
             items.push(item(self)?);
         }
-        Some(items)
+        Some(Json::List(items))
+    }
+
+    fn long_list(&mut self) -> Option<Json<'a>> {
+        if !self.is_file {
+            return None;
+        }
+        let rest = &self.rest()[1..];
+        let is_part = |byte: &&u8| is_part_of_a_number(byte) || b", \n\r\t".contains(byte);
+        let length = rest.iter().take_while(is_part).count();
+        let spelling = self.text[self.offset + 1..][..length].trim();
+        if spelling.len() < LONG_LIST_BYTES || rest.get(length) != Some(&b']') {
+            return None;
+        }
+        self.offset += length + 2;
+        Some(Json::LongList(Box::new(LongList::new(spelling))))
+    }
+
+    fn object(&mut self, depth_left: usize) -> Option<Json<'a>> {
+        /// Past this many fields, their room in `open_fields` is worth counting too.
+        const MANY_FIELDS: usize = 1024;
+        self.offset += 1;
+        let first = self.open_fields.len();
+        while !self.take(b'}') {
+            if self.open_fields.len() > first && !self.take(b',') {
+                return None;
+            }
+            let field = self.field(depth_left)?;
+            let copies = 1 + usize::from(self.open_fields.len() > MANY_FIELDS);
+            self.spend(copies * size_of_val(&field))?;
+            self.open_fields.push(field);
+        }
+        Some(Json::Object(self.open_fields.split_off(first)))
     }
 
     fn field(&mut self, depth_left: usize) -> Option<(Cow<'a, str>, Json<'a>)> {
@@ -123,7 +215,7 @@ impl<'a> Parser<'a, '_> {
                     parser.item_starts.push(parser.offset);
                     parser.value(depth_left - 1)
                 };
-                return Some((name, Json::List(self.sequence(b']', noted_item)?)));
+                return Some((name, self.list(noted_item)?));
             }
         }
         Some((name, self.value(depth_left)?))
@@ -131,22 +223,27 @@ impl<'a> Parser<'a, '_> {
 
     fn word(&mut self, word: &str, value: Json<'a>) -> Option<Json<'a>> {
         if !self.rest().starts_with(word.as_bytes()) {
+            if word.as_bytes().starts_with(self.rest()) {
+                self.offset = self.text.len();
+            }
             return None;
         }
         self.offset += word.len();
         Some(value)
     }
 
-    /// Reads a number through serde_json, since hashes depend on how that rounds.
-    fn number(&mut self) -> Option<f64> {
-        let is_part = |byte: &&u8| matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E');
-        let spelling = &self.text[self.offset..][..self.rest().iter().take_while(is_part).count()];
-        self.offset += spelling.len();
-        // Most numbers are small counts, which need no rounding.
-        if let (b'1'..=b'9', Ok(count)) = (*spelling.as_bytes().first()?, spelling.parse::<u32>()) {
-            return Some(count.into());
+    fn number(&mut self) -> Option<Json<'a>> {
+        let length = self
+            .rest()
+            .iter()
+            .take_while(|byte| is_part_of_a_number(byte))
+            .count();
+        let spelling = &self.text[self.offset..][..length];
+        self.offset += length;
+        if self.is_file && numbers::is_long_integer(spelling) {
+            return Some(Json::LongInteger(spelling.into()));
         }
-        serde_json::from_str(spelling).ok()
+        numbers::float(spelling).map(Json::Number)
     }
 
     /// Takes a short string that has no escapes, as most have. It looks at eight bytes at a time.
@@ -191,11 +288,18 @@ impl<'a> Parser<'a, '_> {
                 % 2
                 == 1
         };
-        let length = memchr::memchr_iter(b'"', rest).find(|quote| !is_escaped(*quote))?;
+        let Some(length) = memchr::memchr_iter(b'"', rest).find(|quote| !is_escaped(*quote)) else {
+            self.offset = self.text.len();
+            return None;
+        };
         let spelling = &self.text[self.offset..][..length];
         self.offset += length + 1;
         Some(spelling)
     }
+}
+
+fn is_part_of_a_number(byte: &u8) -> bool {
+    matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E')
 }
 
 fn decoded(spelling: &str) -> Option<Cow<'_, str>> {
@@ -288,6 +392,25 @@ mod tests {
             let text = String::from_iter(letters);
             let is_valid = serde_json::from_str::<Value>(&text).is_ok();
             prop_assert_eq!(parse(&text, 999).is_some(), is_valid, "{}", text);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(300))]
+        #[test]
+        fn a_record_spells_as_a_request_does_and_any_start_of_it_is_unfinished(
+            text in document(4),
+            ids in prop::collection::vec(any::<u64>(), 0..120),
+            cut: prop::sample::Index,
+        ) {
+            let text = format!("[{text}, {ids:?}]");
+            let record = parse_record(&text).unwrap();
+            prop_assert_eq!(record.to_string(), parse(&text, 999).unwrap().to_string());
+            let mut read = Vec::new();
+            record.items()[1].each_item(|id| read.extend(id.flattened().parse::<u64>()));
+            prop_assert_eq!(read, ids);
+            let start = &text[..text.floor_char_boundary(cut.index(text.len()))];
+            prop_assert_eq!(parse_record(start).err(), Some(Fault::Unfinished), "{}", start);
         }
     }
 

@@ -71,7 +71,7 @@ impl Question {
             None => false,
         };
         let question = Self {
-            location: record.location.clone(),
+            location: record.location.to_string(),
             prompt,
             contains: contains
                 .iter()

@@ -1,10 +1,11 @@
-//! Cuts a file of prompts into records: JSON lines, a JSON list, CSV, or a prompt on each line.
+//! Finds the records in a file of prompts: JSON lines, a JSON list, CSV, or a prompt on each line.
 //! No message here quotes the file.
 
 use serde_json::{Map, Value};
 
-use crate::error::excerpt;
-use crate::wire::json;
+use crate::error::{Place, excerpt};
+use crate::import::records::{Fit, Layout, Records, Wanted};
+use crate::wire::json::Json;
 
 /// What a field or a column that holds the prompt may be called.
 pub const PROMPT_NAMES: [&str; 7] = [
@@ -16,13 +17,8 @@ pub const PROMPT_NAMES: [&str; 7] = [
     "input",
     "content",
 ];
-const SEPARATORS: [u8; 4] = *b",;\t|";
-/// How many rows of title may stand above a header.
-const TITLE_ROWS: usize = 10;
-
 pub struct Record {
-    /// Where the record stands in its file, such as `line 3`.
-    pub location: String,
+    pub location: Place,
     /// The fields that are not empty, by their names in lower case.
     pub fields: Map<String, Value>,
 }
@@ -34,26 +30,38 @@ fn name_of(text: &str) -> String {
         .replace([' ', '-'], "_")
 }
 
+fn value_of(json: &Json) -> Value {
+    match json {
+        Json::Null => Value::Null,
+        Json::Bool(flag) => Value::Bool(*flag),
+        Json::Number(_) | Json::LongInteger(_) => json.flattened().parse().unwrap_or_default(),
+        Json::Text(_) | Json::LongText(_) => json.text_or_empty().into(),
+        Json::List(_) | Json::LongList(_) => json.items().iter().map(value_of).collect(),
+        Json::Object(_) => json
+            .fields()
+            .map(|(name, value)| (name, value_of(value)))
+            .collect(),
+    }
+}
+
 impl Record {
-    fn new(location: String, fields: impl IntoIterator<Item = (String, Value)>) -> Self {
-        let is_filled = |value: &Value| {
+    /// A value that is no object is the prompt itself.
+    fn new(location: Place, json: &Json) -> Self {
+        let alone = (!json.is_object()).then_some(("prompt", json));
+        let is_filled = |value: &Json| {
             value
-                .as_str()
+                .text()
                 .map_or(!value.is_null(), |text| !text.trim().is_empty())
         };
-        let filled = fields.into_iter().filter(|(_, value)| is_filled(value));
+        let filled = json
+            .fields()
+            .chain(alone)
+            .filter(|(_, value)| is_filled(value));
         Self {
             location,
             fields: filled
-                .map(|(name, value)| (name_of(&name), value))
+                .map(|(name, value)| (name_of(name), value_of(value)))
                 .collect(),
-        }
-    }
-
-    fn of_json(location: String, value: Value) -> Self {
-        match value {
-            Value::Object(fields) => Self::new(location, fields),
-            other => Self::new(location, [("prompt".into(), other)]),
         }
     }
 
@@ -65,30 +73,39 @@ impl Record {
 /// A record, or a message that says where and why it cannot be read.
 pub type RecordOrProblem = Result<Record, String>;
 
-fn parse_json(text: &str) -> serde_json::Result<Value> {
-    let mut bytes = text.as_bytes().to_vec();
-    json::mend_python_numbers(&mut bytes);
-    json::mend_lone_surrogates(&mut bytes);
-    serde_json::from_slice(&bytes)
+struct Prompts {
+    /// Whether the file's name says that it is a table. Only then may a title stand above its
+    /// header, since any line of plain text may be a word such as `question`.
+    is_table: bool,
 }
 
-/// The items of a file that is one JSON value: a list, an object that wraps a list, or one record.
-fn items_of(whole: Value) -> Option<Vec<Value>> {
-    let fields = match whole {
-        Value::Array(items) => return Some(items),
-        Value::Object(fields) => fields,
-        _ => return None,
-    };
-    let is_prompt =
-        |name: &str| PROMPT_NAMES.contains(&name) || ["messages", "conversations"].contains(&name);
-    let mut lists = fields
-        .values()
-        .filter_map(Value::as_array)
-        .filter(|items| !items.is_empty());
-    let has_prompt = fields.keys().any(|name| is_prompt(&name_of(name)));
-    match (lists.next(), lists.next()) {
-        (Some(only_list), None) if !has_prompt => Some(only_list.clone()),
-        _ => Some(vec![Value::Object(fields.clone())]),
+fn names_prompt(name: &str) -> bool {
+    PROMPT_NAMES.contains(&&*name_of(name))
+}
+
+impl Wanted for Prompts {
+    fn fit(&self, record: &Json) -> Fit {
+        let is_prompt =
+            |name: &str| names_prompt(name) || ["messages", "conversations"].contains(&name);
+        if record.fields().any(|(name, _)| is_prompt(name)) {
+            Fit::Strong
+        } else if record.text().is_some() {
+            Fit::Weak
+        } else {
+            Fit::No
+        }
+    }
+
+    fn is_header(&self, row: &[String], above: &[Vec<String>]) -> bool {
+        let filled = |row: &[String]| row.iter().filter(|cell| !cell.is_empty()).count();
+        // A row that stands under one as full as itself is data that happens to hold a column's
+        // name.
+        let is_title = |title: &Vec<String>| self.is_table && filled(title) < filled(row).max(2);
+        row.iter().any(|name| names_prompt(name)) && above.iter().all(is_title)
+    }
+
+    fn is_among_text(&self) -> bool {
+        false
     }
 }
 
@@ -102,145 +119,65 @@ pub fn read(text: &str, extension: &str) -> Result<Vec<RecordOrProblem>, String>
     if text.contains('\0') {
         return Err("this is not text. Save it as UTF-8".into());
     }
-    let lines = || {
-        text.lines()
-            .zip(1..)
-            .filter(|(line, _)| !line.trim().is_empty())
-    };
-    let is_object = |line: &str| parse_json(line).is_ok_and(|value| value.is_object());
-    if let Some(items) = parse_json(&text).ok().and_then(items_of) {
-        let is_one_line = items.len() == 1 && lines().count() == 1;
-        let location = |number| format!("{} {number}", if is_one_line { "line" } else { "item" });
-        return Ok(items
-            .into_iter()
-            .zip(1..)
-            .map(|(item, number)| Ok(Record::of_json(location(number), item)))
-            .collect());
-    }
-    if ["jsonl", "ndjson", "json"].contains(&extension)
-        || lines().take(TITLE_ROWS).any(|(line, _)| is_object(line))
-    {
-        let record = |(line, number): (&str, u64)| match parse_json(line) {
-            Ok(value) => Ok(Record::of_json(format!("line {number}"), value)),
-            Err(error) => Err(format!(
-                "line {number}: this is not JSON from column {}. Give one object on each line, or \
-                 one list",
-                error.column()
-            )),
-        };
-        return Ok(lines()
-            .filter(|(line, _)| !line.starts_with('#') && !line.starts_with("//"))
-            .map(record)
-            .collect());
-    }
     let is_table = ["csv", "tsv"].contains(&extension);
-    match find_header(&text, if is_table { TITLE_ROWS } else { 1 }) {
-        Some((separator, position)) => read_table(&text, separator, position),
-        None if is_table => Err(format!(
-            "no column is called {}. Add a header",
-            PROMPT_NAMES.join(", ")
-        )),
-        None => Ok(lines()
-            .map(|(line, number)| Ok(Record::of_json(format!("line {number}"), line.into())))
-            .collect()),
-    }
-}
-
-fn rows(text: &str, separator: u8) -> impl Iterator<Item = csv::StringRecord> {
-    let mut builder = csv::ReaderBuilder::new();
-    builder
-        .delimiter(separator)
-        .has_headers(false)
-        .flexible(true);
-    builder
-        .from_reader(text.as_bytes())
-        .into_records()
-        .map_while(Result::ok)
-}
-
-/// The separator that gives the widest header with a prompt column, and that header's position.
-fn find_header(text: &str, within_rows: usize) -> Option<(u8, usize)> {
-    let header_by = |separator| {
-        let names_prompt = |row: &csv::StringRecord| {
-            row.iter()
-                .any(|name| PROMPT_NAMES.contains(&&*name_of(name)))
-        };
-        let filled =
-            |row: &csv::StringRecord| row.iter().filter(|cell| !cell.trim().is_empty()).count();
-        let first: Vec<_> = rows(text, separator).take(within_rows).collect();
-        let position = first.iter().position(names_prompt)?;
-        // A row that stands under one as full as itself is no header, but data that happens to hold
-        // a column's name.
-        let is_header = first[..position]
-            .iter()
-            .all(|title| filled(title) < filled(&first[position]).max(2));
-        is_header.then_some((first[position].len(), separator, position))
-    };
-    let (width, separator, position) = SEPARATORS
-        .into_iter()
-        .rev()
-        .filter_map(header_by)
-        .max_by_key(|(width, ..)| *width)?;
-    // A lone column has no separator, so its commas are text.
-    Some((if width == 1 { 0 } else { separator }, position))
-}
-
-fn read_table(
-    text: &str,
-    separator: u8,
-    header_position: usize,
-) -> Result<Vec<RecordOrProblem>, String> {
-    let mut rows = rows(text, separator).skip(header_position).peekable();
-    let header = rows.next().unwrap_or_default();
-    let mut records = Vec::new();
-    let mut names: Vec<String> = header
-        .iter()
-        .map(name_of)
-        .filter(|name| !name.is_empty())
-        .collect();
-    names.sort();
-    if let Some([twice, _]) = names.array_windows().find(|[name, next]| name == next) {
-        return Err(format!(
-            "two columns are called {}. Keep one; JSON lines can give a list",
-            excerpt(twice)
-        ));
-    }
-    while let Some(row) = rows.next() {
-        let start_of = |row: &csv::StringRecord| {
-            row.position()
-                .map_or((0, 0), |at| (at.byte() as usize, at.line()))
-        };
-        let (start, line) = start_of(&row);
-        let end = rows.peek().map_or(text.len(), |next| start_of(next).0);
-        let raw = text.get(start..end).unwrap_or_default();
-        let location = format!(
-            "line {}",
-            line as usize + raw.len() - raw.trim_start_matches('\n').len()
-        );
-        let filled = row
-            .iter()
-            .collect::<Vec<_>>()
-            .iter()
-            .rposition(|cell| !cell.trim().is_empty());
-        if row.iter().any(|cell| cell.contains('\n')) && raw.matches('"').count() % 2 == 1 {
+    let records = Records::of_text(text.as_bytes(), &Prompts { is_table })
+        .map_err(|problem| problem.to_string())?;
+    let is_delimited = match &records.layout {
+        Layout::Json => false,
+        Layout::Text if ["jsonl", "ndjson", "json"].contains(&extension) => false,
+        Layout::Delimited { header, .. } if header.iter().any(|name| names_prompt(name)) => {
+            refuse_repeated_names(header)?;
+            true
+        }
+        _ if is_table => {
             return Err(format!(
-                "{location}: a quote is not closed. Close or remove it"
+                "no column is called {}. Add a header",
+                PROMPT_NAMES.join(", ")
             ));
         }
-        if filled.is_some_and(|last| last >= header.len()) {
-            records.push(Err(format!(
-                "{location}: it has more fields than the header. Put quotes around the prompt, \
-                 with no space before them"
-            )));
-        } else if filled.is_some() && row != header {
-            let cells = header
-                .iter()
-                .zip(&row)
-                .map(|(name, cell)| (name.into(), cell.into()));
-            records.push(Ok(Record::new(location, cells)));
+        _ => {
+            let lines = text
+                .lines()
+                .zip(1..)
+                .filter(|(line, _)| !line.trim().is_empty());
+            return Ok(lines
+                .map(|(line, number)| Ok(Record::new(Place::Line(number), &line.into())))
+                .collect());
         }
+    };
+    let remedy = if is_delimited {
+        "Put quotes around each prompt, with no space before them"
+    } else {
+        "Give one object on each line, or one list"
+    };
+    let mut all = Vec::new();
+    for batch in records {
+        batch
+            .map_err(|problem| problem.to_string())?
+            .each(&mut |place, record| {
+                let record =
+                    record.map_err(|flaw| format!("{place}: {}. {remedy}", flaw.problem()));
+                all.push(record.map(|json| Record::new(place, json)));
+            });
     }
-    Ok(records)
+    Ok(all)
+}
+
+fn refuse_repeated_names(header: &[String]) -> Result<(), String> {
+    let mut names = Vec::from_iter(
+        header
+            .iter()
+            .map(|name| name_of(name))
+            .filter(|name| !name.is_empty()),
+    );
+    names.sort();
+    match names.array_windows().find(|[name, next]| name == next) {
+        Some([twice, _]) => Err(format!(
+            "two columns are called {}. Keep one; JSON lines can give a list",
+            excerpt(twice)
+        )),
+        None => Ok(()),
+    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,114 @@
+//! Some records of a file, not parsed yet, so that any thread can take them.
+
+use std::sync::Arc;
+
+use csv::StringRecord;
+
+use super::documents::Document;
+use super::lines;
+use crate::error::Place;
+use crate::wire::json::{Fault, Json};
+
+/// A batch ends with the first record that takes it past this size.
+pub const BATCH_BYTES: usize = 256 << 10;
+
+pub const NOT_UTF8: &str = "it is not UTF-8. Save the file as UTF-8";
+
+/// Why a part of a file gave no record.
+#[derive(Debug, PartialEq)]
+pub enum Flaw {
+    /// It is other output of the program that wrote the file.
+    NotJson,
+    /// The file ends within it.
+    Unfinished,
+    /// Its writer stopped within it, and other records follow.
+    Torn,
+    Bad(String),
+}
+
+impl Flaw {
+    pub(super) fn of(fault: Fault) -> Self {
+        Self::Bad(match fault {
+            Fault::Unfinished => return Self::Unfinished,
+            Fault::NotUtf8 => NOT_UTF8.into(),
+            Fault::TooDense => "it has too many small values: once parsed, it would be over the \
+                                limit of five times its size"
+                .into(),
+            Fault::Invalid(_) | Fault::Followed(_) => "it is not valid JSON".into(),
+        })
+    }
+
+    /// The flaw in words, for a reader that cannot pass over it.
+    pub fn problem(self) -> String {
+        match self {
+            Self::NotJson => "it is not JSON".into(),
+            Self::Unfinished | Self::Torn => "it is not valid JSON, as it ends too early".into(),
+            Self::Bad(problem) => problem,
+        }
+    }
+}
+
+pub type Visit<'a> = &'a mut dyn FnMut(Place, Result<&Json, Flaw>);
+
+pub enum Batch {
+    /// Whole lines, and the number of the first.
+    Lines(Vec<u8>, u64),
+    /// The rows of a Parquet file as JSON lines, and the number of the first.
+    Rows(Vec<u8>, u64),
+    Documents(Vec<Document>),
+    /// A header, and rows with their lines.
+    Cells(Arc<[String]>, Vec<(u64, Result<StringRecord, Flaw>)>),
+}
+
+impl Batch {
+    /// Shows each record to `visit`. A row of cells is an object of texts, which has null for the
+    /// cells that a short row lacks.
+    pub fn each(&self, visit: Visit) {
+        match self {
+            Self::Lines(text, first) => lines::each(text, *first, visit),
+            Self::Rows(text, first) => lines::each(text, *first, &mut |place, record| {
+                visit(Place::Row(place.number()), record)
+            }),
+            Self::Documents(documents) => documents.iter().for_each(|one| one.show(visit)),
+            Self::Cells(header, rows) => {
+                for (line, row) in rows {
+                    let place = Place::Line(*line);
+                    match row {
+                        Ok(cells) => {
+                            let cells = cells.iter().map(Json::from);
+                            let padded = cells.chain(std::iter::repeat_with(|| Json::Null));
+                            let names = header.iter().map(String::as_str);
+                            visit(place, Ok(&Json::object(names.zip(padded))));
+                        }
+                        Err(Flaw::Bad(problem)) => visit(place, Err(Flaw::Bad(problem.clone()))),
+                        Err(_) => visit(place, Err(Flaw::Unfinished)),
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Lines(text, _) | Self::Rows(text, _) => text.len(),
+            Self::Documents(documents) => documents.iter().map(|one| one.text.len()).sum(),
+            Self::Cells(_, rows) => {
+                let cells = rows.iter().flat_map(|(_, row)| row);
+                cells.map(|cells| cells.as_slice().len()).sum()
+            }
+        }
+    }
+
+    /// The text and the line of the batch's record, if it has only one.
+    pub(super) fn only_record(&self) -> Option<(&[u8], u64)> {
+        match self {
+            Self::Lines(text, line) if memchr::memchr(b'\n', text.trim_ascii()).is_none() => {
+                Some((text, *line))
+            }
+            Self::Documents(documents) if documents.len() == 1 => {
+                Some((&documents[0].text, documents[0].line))
+            }
+            _ => None,
+        }
+    }
+}
