@@ -254,9 +254,11 @@ impl TasksBuilder {
         });
         let mut results: SpillVec<[i64; 2]> = SpillVec::default();
         let mut unread = members.iter().peekable();
+        let mut of_task: Vec<Member> = Vec::new();
         while let Some(next) = unread.next() {
             let rest = std::iter::from_fn(|| unread.next_if(|member| member.task == next.task));
-            let of_task: Vec<Member> = std::iter::once(next).chain(rest).collect();
+            of_task.clear();
+            of_task.extend(std::iter::once(next).chain(rest));
             let Some(first) = of_task
                 .iter()
                 .find(|member| member.is_first != 0 && member.is_left_out == 0)
@@ -278,9 +280,17 @@ impl TasksBuilder {
             results.push([first.index.into(), task.stored()]);
         }
         drop(unread);
-        for [index, task] in spill::sorted(results.drain(), |[index, _]| *index).iter() {
-            stored.set(index as usize, stored.get(index as usize).with_task(task));
-        }
+        let mut results = spill::sorted(results.drain(), |[index, _]| *index)
+            .drain()
+            .peekable();
+        let first = results
+            .peek()
+            .map_or(stored.len(), |[index, _]| *index as usize);
+        stored.change(first..stored.len(), |index, sample| {
+            if let Some([_, task]) = results.next_if(|[of, _]| *of as usize == index) {
+                *sample = sample.with_task(task);
+            }
+        });
         for (totals, (category, _)) in self
             .totals
             .iter()

@@ -3,10 +3,11 @@
 
 use super::field::{Field, Reading};
 use super::formats::{FORMATS, Format, ReadRecord, Reader};
-use super::records::{Batch, Flaw, Records};
+use super::records::{BATCH_BYTES, Batch, Flaw, Records};
 use super::rows::{Builder, Built, Collector, Context, Kind, Severity};
-use crate::error::ReadError;
+use crate::error::{Place, ReadError};
 use crate::scrub::KnownParts;
+use crate::trace::Row;
 
 /// Each worker remembers up to 8 MiB of hashes, and one thread cannot feed more than these.
 const MOST_WORKERS: usize = 8;
@@ -113,6 +114,10 @@ impl Job<'_> {
                 Err(flaw) => self.take_flaw(flaw, &mut rows),
             }
         });
+        let is_at_the_end = |problem: &mut (Place, _, _)| Some(problem.0) == batch.doubtful_end();
+        if rows.built.problems.pop_if(is_at_the_end).is_some() {
+            self.take_flaw(Flaw::Unfinished, &mut rows);
+        }
         rows.built
     }
 
@@ -155,12 +160,47 @@ impl Job<'_> {
             _ if self.context.kind == Kind::Benchmark => Severity::BadRow,
             Flaw::Unfinished => return rows.leave_out("a last line that was still being written"),
             Flaw::Torn => Severity::Torn,
-            Flaw::Bad(_) => Severity::BadRow,
+            // A program writes valid JSON, unless other output broke into its line.
+            Flaw::Invalid if self.context.kind.is_log() => Severity::Torn,
+            Flaw::Invalid | Flaw::Bad(_) => Severity::BadRow,
         };
         rows.built
             .problems
             .push((rows.place, flaw.problem(), severity));
     }
+}
+
+/// Gives `sink` the rows that `produce` makes on another thread.
+pub fn on_two_threads<T: Send>(
+    produce: impl FnOnce(&mut dyn FnMut(Row)) -> T + Send,
+    sink: &mut dyn FnMut(&mut Row),
+) -> T {
+    let (sender, receiver) = std::sync::mpsc::sync_channel::<Vec<Row>>(8);
+    std::thread::scope(|scope| {
+        let producer = scope.spawn(move || {
+            let (mut rows, mut bytes) = (Vec::new(), 0);
+            let result = produce(&mut |row| {
+                bytes += size_of::<Row>()
+                    + size_of_val(&*row.shape.prefix_hashes)
+                    + size_of_val(&*row.served.gaps_us);
+                rows.push(row);
+                if bytes >= BATCH_BYTES {
+                    // Sending fails only if the other thread is unwinding, which ends the command.
+                    let next = Vec::with_capacity(rows.len());
+                    let _ = sender.send(std::mem::replace(&mut rows, next));
+                    bytes = 0;
+                }
+            });
+            let _ = sender.send(rows);
+            result
+        });
+        for mut rows in receiver {
+            rows.iter_mut().for_each(&mut *sink);
+        }
+        producer
+            .join()
+            .unwrap_or_else(|failure| std::panic::resume_unwind(failure))
+    })
 }
 
 /// The next batches. An error ends them, and stays with `records`.

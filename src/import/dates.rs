@@ -92,8 +92,14 @@ type Parts = ([Option<Date>; 3], Time, Option<Offset>);
 
 fn parse_iso(text: &str) -> Option<Parts> {
     let pieces = Pieces::parse(text).ok()?;
-    let dates = [Some(pieces.date()); 3];
-    Some((dates, pieces.time()?, pieces.to_numeric_offset()))
+    let (date, time) = (pieces.date(), pieces.time()?);
+    let offset = match pieces.to_numeric_offset() {
+        None if let Some(zone) = pieces.to_time_zone().ok()? => {
+            Some(zone.to_offset(zone.to_timestamp(DateTime::from_parts(date, time)).ok()?))
+        }
+        offset => offset,
+    };
+    Some(([Some(date); 3], time, offset))
 }
 
 fn parse_other(text: &str) -> Option<Parts> {

@@ -9,7 +9,7 @@ use super::hints::{Hints, TimeUnit};
 use super::numbers::{self, Billionths, DecimalMark, ONE};
 use crate::error::form_of;
 use crate::trace::Scalar;
-use crate::wire::json::Json;
+use crate::wire::json::{Json, is_same_key};
 
 /// What programs write where they have no value.
 const NULL_WORDS: [&str; 8] = ["-", "null", "none", "nan", "n/a", "#n/a", "\\N", "NaT"];
@@ -81,6 +81,14 @@ impl Parsed<'_> {
     }
 }
 
+#[inline]
+fn trimmed(text: &str) -> &str {
+    match text.as_bytes() {
+        [b'!'..=b'~', .., b'!'..=b'~'] => text,
+        _ => text.trim(),
+    }
+}
+
 /// `startTime`, `start_time` and `Start Time` are one name.
 fn is_same_name(one: &str, other: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = u8> {
@@ -88,16 +96,13 @@ fn is_same_name(one: &str, other: &str) -> bool {
             .filter(u8::is_ascii_alphanumeric)
             .map(|byte| byte.to_ascii_lowercase())
     }
-    // Most names differ in their first or their last letter.
-    let ends = |name: &str| [name.bytes().next(), name.bytes().next_back()];
-    let differ = |pair| matches!(pair, (Some(one), Some(other)) if is_other_letter(one, other));
-    !ends(one).into_iter().zip(ends(other)).any(differ) && letters(one).eq(letters(other))
-}
-
-fn is_other_letter(one: u8, other: u8) -> bool {
-    one.is_ascii_alphanumeric()
-        && other.is_ascii_alphanumeric()
-        && !one.eq_ignore_ascii_case(&other)
+    // Most names differ in their last letter.
+    let ends = one.as_bytes().last().zip(other.as_bytes().last());
+    let is_letter = u8::is_ascii_alphanumeric;
+    let ends_differ = ends.is_some_and(|(one, other)| {
+        !one.eq_ignore_ascii_case(other) && is_letter(one) && is_letter(other)
+    });
+    !ends_differ && letters(one).eq(letters(other))
 }
 
 /// What follows `name` in a path that starts with it.
@@ -157,7 +162,7 @@ impl<'a> Field<'a> {
     }
 
     fn find_column(self, name: &str) -> Option<&'a Json<'a>> {
-        let exact = self.value.fields().find(|(key, _)| *key == name);
+        let exact = self.value.fields().find(|(key, _)| is_same_key(key, name));
         exact
             .or_else(|| self.value.fields().find(|(key, _)| is_same_name(key, name)))
             .map(|(_, value)| value)
@@ -240,7 +245,7 @@ impl<'a> Field<'a> {
         match self.value {
             Json::LongText(_) => true,
             Json::Text(text) => {
-                let text = text.trim();
+                let text = trimmed(text);
                 let is_null_word = || {
                     NULL_WORDS
                         .iter()
@@ -262,7 +267,7 @@ impl<'a> Field<'a> {
 
     pub fn text(self) -> Option<&'a str> {
         let text = self.value.text()?;
-        self.is_set().then(|| text.trim())
+        self.is_set().then(|| trimmed(text))
     }
 
     /// The hash of an id, which may be a number.

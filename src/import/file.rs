@@ -43,11 +43,8 @@ pub fn read(
     }
     let mut stream = Hashed::new(store::decompressed(stream).map_err(unreadable)?);
     let mut magic = Vec::new();
-    stream
-        .by_ref()
-        .take(4)
-        .read_to_end(&mut magic)
-        .map_err(unreadable)?;
+    let start = stream.by_ref().take(4).read_to_end(&mut magic);
+    start.map_err(|cause| in_file(cause.into()))?;
     let mut whole = magic.as_slice().chain(&mut stream);
     if magic != PARQUET_MAGIC {
         let opened = importer.read_text(store::decoded(whole)).map_err(in_file)?;
@@ -80,7 +77,7 @@ fn read_parquet(
 ) -> Result<Table<Scanned>, ReadError> {
     let reader = parquet::Reader::new(content)?;
     let manifest = reader.manifest()?;
-    if !reader.is_ours() || !options.hints.columns.is_empty() {
+    if !is_read_as_ours(&reader, options) {
         let opened = importer.read_parquet(&reader)?;
         return importer.end(opened, checksum);
     }
@@ -127,7 +124,17 @@ pub fn is_in_order(path: &Path, options: &ReadOptions) -> bool {
     let Ok(reader) = parquet::Reader::unverified(content) else {
         return false;
     };
-    reader.is_ours() && options.hints.columns.is_empty() && reader.is_in_order().unwrap_or(false)
+    is_read_as_ours(&reader, options) && reader.is_in_order().unwrap_or(false)
+}
+
+/// A table that was made by hand with our names may count cached tokens in its own way.
+fn is_read_as_ours(reader: &parquet::Reader, options: &ReadOptions) -> bool {
+    let names = reader.column_names();
+    let has_own_cache_counts = names.iter().any(|name| name.contains("cache"))
+        && !names
+            .iter()
+            .any(|name| name == "outcome" || name == COLUMN_OF_EXPORTS);
+    reader.is_ours() && options.hints.columns.is_empty() && !has_own_cache_counts
 }
 
 /// Whether a file on a disk is a run of ours.

@@ -19,6 +19,8 @@ use crate::units::counted;
 const MARK_OF_RESULTS: &str = ".settings.json";
 /// What our commands write beside their tables, in each format.
 const OUR_RESULTS: [&str; 4] = ["report", "sweep", "plan", "model"];
+/// `--input-format` holds for the folder's own files with these extensions, whatever they look like.
+const FORCED_EXTENSIONS: [&str; 6] = ["csv", "tsv", "json", "jsonl", "gz", "zst"];
 const MOST_NAMED: usize = 20;
 
 /// Why a file gave no rows.
@@ -172,67 +174,51 @@ impl Folder<'_> {
         importer: &mut Importer,
         sink: Sink,
     ) -> Result<()> {
-        let has_extension = |known: &[&str]| {
-            path.extension()
-                .is_some_and(|extension| known.iter().any(|known| extension == *known))
-        };
-        let is_our_result = path
-            .file_stem()
-            .is_some_and(|stem| OUR_RESULTS.iter().any(|name| stem == *name));
         if store::is_special(path) {
             self.passed_over.push((path.into(), Reason::NoFile, 0));
             return Ok(());
         }
+        let extension = path.extension().unwrap_or_default();
         importer.may_force = path.parent() == Some(self.root)
-            && has_extension(&["csv", "tsv", "json", "jsonl", "gz", "zst"]);
+            && FORCED_EXTENSIONS.iter().any(|known| extension == *known);
         importer.refused_requests = Some(0);
-        let files_before = importer.formats.len();
-        let error = match file::read(path, options, importer, sink) {
-            Ok(part) => {
-                let is_empty_text = part.manifest.made_by.is_empty() && part.rows.count == 0;
-                self.parts.extend((!is_empty_text).then_some(part));
-                return Ok(());
+        match file::read(path, options, importer, sink) {
+            Ok(part) if part.manifest.made_by.is_empty() && part.rows.count == 0 => {}
+            Ok(part) => self.parts.push(part),
+            Err(
+                error @ Error::InFile {
+                    problem: ReadError::NoTrace(_),
+                    ..
+                },
+            ) => {
+                self.pass_over(path, importer.refused_requests.unwrap_or(0), error);
             }
-            Err(error) => error,
-        };
-        let requests = importer.refused_requests.unwrap_or(0);
-        let reason = match &error {
-            // The file is a log or a table, and some of its rows have been taken.
-            _ if importer.formats.len() > files_before => return Err(error),
             // The recorder's retention, or a rotation, removed the file after it was listed.
-            Error::NoAccess { .. } if !store::exists(path).unwrap_or(true) => return Ok(()),
-            Error::InFile {
-                problem: ReadError::NoTrace(_) | ReadError::At(..) | ReadError::Whole(_),
-                ..
-            } if !has_extension(&["parquet"])
-                || matches!(
-                    error,
-                    Error::InFile {
-                        problem: ReadError::NoTrace(_),
-                        ..
-                    }
-                ) =>
-            {
-                if is_our_result {
-                    Reason::Result
-                } else if requests > 0 {
-                    Reason::Unreadable
-                } else {
-                    Reason::Unknown
-                }
-            }
-            _ => return Err(error),
-        };
-        self.passed_over.push((path.into(), reason, requests));
-        if reason != Reason::Result
-            && self
-                .refusal
-                .as_ref()
-                .is_none_or(|(likeliest, _)| reason < *likeliest)
-        {
-            self.refusal = Some((reason, error));
+            Err(Error::NoAccess { .. }) if !store::exists(path).unwrap_or(true) => {}
+            Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// Notes a file that is no trace, and that seems to hold this many requests.
+    fn pass_over(&mut self, path: &Path, requests: u32, error: Error) {
+        let is_our_result = path
+            .file_stem()
+            .is_some_and(|stem| OUR_RESULTS.iter().any(|name| stem == *name))
+            && store::exists(&path.with_extension("json")).unwrap_or(false);
+        let reason = match requests {
+            _ if is_our_result => Reason::Result,
+            0 => Reason::Unknown,
+            _ => Reason::Unreadable,
+        };
+        self.passed_over.push((path.into(), reason, requests));
+        let is_likeliest = self
+            .refusal
+            .as_ref()
+            .is_none_or(|(other, _)| reason < *other);
+        if is_likeliest && !is_our_result {
+            self.refusal = Some((reason, error));
+        }
     }
 
     /// Makes a loss of the files that were passed over, and gives the notes that name them.
@@ -246,7 +232,11 @@ impl Folder<'_> {
         );
         let mut by_reason: BTreeMap<Reason, Vec<String>> = BTreeMap::new();
         for (path, reason, requests) in &self.passed_over {
-            let whole = format!("/{}", path.display());
+            let name = path
+                .strip_prefix(self.root)
+                .unwrap_or(path)
+                .to_string_lossy();
+            let whole = format!("/{name}");
             let is_side_file =
                 *reason <= Reason::Unknown && side_files.iter().any(|part| whole.contains(*part));
             let reason = if is_side_file {
@@ -262,10 +252,6 @@ impl Folder<'_> {
                 matches!(reason, Reason::Unknown | Reason::NoFile),
                 Loss::PassedOver,
             );
-            let name = path
-                .strip_prefix(self.root)
-                .unwrap_or(path)
-                .to_string_lossy();
             by_reason
                 .entry(reason)
                 .or_default()

@@ -70,8 +70,13 @@ impl<'a> Importer<'a> {
 
     /// Reads UTF-8 text. `None` if it is empty.
     pub fn read_text(&mut self, text: impl Read) -> Result<Option<Opened>, ReadError> {
-        let mut records = Records::of_text(text, &self.detector())?;
-        let detected = self.detector().detect(&mut records)?;
+        // Until its format is known, a file with a flaw may be anything.
+        let as_no_trace = |error| match error {
+            ReadError::At(..) | ReadError::Whole(_) => ReadError::NoTrace(error.to_string()),
+            other => other,
+        };
+        let mut records = Records::of_text(text, &self.detector()).map_err(as_no_trace)?;
+        let detected = self.detector().detect(&mut records).map_err(as_no_trace)?;
         self.read(records, detected)
     }
 
@@ -129,7 +134,7 @@ impl<'a> Importer<'a> {
                 format: format.name,
                 kind: format.kind,
                 columns: &columns,
-                ..table_context(self.hints, &self.key, &records, self.formats.len())
+                ..table_context(self.hints, &self.key, &records)
             },
             format: Some(format),
         };
@@ -173,11 +178,12 @@ impl<'a> Importer<'a> {
             return Err(ReadError::NoTrace(problem));
         }
         self.formats.push(None);
+        self.collector.survey.absorb(survey);
         let kind = reader.columns.kind;
         let job = Job {
             context: Context {
                 kind,
-                ..table_context(self.hints, &self.key, &records, self.formats.len())
+                ..table_context(self.hints, &self.key, &records)
             },
             format: None,
         };
@@ -210,7 +216,7 @@ impl<'a> Importer<'a> {
     fn gives_rows(&self, records: &mut Records, survey: &Survey, hints: &Hints) -> bool {
         let has_header = matches!(records.layout, Layout::Delimited { .. });
         let job = Job {
-            context: table_context(hints, &self.key, records, 0),
+            context: table_context(hints, &self.key, records),
             format: None,
         };
         let (Ok(mut reader), Some(batch)) = (
@@ -288,6 +294,9 @@ impl<'a> Importer<'a> {
 
     /// Gives `sink` the rows in order of arrival, and says in `table` what was understood.
     pub fn finish(mut self, table: &mut Table<Scanned>, sink: &mut dyn FnMut(&mut Row)) {
+        if self.formats.is_empty() {
+            return;
+        }
         let tally = &self.collector.tally;
         let manifest = &mut table.manifest;
         manifest.failures_unknown |= tally.has_no_statuses;
@@ -296,15 +305,16 @@ impl<'a> Importer<'a> {
         let on_classes = self.collector.survey.note_on_classes();
         let mut filter = NameFilter::for_disguised_names();
         let (mut has_keyed_hashes, mut has_classes) = (false, false);
-        notes.extend(
+        let produce = |send: &mut dyn FnMut(Row)| {
             self.collector
                 .finish(&mut self.pseudonyms, &mut |mut row, kind| {
                     has_keyed_hashes |= kind.is_log() && !row.shape.prefix_hashes.is_empty();
                     has_classes |= !row.class.is_empty();
                     filter.apply(&mut row);
-                    sink(&mut row);
-                }),
-        );
+                    send(row);
+                })
+        };
+        notes.extend(batches::on_two_threads(produce, sink));
         if has_keyed_hashes {
             manifest
                 .key_fingerprint
@@ -316,18 +326,13 @@ impl<'a> Importer<'a> {
     }
 }
 
-fn table_context<'a>(
-    hints: &'a Hints,
-    key: &'a HashKey,
-    records: &Records,
-    file: usize,
-) -> Context<'a> {
+fn table_context<'a>(hints: &'a Hints, key: &'a HashKey, records: &Records) -> Context<'a> {
     Context {
         hints,
         key,
         format: InputFormat::Csv,
         kind: Kind::Table,
-        file: file as u64,
+
         decimal_mark: detect::decimal_mark(&records.layout, hints),
         columns: &[],
     }

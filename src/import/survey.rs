@@ -32,6 +32,8 @@ pub struct Seen {
     pub values: usize,
     pub counts: usize,
     pub counts_above_one: usize,
+    pub counts_vary: bool,
+    first_count: Option<u32>,
     pub numbers: usize,
     pub instants: usize,
     labels: usize,
@@ -51,6 +53,8 @@ impl Seen {
         self.values += 1;
         let count = value.try_count().ok();
         self.counts += usize::from(count.is_some());
+        self.first_count = self.first_count.or(count);
+        self.counts_vary |= count.is_some() && count != self.first_count;
         self.counts_above_one += usize::from(count > Some(1));
         let text = value.text().unwrap_or_default();
         if text.len() > MAX_CLASS_BYTES || value.json().is_list() || value.json().is_object() {
@@ -181,6 +185,16 @@ impl Survey {
             });
         }
         self.fields.get_mut(*self.positions.get(path)?)
+    }
+
+    pub fn forget_empty_fields(&mut self) {
+        self.fields.retain(|seen| seen.values > 0);
+        self.positions = self
+            .fields
+            .iter()
+            .map(|seen| seen.path.clone())
+            .zip(0..)
+            .collect();
     }
 
     /// Adds a column of a header, which may have no value.

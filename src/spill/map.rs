@@ -7,12 +7,14 @@ use foldhash::HashMap;
 use super::vec::SpillVec;
 use crate::seed;
 
-/// The most entries to keep in memory: as many as fit a hash table of 2^18 slots.
-const RECENT_ENTRIES: usize = 229_000;
+/// The most entries to keep in memory: as many as fit a hash table of 2^17 slots.
+const RECENT_ENTRIES: usize = 114_000;
 /// A lookup on disk reads this many keys.
 const KEYS_PER_READ: usize = 128;
-/// A Bloom filter of 16 MiB spares the disk four of five lookups of a missing key among 40 million.
-const FILTER_WORDS: usize = 2 << 20;
+/// A Bloom filter has two to eight bytes for each key, up to 16 MiB. That size spares the disk four
+/// of five lookups of a missing key among 40 million.
+const KEYS_PER_WORD: usize = 4;
+const MOST_FILTER_WORDS: usize = 2 << 20;
 
 pub struct SpillMap<V> {
     recent: HashMap<u64, V>,
@@ -33,13 +35,18 @@ impl<V> Default for SpillMap<V> {
     }
 }
 
-/// A key's word in the filter, and its bits there.
-fn in_filter(key: u64) -> (usize, u64) {
+/// A key's word in a filter whose length is a power of two, and its bits there.
+fn in_filter(key: u64, words: usize) -> (usize, u64) {
     let hash = seed::mix(0, key);
-    (
-        hash as usize % FILTER_WORDS,
-        1 << (hash >> 58) | 1 << (hash >> 52 & 63),
-    )
+    let bits = 1 << (hash >> 58) | 1 << (hash >> 52 & 63) | 1 << (hash >> 46 & 63);
+    (hash as usize & words.wrapping_sub(1), bits)
+}
+
+fn add_to_filter(filter: &mut [u64], keys: impl Iterator<Item = u64>) {
+    for key in keys {
+        let (word, bits) = in_filter(key, filter.len());
+        filter[word] |= bits;
+    }
 }
 
 impl<V: Pod> SpillMap<V> {
@@ -67,7 +74,7 @@ impl<V: Pod> SpillMap<V> {
     }
 
     fn get_older(&self, key: u64) -> Option<V> {
-        let (word, bits) = in_filter(key);
+        let (word, bits) = in_filter(key, self.filter.len());
         if self.filter.get(word)? & bits != bits {
             return None;
         }
@@ -75,16 +82,22 @@ impl<V: Pod> SpillMap<V> {
     }
 
     fn spill(&mut self) {
-        self.filter.resize(FILTER_WORDS, 0);
-        let mut keys: Vec<u64> = self.recent.keys().copied().collect();
-        keys.sort_unstable();
-        let mut newest = Sorted::new();
-        for key in keys {
-            let (word, bits) = in_filter(key);
-            self.filter[word] |= bits;
-            newest.push(key, self.recent[&key]);
+        let on_disk: usize = self.older.iter().map(|sorted| sorted.keys.len()).sum();
+        let words = (on_disk + self.recent.len()) / KEYS_PER_WORD;
+        if self.filter.len() < words.min(MOST_FILTER_WORDS) {
+            self.filter = vec![0; (2 * words).next_power_of_two().min(MOST_FILTER_WORDS)];
+            add_to_filter(
+                &mut self.filter,
+                self.older.iter().flat_map(|sorted| sorted.keys.iter()),
+            );
         }
-        self.recent.clear();
+        add_to_filter(&mut self.filter, self.recent.keys().copied());
+        let mut entries = Vec::from_iter(self.recent.drain());
+        entries.sort_unstable_by_key(|(key, _)| *key);
+        let mut newest = Sorted::new();
+        entries
+            .into_iter()
+            .for_each(|(key, value)| newest.push(key, value));
         while let Some(older) = self
             .older
             .pop_if(|older| older.keys.len() <= 2 * newest.keys.len())

@@ -119,8 +119,26 @@ impl<T: Pod> SpillVec<T> {
     /// The item at `index`, which costs a system call if it is on disk. A `Cursor` saves that for
     /// items that lie close together.
     pub fn get(&self, index: usize) -> T {
-        let within = index % Self::PER_PAGE;
-        self.items_in_page(index / Self::PER_PAGE, within..within + 1)[0]
+        let (page, within) = (index / Self::PER_PAGE, index % Self::PER_PAGE);
+        let Some(on_disk) = self.on_disk.get(page) else {
+            return self.in_memory[page - self.on_disk.len()][within];
+        };
+        let mut item = [T::zeroed()];
+        on_disk.read(within * size_of::<T>(), cast_slice_mut(&mut item));
+        item[0]
+    }
+
+    /// Lets `change` alter each item of a range, which it gets with its index.
+    pub fn change(&mut self, range: Range<usize>, mut change: impl FnMut(usize, &mut T)) {
+        for (page, within) in Self::split_at_pages(range) {
+            let start = page * Self::PER_PAGE + within.start;
+            let mut items = self.items_in_page(page, within).into_owned();
+            items
+                .iter_mut()
+                .zip(start..)
+                .for_each(|(item, index)| change(index, item));
+            self.write(start, &items);
+        }
     }
 
     pub fn first(&self) -> Option<T> {

@@ -81,16 +81,20 @@ pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
         .collect()
 }
 
-/// The files in the subfolders of a folder, at any depth. Hidden folders and links to folders are
-/// passed over.
+/// The files in the subfolders of a folder, at any depth. Hidden folders are passed over, and a
+/// folder that links lead to is listed once.
 pub fn list_below(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let real = |path: &Path| fs::canonicalize(path).unwrap_or(path.into());
+    let mut seen = std::collections::HashSet::from([real(folder)]);
+    let mut unlisted = std::collections::VecDeque::from([folder.to_path_buf()]);
     let mut files = Vec::new();
-    for subfolder in subfolders(folder)?
-        .into_iter()
-        .filter(|path| !is_hidden(path))
-    {
-        files.extend(list(&subfolder)?);
-        files.extend(list_below(&subfolder)?);
+    while let Some(folder) = unlisted.pop_front() {
+        for subfolder in subfolders(&folder)? {
+            if !is_hidden(&subfolder) && seen.insert(real(&subfolder)) {
+                files.extend(list(&subfolder)?);
+                unlisted.push_back(subfolder);
+            }
+        }
     }
     Ok(files)
 }
@@ -100,10 +104,14 @@ fn subfolders(folder: &Path) -> io::Result<Vec<PathBuf>> {
         return Object::at(folder)?.prefixes();
     }
     let entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
-    let folders = entries
-        .iter()
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    Ok(folders.map(fs::DirEntry::path).collect())
+    let mut folders = Vec::from_iter(
+        entries
+            .iter()
+            .map(fs::DirEntry::path)
+            .filter(|path| path.is_dir()),
+    );
+    folders.sort();
+    Ok(folders)
 }
 
 /// Whether a path on a disk is a pipe, a device or a broken link. Opening a pipe may wait for ever.

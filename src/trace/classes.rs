@@ -84,12 +84,13 @@ pub fn automatic(row: &Row) -> String {
     if !row.shape.api.generates() {
         return kind.into();
     }
-    match row.asked_input() {
-        None => format!("{kind}-unknown"),
-        Some(..MEDIUM_FROM) => format!("{kind}-short"),
-        Some(MEDIUM_FROM..LONG_FROM) => format!("{kind}-medium"),
-        Some(LONG_FROM..) => format!("{kind}-long"),
-    }
+    let length = match row.asked_input() {
+        None => "unknown",
+        Some(..MEDIUM_FROM) => "short",
+        Some(MEDIUM_FROM..LONG_FROM) => "medium",
+        Some(LONG_FROM..) => "long",
+    };
+    [kind, "-", length].concat()
 }
 
 /// The name of the part of a class that goes to one model: `chat-short@llama-8b`.

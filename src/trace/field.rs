@@ -4,7 +4,6 @@
 //! floats for nullable integers, any time unit), and strict about values: nothing is truncated or
 //! wrapped.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -358,7 +357,7 @@ impl Scalar for bool {
 
 /// Hands out one shared copy of each distinct name.
 #[derive(Default)]
-pub struct Names(HashSet<Name>);
+pub struct Names(foldhash::HashSet<Name>);
 
 impl Names {
     pub fn get(&mut self, text: &str) -> Name {

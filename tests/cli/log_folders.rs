@@ -146,3 +146,38 @@ fn a_line_of_millions_of_values_is_read_or_refused_under_a_cap() {
         place.run_with(limits, "report log").assert(code, &[phrase]);
     }
 }
+
+#[test]
+fn records_are_found_however_a_logger_has_dressed_them() {
+    let place = Place::new();
+    let indented = |number| format!("{:#}", call(number, json!([])));
+    let plain = |number| call(number, json!([])).to_string();
+    for text in [
+        format!("{}\nINFO {}\n", indented(0), indented(1)),
+        format!(
+            "{}\n{{app.py:12}} {}\u{1b}[0m\n{{'a': 1}}\n",
+            plain(0),
+            plain(1)
+        ),
+        format!("{}\n[{}]\n", plain(0), plain(1)),
+        format!("{}\n{}\n{}\n", indented(0), &indented(7)[..90], indented(1)),
+        format!(
+            "{}\n{}INFO: starting\n{}\n",
+            plain(0),
+            &plain(7)[..60],
+            plain(1)
+        ),
+    ] {
+        place.write("log", &text);
+        assert_eq!(place.rows("log").len(), 2, "{text}");
+    }
+}
+
+#[test]
+fn a_link_to_a_folder_is_followed_once() {
+    let place = folder_with(&[("log", &log(0..5)), ("../elsewhere/log", &log(5..9))]);
+    for (target, name) in [("../elsewhere", "logs/pod-b"), (".", "logs/again")] {
+        std::os::unix::fs::symlink(target, place.path(name)).unwrap();
+    }
+    assert_eq!(place.rows("logs").len(), 9);
+}

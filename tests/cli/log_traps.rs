@@ -87,11 +87,16 @@ fn a_failure_that_only_shares_a_session_with_a_success_stays() {
         [
             call("a", 0.0, 9.0, "success"),
             call("b", 3.0, 4.0, "failure"),
+            {
+                let mut other_model = call("c", 0.01, 1.0, "failure");
+                other_model["model"] = "other".into();
+                other_model
+            },
         ],
     );
     assert_eq!(
         column(&place.rows("log"), "outcome"),
-        json!(["ok", "http_error"])
+        json!(["ok", "http_error", "http_error"])
     );
 }
 
@@ -325,4 +330,80 @@ fn long_ids_that_a_float_would_merge_stay_apart() {
         sessions[1].is_u64() && sessions[0] != sessions[1],
         "{sessions}"
     );
+}
+
+#[test]
+fn a_tables_cache_columns_are_read_by_what_their_names_mean() {
+    let place = Place::new();
+    for (header, cells, flags, input) in [
+        (
+            "time,input_tokens,cached_tokens,cache_write_tokens",
+            "6000,4000,0",
+            "",
+            6000,
+        ),
+        (
+            "time,input_tokens,cache_hit_tokens,cache_miss_tokens",
+            "6000,4000,2000",
+            "",
+            6000,
+        ),
+        (
+            "time,uncached_input_tokens,cached_tokens",
+            "6000,4000",
+            "--column input=uncached_input_tokens",
+            10_000,
+        ),
+        (
+            "arrival,id,input_tokens,cache_read_input_tokens",
+            "7,10,4000",
+            "",
+            4010,
+        ),
+    ] {
+        place.write(
+            "log.csv",
+            format!("output_tokens,{header}\n9,2026-01-01T00:00:00Z,{cells}\n"),
+        );
+        assert_eq!(
+            inputs(&place, &format!("log.csv {flags}")),
+            json!([input]),
+            "{header}"
+        );
+    }
+}
+
+#[test]
+fn records_of_two_apis_in_one_file_each_have_their_counts() {
+    let place = Place::new();
+    let of_openai = json!({"prompt_tokens": 1000, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 900}});
+    let of_anthropic =
+        json!({"input_tokens": 10, "output_tokens": 7, "cache_read_input_tokens": 2000});
+    place.write_rows(
+        "log",
+        [of_openai, of_anthropic].map(|usage| json!({"ts": 1_767_225_600, "usage": usage})),
+    );
+    assert_eq!(inputs(&place, "log"), json!([1000, 2010]));
+}
+
+#[test]
+fn a_limit_or_a_rate_is_never_suggested_as_a_count() {
+    let place = Place::new();
+    let rows = "1767225600,128000,90,50,7\n1767225601,128000,80,60,8\n";
+    place.write(
+        "log.csv",
+        format!("ts,context_window,tok_in,output_tokens_per_second,out_tokens\n{rows}"),
+    );
+    place
+        .run("report log.csv")
+        .assert(2, &["--column input=tok_in --column output=out_tokens"]);
+}
+
+#[test]
+fn a_short_last_row_is_read_if_it_has_its_counts() {
+    let place = Place::new();
+    for (last, expected) in [("1,8,8", json!([9, 8])), ("1,8", json!([9]))] {
+        place.write("log.csv", format!("time_s,isl,osl,note\n0,9,9,x\n{last}"));
+        assert_eq!(inputs(&place, "log.csv"), expected);
+    }
 }

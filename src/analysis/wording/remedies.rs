@@ -54,7 +54,7 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
         }
         CaveatKind::NoCounts => "Use a source that has token counts, or record with --inject-usage",
         CaveatKind::DroppedRows => {
-            "Mend the source or the recorder's limits, and take the trace again"
+            "Mend the files or the recorder's limits, and take the trace again"
         }
         CaveatKind::Sample => {
             "For an SLO, replay each side with that --slo and no --load or --speed, which scales \

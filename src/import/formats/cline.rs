@@ -2,7 +2,7 @@
 //! `ID.messages.json`.
 
 use super::format::{Format, Reader, Reads};
-use crate::import::TimeUnit::Milliseconds;
+
 use crate::import::dates::Stamp;
 use crate::import::field::Field;
 use crate::import::input_format::InputFormat;
@@ -16,7 +16,9 @@ pub const FORMAT: Format = Format::session(
     InputFormat::Cline,
     "Cline's session",
     |record| {
-        is_session(record) || record.get("ts").is_set() && record.any(&["say", "ask"]).is_set()
+        is_session(record)
+            || is_manifest(record)
+            || record.get("ts").is_set() && record.any(&["say", "ask"]).is_set()
     },
     Reads::InOrder(|| Box::<Task>::default()),
     &[
@@ -25,7 +27,6 @@ pub const FORMAT: Format = Format::session(
         "taskHistory",
         "context_history",
         "focus_chain",
-        "/sessions/",
     ],
 );
 
@@ -54,6 +55,11 @@ fn is_session(record: Field) -> bool {
     record.has(&["sessionId", "agent"]) && record.get("messages").at(0).has(&["role", "content"])
 }
 
+/// The file beside a session's messages, which has only their sums.
+fn is_manifest(record: Field) -> bool {
+    record.has(&["session_id", "messages_path"])
+}
+
 #[derive(Default)]
 struct Task {
     /// The time of the first message, which is the task's name.
@@ -67,11 +73,10 @@ impl Reader for Task {
     fn read(&mut self, message: Field, rows: &mut Builder) -> Result<(), String> {
         if is_session(message) {
             return read_session(message, rows);
+        } else if is_manifest(message) {
+            return Ok(());
         }
-        let time_us = message
-            .get("ts")
-            .micros(Milliseconds)
-            .ok_or("it has no time")?;
+        let time_us = message.get("ts").instant().ok_or("it has no time")?;
         self.name.get_or_insert_with(|| time_us.to_string());
         let kind = message.any(&["say", "ask"]).text().unwrap_or_default();
         if kind == "api_req_started" {
@@ -168,7 +173,7 @@ fn read_session(session: Field, rows: &mut Builder) -> Result<(), String> {
     let name = |field: Field| field.text().map(String::from);
     let mut start_us = None;
     for message in session.get("messages").objects() {
-        let end_us = message.get("ts").micros(Milliseconds);
+        let end_us = message.get("ts").instant();
         let sent_us = std::mem::replace(&mut start_us, end_us);
         let metrics = message.get("metrics");
         if !message.get("role").is("assistant") || !metrics.is_set() {

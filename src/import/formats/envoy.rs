@@ -60,7 +60,10 @@ struct Others<'a> {
 impl<'a> Others<'a> {
     fn of(record: Field<'a>) -> Self {
         let mut others = Self::default();
-        for (name, field) in record.fields() {
+        // Most names lack the `f` of `ttft` and the `h` of `cache`, and need no closer look.
+        let may_be_one =
+            |(name, _): &(&str, Field)| memchr::memchr2(b'f', b'h', name.as_bytes()).is_some();
+        for (name, field) in record.fields().filter(may_be_one) {
             let slot = if name.contains("ttft") {
                 &mut others.ttft
             } else if !name.contains("cache") {

@@ -5,7 +5,7 @@ use super::format::Format;
 use crate::import::field::Field;
 use crate::import::input_format::InputFormat;
 use crate::import::outcomes;
-use crate::import::rows::{Builder, CacheCounts, Logged, Prompt};
+use crate::import::rows::{Builder, CacheCounts, Call, Logged, Prompt};
 use crate::trace::{Api, Measurement, Outcome};
 
 /// LiteLLM stamps a stream's first token as it passes. It stamps the end in a background task, once
@@ -166,9 +166,17 @@ fn add(record: Field, logged: Logged, rows: &mut Builder) -> Result<(), String> 
         rows.say(LATE_ENDS);
     }
     // The spend table has the trace's id as its session.
+    let trace = || {
+        record
+            .any(&["trace_id", "session_id"])
+            .text()
+            .map(Call::Trace)
+    };
     if let Some(call) = record
-        .any(&["litellm_call_id", "trace_id", "session_id"])
+        .get("litellm_call_id")
         .text()
+        .map(Call::Id)
+        .or_else(trace)
     {
         rows.add_attempt(call, &pending);
     }

@@ -23,6 +23,8 @@ pub enum Flaw {
     Unfinished,
     /// Its writer stopped within it, and other records follow.
     Torn,
+    /// It opens as JSON does, and is none.
+    Invalid,
     Bad(String),
 }
 
@@ -34,7 +36,7 @@ impl Flaw {
             Fault::TooDense => "it has too many small values: once parsed, it would be over the \
                                 limit of five times its size"
                 .into(),
-            Fault::Invalid(_) | Fault::Followed(_) => "it is not valid JSON".into(),
+            Fault::Invalid(_) | Fault::Followed(_) => return Self::Invalid,
         })
     }
 
@@ -42,7 +44,8 @@ impl Flaw {
     pub fn problem(self) -> String {
         match self {
             Self::NotJson => "it is not JSON".into(),
-            Self::Unfinished | Self::Torn => "it is not valid JSON, as it ends too early".into(),
+            Self::Invalid => "it is not valid JSON".into(),
+            Self::Unfinished | Self::Torn => "it ends too early".into(),
             Self::Bad(problem) => problem,
         }
     }
@@ -50,14 +53,22 @@ impl Flaw {
 
 pub type Visit<'a> = &'a mut dyn FnMut(Place, Result<&Json, Flaw>);
 
+/// A row of a CSV file, or what is wrong with it.
+pub struct Cells {
+    pub line: u64,
+    pub cells: Result<StringRecord, String>,
+    /// Whether the file ends with it, and it lacks cells and a line break.
+    pub may_be_unfinished: bool,
+}
+
 pub enum Batch {
     /// Whole lines, and the number of the first.
     Lines(Vec<u8>, u64),
     /// The rows of a Parquet file as JSON lines, and the number of the first.
     Rows(Vec<u8>, u64),
     Documents(Vec<Document>),
-    /// A header, and rows with their lines.
-    Cells(Arc<[String]>, Vec<(u64, Result<StringRecord, Flaw>)>),
+    /// A header, and rows below it.
+    Cells(Arc<[String]>, Vec<Cells>),
 }
 
 impl Batch {
@@ -71,21 +82,31 @@ impl Batch {
             }),
             Self::Documents(documents) => documents.iter().for_each(|one| one.show(visit)),
             Self::Cells(header, rows) => {
-                for (line, row) in rows {
-                    let place = Place::Line(*line);
-                    match row {
+                for row in rows {
+                    let place = Place::Line(row.line);
+                    match &row.cells {
                         Ok(cells) => {
                             let cells = cells.iter().map(Json::from);
                             let padded = cells.chain(std::iter::repeat_with(|| Json::Null));
                             let names = header.iter().map(String::as_str);
                             visit(place, Ok(&Json::object(names.zip(padded))));
                         }
-                        Err(Flaw::Bad(problem)) => visit(place, Err(Flaw::Bad(problem.clone()))),
-                        Err(_) => visit(place, Err(Flaw::Unfinished)),
+                        Err(problem) => visit(place, Err(Flaw::Bad(problem.clone()))),
                     }
                 }
             }
         }
+    }
+
+    /// The place of a last row that may still have been being written. Only its reader can tell
+    /// whether it has all that it needs.
+    pub fn doubtful_end(&self) -> Option<Place> {
+        let Self::Cells(_, rows) = self else {
+            return None;
+        };
+        rows.last()
+            .filter(|row| row.may_be_unfinished)
+            .map(|row| Place::Line(row.line))
     }
 
     pub fn bytes(&self) -> usize {
@@ -93,7 +114,7 @@ impl Batch {
             Self::Lines(text, _) | Self::Rows(text, _) => text.len(),
             Self::Documents(documents) => documents.iter().map(|one| one.text.len()).sum(),
             Self::Cells(_, rows) => {
-                let cells = rows.iter().flat_map(|(_, row)| row);
+                let cells = rows.iter().flat_map(|row| &row.cells);
                 cells.map(|cells| cells.as_slice().len()).sum()
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use csv::{ByteRecord, ReaderBuilder, StringRecord};
 
-use super::batch::{BATCH_BYTES, Batch, Flaw, NOT_UTF8};
+use super::batch::{BATCH_BYTES, Batch, Cells, NOT_UTF8};
 use super::limits;
 use crate::error::{Place, ReadError};
 
@@ -103,20 +103,15 @@ pub struct Rows<R> {
     /// The header as it is spelled. Files that were joined repeat it.
     header_record: ByteRecord,
     position: usize,
-    /// Whether an earlier row was as wide as the header, and whether one was not.
-    had_whole_row: bool,
-    had_short_row: bool,
 }
 
 impl<R: BufRead> Rows<R> {
     pub fn new(source: R, header: Header) -> Self {
         Self {
-            records: reader(LineCounter::new(source), header.separator),
+            records: reader(LineCounter::new(source, header.separator), header.separator),
             header,
             header_record: ByteRecord::new(),
             position: 0,
-            had_whole_row: false,
-            had_short_row: false,
         }
     }
 
@@ -136,7 +131,7 @@ impl<R: BufRead> Rows<R> {
     }
 
     /// The line and the cells of the record that was just read. `None` if it holds no data.
-    fn row_of(&mut self, record: &ByteRecord) -> Result<Option<Row>, ReadError> {
+    fn row_of(&mut self, record: &ByteRecord) -> Result<Option<Cells>, ReadError> {
         self.position += 1;
         let counter = self.records.get_ref();
         let newlines = memchr::memchr_iter(b'\n', record.as_slice().trim_ascii_end()).count();
@@ -164,7 +159,11 @@ impl<R: BufRead> Rows<R> {
                 "it has {filled} fields and the header has {width}, as when a text has no quotes \
                  around it"
             );
-            return Ok(Some((line, Err(Flaw::Bad(problem)))));
+            return Ok(Some(Cells {
+                line,
+                cells: Err(problem),
+                may_be_unfinished: false,
+            }));
         }
         let has_open_quote = counter.has_ended && counter.has_odd_quotes;
         let swallows = |cell| width > 2 && swallows_rows(cell, self.header.separator, width);
@@ -173,22 +172,16 @@ impl<R: BufRead> Rows<R> {
                 "a quote is not closed, and the rows below became its text. Close or remove it",
             ));
         }
-        let is_short = record.len() < width;
-        let is_open = !b"\r\n".contains(&counter.last_byte);
-        if is_open && (is_short || has_open_quote) && self.had_whole_row && !self.had_short_row {
-            return Ok(Some((line, Err(Flaw::Unfinished))));
-        }
-        self.had_whole_row |= !is_short;
-        self.had_short_row |= is_short;
+        let is_open =
+            !b"\r\n".contains(&counter.last_byte) && self.position > self.header.position + 2;
         let cells = StringRecord::from_byte_record(record.clone());
-        Ok(Some((
+        Ok(Some(Cells {
             line,
-            Ok(cells.map_err(|_| Place::Line(line).has(NOT_UTF8))?),
-        )))
+            cells: Ok(cells.map_err(|_| Place::Line(line).has(NOT_UTF8))?),
+            may_be_unfinished: is_open && record.len() < width,
+        }))
     }
 }
-
-type Row = (u64, Result<StringRecord, Flaw>);
 
 impl<R: BufRead> Iterator for Rows<R> {
     type Item = Result<Batch, ReadError>;
@@ -216,6 +209,9 @@ fn swallows_rows(cell: &[u8], separator: u8, width: usize) -> bool {
 /// blank lines before a record, and is one short after CRLF.
 struct LineCounter<R> {
     source: R,
+    separator: u8,
+    /// The separators of the record that is being read, outside its quotes.
+    separators: usize,
     has_ended: bool,
     /// Whether the record that is being read has an odd number of quotes so far.
     has_odd_quotes: bool,
@@ -227,8 +223,10 @@ struct LineCounter<R> {
 }
 
 impl<R> LineCounter<R> {
-    fn new(source: R) -> Self {
+    fn new(source: R, separator: u8) -> Self {
         Self {
+            separator,
+            separators: 0,
             has_ended: false,
             has_odd_quotes: false,
             source,
@@ -252,8 +250,20 @@ impl<R: BufRead> std::io::Read for LineCounter<R> {
             self.last_byte = available[length - 1];
         }
         self.has_ended = available.is_empty();
-        self.has_odd_quotes &= self.record_bytes > 0;
-        self.has_odd_quotes ^= memchr::memchr_iter(b'"', &available[..length]).count() % 2 == 1;
+        if self.record_bytes == 0 {
+            (self.has_odd_quotes, self.separators) = (false, 0);
+        }
+        for at in memchr::memchr2_iter(b'"', self.separator, &available[..length]) {
+            self.has_odd_quotes ^= available[at] == b'"';
+            self.separators += usize::from(available[at] != b'"' && !self.has_odd_quotes);
+        }
+        if self.separators >= limits::MAX_CSV_FIELDS {
+            let problem = format!(
+                "it is over the limit of {} fields. Check that this is a trace",
+                limits::MAX_CSV_FIELDS
+            );
+            return Err(std::io::Error::other(Place::Line(self.lines).has(problem)));
+        }
         self.record_bytes += length;
         if self.record_bytes > limits::MAX_CSV_RECORD_MIB << 20 {
             let problem = limits::too_long(self.lines, limits::MAX_CSV_RECORD_MIB);

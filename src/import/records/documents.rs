@@ -14,6 +14,8 @@ use crate::wire::json::{Fault, Json};
 pub struct Document {
     pub line: u64,
     pub text: Vec<u8>,
+    /// Whether its writer stopped within it, and more of the file follows.
+    is_torn: bool,
 }
 
 impl Document {
@@ -23,6 +25,7 @@ impl Document {
         };
         match Json::parse_record(&self.text) {
             Ok(record) => visit(place_of(0), Ok(&record)),
+            Err(_) if self.is_torn => visit(place_of(0), Err(Flaw::Torn)),
             Err(_) if self.text.is_empty() => visit(place_of(0), Err(Flaw::NotJson)),
             Err(fault @ Fault::Invalid(offset)) => visit(place_of(offset), Err(Flaw::of(fault))),
             Err(fault) => visit(place_of(0), Err(Flaw::of(fault))),
@@ -131,20 +134,49 @@ impl<R: BufRead> Documents<R> {
         }
     }
 
+    /// Skips what a logger has written before a record. If the line has none, skips all of it.
+    fn skip_to_record(&mut self) -> Result<bool, ReadError> {
+        let is_within_a_record = self.source.fill_buf()?.starts_with(b"\"");
+        loop {
+            match self.source.fill_buf()? {
+                [] | [b'\n', ..] => return Ok(false),
+                rest @ [b'{', ..] if !is_within_a_record && super::opens_an_object(rest) => {
+                    return Ok(true);
+                }
+                _ => self.source.consume(1),
+            }
+        }
+    }
+
     fn read_value(&mut self) -> Result<Document, ReadError> {
         let mut document = Document {
             line: self.line,
             text: Vec::new(),
+            is_torn: false,
         };
-        if !self.is_in_list && !self.source.fill_buf()?.starts_with(b"{") {
-            self.source.skip_until(b'\n')?;
-            self.line += 1;
+        if !self.is_in_list && !self.skip_to_record()? {
             return Ok(document);
         }
         let mut nesting = Nesting::default();
         let mut line_start = 0;
         loop {
-            let available = self.source.fill_buf()?;
+            let mut available = self.source.fill_buf()?;
+            if !self.is_in_list && document.text.ends_with(b"\n") && !available.is_empty() {
+                let is_indented = matches!(
+                    document.text[..],
+                    [b'{', b'\n', b' ' | b'\t', ..] | [b'{', b'\r', b'\n', b' ' | b'\t', ..]
+                );
+                // No string spans lines, and no line within an indented record opens with a brace.
+                document.is_torn = nesting.is_in_string || is_indented && available[0] == b'{';
+                if document.is_torn {
+                    return Ok(document);
+                }
+            }
+            if !self.is_in_list
+                && let Some(newline) = memchr::memchr(b'\n', available)
+            {
+                available = &available[..=newline];
+            }
             // Objects may also follow each other with nothing between them.
             let mut is_closed =
                 nesting.depth == 0 && document.text.last() == Some(&b'}') && !nesting.is_in_string;

@@ -4,6 +4,8 @@
 use crate::error::{Place, ReadError};
 
 pub const MAX_CSV_RECORD_MIB: usize = 16;
+/// A spreadsheet has no more columns than this.
+pub const MAX_CSV_FIELDS: usize = 16_384;
 pub const MAX_JSON_LINE_MIB: usize = 64;
 /// A JSON value is read whole, unless it is a list at the top of its file.
 pub const MAX_DOCUMENT_MIB: usize = 1024;

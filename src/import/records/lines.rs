@@ -87,47 +87,68 @@ pub fn each(text: &[u8], first: u64, visit: Visit) {
     }
 }
 
-fn show_line(mut line: &[u8], place: Place, is_last: bool, visit: Visit) {
-    if line.starts_with(b"\"")
-        && let Ok(text) = Json::parse_record(line)
-    {
-        return visit(place, Ok(&text));
-    }
-    let brace = memchr::memchr(b'{', line).unwrap_or(line.len());
-    let has_prefix = line[..brace].iter().any(|byte| *byte != 0);
-    line = &line[brace..];
-    // Other output may have braces too, but not before a quoted name.
-    if line.is_empty() || has_prefix && !line[1..].trim_ascii_start().starts_with(b"\"") {
-        return visit(place, Err(Flaw::NotJson));
-    }
-    let fault = loop {
+fn show_line(line: &[u8], place: Place, is_last: bool, visit: Visit) {
+    // A writer may put a batch of records on a line, and a file of prompts may have bare texts.
+    if matches!(line, [b'"', ..] | [b'[', b'{', ..]) {
         match Json::parse_record(line) {
+            Ok(Json::List(records)) => {
+                return records.iter().for_each(|record| visit(place, Ok(record)));
+            }
+            Ok(text) => return visit(place, Ok(&text)),
+            Err(_) => {}
+        }
+    }
+    // Other output may have braces too, but not before a quoted name.
+    let Some(start) =
+        memchr::memchr_iter(b'{', line).find(|at| super::opens_an_object(&line[*at..]))
+    else {
+        return visit(place, Err(Flaw::NotJson));
+    };
+    let has_prefix = line[..start].iter().any(|byte| *byte != 0);
+    let mut rest = &line[start..];
+    let fault = loop {
+        match Json::parse_record(rest) {
+            Ok(record) if has_prefix && record.fields().next().is_none() => {
+                return visit(place, Err(Flaw::NotJson));
+            }
             Ok(record) => return visit(place, Ok(&record)),
-            Err(Fault::Followed(next)) if line[next] == b'{' && next * MOST_JOINED > line.len() => {
-                show_line(&line[..next], place, false, visit);
-                line = &line[next..];
+            // This is the end of a record whose start is missing.
+            Err(Fault::Followed(next))
+                if matches!(rest[next..], [b']' | b'}', ..] | [b',', _, ..]) =>
+            {
+                break Fault::Followed(next);
+            }
+            Err(Fault::Followed(next)) => {
+                show_line(&rest[..next], place, false, visit);
+                rest = &rest[next..];
+                if !rest.starts_with(b"{") {
+                    return;
+                } else if rest.len() > next * MOST_JOINED {
+                    break Fault::Invalid(0);
+                }
             }
             Err(fault) => break fault,
         }
     };
     if fault != Fault::TooDense
-        && let Some(record) = record_after_a_tear(line)
+        && let Some(record) = record_after_a_tear(rest)
     {
         visit(place, Err(Flaw::Torn));
         return visit(place, Ok(&record));
     }
-    let is_cut = fault == Fault::Unfinished || fault == Fault::NotUtf8 && is_cut_in_a_letter(line);
+    let is_cut = fault == Fault::Unfinished || fault == Fault::NotUtf8 && is_cut_in_a_letter(rest);
     let flaw = match fault {
+        Fault::Followed(_) if has_prefix => Flaw::NotJson,
+        _ if has_prefix && rest == b"{" => Flaw::NotJson,
         _ if is_cut && is_last => Flaw::Unfinished,
         _ if is_cut => Flaw::Torn,
-        Fault::Invalid(_) | Fault::Followed(_) if has_prefix => Flaw::NotJson,
         _ => Flaw::of(fault),
     };
     visit(place, Err(flaw));
 }
 
 /// Writers that share a file may put a few records on one line. Each costs a pass over the line.
-const MOST_JOINED: usize = 64;
+const MOST_JOINED: usize = 1000;
 
 fn is_cut_in_a_letter(line: &[u8]) -> bool {
     str::from_utf8(line).is_err_and(|error| error.error_len().is_none())

@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Cursor, Read};
 use std::sync::Arc;
 
-pub use batch::{Batch, Flaw};
+pub use batch::{BATCH_BYTES, Batch, Flaw};
 use delimited::Header;
 use documents::Documents;
 use lines::Lines;
@@ -231,7 +231,7 @@ impl Cut {
             }
             // A first line that is not whole is the start of a document, or it is torn.
             let is_torn = matches!(Json::parse_record(&head[..end]), Err(Fault::Invalid(_)))
-                && lines().any(is_object);
+                && lines().any(|line| line.starts_with(b"{") && is_object(line));
             return Some(if is_torn {
                 Self::Lines(Layout::Json)
             } else {
@@ -245,8 +245,7 @@ impl Cut {
                 .then_some(Self::Lines(Layout::Json));
         }
         // A program may print indented documents among its other output.
-        let indented =
-            memchr::memmem::find(head, b"\n{\n").or(memchr::memmem::find(head, b"\n{\r\n"));
+        let indented = memchr::memmem::find(head, b"{\n").or(memchr::memmem::find(head, b"{\r\n"));
         if let Some(start) = indented
             && let Ok(Some(first)) = Documents::new(&head[start..], 1, false).next_document()
             && fit_of(&first.text, wanted) == Fit::Strong

@@ -1,7 +1,7 @@
 //! Turns what the records of one batch say into rows. Text and names leave only keyed hashes
 //! behind.
 
-use super::attempts::Attempt;
+use super::attempts::{Attempt, Call};
 use super::cache_counts::Senders;
 use super::logged::{Kind, Logged};
 use super::mapping::{Cells, Column};
@@ -36,8 +36,7 @@ pub struct Context<'a> {
     pub key: &'a HashKey,
     pub format: InputFormat,
     pub kind: Kind,
-    /// The file's number among those of the command.
-    pub file: u64,
+
     pub decimal_mark: Option<DecimalMark>,
     /// The columns that replace what the format itself reads.
     pub columns: &'a [Column],
@@ -171,7 +170,7 @@ impl<'a> Builder<'a> {
         let stamp = logged.arrival.ok_or("it has no time")?;
         let mut row = Row::default();
         let mut unsettled = Unsettled::default();
-        if !self.context.kind.has_ids() {
+        if !self.context.kind.is_measured() {
             row.losses
                 .add_if(!complete_output(&mut logged), Loss::DoubtfulCounts);
             unsettled = self.complete_input(&mut logged);
@@ -347,15 +346,12 @@ impl<'a> Builder<'a> {
     }
 
     /// Notes that the row which is added next may share its call with other attempts.
-    pub fn add_attempt(&mut self, call: &str, pending: &Pending) {
+    pub fn add_attempt(&mut self, call: Call, pending: &Pending) {
         let index = self.built.added.len() as u32;
         if let Some(start_us) = pending.stamp.certain() {
-            self.built.attempts.push(Attempt::new(
-                seed::of_text(call),
-                index,
-                start_us,
-                &pending.row,
-            ));
+            self.built
+                .attempts
+                .push(Attempt::new(call, index, start_us, &pending.row));
         }
     }
 }

@@ -167,6 +167,11 @@ impl Senders {
             HABITS[known].apply(served, written);
             return None;
         }
+        // Zero may be a count that is not known, and so says nothing about the other rows.
+        if input == 0 && cache.input == InputCount::MayInclude {
+            HABITS[EXCLUDES].apply(served, written);
+            return None;
+        }
         // A gateway passes on each provider's habit, and a model's name tells its provider.
         let sender = seed::mix(
             cache.sender,
@@ -210,12 +215,17 @@ impl Senders {
         for (sender, evidence) in &self.0 {
             let (habit, is_shown) = evidence.decide();
             let could_be_either = evidence.may_exclude || excluding.contains(&evidence.source);
-            let is_much = evidence.cache_tokens * 2 >= evidence.input_tokens;
-            let is_in_doubt = !is_shown && could_be_either && is_much;
+            let is_much = evidence.cache_tokens * 10 >= evidence.input_tokens;
+            // So few rows could also be a server's slips.
+            let rests_on_few = habit != INCLUDES
+                && !evidence.may_exclude
+                && evidence.totals[habit] == 0
+                && evidence.impossible[INCLUDES] * 100 < evidence.rows;
+            let is_in_doubt = (rests_on_few || !is_shown && could_be_either) && is_much;
             habits
                 .of_senders
                 .insert(*sender, (HABITS[habit], is_in_doubt));
-            habits.has_added |= habit != INCLUDES && !evidence.may_exclude;
+            habits.has_added |= habit != INCLUDES;
             habits.has_doubles |=
                 habit == INCLUDES && evidence.may_exclude && evidence.totals[habit] == 0;
         }
@@ -249,7 +259,8 @@ impl Habits {
     }
 
     pub fn notes(&self) -> impl Iterator<Item = String> {
-        let added = "its input counts leave the cached tokens out, so those were added to them";
+        let added =
+            "its input counts are taken to leave the cached tokens out, so those were added";
         let doubled = "its input counts are only just above its counts of cached tokens, so they \
                        are taken to include those, which were not added again";
         let notes = [(self.has_added, added), (self.has_doubles, doubled)];

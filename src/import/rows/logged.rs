@@ -22,6 +22,8 @@ pub enum Kind {
     /// give.
     OurTable {
         has_ids: bool,
+        /// Whether it has tailgate's ids and outcomes, so that its figures need no correction.
+        is_measured: bool,
         /// Only tailgate writes such a table, so its sessions are hashes already.
         is_export: bool,
     },
@@ -34,6 +36,16 @@ impl Kind {
 
     pub fn has_ids(self) -> bool {
         matches!(self, Self::OurTable { has_ids: true, .. })
+    }
+
+    pub fn is_measured(self) -> bool {
+        matches!(
+            self,
+            Self::OurTable {
+                is_measured: true,
+                ..
+            }
+        )
     }
 
     pub fn is_export(self) -> bool {

@@ -303,6 +303,8 @@ fn fill_status(value: Field, column: &Column, logged: &mut Logged, tally: &mut T
 fn refuse_totals(value: Field, tally: &mut Tally) {
     if let Ok(requests @ 2..) = value.try_count() {
         tally.is_refused = true;
+        // Such a row's time may be only a day, which is the lesser problem.
+        let _ = value.reading.take_problem();
         value.unless_bad::<()>(Err(format!(
             "it says {requests}, so the rows are totals and not requests. Export a row for each \
              request, or make up traffic of that rate and those lengths with `tailgate synth`. If \

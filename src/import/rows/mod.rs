@@ -15,6 +15,7 @@ mod store;
 mod tally;
 mod turns;
 
+pub use attempts::Call;
 pub use builder::{Builder, Built, Context, Pending, Severity};
 pub use cache_counts::{CacheCounts, InputCount};
 pub use collector::{Collector, Source};

@@ -94,7 +94,7 @@ impl Store {
 
     /// Gives the latest rows their times, passing over bad rows.
     pub fn set_latest_times(&mut self, first: usize, mut times: impl Iterator<Item = i64>) {
-        self.change(first..self.len(), |entry| {
+        self.entries.change(first..self.len(), |_, entry| {
             if entry.state == KEPT {
                 entry.arrival_us = times.next().expect("each good row has a time");
             }
@@ -102,19 +102,8 @@ impl Store {
     }
 
     pub fn remove_latest(&mut self, first: usize) {
-        self.change(first..self.len(), |entry| entry.state = GONE);
-    }
-
-    fn change(&mut self, range: Range<usize>, mut change: impl FnMut(&mut Entry)) {
-        const AT_A_TIME: usize = 2048;
-        let mut entries = Vec::new();
-        for start in range.clone().step_by(AT_A_TIME) {
-            entries.clear();
-            self.entries
-                .read(start..range.end.min(start + AT_A_TIME), &mut entries);
-            entries.iter_mut().for_each(&mut change);
-            self.entries.write(start, &entries);
-        }
+        self.entries
+            .change(first..self.len(), |_, entry| entry.state = GONE);
     }
 
     pub fn arrival_us(&self, index: usize) -> i64 {

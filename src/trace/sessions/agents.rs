@@ -50,7 +50,10 @@ impl Agents {
         if current.agent == 0 || gave_no_reply(row) {
             return;
         }
-        for application in [current.application, row.shape.application_hash.unwrap_or(0)] {
+        self.latest
+            .insert(seed::mix(current.agent, current.application), index);
+        let application = row.shape.application_hash.unwrap_or(0);
+        if application != current.application {
             self.latest
                 .insert(seed::mix(current.agent, application), index);
         }
@@ -123,8 +126,7 @@ impl Agents {
     ) -> Option<(usize, Relation)> {
         let name = name_of(row)?;
         let now_us = row.arrival.0;
-        let latest = self.latest.get(name);
-        if latest.is_none() && row.shape.parent_agent_hash.is_some() {
+        if row.shape.parent_agent_hash.is_some() && self.latest.get(name).is_none() {
             return Some((self.spawner_of(row, earlier, links)?, Relation::Spawner));
         }
         // A row without keys comes from a log, where a session's name proves nothing: it may cover
@@ -132,6 +134,7 @@ impl Agents {
         if row.shape.reply_keys.is_empty() && row.shape.parent_keys.is_empty() {
             return None;
         }
+        let latest = self.latest.get(name);
         let application = row.shape.application_hash.unwrap_or(0);
         let of_application = self.latest.get(seed::mix(name, application));
         if row.has_history() {

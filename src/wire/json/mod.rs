@@ -167,16 +167,23 @@ impl<'a> From<&'a str> for Json<'a> {
     }
 }
 
+/// Keys of one length often share their start, and their last bytes tell most apart without a call.
+#[inline]
+pub fn is_same_key(one: &str, other: &str) -> bool {
+    one.len() == other.len() && one.as_bytes().last() == other.as_bytes().last() && one == other
+}
+
 impl<'a> Index<&str> for Json<'a> {
     type Output = Self;
 
+    #[inline]
     fn index(&self, key: &str) -> &Self {
         let Self::Object(fields) = self else {
             return &Json::Null;
         };
         fields
             .iter()
-            .rfind(|(name, _)| name == key)
+            .rfind(|(name, _)| is_same_key(name, key))
             .map_or(&Json::Null, |(_, value)| value)
     }
 }

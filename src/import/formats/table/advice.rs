@@ -18,13 +18,16 @@ fn words(meaning: Meaning) -> &'static [&'static str] {
             "start", "arriv", "began", "begin", "begun", "received", "sent", "created", "time",
             "date",
         ],
-        Meaning::Input => &["prompt", "input", "tokensin", "intok", "prefill", "context"],
+        Meaning::Input => &[
+            "prompt", "input", "tokensin", "intok", "tokin", "prefill", "context",
+        ],
         _ => &[
             "completion",
             "output",
             "generated",
             "tokensout",
             "outtok",
+            "tokout",
             "decode",
             "candidates",
             "reply",
@@ -34,7 +37,16 @@ fn words(meaning: Meaning) -> &'static [&'static str] {
 }
 
 /// Words in the names of numbers that count something else, or only a part.
-const OTHER_COUNTS: [&str; 21] = [
+const OTHER_COUNTS: [&str; 30] = [
+    "pers",
+    "speed",
+    "throughput",
+    "window",
+    "budget",
+    "quota",
+    "remaining",
+    "avg",
+    "mean",
     "cache",
     "cost",
     "price",
@@ -62,7 +74,7 @@ const OTHER_TIMES: [&str; 9] = [
 ];
 
 fn may_be(meaning: Meaning, seen: &Seen) -> bool {
-    let name = plain(&seen.path);
+    let name = plain(&seen.path).replace("uncached", "");
     let has_any = |words: &[&str]| words.iter().any(|word| name.contains(word));
     if meaning == Meaning::Time {
         let own_name = plain(seen.path.rsplit('.').next().unwrap_or_default());
@@ -91,6 +103,8 @@ fn candidates(meaning: Meaning, survey: &Survey) -> Vec<&Seen> {
         let rank = words(meaning).iter().position(|word| name.contains(word));
         (
             seen.has_siblings,
+            // A limit or a setting is the same in every row.
+            !seen.counts_vary,
             name.contains("total"),
             !name.contains("tok"),
             rank.unwrap_or(usize::MAX),

@@ -58,23 +58,22 @@ pub fn add_columns(survey: &Survey, mapped: &mut Vec<Column>) -> InputCount {
         Some(whole) => vec![*whole],
         None => writes,
     };
-    // OpenAI has `prompt_tokens` and `cached_tokens`. Anthropic's names go with a count that leaves
-    // the cache out, except among OpenTelemetry's attributes.
-    let has_anthropics_names = read
-        .into_iter()
-        .chain(&written)
-        .any(|seen| !own_name(seen).contains("cached"));
-    let may_exclude = has_anthropics_names
-        && !["prompt", "genai"]
-            .iter()
-            .any(|word| plain(&input).contains(word));
+    // OpenAI has `cached_tokens`, and DeepSeek has hits. Anthropic has reads, beside a count that
+    // leaves the cache out, except among OpenTelemetry's attributes.
+    let has_anthropics_names = match read {
+        Some(seen) => own_name(seen).contains("read"),
+        None => lacks([Meaning::Cached, Meaning::CacheRead]) && !written.is_empty(),
+    };
+    let input_says = |words: &[&str]| words.iter().any(|word| plain(&input).contains(word));
     mapped.extend(read.map(|seen| Column::found(Meaning::Cached, &seen.path)));
     mapped.extend(
         written
             .iter()
             .map(|seen| Column::found(Meaning::Written, &seen.path)),
     );
-    if may_exclude {
+    if input_says(&["uncached", "noncached", "nocache", "cachemiss"]) {
+        InputCount::Excludes
+    } else if has_anthropics_names && !input_says(&["prompt", "genai"]) {
         InputCount::MayExclude
     } else {
         InputCount::MayInclude

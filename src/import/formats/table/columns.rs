@@ -98,7 +98,8 @@ impl<'a> Names<'a> {
         };
         // A column called `input` may as well hold the prompt.
         let fits = |seen: &&Seen| match meaning {
-            Input | Output | Reasoning | Total | Images | Written => seen.holds_counts(),
+            Reasoning | Total | Images | Written => seen.holds_counts(),
+            Input | Output => seen.holds_counts() || seen.numbers == seen.values,
             // These are found with the other columns of the cache.
             Cached | CacheRead | CacheWrite => false,
             _ => true,
@@ -252,11 +253,12 @@ impl Columns {
     /// Reads each column that has the name of one of ours as that, where it says more.
     fn add_our_columns(&mut self, names: &Names) {
         let is_export = names.find(COLUMN_OF_EXPORTS).is_some();
+        let [has_ids, has_outcome] = ["id", "outcome"].map(|name| names.find(name).is_some());
         self.kind = Kind::OurTable {
-            has_ids: names.find("id").is_some(),
+            has_ids,
+            is_measured: is_export || has_ids && has_outcome,
             is_export,
         };
-        let has_outcome = names.find("outcome").is_some();
         self.mapped.retain(|column| {
             let is_replaced = match plain(&column.path).as_str() {
                 "id" | "ttftus" | "e2eus" | "reasoning" => true,

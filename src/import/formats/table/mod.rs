@@ -9,7 +9,7 @@ use std::borrow::Cow;
 
 use columns::Family;
 pub use columns::{COLUMN_OF_EXPORTS, Columns, missing};
-use foldhash::HashSet;
+use foldhash::HashMap;
 
 use super::format::Reader;
 use crate::import::dates::Stamp;
@@ -19,7 +19,8 @@ use crate::import::rows::mapping::{self, Cells, Meaning};
 use crate::import::rows::{Builder, Logged};
 use crate::import::survey::{COLUMN_DEPTH, Survey};
 use crate::seed;
-use crate::trace::{COLUMNS, Outcome, Row};
+use crate::trace::names::{looks_like_a_key, of_served_model};
+use crate::trace::{COLUMNS, Measurement, Outcome, Row};
 use crate::wire::json::Json;
 
 /// Records with further sets of keys than this have data for keys.
@@ -30,8 +31,9 @@ pub struct Table {
     survey: Survey,
     /// Whether the records are rows of cells under one header.
     has_header: bool,
-    /// The hashes of the sets of keys that JSON records have had.
-    key_sets: HashSet<u64>,
+    /// The hash of each set of keys that JSON records have had. A log of several APIs has records
+    /// with other names for their counts, and those have columns of their own.
+    key_sets: HashMap<u64, Option<Columns>>,
 }
 
 fn hash_of_keys(record: &Json, depth: usize) -> u64 {
@@ -56,20 +58,41 @@ impl Table {
             columns: Columns::resolve(&survey, hints)?,
             survey,
             has_header,
-            key_sets: HashSet::default(),
+            key_sets: HashMap::default(),
         })
     }
 
-    /// Takes up columns that the first records of a JSON file lacked.
-    fn take_new_keys(&mut self, record: Field) -> Result<(), String> {
-        if self.has_header
-            || self.key_sets.len() >= MOST_KEY_SETS
-            || !self
-                .key_sets
-                .insert(hash_of_keys(record.json(), COLUMN_DEPTH))
-        {
-            return Ok(());
+    /// Takes up columns that the first records of a JSON file lacked. Gives the hash of the
+    /// record's keys.
+    fn take_new_keys(&mut self, record: Field) -> Result<u64, String> {
+        let Some(input) = self
+            .columns
+            .get(Meaning::Input)
+            .filter(|_| !self.has_header)
+        else {
+            return Ok(0);
+        };
+        // The cache's counts lie beside the input's, or one level below it.
+        let keys = hash_of_keys(
+            record.json(),
+            COLUMN_DEPTH.max(input.path.split('.').count() + 1),
+        );
+        if self.key_sets.len() >= MOST_KEY_SETS || self.key_sets.contains_key(&keys) {
+            return Ok(keys);
         }
+        let hints = record.reading.hints;
+        let lacks_input = record
+            .at_path(&input.path)
+            .is_none_or(|value| !value.field().is_set());
+        let mut own = Survey::default();
+        own.add(record);
+        own.forget_empty_fields();
+        if lacks_input && missing(&own, hints).is_empty() {
+            self.key_sets
+                .insert(keys, Some(Columns::resolve(&own, hints)?));
+            return Ok(keys);
+        }
+        self.key_sets.insert(keys, None);
         self.survey.add(record);
         let mut wider = Columns::resolve(&self.survey, record.reading.hints)?;
         // A column that has a meaning keeps it, so that all rows are read alike.
@@ -88,13 +111,15 @@ impl Table {
         }
         self.columns.mapped.extend(wider.mapped);
         (self.columns.ours, self.columns.notes) = (wider.ours, wider.notes);
-        Ok(())
+        Ok(keys)
     }
+}
 
+impl Columns {
     /// A clock time without a date goes with the row's date.
     fn stamp_with_date(&self, record: Field) -> Option<Stamp> {
-        let date = record.at_path(self.columns.date.as_ref()?)?;
-        let time = record.at_path(&self.columns.get(Meaning::Time)?.path)?;
+        let date = record.at_path(self.date.as_ref()?)?;
+        let time = record.at_path(&self.get(Meaning::Time)?.path)?;
         if time.field().try_stamp().is_ok() {
             return None;
         }
@@ -106,7 +131,7 @@ impl Table {
 
     /// Applies what is particular to a table, and to the public trace that it is.
     fn adjust(&self, record: Field, logged: &mut Logged, rows: &mut Builder) -> Result<(), String> {
-        let columns = &self.columns;
+        let columns = self;
         if !columns.id_names_a_request || columns.kind.has_ids() {
             logged.id = None;
         }
@@ -122,20 +147,6 @@ impl Table {
             } else {
                 Outcome::Ok
             });
-        }
-        let lacks_cell = |meaning| {
-            columns.get(meaning).is_some_and(|column| {
-                record
-                    .at_path(&column.path)
-                    .is_some_and(|cell| cell.field().json().is_null())
-            })
-        };
-        if self.has_header
-            && served.outcome.is_none()
-            && served.input_tokens.is_some() != served.output_tokens.is_some()
-            && (lacks_cell(Meaning::Input) || lacks_cell(Meaning::Output))
-        {
-            return Err("it has fewer fields than the header, so a token count is empty".into());
         }
         // A row without a status counts as a success, because otherwise its latency would be
         // ignored.
@@ -153,8 +164,8 @@ impl Table {
     }
 
     fn fill_our_columns(&self, record: Field, row: &mut Row) -> Result<(), String> {
-        let is_export = self.columns.kind.is_export();
-        for (position, name) in &self.columns.ours {
+        let is_export = self.kind.is_export();
+        for (position, name) in &self.ours {
             let (column, value) = (&COLUMNS[*position], &record.json()[name.as_str()]);
             let text = spelled(value);
             let text = text.trim();
@@ -169,7 +180,40 @@ impl Table {
                     .map_err(|problem| format!("field {}: {problem}", name.escape_debug()))?;
             }
         }
+        for name in [&mut row.served.served_model, &mut row.shape.adapter]
+            .into_iter()
+            .flatten()
+        {
+            if looks_like_a_key(name) {
+                *name = of_served_model(name);
+            }
+        }
         row.check()
+    }
+
+    /// Refuses a row of cells that ends between its two token counts.
+    fn check_length(&self, record: Field, served: &Measurement) -> Result<(), String> {
+        let is_absent = |column: &mapping::Column| {
+            record
+                .at_path(&column.path)
+                .is_some_and(|cell| cell.field().json().is_null())
+        };
+        let lacks_cell = [Meaning::Input, Meaning::Output]
+            .map(|meaning| self.get(meaning).is_some_and(is_absent));
+        if served.outcome.is_none() && lacks_cell[0] != lacks_cell[1] {
+            return Err("it has fewer fields than the header, so a token count is empty".into());
+        }
+        Ok(())
+    }
+
+    /// A hash of the names of the counts. Files with the same names are taken to have one writer.
+    fn sender(&self) -> u64 {
+        let columns = [Meaning::Input, Meaning::Output]
+            .into_iter()
+            .filter_map(|meaning| self.get(meaning));
+        columns
+            .map(|column| seed::of_text(&column.path))
+            .fold(0, seed::mix)
     }
 }
 
@@ -202,34 +246,41 @@ impl Reader for Table {
         if !record.json().is_object() {
             return Err("it is not a JSON object".into());
         }
-        self.take_new_keys(record)?;
-        let with_date = self.stamp_with_date(record);
+        let keys = self.take_new_keys(record)?;
+        let columns = self
+            .key_sets
+            .get(&keys)
+            .and_then(Option::as_ref)
+            .unwrap_or(&self.columns);
+        let with_date = columns.stamp_with_date(record);
         let mut logged = Logged {
             arrival: with_date,
             ..Logged::default()
         };
-        logged.cache.input = self.columns.input_count;
-        // The habit of one table says nothing of another's.
-        logged.cache.sender = rows.context.file;
+        logged.cache.input = columns.input_count;
+        logged.cache.sender = columns.sender();
         let is_read =
             |column: &&mapping::Column| with_date.is_none() || column.meaning != Meaning::Time;
         let cells = Cells::of(
-            self.columns.mapped.iter().filter(is_read),
+            columns.mapped.iter().filter(is_read),
             record,
             &mut rows.built.tally,
         );
         cells.fill(&mut logged, &mut rows.built.tally);
         record.reading.take_problem()?;
-        if self.columns.kind.is_export() {
+        if self.has_header {
+            columns.check_length(record, &logged.served)?;
+        }
+        if columns.kind.is_export() {
             // A user's rule may call a class `none`.
             logged.class = logged.class.or(record.json()["class"]
                 .text()
                 .filter(|class| !class.is_empty()));
         }
-        self.adjust(record, &mut logged, rows)?;
+        columns.adjust(record, &mut logged, rows)?;
         if let Some(mut pending) = rows.row_of(record, logged)? {
-            if !self.columns.ours.is_empty() {
-                self.fill_our_columns(record, &mut pending.row)?;
+            if !columns.ours.is_empty() {
+                columns.fill_our_columns(record, &mut pending.row)?;
             }
             rows.add(pending);
         }
