@@ -36,7 +36,6 @@ pub struct Context<'a> {
     pub key: &'a HashKey,
     pub format: InputFormat,
     pub kind: Kind,
-
     pub decimal_mark: Option<DecimalMark>,
     /// The columns that replace what the format itself reads.
     pub columns: &'a [Column],
@@ -209,7 +208,10 @@ impl<'a> Builder<'a> {
             .is_none_or(|tokens| tokens == 0 && !has_used_cache)
         {
             (served.input_tokens, served.cached_tokens) = (None, None);
-            served.output_tokens = served.output_tokens.filter(|tokens| *tokens > 0);
+            let has_failed = served.outcome.is_some_and(Outcome::is_failure);
+            served.output_tokens = served
+                .output_tokens
+                .filter(|tokens| *tokens > 0 && !has_failed);
         } else if !logged.api.generates() {
             served.output_tokens = Some(0);
         }
