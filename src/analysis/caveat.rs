@@ -48,6 +48,8 @@ keywords! {
         TokensOffPlan = "tokens_off_plan",
         EstimatedCounts = "estimated_counts",
         NotReproduced = "not_reproduced",
+        Speculation = "speculation",
+        Loops = "loops",
         CutReplies = "cut_replies",
         ModelDiffers = "model_differs",
         CacheState = "cache_state",
@@ -187,6 +189,10 @@ impl CaveatDetail {
         }
     }
 
+    #[expect(
+        clippy::too_many_lines,
+        reason = "a table with one kind for each detail"
+    )]
     pub fn kind(&self) -> CaveatKind {
         match self {
             Self::OfSide { detail, .. }
@@ -278,6 +284,12 @@ impl CaveatDetail {
             Self::TokensDiffer { .. } => CaveatKind::TokensDiffer,
             Self::BaselineFailing { .. } => CaveatKind::BaselineFailing,
             Self::ChunkSize { .. } => CaveatKind::ChunkSize,
+            Self::Speculation { .. }
+            | Self::UnknownSteps
+            | Self::EstimatedDecodeTime
+            | Self::LighterDecode { .. }
+            | Self::ProbeShowsNoGain { .. } => CaveatKind::Speculation,
+            Self::Loops { .. } => CaveatKind::Loops,
             Self::OlderRelease { .. } => CaveatKind::OlderRelease,
             Self::OnePair | Self::MayBeDrift { .. } => CaveatKind::OnePair,
             Self::Unconfirmed(_) => CaveatKind::Unconfirmed,

@@ -245,6 +245,26 @@ pub enum CaveatDetail {
         baseline: Vec<String>,
         candidate: Vec<String>,
     },
+    /// The figures of each server that speculates, and whether production's acceptance is known.
+    Speculation {
+        sides: Vec<StepFigures>,
+        is_recorded: bool,
+    },
+    /// A server speculates, and neither its replies nor its counters show its steps.
+    UnknownSteps,
+    EstimatedDecodeTime,
+    /// Real text needs this many times the decoding that the made-up words got.
+    LighterDecode {
+        factor: f64,
+    },
+    /// Production had so many tokens a step.
+    ProbeShowsNoGain {
+        recorded: f64,
+    },
+    /// So many of the candidate's replies to natural prompts only repeat themselves.
+    Loops {
+        replies: u32,
+    },
     ChunkSize {
         baseline: f64,
         candidate: f64,
@@ -355,4 +375,14 @@ pub struct Lost {
     pub share: f64,
     /// The share of each class that it touches. Requests that have no row have no class.
     pub classes: BTreeMap<Name, f64>,
+}
+
+/// The two factors of a speculating server's time for a token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StepFigures {
+    pub side: Option<Side>,
+    /// At production's acceptance.
+    pub tokens_per_step: f64,
+    pub on_made_up_words: f64,
+    pub step_ms: f64,
 }

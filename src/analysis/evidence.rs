@@ -15,6 +15,7 @@ use super::policy::UNJUDGED_SHARE;
 use super::report::{Headline, Prediction, Report, SCHEMA_VERSION};
 use super::samples::Measured;
 use super::slo::{self, Goodput, SloResult, SloStatus};
+use super::speculation;
 use super::summary::table::Summary;
 use super::summary::tasks::TaskTimeline;
 use super::validity::hang::Hang;
@@ -104,11 +105,15 @@ impl Evidence {
 
     /// Describes the last of `tables`, and holds all of them together to the SLOs.
     pub(super) fn of_tables(tables: &[Measured], criteria: &Criteria, claim: Claim) -> Self {
+        let (adjusted, of_speculation) =
+            speculation::of_one_server(tables, !criteria.slos.is_empty()).unzip();
+        let tables = adjusted.as_deref().unwrap_or(tables);
         let table = &tables[tables.len() - 1];
         let summary = Summary::of(table, None);
         let caveats = [
             trust::caveats(table, &summary),
             LossTally::of(&table.rows).caveats(claim),
+            of_speculation.unwrap_or_default(),
         ]
         .concat();
         Self::new(vec![summary], tables, criteria, caveats)

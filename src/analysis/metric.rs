@@ -58,13 +58,13 @@ impl Metric {
                 row.e2e_us.map(|us| us as f64)
             }
             Self::Ttft => row.ttft_us.map(|us| us as f64),
-            Self::E2e => row.e2e_us.map(|us| us as f64),
+            Self::E2e => row.e2e_us.map(|us| (us + row.added_us) as f64),
             Self::Stall => row.max_gap_us.map(|us| us as f64),
             Self::Tpot => {
                 let first_tokens = row.first_chunk_tokens.unwrap_or(1);
                 let later_tokens = f64::from(row.output_tokens?) / f64::from(row.sequences)
                     - f64::from(first_tokens);
-                let decode_us = (row.e2e_us? - row.ttft_us?).max(0) as f64;
+                let decode_us = (row.e2e_us? + row.added_us - row.ttft_us?).max(0) as f64;
                 (later_tokens >= 1.0).then(|| decode_us / later_tokens)
             }
             Self::Itl | Self::ErrorRate | Self::Capacity => None,

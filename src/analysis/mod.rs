@@ -27,6 +27,9 @@ mod report;
 mod sample;
 mod samples;
 mod slo;
+mod speculation;
+#[cfg(test)]
+mod speculation_tests;
 mod stats;
 mod summary;
 #[cfg(test)]
@@ -41,7 +44,7 @@ mod verdict;
 pub mod wording;
 
 pub use caveat::{Caveat, CaveatKind, Effect, add_new_kinds};
-pub use caveat_detail::{CaveatDetail, Lost, ShardFault};
+pub use caveat_detail::{CaveatDetail, Lost, ShardFault, StepFigures};
 pub use cell::{Basis, Cell, Status};
 pub use compare::claim::material_loss;
 pub use compare::diff::{compare_runs, diff};

@@ -303,3 +303,15 @@ pub const AGREEMENT: f64 = 1.5;
 pub const AGREEMENT_OVER_THE_LIMIT: f64 = 1.25;
 /// A real run always agrees with a prediction that is off by less than this share of the limit.
 pub const SMALL_BESIDE_THE_LIMIT: f64 = 0.1;
+
+/// A candidate loops if this many more of its replies to natural prompts only repeat themselves.
+pub const MORE_LOOPS: u32 = 4;
+/// If real text needs this many times the decoding that made-up words got, the replay was too
+/// light a load to hold to an SLO.
+pub const LIGHTER_DECODE: f64 = 1.15;
+/// About how many prompt tokens a GPU reads in the time of one step.
+pub const PROMPT_TOKENS_PER_STEP: f64 = 200.0;
+/// The step at this quantile is taken to have read no prompt.
+pub const UNDISTURBED_STEP: f64 = 0.25;
+/// Drafts are seldom longer than this, so larger bursts of tokens point to a buffer.
+pub const MOST_TOKENS_PER_STEP: u32 = 9;

@@ -1,6 +1,7 @@
 //! What the statistics need of one row: a few numbers, and a category that it shares with many
 //! others.
 
+use crate::trace::speculation::AcceptanceProbe;
 use std::ops::Deref;
 
 use bytemuck::{Pod, Zeroable};
@@ -50,6 +51,10 @@ pub struct Category {
     pub has_unknown_input: bool,
     pub has_unknown_output: bool,
     pub losses: Losses,
+    /// In a run on a server that speculates.
+    pub probe: Option<AcceptanceProbe>,
+    /// Its steps are from its reply's own counts.
+    pub has_counted_steps: bool,
 }
 
 impl Category {
@@ -95,6 +100,8 @@ impl Category {
             has_unknown_input: shape.parts.contains(&Part::Unknown),
             has_unknown_output: served.unknown_output,
             losses: row.all_losses(),
+            probe: row.acceptance_probe(),
+            has_counted_steps: served.steps_source == Some(CountSource::Usage),
         }
     }
 }
@@ -142,6 +149,9 @@ pub struct Stored {
     lag_us: StoredTime,
     wait_us: StoredTime,
     task: i64,
+    added_us: i64,
+    steps: StoredCount,
+    planned_steps: StoredCount,
     input_tokens: StoredCount,
     output_tokens: StoredCount,
     cached_tokens: StoredCount,
@@ -192,12 +202,24 @@ impl Stored {
         Self { task, ..self }
     }
 
+    /// The sample as if its reply had taken `steps`, and so `added_us` longer.
+    pub fn with_steps(self, steps: u32, added_us: i64) -> Self {
+        Self {
+            steps: StoredCount::of(Some(steps)),
+            added_us,
+            ..self
+        }
+    }
+
     pub fn of(row: &Row, category: u32, task: Task) -> Self {
         let Row { served, run, .. } = row;
         Self {
             id: row.id,
             arrival_us: row.arrival.0,
             task: task.stored(),
+            added_us: 0,
+            steps: StoredCount::of(served.steps),
+            planned_steps: StoredCount::of(run.planned_steps),
             ttft_us: StoredTime::of(served.ttft_us),
             e2e_us: StoredTime::of(served.e2e_us),
             max_gap_us: StoredTime::of(served.max_gap_us),
@@ -228,6 +250,9 @@ impl Stored {
             lag_us: self.lag_us.get(),
             wait_us: self.wait_us.get(),
             task: self.task,
+            added_us: self.added_us,
+            steps: self.steps.get(),
+            planned_steps: self.planned_steps.get(),
             input_tokens: self.input_tokens.get(),
             output_tokens: self.output_tokens.get(),
             cached_tokens: self
@@ -256,6 +281,11 @@ pub struct Sample<'a> {
     pub lag_us: Option<i64>,
     pub wait_us: Option<i64>,
     task: i64,
+    /// This is no column. It is the time that the reply would have taken longer at production's
+    /// acceptance of drafts, and may be negative.
+    pub added_us: i64,
+    pub steps: Option<u32>,
+    pub planned_steps: Option<u32>,
     pub input_tokens: Option<u32>,
     pub output_tokens: Option<u32>,
     pub cached_tokens: Option<u32>,

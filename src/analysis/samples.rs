@@ -19,6 +19,7 @@ use crate::units::share;
 pub type Measured = Table<Samples>;
 
 /// How a stream among the first rows was cut into chunks.
+#[derive(Clone)]
 pub struct Chunks {
     pub gaps: usize,
     /// The gaps between chunks that came at once.
@@ -26,6 +27,7 @@ pub struct Chunks {
     pub longest_wait_us: Option<i64>,
     pub tokens: u32,
     pub has_first_chunk_tokens: bool,
+    pub steps: Option<u32>,
 }
 
 #[derive(Default)]
@@ -72,6 +74,25 @@ impl Samples {
     #[inline(always)]
     pub(super) fn read(&self, stored: Stored) -> Sample<'_> {
         stored.with(&self.categories[stored.category as usize].0)
+    }
+
+    /// A copy in which some replies take other steps. `change` gives a reply's steps, and the time
+    /// that they add.
+    pub(super) fn with_steps(&self, mut change: impl FnMut(&Sample) -> Option<(u32, i64)>) -> Self {
+        let changed = |stored: Stored| match change(&self.read(stored)) {
+            Some((steps, added_us)) => stored.with_steps(steps, added_us),
+            None => stored,
+        };
+        let mut stored: SpillVec<Stored> = self.stored.iter().map(changed).collect();
+        Self {
+            tasks: self.tasks.with_added_time(&mut stored, &self.categories),
+            stored,
+            categories: self.categories.clone(),
+            gaps_us: self.gaps_us.clone(),
+            first_streams: self.first_streams.clone(),
+            replicas: self.replicas.clone(),
+            ..*self
+        }
     }
 
     /// Each with its number of rows. What these can tell needs no pass over the rows.
@@ -144,6 +165,32 @@ impl CachedShare {
     }
 }
 
+/// The output tokens of the replies whose steps are known, over those steps.
+#[derive(Clone, Copy, Default)]
+pub struct TokensPerStep {
+    tokens: u64,
+    steps: u64,
+}
+
+impl TokensPerStep {
+    pub fn add(&mut self, row: &Sample) {
+        if row.succeeded {
+            self.add_counts(row.output_tokens, row.steps);
+        }
+    }
+
+    pub fn add_counts(&mut self, tokens: Option<u32>, steps: Option<u32>) {
+        if let (Some(tokens), Some(steps)) = (tokens, steps) {
+            self.tokens += u64::from(tokens);
+            self.steps += u64::from(steps);
+        }
+    }
+
+    pub fn mean(self) -> Option<f64> {
+        (self.steps > 0).then(|| share(self.tokens, self.steps))
+    }
+}
+
 #[derive(Default)]
 pub struct SamplesBuilder {
     samples: Samples,
@@ -186,6 +233,7 @@ impl SamplesBuilder {
                 longest_wait_us: served.max_gap_us.max(served.ttft_us),
                 tokens: served.output_tokens.unwrap_or(0) / row.served_sequences(),
                 has_first_chunk_tokens: served.first_chunk_tokens.is_some(),
+                steps: served.steps,
             });
         }
         if !served.gaps_us.is_empty() && row.succeeded() && !row.run.warmup {

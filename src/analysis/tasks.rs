@@ -119,6 +119,51 @@ impl Tasks {
             .is_some_and(|totals| totals.has_long_tasks)
     }
 
+    /// Adds each request's `added_us` to the time of its task in `samples`, and gives a copy of the
+    /// totals. Requests that ran side by side count by their share of the time on the server.
+    pub fn with_added_time(
+        &self,
+        samples: &mut SpillVec<Stored>,
+        categories: &[(Category, usize)],
+    ) -> Self {
+        #[derive(Default)]
+        struct Sums {
+            first: Option<usize>,
+            e2e_us: i64,
+            added_us: i64,
+        }
+        let read = |stored: Stored| stored.with(&categories[stored.category as usize].0);
+        let mut tasks: foldhash::HashMap<u64, Sums> = Default::default();
+        for member in self.members.iter() {
+            let sums = tasks.entry(member.task).or_default();
+            sums.e2e_us += member.end_us - member.start_us;
+            sums.added_us += read(samples.get(member.index as usize)).added_us;
+            if member.is_first == 1 {
+                sums.first = Some(member.index as usize);
+            }
+        }
+        let by_first: foldhash::HashMap<usize, Sums> = tasks
+            .into_values()
+            .filter_map(|sums| Some((sums.first?, sums)))
+            .collect();
+        samples.change(0..samples.len(), |index, stored| {
+            let sample = read(*stored);
+            let Task::Took(us) = sample.task() else {
+                return;
+            };
+            let added_us = by_first.get(&index).map_or(sample.added_us, |sums| {
+                let on_the_path = (us as f64 / sums.e2e_us.max(1) as f64).min(1.0);
+                (sums.added_us as f64 * on_the_path) as i64
+            });
+            *stored = stored.with_task(Task::Took(us + added_us).stored());
+        });
+        Self {
+            classes: self.classes.clone(),
+            members: self.members.iter().collect(),
+            ..*self
+        }
+    }
+
     /// In order of arrival.
     pub fn members_of(&self, task: u64) -> impl Iterator<Item = Member> {
         self.members

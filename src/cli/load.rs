@@ -47,6 +47,10 @@ pub struct TrafficArgs {
     /// are never stored
     #[arg(long, value_name = "FILE")]
     prompts: Option<PathBuf>,
+    /// Measure a speculating server's acceptance of drafts on these prompts, in place of
+    /// tailgate's own
+    #[arg(long, value_name = "FILE")]
+    probe_prompts: Option<PathBuf>,
     /// What to do if requests do not fit the server's context: stop, skip or clamp
     #[arg(long, value_name = "CHOICE", value_parser = Overflow::parse, default_value = "stop")]
     on_overflow: Overflow,
@@ -69,6 +73,7 @@ impl TrafficArgs {
                 &config.classes,
             ),
             prompts: self.prompts.clone(),
+            probe_prompts: self.probe_prompts.clone(),
             api: None,
             streams_all: self.stream,
             overflow: self.on_overflow,
@@ -95,7 +100,7 @@ impl TrafficArgs {
         let reason = "without a trace";
         given.refuse_headings(&[READING], reason)?;
         given.refuse(&["stream", "where", "peak-window"], reason)?;
-        if self.prompts.is_none() {
+        if self.prompts.is_none() && self.probe_prompts.is_none() {
             given.refuse(&["skip-bad-rows"], reason)?;
         }
         Ok(())
@@ -236,7 +241,7 @@ impl SendArgs {
 
 fn parse_generating_api(text: &str) -> Result<Api, String> {
     let api = Api::parse(text)?;
-    if api.generates() {
+    if api.continues_text() {
         Ok(api)
     } else {
         Err("expected an API that generates text".into())

@@ -9,7 +9,7 @@ use crate::fit::ServerModel;
 use crate::net::listen::parse_address;
 use crate::net::signal::Signals;
 use crate::sim::model::costs::Costs;
-use crate::sim::{Faults, Settings, Sim};
+use crate::sim::{Faults, Settings, Sim, Speculation};
 use crate::store;
 use crate::units::{parse_duration, parse_positive, parse_positive_duration, parse_share};
 
@@ -42,6 +42,7 @@ pub struct Args {
             "step_per_request",
             "noise",
             "cache_tokens",
+            "tokens_per_step",
         ]
     )]
     server: Option<PathBuf>,
@@ -104,6 +105,12 @@ pub struct Args {
     /// The size of the prefix cache; 0 turns it off
     #[arg(long, value_name = "TOKENS", default_value_t = Settings::default().cache_tokens)]
     cache_tokens: u64,
+    /// Speculate, so that a step gives this many tokens of a reply to natural text
+    #[arg(long, value_name = "X", value_parser = parse_tokens_per_step)]
+    tokens_per_step: Option<f64>,
+    /// The same for a prompt without punctuation, such as a replay's [default: as for natural text]
+    #[arg(long, value_name = "X", value_parser = parse_tokens_per_step, requires = "tokens_per_step")]
+    made_up_tokens_per_step: Option<f64>,
     /// Split longer words into several tokens
     #[arg(
         long,
@@ -172,6 +179,14 @@ struct FaultArgs {
     stop_at: f64,
 }
 
+fn parse_tokens_per_step(text: &str) -> Result<f64, String> {
+    let tokens = parse_positive(text)?;
+    if tokens < 1.0 {
+        return Err("a step gives at least one token".into());
+    }
+    Ok(tokens)
+}
+
 pub async fn run(args: Args) -> Result<Exit> {
     let defaults = Settings::default();
     let &FaultArgs {
@@ -212,6 +227,10 @@ pub async fn run(args: Args) -> Result<Exit> {
         cache_tokens: args.cache_tokens,
         max_token_bytes: args.max_token_bytes.into(),
         speed: args.speed,
+        speculation: args.tokens_per_step.map(|on_natural_text| Speculation {
+            on_natural_text,
+            on_made_up_words: args.made_up_tokens_per_step.unwrap_or(on_natural_text),
+        }),
         faults: Faults {
             prefill_factor,
             decode_factor,

@@ -304,6 +304,11 @@ impl Schedule {
                 })
                 .collect();
         }
+        let planned_steps = demand
+            .zip(row.recorded_tokens_per_step())
+            .map(|(demand, per_step)| {
+                (f64::from(demand.output) / per_step).round().max(1.0) as u32
+            });
         let shape = Shape {
             delay_us: entry.delay_us(),
             task_start_id: link
@@ -315,6 +320,7 @@ impl Schedule {
         let run = RunInfo {
             planned_input_tokens: demand.map(|demand| demand.input),
             planned_output_tokens: demand.map(|demand| demand.output),
+            planned_steps,
             concurrency: self.load.concurrency(),
             replay_version: Some(REPLAY_VERSION),
             session_turn: link.map(|link| link.turn),

@@ -6,6 +6,7 @@ mod model;
 mod observed;
 mod runs;
 mod search;
+mod speculation;
 #[cfg(test)]
 mod tests;
 
@@ -38,7 +39,15 @@ fn is_held_out(index: usize, run: &Observed) -> bool {
 
 /// Whether a request costs a server more than its tokens do.
 pub fn has_extra_cost(row: &Row) -> bool {
-    row.shape.structured || row.shape.adapter.is_some() || row.shape.parts.contains(&Part::Image)
+    let shape = &row.shape;
+    shape.structured
+        || shape.adapter.is_some()
+        || shape.parts.contains(&Part::Image)
+        || !shape.media_ms.is_empty()
+        || shape
+            .parameters
+            .iter()
+            .any(|parameter| parameter.slows_each_step())
 }
 
 fn origins(tables: &[Table]) -> String {
@@ -112,6 +121,7 @@ pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
             .filter_map(|record| record.server.context_tokens)
             .min(),
         several_replicas: records.iter().find_map(|record| record.sign_of_replicas()),
+        tokens_per_step: speculation::of_tables(tables),
         held_out_error,
         own_error: Some(own_error(&runs, &settings)),
         seen: Seen {

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::error::ReadError;
-use crate::sim::Settings;
 use crate::sim::model::costs::Costs;
+use crate::sim::{Settings, Speculation};
 use crate::trace::ReplicaSign;
 
 pub const MODEL_VERSION: u32 = 1;
@@ -36,6 +36,9 @@ pub struct ServerModel {
     /// Set if the runs seem to be of several replicas behind one address.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub several_replicas: Option<ReplicaSign>,
+    /// Set if the server speculates. The costs are then those of its steps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens_per_step: Option<Speculation>,
     pub held_out_error: HeldOutError,
     /// Null in a model that was stored without it.
     #[serde(default)]
@@ -86,7 +89,7 @@ pub struct Seen {
     pub running_requests: [u32; 2],
     pub most_tokens_in_use: u32,
     pub shared_prefixes: bool,
-    /// Some requests had images, a grammar or an adapter, so the costs include theirs.
+    /// Some requests had media, a grammar, an adapter or costly options, so the costs include theirs.
     #[serde(default)]
     pub extra_costs: bool,
 }
@@ -152,6 +155,12 @@ impl ServerModel {
         });
         let others = [
             ("step_ms", costs.step_ms > 0.0),
+            (
+                "tokens_per_step",
+                self.tokens_per_step.is_none_or(|tokens| {
+                    tokens.on_natural_text.min(tokens.on_made_up_words) >= 1.0
+                }),
+            ),
             ("overlap", costs.overlap <= 1.0),
             ("wander", costs.wander < 1.0),
             ("max_running", limits.max_running != Some(0)),
@@ -225,6 +234,7 @@ impl ServerModel {
             cache_tokens: prefix_cache_tokens.unwrap_or(Settings::default().cache_tokens),
             block_tokens,
             noise: 0.0,
+            speculation: self.tokens_per_step,
             ..defaults
         }
     }

@@ -16,6 +16,7 @@ pub struct Request {
     pub prompt_tokens: u32,
     /// Of each sequence.
     pub output_tokens: u32,
+    pub accepted_tokens: u32,
     pub sequences: u32,
     pub blocks: Arc<[Block]>,
     pub measured: Times,
@@ -106,6 +107,7 @@ impl Observed {
                 let Request {
                     prompt_tokens,
                     output_tokens,
+                    accepted_tokens,
                     sequences,
                     ref blocks,
                     ..
@@ -114,6 +116,7 @@ impl Observed {
                     client: (index, Some(sent_us)),
                     prompt_tokens,
                     output_tokens,
+                    accepted_tokens,
                     blocks: blocks.clone(),
                 };
                 // The fit's settings have no limit on the queue.

@@ -1,5 +1,6 @@
 //! Turns a table into the requests that a fit can replay, or says why it cannot.
 
+use super::speculation::Steps;
 use std::collections::BinaryHeap;
 
 use super::observed::{Observed, Request, Times};
@@ -24,7 +25,7 @@ const STEPS_FOR_A_QUEUE: f64 = 10.0;
 /// A reply that was cut has a time per token only if it has at least this many tokens.
 const FEWEST_TOKENS_IF_CUT: u32 = 8;
 
-fn request_of(row: &Row, start_us: i64) -> Option<Request> {
+fn request_of(row: &Row, start_us: i64, speculation: Option<Steps>) -> Option<Request> {
     let lag_us = row.run.lag_us.unwrap_or(0);
     let served = &row.served;
     let prompt_tokens = served.input_tokens.or(row.asked_input())?.max(1);
@@ -46,6 +47,7 @@ fn request_of(row: &Row, start_us: i64) -> Option<Request> {
         sent_us: row.arrival.0 + lag_us - start_us,
         prompt_tokens,
         output_tokens: generated.max(1),
+        accepted_tokens: speculation.map_or(0, |steps| steps.accepted_in(row)),
         sequences: if row.shape.api.generates() {
             row.served_sequences()
         } else {
@@ -74,6 +76,7 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
     }
     let mut requests: Vec<Request> = Vec::new();
     let mut concurrency = None;
+    let speculation = Steps::of(table);
     let start_us = table.rows.arrivals().next().unwrap_or_default().0;
     let (mut failed, mut steps, mut busy_until_us) = (0usize, 0.0, 0);
     let mut is_whole = true;
@@ -107,7 +110,7 @@ pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
             failed += 1;
             continue;
         }
-        let Some(request) = request_of(&row, start_us) else {
+        let Some(request) = request_of(&row, start_us, speculation) else {
             continue;
         };
         let took_us = row.served.e2e_us.unwrap_or(0).max(1);

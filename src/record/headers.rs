@@ -1,5 +1,7 @@
 //! Which headers belong to one hop and must not be forwarded (RFC 9110, section 7.6.1).
 
+use crate::keyword::Keyword;
+use crate::trace::Encoding;
 use hyper::HeaderMap;
 use hyper::header::{self, HeaderName, HeaderValue};
 
@@ -23,6 +25,38 @@ pub fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
     (has_token(headers, header::CONNECTION, "upgrade")
         && !has_token(headers, header::UPGRADE, "h2c"))
     .then(|| protocol.clone())
+}
+
+/// The compressions that a client accepts, a bit for each, so that forwarding allocates nothing.
+#[derive(Clone, Copy)]
+pub struct AcceptedEncodings(u8);
+
+impl AcceptedEncodings {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let mut bits = 0;
+        for token in header_tokens(headers, header::ACCEPT_ENCODING) {
+            let (name, weight) = token.split_once(';').unwrap_or((token, ""));
+            let name = if name == "*" { "gzip" } else { name.trim() };
+            let is_refused = weight
+                .trim()
+                .strip_prefix("q=")
+                .is_some_and(|weight| weight.parse() == Ok(0.0));
+            let known = Encoding::ALL
+                .iter()
+                .position(|encoding| encoding.word().eq_ignore_ascii_case(name));
+            if let Some(index) = known
+                && !is_refused
+            {
+                bits |= 1 << index;
+            }
+        }
+        Self(bits)
+    }
+
+    pub fn list(self) -> Vec<Encoding> {
+        let is_accepted = |encoding: &Encoding| self.0 >> *encoding as u8 & 1 == 1;
+        Encoding::ALL.iter().copied().filter(is_accepted).collect()
+    }
 }
 
 pub fn remove_hop_by_hop(headers: &mut HeaderMap) {

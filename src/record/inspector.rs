@@ -174,6 +174,7 @@ impl Inspector {
             arrival,
             class_header,
             head_matches,
+            encodings,
             shape,
             reply,
             ended_at,
@@ -210,6 +211,7 @@ impl Inspector {
                 reply_hash,
                 reply_keys,
                 made_calls: observed.marks.made_calls,
+                accept_encoding: encodings.list(),
                 ..shape.row.shape
             },
             ..shape.row

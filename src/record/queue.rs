@@ -1,5 +1,6 @@
 //! What the forwarding threads hand to the inspector.
 
+use super::headers::AcceptedEncodings;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
@@ -93,6 +94,7 @@ pub struct Exchange {
     pub arrival: Time,
     pub class_header: Option<String>,
     pub head_matches: HeadMatches,
+    pub encodings: AcceptedEncodings,
     pub shape: ShapeSlot,
     pub reply: Reply,
     pub ended_at: Instant,

@@ -1,6 +1,7 @@
 //! Observes one inference request on its forwarding thread. Every tap ends exactly once, with a row
 //! or a counted drop, whichever way the request ends.
 
+use super::headers::AcceptedEncodings;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -35,6 +36,7 @@ struct Open {
     started: Instant,
     class_header: Option<String>,
     head_matches: HeadMatches,
+    encodings: AcceptedEncodings,
     shape: ShapeSlot,
     reply: Option<ReplyReader>,
     /// The end of the reply, which the inspector reads.
@@ -95,6 +97,7 @@ impl Tap {
                 .filter(|class| class.len() <= 256)
                 .map(String::from),
             head_matches: shared.classes.match_head(head.uri.path(), text_of),
+            encodings: AcceptedEncodings::of(&head.headers),
             shape,
             reply: None,
             last_bytes: Bytes::new(),
@@ -193,6 +196,7 @@ impl Open {
             started,
             class_header,
             head_matches,
+            encodings,
             shape,
             reply,
             last_bytes,
@@ -219,6 +223,7 @@ impl Open {
                 arrival,
                 class_header,
                 head_matches,
+                encodings,
                 shape,
                 reply,
                 ended_at,

@@ -3,6 +3,7 @@
 use super::grid::{Entry, Grid, Tone, left, right};
 use crate::analysis::{Distribution, Summary, wording};
 use crate::trace::Name;
+use crate::trace::speculation::LEAST_GAIN;
 use crate::units::{count, counted, latency, percent, quantity, span};
 
 pub fn contents(summary: &Summary) -> String {
@@ -151,12 +152,16 @@ pub fn latencies(summary: &Summary) -> Grid {
 }
 
 pub fn outcomes(summary: &Summary) -> Grid {
+    let speculates = summary
+        .classes
+        .iter()
+        .any(|class| class.tokens_per_step >= Some(LEAST_GAIN));
     let rows = summary
         .with_total()
         .into_iter()
         .filter(|class| class.error_rate.is_some() || class.cancelled + class.skipped > 0)
         .map(|class| {
-            vec![
+            let mut row = vec![
                 (&class.class).into(),
                 Entry::or_dash(class.requests_per_second, quantity),
                 Entry::or_dash(class.output_tokens_per_second, quantity),
@@ -168,18 +173,23 @@ pub fn outcomes(summary: &Summary) -> Grid {
                 } else {
                     Entry::toned(&class.failed, Tone::Bad)
                 },
-            ]
+            ];
+            if speculates {
+                row.insert(3, Entry::or_dash(class.tokens_per_step, quantity));
+            }
+            row
         });
-    Grid::new(
-        [
-            left("class"),
-            right("done/s"),
-            right("out tok/s"),
-            right("cached"),
-            right("ok"),
-            right("cancelled"),
-            left("failed"),
-        ],
-        rows,
-    )
+    let mut columns = vec![
+        left("class"),
+        right("done/s"),
+        right("out tok/s"),
+        right("cached"),
+        right("ok"),
+        right("cancelled"),
+        left("failed"),
+    ];
+    if speculates {
+        columns.insert(3, right("tokens/step"));
+    }
+    Grid::new(columns, rows)
 }

@@ -11,6 +11,7 @@ mod send;
 mod telemetry;
 mod workload;
 
+use preflight::acceptance::AcceptanceProber;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,7 +35,7 @@ use workload::{TemplateKey, Templates};
 use crate::dispatch::{Demand, Overflow};
 use crate::error::{Error, Result};
 use crate::net::ClientOptions;
-use crate::trace::{Part, ReplayRecord, ReplicaSign, Row, ServerIdentity, Time};
+use crate::trace::{Api, Part, ReplayRecord, ReplicaSign, Row, ServerIdentity, Time};
 
 pub async fn readiness(options: TargetOptions) -> Readiness {
     server::readiness(&Target::new(options)).await
@@ -83,13 +84,27 @@ impl Probed {
             };
             let key = workload.template_key(&row);
             let (needs, keys) = needs.entry((model.to_string(), key.api)).or_default();
-            add_need(needs, &row, demand);
+            add_need(needs, &row, demand, key.api);
             keys.insert(key);
         }
         let mut templates = Templates::new();
         for ((model, api), (needs, keys)) in needs {
-            let template =
-                Arc::new(calibrate::calibrate(&target, &server, &model, api, &needs).await?);
+            let mut template = calibrate::calibrate(&target, &server, &model, api, &needs).await?;
+            if api.continues_text() {
+                let prober = AcceptanceProber {
+                    target: &target,
+                    dialect: server.dialect,
+                    template: &template,
+                };
+                let prompts = workload
+                    .probe_prompts
+                    .as_ref()
+                    .or(workload.own_prompts.as_ref());
+                template.acceptance = prober
+                    .measure(prompts.map(Arc::as_ref), needs.shows_speculation())
+                    .await;
+            }
+            let template = Arc::new(template);
             templates.extend(keys.into_iter().map(|key| (key, template.clone())));
         }
         Ok(Self {
@@ -186,7 +201,7 @@ impl Probed {
         let template = self
             .templates
             .values()
-            .filter(|template| template.api.generates())
+            .filter(|template| template.api.continues_text())
             .min_by_key(|template| &template.model)?;
         preflight::replicas::count(&self.target, &self.server, template).await
     }
@@ -208,7 +223,7 @@ impl Probed {
         for (_, row, _) in workload
             .schedule
             .sendable()
-            .filter(|(_, row, _)| row.shape.api.generates())
+            .filter(|(_, row, _)| row.shape.api.continues_text())
         {
             *requests.entry(workload.template_key(&row)).or_default() += 1;
         }
@@ -255,18 +270,16 @@ fn needs_of(workload: &Workload) -> BTreeMap<TemplateKey, Needs> {
     let mut needs: BTreeMap<_, Needs> = BTreeMap::new();
     let add_need = need_adder(workload);
     for (_, row, demand) in workload.schedule.sendable() {
-        add_need(
-            needs.entry(workload.template_key(&row)).or_default(),
-            &row,
-            demand,
-        );
+        let key = workload.template_key(&row);
+        let api = key.api;
+        add_need(needs.entry(key).or_default(), &row, demand, api);
     }
     needs
 }
 
 /// Gives a function that adds a row's needs, and the roles in the user's own prompts, which no row
 /// shows.
-fn need_adder(workload: &Workload) -> impl Fn(&mut Needs, &Row, Demand) + use<> {
+fn need_adder(workload: &Workload) -> impl Fn(&mut Needs, &Row, Demand, Api) + use<> {
     let has = |role| {
         workload
             .own_prompts
@@ -275,8 +288,9 @@ fn need_adder(workload: &Workload) -> impl Fn(&mut Needs, &Row, Demand) + use<> 
     };
     let system = has(Part::System);
     let turns = has(Part::Assistant);
-    move |needs, row, demand| {
-        needs.add(row, demand);
+    move |needs, row, demand, api| {
+        needs.add(row, demand, api);
+        let needs = &mut needs.prompts;
         needs.tool_results |= row.shape.parts.contains(&Part::ToolResult);
         needs.system |= system && row.shape.api.has_messages();
         needs.turns |= turns && row.shape.api.has_messages();

@@ -1,6 +1,7 @@
 //! What is settled about a workload on one server before its first request: the length of every
 //! shared block, and what cannot be reissued as it was recorded.
 
+use crate::wire::options::translate;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -171,6 +172,14 @@ impl Plan {
             row.run.planned_input_tokens = None;
         }
         if let Some(template) = template {
+            if template.api != row.shape.api {
+                let parameters = &row.shape.parameters;
+                row.shape.parameters =
+                    translate::parameters(parameters, row.shape.api, template.api).parameters;
+            }
+            row.run.probe_tokens = template.acceptance.map(|probe| probe.tokens);
+            row.run.probe_steps = template.acceptance.map(|probe| probe.steps);
+            row.run.probe_loops = template.acceptance.map(|probe| probe.loops);
             row.shape.api = template.api;
             row.shape.model = Some(template.model.clone());
         }

@@ -106,6 +106,15 @@ impl Replay {
                 }
                 _ => facts.push("output lengths cannot be forced".into()),
             }
+            for field in &template.options.refused {
+                facts.push(format!("refuses {field}"));
+            }
+            if let Some(probe) = template.acceptance {
+                let tokens = units::quantity(probe.tokens_per_step());
+                facts.push(format!(
+                    "speculates with {tokens} tokens a step on natural prompts"
+                ));
+            }
             format!(
                 "{} ({}): {}",
                 template.model,
@@ -362,6 +371,12 @@ impl Flags {
         if let Some(prompts) = &workload.own_prompts {
             self.set(
                 "prompts",
+                format!("<{} with checksum {}>", prompts.count(), prompts.checksum),
+            );
+        }
+        if let Some(prompts) = &workload.probe_prompts {
+            self.set(
+                "probe-prompts",
                 format!("<{} with checksum {}>", prompts.count(), prompts.checksum),
             );
         }

@@ -29,6 +29,8 @@ pub struct Workload {
     pub is_streamed: bool,
     /// Prompts that replace the made-up words in every generating request.
     pub own_prompts: Option<Arc<OwnPrompts>>,
+    /// Prompts that replace our own in the probe of a server's acceptance of drafts.
+    pub probe_prompts: Option<Arc<OwnPrompts>>,
     /// What was done about requests that overflow a context, if there were any.
     pub overflow_applied: Option<Overflow>,
 }
@@ -40,13 +42,14 @@ impl Workload {
             api: None,
             is_streamed: false,
             own_prompts: None,
+            probe_prompts: None,
             overflow_applied: None,
         })
     }
 
     pub fn template_key(&self, row: &Row) -> TemplateKey {
         let api = match self.api {
-            Some(chosen) if row.shape.api.generates() => chosen,
+            Some(chosen) if row.shape.api.continues_text() => chosen,
             _ => row.shape.api,
         };
         TemplateKey {
@@ -56,7 +59,7 @@ impl Workload {
     }
 
     pub fn own_prompts_for(&self, row: &Row) -> Option<&OwnPrompts> {
-        if row.shape.api.generates() {
+        if row.shape.api.continues_text() {
             self.own_prompts.as_deref()
         } else {
             None

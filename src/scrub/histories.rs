@@ -179,7 +179,11 @@ fn scrub(
     } else {
         "messages"
     };
-    let (json, starts) = Json::parse_noting_items(bytes, list)?;
+    let (json, starts) = if envelope.api.transcribes() {
+        (crate::wire::parse_form(bytes)?, Vec::new())
+    } else {
+        Json::parse_noting_items(bytes, list)?
+    };
     let request = Request::read(envelope.api, envelope.path, &json)?;
     // JSON lets a later field of the same name replace the list.
     if let Some(span) = &cut_out

@@ -6,7 +6,7 @@ use twox_hash::XxHash3_128;
 
 use super::key::Link;
 use super::link_keys::PartDigest;
-use super::media::ImageSize;
+use super::media::Medium;
 use super::recent::{HeapBytes, Recent};
 use crate::wire::PromptPart;
 
@@ -18,7 +18,7 @@ pub struct HashedPart {
     pub bytes: u32,
     /// A reply's reasoning is a part of its own in the row.
     pub reasoning_bytes: Option<u32>,
-    pub image_size: Option<ImageSize>,
+    pub medium: Option<Medium>,
     pub estimated_tokens: u64,
     pub digest: PartDigest,
 }

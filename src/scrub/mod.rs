@@ -2,6 +2,7 @@
 //! flags, fixed words and keyed hashes. The model's name waits beside the row for a filter of names
 //! to judge it.
 
+mod containers;
 mod histories;
 mod key;
 mod known_parts;
@@ -17,12 +18,13 @@ pub use self::key::HashKey;
 use self::key::{Link, shortened};
 pub use self::known_parts::KnownParts;
 use self::link_keys::Context;
-use self::prompt::{History, NextHistory, PromptHasher};
+use self::prompt::{History, Layout, NextHistory, PromptHasher};
 pub use self::session_names::SessionNames;
 use crate::keyword::Keyword;
-use crate::trace::{Api, Part, Row, Shape};
+use crate::trace::{Api, Parameter, ParameterValue, Part, RequestOption, Row, Shape};
 use crate::wire::Request;
 use crate::wire::digest::ReplyMarks;
+use crate::wire::options::read::Options;
 
 /// The longest name of a model or an adapter that is passed on to the filter of names.
 const MAX_NAME_BYTES: usize = 256;
@@ -47,6 +49,52 @@ impl Echo {
     }
 }
 
+/// A shape that has only a request's options and its grammar.
+pub fn shape_of_options(options: &Options, key: &HashKey) -> Shape {
+    let grammar = options.grammar.as_ref();
+    Shape {
+        options: options.lost.clone(),
+        parameters: options.parameters.clone(),
+        structured: grammar.is_some(),
+        grammar: grammar.map(|grammar| grammar.kind),
+        grammar_field: grammar.map(|grammar| grammar.field),
+        grammar_bytes: grammar.map(|grammar| grammar.text.len() as u32),
+        grammar_hash: grammar
+            .map(|grammar| key.keyed.hash("grammar", &[], grammar.text.as_bytes())),
+        ..Shape::default()
+    }
+}
+
+fn add_media_and_marks(shape: &mut Shape, layout: &Layout) {
+    for (kind, medium) in &layout.media {
+        if *kind == Part::Image {
+            shape.image_widths.push(medium.width);
+            shape.image_heights.push(medium.height);
+        }
+        if *kind == Part::Video {
+            shape.video_widths.push(medium.width);
+            shape.video_heights.push(medium.height);
+        }
+        if matches!(kind, Part::Audio | Part::Video) {
+            shape.media_ms.push(medium.ms);
+        }
+    }
+    if layout
+        .media
+        .iter()
+        .any(|(_, medium)| medium.is_length_assumed)
+    {
+        shape.options.push(RequestOption::UnknownLength);
+    }
+    shape.cache_marks.clone_from(&layout.cache_marks);
+    if layout.has_mark_for_an_hour {
+        shape.parameters.push(Parameter::new(
+            "cache_marks.ttl",
+            ParameterValue::Word("1h"),
+        ));
+    }
+}
+
 /// The part of a row's shape that does not depend on the prompt.
 fn shape_without_prompt(request: &Request, names: &SessionNames, key: &HashKey) -> Shape {
     let hashed = |name: Option<&str>| name.map(|name| key.keyed.of_name(name));
@@ -57,16 +105,16 @@ fn shape_without_prompt(request: &Request, names: &SessionNames, key: &HashKey) 
         n: request.n,
         tools: request.tools,
         tool_choice: request.tool_choice,
-        structured: request.structured,
+
         reasoning: request.reasoning,
         server_state: request.server_state,
         base64: request.base64,
         dimensions: request.dimensions,
-        options: request.options.clone(),
+
         session: hashed(names.session.as_deref().or(request.session.as_deref())),
         agent_hash: hashed(names.agent.as_deref()),
         parent_agent_hash: hashed(names.parent.as_deref()),
-        ..Shape::default()
+        ..shape_of_options(&request.options, key)
     }
 }
 
@@ -121,8 +169,7 @@ impl Scrubbed {
         let context = request.api.has_messages().then(|| hasher.context());
 
         let layout = hasher.into_layout();
-        shape.image_widths = layout.image_sizes.iter().map(|size| size.width).collect();
-        shape.image_heights = layout.image_sizes.iter().map(|size| size.height).collect();
+        add_media_and_marks(&mut shape, &layout);
         shape.parts = layout.parts;
         shape.part_bytes = layout.part_bytes;
         shape.prefix_hashes = layout.prefix_hashes;

@@ -5,10 +5,10 @@ use sha2::{Digest, Sha256};
 use super::key::{Chain, HashKey, Link, shortened};
 use super::known_parts::{HashedPart, KnownParts};
 use super::link_keys::{self, Context, PartDigest};
-use super::media::{self, ImageSize};
+use super::media::{self, Medium};
 use super::tokens;
 use crate::keyword::Keyword;
-use crate::trace::block_size::BLOCK_BYTES;
+use crate::trace::block_size::{BLOCK_BYTES, blocks_in};
 use crate::trace::{CountSource, Part, prefix};
 use crate::wire::digest::ReplyDigest;
 use crate::wire::{PromptPart, Request};
@@ -21,14 +21,18 @@ pub struct Layout {
     pub parts: Vec<Part>,
     pub part_bytes: Vec<u32>,
     pub prefix_hashes: Vec<u64>,
-    pub image_sizes: Vec<ImageSize>,
+    pub media: Vec<(Part, Medium)>,
+    /// For each `cache_control` mark, the number of hashes before it.
+    pub cache_marks: Vec<u32>,
+    pub has_mark_for_an_hour: bool,
     pub estimated_tokens: u64,
     /// The hash at the end of the first user message.
     pub conversation: Option<u64>,
 }
 
 impl Layout {
-    fn add(&mut self, kind: Part, hashed: &HashedPart) {
+    fn add(&mut self, part: &PromptPart, hashed: &HashedPart) {
+        let kind = part.kind;
         if let Some(bytes) = hashed.reasoning_bytes {
             self.parts.push(Part::Reasoning);
             self.part_bytes.push(bytes);
@@ -36,7 +40,18 @@ impl Layout {
         self.parts.push(kind);
         self.part_bytes.push(hashed.bytes);
         self.prefix_hashes.extend_from_slice(&hashed.hashes);
-        self.image_sizes.extend(hashed.image_size);
+        self.media
+            .extend(hashed.medium.map(|medium| (kind, medium)));
+        let blocks = self.prefix_hashes.len() as u32;
+        let marks = &part.cache_marks;
+        for bytes in &marks.within {
+            // Only the blocks that end before the mark are cached by it.
+            let later = blocks_in(kind, hashed.bytes) as u32 - *bytes as u32 / BLOCK_BYTES;
+            self.cache_marks.push((blocks - later).max(1));
+        }
+        self.cache_marks.extend(marks.at_end.then_some(blocks));
+        self.cache_marks.dedup();
+        self.has_mark_for_an_hour |= marks.is_for_an_hour;
         self.estimated_tokens += hashed.estimated_tokens;
         self.link = hashed.link;
         if kind == Part::User {
@@ -66,7 +81,7 @@ pub struct History {
 impl History {
     pub fn heap_bytes(&self) -> usize {
         let layout = &self.layout;
-        8 * (layout.prefix_hashes.len() + layout.parts.len() + layout.image_sizes.len())
+        8 * (layout.prefix_hashes.len() + layout.parts.len() + 4 * layout.media.len())
     }
 }
 
@@ -200,7 +215,7 @@ impl<'a> PromptHasher<'a> {
             let hashed = self
                 .known
                 .get_or(link, part, || hash_part(self.key, *link, part));
-            self.layout.add(part.kind, hashed);
+            self.layout.add(part, hashed);
             self.digests.push(hashed.digest);
         }
     }
@@ -235,12 +250,11 @@ fn hash_part(key: &HashKey, link: Link, part: &PromptPart) -> HashedPart {
         scratch,
     };
     let mut reasoning_bytes = None;
-    let mut image_size = None;
-    let bytes = if part.kind.is_media() {
-        let medium = media::measure(&part.text);
-        if part.kind == Part::Image {
-            image_size = Some(medium.image_size);
-        }
+    let medium = part
+        .kind
+        .is_media()
+        .then(|| media::measure(part.kind, &part.text));
+    let bytes = if let Some(medium) = medium {
         chain.add_blocks(
             part.kind,
             medium.bytes,
@@ -271,7 +285,7 @@ fn hash_part(key: &HashKey, link: Link, part: &PromptPart) -> HashedPart {
         digest: PartDigest::of(part),
         bytes,
         reasoning_bytes,
-        image_size,
+        medium,
         estimated_tokens,
     }
 }

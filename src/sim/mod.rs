@@ -36,7 +36,15 @@ pub struct Settings {
     pub max_token_bytes: usize,
     /// Every duration is divided by this speed.
     pub speed: f64,
+    pub speculation: Option<Speculation>,
     pub faults: Faults,
+}
+
+/// The tokens that a step gives a request, on a server that speculates.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Speculation {
+    pub on_natural_text: f64,
+    pub on_made_up_words: f64,
 }
 
 #[derive(Clone, Debug)]
@@ -72,6 +80,7 @@ impl Default for Settings {
             cache_tokens: 100_000_000,
             max_token_bytes: 16,
             speed: 1.0,
+            speculation: None,
             faults: Faults::default(),
         }
     }

@@ -73,6 +73,7 @@ pub fn kind(row: &Row) -> &'static str {
         _ if row.shape.tools > 0 => "tools",
         _ if row.shape.parts.iter().any(|part| part.is_media()) => "media",
         api if api.has_messages() => "chat",
+        api if api.transcribes() => "transcription",
         _ => "completion",
     }
 }
@@ -81,7 +82,7 @@ pub fn kind(row: &Row) -> &'static str {
 /// `embeddings`.
 pub fn automatic(row: &Row) -> String {
     let kind = kind(row);
-    if !row.shape.api.generates() {
+    if !row.shape.api.continues_text() {
         return kind.into();
     }
     let length = match row.asked_input() {

@@ -167,6 +167,22 @@ columns! {
     dropped_requests in missing,
     unreadable_requests in missing,
     replica in served,
+    parameters in shape,
+    accept_encoding in shape,
+    cache_marks in shape,
+    grammar in shape,
+    grammar_field in shape,
+    grammar_bytes in shape,
+    grammar_hash in shape,
+    media_ms in shape,
+    video_widths in shape,
+    video_heights in shape,
+    steps in served,
+    steps_source in served,
+    planned_steps in run,
+    probe_tokens in run,
+    probe_steps in run,
+    probe_loops in run,
 }
 
 impl<'a> Deserialize<'a> for Row {

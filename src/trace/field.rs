@@ -18,9 +18,13 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::any_type;
-use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
+use super::keywords::{
+    Api, CountSource, Encoding, GrammarKind, Outcome, Part, Reason, RequestOption, ToolChoice,
+};
 use super::loss::{Loss, Losses};
 use super::name::Name;
+use super::parameter::Parameter;
+use super::request_fields::FieldId;
 use super::time::Time;
 use crate::error::form_of;
 use crate::keyword::Keyword;
@@ -268,10 +272,11 @@ macro_rules! integer_scalars {
 
             fn parse(text: &str) -> Result<Self, String> {
                 let is_float = text.contains(['.', 'e', 'E']);
-if is_float && text.parse::<f64>().is_ok_and(|number| number.abs() > 2f64.powi(53)) {
-    return Err(ROUNDED.into());
-}
-text.strip_suffix(".0").unwrap_or(text).parse().map_err(|_| {
+                let is_huge = |number: f64| number.abs() > 2f64.powi(53);
+                if is_float && text.parse().is_ok_and(is_huge) {
+                    return Err(ROUNDED.into());
+                }
+                text.strip_suffix(".0").unwrap_or(text).parse().map_err(|_| {
                     let form = form_of(text);
                     format!("{form} is not a whole number from {} to {}", Self::MIN, Self::MAX)
                 })
@@ -307,8 +312,30 @@ keyword_scalars!(
     Reason,
     Part,
     ToolChoice,
-    RequestOption
+    RequestOption,
+    Encoding,
+    GrammarKind
 );
+
+macro_rules! spelled_scalars {
+    ($($type:ty),*) => {$(
+        impl Scalar for $type {
+            fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {
+                let texts = values.map(|value| value.map(Self::to_string));
+                Arc::new(texts.collect::<StringArray>())
+            }
+
+            fn values(array: &ArrayRef) -> Result<Vec<Option<Self>>, String> {
+                texts(array, str::parse)
+            }
+
+            fn parse(text: &str) -> Result<Self, String> {
+                text.parse()
+            }
+        }
+    )*};
+}
+spelled_scalars!(FieldId, Parameter);
 
 impl Scalar for f64 {
     fn array<'a>(values: impl Iterator<Item = Option<&'a Self>>) -> ArrayRef {

@@ -18,6 +18,8 @@ keywords! {
         TgiGenerate = "tgi_generate",
         SglangGenerate = "sglang_generate",
         TritonGenerate = "triton_generate",
+        Transcriptions = "transcriptions",
+        Translations = "translations",
     }
 }
 
@@ -25,6 +27,16 @@ impl Api {
     /// Whether the reply is generated text, rather than vectors or scores.
     pub fn generates(self) -> bool {
         !matches!(self, Self::Embeddings | Self::Rerank | Self::OllamaEmbed)
+    }
+
+    /// Whether the request is a form with a file of speech.
+    pub fn transcribes(self) -> bool {
+        matches!(self, Self::Transcriptions | Self::Translations)
+    }
+
+    /// Whether text goes in and text comes out, so that one such API can stand in for another.
+    pub fn continues_text(self) -> bool {
+        self.generates() && !self.transcribes()
     }
 
     /// Whether the prompt is a list of messages that a chat template wraps.
@@ -111,7 +123,7 @@ impl Part {
 }
 
 keywords! {
-    /// Something that a request asked for, which changes its cost.
+    /// Something that a request asked for, which changes its cost and was not kept.
     RequestOption, "option" {
         Logprobs = "logprobs",
         Priority = "priority",
@@ -122,6 +134,33 @@ keywords! {
         Adapter = "adapter",
         /// Claude Code's billing stamp, which is left out of the prompt's parts and hashes.
         BillingStamp = "billing_stamp",
+        /// Any other listed field that cannot be reissued.
+        Other = "other",
+        /// A field that is on no list, or a value that is none of its field's.
+        Unlisted = "unlisted",
+        /// Sound whose length could not be read, and is assumed from its size.
+        UnknownLength = "unknown_length",
+    }
+}
+
+keywords! {
+    GrammarKind, "grammar" {
+        /// Any JSON object.
+        Json = "json",
+        Schema = "schema",
+        Regex = "regex",
+        Choice = "choice",
+        Ebnf = "ebnf",
+    }
+}
+
+keywords! {
+    /// A compression that a client accepts for the reply.
+    Encoding, "encoding" {
+        Gzip = "gzip",
+        Deflate = "deflate",
+        Brotli = "br",
+        Zstd = "zstd",
     }
 }
 

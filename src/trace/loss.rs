@@ -57,7 +57,7 @@ losses! {
         "skipped, as the trace has no token counts for them or for requests like them";
     NoPrompt = "no_prompt", Scope,
         "the trace has no prompts and no cached counts, so no prefix is shared";
-    NoBody = "no_body", Scope, "the trace does not show their options, so none is sent";
+    NoBody = "no_body", Scope, "the trace does not have their bodies, and so may lack options";
     NoStatus = "no_status", None, "the source has no statuses";
     NoArrival = "no_arrival", None, "the source has no arrival times";
     StatedPrefix = "stated_prefix", Scope, "their shared prefixes are assumed, and were not seen";
@@ -91,7 +91,7 @@ losses! {
     OtherModel = "other_model", Work,
         "they are for another model than most are, and one pool of replicas serves one model";
     NotModelled = "not_modelled", Work,
-        "they have images, a grammar or an adapter, whose cost the model lacks";
+        "they have media, a grammar, an adapter or costly options, whose cost the model lacks";
 
     // Options of a request that are not reissued.
     Logprobs = "logprobs", Work, "logprobs";
@@ -110,6 +110,11 @@ losses! {
         "Claude Code's billing stamp: a server that keeps it in the prompt caches less than this \
          run shows";
     UnknownItems = "unknown_items", None, "items of an unknown kind, sent as text";
+    OtherOption = "other_option", Work, "an option that cannot be reissued";
+    UnlistedField = "unlisted_field", Work,
+        "a field or a value that tailgate does not know, whose name is not stored";
+    SoundLength = "sound_length", Load,
+        "the length of a sound: it could not be read, and is assumed from the file's size";
 
     // Losses that one server causes. Lengths that cannot be forced do no harm here, because the
     // run's own counts show their effect.
@@ -144,6 +149,12 @@ losses! {
          exist";
     Base64 = "base64", Work, "encoding_format: the server refuses base64";
     Dimensions = "dimensions", Work, "dimensions: the server refuses them";
+    RefusedOption = "refused_option", Work, "an option that the server refuses";
+    NoTwin = "no_twin", Work, "an option that the API of --api does not have";
+    JsonAsSchema = "json_as_schema", Scope,
+        "any JSON, sent as a schema: the server ends a reply where its JSON ends";
+    MediaAsText = "media_as_text", Work, "audio or video, sent as text: the server takes none";
+    RaisedCap = "raised_cap", None, "output length: the server takes no cap under 16 tokens";
 }
 
 impl Loss {

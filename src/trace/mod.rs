@@ -13,13 +13,16 @@ mod manifest;
 mod name;
 pub mod names;
 mod packing;
+mod parameter;
 pub mod prefix;
 pub mod prefix_tree;
+pub mod request_fields;
 mod row;
 mod row_losses;
 mod rows;
 pub mod sessions;
 pub mod share;
+pub mod speculation;
 mod table;
 mod telemetry;
 mod time;
@@ -27,13 +30,17 @@ pub mod window;
 
 pub use columns::{COLUMNS, Column};
 pub use field::{Names, Scalar};
-pub use keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
+pub use keywords::{
+    Api, CountSource, Encoding, GrammarKind, Outcome, Part, Reason, RequestOption, ToolChoice,
+};
 pub use loss::{Harm, Loss, Losses, Missing};
 pub use manifest::{
     CacheCount, CacheState, EndedBy, FORMAT_VERSION, Manifest, ReplayRecord, ReplicaSign, RunEnd,
     ServerIdentity, WarmUp,
 };
 pub use name::Name;
+pub use parameter::{Parameter, ParameterValue};
+pub use request_fields::FieldId;
 pub use row::{
     MAX_REQUESTS, MAX_TOKENS, Measurement, REPLAY_VERSION, Row, RunInfo, Shape,
     VERSION_BEFORE_TASKS, key_in_copy,

@@ -1,9 +1,13 @@
 //! Packs a row's values into bytes for a spilled table. The bytes never outlive the process, so
 //! their layout is free to change.
 
-use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
+use super::keywords::{
+    Api, CountSource, Encoding, GrammarKind, Outcome, Part, Reason, RequestOption, ToolChoice,
+};
 use super::loss::Losses;
 use super::name::Name;
+use super::parameter::{Parameter, ParameterValue, WORDS};
+use super::request_fields::FieldId;
 use super::time::Time;
 use crate::keyword::Keyword;
 
@@ -66,8 +70,47 @@ packed_keywords!(
     Part,
     Reason,
     RequestOption,
-    ToolChoice
+    ToolChoice,
+    Encoding,
+    GrammarKind
 );
+
+impl Packed for FieldId {
+    fn pack(&self, out: &mut Vec<u8>) {
+        self.0.pack(out);
+    }
+
+    fn unpack(bytes: &mut &[u8]) -> Self {
+        Self(u16::unpack(bytes))
+    }
+}
+
+impl Packed for Parameter {
+    fn pack(&self, out: &mut Vec<u8>) {
+        self.field.pack(out);
+        match self.value {
+            ParameterValue::Flag(flag) => out.extend([0, u8::from(flag)]),
+            ParameterValue::Word(word) => {
+                let index = WORDS.iter().position(|known| *known == word);
+                out.extend([1, index.expect("the word is listed") as u8]);
+            }
+            ParameterValue::Number(number) => {
+                out.push(2);
+                number.pack(out);
+            }
+        }
+    }
+
+    fn unpack(bytes: &mut &[u8]) -> Self {
+        let field = FieldId::unpack(bytes);
+        let value = match u8::unpack(bytes) {
+            0 => ParameterValue::Flag(bool::unpack(bytes)),
+            1 => ParameterValue::Word(WORDS[usize::from(u8::unpack(bytes))]),
+            _ => ParameterValue::Number(f64::unpack(bytes)),
+        };
+        Self { field, value }
+    }
+}
 
 impl Packed for bool {
     fn is_blank(&self) -> bool {

@@ -1,9 +1,13 @@
 //! The row: what one request asked for, what was observed of it, and how a run sent it.
 
 use super::block_size::blocks_in;
-use super::keywords::{Api, CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
+use super::keywords::{
+    Api, CountSource, Encoding, GrammarKind, Outcome, Part, Reason, RequestOption, ToolChoice,
+};
 use super::loss::{Losses, Missing};
 use super::name::Name;
+use super::parameter::Parameter;
+use super::request_fields::FieldId;
 use super::time::Time;
 use crate::seed;
 
@@ -56,6 +60,17 @@ pub struct Shape {
     pub dimensions: Option<u32>,
     /// Options that change a request's cost, and that a replay does not reissue.
     pub options: Vec<RequestOption>,
+    /// Options that a replay reissues.
+    pub parameters: Vec<Parameter>,
+    pub accept_encoding: Vec<Encoding>,
+    /// For each `cache_control` mark, how many of `prefix_hashes` come before it.
+    pub cache_marks: Vec<u32>,
+    /// The grammar of a structured request: its kind, the field that held it, its size and its
+    /// keyed hash.
+    pub grammar: Option<GrammarKind>,
+    pub grammar_field: Option<FieldId>,
+    pub grammar_bytes: Option<u32>,
+    pub grammar_hash: Option<u64>,
 
     /// The prompt's layout, in the order in which a server reads it.
     pub parts: Vec<Part>,
@@ -63,6 +78,11 @@ pub struct Shape {
     /// One entry for each image among `parts`; zero where the size is unknown.
     pub image_widths: Vec<u32>,
     pub image_heights: Vec<u32>,
+    /// One entry for each sound or video among `parts`; zero where the length is unknown.
+    pub media_ms: Vec<u32>,
+    /// One entry for each video among `parts`.
+    pub video_widths: Vec<u32>,
+    pub video_heights: Vec<u32>,
     /// One chained hash for each block of the prompt.
     pub prefix_hashes: Vec<u64>,
     /// The tokens in each block, where that is fixed as in public traces. Otherwise the blocks
@@ -151,6 +171,11 @@ pub struct Measurement {
     pub unknown_output: bool,
     /// How many choices the reply had, if that is fewer than were asked for.
     pub served_choices: Option<u32>,
+    /// The steps of the server that gave the output tokens. Under speculative decoding one step
+    /// gives several. The source is `Usage` for the reply's own counts, and `Estimate` for its
+    /// chunks.
+    pub steps: Option<u32>,
+    pub steps_source: Option<CountSource>,
 }
 
 /// What a run planned for a request, and how it kept to that. It is empty in a recording.
@@ -184,6 +209,12 @@ pub struct RunInfo {
     pub task_requests: Option<u32>,
     /// The row's times come from a model of a server.
     pub predicted: bool,
+    /// The steps that the planned output took in production.
+    pub planned_steps: Option<u32>,
+    /// What the server made of natural prompts. They are set only if it speculates.
+    pub probe_tokens: Option<u32>,
+    pub probe_steps: Option<u32>,
+    pub probe_loops: Option<u32>,
 }
 
 /// One number for a row's `id` and `copy`, or for anything else that each copy has its own of.

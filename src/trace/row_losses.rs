@@ -2,6 +2,7 @@
 
 use super::keywords::{CountSource, Outcome, Part, Reason, RequestOption, ToolChoice};
 use super::loss::Losses;
+use super::parameter::Parameter;
 use super::row::Row;
 use crate::trace::Loss;
 
@@ -28,20 +29,30 @@ impl Row {
                 RequestOption::Truncation => Loss::Truncation,
                 RequestOption::Adapter => Loss::UnnamedAdapter,
                 RequestOption::BillingStamp => Loss::BillingStamp,
+                RequestOption::Other => Loss::OtherOption,
+                RequestOption::Unlisted => Loss::UnlistedField,
+                RequestOption::UnknownLength => Loss::SoundLength,
             });
         }
+        let mut lengths_ms = shape.media_ms.iter();
         for part in &shape.parts {
-            losses.add_if(
-                matches!(part, Part::Audio | Part::Video | Part::File),
-                Loss::Media,
-            );
+            let cannot_be_made = match part {
+                Part::Audio | Part::Video => lengths_ms.next().is_none_or(|ms| *ms == 0),
+                other => *other == Part::File,
+            };
+            losses.add_if(cannot_be_made, Loss::Media);
             losses.add_if(*part == Part::Unknown, Loss::UnknownItems);
         }
+        // A source may tell that a request had these, and not how it asked for them.
+        let requires_call = shape.tools > 0 && shape.tool_choice == Some(ToolChoice::Required);
         losses.add_if(
-            shape.tools > 0 && shape.tool_choice == Some(ToolChoice::Required),
+            requires_call && Parameter::find(&shape.parameters, "tool_choice").is_none(),
             Loss::RequiredCall,
         );
-        losses.add_if(shape.reasoning, Loss::ReasoningOptions);
+        losses.add_if(
+            shape.reasoning && shape.parameters.is_empty(),
+            Loss::ReasoningOptions,
+        );
         losses.add_if(shape.server_state, Loss::ServerState);
         losses.add_if(self.sample_share.is_some(), Loss::Sample);
         losses.add_if(
@@ -72,7 +83,10 @@ impl Row {
     /// Whether the request was served whole, and one of its token counts is only an estimate.
     pub fn has_estimated_counts(&self) -> bool {
         let sources = [self.served.input_source, self.served.output_source];
-        self.served.outcome == Some(Outcome::Ok) && sources.contains(&Some(CountSource::Estimate))
+        // A transcription's cost follows the length of its sound, which is exact.
+        self.served.outcome == Some(Outcome::Ok)
+            && sources.contains(&Some(CountSource::Estimate))
+            && !self.shape.api.transcribes()
     }
 
     /// The losses that a run inherits when it sends this row.

@@ -23,6 +23,10 @@ keywords! {
         Preemptions = "preemptions",
         QueueSeconds = "queue_seconds",
         PrefillSeconds = "prefill_seconds",
+        DraftTokens = "draft_tokens",
+        AcceptedTokens = "accepted_tokens",
+        /// The steps after each request's first, on a server that speculates.
+        VerifySteps = "verify_steps",
     }
 }
 
@@ -86,6 +90,21 @@ pub struct Telemetry {
 impl Telemetry {
     pub fn points(&self, signal: Signal) -> &[(f64, f64)] {
         self.series.get(&signal).map_or(&[], Vec::as_slice)
+    }
+
+    /// The steps in which a server that speculates gave `tokens` to `sequences`, by its counters.
+    /// `None` if they show no draft.
+    pub fn steps_for(&self, tokens: f64, sequences: f64) -> Option<f64> {
+        let gained = |counter| self.total(counter).filter(|total| *total > 0.0);
+        // The counters may cover more requests than those, or fewer.
+        let scale = gained(Signal::OutputTokens).map_or(1.0, |counted| tokens / counted);
+        let steps = if let Some(steps) = gained(Signal::VerifySteps) {
+            steps * scale + sequences
+        } else {
+            gained(Signal::DraftTokens).or(gained(Signal::AcceptedTokens))?;
+            tokens - self.total(Signal::AcceptedTokens)? * scale
+        };
+        Some(steps.max(sequences).min(tokens))
     }
 
     /// What a counter gained in the run.

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::json::Json;
-use super::outgoing::{Message, Outgoing, Piece, ServerFields};
+use super::outgoing::{Message, Outgoing, ServerFields};
 use super::{Ending, Keep, Observed, ReplyHead, ReplyReader, Request};
 use crate::trace::Api;
 use crate::trace::Part::{Assistant, Reasoning, ToolResult, User};
@@ -26,10 +26,7 @@ fn a_history_with_calls_and_reasoning_reads_back_from_every_api_as_it_was_writte
         (ToolResult, "two"),
     ];
     for api in [Api::Chat, Api::Responses, Api::Messages, Api::OllamaChat] {
-        let messages = written.map(|(role, text)| Message {
-            role,
-            pieces: vec![Piece::Text(text.into())],
-        });
+        let messages = written.map(|(role, text)| Message::of_text(role, text.into()));
         let body = Outgoing::plain(api, "m", FIELDS, messages.into(), 16).into_body(&Map::new());
         let json = Json::parse(&body).unwrap();
         let parts = Request::read(api, "", &json).unwrap().parts;

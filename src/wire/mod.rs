@@ -10,6 +10,7 @@ pub mod estimate;
 #[cfg(test)]
 mod habit_tests;
 pub mod json;
+pub mod options;
 pub mod outgoing;
 pub mod reply;
 mod request;
@@ -21,6 +22,7 @@ mod usage;
 pub mod usage_injection;
 pub mod words;
 
+pub use api::transcriptions::parse_form;
 pub use reply::progress::{Keep, Observed};
 pub use reply::reader::{Ending, ReplyHead, ReplyReader};
 pub use request::{PromptPart, Request};
@@ -42,6 +44,8 @@ pub fn api_of(path: &str) -> Option<Api> {
             ("embeddings", _) => Api::Embeddings,
             ("rerank" | "reranking", _) => Api::Rerank,
             ("responses", _) => Api::Responses,
+            ("transcriptions", "audio") => Api::Transcriptions,
+            ("translations", "audio") => Api::Translations,
             ("messages", "v1") => Api::Messages,
             ("chat", "api") => Api::OllamaChat,
             ("generate", "api") => Api::OllamaGenerate,

@@ -2,7 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::trace::{Api, Part, ToolChoice};
+use super::options::grammar::{self, MadeUpGrammar};
+use super::options::write;
+use crate::trace::{Api, Parameter, ParameterValue, Part, ToolChoice};
 
 /// The fields on which servers of one API differ. Some reject a field that they do not know.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,8 +21,8 @@ pub struct ServerFields {
 #[derive(Clone, Debug)]
 pub enum Piece {
     Text(String),
-    /// An image, in base64.
-    Png(String),
+    /// The file of an image, a sound or a video: a PNG, a WAV or an MP4.
+    Medium(Part, Vec<u8>),
 }
 
 /// A message, or in an API without messages one input.
@@ -28,6 +30,8 @@ pub enum Piece {
 pub struct Message {
     pub role: Part,
     pub pieces: Vec<Piece>,
+    /// The indices of the pieces that have a `cache_control` mark.
+    pub cache_marks: Vec<usize>,
 }
 
 /// The first of the tools that a request defines. Every call goes to this tool, with no arguments:
@@ -55,8 +59,17 @@ pub struct Outgoing<'a> {
     pub max_tokens: u32,
     pub n: u32,
     pub structured: bool,
+    /// A structured request without this gets a schema of no particular size.
+    pub grammar: Option<MadeUpGrammar>,
+    /// The options, under this API's names.
+    pub parameters: Vec<Parameter>,
+    /// Stands in for the client's seed.
+    pub seed: u64,
     /// The description of each tool.
     pub tools: Vec<String>,
+    /// The tools take arguments that no reply is long enough for, so a required call ends no reply.
+    pub has_endless_tools: bool,
+    pub has_cache_mark_on_tools: bool,
     pub tool_choice: Option<ToolChoice>,
     pub messages: Vec<Message>,
     pub adapter: Option<&'a str>,
@@ -64,22 +77,56 @@ pub struct Outgoing<'a> {
     pub dimensions: Option<u32>,
 }
 
-pub(super) fn data_url(base64: &str) -> String {
-    format!("data:image/png;base64,{base64}")
+pub(super) fn base64(file: &[u8]) -> String {
+    base64::Engine::encode(&base64::engine::general_purpose::STANDARD, file)
+}
+
+pub(super) fn data_url(media_type: &str, file: &[u8]) -> String {
+    format!("data:{media_type};base64,{}", base64(file))
 }
 
 impl Message {
+    pub fn new(role: Part, pieces: Vec<Piece>) -> Self {
+        Self {
+            role,
+            pieces,
+            cache_marks: Vec::new(),
+        }
+    }
+
+    pub fn of_text(role: Part, text: String) -> Self {
+        Self::new(role, vec![Piece::Text(text)])
+    }
+
+    /// Marks the latest piece for caching.
+    pub fn mark_for_caching(&mut self) {
+        self.cache_marks.extend(self.pieces.len().checked_sub(1));
+    }
+
+    pub fn ends_with_cache_mark(&self) -> bool {
+        self.cache_marks
+            .last()
+            .is_some_and(|index| index + 1 == self.pieces.len())
+    }
+
     pub(super) fn images(&self) -> Vec<String> {
-        self.pieces
-            .iter()
-            .filter_map(|piece| {
-                if let Piece::Png(base64) = piece {
-                    Some(base64.clone())
-                } else {
-                    None
-                }
-            })
-            .collect()
+        let image = |piece: &Piece| match piece {
+            Piece::Medium(_, png) => Some(base64(png)),
+            Piece::Text(_) => None,
+        };
+        self.pieces.iter().filter_map(image).collect()
+    }
+
+    pub(super) fn into_blocks(
+        self,
+        cache_mark: &Value,
+        block: impl Fn(Piece) -> Value,
+    ) -> Vec<Value> {
+        let mut blocks: Vec<Value> = self.pieces.into_iter().map(block).collect();
+        for index in self.cache_marks {
+            blocks[index]["cache_control"] = cache_mark.clone();
+        }
+        blocks
     }
 
     pub fn into_text(self) -> String {
@@ -97,11 +144,11 @@ impl Message {
 
     /// Writes the message with plain text where that will do, since not every server takes a list
     /// of blocks.
-    pub(super) fn write(self, block: impl Fn(Piece) -> Value) -> Value {
+    pub(super) fn write(self, cache_mark: &Value, block: impl Fn(Piece) -> Value) -> Value {
         let mut message = json!({"role": self.role});
         message["content"] = match self.pieces.as_slice() {
-            [Piece::Text(_)] => self.into_text().into(),
-            _ => self.pieces.into_iter().map(block).collect(),
+            [Piece::Text(_)] if self.cache_marks.is_empty() => self.into_text().into(),
+            _ => self.into_blocks(cache_mark, block).into(),
         };
         message
     }
@@ -124,7 +171,12 @@ impl<'a> Outgoing<'a> {
             max_tokens,
             n: 1,
             structured: false,
+            grammar: None,
+            parameters: Vec::new(),
+            seed: 0,
             tools: Vec::new(),
+            has_endless_tools: false,
+            has_cache_mark_on_tools: false,
             tool_choice: None,
             messages,
             adapter: None,
@@ -141,6 +193,7 @@ impl<'a> Outgoing<'a> {
             Api::Completions | Api::Embeddings | Api::Rerank | Api::Responses | Api::Messages => {
                 format!("{version}/{}", self.api)
             }
+            Api::Transcriptions | Api::Translations => format!("{version}/audio/{}", self.api),
             Api::OllamaChat => "/api/chat".into(),
             Api::OllamaGenerate => "/api/generate".into(),
             Api::OllamaEmbed => "/api/embed".into(),
@@ -162,21 +215,51 @@ impl<'a> Outgoing<'a> {
         }
     }
 
-    pub(super) fn serialise(self, write: fn(Self) -> Value, extra: &Map<String, Value>) -> Vec<u8> {
-        let text_bytes = self
-            .messages
-            .iter()
-            .flat_map(|message| &message.pieces)
-            .map(|(Piece::Text(text) | Piece::Png(text))| text.len());
-        let mut bytes = Vec::with_capacity(text_bytes.sum::<usize>() + 512);
-        let adapter = self.adapter;
-        let mut body = write(self);
+    /// About the bytes of the prompt in a body.
+    pub(super) fn content_bytes(&self) -> usize {
+        let pieces = self.messages.iter().flat_map(|message| &message.pieces);
+        let bytes = |piece: &Piece| match piece {
+            Piece::Text(text) => text.len(),
+            Piece::Medium(_, file) => file.len() * 4 / 3,
+        };
+        pieces.map(bytes).sum()
+    }
+
+    /// Adds the fields that all APIs have alike to those that `write_api` gives.
+    pub(super) fn into_fields(
+        self,
+        write_api: fn(Self) -> Value,
+        extra: &Map<String, Value>,
+    ) -> Value {
+        let Self {
+            api,
+            adapter,
+            structured,
+            grammar,
+            max_tokens,
+            seed,
+            ..
+        } = self;
+        let parameters = self.parameters.clone();
+        let mut body = write_api(self);
         if let Some(adapter) = adapter {
             body["lora_path"] = adapter.into();
         }
+        write::parameters(&mut body, &parameters, api, seed);
+        match grammar {
+            Some(grammar) => grammar.write(&mut body, api),
+            None if structured => grammar::write_unknown(&mut body, api, max_tokens),
+            None => {}
+        }
         merge(&mut body, extra);
-        serde_json::to_writer(&mut bytes, &body).expect("a JSON value can be written to memory");
-        bytes
+        body
+    }
+
+    pub(super) fn cache_mark(&self) -> Value {
+        match Parameter::find(&self.parameters, "cache_marks.ttl") {
+            Some(ParameterValue::Word(ttl)) => json!({"type": "ephemeral", "ttl": ttl}),
+            _ => json!({"type": "ephemeral"}),
+        }
     }
 
     pub(super) fn take_messages(&mut self) -> impl Iterator<Item = Message> + use<> {
@@ -230,7 +313,8 @@ impl<'a> Outgoing<'a> {
             fields["ignore_eos"] = true.into();
         }
         // `ignore_eos` alone lets end tokens through as empty chunks, which nobody can time.
-        if self.server.min_tokens && !self.structured {
+        let requires_call = Parameter::find(&self.parameters, "tool_choice").is_some();
+        if self.server.min_tokens && !self.structured && !requires_call {
             let field = if self.api == Api::SglangGenerate {
                 "min_new_tokens"
             } else {
@@ -245,40 +329,39 @@ impl<'a> Outgoing<'a> {
         wrap: impl Fn(Value) -> Value,
         schema_field: &str,
     ) -> Option<Value> {
+        let is_strict = Parameter::find(&self.parameters, "tools.strict").is_some();
+        let arguments = if self.has_endless_tools {
+            grammar::endless_arguments()
+        } else if is_strict {
+            json!({"type": "object", "properties": {}, "additionalProperties": false})
+        } else {
+            json!({"type": "object", "properties": {}})
+        };
         let define = |(description, number): (&String, u32)| {
             // Names of one width cost the same tokens whatever their number.
             let name = format!("tool_{number:03}");
-            wrap(json!({
-                "name": name,
-                "description": description,
-                schema_field: {"type": "object", "properties": {}},
-            }))
+            let mut definition =
+                json!({"name": name, "description": description, schema_field: arguments});
+            if is_strict {
+                definition["strict"] = true.into();
+            }
+            wrap(definition)
         };
-        (!self.tools.is_empty()).then(|| self.tools.iter().zip(0..).map(define).collect())
-    }
-
-    /// A required call would end the reply after a few tokens, so it is offered and not demanded.
-    pub(super) fn tool_choice(&self) -> &'static str {
-        if self.tool_choice == Some(ToolChoice::None) {
-            "none"
-        } else {
-            "auto"
+        let mut tools: Vec<Value> = self.tools.iter().zip(0..).map(define).collect();
+        let last = tools.last_mut()?;
+        if self.has_cache_mark_on_tools {
+            last["cache_control"] = self.cache_mark();
         }
+        Some(tools.into())
     }
 
-    /// A grammar that cannot be finished within `max_tokens`, since a finished one ends the reply.
-    /// An item takes at least two tokens. Sizes are rounded so that few grammars need compiling,
-    /// and capped at what llama.cpp accepts.
-    pub(super) fn schema(&self) -> Option<Value> {
-        let items = (self.max_tokens / 2 + 1).next_power_of_two().min(1024);
-        let numbers = json!({"type": "array", "items": {"type": "integer"}, "minItems": items});
-        self.structured.then(|| {
-            json!({
-                "type": "object",
-                "properties": {"numbers": numbers},
-                "required": ["numbers"],
-            })
-        })
+    /// One of `auto`, `none`, `required` and `named`.
+    pub(super) fn tool_choice(&self) -> &'static str {
+        match Parameter::find(&self.parameters, "tool_choice") {
+            Some(ParameterValue::Word(which)) => which,
+            _ if self.tool_choice == Some(ToolChoice::None) => "none",
+            _ => "auto",
+        }
     }
 }
 

@@ -4,24 +4,8 @@
 use std::borrow::Cow;
 
 use super::json::{Json, Text};
-use crate::trace::{Api, Part, RequestOption, ToolChoice};
-
-/// The fields that ask for each option.
-const OPTION_FIELDS: [(RequestOption, &[&str]); 5] = [
-    (
-        RequestOption::Logprobs,
-        &[
-            "logprobs",
-            "top_logprobs",
-            "prompt_logprobs",
-            "return_logprob",
-        ],
-    ),
-    (RequestOption::Priority, &["priority"]),
-    (RequestOption::BeamSearch, &["use_beam_search"]),
-    (RequestOption::PredictedOutput, &["prediction"]),
-    (RequestOption::Truncation, &["truncate_prompt_tokens"]),
-];
+use super::options::read::Options;
+use crate::trace::{Api, Part, ToolChoice};
 
 #[derive(Default)]
 pub struct Request<'a> {
@@ -34,7 +18,7 @@ pub struct Request<'a> {
     pub n: Option<u32>,
     pub tools: u32,
     pub tool_choice: Option<ToolChoice>,
-    pub structured: bool,
+
     pub reasoning: bool,
     pub server_state: bool,
     pub cache_salt: Option<&'a str>,
@@ -42,7 +26,7 @@ pub struct Request<'a> {
     pub adapter: Option<&'a str>,
     pub base64: bool,
     pub dimensions: Option<u32>,
-    pub options: Vec<RequestOption>,
+    pub options: Options<'a>,
     pub parts: Vec<PromptPart<'a>>,
     /// For each message, how many parts came before it.
     message_starts: Vec<usize>,
@@ -66,6 +50,17 @@ pub struct PromptPart<'a> {
     pub reasoning: Text<'a>,
     /// Set where the client sent token ids and not text.
     pub token_ids: Option<u32>,
+    pub cache_marks: CacheMarks,
+}
+
+/// The `cache_control` marks of a part.
+#[derive(Default)]
+pub struct CacheMarks {
+    /// The bytes before each mark that more text follows.
+    pub within: Vec<usize>,
+    pub at_end: bool,
+    /// One of them asks to be kept for an hour.
+    pub is_for_an_hour: bool,
 }
 
 /// Where a message starts, as its index among the messages and that of its first part.
@@ -86,6 +81,7 @@ impl<'a> Request<'a> {
                 .or(&body["extra_key"])
                 .or(&body["nvext"]["cache_salt"])
                 .text(),
+            options: Options::of(body),
             ..Self::default()
         };
         let adapters = &body["lora_path"];
@@ -95,33 +91,7 @@ impl<'a> Request<'a> {
             .unwrap_or(adapters)
             .text()
             .filter(|name| !name.is_empty());
-        request.read_options(body);
         request
-    }
-
-    pub(super) fn read_options(&mut self, fields: &Json) {
-        let Json::Object(fields) = fields else { return };
-        for (name, value) in fields {
-            let is_on = match value {
-                Json::Null | Json::Bool(false) | Json::Number(0.0) => false,
-                Json::List(items) => !items.is_empty(),
-                _ => true,
-            };
-            let option = match &**name {
-                // llama.cpp, TGI and Triton name adapters in ways that a replay does not.
-                "lora" | "adapter_id" | "lora_name" => Some(RequestOption::Adapter),
-                name => OPTION_FIELDS
-                    .iter()
-                    .find(|(_, names)| names.contains(&name))
-                    .map(|(option, _)| *option),
-            };
-            if let Some(option) = option
-                && is_on
-                && !self.options.contains(&option)
-            {
-                self.options.push(option);
-            }
-        }
     }
 
     pub(super) fn begin_message(&mut self) {
@@ -161,6 +131,7 @@ impl<'a> Request<'a> {
             call_ids: Vec::new(),
             reasoning: "".into(),
             token_ids: None,
+            cache_marks: CacheMarks::default(),
         });
     }
 }

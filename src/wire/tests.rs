@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::digest::ReplyDigest;
 use super::json::Json;
-use super::outgoing::{Message, Outgoing, Piece, ServerFields};
+use super::outgoing::{Message, Outgoing, ServerFields};
 use super::usage_injection::{UsageFilter, inject};
 use super::*;
 use crate::keyword::Keyword;
@@ -380,11 +380,8 @@ fn native_streams_give_their_tokens_and_counts() {
 
 #[test]
 fn what_we_write_in_any_api_reads_back_as_the_same_shape() {
-    for &api in Api::ALL {
-        let text = |role| Message {
-            role,
-            pieces: vec![Piece::Text("some words".into())],
-        };
+    for &api in Api::ALL.iter().filter(|api| !api.transcribes()) {
+        let text = |role| Message::of_text(role, "some words".into());
         let parts = match api {
             Api::Rerank => vec![Part::Query, Part::Input, Part::Input],
             _ if !api.generates() => vec![Part::Input; 2],
@@ -417,7 +414,7 @@ fn what_we_write_in_any_api_reads_back_as_the_same_shape() {
             (api, api.generates(), api.generates().then_some(33))
         );
         assert_eq!(
-            (read.tools, read.structured),
+            (read.tools, read.options.grammar.is_some()),
             (if rich { 2 } else { 0 }, rich),
             "{api}"
         );

@@ -32,6 +32,7 @@ pub struct Source {
     /// Reissues generating requests in this API.
     pub api: Option<Api>,
     pub is_streamed: bool,
+    pub probe_prompts: Option<Arc<OwnPrompts>>,
 }
 
 fn reshaped(mut trace: Table, prompts: Option<&OwnPrompts>) -> Arc<Table> {
@@ -45,7 +46,7 @@ fn reshaped(mut trace: Table, prompts: Option<&OwnPrompts>) -> Arc<Table> {
 /// known only by the time at which it left, and the replay must keep that time.
 fn could_stream(row: &Row) -> bool {
     !row.shape.stream
-        && row.shape.api.generates()
+        && row.shape.api.continues_text()
         && row.served.outcome != Some(Outcome::Cancelled)
         && !row.is_never_sent()
 }
@@ -92,6 +93,7 @@ impl Source {
             prompts,
             api,
             is_streamed,
+            probe_prompts: None,
         }
     }
 
@@ -101,6 +103,7 @@ impl Source {
             prompts,
             api,
             is_streamed: false,
+            probe_prompts: None,
         }
     }
 
@@ -128,9 +131,12 @@ impl Source {
                 format!("{:016x}", crate::seed::of_text(&format!("{class:?}")))
             }
         };
-        self.prompts.iter().fold(requests, |requests, prompts| {
-            format!("{requests}+{}", prompts.checksum)
-        })
+        self.prompts
+            .iter()
+            .chain(&self.probe_prompts)
+            .fold(requests, |requests, prompts| {
+                format!("{requests}+{}", prompts.checksum)
+            })
     }
 
     pub fn workload(&self, load: Load) -> Result<Workload> {
@@ -139,6 +145,7 @@ impl Source {
             api: self.api,
             is_streamed: self.is_streamed,
             own_prompts: self.prompts.clone(),
+            probe_prompts: self.probe_prompts.clone(),
             ..workload
         })
     }

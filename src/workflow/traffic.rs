@@ -1,6 +1,6 @@
 //! Opens the traffic that a command sends or models.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Watcher;
@@ -23,6 +23,7 @@ pub struct TrafficOptions {
     pub origin: TrafficOrigin,
     pub read: ReadOptions,
     pub prompts: Option<PathBuf>,
+    pub probe_prompts: Option<PathBuf>,
     pub api: Option<Api>,
     pub streams_all: bool,
     pub overflow: Overflow,
@@ -41,6 +42,7 @@ impl TrafficOptions {
             inputs.push(path.clone());
         }
         inputs.extend(self.prompts.clone());
+        inputs.extend(self.probe_prompts.clone());
         inputs
     }
 
@@ -55,8 +57,14 @@ impl TrafficOptions {
         criteria: &Criteria,
         watcher: &dyn Watcher,
     ) -> Result<Source> {
-        let prompts = self.read_prompts(watcher)?;
-        let source = match &self.origin {
+        if self.prompts.is_some() && self.overflow == Overflow::Clamp {
+            return Err(Error::input(
+                "your own prompts are never cut. Use --on-overflow skip in place of clamp",
+            ));
+        }
+        let prompts = self.read_prompts(self.prompts.as_deref(), watcher)?;
+        let probe_prompts = self.read_prompts(self.probe_prompts.as_deref(), watcher)?;
+        let mut source = match &self.origin {
             TrafficOrigin::Trace(path) => {
                 let trace = import::open(path, &self.read)?;
                 for note in &trace.notes {
@@ -74,6 +82,7 @@ impl TrafficOptions {
                 Source::made_up(*class.clone(), prompts, self.api)
             }
         };
+        source.probe_prompts = probe_prompts;
         criteria.check_classes(source.typical()?.rows.contents().classes.iter())?;
         Ok(source)
     }
@@ -104,15 +113,14 @@ impl TrafficOptions {
         }
     }
 
-    fn read_prompts(&self, watcher: &dyn Watcher) -> Result<Option<Arc<OwnPrompts>>> {
-        let Some(path) = &self.prompts else {
+    fn read_prompts(
+        &self,
+        path: Option<&Path>,
+        watcher: &dyn Watcher,
+    ) -> Result<Option<Arc<OwnPrompts>>> {
+        let Some(path) = path else {
             return Ok(None);
         };
-        if self.overflow == Overflow::Clamp {
-            return Err(Error::input(
-                "your own prompts are never cut. Use --on-overflow skip in place of clamp",
-            ));
-        }
         let prompts = import::parse_as_text(path, |text, extension| {
             OwnPrompts::parse(text, extension, self.read.hints.skip_bad_rows)
         })?;

@@ -7,6 +7,7 @@ use crate::mock::*;
 use crate::support::{Place, repository};
 
 const MARKER: &str = "Zq7Marker";
+const TOKEN_ID: u64 = 738_291_046_517;
 
 #[test]
 fn a_marker_in_every_private_place_reaches_no_file_and_no_log() {
@@ -33,6 +34,19 @@ fn a_marker_in_every_private_place_reaches_no_file_and_no_log() {
     fields
         .split_whitespace()
         .for_each(|field| body[field] = m.into());
+    let of_options =
+        "stop_sequences bad_words regex ebnf guided_regex guided_grammar temperature seed language";
+    of_options
+        .split(' ')
+        .for_each(|field| body[field] = m.into());
+    body[m] = m.into();
+    body["json_schema"] = json!({"properties": {m: {"description": m}}});
+    body["guided_choice"] = json!([m]);
+    body["chat_template_kwargs"] = json!({m: m});
+    body["logit_bias"] = json!({TOKEN_ID.to_string(): 5, m: 1});
+    body["stop_token_ids"] = json!([TOKEN_ID]);
+    body["allowed_token_ids"] = json!([TOKEN_ID]);
+    body["sampling_seed"] = TOKEN_ID.into();
     let paths = "/v1/chat/completions /v1/completions /v1/embeddings /v1/rerank /v1/responses \
                  /v1/messages /api/chat /api/generate /api/embed /generate /v1/files";
 
@@ -53,7 +67,16 @@ fn a_marker_in_every_private_place_reaches_no_file_and_no_log() {
         }
     }
     recorder.connect().exchange(format!("{m} {m}\r\n\r\n"));
-    recorder.wait_for_metric("rows_written_total 30");
+    let field = |name| {
+        format!(
+            "--{m}\r\nContent-Disposition: form-data; name=\"{name}\"; filename=\"{m}\"\r\n\r\n{m}\r\n"
+        )
+    };
+    let form = ["file", "prompt", "language", m].map(field).concat() + &format!("--{m}--\r\n");
+    recorder
+        .connect()
+        .exchange(post("/v1/audio/transcriptions", "", form));
+    recorder.wait_for_metric("rows_written_total 31");
     let (journal, metrics) = (
         place.read(&format!("trace/{}", place.list("trace")[0])),
         recorder.ask_admin("GET /metrics").1,
@@ -72,6 +95,7 @@ fn a_marker_in_every_private_place_reaches_no_file_and_no_log() {
             !text.is_empty() && !text.to_lowercase().contains(&m.to_lowercase()),
             "{text}"
         );
+        assert!(!text.contains(&TOKEN_ID.to_string()), "{text}");
     }
 }
 

@@ -1,5 +1,6 @@
 //! Compares runs of a baseline with runs of a candidate.
 
+use crate::analysis::speculation;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rayon::prelude::*;
@@ -51,6 +52,16 @@ pub fn compare_runs(
     };
     let runs_a_side = baselines.len().min(candidates.len());
     check_inputs(baselines, candidates, criteria)?;
+    let measured = BySide {
+        baseline: baselines,
+        candidate: candidates,
+    };
+    let (adjusted, of_speculation) =
+        speculation::of_two_servers(measured, claim == Claim::Load).unzip();
+    let (baselines, candidates) = match &adjusted {
+        Some(runs) => (&runs.baseline[..], &runs.candidate[..]),
+        None => (baselines, candidates),
+    };
     let tables: Vec<(Side, &Measured)> = baselines
         .iter()
         .map(|run| (Side::Baseline, run))
@@ -63,7 +74,9 @@ pub fn compare_runs(
     );
     caveats.extend(comparability::of_releases(baselines, candidates));
     caveats.extend(comparability::of_loads(baselines, candidates));
-    let chunks = ChunkChange::of(baselines, candidates);
+    caveats.extend(of_speculation.into_iter().flatten());
+    // Under speculation a chunk is a step, whose size is accounted for.
+    let chunks = ChunkChange::of(baselines, candidates).filter(|_| adjusted.is_none());
     caveats.extend(chunks.map(ChunkChange::caveat));
     let larger_chunks = chunks.filter(|chunks| chunks.has_grown());
     if larger_chunks.is_some() {

@@ -1,5 +1,7 @@
 //! Says where a regression lies and what it looks like. This reads the data; it proves nothing.
 
+use crate::analysis::samples::TokensPerStep;
+use crate::trace::speculation::LEAST_GAIN;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
@@ -33,7 +35,8 @@ keywords! {
         Stalls = "stalls",
         Chunking = "chunking",
         Capacity = "capacity",
-Unclear = "unclear",
+        Acceptance = "acceptance",
+        Unclear = "unclear",
     }
 }
 
@@ -41,11 +44,35 @@ Unclear = "unclear",
 #[derive(Clone, Debug)]
 pub enum Pattern {
     Errors(Failures),
-    LostCacheHits { before: f64, after: f64 },
-    LargerChunks { before: f64, after: f64 },
-    Prefill { ratio: f64 },
-    Decode { ratio: f64 },
-    Episode { share: f64, start_us: i64 },
+    LostCacheHits {
+        before: f64,
+        after: f64,
+    },
+    LargerChunks {
+        before: f64,
+        after: f64,
+    },
+    /// `before` and `after` are tokens a step.
+    LostAcceptance {
+        before: f64,
+        after: f64,
+        step_ratio: f64,
+    },
+    SlowerSteps {
+        before: f64,
+        after: f64,
+        step_ratio: f64,
+    },
+    Prefill {
+        ratio: f64,
+    },
+    Decode {
+        ratio: f64,
+    },
+    Episode {
+        share: f64,
+        start_us: i64,
+    },
     Stalls,
     Queueing,
     LessCapacity,
@@ -60,7 +87,8 @@ impl Pattern {
             Self::LostCacheHits { .. } => Cause::LostCacheHits,
             Self::LargerChunks { .. } => Cause::Chunking,
             Self::Prefill { .. } | Self::PrefillOfOthers => Cause::Prefill,
-            Self::Decode { .. } => Cause::Decode,
+            Self::Decode { .. } | Self::SlowerSteps { .. } => Cause::Decode,
+            Self::LostAcceptance { .. } => Cause::Acceptance,
             Self::Episode { .. } => Cause::Episode,
             Self::Stalls => Cause::Stalls,
             Self::Queueing => Cause::Queueing,
@@ -375,6 +403,48 @@ fn episode(by_time: &[Slice]) -> Option<Pattern> {
     })
 }
 
+/// Says which factor of a slower token moved more: the time of a step, or the tokens that it gives.
+/// `None` if neither side speculates.
+fn by_factor<'a>(pairs: impl Iterator<Item = Pair<'a>>) -> Option<Pattern> {
+    /// Smaller chunks also mean fewer tokens a step, but with far shorter steps.
+    const SHORTEST_STEP: f64 = 0.75;
+    let mut tokens = [TokensPerStep::default(); 2];
+    let mut decode_us = [0.0; 2];
+    let mut later_steps = [0.0; 2];
+    let mut has_probe = false;
+    for pair in pairs {
+        for (side, row) in [pair.baseline, pair.candidate].iter().enumerate() {
+            tokens[side].add(row);
+            has_probe |= row.probe.is_some();
+            if let (Some(ms), Some(ttft_us), Some(steps)) =
+                (Metric::E2e.of(row), row.ttft_us, row.steps)
+            {
+                decode_us[side] += ms * 1e3 - ttft_us as f64;
+                later_steps[side] += (f64::from(steps) / f64::from(row.sequences) - 1.0).max(1.0);
+            }
+        }
+    }
+    let (before, after) = (tokens[0].mean()?, tokens[1].mean()?);
+    let step_ratio = decode_us[1] / later_steps[1] / (decode_us[0] / later_steps[0]);
+    if before.max(after) < LEAST_GAIN || !step_ratio.is_finite() {
+        None
+    } else if before / after > step_ratio.max(REAL_SHIFT)
+        && (has_probe || step_ratio > SHORTEST_STEP)
+    {
+        Some(Pattern::LostAcceptance {
+            before,
+            after,
+            step_ratio,
+        })
+    } else {
+        has_probe.then_some(Pattern::SlowerSteps {
+            before,
+            after,
+            step_ratio,
+        })
+    }
+}
+
 fn pattern<'a>(
     metric: Metric,
     pairs: impl Iterator<Item = Pair<'a>> + Clone,
@@ -418,7 +488,7 @@ fn pattern<'a>(
         return Pattern::Prefill { ratio: first_token };
     }
     if decode > REAL_SHIFT {
-        return Pattern::Decode { ratio: decode };
+        return by_factor(pairs).unwrap_or(Pattern::Decode { ratio: decode });
     }
     if let Some(episode) = episode(by_time) {
         return episode;

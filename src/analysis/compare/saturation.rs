@@ -1,5 +1,7 @@
 //! The `capacity` cell: the requests a second that each side serves while it always has more to do.
 
+use crate::analysis::speculation;
+use crate::analysis::verdict::{BySide, Side};
 use statrs::statistics::Statistics;
 
 use crate::analysis::caveat_detail::CaveatDetail;
@@ -72,9 +74,15 @@ pub fn never_full(run: &Measured) -> Option<CaveatDetail> {
 
 /// `sides` have the same number of runs, which may be none.
 pub fn capacity_cell(sides: [&[Measured]; 2], tolerances: &[Tolerance]) -> Cell {
-    let rates = sides.map(|runs| {
-        runs.iter()
-            .map(capacity)
+    let runs = BySide {
+        baseline: sides[0],
+        candidate: sides[1],
+    };
+    let on_real_text = speculation::capacity_factors(runs);
+    let rates = Side::BOTH.map(|side| {
+        runs[side]
+            .iter()
+            .map(|run| Some(capacity(run)? * on_real_text[side]))
             .collect::<Option<Vec<f64>>>()
             .unwrap_or_default()
     });

@@ -2,7 +2,7 @@
 //! different ones.
 
 /// Each value in rising order, with the number of values up to and including it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Counted(Vec<(u32, u64)>);
 
 impl FromIterator<(u32, u64)> for Counted {

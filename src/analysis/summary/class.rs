@@ -10,7 +10,7 @@ use crate::analysis::failures::Failures;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::TOLERATED_SHARE;
 use crate::analysis::sample::Sample;
-use crate::analysis::samples::{CachedShare, Samples, by_class};
+use crate::analysis::samples::{CachedShare, Samples, TokensPerStep, by_class};
 use crate::analysis::stats::counted::Counted;
 use crate::analysis::stats::distribution::Distribution;
 use crate::analysis::tasks::TaskTotals;
@@ -37,6 +37,9 @@ pub struct ClassSummary {
     pub total_output_tokens: u64,
     /// Of the prompt tokens of the requests for which the server reported a cached count.
     pub cached_share: Option<f64>,
+    /// Over 1 under speculative decoding. In a run on such a server it is at production's
+    /// acceptance, as the latencies are.
+    pub tokens_per_step: Option<f64>,
     /// Successful requests and their tokens, over the time in which the table was served.
     pub requests_per_second: Option<f64>,
     pub input_tokens_per_second: Option<f64>,
@@ -64,6 +67,7 @@ struct Counts {
     served_input_tokens: u64,
     served_output_tokens: u64,
     cached: CachedShare,
+    per_step: TokensPerStep,
     has_waits: bool,
 }
 
@@ -80,6 +84,7 @@ impl Counts {
         self.input_tokens += input;
         self.output_tokens += output;
         self.cached.add(row, row.cached_tokens);
+        self.per_step.add(row);
         self.has_waits |= row.postponed_us() > Some(0);
         if row.succeeded {
             self.served += 1;
@@ -110,6 +115,7 @@ impl Counts {
             total_input_tokens: self.input_tokens,
             total_output_tokens: self.output_tokens,
             cached_share: self.cached.share(),
+            tokens_per_step: self.per_step.mean(),
             requests_per_second: per_second(self.served),
             input_tokens_per_second: per_second(self.served_input_tokens),
             output_tokens_per_second: per_second(self.served_output_tokens),

@@ -7,7 +7,7 @@
 use crate::analysis::caveat::Caveat;
 use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::{BUFFER_PAUSE_US, CHUNKS_CHANGED};
+use crate::analysis::policy::{BUFFER_PAUSE_US, CHUNKS_CHANGED, MOST_TOKENS_PER_STEP};
 use crate::analysis::samples::{Chunks, Measured};
 use crate::analysis::slo::Slo;
 use crate::units::share;
@@ -22,7 +22,12 @@ pub fn bursts(table: &Measured) -> Option<Caveat> {
             .filter(|stream| stream.gaps >= 4)
     };
     let in_bursts = |stream: &&Chunks| {
-        stream.longest_wait_us > Some(BUFFER_PAUSE_US) && stream.tiny_gaps * 3 > stream.gaps * 2
+        let may_be_drafts = stream
+            .steps
+            .is_some_and(|steps| stream.tokens <= steps * MOST_TOKENS_PER_STEP && steps > 2);
+        stream.longest_wait_us > Some(BUFFER_PAUSE_US)
+            && stream.tiny_gaps * 3 > stream.gaps * 2
+            && !may_be_drafts
     };
     let share = share(streams().filter(in_bursts).count(), streams().count());
     (share > 0.5).then(|| CaveatDetail::Bursts { share }.note())

@@ -47,7 +47,9 @@ fn condition(detail: &CaveatDetail) -> String {
             Loss::Excerpt => "on parts of the trace",
             Loss::PassedOver => "without some files of the folder",
             Loss::DoubtfulCounts => "with token counts that the log leaves in doubt",
-            Loss::NoBody => "without request options",
+            Loss::NoBody => "without the options that the trace lacks",
+            Loss::JsonAsSchema => "with a schema in place of any JSON",
+            Loss::SoundLength => "with assumed lengths of sounds",
             Loss::Streamed => "with replies streamed",
             Loss::EstimatedCounts | Loss::CheckedEstimates | Loss::TokenizerCounts => {
                 "with estimated token counts"
@@ -59,6 +61,8 @@ fn condition(detail: &CaveatDetail) -> String {
             _ => "with only a part of the load",
         },
         CaveatDetail::BurstsReplaced { .. } => "without the traffic's bursts",
+        CaveatDetail::Speculation { .. } => "at the acceptance of drafts that a probe found",
+        CaveatDetail::EstimatedDecodeTime => "with estimated times of decoding",
         CaveatDetail::NoTasks => "with each request as a task",
         CaveatDetail::Overloaded { .. } => "under more load than the baseline can carry",
         CaveatDetail::ShortStep { .. } => "in short steps",

@@ -9,6 +9,7 @@ pub use list::listed;
 mod plans;
 mod remedies;
 mod results;
+mod speculation;
 mod sweeps;
 
 pub use remedies::remedy;

@@ -104,7 +104,7 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
             "Give the peak with --peak-rate, or sweep inputs that kept one share"
         }
         CaveatKind::TokensDiffer | CaveatKind::TokensOffPlan => {
-            "Check that the server honours ignore_eos and has the context for the trace"
+            "Check that the server has the context for the trace and honours ignore_eos, which some do only with --api chat"
         }
         CaveatKind::EstimatedCounts => {
             "Record with --inject-usage or --tokenizer, and replay on a server that reports usage"
@@ -131,6 +131,12 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
             "Turn off response buffering in the gateway, or replay against the server directly"
         }
         CaveatKind::NotReproduced => "Check in another way what this costs on your server",
+        CaveatKind::Speculation => {
+            "To measure on your own text, give --probe-prompts, or --prompts with --stream"
+        }
+        CaveatKind::Loops => {
+            "Read some of its replies, and check its chat template and its drafter"
+        }
         CaveatKind::ManifestDiffers => "Check that this is the change you meant to test",
         CaveatKind::Simulated => "Replay on a real server before you decide anything",
         CaveatKind::Shards => {

@@ -20,6 +20,31 @@ pub const FORMAT: Format = Format::log(
     read,
 );
 
+/// The logged request as the completions API spells it. The log also has the server's inner
+/// fields, which no client sent.
+fn as_completion<'a>(logged: &'a Json) -> Json<'a> {
+    const KEPT: [&str; 8] = [
+        "text",
+        "input_ids",
+        "sampling_params",
+        "priority",
+        "lora_path",
+        "extra_key",
+        "cache_salt",
+        "custom_logit_processor",
+    ];
+    let mut fields = Vec::from(KEPT.map(|name| (name, logged[name].borrowed())));
+    fields.push((
+        "max_tokens",
+        logged["sampling_params"]["max_new_tokens"].borrowed(),
+    ));
+    if logged["return_logprob"].flag() == Some(true) {
+        let alternatives = logged["top_logprobs_num"].count().unwrap_or(0);
+        fields.push(("logprobs", Json::Number(alternatives.into())));
+    }
+    Json::object(fields)
+}
+
 fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     let [body, finish] =
         ["request_parameters", "finish_reason"].map(|name| record.column(name).parsed());
@@ -43,10 +68,7 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     // An abort with a status is the server's, and one without is the client's.
     let status = outcomes::of_status(&finish.get("status_code").json().flattened());
     let aborted = status.map_or(Outcome::Cancelled, |(outcome, _)| outcome);
-    let parameters = Json::object([(
-        "max_tokens",
-        body.json()["sampling_params"]["max_new_tokens"].borrowed(),
-    )]);
+    let request = as_completion(body.json());
     let rank = record
         .get("dp_rank")
         .count()
@@ -73,8 +95,8 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
                     .text(),
             ),
             prompt: Some(Prompt {
-                parameters: &parameters,
-                ..Prompt::new(body.json(), &Json::Null)
+                parameters: &request,
+                ..Prompt::new(&request, &Json::Null)
             }),
             served: Measurement {
                 outcome: Some(if finish.get("type").or(finish).is("abort") {

@@ -256,10 +256,9 @@ impl<'a> Builder<'a> {
     ) -> Result<Option<Estimate>, String> {
         let key = self.context.key;
         let served = &logged.served;
-        let mut estimate = None;
-        if let Some(scrubbed) = prompt::scrub(logged, key, self.known_parts) {
-            (*shape, estimate) = scrubbed;
-        }
+        let estimate;
+        (*shape, estimate) = prompt::scrub(logged, key, self.known_parts)
+            .unwrap_or_else(|| (prompt::options_only(logged, key), None));
         let hashed = |name: &Option<String>| name.as_deref().map(|name| key.of_name(name));
         shape.session = shape.session.or_else(|| hashed(&logged.names.session));
         shape.agent_hash = hashed(&logged.names.agent);

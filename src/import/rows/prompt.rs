@@ -2,11 +2,12 @@
 
 use super::logged::Logged;
 use super::messages;
-use crate::scrub::{HashKey, KnownParts, Scrubbed};
+use crate::scrub::{self, HashKey, KnownParts, Scrubbed};
 use crate::seed;
 use crate::trace::{Api, Part, Shape};
 use crate::wire::digest::{ReplyDigest, ReplyMarks};
 use crate::wire::json::{Json, Text};
+use crate::wire::options::read::Options;
 use crate::wire::{PromptPart, Request, estimate};
 
 /// The fields in which a body has its prompt.
@@ -149,10 +150,11 @@ impl<'a> Prompt<'a> {
         let is_parameter = |(name, _): &(&str, &Json)| {
             !CONTENT_FIELDS.contains(name) && !["tools", "system"].contains(name)
         };
+        let body = if is_body { self.content } else { &Json::Null };
         let others = self
             .parameters
             .fields()
-            .chain(self.content.fields())
+            .chain(body.fields())
             .filter(is_parameter);
         let replacements = [
             (name, content),
@@ -263,6 +265,18 @@ pub struct Estimate {
     pub output_tokens: Option<u32>,
 }
 
+/// The shape of a request whose prompt the log lacks or hides. It may still have the options.
+pub fn options_only(logged: &Logged, key: &HashKey) -> Shape {
+    let mut options = Options::default();
+    if let Some(prompt) = &logged.prompt {
+        options.read(prompt.parameters);
+        if !prompt.content["model"].is_null() {
+            options.read(prompt.content);
+        }
+    }
+    scrub::shape_of_options(&options, key)
+}
+
 /// The shape of the request, and estimates of its input and output tokens. A prompt that was logged
 /// only in part gets no hashes, since the rest may differ.
 pub fn scrub(
@@ -294,25 +308,15 @@ pub fn scrub(
     let holds_the_rest =
         request.server_state || request.parts.iter().any(|part| part.kind.is_media());
     if !holds_the_rest && input_tokens > Some(most_tokens) {
-        let Request {
-            tools,
-            tool_choice,
-            max_tokens,
-            structured,
-            stream,
-            ..
-        } = request;
-        return Some((
-            Shape {
-                tools,
-                tool_choice,
-                max_tokens,
-                structured,
-                stream,
-                ..Shape::default()
-            },
-            None,
-        ));
+        let whole = scrubbed.row.shape;
+        let shape = Shape {
+            tools: whole.tools,
+            tool_choice: whole.tool_choice,
+            max_tokens: whole.max_tokens,
+            stream: whole.stream,
+            ..scrub::shape_of_options(&request.options, key)
+        };
+        return Some((shape, None));
     }
 
     let output = &prompt.reply["output"];

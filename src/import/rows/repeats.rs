@@ -97,6 +97,9 @@ pub fn complete(row: &mut Row, other: &Row) {
     shape.model = model;
     shape.session = shape.session.or(lesser.session);
     shape.n = shape.n.max(lesser.n);
+    if shape.parameters.is_empty() {
+        shape.parameters = lesser.parameters;
+    }
     shape.made_calls |= lesser.made_calls;
     shape.stream |= lesser.stream && shape.api.generates();
     row.shape = shape;

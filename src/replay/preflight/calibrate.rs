@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use rand::seq::SliceRandom;
 
-use super::probe::{Prober, SHORT, message, text};
+use super::options::OptionNeeds;
+use super::probe::{Prober, SHORT, SMALL_CAP, text};
 use super::server::Server;
 use super::template::{Limits, Template, ToolOverhead};
 use crate::dispatch::Demand;
 use crate::error::Result;
-use crate::replay::prompt::image::Image;
+use crate::replay::prompt::media::Medium;
 use crate::replay::send::target::Target;
 use crate::trace::{Api, CacheCount, Name, Part, Row};
-use crate::wire::outgoing::{Outgoing, Piece};
+use crate::wire::outgoing::{Message, Outgoing};
 use crate::wire::{Observed, words};
 
 /// The number of words in one probe of the vocabulary. The first probe has every fourth word of the
@@ -25,11 +26,40 @@ const VOCABULARY_SAMPLE: u32 = 128;
 const MAX_VALUE_PROBES: usize = 512;
 /// An input longer than this is not sent only to see whether it fits.
 const MAX_INPUT_PROBE: u32 = 65_536;
-const MAX_IMAGE_PROBES: usize = 6;
+const MAX_PROBES_OF_A_MEDIUM: usize = 6;
 
 /// What the rows for one model and API make use of.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub struct Needs {
+    pub prompts: PromptNeeds,
+    options: OptionNeeds,
+    /// The output tokens of the rows whose steps in production are known, and those steps.
+    recorded_tokens: f64,
+    recorded_steps: f64,
+}
+
+impl Needs {
+    pub fn add(&mut self, row: &Row, demand: Demand, api: Api) {
+        self.prompts.add(row, demand);
+        self.options.add(row, api);
+        if let Some(per_step) = row.recorded_tokens_per_step() {
+            self.recorded_tokens += f64::from(demand.output);
+            self.recorded_steps += f64::from(demand.output) / per_step;
+        }
+    }
+
+    /// Whether a template that was measured for these needs also serves `other`.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.prompts.covers(&other.prompts) && self.options.covers(&other.options)
+    }
+
+    pub fn shows_speculation(&self) -> bool {
+        self.recorded_tokens > crate::trace::speculation::LEAST_GAIN * self.recorded_steps
+    }
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct PromptNeeds {
     pub system: bool,
     pub turns: bool,
     pub tool_results: bool,
@@ -38,7 +68,8 @@ pub struct Needs {
     structured: bool,
     n: bool,
     streams: bool,
-    images: BTreeSet<Image>,
+    has_short_replies: bool,
+    media: BTreeSet<Medium>,
     adapters: BTreeSet<Name>,
     dimensions: BTreeSet<u32>,
     base64: bool,
@@ -47,8 +78,10 @@ pub struct Needs {
     longest_input: u32,
 }
 
-impl Needs {
-    pub fn add(&mut self, row: &Row, demand: Demand) {
+impl PromptNeeds {
+    fn add(&mut self, row: &Row, demand: Demand) {
+        self.has_short_replies |=
+            row.shape.api.generates() && demand.output < SMALL_CAP * row.sequences();
         self.adapters.extend(row.shape.adapter.clone());
         self.dimensions.extend(row.shape.dimensions);
         self.base64 |= row.shape.base64;
@@ -72,34 +105,19 @@ impl Needs {
                 .is_some();
         self.tools |= row.shape.tools > 0;
         self.reasoning |= row.shape.parts.contains(&Part::Reasoning);
-        self.structured |= row.shape.structured;
+        self.structured |= row.shape.structured && row.shape.grammar.is_none();
         self.n |= row.shape.n > Some(1);
         self.streams |= row.shape.stream;
-        let size = |sizes: &[u32], index: usize| sizes.get(index).copied().unwrap_or(0);
-        let images = row
-            .shape
-            .parts
-            .iter()
-            .filter(|part| **part == Part::Image)
-            .enumerate();
-        self.images.extend(images.map(|(index, _)| {
-            Image::new(
-                size(&row.shape.image_widths, index),
-                size(&row.shape.image_heights, index),
-                0,
-            )
-        }));
+        self.media.extend(Medium::unpadded(row));
     }
-}
 
-impl Needs {
-    /// Whether a template that was measured for these needs also serves `other`.
-    pub fn covers(&self, other: &Self) -> bool {
+    fn covers(&self, other: &Self) -> bool {
         // The lengths only size two probes, and a warm-up or a run shows what those would.
         *self
             == Self {
                 longest_output: self.longest_output,
                 longest_input: self.longest_input,
+                has_short_replies: self.has_short_replies || other.has_short_replies,
                 ..other.clone()
             }
             && other.longest_input <= self.longest_input
@@ -111,7 +129,11 @@ pub async fn calibrate(
     server: &Server,
     model: &str,
     api: Api,
-    needs: &Needs,
+    Needs {
+        prompts: needs,
+        options,
+        ..
+    }: &Needs,
 ) -> Result<Template> {
     let template = Template::unmeasured(model, api, server.dialect.field_choices("/v1")[0]);
     let mut prober = Prober {
@@ -127,8 +149,22 @@ pub async fn calibrate(
             .probe_output_lengths(&first, needs.longest_output)
             .await;
     }
-    prober.measure(needs).await?;
-    prober.try_options(needs).await?;
+    if api == Api::Responses
+        && needs.has_short_replies
+        && !prober.takes(|probe| probe.max_tokens = 1).await?
+    {
+        prober.template.least_cap = SMALL_CAP;
+    }
+    prober.try_required_calls(options).await?;
+    let mut plain = 0;
+    if api.transcribes() {
+        // The prompt is a sound, whose length needs no calibration.
+        prober.template.calibrated = true;
+    } else {
+        plain = prober.measure(needs).await?;
+    }
+    prober.try_values(needs).await?;
+    prober.try_options(options, plain).await?;
     if !api.generates() && prober.template.limits == Limits::default() {
         prober.template.limits.prompt = prober.find_input_limit(needs.longest_input).await?;
     }
@@ -165,7 +201,7 @@ impl Baseline {
 
 impl Prober<'_> {
     /// The reply to the plain probe after `change`; `None` if the server refuses it.
-    async fn reply_to<'a>(
+    pub(super) async fn reply_to<'a>(
         &'a self,
         change: impl FnOnce(&mut Outgoing<'a>),
     ) -> Result<Option<Observed>> {
@@ -205,10 +241,13 @@ impl Prober<'_> {
     async fn tokens_with_role(&self, role: Part) -> Result<Option<i64>> {
         let with_words = |words| {
             move |probe: &mut Outgoing| match role {
-                Part::System => probe.messages.insert(0, message(role, text(words))),
-                _ => probe
+                Part::System => probe
                     .messages
-                    .extend([message(role, text(words)), message(Part::User, text(SHORT))]),
+                    .insert(0, Message::of_text(role, text(words))),
+                _ => probe.messages.extend([
+                    Message::of_text(role, text(words)),
+                    Message::of_text(Part::User, text(SHORT)),
+                ]),
             }
         };
         let Some(tokens) = self.tokens(with_words(SHORT)).await? else {
@@ -218,7 +257,7 @@ impl Prober<'_> {
         Ok((!is_dropped).then_some(tokens))
     }
 
-    async fn try_options(&mut self, needs: &Needs) -> Result<()> {
+    async fn try_values(&mut self, needs: &PromptNeeds) -> Result<()> {
         for adapter in needs.adapters.iter().take(MAX_VALUE_PROBES) {
             if self.takes(|probe| probe.adapter = Some(adapter)).await? {
                 self.template.adapters.insert(adapter.clone());
@@ -252,7 +291,7 @@ impl Prober<'_> {
                 0
             };
         let fits = async |tokens: u32| {
-            let input = message(
+            let input = Message::of_text(
                 Part::User,
                 text(self.template.words_in(tokens.saturating_sub(around)).max(1)),
             );
@@ -275,7 +314,8 @@ impl Prober<'_> {
         Ok(Some(taken))
     }
 
-    async fn measure(&mut self, needs: &Needs) -> Result<()> {
+    /// Gives the prompt tokens of the plain probe, or zero if the server gives no count.
+    async fn measure(&mut self, needs: &PromptNeeds) -> Result<i64> {
         let api = self.template.api;
         let plain = self.tokens(|_| {}).await?.unwrap_or(0);
         self.template.calibrated = plain > 0;
@@ -283,7 +323,7 @@ impl Prober<'_> {
             self.fit_vocabulary(plain).await?;
         }
         let short = if plain > 0 {
-            (f64::from(SHORT) * self.template.tokens_per_word).round() as i64
+            self.template.tokens_in(SHORT)
         } else {
             0
         };
@@ -302,7 +342,11 @@ impl Prober<'_> {
             self.template.per_turn = baseline.overhead(tokens, 2).unwrap_or(0);
         } else if needs.turns {
             let tokens = self
-                .tokens(|probe| probe.messages.push(message(Part::Input, text(SHORT))))
+                .tokens(|probe| {
+                    probe
+                        .messages
+                        .push(Message::of_text(Part::Input, text(SHORT)))
+                })
                 .await?;
             self.template.per_turn = baseline.overhead(tokens, words_per_input).unwrap_or(0);
         }
@@ -323,9 +367,13 @@ impl Prober<'_> {
             self.template.takes_n = self.takes(|probe| probe.n = 2).await?;
         }
         if api.has_messages() {
-            self.measure_images(needs, baseline).await?;
+            self.measure_media(Part::Image, needs, baseline).await?;
         }
-        Ok(())
+        if api == Api::Chat {
+            self.measure_media(Part::Audio, needs, baseline).await?;
+            self.measure_media(Part::Video, needs, baseline).await?;
+        }
+        Ok(plain)
     }
 
     /// Gives `None` if the server refuses tools or leaves them out of the prompt.
@@ -345,29 +393,40 @@ impl Prober<'_> {
         }))
     }
 
-    /// Probes a few of the trace's image sizes, spread evenly from the smallest to the largest.
-    async fn measure_images(&mut self, needs: &Needs, baseline: Baseline) -> Result<()> {
-        let mut images: Vec<Image> = needs.images.iter().copied().collect();
-        images.sort_by_key(|image| image.area());
-        let probes = images.len().min(MAX_IMAGE_PROBES);
-        for image in
-            (0..probes).map(|probe| images[probe * (images.len() - 1) / (probes - 1).max(1)])
+    /// Probes a few of the trace's media of one kind, spread evenly from the smallest to the
+    /// largest.
+    async fn measure_media(
+        &mut self,
+        kind: Part,
+        needs: &PromptNeeds,
+        baseline: Baseline,
+    ) -> Result<()> {
+        let mut media: Vec<Medium> = needs
+            .media
+            .iter()
+            .copied()
+            .filter(|medium| medium.kind() == kind)
+            .collect();
+        media.sort_by_key(|medium| medium.amount());
+        let probes = media.len().min(MAX_PROBES_OF_A_MEDIUM);
+        for medium in
+            (0..probes).map(|probe| media[probe * (media.len() - 1) / (probes - 1).max(1)])
         {
-            let with_image = self
-                .tokens(|probe| {
-                    probe.messages[0]
-                        .pieces
-                        .push(Piece::Png(image.base64_png(rand::random())))
-                })
+            let with_medium = self
+                .tokens(|probe| probe.messages[0].pieces.push(medium.piece(rand::random())))
                 .await?;
-            let Some(tokens) = baseline.overhead(with_image, 0) else {
+            let Some(tokens) = baseline.overhead(with_medium, 0) else {
                 break;
             };
             let is_dropped = baseline.plain != 0 && tokens <= 0;
             if is_dropped {
                 break;
             }
-            self.template.image_tokens.insert(image.area(), tokens);
+            self.template
+                .media_tokens
+                .entry(kind)
+                .or_default()
+                .insert(medium.amount(), tokens);
         }
         Ok(())
     }
@@ -386,7 +445,7 @@ impl Prober<'_> {
             sample.shuffle(&mut rand::rng());
             let replace = |probe: &mut Outgoing| {
                 let last = probe.messages.len() - 1;
-                probe.messages[last] = message(Part::User, sample.join(" "));
+                probe.messages[last] = Message::of_text(Part::User, sample.join(" "));
             };
             let Some(reply) = self.reply_to(replace).await? else {
                 break;

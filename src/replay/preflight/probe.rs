@@ -6,16 +6,20 @@ use hyper::header::HeaderValue;
 use super::server::{self, Server};
 use super::template::Template;
 use crate::error::{Error, Result};
+use crate::replay::prompt::media::{Medium, Sound};
 use crate::replay::send::exchange::{Ended, Exchange};
 use crate::replay::send::target::{self, Target};
 use crate::trace::{Api, Outcome, Part, Reason};
-use crate::wire::outgoing::{Message, Outgoing, Piece};
+use crate::wire::outgoing::{Message, Outgoing};
 use crate::wire::words;
 
 /// The number of words in a short message of a probe.
 pub const SHORT: u32 = 4;
 /// A low limit on output tokens. It is the lowest that OpenAI's Responses API accepts.
 pub const SMALL_CAP: u32 = 16;
+
+/// This class lets a recorder in front of the server tell probes from real traffic.
+pub const CLASS: &str = "tailgate-preflight";
 
 pub struct Prober<'a> {
     pub target: &'a Target,
@@ -32,13 +36,6 @@ pub fn text(count: u32) -> String {
     text
 }
 
-pub fn message(role: Part, text: String) -> Message {
-    Message {
-        role,
-        pieces: vec![Piece::Text(text)],
-    }
-}
-
 impl Prober<'_> {
     /// Builds the smallest request of the template's API that carries `user_text`.
     pub fn plain(&self, user_text: String) -> Outgoing<'_> {
@@ -47,12 +44,21 @@ impl Prober<'_> {
         } = &self.template;
         let mut messages = Vec::new();
         if *api == Api::Rerank {
-            messages.push(message(Part::Query, text(SHORT)));
+            messages.push(Message::of_text(Part::Query, text(SHORT)));
         }
-        messages.push(message(Part::User, user_text));
+        if api.transcribes() {
+            let sound = Medium::Sound(Sound { ms: 1000, bytes: 0 });
+            messages.push(Message::new(
+                Part::Prompt,
+                vec![sound.piece(rand::random())],
+            ));
+        } else {
+            messages.push(Message::of_text(Part::User, user_text));
+        }
         let cap = if *api == Api::Responses { SMALL_CAP } else { 2 };
         Outgoing {
             stream: self.stream,
+            has_endless_tools: self.template.options.has_endless_tools,
             ..Outgoing::plain(*api, model, *fields, messages, cap)
         }
     }
@@ -61,18 +67,14 @@ impl Prober<'_> {
     /// the server is busy, and after a failure that may be transient.
     pub async fn try_sending(&self, request: Outgoing<'_>) -> Ended {
         let cap = request.max_tokens * request.n;
-        let mut message = target::Message::post(
-            request.path(),
-            request.into_body(&self.target.options.extra_body),
-        );
-        // The class lets a recorder in front of the server tell probes from real traffic.
-        message.class = Some(HeaderValue::from_static("tailgate-preflight"));
+        let mut message = target::Message::of(request, &self.target.options.extra_body);
+        message.class = Some(HeaderValue::from_static(CLASS));
         Exchange {
             api: self.template.api,
             message,
             cap,
             cancel: None,
-            keep_text: false,
+            keep_text: true,
         }
         .run_untimed(self.target)
         .await
@@ -114,7 +116,7 @@ impl Prober<'_> {
                 )
             }
             Some(300..400) => "It redirects; give the final URL".into(),
-            Some(404 | 405 | 501) if api.generates() => {
+            Some(404 | 405 | 501) if api.continues_text() => {
                 "Check the URL's path, or reissue in another API with --api".into()
             }
             Some(404 | 405 | 501) => {

@@ -356,10 +356,24 @@ impl Server {
         }
     }
 
+    /// A cache that spills to the host is emptied only with `reset_external`. Some versions of vLLM
+    /// report a failure for that if they have no such cache.
+    async fn path_that_resets_vllm(&self, target: &Target) -> &'static str {
+        let path = "/reset_prefix_cache?reset_external=true";
+        let answer = target
+            .ask_optional(&Message::post(path, "{}"), TIMEOUT)
+            .await;
+        if answer.is_some_and(|answer| answer["success"] != false) {
+            path
+        } else {
+            "/reset_prefix_cache"
+        }
+    }
+
     pub async fn reset_cache(&self, target: &Target) -> Result<()> {
         let (paths, needs): (Vec<String>, _) = match self.dialect {
             Dialect::Vllm | Dialect::Sim => (
-                vec!["/reset_prefix_cache".into()],
+                vec![self.path_that_resets_vllm(target).await.into()],
                 "it is idle and was started with VLLM_SERVER_DEV_MODE=1",
             ),
             Dialect::Sglang => (vec!["/flush_cache?timeout=5".into()], "it is idle"),

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::replay::prompt::image::Image;
-use crate::trace::{Api, CacheCount, Name, Part, Row};
+use crate::replay::prompt::media::Medium;
+use crate::trace::speculation::AcceptanceProbe;
+use crate::trace::{Api, CacheCount, FieldId, GrammarKind, Name, Part, Row};
 use crate::wire::outgoing::ServerFields;
 
 /// The most tokens that a sequence may have.
@@ -67,6 +68,35 @@ pub struct ToolSteps {
     pub user_after: Option<i64>,
 }
 
+/// How one kind of grammar goes to the server, and what it adds to the prompt.
+#[derive(Clone, Copy, Debug)]
+pub struct GrammarSupport {
+    pub kind: GrammarKind,
+    pub field: FieldId,
+    pub least_tokens: i64,
+    pub tokens_per_byte: f64,
+}
+
+impl GrammarSupport {
+    pub fn tokens_for(self, bytes: u32) -> i64 {
+        self.least_tokens
+            .max((self.tokens_per_byte * f64::from(bytes)).round() as i64)
+    }
+}
+
+/// What the server makes of the trace's options.
+#[derive(Clone, Debug, Default)]
+pub struct OptionSupport {
+    pub refused: BTreeSet<FieldId>,
+    /// The tokens that each combination of options adds.
+    pub overheads: BTreeMap<u64, ToolOverhead>,
+    /// A kind of grammar that the server refuses in that field is not among them.
+    pub grammars: BTreeMap<(GrammarKind, FieldId), GrammarSupport>,
+    pub has_endless_tools: bool,
+    /// The tokens for a `cache_control` mark within a message; `None` if the server takes no marks.
+    pub cache_mark: Option<i64>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Template {
     pub model: Name,
@@ -94,11 +124,17 @@ pub struct Template {
     pub tool_steps: Option<ToolSteps>,
     /// The tokens around reasoning that is sent back; `None` if the server refuses or drops it.
     pub reasoning: Option<i64>,
-    /// The tokens for a schema; `None` if the server refuses one.
+    pub options: OptionSupport,
+    /// Set if the server speculates.
+    pub acceptance: Option<AcceptanceProbe>,
+    /// The lowest cap on output that the server takes.
+    pub least_cap: u32,
+    /// The tokens for the schema of a request whose grammar is unknown; `None` if the server
+    /// refuses one.
     pub structured: Option<i64>,
     pub takes_n: bool,
-    /// The tokens of an image, by its area in pixels; empty if the server takes no images.
-    pub image_tokens: BTreeMap<u64, i64>,
+    /// For each kind of medium that the server takes, its tokens by `Medium::amount`.
+    pub media_tokens: BTreeMap<Part, BTreeMap<u64, i64>>,
     pub limits: Limits,
     /// The adapters, dimensions and encoding of the trace that the server takes.
     pub adapters: BTreeSet<Name>,
@@ -133,7 +169,10 @@ impl Template {
                 || matches!(api, Api::Completions | Api::OllamaGenerate))
             .then_some(0),
             takes_n: matches!(api, Api::Chat | Api::Completions | Api::SglangGenerate),
-            image_tokens: BTreeMap::new(),
+            media_tokens: BTreeMap::new(),
+            options: OptionSupport::default(),
+            acceptance: None,
+            least_cap: 1,
             limits: Limits::default(),
             adapters: BTreeSet::new(),
             takes_any_adapter: false,
@@ -180,12 +219,23 @@ impl Template {
         (f64::from(tokens) / self.tokens_per_word).round() as u32
     }
 
-    /// The tokens of an image, interpolated between the sizes that were probed.
-    pub fn tokens_of(&self, image: Image) -> i64 {
-        let area = image.area();
+    pub fn tokens_in(&self, words: u32) -> i64 {
+        (f64::from(words) * self.tokens_per_word).round() as i64
+    }
+
+    pub fn takes(&self, kind: Part) -> bool {
+        self.media_tokens.contains_key(&kind) || kind == Part::Audio && self.api.transcribes()
+    }
+
+    /// The tokens of a medium, interpolated between the sizes that were probed.
+    pub fn tokens_of(&self, medium: Medium) -> i64 {
+        let Some(probed) = self.media_tokens.get(&medium.kind()) else {
+            return 0;
+        };
+        let area = medium.amount();
         match (
-            self.image_tokens.range(..=area).next_back(),
-            self.image_tokens.range(area..).next(),
+            probed.range(..=area).next_back(),
+            probed.range(area..).next(),
         ) {
             (Some((&small, &low)), Some((&large, &high))) if small < large => {
                 low + (high - low) * (area - small) as i64 / (large - small) as i64

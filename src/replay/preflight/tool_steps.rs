@@ -1,10 +1,11 @@
 //! Probes whether a server takes tool calls, their results and reasoning in a history, and what its
 //! template puts around them.
 
-use super::probe::{Prober, SHORT, message, text};
+use super::probe::{Prober, SHORT, text};
 use super::template::ToolSteps;
 use crate::error::Result;
 use crate::trace::Part::{self, Assistant, Reasoning, ToolResult, User};
+use crate::wire::outgoing::Message;
 
 /// The words of a message whose tokens must show in the count.
 const LONG: u32 = 8 * SHORT;
@@ -64,9 +65,11 @@ impl Prober<'_> {
     /// a count.
     async fn overhead_after_user(&self, roles: &[Part], words: u32) -> Result<Option<i64>> {
         let tokens = self.tokens(|probe| {
-            probe
-                .messages
-                .extend(roles.iter().map(|role| message(*role, text(words))));
+            probe.messages.extend(
+                roles
+                    .iter()
+                    .map(|role| Message::of_text(*role, text(words))),
+            );
             // Some templates write calls only where tools are offered.
             if self.template.tools.is_some() {
                 probe.tools = vec![text(SHORT)];

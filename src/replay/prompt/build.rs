@@ -1,5 +1,8 @@
 //! Turns an entry of the plan into the request to send.
 
+use super::media::{Medium, Sound};
+use super::options::SentOptions;
+use crate::keyword::Keyword;
 use hyper::header::HeaderValue;
 use serde_json::{Map, Value};
 
@@ -50,12 +53,17 @@ impl Prompts {
                 let salt = seed::mix(self.salt, entry.clone.into());
                 (prompts.messages(index, template, salt), None)
             }
+            None if template.api.transcribes() => (vec![self.speech(entry, row)], None),
             None => {
                 let (messages, cached) = self.messages(plan, entry, row, demand, history);
                 (messages, Some(cached))
             }
         };
+        let has_cache_mark_on_tools = messages
+            .first()
+            .is_some_and(|first| first.role == Part::Tools && !first.cache_marks.is_empty());
         let tools = take_tools(&mut messages, row);
+        let options = SentOptions::of(row, template);
         let n = if template.takes_n {
             row.shape.n.unwrap_or(1).max(1)
         } else {
@@ -74,8 +82,13 @@ impl Prompts {
             stream: row.shape.stream && template.api.generates(),
             max_tokens: demand.max_tokens(row, sequences, template),
             n,
-            structured: row.shape.structured && template.structured.is_some(),
+            structured: options.is_structured,
+            grammar: options.grammar(row, self.salt),
+            parameters: options.parameters,
+            seed: seed::mix(self.salt, row.id),
             tools,
+            has_endless_tools: template.options.has_endless_tools,
+            has_cache_mark_on_tools,
             tool_choice: row.shape.tool_choice,
             messages,
             adapter: row
@@ -95,8 +108,8 @@ impl Prompts {
         } else {
             demand.output
         };
-        let mut message =
-            target::Message::post(request.path(), request.into_body(&self.extra_body));
+        let mut message = target::Message::of(request, &self.extra_body);
+        message.accept_encoding = accept_encoding_header(row);
         message.class = class_header(row);
         message.session = self.session_name(plan, entry, row);
         let keep_text = plan.carried(entry).is_some();
@@ -111,6 +124,19 @@ impl Prompts {
             expected_cached_tokens,
             planned_output_tokens,
         }
+    }
+
+    /// The sound of a transcription, with as many words as the text that went with it had.
+    fn speech(&self, entry: &Entry, row: &Row) -> Message {
+        const BYTES_PER_WORD: u32 = 4;
+        let file = row.shape.prefix_hashes.first().copied().unwrap_or(row.id);
+        let seed = seed::mix(seed::mix(self.salt, file), entry.clone.into());
+        let sound = Medium::of_parts(row).into_iter().flatten().next();
+        let sound = sound.unwrap_or(Medium::Sound(Sound { ms: 1000, bytes: 0 }));
+        let mut text = String::new();
+        let text_bytes = row.shape.part_bytes.get(1).copied().unwrap_or(0);
+        words::append(&mut text, seed, text_bytes / BYTES_PER_WORD);
+        Message::new(Part::Prompt, vec![sound.piece(seed), Piece::Text(text)])
     }
 
     /// The made-up name of the request's session. The name changes with each salt, as the words do,
@@ -166,10 +192,7 @@ impl Prompts {
             } else {
                 block.role
             };
-            let empty_message = Message {
-                role,
-                pieces: Vec::new(),
-            };
+            let empty_message = Message::new(role, Vec::new());
             if block.starts_message {
                 let reply = if block.role == Part::Assistant {
                     history.reply(block.hash)
@@ -192,12 +215,15 @@ impl Prompts {
                 cached = placed.end;
                 cached_messages = messages.len();
             }
+            let message = messages
+                .last_mut()
+                .expect("the first block starts a message");
             if !carrying {
-                let message = messages
-                    .last_mut()
-                    .expect("the first block starts a message");
                 let words = template.words_in(placed.end) - template.words_in(placed.start);
-                append_block(&mut message.pieces, block, seed, words);
+                append_block(message, block, seed, words);
+            }
+            if block.has_cache_mark {
+                message.mark_for_caching();
             }
         }
         let cached_overhead = layout.overhead.max(0) as usize * cached_messages / messages.len();
@@ -230,6 +256,19 @@ fn class_header(row: &Row) -> Option<HeaderValue> {
     HeaderValue::from_str(class).ok()
 }
 
+fn accept_encoding_header(row: &Row) -> Option<HeaderValue> {
+    let names: Vec<&str> = row
+        .shape
+        .accept_encoding
+        .iter()
+        .map(|encoding| encoding.word())
+        .collect();
+    if names.is_empty() {
+        return None;
+    }
+    names.join(", ").parse().ok()
+}
+
 /// Decides where each block of a row's prompt starts and ends, in tokens.
 fn place_blocks(plan: &Plan, row: &Row, layout: &Layout, demand: Demand) -> Vec<Placed> {
     let template = plan.template(row);
@@ -243,11 +282,15 @@ fn place_blocks(plan: &Plan, row: &Row, layout: &Layout, demand: Demand) -> Vec<
     }
 }
 
-/// Adds a block's image, or `count` made-up words, to the content of a message.
-fn append_block(pieces: &mut Vec<Piece>, block: &PromptBlock, seed: u64, count: u32) {
-    if let Some(image) = block.image {
-        pieces.push(Piece::Png(image.base64_png(seed)));
-    } else if let Some(Piece::Text(text)) = pieces.last_mut() {
+/// Adds a block's medium, or `count` made-up words, to a message.
+fn append_block(message: &mut Message, block: &PromptBlock, seed: u64, count: u32) {
+    let is_closed = message.ends_with_cache_mark();
+    let pieces = &mut message.pieces;
+    if let Some(medium) = block.medium {
+        pieces.push(medium.piece(seed));
+    } else if let Some(Piece::Text(text)) = pieces.last_mut()
+        && !is_closed
+    {
         words::append(text, seed, count.max(block.needs_word.into()));
     } else {
         let mut text = String::new();
@@ -258,10 +301,7 @@ fn append_block(pieces: &mut Vec<Piece>, block: &PromptBlock, seed: u64, count: 
 
 /// The messages that send a generated reply back, in place of the blocks from `first_block` on.
 fn carried_messages(reply: &Generated, first_block: &PromptBlock) -> Vec<Message> {
-    let message = |role, text| Message {
-        role,
-        pieces: vec![Piece::Text(text)],
-    };
+    let message = Message::of_text;
     let Generated { reasoning, text } = reply;
     if reasoning.is_empty() {
         vec![message(Part::Assistant, text.clone())]

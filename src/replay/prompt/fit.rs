@@ -1,7 +1,10 @@
 //! How a request's demand fits one server: its context, and what it refuses.
 
+use super::media::Medium;
+use super::options::SentOptions;
 use crate::dispatch::{Cancel, Demand};
 use crate::replay::preflight::template::{OutputLengths, Template};
+use crate::trace::Part::{Audio, Video};
 use crate::trace::{Api, Loss, Losses, Part, Row};
 
 /// A request that will be cancelled asks for this much more than it will read, so that the server
@@ -29,6 +32,10 @@ impl Demand {
     }
 
     pub fn overflows(&self, row: &Row, template: &Template) -> bool {
+        // A server cuts a long sound into pieces that fit.
+        if template.api.transcribes() {
+            return false;
+        }
         let (prompt, _) = self.sequence_tokens(row, template);
         self.prompt_limit(row, template)
             .is_some_and(|limit| prompt > limit)
@@ -55,7 +62,7 @@ impl Demand {
 
     /// The cap for each of `sequences` sequences.
     pub fn max_tokens(&self, row: &Row, sequences: u32, template: &Template) -> u32 {
-        let exact = self.output.div_ceil(sequences).max(1);
+        let exact = self.output.div_ceil(sequences).max(template.least_cap);
         let wanted = match self.cancel {
             None => return exact,
             Some(Cancel::AfterTokens(_)) => exact + CANCEL_HEADROOM,
@@ -91,7 +98,7 @@ pub fn losses_on(template: &Template, row: &Row) -> Losses {
         .filter(|part| **part == Part::Input)
         .count()
         > 1;
-    let mut losses = Losses::default();
+    let mut losses = SentOptions::of(row, template).losses;
     match template.output_lengths {
         OutputLengths::EndEarly => losses.add(Loss::EndsEarly),
         OutputLengths::OverTheCap => losses.add(Loss::OverTheCap),
@@ -124,13 +131,17 @@ pub fn losses_on(template: &Template, row: &Row) -> Losses {
         has(Part::Reasoning) && template.reasoning.is_none(),
         Loss::FoldedReasoning,
     );
+    for kind in Medium::unpadded(row).map(Medium::kind) {
+        let loss = if matches!(kind, Audio | Video) {
+            Loss::MediaAsText
+        } else {
+            Loss::ImagesAsText
+        };
+        losses.add_if(!template.takes(kind), loss);
+    }
     losses.add_if(
-        has(Part::Image) && template.image_tokens.is_empty(),
-        Loss::ImagesAsText,
-    );
-    losses.add_if(
-        shape.structured && template.structured.is_none(),
-        Loss::Structured,
+        template.least_cap > 1 && row.asked_output() < Some(template.least_cap),
+        Loss::RaisedCap,
     );
     losses.add_if(shape.n > Some(1) && !template.takes_n, Loss::Choices);
     losses.add_if(

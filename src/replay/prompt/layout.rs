@@ -4,7 +4,8 @@
 //! system message, then user and assistant in turn, ending with the user. Tool results may take the
 //! user's turn. Parts that break that order join the user's message.
 
-use super::image::Image;
+use super::media::Medium;
+use super::options::SentOptions;
 use crate::replay::preflight::template::{Template, ToolOverhead};
 use crate::seed;
 use crate::trace::{Api, Part, Row, prefix};
@@ -27,7 +28,9 @@ pub struct PromptBlock {
     pub needs_word: bool,
     /// Whether the block is sent as the reasoning of the assistant's message.
     pub is_reasoning: bool,
-    pub image: Option<Image>,
+    pub medium: Option<Medium>,
+    /// Whether a `cache_control` mark follows the block.
+    pub has_cache_mark: bool,
     /// This hash is equal in two rows exactly if their prompts are equal up to the block's end.
     pub hash: u64,
     /// The block's share of the prompt, in the unit of `prefix::Block::size`.
@@ -95,7 +98,8 @@ struct MessageBuilder<'a> {
     blocks: Vec<PromptBlock>,
     /// The index of the part that the previous block came from.
     previous_part: Option<usize>,
-    images_seen: usize,
+    /// The stand-in for each part that is a medium.
+    media: Vec<Option<Medium>>,
     /// Whether the open message has text yet. Its reasoning counts as a message apart.
     has_text: bool,
 }
@@ -116,11 +120,23 @@ impl<'a> MessageBuilder<'a> {
             last_user_part,
             blocks: Vec::with_capacity(recorded_blocks.len() + 1),
             previous_part: None,
-            images_seen: 0,
+            media: Medium::of_parts(row),
             has_text: false,
         };
         for block in &recorded_blocks {
             builder.add(block);
+        }
+        if template.options.cache_mark.is_some()
+            && builder.blocks.len() == row.shape.prefix_hashes.len()
+        {
+            for blocks_before in &row.shape.cache_marks {
+                if let Some(block) = builder
+                    .blocks
+                    .get_mut(blocks_before.saturating_sub(1) as usize)
+                {
+                    block.has_cache_mark = true;
+                }
+            }
         }
         builder.blocks
     }
@@ -142,13 +158,14 @@ impl<'a> MessageBuilder<'a> {
             .get(block.part)
             .copied()
             .unwrap_or(0);
-        let takes_image = !self.template.image_tokens.is_empty() && role != Part::ToolResult;
-        let image = if part == Part::Image && takes_image {
-            Some(self.next_image(bytes))
-        } else {
-            None
-        };
-        let size = if part.is_media() && image.is_none() {
+        let is_taken = part.is_media() && self.template.takes(part) && role != Part::ToolResult;
+        let medium = self
+            .media
+            .get(block.part)
+            .copied()
+            .flatten()
+            .filter(|_| is_taken);
+        let size = if part.is_media() && medium.is_none() {
             MEDIUM_AS_TEXT_BYTES
         } else if role == Part::Tools {
             // The frame of each definition is part of the overhead already.
@@ -175,15 +192,16 @@ impl<'a> MessageBuilder<'a> {
         if starts_message || (after_reasoning && !is_reasoning) {
             self.has_text = false;
         }
-        let needs_word = image.is_none() && !self.has_text;
-        self.has_text |= image.is_none();
+        let needs_word = medium.is_none() && !self.has_text;
+        self.has_text |= medium.is_none();
 
         self.blocks.push(PromptBlock {
             role,
             starts_message,
             needs_word,
             is_reasoning,
-            image,
+            medium,
+            has_cache_mark: false,
             hash: block.hash,
             size,
         });
@@ -216,14 +234,6 @@ impl<'a> MessageBuilder<'a> {
             _ => User,
         }
     }
-
-    fn next_image(&mut self, bytes: u32) -> Image {
-        let shape = &self.row.shape;
-        let width = shape.image_widths.get(self.images_seen).copied();
-        let height = shape.image_heights.get(self.images_seen).copied();
-        self.images_seen += 1;
-        Image::new(width.unwrap_or(0), height.unwrap_or(0), bytes)
-    }
 }
 
 /// Turns into plain text the reasoning that the server would drop. Templates drop all reasoning
@@ -246,13 +256,14 @@ fn send_dropped_reasoning_as_text(blocks: &mut [PromptBlock], template: &Templat
 fn end_with_user_text(blocks: &mut Vec<PromptBlock>, row: &Row) {
     let Some(last) = blocks.last() else { return };
     let starts_message = matches!(last.role, Part::Tools | Part::System);
-    if starts_message || last.image.is_some() {
+    if starts_message || last.medium.is_some() {
         blocks.push(PromptBlock {
             role: Part::User,
             starts_message,
             needs_word: true,
             is_reasoning: false,
-            image: None,
+            medium: None,
+            has_cache_mark: false,
             hash: unique_hash(row, usize::MAX),
             size: 1,
         });
@@ -284,20 +295,20 @@ impl Layout {
         let tools = template.tools.map_or(0, |ToolOverhead { once, each }| {
             messages(Part::Tools) * (once + each * i64::from(row.shape.tools))
         });
-        let schema = if row.shape.structured {
-            template.structured.unwrap_or(0)
-        } else {
-            0
+        let splits_text = |two: &&[PromptBlock]| {
+            two[0].has_cache_mark && !two[1].starts_message && two[1].medium.is_none()
         };
+        let marks = blocks.windows(2).filter(splits_text).count() as i64;
         let overhead = template.base
             + messages(Part::System) * template.system
             + further_inputs * template.per_turn
             + overhead_of_turns(&blocks, template)
             + tools
-            + schema
+            + marks * template.options.cache_mark.unwrap_or(0)
+            + SentOptions::of(row, template).overhead
             + blocks
                 .iter()
-                .filter_map(|block| Some(template.tokens_of(block.image?)))
+                .filter_map(|block| Some(template.tokens_of(block.medium?)))
                 .sum::<i64>();
         Self {
             blocks,
@@ -390,7 +401,8 @@ fn add_tools(blocks: &mut Vec<PromptBlock>, row: &Row) {
         starts_message: true,
         needs_word: true,
         is_reasoning: false,
-        image: None,
+        medium: None,
+        has_cache_mark: false,
         hash,
         size,
     };

@@ -251,7 +251,7 @@ fn place(estimates: &[Estimate], layout: &Layout, input: u32) -> Vec<Placed> {
     let mut end = 0;
     let place_one = |(block, estimate): (&PromptBlock, &Estimate)| {
         let start = end;
-        if block.image.is_none() {
+        if block.medium.is_none() {
             end = estimate.end().max(start + u32::from(block.needs_word));
         }
         Placed {

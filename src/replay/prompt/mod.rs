@@ -3,7 +3,8 @@
 pub mod build;
 pub mod fit;
 pub mod history;
-pub mod image;
 pub mod layout;
 pub mod lengths;
+pub mod media;
+pub mod options;
 pub mod texts;

@@ -1,5 +1,6 @@
 //! Sends one request and reads its reply to the end, or to where its client gave up in the trace.
 
+use crate::wire::outgoing::Outgoing;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
@@ -59,6 +60,21 @@ impl Ended {
 }
 
 impl Exchange {
+    /// For a real prompt whose answer is read.
+    pub fn of_natural_prompt(request: Outgoing, target: &Target) -> Self {
+        // A temperature of zero keeps chance from deciding a verdict.
+        let mut extra = serde_json::Map::from_iter([("temperature".into(), 0.into())]);
+        extra.extend(target.options.extra_body.clone());
+        // `--extra-body` must not force an answer's length, or text would follow the answer.
+        extra.retain(|field, _| !["ignore_eos", "min_tokens"].contains(&field.as_str()));
+        Self {
+            api: request.api,
+            cap: request.max_tokens,
+            message: Message::of(request, &extra),
+            cancel: None,
+            keep_text: true,
+        }
+    }
     /// Sends a request outside any timed run, until it is answered or refused, or the server has
     /// been busy for too long. Reporting a flaky server is left to the run itself.
     pub async fn run_untimed(self, target: &Target) -> Ended {

@@ -1,5 +1,6 @@
 //! The server under test, with the headers and body fields that every request to it carries.
 
+use crate::wire::outgoing::Outgoing;
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
@@ -94,6 +95,8 @@ pub struct Message {
     pub path: String,
     pub class: Option<HeaderValue>,
     pub session: Option<u64>,
+    pub accept_encoding: Option<HeaderValue>,
+    content_type: &'static str,
     pub body: Bytes,
 }
 
@@ -104,7 +107,16 @@ impl Message {
             path: path.into(),
             class: None,
             session: None,
+            accept_encoding: None,
+            content_type: "application/json",
             body: body.into(),
+        }
+    }
+
+    pub fn of(request: Outgoing, extra_body: &Map<String, Value>) -> Self {
+        Self {
+            content_type: request.content_type(),
+            ..Self::post(request.path(), request.into_body(extra_body))
         }
     }
 
@@ -160,8 +172,11 @@ impl Target {
         let headers = request.headers_mut();
         headers.insert(
             header::CONTENT_TYPE,
-            HeaderValue::from_static("application/json"),
+            HeaderValue::from_static(message.content_type),
         );
+        if let Some(encodings) = &message.accept_encoding {
+            headers.insert(header::ACCEPT_ENCODING, encodings.clone());
+        }
         headers.insert(
             header::USER_AGENT,
             HeaderValue::from_static(concat!("tailgate/", env!("CARGO_PKG_VERSION"))),

@@ -169,6 +169,18 @@ impl Scraper {
         join_all(self.endpoints.iter_mut().map(Endpoint::read)).await;
     }
 
+    /// Reads once the server has counted the requests that have just ended.
+    pub async fn read_when_settled(&mut self) {
+        tokio::time::sleep(SETTLE).await;
+        self.read().await;
+    }
+
+    pub fn has_ever_drafted(&self) -> bool {
+        self.endpoints
+            .iter()
+            .any(|endpoint| endpoint.readings.has_ever_drafted())
+    }
+
     /// Reads often enough to show whether the pages are those of one server.
     pub async fn read_repeatedly(&mut self) {
         self.read().await;

@@ -5,7 +5,7 @@ use crate::trace::{Engine, Setting};
 
 /// The names of each signal. Only the first name that a page has counts, since some versions of
 /// vLLM give both an old and a new one.
-pub const NAMES: [(Signal, &[&str]); 15] = [
+pub const NAMES: [(Signal, &[&str]); 18] = [
     (
         Running,
         &[
@@ -115,6 +115,25 @@ pub const NAMES: [(Signal, &[&str]); 15] = [
             "llamacpp:prompt_seconds_total",
         ],
     ),
+    (
+        DraftTokens,
+        &[
+            "vllm:spec_decode_num_draft_tokens_total",
+            "llamacpp:spec_decode_num_draft_tokens_total",
+            "trtllm_spec_decode_num_draft_tokens_total",
+            "trtllm_spec_decode_drafted_tokens_total",
+        ],
+    ),
+    (
+        AcceptedTokens,
+        &[
+            "vllm:spec_decode_num_accepted_tokens_total",
+            "llamacpp:spec_decode_num_accepted_tokens_total",
+            "trtllm_spec_decode_num_accepted_tokens_total",
+            "trtllm_spec_decode_accepted_tokens_total",
+        ],
+    ),
+    (VerifySteps, &["sglang:spec_verify_calls_total"]),
 ];
 
 /// Settings that are the value of a metric or, with a second name, of one of its labels.

@@ -218,6 +218,20 @@ impl Readings {
         })
     }
 
+    /// Whether the server has made a draft since it started.
+    pub fn has_ever_drafted(&self) -> bool {
+        let counters = [
+            Signal::DraftTokens,
+            Signal::AcceptedTokens,
+            Signal::VerifySteps,
+        ];
+        let mut values = counters
+            .iter()
+            .filter_map(|counter| self.counters.get(counter))
+            .flatten();
+        values.any(|(_, value)| *value > 0.0)
+    }
+
     pub fn has_counters(&self) -> bool {
         !self.counters.is_empty()
     }

@@ -21,6 +21,8 @@ pub struct Reply {
     pub cached_tokens: u32,
     /// The tokens of each choice. An API that generates nothing does not use this.
     pub output_tokens: u32,
+    /// Those of them that come from drafts.
+    pub accepted_tokens: u32,
     /// The number of choices, vectors or scores.
     pub results: u32,
     pub hit_cap: bool,
@@ -115,6 +117,7 @@ pub struct Stream {
     /// The first token has come already, and is not yet written.
     has_first: bool,
     written: u32,
+    steps: u32,
     include_usage: bool,
     break_after: Option<u32>,
 }
@@ -132,9 +135,27 @@ impl Stream {
             tokens,
             has_first: true,
             written: 0,
+            steps: 0,
             include_usage,
             break_after,
         }
+    }
+
+    /// The events of one step. The accepted drafts are spread evenly over the steps after the first.
+    fn next_step(&mut self) -> String {
+        let Reply {
+            output_tokens,
+            accepted_tokens,
+            ..
+        } = self.reply;
+        let later_steps = (output_tokens - accepted_tokens - 1).max(1);
+        let accepted = u64::from(accepted_tokens) * u64::from(self.steps) / u64::from(later_steps);
+        self.steps += 1;
+        let mut events = self.next_events();
+        while self.written < self.steps + accepted as u32 {
+            events += &self.next_events();
+        }
+        events
     }
 
     fn next_events(&mut self) -> String {
@@ -196,9 +217,13 @@ impl Body for Stream {
         }
         let has_token = self.has_first || ready!(self.tokens.poll_recv(context)).is_some();
         self.has_first = false;
-        if !has_token || self.break_after == Some(self.written) {
+        if !has_token
+            || self
+                .break_after
+                .is_some_and(|tokens| tokens <= self.written)
+        {
             return Poll::Ready(Some(Err("a simulated break")));
         }
-        Poll::Ready(Some(Ok(Frame::data(self.next_events().into()))))
+        Poll::Ready(Some(Ok(Frame::data(self.next_step().into()))))
     }
 }

@@ -20,7 +20,7 @@ use crate::net::server::{self, ServeOptions};
 use crate::sim::Settings;
 use crate::sim::model::cache::Block;
 use crate::sim::model::costs::FrontEnd;
-use crate::sim::model::engine::Job;
+use crate::sim::model::engine::{Job, accepted_tokens};
 use crate::sim::model::metrics::Metrics;
 use crate::trace::{Api, Part, Time};
 use crate::units::from_micros;
@@ -239,6 +239,18 @@ impl Routes {
         }
         let model = request.model.unwrap_or(&self.settings.model).into();
         let results = request.n.unwrap_or(1) * inputs;
+        let per_step = self.settings.speculation.map_or(1.0, |speculation| {
+            // Made-up words have no punctuation.
+            let is_natural = request
+                .parts
+                .last()
+                .is_some_and(|part| part.text.contains(['.', ',', '?']));
+            if is_natural {
+                speculation.on_natural_text
+            } else {
+                speculation.on_made_up_words
+            }
+        });
         Ok(Accepted {
             reply: Reply {
                 api,
@@ -247,6 +259,7 @@ impl Routes {
                 prompt_tokens,
                 cached_tokens: 0,
                 output_tokens,
+                accepted_tokens: accepted_tokens(output_tokens, per_step),
                 results,
                 hit_cap: output_tokens == cap,
             },
@@ -292,6 +305,7 @@ impl Routes {
             client,
             prompt_tokens: reply.prompt_tokens,
             output_tokens: reply.output_tokens,
+            accepted_tokens: reply.accepted_tokens,
             blocks,
         }));
         let Some(cached_tokens) = tokens.recv().await else {

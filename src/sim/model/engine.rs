@@ -24,8 +24,20 @@ pub struct Job<C> {
     pub client: C,
     pub prompt_tokens: u32,
     pub output_tokens: u32,
+    /// The output tokens that come from accepted drafts, and so take no step. The engine counts
+    /// them all with the first token, which overstates a context by at most these.
+    pub accepted_tokens: u32,
     /// The blocks of the prompt, and then those that the reply completes.
     pub blocks: Arc<[Block]>,
+}
+
+/// How many of a reply's tokens come from drafts, at so many tokens a step.
+pub fn accepted_tokens(output_tokens: u32, tokens_per_step: f64) -> u32 {
+    // The first token is the prefill's, and at least one step follows it.
+    let steps = (f64::from(output_tokens) / tokens_per_step)
+        .round()
+        .max(2.0);
+    output_tokens.saturating_sub(steps as u32)
 }
 
 /// A job, and what it has been served so far.
@@ -208,6 +220,7 @@ impl<C> Engine<C> {
                 client: further.clone(),
                 prompt_tokens: 1,
                 output_tokens: job.output_tokens,
+                accepted_tokens: job.accepted_tokens,
                 blocks: Default::default(),
             };
             if self.submit(sequence).is_err() {
@@ -469,10 +482,16 @@ impl<C> Engine<C> {
                     .max(self.step_ends_us - served.last_token_us);
             }
             served.first_token_us.get_or_insert(self.step_ends_us);
-            served.generated += 1;
+            let accepted = if served.generated == 0 {
+                served.job.accepted_tokens
+            } else {
+                0
+            };
+            served.generated += 1 + accepted;
             served.since_step = self.steps;
-            self.unshared_tokens += 1;
-            self.counted.output_tokens += 1;
+            self.unshared_tokens += u64::from(1 + accepted);
+            self.counted.output_tokens += u64::from(1 + accepted);
+            self.counted.accepted_tokens += u64::from(accepted);
             self.decoding_tokens += u64::from(served.context_tokens());
             on_event(Event::Prefilled(&served));
             let last_step =

@@ -10,6 +10,7 @@ pub struct Metrics {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub output_tokens: u64,
+    pub accepted_tokens: u64,
     pub preemptions: u64,
     pub queue_seconds: f64,
     pub prefill_seconds: f64,
@@ -17,7 +18,7 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn text(&self, settings: &Settings) -> String {
-        let values = [
+        let mut values = vec![
             ("num_requests_running", self.running as f64),
             ("num_requests_waiting", self.waiting as f64),
             ("request_success_total", self.requests as f64),
@@ -29,6 +30,16 @@ impl Metrics {
             ("request_queue_time_seconds_sum", self.queue_seconds),
             ("request_prefill_time_seconds_sum", self.prefill_seconds),
         ];
+        if settings.speculation.is_some() {
+            values.push((
+                "spec_decode_num_draft_tokens_total",
+                self.output_tokens as f64,
+            ));
+            values.push((
+                "spec_decode_num_accepted_tokens_total",
+                self.accepted_tokens as f64,
+            ));
+        }
         let published = [
             ("slots", settings.slots as u64),
             ("batch_tokens", settings.batch_tokens.into()),

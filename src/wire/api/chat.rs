@@ -2,26 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::content::{asks_for_reasoning, constrains};
+use super::content::asks_for_reasoning;
 use crate::trace::{Api, Part};
 use crate::wire::json::Json;
-use crate::wire::outgoing::{CALLED_TOOL, Outgoing, Piece, Turn, data_url};
+use crate::wire::outgoing::{CALLED_TOOL, Outgoing, Piece, Turn, base64, data_url};
 use crate::wire::reply::progress::Progress;
 use crate::wire::request::Request;
 use crate::wire::usage::Usage;
-
-/// The ways in which servers take a grammar, beside `response_format`.
-const GRAMMAR_FIELDS: [&str; 9] = [
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "json_schema",
-    "grammar",
-    "regex",
-    "ebnf",
-];
 
 /// The fields of a delta that `read_reply` reads, and those that are no output.
 const KNOWN_DELTA_FIELDS: [&str; 15] = [
@@ -50,8 +37,7 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
     request.n = body["n"].count();
     request.usage_expected =
         !request.stream || body["stream_options"]["include_usage"].flag() == Some(true);
-    request.structured = constrains(&body["response_format"])
-        || GRAMMAR_FIELDS.iter().any(|field| !body[field].is_null());
+
     let reasoning = [
         &body["reasoning_effort"],
         &body["reasoning"],
@@ -193,7 +179,11 @@ pub fn write_request(mut request: Outgoing) -> Value {
         body["prompt"] = request.take_inputs();
         body["max_tokens"] = request.max_tokens.into();
     } else {
-        body["messages"] = request.take_turns().map(write_message).collect();
+        let mark = request.cache_mark();
+        body["messages"] = request
+            .take_turns()
+            .map(|turn| write_message(turn, &mark))
+            .collect();
         body[request.server.chat_cap_field] = request.max_tokens.into();
     }
     if let Some(tools) = request.tool_definitions(
@@ -201,11 +191,10 @@ pub fn write_request(mut request: Outgoing) -> Value {
         "parameters",
     ) {
         body["tools"] = tools;
-        body["tool_choice"] = request.tool_choice().into();
-    }
-    if let Some(schema) = request.schema() {
-        body["response_format"] =
-            json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
+        body["tool_choice"] = match request.tool_choice() {
+            "named" => json!({"type": "function", "function": {"name": CALLED_TOOL}}),
+            choice => choice.into(),
+        };
     }
     if request.n > 1 {
         body["n"] = request.n.into();
@@ -224,10 +213,19 @@ fn write_message(
         calls,
         answers,
     }: Turn,
+    cache_mark: &Value,
 ) -> Value {
-    let mut written = message.write(|piece| match piece {
+    let mut written = message.write(cache_mark, |piece| match piece {
         Piece::Text(text) => json!({"type": "text", "text": text}),
-        Piece::Png(base64) => json!({"type": "image_url", "image_url": {"url": data_url(&base64)}}),
+        Piece::Medium(Part::Audio, wav) => {
+            json!({"type": "input_audio", "input_audio": {"format": "wav", "data": base64(&wav)}})
+        }
+        Piece::Medium(Part::Video, mp4) => {
+            json!({"type": "video_url", "video_url": {"url": data_url("video/mp4", &mp4)}})
+        }
+        Piece::Medium(_, png) => {
+            json!({"type": "image_url", "image_url": {"url": data_url("image/png", &png)}})
+        }
     });
     if let Some(reasoning) = reasoning {
         // Some servers read `reasoning`, and others `reasoning_content`.

@@ -1,6 +1,6 @@
 //! Reads the parts of a prompt that the APIs spell almost alike: content, tools and plain inputs.
 
-use crate::trace::{Part, RequestOption, ToolChoice};
+use crate::trace::{Parameter, ParameterValue, Part, RequestOption, ToolChoice};
 use crate::wire::json::{Json, Text};
 use crate::wire::request::Request;
 
@@ -26,23 +26,47 @@ pub fn asks_for_reasoning(option: &Json) -> bool {
     }
 }
 
-/// Whether a `response_format` or its like constrains the output.
-pub fn constrains(format: &Json) -> bool {
-    format["type"].text().is_some_and(|kind| kind != "text")
-}
-
 impl<'a> Request<'a> {
+    /// Marks the end of a part for caching, if `holder` has a `cache_control`.
+    fn read_cache_mark(&mut self, holder: &Json, part: Option<usize>) {
+        let control = &holder["cache_control"];
+        if control.is_object()
+            && let Some(part) = part.and_then(|index| self.parts.get_mut(index))
+        {
+            part.cache_marks.at_end = true;
+            part.cache_marks.is_for_an_hour |= control["ttl"].text() == Some("1h");
+        }
+    }
     pub fn read_tools(&mut self, tools: &'a Json, choice: &Json) {
         if tools.items().is_empty() {
             return;
         }
         self.messages_are_entangled |= self.is_among_messages();
         self.tools += tools.items().len() as u32;
-        self.tool_choice = Some(match choice.text().or(choice["type"].text()) {
+        let kind = if choice["type"].text() == Some("allowed_tools") {
+            choice["allowed_tools"].or(choice)["mode"].text()
+        } else {
+            choice.text().or(choice["type"].text())
+        };
+        self.tool_choice = Some(match kind {
             None | Some("auto") => ToolChoice::Auto,
             Some("none") => ToolChoice::None,
-            Some(_) => ToolChoice::Required,
+            Some(kind) => {
+                let which = if ["required", "any"].contains(&kind) {
+                    "required"
+                } else {
+                    "named"
+                };
+                self.options
+                    .set(Parameter::new("tool_choice", ParameterValue::Word(which)));
+                ToolChoice::Required
+            }
         });
+        let is_strict = |tool: &Json| tool["function"].or(tool)["strict"].flag() == Some(true);
+        if tools.items().iter().any(is_strict) {
+            self.options
+                .set(Parameter::new("tools.strict", ParameterValue::Flag(true)));
+        }
         // Servers merge all the tools of a request, wherever they stand in it.
         if self
             .parts
@@ -53,6 +77,9 @@ impl<'a> Request<'a> {
             self.parts.rotate_right(1);
         }
         self.parts[0].text.append(tools.lazily_flattened());
+        for tool in tools.items() {
+            self.read_cache_mark(tool, Some(0));
+        }
     }
 
     /// Reads one message's content: a string, or a list of typed blocks.
@@ -96,6 +123,7 @@ impl<'a> Request<'a> {
                     None => self.push(Part::Unknown, block.flattened()),
                 },
             }
+            self.read_cache_mark(block, self.parts.len().checked_sub(1));
         }
         if self.parts.len() == first_part && role != Part::System {
             self.add_text(role, "", first_part);
@@ -119,9 +147,7 @@ impl<'a> Request<'a> {
         let mut text = text.into();
         if role == Part::System && text.starts_with(BILLING_STAMP) {
             self.messages_are_entangled |= self.is_among_messages();
-            if !self.options.contains(&RequestOption::BillingStamp) {
-                self.options.push(RequestOption::BillingStamp);
-            }
+            self.options.lose(RequestOption::BillingStamp);
             text = text
                 .split_once('\n')
                 .map_or("", |(_, rest)| rest)
@@ -136,6 +162,10 @@ impl<'a> Request<'a> {
             && let Some(open) = self.parts.last_mut()
             && open.kind == role
         {
+            if open.cache_marks.at_end && !text.is_empty() {
+                open.cache_marks.at_end = false;
+                open.cache_marks.within.push(open.text.len());
+            }
             open.text.append(text);
         } else {
             self.push(role, text);
@@ -181,6 +211,7 @@ impl<'a> Request<'a> {
                 Part::Assistant => self.read_reply(message),
                 role => self.read_content(role, &message["content"]),
             }
+            self.read_cache_mark(message, self.parts.len().checked_sub(1));
         }
     }
 

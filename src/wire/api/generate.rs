@@ -27,10 +27,7 @@ pub fn read_request<'a>(path: &'a str, body: &'a Json, request: &mut Request<'a>
         .or(&body["max_tokens"])
         .count();
     request.n = parameters["n"].or(&parameters["best_of"]).count();
-    request.structured = ["grammar", "json_schema", "regex", "ebnf"]
-        .iter()
-        .any(|field| !parameters[field].is_null());
-    request.read_options(parameters);
+
     request.read_images(&body["image_data"]);
     let prompt = ["text_input", "text", "input_ids", "prompt"]
         .iter()

@@ -4,17 +4,17 @@ use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
-use super::content::{asks_for_reasoning, constrains, role};
+use super::content::{asks_for_reasoning, role};
 use crate::trace::Part;
 use crate::wire::json::Json;
-use crate::wire::outgoing::{CALLED_TOOL, Outgoing, Piece, Turn};
+use crate::wire::outgoing::{CALLED_TOOL, Outgoing, Piece, Turn, base64};
 use crate::wire::reply::progress::Progress;
 use crate::wire::request::Request;
 use crate::wire::usage::Usage;
 
 pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
     request.max_tokens = body["max_tokens"].count();
-    request.structured = constrains(body["output_config"]["format"].or(&body["output_format"]));
+
     request.reasoning = asks_for_reasoning(&body["thinking"]);
     request.session = body["metadata"]["user_id"].text().and_then(session_in);
     request.read_tools(&body["tools"], &body["tool_choice"]);
@@ -103,17 +103,17 @@ fn read_usage(usage: &Json, output: Option<u32>, progress: &mut Progress) {
 fn write_block(piece: Piece) -> Value {
     match piece {
         Piece::Text(text) => json!({"type": "text", "text": text}),
-        Piece::Png(base64) => {
+        Piece::Medium(_, png) => {
             json!({
                 "type": "image",
-                "source": {"type": "base64", "media_type": "image/png", "data": base64},
+                "source": {"type": "base64", "media_type": "image/png", "data": base64(&png)},
             })
         }
     }
 }
 
 /// The results of a reply's calls, and what the user adds to them, are one message of the user's.
-fn write_messages(turns: Vec<Turn>) -> Vec<Value> {
+fn write_messages(turns: Vec<Turn>, cache_mark: &Value) -> Vec<Value> {
     let mut messages: Vec<Value> = Vec::new();
     for Turn {
         message,
@@ -132,17 +132,22 @@ fn write_messages(turns: Vec<Turn>) -> Vec<Value> {
             .filter(|last| last["role"] == json!(role));
         let open = open.and_then(|last| last["content"].as_array_mut());
         if open.is_none() && reasoning.is_none() && calls.is_empty() && answers.is_none() {
-            messages.push(message.write(write_block));
+            messages.push(message.write(cache_mark, write_block));
             continue;
         }
         let thinking =
             reasoning.map(|text| json!({"type": "thinking", "thinking": text, "signature": ""}));
         let mut blocks = Vec::from_iter(thinking);
         match answers {
-            Some(id) => blocks.push(
-                json!({"type": "tool_result", "tool_use_id": id, "content": message.into_text()}),
-            ),
-            None => blocks.extend(message.pieces.into_iter().map(write_block)),
+            Some(id) => {
+                let mut result = json!({"type": "tool_result", "tool_use_id": id});
+                if !message.cache_marks.is_empty() {
+                    result["cache_control"] = cache_mark.clone();
+                }
+                result["content"] = message.into_text().into();
+                blocks.push(result);
+            }
+            None => blocks.extend(message.into_blocks(cache_mark, write_block)),
         }
         blocks.extend(
             calls
@@ -163,16 +168,18 @@ pub fn write_request(mut request: Outgoing) -> Value {
     let (system, turns): (Vec<_>, Vec<_>) = request
         .take_turns()
         .partition(|turn| turn.message.role == Part::System);
+    let mark = request.cache_mark();
     if let Some(system) = system.into_iter().next() {
-        body["system"] = system.message.into_text().into();
+        body["system"] = system.message.write(&mark, write_block)["content"].take();
     }
-    body["messages"] = write_messages(turns).into();
+    body["messages"] = write_messages(turns, &mark).into();
     if let Some(tools) = request.tool_definitions(|definition| definition, "input_schema") {
         body["tools"] = tools;
-        body["tool_choice"] = json!({"type": request.tool_choice()});
-    }
-    if let Some(schema) = request.schema() {
-        body["output_config"] = json!({"format": {"type": "json_schema", "schema": schema}});
+        body["tool_choice"] = match request.tool_choice() {
+            "named" => json!({"type": "tool", "name": CALLED_TOOL}),
+            "required" => json!({"type": "any"}),
+            choice => json!({"type": choice}),
+        };
     }
     request.force_length(&mut body);
     body

@@ -7,6 +7,7 @@ pub mod messages;
 pub mod ollama;
 pub mod pooling;
 pub mod responses;
+pub mod transcriptions;
 
 use serde_json::{Map, Value};
 
@@ -30,6 +31,9 @@ impl<'a> Request<'a> {
             Api::TgiGenerate | Api::SglangGenerate | Api::TritonGenerate => {
                 generate::read_request(path, body, &mut request)
             }
+            Api::Transcriptions | Api::Translations => {
+                transcriptions::read_request(body, &mut request)
+            }
         }
         request.drop_earlier_reasoning();
         (!request.parts.is_empty()).then_some(request)
@@ -37,8 +41,16 @@ impl<'a> Request<'a> {
 }
 
 impl Outgoing<'_> {
+    pub fn content_type(&self) -> &'static str {
+        if self.api.transcribes() {
+            transcriptions::CONTENT_TYPE
+        } else {
+            "application/json"
+        }
+    }
+
     /// The body, with the user's `extra` fields over ours. A null among them removes a field.
-    pub fn into_body(self, extra: &Map<String, Value>) -> Vec<u8> {
+    pub fn into_body(mut self, extra: &Map<String, Value>) -> Vec<u8> {
         let write = match self.api {
             Api::Chat | Api::Completions => chat::write_request,
             Api::Responses => responses::write_request,
@@ -46,7 +58,15 @@ impl Outgoing<'_> {
             Api::OllamaChat | Api::OllamaGenerate => ollama::write_request,
             Api::Embeddings | Api::OllamaEmbed | Api::Rerank => pooling::write_request,
             Api::TgiGenerate | Api::SglangGenerate | Api::TritonGenerate => generate::write_request,
+            Api::Transcriptions | Api::Translations => {
+                let sound = transcriptions::take_sound(&mut self);
+                let fields = self.into_fields(transcriptions::write_request, extra);
+                return transcriptions::write_form(&fields, &sound);
+            }
         };
-        self.serialise(write, extra)
+        let mut bytes = Vec::with_capacity(self.content_bytes() + 512);
+        serde_json::to_writer(&mut bytes, &self.into_fields(write, extra))
+            .expect("a JSON value can be written to memory");
+        bytes
     }
 }

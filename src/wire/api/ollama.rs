@@ -13,7 +13,7 @@ use crate::wire::usage::Usage;
 pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
     request.stream = body["stream"].flag().unwrap_or(true);
     request.max_tokens = body["options"]["num_predict"].count();
-    request.structured = !body["format"].flattened().is_empty();
+
     request.reasoning = asks_for_reasoning(&body["think"]);
     request.server_state = !body["context"].items().is_empty();
     request.read_tools(&body["tools"], &Json::Null);
@@ -55,9 +55,7 @@ pub fn write_request(mut request: Outgoing) -> Value {
     ) {
         body["tools"] = tools;
     }
-    if let Some(schema) = request.schema() {
-        body["format"] = schema;
-    }
+
     body
 }
 

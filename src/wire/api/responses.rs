@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::content::{asks_for_reasoning, constrains, role};
+use super::content::{asks_for_reasoning, role};
 use crate::trace::Part;
 use crate::wire::json::Json;
 use crate::wire::outgoing::{CALLED_TOOL, Outgoing, Piece, Turn, data_url};
@@ -12,7 +12,7 @@ use crate::wire::usage::Usage;
 
 pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
     request.max_tokens = body["max_output_tokens"].count();
-    request.structured = constrains(&body["text"]["format"]);
+
     request.reasoning = asks_for_reasoning(&body["reasoning"]);
     request.server_state = ["previous_response_id", "conversation", "prompt"]
         .iter()
@@ -178,11 +178,12 @@ fn write_items(
     }
     let block = |piece| match piece {
         Piece::Text(text) => json!({"type": "input_text", "text": text}),
-        Piece::Png(base64) => {
-            json!({"type": "input_image", "image_url": data_url(&base64), "detail": "auto"})
+        Piece::Medium(_, png) => {
+            let url = data_url("image/png", &png);
+            json!({"type": "input_image", "image_url": url, "detail": "auto"})
         }
     };
-    let mut message = message.write(block);
+    let mut message = message.write(&Value::Null, block);
     message["type"] = "message".into();
     let thought = |text| {
         let content = [json!({"type": "reasoning_text", "text": text})];
@@ -223,12 +224,10 @@ pub fn write_request(mut request: Outgoing) -> Value {
     };
     if let Some(tools) = request.tool_definitions(function, "parameters") {
         body["tools"] = tools;
-        body["tool_choice"] = request.tool_choice().into();
-    }
-    if let Some(schema) = request.schema() {
-        body["text"] = json!({
-            "format": {"type": "json_schema", "name": "answer", "schema": schema, "strict": false},
-        });
+        body["tool_choice"] = match request.tool_choice() {
+            "named" => json!({"type": "function", "name": CALLED_TOOL}),
+            choice => choice.into(),
+        };
     }
     request.force_length(&mut body);
     body

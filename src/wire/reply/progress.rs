@@ -1,6 +1,7 @@
 //! What a reply has shown so far. Each API's reader reports to it in the same terms, so first
 //! token, gaps and counts mean the same everywhere.
 
+use super::drafts::Drafts;
 use super::timing::Shown;
 use crate::trace::{CountSource, MAX_TOKENS, Outcome, Row};
 use crate::wire::digest::{MAX_ID_BYTES, ReplyDigest, ReplyMarks};
@@ -50,6 +51,10 @@ pub struct Observed {
     pub digest: Option<[u8; 32]>,
     pub marks: ReplyMarks,
     pub unknown_output: bool,
+    /// The server's steps for all of the output, and whether they are from its counts.
+    pub steps: Option<(u32, CountSource)>,
+    /// The reply says that the server made drafts for it.
+    pub has_drafts: bool,
     /// How many choices the reply had; zero in an API without any.
     pub choices: u32,
     /// The visible text of the first choice.
@@ -93,6 +98,7 @@ impl Observed {
             row.served.outcome == Some(Outcome::Ok) && self.choices.max(1) < row.sequences();
         row.served.served_choices =
             (has_fewer && row.shape.api.generates()).then_some(self.choices.max(1));
+        (row.served.steps, row.served.steps_source) = self.steps.unzip();
         row.served.status = self.status;
         row.served.unknown_output = self.unknown_output;
         row.served.cached_tokens = self.cached_tokens;
@@ -118,6 +124,7 @@ pub struct Progress {
     /// each.
     pub items_begun: u64,
     pub items_streamed: u64,
+    drafts: Option<Drafts>,
     digest: Option<ReplyDigest>,
     estimator: Estimator,
     now_us: i64,
@@ -286,6 +293,10 @@ impl Progress {
         }
     }
 
+    pub(super) fn drafts(&mut self, drafts: Option<Drafts>) {
+        self.drafts = drafts.or(self.drafts);
+    }
+
     pub fn usage_so_far(&self) -> Usage {
         self.usage
     }
@@ -388,6 +399,16 @@ impl Progress {
         };
         let last_gap_us = shown.last_gap_us(end_us);
         self.seen.first_chunk_tokens = Some(shown.first_chunk_tokens(end_us));
+        let tokens = self
+            .seen
+            .output_tokens
+            .or(self.seen.estimated_output_tokens);
+        if self.seen.steps.is_none()
+            && let Some((tokens, per_step)) = tokens.zip(shown.tokens_per_step())
+        {
+            let steps = Drafts::TokensPerStep(per_step).steps_for(tokens);
+            self.seen.steps = Some((steps, CountSource::Estimate));
+        }
         if last_gap_us > 0 {
             self.seen.max_gap_us = self.seen.max_gap_us.max(Some(last_gap_us));
         }
@@ -427,6 +448,14 @@ impl Progress {
             seen.output_tokens = None;
             seen.estimated_output_tokens =
                 Some(one.saturating_mul(self.choices_started).min(MAX_TOKENS));
+        }
+        // With several choices, the counts of drafts may be those of any one.
+        if let Some(drafts) = self.drafts
+            && self.choices_started <= 1
+        {
+            let tokens = seen.output_tokens.unwrap_or(estimate);
+            seen.steps = (tokens > 0).then(|| (drafts.steps_for(tokens), CountSource::Usage));
+            seen.has_drafts = drafts != Drafts::None;
         }
         if let Some(mut digest) = self.digest.take() {
             seen.marks = std::mem::take(&mut digest.marks);

@@ -2,11 +2,12 @@
 //! request's arrival, given by the caller.
 
 use super::decode::Decoder;
+use super::drafts::Drafts;
 use super::event_template::EventTemplate;
 use super::framing::{Framer, MAX_EVENT_BYTES, Syntax};
 use super::progress::{Delivery, Keep, Observed, Progress};
 use crate::trace::{Api, Outcome};
-use crate::wire::api::{chat, generate, messages, ollama, pooling, responses};
+use crate::wire::api::{chat, generate, messages, ollama, pooling, responses, transcriptions};
 use crate::wire::json::Json;
 
 /// A reply that is one JSON document is copied up to this size, which is some 250,000 tokens of
@@ -251,6 +252,12 @@ impl ReplyReader {
                 .finish(|event| _ = read_event(self.api, event, now_us, &mut self.progress, None)),
             Body::Document { bytes, whole: true } => {
                 readable = read_event(self.api, bytes, now_us, &mut self.progress, None);
+                // A transcript may be plain text or subtitles.
+                if !readable && self.api.transcribes() && clean {
+                    let text = String::from_utf8_lossy(bytes);
+                    self.progress.event(now_us, |progress| progress.text(&text));
+                    readable = true;
+                }
                 malformed = clean && !readable;
             }
             Body::Document {
@@ -341,11 +348,13 @@ fn read_event(
                 .text(),
         );
     }
+    progress.drafts(Drafts::of(&event));
     progress.event(now_us, |progress| match api {
         _ if is_error => progress.fail(),
         Api::Chat | Api::Completions => chat::read_reply(&event, progress),
         Api::Responses => responses::read_reply(&event, progress),
         Api::Messages => messages::read_reply(&event, progress),
+        Api::Transcriptions | Api::Translations => transcriptions::read_reply(&event, progress),
         Api::OllamaChat | Api::OllamaGenerate => ollama::read_reply(&event, progress),
         Api::Embeddings | Api::OllamaEmbed | Api::Rerank => pooling::read_reply(&event, progress),
         Api::TgiGenerate | Api::SglangGenerate | Api::TritonGenerate => {

@@ -69,10 +69,9 @@ impl Shown<'_> {
     fn has_unseen_tokens(&self) -> bool {
         let shown = self.shown_tokens();
         let streamed = self.streamed_tokens();
-        let has_single_tokens = self.text_tokens <= 1.1 * f64::from(self.chunks);
         let fit_before =
             self.first_output_us as f64 >= 0.8 * (streamed - shown) * self.mean_gap_us();
-        shown * 2.0 < streamed || has_single_tokens && fit_before && shown < 0.8 * streamed
+        shown * 2.0 < streamed || self.has_single_tokens() && fit_before && shown < 0.8 * streamed
     }
 
     /// When the server had generated all of a complete reply.
@@ -127,6 +126,32 @@ impl Shown<'_> {
         let mean_us = self.mean_gap_us();
         let is_at_once = |gap: &&u32| **gap < AT_ONCE_US && f64::from(**gap) * 10.0 <= mean_us;
         self.gaps_us.iter().take_while(is_at_once).count()
+    }
+
+    /// The tokens that a step of the server gave. A step shows as a chunk of several tokens, or as
+    /// a burst of chunks. `None` where tokens were hidden, or all came at once.
+    pub fn tokens_per_step(&self) -> Option<f64> {
+        if self.hidden_reasoning > 0 || self.has_unseen_tokens() {
+            return None;
+        }
+        let mean_us = self.mean_gap_us();
+        let is_at_once = |gap: &&u32| **gap < AT_ONCE_US && f64::from(**gap) * 4.0 <= mean_us;
+        let later_steps = self.gaps_us.len() - self.gaps_us.iter().filter(is_at_once).count();
+        if later_steps == 0 || self.all_gaps_us() / (later_steps as f64) < f64::from(AT_ONCE_US) {
+            return None;
+        }
+        let chunks_per_step = (self.gaps_us.len() + 1) as f64 / (later_steps + 1) as f64;
+        // A parser may swallow some tokens, which must not pass for larger chunks.
+        let tokens_per_chunk = if self.has_single_tokens() {
+            1.0
+        } else {
+            self.streamed_tokens() / f64::from(self.chunks)
+        };
+        Some((chunks_per_step * tokens_per_chunk).max(1.0))
+    }
+
+    fn has_single_tokens(&self) -> bool {
+        self.text_tokens <= 1.1 * f64::from(self.chunks)
     }
 
     fn all_gaps_us(&self) -> f64 {

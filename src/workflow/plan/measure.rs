@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::fit::{ServerModel, has_more_hits};
 use crate::replay::{LastRun, RunOptions, Workload};
 use crate::sim::model::router::{ModelledFleet, Router};
-use crate::trace::{ReplicaSign, Table};
+use crate::trace::{ReplicaSign, Row, Table};
 use crate::workflow::check::selection;
 use crate::workflow::predict::Predictor;
 use crate::workflow::results_folder::ResultsFolder;
@@ -134,6 +134,11 @@ impl<R: Runner> Replica<'_, R> {
     }
 }
 
+fn without_speculation(mut row: Row) -> Row {
+    (row.served.steps, row.run.planned_steps, row.run.probe_steps) = (None, None, None);
+    row
+}
+
 /// Each class's tail in a real run beside the model's for the same schedule, and whether the real
 /// run had clearly more cache hits.
 pub fn compare(
@@ -143,6 +148,16 @@ pub fn compare(
     replicas: u32,
     criteria: &Criteria,
 ) -> Result<(Vec<Confirmation>, bool)> {
+    // The run was of made-up words, so both it and the model are taken at their acceptance.
+    let mut model = model.clone();
+    let mut sent = sent.clone();
+    if let Some(speculation) = &mut model.tokens_per_step {
+        speculation.on_natural_text = speculation.on_made_up_words;
+        let rows = sent.trace.rows.iter().map(without_speculation).collect();
+        sent.trace = sent.trace.with_rows(rows).into();
+    }
+    let run = &run.with_rows(run.rows.iter().map(without_speculation).collect());
+    let (model, sent) = (&model, &sent);
     let predictor = Predictor {
         model,
         schedule: sent,

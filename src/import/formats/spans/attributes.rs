@@ -41,6 +41,13 @@ attributes! {
         "llm.token_count.completion_details.reasoning";
     Stream: "gen_ai.request.stream", "llm.is_streaming", "gen_ai.is_streaming";
     MaxTokens: "gen_ai.request.max_tokens";
+    Temperature: "gen_ai.request.temperature";
+    TopP: "gen_ai.request.top_p";
+    TopK: "gen_ai.request.top_k", "llm.top_k";
+    FrequencyPenalty: "gen_ai.request.frequency_penalty", "llm.frequency_penalty";
+    PresencePenalty: "gen_ai.request.presence_penalty", "llm.presence_penalty";
+    Seed: "gen_ai.request.seed";
+    Stop: "gen_ai.request.stop_sequences";
     Parameters: "llm.invocation_parameters", "embedding.invocation_parameters";
     FinishReason: "gen_ai.response.finish_reasons", "llm.finish_reason";
     Ttft: "gen_ai.response.time_to_first_chunk", "gen_ai.latency.time_to_first_token";

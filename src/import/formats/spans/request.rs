@@ -191,6 +191,17 @@ fn first_token_us(span: &Span, output_tokens: Option<u32>) -> Option<i64> {
     (took_us - first_us >= shortest_us || output_tokens == Some(1)).then_some(first_us)
 }
 
+/// The attributes that are options, each with its field in a request.
+const OPTIONS: [(&str, Attribute); 7] = [
+    ("temperature", Attribute::Temperature),
+    ("top_p", Attribute::TopP),
+    ("top_k", Attribute::TopK),
+    ("frequency_penalty", Attribute::FrequencyPenalty),
+    ("presence_penalty", Attribute::PresencePenalty),
+    ("seed", Attribute::Seed),
+    ("stop", Attribute::Stop),
+];
+
 /// Gives `then` the span's prompt and the parameters of its call.
 fn with_prompt<T>(attributes: &Attributes, then: impl FnOnce(Prompt, Field) -> T) -> T {
     let [messages, replies, body, system, tools, parameters] = [
@@ -229,7 +240,13 @@ fn with_prompt<T>(attributes: &Attributes, then: impl FnOnce(Prompt, Field) -> T
         messages => messages,
     };
     let most_tokens = attributes.get(Attribute::MaxTokens).count();
-    let limit = Json::object(most_tokens.map(|tokens| ("max_tokens", Json::Number(tokens.into()))));
+    let limit = most_tokens.map(|tokens| ("max_tokens", Json::Number(tokens.into())));
+    let options = OPTIONS
+        .into_iter()
+        .filter(|(_, attribute)| attributes.has(*attribute));
+    let options =
+        options.map(|(name, attribute)| (name, attributes.get(attribute).json().borrowed()));
+    let of_attributes = Json::object(options.chain(limit));
     let parameters = parameters.field();
     let prompt = Prompt {
         content,
@@ -239,7 +256,7 @@ fn with_prompt<T>(attributes: &Attributes, then: impl FnOnce(Prompt, Field) -> T
         parameters: if parameters.json().is_object() {
             parameters.json()
         } else {
-            &limit
+            &of_attributes
         },
     };
     then(prompt, parameters)

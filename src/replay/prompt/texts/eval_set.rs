@@ -1,14 +1,14 @@
 //! Prompts with expected answers, which are asked one at a time and outside any timed load.
 
 use regex::Regex;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::records::{PROMPT_NAMES, Record};
 use super::{BadRows, LENGTH_NAMES, Prompt, read_all};
 use crate::error::unknown_name;
 use crate::replay::preflight::template::Template;
 use crate::replay::send::exchange::Exchange;
-use crate::replay::send::target::{self, Target};
+use crate::replay::send::target::Target;
 use crate::trace::{Outcome, Scalar};
 use crate::wire::outgoing::{Outgoing, ServerFields};
 
@@ -100,12 +100,7 @@ impl Question {
     }
 
     /// Returns whether the answer is right, or `None` if the request did not succeed.
-    async fn ask(
-        &self,
-        target: &Target,
-        template: &Template,
-        extra: &Map<String, Value>,
-    ) -> Option<bool> {
+    async fn ask(&self, target: &Target, template: &Template) -> Option<bool> {
         // A replay forces the length of each reply, but an answer must end where the model ends it.
         let fields = ServerFields {
             ignore_eos: false,
@@ -115,15 +110,8 @@ impl Question {
         let cap = self.prompt.output_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
         let messages = self.prompt.spelled(template, String::new());
         let request = Outgoing::plain(template.api, &template.model, fields, messages, cap);
-        let mut message = target::Message::post(request.path(), request.into_body(extra));
-        message.class = Some(hyper::header::HeaderValue::from_static("tailgate-quality"));
-        let exchange = Exchange {
-            api: template.api,
-            message,
-            cap,
-            cancel: None,
-            keep_text: true,
-        };
+        let mut exchange = Exchange::of_natural_prompt(request, target);
+        exchange.message.class = Some(hyper::header::HeaderValue::from_static("tailgate-quality"));
         let observed = exchange.run_untimed(target).await.observed;
         (observed.outcome == Some(Outcome::Ok)).then(|| self.accepts(&observed.text))
     }
@@ -150,14 +138,9 @@ impl EvalSet {
         target: &Target,
         template: &Template,
     ) -> Vec<Option<bool>> {
-        // A temperature of zero keeps chance from deciding a verdict.
-        let mut extra = Map::from_iter([("temperature".into(), 0.into())]);
-        extra.extend(target.options.extra_body.clone());
-        // `--extra-body` must not force an answer's length, or text would follow the answer.
-        extra.retain(|field, _| !["ignore_eos", "min_tokens"].contains(&field.as_str()));
         let mut answers = Vec::new();
         for question in &self.0 {
-            answers.push(question.ask(target, template, &extra).await);
+            answers.push(question.ask(target, template).await);
         }
         answers
     }

@@ -3,6 +3,7 @@
 pub mod eval_set;
 mod records;
 
+use crate::trace::request_fields::Treatment;
 use records::{PROMPT_NAMES, Record};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -10,7 +11,7 @@ use sha2::{Digest, Sha256};
 use crate::replay::preflight::template::Template;
 use crate::seed;
 use crate::trace::{MAX_TOKENS, Measurement, Part, Row, Rows, RunInfo, Shape};
-use crate::wire::outgoing::{Message, Piece};
+use crate::wire::outgoing::Message;
 use crate::wire::{estimate, words};
 
 /// Every prompt of a run opens with this many words of nine bits each, so that no earlier run has
@@ -106,10 +107,7 @@ impl Prompt {
         texts[0].1.insert_str(0, &opening);
         texts
             .into_iter()
-            .map(|(role, text)| Message {
-                role,
-                pieces: vec![Piece::Text(text)],
-            })
+            .map(|(role, text)| Message::of_text(role, text))
             .collect()
     }
 }
@@ -200,6 +198,23 @@ impl OwnPrompts {
         })
     }
 
+    pub(in crate::replay) fn of_texts<'a>(texts: impl Iterator<Item = &'a str>) -> Self {
+        let prompt = |text: &str| Prompt {
+            messages: vec![(Part::User, text.trim().into())],
+            output_tokens: None,
+        };
+        Self {
+            prompts: texts.map(prompt).collect(),
+            checksum: String::new(),
+            left_out: 0,
+        }
+    }
+
+    /// One prompt's messages, with nothing added.
+    pub(in crate::replay) fn as_given(&self, index: usize, template: &Template) -> Vec<Message> {
+        self.prompts[index].spelled(template, String::new())
+    }
+
     pub fn count(&self) -> usize {
         self.prompts.len()
     }
@@ -215,7 +230,7 @@ impl OwnPrompts {
     /// output.
     pub fn reshape(&self, rows: &Rows) -> Rows {
         let reshape = |(row, prompt): (Row, &Prompt)| {
-            if !row.shape.api.generates() {
+            if !row.shape.api.continues_text() {
                 return row;
             }
             let estimated = prompt
@@ -241,14 +256,25 @@ impl OwnPrompts {
                 model,
                 stream,
                 adapter,
+                mut parameters,
+                options,
+                accept_encoding,
                 ..
             } = row.shape;
+            // The tools and the grammar go with the recorded prompt.
+            parameters.retain(|parameter| {
+                parameter.field.treatment != Treatment::WithPrompt
+                    && parameter.field.name != "parallel_tool_calls"
+            });
             Row {
                 shape: Shape {
                     api,
                     model,
                     stream,
                     adapter,
+                    parameters,
+                    options,
+                    accept_encoding,
                     ..Shape::default()
                 },
                 served,

@@ -1,6 +1,7 @@
 //! The dispatcher in virtual time: runs a schedule through some engines behind a router, with no
 //! clock and no sockets, and gives the run that a perfect client would have recorded.
 
+use crate::trace::speculation::in_production;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
@@ -8,7 +9,7 @@ use foldhash::HashMap;
 
 use super::blocks::blocks_of;
 use super::costs::FrontEnd;
-use super::engine::{Engine, Event, Job, Served};
+use super::engine::{Engine, Event, Job, Served, accepted_tokens};
 use super::router::{ModelledFleet, Router};
 use crate::dispatch::{
     Action, Cancel, Dispatcher, EndTimes, Feed, Request, Schedule, StopConditions,
@@ -249,7 +250,17 @@ impl Run<'_> {
             None
         };
         let blocks = blocks_of(&row, request.demand.input, reply_tokens);
+        let mut accepted = 0;
+        if let Some(speculation) = self.settings.speculation
+            && output_tokens < u32::MAX
+        {
+            let per_step =
+                in_production(row.recorded_tokens_per_step(), speculation.on_natural_text);
+            accepted = accepted_tokens(output_tokens, per_step);
+            row.served.steps = Some((output_tokens - accepted).saturating_mul(row.sequences()));
+        }
         let job = Job {
+            accepted_tokens: accepted,
             client: request.index,
             prompt_tokens: request.demand.input,
             output_tokens,
@@ -364,7 +375,8 @@ impl Run<'_> {
         let mut finished = Vec::new();
         engine.end_step(|event| match event {
             Event::Prefilled(served)
-                if served.generated == 1 && served.job.client < FURTHER_SEQUENCE =>
+                if served.generated == 1 + served.job.accepted_tokens
+                    && served.job.client < FURTHER_SEQUENCE =>
             {
                 self.queued -= 1;
                 self.loads.push(load);

@@ -3,14 +3,12 @@
 
 use std::io::Write;
 
-use base64::Engine;
 use flate2::write::ZlibEncoder;
 use flate2::{Compression, Crc};
 
 /// The side in pixels of an image that the trace only counts or links to.
 const DEFAULT_SIDE: u32 = 512;
 const MAX_SIDE: u32 = 8192;
-const MAX_BYTES: u32 = 32 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Image {
@@ -31,7 +29,7 @@ impl Image {
         Self {
             width: side(width),
             height: side(height),
-            bytes: bytes.min(MAX_BYTES),
+            bytes,
         }
     }
 
@@ -39,7 +37,7 @@ impl Image {
         u64::from(self.width) * u64::from(self.height)
     }
 
-    pub fn base64_png(self, seed: u64) -> String {
+    pub fn png(self, seed: u64) -> Vec<u8> {
         // One bit a pixel keeps this quick; a server expands any image to RGB before it does any
         // work.
         let pixels = seed
@@ -73,7 +71,7 @@ impl Image {
             add_chunk(&mut png, b"paDd", &vec![0; padding]);
         }
         add_chunk(&mut png, b"IEND", &[]);
-        base64::engine::general_purpose::STANDARD.encode(png)
+        png
     }
 }
 
@@ -97,9 +95,7 @@ mod tests {
 
     #[test]
     fn an_image_has_the_recorded_dimensions_and_size() {
-        let png = base64::engine::general_purpose::STANDARD
-            .decode(Image::new(641, 480, 50_000).base64_png(1))
-            .unwrap();
+        let png = Image::new(641, 480, 50_000).png(1);
         let size = imagesize::blob_size(&png).unwrap();
         assert_eq!((size.width, size.height, png.len()), (641, 480, 50_000));
     }

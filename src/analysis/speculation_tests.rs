@@ -1,0 +1,171 @@
+//! Verdicts on servers that speculate. Every reply has 61 tokens.
+
+use super::tests::{assert_no_verdict, run};
+use super::*;
+use crate::trace::Row;
+
+#[derive(Clone, Copy)]
+struct Server {
+    step_ms: i64,
+    /// The steps of a reply to made-up words.
+    steps: u32,
+    /// The tokens a step on natural prompts, if it speculates.
+    natural: Option<u32>,
+    loops: u32,
+}
+
+const PLAIN: Server = Server {
+    step_ms: 10,
+    steps: 61,
+    natural: None,
+    loops: 0,
+};
+const DRAFTING: Server = Server {
+    natural: Some(3),
+    ..PLAIN
+};
+
+/// In production, `chat` took a step for each token, and `rag` a quarter as many.
+fn served_by(server: Server, seed: u64) -> Measured {
+    run(600, seed, |row: &mut Row| {
+        let decode_us = server.step_ms * 1000 * i64::from(server.steps - 1);
+        row.served.e2e_us = row.served.ttft_us.map(|us| us + decode_us);
+        (row.served.output_tokens, row.run.planned_output_tokens) = (Some(61), Some(61));
+        row.served.steps = Some(server.steps);
+        row.run.planned_steps = Some(if &*row.class == "chat" { 61 } else { 16 });
+        row.run.probe_tokens = server.natural.map(|_| 1500);
+        row.run.probe_steps = server.natural.map(|tokens| 1500 / tokens);
+        row.run.probe_loops = Some(server.loops);
+    })
+}
+
+fn compare(baseline: Server, candidate: Server) -> Report {
+    diff(
+        &[served_by(baseline, 1)],
+        &[served_by(candidate, 2)],
+        &Criteria::default(),
+    )
+    .unwrap()
+}
+
+fn median_tpot(report: &Report, run: usize) -> Vec<f64> {
+    let classes = report.runs[run].classes.iter();
+    classes
+        .map(|class| (class.latency_ms[&Metric::Tpot].p50 * 10.0).round() / 10.0)
+        .collect()
+}
+
+#[test]
+fn a_candidate_that_lost_its_drafts_fails_in_the_class_that_gained_from_them() {
+    for candidate in [
+        PLAIN,
+        Server {
+            natural: Some(1),
+            ..PLAIN
+        },
+    ] {
+        let report = compare(DRAFTING, candidate);
+        assert_eq!(report.verdict, Some(Verdict::Fail));
+        assert_eq!(
+            [median_tpot(&report, 0), median_tpot(&report, 1)],
+            [[10.0, 2.5], [10.0, 10.0]]
+        );
+        let [explanation] = &report.explanations[..] else {
+            panic!("{:?}", report.explanations)
+        };
+        assert_eq!(
+            (&*explanation.class, explanation.cause.to_string().as_str()),
+            ("rag", "acceptance")
+        );
+    }
+}
+
+#[test]
+fn slower_steps_fail_and_are_named_however_much_is_accepted_of_made_up_words() {
+    let report = compare(
+        DRAFTING,
+        Server {
+            step_ms: 13,
+            steps: 11,
+            ..DRAFTING
+        },
+    );
+    assert_eq!(report.verdict, Some(Verdict::Fail));
+    assert!(matches!(
+        report.explanations[0].summary.pattern,
+        Pattern::SlowerSteps { .. }
+    ));
+    assert_eq!(
+        compare(
+            Server {
+                steps: 11,
+                ..DRAFTING
+            },
+            DRAFTING
+        )
+        .verdict,
+        Some(Verdict::Pass)
+    );
+}
+
+#[test]
+fn a_candidate_whose_drafts_outweigh_its_slower_steps_passes_unless_it_loops() {
+    let candidate = Server {
+        step_ms: 13,
+        ..DRAFTING
+    };
+    let report = compare(PLAIN, candidate);
+    assert_eq!(report.verdict, Some(Verdict::Pass));
+    assert!(report.headline.to_string().contains("that a probe found"));
+    assert_no_verdict(
+        &compare(
+            PLAIN,
+            Server {
+                loops: 12,
+                ..candidate
+            },
+        ),
+        CaveatKind::Loops,
+    );
+}
+
+#[test]
+fn a_probe_that_misses_what_production_gained_gives_no_pass() {
+    assert_no_verdict(
+        &compare(
+            Server {
+                natural: Some(1),
+                ..PLAIN
+            },
+            PLAIN,
+        ),
+        CaveatKind::Speculation,
+    );
+}
+
+#[test]
+fn an_slo_is_judged_at_productions_acceptance_and_not_on_too_light_a_load() {
+    let judged = |server, slo| {
+        let criteria = Criteria {
+            slos: vec![Slo::parse(slo).unwrap()],
+            ..Criteria::default()
+        };
+        report(&served_by(server, 1), &criteria).unwrap()
+    };
+    assert_eq!(
+        judged(DRAFTING, "rag:tpot:p95<3ms").verdict,
+        Some(Verdict::Pass)
+    );
+    let looping = Server {
+        steps: 7,
+        ..DRAFTING
+    };
+    assert_eq!(
+        judged(looping, "chat:tpot:p95<3ms").verdict,
+        Some(Verdict::Fail)
+    );
+    assert_no_verdict(
+        &judged(looping, "chat:tpot:p95<30ms"),
+        CaveatKind::Speculation,
+    );
+}
