@@ -48,7 +48,7 @@ pub use caveat_detail::{CaveatDetail, Lost, ShardFault, StepFigures};
 pub use cell::{Basis, Cell, Status};
 pub use compare::claim::material_loss;
 pub use compare::diff::{compare_runs, diff};
-pub use compare::explain::{Diagnosis, Explanation, Pattern, Subset};
+pub use compare::explain::{Diagnosis, Explanation, Pattern, StepChange, Subset};
 pub use compare::quality::Quality;
 pub use compare::saturation::{capacity_cell, never_full};
 pub use compare::settings::SettingChange;

@@ -91,10 +91,15 @@ fn slower_steps_fail_and_are_named_however_much_is_accepted_of_made_up_words() {
         },
     );
     assert_eq!(report.verdict, Some(Verdict::Fail));
-    assert!(matches!(
-        report.explanations[0].summary.pattern,
-        Pattern::SlowerSteps { .. }
-    ));
+    let of_rag = report
+        .explanations
+        .iter()
+        .find(|explanation| &*explanation.class == "rag");
+    let said = of_rag.unwrap().summary.to_string();
+    assert!(
+        said.contains("slower steps") && said.contains("from 10.0 ms to 13.0 ms"),
+        "{said}"
+    );
     assert_eq!(
         compare(
             Server {
@@ -153,7 +158,7 @@ fn an_slo_is_judged_at_productions_acceptance_and_not_on_too_light_a_load() {
         report(&served_by(server, 1), &criteria).unwrap()
     };
     assert_eq!(
-        judged(DRAFTING, "rag:tpot:p95<3ms").verdict,
+        judged(DRAFTING, "rag/tpot:p95<3ms").verdict,
         Some(Verdict::Pass)
     );
     let looping = Server {
@@ -161,11 +166,11 @@ fn an_slo_is_judged_at_productions_acceptance_and_not_on_too_light_a_load() {
         ..DRAFTING
     };
     assert_eq!(
-        judged(looping, "chat:tpot:p95<3ms").verdict,
+        judged(looping, "chat/tpot:p95<3ms").verdict,
         Some(Verdict::Fail)
     );
     assert_no_verdict(
-        &judged(looping, "chat:tpot:p95<30ms"),
+        &judged(looping, "chat/tpot:p95<30ms"),
         CaveatKind::Speculation,
     );
 }

@@ -427,6 +427,14 @@ pub mod tests {
             ("tool_choice", "required"),
             ("parts", "[system, user]"),
             ("options", "[logprobs]"),
+            (
+                "parameters",
+                "[top_p=0.9, logprobs=true, reasoning.effort=high]",
+            ),
+            ("accept_encoding", "[gzip, br]"),
+            ("grammar", "regex"),
+            ("grammar_field", "guided_regex"),
+            ("steps_source", "usage"),
             ("losses", "[refused, dimensions]"),
             ("sample_share", "0.25"),
         ];

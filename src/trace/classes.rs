@@ -70,10 +70,11 @@ pub fn kind(row: &Row) -> &'static str {
     match row.shape.api {
         Api::Embeddings | Api::OllamaEmbed => "embeddings",
         Api::Rerank => "rerank",
+        Api::Transcriptions | Api::Translations => "transcription",
         _ if row.shape.tools > 0 => "tools",
         _ if row.shape.parts.iter().any(|part| part.is_media()) => "media",
         api if api.has_messages() => "chat",
-        api if api.transcribes() => "transcription",
+
         _ => "completion",
     }
 }

@@ -346,12 +346,12 @@ fn adapters_are_reissued_or_named_as_lost_and_so_are_costly_options() {
     let server = knows(&["a", "b"]);
     let ask = |name| {
         let messages = json!([{"role": "user", "content": "one two three"}]);
-        chat("", json!({"model": "m", "stream": true, "max_tokens": 5, "lora_path": name, "logprobs": true, "messages": messages}).to_string())
+        chat("", json!({"model": "m", "stream": true, "max_tokens": 5, "lora_path": name, "use_beam_search": true, "messages": messages}).to_string())
     };
     record(&place, &server.url, ["a", "b", "a"].into_iter().map(ask));
     place
         .replay_serially(&server.url, "")
-        .assert(0, &["not reproduced in 3 requests: logprobs"]);
+        .assert(0, &["not reproduced in 3 requests: beam search"]);
     assert_eq!(column(&server.load(), "lora_path"), json!(["a", "b", "a"]));
     place
         .replay_serially(&knows(&["a"]).url, "")

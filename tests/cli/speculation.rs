@@ -90,7 +90,12 @@ fn the_users_prompts_replace_ours_in_the_probe_and_a_plain_server_has_none() {
         call.answer(200, end);
     });
     let probe = |flags| {
-        place.replay("trace.jsonl", &server.url, flags);
+        // Its streams come all at once, and so show no steps.
+        place.replay(
+            "trace.jsonl",
+            &server.url,
+            &format!("{flags} --accept speculation"),
+        );
         let row = place.rows("run.parquet").remove(0);
         json!([row["probe_tokens"], row["probe_steps"]])
     };

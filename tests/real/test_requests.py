@@ -64,7 +64,7 @@ def test_llama_cpp_gets_the_recorded_settings_and_each_class_keeps_its_tpot(tmp_
             audit = replayed["runs"][0]["audit"]
             assert (audit["output_tokens"]["exact"], audit["input_tokens"]["exact"]) == (6, 6)
             tpots = [report["runs"][0]["total"]["latency_ms"]["tpot"] for report in (tailgate("report", trace)[1], replayed)]
-            print(name, asked, [{key: round(tpot[key], 1) for key in ("min", "p50", "max")} for tpot in tpots])
+            print(name, asked, [{key: round(tpot[key], 1) for key in ("p50", "max")} for tpot in tpots])
             assert 0.5 < tpots[1]["p50"] / tpots[0]["p50"] < 2
 
 

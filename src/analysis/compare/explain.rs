@@ -44,40 +44,25 @@ keywords! {
 #[derive(Clone, Debug)]
 pub enum Pattern {
     Errors(Failures),
-    LostCacheHits {
-        before: f64,
-        after: f64,
-    },
-    LargerChunks {
-        before: f64,
-        after: f64,
-    },
-    /// `before` and `after` are tokens a step.
-    LostAcceptance {
-        before: f64,
-        after: f64,
-        step_ratio: f64,
-    },
-    SlowerSteps {
-        before: f64,
-        after: f64,
-        step_ratio: f64,
-    },
-    Prefill {
-        ratio: f64,
-    },
-    Decode {
-        ratio: f64,
-    },
-    Episode {
-        share: f64,
-        start_us: i64,
-    },
+    LostCacheHits { before: f64, after: f64 },
+    LargerChunks { before: f64, after: f64 },
+    LostAcceptance(StepChange),
+    SlowerSteps(StepChange),
+    Prefill { ratio: f64 },
+    Decode { ratio: f64 },
+    Episode { share: f64, start_us: i64 },
     Stalls,
     Queueing,
     LessCapacity,
     PrefillOfOthers,
     Unclear,
+}
+
+/// The two factors of a token's time, on the baseline and on the candidate.
+#[derive(Clone, Copy, Debug)]
+pub struct StepChange {
+    pub tokens_per_step: [f64; 2],
+    pub step_ms: [f64; 2],
 }
 
 impl Pattern {
@@ -87,8 +72,8 @@ impl Pattern {
             Self::LostCacheHits { .. } => Cause::LostCacheHits,
             Self::LargerChunks { .. } => Cause::Chunking,
             Self::Prefill { .. } | Self::PrefillOfOthers => Cause::Prefill,
-            Self::Decode { .. } | Self::SlowerSteps { .. } => Cause::Decode,
-            Self::LostAcceptance { .. } => Cause::Acceptance,
+            Self::Decode { .. } | Self::SlowerSteps(_) => Cause::Decode,
+            Self::LostAcceptance(_) => Cause::Acceptance,
             Self::Episode { .. } => Cause::Episode,
             Self::Stalls => Cause::Stalls,
             Self::Queueing => Cause::Queueing,
@@ -425,23 +410,20 @@ fn by_factor<'a>(pairs: impl Iterator<Item = Pair<'a>>) -> Option<Pattern> {
         }
     }
     let (before, after) = (tokens[0].mean()?, tokens[1].mean()?);
-    let step_ratio = decode_us[1] / later_steps[1] / (decode_us[0] / later_steps[0]);
+    let step_ms = [0, 1].map(|side| decode_us[side] / later_steps[side] / 1e3);
+    let step_ratio = step_ms[1] / step_ms[0];
+    let change = StepChange {
+        tokens_per_step: [before, after],
+        step_ms,
+    };
     if before.max(after) < LEAST_GAIN || !step_ratio.is_finite() {
         None
     } else if before / after > step_ratio.max(REAL_SHIFT)
         && (has_probe || step_ratio > SHORTEST_STEP)
     {
-        Some(Pattern::LostAcceptance {
-            before,
-            after,
-            step_ratio,
-        })
+        Some(Pattern::LostAcceptance(change))
     } else {
-        has_probe.then_some(Pattern::SlowerSteps {
-            before,
-            after,
-            step_ratio,
-        })
+        has_probe.then_some(Pattern::SlowerSteps(change))
     }
 }
 

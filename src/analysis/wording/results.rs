@@ -164,26 +164,10 @@ impl Display for Diagnosis {
                 quantity(*before),
                 quantity(*after)
             ),
-            Pattern::LostAcceptance {
-                before,
-                after,
-                step_ratio,
-            } => format!(
-                "looks like lost acceptance of drafts: tokens a step went from {} to {}, with the time of a step {}",
-                quantity(*before),
-                quantity(*after),
-                change(*step_ratio)
-            ),
-            Pattern::SlowerSteps {
-                before,
-                after,
-                step_ratio,
-            } => format!(
-                "looks like slower steps: their time is {}, and tokens a step went from {} to {}",
-                change(*step_ratio),
-                quantity(*before),
-                quantity(*after)
-            ),
+            Pattern::LostAcceptance(steps) => {
+                format!("looks like lost acceptance of drafts: {steps}")
+            }
+            Pattern::SlowerSteps(steps) => format!("looks like slower steps: {steps}"),
             Pattern::Prefill { ratio } => format!(
                 "looks like prefill, or other work before the first token: even the quickest \
                  requests have TTFT {}",

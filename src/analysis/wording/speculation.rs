@@ -1,7 +1,21 @@
-//! The sentence that says how a speculating server's times were found.
+//! The sentences about a speculating server's steps.
 
-use crate::analysis::StepFigures;
+use std::fmt::{self, Display, Formatter};
+
+use crate::analysis::{StepChange, StepFigures};
 use crate::units::{latency, quantity};
+
+impl Display for StepChange {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let [tokens_before, tokens_after] = self.tokens_per_step.map(quantity);
+        let [time_before, time_after] = self.step_ms.map(latency);
+        write!(
+            out,
+            "the tokens of a step went from {tokens_before} to {tokens_after}, and its time from \
+             {time_before} to {time_after}"
+        )
+    }
+}
 
 pub fn description(sides: &[StepFigures], is_recorded: bool) -> String {
     let of_side = |figures: &StepFigures| {
