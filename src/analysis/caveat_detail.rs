@@ -261,9 +261,9 @@ pub enum CaveatDetail {
     ProbeShowsNoGain {
         recorded: f64,
     },
-    /// So many of the candidate's replies to natural prompts only repeat themselves.
+    /// This percentage of the candidate's replies to natural prompts only repeat themselves.
     Loops {
-        replies: u32,
+        percent: u32,
     },
     ChunkSize {
         baseline: f64,

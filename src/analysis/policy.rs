@@ -304,8 +304,9 @@ pub const AGREEMENT_OVER_THE_LIMIT: f64 = 1.25;
 /// A real run always agrees with a prediction that is off by less than this share of the limit.
 pub const SMALL_BESIDE_THE_LIMIT: f64 = 0.1;
 
-/// A candidate loops if this many more of its replies to natural prompts only repeat themselves.
-pub const MORE_LOOPS: u32 = 4;
+/// A candidate loops if so many percentage points more of its replies to natural prompts only repeat
+/// themselves.
+pub const MORE_LOOPS: u32 = 25;
 /// If real text needs this many times the decoding that made-up words got, the replay was too
 /// light a load to hold to an SLO.
 pub const LIGHTER_DECODE: f64 = 1.15;

@@ -53,6 +53,9 @@ pub struct Category {
     pub losses: Losses,
     /// In a run on a server that speculates.
     pub probe: Option<AcceptanceProbe>,
+    /// Null in a run of a release that did not look for speculation.
+    pub probe_loop_percent: Option<u32>,
+    pub has_options: bool,
     /// Its steps are from its reply's own counts.
     pub has_counted_steps: bool,
 }
@@ -101,6 +104,8 @@ impl Category {
             has_unknown_output: served.unknown_output,
             losses: row.all_losses(),
             probe: row.acceptance_probe(),
+            probe_loop_percent: run.probe_loop_percent,
+            has_options: shape.has_options(),
             has_counted_steps: served.steps_source == Some(CountSource::Usage),
         }
     }

@@ -30,7 +30,6 @@ fn probes_of(runs: &[Measured]) -> Probes {
         AcceptanceProbe {
             tokens: of(|probe| probe.tokens),
             steps: of(|probe| probe.steps),
-            loops: of(|probe| probe.loops),
         }
     };
     all.into_iter()
@@ -38,8 +37,22 @@ fn probes_of(runs: &[Measured]) -> Probes {
         .collect()
 }
 
-fn loops_more(own: AcceptanceProbe, baseline: Option<AcceptanceProbe>) -> bool {
-    own.loops >= baseline.map_or(0, |probe| probe.loops) + MORE_LOOPS && own.shows_a_gain()
+/// A candidate that repeats itself accepts all of its drafts, and must not win by that.
+fn looping(runs: BySide<&[Measured]>, probes: &Probes) -> Option<Caveat> {
+    let percent_in = |runs: &[Measured], class: &Name| {
+        let categories = runs.iter().flat_map(|run| run.rows.categories());
+        let of_class = categories.filter(|(category, _)| category.class == *class);
+        of_class
+            .filter_map(|(category, _)| category.probe_loop_percent)
+            .max()
+            .unwrap_or(0)
+    };
+    let mut gaining = probes.iter().filter(|(_, probe)| probe.shows_a_gain());
+    gaining.find_map(|(class, _)| {
+        let percent = percent_in(runs.candidate, class);
+        let loops_more = percent >= percent_in(runs.baseline, class) + MORE_LOOPS;
+        loops_more.then(|| CaveatDetail::Loops { percent }.no_pass())
+    })
 }
 
 /// The tokens a step that a request's real text would get from a server with the probe `own`. The
@@ -272,18 +285,7 @@ pub fn of_two_servers(
     ]
     .concat();
     caveats.extend(adjusted.baseline.misses_the_recorded_gain(&probes.baseline));
-    let looping = probes
-        .candidate
-        .iter()
-        .find(|(class, own)| loops_more(**own, probes.baseline.get(*class).copied()));
-    if let Some((_, probe)) = looping {
-        caveats.push(
-            CaveatDetail::Loops {
-                replies: probe.loops,
-            }
-            .no_pass(),
-        );
-    }
+    caveats.extend(looping(runs, &probes.candidate));
     let is_recorded = adjusted.baseline.recorded.mean().is_some()
         && probes.baseline.values().any(|probe| probe.shows_a_gain());
     let figures: Vec<_> = Side::BOTH

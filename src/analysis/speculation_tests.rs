@@ -35,7 +35,7 @@ fn served_by(server: Server, seed: u64) -> Measured {
         row.run.planned_steps = Some(if &*row.class == "chat" { 61 } else { 16 });
         row.run.probe_tokens = server.natural.map(|_| 1500);
         row.run.probe_steps = server.natural.map(|tokens| 1500 / tokens);
-        row.run.probe_loops = Some(server.loops);
+        row.run.probe_loop_percent = Some(server.loops);
     })
 }
 
@@ -126,12 +126,38 @@ fn a_candidate_whose_drafts_outweigh_its_slower_steps_passes_unless_it_loops() {
         &compare(
             PLAIN,
             Server {
-                loops: 12,
+                loops: 75,
                 ..candidate
             },
         ),
         CaveatKind::Loops,
     );
+}
+
+#[test]
+fn a_model_that_loops_on_both_servers_is_no_reason_to_withhold_a_pass() {
+    let report = compare(
+        Server {
+            loops: 100,
+            ..PLAIN
+        },
+        Server {
+            loops: 100,
+            ..DRAFTING
+        },
+    );
+    assert_eq!(report.verdict, Some(Verdict::Pass));
+}
+
+#[test]
+fn a_run_from_before_options_and_probes_is_not_compared_with_one_that_has_them() {
+    let with_options = run(600, 2, |row| {
+        row.shape.parameters = vec!["top_k=20".parse().unwrap()]
+    });
+    for newer in [with_options, served_by(DRAFTING, 2)] {
+        let report = diff(&[run(600, 1, |_| {})], &[newer], &Criteria::default()).unwrap();
+        assert_no_verdict(&report, CaveatKind::OlderRelease);
+    }
 }
 
 #[test]

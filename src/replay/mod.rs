@@ -100,9 +100,11 @@ impl Probed {
                     .probe_prompts
                     .as_ref()
                     .or(workload.own_prompts.as_ref());
-                template.acceptance = prober
+                let found = prober
                     .measure(prompts.map(Arc::as_ref), needs.shows_speculation())
                     .await;
+                (template.acceptance, template.loop_percent) =
+                    (found.probe, Some(found.loop_percent));
             }
             let template = Arc::new(template);
             templates.extend(keys.into_iter().map(|key| (key, template.clone())));

@@ -179,7 +179,7 @@ impl Plan {
             }
             row.run.probe_tokens = template.acceptance.map(|probe| probe.tokens);
             row.run.probe_steps = template.acceptance.map(|probe| probe.steps);
-            row.run.probe_loops = template.acceptance.map(|probe| probe.loops);
+            row.run.probe_loop_percent = template.loop_percent;
             row.shape.api = template.api;
             row.shape.model = Some(template.model.clone());
         }

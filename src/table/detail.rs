@@ -21,9 +21,9 @@ impl Detail {
             "prefix_hashes" | "part_bytes" | "image_widths" | "image_heights" | "reply_hash"
             | "block_tokens" | "parent_id" | "structured" | "reasoning_tokens"
             | "first_text_us" | "adapter" | "base64" | "dimensions" | "reply_keys"
-            | "parent_keys" | "agent_hash" | "parent_agent_hash" | "accept_encoding"
-            | "cache_marks" | "grammar" | "grammar_field" | "grammar_bytes" | "grammar_hash"
-            | "video_widths" | "video_heights" => self.prefix_hashes,
+            | "parent_keys" | "agent_hash" | "parent_agent_hash" | "cache_marks"
+            | "grammar_field" | "grammar_bytes" | "grammar_hash" | "video_widths"
+            | "video_heights" => self.prefix_hashes,
             _ => true,
         }
     }

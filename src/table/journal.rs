@@ -291,7 +291,7 @@ mod tests {
     fn a_history_is_written_once_and_comes_back_whole() {
         let rows = turns(4);
         let lines = lines_of(&rows);
-        assert!(lines[40].len() > 25_000 && lines[41..].iter().all(|line| line.len() < 2_000));
+        assert!(lines[40].len() > 25_000 && lines[41..].iter().all(|line| line.len() < 2_500));
         assert_eq!(read(&lines), rows);
     }
 

@@ -182,7 +182,7 @@ columns! {
     planned_steps in run,
     probe_tokens in run,
     probe_steps in run,
-    probe_loops in run,
+    probe_loop_percent in run,
 }
 
 impl<'a> Deserialize<'a> for Row {

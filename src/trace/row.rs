@@ -113,6 +113,13 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// Whether a replay sends something of it that version 0.1.0 neither kept nor sent.
+    pub fn has_options(&self) -> bool {
+        !self.parameters.is_empty()
+            || !self.accept_encoding.is_empty()
+            || self.grammar.is_some()
+            || !self.media_ms.is_empty()
+    }
     /// How many parts at the start are tools or system prompts.
     pub fn opening_parts(&self) -> usize {
         self.parts
@@ -214,7 +221,8 @@ pub struct RunInfo {
     /// What the server made of natural prompts. They are set only if it speculates.
     pub probe_tokens: Option<u32>,
     pub probe_steps: Option<u32>,
-    pub probe_loops: Option<u32>,
+    /// The percentage of its replies to natural prompts that only repeated themselves.
+    pub probe_loop_percent: Option<u32>,
 }
 
 /// One number for a row's `id` and `copy`, or for anything else that each copy has its own of.

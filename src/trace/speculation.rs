@@ -17,8 +17,6 @@ const SPREAD: f64 = 0.6;
 pub struct AcceptanceProbe {
     pub tokens: u32,
     pub steps: u32,
-    /// The replies that only repeated themselves.
-    pub loops: u32,
 }
 
 impl AcceptanceProbe {
@@ -56,7 +54,6 @@ impl Row {
         Some(AcceptanceProbe {
             tokens: self.run.probe_tokens?,
             steps: self.run.probe_steps?,
-            loops: self.run.probe_loops.unwrap_or(0),
         })
     }
 

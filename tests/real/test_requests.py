@@ -1,12 +1,13 @@
 """Options, grammars and speculation on llama.cpp and on Dynamo, with the official client."""
 
 import json
+import pydoc_data.topics
 import statistics
 from pathlib import Path
 
 import openai
 import pytest
-from harness import ROOT, TAILGATE, dynamo, get, model_server, recorder, tailgate
+from harness import TAILGATE, dynamo, get, model_server, recorder, tailgate
 from support import run
 
 NGRAM = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 8)
@@ -27,7 +28,7 @@ CLASSES = {
     "json": {"response_format": {"type": "json_object"}},
 }
 SETTINGS = ["temperature", "top_p", "top_k", "min_p", "frequency_penalty", "repeat_penalty", "n_probs"]
-PASSAGES = [line for line in (ROOT / "docs/glossary.md").read_text().splitlines() if len(line) > 100]
+PROSE = pydoc_data.topics.topics["objects"].split()
 
 
 def ask(url, name, prompt, tokens, **options):
@@ -73,7 +74,7 @@ def record_copies_and_chats(server, trace: Path):
     counts = {"copy": [], "chat": []}
     with recorder(server.url, trace) as proxy:
         for number in range(24):
-            passage = PASSAGES[number % len(PASSAGES)].split("|")[2].strip()
+            passage = " ".join(PROSE[20 * number :][:20])
             prompts = {"copy": f"Repeat this. {passage} {passage} {passage}", "chat": f"Tell me about the number {number}."}
             for name, prompt in prompts.items():
                 timings = ask(proxy.url, name, prompt, 40, temperature=0).model_extra["timings"]

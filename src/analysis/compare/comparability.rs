@@ -233,14 +233,22 @@ pub fn of_releases(baselines: &[Measured], candidates: &[Measured]) -> Option<Ca
     };
     let oldest = runs().min_by_key(|run| run.replay_version())?;
     let is_newer = |run: &Measured| run.replay_version() != oldest.replay_version();
-    let is_filled_in =
-        |run: &Measured| share(run.rows.count(was_filled_in), run.rows.len()) > TOLERATED_SHARE;
+    // A run that lacks what shows in another, though each row of this release would have a sign of it.
+    let lacking = |shows: fn(&Category) -> bool, sign: fn(&Category) -> bool| {
+        runs().find(|run| share(run.rows.count(shows), run.rows.len()) > TOLERATED_SHARE)?;
+        runs().find(|run| !run.rows.any(sign))
+    };
     let older = if runs().any(is_newer) {
         oldest
-    } else if runs().any(is_filled_in) {
-        runs().find(|run| !run.rows.any(was_filled_in))?
     } else {
-        return None;
+        lacking(was_filled_in, was_filled_in)
+            .or_else(|| lacking(|row| row.has_options, |row| row.has_options))
+            .or_else(|| {
+                lacking(
+                    |row| row.probe.is_some(),
+                    |row| row.probe_loop_percent.is_some(),
+                )
+            })?
     };
     Some(
         CaveatDetail::OlderRelease {

@@ -458,8 +458,8 @@ impl Display for CaveatDetail {
                 "production had {} tokens a step, and the baseline gains nothing from its drafts on the probe's prompts, so a loss of acceptance would not show",
                 quantity(*recorded)
             ),
-            Self::Loops { replies } => format!(
-                "{replies} of the candidate's replies to natural prompts only repeat themselves, so its acceptance of drafts says nothing about real text"
+            Self::Loops { percent } => format!(
+                "{percent}% of the candidate's replies to natural prompts only repeat themselves, so its acceptance of drafts says nothing about real text"
             ),
             Self::ChunkSize {
                 baseline,

@@ -44,7 +44,6 @@ fn tally(replies: &[Observed]) -> AcceptanceProbe {
     let mut probe = AcceptanceProbe {
         tokens: 0,
         steps: 0,
-        loops: 0,
     };
     for reply in replies {
         let tokens = reply
@@ -53,9 +52,26 @@ fn tally(replies: &[Observed]) -> AcceptanceProbe {
             .unwrap_or(0);
         probe.tokens += tokens;
         probe.steps += reply.steps.map_or(tokens, |(steps, _)| steps);
-        probe.loops += u32::from(loops(&[&*reply.reasoning, &reply.text].concat()));
     }
     probe
+}
+
+pub struct Found {
+    /// `None` if the server does not speculate, or if its acceptance does not depend on the text.
+    pub probe: Option<AcceptanceProbe>,
+    pub loop_percent: u32,
+}
+
+impl Found {
+    fn new(probe: Option<AcceptanceProbe>, replies: &[Observed]) -> Self {
+        let looping = replies
+            .iter()
+            .filter(|reply| loops(&[&*reply.reasoning, &reply.text].concat()));
+        Self {
+            probe,
+            loop_percent: (100 * looping.count() / replies.len().max(1)) as u32,
+        }
+    }
 }
 
 pub struct AcceptanceProber<'a> {
@@ -65,13 +81,8 @@ pub struct AcceptanceProber<'a> {
 }
 
 impl AcceptanceProber<'_> {
-    /// `None` if the server does not speculate, or if its acceptance does not depend on the text.
     /// `is_expected` says that the trace shows speculation.
-    pub async fn measure(
-        &self,
-        own_prompts: Option<&OwnPrompts>,
-        is_expected: bool,
-    ) -> Option<AcceptanceProbe> {
+    pub async fn measure(&self, own_prompts: Option<&OwnPrompts>, is_expected: bool) -> Found {
         let ours = OwnPrompts::of_texts(NATURAL_PROMPTS.split("\n---\n"));
         // Past its end a model loops, so a natural reply is not forced to go on.
         let unforced = self.template.unforced().fields;
@@ -84,14 +95,23 @@ impl AcceptanceProber<'_> {
             || first.iter().any(|reply| reply.has_drafts)
             || counters.has_ever_drafted();
         if !has_sign && !is_expected {
-            return None;
+            return Found::new(None, &first);
         }
 
         let prompts = own_prompts.unwrap_or(&ours);
         let asked = (0..prompts.count().min(MOST_PROMPTS))
             .map(|index| prompts.as_given(index, self.template));
         let replies = self.ask(asked.collect(), unforced, CAP).await;
-        let natural = tally(&replies);
+        Found::new(self.acceptance_in(&replies, counters).await, &replies)
+    }
+
+    /// `counters` were read just before the replies were asked for.
+    async fn acceptance_in(
+        &self,
+        replies: &[Observed],
+        mut counters: Scraper,
+    ) -> Option<AcceptanceProbe> {
+        let natural = tally(replies);
         if natural.tokens == 0 {
             return None;
         }

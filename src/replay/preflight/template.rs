@@ -127,6 +127,8 @@ pub struct Template {
     pub options: OptionSupport,
     /// Set if the server speculates.
     pub acceptance: Option<AcceptanceProbe>,
+    /// The percentage of its replies to natural prompts that only repeated themselves.
+    pub loop_percent: Option<u32>,
     /// The lowest cap on output that the server takes.
     pub least_cap: u32,
     /// The tokens for the schema of a request whose grammar is unknown; `None` if the server
@@ -172,6 +174,7 @@ impl Template {
             media_tokens: BTreeMap::new(),
             options: OptionSupport::default(),
             acceptance: None,
+            loop_percent: None,
             least_cap: 1,
             limits: Limits::default(),
             adapters: BTreeSet::new(),

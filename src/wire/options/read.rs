@@ -66,7 +66,8 @@ impl<'a> Options<'a> {
 
     /// A log may have a field twice, in the body and among the parameters.
     pub fn set(&mut self, parameter: Parameter) {
-        let is_list = parameter.field.name.ends_with("[]");
+        let is_list = parameter.field.name.ends_with("[]")
+            && matches!(parameter.value, ParameterValue::Word(_));
         self.parameters.retain(|known| {
             known.field != parameter.field || is_list && known.value != parameter.value
         });

@@ -15,16 +15,19 @@ fn span_us(times_us: impl Iterator<Item = i64> + Clone) -> i64 {
 pub fn refuse_unpaired(stored: &[Measured], schedule: &Schedule) -> Result<()> {
     stored.iter().try_for_each(|run| comparable(run, schedule))
 }
-/// Whether the run was made before the gaps in its trace were filled in, so that it had other
-/// requests or other times.
-fn lacks_what_is_filled_in(stored: &Measured, schedule: &Schedule) -> bool {
+/// Whether the run was made before the gaps in its trace were filled in, or before options were
+/// sent, so that it had other requests or other times.
+fn had_other_work(stored: &Measured, schedule: &Schedule) -> bool {
     let mut rows = schedule.trace.rows.cursor();
-    let filled_in = schedule
-        .entries
-        .iter()
-        .filter(|entry| rows.get(entry.row).losses.change_the_load())
-        .count();
-    filled_in > schedule.entries.len() / 100 && !stored.rows.any(|row| row.losses.change_the_load())
+    let (mut filled_in, mut with_options) = (0, 0);
+    for entry in schedule.entries.iter() {
+        let row = rows.get(entry.row);
+        filled_in += usize::from(row.losses.change_the_load());
+        with_options += usize::from(row.shape.has_options());
+    }
+    let few = schedule.entries.len() / 100;
+    filled_in > few && !stored.rows.any(|row| row.losses.change_the_load())
+        || with_options > few && !stored.rows.any(|row| row.has_options)
 }
 
 fn comparable(stored: &Measured, schedule: &Schedule) -> Result<()> {
@@ -48,8 +51,7 @@ fn comparable(stored: &Measured, schedule: &Schedule) -> Result<()> {
         .any(|(_, row, _)| ids.get(row.id).is_some())
     {
         "it is a run of another trace"
-    } else if stored.replay_version() != REPLAY_VERSION || lacks_what_is_filled_in(stored, schedule)
-    {
+    } else if stored.replay_version() != REPLAY_VERSION || had_other_work(stored, schedule) {
         return Err(Error::runtime(format!(
             "there can be no verdict: {} was sent or timed as an older release did it. Replay the \
              baseline again with this release",

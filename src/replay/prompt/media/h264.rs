@@ -94,7 +94,7 @@ impl Picture {
         let mut unit = Unit::new(0x65);
         unit.golomb(&[0, 7, 0])
             .put(0, 4)
-            .golomb(&[number % 2])
+            .golomb(&[number])
             .put(0, 2)
             .golomb(&[0, 1]);
         for _ in 1..across * down {

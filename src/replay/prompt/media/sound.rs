@@ -15,7 +15,9 @@ const FORMS: [(u32, u32, u32); 9] = [
     (8_000, 1, 2),
     (8_000, 1, 1),
 ];
-const FORM_WITHOUT_A_SIZE: (u32, u32, u32) = (16_000, 1, 2);
+/// A sound without a size gets 16-bit samples at 16 kHz, or what fits into `USUAL_MOST_BYTES`.
+const USUAL_BYTES_PER_MS: u32 = 32;
+const USUAL_MOST_BYTES: u32 = 4 << 20;
 const LOWEST_RATE: u64 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,10 +30,11 @@ pub struct Sound {
 impl Sound {
     /// The richest form that fits the size. A file that was compressed gets a low sample rate.
     fn form(self) -> (u32, u32, u32) {
-        if self.bytes == 0 {
-            return FORM_WITHOUT_A_SIZE;
-        }
-        let per_second = u64::from(self.bytes) * 1000 / u64::from(self.ms);
+        let bytes = match self.bytes {
+            0 => (self.ms * USUAL_BYTES_PER_MS).min(USUAL_MOST_BYTES),
+            bytes => bytes,
+        };
+        let per_second = u64::from(bytes) * 1000 / u64::from(self.ms);
         let fits = |(rate, channels, width): &(u32, u32, u32)| {
             u64::from(rate * channels * width) <= per_second
         };

@@ -79,13 +79,13 @@ impl Video {
     }
 
     pub fn mp4(self, seed: u64) -> Vec<u8> {
+        // Two key frames in a row must differ in their number.
+        let key_frames = [0, 1].map(|number| self.picture().key_frame(number, seed));
         let mut data = Vec::new();
         let mut sizes = Vec::new();
         for number in 0..self.frames() {
             let frame = match number % FRAMES_PER_KEY_FRAME {
-                0 => self
-                    .picture()
-                    .key_frame(number / FRAMES_PER_KEY_FRAME, seed),
+                0 => key_frames[(number / FRAMES_PER_KEY_FRAME % 2) as usize].clone(),
                 since => self.picture().repeated_frame(since),
             };
             data.extend((frame.len() as u32).to_be_bytes());

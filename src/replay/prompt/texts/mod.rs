@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use crate::replay::preflight::template::Template;
 use crate::seed;
-use crate::trace::{MAX_TOKENS, Measurement, Part, Row, Rows, RunInfo, Shape};
+use crate::trace::{MAX_TOKENS, Measurement, Part, RequestOption, Row, Rows, RunInfo, Shape};
 use crate::wire::outgoing::Message;
 use crate::wire::{estimate, words};
 
@@ -257,10 +257,16 @@ impl OwnPrompts {
                 stream,
                 adapter,
                 mut parameters,
-                options,
+                mut options,
                 accept_encoding,
                 ..
             } = row.shape;
+            options.retain(|option| {
+                !matches!(
+                    option,
+                    RequestOption::BillingStamp | RequestOption::UnknownLength
+                )
+            });
             // The tools and the grammar go with the recorded prompt.
             parameters.retain(|parameter| {
                 parameter.field.treatment != Treatment::WithPrompt
