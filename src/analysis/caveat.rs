@@ -285,6 +285,7 @@ impl CaveatDetail {
             Self::BaselineFailing { .. } => CaveatKind::BaselineFailing,
             Self::ChunkSize { .. } => CaveatKind::ChunkSize,
             Self::Speculation { .. }
+            | Self::ModelledAcceptance { .. }
             | Self::UnknownSteps
             | Self::EstimatedDecodeTime
             | Self::LighterDecode { .. }

@@ -250,6 +250,11 @@ pub enum CaveatDetail {
         sides: Vec<StepFigures>,
         is_recorded: bool,
     },
+    /// A model's server gets so many tokens a step on natural prompts.
+    ModelledAcceptance {
+        natural: f64,
+        is_recorded: bool,
+    },
     /// A server speculates, and neither its replies nor its counters show its steps.
     UnknownSteps,
     EstimatedDecodeTime,

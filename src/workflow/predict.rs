@@ -221,6 +221,8 @@ pub fn predict(
         fleet,
     }
     .evidence(criteria);
-    evidence.caveats.extend(unmodelled::caveats_about(model));
+    evidence
+        .caveats
+        .extend(unmodelled::caveats_about(model, &schedule.trace));
     (evidence.decide(), likely)
 }

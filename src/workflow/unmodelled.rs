@@ -1,5 +1,6 @@
 //! What a model of one replica leaves out of a trace, and what speaks against the model itself.
 
+use crate::trace::speculation::LEAST_GAIN;
 use std::collections::BTreeMap;
 
 use crate::analysis::{Caveat, CaveatDetail};
@@ -115,8 +116,26 @@ pub fn refuse_over_context(
     }
 }
 
-pub fn caveats_about(model: &ServerModel) -> Vec<Caveat> {
+pub fn caveats_about(model: &ServerModel, trace: &Table) -> Vec<Caveat> {
     let mut caveats = Vec::new();
+    if let Some(speculation) = model
+        .tokens_per_step
+        .filter(|tokens| tokens.on_natural_text >= LEAST_GAIN)
+    {
+        let is_recorded = trace
+            .rows
+            .iter()
+            .any(|row| row.recorded_tokens_per_step().is_some());
+        let detail = CaveatDetail::ModelledAcceptance {
+            natural: speculation.on_natural_text,
+            is_recorded,
+        };
+        caveats.push(if is_recorded {
+            detail.note()
+        } else {
+            detail.narrowing()
+        });
+    }
     if let Some(sign) = model.several_replicas {
         caveats.push(CaveatDetail::SeveralReplicas(sign).no_verdict());
     }

@@ -447,19 +447,42 @@ impl Display for CaveatDetail {
                 listed(baseline, 4),
                 listed(candidate, 4)
             ),
-            Self::Speculation { sides, is_recorded } => super::speculation::description(sides, *is_recorded),
-            Self::UnknownSteps => "the server speculates, and neither its replies nor its metrics show how many steps they took".into(),
-            Self::EstimatedDecodeTime => "the server speculates, and replies that came whole do not show how long they were decoded, so that is estimated from their lengths".into(),
+            Self::Speculation { sides, is_recorded } => {
+                super::speculation::description(sides, *is_recorded)
+            }
+            Self::ModelledAcceptance {
+                is_recorded: true, ..
+            } => "the server speculates, and each request is modelled with the tokens a step that \
+                 it had in the trace"
+                .into(),
+            Self::ModelledAcceptance { natural, .. } => format!(
+                "the server speculates, and the trace has no steps, so each request is modelled \
+                 with the {} tokens a step of natural prompts",
+                quantity(*natural)
+            ),
+            Self::UnknownSteps => {
+                "the server speculates, and neither its replies nor its metrics show how many \
+                 steps they took"
+                    .into()
+            }
+            Self::EstimatedDecodeTime => {
+                "the server speculates, and replies that came whole do not show how long they \
+                 were decoded, so that is estimated from their lengths"
+                    .into()
+            }
             Self::LighterDecode { factor } => format!(
-                "the server accepts more drafts on made-up words than on real text, which needs {} times the decoding, so the load was too light",
+                "the server accepts more drafts on made-up words than on real text, which needs \
+                 {} times the decoding, so the load was too light",
                 quantity(*factor)
             ),
             Self::ProbeShowsNoGain { recorded } => format!(
-                "production had {} tokens a step, and the baseline gains nothing from its drafts on the probe's prompts, so a loss of acceptance would not show",
+                "production had {} tokens a step, and the baseline gains nothing from its drafts \
+                 on the probe's prompts, so a loss of acceptance would not show",
                 quantity(*recorded)
             ),
             Self::Loops { percent } => format!(
-                "{percent}% of the candidate's replies to natural prompts only repeat themselves, so its acceptance of drafts says nothing about real text"
+                "{percent}% of the candidate's replies to natural prompts only repeat themselves, \
+                 so its acceptance of drafts says nothing about real text"
             ),
             Self::ChunkSize {
                 baseline,

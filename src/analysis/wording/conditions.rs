@@ -61,7 +61,9 @@ fn condition(detail: &CaveatDetail) -> String {
             _ => "with only a part of the load",
         },
         CaveatDetail::BurstsReplaced { .. } => "without the traffic's bursts",
-        CaveatDetail::Speculation { .. } => "at the acceptance of drafts that a probe found",
+        CaveatDetail::Speculation { .. } | CaveatDetail::ModelledAcceptance { .. } => {
+            "at the acceptance of drafts that a probe found"
+        }
         CaveatDetail::EstimatedDecodeTime => "with estimated times of decoding",
         CaveatDetail::NoTasks => "with each request as a task",
         CaveatDetail::Overloaded { .. } => "under more load than the baseline can carry",

@@ -104,7 +104,8 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
             "Give the peak with --peak-rate, or sweep inputs that kept one share"
         }
         CaveatKind::TokensDiffer | CaveatKind::TokensOffPlan => {
-            "Check that the server has the context for the trace and honours ignore_eos, which some do only with --api chat"
+            "Check that the server has the context for the trace and honours ignore_eos, which \
+             some do only with --api chat"
         }
         CaveatKind::EstimatedCounts => {
             "Record with --inject-usage or --tokenizer, and replay on a server that reports usage"

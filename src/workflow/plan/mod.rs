@@ -7,6 +7,7 @@ mod peak;
 mod planner;
 mod search;
 
+use crate::trace::speculation::in_production;
 use std::time::Duration;
 
 use conclude::Measurements;
@@ -32,6 +33,20 @@ use crate::units::{counted, percent};
 const CONFIRMATION_PROBES: u32 = 3;
 const MOST_CONFIRMATIONS: usize = 2;
 
+/// Shortens the replies where made-up words take more steps than real text does. At their whole
+/// lengths, a replica's share would overload it.
+fn with_productions_steps(mut share: Schedule, model: &ServerModel) -> Schedule {
+    if let Some(speculation) = model.tokens_per_step {
+        share.change_demands(|row, demand| {
+            let per_step =
+                in_production(row.recorded_tokens_per_step(), speculation.on_natural_text);
+            let tokens = f64::from(demand.output) * speculation.on_made_up_words / per_step;
+            Ok(demand.with_output_of_at_most((tokens.ceil() as u32).max(2 * row.sequences())))
+        });
+    }
+    share
+}
+
 impl Planner<'_> {
     /// The caveats that are known before a search: what the whole trace has lost, what a model
     /// would leave out of it, and what speaks against that model.
@@ -43,7 +58,9 @@ impl Planner<'_> {
         }
         [
             tally.caveats(Claim::Load),
-            model.map(unmodelled::caveats_about).unwrap_or_default(),
+            model
+                .map(|model| unmodelled::caveats_about(model, self.trace))
+                .unwrap_or_default(),
         ]
         .concat()
     }
@@ -107,7 +124,9 @@ impl Planner<'_> {
                 replicas,
                 replica.probe_time * CONFIRMATION_PROBES,
             )?;
-            let (run, sent) = replica.confirm(share, number).await?;
+            let (run, sent) = replica
+                .confirm(with_productions_steps(share, &model), number)
+                .await?;
             let (confirmations, has_more_hits) =
                 measure::compare(&model, &run, &sent, replicas, &self.modelled)?;
             measured.confirmations = confirmations;
