@@ -289,6 +289,10 @@ impl CaveatDetail {
             | Self::UnknownSteps
             | Self::EstimatedDecodeTime
             | Self::LighterDecode { .. }
+            | Self::LargeChunks { .. }
+            | Self::RemembersReplies
+            | Self::FewerDrafts { .. }
+            | Self::NoDraftsWithOptions { .. }
             | Self::ProbeShowsNoGain { .. } => CaveatKind::Speculation,
             Self::Loops { .. } => CaveatKind::Loops,
             Self::OlderRelease { .. } => CaveatKind::OlderRelease,

@@ -262,6 +262,24 @@ pub enum CaveatDetail {
     LighterDecode {
         factor: f64,
     },
+    /// The trace's chunks hold so many tokens, which is more than a step gives on natural prompts.
+    LargeChunks {
+        recorded: f64,
+    },
+    /// The probes differ, and a server drafts from replies that it gave before.
+    RemembersReplies,
+    /// The candidate gets so many tokens a step on a class's requests, and was expected to get
+    /// more.
+    FewerDrafts {
+        class: Name,
+        found: f64,
+        expected: f64,
+    },
+    /// So many requests have options for which the server makes no drafts.
+    NoDraftsWithOptions {
+        side: Option<Side>,
+        requests: usize,
+    },
     /// Production had so many tokens a step.
     ProbeShowsNoGain {
         recorded: f64,

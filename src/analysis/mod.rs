@@ -28,8 +28,7 @@ mod sample;
 mod samples;
 mod slo;
 mod speculation;
-#[cfg(test)]
-mod speculation_tests;
+
 mod stats;
 mod summary;
 #[cfg(test)]

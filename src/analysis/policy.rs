@@ -304,14 +304,21 @@ pub const AGREEMENT_OVER_THE_LIMIT: f64 = 1.25;
 /// A real run always agrees with a prediction that is off by less than this share of the limit.
 pub const SMALL_BESIDE_THE_LIMIT: f64 = 0.1;
 
-/// A candidate loops if so many percentage points more of its replies to natural prompts only repeat
+/// A candidate loops if so many percentage points more of its replies to natural prompts only
+/// repeat
 /// themselves.
 pub const MORE_LOOPS: u32 = 25;
 /// If real text needs this many times the decoding that made-up words got, the replay was too
 /// light a load to hold to an SLO.
 pub const LIGHTER_DECODE: f64 = 1.15;
-/// About how many prompt tokens a GPU reads in the time of one step.
-pub const PROMPT_TOKENS_PER_STEP: f64 = 200.0;
+/// A reply that came whole is taken to have spent at most this share of its time decoding.
+pub const MOST_DECODE_SHARE: f64 = 0.95;
+/// Without a baseline to go by, a server has stopped drafting if made-up words get under `NO_GAIN`
+/// tokens a step in a run, and at least `CLEAR_GAIN` in its probe.
+pub const NO_GAIN: f64 = 1.02;
+pub const CLEAR_GAIN: f64 = 1.5;
+/// A server makes fewer drafts for some requests only if they show it by so many standard errors.
+pub const FEWER_DRAFTS_ERRORS: f64 = 3.0;
 /// The step at this quantile is taken to have read no prompt.
 pub const UNDISTURBED_STEP: f64 = 0.25;
 /// Drafts are seldom longer than this, so larger bursts of tokens point to a buffer.

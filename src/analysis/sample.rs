@@ -1,6 +1,7 @@
 //! What the statistics need of one row: a few numbers, and a category that it shares with many
 //! others.
 
+use crate::trace::ProbeFinding;
 use crate::trace::speculation::AcceptanceProbe;
 use std::ops::Deref;
 
@@ -55,6 +56,10 @@ pub struct Category {
     pub probe: Option<AcceptanceProbe>,
     /// Null in a run of a release that did not look for speculation.
     pub probe_loop_percent: Option<u32>,
+    /// The probe contradicts its steps in production.
+    pub has_doubtful_steps: bool,
+    /// The server makes no drafts for its options.
+    pub gets_no_drafts: bool,
     pub has_options: bool,
     /// Its steps are from its reply's own counts.
     pub has_counted_steps: bool,
@@ -105,6 +110,8 @@ impl Category {
             losses: row.all_losses(),
             probe: row.acceptance_probe(),
             probe_loop_percent: run.probe_loop_percent,
+            has_doubtful_steps: run.probe_findings.contains(&ProbeFinding::DoubtfulSteps),
+            gets_no_drafts: run.probe_findings.contains(&ProbeFinding::NoDrafts),
             has_options: shape.has_options(),
             has_counted_steps: served.steps_source == Some(CountSource::Usage),
         }

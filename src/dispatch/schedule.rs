@@ -305,7 +305,13 @@ impl Schedule {
                 .collect();
         }
         let planned_steps = demand
-            .zip(row.recorded_tokens_per_step())
+            .zip(
+                self.trace
+                    .rows
+                    .contents()
+                    .recorded_tokens_per_step()
+                    .and(row.recorded_tokens_per_step()),
+            )
             .map(|(demand, per_step)| {
                 (f64::from(demand.output) / per_step).round().max(1.0) as u32
             });

@@ -2,7 +2,7 @@
 
 use crate::sim::Speculation;
 use crate::sim::model::engine::accepted_tokens;
-use crate::trace::speculation::LEAST_GAIN;
+use crate::trace::speculation::{AcceptanceProbe, LEAST_GAIN};
 use crate::trace::{CountSource, Row, Table};
 
 /// The steps of a table whose server speculates.
@@ -24,7 +24,7 @@ impl Steps {
         let mut has_counts = false;
         let [mut tokens, mut sequences, mut shown_tokens, mut shown_steps] = [0.0; 4];
         for row in table.rows.iter() {
-            probe = probe.or(row.acceptance_probe());
+            probe = probe.or(row.acceptance_probe().filter(|probe| probe.is_certain));
             has_counts |= row.served.steps_source == Some(CountSource::Usage);
             let output = f64::from(row.served.output_tokens.unwrap_or(0));
             tokens += output;
@@ -42,7 +42,8 @@ impl Steps {
         let mean = counted
             .filter(|steps| *steps > 0.0)
             .map(|steps| tokens / steps)
-            .or(shown)?
+            .or(shown)
+            .or(probe.map(AcceptanceProbe::on_made_up_words))?
             .max(1.0);
         let natural = match probe {
             Some(probe) => probe.tokens_per_step(),

@@ -100,11 +100,7 @@ impl Probed {
                     .probe_prompts
                     .as_ref()
                     .or(workload.own_prompts.as_ref());
-                let found = prober
-                    .measure(prompts.map(Arc::as_ref), needs.shows_speculation())
-                    .await;
-                (template.acceptance, template.loop_percent) =
-                    (found.probe, Some(found.loop_percent));
+                template.acceptance = Some(prober.measure(prompts.map(Arc::as_ref), &needs).await);
             }
             let template = Arc::new(template);
             templates.extend(keys.into_iter().map(|key| (key, template.clone())));

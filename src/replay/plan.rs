@@ -1,6 +1,8 @@
 //! What is settled about a workload on one server before its first request: the length of every
 //! shared block, and what cannot be reissued as it was recorded.
 
+use super::prompt::options::sampling_combination;
+use crate::trace::{CountSource, ProbeFinding};
 use crate::wire::options::translate;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -165,6 +167,7 @@ impl Plan {
         } else {
             Losses::default()
         };
+        let has_steps_by_chunks = row.served.steps_source == Some(CountSource::Estimate);
         let mut row = self.workload.schedule.blank_row(entry, row, demand);
         row.losses = row.losses.and(losses);
         // Only the server knows how long a real text is.
@@ -177,9 +180,19 @@ impl Plan {
                 row.shape.parameters =
                     translate::parameters(parameters, row.shape.api, template.api).parameters;
             }
-            row.run.probe_tokens = template.acceptance.map(|probe| probe.tokens);
-            row.run.probe_steps = template.acceptance.map(|probe| probe.steps);
-            row.run.probe_loop_percent = template.loop_percent;
+            if let Some(found) = &template.acceptance {
+                row.run.probe_loop_percent = Some(found.loop_percent);
+                if let Some(probe) = found.probe {
+                    row.set_acceptance_probe(probe);
+                }
+                if found.doubts_recorded_chunks && has_steps_by_chunks {
+                    row.run.probe_findings.push(ProbeFinding::DoubtfulSteps);
+                }
+                let options = sampling_combination(&row.shape.parameters);
+                if found.options_without_drafts.contains(&options) {
+                    row.run.probe_findings.push(ProbeFinding::NoDrafts);
+                }
+            }
             row.shape.api = template.api;
             row.shape.model = Some(template.model.clone());
         }

@@ -109,7 +109,8 @@ impl Replay {
             for field in &template.options.refused {
                 facts.push(format!("refuses {field}"));
             }
-            if let Some(probe) = template.acceptance {
+            let probe = template.acceptance.as_ref().and_then(|found| found.probe);
+            if let Some(probe) = probe.filter(|probe| probe.is_certain) {
                 let tokens = units::quantity(probe.tokens_per_step());
                 facts.push(format!(
                     "speculates with {tokens} tokens a step on natural prompts"

@@ -435,6 +435,7 @@ pub mod tests {
             ("grammar", "regex"),
             ("grammar_field", "guided_regex"),
             ("steps_source", "usage"),
+            ("probe_findings", "[remembers, no_drafts]"),
             ("losses", "[refused, dimensions]"),
             ("sample_share", "0.25"),
         ];

@@ -182,6 +182,9 @@ columns! {
     planned_steps in run,
     probe_tokens in run,
     probe_steps in run,
+    probe_made_up_steps in run,
+    probe_step_us in run,
+    probe_findings in run,
     probe_loop_percent in run,
 }
 

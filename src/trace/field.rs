@@ -19,7 +19,8 @@ use serde_json::Value;
 
 use super::any_type;
 use super::keywords::{
-    Api, CountSource, Encoding, GrammarKind, Outcome, Part, Reason, RequestOption, ToolChoice,
+    Api, CountSource, Encoding, GrammarKind, Outcome, Part, ProbeFinding, Reason, RequestOption,
+    ToolChoice,
 };
 use super::loss::{Loss, Losses};
 use super::name::Name;
@@ -314,7 +315,8 @@ keyword_scalars!(
     ToolChoice,
     RequestOption,
     Encoding,
-    GrammarKind
+    GrammarKind,
+    ProbeFinding
 );
 
 macro_rules! spelled_scalars {

@@ -171,3 +171,18 @@ keywords! {
         Required = "required",
     }
 }
+
+keywords! {
+    /// What a probe with natural prompts found out about a server's speculation.
+    ProbeFinding, "finding" {
+        /// Its chunks hold several tokens, and nothing shows whether they are steps or batches.
+        Uncertain = "uncertain",
+        /// It accepts more drafts for a prompt that it has answered before.
+        Remembers = "remembers",
+        /// It makes no drafts for a request with this one's options.
+        NoDrafts = "no_drafts",
+        /// This request's steps in production were counted from chunks, which the probe
+        /// contradicts.
+        DoubtfulSteps = "doubtful_steps",
+    }
+}

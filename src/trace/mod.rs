@@ -31,7 +31,8 @@ pub mod window;
 pub use columns::{COLUMNS, Column};
 pub use field::{Names, Scalar};
 pub use keywords::{
-    Api, CountSource, Encoding, GrammarKind, Outcome, Part, Reason, RequestOption, ToolChoice,
+    Api, CountSource, Encoding, GrammarKind, Outcome, Part, ProbeFinding, Reason, RequestOption,
+    ToolChoice,
 };
 pub use loss::{Harm, Loss, Losses, Missing};
 pub use manifest::{

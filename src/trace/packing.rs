@@ -2,7 +2,8 @@
 //! their layout is free to change.
 
 use super::keywords::{
-    Api, CountSource, Encoding, GrammarKind, Outcome, Part, Reason, RequestOption, ToolChoice,
+    Api, CountSource, Encoding, GrammarKind, Outcome, Part, ProbeFinding, Reason, RequestOption,
+    ToolChoice,
 };
 use super::loss::Losses;
 use super::name::Name;
@@ -72,7 +73,8 @@ packed_keywords!(
     RequestOption,
     ToolChoice,
     Encoding,
-    GrammarKind
+    GrammarKind,
+    ProbeFinding
 );
 
 impl Packed for FieldId {

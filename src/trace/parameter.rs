@@ -18,7 +18,7 @@ pub(super) const WORDS: &[&str] = &[
     "ephemeral", "5m", "1h", "required", "named", "deepseek", "deepseek-legacy", "xgrammar",
     "outlines", "guidance", "lm-format-enforcer", "query", "passage", "document", "float32",
     "float16", "bfloat16", "json", "text", "srt", "vtt", "verbose_json", "diarized_json", "word",
-    "segment",
+    "segment", "server_vad",
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -73,6 +73,11 @@ impl Parameter {
             field: FieldId::known(name),
             value,
         }
+    }
+
+    /// A temperature of zero, which keeps chance from deciding a verdict.
+    pub fn greedy() -> Self {
+        Self::new("temperature", ParameterValue::Number(0.0))
     }
 
     pub fn find(parameters: &[Self], name: &str) -> Option<ParameterValue> {

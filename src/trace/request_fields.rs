@@ -131,7 +131,9 @@ const GROUPS: &[(Treatment, &[Api], &str)] = &[
     (Value, CHAT_AND_COMPLETIONS, "cache_prompt n_cache_reuse speculative.n_min speculative.n_max \
         speculative.p_min"),
     (Value, &[Messages], "speed cache_control.type cache_control.ttl"),
-    (Value, OLLAMA, "num_ctx num_batch num_gpu num_thread"),
+    (Value, OLLAMA, "num_ctx num_batch num_gpu num_thread main_gpu low_vram numa use_mmap use_mlock \
+        f16_kv penalize_newline"),
+    
     (WithPrompt, &[Chat, Messages], "cache_marks.ttl"),
 
     // Reasoning.
@@ -154,6 +156,7 @@ const GROUPS: &[(Treatment, &[Api], &str)] = &[
     // Tools.
     (WithPrompt, WITH_TOOLS, "tool_choice tools.strict"),
     (Value, &[Chat, Responses], "parallel_tool_calls"),
+    (Value, &[Messages], "tool_choice.disable_parallel_tool_use=parallel_tool_calls"),
 
     // Grammars.
     (Grammar(None), CHAT_AND_COMPLETIONS, "response_format"),
@@ -179,7 +182,8 @@ const GROUPS: &[(Treatment, &[Api], &str)] = &[
     // Embeddings, ranking and transcription.
     (Value, &[], "top_n return_documents input_type embed_dtype use_activation normalize \
         timestamp_granularities[] stream_include_usage stream_continuous_usage_stats \
-        chunking_strategy"),
+        chunking_strategy chunking_strategy[type] chunking_strategy[threshold] \
+        chunking_strategy[prefix_padding_ms] chunking_strategy[silence_duration_ms]"),
     (Language, &[], "language to_language"),
 
     // The preprocessing of media.
@@ -203,7 +207,8 @@ const GROUPS: &[(Treatment, &[Api], &str)] = &[
     // Their whole effect is on the prompt's length, which is reproduced.
     (Free, &[], "add_generation_prompt add_special_tokens continue_final_message chat_template \
         template raw suffix instruction instruct truncate truncation truncation_side n_keep \
-        num_keep context_management compaction hotwords keywords task nvext.use_raw_prompt"),
+        num_keep context_management compaction hotwords keywords keywords[] languages[] task \
+        nvext.use_raw_prompt"),
     // They only change how the same tokens are worded.
     (Free, &[], "skip_special_tokens spaces_between_special_tokens include_stop_str_in_output \
         no_stop_trim details return_full_text exclude_input_in_output response_fields \

@@ -1,6 +1,7 @@
 //! The row: what one request asked for, what was observed of it, and how a run sent it.
 
 use super::block_size::blocks_in;
+use super::keywords::ProbeFinding;
 use super::keywords::{
     Api, CountSource, Encoding, GrammarKind, Outcome, Part, Reason, RequestOption, ToolChoice,
 };
@@ -221,6 +222,10 @@ pub struct RunInfo {
     /// What the server made of natural prompts. They are set only if it speculates.
     pub probe_tokens: Option<u32>,
     pub probe_steps: Option<u32>,
+    /// The steps in which it gives as many tokens after made-up words, and the time of one.
+    pub probe_made_up_steps: Option<u32>,
+    pub probe_step_us: Option<u32>,
+    pub probe_findings: Vec<ProbeFinding>,
     /// The percentage of its replies to natural prompts that only repeated themselves.
     pub probe_loop_percent: Option<u32>,
 }

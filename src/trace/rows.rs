@@ -44,9 +44,20 @@ pub struct Contents {
     pub has_signs_of_sessions: bool,
     pub may_have_parents: bool,
     pub missing: Missing,
+    /// How many rows have the steps that they took in production, and the sum of their tokens a
+    /// step.
+    rows_with_steps: f64,
+    tokens_per_step_sum: f64,
 }
 
 impl Contents {
+    /// The mean of the rows' tokens a step in production. `None` if they show next to no accepted
+    /// draft: that server did not speculate, so they say nothing about one that does.
+    pub fn recorded_tokens_per_step(&self) -> Option<f64> {
+        const LEAST_SIGN: f64 = 1.01;
+        let mean = self.tokens_per_step_sum / self.rows_with_steps;
+        (mean >= LEAST_SIGN).then_some(mean)
+    }
     fn add(&mut self, row: &Row) {
         if !self.classes.contains(&row.class) {
             self.classes.insert(row.class.clone());
@@ -65,6 +76,10 @@ impl Contents {
             .is_some()
             || !shape.reply_keys.is_empty();
         self.missing.add(row.missing);
+        if let Some(tokens_per_step) = row.recorded_tokens_per_step() {
+            self.rows_with_steps += 1.0;
+            self.tokens_per_step_sum += tokens_per_step;
+        }
         self.has_server_state |= shape.server_state;
         self.has_signs_of_sessions |=
             shape.session.is_some() || shape.parts.contains(&Part::ToolResult);

@@ -1,7 +1,9 @@
-//! Speculative decoding. A token's time is a step's time over the tokens that a step yields. Made-up
+//! Speculative decoding. A token's time is a step's time over the tokens that a step yields. Made-
+//! up
 //! words measure the step rightly and its yield wrongly, so the yield is taken from the recording
 //! and from a probe with natural prompts.
 
+use super::keywords::ProbeFinding;
 use super::row::Row;
 
 /// With fewer tokens a step than this, a server gains nothing to speak of from its drafts.
@@ -17,11 +19,23 @@ const SPREAD: f64 = 0.6;
 pub struct AcceptanceProbe {
     pub tokens: u32,
     pub steps: u32,
+    /// The steps in which it gives as many tokens after made-up words.
+    pub made_up_steps: u32,
+    /// The time of a step, on a server with few requests.
+    pub step_us: u32,
+    /// False if the steps are chunks that may as well be batches of tokens.
+    pub is_certain: bool,
+    /// It drafts from its earlier replies, so an earlier probe may have raised this one's figure.
+    pub remembers: bool,
 }
 
 impl AcceptanceProbe {
     pub fn tokens_per_step(self) -> f64 {
         (f64::from(self.tokens) / f64::from(self.steps.max(1))).max(1.0)
+    }
+
+    pub fn on_made_up_words(self) -> f64 {
+        (f64::from(self.tokens) / f64::from(self.made_up_steps.max(1))).max(1.0)
     }
 
     pub fn shows_a_gain(self) -> bool {
@@ -51,10 +65,29 @@ pub fn in_production(recorded: Option<f64>, natural: f64) -> f64 {
 
 impl Row {
     pub fn acceptance_probe(&self) -> Option<AcceptanceProbe> {
+        let run = &self.run;
         Some(AcceptanceProbe {
-            tokens: self.run.probe_tokens?,
-            steps: self.run.probe_steps?,
+            tokens: run.probe_tokens?,
+            steps: run.probe_steps?,
+            made_up_steps: run.probe_made_up_steps?,
+            step_us: run.probe_step_us?,
+            is_certain: !run.probe_findings.contains(&ProbeFinding::Uncertain),
+            remembers: run.probe_findings.contains(&ProbeFinding::Remembers),
         })
+    }
+
+    pub fn set_acceptance_probe(&mut self, probe: AcceptanceProbe) {
+        let run = &mut self.run;
+        run.probe_tokens = Some(probe.tokens);
+        run.probe_steps = Some(probe.steps);
+        run.probe_made_up_steps = Some(probe.made_up_steps);
+        run.probe_step_us = Some(probe.step_us);
+        if !probe.is_certain {
+            run.probe_findings.push(ProbeFinding::Uncertain);
+        }
+        if probe.remembers {
+            run.probe_findings.push(ProbeFinding::Remembers);
+        }
     }
 
     /// The tokens a step that the request had in production. A run's own steps are those of made-up

@@ -107,6 +107,13 @@ impl Telemetry {
         Some(steps.max(sequences).min(tokens))
     }
 
+    pub fn has_counters_of_drafts(&self) -> bool {
+        let counters = [Signal::AcceptedTokens, Signal::VerifySteps];
+        counters
+            .into_iter()
+            .any(|counter| self.total(counter).is_some())
+    }
+
     /// What a counter gained in the run.
     pub fn total(&self, counter: Signal) -> Option<f64> {
         self.points(counter).last().map(|(_, value)| *value)

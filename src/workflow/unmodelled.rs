@@ -7,7 +7,7 @@ use crate::analysis::{Caveat, CaveatDetail};
 use crate::dispatch::{Demand, Overflow};
 use crate::error::{Error, Result};
 use crate::fit::{self, ServerModel};
-use crate::trace::{Loss, Losses, Name, Part, Reason, Row, Table};
+use crate::trace::{CountSource, Loss, Losses, Name, Part, Reason, Row, Table};
 use crate::units::{count, counted};
 
 pub struct Unmodelled {
@@ -122,10 +122,16 @@ pub fn caveats_about(model: &ServerModel, trace: &Table) -> Vec<Caveat> {
         .tokens_per_step
         .filter(|tokens| tokens.on_natural_text >= LEAST_GAIN)
     {
-        let is_recorded = trace
-            .rows
-            .iter()
-            .any(|row| row.recorded_tokens_per_step().is_some());
+        let recorded = trace.rows.contents().recorded_tokens_per_step();
+        let is_recorded = recorded.is_some();
+        // A gateway that batches tokens gives large chunks too.
+        let is_by_chunks = |row: Row| row.served.steps_source == Some(CountSource::Estimate);
+        if let Some(recorded) = recorded
+            && recorded > LEAST_GAIN.powi(2) * speculation.on_natural_text
+            && trace.rows.iter().any(is_by_chunks)
+        {
+            caveats.push(CaveatDetail::LargeChunks { recorded }.narrowing());
+        }
         let detail = CaveatDetail::ModelledAcceptance {
             natural: speculation.on_natural_text,
             is_recorded,

@@ -89,9 +89,11 @@ fn options_and_a_required_call_are_reissued_with_exact_lengths() {
             options.clone(),
             json!({"tools": tools, "tool_choice": "required"}),
             json!({}),
+            json!({"functions": [tools[0]["function"]], "function_call": {"name": "f"}}),
         ],
     );
     let sent = replayed(&place);
+    assert_eq!(sent[3]["tool_choice"]["type"], "function");
     for (name, value) in options.as_object().unwrap() {
         assert_eq!(
             (&sent[0][name], &sent[2][name]),
@@ -119,7 +121,7 @@ fn options_and_a_required_call_are_reissued_with_exact_lengths() {
         serve(call);
     });
     place.replay("trace.csv", &server.url, "--concurrency 1");
-    assert_eq!(*accepted.lock().unwrap(), ["gzip, zstd"; 3]);
+    assert_eq!(*accepted.lock().unwrap(), ["gzip, zstd"; 4]);
 }
 
 #[test]

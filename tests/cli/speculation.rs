@@ -122,6 +122,60 @@ fn a_prediction_takes_the_acceptance_of_the_trace() {
             .as_f64()
             .unwrap()
     };
-    let gain = tpot_at(60) / tpot_at(15);
+    let gain = tpot_at(48) / tpot_at(12);
     assert!((3.5..6.0).contains(&gain), "{gain}");
+    // A production without drafts says nothing about them, so the natural prompts' figure is used.
+    assert_eq!(tpot_at(60), tpot_at(30));
+}
+
+/// A server that says it accepted `accepted` of each reply's twelve tokens.
+fn reply_with_drafts(call: &mut crate::fake::Call, accepted: u32) {
+    let mut reply = json!({
+        "choices": [{"delta": {}, "finish_reason": "stop"}],
+        "usage": {"prompt_tokens": 3, "completion_tokens": 12},
+    });
+    reply["timings"] =
+        json!({"predicted_n": 12, "draft_n": 2 * accepted, "draft_n_accepted": accepted});
+    call.answer(200, reply);
+}
+
+#[test]
+fn the_probe_finds_options_without_drafts_a_memory_of_replies_and_chunks_that_are_no_steps() {
+    let place = Place::new();
+    let options = [
+        json!(["temperature=0"]),
+        json!(["temperature=0.7"]),
+        json!(["temperature=0", "presence_penalty=1"]),
+    ];
+    place.write_rows("trace.jsonl", options.iter().enumerate().map(|(id, parameters)| json!({
+        "id": id, "arrival": format!("2026-01-05T09:00:00.{id}07Z"), "class": "copy", "stream": true,
+        "outcome": "ok", "input_tokens": 50, "output_tokens": 60, "parameters": parameters,
+        "steps": 5, "steps_source": if id == 0 { "estimate" } else { "usage" },
+    })));
+    let seen = std::sync::Mutex::new(std::collections::BTreeSet::new());
+    let server = Fake::start(move |call| {
+        let body = call.body.clone();
+        if body["temperature"].is_null() || body["stream"] != true {
+            return call.as_usual();
+        }
+        let is_new = seen.lock().unwrap().insert(body["messages"].to_string());
+        let accepted = match (body["presence_penalty"].is_null(), is_new) {
+            (false, _) => 0,
+            (true, true) => 6,
+            (true, false) => 8,
+        };
+        reply_with_drafts(call, accepted);
+    });
+    place.run(&format!(
+        "replay trace.jsonl --target {} --out run.parquet",
+        server.url
+    ));
+    assert_eq!(
+        column(&place.rows("run.parquet"), "probe_findings"),
+        json!([
+            ["remembers", "doubtful_steps"],
+            ["remembers"],
+            ["remembers", "no_drafts"]
+        ])
+    );
 }

@@ -467,9 +467,35 @@ impl Display for CaveatDetail {
             }
             Self::EstimatedDecodeTime => {
                 "the server speculates, and replies that came whole do not show how long they \
-                 were decoded, so that is estimated from their lengths"
+                 were decoded, so that is estimated from the time of a step"
                     .into()
             }
+            Self::LargeChunks { recorded } => format!(
+                "the trace's chunks hold {} tokens each, which is more than a step gives on \
+                 natural prompts. If a gateway joined them, the model is too fast",
+                quantity(*recorded)
+            ),
+            Self::RemembersReplies => {
+                "a server drafts from replies that it gave before, so the probes may differ only \
+                 because one side had seen their prompts"
+                    .into()
+            }
+            Self::FewerDrafts {
+                class,
+                found,
+                expected,
+            } => format!(
+                "the server gets {} tokens a step on requests of {class}, where {} were expected \
+                 of made-up words. It makes fewer drafts for such requests or under this load, \
+                 which the figures allow for",
+                quantity(*found),
+                quantity(*expected)
+            ),
+            Self::NoDraftsWithOptions { side, requests } => format!(
+                "the {} makes no drafts for the options of {}",
+                side.map_or("server".into(), |side| side.to_string()),
+                counted(*requests, "request")
+            ),
             Self::LighterDecode { factor } => format!(
                 "the server accepts more drafts on made-up words than on real text, which needs \
                  {} times the decoding, so the load was too light",

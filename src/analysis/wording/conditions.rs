@@ -65,6 +65,7 @@ fn condition(detail: &CaveatDetail) -> String {
             "at the acceptance of drafts that a probe found"
         }
         CaveatDetail::EstimatedDecodeTime => "with estimated times of decoding",
+        CaveatDetail::LargeChunks { .. } => "with each of the trace's chunks as one step",
         CaveatDetail::NoTasks => "with each request as a task",
         CaveatDetail::Overloaded { .. } => "under more load than the baseline can carry",
         CaveatDetail::ShortStep { .. } => "in short steps",

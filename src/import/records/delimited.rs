@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use csv::{ByteRecord, ReaderBuilder, StringRecord};
 
-use super::batch::{BATCH_BYTES, Batch, Cells, NOT_UTF8};
-use super::limits;
+use super::batch::{Batch, Cells};
+use super::flaw::NOT_UTF8;
+use super::limits::{self, BATCH_BYTES};
 use crate::error::{Place, ReadError};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";

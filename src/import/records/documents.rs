@@ -5,8 +5,8 @@
 use std::io::BufRead;
 use std::ops::Range;
 
-use super::batch::{BATCH_BYTES, Batch, Flaw, Visit};
-use super::limits::{self, MAX_DOCUMENT_LINE_MIB, MAX_DOCUMENT_MIB};
+use super::flaw::{Flaw, Visit};
+use super::limits::{self, BATCH_BYTES, MAX_DOCUMENT_LINE_MIB, MAX_DOCUMENT_MIB};
 use crate::error::{Place, ReadError};
 use crate::wire::json::{Fault, Json};
 
@@ -219,7 +219,7 @@ impl<R: BufRead> Documents<R> {
         }
     }
 
-    fn read_batch(&mut self) -> Result<Option<Batch>, ReadError> {
+    fn read_batch(&mut self) -> Result<Option<Vec<Document>>, ReadError> {
         let mut documents = Vec::new();
         let mut bytes = 0;
         while bytes < BATCH_BYTES
@@ -228,12 +228,12 @@ impl<R: BufRead> Documents<R> {
             bytes += size_of::<Document>() + document.text.len();
             documents.push(document);
         }
-        Ok((bytes > 0).then_some(Batch::Documents(documents)))
+        Ok((bytes > 0).then_some(documents))
     }
 }
 
 impl<R: BufRead> Iterator for Documents<R> {
-    type Item = Result<Batch, ReadError>;
+    type Item = Result<Vec<Document>, ReadError>;
 
     fn next(&mut self) -> Option<Self::Item> {
         self.read_batch().transpose()

@@ -3,6 +3,8 @@
 
 use crate::error::{Place, ReadError};
 
+/// A batch ends with the first record that takes it past this size.
+pub const BATCH_BYTES: usize = 256 << 10;
 pub const MAX_CSV_RECORD_MIB: usize = 16;
 /// A spreadsheet has no more columns than this.
 pub const MAX_CSV_FIELDS: usize = 16_384;

@@ -3,8 +3,8 @@
 
 use std::io::Read;
 
-use super::batch::{BATCH_BYTES, Batch, Flaw, Visit};
-use super::limits::{self, MAX_DOCUMENT_LINE_MIB, MAX_JSON_LINE_MIB};
+use super::flaw::{Flaw, Visit};
+use super::limits::{self, BATCH_BYTES, MAX_DOCUMENT_LINE_MIB, MAX_JSON_LINE_MIB};
 use crate::error::{Place, ReadError};
 use crate::wire::json::{Fault, Json};
 
@@ -24,7 +24,7 @@ impl<R: Read> Lines<R> {
         }
     }
 
-    fn read_batch(&mut self) -> Result<Option<Batch>, ReadError> {
+    fn read_batch(&mut self) -> Result<Option<(Vec<u8>, u64)>, ReadError> {
         let mut text = std::mem::take(&mut self.start);
         // A first line may be a whole document.
         let limit_mib = match self.line {
@@ -40,12 +40,13 @@ impl<R: Read> Lines<R> {
         }
         let first = self.line;
         self.line += memchr::memchr_iter(b'\n', &text).count() as u64;
-        Ok((!text.is_empty()).then_some(Batch::Lines(text, first)))
+        Ok((!text.is_empty()).then_some((text, first)))
     }
 }
 
 impl<R: Read> Iterator for Lines<R> {
-    type Item = Result<Batch, ReadError>;
+    /// Whole lines, and the number of the first.
+    type Item = Result<(Vec<u8>, u64), ReadError>;
 
     fn next(&mut self) -> Option<Self::Item> {
         self.read_batch().transpose()

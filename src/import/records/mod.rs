@@ -5,6 +5,7 @@ mod batch;
 pub mod columnar;
 mod delimited;
 mod documents;
+mod flaw;
 mod limits;
 mod lines;
 
@@ -12,9 +13,11 @@ use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Cursor, Read};
 use std::sync::Arc;
 
-pub use batch::{BATCH_BYTES, Batch, Flaw};
+pub use batch::Batch;
 use delimited::Header;
 use documents::Documents;
+pub use flaw::Flaw;
+pub use limits::BATCH_BYTES;
 use lines::Lines;
 
 use crate::error::ReadError;
@@ -85,6 +88,13 @@ impl<'a> Records<'a> {
         }
     }
 
+    fn of_documents(documents: Documents<impl BufRead + 'a>) -> Self {
+        Self::new(
+            Layout::Json,
+            documents.map(|read| read.map(Batch::Documents)),
+        )
+    }
+
     /// The rows of a Parquet file, with only the columns that `wanted` picks by name.
     pub fn of_parquet(
         reader: &parquet::Reader,
@@ -110,11 +120,17 @@ impl<'a> Records<'a> {
             lines::read_past_a_newline(&mut text, &mut head, 1, limits::MAX_DOCUMENT_LINE_MIB)?;
         }
         let records = match Cut::of(&head, wanted)? {
-            Cut::Lines(layout) => Self::new(layout, Lines::new(head, text)),
+            Cut::Lines(layout) => {
+                let lines = Lines::new(head, text);
+                Self::new(
+                    layout,
+                    lines.map(|read| read.map(|(text, first)| Batch::Lines(text, first))),
+                )
+            }
             Cut::Documents => {
                 let has_lists = documents::opens_a_list(&head);
                 let whole = Cursor::new(head).chain(text);
-                Self::new(Layout::Json, Documents::new(whole, 1, has_lists))
+                Self::of_documents(Documents::new(whole, 1, has_lists))
             }
             Cut::Rows(header) => {
                 let layout = Layout::Delimited {
@@ -156,7 +172,7 @@ impl<'a> Records<'a> {
         }
         let line = line + memchr::memchr_iter(b'\n', &text[..list.start]).count() as u64;
         let list = Cursor::new(text[list].to_vec());
-        Self::new(Layout::Json, Documents::new(list, line, true))
+        Self::of_documents(Documents::new(list, line, true))
     }
 
     /// The batch that comes `index` batches after the next. An error waits until it is reached.
@@ -284,7 +300,8 @@ fn why_not_text(head: &[u8]) -> Option<&'static str> {
         Some("this is a spreadsheet or a zip archive. Save it as CSV, or unpack it")
     } else if head.starts_with(b"SQLite format") {
         Some(
-            "this is a SQLite database. Export its requests as JSON or CSV, as `opencode export` does",
+            "this is a SQLite database. Export its requests as JSON or CSV, as `opencode export` \
+             does",
         )
     } else if head.contains(&0) {
         Some("this is no trace: it is neither Parquet nor text. If it is UTF-16, save it as UTF-8")

@@ -1,11 +1,34 @@
 //! What a record says of one request, in the same terms for every format.
 
 use super::cache_counts::CacheCounts;
-use super::prompt::Prompt;
 use crate::import::dates::Stamp;
 use crate::scrub::SessionNames;
 use crate::seed;
 use crate::trace::{Api, Measurement};
+use crate::wire::json::Json;
+
+/// The logged parts of a request and its reply. A field is null if the log lacks it.
+#[derive(Clone, Copy)]
+pub struct Prompt<'a> {
+    /// A list of messages, a text, or the whole body of the request.
+    pub content: &'a Json<'a>,
+    pub parameters: &'a Json<'a>,
+    pub system: &'a Json<'a>,
+    pub tools: &'a Json<'a>,
+    pub reply: &'a Json<'a>,
+}
+
+impl<'a> Prompt<'a> {
+    pub fn new(content: &'a Json<'a>, reply: &'a Json<'a>) -> Self {
+        Self {
+            content,
+            reply,
+            parameters: &Json::Null,
+            system: &Json::Null,
+            tools: &Json::Null,
+        }
+    }
+}
 
 /// What a file's rows are.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -2,46 +2,15 @@
 
 use super::cache_counts::InputCount;
 use super::logged::{Logged, chained};
+use super::meaning::Meaning;
 use super::tally::Tally;
 use crate::error::{form_of, unknown_name};
 use crate::import::dates::Stamp;
 use crate::import::field::{Field, Parsed};
 use crate::import::hints::{Hints, TimeUnit};
 use crate::import::outcomes::{self, plain};
-use crate::keyword::{Keyword, keywords};
+use crate::keyword::Keyword;
 use crate::seed;
-
-keywords! {
-    Meaning, "column" {
-        Time = "time",
-        Input = "input",
-        Output = "output",
-        Cached = "cached",
-        /// Tokens read from the cache and written to it, which the input count leaves out.
-        CacheRead = "cache_read",
-        CacheWrite = "cache_write",
-        /// Tokens written to the cache, which the input count may include.
-        Written = "written",
-        Reasoning = "reasoning",
-        Total = "total",
-        Ttft = "ttft",
-        E2e = "e2e",
-        Class = "class",
-        Model = "model",
-        Replica = "replica",
-        Stream = "stream",
-        Session = "session",
-        Images = "images",
-        BlockIds = "hash_ids",
-        Id = "id",
-        Parent = "parent",
-        Status = "status",
-        /// The kind of call, where a log has more than text generation.
-        Call = "call",
-        /// How many requests a row stands for.
-        Requests = "requests",
-    }
-}
 
 /// Reads one `--column OURS=THEIRS`.
 pub fn parse_mapping(text: &str) -> Result<(String, String), String> {

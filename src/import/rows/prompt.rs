@@ -1,6 +1,6 @@
 //! Puts a logged request and its reply through the recorder's scrubbing.
 
-use super::logged::Logged;
+use super::logged::{Logged, Prompt};
 use super::messages;
 use crate::scrub::{self, HashKey, KnownParts, Scrubbed};
 use crate::seed;
@@ -35,28 +35,7 @@ const MOST_RESTORED_BYTES: usize = 8 << 20;
 const FREE_VALUES: usize = 20_000;
 const BYTES_PER_VALUE: usize = 32;
 
-/// The logged parts of a request and its reply. A field is null if the log lacks it.
-#[derive(Clone, Copy)]
-pub struct Prompt<'a> {
-    /// A list of messages, a text, or the whole body of the request.
-    pub content: &'a Json<'a>,
-    pub parameters: &'a Json<'a>,
-    pub system: &'a Json<'a>,
-    pub tools: &'a Json<'a>,
-    pub reply: &'a Json<'a>,
-}
-
 impl<'a> Prompt<'a> {
-    pub fn new(content: &'a Json<'a>, reply: &'a Json<'a>) -> Self {
-        Self {
-            content,
-            reply,
-            parameters: &Json::Null,
-            system: &Json::Null,
-            tools: &Json::Null,
-        }
-    }
-
     fn named(&self, name: &str) -> &'a Json<'a> {
         self.content[name].or(&self.parameters[name])
     }

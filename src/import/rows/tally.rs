@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::mapping::Meaning;
+use super::meaning::Meaning;
 use crate::import::outcomes::NO_STATUSES;
 use crate::import::prefixes::SharedPrefix;
 use crate::trace::{Missing, Row};

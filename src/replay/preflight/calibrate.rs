@@ -32,7 +32,7 @@ const MAX_PROBES_OF_A_MEDIUM: usize = 6;
 #[derive(Clone, Default)]
 pub struct Needs {
     pub prompts: PromptNeeds,
-    options: OptionNeeds,
+    pub options: OptionNeeds,
     /// The output tokens of the rows whose steps in production are known, and those steps.
     recorded_tokens: f64,
     recorded_steps: f64,
@@ -53,8 +53,8 @@ impl Needs {
         self.prompts.covers(&other.prompts) && self.options.covers(&other.options)
     }
 
-    pub fn shows_speculation(&self) -> bool {
-        self.recorded_tokens > crate::trace::speculation::LEAST_GAIN * self.recorded_steps
+    pub fn recorded_tokens_per_step(&self) -> Option<f64> {
+        (self.recorded_steps > 0.0).then(|| self.recorded_tokens / self.recorded_steps)
     }
 }
 

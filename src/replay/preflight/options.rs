@@ -6,7 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::probe::{Prober, SHORT, SMALL_CAP, text};
 use super::template::{GrammarSupport, OutputLengths, ToolOverhead};
 use crate::error::Result;
-use crate::replay::prompt::options::{combination, grammar_in, takes_cache_marks};
+use crate::replay::prompt::options::{
+    combination, grammar_in, sampling_combination, takes_cache_marks,
+};
 use crate::trace::{Api, FieldId, GrammarKind, Parameter, Part, Row};
 use crate::wire::options::grammar::MadeUpGrammar;
 use crate::wire::options::translate;
@@ -50,6 +52,8 @@ pub struct OptionNeeds {
     combinations: BTreeMap<(u64, bool), Combination>,
     grammars: BTreeSet<(GrammarKind, FieldId)>,
     has_cache_marks: bool,
+    /// The options of one request, for each `sampling_combination`.
+    examples: BTreeMap<u64, Vec<Parameter>>,
 }
 
 impl OptionNeeds {
@@ -58,6 +62,9 @@ impl OptionNeeds {
         self.has_cache_marks |= !row.shape.cache_marks.is_empty();
         let parameters =
             translate::parameters(&row.shape.parameters, row.shape.api, api).parameters;
+        self.examples
+            .entry(sampling_combination(&parameters))
+            .or_insert_with(|| parameters.clone());
         if parameters.is_empty() {
             return;
         }
@@ -72,6 +79,13 @@ impl OptionNeeds {
             .entry(key)
             .or_insert_with(new)
             .widen(&parameters);
+    }
+
+    /// Those with the fewest options come first.
+    pub fn examples(&self) -> impl Iterator<Item = (u64, Vec<Parameter>)> {
+        let mut examples = Vec::from_iter(self.examples.clone());
+        examples.sort_by_key(|(_, parameters)| parameters.len());
+        examples.into_iter()
     }
 
     pub fn covers(&self, other: &Self) -> bool {

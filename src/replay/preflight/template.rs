@@ -97,6 +97,19 @@ pub struct OptionSupport {
     pub cache_mark: Option<i64>,
 }
 
+/// What natural prompts showed of the server's speculation.
+#[derive(Clone, Debug, Default)]
+pub struct Acceptance {
+    /// Set if the server speculates, or may do so.
+    pub probe: Option<AcceptanceProbe>,
+    /// The percentage of its replies that only repeated themselves.
+    pub loop_percent: u32,
+    /// The trace's chunks cannot have been this server's steps.
+    pub doubts_recorded_chunks: bool,
+    /// The combinations of options for which it makes no drafts.
+    pub options_without_drafts: BTreeSet<u64>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Template {
     pub model: Name,
@@ -125,10 +138,8 @@ pub struct Template {
     /// The tokens around reasoning that is sent back; `None` if the server refuses or drops it.
     pub reasoning: Option<i64>,
     pub options: OptionSupport,
-    /// Set if the server speculates.
-    pub acceptance: Option<AcceptanceProbe>,
-    /// The percentage of its replies to natural prompts that only repeated themselves.
-    pub loop_percent: Option<u32>,
+    /// `None` in an API that does not continue text.
+    pub acceptance: Option<Acceptance>,
     /// The lowest cap on output that the server takes.
     pub least_cap: u32,
     /// The tokens for the schema of a request whose grammar is unknown; `None` if the server
@@ -174,7 +185,7 @@ impl Template {
             media_tokens: BTreeMap::new(),
             options: OptionSupport::default(),
             acceptance: None,
-            loop_percent: None,
+
             least_cap: 1,
             limits: Limits::default(),
             adapters: BTreeSet::new(),

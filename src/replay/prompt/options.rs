@@ -25,6 +25,14 @@ pub fn combination(parameters: &[Parameter], has_tools: bool) -> u64 {
     each.into_iter().fold(has_tools.into(), seed::mix)
 }
 
+/// Like `combination`, but it also tells which numbers are zero, since a zero switches sampling or
+/// a penalty off.
+pub fn sampling_combination(parameters: &[Parameter]) -> u64 {
+    let is_off = |parameter: &Parameter| parameter.value.is_off();
+    let (off, on): (Vec<_>, Vec<_>) = parameters.iter().copied().partition(is_off);
+    seed::mix(combination(&off, false), combination(&on, true))
+}
+
 /// The kind of a row's grammar and the field for it in `api`. `None` if the trace does not say
 /// which grammar it had, or if that API has no such field.
 pub fn grammar_in(row: &Row, api: Api) -> Option<(GrammarKind, FieldId)> {
@@ -63,8 +71,11 @@ impl SentOptions {
         {
             overhead += added.once + added.each * i64::from(shape.tools);
         }
+        // A `thinking` object without its type is not valid.
+        let refuses_thinking = support.refused.contains(&FieldId::known("thinking.type"));
         parameters.retain(|parameter| {
-            let is_refused = support.refused.contains(&parameter.field);
+            let is_refused = support.refused.contains(&parameter.field)
+                || refuses_thinking && parameter.field.name.starts_with("thinking.");
             losses.add_if(is_refused, Loss::RefusedOption);
             !is_refused
         });

@@ -62,9 +62,7 @@ impl Ended {
 impl Exchange {
     /// For a real prompt whose answer is read.
     pub fn of_natural_prompt(request: Outgoing, target: &Target) -> Self {
-        // A temperature of zero keeps chance from deciding a verdict.
-        let mut extra = serde_json::Map::from_iter([("temperature".into(), 0.into())]);
-        extra.extend(target.options.extra_body.clone());
+        let mut extra = target.options.extra_body.clone();
         // `--extra-body` must not force an answer's length, or text would follow the answer.
         extra.retain(|field, _| !["ignore_eos", "min_tokens"].contains(&field.as_str()));
         Self {

@@ -48,7 +48,10 @@ pub fn read_request<'a>(body: &'a Json, request: &mut Request<'a>) {
     if request.api == Api::Completions {
         request.read_inputs(&body["prompt"], Part::Prompt);
     } else {
-        request.read_tools(body["tools"].or(&body["functions"]), &body["tool_choice"]);
+        request.read_tools(
+            body["tools"].or(&body["functions"]),
+            body["tool_choice"].or(&body["function_call"]),
+        );
         request.read_messages(&body["messages"]);
     }
 }

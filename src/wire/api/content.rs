@@ -29,6 +29,9 @@ pub fn asks_for_reasoning(option: &Json) -> bool {
 impl<'a> Request<'a> {
     /// Marks the end of a part for caching, if `holder` has a `cache_control`.
     fn read_cache_mark(&mut self, holder: &Json, part: Option<usize>) {
+        if holder["prompt_cache_breakpoint"].is_object() {
+            self.options.lose(crate::trace::RequestOption::Other);
+        }
         let control = &holder["cache_control"];
         if control.is_object()
             && let Some(part) = part.and_then(|index| self.parts.get_mut(index))
@@ -46,8 +49,15 @@ impl<'a> Request<'a> {
         let kind = if choice["type"].text() == Some("allowed_tools") {
             choice["allowed_tools"].or(choice)["mode"].text()
         } else {
-            choice.text().or(choice["type"].text())
+            // The older `function_call` has only the function's name.
+            let of_name = choice["name"].text().map(|_| "function");
+            choice.text().or(choice["type"].text()).or(of_name)
         };
+        if choice["disable_parallel_tool_use"].flag() == Some(true) {
+            let name = "tool_choice.disable_parallel_tool_use";
+            self.options
+                .set(Parameter::new(name, ParameterValue::Flag(true)));
+        }
         self.tool_choice = Some(match kind {
             None | Some("auto") => ToolChoice::Auto,
             Some("none") => ToolChoice::None,

@@ -54,7 +54,7 @@ impl<'a> Json<'a> {
             Self::Number(number) => Json::Number(*number),
             Self::Text(_) | Self::LongText(_) => self.text_or_empty().into(),
             Self::LongInteger(digits) => Json::LongInteger(Cow::Borrowed(digits)),
-            Self::LongList(list) => Json::LongList(Box::new(numbers::LongList::new(list.spelling))),
+            Self::LongList(list) => Json::LongList(Box::new(value::LongList::new(list.spelling))),
             Self::List(items) => Json::List(items.iter().map(Self::borrowed).collect()),
             Self::Object(_) => {
                 Json::object(self.fields().map(|(name, value)| (name, value.borrowed())))

@@ -3,9 +3,10 @@
 
 use std::borrow::Cow;
 
-use super::numbers::{self, LongList};
+use super::numbers;
 use super::text::{LongText, unescape};
 use super::value::Json;
+use super::value::LongList;
 
 /// The limit on nesting, which equals serde_json's. Deeper nesting could overflow the stack.
 const MAX_DEPTH: usize = 127;

@@ -47,6 +47,14 @@ fn plain_value(value: &Json) -> Option<ParameterValue> {
     }
 }
 
+fn asks_for_nothing(field: FieldId, value: ParameterValue) -> bool {
+    match (field.name, value) {
+        ("id_slot", ParameterValue::Number(slot)) => slot < 0.0,
+        ("beam_width", ParameterValue::Number(beams)) => beams <= 1.0,
+        _ => value.is_off(),
+    }
+}
+
 impl<'a> Options<'a> {
     pub fn of(body: &'a Json) -> Self {
         let mut options = Self::default();
@@ -126,7 +134,7 @@ impl<'a> Options<'a> {
                 None
             }
             Treatment::Lost(option) => {
-                if !plain_value(value).is_some_and(ParameterValue::is_off) {
+                if !plain_value(value).is_some_and(|value| asks_for_nothing(field, value)) {
                     self.lose(option);
                 }
                 None

@@ -137,6 +137,30 @@ fn an_option_takes_the_name_of_its_twin_in_another_api() {
         (Completions, json!({"logprobs": 3}), Chat, logprobs.clone()),
         (
             Chat,
+            json!({"parallel_tool_calls": false}),
+            Messages,
+            json!({"tool_choice": {"disable_parallel_tool_use": true}}),
+        ),
+        (
+            Chat,
+            json!({"enable_thinking": true}),
+            Messages,
+            json!({"thinking": {"type": "adaptive"}}),
+        ),
+        (
+            Chat,
+            json!({"thinking_token_budget": 2000}),
+            Messages,
+            json!({"thinking": {"type": "enabled", "budget_tokens": 2000}}),
+        ),
+        (
+            Responses,
+            json!({"reasoning": {"summary": "auto"}}),
+            Chat,
+            json!({}),
+        ),
+        (
+            Chat,
             logprobs,
             Responses,
             json!({"include": ["message.output_text.logprobs"], "top_logprobs": 3}),
@@ -225,4 +249,10 @@ fn a_made_up_grammar_reads_back_with_its_field_kind_and_size_and_follows_its_see
             );
         }
     }
+}
+
+#[test]
+fn a_default_that_a_client_spells_out_is_no_loss() {
+    assert_eq!(read(&json!({"id_slot": -1, "beam_width": 1})).1, []);
+    assert_eq!(read(&json!({"id_slot": 0, "beam_width": 2})).1.len(), 2);
 }

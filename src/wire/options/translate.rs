@@ -3,6 +3,14 @@
 use crate::trace::request_fields::{LOGPROBS, THINKING, TOP_LOGPROBS, Treatment};
 use crate::trace::{Api, FieldId, GrammarKind, Parameter, ParameterValue};
 
+/// These say how reasoning is shown or kept, so the reproduced lengths hold all of their cost.
+const ONLY_WORDING: [&str; 4] = [
+    "reasoning.summary",
+    "reasoning.generate_summary",
+    "reasoning.context",
+    "thinking.display",
+];
+
 pub struct Translated {
     pub parameters: Vec<Parameter>,
     /// Some option that has an effect has no twin in the other API.
@@ -28,10 +36,21 @@ pub fn parameters(parameters: &[Parameter], from: Api, to: Api) -> Translated {
         match field.twin_in(to) {
             Some(twin) => translated.parameters.push(Parameter {
                 field: twin,
-                value: value_in(twin, value),
+                value: value_in(twin, field, value),
             }),
+            None if ONLY_WORDING.contains(&field.name) => {}
             None => translated.lacks_twin |= !value.is_off(),
         }
+    }
+    // The Messages API takes a budget only with "enabled", and "enabled" only with a budget.
+    if Parameter::find(&translated.parameters, "thinking.budget_tokens").is_some() {
+        translated
+            .parameters
+            .retain(|parameter| parameter.field.meaning != THINKING);
+        translated.parameters.push(Parameter::new(
+            "thinking.type",
+            ParameterValue::Word("enabled"),
+        ));
     }
     translated
 }
@@ -61,14 +80,18 @@ fn logprobs_for(given: &[Parameter], api: Api) -> Vec<Parameter> {
     ]
 }
 
-/// The Messages API switches reasoning with a word, and the others with a flag.
-fn value_in(field: FieldId, value: ParameterValue) -> ParameterValue {
+/// The Messages API forbids parallel calls where the others allow them. It also switches reasoning
+/// with a word, where they have a flag.
+fn value_in(field: FieldId, given_in: FieldId, value: ParameterValue) -> ParameterValue {
+    if field.meaning == "parallel_tool_calls" && field != given_in {
+        return ParameterValue::Flag(value.is_off());
+    }
     if field.meaning != THINKING {
         return value;
     }
     let is_on = !value.is_off() && value != ParameterValue::Word("disabled");
     if field.name == "thinking.type" {
-        ParameterValue::Word(if is_on { "enabled" } else { "disabled" })
+        ParameterValue::Word(if is_on { "adaptive" } else { "disabled" })
     } else {
         ParameterValue::Flag(is_on)
     }

@@ -37,9 +37,10 @@ const MOST_CONFIRMATIONS: usize = 2;
 /// lengths, a replica's share would overload it.
 fn with_productions_steps(mut share: Schedule, model: &ServerModel) -> Schedule {
     if let Some(speculation) = model.tokens_per_step {
+        let of_trace = share.trace.rows.contents().recorded_tokens_per_step();
         share.change_demands(|row, demand| {
-            let per_step =
-                in_production(row.recorded_tokens_per_step(), speculation.on_natural_text);
+            let recorded = of_trace.and(row.recorded_tokens_per_step());
+            let per_step = in_production(recorded, speculation.on_natural_text);
             let tokens = f64::from(demand.output) * speculation.on_made_up_words / per_step;
             Ok(demand.with_output_of_at_most((tokens.ceil() as u32).max(2 * row.sequences())))
         });

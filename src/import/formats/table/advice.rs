@@ -4,7 +4,7 @@
 use super::columns;
 use crate::import::hints::Hints;
 use crate::import::outcomes::plain;
-use crate::import::rows::mapping::Meaning;
+use crate::import::rows::Meaning;
 use crate::import::survey::{Seen, Survey, is_safe_to_show, quoted};
 use crate::keyword::Keyword;
 
@@ -204,7 +204,8 @@ fn cause(survey: &Survey, hints: &Hints, missing: &[Meaning]) -> &'static str {
     let has_ends = survey.fields.iter().any(|seen| seen.instants > 0);
     match (has_time, has_counts(survey, hints)) {
         _ if missing.iter().any(is_in_a_list) => {
-            "each of its records has a list of several requests. Save it with one request on each line"
+            "each of its records has a list of several requests. Save it with one request on each \
+             line"
         }
         (false, true) if has_ends => {
             "it has times, but none that is clearly when a request arrived"

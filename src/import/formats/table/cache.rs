@@ -3,7 +3,8 @@
 
 use crate::import::outcomes::plain;
 use crate::import::rows::InputCount;
-use crate::import::rows::mapping::{Column, Meaning};
+use crate::import::rows::Meaning;
+use crate::import::rows::mapping::Column;
 use crate::import::survey::{Seen, Survey};
 
 /// Words in the names of columns that are about a cache, and count none of a prompt's tokens in it.

@@ -1,6 +1,6 @@
 //! What public traces and people's own tables call their columns.
 
-use crate::import::rows::mapping::Meaning;
+use crate::import::rows::Meaning;
 
 /// Each meaning, and the names that files give it, in order of preference. Names are compared in
 /// lower case and without punctuation. A meaning's own name in `--column` comes after these.

@@ -1,5 +1,6 @@
 //! Prompts with expected answers, which are asked one at a time and outside any timed load.
 
+use crate::trace::Parameter;
 use regex::Regex;
 use serde_json::Value;
 
@@ -109,7 +110,10 @@ impl Question {
         };
         let cap = self.prompt.output_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
         let messages = self.prompt.spelled(template, String::new());
-        let request = Outgoing::plain(template.api, &template.model, fields, messages, cap);
+        let request = Outgoing {
+            parameters: vec![Parameter::greedy()],
+            ..Outgoing::plain(template.api, &template.model, fields, messages, cap)
+        };
         let mut exchange = Exchange::of_natural_prompt(request, target);
         exchange.message.class = Some(hyper::header::HeaderValue::from_static("tailgate-quality"));
         let observed = exchange.run_untimed(target).await.observed;

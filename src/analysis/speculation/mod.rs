@@ -1,131 +1,68 @@
 //! Gives a run's replies the steps that real text would have taken. The time of a step stays as it
 //! was measured. See `trace::speculation`.
 
-use std::collections::BTreeMap;
+mod probes;
+mod shortfall;
+mod steps;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+use probes::{Probes, looping, probes_of, remembering};
+use shortfall::Shortfalls;
+use steps::{decode_us, step_counter, streamed_step_us};
 
 use super::caveat::Caveat;
 use super::caveat_detail::{CaveatDetail, StepFigures};
-use super::policy::{LIGHTER_DECODE, MORE_LOOPS, PROMPT_TOKENS_PER_STEP, UNDISTURBED_STEP};
+use super::policy::{LIGHTER_DECODE, UNDISTURBED_STEP};
 use super::sample::Sample;
 use super::samples::{Measured, TokensPerStep};
 use super::verdict::{BySide, Side};
 use crate::trace::Name;
-use crate::trace::speculation::{AcceptanceProbe, LEAST_GAIN, in_production};
+use crate::trace::speculation::{AcceptanceProbe, LEAST_GAIN};
 
-/// The probe of each class's model, averaged over a side's runs.
-type Probes = BTreeMap<Name, AcceptanceProbe>;
+/// Where one side's tokens a step on real text come from.
+struct Sources<'a> {
+    own: &'a Probes,
+    baseline: &'a Probes,
+    /// The classes whose steps in production cannot be used.
+    by_probe_alone: &'a BTreeSet<Name>,
+    shortfalls: Shortfalls,
+}
 
-fn probes_of(runs: &[Measured]) -> Probes {
-    let mut all: BTreeMap<Name, Vec<AcceptanceProbe>> = BTreeMap::new();
-    for (category, _) in runs.iter().flat_map(|run| run.rows.categories()) {
-        if let Some(probe) = category.probe {
-            all.entry(category.class.clone()).or_default().push(probe);
-        }
+impl Sources<'_> {
+    fn recorded(&self, row: &Sample) -> Option<f64> {
+        let steps = row
+            .planned_steps
+            .filter(|_| !self.by_probe_alone.contains(&row.class))?;
+        Some(f64::from(row.planned_output_tokens?) / f64::from(steps.max(1)))
     }
-    let mean = |probes: Vec<AcceptanceProbe>| {
-        let of = |count: fn(&AcceptanceProbe) -> u32| {
-            let sum: u64 = probes.iter().map(|probe| u64::from(count(probe))).sum();
-            (sum / probes.len() as u64) as u32
-        };
-        AcceptanceProbe {
-            tokens: of(|probe| probe.tokens),
-            steps: of(|probe| probe.steps),
+
+    /// The tokens a step for the real text of a request whose made-up words got `measured`.
+    fn tokens_per_step(&self, row: &Sample, probe: AcceptanceProbe, measured: f64) -> f64 {
+        if !probe.is_certain {
+            // This is right whether its chunks are steps or batches.
+            return (measured * probe.tokens_per_step() / probe.on_made_up_words()).max(1.0);
         }
-    };
-    all.into_iter()
-        .map(|(class, probes)| (class, mean(probes)))
+        if row.gets_no_drafts && measured < LEAST_GAIN {
+            return measured;
+        }
+        let baseline = self
+            .baseline
+            .get(&row.class)
+            .filter(|probe| probe.is_certain);
+        let by_probe = probes::tokens_per_step(self.recorded(row), probe, baseline.copied());
+        1.0 + (by_probe - 1.0) * self.shortfalls.share_for(row)
+    }
+}
+
+fn classes_with_doubtful_steps(runs: &[Measured]) -> BTreeSet<Name> {
+    let categories = runs.iter().flat_map(|run| run.rows.categories());
+    categories
+        .filter(|(category, _)| category.has_doubtful_steps)
+        .map(|(category, _)| category.class.clone())
         .collect()
-}
-
-/// A candidate that repeats itself accepts all of its drafts, and must not win by that.
-fn looping(runs: BySide<&[Measured]>, probes: &Probes) -> Option<Caveat> {
-    let percent_in = |runs: &[Measured], class: &Name| {
-        let categories = runs.iter().flat_map(|run| run.rows.categories());
-        let of_class = categories.filter(|(category, _)| category.class == *class);
-        of_class
-            .filter_map(|(category, _)| category.probe_loop_percent)
-            .max()
-            .unwrap_or(0)
-    };
-    let mut gaining = probes.iter().filter(|(_, probe)| probe.shows_a_gain());
-    gaining.find_map(|(class, _)| {
-        let percent = percent_in(runs.candidate, class);
-        let loops_more = percent >= percent_in(runs.baseline, class) + MORE_LOOPS;
-        loops_more.then(|| CaveatDetail::Loops { percent }.no_pass())
-    })
-}
-
-/// The tokens a step that a request's real text would get from a server with the probe `own`. The
-/// baseline stands for production, where the request got `recorded`.
-fn tokens_per_step(
-    recorded: Option<f64>,
-    own: AcceptanceProbe,
-    baseline: Option<AcceptanceProbe>,
-) -> f64 {
-    let natural = own.tokens_per_step();
-    let Some(baseline) = baseline.filter(|probe| probe.shows_a_gain()) else {
-        return natural;
-    };
-    let before = baseline.tokens_per_step();
-    let production = in_production(recorded, before);
-    if !own.differs_from(baseline) {
-        return production;
-    }
-    // A step gives one token in any case, so only the accepted drafts change.
-    let by_accepted = 1.0 + (production - 1.0) * (natural - 1.0) / (before - 1.0);
-    if natural < before {
-        by_accepted
-    } else {
-        by_accepted.min(production * natural / before)
-    }
-}
-
-fn recorded(row: &Sample) -> Option<f64> {
-    Some(f64::from(row.planned_output_tokens?) / f64::from(row.planned_steps?.max(1)))
-}
-
-/// The time that a reply spent decoding. A reply that came whole does not show it, so there it is
-/// estimated from the lengths.
-fn decode_us(row: &Sample, steps: f64) -> Option<f64> {
-    let e2e_us = row.e2e_us? as f64;
-    Some(match row.ttft_us {
-        Some(ttft_us) => e2e_us - ttft_us as f64,
-        None => {
-            let unread = row
-                .input_tokens?
-                .saturating_sub(row.cached_tokens.unwrap_or(0));
-            e2e_us * (steps - 1.0) / (steps + f64::from(unread) / PROMPT_TOKENS_PER_STEP)
-        }
-    })
-}
-
-/// Gives the steps that a run's replies took. A busy server joins chunks, and a reply that came
-/// whole has none, so the server's counters correct the steps that a reply did not count itself.
-fn step_counter(run: &Measured) -> impl Fn(&Sample) -> Option<f64> + use<> {
-    let mut shown = TokensPerStep::default();
-    let (mut tokens, mut sequences) = (0.0, 0.0);
-    for row in run.rows.iter() {
-        shown.add(&row);
-        tokens += f64::from(row.output_tokens.unwrap_or(0));
-        sequences += f64::from(row.sequences * u32::from(row.output_tokens > Some(0)));
-    }
-    let counted = run
-        .manifest
-        .telemetry()
-        .and_then(|telemetry| telemetry.steps_for(tokens, sequences));
-    let mean = counted.map(|steps| tokens / steps).or(shown.mean());
-    let correction = shown
-        .mean()
-        .zip(mean)
-        .map_or(1.0, |(shown, mean)| shown / mean);
-    move |row| {
-        let tokens = f64::from(row.output_tokens?);
-        Some(match row.steps {
-            Some(steps) if row.has_counted_steps => steps.into(),
-            Some(steps) => (f64::from(steps) * correction).min(tokens),
-            None => tokens / mean?,
-        })
-    }
 }
 
 /// One side's runs at production's acceptance, with the sums that describe the change.
@@ -139,26 +76,38 @@ struct Adjusted {
     decode_us: f64,
     added_us: f64,
     recorded: TokensPerStep,
+    uses_the_recording: bool,
     has_whole_replies: bool,
+    replies_without_drafts: usize,
+    shortfall: Option<Caveat>,
     /// Some replies' steps are not known, so they stay as they were measured.
     lacks_steps: bool,
 }
 
 impl Adjusted {
-    fn of(runs: &[Measured], own: &Probes, baseline: &Probes) -> Self {
-        let mut adjusted = Self::default();
+    fn of(runs: &[Measured], sources: &Sources) -> Self {
+        let mut adjusted = Self {
+            shortfall: sources.shortfalls.caveat(),
+            ..Self::default()
+        };
         for run in runs {
             let steps_of = step_counter(run);
+            let streamed_step_us = streamed_step_us(run, &steps_of);
             let rows = run.rows.with_steps(|row| {
-                let is_generated = row.succeeded && row.output_tokens > Some(row.sequences);
-                let probe = own.get(&row.class).filter(|_| is_generated)?;
-                let per_step =
-                    tokens_per_step(recorded(row), *probe, baseline.get(&row.class).copied());
+                let tokens = row
+                    .output_tokens
+                    .filter(|tokens| row.succeeded && *tokens > row.sequences)?;
+                let probe = *sources.own.get(&row.class)?;
                 let Some(measured) = steps_of(row) else {
                     adjusted.lacks_steps = true;
                     return None;
                 };
-                adjusted.change(row, measured, per_step)
+                let per_step = sources.tokens_per_step(row, probe, f64::from(tokens) / measured);
+                adjusted.uses_the_recording |= sources.recorded(row).is_some();
+                adjusted.replies_without_drafts +=
+                    usize::from(row.gets_no_drafts && per_step < LEAST_GAIN);
+                let step_us = streamed_step_us.unwrap_or(probe.step_us.into());
+                adjusted.change(row, measured, per_step, step_us)
             });
             adjusted.runs.push(run.with_rows(rows));
         }
@@ -166,13 +115,19 @@ impl Adjusted {
     }
 
     /// The steps of a reply at `per_step`, and the time that they add to the `measured` ones.
-    fn change(&mut self, row: &Sample, measured: f64, per_step: f64) -> Option<(u32, i64)> {
+    fn change(
+        &mut self,
+        row: &Sample,
+        measured: f64,
+        per_step: f64,
+        step_us: f64,
+    ) -> Option<(u32, i64)> {
         let sequences = f64::from(row.sequences);
         let tokens = f64::from(row.output_tokens?) / sequences;
         // The first token is the prefill's, and at least one step follows it.
         let measured = (measured / sequences).max(2.0);
         let steps = (tokens / per_step).max(2.0);
-        let decode_us = decode_us(row, measured)?;
+        let decode_us = decode_us(row, measured, step_us)?;
         let added_us = decode_us * (steps - measured) / (measured - 1.0);
         self.tokens += tokens;
         self.measured_steps += measured;
@@ -205,8 +160,12 @@ impl Adjusted {
     }
 
     /// What rests on an estimate, and what the adjustment cannot make up for.
-    fn limits(&self, has_slos: bool) -> Vec<Caveat> {
-        let mut caveats = Vec::new();
+    fn limits(&self, side: Option<Side>, has_slos: bool) -> Vec<Caveat> {
+        let mut caveats = Vec::from_iter(self.shortfall.clone());
+        if self.replies_without_drafts > 0 {
+            let requests = self.replies_without_drafts / self.runs.len();
+            caveats.push(CaveatDetail::NoDraftsWithOptions { side, requests }.note());
+        }
         if self.lacks_steps {
             caveats.push(CaveatDetail::UnknownSteps.no_pass());
         }
@@ -250,27 +209,45 @@ fn description(sides: Vec<StepFigures>, is_recorded: bool) -> Caveat {
 /// The runs of one server at production's acceptance; `None` if it does not speculate.
 pub fn of_one_server(runs: &[Measured], has_slos: bool) -> Option<(Vec<Measured>, Vec<Caveat>)> {
     let probes = probes_of(runs);
-    if probes.is_empty() {
+    if !probes.values().any(|probe| probe.is_certain) {
         return None;
     }
-    let adjusted = Adjusted::of(runs, &probes, &probes);
-    let mut caveats = adjusted.limits(has_slos);
+    let sources = Sources {
+        own: &probes,
+        baseline: &probes,
+        by_probe_alone: &classes_with_doubtful_steps(runs),
+        shortfalls: Shortfalls::of(runs, &probes, &[]),
+    };
+    let adjusted = Adjusted::of(runs, &sources);
+    let mut caveats = adjusted.limits(None, has_slos);
     let figures = Vec::from_iter(adjusted.figures(None));
     if !figures.is_empty() {
-        caveats.push(description(figures, adjusted.recorded.mean().is_some()));
+        caveats.push(description(figures, adjusted.uses_the_recording));
     }
     Some((adjusted.runs, caveats))
 }
 
 fn adjust_both(runs: BySide<&[Measured]>) -> Option<(BySide<Adjusted>, BySide<Probes>)> {
     let probes = runs.each(|runs| probes_of(runs));
-    if probes.baseline.is_empty() && probes.candidate.is_empty() {
+    let both = || probes.baseline.iter().chain(&probes.candidate);
+    if !both().any(|(_, probe)| probe.is_certain) {
         return None;
     }
-    Some((
-        BySide::from_fn(|side| Adjusted::of(runs[side], &probes[side], &probes.baseline)),
-        probes,
-    ))
+    let mut by_probe_alone = classes_with_doubtful_steps(runs.baseline);
+    let uncertain = both().filter(|(_, probe)| !probe.is_certain);
+    by_probe_alone.extend(uncertain.map(|(class, _)| class.clone()));
+    let baseline_gains = probes.baseline.values().any(|probe| probe.shows_a_gain());
+    let reference = if baseline_gains { runs.baseline } else { &[] };
+    let adjusted = BySide::from_fn(|side| {
+        let sources = Sources {
+            own: &probes[side],
+            baseline: &probes.baseline,
+            by_probe_alone: &by_probe_alone,
+            shortfalls: Shortfalls::of(runs[side], &probes[side], reference),
+        };
+        Adjusted::of(runs[side], &sources)
+    });
+    Some((adjusted, probes))
 }
 
 /// Both sides at production's acceptance; `None` if neither speculates.
@@ -280,13 +257,14 @@ pub fn of_two_servers(
 ) -> Option<(BySide<Vec<Measured>>, Vec<Caveat>)> {
     let (adjusted, probes) = adjust_both(runs)?;
     let mut caveats = [
-        adjusted.baseline.limits(false),
-        adjusted.candidate.limits(has_slos),
+        adjusted.baseline.limits(Some(Side::Baseline), false),
+        adjusted.candidate.limits(Some(Side::Candidate), has_slos),
     ]
     .concat();
     caveats.extend(adjusted.baseline.misses_the_recorded_gain(&probes.baseline));
     caveats.extend(looping(runs, &probes.candidate));
-    let is_recorded = adjusted.baseline.recorded.mean().is_some()
+    caveats.extend(remembering(&probes));
+    let is_recorded = adjusted.baseline.uses_the_recording
         && probes.baseline.values().any(|probe| probe.shows_a_gain());
     let figures: Vec<_> = Side::BOTH
         .into_iter()
@@ -334,8 +312,10 @@ fn decode_share(runs: BySide<&[Measured]>) -> f64 {
         return shares.iter().sum::<f64>() / shares.len() as f64;
     }
     let of_row = |row: Sample| {
+        let probe = row.probe?;
+        let steps = f64::from(row.output_tokens?) / probe.on_made_up_words();
         Some((
-            decode_us(&row, row.output_tokens?.into())?,
+            decode_us(&row, steps.max(1.0), probe.step_us.into())?,
             row.e2e_us? as f64,
         ))
     };

@@ -1,8 +1,8 @@
 //! Verdicts on servers that speculate. Every reply has 61 tokens.
 
-use super::tests::{assert_no_verdict, run};
-use super::*;
-use crate::trace::Row;
+use crate::analysis::tests::{assert_no_verdict, run};
+use crate::analysis::*;
+use crate::trace::{CountSource, ProbeFinding, Row};
 
 #[derive(Clone, Copy)]
 struct Server {
@@ -11,6 +11,11 @@ struct Server {
     steps: u32,
     /// The tokens a step on natural prompts, if it speculates.
     natural: Option<u32>,
+    /// Those on made-up words in the probe, if they differ from the run's.
+    made_up: Option<u32>,
+    findings: &'static [ProbeFinding],
+    streams: bool,
+    prefill_ms: i64,
     loops: u32,
 }
 
@@ -18,6 +23,10 @@ const PLAIN: Server = Server {
     step_ms: 10,
     steps: 61,
     natural: None,
+    made_up: None,
+    findings: &[],
+    streams: true,
+    prefill_ms: 0,
     loops: 0,
 };
 const DRAFTING: Server = Server {
@@ -29,7 +38,18 @@ const DRAFTING: Server = Server {
 fn served_by(server: Server, seed: u64) -> Measured {
     run(600, seed, |row: &mut Row| {
         let decode_us = server.step_ms * 1000 * i64::from(server.steps - 1);
+        row.served.ttft_us = row.served.ttft_us.map(|us| us + server.prefill_ms * 1000);
         row.served.e2e_us = row.served.ttft_us.map(|us| us + decode_us);
+        if !server.streams {
+            (row.shape.stream, row.served.ttft_us) = (false, None);
+            row.served.steps_source = Some(CountSource::Usage);
+        }
+        let made_up_steps = server
+            .made_up
+            .map_or(1500 * server.steps / 61, |tokens| 1500 / tokens);
+        row.run.probe_made_up_steps = Some(made_up_steps);
+        row.run.probe_step_us = Some(server.step_ms as u32 * 1000);
+        row.run.probe_findings = server.findings.into();
         (row.served.output_tokens, row.run.planned_output_tokens) = (Some(61), Some(61));
         row.served.steps = Some(server.steps);
         row.run.planned_steps = Some(if &*row.class == "chat" { 61 } else { 16 });
@@ -198,5 +218,111 @@ fn an_slo_is_judged_at_productions_acceptance_and_not_on_too_light_a_load() {
     assert_no_verdict(
         &judged(looping, "chat/tpot:p95<30ms"),
         CaveatKind::Speculation,
+    );
+}
+
+#[test]
+fn a_candidate_that_drafts_only_in_the_probe_fails() {
+    let gaining = Server {
+        steps: 21,
+        ..DRAFTING
+    };
+    let stops_under_load = Server {
+        made_up: Some(3),
+        ..DRAFTING
+    };
+    let drafts_less = Server {
+        steps: 31,
+        ..stops_under_load
+    };
+    let stops_for_options = Server {
+        findings: &[ProbeFinding::NoDrafts],
+        ..DRAFTING
+    };
+    for (baseline, candidate) in [
+        (gaining, stops_under_load),
+        (gaining, drafts_less),
+        (DRAFTING, stops_for_options),
+    ] {
+        assert_eq!(compare(baseline, candidate).verdict, Some(Verdict::Fail));
+        assert_eq!(compare(candidate, candidate).verdict, Some(Verdict::Pass));
+    }
+    let slower = Server {
+        step_ms: 13,
+        ..stops_under_load
+    };
+    assert_eq!(compare(PLAIN, slower).verdict, Some(Verdict::Fail));
+}
+
+#[test]
+fn steps_that_the_baselines_probe_contradicts_are_used_on_neither_side() {
+    let doubting = Server {
+        findings: &[ProbeFinding::DoubtfulSteps],
+        ..DRAFTING
+    };
+    let report = compare(doubting, DRAFTING);
+    assert_eq!(
+        [median_tpot(&report, 0), median_tpot(&report, 1)],
+        [[3.2, 3.2]; 2]
+    );
+}
+
+#[test]
+fn chunks_that_may_be_batches_are_compared_with_counted_steps_on_equal_terms() {
+    let counted = Server {
+        steps: 24,
+        ..DRAFTING
+    };
+    let uncertain = Server {
+        findings: &[ProbeFinding::Uncertain],
+        ..counted
+    };
+    assert_eq!(compare(counted, uncertain).verdict, Some(Verdict::Pass));
+    assert_eq!(
+        compare(
+            uncertain,
+            Server {
+                step_ms: 13,
+                ..counted
+            }
+        )
+        .verdict,
+        Some(Verdict::Fail)
+    );
+}
+
+#[test]
+fn probes_that_differ_decide_nothing_if_a_server_remembers_its_replies() {
+    let fresh = Server {
+        findings: &[ProbeFinding::Remembers],
+        ..DRAFTING
+    };
+    let probed_before = Server {
+        natural: Some(5),
+        ..fresh
+    };
+    assert_no_verdict(&compare(probed_before, fresh), CaveatKind::Speculation);
+    assert_eq!(compare(fresh, fresh).verdict, Some(Verdict::Pass));
+    assert_eq!(compare(probed_before, PLAIN).verdict, Some(Verdict::Fail));
+}
+
+#[test]
+fn a_slower_prefill_is_not_scaled_away_with_the_steps_of_whole_replies() {
+    let whole = Server {
+        streams: false,
+        prefill_ms: 100,
+        ..DRAFTING
+    };
+    assert_eq!(compare(whole, whole).verdict, Some(Verdict::Pass));
+    assert_eq!(
+        compare(
+            whole,
+            Server {
+                prefill_ms: 180,
+                ..whole
+            }
+        )
+        .verdict,
+        Some(Verdict::Fail)
     );
 }
