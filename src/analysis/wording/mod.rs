@@ -52,6 +52,12 @@ pub fn in_full(caveat: &Caveat) -> String {
     match &caveat.detail {
         // Such a note has its own remedy, if it needs one.
         CaveatDetail::Input(note) => format!("{note}."),
+        // These are allowed for, so nothing is left to do.
+        detail @ (CaveatDetail::FewerDrafts { .. }
+        | CaveatDetail::NoDraftsWithOptions { .. }
+        | CaveatDetail::Speculation {
+            is_recorded: true, ..
+        }) => format!("{detail}."),
         detail => format!("{accepted}{detail}. {}.", remedy(caveat.kind())),
     }
 }
