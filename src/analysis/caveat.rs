@@ -2,6 +2,7 @@
 //! a remedy.
 
 use super::caveat_detail::{CaveatDetail, Lost};
+use super::compare::settings::SettingChange;
 use crate::keyword::{Keyword, keywords};
 use crate::trace::{Loss, Reason};
 
@@ -149,6 +150,13 @@ pub struct Caveat {
 impl Caveat {
     pub fn kind(&self) -> CaveatKind {
         self.detail.kind()
+    }
+
+    pub fn changed_setting(&self) -> Option<SettingChange> {
+        match self.detail {
+            CaveatDetail::SettingDiffers(change) => Some(change),
+            _ => None,
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use super::policy::{MIN_PAIRS, STALL_GUARD_MS};
 use super::stats::interval;
 use super::stats::quantile::well_sampled_from;
 use super::tolerance::Tolerance;
-use super::verdict::BySide;
+
 use crate::keyword::keywords;
 use crate::trace::Name;
 
@@ -19,7 +19,7 @@ pub const TAIL: f64 = 0.95;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Bound {
     pub likely: f64,
-    /// With 95% confidence.
+    /// With 95% confidence. It is the upper end of the cell's interval.
     pub at_most: f64,
     /// The factor that both leave out, as it comes from drift in the runs' speeds.
     pub from_drift: f64,
@@ -44,9 +44,12 @@ pub struct Cell {
     pub baseline_rate: Option<f64>,
     pub candidate_rate: Option<f64>,
     pub status: Status,
-    /// Candidate over baseline; null for the error rate.
+    /// Candidate over baseline; null for the error rate. With several pairs, it and `candidate_ms`
+    /// leave out rare stalls and drift between runs, unless the cell has regressed.
     pub ratio: Option<f64>,
-    /// A 95% interval of the ratio; for the error rate, of the difference.
+    /// The ratio with nothing left out.
+    pub measured_ratio: Option<f64>,
+    /// A 90% interval of the ratio; for the error rate, of the difference.
     pub interval: Option<[f64; 2]>,
     pub tolerance: f64,
     /// About the smallest worsening that this cell could have confirmed, in the tolerance's terms.
@@ -61,10 +64,6 @@ pub struct Cell {
     /// Unconfirmed, and yet too bad to let the whole pass.
     #[serde(skip)]
     pub suspect: bool,
-    /// For the error rate: the requests that failed only on the baseline, and only on the
-    /// candidate.
-    #[serde(skip)]
-    pub one_sided_failures: BySide<usize>,
 }
 
 impl Cell {
@@ -84,6 +83,12 @@ impl Cell {
                 (values, [None; 2])
             };
         let needed = quantile.map_or(MIN_PAIRS, well_sampled_from);
+        let ratio = match values {
+            [Some(baseline), Some(candidate)] if metric != Metric::ErrorRate => {
+                Some(interval::ratio(baseline, candidate))
+            }
+            _ => None,
+        };
         Self {
             class: class.clone(),
             metric,
@@ -93,12 +98,8 @@ impl Cell {
             baseline_rate,
             candidate_rate,
             status: Status::Unknown,
-            ratio: match values {
-                [Some(baseline), Some(candidate)] if metric != Metric::ErrorRate => {
-                    Some(interval::ratio(baseline, candidate))
-                }
-                _ => None,
-            },
+            ratio,
+            measured_ratio: ratio,
             interval: None,
             tolerance: Tolerance::of(tolerances, class, metric),
             detectable: None,
@@ -108,7 +109,15 @@ impl Cell {
             bound: None,
             traffic_needed: None,
             suspect: false,
-            one_sided_failures: BySide::default(),
+        }
+    }
+
+    /// The cell of a latency with another estimate of its change.
+    pub fn with_ratio(self, ratio: f64) -> Self {
+        Self {
+            ratio: Some(ratio),
+            candidate_ms: self.baseline_ms.map(|ms| ms * ratio),
+            ..self
         }
     }
 
@@ -183,10 +192,9 @@ pub enum Basis {
     FarOver,
     MorePauses,
     McNemar,
-    McNemarOverPairs,
-    MostPairs,
-    EveryRun,
-    SameRequests,
+    ScoreTest,
+    SlowKind,
+    Collapse,
     SlowerRuns,
     MoreSlowdowns,
     NotRuledOut,

@@ -4,7 +4,8 @@
 use super::caveat::{Caveat, CaveatKind, Effect, add_new_kinds};
 use super::caveat_detail::CaveatDetail;
 use super::cell::{Cell, Status};
-use super::compare::explain::{Explanation, Pattern};
+use super::compare::explain::Explanation;
+use super::compare::pattern::Pattern;
 use super::compare::quality::Quality;
 use super::coverage::Coverage;
 use super::criteria::Criteria;
@@ -180,11 +181,11 @@ impl Evidence {
             return;
         }
         if cell.status == Status::Regressed {
-            let setting = |caveat: &Caveat| match caveat.detail {
-                CaveatDetail::SettingDiffers(change) => Some(change),
-                _ => None,
-            };
-            let settings: Vec<_> = self.caveats.iter().filter_map(setting).collect();
+            let settings: Vec<_> = self
+                .caveats
+                .iter()
+                .filter_map(Caveat::changed_setting)
+                .collect();
             self.explanations.push(Explanation::new(
                 &cell,
                 Pattern::LessCapacity,

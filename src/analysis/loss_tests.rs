@@ -118,7 +118,7 @@ fn a_server_that_shows_nothing_until_the_cut_has_hung_and_one_that_still_streams
     assert_eq!(hang(&cut_at_20_s(None), &[cut_at_20_s(None)]), None);
 
     let hung = [cut_at_20_s(None)];
-    let mut evidence = compare_runs(&baseline, &hung, &Criteria::default(), 1.0).unwrap();
+    let mut evidence = compare_runs(&baseline, &hung, &Criteria::default()).unwrap();
     evidence.add_hang(hang(&hung[0], &baseline).unwrap());
     let report = evidence.decide();
     assert!(

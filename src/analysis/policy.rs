@@ -100,7 +100,7 @@ pub const ERROR_RATE_TOLERANCE: f64 = 0.001;
 /// A quantile is well sampled with this many values beyond it.
 pub const BEYOND_A_QUANTILE: f64 = 10.0;
 /// The family-wise error rate of the max-T permutation test: the chance that any cell at all is
-/// flagged if the candidate is slower by half the tolerance.
+/// flagged if the candidate is slower by half the tolerance. It is also the level of a lone test.
 pub const FALSE_ALARMS: f64 = 0.05;
 /// A class with fewer pairs has not even a well-sampled median, and is not tested.
 pub const MIN_PAIRS: usize = 20;
@@ -117,18 +117,16 @@ pub const OUTLIER: f64 = 2.0;
 pub const EXTREME: f64 = 5.0;
 /// A well-sampled cell that is worse by this many tolerances withholds a pass, even unconfirmed.
 pub const LARGE_EXCESS: f64 = 5.0;
-/// A gap this many times the baseline's median worst gap is a pause.
+/// A request met a pause if its longest gap is this many times the usual one, and this many times
+/// its own on the other side.
 pub const PAUSE: f64 = 2.5;
-/// The level of the binomial test on the number of pauses. It is strict because every class is
-/// tested, in addition to the permutation test.
+/// The level of the binomial test on the number of pauses in one pair. It is strict because it comes
+/// in addition to the permutation test.
 pub const PAUSE_FALSE_ALARMS: f64 = 0.005;
-/// The level of McNemar's test on failures. It is divided among the classes (Bonferroni).
-pub const ERROR_FALSE_ALARMS: f64 = 0.05;
+
 /// An error rate that rises this far past the tolerance withholds a pass, even unconfirmed.
 pub const SUSPECT_RISE: f64 = 0.01;
-/// With three runs a side, a well-sampled cell whose best candidate run is this many times the
-/// worst baseline run is flagged whatever the pairs say.
-pub const CLEAR_GAP: f64 = 1.25;
+
 /// Classes too small to judge may make up this share of the traffic, and the rest can still pass.
 pub const UNJUDGED_SHARE: f64 = 0.10;
 
@@ -141,69 +139,32 @@ pub const DRIFT_IN_A_BACKLOG: f64 = 2.0;
 /// the difference.
 pub const DRIFT_IN_A_BATCH: f64 = 6.0;
 
-// What confirms a regression over repeats. Each `_ALARMS` is the false-alarm rate of one test.
+// What confirms a regression over several pairs.
 
-/// The candidate's runs are slower as a whole if any of these tests says so. A smaller slowdown
-/// needs stronger evidence.
-pub const SLOWER_ALARMS: [SlowerTest; 3] = [
-    SlowerTest {
-        share_of_tolerance: 1.0,
-        alarms: 0.06,
-    },
-    SlowerTest {
-        share_of_tolerance: 0.8,
-        alarms: 0.015,
-    },
-    SlowerTest {
-        share_of_tolerance: 0.5,
-        alarms: 0.002,
-    },
-];
-
-/// A t-test on the runs' speeds, with the least slowdown that counts and the rate of false alarms.
-pub struct SlowerTest {
-    pub share_of_tolerance: f64,
-    pub alarms: f64,
-}
-
-/// A difference in the sides' speeds is put down to drift, up to the size that chance exceeds with
-/// this probability.
-pub const DRIFT_ALARMS: f64 = 0.004;
-/// Few runs measure only roughly how a quantile follows a run's speed, so the allowance for drift
-/// is multiplied by this.
-pub const SLOPE_ERROR: f64 = 2.0;
-/// The level of the t-test that the same requests are slower in every run.
-pub const TAIL_ALARMS: f64 = 0.008;
-/// A request has met a slowdown if it is this many times slower than its median over its side's
-/// runs. Each factor is tested in turn.
-pub const SLOWDOWN_FACTORS: [f64; 3] = [1.3, 2.0, 4.0];
-/// The level of the binomial test that the candidate has more slowdowns.
-pub const SLOWDOWN_ALARMS: f64 = 0.001;
-/// The level that replaces `SLOWDOWN_ALARMS` for the stall metric.
-pub const STALL_ALARMS: f64 = 0.003;
-/// Repeats confirm nothing at a quantile with fewer requests than this beyond it.
-pub const LEAST_BEYOND: f64 = 1.0;
-/// Chance stalls add less than this to a tail, so one run that is worse by more withholds a pass.
-pub const RARE_STALLS_MS: f64 = 3000.0;
-/// An episode is a series of slow requests in one run, and withholds a pass. It must hold at least
-/// this share of its class's requests.
-pub const EPISODE_REQUESTS: f64 = 0.04;
-/// A request is part of an episode if it is this many times slower than its median over the runs.
-pub const EPISODE_FACTOR: f64 = 1.5;
-/// An episode's requests must arrive over this many times their mean open time, or one stall could
-/// have slowed them all.
-pub const EPISODE_OVER_DELAY: f64 = 2.5;
+/// The false alarms of a test that each cell has, over all cells (Bonferroni) and all numbers of
+/// pairs. Far fewer come about, since a cell must be over its tolerance too.
+pub const CELL_ALARMS: f64 = 0.1;
+/// The false alarms of a test on the whole server, over all numbers of pairs.
+pub const SERVER_ALARMS: f64 = 0.03;
+/// A test must show that a cell rose by more than this share of its tolerance.
+pub const SHOWN_RISE: f64 = 1.0 / 3.0;
+/// A quantile is tested if at least this many values of a side lie beyond it.
+pub const LEAST_BEYOND: f64 = 3.0;
+/// The test of the sides' speeds starts from this standard deviation of a run's speed, which counts
+/// as this many runs.
+pub const USUAL_DRIFT: f64 = 0.04;
+pub const USUAL_DRIFT_RUNS: f64 = 4.0;
+/// A request has met a slowdown if it is this many times slower than in other runs.
+pub const SLOWDOWN: f64 = 2.0;
+/// A kind of request confirms a regression if it lost this many times what the others did.
+pub const SLOW_KIND: f64 = 1.5;
 /// The one-sided level of the t-test on the sides' capacities.
 pub const CAPACITY_ALARMS: f64 = 0.025;
 
-/// Alpha spending: the share of each false-alarm rate that a check may use in its interim analysis
-/// of this many pairs. The shares add up to one.
-pub fn alarm_share(pairs: usize) -> f64 {
-    match pairs {
-        ..=2 => 0.2,
-        3 => 0.6,
-        _ => 0.2 / ((pairs - 3) * (pairs - 2)) as f64,
-    }
+/// Alpha spending: the share of each false-alarm rate that goes to a comparison of this many pairs.
+/// From two pairs on the shares add up to one, so one may look after every pair.
+pub fn alarm_share(pairs: f64) -> f64 {
+    2.0 / (pairs * (pairs + 1.0))
 }
 
 // What a pass rules out.
@@ -212,28 +173,24 @@ pub fn alarm_share(pairs: usize) -> f64 {
 pub const MATERIAL_LOSS: f64 = 0.15;
 /// The chance that a pass is wrong in ruling out `MATERIAL_LOSS`.
 pub const FALSE_PASSES: f64 = 0.05;
+/// The normal quantile at `FALSE_PASSES`. An interval reaches this many standard errors each way.
+pub const INTERVAL_Z: f64 = 1.645;
 /// A class needs this many requests over all runs for a pass to speak for it. Of 60, at least one
 /// is very likely from the slowest 5%.
 pub const MIN_OBSERVATIONS: usize = 60;
-/// With fewer requests than this, the traffic's p95 may lie anywhere in the sample's slowest 5%.
-pub const ROUGHLY_PLACED: usize = 100;
-/// A pass puts a difference in the sides' speeds down to drift only below this share of the
-/// tolerance.
-pub const MOST_DRIFT: f64 = 0.5;
-/// A pass puts a difference in the sides' speeds down to drift only if chance gives such a
-/// difference with at least this probability.
-pub const LEAST_DRIFT_CHANCE: f64 = 0.02;
-/// A median that is over the tolerance withholds a pass if the candidate's runs as a whole are
-/// slower by this share of the tolerance.
-pub const SEEMS_SLOWER: f64 = 0.84;
-/// More slowdowns on the candidate withhold a pass if their p-value is below this level.
-pub const SUSPECT_SLOWDOWNS: f64 = 0.01;
-/// With fewer requests than this over a side's runs, the level `SUSPECT_SLOWDOWNS` is raised, since
-/// a short run cannot confirm a rare fault.
-pub const AMPLE_OBSERVATIONS: f64 = 1800.0;
-/// In short runs, more slowdowns withhold a pass at this p-value even if the p95 does not show
-/// them. Three slowdowns against none have a p-value of 0.125.
-pub const SUSPECT_SLOWDOWNS_IN_SHORT_RUNS: f64 = 0.13;
+/// A difference in the sides' speeds is taken for drift only below this share of the tolerance, and
+/// only if the scatter of the runs gives such a difference with at least `DRIFT_CHANCE`.
+pub const MOST_DRIFT: f64 = 0.75;
+pub const DRIFT_CHANCE: f64 = 0.01;
+/// At its busy moments a run drifts by at most this many standard deviations of whole runs' speeds.
+pub const MOST_LOCAL_DRIFT: f64 = 5.0;
+/// Stalls are set aside unless the candidate has more of them at this level, or a longer pause or
+/// slowdown than these.
+pub const RARE_STALLS_CHANCE: f64 = 0.02;
+pub const LONGEST_PAUSE_MS: f64 = 3_000.0;
+pub const LONGEST_BACKLOG_MS: f64 = 12_000.0;
+/// One slowdown of the candidate's that lasts this long withholds a pass.
+pub const COLLAPSE_MS: f64 = 30_000.0;
 /// The advice on how many times the traffic would settle a cell goes no higher than this.
 pub const MOST_TRAFFIC_NEEDED: f64 = 100.0;
 
@@ -260,6 +217,10 @@ pub const OVERLOAD_HEADROOM: f64 = 1.25;
 pub const UNDISTURBED: f64 = 0.1;
 /// A latency must grow by this factor to explain a regression. Less may be drift between runs.
 pub const REAL_SHIFT: f64 = 1.07;
+/// A property sets requests apart if they lost this many times what the others did.
+pub const SET_APART: f64 = 3.0;
+/// A time that the server reports explains a loss if it grew by this share of that loss.
+pub const EXPLAINED_SHARE: f64 = 0.5;
 /// The cached share of prompt tokens must fall by more than this to explain a regression.
 pub const LOST_HITS: f64 = 0.05;
 /// Two neighbouring windows with this share of a regression are an episode.

@@ -7,6 +7,7 @@ use super::caveat_detail::CaveatDetail;
 use super::cell::Cell;
 use super::compare::explain::Explanation;
 use super::compare::quality::Quality;
+use super::compare::settings::SettingChange;
 use super::coverage::Coverage;
 use super::decide::Qualified;
 use super::metric::Metric;
@@ -73,6 +74,14 @@ pub struct Report {
 impl Report {
     pub fn is_comparison(&self) -> bool {
         self.runs.len() > 1
+    }
+
+    /// The settings that both servers publish, and that differ.
+    pub fn changed_settings(&self) -> Vec<SettingChange> {
+        self.caveats
+            .iter()
+            .filter_map(Caveat::changed_setting)
+            .collect()
     }
 
     /// Whether any caveat is more than a note.

@@ -2,6 +2,7 @@
 //! others.
 
 use crate::trace::ProbeFinding;
+use crate::trace::property::Property;
 use crate::trace::speculation::AcceptanceProbe;
 use std::ops::Deref;
 
@@ -63,6 +64,7 @@ pub struct Category {
     pub has_options: bool,
     /// Its steps are from its reply's own counts.
     pub has_counted_steps: bool,
+    pub properties: Vec<Property>,
 }
 
 impl Category {
@@ -114,6 +116,7 @@ impl Category {
             gets_no_drafts: run.probe_findings.contains(&ProbeFinding::NoDrafts),
             has_options: shape.has_options(),
             has_counted_steps: served.steps_source == Some(CountSource::Usage),
+            properties: Property::of(row),
         }
     }
 }
@@ -325,6 +328,17 @@ impl Sample<'_> {
 
     pub fn asked_input(&self) -> Option<u32> {
         self.planned_input_tokens.or(self.input_tokens)
+    }
+
+    pub fn all_properties(&self) -> impl Iterator<Item = Property> {
+        let of_counts = Property::of_counts(
+            self.asked_input().unwrap_or(0),
+            self.cached_tokens.unwrap_or(0),
+            self.planned_output_tokens
+                .or(self.output_tokens)
+                .unwrap_or(0),
+        );
+        self.properties.iter().copied().chain(of_counts)
     }
 
     /// When the schedule wanted this request, before any wait for its parent.

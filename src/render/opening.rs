@@ -152,30 +152,20 @@ fn comparison(report: &Report) -> Vec<(&'static str, String)> {
             counts.baseline
         )
     };
-    let mut lines = vec![
-        (
-            "Compared",
-            format!("candidate {candidate} with baseline {baseline}, {repeats}"),
-        ),
-        ("Traffic", traffic(&report.runs[0])),
-    ];
+    let mut lines = Vec::new();
     if let Some(explanation) = report.explanations.first() {
-        let ids: Vec<String> = explanation
-            .worst_requests
-            .iter()
-            .take(2)
-            .map(|request| request.id.to_string())
-            .collect();
-        let ids = if ids.is_empty() {
-            String::new()
-        } else {
-            format!(
-                ". The requests that lost most have the ids {}",
-                ids.join(" and ")
-            )
-        };
-        lines.push(("Why", format!("{}{ids}", explanation.summary)));
+        lines.extend(explanation.who_is_hurt().map(|who| ("Hurt", who)));
+        lines.push(("Why", explanation.summary.to_string()));
     }
+    let settings = report.changed_settings();
+    if !settings.is_empty() {
+        lines.push(("Changed", wording::listed(settings, 6)));
+    }
+    lines.push((
+        "Compared",
+        format!("candidate {candidate} with baseline {baseline}, {repeats}"),
+    ));
+    lines.push(("Traffic", traffic(&report.runs[0])));
     lines
 }
 

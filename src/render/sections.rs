@@ -225,7 +225,7 @@ fn cell_columns() -> Vec<Column> {
         right("baseline"),
         right("candidate"),
         right("change"),
-        left("95% interval"),
+        left("90% interval"),
     ]
 }
 

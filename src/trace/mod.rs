@@ -16,6 +16,7 @@ mod packing;
 mod parameter;
 pub mod prefix;
 pub mod prefix_tree;
+pub mod property;
 pub mod request_fields;
 mod row;
 mod row_losses;

@@ -204,7 +204,7 @@ impl Series {
                     .iter()
                     .all(|baseline_run| baseline_run.checksum != run.checksum)
             }) {
-                let mut evidence = analysis::compare_runs(&pinned, &runs, criteria, 1.0)?;
+                let mut evidence = analysis::compare_runs(&pinned, &runs, criteria)?;
                 if let Some(hang) = hang_in(folder, &pinned, options)? {
                     evidence.add_hang(hang);
                 }

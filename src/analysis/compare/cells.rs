@@ -3,11 +3,15 @@
 
 use rayon::prelude::*;
 
-use super::pairing::{Pairing, Pairs};
-use super::{error_rate, stalls};
+use super::pairing::Pairs;
+use super::parts::Part;
+use super::stalls::Pauses;
 use crate::analysis::cell::{Basis, Bound, Cell, QUANTILES, TAIL};
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::{EXTREME, GUARD, LARGE_EXCESS, MIN_PAIRS, OUTLIER, STALL_GUARD_MS};
+use crate::analysis::policy::{
+    EXTREME, GUARD, INTERVAL_Z, LARGE_EXCESS, MIN_PAIRS, OUTLIER, PAUSE_FALSE_ALARMS,
+    STALL_GUARD_MS,
+};
 use crate::analysis::stats::interval::{self, Ranked};
 use crate::analysis::stats::permutation_test::{self, Votes};
 use crate::analysis::tolerance::Tolerance;
@@ -46,20 +50,18 @@ struct Evidence {
     more_pauses: bool,
 }
 
-pub fn judge(pairing: &Pairing, tolerances: &[Tolerance]) -> Vec<Cell> {
+/// The cells of the latencies. `part` has one pair of runs.
+pub fn judge(part: &Part, tolerances: &[Tolerance]) -> Vec<Cell> {
     let mut measured = Vec::new();
-    for (class, pairs) in &pairing.classes {
-        for metric in Metric::PAIRED {
-            if metric != Metric::Task || pairs.have_tasks(class) {
-                measured.push((class, pairs, metric));
-            }
-        }
+    for (class, pairs) in &part.pairings[0].classes {
+        measured.extend(pairs.metrics(class).map(|metric| (class, pairs, metric)));
     }
+    let pauses = Pauses::of(std::slice::from_ref(part));
     let evidence: Vec<Evidence> = measured
         .into_par_iter()
         .filter_map(|(class, pairs, metric)| {
             let sides = values(pairs, metric)?;
-            Some(gather(class, metric, pairs, &sides, tolerances))
+            Some(gather(class, metric, &pauses, &sides, tolerances))
         })
         .flatten_iter()
         .collect();
@@ -68,27 +70,24 @@ pub fn judge(pairing: &Pairing, tolerances: &[Tolerance]) -> Vec<Cell> {
         .flat_map(|evidence| evidence.slower.into_iter().flatten())
         .collect();
     let critical = permutation_test::critical_score(&tallies);
-    let mut cells: Vec<Cell> = evidence
+    evidence
         .into_iter()
         .map(|evidence| weigh(evidence, critical))
-        .collect();
-    cells.extend(
-        pairing.classes.iter().map(|(class, pairs)| {
-            error_rate::judge(class, pairs, pairing.classes.len(), tolerances)
-        }),
-    );
-    cells
+        .collect()
 }
 
 fn gather(
     class: &Name,
     metric: Metric,
-    pairs: &Pairs,
+    pauses: &Pauses,
     [baseline, candidate]: &[Vec<f64>; 2],
     tolerances: &[Tolerance],
 ) -> [Evidence; 3] {
     let more_pauses = metric == Metric::Stall
-        && stalls::pauses_more_often(pairs, Tolerance::of(tolerances, class, metric));
+        && pauses
+            .events(Tolerance::of(tolerances, class, metric))
+            .chance
+            < PAUSE_FALSE_ALARMS;
     let ranked_baseline = Ranked::new(baseline);
     let ranked_candidate = Ranked::new(candidate);
     let pairs = baseline.len();
@@ -133,11 +132,10 @@ fn gather(
     })
 }
 
-/// Turns a two-sided 95% interval into a one-sided 95% bound, by the ratio of their z-scores.
 fn bound_in((ratio, [_, high]): (f64, [f64; 2])) -> Bound {
     Bound {
         likely: ratio,
-        at_most: ratio * (high / ratio).max(1.0).powf(1.645 / 1.96),
+        at_most: high,
         from_drift: 1.0,
     }
 }
@@ -168,9 +166,8 @@ fn weigh(
     if slower.is_some()
         && let Some([low, high]) = cell.interval
     {
-        // A 95% interval is 3.92 standard errors wide.
-        let by_test =
-            (1.0 + cell.tolerance / 2.0) * (critical * (high / low).ln() / 3.92).exp() - 1.0;
+        let standard_error = (high / low).ln() / (2.0 * INTERVAL_Z);
+        let by_test = (1.0 + cell.tolerance / 2.0) * (critical * standard_error).exp() - 1.0;
         let by_guard = if well_sampled && cell.metric != Metric::Stall {
             GUARD - 1.0
         } else {

@@ -26,7 +26,8 @@ fn is_beyond(cell: &Cell, ratio: f64, loss: f64) -> bool {
 }
 
 /// Marks the cells that stand in the way of a pass, each with the traffic that would settle it.
-pub fn mark_suspects(cells: &mut [Cell], runs_a_side: usize) {
+/// Over several pairs, a p95 whose bound supports a pass is no longer unknown for its few requests.
+pub fn mark_suspects(cells: &mut [Cell], runs_a_side: usize, has_several_pairs: bool) {
     for cell in cells
         .iter_mut()
         .filter(|cell| !matches!(cell.status, Status::Regressed | Status::Improved))
@@ -39,6 +40,14 @@ pub fn mark_suspects(cells: &mut [Cell], runs_a_side: usize) {
             .filter(|bound| is_beyond(cell, bound.at_most, material_loss(cell)));
         if open.is_some() && !cell.suspect {
             cell.reason = Basis::NotRuledOut;
+        }
+        if open.is_none()
+            && cell.bound.is_some()
+            && cell.reason == Basis::TooFew
+            && has_several_pairs
+        {
+            cell.requests_needed = None;
+            cell.settle(None, None);
         }
         if open.is_some() || cell.suspect {
             cell.suspect = true;
@@ -164,9 +173,9 @@ pub fn pass_headline(cells: &[Cell], runs_a_side: usize) -> Headline {
     });
     let claimed = least_known.as_ref().map_or(f64::MAX, |(_, ratio)| *ratio);
     let seems_worse = |cell: &Cell| {
-        let as_measured = cell
-            .bound
-            .map(|bound| (bound.at_most * bound.from_drift).max(cell.ratio.unwrap_or(0.0)));
+        let as_measured = cell.bound.map(|bound| {
+            (bound.at_most * bound.from_drift).max(cell.measured_ratio.unwrap_or(0.0))
+        });
         as_measured.is_some_and(|ratio| is_beyond(cell, ratio, claimed - 1.0 + 0.005))
     };
     Headline::NoRegression {

@@ -1,13 +1,14 @@
 //! Compares runs of a baseline with runs of a candidate.
 
+use crate::analysis::policy::alarm_share;
 use crate::analysis::speculation;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rayon::prelude::*;
 
-use super::explain::explain;
-use super::pairing::{self, Pairing, Sides};
-use super::{cells, claim, comparability, drift, repeats, settings};
+use super::explain::{Context, explain};
+use super::parts::{self, Part};
+use super::{cells, claim, comparability, drift, error_rate, repeats, settings};
 use crate::analysis::caveat::{Caveat, Effect, add_new_kinds};
 use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::cell::{Basis, Cell, QUANTILES, Status};
@@ -18,7 +19,7 @@ use crate::analysis::metric::Metric;
 use crate::analysis::report::Report;
 use crate::analysis::samples::Measured;
 use crate::analysis::summary::class::ClassSummary;
-use crate::analysis::summary::server_metrics::{self, ServerMetrics};
+use crate::analysis::summary::server_metrics::ServerMetrics;
 use crate::analysis::summary::table::Summary;
 use crate::analysis::summary::tasks::TaskTimeline;
 use crate::analysis::validity::delivery::ChunkChange;
@@ -28,29 +29,26 @@ use crate::error::{Error, Result};
 
 const MAX_EXPLAINED: usize = 8;
 
-/// Runs are paired in the order given. If one side has fewer, its runs are used again.
+/// Runs that had the same requests are paired in the order given.
 pub fn diff(
     baselines: &[Measured],
     candidates: &[Measured],
     criteria: &Criteria,
 ) -> Result<Report> {
-    Ok(compare_runs(baselines, candidates, criteria, 1.0)?.decide())
+    Ok(compare_runs(baselines, candidates, criteria)?.decide())
 }
 
-/// `alarm_share` is the share of the false-alarm rates that this comparison may spend. It is below
-/// 1 for an interim analysis of runs that are still coming in.
 pub fn compare_runs(
     baselines: &[Measured],
     candidates: &[Measured],
     criteria: &Criteria,
-    alarm_share: f64,
 ) -> Result<Evidence> {
     let claim = if criteria.slos.is_empty() {
         Claim::Comparison
     } else {
         Claim::Load
     };
-    let runs_a_side = baselines.len().min(candidates.len());
+
     check_inputs(baselines, candidates, criteria)?;
     let measured = BySide {
         baseline: baselines,
@@ -68,10 +66,11 @@ pub fn compare_runs(
         .chain(candidates.iter().map(|run| (Side::Candidate, run)))
         .collect();
 
-    let ((of_each_run, summaries), (mut cells, mut caveats, pairings)) = rayon::join(
+    let ((of_each_run, summaries), (mut cells, mut caveats, parts)) = rayon::join(
         || describe(&tables, claim),
-        || compare(baselines, candidates, criteria, alarm_share),
+        || compare(baselines, candidates, criteria),
     );
+    let repeats = parts::repeats(&parts);
     caveats.extend(comparability::of_releases(baselines, candidates));
     caveats.extend(comparability::of_loads(baselines, candidates));
     caveats.extend(of_speculation.into_iter().flatten());
@@ -85,25 +84,25 @@ pub fn compare_runs(
     caveats.extend(of_each_run);
     let servers = BySide::from_fn(|side| server_metrics_of(&summaries, side));
     caveats.extend(shared_servers(&servers));
-    let server_changes = server_metrics::changes(&servers.baseline, &servers.candidate);
+
     caveats.extend(comparability::of_manifests(baselines, candidates));
     let settings = settings::changes(&baselines[0], &candidates[0]);
     for change in &settings {
         caveats.push(CaveatDetail::SettingDiffers(*change).note());
     }
     caveats.extend(overload::overload(&baselines[0]).map(CaveatDetail::narrowing));
-    if pairings.is_empty() {
+    if parts.is_empty() {
         cells = unpaired_cells(&summaries[0], &summaries[baselines.len()], criteria);
     }
-    if pairings.is_empty() || evidence::rules_out_a_verdict(&caveats, &criteria.accepted) {
+    if parts.is_empty() || evidence::rules_out_a_verdict(&caveats, &criteria.accepted) {
         for cell in &mut cells {
             cell.status = Status::Unknown;
             cell.reason = Basis::NoVerdict;
         }
     } else {
-        claim::mark_suspects(&mut cells, runs_a_side);
-        caveats.extend(claim::limits_of(&cells, runs_a_side));
-        if runs_a_side == 1 {
+        claim::mark_suspects(&mut cells, repeats, parts::pairings(&parts).count() > 1);
+        caveats.extend(claim::limits_of(&cells, repeats));
+        if repeats == 1 && parts.len() == 1 {
             caveats.push(CaveatDetail::OnePair.note());
         }
     }
@@ -111,15 +110,19 @@ pub fn compare_runs(
 
     let worst_cells = worst_cell_of_each_class(&cells);
     let mut evidence = Evidence::new(summaries, candidates, criteria, caveats);
+    let context = Context {
+        parts: &parts,
+        larger_chunks,
+        servers: &servers,
+        settings: &settings,
+    };
     let explained = worst_cells.iter().take(MAX_EXPLAINED);
-    evidence.explanations = explained
-        .map(|worst| explain(worst, &pairings, larger_chunks, &server_changes, &settings))
-        .collect();
+    evidence.explanations = explained.map(|worst| explain(worst, &context)).collect();
     if let Some(worst) = worst_cells.first() {
-        let drift = drift_in_one_pair(&pairings, &cells, worst);
+        let drift = drift_in_one_pair(&parts, &cells, worst);
         evidence.add_regression(worst_cells, drift);
     }
-    evidence.claim = claim::pass_headline(&cells, runs_a_side);
+    evidence.claim = claim::pass_headline(&cells, repeats);
     evidence.cells = cells;
     evidence.slowest_task = TaskTimeline::of_slowest(
         &[tables[0], tables[baselines.len()]].map(|(side, run)| (Some(side), run)),
@@ -164,14 +167,14 @@ fn withdraw_faster_tpot(cells: &mut [Cell]) {
     }
 }
 
-fn server_metrics_of(summaries: &[Summary], side: Side) -> Vec<&ServerMetrics> {
+fn server_metrics_of(summaries: &[Summary], side: Side) -> Vec<ServerMetrics> {
     let of_side = summaries.iter().filter(|run| run.side == Some(side));
-    of_side.filter_map(|run| run.server.as_ref()).collect()
+    of_side.filter_map(|run| run.server.clone()).collect()
 }
 
 /// A baseline that shared its server flatters the candidate. A candidate that shared its server may
 /// fail through no fault of its own.
-fn shared_servers(servers: &BySide<Vec<&ServerMetrics>>) -> Vec<Caveat> {
+fn shared_servers(servers: &BySide<Vec<ServerMetrics>>) -> Vec<Caveat> {
     let other_users = servers.each(|runs| runs.iter().find_map(|run| run.other_users()));
     let mut caveats = Vec::new();
     if let Some(detail) = other_users.baseline {
@@ -189,8 +192,10 @@ fn shared_servers(servers: &BySide<Vec<&ServerMetrics>>) -> Vec<Caveat> {
 }
 
 /// With several pairs the drift is measured, and the cells already allow for it.
-fn drift_in_one_pair(pairings: &[Pairing], cells: &[Cell], worst: &Cell) -> Option<CaveatDetail> {
-    let [pairing] = pairings else { return None };
+fn drift_in_one_pair(parts: &[Part], cells: &[Cell], worst: &Cell) -> Option<CaveatDetail> {
+    let [pairing] = Vec::from_iter(parts::pairings(parts))[..] else {
+        return None;
+    };
     let regressed: Vec<&Cell> = cells
         .iter()
         .filter(|cell| cell.status == Status::Regressed)
@@ -202,8 +207,7 @@ fn compare<'a>(
     baselines: &'a [Measured],
     candidates: &'a [Measured],
     criteria: &Criteria,
-    alarm_share: f64,
-) -> (Vec<Cell>, Vec<Caveat>, Vec<Pairing<'a>>) {
+) -> (Vec<Cell>, Vec<Caveat>, Vec<Part<'a>>) {
     let refuse = |detail: CaveatDetail| (Vec::new(), vec![detail.no_verdict()], Vec::new());
     if let Some(other) = baselines
         .iter()
@@ -214,56 +218,26 @@ fn compare<'a>(
             origin: other.origin.clone(),
         });
     }
-    let pair = |(baseline, candidate): (&'a Measured, &'a Measured)| {
-        pairing::pair(Sides {
-            baseline: &baseline.rows,
-            candidate: &candidate.rows,
-        })
-    };
-    let runs = baselines
-        .iter()
-        .cycle()
-        .zip(candidates.iter().cycle())
-        .take(baselines.len().max(candidates.len()));
-    let Some(pairings) = runs.map(pair).collect::<Option<Vec<_>>>() else {
+    let Some((parts, mut caveats)) = parts::parts(baselines, candidates) else {
         return refuse(CaveatDetail::Unpaired);
     };
-    let mut caveats: Vec<Caveat> = Vec::new();
-    for pairing in &pairings {
+    for pairing in parts::pairings(&parts) {
         add_new_kinds(
             &mut caveats,
             [pairing.caveats.clone(), comparability::of_work(pairing)].concat(),
         );
     }
-    // Pairs that each agree within themselves may still be of different traces or speeds.
-    for later in &baselines[1..] {
-        let alike = pair((&baselines[0], later)).is_some_and(|pairing| {
-            pairing
-                .caveats
-                .iter()
-                .all(|caveat| caveat.effect != Effect::NoVerdict)
-        });
-        if !alike {
-            let detail = CaveatDetail::NoRepeat {
-                origin: later.origin.clone(),
-                of: baselines[0].origin.clone(),
-            };
-            caveats.push(detail.no_verdict());
-        }
-    }
-    let judged = pairings
-        .par_iter()
-        .map(|pairing| cells::judge(pairing, &criteria.tolerances))
-        .collect();
-    let runs = BySide {
-        baseline: baselines.len(),
-        candidate: candidates.len(),
+    let runs: usize = (parts.iter())
+        .map(|part| part.runs.baseline + part.runs.candidate)
+        .sum();
+    let alarm_share = alarm_share(runs as f64 / 2.0);
+    let mut cells = if runs == 2 {
+        cells::judge(&parts[0], &criteria.tolerances)
+    } else {
+        repeats::judge(&parts, &criteria.tolerances, alarm_share)
     };
-    (
-        repeats::combine(judged, &pairings, runs, alarm_share, &criteria.tolerances),
-        caveats,
-        pairings,
-    )
+    cells.extend(error_rate::judge(&parts, &criteria.tolerances, alarm_share));
+    (cells, caveats, parts)
 }
 
 fn describe(tables: &[(Side, &Measured)], claim: Claim) -> (Vec<Caveat>, Vec<Summary>) {

@@ -48,7 +48,7 @@ fn longest_backlog_ms<'a>(pairs: impl Iterator<Item = Pair<'a>>) -> f64 {
 
 /// Gives a caveat about the `worst` cell if drift explains all that have `regressed`.
 pub fn could_explain(pairing: &Pairing, regressed: &[&Cell], worst: &Cell) -> Option<CaveatDetail> {
-    let pairs = || pairing.classes.values().flat_map(|pairs| pairs.iter());
+    let pairs = || pairing.pairs();
     let [before, after] =
         undisturbed(pairs(), Metric::Tpot).or_else(|| undisturbed(pairs(), Metric::E2e))?;
     let slowness = after / before - 1.0;

@@ -1,90 +1,52 @@
 //! Says where a regression lies and what it looks like. This reads the data; it proves nothing.
 
-use crate::analysis::samples::TokensPerStep;
-use crate::trace::speculation::LEAST_GAIN;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use statrs::statistics::Statistics;
 
-use super::comparability::Caches;
 use super::pairing::{Pair, Pairing};
+use super::parts::{self, Part};
+use super::pattern::{Cause, Pattern, pattern};
 use super::settings::SettingChange;
+use super::split::{self, GroupLoss, Split};
 use crate::analysis::cell::Cell;
-use crate::analysis::failures::Failures;
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::{EPISODE_SHARE, LOST_HITS, REAL_SHIFT, UNDISTURBED};
+use crate::analysis::policy::{EPISODE_SHARE, EXPLAINED_SHARE};
 use crate::analysis::sample::Sample;
 use crate::analysis::stats::interval::ratio;
-use crate::analysis::stats::quantile;
-use crate::analysis::summary::server_metrics::{ServerChange, ServerFigure};
+use crate::analysis::summary::server_metrics::{self, ServerChange, ServerFigure, ServerMetrics};
 use crate::analysis::validity::delivery::ChunkChange;
-use crate::keyword::keywords;
-use crate::trace::{Name, Outcome, Setting};
+use crate::analysis::verdict::BySide;
+use crate::trace::property::is_cached;
+use crate::trace::{Name, Outcome};
+use crate::units::share;
 
 const WORST_REQUESTS: usize = 5;
 const MAX_WINDOWS: i64 = 12;
 
-keywords! {
-    Cause, "cause" {
-        Errors = "errors",
-        LostCacheHits = "lost_cache_hits",
-        Episode = "episode",
-        Prefill = "prefill",
-        Decode = "decode",
-        Queueing = "queueing",
-        Stalls = "stalls",
-        Chunking = "chunking",
-        Capacity = "capacity",
-        Acceptance = "acceptance",
-        Unclear = "unclear",
-    }
+/// All that a comparison knows beside its cells.
+pub struct Context<'a> {
+    pub parts: &'a [Part<'a>],
+    pub larger_chunks: Option<ChunkChange>,
+    pub servers: &'a BySide<Vec<ServerMetrics>>,
+    pub settings: &'a [SettingChange],
 }
 
-/// What the data look like, with the figures that show it.
-#[derive(Clone, Debug)]
-pub enum Pattern {
-    Errors(Failures),
-    LostCacheHits { before: f64, after: f64 },
-    LargerChunks { before: f64, after: f64 },
-    LostAcceptance(StepChange),
-    SlowerSteps(StepChange),
-    Prefill { ratio: f64 },
-    Decode { ratio: f64 },
-    Episode { share: f64, start_us: i64 },
-    Stalls,
-    Queueing,
-    LessCapacity,
-    PrefillOfOthers,
-    Unclear,
-}
-
-/// The two factors of a token's time, on the baseline and on the candidate.
-#[derive(Clone, Copy, Debug)]
-pub struct StepChange {
-    pub tokens_per_step: [f64; 2],
-    pub step_ms: [f64; 2],
-}
-
-impl Pattern {
-    fn cause(&self) -> Cause {
-        match self {
-            Self::Errors(_) => Cause::Errors,
-            Self::LostCacheHits { .. } => Cause::LostCacheHits,
-            Self::LargerChunks { .. } => Cause::Chunking,
-            Self::Prefill { .. } | Self::PrefillOfOthers => Cause::Prefill,
-            Self::Decode { .. } | Self::SlowerSteps(_) => Cause::Decode,
-            Self::LostAcceptance(_) => Cause::Acceptance,
-            Self::Episode { .. } => Cause::Episode,
-            Self::Stalls => Cause::Stalls,
-            Self::Queueing => Cause::Queueing,
-            Self::LessCapacity => Cause::Capacity,
-            Self::Unclear => Cause::Unclear,
-        }
-    }
+/// The requests of a class that lost more than the tolerance.
+#[derive(Clone, Debug, Serialize)]
+pub struct Hurt {
+    #[serde(flatten)]
+    pub loss: GroupLoss,
+    pub share_of_class: f64,
+    pub share_of_traffic: f64,
 }
 
 #[derive(Clone, Debug)]
 pub struct Diagnosis {
+    pub class: Name,
+    pub metric: Metric,
+    pub split: Option<Split>,
     pub pattern: Pattern,
     /// The prompts that carry most of the regression, and their share of it.
     pub mostly_in: Option<(Subset, f64)>,
@@ -126,6 +88,10 @@ pub struct Explanation {
     pub class: Name,
     pub metric: Metric,
     pub cause: Cause,
+    /// The column that sets the slower requests apart, and what they and the others lost.
+    pub property: Option<&'static str>,
+    pub by_property: Option<Split>,
+    pub hurt: Option<Hurt>,
     pub summary: Diagnosis,
     /// What the servers' own metrics say has changed.
     pub server_changes: Vec<ServerChange>,
@@ -154,7 +120,13 @@ impl Explanation {
             class: cell.class.clone(),
             metric: cell.metric,
             cause: pattern.cause(),
+            property: None,
+            by_property: None,
+            hurt: None,
             summary: Diagnosis {
+                class: cell.class.clone(),
+                metric: cell.metric,
+                split: None,
                 pattern,
                 mostly_in: None,
                 settings: settings.clone(),
@@ -193,24 +165,73 @@ impl Case<'_> {
 
     fn cache_state(&self) -> Option<Subset> {
         let row = self.pair.baseline;
-        Some(Subset::CachedOnBaseline(
-            row.cached_tokens? >= row.input_tokens?.div_ceil(2),
-        ))
+        Some(Subset::CachedOnBaseline(is_cached(
+            row.input_tokens?,
+            row.cached_tokens?,
+        )))
     }
 }
 
+fn hurt(cell: &Cell, all: &[split::Case]) -> Option<Hurt> {
+    let own = all.iter().filter(|case| case.request.class == cell.class);
+    let loss = GroupLoss::of(own.clone().filter(|case| {
+        case.change > cell.tolerance.ln_1p()
+            && (cell.metric == Metric::ErrorRate || case.added > cell.metric.floor_ms())
+    }))?;
+    Some(Hurt {
+        loss,
+        share_of_class: share(loss.requests, own.count()),
+        share_of_traffic: share(loss.requests, all.len()),
+    })
+}
+
+/// Takes back a mechanism that the server's own times are too small for, and drops those times.
+/// `is_of_a_kind` if only one kind of request is slower, which speaks against any mechanism that
+/// the server does not show.
+fn held_to_the_server(
+    pattern: Pattern,
+    is_of_a_kind: bool,
+    context: &Context,
+) -> (Pattern, Vec<ServerChange>) {
+    let BySide {
+        baseline,
+        candidate,
+    } = context.servers;
+    let pairs = parts::pairings(context.parts).flat_map(Pairing::pairs);
+    let later_ms =
+        |pair: Pair| Some(Metric::Ttft.of(&pair.candidate)? - Metric::Ttft.of(&pair.baseline)?);
+    let least_ms = EXPLAINED_SHARE * pairs.filter_map(later_ms).mean();
+    let mut changes = server_metrics::changes(baseline, candidate);
+    changes.retain(|change| {
+        let is_time = matches!(
+            change.figure,
+            ServerFigure::QueueTime | ServerFigure::PrefillTime
+        );
+        !is_time || least_ms.is_nan() || change.after - change.before >= least_ms
+    });
+    let has_grown = |figure| changes.iter().any(|change| change.figure == figure);
+    let both_report = |time: fn(&ServerMetrics) -> Option<f64>| {
+        [baseline, candidate]
+            .iter()
+            .all(|runs| runs.iter().any(|run| time(run).is_some()))
+    };
+    let is_reported = match pattern {
+        Pattern::Queueing => both_report(|run| run.mean_queue_ms),
+        Pattern::Prefill { .. } => both_report(|run| run.mean_prefill_ms),
+        other => return (other, changes),
+    };
+    let is_shown = has_grown(ServerFigure::QueueTime) || has_grown(ServerFigure::PrefillTime);
+    if is_of_a_kind || is_reported && !is_shown {
+        (Pattern::LaterStart, changes)
+    } else {
+        (pattern, changes)
+    }
+}
 /// Explains a cell by its class's pairs in all repeats.
-pub fn explain(
-    worst: &Cell,
-    pairings: &[Pairing],
-    larger_chunks: Option<ChunkChange>,
-    server_changes: &[ServerChange],
-    setting_changes: &[SettingChange],
-) -> Explanation {
+pub fn explain(worst: &Cell, context: &Context) -> Explanation {
     let metric = worst.metric;
-    let timed_pairs = pairings
-        .iter()
-        .flat_map(|pairing| timed_pairs(pairing, &worst.class));
+    let timed_pairs =
+        parts::pairings(context.parts).flat_map(|pairing| timed_pairs(pairing, &worst.class));
     let value = |row: &Sample| {
         if metric == Metric::ErrorRate {
             Some(f64::from(u8::from(row.failed)))
@@ -243,12 +264,18 @@ pub fn explain(
     });
     let by_prompt_length = by_prompt_length.slices();
     let by_time = by_time.slices();
+    let all_cases = split::cases(context.parts, metric, None);
+    let split = Split::best(&all_cases, &worst.class);
+    let kind = split.as_ref().filter(|split| !split.property.is_size());
+    let slower_pairs = (timed_pairs.map(|(pair, _)| pair))
+        .filter(|pair| kind.is_none_or(|kind| kind.holds(&pair.baseline)));
     let pattern = pattern(
         metric,
-        timed_pairs.map(|(pair, _)| pair),
-        &by_time,
-        larger_chunks,
+        slower_pairs,
+        episode(&by_time),
+        context.larger_chunks,
     );
+    let (pattern, server_changes) = held_to_the_server(pattern, kind.is_some(), context);
     let shown = if metric == Metric::ErrorRate {
         Metric::E2e
     } else {
@@ -263,9 +290,15 @@ pub fn explain(
         candidate_ms: shown.of(&pair.candidate),
         candidate_outcome: pair.candidate.outcome,
     };
-    let mut explanation = Explanation::new(worst, pattern, server_changes, setting_changes);
-    explanation.summary.mostly_in = mostly_in(&by_prompt_length, requests);
+    let mut explanation = Explanation::new(worst, pattern, &server_changes, context.settings);
+    if split.is_none() {
+        explanation.summary.mostly_in = mostly_in(&by_prompt_length, requests);
+    }
+    explanation.summary.split = split.clone();
     Explanation {
+        property: split.as_ref().map(|split| split.property.column()),
+        by_property: split,
+        hurt: hurt(worst, &all_cases),
         by_prompt_length,
         by_cache: by_cache.slices(),
         by_time,
@@ -386,127 +419,4 @@ fn episode(by_time: &[Slice]) -> Option<Pattern> {
         share: share_of(two),
         start_us: from_us,
     })
-}
-
-/// Says which factor of a slower token moved more: the time of a step, or the tokens that it gives.
-/// `None` if neither side speculates.
-fn by_factor<'a>(pairs: impl Iterator<Item = Pair<'a>>) -> Option<Pattern> {
-    /// Smaller chunks also mean fewer tokens a step, but with far shorter steps.
-    const SHORTEST_STEP: f64 = 0.75;
-    let mut tokens = [TokensPerStep::default(); 2];
-    let mut decode_us = [0.0; 2];
-    let mut later_steps = [0.0; 2];
-    let mut has_probe = false;
-    for pair in pairs {
-        for (side, row) in [pair.baseline, pair.candidate].iter().enumerate() {
-            tokens[side].add(row);
-            has_probe |= row.probe.is_some_and(|probe| probe.is_certain);
-            if let (Some(ms), Some(ttft_us), Some(steps)) =
-                (Metric::E2e.of(row), row.ttft_us, row.steps)
-            {
-                decode_us[side] += ms * 1e3 - ttft_us as f64;
-                later_steps[side] += (f64::from(steps) / f64::from(row.sequences) - 1.0).max(1.0);
-            }
-        }
-    }
-    let (before, after) = (tokens[0].mean()?, tokens[1].mean()?);
-    let step_ms = [0, 1].map(|side| decode_us[side] / later_steps[side] / 1e3);
-    let step_ratio = step_ms[1] / step_ms[0];
-    let change = StepChange {
-        tokens_per_step: [before, after],
-        step_ms,
-    };
-    if before.max(after) < LEAST_GAIN || !step_ratio.is_finite() {
-        None
-    } else if before / after > step_ratio.max(REAL_SHIFT)
-        && (has_probe || step_ratio > SHORTEST_STEP)
-    {
-        Some(Pattern::LostAcceptance(change))
-    } else {
-        has_probe.then_some(Pattern::SlowerSteps(change))
-    }
-}
-
-fn pattern<'a>(
-    metric: Metric,
-    pairs: impl Iterator<Item = Pair<'a>> + Clone,
-    by_time: &[Slice],
-    larger_chunks: Option<ChunkChange>,
-) -> Pattern {
-    if metric == Metric::ErrorRate {
-        return Pattern::Errors(Failures::of(pairs.map(|pair| pair.candidate)));
-    }
-    let mut caches = Caches::default();
-    pairs.clone().for_each(|pair| caches.add(&pair));
-    if let (Some(before), Some(after)) = (caches.baseline.share(), caches.candidate.share())
-        && before - after > LOST_HITS
-    {
-        return Pattern::LostCacheHits { before, after };
-    }
-    let shift = |metric: Metric, q| {
-        let values = pairs
-            .clone()
-            .filter_map(|pair| metric.of(&pair.baseline).zip(metric.of(&pair.candidate)));
-        let (mut baseline, mut candidate): (Vec<f64>, Vec<f64>) = values.unzip();
-        let quantiles =
-            quantile::of_unsorted(&mut baseline, q).zip(quantile::of_unsorted(&mut candidate, q));
-        quantiles.map_or(1.0, |(baseline, candidate)| ratio(baseline, candidate))
-    };
-    if let Some(chunks) = larger_chunks
-        && shift(Metric::E2e, 0.5) < REAL_SHIFT
-    {
-        return Pattern::LargerChunks {
-            before: chunks.baseline,
-            after: chunks.candidate,
-        };
-    }
-    let first_token = shift(Metric::Ttft, UNDISTURBED);
-    let decode = shift(Metric::Tpot, UNDISTURBED);
-    // A larger first chunk comes later, however quick the prefill.
-    if (larger_chunks.is_none() || decode <= REAL_SHIFT)
-        && first_token > REAL_SHIFT
-        && first_token > decode * REAL_SHIFT
-    {
-        return Pattern::Prefill { ratio: first_token };
-    }
-    if decode > REAL_SHIFT {
-        return by_factor(pairs).unwrap_or(Pattern::Decode { ratio: decode });
-    }
-    if let Some(episode) = episode(by_time) {
-        return episode;
-    }
-    let median_stall = shift(Metric::Stall, 0.5);
-    let slow_start = shift(Metric::Ttft, 0.95);
-    if metric == Metric::Stall && median_stall < REAL_SHIFT {
-        Pattern::Stalls
-    } else if slow_start > REAL_SHIFT && shift(Metric::Tpot, 0.95) < slow_start / 1.2 {
-        Pattern::Queueing
-    } else if median_stall > REAL_SHIFT {
-        Pattern::PrefillOfOthers
-    } else {
-        Pattern::Unclear
-    }
-}
-
-impl SettingChange {
-    /// Whether a change of this kind, in this direction, is known to give what was measured.
-    pub fn could_explain(&self, pattern: &Pattern, server_changes: &[ServerChange]) -> bool {
-        let is_lower = self.after < self.before;
-        let lost_hits = matches!(pattern, Pattern::LostCacheHits { .. });
-        let waits = matches!(
-            pattern,
-            Pattern::Queueing | Pattern::Episode { .. } | Pattern::LessCapacity
-        );
-        let preempts = server_changes.iter().any(|change| {
-            matches!(change.figure, ServerFigure::Preemptions) && change.after > change.before
-        });
-        match self.setting {
-            Setting::MaxRunning | Setting::Replicas => is_lower && waits,
-            Setting::KvBlocks | Setting::KvTokens => is_lower && (waits || lost_hits || preempts),
-            Setting::PrefixCaching => is_lower && lost_hits,
-            Setting::BlockTokens => !is_lower && lost_hits,
-            Setting::BatchTokens if is_lower => waits || matches!(pattern, Pattern::Prefill { .. }),
-            Setting::BatchTokens => matches!(pattern, Pattern::PrefillOfOthers | Pattern::Stalls),
-        }
-    }
 }

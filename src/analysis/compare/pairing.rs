@@ -7,12 +7,13 @@ use foldhash::HashMap;
 
 use crate::analysis::caveat::{Caveat, Effect};
 use crate::analysis::caveat_detail::CaveatDetail;
+use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
     MISSING_IN_A_CLASS, MOST_SKIPPED, SCHEDULE_SLACK_US, TOLERATED_SHARE,
 };
 use crate::analysis::sample::{Category, Sample, Stored};
 use crate::analysis::samples::Samples;
-use crate::analysis::verdict::BySide;
+use crate::analysis::verdict::{BySide, Side};
 use crate::spill::SpillVec;
 use crate::trace::{Name, Outcome, Reason};
 use crate::units::share;
@@ -25,6 +26,15 @@ const MEMORY: usize = 4 << 20;
 pub struct Pair<'a> {
     pub baseline: Sample<'a>,
     pub candidate: Sample<'a>,
+}
+
+impl<'a> Pair<'a> {
+    pub fn of(&self, side: Side) -> &Sample<'a> {
+        match side {
+            Side::Baseline => &self.baseline,
+            Side::Candidate => &self.candidate,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -57,8 +67,10 @@ impl<'a> Pairs<'a> {
         self.stored.len()
     }
 
-    pub fn have_tasks(&self, class: &str) -> bool {
-        self.sides.baseline.tasks.matter_in(class)
+    /// The latencies that are compared for the class of these pairs.
+    pub fn metrics(&self, class: &str) -> impl Iterator<Item = Metric> + use<> {
+        let has_tasks = self.sides.baseline.tasks.matter_in(class);
+        (Metric::PAIRED.into_iter()).filter(move |metric| *metric != Metric::Task || has_tasks)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Pair<'a>> + Clone {
@@ -70,6 +82,13 @@ pub struct Pairing<'a> {
     /// A class without pairs is still listed.
     pub classes: BTreeMap<Name, Pairs<'a>>,
     pub caveats: Vec<Caveat>,
+}
+
+impl<'a> Pairing<'a> {
+    /// The pairs of all classes.
+    pub fn pairs(&self) -> impl Iterator<Item = Pair<'a>> + Clone {
+        self.classes.values().flat_map(Pairs::iter)
+    }
 }
 
 fn measured(row: &Category) -> bool {

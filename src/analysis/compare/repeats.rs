@@ -1,198 +1,233 @@
 //! The rule for several pairs of runs. Within one pair, drift between runs looks exactly like a
-//! change in the server; only repeats tell the two apart.
+//! change in the server; only more runs tell the two apart.
 
-use std::collections::BTreeMap;
+use std::cell::LazyCell;
+use std::collections::BTreeSet;
 
-use statrs::distribution::{ContinuousCDF, StudentsT};
+use rayon::prelude::*;
 
-use super::error_rate;
-use super::over_runs::{Evidence, OverRuns};
-use super::pairing::Pairing;
-use crate::analysis::cell::{Basis, Cell, Status};
+use super::aligned::Aligned;
+use super::parts::{self, Part};
+use super::slowdowns::{Events, slowdowns};
+use super::speed::{Speed, SpeedEffect};
+use super::split::Split;
+use super::stalls::Pauses;
+use crate::analysis::cell::{Basis, Bound, Cell, QUANTILES, Status, TAIL};
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::{CLEAR_GAP, GUARD, RARE_STALLS_MS};
+use crate::analysis::policy::*;
+use crate::analysis::stats::quantile;
+use crate::analysis::stats::repeated::{self, Values};
 use crate::analysis::tolerance::Tolerance;
 use crate::analysis::verdict::BySide;
+use crate::trace::Name;
 
-/// Merges the cells of each pair of runs. `runs` is the number on each side.
-pub fn combine(
-    mut pairs: Vec<Vec<Cell>>,
-    pairings: &[Pairing],
-    runs: BySide<usize>,
+/// What all classes and metrics have in common.
+struct Comparison<'a> {
+    parts: &'a [Part<'a>],
+    speed: Speed,
+    pauses: Pauses,
+    tolerances: &'a [Tolerance],
+    /// The share of each false-alarm rate that this comparison may spend.
     alarm_share: f64,
-    tolerances: &[Tolerance],
-) -> Vec<Cell> {
-    if pairs.len() == 1 {
-        return pairs.remove(0);
-    }
-    let mut by_metric: BTreeMap<_, BTreeMap<_, Vec<Cell>>> = BTreeMap::new();
-    for cell in pairs.into_iter().flatten() {
-        let by_quantile = by_metric
-            .entry((cell.class.clone(), cell.metric))
-            .or_default();
-        by_quantile
-            .entry(cell.quantile.map(f64::to_bits))
-            .or_default()
-            .push(cell);
-    }
-    let over_runs = OverRuns::new(pairings, runs, alarm_share);
-    let runs_a_side = runs.baseline.min(runs.candidate);
-    let mut merged = Vec::new();
-    for ((class, metric), by_quantile) in by_metric {
-        let evidence = match &over_runs {
-            Some(over_runs) if metric != Metric::ErrorRate => over_runs.evidence(&class, metric),
-            _ => None,
-        };
-        merged.extend(
-            by_quantile
-                .values()
-                .map(|cells| merge(cells, evidence.as_ref(), runs_a_side, tolerances)),
-        );
-    }
-    merged
+    /// The number of classes times the number of their metrics.
+    series: usize,
 }
 
-fn mean(values: &[f64]) -> Option<f64> {
-    (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
+/// One metric of one class.
+struct Series<'a> {
+    class: &'a Name,
+    metric: Metric,
+    aligned: Aligned,
+    pauses: Events,
+    slowdowns: Events,
+    /// The candidate's stalls are no more and no longer than chance explains.
+    has_rare_stalls: bool,
 }
 
-/// A fault that strikes one run in three, such as a collapse, shows in no median. Nor does one that
-/// strikes each run at another time. Neither may pass as a rare stall.
-fn has_bad_runs(
-    cell: &Cell,
-    BySide {
-        baseline,
-        candidate,
-    }: &BySide<Vec<f64>>,
-    from_drift: f64,
-) -> bool {
-    let worst_before = baseline.iter().copied().fold(0.0, f64::max);
-    let is_bad = |after: &f64| {
-        cell.is_far_over(worst_before * from_drift, *after, GUARD)
-            && (cell.quantile == Some(0.5) || after - worst_before > RARE_STALLS_MS)
+/// The cells of the latencies.
+pub fn judge(parts: &[Part], tolerances: &[Tolerance], alarm_share: f64) -> Vec<Cell> {
+    let Some(speed) = Speed::of(parts) else {
+        return Vec::new();
     };
-    let is_worse = |after: &f64| cell.is_far_over(worst_before * from_drift, *after, GUARD);
-    candidate.iter().any(is_bad) || candidate.iter().all(is_worse) && cell.requests_needed.is_none()
-}
-
-fn merge(
-    cells: &[Cell],
-    evidence: Option<&Evidence>,
-    runs_a_side: usize,
-    tolerances: &[Tolerance],
-) -> Cell {
-    let first = &cells[0];
-    let is_rate = cells[0].metric == Metric::ErrorRate;
-    let mut runs: BySide<Vec<f64>> = BySide::default();
-    for [baseline, candidate] in cells.iter().map(Cell::values) {
-        runs.baseline.extend(baseline);
-        runs.candidate.extend(candidate);
+    let mut measured = BTreeSet::new();
+    for (class, pairs) in parts::pairings(parts).flat_map(|pairing| &pairing.classes) {
+        measured.extend(pairs.metrics(class).map(|metric| (class, metric)));
     }
-    let requests = cells.iter().map(|cell| cell.requests).min().unwrap_or(0);
-    let mut merged = Cell::new(
-        &first.class,
-        first.metric,
-        first.quantile,
-        [mean(&runs.baseline), mean(&runs.candidate)],
-        requests,
+    let comparison = Comparison {
+        parts,
+        speed,
+        pauses: Pauses::of(parts),
         tolerances,
-    );
-    let weighed = evidence
-        .zip(merged.quantile)
-        .map(|(evidence, q)| evidence.weigh(&merged, q, &runs));
-    let from_drift = weighed.as_ref().map_or(1.0, |weighed| weighed.from_drift);
-    let confirmation = |status, fast: &[f64], slow: &[f64]| {
-        let slowest_fast = fast.iter().copied().reduce(f64::max)? * from_drift;
-        let fastest_slow = slow.iter().copied().reduce(f64::min)?;
-        if in_most(cells, |cell| cell.status == status)
-            && (is_rate || merged.exceeds(slowest_fast, fastest_slow, merged.tolerance / 2.0))
-        {
-            return Some(Basis::MostPairs);
-        }
-        let is_clear = !is_rate
-            && runs_a_side >= 3
-            && merged.requests_needed.is_none()
-            && merged.is_far_over(slowest_fast, fastest_slow, CLEAR_GAP);
-        is_clear.then_some(Basis::EveryRun)
+        alarm_share,
+        series: measured.len(),
     };
-    let worse = confirmation(Status::Regressed, &runs.baseline, &runs.candidate);
-    let better = confirmation(Status::Improved, &runs.candidate, &runs.baseline);
-    merged.suspect = merged.looks_worse() && pairs_are_suspect(cells);
-    let worse = worse.or_else(|| error_rate::confirm_over_repeats(cells));
-    let worse = worse.or(weighed.as_ref().and_then(|weighed| weighed.confirmation));
-    merged.settle(worse, better);
-    let bounds = cells.iter().filter_map(|cell| cell.bound);
-    merged.bound = bounds.max_by(|a, b| a.at_most.total_cmp(&b.at_most));
-    if let Some(weighed) = weighed {
-        let is_open = !matches!(merged.status, Status::Regressed | Status::Improved);
-        merged.suspect =
-            is_open && (weighed.is_suspect || has_bad_runs(&merged, &runs, from_drift));
-        merged.bound = weighed.bound;
+    measured
+        .into_par_iter()
+        .filter_map(|(class, metric)| comparison.cells(class, metric))
+        .flatten_iter()
+        .collect()
+}
+
+impl Comparison<'_> {
+    fn cells(&self, class: &Name, metric: Metric) -> Option<[Cell; 3]> {
+        let aligned = Aligned::of(self.parts, class, metric)?;
+        let tolerance = Tolerance::of(self.tolerances, class, metric);
+        let pauses = self.pauses.events(tolerance);
+        let slowdowns = slowdowns(&aligned, metric, tolerance);
+        let series = Series {
+            has_rare_stalls: pauses.chance.min(slowdowns.chance) > RARE_STALLS_CHANCE
+                && !pauses.candidate_has_one_over(LONGEST_PAUSE_MS)
+                && !slowdowns.candidate_has_one_over(LONGEST_BACKLOG_MS),
+            class,
+            metric,
+            aligned,
+            pauses,
+            slowdowns,
+        };
+        let values = if series.has_rare_stalls {
+            self.pauses.set_aside(&series.aligned)
+        } else {
+            series.aligned.values.clone()
+        };
+        let level = CELL_ALARMS * self.alarm_share / self.series as f64;
+        let has_slow_kind = LazyCell::new(|| Split::confirms(self.parts, class, metric, level));
+        Some(QUANTILES.map(|q| self.cell(&series, &values, q, &|| *has_slow_kind)))
     }
 
-    set_interval(&mut merged, cells);
-    merged
-}
-
-fn in_most(cells: &[Cell], holds: impl Fn(&Cell) -> bool) -> bool {
-    cells.iter().filter(|cell| holds(cell)).count() * 2 > cells.len()
-}
-
-/// Without evidence request by request, a cell stays suspect if most pairs suspect it, or if one
-/// pair is far off.
-fn pairs_are_suspect(cells: &[Cell]) -> bool {
-    let is_bad = |cell: &Cell| cell.suspect || cell.status == Status::Regressed;
-    let is_far_off = |cell: &Cell| {
-        let [Some(before), Some(after)] = cell.values() else {
-            return false;
-        };
-        if cell.metric == Metric::ErrorRate {
-            cell.status == Status::Regressed
-        } else {
-            cell.is_far_over(before, after, 2.0)
+    /// A cell with the quantiles of all runs as they were measured.
+    fn measured(&self, series: &Series, q: f64) -> Cell {
+        let measured = BySide::from_fn(|side| {
+            let values = series.aligned.values.of_side(side).flatten();
+            quantile::of_unsorted(&mut Vec::from_iter(values.map(|value| value.exp())), q)
+        });
+        let cell = Cell::new(
+            series.class,
+            series.metric,
+            Some(q),
+            [measured.baseline, measured.candidate],
+            series.aligned.requests(),
+            self.tolerances,
+        );
+        let needed = quantile::well_sampled_from(q).div_ceil(parts::repeats(self.parts));
+        let needed = needed.max(MIN_PAIRS);
+        Cell {
+            requests_needed: (cell.requests < needed).then_some(needed),
+            ..cell
         }
-    };
-    in_most(cells, is_bad) || cells.iter().any(|cell| is_bad(cell) && is_far_off(cell))
-}
+    }
 
-/// Sets Student's t interval over the changes in the pairs, and the smallest detectable change.
-fn set_interval(merged: &mut Cell, cells: &[Cell]) {
-    let is_rate = merged.metric == Metric::ErrorRate;
-    // Changes are differences for a rate, and logarithms of ratios for a latency.
-    let changes: Vec<f64> = cells
-        .iter()
-        .filter_map(|cell| {
-            if is_rate {
-                Some(cell.candidate_rate? - cell.baseline_rate?)
-            } else {
-                cell.ratio.map(f64::ln)
+    fn cell(
+        &self,
+        series: &Series,
+        values: &Values,
+        q: f64,
+        has_slow_kind: &dyn Fn() -> bool,
+    ) -> Cell {
+        let measured = self.measured(series, q);
+        let effect = (self.speed).effect_on(&series.aligned, values, q, measured.tolerance);
+        let mut values = effect.level_out(values);
+        for part in 0..values.0.len() {
+            if series.has_rare_stalls && values.repeats(part) >= 3 {
+                repeated::winsorise(&mut values.0[part].baseline);
+                repeated::winsorise(&mut values.0[part].candidate);
             }
-        })
-        .collect();
-    let (Some(centre), freedom @ 1..) = (mean(&changes), changes.len().saturating_sub(1)) else {
-        return;
+        }
+
+        let change = repeated::change(&values, q);
+        let (from_drift, speed_error) = if effect.is_drift {
+            let slowness = effect.slowness.value;
+            (effect.slope * slowness, effect.slope_error * slowness)
+        } else {
+            (0.0, effect.slope * effect.slowness.standard_error())
+        };
+        let error = change.standard_error().hypot(speed_error);
+        let mut cell = measured
+            .clone()
+            .with_ratio((change.value - from_drift).exp());
+        let level = CELL_ALARMS * self.alarm_share / (self.series * QUANTILES.len()) as f64;
+
+        let observations = cell.requests * parts::repeats(self.parts);
+        let is_tested =
+            cell.requests >= MIN_PAIRS && observations as f64 * (1.0 - q) >= LEAST_BEYOND;
+        let worse = if is_tested && cell.looks_worse() && measured.looks_worse() {
+            self.confirmation(series, &values, &cell, &effect, level)
+                .or_else(|| has_slow_kind().then_some(Basis::SlowKind))
+        } else {
+            None
+        };
+        // A failure shows the loss that the users of the candidate would have had.
+        if worse.is_some() {
+            cell = measured;
+        }
+        let ratio = cell.ratio.expect("a latency has a ratio");
+        let margin = (change.critical_t(FALSE_PASSES) * error).min(20.0).exp();
+        let [low, high] = [ratio / margin, ratio * margin];
+        cell.interval = Some([low, high]);
+        let has_bound = q == TAIL && series.metric != Metric::Stall;
+        cell.bound = has_bound.then_some(Bound {
+            likely: ratio,
+            at_most: high,
+            from_drift: if worse.is_some() {
+                1.0
+            } else {
+                from_drift.exp()
+            },
+        });
+        let confirmable = (allowed_rise(&cell) + change.critical_t(level) * error).min(20.0);
+        cell.detectable = is_tested.then(|| confirmable.exp_m1().max(cell.tolerance));
+
+        let is_better = is_tested && change.value + change.critical_t(level) * error < 0.0;
+        let has_collapsed = has_bound && series.slowdowns.candidate_has_one_over(COLLAPSE_MS);
+        cell.suspect = is_over_for_sure(&cell, low);
+        cell.settle(worse, is_better.then_some(Basis::ScoreTest));
+        if has_collapsed && cell.status != Status::Regressed {
+            (cell.status, cell.reason, cell.suspect) = (Status::Unknown, Basis::Collapse, true);
+        }
+        cell
+    }
+
+    /// The first test that confirms a cell which is over its tolerance. `level` is one cell's share
+    /// of the false alarms.
+    fn confirmation(
+        &self,
+        series: &Series,
+        values: &Values,
+        cell: &Cell,
+        effect: &SpeedEffect,
+        level: f64,
+    ) -> Option<Basis> {
+        let q = cell.quantile?;
+        let has_risen = |allowed, level| repeated::has_risen(values, q, allowed, level);
+        let by_chance = effect.slowness.value.min(effect.slowness.margin(level));
+        let from_drift = effect.slope * by_chance + effect.slope_error * by_chance.abs();
+        let level_of_all = SERVER_ALARMS * self.alarm_share;
+        if has_risen(allowed_rise(cell) + from_drift, level) {
+            Some(Basis::ScoreTest)
+        } else if self.speed.is_slower(level_of_all) && has_risen(allowed_rise(cell), FALSE_ALARMS)
+        {
+            Some(Basis::SlowerRuns)
+        } else if q == 0.5 {
+            None
+        } else if series.metric == Metric::Stall {
+            (series.pauses.chance < level_of_all).then_some(Basis::MorePauses)
+        } else {
+            (series.slowdowns.chance < level).then_some(Basis::MoreSlowdowns)
+        }
+    }
+}
+
+/// The rise that a test must show the cell to exceed.
+fn allowed_rise(cell: &Cell) -> f64 {
+    SHOWN_RISE * cell.tolerance.ln_1p()
+}
+
+/// Whether the whole interval is over the tolerance. Chance stalls often do that to a p99 or to the
+/// worst stall, so those must be doubled too.
+fn is_over_for_sure(cell: &Cell, low: f64) -> bool {
+    let [Some(before), Some(after)] = cell.values() else {
+        return false;
     };
-    let squares: f64 = changes.iter().map(|change| (change - centre).powi(2)).sum();
-    let deviation = (squares / freedom as f64).sqrt();
-    let t = StudentsT::new(0.0, 1.0, freedom as f64)
-        .expect("there is a degree of freedom")
-        .inverse_cdf(0.975);
-    let margin = t * deviation / (changes.len() as f64).sqrt();
-    let around = merged.ratio.map_or(centre, f64::ln);
-    merged.interval = Some([around - margin, around + margin].map(|change| {
-        if is_rate {
-            change.clamp(-1.0, 1.0)
-        } else {
-            change.min(20.0).exp()
-        }
-    }));
-    // The runs of the two sides must not overlap, so their scatter adds to what one pair can see.
-    let in_each_pair: Vec<f64> = cells.iter().filter_map(|cell| cell.detectable).collect();
-    merged.detectable = mean(&in_each_pair).map(|change| {
-        if is_rate {
-            change
-        } else {
-            change.max((1.0 + merged.tolerance / 2.0) * (1.2 * deviation).exp() - 1.0)
-        }
-    });
+    let is_steady = cell.quantile <= Some(TAIL) && cell.metric != Metric::Stall;
+    cell.exceeds(before, before * low, cell.tolerance)
+        && (is_steady || cell.is_far_over(before, after, OUTLIER))
 }

@@ -1,6 +1,7 @@
 //! The `capacity` cell: the requests a second that each side serves while it always has more to do.
 
 use crate::analysis::speculation;
+use crate::analysis::stats::per_run::PerRun;
 use crate::analysis::verdict::{BySide, Side};
 use statrs::statistics::Statistics;
 
@@ -8,7 +9,7 @@ use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::cell::{Basis, Cell, Status};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
-    CAPACITY_ALARMS, FILLING_UP, MIN_SATURATED_REQUESTS, WAITING_WHEN_FULL,
+    CAPACITY_ALARMS, FALSE_PASSES, FILLING_UP, MIN_SATURATED_REQUESTS, WAITING_WHEN_FULL,
 };
 use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::Measured;
@@ -112,14 +113,19 @@ pub fn capacity_cell(sides: [&[Measured]; 2], tolerances: &[Tolerance]) -> Cell 
         };
     };
     let loss = 1.0 - ratio;
-    let difference = (rates[0].len() > 1).then(|| Difference::of(&logarithms));
+    let [baseline, candidate] = logarithms;
+    let by_run = PerRun(vec![BySide {
+        baseline,
+        candidate,
+    }]);
+    let difference = (rates[0].len() > 1).then(|| Difference::of(&by_run));
     cell.interval = difference.map(|difference| {
-        [-1.0, 1.0].map(|sign| (difference.value + sign * difference.margin(0.025)).exp())
+        [-1.0, 1.0].map(|sign| (difference.value + sign * difference.margin(FALSE_PASSES)).exp())
     });
     let is_confirmed = difference
         .is_some_and(|difference| difference.value.abs() > difference.margin(CAPACITY_ALARMS));
     let is_ruled_out = difference.is_some_and(|difference| {
-        (difference.value - difference.standard_error).exp() > 1.0 - 2.0 * cell.tolerance
+        (difference.value - difference.standard_error()).exp() > 1.0 - 2.0 * cell.tolerance
     });
     // One pair cannot measure drift, so its loss must be well within the tolerance.
     let is_small_in_one_pair = loss < cell.tolerance / 2.0 && difference.is_none();

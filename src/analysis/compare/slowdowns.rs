@@ -1,132 +1,98 @@
-//! Counts how often requests were far slower in one run than in their side's other runs. A median
-//! over runs hides these, whether they are rare stalls or a fault that strikes at random. Their
-//! number tells the two apart.
+//! Counts how often requests were far slower in one run than in the others. Rare stalls do that on
+//! any server, and so does a fault that strikes at random. Their number tells the two apart.
 
-use super::aligned::Aligned;
-use super::stalls;
+use super::aligned::{Aligned, Span};
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::{
-    EPISODE_FACTOR, EPISODE_OVER_DELAY, EPISODE_REQUESTS, LATENCY_TOLERANCE, RARE_STALLS_MS,
-    SLOWDOWN_FACTORS,
-};
+use crate::analysis::policy::SLOWDOWN;
+use crate::analysis::stats::per_run::RunIndex;
 use crate::analysis::stats::quantile::binomial_tail;
-use crate::analysis::stats::repeated::Drift;
-use crate::analysis::verdict::{BySide, Side};
+use crate::analysis::verdict::BySide;
 
-/// The p-values of the candidate's excess of slowdowns, if the servers were equal.
+/// Events that each side's runs had, such as slowdowns or pauses.
 #[derive(Clone, Copy)]
-pub struct Slowdowns {
-    /// The p-value without each side's slowest run, in which a queue may have made slowdowns out of
-    /// drift.
-    pub chance_beyond_drift: f64,
+pub struct Events {
+    /// The p-value of the candidate's share of them, if the servers were equal.
     pub chance: f64,
-    /// A run of the candidate's was slow for longer than a stall could make it, and none of the
-    /// baseline's nearly so.
-    pub has_episode: bool,
+    pub longest_ms: BySide<f64>,
 }
 
-impl Slowdowns {
-    pub fn of(aligned: &Aligned, metric: Metric, drift: &Drift) -> Self {
-        let longest_ms = BySide::from_fn(|side| {
-            (0..drift.offsets[side].len())
-                .map(|run| longest_episode_ms(aligned, metric, side, run))
-                .fold(0.0, f64::max)
-        });
-        let mut slowdowns = Self {
-            chance_beyond_drift: 1.0,
-            chance: 1.0,
-            has_episode: longest_ms.candidate > 2.0 * longest_ms.baseline,
-        };
-        for factor in SLOWDOWN_FACTORS {
-            let mut counts = BySide::from_fn(|side| {
-                Vec::from_iter(
-                    (0..drift.offsets[side].len())
-                        .map(|run| count(aligned, metric, side, run, factor)),
-                )
-            });
-            slowdowns.chance = slowdowns.chance.min(chance(&counts, 0.0));
-
-            // No queue lengthens the gap between two tokens.
-            if metric != Metric::Stall {
-                for side in Side::BOTH {
-                    let offsets = &drift.offsets[side];
-                    let slowest_run =
-                        (0..offsets.len()).max_by(|a, b| offsets[*a].total_cmp(&offsets[*b]));
-                    counts[side].remove(slowest_run.unwrap_or(0));
-                }
-            }
-            slowdowns.chance_beyond_drift = slowdowns
-                .chance_beyond_drift
-                .min(chance(&counts, LATENCY_TOLERANCE));
+impl Events {
+    /// `lengths_ms` has each side's events, and `runs` its number of runs.
+    pub fn of(lengths_ms: &BySide<Vec<f64>>, runs: BySide<usize>, tolerance: f64) -> Self {
+        let counts = lengths_ms.each(Vec::len);
+        let expected = (1.0 + tolerance) * runs.candidate as f64;
+        Self {
+            chance: binomial_tail(
+                counts.candidate,
+                counts.baseline + counts.candidate,
+                expected / (expected + runs.baseline as f64),
+            ),
+            longest_ms: lengths_ms.each(|lengths| lengths.iter().copied().fold(0.0, f64::max)),
         }
-        slowdowns
     }
-}
 
-/// A binomial test of the candidate's share of all slowdowns.
-fn chance(counts: &BySide<Vec<usize>>, tolerance: f64) -> f64 {
-    let totals = counts.each(|runs| runs.iter().sum::<usize>());
-    let expected = (1.0 + tolerance) * counts.candidate.len() as f64;
-    binomial_tail(
-        totals.candidate,
-        totals.baseline + totals.candidate,
-        expected / (expected + counts.baseline.len() as f64),
-    )
-}
-
-/// A stall slows only the requests that are open, and those that arrive while its backlog lasts. An
-/// episode slows a longer window of arrivals than that, and enough of them to reach the tail.
-fn longest_episode_ms(aligned: &Aligned, metric: Metric, side: Side, run: usize) -> f64 {
-    let typical = &aligned.values.typical[side];
-    let values = &aligned.values.sides[side][run];
-    let spans = &aligned.spans[side][run];
-    let is_slow = |index: &usize| {
-        values[*index] > (typical[*index] * EPISODE_FACTOR).max(typical[*index] + metric.floor_ms())
-    };
-    let slow: Vec<usize> = (0..values.len()).filter(is_slow).collect();
-    let length_ms = |indices: &[usize]| {
-        let arrivals_ms =
-            (spans[indices[indices.len() - 1]].start_us - spans[indices[0]].start_us) as f64 / 1e3;
-        // Each slow request was open for at least as long as the stall that it met.
-        let open_ms = indices
-            .iter()
-            .map(|index| (spans[*index].end_us - spans[*index].start_us) as f64 / 1e3)
-            .sum::<f64>();
-        let is_long =
-            arrivals_ms > RARE_STALLS_MS + EPISODE_OVER_DELAY * open_ms / indices.len() as f64;
-        (is_long && indices.len() as f64 >= (EPISODE_REQUESTS * values.len() as f64).max(5.0))
-            .then_some(arrivals_ms)
-    };
-    slow.chunk_by(|earlier, later| later - earlier <= 2)
-        .filter_map(length_ms)
-        .fold(0.0, f64::max)
+    /// Whether the candidate had an event of over `ms`, and the baseline none of half that length.
+    pub fn candidate_has_one_over(&self, ms: f64) -> bool {
+        self.longest_ms.candidate > ms.max(2.0 * self.longest_ms.baseline)
+    }
 }
 
 /// Slow requests that overlap or follow one another have one cause, and count once.
-fn count(aligned: &Aligned, metric: Metric, side: Side, run: usize, factor: f64) -> usize {
-    let values = aligned.values.sides[side][run]
-        .iter()
-        .zip(&aligned.values.typical[side]);
-    let is_slow =
-        values.map(|(value, typical)| *value > (typical * factor).max(typical + metric.floor_ms()));
-    let slow = aligned.spans[side][run]
-        .iter()
-        .enumerate()
-        .zip(is_slow)
-        .filter_map(|(span, is)| is.then_some(span));
-    if metric == Metric::Stall {
-        return stalls::pauses(slow.map(|(_, span)| (span.end_us, span.start_us)).collect());
+#[derive(Clone, Copy)]
+struct Slowdown {
+    last_request: usize,
+    first_end_us: i64,
+    last: Span,
+    most_added_ms: f64,
+}
+
+impl Slowdown {
+    /// A stall strikes all of its requests at one moment, so it is only as long as their delay.
+    fn length_ms(&self) -> f64 {
+        (self.last.start_us - self.first_end_us).max(0) as f64 / 1e3 + self.most_added_ms
     }
-    let mut until_us = i64::MIN;
-    let mut previous: Option<usize> = None;
-    let mut slowdowns = 0;
-    for (index, span) in slow {
-        let follows_previous = previous.is_some_and(|previous| previous + 1 == index);
-        if span.start_us > until_us && !follows_previous {
-            slowdowns += 1;
+}
+
+pub fn slowdowns(aligned: &Aligned, metric: Metric, tolerance: f64) -> Events {
+    let by_run = (aligned.values).map(|run, _| lengths_in(aligned, metric, run));
+    let lengths_ms = BySide::from_fn(|side| by_run.of_side(side).flatten().copied().collect());
+    Events::of(&lengths_ms, by_run.runs(), tolerance)
+}
+
+fn lengths_in(aligned: &Aligned, metric: Metric, run: RunIndex) -> Vec<f64> {
+    // The median of fewer than three runs is moved by a slowdown, so the other side stands in.
+    let reference = if aligned.values.repeats(run.part) >= 3 {
+        run.side
+    } else {
+        run.side.other()
+    };
+    let typical = &aligned.typical[run.part][reference];
+    let mut slowdowns: Vec<Slowdown> = Vec::new();
+    for (request, (value, typical)) in aligned.values[run].iter().zip(typical).enumerate() {
+        if value - typical < SLOWDOWN.ln() || value.exp() - typical.exp() < metric.floor_ms() {
+            continue;
         }
-        until_us = until_us.max(span.end_us);
-        previous = Some(index);
+        let span = aligned.spans[run][request];
+        let added_ms = if metric == Metric::Tpot {
+            (span.end_us - span.start_us) as f64 / 1e3 * (1.0 - (typical - value).exp())
+        } else {
+            value.exp() - typical.exp()
+        };
+        match slowdowns.last_mut() {
+            Some(open) if span.start_us <= open.last.end_us || request == open.last_request + 1 => {
+                open.last_request = request;
+                open.first_end_us = open.first_end_us.min(span.end_us);
+                open.last.start_us = open.last.start_us.max(span.start_us);
+                open.last.end_us = open.last.end_us.max(span.end_us);
+                open.most_added_ms = open.most_added_ms.max(added_ms);
+            }
+            _ => slowdowns.push(Slowdown {
+                last_request: request,
+                first_end_us: span.end_us,
+                last: span,
+                most_added_ms: added_ms,
+            }),
+        }
     }
-    slowdowns
+    slowdowns.iter().map(Slowdown::length_ms).collect()
 }

@@ -5,6 +5,7 @@ use rand::RngExt;
 
 use super::permutation_test::{BLOCKS, block_of};
 use super::quantile::{self, quantile};
+use crate::analysis::policy::FALSE_PASSES;
 use crate::seed;
 
 const RESAMPLES: usize = 200;
@@ -80,7 +81,7 @@ pub fn ratio(baseline_ms: f64, candidate_ms: f64) -> f64 {
     candidate_ms.max(RESOLUTION_MS) / baseline_ms.max(RESOLUTION_MS)
 }
 
-/// The 95% interval of the candidate's quantile over the baseline's.
+/// The 90% interval of the candidate's quantile over the baseline's.
 pub fn ratio_interval(baseline: &Ranked, candidate: &Ranked, q: f64) -> Option<[f64; 2]> {
     let mut rng = seed::rng(1);
     let ratios = quantile::sorted((0..RESAMPLES).filter_map(|_| {
@@ -91,7 +92,10 @@ pub fn ratio_interval(baseline: &Ranked, candidate: &Ranked, q: f64) -> Option<[
             candidate.weighted_quantile(q, &weights)?,
         ))
     }));
-    Some([quantile(&ratios, 0.025)?, quantile(&ratios, 0.975)?])
+    Some([
+        quantile(&ratios, FALSE_PASSES)?,
+        quantile(&ratios, 1.0 - FALSE_PASSES)?,
+    ])
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ pub mod counted;
 pub mod difference;
 pub mod distribution;
 pub mod interval;
+pub mod per_run;
 pub mod permutation_test;
 pub mod quantile;
 pub mod repeated;

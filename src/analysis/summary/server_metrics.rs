@@ -263,7 +263,7 @@ fn littles_law(rows: &Samples, telemetry: &Telemetry) -> Option<Tally> {
     Some(Tally { server, client })
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ServerFigure {
     Preemptions,
     QueueTime,
@@ -282,7 +282,7 @@ pub struct ServerChange {
 }
 
 /// What the two sides' servers report differently.
-pub fn changes(baselines: &[&ServerMetrics], candidates: &[&ServerMetrics]) -> Vec<ServerChange> {
+pub fn changes(baselines: &[ServerMetrics], candidates: &[ServerMetrics]) -> Vec<ServerChange> {
     type Figure = (ServerFigure, fn(&ServerMetrics) -> Option<f64>, f64);
     // Each with the least difference that is worth a word, if it is also a fifth of the figure.
     let figures: [Figure; 7] = [
@@ -299,14 +299,7 @@ pub fn changes(baselines: &[&ServerMetrics], candidates: &[&ServerMetrics]) -> V
         ),
     ];
     let change = |(figure, value, least): Figure| {
-        let of = |side: &[&ServerMetrics]| {
-            mean(
-                &side
-                    .iter()
-                    .filter_map(|seen| value(seen))
-                    .collect::<Vec<_>>(),
-            )
-        };
+        let of = |side: &[ServerMetrics]| mean(&Vec::from_iter(side.iter().filter_map(value)));
         let before = of(baselines)?;
         let after = of(candidates)?;
         ((after - before).abs() >= least.max(0.2 * before)).then_some(ServerChange {

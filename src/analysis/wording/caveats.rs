@@ -528,9 +528,10 @@ impl Display for CaveatDetail {
                 .into(),
             Self::TakenAsDrift(cell) => format!(
                 "the candidate's runs were a little slower, as runs of one server can be, and a \
-                 queue magnifies that: {} has {}",
+                 queue magnifies that: as measured, {} has {} {}",
                 cell.class,
-                cell.describe()
+                cell.name(),
+                change(cell.measured_ratio.unwrap_or(1.0))
             ),
             Self::SettingDiffers(change) => format!("a setting differs: {change}"),
             Self::Overloaded { carried, times } => format!(
@@ -634,16 +635,17 @@ impl Display for CaveatDetail {
 fn unconfirmed(cell: &Cell) -> String {
     let message = match cell.bound {
         Some(bound) if cell.reason == Basis::NotRuledOut => format!(
-            "a loss of {:.0}% is not ruled out for {}: {}; {} may be up to {}",
+            "a loss of {:.0}% is not ruled out for {}: {}; it may be up to {}",
             material_loss(cell) * 100.0,
             cell.class,
             cell.describe(),
-            if cell.ratio > Some(bound.at_most) {
-                "without rare pauses and noise between runs it"
-            } else {
-                "it"
-            },
             change(bound.at_most)
+        ),
+        _ if cell.reason == Basis::Collapse => format!(
+            "{} may have got worse: {}, in its {}",
+            cell.class,
+            cell.reason,
+            cell.metric.label()
         ),
         _ => format!(
             "{} may have got worse, but it is not confirmed: {}",

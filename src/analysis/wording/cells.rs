@@ -113,12 +113,9 @@ impl fmt::Display for Basis {
             Self::FarOver => "enough requests, and over twice the other side",
             Self::MorePauses => "the server pauses more often",
             Self::McNemar => "confirmed by McNemar's test",
-            Self::McNemarOverPairs => "confirmed by McNemar's test over all pairs",
-            Self::MostPairs => "confirmed in most pairs, and the sides' runs do not overlap",
-            Self::EveryRun => {
-                "enough requests, and every run is far from every run of the other side"
-            }
-            Self::SameRequests => "the same requests are slower in every run",
+            Self::ScoreTest => "confirmed by a t-test over the runs",
+            Self::SlowKind => "one kind of request is far slower than the others",
+            Self::Collapse => "one of the candidate's runs was far slower for a long time",
             Self::SlowerRuns => "the candidate's runs are slower than noise between runs explains",
             Self::MoreSlowdowns => "requests are slowed more often than chance explains",
             Self::NotRuledOut => "too noisy to rule out a large loss",

@@ -3,9 +3,10 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::list::listed;
+use crate::analysis::policy::REAL_SHIFT;
 use crate::analysis::{
-    CaveatDetail, Diagnosis, Headline, Pattern, ServerChange, ServerFigure, SettingChange,
-    SloFigure, SloReason, Subset,
+    CaveatDetail, Diagnosis, Explanation, Headline, Metric, Pattern, ServerChange, ServerFigure,
+    SettingChange, SloFigure, SloReason, Split, Subset,
 };
 use crate::trace::Setting;
 use crate::units::{change, count, counted, latency, percent, quantity, span};
@@ -149,9 +150,59 @@ impl Display for Subset {
     }
 }
 
-impl Display for Diagnosis {
+/// What some requests lose: `wait 800 ms longer for their first token`.
+fn lose(metric: Metric, added_ms: f64) -> String {
+    let time = latency(added_ms);
+    match metric {
+        Metric::Ttft => format!("wait {time} longer for their first token"),
+        Metric::Tpot | Metric::Itl => format!("take {time} longer for each token"),
+        Metric::Stall => format!("pause {time} longer"),
+        Metric::E2e | Metric::Task | Metric::Capacity => format!("take {time} longer"),
+        Metric::ErrorRate => "fail".into(),
+    }
+}
+
+impl Split {
+    /// `requests with tools`
+    pub fn requests(&self) -> String {
+        let with = if self.has_it { "with" } else { "without" };
+        format!("requests {with} {}", self.in_detail)
+    }
+
+    fn describe(&self, class: &str, metric: Metric) -> String {
+        let others = if metric == Metric::ErrorRate {
+            "most others do not".into()
+        } else if self.outside.ratio < REAL_SHIFT || self.outside.added_ms <= metric.floor_ms() {
+            "the others are unchanged".into()
+        } else {
+            format!("the others {}", lose(metric, self.outside.added_ms))
+        };
+        format!(
+            "{}, {} of {class}, {}; {others}",
+            self.requests(),
+            percent(self.share_of_class),
+            lose(metric, self.inside.added_ms)
+        )
+    }
+}
+
+impl Explanation {
+    /// How many requests are hurt, and by how much.
+    pub fn who_is_hurt(&self) -> Option<String> {
+        let hurt = self.hurt.as_ref()?;
+        Some(format!(
+            "{} of {} ({} of all requests) {}",
+            percent(hurt.share_of_class),
+            self.class,
+            percent(hurt.share_of_traffic),
+            lose(self.metric, hurt.loss.added_ms)
+        ))
+    }
+}
+
+impl Display for Pattern {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let pattern = match &self.pattern {
+        let pattern = match self {
             Pattern::Errors(failures) => format!("requests fail: {failures}"),
             Pattern::LostCacheHits { before, after } => format!(
                 "looks like lost cache hits: {} of prompt tokens were cached, now {}",
@@ -192,9 +243,28 @@ impl Display for Diagnosis {
                                          are unchanged, and the rest pause longer"
                 .into(),
             Pattern::LessCapacity => "the loss shows only when the server is full".into(),
+            Pattern::LaterStart => "the time is lost before the first token".into(),
             Pattern::Unclear => "no single cause stands out".into(),
         };
-        out.write_str(&pattern)?;
+        out.write_str(&pattern)
+    }
+}
+
+impl Display for Diagnosis {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        match (&self.split, &self.pattern) {
+            (None, pattern) => pattern.fmt(out)?,
+            (Some(split), Pattern::Unclear | Pattern::LaterStart) => {
+                out.write_str(&split.describe(&self.class, self.metric))?;
+            }
+            (Some(split), pattern) => {
+                write!(
+                    out,
+                    "{}; {pattern}",
+                    split.describe(&self.class, self.metric)
+                )?;
+            }
+        }
         if let Some((prompts, share)) = self.mostly_in {
             write!(
                 out,

@@ -69,7 +69,7 @@ fn add_comparison(document: &mut Document, report: &Report) {
     );
     document.add_only(ON_THE_PAGE, Block::Note(note));
     document.add(Block::Details {
-        summary: "Every figure, with its 95% interval",
+        summary: "Every figure, with its 90% interval",
         blocks: vec![Block::Table(sections::all_cells(report))],
     });
     document.add_section(

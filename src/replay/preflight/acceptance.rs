@@ -140,7 +140,7 @@ impl AcceptanceProber<'_> {
             .collect();
         let natural = self.count(&asked, &self.unforced(NATURAL_CAP)).await;
         found.loop_percent = loop_percent(&natural.replies);
-        found.probe = self.compare_with_made_up_words(&natural).await;
+        found.probe = self.compare_with_made_up_words(&asked, &natural).await;
         if found.probe.is_some_and(|probe| probe.is_certain) {
             // A gateway may join or split chunks, in front of this server or in production.
             let best = natural
@@ -171,7 +171,11 @@ impl AcceptanceProber<'_> {
     }
 
     /// `None` if nothing shows that the server speculates.
-    async fn compare_with_made_up_words(&self, natural: &Answers) -> Option<AcceptanceProbe> {
+    async fn compare_with_made_up_words(
+        &self,
+        asked: &[Vec<Message>],
+        natural: &Answers,
+    ) -> Option<AcceptanceProbe> {
         let role = if self.template.api.has_messages() {
             Part::User
         } else {
@@ -185,15 +189,27 @@ impl AcceptanceProber<'_> {
             ..self.unforced(SHORT_CAP)
         };
         let made_up = self.count(&prompts, &forced).await;
-        // A server may also just send its tokens in batches, whose size does not depend on the
-        // text.
-        let is_certain = natural.have_counted_drafts()
-            || made_up.tokens() > 0
-                && clearly_differ(natural.tokens_per_step(), made_up.tokens_per_step());
-        if natural.tokens() == 0 || !is_certain && natural.tokens_per_step() < LEAST_GAIN {
+        let has_counts = natural.have_counted_drafts();
+        let differs = |natural, made_up: &Answers| {
+            made_up.tokens() > 0 && clearly_differ(natural, made_up.tokens_per_step())
+        };
+        let seems_to_draft = has_counts || differs(natural.tokens_per_step(), &made_up);
+        if natural.tokens() == 0 || !seems_to_draft && natural.tokens_per_step() < LEAST_GAIN {
             return None;
         }
         let again = self.count(&prompts, &forced).await;
+        // A server may also just send its tokens in batches, whose size does not depend on the
+        // text. A busy one joins chunks now and then, so chunks must show the difference twice.
+        let mut is_certain = has_counts;
+        if seems_to_draft && !has_counts {
+            let repeated = self.count(asked, &self.unforced(NATURAL_CAP)).await;
+            let least = natural.tokens_per_step().min(repeated.tokens_per_step());
+            let is_less = again.tokens_per_step() < made_up.tokens_per_step();
+            is_certain = differs(least, if is_less { &again } else { &made_up });
+            if !is_certain && least < LEAST_GAIN {
+                return None;
+            }
+        }
         let steps_at = |answers: &Answers| {
             (f64::from(natural.tokens()) / answers.tokens_per_step()).round() as u32
         };

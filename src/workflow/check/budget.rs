@@ -181,12 +181,7 @@ impl<'a> WithinBudget<'a> {
                 accepted: criteria.accepted.clone(),
                 ..Criteria::default()
             };
-            self.evidence = Some(analysis::compare_runs(
-                other_runs,
-                &[run],
-                &without_slos,
-                1.0,
-            )?);
+            self.evidence = Some(analysis::compare_runs(other_runs, &[run], &without_slos)?);
         }
         runs.hang = Some((side, hang));
         Ok(())
@@ -283,12 +278,11 @@ impl Policy for WithinBudget<'_> {
             return Ok(());
         }
         self.last_latency_pair = took;
-        let share = analysis::alarm_share(runs.latency.baseline.len());
+
         self.evidence = Some(analysis::compare_runs(
             &runs.latency.baseline,
             &runs.latency.candidate,
             criteria,
-            share,
         )?);
         Ok(())
     }

@@ -105,11 +105,6 @@ impl Policy for Repeats {
     }
 
     fn evidence(self, runs: Runs, criteria: &Criteria) -> Result<Evidence> {
-        analysis::compare_runs(
-            &runs.latency.baseline,
-            &runs.latency.candidate,
-            criteria,
-            1.0,
-        )
+        analysis::compare_runs(&runs.latency.baseline, &runs.latency.candidate, criteria)
     }
 }

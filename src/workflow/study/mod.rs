@@ -1,6 +1,8 @@
 //! How often the verdict is right, on the simulated server in virtual time. `docs/performance.md`
 //! holds the table that `cargo test --lib whole_study -- --ignored --nocapture` prints.
 
+mod noisy_server;
+
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -29,6 +31,8 @@ enum Setup {
     Light { stalls: bool },
     /// Its slots fill up for five seconds of every twenty.
     Queueing { stalls: bool },
+    /// The second simulator, with a stall of up to 1.5 s every 200 s.
+    Noisy { rate: f64, slots: usize },
 }
 
 /// Six requests a second, and 22 in the bursts.
@@ -49,6 +53,9 @@ fn traffic(
     }: Scenario,
     seed: u64,
 ) -> Vec<Row> {
+    if let Setup::Noisy { rate, .. } = setup {
+        return noisy_server::traffic(requests, rate, seed);
+    }
     let lengths = Lengths::log_normal;
     let classes = vec![
         ClassSpec::new("chat", 6.0, lengths(200, 0.8), lengths(120, 0.7)),
@@ -86,6 +93,10 @@ struct Scenario {
     drift: f64,
     setup: Setup,
     requests: usize,
+    /// If so, each pair has other requests.
+    has_fresh_parts: bool,
+    /// The baseline's runs, if it has not as many as the candidate.
+    baseline_runs: Option<u64>,
 }
 
 const IDENTICAL: Scenario = Scenario {
@@ -96,6 +107,8 @@ const IDENTICAL: Scenario = Scenario {
     drift: 0.0,
     setup: Setup::Long,
     requests: REQUESTS,
+    has_fresh_parts: false,
+    baseline_runs: None,
 };
 const DRIFTING: Scenario = Scenario {
     name: "identical, 3% drift between runs",
@@ -257,45 +270,53 @@ fn send_late(rows: &mut Vec<Row>) {
 }
 
 fn trial(scenario: Scenario, pairs: u64, number: u64) -> Report {
-    let trace = traffic(scenario, number);
+    let parts = if scenario.has_fresh_parts { pairs } else { 1 };
+    let part = |part: u64| {
+        let mut rows = traffic(scenario, number + (part << 32));
+        rows.iter_mut().for_each(|row| row.id ^= part << 56);
+        rows
+    };
+    let traces: Vec<_> = (0..parts).map(part).collect();
     let run = |is_candidate: bool, repeat: u64| {
         let seed = seed::mix(number, repeat * 2 + u64::from(is_candidate));
         let drift: f64 = StandardNormal.sample(&mut seed::rng(!seed));
         let stall = match scenario.setup {
-            Setup::Long => Some(STALL),
+            Setup::Long | Setup::Noisy { .. } => Some(STALL),
             Setup::Light { stalls } | Setup::Queueing { stalls } => {
                 stalls.then(|| STALL.mul_f64(1.0 + 4.0 * seed::fraction(seed)))
             }
         };
+        let (slots, stall_every) = match scenario.setup {
+            Setup::Long | Setup::Light { .. } => (64, STALL_EVERY),
+            Setup::Queueing { .. } => (24, STALL_EVERY),
+            Setup::Noisy { slots, .. } => (slots, 2 * STALL_EVERY),
+        };
         let faults = Faults {
-            stalls: stall.map(|length| (STALL_EVERY, length)),
+            stalls: stall.map(|length| (stall_every, length)),
             ..Faults::default()
         };
         let mut server = Settings {
             seed,
             speed: (scenario.drift * drift).exp(),
-            slots: if matches!(scenario.setup, Setup::Queueing { .. }) {
-                24
-            } else {
-                64
-            },
+            slots,
             faults,
             ..Settings::default()
         };
         if is_candidate {
             (scenario.fault)(&mut server, seed);
         }
-        let mut rows = virtual_time::replay(&trace, server);
+        let mut rows = match (scenario.setup, &traces[(repeat % parts) as usize]) {
+            (Setup::Noisy { .. }, trace) => noisy_server::replay(trace, &server),
+            (_, trace) => virtual_time::replay(trace, server),
+        };
         if is_candidate || scenario.both {
             (scenario.edit)(&mut rows);
         }
         Measured::of(&Table::new(rows, Manifest::default()))
     };
-    let [baselines, candidates] = [false, true].map(|is_candidate| {
-        (0..pairs)
-            .map(|repeat| run(is_candidate, repeat))
-            .collect::<Vec<_>>()
-    });
+    let baseline_runs = scenario.baseline_runs.unwrap_or(pairs);
+    let baselines = Vec::from_iter((0..baseline_runs).map(|repeat| run(false, repeat)));
+    let candidates = Vec::from_iter((0..pairs).map(|repeat| run(true, repeat)));
     analysis::diff(&baselines, &candidates, &Criteria::default()).unwrap()
 }
 
@@ -338,6 +359,12 @@ fn trials() -> std::ops::Range<u64> {
     first..first + setting("STUDY_TRIALS", 200)
 }
 
+/// `STUDY_ONLY` is a regular expression that picks rows.
+fn is_wanted(row: &str) -> bool {
+    let pattern = std::env::var("STUDY_ONLY").unwrap_or_default();
+    regex::Regex::new(&pattern).unwrap().is_match(row)
+}
+
 fn percents(counts: [u64; 3]) -> [f64; 3] {
     counts.map(|count| (count as f64 * 1000.0 / counts.iter().sum::<u64>() as f64).round() / 10.0)
 }
@@ -362,9 +389,7 @@ fn whole_study_of_hard_servers() {
         // It is within the tolerance but close to it, so it must mostly not fail.
         (SLIGHTLY_SLOWER, 600, [35.0..=100.0, 0.0..=35.0]),
     ]);
-    rows.retain(|(scenario, ..)| {
-        std::env::var("STUDY_ONLY").map_or(true, |part| scenario.name.contains(&part))
-    });
+    rows.retain(|(scenario, ..)| is_wanted(scenario.name));
     println!(
         "| pass / fail, in % | requests | light | with stalls | queueing | with stalls \
          |\n|---|--:|--:|--:|--:|--:|"
@@ -388,6 +413,84 @@ fn whole_study_of_hard_servers() {
         );
     }
     assert!(broken.is_empty(), "out of bounds: {broken:?}");
+}
+
+/// The rules were tuned on the first of these alone.
+const BOTH_SIMULATORS: [Setup; 4] = [
+    Setup::Noisy {
+        rate: 6.0,
+        slots: 48,
+    },
+    Setup::Noisy {
+        rate: 5.0,
+        slots: 40,
+    },
+    SETUPS[1],
+    SETUPS[3],
+];
+
+#[test]
+#[ignore = "takes about ten minutes; prints a table of docs/performance.md"]
+fn whole_study_of_many_pairs() {
+    let against = |runs, scenario| Scenario {
+        baseline_runs: Some(runs),
+        ..scenario
+    };
+    let fresh = |scenario| Scenario {
+        has_fresh_parts: true,
+        ..scenario
+    };
+    let mut rows = vec![(IDENTICAL, 3, 3000)];
+    for scenario in [IDENTICAL, DECODE_15] {
+        rows.extend([3, 6, 12, 20].map(|pairs| (scenario, pairs, 750)));
+        rows.extend([
+            (against(3, scenario), 12, 750),
+            (against(12, scenario), 3, 750),
+        ]);
+        rows.push((fresh(scenario), 12, 150));
+    }
+    for scenario in [PREFILL, STALLS] {
+        rows.extend([
+            (scenario, 3, 750),
+            (scenario, 12, 750),
+            (fresh(scenario), 12, 150),
+        ]);
+    }
+    println!(
+        "| pass / fail, in % | runs | requests | noisy | noisy, 40 slots | light | queueing \
+         |\n|---|--:|--:|--:|--:|--:|--:|"
+    );
+    for (scenario, pairs, requests) in rows {
+        let baseline_runs = scenario.baseline_runs.unwrap_or(pairs);
+        let fresh = if scenario.has_fresh_parts {
+            ", fresh"
+        } else {
+            ""
+        };
+        let row = format!(
+            "{} | {baseline_runs} and {pairs} | {requests}{fresh}",
+            scenario.name
+        );
+        if !is_wanted(&row) {
+            continue;
+        }
+        let entries = BOTH_SIMULATORS.map(|setup| {
+            let [passed, failed, _] =
+                percents(tally(scenario.on(setup, requests), pairs, trials()));
+            format!("{passed} / {failed}")
+        });
+        println!("| {row} | {} |", entries.join(" | "));
+    }
+}
+
+#[test]
+fn on_the_noisy_server_twelve_pairs_pass_a_twin_and_fail_slower_servers() {
+    let verdicts = |scenario: Scenario| tally(scenario.on(BOTH_SIMULATORS[0], 750), 12, 0..10);
+    let [passed, failed, _] = verdicts(IDENTICAL);
+    assert!(passed >= 8 && failed == 0, "{passed} {failed}");
+    for scenario in [DECODE_15, PREFILL, STALLS] {
+        assert_eq!(verdicts(scenario), [0, 10, 0], "{}", scenario.name);
+    }
 }
 
 #[test]
