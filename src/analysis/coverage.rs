@@ -34,11 +34,17 @@ pub struct Coverage {
     pub trace_s: f64,
     /// The requests per second in the trace's busiest minute.
     pub trace_peak_rate: f64,
-    /// The number of requests in each latency run, including those in `added`.
+    /// The number of different parts of the trace that the pairs sent.
+    pub parts: usize,
+    /// The mean number of requests in a latency run, including those in `added`.
     pub requests: usize,
+    /// The requests of all parts, each counted once.
+    pub distinct_requests: usize,
+    /// The file in the check's folder that has those parts.
+    pub slice: Option<String>,
     pub stretches: Vec<Stretch>,
-    /// For each rare class, how many requests were added from outside the stretches so that it has
-    /// enough to be judged.
+    /// For each class, how many requests a run has from outside its stretches, so that the class can
+    /// be judged and has each of its kinds of request.
     pub added: BTreeMap<Name, usize>,
     /// The classes of which nothing was sent, because only so many requests may be added. Each has
     /// its number of requests in the trace.

@@ -14,9 +14,16 @@ pub struct Criteria {
     pub slos: Vec<Slo>,
     /// The kinds of caveat that the user overrules.
     pub accepted: Vec<CaveatKind>,
+    /// The other candidates that are compared with the same baseline, and share its false alarms.
+    pub rivals: usize,
 }
 
 impl Criteria {
+    /// One candidate's share of each false-alarm rate (Bonferroni).
+    pub fn alarm_share(&self) -> f64 {
+        1.0 / (self.rivals + 1) as f64
+    }
+
     /// The same criteria with only the SLOs that `keeps` picks.
     pub fn with_slos(&self, keeps: impl Fn(&Slo) -> bool) -> Self {
         Self {

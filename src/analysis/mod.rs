@@ -3,6 +3,7 @@
 
 pub use summary::profile::{LengthBucket, Window};
 
+pub mod bisect;
 pub mod capacity;
 mod caveat;
 mod caveat_detail;
@@ -17,12 +18,14 @@ mod evidence;
 mod failures;
 #[cfg(test)]
 mod habit_tests;
+mod loss_test;
 #[cfg(test)]
 mod loss_tests;
 mod losses;
 mod metric;
 mod policy;
 mod prediction;
+mod ranking;
 mod report;
 mod sample;
 mod samples;
@@ -58,10 +61,13 @@ pub use criteria::Criteria;
 pub use decide::{Answer, Failure, Qualified, decide};
 pub use evidence::{Evidence, report};
 pub use failures::Failures;
+pub use loss_test::LossTest;
 pub use losses::{Claim, LossTally};
 pub use metric::Metric;
 
+pub use compare::pair_table::PairTable;
 pub use prediction::{likely_slos, predicted_evidence};
+pub use ranking::{Candidate, Ranking, RankingHeadline};
 pub use report::{Headline, Prediction, Report};
 pub use samples::{Measured, SamplesBuilder};
 pub use slo::{Slo, SloFigure, SloReason, SloResult, SloStatus};

@@ -50,6 +50,12 @@ pub struct Samples {
     pub last_output_us: i64,
 }
 
+impl Clone for Samples {
+    fn clone(&self) -> Self {
+        self.with_steps(|_| None)
+    }
+}
+
 impl Samples {
     pub fn len(&self) -> usize {
         self.stored.len()

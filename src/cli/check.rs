@@ -10,12 +10,13 @@ use super::load::{PaceArgs, ReplicaArgs, SendArgs, TrafficArgs};
 use super::outputs::{Resume, VerdictArgs};
 use super::server_file::ServerDescription;
 use super::target::{ServerArgs, parse_label};
-use crate::analysis::{BySide, Side};
+use crate::analysis::Side;
 use crate::error::{Error, Result};
 use crate::import::ReadOptions;
 use crate::store::s3::is_remote;
 use crate::trace::filter::Filter;
-use crate::units::{parse_positive_duration, parse_share};
+use crate::units::{counted, parse_positive_duration, parse_share};
+use crate::workflow::check::Order;
 use crate::workflow::check::budget::LEAST_BUDGET;
 use crate::workflow::command::ServerSetup;
 use crate::workflow::command::check::{CheckCommand, Length};
@@ -37,14 +38,18 @@ pub struct Args {
     /// The baseline's URL, its name in --config, or stored runs of this trace on it
     #[arg(long, value_name = "URL|NAME|RUN", num_args = 1.., required_unless_present = "dry_run")]
     baseline: Vec<String>,
-    /// The candidate's URL, or its name in --config
+    /// The candidate's URL, or its name in --config; repeat it to rank several
     #[arg(long, value_name = "URL|NAME", required_unless_present = "dry_run")]
-    candidate: Option<String>,
+    candidate: Vec<String>,
+    /// Take the candidates as builds in order, and check only those that it takes to find the first
+    /// bad one
+    #[arg(long)]
+    bisect: bool,
     /// A new folder for the runs and for the report in every format
     #[arg(long, value_name = "DIR", required_unless_present = "dry_run")]
     out: Option<PathBuf>,
-    /// End within this time, whatever the trace's length: send its peak, a typical stretch and
-    /// enough of each class, stop once the answer is certain, and compare capacity too
+    /// End within this time, whatever the trace's length: send short parts of it, each with a peak
+    /// and every kind of request, stop once the answer is certain, and compare capacity too
     #[arg(
         long,
         value_name = "DURATION",
@@ -151,21 +156,21 @@ struct HostArgs {
     /// A shell command that starts the baseline; it may keep running
     #[arg(long, value_name = "COMMAND")]
     baseline_start: Option<String>,
-    /// A shell command that starts the candidate; it may keep running
+    /// A shell command that starts the candidate; it may keep running; give one for each candidate
     #[arg(long, value_name = "COMMAND")]
-    candidate_start: Option<String>,
+    candidate_start: Vec<String>,
     /// A shell command that stops it; whatever the start command left running then gets SIGTERM
     #[arg(long, value_name = "COMMAND")]
     baseline_stop: Option<String>,
-    /// As --baseline-stop
+    /// As --baseline-stop; give one for all candidates, or one for each
     #[arg(long, value_name = "COMMAND")]
-    candidate_stop: Option<String>,
+    candidate_stop: Vec<String>,
     /// A shell command that succeeds once it is ready, if a list of models does not show that
     #[arg(long, value_name = "COMMAND")]
     baseline_ready: Option<String>,
-    /// As --baseline-ready
+    /// As --baseline-ready; give one for all candidates, or one for each
     #[arg(long, value_name = "COMMAND")]
-    candidate_ready: Option<String>,
+    candidate_ready: Vec<String>,
     /// Give up on a server that is not ready after this long [default: 10m]
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
     ready_timeout: Option<Duration>,
@@ -183,21 +188,46 @@ fn parse_budget(text: &str) -> Result<Duration, String> {
 }
 
 impl HostArgs {
-    /// Lays the flags of one side over the commands that its table in `--config` gave.
-    fn overriding(&self, side: Side, from_file: Option<Host>) -> Result<Option<Host>> {
+    fn refuse_odd_counts(&self, candidates: usize) -> Result<()> {
+        let flags = [
+            ("start", &self.candidate_start, candidates),
+            ("stop", &self.candidate_stop, 1),
+            ("ready", &self.candidate_ready, 1),
+        ];
+        for (flag, commands, also_allowed) in flags {
+            if ![0, also_allowed, candidates.max(1)].contains(&commands.len()) {
+                return Err(Error::input(format!(
+                    "--candidate-{flag}: there are {} for {}. Give one for each, in their order",
+                    counted(commands.len(), "command"),
+                    counted(candidates, "candidate")
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Lays the flags of one side over the commands that its table in `--config` gave. `index` says
+    /// which candidate is meant.
+    fn overriding(
+        &self,
+        side: Side,
+        index: usize,
+        from_file: Option<Host>,
+    ) -> Result<Option<Host>> {
+        let own = |commands: &[String]| commands.get(index).or(commands.first()).cloned();
         let (start, stop, ready) = match side {
             Side::Baseline => (
-                &self.baseline_start,
-                &self.baseline_stop,
-                &self.baseline_ready,
+                self.baseline_start.clone(),
+                self.baseline_stop.clone(),
+                self.baseline_ready.clone(),
             ),
             Side::Candidate => (
-                &self.candidate_start,
-                &self.candidate_stop,
-                &self.candidate_ready,
+                own(&self.candidate_start),
+                own(&self.candidate_stop),
+                own(&self.candidate_ready),
             ),
         };
-        let mut host = match (start.clone(), from_file) {
+        let mut host = match (start, from_file) {
             (None, Some(host)) => host,
             (Some(start), Some(host)) => Host {
                 name_prefix: format!("--{side}-"),
@@ -220,8 +250,8 @@ impl HostArgs {
             }
             (None, None) => return Ok(None),
         };
-        host.stop = stop.clone().or(host.stop);
-        host.ready = ready.clone().or(host.ready);
+        host.stop = stop.or(host.stop);
+        host.ready = ready.or(host.ready);
         host.timeout = self.ready_timeout.unwrap_or(host.timeout);
         Ok(Some(host))
     }
@@ -257,21 +287,45 @@ impl Args {
     fn setup(
         &self,
         side: Side,
-        address: Option<&str>,
+        index: usize,
+        address: &str,
         config: &Config,
-    ) -> Result<Option<ServerSetup>> {
-        let Some(address) = address else {
-            return Ok(None);
-        };
+    ) -> Result<ServerSetup> {
         let mut setup = self.server.setup(
             &format!("--{side}"),
             address,
             self.description(side),
-            &self.sending,
+            Some(&self.sending),
             config,
         )?;
-        setup.host = self.hosts.overriding(side, setup.host)?;
-        Ok(Some(setup))
+        setup.host = self.hosts.overriding(side, index, setup.host)?;
+        Ok(setup)
+    }
+
+    /// Each candidate with its name. Builds that take turns at one address are also numbered.
+    fn candidates(&self, config: &Config) -> Result<Vec<(String, ServerSetup)>> {
+        self.hosts.refuse_odd_counts(self.candidate.len())?;
+        let mut candidates = Vec::new();
+        for (index, address) in self.candidate.iter().enumerate() {
+            let setup = self.setup(Side::Candidate, index, address, config)?;
+            // A URL as it was typed may hold a credential.
+            let mut name = if config.servers.contains_key(address) {
+                address.clone()
+            } else {
+                setup.target.connection.url.to_string()
+            };
+            if self
+                .candidate
+                .iter()
+                .filter(|other| *other == address)
+                .count()
+                > 1
+            {
+                name += &format!(" ({})", index + 1);
+            }
+            candidates.push((name, setup));
+        }
+        Ok(candidates)
     }
 
     /// The baseline's URL or its name in `config`, or `None` if the baseline is stored runs.
@@ -305,21 +359,24 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
     let config = args.comparison.read()?;
     args.server.refuse_unused(given, &config)?;
     super::load::refuse_queue_limit_in_a_closed_loop(given)?;
-    let servers = BySide {
-        baseline: args.setup(Side::Baseline, args.baseline_address(&config)?, &config)?,
-        candidate: args.setup(Side::Candidate, args.candidate.as_deref(), &config)?,
+    let baseline = match args.baseline_address(&config)? {
+        Some(address) => Some(args.setup(Side::Baseline, 0, address, &config)?),
+        None => None,
     };
+    let candidates = args.candidates(&config)?;
+    if candidates.len() < 2 {
+        given.refuse(&["bisect"], "with one candidate")?;
+    }
     let mut stored_baselines = Vec::new();
-    if servers.baseline.is_none() && !args.baseline.is_empty() {
+    if baseline.is_none() && !args.baseline.is_empty() {
         given.refuse_prefix("baseline-", "where the baseline is stored runs")?;
         given.refuse(&["allow-overload"], "where the baseline is stored runs")?;
         stored_baselines.extend(args.baseline.iter().map(PathBuf::from));
     }
-    if [&servers.baseline, &servers.candidate]
-        .into_iter()
-        .flatten()
-        .all(|server| server.host.is_none())
-    {
+    let mut servers = baseline
+        .iter()
+        .chain(candidates.iter().map(|(_, setup)| setup));
+    if servers.all(|server| server.host.is_none()) {
         given.refuse(&["ready-timeout"], "without a start command")?;
     }
 
@@ -336,7 +393,13 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
     });
     let command = CheckCommand {
         traffic,
-        servers,
+        baseline,
+        candidates,
+        order: if args.bisect {
+            Order::Bisect
+        } else {
+            Order::InRounds
+        },
         stored_baselines,
         // --where selects from the trace. A stored baseline has only the requests that were
         // selected then.

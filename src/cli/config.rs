@@ -58,7 +58,7 @@ impl Config {
         let criteria = Criteria {
             slos: slos.collect::<Result<_, _>>()?,
             tolerances: tolerances.collect::<Result<_, _>>()?,
-            accepted: Vec::new(),
+            ..Criteria::default()
         };
         let classes = Classes(rules.collect::<Result<_, _>>()?);
         let mut servers = BTreeMap::new();

@@ -8,6 +8,7 @@ use clap::parser::ValueSource;
 
 use crate::error::{Error, Result};
 use crate::seed;
+use crate::units::{parse_duration, parse_ratio};
 
 /// The flags that may differ when a command is resumed. `--config` and `--prompts` are compared by
 /// their content, and the questions of `--quality` are asked anew.
@@ -59,6 +60,18 @@ struct GivenFlag {
     is_safe_to_store: bool,
 }
 
+/// One spelling for a number or a duration that has several, such as `2` and `2.0`.
+fn plain_spelling(value: &OsStr, kind: &str) -> String {
+    let text = value.to_string_lossy();
+    let respelled = match kind {
+        "DURATION" => parse_duration(&text).ok().map(|time| format!("{time:?}")),
+        "SHARE" => parse_ratio(&text).ok().map(|share| share.to_string()),
+        "C" | "N" | "R" | "X" => text.parse::<f64>().ok().map(|number| number.to_string()),
+        _ => None,
+    };
+    respelled.unwrap_or(text.into())
+}
+
 pub struct GivenFlags(Vec<GivenFlag>);
 
 impl GivenFlags {
@@ -70,13 +83,21 @@ impl GivenFlags {
             if matches.value_source(id) != Some(ValueSource::CommandLine) {
                 continue;
             }
-            let values: Vec<&OsStr> = matches.get_raw(id).into_iter().flatten().collect();
             let kinds = arg.get_value_names().unwrap_or_default();
+            let plain =
+                |value: &OsStr| plain_spelling(value, kinds.first().map_or("", |kind| kind));
+            let values: Vec<String> = matches
+                .get_raw(id)
+                .into_iter()
+                .flatten()
+                .map(plain)
+                .collect();
+            let defaults = arg.get_default_values().iter().map(|value| plain(value));
             flags.push(GivenFlag {
                 name: name.into(),
                 heading: arg.get_help_heading().map(String::from),
-                value: values.join(OsStr::new(" ")).to_string_lossy().into(),
-                is_default: arg.get_default_values().iter().eq(&values),
+                value: values.join(" "),
+                is_default: defaults.eq(values),
                 is_safe_to_store: !arg.get_action().takes_values()
                     || kinds
                         .iter()

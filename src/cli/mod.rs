@@ -24,6 +24,7 @@ mod report;
 mod server_file;
 mod shape;
 mod short_help;
+mod shrink;
 mod sim;
 mod sweep;
 mod synth;
@@ -69,6 +70,7 @@ enum Command {
     Report(report::Args),
     Diff(diff::Args),
     Check(Box<check::Args>),
+    Shrink(Box<shrink::Args>),
     Trend(trend::Args),
     Plan(Box<plan::Args>),
     Fit(fit::Args),
@@ -173,6 +175,7 @@ fn dispatch(chosen: Command, matches: &ArgMatches) -> Result<Exit> {
         Command::Record(args) => block_on(record::run(*args, &given)),
         Command::Replay(args) => block_on(replay::run(*args, &given)),
         Command::Check(args) => block_on(check::run(*args, &given)),
+        Command::Shrink(args) => block_on(shrink::run(*args, &given)),
         Command::Sweep(args) => block_on(sweep::run(*args, &given)),
         Command::Plan(args) => block_on(plan::run(*args, &given)),
         Command::Fit(args) => fit::run(&args),

@@ -30,7 +30,7 @@ impl Force {
 #[derive(clap::Args, Clone, Copy, Default)]
 pub struct Resume {
     /// Keep the finished runs in --out, make the rest, and write the reports anew; the trace, the
-    /// servers and the other flags must be the same
+    /// servers and the flags must be the same, but a check takes more --repeats and other criteria
     #[arg(long, conflicts_with = "force")]
     resume: bool,
 }

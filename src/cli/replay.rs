@@ -98,7 +98,7 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
             "--target",
             address,
             ServerDescription::default(),
-            &args.sending,
+            Some(&args.sending),
             &config,
         )
     };

@@ -2,7 +2,11 @@
 
 /// The flags that `-h` shows for each command with many flags: those that a first use needs. There
 /// are at most 16, counting `-h` itself.
-const MAIN_FLAGS: [(&str, &str); 12] = [
+const MAIN_FLAGS: [(&str, &str); 13] = [
+    (
+        "shrink",
+        "baseline candidate out budget config force model api-key-env",
+    ),
     (
         "record",
         "listen upstream out admin classes hash-key-file sample inject-usage retain-for \

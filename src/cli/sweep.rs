@@ -145,7 +145,7 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
             "--target",
             &args.target,
             ServerDescription::default(),
-            &args.sending,
+            Some(&args.sending),
             &config,
         )?,
         search,

@@ -159,7 +159,7 @@ impl ServerArgs {
         flag: &str,
         address: &str,
         side: ServerDescription,
-        sending: &SendArgs,
+        sending: Option<&SendArgs>,
         config: &Config,
     ) -> Result<ServerSetup> {
         let (url, from_file) = match config.servers.get(address) {
@@ -179,7 +179,9 @@ impl ServerArgs {
             .overridden_by(side);
         Ok(ServerSetup {
             target: self.target(flag, url, &server)?,
-            options: sending.run_options(server.labels),
+            options: sending
+                .map(|sending| sending.run_options(server.labels))
+                .unwrap_or_default(),
             host: server.host,
         })
     }

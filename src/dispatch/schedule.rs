@@ -187,7 +187,7 @@ impl Schedule {
 
     /// A schedule of only the rows that some entries send, so that a large trace can be let go. The
     /// entries get the rows' new numbers, and the schedule has no entries yet.
-    pub fn with_only_rows_of<const N: usize>(&self, mut lists: [&mut Vec<Entry>; N]) -> Self {
+    pub fn with_only_rows_of(&self, mut lists: Vec<&mut Vec<Entry>>) -> Self {
         let kept: BTreeSet<usize> = lists
             .iter()
             .flat_map(|list| list.iter().map(|entry| entry.row))

@@ -227,9 +227,9 @@ pub fn answer_lines(sweep: &Sweep) -> Vec<(&'static str, String)> {
 }
 
 pub const CONFIGURATIONS_NOTE: &str = "* is the cheapest. The replicas include spares, and the \
-     costs are of them all, over the trace's work. The other figures are of one replica under the \
-     most load that it passed, and the latencies are its slowest class's. Costs are in the \
-     currency of --hourly-cost.";
+     costs are of them all, over the trace's work. The latencies are the slowest class's, at \
+     the highest load that every sweep passed. The other figures are of one replica under the most \
+     load that it passed. Costs are in the currency of --hourly-cost.";
 pub const STEPS_NOTE: &str = "Goodput: the requests a second that met every SLO.";
 
 pub fn configurations(choice: &Choice) -> Grid {
@@ -247,11 +247,11 @@ pub fn configurations(choice: &Choice) -> Grid {
             Entry::or_dash(sizing.and_then(|sizing| sizing.hourly_cost), money),
             Entry::or_dash(configuration.cost.cost_per_1000, money),
             Entry::or_dash(
-                configuration.slowest_p95_ms.get(&Metric::Ttft).copied(),
+                configuration.equal_load_p95_ms.get(&Metric::Ttft).copied(),
                 latency,
             ),
             Entry::or_dash(
-                configuration.slowest_p95_ms.get(&Metric::Tpot).copied(),
+                configuration.equal_load_p95_ms.get(&Metric::Tpot).copied(),
                 latency,
             ),
             configuration

@@ -29,7 +29,15 @@ pub fn selection(coverage: &Coverage) -> Vec<(&'static str, String)> {
             span(stretch.from_s)
         )
     };
-    let mut covered: Vec<String> = coverage.stretches.iter().map(stretch).collect();
+    let mut covered: Vec<String> = match &coverage.stretches[..] {
+        [peak, typical, _, ..] => vec![format!(
+            "one of {} parts, each with a peak ({}) and a typical stretch ({})",
+            coverage.parts,
+            span(peak.seconds),
+            span(typical.seconds)
+        )],
+        stretches => stretches.iter().map(stretch).collect(),
+    };
     if !coverage.added.is_empty() {
         covered.push(format!("and from elsewhere {}", by_class(&coverage.added)));
     }
@@ -44,7 +52,7 @@ pub fn selection(coverage: &Coverage) -> Vec<(&'static str, String)> {
             counted(coverage.cache_warming_requests, "request")
         );
     }
-    let rest = coverage.trace_requests - coverage.requests;
+    let rest = coverage.trace_requests - coverage.distinct_requests;
     let left_out = [
         (rest > 0).then(|| {
             format!(

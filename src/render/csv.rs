@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::text::printable;
 use crate::analysis::capacity::{Choice, Plan, Sweep};
-use crate::analysis::{Metric, Report, Summary, Trend, wording};
+use crate::analysis::{Metric, PairTable, Ranking, Report, Summary, Trend, wording};
 use crate::trace::names::spreadsheet_safe;
 
 #[derive(Default, Serialize)]
@@ -164,6 +164,58 @@ pub fn report(report: &Report) -> String {
             .chain(slos)
             .chain(caveats),
     )
+}
+
+pub fn ranking(ranking: &Ranking) -> String {
+    const HEADER: &str = "name,verdict,rank,attainment,capacity,latency_ratio,differences,headline";
+    let lines = ranking.candidates.iter().map(|candidate| {
+        (
+            text(&candidate.name),
+            candidate.verdict,
+            candidate.rank,
+            candidate.attainment,
+            candidate.capacity,
+            candidate.latency_ratio,
+            text(&candidate.differences.join("; ")),
+            text(&candidate.headline),
+        )
+    });
+    table(&Vec::from_iter(HEADER.split(',')), lines)
+}
+
+/// A line for each request of each pair of runs. There may be millions, so they are not gathered.
+pub fn write_pairs(pairs: &PairTable, out: impl std::io::Write) -> std::io::Result<()> {
+    const HEADER: &str = "part,repeat,id,copy,class,input_tokens,output_tokens,properties,\
+                          baseline_outcome,baseline_cached_tokens,baseline_ttft_ms,\
+                          baseline_tpot_ms,baseline_e2e_ms,baseline_stall_ms,\
+                          candidate_outcome,candidate_cached_tokens,candidate_ttft_ms,\
+                          candidate_tpot_ms,candidate_e2e_ms,candidate_stall_ms";
+    let mut writer = csv::WriterBuilder::new()
+        .has_headers(false)
+        .from_writer(out);
+    writer.write_record(HEADER.split(','))?;
+    for (part, repeat, pair) in pairs.iter() {
+        let request = pair.baseline;
+        let properties = Vec::from_iter(request.properties.iter().map(ToString::to_string));
+        let sides = [pair.baseline, pair.candidate].map(|row| {
+            let metrics = [Metric::Ttft, Metric::Tpot, Metric::E2e, Metric::Stall];
+            (
+                row.outcome,
+                row.cached_tokens,
+                metrics.map(|metric| metric.of(&row)),
+            )
+        });
+        writer.serialize((
+            (part, repeat, request.id, request.copy, text(&request.class)),
+            (
+                request.input_tokens,
+                request.output_tokens,
+                properties.join("; "),
+            ),
+            sides,
+        ))?;
+    }
+    writer.flush()
 }
 
 pub fn sweep(sweep: &Sweep) -> String {

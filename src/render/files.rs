@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::document::Document;
 use super::{csv, documents, html, junit, markdown};
 use crate::analysis::capacity::{Choice, Plan, Sweep};
-use crate::analysis::{Report, Trend};
+use crate::analysis::{Ranking, Report, Trend};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum FileFormat {
@@ -88,6 +88,23 @@ impl Reportable for Report {
 
     fn junit(&self) -> Option<String> {
         Some(junit::render(self))
+    }
+}
+
+impl Reportable for Ranking {
+    const NAME: &str = Report::NAME;
+    const FORMATS: &[FileFormat] = Report::FORMATS;
+
+    fn document(&self) -> Document {
+        documents::ranking(self)
+    }
+
+    fn csv(&self) -> String {
+        csv::ranking(self)
+    }
+
+    fn junit(&self) -> Option<String> {
+        Some(junit::of_ranking(self))
     }
 }
 

@@ -4,7 +4,7 @@ use maud::html;
 
 use super::sections;
 use super::text::printable;
-use crate::analysis::{Report, SloStatus, Status, Verdict, wording};
+use crate::analysis::{Caveat, Ranking, Report, SloStatus, Status, Verdict, wording};
 
 struct Case {
     class: String,
@@ -89,7 +89,26 @@ fn cases(report: &Report) -> Vec<Case> {
 }
 
 pub fn render(report: &Report) -> String {
-    let cases = cases(report);
+    suite(&cases(report), &report.caveats)
+}
+
+/// A test case for each candidate.
+pub fn of_ranking(ranking: &Ranking) -> String {
+    let cases = ranking.candidates.iter().map(|candidate| Case {
+        class: "tailgate".into(),
+        name: candidate.name.clone(),
+        result: match candidate.verdict {
+            Some(Verdict::Pass) => None,
+            Some(Verdict::Fail) => Some("failure"),
+            Some(Verdict::Inconclusive) => Some("error"),
+            None => Some("skipped"),
+        },
+        message: candidate.headline.clone(),
+    });
+    suite(&Vec::from_iter(cases), &[])
+}
+
+fn suite(cases: &[Case], caveats: &[Caveat]) -> String {
     let [failures, errors, skipped] = ["failure", "error", "skipped"].map(|result| {
         cases
             .iter()
@@ -103,11 +122,10 @@ pub fn render(report: &Report) -> String {
     let mut xml = format!(
         "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {counts}>\n<testsuite {counts}>\n"
     );
-    for case in &cases {
+    for case in cases {
         xml += &case.to_xml();
     }
-    let caveats: String = report
-        .caveats
+    let caveats: String = caveats
         .iter()
         .map(|caveat| {
             format!(

@@ -60,7 +60,7 @@ fn escaped(text: &str) -> String {
     safe
 }
 
-fn table(grid: &Grid) -> String {
+pub(super) fn table(grid: &Grid) -> String {
     if grid.rows.is_empty() {
         return String::new();
     }

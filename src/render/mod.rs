@@ -21,6 +21,7 @@ mod next_steps;
 mod opening;
 mod plan;
 mod plots;
+mod reproduction;
 mod run_facts;
 mod sections;
 mod summary;
@@ -31,7 +32,9 @@ pub mod terminal;
 mod text;
 mod trend;
 
+pub use csv::write_pairs;
 pub use document::Document;
 pub use documents::model as model_document;
 pub use files::{FileFormat, Reportable, json};
+pub use reproduction::Reproduction;
 pub use text::printable;

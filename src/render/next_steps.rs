@@ -63,8 +63,8 @@ pub fn after_report(report: &Report) -> String {
             "Add replicas or loosen the SLO. `tailgate plan` finds how many replicas it takes."
         }
         Headline::Regressed(_) | Headline::LessCapacity(_) => {
-            "Do not roll the candidate out. Fix the cause and run this again, or accept the loss \
-             with a higher --tolerance (10% by default)."
+            "Do not roll the candidate out. Fix the cause, or accept the loss with a higher \
+             --tolerance. `tailgate shrink` cuts a failed check down to a few requests."
         }
         Headline::Hung(_) => {
             "Do not roll the candidate out. See its log for why it stopped answering."

@@ -2,7 +2,7 @@
 //! it.
 
 use super::document::Facts;
-use crate::analysis::{Audit, ServerMetrics, Summary, TableKind};
+use crate::analysis::{Audit, Report, ServerMetrics, Side, Summary, TableKind};
 use crate::trace::{CacheState, EndedBy, ReplayRecord};
 use crate::units::{count, counted, latency, percent, quantity};
 
@@ -252,4 +252,21 @@ fn server(seen: &ServerMetrics) -> impl Iterator<Item = (&'static str, String)> 
         .into_iter()
         .filter(|(_, figures)| !figures.is_empty())
         .map(|(label, figures)| (label, figures.join(", ")))
+}
+
+/// The command that sends a candidate what a check within a budget sent, and compares it with the
+/// stored runs of the baseline.
+pub fn command_for_slice(report: &Report) -> Option<String> {
+    let slice = report.coverage.as_ref()?.slice.as_ref()?;
+    let runs = |side| report.runs.iter().filter(move |run| run.side == Some(side));
+    let target = &runs(Side::Candidate)
+        .next()?
+        .manifest
+        .replay
+        .as_ref()?
+        .target;
+    let mut words = vec!["tailgate", "check", slice, "--baseline"];
+    words.extend(runs(Side::Baseline).map(|run| run.source.as_str()));
+    words.extend(["--candidate", target, "--out", "again"]);
+    shlex::try_join(words).ok()
 }

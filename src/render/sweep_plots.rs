@@ -144,7 +144,7 @@ pub fn cost_against_latency(choice: &Choice) -> Vec<Chart> {
             };
             let is_cheapest = choice.is_among_cheapest(configuration);
             let point = Point {
-                x: *configuration.slowest_p95_ms.get(&metric)?,
+                x: *configuration.equal_load_p95_ms.get(&metric)?,
                 y: cost?,
             };
             Some(Series::dot(
@@ -154,7 +154,10 @@ pub fn cost_against_latency(choice: &Choice) -> Vec<Chart> {
             ))
         };
         let x = Axis::new(
-            &format!("{} p95 of the slowest class (ms)", metric.label()),
+            &format!(
+                "{} p95 of the slowest class, at equal load (ms)",
+                metric.label()
+            ),
             Scale::Linear,
         );
         let dots = choice.sweeps.iter().filter_map(dot).collect();

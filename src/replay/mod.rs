@@ -3,6 +3,7 @@
 //! A `Workload` is a trace with a schedule. `Probed::connect` is the pre-flight, which learns a
 //! server's templates. Together they give a `Replay`, which can run any number of times.
 
+mod export;
 mod plan;
 mod preflight;
 mod prompt;
@@ -16,6 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use export::ExportedRequest;
 use plan::Plan;
 use preflight::calibrate::Needs;
 pub use preflight::dialect::Dialect;

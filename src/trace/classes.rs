@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::Deserialize;
 
-use super::{Api, Name, Names, Part, Row};
+use super::property::{Property, is_cached};
+use super::{Api, GrammarKind, Name, Names, Part, Row};
 use crate::keyword::keywords;
 
 /// The prompt lengths, in tokens, at which the automatic class changes.
@@ -151,6 +152,17 @@ pub struct Rule {
     tools: Option<bool>,
     application: Option<String>,
     stream: Option<bool>,
+    structured: Option<bool>,
+    grammar: Option<GrammarKind>,
+    media: Option<Media>,
+    adapter: Option<String>,
+    reasoning: Option<bool>,
+    /// An option's name, or `name=value`.
+    option: Option<String>,
+    several_choices: Option<bool>,
+    compression: Option<bool>,
+    /// Whether at least half of the prompt was in the cache.
+    cached: Option<bool>,
     /// The least turn. A request's turn is one more than the number of replies in its prompt.
     min_turn: Option<u32>,
     max_turn: Option<u32>,
@@ -160,10 +172,28 @@ pub struct Rule {
     max_output_tokens: Option<u32>,
 }
 
+/// Whether a request has any media, or which kind it has.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(
+    untagged,
+    expecting = "expected true, false, image, audio, video or file"
+)]
+enum Media {
+    Any(bool),
+    Kind(Part),
+}
+
 impl Rule {
     pub fn check(&self) -> Result<(), String> {
         if self.name.trim().is_empty() {
             return Err("a class needs a name".into());
+        }
+        if let Some(option) = &self.option {
+            let pattern = option.split('=').next().unwrap_or_default();
+            let names = Vec::from_iter(super::FieldId::all().map(|field| field.name));
+            if !names.iter().any(|name| matches(pattern, name)) {
+                return Err("it names an option that no request can have. Give one such as top_k or top_k=5".into());
+            }
         }
         let ranges = [
             ("input_tokens", self.min_input_tokens, self.max_input_tokens),
@@ -187,6 +217,42 @@ impl Rule {
 
     fn needs_head(&self) -> bool {
         self.path.is_some() || !self.header.is_empty()
+    }
+
+    fn matches_properties(&self, row: &Row) -> bool {
+        let shape = &row.shape;
+        let has = |property| Property::of(row).contains(&property);
+        let flags = [
+            (self.structured, Property::Structured),
+            (self.reasoning, Property::Reasoning),
+            (self.several_choices, Property::SeveralChoices),
+            (self.compression, Property::Compression),
+        ];
+        let has_option = |pattern: &str| {
+            shape.parameters.iter().any(|option| {
+                matches(pattern, &option.to_string()) && pattern.contains('=')
+                    || matches(pattern, option.field.name) && !option.value.is_off()
+            })
+        };
+        // Both sides of a comparison must put a request into one class, whatever their caches did.
+        let cached_tokens = row.run.expected_cached_tokens.or(row.served.cached_tokens);
+        let was_cached = is_cached(row.asked_input().unwrap_or(0), cached_tokens.unwrap_or(0));
+        flags
+            .into_iter()
+            .all(|(wanted, property)| wanted.is_none_or(|wanted| wanted == has(property)))
+            && self.grammar.is_none_or(|kind| shape.grammar == Some(kind))
+            && self.media.is_none_or(|media| match media {
+                Media::Any(wanted) => wanted == shape.parts.iter().any(|part| part.is_media()),
+                Media::Kind(kind) => shape.parts.contains(&kind),
+            })
+            && (self.adapter.as_deref()).is_none_or(|pattern| {
+                shape
+                    .adapter
+                    .as_deref()
+                    .is_some_and(|name| matches(pattern, name))
+            })
+            && self.option.as_deref().is_none_or(has_option)
+            && self.cached.is_none_or(|cached| cached == was_cached)
     }
 
     fn matches_row(&self, row: &Row) -> bool {
@@ -216,6 +282,7 @@ impl Rule {
                 .is_none_or(|tools| tools == (row.shape.tools > 0))
             && self.application.as_ref().is_none_or(is_application)
             && self.stream.is_none_or(|stream| stream == row.shape.stream)
+            && self.matches_properties(row)
             && within(Some(turn), self.min_turn, self.max_turn)
             && within(
                 row.asked_input(),
@@ -311,6 +378,44 @@ mod tests {
             rule("name = 'rag'\nmodel = '*70b*'\nmin_input_tokens = 2000"),
             rule("name = 'agent'\ntools = true\napi = 'chat'"),
         ])
+    }
+
+    #[test]
+    fn a_rule_matches_each_property_that_an_explanation_can_name() {
+        let plain = Row::default();
+        let row = Row {
+            shape: Shape {
+                structured: true,
+                grammar: Some(GrammarKind::Schema),
+                parts: vec![Part::User, Part::Image],
+                adapter: Some("sql-lora".into()),
+                reasoning: true,
+                n: Some(2),
+                accept_encoding: vec![crate::trace::Encoding::Gzip],
+                parameters: vec!["top_k=5".parse().unwrap()],
+                ..Shape::default()
+            },
+            served: Measurement {
+                input_tokens: Some(100),
+                cached_tokens: Some(64),
+                ..Measurement::default()
+            },
+            ..Row::default()
+        };
+        let holds = |condition: &str| {
+            let rule: Rule = toml::from_str(&format!("name = 'a'\n{condition}")).unwrap();
+            rule.check().unwrap();
+            [rule.matches_row(&row), rule.matches_row(&plain)]
+        };
+        let conditions = "structured=true grammar='schema' media=true media='image' adapter='sql*' \
+                          reasoning=true several_choices=true compression=true option='top_k' \
+                          option='top_k=5' cached=true";
+        for condition in conditions.split(' ') {
+            assert_eq!(holds(condition), [true, false], "{condition}");
+        }
+        for condition in ["grammar='regex'", "media='audio'", "option='top_k=6'"] {
+            assert_eq!(holds(condition), [false, false], "{condition}");
+        }
     }
 
     #[test]

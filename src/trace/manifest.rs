@@ -76,6 +76,28 @@ pub struct Manifest {
     pub failures_unknown: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replay: Option<ReplayRecord>,
+    /// If the table is the slice that a check within a budget sent, what each of its pairs sent.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub slice: Vec<SlicePart>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SlicePart {
+    pub cache_warming: Vec<SliceRequest>,
+    pub requests: Vec<SliceRequest>,
+}
+
+/// One sending of the row with this `id` and `copy`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SliceRequest {
+    pub id: u64,
+    pub copy: u32,
+    pub clone: u32,
+    pub at_us: i64,
+    pub output_tokens: u32,
+    /// The index, within its part, of the request that must end first, and the time after that.
+    pub parent: Option<usize>,
+    pub delay_us: Option<i64>,
 }
 
 impl Manifest {

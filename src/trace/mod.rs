@@ -38,7 +38,7 @@ pub use keywords::{
 pub use loss::{Harm, Loss, Losses, Missing};
 pub use manifest::{
     CacheCount, CacheState, EndedBy, FORMAT_VERSION, Manifest, ReplayRecord, ReplicaSign, RunEnd,
-    ServerIdentity, WarmUp,
+    ServerIdentity, SlicePart, SliceRequest, WarmUp,
 };
 pub use name::Name;
 pub use parameter::{Parameter, ParameterValue};

@@ -4,7 +4,7 @@ use super::manifest::Manifest;
 use super::rows::Rows;
 
 /// A trace or a run. `R` is what is kept of its rows.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Table<R = Rows> {
     pub rows: R,
     pub manifest: Manifest,

@@ -68,6 +68,7 @@ impl Steps<'_> {
         table.manifest = Manifest {
             made_by,
             tailgate_version,
+            slice: Vec::new(),
             ..table.manifest
         };
         Ok(table)

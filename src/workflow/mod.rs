@@ -14,6 +14,7 @@ pub mod read;
 pub mod reports;
 pub mod results_folder;
 mod runner;
+mod shrink;
 mod source;
 #[cfg(test)]
 mod study;

@@ -9,7 +9,8 @@ use crate::dispatch::Overflow;
 use crate::error::{Error, Result};
 use crate::net::signal::Flag;
 use crate::replay::{
-    self, EvalSet, LastRun, Live, Probed, Readiness, Replay, RunOptions, TargetOptions, Workload,
+    self, EvalSet, ExportedRequest, LastRun, Live, Probed, Readiness, Replay, RunOptions,
+    TargetOptions, Workload,
 };
 use crate::spill;
 use crate::table::run_file::RunFile;
@@ -85,6 +86,17 @@ impl<'a> RealServer<'a> {
         if let Some(probed) = &mut self.probed {
             probed.reroute(connection);
         }
+    }
+
+    /// Makes a run without a display of its progress, for one of many small ones.
+    pub async fn run_unwatched(&self, options: &RunOptions) -> Result<Table> {
+        (self.replay())
+            .run(options, None, Arc::default(), self.interrupt)
+            .await
+    }
+
+    pub fn export(&self, workload: &Workload) -> Vec<ExportedRequest> {
+        self.probed().export(workload)
     }
 
     /// Waits for a step that has measured nothing yet, unless the user interrupts it.

@@ -287,6 +287,7 @@ impl Sweeper<'_> {
                 && matches!(over, Over::Rate | Over::Concurrency),
             target: runner.identity().target,
             labels: self.options.labels.clone(),
+            settings: runner.identity().server.settings,
         };
         Sweep::conclude(subject, setup, self.criteria, &self.fleet, steps, stop)
     }

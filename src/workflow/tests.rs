@@ -10,17 +10,19 @@ use std::time::Duration;
 use rand_distr::{Distribution, StandardNormal};
 
 use super::Watcher;
-use super::check::Check;
 use super::check::budget::{Budget, WithinBudget};
 use super::check::excerpt::Excerpt;
-use super::check::policy::Repeats;
+use super::check::policy::{Policy, Repeats};
 use super::check::servers::{Server, Servers};
-use super::results_folder::{Earlier, FolderCommand, ResultsFolder, Settings as FolderSettings};
+use super::check::{Check, Order};
+use super::results_folder::{
+    Earlier, FolderCommand, ResultsFolder, Settings as FolderSettings, name_of_candidate,
+};
 use super::runner::Runner;
 use super::source::{Source, Streaming};
 use super::sweep::Sweeper;
 use crate::analysis::capacity::{Fleet, Over, Search, Stop, Sweep};
-use crate::analysis::{BySide, CaveatKind, Criteria, Metric, Report, Side, Slo, Status, Verdict};
+use crate::analysis::{CaveatKind, Criteria, Metric, Report, Slo, Status, Verdict};
 use crate::dispatch::{Load, Overflow};
 use crate::error::{Error, Result};
 use crate::replay::{EvalSet, Live, Readiness, RunOptions, Workload};
@@ -31,7 +33,7 @@ use crate::sim::model::router::Router;
 use crate::sim::model::virtual_time;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
 use crate::table::run_file::RunFile;
-use crate::trace::{ReplayRecord, Table, WarmUp};
+use crate::trace::{ReplayRecord, Row, Table, WarmUp};
 use crate::units::from_micros;
 
 struct Silent;
@@ -55,6 +57,8 @@ struct Modelled<'a> {
     clock: Rc<Cell<Duration>>,
     /// The standard deviation of a run's speed.
     drift: f64,
+    /// What happens to each request on top of what the model does.
+    edit: fn(&mut Row),
 }
 
 impl Runner for Modelled<'_> {
@@ -128,6 +132,11 @@ impl Runner for Modelled<'_> {
             ..self.settings.clone()
         };
         let mut run = virtual_time::run(schedule, options.conditions(), settings);
+        let edited = |mut row| {
+            (self.edit)(&mut row);
+            row
+        };
+        run.rows = run.rows.iter().map(edited).collect();
         let end_us = run
             .rows
             .iter()
@@ -161,6 +170,7 @@ fn server(slowdown: u32, runs_left: &Cell<u32>) -> Modelled<'_> {
         runs_left,
         clock: Rc::default(),
         drift: 0.0,
+        edit: |_| {},
     }
 }
 
@@ -195,20 +205,21 @@ fn folder(path: &Path) -> ResultsFolder {
 
 fn check_of<'a>(
     workload: Workload,
-    sides: [Modelled<'a>; 2],
+    servers: impl IntoIterator<Item = Modelled<'a>>,
     criteria: &'a Criteria,
     out: &'a ResultsFolder,
 ) -> Check<'a, Modelled<'a>> {
-    let [baseline, candidate] = sides;
-    let server = |side, runner| Some(Server::new(side, runner, RunOptions::default(), None));
+    let server = |name, runner| Server::new(name, runner, RunOptions::default(), None);
+    let mut runners = Vec::from_iter(servers);
+    let baseline = server("baseline".into(), runners.remove(0));
+    let count = runners.len();
+    let named = |(index, runner)| server(name_of_candidate(index, count), runner);
     let servers = Servers {
-        sides: BySide {
-            baseline: server(Side::Baseline, baseline),
-            candidate: server(Side::Candidate, candidate),
-        },
+        baseline: Some(baseline),
+        candidates: runners.into_iter().enumerate().map(named).collect(),
+        current: 0,
         overflow: Overflow::Stop,
         questions: None,
-        share_an_address: false,
         criteria,
         watcher: &Silent,
     };
@@ -216,7 +227,23 @@ fn check_of<'a>(
         workload,
         servers,
         allows_overload: false,
+        order: Order::InRounds,
         out,
+    }
+}
+
+const THREE_PAIRS: Repeats = Repeats {
+    pairs: 3,
+    ends_on_a_failure: true,
+};
+const ALL_THREE_PAIRS: Repeats = Repeats {
+    ends_on_a_failure: false,
+    ..THREE_PAIRS
+};
+
+impl Check<'_, Modelled<'_>> {
+    async fn of_one(self, policy: impl Policy) -> Result<Report> {
+        self.run(vec![policy], Vec::new()).await?.remove(0).unwrap()
     }
 }
 
@@ -228,7 +255,7 @@ async fn check(path: &Path, slowdown: u32, runs_left: &Cell<u32>) -> Result<Repo
         &Criteria::default(),
         &folder(path),
     )
-    .run(Repeats(3), Vec::new())
+    .of_one(ALL_THREE_PAIRS)
     .await
 }
 
@@ -252,17 +279,46 @@ pub(super) fn an_hour(seed: u64) -> Workload {
         classes,
         seed,
     };
-    Source::of_trace(spec.table().unwrap(), None, None, Streaming::For(&[]))
+    let mut trace = spec.table().unwrap();
+    let with_schemas = |mut row: Row| {
+        row.shape.structured = &*row.class == "rag" && seed::fraction(seed::mix(1, row.id)) < 0.1;
+        row
+    };
+    trace.rows = trace.rows.iter().map(with_schemas).collect();
+    Source::of_trace(trace, None, None, Streaming::For(&[]))
         .workload(Load::default())
         .unwrap()
+}
+
+/// A tenth of `rag` has a schema.
+pub(super) fn slow_to_start_a_schema(row: &mut Row) {
+    if row.shape.structured
+        && let Some(ttft_us) = &mut row.served.ttft_us
+    {
+        row.served.e2e_us = row.served.e2e_us.map(|us| us + 2 * *ttft_us);
+        *ttft_us *= 3;
+    }
 }
 
 /// With 3% drift between runs. `change` makes the candidate.
 pub(super) async fn within_four_minutes(
     path: &Path,
-    mut workload: Workload,
+    workload: Workload,
     seed: u64,
     change: fn(&mut Settings),
+    runs_left: &Cell<u32>,
+) -> Result<Report> {
+    edited_within_four_minutes(path, workload, seed, (change, |_| {}), runs_left).await
+}
+
+/// What makes the candidate's server, and what then happens to each of its requests.
+pub(super) type Change = (fn(&mut Settings), fn(&mut Row));
+
+pub(super) async fn edited_within_four_minutes(
+    path: &Path,
+    mut workload: Workload,
+    seed: u64,
+    (change, edit): Change,
     runs_left: &Cell<u32>,
 ) -> Result<Report> {
     let total = Duration::from_secs(240);
@@ -277,18 +333,20 @@ pub(super) async fn within_four_minutes(
     };
     let mut candidate = baseline.clone();
     change(&mut candidate);
-    let sides = [baseline, candidate].map(|settings| Modelled {
+    let mut sides = [baseline, candidate].map(|settings| Modelled {
         settings,
         workload: None,
         runs_left,
         clock: clock.clone(),
         drift: 0.03,
+        edit: |_| {},
     });
+    sides[1].edit = edit;
     let (criteria, out) = (Criteria::default(), folder(path));
     let elapsed = || clock.get();
     let budget = Budget::new(total, false, &elapsed);
     check_of(workload, sides, &criteria, &out)
-        .run(WithinBudget::new(budget, excerpt), Vec::new())
+        .of_one(WithinBudget::new(budget, &excerpt))
         .await
 }
 
@@ -368,9 +426,7 @@ async fn what_a_budget_sends_does_not_depend_on_the_speed_of_its_baseline() {
         let budget = Budget::new(total, false, &|| Duration::ZERO);
         let check = check_of(workload, sides, &criteria, &out);
         assert!(matches!(
-            check
-                .run(WithinBudget::new(budget, excerpt), Vec::new())
-                .await,
+            check.of_one(WithinBudget::new(budget, &excerpt)).await,
             Err(Error::Interrupted)
         ));
         let options = crate::import::ReadOptions::plain(crate::table::Detail::ALL);
@@ -439,7 +495,7 @@ async fn a_fleets_trace_is_named_as_too_much_in_the_first_run_and_its_share_pass
         let sides = [server(10, &runs_left), server(10, &runs_left)];
         let clock = sides[0].clock.clone();
         let report = check_of(workload, sides, &Criteria::default(), &folder(place.path()))
-            .run(Repeats(3), Vec::new())
+            .of_one(ALL_THREE_PAIRS)
             .await
             .unwrap();
         (report, runs_left.get(), clock.get())
@@ -537,4 +593,64 @@ async fn a_sweep_finds_the_capacity_and_the_same_when_it_is_resumed_after_every_
         crate::render::json(&resumed).replace("/parts/", "/whole/"),
         crate::render::json(&whole)
     );
+}
+
+#[tokio::test]
+async fn a_budget_fails_a_slow_tenth_of_one_class_on_fresh_parts_and_names_its_property() {
+    let place = tempfile::tempdir().unwrap();
+    let change: Change = (|_| {}, slow_to_start_a_schema);
+    let report = edited_within_four_minutes(place.path(), an_hour(0), 0, change, &Cell::new(99))
+        .await
+        .unwrap();
+    let explanation = &report.explanations[0];
+    assert_eq!(
+        (report.verdict, &*explanation.class, explanation.property),
+        (Some(Verdict::Fail), "rag", Some("structured"))
+    );
+    assert!(
+        explanation
+            .summary
+            .to_string()
+            .contains("the others are unchanged")
+    );
+    let coverage = report.coverage.unwrap();
+    assert!(
+        coverage.distinct_requests > coverage.requests * 19 / 10,
+        "{coverage:?}"
+    );
+}
+
+/// The verdicts on candidates that are so many times slower, and the runs that they took.
+async fn check_several(slowdowns: &[u32], order: Order) -> (Vec<Option<Verdict>>, u32) {
+    let (place, runs_left) = (tempfile::tempdir().unwrap(), Cell::new(99));
+    let servers = [1]
+        .iter()
+        .chain(slowdowns)
+        .map(|slowdown| server(*slowdown, &runs_left));
+    let (criteria, out) = (Criteria::default(), folder(place.path()));
+    let workload = source().workload(Load::default()).unwrap();
+    let check = Check {
+        order,
+        ..check_of(workload, servers, &criteria, &out)
+    };
+    let policies = slowdowns.iter().map(|_| THREE_PAIRS).collect();
+    let results = check.run(policies, Vec::new()).await.unwrap();
+    let verdicts = results.into_iter().map(|result| result?.unwrap().verdict);
+    (verdicts.collect(), 99 - runs_left.get())
+}
+
+#[tokio::test]
+async fn several_candidates_share_the_baselines_runs_and_a_loser_is_dropped_early() {
+    let (pass, fail) = (Some(Verdict::Pass), Some(Verdict::Fail));
+    assert_eq!(
+        check_several(&[1, 2, 1], Order::InRounds).await,
+        (vec![pass, fail, pass], 3 + 3 + 2 + 3)
+    );
+}
+
+#[tokio::test]
+async fn a_bisection_checks_three_of_eight_builds_to_find_the_sixth() {
+    let (pass, fail) = (Some(Verdict::Pass), Some(Verdict::Fail));
+    let (verdicts, _) = check_several(&[1, 1, 1, 1, 1, 2, 2, 2], Order::Bisect).await;
+    assert_eq!(verdicts, [None, None, None, None, pass, fail, fail, None]);
 }

@@ -22,6 +22,8 @@ pub struct StoredDetails {
     caveats: Vec<StoredCaveat>,
     steps: Vec<StoredStep>,
     predictions: Vec<StoredPrediction>,
+    labels: BTreeMap<String, String>,
+    settings: BTreeMap<String, f64>,
 }
 
 #[derive(Deserialize)]
@@ -33,6 +35,7 @@ struct StoredCaveat {
 #[derive(Deserialize)]
 struct StoredStep {
     level: f64,
+    requests_per_second: Option<f64>,
     #[serde(default)]
     classes: Vec<StoredClass>,
 }
@@ -59,8 +62,22 @@ impl StoredDetails {
             .iter()
             .any(|caveat| caveat.kind == CaveatKind::Simulated.to_string());
         configuration.slowest_p95_ms = self.of_slowest_class(configuration.max_passing);
-        // A result without this field has the cost at full load in place of the fleet's.
-        if configuration.cost.cost_per_1000_at_full_load.is_none() {
+        let passed =
+            (self.steps.iter()).filter(|step| Some(step.level) <= configuration.max_passing);
+        configuration.by_load = passed
+            .filter_map(|step| {
+                Some((
+                    step.requests_per_second?,
+                    self.of_slowest_class(Some(step.level)),
+                ))
+            })
+            .collect();
+        let settings =
+            (self.settings.iter()).map(|(name, value)| (name.clone(), value.to_string()));
+        configuration.described_by = settings.chain(self.labels.clone()).collect();
+        // A result without these fields has the cost at full load in place of the fleet's.
+        let cost = &configuration.cost;
+        if cost.cost_per_1000_at_full_load.is_none() && cost.replica_hours.is_none() {
             let Cost {
                 hourly_cost,
                 cost_per_1000,
@@ -112,6 +129,8 @@ pub struct Choice {
     pub cheapest: Option<String>,
     /// The sweeps that cost the least, if several do.
     pub tied: Vec<String>,
+    /// The requests a second at which the latencies of the sweeps are compared.
+    pub equal_load: Option<f64>,
     pub sweeps: Vec<Configuration>,
     pub caveats: Vec<Caveat>,
 }
@@ -133,7 +152,25 @@ impl Choice {
         self.cheapest.as_ref() == Some(&configuration.subject.name)
             || self.tied.contains(&configuration.subject.name)
     }
-    pub fn of(sweeps: Vec<Configuration>, accepted: &[CaveatKind]) -> Self {
+    /// The labels and settings of a configuration that not all of them share.
+    pub fn differences_of(&self, configuration: &Configuration) -> Vec<String> {
+        let is_shared = |name, value| {
+            (self.sweeps.iter()).all(|other| other.described_by.get(name) == Some(value))
+        };
+        let own =
+            (configuration.described_by.iter()).filter(|(name, value)| !is_shared(*name, *value));
+        own.map(|(name, value)| format!("{name}={value}")).collect()
+    }
+
+    pub fn of(mut sweeps: Vec<Configuration>, accepted: &[CaveatKind]) -> Self {
+        // At its own highest load the strongest server would look the slowest.
+        let highest_rates = sweeps
+            .iter()
+            .filter_map(|sweep| Some(sweep.by_load.last()?.0));
+        let equal_load = highest_rates.reduce(f64::min);
+        for sweep in &mut sweeps {
+            sweep.equal_load_p95_ms = sweep.p95_ms_at(equal_load.unwrap_or(0.0));
+        }
         let passing: Vec<&Configuration> = sweeps
             .iter()
             .filter(|configuration| configuration.max_passing.is_some())
@@ -201,6 +238,7 @@ impl Choice {
             headline,
             cheapest,
             tied,
+            equal_load,
             sweeps,
             caveats: decision.caveats,
         }

@@ -61,6 +61,16 @@ pub struct Configuration {
     /// Set by `compare`: for each latency, the p95 of the slowest class at `max_passing`.
     #[serde(skip_deserializing, skip_serializing_if = "BTreeMap::is_empty")]
     pub slowest_p95_ms: BTreeMap<Metric, f64>,
+    /// Set by `compare`: the same at the highest load that every sweep passed. A plan has those of its
+    /// fleet.
+    #[serde(skip_deserializing, skip_serializing_if = "BTreeMap::is_empty")]
+    pub equal_load_p95_ms: BTreeMap<Metric, f64>,
+    /// Set by `compare`: the requests a second of each step, with its `slowest_p95_ms`.
+    #[serde(skip)]
+    pub by_load: Vec<(f64, BTreeMap<Metric, f64>)>,
+    /// Set by `compare`: the labels and the published settings of a sweep's server.
+    #[serde(skip_deserializing, skip_serializing_if = "BTreeMap::is_empty")]
+    pub described_by: BTreeMap<String, String>,
     /// Set by `compare`: whether the result has the caveat that its server was a simulator.
     #[serde(skip)]
     pub simulated: bool,
@@ -92,8 +102,38 @@ impl Configuration {
             },
             sizing: None,
             slowest_p95_ms: BTreeMap::new(),
+            equal_load_p95_ms: BTreeMap::new(),
+            by_load: Vec::new(),
+            described_by: BTreeMap::new(),
             simulated: false,
         }
+    }
+
+    pub fn set_price(&mut self, hourly_cost: f64) {
+        self.cost = self.cost.at_price(hourly_cost, self.requests_per_second);
+        if let Some(sizing) = &mut self.sizing {
+            sizing.hourly_cost = Some(hourly_cost * sizing.replicas as f64);
+        }
+    }
+
+    /// Interpolates between the steps around `rate`. Below the lowest step, that step stands in.
+    pub(super) fn p95_ms_at(&self, rate: f64) -> BTreeMap<Metric, f64> {
+        let above = self.by_load.iter().position(|(own, _)| *own >= rate);
+        let Some(above) = above else {
+            return self.slowest_p95_ms.clone();
+        };
+        let (high_rate, high) = &self.by_load[above];
+        let (low_rate, low) = &self.by_load[above.saturating_sub(1)];
+        let way = if above == 0 {
+            1.0
+        } else {
+            (rate - low_rate) / (high_rate - low_rate)
+        };
+        let between = |(metric, high_ms): (&Metric, &f64)| {
+            let low_ms = low.get(metric).unwrap_or(high_ms);
+            (*metric, low_ms.powf(1.0 - way) * high_ms.powf(way))
+        };
+        high.iter().map(between).collect()
     }
 
     /// Whether both have the same SLOs. The texts are parsed, because one SLO can be written in

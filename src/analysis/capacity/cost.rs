@@ -61,6 +61,50 @@ pub struct Cost {
     /// On a replica that is always at its limit.
     #[serde(default)]
     pub cost_per_1000_at_full_load: Option<f64>,
+    /// With these, a price can be given later.
+    #[serde(default)]
+    pub replica_hours: Option<ReplicaHours>,
+}
+
+/// The costs at a price of 1.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct ReplicaHours {
+    pub per_1000: Option<f64>,
+    pub per_million_tokens: Option<f64>,
+    pub per_million_output_tokens: Option<f64>,
+    pub per_1000_at_full_load: Option<f64>,
+}
+
+impl Cost {
+    pub fn new(hourly_cost: Option<f64>, hours: ReplicaHours) -> Self {
+        let priced = |hours: Option<f64>| Some(hours? * hourly_cost?);
+        Self {
+            hourly_cost,
+            cost_per_1000: priced(hours.per_1000),
+            cost_per_million_tokens: priced(hours.per_million_tokens),
+            cost_per_million_output_tokens: priced(hours.per_million_output_tokens),
+            cost_per_1000_at_full_load: priced(hours.per_1000_at_full_load),
+            replica_hours: Some(hours),
+        }
+    }
+
+    /// `full_load` is the requests a second of one replica. A result of release 0.1.0 has no
+    /// `replica_hours`, so they follow from its costs or from that.
+    pub fn at_price(&self, hourly_cost: f64, full_load: Option<f64>) -> Self {
+        let hours = |cost: Option<f64>| Some(cost? / self.hourly_cost?);
+        let of_costs = ReplicaHours {
+            per_1000: hours(self.cost_per_1000),
+            per_million_tokens: hours(self.cost_per_million_tokens),
+            per_million_output_tokens: hours(self.cost_per_million_output_tokens),
+            per_1000_at_full_load: full_load.and_then(|rate| replica_hours(1.0, 1e3, rate)),
+        };
+        Self::new(Some(hourly_cost), self.replica_hours.unwrap_or(of_costs))
+    }
+}
+
+/// The hours that some replicas together take for `units` of work.
+fn replica_hours(replicas: f64, units: f64, units_a_second: f64) -> Option<f64> {
+    (units_a_second > 0.0).then(|| replicas / (units_a_second * 3600.0) * units)
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -122,27 +166,24 @@ impl Fleet {
 
     /// `full_load` is what one replica serves at its limit.
     pub fn cost(&self, sizing: Option<&Sizing>, full_load: Throughput) -> Cost {
-        let (bill, served) = match sizing {
+        let (replicas, served) = match sizing {
             Some(sizing) => (
-                sizing.hourly_cost,
+                sizing.replicas as f64,
                 self.throughput_at(sizing.peak_rate * self.mean_over_peak),
             ),
-            None => (self.hourly_cost, full_load),
+            None => (1.0, full_load),
         };
-        let per = |bill: Option<f64>, units: f64, a_second: f64| {
-            if a_second > 0.0 {
-                Some(bill? / (a_second * 3600.0) * units)
-            } else {
-                None
-            }
+        let hours = ReplicaHours {
+            per_1000: replica_hours(replicas, 1e3, served.requests),
+            per_million_tokens: replica_hours(
+                replicas,
+                1e6,
+                served.input_tokens + served.output_tokens,
+            ),
+            per_million_output_tokens: replica_hours(replicas, 1e6, served.output_tokens),
+            per_1000_at_full_load: replica_hours(1.0, 1e3, full_load.requests),
         };
-        Cost {
-            hourly_cost: self.hourly_cost,
-            cost_per_1000: per(bill, 1e3, served.requests),
-            cost_per_million_tokens: per(bill, 1e6, served.input_tokens + served.output_tokens),
-            cost_per_million_output_tokens: per(bill, 1e6, served.output_tokens),
-            cost_per_1000_at_full_load: per(self.hourly_cost, 1e3, full_load.requests),
-        }
+        Cost::new(self.hourly_cost, hours)
     }
 
     /// The fleet for the peak, if one replica sustains `replica_rate`.

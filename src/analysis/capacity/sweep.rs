@@ -30,6 +30,8 @@ pub struct Setup {
     pub drops_bursts: bool,
     pub target: String,
     pub labels: BTreeMap<String, String>,
+    /// The settings that the server publishes.
+    pub settings: BTreeMap<String, f64>,
 }
 
 /// An SLO on a latency, for charts to draw.

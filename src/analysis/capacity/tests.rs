@@ -85,6 +85,7 @@ fn conclude(steps: &[Step], stop: Stop) -> Sweep {
         drops_bursts: false,
         target,
         labels: BTreeMap::new(),
+        settings: BTreeMap::new(),
     };
     Sweep::conclude(subject, setup, &Criteria::default(), &FLEET, steps, stop)
 }

@@ -9,7 +9,7 @@ use super::stalls::Pauses;
 use crate::analysis::cell::{Basis, Bound, Cell, QUANTILES, TAIL};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
-    EXTREME, GUARD, INTERVAL_Z, LARGE_EXCESS, MIN_PAIRS, OUTLIER, PAUSE_FALSE_ALARMS,
+    EXTREME, FALSE_ALARMS, GUARD, INTERVAL_Z, LARGE_EXCESS, MIN_PAIRS, OUTLIER, PAUSE_FALSE_ALARMS,
     STALL_GUARD_MS,
 };
 use crate::analysis::stats::interval::{self, Ranked};
@@ -51,7 +51,7 @@ struct Evidence {
 }
 
 /// The cells of the latencies. `part` has one pair of runs.
-pub fn judge(part: &Part, tolerances: &[Tolerance]) -> Vec<Cell> {
+pub fn judge(part: &Part, tolerances: &[Tolerance], alarm_share: f64) -> Vec<Cell> {
     let mut measured = Vec::new();
     for (class, pairs) in &part.pairings[0].classes {
         measured.extend(pairs.metrics(class).map(|metric| (class, pairs, metric)));
@@ -69,7 +69,7 @@ pub fn judge(part: &Part, tolerances: &[Tolerance]) -> Vec<Cell> {
         .iter()
         .flat_map(|evidence| evidence.slower.into_iter().flatten())
         .collect();
-    let critical = permutation_test::critical_score(&tallies);
+    let critical = permutation_test::critical_score(&tallies, FALSE_ALARMS * alarm_share);
     evidence
         .into_iter()
         .map(|evidence| weigh(evidence, critical))

@@ -230,9 +230,9 @@ fn compare<'a>(
     let runs: usize = (parts.iter())
         .map(|part| part.runs.baseline + part.runs.candidate)
         .sum();
-    let alarm_share = alarm_share(runs as f64 / 2.0);
+    let alarm_share = alarm_share(runs as f64 / 2.0) * criteria.alarm_share();
     let mut cells = if runs == 2 {
-        cells::judge(&parts[0], &criteria.tolerances)
+        cells::judge(&parts[0], &criteria.tolerances, alarm_share)
     } else {
         repeats::judge(&parts, &criteria.tolerances, alarm_share)
     };

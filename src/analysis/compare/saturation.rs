@@ -7,6 +7,7 @@ use statrs::statistics::Statistics;
 
 use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::cell::{Basis, Cell, Status};
+use crate::analysis::criteria::Criteria;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
     CAPACITY_ALARMS, FALSE_PASSES, FILLING_UP, MIN_SATURATED_REQUESTS, WAITING_WHEN_FULL,
@@ -14,7 +15,6 @@ use crate::analysis::policy::{
 use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::Measured;
 use crate::analysis::stats::difference::Difference;
-use crate::analysis::tolerance::Tolerance;
 
 /// How much of a request had been served by a time. One that the end of the run cut counts with the
 /// tokens that it got.
@@ -74,7 +74,7 @@ pub fn never_full(run: &Measured) -> Option<CaveatDetail> {
 }
 
 /// `sides` have the same number of runs, which may be none.
-pub fn capacity_cell(sides: [&[Measured]; 2], tolerances: &[Tolerance]) -> Cell {
+pub fn capacity_cell(sides: [&[Measured]; 2], criteria: &Criteria) -> Cell {
     let runs = BySide {
         baseline: sides[0],
         candidate: sides[1],
@@ -103,7 +103,7 @@ pub fn capacity_cell(sides: [&[Measured]; 2], tolerances: &[Tolerance]) -> Cell 
         None,
         means,
         requests,
-        tolerances,
+        &criteria.tolerances,
     );
     cell.requests_needed = None;
     let Some(ratio) = cell.ratio else {
@@ -122,8 +122,9 @@ pub fn capacity_cell(sides: [&[Measured]; 2], tolerances: &[Tolerance]) -> Cell 
     cell.interval = difference.map(|difference| {
         [-1.0, 1.0].map(|sign| (difference.value + sign * difference.margin(FALSE_PASSES)).exp())
     });
-    let is_confirmed = difference
-        .is_some_and(|difference| difference.value.abs() > difference.margin(CAPACITY_ALARMS));
+    let is_confirmed = difference.is_some_and(|difference| {
+        difference.value.abs() > difference.margin(CAPACITY_ALARMS * criteria.alarm_share())
+    });
     let is_ruled_out = difference.is_some_and(|difference| {
         (difference.value - difference.standard_error()).exp() > 1.0 - 2.0 * cell.tolerance
     });

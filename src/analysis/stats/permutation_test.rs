@@ -8,7 +8,7 @@
 use rand::RngExt;
 
 use super::quantile::{self, quantile};
-use crate::analysis::policy::FALSE_ALARMS;
+
 use crate::seed;
 
 pub const BLOCKS: usize = 20;
@@ -73,9 +73,9 @@ impl Votes {
     }
 }
 
-/// The max-T critical value: the highest of all scores exceeds it with probability `FALSE_ALARMS`
+/// The max-T critical value: the highest of all scores exceeds it with probability `level`
 /// when blocks are swapped at random.
-pub fn critical_score(tallies: &[Votes]) -> f64 {
+pub fn critical_score(tallies: &[Votes], level: f64) -> f64 {
     let mut rng = seed::rng(0);
     let highest = (0..SWAPS).map(|_| {
         let swapped = rng.random();
@@ -85,5 +85,5 @@ pub fn critical_score(tallies: &[Votes]) -> f64 {
             .fold(0.0, f64::max)
     });
     // The margin keeps a score that only ties from passing by a rounding error.
-    quantile(&quantile::sorted(highest), 1.0 - FALSE_ALARMS).unwrap_or(0.0) + 1e-9
+    quantile(&quantile::sorted(highest), 1.0 - level).unwrap_or(0.0) + 1e-9
 }

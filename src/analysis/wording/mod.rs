@@ -17,8 +17,8 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::analysis::capacity::{ChoiceHeadline, PlanHeadline, StepReason, SweepHeadline};
 use crate::analysis::{
-    Basis, Caveat, CaveatDetail, CaveatKind, Diagnosis, Effect, Headline, Qualified, ServerChange,
-    SettingChange, Slo, SloReason, Subset,
+    Basis, Caveat, CaveatDetail, CaveatKind, Diagnosis, Effect, Headline, Qualified,
+    RankingHeadline, ServerChange, SettingChange, Slo, SloReason, Subset,
 };
 
 macro_rules! serialize_as_words {
@@ -37,6 +37,7 @@ serialize_as_words!(
     CaveatDetail,
     Qualified<Headline>,
     Qualified<PlanHeadline>,
+    RankingHeadline,
     Slo,
     ServerChange,
     SettingChange,

@@ -65,7 +65,7 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
         CaveatKind::FilledIn => "Check that this is like your traffic",
         CaveatKind::NotInTrace => "Record the traffic with `tailgate record` to test with them",
         CaveatKind::Unlike => "Sweep or plan each with the same trace, flags and SLOs",
-        CaveatKind::NoPrice => "Run it again with --hourly-cost, the price of one replica",
+        CaveatKind::NoPrice => "Give --hourly-cost NAME=PRICE, the price of one replica",
         CaveatKind::Unresolved => {
             "Give each level more requests, with a longer trace or --duration"
         }

@@ -5,8 +5,8 @@ use std::fmt::{self, Display, Formatter};
 use super::list::listed;
 use crate::analysis::policy::REAL_SHIFT;
 use crate::analysis::{
-    CaveatDetail, Diagnosis, Explanation, Headline, Metric, Pattern, ServerChange, ServerFigure,
-    SettingChange, SloFigure, SloReason, Split, Subset,
+    CaveatDetail, Diagnosis, Explanation, Headline, Metric, Pattern, RankingHeadline, ServerChange,
+    ServerFigure, SettingChange, SloFigure, SloReason, Split, Subset,
 };
 use crate::trace::Setting;
 use crate::units::{change, count, counted, latency, percent, quantity, span};
@@ -72,6 +72,48 @@ impl Display for Headline {
                     write!(out, "{first}; ")?;
                 }
                 write!(out, "the candidate answers worse: {}", quality.describe())
+            }
+        }
+    }
+}
+
+impl Display for RankingHeadline {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ranked {
+                best,
+                passed,
+                failed,
+                of,
+            } => {
+                write!(
+                    out,
+                    "of {of} candidates, {passed} passed and {failed} failed"
+                )?;
+                if passed + failed < *of {
+                    write!(out, "; {} got no verdict", of - passed - failed)?;
+                }
+                best.iter()
+                    .try_for_each(|best| write!(out, "; the best that passed is {best}"))
+            }
+            Self::FirstBad(names) if names.len() == 1 => {
+                write!(out, "the first bad candidate is {}", names[0])
+            }
+            Self::FirstBad(names) => write!(
+                out,
+                "the first bad candidate is one of {}; only the last of them got a verdict",
+                listed(names, 8)
+            ),
+            Self::NoneBad => write!(
+                out,
+                "no candidate that was checked is bad, and the last one passes"
+            ),
+            Self::Undecided(names) => {
+                write!(
+                    out,
+                    "no candidate failed, and there is no verdict on {}",
+                    listed(names, 8)
+                )
             }
         }
     }

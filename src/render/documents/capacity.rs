@@ -91,6 +91,13 @@ pub fn choice(choice: &Choice) -> Document {
     let mut document = Document::new(opening::choice(choice));
     document.add(Block::Table(capacity::configurations(choice)));
     document.add(Block::Note(capacity::CONFIGURATIONS_NOTE.into()));
+    for configuration in &choice.sweeps {
+        let differences = choice.differences_of(configuration).join(", ");
+        if !differences.is_empty() {
+            let name = &configuration.subject.name;
+            document.add(Block::Paragraph(format!("{name} has {differences}.")));
+        }
+    }
     document.add_only(IN_FILES, Block::Note(sections::TERMS.into()));
     let charts = sweep_plots::cost_against_latency(choice);
     document.add_charts(

@@ -17,6 +17,7 @@ const MAX_DETAILED_RUNS: usize = 6;
 pub fn report(report: &Report) -> Document {
     let mut document = Document::new(opening::report(report));
     if report.is_comparison() {
+        add_explanations(&mut document, report);
         add_comparison(&mut document, report);
         add_slos(&mut document, report, sections::slos(report).on_screen(4));
         // A comparison fits one screen, which has room for two or three caveats.
@@ -76,15 +77,10 @@ fn add_comparison(document: &mut Document, report: &Report) {
         "Capacity, and what the budget covered",
         Block::Facts(coverage::facts(report)),
     );
-
-    if !report.explanations.is_empty() {
-        document.add_only(IN_FILES, Block::Heading("Why".into()));
-    }
     for explanation in &report.explanations {
-        let text = format!("Class {}: {}.", explanation.class, explanation.summary);
-        document.add_only(IN_FILES, Block::Paragraph(text));
         if explanation.metric != Metric::Capacity {
             let blocks = vec![
+                Block::Paragraph(format!("Class {}", explanation.class)),
                 Block::Table(explanation::slices(explanation)),
                 Block::Table(explanation::worst_requests(explanation)),
             ];
@@ -97,6 +93,21 @@ fn add_comparison(document: &mut Document, report: &Report) {
             );
         }
     }
+}
+
+fn add_explanations(document: &mut Document, report: &Report) {
+    if report.explanations.is_empty() {
+        return;
+    }
+    document.add_only(IN_FILES, Block::Heading("Why".into()));
+    for explanation in &report.explanations {
+        let text = format!("Class {}: {}.", explanation.class, explanation.summary);
+        document.add_only(IN_FILES, Block::Paragraph(text));
+    }
+    document.add_only(
+        ON_THE_PAGE,
+        Block::Table(sections::notable_cells(report).at_most(8)),
+    );
 }
 
 fn add_figures(document: &mut Document, report: &Report) {
@@ -178,6 +189,9 @@ fn add_charts(document: &mut Document, report: &Report) {
 /// Says how each run was made. A comparison also gets the figures of each run.
 fn add_runs(document: &mut Document, report: &Report) {
     document.add_only(ON_THE_PAGE, Block::Heading("How to reproduce".into()));
+    if let Some(command) = run_facts::command_for_slice(report) {
+        document.add_only(ON_THE_PAGE, Block::Command(command));
+    }
     for (index, run) in report.runs.iter().enumerate() {
         if let Some(side) = run.side {
             document.add_only(
@@ -185,7 +199,9 @@ fn add_runs(document: &mut Document, report: &Report) {
                 Block::Subheading(format!("{side}: {}", run.source)),
             );
         }
-        if let Some(command) = run_facts::command(run) {
+        if let Some(command) = run_facts::command(run)
+            && report.coverage.is_none()
+        {
             document.add_only(ON_THE_PAGE, Block::Command(command));
         }
         document.add_only(ON_THE_PAGE, Block::Facts(run_facts::provenance(run)));

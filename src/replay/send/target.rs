@@ -96,7 +96,7 @@ pub struct Message {
     pub class: Option<HeaderValue>,
     pub session: Option<u64>,
     pub accept_encoding: Option<HeaderValue>,
-    content_type: &'static str,
+    pub content_type: &'static str,
     pub body: Bytes,
 }
 

@@ -4,34 +4,35 @@
 
 use std::time::Duration;
 
-use super::excerpt::{ARRIVALS, Excerpt, FEWEST_TOKENS, LAST_TOKENS};
-use super::policy::{OVERLOAD_AFTER, Policy, Workloads};
+use super::excerpt::{self, Excerpt, FEWEST_TOKENS};
+use super::policy::{
+    CACHE_WARMING_SLOTS, OVERLOAD_AFTER, PAIRS_TO_FAIL, PartWorkloads, Policy, Workloads,
+    closed_loop, with_output_of_at_most,
+};
 use super::runs::{RunKind, Runs};
 use crate::analysis::{
     self, CaveatDetail, CaveatKind, Cell, Coverage, Criteria, Effect, Evidence, Side, Status,
 };
-use crate::dispatch::{Load, Pace};
+use crate::dispatch::Load;
 use crate::error::{Error, Result};
 use crate::render;
 use crate::replay::Workload;
-use crate::trace::Row;
+
 use crate::units::{counted, span};
 
-/// The share of the budget that one run at saturation takes. Three latency pairs and two such pairs
-/// leave a fifth.
+/// The share of the budget that one run at saturation takes.
 const SATURATION: f64 = 0.08;
-/// A pass takes three pairs of latency runs.
+/// A check may pass after this many pairs, after twice as many, and so on. If it could after every
+/// pair, one of its many looks would pass a worse candidate by luck.
 const PAIRS_TO_PASS: usize = 3;
-/// One pair of short runs cannot tell a regression from drift, so a failure takes two.
-const PAIRS_TO_FAIL: usize = 2;
-const MAX_PAIRS: usize = 8;
+const MAX_PAIRS: usize = 96;
 const MAX_CAPACITY_PAIRS: usize = 4;
-const CACHE_WARMING_SLOTS: u32 = 8;
 /// If requests of rare classes make up more of a run than this, an overload may be of our making,
 /// and not the trace's.
 const MAX_ADDED_SHARE: f64 = 0.25;
 pub const LEAST_BUDGET: Duration = Duration::from_secs(20);
 
+#[derive(Clone, Copy)]
 pub struct Budget<'a> {
     total: Duration,
     /// When the work must end, so that there is time to stop the servers and write the reports.
@@ -52,10 +53,11 @@ impl<'a> Budget<'a> {
 }
 
 /// The plan and its time, in lines.
-pub fn outline(coverage: &Coverage) -> Vec<String> {
-    let time = |share: f64| span(coverage.budget_s * share);
-    let run = ARRIVALS + LAST_TOKENS;
-    let mut lines: Vec<String> = render::coverage::selection(coverage)
+pub fn outline(excerpt: &Excerpt, total: Duration) -> Vec<String> {
+    let coverage = excerpt.coverage(usize::MAX);
+    let time = |share: f64| span(excerpt.budget.as_secs_f64() * share);
+    let run = excerpt::run_length(excerpt.budget).div_duration_f64(excerpt.budget);
+    let mut lines: Vec<String> = render::coverage::selection(&coverage)
         .into_iter()
         .map(|(label, line)| format!("{label}: {line}"))
         .collect();
@@ -74,7 +76,7 @@ pub fn outline(coverage: &Coverage) -> Vec<String> {
              over {}",
             time(4.0 * run),
             time(6.0 * run + 2.0 * SATURATION),
-            time(1.0)
+            span(total.as_secs_f64())
         ),
     ]);
     lines
@@ -82,7 +84,9 @@ pub fn outline(coverage: &Coverage) -> Vec<String> {
 
 pub struct WithinBudget<'a> {
     budget: Budget<'a>,
-    excerpt: Excerpt,
+    excerpt: &'a Excerpt,
+    /// When the last pair of this candidate must have ended.
+    pairs_end: Duration,
     /// What the latency pairs so far show.
     evidence: Option<Evidence>,
     pair_began: Duration,
@@ -91,8 +95,9 @@ pub struct WithinBudget<'a> {
 }
 
 impl<'a> WithinBudget<'a> {
-    pub fn new(budget: Budget<'a>, excerpt: Excerpt) -> Self {
+    pub fn new(budget: Budget<'a>, excerpt: &'a Excerpt) -> Self {
         Self {
+            pairs_end: budget.deadline,
             budget,
             excerpt,
             evidence: None,
@@ -131,9 +136,15 @@ impl<'a> WithinBudget<'a> {
         if capacity.status == Status::Unknown && may_settle {
             wanted.push(RunKind::Capacity);
         }
-        let is_unsettled = report.caveats.iter().any(|caveat| {
-            caveat.effect == Effect::NoPass && caveat.kind() == CaveatKind::Unconfirmed
-        });
+        let withholds_a_pass = |kind| {
+            let mut caveats = report.caveats.iter();
+            caveats.any(|caveat| caveat.effect == Effect::NoPass && caveat.kind() == kind)
+        };
+        let may_pass =
+            pairs.is_multiple_of(PAIRS_TO_PASS) && (pairs / PAIRS_TO_PASS).is_power_of_two();
+        let is_unsettled = !may_pass
+            || withholds_a_pass(CaveatKind::Unconfirmed)
+            || withholds_a_pass(CaveatKind::TooFewSamples) && pairs < self.excerpt.parts.len();
         if is_unsettled && pairs < MAX_PAIRS {
             wanted.push(RunKind::Latency);
         }
@@ -145,7 +156,7 @@ impl<'a> WithinBudget<'a> {
             RunKind::Latency => self.last_latency_pair,
             RunKind::Capacity => self
                 .last_capacity_pair
-                .max(self.budget.total.mul_f64(2.0 * SATURATION)),
+                .max(self.excerpt.budget.mul_f64(2.0 * SATURATION)),
         }
     }
 
@@ -208,54 +219,38 @@ impl<'a> WithinBudget<'a> {
 }
 
 impl Policy for WithinBudget<'_> {
-    fn workloads(&self, workload: &Workload) -> Workloads {
-        let excerpt = &self.excerpt;
-        let closed_loop = |slots| Load {
-            pace: Pace::Concurrency(slots),
-            ..Load::default()
+    fn workloads(&self, workload: &Workload) -> Result<Workloads> {
+        let excerpt = self.excerpt;
+        let of_part = |part: usize| {
+            let schedule = excerpt.cut(&workload.schedule, part);
+            PartWorkloads::new(workload, schedule, &excerpt.parts[part].cache_warming)
         };
-
-        // The latency run and the cache warming plan the same rows, so that a shared block has the
-        // same words in both.
-        let schedule = excerpt.cut(&workload.schedule);
-        let entries = schedule
-            .entries
-            .iter()
-            .chain(excerpt.cache_warming.iter().copied());
-        let rows = entries.map(|entry| entry.row).collect();
-        let latency = Workload {
-            schedule: schedule.sending_only(&rows),
-            ..workload.clone()
-        };
-
-        let mut cache_warming = with_output_of_at_most(&latency, 1);
-        cache_warming.schedule.load = closed_loop(CACHE_WARMING_SLOTS);
-        cache_warming.schedule.set_entries(&excerpt.cache_warming);
-        let has_cache_warming = cache_warming.schedule.planned().count() > 0;
-
         let mut capacity = workload.clone();
         capacity.schedule.load = Load {
-            duration: Some(self.budget.total.mul_f64(SATURATION)),
+            duration: Some(excerpt.budget.mul_f64(SATURATION)),
             cuts_at_its_end: true,
-            ..closed_loop(excerpt.coverage.capacity_concurrency)
+            ..closed_loop(excerpt.coverage(1).capacity_concurrency)
         };
         capacity.schedule.set_entries(&excerpt.saturating);
-
-        Workloads {
+        Ok(Workloads {
             warm_up: with_output_of_at_most(workload, FEWEST_TOKENS),
-            cache_warming: has_cache_warming.then_some(cache_warming),
-            latency,
+            parts: (0..excerpt.parts.len()).map(of_part).collect(),
             capacity: Some(capacity),
-        }
+        })
+    }
+
+    fn limit_to(&mut self, share: f64) {
+        let now = (self.budget.elapsed)();
+        self.pairs_end = now + self.budget.deadline.saturating_sub(now).mul_f64(share);
     }
 
     fn overload_after(&self) -> Option<Duration> {
-        let coverage = &self.excerpt.coverage;
+        let coverage = self.excerpt.coverage(1);
         let added: usize = coverage.added.values().sum();
         if added as f64 >= MAX_ADDED_SHARE * coverage.requests as f64 {
             return None;
         }
-        let nearly_a_run = self.budget.total.mul_f64(0.9 * ARRIVALS);
+        let nearly_a_run = excerpt::arrivals(self.excerpt.budget).mul_f64(0.9);
         Some(OVERLOAD_AFTER.min(nearly_a_run))
     }
 
@@ -264,11 +259,11 @@ impl Policy for WithinBudget<'_> {
         self.pair_began = (self.budget.elapsed)();
         wanted
             .into_iter()
-            .find(|kind| self.pair_began + self.expected_time(*kind) < self.budget.deadline)
+            .find(|kind| self.pair_began + self.expected_time(*kind) < self.pairs_end)
     }
 
-    fn run_name(&self, side: Side, number: usize) -> String {
-        format!("{side} {number}")
+    fn run_name(&self, server: &str, number: usize) -> String {
+        format!("{server} {number}")
     }
 
     fn on_pair(&mut self, kind: RunKind, runs: &Runs, criteria: &Criteria) -> Result<()> {
@@ -291,7 +286,7 @@ impl Policy for WithinBudget<'_> {
         (self.budget.elapsed)() >= self.budget.deadline
     }
 
-    fn evidence(mut self, mut runs: Runs, criteria: &Criteria) -> Result<Evidence> {
+    fn evidence(&mut self, mut runs: Runs, criteria: &Criteria) -> Result<Evidence> {
         self.analyse_cut_run(&mut runs, criteria)?;
         let Some(mut evidence) = self.evidence.take() else {
             return Err(self.nothing_to_compare(&runs));
@@ -337,7 +332,9 @@ impl Policy for WithinBudget<'_> {
             took_s: (self.budget.elapsed)().as_secs_f64(),
             pairs,
             capacity_pairs: runs.pairs(RunKind::Capacity),
-            ..self.excerpt.coverage
+            budget_s: self.budget.total.as_secs_f64(),
+            slice: runs.slice.take(),
+            ..self.excerpt.coverage(pairs)
         });
         Ok(evidence)
     }
@@ -362,18 +359,6 @@ fn capacity_cell(runs: &Runs, criteria: &Criteria) -> Cell {
             &runs.capacity.baseline[..pairs],
             &runs.capacity.candidate[..pairs],
         ],
-        &criteria.tolerances,
+        criteria,
     )
-}
-
-/// Each sequence of a request still gets one token.
-fn with_output_of_at_most(workload: &Workload, tokens: u32) -> Workload {
-    let mut schedule = workload.schedule.clone();
-    schedule.change_demands(|row: &Row, demand| {
-        Ok(demand.with_output_of_at_most(tokens.max(row.sequences())))
-    });
-    Workload {
-        schedule,
-        ..workload.clone()
-    }
 }

@@ -4,9 +4,12 @@ pub mod budget;
 pub mod excerpt;
 mod measure;
 pub mod policy;
+mod rare_requests;
 mod runs;
 pub mod selection;
 pub mod servers;
+pub mod slice;
 pub mod stored_baselines;
+mod windows;
 
-pub use measure::Check;
+pub use measure::{Check, Order};

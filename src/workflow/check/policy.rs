@@ -4,29 +4,83 @@
 use std::time::Duration;
 
 use super::runs::{RunKind, Runs};
-use crate::analysis::{self, Criteria, Evidence, Side};
-use crate::dispatch::Schedule;
+use crate::analysis::{self, Criteria, Evidence};
+use crate::dispatch::{Entry, Load, Pace, Schedule};
 use crate::error::Result;
 use crate::replay::Workload;
+use crate::trace::Row;
 use crate::units::{counted, span};
 use crate::workflow::outline::outline;
 
 /// The baseline's first run is stopped if its queue only grows for this long.
 pub const OVERLOAD_AFTER: Duration = Duration::from_secs(30);
 
+pub const CACHE_WARMING_SLOTS: u32 = 8;
+/// One pair of runs cannot tell a regression from drift, so a check stops early only after two.
+pub const PAIRS_TO_FAIL: usize = 2;
+
 /// What is sent in each kind of run.
 pub struct Workloads {
     pub warm_up: Workload,
-    /// Sent before each latency run, to fill the prefix cache as earlier traffic would have.
-    pub cache_warming: Option<Workload>,
-    pub latency: Workload,
+    /// The latency runs send these in turn.
+    pub parts: Vec<PartWorkloads>,
     /// A policy that never asks for a capacity run has none.
     pub capacity: Option<Workload>,
 }
 
+pub struct PartWorkloads {
+    /// Sent before the latency run, to fill the prefix cache as earlier traffic would have.
+    pub cache_warming: Option<Workload>,
+    pub latency: Workload,
+}
+
+impl PartWorkloads {
+    /// `schedule` has the entries of the latency run, and the rows of `cache_warming` too.
+    pub fn new(workload: &Workload, schedule: Schedule, cache_warming: &[Entry]) -> Self {
+        // Both runs plan the same rows, so that a shared block has the same words in both.
+        let entries = schedule.entries.iter().chain(cache_warming.iter().copied());
+        let rows = entries.map(|entry| entry.row).collect();
+        let latency = Workload {
+            schedule: schedule.sending_only(&rows),
+            ..workload.clone()
+        };
+        let mut warming = with_output_of_at_most(&latency, 1);
+        warming.schedule.load = closed_loop(CACHE_WARMING_SLOTS);
+        warming.schedule.set_entries(cache_warming);
+        let has_warming = warming.schedule.planned().count() > 0;
+        Self {
+            cache_warming: has_warming.then_some(warming),
+            latency,
+        }
+    }
+}
+
+pub fn closed_loop(slots: u32) -> Load {
+    Load {
+        pace: Pace::Concurrency(slots),
+        ..Load::default()
+    }
+}
+
+/// Each sequence of a request still gets one token.
+pub fn with_output_of_at_most(workload: &Workload, tokens: u32) -> Workload {
+    let mut schedule = workload.schedule.clone();
+    schedule.change_demands(|row: &Row, demand| {
+        Ok(demand.with_output_of_at_most(tokens.max(row.sequences())))
+    });
+    Workload {
+        schedule,
+        ..workload.clone()
+    }
+}
+
+/// Each candidate of a check has a policy of its own.
 pub trait Policy {
     /// `workload` has been fitted to the servers' contexts.
-    fn workloads(&self, workload: &Workload) -> Workloads;
+    fn workloads(&self, workload: &Workload) -> Result<Workloads>;
+
+    /// Leaves this candidate only a share of the time that is left.
+    fn limit_to(&mut self, _share: f64) {}
 
     /// How long the baseline's queue may grow in its first run. With `None`, overload is not looked
     /// for.
@@ -36,7 +90,7 @@ pub trait Policy {
     fn next_pair(&mut self, runs: &Runs, criteria: &Criteria) -> Option<RunKind>;
 
     /// What a latency run is called while it is shown.
-    fn run_name(&self, side: Side, number: usize) -> String;
+    fn run_name(&self, server: &str, number: usize) -> String;
 
     /// Takes note of the pair that `next_pair` asked for.
     fn on_pair(&mut self, _kind: RunKind, _runs: &Runs, _criteria: &Criteria) -> Result<()> {
@@ -48,16 +102,20 @@ pub trait Policy {
         false
     }
 
-    fn evidence(self, runs: Runs, criteria: &Criteria) -> Result<Evidence>;
+    fn evidence(&mut self, runs: Runs, criteria: &Criteria) -> Result<Evidence>;
 }
 
 /// Sends the whole trace a fixed number of times.
-pub struct Repeats(pub usize);
+pub struct Repeats {
+    pub pairs: usize,
+    /// Among several candidates, one that has failed gets no further runs.
+    pub ends_on_a_failure: bool,
+}
 
 impl Repeats {
     /// The plan and its time, in lines. `sides` is the number of servers that are run.
     pub fn outline(&self, schedule: &Schedule, sides: usize) -> Vec<String> {
-        let runs = self.0 * sides;
+        let runs = self.pairs * sides;
         let mut lines: Vec<_> = outline(schedule)
             .iter()
             .map(|line| format!("each run: {line}"))
@@ -79,32 +137,35 @@ impl Repeats {
 }
 
 impl Policy for Repeats {
-    fn workloads(&self, workload: &Workload) -> Workloads {
-        Workloads {
+    fn workloads(&self, workload: &Workload) -> Result<Workloads> {
+        Ok(Workloads {
             warm_up: workload.clone(),
-            cache_warming: None,
-            latency: workload.clone(),
+            parts: super::slice::parts_of(workload)?,
             capacity: None,
-        }
+        })
     }
 
     fn overload_after(&self) -> Option<Duration> {
         Some(OVERLOAD_AFTER)
     }
 
-    fn next_pair(&mut self, runs: &Runs, _: &Criteria) -> Option<RunKind> {
-        if runs.latency.candidate.len() < self.0 {
-            Some(RunKind::Latency)
-        } else {
-            None
+    fn next_pair(&mut self, runs: &Runs, criteria: &Criteria) -> Option<RunKind> {
+        let pairs = runs.latency.candidate.len();
+        let has_failed = || {
+            analysis::compare_runs(&runs.latency.baseline, &runs.latency.candidate, criteria)
+                .is_ok_and(|evidence| evidence.has_failed())
+        };
+        if pairs == self.pairs || self.ends_on_a_failure && pairs >= PAIRS_TO_FAIL && has_failed() {
+            return None;
         }
+        Some(RunKind::Latency)
     }
 
-    fn run_name(&self, side: Side, number: usize) -> String {
-        format!("{side} {number}/{}", self.0)
+    fn run_name(&self, server: &str, number: usize) -> String {
+        format!("{server} {number}/{}", self.pairs)
     }
 
-    fn evidence(self, runs: Runs, criteria: &Criteria) -> Result<Evidence> {
+    fn evidence(&mut self, runs: Runs, criteria: &Criteria) -> Result<Evidence> {
         analysis::compare_runs(&runs.latency.baseline, &runs.latency.candidate, criteria)
     }
 }

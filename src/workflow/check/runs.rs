@@ -12,10 +12,10 @@ pub enum RunKind {
 
 impl RunKind {
     /// The first run of a side has the number 1.
-    pub fn file_name(self, side: Side, number: usize) -> String {
+    pub fn file_name(self, server: &str, number: usize) -> String {
         match self {
-            Self::Latency => format!("{side}-{number}.parquet"),
-            Self::Capacity => format!("capacity-{side}-{number}.parquet"),
+            Self::Latency => format!("{server}-{number}.parquet"),
+            Self::Capacity => format!("capacity-{server}-{number}.parquet"),
         }
     }
 }
@@ -33,6 +33,8 @@ pub struct Runs {
     pub warm_ups: BySide<Option<Measured>>,
     /// The side whose pre-flight or warm-up was still awaited when the check ended.
     pub unprepared: Option<Side>,
+    /// The path of the slice, once it has been written.
+    pub slice: Option<String>,
 }
 
 impl Runs {

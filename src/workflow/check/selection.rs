@@ -1,26 +1,18 @@
-//! Picks what a check within a budget sends of its trace: the peak, a typical window, enough of
-//! each class, the requests that warm the cache for those, and the requests that saturate a server.
+//! Picks what a check within a budget sends of its trace: several parts, the requests that warm the
+//! cache for each, and the requests that saturate a server.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ops::Range;
 
-use crate::analysis::{Coverage, Stretch, StretchKind};
+use super::rare_requests::RareRequests;
+use super::windows::{self, Pick, Picks};
+use crate::analysis::{Coverage, Stretch};
 use crate::dispatch::{Entry, Schedule};
-use crate::spill::SpillVec;
-use crate::trace::Name;
-use crate::trace::window::{self, TokenTotals};
+use crate::trace::{Name, window};
 
-/// The peak's share of a run's length. The typical window has the rest, partly before the peak so
-/// that the server is not empty when the peak begins.
-const PEAK_SHARE: f64 = 0.55;
-const BEFORE_THE_PEAK: f64 = 0.25;
-/// A class needs 20 requests to be judged. This leaves a margin.
-const MIN_REQUESTS_PER_CLASS: usize = 30;
-/// Of 60 requests, at least one is very likely from the class's slowest 5%.
-const MAX_REQUESTS_PER_CLASS: usize = 60;
-/// The requests added for rare classes are at most this many times those of the windows, plus one
-/// class's worth.
-const MOST_ADDED: usize = 2;
+/// Later pairs send the same parts again, since only repeats confirm a loss that one part has alone.
+const MAX_PARTS: usize = 6;
+/// A part that has more than this share of its requests in common with another is no new part.
+const MOST_IN_COMMON: f64 = 0.9;
 /// A run at saturation keeps more requests open than most servers run at once.
 const MAX_OPEN_REQUESTS: u64 = 512;
 /// With long prompts a run at saturation keeps fewer requests open, since no server holds more
@@ -32,243 +24,140 @@ const POOL_REQUESTS: u64 = 20_000;
 const POOL_TOKENS: u64 = 40_000_000;
 
 pub struct Selection {
-    /// The schedule of one run. Its trace has only the rows that the run, `cache_warming` and
-    /// `saturating` need.
+    /// Its trace has only the rows that the parts and `saturating` need. Its entries are those of the
+    /// first part.
     pub schedule: Schedule,
-    pub cache_warming: Vec<Entry>,
+    pub parts: Vec<TracePart>,
     pub saturating: Vec<Entry>,
+    /// It says nothing of the parts yet.
     pub coverage: Coverage,
 }
 
-/// A part of the trace's time, and where it starts in a run.
-struct Window {
-    times_us: Range<i64>,
-    at_us: i64,
+/// What one pair of runs sends.
+#[derive(Default)]
+pub struct TracePart {
+    pub entries: Vec<Entry>,
+    pub cache_warming: Vec<Entry>,
+    pub stretches: Vec<Stretch>,
+    /// For each class, the requests that come from outside the stretches.
+    pub added: BTreeMap<Name, usize>,
 }
-
-/// An entry that a run sends.
-#[derive(Clone, Copy)]
-struct Pick {
-    /// When the entry is due in a run.
-    at_us: i64,
-    /// The index of the window that the entry is from. `None` if it was added for a rare class.
-    window: Option<usize>,
-}
-
-/// The picks, by their entries' indexes in the schedule.
-type Picks = BTreeMap<usize, Pick>;
 
 /// Who has sent one block of a prompt so far.
 #[derive(Clone, Copy, Default)]
 struct BlockHistory {
     /// The index of the latest entry that held the block.
     holder: Option<usize>,
-    /// Whether any picked entry held the block.
-    is_sent: bool,
+    /// For each part, whether one of its entries held the block.
+    is_sent: [bool; MAX_PARTS],
 }
 
 /// `length_us` is the time in which a run's requests arrive.
 pub fn select(schedule: &Schedule, length_us: i64, most_open: u32) -> Selection {
-    let trace_us = schedule
-        .entries
-        .last()
-        .map_or(0, |entry| entry.scheduled_us);
-    let windows = if trace_us < length_us {
-        vec![Window {
-            times_us: 0..length_us,
-            at_us: 0,
-        }]
-    } else {
-        peak_and_typical_windows(schedule, length_us)
-    };
-    let mut picks = Picks::new();
-    for (index, (entry, _)) in schedule
-        .iter()
+    let trace_us = (schedule.entries.last()).map_or(0, |entry| entry.scheduled_us);
+    let count = (trace_us / length_us).clamp(1, MAX_PARTS as i64) as usize;
+    let mut rare = RareRequests::of(schedule, count, length_us);
+    let mut parts = Vec::new();
+    let mut picked: Vec<Picks> = Vec::new();
+    for (number, (mut picks, stretches)) in windows::pick(schedule, length_us, count)
+        .into_iter()
         .enumerate()
-        .filter(|(_, (_, demand))| demand.is_ok())
     {
-        if let Some(window_index) = windows
-            .iter()
-            .position(|source| source.times_us.contains(&entry.scheduled_us))
-        {
-            let source = &windows[window_index];
-            let at_us = source.at_us + entry.scheduled_us - source.times_us.start;
-            picks.insert(
-                index,
-                Pick {
-                    at_us,
-                    window: Some(window_index),
-                },
-            );
+        let added = rare.add_to(&mut picks, number);
+        let is_alike = |other: &Picks| {
+            let common = picks
+                .keys()
+                .filter(|index| other.contains_key(index))
+                .count();
+            common as f64 > MOST_IN_COMMON * picks.len() as f64
+        };
+        if !picked.iter().any(is_alike) {
+            parts.push(TracePart {
+                entries: entries_of(schedule, &picks),
+                cache_warming: Vec::new(),
+                stretches,
+                added,
+            });
+            picked.push(picks);
         }
     }
-    let mut coverage = Coverage {
-        trace_requests: schedule.planned().count(),
-        trace_s: trace_us as f64 / 1e6,
-        trace_peak_rate: window::peak_requests(
-            schedule.planned().map(|(entry, _)| entry.scheduled_us),
-            60_000_000,
-        ) as f64
-            / 60.0,
-        stretches: stretches(&windows, &picks, trace_us),
-        ..Coverage::default()
-    };
-    let first_typical = picks
+    for (part, warming) in parts.iter_mut().zip(cache_warming(schedule, &picked)) {
+        part.cache_warming = warming;
+    }
+    let first_typical = picked[0]
         .iter()
         .min_by_key(|(_, pick)| pick.at_us)
         .map_or(0, |(index, _)| *index);
-    add_rare_classes(schedule, length_us, &mut picks, &mut coverage);
-    let mut cache_warming = cache_warming(schedule, &picks);
-    let (mut saturating, concurrency) = saturating(schedule, first_typical, most_open);
-    let mut entries = entries_of(schedule, &picks);
-    coverage.requests = entries.len();
-    coverage.cache_warming_requests = cache_warming.len();
-    coverage.capacity_concurrency = concurrency;
-    let mut schedule =
-        schedule.with_only_rows_of([&mut entries, &mut cache_warming, &mut saturating]);
-    schedule.set_entries(&entries);
+    let (mut saturating, capacity_concurrency) = saturating(schedule, first_typical, most_open);
+    let arrivals_us = schedule.planned().map(|(entry, _)| entry.scheduled_us);
+    let coverage = Coverage {
+        trace_requests: schedule.planned().count(),
+        trace_s: trace_us as f64 / 1e6,
+        trace_peak_rate: window::peak_requests(arrivals_us, 60_000_000) as f64 / 60.0,
+        classes_left_out: rare.classes_left_out,
+        capacity_concurrency,
+        ..Coverage::default()
+    };
+    let of_parts = (parts.iter_mut()).flat_map(|part| [&mut part.entries, &mut part.cache_warming]);
+    let mut schedule = schedule.with_only_rows_of(of_parts.chain([&mut saturating]).collect());
+    schedule.set_entries(&parts[0].entries);
     Selection {
         schedule,
-        cache_warming,
+        parts,
         saturating,
         coverage,
     }
 }
 
-/// The first part of the typical window, the peak, and the rest of the typical window.
-fn peak_and_typical_windows(schedule: &Schedule, length_us: i64) -> Vec<Window> {
-    let peak_us = (length_us as f64 * PEAK_SHARE) as i64;
-    let before_us = (length_us as f64 * BEFORE_THE_PEAK) as i64;
-    let typical_us = length_us - peak_us;
-    let mut totals = TokenTotals::default();
-    for (_, demand) in schedule.planned() {
-        totals.add(demand.input, demand.output);
-    }
-    let work = schedule.planned().map(|(entry, demand)| {
-        (
-            entry.scheduled_us,
-            totals.work_of(demand.input, demand.output),
-        )
-    });
-    let peak_start_us = window::busiest(work.clone(), peak_us).start_us;
-    let peak = peak_start_us..peak_start_us + peak_us;
-
-    let mut work_by_start: BTreeMap<i64, f64> = BTreeMap::new();
-    for (time_us, work) in work {
-        *work_by_start
-            .entry(time_us / typical_us * typical_us)
-            .or_default() += work;
-    }
-    let mut windows = Vec::from_iter(work_by_start);
-    windows.retain(|(start_us, _)| start_us + typical_us <= peak.start || *start_us >= peak.end);
-    windows.sort_by(|a, b| a.1.total_cmp(&b.1));
-    // The typical window is the median by work and not by count, so that a long night does not
-    // count as typical.
-    let mut work_left = windows.iter().map(|(_, work)| work).sum::<f64>() / 2.0;
-    let typical = windows.iter().find(|(_, work)| {
-        work_left -= work;
-        work_left <= 0.0
-    });
-    let start_us = typical.map_or(peak.end, |(start_us, _)| *start_us);
-    vec![
-        Window {
-            times_us: start_us..start_us + before_us,
-            at_us: 0,
-        },
-        Window {
-            times_us: peak,
-            at_us: before_us,
-        },
-        Window {
-            times_us: start_us + before_us..start_us + typical_us,
-            at_us: before_us + peak_us,
-        },
-    ]
-}
-
-fn stretches(windows: &[Window], picks: &Picks, trace_us: i64) -> Vec<Stretch> {
-    let stretch = |kind, times_us: Range<i64>, indexes: &[usize]| Stretch {
-        kind,
-        from_s: times_us.start as f64 / 1e6,
-        seconds: (times_us.end - times_us.start) as f64 / 1e6,
-        requests: picks
-            .values()
-            .filter(|pick| pick.window.is_some_and(|index| indexes.contains(&index)))
-            .count(),
-    };
-    match windows {
-        [before, peak, after] => vec![
-            stretch(StretchKind::Peak, peak.times_us.clone(), &[1]),
-            stretch(
-                StretchKind::Typical,
-                before.times_us.start..after.times_us.end,
-                &[0, 2],
-            ),
-        ],
-        _ => vec![stretch(StretchKind::Whole, 0..trace_us, &[0])],
-    }
-}
-
-/// Adds requests of rare classes from all over the trace, spread evenly along the run. Larger
-/// classes are served first, since only so many requests may be added.
-fn add_rare_classes(
-    schedule: &Schedule,
-    length_us: i64,
-    picks: &mut Picks,
-    coverage: &mut Coverage,
-) {
+/// For each part, the requests that warm the cache: for each picked request, the latest earlier one
+/// that held the longest of its prefixes, unless a request of that part held the prefix too.
+fn cache_warming(schedule: &Schedule, parts: &[Picks]) -> Vec<Vec<Entry>> {
     let mut rows = schedule.trace.rows.cursor();
-    // For each class: how many of its entries are picked, and the others.
-    let mut classes: BTreeMap<Name, (usize, SpillVec<usize>)> = BTreeMap::new();
-    for (index, (entry, _)) in schedule
-        .iter()
-        .enumerate()
-        .filter(|(_, (_, demand))| demand.is_ok())
-    {
-        let (picked, others) = classes
-            .entry(rows.get(entry.row).class)
-            .or_insert_with(|| (0, SpillVec::with_memory(1 << 18)));
-        if picks.contains_key(&index) {
-            *picked += 1
-        } else {
-            others.push(index)
+    let mut hashes_of = |entry: &Entry| {
+        let hashes = rows.get(entry.row).shape.prefix_hashes;
+        Vec::from_iter(hashes.into_iter().map(|hash| (hash, entry.clone)))
+    };
+    let picked = || parts.iter().flat_map(Picks::keys);
+    let mut blocks: HashMap<(u64, u32), BlockHistory> = HashMap::new();
+    for index in picked() {
+        for hash in hashes_of(&schedule.entries.get(*index)) {
+            blocks.insert(hash, BlockHistory::default());
         }
     }
-    let mut classes = Vec::from_iter(classes);
-    classes.sort_by_key(|(_, (picked, others))| std::cmp::Reverse(picked + others.len()));
-    let in_a_class = (picks.len() / 3).clamp(MIN_REQUESTS_PER_CLASS, MAX_REQUESTS_PER_CLASS);
-    let mut room = MOST_ADDED * picks.len() + in_a_class;
-    let mut added = Vec::new();
-    for (class, (picked, others)) in classes {
-        let wanted = in_a_class.saturating_sub(picked).min(others.len());
-        if wanted > room {
-            if picked == 0 {
-                coverage.classes_left_out.insert(class, others.len());
+    if blocks.is_empty() {
+        return Vec::new();
+    }
+    let end = picked().max().map_or(0, |last| last + 1);
+    let mut warming = vec![BTreeSet::new(); parts.len()];
+    let entries = schedule.iter().enumerate().take(end);
+    for (index, (entry, _)) in entries.filter(|(_, (_, demand))| demand.is_ok()) {
+        let hashes = hashes_of(&entry);
+        let own_parts =
+            Vec::from_iter((0..parts.len()).filter(|part| parts[*part].contains_key(&index)));
+        for &part in &own_parts {
+            let mut longest_first = hashes.iter().rev().map(|hash| blocks[hash]);
+            if let Some(block) = longest_first.find(|block| block.holder.is_some())
+                && !block.is_sent[part]
+            {
+                warming[part].extend(block.holder);
             }
-        } else if wanted > 0 {
-            room -= wanted;
-            for number in 0..wanted {
-                let fraction = (number as f64 + 0.5) / wanted as f64;
-                added.push((
-                    fraction,
-                    others.get((fraction * others.len() as f64) as usize),
-                ));
-            }
-            coverage.added.insert(class, wanted);
+        }
+        for hash in hashes {
+            let Some(block) = blocks.get_mut(&hash) else {
+                break;
+            };
+            block.holder = Some(index);
+            own_parts
+                .iter()
+                .for_each(|part| block.is_sent[*part] = true);
         }
     }
-    added.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let gap_us = length_us / added.len().max(1) as i64;
-    for ((_, index), number) in added.into_iter().zip(0..) {
-        let at_us = number * gap_us + gap_us / 2;
-        picks.insert(
-            index,
-            Pick {
-                at_us,
-                window: None,
-            },
-        );
-    }
+    let alone = |index: usize| {
+        let entry = schedule.entries.get(index);
+        Entry::alone(entry.row, entry.clone)
+    };
+    let of_part = |indexes: BTreeSet<usize>| indexes.into_iter().map(alone).collect();
+    warming.into_iter().map(of_part).collect()
 }
 
 /// Some entries of a schedule, at their own times.
@@ -285,7 +174,7 @@ pub fn only(schedule: &Schedule, indexes: &[usize]) -> Schedule {
         );
     }
     let mut entries = entries_of(schedule, &picks);
-    let mut part = schedule.with_only_rows_of([&mut entries]);
+    let mut part = schedule.with_only_rows_of(vec![&mut entries]);
     part.set_entries(&entries);
     part
 }
@@ -314,60 +203,6 @@ fn entries_of(schedule: &Schedule, picks: &Picks) -> Vec<Entry> {
         entry
     };
     in_order.iter().map(entry).collect()
-}
-
-/// The requests that warm the cache: for each picked request, the latest earlier one that held the
-/// longest of its prefixes, unless a picked request held that prefix too.
-fn cache_warming(schedule: &Schedule, picks: &Picks) -> Vec<Entry> {
-    let mut rows = schedule.trace.rows.cursor();
-    let mut hashes_of = |entry: &Entry| {
-        let hashes = rows.get(entry.row).shape.prefix_hashes;
-        Vec::from_iter(hashes.into_iter().map(|hash| (hash, entry.clone)))
-    };
-    let mut blocks: HashMap<(u64, u32), BlockHistory> = HashMap::new();
-    for index in picks.keys() {
-        for hash in hashes_of(&schedule.entries.get(*index)) {
-            blocks.insert(hash, BlockHistory::default());
-        }
-    }
-    if blocks.is_empty() {
-        return Vec::new();
-    }
-    let end = picks.keys().next_back().map_or(0, |last| last + 1);
-    let mut warming = BTreeSet::new();
-    for (index, (entry, _)) in schedule
-        .iter()
-        .enumerate()
-        .take(end)
-        .filter(|(_, (_, demand))| demand.is_ok())
-    {
-        let hashes = hashes_of(&entry);
-        let is_picked = picks.contains_key(&index);
-        if is_picked {
-            let longest = hashes
-                .iter()
-                .rev()
-                .map(|hash| blocks[hash])
-                .find(|block| block.holder.is_some());
-            if let Some(block) = longest
-                && !block.is_sent
-            {
-                warming.extend(block.holder);
-            }
-        }
-        for hash in hashes {
-            let Some(block) = blocks.get_mut(&hash) else {
-                break;
-            };
-            block.holder = Some(index);
-            block.is_sent |= is_picked;
-        }
-    }
-    warming
-        .into_iter()
-        .map(|index| schedule.entries.get(index))
-        .map(|entry| Entry::alone(entry.row, entry.clone))
-        .collect()
 }
 
 /// The trace's requests in order from `start`, repeated as new clones, and how many of them to keep

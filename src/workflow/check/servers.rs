@@ -3,7 +3,7 @@
 
 use super::policy::Workloads;
 use super::runs::RunKind;
-use crate::analysis::{BySide, Criteria, Quality, Side};
+use crate::analysis::{Criteria, Quality, Side};
 use crate::dispatch::{Overflow, Schedule};
 use crate::error::{Error, Result};
 use crate::replay::{EvalSet, RunOptions, Workload};
@@ -24,7 +24,10 @@ enum Stage {
 }
 
 pub struct Server<R> {
-    side: Side,
+    /// What its runs and its log are called: `baseline`, `candidate`, or `candidate2` among several.
+    pub name: String,
+    /// Only the models that they are asked for can tell this candidate from the baseline.
+    pub shares_the_baselines_address: bool,
     pub runner: R,
     pub options: RunOptions,
     host: Option<Host>,
@@ -32,9 +35,9 @@ pub struct Server<R> {
     stage: Stage,
     /// The workload is known to fit this server's context.
     is_context_checked: bool,
-    /// The kind of run that the runner has planned. A plan of a large trace takes long, so it is
-    /// kept.
-    planned: Option<RunKind>,
+    /// The kind of run that the runner has planned, and its part. A plan of a large trace takes long,
+    /// so it is kept.
+    planned: Option<(RunKind, usize)>,
     /// What the server was when it was last warmed up. It may have been stopped since.
     pub seen: Option<ServerNow>,
     /// For each question of `--quality`: right, wrong or no answer.
@@ -42,9 +45,10 @@ pub struct Server<R> {
 }
 
 impl<R: Runner> Server<R> {
-    pub fn new(side: Side, runner: R, options: RunOptions, host: Option<Host>) -> Self {
+    pub fn new(name: String, runner: R, options: RunOptions, host: Option<Host>) -> Self {
         Self {
-            side,
+            name,
+            shares_the_baselines_address: false,
             runner,
             options,
             host,
@@ -58,18 +62,18 @@ impl<R: Runner> Server<R> {
     }
 
     /// Gives what the pre-flight found, unless such a run was planned already.
-    pub fn plan(&mut self, kind: RunKind, workloads: &Workloads) -> Vec<String> {
-        if self.planned == Some(kind) {
+    pub fn plan(&mut self, kind: RunKind, part: usize, workloads: &Workloads) -> Vec<String> {
+        if self.planned == Some((kind, part)) {
             return Vec::new();
         }
         let workload = match kind {
-            RunKind::Latency => &workloads.latency,
+            RunKind::Latency => &workloads.parts[part].latency,
             RunKind::Capacity => workloads
                 .capacity
                 .as_ref()
                 .expect("the policy has asked for such a run"),
         };
-        self.planned = Some(kind);
+        self.planned = Some((kind, part));
         self.runner.plan(workload.clone())
     }
 
@@ -77,7 +81,7 @@ impl<R: Runner> Server<R> {
         self.planned = None;
         self.runner.plan(workload.clone());
         self.runner
-            .run(options, &format!("{} cache warm-up", self.side), None)
+            .run(options, &format!("{} cache warm-up", self.name), None)
             .await
     }
 
@@ -85,10 +89,7 @@ impl<R: Runner> Server<R> {
         if let Some(host) = &self.host
             && self.started.is_none()
         {
-            self.started = Some(
-                host.start(&self.side.to_string(), &self.runner, watcher)
-                    .await?,
-            );
+            self.started = Some(host.start(&self.name, &self.runner, watcher).await?);
         }
         Ok(())
     }
@@ -100,8 +101,7 @@ impl<R: Runner> Server<R> {
         self.runner.forget();
         self.stage = Stage::Unprobed;
         self.planned = None;
-        host.stop(started, &self.side.to_string(), &self.runner, watcher)
-            .await
+        host.stop(started, &self.name, &self.runner, watcher).await
     }
 
     /// Both sides must get the same requests, so a server that is started late may not change any.
@@ -115,7 +115,7 @@ impl<R: Runner> Server<R> {
             return Err(Error::input(format!(
                 "the {}'s context is shorter than that of the runs so far. Give the shorter one \
                  with --context, and start anew",
-                self.side
+                self.name
             )));
         }
         self.is_context_checked = true;
@@ -139,11 +139,13 @@ pub struct Questions {
 
 pub struct Servers<'a, R> {
     /// The baseline has no server if its runs are stored.
-    pub sides: BySide<Option<Server<R>>>,
+    pub baseline: Option<Server<R>>,
+    pub candidates: Vec<Server<R>>,
+    /// The index of the candidate whose turn it is. `Side::Candidate` means that one.
+    pub current: usize,
     pub overflow: Overflow,
     pub questions: Option<Questions>,
-    /// Only the models that they are asked for can tell the two sides apart.
-    pub share_an_address: bool,
+
     pub criteria: &'a Criteria,
     pub watcher: &'a dyn Watcher,
 }
@@ -161,29 +163,43 @@ impl<R: Runner> Servers<'_, R> {
     pub fn present(&self) -> Vec<Side> {
         Side::BOTH
             .into_iter()
-            .filter(|side| self.sides[*side].is_some())
+            .filter(|side| *side == Side::Candidate || self.baseline.is_some())
             .collect()
     }
 
     pub fn get(&self, side: Side) -> &Server<R> {
-        self.sides[side]
-            .as_ref()
-            .expect("only a side with a server is run")
+        match side {
+            Side::Baseline => self
+                .baseline
+                .as_ref()
+                .expect("a stored baseline is not run"),
+            Side::Candidate => &self.candidates[self.current],
+        }
     }
 
     pub fn get_mut(&mut self, side: Side) -> &mut Server<R> {
-        self.sides[side]
-            .as_mut()
-            .expect("only a side with a server is run")
+        match side {
+            Side::Baseline => self
+                .baseline
+                .as_mut()
+                .expect("a stored baseline is not run"),
+            Side::Candidate => &mut self.candidates[self.current],
+        }
     }
 
-    /// Whether only one of them runs at a time.
+    /// Candidates that are started by commands may share a GPU, so only one of them is up at a time.
+    pub async fn turn_to(&mut self, candidate: usize) -> Result<()> {
+        let earlier = std::mem::replace(&mut self.current, candidate);
+        if earlier == candidate {
+            return Ok(());
+        }
+        self.candidates[earlier].stop(self.watcher).await
+    }
+
+    /// Whether only one of the two sides runs at a time.
     pub fn take_turns(&self) -> bool {
-        Side::BOTH.iter().all(|side| {
-            self.sides[*side]
-                .as_ref()
-                .is_some_and(|server| server.host.is_some())
-        })
+        let is_started = |server: &Server<R>| server.host.is_some();
+        self.baseline.as_ref().is_some_and(is_started) && is_started(self.get(Side::Candidate))
     }
 
     /// The sides whose servers can be up together before the first run.
@@ -205,6 +221,33 @@ impl<R: Runner> Servers<'_, R> {
         workload: &mut Workload,
         out: &ResultsFolder,
     ) -> Result<()> {
+        let first = self.current;
+        for candidate in 0..self.candidates.len() {
+            if candidate != first && self.candidates[candidate].host.is_none() {
+                self.turn_to(candidate).await?;
+                self.probe_sides(workload, out).await?;
+            }
+        }
+        self.turn_to(first).await?;
+        // One candidate of several that does not start must not end the check of the others.
+        if self.candidates.len() > 1 && self.get(Side::Candidate).host.is_some() {
+            return self.probe_baseline(workload).await;
+        }
+        self.probe_sides(workload, out).await
+    }
+
+    async fn probe_baseline(&mut self, workload: &mut Workload) -> Result<()> {
+        if self.baseline.is_none() {
+            return Ok(());
+        }
+        self.probe(Side::Baseline, workload).await?;
+        self.get(Side::Baseline)
+            .runner
+            .fit(workload, self.overflow)?;
+        refuse_other_users(&self.get(Side::Baseline).runner, self.criteria).await
+    }
+
+    async fn probe_sides(&mut self, workload: &mut Workload, out: &ResultsFolder) -> Result<()> {
         let mut sides = self.up_at_the_start();
         if self.take_turns() && out.replaces_results {
             sides.insert(0, Side::Candidate);
@@ -218,7 +261,9 @@ impl<R: Runner> Servers<'_, R> {
             return Ok(());
         }
         let models = |side| self.get(side).runner.identity().models;
-        if self.share_an_address && models(Side::Baseline) == models(Side::Candidate) {
+        if self.get(Side::Candidate).shares_the_baselines_address
+            && models(Side::Baseline) == models(Side::Candidate)
+        {
             return Err(one_server());
         }
         // Looking for other users takes seconds, so it is done on both servers at once.
@@ -236,11 +281,13 @@ impl<R: Runner> Servers<'_, R> {
         if take_turns {
             self.get_mut(side.other()).stop(watcher).await?;
         }
+        let is_one_of_several = side == Side::Candidate && self.candidates.len() > 1;
         let server = self.get_mut(side);
         server.start(watcher).await?;
         if server.stage == Stage::Unprobed {
             server.runner.probe(workload).await?;
-            if take_turns && server.seen.is_none() {
+            let is_late = take_turns || is_one_of_several && server.host.is_some();
+            if is_late && server.seen.is_none() {
                 refuse_other_users(&server.runner, criteria).await?;
             }
             server.stage = Stage::Probed;
@@ -257,9 +304,11 @@ impl<R: Runner> Servers<'_, R> {
         workloads: &Workloads,
     ) -> Result<()> {
         self.probe(side, workload).await?;
-        let server = self.sides[side]
-            .as_mut()
-            .expect("only a side with a server is run");
+        let server = match (side, &mut self.baseline) {
+            (Side::Baseline, Some(baseline)) => baseline,
+            _ => &mut self.candidates[self.current],
+        };
+        let name = server.name.clone();
         server.check_context(workload, self.overflow)?;
         if server.stage == Stage::Warm {
             return Ok(());
@@ -267,7 +316,7 @@ impl<R: Runner> Servers<'_, R> {
         server.stage = Stage::WarmingUp;
         let warm_up = server
             .runner
-            .warm_up(&workloads.warm_up, &format!("{side} warm-up"))
+            .warm_up(&workloads.warm_up, &format!("{name} warm-up"))
             .await?;
         server.stage = Stage::Warm;
         server.options.warm_up = Some(warm_up);
@@ -279,13 +328,13 @@ impl<R: Runner> Servers<'_, R> {
             && server.answers.is_none()
         {
             self.watcher.say(&format!(
-                "{side}: asking {}",
+                "{name}: asking {}",
                 counted(questions.set.places().len(), "question")
             ));
             server.answers = Some(server.runner.answer(&questions.set, workload).await?);
         }
-        for line in server.plan(RunKind::Latency, workloads) {
-            self.watcher.say(&format!("{side}: {line}"));
+        for line in server.plan(RunKind::Latency, 0, workloads) {
+            self.watcher.say(&format!("{name}: {line}"));
         }
         Ok(())
     }
@@ -293,8 +342,8 @@ impl<R: Runner> Servers<'_, R> {
     /// A server that outlives its stop gets a warning. That costs no result.
     pub async fn stop(&mut self) {
         let watcher = self.watcher;
-        for side in self.present() {
-            if let Err(error) = self.get_mut(side).stop(watcher).await {
+        for server in self.baseline.iter_mut().chain(&mut self.candidates) {
+            if let Err(error) = server.stop(watcher).await {
                 watcher.say(&format!("warning: {error}"));
             }
         }
@@ -316,8 +365,8 @@ impl<R: Runner> Servers<'_, R> {
     /// `None` unless both sides were asked.
     pub fn quality(&self) -> Option<Quality> {
         let questions = self.questions.as_ref()?;
-        let baseline = self.sides.baseline.as_ref()?.answers.as_ref()?;
-        let candidate = self.sides.candidate.as_ref()?.answers.as_ref()?;
+        let baseline = self.baseline.as_ref()?.answers.as_ref()?;
+        let candidate = self.get(Side::Candidate).answers.as_ref()?;
         Some(Quality::of(
             &questions.set.places(),
             [baseline, candidate],

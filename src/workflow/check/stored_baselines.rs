@@ -1,19 +1,33 @@
 //! Checks, before anything is sent, that a stored baseline can be compared with the candidate's
 //! runs.
 
+use std::collections::HashSet;
+
+use super::policy::PartWorkloads;
 use crate::analysis::Measured;
 use crate::dispatch::Schedule;
 use crate::error::{Error, Result};
 use crate::spill::SpillMap;
-use crate::trace::REPLAY_VERSION;
+use crate::trace::{Loss, REPLAY_VERSION};
 
 fn span_us(times_us: impl Iterator<Item = i64> + Clone) -> i64 {
     times_us.clone().max().unwrap_or(0) - times_us.min().unwrap_or(0)
 }
 
 /// Finds out before anything is sent that a stored run could not be paired with the candidate's.
-pub fn refuse_unpaired(stored: &[Measured], schedule: &Schedule) -> Result<()> {
-    stored.iter().try_for_each(|run| comparable(run, schedule))
+pub fn refuse_unpaired(stored: &[Measured], parts: &[PartWorkloads]) -> Result<()> {
+    for run in stored {
+        let ids: HashSet<u64> = run.rows.iter().take(10_000).map(|row| row.id).collect();
+        let in_common = |part: &&PartWorkloads| {
+            let rows = part.latency.schedule.sendable().take(10_000);
+            rows.filter(|(_, row, _)| ids.contains(&row.id)).count()
+        };
+        let fits = |part: &PartWorkloads| comparable(run, &part.latency.schedule);
+        if !parts.iter().any(|part| fits(part).is_ok()) {
+            parts.iter().max_by_key(in_common).map_or(Ok(()), fits)?;
+        }
+    }
+    Ok(())
 }
 /// Whether the run was made before the gaps in its trace were filled in, or before options were
 /// sent, so that it had other requests or other times.
@@ -55,6 +69,15 @@ fn comparable(stored: &Measured, schedule: &Schedule) -> Result<()> {
         return Err(Error::runtime(format!(
             "there can be no verdict: {} was sent or timed as an older release did it. Replay the \
              baseline again with this release",
+            stored.origin
+        )));
+    } else if schedule.trace.manifest.slice.is_empty()
+        && stored.rows.any(|row| row.losses.has(Loss::Excerpt))
+        && stored.rows.len() != schedule.entries.len()
+    {
+        return Err(Error::input(format!(
+            "{}: it is a run of a check within a budget, which sent only a slice of its trace. \
+             Give the slice.parquet of that check as the trace",
             stored.origin
         )));
     } else if is_open_loop && (stored_us - planned_us).abs() > planned_us / 100 + 5_000

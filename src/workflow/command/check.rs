@@ -4,19 +4,26 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::setup::{FolderOptions, ServerSetup};
-use crate::analysis::{BySide, CaveatKind, Criteria, Measured, Side, Verdict};
+use crate::analysis::{
+    Candidate, CaveatKind, Criteria, Measured, Ranking, Report, Verdict, bisect,
+};
+use crate::dispatch::Pace;
 use crate::error::{Error, Result};
 use crate::import::{self, ReadOptions};
 use crate::net::signal::Flag;
+use crate::render::Reportable;
 use crate::replay::{EvalSet, Workload};
+use crate::seed;
+use crate::store::OutputFolder;
 use crate::trace::Loss;
-use crate::workflow::check::budget::{self, Budget, WithinBudget};
+use crate::units::{counted, span};
+use crate::workflow::check::budget::{self, Budget, LEAST_BUDGET, WithinBudget};
 use crate::workflow::check::excerpt::Excerpt;
 use crate::workflow::check::policy::Repeats;
 use crate::workflow::check::servers::{self, Questions, Server, Servers};
-use crate::workflow::check::{Check, stored_baselines};
+use crate::workflow::check::{Check, Order, slice, stored_baselines};
 use crate::workflow::outline::warn_of_losses;
-use crate::workflow::results_folder::FolderCommand;
+use crate::workflow::results_folder::{FolderCommand, file_of_candidate, name_of_candidate};
 use crate::workflow::runner::RealServer;
 use crate::workflow::traffic::TrafficOptions;
 use crate::workflow::{Watcher, read};
@@ -30,8 +37,11 @@ pub enum Length {
 
 pub struct CheckCommand {
     pub traffic: TrafficOptions,
-    /// The baseline has no server if its runs are stored. In a dry run, both sides may have none.
-    pub servers: BySide<Option<ServerSetup>>,
+    /// The baseline has no server if its runs are stored. A dry run may have no server at all.
+    pub baseline: Option<ServerSetup>,
+    /// Each with the name that the reports give it.
+    pub candidates: Vec<(String, ServerSetup)>,
+    pub order: Order,
     pub stored_baselines: Vec<PathBuf>,
     /// How the stored baselines are read.
     pub read_runs: ReadOptions,
@@ -51,6 +61,8 @@ struct Prepared {
     questions: Option<Questions>,
     /// What a check within a budget sends.
     excerpt: Option<Excerpt>,
+    /// The pairs of a check without a budget.
+    pairs: usize,
     outline: Vec<String>,
 }
 
@@ -66,18 +78,9 @@ impl CheckCommand {
         watcher: &dyn Watcher,
     ) -> Result<Option<Verdict>> {
         let began = Instant::now();
+        self.criteria.rivals = self.candidates_to_check() - 1;
         let prepared = self.prepare(watcher)?;
-        let checksums = vec![
-            ("trace", prepared.trace_checksum),
-            (
-                "stored baseline",
-                prepared
-                    .stored_baselines
-                    .iter()
-                    .map(|run| run.checksum.as_str())
-                    .collect(),
-            ),
-        ];
+        let checksums = self.checksums(&prepared);
         let inputs = [self.traffic.inputs(), self.stored_baselines.clone()].concat();
         let (folder, reports) = out.claim(FolderCommand::Check, checksums, &inputs)?;
         for line in &prepared.outline {
@@ -86,27 +89,29 @@ impl CheckCommand {
 
         let interrupt = Flag::set_by_signal()?;
         let starts_servers = self.starts_servers();
-        let share_an_address = self.share_an_address();
-        let sides = BySide::from_fn(|side| {
-            let ServerSetup {
-                target,
-                options,
-                host,
-            } = self.servers[side].take()?;
-            let host = host.map(|host| host.logging_to(Some(out.path.join(format!("{side}.log")))));
-            Some(Server::new(
-                side,
-                RealServer::new(target, watcher, &interrupt),
-                options,
-                host,
-            ))
-        });
+        let server = |name: String, setup: &ServerSetup| {
+            let log = out.path.join(format!("{name}.log"));
+            let host = setup.host.clone().map(|host| host.logging_to(Some(log)));
+            let runner = RealServer::new(setup.target.clone(), watcher, &interrupt);
+            Server::new(name, runner, setup.options.clone(), host)
+        };
+        let count = self.candidates.len();
+        let candidates = self
+            .candidates
+            .iter()
+            .enumerate()
+            .map(|(index, (_, setup))| {
+                let mut candidate = server(name_of_candidate(index, count), setup);
+                candidate.shares_the_baselines_address = self.shares_the_baselines_address(setup);
+                candidate
+            });
         let check = Check {
             workload: prepared.workload,
             servers: Servers {
-                sides,
+                baseline: (self.baseline.as_ref()).map(|setup| server("baseline".into(), setup)),
+                candidates: candidates.collect(),
+                current: 0,
                 overflow: self.traffic.overflow,
-                share_an_address,
                 questions: prepared.questions,
                 criteria: &self.criteria,
                 watcher,
@@ -116,30 +121,127 @@ impl CheckCommand {
                     .criteria
                     .accepted
                     .contains(&CaveatKind::BaselineOverloaded),
+            order: self.order,
             out: &folder,
         };
-        let report = match self.length {
-            Length::Repeats(repeats) => {
+        let mut results = match self.length {
+            Length::Repeats(_) => {
+                let policy = |_| Repeats {
+                    pairs: prepared.pairs,
+                    ends_on_a_failure: count > 1,
+                };
                 check
-                    .run(Repeats(repeats), prepared.stored_baselines)
+                    .run((0..count).map(policy).collect(), prepared.stored_baselines)
                     .await?
             }
             Length::Budget(total) => {
                 let elapsed = || began.elapsed();
                 let budget = Budget::new(total, starts_servers, &elapsed);
                 interrupt.set_at(began + budget.deadline);
-                let excerpt = prepared.excerpt.expect("a budget has an excerpt");
+                let excerpt = prepared.excerpt.as_ref().expect("a budget has an excerpt");
+                let policy = |_| WithinBudget::new(budget, excerpt);
                 check
-                    .run(WithinBudget::new(budget, excerpt), Vec::new())
+                    .run((0..count).map(policy).collect(), Vec::new())
                     .await?
             }
         };
-        watcher.say(&format!(
-            "The runs and reports are in {}; open report.html there.",
-            out.path.display()
-        ));
-        reports.deliver_into(folder.begin()?, &report, watcher)?;
-        Ok(report.verdict)
+        let say_where = || {
+            watcher.say(&format!(
+                "The runs and reports are in {}; open report.html there.",
+                out.path.display()
+            ));
+        };
+        if count == 1 {
+            let report = results
+                .pop()
+                .flatten()
+                .expect("an only candidate is checked")?;
+            say_where();
+            reports.deliver_into(folder.begin()?, &report, watcher)?;
+            return Ok(report.verdict);
+        }
+        let ranking = self.rank(&results, folder.begin()?)?;
+        say_where();
+        reports.deliver_into(folder.begin()?, &ranking, watcher)?;
+        Ok(Some(ranking.verdict))
+    }
+
+    /// Writes each candidate's own reports, and puts the candidates in order.
+    fn rank(&self, results: &[Option<Result<Report>>], folder: &OutputFolder) -> Result<Ranking> {
+        let mut candidates = Vec::new();
+        for (index, ((name, _), result)) in self.candidates.iter().zip(results).enumerate() {
+            let files = name_of_candidate(index, results.len());
+            if let Some(Ok(report)) = result {
+                for format in Report::FORMATS {
+                    let file = folder.file(&file_of_candidate(&files, &Report::file_name(*format)));
+                    file.write_text(&report.render(*format).unwrap_or_default())?;
+                }
+            }
+            let result = result
+                .as_ref()
+                .map(|result| result.as_ref().map_err(Error::to_string));
+            candidates.push(Candidate::new(name.clone(), files, result));
+        }
+        Ok(match self.order {
+            Order::InRounds => Ranking::of(candidates),
+            Order::Bisect => Ranking::of_bisection(candidates),
+        })
+    }
+
+    fn candidates_to_check(&self) -> usize {
+        let given = self.candidates.len().max(1);
+        match self.order {
+            Order::InRounds => given,
+            Order::Bisect => bisect::steps_left(&vec![None; given]),
+        }
+    }
+
+    /// The part of a budget that the baseline and one candidate have together.
+    fn budget_for_one(&self, total: Duration) -> Result<Duration> {
+        let servers = self.candidates_to_check() as u32 + 1;
+        if total * 2 < LEAST_BUDGET * servers {
+            return Err(Error::input(format!(
+                "--budget: it takes at least {} to check {}. Give a larger budget",
+                span((LEAST_BUDGET * servers / 2).as_secs_f64()),
+                counted(servers - 1, "candidate")
+            )));
+        }
+        Ok(total * 2 / servers)
+    }
+
+    fn setups(&self) -> impl Iterator<Item = &ServerSetup> {
+        (self.baseline.iter()).chain(self.candidates.iter().map(|(_, setup)| setup))
+    }
+
+    /// All that `--resume` needs to be the same, beside the flags.
+    fn checksums(&self, prepared: &Prepared) -> Vec<(&'static str, String)> {
+        let stored = prepared.stored_baselines.iter();
+        vec![
+            ("trace", prepared.trace_checksum.clone()),
+            (
+                "stored baseline",
+                stored.map(|run| run.checksum.as_str()).collect(),
+            ),
+            (
+                "traffic that the class rules and the SLOs give",
+                checksum_of(prepared),
+            ),
+            ("description of a server", self.checksum_of_servers()),
+        ]
+    }
+
+    /// What `--config` may say about the servers. It is too short to give away a secret in a command.
+    fn checksum_of_servers(&self) -> String {
+        let describe = |ServerSetup { target, host, .. }: &ServerSetup| {
+            let start = host.as_ref().map(|host| &host.start);
+            format!(
+                "{} {:?}",
+                target.connection.url,
+                (&target.model, &target.model_map, start)
+            )
+        };
+        let described: String = self.setups().map(describe).collect();
+        format!("{:06x}", seed::of_text(&described) >> 40)
     }
 
     fn prepare(&self, watcher: &dyn Watcher) -> Result<Prepared> {
@@ -179,24 +281,46 @@ impl CheckCommand {
             self.traffic.load.clone()
         };
         let mut workload = source.workload(load)?;
-        stored_baselines::refuse_unpaired(&stored, &workload.schedule)?;
+        let parts = slice::parts_of(&workload)?;
+        stored_baselines::refuse_unpaired(&stored, &parts)?;
+        let is_slice = !workload.schedule.trace.manifest.slice.is_empty();
+        let load = &self.traffic.load;
+        if is_slice && (load.pace != Pace::Speed(1.0) || load.factor != 1.0) {
+            return Err(Error::input(
+                "a slice is sent as its check sent it. Leave out the flags for its speed and load",
+            ));
+        }
+        let mut pairs = 0;
 
         let (outline, excerpt) = match self.length {
             Length::Repeats(repeats) => {
                 warn_of_losses(&workload.schedule, &self.criteria, watcher);
-                let sides = if stored.is_empty() { 2 } else { 1 };
-                (Repeats(repeats).outline(&workload.schedule, sides), None)
+                pairs = if is_slice {
+                    repeats.max(parts.len()).max(stored.len())
+                } else {
+                    repeats
+                };
+                let servers = usize::from(stored.is_empty()) + self.candidates_to_check();
+                let policy = Repeats {
+                    pairs,
+                    ends_on_a_failure: false,
+                };
+                (policy.outline(&parts[0].latency.schedule, servers), None)
             }
             Length::Budget(total) => {
                 let excerpt = Excerpt::of(
                     &workload.schedule,
-                    total,
+                    self.budget_for_one(total)?,
                     self.max_in_flight,
                     &self.criteria,
                 );
-                warn_of_losses(&excerpt.latency, &self.criteria, watcher);
+                warn_of_losses(
+                    &excerpt.cut(&excerpt.whole_replies, 0),
+                    &self.criteria,
+                    watcher,
+                );
                 workload.schedule = excerpt.whole_replies.clone();
-                (budget::outline(&excerpt.coverage), Some(excerpt))
+                (budget::outline(&excerpt, total), Some(excerpt))
             }
         };
         Ok(Prepared {
@@ -205,6 +329,7 @@ impl CheckCommand {
             stored_baselines: stored,
             questions,
             excerpt,
+            pairs,
             outline,
         })
     }
@@ -217,7 +342,10 @@ impl CheckCommand {
             )?;
         }
         if !self.stored_baselines.is_empty() && has_budget {
-            return Err(Error::input("--budget runs the baseline. Give its URL"));
+            return Err(Error::input(
+                "--budget runs the baseline. Give its URL, or check the slice.parquet in the folder of \
+                 those runs, without --budget",
+            ));
         }
         if !self.stored_baselines.is_empty() && self.quality_file.is_some() {
             return Err(Error::input(
@@ -231,32 +359,25 @@ impl CheckCommand {
                  --limit in place of --duration",
             ));
         }
-        let models = BySide::from_fn(|side| {
-            self.servers[side]
-                .as_ref()
-                .map(|server| (&server.target.model, &server.target.model_map))
-        });
-        if self.share_an_address() && models.baseline == models.candidate {
-            return Err(servers::one_server());
+        let models =
+            |server: &ServerSetup| (server.target.model.clone(), server.target.model_map.clone());
+        for (_, candidate) in &self.candidates {
+            if self.shares_the_baselines_address(candidate)
+                && self.baseline.as_ref().map(models) == Some(models(candidate))
+            {
+                return Err(servers::one_server());
+            }
         }
         Ok(())
     }
 
     fn starts_servers(&self) -> bool {
-        Side::BOTH.iter().any(|side| {
-            self.servers[*side]
-                .as_ref()
-                .is_some_and(|server| server.host.is_some())
-        })
+        self.setups().any(|server| server.host.is_some())
     }
 
     /// Whether only the models that they are asked for can tell the two sides apart.
-    fn share_an_address(&self) -> bool {
-        let BySide {
-            baseline: Some(baseline),
-            candidate: Some(candidate),
-        } = &self.servers
-        else {
+    fn shares_the_baselines_address(&self, candidate: &ServerSetup) -> bool {
+        let Some(baseline) = &self.baseline else {
             return false;
         };
         // Two servers can take turns at one address only if each has its own commands.
@@ -266,4 +387,26 @@ impl CheckCommand {
         };
         !take_turns && baseline.target.reaches_same_server(&candidate.target)
     }
+}
+
+/// A checksum of what is sent. Class rules and SLOs can change that, and tolerances cannot.
+fn checksum_of(prepared: &Prepared) -> String {
+    let schedule = &prepared.workload.schedule;
+    let mut schedules = vec![schedule.clone()];
+    if let Some(excerpt) = &prepared.excerpt {
+        schedules.extend((0..excerpt.parts.len()).map(|part| excerpt.cut(schedule, part)));
+    }
+    let mut checksum = 0;
+    for schedule in &schedules {
+        checksum = seed::mix(checksum, schedule.entries.len() as u64);
+        for (_, row, demand) in schedule.sendable() {
+            let facts = [
+                seed::of_text(&row.class),
+                row.shape.stream.into(),
+                demand.output.into(),
+            ];
+            checksum = facts.into_iter().fold(checksum, seed::mix);
+        }
+    }
+    format!("{checksum:016x}")
 }

@@ -4,14 +4,23 @@ use std::path::{Path, PathBuf};
 
 use crate::analysis::capacity::{Choice, Configuration, Plan, StoredDetails, Sweep};
 use crate::analysis::{CaveatKind, Verdict};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, unknown_name};
 use crate::render::{FileFormat, Reportable};
 use crate::store;
 use crate::workflow::Watcher;
 use crate::workflow::reports::ReportPaths;
 
+/// What one replica costs an hour. Without a name, it is the price of every set-up that no other
+/// price names.
+#[derive(Clone)]
+pub struct Price {
+    pub name: Option<String>,
+    pub hourly_cost: f64,
+}
+
 pub fn run(
     paths: &[PathBuf],
+    prices: &[Price],
     accepted: &[CaveatKind],
     reports: &ReportPaths,
     watcher: &dyn Watcher,
@@ -31,9 +40,40 @@ pub fn run(
         }
         configurations.push(configuration);
     }
+    set_prices(&mut configurations, paths, prices)?;
     let choice = Choice::of(configurations, accepted);
     reports.claim(&files)?.deliver(&choice, watcher)?;
     Ok(choice.verdict)
+}
+
+fn set_prices(
+    configurations: &mut [Configuration],
+    paths: &[PathBuf],
+    prices: &[Price],
+) -> Result<()> {
+    let mut prices = prices.to_vec();
+    prices.sort_by_key(|price| price.name.is_some());
+    for Price { name, hourly_cost } in prices {
+        let mut is_used = false;
+        for (configuration, path) in configurations.iter_mut().zip(paths) {
+            let is_named =
+                |name: &str| name == configuration.subject.name || Path::new(name) == path;
+            if name.as_deref().is_none_or(is_named) {
+                configuration.set_price(hourly_cost);
+                is_used = true;
+            }
+        }
+        if !is_used {
+            let known = Vec::from_iter(
+                configurations
+                    .iter()
+                    .map(|known| known.subject.name.as_str()),
+            );
+            let problem = unknown_name("set-up", &name.unwrap_or_default(), &known);
+            return Err(Error::input(format!("--hourly-cost: {problem}")));
+        }
+    }
+    Ok(())
 }
 
 /// `path` is a results folder, or the JSON file itself.

@@ -7,6 +7,7 @@ pub mod plan;
 pub mod predict;
 pub mod replay;
 mod setup;
+pub mod shrink;
 pub mod sweep;
 
 pub use setup::{FolderOptions, ServerSetup};

@@ -15,6 +15,9 @@ use crate::workflow::reports::{ReportPaths, Reports};
 use crate::workflow::results_folder::{Earlier, FolderCommand, ResultsFolder, Settings};
 use crate::workflow::runner::RealServer;
 
+const CRITERIA_OF_A_CHECK: [&str; 5] =
+    ["repeats", "tolerance", "slo", "quality-tolerance", "bisect"];
+
 /// How to reach a server, how to run on it, and how to start it.
 pub struct ServerSetup {
     pub target: TargetOptions,
@@ -79,9 +82,15 @@ impl FolderOptions {
         mut checksums: Vec<(&'static str, String)>,
         inputs: &[PathBuf],
     ) -> Result<(ResultsFolder, Reports)> {
-        checksums.push(("--config file", self.config_checksum.clone()));
+        let mut flags = self.flags.clone();
+        // A check's runs do not depend on how many there are, or on what they are held to.
+        if command == FolderCommand::Check {
+            flags.retain(|flag, _| !CRITERIA_OF_A_CHECK.contains(&flag.as_str()));
+        } else {
+            checksums.push(("--config file", self.config_checksum.clone()));
+        }
         let reports = self.reports.claim(inputs)?;
-        let settings = Settings::new(command, checksums, self.flags.clone());
+        let settings = Settings::new(command, checksums, flags);
         let folder = ResultsFolder::claim(
             &self.path,
             self.earlier,

@@ -1,6 +1,9 @@
 //! Which files in a results folder belong to which command.
 
 use std::path::Path;
+use std::sync::LazyLock;
+
+use regex::Regex;
 
 use crate::analysis::Report;
 use crate::analysis::capacity::{Over, Plan, Sweep};
@@ -9,6 +12,8 @@ use crate::render::Reportable;
 use crate::table::journal;
 
 pub const MODEL_FILE: &str = "model.json";
+pub const SLICE_FILE: &str = "slice.parquet";
+pub const PAIRS_FILE: &str = "pairs.csv";
 
 keywords! {
     FolderCommand, "command" {
@@ -24,7 +29,7 @@ impl FolderCommand {
         let name = journal::sealed_path(Path::new(name))
             .map_or(name.into(), |file| file.display().to_string());
         match self {
-            Self::Check => Report::has_file(&name) || is_run_of_check(&name),
+            Self::Check => is_of_check(&name),
             Self::Sweep => Sweep::has_file(&name) || is_run_of_sweep(&name),
             Self::Plan => Plan::has_file(&name) || name == MODEL_FILE || is_run_of_plan(&name),
         }
@@ -32,11 +37,37 @@ impl FolderCommand {
 }
 
 /// Whether `check` gives a file in its folder this name.
-fn is_run_of_check(name: &str) -> bool {
-    is_numbered_run(
-        name.strip_prefix("capacity-").unwrap_or(name),
-        ["baseline-", "candidate-"],
-    )
+fn is_of_check(name: &str) -> bool {
+    static NUMBERED: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"candidate\d+-").expect("it is valid"));
+    let of_one = NUMBERED.replace(name, "candidate-");
+    let shared = of_one
+        .strip_prefix("candidate-")
+        .filter(|_| of_one != name)
+        .unwrap_or(name);
+    let run = of_one.strip_prefix("capacity-").unwrap_or(&of_one);
+    Report::has_file(shared)
+        || shared == PAIRS_FILE
+        || name == SLICE_FILE
+        || is_numbered_run(run, ["baseline-", "candidate-"])
+}
+
+/// What a check calls a candidate's runs and its log.
+pub fn name_of_candidate(index: usize, candidates: usize) -> String {
+    if candidates == 1 {
+        "candidate".into()
+    } else {
+        format!("candidate{}", index + 1)
+    }
+}
+
+/// The name of a file that each of several candidates has, and that an only one has too.
+pub fn file_of_candidate(candidate: &str, file: &str) -> String {
+    if candidate == "candidate" {
+        file.into()
+    } else {
+        format!("{candidate}-{file}")
+    }
 }
 
 fn is_numbered_run(name: &str, prefixes: [&str; 2]) -> bool {

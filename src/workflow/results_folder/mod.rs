@@ -9,7 +9,10 @@ use std::cell::Cell;
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
-pub use file_names::{FolderCommand, MODEL_FILE, run_number};
+pub use file_names::{
+    FolderCommand, MODEL_FILE, PAIRS_FILE, SLICE_FILE, file_of_candidate, name_of_candidate,
+    run_number,
+};
 use server::ServerChange;
 pub use server::ServerNow;
 pub use settings::Settings;
@@ -80,7 +83,7 @@ fn owner_of(folder: &Path, names: &[&str]) -> Option<FolderCommand> {
     FolderCommand::ALL.iter().copied().find(|command| {
         names
             .iter()
-            .any(|name| name.ends_with(".parquet") && command.writes(name))
+            .any(|name| name.ends_with(".parquet") && *name != SLICE_FILE && command.writes(name))
     })
 }
 

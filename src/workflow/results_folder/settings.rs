@@ -76,7 +76,10 @@ impl Settings {
                 spelled(self)
             ));
         }
-        first_unequal([&self.inputs, &earlier.inputs])
+        // Another trace has other requests too, and is the plainer reason.
+        let has_other_trace = self.inputs.get("trace") != earlier.inputs.get("trace");
+        (has_other_trace.then(|| "trace".into()))
+            .or_else(|| first_unequal([&self.inputs, &earlier.inputs]))
             .map(|input| format!("the {input} differs from theirs"))
     }
 }

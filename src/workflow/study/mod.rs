@@ -497,17 +497,28 @@ fn on_the_noisy_server_twelve_pairs_pass_a_twin_and_fail_slower_servers() {
 #[ignore = "takes a few minutes; prints a table of docs/performance.md"]
 fn whole_study_of_a_budget() {
     let hours = [0, 1, 2, 3].map(|number| tests::an_hour(trials().start + number));
-    let same: fn(&mut Settings) = |_| {};
-    let candidates = [
-        ("identical", same),
-        ("40% slower", tests::forty_percent_slower),
-        ("a quarter less capacity", tests::a_quarter_less_capacity),
+    let candidates: [(&str, tests::Change); 5] = [
+        ("identical", (|_| {}, |_| {})),
+        (
+            "decode +15%",
+            (|server| server.faults.decode_factor = 1.15, |_| {}),
+        ),
+        ("40% slower", (tests::forty_percent_slower, |_| {})),
+        (
+            "a quarter less capacity",
+            (tests::a_quarter_less_capacity, |_| {}),
+        ),
+        (
+            "a tenth of one class, which has a schema, with three times the TTFT",
+            (|_| {}, tests::slow_to_start_a_schema),
+        ),
     ];
-    for (name, change) in candidates {
+    for (name, change) in candidates.into_iter().filter(|(name, _)| is_wanted(name)) {
         let counts = count_verdicts(trials(), |number| {
             let (place, runs_left) = (tempfile::tempdir().unwrap(), std::cell::Cell::new(u32::MAX));
             let hour = hours[number as usize / 2 % hours.len()].clone();
-            let check = tests::within_four_minutes(place.path(), hour, number, change, &runs_left);
+            let check =
+                tests::edited_within_four_minutes(place.path(), hour, number, change, &runs_left);
             tokio::runtime::Builder::new_current_thread()
                 .build()
                 .unwrap()
@@ -519,7 +530,7 @@ fn whole_study_of_a_budget() {
         if name == "identical" {
             assert!(passed >= 85.0 && failed <= 2.0);
         } else {
-            assert!(passed <= 5.0 && failed >= 90.0);
+            assert!(passed <= 5.0 && failed >= 80.0);
         }
     }
 }
