@@ -12,7 +12,7 @@ PATH=$tools/fleet/bin:$tools/linters/bin:$PATH
 shellcheck .ci/run scripts/*.sh
 "$bin/ruff" check .
 "$bin/ruff" format --check .
-"$bin/mypy" scripts benches
+"$bin/mypy" scripts benches src/render/repro.py
 
 # This builds the binary and the example too, with the same features as `cargo test`, and so only once.
 cargo test -q --no-run --locked

@@ -285,7 +285,8 @@ impl CaveatDetail {
             Self::FewerCounted { .. } | Self::OtherConcurrency { .. } => CaveatKind::CountsDiffer,
             Self::NotARun { .. } => CaveatKind::NotARun,
             Self::Unpaired => CaveatKind::Unpaired,
-            Self::NoRepeat { .. }
+            Self::NoCounterpart(_)
+            | Self::NoRepeat { .. }
             | Self::OtherSlots
             | Self::OtherLoad { .. }
             | Self::OtherSchedule { .. } => CaveatKind::ScheduleDiffers,

@@ -182,6 +182,8 @@ pub enum CaveatDetail {
         origin: String,
     },
     Unpaired,
+    /// A run of the candidate's had a part of the trace that no run of the baseline's had.
+    NoCounterpart(String),
     NoRepeat {
         origin: String,
         of: String,

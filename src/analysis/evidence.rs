@@ -7,6 +7,7 @@ use super::cell::{Cell, Status};
 use super::compare::explain::Explanation;
 use super::compare::pattern::Pattern;
 use super::compare::quality::Quality;
+use super::compare::split::Split;
 use super::coverage::Coverage;
 use super::criteria::Criteria;
 use super::decide::{Answer, Failure, Qualified, decide};
@@ -155,6 +156,21 @@ impl Evidence {
             severity: REGRESSION,
             doubt,
         });
+    }
+
+    pub(super) fn add_slow_kind(&mut self, cell: Cell, split: Split) {
+        self.failures.push(Failure {
+            reason: Headline::SlowKind(Box::new(cell), Box::new(split)),
+            severity: REGRESSION,
+            doubt: None,
+        });
+    }
+
+    /// Whether a latency or an error rate is worse than the baseline's.
+    pub fn has_regressed(&self) -> bool {
+        self.failures
+            .iter()
+            .any(|failure| failure.severity == REGRESSION)
     }
 
     /// Worse answers fail a candidate as a worse tail does.

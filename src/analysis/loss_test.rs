@@ -17,12 +17,17 @@ const AMPLE_MS: f64 = 40.0;
 /// A search asks for this many times the loss, so that what it finds shows again for others.
 const MARGIN: f64 = 1.5;
 
+/// With this margin, a case in which only some requests fail must have this many more failures.
+const FAILURES_WITH_MARGIN: usize = 3;
+
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct LossTest {
     pub metric: Metric,
     pub least_ratio: f64,
     pub least_added_ms: f64,
     pub worst_share: f64,
+    #[serde(skip)]
+    least_failures: usize,
 }
 
 impl LossTest {
@@ -34,6 +39,7 @@ impl LossTest {
             // Alone on a server a request is quicker, and so loses less time than it did under load.
             least_added_ms: (SHARE_OF_THE_LOSS * added_ms / 2.0).clamp(metric.floor_ms(), AMPLE_MS),
             worst_share: WORST_SHARE,
+            least_failures: 1,
         }
     }
 
@@ -41,6 +47,7 @@ impl LossTest {
         Self {
             least_ratio: 1.0 + MARGIN * (self.least_ratio - 1.0),
             least_added_ms: MARGIN * self.least_added_ms,
+            least_failures: FAILURES_WITH_MARGIN,
             ..self
         }
     }
@@ -62,7 +69,12 @@ impl LossTest {
         };
         if self.metric == Metric::ErrorRate {
             let [before, after] = mean(&pairs);
-            return (after > before).then_some([before, after]);
+            let more_failures = pairs
+                .iter()
+                .map(|[before, after]| after - before)
+                .sum::<f64>();
+            let least = self.least_failures.min(pairs.len()).max(1);
+            return (more_failures >= least as f64).then_some([before, after]);
         }
         pairs.sort_by(|a, b| (b[1] - b[0]).total_cmp(&(a[1] - a[0])));
         let worst = (self.worst_share * pairs.len() as f64).ceil() as usize;

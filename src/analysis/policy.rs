@@ -156,7 +156,7 @@ pub const USUAL_DRIFT: f64 = 0.04;
 pub const USUAL_DRIFT_RUNS: f64 = 4.0;
 /// A request has met a slowdown if it is this many times slower than in other runs.
 pub const SLOWDOWN: f64 = 2.0;
-/// A kind of request confirms a regression if it lost this many times what the others did.
+/// A kind of request has regressed if it lost this many times what the others did.
 pub const SLOW_KIND: f64 = 1.5;
 /// The one-sided level of the t-test on the sides' capacities.
 pub const CAPACITY_ALARMS: f64 = 0.025;
@@ -189,6 +189,8 @@ pub const MOST_LOCAL_DRIFT: f64 = 5.0;
 pub const RARE_STALLS_CHANCE: f64 = 0.02;
 pub const LONGEST_PAUSE_MS: f64 = 3_000.0;
 pub const LONGEST_BACKLOG_MS: f64 = 12_000.0;
+/// Stalls are never set aside if they make a p95 this many times worse.
+pub const MOST_SET_ASIDE: f64 = 2.0;
 /// One slowdown of the candidate's that lasts this long withholds a pass.
 pub const COLLAPSE_MS: f64 = 30_000.0;
 /// The advice on how many times the traffic would settle a cell goes no higher than this.

@@ -10,8 +10,9 @@ use super::metric::Metric;
 use super::report::{Report, SCHEMA_VERSION};
 use super::verdict::{Side, Verdict};
 
-/// Capacities that round to the same step of this size are a tie, since runs differ by as much.
-const CAPACITY_STEP: f64 = 0.05;
+/// Candidates within these of the best are tied, since two runs of one server differ by as much.
+const SAME_ATTAINMENT: f64 = 0.01;
+const SAME_CAPACITY: f64 = 0.95;
 
 #[derive(Serialize)]
 pub struct Ranking {
@@ -101,15 +102,20 @@ impl Candidate {
             ..unchecked
         }
     }
+}
 
-    /// Higher is better, field by field.
-    fn merit(&self) -> [f64; 3] {
-        [
-            (self.attainment.unwrap_or(0.0) * 100.0).round(),
-            (self.capacity.unwrap_or(1.0).ln() / CAPACITY_STEP).round(),
-            -self.latency_ratio.unwrap_or(f64::MAX),
-        ]
-    }
+/// The best of the candidates at `indexes`.
+fn best_of(candidates: &[Candidate], indexes: &[usize]) -> Option<usize> {
+    let mut tied = indexes.to_vec();
+    let attainment = |index: &usize| candidates[*index].attainment.unwrap_or(0.0);
+    let highest = tied.iter().map(attainment).reduce(f64::max)?;
+    tied.retain(|index| attainment(index) >= highest - SAME_ATTAINMENT);
+    let capacity = |index: &usize| candidates[*index].capacity.unwrap_or(0.0);
+    let highest = tied.iter().map(capacity).reduce(f64::max)?;
+    tied.retain(|index| capacity(index) >= highest * SAME_CAPACITY);
+    let latency = |index: &usize| candidates[*index].latency_ratio.unwrap_or(f64::MAX);
+    tied.into_iter()
+        .min_by(|a, b| latency(a).total_cmp(&latency(b)))
 }
 
 fn differences(report: &Report) -> Vec<String> {
@@ -145,11 +151,12 @@ impl Ranking {
             let indexes = 0..candidates.len();
             Vec::from_iter(indexes.filter(|index| candidates[*index].verdict == Some(verdict)))
         };
-        let (mut passed, failed) = (with_verdict(Verdict::Pass), with_verdict(Verdict::Fail));
-        passed.sort_by(|a, b| {
-            let order = candidates[*b].merit().partial_cmp(&candidates[*a].merit());
-            order.unwrap_or(std::cmp::Ordering::Equal)
-        });
+        let (mut unranked, failed) = (with_verdict(Verdict::Pass), with_verdict(Verdict::Fail));
+        let mut passed = Vec::new();
+        while let Some(best) = best_of(&candidates, &unranked) {
+            unranked.retain(|index| *index != best);
+            passed.push(best);
+        }
         for (place, index) in passed.iter().enumerate() {
             candidates[*index].rank = Some(place + 1);
         }

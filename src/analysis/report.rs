@@ -8,6 +8,7 @@ use super::cell::Cell;
 use super::compare::explain::Explanation;
 use super::compare::quality::Quality;
 use super::compare::settings::SettingChange;
+use super::compare::split::Split;
 use super::coverage::Coverage;
 use super::decide::Qualified;
 use super::metric::Metric;
@@ -31,6 +32,9 @@ pub enum Headline {
     SloMissed(SloResult),
     /// The worst cell of each class that regressed, the worst first.
     Regressed(Vec<Cell>),
+    /// One kind of request is far slower, though it moves no cell of its class. The cell is the p95 of
+    /// the metric in which it is.
+    SlowKind(Box<Cell>, Box<Split>),
     LessCapacity(Box<Cell>),
     Hung(Hang),
     NoRegression {

@@ -572,3 +572,204 @@ fn a_slow_stretch_in_a_single_run_does_not_pass_for_a_stall() {
         [Verdict::Inconclusive, Verdict::Pass]
     );
 }
+
+/// The explanation of a candidate on which `edit` slows the requests. One in eight has a schema.
+fn explained(edit: impl Fn(&mut Row)) -> Explanation {
+    let with_schemas = |row: &mut Row| {
+        row.shape.structured = row.id.is_multiple_of(16);
+        row.shape.grammar = row
+            .shape
+            .structured
+            .then_some(crate::trace::GrammarKind::Schema);
+        row.shape.tools = u32::from(row.id.is_multiple_of(3));
+    };
+    let candidate = run(1600, 2, |row| (with_schemas(row), edit(row)).1);
+    let report = diff(
+        &[run(1600, 1, with_schemas)],
+        &[candidate],
+        &Criteria::default(),
+    )
+    .unwrap();
+    report.explanations[0].clone()
+}
+
+fn delay(row: &mut Row, us: i64) {
+    row.served.ttft_us = row.served.ttft_us.map(|ttft_us| ttft_us + us);
+    row.served.e2e_us = row.served.e2e_us.map(|e2e_us| e2e_us + us);
+}
+
+#[test]
+fn the_property_that_sets_the_slower_requests_apart_is_named_and_no_other() {
+    let schemas = explained(|row| delay(row, if row.shape.structured { 800_000 } else { 0 }));
+    assert_eq!(
+        (schemas.property, schemas.summary.to_string().as_str()),
+        (
+            Some("structured"),
+            "requests with a JSON schema, 12.5% of chat, wait 800 ms longer for their first token; \
+             the others are unchanged"
+        )
+    );
+    let without_tools = explained(|row| delay(row, if row.shape.tools == 0 { 800_000 } else { 0 }));
+    assert!(
+        without_tools
+            .summary
+            .to_string()
+            .starts_with("requests without tools")
+    );
+    let at_random = |row: &mut Row| {
+        delay(
+            row,
+            if seed::fraction(seed::mix(7, row.id)) < 0.1 {
+                2_000_000
+            } else {
+                0
+            },
+        )
+    };
+    assert_eq!(explained(at_random).property, None);
+    assert_eq!(explained(|row| scale(row, 2.0)).property, None);
+}
+
+#[test]
+fn a_queue_is_not_blamed_for_a_loss_that_the_servers_queue_time_is_too_small_for() {
+    use crate::trace::{ReplayRecord, Signal, Telemetry};
+    let cause = |queue_ms: f64| {
+        let with_queue = |mut run: Measured, queue_ms: f64| {
+            let series = [
+                (Signal::QueueSeconds, vec![(0.0, 0.0), (100.0, queue_ms)]),
+                (Signal::Requests, vec![(0.0, 0.0), (100.0, 1000.0)]),
+            ];
+            let telemetry = Telemetry {
+                series: series.into(),
+                ..Telemetry::default()
+            };
+            run.manifest.replay = Some(ReplayRecord {
+                planned: 1000,
+                telemetry: Some(telemetry),
+                ..ReplayRecord::default()
+            });
+            run
+        };
+        let some_wait = |row: &mut Row| delay(row, if row.id % 10 < 2 { 1_000_000 } else { 0 });
+        let (baseline, candidate) = (run(1000, 1, |_| {}), run(1000, 2, some_wait));
+        let report = diff(
+            &[with_queue(baseline, 1.0)],
+            &[with_queue(candidate, queue_ms)],
+            &Criteria::default(),
+        );
+        report.unwrap().explanations[0].cause.to_string()
+    };
+    assert_eq!([cause(200.0), cause(5.0)], ["queueing", "unclear"]);
+}
+
+/// The report on so many pairs. `edit` gets each row with the seed of its run, which is odd on the
+/// candidate.
+fn many_pairs(pairs: u64, edit: impl Fn(&mut Row, u64)) -> Report {
+    let runs = |side: u64| {
+        let seeds = (1..=pairs).map(|pair| 2 * pair + side);
+        Vec::from_iter(seeds.map(|seed| run(1000, seed, |row| edit(row, seed))))
+    };
+    diff(&runs(0), &runs(1), &Criteria::default()).unwrap()
+}
+
+#[test]
+fn a_fault_that_strikes_at_random_is_never_set_aside_as_rare_stalls() {
+    for pairs in [3, 6, 12] {
+        for (share, factors) in [(0.12, [1.0, 1.9]), (0.08, [2.2, 10.0])] {
+            let report = many_pairs(pairs, |row, seed| {
+                row.served.ttft_us = Some(100_000 + row.served.ttft_us.unwrap() / 100);
+                if seed::fraction(seed::mix(seed, row.id)) < share {
+                    scale(row, factors[seed as usize % 2]);
+                }
+            });
+            assert_eq!(
+                report.verdict,
+                Some(Verdict::Fail),
+                "{pairs} pairs: {}",
+                report.headline
+            );
+            let hurt = report.explanations[0].hurt.as_ref().unwrap().share_of_class;
+            assert!((0.05..0.15).contains(&hurt), "{hurt}");
+        }
+    }
+}
+
+#[test]
+fn a_kind_of_request_that_is_too_rare_to_move_a_percentile_still_fails() {
+    let report = many_pairs(3, |row, seed| {
+        row.shape.structured = row.id.is_multiple_of(250);
+        delay(
+            row,
+            if row.shape.structured && seed % 2 == 1 {
+                4_000_000
+            } else {
+                0
+            },
+        );
+    });
+    assert_eq!(report.verdict, Some(Verdict::Fail), "{}", report.headline);
+    assert_eq!(report.explanations[0].property, Some("structured"));
+}
+
+#[test]
+fn every_run_counts_where_the_sides_ran_the_parts_unequally_often() {
+    let part = |part: u64, seed, factor| {
+        run(500, seed, |row| {
+            row.id += 1000 * part;
+            scale(row, factor);
+        })
+    };
+    let verdict = |last_two| {
+        let baselines = [part(0, 1, 1.0), part(1, 2, 1.0)];
+        let candidates = [
+            part(1, 3, 1.0),
+            part(0, 4, 1.0),
+            part(0, 5, last_two),
+            part(1, 6, last_two),
+        ];
+        diff(&baselines, &candidates, &Criteria::default())
+            .unwrap()
+            .verdict
+            .unwrap()
+    };
+    assert_eq!(
+        [verdict(1.0), verdict(3.0)],
+        [Verdict::Pass, Verdict::Inconclusive]
+    );
+}
+
+#[test]
+fn the_headlines_bound_is_the_highest_end_of_the_tables_intervals() {
+    for pairs in [1, 3] {
+        let report = many_pairs(pairs, |row, seed| {
+            scale(row, if seed % 2 == 1 { 1.09 } else { 1.0 })
+        });
+        let tails = report
+            .cells
+            .iter()
+            .filter(|cell| cell.quantile == Some(0.95));
+        let highest = tails
+            .map(|cell| cell.interval.unwrap()[1])
+            .fold(1.1, f64::max);
+        let Headline::NoRegression { least_known, .. } = &report.headline.answer else {
+            panic!("{}", report.headline)
+        };
+        assert_eq!(least_known.as_ref().unwrap().1, highest);
+    }
+}
+
+#[test]
+fn the_others_are_not_called_unchanged_if_a_second_kind_is_slower_too() {
+    let two_kinds = explained(|row| {
+        let is_slow = row.shape.structured || row.id % 16 == 2;
+        delay(row, if is_slow { 800_000 } else { 0 });
+    });
+    assert!(
+        two_kinds
+            .summary
+            .to_string()
+            .ends_with("14.3% of the others lose much too"),
+        "{}",
+        two_kinds.summary
+    );
+}

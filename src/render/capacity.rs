@@ -236,7 +236,12 @@ pub fn configurations(choice: &Choice) -> Grid {
     let rows = choice.sweeps.iter().map(|configuration| {
         let sizing = configuration.sizing.as_ref();
         let least = if configuration.lower_bound { "≥" } else { "" };
-
+        let most = if choice.began_above_equal_load(configuration) {
+            "≤"
+        } else {
+            ""
+        };
+        let latency = |ms| format!("{most}{}", latency(ms));
         vec![
             if choice.is_among_cheapest(configuration) {
                 Entry::toned(format!("{} *", configuration.subject.name), Tone::Good)

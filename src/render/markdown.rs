@@ -44,7 +44,7 @@ fn draw_block(block: &Block) -> String {
     }
 }
 
-fn escaped(text: &str) -> String {
+pub(super) fn escaped(text: &str) -> String {
     let mut safe = String::new();
     for c in printable(text).chars() {
         match c {

@@ -62,7 +62,7 @@ pub fn after_report(report: &Report) -> String {
         Headline::SloMissed(_) => {
             "Add replicas or loosen the SLO. `tailgate plan` finds how many replicas it takes."
         }
-        Headline::Regressed(_) | Headline::LessCapacity(_) => {
+        Headline::Regressed(_) | Headline::SlowKind(..) | Headline::LessCapacity(_) => {
             "Do not roll the candidate out. Fix the cause, or accept the loss with a higher \
              --tolerance. `tailgate shrink` cuts a failed check down to a few requests."
         }

@@ -165,7 +165,16 @@ fn comparison(report: &Report) -> Vec<(&'static str, String)> {
         "Compared",
         format!("candidate {candidate} with baseline {baseline}, {repeats}"),
     ));
-    lines.push(("Traffic", traffic(&report.runs[0])));
+    let sent = match &report.coverage {
+        Some(coverage) if coverage.distinct_requests < coverage.trace_requests => format!(
+            "{} of the {} in {}",
+            count(coverage.distinct_requests),
+            counted(coverage.trace_requests, "request"),
+            replayed_trace(&report.runs[0]).unwrap_or("the trace")
+        ),
+        _ => traffic(&report.runs[0]),
+    };
+    lines.push(("Traffic", sent));
     lines
 }
 

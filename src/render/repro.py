@@ -5,6 +5,7 @@ Usage: python3 repro.py BASELINE_URL CANDIDATE_URL
 
 It exits with 1 if the loss shows, with 0 if it does not, and with 2 if it cannot tell.
 Set TAILGATE_API_KEY if the servers need a key, MODEL to choose a model, and ADAPTER to name an adapter.
+EXTRA_BODY may hold a JSON object of further fields for each request.
 """
 
 from __future__ import annotations
@@ -79,7 +80,9 @@ class Wording:
     def body_of(self, request: dict[str, Any]) -> bytes:
         if request["json"] is None:
             return self.with_names(base64.b64decode(request["base64"]))
-        text = json.dumps(self.of_json(request["json"]))
+        extra = json.loads(os.environ.get("EXTRA_BODY", "{}"))
+        fields = {**self.of_json(request["json"]), **extra}
+        text = json.dumps({name: value for name, value in fields.items() if value is not None})
         name = request["made_up_name"]
         if name:
             letters = "".join(random.choices(string.ascii_lowercase, k=len(name) - 1))

@@ -10,8 +10,7 @@ use crate::analysis::{BySide, LossTest, Metric, Side, wording};
 use crate::keyword::Keyword;
 use crate::trace::property::Property;
 use crate::trace::{ReplayRecord, Row, Setting, Table};
-use crate::units::{change, count, counted, latency, percent, quantity, span};
-use crate::wire::words;
+use crate::units::{change, count, counted, latency, percent, span};
 
 pub struct Reproduction {
     /// It has none of the user's names. Its first `history` rows only fill the cache.
@@ -22,12 +21,13 @@ pub struct Reproduction {
     pub figures: [f64; 2],
     pub servers: BySide<ReplayRecord>,
     pub is_smallest: bool,
+    /// The names of the fields in `--extra-body`. Their values may be secret.
+    pub extra_fields: Vec<String>,
 }
 
 impl Reproduction {
     /// `sides` are the requests of both servers, or of each if they differ.
-    pub fn script(&self, sides: &[impl Serialize]) -> String {
-        let vocabulary = Vec::from_iter((0..words::COUNT as u64).map(words::word));
+    pub fn script(&self, sides: &[impl Serialize], vocabulary: &[&str]) -> String {
         let case =
             serde_json::json!({"test": self.test, "sides": sides, "words": vocabulary.join(" ")});
         // JSON has no three quotes in a row, so it cannot end the script's string.
@@ -69,14 +69,39 @@ impl Reproduction {
         {
             text += ", sent at once";
         }
+        if self.history == 0 && self.shares_a_prefix(0) {
+            text += ", with a prefix in common";
+        }
         if self.history > 0 {
             text += &format!(", after {} to fill the cache", count(self.history));
         }
         text
     }
 
+    fn shares_a_prefix(&self, index: usize) -> bool {
+        let start_of = |row: Row| row.shape.prefix_hashes.first().copied();
+        let own = start_of(self.trace.rows.get(index));
+        own.is_some()
+            && self
+                .trace
+                .rows
+                .iter()
+                .filter(|row| start_of(row.clone()) == own)
+                .count()
+                > 1
+    }
+
+    fn note_on_extra_body(&self) -> Option<String> {
+        (!self.extra_fields.is_empty()).then(|| {
+            format!(
+                "Each request also had {}, which the script lacks. Give it that JSON object in EXTRA_BODY.",
+                wording::listed(&self.extra_fields, 8)
+            )
+        })
+    }
+
     pub fn document(&self, folder: &str) -> Document {
-        let mut lines = Vec::new();
+        let mut lines = Vec::from_iter(self.note_on_extra_body().map(|note| ("Body", note)));
         if !self.is_smallest {
             lines.push((
                 "Time",
@@ -113,7 +138,7 @@ impl Reproduction {
              ```sh\npython3 repro.py BASELINE_URL CANDIDATE_URL\n```\n\n\
              The script needs only Python's standard library. It sends these requests to each server \
              three times, with new made-up words each time. It exits with 1 if the loss shows, and \
-             with 0 if not.\n\n\
+             with 0 if not.{extra_body}\n\n\
              `tailgate shrink` {version} cut them down from real traffic, and `trace.parquet` has \
              them for `tailgate replay`. {smallest}\n",
             loss = self.loss(),
@@ -121,6 +146,12 @@ impl Reproduction {
             definition = self.test.metric.definition(),
             servers = markdown::table(&self.table_of_servers()),
             table = markdown::table(&self.table_of_requests()),
+            extra_body = self
+                .note_on_extra_body()
+                .map_or(String::new(), |note| format!(
+                    " {}",
+                    markdown::escaped(&note)
+                )),
             version = env!("CARGO_PKG_VERSION"),
             smallest = if self.is_smallest {
                 "No smaller or plainer case that it tried showed the loss as clearly."
@@ -153,7 +184,7 @@ impl Reproduction {
         ];
         for setting in Setting::ALL {
             rows.push(row(setting.to_string(), &|record| {
-                record.setting(*setting).map(quantity)
+                record.setting(*setting).map(|value| count(value as u64))
             }));
         }
         Grid::new(
@@ -168,7 +199,13 @@ impl Reproduction {
             let others = properties_of(&row)
                 .into_iter()
                 .filter(|other| !matches!(other, Property::Option(_)));
-            let features = others.map(|property| property.to_string()).chain(options);
+            let prefix = self
+                .shares_a_prefix(index)
+                .then(|| "a shared prefix".into());
+            let features = others
+                .map(|property| property.to_string())
+                .chain(options)
+                .chain(prefix);
             vec![
                 if index < self.history {
                     "fills the cache"

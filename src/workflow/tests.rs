@@ -654,3 +654,47 @@ async fn a_bisection_checks_three_of_eight_builds_to_find_the_sixth() {
     let (verdicts, _) = check_several(&[1, 1, 1, 1, 1, 2, 2, 2], Order::Bisect).await;
     assert_eq!(verdicts, [None, None, None, None, pass, fail, fail, None]);
 }
+
+#[tokio::test]
+async fn the_slice_of_a_budget_can_be_checked_again_against_its_stored_baseline() {
+    let (place, runs_left) = (tempfile::tempdir().unwrap(), Cell::new(99));
+    let first = place.path().join("first");
+    let report = within_four_minutes(&first, an_hour(0), 0, |_| {}, &runs_left)
+        .await
+        .unwrap();
+    let options = crate::import::ReadOptions::plain(crate::table::Detail::ALL);
+    let pairs = report.coverage.unwrap().pairs;
+    let stored = (1..=pairs).map(|number| first.join(format!("baseline-{number}.parquet")));
+    let stored = super::read::each(&Vec::from_iter(stored), &options).unwrap();
+    let slice = crate::import::open(&first.join("slice.parquet"), &options).unwrap();
+    let source = Source::of_trace(slice, None, None, Streaming::For(&[]));
+
+    let (criteria, out) = (Criteria::default(), folder(&place.path().join("again")));
+    let servers = [(); 2].map(|()| Modelled {
+        settings: Settings {
+            slots: 64,
+            costs: Costs::plain(8.0, 0.02, 8.0),
+            ..Settings::default()
+        },
+        ..server(1, &runs_left)
+    });
+    let mut check = check_of(
+        source.workload(Load::default()).unwrap(),
+        servers,
+        &criteria,
+        &out,
+    );
+    check.servers.baseline = None;
+    let policy = Repeats {
+        pairs,
+        ..ALL_THREE_PAIRS
+    };
+    let again = check
+        .run(vec![policy], stored)
+        .await
+        .unwrap()
+        .remove(0)
+        .unwrap()
+        .unwrap();
+    assert_eq!(again.verdict, Some(Verdict::Pass), "{}", again.headline);
+}

@@ -53,7 +53,7 @@ fn a_dry_run_gives_the_plan_and_its_time_and_writes_nothing() {
         .run("check trace.parquet --dry-run --replicas 4")
         .assert(0, &["900 requests", "6 runs take at least"]);
     let words = [
-        "the peak",
+        "one of 6 parts, each with a peak",
         "a typical stretch",
         "left out",
         "nothing takes over 4",

@@ -152,6 +152,15 @@ impl Choice {
         self.cheapest.as_ref() == Some(&configuration.subject.name)
             || self.tied.contains(&configuration.subject.name)
     }
+    /// Whether a sweep has no step as low as the equal load, so that its latencies there are lower than
+    /// those given.
+    pub fn began_above_equal_load(&self, configuration: &Configuration) -> bool {
+        let lowest = configuration.by_load.first().map(|(rate, _)| *rate);
+        lowest
+            .zip(self.equal_load)
+            .is_some_and(|(lowest, equal)| lowest > equal * SAME_COST)
+    }
+
     /// The labels and settings of a configuration that not all of them share.
     pub fn differences_of(&self, configuration: &Configuration) -> Vec<String> {
         let is_shared = |name, value| {

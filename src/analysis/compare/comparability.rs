@@ -12,7 +12,7 @@ use crate::analysis::policy::{
 use crate::analysis::sample::{Category, Sample};
 use crate::analysis::samples::{CachedShare, Measured};
 use crate::analysis::verdict::BySide;
-use crate::trace::{CacheState, Name};
+use crate::trace::{CacheState, Loss, Name};
 use crate::units::share;
 
 #[derive(Default)]
@@ -314,6 +314,10 @@ fn facts(runs: &[Measured]) -> Option<BTreeMap<String, BTreeSet<String>>> {
     let mut facts: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
     for run in runs {
         let record = run.manifest.replay.as_ref()?;
+        // A slice is another file than its trace, and has the same requests.
+        let is_excerpt = run.rows.any(|row| row.losses.has(Loss::Excerpt));
+        let digits = if is_excerpt { 0 } else { 12 };
+        let trace_checksum = record.trace_checksum.chars().take(digits).collect();
         let fixed = [
             ("model", record.models.join(", ")),
             ("server", record.server.dialect.clone()),
@@ -328,10 +332,7 @@ fn facts(runs: &[Measured]) -> Option<BTreeMap<String, BTreeSet<String>>> {
                     .context_tokens
                     .map_or("unknown".into(), |tokens| tokens.to_string()),
             ),
-            (
-                "trace checksum",
-                record.trace_checksum.chars().take(12).collect(),
-            ),
+            ("trace checksum", trace_checksum),
             ("client host", record.client_host.clone()),
             ("tailgate version", run.manifest.tailgate_version.clone()),
         ];

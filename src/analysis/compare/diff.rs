@@ -1,6 +1,6 @@
 //! Compares runs of a baseline with runs of a candidate.
 
-use crate::analysis::policy::alarm_share;
+use crate::analysis::policy::{SERVER_ALARMS, alarm_share};
 use crate::analysis::speculation;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,10 +8,11 @@ use rayon::prelude::*;
 
 use super::explain::{Context, explain};
 use super::parts::{self, Part};
+use super::split::Split;
 use super::{cells, claim, comparability, drift, error_rate, repeats, settings};
 use crate::analysis::caveat::{Caveat, Effect, add_new_kinds};
 use crate::analysis::caveat_detail::CaveatDetail;
-use crate::analysis::cell::{Basis, Cell, QUANTILES, Status};
+use crate::analysis::cell::{Basis, Cell, QUANTILES, Status, TAIL};
 use crate::analysis::criteria::Criteria;
 use crate::analysis::evidence::{self, Evidence};
 use crate::analysis::losses::{Claim, LossTally};
@@ -121,6 +122,9 @@ pub fn compare_runs(
     if let Some(worst) = worst_cells.first() {
         let drift = drift_in_one_pair(&parts, &cells, worst);
         evidence.add_regression(worst_cells, drift);
+    } else if let Some((cell, split)) = slow_kind(&parts, &cells, criteria) {
+        evidence.explanations = vec![explain(cell, &context)];
+        evidence.add_slow_kind(cell.clone(), split);
     }
     evidence.claim = claim::pass_headline(&cells, repeats);
     evidence.cells = cells;
@@ -191,6 +195,37 @@ fn shared_servers(servers: &BySide<Vec<ServerMetrics>>) -> Vec<Caveat> {
     caveats
 }
 
+/// A kind of request may be too rare, or too quick, to move a percentile of its class. Its loss counts
+/// if it is more than that class's p95 may lose.
+fn slow_kind<'a>(
+    parts: &[Part],
+    cells: &'a [Cell],
+    criteria: &Criteria,
+) -> Option<(&'a Cell, Split)> {
+    let tails = cells.iter().filter(|cell| {
+        cell.quantile == Some(TAIL)
+            && cell.metric != Metric::Stall
+            && cell.reason != Basis::NoVerdict
+    });
+    let level = SERVER_ALARMS * share_of_alarms(parts, criteria) / tails.clone().count() as f64;
+    tails.clone().find_map(|cell| {
+        let split = Split::slow_kind(parts, &cell.class, cell.metric, level)?;
+        let is_over = split.inside.ratio > 1.0 + cell.tolerance
+            && split.inside.added_ms > cell.tolerance * cell.baseline_ms?;
+        is_over.then_some((cell, split))
+    })
+}
+
+fn runs_in(parts: &[Part]) -> usize {
+    (parts.iter())
+        .map(|part| part.runs.baseline + part.runs.candidate)
+        .sum()
+}
+
+fn share_of_alarms(parts: &[Part], criteria: &Criteria) -> f64 {
+    alarm_share(runs_in(parts) as f64 / 2.0) * criteria.alarm_share()
+}
+
 /// With several pairs the drift is measured, and the cells already allow for it.
 fn drift_in_one_pair(parts: &[Part], cells: &[Cell], worst: &Cell) -> Option<CaveatDetail> {
     let [pairing] = Vec::from_iter(parts::pairings(parts))[..] else {
@@ -227,11 +262,8 @@ fn compare<'a>(
             [pairing.caveats.clone(), comparability::of_work(pairing)].concat(),
         );
     }
-    let runs: usize = (parts.iter())
-        .map(|part| part.runs.baseline + part.runs.candidate)
-        .sum();
-    let alarm_share = alarm_share(runs as f64 / 2.0) * criteria.alarm_share();
-    let mut cells = if runs == 2 {
+    let alarm_share = share_of_alarms(&parts, criteria);
+    let mut cells = if runs_in(&parts) == 2 {
         cells::judge(&parts[0], &criteria.tolerances, alarm_share)
     } else {
         repeats::judge(&parts, &criteria.tolerances, alarm_share)

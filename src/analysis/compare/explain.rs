@@ -19,7 +19,7 @@ use crate::analysis::summary::server_metrics::{self, ServerChange, ServerFigure,
 use crate::analysis::validity::delivery::ChunkChange;
 use crate::analysis::verdict::BySide;
 use crate::trace::property::is_cached;
-use crate::trace::{Name, Outcome};
+use crate::trace::{Name, Outcome, Setting};
 use crate::units::share;
 
 const WORST_REQUESTS: usize = 5;
@@ -172,61 +172,75 @@ impl Case<'_> {
     }
 }
 
-fn hurt(cell: &Cell, all: &[split::Case]) -> Option<Hurt> {
-    let own = all.iter().filter(|case| case.request.class == cell.class);
-    let loss = GroupLoss::of(own.clone().filter(|case| {
-        case.change > cell.tolerance.ln_1p()
-            && (cell.metric == Metric::ErrorRate || case.added > cell.metric.floor_ms())
-    }))?;
+/// Counts pairs and not requests, since a fault may strike other requests in each run.
+fn hurt(cell: &Cell, split: Option<&Split>, parts: &[Part]) -> Option<Hurt> {
+    let all = parts::pairings(parts).flat_map(Pairing::pairs);
+    let own = all.clone().filter(|pair| pair.baseline.class == cell.class);
+    // Noise puts many requests a little over the tolerance, and they are not the ones that are meant.
+    const LEAST_SHARE_OF_THE_LOSS: f64 = 0.1;
+    let of_cell = cell.candidate_ms.unwrap_or(0.0) - cell.baseline_ms.unwrap_or(0.0);
+    let loss_ms = split.map_or(of_cell, |split| split.inside.added_ms);
+    let least_ms = match cell.metric {
+        Metric::ErrorRate => 0.0,
+        metric => (LEAST_SHARE_OF_THE_LOSS * loss_ms).max(metric.floor_ms()),
+    };
+    let losses = own
+        .clone()
+        .filter_map(|pair| split::change_in(&pair, cell.metric));
+    let is_hurt =
+        |(change, added): &(f64, f64)| *change > cell.tolerance.ln_1p() && *added > least_ms;
+    let loss = GroupLoss::of(losses.filter(is_hurt))?;
     Some(Hurt {
         loss,
         share_of_class: share(loss.requests, own.count()),
-        share_of_traffic: share(loss.requests, all.len()),
+        share_of_traffic: share(loss.requests, all.count()),
     })
 }
 
-/// Takes back a mechanism that the server's own times are too small for, and drops those times.
-/// `is_of_a_kind` if only one kind of request is slower, which speaks against any mechanism that
-/// the server does not show.
-fn held_to_the_server(
-    pattern: Pattern,
-    is_of_a_kind: bool,
-    context: &Context,
-) -> (Pattern, Vec<ServerChange>) {
-    let BySide {
-        baseline,
-        candidate,
-    } = context.servers;
-    let pairs = parts::pairings(context.parts).flat_map(Pairing::pairs);
-    let later_ms =
-        |pair: Pair| Some(Metric::Ttft.of(&pair.candidate)? - Metric::Ttft.of(&pair.baseline)?);
-    let least_ms = EXPLAINED_SHARE * pairs.filter_map(later_ms).mean();
-    let mut changes = server_metrics::changes(baseline, candidate);
-    changes.retain(|change| {
-        let is_time = matches!(
-            change.figure,
-            ServerFigure::QueueTime | ServerFigure::PrefillTime
-        );
-        !is_time || least_ms.is_nan() || change.after - change.before >= least_ms
-    });
-    let has_grown = |figure| changes.iter().any(|change| change.figure == figure);
-    let both_report = |time: fn(&ServerMetrics) -> Option<f64>| {
-        [baseline, candidate]
-            .iter()
-            .all(|runs| runs.iter().any(|run| time(run).is_some()))
-    };
-    let is_reported = match pattern {
-        Pattern::Queueing => both_report(|run| run.mean_queue_ms),
-        Pattern::Prefill { .. } => both_report(|run| run.mean_prefill_ms),
-        other => return (other, changes),
-    };
-    let is_shown = has_grown(ServerFigure::QueueTime) || has_grown(ServerFigure::PrefillTime);
-    if is_of_a_kind || is_reported && !is_shown {
-        (Pattern::LaterStart, changes)
-    } else {
-        (pattern, changes)
+/// What the servers' own figures say about the time before a first token.
+struct ServerView {
+    /// It has no time that is too small to explain the loss.
+    changes: Vec<ServerChange>,
+    may_be_prefill: bool,
+    may_be_queueing: bool,
+}
+
+impl ServerView {
+    fn of(context: &Context) -> Self {
+        let BySide {
+            baseline,
+            candidate,
+        } = context.servers;
+        let pairs = parts::pairings(context.parts).flat_map(Pairing::pairs);
+        let later_ms = pairs.filter_map(|pair| Some(split::change_in(&pair, Metric::Ttft)?.1));
+        let least_ms = EXPLAINED_SHARE * later_ms.mean();
+        let mut changes = server_metrics::changes(baseline, candidate);
+        changes.retain(|change| {
+            let is_time = matches!(
+                change.figure,
+                ServerFigure::QueueTime | ServerFigure::PrefillTime
+            );
+            !is_time || least_ms.is_nan() || change.after - change.before >= least_ms
+        });
+        let has_grown = |figure| changes.iter().any(|change| change.figure == figure);
+        let both_report = |time: fn(&ServerMetrics) -> Option<f64>| {
+            [baseline, candidate]
+                .iter()
+                .all(|runs| runs.iter().any(|run| time(run).is_some()))
+        };
+        let runs_fewer = (context.settings.iter())
+            .any(|change| change.setting == Setting::MaxRunning && change.after < change.before);
+        let has_other_cause = has_grown(ServerFigure::QueueTime) || runs_fewer;
+        Self {
+            may_be_prefill: has_grown(ServerFigure::PrefillTime)
+                || !both_report(|run| run.mean_prefill_ms) && !has_other_cause,
+            may_be_queueing: has_grown(ServerFigure::QueueTime)
+                || !both_report(|run| run.mean_queue_ms),
+            changes,
+        }
     }
 }
+
 /// Explains a cell by its class's pairs in all repeats.
 pub fn explain(worst: &Cell, context: &Context) -> Explanation {
     let metric = worst.metric;
@@ -269,13 +283,20 @@ pub fn explain(worst: &Cell, context: &Context) -> Explanation {
     let kind = split.as_ref().filter(|split| !split.property.is_size());
     let slower_pairs = (timed_pairs.map(|(pair, _)| pair))
         .filter(|pair| kind.is_none_or(|kind| kind.holds(&pair.baseline)));
-    let pattern = pattern(
+    let server = ServerView::of(context);
+    let episode = episode(&by_time);
+    let pattern = match pattern(
         metric,
         slower_pairs,
-        episode(&by_time),
+        episode,
         context.larger_chunks,
-    );
-    let (pattern, server_changes) = held_to_the_server(pattern, kind.is_some(), context);
+        server.may_be_prefill,
+    ) {
+        // A queue or slower prefill would not spare the other kinds of request.
+        Pattern::Prefill { .. } | Pattern::Queueing if kind.is_some() => Pattern::LaterStart,
+        Pattern::Queueing if !server.may_be_queueing => Pattern::LaterStart,
+        pattern => pattern,
+    };
     let shown = if metric == Metric::ErrorRate {
         Metric::E2e
     } else {
@@ -290,15 +311,15 @@ pub fn explain(worst: &Cell, context: &Context) -> Explanation {
         candidate_ms: shown.of(&pair.candidate),
         candidate_outcome: pair.candidate.outcome,
     };
-    let mut explanation = Explanation::new(worst, pattern, &server_changes, context.settings);
+    let mut explanation = Explanation::new(worst, pattern, &server.changes, context.settings);
     if split.is_none() {
         explanation.summary.mostly_in = mostly_in(&by_prompt_length, requests);
     }
     explanation.summary.split = split.clone();
     Explanation {
         property: split.as_ref().map(|split| split.property.column()),
+        hurt: hurt(worst, split.as_ref(), context.parts),
         by_property: split,
-        hurt: hurt(worst, &all_cases),
         by_prompt_length,
         by_cache: by_cache.slices(),
         by_time,

@@ -67,6 +67,18 @@ impl<'a> Pairs<'a> {
         self.stored.len()
     }
 
+    /// Whether the requests of the class differ in more than their sizes.
+    pub fn have_several_kinds(&self, class: &str) -> bool {
+        let categories = self.sides.baseline.categories();
+        let mut kinds = categories
+            .filter(|(category, _)| &*category.class == class)
+            .map(|(category, _)| {
+                Vec::from_iter(category.properties.iter().filter(|own| !own.is_size()))
+            });
+        let first = kinds.next();
+        kinds.any(|kind| Some(kind) != first)
+    }
+
     /// The latencies that are compared for the class of these pairs.
     pub fn metrics(&self, class: &str) -> impl Iterator<Item = Metric> + use<> {
         let has_tasks = self.sides.baseline.tasks.matter_in(class);

@@ -33,7 +33,12 @@ fn is_excerpt(run: &Measured) -> bool {
     run.rows.any(|row| row.losses.has(Loss::Excerpt))
 }
 
-fn group<'a>(baselines: &'a [Measured], candidates: &'a [Measured]) -> Vec<Group<'a>> {
+/// Adds a note to `caveats` for each of the candidate's runs that is left out.
+fn group<'a>(
+    baselines: &'a [Measured],
+    candidates: &'a [Measured],
+    caveats: &mut Vec<Caveat>,
+) -> Vec<Group<'a>> {
     let position = |groups: &[Group], run| {
         (groups.iter()).position(|group| have_the_same_requests(group.baseline[0], run))
     };
@@ -53,7 +58,9 @@ fn group<'a>(baselines: &'a [Measured], candidates: &'a [Measured]) -> Vec<Group
         match index {
             Some(index) => groups[index].candidate.push(run),
             // A check within a budget may have got further on one side than on the other.
-            None if is_excerpt(run) && number >= baselines.len() => {}
+            None if is_excerpt(run) && number >= baselines.len() => {
+                caveats.push(CaveatDetail::NoCounterpart(run.origin.clone()).narrowing());
+            }
             // The pairing then says what the run lacks.
             None => {
                 let index = number % groups.len();
@@ -94,8 +101,8 @@ pub fn parts<'a>(
     baselines: &'a [Measured],
     candidates: &'a [Measured],
 ) -> Option<(Vec<Part<'a>>, Vec<Caveat>)> {
-    let mut groups = group(baselines, candidates);
     let mut caveats = Vec::new();
+    let mut groups = group(baselines, candidates, &mut caveats);
     for unpaired in groups.extract_if(.., |group| group.candidate.is_empty()) {
         if !is_excerpt(unpaired.baseline[0]) {
             caveats.push(no_repeat(unpaired.baseline[0], &candidates[0]));
@@ -104,11 +111,7 @@ pub fn parts<'a>(
     let mut parts = Vec::new();
     for group in &groups {
         caveats.extend(repeats_of_other_schedules(&group.baseline));
-        let mut runs = group.each(Vec::len);
-        // A side that had more of one part than the other side would have other traffic.
-        if groups.len() > 1 {
-            runs = BySide::from_fn(|_| runs.baseline.min(runs.candidate));
-        }
+        let runs = group.each(Vec::len);
         let pairing = |number: usize| {
             pair(
                 group.baseline[number % runs.baseline],

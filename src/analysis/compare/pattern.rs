@@ -4,9 +4,10 @@
 use super::comparability::Caches;
 use super::pairing::Pair;
 use super::settings::SettingChange;
+use super::split::change_in;
 use crate::analysis::failures::Failures;
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::{LOST_HITS, REAL_SHIFT, UNDISTURBED};
+use crate::analysis::policy::{LOST_HITS, REAL_SHIFT, SUSPECT_RISE, UNDISTURBED};
 use crate::analysis::samples::TokensPerStep;
 use crate::analysis::stats::interval::ratio;
 use crate::analysis::stats::quantile;
@@ -15,6 +16,7 @@ use crate::analysis::validity::delivery::ChunkChange;
 use crate::keyword::keywords;
 use crate::trace::Setting;
 use crate::trace::speculation::LEAST_GAIN;
+use statrs::statistics::Statistics;
 
 keywords! {
     Cause, "cause" {
@@ -135,8 +137,13 @@ pub(super) fn pattern<'a>(
     pairs: impl Iterator<Item = Pair<'a>> + Clone,
     episode: Option<Pattern>,
     larger_chunks: Option<ChunkChange>,
+    may_be_prefill: bool,
 ) -> Pattern {
-    if metric == Metric::ErrorRate {
+    // Failures rank as the slowest, so they raise every latency.
+    let more_failures = pairs
+        .clone()
+        .filter_map(|pair| Some(change_in(&pair, Metric::ErrorRate)?.1));
+    if metric == Metric::ErrorRate || more_failures.mean() > SUSPECT_RISE {
         return Pattern::Errors(Failures::of(pairs.map(|pair| pair.candidate)));
     }
     let mut caches = Caches::default();
@@ -163,10 +170,28 @@ pub(super) fn pattern<'a>(
             after: chunks.candidate,
         };
     }
-    let first_token = shift(Metric::Ttft, UNDISTURBED);
-    let decode = shift(Metric::Tpot, UNDISTURBED);
+    // A fault that strikes only some requests moves a low quantile too, and is neither of these.
+    let of_all = |metric| {
+        let mut changes = Vec::from_iter(
+            pairs
+                .clone()
+                .filter_map(|pair| Some(change_in(&pair, metric)?.0)),
+        );
+        let has_moved = quantile::of_unsorted(&mut changes, 0.5) > Some(REAL_SHIFT.ln());
+        if has_moved {
+            shift(metric, UNDISTURBED)
+        } else {
+            1.0
+        }
+    };
+    let (first_token, decode) = (of_all(Metric::Ttft), of_all(Metric::Tpot));
+    // A queue magnifies slower prefill, but not by any amount.
+    const MOST_MAGNIFIED: i32 = 4;
+    let explains_the_median = shift(Metric::Ttft, 0.5) < first_token.powi(MOST_MAGNIFIED);
     // A larger first chunk comes later, however quick the prefill.
-    if (larger_chunks.is_none() || decode <= REAL_SHIFT)
+    if may_be_prefill
+        && explains_the_median
+        && (larger_chunks.is_none() || decode <= REAL_SHIFT)
         && first_token > REAL_SHIFT
         && first_token > decode * REAL_SHIFT
     {

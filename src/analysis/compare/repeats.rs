@@ -15,6 +15,7 @@ use super::stalls::Pauses;
 use crate::analysis::cell::{Basis, Bound, Cell, QUANTILES, Status, TAIL};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::*;
+use crate::analysis::stats::difference::Difference;
 use crate::analysis::stats::quantile;
 use crate::analysis::stats::repeated::{self, Values};
 use crate::analysis::tolerance::Tolerance;
@@ -40,8 +41,9 @@ struct Series<'a> {
     aligned: Aligned,
     pauses: Events,
     slowdowns: Events,
-    /// The candidate's stalls are no more and no longer than chance explains.
-    has_rare_stalls: bool,
+    /// The values without what pauses added. `None` if the candidate's stalls are more or longer than
+    /// chance explains.
+    without_pauses: Option<Values>,
 }
 
 /// The cells of the latencies.
@@ -74,30 +76,27 @@ impl Comparison<'_> {
         let tolerance = Tolerance::of(self.tolerances, class, metric);
         let pauses = self.pauses.events(tolerance);
         let slowdowns = slowdowns(&aligned, metric, tolerance);
+        let has_rare_stalls = pauses.chance.min(slowdowns.chance) > RARE_STALLS_CHANCE
+            && !pauses.candidate_has_one_over(LONGEST_PAUSE_MS)
+            && !slowdowns.candidate_has_one_over(LONGEST_BACKLOG_MS);
         let series = Series {
-            has_rare_stalls: pauses.chance.min(slowdowns.chance) > RARE_STALLS_CHANCE
-                && !pauses.candidate_has_one_over(LONGEST_PAUSE_MS)
-                && !slowdowns.candidate_has_one_over(LONGEST_BACKLOG_MS),
+            without_pauses: has_rare_stalls.then(|| self.pauses.set_aside(&aligned)),
             class,
             metric,
             aligned,
             pauses,
             slowdowns,
         };
-        let values = if series.has_rare_stalls {
-            self.pauses.set_aside(&series.aligned)
-        } else {
-            series.aligned.values.clone()
-        };
         let level = CELL_ALARMS * self.alarm_share / self.series as f64;
-        let has_slow_kind = LazyCell::new(|| Split::confirms(self.parts, class, metric, level));
-        Some(QUANTILES.map(|q| self.cell(&series, &values, q, &|| *has_slow_kind)))
+        let has_slow_kind =
+            LazyCell::new(|| Split::slow_kind(self.parts, class, metric, level).is_some());
+        Some(QUANTILES.map(|q| self.cell(&series, q, &|| *has_slow_kind)))
     }
 
     /// A cell with the quantiles of all runs as they were measured.
     fn measured(&self, series: &Series, q: f64) -> Cell {
         let measured = BySide::from_fn(|side| {
-            let values = series.aligned.values.of_side(side).flatten();
+            let values = series.aligned.values.in_balance(side).flatten();
             quantile::of_unsorted(&mut Vec::from_iter(values.map(|value| value.exp())), q)
         });
         let cell = Cell::new(
@@ -116,24 +115,14 @@ impl Comparison<'_> {
         }
     }
 
-    fn cell(
-        &self,
-        series: &Series,
-        values: &Values,
-        q: f64,
-        has_slow_kind: &dyn Fn() -> bool,
-    ) -> Cell {
+    fn cell(&self, series: &Series, q: f64, has_slow_kind: &dyn Fn() -> bool) -> Cell {
         let measured = self.measured(series, q);
+        let values = series
+            .without_pauses
+            .as_ref()
+            .unwrap_or(&series.aligned.values);
         let effect = (self.speed).effect_on(&series.aligned, values, q, measured.tolerance);
-        let mut values = effect.level_out(values);
-        for part in 0..values.0.len() {
-            if series.has_rare_stalls && values.repeats(part) >= 3 {
-                repeated::winsorise(&mut values.0[part].baseline);
-                repeated::winsorise(&mut values.0[part].candidate);
-            }
-        }
-
-        let change = repeated::change(&values, q);
+        let (values, change) = without_chance(series, &effect, q);
         let (from_drift, speed_error) = if effect.is_drift {
             let slowness = effect.slowness.value;
             (effect.slope * slowness, effect.slope_error * slowness)
@@ -198,10 +187,9 @@ impl Comparison<'_> {
     ) -> Option<Basis> {
         let q = cell.quantile?;
         let has_risen = |allowed, level| repeated::has_risen(values, q, allowed, level);
-        let by_chance = effect.slowness.value.min(effect.slowness.margin(level));
-        let from_drift = effect.slope * by_chance + effect.slope_error * by_chance.abs();
+
         let level_of_all = SERVER_ALARMS * self.alarm_share;
-        if has_risen(allowed_rise(cell) + from_drift, level) {
+        if has_risen(allowed_rise(cell) + effect.most_from_drift(level), level) {
             Some(Basis::ScoreTest)
         } else if self.speed.is_slower(level_of_all) && has_risen(allowed_rise(cell), FALSE_ALARMS)
         {
@@ -213,6 +201,33 @@ impl Comparison<'_> {
         } else {
             (series.slowdowns.chance < level).then_some(Basis::MoreSlowdowns)
         }
+    }
+}
+
+/// The values with each run at the mean speed of its side, and the change in their quantile. Stalls are
+/// set aside only if that takes about as much from both sides. Otherwise they are the candidate's fault.
+fn without_chance(series: &Series, effect: &SpeedEffect, q: f64) -> (Values, Difference) {
+    let with_stalls = effect.level_out(&series.aligned.values);
+    let whole_change = repeated::change(&with_stalls, q);
+    let Some(without_pauses) = &series.without_pauses else {
+        return (with_stalls, whole_change);
+    };
+    let mut values = effect.level_out(without_pauses);
+    for part in 0..values.0.len() {
+        if values.repeats(part) >= 3 {
+            repeated::winsorise(&mut values.0[part].baseline);
+            repeated::winsorise(&mut values.0[part].candidate);
+        }
+    }
+    let change = repeated::change(&values, q);
+    let hides_too_much =
+        q <= TAIL && whole_change.value - change.value.max(0.0) > MOST_SET_ASIDE.ln();
+    if hides_too_much
+        || repeated::excess_removed(&with_stalls, &values).is_positive(RARE_STALLS_CHANCE)
+    {
+        (with_stalls, whole_change)
+    } else {
+        (values, change)
     }
 }
 

@@ -52,6 +52,8 @@ pub struct SpeedEffect {
     pub slope_error: f64,
     /// Runs of one server differ by as much, so the difference is taken for drift.
     pub is_drift: bool,
+    /// However few the runs, drift makes no larger difference in slowness than this.
+    most_drift: f64,
     /// How much slower each run was than the others of its side.
     offsets: PerRun<f64>,
 }
@@ -110,8 +112,11 @@ impl Speed {
 
     /// Whether the candidate's runs are slower as a whole than drift explains.
     pub fn is_slower(&self, level: f64) -> bool {
-        let moderated = (self.undisturbed).moderated(USUAL_DRIFT.powi(2), USUAL_DRIFT_RUNS);
-        moderated.is_positive(level)
+        self.moderated().is_positive(level)
+    }
+
+    fn moderated(&self) -> Difference {
+        (self.undisturbed).moderated(USUAL_DRIFT.powi(2), USUAL_DRIFT_RUNS)
     }
 
     /// `values` are those of `aligned`, perhaps without their stalls.
@@ -145,6 +150,7 @@ impl Speed {
         SpeedEffect {
             is_drift: whole.value < whole.margin(DRIFT_CHANCE).min(MOST_DRIFT * tolerance)
                 && slowness.value.abs() < slowness.margin(DRIFT_CHANCE).min(most),
+            most_drift: most.max(MOST_LOCAL_DRIFT * self.moderated().variance.sqrt()),
             offsets: offsets.map(|_, offset| offset.clamp(-most, most)),
             slowness,
             slope,
@@ -154,6 +160,13 @@ impl Speed {
 }
 
 impl SpeedEffect {
+    /// The most of the quantile's change that drift could explain, for a test at this level.
+    pub fn most_from_drift(&self, level: f64) -> f64 {
+        let by_chance = self.slowness.margin(level).min(self.most_drift);
+        let slowness = self.slowness.value.min(by_chance);
+        self.slope * slowness + self.slope_error * slowness.abs()
+    }
+
     /// Brings each run to the mean speed of its side.
     pub fn level_out(&self, values: &Values) -> Values {
         values.map(|run, values| {

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 use statrs::distribution::{ContinuousCDF, Normal};
 
-use super::pairing::Pair;
+use super::pairing::{Pair, Pairs};
 use super::parts::{self, Part};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{FALSE_ALARMS, REAL_SHIFT, SET_APART, SLOW_KIND};
@@ -54,28 +54,32 @@ pub struct Split {
     pub in_detail: Property,
     pub inside: GroupLoss,
     pub outside: GroupLoss,
+    /// The share of the other requests that lost half as much or more.
+    pub others_hurt: f64,
     pub share_of_class: f64,
     pub share_of_traffic: f64,
     #[serde(skip)]
     explained: f64,
 }
 
-/// The requests of all classes that have a value on both sides.
+/// One pair's `change` and `added`, as in a `Case`.
+pub fn change_in(pair: &Pair, metric: Metric) -> Option<(f64, f64)> {
+    if metric == Metric::ErrorRate {
+        let more = f64::from(i8::from(pair.candidate.failed) - i8::from(pair.baseline.failed));
+        return Some((more, more));
+    }
+    let (before, after) = metric.of(&pair.baseline).zip(metric.of(&pair.candidate))?;
+    Some((ratio(before, after).ln(), after - before))
+}
+
+/// The requests of one class, or of all, that have a value on both sides.
 pub fn cases<'a>(parts: &[Part<'a>], metric: Metric, class: Option<&Name>) -> Vec<Case<'a>> {
-    let change_in = |pair: &Pair| {
-        if metric == Metric::ErrorRate {
-            let more = f64::from(i8::from(pair.candidate.failed) - i8::from(pair.baseline.failed));
-            return Some((more, more));
-        }
-        let (before, after) = metric.of(&pair.baseline).zip(metric.of(&pair.candidate))?;
-        Some((ratio(before, after).ln(), after - before))
-    };
     let mut indexes: HashMap<(u64, u32), usize> = HashMap::default();
     let mut cases: Vec<(Case, f64)> = Vec::new();
     let classes = parts::pairings(parts).flat_map(|pairing| &pairing.classes);
     let wanted = classes.filter(|(name, _)| class.is_none_or(|class| class == *name));
     for pair in wanted.flat_map(|(_, pairs)| pairs.iter()) {
-        let Some((change, added)) = change_in(&pair) else {
+        let Some((change, added)) = change_in(&pair, metric) else {
             continue;
         };
         let index = *indexes.entry(pair.baseline.key()).or_insert(cases.len());
@@ -121,9 +125,9 @@ impl Sums {
 }
 
 impl GroupLoss {
-    pub fn of<'a>(cases: impl Iterator<Item = &'a Case<'a>>) -> Option<Self> {
-        let (mut changes, mut added): (Vec<f64>, Vec<f64>) =
-            cases.map(|case| (case.change, case.added)).unzip();
+    /// Takes each request's `change` and `added`.
+    pub fn of(losses: impl Iterator<Item = (f64, f64)>) -> Option<Self> {
+        let (mut changes, mut added): (Vec<f64>, Vec<f64>) = losses.unzip();
         Some(Self {
             requests: changes.len(),
             ratio: quantile::of_unsorted(&mut changes, 0.5)?.exp(),
@@ -133,15 +137,31 @@ impl GroupLoss {
 }
 
 impl Split {
-    /// Whether some kind of the class's requests is far slower, and chance is no explanation.
-    pub fn confirms(parts: &[Part], class: &Name, metric: Metric, level: f64) -> bool {
-        // A slower run hurts requests of some sizes more than others, so sizes confirm nothing.
-        let splits = splits(&cases(parts, metric, Some(class)), level);
-        splits.iter().any(|split| {
+    /// A kind of the class's requests that is far slower than the others in most pairs of runs, where
+    /// chance is no explanation.
+    pub fn slow_kind(parts: &[Part], class: &Name, metric: Metric, level: f64) -> Option<Self> {
+        let by_run = || parts::pairings(parts).filter_map(|pairing| pairing.classes.get(class));
+        if !by_run().any(|pairs| pairs.have_several_kinds(class)) {
+            return None;
+        }
+        let mut splits = splits(&cases(parts, metric, Some(class)), level);
+        splits.retain(|split| {
+            let least_ratio = SLOW_KIND * split.outside.ratio.max(1.0);
+            // One stall may have met all requests of a kind, but not in run after run.
+            let shows_in = |pairs: &Pairs| {
+                let own = pairs.iter().filter(|pair| split.holds(&pair.baseline));
+                let mut changes =
+                    Vec::from_iter(own.filter_map(|pair| Some(change_in(&pair, metric)?.0)));
+                Some(quantile::of_unsorted(&mut changes, 0.5)? > least_ratio.ln())
+            };
+            let shown = || by_run().filter_map(shows_in);
+            // A slower run hurts requests of some sizes more than others, so sizes are no kinds.
             !split.property.is_size()
-                && split.inside.ratio > SLOW_KIND * split.outside.ratio.max(1.0)
+                && split.inside.ratio > least_ratio
                 && split.inside.added_ms > metric.floor_ms()
-        })
+                && shown().filter(|shows| *shows).count() > (shown().count() / 2).max(1)
+        });
+        best_of(splits)
     }
 
     /// Looks within the class, and else for what sets the whole class apart from the others. `all`
@@ -227,11 +247,17 @@ fn splits<'a>(cases: &[impl std::borrow::Borrow<Case<'a>>], level: f64) -> Vec<S
             return None;
         }
         let has_it = sums.ranks > 0.0;
+        let has = |case: &Case| case.request.all_properties().any(|own| own == property);
         let group = |wanted: bool| {
-            let has = |case: &&Case| case.request.all_properties().any(|own| own == property);
-            GroupLoss::of(ranked.iter().copied().filter(|case| has(case) == wanted))
+            let members = ranked.iter().filter(move |case| has(case) == wanted);
+            members.map(|case| (case.change, case.added))
         };
-        let (inside, outside) = (group(has_it)?, group(!has_it)?);
+        let (inside, outside) = (
+            GroupLoss::of(group(has_it))?,
+            GroupLoss::of(group(!has_it))?,
+        );
+        let others_hurt = group(!has_it)
+            .filter(|(change, added)| *change > REAL_SHIFT.ln() && *added > inside.added_ms / 2.0);
         // A fixed delay is the larger ratio for quick requests, and a fixed ratio is the larger delay
         // for slow ones. Neither sets any request apart.
         let is_apart = inside.ratio > REAL_SHIFT
@@ -243,6 +269,7 @@ fn splits<'a>(cases: &[impl std::borrow::Borrow<Case<'a>>], level: f64) -> Vec<S
             in_detail: property,
             inside,
             outside,
+            others_hurt: share(others_hurt.count(), outside.requests),
             share_of_class: 0.0,
             share_of_traffic: 0.0,
             explained: sums.explained(all),

@@ -33,6 +33,22 @@ impl<T> PerRun<T> {
         self.0.iter().flat_map(move |runs| &runs[side])
     }
 
+    /// A side's runs, of which some stand again where it has run a part less often than the other side.
+    /// Both sides then have the same traffic.
+    pub fn in_balance(&self, side: Side) -> impl Iterator<Item = &T> + Clone {
+        self.0.iter().flat_map(move |runs| {
+            let other_runs = if self.0.len() > 1 {
+                runs[side.other()].len()
+            } else {
+                0
+            };
+            runs[side]
+                .iter()
+                .cycle()
+                .take(runs[side].len().max(other_runs))
+        })
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &T> + Clone {
         Side::BOTH.into_iter().flat_map(|side| self.of_side(side))
     }

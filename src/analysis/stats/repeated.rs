@@ -92,10 +92,19 @@ fn in_scores(values: &Values, score: impl Fn(Side, f64) -> f64) -> Difference {
 
 /// The change in the quantile of all runs together.
 pub fn change(values: &Values, q: f64) -> Difference {
-    let windows = BySide::from_fn(|side| Window::of(values.of_side(side).flatten().copied(), q));
+    let windows = BySide::from_fn(|side| Window::of(values.in_balance(side).flatten().copied(), q));
     let mut change = in_scores(values, |side, value| windows[side].score(value));
     change.value = windows.candidate.quantile - windows.baseline.quantile;
     change
+}
+
+/// How much more the candidate's values lost than the baseline's, from `before` to `after`.
+pub fn excess_removed(before: &Values, after: &Values) -> Difference {
+    let removed = before.map(|run, values| {
+        let both = values.iter().zip(&after[run]);
+        both.map(|(before, after)| before - after).collect()
+    });
+    in_scores(&removed, |_, removed| removed)
 }
 
 /// A score test that the quantile has risen by more than `allowed`. Both sides are scored in one
@@ -105,7 +114,8 @@ pub fn has_risen(values: &Values, q: f64, allowed: f64, level: f64) -> bool {
         Side::Baseline => value,
         Side::Candidate => value - allowed,
     };
-    let of_side = |side| (values.of_side(side).flatten()).map(move |value| lowered(side, *value));
+    let of_side =
+        |side| (values.in_balance(side).flatten()).map(move |value| lowered(side, *value));
     let window = Window::of(Side::BOTH.into_iter().flat_map(of_side), q);
     in_scores(values, |side, value| window.score(lowered(side, value))).is_positive(level)
 }

@@ -337,6 +337,9 @@ impl Display for CaveatDetail {
             Self::Unpaired => {
                 "the runs have no request in common, so these are numbers without a verdict".into()
             }
+            Self::NoCounterpart(origin) => {
+                format!("{origin} is left out, as the baseline has no run of its requests")
+            }
             Self::NoRepeat { origin, of } => format!("{origin} is no repeat of {of}"),
             Self::OtherLoad {
                 baseline,

@@ -35,6 +35,14 @@ impl Display for Headline {
                 };
                 write!(out, "{names} got worse{whose}: {}", worst.describe())
             }
+            Self::SlowKind(cell, split) => write!(
+                out,
+                "{} got worse: {} {} ({})",
+                cell.class,
+                split.requests(),
+                lose(cell.metric, split.inside.added_ms),
+                change(split.inside.ratio)
+            ),
             Self::Hung(hang) => write!(out, "candidate: {}", CaveatDetail::Hung(*hang)),
             Self::LessCapacity(cell) => {
                 write!(
@@ -212,8 +220,12 @@ impl Split {
     }
 
     fn describe(&self, class: &str, metric: Metric) -> String {
+        // Fewer than this are what chance hurts in any run.
+        const SOME_OTHERS: f64 = 0.03;
         let others = if metric == Metric::ErrorRate {
             "most others do not".into()
+        } else if self.others_hurt > SOME_OTHERS {
+            format!("{} of the others lose much too", percent(self.others_hurt))
         } else if self.outside.ratio < REAL_SHIFT || self.outside.added_ms <= metric.floor_ms() {
             "the others are unchanged".into()
         } else {
@@ -278,7 +290,7 @@ impl Display for Pattern {
             Pattern::Stalls => {
                 "looks like stalls: most requests are as fast as before, and some pause".into()
             }
-            Pattern::Queueing => "looks like queueing: the quickest requests are unchanged, and \
+            Pattern::Queueing => "looks like queueing: the quickest requests change little, and \
                                   the rest wait longer to start"
                 .into(),
             Pattern::PrefillOfOthers => "looks like the prefill of other requests: the quickest \

@@ -33,6 +33,8 @@ const MADE_UP_WORDS: u32 = 64;
 const MOST_COMBINATIONS: usize = 12;
 /// A server samples at this temperature, and still gives nearly the text that it gives at zero.
 const LOW_TEMPERATURE: f64 = 0.05;
+/// No model drafts and verifies this fast. Chunks that come so close together join by chance.
+const SHORTEST_STEP_US: u32 = 2000;
 /// Two figures of tokens a step clearly differ if one is this many times the other.
 const CLEARLY_MORE: f64 = 1.2;
 
@@ -193,7 +195,9 @@ impl AcceptanceProber<'_> {
         let differs = |natural, made_up: &Answers| {
             made_up.tokens() > 0 && clearly_differ(natural, made_up.tokens_per_step())
         };
-        let seems_to_draft = has_counts || differs(natural.tokens_per_step(), &made_up);
+        let seems_to_draft = has_counts
+            || differs(natural.tokens_per_step(), &made_up)
+                && made_up.step_us() >= SHORTEST_STEP_US;
         if natural.tokens() == 0 || !seems_to_draft && natural.tokens_per_step() < LEAST_GAIN {
             return None;
         }

@@ -115,11 +115,7 @@ impl<'a> WithinBudget<'a> {
         let report = evidence.clone().decide();
         let capacity = capacity_cell(runs, criteria);
         let pairs = runs.pairs(RunKind::Latency);
-        let has_regressed = pairs >= PAIRS_TO_FAIL
-            && report
-                .cells
-                .iter()
-                .any(|cell| cell.status == Status::Regressed);
+        let has_regressed = pairs >= PAIRS_TO_FAIL && evidence.has_regressed();
         if evidence.rules_out_a_verdict() || has_regressed || capacity.status == Status::Regressed {
             return Vec::new();
         }

@@ -16,6 +16,7 @@ use crate::replay::{ExportedRequest, Workload};
 use crate::store::{Existing, OutputFolder};
 use crate::table::export::{self, Format};
 use crate::units::{micros, span};
+use crate::wire::words;
 use crate::workflow::runner::{RealServer, Runner, refuse_other_users};
 use crate::workflow::shrink::case::Case;
 use crate::workflow::shrink::failure::Failure;
@@ -98,6 +99,7 @@ impl ShrinkCommand {
             watcher,
             shown: Vec::new(),
             history_time: Duration::ZERO,
+            records: BySide::default(),
         };
         let searched = async {
             for side in Side::BOTH {
@@ -120,10 +122,20 @@ impl ShrinkCommand {
             .stop(candidate_process, watcher, &interrupt)
             .await;
         match searched {
-            Ok(Some(shrunk)) => write(&shrunk, &trials, &out),
+            Ok(Some(shrunk)) => {
+                let extra_fields = self
+                    .servers
+                    .candidate
+                    .target
+                    .extra_body
+                    .keys()
+                    .cloned()
+                    .collect();
+                write(&shrunk, &trials, extra_fields, &out)
+            }
             Ok(None) => Err(Error::runtime(
-                "the loss does not show again on these servers, so nothing was written. See that they \
-                 are the ones that were checked, and run the check again",
+                "the loss does not show again on these servers, so nothing was written. Give the \
+                 servers, and any --model, --header or --extra-body, as the check had them",
             )),
             Err(Error::Interrupted) if began.elapsed() >= self.budget.mul_f64(SEARCH) => {
                 Err(Error::runtime(format!(
@@ -148,7 +160,12 @@ impl ShrinkCommand {
     }
 }
 
-fn write(Shrunk { case, is_smallest }: &Shrunk, trials: &Trials, out: &OutputFolder) -> Result<()> {
+fn write(
+    Shrunk { case, is_smallest }: &Shrunk,
+    trials: &Trials,
+    extra_fields: Vec<String>,
+    out: &OutputFolder,
+) -> Result<()> {
     let workloads = workloads(case)?;
     let mut sides = Vec::from_iter(Side::BOTH.map(|side| {
         let server = &trials.servers[side];
@@ -172,13 +189,15 @@ fn write(Shrunk { case, is_smallest }: &Shrunk, trials: &Trials, out: &OutputFol
         history: case.history.len(),
         test: trials.test,
         figures: shown.expect("the case has shown the loss").1,
-        servers: BySide::from_fn(|side| trials.servers[side].identity()),
+        servers: trials.records.clone(),
+        extra_fields,
         is_smallest: *is_smallest,
     };
     let [trace, issue, script] = FILES.map(|name| out.file(name));
     trace.write(|file| export::write(&reproduction.trace, Format::Parquet, file))?;
     issue.write_text(&reproduction.issue())?;
-    script.write_text(&reproduction.script(&sides))?;
+    let vocabulary = Vec::from_iter((0..words::COUNT as u64).map(words::word));
+    script.write_text(&reproduction.script(&sides, &vocabulary))?;
     trials
         .watcher
         .show(&reproduction.document(&out.path().display().to_string()));

@@ -87,7 +87,8 @@ pub fn halve_prompt(row: &mut Row) {
 }
 
 /// Each takes one thing from a request.
-pub const SIMPLIFICATIONS: [fn(&mut Shape); 9] = [
+pub const SIMPLIFICATIONS: [fn(&mut Shape); 10] = [
+    |shape| shape.prefix_hashes.clear(),
     |shape| {
         shape.structured = false;
         (shape.grammar, shape.grammar_field) = (None, None);

@@ -28,7 +28,78 @@ struct Stored {
     verdict: Option<Verdict>,
     candidates: Vec<Stored>,
     cells: Vec<StoredCell>,
+    explanations: Vec<StoredExplanation>,
     runs: Vec<StoredRun>,
+}
+
+#[derive(Deserialize)]
+struct StoredExplanation {
+    class: String,
+    metric: Metric,
+    by_property: Option<StoredSplit>,
+}
+
+#[derive(Deserialize)]
+struct StoredSplit {
+    inside: StoredLoss,
+}
+
+#[derive(Deserialize)]
+struct StoredLoss {
+    ratio: f64,
+    added_ms: f64,
+}
+
+/// The loss that a search looks for.
+struct Loss<'a> {
+    class: &'a str,
+    metric: Metric,
+    size: StoredLoss,
+}
+
+impl Stored {
+    fn loss(&self) -> Option<Loss<'_>> {
+        // One kind of request loses more than a percentile of its class does.
+        let of_a_kind = self.explanations.iter().find_map(|explanation| {
+            let StoredLoss { ratio, added_ms } = explanation.by_property.as_ref()?.inside;
+            let is_plain = !matches!(explanation.metric, Metric::Task | Metric::Stall);
+            is_plain.then_some(Loss {
+                class: &explanation.class,
+                metric: explanation.metric,
+                size: StoredLoss { ratio, added_ms },
+            })
+        });
+        // A check stops at its first regression, when other cells of that class may be as clear.
+        let is_clear = |cell: &&StoredCell| {
+            let has_regressed =
+                |other: &StoredCell| other.class == cell.class && other.status == Status::Regressed;
+            let is_over = cell.quantile.is_some()
+                && cell
+                    .interval
+                    .is_some_and(|[low, _]| low > 1.0 + cell.tolerance);
+            cell.status == Status::Regressed || is_over && self.cells.iter().any(has_regressed)
+        };
+        // A median or a well-sampled tail is the surest to show again, and a few requests have no task.
+        let merit = |cell: &&StoredCell| {
+            let is_plain = !matches!(cell.metric, Metric::Capacity | Metric::Task | Metric::Stall);
+            let is_sure = cell.requests_needed.is_none() || cell.quantile < Some(0.99);
+            (is_plain, is_sure, cell.ratio.unwrap_or(f64::MAX).to_bits())
+        };
+        let of_a_cell = self
+            .cells
+            .iter()
+            .filter(is_clear)
+            .max_by_key(merit)
+            .map(|cell| Loss {
+                class: &cell.class,
+                metric: cell.metric,
+                size: StoredLoss {
+                    ratio: cell.ratio.unwrap_or(1.0),
+                    added_ms: cell.candidate_ms.unwrap_or(0.0) - cell.baseline_ms.unwrap_or(0.0),
+                },
+            });
+        of_a_kind.or(of_a_cell)
+    }
 }
 
 #[derive(Deserialize)]
@@ -38,6 +109,8 @@ struct StoredCell {
     quantile: Option<f64>,
     status: Status,
     ratio: Option<f64>,
+    interval: Option<[f64; 2]>,
+    tolerance: f64,
     baseline_ms: Option<f64>,
     candidate_ms: Option<f64>,
     requests_needed: Option<usize>,
@@ -91,30 +164,26 @@ fn failed_report(folder: &Path, names: &[String]) -> Result<(Stored, String)> {
     if report.candidates.is_empty() {
         return Ok((report, "candidate".into()));
     }
-    let mut failed =
-        (report.candidates.iter()).filter(|other| other.verdict == Some(Verdict::Fail));
-    let named = failed.clone().find(|other| names.contains(&other.name));
-    let files = named
-        .or(failed.next())
-        .map(|other| other.files.clone())
-        .unwrap_or_default();
+    let is_named = |other: &&Stored| names.contains(&other.name);
+    let has_failed = |other: &&Stored| other.verdict == Some(Verdict::Fail);
+    let mut candidates = report.candidates.iter();
+    let meant = candidates
+        .clone()
+        .find(is_named)
+        .or(candidates.find(has_failed));
+    let Some(files) = meant.filter(has_failed).map(|other| other.files.clone()) else {
+        return Err(Error::in_file(
+            folder,
+            "this candidate did not fail. Give --candidate one that did",
+        ));
+    };
     Ok((read_report(folder, &files)?, files))
 }
 
 impl Failure {
     pub fn read(folder: &Path, candidate_names: &[String]) -> Result<Self> {
         let (report, files) = failed_report(folder, candidate_names)?;
-        // A median or a well-sampled tail is the surest to show again, and a few requests have no task.
-        let merit = |cell: &&StoredCell| {
-            let is_plain = !matches!(cell.metric, Metric::Capacity | Metric::Task | Metric::Stall);
-            let is_sure = cell.requests_needed.is_none() || cell.quantile < Some(0.99);
-            (is_plain, is_sure, cell.ratio.unwrap_or(f64::MAX).to_bits())
-        };
-        let regressed = report
-            .cells
-            .iter()
-            .filter(|cell| cell.status == Status::Regressed);
-        let Some(cell) = regressed.max_by_key(merit) else {
+        let Some(loss) = report.loss() else {
             return Err(Error::in_file(
                 folder,
                 "this check failed on an SLO, on its answers or on a hang, and only a loss against \
@@ -146,8 +215,8 @@ impl Failure {
         }
 
         let key = rand::random();
-        let ratio = cell.ratio.unwrap_or(1.0);
-        let (test, starts) = if cell.metric == Metric::Capacity {
+        let StoredLoss { ratio, added_ms } = loss.size;
+        let (test, starts) = if loss.metric == Metric::Capacity {
             let run = import::open(
                 &folder.join(format!("capacity-{files}-1.parquet")),
                 &options,
@@ -159,19 +228,19 @@ impl Failure {
                 starts::bursts(&run.rows, key),
             )
         } else {
-            let metric = if cell.metric == Metric::Task {
+            let metric = if loss.metric == Metric::Task {
                 Metric::E2e
             } else {
-                cell.metric
+                loss.metric
             };
-            let (path, keys) = worst_requests(&baselines, &candidates, &cell.class, metric)
+            let (path, keys) = worst_requests(&baselines, &candidates, loss.class, metric)
                 .ok_or_else(|| {
                     Error::in_file(folder, "its runs do not show the loss in its report")
                 })?;
             let run = import::open(Path::new(path), &options)?;
             let index_of = |key: &(u64, u32)| run.rows.iter().position(|row| row.key() == *key);
             let worst = Vec::from_iter(keys.iter().filter_map(index_of));
-            let added_ms = cell.candidate_ms.unwrap_or(0.0) - cell.baseline_ms.unwrap_or(0.0);
+
             (
                 LossTest::new(metric, ratio, added_ms),
                 starts::around(&run.rows, &worst, metric, key),

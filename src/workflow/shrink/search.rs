@@ -35,29 +35,29 @@ pub async fn shrink(starts: Vec<Case>, oracle: &mut impl Oracle) -> Result<Optio
         kept: Vec::new(),
         refused: Vec::new(),
     };
-    let is_smallest = match search.run(starts).await {
-        Ok(()) => true,
-        Err(Error::Interrupted) if !search.kept.is_empty() => false,
-        Err(error) => return Err(error),
-    };
-    // Of many cases that were tried, one may have shown the loss by chance.
-    while let Some(case) = search.kept.pop() {
-        match search.oracle.shows_the_loss(&case).await {
-            Ok(false) => {}
-            Ok(true) | Err(Error::Interrupted) => return Ok(Some(Shrunk { case, is_smallest })),
+    for start in starts {
+        let is_smallest = match search.run(start).await {
+            Ok(()) => true,
+            Err(Error::Interrupted) if !search.kept.is_empty() => false,
             Err(error) => return Err(error),
+        };
+        // Of many cases that were tried, one may have shown the loss by chance.
+        while let Some(case) = search.kept.pop() {
+            match search.oracle.shows_the_loss(&case).await {
+                Ok(false) => {}
+                Ok(true) | Err(Error::Interrupted) => {
+                    return Ok(Some(Shrunk { case, is_smallest }));
+                }
+                Err(error) => return Err(error),
+            }
         }
     }
     Ok(None)
 }
 
 impl<O: Oracle> Search<'_, O> {
-    async fn run(&mut self, starts: Vec<Case>) -> Result<()> {
-        for start in starts {
-            if self.keeps(start).await? {
-                break;
-            }
-        }
+    async fn run(&mut self, start: Case) -> Result<()> {
+        self.keeps(start).await?;
         let mut earlier = 0;
         while self.kept.len() > earlier {
             earlier = self.kept.len();

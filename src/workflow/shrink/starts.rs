@@ -63,12 +63,15 @@ pub fn around(run: &Rows, worst: &[usize], metric: Metric, key: u64) -> Vec<Case
         history: Vec::new(),
         ..case.clone()
     };
-    let own = case_of(worst).at_once().with_each(|row| {
-        if metric == Metric::Ttft {
-            let short = SHORT_REPLY.saturating_mul(row.sequences());
-            row.served.output_tokens = row.served.output_tokens.min(Some(short));
-        }
-    });
+    let on_their_own = |indexes: &[usize]| {
+        case_of(indexes).at_once().with_each(|row| {
+            if metric == Metric::Ttft {
+                let short = SHORT_REPLY.saturating_mul(row.sequences());
+                row.served.output_tokens = row.served.output_tokens.min(Some(short));
+            }
+        })
+    };
+    let (one, several) = (on_their_own(&worst[..1]), on_their_own(worst));
 
     let target = run.get(worst[0]);
     let waited_us = if metric == Metric::Ttft {
@@ -88,8 +91,10 @@ pub fn around(run: &Rows, worst: &[usize], metric: Metric, key: u64) -> Vec<Case
     };
     let neighbours = open_since(target.arrival.0);
     let mut starts = vec![
-        without_history(&own),
-        own,
+        without_history(&one),
+        one,
+        without_history(&several),
+        several,
         without_history(&neighbours).at_once(),
         neighbours,
     ];

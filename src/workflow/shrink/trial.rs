@@ -10,6 +10,7 @@ use crate::analysis::{self, BySide, LossTest, Measured, Side};
 use crate::dispatch::{Entry, Load};
 use crate::error::{Error, Result};
 use crate::replay::{RunOptions, Workload};
+use crate::trace::ReplayRecord;
 use crate::units::counted;
 use crate::workflow::Watcher;
 use crate::workflow::check::policy::PartWorkloads;
@@ -26,6 +27,8 @@ pub struct Trials<'a> {
     pub shown: Vec<(Case, [f64; 2])>,
     /// The longest that a server took for the history of the last case.
     pub history_time: Duration,
+    /// Each server's last run, which has the settings that its page of metrics gives.
+    pub records: BySide<ReplayRecord>,
 }
 
 /// The history of a case as its cache warming, and its requests as its latency run.
@@ -79,6 +82,7 @@ impl Trials<'_> {
             self.history_time = self.history_time.max(began.elapsed());
         }
         let run = self.send(side, &workloads.latency, &options).await?;
+        self.records[side] = run.manifest.replay.clone().unwrap_or_default();
         let rows = run.rows.iter();
         Ok(rows
             .filter_map(|row| Some((row.id, LossTest::value(self.test.metric, &row)?)))
