@@ -142,9 +142,10 @@ pub const DRIFT_IN_A_BATCH: f64 = 6.0;
 // What confirms a regression over several pairs.
 
 /// The false alarms of a test that each cell has, over all cells (Bonferroni) and all numbers of
-/// pairs. Far fewer come about, since a cell must be over its tolerance too.
+/// pairs. It is also the level of the test on pauses, whose few counts keep it well below that. Far
+/// fewer false failures come about, since a cell must be over its tolerance too.
 pub const CELL_ALARMS: f64 = 0.1;
-/// The false alarms of a test on the whole server, over all numbers of pairs.
+/// The false alarms of the tests on the servers' speeds and on kinds of request, over all numbers of pairs.
 pub const SERVER_ALARMS: f64 = 0.03;
 /// A test must show that a cell rose by more than this share of its tolerance.
 pub const SHOWN_RISE: f64 = 1.0 / 3.0;

@@ -188,16 +188,16 @@ impl Comparison<'_> {
         let q = cell.quantile?;
         let has_risen = |allowed, level| repeated::has_risen(values, q, allowed, level);
 
-        let level_of_all = SERVER_ALARMS * self.alarm_share;
         if has_risen(allowed_rise(cell) + effect.most_from_drift(level), level) {
             Some(Basis::ScoreTest)
-        } else if self.speed.is_slower(level_of_all) && has_risen(allowed_rise(cell), FALSE_ALARMS)
+        } else if self.speed.is_slower(SERVER_ALARMS * self.alarm_share)
+            && has_risen(allowed_rise(cell), FALSE_ALARMS)
         {
             Some(Basis::SlowerRuns)
         } else if q == 0.5 {
             None
-        } else if series.metric == Metric::Stall {
-            (series.pauses.chance < level_of_all).then_some(Basis::MorePauses)
+        } else if series.pauses.chance < CELL_ALARMS * self.alarm_share {
+            Some(Basis::MorePauses)
         } else {
             (series.slowdowns.chance < level).then_some(Basis::MoreSlowdowns)
         }
