@@ -194,7 +194,7 @@ pub enum Basis {
     McNemar,
     ScoreTest,
     SlowKind,
-    Collapse,
+
     SlowerRuns,
     MoreSlowdowns,
     NotRuledOut,

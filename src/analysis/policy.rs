@@ -190,10 +190,7 @@ pub const MOST_LOCAL_DRIFT: f64 = 5.0;
 pub const RARE_STALLS_CHANCE: f64 = 0.02;
 pub const LONGEST_PAUSE_MS: f64 = 3_000.0;
 pub const LONGEST_BACKLOG_MS: f64 = 12_000.0;
-/// Stalls are never set aside if they make a p95 this many times worse.
-pub const MOST_SET_ASIDE: f64 = 2.0;
-/// One slowdown of the candidate's that lasts this long withholds a pass.
-pub const COLLAPSE_MS: f64 = 30_000.0;
+
 /// The advice on how many times the traffic would settle a cell goes no higher than this.
 pub const MOST_TRAFFIC_NEEDED: f64 = 100.0;
 

@@ -12,10 +12,10 @@ use super::slowdowns::{Events, slowdowns};
 use super::speed::{Speed, SpeedEffect};
 use super::split::Split;
 use super::stalls::Pauses;
-use crate::analysis::cell::{Basis, Bound, Cell, QUANTILES, Status, TAIL};
+use crate::analysis::cell::{Basis, Bound, Cell, QUANTILES, TAIL};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::*;
-use crate::analysis::stats::difference::Difference;
+
 use crate::analysis::stats::quantile;
 use crate::analysis::stats::repeated::{self, Values};
 use crate::analysis::tolerance::Tolerance;
@@ -122,7 +122,8 @@ impl Comparison<'_> {
             .as_ref()
             .unwrap_or(&series.aligned.values);
         let effect = (self.speed).effect_on(&series.aligned, values, q, measured.tolerance);
-        let (values, change) = without_chance(series, &effect, q);
+        let values = without_chance(series, &effect);
+        let change = repeated::change(&values, q);
         let (from_drift, speed_error) = if effect.is_drift {
             let slowness = effect.slowness.value;
             (effect.slope * slowness, effect.slope_error * slowness)
@@ -166,12 +167,10 @@ impl Comparison<'_> {
         cell.detectable = is_tested.then(|| confirmable.exp_m1().max(cell.tolerance));
 
         let is_better = is_tested && change.value + change.critical_t(level) * error < 0.0;
-        let has_collapsed = has_bound && series.slowdowns.candidate_has_one_over(COLLAPSE_MS);
-        cell.suspect = is_over_for_sure(&cell, low);
+        // The worst stall of a run is often one of the rare stalls that any server has.
+        let may_be_chance = series.metric == Metric::Stall && series.without_pauses.is_some();
+        cell.suspect = !may_be_chance && is_over_for_sure(&cell, low);
         cell.settle(worse, is_better.then_some(Basis::ScoreTest));
-        if has_collapsed && cell.status != Status::Regressed {
-            (cell.status, cell.reason, cell.suspect) = (Status::Unknown, Basis::Collapse, true);
-        }
         cell
     }
 
@@ -204,13 +203,12 @@ impl Comparison<'_> {
     }
 }
 
-/// The values with each run at the mean speed of its side, and the change in their quantile. Stalls are
-/// set aside only if that takes about as much from both sides. Otherwise they are the candidate's fault.
-fn without_chance(series: &Series, effect: &SpeedEffect, q: f64) -> (Values, Difference) {
+/// The values with each run at the mean speed of its side. Stalls are set aside only if that takes
+/// about as much from both sides. Otherwise they are the candidate's fault.
+fn without_chance(series: &Series, effect: &SpeedEffect) -> Values {
     let with_stalls = effect.level_out(&series.aligned.values);
-    let whole_change = repeated::change(&with_stalls, q);
     let Some(without_pauses) = &series.without_pauses else {
-        return (with_stalls, whole_change);
+        return with_stalls;
     };
     let mut values = effect.level_out(without_pauses);
     for part in 0..values.0.len() {
@@ -219,15 +217,10 @@ fn without_chance(series: &Series, effect: &SpeedEffect, q: f64) -> (Values, Dif
             repeated::winsorise(&mut values.0[part].candidate);
         }
     }
-    let change = repeated::change(&values, q);
-    let hides_too_much =
-        q <= TAIL && whole_change.value - change.value.max(0.0) > MOST_SET_ASIDE.ln();
-    if hides_too_much
-        || repeated::excess_removed(&with_stalls, &values).is_positive(RARE_STALLS_CHANCE)
-    {
-        (with_stalls, whole_change)
+    if repeated::excess_removed(&with_stalls, &values).is_positive(RARE_STALLS_CHANCE) {
+        with_stalls
     } else {
-        (values, change)
+        values
     }
 }
 

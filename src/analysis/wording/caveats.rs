@@ -644,12 +644,7 @@ fn unconfirmed(cell: &Cell) -> String {
             cell.describe(),
             change(bound.at_most)
         ),
-        _ if cell.reason == Basis::Collapse => format!(
-            "{} may have got worse: {}, in its {}",
-            cell.class,
-            cell.reason,
-            cell.metric.label()
-        ),
+
         _ => format!(
             "{} may have got worse, but it is not confirmed: {}",
             cell.class,

@@ -115,7 +115,7 @@ impl fmt::Display for Basis {
             Self::McNemar => "confirmed by McNemar's test",
             Self::ScoreTest => "confirmed by a t-test over the runs",
             Self::SlowKind => "one kind of request is far slower than the others",
-            Self::Collapse => "one of the candidate's runs was far slower for a long time",
+
             Self::SlowerRuns => "the candidate's runs are slower than noise between runs explains",
             Self::MoreSlowdowns => "requests are slowed more often than chance explains",
             Self::NotRuledOut => "too noisy to rule out a large loss",

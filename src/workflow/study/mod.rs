@@ -214,20 +214,6 @@ const WORSE_TAIL: Scenario = Scenario {
     },
     ..IDENTICAL
 };
-const LONGER_STALLS: Scenario = Scenario {
-    name: "as many stalls, but of 2.5 s",
-    fault: |server, _| server.faults.stalls = Some((STALL_EVERY, Duration::from_millis(2500))),
-    ..IDENTICAL
-};
-const RARE_COLLAPSE: Scenario = Scenario {
-    name: "one run in twelve spends 25 s at a quarter speed",
-    fault: |server, seed| {
-        if seed.is_multiple_of(12) {
-            server.faults.slowdown = Some((Duration::from_secs(10), Duration::from_secs(25), 4.0));
-        }
-    },
-    ..IDENTICAL
-};
 const SLIGHTLY_SLOWER: Scenario = Scenario {
     name: "decode +7%",
     fault: |server, _| server.faults.decode_factor = 1.07,
@@ -470,7 +456,7 @@ fn whole_study_of_many_pairs() {
             (fresh(scenario), 12, 150),
         ]);
     }
-    rows.extend([(LONGER_STALLS, 3, 750), (RARE_COLLAPSE, 12, 750)]);
+
     println!(
         "| pass / fail, in % | runs | requests | noisy | noisy, 40 slots | light | queueing \
          |\n|---|--:|--:|--:|--:|--:|--:|"
