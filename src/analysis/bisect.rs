@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::verdict::Verdict;
 
-/// The builds after the last that passed and before the first that failed. A build that has not been
-/// checked has no verdict.
+/// The builds after the last that passed and before the first that failed. A build that has not
+/// been checked has no verdict.
 pub fn in_doubt(verdicts: &[Option<Verdict>]) -> Range<usize> {
     let first_failed = verdicts
         .iter()

@@ -43,8 +43,8 @@ pub struct Coverage {
     /// The file in the check's folder that has those parts.
     pub slice: Option<String>,
     pub stretches: Vec<Stretch>,
-    /// For each class, how many requests a run has from outside its stretches, so that the class can
-    /// be judged and has each of its kinds of request.
+    /// For each class, how many requests a run has from outside its stretches, so that the class
+    /// can be judged and has each of its kinds of request.
     pub added: BTreeMap<Name, usize>,
     /// The classes of which nothing was sent, because only so many requests may be added. Each has
     /// its number of requests in the trace.

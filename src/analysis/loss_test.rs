@@ -1,5 +1,5 @@
-//! Whether one run of a few requests on each server shows a known loss again. `repro.py` has the same
-//! rule.
+//! Whether one run of a few requests on each server shows a known loss again. `repro.py` has the
+//! same rule.
 
 use serde::Serialize;
 
@@ -36,7 +36,8 @@ impl LossTest {
         Self {
             metric,
             least_ratio: (1.0 + SHARE_OF_THE_LOSS * (ratio - 1.0)).clamp(REAL_SHIFT, AMPLE_RATIO),
-            // Alone on a server a request is quicker, and so loses less time than it did under load.
+            // Alone on a server a request is quicker, and so loses less time than it did under
+            // load.
             least_added_ms: (SHARE_OF_THE_LOSS * added_ms / 2.0).clamp(metric.floor_ms(), AMPLE_MS),
             worst_share: WORST_SHARE,
             least_failures: 1,
@@ -61,8 +62,8 @@ impl LossTest {
         }
     }
 
-    /// Takes each request's value on the baseline and on the candidate. Gives the two figures if they
-    /// show the loss.
+    /// Takes each request's value on the baseline and on the candidate. Gives the two figures if
+    /// they show the loss.
     pub fn shown_by(&self, mut pairs: Vec<[f64; 2]>) -> Option<[f64; 2]> {
         let mean = |pairs: &[[f64; 2]]| {
             [0, 1].map(|side| pairs.iter().map(|pair| pair[side]).sum::<f64>() / pairs.len() as f64)

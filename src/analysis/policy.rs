@@ -120,8 +120,8 @@ pub const LARGE_EXCESS: f64 = 5.0;
 /// A request met a pause if its longest gap is this many times the usual one, and this many times
 /// its own on the other side.
 pub const PAUSE: f64 = 2.5;
-/// The level of the binomial test on the number of pauses in one pair. It is strict because it comes
-/// in addition to the permutation test.
+/// The level of the binomial test on the number of pauses in one pair. It is strict because it
+/// comes in addition to the permutation test.
 pub const PAUSE_FALSE_ALARMS: f64 = 0.005;
 
 /// An error rate that rises this far past the tolerance withholds a pass, even unconfirmed.
@@ -145,7 +145,8 @@ pub const DRIFT_IN_A_BATCH: f64 = 6.0;
 /// pairs. It is also the level of the test on pauses, whose few counts keep it well below that. Far
 /// fewer false failures come about, since a cell must be over its tolerance too.
 pub const CELL_ALARMS: f64 = 0.1;
-/// The false alarms of the tests on the servers' speeds and on kinds of request, over all numbers of pairs.
+/// The false alarms of the tests on the servers' speeds and on kinds of request, over all numbers
+/// of pairs.
 pub const SERVER_ALARMS: f64 = 0.03;
 /// A test must show that a cell rose by more than this share of its tolerance.
 pub const SHOWN_RISE: f64 = 1.0 / 3.0;

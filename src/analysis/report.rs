@@ -32,8 +32,8 @@ pub enum Headline {
     SloMissed(SloResult),
     /// The worst cell of each class that regressed, the worst first.
     Regressed(Vec<Cell>),
-    /// One kind of request is far slower, though it moves no cell of its class. The cell is the p95 of
-    /// the metric in which it is.
+    /// One kind of request is far slower, though it moves no cell of its class. The cell is the p95
+    /// of the metric in which it is.
     SlowKind(Box<Cell>, Box<Split>),
     LessCapacity(Box<Cell>),
     Hung(Hang),

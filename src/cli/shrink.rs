@@ -13,8 +13,8 @@ use crate::error::Result;
 use crate::units::parse_positive_duration;
 use crate::workflow::command::shrink::ShrinkCommand;
 
-/// Cut a failed check down to the few requests that show its loss, with a script and an issue for the
-/// server's maintainers
+/// Cut a failed check down to the few requests that show its loss, with a script and an issue for
+/// the server's maintainers
 #[derive(clap::Args)]
 #[command(after_help = r"Example:
   tailgate shrink check/ --baseline http://old:8000 \

@@ -27,7 +27,8 @@ pub struct ExportedRequest {
     pub content_type: &'static str,
     pub accept_encoding: Option<String>,
     pub output_tokens: u32,
-    /// A name in its grammar. A script changes it, so that the server must compile the grammar anew.
+    /// A name in its grammar. A script changes it, so that the server must compile the grammar
+    /// anew.
     pub made_up_name: Option<String>,
     pub json: Option<serde_json::Value>,
     /// A body that is not JSON.

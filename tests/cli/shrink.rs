@@ -32,7 +32,7 @@ fn a_loss_on_tools_is_named_and_comes_down_to_one_request_that_names_nothing_pri
 
     place
         .run(&format!("shrink check {servers} --no-metrics --out bug"))
-        .assert(0, &["SHRUNK  1 request with tools: TTFT"]);
+        .assert(0, &["SHRUNK 1 request with tools: TTFT"]);
     let rows = place.rows("bug/trace.parquet");
     assert_eq!((rows.len(), &rows[0]["input_tokens"]), (1, &json!(32)));
     let trace = String::from_utf8_lossy(&std::fs::read(place.path("bug/trace.parquet")).unwrap())

@@ -152,8 +152,8 @@ impl Choice {
         self.cheapest.as_ref() == Some(&configuration.subject.name)
             || self.tied.contains(&configuration.subject.name)
     }
-    /// Whether a sweep has no step as low as the equal load, so that its latencies there are lower than
-    /// those given.
+    /// Whether a sweep has no step as low as the equal load, so that its latencies there are lower
+    /// than those given.
     pub fn began_above_equal_load(&self, configuration: &Configuration) -> bool {
         let lowest = configuration.by_load.first().map(|(rate, _)| *rate);
         lowest

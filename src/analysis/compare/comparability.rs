@@ -233,7 +233,8 @@ pub fn of_releases(baselines: &[Measured], candidates: &[Measured]) -> Option<Ca
     };
     let oldest = runs().min_by_key(|run| run.replay_version())?;
     let is_newer = |run: &Measured| run.replay_version() != oldest.replay_version();
-    // A run that lacks what shows in another, though each row of this release would have a sign of it.
+    // A run that lacks what shows in another, though each row of this release would have a sign of
+    // it.
     let lacking = |shows: fn(&Category) -> bool, sign: fn(&Category) -> bool| {
         runs().find(|run| share(run.rows.count(shows), run.rows.len()) > TOLERATED_SHARE)?;
         runs().find(|run| !run.rows.any(sign))

@@ -195,8 +195,8 @@ fn shared_servers(servers: &BySide<Vec<ServerMetrics>>) -> Vec<Caveat> {
     caveats
 }
 
-/// A kind of request may be too rare, or too quick, to move a percentile of its class. Its loss counts
-/// if it is more than that class's p95 may lose.
+/// A kind of request may be too rare, or too quick, to move a percentile of its class. Its loss
+/// counts if it is more than that class's p95 may lose.
 fn slow_kind<'a>(
     parts: &[Part],
     cells: &'a [Cell],

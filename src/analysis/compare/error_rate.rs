@@ -62,7 +62,8 @@ fn cell(parts: &[Part], class: &Name, tolerances: &[Tolerance], level: f64) -> C
         let expected = share(sent[side], sent.baseline + sent.candidate);
         binomial_tail(more, more + one_sided[side.other()], expected)
     };
-    // One outage fails many requests at once, so of several runs the worst counts as the next worst.
+    // One outage fails many requests at once, so of several runs the worst counts as the next
+    // worst.
     let confirmed = |side: Side| {
         let mut by_run: Vec<usize> = runs[side].iter().map(|run| run.one_sided).collect();
         by_run.sort_unstable();

@@ -176,7 +176,8 @@ impl Case<'_> {
 fn hurt(cell: &Cell, split: Option<&Split>, parts: &[Part]) -> Option<Hurt> {
     let all = parts::pairings(parts).flat_map(Pairing::pairs);
     let own = all.clone().filter(|pair| pair.baseline.class == cell.class);
-    // Noise puts many requests a little over the tolerance, and they are not the ones that are meant.
+    // Noise puts many requests a little over the tolerance, and they are not the ones that are
+    // meant.
     const LEAST_SHARE_OF_THE_LOSS: f64 = 0.1;
     let of_cell = cell.candidate_ms.unwrap_or(0.0) - cell.baseline_ms.unwrap_or(0.0);
     let loss_ms = split.map_or(of_cell, |split| split.inside.added_ms);

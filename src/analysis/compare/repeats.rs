@@ -41,8 +41,8 @@ struct Series<'a> {
     aligned: Aligned,
     pauses: Events,
     slowdowns: Events,
-    /// The values without what pauses added. `None` if the candidate's stalls are more or longer than
-    /// chance explains.
+    /// The values without what pauses added. `None` if the candidate's stalls are more or longer
+    /// than chance explains.
     without_pauses: Option<Values>,
 }
 

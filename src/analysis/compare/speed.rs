@@ -1,7 +1,8 @@
 //! How fast each run was. Two runs of one server differ by a few percent, and a queue makes much of
 //! that, so a quantile is compared at equal speed by an analysis of covariance.
 //!
-//! A run's slowness is the logarithm of its requests' TPOT over the usual TPOT of the same requests.
+//! A run's slowness is the logarithm of its requests' TPOT over the usual TPOT of the same
+//! requests.
 
 use std::collections::BTreeSet;
 
@@ -144,7 +145,8 @@ impl Speed {
         let slowness = Difference::of(&slowness);
         let (slope, slope_error) = slope(&offsets, &residuals(&levels), slowness.freedom);
 
-        // A server may be slower at its peak alone. That is no drift if its runs are otherwise alike.
+        // A server may be slower at its peak alone. That is no drift if its runs are otherwise
+        // alike.
         let most = MOST_LOCAL_DRIFT * self.undisturbed.variance.sqrt();
         let whole = self.undisturbed;
         SpeedEffect {

@@ -137,8 +137,8 @@ impl GroupLoss {
 }
 
 impl Split {
-    /// A kind of the class's requests that is far slower than the others in most pairs of runs, where
-    /// chance is no explanation.
+    /// A kind of the class's requests that is far slower than the others in most pairs of runs,
+    /// where chance is no explanation.
     pub fn slow_kind(parts: &[Part], class: &Name, metric: Metric, level: f64) -> Option<Self> {
         let by_run = || parts::pairings(parts).filter_map(|pairing| pairing.classes.get(class));
         if !by_run().any(|pairs| pairs.have_several_kinds(class)) {
@@ -258,8 +258,8 @@ fn splits<'a>(cases: &[impl std::borrow::Borrow<Case<'a>>], level: f64) -> Vec<S
         );
         let others_hurt = group(!has_it)
             .filter(|(change, added)| *change > REAL_SHIFT.ln() && *added > inside.added_ms / 2.0);
-        // A fixed delay is the larger ratio for quick requests, and a fixed ratio is the larger delay
-        // for slow ones. Neither sets any request apart.
+        // A fixed delay is the larger ratio for quick requests, and a fixed ratio is the larger
+        // delay for slow ones. Neither sets any request apart.
         let is_apart = inside.ratio > REAL_SHIFT
             && inside.ratio.ln() > SET_APART * outside.ratio.ln()
             && inside.added_ms > SET_APART * outside.added_ms;

@@ -51,8 +51,8 @@ impl Difference {
         let repeats = runs.each(|runs| runs - parts);
         let squares = |errors: &mut dyn Iterator<Item = &f64>| errors.map(|e| e * e).sum::<f64>();
 
-        // Repeats show chance alone. Without enough of them, a loss that only some parts have cannot
-        // be told from chance, and counts as chance.
+        // Repeats show chance alone. Without enough of them, a loss that only some parts have
+        // cannot be told from chance, and counts as chance.
         let mut freedom = repeats.baseline + repeats.candidate;
         let errors = if freedom + 1 >= parts {
             figures.map(|run, figure| figure - figures.0[run.part][run.side].iter().mean())

@@ -33,8 +33,8 @@ impl<T> PerRun<T> {
         self.0.iter().flat_map(move |runs| &runs[side])
     }
 
-    /// A side's runs, of which some stand again where it has run a part less often than the other side.
-    /// Both sides then have the same traffic.
+    /// A side's runs, of which some stand again where it has run a part less often than the other
+    /// side. Both sides then have the same traffic.
     pub fn in_balance(&self, side: Side) -> impl Iterator<Item = &T> + Clone {
         self.0.iter().flat_map(move |runs| {
             let other_runs = if self.0.len() > 1 {

@@ -5,11 +5,11 @@
 use std::time::Duration;
 
 use super::excerpt::{self, Excerpt, FEWEST_TOKENS};
-use super::policy::{
-    CACHE_WARMING_SLOTS, OVERLOAD_AFTER, PAIRS_TO_FAIL, PartWorkloads, Policy, Workloads,
-    closed_loop, with_output_of_at_most,
-};
+use super::policy::{OVERLOAD_AFTER, PAIRS_TO_FAIL, Policy};
 use super::runs::{RunKind, Runs};
+use super::workloads::{
+    CACHE_WARMING_SLOTS, PartWorkloads, Workloads, closed_loop, with_output_of_at_most,
+};
 use crate::analysis::{
     self, CaveatDetail, CaveatKind, Cell, Coverage, Criteria, Effect, Evidence, Side, Status,
 };

@@ -4,10 +4,11 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::policy::{Policy, Workloads};
+use super::policy::Policy;
 use super::runs::{RunKind, Runs, ended_in_silence};
 use super::servers::Servers;
 use super::slice;
+use super::workloads::Workloads;
 use crate::analysis::{self, CaveatDetail, Evidence, Measured, Report, Side, Verdict, bisect};
 use crate::error::{Error, Result};
 use crate::render;
@@ -87,8 +88,8 @@ fn order_in_pair(mut sides: Vec<Side>, pair: usize) -> Vec<Side> {
 }
 
 impl<R: Runner> Check<'_, R> {
-    /// Takes a policy for each candidate, and gives its report, or the error that left it without one.
-    /// A candidate that a bisection passed over has neither.
+    /// Takes a policy for each candidate, and gives its report, or the error that left it without
+    /// one. A candidate that a bisection passed over has neither.
     pub async fn run<P: Policy>(
         mut self,
         policies: Vec<P>,

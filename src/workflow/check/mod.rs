@@ -11,5 +11,6 @@ pub mod servers;
 pub mod slice;
 pub mod stored_baselines;
 mod windows;
+pub mod workloads;
 
 pub use measure::{Check, Order};

@@ -80,8 +80,8 @@ impl<'a> RareRequests<'a> {
         }
     }
 
-    /// Adds requests to the picks of a part, spread evenly along its run. Gives their number in each
-    /// class.
+    /// Adds requests to the picks of a part, spread evenly along its run. Gives their number in
+    /// each class.
     pub fn add_to(&mut self, picks: &mut Picks, part: usize) -> BTreeMap<Name, usize> {
         let mut drawn = Drawn {
             picks,

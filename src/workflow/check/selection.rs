@@ -9,7 +9,8 @@ use crate::analysis::{Coverage, Stretch};
 use crate::dispatch::{Entry, Schedule};
 use crate::trace::{Name, window};
 
-/// Later pairs send the same parts again, since only repeats confirm a loss that one part has alone.
+/// Later pairs send the same parts again, since only repeats confirm a loss that one part has
+/// alone.
 const MAX_PARTS: usize = 6;
 /// A part that has more than this share of its requests in common with another is no new part.
 const MOST_IN_COMMON: f64 = 0.9;
@@ -24,8 +25,8 @@ const POOL_REQUESTS: u64 = 20_000;
 const POOL_TOKENS: u64 = 40_000_000;
 
 pub struct Selection {
-    /// Its trace has only the rows that the parts and `saturating` need. Its entries are those of the
-    /// first part.
+    /// Its trace has only the rows that the parts and `saturating` need. Its entries are those of
+    /// the first part.
     pub schedule: Schedule,
     pub parts: Vec<TracePart>,
     pub saturating: Vec<Entry>,

@@ -1,8 +1,8 @@
 //! The servers of a check, and all that each needs before a run: a start, a pre-flight and a
 //! warm-up.
 
-use super::policy::Workloads;
 use super::runs::RunKind;
+use super::workloads::Workloads;
 use crate::analysis::{Criteria, Quality, Side};
 use crate::dispatch::{Overflow, Schedule};
 use crate::error::{Error, Result};
@@ -24,7 +24,8 @@ enum Stage {
 }
 
 pub struct Server<R> {
-    /// What its runs and its log are called: `baseline`, `candidate`, or `candidate2` among several.
+    /// What its runs and its log are called: `baseline`, `candidate`, or `candidate2` among
+    /// several.
     pub name: String,
     /// Only the models that they are asked for can tell this candidate from the baseline.
     pub shares_the_baselines_address: bool,
@@ -35,8 +36,8 @@ pub struct Server<R> {
     stage: Stage,
     /// The workload is known to fit this server's context.
     is_context_checked: bool,
-    /// The kind of run that the runner has planned, and its part. A plan of a large trace takes long,
-    /// so it is kept.
+    /// The kind of run that the runner has planned, and its part. A plan of a large trace takes
+    /// long, so it is kept.
     planned: Option<(RunKind, usize)>,
     /// What the server was when it was last warmed up. It may have been stopped since.
     pub seen: Option<ServerNow>,
@@ -187,7 +188,8 @@ impl<R: Runner> Servers<'_, R> {
         }
     }
 
-    /// Candidates that are started by commands may share a GPU, so only one of them is up at a time.
+    /// Candidates that are started by commands may share a GPU, so only one of them is up at a
+    /// time.
     pub async fn turn_to(&mut self, candidate: usize) -> Result<()> {
         let earlier = std::mem::replace(&mut self.current, candidate);
         if earlier == candidate {

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::policy::PartWorkloads;
+use super::workloads::PartWorkloads;
 use crate::dispatch::{Entry, Schedule};
 use crate::error::{Error, Result};
 use crate::replay::Workload;

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use super::policy::PartWorkloads;
+use super::workloads::PartWorkloads;
 use crate::analysis::Measured;
 use crate::dispatch::Schedule;
 use crate::error::{Error, Result};

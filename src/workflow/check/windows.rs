@@ -12,8 +12,8 @@ use crate::trace::window::{self, TokenTotals};
 /// that the server is not empty when the peak begins.
 const PEAK_SHARE: f64 = 0.55;
 const BEFORE_THE_PEAK: f64 = 0.25;
-/// A window is a peak if it has this share of the busiest one's work. A trace with few peaks has them
-/// in several parts, so that a loss which shows only there is not diluted.
+/// A window is a peak if it has this share of the busiest one's work. A trace with few peaks has
+/// them in several parts, so that a loss which shows only there is not diluted.
 const NEARLY_AS_BUSY: f64 = 0.8;
 
 /// An entry that a run sends.

@@ -230,7 +230,8 @@ impl CheckCommand {
         ]
     }
 
-    /// What `--config` may say about the servers. It is too short to give away a secret in a command.
+    /// What `--config` may say about the servers. It is too short to give away a secret in a
+    /// command.
     fn checksum_of_servers(&self) -> String {
         let describe = |ServerSetup { target, host, .. }: &ServerSetup| {
             let start = host.as_ref().map(|host| &host.start);

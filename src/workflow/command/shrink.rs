@@ -24,8 +24,8 @@ use crate::workflow::shrink::search::{Shrunk, shrink};
 use crate::workflow::shrink::trial::{Trials, workloads};
 use crate::workflow::{Watcher, results_folder};
 
-/// The share of the budget after which no smaller case is tried, and the share after which nothing is
-/// sent.
+/// The share of the budget after which no smaller case is tried, and the share after which nothing
+/// is sent.
 const SEARCH: f64 = 0.8;
 const SENDING: f64 = 0.95;
 const FILES: [&str; 3] = ["trace.parquet", "issue.md", "repro.py"];
@@ -152,7 +152,7 @@ impl ShrinkCommand {
         server.probe(all).await?;
         server.fit(&mut all.clone(), Overflow::Stop)?;
         refuse_other_users(server, &self.criteria).await?;
-        let short = crate::workflow::check::policy::with_output_of_at_most(all, 8);
+        let short = crate::workflow::check::workloads::with_output_of_at_most(all, 8);
         server
             .warm_up(&short, &format!("{side} warm-up"))
             .await

@@ -79,7 +79,8 @@ impl Stored {
                     .is_some_and(|[low, _]| low > 1.0 + cell.tolerance);
             cell.status == Status::Regressed || is_over && self.cells.iter().any(has_regressed)
         };
-        // A median or a well-sampled tail is the surest to show again, and a few requests have no task.
+        // A median or a well-sampled tail is the surest to show again, and a few requests have no
+        // task.
         let merit = |cell: &&StoredCell| {
             let is_plain = !matches!(cell.metric, Metric::Capacity | Metric::Task | Metric::Stall);
             let is_sure = cell.requests_needed.is_none() || cell.quantile < Some(0.99);

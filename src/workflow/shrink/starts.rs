@@ -49,7 +49,8 @@ fn history_of(run: &Rows, indexes: &[usize], key: u64) -> Vec<Row> {
     history.into_iter().map(as_history).collect()
 }
 
-/// `run` is the candidate's, and `worst` are the indexes of some rows that lost much, the worst first.
+/// `run` is the candidate's, and `worst` are the indexes of some rows that lost much, the worst
+/// first.
 pub fn around(run: &Rows, worst: &[usize], metric: Metric, key: u64) -> Vec<Case> {
     let case_of = |indexes: &[usize]| {
         let mut requests = Vec::from_iter(indexes.iter().map(|index| alone(&run.get(*index), key)));

@@ -13,7 +13,7 @@ use crate::replay::{RunOptions, Workload};
 use crate::trace::ReplayRecord;
 use crate::units::counted;
 use crate::workflow::Watcher;
-use crate::workflow::check::policy::PartWorkloads;
+use crate::workflow::check::workloads::PartWorkloads;
 use crate::workflow::runner::{RealServer, Runner};
 
 pub struct Trials<'a> {
