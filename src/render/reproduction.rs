@@ -94,7 +94,8 @@ impl Reproduction {
     fn note_on_extra_body(&self) -> Option<String> {
         (!self.extra_fields.is_empty()).then(|| {
             format!(
-                "Each request also had {}, which the script lacks. Give it that JSON object in EXTRA_BODY.",
+                "Each request also had {}, which the script lacks. Give it that JSON object in \
+                 EXTRA_BODY.",
                 wording::listed(&self.extra_fields, 8)
             )
         })
@@ -136,7 +137,8 @@ impl Reproduction {
              ## Requests\n\n{table}\
              ## To reproduce\n\n\
              ```sh\npython3 repro.py BASELINE_URL CANDIDATE_URL\n```\n\n\
-             The script needs only Python's standard library. It sends these requests to each server \
+             The script needs only Python's standard library. It sends these requests to each \
+             server \
              three times, with new made-up words each time. It exits with 1 if the loss shows, and \
              with 0 if not.{extra_body}\n\n\
              `tailgate shrink` {version} cut them down from real traffic, and `trace.parquet` has \

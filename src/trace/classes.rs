@@ -192,7 +192,11 @@ impl Rule {
             let pattern = option.split('=').next().unwrap_or_default();
             let names = Vec::from_iter(super::FieldId::all().map(|field| field.name));
             if !names.iter().any(|name| matches(pattern, name)) {
-                return Err("it names an option that no request can have. Give one such as top_k or top_k=5".into());
+                return Err(
+                    "it names an option that no request can have. Give one such as top_k \
+                 or top_k=5"
+                        .into(),
+                );
             }
         }
         let ranges = [

@@ -57,8 +57,11 @@ fn a_check_goes_on_with_more_repeats_other_criteria_and_other_spellings() {
         "--concurrency 2 --load 2 --timeout 60s --repeats 2 {ONLY_ERRORS}"
     ))
     .assert(0, &["2 runs of each"]);
-    check("--concurrency 2 --load 2.0 --timeout 1m --repeats 3 --tolerance 200000% --slo 'e2e:p50<1m' --resume")
-        .assert(0, &["candidate-2.parquet is kept", "3 runs of each"]);
+    check(
+        "--concurrency 2 --load 2.0 --timeout 1m --repeats 3 --tolerance 200000% --slo \
+     'e2e:p50<1m' --resume",
+    )
+    .assert(0, &["candidate-2.parquet is kept", "3 runs of each"]);
     place.write("classes.toml", "[[class]]\nname = 'other'\n");
     check("--concurrency 2 --load 2 --timeout 1m --config classes.toml --resume")
         .assert(2, &["class rules"]);

@@ -24,7 +24,8 @@ fn a_loss_on_tools_is_named_and_comes_down_to_one_request_that_names_nothing_pri
     let candidate = place.sim("--speed 20 --model acme-tuned --tools-delay 300ms");
     let servers = format!("--baseline {} --candidate {}", baseline.url, candidate.url);
     let check = place.run(&format!(
-        "check trace.jsonl {servers} --repeats 2 --concurrency 4 --label team=acme --out check --json -"
+        "check trace.jsonl {servers} --repeats 2 --concurrency 4 --label team=acme --out check \
+         --json -"
     ));
     check.assert(1, &["requests with tools, 20.0% of acme-billing, wait"]);
     assert_eq!(check.json()["explanations"][0]["property"], "tools");

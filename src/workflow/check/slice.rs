@@ -86,7 +86,8 @@ pub fn parts_of(workload: &Workload) -> Result<Vec<PartWorkloads>> {
         let entries: Option<Vec<Entry>> = requests.iter().enumerate().map(entry_of).collect();
         entries.ok_or_else(|| {
             Error::input(format!(
-                "{}: a slice is sent whole, and some of its requests are left out. Check it without \
+                "{}: a slice is sent whole, and some of its requests are left out. Check it \
+                 without \
                  --where and without limits",
                 trace.origin
             ))

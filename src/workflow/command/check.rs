@@ -344,7 +344,8 @@ impl CheckCommand {
         }
         if !self.stored_baselines.is_empty() && has_budget {
             return Err(Error::input(
-                "--budget runs the baseline. Give its URL, or check the slice.parquet in the folder of \
+                "--budget runs the baseline. Give its URL, or check the slice.parquet in the \
+                 folder of \
                  those runs, without --budget",
             ));
         }

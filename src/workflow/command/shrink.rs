@@ -77,7 +77,8 @@ impl ShrinkCommand {
             && (baseline.host.is_some() && candidate.host.is_some())
         {
             return Err(Error::input(
-                "a search needs both servers at once, and these have one address. Start them on two \
+                "a search needs both servers at once, and these have one address. Start them on \
+                 two \
                  ports",
             ));
         }
@@ -139,7 +140,8 @@ impl ShrinkCommand {
             )),
             Err(Error::Interrupted) if began.elapsed() >= self.budget.mul_f64(SEARCH) => {
                 Err(Error::runtime(format!(
-                    "the loss did not show again within the budget of {}, so nothing was written. Give a \
+                    "the loss did not show again within the budget of {}, so nothing was \
+                     written. Give a \
                  larger --budget",
                     span(self.budget.as_secs_f64())
                 )))
