@@ -13,7 +13,7 @@ const WORST_SHARE: f64 = 0.1;
 /// `AMPLE_MS`.
 const SHARE_OF_THE_LOSS: f64 = 0.4;
 const AMPLE_RATIO: f64 = 1.4;
-const AMPLE_MS: f64 = 40.0;
+const AMPLE_MS: f64 = 15.0;
 /// A search asks for this many times the loss, so that what it finds shows again for others.
 const MARGIN: f64 = 1.5;
 
