@@ -37,7 +37,7 @@ pub fn ranking(ranking: &Ranking) -> Document {
             document.add(Block::Paragraph(format!(
                 "{}: {}{}.",
                 candidate.name,
-                candidate.headline,
+                candidate.headline.trim_end_matches('.'),
                 why.unwrap_or_default()
             )));
         }
