@@ -82,7 +82,11 @@ pub fn limits_of(cells: &[Cell], runs_a_side: usize) -> Vec<Caveat> {
         .filter(|cell| cell.metric == Metric::ErrorRate)
         .map(|cell| cell.requests)
         .sum();
+    // A class that has regressed has been judged, however small it is.
+    let has_regressed =
+        |class| (cells.iter()).any(|cell| cell.class == class && cell.status == Status::Regressed);
     let classes: Vec<_> = small_classes(cells, runs_a_side)
+        .filter(|cell| !has_regressed(cell.class.clone()))
         .map(|cell| (cell.class.clone(), cell.requests))
         .collect();
     let mut caveats = Vec::new();
