@@ -209,7 +209,12 @@ impl AcceptanceProber<'_> {
             let repeated = self.count(asked, &self.unforced(NATURAL_CAP)).await;
             let least = natural.tokens_per_step().min(repeated.tokens_per_step());
             let is_less = again.tokens_per_step() < made_up.tokens_per_step();
-            is_certain = differs(least, if is_less { &again } else { &made_up });
+            // One hiccup of the machine lengthens the mean step of a round, but not of all four.
+            let rounds = [natural, &repeated, &made_up, &again];
+            is_certain = differs(least, if is_less { &again } else { &made_up })
+                && rounds
+                    .iter()
+                    .all(|round| round.step_us() >= SHORTEST_STEP_US);
             if !is_certain && least < LEAST_GAIN {
                 return None;
             }
