@@ -280,6 +280,7 @@ impl CaveatDetail {
             | Self::PeakOverCapacity { .. }
             | Self::CapacityUnknown(_)
             | Self::ClassesLeftOut { .. }
+            | Self::KindsLeftOut { .. }
             | Self::MissedOnStretches(_) => CaveatKind::Budget,
             Self::ForeignTraffic { .. } => CaveatKind::ForeignTraffic,
             Self::FewerCounted { .. } | Self::OtherConcurrency { .. } => CaveatKind::CountsDiffer,

@@ -182,7 +182,7 @@ pub enum CaveatDetail {
         origin: String,
     },
     Unpaired,
-    /// A run of the candidate's had a part of the trace that no run of the baseline's had.
+    /// This run had a part of the trace that no run of the other side had.
     NoCounterpart(String),
     NoRepeat {
         origin: String,
@@ -328,6 +328,11 @@ pub enum CaveatDetail {
     CapacityUnknown(Box<Cell>),
     /// The budget had no room for classes with this share of the requests.
     ClassesLeftOut {
+        share: f64,
+    },
+    /// This share of a class has an option, a grammar or the like that no request sent had.
+    KindsLeftOut {
+        class: Name,
         share: f64,
     },
     /// An SLO was missed in windows that are busier than the whole trace.

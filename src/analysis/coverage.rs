@@ -49,6 +49,9 @@ pub struct Coverage {
     /// The classes of which nothing was sent, because only so many requests may be added. Each has
     /// its number of requests in the trace.
     pub classes_left_out: BTreeMap<Name, usize>,
+    /// For each of the other classes, the share of its requests with an option, a grammar or the
+    /// like that none of its requests that were sent had.
+    pub kinds_left_out: BTreeMap<Name, f64>,
     /// How many earlier requests are sent before each run to fill the server's prefix cache.
     pub cache_warming_requests: usize,
     /// The share of output tokens that were cut, because they would have come after the end of a

@@ -13,7 +13,7 @@ use super::criteria::Criteria;
 use super::decide::{Answer, Failure, Qualified, decide};
 use super::losses::{Claim, LossTally};
 use super::metric::Metric;
-use super::policy::UNJUDGED_SHARE;
+use super::policy::{LOST_OF_A_CLASS, UNJUDGED_SHARE};
 use super::report::{Headline, Prediction, Report, SCHEMA_VERSION};
 use super::samples::Measured;
 use super::slo::{self, Goodput, SloResult, SloStatus};
@@ -278,6 +278,12 @@ impl Evidence {
         if share > UNJUDGED_SHARE {
             self.caveats
                 .push(CaveatDetail::ClassesLeftOut { share }.no_pass());
+        }
+        for (class, &share) in &coverage.kinds_left_out {
+            if share >= LOST_OF_A_CLASS {
+                let class = class.clone();
+                (self.caveats).push(CaveatDetail::KindsLeftOut { class, share }.no_pass());
+            }
         }
         if let Headline::NoRegression { unjudged, .. } = &mut self.claim {
             unjudged.extend(coverage.classes_left_out.keys().cloned());

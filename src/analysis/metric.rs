@@ -72,6 +72,15 @@ impl Metric {
         us.map(|us| us / 1e3)
     }
 
+    /// As `of`, but the error rate has a value too: 1 if the request failed, and else 0.
+    pub fn value(self, row: &Sample) -> Option<f64> {
+        if self == Self::ErrorRate {
+            Some(u8::from(row.failed).into())
+        } else {
+            self.of(row)
+        }
+    }
+
     /// As `of`, but a failure is slower than any success wherever the request would have had a
     /// value.
     pub fn ranking_failures(self, row: &Sample) -> Option<f64> {

@@ -18,7 +18,6 @@ mod evidence;
 mod failures;
 #[cfg(test)]
 mod habit_tests;
-mod loss_test;
 #[cfg(test)]
 mod loss_tests;
 mod losses;
@@ -29,6 +28,7 @@ mod ranking;
 mod report;
 mod sample;
 mod samples;
+mod shown_again;
 mod slo;
 mod speculation;
 
@@ -61,9 +61,9 @@ pub use criteria::Criteria;
 pub use decide::{Answer, Failure, Qualified, decide};
 pub use evidence::{Evidence, report};
 pub use failures::Failures;
-pub use loss_test::LossTest;
 pub use losses::{Claim, LossTally};
 pub use metric::Metric;
+pub use shown_again::LossTest;
 
 pub use compare::pair_table::PairTable;
 pub use prediction::{likely_slos, predicted_evidence};

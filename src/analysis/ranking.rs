@@ -6,6 +6,7 @@ use statrs::statistics::Statistics;
 use super::bisect;
 use super::cell::{Cell, TAIL};
 use super::compare::explain::Explanation;
+use super::decide::{Conditions, Qualified};
 use super::metric::Metric;
 use super::report::{Report, SCHEMA_VERSION};
 use super::verdict::{Side, Verdict};
@@ -19,7 +20,8 @@ pub struct Ranking {
     pub schema_version: u32,
     /// The worst of the candidates' verdicts.
     pub verdict: Verdict,
-    pub headline: RankingHeadline,
+    /// Its conditions are those of all candidates that pass.
+    pub headline: Qualified<RankingHeadline>,
     /// After a bisection, the first candidate that fails, if the one before it passes.
     pub first_bad: Option<String>,
     /// In the order given.
@@ -61,6 +63,8 @@ pub struct Candidate {
     pub files: String,
     pub cells: Vec<Cell>,
     pub explanations: Vec<Explanation>,
+    #[serde(skip)]
+    conditions: Conditions,
 }
 
 impl Candidate {
@@ -99,6 +103,7 @@ impl Candidate {
             differences: differences(report),
             cells: report.cells.clone(),
             explanations: report.explanations.clone(),
+            conditions: report.headline.conditions.clone(),
             ..unchecked
         }
     }
@@ -145,6 +150,19 @@ fn differences(report: &Report) -> Vec<String> {
     differences
 }
 
+fn qualified(answer: RankingHeadline, candidates: &[Candidate]) -> Qualified<RankingHeadline> {
+    let mut conditions = Conditions::default();
+    for candidate in candidates {
+        if candidate.verdict == Some(Verdict::Pass) {
+            conditions.accepted.extend(&candidate.conditions.accepted);
+            (conditions.narrowed_by).extend_from_slice(&candidate.conditions.narrowed_by);
+        }
+    }
+    conditions.accepted.sort();
+    conditions.accepted.dedup();
+    Qualified { answer, conditions }
+}
+
 impl Ranking {
     pub fn of(mut candidates: Vec<Candidate>) -> Self {
         let with_verdict = |verdict| {
@@ -167,15 +185,16 @@ impl Ranking {
         } else {
             Verdict::Pass
         };
+        let headline = RankingHeadline::Ranked {
+            best: passed.first().map(|index| candidates[*index].name.clone()),
+            passed: passed.len(),
+            failed: failed.len(),
+            of: candidates.len(),
+        };
         Self {
             schema_version: SCHEMA_VERSION,
             verdict,
-            headline: RankingHeadline::Ranked {
-                best: passed.first().map(|index| candidates[*index].name.clone()),
-                passed: passed.len(),
-                failed: failed.len(),
-                of: candidates.len(),
-            },
+            headline: qualified(headline, &candidates),
             first_bad: None,
             candidates,
         }
@@ -200,7 +219,7 @@ impl Ranking {
         Self {
             schema_version: SCHEMA_VERSION,
             verdict,
-            headline,
+            headline: qualified(headline, &candidates),
             first_bad: failed.filter(|_| doubtful.is_empty()),
             candidates,
         }

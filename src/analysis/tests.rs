@@ -773,3 +773,61 @@ fn the_others_are_not_called_unchanged_if_a_second_kind_is_slower_too() {
         two_kinds.summary
     );
 }
+
+/// One part of a check within a budget. The first five requests of `rag` are in every part.
+fn part(number: u64, noise_seed: u64) -> Measured {
+    run(300, noise_seed, |row| {
+        row.losses.add(crate::trace::Loss::Excerpt);
+        if &*row.class == "chat" || row.id >= 10 {
+            row.class = "chat".into();
+            row.id += 1000 * number;
+        }
+    })
+}
+
+fn diff_of_parts(baseline: u64, candidate: u64) -> Report {
+    let parts = |count, seed| Vec::from_iter((0..count).map(|number| part(number, seed + number)));
+    diff(
+        &parts(baseline, 10),
+        &parts(candidate, 20),
+        &Criteria::default(),
+    )
+    .unwrap()
+}
+
+#[test]
+fn a_part_that_only_the_candidate_ran_withholds_a_pass_and_one_of_the_baselines_is_named() {
+    assert_no_verdict(&diff_of_parts(3, 4), CaveatKind::ScheduleDiffers);
+    let report = diff_of_parts(4, 3);
+    assert_eq!(report.verdict, Some(Verdict::Pass));
+    assert!(report.headline.to_string().contains("is left out"));
+}
+
+#[test]
+fn a_few_requests_that_are_in_every_part_count_once() {
+    let report = diff_of_parts(6, 6);
+    let of_rag = report.cells.iter().filter(|cell| &*cell.class == "rag");
+    assert_eq!(of_rag.map(|cell| cell.requests).max(), Some(5));
+}
+
+#[test]
+fn a_ranking_names_what_its_passes_rest_on() {
+    let criteria = Criteria {
+        accepted: vec![CaveatKind::TokensDiffer],
+        ..Criteria::default()
+    };
+    let lighter = run(1000, 2, |row| row.served.input_tokens = Some(90));
+    let report = diff(&[run(1000, 1, |_| {})], &[lighter], &criteria).unwrap();
+    let candidates = || vec![Candidate::new("a".into(), "a".into(), Some(Ok(&report)))];
+    for ranking in [
+        Ranking::of(candidates()),
+        Ranking::of_bisection(candidates()),
+    ] {
+        assert!(
+            ranking
+                .headline
+                .to_string()
+                .ends_with("accepted: tokens_differ")
+        );
+    }
+}

@@ -64,6 +64,11 @@ pub fn selection(coverage: &Coverage) -> Vec<(&'static str, String)> {
         }),
         (!coverage.classes_left_out.is_empty())
             .then(|| format!("all {}", by_class(&coverage.classes_left_out))),
+        (!coverage.kinds_left_out.is_empty()).then(|| {
+            let shares = (coverage.kinds_left_out.iter())
+                .map(|(class, share)| format!("{} of {class}", percent(*share)));
+            format!("the options of {}", wording::listed(shares, MAX_NAMED))
+        }),
         (coverage.output_cut > 0.0).then(|| {
             format!(
                 "the ends of replies that would outlast a run, {} of their tokens",

@@ -181,6 +181,8 @@ def compare(urls: list[str], case: dict[str, Any]) -> bool:
         if not pairs:
             raise OSError("no request succeeded on both servers")
         before_ms, after_ms, shows = judge(pairs, case["test"])
+        if not shows and len(pairs) < len(both):
+            raise OSError(f"{len(both) - len(pairs)} of {len(both)} requests failed, and the loss may lie in them")
         print(f"round {number + 1}: {metric} {before_ms:.2f}{unit} on the baseline, {after_ms:.2f}{unit} on the candidate")
         shown += shows
     print(f"The loss shows in {shown} of {ROUNDS} rounds.")

@@ -98,6 +98,9 @@ pub struct SliceRequest {
     /// The index, within its part, of the request that must end first, and the time after that.
     pub parent: Option<usize>,
     pub delay_us: Option<i64>,
+    /// For a sub-agent's last request, the `id` of the request that waits for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub joined_by: Option<u64>,
 }
 
 impl Manifest {

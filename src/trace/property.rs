@@ -74,6 +74,11 @@ impl Property {
         self >= Self::Cached
     }
 
+    /// Requests are of one kind if they differ only in their sizes.
+    pub fn kind(properties: &[Self]) -> Vec<Self> {
+        Vec::from_iter(properties.iter().copied().filter(|own| !own.is_size()))
+    }
+
     /// The column of a table that shows it.
     pub fn column(self) -> &'static str {
         match self {

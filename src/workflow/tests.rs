@@ -698,3 +698,34 @@ async fn the_slice_of_a_budget_can_be_checked_again_against_its_stored_baseline(
         .unwrap();
     assert_eq!(again.verdict, Some(Verdict::Pass), "{}", again.headline);
 }
+
+#[test]
+fn kinds_of_request_that_a_budget_has_no_room_for_are_counted() {
+    let hour = an_hour(0).schedule.trace;
+    let with_rare_options = |mut row: Row| {
+        if &*row.class == "rare" {
+            // Each bit of the id turns one thing on, which makes more kinds than a run has room for.
+            row.shape.structured = row.id & 1 == 0;
+            row.shape.reasoning = row.id & 2 == 0;
+            row.shape.tools = (row.id & 4) as u32;
+            row.shape.n = Some(1 + (row.id >> 3 & 1) as u32);
+            row.shape.stream = row.id & 16 == 0;
+            row.shape.accept_encoding =
+                vec![crate::trace::Encoding::Gzip; (row.id >> 5 & 1) as usize];
+            row.shape.adapter = (row.id >> 8).is_multiple_of(25).then(|| "sql".into());
+        }
+        row
+    };
+    let trace = hour.with_rows(hour.rows.iter().map(with_rare_options).collect());
+    let workload = (Source::of_trace(trace, None, None, Streaming::For(&[])))
+        .workload(Load::default())
+        .unwrap();
+    let budget = Duration::from_secs(240);
+    let coverage =
+        Excerpt::of(&workload.schedule, budget, u32::MAX, &Criteria::default()).coverage(1);
+    assert_eq!(
+        Vec::from_iter(coverage.kinds_left_out.keys().map(|class| &**class)),
+        ["rare"]
+    );
+    assert!((0.02..0.07).contains(&coverage.kinds_left_out["rare"]));
+}

@@ -178,7 +178,10 @@ impl Choice {
             .filter_map(|sweep| Some(sweep.by_load.last()?.0));
         let equal_load = highest_rates.reduce(f64::min);
         for sweep in &mut sweeps {
-            sweep.equal_load_p95_ms = sweep.p95_ms_at(equal_load.unwrap_or(0.0));
+            // A plan knows only the latencies of its fleet, under another load than the sweeps'.
+            if equal_load.is_none() || !sweep.by_load.is_empty() {
+                sweep.equal_load_p95_ms = sweep.p95_ms_at(equal_load.unwrap_or(0.0));
+            }
         }
         let passing: Vec<&Configuration> = sweeps
             .iter()

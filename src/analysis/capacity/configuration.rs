@@ -61,8 +61,8 @@ pub struct Configuration {
     /// Set by `compare`: for each latency, the p95 of the slowest class at `max_passing`.
     #[serde(skip_deserializing, skip_serializing_if = "BTreeMap::is_empty")]
     pub slowest_p95_ms: BTreeMap<Metric, f64>,
-    /// Set by `compare`: the same at the highest load that every sweep passed. A plan has those of
-    /// its fleet.
+    /// Set by `compare`: the same at the highest load that every sweep passed. Among plans alone, each
+    /// has those of its fleet.
     #[serde(skip_deserializing, skip_serializing_if = "BTreeMap::is_empty")]
     pub equal_load_p95_ms: BTreeMap<Metric, f64>,
     /// Set by `compare`: the requests a second of each step, with its `slowest_p95_ms`.

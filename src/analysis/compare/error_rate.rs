@@ -55,7 +55,8 @@ fn cell(parts: &[Part], class: &Name, tolerances: &[Tolerance], level: f64) -> C
     let first_runs = parts
         .iter()
         .filter_map(|part| part.pairings[0].classes.get(class));
-    let requests = first_runs.map(|pairs| pairs.len()).sum();
+    let requests =
+        parts::requests_of_class(parts, class, first_runs.map(|pairs| pairs.len()).sum());
     let mut cell = Cell::new(class, Metric::ErrorRate, None, rates, requests, tolerances);
 
     let chance = |side: Side, more: usize| {

@@ -13,7 +13,7 @@ use super::split::{self, GroupLoss, Split};
 use crate::analysis::cell::Cell;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{EPISODE_SHARE, EXPLAINED_SHARE};
-use crate::analysis::sample::Sample;
+
 use crate::analysis::stats::interval::ratio;
 use crate::analysis::summary::server_metrics::{self, ServerChange, ServerFigure, ServerMetrics};
 use crate::analysis::validity::delivery::ChunkChange;
@@ -247,19 +247,13 @@ pub fn explain(worst: &Cell, context: &Context) -> Explanation {
     let metric = worst.metric;
     let timed_pairs =
         parts::pairings(context.parts).flat_map(|pairing| timed_pairs(pairing, &worst.class));
-    let value = |row: &Sample| {
-        if metric == Metric::ErrorRate {
-            Some(f64::from(u8::from(row.failed)))
-        } else {
-            metric.of(row)
-        }
-    };
+
     let cases = timed_pairs.clone().filter_map(|(pair, at_us)| {
         Some(Case {
             pair,
             at_us,
-            baseline: value(&pair.baseline)?,
-            candidate: value(&pair.candidate)?,
+            baseline: metric.value(&pair.baseline)?,
+            candidate: metric.value(&pair.candidate)?,
         })
     });
     let width_us = window_us(cases.clone().map(|case| case.at_us).max().unwrap_or(0));

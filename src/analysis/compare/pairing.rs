@@ -15,6 +15,7 @@ use crate::analysis::sample::{Category, Sample, Stored};
 use crate::analysis::samples::Samples;
 use crate::analysis::verdict::{BySide, Side};
 use crate::spill::SpillVec;
+use crate::trace::property::Property;
 use crate::trace::{Name, Outcome, Reason};
 use crate::units::share;
 
@@ -72,9 +73,7 @@ impl<'a> Pairs<'a> {
         let categories = self.sides.baseline.categories();
         let mut kinds = categories
             .filter(|(category, _)| &*category.class == class)
-            .map(|(category, _)| {
-                Vec::from_iter(category.properties.iter().filter(|own| !own.is_size()))
-            });
+            .map(|(category, _)| Property::kind(&category.properties));
         let first = kinds.next();
         kinds.any(|kind| Some(kind) != first)
     }

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use super::pairing::{self, Pairing, Sides};
 use crate::analysis::caveat::{Caveat, Effect};
 use crate::analysis::caveat_detail::CaveatDetail;
-use crate::analysis::policy::TOLERATED_SHARE;
+use crate::analysis::policy::{MIN_PAIRS, TOLERATED_SHARE};
 use crate::analysis::samples::Measured;
 use crate::analysis::verdict::BySide;
 use crate::trace::Loss;
@@ -33,7 +33,7 @@ fn is_excerpt(run: &Measured) -> bool {
     run.rows.any(|row| row.losses.has(Loss::Excerpt))
 }
 
-/// Adds a note to `caveats` for each of the candidate's runs that is left out.
+/// Adds a caveat to `caveats` for each of the candidate's runs that is left out.
 fn group<'a>(
     baselines: &'a [Measured],
     candidates: &'a [Measured],
@@ -57,9 +57,10 @@ fn group<'a>(
         };
         match index {
             Some(index) => groups[index].candidate.push(run),
-            // A check within a budget may have got further on one side than on the other.
+            // A check within a budget goes on to more parts when it is in doubt, so these are the
+            // likeliest to show a loss.
             None if is_excerpt(run) && number >= baselines.len() => {
-                caveats.push(CaveatDetail::NoCounterpart(run.origin.clone()).narrowing());
+                caveats.push(CaveatDetail::NoCounterpart(run.origin.clone()).no_pass());
             }
             // The pairing then says what the run lacks.
             None => {
@@ -104,9 +105,12 @@ pub fn parts<'a>(
     let mut caveats = Vec::new();
     let mut groups = group(baselines, candidates, &mut caveats);
     for unpaired in groups.extract_if(.., |group| group.candidate.is_empty()) {
-        if !is_excerpt(unpaired.baseline[0]) {
-            caveats.push(no_repeat(unpaired.baseline[0], &candidates[0]));
-        }
+        let run = unpaired.baseline[0];
+        caveats.push(if is_excerpt(run) {
+            CaveatDetail::NoCounterpart(run.origin.clone()).narrowing()
+        } else {
+            no_repeat(run, &candidates[0])
+        });
     }
     let mut parts = Vec::new();
     for group in &groups {
@@ -127,6 +131,20 @@ pub fn parts<'a>(
 
 pub fn pairings<'a, 'b>(parts: &'b [Part<'a>]) -> impl Iterator<Item = &'b Pairing<'a>> + Clone {
     parts.iter().flat_map(|part| &part.pairings)
+}
+
+/// A rare request may be in every part. `counted` counts it each time, which must not make a class
+/// of a few requests look large enough to judge.
+pub fn requests_of_class(parts: &[Part], class: &str, counted: usize) -> usize {
+    let mut distinct = HashSet::new();
+    let of_class = (parts.iter()).filter_map(|part| part.pairings[0].classes.get(class));
+    for pair in of_class.flat_map(|pairs| pairs.iter()) {
+        distinct.insert(pair.baseline.key());
+        if distinct.len() == MIN_PAIRS {
+            return counted;
+        }
+    }
+    counted.min(distinct.len())
 }
 
 /// How often a request met each side, at the least.

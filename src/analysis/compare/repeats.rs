@@ -46,7 +46,7 @@ struct Series<'a> {
     without_pauses: Option<Values>,
 }
 
-/// The cells of the latencies.
+/// The cells of the latencies. There are none if no request has a time in every run.
 pub fn judge(parts: &[Part], tolerances: &[Tolerance], alarm_share: f64) -> Vec<Cell> {
     let Some(speed) = Speed::of(parts) else {
         return Vec::new();
@@ -104,7 +104,7 @@ impl Comparison<'_> {
             series.metric,
             Some(q),
             [measured.baseline, measured.candidate],
-            series.aligned.requests(),
+            parts::requests_of_class(self.parts, series.class, series.aligned.requests()),
             self.tolerances,
         );
         let needed = quantile::well_sampled_from(q).div_ceil(parts::repeats(self.parts));
@@ -212,7 +212,7 @@ fn without_chance(series: &Series, effect: &SpeedEffect) -> Values {
     };
     let mut values = effect.level_out(without_pauses);
     for part in 0..values.0.len() {
-        if values.repeats(part) >= 3 {
+        if values.has_steady_median(part) {
             repeated::winsorise(&mut values.0[part].baseline);
             repeated::winsorise(&mut values.0[part].candidate);
         }

@@ -61,7 +61,7 @@ pub fn slowdowns(aligned: &Aligned, metric: Metric, tolerance: f64) -> Events {
 
 fn lengths_in(aligned: &Aligned, metric: Metric, run: RunIndex) -> Vec<f64> {
     // The median of fewer than three runs is moved by a slowdown, so the other side stands in.
-    let reference = if aligned.values.repeats(run.part) >= 3 {
+    let reference = if aligned.values.has_steady_median(run.part) {
         run.side
     } else {
         run.side.other()

@@ -64,11 +64,13 @@ pub struct Split {
 
 /// One pair's `change` and `added`, as in a `Case`.
 pub fn change_in(pair: &Pair, metric: Metric) -> Option<(f64, f64)> {
+    let (before, after) = (
+        metric.value(&pair.baseline)?,
+        metric.value(&pair.candidate)?,
+    );
     if metric == Metric::ErrorRate {
-        let more = f64::from(i8::from(pair.candidate.failed) - i8::from(pair.baseline.failed));
-        return Some((more, more));
+        return Some((after - before, after - before));
     }
-    let (before, after) = metric.of(&pair.baseline).zip(metric.of(&pair.candidate))?;
     Some((ratio(before, after).ln(), after - before))
 }
 

@@ -76,7 +76,7 @@ impl Pauses {
     pub fn set_aside(&self, aligned: &Aligned) -> Values {
         aligned.values.map(|run, values| {
             let mut values = values.clone();
-            if aligned.values.repeats(run.part) >= 3 {
+            if aligned.values.has_steady_median(run.part) {
                 return values;
             }
             let pauses = &self.0[run];

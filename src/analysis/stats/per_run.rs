@@ -62,6 +62,11 @@ impl<T> PerRun<T> {
         let runs = &self.0[part];
         runs.baseline.len().min(runs.candidate.len())
     }
+
+    /// Whether each side has so many runs of a part that one odd run cannot move their median.
+    pub fn has_steady_median(&self, part: usize) -> bool {
+        self.repeats(part) >= 3
+    }
 }
 
 impl<T> Index<RunIndex> for PerRun<T> {

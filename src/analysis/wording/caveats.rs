@@ -338,7 +338,7 @@ impl Display for CaveatDetail {
                 "the runs have no request in common, so these are numbers without a verdict".into()
             }
             Self::NoCounterpart(origin) => {
-                format!("{origin} is left out, as the baseline has no run of its requests")
+                format!("{origin} is left out, as the other side has no run of its requests")
             }
             Self::NoRepeat { origin, of } => format!("{origin} is no repeat of {of}"),
             Self::OtherLoad {
@@ -565,6 +565,10 @@ impl Display for CaveatDetail {
             ),
             Self::ClassesLeftOut { share } => format!(
                 "the budget had no room for classes with {} of the requests",
+                percent(*share)
+            ),
+            Self::KindsLeftOut { class, share } => format!(
+                "the budget had no room for the options of {} of {class}",
                 percent(*share)
             ),
             Self::MissedOnStretches(result) => format!(

@@ -37,7 +37,7 @@ serialize_as_words!(
     CaveatDetail,
     Qualified<Headline>,
     Qualified<PlanHeadline>,
-    RankingHeadline,
+    Qualified<RankingHeadline>,
     Slo,
     ServerChange,
     SettingChange,

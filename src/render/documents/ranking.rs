@@ -17,7 +17,7 @@ pub fn ranking(ranking: &Ranking) -> Document {
         next: next_step(ranking),
     });
     let mut candidates: Vec<&Candidate> = ranking.candidates.iter().collect();
-    let is_ranked = matches!(ranking.headline, RankingHeadline::Ranked { .. });
+    let is_ranked = matches!(ranking.headline.answer, RankingHeadline::Ranked { .. });
     if is_ranked {
         candidates.sort_by_key(|candidate| candidate.rank.unwrap_or(usize::MAX));
     }

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
+use super::rare_requests::KindCounts;
 use super::selection::{self, Selection, TracePart};
 use crate::analysis::{Coverage, Criteria, Metric, quantile};
 use crate::dispatch::{Entry, Schedule};
@@ -49,6 +50,7 @@ pub struct Excerpt {
     /// For each part and each request's id, the most output that it is asked for.
     caps: Vec<HashMap<u64, (u32, Loss)>>,
     pub saturating: Vec<Entry>,
+    kinds: KindCounts,
     coverage: Coverage,
 }
 
@@ -58,6 +60,7 @@ impl Excerpt {
             schedule,
             parts,
             saturating,
+            kinds,
             coverage,
         } = selection::select(trace, micros(arrivals(budget)), most_open);
         let needs_whole_replies = criteria
@@ -78,6 +81,7 @@ impl Excerpt {
             whole_replies: schedule,
             parts,
             saturating,
+            kinds,
             coverage,
         }
     }
@@ -125,6 +129,8 @@ impl Excerpt {
             }
         }
         coverage.distinct_requests = distinct.len();
+        let sent_rows = (distinct.iter()).map(|(row, _)| self.whole_replies.trace.rows.get(*row));
+        self.kinds.note_what_is_left_out(sent_rows, &mut coverage);
         coverage.output_cut = 1.0 - f64::max(sent, 1.0) / f64::max(whole, 1.0);
         let means = [&mut coverage.requests, &mut coverage.cache_warming_requests];
         for sum in means.into_iter().chain(coverage.added.values_mut()) {

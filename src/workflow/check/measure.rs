@@ -185,6 +185,7 @@ impl<R: Runner> Check<'_, R> {
         }
         if self.order == Order::Bisect {
             while let Some(index) = bisect::next(&verdicts(candidates)) {
+                self.servers.turn_to(index).await?;
                 let steps = bisect::steps_left(&verdicts(candidates));
                 candidates[index].policy.limit_to(1.0 / steps as f64);
                 while !candidates[index].is_finished {

@@ -2,13 +2,14 @@
 //! and every kind of request is sent.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::windows::{Pick, Picks};
+use crate::analysis::Coverage;
 use crate::dispatch::Schedule;
 use crate::spill::SpillVec;
-use crate::trace::Name;
 use crate::trace::property::Property;
+use crate::trace::{Name, Row};
 use crate::units::share;
 
 /// A class needs 20 requests to be judged. This leaves a margin.
@@ -33,14 +34,38 @@ pub struct RareRequests<'a> {
     classes: Vec<(Name, Class)>,
     parts: usize,
     length_us: i64,
-    /// The classes of which no part has had a request, each with its number in the trace.
-    pub classes_left_out: BTreeMap<Name, usize>,
 }
 
-fn kind_of(row: &crate::trace::Row) -> Vec<Property> {
-    let mut kind = Property::of(row);
-    kind.retain(|property| !property.is_size());
-    kind
+/// For each class of a trace, how many requests it has of each kind.
+pub struct KindCounts(BTreeMap<Name, Vec<(Vec<Property>, usize)>>);
+
+impl KindCounts {
+    /// Writes into `coverage` what the trace has and the `sent` rows lack.
+    pub fn note_what_is_left_out(&self, sent: impl Iterator<Item = Row>, coverage: &mut Coverage) {
+        let mut tested: BTreeMap<Name, BTreeSet<Property>> = BTreeMap::new();
+        for row in sent {
+            let kind = kind_of(&row);
+            tested.entry(row.class).or_default().extend(kind);
+        }
+        for (class, kinds) in &self.0 {
+            let all: usize = kinds.iter().map(|(_, requests)| requests).sum();
+            let Some(tested) = tested.get(class) else {
+                coverage.classes_left_out.insert(class.clone(), all);
+                continue;
+            };
+            let untested: usize = (kinds.iter())
+                .filter(|(kind, _)| kind.iter().any(|own| !tested.contains(own)))
+                .map(|(_, requests)| requests)
+                .sum();
+            if untested > 0 {
+                (coverage.kinds_left_out).insert(class.clone(), share(untested, all));
+            }
+        }
+    }
+}
+
+fn kind_of(row: &Row) -> Vec<Property> {
+    Property::kind(&Property::of(row))
 }
 
 impl<'a> RareRequests<'a> {
@@ -68,21 +93,25 @@ impl<'a> RareRequests<'a> {
         }
         let mut classes = Vec::from_iter(classes);
         classes.sort_by_key(|(_, class)| Reverse(class.all.len()));
-        let sizes = classes
-            .iter()
-            .map(|(name, class)| (name.clone(), class.all.len()));
         Self {
             schedule,
-            classes_left_out: sizes.collect(),
             classes,
             parts,
             length_us,
         }
     }
 
+    pub fn counts(&self) -> KindCounts {
+        let of_class = |(name, class): &(Name, Class)| {
+            let kinds = (class.kinds.iter()).map(|(kind, indexes)| (kind.clone(), indexes.len()));
+            (name.clone(), kinds.collect())
+        };
+        KindCounts(self.classes.iter().map(of_class).collect())
+    }
+
     /// Adds requests to the picks of a part, spread evenly along its run. Gives their number in
     /// each class.
-    pub fn add_to(&mut self, picks: &mut Picks, part: usize) -> BTreeMap<Name, usize> {
+    pub fn add_to(&self, picks: &mut Picks, part: usize) -> BTreeMap<Name, usize> {
         let mut drawn = Drawn {
             picks,
             offset: (part as f64 + 0.5) / self.parts as f64,
@@ -134,9 +163,6 @@ impl<'a> RareRequests<'a> {
             let more = drawn.in_order.len() - before;
             if more > 0 {
                 added.insert(name.clone(), more);
-            }
-            if picked.len() + more > 0 {
-                self.classes_left_out.remove(name);
             }
         }
         drawn.spread_over(self.length_us);

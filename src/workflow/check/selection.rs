@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::rare_requests::RareRequests;
+use super::rare_requests::{KindCounts, RareRequests};
 use super::windows::{self, Pick, Picks};
 use crate::analysis::{Coverage, Stretch};
 use crate::dispatch::{Entry, Schedule};
@@ -30,6 +30,7 @@ pub struct Selection {
     pub schedule: Schedule,
     pub parts: Vec<TracePart>,
     pub saturating: Vec<Entry>,
+    pub kinds: KindCounts,
     /// It says nothing of the parts yet.
     pub coverage: Coverage,
 }
@@ -57,7 +58,7 @@ struct BlockHistory {
 pub fn select(schedule: &Schedule, length_us: i64, most_open: u32) -> Selection {
     let trace_us = (schedule.entries.last()).map_or(0, |entry| entry.scheduled_us);
     let count = (trace_us / length_us).clamp(1, MAX_PARTS as i64) as usize;
-    let mut rare = RareRequests::of(schedule, count, length_us);
+    let rare = RareRequests::of(schedule, count, length_us);
     let mut parts = Vec::new();
     let mut picked: Vec<Picks> = Vec::new();
     for (number, (mut picks, stretches)) in windows::pick(schedule, length_us, count)
@@ -95,7 +96,7 @@ pub fn select(schedule: &Schedule, length_us: i64, most_open: u32) -> Selection 
         trace_requests: schedule.planned().count(),
         trace_s: trace_us as f64 / 1e6,
         trace_peak_rate: window::peak_requests(arrivals_us, 60_000_000) as f64 / 60.0,
-        classes_left_out: rare.classes_left_out,
+
         capacity_concurrency,
         ..Coverage::default()
     };
@@ -106,6 +107,7 @@ pub fn select(schedule: &Schedule, length_us: i64, most_open: u32) -> Selection 
         schedule,
         parts,
         saturating,
+        kinds: rare.counts(),
         coverage,
     }
 }

@@ -32,12 +32,12 @@ pub fn table(parts: &[PartWorkloads]) -> Table {
                 output_tokens: demand.map_or(u32::MAX, |demand| demand.output),
                 parent: entry.parent.get(),
                 delay_us: entry.delay_us(),
+                joined_by: (entry.joined_by.get()).map(|row| schedule.trace.rows.get(row).id),
             });
             row.arrival = Time(end_us);
-            row.losses = row
-                .losses
-                .and(demand.map(|demand| demand.losses).unwrap_or_default());
-            rows.entry(entry.row).or_insert(row);
+            let kept = rows.entry(entry.row).or_insert(row);
+            let losses = demand.map(|demand| demand.losses).unwrap_or_default();
+            kept.losses = kept.losses.and(losses);
         }
         start_us = end_us + BETWEEN_PARTS_US;
         requests
@@ -80,6 +80,8 @@ pub fn parts_of(workload: &Workload) -> Result<Vec<PartWorkloads>> {
         entry.scheduled_us = request.at_us;
         entry.parent = request.parent.filter(|parent| *parent < index).into();
         entry.set_delay(request.delay_us);
+        let joined_by = (request.joined_by).and_then(|id| rows.get(&(id, request.copy)));
+        entry.joined_by = joined_by.copied().into();
         Some(entry)
     };
     let entries_of = |requests: &[SliceRequest]| {

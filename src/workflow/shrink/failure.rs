@@ -268,8 +268,7 @@ fn worst_requests<'a>(
             .iter()
             .filter(|(_, repeat, pair)| *repeat == 1 && &*pair.baseline.class == class);
         let mut losses = Vec::from_iter(own.filter_map(|(.., pair)| {
-            let added = LossTest::value(metric, &pair.candidate)?
-                - LossTest::value(metric, &pair.baseline)?;
+            let added = metric.value(&pair.candidate)? - metric.value(&pair.baseline)?;
             (added > 0.0).then(|| (added, pair.candidate.key()))
         }));
         losses.sort_by(|a, b| b.0.total_cmp(&a.0));

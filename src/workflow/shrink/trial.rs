@@ -85,7 +85,7 @@ impl Trials<'_> {
         self.records[side] = run.manifest.replay.clone().unwrap_or_default();
         let rows = run.rows.iter();
         Ok(rows
-            .filter_map(|row| Some((row.id, LossTest::value(self.test.metric, &row)?)))
+            .filter_map(|row| Some((row.id, self.test.metric.value(&row)?)))
             .collect())
     }
 }

@@ -531,7 +531,7 @@ fn whole_study_of_a_budget() {
         if name == "identical" {
             assert!(passed >= 85.0 && failed <= 2.0);
         } else {
-            assert!(passed <= 5.0 && failed >= 80.0);
+            assert!(passed <= 5.0 && failed >= 90.0);
         }
     }
 }

@@ -5,7 +5,6 @@ use serde::Serialize;
 
 use super::metric::Metric;
 use super::policy::REAL_SHIFT;
-use super::sample::Sample;
 
 /// The figure is the mean over this share of the requests, those that lost most.
 const WORST_SHARE: f64 = 0.1;
@@ -50,15 +49,6 @@ impl LossTest {
             least_added_ms: MARGIN * self.least_added_ms,
             least_failures: FAILURES_WITH_MARGIN,
             ..self
-        }
-    }
-
-    /// For the error rate, 1 if the request failed and else 0.
-    pub fn value(metric: Metric, row: &Sample) -> Option<f64> {
-        if metric == Metric::ErrorRate {
-            Some(u8::from(row.failed).into())
-        } else {
-            metric.of(row)
         }
     }
 
