@@ -13,6 +13,7 @@ mod error;
 mod fit;
 mod import;
 mod keyword;
+mod least_squares;
 mod net;
 mod panics;
 mod progress;

@@ -24,6 +24,7 @@ keywords! {
         ClientLag = "client_lag",
         ClientLimit = "client_limit",
         NotARun = "not_a_run",
+        NoLatencies = "no_latencies",
         Unpaired = "unpaired",
         ScheduleDiffers = "schedule_differs",
         Shards = "shards",
@@ -54,6 +55,10 @@ keywords! {
         CutReplies = "cut_replies",
         ModelDiffers = "model_differs",
         CacheState = "cache_state",
+        UnequalLoad = "unequal_load",
+        Overlap = "overlap",
+        Refusals = "refusals",
+        ReplyLength = "reply_length",
         Resent = "resent",
         BurstyDelivery = "bursty_delivery",
         FewLinks = "few_links",
@@ -65,6 +70,7 @@ keywords! {
         Quality = "quality",
         TooFewSamples = "too_few_samples",
         Unconfirmed = "unconfirmed",
+        TrafficDiffers = "traffic_differs",
         OnePair = "one_pair",
         Budget = "budget",
         Unlike = "unlike",
@@ -98,6 +104,7 @@ impl CaveatKind {
     pub fn parse_acceptable(text: &str) -> Result<Self, String> {
         match Self::parse(text)? {
             kind @ (Self::NotARun
+            | Self::NoLatencies
             | Self::Unpaired
             | Self::NoPrice
             | Self::Unresolved
@@ -217,6 +224,7 @@ impl CaveatDetail {
             Self::CacheStateDiffers { .. } => CaveatKind::CacheState,
             Self::ManifestDiffers { .. } => CaveatKind::ManifestDiffers,
             Self::Input(_) => CaveatKind::Input,
+            Self::Live(finding) => finding.kind(),
             Self::Lost(lost) => CaveatKind::of_loss(lost.loss),
             Self::Hung(_) => CaveatKind::Hang,
             Self::MissedOnSample(_) => CaveatKind::Sample,

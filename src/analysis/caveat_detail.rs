@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::cell::Cell;
 use super::compare::settings::SettingChange;
 use super::failures::Failures;
+use super::live::finding::Finding;
 use super::slo::SloResult;
 use super::validity::hang::Hang;
 use super::verdict::Side;
@@ -343,6 +344,8 @@ pub enum CaveatDetail {
         questions: usize,
     },
     BaselineAlwaysWrong,
+
+    Live(Finding),
 
     // Of a sweep. `over` is the flag that it varies.
     AtLevel {

@@ -47,7 +47,7 @@ pub struct Cell {
     /// Candidate over baseline; null for the error rate. With several pairs, it and `candidate_ms`
     /// leave out rare stalls and drift between runs, unless the cell has regressed.
     pub ratio: Option<f64>,
-    /// The ratio with nothing left out.
+    /// The ratio with nothing left out, and with no allowance for unlike traffic.
     pub measured_ratio: Option<f64>,
     /// A 90% interval of the ratio; for the error rate, of the difference.
     pub interval: Option<[f64; 2]>,
@@ -194,6 +194,9 @@ pub enum Basis {
     McNemar,
     ScoreTest,
     SlowKind,
+    LikeRequests,
+    NotAlike,
+    Binomial,
 
     SlowerRuns,
     MoreSlowdowns,

@@ -16,12 +16,18 @@ pub struct Criteria {
     pub accepted: Vec<CaveatKind>,
     /// The other candidates that are compared with the same baseline, and share its false alarms.
     pub rivals: usize,
+    /// In a watch, the share of the error rates that this look may spend.
+    pub look: Option<f64>,
 }
 
 impl Criteria {
     /// One candidate's share of each false-alarm rate (Bonferroni).
     pub fn alarm_share(&self) -> f64 {
-        1.0 / (self.rivals + 1) as f64
+        self.share_of_look() / (self.rivals + 1) as f64
+    }
+
+    pub fn share_of_look(&self) -> f64 {
+        self.look.unwrap_or(1.0)
     }
 
     /// The same criteria with only the SLOs that `keeps` picks.

@@ -11,6 +11,7 @@ use super::compare::split::Split;
 use super::coverage::Coverage;
 use super::criteria::Criteria;
 use super::decide::{Answer, Failure, Qualified, decide};
+use super::live::traffic::TrafficChange;
 use super::losses::{Claim, LossTally};
 use super::metric::Metric;
 use super::policy::{LOST_OF_A_CLASS, UNJUDGED_SHARE};
@@ -42,6 +43,7 @@ pub struct Evidence {
     pub(super) runs: Vec<Summary>,
     pub(super) slowest_task: Vec<TaskTimeline>,
     pub(super) predictions: Option<Vec<Prediction>>,
+    pub(super) traffic: Option<TrafficChange>,
     /// What a pass would say.
     pub(super) claim: Headline,
     quality: Option<Quality>,
@@ -88,6 +90,7 @@ impl Evidence {
             runs,
             slowest_task: Vec::new(),
             predictions: None,
+            traffic: None,
             claim: if is_asked {
                 Headline::SlosMet
             } else {
@@ -370,6 +373,7 @@ impl Evidence {
             slowest_task: self.slowest_task,
             coverage: self.coverage,
             predictions: self.predictions,
+            traffic: self.traffic,
         }
     }
 }

@@ -18,6 +18,7 @@ mod evidence;
 mod failures;
 #[cfg(test)]
 mod habit_tests;
+mod live;
 #[cfg(test)]
 mod loss_tests;
 mod losses;
@@ -61,6 +62,11 @@ pub use criteria::Criteria;
 pub use decide::{Answer, Failure, Qualified, decide};
 pub use evidence::{Evidence, report};
 pub use failures::Failures;
+pub use live::compare_recordings;
+pub use live::finding::Finding;
+pub use live::looks::{Looks, WINDOW_REQUESTS};
+pub use live::recording::{Recording, RecordingBuilder};
+pub use live::traffic::{Aspect, Attribution, Figure, TrafficChange};
 pub use losses::{Claim, LossTally};
 pub use metric::Metric;
 pub use shown_again::LossTest;

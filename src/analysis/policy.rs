@@ -195,6 +195,26 @@ pub const LONGEST_BACKLOG_MS: f64 = 12_000.0;
 /// The advice on how many times the traffic would settle a cell goes no higher than this.
 pub const MOST_TRAFFIC_NEEDED: f64 = 100.0;
 
+// Live traffic, whose requests are not paired.
+
+/// The false alarms of the tests that the cells have, over all cells (Bonferroni).
+pub const LIVE_ALARMS: f64 = 0.02;
+/// A class is judged if this share of the candidate's requests have some like them on the baseline.
+pub const LEAST_OVERLAP: f64 = 0.5;
+/// Under this share, the headline says what was left out.
+pub const USUAL_OVERLAP: f64 = 0.8;
+/// Where bursts make a tail too noisy to bound, it is bounded for the first of these calmest shares
+/// of the requests that allows it.
+pub const CALM_SHARES: [f64; 3] = [0.9, 0.75, 0.5];
+/// A length or a rate of the traffic has changed if it moved by this share, and a share of the
+/// traffic if it moved by this much.
+pub const TRAFFIC_CHANGE: f64 = 0.1;
+pub const TRAFFIC_SHARE_CHANGE: f64 = 0.05;
+/// The chance that any figure of unchanged traffic rises by chance so far that it is named.
+pub const TRAFFIC_ALARMS: f64 = 0.05;
+/// Behind a mirror, a candidate whose replies are under this share of the baseline's cannot pass.
+pub const SHORTEST_REPLIES: f64 = 0.5;
+
 // Saturation.
 
 /// This first share of a run at saturation is not measured, as the server is still filling up.

@@ -11,6 +11,7 @@ use super::compare::settings::SettingChange;
 use super::compare::split::Split;
 use super::coverage::Coverage;
 use super::decide::Qualified;
+use super::live::traffic::TrafficChange;
 use super::metric::Metric;
 use super::slo::{Goodput, SloResult};
 use super::summary::table::Summary;
@@ -73,6 +74,9 @@ pub struct Report {
     pub coverage: Option<Coverage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predictions: Option<Vec<Prediction>>,
+    /// Only a comparison of recordings has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<TrafficChange>,
 }
 
 impl Report {

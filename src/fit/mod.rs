@@ -1,7 +1,6 @@
 //! Fits the simulated server to runs on a real one, without any I/O.
 
 mod extrapolation;
-mod least_squares;
 mod model;
 mod observed;
 mod runs;

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::least_squares::minimise;
 use super::observed::{Latency, Modelled, Observed, Request};
+use crate::least_squares::minimise;
 use crate::seed;
 use crate::sim::Settings;
 use crate::sim::model::costs::Costs;

@@ -108,7 +108,7 @@ fn caveat(caveat: &Caveat) -> Markup {
             Effect::Note => {},
         }
         (printable(&caveat.detail.to_string())) ". "
-        span.aside { (advice(wording::remedy(caveat.kind()))) "." }
+        span.aside { (advice(wording::remedy(&caveat.detail))) "." }
     }
 }
 

@@ -10,7 +10,7 @@ use crate::units::quantity;
 fn after_caveat(detail: &CaveatDetail) -> String {
     format!(
         "This is neither a pass nor a failure. {}.",
-        remedy_or_accept(detail.kind())
+        remedy_or_accept(detail)
     )
 }
 
@@ -33,7 +33,7 @@ pub fn after_report(report: &Report) -> String {
             Some(caveat) => {
                 return format!(
                     "Do not rely on these figures: see the lines marked ! below. {}.",
-                    remedy(caveat.kind())
+                    remedy(&caveat.detail)
                 );
             }
             None if report.predictions.is_some() => {

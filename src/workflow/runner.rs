@@ -220,7 +220,7 @@ impl Runner for RealServer<'_> {
             return Err(Error::runtime(format!(
                 "{name}: {}. {}",
                 gone.detail,
-                wording::remedy(gone.kind())
+                wording::remedy(&gone.detail)
             )));
         }
         let failures = Failures::of(run.rows.iter());

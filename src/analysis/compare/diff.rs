@@ -96,10 +96,7 @@ pub fn compare_runs(
         cells = unpaired_cells(&summaries[0], &summaries[baselines.len()], criteria);
     }
     if parts.is_empty() || evidence::rules_out_a_verdict(&caveats, &criteria.accepted) {
-        for cell in &mut cells {
-            cell.status = Status::Unknown;
-            cell.reason = Basis::NoVerdict;
-        }
+        withhold(&mut cells);
     } else {
         claim::mark_suspects(&mut cells, repeats, parts::pairings(&parts).count() > 1);
         caveats.extend(claim::limits_of(&cells, repeats));
@@ -132,6 +129,13 @@ pub fn compare_runs(
         &[tables[0], tables[baselines.len()]].map(|(side, run)| (Some(side), run)),
     );
     Ok(evidence)
+}
+
+pub fn withhold(cells: &mut [Cell]) {
+    for cell in cells {
+        cell.status = Status::Unknown;
+        cell.reason = Basis::NoVerdict;
+    }
 }
 
 fn check_inputs(
@@ -272,7 +276,7 @@ fn compare<'a>(
     (cells, caveats, parts)
 }
 
-fn describe(tables: &[(Side, &Measured)], claim: Claim) -> (Vec<Caveat>, Vec<Summary>) {
+pub fn describe(tables: &[(Side, &Measured)], claim: Claim) -> (Vec<Caveat>, Vec<Summary>) {
     let summaries: Vec<_> = tables
         .par_iter()
         .map(|(side, run)| Summary::of(run, Some(*side)))
@@ -326,7 +330,7 @@ fn caveats_of_runs(
 }
 
 /// Worst first. Failures come before latencies, which they also raise.
-fn worst_cell_of_each_class(cells: &[Cell]) -> Vec<Cell> {
+pub fn worst_cell_of_each_class(cells: &[Cell]) -> Vec<Cell> {
     let mut regressed: Vec<&Cell> = cells
         .iter()
         .filter(|cell| cell.status == Status::Regressed)

@@ -20,6 +20,7 @@ impl Display for CaveatDetail {
         let message = match self {
             Self::Input(note) | Self::Telemetry(note) => note.clone(),
             Self::Lost(lost) => lost.to_string(),
+            Self::Live(finding) => finding.to_string(),
             Self::Hung(Hang {
                 silence_s,
                 served,

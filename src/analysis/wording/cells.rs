@@ -116,6 +116,9 @@ impl fmt::Display for Basis {
             Self::ScoreTest => "confirmed by a t-test over the runs",
             Self::SlowKind => "one kind of request is far slower than the others",
 
+            Self::LikeRequests => "confirmed on requests that are alike",
+            Self::NotAlike => "as measured, since too few requests are alike",
+            Self::Binomial => "confirmed by a binomial test",
             Self::SlowerRuns => "the candidate's runs are slower than noise between runs explains",
             Self::MoreSlowdowns => "requests are slowed more often than chance explains",
             Self::NotRuledOut => "too noisy to rule out a large loss",

@@ -41,6 +41,7 @@ fn condition(detail: &CaveatDetail) -> String {
         CaveatDetail::OfSide { detail, .. } | CaveatDetail::AtLevel { detail, .. } => {
             return condition(detail);
         }
+        CaveatDetail::Live(finding) => return finding.condition(),
         CaveatDetail::Lost(lost) => match lost.loss {
             Loss::NoPrompt => "without shared prefixes",
             Loss::AssumedPrefix | Loss::StatedPrefix => "with assumed prefixes",

@@ -4,8 +4,10 @@ mod caveats;
 mod cells;
 mod conditions;
 mod list;
+mod live;
 
 pub use list::listed;
+pub use live::traffic_changes;
 mod plans;
 mod remedies;
 mod results;
@@ -59,7 +61,7 @@ pub fn in_full(caveat: &Caveat) -> String {
         | CaveatDetail::Speculation {
             is_recorded: true, ..
         }) => format!("{detail}."),
-        detail => format!("{accepted}{detail}. {}.", remedy(caveat.kind())),
+        detail => format!("{accepted}{detail}. {}.", remedy(detail)),
     }
 }
 
@@ -73,13 +75,11 @@ pub fn in_full_with_kind(caveat: &Caveat) -> String {
     kind + &in_full(caveat)
 }
 
-pub fn remedy_or_accept(kind: CaveatKind) -> String {
+pub fn remedy_or_accept(detail: &CaveatDetail) -> String {
+    let (kind, remedy) = (detail.kind(), remedy(detail));
     match CaveatKind::parse_acceptable(&kind.to_string()) {
-        Ok(_) => format!(
-            "{}. To get the answer anyway, add --accept {kind}",
-            remedy(kind)
-        ),
-        Err(_) => remedy(kind).into(),
+        Ok(_) => format!("{remedy}. To get the answer anyway, add --accept {kind}"),
+        Err(_) => remedy.into(),
     }
 }
 
@@ -89,7 +89,7 @@ impl Serialize for Caveat {
         object.serialize_field("kind", &self.kind())?;
         object.serialize_field("effect", &self.effect)?;
         object.serialize_field("message", &self.detail)?;
-        object.serialize_field("remedy", remedy(self.kind()))?;
+        object.serialize_field("remedy", remedy(&self.detail))?;
         object.serialize_field("accepted", &self.is_accepted)?;
         if let Some(lost) = self.detail.lost() {
             object.serialize_field("lost", lost)?;

@@ -1,12 +1,20 @@
 //! What to do about each kind of caveat.
 
-use crate::analysis::CaveatKind;
+use crate::analysis::{CaveatDetail, CaveatKind};
+
+pub fn remedy(detail: &CaveatDetail) -> &'static str {
+    let own = match detail {
+        CaveatDetail::Live(finding) => finding.own_remedy(),
+        _ => None,
+    };
+    own.unwrap_or(of_kind(detail.kind()))
+}
 
 #[expect(
     clippy::too_many_lines,
     reason = "a table with one remedy for each kind"
 )]
-pub fn remedy(kind: CaveatKind) -> &'static str {
+fn of_kind(kind: CaveatKind) -> &'static str {
     match kind {
         CaveatKind::ClientLag => {
             "Give the client free cores on a machine of its own, or lower --speed or --load"
@@ -26,8 +34,22 @@ pub fn remedy(kind: CaveatKind) -> &'static str {
             "See a run's `reason` column; the server's context and --max-in-flight decide what \
              cannot be sent"
         }
-        CaveatKind::NotARun => {
-            "Replay one trace on both servers with `tailgate replay` or `tailgate check`"
+        CaveatKind::NotARun => "Compare two runs of one trace, or two recordings",
+        CaveatKind::NoLatencies => {
+            "To compare the servers too, use a recording, or name a log's latencies with --column"
+        }
+        CaveatKind::UnequalLoad => {
+            "Give each replica of both sides the same load, and name the replicas in the recording"
+        }
+        CaveatKind::Overlap => {
+            "Send both sides the same kind of traffic, as `tailgate record --mirror` does"
+        }
+        CaveatKind::Refusals => "Look up the failed requests in the server's log",
+        CaveatKind::ReplyLength => {
+            "Read some of its replies, and check its chat template and its default sampling"
+        }
+        CaveatKind::TrafficDiffers => {
+            "If the baseline is the trace that you replay, take a new one"
         }
         CaveatKind::Unpaired | CaveatKind::ScheduleDiffers => {
             "Replay the same trace with the same --speed and --load on both"

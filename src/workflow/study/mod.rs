@@ -1,6 +1,7 @@
 //! How often the verdict is right, on the simulated server in virtual time. `docs/performance.md`
 //! holds the table that `cargo test --lib whole_study -- --ignored --nocapture` prints.
 
+mod live;
 mod noisy_server;
 
 use std::ops::RangeInclusive;
@@ -269,6 +270,43 @@ fn send_late(rows: &mut Vec<Row>) {
     }
 }
 
+fn serve(scenario: Scenario, trace: &[Row], is_candidate: bool, seed: u64) -> Vec<Row> {
+    let drift: f64 = StandardNormal.sample(&mut seed::rng(!seed));
+    let stall = match scenario.setup {
+        Setup::Long | Setup::Noisy { .. } => Some(STALL),
+        Setup::Light { stalls } | Setup::Queueing { stalls } => {
+            stalls.then(|| STALL.mul_f64(1.0 + 4.0 * seed::fraction(seed)))
+        }
+    };
+    let (slots, stall_every) = match scenario.setup {
+        Setup::Long | Setup::Light { .. } => (64, STALL_EVERY),
+        Setup::Queueing { .. } => (24, STALL_EVERY),
+        Setup::Noisy { slots, .. } => (slots, 2 * STALL_EVERY),
+    };
+    let faults = Faults {
+        stalls: stall.map(|length| (stall_every, length)),
+        ..Faults::default()
+    };
+    let mut server = Settings {
+        seed,
+        speed: (scenario.drift * drift).exp(),
+        slots,
+        faults,
+        ..Settings::default()
+    };
+    if is_candidate {
+        (scenario.fault)(&mut server, seed);
+    }
+    let mut rows = match scenario.setup {
+        Setup::Noisy { .. } => noisy_server::replay(trace, &server),
+        _ => virtual_time::replay(trace, server),
+    };
+    if is_candidate || scenario.both {
+        (scenario.edit)(&mut rows);
+    }
+    rows
+}
+
 fn trial(scenario: Scenario, pairs: u64, number: u64) -> Report {
     let parts = if scenario.has_fresh_parts { pairs } else { 1 };
     let part = |part: u64| {
@@ -279,39 +317,12 @@ fn trial(scenario: Scenario, pairs: u64, number: u64) -> Report {
     let traces: Vec<_> = (0..parts).map(part).collect();
     let run = |is_candidate: bool, repeat: u64| {
         let seed = seed::mix(number, repeat * 2 + u64::from(is_candidate));
-        let drift: f64 = StandardNormal.sample(&mut seed::rng(!seed));
-        let stall = match scenario.setup {
-            Setup::Long | Setup::Noisy { .. } => Some(STALL),
-            Setup::Light { stalls } | Setup::Queueing { stalls } => {
-                stalls.then(|| STALL.mul_f64(1.0 + 4.0 * seed::fraction(seed)))
-            }
-        };
-        let (slots, stall_every) = match scenario.setup {
-            Setup::Long | Setup::Light { .. } => (64, STALL_EVERY),
-            Setup::Queueing { .. } => (24, STALL_EVERY),
-            Setup::Noisy { slots, .. } => (slots, 2 * STALL_EVERY),
-        };
-        let faults = Faults {
-            stalls: stall.map(|length| (stall_every, length)),
-            ..Faults::default()
-        };
-        let mut server = Settings {
+        let rows = serve(
+            scenario,
+            &traces[(repeat % parts) as usize],
+            is_candidate,
             seed,
-            speed: (scenario.drift * drift).exp(),
-            slots,
-            faults,
-            ..Settings::default()
-        };
-        if is_candidate {
-            (scenario.fault)(&mut server, seed);
-        }
-        let mut rows = match (scenario.setup, &traces[(repeat % parts) as usize]) {
-            (Setup::Noisy { .. }, trace) => noisy_server::replay(trace, &server),
-            (_, trace) => virtual_time::replay(trace, server),
-        };
-        if is_candidate || scenario.both {
-            (scenario.edit)(&mut rows);
-        }
+        );
         Measured::of(&Table::new(rows, Manifest::default()))
     };
     let baseline_runs = scenario.baseline_runs.unwrap_or(pairs);
