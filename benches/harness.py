@@ -134,13 +134,21 @@ def is_serving(dynamo: Server, workers: int) -> bool:
 
 
 @contextmanager
-def litellm(servers: dict[str, Server], key: str, callback: Path | None = None) -> Iterator[Server]:
-    """LiteLLM's proxy, with a model name for each server. `callback` is a Python file that has a `logger`."""
+def litellm(
+    servers: dict[str, Server], key: str, callback: Path | None = None, weights: Sequence[int] = ()
+) -> Iterator[Server]:
+    """LiteLLM's proxy, with a model name for each server. `callback` is a Python file that has a `logger`.
+
+    With `weights`, the servers are deployments of the one model `smollm2`, and their names are their ids.
+    """
     shared = {"model": "openai/smollm2", "api_key": "none"}
-    models = [
+    models: list[dict[str, Any]] = [
         {"model_name": name, "litellm_params": {**shared, "api_base": f"{server.url}/v1"}}
         for name, server in servers.items()
     ]
+    for model, weight in zip(models, weights, strict=False):
+        model.update(model_name="smollm2", model_info={"id": model["model_name"]})
+        model["litellm_params"]["weight"] = weight
     port = free_port()
     general = {"master_key": key, "store_prompts_in_spend_logs": bool(callback)}
     settings = {"telemetry": False, "callbacks": [f"{callback.stem}.logger"] if callback else []}

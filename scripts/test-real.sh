@@ -33,6 +33,7 @@ with_data() {
 }
 with_data TAILGATE_PUBLIC_TRACES ../shared/traces public_traces
 with_data TAILGATE_GPU_RUNS ../shared/gpu-runs real_gpu_runs
+with_data TAILGATE_H100_RUNS ../shared/h100-runs real_h100
 
 # Dynamo and LiteLLM run where only loopback exists. pytest exits with 5 if the arguments select no test.
 "$bin/pytest" -rsP --durations=20 -m 'not isolated' "$@" || (($? == 5 && $# > 0))

@@ -195,6 +195,7 @@ pub enum Basis {
     ScoreTest,
     SlowKind,
     LikeRequests,
+    CalmRequests,
     NotAlike,
     Binomial,
 

@@ -206,12 +206,22 @@ pub const USUAL_OVERLAP: f64 = 0.8;
 /// Where bursts make a tail too noisy to bound, it is bounded for the first of these calmest shares
 /// of the requests that allows it.
 pub const CALM_SHARES: [f64; 3] = [0.9, 0.75, 0.5];
+/// The requests that met no more load than this share of the baseline's show a server's own speed.
+pub const QUIET_SHARE: f64 = 0.2;
+/// Even in those, load makes a difference in speed look up to this many times as large.
+pub const QUIET_MAGNIFICATION: f64 = 1.25;
+/// At its few busiest moments, a replica may have been this much slower by chance.
+pub const UNSEEN_DRIFT: f64 = 0.03;
+/// Requests miss an SLO in bursts. A watch counts this many as one observation.
+pub const REQUESTS_IN_A_BURST: usize = 10;
 /// A length or a rate of the traffic has changed if it moved by this share, and a share of the
 /// traffic if it moved by this much.
 pub const TRAFFIC_CHANGE: f64 = 0.1;
 pub const TRAFFIC_SHARE_CHANGE: f64 = 0.05;
 /// The chance that any figure of unchanged traffic rises by chance so far that it is named.
 pub const TRAFFIC_ALARMS: f64 = 0.05;
+/// Behind a mirror, replies have changed in length if they show it by so many standard errors.
+pub const REPLY_LENGTH_ERRORS: f64 = 3.0;
 /// Behind a mirror, a candidate whose replies are under this share of the baseline's cannot pass.
 pub const SHORTEST_REPLIES: f64 = 0.5;
 

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::caveat::{Caveat, Effect};
+use super::caveat::{Caveat, CaveatKind, Effect};
 use super::caveat_detail::CaveatDetail;
 use super::cell::Cell;
 use super::compare::explain::Explanation;
@@ -13,7 +13,8 @@ use super::coverage::Coverage;
 use super::decide::Qualified;
 use super::live::traffic::TrafficChange;
 use super::metric::Metric;
-use super::slo::{Goodput, SloResult};
+use super::policy::SLO_FALSE_ALARMS;
+use super::slo::{Goodput, SloResult, SloStatus};
 use super::summary::table::Summary;
 use super::summary::tasks::TaskTimeline;
 use super::validity::hang::Hang;
@@ -84,12 +85,33 @@ impl Report {
         self.runs.len() > 1
     }
 
+    /// Whether a side has no latencies, so that the change in the traffic is all the answer.
+    pub fn is_only_of_traffic(&self) -> bool {
+        let answer = &self.headline.answer;
+        matches!(answer, Headline::Caveat(detail) if detail.kind() == CaveatKind::NoLatencies)
+    }
+
     /// The settings that both servers publish, and that differ.
     pub fn changed_settings(&self) -> Vec<SettingChange> {
         self.caveats
             .iter()
             .filter_map(Caveat::changed_setting)
             .collect()
+    }
+
+    /// Whether a watch may end with this report, at a look that has this share of the error rates.
+    /// A comparison has allowed for that already, but an SLO goes by its figure alone.
+    pub fn is_certain(&self, share_of_look: f64) -> bool {
+        let is_clear = |result: &SloResult| result.is_clear(SLO_FALSE_ALARMS * share_of_look);
+        let with_status = |status| self.slos.iter().filter(move |own| own.status == status);
+        match (self.verdict, &self.headline.answer) {
+            (Some(Verdict::Fail), Headline::SloMissed(_)) => {
+                with_status(SloStatus::Missed).any(is_clear)
+            }
+            (Some(Verdict::Fail), _) => true,
+            (Some(Verdict::Pass), _) => with_status(SloStatus::Met).all(is_clear),
+            _ => false,
+        }
     }
 
     /// Whether any caveat is more than a note.

@@ -5,6 +5,7 @@ use std::path::Path;
 use jiff::tz::TimeZone;
 
 use super::config::Config;
+use crate::analysis::BySide;
 use crate::analysis::Slo;
 use crate::import::{
     self, DateOrder, DecimalMark, Hints, InputFormat, ReadOptions, SharedPrefix, TimeUnit,
@@ -39,6 +40,27 @@ impl WhereArgs {
         ReadOptions {
             filter: Filter(self.conditions.clone()),
             ..options
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = SELECTING)]
+pub struct SideArgs {
+    /// The baseline is the requests that match, as in replica='stable-*' [default: in one file,
+    /// all but the candidate's]
+    #[arg(long, value_name = "COLUMN=GLOB", value_parser = Condition::parse)]
+    baseline_where: Vec<Condition>,
+    /// The candidate is the requests that match [default: in one file, all but the baseline's]
+    #[arg(long, value_name = "COLUMN=GLOB", value_parser = Condition::parse)]
+    candidate_where: Vec<Condition>,
+}
+
+impl SideArgs {
+    pub fn filters(&self) -> BySide<Filter> {
+        BySide {
+            baseline: Filter(self.baseline_where.clone()),
+            candidate: Filter(self.candidate_where.clone()),
         }
     }
 }

@@ -15,6 +15,7 @@ mod given;
 mod inputs;
 mod load;
 mod manual;
+mod mirror;
 mod outputs;
 mod plan;
 mod predict;
@@ -32,6 +33,7 @@ mod target;
 #[cfg(test)]
 mod tests;
 mod trend;
+mod watch;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -69,6 +71,7 @@ enum Command {
     Replay(Box<replay::Args>),
     Report(report::Args),
     Diff(diff::Args),
+    Watch(Box<watch::Args>),
     Check(Box<check::Args>),
     Shrink(Box<shrink::Args>),
     Trend(trend::Args),
@@ -183,6 +186,7 @@ fn dispatch(chosen: Command, matches: &ArgMatches) -> Result<Exit> {
         Command::Sim(args) => block_on(sim::run(args)),
         Command::Report(args) => report::run(&args),
         Command::Diff(args) => diff::run(args),
+        Command::Watch(args) => block_on(watch::run(*args)),
         Command::Trend(args) => trend::run(&args),
         Command::Convert(args) => convert::run(&args),
         Command::Compare(args) => compare::run(&args),

@@ -1,5 +1,5 @@
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
@@ -9,6 +9,7 @@ use tracing_subscriber::prelude::*;
 use super::config::Config;
 use super::exit::Exit;
 use super::given::GivenFlags;
+use super::mirror::MirrorArgs;
 use super::target::{identity, parse_url};
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
@@ -76,6 +77,12 @@ pub struct Args {
         help_heading = "What is recorded"
     )]
     session_header: Option<hyper::header::HeaderName>,
+    /// The name of the replica behind this recorder, such as its pod's
+    #[arg(long, value_name = "NAME", help_heading = "What is recorded")]
+    replica: Option<String>,
+    /// A header of the replies that names their replica, such as x-litellm-model-id
+    #[arg(long, value_name = "NAME", help_heading = "What is recorded")]
+    replica_header: Option<hyper::header::HeaderName>,
     /// The key of the prefix hashes, which replicas and restarts must share [default: a random
     /// one]
     #[arg(long, value_name = "FILE", help_heading = "What is recorded")]
@@ -249,6 +256,9 @@ pub struct Args {
         help_heading = "Limits"
     )]
     threads: Option<u16>,
+
+    #[command(flatten)]
+    mirrors: MirrorArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -258,24 +268,23 @@ enum LogFormat {
 }
 
 impl Args {
-    fn destination(&self) -> Result<(PathBuf, Option<Remote>)> {
+    /// The local folder for the files of `out`, and where they are uploaded to. A `spool` is the
+    /// user's choice of that folder.
+    fn destination(&self, out: &Path, spool: Option<PathBuf>) -> Result<(PathBuf, Option<Remote>)> {
         // The spool is named after its destination, so that a restart finds it and another
         // recorder's files stay apart.
         let default_spool = || {
             format!(
                 "tailgate-spool-{:08x}",
-                seed::of_text(self.out.to_string_lossy().trim_end_matches('/')) >> 32
+                seed::of_text(out.to_string_lossy().trim_end_matches('/')) >> 32
             )
         };
-        let spool = self.spool.clone().unwrap_or_else(|| default_spool().into());
+        let spool = spool.unwrap_or_else(|| default_spool().into());
         match (
-            is_remote(&self.out),
+            is_remote(out),
             self.retain_for.is_some() || self.retain_size.is_some(),
         ) {
-            (false, _) if self.spool.is_some() => Err(Error::input(
-                "--spool goes with an s3:// --out. Leave it out",
-            )),
-            (false, _) => Ok((self.out.clone(), None)),
+            (false, _) => Ok((out.into(), None)),
             (true, true) => Err(Error::input(
                 "retention does not reach into S3. Give the bucket a lifecycle rule instead",
             )),
@@ -285,7 +294,7 @@ impl Args {
             (true, false) => Ok((
                 spool,
                 Some(Remote {
-                    folder: self.out.clone(),
+                    folder: out.into(),
                     timeout: self.upload_timeout,
                 }),
             )),
@@ -305,7 +314,19 @@ impl Args {
         } else {
             HttpVersion::Http1
         };
-        let (out, remote) = self.destination()?;
+        let (out, remote) = self.destination(&self.out, self.spool.clone())?;
+        let mirroring = self
+            .mirrors
+            .options(&upstream.url, &self.out, |out, name| {
+                self.destination(out, self.spool.as_ref().map(|spool| spool.join(name)))
+            })?;
+        let of_mirrors = mirroring.iter().flat_map(|all| &all.mirrors);
+        let uploads = remote.is_some() || of_mirrors.clone().any(|own| own.remote.is_some());
+        if self.spool.is_some() && !uploads {
+            return Err(Error::input(
+                "--spool goes with an s3:// --out. Leave it out",
+            ));
+        }
         let defaults = Options::new(self.listen, upstream, out);
         Ok(Options {
             remote,
@@ -346,6 +367,9 @@ impl Args {
             classes: Config::read(self.classes.as_deref())?.classes,
             class_by: self.class_by,
             session_header: self.session_header.clone(),
+            replica: self.replica.clone(),
+            replica_header: self.replica_header.clone(),
+            mirroring,
             pseudonyms: self.pseudonyms,
             sample: self.sample,
             token_counter: self
@@ -380,7 +404,10 @@ impl Args {
 }
 
 pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
-    if !is_remote(&args.out) {
+    if !args.mirrors.has_mirrors() {
+        given.refuse_prefix("mirror-", "without --mirror")?;
+    }
+    if !is_remote(&args.out) && !args.mirrors.has_mirrors() {
         given.refuse(&["upload-timeout"], "unless --out is in S3")?;
     }
     let signals = Signals::of_service()?;
@@ -460,6 +487,13 @@ fn log_totals(totals: &Totals) {
         tracing::warn!(
             "inference went through WebSocket connections, which are forwarded and not recorded"
         );
+    }
+    let mirrored = Vec::from_iter(&totals.mirrored);
+    for of_mirror in mirrored.chunk_by(|((a, _), _), ((b, _), _)| a == b) {
+        let outcomes =
+            (of_mirror.iter()).map(|((_, outcome), own)| format!("{} {outcome}", count(**own)));
+        let ((mirror, _), _) = of_mirror[0];
+        tracing::info!("mirror {mirror}: {}", Vec::from_iter(outcomes).join(", "));
     }
     if served > 0 {
         tracing::info!(

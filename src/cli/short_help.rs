@@ -2,7 +2,12 @@
 
 /// The flags that `-h` shows for each command with many flags: those that a first use needs. There
 /// are at most 16, counting `-h` itself.
-const MAIN_FLAGS: [(&str, &str); 13] = [
+const MAIN_FLAGS: [(&str, &str); 14] = [
+    (
+        "watch",
+        "baseline candidate baseline-where candidate-where for listen tolerance slo config accept \
+         json html",
+    ),
     (
         "shrink",
         "baseline candidate out budget config force model api-key-env",
@@ -10,7 +15,7 @@ const MAIN_FLAGS: [(&str, &str); 13] = [
     (
         "record",
         "listen upstream out admin classes hash-key-file sample inject-usage retain-for \
-         retain-size",
+         retain-size mirror mirror-out mirror-share",
     ),
     (
         "replay",
@@ -23,7 +28,8 @@ const MAIN_FLAGS: [(&str, &str); 13] = [
     ),
     (
         "diff",
-        "baseline candidate tolerance slo config accept json html markdown junit where",
+        "baseline candidate baseline-where candidate-where tolerance slo config accept json html \
+         markdown junit where",
     ),
     (
         "check",

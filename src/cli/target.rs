@@ -287,30 +287,33 @@ impl ServerArgs {
     }
 }
 
+/// The key in a variable of the environment, if that is set.
+pub fn key_in(variable: &str) -> Result<Option<String>> {
+    let value = std::env::var(variable).unwrap_or_default();
+    let key = value.trim();
+    if !key.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(Error::input(format!(
+            "the key in {variable} holds a space or a special character. Copy it again"
+        )));
+    }
+    Ok((!key.is_empty()).then(|| key.into()))
+}
+
 fn api_key(named: Option<&str>, url: &BaseUrl) -> Result<(String, Option<String>)> {
-    let read = |variable: &str| {
-        std::env::var(variable)
-            .ok()
-            .map(|key| key.trim().to_string())
-            .filter(|key| !key.is_empty())
-    };
     let vendors = VENDOR_KEYS
         .iter()
         .find(|(domain, _)| url.tls && url.is_in_domain(domain));
     let default_variable = match vendors {
-        Some((_, variable)) if read(OWN_KEY).is_none() => variable,
+        Some((_, variable)) if key_in(OWN_KEY)?.is_none() => variable,
         _ => OWN_KEY,
     };
     let variable = named.unwrap_or(default_variable);
-    match read(variable) {
+    match key_in(variable)? {
         // The message does not repeat the variable's name, since the user may have typed the key
         // itself.
         None if named.is_some() => Err(Error::input(
             "--api-key-env, or a server's api_key_env, names a variable that is not set. Give the \
              name of one that holds the key",
-        )),
-        Some(key) if !key.bytes().all(|byte| byte.is_ascii_graphic()) => Err(Error::input(
-            format!("the key in {variable} holds a space or a special character. Copy it again"),
         )),
         key => Ok((variable.into(), key)),
     }

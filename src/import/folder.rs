@@ -130,7 +130,7 @@ pub fn read(
     Ok(table)
 }
 
-fn list(root: &Path) -> Result<BTreeSet<PathBuf>> {
+pub fn list(root: &Path) -> Result<BTreeSet<PathBuf>> {
     let all = || {
         Ok(store::list(root)?
             .into_iter()

@@ -9,6 +9,7 @@ mod detect;
 mod field;
 mod file;
 mod folder;
+mod follow;
 mod formats;
 mod hints;
 mod importer;
@@ -27,7 +28,8 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
-pub use file::parse_as_text;
+pub use file::{is_a_run, parse_as_text};
+pub use follow::Follower;
 pub use hints::{DateOrder, Hints, ReadOptions, TimeUnit};
 pub use input_format::InputFormat;
 pub use numbers::DecimalMark;

@@ -97,18 +97,17 @@ fn without_repeats(rows: &Rows) -> Rows {
 
 /// Shows each row to `visit`, in order of arrival. Rows that come in that order are never copied.
 pub fn scan_in_order(
-    path: &Path,
+    paths: &[PathBuf],
     options: &ReadOptions,
     visit: &mut dyn FnMut(&Row),
 ) -> Result<Table<()>> {
-    let paths = [path.into()];
     let keeps_rows = options.hints.shared_prefix.is_none() && options.filter.is_empty();
-    if keeps_rows && file::is_in_order(path, options) {
-        let inputs = Inputs::read(&paths, options, visit)?;
+    if keeps_rows && matches!(paths, [path] if file::is_in_order(path, options)) {
+        let inputs = Inputs::read(paths, options, visit)?;
         return Ok(inputs.finish(visit).with_rows(()));
     }
     let mut own_rows = RowsBuilder::default();
-    let inputs = Inputs::read(&paths, options, &mut |row| own_rows.push(row))?;
+    let inputs = Inputs::read(paths, options, &mut |row| own_rows.push(row))?;
     if keeps_rows && own_rows.len() == 0 && !inputs.may_repeat {
         return Ok(inputs.finish(visit).with_rows(()));
     }
@@ -118,15 +117,49 @@ pub fn scan_in_order(
     Ok(table.with_rows(()))
 }
 
+/// Shows `visit` the rows of one file, or of a `piece` of its text, in any order. A file that is
+/// still being written may have none yet.
+pub(super) fn scan_growing(
+    path: &Path,
+    piece: Option<&[u8]>,
+    options: &ReadOptions,
+    visit: &mut dyn FnMut(&Row),
+) -> Result<()> {
+    let mut namer = Namer::new(options);
+    let sink: Sink = &mut |row| {
+        namer.apply(row);
+        visit(row);
+    };
+    let mut importer = Importer::new(&options.hints);
+    let mut table = match piece {
+        Some(text) => {
+            let in_file = |problem| Error::in_file(path, problem);
+            let opened = importer.read_text(store::decoded(text)).map_err(in_file)?;
+            (importer.end(opened, hex::encode(Sha256::digest(text)))).map_err(in_file)?
+        }
+        None => file::read(path, options, &mut importer, sink)?,
+    };
+    importer.finish(&mut table, sink);
+    Ok(())
+}
+
 /// Gives each row its class, and replaces names that look like keys.
-struct Namer<'a> {
+pub(super) struct Namer<'a> {
     options: &'a ReadOptions,
     filter: NameFilter,
     names: Names,
 }
 
-impl Namer<'_> {
-    fn apply(&mut self, row: &mut Row) {
+impl<'a> Namer<'a> {
+    pub fn new(options: &'a ReadOptions) -> Self {
+        Self {
+            options,
+            filter: NameFilter::for_our_tables(),
+            names: Names::default(),
+        }
+    }
+
+    pub fn apply(&mut self, row: &mut Row) {
         self.filter.apply(row);
         if row.class.is_empty() {
             row.class = self.names.get(&classes::automatic(row));
@@ -153,11 +186,7 @@ impl<'a> Inputs<'a> {
     ) -> Result<Self> {
         let origin = Vec::from_iter(paths.iter().map(|path| path.display().to_string())).join(", ");
         let _busy = progress::spinner(&origin);
-        let mut namer = Namer {
-            options,
-            filter: NameFilter::for_our_tables(),
-            names: Names::default(),
-        };
+        let mut namer = Namer::new(options);
         let mut has_own_rows = false;
         let sink: Sink = &mut |row| {
             has_own_rows = true;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::budget::SMALL_BYTES;
 use super::metrics::DropReason;
+use super::mirror::Copier;
 use super::queue::{Inspected, RequestBody};
 use super::shared::Shared;
 use crate::scrub::tokens::{self, TokenCounter};
@@ -33,6 +34,7 @@ pub struct Inspection {
     pub key: HashKey,
     pub sample: f64,
     pub token_counter: Option<TokenCounter>,
+    pub copier: Option<Copier>,
 }
 
 impl Inspection {
@@ -113,6 +115,7 @@ impl Inspection {
         if seed::fraction(shape.conversation) >= self.sample {
             return Err(DropReason::SampledOut);
         }
+        let to_mirrors = (self.copier.as_ref()).and_then(|copier| copier.copy(body, &shape));
         // If the server will report usage, the slow count is skipped. The estimate remains for a
         // request that is cancelled first.
         let (tokens, source) = if shape.usage_expected || self.token_counter.is_none() {
@@ -136,6 +139,7 @@ impl Inspection {
         }
         Ok(Box::new(Inspected {
             scrubbed: shape,
+            to_mirrors,
             _holding: holding,
         }))
     }

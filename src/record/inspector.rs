@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 
 use super::inspection::{Inspection, TOKENIZER_DEADLINE};
 use super::metrics::DropReason;
+use super::mirror::Copier;
 use super::names::NameFilter;
 use super::options::Options;
 use super::queue::{Exchange, Job, RequestBody};
 use super::shared::Shared;
-use super::sink::Sink;
+use super::sink::{FLUSH_EVERY, Sink};
 use crate::scrub::Histories;
 use crate::trace::classes::Automatic;
 use crate::trace::{CountSource, Manifest, Outcome, RequestOption, Row, Shape};
@@ -23,9 +24,6 @@ use crate::{panics, seed};
 /// The inspector looks for work this often. It is never woken for it, which would cost the
 /// forwarding thread a system call for every request.
 const POLL_EVERY: Duration = Duration::from_millis(20);
-/// Finished rows are written this often, also under a backlog. Each write holds its core for a
-/// while.
-const FLUSH_EVERY: Duration = Duration::from_millis(100);
 
 /// The longest that the inspector keeps its core from a thread that woke there, unless it is
 /// behind.
@@ -39,6 +37,8 @@ pub struct Inspector {
     large_bodies: Option<Sender<Box<RequestBody>>>,
     client_classes: NameFilter,
     models: NameFilter,
+    replicas: NameFilter,
+    own_replica: Option<String>,
     automatic_classes: Automatic,
     id_source: u64,
     rows_made: u64,
@@ -46,7 +46,11 @@ pub struct Inspector {
 }
 
 impl Inspector {
-    pub fn start(options: Options, shared: Arc<Shared>) -> io::Result<JoinHandle<()>> {
+    pub fn start(
+        options: Options,
+        shared: Arc<Shared>,
+        copier: Option<Copier>,
+    ) -> io::Result<JoinHandle<()>> {
         let manifest = Manifest {
             key_fingerprint: Some(options.key.fingerprint()),
             sample: (options.sample < 1.0).then_some(options.sample),
@@ -61,7 +65,9 @@ impl Inspector {
         )?;
         let client_classes = NameFilter::for_classes(options.key.clone(), options.pseudonyms);
         let models = NameFilter::for_models(options.key.clone(), options.pseudonyms);
+        let replicas = NameFilter::for_replicas(options.key.clone());
         let inspection = Arc::new(Inspection {
+            copier,
             shared: shared.clone(),
             key: options.key,
             sample: options.sample,
@@ -79,6 +85,8 @@ impl Inspector {
             large_bodies: Some(large_bodies),
             client_classes,
             models,
+            replicas,
+            own_replica: options.replica,
             automatic_classes: Automatic::new(options.class_by),
             id_source: rand::random(),
             rows_made: 0,
@@ -176,14 +184,18 @@ impl Inspector {
             head_matches,
             encodings,
             shape,
+            replica,
             reply,
             ended_at,
             ..
         } = exchange;
         let mut slot = shape.lock().map_err(|_| DropReason::Unparsable)?;
-        let shape = match std::mem::replace(&mut *slot, Err(DropReason::Incomplete)) {
-            Ok(inspected) => inspected.scrubbed,
+        let (shape, to_mirrors) = match std::mem::replace(&mut *slot, Err(DropReason::Incomplete)) {
+            Ok(inspected) => (inspected.scrubbed, inspected.to_mirrors),
             Err(reason) => {
+                if let Some(copier) = &self.inspection.copier {
+                    copier.count_as_dropped(reason);
+                }
                 if reason == DropReason::Unparsable && reply.read().status == Some(200) {
                     self.shared.metrics.served_unread();
                 }
@@ -245,6 +257,12 @@ impl Inspector {
             if row.shape.adapter.is_none() {
                 row.shape.options.push(RequestOption::Adapter);
             }
+        }
+        let replica = replica.as_ref().and_then(|value| value.to_str().ok());
+        let replica = replica.or(self.own_replica.as_deref());
+        row.served.replica = replica.and_then(|name| self.replicas.admit(name.trim(), true));
+        if let Some(to_mirrors) = to_mirrors {
+            to_mirrors.send_replace(Some(Arc::new(row.clone())));
         }
         Ok(row)
     }

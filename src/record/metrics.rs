@@ -1,7 +1,9 @@
 //! What a recorder counts about itself, for Prometheus and for its last words.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU64};
+use std::sync::{Mutex, PoisonError};
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -53,6 +55,9 @@ pub struct Metrics {
     rows_dropped: Family<Labels<1>, Counter>,
     rows_by_source: Family<Labels<1>, Counter>,
     outcomes: Family<Labels<2>, Counter>,
+    mirrored: Family<Labels<2>, Counter>,
+    /// The same counts, since a family cannot be listed.
+    mirrored_totals: Mutex<BTreeMap<(String, &'static str), u64>>,
     ttft: Latencies,
     e2e: Latencies,
     failure_logged_at: AtomicI64,
@@ -76,6 +81,8 @@ pub struct Totals {
     pub dropped: Vec<(&'static str, u64)>,
     /// Of the requests that were served, by the weaker source of their two counts.
     pub counted_by: Vec<(CountSource, u64)>,
+    /// By mirror and outcome.
+    pub mirrored: BTreeMap<(String, &'static str), u64>,
 }
 
 fn label(name: &'static str, value: impl ToString) -> Labels<1> {
@@ -129,6 +136,11 @@ impl Metrics {
                 "Served requests by the source of their token counts",
             ),
             outcomes: all.add("outcomes", "Recorded requests by class and outcome"),
+            mirrored: all.add(
+                "mirror_requests",
+                "Requests of mirrored sessions by their outcome",
+            ),
+            mirrored_totals: Mutex::default(),
             ttft: all.add_latencies(
                 "ttft_seconds",
                 "Time from a request's arrival to its first output",
@@ -186,6 +198,21 @@ impl Metrics {
             }
         };
         uncounted.fetch_add(rows, Relaxed);
+    }
+
+    pub fn mirrored(&self, mirror: &str, outcome: &'static str) {
+        let labels = [("mirror", mirror.into()), ("outcome", outcome.into())];
+        self.mirrored.get_or_create(&labels).inc();
+        let mut totals = (self.mirrored_totals.lock()).unwrap_or_else(PoisonError::into_inner);
+        let total = totals.entry((mirror.into(), outcome)).or_default();
+        *total += 1;
+        if *total == 1 && !["ok", "cancelled", "source_failed"].contains(&outcome) {
+            tracing::warn!(
+                mirror,
+                outcome,
+                "a mirror did not serve a request; no client is affected"
+            );
+        }
     }
 
     /// For a request that the upstream served, though we could not parse it.
@@ -274,6 +301,11 @@ impl Metrics {
             rows: self.rows_written.get(),
             dropped: dropped.filter(|(_, rows)| *rows > 0).collect(),
             counted_by: by_source.collect(),
+            mirrored: (self
+                .mirrored_totals
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner))
+            .clone(),
         }
     }
 }

@@ -20,6 +20,7 @@ pub use options::{Forwarding, Options};
 use shared::Shared;
 mod log;
 mod metrics;
+mod mirror;
 mod names;
 mod proxy;
 mod queue;
@@ -42,6 +43,8 @@ pub use folder::{Retention, is_recorders};
 use inspector::Inspector;
 pub use log::Log;
 pub use metrics::Totals;
+use mirror::Mirrors;
+pub use mirror::{Mirror, Mirroring};
 pub use sink::Rotation;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
@@ -70,6 +73,7 @@ pub struct Recorder {
     workers: Vec<JoinHandle<()>>,
     inspector: JoinHandle<()>,
     uploader: Option<Uploader>,
+    mirrors: Option<Mirrors>,
 }
 
 impl Recorder {
@@ -86,12 +90,16 @@ impl Recorder {
             .transpose()?;
         let mut listeners = Listeners::with_inherited(options.reuse_port);
         let (listener, address) = listeners.listen(options.listen)?;
-        proxy::refuse_loop(address, &options.upstream.url)?;
+        proxy::refuse_loop(address, "--upstream", &options.upstream.url)?;
+        for mirror in options.mirroring.iter().flat_map(|all| &all.mirrors) {
+            proxy::refuse_loop(address, "--mirror", &mirror.target.connection.url)?;
+            check_storage(&mirror.out, mirror.remote.as_ref(), options.fail_open)?;
+        }
         let admin = options
             .admin
             .map(|address| listeners.listen(address))
             .transpose()?;
-        check_storage(&options)?;
+        check_storage(&options.out, options.remote.as_ref(), options.fail_open)?;
         let shared = Arc::new(Shared::new(&options));
         let serving = ServeOptions {
             tls,
@@ -115,7 +123,11 @@ impl Recorder {
             .map(start_uploads)
             .transpose()
             .map_err(net::cannot_start)?;
-        let inspector = Inspector::start(options, shared.clone()).map_err(net::cannot_start)?;
+        let start_mirrors = |mirroring| Mirrors::start(mirroring, &options, &shared.metrics);
+        let mirrors = options.mirroring.as_ref().map(start_mirrors).transpose();
+        let (mirrors, copier) = mirrors.map_err(net::cannot_start)?.unzip();
+        let inspector =
+            Inspector::start(options, shared.clone(), copier).map_err(net::cannot_start)?;
         let worker = |_| {
             proxy::start_worker(
                 listener.try_clone()?,
@@ -146,6 +158,7 @@ impl Recorder {
             workers,
             inspector,
             uploader,
+            mirrors,
         })
     }
 
@@ -158,6 +171,7 @@ impl Recorder {
             workers,
             inspector,
             uploader,
+            mirrors,
             ..
         } = self;
         shared.drain.set();
@@ -194,22 +208,36 @@ impl Recorder {
                  it"
             );
         }
-        if let Some(uploader) = uploader {
-            let _ = spawn_blocking(move || uploader.finish(|| at_once.is_set())).await;
+        let mut uploaders = Vec::from_iter(uploader);
+        if let Some(mut mirrors) = mirrors {
+            let cut_and_give_up = async {
+                out_of_time().await;
+                mirrors.cut.set();
+                sleep(LAST_WRITES).await;
+            };
+            let threads = std::mem::take(&mut mirrors.threads);
+            let join = || threads.into_iter().for_each(|thread| drop(thread.join()));
+            ends_before(&mut spawn_blocking(join), cut_and_give_up).await;
+            uploaders.append(&mut mirrors.uploaders);
         }
+        let finish = |uploader: Uploader| {
+            let at_once = at_once.clone();
+            spawn_blocking(move || uploader.finish(|| at_once.is_set()))
+        };
+        futures_util::future::join_all(uploaders.into_iter().map(finish)).await;
         shared.metrics.totals()
     }
 }
 
 /// Checks that rows can be stored, and claims the folder for them.
-fn check_storage(options: &Options) -> Result<()> {
+fn check_storage(out: &std::path::Path, remote: Option<&Remote>, fail_open: bool) -> Result<()> {
     // A store that is down must not keep traffic from flowing, so only its settings are checked.
-    if let Some(Remote { folder, .. }) = &options.remote {
+    if let Some(Remote { folder, .. }) = remote {
         s3::Object::at(folder)
             .map_err(|cause| Error::of_access("write into", folder, &cause, ""))?;
     }
-    match store::claim_folder(&options.out) {
-        Err(cause) if options.fail_open => {
+    match store::claim_folder(out) {
+        Err(cause) if fail_open => {
             tracing::error!(
                 %cause,
                 "traffic is forwarded, and rows are dropped until the folder can be written"

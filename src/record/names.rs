@@ -6,7 +6,9 @@ use std::collections::HashMap;
 
 use crate::scrub::HashKey;
 use crate::trace::Name;
-use crate::trace::names::{MAX_CLASS_BYTES, looks_like_a_name, looks_like_a_sent_model};
+use crate::trace::names::{
+    MAX_CLASS_BYTES, looks_like_a_name, looks_like_a_replica, looks_like_a_sent_model,
+};
 
 pub struct NameFilter {
     kind: &'static str,
@@ -42,6 +44,16 @@ impl NameFilter {
             max_names: 512,
             keeps_apart: true,
             ..Self::for_classes(key, stores_only_pseudonyms)
+        }
+    }
+
+    pub fn for_replicas(key: HashKey) -> Self {
+        Self {
+            kind: "replica",
+            is_name: looks_like_a_replica,
+            // Pods come and go for as long as a recorder runs.
+            max_names: 65_536,
+            ..Self::for_models(key, false)
         }
     }
 

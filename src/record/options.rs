@@ -9,6 +9,7 @@ use hyper::header::HeaderName;
 
 use super::folder::Retention;
 use super::log::Log;
+use super::mirror::Mirroring;
 use super::sink::Rotation;
 use super::upload::Remote;
 use crate::net::ClientOptions;
@@ -40,6 +41,10 @@ pub struct Options {
     pub class_by: ClassBy,
     /// A header that names a session. It takes precedence over the headers that known clients send.
     pub session_header: Option<HeaderName>,
+    /// The replica of a request whose reply lacks `replica_header`.
+    pub replica: Option<String>,
+    pub replica_header: Option<HeaderName>,
+    pub mirroring: Option<Mirroring>,
     pub pseudonyms: bool,
     pub sample: f64,
     pub token_counter: Option<TokenCounter>,
@@ -90,6 +95,9 @@ impl Options {
             classes: Classes::default(),
             class_by: ClassBy::default(),
             session_header: None,
+            replica: None,
+            replica_header: None,
+            mirroring: None,
             pseudonyms: false,
             sample: 1.0,
             token_counter: None,

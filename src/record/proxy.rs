@@ -85,7 +85,7 @@ pub fn start_worker(
 }
 
 /// A recorder that is its own upstream would forward each request to itself until files run out.
-pub fn refuse_loop(listen: SocketAddr, upstream: &BaseUrl) -> Result<()> {
+pub fn refuse_loop(listen: SocketAddr, flag: &str, upstream: &BaseUrl) -> Result<()> {
     let host = if upstream.host() == "localhost" {
         Ok(IpAddr::from([127, 0, 0, 1]))
     } else {
@@ -97,7 +97,7 @@ pub fn refuse_loop(listen: SocketAddr, upstream: &BaseUrl) -> Result<()> {
     };
     if upstream.port() == listen.port() && host.is_ok_and(is_us) {
         return Err(Error::input(format!(
-            "--upstream {upstream} is the recorder's own address. Give the server's, or another \
+            "{flag} {upstream} is the recorder's own address. Give the server's, or another \
              --listen"
         )));
     }

@@ -1,6 +1,7 @@
 //! What the forwarding threads hand to the inspector.
 
 use super::headers::AcceptedEncodings;
+use super::mirror::RowSender;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
@@ -20,13 +21,15 @@ pub type ShapeSlot = Arc<Mutex<Result<Box<Inspected>, DropReason>>>;
 /// A request's shape, and the memory that it takes until its reply has ended.
 pub struct Inspected {
     pub scrubbed: Scrubbed,
+    /// Set if the request was copied to the mirrors.
+    pub to_mirrors: Option<RowSender>,
     pub _holding: Holding,
 }
 
 pub struct RequestBody {
     pub api: Api,
-    /// The request's path. It is kept only for the APIs whose path says something about the
-    /// request.
+    /// The request's path. It is kept only for a mirror, and for the APIs whose path says something
+    /// about the request.
     pub path: String,
     pub encoding: String,
     pub session_names: Option<Box<SessionNames>>,
@@ -96,6 +99,8 @@ pub struct Exchange {
     pub head_matches: HeadMatches,
     pub encodings: AcceptedEncodings,
     pub shape: ShapeSlot,
+    /// The reply's header that names the replica.
+    pub replica: Option<hyper::header::HeaderValue>,
     pub reply: Reply,
     pub ended_at: Instant,
     pub _holding: Holding,

@@ -18,6 +18,8 @@ pub(super) struct Shared {
     pub forwarding: Forwarding,
     pub classes: Classes,
     pub session_header: Option<HeaderName>,
+    pub replica_header: Option<HeaderName>,
+    pub has_mirrors: bool,
     pub keep_reply_text: bool,
     /// Where files wait for their upload, if they are uploaded.
     pub spool: Option<PathBuf>,
@@ -35,6 +37,8 @@ impl Shared {
             forwarding: options.forwarding,
             classes: options.classes.clone(),
             session_header: options.session_header.clone(),
+            replica_header: options.replica_header.clone(),
+            has_mirrors: options.mirroring.is_some(),
             keep_reply_text: options.token_counter.is_some(),
             spool: options.remote.is_some().then(|| options.out.clone()),
             budget: Budget::new(options.inspection_memory),

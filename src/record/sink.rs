@@ -14,6 +14,10 @@ use crate::store;
 use crate::table::journal;
 use crate::trace::{Manifest, Missing, Row};
 
+/// Finished rows are written this often, also under a backlog. Each write holds its core for a
+/// while.
+pub const FLUSH_EVERY: Duration = Duration::from_millis(100);
+
 #[derive(Clone, Copy)]
 pub struct Rotation {
     pub every: Duration,

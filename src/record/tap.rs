@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use bytes::Bytes;
+use hyper::header::HeaderValue;
 use hyper::http::{request, response};
 use hyper::{Method, StatusCode, header};
 
@@ -22,7 +23,7 @@ use crate::units::{from_micros, micros};
 use crate::wire::{self, Ending, Keep, Observed, ReplyHead, ReplyReader};
 
 /// About what a request costs the recording before any body or reply.
-const ROW_BYTES: usize = 2048;
+pub const ROW_BYTES: usize = 2048;
 
 /// About what it costs to keep one more piece of a body.
 const PIECE_BYTES: usize = 64;
@@ -38,6 +39,7 @@ struct Open {
     head_matches: HeadMatches,
     encodings: AcceptedEncodings,
     shape: ShapeSlot,
+    replica: Option<HeaderValue>,
     reply: Option<ReplyReader>,
     /// The end of the reply, which the inspector reads.
     last_bytes: Bytes,
@@ -70,7 +72,7 @@ impl Tap {
         let shape = Arc::new(Mutex::new(Err(DropReason::Incomplete)));
         let body = RequestBody {
             api,
-            path: if api == Api::TgiGenerate || api == Api::TritonGenerate {
+            path: if shared.has_mirrors || api == Api::TgiGenerate || api == Api::TritonGenerate {
                 path.into()
             } else {
                 String::new()
@@ -99,6 +101,7 @@ impl Tap {
             head_matches: shared.classes.match_head(head.uri.path(), text_of),
             encodings: AcceptedEncodings::of(&head.headers),
             shape,
+            replica: None,
             reply: None,
             last_bytes: Bytes::new(),
             holding,
@@ -118,6 +121,11 @@ impl Tap {
             text: open.shared.keep_reply_text || may_echo,
             model: false,
         };
+        if let Some(name) = &open.shared.replica_header {
+            // A clone would keep the buffer of the whole reply alive.
+            let value = head.headers.get(name).filter(|value| value.len() <= 256);
+            open.replica = value.and_then(|value| HeaderValue::from_bytes(value.as_bytes()).ok());
+        }
         open.reply = Some(ReplyReader::new(open.api, &ReplyHead::of(head), keep));
     }
 
@@ -198,6 +206,7 @@ impl Open {
             head_matches,
             encodings,
             shape,
+            replica,
             reply,
             last_bytes,
             holding,
@@ -225,6 +234,7 @@ impl Open {
                 head_matches,
                 encodings,
                 shape,
+                replica,
                 reply,
                 ended_at,
                 _holding: holding,

@@ -25,7 +25,7 @@ pub enum Medium {
     Html,
 }
 
-const EVERYWHERE: &[Medium] = &[Medium::Terminal, Medium::Markdown, Medium::Html];
+pub const EVERYWHERE: &[Medium] = &[Medium::Terminal, Medium::Markdown, Medium::Html];
 /// A terminal and a comment on a pull request have little room.
 pub const IN_BRIEF: &[Medium] = &[Medium::Terminal, Medium::Markdown];
 pub const IN_FILES: &[Medium] = &[Medium::Markdown, Medium::Html];

@@ -30,6 +30,7 @@ mod task_chart;
 mod tasks;
 pub mod terminal;
 mod text;
+mod traffic;
 mod trend;
 
 pub use csv::write_pairs;

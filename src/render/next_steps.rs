@@ -16,7 +16,20 @@ fn after_caveat(detail: &CaveatDetail) -> String {
 
 pub fn after_report(report: &Report) -> String {
     let is_comparison = report.is_comparison();
+    let has_changed = (report.traffic.iter()).any(|traffic| traffic.changed().next().is_some());
+    let is_live = report.traffic.is_some() || report.runs[0].manifest.made_by == "mirror";
     let text = match &report.headline.answer {
+        _ if report.is_only_of_traffic() && has_changed => {
+            "A test or a plan on the baseline's trace is out of date. Repeat it on the newer one."
+        }
+        _ if report.is_only_of_traffic() => "The baseline's trace still stands for this traffic.",
+        Headline::Regressed(_) | Headline::SlowKind(..) if is_live => {
+            "Do not roll the candidate out, or roll it back. Fix the cause, or accept the loss \
+             with a higher --tolerance."
+        }
+        Headline::NoRegression { .. } if is_live => {
+            "As far as latency and errors on this traffic go, the roll-out can go on."
+        }
         Headline::Caveat(detail) => return after_caveat(detail),
         Headline::Predicted(headline) => match &**headline {
             Headline::Caveat(detail) => return after_caveat(detail),

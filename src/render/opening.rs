@@ -93,7 +93,9 @@ fn slos(slos: impl IntoIterator<Item = impl ToString>) -> String {
 
 pub fn report(report: &Report) -> Opening {
     let run = &report.runs[0];
-    let mut lines = if report.is_comparison() {
+    let mut lines = if let Some(traffic) = &report.traffic {
+        super::traffic::lines(report, traffic)
+    } else if report.is_comparison() {
         comparison(report)
     } else {
         one_table(report)
@@ -114,13 +116,12 @@ pub fn report(report: &Report) -> Opening {
             }
             _ => String::new(),
         };
-        return with_verdict(
-            verdict,
-            "PASS",
-            format!("{}{others}", report.headline),
-            lines,
-            next,
-        );
+        let answer = format!("{}{others}", report.headline);
+        let mut opening = with_verdict(verdict, "PASS", answer, lines, next);
+        if report.is_only_of_traffic() {
+            opening.word = "TRAFFIC";
+        }
+        return opening;
     }
     let word = if report.predictions.is_some() {
         "PREDICTION"

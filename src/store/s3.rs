@@ -113,6 +113,12 @@ impl Object {
         })
     }
 
+    /// A text that changes whenever the object is written.
+    pub fn version(&self) -> io::Result<String> {
+        let metadata = self.call(async |bucket, key| bucket.head(&key).await)?;
+        Ok(format!("{:?} {}", metadata.e_tag, metadata.last_modified))
+    }
+
     /// The objects right under this prefix.
     pub fn list(&self) -> io::Result<Vec<PathBuf>> {
         let listed = self

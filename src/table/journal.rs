@@ -174,6 +174,7 @@ impl<R: BufRead> Reader<R> {
             });
         }
         let manifest = serde_json::from_value(header).unwrap_or_default();
+        line.clear();
         Ok(Self {
             source,
             line,
@@ -186,11 +187,13 @@ impl<R: BufRead> Reader<R> {
     }
 
     /// Reads the next row. The lines that were left out just before the row count among its missing
-    /// requests.
+    /// requests. After `None` it can be called again, if the journal has grown.
     pub fn next_row(&mut self) -> io::Result<Option<Row>> {
         let left_out_before = self.damaged_lines + self.unknown_lines;
         loop {
-            self.line.clear();
+            if self.line.last() == Some(&b'\n') {
+                self.line.clear();
+            }
             self.source.read_until(b'\n', &mut self.line)?;
             if self.line.last() != Some(&b'\n') {
                 return Ok(None);

@@ -186,6 +186,7 @@ columns! {
     probe_step_us in run,
     probe_findings in run,
     probe_loop_percent in run,
+    mirrored in run,
 }
 
 impl<'a> Deserialize<'a> for Row {

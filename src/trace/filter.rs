@@ -79,6 +79,10 @@ impl Filter {
         self.0.is_empty()
     }
 
+    pub fn is_on(&self, column: &str) -> bool {
+        self.0.iter().any(|own| own.column.name == column)
+    }
+
     pub fn keeps(&self, row: &Row) -> bool {
         let is_met = |wanted: &Condition| {
             self.0.iter().any(|condition| {

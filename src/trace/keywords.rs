@@ -88,6 +88,8 @@ keywords! {
         Interrupted = "interrupted",
         /// The reply went on far past its cap.
         EndlessReply = "endless_reply",
+        /// It would have stored state or run a tool on a mirror, or it is not JSON.
+        NotMirrored = "not_mirrored",
     }
 }
 

@@ -79,7 +79,7 @@ losses! {
         "the size of their tools is unknown, so tools of a usual size are sent";
     ScaledUp = "scaled_up", None, "they are a sample, which was scaled up to all of the traffic";
     Streamed = "streamed", Scope,
-        "they were not streamed in the trace, and are now, as an SLO is on the times of tokens";
+        "they were not streamed in the trace, and are now, so that their tokens have times";
 
     // Losses to a time budget, a context limit or a model of a server.
     Excerpt = "excerpt", Scope, "they are the peak and a typical part of a longer trace";

@@ -228,6 +228,8 @@ pub struct RunInfo {
     pub probe_findings: Vec<ProbeFinding>,
     /// The percentage of its replies to natural prompts that only repeated themselves.
     pub probe_loop_percent: Option<u32>,
+    /// The request is a client's own, which a recorder copied to a mirror.
+    pub mirrored: bool,
 }
 
 /// One number for a row's `id` and `copy`, or for anything else that each copy has its own of.

@@ -20,6 +20,11 @@ impl Row {
         }
         let shape = &self.shape;
         let mut losses = self.losses;
+        losses.add_if(self.sample_share.is_some(), Loss::Sample);
+        // A mirror gets the client's own body, so nothing had to be reissued.
+        if self.run.mirrored {
+            return losses;
+        }
         for option in &shape.options {
             losses.add(match option {
                 RequestOption::Logprobs => Loss::Logprobs,
@@ -54,7 +59,6 @@ impl Row {
             Loss::ReasoningOptions,
         );
         losses.add_if(shape.server_state, Loss::ServerState);
-        losses.add_if(self.sample_share.is_some(), Loss::Sample);
         losses.add_if(
             self.run.reason == Some(Reason::NoTokenCounts),
             Loss::NoCounts,

@@ -10,6 +10,7 @@ pub mod estimate;
 #[cfg(test)]
 mod habit_tests;
 pub mod json;
+pub mod mirroring;
 pub mod options;
 pub mod outgoing;
 pub mod reply;

@@ -15,6 +15,7 @@ pub mod reports;
 pub mod results_folder;
 mod runner;
 mod shrink;
+pub mod sides;
 mod source;
 #[cfg(test)]
 mod study;
@@ -24,6 +25,7 @@ mod tests;
 pub mod traffic;
 pub mod trend;
 mod unmodelled;
+pub mod watch;
 mod watcher;
 
 pub use watcher::Watcher;

@@ -10,7 +10,7 @@ use crate::import::{self, ReadOptions};
 
 pub fn measured(path: &Path, options: &ReadOptions) -> Result<Measured> {
     let mut samples = SamplesBuilder::default();
-    let table = import::scan_in_order(path, options, &mut |row| samples.push(row))?;
+    let table = import::scan_in_order(&[path.into()], options, &mut |row| samples.push(row))?;
     Ok(table.with_rows(samples.finish()))
 }
 

@@ -1,11 +1,14 @@
 //! What a pass may claim: that the data speak against a material loss in any class's tail.
 
+use statrs::distribution::{ContinuousCDF, Normal};
+
 use crate::analysis::caveat::{Caveat, Effect};
 use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::cell::{Basis, Bound, Cell, Status};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
-    MATERIAL_LOSS, MIN_OBSERVATIONS, MIN_PAIRS, MOST_TRAFFIC_NEEDED, UNJUDGED_SHARE,
+    FALSE_PASSES, INTERVAL_Z, MATERIAL_LOSS, MIN_OBSERVATIONS, MIN_PAIRS, MOST_TRAFFIC_NEEDED,
+    UNJUDGED_SHARE,
 };
 use crate::analysis::report::Headline;
 use crate::units::share;
@@ -23,6 +26,14 @@ pub fn material_loss(cell: &Cell) -> f64 {
 fn is_beyond(cell: &Cell, ratio: f64, loss: f64) -> bool {
     cell.baseline_ms
         .is_some_and(|ms| cell.exceeds(ms, ms * ratio, loss))
+}
+
+/// Widens the bounds to those of a look that has only this share of the false passes.
+pub fn allow_for_other_looks(cells: &mut [Cell], share_of_look: f64) {
+    let z = -Normal::standard().inverse_cdf(FALSE_PASSES * share_of_look);
+    for bound in cells.iter_mut().filter_map(|cell| cell.bound.as_mut()) {
+        bound.at_most = bound.likely * (bound.at_most / bound.likely).powf(z / INTERVAL_Z);
+    }
 }
 
 /// Marks the cells that stand in the way of a pass, each with the traffic that would settle it.

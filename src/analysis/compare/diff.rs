@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::explain::{Context, explain};
 use super::parts::{self, Part};
 use super::split::Split;
-use super::{cells, claim, comparability, drift, error_rate, repeats, settings};
+use super::{cells, claim, comparability, drift, error_rate, mirrors, repeats, settings};
 use crate::analysis::caveat::{Caveat, Effect, add_new_kinds};
 use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::cell::{Basis, Cell, QUANTILES, Status, TAIL};
@@ -92,17 +92,27 @@ pub fn compare_runs(
         caveats.push(CaveatDetail::SettingDiffers(*change).note());
     }
     caveats.extend(overload::overload(&baselines[0]).map(CaveatDetail::narrowing));
+    let is_mirrored = baselines[0].rows.any(|row| row.mirrored);
+    if is_mirrored {
+        mirrors::adapt(&mut caveats, &parts, baselines);
+    }
     if parts.is_empty() {
         cells = unpaired_cells(&summaries[0], &summaries[baselines.len()], criteria);
     }
     if parts.is_empty() || evidence::rules_out_a_verdict(&caveats, &criteria.accepted) {
         withhold(&mut cells);
     } else {
+        if let Some(share) = criteria.look {
+            claim::allow_for_other_looks(&mut cells, share);
+        }
         claim::mark_suspects(&mut cells, repeats, parts::pairings(&parts).count() > 1);
         caveats.extend(claim::limits_of(&cells, repeats));
         if repeats == 1 && parts.len() == 1 {
             caveats.push(CaveatDetail::OnePair.note());
         }
+    }
+    if is_mirrored {
+        caveats = caveats.into_iter().map(mirrors::with_remedy).collect();
     }
     cells.sort_by(|a, b| (&a.class, a.metric).cmp(&(&b.class, b.metric)));
 

@@ -8,6 +8,7 @@ pub mod diff;
 mod drift;
 pub mod error_rate;
 pub mod explain;
+mod mirrors;
 pub mod pair_table;
 pub mod pairing;
 mod parts;

@@ -81,7 +81,17 @@ impl<'a> Pairs<'a> {
     /// The latencies that are compared for the class of these pairs.
     pub fn metrics(&self, class: &str) -> impl Iterator<Item = Metric> + use<> {
         let has_tasks = self.sides.baseline.tasks.matter_in(class);
-        (Metric::PAIRED.into_iter()).filter(move |metric| *metric != Metric::Task || has_tasks)
+        // A mirror's replies differ in length, which a whole reply's time mostly measures. That
+        // time is compared only for want of any other.
+        let is_mirrored = self.sides.baseline.any(|row| row.mirrored);
+        let has_whole_replies =
+            (self.sides.baseline).any(|row| &*row.class == class && row.succeeded && !row.stream);
+        (Metric::PAIRED.into_iter()).filter(move |metric| match metric {
+            Metric::E2e => !is_mirrored || has_whole_replies,
+            Metric::Stall => !is_mirrored,
+            Metric::Task => !is_mirrored && has_tasks,
+            _ => true,
+        })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Pair<'a>> + Clone {

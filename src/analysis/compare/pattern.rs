@@ -104,7 +104,9 @@ fn by_factor<'a>(pairs: impl Iterator<Item = Pair<'a>>) -> Option<Pattern> {
     for pair in pairs {
         for (side, row) in [pair.baseline, pair.candidate].iter().enumerate() {
             tokens[side].add(row);
-            has_probe |= row.probe.is_some_and(|probe| probe.is_certain);
+            // A mirror has no probe, but its replies may count their own drafts.
+            has_probe |= row.probe.is_some_and(|probe| probe.is_certain)
+                || row.mirrored && row.has_counted_steps;
             if let (Some(ms), Some(ttft_us), Some(steps)) =
                 (Metric::E2e.of(row), row.ttft_us, row.steps)
             {

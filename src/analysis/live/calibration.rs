@@ -69,14 +69,6 @@ impl<'a> Calibration<'a> {
         Some(from_logs(&improve(better, ROUNDS).0))
     }
 
-    /// How many times as long as `reference` these replicas take for prefill, and for decode.
-    pub fn slowness(&self, reference: &Reference) -> [f64; 2] {
-        let errors = |[prefill, decode]: &[f64; 2]| {
-            self.errors(&reference.slowed(prefill.exp(), decode.exp()))
-        };
-        minimise([0.0; 2], ROUNDS, errors).0.map(f64::exp)
-    }
-
     fn errors(&self, reference: &Reference) -> Vec<f64> {
         let mut errors = Vec::new();
         for stretch in &self.0 {

@@ -17,7 +17,9 @@ use crate::analysis::criteria::Criteria;
 use crate::analysis::evidence::{self, Evidence};
 use crate::analysis::losses::Claim;
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::{LIVE_ALARMS, LOST_HITS, REAL_SHIFT, RUN_TO_RUN};
+use crate::analysis::policy::{
+    LIVE_ALARMS, LOST_HITS, QUIET_MAGNIFICATION, REAL_SHIFT, UNSEEN_DRIFT,
+};
 use crate::analysis::report::Headline;
 use crate::analysis::stats::permutation_test::BLOCKS;
 use crate::analysis::summary::table::Summary;
@@ -72,8 +74,9 @@ pub fn compare_recordings(
                 .map(needing_more_traffic),
         );
         let fewer = tables.map(|(_, table)| table.rows.len()).into_iter().min();
-        caveats.extend(doubts::of_overlap(&judged, fewer.unwrap_or(0)));
+        caveats.extend(doubts::of_overlap(&judged, &traffic, fewer.unwrap_or(0)));
         caveats.extend(doubts::of_missing_classes(&sides, &cells));
+        caveats.extend(doubts::of_lighter_load(&traffic, &cells));
     }
     traffic.attribute(&cells);
 
@@ -216,6 +219,15 @@ impl<'a> Comparison<'a> {
         let by_ratio = |a: &&&Cell, b: &&&Cell| a.ratio.partial_cmp(&b.ratio).expect("no NaN");
         let worst = Box::new(Cell::clone(regressed.iter().max_by(by_ratio)?));
 
+        // Cache hits do not change how fast an idle server decodes.
+        let decodes_slower =
+            |own: &Judged| own.cells[0].metric == Metric::Tpot && own.is_slower_when_calm;
+        if let Some(finding) = doubts::unlike_hits(self.sides.recordings)
+            && !all.iter().any(decodes_slower)
+        {
+            return Some(finding);
+        }
+
         let is_late = |case: &&Case| usize::from(case.request.block) >= BLOCKS / 2;
         let later_half = |cases: &Vec<Case<'a>>| cases.iter().filter(is_late).copied().collect();
         let later: Vec<Vec<Case>> = self.cases.candidate.iter().map(later_half).collect();
@@ -224,21 +236,21 @@ impl<'a> Comparison<'a> {
         }
 
         // Near its limit a server is not what the reference server makes of it.
-        let shows_when_calm = |own: &Judged| {
-            let median = &own.cells[0];
-            median.metric != Metric::Stall
-                && median.clone().with_ratio(own.calm_ratio).looks_worse()
-        };
-        if traffic.is_heavier() && !all.iter().any(shows_when_calm) {
+        if traffic.is_heavier() && !all.iter().any(|own| own.is_slower_when_calm) {
             return Some(Finding::OnlyUnderLoad(worst));
         }
 
         // Two replicas of one build differ by a few percent, and a queue magnifies that.
-        let [before, after] =
-            Side::BOTH.map(|side| self.references.slowness(self.sides.recordings[side]));
-        let factors = [0, 1].map(|stage| (after[stage] / before[stage]).max(1.0));
+        let factors = [Metric::Ttft, Metric::Tpot].map(|metric| {
+            let of_metric = |metric| all.iter().filter(move |own| own.cells[0].metric == metric);
+            let largest = |metric| of_metric(metric).max_by_key(|own| own.cells[0].requests);
+            let judged = largest(metric).or(largest(Metric::E2e));
+            judged
+                .map_or(1.0, |own| own.calm_ratio)
+                .max(1.0 + UNSEEN_DRIFT)
+        });
         let slowness = factors[0].max(factors[1]) - 1.0;
-        if slowness < RUN_TO_RUN.start || slowness > worst.tolerance {
+        if slowness > QUIET_MAGNIFICATION * worst.tolerance {
             return None;
         }
         let slowed = self.references.slowed(factors);

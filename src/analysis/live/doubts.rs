@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 
 use super::finding::Finding;
 use super::latencies::Judged;
-use super::recording::Recording;
+use super::recording::{Recording, Request};
 use super::sides::Sides;
 use super::traffic::{Aspect, TrafficChange};
 use crate::analysis::caveat::{Caveat, Effect};
-use crate::analysis::cell::Cell;
+use crate::analysis::cell::{Cell, Status};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
     CACHE_NOTE, LEAST_OVERLAP, MIN_OBSERVATIONS, TOKEN_TOLERANCE, TRAFFIC_CHANGE, UNJUDGED_SHARE,
@@ -45,42 +45,57 @@ pub fn of_sources(sides: &Sides, traffic: &TrafficChange, is_split_by_model: boo
         };
         caveats.push(finding.detail().with(effect));
     }
-    caveats.extend(fewer_hits(recordings));
+    caveats.extend(unlike_hits(recordings).map(|finding| finding.detail().no_pass()));
     caveats.extend(unevenly_measured(sides));
     let changed = Vec::from_iter(traffic.changed().cloned());
-    for figure in &changed {
-        if figure.figure == Aspect::ReplicaLoad && figure.candidate < figure.baseline {
-            let finding = Finding::LighterLoad(figure.candidate / figure.baseline);
-            caveats.push(finding.detail().narrowing());
-        }
-    }
     if !changed.is_empty() {
         caveats.push(Finding::TrafficChanged(changed).detail().note());
     }
     caveats
 }
 
+/// A candidate that had less load is held to what the baseline would do at that load. Where that is
+/// too uncertain for a pass, the load is the reason.
+pub fn of_lighter_load(traffic: &TrafficChange, cells: &[Cell]) -> Option<Caveat> {
+    let load = traffic
+        .changed()
+        .find(|own| own.figure == Aspect::ReplicaLoad)?;
+    let share = load.candidate / load.baseline;
+    let detail = Finding::LighterLoad(share).detail();
+    let has_regressed = cells.iter().any(|cell| cell.status == Status::Regressed);
+    (share < 1.0).then(|| {
+        if cells.iter().any(|cell| cell.suspect) && !has_regressed {
+            detail.no_pass()
+        } else {
+            detail.narrowing()
+        }
+    })
+}
+
 /// Without the prompts, fewer hits may be a cold cache, a lost one, or other traffic. They are
-/// allowed for, and so a lost cache would pass.
-fn fewer_hits(recordings: BySide<&Recording>) -> Option<Caveat> {
+/// allowed for, and so a lost cache would pass. Hits that only one side tells of cannot be allowed
+/// for at all.
+pub fn unlike_hits(recordings: BySide<&Recording>) -> Option<Finding> {
     if recordings.baseline.has_prompts && recordings.candidate.has_prompts {
         return None;
     }
-    let baseline = recordings.baseline.measured.cached_share()?;
-    // Some servers give no count where nothing was cached.
-    let candidate = recordings.candidate.measured.cached_share().unwrap_or(0.0);
-    let tokens_a_request = recordings.each(|recording| {
-        let requests = recording.requests().filter(|own| own.category.is_some());
-        let reused: f64 = requests.map(|own| f64::from(own.reused_tokens)).sum();
-        reused / recording.measured.rows.len() as f64
-    });
-    let has_fewer = baseline - candidate > CACHE_NOTE
-        && tokens_a_request.candidate < (1.0 - TRAFFIC_CHANGE) * tokens_a_request.baseline;
-    let shares = BySide {
-        baseline,
-        candidate,
+    let sum = |tokens: fn(&Request) -> f32| {
+        recordings.each(|recording| {
+            let requests = recording.requests().filter(|own| own.category.is_some());
+            requests.map(|own| f64::from(tokens(own))).sum::<f64>()
+        })
     };
-    has_fewer.then(|| Finding::FewerHits(shares).detail().no_pass())
+    let (reused, prompts) = (sum(|own| own.reused_tokens), sum(|own| own.prompt_tokens));
+    let shares = BySide::from_fn(|side| reused[side] / prompts[side].max(1.0));
+    let per_request =
+        BySide::from_fn(|side| reused[side] / recordings[side].measured.rows.len() as f64);
+    let has_fewer = shares.baseline - shares.candidate > CACHE_NOTE
+        && per_request.candidate < (1.0 - TRAFFIC_CHANGE) * per_request.baseline;
+    if has_fewer {
+        return Some(Finding::FewerHits(shares));
+    }
+    (!recordings.baseline.tells_reuse() && shares.candidate > CACHE_NOTE)
+        .then_some(Finding::HitsUnknown)
 }
 
 /// A side whose requests lack their counts or their times could hide anything in them.
@@ -116,7 +131,7 @@ fn unevenly_measured(sides: &Sides) -> Vec<Caveat> {
 }
 
 /// The caveats for the requests that had none like them on the other side.
-pub fn of_overlap(judged: &[Judged], all_requests: usize) -> Vec<Caveat> {
+pub fn of_overlap(judged: &[Judged], traffic: &TrafficChange, all_requests: usize) -> Vec<Caveat> {
     let mut caveats = Vec::new();
     let mut unjudged = Vec::new();
     let mut unjudged_requests = 0;
@@ -131,7 +146,11 @@ pub fn of_overlap(judged: &[Judged], all_requests: usize) -> Vec<Caveat> {
             continue;
         };
         let class = worst.cells[0].class.clone();
-        let finding = if worst.over_the_load > (1.0 - worst.overlap.candidate) / 2.0 {
+        // Longer prompts make more load too, but they are then the cause to name.
+        let has_other_prompts = (traffic.changed())
+            .any(|own| own.figure == Aspect::PromptTokens && own.of.as_ref() == Some(&class));
+        let is_for_load = worst.over_the_load > (1.0 - worst.overlap.candidate) / 2.0;
+        let finding = if is_for_load && !has_other_prompts {
             Finding::OverTheLoad(class.clone(), worst.over_the_load)
         } else {
             Finding::FewAlike(class.clone(), worst.overlap.candidate)
@@ -156,6 +175,8 @@ pub fn of_overlap(judged: &[Judged], all_requests: usize) -> Vec<Caveat> {
     }
     let left_out = judged.iter().filter_map(|own| own.busiest_left_out);
     let busiest = left_out.reduce(f64::max).map(Finding::BusiestLeftOut);
+    let mut cells = judged.iter().flat_map(|own| &own.cells);
+    let busiest = busiest.filter(|_| cells.all(|cell| cell.status != Status::Regressed));
     caveats.extend(busiest.map(|finding| finding.detail().narrowing()));
     caveats
 }

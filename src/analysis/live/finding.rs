@@ -34,6 +34,8 @@ pub enum Finding {
     Models(BySide<Vec<Name>>),
     /// The shares of the prompts' tokens that were cached.
     FewerHits(BySide<f64>),
+    /// Only the candidate tells what was cached.
+    HitsUnknown,
     MoreGaveUp {
         class: Name,
         shares: BySide<f64>,
@@ -72,7 +74,7 @@ impl Finding {
             Self::SampleShares(_) => CaveatKind::Sample,
             Self::OptionsUnknown => CaveatKind::NotInTrace,
             Self::Models(_) => CaveatKind::ModelDiffers,
-            Self::FewerHits(_) | Self::OnlyAtFirst(_) => CaveatKind::CacheState,
+            Self::FewerHits(_) | Self::HitsUnknown | Self::OnlyAtFirst(_) => CaveatKind::CacheState,
             Self::SlightlySlower(..) => CaveatKind::Drift,
             Self::Refusals(_) => CaveatKind::Refusals,
             Self::ReplyLengths(..) => CaveatKind::ReplyLength,

@@ -2,13 +2,13 @@
 
 use super::matching::{Change, Matching};
 use super::sides::Case;
-use crate::analysis::cell::{Basis, Bound, Cell, QUANTILES, TAIL};
+use crate::analysis::cell::{Basis, Bound, Cell, QUANTILES, Status, TAIL};
 use crate::analysis::compare::claim::material_loss;
 use crate::analysis::criteria::Criteria;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
     CALM_SHARES, FALSE_PASSES, LEAST_BEYOND, LEAST_OVERLAP, MIN_OBSERVATIONS, MIN_PAIRS, OUTLIER,
-    SHOWN_RISE,
+    QUIET_SHARE, SHOWN_RISE, TOLERATED_SHARE,
 };
 use crate::analysis::stats::quantile::Selection;
 use crate::analysis::verdict::{BySide, Side};
@@ -32,6 +32,8 @@ pub struct Judged {
     pub busiest_left_out: Option<f64>,
     /// The change in the median of the requests that met the least load.
     pub calm_ratio: f64,
+    /// Whether that change is over the tolerance for sure.
+    pub is_slower_when_calm: bool,
 }
 
 fn as_measured(cases: BySide<&[Case]>, class: &Name, metric: Metric, rules: &Rules) -> [Cell; 3] {
@@ -60,13 +62,14 @@ pub fn judge(
 ) -> Option<Judged> {
     let matching = Matching::of(cases, metric, rules.mean_prompt)?;
     let all = matching.all();
-    let calm = matching.calmest(CALM_SHARES[CALM_SHARES.len() - 1]);
+    let quiet = matching.calmest(QUIET_SHARE);
     let mut judged = Judged {
         cells: as_measured(cases, class, metric, rules),
         overlap: BySide::from_fn(|side| all.matched_share(side)),
         over_the_load: all.share_over_the_load(),
         busiest_left_out: None,
-        calm_ratio: (calm.changes([0.5])).map_or(1.0, |[median]| median.ratio()),
+        calm_ratio: 1.0,
+        is_slower_when_calm: false,
     };
     let changes = all.changes(QUANTILES);
     let Some(changes) = changes.filter(|_| judged.overlap.candidate >= LEAST_OVERLAP) else {
@@ -75,12 +78,23 @@ pub fn judge(
         }
         return Some(judged);
     };
+    if let Some([median]) = quiet.changes([0.5]) {
+        let [at_least, _] = median.interval(FALSE_PASSES);
+        judged.calm_ratio = median.ratio();
+        judged.is_slower_when_calm = metric != Metric::Stall
+            && quiet.matched().candidate >= MIN_PAIRS
+            && judged.cells[0].clone().with_ratio(at_least).looks_worse();
+    }
     let matched = all.matched();
     for (cell, change) in judged.cells.iter_mut().zip(&changes) {
         settle(cell, change, matched.baseline.min(matched.candidate), rules);
     }
+    let tail = &mut judged.cells[1];
+    if tail.status != Status::Regressed {
+        confirm_when_calm(tail, &matching, rules);
+    }
     if metric != Metric::Stall {
-        judged.busiest_left_out = bound_tail(&mut judged.cells[1], &changes[1], &matching, rules);
+        judged.busiest_left_out = bound_tail(tail, &changes[1], &matching, rules);
     }
     Some(judged)
 }
@@ -112,6 +126,29 @@ fn settle(cell: &mut Cell, change: &Change, matched: usize, rules: &Rules) {
     );
 }
 
+/// The noise of bursts may hide a loss in the tail that the calmer requests show.
+fn confirm_when_calm(tail: &mut Cell, matching: &Matching, rules: &Rules) {
+    let calm = matching.calmest(CALM_SHARES[CALM_SHARES.len() - 1]);
+    let Some([change]) = calm.changes([TAIL]) else {
+        return;
+    };
+    let (mut of_calm, matched) = (tail.clone(), calm.matched());
+    settle(
+        &mut of_calm,
+        &change,
+        matched.baseline.min(matched.candidate),
+        rules,
+    );
+    if of_calm.status == Status::Regressed {
+        *tail = Cell {
+            reason: Basis::CalmRequests,
+            ..of_calm
+        };
+    } else if of_calm.suspect && !tail.suspect {
+        *tail = of_calm;
+    }
+}
+
 /// Sets the bound that a pass rests on. A few bursts may make a whole tail, and they differ too much
 /// to bound it. If they show no loss, the bound is that of the calmer requests, and this gives the
 /// share that it leaves out.
@@ -126,7 +163,7 @@ fn bound_tail(cell: &mut Cell, change: &Change, matching: &Matching, rules: &Rul
     cell.bound = Some(of_all);
     let rules_out_a_loss =
         |bound: &Bound| !cell.exceeds(before, before * bound.at_most, material_loss(cell));
-    if rules_out_a_loss(&of_all) || cell.suspect {
+    if rules_out_a_loss(&of_all) || cell.suspect || cell.status == Status::Regressed {
         return None;
     }
     let (calm_bound, left_out) = CALM_SHARES.into_iter().find_map(|share| {
@@ -139,5 +176,5 @@ fn bound_tail(cell: &mut Cell, change: &Change, matching: &Matching, rules: &Rul
         (is_enough && rules_out_a_loss(&of_calm)).then(|| (of_calm, calm.share_over_the_load()))
     })?;
     cell.bound = Some(calm_bound);
-    Some(left_out)
+    (left_out > TOLERATED_SHARE).then_some(left_out)
 }

@@ -25,9 +25,10 @@ const FEW_PROMPT_TOKENS: f32 = 32.0;
 const FEW_OUTPUT_TOKENS: f32 = 4.0;
 /// All requests that met less load than this share of the baseline's are in one stratum. A canary
 /// often gets less load than the baseline ever has.
-const QUIETEST: f64 = 0.2;
+const QUIETEST: f64 = 0.1;
 /// Such a canary is compared with what the reference server says of the baseline at its load. Load
-/// may really matter this many times as much.
+/// may really matter this many times as much. It may also not matter at all, if the baseline is
+/// several replicas under one name, each with the canary's load.
 const MOST_LOAD_EFFECT: f64 = 1.5;
 /// Nothing is known of the baseline beyond this many times the load that it nearly never exceeded.
 const BEYOND_THE_PEAK: f64 = 1.1;
@@ -80,7 +81,7 @@ fn unit(case: &Case, metric: Metric, mean_prompt: f32) -> Option<Unit> {
     };
     let lengths = [
         request.prompt_tokens + FEW_PROMPT_TOKENS,
-        reference.new_tokens(request) as f32 + FEW_PROMPT_TOKENS,
+        request.prompt_tokens - request.reused_tokens + FEW_PROMPT_TOKENS,
         third_length,
     ];
     Some(Unit {

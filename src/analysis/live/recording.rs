@@ -67,6 +67,10 @@ impl Recording {
         builder.finish(&Table::<()>::default())
     }
 
+    pub fn tells_reuse(&self) -> bool {
+        self.has_prompts || self.measured.cached_share().is_some()
+    }
+
     pub fn requests(&self) -> impl Iterator<Item = &Request> + Clone {
         self.replicas.iter().flat_map(|replica| &replica.requests)
     }

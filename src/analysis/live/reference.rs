@@ -64,7 +64,7 @@ impl Reference {
         }
     }
 
-    pub fn new_tokens(&self, request: &Request) -> f64 {
+    fn new_tokens(&self, request: &Request) -> f64 {
         f64::from(request.prompt_tokens)
             - (1.0 - self.recomputed.min(1.0)) * f64::from(request.reused_tokens)
     }

@@ -126,15 +126,6 @@ impl References {
         (self.by_model.get(&replica.model)).unwrap_or(&self.by_model[&self.main_model])
     }
 
-    /// How many times as long a side takes for prefill and for decode, on the main model.
-    pub fn slowness(&self, recording: &Recording) -> [f64; 2] {
-        let is_main = |replica: &&Replica| {
-            replica.model == self.main_model || !self.by_model.contains_key(&replica.model)
-        };
-        Calibration::of(recording.replicas.iter().filter(is_main))
-            .slowness(&self.by_model[&self.main_model])
-    }
-
     pub fn slowed(&self, [prefill, decode]: [f64; 2]) -> Self {
         let slowed = |(model, reference): (&Option<Name>, &Reference)| {
             (model.clone(), reference.slowed(prefill, decode))

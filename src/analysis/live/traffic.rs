@@ -112,6 +112,7 @@ fn add_classes(means: &mut Means, sides: &Sides, side: Side) {
             class.reuse.add(block, request.reused_tokens.into(), prompt);
         }
     }
+    let tells_reuse = recording.tells_reuse();
     let mut shares: BTreeMap<(Aspect, Name), [f64; BLOCKS]> = BTreeMap::new();
     for (name, class) in sides.classes.iter().zip(classes) {
         shares.insert((Aspect::ClassShare, name.clone()), class.requests);
@@ -119,7 +120,7 @@ fn add_classes(means: &mut Means, sides: &Sides, side: Side) {
             (Aspect::PromptTokens, class.prompt),
             (Aspect::OutputTokens, class.output),
         ];
-        if recording.has_prompts || recording.measured.cached_share().is_some() {
+        if tells_reuse {
             own.push((Aspect::PrefixReuse, class.reuse));
         }
         for (aspect, mean) in own {

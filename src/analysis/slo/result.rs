@@ -2,8 +2,10 @@
 
 use serde::Serialize;
 
-use super::objective::Slo;
+use super::objective::{Objective, Slo};
 use crate::analysis::failures::Failures;
+use crate::analysis::policy::REQUESTS_IN_A_BURST;
+use crate::analysis::stats::quantile::binomial_tail;
 use crate::keyword::keywords;
 use crate::trace::Name;
 
@@ -78,6 +80,25 @@ impl SloResult {
             None if self.status == SloStatus::Missed => f64::INFINITY,
             None => 0.0,
         }
+    }
+
+    /// Whether chance would put the figure so far to its side of the limit less often than `level`.
+    pub fn is_clear(&self, level: f64) -> bool {
+        let (allowed, found) = match (self.slo.objective, self.attainment, self.value) {
+            (Objective::Latency { quantile, .. }, Some(within), _) => {
+                (1.0 - quantile, 1.0 - within)
+            }
+            (Objective::Errors(limit), _, Some(rate)) => (limit, rate),
+            _ => return self.requests >= 100 * REQUESTS_IN_A_BURST,
+        };
+        let bursts = self.requests / REQUESTS_IN_A_BURST;
+        let misses = found * bursts as f64;
+        let chance = if self.status == SloStatus::Missed {
+            binomial_tail(misses.floor() as usize, bursts, allowed)
+        } else {
+            1.0 - binomial_tail(misses.ceil() as usize + 1, bursts, allowed)
+        };
+        chance < level
     }
 
     pub fn has_too_few(&self) -> bool {

@@ -689,6 +689,10 @@ fn not_sent(reason: Option<Reason>, of_all: &str) -> String {
         Some(Reason::NoTokenCounts) => {
             format!("{of_all} were skipped, as the trace has no token counts for them")
         }
+        Some(Reason::NotMirrored) => format!(
+            "{of_all} were not mirrored, as they would store state or run a tool on the server, or \
+             are not JSON"
+        ),
         Some(Reason::EndlessReply) => {
             format!("{of_all} went on far past their cap, and were cut as failures")
         }

@@ -117,6 +117,7 @@ impl fmt::Display for Basis {
             Self::SlowKind => "one kind of request is far slower than the others",
 
             Self::LikeRequests => "confirmed on requests that are alike",
+            Self::CalmRequests => "confirmed on the half of like requests that met less load",
             Self::NotAlike => "as measured, since too few requests are alike",
             Self::Binomial => "confirmed by a binomial test",
             Self::SlowerRuns => "the candidate's runs are slower than noise between runs explains",

@@ -173,6 +173,7 @@ impl Display for Finding {
                 percent(shares.baseline),
                 percent(shares.candidate)
             ),
+            Self::HitsUnknown => "only the candidate shows which prompts were cached".into(),
             Self::OptionsUnknown => "only one side shows its requests' options".into(),
             Self::Models(models) => format!(
                 "the baseline was asked for {} and the candidate for {}",
@@ -220,7 +221,7 @@ impl Finding {
             Self::SlightlySlower(cell, slowness) => (
                 cell,
                 format!(
-                    "the candidate is only {} slower, as a replica of the same build can be, and \
+                    "the candidate is at most {} slower, as a replica of the same build can be, and \
                      a queue magnifies that",
                     percent(*slowness)
                 ),
@@ -260,11 +261,13 @@ impl Finding {
             Self::MissingClasses(Side::Baseline | Side::Candidate, _) => {
                 "Record for longer, and give both sides the same classes"
             }
-            Self::LighterLoad(_) => "Compare again once the candidate has its full share",
+            Self::LighterLoad(_) => {
+                "Compare again at equal load; if a side is several replicas, name each of them"
+            }
             Self::UnevenlyMeasured(..) => "Record with --inject-usage, or mend the log",
             Self::MoreGaveUp { .. } => "Check the clients' timeouts against the candidate's log",
             Self::SampleShares(_) => "Record both sides with the same --sample",
-            Self::OptionsUnknown => "Take both sides from one kind of source",
+            Self::OptionsUnknown | Self::HitsUnknown => "Take both sides from one kind of source",
             Self::Models(_) => {
                 "If the change is meant, split one file by model with --baseline-where"
             }

@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 
 use crate::analysis::{Effect, Metric, Report, Side, Summary};
-use crate::render::document::{Block, Document, IN_BRIEF, IN_FILES, ON_THE_PAGE};
+use crate::render::document::{Block, Document, EVERYWHERE, IN_BRIEF, IN_FILES, ON_THE_PAGE};
 use crate::render::grid::Grid;
 use crate::render::{
-    coverage, explanation, opening, plan, plots, run_facts, sections, summary, tasks,
+    coverage, explanation, opening, plan, plots, run_facts, sections, summary, tasks, traffic,
 };
 
 // These limits keep the page small, however many classes and runs there are.
@@ -18,7 +18,10 @@ pub fn report(report: &Report) -> Document {
     let mut document = Document::new(opening::report(report));
     if report.is_comparison() {
         add_explanations(&mut document, report);
-        add_comparison(&mut document, report);
+        if !report.cells.is_empty() || report.traffic.is_none() {
+            add_comparison(&mut document, report);
+        }
+        add_traffic(&mut document, report);
         add_slos(&mut document, report, sections::slos(report).on_screen(4));
         // A comparison fits one screen, which has room for two or three caveats.
         let blocking = report
@@ -43,8 +46,37 @@ pub fn report(report: &Report) -> Document {
     document
 }
 
+fn add_traffic(document: &mut Document, report: &Report) {
+    let Some(change) = &report.traffic else {
+        return;
+    };
+    let attributions = traffic::attributions(change).at_most(MAX_CLASSES);
+    document.add_section_only(IN_FILES, "Whose change it is", Block::Table(attributions));
+    let changed = Block::Table(
+        traffic::figures(change.changed())
+            .at_most(MAX_CLASSES)
+            .on_screen(14),
+    );
+    let media = if report.cells.is_empty() {
+        EVERYWHERE
+    } else {
+        IN_FILES
+    };
+    document.add_section_only(media, "How the traffic differs", changed);
+    let all = traffic::figures(change.figures.iter()).at_most(8 * MAX_CLASSES);
+    document.add(Block::Details {
+        summary: "Every figure of the traffic",
+        blocks: vec![Block::Table(all)],
+    });
+}
+
 fn add_comparison(document: &mut Document, report: &Report) {
     document.add(Block::Heading("Change by class and metric".into()));
+    if report.traffic.is_some() {
+        let note = "Each change is the server's part: the candidate's figure is what it would have \
+                    been on the baseline's traffic.";
+        document.add(Block::Note(note.into()));
+    }
     document.add_only(
         IN_BRIEF,
         Block::Table(sections::overview(report).on_screen(8)),
@@ -78,7 +110,7 @@ fn add_comparison(document: &mut Document, report: &Report) {
         Block::Facts(coverage::facts(report)),
     );
     for explanation in &report.explanations {
-        if explanation.metric != Metric::Capacity {
+        if !explanation.by_time.is_empty() {
             let blocks = vec![
                 Block::Paragraph(format!("Class {}", explanation.class)),
                 Block::Table(explanation::slices(explanation)),

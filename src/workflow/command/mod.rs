@@ -3,6 +3,7 @@
 
 pub mod check;
 pub mod compare;
+pub mod diff;
 pub mod plan;
 pub mod predict;
 pub mod replay;

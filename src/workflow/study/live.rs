@@ -116,6 +116,8 @@ fn record(case: Case, setup: Setup, side: Side, requests: usize, number: u64) ->
     };
     let scenario = Scenario {
         drift: case.drift,
+        // In one long recording, stalls that are all longer would be a worse server.
+        has_unlike_stalls: false,
         ..case.server.on(setup, requests)
     };
     let mut trace = traffic(scenario, seed);

@@ -98,6 +98,8 @@ struct Scenario {
     has_fresh_parts: bool,
     /// The baseline's runs, if it has not as many as the candidate.
     baseline_runs: Option<u64>,
+    /// If so, each run's stalls have a length of their own.
+    has_unlike_stalls: bool,
 }
 
 const IDENTICAL: Scenario = Scenario {
@@ -110,6 +112,7 @@ const IDENTICAL: Scenario = Scenario {
     requests: REQUESTS,
     has_fresh_parts: false,
     baseline_runs: None,
+    has_unlike_stalls: true,
 };
 const DRIFTING: Scenario = Scenario {
     name: "identical, 3% drift between runs",
@@ -275,7 +278,12 @@ fn serve(scenario: Scenario, trace: &[Row], is_candidate: bool, seed: u64) -> Ve
     let stall = match scenario.setup {
         Setup::Long | Setup::Noisy { .. } => Some(STALL),
         Setup::Light { stalls } | Setup::Queueing { stalls } => {
-            stalls.then(|| STALL.mul_f64(1.0 + 4.0 * seed::fraction(seed)))
+            let place = if scenario.has_unlike_stalls {
+                seed::fraction(seed)
+            } else {
+                0.5
+            };
+            stalls.then(|| STALL.mul_f64(1.0 + 4.0 * place))
         }
     };
     let (slots, stall_every) = match scenario.setup {

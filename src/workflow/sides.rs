@@ -1,0 +1,149 @@
+//! Which requests belong to the baseline and which to the candidate, and how the two are compared.
+
+use std::borrow::Cow;
+use std::path::PathBuf;
+
+use crate::analysis::{self, BySide, Criteria, Recording, RecordingBuilder, Report, Side};
+use crate::error::{Error, Result};
+use crate::import::ReadOptions;
+use crate::trace::filter::Filter;
+use crate::trace::{Row, classes};
+
+pub struct Sides {
+    pub paths: BySide<Vec<PathBuf>>,
+    /// `--baseline-where` and `--candidate-where`.
+    pub filters: BySide<Filter>,
+    /// Its filter is `--where`.
+    pub options: ReadOptions,
+}
+
+impl Sides {
+    pub fn new(paths: BySide<Vec<PathBuf>>, filters: BySide<Filter>, options: ReadOptions) -> Self {
+        Self {
+            paths,
+            filters,
+            options,
+        }
+    }
+
+    pub fn has_filters(&self) -> bool {
+        !self.filters.baseline.is_empty() || !self.filters.candidate.is_empty()
+    }
+
+    /// Whether one input has both sides.
+    pub fn is_split(&self) -> bool {
+        let whole = |side: Side| {
+            let paths = self.paths[side].iter();
+            Vec::from_iter(paths.map(|path| path.canonicalize().unwrap_or(path.clone())))
+        };
+        self.has_filters() && whole(Side::Baseline) == whole(Side::Candidate)
+    }
+
+    /// The options that give every row. Those that `--where` leaves out were still load.
+    pub fn options_for_all_rows(&self) -> ReadOptions {
+        let mut options = self.options.clone();
+        options.filter = Filter::default();
+        options.detail.prefix_hashes = true;
+        options
+    }
+
+    /// A side as the user has named it.
+    pub fn name(&self, side: Side) -> String {
+        let paths = self.paths[side]
+            .iter()
+            .map(|path| path.display().to_string());
+        let paths = Vec::from_iter(paths).join(", ");
+        let conditions = |side: Side| self.filters[side].spelled().replace("--where ", "");
+        match conditions(side).as_str() {
+            "" if self.is_split() => format!("{paths} without {}", conditions(side.other())),
+            "" => paths,
+            conditions => format!("{paths} with {conditions}"),
+        }
+    }
+
+    pub fn selector(&self, side: Side) -> Selector<'_> {
+        Selector {
+            own: &self.filters[side],
+            other: self.is_split().then_some(&self.filters[side.other()]),
+            compared: &self.options.filter,
+        }
+    }
+
+    /// Two runs are compared request by request, and anything else like with like.
+    pub fn compare(&self, recordings: BySide<&Recording>, criteria: &Criteria) -> Result<Report> {
+        let tables = BySide::from_fn(|side| std::slice::from_ref(&recordings[side].measured));
+        let has_latencies = |side: Side| tables[side][0].rows.any(|row| row.has_e2e);
+        let is_run = BySide::from_fn(|side| tables[side][0].is_run());
+        // A replay's made-up words are not like any recording's requests.
+        let is_paired = is_run.baseline && is_run.candidate
+            || (is_run.baseline || is_run.candidate) && Side::BOTH.into_iter().all(has_latencies);
+        if is_paired && !self.is_split() {
+            return analysis::diff(tables.baseline, tables.candidate, criteria);
+        }
+        let is_by_model = Side::BOTH
+            .iter()
+            .any(|side| self.filters[*side].is_on("model"));
+        Ok(analysis::compare_recordings(recordings, is_by_model, criteria)?.decide())
+    }
+}
+
+/// Picks one side's requests from the rows of its input.
+pub struct Selector<'a> {
+    own: &'a Filter,
+    /// Set if the other side's requests are in the same input.
+    other: Option<&'a Filter>,
+    compared: &'a Filter,
+}
+
+impl Selector<'_> {
+    fn is_own(&self, row: &Row) -> bool {
+        match self.other {
+            Some(other) if self.own.is_empty() => !other.keeps(row),
+            _ => self.own.keeps(row),
+        }
+    }
+
+    /// Whether the row is a request of this side, or load on its servers.
+    pub fn needs(&self, row: &Row) -> bool {
+        self.other.is_none() || self.is_own(row)
+    }
+
+    pub fn compares(&self, row: &Row) -> bool {
+        self.is_own(row) && self.compared.keeps(row)
+    }
+
+    /// A request that is on both sides would be compared with itself.
+    pub fn check(&self, row: &Row) -> Result<()> {
+        let is_others = |other: &Filter| !other.is_empty() && other.keeps(row);
+        if !self.own.is_empty() && self.other.is_some_and(is_others) && self.own.keeps(row) {
+            return Err(Error::input(
+                "some requests match both --baseline-where and --candidate-where. Give only one of \
+                 the two, and the other side is all the rest",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn add(&self, row: &Row, builder: &mut RecordingBuilder) {
+        if self.compares(row) {
+            builder.push(&self.in_common_class(row));
+        } else if self.needs(row) {
+            builder.push_load(row);
+        }
+    }
+
+    /// Sides that are told apart by their classes would have no class in common.
+    fn in_common_class<'a>(&self, row: &'a Row) -> Cow<'a, Row> {
+        if self
+            .other
+            .is_some_and(|other| other.is_on("class") || self.own.is_on("class"))
+        {
+            Cow::Owned(Row {
+                class: classes::automatic(row).into(),
+                ..row.clone()
+            })
+        } else {
+            Cow::Borrowed(row)
+        }
+    }
+}
