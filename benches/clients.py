@@ -162,7 +162,7 @@ def post_each(server: Server, bodies: Iterator[bytes], connections: int) -> None
                     post(connection)
 
 
-def h2load_latencies_us(server: Server, body: bytes, requests: int) -> Integers:
+def h2load_latencies_us(server: Server, body: bytes, requests: int, *flags: object) -> Integers:
     with scratch() as folder:
-        h2load(server, body, 1, requests, "--log-file", folder / "log")
+        h2load(server, body, 1, requests, "--log-file", folder / "log", *flags)
         return np.loadtxt(folder / "log", dtype=np.int64, usecols=2)

@@ -210,6 +210,32 @@ def added_latency(settings: Settings) -> Iterator[Row]:
     yield Row("`record`: added latency, p50", "µs", each(added, lambda pair: pair[1]))
 
 
+def latency_with_mirrors(settings: Settings) -> Iterator[Row]:
+    """At a fixed rate, since mirrors that share the cores would otherwise slow the client itself."""
+    requests, warm_up, rate = settings.size(6000, 600), settings.size(1000, 200), 500
+    plain = "without mirrors"
+
+    def measure(name: str) -> tuple[float, float]:
+        with ExitStack() as stack:
+            server, folder = stack.enter_context(fake_server(0, 0)), stack.enter_context(scratch())
+            flags: list[object] = ["--threads", 1]
+            if name == OURS:
+                flags += ["--mirror-out", folder / "mirrors"]
+                for side in "baseline", "candidate":
+                    flags += ["--mirror", f"{side}={stack.enter_context(fake_server(0, 0)).url}"]
+            if name != DIRECT:
+                server = stack.enter_context(recorder(server.url, folder / "trace", *flags, binary=BUILDS.get(name, TAILGATE)))
+            latencies_us = h2load_latencies_us(server, chat_request(PROMPT_BYTES, 1), requests, "--rps", rate)[warm_up:]
+        return p99(latencies_us), float(np.median(latencies_us))
+
+    results = settings.alternate([OURS, plain, *list(BUILDS)[1:], DIRECT], measure)
+    direct = results.pop(DIRECT)
+    added = {name: list(np.subtract(rounds, direct)) for name, rounds in results.items()}
+    work = f"`record` with two mirrors of all {rate} requests a second: added latency"
+    yield Row(f"{work}, p99", "µs", each(added, lambda pair: pair[0]), Goal(1.1, plain))
+    yield Row(f"{work}, p50", "µs", each(added, lambda pair: pair[1]), Goal(1.1, plain))
+
+
 def neighbours_gap(settings: Settings) -> Iterator[Row]:
     streams, gap_ms, seconds, large_per_second = 20, 5, settings.size(3, 1), 40
     tokens, large_requests, large = seconds * 1000 // gap_ms, seconds * large_per_second, chat_request(1_000_000, 1)

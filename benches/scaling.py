@@ -15,7 +15,7 @@ from clients import TTFT_MS, UNTRUSTED, Outcome, Work
 from harness import TAILGATE
 from metering import TIMEOUT_S, Cost, Served, fake_server, run, scratch
 from results import BUILDS, OURS, Goal, Row, Settings, each, line, number
-from workloads import Trace, agent_trace, large_log, large_run
+from workloads import Trace, agent_trace, as_recording, large_log, large_run
 
 SENDING_S = 2
 PERCENTILES = """
@@ -47,6 +47,17 @@ def diff(settings: Settings) -> Iterator[Row]:
     figures = settings.alternate([*BUILDS, "DuckDB"], measure)
     yield Row(f"`diff` of {rows:,} rows a side", "s", figures, Goal(3, "DuckDB"))
     yield Row("`diff`: peak memory of that", "MiB", peaks_mib)
+
+
+def live_diff(settings: Settings) -> Iterator[Row]:
+    """The same two files, as runs and as recordings, which they are without their lags."""
+    rows = settings.size(1_000_000, 20_000)
+    runs = [large_run(rows, 1024, 64, side) for side in range(2)]
+    files = {OURS: [as_recording(path) for path in runs], "a paired diff": runs}
+    costs = settings.alternate(list(files), lambda name: reporting("diff", *files[name])[0])
+    seconds = each(costs, lambda cost: cost.wall_s)
+    yield Row(f"`diff` of two recordings, {rows:,} rows a side", "s", seconds, Goal(2, "a paired diff"))
+    yield Row("`diff` of two recordings: peak memory of that", "MiB", each(costs, lambda cost: cost.peak_mib))
 
 
 def reporting(*words: object, binary: str = TAILGATE) -> tuple[Cost, str]:

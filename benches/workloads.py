@@ -112,6 +112,14 @@ def large_run(rows: int, input_tokens: int, output_tokens: int, side: int = 0) -
     return kept(f"{rows}-{input_tokens}-{output_tokens}-{side}.parquet", lambda path: write_parquet(path, parts))
 
 
+def as_recording(run: Path) -> Path:
+    file = pq.ParquetFile(run)
+    of_runs = {"lag_us", "wait_us", "planned_input_tokens", "planned_output_tokens", "expected_cached_tokens"}
+    columns = [name for name in file.schema_arrow.names if name not in of_runs]
+    parts = (file.read_row_group(group, columns) for group in range(file.num_row_groups))
+    return kept(f"recording-{run.name}", lambda path: write_parquet(path, parts))
+
+
 def kept(name: str, write: Callable[[Path], None]) -> Path:
     """Large files take long to make, so each is kept until this file changes."""
     version = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]

@@ -37,10 +37,9 @@ impl WhereArgs {
     /// read.
     pub fn applied_to(&self, mut options: ReadOptions) -> ReadOptions {
         options.detail.prefix_hashes |= !self.conditions.is_empty();
-        ReadOptions {
-            filter: Filter(self.conditions.clone()),
-            ..options
-        }
+        options.filter = Filter(self.conditions.clone());
+        options.hints.replica_patterns = options.filter.patterns_on("replica");
+        options
     }
 }
 
@@ -154,6 +153,7 @@ impl ReadArgs {
             decimal_mark,
             block_tokens,
             skip_bad_rows,
+            replica_patterns: Vec::new(),
         };
         self.selection.applied_to(ReadOptions {
             hints,

@@ -99,7 +99,8 @@ fn read_parquet(
             importer.pseudonyms.apply(row);
         }
         if let Some(replica) = &mut row.served.replica {
-            *replica = pseudonyms::of_replica(replica, &importer.key);
+            *replica =
+                pseudonyms::of_replica(replica, &importer.key, &options.hints.replica_patterns);
             importer.pseudonyms.name_replica(row);
         }
         rows.add(row, &manifest);

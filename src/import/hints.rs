@@ -23,6 +23,8 @@ pub struct Hints {
     pub shared_prefix: Option<SharedPrefix>,
     pub hash_key: Option<HashKey>,
     pub skip_bad_rows: bool,
+    /// The patterns of the user's conditions on `replica`.
+    pub replica_patterns: Vec<String>,
 }
 
 impl Hints {

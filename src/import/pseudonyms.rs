@@ -9,17 +9,32 @@ use crate::scrub::HashKey;
 use crate::seed;
 use crate::spill::SpillMap;
 use crate::trace::names::looks_like_a_replica;
-use crate::trace::{Name, Row};
+use crate::trace::{Name, Row, classes, filter};
 
 /// Starts the hash that stands for a replica until it is named. No real name has a NUL byte.
 const HIDDEN_REPLICA: char = '\0';
 
 /// A replica's name if that may be stored, and otherwise its hash for `Pseudonyms::name_replica`.
-pub fn of_replica(name: &str, key: &HashKey) -> Name {
-    if looks_like_a_replica(name) {
-        name.into()
+///
+/// Further lines of `names` are other names of it. A mark follows for each of the user's `patterns`
+/// that matches only a name which is not stored, so that a condition on an address still finds it.
+pub fn of_replica(names: &str, key: &HashKey, patterns: &[String]) -> Name {
+    let name = names.lines().next().unwrap_or_default();
+    let is_stored = looks_like_a_replica(name);
+    let needs_a_mark = |pattern: &&String| {
+        let is_matched = |name| classes::matches(pattern, name);
+        names.lines().any(is_matched) && !(is_stored && is_matched(name))
+    };
+    let marks = String::from_iter(
+        patterns
+            .iter()
+            .filter(needs_a_mark)
+            .map(|own| filter::mark_of(own)),
+    );
+    if is_stored {
+        format!("{name}{marks}").into()
     } else {
-        format!("{HIDDEN_REPLICA}{}", key.of_name(name)).into()
+        format!("{HIDDEN_REPLICA}{}{marks}", key.of_name(name)).into()
     }
 }
 
@@ -52,9 +67,10 @@ impl Pseudonyms {
     /// Names a replica whose own name may not be stored.
     pub fn name_replica(&mut self, row: &mut Row) {
         let replica = row.served.replica.as_deref().unwrap_or_default();
-        if let Some(Ok(hash)) = replica.strip_prefix(HIDDEN_REPLICA).map(str::parse) {
+        let (hidden, marks) = replica.split_at(replica.find('-').unwrap_or(replica.len()));
+        if let Some(Ok(hash)) = hidden.strip_prefix(HIDDEN_REPLICA).map(str::parse) {
             let pseudonym = self.of(hash, seed::mix(row.id, u64::MAX));
-            row.served.replica = Some(format!("replica-{:08x}", pseudonym >> 32).into());
+            row.served.replica = Some(format!("replica-{:08x}{marks}", pseudonym >> 32).into());
         }
     }
 

@@ -354,7 +354,7 @@ impl Classes {
 }
 
 /// Matches a pattern in which `*` stands for any text.
-pub(super) fn matches(pattern: &str, text: &str) -> bool {
+pub fn matches(pattern: &str, text: &str) -> bool {
     let Some((head, tail)) = pattern.split_once('*') else {
         return pattern == text;
     };

@@ -23,6 +23,11 @@ fn holds_words(column: &&Column) -> bool {
     )
 }
 
+/// What ends the pseudonym of a replica whose address matched this pattern.
+pub fn mark_of(pattern: &str) -> String {
+    format!("-m{:04x}", crate::seed::of_text(pattern) >> 48)
+}
+
 impl Condition {
     pub fn parse(text: &str) -> Result<Self, String> {
         let (name, pattern) = text
@@ -55,6 +60,9 @@ impl Condition {
         let Some(value) = self.value(row) else {
             return self.pattern.is_empty();
         };
+        if self.column.name == "replica" && value.contains(&mark_of(&self.pattern)) {
+            return true;
+        }
         if self.column.name != "class" {
             return matches(&self.pattern, &value);
         }
@@ -77,6 +85,11 @@ pub struct Filter(pub Vec<Condition>);
 impl Filter {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub fn patterns_on(&self, column: &str) -> Vec<String> {
+        let conditions = self.0.iter().filter(|own| own.column.name == column);
+        conditions.map(|own| own.pattern.clone()).collect()
     }
 
     pub fn is_on(&self, column: &str) -> bool {

@@ -18,7 +18,14 @@ pub struct Sides {
 }
 
 impl Sides {
-    pub fn new(paths: BySide<Vec<PathBuf>>, filters: BySide<Filter>, options: ReadOptions) -> Self {
+    pub fn new(
+        paths: BySide<Vec<PathBuf>>,
+        filters: BySide<Filter>,
+        mut options: ReadOptions,
+    ) -> Self {
+        for side in Side::BOTH {
+            (options.hints.replica_patterns).extend(filters[side].patterns_on("replica"));
+        }
         Self {
             paths,
             filters,

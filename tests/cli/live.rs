@@ -146,6 +146,26 @@ fn one_log_is_split_by_either_condition_or_by_both() {
 }
 
 #[test]
+fn a_replica_is_picked_by_its_address_which_is_still_not_stored() {
+    let place = Place::new();
+    let [stable, canary] = [
+        (STABLE, "http://10.0.0.1:8000"),
+        (CANARY, "http://10.0.0.2:8000"),
+    ]
+    .map(|(replica, name)| Replica { name, ..replica });
+    place.write_rows("log.jsonl", stable.log(700).chain(canary.log(600)));
+    let report = place
+        .run("diff log.jsonl --candidate-where 'replica=*10.0.0.2*' --json -")
+        .json();
+    assert_eq!(
+        [&report["runs"][0]["rows"], &report["runs"][1]["rows"]],
+        [700, 600]
+    );
+    let rows = place.rows("log.jsonl --where 'replica=*10.0.0.2*'");
+    assert!(rows.len() == 600 && !rows[0].to_string().contains("10.0.0"));
+}
+
+#[test]
 fn what_cannot_be_allowed_for_gets_no_verdict_with_its_reason() {
     type Edit = fn(u64, &mut Value);
     fn slow_start(row: &mut Value) {

@@ -193,6 +193,32 @@ fn a_change_in_length_is_a_finding_of_its_own_and_slower_tokens_fail() {
 }
 
 #[test]
+fn a_candidate_without_drafts_is_named_for_that_whether_or_not_it_is_slower() {
+    let place = Place::new();
+    let with_steps = |slowness, tokens_a_step: u64| {
+        mirrored(1.0, slowness).map(move |mut row| {
+            row["steps"] = json!(row["output_tokens"].as_u64().unwrap() / tokens_a_step);
+            row["steps_source"] = json!(if tokens_a_step > 1 {
+                "usage"
+            } else {
+                "estimate"
+            });
+            row
+        })
+    };
+    place.write_rows("baseline.jsonl", with_steps(1.0, 3));
+    for (slowness, code, phrase) in [
+        (1.0, 0, "has lost acceptance"),
+        (1.5, 1, "looks like lost acceptance"),
+    ] {
+        place.write_rows("candidate.jsonl", with_steps(slowness, 1));
+        place
+            .run("diff baseline.jsonl candidate.jsonl")
+            .assert(code, &[phrase]);
+    }
+}
+
+#[test]
 fn diff_pairs_the_folders_of_two_mirrors_and_fails_the_slower() {
     let place = Place::new();
     let servers = ["2ms", "40ms"].map(|step| place.sim(&format!("--step {step} --model m")));

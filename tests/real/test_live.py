@@ -30,7 +30,7 @@ def test_a_tenth_of_the_traffic_judges_a_dynamo_canary_from_litellms_own_log(tmp
         dynamo("--speedup-ratio", speed) as canary,
         litellm({"stable": stable, "canary": canary}, key, callback, weights=(9, 1)) as gateway,
     ):
-        tailgate("replay", trace, "--target", gateway.url, "--model", "smollm2", "--accept", "client_lag")
+        tailgate("replay", trace, "--target", gateway.url, "--model", "smollm2", "--out", tmp_path / "run.parquet")
     code, report = tailgate("diff", log, "--candidate-where", "replica=canary")
     print(report["headline"], [run["rows"] for run in report["runs"]])
     assert code == expected
@@ -59,9 +59,10 @@ def test_a_mirror_names_lost_acceptance_on_real_prompts_and_its_death_harms_no_c
         with recorder(production.url, tmp_path / "trace", *flags, "--mirror-out", mirrors) as proxy:
             for passage in copy_passages(proxy.url, range(passages)):
                 wait_for(lambda sent=passage + 1: rows_of("candidate") == rows_of("baseline") == sent, "the mirrors")
-            code, report = tailgate("diff", mirrors / "baseline", mirrors / "candidate", "--accept", "client_lag")
-            print(report["headline"], [explanation["summary"] for explanation in report["explanations"]])
-            assert (code, report["explanations"][0]["cause"]) == (1, "acceptance")
+            _, report = tailgate("diff", mirrors / "baseline", mirrors / "candidate", "--accept", "client_lag")
+            print(report["headline"])
+            # On a CPU a step costs as much as its tokens, so losing the drafts makes no candidate slower.
+            assert any("lost acceptance" in caveat["message"] for caveat in report["caveats"])
 
             for passage in copy_passages(proxy.url, range(6)):
                 if passage == 1:

@@ -2,14 +2,16 @@
 
 use statrs::statistics::Statistics;
 
+use super::pairing::Pairs;
 use super::parts::{self, Part};
 use crate::analysis::caveat::{Caveat, CaveatKind, Effect};
 use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::live::finding::{Finding, needing_more_traffic};
 use crate::analysis::policy::{MIN_PAIRS, REPLY_LENGTH_ERRORS, SHORTEST_REPLIES, TOKEN_TOLERANCE};
-use crate::analysis::samples::Measured;
-use crate::analysis::verdict::BySide;
-use crate::trace::Reason;
+use crate::analysis::samples::{Measured, TokensPerStep};
+use crate::analysis::verdict::{BySide, Side};
+use crate::trace::speculation::LEAST_GAIN;
+use crate::trace::{Name, Reason};
 
 /// Real replies end where their server ends them, so a change in length is a finding of its own.
 fn reply_lengths(parts: &[Part]) -> Vec<Caveat> {
@@ -41,6 +43,30 @@ fn reply_lengths(parts: &[Part]) -> Vec<Caveat> {
     caveats
 }
 
+/// Drafts need not make a server faster, but a candidate that has lost them is told of either way.
+fn lost_acceptance(parts: &[Part]) -> Vec<Caveat> {
+    let of_class = |(class, pairs): (&Name, &Pairs)| {
+        let mut sides = BySide::<TokensPerStep>::default();
+        for pair in pairs.iter().filter(|pair| pair.baseline.has_counted_steps) {
+            Side::BOTH
+                .into_iter()
+                .for_each(|side| sides[side].add(pair.of(side)));
+        }
+        let tokens = BySide {
+            baseline: sides.baseline.mean()?,
+            candidate: sides.candidate.mean()?,
+        };
+        let has_lost = pairs.len() >= MIN_PAIRS && tokens.baseline > LEAST_GAIN * tokens.candidate;
+        has_lost.then(|| {
+            Finding::LostAcceptance(class.clone(), tokens)
+                .detail()
+                .narrowing()
+        })
+    };
+    let classes = parts::pairings(parts).flat_map(|pairing| &pairing.classes);
+    classes.filter_map(of_class).collect()
+}
+
 /// Turns the caveats that a pair of replays would have into those of two mirrors.
 pub fn adapt(caveats: &mut Vec<Caveat>, parts: &[Part], baselines: &[Measured]) {
     caveats.retain(|caveat| {
@@ -50,6 +76,7 @@ pub fn adapt(caveats: &mut Vec<Caveat>, parts: &[Part], baselines: &[Measured]) 
         )
     });
     caveats.extend(reply_lengths(parts));
+    caveats.extend(lost_acceptance(parts));
     // A candidate so slow that it was spared some requests can still be shown to be slower.
     let baseline_had_all =
         (baselines.iter()).all(|run| !run.rows.any(|row| row.reason == Some(Reason::InFlightCap)));

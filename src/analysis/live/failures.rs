@@ -1,7 +1,7 @@
 //! The error rates of two recordings, and the clients that gave up.
 
 use super::finding::Finding;
-use super::matching::{critical_t, standard_error_of_sum};
+
 use super::sides::Sides;
 use crate::analysis::caveat::Caveat;
 use crate::analysis::cell::{Basis, Cell};
@@ -9,76 +9,9 @@ use crate::analysis::criteria::Criteria;
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{FALSE_ALARMS, FALSE_PASSES, MIN_PAIRS, SUSPECT_RISE};
 use crate::analysis::sample::Category;
-use crate::analysis::stats::permutation_test::BLOCKS;
-use crate::analysis::stats::quantile::binomial_tail;
+use crate::analysis::stats::blocks::BlockMean;
 use crate::analysis::verdict::{BySide, Side};
 use crate::trace::Outcome;
-
-/// The mean of a figure over some requests, kept block by block for its standard error.
-#[derive(Clone, Copy, Default)]
-pub struct BlockMean {
-    sums: [f64; BLOCKS],
-    weights: [f64; BLOCKS],
-}
-
-impl BlockMean {
-    /// The mean is the sum of all `amount`s over the sum of all `weight`s.
-    pub fn add(&mut self, block: u8, amount: f64, weight: f64) {
-        self.sums[usize::from(block)] += amount;
-        self.weights[usize::from(block)] += weight;
-    }
-
-    pub fn weight(&self) -> f64 {
-        self.weights.iter().sum()
-    }
-
-    fn sum(&self) -> f64 {
-        self.sums.iter().sum()
-    }
-
-    pub fn mean(&self) -> Option<f64> {
-        (self.weight() > 0.0).then(|| self.sum() / self.weight())
-    }
-
-    fn standard_error(&self) -> f64 {
-        let mean = self.mean().unwrap_or(0.0);
-        let excess = |block: usize| self.sums[block] - mean * self.weights[block];
-        standard_error_of_sum(&std::array::from_fn(excess)) / self.weight().max(f64::MIN_POSITIVE)
-    }
-}
-
-impl BySide<BlockMean> {
-    pub fn rise(&self) -> Option<f64> {
-        Some(self.candidate.mean()? - self.baseline.mean()?)
-    }
-
-    /// Chance adds more than this to the rise with the given probability.
-    pub fn margin(&self, probability: f64) -> f64 {
-        let errors = self.each(BlockMean::standard_error);
-        critical_t(probability) * errors.baseline.hypot(errors.candidate)
-    }
-
-    /// For counts of rare events, the chance that `side` gets at least its number of them.
-    fn chance(&self, side: Side) -> f64 {
-        let (own, other) = (&self[side], &self[side.other()]);
-        let expected = own.weight() / (own.weight() + other.weight());
-        binomial_tail(
-            own.sum() as usize,
-            (own.sum() + other.sum()) as usize,
-            expected,
-        )
-    }
-
-    /// Whether `side` has more of some rare event. One outage causes many at once, so its worst
-    /// block counts as its next worst.
-    fn has_more(&self, side: Side, level: f64) -> bool {
-        let mut without_outage = *self;
-        let sums = &mut without_outage[side].sums;
-        sums.sort_by(f64::total_cmp);
-        sums[BLOCKS - 1] = sums[BLOCKS - 2];
-        without_outage.chance(side) < level
-    }
-}
 
 /// Whether a failure may be the doing of the request, or of too much load.
 fn may_be_caused_by_traffic(category: &Category) -> bool {

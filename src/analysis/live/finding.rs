@@ -50,6 +50,8 @@ pub enum Finding {
 
     /// Behind a mirror, the mean tokens of a class's replies.
     ReplyLengths(Name, BySide<f64>),
+    /// Behind a mirror, the tokens that a step gives for a class, by the replies' own counts.
+    LostAcceptance(Name, BySide<f64>),
 }
 
 impl Finding {
@@ -78,6 +80,7 @@ impl Finding {
             Self::SlightlySlower(..) => CaveatKind::Drift,
             Self::Refusals(_) => CaveatKind::Refusals,
             Self::ReplyLengths(..) => CaveatKind::ReplyLength,
+            Self::LostAcceptance(..) => CaveatKind::Speculation,
         }
     }
 }

@@ -5,10 +5,12 @@
 //! sides' intervals are joined by the method of variance estimates recovery (MOVER).
 
 use foldhash::HashMap;
-use statrs::distribution::{ContinuousCDF, StudentsT};
+use statrs::statistics::Statistics;
 
 use super::sides::Case;
 use crate::analysis::metric::Metric;
+use crate::analysis::policy::FALSE_PASSES;
+use crate::analysis::stats::blocks::{BlockMean, critical_t, standard_error_of_sum};
 use crate::analysis::stats::interval::RESOLUTION_MS;
 use crate::analysis::stats::permutation_test::BLOCKS;
 use crate::analysis::stats::quantile;
@@ -27,9 +29,10 @@ const FEW_OUTPUT_TOKENS: f32 = 4.0;
 /// often gets less load than the baseline ever has.
 const QUIETEST: f64 = 0.1;
 /// Such a canary is compared with what the reference server says of the baseline at its load. Load
-/// may really matter this many times as much. It may also not matter at all, if the baseline is
-/// several replicas under one name, each with the canary's load.
+/// may really matter this many times as much, or as little.
 const MOST_LOAD_EFFECT: f64 = 1.5;
+/// A latency counts as at most e times its expectation in a slope, so that no stall decides that.
+const LARGEST_RESIDUAL: f32 = 1.0;
 /// Nothing is known of the baseline beyond this many times the load that it nearly never exceeded.
 const BEYOND_THE_PEAK: f64 = 1.1;
 const PEAK: f64 = 0.995;
@@ -42,6 +45,8 @@ type Lengths = [f32; 3];
 struct Unit {
     /// The logarithm of its latency, as if it had been an average request of its stratum.
     value: f32,
+    /// The logarithm of its latency over the expected one.
+    residual: f32,
     /// The logarithms of its expected latency, and of the part of it that load adds.
     expected: f32,
     delay: f32,
@@ -56,6 +61,7 @@ pub struct Matching {
     /// In the order of their values.
     units: BySide<Vec<Unit>>,
     strata: usize,
+    unexplained_delay: f64,
 }
 
 fn unit(case: &Case, metric: Metric, mean_prompt: f32) -> Option<Unit> {
@@ -86,6 +92,7 @@ fn unit(case: &Case, metric: Metric, mean_prompt: f32) -> Option<Unit> {
     ];
     Some(Unit {
         value: measured - of_model,
+        residual: measured - of_model,
         expected: of_model,
         delay,
         lengths: lengths.map(f32::ln),
@@ -100,6 +107,32 @@ fn quantile_of(units: &[Unit], q: f64, figure: impl Fn(&Unit) -> f32) -> f32 {
     let some = units.iter().step_by(1 + units.len() / 20_000);
     let mut values = Vec::from_iter(some.map(|unit| f64::from(figure(unit))));
     quantile::of_unsorted(&mut values, q).unwrap_or(0.0) as f32
+}
+
+/// The most that load adds to the candidate's latencies beyond what the reference server expects.
+///
+/// A baseline may be several replicas under one name, each with the candidate's load. The reference
+/// server is then as large as all of them, and the candidate's latencies follow their load far more
+/// steeply than it says.
+fn unexplained_delay(candidate: &[Unit]) -> f64 {
+    let usual = quantile_of(candidate, 0.5, |unit| unit.residual);
+    let residual = |unit: &Unit| (unit.residual - usual).clamp(-LARGEST_RESIDUAL, LARGEST_RESIDUAL);
+    let points = || (candidate.iter()).map(|unit| [unit.delay, residual(unit)].map(f64::from));
+    let [mean_delay, mean_residual] = [0, 1].map(|axis| points().map(|own| own[axis]).mean());
+    // A slope is a mean of each point's own slope, weighted by its squared distance.
+    let mut slope = BlockMean::default();
+    for (unit, [delay, residual]) in candidate.iter().zip(points()) {
+        let distance = delay - mean_delay;
+        slope.add(
+            unit.block,
+            distance * (residual - mean_residual),
+            distance * distance,
+        );
+    }
+    let steepest = slope
+        .mean()
+        .map(|own| own + critical_t(FALSE_PASSES) * slope.standard_error());
+    steepest.map_or(f64::MAX, |slope| slope.max(0.0) * mean_delay.max(0.0))
 }
 
 impl Matching {
@@ -147,6 +180,7 @@ impl Matching {
             units[side].sort_unstable_by(|a, b| a.value.total_cmp(&b.value));
         }
         Some(Self {
+            unexplained_delay: unexplained_delay(&units.candidate),
             units,
             strata: strata.len(),
         })
@@ -279,7 +313,12 @@ impl Weighted<'_> {
         });
         let [prompt, new, third, delay, allowed_for] =
             std::array::from_fn(|index| means.candidate[index] - means.baseline[index]);
-        let of_load = [0.0, MOST_LOAD_EFFECT * delay];
+        let least_of_load = if delay < 0.0 {
+            (delay / MOST_LOAD_EFFECT + self.matching.unexplained_delay).min(0.0)
+        } else {
+            0.0
+        };
+        let of_load = [least_of_load, MOST_LOAD_EFFECT * delay];
         let extreme = |pick: fn(f64, f64) -> f64| {
             [prompt, new, third].into_iter().fold(0.0, pick) + pick(of_load[0], of_load[1])
         };
@@ -336,17 +375,6 @@ impl Unit {
     fn stratum(&self) -> usize {
         self.stratum as usize
     }
-}
-
-pub fn standard_error_of_sum(blocks: &[f64; BLOCKS]) -> f64 {
-    use statrs::statistics::Statistics;
-    (blocks.variance() * BLOCKS as f64).sqrt()
-}
-
-/// Chance adds more than this many standard errors of blocks with the given probability.
-pub fn critical_t(probability: f64) -> f64 {
-    let students = StudentsT::new(0.0, 1.0, BLOCKS as f64 - 1.0).expect("there are blocks");
-    -students.inverse_cdf(probability.max(1e-15))
 }
 
 impl Change<'_> {

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::failures::BlockMean;
 use super::recording::Recording;
 use super::sides::Sides;
 use crate::analysis::cell::{Basis, Cell, Status, TAIL};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{MIN_PAIRS, TRAFFIC_ALARMS, TRAFFIC_CHANGE, TRAFFIC_SHARE_CHANGE};
+use crate::analysis::stats::blocks::BlockMean;
 use crate::analysis::stats::permutation_test::BLOCKS;
 use crate::analysis::verdict::{BySide, Side};
 use crate::keyword::keywords;
@@ -246,7 +246,7 @@ impl TrafficChange {
             let has_moved = size(cell) > cell.tolerance.ln_1p() || cell.status == Status::Regressed;
             // A class that fails for another figure than a p95 must not be called unchanged.
             (has_moved && has_regressed == (cell.status == Status::Regressed))
-                .then(|| self.attribution(cell))
+                .then(|| self.attribution(cell, cells))
         };
         let by_class = cells.chunk_by(|a, b| a.class == b.class);
         let mut attributions = Vec::from_iter(by_class.filter_map(of_class));
@@ -261,7 +261,7 @@ impl TrafficChange {
         self.attributions = attributions;
     }
 
-    fn attribution(&self, cell: &Cell) -> Attribution {
+    fn attribution(&self, cell: &Cell, of_class: &[Cell]) -> Attribution {
         let measured_ratio = cell.measured_ratio.unwrap_or(1.0);
         let is_known = !matches!(cell.reason, Basis::NotAlike | Basis::NoVerdict);
         let server_ratio = cell.ratio.filter(|_| is_known);
@@ -277,7 +277,9 @@ impl TrafficChange {
         if because.iter().any(is_own) {
             because.retain(is_own);
         }
-        let rules_out_a_loss = cell.bound.is_some() && !cell.suspect;
+        let is_in_doubt =
+            |own: &Cell| own.suspect || own.quantile == Some(0.5) && own.looks_worse();
+        let rules_out_a_loss = cell.bound.is_some() && !of_class.iter().any(is_in_doubt);
         Attribution {
             class: cell.class.clone(),
             metric: cell.metric,
@@ -285,7 +287,8 @@ impl TrafficChange {
             traffic_ratio,
             server_ratio,
             server: match cell.status {
-                Status::Unknown if rules_out_a_loss => Status::Unchanged,
+                Status::Unknown | Status::Unchanged if rules_out_a_loss => Status::Unchanged,
+                Status::Unchanged => Status::Unknown,
                 status => status,
             },
             because,

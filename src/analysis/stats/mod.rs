@@ -1,5 +1,6 @@
 //! Statistics on plain numbers.
 
+pub mod blocks;
 pub mod counted;
 pub mod difference;
 pub mod distribution;

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::list::listed;
 use crate::analysis::policy::REAL_SHIFT;
-use crate::analysis::{Aspect, Attribution, Figure, Finding, Side, Status};
+use crate::analysis::{Aspect, Attribution, Figure, Finding, Status};
 use crate::units::{change, count, percent, quantity};
 
 const MAX_NAMED: usize = 3;
@@ -210,6 +210,13 @@ impl Finding {
                     change(tokens.candidate / tokens.baseline)
                 );
             }
+            Self::LostAcceptance(class, tokens) => {
+                return format!(
+                    "{class} has lost acceptance of drafts: its tokens a step went from {} to {}",
+                    quantity(tokens.baseline),
+                    quantity(tokens.candidate)
+                );
+            }
             Self::OnlyAtFirst(cell) => (
                 cell,
                 "only in the first half of the candidate's requests, as with a cold cache".into(),
@@ -258,19 +265,16 @@ impl Finding {
             Self::NeedsMoreTraffic(_) | Self::BusiestLeftOut(_) => {
                 "Record for longer, or let `tailgate watch` wait for enough traffic"
             }
-            Self::MissingClasses(Side::Baseline | Side::Candidate, _) => {
-                "Record for longer, and give both sides the same classes"
-            }
+            Self::MissingClasses(..) => "Record for longer, and give both sides the same classes",
             Self::LighterLoad(_) => {
                 "Compare again at equal load; if a side is several replicas, name each of them"
             }
             Self::UnevenlyMeasured(..) => "Record with --inject-usage, or mend the log",
+            Self::LostAcceptance(..) => "Check the candidate's settings for speculative decoding",
             Self::MoreGaveUp { .. } => "Check the clients' timeouts against the candidate's log",
             Self::SampleShares(_) => "Record both sides with the same --sample",
             Self::OptionsUnknown | Self::HitsUnknown => "Take both sides from one kind of source",
-            Self::Models(_) => {
-                "If the change is meant, split one file by model with --baseline-where"
-            }
+            Self::Models(_) => "Check that this is the change you meant to test",
             Self::FewerHits(_) | Self::OnlyAtFirst(_) => {
                 "Compare again once the cache is warm; `tailgate record` also sees the prompts"
             }

@@ -6,6 +6,7 @@ use crate::import::field::Field;
 use crate::import::input_format::InputFormat;
 use crate::import::outcomes;
 use crate::import::rows::{Builder, CacheCounts, Call, Logged, Prompt};
+use crate::trace::names::looks_like_a_replica;
 use crate::trace::{Api, Measurement, Outcome};
 
 /// LiteLLM stamps a stream's first token as it passes. It stamps the end in a background task, once
@@ -121,6 +122,7 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
         .or(response.get("usage"));
     let (served, cache) = counts(record, usage);
     let (outcome, status) = outcome(record, metadata);
+    let replica = replica(record, metadata);
     let logged = Logged {
         id,
         arrival,
@@ -129,7 +131,7 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
             .column("model_group")
             .or(record.column("model"))
             .text(),
-        replica: replica(record, metadata),
+        replica: replica.as_deref(),
         stream: stream
             .or((first_us.is_some() || has_body).then_some(ttft_us.is_some() && !has_body)),
         names: Logged::session(session.text()),
@@ -151,11 +153,18 @@ fn read(record: Field, rows: &mut Builder) -> Result<(), String> {
     add(record, logged, rows)
 }
 
-fn replica<'a>(record: Field<'a>, metadata: Field<'a>) -> Option<&'a str> {
-    let pod = metadata.get("kubernetes_pod_routing").get("pod_ip");
-    let url = pod.or(record.get("api_base")).text()?;
+/// A deployment's names, a line for each. Its id comes first if a person chose that.
+fn replica(record: Field, metadata: Field) -> Option<String> {
+    const LENGTH_OF_A_HASH: usize = 32;
+    let pod = metadata.get("kubernetes_pod_routing").get("pod_ip").text();
+    let url = pod.or(record.get("api_base").text());
     // The same server is logged with and without the route's path.
-    url.rsplit("://").next()?.split('/').next()
+    let address = url.and_then(|url| url.rsplit("://").next()?.split('/').next());
+    let id = record.get("model_id").text().filter(|_| pod.is_none());
+    let chosen = id.filter(|id| id.len() < LENGTH_OF_A_HASH && looks_like_a_replica(id));
+    let names = [chosen, address, url, id].into_iter().flatten();
+    let names = Vec::from_iter(names.filter(|name| !name.is_empty()));
+    (!names.is_empty()).then(|| names.join("\n"))
 }
 
 fn add(record: Field, logged: Logged, rows: &mut Builder) -> Result<(), String> {

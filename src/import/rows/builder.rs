@@ -286,7 +286,9 @@ impl<'a> Builder<'a> {
         let name = match of {
             NameOf::Class => self.filter.disguised_class(text),
             NameOf::Model => self.filter.disguised_model(text),
-            NameOf::Replica => pseudonyms::of_replica(text, self.context.key),
+            NameOf::Replica => {
+                pseudonyms::of_replica(text, self.context.key, &self.context.hints.replica_patterns)
+            }
         };
         self.names[of as usize].insert(text.into(), name.clone());
         name

@@ -21,6 +21,8 @@ struct Case {
     load: f64,
     /// The standard deviation of a replica's speed.
     drift: f64,
+    /// The baseline is so many replicas, which its recording does not name.
+    baseline_replicas: u64,
 }
 
 const TWIN: Case = Case {
@@ -29,6 +31,7 @@ const TWIN: Case = Case {
     prompts: 1.0,
     load: 1.0,
     drift: 0.0,
+    baseline_replicas: 1,
 };
 const LONGER_PROMPTS: Case = Case {
     name: "the same server, prompts 40% longer",
@@ -67,7 +70,12 @@ const SLOW_CANARY: Case = Case {
     server: DECODE_25,
     ..CANARY
 };
-const CASES: [Case; 12] = [
+const UNNAMED_REPLICAS: Case = Case {
+    name: "the same server, against nine unnamed replicas",
+    baseline_replicas: 9,
+    ..TWIN
+};
+const CASES: [Case; 13] = [
     TWIN,
     LONGER_PROMPTS,
     MORE_LOAD,
@@ -85,6 +93,7 @@ const CASES: [Case; 12] = [
     },
     CANARY,
     SLOW_CANARY,
+    UNNAMED_REPLICAS,
     Case {
         name: "a quarter fewer slots",
         server: Scenario {
@@ -143,7 +152,17 @@ fn compare(rows: BySide<&[Row]>, look: Option<f64>) -> Report {
 }
 
 fn trial(case: Case, setup: Setup, number: u64) -> Report {
-    let rows = Side::BOTH.map(|side| record(case, setup, side, REQUESTS, number));
+    let mut rows = Side::BOTH.map(|side| record(case, setup, side, REQUESTS, number));
+    for replica in 1..case.baseline_replicas {
+        rows[0].extend(record(
+            case,
+            setup,
+            Side::Baseline,
+            REQUESTS,
+            number + (replica << 32),
+        ));
+        rows[0].sort_by_key(|row| row.arrival);
+    }
     compare(BySide::from_fn(|side| &rows[side as usize][..]), None)
 }
 
@@ -183,7 +202,10 @@ fn whole_study_of_live_traffic() {
 fn unlike_traffic_neither_blames_an_unchanged_server_nor_hides_a_slower_one() {
     for setup in [BOTH_SIMULATORS[0], BOTH_SIMULATORS[2]] {
         let failing = |case| count_verdicts(0..2, |number| trial(case, setup, number))[1];
-        assert_eq!([LONGER_PROMPTS, MORE_LOAD].map(failing), [0, 0]);
+        assert_eq!(
+            [LONGER_PROMPTS, MORE_LOAD, UNNAMED_REPLICAS].map(failing),
+            [0; 3]
+        );
         assert_eq!([HIDDEN_PREFILL, DECODE_20].map(failing), [2, 2]);
         assert_eq!(
             count_verdicts(0..2, |number| trial(TWIN, setup, number)),
