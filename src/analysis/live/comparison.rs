@@ -228,6 +228,10 @@ impl<'a> Comparison<'a> {
             return Some(finding);
         }
 
+        if doubts::may_be_several_replicas(regressed, all, traffic) {
+            return Some(Finding::MayBeSeveralReplicas(worst));
+        }
+
         let is_late = |case: &&Case| usize::from(case.request.block) >= BLOCKS / 2;
         let later_half = |cases: &Vec<Case<'a>>| cases.iter().filter(is_late).copied().collect();
         let later: Vec<Vec<Case>> = self.cases.candidate.iter().map(later_half).collect();
@@ -242,10 +246,7 @@ impl<'a> Comparison<'a> {
 
         // Two replicas of one build differ by a few percent, and a queue magnifies that.
         let factors = [Metric::Ttft, Metric::Tpot].map(|metric| {
-            let of_metric = |metric| all.iter().filter(move |own| own.cells[0].metric == metric);
-            let largest = |metric| of_metric(metric).max_by_key(|own| own.cells[0].requests);
-            let judged = largest(metric).or(largest(Metric::E2e));
-            judged
+            doubts::of_largest_class(all, metric)
                 .map_or(1.0, |own| own.calm_ratio)
                 .max(1.0 + UNSEEN_DRIFT)
         });

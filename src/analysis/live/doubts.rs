@@ -13,12 +13,18 @@ use crate::analysis::cell::{Cell, Status};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
     CACHE_NOTE, LEAST_OVERLAP, MIN_OBSERVATIONS, TOKEN_TOLERANCE, TRAFFIC_CHANGE, UNJUDGED_SHARE,
-    USUAL_OVERLAP,
+    UNSEEN_DRIFT, USUAL_OVERLAP,
 };
 use crate::analysis::sample::Category;
 use crate::analysis::verdict::{BySide, Side};
 use crate::trace::Name;
 use crate::units::share;
+
+/// A median that is this many tolerances slower is so whatever the load.
+const CLEAR_EXCESS: f64 = 1.5;
+/// A slower server follows its load more steeply too, but less so than one of this many replicas
+/// and one more.
+const LEAST_REPLICAS: f64 = 3.0;
 
 /// What is known before any request is compared.
 pub fn of_sources(sides: &Sides, traffic: &TrafficChange, is_split_by_model: bool) -> Vec<Caveat> {
@@ -57,19 +63,50 @@ pub fn of_sources(sides: &Sides, traffic: &TrafficChange, is_split_by_model: boo
 /// A candidate that had less load is held to what the baseline would do at that load. Where that is
 /// too uncertain for a pass, the load is the reason.
 pub fn of_lighter_load(traffic: &TrafficChange, cells: &[Cell]) -> Option<Caveat> {
-    let load = traffic
-        .changed()
-        .find(|own| own.figure == Aspect::ReplicaLoad)?;
-    let share = load.candidate / load.baseline;
-    let detail = Finding::LighterLoad(share).detail();
+    let detail = Finding::LighterLoad(traffic.lighter_load()?).detail();
     let has_regressed = cells.iter().any(|cell| cell.status == Status::Regressed);
-    (share < 1.0).then(|| {
-        if cells.iter().any(|cell| cell.suspect) && !has_regressed {
-            detail.no_pass()
-        } else {
-            detail.narrowing()
-        }
-    })
+    if cells.iter().any(|cell| cell.suspect) && !has_regressed {
+        Some(detail.no_pass())
+    } else {
+        Some(detail.narrowing())
+    }
+}
+
+/// Whether the baseline may be several replicas under one name, each with the candidate's load. The
+/// reference server is then as large as all of them, and takes the candidate for idle.
+pub fn may_be_several_replicas(
+    regressed: &[&Cell],
+    all: &[Judged],
+    traffic: &TrafficChange,
+) -> bool {
+    let Some(share) = traffic.lighter_load() else {
+        return false;
+    };
+    // Such a loss needs no allowance for load.
+    let is_slower_as_measured = |cell: &&Cell| {
+        let is_steady =
+            cell.quantile == Some(0.5) && matches!(cell.metric, Metric::Tpot | Metric::E2e);
+        is_steady && cell.measured_ratio > Some(1.0 + CLEAR_EXCESS * cell.tolerance)
+    };
+    if regressed.iter().any(is_slower_as_measured) && !traffic.is_heavier() {
+        return false;
+    }
+    // One of n replicas follows its own load about n times as steeply as all follow theirs.
+    let least_slope = (1.0 / share - 1.0).max(LEAST_REPLICAS) / 4.0;
+    let response = of_largest_class(all, Metric::Tpot).map(|own| own.load_response);
+    let is_too_steep = response
+        .is_none_or(|own| own.excess_slope > least_slope && own.excess_delay > UNSEEN_DRIFT);
+    // A stall is matched on the longest of the others' prompts, which such a baseline overstates.
+    is_too_steep || regressed.iter().all(|cell| cell.metric == Metric::Stall)
+}
+
+/// Replies that came whole have only an E2E, which then stands in for `metric`.
+pub fn of_largest_class(all: &[Judged], metric: Metric) -> Option<&Judged> {
+    let largest = |metric| {
+        let of_metric = all.iter().filter(|own| own.cells[0].metric == metric);
+        of_metric.max_by_key(|own| own.cells[0].requests)
+    };
+    largest(metric).or(largest(Metric::E2e))
 }
 
 /// Without the prompts, fewer hits may be a cold cache, a lost one, or other traffic. They are

@@ -44,6 +44,7 @@ pub enum Finding {
     // These could explain a regression.
     OnlyAtFirst(Box<Cell>),
     OnlyUnderLoad(Box<Cell>),
+    MayBeSeveralReplicas(Box<Cell>),
     /// The candidate is slower by this share.
     SlightlySlower(Box<Cell>, f64),
     Refusals(Box<Cell>),
@@ -72,6 +73,7 @@ impl Finding {
             Self::OverTheLoad(..)
             | Self::BusiestLeftOut(_)
             | Self::LighterLoad(_)
+            | Self::MayBeSeveralReplicas(_)
             | Self::OnlyUnderLoad(_) => CaveatKind::UnequalLoad,
             Self::SampleShares(_) => CaveatKind::Sample,
             Self::OptionsUnknown => CaveatKind::NotInTrace,

@@ -1,6 +1,6 @@
 //! The cells of one latency of one class, from requests that are alike.
 
-use super::matching::{Change, Matching};
+use super::matching::{Change, LoadResponse, Matching};
 use super::sides::Case;
 use crate::analysis::cell::{Basis, Bound, Cell, QUANTILES, Status, TAIL};
 use crate::analysis::compare::claim::material_loss;
@@ -34,6 +34,7 @@ pub struct Judged {
     pub calm_ratio: f64,
     /// Whether that change is over the tolerance for sure.
     pub is_slower_when_calm: bool,
+    pub load_response: LoadResponse,
 }
 
 fn as_measured(cases: BySide<&[Case]>, class: &Name, metric: Metric, rules: &Rules) -> [Cell; 3] {
@@ -70,6 +71,7 @@ pub fn judge(
         busiest_left_out: None,
         calm_ratio: 1.0,
         is_slower_when_calm: false,
+        load_response: matching.load_response(),
     };
     let changes = all.changes(QUANTILES);
     let Some(changes) = changes.filter(|_| judged.overlap.candidate >= LEAST_OVERLAP) else {

@@ -61,7 +61,6 @@ pub struct Matching {
     /// In the order of their values.
     units: BySide<Vec<Unit>>,
     strata: usize,
-    unexplained_delay: f64,
 }
 
 fn unit(case: &Case, metric: Metric, mean_prompt: f32) -> Option<Unit> {
@@ -109,12 +108,16 @@ fn quantile_of(units: &[Unit], q: f64, figure: impl Fn(&Unit) -> f32) -> f32 {
     quantile::of_unsorted(&mut values, q).unwrap_or(0.0) as f32
 }
 
-/// The most that load adds to the candidate's latencies beyond what the reference server expects.
-///
-/// A baseline may be several replicas under one name, each with the candidate's load. The reference
-/// server is then as large as all of them, and the candidate's latencies follow their load far more
-/// steeply than it says.
-fn unexplained_delay(candidate: &[Unit]) -> f64 {
+/// How much more the candidate's latencies follow its load than the reference server expects, at
+/// the most. The slope is zero where they follow it as expected.
+#[derive(Clone, Copy, Default)]
+pub struct LoadResponse {
+    pub excess_slope: f64,
+    /// What that adds to the logarithm of a usual latency.
+    pub excess_delay: f64,
+}
+
+fn load_response(candidate: &[Unit]) -> LoadResponse {
     let usual = quantile_of(candidate, 0.5, |unit| unit.residual);
     let residual = |unit: &Unit| (unit.residual - usual).clamp(-LARGEST_RESIDUAL, LARGEST_RESIDUAL);
     let points = || (candidate.iter()).map(|unit| [unit.delay, residual(unit)].map(f64::from));
@@ -132,7 +135,11 @@ fn unexplained_delay(candidate: &[Unit]) -> f64 {
     let steepest = slope
         .mean()
         .map(|own| own + critical_t(FALSE_PASSES) * slope.standard_error());
-    steepest.map_or(f64::MAX, |slope| slope.max(0.0) * mean_delay.max(0.0))
+    let excess_slope = steepest.unwrap_or(0.0);
+    LoadResponse {
+        excess_slope,
+        excess_delay: excess_slope * mean_delay,
+    }
 }
 
 impl Matching {
@@ -180,10 +187,13 @@ impl Matching {
             units[side].sort_unstable_by(|a, b| a.value.total_cmp(&b.value));
         }
         Some(Self {
-            unexplained_delay: unexplained_delay(&units.candidate),
             units,
             strata: strata.len(),
         })
+    }
+
+    pub fn load_response(&self) -> LoadResponse {
+        load_response(&self.units.candidate)
     }
 
     pub fn requests(&self) -> BySide<usize> {
@@ -313,12 +323,7 @@ impl Weighted<'_> {
         });
         let [prompt, new, third, delay, allowed_for] =
             std::array::from_fn(|index| means.candidate[index] - means.baseline[index]);
-        let least_of_load = if delay < 0.0 {
-            (delay / MOST_LOAD_EFFECT + self.matching.unexplained_delay).min(0.0)
-        } else {
-            0.0
-        };
-        let of_load = [least_of_load, MOST_LOAD_EFFECT * delay];
+        let of_load = [delay / MOST_LOAD_EFFECT, MOST_LOAD_EFFECT * delay];
         let extreme = |pick: fn(f64, f64) -> f64| {
             [prompt, new, third].into_iter().fold(0.0, pick) + pick(of_load[0], of_load[1])
         };

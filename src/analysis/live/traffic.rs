@@ -228,6 +228,14 @@ impl TrafficChange {
         self.figures.iter().filter(|figure| figure.changed)
     }
 
+    /// The share of the baseline's load that a replica of the candidate got, if that is less.
+    pub fn lighter_load(&self) -> Option<f64> {
+        let load = self
+            .changed()
+            .find(|own| own.figure == Aspect::ReplicaLoad)?;
+        Some(load.candidate / load.baseline).filter(|share| *share < 1.0)
+    }
+
     pub fn is_heavier(&self) -> bool {
         self.changed()
             .any(|figure| figure.is_heavier() == Some(true))

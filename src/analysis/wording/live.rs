@@ -225,6 +225,11 @@ impl Finding {
                 cell,
                 "only at busy moments, and the candidate's traffic is heavier".into(),
             ),
+            Self::MayBeSeveralReplicas(cell) => (
+                cell,
+                "only if the baseline is one replica with far more load, and it seems to be several"
+                    .into(),
+            ),
             Self::SlightlySlower(cell, slowness) => (
                 cell,
                 format!(
@@ -266,7 +271,7 @@ impl Finding {
                 "Record for longer, or let `tailgate watch` wait for enough traffic"
             }
             Self::MissingClasses(..) => "Record for longer, and give both sides the same classes",
-            Self::LighterLoad(_) => {
+            Self::LighterLoad(_) | Self::MayBeSeveralReplicas(_) => {
                 "Compare again at equal load; if a side is several replicas, name each of them"
             }
             Self::UnevenlyMeasured(..) => "Record with --inject-usage, or mend the log",
