@@ -28,6 +28,8 @@ spec:
             - --candidate=s3://tailgate/traces/
             - --baseline-where=replica=r41-*
             - --candidate-where=replica=r42-*
+            # This is longer than a pod's warm-up and the gateway's timeout.
+            - --at-least=15m
             - --for=2h
             - --listen=:9100
             # The controller polls, so the verdict must outlast the watch.

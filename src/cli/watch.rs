@@ -30,6 +30,10 @@ pub struct Args {
     /// After this long, end with whatever verdict there is [default: go on until there is one]
     #[arg(long = "for", value_name = "DURATION", value_parser = parse_positive_duration)]
     limit: Option<Duration>,
+    /// Do not end before the candidate's requests span this long. Make it longer than a replica's
+    /// warm-up and the gateway's timeout, since a log shows a request only once it has ended
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    at_least: Option<Duration>,
     /// Serve the state as JSON and as Prometheus metrics here; a bare port is on loopback
     #[arg(long, value_name = "ADDRESS", value_parser = parse_address)]
     listen: Option<SocketAddr>,
@@ -59,6 +63,7 @@ pub async fn run(args: Args) -> Result<Exit> {
         sides: Sides::new(paths, args.sides.filters(), reading),
         criteria: config.criteria,
         limit: args.limit,
+        least: args.at_least.unwrap_or_default(),
         listen: args.listen,
         linger: args.linger.unwrap_or_default(),
     };

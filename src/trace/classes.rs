@@ -96,6 +96,14 @@ pub fn automatic(row: &Row) -> String {
     [kind, "-", length].concat()
 }
 
+/// The length by which an automatic class goes, such as `short` or `unknown`.
+pub fn length_in(class: &str) -> Option<&str> {
+    let (_, length) = class.split('@').next()?.rsplit_once('-')?;
+    ["unknown", "short", "medium", "long"]
+        .contains(&length)
+        .then_some(length)
+}
+
 /// The name of the part of a class that goes to one model: `chat-short@llama-8b`.
 pub fn with_model(class: &str, model: &str) -> Name {
     format!("{class}@{model}").into()

@@ -1,5 +1,6 @@
 //! Turns a client's request into the copy that a mirror gets.
 
+use heck::ToSnakeCase;
 use std::collections::BTreeMap;
 
 use serde_json::value::{RawValue, to_raw_value};
@@ -7,6 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::keyword::keywords;
 use crate::trace::Api;
+use crate::trace::request_fields::{FieldId, Treatment};
 
 keywords! {
     /// Why a request may not go to a mirror.
@@ -31,7 +33,9 @@ const FIELDS_OF_STATE: [&str; 9] = [
     "ec_transfer_params",
     "disaggregated_params",
 ];
-const FIELDS_OF_SERVER_TOOLS: [&str; 5] = [
+const FIELDS_OF_SERVER_TOOLS: [&str; 7] = [
+    "vector_store_ids",
+    "enable_search",
     "mcp_servers",
     "web_search_options",
     "search_parameters",
@@ -79,19 +83,45 @@ const WORDS_OF_CREDENTIALS: [&str; 20] = [
 
 type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
-fn may_be_a_credential(name: &str) -> bool {
-    use crate::trace::request_fields::{FieldId, Treatment};
+/// The known fields that hold a gateway's settings, and no prompt.
+const FIELDS_OF_SETTINGS: [&str; 3] = ["extra_body", "provider", "model_info"];
+
+fn may_be_a_credential(name: &str, value: &RawValue) -> bool {
     // Options such as `stop_token_ids` have one of the words, and are known to be none.
     let is_known_option = FieldId::named(name).is_some_and(|own| own.treatment != Treatment::Free);
-    let name = name.to_ascii_lowercase();
-    let has_a_word = (name.split(['_', '-'])).any(|word| WORDS_OF_CREDENTIALS.contains(&word));
+    let is_a_flag_or_number = !value.get().starts_with(['"', '{', '[']);
+    let name = name.to_snake_case();
+    let has_a_word = (name.split('_')).any(|word| WORDS_OF_CREDENTIALS.contains(&word));
     let is_of_a_gateway = ["user_config", "extra_query"].contains(&name.as_str());
-    !is_known_option && name != "prompt_cache_key" && (has_a_word || is_of_a_gateway)
+    let is_harmless = is_known_option || is_a_flag_or_number || name == "prompt_cache_key";
+    !is_harmless && (has_a_word || is_of_a_gateway)
+}
+
+/// A field's value without the credentials that are nested in it. `None` if it has none.
+fn without_credentials(name: &str, value: &RawValue, depth: usize) -> Option<Box<RawValue>> {
+    const DEEPEST: usize = 8;
+    if FieldId::named(name).is_some() && !FIELDS_OF_SETTINGS.contains(&name) {
+        return None;
+    }
+    let fields: Fields = serde_json::from_str(value.get()).ok()?;
+    let mut kept = BTreeMap::new();
+    let mut has_changed = false;
+    for (name, value) in fields {
+        if depth == DEEPEST || may_be_a_credential(&name, value) {
+            has_changed = true;
+            continue;
+        }
+        let cleaned = without_credentials(&name, value, depth + 1);
+        has_changed |= cleaned.is_some();
+        kept.insert(name, cleaned.unwrap_or_else(|| value.to_owned()));
+    }
+    has_changed.then(|| raw(kept))
 }
 
 fn is_run_by_the_client(tool: &Value) -> bool {
     let Some(kind) = tool.get("type").and_then(Value::as_str) else {
-        return true;
+        // Google's own tools have neither, as in `{"googleSearch": {}}`.
+        return tool.get("name").or(tool.get("function")).is_some();
     };
     let undated = kind.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_');
     let mut inner_tools = tool["tools"].as_array().into_iter().flatten();
@@ -113,7 +143,7 @@ fn harmless_fields(body: &[u8]) -> Result<Fields<'_>, Unmirrorable> {
     if FIELDS_OF_SERVER_TOOLS.iter().any(is_set) || !tools.iter().all(is_run_by_the_client) {
         return Err(Unmirrorable::ServerTool);
     }
-    fields.retain(|name, _| !may_be_a_credential(name));
+    fields.retain(|name, value| !may_be_a_credential(name, value));
     Ok(fields)
 }
 
@@ -121,7 +151,7 @@ fn harmless_fields(body: &[u8]) -> Result<Fields<'_>, Unmirrorable> {
 pub struct Copy<'a> {
     fields: Fields<'a>,
     /// Fields that replace the client's.
-    changed: BTreeMap<&'static str, Box<RawValue>>,
+    changed: BTreeMap<String, Box<RawValue>>,
     /// The client did not ask for a stream, and the copy does, so that its tokens have times.
     pub is_made_to_stream: bool,
 }
@@ -141,24 +171,27 @@ impl<'a> Copy<'a> {
         {
             return Err(Unmirrorable::State);
         }
-        let mut changed = BTreeMap::new();
         if let Some(inner) = fields
             .get("extra_body")
             .filter(|own| own.get().starts_with('{'))
         {
-            changed.insert("extra_body", raw(harmless_fields(inner.get().as_bytes())?));
+            harmless_fields(inner.get().as_bytes())?;
+        }
+        let mut changed = BTreeMap::new();
+        for (name, value) in &fields {
+            changed.extend(without_credentials(name, value, 0).map(|own| (name.clone(), own)));
         }
         let has_a_flag =
             api.has_messages() || matches!(api, Api::Completions | Api::OllamaGenerate);
         let is_made_to_stream = has_a_flag && !streams && !fields.contains_key("best_of");
         if is_made_to_stream {
-            changed.insert("stream", raw(true));
+            changed.insert("stream".into(), raw(true));
         }
         if matches!(api, Api::Chat | Api::Completions) && (streams || is_made_to_stream) {
             let options = fields.get("stream_options").map_or("{}", |own| own.get());
             let mut options: Map<String, Value> = serde_json::from_str(options).unwrap_or_default();
             options.insert("include_usage".into(), true.into());
-            changed.insert("stream_options", raw(options));
+            changed.insert("stream_options".into(), raw(options));
         }
         Ok(Self {
             fields,
@@ -175,7 +208,11 @@ impl<'a> Copy<'a> {
             .iter()
             .map(|(name, value)| (name.as_str(), *value)))
         .collect();
-        fields.extend(self.changed.iter().map(|(name, value)| (*name, &**value)));
+        fields.extend(
+            self.changed
+                .iter()
+                .map(|(name, value)| (name.as_str(), &**value)),
+        );
         fields.extend(model.as_deref().map(|model| ("model", model)));
         serde_json::to_vec(&fields).expect("it is plain data")
     }
@@ -215,11 +252,15 @@ mod tests {
             "model": "theirs", "messages": [], "stop_token_ids": [1], "dry_base": 2, "new_option": 3,
             "api_key": "a", "api_base": "b", "extra_headers": {}, "aws_session_token": "c",
             "vertex_credentials": "d", "metadata": {}, "apiKey": "e", "max_tokens": 5,
-            "extra_body": {"top_k": 4, "azure_ad_token": "f"},
+            "extra_body": {"top_k": 4, "azure_ad_token": "f", "extra_body": {"api_key": "g"}},
+            "accessToken": "h", "litellm_params": {"api_key": "i"}, "provider": {"apiBase": "j"},
+            "token_healing": true, "sampling_params": {"stop_token_ids": [2]},
         });
         let expected = json!({
             "model": "own", "messages": [], "stop_token_ids": [1], "dry_base": 2, "new_option": 3,
-            "max_tokens": 5, "extra_body": {"top_k": 4},
+            "max_tokens": 5, "extra_body": {"top_k": 4, "extra_body": {}},
+            "litellm_params": {}, "provider": {},
+            "token_healing": true, "sampling_params": {"stop_token_ids": [2]},
             "stream": true, "stream_options": {"include_usage": true},
         });
         assert_eq!(copy(Api::Chat, &body), Ok(expected));
@@ -240,6 +281,11 @@ mod tests {
             (
                 Api::Chat,
                 json!({"web_search_options": {}}),
+                Some(ServerTool),
+            ),
+            (
+                Api::Chat,
+                json!({"tools": [{"googleSearch": {}}]}),
                 Some(ServerTool),
             ),
             (Api::Responses, json!({}), Some(State)),

@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 use std::path::PathBuf;
 
-use crate::analysis::{self, BySide, Criteria, Recording, RecordingBuilder, Report, Side};
+use crate::analysis::{
+    self, BySide, Criteria, Recording, RecordingBuilder, Report, Separation, Side,
+};
 use crate::error::{Error, Result};
 use crate::import::ReadOptions;
 use crate::trace::filter::Filter;
@@ -37,13 +39,34 @@ impl Sides {
         !self.filters.baseline.is_empty() || !self.filters.candidate.is_empty()
     }
 
+    fn whole_paths(&self, side: Side) -> Vec<PathBuf> {
+        let paths = self.paths[side].iter();
+        Vec::from_iter(paths.map(|path| path.canonicalize().unwrap_or(path.clone())))
+    }
+
     /// Whether one input has both sides.
     pub fn is_split(&self) -> bool {
-        let whole = |side: Side| {
-            let paths = self.paths[side].iter();
-            Vec::from_iter(paths.map(|path| path.canonicalize().unwrap_or(path.clone())))
-        };
-        self.has_filters() && whole(Side::Baseline) == whole(Side::Candidate)
+        self.has_filters() && self.whole_paths(Side::Baseline) == self.whole_paths(Side::Candidate)
+    }
+
+    /// Requests that are on both sides would be compared with themselves.
+    pub fn refuse_overlap(&self) -> Result<()> {
+        for side in Side::BOTH {
+            let own = self.whole_paths(side);
+            let is_within = |path: &PathBuf| own.iter().any(|own| path.starts_with(own));
+            if !self.is_split()
+                && self.filters[side].is_empty()
+                && self.whole_paths(side.other()).iter().any(is_within)
+            {
+                return Err(Error::input(format!(
+                    "the {side}, {}, also has the {}'s requests. Give the same path for both, and \
+                     tell them apart with --candidate-where, as in replica='canary-*'",
+                    self.name(side),
+                    side.other()
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// The options that give every row. Those that `--where` leaves out were still load.
@@ -87,10 +110,12 @@ impl Sides {
         if is_paired && !self.is_split() {
             return analysis::diff(tables.baseline, tables.candidate, criteria);
         }
-        let is_by_model = Side::BOTH
-            .iter()
-            .any(|side| self.filters[*side].is_on("model"));
-        Ok(analysis::compare_recordings(recordings, is_by_model, criteria)?.decide())
+        self.refuse_overlap()?;
+        let split = Separation {
+            is_by_model: (Side::BOTH.iter()).any(|side| self.filters[*side].is_on("model")),
+            is_of_one_input: self.is_split(),
+        };
+        Ok(analysis::compare_recordings(recordings, split, criteria)?.decide())
     }
 }
 
@@ -112,7 +137,16 @@ impl Selector<'_> {
 
     /// Whether the row is a request of this side, or load on its servers.
     pub fn needs(&self, row: &Row) -> bool {
-        self.other.is_none() || self.is_own(row)
+        self.other.is_none() || self.is_own(row) || self.may_be_eithers_failure(row)
+    }
+
+    /// A 4xx without a replica is the gateway's own refusal.
+    fn may_be_eithers_failure(&self, row: &Row) -> bool {
+        let is_by_replica = |other: &Filter| other.is_on("replica") || self.own.is_on("replica");
+        row.served.replica.is_none()
+            && row.failed()
+            && !matches!(row.served.status, Some(400..500))
+            && self.other.is_some_and(is_by_replica)
     }
 
     pub fn compares(&self, row: &Row) -> bool {
@@ -132,6 +166,7 @@ impl Selector<'_> {
     }
 
     pub fn add(&self, row: &Row, builder: &mut RecordingBuilder) {
+        builder.failures_without_replica += usize::from(self.may_be_eithers_failure(row));
         if self.compares(row) {
             builder.push(&self.in_common_class(row));
         } else if self.needs(row) {

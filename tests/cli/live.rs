@@ -169,9 +169,7 @@ fn a_replica_is_picked_by_its_address_which_is_still_not_stored() {
 fn what_cannot_be_allowed_for_gets_no_verdict_with_its_reason() {
     type Edit = fn(u64, &mut Value);
     fn slow_start(row: &mut Value) {
-        for time in ["ttft_ms", "e2e_ms"] {
-            row[time] = json!(row[time].as_f64().unwrap() + 300.0);
-        }
+        add_to(row, &["ttft_ms", "e2e_ms"], 300.0);
     }
     let cases: [(&str, Edit); 5] = [
         ("overlap", |_, row| {
@@ -224,6 +222,105 @@ fn a_servers_own_errors_fail_it_in_any_week() {
     against_stable(failing)
         .run(DIFF)
         .assert(1, &["error rate", "http_error 500"]);
+}
+
+fn add_to(row: &mut Value, times: &[&str], ms: f64) {
+    for time in times {
+        row[time] = json!(row[time].as_f64().unwrap() + ms);
+    }
+}
+
+/// A failure as a gateway logs it, without a length or a class.
+pub fn bare_failure(row: &Value, status: u16) -> Value {
+    json!({"timestamp": row["timestamp"], "replica": row["replica"], "status": status, "e2e_ms": 1})
+}
+
+#[test]
+fn failures_that_have_lost_their_class_still_fail_a_canary() {
+    let failing = edited(CANARY, |number, row| {
+        if number % 25 == 0 {
+            *row = bare_failure(row, 500);
+        }
+    });
+    against_stable(failing).run(DIFF).assert(1, &["error rate"]);
+}
+
+#[test]
+fn a_fault_that_takes_requests_out_of_the_comparison_withholds_a_pass() {
+    type Edit = fn(&mut Value);
+    let faults: [Edit; 3] = [
+        |row| row["ttft_ms"] = Value::Null,
+        |row| row["output_tokens"] = Value::Null,
+        |row| (row["output_tokens"], row["ttft_ms"]) = (json!(1), Value::Null),
+    ];
+    for fault in faults {
+        let faulty = edited(CANARY, |number, row| {
+            if number % 25 == 0 {
+                add_to(row, &["e2e_ms"], 20_000.0);
+                fault(row);
+            }
+        });
+        (against_stable(faulty).run(DIFF)).assert(3, &["far slower than the rest"]);
+    }
+}
+
+#[test]
+fn a_cache_that_only_a_small_class_has_lost_withholds_a_pass() {
+    let with_agents = |replica, cached: u32| {
+        edited(replica, move |number, row| {
+            row["cached_tokens"] = json!(0);
+            if number % 4 == 0 {
+                (row["class"], row["input_tokens"]) = (json!("agent"), json!(200));
+                row["cached_tokens"] = json!(if number % 8 == 0 { cached } else { 0 });
+            }
+        })
+    };
+    let place = against_stable(with_agents(CANARY, 0));
+    place.write_rows("old.jsonl", with_agents(STABLE, 150));
+    place.run(DIFF).assert(3, &["of agent's prompt tokens"]);
+}
+
+#[test]
+fn in_one_log_failures_without_a_replica_and_halved_replies_withhold_a_pass() {
+    type Edit = fn(u64, &mut Value);
+    let cases: [(Edit, &str); 2] = [
+        (
+            |number, row| {
+                if number % 10 == 0 {
+                    (row["replica"], row["status"]) = (Value::Null, json!(503));
+                }
+            },
+            "100 failed requests name no replica",
+        ),
+        (
+            |_, row| {
+                let [ttft, e2e, tokens] =
+                    ["ttft_ms", "e2e_ms", "output_tokens"].map(|own| row[own].as_f64().unwrap());
+                let fewer = (0.4 * tokens).round();
+                row["output_tokens"] = json!(fewer);
+                row["e2e_ms"] = json!(ttft + (e2e - ttft) * (fewer - 1.0) / (tokens - 1.0));
+            },
+            "the replies of support went from",
+        ),
+    ];
+    for (edit, phrase) in cases {
+        let place = Place::new();
+        place.write_rows("log.jsonl", STABLE.log(1000).chain(edited(CANARY, edit)));
+        for side in [
+            "candidate-where replica=canary",
+            "baseline-where replica=stable",
+        ] {
+            (place.run(&format!("diff log.jsonl --{side}"))).assert(3, &[phrase]);
+        }
+    }
+}
+
+#[test]
+fn a_side_that_holds_the_other_is_refused() {
+    let place = against_stable(CANARY.log(100));
+    for sides in [". new.jsonl", "new.jsonl new.jsonl"] {
+        (place.run(&format!("diff {sides}"))).assert(2, &["also has the candidate's requests"]);
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::{Value, json};
 
-use crate::live::{CANARY, Replica, STABLE};
+use crate::live::{CANARY, Replica, STABLE, bare_failure};
 use crate::mock::{CHAT, Upstream, chat};
 use crate::support::{Place, Process, wait_until};
 
@@ -63,6 +63,38 @@ fn it_ends_by_itself_with_a_pass_or_a_failure_and_with_no_verdict_at_its_limit()
         assert_eq!(ran.code, code, "{ran:?}");
         assert!(ran.json()["cells"].is_array());
     }
+}
+
+const ONE_LOG: &str =
+    "watch --baseline log.jsonl --candidate log.jsonl --candidate-where replica=canary --for 1s";
+
+#[test]
+fn a_burst_of_equal_failures_counts_in_full() {
+    let place = Place::new();
+    let bursts = (1..8).flat_map(|burst| vec![bare_failure(&CANARY.row(100 * burst), 500); 10]);
+    let log = STABLE.log(800).chain(CANARY.log(800)).chain(bursts);
+    place.write_rows("log.jsonl", log);
+    place.run(ONE_LOG).assert(1, &["error rate"]);
+}
+
+#[test]
+fn a_canary_that_has_gone_silent_does_not_pass() {
+    let place = Place::new();
+    place.write_rows("log.jsonl", STABLE.log(1200).chain(CANARY.log(800)));
+    (place.run(ONE_LOG)).assert(3, &["no request of the candidate has ended"]);
+}
+
+#[test]
+fn it_waits_out_a_cold_cache_and_the_time_that_it_is_given() {
+    let place = Place::new();
+    let cold = Replica {
+        prefill: 3.0,
+        ..CANARY
+    };
+    place.write_rows("log.jsonl", STABLE.log(200).chain(cold.log(200)));
+    place.run(ONE_LOG).assert(1, &["Too early to tell after"]);
+    place.write_rows("log.jsonl", STABLE.log(800).chain(CANARY.log(800)));
+    (place.run(&format!("{ONE_LOG} --at-least 10m"))).assert(0, &["Too early to tell after"]);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use super::recording::{METRICS, Recording};
 use super::sides::{Case, References, Sides};
 use super::traffic::TrafficChange;
 use super::{doubts, failures};
+use crate::analysis::caveat::Effect;
 use crate::analysis::cell::{Cell, QUANTILES, Status};
 use crate::analysis::compare::claim;
 use crate::analysis::compare::diff::{describe, withhold, worst_cell_of_each_class};
@@ -26,11 +27,17 @@ use crate::analysis::summary::table::Summary;
 use crate::analysis::verdict::{BySide, Side};
 use crate::error::Result;
 
-/// If the user has split one file by its models, `is_split_by_model` is set, since they then differ
-/// on purpose.
+/// How the user has told the sides apart.
+#[derive(Clone, Copy, Default)]
+pub struct Separation {
+    /// The models then differ on purpose.
+    pub is_by_model: bool,
+    pub is_of_one_input: bool,
+}
+
 pub fn compare_recordings(
     recordings: BySide<&Recording>,
-    is_split_by_model: bool,
+    split: Separation,
     criteria: &Criteria,
 ) -> Result<Evidence> {
     let tables = Side::BOTH.map(|side| (side, &recordings[side].measured));
@@ -63,7 +70,16 @@ pub fn compare_recordings(
     cells.extend(errors.cells);
     cells.sort_by(|a, b| (&a.class, a.metric).cmp(&(&b.class, b.metric)));
     caveats.extend(errors.caveats);
-    caveats.extend(doubts::of_sources(&sides, &traffic, is_split_by_model));
+    caveats.extend(doubts::of_sources(&sides, &traffic, split.is_by_model));
+    caveats.extend(doubts::of_slow_ones_left_out(&sides, &judged));
+    if split.is_of_one_input && are_at_one_time(recordings) {
+        caveats.extend(doubts::of_reply_lengths(&traffic));
+    }
+    if split.is_of_one_input && criteria.look.is_some() {
+        caveats.extend(doubts::of_silence(recordings));
+    }
+    let is_in_doubt = caveats.iter().any(|own| own.effect == Effect::NoPass)
+        || cells.iter().any(|cell| cell.status == Status::Regressed);
     if evidence::rules_out_a_verdict(&caveats, &criteria.accepted) {
         withhold(&mut cells);
     } else {
@@ -78,7 +94,7 @@ pub fn compare_recordings(
         caveats.extend(doubts::of_missing_classes(&sides, &cells));
         caveats.extend(doubts::of_lighter_load(&traffic, &cells));
     }
-    traffic.attribute(&cells);
+    traffic.attribute(&cells, is_in_doubt);
 
     let worst_cells = worst_cell_of_each_class(&cells);
     let explain = |cell| Explanation::new(cell, pattern(cell, &judged, &summaries), &[], &[]);
@@ -90,7 +106,10 @@ pub fn compare_recordings(
         let (of_errors, of_latencies): (Vec<&Cell>, Vec<&Cell>) =
             regressed.partition(|cell| cell.metric == Metric::ErrorRate);
         let are_refusals_fair = are_at_one_time(recordings) && !traffic.is_heavier();
+        let has_unnamed = (recordings.candidate.replicas.iter()).any(|own| !own.is_named);
+        let of_others = doubts::failures_without_replica(recordings).filter(|_| has_unnamed);
         let doubt = match of_errors.first() {
+            Some(_) if of_others.is_some() && of_latencies.is_empty() => of_others,
             Some(_) if errors.server_fails_more || are_refusals_fair => None,
             Some(&cell) if of_latencies.is_empty() => Some(Finding::Refusals(cell.clone().into())),
             _ => comparison.doubt(&of_latencies, &judged, &traffic),
@@ -222,8 +241,15 @@ impl<'a> Comparison<'a> {
         // Cache hits do not change how fast an idle server decodes.
         let decodes_slower =
             |own: &Judged| own.cells[0].metric == Metric::Tpot && own.is_slower_when_calm;
-        if let Some(finding) = doubts::unlike_hits(self.sides.recordings)
+        if let Some(finding) = doubts::unlike_hits(self.sides)
             && !all.iter().any(decodes_slower)
+        {
+            return Some(finding);
+        }
+
+        // The load of requests without counts is only a guess.
+        if !all.iter().any(|own| own.is_slower_when_calm)
+            && let Some(finding) = doubts::unevenly_measured(self.sides).pop()
         {
             return Some(finding);
         }

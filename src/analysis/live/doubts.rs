@@ -9,15 +9,17 @@ use super::recording::{Recording, Request};
 use super::sides::Sides;
 use super::traffic::{Aspect, TrafficChange};
 use crate::analysis::caveat::{Caveat, Effect};
-use crate::analysis::cell::{Cell, Status};
+use crate::analysis::cell::{Cell, Status, TAIL};
 use crate::analysis::metric::Metric;
 use crate::analysis::policy::{
-    CACHE_NOTE, LEAST_OVERLAP, MIN_OBSERVATIONS, TOKEN_TOLERANCE, TRAFFIC_CHANGE, UNJUDGED_SHARE,
-    UNSEEN_DRIFT, USUAL_OVERLAP,
+    CACHE_NOTE, FALSE_ALARMS, LEAST_OVERLAP, MIN_OBSERVATIONS, OUTLIER, SHORTEST_REPLIES,
+    TOKEN_TOLERANCE, TOLERATED_SHARE, TRAFFIC_CHANGE, UNJUDGED_SHARE, UNSEEN_DRIFT, USUAL_OVERLAP,
 };
 use crate::analysis::sample::Category;
+use crate::analysis::stats::blocks::BlockMean;
+use crate::analysis::stats::quantile;
 use crate::analysis::verdict::{BySide, Side};
-use crate::trace::Name;
+use crate::trace::{Name, classes};
 use crate::units::share;
 
 /// A median that is this many tolerances slower is so whatever the load.
@@ -25,6 +27,10 @@ const CLEAR_EXCESS: f64 = 1.5;
 /// A slower server follows its load more steeply too, but less so than one of this many replicas
 /// and one more.
 const LEAST_REPLICAS: f64 = 3.0;
+
+/// A candidate is silent once it has missed this many requests, in at least this many seconds.
+const MISSED_REQUESTS: f64 = 30.0;
+const LEAST_SILENCE_S: f64 = 60.0;
 
 /// What is known before any request is compared.
 pub fn of_sources(sides: &Sides, traffic: &TrafficChange, is_split_by_model: bool) -> Vec<Caveat> {
@@ -51,8 +57,10 @@ pub fn of_sources(sides: &Sides, traffic: &TrafficChange, is_split_by_model: boo
         };
         caveats.push(finding.detail().with(effect));
     }
-    caveats.extend(unlike_hits(recordings).map(|finding| finding.detail().no_pass()));
-    caveats.extend(unevenly_measured(sides));
+    let findings = (unlike_hits(sides).into_iter())
+        .chain(unevenly_measured(sides))
+        .chain(failures_without_replica(recordings));
+    caveats.extend(findings.map(|finding| finding.detail().no_pass()));
     let changed = Vec::from_iter(traffic.changed().cloned());
     if !changed.is_empty() {
         caveats.push(Finding::TrafficChanged(changed).detail().note());
@@ -112,31 +120,158 @@ pub fn of_largest_class(all: &[Judged], metric: Metric) -> Option<&Judged> {
 /// Without the prompts, fewer hits may be a cold cache, a lost one, or other traffic. They are
 /// allowed for, and so a lost cache would pass. Hits that only one side tells of cannot be allowed
 /// for at all.
-pub fn unlike_hits(recordings: BySide<&Recording>) -> Option<Finding> {
+pub fn unlike_hits(sides: &Sides) -> Option<Finding> {
+    let recordings = sides.recordings;
     if recordings.baseline.has_prompts && recordings.candidate.has_prompts {
         return None;
     }
-    let sum = |tokens: fn(&Request) -> f32| {
-        recordings.each(|recording| {
-            let requests = recording.requests().filter(|own| own.category.is_some());
-            requests.map(|own| f64::from(tokens(own))).sum::<f64>()
-        })
-    };
-    let (reused, prompts) = (sum(|own| own.reused_tokens), sum(|own| own.prompt_tokens));
-    let shares = BySide::from_fn(|side| reused[side] / prompts[side].max(1.0));
-    let per_request =
-        BySide::from_fn(|side| reused[side] / recordings[side].measured.rows.len() as f64);
-    let has_fewer = shares.baseline - shares.candidate > CACHE_NOTE
-        && per_request.candidate < (1.0 - TRAFFIC_CHANGE) * per_request.baseline;
-    if has_fewer {
-        return Some(Finding::FewerHits(shares));
+    let mut all = BySide::<Hits>::default();
+    let mut classes = vec![all; sides.classes.len()];
+    for side in Side::BOTH {
+        for (request, label) in sides.compared(side).filter(|(own, _)| own.has_counts) {
+            all[side].add(request);
+            classes[label.class][side].add(request);
+        }
     }
-    (!recordings.baseline.tells_reuse() && shares.candidate > CACHE_NOTE)
+    if let Some(shares) = fewer_hits(all) {
+        return Some(Finding::FewerHits(None, shares));
+    }
+    // A class has fewer requests, so chance must be ruled out too.
+    let level = FALSE_ALARMS / classes.len() as f64;
+    for (class, hits) in sides.classes.iter().zip(classes) {
+        let shares = hits.each(|own| own.of_tokens);
+        if let Some(fewer) = fewer_hits(hits)
+            && fewer.baseline - fewer.candidate > shares.margin(level)
+        {
+            return Some(Finding::FewerHits(Some(class.clone()), fewer));
+        }
+    }
+    (!recordings.baseline.tells_reuse() && all.candidate.of_tokens.mean() > Some(CACHE_NOTE))
         .then_some(Finding::HitsUnknown)
 }
 
+/// The cached tokens, as a share of the prompts' and as a mean of the requests.
+#[derive(Clone, Copy, Default)]
+struct Hits {
+    of_tokens: BlockMean,
+    per_request: BlockMean,
+}
+
+impl Hits {
+    fn add(&mut self, request: &Request) {
+        let reused = request.reused_tokens.into();
+        (self.of_tokens).add(request.block, reused, request.prompt_tokens.into());
+        self.per_request.add(request.block, reused, 1.0);
+    }
+}
+
+/// The cached shares, if the candidate's is less, and not only because its prompts are longer.
+fn fewer_hits(hits: BySide<Hits>) -> Option<BySide<f64>> {
+    let shares = BySide {
+        baseline: hits.baseline.of_tokens.mean()?,
+        candidate: hits.candidate.of_tokens.mean()?,
+    };
+    let kept = hits.candidate.per_request.mean()? / hits.baseline.per_request.mean()?;
+    (shares.baseline - shares.candidate > CACHE_NOTE && kept < 1.0 - TRAFFIC_CHANGE)
+        .then_some(shares)
+}
+
+/// A gateway may log a failure before it knows the replica. A side that names none at all is simply
+/// the one without a name.
+pub fn failures_without_replica(recordings: BySide<&Recording>) -> Option<Finding> {
+    let names_some = |side: Side| recordings[side].replicas.iter().any(|own| own.is_named);
+    let failures = recordings.baseline.failures_without_replica;
+    let requests = recordings.each(|own| own.measured.rows.len());
+    let matters = share(failures, requests.baseline.min(requests.candidate)) > TOLERATED_SHARE;
+    (matters && Side::BOTH.into_iter().all(names_some))
+        .then_some(Finding::FailuresWithoutReplica(failures))
+}
+
+/// A request is logged when it ends, so a candidate that hangs leaves only a gap in the log.
+pub fn of_silence(recordings: BySide<&Recording>) -> Option<Caveat> {
+    let candidate = &recordings.candidate.measured.rows;
+    let seconds = |from_us: i64, to_us: i64| (to_us - from_us) as f64 / 1e6;
+    let (first_us, last_us) = (candidate.first()?.arrival.0, candidate.last()?.arrival.0);
+    let silence_s = seconds(last_us, recordings.baseline.measured.rows.last()?.arrival.0);
+    let missed = silence_s * candidate.len() as f64 / seconds(first_us, last_us);
+    (silence_s > LEAST_SILENCE_S && missed > MISSED_REQUESTS)
+        .then(|| Finding::Silent(silence_s).detail().no_pass())
+}
+
+/// Sides that had the same clients should give replies of the same length.
+pub fn of_reply_lengths(traffic: &TrafficChange) -> impl Iterator<Item = Caveat> {
+    let replies = (traffic.changed()).filter(|own| own.figure == Aspect::OutputTokens);
+    let shorter = replies.filter(|own| own.candidate < SHORTEST_REPLIES * own.baseline);
+    shorter.filter_map(|figure| {
+        let tokens = BySide {
+            baseline: figure.baseline,
+            candidate: figure.candidate,
+        };
+        Some(
+            Finding::ReplyLengths(figure.of.clone()?, tokens)
+                .detail()
+                .no_pass(),
+        )
+    })
+}
+
+/// For each class and side, the requests that lack their counts and are far over the baseline's tail.
+fn slow_without_counts(sides: &Sides, metric: Metric) -> Vec<BySide<BlockMean>> {
+    let mut classes = vec![BySide::<BlockMean>::default(); sides.classes.len()];
+    let timed = |side| {
+        let requests = sides
+            .compared(side)
+            .filter(|(_, label)| label.category.succeeded);
+        requests.filter_map(|(own, label)| Some((own, label.class, own.measured.of(metric)?)))
+    };
+    if timed(Side::Candidate).all(|(request, ..)| request.has_counts) {
+        return classes;
+    }
+    // An automatic class goes by the counts, so all automatic classes count as their first.
+    let is_automatic = |class: &Name| classes::length_in(class).is_some();
+    let of_automatic = sides.classes.iter().position(is_automatic);
+    let group = |class: usize| {
+        (of_automatic.filter(|_| is_automatic(&sides.classes[class]))).unwrap_or(class)
+    };
+    let mut values = vec![Vec::new(); sides.classes.len()];
+    timed(Side::Baseline).for_each(|(_, class, ms)| values[group(class)].push(ms));
+    let tails = Vec::from_iter(
+        values
+            .iter_mut()
+            .map(|own| quantile::of_unsorted(own, TAIL)),
+    );
+    for side in Side::BOTH {
+        for (request, class, ms) in timed(side) {
+            let is_slow = tails[group(class)].is_some_and(|tail| ms > OUTLIER * tail);
+            classes[group(class)][side].add(
+                request.block,
+                (is_slow && !request.has_counts).into(),
+                1.0,
+            );
+        }
+    }
+    classes
+}
+
+/// A request may be left out of the comparison for the very fault that makes it slow.
+pub fn of_slow_ones_left_out(sides: &Sides, judged: &[Judged]) -> Option<Caveat> {
+    let steady = judged
+        .iter()
+        .filter(|own| own.cells[0].metric != Metric::Stall);
+    let unmatched = steady.map(|own| (&own.cells[0].class, own.slow_and_unmatched));
+    let uncounted = [Metric::Ttft, Metric::E2e]
+        .into_iter()
+        .flat_map(|metric| sides.classes.iter().zip(slow_without_counts(sides, metric)));
+    let level = FALSE_ALARMS / judged.len().max(1) as f64;
+    let (class, shares) = unmatched.chain(uncounted).find(|(_, shares)| {
+        shares.rise() > Some(TOLERATED_SHARE) && shares.has_more(Side::Candidate, level)
+    })?;
+    let finding = Finding::SlowAndLeftOut(class.clone(), shares.candidate.mean()?);
+    Some(finding.detail().no_pass())
+}
+
 /// A side whose requests lack their counts or their times could hide anything in them.
-fn unevenly_measured(sides: &Sides) -> Vec<Caveat> {
+pub fn unevenly_measured(sides: &Sides) -> Vec<Finding> {
     // For each class: the requests that succeeded, and those of them that can be compared.
     let mut classes = vec![BySide::<[usize; 2]>::default(); sides.classes.len()];
     for side in Side::BOTH {
@@ -158,11 +293,7 @@ fn unevenly_measured(sides: &Sides) -> Vec<Caveat> {
             served >= MIN_OBSERVATIONS && share(usable, served) < 1.0 - UNJUDGED_SHARE
         };
         let side = Side::BOTH.into_iter().find(lacks_many)?;
-        Some(
-            Finding::UnevenlyMeasured(class.clone(), side)
-                .detail()
-                .no_pass(),
-        )
+        Some(Finding::UnevenlyMeasured(class.clone(), side))
     };
     (sides.classes.iter().zip(&classes).filter_map(of_class)).collect()
 }

@@ -11,7 +11,7 @@ use crate::analysis::policy::{FALSE_ALARMS, FALSE_PASSES, MIN_PAIRS, SUSPECT_RIS
 use crate::analysis::sample::Category;
 use crate::analysis::stats::blocks::BlockMean;
 use crate::analysis::verdict::{BySide, Side};
-use crate::trace::Outcome;
+use crate::trace::{Outcome, classes};
 
 /// Whether a failure may be the doing of the request, or of too much load.
 fn may_be_caused_by_traffic(category: &Category) -> bool {
@@ -34,19 +34,37 @@ pub struct ErrorRates {
     pub server_fails_more: bool,
 }
 
+/// The classes that a request may be in only because it failed: a log often lacks such a request's
+/// length or its tags. Their failures are a share of all requests.
+fn classes_of_failures(sides: &Sides) -> Vec<usize> {
+    let mut has_successes = vec![false; sides.classes.len()];
+    for (_, label) in Side::BOTH.into_iter().flat_map(|side| sides.compared(side)) {
+        has_successes[label.class] |= label.category.succeeded;
+    }
+    let is_of_failures = |class: &usize| {
+        !has_successes[*class] || classes::length_in(&sides.classes[*class]) == Some("unknown")
+    };
+    (0..sides.classes.len()).filter(is_of_failures).collect()
+}
+
 pub fn judge(sides: &Sides, criteria: &Criteria) -> ErrorRates {
     let mut classes = vec![Rates::default(); sides.classes.len()];
+    let of_failures = classes_of_failures(sides);
     for side in Side::BOTH {
         for (request, label) in sides.compared(side) {
-            let (rates, category) = (&mut classes[label.class], label.category);
-            let count = |rate: &mut BySide<BlockMean>, holds: bool| {
-                rate[side].add(request.block, holds.into(), 1.0);
-            };
-            count(&mut rates.given_up, category.cancelled_before_output);
-            if category.scored {
-                count(&mut rates.failed, category.failed);
-                let is_servers = category.failed && !may_be_caused_by_traffic(category);
-                count(&mut rates.failed_by_server, is_servers);
+            let category = label.category;
+            let others = of_failures.iter().filter(|class| **class != label.class);
+            for &class in others.chain([&label.class]) {
+                let rates = &mut classes[class];
+                let count = |rate: &mut BySide<BlockMean>, holds: bool| {
+                    rate[side].add(request.block, (holds && class == label.class).into(), 1.0);
+                };
+                count(&mut rates.given_up, category.cancelled_before_output);
+                if category.scored {
+                    count(&mut rates.failed, category.failed);
+                    let is_servers = category.failed && !may_be_caused_by_traffic(category);
+                    count(&mut rates.failed_by_server, is_servers);
+                }
             }
         }
     }

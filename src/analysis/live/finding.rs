@@ -19,6 +19,11 @@ pub enum Finding {
     UnevenlyMeasured(Name, Side),
     /// Only this share of a class's requests have some like them on the baseline.
     FewAlike(Name, f64),
+    /// This share of a class is far slower on the candidate, and lacks counts or requests like it.
+    SlowAndLeftOut(Name, f64),
+    FailuresWithoutReplica(usize),
+    /// In a log that still grows, the candidate has had no request for so many seconds.
+    Silent(f64),
     /// This share of a class's requests met more load than the baseline ever did.
     OverTheLoad(Name, f64),
     /// Only this share of the baseline's requests of a class have some like them on the candidate.
@@ -32,8 +37,8 @@ pub enum Finding {
     SampleShares(BySide<f64>),
     OptionsUnknown,
     Models(BySide<Vec<Name>>),
-    /// The shares of the prompts' tokens that were cached.
-    FewerHits(BySide<f64>),
+    /// The shares of the prompts' tokens that were cached, in one class or in all.
+    FewerHits(Option<Name>, BySide<f64>),
     /// Only the candidate tells what was cached.
     HitsUnknown,
     MoreGaveUp {
@@ -49,7 +54,7 @@ pub enum Finding {
     SlightlySlower(Box<Cell>, f64),
     Refusals(Box<Cell>),
 
-    /// Behind a mirror, the mean tokens of a class's replies.
+    /// The mean tokens of a class's replies, on sides that had the same clients.
     ReplyLengths(Name, BySide<f64>),
     /// Behind a mirror, the tokens that a step gives for a class, by the replies' own counts.
     LostAcceptance(Name, BySide<f64>),
@@ -66,7 +71,11 @@ impl Finding {
             Self::TrafficChanged(_) => CaveatKind::TrafficDiffers,
             Self::NoLatencies(..) => CaveatKind::NoLatencies,
             Self::NoCounts(_) => CaveatKind::NoCounts,
-            Self::UnevenlyMeasured(..) | Self::MoreGaveUp { .. } => CaveatKind::Unmeasured,
+            Self::UnevenlyMeasured(..)
+            | Self::MoreGaveUp { .. }
+            | Self::SlowAndLeftOut(..)
+            | Self::FailuresWithoutReplica(_)
+            | Self::Silent(_) => CaveatKind::Unmeasured,
             Self::FewAlike(..) | Self::FewTried(..) | Self::MissingClasses(..) => {
                 CaveatKind::Overlap
             }
@@ -78,7 +87,9 @@ impl Finding {
             Self::SampleShares(_) => CaveatKind::Sample,
             Self::OptionsUnknown => CaveatKind::NotInTrace,
             Self::Models(_) => CaveatKind::ModelDiffers,
-            Self::FewerHits(_) | Self::HitsUnknown | Self::OnlyAtFirst(_) => CaveatKind::CacheState,
+            Self::FewerHits(..) | Self::HitsUnknown | Self::OnlyAtFirst(_) => {
+                CaveatKind::CacheState
+            }
             Self::SlightlySlower(..) => CaveatKind::Drift,
             Self::Refusals(_) => CaveatKind::Refusals,
             Self::ReplyLengths(..) => CaveatKind::ReplyLength,

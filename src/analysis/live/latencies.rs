@@ -10,6 +10,7 @@ use crate::analysis::policy::{
     CALM_SHARES, FALSE_PASSES, LEAST_BEYOND, LEAST_OVERLAP, MIN_OBSERVATIONS, MIN_PAIRS, OUTLIER,
     QUIET_SHARE, SHOWN_RISE, TOLERATED_SHARE,
 };
+use crate::analysis::stats::blocks::BlockMean;
 use crate::analysis::stats::quantile::Selection;
 use crate::analysis::verdict::{BySide, Side};
 use crate::trace::Name;
@@ -28,6 +29,7 @@ pub struct Judged {
     pub overlap: BySide<f64>,
     /// The share of the candidate's requests that met more load than the baseline ever did.
     pub over_the_load: f64,
+    pub slow_and_unmatched: BySide<BlockMean>,
     /// Set if the bound on the p95 holds only without this busiest share of the requests.
     pub busiest_left_out: Option<f64>,
     /// The change in the median of the requests that met the least load.
@@ -68,6 +70,7 @@ pub fn judge(
         cells: as_measured(cases, class, metric, rules),
         overlap: BySide::from_fn(|side| all.matched_share(side)),
         over_the_load: all.share_over_the_load(),
+        slow_and_unmatched: all.slow_and_unmatched(),
         busiest_left_out: None,
         calm_ratio: 1.0,
         is_slower_when_calm: false,

@@ -9,7 +9,7 @@ use statrs::statistics::Statistics;
 
 use super::sides::Case;
 use crate::analysis::metric::Metric;
-use crate::analysis::policy::FALSE_PASSES;
+use crate::analysis::policy::{FALSE_PASSES, OUTLIER};
 use crate::analysis::stats::blocks::{BlockMean, critical_t, standard_error_of_sum};
 use crate::analysis::stats::interval::RESOLUTION_MS;
 use crate::analysis::stats::permutation_test::BLOCKS;
@@ -284,6 +284,21 @@ impl Weighted<'_> {
 
     pub fn matched_share(&self, side: Side) -> f64 {
         share(self.matched()[side], self.matching.requests()[side])
+    }
+
+    /// On each side, the requests that have none like them, and are far slower than their lengths
+    /// and their load explain.
+    pub fn slow_and_unmatched(&self) -> BySide<BlockMean> {
+        let usual_tail = quantile_of(&self.matching.units.baseline, 0.95, |unit| unit.residual);
+        BySide::from_fn(|side| {
+            let mut share = BlockMean::default();
+            for unit in self.within_load(side) {
+                let is_unmatched = self.weights[unit.stratum()][side] == 0.0;
+                let is_slow = f64::from(unit.residual - usual_tail) > OUTLIER.ln();
+                share.add(unit.block, (is_unmatched && is_slow).into(), 1.0);
+            }
+            share
+        })
     }
 
     /// The share of the candidate's requests that met more load than is compared.

@@ -19,4 +19,4 @@ mod sides;
 mod tests;
 pub mod traffic;
 
-pub use comparison::compare_recordings;
+pub use comparison::{Separation, compare_recordings};

@@ -33,6 +33,8 @@ pub struct Request {
     /// The tokens of one of its sequences.
     pub output_tokens: f32,
     pub has_counts: bool,
+    /// It was served. If it lacks its counts, it has those of its replica's mean request.
+    pub is_work: bool,
     pub measured: Latencies,
     /// The index of its category. `None` for a request that is not compared, and only adds load.
     pub category: Option<u32>,
@@ -45,7 +47,33 @@ pub struct Request {
 pub struct Replica {
     /// The model of its first request.
     pub model: Option<Name>,
+    pub is_named: bool,
     pub requests: Vec<Request>,
+}
+
+impl Replica {
+    /// A request without its counts has still slowed the others.
+    fn fill_in_counts(&mut self) {
+        let counted = || self.requests.iter().filter(|request| request.has_counts);
+        let mean = |tokens: fn(&Request) -> f32| {
+            let sum: f64 = counted().map(|own| f64::from(tokens(own))).sum();
+            (sum / counted().count().max(1) as f64) as f32
+        };
+        let (prompt, output) = (mean(|own| own.prompt_tokens), mean(|own| own.output_tokens));
+        let reused_share = mean(|own| own.reused_tokens) / prompt.max(1.0);
+        for request in &mut self.requests {
+            if request.has_counts || !request.is_work {
+                continue;
+            }
+            if request.prompt_tokens == 0.0 {
+                request.prompt_tokens = prompt;
+                request.reused_tokens = prompt * reused_share;
+            }
+            if request.output_tokens == 0.0 {
+                request.output_tokens = output;
+            }
+        }
+    }
 }
 
 pub struct Recording {
@@ -57,6 +85,8 @@ pub struct Recording {
     pub has_bodies: bool,
     /// The share of the traffic that was recorded.
     pub sample_share: f64,
+    /// In an input that is split by replica, the failures that name none.
+    pub failures_without_replica: usize,
 }
 
 impl Recording {
@@ -87,6 +117,7 @@ pub struct RecordingBuilder {
     has_prompts: bool,
     has_bodies: bool,
     sample_share: Option<f64>,
+    pub failures_without_replica: usize,
 }
 
 impl RecordingBuilder {
@@ -113,6 +144,7 @@ impl RecordingBuilder {
         let index = *self.indexes.entry(key).or_insert_with(|| {
             let replica = Replica {
                 model: row.shape.model.clone(),
+                is_named: row.served.replica.is_some(),
                 requests: Vec::new(),
             };
             self.replicas.push((replica, IdealCache::default()));
@@ -136,6 +168,7 @@ impl RecordingBuilder {
             has_counts: input.is_some()
                 && (output.is_some() || !row.shape.api.generates())
                 && !was_refused,
+            is_work: !was_refused,
             measured: Latencies::NONE,
             category: None,
             block: 0,
@@ -159,7 +192,9 @@ impl RecordingBuilder {
         }
         let is_compared = |request: &Request| request.category.is_some();
         replicas.retain(|replica| replica.requests.iter().any(is_compared));
+        replicas.iter_mut().for_each(Replica::fill_in_counts);
         Recording {
+            failures_without_replica: self.failures_without_replica,
             measured,
             replicas,
             has_prompts: self.has_prompts,

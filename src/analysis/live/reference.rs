@@ -88,7 +88,7 @@ impl Reference {
         Latencies([ttft, tpot, ttft + tpot * later_tokens(request), 1.0].map(|ms| ms as f32))
     }
 
-    /// `requests` are those of one replica, in order of arrival. Those without counts are no work.
+    /// `requests` are those of one replica, in order of arrival. Those without counts get no latencies.
     pub fn serve(&self, requests: &[Request]) -> Vec<Expected> {
         let unserved = Expected {
             latencies: Latencies::NONE,
@@ -104,7 +104,7 @@ impl Reference {
         };
         let arrival_ms = |index: usize| requests.get(index).map_or(f64::MAX, |own| own.arrival_ms);
         for next in 0..=requests.len() {
-            if requests.get(next).is_some_and(|own| !own.has_counts) {
+            if requests.get(next).is_some_and(|own| !own.is_work) {
                 continue;
             }
             while let Some(index) = self.decode_until(&mut batch, arrival_ms(next)) {
@@ -184,7 +184,7 @@ fn count_open(requests: &[Request], times_ms: &[[f64; 2]], expected: &mut [Expec
         }
         expected[index].open_requests = open.len() as f32;
         expected[index].open_tokens = tokens as f32;
-        if request.has_counts {
+        if request.is_work {
             open.push(Reverse(((times_ms[index][1] * 1e3) as i64, index)));
             tokens += f64::from(request.prompt_tokens);
         }

@@ -13,8 +13,8 @@ use crate::analysis::stats::blocks::BlockMean;
 use crate::analysis::stats::permutation_test::BLOCKS;
 use crate::analysis::verdict::{BySide, Side};
 use crate::keyword::keywords;
-use crate::trace::Name;
 use crate::trace::property::Property;
+use crate::trace::{Name, classes};
 
 keywords! {
     /// Where several have changed, the earlier is named first.
@@ -99,6 +99,7 @@ fn add_classes(means: &mut Means, sides: &Sides, side: Side) {
     let mut classes = vec![ClassMeans::default(); sides.classes.len()];
     let mut by_category = vec![[0.0; BLOCKS]; rows.categories().count()];
     let mut all = [0.0; BLOCKS];
+    let mut all_prompts = BlockMean::default();
     for (request, label) in sides.compared(side) {
         let (class, block) = (&mut classes[label.class], request.block);
         let of_category = &mut by_category[request.category.unwrap_or(0) as usize];
@@ -108,9 +109,15 @@ fn add_classes(means: &mut Means, sides: &Sides, side: Side) {
         if request.has_counts {
             let prompt = f64::from(request.prompt_tokens);
             class.prompt.add(block, prompt, 1.0);
+            all_prompts.add(block, prompt, 1.0);
             class.output.add(block, request.output_tokens.into(), 1.0);
             class.reuse.add(block, request.reused_tokens.into(), prompt);
         }
+    }
+    // Prompts that grow move to another automatic class, so each class's own mean hardly shows it.
+    let by_length = (sides.classes.iter()).filter(|class| classes::length_in(class).is_some());
+    if by_length.count() > 1 {
+        means.entry((Aspect::PromptTokens, None)).or_default()[side] = all_prompts;
     }
     let tells_reuse = recording.tells_reuse();
     let mut shares: BTreeMap<(Aspect, Name), [f64; BLOCKS]> = BTreeMap::new();
@@ -193,6 +200,8 @@ impl TrafficChange {
             let rows = &sides.recordings[side].measured.rows;
             rows.any(|category| category.model.is_some())
         };
+        let has_enough = |side: Side| sides.recordings[side].measured.rows.len() >= MIN_PAIRS;
+        let has_enough = Side::BOTH.into_iter().all(has_enough);
         let figure = |((aspect, of), means): ((Aspect, Option<Name>), BySide<BlockMean>)| {
             let [baseline, candidate] = Side::BOTH.map(|side| {
                 let is_known_absent = aspect == Aspect::OptionShare
@@ -206,7 +215,8 @@ impl TrafficChange {
                 TRAFFIC_CHANGE * baseline.min(candidate)
             };
             Some(Figure {
-                changed: (candidate - baseline).abs() > least.max(means.margin(level)),
+                changed: has_enough
+                    && (candidate - baseline).abs() > least.max(means.margin(level)),
                 figure: aspect,
                 of,
                 baseline,
@@ -241,7 +251,9 @@ impl TrafficChange {
             .any(|figure| figure.is_heavier() == Some(true))
     }
 
-    pub fn attribute(&mut self, cells: &[Cell]) {
+    /// If something keeps the server from passing, `is_in_doubt` is set, and no class calls it
+    /// unchanged.
+    pub fn attribute(&mut self, cells: &[Cell], is_in_doubt: bool) {
         let of_class = |cells: &[Cell]| {
             let tails = cells.iter().filter(|cell| {
                 let is_telling = cell.quantile == Some(TAIL) && cell.metric != Metric::Stall;
@@ -259,6 +271,11 @@ impl TrafficChange {
         let by_class = cells.chunk_by(|a, b| a.class == b.class);
         let mut attributions = Vec::from_iter(by_class.filter_map(of_class));
         attributions.retain(|own| !own.because.is_empty() || own.server == Status::Regressed);
+        for own in &mut attributions {
+            if is_in_doubt && own.server == Status::Unchanged {
+                own.server = Status::Unknown;
+            }
+        }
         let weight = |own: &Attribution| {
             (
                 own.server == Status::Regressed,

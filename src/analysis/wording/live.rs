@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use super::list::listed;
 use crate::analysis::policy::REAL_SHIFT;
 use crate::analysis::{Aspect, Attribution, Figure, Finding, Status};
-use crate::units::{change, count, percent, quantity};
+use crate::units::{change, count, percent, quantity, span};
 
 const MAX_NAMED: usize = 3;
 
@@ -35,7 +35,9 @@ impl Figure {
     /// `its prompts grew from 733 to 2,767 tokens`, in a sentence about the class `subject`.
     fn describe(&self, subject: Option<&str>) -> String {
         let name = self.of.as_deref().unwrap_or_default();
-        let owner = if subject == Some(name) {
+        let owner = if self.of.is_none() {
+            "all".into()
+        } else if subject == Some(name) {
             "its".into()
         } else {
             format!("{name}'s")
@@ -106,7 +108,7 @@ impl Display for Attribution {
             }
             Status::Unknown => write!(
                 out,
-                ", and {causes}; the server's part is too noisy to tell"
+                ", and {causes}; the server's part in that is not certain"
             ),
             _ if !has_traffic_part => write!(out, ", all of it because of the server"),
             _ => {
@@ -146,6 +148,19 @@ impl Display for Finding {
                 "only {} of the candidate's requests of {class} have any like them on the baseline",
                 percent(*share)
             ),
+            Self::SlowAndLeftOut(class, share) => format!(
+                "{} of the candidate's requests of {class} are far slower than the rest, and cannot \
+                 be compared, since they lack their counts or any like them on the baseline",
+                percent(*share)
+            ),
+            Self::FailuresWithoutReplica(failures) => format!(
+                "{} failed requests name no replica, so they may be either side's",
+                count(*failures)
+            ),
+            Self::Silent(seconds) => format!(
+                "no request of the candidate has ended in the last {} of the log",
+                span(*seconds)
+            ),
             Self::OverTheLoad(class, share) => format!(
                 "{} of the candidate's requests of {class} met more load than the baseline ever did",
                 percent(*share)
@@ -180,10 +195,13 @@ impl Display for Finding {
                 listed(&models.baseline, MAX_NAMED),
                 listed(&models.candidate, MAX_NAMED)
             ),
-            Self::FewerHits(shares) => format!(
-                "{} of prompt tokens were cached on the baseline and {} on the candidate, and \
+            Self::FewerHits(class, shares) => format!(
+                "{} of {} prompt tokens were cached on the baseline and {} on the candidate, and \
                  without the prompts a cold cache, a lost one and other traffic look the same",
                 percent(shares.baseline),
+                class
+                    .as_ref()
+                    .map_or("all".into(), |class| format!("{class}'s")),
                 percent(shares.candidate)
             ),
             Self::MoreGaveUp { class, shares } => format!(
@@ -280,7 +298,11 @@ impl Finding {
             Self::SampleShares(_) => "Record both sides with the same --sample",
             Self::OptionsUnknown | Self::HitsUnknown => "Take both sides from one kind of source",
             Self::Models(_) => "Check that this is the change you meant to test",
-            Self::FewerHits(_) | Self::OnlyAtFirst(_) => {
+            Self::SlowAndLeftOut(..) | Self::Silent(_) => "See the candidate's log",
+            Self::FailuresWithoutReplica(_) => {
+                "See the gateway's log for whose they are, or record beside each replica"
+            }
+            Self::FewerHits(..) | Self::OnlyAtFirst(_) => {
                 "Compare again once the cache is warm; `tailgate record` also sees the prompts"
             }
             Self::SlightlySlower(..) => {

@@ -1,7 +1,8 @@
 //! Follows a log, or a folder of logs or of a recorder's files, as it grows and is rotated.
 //!
 //! A row may be given more than once: from a journal and from the Parquet that it becomes, or from
-//! a log and from its compressed copy. The caller tells those apart by what they hold.
+//! a log and from its compressed copy. The caller tells those apart by what they hold. Each row comes
+//! with the number of its reading, and equal rows of one reading are different requests.
 
 mod lines;
 
@@ -26,7 +27,19 @@ use crate::trace::Row;
 /// that is gone is read until it has not grown in this many polls.
 const POLLS_AFTER_ROTATION: u32 = 60;
 
-type Visit<'a> = &'a mut dyn FnMut(&Row);
+struct Visitor<'a> {
+    visit: &'a mut dyn FnMut(&Row, u64),
+    readings: u64,
+}
+
+type Visit<'a, 'b> = &'a mut Visitor<'b>;
+
+impl Visitor<'_> {
+    fn next_reading(&mut self) -> impl FnMut(&Row) {
+        self.readings += 1;
+        |row| (self.visit)(row, self.readings)
+    }
+}
 
 enum Reader {
     Lines(Lines),
@@ -47,6 +60,7 @@ pub struct Follower {
     growing: HashMap<(u64, u64), Growing>,
     /// The version at which each of the other files was read whole.
     versions: HashMap<PathBuf, String>,
+    readings: u64,
     /// Why some file gave no rows. It may be half written, or no log at all, so it ends nothing.
     pub problems: Vec<Error>,
 }
@@ -73,12 +87,15 @@ impl Follower {
             options,
             growing: HashMap::new(),
             versions: HashMap::new(),
+            readings: 0,
             problems: Vec::new(),
         })
     }
 
     /// Shows `visit` the rows that have been added since the last call, in any order.
-    pub fn poll(&mut self, visit: Visit) -> Result<()> {
+    pub fn poll(&mut self, visit: &mut dyn FnMut(&Row, u64)) -> Result<()> {
+        let readings = self.readings;
+        let visit = &mut Visitor { visit, readings };
         match self.list() {
             Ok(paths) => {
                 self.versions.retain(|path, _| paths.contains(path));
@@ -105,6 +122,7 @@ impl Follower {
                 read => read?,
             }
         }
+        self.readings = visit.readings;
         (self.growing).retain(|_, file| file.polls_since_seen <= POLLS_AFTER_ROTATION);
         Ok(())
     }
@@ -189,7 +207,7 @@ impl Follower {
         if self.versions.get(path) == Some(&version) {
             return Ok(());
         }
-        let read = scan_growing(path, None, &self.options, visit);
+        let read = scan_growing(path, None, &self.options, &mut visit.next_reading());
         // What could not be reached is tried again, and what is wrong within only once it changes.
         if !matches!(read, Err(Error::NoAccess { .. })) {
             self.versions.insert(path.into(), version);
@@ -204,6 +222,7 @@ impl Growing {
         match &mut self.reader {
             Reader::Journal(reader) => {
                 let mut namer = Namer::new(options);
+                let mut visit = visit.next_reading();
                 while let Some(mut row) = reader.next_row().map_err(unreadable)? {
                     Scanned::default().add(&mut row, &reader.manifest);
                     namer.apply(&mut row);
@@ -214,7 +233,9 @@ impl Growing {
                 let mut refusal = Ok(());
                 while let Some(piece) = lines.next_piece().map_err(unreadable)? {
                     self.polls_since_seen = 0;
-                    match scan_growing(&self.path, Some(&piece), options, visit) {
+                    let read =
+                        scan_growing(&self.path, Some(&piece), options, &mut visit.next_reading());
+                    match read {
                         read @ (Ok(())
                         | Err(Error::InFile {
                             problem: ReadError::NoTrace(_),
@@ -225,7 +246,9 @@ impl Growing {
                         // The whole file may settle what a piece leaves open. If not, its error has
                         // the true number of the line.
                         Err(error) if !self.path.exists() => return Err(error),
-                        Err(_) => scan_growing(&self.path, None, options, visit)?,
+                        Err(_) => {
+                            scan_growing(&self.path, None, options, &mut visit.next_reading())?
+                        }
                     }
                 }
                 refusal?;

@@ -142,7 +142,10 @@ fn row_of(recorded: &Row, ended: Result<Ended, Reason>, mirror: &Mirror) -> Row 
     };
     row.run.mirrored = true;
     // Production has found fault with the request itself, such as its key, so it is no real work.
-    let was_refused = matches!(recorded.served.status, Some(400..=407 | 409..=428));
+    let was_refused = matches!(
+        recorded.served.status,
+        Some(400..=407 | 409..=428 | 430..=498)
+    );
     match ended {
         Err(reason) => row.run.reason = Some(reason),
         Ok(_) if was_refused => row.run.reason = Some(Reason::SourceFailed),

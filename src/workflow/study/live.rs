@@ -148,7 +148,7 @@ fn compare(rows: BySide<&[Row]>, look: Option<f64>) -> Report {
         ..Criteria::default()
     };
     let recordings = BySide::from_fn(|side| &recordings[side as usize]);
-    (analysis::compare_recordings(recordings, false, &criteria).unwrap()).decide()
+    (analysis::compare_recordings(recordings, Default::default(), &criteria).unwrap()).decide()
 }
 
 fn trial(case: Case, setup: Setup, number: u64) -> Report {

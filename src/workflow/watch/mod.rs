@@ -13,7 +13,9 @@ use self::window::Window;
 use super::Watcher;
 use super::reports::Reports;
 use super::sides::Sides;
-use crate::analysis::{BySide, Criteria, Looks, Report, Side, Verdict};
+use crate::analysis::{
+    BySide, CaveatDetail, Criteria, Finding, Looks, Metric, Report, Side, Status, Verdict,
+};
 use crate::error::{Error, Result};
 use crate::import::Follower;
 use crate::net::listen::Listeners;
@@ -24,6 +26,8 @@ use crate::units::{count, counted};
 
 const POLL_EVERY: Duration = Duration::from_secs(1);
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(75);
+/// For this long a new replica's first tokens may be slow only because its cache is cold.
+const WARM_UP: Duration = Duration::from_secs(120);
 /// So many different warnings are given, and then no more.
 const MOST_WARNINGS: usize = 100;
 
@@ -31,6 +35,8 @@ pub struct Options {
     pub sides: Sides,
     pub criteria: Criteria,
     pub limit: Option<Duration>,
+    /// It ends by itself only once the candidate's requests span this long.
+    pub least: Duration,
     pub listen: Option<SocketAddr>,
     /// How long the last state is still served.
     pub linger: Duration,
@@ -50,12 +56,7 @@ struct Watch<'a> {
 
 impl<'a> Watch<'a> {
     fn new(sides: &'a Sides) -> Result<Self> {
-        if !sides.has_filters() && sides.paths.baseline == sides.paths.candidate {
-            return Err(Error::input(
-                "--baseline and --candidate are the same. Tell their requests apart with \
-                 --candidate-where, as in replica='canary-*'",
-            ));
-        }
+        sides.refuse_overlap()?;
         let follow = |own: Vec<Side>| {
             let path = &sides.paths[own[0]][0];
             Ok((Follower::new(path, sides.options_for_all_rows())?, own))
@@ -79,11 +80,12 @@ impl<'a> Watch<'a> {
         let selectors = BySide::from_fn(|side| self.sides.selector(side));
         for (follower, own) in &mut self.inputs {
             let mut checked = Ok(());
-            follower.poll(&mut |row| {
+            follower.poll(&mut |row, reading| {
                 if checked.is_ok() {
                     checked = selectors.baseline.check(row);
                 }
-                (own.iter()).for_each(|side| self.windows[*side].add(row, &selectors[*side]));
+                (own.iter())
+                    .for_each(|side| self.windows[*side].add(row, reading, &selectors[*side]));
             })?;
             checked?;
             for problem in follower.problems.drain(..) {
@@ -149,6 +151,26 @@ impl<'a> Watch<'a> {
     }
 }
 
+/// Whether the candidate has been seen for too short a time for this report to be its last.
+fn is_too_early(report: &Report, least: Duration) -> bool {
+    let mut regressed = (report.cells.iter()).filter(|cell| cell.status == Status::Regressed);
+    let is_never_by_a_cold_cache = regressed.any(|cell| match cell.metric {
+        Metric::Tpot => cell.quantile == Some(0.5),
+        metric => metric == Metric::ErrorRate,
+    });
+    let may_be_cold = report.verdict == Some(Verdict::Fail) && !is_never_by_a_cold_cache;
+    let least = if may_be_cold {
+        least.max(WARM_UP)
+    } else {
+        least
+    };
+    report.runs[Side::Candidate as usize].duration_s < least.as_secs_f64()
+}
+
+fn finds_silence(report: &Report) -> bool {
+    (report.caveats.iter()).any(|own| matches!(own.detail, CaveatDetail::Live(Finding::Silent(_))))
+}
+
 fn locked(state: &Mutex<State>) -> MutexGuard<'_, State> {
     state.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -184,6 +206,8 @@ pub async fn run(options: Options, watcher: &dyn Watcher) -> Result<Verdict> {
     watcher.say(&format!(
         "Watching candidate {candidate} against baseline {baseline}."
     ));
+    // The share of a look that found the candidate silent, and the candidate's requests by then.
+    let mut at_silence = None;
     let report = loop {
         let is_last = stop.is_set() || deadline.is_some_and(|end| Instant::now() >= end);
         // Reading and comparing block this thread, and S3 has a runtime of its own.
@@ -192,7 +216,8 @@ pub async fn run(options: Options, watcher: &dyn Watcher) -> Result<Verdict> {
         let share = if is_last {
             Some(watch.looks.last())
         } else {
-            watch.looks.next(requests)
+            let resumed = at_silence.take_if(|(_, before)| requests.candidate > *before);
+            (watch.looks.next(requests)).or(resumed.map(|(share, _)| share))
         };
         if let Some(share) = share {
             let Some(report) = watch.look(&options.criteria, share, is_last)? else {
@@ -201,7 +226,9 @@ pub async fn run(options: Options, watcher: &dyn Watcher) -> Result<Verdict> {
                 }
                 continue;
             };
-            let is_certain = report.is_certain(share);
+            let is_early = is_too_early(&report, options.least);
+            let is_certain = report.is_certain(share) && !is_early;
+            at_silence = finds_silence(&report).then_some((share, requests.candidate));
             *locked(&state) = State {
                 requests,
                 looks: watch.looks.made,
@@ -213,7 +240,12 @@ pub async fn run(options: Options, watcher: &dyn Watcher) -> Result<Verdict> {
             }
             let [baseline, candidate] = Side::BOTH.map(|side| count(requests[side]));
             watcher.say(&format!(
-                "Not certain after {baseline} and {candidate} requests: {}.",
+                "{} after {baseline} and {candidate} requests: {}.",
+                if is_early {
+                    "Too early to tell"
+                } else {
+                    "Not certain"
+                },
                 report.headline
             ));
         }

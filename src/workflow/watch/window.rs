@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use foldhash::HashSet;
+use foldhash::HashMap;
 
 use crate::analysis::{Recording, RecordingBuilder, WINDOW_REQUESTS, quantile};
 use crate::seed;
@@ -13,17 +13,40 @@ use crate::workflow::sides::Selector;
 pub struct Window {
     rows: Rows,
     added: RowsBuilder,
-    fingerprints: HashSet<u64>,
+    fingerprints: HashMap<u64, Alike>,
     /// Requests that arrived before this have been forgotten, and cannot come back.
     start_us: Option<i64>,
     /// The requests to compare that it has ever held.
     pub requests: usize,
 }
 
+/// The rows that have one fingerprint. With coarse times, a burst of failures are all alike.
+#[derive(Default)]
+struct Alike {
+    held: u32,
+    /// The latest reading that gave such a row, and how many it gave.
+    reading: u64,
+    in_reading: u32,
+}
+
+impl Alike {
+    /// Counts a row, and says whether it is a further request.
+    fn is_new(&mut self, reading: u64) -> bool {
+        if self.reading != reading {
+            (self.reading, self.in_reading) = (reading, 0);
+        }
+        self.in_reading += 1;
+        let is_new = self.in_reading > self.held;
+        self.held = self.held.max(self.in_reading);
+        is_new
+    }
+}
+
 /// A row of a log may get another id at each reading, so a row is known by what it holds.
 fn fingerprint(row: &Row) -> u64 {
     let served = &row.served;
-    let times = [Some(row.arrival.0), served.ttft_us, served.e2e_us];
+    let status = served.status.map(i64::from);
+    let times = [Some(row.arrival.0), served.ttft_us, served.e2e_us, status];
     let counts = [served.input_tokens, served.output_tokens].map(|own| own.map(i64::from));
     let names = [
         Some(&row.class),
@@ -39,11 +62,14 @@ fn fingerprint(row: &Row) -> u64 {
 }
 
 impl Window {
-    pub fn add(&mut self, row: &Row, selector: &Selector) {
+    pub fn add(&mut self, row: &Row, reading: u64, selector: &Selector) {
         let is_recent = self
             .start_us
             .is_none_or(|start_us| row.arrival.0 >= start_us);
-        if is_recent && selector.needs(row) && self.fingerprints.insert(fingerprint(row)) {
+        if is_recent
+            && selector.needs(row)
+            && (self.fingerprints.entry(fingerprint(row)).or_default()).is_new(reading)
+        {
             self.requests += usize::from(selector.compares(row));
             self.added.push(row);
             if self.added.len() >= WINDOW_REQUESTS {
@@ -60,7 +86,9 @@ impl Window {
             self.rows = self.rows.range(excess..self.rows.len()).collect();
             // Others of the same moment were forgotten, so that moment must not be taken again.
             self.start_us = Some(self.rows.get(0).arrival.0 + 1);
-            self.fingerprints = self.rows.iter().map(|row| fingerprint(&row)).collect();
+            let kept = self.rows.iter().map(|row| fingerprint(&row));
+            self.fingerprints =
+                (kept.filter_map(|own| self.fingerprints.remove_entry(&own))).collect();
         }
     }
 
@@ -120,12 +148,15 @@ mod tests {
             ReadOptions::plain(Detail::ALL),
         );
         let mut window = Window::default();
-        for number in (0..350_000).chain(0..350_000) {
+        for (number, reading) in [1, 2]
+            .into_iter()
+            .flat_map(|reading| (0..350_000).map(move |own| (own, reading)))
+        {
             let row = Row {
                 arrival: Time(number),
                 ..Row::default()
             };
-            window.add(&row, &sides.selector(Side::Baseline));
+            window.add(&row, reading, &sides.selector(Side::Baseline));
         }
         assert_eq!(window.settled_arrivals(), 250_001..=349_999);
         assert_eq!(
