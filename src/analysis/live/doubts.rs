@@ -258,15 +258,20 @@ pub fn of_slow_ones_left_out(sides: &Sides, judged: &[Judged]) -> Option<Caveat>
     let steady = judged
         .iter()
         .filter(|own| own.cells[0].metric != Metric::Stall);
-    let unmatched = steady.map(|own| (&own.cells[0].class, own.slow_and_unmatched));
-    let uncounted = [Metric::Ttft, Metric::E2e]
-        .into_iter()
-        .flat_map(|metric| sides.classes.iter().zip(slow_without_counts(sides, metric)));
+    let unmatched = steady.map(|own| (Some(own.cells[0].class.clone()), own.slow_and_unmatched));
+    let name = |class: &Name| classes::length_in(class).is_none().then(|| class.clone());
+    let uncounted = [Metric::Ttft, Metric::E2e].into_iter().flat_map(|metric| {
+        sides
+            .classes
+            .iter()
+            .map(name)
+            .zip(slow_without_counts(sides, metric))
+    });
     let level = FALSE_ALARMS / judged.len().max(1) as f64;
     let (class, shares) = unmatched.chain(uncounted).find(|(_, shares)| {
         shares.rise() > Some(TOLERATED_SHARE) && shares.has_more(Side::Candidate, level)
     })?;
-    let finding = Finding::SlowAndLeftOut(class.clone(), shares.candidate.mean()?);
+    let finding = Finding::SlowAndLeftOut(class, shares.candidate.mean()?);
     Some(finding.detail().no_pass())
 }
 

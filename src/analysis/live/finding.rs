@@ -19,8 +19,9 @@ pub enum Finding {
     UnevenlyMeasured(Name, Side),
     /// Only this share of a class's requests have some like them on the baseline.
     FewAlike(Name, f64),
-    /// This share of a class is far slower on the candidate, and lacks counts or requests like it.
-    SlowAndLeftOut(Name, f64),
+    /// This share of a class, or of all automatic ones, is far slower on the candidate, and lacks
+    /// counts or requests like it.
+    SlowAndLeftOut(Option<Name>, f64),
     FailuresWithoutReplica(usize),
     /// In a log that still grows, the candidate has had no request for so many seconds.
     Silent(f64),

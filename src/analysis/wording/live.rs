@@ -149,9 +149,12 @@ impl Display for Finding {
                 percent(*share)
             ),
             Self::SlowAndLeftOut(class, share) => format!(
-                "{} of the candidate's requests of {class} are far slower than the rest, and cannot \
-                 be compared, since they lack their counts or any like them on the baseline",
-                percent(*share)
+                "{} of the candidate's requests{} are far slower than the rest, and cannot be \
+                 compared, since they lack their counts or any like them on the baseline",
+                percent(*share),
+                class
+                    .as_ref()
+                    .map_or(String::new(), |class| format!(" of {class}"))
             ),
             Self::FailuresWithoutReplica(failures) => format!(
                 "{} failed requests name no replica, so they may be either side's",

@@ -214,6 +214,16 @@ fn unlike_traffic_neither_blames_an_unchanged_server_nor_hides_a_slower_one() {
     }
 }
 
+#[test]
+fn requests_without_counts_are_still_load() {
+    let mut rows = Side::BOTH.map(|side| record(TWIN, BOTH_SIMULATORS[0], side, REQUESTS, 0));
+    for row in rows[1].iter_mut().step_by(3) {
+        (row.served.input_tokens, row.served.output_tokens) = (None, None);
+    }
+    let report = compare(BySide::from_fn(|side| &rows[side as usize][..]), None);
+    assert!((report.cells.iter()).all(|cell| cell.status != analysis::Status::Regressed));
+}
+
 /// Asks every second whether to look, and gives the verdict of each look with its time.
 fn watch(case: Case, setup: Setup, seconds: i64, number: u64) -> Vec<(i64, Verdict)> {
     let rows = Side::BOTH.map(|side| record(case, setup, side, 12 * seconds as usize, number));
