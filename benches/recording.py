@@ -224,7 +224,9 @@ def latency_with_mirrors(settings: Settings) -> Iterator[Row]:
                 for side in "baseline", "candidate":
                     flags += ["--mirror", f"{side}={stack.enter_context(fake_server(0, 0)).url}"]
             if name != DIRECT:
-                server = stack.enter_context(recorder(server.url, folder / "trace", *flags, binary=BUILDS.get(name, TAILGATE)))
+                server = stack.enter_context(
+                    recorder(server.url, folder / "trace", *flags, binary=BUILDS.get(name, TAILGATE))
+                )
             latencies_us = h2load_latencies_us(server, chat_request(PROMPT_BYTES, 1), requests, "--rps", rate)[warm_up:]
         return p99(latencies_us), float(np.median(latencies_us))
 

@@ -7,7 +7,7 @@ use crate::support::{Place, repository};
 
 fn with_fixtures() -> Place {
     let place = Place::new();
-    for release in ["v1", "v0.1.0"] {
+    for release in ["v1", "v0.1.0", "v0.2.0"] {
         std::os::unix::fs::symlink(repository("fixtures").join(release), place.path(release))
             .unwrap();
     }
@@ -74,4 +74,12 @@ fn a_sweep_that_kept_conversations_on_one_replica_is_not_priced_against_a_plan()
     with_fixtures()
         .run("compare v0.1.0/sweep v0.1.0/plan")
         .assert(3, &["other assumptions about the router"]);
+}
+
+#[test]
+fn the_mirrors_that_version_0_2_0_wrote_are_still_paired() {
+    let line = "diff v0.2.0/mirrors/baseline v0.2.0/mirrors/candidate --json -";
+    let report = with_fixtures().run(line).json();
+    assert_eq!(report["runs"][1]["rows"], 3);
+    assert!(report["traffic"].is_null() && report.to_string().contains("not_mirrored"));
 }

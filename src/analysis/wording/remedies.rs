@@ -31,8 +31,8 @@ fn of_kind(kind: CaveatKind) -> &'static str {
             "Give repeats as separate files after --baseline and --candidate"
         }
         CaveatKind::Skipped => {
-            "See a run's `reason` column; the server's context and --max-in-flight decide what \
-             cannot be sent"
+            "See a run's `reason` column; the server's context, --max-in-flight and a mirror's \
+             limits decide what cannot be sent"
         }
         CaveatKind::NotARun => "Compare two runs of one trace, or two recordings",
         CaveatKind::NoLatencies => {
