@@ -126,7 +126,8 @@ fn settle(cell: &mut Cell, change: &Change, matched: usize, rules: &Rules) {
         && cell.exceeds(before, before * interval[0], cell.tolerance)
         && (is_steady || cell.is_far_over(before, before * interval[0], OUTLIER));
     cell.settle(
-        (is_tested && at_least > least_shown).then_some(Basis::LikeRequests),
+        (is_tested && at_least > least_shown && change.is_throughout(rules.level))
+            .then_some(Basis::LikeRequests),
         (is_tested && at_most < 1.0).then_some(Basis::LikeRequests),
     );
 }

@@ -3,8 +3,12 @@
 //! This is alpha spending, after Lan and DeMets. The shares of all looks add up to at most one, so
 //! a watch of any length errs no more often than a single comparison.
 
+use crate::analysis::cell::Status;
+use crate::analysis::metric::Metric;
 use crate::analysis::policy::MIN_PAIRS;
-use crate::analysis::verdict::{BySide, Side};
+use crate::analysis::report::Report;
+use crate::analysis::verdict::{BySide, Side, Verdict};
+use std::time::Duration;
 
 /// Half of the error rates has been spent once each side has had this many requests.
 const HALF_SPENT_AT: f64 = 5000.0;
@@ -12,6 +16,27 @@ const HALF_SPENT_AT: f64 = 5000.0;
 const GROWTH: f64 = 0.25;
 /// A look sees at most the latest so many requests of a side, which bounds its memory.
 pub const WINDOW_REQUESTS: usize = 100_000;
+
+/// For this long a new replica may be slow only because its cache is cold.
+const WARM_UP: Duration = Duration::from_secs(120);
+
+impl Report {
+    /// Whether a watch has seen the candidate for too short a time to end with this report.
+    pub fn is_too_early(&self, least: Duration) -> bool {
+        let mut regressed = (self.cells.iter()).filter(|cell| cell.status == Status::Regressed);
+        let is_never_by_a_cold_cache = regressed.any(|cell| match cell.metric {
+            Metric::Tpot => cell.quantile == Some(0.5),
+            metric => metric == Metric::ErrorRate,
+        });
+        let may_be_cold = self.verdict == Some(Verdict::Fail) && !is_never_by_a_cold_cache;
+        let least = if may_be_cold {
+            least.max(WARM_UP)
+        } else {
+            least
+        };
+        self.runs[Side::Candidate as usize].duration_s < least.as_secs_f64()
+    }
+}
 
 #[derive(Default)]
 pub struct Looks {

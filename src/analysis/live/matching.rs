@@ -403,6 +403,20 @@ impl Change<'_> {
         (self.logs.candidate - self.logs.baseline).exp()
     }
 
+    /// Whether the candidate has more requests beyond the middle of the two quantiles, throughout
+    /// its time. One pause delays all open requests alike, and so gives a narrow interval by itself.
+    pub fn is_throughout(&self, probability: f64) -> bool {
+        let middle = f64::midpoint(self.logs.baseline, self.logs.candidate);
+        let beyond = BySide::from_fn(|side| {
+            let units = self.weighted.units(side);
+            let beyond = units.filter(|(unit, _)| f64::from(unit.value) > middle);
+            beyond.map(|(_, weight)| weight).sum::<f64>()
+        });
+        let errors = self.weighted.errors(BySide::from_fn(|_| middle));
+        let margin = critical_t(probability) * errors.baseline.hypot(errors.candidate);
+        beyond.candidate - beyond.baseline > margin
+    }
+
     /// The true ratio is below the first with the given probability, and as often above the second.
     pub fn interval(&self, probability: f64) -> [f64; 2] {
         let critical = critical_t(probability);

@@ -236,12 +236,19 @@ fn watch(case: Case, setup: Setup, seconds: i64, number: u64) -> Vec<(i64, Verdi
         let window = |side: Side| {
             &rows[side as usize][so_far[side].saturating_sub(WINDOW_REQUESTS)..so_far[side]]
         };
-        Some((
-            second,
-            compare(BySide::from_fn(window), Some(share)).verdict?,
-        ))
+        let report = compare(BySide::from_fn(window), Some(share));
+        let verdict = report.verdict?;
+        (!report.is_too_early(Default::default())).then_some((second, verdict))
     };
     (1..=seconds).filter_map(at_second).collect()
+}
+
+#[test]
+fn one_chance_pause_ends_no_watch() {
+    for (setup, number) in [(0, 0), (0, 4), (3, 1)] {
+        let looks = watch(TWIN, BOTH_SIMULATORS[setup], 300, number);
+        assert!(looks.iter().all(|(_, verdict)| *verdict != Verdict::Fail));
+    }
 }
 
 #[test]
@@ -250,7 +257,7 @@ fn whole_study_of_a_watch() {
     use rayon::prelude::*;
     let seconds: i64 = std::env::var("STUDY_SECONDS").map_or(86_400, |own| own.parse().unwrap());
     for setup in [BOTH_SIMULATORS[0], BOTH_SIMULATORS[3]] {
-        for (case, seconds) in [(TWIN, seconds), (DECODE_20, 1800)] {
+        for (case, seconds) in [(TWIN, seconds), (DECODE_20, 300)] {
             let of_trial = |number| {
                 let looks = watch(case, setup, seconds, number);
                 let first = looks

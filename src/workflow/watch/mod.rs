@@ -13,9 +13,7 @@ use self::window::Window;
 use super::Watcher;
 use super::reports::Reports;
 use super::sides::Sides;
-use crate::analysis::{
-    BySide, CaveatDetail, Criteria, Finding, Looks, Metric, Report, Side, Status, Verdict,
-};
+use crate::analysis::{BySide, CaveatDetail, Criteria, Finding, Looks, Report, Side, Verdict};
 use crate::error::{Error, Result};
 use crate::import::Follower;
 use crate::net::listen::Listeners;
@@ -26,8 +24,7 @@ use crate::units::{count, counted};
 
 const POLL_EVERY: Duration = Duration::from_secs(1);
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(75);
-/// For this long a new replica's first tokens may be slow only because its cache is cold.
-const WARM_UP: Duration = Duration::from_secs(120);
+
 /// So many different warnings are given, and then no more.
 const MOST_WARNINGS: usize = 100;
 
@@ -151,22 +148,6 @@ impl<'a> Watch<'a> {
     }
 }
 
-/// Whether the candidate has been seen for too short a time for this report to be its last.
-fn is_too_early(report: &Report, least: Duration) -> bool {
-    let mut regressed = (report.cells.iter()).filter(|cell| cell.status == Status::Regressed);
-    let is_never_by_a_cold_cache = regressed.any(|cell| match cell.metric {
-        Metric::Tpot => cell.quantile == Some(0.5),
-        metric => metric == Metric::ErrorRate,
-    });
-    let may_be_cold = report.verdict == Some(Verdict::Fail) && !is_never_by_a_cold_cache;
-    let least = if may_be_cold {
-        least.max(WARM_UP)
-    } else {
-        least
-    };
-    report.runs[Side::Candidate as usize].duration_s < least.as_secs_f64()
-}
-
 fn finds_silence(report: &Report) -> bool {
     (report.caveats.iter()).any(|own| matches!(own.detail, CaveatDetail::Live(Finding::Silent(_))))
 }
@@ -226,7 +207,7 @@ pub async fn run(options: Options, watcher: &dyn Watcher) -> Result<Verdict> {
                 }
                 continue;
             };
-            let is_early = is_too_early(&report, options.least);
+            let is_early = report.is_too_early(options.least);
             let is_certain = report.is_certain(share) && !is_early;
             at_silence = finds_silence(&report).then_some((share, requests.candidate));
             *locked(&state) = State {
