@@ -114,23 +114,24 @@ def has_only_loopback() -> bool:
 
 
 @contextmanager
-def dynamo(*flags: object, workers: int = 1, router: str = "round-robin") -> Iterator[Server]:
+def dynamo(*flags: object, workers: int = 1, router: str = "round-robin", models: int = 1) -> Iterator[Server]:
+    """`workers` are those of all pools. Flags with `--` start several pools, and give each its `--num-workers`."""
     if not has_only_loopback():
         raise RuntimeError("Dynamo listens on every interface; run this inside scripts/isolated.sh")
     port = free_port()
     with serving([ROOT / "scripts/dynamo.sh", port, workers, router, *flags], port, health=True) as server:
         deadline = time.monotonic() + 120
-        while not is_serving(server, workers):
+        while not is_serving(server, workers, models):
             if time.monotonic() > deadline:
                 raise RuntimeError("Dynamo's workers did not join")
             time.sleep(0.2)
         yield server
 
 
-def is_serving(dynamo: Server, workers: int) -> bool:
+def is_serving(dynamo: Server, workers: int, models: int) -> bool:
     instances = json.loads(get(f"{dynamo.url}/health"))["instances"]
     joined = sum(instance["endpoint"] == "generate" for instance in instances)
-    return bool(joined == workers) and "smollm2" in get(f"{dynamo.url}/v1/models")
+    return bool(joined == workers) and len(json.loads(get(f"{dynamo.url}/v1/models"))["data"]) == models
 
 
 @contextmanager

@@ -136,6 +136,13 @@ pub enum CaveatDetail {
         by_cache: bool,
     },
     SeveralReplicas(ReplicaSign),
+    /// The runs of a model say too little of what this other limit would do.
+    UntriedLimit {
+        limit: &'static str,
+        value: u64,
+    },
+    /// The trace has priorities, and no run has shown that the server honours them in this order.
+    AssumedOrder(&'static str),
     /// A real run missed an SLO that the model cannot judge.
     MissedOnReplica(Box<SloResult>),
     /// The limit lies within the prediction's interval.

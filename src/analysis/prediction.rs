@@ -15,15 +15,16 @@ use super::summary::class::ClassSummary;
 
 const METRICS: [Metric; 4] = [Metric::Ttft, Metric::Tpot, Metric::E2e, Metric::Task];
 
-/// For a class: the logarithms of the factors that widen the intervals of a first token's time and
-/// of a later one's, or `None` where the model declines. The caveat says how the class lies outside
+/// For a class: the logarithms of the factors that widen the intervals of a first token's time, of
+/// a later one's and of a stall, or `None` where the model declines. The caveat says how the class lies outside
 /// what the model has seen.
-pub type Uncertainty<'a> = &'a dyn Fn(&ClassSummary) -> (Option<[f64; 2]>, Option<Caveat>);
+pub type Uncertainty<'a> = &'a dyn Fn(&ClassSummary) -> (Option<[f64; 3]>, Option<Caveat>);
 
 /// `values` are the likely one, and then those of a faster and a slower server.
-fn interval(values: [f64; 3], metric: Metric, [first, later]: [f64; 2]) -> [f64; 2] {
+fn interval(values: [f64; 3], metric: Metric, [first, later, stall]: [f64; 3]) -> [f64; 2] {
     let width = match metric {
-        Metric::Ttft | Metric::Stall => first,
+        Metric::Ttft => first,
+        Metric::Stall => stall,
         Metric::Tpot => later,
         _ => (first + later) / 2.0,
     };

@@ -4,16 +4,18 @@ use std::time::Duration;
 use super::config::CriteriaArgs;
 use super::console::Console;
 use super::exit::Exit;
-use super::fleet::PriceArgs;
+use super::fleet::{LayoutArgs, PriceArgs, WHAT_IF, WhatIfArgs, parse_api_price};
 use super::given::GivenFlags;
 use super::inputs::ReadArgs;
 use super::load::{SENDING, SendArgs, TrafficArgs};
 use super::outputs::{ReportArgs, Resume};
 use super::server_file::ServerDescription;
 use super::target::{SERVER, SERVER_METRICS, ServerArgs};
+use crate::analysis::capacity::ApiPrice;
 use crate::error::Result;
 use crate::units::parse_positive_duration;
 use crate::workflow::command::plan::{ModelOrigin, PlanCommand};
+use crate::workflow::plan::PoolOptions;
 use crate::workflow::traffic::TrafficOrigin;
 
 /// Find how many replicas a trace needs, from a few minutes on one of them or from a model of it
@@ -47,9 +49,19 @@ pub struct Args {
     #[arg(long)]
     name: Option<String>,
     #[command(flatten)]
+    layout: LayoutArgs,
+    #[command(flatten)]
     criteria: CriteriaArgs,
     #[command(flatten)]
     price: PriceArgs,
+    /// An API's prices for a million tokens, to find the break-even
+    #[arg(long, value_name = "IN,OUT[,CACHED]", value_parser = parse_api_price, help_heading = "Cost and fleet")]
+    api_price: Option<ApiPrice>,
+    /// Simulate an autoscaler over the whole trace, whose replicas take this long to start
+    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration, help_heading = "Cost and fleet")]
+    startup_time: Option<Duration>,
+    #[command(flatten)]
+    what_if: WhatIfArgs,
     #[command(flatten)]
     traffic: TrafficArgs,
     #[command(flatten)]
@@ -68,11 +80,12 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
         Some(path) => {
             let reason = "with --server, since nothing is sent";
             given.refuse_headings(&[SENDING, SERVER, SERVER_METRICS], reason)?;
-            given.refuse(&["probe-time"], reason)?;
-            ModelOrigin::File(path)
+            given.refuse(&["probe-time", "ranks"], reason)?;
+            ModelOrigin::File(path, args.what_if.what_if())
         }
         None => {
             args.server.refuse_unused(given, &config)?;
+            given.refuse_headings(&[WHAT_IF], "with --target, since that server is measured")?;
             let address = args.target.expect("--target is required without --server");
             let server = args.server.setup(
                 "--target",
@@ -96,7 +109,12 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
         traffic,
         model,
         fleet: args.price.fleet(),
-        router: args.price.router,
+        pools: PoolOptions {
+            api_price: args.api_price,
+            startup: args.startup_time,
+            layout: args.layout.layout(),
+            ..args.price.pools()
+        },
         out: Resume::default().folder(args.out, args.reports.paths(), &config, given),
         criteria: config.criteria,
     };

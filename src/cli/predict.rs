@@ -3,13 +3,15 @@ use std::path::PathBuf;
 use super::config::CriteriaArgs;
 use super::console::Console;
 use super::exit::Exit;
+use super::fleet::WhatIfArgs;
 use super::inputs::ReadArgs;
 use super::load::{PaceArgs, TrafficArgs};
 use super::outputs::VerdictArgs;
 use crate::dispatch::StopConditions;
 use crate::error::Result;
 use crate::keyword::Keyword;
-use crate::sim::model::router::{ModelledFleet, Router};
+use crate::sim::model::fleet::ModelledFleet;
+use crate::sim::model::router::Router;
 use crate::workflow::command::predict::PredictCommand;
 use crate::workflow::traffic::TrafficOrigin;
 
@@ -32,12 +34,17 @@ pub struct Args {
         value_parser = clap::value_parser!(u32).range(1..=4096)
     )]
     replicas: u32,
-    /// round-robin, least-loaded or prefix
+    /// For a model of split pools, the replicas that prefill; --replicas then decode
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
+    prefill_replicas: Option<u32>,
+    /// round-robin, least-loaded, prefix (Dynamo's), sglang or llm-d
     #[arg(long, value_parser = Router::parse, default_value = "round-robin")]
     router: Router,
     /// Store the predicted run, marked as one
     #[arg(long, value_name = "RUN")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    what_if: WhatIfArgs,
     #[command(flatten)]
     traffic: TrafficArgs,
     #[command(flatten)]
@@ -66,7 +73,9 @@ pub fn run(args: Args) -> Result<Exit> {
     let command = PredictCommand {
         traffic,
         model_file: args.server,
+        what_if: args.what_if.what_if(),
         fleet: ModelledFleet {
+            prefill_replicas: args.prefill_replicas.unwrap_or(0),
             replicas: args.replicas,
             router: args.router,
         },

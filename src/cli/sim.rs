@@ -241,6 +241,7 @@ pub async fn run(args: Args) -> Result<Exit> {
             truncate_rate,
             stop_at,
         },
+        ..Settings::default()
     };
     if let Some(path) = &args.server {
         settings = store::parse_text(path, ServerModel::parse)?.in_place_of(settings);

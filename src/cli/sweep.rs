@@ -153,7 +153,7 @@ pub async fn run(args: Args, given: &GivenFlags) -> Result<Exit> {
             peak_rate: args.peak.peak_rate,
             ..args.price.fleet()
         },
-        router: args.price.router,
+        router: args.price.only_router()?,
         peak_window: args.peak.peak_window,
         out: args
             .resume

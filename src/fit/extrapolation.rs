@@ -2,9 +2,6 @@
 
 use super::model::ServerModel;
 
-/// An interval first spans the predictions for a server that is this much faster and slower. A
-/// queue magnifies that.
-pub const SPEED_ERROR: f64 = 0.04;
 /// The interval of a first token's time is widened by this for effects that the model lacks.
 const FIRST_TOKEN_FORM_ERROR: f64 = 0.06;
 /// The interval of a later token's time is widened by this for effects that the model lacks.
@@ -92,13 +89,11 @@ impl ServerModel {
         })
     }
 
-    /// The logarithm of the factor that widens an interval of a first token's time, and of a later
-    /// one's. `None` where the model declines.
-    pub fn widths(&self, operating_point: OperatingPoint) -> Option<[f64; 2]> {
-        if self
-            .extrapolation(operating_point)
-            .is_some_and(|extrapolation| extrapolation.is_too_far)
-        {
+    /// The logarithm of the factor that widens an interval of a first token's time, of a later one's
+    /// and of a stall. `None` where the model declines.
+    pub fn widths(&self, operating_point: OperatingPoint) -> Option<[f64; 3]> {
+        let extrapolation = self.extrapolation(operating_point);
+        if extrapolation.is_some_and(|own| own.is_too_far) || self.untried_limit().is_some() {
             return None;
         }
         let ratios = self.ratios(operating_point);
@@ -127,6 +122,7 @@ impl ServerModel {
         Some([
             width(FIRST_TOKEN_FORM_ERROR, error.ttft).hypot(untried_cache),
             width(LATER_TOKEN_FORM_ERROR, error.tpot.unwrap_or(error.ttft)),
+            width(FIRST_TOKEN_FORM_ERROR, error.stall.unwrap_or(error.ttft)),
         ])
     }
 }

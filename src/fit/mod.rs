@@ -1,25 +1,31 @@
 //! Fits the simulated server to runs on a real one, without any I/O.
 
+mod caches;
 mod extrapolation;
 mod model;
 mod observed;
+mod parts;
 mod runs;
 mod search;
 mod speculation;
 #[cfg(test)]
 mod tests;
+mod what_if;
 
 use std::collections::BTreeMap;
 
-pub use extrapolation::{Extrapolation, OperatingPoint, SPEED_ERROR};
-use model::{HeldOutError, Limits, MODEL_VERSION, OwnError, Seen};
-pub use model::{ServerModel, has_more_hits};
+pub use extrapolation::{Extrapolation, OperatingPoint};
+use model::{FittedRun, HeldOutError, Limits, MODEL_VERSION, OwnError, Scheduler, Seen};
+pub use model::{MOST_RANKS, ServerModel, has_more_hits};
 use observed::{Latency, Modelled, Observed, Request};
 use search::{Known, Search, cached_share_error};
+pub use what_if::WhatIf;
 
 use crate::error::{Error, Result};
 use crate::keyword::Keyword;
-use crate::sim::Settings;
+use crate::sim::model::fleet::ModelledFleet;
+use crate::sim::model::router::Router;
+use crate::sim::{QueueOrder, Settings};
 use crate::trace::{Part, ReplayRecord, Row, Setting, Table};
 use crate::units::{counted, share};
 
@@ -30,6 +36,39 @@ const MOST_STEPS: f64 = 70_000.0;
 const FEWEST_MEASURED: usize = 40;
 /// A model whose times are further off than this describes some other server.
 const MOST_ERROR: f64 = 1.0;
+
+/// Another layout is named as the cause of a poor fit if it cuts the loss to this share.
+const GAIN_OF_A_CAUSE: f64 = 0.3;
+/// Priorities have mattered in a run if ignoring or honouring them changes its times by this factor.
+const EFFECT_OF_PRIORITIES: f64 = 1.2;
+
+/// What the user has said of the server behind the address.
+#[derive(Clone, Copy, Default)]
+pub struct Layout {
+    pub is_split: bool,
+    pub ranks: Option<u32>,
+}
+
+impl Layout {
+    /// The replicas behind the address, and the ranks of each.
+    pub fn of_target(self, records: &[&ReplayRecord]) -> (ModelledFleet, u32) {
+        let count = |setting| {
+            let value = records.iter().find_map(|record| record.setting(setting));
+            value.map(|value| (value as u32).min(MOST_RANKS))
+        };
+        let fleet = ModelledFleet {
+            replicas: count(Setting::Workers).unwrap_or(1).max(1),
+            prefill_replicas: count(Setting::PrefillWorkers)
+                .unwrap_or(0)
+                .max(self.is_split.into()),
+            router: Router::RoundRobin,
+        };
+        (
+            fleet,
+            self.ranks.or(count(Setting::Ranks)).unwrap_or(1).max(1),
+        )
+    }
+}
 
 /// A run is cut into twenty windows, and every fourth is held out.
 fn is_held_out(index: usize, run: &Observed) -> bool {
@@ -57,30 +96,80 @@ fn origins(tables: &[Table]) -> String {
         .join(", ")
 }
 
-pub fn fit(tables: &[Table]) -> Result<ServerModel> {
-    let model = fit_anyway(tables)?;
+pub fn fit(tables: &[Table], layout: Layout) -> Result<ServerModel> {
+    let model = fit_anyway(tables, layout)?;
     if model.fit_error() > MOST_ERROR {
         return Err(Error::input(format!(
-            "{}: no batching server gives these times. Give runs of one replica that had no other \
-             traffic",
-            origins(tables)
+            "{}: no batching server gives these times. {}",
+            origins(tables),
+            cause_of_poor_fit(tables, &model, layout)?
         )));
     }
     Ok(model)
 }
 
+fn observed(tables: &[Table], fleet: ModelledFleet) -> Result<Vec<Observed>> {
+    let mut runs = Vec::new();
+    for table in tables {
+        runs.extend(runs::observed(
+            table,
+            MOST_STEPS / tables.len() as f64,
+            fleet,
+        )?);
+    }
+    Ok(runs)
+}
+
+/// The loss after a short search, which is enough to choose between layouts.
+fn rough_loss(runs: &[Observed], known: Known) -> f64 {
+    let search = Search::new(runs, |_, _| true);
+    search.refine(&search.start(known), 10).loss
+}
+
+fn cause_of_poor_fit(
+    tables: &[Table],
+    model: &ServerModel,
+    layout: Layout,
+) -> Result<&'static str> {
+    let loss_as = |prefill_replicas, ranks| {
+        let fleet = ModelledFleet {
+            prefill_replicas,
+            ..model.measured_on
+        };
+        let known = Known {
+            ranks: Some(ranks),
+            ..Known::default()
+        };
+        Ok::<_, Error>(rough_loss(&observed(tables, fleet)?, known))
+    };
+    let (prefill_replicas, ranks) = (model.measured_on.prefill_replicas, model.scheduler.ranks);
+    let clearly_less = GAIN_OF_A_CAUSE * loss_as(prefill_replicas, ranks)?;
+    Ok(if model.misses_cache_hits() {
+        "It has more cache hits than one replica could. If it is several, name each in the column \
+         `replica`"
+    } else if !layout.is_split && loss_as(1, ranks)? < clearly_less {
+        "They look like those of separate prefill and decode replicas; if so, add --split"
+    } else if loss_as(prefill_replicas, 4 * ranks)? < clearly_less {
+        "They look like those of several replicas or ranks behind a gateway. Name each replica in \
+         the column `replica`, or give --ranks"
+    } else {
+        "Give runs of one replica that had no other traffic"
+    })
+}
+
 /// Gives the best model, however far off that is.
-pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
+pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
     let records: Vec<&ReplayRecord> = tables
         .iter()
         .filter_map(|table| table.manifest.replay.as_ref())
         .collect();
-    let known = known(&records);
     let server = identity(tables)?;
-    let runs = tables
-        .iter()
-        .map(|table| runs::observed(table, MOST_STEPS / tables.len() as f64))
-        .collect::<Result<Vec<_>>>()?;
+    let (mut fleet, ranks) = layout.of_target(&records);
+    let known = Known {
+        ranks: Some(ranks),
+        ..known(&records)
+    };
+    let mut runs = observed(tables, fleet)?;
     let measured = runs
         .iter()
         .flat_map(|run| &run.requests)
@@ -94,20 +183,52 @@ pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
             counted(measured, "request")
         )));
     }
+    if fleet.replicas.max(fleet.prefill_replicas) * ranks > 1 {
+        let by_prefix = ModelledFleet {
+            router: Router::Prefix,
+            ..fleet
+        };
+        let others = observed(tables, by_prefix)?;
+        let (in_turn, other) =
+            rayon::join(|| rough_loss(&runs, known), || rough_loss(&others, known));
+        if other < in_turn {
+            (fleet, runs) = (by_prefix, others);
+        }
+    }
     let without_some = Search::new(&runs, |index, run| !is_held_out(index, run)).run(known);
     let held_out_error = error_among(&runs, &without_some.settings, is_held_out);
-    let settings = Search::new(&runs, |_, _| true)
-        .refine(&without_some, 12)
+    let with_all = Search::new(&runs, |_, _| true);
+    let settings = with_all
+        .refine(&with_all.with_host_cache(without_some), 12)
         .settings;
     let published = [
-        ("max_running", known.max_running.is_some()),
-        ("batch_tokens", known.batch_tokens.is_some()),
-        ("kv_tokens", known.kv_tokens.is_some()),
+        ("max_running", known.max_running == Some(settings.slots)),
+        (
+            "batch_tokens",
+            known.batch_tokens == Some(settings.batch_tokens),
+        ),
+        (
+            "kv_tokens",
+            known.kv_tokens.is_some() && known.kv_tokens == settings.kv_tokens,
+        ),
         ("block_tokens", known.block_tokens.is_some()),
     ];
     Ok(ServerModel {
         model_version: MODEL_VERSION,
         server,
+        scheduler: Scheduler {
+            ranks,
+            ranks_in_step: settings.ranks_in_step,
+            prefills_first: settings.prefills_first,
+            queue_order: shown_order(&runs, &settings),
+        },
+        measured_on: fleet,
+        runs: runs
+            .iter()
+            .map(|run| beside_the_model(run, &settings))
+            .collect(),
+        other_models: BTreeMap::new(),
+        name: None,
         costs: settings.costs.rounded(),
         limits: Limits::of(&settings),
         published: published
@@ -119,7 +240,9 @@ pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
             .iter()
             .filter_map(|record| record.server.context_tokens)
             .min(),
-        several_replicas: records.iter().find_map(|record| record.sign_of_replicas()),
+        several_replicas: (records.iter().find_map(|record| record.sign_of_replicas())).filter(
+            |sign| !sign.is_explained_by(ranks * fleet.replicas.max(fleet.prefill_replicas)),
+        ),
         tokens_per_step: speculation::of_tables(tables),
         held_out_error,
         own_error: Some(own_error(&runs, &settings)),
@@ -130,6 +253,49 @@ pub fn fit_anyway(tables: &[Table]) -> Result<ServerModel> {
             ..seen(&runs, &settings)
         },
     })
+}
+
+/// The order of the queue, if the runs would have gone otherwise under another.
+fn shown_order(runs: &[Observed], settings: &Settings) -> Option<QueueOrder> {
+    let has_mattered = |run: &Observed| {
+        let [by_arrival, by_priority] =
+            [QueueOrder::Arrival, QueueOrder::LowerFirst].map(|queue_order| {
+                run.replay(&Settings {
+                    queue_order,
+                    ..settings.clone()
+                })
+            });
+        let changes = (run.requests.iter().zip(by_arrival).zip(by_priority)).filter_map(
+            |((request, a), b)| {
+                let [a, b] = [a, b].map(|own| own.times.latency_ms(Latency::First, request));
+                Some((a? / b?).ln().abs())
+            },
+        );
+        at(changes.collect(), 0.75) > Some(EFFECT_OF_PRIORITIES.ln())
+    };
+    let is_shown = settings.queue_order != QueueOrder::Arrival
+        || runs
+            .iter()
+            .filter(|run| run.has_priorities())
+            .any(has_mattered);
+    is_shown.then_some(settings.queue_order)
+}
+
+fn beside_the_model(run: &Observed, settings: &Settings) -> FittedRun {
+    let modelled = run.replay(settings);
+    let both = Vec::from_iter(run.requests.iter().zip(&modelled));
+    let [ttft_ms, tpot_ms, stall_ms] = Latency::ALL.map(|latency| {
+        let (real, model) = measured_and_modelled(&both, latency);
+        Some([at(real, 0.95)?, at(model, 0.95)?].map(|ms| (ms * 100.0).round() / 100.0))
+    });
+    FittedRun {
+        name: run.name.clone(),
+        requests: run.requests.len(),
+        running: at(modelled.iter().map(|own| own.load[0]).collect(), 0.5).unwrap_or(0),
+        ttft_ms,
+        tpot_ms,
+        stall_ms,
+    }
 }
 
 fn known(records: &[&ReplayRecord]) -> Known {
@@ -146,6 +312,10 @@ fn known(records: &[&ReplayRecord]) -> Known {
             .map(|value| value as u64),
         block_tokens: positive(Setting::BlockTokens).map(|value| value as u32),
         prefix_caching: setting(Setting::PrefixCaching).map(|value| value > 0.0),
+        ranks: None,
+        prefills_first: records
+            .iter()
+            .any(|record| record.server.dialect == "sglang"),
     }
 }
 
@@ -240,6 +410,7 @@ fn error_among(
 ) -> HeldOutError {
     let mut ttft_errors = Vec::new();
     let mut tpot_errors = Vec::new();
+    let mut stall_errors = Vec::new();
     let mut cache_errors = Vec::new();
     let mut requests = 0;
     for run in runs {
@@ -255,6 +426,7 @@ fn error_among(
         requests += counted.len();
         ttft_errors.extend(quantile_errors(&counted, Latency::First));
         tpot_errors.extend(quantile_errors(&counted, Latency::PerToken));
+        stall_errors.extend(quantile_errors(&counted, Latency::Stall));
         if run
             .requests
             .iter()
@@ -271,20 +443,24 @@ fn error_among(
         requests,
         ttft: mean(&ttft_errors).unwrap_or(0.0),
         tpot: mean(&tpot_errors),
+        stall: mean(&stall_errors),
         cached_share: mean(&cache_errors),
     }
 }
 
+fn measured_and_modelled(
+    requests: &[(&Request, &Modelled)],
+    latency: Latency,
+) -> (Vec<f64>, Vec<f64>) {
+    let both = |(request, modelled): &(&Request, &Modelled)| {
+        (request.measured_ms(latency)).zip(modelled.times.latency_ms(latency, request))
+    };
+    requests.iter().filter_map(both).unzip()
+}
+
 /// How far the model's median and p95 are off, as absolute logarithms of ratios.
 fn quantile_errors(requests: &[(&Request, &Modelled)], latency: Latency) -> Vec<f64> {
-    let (real, model): (Vec<f64>, Vec<f64>) = requests
-        .iter()
-        .filter_map(|(request, modelled)| {
-            request
-                .measured_ms(latency)
-                .zip(modelled.times.latency_ms(latency, request))
-        })
-        .unzip();
+    let (real, model) = measured_and_modelled(requests, latency);
     [0.5, 0.95]
         .into_iter()
         .filter_map(|q| Some((at(model.clone(), q)? / at(real.clone(), q)?).ln().abs()))
@@ -310,6 +486,8 @@ fn seen(runs: &[Observed], settings: &Settings) -> Seen {
     Seen {
         runs: runs.len(),
         extra_costs: false,
+        end_of_cache: caches::host_cache(runs, settings).is_some_and(|own| own.has_met_its_end),
+        limits: Some(Limits::of(settings)),
         requests: requests().count(),
         prompt_tokens: range(&|(request, _)| request.prompt_tokens),
         output_tokens: range(&|(request, _)| request.output_tokens),

@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::ReadError;
 use crate::sim::model::costs::Costs;
-use crate::sim::{Settings, Speculation};
-use crate::trace::ReplicaSign;
+use crate::sim::model::fleet::ModelledFleet;
+use crate::sim::{QueueOrder, Settings, Speculation};
+use crate::trace::{Name, ReplicaSign};
 
-pub const MODEL_VERSION: u32 = 1;
+pub const MODEL_VERSION: u32 = 2;
 /// Plans from fits up to about 30% have held on real fleets, and those from 49% on have not.
 const MOST_FIT_ERROR: f64 = 0.4;
 /// A cached share that is further off than this points at the cache.
@@ -20,6 +21,7 @@ const MOST_CACHE_ERROR: f64 = 0.15;
 const MORE_HITS_SHARE: f64 = 0.05;
 /// See `MORE_HITS_SHARE`. The factor keeps a small error in a high share from counting.
 const MORE_HITS_FACTOR: f64 = 1.5;
+pub const MOST_RANKS: u32 = 512;
 const REMEDY: &str = "Make it again with `tailgate fit`";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,7 +31,12 @@ pub struct ServerModel {
     pub server: BTreeMap<String, String>,
     pub costs: Costs,
     pub limits: Limits,
-    /// The limits that the server published. The others were inferred.
+    #[serde(default)]
+    pub scheduler: Scheduler,
+    /// What stood behind the address. The costs and the limits are those of one of its ranks.
+    #[serde(default)]
+    pub measured_on: ModelledFleet,
+    /// The limits that are as the server published them. The others were inferred.
     pub published: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub context_tokens: Option<u32>,
@@ -44,6 +51,48 @@ pub struct ServerModel {
     #[serde(default)]
     pub own_error: Option<OwnError>,
     pub seen: Seen,
+    #[serde(default)]
+    pub runs: Vec<FittedRun>,
+    /// In the file of a fleet that serves several models: the others, by the trace's names for them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub other_models: BTreeMap<Name, ServerModel>,
+    /// Beside `other_models`, the trace's name for this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<Name>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scheduler {
+    pub ranks: u32,
+    pub ranks_in_step: bool,
+    pub prefills_first: bool,
+    /// Null if no run had a queue with several priorities.
+    pub queue_order: Option<QueueOrder>,
+}
+
+impl Default for Scheduler {
+    fn default() -> Self {
+        Self {
+            ranks: 1,
+            ranks_in_step: false,
+            prefills_first: false,
+            queue_order: None,
+        }
+    }
+}
+
+/// A run, or a part of a recording, beside what the finished model makes of it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FittedRun {
+    pub name: String,
+    pub requests: usize,
+    /// The median of the requests that ran at once on a rank.
+    pub running: u32,
+    /// Each has the measured p95, and then the model's.
+    pub ttft_ms: Option<[f64; 2]>,
+    pub tpot_ms: Option<[f64; 2]>,
+    pub stall_ms: Option<[f64; 2]>,
 }
 
 /// Null is a limit that no run met.
@@ -55,6 +104,9 @@ pub struct Limits {
     pub kv_tokens: Option<u64>,
     /// Zero is no prefix cache.
     pub prefix_cache_tokens: Option<u64>,
+    /// The least that explains the runs' hits. Zero is no cache in the host's memory.
+    #[serde(default)]
+    pub host_cache_tokens: u64,
     pub block_tokens: u32,
 }
 
@@ -66,6 +118,8 @@ pub struct HeldOutError {
     /// Without streaming it is that of the whole reply.
     pub ttft: f64,
     pub tpot: Option<f64>,
+    #[serde(default)]
+    pub stall: Option<f64>,
     /// In shares of all prompt tokens.
     pub cached_share: Option<f64>,
 }
@@ -92,6 +146,12 @@ pub struct Seen {
     /// Some requests had media, a grammar, an adapter or costly options, so the costs include theirs.
     #[serde(default)]
     pub extra_costs: bool,
+    /// Some run showed that the prefix caches forget.
+    #[serde(default)]
+    pub end_of_cache: bool,
+    /// The limits under which the runs were made. Other `limits` than these are a guess.
+    #[serde(default)]
+    pub limits: Option<Limits>,
 }
 
 impl Limits {
@@ -102,6 +162,7 @@ impl Limits {
             kv_tokens: settings.kv_tokens,
             prefix_cache_tokens: (settings.cache_tokens < u64::MAX)
                 .then_some(settings.cache_tokens),
+            host_cache_tokens: settings.host_cache_tokens,
             block_tokens: settings.block_tokens,
         }
     }
@@ -130,12 +191,34 @@ impl ServerModel {
             .to_string());
         }
         let model: Self = serde_json::from_str(text).map_err(damaged)?;
-        if let Some(field) = model.impossible_field() {
+        if let Some(field) = model.all().find_map(Self::impossible_field) {
             return Err(format!(
                 "`{field}` has a value that no server can have. {REMEDY}"
             ));
         }
         Ok(model)
+    }
+
+    /// This model, and the others of its file.
+    pub fn all(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.other_models.values())
+    }
+
+    /// One file's worth of models, each with the trace's name for it.
+    pub fn joined(models: Vec<(Option<Name>, Self)>) -> Option<Self> {
+        let mut models = models.into_iter();
+        let (name, mut first) = models.next()?;
+        first.other_models = models
+            .filter_map(|(name, model)| Some((name?, model)))
+            .collect();
+        first.name = name.filter(|_| !first.other_models.is_empty());
+        Some(first)
+    }
+
+    /// In a file of several models, the one that a trace calls `name`.
+    pub fn named(&self, name: &str) -> Option<&Self> {
+        let own = Some(self).filter(|_| self.name.as_deref() == Some(name));
+        own.or(self.other_models.get(name))
     }
 
     fn impossible_field(&self) -> Option<String> {
@@ -167,6 +250,8 @@ impl ServerModel {
             ("batch_tokens", limits.batch_tokens > 0),
             ("kv_tokens", limits.kv_tokens != Some(0)),
             ("block_tokens", limits.block_tokens > 0),
+            ("ranks", (1..=MOST_RANKS).contains(&self.scheduler.ranks)),
+            ("measured_on", self.measured_on.replicas > 0),
             (
                 "held_out_error",
                 [Some(error.ttft), error.tpot]
@@ -212,6 +297,16 @@ impl ServerModel {
         )
     }
 
+    /// A client that sends priorities is taken to have a server that honours them, unless a run has
+    /// shown otherwise.
+    pub fn queue_order(&self) -> QueueOrder {
+        let dialect = self.server.get("dialect").map(String::as_str);
+        self.scheduler.queue_order.unwrap_or(match dialect {
+            Some("sglang") => QueueOrder::HigherFirst,
+            _ => QueueOrder::LowerFirst,
+        })
+    }
+
     pub fn settings(&self) -> Settings {
         self.in_place_of(Settings::exact())
     }
@@ -223,6 +318,7 @@ impl ServerModel {
             batch_tokens,
             kv_tokens,
             prefix_cache_tokens,
+            host_cache_tokens,
             block_tokens,
         } = self.limits;
         Settings {
@@ -233,6 +329,11 @@ impl ServerModel {
             // A cache whose end no run met must still end before this machine's memory does.
             cache_tokens: prefix_cache_tokens.unwrap_or(Settings::default().cache_tokens),
             block_tokens,
+            host_cache_tokens,
+            ranks: self.scheduler.ranks,
+            ranks_in_step: self.scheduler.ranks_in_step,
+            prefills_first: self.scheduler.prefills_first,
+            queue_order: self.queue_order(),
             noise: 0.0,
             speculation: self.tokens_per_step,
             ..defaults

@@ -1,13 +1,11 @@
 //! A measured run as the fit needs it, and what a model makes of the same requests.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use crate::sim::Settings;
 use crate::sim::model::cache::Block;
-use crate::sim::model::costs::FrontEnd;
-use crate::sim::model::engine::{Engine, Event, Job};
+use crate::sim::model::engine::Job;
+use crate::sim::model::fleet::{Change, Fleet, ModelledFleet};
 
 #[derive(Clone)]
 pub struct Request {
@@ -19,8 +17,11 @@ pub struct Request {
     pub accepted_tokens: u32,
     pub sequences: u32,
     pub blocks: Arc<[Block]>,
+    pub priority: i32,
     pub measured: Times,
     pub cached_tokens: Option<u32>,
+    /// The cached tokens that no request of its run can have left.
+    pub cached_before: u32,
 }
 
 /// From when it was sent. Each is `None` if it was not measured.
@@ -28,10 +29,15 @@ pub struct Request {
 pub struct Times {
     pub first_token_us: Option<i64>,
     pub end_us: Option<i64>,
+    pub longest_gap_us: Option<i64>,
 }
 
 #[derive(Clone)]
 pub struct Observed {
+    /// The file, and the part of it that this is.
+    pub name: String,
+    /// What stood behind the address.
+    pub fleet: ModelledFleet,
     /// In the order in which they were sent.
     pub requests: Vec<Request>,
     /// The slots of a closed loop. There the model sets the times, as the server did, or a small
@@ -47,12 +53,17 @@ pub struct Modelled {
     pub load: [u32; 2],
 }
 
-/// The two latencies that a model is fitted to.
+/// The latencies that a model is fitted to.
 #[derive(Clone, Copy)]
 pub enum Latency {
     /// The time to the first token or, without streaming, to the end.
     First,
     PerToken,
+    Stall,
+}
+
+impl Latency {
+    pub const ALL: [Self; 3] = [Self::First, Self::PerToken, Self::Stall];
 }
 
 impl Request {
@@ -73,6 +84,9 @@ impl Times {
             Latency::PerToken if is_streamed && has_ended && request.output_tokens > 1 => {
                 (self.end_us? - self.first_token_us?) as f64 / f64::from(request.output_tokens - 1)
             }
+            Latency::Stall if has_ended && request.measured.longest_gap_us.is_some() => {
+                self.longest_gap_us? as f64
+            }
             _ => return None,
         };
         Some(us.max(1.0) / 1e3)
@@ -83,74 +97,57 @@ impl Observed {
     pub fn replay(&self, settings: &Settings) -> Vec<Modelled> {
         let requests = &self.requests;
         let mut modelled = vec![Modelled::default(); requests.len()];
-        // A request's further sequences have no time at which they were sent.
-        let mut engine: Engine<(usize, Option<i64>)> = Engine::new(settings.clone());
-        let mut unsent = self.concurrency.unwrap_or(usize::MAX).min(requests.len())..requests.len();
-        let mut front_end = FrontEnd::default();
-        let mut send = |index: usize, sent_us| {
-            Reverse((
-                front_end.pass(&settings.costs, sent_us, requests[index].prompt_tokens),
-                index,
-                sent_us,
-            ))
+        let mut fleet = Fleet::new(settings, self.fleet, Change::None);
+        let mut sent_us = Vec::with_capacity(requests.len());
+        let at_their_times = self.concurrency.unwrap_or(usize::MAX).min(requests.len());
+        let send = |fleet: &mut Fleet, sent_us: &mut Vec<i64>, now_us: i64| {
+            let Some(request) = requests.get(sent_us.len()) else {
+                return;
+            };
+            let job = Job {
+                client: sent_us.len(),
+                prompt_tokens: request.prompt_tokens,
+                output_tokens: request.output_tokens,
+                accepted_tokens: request.accepted_tokens,
+                blocks: request.blocks.clone(),
+                priority: request.priority,
+                cached_before: request.cached_before,
+                is_prefilled: false,
+            };
+            fleet.send(now_us, job, request.sequences);
+            sent_us.push(now_us);
         };
-        let mut on_their_way: BinaryHeap<_> = (0..unsent.start)
-            .map(|index| send(index, requests[index].sent_us))
-            .collect();
-        let mut now_us = 0;
         loop {
-            while let Some(&Reverse((_, index, sent_us))) = on_their_way
-                .peek()
-                .filter(|Reverse((at_us, ..))| *at_us <= now_us)
-            {
-                on_their_way.pop();
-                let Request {
-                    prompt_tokens,
-                    output_tokens,
-                    accepted_tokens,
-                    sequences,
-                    ref blocks,
-                    ..
-                } = requests[index];
-                let job = Job {
-                    client: (index, Some(sent_us)),
-                    prompt_tokens,
-                    output_tokens,
-                    accepted_tokens,
-                    blocks: blocks.clone(),
-                };
-                // The fit's settings have no limit on the queue.
-                let _ = engine.submit_sequences(job, sequences, (index, None));
-            }
-            let Some(end_us) = engine.begin_step(now_us) else {
-                let Some(Reverse((at_us, ..))) = on_their_way.peek() else {
-                    return modelled;
-                };
-                now_us = *at_us;
+            let next_us = requests[..at_their_times]
+                .get(sent_us.len())
+                .map(|own| own.sent_us);
+            let Some(now_us) = fleet.advance(next_us.unwrap_or(i64::MAX)) else {
+                match next_us {
+                    Some(next_us) => send(&mut fleet, &mut sent_us, next_us),
+                    None => return modelled,
+                }
                 continue;
             };
-            now_us = end_us;
-            let load = engine.load();
-            engine.end_step(|event| {
-                let served = match event {
-                    Event::Prefilled(served) => return modelled[served.job.client.0].load = load,
-                    Event::Finished(served) => served,
+            while let Some(ended) = fleet.ended.pop() {
+                let since_us = sent_us[ended.client];
+                modelled[ended.client] = Modelled {
+                    times: Times {
+                        first_token_us: ended.first_token_us.map(|us| us - since_us),
+                        end_us: Some(now_us - since_us),
+                        longest_gap_us: Some(ended.longest_gap_us),
+                    },
+                    cached_tokens: ended.cached_tokens,
+                    load: ended.load,
                 };
-                let (index, Some(sent_us)) = served.job.client else {
-                    return;
-                };
-                let times = Times {
-                    first_token_us: served.first_token_us.map(|us| us - sent_us),
-                    end_us: Some(now_us - sent_us),
-                };
-                modelled[index] = Modelled {
-                    times,
-                    cached_tokens: served.cached_tokens,
-                    ..modelled[index]
-                };
-                on_their_way.extend(unsent.next().map(|next| send(next, now_us)));
-            });
+                if self.concurrency.is_some() {
+                    send(&mut fleet, &mut sent_us, now_us);
+                }
+            }
         }
+    }
+
+    pub fn has_priorities(&self) -> bool {
+        (self.requests.iter()).any(|request| request.priority != self.requests[0].priority)
     }
 
     /// The most that the requests between their first token and their end added up to at once.
@@ -160,6 +157,7 @@ impl Observed {
             let Times {
                 first_token_us: Some(first_us),
                 end_us: Some(end_us),
+                ..
             } = request.measured
             else {
                 continue;

@@ -1,5 +1,8 @@
 //! Turns a table into the requests that a fit can replay, or says why it cannot.
 
+use crate::sim::model::fleet::ModelledFleet;
+
+use super::parts::{self, Part, StepCounter};
 use super::speculation::Steps;
 use std::collections::BinaryHeap;
 
@@ -7,12 +10,11 @@ use super::observed::{Observed, Request, Times};
 use crate::error::{Error, Result};
 use crate::sim::model::blocks::blocks_of;
 use crate::trace::{Outcome, Row, Table};
-use crate::units::{count, percent, share};
+use crate::units::{count, percent, share, timestamp};
 
 /// A server that fails more than this is not doing the work that the times would be put down to.
 const MOST_FAILURES: f64 = 0.1;
-/// The work of replaying a request, in steps of the engine.
-const STEPS_FOR_A_REQUEST: f64 = 12.0;
+
 /// The work of following one block of a prompt through the cache, in steps of the engine.
 const STEPS_FOR_A_BLOCK: f64 = 2.0;
 /// A run keeps at least this many requests, however many steps they take.
@@ -54,7 +56,13 @@ fn request_of(row: &Row, start_us: i64, speculation: Option<Steps>) -> Option<Re
             1
         },
         blocks,
+        priority: row.shape.priority(),
+        cached_before: 0,
         measured: Times {
+            // A short reply's longest gap is mostly the network's doing.
+            longest_gap_us: served
+                .max_gap_us
+                .filter(|_| generated >= FEWEST_TOKENS_IF_CUT),
             first_token_us: served.ttft_us.map(|us| us - lag_us),
             end_us: if is_timed {
                 served.e2e_us.map(|us| us - lag_us)
@@ -66,85 +74,165 @@ fn request_of(row: &Row, start_us: i64, speculation: Option<Steps>) -> Option<Re
     })
 }
 
-/// Takes as much of the table's start as can be replayed in about `most_steps` steps.
-pub fn observed(table: &Table, most_steps: f64) -> Result<Observed> {
-    let refuse = |problem: String| Error::input(format!("{}: {problem}", table.origin));
+/// What can be replayed of a table in about `most_steps` steps: all of it, the start of a closed
+/// loop, or some parts of anything else.
+pub fn observed(table: &Table, most_steps: f64, fleet: ModelledFleet) -> Result<Vec<Observed>> {
+    let refuse = |problem: &str| Error::input(format!("{}: {problem}", table.origin));
     if table.manifest.arrivals_unknown {
         return Err(refuse(
-            "it does not say when its requests were sent. Give a run of `tailgate replay`".into(),
+            "it does not say when its requests were sent. Give a run of `tailgate replay`",
         ));
     }
-    let mut requests: Vec<Request> = Vec::new();
-    let mut concurrency = None;
-    let speculation = Steps::of(table);
-    let start_us = table.rows.arrivals().next().unwrap_or_default().0;
-    let (mut failed, mut steps, mut busy_until_us) = (0usize, 0.0, 0);
-    let mut is_whole = true;
-    let mut earliest_ends_us = BinaryHeap::new();
-    // The indices of the requests whose replies came whole, and so with their counts.
-    let mut completed = Vec::new();
-    for row in table
-        .rows
-        .iter()
-        .filter(|row| row.served.e2e_us.is_some() || row.failed())
-    {
-        if row.run.predicted {
-            return Err(refuse(
-                "it is a prediction, and a model is fitted to measurements. Give a run of \
-                 `tailgate replay`"
-                    .into(),
-            ));
-        }
-        let last_sent_us = requests.last().map(|request| request.sent_us);
-        let have_enough_ended = earliest_ends_us.peek().copied() <= last_sent_us;
-        let limit = if have_enough_ended {
-            most_steps
-        } else {
-            most_steps * STEPS_FOR_A_QUEUE
-        };
-        if steps > limit && requests.len() >= FEWEST_REQUESTS {
-            is_whole = false;
-            break;
-        }
-        if row.failed() {
-            failed += 1;
-            continue;
-        }
-        let Some(request) = request_of(&row, start_us, speculation) else {
-            continue;
-        };
-        let took_us = row.served.e2e_us.unwrap_or(0).max(1);
-        let alone_us = (request.sent_us + took_us - busy_until_us).clamp(0, took_us);
-        busy_until_us = busy_until_us.max(request.sent_us + took_us);
-        steps += f64::from(request.output_tokens) * alone_us as f64 / took_us as f64;
-        steps += STEPS_FOR_A_REQUEST + STEPS_FOR_A_BLOCK * request.blocks.len() as f64;
-        concurrency = row.run.concurrency.map(|slots| slots as usize);
-        earliest_ends_us.push(request.sent_us + took_us);
-        if earliest_ends_us.len() > FEWEST_ENDED {
-            earliest_ends_us.pop();
-        }
-        if row.served.outcome != Some(Outcome::Cancelled) {
-            completed.push(requests.len());
-        }
-        requests.push(request);
+    let first = table.rows.iter().next().unwrap_or_default();
+    if first.run.predicted {
+        return Err(refuse(
+            "it is a prediction, and a model is fitted to measurements. Give a run of \
+             `tailgate replay`",
+        ));
     }
-    check_successes(requests.len(), failed).map_err(refuse)?;
-    fill_omitted_zeros(&mut requests, &completed);
-    requests.sort_by_key(|request| request.sent_us);
-    if !is_whole {
-        forget_times_after_last_sent(&mut requests);
+    let reader = Reader {
+        table,
+        fleet,
+        start_us: first.arrival.0,
+        speculation: Steps::of(table),
+    };
+    let parts = first
+        .run
+        .concurrency
+        .is_none()
+        .then(|| parts::pick(table, most_steps));
+    let runs = match parts.flatten() {
+        Some(parts) => Vec::from_iter(parts.iter().map(|part| reader.part(part))),
+        None => vec![reader.read(table.rows.iter(), most_steps, true)],
+    };
+    let served = runs.iter().map(|(run, _)| run.requests.len()).sum();
+    check_successes(served, runs.iter().map(|(_, failed)| failed).sum())
+        .map_err(|problem| refuse(&problem))?;
+    let mut runs = Vec::from_iter(runs.into_iter().map(|(run, _)| run));
+    runs.retain(|run| !run.requests.is_empty());
+    if first.run.lag_us.is_none() || runs.len() > 1 {
+        runs.iter_mut().for_each(find_earlier_hits);
     }
-    Ok(Observed {
-        requests,
-        concurrency,
-    })
+    Ok(runs)
+}
+
+struct Reader<'a> {
+    table: &'a Table,
+    fleet: ModelledFleet,
+    start_us: i64,
+    speculation: Option<Steps>,
+}
+
+impl Reader<'_> {
+    /// The requests around a part are only load.
+    fn part(&self, part: &Part) -> (Observed, usize) {
+        let margin_us = part.mean_request_us();
+        let arrivals_us = &part.arrivals_us;
+        let has_ended_long_before = |row: &Row| {
+            row.arrival.0 + row.served.e2e_us.unwrap_or(0) < arrivals_us.start - margin_us
+        };
+        let mut rows = (self
+            .table
+            .rows
+            .range(part.earlier_row..self.table.rows.len()))
+        .filter(|row| row.served.replica == part.replica)
+        .skip_while(has_ended_long_before)
+        .peekable();
+        let is_soon = |row: &Row| row.arrival.0 < arrivals_us.end + 2 * margin_us;
+        let near = Vec::from_iter(std::iter::from_fn(|| rows.next_if(is_soon)));
+        let (mut run, failed) = self.read(near.into_iter(), f64::MAX, rows.peek().is_none());
+        for request in &mut run.requests {
+            if !arrivals_us.contains(&(request.sent_us + self.start_us)) {
+                request.measured = Times::default();
+            }
+        }
+        let replica = part.replica.as_ref().map(|name| format!(", {name}"));
+        let (replica, start) = (replica.unwrap_or_default(), timestamp(arrivals_us.start));
+        run.name += &format!("{replica}, from {start}");
+        (run, failed)
+    }
+
+    /// Gives the run, and how many of its requests failed. `is_whole` says that no request followed
+    /// these rows.
+    fn read(
+        &self,
+        rows: impl Iterator<Item = Row>,
+        most_steps: f64,
+        mut is_whole: bool,
+    ) -> (Observed, usize) {
+        let mut requests: Vec<Request> = Vec::new();
+        let mut concurrency = None;
+        let (mut failed, mut steps, mut counter) = (0usize, 0.0, StepCounter::default());
+        let mut earliest_ends_us = BinaryHeap::new();
+        // The indices of the requests whose replies came whole, and so with their counts.
+        let mut completed = Vec::new();
+        for row in rows.filter(|row| row.served.e2e_us.is_some() || row.failed()) {
+            let last_sent_us = requests.last().map(|request| request.sent_us);
+            let have_enough_ended = earliest_ends_us.peek().copied() <= last_sent_us;
+            let limit = if have_enough_ended {
+                most_steps
+            } else {
+                most_steps * STEPS_FOR_A_QUEUE
+            };
+            if steps > limit && requests.len() >= FEWEST_REQUESTS {
+                is_whole = false;
+                break;
+            }
+            if row.failed() {
+                failed += 1;
+                continue;
+            }
+            let Some(request) = request_of(&row, self.start_us, self.speculation) else {
+                continue;
+            };
+            steps += counter.add(&row) + STEPS_FOR_A_BLOCK * request.blocks.len() as f64;
+            concurrency = row.run.concurrency.map(|slots| slots as usize);
+            earliest_ends_us.push(request.sent_us + row.served.e2e_us.unwrap_or(0).max(1));
+            if earliest_ends_us.len() > FEWEST_ENDED {
+                earliest_ends_us.pop();
+            }
+            if row.served.outcome != Some(Outcome::Cancelled) {
+                completed.push(requests.len());
+            }
+            requests.push(request);
+        }
+        fill_omitted_zeros(&mut requests, &completed);
+        requests.sort_by_key(|request| request.sent_us);
+        if !is_whole {
+            forget_times_after_last_sent(&mut requests);
+        }
+        let run = Observed {
+            name: self.table.origin.clone(),
+            fleet: self.fleet,
+            requests,
+            concurrency,
+        };
+        (run, failed)
+    }
+}
+
+/// Production's cache was not empty when a recording, or a part of one, began.
+fn find_earlier_hits(run: &mut Observed) {
+    let mut seen = foldhash::HashSet::default();
+    for request in &mut run.requests {
+        let known = request
+            .blocks
+            .iter()
+            .take_while(|block| seen.contains(&block.hash));
+        let most = known.last().map_or(0, |block| block.end);
+        // A block's end is known only roughly.
+        request.cached_before = (request.cached_tokens)
+            .filter(|cached| *cached > most + most / 8)
+            .unwrap_or(0);
+        seen.extend(request.blocks.iter().map(|block| block.hash));
+    }
 }
 
 fn check_successes(served: usize, failed: usize) -> Result<(), String> {
     let failures = share(failed, failed + served);
     if failures > MOST_FAILURES {
         return Err(format!(
-            "{} of its first {} requests failed, so their times say little about the server. Mend \
+            "{} of the {} requests to fit failed, so their times say little about the server. Mend \
              the server or lower the load, and run again",
             percent(failures),
             count(failed + served)
@@ -173,7 +261,7 @@ fn fill_omitted_zeros(requests: &mut [Request], completed: &[usize]) {
 /// After the last request that is kept was sent, the real server also had requests that the model
 /// will not get. Times from then on cannot be compared.
 fn forget_times_after_last_sent(requests: &mut [Request]) {
-    let last_us = requests[requests.len() - 1].sent_us;
+    let last_us = requests.last().map_or(0, |request| request.sent_us);
     for Request {
         sent_us, measured, ..
     } in requests
@@ -182,6 +270,7 @@ fn forget_times_after_last_sent(requests: &mut [Request]) {
         *measured = Times {
             first_token_us: measured.first_token_us.filter(is_in_time),
             end_us: measured.end_us.filter(is_in_time),
+            ..*measured
         };
     }
 }

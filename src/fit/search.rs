@@ -5,13 +5,14 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::caches;
 use super::observed::{Latency, Modelled, Observed, Request};
 use crate::least_squares::minimise;
 use crate::seed;
-use crate::sim::Settings;
 use crate::sim::model::costs::Costs;
+use crate::sim::{QueueOrder, Settings};
 
-const PARAMETERS: usize = 15;
+const PARAMETERS: usize = 17;
 /// The quantiles of a run that the model must match, each as the mean over some ranks.
 const BANDS: [Range<f64>; 6] = [
     0.02..0.2,
@@ -29,6 +30,8 @@ const LARGE_ERROR: f64 = 0.05;
 const STARTS: u64 = 12;
 /// A time per token is measured more exactly than a first token's.
 const PER_TOKEN_WEIGHT: f64 = 2.0;
+/// A stall shows one step's length, but the network and the client add to it.
+const STALL_WEIGHT: f64 = 0.5;
 /// Requests are also compared in so many groups: by the length of their prompts, and along the run.
 const GROUPS: usize = 5;
 const GROUP_WEIGHT: f64 = 0.7;
@@ -40,7 +43,10 @@ const BATCH_TOKENS: [u32; 7] = [2048, 8192, 16_384, 4096, 1024, 512, 256];
 /// A limit that the server did not publish is believed only if it cuts the loss to this share.
 const GAIN_FOR_A_LIMIT: f64 = 0.8;
 
-/// What a server has published. The search tries values for the rest.
+/// Another limit than the published one is believed only if it cuts the loss to this share.
+const GAIN_OVER_THE_PUBLISHED: f64 = 0.6;
+
+/// What a server has published. The search starts from these, and tries other values too.
 #[derive(Clone, Copy, Default)]
 pub struct Known {
     pub max_running: Option<usize>,
@@ -48,6 +54,8 @@ pub struct Known {
     pub kv_tokens: Option<u64>,
     pub block_tokens: Option<u32>,
     pub prefix_caching: Option<bool>,
+    pub ranks: Option<u32>,
+    pub prefills_first: bool,
 }
 
 #[derive(Clone)]
@@ -118,6 +126,14 @@ const PARAMETER_TABLE: [Parameter; PARAMETERS] = [
     parameter(
         |costs| &mut costs.per_1000_context_tokens_beside_prefill_ms,
         Guess::StepOver(150.0),
+    ),
+    parameter(
+        |costs| &mut costs.per_1000_loaded_tokens_ms,
+        Guess::PrefillOver(20.0),
+    ),
+    parameter(
+        |costs| &mut costs.transfer_per_1000_tokens_ms,
+        Guess::Fixed(2.0),
     ),
 ];
 
@@ -202,7 +218,7 @@ impl<'a> Search<'a> {
     pub fn new(runs: &'a [Observed], counts: impl Fn(usize, &Observed) -> bool) -> Self {
         let mut targets = Vec::new();
         for (run, latency) in
-            (0..runs.len()).flat_map(|run| [(run, Latency::First), (run, Latency::PerToken)])
+            (0..runs.len()).flat_map(|run| Latency::ALL.map(|latency| (run, latency)))
         {
             let requests = &runs[run].requests;
             let value = |index: usize| requests[index].measured_ms(latency);
@@ -265,6 +281,7 @@ impl<'a> Search<'a> {
             let weight = match target.latency {
                 Latency::First => 1.0,
                 Latency::PerToken => PER_TOKEN_WEIGHT,
+                Latency::Stall => STALL_WEIGHT,
             };
             // A large error counts less than its square, so that what the model lacks does not bend
             // the rest.
@@ -316,7 +333,8 @@ impl<'a> Search<'a> {
             .unwrap_or(so_far.clone())
     }
 
-    pub fn run(&self, known: Known) -> Fitted {
+    /// The first guess, with all that the server has published.
+    pub fn start(&self, known: Known) -> Fitted {
         let settings = Settings {
             slots: known.max_running.unwrap_or(usize::MAX),
             batch_tokens: known.batch_tokens.unwrap_or(BATCH_TOKENS[0]),
@@ -327,33 +345,70 @@ impl<'a> Search<'a> {
             } else {
                 u64::MAX
             },
+            ranks: known.ranks.unwrap_or(1),
+            prefills_first: known.prefills_first,
+            costs: costs(&self.guess),
             ..Settings::exact()
         };
-        let start = Fitted {
+        self.with_host_cache(Fitted {
             settings,
             parameters: self.guess,
             loss: f64::MAX,
+        })
+    }
+
+    pub fn with_host_cache(&self, mut fitted: Fitted) -> Fitted {
+        if let Some(cache) = caches::host_cache(self.runs, &fitted.settings) {
+            fitted.settings.host_cache_tokens = cache.tokens;
+        }
+        fitted
+    }
+
+    pub fn run(&self, known: Known) -> Fitted {
+        let gain = |is_published: bool| {
+            if is_published {
+                GAIN_OVER_THE_PUBLISHED
+            } else {
+                GAIN_FOR_A_LIMIT
+            }
         };
+        let start = self.start(known);
         let mut best = self.refine(&start, 10);
-        // A limit changes which costs fit, so each is tried from the first guess.
-        best = self.best_of(
-            &best,
-            start.with_each(self.limits(&best.settings, known)),
-            10,
-            GAIN_FOR_A_LIMIT,
-        );
+        // A limit or a scheduler changes which costs fit, so each is tried from the first guess.
+        for (limited, is_published) in self.limits(&best.settings, known) {
+            best = self.best_of(
+                &best,
+                start.with_each(vec![limited]),
+                10,
+                gain(is_published),
+            );
+        }
+        for _ in 0..2 {
+            let loss_before = best.loss;
+            let others = start.with_each(self.schedulers(&best.settings));
+            best = self.best_of(&best, others, 10, GAIN_FOR_A_LIMIT);
+            if best.loss == loss_before {
+                break;
+            }
+        }
+        best = self.refine(&self.with_host_cache(best), 1);
         let changed = self.caches(&best.settings, known);
         best = self.best_of(&best, best.with_each(changed), 2, GAIN_FOR_A_LIMIT);
-        if known.batch_tokens.is_none() {
-            let changed = BATCH_TOKENS[1..]
-                .iter()
-                .map(|tokens| Settings {
-                    batch_tokens: *tokens,
-                    ..best.settings.clone()
-                })
-                .collect();
-            best = self.best_of(&best, best.with_each(changed), 8, GAIN_FOR_A_LIMIT);
-        }
+        let others = BATCH_TOKENS
+            .into_iter()
+            .filter(|tokens| *tokens != best.settings.batch_tokens);
+        let changed = others.map(|batch_tokens| Settings {
+            batch_tokens,
+            ..best.settings.clone()
+        });
+        let is_published = known.batch_tokens.is_some();
+        let rounds = if is_published { 2 } else { 8 };
+        best = self.best_of(
+            &best,
+            best.with_each(changed.collect()),
+            rounds,
+            gain(is_published),
+        );
         let shaken = |start: u64| {
             let shake = |index: usize| 2.0 * seed::fraction(seed::mix(start, index as u64)) - 1.0;
             let parameters = std::array::from_fn(|index| {
@@ -368,32 +423,53 @@ impl<'a> Search<'a> {
         self.best_of(&best, starts, 16, 1.0)
     }
 
+    /// The settings that differ from these in one way of scheduling.
+    fn schedulers(&self, settings: &Settings) -> Vec<Settings> {
+        let mut others = Vec::new();
+        let mut add = |change: &dyn Fn(&mut Settings)| {
+            let mut other = settings.clone();
+            change(&mut other);
+            others.push(other);
+        };
+        if !self.runs[0].fleet.is_split() {
+            add(&|other| other.prefills_first ^= true);
+        }
+        if settings.ranks > 1 {
+            add(&|other| other.ranks_in_step ^= true);
+        }
+        if self.runs.iter().any(Observed::has_priorities) {
+            for order in [QueueOrder::LowerFirst, QueueOrder::HigherFirst] {
+                add(&|other| other.queue_order = order);
+            }
+        }
+        others
+    }
+
     /// A server that held requests back ran as many as it could: by their number, or by their
-    /// tokens.
-    fn limits(&self, settings: &Settings, known: Known) -> Vec<Settings> {
-        let most = |amount: fn(&Request) -> u32| {
-            self.runs
-                .iter()
-                .map(|run| run.most_running(amount))
-                .max()
+    /// tokens. Each comes with whether the server has published another value.
+    fn limits(&self, settings: &Settings, known: Known) -> Vec<(Settings, bool)> {
+        let engines = u64::from(settings.ranks * self.runs[0].fleet.replicas);
+        let most = |amount: fn(&Request) -> u32, published: Option<u64>| {
+            let most = self.runs.iter().map(|run| run.most_running(amount)).max()?;
+            let is_other = |most: &u64| published.is_none_or(|own| own.abs_diff(*most) > own / 5);
+            Some(most.div_ceil(engines))
                 .filter(|most| *most > 0)
+                .filter(is_other)
         };
         let mut limited = Vec::new();
-        if known.max_running.is_none()
-            && let Some(slots) = most(|_| 1)
-        {
-            limited.push(Settings {
+        if let Some(slots) = most(|_| 1, known.max_running.map(|slots| slots as u64)) {
+            let other = Settings {
                 slots: slots as usize,
                 ..settings.clone()
-            });
+            };
+            limited.push((other, known.max_running.is_some()));
         }
-        if known.kv_tokens.is_none()
-            && let Some(tokens) = most(|request| request.prompt_tokens + request.output_tokens)
-        {
-            limited.push(Settings {
+        if let Some(tokens) = most(|own| own.prompt_tokens + own.output_tokens, known.kv_tokens) {
+            let other = Settings {
                 kv_tokens: Some(tokens * 19 / 20),
                 ..settings.clone()
-            });
+            };
+            limited.push((other, known.kv_tokens.is_some()));
         }
         limited
     }
@@ -416,13 +492,23 @@ impl<'a> Search<'a> {
         if known.prefix_caching.is_none() {
             sizes.push(0);
         }
-        sizes
+        let limited = sizes.into_iter().map(|cache_tokens| Settings {
+            cache_tokens,
+            ..settings.clone()
+        });
+        // Without counts of hits, only the times can show a cache in the host's memory.
+        let has_counts = requests().any(|request| request.cached_tokens.is_some());
+        let kv_tokens = settings.kv_tokens.filter(|_| !has_counts);
+        let larger = kv_tokens
             .into_iter()
-            .map(|cache_tokens| Settings {
-                cache_tokens,
+            .flat_map(|tokens| [2, 4, 8, 16].map(|times| times * tokens));
+        let with_host = larger
+            .filter(|tokens| *tokens < all_tokens)
+            .map(|host_cache_tokens| Settings {
+                host_cache_tokens,
                 ..settings.clone()
-            })
-            .collect()
+            });
+        limited.chain(with_host).collect()
     }
 }
 

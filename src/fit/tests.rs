@@ -46,7 +46,11 @@ fn run(requests: usize, pace: Pace) -> Table {
 
 #[test]
 fn a_moderate_and_a_saturating_run_give_the_servers_limits_and_costs() {
-    let model = fit(&[run(300, Pace::Speed(1.0)), run(300, Pace::Concurrency(40))]).unwrap();
+    let model = fit(
+        &[run(300, Pace::Speed(1.0)), run(300, Pace::Concurrency(40))],
+        Layout::default(),
+    )
+    .unwrap();
     assert_eq!(
         (model.limits.max_running, model.limits.batch_tokens),
         (Some(12), 512),
@@ -58,6 +62,7 @@ fn a_moderate_and_a_saturating_run_give_the_servers_limits_and_costs() {
         context_tokens: 8000,
         prefill_tokens: 500,
         prefill_attention: 250_000.0,
+        loaded_tokens: 0,
     };
     let [decode_ms, prefill_ms] = model.costs.of_step_ms(&full);
     assert!(
@@ -100,7 +105,10 @@ fn too_few_requests_a_failing_server_and_a_prediction_are_refused() {
         (changed(|row| row.served.e2e_us = None), "no latencies"),
     ] {
         assert!(
-            fit(&[table]).unwrap_err().to_string().contains(message),
+            fit(&[table], Layout::default())
+                .unwrap_err()
+                .to_string()
+                .contains(message),
             "{message}"
         );
     }
@@ -116,9 +124,11 @@ fn a_server_that_reports_only_its_cache_hits_has_missed_in_the_other_requests() 
     let observed = runs::observed(
         &run.with_rows(run.rows.iter().enumerate().map(only_hits).collect()),
         1e9,
+        Default::default(),
     );
     let counts = observed
         .unwrap()
+        .remove(0)
         .requests
         .into_iter()
         .map(|request| request.cached_tokens)
@@ -128,7 +138,13 @@ fn a_server_that_reports_only_its_cache_hits_has_missed_in_the_other_requests() 
 
 #[test]
 fn a_deep_queue_is_followed_until_some_of_its_requests_have_ended() {
-    let observed = runs::observed(&run(900, Pace::Concurrency(300)), 2000.0).unwrap();
+    let observed = runs::observed(
+        &run(900, Pace::Concurrency(300)),
+        2000.0,
+        Default::default(),
+    )
+    .unwrap()
+    .remove(0);
     let timed = observed
         .requests
         .iter()
@@ -162,7 +178,7 @@ fn hits_beyond_the_published_cache_are_unexplained_and_those_of_a_chat_template_
     let with_prefixes = virtual_time::run(&schedule, StopConditions::default(), Settings::exact());
     let has_more_hits = |run: &Table, kv_tokens| {
         own_error(
-            &[runs::observed(run, 1e9).unwrap()],
+            &runs::observed(run, 1e9, Default::default()).unwrap(),
             &Settings {
                 kv_tokens,
                 ..Settings::exact()
@@ -196,7 +212,7 @@ fn a_stored_model_opens_and_a_damaged_or_newer_one_is_refused() {
             "`batch_tokens` has a value",
         ),
         ("\"overlap\"", "\"overlaps\"", "no whole model"),
-        ("\"model_version\": 1", "\"model_version\": 2", "pgrade"),
+        ("\"model_version\": 1", "\"model_version\": 3", "pgrade"),
     ] {
         assert!(
             ServerModel::parse(&STORED.replace(from, to), "")

@@ -276,6 +276,8 @@ pub fn plan(plan: &Plan) -> String {
                 text(&result.slo.to_string()),
                 result.value,
                 result.unit,
+                point.model.as_deref().map(text),
+                point.prefill_replicas,
             )
         })
     });
@@ -289,6 +291,8 @@ pub fn plan(plan: &Plan) -> String {
             "slo",
             "predicted",
             "unit",
+            "model",
+            "prefill_replicas",
         ],
         lines,
     )

@@ -40,6 +40,8 @@ pub enum Block {
     Note(String),
     Facts(Facts),
     Command(String),
+    /// Lines to copy. They are tailgate's own, with nothing of the user's in them.
+    Code(String),
     Table(Grid),
     /// A terminal spells out only the first `on_screen` caveats, and names the rest.
     Caveats {

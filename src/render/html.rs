@@ -46,6 +46,7 @@ fn draw_block(block: &Block) -> Markup {
         Block::Note(text) => html! { p.aside { (printable(text)) } },
         Block::Facts(lines) => html! { dl { (facts(lines)) } },
         Block::Command(text) => html! { dl { dt { "command" } dd.code { (printable(text)) } } },
+        Block::Code(lines) => html! { pre { (lines) } },
         Block::Table(grid) if grid.rows.is_empty() => html! {},
         Block::Table(grid) if grid.is_compact => html! { div.grid { (table(grid)) } },
         Block::Table(grid) => table(grid),

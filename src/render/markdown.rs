@@ -29,6 +29,7 @@ fn draw_block(block: &Block) -> String {
         Block::Paragraph(text) | Block::Note(text) | Block::Command(text) => {
             format!("{}\n\n", escaped(text))
         }
+        Block::Code(lines) => format!("```\n{lines}\n```\n\n"),
         Block::Facts(lines) => list(lines.iter().map(|(label, line)| format!("{label}: {line}"))),
         Block::Table(grid) => table(grid),
         Block::Caveats { caveats, .. } => list(

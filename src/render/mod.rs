@@ -19,6 +19,7 @@ mod junit;
 mod markdown;
 mod next_steps;
 mod opening;
+mod outlook;
 mod plan;
 mod plots;
 mod reproduction;

@@ -313,17 +313,9 @@ pub fn sweep(sweep: &Sweep) -> Opening {
 
 pub fn plan(plan: &Plan) -> Opening {
     let configuration = &plan.configuration;
-    let lines = vec![
-        (
-            "Compared",
-            format!(
-                "fleets of several sizes, in a simulation that was fitted to one replica, against \
-                 {}",
-                slos(&configuration.slos)
-            ),
-        ),
-        ("Traffic", super::plan::traffic(plan)),
-    ];
+    let mut lines = super::outlook::lines(plan);
+    lines.push(("SLOs", slos(&configuration.slos)));
+    lines.push(("Traffic", super::plan::traffic(plan)));
     with_verdict(
         configuration.verdict,
         "PLAN",

@@ -7,7 +7,7 @@ use super::grid::{Entry, Grid, Tone, left, right};
 use crate::analysis::capacity::{Agreement, CurvePoint, Plan};
 use crate::analysis::{Point, Prediction};
 use crate::fit::ServerModel;
-use crate::units::{count, counted, latency, percent, quantity, span};
+use crate::units::{count, counted, latency, percent, quantity};
 
 const MAX_CHARTS: usize = 24;
 
@@ -85,6 +85,10 @@ fn model_cache(model: &ServerModel) -> String {
     match model.limits.prefix_cache_tokens {
         Some(0) => "off".into(),
         Some(tokens) => format!("about {} tokens", count(tokens)),
+        None if model.limits.host_cache_tokens > 0 => format!(
+            "on, and it spills at least {} tokens to the host",
+            count(model.limits.host_cache_tokens)
+        ),
         None => "on".into(),
     }
 }
@@ -99,6 +103,7 @@ pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
     let errors = [
         ("TTFT", Some(error.ttft)),
         ("TPOT", error.tpot),
+        ("stalls", error.stall),
         ("cached share", error.cached_share),
     ];
     let errors: Vec<String> = errors
@@ -120,6 +125,7 @@ pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
             "delay",
             latency(costs.delay_ms + costs.random_delay_ms + costs.front_end_ms),
         ),
+        ("scheduler", model_scheduler(model)),
         ("limits", model_limits(model)),
         ("cache", model_cache(model)),
         (
@@ -144,14 +150,70 @@ pub fn model(model: &ServerModel) -> Vec<(&'static str, String)> {
     ]
 }
 
-pub fn traffic(plan: &Plan) -> String {
-    let [from, to] = plan.peak_s;
-    let mut peak = format!(
-        "the busiest part of {}, from {} to {}",
-        plan.configuration.subject.trace,
-        span(from),
-        span(to)
+/// Each run that a model was fitted to: its measured p95s, and the model's.
+pub fn fitted_runs(model: &ServerModel) -> Grid {
+    let both = |ms: Option<[f64; 2]>| {
+        Entry::or_dash(ms, |[real, model]| {
+            format!("{} / {}", latency(real), latency(model))
+        })
+    };
+    let rows = model.runs.iter().map(|run| {
+        vec![
+            run.name.rsplit('/').next().unwrap_or_default().into(),
+            count(run.requests).into(),
+            count(run.running).into(),
+            both(run.ttft_ms),
+            both(run.tpot_ms),
+            both(run.stall_ms),
+        ]
+    });
+    let columns = [
+        left("p95, measured / modelled"),
+        right("requests"),
+        right("running"),
+        right("TTFT"),
+        right("TPOT"),
+        right("worst stall"),
+    ];
+    Grid::new(columns, rows)
+}
+
+fn model_scheduler(model: &ServerModel) -> String {
+    let scheduler = &model.scheduler;
+    let mut words = vec![if model.measured_on.is_split() {
+        let transfer = latency(model.costs.transfer_per_1000_tokens_ms);
+        format!("separate replicas prefill and decode, with {transfer} to move 1,000 tokens")
+    } else if scheduler.prefills_first {
+        "prefills before it decodes".into()
+    } else {
+        "prefills and decodes in one step".into()
+    }];
+    if scheduler.ranks > 1 {
+        let in_step = if scheduler.ranks_in_step {
+            " in step"
+        } else {
+            ""
+        };
+        words.push(format!("{} ranks a replica{in_step}", scheduler.ranks));
+    }
+    if model.measured_on.replicas > 1 {
+        words.push(format!(
+            "measured on {} replicas at once",
+            model.measured_on.replicas
+        ));
+    }
+    words.extend(
+        scheduler
+            .queue_order
+            .map(|order| format!("queue order: {order}")),
     );
+    words.join("; ")
+}
+
+pub fn traffic(plan: &Plan) -> String {
+    let [from, to] = &plan.peak_times;
+    let trace = &plan.configuration.subject.trace;
+    let mut peak = format!("the busiest part of {trace}, from {from} to {to}");
     if plan.load != 1.0 {
         peak += &format!(", times {}", plan.load);
     }
@@ -181,38 +243,27 @@ pub fn facts(plan: &Plan) -> Vec<(&'static str, String)> {
             ),
         ));
     }
-    if let Some(error) = plan.fit_error {
-        lines.push((
-            "fit",
-            format!("the model is off by {} on its own runs", percent(error)),
-        ));
-    }
+
     lines
 }
 
-pub const FLEETS_NOTE: &str = "These are best guesses, without spares. A plan takes one more \
+pub const FLEETS_NOTE: &str = "These are best guesses, without spares, and with the cached share in brackets. A plan takes one more \
                                replica where the model's error could turn that into a miss. \
                                Choose the router with --router.";
 
 /// A row for each size of fleet, and a column for each router.
-pub fn fleets(plan: &Plan) -> Grid {
-    let routers: BTreeSet<&str> = plan
-        .curves
-        .iter()
-        .map(|point| point.router.as_str())
-        .collect();
-    let mut sizes: BTreeMap<u32, BTreeMap<&str, &CurvePoint>> = BTreeMap::new();
-    for point in &plan.curves {
-        sizes
-            .entry(point.replicas)
-            .or_default()
-            .insert(&point.router, point);
+pub fn fleets(curves: &[CurvePoint]) -> Grid {
+    let routers = BTreeSet::from_iter(curves.iter().map(|point| point.router.as_str()));
+    let mut sizes: BTreeMap<(u32, u32), BTreeMap<&str, &CurvePoint>> = BTreeMap::new();
+    for point in curves {
+        let size = (point.prefill_replicas, point.replicas);
+        sizes.entry(size).or_default().insert(&point.router, point);
     }
     let entry = |point: &&CurvePoint| {
         let cached = point
             .cached_share
             .filter(|share| *share > 0.0)
-            .map(|share| format!(", {} cached", percent(share)));
+            .map(|share| format!(" ({:.0}%)", 100.0 * share));
         let (word, tone) = if point.meets_slos {
             ("meets SLOs", Tone::Good)
         } else {
@@ -220,18 +271,27 @@ pub fn fleets(plan: &Plan) -> Grid {
         };
         Entry::toned(format!("{word}{}", cached.unwrap_or_default()), tone)
     };
-    let rows = sizes.iter().map(|(replicas, points)| {
-        [count(*replicas).into()]
+    let rows = sizes.iter().map(|((prefill, replicas), points)| {
+        let size = match prefill {
+            0 => count(*replicas),
+            _ => format!("{prefill} + {replicas}"),
+        };
+        let of_router = |router: &&str| points.get(router).map_or("".into(), entry);
+        [size.into()]
             .into_iter()
-            .chain(points.values().map(entry))
+            .chain(routers.iter().map(of_router))
             .collect()
     });
+    let is_split = curves.iter().any(|point| point.prefill_replicas > 0);
+    let first = right(if is_split {
+        "prefill + decode"
+    } else {
+        "replicas"
+    });
     Grid::new(
-        [right("replicas")].into_iter().chain(
-            routers
-                .iter()
-                .map(|router| left(format!("{router} router"))),
-        ),
+        [first]
+            .into_iter()
+            .chain(routers.iter().map(|router| left(*router))),
         rows,
     )
 }
@@ -261,8 +321,10 @@ pub fn confirmations(plan: &Plan) -> Grid {
     )
 }
 
-pub fn tails(plan: &Plan) -> Vec<Chart> {
-    let results = plan.curves.iter().take(1).flat_map(|point| &point.slos);
+/// `curves` are those of one model. A split fleet has two sizes, and so no such chart.
+pub fn tails(plan: &Plan, curves: &[CurvePoint]) -> Vec<Chart> {
+    let first = curves.first().filter(|point| point.prefill_replicas == 0);
+    let results = first.into_iter().flat_map(|point| &point.slos);
     let charts = results.take(MAX_CHARTS).filter_map(|shown_result| {
         let metric = shown_result.slo.metric()?;
         let quantile = 1.0 - shown_result.slo.allowed_misses()?;
@@ -278,8 +340,7 @@ pub fn tails(plan: &Plan) -> Vec<Chart> {
             };
             Series::named(&points[0].router, points.iter().filter_map(point).collect())
         };
-        let mut series: Vec<Series> = plan
-            .curves
+        let mut series: Vec<Series> = curves
             .chunk_by(|a, b| a.router == b.router)
             .map(of_router)
             .collect();

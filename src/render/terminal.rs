@@ -72,6 +72,11 @@ impl Screen {
             Block::Paragraph(text) | Block::Note(text) | Block::Command(text) => {
                 self.labelled("", Tone::Plain, text)
             }
+            Block::Code(lines) => {
+                self.blank_line();
+                self.lines.extend(lines.lines().map(String::from));
+                self.blank_line();
+            }
             Block::Facts(lines) => {
                 self.blank_line();
                 for (label, text) in lines {

@@ -177,33 +177,47 @@ impl Probed {
             LastRun::Cut => (Duration::from_secs(60), Duration::from_secs(5)),
         };
         let scraper = telemetry::Scraper::new(&self.target.options, self.server.dialect);
-        match scraper.await_idle(timeout).await {
-            Some(is_idle) => is_idle,
-            // The server's metrics do not say, so a fixed wait must do.
-            None => {
-                tokio::time::sleep(blind_wait).await;
-                true
-            }
+        let is_idle = scraper.await_idle(timeout).await;
+        // The server's metrics do not say, so a fixed wait must do.
+        if is_idle.is_none() {
+            tokio::time::sleep(blind_wait).await;
         }
+        if let (LastRun::Cut, Some(template)) = (last_run, self.text_template()) {
+            let served = preflight::replicas::await_backlog(&self.target, &self.server, template);
+            let _ = tokio::time::timeout(timeout, served).await;
+        }
+        is_idle != Some(false)
     }
 
-    /// A sign that the address leads to several replicas, if there is one.
-    pub async fn sign_of_replicas(&self) -> Option<ReplicaSign> {
+    fn text_template(&self) -> Option<&template::Template> {
+        let templates = self.templates.values().map(Arc::as_ref);
+        let of_text = templates.filter(|template| template.api.continues_text());
+        of_text.min_by_key(|template| &template.model)
+    }
+
+    /// Whether the trace's models go to as many models of the server, none of which is an adapter.
+    pub fn has_a_pool_for_each_model(&self) -> bool {
+        let recorded = BTreeSet::from_iter(self.templates.keys().map(|key| &key.model));
+        let served = BTreeSet::from_iter(self.templates.values().map(|own| &*own.model));
+        served.len() == recorded.len() && served.iter().all(|own| self.server.has_base_model(own))
+    }
+
+    /// The server's record with what its metrics say, and a sign that the address leads to several
+    /// replicas, if there is one.
+    pub async fn layout(&self) -> (ReplayRecord, Option<ReplicaSign>) {
+        let mut by_caches = None;
+        // This comes first, since Dynamo's metrics name a worker only once it has had a request.
+        if let Some(template) = self.text_template() {
+            by_caches = preflight::replicas::count(&self.target, &self.server, template).await;
+        }
         let mut scraper = telemetry::Scraper::new(&self.target.options, self.server.dialect);
         scraper.read_repeatedly().await;
         let record = ReplayRecord {
             telemetry: scraper.finish(Time::now()),
             ..self.identity()
         };
-        if let Some(sign) = record.sign_of_replicas() {
-            return Some(sign);
-        }
-        let template = self
-            .templates
-            .values()
-            .filter(|template| template.api.continues_text())
-            .min_by_key(|template| &template.model)?;
-        preflight::replicas::count(&self.target, &self.server, template).await
+        let sign = record.sign_of_replicas().or(by_caches);
+        (record, sign)
     }
 
     pub async fn has_other_users(&self) -> bool {
@@ -259,7 +273,9 @@ fn identity(target: &Target, server: &Server, templates: &Templates) -> ReplayRe
                 .filter_map(|template| template.cache_count)
                 .min(),
             simulated: server.dialect == Dialect::Sim,
-            settings: server.settings.clone(),
+            settings: (server.settings.clone().into_iter())
+                .chain(server.workers.settings_for(&models))
+                .collect(),
         },
         models: models.into_iter().collect(),
         ..ReplayRecord::default()

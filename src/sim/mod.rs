@@ -3,6 +3,7 @@
 //!
 //! The simulator predicts nothing about a real server unless its settings were fitted to one.
 
+use crate::keyword::keywords;
 mod http;
 pub mod model;
 
@@ -10,6 +11,17 @@ use std::time::Duration;
 
 pub use http::routes::Sim;
 use model::costs::Costs;
+
+keywords! {
+    /// Which of the waiting requests a server takes next.
+    QueueOrder, "order" {
+        Arrival = "arrival",
+        /// By the requests' priorities, as vLLM does.
+        LowerFirst = "lower-first",
+        /// By the requests' priorities, as SGLang does.
+        HigherFirst = "higher-first",
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -30,6 +42,15 @@ pub struct Settings {
     pub cache_tokens: u64,
     /// The room for the running requests and the prefix cache together, if that is limited.
     pub kv_tokens: Option<u64>,
+    /// The most that a second prefix cache, in the host's memory, holds.
+    pub host_cache_tokens: u64,
+    /// A step that has a prompt to read decodes nothing, as is SGLang's default.
+    pub prefills_first: bool,
+    pub queue_order: QueueOrder,
+    /// The data-parallel ranks of a replica. Each has all of the limits above for itself.
+    pub ranks: u32,
+    /// The ranks begin each step together, as they must if they share experts.
+    pub ranks_in_step: bool,
     /// A cache hit counts in whole blocks of this size.
     pub block_tokens: u32,
     /// A word longer than this is several tokens.
@@ -75,6 +96,11 @@ impl Default for Settings {
             batch_tokens: 2048,
             costs: Costs::plain(8.0, 0.1, 25.0),
             kv_tokens: None,
+            host_cache_tokens: 0,
+            prefills_first: false,
+            queue_order: QueueOrder::Arrival,
+            ranks: 1,
+            ranks_in_step: false,
             block_tokens: 1,
             noise: 0.05,
             cache_tokens: 100_000_000,

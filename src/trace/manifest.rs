@@ -187,6 +187,13 @@ pub enum ReplicaSign {
     Counters,
 }
 
+impl ReplicaSign {
+    /// Whether so many engines, which the model knows of, would give this sign.
+    pub fn is_explained_by(self, engines: u32) -> bool {
+        matches!(self, Self::Published(count) | Self::Caches(count) if count <= engines)
+    }
+}
+
 impl ReplayRecord {
     pub fn sign_of_replicas(&self) -> Option<ReplicaSign> {
         if let Some(replicas) = self.setting(Setting::Replicas) {

@@ -114,6 +114,15 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// Its priority, or zero. Dynamo's own field has the opposite sign of vLLM's.
+    pub fn priority(&self) -> i32 {
+        let number = |name| match Parameter::find(&self.parameters, name)? {
+            super::ParameterValue::Number(number) => Some(number),
+            _ => None,
+        };
+        let of_dynamo = || Some(-number("nvext.agent_hints.priority")?);
+        number("priority").or_else(of_dynamo).unwrap_or(0.0) as i32
+    }
     /// Whether a replay sends something of it that version 0.1.0 neither kept nor sent.
     pub fn has_options(&self) -> bool {
         !self.parameters.is_empty()

@@ -53,8 +53,12 @@ keywords! {
         KvTokens = "kv_tokens",
         BlockTokens = "block_tokens",
         PrefixCaching = "prefix_caching",
-        /// The workers or data-parallel ranks behind the address. It is set only if there are
-        /// several.
+        /// The workers that decode, the data-parallel ranks of each, and the workers that only
+        /// prefill. Each is set only if it differs from a plain server's.
+        Workers = "workers",
+        Ranks = "ranks",
+        PrefillWorkers = "prefill_workers",
+        /// Several engines, of which it is not known whether they are workers or ranks.
         Replicas = "replicas",
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::Watcher;
 use super::plan::Planner;
+use super::plan::{PerPool, PoolOptions};
 use super::reports::Reports;
 use super::results_folder::{self, MODEL_FILE};
 use super::runner::{RealServer, Runner, run_and_store};
@@ -219,7 +220,7 @@ fn plan(out: &OutputFolder, watcher: &dyn Watcher) -> Result<Plan> {
          traffic need?",
     );
     let open = |name: &str| import::open(&out.path().join(name), &ReadOptions::plain(Detail::ALL));
-    let model = fit::fit(&[open("baseline.parquet")?])?;
+    let model = fit::fit(&[open("baseline.parquet")?], Default::default())?;
     out.file(MODEL_FILE)
         .write_text(&crate::render::json(&model))?;
     let trace = open("trace")?;
@@ -246,10 +247,11 @@ fn plan(out: &OutputFolder, watcher: &dyn Watcher) -> Result<Plan> {
             factor: 3.0,
             ..Load::default()
         },
-        router: Router::Prefix,
-        fleet: Fleet {
-            hourly_cost: Some(4.0),
-            ..Fleet::default()
+        fleet: Fleet::default(),
+        pools: PoolOptions {
+            hourly_cost: PerPool(vec![(None, 4.0)]),
+            router: PerPool(vec![(None, Router::Prefix)]),
+            ..PoolOptions::default()
         },
         criteria: &criteria,
         modelled: criteria.clone(),

@@ -8,7 +8,7 @@ pub mod demo;
 mod fill;
 pub mod host;
 mod outline;
-mod plan;
+pub mod plan;
 mod predict;
 pub mod read;
 pub mod reports;

@@ -9,9 +9,9 @@ use crate::analysis::{
     quantile,
 };
 use crate::dispatch::{Demand, Schedule, StopConditions};
-use crate::fit::{Extrapolation, OperatingPoint, SPEED_ERROR, ServerModel};
+use crate::fit::{Extrapolation, OperatingPoint, ServerModel};
 use crate::sim::Settings;
-use crate::sim::model::router::ModelledFleet;
+use crate::sim::model::fleet::{Change, ModelledFleet};
 use crate::sim::model::virtual_time::{self, ModelledRun};
 use crate::trace::{Measurement, Row, Table, classes};
 
@@ -23,7 +23,7 @@ pub struct Predictor<'a> {
 
 /// A run at the speed that the model finds most likely.
 pub struct Likely {
-    run: Table,
+    run: ModelledRun,
     pub measured: Measured,
     /// The median and the p95 of the number of requests that ran at once on a replica.
     pub running: [u32; 2],
@@ -35,12 +35,23 @@ fn marked(mut row: Row) -> Row {
     row
 }
 
-fn measured(run: &Table) -> Measured {
+/// Some rows of a modelled run, as the analysis reads them.
+pub fn measured(run: &ModelledRun, rows: impl Iterator<Item = Row>) -> Measured {
     let mut builder = SamplesBuilder::default();
-    for row in run.rows.iter() {
-        builder.push(&marked(row));
-    }
-    run.with_rows(builder.finish())
+    rows.for_each(|row| builder.push(&marked(row)));
+    let table = Table::<()> {
+        manifest: run.manifest.clone(),
+        ..Table::default()
+    };
+    table.with_rows(builder.finish())
+}
+
+/// The rows of a run without their hashes, which no SLO needs and which take long to count.
+pub fn bare_rows(run: &ModelledRun) -> impl Iterator<Item = Row> {
+    run.rows().map(|(_, mut row)| {
+        row.shape.prefix_hashes.clear();
+        row
+    })
 }
 
 impl Likely {
@@ -72,8 +83,9 @@ impl Likely {
             }
             marked(row)
         };
-        self.run
-            .with_rows(self.run.rows.iter().map(stored).collect())
+        let table = self.run.table();
+        self.measured
+            .with_rows(table.rows.iter().map(stored).collect())
     }
 
     fn operating_point(&self, class: &ClassSummary) -> OperatingPoint {
@@ -90,44 +102,58 @@ impl Likely {
 }
 
 impl Predictor<'_> {
-    fn run(&self, speed: f64) -> ModelledRun {
+    pub fn run(&self, speed: f64, change: Change) -> ModelledRun {
         let conditions = StopConditions {
             max_in_flight: usize::MAX,
             ..StopConditions::default()
         };
-        let mut run = virtual_time::run_fleet(
-            self.schedule,
-            conditions,
-            &Settings {
-                speed,
-                ..self.model.settings()
-            },
-            self.fleet,
-        );
-        let ModelledFleet { replicas, router } = self.fleet;
-        let fleet = format!(
-            "{} behind a {router} router",
-            crate::units::counted(replicas, "modelled replica")
-        );
-        run.table.origin = format!("{} on {fleet}", self.schedule.trace.origin);
-        run.table.manifest.made_by = "predict".into();
-        if let Some(record) = &mut run.table.manifest.replay {
-            record.target = fleet;
+        let settings = Settings {
+            speed,
+            ..self.model.settings()
+        };
+        let mut run =
+            virtual_time::run_fleet(self.schedule, conditions, &settings, self.fleet, change);
+        run.manifest.made_by = "predict".into();
+        if let Some(record) = &mut run.manifest.replay {
+            record.target = self.describe_fleet();
         }
         run
     }
 
-    pub fn likely(&self) -> Likely {
-        let ModelledRun { table, loads, .. } = self.run(1.0);
+    fn describe_fleet(&self) -> String {
+        let mut replicas = crate::units::counted(self.fleet.replicas, "modelled replica");
+        if self.fleet.is_split() {
+            replicas += &format!(
+                " that decode and {} that prefill",
+                self.fleet.prefill_replicas
+            );
+        }
+        format!("{replicas} behind a {} router", self.fleet.router)
+    }
+
+    /// `counts_reuse` adds the share of the prompts that a perfect cache would hold.
+    pub fn likely(&self, counts_reuse: bool) -> Likely {
+        let run = self.run(1.0, Change::None);
         let at = |figure: usize, q: f64| {
-            let mut values = Vec::from_iter(loads.iter().map(|load| f64::from(load[figure])));
+            let loads = run.sent.iter().filter_map(|sent| sent.load());
+            let mut values = Vec::from_iter(loads.map(|load| f64::from(load[figure])));
             quantile::of_unsorted(&mut values, q).unwrap_or(0.0).ceil() as u32
         };
+        let mut measured = if counts_reuse {
+            measured(&run, run.rows().map(|(_, row)| row))
+        } else {
+            measured(&run, bare_rows(&run))
+        };
+        measured.origin = format!(
+            "{} on {}",
+            self.schedule.trace.origin,
+            self.describe_fleet()
+        );
         Likely {
-            measured: measured(&table),
-            run: table,
+            measured,
             running: [at(0, 0.5), at(0, 0.95)],
             tokens_in_use: at(1, 0.95),
+            run,
         }
     }
 
@@ -136,14 +162,9 @@ impl Predictor<'_> {
     pub fn busiest_share(&self) -> Schedule {
         let mut replica_of_session = HashMap::new();
         let mut shares: BTreeMap<u16, Vec<usize>> = BTreeMap::new();
-        for (index, (entry, route)) in self
-            .schedule
-            .entries
-            .iter()
-            .zip(self.run(1.0).routes)
-            .enumerate()
-        {
-            let Some(route) = route else { continue };
+        for sent in self.run(1.0, Change::None).sent.iter() {
+            let (index, route) = (sent.index as usize, sent.replica);
+            let entry = self.schedule.entries.get(index);
             let session = (self.schedule.links.get(entry.row).session, entry.clone);
             shares
                 .entry(*replica_of_session.entry(session).or_insert(route))
@@ -160,15 +181,14 @@ impl Predictor<'_> {
     }
 
     pub fn evidence(&self, criteria: &Criteria) -> (Evidence, Likely) {
-        let at_speed = |speed| measured(&self.run(speed).table);
+        let at_speed = |speed| {
+            let run = self.run(speed, Change::None);
+            measured(&run, bare_rows(&run))
+        };
+        let factor = 1.0 + self.model.speed_error();
         let (likely, (faster, slower)) = rayon::join(
-            || self.likely(),
-            || {
-                rayon::join(
-                    || at_speed(1.0 + SPEED_ERROR),
-                    || at_speed(1.0 / (1.0 + SPEED_ERROR)),
-                )
-            },
+            || self.likely(true),
+            || rayon::join(|| at_speed(factor), || at_speed(1.0 / factor)),
         );
         let uncertainty = |class: &ClassSummary| {
             let operating_point = likely.operating_point(class);

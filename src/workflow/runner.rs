@@ -36,8 +36,10 @@ pub trait Runner {
     /// Whether the server's metrics show requests that are not ours. None of ours may be open.
     async fn has_other_users(&self) -> Result<bool>;
 
-    /// A sign that the address leads to several replicas, if there is one.
-    async fn sign_of_replicas(&self) -> Result<Option<ReplicaSign>>;
+    /// The server's record with what its metrics say, and a sign that the address leads to several
+    /// replicas, if there is one.
+    async fn layout(&self) -> Result<(ReplayRecord, Option<ReplicaSign>)>;
+    fn has_a_pool_for_each_model(&self) -> bool;
     /// Forgets what is known of a server that was stopped, so that it is probed again.
     fn forget(&mut self);
     /// Waits for the server to finish what an earlier run left it.
@@ -57,6 +59,8 @@ pub struct RealServer<'a> {
     watcher: &'a dyn Watcher,
     interrupt: &'a Flag,
     probed: Option<Probed>,
+    /// Whether a workload has been probed for. Later ones may be only a part of its trace.
+    has_probed: bool,
     replay: Option<Replay>,
     warm_up: Cell<Option<Table>>,
 }
@@ -68,6 +72,7 @@ impl<'a> RealServer<'a> {
             watcher,
             interrupt,
             probed: None,
+            has_probed: false,
             replay: None,
             warm_up: Cell::new(None),
         }
@@ -195,8 +200,13 @@ impl Runner for RealServer<'_> {
             .as_ref()
             .is_some_and(|probed| probed.covers(workload))
         {
+            let mut target = self.target.clone();
+            if std::mem::replace(&mut self.has_probed, true) {
+                let models = &workload.schedule.trace.rows.contents().models;
+                (target.model_map).retain(|name, _| models.iter().any(|own| **own == **name));
+            }
             self.probed = Some(
-                self.interruptible(Probed::connect(self.target.clone(), workload))
+                self.interruptible(Probed::connect(target, workload))
                     .await??,
             );
         }
@@ -273,8 +283,12 @@ impl Runner for RealServer<'_> {
         self.interruptible(self.probed().has_other_users()).await
     }
 
-    async fn sign_of_replicas(&self) -> Result<Option<ReplicaSign>> {
-        self.interruptible(self.probed().sign_of_replicas()).await
+    async fn layout(&self) -> Result<(ReplayRecord, Option<ReplicaSign>)> {
+        self.interruptible(self.probed().layout()).await
+    }
+
+    fn has_a_pool_for_each_model(&self) -> bool {
+        self.probed().has_a_pool_for_each_model()
     }
 
     fn forget(&mut self) {

@@ -232,7 +232,7 @@ impl Sweeper<'_> {
     /// Over how many replicas the router scatters a conversation, in the fleet in which each
     /// replica has this load.
     fn replicas_at(&self, load: &Load, traffic: &Traffic) -> u32 {
-        if self.router == Router::Prefix {
+        if self.router.follows_prefixes() {
             return 1;
         }
         let Some(peak_rate) = self.fleet.peak_rate else {

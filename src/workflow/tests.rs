@@ -93,8 +93,12 @@ impl Runner for Modelled<'_> {
         Ok(false)
     }
 
-    async fn sign_of_replicas(&self) -> Result<Option<crate::trace::ReplicaSign>> {
-        Ok(None)
+    async fn layout(&self) -> Result<(ReplayRecord, Option<crate::trace::ReplicaSign>)> {
+        Ok((self.identity(), None))
+    }
+
+    fn has_a_pool_for_each_model(&self) -> bool {
+        false
     }
 
     fn take_warm_up(&mut self) -> Option<crate::analysis::Measured> {

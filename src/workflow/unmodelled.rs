@@ -1,5 +1,6 @@
 //! What a model of one replica leaves out of a trace, and what speaks against the model itself.
 
+use crate::keyword::Keyword;
 use crate::trace::speculation::LEAST_GAIN;
 use std::collections::BTreeMap;
 
@@ -116,6 +117,32 @@ pub fn refuse_over_context(
     }
 }
 
+pub fn has_priorities(trace: &Table) -> bool {
+    let mut priorities = trace.rows.iter().map(|row| row.shape.priority());
+    let first = priorities.next();
+    priorities.any(|other| Some(other) != first)
+}
+
+/// The model of a file that serves a trace of one model.
+pub fn model_for<'a>(models: &'a ServerModel, trace: &Table) -> Result<&'a ServerModel> {
+    if models.other_models.is_empty() {
+        return Ok(models);
+    }
+    let asked = Vec::from_iter(&trace.rows.contents().models);
+    let named = asked
+        .first()
+        .filter(|_| asked.len() == 1)
+        .and_then(|name| models.named(name));
+    named.ok_or_else(|| {
+        let names = models.name.iter().chain(models.other_models.keys());
+        Error::input(format!(
+            "{}: the file of models has {}. Keep the requests of one of them with --where model=NAME",
+            trace.origin,
+            Vec::from_iter(names.map(|name| name.escape_debug().to_string())).join(", ")
+        ))
+    })
+}
+
 pub fn caveats_about(model: &ServerModel, trace: &Table) -> Vec<Caveat> {
     let mut caveats = Vec::new();
     if let Some(speculation) = model
@@ -141,6 +168,12 @@ pub fn caveats_about(model: &ServerModel, trace: &Table) -> Vec<Caveat> {
         } else {
             detail.narrowing()
         });
+    }
+    if let Some((limit, value)) = model.untried_limit() {
+        caveats.push(CaveatDetail::UntriedLimit { limit, value }.no_verdict());
+    }
+    if model.scheduler.queue_order.is_none() && has_priorities(trace) {
+        caveats.push(CaveatDetail::AssumedOrder(model.queue_order().word()).narrowing());
     }
     if let Some(sign) = model.several_replicas {
         caveats.push(CaveatDetail::SeveralReplicas(sign).no_verdict());

@@ -127,6 +127,44 @@ pub struct Sizing {
     pub assumption: String,
 }
 
+/// An API's prices for a million tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct ApiPrice {
+    pub input: f64,
+    pub output: f64,
+    pub cached_input: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Bill {
+    pub monthly_cost: Option<f64>,
+    /// Of the trace's mean traffic, at the API's prices.
+    pub api_monthly_cost: Option<f64>,
+    /// The multiple of that traffic from which the API costs more than this fleet.
+    pub break_even_load: Option<f64>,
+}
+
+impl Bill {
+    pub const HOURS_A_MONTH: f64 = 730.0;
+
+    pub fn of(fleet: &Fleet, sizing: &Sizing, api: Option<ApiPrice>, cached_share: f64) -> Self {
+        let served = fleet.throughput_at(sizing.peak_rate * fleet.mean_over_peak);
+        let api_monthly_cost = api.map(|price| {
+            let input = price.input * (1.0 - cached_share) + price.cached_input * cached_share;
+            let a_second =
+                (served.input_tokens * input + served.output_tokens * price.output) / 1e6;
+            a_second * 3600.0 * Self::HOURS_A_MONTH
+        });
+        let monthly_cost = sizing.hourly_cost.map(|cost| cost * Self::HOURS_A_MONTH);
+        let both = monthly_cost.zip(api_monthly_cost.filter(|cost| *cost > 0.0));
+        Self {
+            monthly_cost,
+            api_monthly_cost,
+            break_even_load: both.map(|(own, api)| own / api),
+        }
+    }
+}
+
 /// The prompt and output tokens of a request.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tokens {

@@ -3,6 +3,8 @@
 use serde::Serialize;
 
 use super::configuration::Configuration;
+use super::cost::Bill;
+use super::pools::{Outlook, Pool};
 use crate::analysis::caveat::Caveat;
 use crate::analysis::caveat_detail::CaveatDetail;
 use crate::analysis::decide::Qualified;
@@ -10,6 +12,7 @@ use crate::analysis::metric::Metric;
 use crate::analysis::policy::{AGREEMENT, AGREEMENT_OVER_THE_LIMIT, SMALL_BESIDE_THE_LIMIT};
 use crate::analysis::report::Prediction;
 use crate::analysis::slo::SloResult;
+use crate::fit::ServerModel;
 use crate::trace::Name;
 
 /// How a real run compares with its prediction. The worse news comes last.
@@ -23,11 +26,7 @@ pub enum Agreement {
 #[derive(Clone, Debug)]
 pub enum PlanHeadline {
     Fleet {
-        /// Without the spares.
-        replicas: u32,
-        spares: u32,
-        router: String,
-        hourly_cost: Option<f64>,
+        pools: Vec<Pool>,
         /// The SLO that gives way first with fewer replicas, as this fleet meets it.
         deciding: Option<SloResult>,
         /// All of each interval is within its limit.
@@ -48,8 +47,12 @@ pub enum PlanHeadline {
 /// One fleet under one router.
 #[derive(Clone, Debug, Serialize)]
 pub struct CurvePoint {
+    /// Set if the plan has several models.
+    pub model: Option<Name>,
     pub router: String,
+    /// In a split fleet, those that decode.
     pub replicas: u32,
+    pub prefill_replicas: u32,
     pub meets_slos: bool,
     pub cached_share: Option<f64>,
     pub slos: Vec<SloResult>,
@@ -118,12 +121,21 @@ pub struct Plan {
     /// What `compare` reads, with the verdict and the sizing.
     #[serde(flatten)]
     pub configuration: Configuration,
+    pub pools: Vec<Pool>,
+    #[serde(flatten)]
+    pub bill: Bill,
+    pub outlooks: Vec<Outlook>,
+    /// What was fitted, with the trace's name for each model. `model.json` has these.
+    #[serde(skip)]
+    pub models: Vec<(Option<Name>, ServerModel)>,
     /// The multiple of the trace's sessions that was planned for, before headroom.
     pub load: f64,
     /// How far the model's TTFT or TPOT, whichever is more, is off on its own runs.
     pub fit_error: Option<f64>,
     /// The part of the trace that the fleet is sized for, from its start.
     pub peak_s: [f64; 2],
+    /// The same by the clock.
+    pub peak_times: [String; 2],
     /// The predictions, `slo_results` and `cached_share` are those of the chosen fleet, without its
     /// spares.
     pub predictions: Vec<Prediction>,

@@ -231,7 +231,11 @@ impl SettingChange {
             matches!(change.figure, ServerFigure::Preemptions) && change.after > change.before
         });
         match self.setting {
-            Setting::MaxRunning | Setting::Replicas => is_lower && waits,
+            Setting::MaxRunning
+            | Setting::Replicas
+            | Setting::Workers
+            | Setting::Ranks
+            | Setting::PrefillWorkers => is_lower && waits,
             Setting::KvBlocks | Setting::KvTokens => is_lower && (waits || lost_hits || preempts),
             Setting::PrefixCaching => is_lower && lost_hits,
             Setting::BlockTokens => !is_lower && lost_hits,

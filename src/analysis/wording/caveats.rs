@@ -58,8 +58,7 @@ impl Display for CaveatDetail {
                 by_cache: true,
             } => format!(
                 "the model cannot explain the server's cache hits, and its times are off by {}. \
-                 The likely cause is a cache that spills to the host, or several replicas with a \
-                 cache each",
+                 The likely cause is several replicas with a cache each",
                 percent(*error)
             ),
             Self::PoorFit {
@@ -67,9 +66,18 @@ impl Display for CaveatDetail {
                 by_cache: false,
             } => format!(
                 "the model is off by {} on its own runs, which is too much to rely on. The likely \
-                 cause is several replicas or data-parallel ranks behind the address, separate \
-                 prefill workers, or other work on its machine",
+                 cause is several replicas behind the address, data-parallel ranks (--ranks), \
+                 separate prefill workers (--split), or other work on its machine",
                 percent(*error)
+            ),
+            Self::UntriedLimit { limit, value } => format!(
+                "the model's runs say too little of what {limit} = {} would do. The run that would \
+                 help is `tailgate plan --target` on a replica with that limit",
+                count(*value)
+            ),
+            Self::AssumedOrder(order) => format!(
+                "the trace has priorities, and no run has shown that the server honours them; they \
+                 are taken as {order}, which --queue-order changes"
             ),
             Self::SeveralReplicas(sign) => {
                 let sign = match sign {

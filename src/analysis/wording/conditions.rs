@@ -77,6 +77,9 @@ fn condition(detail: &CaveatDetail) -> String {
                 result.class, result.slo
             );
         }
+        CaveatDetail::AssumedOrder(order) => {
+            return format!("as if the server honours priorities, {order}");
+        }
         CaveatDetail::NoLatencySlo(classes) => {
             return format!("with no limit on the latency of {}", listed(classes, 2));
         }

@@ -2,8 +2,23 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::analysis::capacity::{Agreement, PlanHeadline};
-use crate::units::{counted, latency, money};
+use crate::analysis::capacity::{PlanHeadline, Pool, Role};
+use crate::units::{counted, money};
+
+/// `3 for small and 2 for big`, or `3 to prefill and 1 to decode`.
+fn each_pool(pools: &[Pool]) -> String {
+    let has_several_models = pools.iter().any(|pool| pool.model != pools[0].model);
+    let of_pool = |pool: &Pool| {
+        let role = match pool.role {
+            Role::Both => String::new(),
+            role => format!(" to {role}"),
+        };
+        let model = pool.model.as_ref().filter(|_| has_several_models);
+        let model = model.map(|name| format!(" for {name}")).unwrap_or_default();
+        format!("{}{role}{model}", pool.replicas)
+    };
+    super::listed(pools.iter().map(of_pool), 6)
+}
 
 impl Display for PlanHeadline {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
@@ -11,8 +26,8 @@ impl Display for PlanHeadline {
             Self::Caveat(detail) => detail.fmt(out),
             Self::NoFleet(missed) => write!(
                 out,
-                "no number of replicas will do: the model predicts that {} misses {} even on idle \
-                 ones ({})",
+                "no number of replicas will do behind this router: the model predicts that {} \
+                 misses {} even on idle ones ({})",
                 missed.class, missed.slo, missed.reason
             ),
             Self::Failing(missed) => write!(
@@ -21,26 +36,28 @@ impl Display for PlanHeadline {
                 missed.class, missed.slo, missed.reason
             ),
             Self::Fleet {
-                replicas,
-                spares,
-                router,
-                hourly_cost,
-                deciding,
-                is_sure,
-                real_run,
+                pools,
                 without_refused,
+                ..
             } => {
-                write!(
-                    out,
-                    "{}",
-                    counted(u64::from(*replicas) + u64::from(*spares), "replica")
-                )?;
-                if *spares > 0 {
-                    write!(out, " ({replicas} needed and {spares} spare)")?;
+                let replicas: u32 = pools.iter().map(|pool| pool.replicas).sum();
+                let spares: u32 = pools.iter().map(|pool| pool.spares).sum();
+                write!(out, "{}", counted(replicas, "replica"))?;
+                match (pools.len(), spares) {
+                    (1, 0) => {}
+                    (1, _) => write!(out, " ({} needed and {spares} spare)", replicas - spares)?,
+                    (_, 0) => write!(out, " ({})", each_pool(pools))?,
+                    _ => write!(out, " ({}, with {spares} spare)", each_pool(pools))?,
                 }
-                write!(out, " behind a {router} router")?;
-                if let Some(cost) = hourly_cost {
-                    write!(out, ", at {} an hour", money(*cost))?;
+                if pools.iter().all(|pool| pool.router == pools[0].router) {
+                    write!(out, " behind a {} router", pools[0].router)?;
+                }
+                if let Some(cost) = pools
+                    .iter()
+                    .map(|pool| pool.hourly_cost)
+                    .sum::<Option<f64>>()
+                {
+                    write!(out, ", at {} an hour", money(cost))?;
                 }
                 if let Some(fewer) = without_refused {
                     write!(
@@ -48,38 +65,7 @@ impl Display for PlanHeadline {
                         ", or {fewer} if the refused requests were only retries"
                     )?;
                 }
-                if let Some(result) = deciding {
-                    write!(
-                        out,
-                        "; the tightest SLO is {} for {}",
-                        result.slo, result.class
-                    )?;
-                    if let (Some(ms), Some([low, high])) = (result.value, result.interval_ms) {
-                        write!(
-                            out,
-                            ", predicted at {} (90% interval: {} to {})",
-                            latency(ms),
-                            latency(low),
-                            latency(high)
-                        )?;
-                    }
-                }
-                let sureness = if *is_sure {
-                    "holds even allowing for the model's error"
-                } else {
-                    "is likely to hold, but the model's error is large enough for a miss"
-                };
-                let confirmation = match real_run {
-                    Some(Agreement::Agrees) => "a real run on one replica agreed",
-                    Some(Agreement::Faster) => {
-                        "a real run on one replica was faster than predicted, so fewer may do"
-                    }
-                    Some(Agreement::Slower) => {
-                        "a real run on one replica was slower than predicted"
-                    }
-                    None => "no real run has confirmed it",
-                };
-                write!(out, "; this {sureness}; {confirmation}")
+                Ok(())
             }
         }
     }

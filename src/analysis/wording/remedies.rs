@@ -68,7 +68,8 @@ fn of_kind(kind: CaveatKind) -> &'static str {
         }
         CaveatKind::Hang => "See that server's log",
         CaveatKind::SeveralReplicas => {
-            "Give the address of one replica, or measure the whole with `tailgate sweep`"
+            "Give the address of one replica, or --ranks if these are its data-parallel ranks, or \
+             measure the whole with `tailgate sweep`"
         }
         CaveatKind::SeveralModels => "Take one model at a time with --where model=NAME",
         CaveatKind::PoorFit => {

@@ -374,6 +374,9 @@ impl Display for SettingChange {
             Setting::BlockTokens => "tokens in a KV block",
             Setting::PrefixCaching => "prefix caching",
             Setting::Replicas => "workers or ranks",
+            Setting::Workers => "workers",
+            Setting::Ranks => "data-parallel ranks",
+            Setting::PrefillWorkers => "prefill workers",
         };
         let [before, after] = [self.before, self.after].map(|value| match self.setting {
             Setting::PrefixCaching => if value > 0.0 { "on" } else { "off" }.into(),

@@ -24,6 +24,7 @@ use crate::seed;
 use crate::spill::SpillVec;
 use crate::trace::names::NameFilter;
 use crate::trace::{CountSource, Loss, Manifest, Measurement, Name, Outcome, Part, Row, Shape};
+use crate::trace::{Parameter, ParameterValue};
 
 /// The most images in one request. No real request has more, and each costs memory.
 const MAX_IMAGES: u32 = 10_000;
@@ -275,6 +276,9 @@ impl<'a> Builder<'a> {
             (shape.prefix_hashes, shape.block_tokens) = (hashes, Some(tokens));
         }
         add_images(shape, logged.images)?;
+        if let Some(priority) = logged.priority.filter(|_| shape.priority() == 0) {
+            (shape.parameters).push(Parameter::new("priority", ParameterValue::Number(priority)));
+        }
         Ok(estimate)
     }
 

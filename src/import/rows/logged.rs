@@ -98,6 +98,7 @@ pub struct Logged<'a> {
     pub prompt: Option<Prompt<'a>>,
     pub made_calls: bool,
     pub images: u32,
+    pub priority: Option<f64>,
     /// The file's own hashes of the prompt's blocks, and the tokens in a block.
     pub blocks: Option<(Vec<u64>, u32)>,
     /// The key by which other rows of the file name this one, and the key of its parent.

@@ -23,6 +23,7 @@ keywords! {
         Stream = "stream",
         Session = "session",
         Images = "images",
+        Priority = "priority",
         BlockIds = "hash_ids",
         Id = "id",
         Parent = "parent",

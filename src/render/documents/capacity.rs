@@ -45,12 +45,31 @@ pub fn sweep(sweep: &Sweep) -> Document {
 
 pub fn plan(plan: &Plan) -> Document {
     let mut document = Document::new(opening::plan(plan));
-    if !plan.curves.is_empty() {
+    if plan.pools.len() > 1 {
+        document.add_section("Pools", Block::Table(render::outlook::pools(&plan.pools)));
+    }
+    let by_model = || plan.curves.chunk_by(|a, b| a.model == b.model);
+    for curves in by_model() {
         document.add_section(
             "Fleets, by replicas and router",
-            Block::Table(render::plan::fleets(plan)),
+            Block::Table(render::plan::fleets(curves)),
         );
-        document.add(Block::Note(render::plan::FLEETS_NOTE.into()));
+        let model = curves[0]
+            .model
+            .as_ref()
+            .map(|name| format!("The model is {name}. "));
+        document.add(Block::Note(
+            model.unwrap_or_default() + render::plan::FLEETS_NOTE,
+        ));
+    }
+    for scaling in plan
+        .outlooks
+        .iter()
+        .filter_map(|own| own.autoscaling.as_ref())
+    {
+        if let Some(lines) = render::outlook::keda(scaling) {
+            document.add_section("For KEDA's ScaledObject", Block::Code(lines));
+        }
     }
     document.add_section(
         "The real run",
@@ -59,10 +78,15 @@ pub fn plan(plan: &Plan) -> Document {
     document.add(Block::Facts(render::plan::facts(plan)));
     document.add_caveats(&plan.caveats, 4);
 
-    let tails = render::plan::tails(plan);
-    if !tails.is_empty() {
-        let routers = plan
-            .curves
+    for (name, model) in &plan.models {
+        let mut facts = render::plan::model(model);
+        facts.splice(0..0, name.iter().map(|name| ("model", name.to_string())));
+        document.add_section_only(IN_FILES, "What was fitted", Block::Facts(facts));
+        document.add_only(IN_FILES, Block::Table(render::plan::fitted_runs(model)));
+    }
+    let tails = Vec::from_iter(by_model().flat_map(|curves| render::plan::tails(plan, curves)));
+    if let Some(curves) = by_model().next().filter(|_| !tails.is_empty()) {
+        let routers = curves
             .chunk_by(|a, b| a.router == b.router)
             .map(|points| points[0].router.clone());
         document.add_charts(
@@ -110,6 +134,15 @@ pub fn choice(choice: &Choice) -> Document {
 
 pub fn model(model: &ServerModel) -> Document {
     let mut document = Document::new(opening::model(model));
-    document.add(Block::Facts(render::plan::model(model)));
+    let others = model
+        .other_models
+        .iter()
+        .map(|(name, other)| (Some(name), other));
+    for (name, model) in [(model.name.as_ref(), model)].into_iter().chain(others) {
+        let mut facts = render::plan::model(model);
+        facts.splice(0..0, name.map(|name| ("model", name.to_string())));
+        document.add(Block::Facts(facts));
+        document.add(Block::Table(render::plan::fitted_runs(model)));
+    }
     document
 }

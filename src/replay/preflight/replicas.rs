@@ -1,13 +1,14 @@
-//! Finds out whether one address leads to several replicas, where no metric says so.
+//! Finds out what stands behind one address, where no metric says so.
 
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::dialect::Dialect;
+use serde_json::Value;
+
 use super::probe::{self, Prober};
 use super::server::Server;
 use super::template::Template;
-use crate::replay::send::target::{Message, Target};
-use crate::trace::ReplicaSign;
+use crate::replay::send::target::Target;
+use crate::trace::{ReplicaSign, Setting, Settings};
 
 /// A prompt of this many words fills several blocks of any prefix cache, and fits any context.
 const PROMPT_WORDS: u32 = 200;
@@ -15,11 +16,6 @@ const PROMPT_WORDS: u32 = 200;
 const MOST_SENDS: u32 = 10;
 
 pub async fn count(target: &Target, server: &Server, template: &Template) -> Option<ReplicaSign> {
-    if server.dialect == Dialect::Dynamo
-        && let Some(workers @ 2..) = dynamo_workers(target, &template.model).await
-    {
-        return Some(ReplicaSign::Published(workers));
-    }
     let prober = Prober {
         target,
         server,
@@ -37,24 +33,66 @@ pub async fn count(target: &Target, server: &Server, template: &Template) -> Opt
     Some(ReplicaSign::Caches(first.max(second)))
 }
 
-/// Dynamo's frontend lists each worker's endpoints. A frontend with several models also lists the
-/// others' workers.
-async fn dynamo_workers(target: &Target, model: &str) -> Option<u32> {
-    let health = target
-        .ask_optional(&Message::get("/health"), Duration::from_secs(5))
-        .await?;
-    let listing = target
-        .ask_optional(&Message::get("/v1/models"), Duration::from_secs(5))
-        .await?;
-    let serves_only_it = listing["data"]
-        .as_array()?
-        .iter()
-        .all(|entry| entry["id"] == model);
-    let workers = health["instances"]
-        .as_array()?
-        .iter()
-        .filter(|instance| instance["endpoint"] == "generate");
-    serves_only_it.then(|| workers.count() as u32)
+/// What Dynamo's frontend lists, by the namespaces of its endpoints.
+#[derive(Default)]
+pub struct DynamoWorkers(BTreeMap<String, Settings>);
+
+impl DynamoWorkers {
+    pub fn of(health: &Value) -> Self {
+        let mut namespaces: BTreeMap<String, Settings> = BTreeMap::new();
+        let instances = health["instances"]
+            .as_array()
+            .map_or(&[][..], Vec::as_slice);
+        for worker in instances.iter().filter(|own| own["endpoint"] == "generate") {
+            let namespace = worker["namespace"].as_str().unwrap_or_default();
+            let settings = namespaces.entry(namespace.into()).or_default();
+            let role = if worker["component"] == "prefill" {
+                Setting::PrefillWorkers
+            } else {
+                Setting::Workers
+            };
+            *settings.entry(role.to_string()).or_default() += 1.0;
+            // Each rank has an endpoint for the events of its cache.
+            let is_a_rank = |other: &&Value| {
+                let endpoint = other["endpoint"].as_str().unwrap_or_default();
+                other["instance_id"] == worker["instance_id"] && endpoint.starts_with("worker_kv_")
+            };
+            let ranks = instances.iter().filter(is_a_rank).count();
+            if ranks > 1 {
+                settings.insert(Setting::Ranks.to_string(), ranks as f64);
+            }
+        }
+        for settings in namespaces.values_mut() {
+            settings.retain(|name, count| *count > 1.0 || *name != Setting::Workers.to_string());
+        }
+        Self(namespaces)
+    }
+
+    /// The frontend does not say which namespace has which model. Its name may, and it does not
+    /// matter if all are alike.
+    pub fn settings_for(&self, models: &BTreeSet<String>) -> Settings {
+        let named = models
+            .first()
+            .filter(|_| models.len() == 1)
+            .and_then(|model| self.0.get(model));
+        let first = self.0.values().next();
+        let of_all = first.filter(|first| self.0.values().all(|other| other == *first));
+        named.or(of_all).cloned().unwrap_or_default()
+    }
+}
+
+/// Returns once a new request is served. Some servers go on with the prompts of clients that have
+/// left, and their metrics do not show it.
+pub async fn await_backlog(target: &Target, server: &Server, template: &Template) {
+    let prober = Prober {
+        target,
+        server,
+        template: template.clone(),
+        stream: true,
+    };
+    prober
+        .try_sending(prober.plain(probe::text(probe::SHORT)))
+        .await;
 }
 
 /// Sends one prompt again and again. One replica has it cached the second time, and each further

@@ -6,6 +6,7 @@ use std::time::Duration;
 use hyper::StatusCode;
 use serde_json::Value;
 
+use super::replicas::DynamoWorkers;
 use super::template::Limits;
 use crate::error::{Error, Result};
 use crate::net::Failure;
@@ -39,6 +40,7 @@ pub struct Server {
     of_server: Limits,
     slots: u64,
     pub settings: Settings,
+    pub workers: DynamoWorkers,
 }
 
 /// The limits of one listed model. An adapter has the limits of its base model.
@@ -97,7 +99,7 @@ fn settings_in(info: &Value) -> Settings {
         .map(|is_off| (Setting::PrefixCaching, u32::from(!is_off)));
     let ranks = tokens_at(info, "/dp_size")
         .filter(|ranks| *ranks > 1)
-        .map(|ranks| (Setting::Replicas, ranks));
+        .map(|ranks| (Setting::Ranks, ranks));
     numbers
         .chain(caching)
         .chain(ranks)
@@ -221,7 +223,12 @@ impl Server {
             of_server: Limits::default(),
             slots: 0,
             settings: Settings::new(),
+            workers: DynamoWorkers::default(),
         };
+        if server.dialect == Dialect::Dynamo {
+            let health = target.ask_optional(&Message::get("/health"), TIMEOUT).await;
+            server.workers = DynamoWorkers::of(&health.unwrap_or_default());
+        }
         server.ask_about_itself(target, recognised).await;
         Ok(server)
     }
@@ -265,6 +272,11 @@ impl Server {
             "the trace names no model for some or all requests, and {url} lists {listed}. Give \
              one with --model{leave_out}"
         )))
+    }
+
+    /// Whether the server has this model apart from its others, and not as an adapter or an alias.
+    pub fn has_base_model(&self, name: &str) -> bool {
+        self.base_models.iter().any(|listed| listed == name)
     }
 
     fn listed_name(&self, name: &str) -> Option<&str> {

@@ -137,7 +137,13 @@ pub const NAMES: [(Signal, &[&str]); 18] = [
 ];
 
 /// Settings that are the value of a metric or, with a second name, of one of its labels.
-pub const SETTINGS: [(Setting, &str, Option<&str>); 10] = [
+pub const SETTINGS: [(Setting, &str, Option<&str>); 11] = [
+    // With sliding windows or Mamba layers, the blocks hold fewer tokens than their size says.
+    (
+        Setting::KvTokens,
+        "vllm:cache_config_info",
+        Some("kv_cache_size_tokens"),
+    ),
     (
         Setting::KvBlocks,
         "vllm:cache_config_info",
@@ -189,9 +195,11 @@ pub const ENGINES: [(&str, Engine); 3] = [
 /// figures of all.
 pub const RANK_LABELS: [&str; 4] = ["tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank"];
 
-/// Labels that tell apart workers or data-parallel ranks, each of which has a batch and a cache of
-/// its own.
-pub const REPLICA_LABELS: [&str; 3] = ["worker_id", "dp_rank", "engine"];
+/// Labels that tell apart data-parallel ranks, each of which has a batch and a cache of its own.
+pub const DATA_PARALLEL_LABELS: [&str; 2] = ["dp_rank", "engine"];
+
+/// SGLang gives a figure for each priority, and their total with this label.
+pub const ALL_PRIORITIES: (&str, &str) = ("priority", "");
 
 /// Triton raises this counter for each model of an ensemble that a request passes through.
 pub const TRITON_REQUESTS: &str = "nv_inference_request_success";

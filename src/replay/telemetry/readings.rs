@@ -61,8 +61,13 @@ fn label_pairs(labels: &str) -> impl Iterator<Item = (&str, &str)> {
 
 /// One sample for each group that differs only in its ranks.
 fn without_repeats(samples: &[(&str, f64)]) -> BTreeMap<String, f64> {
+    let is_total = |labels: &str| label_pairs(labels).any(|pair| pair == names::ALL_PRIORITIES);
+    let has_totals = samples.iter().any(|(labels, _)| is_total(labels));
     let mut groups = BTreeMap::new();
-    for &(labels, value) in samples {
+    for &(labels, value) in samples
+        .iter()
+        .filter(|(labels, _)| !has_totals || is_total(labels))
+    {
         let kept = label_pairs(labels).filter(|(name, _)| !names::RANK_LABELS.contains(name));
         let highest = groups
             .entry(
@@ -75,8 +80,14 @@ fn without_repeats(samples: &[(&str, f64)]) -> BTreeMap<String, f64> {
     groups
 }
 
-/// A setting in which the page's models or workers differ is left out.
-fn settings_in(page: &HashMap<&str, Vec<(&str, f64)>>) -> Settings {
+/// Whether a sample is of one of these models, or of no model in particular.
+fn is_of(models: &[Name], labels: &str) -> bool {
+    let model = label_pairs(labels).find(|(name, _)| *name == "model");
+    models.is_empty() || model.is_none_or(|(_, own)| models.iter().any(|model| **model == *own))
+}
+
+/// A setting in which the workers of these models differ is left out.
+fn settings_in(page: &HashMap<&str, Vec<(&str, f64)>>, models: &[Name]) -> Settings {
     let mut settings: Settings = names::SETTINGS
         .iter()
         .filter_map(|(setting, metric, label)| {
@@ -90,35 +101,53 @@ fn settings_in(page: &HashMap<&str, Vec<(&str, f64)>>) -> Settings {
                     number => number.parse::<u32>().ok().map(f64::from),
                 }
             };
-            let mut values = page.get(metric)?.iter().map(value_of);
+            let samples = page.get(metric)?.iter();
+            let mut values = samples
+                .filter(|(labels, _)| is_of(models, labels))
+                .map(value_of);
             let first = values.next()??;
             values
                 .all(|other| other == Some(first))
                 .then(|| (setting.to_string(), first))
         })
         .collect();
-    let replicas = replicas_in(page);
-    if replicas > 1 {
-        settings.insert(Setting::Replicas.to_string(), replicas as f64);
+    let is_worker = |labels: &str| labels.contains("worker_type=\"decode\"");
+    let counts = [
+        (
+            Setting::Ranks,
+            most_apart(page, &names::DATA_PARALLEL_LABELS, |_| true),
+        ),
+        (
+            Setting::Workers,
+            most_apart(page, &["worker_id"], is_worker),
+        ),
+    ];
+    // Dynamo does not say here whose a worker is.
+    let has_one_model = page
+        .get("dynamo_frontend_model_ready")
+        .is_none_or(|all| all.len() == 1);
+    for (setting, count) in counts {
+        if count > 1 && has_one_model {
+            settings.insert(setting.to_string(), count as f64);
+        }
     }
     settings
 }
 
-fn replicas_in(page: &HashMap<&str, Vec<(&str, f64)>>) -> usize {
+/// The most samples of one metric that differ in some labels, among those that `counts` picks.
+fn most_apart(
+    page: &HashMap<&str, Vec<(&str, f64)>>,
+    names: &[&str],
+    counts: impl Fn(&str) -> bool,
+) -> usize {
     let of_metric = |samples: &Vec<(&str, f64)>| {
-        let replica = |(labels, _): &(&str, f64)| {
-            let pairs =
-                label_pairs(labels).filter(|(name, _)| names::REPLICA_LABELS.contains(name));
-            pairs
-                .map(|(_, value)| format!("{value},"))
-                .collect::<String>()
+        let values = |(labels, _): &(&str, f64)| {
+            let pairs = label_pairs(labels)
+                .filter(|(name, value)| names.contains(name) && *value != "none");
+            Vec::from_iter(pairs.map(|(_, value)| value.to_string()))
         };
-        samples
-            .iter()
-            .map(replica)
-            .filter(|name| !name.is_empty())
-            .collect::<BTreeSet<_>>()
-            .len()
+        let counted = samples.iter().filter(|(labels, _)| counts(labels));
+        BTreeSet::from_iter(counted.map(values).filter(|own| !own.is_empty())).len()
     };
     page.values().map(of_metric).max().unwrap_or(0)
 }
@@ -146,7 +175,7 @@ impl Readings {
     /// Adds the signals of a page. Gives false if the page has none.
     pub fn add(&mut self, at_seconds: f64, page: &str) -> bool {
         let samples = samples(page);
-        self.settings.extend(settings_in(&samples));
+        self.settings.extend(settings_in(&samples, &self.models));
         let mut values = BTreeMap::new();
         let mut has_fallen = false;
         for (signal, name, series) in self.signals_in(&samples) {
@@ -353,7 +382,7 @@ mod tests {
             ("prefix_caching", 0.0),
         ];
         assert_eq!(
-            settings_in(&samples(page)),
+            settings_in(&samples(page), &[]),
             expected.map(|(name, value)| (name.into(), value)).into()
         );
     }
@@ -399,6 +428,14 @@ mod tests {
             last_of(&[&(0..8).map(line).collect::<String>()])[&Signal::Running],
             8.0
         );
+    }
+
+    #[test]
+    fn a_total_over_priorities_is_not_added_to_its_parts() {
+        let page = "sglang:num_running_reqs{priority=\"\",tp_rank=\"0\"} 4\n\
+                    sglang:num_running_reqs{priority=\"0\",tp_rank=\"0\"} 3\n\
+                    sglang:num_running_reqs{priority=\"5\",tp_rank=\"0\"} 1";
+        assert_eq!(last_of(&[page])[&Signal::Running], 4.0);
     }
 
     #[test]

@@ -307,6 +307,9 @@ impl Routes {
             output_tokens: reply.output_tokens,
             accepted_tokens: reply.accepted_tokens,
             blocks,
+            priority: 0,
+            cached_before: 0,
+            is_prefilled: false,
         }));
         let Some(cached_tokens) = tokens.recv().await else {
             return refusal(

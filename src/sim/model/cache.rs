@@ -108,6 +108,13 @@ impl KvCache {
         }
     }
 
+    /// Stores blocks that nothing uses, in a cache that holds at most `most_tokens`.
+    pub fn remember(&mut self, blocks: &[Block], most_tokens: u64) {
+        self.acquire(blocks, 0);
+        self.release(blocks.iter().copied());
+        self.shrink_to(most_tokens);
+    }
+
     /// Forgets unused blocks until all blocks fit into `tokens`, or none is left to forget.
     pub fn shrink_to(&mut self, tokens: u64) {
         while self.used_tokens + self.unused_tokens > tokens

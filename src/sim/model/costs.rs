@@ -13,6 +13,8 @@ pub struct Batch {
     pub prefill_tokens: u32,
     /// The sum, over the prefill tokens, of the earlier tokens to which each attends.
     pub prefill_attention: f64,
+    /// The cached tokens that come back from the host's memory.
+    pub loaded_tokens: u32,
 }
 
 /// What a server's work costs. All times are in milliseconds.
@@ -35,6 +37,11 @@ pub struct Costs {
     pub per_1000_context_tokens_beside_prefill_ms: f64,
     pub per_1000_prefill_tokens_ms: f64,
     pub per_million_attended_tokens_ms: f64,
+    #[serde(default)]
+    pub per_1000_loaded_tokens_ms: f64,
+    /// The time to move a prompt's KV cache from a prefill replica to a decode replica.
+    #[serde(default)]
+    pub transfer_per_1000_tokens_ms: f64,
     /// How far the arithmetic of a prefill hides behind the reading of the weights, from 0 to 1.
     pub overlap: f64,
     /// The share by which the server's speed wanders from second to second.
@@ -55,6 +62,16 @@ impl Costs {
             per_request_ms,
             per_1000_prefill_tokens_ms,
             ..Self::default()
+        }
+    }
+
+    /// The costs of a replica that only prefills. Its `prefill_step_ms` includes reading the weights.
+    pub fn without_decoding(self) -> Self {
+        Self {
+            step_ms: 0.0,
+            per_request_ms: 0.0,
+            full_batch_ms: 0.0,
+            ..self
         }
     }
 
@@ -89,9 +106,10 @@ impl Costs {
         let attention = self.per_million_attended_tokens_ms * batch.prefill_attention / 1e6;
         let beside =
             self.per_1000_context_tokens_beside_prefill_ms * batch.context_tokens as f64 / 1e3;
+        let loading = self.per_1000_loaded_tokens_ms * f64::from(batch.loaded_tokens) / 1e3;
         [
             decode,
-            self.prefill_step_ms + beside + arithmetic + attention
+            self.prefill_step_ms + beside + arithmetic + attention + loading
                 - self.overlap * arithmetic.min(weights),
         ]
     }

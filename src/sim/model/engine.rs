@@ -16,10 +16,11 @@ use super::cache::{Block, KvCache};
 use super::costs::Batch;
 use super::metrics::Metrics;
 use crate::seed;
-use crate::sim::Settings;
+use crate::sim::{QueueOrder, Settings};
 use crate::units::{from_micros, micros};
 
 /// A request. `client` is whatever the caller needs to deliver its tokens.
+#[derive(Clone, Default)]
 pub struct Job<C> {
     pub client: C,
     pub prompt_tokens: u32,
@@ -29,7 +30,23 @@ pub struct Job<C> {
     pub accepted_tokens: u32,
     /// The blocks of the prompt, and then those that the reply completes.
     pub blocks: Arc<[Block]>,
+    pub priority: i32,
+    /// The tokens of its prompt that the server had cached before the model's first request.
+    pub cached_before: u32,
+    /// Another replica has read its prompt, and has sent the result along.
+    pub is_prefilled: bool,
 }
+
+impl<C> Job<C> {
+    pub fn prompt_blocks(&self) -> &[Block] {
+        &self.blocks[..self
+            .blocks
+            .partition_point(|block| block.end <= self.prompt_tokens)]
+    }
+}
+
+/// Dynamo's router counts a hit in the host's memory as this share of one on the GPU.
+const HOST_HIT_WEIGHT: f64 = 0.75;
 
 /// How many of a reply's tokens come from drafts, at so many tokens a step.
 pub fn accepted_tokens(output_tokens: u32, tokens_per_step: f64) -> u32 {
@@ -50,6 +67,8 @@ pub struct Served<C> {
     last_token_us: i64,
     /// While the job decodes, the step at which `generated` was last brought up to date.
     since_step: u64,
+    /// It has waited through all of each gap after this step.
+    whole_gaps_after_step: u64,
     unread_tokens: u32,
     blocks_in_use: usize,
     /// The tokens of the job's context that are in the blocks that it uses.
@@ -82,13 +101,21 @@ pub struct Engine<C> {
     prefilling: VecDeque<Served<C>>,
     /// The jobs that decode, ordered by the step in which each ends.
     decoding: BTreeMap<(u64, u64), Served<C>>,
+    /// Whether the current step decodes.
+    decodes: bool,
+    /// The time of the steps that have only prefilled since one decoded, and the jobs that they
+    /// have added to `decoding`.
+    held_up_us: i64,
+    joined: Vec<(u64, u64)>,
     cache: KvCache,
+    host_cache: KvCache,
     /// The tokens of the running requests that are in no block.
     unshared_tokens: u64,
     /// The prompt tokens that are still to be read, including those of the waiting requests.
     unread_tokens: u64,
     waiting_tokens: u64,
     decoding_tokens: u64,
+    /// The steps that have decoded.
     steps: u64,
     admissions: u64,
     /// Each step that was longer than all later ones, with its length.
@@ -108,7 +135,11 @@ impl<C> Engine<C> {
             waiting: VecDeque::new(),
             prefilling: VecDeque::new(),
             decoding: BTreeMap::new(),
+            decodes: true,
+            held_up_us: 0,
+            joined: Vec::new(),
             cache: KvCache::default(),
+            host_cache: KvCache::default(),
             unshared_tokens: 0,
             unread_tokens: 0,
             waiting_tokens: 0,
@@ -151,6 +182,7 @@ impl<C> Engine<C> {
 
     pub fn forget_prefixes(&mut self) {
         self.cache.shrink_to(0);
+        self.host_cache.shrink_to(0);
     }
 
     /// What a router that knows the cache weighs: the tokens to prefill and the tokens in use.
@@ -160,20 +192,46 @@ impl<C> Engine<C> {
 
     /// What a job would add to `routing_load`.
     pub fn routing_load_of(&self, job: &Job<C>) -> u64 {
-        let held = self.cache.held(self.prompt_blocks(job));
+        // A decode replica is chosen by its load alone.
+        if job.is_prefilled {
+            return job.prompt_tokens.into();
+        }
+        let blocks = self.prompt_blocks(job);
+        let held = self.cache.held(blocks);
+        let in_host = self
+            .host_cache
+            .held(blocks)
+            .tokens
+            .saturating_sub(held.tokens);
         let new = |held: u32| u64::from(job.prompt_tokens.saturating_sub(held));
-        new(held.tokens) + new(held.in_use)
+        new(held.tokens + (HOST_HIT_WEIGHT * f64::from(in_host)) as u32) + new(held.in_use)
     }
 
     fn tokens_in_use(&self) -> u64 {
         self.cache.used_tokens + self.unshared_tokens
     }
 
+    /// The share of the KV cache that running requests hold.
+    pub fn cache_use(&self) -> f64 {
+        let all = self.settings.kv_tokens.unwrap_or(u64::MAX);
+        self.tokens_in_use() as f64 / all as f64
+    }
+
     fn prompt_blocks<'a>(&self, job: &'a Job<C>) -> &'a [Block] {
-        let is_on = self.settings.cache_tokens > 0;
-        &job.blocks[..job
-            .blocks
-            .partition_point(|block| is_on && block.end <= job.prompt_tokens)]
+        if self.settings.cache_tokens > 0 {
+            job.prompt_blocks()
+        } else {
+            &[]
+        }
+    }
+
+    /// A job waits behind those whose place is lower or the same.
+    fn place_in_queue(&self, job: &Job<C>) -> i64 {
+        match self.settings.queue_order {
+            QueueOrder::Arrival => 0,
+            QueueOrder::LowerFirst => job.priority.into(),
+            QueueOrder::HigherFirst => -i64::from(job.priority),
+        }
     }
 
     /// Queues a job, or gives it back if the queue is full.
@@ -186,19 +244,26 @@ impl<C> Engine<C> {
             .saturating_sub(self.cache.held(self.prompt_blocks(&job)).tokens);
         self.unread_tokens += u64::from(unread_tokens);
         self.waiting_tokens += u64::from(unread_tokens);
-        self.waiting.push_back(Served {
-            job,
-            cached_tokens: 0,
-            generated: 0,
-            first_token_us: None,
-            longest_gap_us: 0,
-            last_token_us: 0,
-            since_step: 0,
-            unread_tokens,
-            blocks_in_use: 0,
-            tokens_in_blocks: 0,
-            admission: 0,
-        });
+        let place = self.place_in_queue(&job);
+        let index =
+            (self.waiting).partition_point(|other| self.place_in_queue(&other.job) <= place);
+        self.waiting.insert(
+            index,
+            Served {
+                job,
+                cached_tokens: 0,
+                generated: 0,
+                first_token_us: None,
+                longest_gap_us: 0,
+                last_token_us: 0,
+                since_step: 0,
+                whole_gaps_after_step: 0,
+                unread_tokens,
+                blocks_in_use: 0,
+                tokens_in_blocks: 0,
+                admission: 0,
+            },
+        );
         Ok(())
     }
 
@@ -222,6 +287,9 @@ impl<C> Engine<C> {
                 output_tokens: job.output_tokens,
                 accepted_tokens: job.accepted_tokens,
                 blocks: Default::default(),
+                priority: job.priority,
+                cached_before: 0,
+                is_prefilled: job.is_prefilled,
             };
             if self.submit(sequence).is_err() {
                 return Err(job);
@@ -268,38 +336,46 @@ impl<C> Engine<C> {
     /// The requests to which the current step gives a token, except those whose prompts it
     /// finishes.
     pub fn decoding(&self) -> impl Iterator<Item = &Served<C>> {
-        self.decoding.values()
+        self.decoding.values().filter(|_| self.decodes)
     }
 
     /// Starts a step, and says when it ends; `None` if there is nothing to do.
     pub fn begin_step(&mut self, now_us: i64) -> Option<i64> {
         let was_preempted = self.make_room_to_decode();
-        let mut batch = Batch {
+        self.batch = Batch {
             context_tokens: self.decoding_tokens,
             ..Batch::default()
         };
-        let mut budget = self
-            .settings
-            .batch_tokens
-            .saturating_sub(self.decoding.len() as u32)
-            .max(1);
+        let mut budget = self.settings.batch_tokens;
+        if !self.settings.prefills_first {
+            budget = budget.saturating_sub(self.decoding.len() as u32).max(1);
+        }
         let mut index = 0;
         while budget > 0 && (index < self.prefilling.len() || !was_preempted && self.admit()) {
             let served = &mut self.prefilling[index];
             let read = served.unread_tokens.min(budget);
             let before = served.context_tokens() - served.unread_tokens;
-            batch.prefill_tokens += read;
-            batch.prefill_attention +=
-                f64::from(read) * (f64::from(before) + f64::from(read) / 2.0);
+            if served.job.is_prefilled && served.generated == 0 {
+                self.batch.context_tokens += u64::from(before);
+            } else {
+                self.batch.prefill_tokens += read;
+                self.batch.prefill_attention +=
+                    f64::from(read) * (f64::from(before) + f64::from(read) / 2.0);
+            }
             served.unread_tokens -= read;
+            self.unread_tokens -= u64::from(read);
             budget -= read;
             index += 1;
         }
-        batch.requests = self.running() as u32;
-        if batch.requests == 0 {
+        self.batch.requests = self.running() as u32;
+        self.decodes = !self.settings.prefills_first || self.batch.prefill_tokens == 0;
+        if !self.decodes {
+            (self.batch.requests, self.batch.context_tokens) = (index as u32, 0);
+        }
+        if self.batch.requests == 0 {
             return None;
         }
-        self.unread_tokens -= u64::from(batch.prefill_tokens);
+
         let Settings {
             cache_tokens,
             kv_tokens,
@@ -308,10 +384,16 @@ impl<C> Engine<C> {
         self.cache.shrink_to(kv_tokens.map_or(cache_tokens, |all| {
             all.saturating_sub(self.unshared_tokens).min(cache_tokens)
         }));
-        self.batch = batch;
+
         self.step_length_us = self.step_us(now_us);
         self.step_ends_us = now_us + self.step_length_us;
         Some(self.step_ends_us)
+    }
+
+    /// Makes the current step last until another rank's is over.
+    pub fn extend_step(&mut self, end_us: i64) {
+        self.step_length_us += end_us - self.step_ends_us;
+        self.step_ends_us = end_us;
     }
 
     fn step_us(&mut self, now_us: i64) -> i64 {
@@ -378,10 +460,17 @@ impl<C> Engine<C> {
             return false;
         }
         let blocks_in_use = blocks.len();
+        let in_host = self.host_cache.held(blocks).tokens;
+        self.batch.loaded_tokens += in_host.saturating_sub(held.tokens);
         let mut served = self.waiting.pop_front().expect("it was looked at");
         // The last token is always computed, since the first output comes from it.
-        let whole_blocks = held.tokens / self.settings.block_tokens * self.settings.block_tokens;
-        let cached_tokens = whole_blocks.min(served.job.prompt_tokens.saturating_sub(1));
+        let block_tokens = self.settings.block_tokens;
+        let known = if served.job.is_prefilled && served.generated == 0 {
+            u32::MAX
+        } else {
+            (held.tokens.max(in_host) / block_tokens * block_tokens).max(served.job.cached_before)
+        };
+        let cached_tokens = known.min(served.job.prompt_tokens.saturating_sub(1));
         served.tokens_in_blocks = self
             .cache
             .acquire(&served.job.blocks[..blocks_in_use], 0)
@@ -430,7 +519,7 @@ impl<C> Engine<C> {
         served.generated += (self.steps - served.since_step) as u32;
         let since = self
             .longest_steps
-            .partition_point(|(step, _)| *step <= served.since_step);
+            .partition_point(|(step, _)| *step <= served.whole_gaps_after_step);
         served.longest_gap_us = served
             .longest_gap_us
             .max(self.longest_steps.get(since).map_or(0, |(_, us)| *us));
@@ -456,22 +545,41 @@ impl<C> Engine<C> {
         });
         let end = self.cache.acquire(of_reply, served.tokens_in_blocks);
         self.cache.acquire(rest.as_slice(), end);
-        self.cache
-            .release(in_use.iter().chain(of_reply).copied().chain(rest));
+        let all = in_use.iter().chain(of_reply).copied().chain(rest);
+        self.cache.release(all.clone());
+        if self.settings.host_cache_tokens > 0 {
+            (self.host_cache).remember(&Vec::from_iter(all), self.settings.host_cache_tokens);
+        }
     }
 
-    pub fn end_step(&mut self, mut on_event: impl FnMut(Event<C>)) {
+    /// Gives each decoding job a token.
+    fn decode(&mut self) {
         self.steps += 1;
-        while self
+        let gap_us = std::mem::take(&mut self.held_up_us) + self.step_length_us;
+        while (self
             .longest_steps
-            .pop_if(|(_, earlier_us)| *earlier_us <= self.step_length_us)
-            .is_some()
+            .pop_if(|(_, earlier_us)| *earlier_us <= gap_us))
+        .is_some()
         {}
-        self.longest_steps.push((self.steps, self.step_length_us));
+        self.longest_steps.push((self.steps, gap_us));
+        for key in self.joined.drain(..) {
+            if let Some(served) = self.decoding.get_mut(&key) {
+                let gap_us = self.step_ends_us - served.last_token_us;
+                served.longest_gap_us = served.longest_gap_us.max(gap_us);
+            }
+        }
         let decoded = self.decoding.len() as u64;
         self.decoding_tokens += decoded;
         self.unshared_tokens += decoded;
         self.counted.output_tokens += decoded;
+    }
+
+    pub fn end_step(&mut self, mut on_event: impl FnMut(Event<C>)) {
+        if self.decodes {
+            self.decode();
+        } else {
+            self.held_up_us += self.step_length_us;
+        }
         while let Some(mut served) = self
             .prefilling
             .pop_front_if(|served| served.unread_tokens == 0)
@@ -489,6 +597,8 @@ impl<C> Engine<C> {
             };
             served.generated += 1 + accepted;
             served.since_step = self.steps;
+            served.whole_gaps_after_step = self.steps + u64::from(!self.decodes);
+            served.last_token_us = self.step_ends_us;
             self.unshared_tokens += u64::from(1 + accepted);
             self.counted.output_tokens += u64::from(1 + accepted);
             self.counted.accepted_tokens += u64::from(accepted);
@@ -496,6 +606,9 @@ impl<C> Engine<C> {
             on_event(Event::Prefilled(&served));
             let last_step =
                 self.steps + u64::from(served.job.output_tokens.saturating_sub(served.generated));
+            if !self.decodes {
+                self.joined.push((last_step, served.admission));
+            }
             self.decoding.insert((last_step, served.admission), served);
         }
         while let Some(entry) = self

@@ -4,26 +4,23 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::setup::{FolderOptions, ServerSetup};
-use crate::analysis::capacity::{Fleet, Over, Subject};
+use crate::analysis::capacity::{Fleet, Over, Role, Subject};
 use crate::analysis::{Criteria, Slo, Verdict};
 use crate::dispatch::Load;
 use crate::error::{Error, Result};
-use crate::fit::ServerModel;
+use crate::fit::{ServerModel, WhatIf};
 use crate::net::signal::Flag;
 use crate::sim::model::router::Router;
 use crate::store;
-use crate::workflow::plan::Planner;
 use crate::workflow::plan::measure::Replica;
+use crate::workflow::plan::{PREFLIGHT_REQUESTS, Planner, PoolOptions};
 use crate::workflow::results_folder::FolderCommand;
 use crate::workflow::traffic::TrafficOptions;
 use crate::workflow::{Watcher, sweep};
 
-/// The pre-flight learns from this many requests how the trace's prompts are worded.
-const PREFLIGHT_REQUESTS: usize = 100;
-
 /// Where the model of a replica comes from.
 pub enum ModelOrigin {
-    File(PathBuf),
+    File(PathBuf, WhatIf),
     Probes {
         server: Box<ServerSetup>,
         probe_time: Duration,
@@ -36,7 +33,7 @@ pub struct PlanCommand {
     pub model: ModelOrigin,
     pub criteria: Criteria,
     pub fleet: Fleet,
-    pub router: Router,
+    pub pools: PoolOptions,
     pub out: FolderOptions,
 }
 
@@ -45,7 +42,7 @@ impl PlanCommand {
         self.criteria
             .refuse_throughput("the trace sets the throughput")?;
         let mut inputs = self.traffic.inputs();
-        if let ModelOrigin::File(path) = &self.model {
+        if let ModelOrigin::File(path, _) = &self.model {
             self.criteria.refuse_unmodelled()?;
             inputs.push(path.clone());
         }
@@ -59,23 +56,38 @@ impl PlanCommand {
 
         let load = self.traffic.load.clone();
         let name = self.name.clone().unwrap_or_else(|| self.out.name());
+        let router = self
+            .pools
+            .router
+            .of(None, Role::Both)
+            .unwrap_or(Router::RoundRobin);
         let planner = Planner {
             subject: Subject {
                 predicted: true,
-                ..sweep::subject(name, &source, &load, Over::Load, self.router)
+                ..sweep::subject(name, &source, &load, Over::Load, router)
             },
             trace: source.trace().expect("a plan always has a trace"),
             load: load.clone(),
             overflow: self.traffic.overflow,
-            router: self.router,
+            pools: self.pools.clone(),
             modelled: self.criteria.with_slos(Slo::is_modelled),
             fleet: self.fleet,
             criteria: &self.criteria,
             watcher,
         };
         let (plan, out, reports) = match &self.model {
-            ModelOrigin::File(path) => {
-                let model = store::parse_text(path, ServerModel::parse)?;
+            ModelOrigin::File(path, what_if) => {
+                let mut model = store::parse_text(path, ServerModel::parse)?;
+                model.change(*what_if);
+                if self.pools.layout.is_split && model.all().any(|own| !own.measured_on.is_split())
+                {
+                    return Err(Error::input(format!(
+                        "{}: it was not fitted to split pools, so it knows nothing of their \
+                         transfer. Plan with --split and a --target of one prefill and one decode \
+                         worker",
+                        path.display()
+                    )));
+                }
                 let (out, reports) = claim_folder()?;
                 (planner.with_model(&model)?, out, reports)
             }
@@ -95,6 +107,9 @@ impl PlanCommand {
                     })?,
                     probe_time: *probe_time,
                     out: &out,
+                    layout: self.pools.layout,
+                    runs: Vec::new(),
+                    fitted: Vec::new(),
                 };
                 let plan = planner.with_replica(replica).await?;
                 server.stop(started, watcher, &interrupt).await;

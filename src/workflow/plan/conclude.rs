@@ -1,13 +1,11 @@
 //! Turns a plan's search and measurements into its result.
 
-use std::time::Duration;
-
 use super::demand::{PeakDemand, SearchOutcome};
 use super::planner::Planner;
 use super::search::{is_sure, tightest};
 use crate::analysis::capacity::{
-    Agreement, Bottleneck, Configuration, Confirmation, CurvePoint, Plan, PlanHeadline, Stop,
-    Traffic,
+    Agreement, Bill, Bottleneck, Configuration, Confirmation, CurvePoint, Plan, PlanHeadline, Role,
+    Stop,
 };
 use crate::analysis::{
     self, Answer, Caveat, CaveatDetail, CaveatKind, Criteria, Failure, Measured, Metric, Qualified,
@@ -15,16 +13,16 @@ use crate::analysis::{
 };
 use crate::error::Result;
 use crate::fit::ServerModel;
+use crate::sim::model::fleet::ModelledFleet;
 use crate::trace::Loss;
-
-const PEAK_WINDOW: Duration = Duration::from_secs(60);
-const ASSUMPTION: &str = "every replica is as the model says, and the router is as it is modelled";
 
 /// What the real runs have shown.
 #[derive(Default)]
 pub struct Measurements {
     pub caveats: Vec<Caveat>,
     pub confirmations: Vec<Confirmation>,
+    /// The fleet whose share of the peak the last confirming run had.
+    pub confirmed_fleet: Option<ModelledFleet>,
     /// The results of the SLOs that a model cannot judge, from the last confirming run.
     slos: Vec<SloResult>,
 }
@@ -143,18 +141,25 @@ fn failures_of_largest(largest: &CurvePoint, report: &Report) -> Vec<Failure<Pla
         .collect()
 }
 
-/// The SLO that gives way first in a smaller fleet, with its result in the fleet that is named.
+/// Of the SLOs that give way in the next smaller fleets, the one that the named fleet is nearest to.
 fn deciding_slo<'a>(
     curves: &[CurvePoint],
-    router: &str,
-    replicas: u32,
+    fleet: ModelledFleet,
     report: &'a Report,
 ) -> Option<&'a SloResult> {
-    let too_small = curves
-        .iter()
-        .rfind(|point| point.router == router && !point.meets_slos && point.replicas < replicas);
-    let first = tightest(too_small.map_or(&report.slos, |point| &point.slos))?;
-    report.slos.iter().find(|result| is_same_slo(result, first))
+    let too_small = curves.iter().rfind(|point| {
+        let is_smaller =
+            point.replicas <= fleet.replicas && point.prefill_replicas <= fleet.prefill_replicas;
+        point.router == fleet.router.to_string() && !point.meets_slos && is_smaller
+    });
+    let gives_way = |result: &&SloResult| {
+        let mut missed = too_small.iter().flat_map(|point| &point.slos);
+        missed.any(|other| other.strain() > 1.0 && is_same_slo(result, other))
+    };
+    let first = report.slos.iter().filter(gives_way);
+    first
+        .max_by(|a, b| a.strain().total_cmp(&b.strain()))
+        .or(tightest(&report.slos))
 }
 
 impl Planner<'_> {
@@ -198,7 +203,7 @@ impl Planner<'_> {
         let configuration = Configuration::new(
             self.subject.clone(),
             &self.criteria.slos,
-            self.fleet.hourly_cost,
+            self.pools.hourly_cost.of(None, Role::Both),
             decision.verdict(),
             &decision.conditions.accepted,
         );
@@ -209,6 +214,11 @@ impl Planner<'_> {
                 conditions: decision.conditions,
             },
             configuration,
+            pools: Vec::new(),
+            bill: Bill::default(),
+            outlooks: Vec::new(),
+            models: Vec::from_iter(model.map(|model| (self.model_name(), model.clone()))),
+            peak_times: demand.profile.times_of(&demand.window.rows),
             load: self.load.factor,
             fit_error: model.map(ServerModel::fit_error),
             peak_s: demand.profile.seconds_of(&demand.window.rows),
@@ -243,14 +253,15 @@ impl Planner<'_> {
                 Answer::Pass,
                 Some(SearchOutcome::Fleet {
                     fewest,
-                    replicas,
+                    fleet,
                     report,
                 }),
                 Some(model),
             ) => {
-                plan.hours = self.hours(model, demand, fewest, replicas);
-                plan.curves = self.curves(model, demand, replicas);
-                self.name_the_fleet(&mut plan, model, demand, replicas, &report, &measured)?;
+                plan.hours = self.hours(model, demand, fewest, fleet);
+                plan.curves = self.curves(model, demand, fleet);
+                plan.outlooks = vec![self.outlook(model, demand, fleet)?];
+                self.name_the_fleet(&mut plan, model, fleet, &report, &measured)?;
             }
             (Answer::Pass, ..) => {
                 unreachable!(
@@ -265,13 +276,11 @@ impl Planner<'_> {
         &self,
         plan: &mut Plan,
         model: &ServerModel,
-        demand: &PeakDemand,
-        replicas: u32,
+        fleet: ModelledFleet,
         report: &Report,
         measured: &Measurements,
     ) -> Result<()> {
-        let router = self.router.to_string();
-        let deciding = deciding_slo(&plan.curves, &router, replicas, report);
+        let deciding = deciding_slo(&plan.curves, fleet, report);
         if report
             .predictions
             .iter()
@@ -281,49 +290,27 @@ impl Planner<'_> {
             plan.curves.clear();
         }
 
-        let mut fleet = Traffic::of(self.trace).describe(
-            self.fleet,
-            PEAK_WINDOW,
-            self.load.factor * self.load.speed(),
-        );
-        // Requests that all come at once have no rate, and count as one second's.
-        let peak_rate = *fleet.peak_rate.get_or_insert(self.trace.rows.len() as f64);
-        let replica_rate = peak_rate * (1.0 + fleet.headroom) / f64::from(replicas);
-        let without_refused = self
-            .fleet_without_refused(model, plan)?
-            .filter(|fewer| *fewer < replicas);
-        let without_refused =
-            without_refused.map(|fewer| u64::from(fewer) + u64::from(fleet.spares));
-
-        let configuration = &mut plan.configuration;
-        configuration.bottleneck = deciding.map(Bottleneck::of_slo);
-        configuration.max_passing =
-            Some((demand.load.factor / f64::from(replicas) * 1e3).round() / 1e3);
-        configuration.requests_per_second = Some(replica_rate);
-        configuration.work_share = Some(1.0);
-        configuration.sizing = fleet.sizing(replica_rate, true);
-        if let Some(sizing) = &mut configuration.sizing {
-            sizing.replicas_without_refused = without_refused;
-            sizing.assumption = ASSUMPTION.into();
-        }
-        configuration.cost = fleet.cost(
-            configuration.sizing.as_ref(),
-            fleet.throughput_at(replica_rate),
-        );
-
+        plan.pools = if fleet.is_split() {
+            vec![
+                self.pool(Role::Prefill, fleet.prefill_replicas),
+                self.pool(Role::Decode, fleet.replicas),
+            ]
+        } else {
+            vec![self.pool(Role::Both, fleet.replicas)]
+        };
+        plan.configuration.bottleneck = deciding.map(Bottleneck::of_slo);
+        let with_spares = |fleet: ModelledFleet| {
+            let all = fleet.plus(self.fleet.spares);
+            u64::from(all.replicas + all.prefill_replicas)
+        };
+        let without_refused = self.fleet_without_refused(model, plan)?.map(with_spares);
+        let without_refused = without_refused.filter(|fewer| *fewer < with_spares(fleet));
         // A run that had one replica's share of a larger fleet says nothing about this fleet.
         let is_of_this_fleet = measured
-            .confirmations
-            .first()
-            .is_some_and(|confirmation| confirmation.replicas <= replicas);
+            .confirmed_fleet
+            .is_some_and(|other| fleet.holds(other));
         plan.headline.answer = PlanHeadline::Fleet {
-            replicas,
-            spares: fleet.spares,
-            router,
-            hourly_cost: configuration
-                .sizing
-                .as_ref()
-                .and_then(|sizing| sizing.hourly_cost),
+            pools: plan.pools.clone(),
             deciding: deciding.cloned(),
             is_sure: is_sure(report),
             real_run: if is_of_this_fleet {
@@ -338,7 +325,11 @@ impl Planner<'_> {
 
     /// The replicas that the trace needs without its refused requests. A client that is refused
     /// often tries again, so refusals may be the same demand many times over.
-    fn fleet_without_refused(&self, model: &ServerModel, plan: &Plan) -> Result<Option<u32>> {
+    fn fleet_without_refused(
+        &self,
+        model: &ServerModel,
+        plan: &Plan,
+    ) -> Result<Option<ModelledFleet>> {
         let is_of_refusals = |detail: &CaveatDetail| match detail {
             CaveatDetail::Lost(lost) => lost.loss == Loss::Refused,
             _ => false,
@@ -361,9 +352,6 @@ impl Planner<'_> {
             trace: &served,
             ..self.clone()
         };
-        Ok(match planner.find_fleet(model, &mut planner.demand()?) {
-            SearchOutcome::Fleet { replicas, .. } => Some(replicas),
-            SearchOutcome::NoFleet(..) => None,
-        })
+        planner.fleet_of(model)
     }
 }

@@ -6,13 +6,14 @@ use rayon::prelude::*;
 
 use super::peak::{LoadProfile, Window};
 use super::planner::Planner;
-use super::search::{FleetSearch, JudgedClasses};
+use super::search::{self, FleetSearch, JudgedClasses};
 use crate::analysis::capacity::{CurvePoint, Hour};
 use crate::analysis::{Caveat, CaveatDetail, Report, SloResult, SloStatus};
 use crate::dispatch::{Load, Schedule};
 use crate::error::{Error, Result};
 use crate::fit::ServerModel;
 use crate::keyword::Keyword;
+use crate::sim::model::fleet::ModelledFleet;
 use crate::sim::model::router::Router;
 use crate::trace::{Name, classes};
 use crate::{progress, units};
@@ -26,6 +27,9 @@ const OF_A_RARE_CLASS: usize = 5;
 /// The sizes of the fleets on a curve, as multiples of the planned fleet.
 const CURVE: [f64; 7] = [0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0];
 
+/// For a peak of more requests than this, the other routers are tried only on the planned fleet.
+const MOST_FOR_ALL_CURVES: usize = 20_000;
+
 /// The trace, and the window of it that needs the most replicas, with the headroom.
 pub struct PeakDemand<'a> {
     pub profile: LoadProfile<'a>,
@@ -35,18 +39,18 @@ pub struct PeakDemand<'a> {
     pub load: Load,
     pub peak: Schedule,
     /// The classes that are judged in a window.
-    judged: JudgedClasses,
+    pub judged: JudgedClasses,
     /// The classes of which no window has enough, and a schedule of their requests from all over
     /// the trace, each among its neighbours.
     rare: Option<(JudgedClasses, Schedule)>,
 }
 
 pub enum SearchOutcome {
-    /// `fewest` is what the model's best guess allows. `replicas` adds a margin, and the report is
+    /// `fewest` is what the model's best guess allows. `fleet` adds a margin, and the report is
     /// of the fleet with that margin.
     Fleet {
-        fewest: u32,
-        replicas: u32,
+        fewest: ModelledFleet,
+        fleet: ModelledFleet,
         report: Box<Report>,
     },
     /// Even the largest fleet that was tried misses an SLO.
@@ -54,6 +58,12 @@ pub enum SearchOutcome {
 }
 
 impl<'a> Planner<'a> {
+    /// The multiple of the trace's sessions that the fleet must sustain.
+    pub(super) fn load_factor(&self) -> f64 {
+        let sample = self.trace.manifest.sample.filter(|share| *share > 0.0);
+        self.load.factor * (1.0 + self.fleet.headroom) / sample.unwrap_or(1.0)
+    }
+
     pub(super) fn demand(&self) -> Result<PeakDemand<'a>> {
         if self.trace.manifest.mixed_samples {
             return Err(Error::input(format!(
@@ -64,13 +74,7 @@ impl<'a> Planner<'a> {
         }
         let profile = LoadProfile::of(self.trace);
         let window = profile.busiest(0..self.trace.rows.len(), PEAK);
-        let sample = self
-            .trace
-            .manifest
-            .sample
-            .filter(|share| *share > 0.0)
-            .unwrap_or(1.0);
-        let factor = self.load.factor * (1.0 + self.fleet.headroom) / sample;
+        let factor = self.load_factor();
         let load = Load {
             factor,
             allows_for_sample: true,
@@ -136,19 +140,35 @@ impl<'a> Planner<'a> {
         schedule: &'s Schedule,
         judged: &'s JudgedClasses,
     ) -> FleetSearch<'s> {
-        FleetSearch::new(model, schedule, &self.modelled, self.router, judged)
+        FleetSearch::new(
+            model,
+            schedule,
+            &self.modelled,
+            self.price_of_prefill(),
+            judged,
+        )
     }
 
     /// Searches for the smallest fleet, and moves `demand` to the window that needs the most
     /// replicas.
     pub(super) fn find_fleet(&self, model: &ServerModel, demand: &mut PeakDemand) -> SearchOutcome {
         let _busy = progress::spinner("searching for the fleet");
-        let none = |search: &FleetSearch, largest: CurvePoint| {
-            let report = Box::new(search.report(largest.replicas));
-            SearchOutcome::NoFleet(largest, report)
+        let none = |search: &FleetSearch, largest: ModelledFleet| {
+            SearchOutcome::NoFleet(search.point(largest), Box::new(search.report(largest)))
+        };
+        let replicas = search::busy_replicas(model, &demand.peak);
+        let guess = ModelledFleet {
+            replicas,
+            prefill_replicas: replicas * u32::from(model.measured_on.is_split()),
+            router: self.router(),
+        };
+        let covering = |a: ModelledFleet, b: ModelledFleet| ModelledFleet {
+            replicas: a.replicas.max(b.replicas),
+            prefill_replicas: a.prefill_replicas.max(b.prefill_replicas),
+            ..a
         };
         let search = self.search(model, &demand.peak, &demand.judged);
-        let mut fewest = match search.fewest(1) {
+        let mut fewest = match search.cheapest(guess) {
             Ok(fewest) => fewest,
             Err(largest) => return none(&search, largest),
         };
@@ -165,11 +185,12 @@ impl<'a> Planner<'a> {
             if search.point(fewest).meets_slos {
                 continue;
             }
-            match search.fewest(fewest) {
-                Ok(needed) => fewest = needed,
+            match search.cheapest(fewest) {
+                Ok(needed) => fewest = covering(fewest, needed),
                 // A few long requests in a quiet window do not show that the trace misses an SLO.
                 Err(largest)
-                    if largest
+                    if search
+                        .point(largest)
                         .slos
                         .iter()
                         .all(|result| result.status != SloStatus::Missed) =>
@@ -182,19 +203,19 @@ impl<'a> Planner<'a> {
         }
         if let Some((judged, schedule)) = &demand.rare {
             let search = self.search(model, schedule, judged);
-            match search.fewest(fewest) {
-                Ok(needed) => fewest = fewest.max(needed),
+            match search.cheapest(fewest) {
+                Ok(needed) => fewest = covering(fewest, needed),
                 Err(largest) => return none(&search, largest),
             }
         }
 
-        let (replicas, mut report) = self
+        let (fleet, mut report) = self
             .search(model, &demand.peak, &demand.judged)
             .safe(fewest);
-        self.judge_elsewhere(model, demand, replicas, &mut report);
+        self.judge_elsewhere(model, demand, fleet, &mut report);
         SearchOutcome::Fleet {
             fewest,
-            replicas,
+            fleet,
             report: Box::new(report),
         }
     }
@@ -205,14 +226,14 @@ impl<'a> Planner<'a> {
         &self,
         model: &ServerModel,
         demand: &PeakDemand,
-        replicas: u32,
+        fleet: ModelledFleet,
         report: &mut Report,
     ) {
         let JudgedClasses::FrequentExcept(rare) = &demand.judged else {
             return;
         };
         if let Some((judged, schedule)) = &demand.rare {
-            let of_rare = self.search(model, schedule, judged).report(replicas);
+            let of_rare = self.search(model, schedule, judged).report(fleet);
             for class in rare {
                 take_over(report, class, &of_rare);
             }
@@ -229,9 +250,7 @@ impl<'a> Planner<'a> {
                 take_over(
                     report,
                     class,
-                    &self
-                        .search(model, &schedule, &demand.judged)
-                        .report(replicas),
+                    &self.search(model, &schedule, &demand.judged).report(fleet),
                 );
             }
         }
@@ -241,33 +260,36 @@ impl<'a> Planner<'a> {
         &self,
         model: &ServerModel,
         demand: &PeakDemand,
-        replicas: u32,
+        fleet: ModelledFleet,
     ) -> Vec<CurvePoint> {
-        let mut sizes: Vec<u32> = CURVE
-            .iter()
-            .map(|times| (times * f64::from(replicas)).round() as u32)
-            .collect();
-        sizes.extend([replicas - 1, replicas + 1, replicas + 2]);
-        sizes.retain(|size| *size > 0);
-        sizes.sort_unstable();
-        sizes.dedup();
-        let criteria = &self.modelled;
-        let point = |(router, replicas): (Router, u32)| {
-            let mut point = FleetSearch::new(model, &demand.peak, criteria, router, &demand.judged)
-                .point(replicas);
+        let (criteria, price) = (&self.modelled, self.price_of_prefill());
+        let point = |fleet: ModelledFleet| {
+            let mut point =
+                FleetSearch::new(model, &demand.peak, criteria, price, &demand.judged).point(fleet);
             if point.meets_slos
                 && let Some((judged, schedule)) = &demand.rare
             {
-                point.meets_slos = FleetSearch::new(model, schedule, criteria, router, judged)
-                    .point(replicas)
+                point.meets_slos = FleetSearch::new(model, schedule, criteria, price, judged)
+                    .point(fleet)
                     .meets_slos;
             }
             point
         };
-        let fleets = Router::ALL
-            .par_iter()
-            .flat_map(|router| sizes.par_iter().map(|size| (*router, *size)));
-        fleets.map(point).collect()
+        let is_large = demand.peak.entries.len() > MOST_FOR_ALL_CURVES;
+        let mut fleets = Vec::new();
+        for &router in Router::ALL {
+            let sizes = if is_large && router != fleet.router {
+                vec![fleet]
+            } else {
+                neighbours(fleet)
+            };
+            fleets.extend(
+                sizes
+                    .into_iter()
+                    .map(|size| ModelledFleet { router, ..size }),
+            );
+        }
+        fleets.into_par_iter().with_max_len(1).map(point).collect()
     }
 
     /// The replicas that each hour's peak needs, with the same margin as the whole trace's peak.
@@ -275,32 +297,32 @@ impl<'a> Planner<'a> {
         &self,
         model: &ServerModel,
         demand: &PeakDemand,
-        fewest: u32,
-        replicas: u32,
+        fewest: ModelledFleet,
+        fleet: ModelledFleet,
     ) -> Vec<Hour> {
         let _busy = progress::spinner("planning each hour");
         let hours = demand.profile.hours();
-        let (criteria, router) = (&self.modelled, self.router);
+        let (criteria, price) = (&self.modelled, self.price_of_prefill());
+        let all = |fleet: ModelledFleet| fleet.replicas + fleet.prefill_replicas;
         let of_hour = |(start, rows): &(crate::trace::Time, std::ops::Range<usize>)| {
             let window = demand.profile.busiest(rows.clone(), PEAK);
-            let guess = (f64::from(fewest) * window.work / demand.window.work)
-                .round()
-                .max(1.0) as u32;
+            let share = window.work / demand.window.work;
+            let scaled = |count: u32| ((f64::from(count) * share).round() as u32).max(count.min(1));
+            let guess = ModelledFleet {
+                replicas: scaled(fewest.replicas),
+                prefill_replicas: scaled(fewest.prefill_replicas),
+                ..fewest
+            };
             let needed = || {
                 let schedule = demand
                     .profile
                     .schedule(&window, WARM_UP / 2, &demand.load)
                     .ok()?;
-                Some(
-                    FleetSearch::new(model, &schedule, criteria, router, &demand.judged)
-                        .fewest(guess)
-                        .ok()?
-                        + replicas
-                        - fewest,
-                )
+                let search = FleetSearch::new(model, &schedule, criteria, price, &demand.judged);
+                Some(all(search.cheapest(guess).ok()?) + all(fleet) - all(fewest))
             };
             let replicas = if hours.len() == 1 {
-                Some(replicas)
+                Some(all(fleet))
             } else {
                 needed()
             };
@@ -312,6 +334,31 @@ impl<'a> Planner<'a> {
         };
         hours.par_iter().map(of_hour).collect()
     }
+}
+
+/// The fleets that a plan shows beside its own, from the smallest.
+fn neighbours(fleet: ModelledFleet) -> Vec<ModelledFleet> {
+    let (prefill, decode) = (fleet.prefill_replicas, fleet.replicas);
+    let mut sizes = vec![
+        (prefill, decode - 1),
+        (prefill, decode),
+        (prefill, decode + 1),
+    ];
+    if fleet.is_split() {
+        sizes.extend([(prefill - 1, decode), (prefill + 1, decode)]);
+    } else {
+        sizes.extend(CURVE.map(|times| (0, (times * f64::from(decode)).round() as u32)));
+        sizes.push((0, decode + 2));
+    }
+    sizes.retain(|(prefill, decode)| *decode > 0 && (*prefill > 0) == fleet.is_split());
+    sizes.sort_unstable();
+    sizes.dedup();
+    let of_size = |(prefill_replicas, replicas)| ModelledFleet {
+        replicas,
+        prefill_replicas,
+        ..fleet
+    };
+    sizes.into_iter().map(of_size).collect()
 }
 
 /// Replaces what `report` says of a class by what `other` says of it.

@@ -1,26 +1,19 @@
-//! The real runs of a plan: the probes that pin the model, and the run that confirms it.
+//! The real server of a plan, and the run on it that confirms a model.
 
 use std::time::Duration;
 
+use super::probes::Target;
 use crate::analysis::capacity::Confirmation;
 use crate::analysis::{self, Criteria, Measured, Metric};
-use crate::dispatch::{Load, Overflow, Pace, Schedule};
+use crate::dispatch::{Overflow, Schedule};
 use crate::error::{Error, Result};
-use crate::fit::{ServerModel, has_more_hits};
+use crate::fit::{Layout, ServerModel, has_more_hits};
 use crate::replay::{LastRun, RunOptions, Workload};
-use crate::sim::model::router::{ModelledFleet, Router};
-use crate::trace::{ReplicaSign, Row, Table};
-use crate::workflow::check::selection;
+use crate::trace::{Name, ReplicaSign, Row, Table};
 use crate::workflow::predict::Predictor;
 use crate::workflow::results_folder::ResultsFolder;
 use crate::workflow::runner::{Runner, refuse_other_users};
 
-/// The slots of the first two probes: nearly alone, and in a moderate batch. The last probe
-/// saturates the server.
-const SLOTS: [u32; 2] = [2, 12];
-/// If the probes complete fewer requests than this, they are repeated for twice as long, each at
-/// most once, until there are enough.
-const FEWEST_PROBED: usize = 80;
 /// A class's tail is compared with the model only if the class has this many requests.
 const FEWEST_TO_CONFIRM: usize = 20;
 
@@ -32,10 +25,15 @@ pub struct Replica<'a, R> {
     pub workload: Workload,
     pub probe_time: Duration,
     pub out: &'a ResultsFolder,
+    pub layout: Layout,
+    /// The names of the runs so far, without their numbers.
+    pub runs: Vec<&'static str>,
+    /// The latest model of each pool so far.
+    pub fitted: Vec<(Option<Name>, ServerModel)>,
 }
 
 impl<R: Runner> Replica<'_, R> {
-    async fn prepare(&mut self, schedule: Schedule) -> Result<Workload> {
+    pub(super) async fn prepare(&mut self, schedule: Schedule) -> Result<Workload> {
         let mut workload = Workload {
             schedule,
             ..self.workload.clone()
@@ -45,7 +43,12 @@ impl<R: Runner> Replica<'_, R> {
         Ok(workload)
     }
 
-    async fn run(&mut self, workload: Workload, name: &str) -> Result<Table> {
+    pub(super) async fn run(&mut self, workload: Workload, kind: &'static str) -> Result<Table> {
+        self.runs.push(kind);
+        let name = &format!(
+            "{kind} {}",
+            self.runs.iter().filter(|own| **own == kind).count()
+        );
         let file = self
             .out
             .run_file(&format!("{}.parquet", name.replace(' ', "-")))?;
@@ -70,67 +73,35 @@ impl<R: Runner> Replica<'_, R> {
         Ok(run)
     }
 
-    /// Checks the server without sending load. Returns a sign that the address leads to several
-    /// replicas, if there is one.
-    pub async fn preflight(&mut self, criteria: &Criteria) -> Result<Option<ReplicaSign>> {
+    /// Checks the server without sending load. Gives what stands behind the address, and a sign of
+    /// further replicas, if there is one.
+    pub async fn preflight(
+        &mut self,
+        criteria: &Criteria,
+        given: Layout,
+    ) -> Result<(Target, Option<ReplicaSign>)> {
         self.runner.probe(&self.workload).await?;
         refuse_other_users(&self.runner, criteria).await?;
-        self.runner.sign_of_replicas().await
-    }
-
-    /// Runs closed loops of the peak's requests, each for a fixed time.
-    pub async fn probe(&mut self, peak: &Schedule) -> Result<Vec<Table>> {
-        let most_open = self.options.stop_conditions.max_in_flight as u32;
-        let selection::Selection {
-            mut schedule,
-            saturating,
-            coverage,
-            ..
-        } = selection::select(peak, i64::MAX, most_open);
-        schedule.set_entries(&saturating);
-        let mut workload = self.prepare(schedule).await?;
-        self.runner.warm_up(&workload, "warm-up").await?;
-        let mut runs: Vec<Table> = Vec::new();
-        let round = SLOTS.into_iter().chain([coverage.capacity_concurrency]);
-        // The probe with the most slots completes the most requests, so it is the first to be
-        // repeated.
-        for (slots, number) in round.clone().chain(round.rev()).zip(1..) {
-            let completed = runs
-                .iter()
-                .flat_map(|run| run.rows.iter())
-                .filter(|row| row.succeeded())
-                .count();
-            if number >= 4 && completed >= FEWEST_PROBED {
-                break;
-            }
-            workload.schedule.load = Load {
-                pace: Pace::Concurrency(slots.min(most_open)),
-                duration: Some(if number < 4 {
-                    self.probe_time
-                } else {
-                    self.probe_time * 2
-                }),
-                cuts_at_its_end: true,
-                ..Load::default()
-            };
-            runs.push(
-                self.run(workload.clone(), &format!("probe {number}"))
-                    .await?,
-            );
-        }
-        Ok(runs)
+        let (record, sign) = self.runner.layout().await?;
+        let (fleet, ranks) = given.of_target(&[&record]);
+        self.layout = Layout {
+            is_split: fleet.is_split(),
+            ranks: Some(ranks),
+        };
+        let target = Target {
+            engines: ranks * fleet.replicas,
+            is_split: fleet.is_split(),
+        };
+        let caches = ranks * fleet.replicas.max(fleet.prefill_replicas);
+        Ok((target, sign.filter(|sign| !sign.is_explained_by(caches))))
     }
 
     /// Sends `share`, which is one replica's share of a fleet's traffic. Returns the run, and the
     /// schedule as it was sent.
-    pub async fn confirm(&mut self, share: Schedule, number: usize) -> Result<(Table, Schedule)> {
+    pub async fn confirm(&mut self, share: Schedule) -> Result<(Table, Schedule)> {
         let workload = self.prepare(share).await?;
         let sent = workload.schedule.clone();
-        Ok((
-            self.run(workload, &format!("confirmation {number}"))
-                .await?,
-            sent,
-        ))
+        Ok((self.run(workload, "confirmation").await?, sent))
     }
 }
 
@@ -161,10 +132,7 @@ pub fn compare(
     let predictor = Predictor {
         model,
         schedule: sent,
-        fleet: ModelledFleet {
-            replicas: 1,
-            router: Router::RoundRobin,
-        },
+        fleet: model.measured_on,
     };
     let predicted = predictor.evidence(&Criteria::default()).0.decide();
     let predictions = predicted.predictions.unwrap_or_default();

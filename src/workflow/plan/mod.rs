@@ -3,8 +3,11 @@
 mod conclude;
 mod demand;
 pub mod measure;
+mod outlook;
 mod peak;
 mod planner;
+mod pools;
+mod probes;
 mod search;
 
 use crate::trace::speculation::in_production;
@@ -13,7 +16,8 @@ use std::time::Duration;
 use conclude::Measurements;
 use demand::{PeakDemand, SearchOutcome};
 use measure::Replica;
-pub use planner::Planner;
+pub use planner::{PerPool, Planner, PoolOptions};
+pub use pools::PREFLIGHT_REQUESTS;
 
 use super::predict::Predictor;
 pub use super::results_folder::MODEL_FILE;
@@ -25,13 +29,15 @@ use crate::dispatch::{Load, Schedule};
 use crate::error::{Error, Result};
 use crate::fit::{self, ServerModel};
 use crate::progress;
-use crate::sim::model::router::{self, Router};
+use crate::sim::model::fleet::ModelledFleet;
 use crate::trace::{ReplicaSign, Table};
 use crate::units::{counted, percent};
 
 /// A confirming run lasts this many times as long as a probe.
 const CONFIRMATION_PROBES: u32 = 3;
 const MOST_CONFIRMATIONS: usize = 2;
+/// The end of a cache is probed for if an endless one would hold this much more of the prompts.
+const HITS_WORTH_A_PROBE: f64 = 0.02;
 
 /// Shortens the replies where made-up words take more steps than real text does. At their whole
 /// lengths, a replica's share would overload it.
@@ -72,8 +78,7 @@ impl Planner<'_> {
             != Verdict::Pass
     }
 
-    /// Plans from a stored model, without a server.
-    pub fn with_model(&self, model: &ServerModel) -> Result<Plan> {
+    fn pools_from_model(&self, model: &ServerModel) -> Result<Plan> {
         let mut demand = self.demand()?;
         unmodelled::refuse_over_context(self.trace, model.context_tokens, self.overflow)?;
         let outcome = (!self.rule_out_a_fleet(&self.caveats(Some(model))))
@@ -81,9 +86,10 @@ impl Planner<'_> {
         self.conclude(Some(model), &demand, outcome, Measurements::default())
     }
 
-    pub async fn with_replica(&self, mut replica: Replica<'_, impl Runner>) -> Result<Plan> {
+    /// Plans the pools of a trace of one model.
+    async fn pools_from_replica(&self, replica: &mut Replica<'_, impl Runner>) -> Result<Plan> {
         let mut demand = self.demand()?;
-        let sign = replica.preflight(self.criteria).await?;
+        let (target, sign) = replica.preflight(self.criteria, self.pools.layout).await?;
         unmodelled::refuse_over_context(
             self.trace,
             replica.runner.identity().server.context_tokens,
@@ -100,36 +106,41 @@ impl Planner<'_> {
             return self.conclude(None, &demand, None, measured);
         }
 
-        let mut runs = replica.probe(&demand.peak).await?;
+        let (mut runs, prefill_rate) = replica.probe(&demand.peak, target).await?;
         for run in &runs {
             measured.add_caveats(&Measured::of(run));
         }
         if is_ruled_out(None, &measured) {
             return self.conclude(None, &demand, None, measured);
         }
-        let mut model = self.fit(&runs, sign, &replica)?;
+        let mut model = self.fit(&runs, sign, replica)?;
+        if self.needs_a_longer_cache(&model, &demand)
+            && let Some(run) = replica
+                .probe_cache(&demand.peak, &model, prefill_rate)
+                .await?
+        {
+            runs.push(run);
+            model = self.fit(&runs, sign, replica)?;
+        }
         let mut outcome =
             (!is_ruled_out(Some(&model), &measured)).then(|| self.find_fleet(&model, &mut demand));
 
-        for number in 1..=MOST_CONFIRMATIONS {
-            let Some(SearchOutcome::Fleet { replicas, .. }) = outcome else {
+        for _ in 0..MOST_CONFIRMATIONS {
+            let Some(SearchOutcome::Fleet { fleet, .. }) = outcome else {
                 break;
             };
             self.watcher.say(&format!(
                 "the model says {}; sending one replica's share",
-                counted(replicas, "replica")
+                counted(fleet.replicas + fleet.prefill_replicas, "replica")
             ));
-            let share = self.share(
-                &model,
-                &demand,
-                replicas,
-                replica.probe_time * CONFIRMATION_PROBES,
-            )?;
+            let length = replica.probe_time * CONFIRMATION_PROBES;
+            let share = self.share(&model, &demand, fleet, length)?;
+            measured.confirmed_fleet = Some(fleet);
             let (run, sent) = replica
-                .confirm(with_productions_steps(share, &model), number)
+                .confirm(with_productions_steps(share, &model))
                 .await?;
             let (confirmations, has_more_hits) =
-                measure::compare(&model, &run, &sent, replicas, &self.modelled)?;
+                measure::compare(&model, &run, &sent, fleet.replicas, &self.modelled)?;
             measured.confirmations = confirmations;
             measured.add_confirming_run(&Measured::of(&run), self.criteria);
             let agreement = measured
@@ -143,13 +154,13 @@ impl Planner<'_> {
             self.watcher
                 .say("that run disagrees with the model, which is fitted again with it");
             runs.push(run);
-            model = self.fit(&runs, sign, &replica)?;
+            model = self.fit(&runs, sign, replica)?;
             outcome = (!is_ruled_out(Some(&model), &measured))
                 .then(|| self.find_fleet(&model, &mut demand));
             // A run cannot confirm a model that was fitted to it, so a run that was slower than the
             // model calls for another run.
             let is_unchanged = match outcome {
-                Some(SearchOutcome::Fleet { replicas: now, .. }) => now == replicas,
+                Some(SearchOutcome::Fleet { fleet: now, .. }) => now == fleet,
                 _ => false,
             };
             if agreement != Some(Agreement::Slower) && is_unchanged {
@@ -159,12 +170,35 @@ impl Planner<'_> {
         self.conclude(Some(&model), &demand, outcome, measured)
     }
 
-    /// What one of `replicas` gets in the busiest `length` of the peak.
+    /// Whether the trace's prefixes come back later than the probes have shown the caches to last.
+    fn needs_a_longer_cache(&self, model: &ServerModel, demand: &PeakDemand) -> bool {
+        if model.seen.end_of_cache || model.limits.kv_tokens.is_none() || !model.explains_its_runs()
+        {
+            return false;
+        }
+        let mut endless = model.clone();
+        endless.limits.host_cache_tokens = u64::MAX;
+        let schedule = &demand.peak;
+        let fleet = ModelledFleet::new(search::busy_replicas(model, schedule), self.router());
+        let [limited, endless] = [model, &endless].map(|model| {
+            let likely = Predictor {
+                model,
+                schedule,
+                fleet,
+            }
+            .likely(false);
+            likely.measured.cached_share().unwrap_or(0.0)
+        });
+        endless - limited > HITS_WORTH_A_PROBE
+    }
+
+    /// What the target gets in the busiest `length` of the peak, as a part of `fleet`. Of split pools,
+    /// neither gets more than it would there.
     fn share(
         &self,
         model: &ServerModel,
         demand: &PeakDemand,
-        replicas: u32,
+        fleet: ModelledFleet,
         length: Duration,
     ) -> Result<Schedule> {
         let window = demand.profile.busiest(
@@ -179,13 +213,15 @@ impl Planner<'_> {
             };
             demand.profile.schedule(&window, Duration::ZERO, &load)
         };
-        if self.router != Router::Prefix {
-            return schedule(demand.load.factor / f64::from(replicas));
+        let target = model.measured_on;
+        if !fleet.router.follows_prefixes() || target.is_split() || target.replicas > 1 {
+            let mut share = f64::from(target.replicas) / f64::from(fleet.replicas);
+            if target.is_split() {
+                share = share
+                    .min(f64::from(target.prefill_replicas) / f64::from(fleet.prefill_replicas));
+            }
+            return schedule(demand.load.factor * share);
         }
-        let fleet = router::ModelledFleet {
-            replicas,
-            router: self.router,
-        };
         Ok(Predictor {
             model,
             schedule: &schedule(demand.load.factor)?,
@@ -198,21 +234,21 @@ impl Planner<'_> {
         &self,
         runs: &[Table],
         sign: Option<ReplicaSign>,
-        replica: &Replica<impl Runner>,
+        replica: &mut Replica<impl Runner>,
     ) -> Result<ServerModel> {
         let _busy = progress::spinner("fitting");
         // The plan made these runs itself, so a fault in them is not the user's bad input.
-        let mut model = fit::fit_anyway(runs).map_err(|error| {
+        let mut model = fit::fit_anyway(runs, replica.layout).map_err(|error| {
             Error::runtime(format!(
                 "{error}. A longer --probe-time gives more requests"
             ))
         })?;
         model.several_replicas = model.several_replicas.or(sign);
-        replica
-            .out
-            .begin()?
-            .file(MODEL_FILE)
-            .write_text(&crate::render::json(&model))?;
+        let name = self.model_name();
+        replica.fitted.retain(|(other, _)| *other != name);
+        replica.fitted.push((name, model.clone()));
+        let all = ServerModel::joined(replica.fitted.clone());
+        (replica.out.begin()?.file(MODEL_FILE)).write_text(&crate::render::json(&all))?;
         self.watcher.say(&format!(
             "fitted: the model is off by {} on its own runs",
             percent(model.fit_error())

@@ -88,6 +88,13 @@ impl<'a> LoadProfile<'a> {
             .map(|row| (self.rows.get(row).time_us - self.rows.get(0).time_us) as f64 / 1e6)
     }
 
+    /// The times of the first and the last of `rows`, by the clock.
+    pub fn times_of(&self, rows: &Range<usize>) -> [String; 2] {
+        let whole_second =
+            |row: usize| self.rows.get(row).time_us.div_euclid(1_000_000) * 1_000_000;
+        [rows.start, rows.end - 1].map(|row| crate::units::timestamp(whole_second(row)))
+    }
+
     /// The busiest window of this `length` among some rows, or all of the rows if they last hardly
     /// longer.
     pub fn busiest(&self, among: Range<usize>, length: Duration) -> Window {

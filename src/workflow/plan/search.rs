@@ -1,13 +1,15 @@
 //! Finds, in virtual time, the fewest replicas that meet the SLOs on one window of a trace.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use rayon::prelude::*;
 
 use crate::analysis::capacity::CurvePoint;
 use crate::analysis::{self, Criteria, Report, SloResult, SloStatus};
 use crate::dispatch::Schedule;
 use crate::fit::ServerModel;
-use crate::sim::model::router::{ModelledFleet, Router};
+use crate::sim::model::fleet::ModelledFleet;
 use crate::trace::{Name, classes};
 use crate::workflow::predict::Predictor;
 
@@ -22,7 +24,7 @@ pub enum JudgedClasses {
 }
 
 impl JudgedClasses {
-    fn includes(&self, result: &SloResult) -> bool {
+    pub fn includes(&self, result: &SloResult) -> bool {
         let is_among = |names: &[Name]| {
             names
                 .iter()
@@ -42,9 +44,9 @@ pub struct FleetSearch<'a> {
     model: &'a ServerModel,
     schedule: &'a Schedule,
     criteria: &'a Criteria,
-    router: Router,
-    /// The fleets that were tried, by their number of replicas.
-    tried: RefCell<BTreeMap<u32, Trial>>,
+    /// What a prefill replica costs, in decode replicas.
+    price_of_prefill: f64,
+    tried: Mutex<BTreeMap<ModelledFleet, Trial>>,
 }
 
 #[derive(Clone)]
@@ -55,7 +57,7 @@ struct Trial {
 }
 
 /// A class with too few requests to be judged still counts with the value that it has.
-fn is_met(result: &SloResult) -> bool {
+pub fn is_met(result: &SloResult) -> bool {
     result.status != SloStatus::Missed && result.strain() <= 1.0
 }
 
@@ -69,7 +71,7 @@ impl<'a> FleetSearch<'a> {
         model: &'a ServerModel,
         schedule: &'a Schedule,
         criteria: &'a Criteria,
-        router: Router,
+        price_of_prefill: f64,
         judged: &'a JudgedClasses,
     ) -> Self {
         Self {
@@ -77,81 +79,112 @@ impl<'a> FleetSearch<'a> {
             model,
             schedule,
             criteria,
-            router,
-            tried: RefCell::default(),
+            price_of_prefill,
+            tried: Mutex::default(),
         }
     }
 
-    fn predictor(&self, replicas: u32) -> Predictor<'a> {
+    fn predictor(&self, fleet: ModelledFleet) -> Predictor<'a> {
         Predictor {
             model: self.model,
             schedule: self.schedule,
-            fleet: ModelledFleet {
-                replicas,
-                router: self.router,
-            },
+            fleet,
         }
     }
 
-    fn try_out(&self, replicas: u32) -> Trial {
-        let mut tried = self.tried.borrow_mut();
-        let trial = tried.entry(replicas).or_insert_with(|| {
-            let likely = self.predictor(replicas).likely();
-            let mut slos = analysis::likely_slos(&likely.measured, self.criteria);
-            slos.retain(|result| self.judged.includes(result));
-            let meets_slos = slos.iter().all(is_met);
-            let cached_share = likely.measured.cached_share();
-            Trial {
-                point: CurvePoint {
-                    router: self.router.to_string(),
-                    replicas,
-                    meets_slos,
-                    cached_share,
-                    slos,
-                },
-                is_idle: likely.running[1] <= 1,
-            }
-        });
-        trial.clone()
+    fn try_out(&self, fleet: ModelledFleet) -> Trial {
+        let tried = || self.tried.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(trial) = tried().get(&fleet) {
+            return trial.clone();
+        }
+        let likely = self.predictor(fleet).likely(false);
+        let mut slos = analysis::likely_slos(&likely.measured, self.criteria);
+        slos.retain(|result| self.judged.includes(result));
+        let trial = Trial {
+            point: CurvePoint {
+                model: None,
+                router: fleet.router.to_string(),
+                replicas: fleet.replicas,
+                prefill_replicas: fleet.prefill_replicas,
+                meets_slos: slos.iter().all(is_met),
+                cached_share: likely.measured.cached_share(),
+                slos,
+            },
+            is_idle: likely.running[1] <= 1,
+        };
+        tried().insert(fleet, trial.clone());
+        trial
     }
 
-    pub fn point(&self, replicas: u32) -> CurvePoint {
-        self.try_out(replicas).point
+    pub fn point(&self, fleet: ModelledFleet) -> CurvePoint {
+        self.try_out(fleet).point
     }
 
-    pub fn report(&self, replicas: u32) -> Report {
-        self.predictor(replicas).evidence(self.criteria).0.decide()
+    /// Whether the first of these fleets meets the SLOs. Idle cores try the later ones, which the
+    /// search may need next, so that its result does not depend on their number.
+    fn first_meets(&self, fleets: impl IntoIterator<Item = ModelledFleet>) -> bool {
+        let mut fleets = fleets.into_iter();
+        let first = fleets.next().expect("there is a fleet to try");
+        let is_new =
+            |fleet: &ModelledFleet| self.tried.lock().is_ok_and(|own| !own.contains_key(fleet));
+        if is_new(&first) {
+            let next = fleets.filter(is_new).take(rayon::current_num_threads() - 1);
+            let all = Vec::from_iter([first].into_iter().chain(next));
+            all.into_par_iter()
+                .for_each(|fleet| drop(self.try_out(fleet)));
+        }
+        self.point(first).meets_slos
     }
 
-    /// The fewest replicas that meet the SLOs, searched from `guess`. The error is the largest
-    /// fleet that was tried.
-    pub fn fewest(&self, guess: u32) -> Result<u32, CurvePoint> {
-        let meets = |replicas| self.point(replicas).meets_slos;
+    pub fn report(&self, fleet: ModelledFleet) -> Report {
+        self.predictor(fleet).evidence(self.criteria).0.decide()
+    }
+
+    /// The least count, up to `most`, for which `fleet` meets the SLOs, searched from `guess`. The
+    /// error is the largest fleet that was tried.
+    fn least_count(
+        &self,
+        fleet: &dyn Fn(u32) -> ModelledFleet,
+        guess: u32,
+        most: u32,
+    ) -> Result<u32, ModelledFleet> {
+        let meets = |counts: &[u32]| {
+            self.first_meets(counts.iter().map(|own| fleet((*own).clamp(1, most))))
+        };
         // Strides double away from the guess, until one fleet misses and a larger one meets.
-        let (mut misses, mut enough) = (guess, guess);
-        let mut stride = 1;
-        while !meets(enough) {
+        let (mut misses, mut enough) = (guess.min(most), guess.min(most));
+        let mut stride = 1 + guess / 16;
+        while !meets(&[
+            enough,
+            enough + stride,
+            enough + 3 * stride,
+            enough + 7 * stride,
+        ]) {
             // A rare class can still wait on replicas that are mostly idle, so the search gives up
             // only after trying the largest fleet.
-            let largest = MOST_REPLICAS
-                .min(self.schedule.entries.len() as u32)
-                .max(enough);
-            let is_idle = self.try_out(enough).is_idle;
-            if (is_idle && enough > 1 || enough == largest) && !meets(largest) {
-                return Err(self.point(largest));
+            let is_idle = self.try_out(fleet(enough)).is_idle;
+            let is_hopeless = is_idle && enough > 1 || enough > 8 * (guess + 1) || enough == most;
+            if is_hopeless && !meets(&[most]) {
+                return Err(fleet(most));
             }
             misses = enough;
-            enough = (enough + stride).min(MOST_REPLICAS);
+            enough = (enough + stride).min(most);
             stride *= 2;
         }
-        while misses > 0 && meets(misses) {
+        while misses > 0
+            && meets(&[
+                misses,
+                misses.saturating_sub(stride),
+                misses.saturating_sub(3 * stride),
+            ])
+        {
             enough = misses;
             misses = misses.saturating_sub(stride);
             stride *= 2;
         }
         while enough - misses > 1 {
             let middle = misses.midpoint(enough);
-            if meets(middle) {
+            if meets(&[middle, middle.midpoint(enough), misses.midpoint(middle)]) {
                 enough = middle
             } else {
                 misses = middle
@@ -160,22 +193,110 @@ impl<'a> FleetSearch<'a> {
         Ok(enough)
     }
 
+    fn price(&self, fleet: ModelledFleet) -> f64 {
+        f64::from(fleet.replicas) + self.price_of_prefill * f64::from(fleet.prefill_replicas)
+    }
+
+    /// The cheapest fleet that meets the SLOs, searched from `guess`. The error is the largest fleet
+    /// that was tried.
+    pub fn cheapest(&self, guess: ModelledFleet) -> Result<ModelledFleet, ModelledFleet> {
+        let most = MOST_REPLICAS
+            .min(self.schedule.entries.len() as u32)
+            .max(guess.replicas);
+        let of = |prefill_replicas, replicas| ModelledFleet {
+            prefill_replicas,
+            replicas,
+            ..guess
+        };
+        if !guess.is_split() {
+            return Ok(of(
+                0,
+                self.least_count(&|count| of(0, count), guess.replicas, most)?,
+            ));
+        }
+        let larger = guess.replicas.max(guess.prefill_replicas);
+        let even = self.least_count(&|count| of(count, count), larger, most)?;
+        let mut best = of(even, even);
+        // Each pool needs at least what it needs beside an ample other one.
+        let ample = 2 * even;
+        let least_prefill = self
+            .least_count(&|count| of(count, ample), even, ample)
+            .unwrap_or(even);
+        let least_decode = self
+            .least_count(&|count| of(ample, count), even, ample)
+            .unwrap_or(even);
+        for prefill in least_prefill..=ample {
+            let spare_money = self.price(best) - self.price(of(prefill, 0));
+            let most_decode = ((spare_money - 1e-9).floor().max(0.0) as u32).min(ample);
+            if most_decode < least_decode {
+                break;
+            }
+            if let Ok(decode) =
+                self.least_count(&|count| of(prefill, count), least_decode, most_decode)
+            {
+                best = of(prefill, decode);
+            }
+        }
+        Ok(best)
+    }
+
+    /// The fleet with one replica more, in the pool where that helps most.
+    fn one_more(&self, fleet: ModelledFleet) -> ModelledFleet {
+        let more_decode = ModelledFleet {
+            replicas: fleet.replicas + 1,
+            ..fleet
+        };
+        let more_prefill = ModelledFleet {
+            replicas: fleet.replicas,
+            ..fleet.plus(1)
+        };
+        let strain = |fleet| tightest(&self.point(fleet).slos).map_or(0.0, SloResult::strain);
+        if fleet.is_split() && strain(more_prefill) < strain(more_decode) {
+            more_prefill
+        } else {
+            more_decode
+        }
+    }
+
     /// A fleet that meets the SLOs only by luck, or within the model's error, gets one replica
     /// more.
-    pub fn safe(&self, fewest: u32) -> (u32, Report) {
-        let lucky = |replicas: &u32| {
-            !self.point(*replicas).meets_slos || !self.point(replicas + 1).meets_slos
+    pub fn safe(&self, cheapest: ModelledFleet) -> (ModelledFleet, Report) {
+        let is_steady = |fleet: &ModelledFleet| {
+            self.point(*fleet).meets_slos && self.point(self.one_more(*fleet)).meets_slos
         };
-        let mut replicas = (fewest..fewest + 4)
-            .find(|replicas| !lucky(replicas))
-            .unwrap_or(fewest);
-        let mut report = self.report(replicas);
-        if !is_sure(&report) && replicas == fewest {
-            replicas += 1;
-            report = self.report(replicas);
+        let larger = std::iter::successors(Some(cheapest), |fleet| Some(self.one_more(*fleet)));
+        let mut fleet = larger.take(4).find(is_steady).unwrap_or(cheapest);
+        let mut report = self.report(fleet);
+        if !is_sure(&report) && fleet == cheapest {
+            fleet = self.one_more(fleet);
+            report = self.report(fleet);
         }
-        (replicas, report)
+        (fleet, report)
     }
+}
+
+/// About the replicas that a schedule keeps busy, if nothing is cached. A search that starts far
+/// below its answer would hold nearly all requests in its queues at once.
+pub fn busy_replicas(model: &ServerModel, schedule: &Schedule) -> u32 {
+    let (costs, limits) = (&model.costs, &model.limits);
+    let mut work_ms = 0.0;
+    let mut span_us = 1;
+    for (entry, demand) in schedule.planned() {
+        let (input, output) = (f64::from(demand.input), f64::from(demand.output));
+        let fitting = limits
+            .kv_tokens
+            .map_or(f64::MAX, |all| all as f64 / (input + output));
+        let batch = fitting
+            .min(limits.max_running.map_or(f64::MAX, f64::from))
+            .max(1.0);
+        let per_token_ms = costs.step_ms / batch
+            + costs.per_request_ms
+            + costs.per_1000_context_tokens_ms * input / 1e3;
+        work_ms += costs.per_1000_prefill_tokens_ms * input / 1e3 + per_token_ms * output;
+        span_us = span_us.max(entry.scheduled_us);
+    }
+    let ranks = work_ms * 1e3 / span_us.max(1_000_000) as f64;
+    ((ranks / f64::from(model.scheduler.ranks)).ceil() as u32).clamp(1, MOST_REPLICAS)
 }
 
 pub fn is_sure(report: &Report) -> bool {

@@ -125,6 +125,7 @@ pub const KNOWN: &[(Meaning, &[&str])] = &[
         ],
     ),
     (Meaning::Images, &["numimages"]),
+    (Meaning::Priority, &["priority"]),
     (Meaning::BlockIds, &["hashids"]),
     (
         Meaning::Id,

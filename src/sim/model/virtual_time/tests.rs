@@ -4,6 +4,7 @@ use std::time::Duration;
 use super::*;
 use crate::dispatch::Load;
 use crate::sim::model::costs::Costs;
+use crate::sim::model::router::Router;
 use crate::trace::{Manifest, Measurement, Shape};
 fn request(at_ms: i64, input: u32, output: u32) -> Row {
     Row {
@@ -184,12 +185,15 @@ fn a_cached_prompt_on_its_way_to_a_replica_does_not_turn_the_next_away() {
         },
         ..exact()
     };
-    let fleet = ModelledFleet {
-        replicas: 2,
-        router: Router::Prefix,
-    };
-    let run = run_fleet(&schedule, StopConditions::default(), &slow, fleet);
-    assert_eq!(run.table.rows.get(2).served.cached_tokens, Some(1000));
+    let fleet = ModelledFleet::new(2, Router::Prefix);
+    let run = run_fleet(
+        &schedule,
+        StopConditions::default(),
+        &slow,
+        fleet,
+        Change::None,
+    );
+    assert_eq!(run.table().rows.get(2).served.cached_tokens, Some(1000));
 }
 
 #[test]
@@ -213,9 +217,10 @@ fn a_prefix_is_lost_to_eviction_and_to_a_router_that_does_not_know_it() {
                 kv_tokens,
                 ..exact()
             },
-            ModelledFleet { replicas, router },
+            ModelledFleet::new(replicas, router),
+            Change::None,
         );
-        run.table.rows.get(3).served.cached_tokens.unwrap()
+        run.table().rows.get(3).served.cached_tokens.unwrap()
     };
     assert_eq!(
         [
