@@ -18,7 +18,9 @@ const DISTANCE_WEIGHT: f64 = 0.35;
 /// what was seen.
 const TOKENS_DISTANCE_WEIGHT: f64 = 0.15;
 /// There is no prediction beyond this many times the most running requests that were seen.
-const MOST_RUNNING: f64 = 2.0;
+const MOST_RUNNING: f64 = 3.0;
+/// Beyond this many times, a limit that no run has met is too likely for an SLO to count as met.
+const MOST_RUNNING_FOR_A_PASS: f64 = 2.0;
 /// There is no prediction beyond this many times the longest prompt that was seen.
 const MOST_PROMPT: f64 = 4.0;
 /// There is no prediction beyond this many times the most tokens that were seen in use.
@@ -39,6 +41,7 @@ pub struct OperatingPoint {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Extrapolation {
     pub is_too_far: bool,
+    pub withholds_a_pass: bool,
     pub concurrency: u32,
     pub prompt_tokens: u32,
 }
@@ -84,6 +87,7 @@ impl ServerModel {
             is_too_far: ratios.more_requests > MOST_RUNNING
                 || ratios.prompt_tokens > MOST_PROMPT
                 || ratios.tokens_in_use > MOST_TOKENS_IN_USE,
+            withholds_a_pass: ratios.more_requests > MOST_RUNNING_FOR_A_PASS,
             concurrency: concurrency.max(1),
             prompt_tokens: operating_point.prompt_tokens,
         })

@@ -146,6 +146,18 @@ impl Observed {
         }
     }
 
+    /// Whether some requests have stalled far longer than any step, as preempted ones do.
+    pub fn has_long_stalls(&self) -> bool {
+        let stalls = self
+            .requests
+            .iter()
+            .filter_map(|own| own.measured.longest_gap_us);
+        let [usual, long] = [0.5, 0.98].map(|q| super::at(stalls.clone().collect(), q));
+        usual
+            .zip(long)
+            .is_some_and(|(usual, long)| long > 5 * usual)
+    }
+
     pub fn has_priorities(&self) -> bool {
         (self.requests.iter()).any(|request| request.priority != self.requests[0].priority)
     }

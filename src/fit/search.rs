@@ -31,7 +31,7 @@ const STARTS: u64 = 12;
 /// A time per token is measured more exactly than a first token's.
 const PER_TOKEN_WEIGHT: f64 = 2.0;
 /// A stall shows one step's length, but the network and the client add to it.
-const STALL_WEIGHT: f64 = 0.5;
+const STALL_WEIGHT: f64 = 0.3;
 /// Requests are also compared in so many groups: by the length of their prompts, and along the run.
 const GROUPS: usize = 5;
 const GROUP_WEIGHT: f64 = 0.7;
@@ -375,15 +375,32 @@ impl<'a> Search<'a> {
         let start = self.start(known);
         let mut best = self.refine(&start, 10);
         // A limit or a scheduler changes which costs fit, so each is tried from the first guess.
-        for (limited, is_published) in self.limits(&best.settings, known) {
+        let limits = self.limits(&best.settings, known);
+        for is_published in [false, true] {
+            let limited = limits.iter().filter(|(_, own)| *own == is_published);
+            let limited = start.with_each(limited.map(|(settings, _)| settings.clone()).collect());
+            best = self.best_of(&best, limited, 10, gain(is_published));
+        }
+        best = self.refine(&self.with_host_cache(best), 1);
+        let changed = self.caches(&best.settings, known);
+        best = self.best_of(&best, best.with_each(changed), 2, GAIN_FOR_A_LIMIT);
+        // The budget of tokens and the scheduler each decide which of the other fits.
+        for _ in 0..3 {
+            let others = BATCH_TOKENS
+                .into_iter()
+                .filter(|own| *own != best.settings.batch_tokens);
+            let changed = others.map(|batch_tokens| Settings {
+                batch_tokens,
+                ..best.settings.clone()
+            });
+            let is_published = known.batch_tokens.is_some();
+            let rounds = if is_published { 2 } else { 8 };
             best = self.best_of(
                 &best,
-                start.with_each(vec![limited]),
-                10,
+                best.with_each(changed.collect()),
+                rounds,
                 gain(is_published),
             );
-        }
-        for _ in 0..2 {
             let loss_before = best.loss;
             let others = start.with_each(self.schedulers(&best.settings));
             best = self.best_of(&best, others, 10, GAIN_FOR_A_LIMIT);
@@ -391,24 +408,6 @@ impl<'a> Search<'a> {
                 break;
             }
         }
-        best = self.refine(&self.with_host_cache(best), 1);
-        let changed = self.caches(&best.settings, known);
-        best = self.best_of(&best, best.with_each(changed), 2, GAIN_FOR_A_LIMIT);
-        let others = BATCH_TOKENS
-            .into_iter()
-            .filter(|tokens| *tokens != best.settings.batch_tokens);
-        let changed = others.map(|batch_tokens| Settings {
-            batch_tokens,
-            ..best.settings.clone()
-        });
-        let is_published = known.batch_tokens.is_some();
-        let rounds = if is_published { 2 } else { 8 };
-        best = self.best_of(
-            &best,
-            best.with_each(changed.collect()),
-            rounds,
-            gain(is_published),
-        );
         let shaken = |start: u64| {
             let shake = |index: usize| 2.0 * seed::fraction(seed::mix(start, index as u64)) - 1.0;
             let parameters = std::array::from_fn(|index| {
@@ -465,11 +464,16 @@ impl<'a> Search<'a> {
             limited.push((other, known.max_running.is_some()));
         }
         if let Some(tokens) = most(|own| own.prompt_tokens + own.output_tokens, known.kv_tokens) {
-            let other = Settings {
-                kv_tokens: Some(tokens * 19 / 20),
-                ..settings.clone()
-            };
-            limited.push((other, known.kv_tokens.is_some()));
+            // Requests do not all end at once, and those that were preempted seem to run on.
+            let has_preempted = self.runs.iter().any(Observed::has_long_stalls);
+            let percents: &[u64] = if has_preempted { &[95, 88, 80] } else { &[95] };
+            for percent in percents {
+                let other = Settings {
+                    kv_tokens: Some((tokens * percent / 100).max(1)),
+                    ..settings.clone()
+                };
+                limited.push((other, known.kv_tokens.is_some()));
+            }
         }
         limited
     }

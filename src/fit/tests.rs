@@ -11,7 +11,20 @@ use crate::sim::model::virtual_time;
 use crate::synth::{Arrivals, ClassSpec, Lengths, Spec};
 use crate::trace::{Outcome, Row};
 
+fn usual_server() -> Settings {
+    Settings {
+        slots: 12,
+        batch_tokens: 512,
+        costs: Costs::plain(20.0, 0.5, 80.0),
+        ..Settings::default()
+    }
+}
+
 fn run(requests: usize, pace: Pace) -> Table {
+    run_on(usual_server(), requests, pace)
+}
+
+fn run_on(server: Settings, requests: usize, pace: Pace) -> Table {
     let classes = vec![ClassSpec::new(
         "chat",
         1.0,
@@ -27,12 +40,6 @@ fn run(requests: usize, pace: Pace) -> Table {
     }
     .table()
     .unwrap();
-    let server = Settings {
-        slots: 12,
-        batch_tokens: 512,
-        costs: Costs::plain(20.0, 0.5, 80.0),
-        ..Settings::default()
-    };
     let schedule = Schedule::new(
         Arc::new(trace),
         Load {
@@ -197,6 +204,45 @@ fn hits_beyond_the_published_cache_are_unexplained_and_those_of_a_chat_template_
         &plain.with_rows(plain.rows.iter().map(with_template).collect()),
         Some(4000)
     ));
+}
+
+#[test]
+fn a_long_recording_of_two_replicas_is_fitted_on_its_quiet_and_its_busy_parts() {
+    let (quiet, busy) = (run(3000, Pace::Speed(0.3)), run(1500, Pace::Speed(1.5)));
+    let of_replica = |table: &Table, name: &str, start_s: i64| {
+        Vec::from_iter(table.rows.iter().map(|mut row| {
+            (row.served.replica, row.run) = (Some(name.into()), Default::default());
+            row.arrival.0 += start_s * 1_000_000;
+            row
+        }))
+    };
+    let rows = [of_replica(&quiet, "a", 0), of_replica(&busy, "b", 2000)].concat();
+    let model = fit(&[Table::new(rows, Default::default())], Layout::default()).unwrap();
+    let [least, most] = model.seen.running_requests;
+    assert!(
+        least == 1 && most >= 12 && model.fit_error() < 0.1,
+        "{model:?}"
+    );
+}
+
+#[test]
+fn the_fit_finds_an_engine_that_prefills_first_and_distrusts_a_published_limit() {
+    let server = Settings {
+        prefills_first: true,
+        ..usual_server()
+    };
+    let runs = [Pace::Speed(1.0), Pace::Concurrency(40)].map(|pace| {
+        let mut run = run_on(server.clone(), 200, pace);
+        let record = run.manifest.replay.as_mut().unwrap();
+        record.server.settings.insert("max_running".into(), 256.0);
+        run
+    });
+    let model = fit(&runs, Layout::default()).unwrap();
+    assert!(
+        model.scheduler.prefills_first && model.published.is_empty(),
+        "{model:?}"
+    );
+    assert_eq!(model.limits.max_running, Some(12));
 }
 
 const STORED: &str = include_str!("../../fixtures/v1/model.json");

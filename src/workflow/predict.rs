@@ -192,18 +192,20 @@ impl Predictor<'_> {
         );
         let uncertainty = |class: &ClassSummary| {
             let operating_point = likely.operating_point(class);
-            let note = |Extrapolation {
-                            is_too_far,
-                            concurrency,
-                            prompt_tokens,
-                        }| {
-                CaveatDetail::Unseen {
+            let note = |beyond: Extrapolation| {
+                let detail = CaveatDetail::Unseen {
                     class: class.class.clone(),
-                    is_declined: is_too_far,
-                    concurrency,
-                    prompt_tokens,
+                    is_declined: beyond.is_too_far,
+                    concurrency: beyond.concurrency,
+                    prompt_tokens: beyond.prompt_tokens,
+                };
+                let has_an_slo = criteria.slos.iter().any(|slo| slo.covers(&class.class));
+                // A declined SLO withholds a pass by itself.
+                if beyond.withholds_a_pass && has_an_slo && !beyond.is_too_far {
+                    detail.no_pass()
+                } else {
+                    detail.note()
                 }
-                .note()
             };
             (
                 self.model.widths(operating_point),

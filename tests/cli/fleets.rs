@@ -188,7 +188,7 @@ fn a_model_that_cannot_explain_its_runs_names_no_fleet_and_says_what_it_suspects
     assert_eq!(off_by(0.3, 0.0).json()["fit_error"], 0.3);
     assert_no_fleet(&off_by(0.49, 0.0), "poor_fit");
     off_by(0.49, 0.0).assert(3, &["data-parallel ranks"]);
-    off_by(0.49, 0.6).assert(3, &["spills to the host"]);
+    off_by(0.49, 0.6).assert(3, &["a cache each"]);
     assert_no_fleet(
         &plan_with(&|model| model["several_replicas"] = json!({"published": 4})),
         "several_replicas",
@@ -199,12 +199,15 @@ fn a_model_that_cannot_explain_its_runs_names_no_fleet_and_says_what_it_suspects
 fn several_replicas_behind_one_address_get_no_load() {
     let place = Place::new();
     place.small_trace(100, "");
-    let ranks = Fake::start(|call| match call.path {
-        "/metrics" => call.send(crate::mock::reply(
-            200,
-            "vllm:num_requests_running{engine=\"0\"} 0\nvllm:num_requests_running{engine=\"1\"} \
-             0\n",
-        )),
+    let counted = std::sync::atomic::AtomicU32::new(1000);
+    let ranks = Fake::start(move |call| match call.path {
+        "/metrics" => {
+            let requests = counted.fetch_sub(1, std::sync::atomic::Ordering::Relaxed);
+            call.send(crate::mock::reply(
+                200,
+                &format!("vllm:request_success_total {requests}\n"),
+            ))
+        }
         _ => call.as_usual(),
     });
     let ran = place.run(&format!(

@@ -27,6 +27,7 @@ mod older_releases;
 mod operation;
 mod options;
 mod planning;
+mod pools;
 mod preflight;
 mod privacy;
 mod proxy;

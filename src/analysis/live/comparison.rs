@@ -93,6 +93,20 @@ pub fn compare_recordings(
         caveats.extend(doubts::of_overlap(&judged, &traffic, fewer.unwrap_or(0)));
         caveats.extend(doubts::of_missing_classes(&sides, &cells));
         caveats.extend(doubts::of_lighter_load(&traffic, &cells));
+        let is_of_a_latency = |cell: &&Cell| cell.suspect && cell.metric != Metric::ErrorRate;
+        let suspects = Vec::from_iter(cells.iter().filter(is_of_a_latency));
+        if let Some(&first) = suspects.first()
+            && cells.iter().all(|cell| cell.status != Status::Regressed)
+            && first.metric == Metric::Ttft
+            && first.looks_worse()
+            && comparison.is_only_at_first(&suspects)
+        {
+            caveats.push(
+                Finding::OnlyAtFirst(first.clone().into())
+                    .detail()
+                    .no_pass(),
+            );
+        }
     }
     traffic.attribute(&cells, is_in_doubt);
 
@@ -228,6 +242,13 @@ impl<'a> Comparison<'a> {
         })
     }
 
+    fn is_only_at_first(&self, worse: &[&Cell]) -> bool {
+        let is_late = |case: &&Case| usize::from(case.request.block) >= BLOCKS / 2;
+        let later_half = |cases: &Vec<Case<'a>>| cases.iter().filter(is_late).copied().collect();
+        let later: Vec<Vec<Case>> = self.cases.candidate.iter().map(later_half).collect();
+        !self.any_with(worse, &later, Cell::looks_worse)
+    }
+
     /// Something other than a worse server that explains all the latencies that have `regressed`.
     fn doubt(
         &self,
@@ -258,10 +279,7 @@ impl<'a> Comparison<'a> {
             return Some(Finding::MayBeSeveralReplicas(worst));
         }
 
-        let is_late = |case: &&Case| usize::from(case.request.block) >= BLOCKS / 2;
-        let later_half = |cases: &Vec<Case<'a>>| cases.iter().filter(is_late).copied().collect();
-        let later: Vec<Vec<Case>> = self.cases.candidate.iter().map(later_half).collect();
-        if !self.any_with(regressed, &later, Cell::looks_worse) {
+        if self.is_only_at_first(regressed) {
             return Some(Finding::OnlyAtFirst(worst));
         }
 

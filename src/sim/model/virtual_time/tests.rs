@@ -237,3 +237,105 @@ fn a_prefix_is_lost_to_eviction_and_to_a_router_that_does_not_know_it() {
         [0, 100]
     );
 }
+
+#[test]
+fn an_engine_that_prefills_first_stalls_its_neighbour_for_all_of_a_long_prompt() {
+    let stalls = |prefills_first| {
+        let settings = Settings {
+            prefills_first,
+            batch_tokens: 1000,
+            ..exact()
+        };
+        let rows = replay(&[request(0, 100, 10), request(25, 3000, 3)], settings);
+        [0, 1].map(|row| millis(rows[row].served.max_gap_us))
+    };
+    assert_eq!([stalls(false), stalls(true)], [[110, 10], [340, 10]]);
+}
+
+fn with_prefix(at_ms: i64, prefix: u64) -> Row {
+    let mut row = request(at_ms, 1100, 20);
+    row.shape.block_tokens = Some(1000);
+    row.shape.prefix_hashes = vec![prefix, at_ms as u64 + 99];
+    row
+}
+
+fn on_fleet(
+    rows: Vec<Row>,
+    settings: Settings,
+    fleet: ModelledFleet,
+    change: Change,
+) -> ModelledRun {
+    let trace = Arc::new(Table::new(rows, Manifest::default()));
+    let schedule = Schedule::new(trace, Load::default()).unwrap();
+    run_fleet(
+        &schedule,
+        StopConditions::default(),
+        &settings,
+        fleet,
+        change,
+    )
+}
+
+#[test]
+fn the_hosts_memory_keeps_what_the_gpu_has_forgotten() {
+    let cached = |host_cache_tokens| {
+        let settings = Settings {
+            kv_tokens: Some(1500),
+            host_cache_tokens,
+            ..exact()
+        };
+        let trace = [(0, 1), (1000, 2), (2000, 3), (3000, 1)].map(|(ms, own)| with_prefix(ms, own));
+        replay(&trace, settings)[3].served.cached_tokens.unwrap()
+    };
+    assert_eq!([0, 2500, 5000].map(cached), [0, 0, 1000]);
+}
+
+#[test]
+fn split_pools_add_a_transfer_and_spare_a_reply_its_neighbours_prompt() {
+    let mut settings = exact();
+    settings.costs.transfer_per_1000_tokens_ms = 30.0;
+    let rows = vec![request(0, 100, 30), request(25, 1000, 1)];
+    let split = ModelledFleet {
+        prefill_replicas: 1,
+        ..ModelledFleet::default()
+    };
+    let rows = on_fleet(rows, settings, split, Change::None).table().rows;
+    let first = rows.get(0).served;
+    assert_eq!(
+        [first.ttft_us, first.max_gap_us, rows.get(1).served.ttft_us].map(millis),
+        [23, 10, 148]
+    );
+}
+
+#[test]
+fn sglangs_router_sends_one_prefix_to_one_replica_until_it_is_far_busier() {
+    let replicas_used = |router, gap_ms: i64| {
+        let rows = (0..100)
+            .map(|number| with_prefix(number * gap_ms, 1))
+            .collect();
+        let run = on_fleet(rows, exact(), ModelledFleet::new(3, router), Change::None);
+        let mut requests = [0; 3];
+        run.sent
+            .iter()
+            .for_each(|sent| requests[usize::from(sent.replica)] += 1);
+        requests
+    };
+    assert_eq!(replicas_used(Router::Sglang, 50), [100, 0, 0]);
+    assert!(replicas_used(Router::Sglang, 1)[1] > 0);
+    assert_eq!(
+        replicas_used(Router::LlmD, 1000).into_iter().max(),
+        Some(100)
+    );
+}
+
+#[test]
+fn the_requests_of_a_lost_replica_start_again_on_another() {
+    let rows = vec![request(0, 100, 100), request(1, 100, 1)];
+    let two = ModelledFleet::new(2, Router::RoundRobin);
+    let first = on_fleet(rows, exact(), two, Change::LossAt(500_000))
+        .table()
+        .rows
+        .get(0)
+        .served;
+    assert_eq!([first.ttft_us, first.e2e_us].map(millis), [520, 1510]);
+}

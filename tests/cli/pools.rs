@@ -1,0 +1,171 @@
+//! Plans of several pools, and a planner's further questions, from stored models.
+
+use serde_json::{Value, json};
+
+use crate::support::{Place, repository};
+
+/// A replica of this model reads 10,000 prompt tokens a second.
+fn model(edit: impl Fn(&mut Value)) -> Value {
+    let text = std::fs::read_to_string(repository("fixtures/v1/model.json")).unwrap();
+    let mut model = serde_json::from_str(&text).unwrap();
+    edit(&mut model);
+    model
+}
+
+/// `edit` changes each of the requests, which come at even gaps.
+fn with_trace(model: &Value, requests: u32, rate: f64, edit: impl Fn(u32, &mut Value)) -> Place {
+    let place = Place::new();
+    place.write("model.json", model.to_string());
+    let row = |number: u32| {
+        let arrival = 1_767_603_600.0 + f64::from(number) / rate;
+        let mut row =
+            json!({"arrival": arrival, "class": "chat", "input_tokens": 1000, "output_tokens": 20});
+        edit(number, &mut row);
+        row
+    };
+    place.write_rows("t.jsonl", (0..requests).map(row));
+    place
+}
+
+const PLAN: &str = "plan t.jsonl --server model.json --headroom 0 --out plan --force";
+
+fn sizes(place: &Place, flags: &str) -> Value {
+    let plan = place
+        .run(&format!("{PLAN} --spares 0 {flags} --json -"))
+        .json();
+    let pools = plan["pools"].as_array().unwrap().iter();
+    pools
+        .map(|pool| json!([pool["model"], pool["role"], pool["replicas"]]))
+        .collect()
+}
+
+#[test]
+fn each_model_gets_a_pool_with_its_own_price() {
+    let big = model(|own| own["costs"]["per_1000_prefill_tokens_ms"] = json!(400));
+    let both = model(|own| {
+        own["name"] = json!("small");
+        own["other_models"] = json!({"big": big});
+    });
+    let place = with_trace(&both, 600, 10.0, |number, row| {
+        row["model"] = json!(if number % 2 == 0 { "small" } else { "big" });
+    });
+    let slo = "--slo 'ttft:p95<1s'";
+    assert_eq!(
+        sizes(&place, slo),
+        json!([["big", "both", 3], ["small", "both", 1]])
+    );
+    let prices = "--hourly-cost 1 --hourly-cost big=10 --gpus-per-replica big=4 --api-price 1,50";
+    let plan = place.run(&format!("{PLAN} {slo} {prices} --json -")).json();
+    let sizing = &plan["sizing"];
+    assert_eq!(
+        json!([
+            sizing["replicas"],
+            sizing["gpus"],
+            sizing["hourly_cost"],
+            plan["monthly_cost"]
+        ]),
+        json!([6, 18.0, 42.0, 30_660.0])
+    );
+    // The API takes 0.002 a request, and so 72 an hour.
+    assert!((plan["break_even_load"].as_f64().unwrap() - 42.0 / 72.0).abs() < 0.01);
+    place
+        .run(&format!("{PLAN} {slo} --hourly-cost bgi=1"))
+        .assert(2, &["unknown pool"]);
+    place
+        .run("predict t.jsonl --server model.json")
+        .assert(2, &["--where model=NAME"]);
+}
+
+#[test]
+fn split_pools_are_sized_apart_and_compared_with_one_pool() {
+    let split = model(|own| {
+        own["measured_on"] = json!({"replicas": 1, "prefill_replicas": 1, "router": "round-robin"});
+    });
+    let place = with_trace(&split, 1500, 25.0, |_, _| {});
+    let slos = "--split --slo 'ttft:p95<1s' --slo 'stall:p95<60ms'";
+    assert_eq!(
+        sizes(&place, slos),
+        json!([[null, "prefill", 3], [null, "decode", 1]])
+    );
+    place
+        .run(&format!("{PLAN} {slos}"))
+        .assert(0, &["splitting is cheaper"]);
+    place.write("model.json", model(|_| {}).to_string());
+    place
+        .run(&format!("{PLAN} {slos}"))
+        .assert(2, &["not fitted to split pools"]);
+}
+
+#[test]
+fn a_replica_of_four_ranks_does_the_work_of_four() {
+    let of_ranks = |ranks: u32| {
+        let scheduler = json!({"ranks": ranks, "ranks_in_step": false, "prefills_first": false});
+        let model = model(|own| own["scheduler"] = scheduler.clone());
+        sizes(
+            &with_trace(&model, 2000, 62.0, |_, _| {}),
+            "--slo 'ttft:p95<1s'",
+        )[0][2]
+            .clone()
+    };
+    assert_eq!([of_ranks(1), of_ranks(4)], [8, 2]);
+}
+
+#[test]
+fn a_burst_of_low_priority_needs_no_replicas_unless_the_server_ignores_priorities() {
+    let place = with_trace(&model(|_| {}), 1000, 4.0, |number, row| {
+        row["priority"] = json!(0);
+        if number >= 700 {
+            (row["class"], row["priority"]) = (json!("batch"), json!(5));
+            row["arrival"] = json!(1_767_603_660.0 + f64::from(number) / 1000.0);
+        }
+    });
+    let slo = "--slo 'chat/ttft:p95<1s'";
+    assert_eq!(sizes(&place, slo)[0][2], 1);
+    let phrases = [
+        "as if the server honours priorities",
+        "ignores priorities needs",
+    ];
+    place.run(&format!("{PLAN} {slo}")).assert(0, &phrases);
+    let by_arrival = sizes(&place, &format!("{slo} --queue-order arrival"));
+    assert!(by_arrival[0][2].as_u64() > Some(3), "{by_arrival}");
+}
+
+#[test]
+fn another_limit_is_predicted_only_where_the_runs_bear_on_it() {
+    let place = with_trace(&model(|_| {}), 600, 5.0, |_, _| {});
+    let predict = |flags: &str| {
+        place.run(&format!(
+            "predict t.jsonl --server model.json --slo 'ttft:p95<1s' {flags}"
+        ))
+    };
+    predict("").assert(0, &[]);
+    predict("--max-running 1").assert(1, &[]);
+    predict("--batch-tokens 1024").assert(3, &["batch_tokens = 1,024", "plan --target"]);
+    predict("--kv-tokens 200000").assert(3, &["kv_tokens = 200,000"]);
+    place.write(
+        "model.json",
+        model(|own| own["held_out_error"]["stall"] = json!(0.02)).to_string(),
+    );
+    predict("--batch-tokens 1024").assert(0, &[]);
+}
+
+#[test]
+fn a_spare_bears_the_loss_of_a_replica_and_an_autoscaler_saves_the_quiet_hours() {
+    // An hour at 2 requests a second, and then a rise to 30 over half an hour.
+    let place = with_trace(&model(|_| {}), 36_000, 2.0, |number, row| {
+        if let Some(later) = number.checked_sub(7200) {
+            let seconds = ((4.0 + f64::from(later) * 28.0 / 900.0).sqrt() - 2.0) * 1800.0 / 28.0;
+            row["arrival"] = json!(1_767_607_200.0 + seconds);
+        }
+    });
+    let flags = "--slo 'ttft:p95<1s' --hourly-cost 1 --startup-time 1m";
+    let plan = place.run(&format!("{PLAN} {flags} --json -")).json();
+    let outlook = &plan["outlooks"][0];
+    assert_eq!(outlook["after_a_loss"][0]["status"], "met");
+    let scaling = &outlook["autoscaling"];
+    let [cost, fixed] =
+        ["monthly_cost", "fixed_monthly_cost"].map(|own| scaling[own].as_f64().unwrap());
+    assert!(0.4 * fixed < cost && cost < 0.8 * fixed, "{scaling}");
+    let page = place.read("plan/plan.html");
+    assert!(page.contains("minReplicaCount: 2") && page.contains("What was fitted"));
+}
