@@ -1,7 +1,7 @@
 """Holds `fit`, `predict` and `plan` against servers that we did not write.
 
-Usage: planning.py gpu FOLDER | llama | speed MOONCAKE_FILE
-or inside scripts/isolated.sh: planning.py dynamo [AT_ONCE [CASE...]]
+Usage: planning.py gpu FOLDER | h100 FOLDER | llama | sglang | speed MOONCAKE_FILE | peak
+or inside scripts/isolated.sh: planning.py dynamo [AT_ONCE [CASE...]] | limits
 """
 
 import json
@@ -10,11 +10,12 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import ROOT, TAILGATE, TOOLS, dynamo, model_server, tailgate
+from harness import EARLIER_TAILGATE, ROOT, TAILGATE, TOOLS, dynamo, free_port, model_server, serving, sim, tailgate
 
 # For each set-up, its moderate and its saturating run.
 GPU_FITS = {
@@ -87,6 +88,78 @@ def on_gpu_runs(folder: Path, runs: str) -> None:
         everything += own
     print_errors("all", everything)
     print(f"The longest fit took {longest_s:.1f} s.")
+
+
+def on_h100_recordings(folder: Path, runs: str) -> None:
+    recordings = sorted(Path(runs).glob("*.parquet"))
+    for fitted in recordings:
+        quietly(TAILGATE, "fit", fitted, "--out", folder / "model.json", "--force")
+        print_errors(fitted.stem, [errors(run, folder / "model.json") for run in recordings])
+
+
+def behind_sglangs_router(folder: Path, *only: str) -> None:
+    tools = TOOLS / "sglang-router"
+    if not tools.exists():
+        quietly(sys.executable, "-m", "venv", tools)
+        quietly(tools / "bin/pip", "install", "sglang-router==0.3.2")
+    server = ["--step", "20ms", "--step-per-request", "300us", "--prefill-per-token", "100us"]
+    for prefixes, limit in (case.split(",") for case in only or ["1,1s", "1,4s", "6,1s"]):
+        trace, slo = folder / f"{prefixes}-{limit}.parquet", ["--slo", f"ttft:p95<{limit}"]
+        shape = f"--requests 900 --rate 20 --prefix-tokens 1000 --prefixes {prefixes} --input-tokens 700 --output-tokens 40"
+        quietly(TAILGATE, "synth", *shape.split(), "--out", trace)
+        exact = ["--router", "sglang", "--headroom", 0, "--spares", 0, "--out", folder / trace.stem]
+        with sim(*server) as one:
+            plan = tailgate("plan", trace, "--target", one.url, "--probe-time", "8s", *slo, *exact)[1]
+        print(f"{prefixes} system prompts, {slo[1]}: {plan['headline']}", flush=True)
+        with ExitStack() as stack:
+            urls = [stack.enter_context(sim(*server)).url for _ in range(plan["sizing"]["replicas"] if plan["sizing"] else 8)]
+            port, metrics = free_port(), ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+            command = [tools / "bin/python", "-m", "sglang_router.launch_router", "--host", "127.0.0.1", "--port", port]
+            router = stack.enter_context(serving([*command, *metrics, "--worker-urls", *urls], port, health=True))
+            time.sleep(5)
+            out = ["--out", folder / "run.parquet", "--force", "--model", "tailgate-sim", "--dialect", "generic"]
+            real = tailgate("replay", trace, "--target", router.url, *slo, *out)[1]
+        predicted = [result["value"] for result in plan["slo_results"]]
+        print(f"{len(urls)} replicas: {real['verdict']}, {real['slos'][0]['value']} ms; predicted {predicted}", flush=True)
+
+
+def other_limits(folder: Path) -> None:
+    """A model of one worker is asked about other limits, and a worker is then started with each."""
+    usual = "--speedup-ratio 0.3 --num-gpu-blocks-override 1000"
+    changes = {
+        "--batch-tokens 2048": "--max-num-batched-tokens 2048",
+        "--batch-tokens 512": "--max-num-batched-tokens 512",
+        "--max-running 4": "--max-num-seqs 4",
+        "--kv-tokens 32000": "--num-gpu-blocks-override 500",
+        "--kv-tokens 128000": "--num-gpu-blocks-override 2000",
+    }
+    trace = folder / "trace.parquet"
+    shape = "--requests 180 --rate 3 --prefix-tokens 1000 --prefixes 60 --input-tokens 300..1200 --output-tokens 20..40"
+    quietly(TAILGATE, "synth", *shape.split(), "--arrivals", "poisson", "--out", trace)
+    with dynamo(*usual.split()) as worker:
+        tailgate("plan", trace, "--target", worker.url, "--slo", "ttft:p95<2s", "--out", folder / "plan")
+
+    def one(what_if: str) -> None:
+        out = folder / f"{what_if.strip('-')}.parquet"
+        with dynamo(*usual.split(), *changes[what_if].split()) as worker:
+            real = tailgate("replay", trace, "--target", worker.url, "--out", out)[1]["runs"][0]["total"]["latency_ms"]
+        report = tailgate("predict", trace, "--server", folder / "plan/model.json", *what_if.split())[1]
+        tails = [own for own in report["predictions"] if own["quantile"] == 0.95 and own["metric"] in METRICS]
+        print(what_if, [(own["metric"], real[own["metric"]]["p95"], own["interval_ms"]) for own in tails], flush=True)
+
+    with ThreadPoolExecutor(len(changes)) as pool:
+        list(pool.map(one, changes))
+
+
+def large_peak(folder: Path) -> None:
+    trace = folder / "trace.parquet"
+    lengths = ["--input-tokens", "100..900", "--output-tokens", 40]
+    quietly(TAILGATE, "synth", "--requests", 2000, "--rate", 20, *lengths, "--out", trace)
+    plan = ["plan", trace, "--server", ROOT / "fixtures/v1/model.json", "--slo", "ttft:p95<1s", "--load", 100]
+    for binary in filter(None, [TAILGATE, EARLIER_TAILGATE]):
+        command = ["/usr/bin/time", "-f", f"{binary}: %e s, %U s of CPU, %M KiB", binary, *plan, "--out", folder / "plan"]
+        ran = subprocess.run([*map(str, command), "--force"], capture_output=True, text=True, check=False)
+        print(ran.stdout.splitlines()[0], ran.stderr.splitlines()[-1], sep="\n", flush=True)
 
 
 def on_llama(folder: Path) -> None:
@@ -190,5 +263,6 @@ def speed(folder: Path, mooncake: str) -> None:
 
 if __name__ == "__main__":
     parts: dict[str, Any] = {"gpu": on_gpu_runs, "llama": on_llama, "dynamo": on_dynamo, "speed": speed}
+    parts |= {"h100": on_h100_recordings, "sglang": behind_sglangs_router, "limits": other_limits, "peak": large_peak}
     with tempfile.TemporaryDirectory() as scratch:
         parts[sys.argv[1]](Path(scratch), *sys.argv[2:])

@@ -231,7 +231,7 @@ impl CaveatDetail {
             Self::PoorFit { .. } => CaveatKind::PoorFit,
             Self::SeveralReplicas(_) => CaveatKind::SeveralReplicas,
             Self::UnfinishedSweep(_) => CaveatKind::Incomplete,
-            Self::NoLevelPassed => CaveatKind::Unresolved,
+            Self::LikelyNoFleet(_) | Self::NoLevelPassed => CaveatKind::Unresolved,
             Self::Unlike { .. } | Self::Lighter { .. } => CaveatKind::Unlike,
             Self::Unpriced(_) => CaveatKind::NoPrice,
             Self::SloUndecided(result)
@@ -272,7 +272,10 @@ impl CaveatDetail {
             Self::Telemetry(_) => CaveatKind::Telemetry,
             Self::Simulated => CaveatKind::Simulated,
             Self::Predicted => CaveatKind::Predicted,
-            Self::Unseen { .. } | Self::UntriedLimit { .. } => CaveatKind::Unseen,
+            Self::Unseen { .. } | Self::UntriedLimit { .. } | Self::HeldToSeen(_) => {
+                CaveatKind::Unseen
+            }
+            Self::UnnamedReplica => CaveatKind::SeveralReplicas,
             Self::AssumedOrder(_) => CaveatKind::NotModelled,
             Self::WithinInterval { .. } => CaveatKind::WithinInterval,
             Self::NotConfirmed | Self::MissedOnReplica(_) => CaveatKind::NotConfirmed,

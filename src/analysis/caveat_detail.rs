@@ -141,6 +141,11 @@ pub enum CaveatDetail {
         limit: &'static str,
         value: u64,
     },
+    UnnamedReplica,
+    /// However large the fleet, this SLO's limit lies within the model's error.
+    LikelyNoFleet(Box<SloResult>),
+    /// A plan lets a rank run no more requests than this, though the server may.
+    HeldToSeen(u32),
     /// The trace has priorities, and no run has shown that the server honours them in this order.
     AssumedOrder(&'static str),
     /// A real run missed an SLO that the model cannot judge.

@@ -63,8 +63,14 @@ fn fit_each_model(tables: &[Table], layout: fit::Layout) -> Result<ServerModel> 
         );
         Ok::<_, Error>((Some(name.clone()), fit::fit(&own, layout)?))
     };
-    let models = names.into_iter().map(of_model).collect::<Result<_>>()?;
-    Ok(ServerModel::joined(models).expect("there are several"))
+    let (fitted, refused): (Vec<_>, Vec<_>) =
+        names.into_iter().map(of_model).partition(Result::is_ok);
+    let mut refusals = refused.into_iter().filter_map(Result::err);
+    let Some(models) = ServerModel::joined(fitted.into_iter().flatten().collect()) else {
+        return Err(refusals.next().expect("there are several models"));
+    };
+    refusals.for_each(|error| Console.say(&format!("warning: a model is left out: {error}")));
+    Ok(models)
 }
 
 pub fn run(args: &Args) -> Result<Exit> {

@@ -56,6 +56,20 @@ struct Ratios {
 }
 
 impl ServerModel {
+    /// The model with no larger batches than a plan may count on. A limit that is not known may lie
+    /// just above what was seen.
+    pub fn within_seen(&self) -> Self {
+        let seen = self.seen.running_requests[1];
+        let most = (f64::from(seen) * MOST_RUNNING_FOR_A_PASS) as u32;
+        let mut model = self.clone();
+        model.limits.max_running = Some(
+            self.limits
+                .max_running
+                .map_or(seen, |limit| limit.min(most)),
+        );
+        model
+    }
+
     fn ratios(&self, operating_point: OperatingPoint) -> Ratios {
         let seen = &self.seen;
         let [running_median, running_p95] = operating_point.running;

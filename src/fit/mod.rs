@@ -1,5 +1,6 @@
 //! Fits the simulated server to runs on a real one, without any I/O.
 
+use rayon::prelude::*;
 mod caches;
 mod extrapolation;
 mod model;
@@ -26,7 +27,7 @@ use crate::keyword::Keyword;
 use crate::sim::model::fleet::ModelledFleet;
 use crate::sim::model::router::Router;
 use crate::sim::{QueueOrder, Settings};
-use crate::trace::{Part, ReplayRecord, Row, Setting, Table};
+use crate::trace::{Part, ReplayRecord, ReplicaSign, Row, Setting, Table};
 use crate::units::{counted, share};
 
 /// One replay of all runs takes about this many steps, so that the search's thousands of them take
@@ -38,7 +39,7 @@ const FEWEST_MEASURED: usize = 40;
 const MOST_ERROR: f64 = 1.0;
 
 /// Another layout is named as the cause of a poor fit if it cuts the loss to this share.
-const GAIN_OF_A_CAUSE: f64 = 0.3;
+const GAIN_OF_A_CAUSE: f64 = 0.5;
 /// Priorities have mattered in a run if ignoring or honouring them changes its times by this factor.
 const EFFECT_OF_PRIORITIES: f64 = 1.2;
 
@@ -126,6 +127,17 @@ fn rough_loss(runs: &[Observed], known: Known) -> f64 {
     search.refine(&search.start(known), 10).loss
 }
 
+/// The same runs behind a router that follows prefixes, if that explains them better.
+fn with_likelier_router(runs: Vec<Observed>, known: Known) -> Vec<Observed> {
+    let mut others = runs.clone();
+    others
+        .iter_mut()
+        .for_each(|run| run.fleet.router = Router::Prefix);
+    let (in_turn, by_prefix) =
+        rayon::join(|| rough_loss(&runs, known), || rough_loss(&others, known));
+    if by_prefix < in_turn { others } else { runs }
+}
+
 fn cause_of_poor_fit(
     tables: &[Table],
     model: &ServerModel,
@@ -157,6 +169,29 @@ fn cause_of_poor_fit(
     })
 }
 
+/// The number of replicas that explains a recording's times far better than one, if any does. One
+/// large replica would otherwise fit them nearly as well.
+fn sign_in_times(tables: &[Table], known: Known) -> Result<Option<ReplicaSign>> {
+    const REPLICAS: [u32; 5] = [1, 2, 3, 4, 8];
+    let mut runs = Vec::new();
+    for replicas in REPLICAS {
+        runs.push(observed(
+            tables,
+            ModelledFleet::new(replicas, Router::RoundRobin),
+        )?);
+    }
+    let losses: Vec<f64> = runs
+        .par_iter()
+        .map(|runs| rough_loss(runs, known))
+        .collect();
+    let best = losses
+        .iter()
+        .zip(REPLICAS)
+        .min_by(|a, b| a.0.total_cmp(b.0));
+    let clear = best.filter(|(loss, _)| **loss < GAIN_OF_A_CAUSE * losses[0]);
+    Ok(clear.map(|(_, replicas)| ReplicaSign::Times(replicas)))
+}
+
 /// Gives the best model, however far off that is.
 pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
     let records: Vec<&ReplayRecord> = tables
@@ -183,17 +218,10 @@ pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
             counted(measured, "request")
         )));
     }
-    if fleet.replicas.max(fleet.prefill_replicas) * ranks > 1 {
-        let by_prefix = ModelledFleet {
-            router: Router::Prefix,
-            ..fleet
-        };
-        let others = observed(tables, by_prefix)?;
-        let (in_turn, other) =
-            rayon::join(|| rough_loss(&runs, known), || rough_loss(&others, known));
-        if other < in_turn {
-            (fleet, runs) = (by_prefix, others);
-        }
+    let caches = ranks * fleet.replicas.max(fleet.prefill_replicas);
+    if caches > 1 {
+        runs = with_likelier_router(runs, known);
+        fleet = runs[0].fleet;
     }
     let without_some = Search::new(&runs, |index, run| !is_held_out(index, run)).run(known);
     let held_out_error = error_among(&runs, &without_some.settings, is_held_out);
@@ -201,6 +229,16 @@ pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
     let settings = with_all
         .refine(&with_all.with_host_cache(without_some), 12)
         .settings;
+    let is_unnamed = |table: &Table| {
+        let first = table.rows.iter().find(Row::succeeded).unwrap_or_default();
+        first.run.lag_us.is_none() && first.served.replica.is_none()
+    };
+    let unnamed_replica =
+        layout.ranks.is_none() && !layout.is_split && tables.iter().any(is_unnamed);
+    let mut sign = records.iter().find_map(|record| record.sign_of_replicas());
+    if unnamed_replica && sign.is_none() {
+        sign = sign_in_times(tables, known)?;
+    }
     let published = [
         ("max_running", known.max_running == Some(settings.slots)),
         (
@@ -240,9 +278,7 @@ pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
             .iter()
             .filter_map(|record| record.server.context_tokens)
             .min(),
-        several_replicas: (records.iter().find_map(|record| record.sign_of_replicas())).filter(
-            |sign| !sign.is_explained_by(ranks * fleet.replicas.max(fleet.prefill_replicas)),
-        ),
+        several_replicas: sign.filter(|sign| !sign.is_explained_by(caches)),
         tokens_per_step: speculation::of_tables(tables),
         held_out_error,
         own_error: Some(own_error(&runs, &settings)),
@@ -250,6 +286,7 @@ pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
             extra_costs: tables
                 .iter()
                 .any(|table| table.rows.iter().any(|row| has_extra_cost(&row))),
+            unnamed_replica,
             ..seen(&runs, &settings)
         },
     })
@@ -486,6 +523,7 @@ fn seen(runs: &[Observed], settings: &Settings) -> Seen {
     Seen {
         runs: runs.len(),
         extra_costs: false,
+        unnamed_replica: false,
         end_of_cache: caches::host_cache(runs, settings).is_some_and(|own| own.has_met_its_end),
         limits: Some(Limits::of(settings)),
         requests: requests().count(),

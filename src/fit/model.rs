@@ -146,6 +146,9 @@ pub struct Seen {
     /// Some requests had media, a grammar, an adapter or costly options, so the costs include theirs.
     #[serde(default)]
     pub extra_costs: bool,
+    /// Some recording did not say which replica served it.
+    #[serde(default)]
+    pub unnamed_replica: bool,
     /// Some run showed that the prefix caches forget.
     #[serde(default)]
     pub end_of_cache: bool,

@@ -226,6 +226,38 @@ fn a_long_recording_of_two_replicas_is_fitted_on_its_quiet_and_its_busy_parts() 
 }
 
 #[test]
+fn a_log_of_four_replicas_that_names_none_is_not_taken_for_one() {
+    let one = run(300, Pace::Speed(4.0));
+    let trace = one.with_rows(
+        one.rows
+            .iter()
+            .map(|row| Row {
+                run: Default::default(),
+                ..row
+            })
+            .collect(),
+    );
+    let schedule = Schedule::new(Arc::new(trace), Load::default()).unwrap();
+    let four = ModelledFleet::new(4, Router::RoundRobin);
+    let served = virtual_time::run_fleet(
+        &schedule,
+        Default::default(),
+        &Settings {
+            costs: usual_server().costs,
+            ..Settings::exact()
+        },
+        four,
+        Default::default(),
+    );
+    let log = served.rows().map(|(_, row)| Row {
+        run: Default::default(),
+        ..row
+    });
+    let model = fit_anyway(&[Table::new(log, Default::default())], Layout::default()).unwrap();
+    assert_eq!(model.several_replicas, Some(ReplicaSign::Times(4)));
+}
+
+#[test]
 fn the_fit_finds_an_engine_that_prefills_first_and_distrusts_a_published_limit() {
     let server = Settings {
         prefills_first: true,

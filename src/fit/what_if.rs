@@ -6,8 +6,9 @@ use crate::sim::QueueOrder;
 /// An interval first spans the predictions for a server that is this much faster and slower. A
 /// queue magnifies that.
 const SPEED_ERROR: f64 = 0.04;
-/// It grows by this share of the logarithm of the factor by which a limit was changed.
-const SPEED_ERROR_OF_A_CHANGE: f64 = 0.12;
+/// It grows by these shares of the logarithms of the factors by which the budget of tokens and the
+/// cache were changed. Runs with one size of cache cannot show what else that size affects.
+const SPEED_ERROR_OF_CHANGES: [f64; 2] = [0.12, 0.3];
 /// There is no prediction for a budget of tokens or a cache that has changed by a larger factor.
 const MOST_CHANGE: f64 = 4.0;
 /// The room that is left for a cache differs by about this factor from start to start.
@@ -32,10 +33,16 @@ impl ServerModel {
         let limits = &mut self.limits;
         limits.max_running = what_if.max_running.or(limits.max_running);
         limits.batch_tokens = what_if.batch_tokens.unwrap_or(limits.batch_tokens);
-        if what_if.kv_tokens.is_some() {
-            limits.kv_tokens = what_if.kv_tokens;
-            // A prefix cache is the part of the KV cache that no request holds.
-            limits.prefix_cache_tokens.take_if(|tokens| *tokens > 0);
+        if let Some(kv_tokens) = what_if.kv_tokens {
+            // A prefix cache is a part of the KV cache, and grows with it.
+            let before = limits
+                .kv_tokens
+                .replace(kv_tokens)
+                .or(limits.prefix_cache_tokens);
+            let growth = kv_tokens as f64 / before.unwrap_or(kv_tokens).max(1) as f64;
+            limits.prefix_cache_tokens = limits
+                .prefix_cache_tokens
+                .map(|own| (own as f64 * growth) as u64);
         }
         limits.host_cache_tokens = what_if
             .host_cache_tokens
@@ -65,8 +72,11 @@ impl ServerModel {
     }
 
     pub fn speed_error(&self) -> f64 {
-        let distance: f64 = self.changes().into_iter().map(f64::ln).sum();
-        SPEED_ERROR + SPEED_ERROR_OF_A_CHANGE * distance.min(2.0 * MOST_CHANGE.ln())
+        let changes = self.changes().into_iter().zip(SPEED_ERROR_OF_CHANGES);
+        SPEED_ERROR
+            + changes
+                .map(|(factor, share)| share * factor.min(MOST_CHANGE).ln())
+                .sum::<f64>()
     }
 
     /// A changed limit of which the runs say too little, with its value.

@@ -82,6 +82,10 @@ fn loss(outlook: &Outlook, pools: &[&Pool]) -> Option<String> {
 
 fn autoscaling(scaling: &Autoscaling) -> String {
     let startup = span(scaling.startup_s);
+    if !scaling.was_tried {
+        return "the trace never makes an autoscaler add a replica; give one with a whole day"
+            .into();
+    }
     let Some((threshold, mean)) = scaling.threshold.zip(scaling.mean_replicas) else {
         return format!("with replicas that start in {startup}, no threshold holds the SLOs");
     };

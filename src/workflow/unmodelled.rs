@@ -175,6 +175,9 @@ pub fn caveats_about(model: &ServerModel, trace: &Table) -> Vec<Caveat> {
     if model.scheduler.queue_order.is_none() && has_priorities(trace) {
         caveats.push(CaveatDetail::AssumedOrder(model.queue_order().word()).narrowing());
     }
+    if model.seen.unnamed_replica && model.several_replicas.is_none() {
+        caveats.push(CaveatDetail::UnnamedReplica.narrowing());
+    }
     if let Some(sign) = model.several_replicas {
         caveats.push(CaveatDetail::SeveralReplicas(sign).no_verdict());
     }

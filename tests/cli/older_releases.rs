@@ -83,3 +83,13 @@ fn the_mirrors_that_version_0_2_0_wrote_are_still_paired() {
     assert_eq!(report["runs"][1]["rows"], 3);
     assert!(report["traffic"].is_null() && report.to_string().contains("not_mirrored"));
 }
+
+#[test]
+fn the_plans_and_models_of_version_0_2_0_open() {
+    let place = with_fixtures();
+    (place.run("compare v0.2.0/plan")).assert(0, &["4.00 an hour"]);
+    for model in ["plan/model.json", "model-2.json"] {
+        let line = format!("predict v0.1.0/trace.parquet --server v0.2.0/{model} --json -");
+        assert!(place.run(&line).json()["predictions"][0]["ms"].is_number());
+    }
+}

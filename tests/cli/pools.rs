@@ -169,3 +169,62 @@ fn a_spare_bears_the_loss_of_a_replica_and_an_autoscaler_saves_the_quiet_hours()
     let page = place.read("plan/plan.html");
     assert!(page.contains("minReplicaCount: 2") && page.contains("What was fitted"));
 }
+
+#[test]
+fn a_plan_counts_on_no_larger_batch_than_was_seen_unless_the_limit_is_known() {
+    let with_limit = |limit: Value| {
+        let model = model(|own| {
+            own["limits"]["max_running"] = limit.clone();
+            own["seen"]["running_requests"] = json!([1, 10]);
+        });
+        let place = with_trace(&model, 600, 5.0, |_, row| {
+            (row["input_tokens"], row["output_tokens"]) = (json!(100), json!(300));
+        });
+        sizes(&place, "--slo 'ttft:p95<1s'")[0][2].clone()
+    };
+    assert_eq!([with_limit(Value::Null), with_limit(json!(256))], [4, 2]);
+}
+
+#[test]
+fn a_replica_is_lost_in_the_rush_and_an_autoscaler_meets_it_as_the_night_left_it() {
+    for is_first in [true, false] {
+        let place = with_trace(&model(|_| {}), 7000, 1.0, |number, row| {
+            let (rush_s, rush) = (f64::from(number) / 25.0, 5000);
+            let seconds = match (number < rush, is_first) {
+                (true, true) => rush_s,
+                (true, false) => 2000.0 + rush_s,
+                (false, true) => 200.0 + f64::from(number - rush),
+                (false, false) => f64::from(number - rush),
+            };
+            row["arrival"] = json!(1_767_603_600.0 + seconds);
+        });
+        let flags = "--slo 'ttft:p95<1s' --spares 0 --startup-time 10m";
+        place
+            .run(&format!("{PLAN} {flags}"))
+            .assert(0, &["it misses", "no threshold holds"]);
+    }
+}
+
+#[test]
+fn a_router_that_piles_requests_up_to_near_the_limit_gets_no_fleet() {
+    let place = Place::new();
+    place.write(
+        "model.json",
+        model(|own| own["limits"]["max_running"] = json!(128)).to_string(),
+    );
+    let shape = "--prefix-tokens 1000 --input-tokens 700 --output-tokens 40";
+    place.ok(&format!(
+        "synth --requests 900 --rate 20 {shape} --out t.jsonl"
+    ));
+    let plan = |router: &str, limit_ms: f64| {
+        place.run(&format!(
+            "{PLAN} --router {router} --slo 'ttft:p95<{limit_ms}ms' --json -"
+        ))
+    };
+    let line = "predict t.jsonl --server model.json --router sglang --replicas 8 --json -";
+    let piled_up_ms = place.run(line).json()["predictions"][2]["ms"]
+        .as_f64()
+        .unwrap();
+    assert_eq!(plan("sglang", (1.03 * piled_up_ms).round()).code, 3);
+    assert_eq!(plan("prefix", (1.03 * piled_up_ms).round()).code, 0);
+}

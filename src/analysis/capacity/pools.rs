@@ -49,6 +49,8 @@ pub struct Autoscaling {
     /// The open requests for each replica. Null if no threshold holds the SLOs, and then the mean
     /// and the cost are null too.
     pub threshold: Option<f64>,
+    /// Whether the trace made it add a replica. Otherwise it has shown nothing, and has no threshold.
+    pub was_tried: bool,
     pub least_replicas: u32,
     pub most_replicas: u32,
     pub mean_replicas: Option<f64>,

@@ -75,6 +75,20 @@ impl Display for CaveatDetail {
                  help is `tailgate plan --target` on a replica with that limit",
                 count(*value)
             ),
+            Self::LikelyNoFleet(missed) => format!(
+                "behind this router, no number of replicas keeps {} within {} for sure ({}); try \
+                 another --router or a looser SLO",
+                missed.class, missed.slo, missed.reason
+            ),
+            Self::UnnamedReplica => {
+                "the model's recording names no replica, and is taken to be of \
+                                     one; if it is of several, the fleet is far too small"
+                    .into()
+            }
+            Self::HeldToSeen(running) => format!(
+                "no replica is planned to run over {running} requests at once, since the model has \
+                 seen too little of larger batches; fewer replicas may do"
+            ),
             Self::AssumedOrder(order) => format!(
                 "the trace has priorities, and no run has shown that the server honours them; they \
                  are taken as {order}, which --queue-order changes"
@@ -86,6 +100,10 @@ impl Display for CaveatDetail {
                     }
                     ReplicaSign::Caches(misses) => format!(
                         "one prompt missed the cache {misses} times before it was found there"
+                    ),
+                    ReplicaSign::Times(replicas) => format!(
+                        "{replicas} replicas explain its times far better; name each in the column \
+                         `replica`"
                     ),
                     ReplicaSign::Counters => {
                         "its counters are those of one server among several".into()

@@ -67,6 +67,7 @@ fn condition(detail: &CaveatDetail) -> String {
         }
         CaveatDetail::EstimatedDecodeTime => "with estimated times of decoding",
         CaveatDetail::LargeChunks { .. } => "with each of the trace's chunks as one step",
+        CaveatDetail::UnnamedReplica => "as if the model's recording was of one replica",
         CaveatDetail::NoTasks => "with each request as a task",
         CaveatDetail::Overloaded { .. } => "under more load than the baseline can carry",
         CaveatDetail::ShortStep { .. } => "in short steps",

@@ -15,6 +15,7 @@ use crate::error::Result;
 use crate::fit::ServerModel;
 use crate::sim::model::fleet::ModelledFleet;
 use crate::trace::Loss;
+use crate::workflow::predict::Predictor;
 
 /// What the real runs have shown.
 #[derive(Default)]
@@ -181,7 +182,9 @@ impl Planner<'_> {
                 caveats.extend(caveats_of(report));
                 failures.extend(failures_of_largest(largest, report));
                 if failures.is_empty() {
-                    caveats.push(CaveatDetail::NoLevelPassed.no_pass());
+                    let missed = tightest(&largest.slos)
+                        .map(|own| CaveatDetail::LikelyNoFleet(own.clone().into()));
+                    caveats.push(missed.unwrap_or(CaveatDetail::NoLevelPassed).no_pass());
                 }
             }
             None => {}
@@ -258,6 +261,19 @@ impl Planner<'_> {
                 }),
                 Some(model),
             ) => {
+                let (limit, model) = (model.limits.max_running, &model.within_seen());
+                if let Some(most) = model.limits.max_running.filter(|own| Some(*own) != limit) {
+                    let schedule = &demand.peak;
+                    let [_, running] = Predictor {
+                        model,
+                        schedule,
+                        fleet: fewest,
+                    }
+                    .likely(false)
+                    .running;
+                    plan.caveats
+                        .extend((running >= most).then(|| CaveatDetail::HeldToSeen(most).note()));
+                }
                 plan.hours = self.hours(model, demand, fewest, fleet);
                 plan.curves = self.curves(model, demand, fleet);
                 plan.outlooks = vec![self.outlook(model, demand, fleet)?];

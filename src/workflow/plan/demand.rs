@@ -53,7 +53,7 @@ pub enum SearchOutcome {
         fleet: ModelledFleet,
         report: Box<Report>,
     },
-    /// Even the largest fleet that was tried misses an SLO.
+    /// Even the largest fleet that was tried misses an SLO, or may well.
     NoFleet(CurvePoint, Box<Report>),
 }
 
@@ -153,6 +153,7 @@ impl<'a> Planner<'a> {
     /// replicas.
     pub(super) fn find_fleet(&self, model: &ServerModel, demand: &mut PeakDemand) -> SearchOutcome {
         let _busy = progress::spinner("searching for the fleet");
+        let model = &model.within_seen();
         let none = |search: &FleetSearch, largest: ModelledFleet| {
             SearchOutcome::NoFleet(search.point(largest), Box::new(search.report(largest)))
         };
@@ -209,9 +210,11 @@ impl<'a> Planner<'a> {
             }
         }
 
-        let (fleet, mut report) = self
-            .search(model, &demand.peak, &demand.judged)
-            .safe(fewest);
+        let search = self.search(model, &demand.peak, &demand.judged);
+        let (fleet, mut report) = search.safe(fewest, self.fleet.spares);
+        if !search::is_sure(&report) && search.is_held_back_by_its_router(fleet) {
+            return SearchOutcome::NoFleet(search.point(fleet), Box::new(report));
+        }
         self.judge_elsewhere(model, demand, fleet, &mut report);
         SearchOutcome::Fleet {
             fewest,

@@ -80,6 +80,7 @@ impl Planner<'_> {
 
     fn pools_from_model(&self, model: &ServerModel) -> Result<Plan> {
         let mut demand = self.demand()?;
+        self.check_layout(model.measured_on.is_split())?;
         unmodelled::refuse_over_context(self.trace, model.context_tokens, self.overflow)?;
         let outcome = (!self.rule_out_a_fleet(&self.caveats(Some(model))))
             .then(|| self.find_fleet(model, &mut demand));
@@ -90,6 +91,7 @@ impl Planner<'_> {
     async fn pools_from_replica(&self, replica: &mut Replica<'_, impl Runner>) -> Result<Plan> {
         let mut demand = self.demand()?;
         let (target, sign) = replica.preflight(self.criteria, self.pools.layout).await?;
+        self.check_layout(target.is_split)?;
         unmodelled::refuse_over_context(
             self.trace,
             replica.runner.identity().server.context_tokens,

@@ -8,16 +8,17 @@ use rayon::prelude::*;
 use super::demand::{PeakDemand, SearchOutcome};
 use super::planner::Planner;
 use super::search::{JudgedClasses, is_met};
-use crate::analysis::capacity::{Autoscaling, Bill, Outlook, Role};
+use crate::analysis::capacity::{Autoscaling, Bill, Outlook, Pool, Role};
 use crate::analysis::{self, Criteria, SloResult, SloStatus};
 use crate::dispatch::Schedule;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fit::{ServerModel, WhatIf};
 use crate::progress;
 use crate::sim::QueueOrder;
 use crate::sim::model::autoscaler::Scaling;
 use crate::sim::model::fleet::{Change, ModelledFleet};
 use crate::sim::model::virtual_time::ModelledRun;
+use crate::trace::window;
 use crate::units::micros;
 use crate::workflow::predict::{Predictor, bare_rows, measured};
 use crate::workflow::unmodelled;
@@ -44,7 +45,10 @@ impl Planner<'_> {
             let mut whole = model.clone();
             whole.measured_on.prefill_replicas = 0;
             let unsplit = self.fleet_of(&whole)?;
-            outlook.unsplit = unsplit.map(|other| self.pool(Role::Both, other.replicas));
+            outlook.unsplit = unsplit.map(|other| Pool {
+                role: Role::Both,
+                ..self.pool(Role::Decode, other.replicas)
+            });
         } else if let Some(startup) = self.pools.startup {
             outlook.autoscaling = Some(self.autoscaling(model, demand, fleet, startup)?);
         }
@@ -61,6 +65,28 @@ impl Planner<'_> {
                 other.map(|own| own.replicas + own.prefill_replicas);
         }
         Ok(outlook)
+    }
+
+    /// Refuses the flags that the fleet's layout would leave without effect.
+    pub(super) fn check_layout(&self, is_split: bool) -> Result<()> {
+        let mut names = self
+            .pools
+            .hourly_cost
+            .names()
+            .chain(self.pools.gpus.names());
+        let is_of_a_role =
+            |name: &str| matches!(name.rsplit('/').next(), Some("prefill" | "decode"));
+        if is_split && self.pools.startup.is_some() {
+            Err(Error::input(
+                "no autoscaler is simulated for split pools. Leave out --startup-time",
+            ))
+        } else if !is_split && names.any(is_of_a_role) {
+            Err(Error::input(
+                "the server is not split, so it has no pool that only prefills or decodes",
+            ))
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn fleet_of(&self, model: &ServerModel) -> Result<Option<ModelledFleet>> {
@@ -80,12 +106,17 @@ impl Planner<'_> {
             return Vec::new();
         }
         let schedule = &demand.peak;
-        let end_us = schedule
-            .entries
-            .last()
-            .map_or(0, |entry| entry.scheduled_us);
         let start_us = micros(schedule.load.warmup);
-        let loss_us = start_us + (end_us - start_us) / 3;
+        let judged = schedule
+            .planned()
+            .filter(|(entry, _)| entry.scheduled_us >= start_us);
+        let work = judged.map(|(entry, own)| {
+            (
+                entry.scheduled_us,
+                f64::from(own.input) + f64::from(own.output),
+            )
+        });
+        let loss_us = window::busiest(work, AFTER_A_LOSS_US).start_us;
         let run = Predictor {
             model,
             schedule,
@@ -126,13 +157,16 @@ impl Planner<'_> {
 
         let fixed = self.pool(Role::Both, fleet.replicas);
         let (least, most) = (1 + self.fleet.spares, fixed.replicas);
+        // A day begins with the replicas that the day before ended with.
+        let last_share = demand.profile.last_rate() / demand.profile.rate(&demand.window);
+        let first = (f64::from(fleet.replicas) * last_share).ceil() as u32 + self.fleet.spares;
         let whole = Predictor {
             model,
             schedule: &Schedule::new(
                 Arc::new(self.trace.with_rows(self.trace.rows.iter().collect())),
                 demand.load.clone(),
             )?,
-            fleet: fleet.plus(self.fleet.spares),
+            fleet: ModelledFleet::new(first.clamp(least, most), fleet.router),
         };
         let criteria = &self.modelled;
         let try_share = |share: &f64| {
@@ -146,23 +180,28 @@ impl Planner<'_> {
             let run = whole.run(1.0, Change::Autoscaling(scaling));
             let paid = &run.paid_replicas;
             let mean = paid.iter().map(|own| f64::from(*own)).sum::<f64>() / paid.len() as f64;
-            holds_throughout(&run, criteria)
-                .then_some((threshold, if paid.is_empty() { most.into() } else { mean }))
+            let has_grown = paid.windows(2).any(|pair| pair[1] > pair[0]);
+            holds_throughout(&run, criteria).then_some((threshold, mean, has_grown))
         };
         let mut groups = THRESHOLDS.chunks(rayon::current_num_threads());
         let found = groups.find_map(|shares| shares.par_iter().find_map_first(try_share));
+        let was_tried = found.is_none_or(|(.., has_grown)| has_grown);
+        let found = found
+            .filter(|_| was_tried)
+            .map(|(threshold, mean, _)| (threshold, mean));
         let fixed_monthly_cost = fixed.hourly_cost.map(|cost| cost * Bill::HOURS_A_MONTH);
         let mean_replicas = found.map(|(_, mean)| mean);
         Ok(Autoscaling {
             startup_s: startup.as_secs_f64(),
             threshold: found.map(|(threshold, _)| threshold),
+            was_tried,
             least_replicas: least,
             most_replicas: most,
             mean_replicas,
             monthly_cost: (fixed_monthly_cost.zip(mean_replicas))
                 .map(|(cost, mean)| cost * mean / f64::from(most)),
             fixed_monthly_cost,
-            query: query_of_open_requests(model),
+            query: query_of_open_requests(model, fixed.model.as_deref()),
         })
     }
 }
@@ -184,8 +223,23 @@ fn holds_throughout(run: &ModelledRun, criteria: &Criteria) -> bool {
         .all(is_met)
 }
 
-fn query_of_open_requests(model: &ServerModel) -> String {
-    let gauges: &[&str] = match model.server.get("dialect").map(String::as_str) {
+fn query_of_open_requests(model: &ServerModel, name: Option<&str>) -> String {
+    let dialect = model.server.get("dialect").map(String::as_str);
+    let label = if dialect == Some("dynamo") {
+        "model"
+    } else {
+        "model_name"
+    };
+    // A name with other characters would need quoting in both PromQL and YAML.
+    let is_plain = |name: &&str| {
+        name.chars()
+            .all(|own| own.is_ascii_alphanumeric() || "._/-".contains(own))
+    };
+    let of_model = name
+        .filter(is_plain)
+        .map(|name| format!("{{{label}=\"{name}\"}}"))
+        .unwrap_or_default();
+    let gauges: &[&str] = match dialect {
         Some("dynamo") => &["dynamo_frontend_inflight_requests"],
         Some("sglang") => &["sglang:num_running_reqs", "sglang:num_queue_reqs"],
         _ => &["vllm:num_requests_running", "vllm:num_requests_waiting"],
@@ -193,7 +247,7 @@ fn query_of_open_requests(model: &ServerModel) -> String {
     Vec::from_iter(
         gauges
             .iter()
-            .map(|gauge| format!("sum(avg_over_time({gauge}[1m]))")),
+            .map(|gauge| format!("sum(avg_over_time({gauge}{of_model}[1m]))")),
     )
     .join(" + ")
 }

@@ -88,6 +88,23 @@ impl<'a> LoadProfile<'a> {
             .map(|row| (self.rows.get(row).time_us - self.rows.get(0).time_us) as f64 / 1e6)
     }
 
+    /// A window's work a second.
+    pub fn rate(&self, window: &Window) -> f64 {
+        let [from, to] = self.seconds_of(&window.rows);
+        window.work / (to - from).max(1.0)
+    }
+
+    /// The work a second of the trace's last five minutes.
+    pub fn last_rate(&self) -> f64 {
+        let end_us = self.rows.get(self.rows.len() - 1).time_us;
+        let last = self
+            .rows
+            .iter()
+            .rev()
+            .take_while(|row| end_us - row.time_us < 300_000_000);
+        self.rate(&self.window(self.rows.len() - last.count()..self.rows.len()))
+    }
+
     /// The times of the first and the last of `rows`, by the clock.
     pub fn times_of(&self, rows: &Range<usize>) -> [String; 2] {
         let whole_second =

@@ -120,12 +120,12 @@ impl<'a> Planner<'a> {
         };
         if shares.is_empty() {
             let model = unmodelled::model_for(models, self.trace)?;
-            return Ok(self.joined(vec![self.pools_from_model(model)?]));
+            return Ok(self.joined(vec![self.pools_from_model(model)?], &[]));
         }
         let plan = |share: &Share| {
             (self.of_share(share)).pools_from_model(unmodelled::model_for(models, &share.trace)?)
         };
-        Ok(self.joined(shares.iter().map(plan).collect::<Result<_>>()?))
+        Ok(self.joined(shares.iter().map(plan).collect::<Result<_>>()?, &shares))
     }
 
     pub async fn with_replica(&self, mut replica: Replica<'_, impl Runner>) -> Result<Plan> {
@@ -164,11 +164,20 @@ impl<'a> Planner<'a> {
         if shares.is_empty() {
             plans.push(self.pools_from_replica(&mut replica).await?);
         }
-        Ok(self.joined(plans))
+        Ok(self.joined(plans, &shares))
     }
 
     /// One model's failure, or else its lack of a verdict, is the whole fleet's.
-    fn joined(&self, mut plans: Vec<Plan>) -> Plan {
+    fn joined(&self, mut plans: Vec<Plan>, shares: &[Share]) -> Plan {
+        let (mut cached, mut prompts) = (0.0, 0.0);
+        for (plan, share) in plans.iter().zip(shares) {
+            let rows = share.trace.rows.iter();
+            let tokens: f64 = rows
+                .map(|row| f64::from(row.asked_input().unwrap_or(0)))
+                .sum();
+            cached += tokens * plan.cached_share.unwrap_or(0.0);
+            prompts += tokens;
+        }
         let models = Vec::from_iter(plans.iter().flat_map(|plan| plan.models.clone()));
         if plans.len() > 1 {
             for plan in &mut plans {
@@ -189,6 +198,9 @@ impl<'a> Planner<'a> {
         whole.configuration.slos = self.criteria.slos.iter().map(ToString::to_string).collect();
         if worst.is_none() {
             plans.into_iter().for_each(|plan| add(&mut whole, plan));
+            if prompts > 0.0 {
+                whole.cached_share = Some(cached / prompts);
+            }
             self.price(&mut whole);
         }
         whole

@@ -14,6 +14,8 @@ use crate::trace::{Name, classes};
 use crate::workflow::predict::Predictor;
 
 const MOST_REPLICAS: u32 = 4096;
+/// A latency that keeps this share of its value has hardly fallen.
+const HARDLY_LESS: f64 = 0.85;
 
 /// The classes that are judged in a window. The other classes only add load.
 pub enum JudgedClasses {
@@ -258,17 +260,34 @@ impl<'a> FleetSearch<'a> {
         }
     }
 
+    /// Whether the router piles requests up so that twice the replicas would hardly help. No run on one
+    /// replica can confirm such a fleet, and no further replica makes it safe.
+    pub fn is_held_back_by_its_router(&self, fleet: ModelledFleet) -> bool {
+        let strain = |fleet| tightest(&self.point(fleet).slos).map_or(0.0, SloResult::strain);
+        let doubled = fleet.plus(fleet.replicas);
+        fleet.router.follows_prefixes()
+            && !self.try_out(doubled).is_idle
+            && strain(doubled) > HARDLY_LESS * strain(fleet)
+    }
+
     /// A fleet that meets the SLOs only by luck, or within the model's error, gets one replica
     /// more.
-    pub fn safe(&self, cheapest: ModelledFleet) -> (ModelledFleet, Report) {
+    pub fn safe(&self, cheapest: ModelledFleet, spares: u32) -> (ModelledFleet, Report) {
         let is_steady = |fleet: &ModelledFleet| {
-            self.point(*fleet).meets_slos && self.point(self.one_more(*fleet)).meets_slos
+            let all = [*fleet, self.one_more(*fleet), fleet.plus(spares)];
+            all.into_iter().all(|own| self.point(own).meets_slos)
         };
-        let larger = std::iter::successors(Some(cheapest), |fleet| Some(self.one_more(*fleet)));
-        let mut fleet = larger.take(4).find(is_steady).unwrap_or(cheapest);
+        let steady_from = |first: ModelledFleet| {
+            let larger = std::iter::successors(Some(first), |fleet| Some(self.one_more(*fleet)));
+            larger.take(6).find(is_steady)
+        };
+        let mut fleet = steady_from(cheapest).unwrap_or(cheapest);
         let mut report = self.report(fleet);
-        if !is_sure(&report) && fleet == cheapest {
-            fleet = self.one_more(fleet);
+        if !is_sure(&report)
+            && fleet == cheapest
+            && let Some(larger) = steady_from(self.one_more(fleet))
+        {
+            fleet = larger;
             report = self.report(fleet);
         }
         (fleet, report)
