@@ -149,18 +149,18 @@ impl Schedule {
             .expect("every entry's row has a demand")
     }
 
+    /// The same as `demand`, but faster for entries that come about in order.
+    pub fn demands_in_order(&self) -> impl FnMut(&Entry) -> Result<Demand, Reason> + Clone {
+        let mut demands = self.demands.cursor();
+        move |entry| (demands.get(entry.row).get()).expect("every entry's row has a demand")
+    }
+
     /// Every entry, with what it asks for or why it is skipped.
     pub fn iter(&self) -> impl Iterator<Item = (Entry, Result<Demand, Reason>)> + Clone {
-        let mut demands = self.demands.cursor();
-        self.entries.iter().map(move |entry| {
-            (
-                entry,
-                demands
-                    .get(entry.row)
-                    .get()
-                    .expect("every entry's row has a demand"),
-            )
-        })
+        let mut demand_of = self.demands_in_order();
+        self.entries
+            .iter()
+            .map(move |entry| (entry, demand_of(&entry)))
     }
 
     /// The entries that will be sent.

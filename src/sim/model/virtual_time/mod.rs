@@ -63,7 +63,7 @@ struct Run<'a> {
     dispatcher: Dispatcher<'a, ()>,
     /// It knows each job by its place in `sent`.
     fleet: Fleet<'a>,
-    open: HashMap<usize, (u32, i64)>,
+    open: HashMap<usize, Request>,
     sent: SpillVec<Sent>,
     skipped: Vec<(usize, Reason)>,
     /// The dispatcher reads only an outcome and a reason from this.
@@ -206,8 +206,7 @@ impl Run<'_> {
         if let Some(Cancel::After(wait)) = demand.cancel {
             self.fleet.hang_up_at(request.due_us + micros(wait), client);
         }
-        self.open
-            .insert(client, (request.index as u32, request.due_us));
+        self.open.insert(client, request);
         self.sent.push(Sent::default());
     }
 
@@ -230,13 +229,13 @@ impl Run<'_> {
 
     fn take_ended(&mut self, is_interrupted: bool) {
         for ended in self.fleet.ended.drain(..) {
-            let (index, due_us) = self.open.remove(&ended.client).expect("it is open");
+            let request = self.open.remove(&ended.client).expect("it is open");
             let sent = Sent {
-                due_us,
+                due_us: request.due_us,
                 end_us: self.now_us,
                 first_token_us: ended.first_token_us.unwrap_or(0),
                 longest_gap_us: ended.longest_gap_us,
-                index,
+                index: request.index as u32,
                 generated: ended.generated,
                 cached_tokens: ended.cached_tokens,
                 load: ended.load,
@@ -251,8 +250,8 @@ impl Run<'_> {
                 Outcome::Ok
             });
             self.dispatcher.on_end(self.now_us, &mut self.last_ended);
-            let entry = self.schedule.entries.get(index as usize);
-            self.feed.on_end(&entry, EndTimes::at(self.now_us), &());
+            self.feed
+                .on_end(&request.entry, EndTimes::at(self.now_us), &());
         }
     }
 }
@@ -262,6 +261,7 @@ impl ModelledRun {
     pub fn rows(&self) -> impl Iterator<Item = (usize, Row)> {
         let schedule = &self.schedule;
         let mut recorded = schedule.trace.rows.cursor();
+        let (mut entries, mut demand_of) = (schedule.entries.cursor(), schedule.demands_in_order());
         let mut sent = self.sent.iter().peekable();
         let mut skipped = self.skipped.iter().peekable();
         std::iter::from_fn(move || {
@@ -272,8 +272,8 @@ impl ModelledRun {
                 Some((index, _)) => *index,
                 None => sent.peek()?.index as usize,
             };
-            let entry = schedule.entries.get(index);
-            let demand = schedule.demand(&entry).ok();
+            let entry = entries.get(index);
+            let demand = demand_of(&entry).ok();
             let mut row = schedule.blank_row(&entry, recorded.get(entry.row), demand);
             if let Some((_, reason)) = skip {
                 schedule.skip(&mut row, &entry, Time(0), *reason);
