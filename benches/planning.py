@@ -112,7 +112,9 @@ def behind_sglangs_router(folder: Path, *only: str) -> None:
             plan = tailgate("plan", trace, "--target", one.url, "--probe-time", "8s", *slo, *exact)[1]
         print(f"{prefixes} system prompts, {slo[1]}: {plan['headline']}", flush=True)
         with ExitStack() as stack:
-            urls = [stack.enter_context(sim(*server)).url for _ in range(plan["sizing"]["replicas"] if plan["sizing"] else 8)]
+            urls = [
+                stack.enter_context(sim(*server)).url for _ in range(plan["sizing"]["replicas"] if plan["sizing"] else 8)
+            ]
             port, metrics = free_port(), ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
             command = [tools / "bin/python", "-m", "sglang_router.launch_router", "--host", "127.0.0.1", "--port", port]
             router = stack.enter_context(serving([*command, *metrics, "--worker-urls", *urls], port, health=True))

@@ -207,14 +207,8 @@ impl<C> Engine<C> {
         new(held.tokens + (HOST_HIT_WEIGHT * f64::from(in_host)) as u32) + new(held.in_use)
     }
 
-    fn tokens_in_use(&self) -> u64 {
+    pub fn tokens_in_use(&self) -> u64 {
         self.cache.used_tokens + self.unshared_tokens
-    }
-
-    /// The share of the KV cache that running requests hold.
-    pub fn cache_use(&self) -> f64 {
-        let all = self.settings.kv_tokens.unwrap_or(u64::MAX);
-        self.tokens_in_use() as f64 / all as f64
     }
 
     fn prompt_blocks<'a>(&self, job: &'a Job<C>) -> &'a [Block] {

@@ -42,7 +42,7 @@ const LLM_D_WEIGHTS: [f64; 3] = [2.0, 2.0, 3.0];
 /// It matches only a prompt's first blocks, which have at least so many tokens.
 const LLM_D_BLOCKS: u32 = 256;
 const LLM_D_BLOCK_TOKENS: u32 = 16;
-/// What it remembers for a replica that does not publish the size of its cache.
+/// The size of a KV cache that is not known.
 const LLM_D_TOKENS: u64 = 500_000;
 
 /// One engine, with what is on its way to it.
@@ -179,12 +179,14 @@ impl Routing {
         let shortest = self.in_turn().map(waiting).min().unwrap_or(0);
         let longest = self.in_turn().map(waiting).max().unwrap_or(0);
         let most_matched = LLM_D_BLOCKS * settings.block_tokens.max(LLM_D_BLOCK_TOKENS);
+        let most_tokens = settings.kv_tokens.unwrap_or(LLM_D_TOKENS);
+        let room = most_tokens as f64 * f64::from(settings.ranks);
         let cost = |replica: usize| {
             let sent = self.sent.get(&replica);
             let matched = sent.map_or(0, |sent| sent.held(job.prompt_blocks()).tokens);
             let costs = [
                 (waiting(replica) - shortest) as f64 / (longest - shortest).max(1) as f64,
-                engines(replica).map(Engine::cache_use).sum::<f64>() / f64::from(settings.ranks),
+                engines(replica).map(Engine::tokens_in_use).sum::<u64>() as f64 / room,
                 -f64::from(matched.min(most_matched))
                     / f64::from(job.prompt_tokens.min(most_matched)),
             ];
@@ -197,7 +199,6 @@ impl Routing {
             weighted.sum::<f64>() + chance
         };
         let replica = cheapest(self.in_turn(), cost);
-        let most_tokens = settings.kv_tokens.unwrap_or(LLM_D_TOKENS);
         self.sent
             .entry(replica)
             .or_default()
