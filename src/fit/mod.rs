@@ -169,8 +169,7 @@ fn cause_of_poor_fit(
     })
 }
 
-/// The number of replicas that explains a recording's times far better than one, if any does. One
-/// large replica would otherwise fit them nearly as well.
+/// One large replica fits a recording of several nearly as well as they do, so both are tried.
 fn sign_in_times(tables: &[Table], known: Known) -> Result<Option<ReplicaSign>> {
     const REPLICAS: [u32; 5] = [1, 2, 3, 4, 8];
     let mut runs = Vec::new();
@@ -184,12 +183,11 @@ fn sign_in_times(tables: &[Table], known: Known) -> Result<Option<ReplicaSign>> 
         .par_iter()
         .map(|runs| rough_loss(runs, known))
         .collect();
-    let best = losses
+    let is_far_better = |loss: &f64| *loss < GAIN_OF_A_CAUSE * losses[0];
+    Ok(losses
         .iter()
-        .zip(REPLICAS)
-        .min_by(|a, b| a.0.total_cmp(b.0));
-    let clear = best.filter(|(loss, _)| **loss < GAIN_OF_A_CAUSE * losses[0]);
-    Ok(clear.map(|(_, replicas)| ReplicaSign::Times(replicas)))
+        .any(is_far_better)
+        .then_some(ReplicaSign::Times))
 }
 
 /// Gives the best model, however far off that is.

@@ -254,7 +254,7 @@ fn a_log_of_four_replicas_that_names_none_is_not_taken_for_one() {
         ..row
     });
     let model = fit_anyway(&[Table::new(log, Default::default())], Layout::default()).unwrap();
-    assert_eq!(model.several_replicas, Some(ReplicaSign::Times(4)));
+    assert_eq!(model.several_replicas, Some(ReplicaSign::Times));
 }
 
 #[test]

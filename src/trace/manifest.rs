@@ -185,8 +185,8 @@ pub enum ReplicaSign {
     Caches(u32),
     /// The server's counters rise and fall, or count only a part of the requests.
     Counters,
-    /// So many replicas explain a recording's times far better than one.
-    Times(u32),
+    /// Several replicas explain a recording's times far better than one.
+    Times,
 }
 
 impl ReplicaSign {

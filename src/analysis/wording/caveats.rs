@@ -101,10 +101,10 @@ impl Display for CaveatDetail {
                     ReplicaSign::Caches(misses) => format!(
                         "one prompt missed the cache {misses} times before it was found there"
                     ),
-                    ReplicaSign::Times(replicas) => format!(
-                        "{replicas} replicas explain its times far better; name each in the column \
-                         `replica`"
-                    ),
+                    ReplicaSign::Times => {
+                        "several explain its times far better; name each in the column `replica`"
+                            .into()
+                    }
                     ReplicaSign::Counters => {
                         "its counters are those of one server among several".into()
                     }
