@@ -1,10 +1,11 @@
 """Holds `fit`, `predict` and `plan` against servers that we did not write.
 
-Usage: planning.py gpu FOLDER | h100 FOLDER | llama | sglang | speed MOONCAKE_FILE | peak
+Usage: planning.py gpu FOLDER | benchmaq FOLDER [WORD...] | h100 FOLDER | llama | sglang | speed MOONCAKE_FILE | peak
 or inside scripts/isolated.sh: planning.py dynamo [AT_ONCE [CASE...]] | limits
 """
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -88,6 +89,27 @@ def on_gpu_runs(folder: Path, runs: str) -> None:
         everything += own
     print_errors("all", everything)
     print(f"The longest fit took {longest_s:.1f} s.")
+
+
+def on_closed_loops(folder: Path, results: str, *only: str) -> None:
+    """Reads the results of `vllm bench serve` in a copy of llm-benchmaq. A set-up is a model, its layout and a prompt length."""
+    setups: dict[tuple[str, int, int], dict[int, Path]] = {}
+    for file in sorted(Path(results).rglob("*_in*_c*.json")):
+        if found := re.search(r"(?:DP(\d))?_in(\d+)_out128_p\d+_c(\d+)_", file.name):
+            setups.setdefault((file.parent.name, int(found[1] or 1), int(found[2])), {})[int(found[3])] = file
+    by_model: dict[str, list[list[tuple[float, bool]]]] = {}
+    for (name, ranks, _), runs in setups.items():
+        fitted = [25 if 25 in runs else 10, 200]
+        if (only and name not in only) or not set(fitted) <= set(runs):
+            continue
+        files, flags = [runs[slots] for slots in fitted], ["--ranks", str(ranks), "--out", str(folder / "model.json"), "--force"]
+        is_fitted = subprocess.run([TAILGATE, "fit", *files, *flags], capture_output=True, check=False).returncode == 0
+        for slots in set(runs) - set(fitted):
+            own = errors(runs[slots], folder / "model.json", "--concurrency", slots) if is_fitted else [(1.0, False)] * 2
+            by_model.setdefault(name, []).append(own)
+    for name, found_errors in by_model.items():
+        print_errors(name, found_errors)
+    print_errors("all", [own for found_errors in by_model.values() for own in found_errors])
 
 
 def on_h100_recordings(folder: Path, runs: str) -> None:
@@ -265,6 +287,7 @@ def speed(folder: Path, mooncake: str) -> None:
 
 if __name__ == "__main__":
     parts: dict[str, Any] = {"gpu": on_gpu_runs, "llama": on_llama, "dynamo": on_dynamo, "speed": speed}
+    parts |= {"benchmaq": on_closed_loops}
     parts |= {"h100": on_h100_recordings, "sglang": behind_sglangs_router, "limits": other_limits, "peak": large_peak}
     with tempfile.TemporaryDirectory() as scratch:
         parts[sys.argv[1]](Path(scratch), *sys.argv[2:])

@@ -1,5 +1,6 @@
 //! How far a prediction lies from what its model has seen, and how much that widens its intervals.
 
+use super::model::FittedRun;
 use super::model::ServerModel;
 
 /// The interval of a first token's time is widened by this for effects that the model lacks.
@@ -11,6 +12,8 @@ const HELD_OUT_WEIGHT: f64 = 0.6;
 /// The few requests that are held out show this much error by chance. What is beyond it is a lack
 /// in the model, and a 90% interval spans twice a mean error.
 const ERROR_BY_CHANCE: f64 = 0.06;
+/// The p95 of a fitted run with this many requests shows the model's error, and not chance.
+const FEWEST_FOR_A_P95: usize = 200;
 /// An interval is widened by this share of the logarithm of how far the running requests and the
 /// prompts are outside what was seen.
 const DISTANCE_WEIGHT: f64 = 0.35;
@@ -131,16 +134,27 @@ impl ServerModel {
         } else {
             -(1.0 - operating_point.cached_share).max(0.05).ln()
         };
-        let width = |form: f64, held_out: f64| {
+        let width = |form: f64, held_out: f64, p95s: fn(&FittedRun) -> Option<[f64; 2]>| {
             let lack = 2.0 * (held_out.powi(2) - ERROR_BY_CHANCE.powi(2)).max(0.0).sqrt();
-            form.hypot(lack.max(HELD_OUT_WEIGHT * held_out))
+            let nearby = self.error_near(operating_point.running[0], p95s);
+            form.hypot(lack.max(HELD_OUT_WEIGHT * held_out).max(nearby))
                 .hypot(distance)
                 .hypot(unstreamed)
         };
         Some([
-            width(FIRST_TOKEN_FORM_ERROR, error.ttft).hypot(untried_cache),
-            width(LATER_TOKEN_FORM_ERROR, error.tpot.unwrap_or(error.ttft)),
-            width(FIRST_TOKEN_FORM_ERROR, error.stall.unwrap_or(error.ttft)),
+            width(FIRST_TOKEN_FORM_ERROR, error.ttft, |run| run.ttft_ms).hypot(untried_cache),
+            width(LATER_TOKEN_FORM_ERROR, error.tpot.unwrap_or(error.ttft), |run| run.tpot_ms),
+            width(FIRST_TOKEN_FORM_ERROR, error.stall.unwrap_or(error.ttft), |run| run.stall_ms),
         ])
+    }
+
+    /// How far the p95 was off, as a logarithm, in the fitted run whose batches were nearest in size.
+    fn error_near(&self, running: u32, p95s: fn(&FittedRun) -> Option<[f64; 2]>) -> f64 {
+        let apart = |a: f64, b: f64| (a / b).ln().abs();
+        let distance = |run: &FittedRun| apart(run.running.max(1).into(), running.max(1).into());
+        let nearest = (self.runs.iter()).min_by(|a, b| distance(a).total_cmp(&distance(b)));
+        let p95s = nearest.filter(|run| run.requests >= FEWEST_FOR_A_P95).and_then(p95s);
+        let error = p95s.map(|[measured, modelled]| apart(measured, modelled));
+        error.filter(|error| error.is_finite()).unwrap_or(0.0)
     }
 }

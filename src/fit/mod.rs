@@ -2,6 +2,7 @@
 
 use rayon::prelude::*;
 mod caches;
+mod decode_steps;
 mod extrapolation;
 mod model;
 mod observed;
@@ -127,15 +128,27 @@ fn rough_loss(runs: &[Observed], known: Known) -> f64 {
     search.refine(&search.start(known), 10).loss
 }
 
-/// The same runs behind a router that follows prefixes, if that explains them better.
-fn with_likelier_router(runs: Vec<Observed>, known: Known) -> Vec<Observed> {
-    let mut others = runs.clone();
-    others
-        .iter_mut()
-        .for_each(|run| run.fleet.router = Router::Prefix);
-    let (in_turn, by_prefix) =
-        rayon::join(|| rough_loss(&runs, known), || rough_loss(&others, known));
-    if by_prefix < in_turn { others } else { runs }
+/// Finds how requests were spread over several engines: in turn, over a replica's ranks by their
+/// load, or by a router that follows prefixes.
+fn with_likeliest_routing(runs: Vec<Observed>, known: Known) -> (Vec<Observed>, Known) {
+    let by_load = Known {
+        ranks_by_load: true,
+        ..known
+    };
+    let mut by_prefix = runs.clone();
+    (by_prefix.iter_mut()).for_each(|run| run.fleet.router = Router::Prefix);
+    let ways = [(&runs, known), (&runs, by_load), (&by_prefix, known)];
+    let losses: Vec<f64> = ways.par_iter().map(|(runs, known)| rough_loss(runs, *known)).collect();
+    let known = if losses[1] < losses[0] { by_load } else { known };
+    let follows_prefixes = losses[2] < losses[0].min(losses[1]);
+    // Without a prefix to follow, that router only balances the load, as the replica may do itself.
+    let is_one_replica = runs[0].fleet == ModelledFleet::default();
+    let has_prefixes = (runs.iter().flat_map(|run| &run.requests)).any(|own| own.cached_tokens > Some(0));
+    match (follows_prefixes, is_one_replica && !has_prefixes) {
+        (true, true) => (runs, by_load),
+        (true, false) => (by_prefix, known),
+        (false, _) => (runs, known),
+    }
 }
 
 fn cause_of_poor_fit(
@@ -198,7 +211,7 @@ pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
         .collect();
     let server = identity(tables)?;
     let (mut fleet, ranks) = layout.of_target(&records);
-    let known = Known {
+    let mut known = Known {
         ranks: Some(ranks),
         ..known(&records)
     };
@@ -218,7 +231,7 @@ pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
     }
     let caches = ranks * fleet.replicas.max(fleet.prefill_replicas);
     if caches > 1 {
-        runs = with_likelier_router(runs, known);
+        (runs, known) = with_likeliest_routing(runs, known);
         fleet = runs[0].fleet;
     }
     let without_some = Search::new(&runs, |index, run| !is_held_out(index, run)).run(known);
@@ -255,6 +268,7 @@ pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
         scheduler: Scheduler {
             ranks,
             ranks_in_step: settings.ranks_in_step,
+            ranks_by_load: settings.ranks_by_load,
             prefills_first: settings.prefills_first,
             queue_order: shown_order(&runs, &settings),
         },
@@ -348,6 +362,7 @@ fn known(records: &[&ReplayRecord]) -> Known {
         block_tokens: positive(Setting::BlockTokens).map(|value| value as u32),
         prefix_caching: setting(Setting::PrefixCaching).map(|value| value > 0.0),
         ranks: None,
+        ranks_by_load: false,
         prefills_first: records
             .iter()
             .any(|record| record.server.dialect == "sglang"),
@@ -514,6 +529,12 @@ fn seen(runs: &[Observed], settings: &Settings) -> Seen {
     let range = |value: &dyn Fn((&Request, &Modelled)) -> u32| {
         [0.02, 1.0].map(|q| at(timed().map(value).collect(), q).unwrap_or(1))
     };
+    // A closed loop's first requests meet small batches only for a moment.
+    let fewest_running = |run: &Observed| {
+        let running = run.replay(settings).iter().map(|own| own.load[0]).collect();
+        at(running, if run.concurrency.is_some() { 0.5 } else { 0.02 })
+    };
+    let fewest_running = runs.iter().filter_map(fewest_running).min().unwrap_or(1);
     let with_cache = Settings {
         cache_tokens: u64::MAX,
         ..settings.clone()
@@ -527,7 +548,7 @@ fn seen(runs: &[Observed], settings: &Settings) -> Seen {
         requests: requests().count(),
         prompt_tokens: range(&|(request, _)| request.prompt_tokens),
         output_tokens: range(&|(request, _)| request.output_tokens),
-        running_requests: range(&|(_, modelled)| modelled.load[0]),
+        running_requests: [fewest_running, range(&|(_, modelled)| modelled.load[0])[1]],
         most_tokens_in_use: range(&|(_, modelled)| modelled.load[1])[1].max(1),
         shared_prefixes: runs
             .iter()

@@ -66,6 +66,8 @@ pub struct ServerModel {
 pub struct Scheduler {
     pub ranks: u32,
     pub ranks_in_step: bool,
+    #[serde(default)]
+    pub ranks_by_load: bool,
     pub prefills_first: bool,
     /// Null if no run had a queue with several priorities.
     pub queue_order: Option<QueueOrder>,
@@ -76,6 +78,7 @@ impl Default for Scheduler {
         Self {
             ranks: 1,
             ranks_in_step: false,
+            ranks_by_load: false,
             prefills_first: false,
             queue_order: None,
         }
@@ -335,6 +338,7 @@ impl ServerModel {
             host_cache_tokens,
             ranks: self.scheduler.ranks,
             ranks_in_step: self.scheduler.ranks_in_step,
+            ranks_by_load: self.scheduler.ranks_by_load,
             prefills_first: self.scheduler.prefills_first,
             queue_order: self.queue_order(),
             noise: 0.0,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::decode_steps::DecodeStep;
 use crate::sim::Settings;
 use crate::sim::model::cache::Block;
 use crate::sim::model::engine::Job;
@@ -43,6 +44,7 @@ pub struct Observed {
     /// The slots of a closed loop. There the model sets the times, as the server did, or a small
     /// error in its speed would grow into a queue that never was.
     pub concurrency: Option<usize>,
+    pub decode_steps: Vec<DecodeStep>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -81,7 +83,8 @@ impl Times {
         let us = match latency {
             Latency::First if is_streamed => self.first_token_us? as f64,
             Latency::First if has_ended => self.end_us? as f64,
-            Latency::PerToken if is_streamed && has_ended && request.output_tokens > 1 => {
+            // A single gap says more about when the first token was sent than about a step.
+            Latency::PerToken if is_streamed && has_ended && request.output_tokens > 2 => {
                 (self.end_us? - self.first_token_us?) as f64 / f64::from(request.output_tokens - 1)
             }
             Latency::Stall if has_ended && request.measured.longest_gap_us.is_some() => {

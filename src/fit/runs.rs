@@ -1,5 +1,6 @@
 //! Turns a table into the requests that a fit can replay, or says why it cannot.
 
+use super::decode_steps;
 use crate::sim::model::fleet::ModelledFleet;
 
 use super::parts::{self, Part, StepCounter};
@@ -103,7 +104,11 @@ pub fn observed(table: &Table, most_steps: f64, fleet: ModelledFleet) -> Result<
         .then(|| parts::pick(table, most_steps));
     let runs = match parts.flatten() {
         Some(parts) => Vec::from_iter(parts.iter().map(|part| reader.part(part))),
-        None => vec![reader.read(table.rows.iter(), most_steps, true)],
+        None => {
+            let (mut run, failed) = reader.read(table.rows.iter(), most_steps, true);
+            run.decode_steps = decode_steps::of_rows(table.rows.iter(), i64::MIN..i64::MAX);
+            vec![(run, failed)]
+        }
     };
     let served = runs.iter().map(|(run, _)| run.requests.len()).sum();
     check_successes(served, runs.iter().map(|(_, failed)| failed).sum())
@@ -140,7 +145,9 @@ impl Reader<'_> {
         .peekable();
         let is_soon = |row: &Row| row.arrival.0 < arrivals_us.end + 2 * margin_us;
         let near = Vec::from_iter(std::iter::from_fn(|| rows.next_if(is_soon)));
+        let steps = decode_steps::of_rows(near.iter().cloned(), arrivals_us.clone());
         let (mut run, failed) = self.read(near.into_iter(), f64::MAX, rows.peek().is_none());
+        run.decode_steps = steps;
         for request in &mut run.requests {
             if !arrivals_us.contains(&(request.sent_us + self.start_us)) {
                 request.measured = Times::default();
@@ -206,6 +213,7 @@ impl Reader<'_> {
             fleet: self.fleet,
             requests,
             concurrency,
+            decode_steps: Vec::new(),
         };
         (run, failed)
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::decode_steps::{self, DecodeStep};
 use super::caches;
 use super::observed::{Latency, Modelled, Observed, Request};
 use crate::least_squares::minimise;
@@ -55,6 +56,7 @@ pub struct Known {
     pub block_tokens: Option<u32>,
     pub prefix_caching: Option<bool>,
     pub ranks: Option<u32>,
+    pub ranks_by_load: bool,
     pub prefills_first: bool,
 }
 
@@ -149,6 +151,12 @@ fn costs(logarithms: &[f64; PARAMETERS]) -> Costs {
     costs
 }
 
+
+/// A large error counts less than its square, so that what the model lacks does not bend the rest.
+fn tempered(error: f64) -> f64 {
+    error / (1.0 + (error / LARGE_ERROR).powi(2)).powf(0.25)
+}
+
 /// Guesses from the quickest requests, which met the least of any queue or batch.
 fn first_guess(runs: &[Observed]) -> [f64; PARAMETERS] {
     let low = |value: fn(&Request) -> Option<f64>| {
@@ -209,6 +217,7 @@ impl Target {
 pub struct Search<'a> {
     runs: &'a [Observed],
     targets: Vec<Target>,
+    decode_steps: Vec<DecodeStep>,
     guess: [f64; PARAMETERS],
 }
 
@@ -252,6 +261,7 @@ impl<'a> Search<'a> {
         Self {
             runs,
             targets,
+            decode_steps: runs.iter().flat_map(|run| run.decode_steps.clone()).collect(),
             guess: first_guess(runs),
         }
     }
@@ -283,9 +293,7 @@ impl<'a> Search<'a> {
                 Latency::PerToken => PER_TOKEN_WEIGHT,
                 Latency::Stall => STALL_WEIGHT,
             };
-            // A large error counts less than its square, so that what the model lacks does not bend
-            // the rest.
-            let tempered = |error: f64| error / (1.0 + (error / LARGE_ERROR).powi(2)).powf(0.25);
+            
             residuals.extend(
                 figures
                     .iter()
@@ -293,19 +301,24 @@ impl<'a> Search<'a> {
                     .map(|(model, real)| tempered((model - real) * weight)),
             );
         }
+        let of_steps = self.step_errors(&settings.costs, settings.ranks);
+        residuals.extend(of_steps.into_iter().map(tempered));
         residuals.extend(
             self.runs
                 .iter()
                 .zip(&modelled)
                 .map(|(run, modelled)| CACHE_WEIGHT * cached_share_error(run, modelled)),
         );
-        residuals.extend(
-            parameters
-                .iter()
-                .zip(&self.guess)
-                .map(|(value, guess)| PRIOR_WEIGHT * (value - guess)),
-        );
+        residuals.extend(self.prior_errors(parameters));
         residuals
+    }
+
+    fn step_errors(&self, costs: &Costs, ranks: u32) -> Vec<f64> {
+        decode_steps::errors(&self.decode_steps, costs, ranks * self.runs[0].fleet.replicas)
+    }
+
+    fn prior_errors(&self, parameters: &[f64; PARAMETERS]) -> [f64; PARAMETERS] {
+        std::array::from_fn(|index| PRIOR_WEIGHT * (parameters[index] - self.guess[index]))
     }
 
     pub fn refine(&self, from: &Fitted, rounds: usize) -> Fitted {
@@ -335,6 +348,11 @@ impl<'a> Search<'a> {
 
     /// The first guess, with all that the server has published.
     pub fn start(&self, known: Known) -> Fitted {
+        // The steps that only decoded need no simulation, so the search can start on their curve.
+        let (parameters, _) = minimise(self.guess, 20, |parameters| {
+            let of_steps = self.step_errors(&costs(parameters), known.ranks.unwrap_or(1));
+            [of_steps, self.prior_errors(parameters).to_vec()].concat()
+        });
         let settings = Settings {
             slots: known.max_running.unwrap_or(usize::MAX),
             batch_tokens: known.batch_tokens.unwrap_or(BATCH_TOKENS[0]),
@@ -346,13 +364,14 @@ impl<'a> Search<'a> {
                 u64::MAX
             },
             ranks: known.ranks.unwrap_or(1),
+            ranks_by_load: known.ranks_by_load,
             prefills_first: known.prefills_first,
-            costs: costs(&self.guess),
+            costs: costs(&parameters),
             ..Settings::exact()
         };
         self.with_host_cache(Fitted {
             settings,
-            parameters: self.guess,
+            parameters,
             loss: f64::MAX,
         })
     }

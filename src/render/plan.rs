@@ -194,7 +194,8 @@ fn model_scheduler(model: &ServerModel) -> String {
         } else {
             ""
         };
-        words.push(format!("{} ranks a replica{in_step}", scheduler.ranks));
+        let chosen = if scheduler.ranks_by_load { "by load" } else { "in turn" };
+        words.push(format!("{} ranks a replica{in_step}, chosen {chosen}", scheduler.ranks));
     }
     if model.measured_on.replicas > 1 {
         words.push(format!(

@@ -51,6 +51,8 @@ pub struct Settings {
     pub ranks: u32,
     /// The ranks begin each step together, as they must if they share experts.
     pub ranks_in_step: bool,
+    /// A request goes to the rank with the least load, as in vLLM. Otherwise the ranks take turns.
+    pub ranks_by_load: bool,
     /// A cache hit counts in whole blocks of this size.
     pub block_tokens: u32,
     /// A word longer than this is several tokens.
@@ -101,6 +103,7 @@ impl Default for Settings {
             queue_order: QueueOrder::Arrival,
             ranks: 1,
             ranks_in_step: false,
+            ranks_by_load: false,
             block_tokens: 1,
             noise: 0.05,
             cache_tokens: 100_000_000,

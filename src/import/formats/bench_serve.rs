@@ -143,6 +143,9 @@ impl Reader for Runs {
             self.spread(run, &mut requests)?;
             rows.built.tally.has_no_arrivals = true;
             rows.say(NO_ARRIVALS);
+        } else if run.get("request_rate").is("inf") {
+            let slots = run.get("max_concurrency").count().filter(|slots| *slots > 0);
+            (requests.iter_mut()).for_each(|pending| pending.row.run.concurrency = slots);
         }
         self.count += 1;
         if self.count == 1 {

@@ -45,6 +45,9 @@ const LLM_D_BLOCK_TOKENS: u32 = 16;
 /// The size of a KV cache that is not known.
 const LLM_D_TOKENS: u64 = 500_000;
 
+/// When vLLM chooses a rank, a request that waits counts as so many that run.
+const VLLM_WAITING_WEIGHT: usize = 4;
+
 /// One engine, with what is on its way to it.
 pub struct Rank {
     pub engine: Engine<usize>,
@@ -123,7 +126,12 @@ impl Routing {
             Router::LlmD => self.as_llm_d(&|replica| &ranks[ranks_of(replica)], settings, job),
         };
         self.routed += 1;
-        // A replica gives its requests to its ranks in turn.
+        if settings.ranks_by_load {
+            return cheapest(ranks_of(replica), |rank| {
+                let running = ranks[rank].engine.metrics().running;
+                (running + VLLM_WAITING_WEIGHT * ranks[rank].open.saturating_sub(running)) as f64
+            });
+        }
         let routed = self.routed_to.entry(replica).or_default();
         *routed += 1;
         replica * each + (*routed - 1) % each

@@ -1,5 +1,6 @@
 //! The runs that pin a model down. Each is as hard as the ones before show that the server can bear.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +19,8 @@ const SLOTS: [u32; 2] = [2, 12];
 /// If the probes complete fewer requests than this, they are repeated for twice as long, each at
 /// most once, until there are enough.
 const FEWEST_PROBED: usize = 80;
+/// The most tokens of a reply in the probe whose batch shrinks.
+const RAMP_DOWN_TOKENS: u32 = 80;
 /// The probe of a cache sends prompts for up to this many probe times, and up to this many times the
 /// KV cache.
 const CACHE_PROBE_TIMES: f64 = 2.0;
@@ -53,8 +56,8 @@ fn opening_rates(run: &Table, slots: u32) -> [f64; 2] {
     ]
 }
 
-fn with_outputs(workload: &Workload, tokens: impl Fn(u32) -> u32) -> Schedule {
-    let mut schedule = workload.schedule.clone();
+fn with_outputs(schedule: &Schedule, mut tokens: impl FnMut(u32) -> u32) -> Schedule {
+    let mut schedule = schedule.clone();
     schedule.change_demands(|row, demand| {
         if !row.shape.api.generates() || demand.cancel.is_some() {
             return Ok(demand);
@@ -63,6 +66,20 @@ fn with_outputs(workload: &Workload, tokens: impl Fn(u32) -> u32) -> Schedule {
         Ok(Demand { output, ..demand })
     });
     schedule
+}
+
+/// The first requests, with replies that are shortened so that the batch halves at a steady pace.
+/// The other probes hold one batch size each, and steps need not grow evenly between those.
+fn ramp_down(schedule: &Schedule, requests: u32) -> Schedule {
+    let first = schedule.first_few(requests as usize);
+    let rows = BTreeSet::from_iter(first.entries.iter().map(|entry| entry.row));
+    let all = rows.len() as f64;
+    let mut left = all;
+    with_outputs(&first.sending_only(&rows), |tokens| {
+        let share = (2.0 * all / left).log2() / (2.0 * all).log2();
+        left -= 1.0;
+        (f64::from(tokens.min(RAMP_DOWN_TOKENS)) * share).ceil() as u32
+    })
 }
 
 impl<R: Runner> Replica<'_, R> {
@@ -117,10 +134,14 @@ impl<R: Runner> Replica<'_, R> {
             }
             runs.push(self.closed_loop(&workload, slots, 2 * length).await?);
         }
+        if runs[1].rows.iter().any(|row| !row.served.gaps_us.is_empty()) {
+            let shrinking = self.prepare(ramp_down(&workload.schedule, many)).await?;
+            runs.push(self.closed_loop(&shrinking, many, length).await?);
+        }
         // The trace's own requests fill only the smaller of two pools.
         if target.is_split {
             let prompts = self
-                .prepare(with_outputs(&workload, |tokens| tokens.min(2)))
+                .prepare(with_outputs(&workload.schedule, |tokens| tokens.min(2)))
                 .await?;
             runs.push(self.closed_loop(&prompts, some, length / 2).await?);
             let context = self
@@ -137,7 +158,7 @@ impl<R: Runner> Replica<'_, R> {
             let long = tokens_within(&runs[1], length * 2 / 3)
                 .min(context.saturating_sub(longest.unwrap_or(0)));
             let replies = self
-                .prepare(with_outputs(&workload, |tokens| tokens.max(long)))
+                .prepare(with_outputs(&workload.schedule, |tokens| tokens.max(long)))
                 .await?;
             runs.push(self.closed_loop(&replies, many, length).await?);
         }
