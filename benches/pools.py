@@ -14,6 +14,7 @@ from pathlib import Path
 from harness import TAILGATE, dynamo, tailgate
 
 CHAT = "--requests 600 --input-tokens median=900,sigma=0.5 --output-tokens median=40,sigma=0.4"
+SHARED = "--requests 600 --rate 12 --prefix-tokens 1500 --prefixes 12 --input-tokens 300..1200 --output-tokens 20..60"
 SPILLING = (
     "--speedup-ratio 0.15 --num-gpu-blocks-override 600 --num-host-blocks 20000 --kv-bytes-per-token 131072"
     " --host-offload-d2h-bandwidth-gbps 0 --host-offload-h2d-bandwidth-gbps 0"
@@ -26,6 +27,7 @@ class Case:
     # The flags of each pool, by its model or its role. Only the workers know these.
     pools: dict[str, str]
     slos: list[str]
+    router: str = "round-robin"
 
 
 def split(flags: str) -> dict[str, str]:
@@ -60,6 +62,14 @@ CASES = {
         split("--speedup-ratio 0.25 --max-num-seqs 16"),
         ["ttft:p95<1s", "tpot:p95<60ms"],
     ),
+    "spill-short": Case(
+        "--requests 900 --rate 5 --prefix-tokens 3000 --prefixes 30 --input-tokens 150 --output-tokens 4",
+        {"both": SPILLING},
+        ["ttft:p90<1500ms"],
+    ),
+    "sglang": Case(f"{CHAT} --rate 15", {"both": "--engine-type sglang --speedup-ratio 0.2"}, ["ttft:p95<1s", "tpot:p95<90ms"]),
+    "ranks-kv": Case(SHARED, {"both": "--data-parallel-size 2 --speedup-ratio 0.15 --max-num-seqs 8"}, ["ttft:p95<1s"], "prefix"),
+    "split-kv": Case(SHARED, split("--speedup-ratio 0.15 --max-num-seqs 16"), ["ttft:p95<1500ms", "tpot:p95<100ms"], "prefix"),
 }
 
 
@@ -80,7 +90,8 @@ def run(folder: Path, name: str) -> None:
 
     def on_fleet(sizes: dict[str, int], *words: object) -> dict:  # type: ignore[type-arg]
         flags = " -- ".join(f"{case.pools[pool]} --num-workers {size}" for pool, size in sizes.items())
-        with dynamo(*flags.split(), workers=sum(sizes.values()), models=2 if "small" in sizes else 1) as fleet:
+        router, models = "kv" if case.router == "prefix" else case.router, 2 if "small" in sizes else 1
+        with dynamo(*flags.split(), workers=sum(sizes.values()), router=router, models=models) as fleet:
             return dict(tailgate(*words, trace, "--target", fleet.url, *slos, "--force")[1])
 
     def really(sizes: dict[str, int]) -> str:
@@ -89,7 +100,8 @@ def run(folder: Path, name: str) -> None:
         return f"{list(sizes.values())}: {report['verdict']}, {worst['slo']} at {worst['value']} ms"
 
     began = time.monotonic()
-    plan = on_fleet(dict.fromkeys(case.pools, 1), "plan", "--headroom", 0, "--spares", 0, "--out", folder / name)
+    exact = ["--headroom", 0, "--spares", 0, "--router", case.router]
+    plan = on_fleet(dict.fromkeys(case.pools, 1), "plan", *exact, "--out", folder / name)
     print(f"{name}: after {time.monotonic() - began:.0f} s, off by {plan['fit_error']}: {plan['headline']}", flush=True)
     sizes = {pool["model"] if "small" in case.pools else pool["role"]: pool["replicas"] for pool in plan["pools"]}
     if sizes:
@@ -104,5 +116,5 @@ def run(folder: Path, name: str) -> None:
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     out.mkdir(exist_ok=True)
-    with ThreadPoolExecutor(len(CASES)) as threads:
+    with ThreadPoolExecutor(5) as threads:
         list(threads.map(lambda name: run(out, name), sys.argv[2:] or CASES))

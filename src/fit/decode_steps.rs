@@ -65,7 +65,8 @@ impl Timeline {
         if first_us == end_us {
             return;
         }
-        let tokens_per_us = f64::from(served.output_tokens.unwrap_or(0)) / (end_us - first_us) as f64;
+        let tokens_per_us =
+            f64::from(served.output_tokens.unwrap_or(0)) / (end_us - first_us) as f64;
         let prompt_tokens = served.input_tokens.or(row.asked_input()).unwrap_or(0);
         let decoding = Open {
             others: 0,
@@ -78,22 +79,26 @@ impl Timeline {
         for &gap_us in &served.gaps_us {
             let middle_us = now_us + i64::from(gap_us / 2);
             now_us += i64::from(gap_us);
-            if self.gaps.last().is_none_or(|(end_us, _)| middle_us >= *end_us) {
+            if self
+                .gaps
+                .last()
+                .is_none_or(|(end_us, _)| middle_us >= *end_us)
+            {
                 self.gaps.push((now_us, gap_us));
             }
         }
     }
 }
 
-/// One usual step for each doubling of the batch size. `rows` must have every request that was open
-/// `during_us`, in the order of their arrival.
+/// One usual step for each doubling of the batch's requests and of its tokens. `rows` must have every
+/// request that was open `during_us`, in the order of their arrival.
 pub fn of_rows(rows: impl Iterator<Item = Row>, during_us: Range<i64>) -> Vec<DecodeStep> {
     let mut timeline = Timeline::default();
     rows.for_each(|row| timeline.add(&row));
     timeline.changes.sort_by_key(|(at_us, ..)| *at_us);
     let mut changes = timeline.changes.into_iter().peekable();
     let mut open = Open::default();
-    let mut by_size: BTreeMap<u32, Vec<DecodeStep>> = BTreeMap::new();
+    let mut by_size: BTreeMap<[u32; 2], Vec<DecodeStep>> = BTreeMap::new();
     for (end_us, gap_us) in timeline.gaps {
         let middle_us = end_us - i64::from(gap_us / 2);
         while let Some((_, change, sign)) = changes.next_if(|(at_us, ..)| *at_us <= middle_us) {
@@ -102,7 +107,8 @@ pub fn of_rows(rows: impl Iterator<Item = Row>, during_us: Range<i64>) -> Vec<De
         let is_known = during_us.contains(&(timeline.zero_us.unwrap_or(0) + middle_us));
         if is_known && open.others == 0 && open.decoding > 0 {
             let tokens = open.tokens_at_zero + open.tokens_per_us * middle_us as f64;
-            let steps = by_size.entry(open.decoding.ilog2()).or_default();
+            let doublings = [open.decoding.ilog2(), tokens.log2() as u32];
+            let steps = by_size.entry(doublings).or_default();
             steps.push(DecodeStep {
                 requests: open.decoding as u32,
                 mean_context_tokens: tokens / f64::from(open.decoding),

@@ -143,8 +143,16 @@ impl ServerModel {
         };
         Some([
             width(FIRST_TOKEN_FORM_ERROR, error.ttft, |run| run.ttft_ms).hypot(untried_cache),
-            width(LATER_TOKEN_FORM_ERROR, error.tpot.unwrap_or(error.ttft), |run| run.tpot_ms),
-            width(FIRST_TOKEN_FORM_ERROR, error.stall.unwrap_or(error.ttft), |run| run.stall_ms),
+            width(
+                LATER_TOKEN_FORM_ERROR,
+                error.tpot.unwrap_or(error.ttft),
+                |run| run.tpot_ms,
+            ),
+            width(
+                FIRST_TOKEN_FORM_ERROR,
+                error.stall.unwrap_or(error.ttft),
+                |run| run.stall_ms,
+            ),
         ])
     }
 
@@ -153,7 +161,9 @@ impl ServerModel {
         let apart = |a: f64, b: f64| (a / b).ln().abs();
         let distance = |run: &FittedRun| apart(run.running.max(1).into(), running.max(1).into());
         let nearest = (self.runs.iter()).min_by(|a, b| distance(a).total_cmp(&distance(b)));
-        let p95s = nearest.filter(|run| run.requests >= FEWEST_FOR_A_P95).and_then(p95s);
+        let p95s = nearest
+            .filter(|run| run.requests >= FEWEST_FOR_A_P95)
+            .and_then(p95s);
         let error = p95s.map(|[measured, modelled]| apart(measured, modelled));
         error.filter(|error| error.is_finite()).unwrap_or(0.0)
     }

@@ -3,6 +3,7 @@
 use rayon::prelude::*;
 mod caches;
 mod decode_steps;
+mod engines;
 mod extrapolation;
 mod model;
 mod observed;
@@ -20,7 +21,7 @@ pub use extrapolation::{Extrapolation, OperatingPoint};
 use model::{FittedRun, HeldOutError, Limits, MODEL_VERSION, OwnError, Scheduler, Seen};
 pub use model::{MOST_RANKS, ServerModel, has_more_hits};
 use observed::{Latency, Modelled, Observed, Request};
-use search::{Known, Search, cached_share_error};
+use search::{Known, Search, cached_share_error, rough_loss};
 pub use what_if::WhatIf;
 
 use crate::error::{Error, Result};
@@ -122,35 +123,6 @@ fn observed(tables: &[Table], fleet: ModelledFleet) -> Result<Vec<Observed>> {
     Ok(runs)
 }
 
-/// The loss after a short search, which is enough to choose between layouts.
-fn rough_loss(runs: &[Observed], known: Known) -> f64 {
-    let search = Search::new(runs, |_, _| true);
-    search.refine(&search.start(known), 10).loss
-}
-
-/// Finds how requests were spread over several engines: in turn, over a replica's ranks by their
-/// load, or by a router that follows prefixes.
-fn with_likeliest_routing(runs: Vec<Observed>, known: Known) -> (Vec<Observed>, Known) {
-    let by_load = Known {
-        ranks_by_load: true,
-        ..known
-    };
-    let mut by_prefix = runs.clone();
-    (by_prefix.iter_mut()).for_each(|run| run.fleet.router = Router::Prefix);
-    let ways = [(&runs, known), (&runs, by_load), (&by_prefix, known)];
-    let losses: Vec<f64> = ways.par_iter().map(|(runs, known)| rough_loss(runs, *known)).collect();
-    let known = if losses[1] < losses[0] { by_load } else { known };
-    let follows_prefixes = losses[2] < losses[0].min(losses[1]);
-    // Without a prefix to follow, that router only balances the load, as the replica may do itself.
-    let is_one_replica = runs[0].fleet == ModelledFleet::default();
-    let has_prefixes = (runs.iter().flat_map(|run| &run.requests)).any(|own| own.cached_tokens > Some(0));
-    match (follows_prefixes, is_one_replica && !has_prefixes) {
-        (true, true) => (runs, by_load),
-        (true, false) => (by_prefix, known),
-        (false, _) => (runs, known),
-    }
-}
-
 fn cause_of_poor_fit(
     tables: &[Table],
     model: &ServerModel,
@@ -231,7 +203,7 @@ pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
     }
     let caches = ranks * fleet.replicas.max(fleet.prefill_replicas);
     if caches > 1 {
-        (runs, known) = with_likeliest_routing(runs, known);
+        (runs, known) = engines::likeliest(runs, known);
         fleet = runs[0].fleet;
     }
     let without_some = Search::new(&runs, |index, run| !is_held_out(index, run)).run(known);
@@ -361,11 +333,11 @@ fn known(records: &[&ReplayRecord]) -> Known {
             .map(|value| value as u64),
         block_tokens: positive(Setting::BlockTokens).map(|value| value as u32),
         prefix_caching: setting(Setting::PrefixCaching).map(|value| value > 0.0),
-        ranks: None,
-        ranks_by_load: false,
+
         prefills_first: records
             .iter()
             .any(|record| record.server.dialect == "sglang"),
+        ..Known::default()
     }
 }
 

@@ -23,6 +23,14 @@ pub struct Request {
     pub cached_tokens: Option<u32>,
     /// The cached tokens that no request of its run can have left.
     pub cached_before: u32,
+    pub cut: Option<Cut>,
+}
+
+/// Where a request was when the end of its run hung up on it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cut {
+    BeforeOutput,
+    InReply,
 }
 
 /// From when it was sent. Each is `None` if it was not measured.
@@ -103,6 +111,12 @@ impl Observed {
         let mut fleet = Fleet::new(settings, self.fleet, Change::None);
         let mut sent_us = Vec::with_capacity(requests.len());
         let at_their_times = self.concurrency.unwrap_or(usize::MAX).min(requests.len());
+        let mut is_cut = false;
+        let only_waited = |client: &usize| {
+            requests
+                .get(*client)
+                .is_some_and(|own| own.cut == Some(Cut::BeforeOutput))
+        };
         let send = |fleet: &mut Fleet, sent_us: &mut Vec<i64>, now_us: i64| {
             let Some(request) = requests.get(sent_us.len()) else {
                 return;
@@ -142,8 +156,20 @@ impl Observed {
                     cached_tokens: ended.cached_tokens,
                     load: ended.load,
                 };
+                // The replies that were cut end one by one in the model. The requests that waited
+                // must not take their slots, or their prefill would slow the rest.
+                if !is_cut && requests[ended.client].cut == Some(Cut::InReply) {
+                    is_cut = true;
+                    (0..sent_us.len())
+                        .filter(only_waited)
+                        .for_each(|client| fleet.hang_up_at(now_us, client));
+                }
                 if self.concurrency.is_some() {
+                    let client = sent_us.len();
                     send(&mut fleet, &mut sent_us, now_us);
+                    if is_cut && only_waited(&client) {
+                        fleet.hang_up_at(now_us, client);
+                    }
                 }
             }
         }

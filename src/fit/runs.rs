@@ -7,7 +7,7 @@ use super::parts::{self, Part, StepCounter};
 use super::speculation::Steps;
 use std::collections::BinaryHeap;
 
-use super::observed::{Observed, Request, Times};
+use super::observed::{Cut, Observed, Request, Times};
 use crate::error::{Error, Result};
 use crate::sim::model::blocks::blocks_of;
 use crate::trace::{Outcome, Row, Table};
@@ -46,10 +46,18 @@ fn request_of(row: &Row, start_us: i64, speculation: Option<Steps>) -> Option<Re
     } else {
         blocks_of(row, prompt_tokens, reply_tokens)
     };
+    let is_cut = served.outcome == Some(Outcome::Cancelled) && row.run.reason.is_some();
+    let cut = is_cut.then_some(served.ttft_us.map_or(Cut::BeforeOutput, |_| Cut::InReply));
     Some(Request {
+        cut,
         sent_us: row.arrival.0 + lag_us - start_us,
         prompt_tokens,
-        output_tokens: generated.max(1),
+        // A request without output would have held its slot for its whole reply.
+        output_tokens: match cut {
+            Some(Cut::BeforeOutput) => row.asked_output().unwrap_or(0) / row.sequences(),
+            _ => generated,
+        }
+        .max(1),
         accepted_tokens: speculation.map_or(0, |steps| steps.accepted_in(row)),
         sequences: if row.shape.api.generates() {
             row.served_sequences()

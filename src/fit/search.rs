@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::decode_steps::{self, DecodeStep};
 use super::caches;
+use super::decode_steps::{self, DecodeStep};
 use super::observed::{Latency, Modelled, Observed, Request};
 use crate::least_squares::minimise;
 use crate::seed;
@@ -56,6 +56,7 @@ pub struct Known {
     pub block_tokens: Option<u32>,
     pub prefix_caching: Option<bool>,
     pub ranks: Option<u32>,
+    pub ranks_in_step: bool,
     pub ranks_by_load: bool,
     pub prefills_first: bool,
 }
@@ -150,7 +151,6 @@ fn costs(logarithms: &[f64; PARAMETERS]) -> Costs {
     costs.wander = costs.wander.min(0.5);
     costs
 }
-
 
 /// A large error counts less than its square, so that what the model lacks does not bend the rest.
 fn tempered(error: f64) -> f64 {
@@ -261,7 +261,10 @@ impl<'a> Search<'a> {
         Self {
             runs,
             targets,
-            decode_steps: runs.iter().flat_map(|run| run.decode_steps.clone()).collect(),
+            decode_steps: runs
+                .iter()
+                .flat_map(|run| run.decode_steps.clone())
+                .collect(),
             guess: first_guess(runs),
         }
     }
@@ -293,7 +296,7 @@ impl<'a> Search<'a> {
                 Latency::PerToken => PER_TOKEN_WEIGHT,
                 Latency::Stall => STALL_WEIGHT,
             };
-            
+
             residuals.extend(
                 figures
                     .iter()
@@ -314,7 +317,11 @@ impl<'a> Search<'a> {
     }
 
     fn step_errors(&self, costs: &Costs, ranks: u32) -> Vec<f64> {
-        decode_steps::errors(&self.decode_steps, costs, ranks * self.runs[0].fleet.replicas)
+        decode_steps::errors(
+            &self.decode_steps,
+            costs,
+            ranks * self.runs[0].fleet.replicas,
+        )
     }
 
     fn prior_errors(&self, parameters: &[f64; PARAMETERS]) -> [f64; PARAMETERS] {
@@ -364,6 +371,7 @@ impl<'a> Search<'a> {
                 u64::MAX
             },
             ranks: known.ranks.unwrap_or(1),
+            ranks_in_step: known.ranks_in_step,
             ranks_by_load: known.ranks_by_load,
             prefills_first: known.prefills_first,
             costs: costs(&parameters),
@@ -452,9 +460,7 @@ impl<'a> Search<'a> {
         if !self.runs[0].fleet.is_split() {
             add(&|other| other.prefills_first ^= true);
         }
-        if settings.ranks > 1 {
-            add(&|other| other.ranks_in_step ^= true);
-        }
+
         if self.runs.iter().any(Observed::has_priorities) {
             for order in [QueueOrder::LowerFirst, QueueOrder::HigherFirst] {
                 add(&|other| other.queue_order = order);
@@ -533,6 +539,12 @@ impl<'a> Search<'a> {
             });
         limited.chain(with_host).collect()
     }
+}
+
+/// The loss after a short search, which is enough to choose between layouts.
+pub fn rough_loss(runs: &[Observed], known: Known) -> f64 {
+    let search = Search::new(runs, |_, _| true);
+    search.refine(&search.start(known), 10).loss
 }
 
 /// The model's cached share less the server's, over the requests for which the server gave a count.

@@ -157,7 +157,7 @@ pub fn after_plan(plan: &Plan) -> String {
         } => "Measure one replica with `tailgate sweep` before you rely on this.",
         PlanHeadline::Fleet { is_sure: false, .. } => {
             "Start this fleet, and test it with `tailgate replay --slo` before it takes real \
-             traffic. If you cannot test it, add one more replica."
+             traffic. If you cannot test it, raise --headroom."
         }
         PlanHeadline::Fleet { .. } => {
             "Start this fleet, and confirm it with `tailgate replay --slo` before it takes real \

@@ -194,8 +194,15 @@ fn model_scheduler(model: &ServerModel) -> String {
         } else {
             ""
         };
-        let chosen = if scheduler.ranks_by_load { "by load" } else { "in turn" };
-        words.push(format!("{} ranks a replica{in_step}, chosen {chosen}", scheduler.ranks));
+        let chosen = if scheduler.ranks_by_load {
+            "by load"
+        } else {
+            "in turn"
+        };
+        words.push(format!(
+            "{} ranks a replica{in_step}, chosen {chosen}",
+            scheduler.ranks
+        ));
     }
     if model.measured_on.replicas > 1 {
         words.push(format!(
@@ -248,8 +255,8 @@ pub fn facts(plan: &Plan) -> Vec<(&'static str, String)> {
     lines
 }
 
-pub const FLEETS_NOTE: &str = "These are best guesses, without spares, and with the cached share in brackets. A plan takes one more \
-                               replica where the model's error could turn that into a miss. \
+pub const FLEETS_NOTE: &str = "These are best guesses, without spares, and with the cached share in brackets. A plan takes more \
+                               replicas where the model's error could turn that into a miss. \
                                Choose the router with --router.";
 
 /// A row for each size of fleet, and a column for each router.

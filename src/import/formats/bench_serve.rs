@@ -144,7 +144,10 @@ impl Reader for Runs {
             rows.built.tally.has_no_arrivals = true;
             rows.say(NO_ARRIVALS);
         } else if run.get("request_rate").is("inf") {
-            let slots = run.get("max_concurrency").count().filter(|slots| *slots > 0);
+            let slots = run
+                .get("max_concurrency")
+                .count()
+                .filter(|slots| *slots > 0);
             (requests.iter_mut()).for_each(|pending| pending.row.run.concurrency = slots);
         }
         self.count += 1;

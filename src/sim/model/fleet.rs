@@ -128,7 +128,7 @@ struct Stepping {
     /// has this for all of them.
     is_busy: bool,
     has_begun: bool,
-    /// The requests that leave at the end of this step.
+    /// The requests that leave before the next step.
     leaving: Vec<usize>,
 }
 
@@ -370,6 +370,7 @@ impl<'a> Fleet<'a> {
     fn begin_step(&mut self, first: usize) {
         let mut last_end_us = None;
         for rank in self.in_step_with(first) {
+            self.drop_leaving(rank);
             let end_us = self.ranks[rank].engine.begin_step(self.now_us);
             self.stepping[rank].has_begun = end_us.is_some();
             last_end_us = last_end_us.max(end_us);
@@ -413,11 +414,7 @@ impl<'a> Fleet<'a> {
             }
             Event::Finished(served) => finished.push(served),
         });
-        let leaving = std::mem::take(&mut self.stepping[rank].leaving);
-        if !leaving.is_empty() {
-            finished
-                .extend(engine.cancel(|client| leaving.contains(&(client & !FURTHER_SEQUENCE))));
-        }
+
         for served in finished {
             let client = served.job.client;
             if client >= FURTHER_SEQUENCE {
@@ -425,13 +422,27 @@ impl<'a> Fleet<'a> {
             }
             if !only_prefills {
                 self.end(client, Some(served));
-            } else if leaving.contains(&client) {
+            } else if self.stepping[rank].leaving.contains(&client) {
                 self.end(client, None);
             } else {
                 let open = self.leave_rank(client);
                 open.job.is_prefilled = true;
                 open.so_far.cached_tokens = served.cached_tokens;
                 self.route(client);
+            }
+        }
+        self.drop_leaving(rank);
+    }
+
+    fn drop_leaving(&mut self, rank: usize) {
+        let leaving = std::mem::take(&mut self.stepping[rank].leaving);
+        if leaving.is_empty() {
+            return;
+        }
+        let has_left = |client: &usize| leaving.contains(&(client & !FURTHER_SEQUENCE));
+        for served in self.ranks[rank].engine.cancel(has_left) {
+            if served.job.client < FURTHER_SEQUENCE {
+                self.end(served.job.client, Some(served));
             }
         }
     }

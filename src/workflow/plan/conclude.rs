@@ -112,7 +112,7 @@ fn caveats_of(report: &Report) -> impl Iterator<Item = Caveat> {
         .caveats
         .iter()
         .filter(|caveat| !matches!(caveat.detail, CaveatDetail::Lost(_)));
-    // Where a limit lies within the model's interval, the fleet gets one more replica, so that
+    // Where a limit lies within the model's interval, the fleet gets a margin, so that
     // caveat is only a note.
     kept.map(|caveat| {
         if caveat.kind() == CaveatKind::WithinInterval {

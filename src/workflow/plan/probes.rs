@@ -122,6 +122,17 @@ impl<R: Runner> Replica<'_, R> {
         let most = (coverage.capacity_concurrency * target.engines).max(2 * some);
         let many = ((request_rate * length.as_secs_f64() / 2.0) as u32).clamp(2 * some, most);
         runs.push(self.closed_loop(&workload, many, length).await?);
+        if runs[1]
+            .rows
+            .iter()
+            .any(|row| !row.served.gaps_us.is_empty())
+        {
+            // More requests than ran at the end of the fullest probe would only wait.
+            let was_running = |row: &Row| !row.succeeded() && row.served.ttft_us.is_some();
+            let batch = (runs[2].rows.iter().filter(was_running).count() as u32).max(few);
+            let shrinking = self.prepare(ramp_down(&workload.schedule, batch)).await?;
+            runs.push(self.closed_loop(&shrinking, batch, length).await?);
+        }
         // The probe with the most slots completes the most requests, so it is the first to be
         // repeated.
         for slots in [many, some, few] {
@@ -134,10 +145,7 @@ impl<R: Runner> Replica<'_, R> {
             }
             runs.push(self.closed_loop(&workload, slots, 2 * length).await?);
         }
-        if runs[1].rows.iter().any(|row| !row.served.gaps_us.is_empty()) {
-            let shrinking = self.prepare(ramp_down(&workload.schedule, many)).await?;
-            runs.push(self.closed_loop(&shrinking, many, length).await?);
-        }
+
         // The trace's own requests fill only the smaller of two pools.
         if target.is_split {
             let prompts = self

@@ -14,6 +14,9 @@ use crate::trace::{Name, classes};
 use crate::workflow::predict::Predictor;
 
 const MOST_REPLICAS: u32 = 4096;
+/// A large fleet that is within its model's error of a miss grows by this share, since one replica
+/// would hardly help. It is twice the error that every model may have in its speed.
+const MARGIN: f64 = 0.08;
 /// A latency that keeps this share of its value has hardly fallen.
 const HARDLY_LESS: f64 = 0.85;
 
@@ -270,8 +273,17 @@ impl<'a> FleetSearch<'a> {
             && strain(doubled) > HARDLY_LESS * strain(fleet)
     }
 
-    /// A fleet that meets the SLOs only by luck, or within the model's error, gets one replica
-    /// more.
+    fn with_margin(&self, fleet: ModelledFleet) -> ModelledFleet {
+        let grown = |replicas: u32| (f64::from(replicas) * (1.0 + MARGIN)) as u32;
+        let next = self.one_more(fleet);
+        ModelledFleet {
+            replicas: next.replicas.max(grown(fleet.replicas)),
+            prefill_replicas: next.prefill_replicas.max(grown(fleet.prefill_replicas)),
+            ..fleet
+        }
+    }
+
+    /// A fleet that meets the SLOs only by luck, or within the model's error, gets a margin.
     pub fn safe(&self, cheapest: ModelledFleet, spares: u32) -> (ModelledFleet, Report) {
         let is_steady = |fleet: &ModelledFleet| {
             let all = [*fleet, self.one_more(*fleet), fleet.plus(spares)];
@@ -283,9 +295,10 @@ impl<'a> FleetSearch<'a> {
         };
         let mut fleet = steady_from(cheapest).unwrap_or(cheapest);
         let mut report = self.report(fleet);
+        let with_margin = self.with_margin(cheapest);
         if !is_sure(&report)
-            && fleet == cheapest
-            && let Some(larger) = steady_from(self.one_more(fleet))
+            && !fleet.holds(with_margin)
+            && let Some(larger) = steady_from(with_margin)
         {
             fleet = larger;
             report = self.report(fleet);
