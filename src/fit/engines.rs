@@ -17,7 +17,7 @@ fn behind(router: Router, mut runs: Vec<Observed>) -> Vec<Observed> {
 pub fn likeliest(runs: Vec<Observed>, known: Known) -> (Vec<Observed>, Known) {
     let mut ways = vec![(Router::RoundRobin, known)];
     let has_ranks = known.ranks > Some(1);
-    if has_ranks {
+    if has_ranks && !known.ranks_by_load {
         let by_load = Known {
             ranks_by_load: true,
             ..known

@@ -302,6 +302,14 @@ fn shown_order(runs: &[Observed], settings: &Settings) -> Option<QueueOrder> {
     is_shown.then_some(settings.queue_order)
 }
 
+/// A quantile of the requests that ran at once, as those that got a first token met them.
+fn running_at(modelled: &[Modelled], q: f64) -> Option<u32> {
+    let started = modelled
+        .iter()
+        .filter(|own| own.times.first_token_us.is_some());
+    at(started.map(|own| own.load[0]).collect(), q)
+}
+
 fn beside_the_model(run: &Observed, settings: &Settings) -> FittedRun {
     let modelled = run.replay(settings);
     let both = Vec::from_iter(run.requests.iter().zip(&modelled));
@@ -312,7 +320,7 @@ fn beside_the_model(run: &Observed, settings: &Settings) -> FittedRun {
     FittedRun {
         name: run.name.clone(),
         requests: run.requests.len(),
-        running: at(modelled.iter().map(|own| own.load[0]).collect(), 0.5).unwrap_or(0),
+        running: running_at(&modelled, 0.5).unwrap_or(0),
         ttft_ms,
         tpot_ms,
         stall_ms,
@@ -322,6 +330,7 @@ fn beside_the_model(run: &Observed, settings: &Settings) -> FittedRun {
 fn known(records: &[&ReplayRecord]) -> Known {
     let setting = |setting| records.iter().find_map(|record| record.setting(setting));
     let positive = |name| setting(name).filter(|value| *value >= 1.0);
+    let is_dialect = |name| records.iter().any(|record| record.server.dialect == name);
     let in_blocks = positive(Setting::KvBlocks)
         .zip(positive(Setting::BlockTokens))
         .map(|(blocks, tokens)| blocks * tokens);
@@ -334,9 +343,8 @@ fn known(records: &[&ReplayRecord]) -> Known {
         block_tokens: positive(Setting::BlockTokens).map(|value| value as u32),
         prefix_caching: setting(Setting::PrefixCaching).map(|value| value > 0.0),
 
-        prefills_first: records
-            .iter()
-            .any(|record| record.server.dialect == "sglang"),
+        prefills_first: is_dialect("sglang"),
+        ranks_by_load: is_dialect("vllm"),
         ..Known::default()
     }
 }
@@ -503,8 +511,8 @@ fn seen(runs: &[Observed], settings: &Settings) -> Seen {
     };
     // A closed loop's first requests meet small batches only for a moment.
     let fewest_running = |run: &Observed| {
-        let running = run.replay(settings).iter().map(|own| own.load[0]).collect();
-        at(running, if run.concurrency.is_some() { 0.5 } else { 0.02 })
+        let q = if run.concurrency.is_some() { 0.5 } else { 0.02 };
+        running_at(&run.replay(settings), q)
     };
     let fewest_running = runs.iter().filter_map(fewest_running).min().unwrap_or(1);
     let with_cache = Settings {

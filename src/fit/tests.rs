@@ -25,6 +25,14 @@ fn run(requests: usize, pace: Pace) -> Table {
 }
 
 fn run_on(server: Settings, requests: usize, pace: Pace) -> Table {
+    let load = Load {
+        pace,
+        ..Load::default()
+    };
+    run_under(server, requests, load)
+}
+
+fn run_under(server: Settings, requests: usize, load: Load) -> Table {
     let classes = vec![ClassSpec::new(
         "chat",
         1.0,
@@ -40,14 +48,7 @@ fn run_on(server: Settings, requests: usize, pace: Pace) -> Table {
     }
     .table()
     .unwrap();
-    let schedule = Schedule::new(
-        Arc::new(trace),
-        Load {
-            pace,
-            ..Load::default()
-        },
-    )
-    .unwrap();
+    let schedule = Schedule::new(Arc::new(trace), load).unwrap();
     virtual_time::run(&schedule, StopConditions::default(), server)
 }
 
@@ -275,6 +276,105 @@ fn the_fit_finds_an_engine_that_prefills_first_and_distrusts_a_published_limit()
         "{model:?}"
     );
     assert_eq!(model.limits.max_running, Some(12));
+}
+
+#[test]
+fn the_true_model_repeats_a_probe_that_was_cut_with_a_deep_queue() {
+    let server = Settings {
+        slots: 24,
+        batch_tokens: 8192,
+        noise: 0.0,
+        ..usual_server()
+    };
+    let load = Load {
+        pace: Pace::Concurrency(100),
+        duration: Some(std::time::Duration::from_secs(8)),
+        cuts_at_its_end: true,
+        ..Load::default()
+    };
+    let probe = run_under(server.clone(), 400, load);
+    let observed = observed(&[probe], Default::default()).unwrap();
+    let fitted = beside_the_model(&observed[0], &server);
+    let [measured, modelled] = fitted.tpot_ms.unwrap();
+    assert_eq!(fitted.running, 24);
+    assert!(
+        (modelled / measured - 1.0).abs() < 0.05,
+        "{measured} and {modelled}"
+    );
+}
+
+#[test]
+fn the_fit_finds_how_ranks_step_and_share_their_requests() {
+    for ways in [(false, true), (true, false)] {
+        let server = Settings {
+            ranks: 4,
+            ranks_in_step: ways.0,
+            ranks_by_load: ways.1,
+            slots: 2,
+            ..usual_server()
+        };
+        let runs = [8, 20].map(|slots| run_on(server.clone(), 120, Pace::Concurrency(slots)));
+        let layout = Layout {
+            ranks: Some(4),
+            is_split: false,
+        };
+        let found = fit(&runs, layout).unwrap().settings();
+        assert_eq!((found.ranks_in_step, found.ranks_by_load), ways);
+    }
+}
+
+/// A closed loop of equal requests that come in waves of sixteen, and end one step apart.
+fn waves(step_us: fn(u32) -> u32) -> Table {
+    let gaps_of = |place: u32| {
+        let last_steps = (1..=place).map(|ended| step_us(16 - ended));
+        Vec::from_iter(std::iter::repeat_n(step_us(16), 100).chain(last_steps))
+    };
+    let lasts_us = |place| 200_000 + gaps_of(place).iter().map(|us| i64::from(*us)).sum::<i64>();
+    let row = |number: u32| {
+        let (wave, place) = (number / 16, number % 16);
+        let mut row = Row::default();
+        row.arrival.0 = i64::from(wave) * lasts_us(15);
+        row.run.lag_us = Some(0);
+        row.served = crate::trace::Measurement {
+            outcome: Some(Outcome::Ok),
+            input_tokens: Some(100),
+            output_tokens: Some(101 + place),
+            ttft_us: Some(200_000),
+            e2e_us: Some(lasts_us(place)),
+            gaps_us: gaps_of(place),
+            ..Default::default()
+        };
+        row
+    };
+    Table::<()>::default().with_rows((0..64).map(row).collect())
+}
+
+#[test]
+fn the_last_steps_of_a_batch_show_what_one_request_costs() {
+    let of_experts = |requests: u32| 5_000 + 50_000 * requests / (requests + 16);
+    for step_us in [of_experts, |_| 30_000] {
+        let model = fit(&[waves(step_us)], Layout::default()).unwrap();
+        let alone = Batch {
+            requests: 1,
+            context_tokens: 200,
+            ..Batch::default()
+        };
+        let ratio = 1e3 * model.costs.of_step_ms(&alone)[0] / f64::from(step_us(1));
+        assert!((0.88..1.12).contains(&ratio), "{ratio}: {:?}", model.costs);
+    }
+}
+
+#[test]
+fn chunks_that_come_in_bursts_are_not_taken_for_steps() {
+    let steps = |table: &Table| decode_steps::of_rows(table.rows.iter(), 0..i64::MAX).len();
+    let steady = waves(|_| 30_000);
+    let in_fives = |mut row: Row| {
+        row.served.gaps_us = [20, 20, 20, 20, 149_920].repeat(20);
+        row
+    };
+    let buffered = steady.with_rows(steady.rows.iter().map(in_fives).collect());
+    assert!(steps(&steady) >= 5);
+    assert_eq!(steps(&buffered), 0);
 }
 
 const STORED: &str = include_str!("../../fixtures/v1/model.json");

@@ -237,6 +237,18 @@ fn peers_results_give_their_own_figures_and_no_verdict() {
 }
 
 #[test]
+fn a_benchmark_at_an_endless_rate_with_a_cap_is_a_closed_loop() {
+    let text = std::fs::read_to_string(repository("fixtures/peers/vllm.json")).unwrap();
+    let (place, mut run) = (Place::new(), serde_json::from_str::<Value>(&text).unwrap());
+    run["max_concurrency"] = json!(2);
+    for (rate, slots) in [(json!("inf"), json!(2)), (json!(4.0), Value::Null)] {
+        run["request_rate"] = rate;
+        place.write("bench.json", run.to_string());
+        assert_eq!(place.rows("bench.json")[0]["concurrency"], slots);
+    }
+}
+
+#[test]
 fn a_killed_check_of_format_1_is_read_and_its_settings_are_understood() {
     let (place, (url, _port)) = (Place::new(), crate::mock::refusing());
     std::fs::create_dir(place.path("c")).unwrap();

@@ -179,6 +179,27 @@ fn a_fit_to_two_real_gpu_runs_predicts_a_third() {
     }
 }
 
+#[test]
+#[ignore = "reads the GPU runs in TAILGATE_GPU_RUNS"]
+fn a_fit_to_large_batches_of_a_real_mixture_of_experts_predicts_smaller_ones() {
+    let folder = outside_data("TAILGATE_GPU_RUNS").join("l40s-35b-moe");
+    let run = |slots: u32| format!("{}/concurrency-{slots}.parquet", folder.display());
+    let place = Place::new();
+    place.ok(&format!("fit {} {} --out model.json", run(10), run(200)));
+    for slots in [1, 50] {
+        let line = format!(
+            "predict {} --server model.json --concurrency {slots} --json -",
+            run(slots)
+        );
+        let predicted = p95(&place.run(&line).json(), "tpot")["ms"]
+            .as_f64()
+            .unwrap();
+        let measured = place.summary(&run(slots))["total"]["latency_ms"]["tpot"]["p95"].as_f64();
+        let ratio = predicted / measured.unwrap();
+        assert!((0.88..1.12).contains(&ratio), "{slots}: {ratio}");
+    }
+}
+
 /// Ten minutes of two short requests a second, and an hour later some requests of another kind.
 fn plan_with_later(count: u32, gap_s: f64, input_tokens: u32) -> (Place, crate::support::Ran) {
     let place = with_a_model();

@@ -228,3 +228,38 @@ fn a_router_that_piles_requests_up_to_near_the_limit_gets_no_fleet() {
     assert_eq!(plan("sglang", (1.03 * piled_up_ms).round()).code, 3);
     assert_eq!(plan("prefix", (1.03 * piled_up_ms).round()).code, 0);
 }
+
+#[test]
+fn a_large_fleet_near_its_limit_gets_more_than_one_further_replica() {
+    let place = with_trace(&model(|_| {}), 12_000, 400.0, |_, _| {});
+    let line = format!("{PLAN} --spares 0 --slo 'ttft:p95<1s' --json -");
+    let replicas = place.run(&line).json()["sizing"]["replicas"]
+        .as_u64()
+        .unwrap();
+    let predict = "predict t.jsonl --server model.json --slo 'ttft:p95<1s' --replicas";
+    let code_of = |replicas: u64| place.run(&format!("{predict} {replicas}")).code;
+    assert_eq!(
+        [code_of(replicas), code_of(replicas * 85 / 100)],
+        [0, 1],
+        "{replicas}"
+    );
+}
+
+#[test]
+fn an_interval_spans_the_error_on_the_fitted_run_of_that_load() {
+    let upper_ms = |measured_ms: f64| {
+        let run =
+            json!({"name": "busy", "requests": 500, "running": 2, "tpot_ms": [measured_ms, 100]});
+        let place = with_trace(
+            &model(|own| own["runs"] = json!([run])),
+            300,
+            5.0,
+            |_, _| {},
+        );
+        let line = "predict t.jsonl --server model.json --slo 'tpot:p95<1s' --json -";
+        place.run(line).json()["slos"][0]["interval_ms"][1]
+            .as_f64()
+            .unwrap()
+    };
+    assert!(upper_ms(150.0) > 1.3 * upper_ms(100.0));
+}

@@ -109,6 +109,11 @@ impl Confirmation {
         }
     }
 
+    /// Even a small error matters if it hides a miss.
+    pub fn is_an_unforeseen_miss(&self) -> bool {
+        self.is_over_its_limit() && self.predicted_ms <= self.limit_ms
+    }
+
     pub fn is_over_its_limit(&self) -> bool {
         self.limit_ms.is_some_and(|ms| self.measured_ms > ms)
     }

@@ -150,7 +150,9 @@ impl Planner<'_> {
                 .iter()
                 .map(Confirmation::agreement)
                 .max();
-            if agreement <= Some(Agreement::Agrees) && !has_more_hits {
+            let has_surprise =
+                (measured.confirmations.iter()).any(Confirmation::is_an_unforeseen_miss);
+            if agreement <= Some(Agreement::Agrees) && !has_more_hits && !has_surprise {
                 break;
             }
             self.watcher

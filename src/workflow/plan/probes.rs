@@ -19,8 +19,8 @@ const SLOTS: [u32; 2] = [2, 12];
 /// If the probes complete fewer requests than this, they are repeated for twice as long, each at
 /// most once, until there are enough.
 const FEWEST_PROBED: usize = 80;
-/// The most tokens of a reply in the probe whose batch shrinks.
-const RAMP_DOWN_TOKENS: u32 = 80;
+/// The tokens of the shortest and the longest reply in the probe whose batch shrinks.
+const RAMP_DOWN_TOKENS: [f64; 2] = [10.0, 80.0];
 /// The probe of a cache sends prompts for up to this many probe times, and up to this many times the
 /// KV cache.
 const CACHE_PROBE_TIMES: f64 = 2.0;
@@ -76,9 +76,10 @@ fn ramp_down(schedule: &Schedule, requests: u32) -> Schedule {
     let all = rows.len() as f64;
     let mut left = all;
     with_outputs(&first.sending_only(&rows), |tokens| {
-        let share = (2.0 * all / left).log2() / (2.0 * all).log2();
+        let share = (all / left).log2() / all.log2().max(1.0);
         left -= 1.0;
-        (f64::from(tokens.min(RAMP_DOWN_TOKENS)) * share).ceil() as u32
+        let [least, most] = RAMP_DOWN_TOKENS.map(|own| own.min(tokens.into()));
+        (least + share * (most - least)).round() as u32
     })
 }
 
