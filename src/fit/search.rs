@@ -461,6 +461,11 @@ impl<'a> Search<'a> {
             add(&|other| other.prefills_first ^= true);
         }
 
+        // The first choice of these came before any limit was inferred.
+        if settings.ranks > 1 {
+            add(&|other| other.ranks_in_step ^= true);
+            add(&|other| other.ranks_by_load ^= true);
+        }
         if self.runs.iter().any(Observed::has_priorities) {
             for order in [QueueOrder::LowerFirst, QueueOrder::HigherFirst] {
                 add(&|other| other.queue_order = order);
