@@ -462,12 +462,13 @@ fn error_among(
             .iter()
             .any(|request| request.cached_tokens.is_some())
         {
-            cache_errors.push(cached_share_error(run, &modelled).abs());
+            cache_errors.push((cached_share_error(run, &modelled).abs(), 1.0));
         }
     }
-    let mean = |errors: &[f64]| {
-        (!errors.is_empty())
-            .then(|| (errors.iter().sum::<f64>() / errors.len() as f64 * 1e4).round() / 1e4)
+    let mean = |errors: &[(f64, f64)]| {
+        let sum: f64 = errors.iter().map(|(error, weight)| error * weight).sum();
+        let weights: f64 = errors.iter().map(|(_, weight)| weight).sum();
+        (!errors.is_empty()).then(|| (sum / weights * 1e4).round() / 1e4)
     };
     HeldOutError {
         requests,
@@ -488,12 +489,14 @@ fn measured_and_modelled(
     requests.iter().filter_map(both).unzip()
 }
 
-/// How far the model's median and p95 are off, as absolute logarithms of ratios.
-fn quantile_errors(requests: &[(&Request, &Modelled)], latency: Latency) -> Vec<f64> {
+/// How far the model's median and p95 are off, as absolute logarithms of ratios. Each comes with its
+/// weight, since the quantiles of a few requests are mostly chance.
+fn quantile_errors(requests: &[(&Request, &Modelled)], latency: Latency) -> Vec<(f64, f64)> {
     let (real, model) = measured_and_modelled(requests, latency);
     [0.5, 0.95]
         .into_iter()
         .filter_map(|q| Some((at(model.clone(), q)? / at(real.clone(), q)?).ln().abs()))
+        .map(|error| (error, real.len() as f64))
         .collect()
 }
 

@@ -216,14 +216,40 @@ impl Reader<'_> {
         if !is_whole {
             forget_times_after_last_sent(&mut requests);
         }
-        let run = Observed {
+        let mut run = Observed {
             name: self.table.origin.clone(),
             fleet: self.fleet,
             requests,
             concurrency,
             decode_steps: Vec::new(),
         };
+        // With priorities, the order of service is what the fit has to explain.
+        if let Some(slots) = concurrency.filter(|_| !run.has_priorities()) {
+            let opening = slots.min(run.requests.len());
+            send_in_order_of_service(&mut run.requests[..opening]);
+        }
         (run, failed)
+    }
+}
+
+/// A closed loop's first requests are sent at once, and reach the server's queue in any order. Their
+/// first tokens show which.
+fn send_in_order_of_service(requests: &mut [Request]) {
+    let times_us = Vec::from_iter(requests.iter().map(|request| request.sent_us));
+    requests.sort_by_key(|own| {
+        own.measured
+            .first_token_us
+            .map_or(i64::MAX, |us| own.sent_us + us)
+    });
+    for (request, sent_us) in requests.iter_mut().zip(times_us) {
+        let earlier_us = std::mem::replace(&mut request.sent_us, sent_us) - sent_us;
+        let measured = &mut request.measured;
+        for us in [&mut measured.first_token_us, &mut measured.end_us]
+            .into_iter()
+            .flatten()
+        {
+            *us += earlier_us;
+        }
     }
 }
 

@@ -304,6 +304,24 @@ fn the_true_model_repeats_a_probe_that_was_cut_with_a_deep_queue() {
 }
 
 #[test]
+fn requests_that_were_sent_at_once_may_be_served_in_any_order() {
+    let server = Settings {
+        noise: 0.0,
+        ..usual_server()
+    };
+    let run = run_on(server.clone(), 60, Pace::Concurrency(40));
+    let mut rows = Vec::from_iter(run.rows.iter());
+    rows[..40].reverse();
+    let observed = observed(
+        &[run.with_rows(rows.into_iter().collect())],
+        Default::default(),
+    )
+    .unwrap();
+    let error = error_among(&observed, &server, is_held_out);
+    assert!(error.ttft < 0.03, "{error:?}");
+}
+
+#[test]
 fn the_fit_finds_how_ranks_step_and_share_their_requests() {
     for ways in [(false, true), (true, false)] {
         let server = Settings {
