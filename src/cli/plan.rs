@@ -37,7 +37,7 @@ pub struct Args {
     /// A new folder for the runs, the model and the plan in every format
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// The length of each of three probes; the run that confirms takes three times this
+    /// The length of each probe; the run that confirms takes three times this
     #[arg(
         long,
         value_name = "DURATION",

@@ -16,37 +16,38 @@ pub struct DecodeStep {
     gap_us: u32,
 }
 
-/// What the server has open, or a change in that.
+/// The sums over some open requests.
 #[derive(Clone, Copy, Default)]
-struct Open {
+struct OpenRequests {
     /// The requests whose work is prefill or is not known.
-    others: i32,
+    not_decoding: i32,
     decoding: i32,
     /// The context of those that decode is this, plus `tokens_per_us` times the time.
     tokens_at_zero: f64,
     tokens_per_us: f64,
 }
 
-impl Open {
+impl OpenRequests {
     fn add(&mut self, change: Self, sign: i32) {
-        self.others += sign * change.others;
+        self.not_decoding += sign * change.not_decoding;
         self.decoding += sign * change.decoding;
         self.tokens_at_zero += f64::from(sign) * change.tokens_at_zero;
         self.tokens_per_us += f64::from(sign) * change.tokens_per_us;
     }
 }
 
-/// When requests were open, and one reply's gap for each step. Times count from `zero_us`.
+/// When requests were open, and the gaps between chunks. A gap that overlaps another reply's is left
+/// out, so that each step counts once. Times count from `zero_us`.
 #[derive(Default)]
 struct Timeline {
     zero_us: Option<i64>,
-    changes: Vec<(i64, Open, i32)>,
+    changes: Vec<(i64, OpenRequests, i32)>,
     /// The end of each gap, and its length.
     gaps: Vec<(i64, u32)>,
 }
 
 impl Timeline {
-    fn add_span(&mut self, span_us: Range<i64>, open: Open) {
+    fn add_span(&mut self, span_us: Range<i64>, open: OpenRequests) {
         self.changes
             .extend([(span_us.start, open, 1), (span_us.end, open, -1)]);
     }
@@ -57,9 +58,9 @@ impl Timeline {
         let end_us = arrival_us + served.e2e_us.unwrap_or(0);
         let ttft_us = served.ttft_us.filter(|_| row.served_sequences() == 1);
         let first_us = ttft_us.map_or(end_us, |us| arrival_us + us).min(end_us);
-        let other = Open {
-            others: 1,
-            ..Open::default()
+        let other = OpenRequests {
+            not_decoding: 1,
+            ..OpenRequests::default()
         };
         self.add_span(arrival_us..first_us, other);
         if first_us == end_us {
@@ -68,8 +69,8 @@ impl Timeline {
         let tokens_per_us =
             f64::from(served.output_tokens.unwrap_or(0)) / (end_us - first_us) as f64;
         let prompt_tokens = served.input_tokens.or(row.asked_input()).unwrap_or(0);
-        let decoding = Open {
-            others: 0,
+        let decoding = OpenRequests {
+            not_decoding: 0,
             decoding: 1,
             tokens_at_zero: f64::from(prompt_tokens) - tokens_per_us * first_us as f64,
             tokens_per_us,
@@ -97,7 +98,7 @@ pub fn of_rows(rows: impl Iterator<Item = Row>, during_us: Range<i64>) -> Vec<De
     rows.for_each(|row| timeline.add(&row));
     timeline.changes.sort_by_key(|(at_us, ..)| *at_us);
     let mut changes = timeline.changes.into_iter().peekable();
-    let mut open = Open::default();
+    let mut open = OpenRequests::default();
     let mut by_size: BTreeMap<[u32; 2], Vec<DecodeStep>> = BTreeMap::new();
     for (end_us, gap_us) in timeline.gaps {
         let middle_us = end_us - i64::from(gap_us / 2);
@@ -105,7 +106,7 @@ pub fn of_rows(rows: impl Iterator<Item = Row>, during_us: Range<i64>) -> Vec<De
             open.add(change, sign);
         }
         let is_known = during_us.contains(&(timeline.zero_us.unwrap_or(0) + middle_us));
-        if is_known && open.others == 0 && open.decoding > 0 {
+        if is_known && open.not_decoding == 0 && open.decoding > 0 {
             let tokens = open.tokens_at_zero + open.tokens_per_us * middle_us as f64;
             let doublings = [open.decoding.ilog2(), tokens.log2() as u32];
             let steps = by_size.entry(doublings).or_default();
@@ -127,8 +128,8 @@ fn usual_step(mut steps: Vec<DecodeStep>) -> Option<DecodeStep> {
     is_steady.then_some(steps[steps.len() / 2])
 }
 
-/// How far each step's cost is off, as a logarithm, beyond what all are off by. A chunk may hold
-/// several steps, so only the ratios between the gaps are sure.
+/// The logarithm of each step's error, less the mean of those. A chunk may hold several steps, so
+/// only the ratios between the gaps are sure.
 pub fn errors(steps: &[DecodeStep], costs: &Costs, engines: u32) -> Vec<f64> {
     let error = |step: &DecodeStep| {
         let requests = step.requests.div_ceil(engines);

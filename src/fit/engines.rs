@@ -13,7 +13,7 @@ fn behind(router: Router, mut runs: Vec<Observed>) -> Vec<Observed> {
     runs
 }
 
-/// Gives the runs with their router, and `known` with the ways of a replica's ranks.
+/// Gives the runs with their router, and `known` with how a replica's ranks step and share requests.
 pub fn likeliest(runs: Vec<Observed>, known: Known) -> (Vec<Observed>, Known) {
     let mut ways = vec![(Router::RoundRobin, known)];
     let has_ranks = known.ranks > Some(1);
@@ -24,7 +24,7 @@ pub fn likeliest(runs: Vec<Observed>, known: Known) -> (Vec<Observed>, Known) {
         };
         ways.push((Router::RoundRobin, by_load));
     }
-    // Without a prefix to follow, that router would only balance the load, as one replica may itself.
+    // Without cache hits, the prefix router only balances the load, and one replica may do that itself.
     let mut requests = runs.iter().flat_map(|run| &run.requests);
     if runs[0].fleet != ModelledFleet::default() || requests.any(|own| own.cached_tokens > Some(0))
     {

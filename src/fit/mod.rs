@@ -342,7 +342,6 @@ fn known(records: &[&ReplayRecord]) -> Known {
             .map(|value| value as u64),
         block_tokens: positive(Setting::BlockTokens).map(|value| value as u32),
         prefix_caching: setting(Setting::PrefixCaching).map(|value| value > 0.0),
-
         prefills_first: is_dialect("sglang"),
         ranks_by_load: is_dialect("vllm"),
         ..Known::default()

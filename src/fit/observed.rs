@@ -111,7 +111,7 @@ impl Observed {
         let mut fleet = Fleet::new(settings, self.fleet, Change::None);
         let mut sent_us = Vec::with_capacity(requests.len());
         let at_their_times = self.concurrency.unwrap_or(usize::MAX).min(requests.len());
-        let mut is_cut = false;
+        let mut run_has_ended = false;
         let only_waited = |client: &usize| {
             requests
                 .get(*client)
@@ -158,8 +158,8 @@ impl Observed {
                 };
                 // The replies that were cut end one by one in the model. The requests that waited
                 // must not take their slots, or their prefill would slow the rest.
-                if !is_cut && requests[ended.client].cut == Some(Cut::InReply) {
-                    is_cut = true;
+                if !run_has_ended && requests[ended.client].cut == Some(Cut::InReply) {
+                    run_has_ended = true;
                     (0..sent_us.len())
                         .filter(only_waited)
                         .for_each(|client| fleet.hang_up_at(now_us, client));
@@ -167,7 +167,7 @@ impl Observed {
                 if self.concurrency.is_some() {
                     let client = sent_us.len();
                     send(&mut fleet, &mut sent_us, now_us);
-                    if is_cut && only_waited(&client) {
+                    if run_has_ended && only_waited(&client) {
                         fleet.hang_up_at(now_us, client);
                     }
                 }

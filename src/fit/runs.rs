@@ -28,6 +28,9 @@ const STEPS_FOR_A_QUEUE: f64 = 10.0;
 /// A reply that was cut has a time per token only if it has at least this many tokens.
 const FEWEST_TOKENS_IF_CUT: u32 = 8;
 
+/// A closed loop sends its next request well within this time after a reply.
+const LONGEST_PAUSE_US: i64 = 500_000;
+
 fn request_of(row: &Row, start_us: i64, speculation: Option<Steps>) -> Option<Request> {
     let lag_us = row.run.lag_us.unwrap_or(0);
     let served = &row.served;
@@ -101,13 +104,13 @@ pub fn observed(table: &Table, most_steps: f64, fleet: ModelledFleet) -> Result<
     }
     let reader = Reader {
         table,
+        slots: slots_of_closed_loop(table),
         fleet,
         start_us: first.arrival.0,
         speculation: Steps::of(table),
     };
-    let parts = first
-        .run
-        .concurrency
+    let parts = reader
+        .slots
         .is_none()
         .then(|| parts::pick(table, most_steps));
     let runs = match parts.flatten() {
@@ -121,6 +124,12 @@ pub fn observed(table: &Table, most_steps: f64, fleet: ModelledFleet) -> Result<
     let served = runs.iter().map(|(run, _)| run.requests.len()).sum();
     check_successes(served, runs.iter().map(|(_, failed)| failed).sum())
         .map_err(|problem| refuse(&problem))?;
+    if runs.len() > 1 && served < super::FEWEST_MEASURED && table.rows.len() > 10 * served {
+        return Err(refuse(
+            "each value in its column `replica` has only a few requests. Name the server of each \
+             request there, or leave the column out",
+        ));
+    }
     let mut runs = Vec::from_iter(runs.into_iter().map(|(run, _)| run));
     runs.retain(|run| !run.requests.is_empty());
     if first.run.lag_us.is_none() || runs.len() > 1 {
@@ -129,7 +138,22 @@ pub fn observed(table: &Table, most_steps: f64, fleet: ModelledFleet) -> Result<
     Ok(runs)
 }
 
+/// `None` unless the whole table is one closed loop. Several in a row have other sizes, or pauses.
+fn slots_of_closed_loop(table: &Table) -> Option<usize> {
+    let first = table.rows.iter().next()?;
+    let slots = first.run.concurrency?;
+    let mut busy_until_us = first.arrival.0;
+    let goes_on = |row: Row| {
+        let has_paused = row.arrival.0 > busy_until_us + LONGEST_PAUSE_US;
+        busy_until_us = busy_until_us.max(row.arrival.0 + row.served.e2e_us.unwrap_or(0));
+        row.run.concurrency == Some(slots) && !has_paused
+    };
+    let mut sent = table.rows.iter().filter(|row| row.served.e2e_us.is_some());
+    sent.all(goes_on).then_some(slots as usize)
+}
+
 struct Reader<'a> {
+    slots: Option<usize>,
     table: &'a Table,
     fleet: ModelledFleet,
     start_us: i64,
@@ -176,7 +200,7 @@ impl Reader<'_> {
         mut is_whole: bool,
     ) -> (Observed, usize) {
         let mut requests: Vec<Request> = Vec::new();
-        let mut concurrency = None;
+        let mut are_all_streamed = true;
         let (mut failed, mut steps, mut counter) = (0usize, 0.0, StepCounter::default());
         let mut earliest_ends_us = BinaryHeap::new();
         // The indices of the requests whose replies came whole, and so with their counts.
@@ -201,7 +225,7 @@ impl Reader<'_> {
                 continue;
             };
             steps += counter.add(&row) + STEPS_FOR_A_BLOCK * request.blocks.len() as f64;
-            concurrency = row.run.concurrency.map(|slots| slots as usize);
+            are_all_streamed &= row.shape.stream;
             earliest_ends_us.push(request.sent_us + row.served.e2e_us.unwrap_or(0).max(1));
             if earliest_ends_us.len() > FEWEST_ENDED {
                 earliest_ends_us.pop();
@@ -220,11 +244,14 @@ impl Reader<'_> {
             name: self.table.origin.clone(),
             fleet: self.fleet,
             requests,
-            concurrency,
+            concurrency: self.slots,
             decode_steps: Vec::new(),
         };
         // With priorities, the order of service is what the fit has to explain.
-        if let Some(slots) = concurrency.filter(|_| !run.has_priorities()) {
+        if let Some(slots) = self
+            .slots
+            .filter(|_| are_all_streamed && !run.has_priorities())
+        {
             let opening = slots.min(run.requests.len());
             send_in_order_of_service(&mut run.requests[..opening]);
         }

@@ -296,7 +296,6 @@ impl<'a> Search<'a> {
                 Latency::PerToken => PER_TOKEN_WEIGHT,
                 Latency::Stall => STALL_WEIGHT,
             };
-
             residuals.extend(
                 figures
                     .iter()
@@ -460,7 +459,6 @@ impl<'a> Search<'a> {
         if !self.runs[0].fleet.is_split() {
             add(&|other| other.prefills_first ^= true);
         }
-
         // The first choice of these came before any limit was inferred.
         if settings.ranks > 1 {
             add(&|other| other.ranks_in_step ^= true);
@@ -486,14 +484,20 @@ impl<'a> Search<'a> {
                 .filter(is_other)
         };
         let mut limited = Vec::new();
-        if let Some(slots) = most(|_| 1, known.max_running.map(|slots| slots as u64)) {
+        if let Some(slots) = most(
+            |own| own.sequences,
+            known.max_running.map(|slots| slots as u64),
+        ) {
             let other = Settings {
                 slots: slots as usize,
                 ..settings.clone()
             };
             limited.push((other, known.max_running.is_some()));
         }
-        if let Some(tokens) = most(|own| own.prompt_tokens + own.output_tokens, known.kv_tokens) {
+        if let Some(tokens) = most(
+            |own| own.prompt_tokens + own.output_tokens * own.sequences,
+            known.kv_tokens,
+        ) {
             // Requests do not all end at once, and those that were preempted seem to run on.
             let has_preempted = self.runs.iter().any(Observed::has_long_stalls);
             let percents: &[u64] = if has_preempted { &[95, 88, 80] } else { &[95] };

@@ -227,6 +227,17 @@ fn a_long_recording_of_two_replicas_is_fitted_on_its_quiet_and_its_busy_parts() 
 }
 
 #[test]
+fn a_column_of_replicas_that_names_each_request_is_blamed() {
+    let run = run(300, Pace::Speed(1.0));
+    let named = run.rows.iter().map(|mut row| {
+        row.served.replica = Some(row.id.to_string().into());
+        row
+    });
+    let error = fit(&[run.with_rows(named.collect())], Layout::default()).unwrap_err();
+    assert!(error.to_string().contains("column `replica`"), "{error}");
+}
+
+#[test]
 fn a_log_of_four_replicas_that_names_none_is_not_taken_for_one() {
     let one = run(300, Pace::Speed(4.0));
     let trace = one.with_rows(
@@ -319,6 +330,61 @@ fn requests_that_were_sent_at_once_may_be_served_in_any_order() {
     .unwrap();
     let error = error_among(&observed, &server, is_held_out);
     assert!(error.ttft < 0.03, "{error:?}");
+}
+
+#[test]
+fn closed_loops_that_follow_each_other_are_replayed_at_their_times() {
+    let first = run(80, Pace::Concurrency(8));
+    let slots_with =
+        |slots| {
+            let later = Vec::from_iter(run(80, Pace::Concurrency(slots)).rows.iter().map(
+                |mut row| {
+                    row.arrival.0 += 600_000_000;
+                    row
+                },
+            ));
+            let both = first.with_rows(first.rows.iter().chain(later).collect());
+            observed(&[both], Default::default()).unwrap()[0].concurrency
+        };
+    assert_eq!([slots_with(8), slots_with(30)], [None, None]);
+    assert_eq!(
+        observed(&[first], Default::default()).unwrap()[0].concurrency,
+        Some(8)
+    );
+}
+
+#[test]
+fn a_limit_on_running_requests_is_inferred_in_sequences() {
+    let runs = [2, 12].map(|slots| run(100, Pace::Concurrency(slots)));
+    let with_choices = |run: Table, slots| {
+        let rows = run.rows.iter().map(|mut row| {
+            row.shape.n = Some(3);
+            row.served.output_tokens = row.served.output_tokens.map(|tokens| 3 * tokens);
+            row.run = Default::default();
+            row
+        });
+        let load = Load {
+            pace: Pace::Concurrency(slots),
+            ..Load::default()
+        };
+        let schedule = Schedule::new(Arc::new(run.with_rows(rows.collect())), load).unwrap();
+        let mut run = virtual_time::run(&schedule, StopConditions::default(), usual_server());
+        run.manifest
+            .replay
+            .as_mut()
+            .unwrap()
+            .server
+            .settings
+            .clear();
+        run
+    };
+    let [few, many] = runs;
+    let model = fit(
+        &[with_choices(few, 2), with_choices(many, 12)],
+        Layout::default(),
+    )
+    .unwrap();
+    assert_eq!(model.limits.max_running, Some(12));
 }
 
 #[test]

@@ -414,7 +414,6 @@ impl<'a> Fleet<'a> {
             }
             Event::Finished(served) => finished.push(served),
         });
-
         for served in finished {
             let client = served.job.client;
             if client >= FURTHER_SEQUENCE {

@@ -156,7 +156,7 @@ impl Planner<'_> {
                 break;
             }
             self.watcher
-                .say("that run disagrees with the model, which is fitted again with it");
+                .say("that run was not as predicted, so the model is fitted again with it");
             runs.push(run);
             model = self.fit(&runs, sign, replica)?;
             outcome = (!is_ruled_out(Some(&model), &measured))

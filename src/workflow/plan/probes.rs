@@ -68,8 +68,15 @@ fn with_outputs(schedule: &Schedule, mut tokens: impl FnMut(u32) -> u32) -> Sche
     schedule
 }
 
+/// How many of a closed loop's requests ran when it was cut, as those that stream show it.
+fn running_at_end(run: &Table, slots: u32) -> u32 {
+    let open = || (run.rows.iter()).filter(|row| row.shape.stream && !row.succeeded());
+    let running = open().filter(|row| row.served.ttft_us.is_some());
+    (f64::from(slots) * crate::units::share(running.count(), open().count())) as u32
+}
+
 /// The first requests, with replies that are shortened so that the batch halves at a steady pace.
-/// The other probes hold one batch size each, and steps need not grow evenly between those.
+/// The other probes hold one batch size each, and a step's cost may not be linear between those.
 fn ramp_down(schedule: &Schedule, requests: u32) -> Schedule {
     let first = schedule.first_few(requests as usize);
     let rows = BTreeSet::from_iter(first.entries.iter().map(|entry| entry.row));
@@ -123,17 +130,7 @@ impl<R: Runner> Replica<'_, R> {
         let most = (coverage.capacity_concurrency * target.engines).max(2 * some);
         let many = ((request_rate * length.as_secs_f64() / 2.0) as u32).clamp(2 * some, most);
         runs.push(self.closed_loop(&workload, many, length).await?);
-        if runs[1]
-            .rows
-            .iter()
-            .any(|row| !row.served.gaps_us.is_empty())
-        {
-            // More requests than ran at the end of the fullest probe would only wait.
-            let was_running = |row: &Row| !row.succeeded() && row.served.ttft_us.is_some();
-            let batch = (runs[2].rows.iter().filter(was_running).count() as u32).max(few);
-            let shrinking = self.prepare(ramp_down(&workload.schedule, batch)).await?;
-            runs.push(self.closed_loop(&shrinking, batch, length).await?);
-        }
+
         // The probe with the most slots completes the most requests, so it is the first to be
         // repeated.
         for slots in [many, some, few] {
@@ -147,6 +144,15 @@ impl<R: Runner> Replica<'_, R> {
             runs.push(self.closed_loop(&workload, slots, 2 * length).await?);
         }
 
+        if runs[1]
+            .rows
+            .iter()
+            .any(|row| !row.served.gaps_us.is_empty())
+        {
+            let batch = running_at_end(&runs[2], many).max(few);
+            let shrinking = self.prepare(ramp_down(&workload.schedule, batch)).await?;
+            runs.push(self.closed_loop(&shrinking, batch, length).await?);
+        }
         // The trace's own requests fill only the smaller of two pools.
         if target.is_split {
             let prompts = self

@@ -15,7 +15,7 @@ use crate::workflow::predict::Predictor;
 
 const MOST_REPLICAS: u32 = 4096;
 /// A large fleet that is within its model's error of a miss grows by this share, since one replica
-/// would hardly help. It is twice the error that every model may have in its speed.
+/// would hardly help. Intervals allow for a server that is 4% slower, and this is twice that.
 const MARGIN: f64 = 0.08;
 /// A latency that keeps this share of its value has hardly fallen.
 const HARDLY_LESS: f64 = 0.85;
