@@ -102,7 +102,10 @@ def on_closed_loops(folder: Path, results: str, *only: str) -> None:
         fitted = [25 if 25 in runs else 10, 200]
         if (only and name not in only) or not set(fitted) <= set(runs):
             continue
-        files, flags = [runs[slots] for slots in fitted], ["--ranks", str(ranks), "--out", str(folder / "model.json"), "--force"]
+        files, flags = (
+            [runs[slots] for slots in fitted],
+            ["--ranks", str(ranks), "--out", str(folder / "model.json"), "--force"],
+        )
         is_fitted = subprocess.run([TAILGATE, "fit", *files, *flags], capture_output=True, check=False).returncode == 0
         for slots in set(runs) - set(fitted):
             own = errors(runs[slots], folder / "model.json", "--concurrency", slots) if is_fitted else [(1.0, False)] * 2

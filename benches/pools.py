@@ -67,9 +67,15 @@ CASES = {
         {"both": SPILLING},
         ["ttft:p90<1500ms"],
     ),
-    "sglang": Case(f"{CHAT} --rate 15", {"both": "--engine-type sglang --speedup-ratio 0.2"}, ["ttft:p95<1s", "tpot:p95<90ms"]),
-    "ranks-kv": Case(SHARED, {"both": "--data-parallel-size 2 --speedup-ratio 0.15 --max-num-seqs 8"}, ["ttft:p95<1s"], "prefix"),
-    "split-kv": Case(SHARED, split("--speedup-ratio 0.15 --max-num-seqs 16"), ["ttft:p95<1500ms", "tpot:p95<100ms"], "prefix"),
+    "sglang": Case(
+        f"{CHAT} --rate 15", {"both": "--engine-type sglang --speedup-ratio 0.2"}, ["ttft:p95<1s", "tpot:p95<90ms"]
+    ),
+    "ranks-kv": Case(
+        SHARED, {"both": "--data-parallel-size 2 --speedup-ratio 0.15 --max-num-seqs 8"}, ["ttft:p95<1s"], "prefix"
+    ),
+    "split-kv": Case(
+        SHARED, split("--speedup-ratio 0.15 --max-num-seqs 16"), ["ttft:p95<1500ms", "tpot:p95<100ms"], "prefix"
+    ),
 }
 
 

@@ -14,6 +14,9 @@ const HELD_OUT_WEIGHT: f64 = 0.6;
 const ERROR_BY_CHANCE: f64 = 0.06;
 /// The p95 of a fitted run with this many requests shows the model's error, and not chance.
 const FEWEST_FOR_A_P95: usize = 200;
+/// A fit to fewer requests than that in all may be right by chance, so its interval is widened by
+/// this many standard errors of a mean.
+const FEW_REQUESTS_WEIGHT: f64 = 1.5;
 /// An interval is widened by this share of the logarithm of how far the running requests and the
 /// prompts are outside what was seen.
 const DISTANCE_WEIGHT: f64 = 0.35;
@@ -134,12 +137,15 @@ impl ServerModel {
         } else {
             -(1.0 - operating_point.cached_share).max(0.05).ln()
         };
+        let missing = 1.0 / self.seen.requests.max(1) as f64 - 1.0 / FEWEST_FOR_A_P95 as f64;
+        let few_requests = FEW_REQUESTS_WEIGHT * missing.max(0.0).sqrt();
         let width = |form: f64, held_out: f64, p95s: fn(&FittedRun) -> Option<[f64; 2]>| {
             let lack = 2.0 * (held_out.powi(2) - ERROR_BY_CHANCE.powi(2)).max(0.0).sqrt();
             let nearby = self.error_near(operating_point.running[0], p95s);
             form.hypot(lack.max(HELD_OUT_WEIGHT * held_out).max(nearby))
                 .hypot(distance)
                 .hypot(unstreamed)
+                .hypot(few_requests)
         };
         Some([
             width(FIRST_TOKEN_FORM_ERROR, error.ttft, |run| run.ttft_ms).hypot(untried_cache),

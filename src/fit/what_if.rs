@@ -6,9 +6,9 @@ use crate::sim::QueueOrder;
 /// An interval first spans the predictions for a server that is this much faster and slower. A
 /// queue magnifies that.
 const SPEED_ERROR: f64 = 0.04;
-/// It grows by these shares of the logarithms of the factors by which the budget of tokens and the
-/// cache were changed. Runs with one size of cache cannot show what else that size affects.
-const SPEED_ERROR_OF_CHANGES: [f64; 2] = [0.12, 0.3];
+/// It grows by these shares of the logarithms of the factors by which the budget of tokens, the cache
+/// and the largest batch were changed. Runs with one size cannot show what else that size affects.
+const SPEED_ERROR_OF_CHANGES: [f64; 3] = [0.12, 0.3, 0.06];
 /// There is no prediction for a budget of tokens or a cache that has changed by a larger factor.
 const MOST_CHANGE: f64 = 4.0;
 /// The room that is left for a cache differs by about this factor from start to start.
@@ -57,8 +57,15 @@ impl ServerModel {
         self.seen.limits.unwrap_or(self.limits)
     }
 
-    /// The factors by which the budget of tokens and the KV cache differ from those of the runs.
-    fn changes(&self) -> [f64; 2] {
+    /// The factors by which the budget of tokens and the KV cache differ from those of the runs, and by
+    /// which the limit on running requests is below their largest batch.
+    fn changes(&self) -> [f64; 3] {
+        let largest_batch = self.seen.running_requests[1];
+        let allowed = self
+            .limits
+            .max_running
+            .unwrap_or(u32::MAX)
+            .min(largest_batch);
         let (now, then) = (self.limits, self.fitted_limits());
         let kv_tokens = now
             .kv_tokens
@@ -68,6 +75,7 @@ impl ServerModel {
             kv_tokens
                 .filter(|(_, then)| *then > 0)
                 .map_or(1.0, |(now, then)| factor(now as f64, then as f64)),
+            factor(allowed.into(), largest_batch.into()),
         ]
     }
 
@@ -82,7 +90,7 @@ impl ServerModel {
     /// A changed limit of which the runs say too little, with its value.
     pub fn untried_limit(&self) -> Option<(&'static str, u64)> {
         let (now, then) = (self.limits, self.fitted_limits());
-        let [of_batch, of_cache] = self.changes();
+        let [of_batch, of_cache, _] = self.changes();
         // Only stalls tell what a step with prefill costs from what a request's first token does.
         let knows_steps =
             self.held_out_error.stall.is_some() && now.batch_tokens >= self.seen.prompt_tokens[0];

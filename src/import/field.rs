@@ -321,6 +321,15 @@ impl<'a> Field<'a> {
         }
     }
 
+    /// A number that may be negative or have a fraction.
+    pub fn number(self) -> Option<f64> {
+        if !self.is_set() {
+            return None;
+        }
+        let read = numbers::one_of(self.readings(), || self.value.flattened());
+        Some(self.unless_bad(read)? as f64 / ONE as f64)
+    }
+
     /// The number, read with a decimal point and with a decimal comma.
     fn readings(self) -> [Option<Billionths>; 2] {
         match self.value {

@@ -140,6 +140,12 @@ fn another_limit_is_predicted_only_where_the_runs_bear_on_it() {
     };
     predict("").assert(0, &[]);
     predict("--max-running 1").assert(1, &[]);
+    let width = |flags: &str| {
+        let interval =
+            predict(&format!("{flags} --json -")).json()["slos"][0]["interval_ms"].take();
+        interval[1].as_f64().unwrap() / interval[0].as_f64().unwrap()
+    };
+    assert!(width("--max-running 4") > 1.05 * width(""));
     predict("--batch-tokens 1024").assert(3, &["batch_tokens = 1,024", "plan --target"]);
     predict("--kv-tokens 200000").assert(3, &["kv_tokens = 200,000"]);
     place.write(
@@ -262,4 +268,40 @@ fn an_interval_spans_the_error_on_the_fitted_run_of_that_load() {
             .unwrap()
     };
     assert!(upper_ms(150.0) > 1.3 * upper_ms(100.0));
+}
+
+#[test]
+fn a_priority_is_read_as_a_spreadsheet_spells_it_or_is_refused() {
+    let place = Place::new();
+    let write = |last: &str| {
+        let rows = "1;9;9;0\n2;9;9;1\n3;9;9;2\n4;9;9;";
+        place.write(
+            "t.csv",
+            format!("time_s;input_tokens;output_tokens;priority\n{rows}{last}\n"),
+        );
+    };
+    write("−1 000");
+    assert_eq!(
+        place.rows("t.csv")[3]["parameters"],
+        json!(["priority=-1000"])
+    );
+    write("(5)");
+    place.run("report t.csv").assert(2, &["line 5", "priority"]);
+}
+
+#[test]
+fn a_model_of_few_requests_has_wider_intervals() {
+    let upper_ms = |requests: u32| {
+        let place = with_trace(
+            &model(|own| own["seen"]["requests"] = json!(requests)),
+            300,
+            5.0,
+            |_, _| {},
+        );
+        let line = "predict t.jsonl --server model.json --slo 'tpot:p95<1s' --json -";
+        place.run(line).json()["slos"][0]["interval_ms"][1]
+            .as_f64()
+            .unwrap()
+    };
+    assert!(upper_ms(50) > 1.1 * upper_ms(500));
 }

@@ -179,15 +179,7 @@ impl<'a> Cells<'a> {
                 Meaning::Replica => logged.replica = name(value),
                 Meaning::Stream => logged.stream = value.flag(),
                 Meaning::Session => logged.names.session = id(value).map(String::from),
-                Meaning::Priority => {
-                    logged.priority = value
-                        .json()
-                        .flattened()
-                        .trim()
-                        .parse()
-                        .ok()
-                        .filter(|own: &f64| own.is_finite())
-                }
+                Meaning::Priority => logged.priority = value.number(),
                 Meaning::Images => logged.images = value.count().unwrap_or(0),
                 Meaning::BlockIds => {
                     let tokens = value

@@ -287,7 +287,7 @@ impl<'a> FleetSearch<'a> {
     pub fn safe(&self, cheapest: ModelledFleet, spares: u32) -> (ModelledFleet, Report) {
         let is_steady = |fleet: &ModelledFleet| {
             let all = [*fleet, self.one_more(*fleet), fleet.plus(spares)];
-            all.into_iter().all(|own| self.point(own).meets_slos)
+            (0..all.len()).all(|first| self.first_meets(all[first..].to_vec()))
         };
         let steady_from = |first: ModelledFleet| {
             let larger = std::iter::successors(Some(first), |fleet| Some(self.one_more(*fleet)));

@@ -100,7 +100,7 @@ impl<'a> Names<'a> {
         // A column called `input` may as well hold the prompt.
         let fits = |seen: &&Seen| match meaning {
             Reasoning | Total | Images | Written => seen.holds_counts(),
-            Meaning::Priority => seen.numbers == seen.values,
+            Meaning::Priority => 2 * seen.numbers > seen.values,
             Input | Output => seen.holds_counts() || seen.numbers == seen.values,
             // These are found with the other columns of the cache.
             Cached | CacheRead | CacheWrite => false,
