@@ -92,7 +92,7 @@ def on_gpu_runs(folder: Path, runs: str) -> None:
 
 
 def on_closed_loops(folder: Path, results: str, *only: str) -> None:
-    """Reads the results of `vllm bench serve` in a copy of llm-benchmaq. A set-up is a model, its layout and a prompt length."""
+    """Reads the results of `vllm bench serve` in a copy of llm-benchmaq. Each layout and prompt length has its own fit."""
     setups: dict[tuple[str, int, int], dict[int, Path]] = {}
     for file in sorted(Path(results).rglob("*_in*_c*.json")):
         if found := re.search(r"(?:DP(\d))?_in(\d+)_out128_p\d+_c(\d+)_", file.name):

@@ -461,8 +461,12 @@ impl<'a> Search<'a> {
         }
         // The first choice of these came before any limit was inferred.
         if settings.ranks > 1 {
-            add(&|other| other.ranks_in_step ^= true);
-            add(&|other| other.ranks_by_load ^= true);
+            for (in_step, by_load) in [(true, false), (false, true), (true, true)] {
+                add(&|other| {
+                    other.ranks_in_step ^= in_step;
+                    other.ranks_by_load ^= by_load;
+                });
+            }
         }
         if self.runs.iter().any(Observed::has_priorities) {
             for order in [QueueOrder::LowerFirst, QueueOrder::HigherFirst] {
