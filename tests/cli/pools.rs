@@ -305,3 +305,19 @@ fn a_model_of_few_requests_has_wider_intervals() {
     };
     assert!(upper_ms(50) > 1.1 * upper_ms(500));
 }
+
+#[test]
+fn a_fit_that_leaves_one_of_two_models_out_writes_no_model_for_both() {
+    let place = Place::new();
+    let row = |number: u32| {
+        let name = if number < 20 { "big" } else { "small" };
+        format!("{},{name},a,500,30,50,350\n", 2 * number)
+    };
+    let rows: String = (0..120).map(row).collect();
+    let header = "time_s,model,replica,input_tokens,output_tokens,ttft_ms,e2e_ms";
+    place.write("log.csv", format!("{header}\n{rows}"));
+    place
+        .run("fit log.csv --out m.json")
+        .assert(2, &["model=big"]);
+    assert!(!place.path("m.json").exists());
+}
