@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -87,6 +88,21 @@ impl Call<'_> {
             &format!("data: {last}\n\n"),
             DONE,
         ]);
+    }
+
+    /// Sends `steps` bursts of `burst` tokens, with a pause after each.
+    pub fn stream_in_bursts(&mut self, steps: u64, burst: u64, pause: Duration) {
+        self.send(STREAM_HEAD);
+        for _ in 0..steps {
+            self.peer.send_chunk(TOKEN.repeat(burst as usize));
+            std::thread::sleep(pause);
+        }
+        let usage =
+            json!({"prompt_tokens": self.prompt_tokens(), "completion_tokens": steps * burst});
+        let last = json!({"choices": [{"delta": {}, "finish_reason": "length"}], "usage": usage});
+        self.peer
+            .send_chunk(format!("data: {last}\n\n{DONE}"))
+            .send_chunk("");
     }
 
     /// Sends tokens until the client leaves.

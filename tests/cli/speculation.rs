@@ -1,10 +1,11 @@
 //! Speculative decoding, from a recording's steps to a plan.
 
 use serde_json::{Value, json};
+use std::time::Duration;
 
 use crate::fake::Fake;
-use crate::mock::{CHAT, DONE, TOKEN, Upstream, chat};
-use crate::support::{Place, column};
+use crate::mock::{CHAT, DONE, TOKEN, Upstream, chat, reply};
+use crate::support::{ANY_LAG, Place, column};
 
 #[test]
 fn each_servers_own_counts_give_the_steps_of_a_recorded_reply() {
@@ -178,4 +179,26 @@ fn the_probe_finds_options_without_drafts_a_memory_of_replies_and_chunks_that_ar
             ["remembers", "no_drafts"]
         ])
     );
+}
+
+#[test]
+fn bursts_of_tokens_are_no_drafts_where_vllms_counters_show_none() {
+    let place = Place::new();
+    write_trace(&place, 2, 60);
+    let server = Fake::start(|call| {
+        if call.path == "/metrics" {
+            return call.send(reply(200, "vllm:generation_tokens_total 12\n"));
+        }
+        if call.body["temperature"].is_null() {
+            return call.as_usual();
+        }
+        let is_made_up = call.body["ignore_eos"] == true;
+        call.stream_in_bursts(6, if is_made_up { 1 } else { 4 }, Duration::from_millis(8));
+    });
+    let ran = place.run(&format!(
+        "replay trace.jsonl --target {} --out run.parquet {ANY_LAG}",
+        server.url
+    ));
+    ran.assert(0, &["2 requests"]);
+    assert!(!ran.err.contains("speculates"), "{ran:?}");
 }

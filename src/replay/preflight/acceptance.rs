@@ -1,5 +1,5 @@
 //! Finds out whether a server speculates, and if so how many tokens a step it gets on natural
-//! prompts. The probe compares counts, so it needs no quiet machine.
+//! prompts. The figure is one of counts, so it needs no quiet machine.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -37,6 +37,9 @@ const LOW_TEMPERATURE: f64 = 0.05;
 const SHORTEST_STEP_US: u32 = 2000;
 /// Two figures of tokens a step clearly differ if one is this many times the other.
 const CLEARLY_MORE: f64 = 1.2;
+/// The time between chunks grows with their size to the power of 1 if they were joined by chance,
+/// and to a power near 0 if they are steps. This is halfway.
+const JOINED_BY_CHANCE: f64 = 0.5;
 
 /// Whether most of a reply repeats what it has said already.
 fn loops(text: &str) -> bool {
@@ -104,6 +107,40 @@ impl Answers {
         let steps = f64::from(self.tokens()) / self.tokens_per_step() - self.replies.len() as f64;
         (total_us as f64 / steps.max(1.0)) as u32
     }
+
+    fn pace(&self) -> Pace {
+        Pace {
+            tokens_per_step: self.tokens_per_step(),
+            step_us: self.step_us(),
+        }
+    }
+}
+
+/// How the tokens of some replies arrived.
+#[derive(Clone, Copy)]
+struct Pace {
+    tokens_per_step: f64,
+    step_us: u32,
+}
+
+/// Whether the chunks of one or more rounds of each kind of prompt show drafts. A server may also
+/// send its tokens in batches, whose size does not depend on the text. A busy machine joins chunks
+/// by chance, but that makes the time between them as much longer, and drafts do not.
+fn chunks_show_drafts(natural: &[Pace], made_up: &[Pace]) -> bool {
+    let least_joined = |rounds: &[Pace]| {
+        let by_size =
+            |one: &Pace, other: &Pace| one.tokens_per_step.total_cmp(&other.tokens_per_step);
+        rounds.iter().copied().min_by(by_size)
+    };
+    let Some((one, other)) = least_joined(natural).zip(least_joined(made_up)) else {
+        return false;
+    };
+    let more_tokens = (one.tokens_per_step / other.tokens_per_step).ln();
+    let more_time = (f64::from(one.step_us) / f64::from(other.step_us)).ln();
+    let mut rounds = natural.iter().chain(made_up);
+    rounds.all(|round| round.step_us >= SHORTEST_STEP_US)
+        && clearly_differ(one.tokens_per_step, other.tokens_per_step)
+        && more_time / more_tokens < JOINED_BY_CHANCE
 }
 
 /// How some prompts are asked.
@@ -192,29 +229,22 @@ impl AcceptanceProber<'_> {
         };
         let made_up = self.count(&prompts, &forced).await;
         let has_counts = natural.have_counted_drafts();
-        let differs = |natural, made_up: &Answers| {
-            made_up.tokens() > 0 && clearly_differ(natural, made_up.tokens_per_step())
-        };
         let seems_to_draft = has_counts
-            || differs(natural.tokens_per_step(), &made_up)
-                && made_up.step_us() >= SHORTEST_STEP_US;
+            || chunks_show_drafts(&[natural.pace()], &[made_up.pace()])
+                && !self.counters().await.rules_out_drafts();
         if natural.tokens() == 0 || !seems_to_draft && natural.tokens_per_step() < LEAST_GAIN {
             return None;
         }
         let again = self.count(&prompts, &forced).await;
-        // A server may also just send its tokens in batches, whose size does not depend on the
-        // text. A busy one joins chunks now and then, so chunks must show the difference twice.
+        // A busy machine may give any one round, so chunks must show the drafts twice.
         let mut is_certain = has_counts;
         if seems_to_draft && !has_counts {
             let repeated = self.count(asked, &self.unforced(NATURAL_CAP)).await;
             let least = natural.tokens_per_step().min(repeated.tokens_per_step());
-            let is_less = again.tokens_per_step() < made_up.tokens_per_step();
-            // One hiccup of the machine lengthens the mean step of a round, but not of all four.
-            let rounds = [natural, &repeated, &made_up, &again];
-            is_certain = differs(least, if is_less { &again } else { &made_up })
-                && rounds
-                    .iter()
-                    .all(|round| round.step_us() >= SHORTEST_STEP_US);
+            is_certain = chunks_show_drafts(
+                &[natural.pace(), repeated.pace()],
+                &[made_up.pace(), again.pace()],
+            );
             if !is_certain && least < LEAST_GAIN {
                 return None;
             }
@@ -315,6 +345,30 @@ impl AcceptanceProber<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn larger_chunks_are_drafts_only_if_they_bring_the_tokens_sooner() {
+        let rounds = |rounds: [(f64, u32); 2]| {
+            rounds.map(|(tokens_per_step, step_us)| Pace {
+                tokens_per_step,
+                step_us,
+            })
+        };
+        let show = |natural, made_up| chunks_show_drafts(&rounds(natural), &rounds(made_up));
+        let plain = [(1.0, 10_000), (1.1, 11_000)];
+        assert!(show([(2.4, 12_000), (2.5, 12_500)], plain));
+        // Made-up words that loop accept more drafts than natural text does.
+        assert!(show(
+            [(1.5, 12_000), (1.5, 12_000)],
+            [(3.8, 13_000), (3.9, 13_000)]
+        ));
+        // Each token takes 10 ms, however many come at once.
+        assert!(!show([(2.4, 24_000), (1.9, 19_000)], plain));
+        assert!(!show(plain, [(2.4, 24_000), (1.9, 19_000)]));
+        assert!(!show([(2.4, 12_000), (1.0, 10_000)], plain));
+        assert!(!show([(4.0, 40_000); 2], [(4.0, 40_000); 2]));
+        assert!(!show([(2.4, 900); 2], [(1.0, 900); 2]));
+    }
 
     #[test]
     fn a_reply_loops_if_it_repeats_a_phrase_and_not_if_it_is_prose_or_json() {

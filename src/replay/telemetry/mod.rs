@@ -181,6 +181,12 @@ impl Scraper {
             .any(|endpoint| endpoint.readings.has_ever_drafted())
     }
 
+    /// Whether the server would have counted its drafts, and has counted none.
+    pub fn rules_out_drafts(&self) -> bool {
+        let counts_drafts = |endpoint: &Endpoint| endpoint.readings.counts_drafts;
+        self.endpoints.iter().any(counts_drafts) && !self.has_ever_drafted()
+    }
+
     /// Reads often enough to show whether the pages are those of one server.
     pub async fn read_repeatedly(&mut self) {
         self.read().await;

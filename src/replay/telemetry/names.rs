@@ -65,7 +65,7 @@ pub const NAMES: [(Signal, &[&str]); 18] = [
     (
         OutputTokens,
         &[
-            "vllm:generation_tokens_total",
+            VLLM_OUTPUT_TOKENS,
             "sglang:generation_tokens_total",
             "trtllm_generation_tokens_total",
             "llamacpp:tokens_predicted_total",
@@ -190,6 +190,10 @@ pub const ENGINES: [(&str, Engine); 3] = [
     ("sglang:prompt_tokens_total", Engine::Sglang),
     ("tgi_request_input_length_sum", Engine::Tgi),
 ];
+
+/// Only vLLM's page has this, and that page counts every draft. Other servers count none in some
+/// versions.
+pub const VLLM_OUTPUT_TOKENS: &str = "vllm:generation_tokens_total";
 
 /// Labels that tell apart the processes which one model is split over. Each process repeats the
 /// figures of all.

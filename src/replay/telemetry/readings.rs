@@ -158,6 +158,8 @@ pub struct Readings {
     /// The models that the run asks for.
     pub models: Vec<Name>,
     pub engine: Option<Engine>,
+    /// The page is of a kind that counts every draft.
+    pub counts_drafts: bool,
     series: BTreeMap<Signal, Vec<(f64, f64)>>,
     /// Each counter's last value, by its labels: one worker may restart while the others count on.
     counters: BTreeMap<Signal, BTreeMap<String, f64>>,
@@ -198,6 +200,7 @@ impl Readings {
             .iter()
             .find(|(name, _)| samples.contains_key(name));
         self.engine = engine.map(|(_, engine)| *engine).or(self.engine);
+        self.counts_drafts |= samples.contains_key(names::VLLM_OUTPUT_TOKENS);
         if samples.contains_key(names::DYNAMO_IN_FLIGHT) {
             let waiting = values.get(&Signal::Waiting).copied().unwrap_or(0.0);
             values
