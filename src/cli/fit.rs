@@ -66,12 +66,11 @@ fn fit_each_model(tables: &[Table], layout: fit::Layout) -> Result<ServerModel> 
     let (fitted, refused): (Vec<_>, Vec<_>) =
         names.into_iter().map(of_model).partition(Result::is_ok);
     let mut refusals = refused.into_iter().filter_map(Result::err);
-    // A file of one model has no name for it, and so would answer for those that were left out.
-    if fitted.len() < 2 {
+    if fitted.is_empty() {
         return Err(refusals.next().expect("there are several models"));
     }
     refusals.for_each(|error| Console.say(&format!("warning: a model is left out: {error}")));
-    Ok(ServerModel::joined(fitted.into_iter().flatten().collect()).expect("there are several"))
+    Ok(ServerModel::joined(fitted.into_iter().flatten().collect()).expect("one was fitted"))
 }
 
 pub fn run(args: &Args) -> Result<Exit> {

@@ -8,9 +8,31 @@ use super::search::{Known, rough_loss};
 use crate::sim::model::fleet::ModelledFleet;
 use crate::sim::model::router::Router;
 
-fn behind(router: Router, mut runs: Vec<Observed>) -> Vec<Observed> {
-    runs.iter_mut().for_each(|run| run.fleet.router = router);
-    runs
+/// Another layout is believed if it cuts the loss to this share.
+pub const GAIN_OF_A_LAYOUT: f64 = 0.5;
+
+/// The same runs, as if this fleet had served them.
+pub fn on_fleet(fleet: ModelledFleet, runs: &[Observed]) -> Vec<Observed> {
+    runs.iter()
+        .map(|run| Observed {
+            fleet,
+            ..run.clone()
+        })
+        .collect()
+}
+
+/// One large replica fits a recording of several nearly as well as they do, so both are tried.
+pub fn seem_of_several_replicas(runs: &[Observed], known: Known) -> bool {
+    let loss = |replicas: &u32| {
+        rough_loss(
+            &on_fleet(ModelledFleet::new(*replicas, Router::RoundRobin), runs),
+            known,
+        )
+    };
+    let losses: Vec<f64> = [1, 2, 3, 4, 8].par_iter().map(loss).collect();
+    losses
+        .iter()
+        .any(|loss| *loss < GAIN_OF_A_LAYOUT * losses[0])
 }
 
 /// Gives the runs with their router, and `known` with how a replica's ranks step and share requests.
@@ -35,10 +57,18 @@ pub fn likeliest(runs: Vec<Observed>, known: Known) -> (Vec<Observed>, Known) {
         (in_step.iter_mut()).for_each(|(_, known)| known.ranks_in_step = true);
         ways.extend(in_step);
     }
-    let loss =
-        |(router, known): &(Router, Known)| rough_loss(&behind(*router, runs.clone()), *known);
+    let behind = |router| {
+        on_fleet(
+            ModelledFleet {
+                router,
+                ..runs[0].fleet
+            },
+            &runs,
+        )
+    };
+    let loss = |(router, known): &(Router, Known)| rough_loss(&behind(*router), *known);
     let losses: Vec<f64> = ways.par_iter().map(loss).collect();
     let best = (ways.into_iter().zip(losses)).min_by(|a, b| a.1.total_cmp(&b.1));
     let ((router, known), _) = best.expect("there is a way");
-    (behind(router, runs), known)
+    (behind(router), known)
 }

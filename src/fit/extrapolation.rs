@@ -1,7 +1,6 @@
 //! How far a prediction lies from what its model has seen, and how much that widens its intervals.
 
-use super::model::FittedRun;
-use super::model::ServerModel;
+use super::model::{FittedRun, ServerModel};
 
 /// The interval of a first token's time is widened by this for effects that the model lacks.
 const FIRST_TOKEN_FORM_ERROR: f64 = 0.06;

@@ -1,9 +1,10 @@
 //! Fits the simulated server to runs on a real one, without any I/O.
 
-use rayon::prelude::*;
 mod caches;
+mod coverage;
 mod decode_steps;
 mod engines;
+mod errors;
 mod extrapolation;
 mod model;
 mod observed;
@@ -17,11 +18,12 @@ mod what_if;
 
 use std::collections::BTreeMap;
 
+use errors::{beside_the_model, error_among, own_error};
 pub use extrapolation::{Extrapolation, OperatingPoint};
-use model::{FittedRun, HeldOutError, Limits, MODEL_VERSION, OwnError, Scheduler, Seen};
+use model::{Limits, MODEL_VERSION, Scheduler, Seen};
 pub use model::{MOST_RANKS, ServerModel, has_more_hits};
-use observed::{Latency, Modelled, Observed, Request};
-use search::{Known, Search, cached_share_error, rough_loss};
+use observed::{Latency, Observed};
+use search::{Known, Search, rough_loss};
 pub use what_if::WhatIf;
 
 use crate::error::{Error, Result};
@@ -30,7 +32,7 @@ use crate::sim::model::fleet::ModelledFleet;
 use crate::sim::model::router::Router;
 use crate::sim::{QueueOrder, Settings};
 use crate::trace::{Part, ReplayRecord, ReplicaSign, Row, Setting, Table};
-use crate::units::{counted, share};
+use crate::units::counted;
 
 /// One replay of all runs takes about this many steps, so that the search's thousands of them take
 /// seconds.
@@ -40,8 +42,6 @@ const FEWEST_MEASURED: usize = 40;
 /// A model whose times are further off than this describes some other server.
 const MOST_ERROR: f64 = 1.0;
 
-/// Another layout is named as the cause of a poor fit if it cuts the loss to this share.
-const GAIN_OF_A_CAUSE: f64 = 0.5;
 /// Priorities have mattered in a run if ignoring or honouring them changes its times by this factor.
 const EFFECT_OF_PRIORITIES: f64 = 1.2;
 
@@ -128,6 +128,7 @@ fn cause_of_poor_fit(
     model: &ServerModel,
     layout: Layout,
 ) -> Result<&'static str> {
+    let runs = observed(tables, model.measured_on)?;
     let loss_as = |prefill_replicas, ranks| {
         let fleet = ModelledFleet {
             prefill_replicas,
@@ -137,42 +138,21 @@ fn cause_of_poor_fit(
             ranks: Some(ranks),
             ..Known::default()
         };
-        Ok::<_, Error>(rough_loss(&observed(tables, fleet)?, known))
+        rough_loss(&engines::on_fleet(fleet, &runs), known)
     };
     let (prefill_replicas, ranks) = (model.measured_on.prefill_replicas, model.scheduler.ranks);
-    let clearly_less = GAIN_OF_A_CAUSE * loss_as(prefill_replicas, ranks)?;
+    let clearly_less = engines::GAIN_OF_A_LAYOUT * loss_as(prefill_replicas, ranks);
     Ok(if model.misses_cache_hits() {
         "It has more cache hits than one replica could. If it is several, name each in the column \
          `replica`"
-    } else if !layout.is_split && loss_as(1, ranks)? < clearly_less {
+    } else if !layout.is_split && loss_as(1, ranks) < clearly_less {
         "They look like those of separate prefill and decode replicas; if so, add --split"
-    } else if loss_as(prefill_replicas, 4 * ranks)? < clearly_less {
+    } else if loss_as(prefill_replicas, 4 * ranks) < clearly_less {
         "They look like those of several replicas or ranks behind a gateway. Name each replica in \
          the column `replica`, or give --ranks"
     } else {
         "Give runs of one replica that had no other traffic"
     })
-}
-
-/// One large replica fits a recording of several nearly as well as they do, so both are tried.
-fn sign_in_times(tables: &[Table], known: Known) -> Result<Option<ReplicaSign>> {
-    const REPLICAS: [u32; 5] = [1, 2, 3, 4, 8];
-    let mut runs = Vec::new();
-    for replicas in REPLICAS {
-        runs.push(observed(
-            tables,
-            ModelledFleet::new(replicas, Router::RoundRobin),
-        )?);
-    }
-    let losses: Vec<f64> = runs
-        .par_iter()
-        .map(|runs| rough_loss(runs, known))
-        .collect();
-    let is_far_better = |loss: &f64| *loss < GAIN_OF_A_CAUSE * losses[0];
-    Ok(losses
-        .iter()
-        .any(is_far_better)
-        .then_some(ReplicaSign::Times))
 }
 
 /// Gives the best model, however far off that is.
@@ -220,7 +200,7 @@ pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
         layout.ranks.is_none() && !layout.is_split && tables.iter().any(is_unnamed);
     let mut sign = records.iter().find_map(|record| record.sign_of_replicas());
     if unnamed_replica && sign.is_none() {
-        sign = sign_in_times(tables, known)?;
+        sign = engines::seem_of_several_replicas(&runs, known).then_some(ReplicaSign::Times);
     }
     let published = [
         ("max_running", known.max_running == Some(settings.slots)),
@@ -271,7 +251,7 @@ pub fn fit_anyway(tables: &[Table], layout: Layout) -> Result<ServerModel> {
                 .iter()
                 .any(|table| table.rows.iter().any(|row| has_extra_cost(&row))),
             unnamed_replica,
-            ..seen(&runs, &settings)
+            ..coverage::seen(&runs, &settings)
         },
     })
 }
@@ -300,31 +280,6 @@ fn shown_order(runs: &[Observed], settings: &Settings) -> Option<QueueOrder> {
             .filter(|run| run.has_priorities())
             .any(has_mattered);
     is_shown.then_some(settings.queue_order)
-}
-
-/// A quantile of the requests that ran at once, as those that got a first token met them.
-fn running_at(modelled: &[Modelled], q: f64) -> Option<u32> {
-    let started = modelled
-        .iter()
-        .filter(|own| own.times.first_token_us.is_some());
-    at(started.map(|own| own.load[0]).collect(), q)
-}
-
-fn beside_the_model(run: &Observed, settings: &Settings) -> FittedRun {
-    let modelled = run.replay(settings);
-    let both = Vec::from_iter(run.requests.iter().zip(&modelled));
-    let [ttft_ms, tpot_ms, stall_ms] = Latency::ALL.map(|latency| {
-        let (real, model) = measured_and_modelled(&both, latency);
-        Some([at(real, 0.95)?, at(model, 0.95)?].map(|ms| (ms * 100.0).round() / 100.0))
-    });
-    FittedRun {
-        name: run.name.clone(),
-        requests: run.requests.len(),
-        running: running_at(&modelled, 0.5).unwrap_or(0),
-        ttft_ms,
-        tpot_ms,
-        stall_ms,
-    }
 }
 
 fn known(records: &[&ReplayRecord]) -> Known {
@@ -396,145 +351,4 @@ fn at<T: Copy + PartialOrd>(mut values: Vec<T>, q: f64) -> Option<T> {
     values
         .get((q * values.len().checked_sub(1)? as f64).round() as usize)
         .copied()
-}
-
-fn own_error(runs: &[Observed], settings: &Settings) -> OwnError {
-    let error = error_among(runs, settings, |_, _| true);
-    // Only hits that more KV tokens would give count. A server also caches its chat template, which
-    // a model does not see.
-    let unlimited = Settings {
-        kv_tokens: None,
-        ..settings.clone()
-    };
-    let is_over_the_model = |run: &Observed| {
-        let (mut measured, mut modelled, mut prompts) = (0u64, 0u64, 0u64);
-        let mut requests = 0;
-        for ((request, limited), most) in run
-            .requests
-            .iter()
-            .zip(run.replay(settings))
-            .zip(run.replay(&unlimited))
-        {
-            let Some(cached) = request.cached_tokens else {
-                continue;
-            };
-            measured += u64::from(cached.min(most.cached_tokens));
-            modelled += u64::from(limited.cached_tokens);
-            prompts += u64::from(request.prompt_tokens);
-            requests += 1;
-        }
-        requests >= FEWEST_MEASURED
-            && has_more_hits(share(measured, prompts), share(modelled, prompts))
-    };
-    OwnError {
-        times: error.ttft.max(error.tpot.unwrap_or(0.0)),
-        has_more_hits: runs.iter().any(is_over_the_model),
-    }
-}
-
-fn error_among(
-    runs: &[Observed],
-    settings: &Settings,
-    counts: fn(usize, &Observed) -> bool,
-) -> HeldOutError {
-    let mut ttft_errors = Vec::new();
-    let mut tpot_errors = Vec::new();
-    let mut stall_errors = Vec::new();
-    let mut cache_errors = Vec::new();
-    let mut requests = 0;
-    for run in runs {
-        let modelled = run.replay(settings);
-        let counted: Vec<(&Request, &Modelled)> = run
-            .requests
-            .iter()
-            .zip(&modelled)
-            .enumerate()
-            .filter(|(index, _)| counts(*index, run))
-            .map(|(_, both)| both)
-            .collect();
-        requests += counted.len();
-        ttft_errors.extend(quantile_errors(&counted, Latency::First));
-        tpot_errors.extend(quantile_errors(&counted, Latency::PerToken));
-        stall_errors.extend(quantile_errors(&counted, Latency::Stall));
-        if run
-            .requests
-            .iter()
-            .any(|request| request.cached_tokens.is_some())
-        {
-            cache_errors.push((cached_share_error(run, &modelled).abs(), 1.0));
-        }
-    }
-    let mean = |errors: &[(f64, f64)]| {
-        let sum: f64 = errors.iter().map(|(error, weight)| error * weight).sum();
-        let weights: f64 = errors.iter().map(|(_, weight)| weight).sum();
-        (!errors.is_empty()).then(|| (sum / weights * 1e4).round() / 1e4)
-    };
-    HeldOutError {
-        requests,
-        ttft: mean(&ttft_errors).unwrap_or(0.0),
-        tpot: mean(&tpot_errors),
-        stall: mean(&stall_errors),
-        cached_share: mean(&cache_errors),
-    }
-}
-
-fn measured_and_modelled(
-    requests: &[(&Request, &Modelled)],
-    latency: Latency,
-) -> (Vec<f64>, Vec<f64>) {
-    let both = |(request, modelled): &(&Request, &Modelled)| {
-        (request.measured_ms(latency)).zip(modelled.times.latency_ms(latency, request))
-    };
-    requests.iter().filter_map(both).unzip()
-}
-
-/// How far the model's median and p95 are off, as absolute logarithms of ratios. Each comes with its
-/// weight, since the quantiles of a few requests are mostly chance.
-fn quantile_errors(requests: &[(&Request, &Modelled)], latency: Latency) -> Vec<(f64, f64)> {
-    let (real, model) = measured_and_modelled(requests, latency);
-    [0.5, 0.95]
-        .into_iter()
-        .filter_map(|q| Some((at(model.clone(), q)? / at(real.clone(), q)?).ln().abs()))
-        .map(|error| (error, real.len() as f64))
-        .collect()
-}
-
-fn seen(runs: &[Observed], settings: &Settings) -> Seen {
-    let modelled: Vec<Modelled> = runs.iter().flat_map(|run| run.replay(settings)).collect();
-    let requests = || runs.iter().flat_map(|run| &run.requests);
-    // Only requests that were timed show anything, and a few at the start of a run show little.
-    let timed = || {
-        requests()
-            .zip(&modelled)
-            .filter(|(request, _)| request.measured_ms(Latency::First).is_some())
-    };
-    let range = |value: &dyn Fn((&Request, &Modelled)) -> u32| {
-        [0.02, 1.0].map(|q| at(timed().map(value).collect(), q).unwrap_or(1))
-    };
-    // A closed loop's first requests meet small batches only for a moment.
-    let fewest_running = |run: &Observed| {
-        let q = if run.concurrency.is_some() { 0.5 } else { 0.02 };
-        running_at(&run.replay(settings), q)
-    };
-    let fewest_running = runs.iter().filter_map(fewest_running).min().unwrap_or(1);
-    let with_cache = Settings {
-        cache_tokens: u64::MAX,
-        ..settings.clone()
-    };
-    Seen {
-        runs: runs.len(),
-        extra_costs: false,
-        unnamed_replica: false,
-        end_of_cache: caches::host_cache(runs, settings).is_some_and(|own| own.has_met_its_end),
-        limits: Some(Limits::of(settings)),
-        requests: requests().count(),
-        prompt_tokens: range(&|(request, _)| request.prompt_tokens),
-        output_tokens: range(&|(request, _)| request.output_tokens),
-        running_requests: [fewest_running, range(&|(_, modelled)| modelled.load[0])[1]],
-        most_tokens_in_use: range(&|(_, modelled)| modelled.load[1])[1].max(1),
-        shared_prefixes: runs
-            .iter()
-            .flat_map(|run| run.replay(&with_cache))
-            .any(|modelled| modelled.cached_tokens > 0),
-    }
 }

@@ -56,7 +56,7 @@ pub struct ServerModel {
     /// In the file of a fleet that serves several models: the others, by the trace's names for them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub other_models: BTreeMap<Name, ServerModel>,
-    /// Beside `other_models`, the trace's name for this one.
+    /// The trace's name for this one, if that trace had several. It then answers for no other.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<Name>,
 }
@@ -210,14 +210,14 @@ impl ServerModel {
         [self].into_iter().chain(self.other_models.values())
     }
 
-    /// One file's worth of models, each with the trace's name for it.
+    /// One file's worth of models. Each comes with the trace's name for it, if the trace had several.
     pub fn joined(models: Vec<(Option<Name>, Self)>) -> Option<Self> {
         let mut models = models.into_iter();
         let (name, mut first) = models.next()?;
         first.other_models = models
             .filter_map(|(name, model)| Some((name?, model)))
             .collect();
-        first.name = name.filter(|_| !first.other_models.is_empty());
+        first.name = name;
         Some(first)
     }
 

@@ -1,15 +1,14 @@
 //! Turns a table into the requests that a fit can replay, or says why it cannot.
 
-use super::decode_steps;
-use crate::sim::model::fleet::ModelledFleet;
-
-use super::parts::{self, Part, StepCounter};
-use super::speculation::Steps;
 use std::collections::BinaryHeap;
 
+use super::decode_steps;
 use super::observed::{Cut, Observed, Request, Times};
+use super::parts::{self, Part, StepCounter};
+use super::speculation::Steps;
 use crate::error::{Error, Result};
 use crate::sim::model::blocks::blocks_of;
+use crate::sim::model::fleet::ModelledFleet;
 use crate::trace::{Outcome, Row, Table};
 use crate::units::{count, percent, share, timestamp};
 

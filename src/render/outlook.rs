@@ -189,9 +189,11 @@ pub fn pools(pools: &[Pool]) -> Grid {
 
 /// The part of a KEDA `ScaledObject` that a plan knows.
 pub fn keda(scaling: &Autoscaling) -> Option<String> {
+    // Between single quotes, YAML takes every other character as it stands.
+    let query = scaling.query.replace('\'', "''");
     Some(format!(
         "minReplicaCount: {}\nmaxReplicaCount: {}\ntriggers:\n  - type: prometheus\n    metadata:\n      \
-         serverAddress: http://prometheus:9090\n      query: {}\n      threshold: \"{}\"",
-        scaling.least_replicas, scaling.most_replicas, scaling.query, scaling.threshold?
+         serverAddress: http://prometheus:9090\n      query: '{query}'\n      threshold: \"{}\"",
+        scaling.least_replicas, scaling.most_replicas, scaling.threshold?
     ))
 }

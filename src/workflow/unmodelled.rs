@@ -1,13 +1,13 @@
 //! What a model of one replica leaves out of a trace, and what speaks against the model itself.
 
-use crate::keyword::Keyword;
-use crate::trace::speculation::LEAST_GAIN;
 use std::collections::BTreeMap;
 
 use crate::analysis::{Caveat, CaveatDetail};
 use crate::dispatch::{Demand, Overflow};
 use crate::error::{Error, Result};
 use crate::fit::{self, ServerModel};
+use crate::keyword::Keyword;
+use crate::trace::speculation::LEAST_GAIN;
 use crate::trace::{CountSource, Loss, Losses, Name, Part, Reason, Row, Table};
 use crate::units::{count, counted};
 
@@ -125,7 +125,7 @@ pub fn has_priorities(trace: &Table) -> bool {
 
 /// The model of a file that serves a trace of one model.
 pub fn model_for<'a>(models: &'a ServerModel, trace: &Table) -> Result<&'a ServerModel> {
-    if models.other_models.is_empty() {
+    if models.name.is_none() {
         return Ok(models);
     }
     let asked = Vec::from_iter(&trace.rows.contents().models);

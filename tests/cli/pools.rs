@@ -251,21 +251,21 @@ fn a_large_fleet_near_its_limit_gets_more_than_one_further_replica() {
     );
 }
 
+/// The upper end of the interval of TPOT, from a model with this change.
+fn upper_tpot_ms(edit: impl Fn(&mut Value)) -> f64 {
+    let place = with_trace(&model(edit), 300, 5.0, |_, _| {});
+    let line = "predict t.jsonl --server model.json --slo 'tpot:p95<1s' --json -";
+    place.run(line).json()["slos"][0]["interval_ms"][1]
+        .as_f64()
+        .unwrap()
+}
+
 #[test]
 fn an_interval_spans_the_error_on_the_fitted_run_of_that_load() {
     let upper_ms = |measured_ms: f64| {
         let run =
             json!({"name": "busy", "requests": 500, "running": 2, "tpot_ms": [measured_ms, 100]});
-        let place = with_trace(
-            &model(|own| own["runs"] = json!([run])),
-            300,
-            5.0,
-            |_, _| {},
-        );
-        let line = "predict t.jsonl --server model.json --slo 'tpot:p95<1s' --json -";
-        place.run(line).json()["slos"][0]["interval_ms"][1]
-            .as_f64()
-            .unwrap()
+        upper_tpot_ms(|own| own["runs"] = json!([run]))
     };
     assert!(upper_ms(150.0) > 1.3 * upper_ms(100.0));
 }
@@ -290,24 +290,36 @@ fn a_priority_is_read_as_a_spreadsheet_spells_it_or_is_refused() {
 }
 
 #[test]
+fn a_table_with_words_for_priorities_is_read_without_them_and_says_so() {
+    let place = Place::new();
+    place.write(
+        "t.csv",
+        "time_s,input_tokens,output_tokens,Priority\n1,9,9,high\n2,9,9,low\n",
+    );
+    place
+        .run("report t.csv")
+        .assert(0, &["2 requests", "column Priority is not used"]);
+}
+
+#[test]
+fn the_query_for_keda_names_a_model_of_any_spelling() {
+    let place = with_trace(&model(|_| {}), 600, 2.0, |_, row| {
+        row["model"] = json!("qwen3:8b 'a' #\"b\"")
+    });
+    place.ok(&format!("{PLAN} --slo 'ttft:p95<1s' --startup-time 1m"));
+    let line = r#"query: 'sum(avg_over_time(vllm:num_requests_running{model_name="qwen3:8b ''a'' #\"b\""}[1m])) +"#;
+    let page = place.read("plan/plan.md");
+    assert!(page.contains(line), "{page}");
+}
+
+#[test]
 fn a_model_of_few_requests_has_wider_intervals() {
-    let upper_ms = |requests: u32| {
-        let place = with_trace(
-            &model(|own| own["seen"]["requests"] = json!(requests)),
-            300,
-            5.0,
-            |_, _| {},
-        );
-        let line = "predict t.jsonl --server model.json --slo 'tpot:p95<1s' --json -";
-        place.run(line).json()["slos"][0]["interval_ms"][1]
-            .as_f64()
-            .unwrap()
-    };
+    let upper_ms = |requests: u32| upper_tpot_ms(|own| own["seen"]["requests"] = json!(requests));
     assert!(upper_ms(50) > 1.1 * upper_ms(500));
 }
 
 #[test]
-fn a_fit_that_leaves_one_of_two_models_out_writes_no_model_for_both() {
+fn a_model_that_is_left_out_of_a_fit_is_not_answered_for_by_the_other() {
     let place = Place::new();
     let row = |number: u32| {
         let name = if number < 20 { "big" } else { "small" };
@@ -318,6 +330,15 @@ fn a_fit_that_leaves_one_of_two_models_out_writes_no_model_for_both() {
     place.write("log.csv", format!("{header}\n{rows}"));
     place
         .run("fit log.csv --out m.json")
-        .assert(2, &["model=big"]);
-    assert!(!place.path("m.json").exists());
+        .assert(0, &["left out", "model=big"]);
+    for command in ["predict", "plan --out plan --force"] {
+        let run = |flags: &str| {
+            place.run(&format!(
+                "{command} log.csv --server m.json --slo 'ttft:p50<1s' {flags}"
+            ))
+        };
+        run("").assert(2, &["the file of models has small"]);
+        run("--where model=big").assert(2, &["the file of models has small"]);
+        run("--where model=small").assert(0, &[]);
+    }
 }

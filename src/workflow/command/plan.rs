@@ -109,6 +109,7 @@ impl PlanCommand {
                     out: &out,
                     layout: self.pools.layout,
                     runs: Vec::new(),
+                    pool: None,
                     fitted: Vec::new(),
                 };
                 let plan = planner.with_replica(replica).await?;

@@ -28,6 +28,8 @@ pub struct Replica<'a, R> {
     pub layout: Layout,
     /// The names of the runs so far, without their numbers.
     pub runs: Vec<&'static str>,
+    /// The model whose pool is being planned, if the trace has several.
+    pub pool: Option<Name>,
     /// The latest model of each pool so far.
     pub fitted: Vec<(Option<Name>, ServerModel)>,
 }

@@ -248,7 +248,7 @@ impl Planner<'_> {
             ))
         })?;
         model.several_replicas = model.several_replicas.or(sign);
-        let name = self.model_name();
+        let name = replica.pool.clone();
         replica.fitted.retain(|(other, _)| *other != name);
         replica.fitted.push((name, model.clone()));
         let all = ServerModel::joined(replica.fitted.clone());

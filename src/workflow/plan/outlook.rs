@@ -230,14 +230,9 @@ fn query_of_open_requests(model: &ServerModel, name: Option<&str>) -> String {
     } else {
         "model_name"
     };
-    // A name with other characters would need quoting in both PromQL and YAML.
-    let is_plain = |name: &&str| {
-        name.chars()
-            .all(|own| own.is_ascii_alphanumeric() || "._/-".contains(own))
-    };
+    // PromQL reads a string with JSON's escapes.
     let of_model = name
-        .filter(is_plain)
-        .map(|name| format!("{{{label}=\"{name}\"}}"))
+        .map(|name| format!("{{{label}={}}}", serde_json::Value::from(name)))
         .unwrap_or_default();
     let gauges: &[&str] = match dialect {
         Some("dynamo") => &["dynamo_frontend_inflight_requests"],

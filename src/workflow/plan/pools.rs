@@ -113,7 +113,7 @@ impl<'a> Planner<'a> {
     /// Plans from stored models, without a server.
     pub fn with_model(&self, models: &ServerModel) -> Result<Plan> {
         self.check_pool_names()?;
-        let shares = if models.other_models.is_empty() {
+        let shares = if models.name.is_none() {
             Vec::new()
         } else {
             self.shares()?
@@ -155,6 +155,7 @@ impl<'a> Planner<'a> {
             ));
             replica.workload.schedule = first_few(std::slice::from_ref(share))?;
             replica.runner.forget();
+            replica.pool = Some(share.name.clone());
             plans.push(
                 self.of_share(share)
                     .pools_from_replica(&mut replica)

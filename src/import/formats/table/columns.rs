@@ -302,6 +302,17 @@ impl Columns {
                  {meaning}={name}:ms"
             ));
         }
+        if let Some(seen) = names.find(Meaning::Priority.word())
+            && seen.values > 0
+            && !self.has(Meaning::Priority)
+            && hints.column(Meaning::Priority.word()).is_none()
+        {
+            self.notes.push(format!(
+                "column {} is not used, so all requests wait in one queue. A server takes \
+                 priorities as numbers, so put those in place of its words",
+                seen.path.escape_debug()
+            ));
+        }
         if let Some(seen) = PREFIX_NAMES.into_iter().find_map(|name| names.find(name))
             && hints.shared_prefix.is_none()
         {

@@ -125,7 +125,7 @@ pub const KNOWN: &[(Meaning, &[&str])] = &[
         ],
     ),
     (Meaning::Images, &["numimages"]),
-    (Meaning::Priority, &["priority"]),
+    (Meaning::Priority, &[]),
     (Meaning::BlockIds, &["hashids"]),
     (
         Meaning::Id,
